@@ -1,0 +1,50 @@
+//! How transfers end.
+
+use std::io;
+use std::sync::Arc;
+
+/// The end of one transfer. **The event is the fence**: after it nothing reads or writes the transfer's pages.
+#[derive(Debug)]
+pub enum Event {
+    /// `Ok` only if every committed slot arrived and its checksum matches.
+    Received { id: u64, result: Result<Moved, TransferError> },
+    /// `Ok` only if the receiver said that it has everything.
+    Sent { id: u64, result: Result<Moved, TransferError> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Moved {
+    /// How many leading slots were filled.
+    pub pages: usize,
+    pub bytes: u64,
+    /// The path that the bytes took: `tcp`, `ucx/sysv`, `ucx/rc_verbs` and so on.
+    pub path: Arc<str>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransferError {
+    #[error("the transfer was cancelled")]
+    Cancelled,
+    /// The caller's own mistake, or a damaged ticket.
+    #[error("invalid transfer: {0}")]
+    Invalid(String),
+    /// The peer cancelled or refused this transfer, or found it incomplete.
+    #[error("the peer ended the transfer: {0}")]
+    Refused(String),
+    /// A page is missing, doubled or out of range, or its checksum differs.
+    #[error("the transfer is damaged: {0}")]
+    Damaged(String),
+    /// The connection could not be made, broke or fell silent. Every transfer on it ends this way.
+    #[error("lost the transfer peer: {0}")]
+    Link(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot listen for transfers on {address}: {source}")]
+    Listen { address: String, source: io::Error },
+    #[error("--transport {kind} is not available: {reason}")]
+    Unavailable { kind: crate::Kind, reason: String },
+    #[error("cannot start the transport: {0}")]
+    System(#[from] io::Error),
+}
