@@ -1,0 +1,41 @@
+//! Everything between text and token ids: the tokenizer, chat templates, the pipeline that turns generated ids into
+//! content, reasoning and tool calls, and grammars. Nothing here is async. Encoding, rendering and compiling a grammar
+//! are bounded but can take milliseconds, so callers run large ones on a blocking thread.
+
+mod files;
+mod grammar;
+mod output;
+mod template;
+mod tokenizer;
+
+pub use files::TextFiles;
+pub use grammar::{Constraint, GrammarEngine, GrammarSpec, MAX_GRAMMAR_BYTES, Matcher, Tool};
+pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ToolFormat};
+pub use template::{Chat, ChatTemplate, Rendered};
+pub use tokenizer::Tokenizer;
+
+/// Every variant but `Files` is the fault of the request.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{file}: {reason}")]
+    Files { file: String, reason: String },
+    #[error("the prompt is longer than {limit} tokens")]
+    TooLong { limit: usize },
+    #[error("cannot tokenize the text: {0}")]
+    Encode(String),
+    /// `field` is a path in the request, such as `messages[2].content`.
+    #[error("{field}: {reason}")]
+    Message { field: String, reason: String },
+    #[error("chat template: {0}")]
+    Template(String),
+    #[error("grammar: {0}")]
+    Grammar(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    fn file(file: impl ToString, reason: impl ToString) -> Self {
+        Self::Files { file: file.to_string(), reason: reason.to_string() }
+    }
+}

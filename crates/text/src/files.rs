@@ -1,0 +1,93 @@
+//! The files of a model folder that a router needs, held in memory so that a worker can send them.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// Holds one `NAME.jinja` for each template but the default.
+pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+
+/// Cheap to clone. Any file may be missing: a model without a tokenizer still serves token ids.
+#[derive(Debug, Clone, Default)]
+pub struct TextFiles(Arc<BTreeMap<String, Vec<u8>>>);
+
+impl TextFiles {
+    /// What `read` looks for, beside the templates in `additional_chat_templates/`.
+    pub const NAMES: [&str; 8] = [
+        TOKENIZER,
+        TOKENIZER_CONFIG,
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "config.json",
+        "preprocessor_config.json",
+        "processor_config.json",
+    ];
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let templates = std::fs::read_dir(folder.join(TEMPLATE_FOLDER))
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+            .filter(|name| name.ends_with(".jinja") && !name.starts_with('.'))
+            .map(|name| format!("{TEMPLATE_FOLDER}/{name}"));
+        let mut pieces = Vec::new();
+        for name in Self::NAMES.map(String::from).into_iter().chain(templates) {
+            let path = folder.join(&name);
+            match std::fs::read(&path) {
+                Ok(bytes) => pieces.push((name, bytes)),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(Error::file(path.display(), error)),
+            }
+        }
+        Ok(Self::from_pieces(pieces))
+    }
+
+    /// Pieces with one name are joined in order.
+    pub fn from_pieces(pieces: impl IntoIterator<Item = (String, Vec<u8>)>) -> Self {
+        let mut files = BTreeMap::<String, Vec<u8>>::new();
+        for (name, bytes) in pieces {
+            files.entry(name).or_default().extend(bytes);
+        }
+        Self(Arc::new(files))
+    }
+
+    /// Each whole file, by name.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name).map(Vec::as_slice)
+    }
+
+    pub fn has_tokenizer(&self) -> bool {
+        self.0.contains_key(TOKENIZER)
+    }
+
+    /// Equal when token ids mean the same. Templates are left out: they do not change what a page holds.
+    pub fn fingerprint(&self) -> String {
+        self.get(TOKENIZER).map_or_else(|| "none".into(), |bytes| blake3::hash(bytes).to_hex()[..32].into())
+    }
+
+    /// A JSON file's contents, or null if the file is missing.
+    pub fn json(&self, name: &str) -> Result<Value> {
+        self.text(name)?.map_or(Ok(Value::Null), |text| serde_json::from_str(text).map_err(|e| Error::file(name, e)))
+    }
+
+    /// Without the byte order mark that Windows editors add.
+    pub(crate) fn text(&self, name: &str) -> Result<Option<&str>> {
+        let Some(bytes) = self.get(name) else { return Ok(None) };
+        match std::str::from_utf8(bytes) {
+            Ok(text) if !text.contains('\0') => Ok(Some(text.trim_start_matches('\u{feff}'))),
+            _ => Err(Error::file(name, "not UTF-8 text; save it as UTF-8")),
+        }
+    }
+}
