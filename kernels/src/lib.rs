@@ -1,0 +1,21 @@
+//! The operations that a forward pass is made of, and the devices that run them.
+//!
+//! Model code sees only [`Backend`]. `docs/kernels.md` has the data layouts and the rules that keep results
+//! bit-identical.
+
+mod backend;
+mod error;
+mod mapped;
+mod ops;
+mod sampling;
+pub mod tile;
+mod view;
+mod weights;
+
+pub use backend::{Backend, MatrixId, PageWork, Sequence};
+pub use error::{Error, Result};
+pub use mapped::MappedFile;
+pub use ops::{Activation, Attention, Epilogue, Norm, NormKind, Rotary, Routing, Scoring};
+pub use sampling::{Adjustment, Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
+pub use view::{BufferId, View};
+pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights, e4m3_to_f32};

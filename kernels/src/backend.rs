@@ -1,0 +1,145 @@
+//! What a device does for a model.
+
+use std::sync::Arc;
+
+use baton_kv::{Arena, PageId};
+
+use crate::{Activation, Attention, Epilogue, MatrixPart, Norm, Read, Reading, Result, Rotary, Routing, Storage, View};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixId(pub u32);
+
+/// Consecutive tokens of one sequence. A step's rows are its sequences' tokens, in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequence<'a> {
+    /// The position of the first token.
+    pub start: usize,
+    pub tokens: usize,
+    /// The page table from position 0.
+    pub pages: &'a [PageId],
+}
+
+/// What a step does to pages, in this order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PageWork<'a> {
+    /// Written into the arena from outside since the last step.
+    pub arrived: &'a [PageId],
+    /// From, to.
+    pub copies: &'a [(PageId, PageId)],
+    pub sequences: &'a [Sequence<'a>],
+}
+
+/// A device with its weights, activations and KV pages.
+///
+/// Operations take effect in the order of their calls, but perhaps later. A step is [`begin`](Self::begin), any
+/// operations, then [`submit`](Self::submit); operations that use no pages also work outside one.
+///
+/// An output value depends only on its own row's inputs: never on the other rows, on the other outputs that its matrix
+/// holds, or on the number of threads. An output must not overlap an input unless the operation says so. Operands
+/// that do not fit give an error.
+pub trait Backend: Send {
+    /// Such as `cpu/avx512-bf16`.
+    fn device(&self) -> String;
+
+    /// Equal on two back ends only if they give the same bits for the same calls.
+    fn arithmetic(&self) -> String;
+
+    /// How many steps may be submitted and not yet completed.
+    fn depth(&self) -> usize;
+
+    /// Free bytes on the device, or `None` if it computes in host memory.
+    fn free_memory(&self) -> Result<Option<usize>>;
+
+    /// Stacks the parts' outputs into one matrix. Parts have equal inputs, and may differ in format.
+    fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId>;
+
+    fn free_matrix(&mut self, matrix: MatrixId);
+
+    /// A zeroed buffer that lives as long as the back end.
+    fn allocate(&mut self, rows: usize, columns: usize) -> Result<View>;
+
+    /// A one-row buffer holding `values`: a norm's weight, or a bias.
+    fn constant(&mut self, values: &[f32]) -> Result<View> {
+        let view = self.allocate(1, values.len())?;
+        self.write(values, view)?;
+        Ok(view)
+    }
+
+    /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
+    fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()>;
+
+    /// Brings pages up to date, and plans attention for all layers.
+    fn begin(&mut self, work: PageWork) -> Result<()>;
+
+    fn submit(&mut self) -> Result<()>;
+
+    /// Waits for the oldest submitted step, and returns its readings in the order they were asked for. The pages that
+    /// it wrote are now in the arena.
+    fn complete(&mut self) -> Result<Vec<Reading>>;
+
+    /// Copies host values, row after row, into a view.
+    fn write(&mut self, values: &[f32], output: View) -> Result<()>;
+
+    /// Waits for all earlier operations, and copies a view to the host, row after row.
+    fn fetch(&mut self, input: View, values: &mut [f32]) -> Result<()>;
+
+    /// `output = input * scale`. The two may be the same view.
+    fn copy(&mut self, input: View, scale: f32, output: View) -> Result<()>;
+
+    /// `output += input * scale`.
+    fn add(&mut self, input: View, scale: f32, output: View) -> Result<()>;
+
+    /// `output *= input`, where `input` has one column.
+    fn scale_rows(&mut self, input: View, output: View) -> Result<()>;
+
+    /// `output[i] = input[rows[i]]`.
+    fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()>;
+
+    /// `output[rows[i]] += input[i] * scale`, for distinct `rows`.
+    fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()>;
+
+    /// `output[i] = table[ids[i]] * scale`. The table is a dense matrix, so a tied head is stored once.
+    fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()>;
+
+    /// The input may be the same view as the output.
+    fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()>;
+
+    /// `input` times the matrix's transpose.
+    fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()>;
+
+    /// `output = activation(input)`, times `up` if given. The input may be the same view as the output.
+    fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()>;
+
+    /// Rotates queries and keys in place, and stores keys and values at the step's positions. Every view has the
+    /// step's rows; query and key heads are `key_dim` wide. Latent attention has no values.
+    fn rotate_and_store(
+        &mut self,
+        layer: usize,
+        rotary: Option<Rotary>,
+        queries: View,
+        keys: View,
+        values: Option<View>,
+    ) -> Result<()>;
+
+    /// Attends the step's rows to their pages. An output head is `value_dim` wide; with latent attention it is
+    /// `output.columns / heads` wide, and the values are that many leading dimensions of the keys.
+    fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()>;
+
+    /// Attends every row to every row, without pages: one image in a vision encoder. All views have one shape.
+    fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()>;
+
+    /// Chooses experts for each row of router logits. The choice stays on the device until the next call. Row `r`'s
+    /// choices, best first, are slots `r * top_k..(r + 1) * top_k`.
+    fn route(&mut self, logits: View, routing: &Routing) -> Result<()>;
+
+    /// Multiplies each slot by its expert, with slots grouped by expert. `output` has a row for each slot; `input`
+    /// has one for each slot, or one for each routed row.
+    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()>;
+
+    /// Sets each routed row of `output` to the weighted sum of its slots in `input`, taken in slot order.
+    fn mix_experts(&mut self, input: View, output: View) -> Result<()>;
+
+    /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`Read::row`].
+    /// `logits` may be `None` if no read [needs them](Read::needs_logits). Both views may be reused at once.
+    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()>;
+}
