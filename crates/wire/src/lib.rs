@@ -1,9 +1,58 @@
-//! Generated gRPC code, checked conversions and discovery.
+//! What routers and workers share: generated gRPC code, secured connections, discovery and telemetry.
+
+mod card;
+mod discovery;
+mod link;
+mod probes;
+mod telemetry;
+
+use std::error::Error;
+use std::path::Path;
+
+pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
+pub use discovery::{Etcd, EtcdArgs, Member, Registration};
+pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_health_and_reflection};
+pub use probes::{METRICS_CONTENT_TYPE, Probes, serve_probes};
+pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};
 
 /// The protocol between routers and workers, and among workers.
 pub mod internal {
     tonic::include_proto!("baton.internal");
 }
 
+/// The public gRPC interface.
+pub mod v1 {
+    tonic::include_proto!("baton.v1");
+}
+
 /// Every service's description, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
+/// A setting that cannot work. The text names the flag and the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct SetupError(String);
+
+impl SetupError {
+    fn new(setting: &str, cause: &(dyn Error + 'static)) -> Self {
+        Self(format!("{setting}: {}", root_cause(cause)))
+    }
+}
+
+/// The innermost error's text. gRPC errors wrap it in layers that only say "transport error".
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    match (error.source(), error.downcast_ref::<tonic::Status>()) {
+        (Some(source), _) => root_cause(source),
+        (None, Some(status)) => status.message().to_owned(),
+        (None, None) => error.to_string(),
+    }
+}
+
+fn read_pem(flag: &str, path: &Path) -> Result<Vec<u8>, SetupError> {
+    let setting = format!("{flag} {}", path.display());
+    let bytes = std::fs::read(path).map_err(|error| SetupError::new(&setting, &error))?;
+    if !String::from_utf8_lossy(&bytes).contains("-----BEGIN ") {
+        return Err(SetupError(format!("{setting}: not a PEM file")));
+    }
+    Ok(bytes)
+}

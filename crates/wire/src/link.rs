@@ -1,0 +1,186 @@
+//! gRPC between Baton's own components: limits, keepalives, the cluster secret and mutual TLS.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use subtle::ConstantTimeEq;
+use tokio::net::TcpListener;
+use tonic::metadata::{BinaryMetadataValue, MetadataValue};
+use tonic::service::interceptor::InterceptedService;
+use tonic::service::{Interceptor, InterceptorLayer, Routes};
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
+use tonic::{Request, Status};
+use tonic_health::server::HealthReporter;
+
+use crate::internal::worker_client::WorkerClient;
+use crate::{DESCRIPTORS, SetupError, read_pem};
+
+/// The largest internal message. Hidden states of a long prompt are the biggest thing that travels.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
+const SECRET_HEADER: &str = "baton-secret-bin";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const STREAM_WINDOW: u32 = 8 << 20;
+const CONNECTION_WINDOW: u32 = 32 << 20;
+/// Each room is a stream, and a burst of cancels resets many at once.
+const MAX_STREAMS: u32 = 65_536;
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Security between components")]
+pub struct SecurityArgs {
+    /// A secret that every router and worker of the cluster must present
+    #[arg(long, env = "BATON_CLUSTER_SECRET", hide_env_values = true, value_name = "SECRET")]
+    pub cluster_secret: Option<String>,
+    /// Turn on mutual TLS between components, trusting this authority (PEM)
+    #[arg(long, env = "BATON_CLUSTER_CA", value_name = "FILE", requires_all = ["cluster_cert", "cluster_key"])]
+    pub cluster_ca: Option<PathBuf>,
+    /// This component's certificate (PEM)
+    #[arg(long, env = "BATON_CLUSTER_CERT", value_name = "FILE", requires = "cluster_ca")]
+    pub cluster_cert: Option<PathBuf>,
+    /// This component's private key (PEM)
+    #[arg(long, env = "BATON_CLUSTER_KEY", value_name = "FILE", requires = "cluster_ca")]
+    pub cluster_key: Option<PathBuf>,
+    /// The name that workers' certificates carry [default: baton]
+    #[arg(long, env = "BATON_CLUSTER_TLS_NAME", value_name = "NAME", requires = "cluster_ca")]
+    pub cluster_tls_name: Option<String>,
+}
+
+impl std::fmt::Debug for SecurityArgs {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("SecurityArgs").field("cluster_ca", &self.cluster_ca).finish_non_exhaustive()
+    }
+}
+
+/// A connection to a worker that presents the cluster secret. Cheap to clone.
+pub type Link = InterceptedService<Channel, Present>;
+
+/// Adds the secret to each call.
+#[derive(Clone)]
+pub struct Present(Option<BinaryMetadataValue>);
+
+impl Interceptor for Present {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(secret) = &self.0 {
+            request.metadata_mut().insert_bin(SECRET_HEADER, secret.clone());
+        }
+        Ok(request)
+    }
+}
+
+/// Loaded credentials, from which clients and servers are made. The default has none.
+#[derive(Clone, Default)]
+pub struct Security {
+    secret: Option<BinaryMetadataValue>,
+    tls: Option<(ClientTlsConfig, ServerTlsConfig)>,
+}
+
+impl Security {
+    pub fn load(args: &SecurityArgs) -> Result<Self, SetupError> {
+        if args.cluster_secret.as_deref() == Some("") {
+            return Err(SetupError("--cluster-secret is empty".into()));
+        }
+        let secret = args.cluster_secret.as_ref().map(|secret| {
+            let mut value = MetadataValue::from_bytes(secret.as_bytes());
+            value.set_sensitive(true);
+            value
+        });
+        let (Some(ca), Some(cert), Some(key)) = (&args.cluster_ca, &args.cluster_cert, &args.cluster_key) else {
+            return Ok(Self { secret, tls: None });
+        };
+        let ca = Certificate::from_pem(read_pem("--cluster-ca", ca)?);
+        let identity = Identity::from_pem(read_pem("--cluster-cert", cert)?, read_pem("--cluster-key", key)?);
+        // Workers' addresses change at every start, so certificates carry one name for the cluster.
+        let name = args.cluster_tls_name.as_deref().unwrap_or("baton");
+        let client = ClientTlsConfig::new().ca_certificate(ca.clone()).identity(identity.clone()).domain_name(name);
+        let server = ServerTlsConfig::new().client_ca_root(ca).identity(identity).timeout(CONNECT_TIMEOUT);
+        let security = Self { secret, tls: Some((client, server)) };
+        security.server()?;
+        security.endpoint("localhost:1")?;
+        Ok(security)
+    }
+
+    /// A connection to `address` (`host:port`, IPv6 in brackets). It connects on first use, and again after a break.
+    pub fn connect(&self, address: &str) -> Result<Link, SetupError> {
+        Ok(InterceptedService::new(self.endpoint(address)?.connect_lazy(), Present(self.secret.clone())))
+    }
+
+    /// [`connect`](Self::connect), as a client of the worker service.
+    pub fn worker_client(&self, address: &str) -> Result<WorkerClient<Link>, SetupError> {
+        Ok(WorkerClient::new(self.connect(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
+    /// Serves `routes` behind the secret, with open health and reflection, until `shutdown` resolves and
+    /// the open streams have ended. Give each service `.max_decoding_message_size(MAX_MESSAGE_BYTES)`.
+    pub async fn serve(
+        &self,
+        listener: TcpListener,
+        routes: Routes,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), SetupError> {
+        let secret = self.secret.clone();
+        let check = move |request: Request<()>| match (&secret, request.metadata().get_bin(SECRET_HEADER)) {
+            (None, _) => Ok(request),
+            (Some(ours), Some(theirs)) if ours.as_encoded_bytes().ct_eq(theirs.as_encoded_bytes()).into() => {
+                Ok(request)
+            }
+            _ => Err(Status::unauthenticated("the cluster secret is missing or wrong")),
+        };
+        let guarded = Routes::from(routes.into_axum_router().layer(InterceptorLayer::new(check)));
+        let (routes, _) = add_health_and_reflection(guarded, "baton.internal.Worker").await?;
+        // tonic ignores its own TCP settings for a listener that it did not bind.
+        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let router = self.server()?.add_routes(routes);
+        router.serve_with_incoming_shutdown(incoming, shutdown).await.map_err(|error| SetupError::new("gRPC", &error))
+    }
+
+    fn server(&self) -> Result<Server, SetupError> {
+        let server = Server::builder()
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_concurrent_streams(MAX_STREAMS)
+            .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS as usize))
+            .http2_max_local_error_reset_streams(Some(usize::MAX))
+            .http2_keepalive_interval(Some(PING_INTERVAL))
+            .http2_keepalive_timeout(Some(PING_TIMEOUT));
+        let Some((_, tls)) = &self.tls else { return Ok(server) };
+        server.tls_config(tls.clone()).map_err(|error| SetupError::new("--cluster-cert and --cluster-key", &error))
+    }
+
+    fn endpoint(&self, address: &str) -> Result<Endpoint, SetupError> {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
+            .map_err(|error| SetupError::new(&format!("worker address {address:?}"), &error))?
+            .connect_timeout(CONNECT_TIMEOUT)
+            .tcp_nodelay(true)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .http2_max_local_error_reset_streams(None)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT);
+        let Some((tls, _)) = &self.tls else { return Ok(endpoint) };
+        endpoint.tls_config(tls.clone()).map_err(|error| SetupError::new("the --cluster TLS settings", &error))
+    }
+}
+
+/// Adds the standard health service, with `service` marked as serving, and reflection that lists it.
+pub async fn add_health_and_reflection(routes: Routes, service: &str) -> Result<(Routes, HealthReporter), SetupError> {
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .with_service_name(service)
+            .with_service_name("grpc.health.v1.Health")
+    };
+    let failed = |error| SetupError::new("gRPC reflection", &error);
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_service_status(service, tonic_health::ServingStatus::Serving).await;
+    let routes = routes
+        .add_service(health)
+        .add_service(reflection().build_v1().map_err(failed)?)
+        .add_service(reflection().build_v1alpha().map_err(failed)?);
+    Ok((routes, reporter))
+}
