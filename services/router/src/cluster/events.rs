@@ -1,0 +1,80 @@
+//! What the fronts give to the cluster with a job, and what they get back.
+
+use std::time::Duration;
+
+use baton_wire::internal::{Logprobs, Token, Vector};
+
+#[derive(Clone, Debug, Default)]
+pub struct SubmitOptions {
+    /// Ids of workers to use: at most one to compute the prompt and one to decode. Failover may leave them.
+    pub pin: Vec<String>,
+    /// How long the job may wait before it first runs. `--queue-timeout-ms` caps it.
+    pub deadline: Option<Duration>,
+    /// The caller's W3C trace context; empty for none.
+    pub traceparent: String,
+}
+
+/// A job gives one `Prompt`, then tokens, then `Done`. `Failed`, or `Done` after an abort, may come at any point.
+#[derive(Debug)]
+pub enum Event {
+    Prompt(Box<PromptResult>),
+    Token(Token),
+    Done(Box<Summary>),
+    Failed(Refusal),
+}
+
+/// What computing the prompt gave, joined from both workers.
+#[derive(Debug, Default)]
+pub struct PromptResult {
+    /// Prompt tokens that no worker computed for this request.
+    pub cached_tokens: u32,
+    /// From position `max(1, prompt_logprobs_from)` to the end of the prompt.
+    pub logprobs: Vec<Logprobs>,
+    pub hidden_states: Vec<Vector>,
+    pub embedding: Option<Vector>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    /// Ended by `abort` or `abort_all`, so choices may lack a last token.
+    pub aborted: bool,
+    pub cached_tokens: u32,
+    pub timings: Timings,
+    pub transfer_bytes: u64,
+    pub verify_steps: u32,
+    pub accepted_tokens: u32,
+    /// How often the job was started again elsewhere.
+    pub failovers: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timings {
+    pub queue: Duration,
+    pub prefill: Duration,
+    /// The part of the transfer that prefill did not hide.
+    pub transfer: Duration,
+    /// From `submit` to the first token.
+    pub first_token: Duration,
+    /// From the first token to the last.
+    pub decode: Duration,
+}
+
+/// Why a call to the cluster failed. The text is fit for the client.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// 400. `field` names the part of the request, when it is known.
+    #[error("{message}")]
+    Invalid { field: Option<&'static str>, message: String },
+    /// 404: no such model, worker or adapter.
+    #[error("{0}")]
+    NotFound(String),
+    /// 429, with `Retry-After`.
+    #[error("the cluster is overloaded: {message}")]
+    Overloaded { message: String, retry_after: Duration },
+    /// 503, with `Retry-After`: no worker can take it now.
+    #[error("{0}")]
+    Unavailable(String),
+    /// 500: it failed on every worker that was tried, or the client stopped reading.
+    #[error("{0}")]
+    Failed(String),
+}

@@ -1,0 +1,73 @@
+//! A model as the fronts see it.
+
+use std::sync::{Arc, OnceLock};
+
+use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
+use baton_wire::internal::{Adapter, Model};
+
+use super::pool::Pool;
+
+/// A base model or one of its adapters. Cheap to clone; resolve it anew for each request.
+#[derive(Clone)]
+pub struct ServedModel {
+    pub(super) pool: Arc<Pool>,
+    pub(super) adapter: Option<Adapter>,
+    pub(super) max_length: u32,
+}
+
+impl ServedModel {
+    /// What clients call it.
+    pub fn name(&self) -> &str {
+        self.adapter.as_ref().map_or(&self.info().served_name, |adapter| &adapter.name)
+    }
+
+    /// The base model.
+    pub fn info(&self) -> &Model {
+        &self.pool.model
+    }
+
+    pub fn text(&self) -> &Arc<ModelText> {
+        &self.pool.text
+    }
+
+    /// `submit` puts this in the job.
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_ref()
+    }
+
+    /// The longest prompt plus answer that both the context and a decode worker's pool can hold.
+    pub fn max_length(&self) -> u32 {
+        self.max_length
+    }
+}
+
+/// The model's text files, as a worker sent them, and what is built from them.
+pub struct ModelText {
+    pub files: TextFiles,
+    /// `None` for a model that takes only token ids.
+    pub tokenizer: Option<Tokenizer>,
+    /// An error here fails only chat requests.
+    pub template: baton_text::Result<Option<ChatTemplate>>,
+    vocab_size: usize,
+    eos_ids: Vec<u32>,
+    grammar: OnceLock<baton_text::Result<GrammarEngine>>,
+}
+
+impl ModelText {
+    pub(super) fn new(files: TextFiles, model: &Model) -> baton_text::Result<Self> {
+        Ok(Self {
+            tokenizer: files.has_tokenizer().then(|| Tokenizer::new(&files)).transpose()?,
+            template: ChatTemplate::from_files(&files),
+            files,
+            vocab_size: model.vocab_size as usize,
+            eos_ids: model.eos_ids.clone(),
+            grammar: OnceLock::new(),
+        })
+    }
+
+    /// Built on first use, which is slow: call it from a blocking thread.
+    pub fn grammar(&self) -> baton_text::Result<&GrammarEngine> {
+        let build = || GrammarEngine::new(&self.files, self.vocab_size, &self.eos_ids);
+        self.grammar.get_or_init(build).as_ref().map_err(Clone::clone)
+    }
+}
