@@ -1,0 +1,85 @@
+//! The servers of other projects that Baton works with.
+
+use std::ops::Deref;
+
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::net::TcpStream;
+
+use crate::{Client, Host, Port, Process, Program};
+
+pub struct Etcd {
+    process: Process,
+    pub url: String,
+    data: TempDir,
+    _ports: [Port; 2],
+}
+
+impl Etcd {
+    pub async fn start(host: Host) -> Self {
+        let (data, clients, peers) = (TempDir::new().unwrap(), Port::reserve(), Port::reserve());
+        let (url, peer_url) = (host.url(&clients), host.url(&peers));
+        let program = Program::new("etcd")
+            .flag("--data-dir", data.path().join("etcd").display())
+            .args(&["--listen-client-urls", &url, "--advertise-client-urls", &url])
+            .args(&["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url])
+            .flag("--initial-cluster", format!("default={peer_url}"))
+            // A lone member still waits out one election.
+            .args(&["--heartbeat-interval", "20", "--election-timeout", "100"])
+            .args(&["--logger", "zap", "--log-level", "error"]);
+        let etcd = Self { process: program.on(host).start("etcd"), url, data, _ports: [clients, peers] };
+        etcd.answering().await;
+        etcd
+    }
+
+    pub async fn restart(&self) {
+        self.respawn();
+        self.answering().await;
+    }
+
+    pub async fn restart_empty(&self) {
+        self.kill();
+        std::fs::remove_dir_all(self.data.path().join("etcd")).unwrap();
+        self.restart().await;
+    }
+
+    /// Moves the revision on and forgets all history, so that no watch can resume from before now.
+    pub async fn compact(&self) {
+        let client = Client::new(&self.url);
+        let unrelated = json!({"key": "eA==", "value": "eA=="});
+        client.post("/v3/kv/put", &unrelated).await.ok();
+        let revision = client.post("/v3/kv/put", &unrelated).await.ok()["header"]["revision"].clone();
+        client.post("/v3/kv/compaction", &json!({"revision": revision, "physical": true})).await.ok();
+    }
+
+    async fn answering(&self) {
+        let client = Client::new(&self.url);
+        self.until("to answer (Debian: etcd-server)", async || client.status("/health").await == Some(200)).await;
+    }
+}
+
+impl Deref for Etcd {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+pub struct Redis {
+    pub process: Process,
+    pub url: String,
+    _port: Port,
+}
+
+impl Redis {
+    pub async fn start() -> Self {
+        let port = Port::reserve();
+        let address = Host::LOOPBACK.address(&port);
+        let program =
+            Program::new("redis-server").flag("--bind", address.ip()).flag("--port", &port).flag("--save", "");
+        let process = program.start("redis");
+        process.until("to answer (Debian: redis-server)", async || TcpStream::connect(address).await.is_ok()).await;
+        Self { process, url: format!("redis://{address}"), _port: port }
+    }
+}
