@@ -1,13 +1,14 @@
 //! The files of a model folder that a router needs, held in memory so that a worker can send them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Tokenizer};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -15,8 +16,18 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
 /// Cheap to clone. Any file may be missing: a model without a tokenizer still serves token ids.
-#[derive(Debug, Clone, Default)]
-pub struct TextFiles(Arc<BTreeMap<String, Vec<u8>>>);
+#[derive(Clone, Default)]
+pub struct TextFiles {
+    files: Arc<BTreeMap<String, Vec<u8>>>,
+    /// Parsed once for all who use these files.
+    pub(crate) tokenizer: Arc<OnceLock<Result<Tokenizer>>>,
+}
+
+impl fmt::Debug for TextFiles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.files.keys()).finish()
+    }
+}
 
 impl TextFiles {
     /// What `read` looks for, beside the templates in `additional_chat_templates/`.
@@ -56,20 +67,20 @@ impl TextFiles {
         for (name, bytes) in pieces {
             files.entry(name).or_default().extend(bytes);
         }
-        Self(Arc::new(files))
+        Self { files: Arc::new(files), tokenizer: Arc::default() }
     }
 
     /// Each whole file, by name.
     pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.0.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))
+        self.files.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))
     }
 
     pub fn get(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(name).map(Vec::as_slice)
+        self.files.get(name).map(Vec::as_slice)
     }
 
     pub fn has_tokenizer(&self) -> bool {
-        self.0.contains_key(TOKENIZER)
+        self.files.contains_key(TOKENIZER)
     }
 
     /// Equal when token ids mean the same. Templates are left out: they do not change what a page holds.

@@ -1,7 +1,26 @@
-#![allow(unused)]
-use crate::{Reasoning, Result, TextFiles, ToolFormat};
+//! Structured output. Every constraint becomes an llguidance grammar, which the router checks and the worker follows.
+
+mod gbnf;
+mod lark;
+mod tags;
+mod tokens;
+
+use std::sync::{Arc, OnceLock};
+
+use llguidance::ParserFactory;
+use llguidance::api::TopLevelGrammar;
 use serde_json::Value;
 
+use crate::{Error, Reasoning, Result, TextFiles, Tokenizer, ToolFormat};
+
+/// llguidance recurses once for each rule in a chain, and the size limit allows tens of thousands. Only the pages
+/// that are touched cost memory.
+const COMPILER_STACK_BYTES: usize = 512 << 20;
+const MAX_ERROR_CHARS: usize = 400;
+/// A longer run of forced tokens is taken in several steps.
+const MAX_FORCED: usize = 64;
+
+/// The largest grammar, measured as it is sent to workers.
 pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -44,43 +63,103 @@ impl From<Constraint> for GrammarSpec {
     }
 }
 
+fn invalid(reason: impl ToString) -> Error {
+    let reason = reason.to_string();
+    Error::Grammar(reason.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_ERROR_CHARS).collect())
+}
+
+fn check_size(bytes: usize) -> Result<()> {
+    if bytes > MAX_GRAMMAR_BYTES {
+        Err(invalid(format!("it is larger than {MAX_GRAMMAR_BYTES} bytes")))
+    } else {
+        Ok(())
+    }
+}
+
 /// Cheap to make and to clone: its tables are built on first use, which takes a few hundred milliseconds.
 #[derive(Clone)]
-pub struct GrammarEngine;
+pub struct GrammarEngine {
+    files: TextFiles,
+    vocab_size: usize,
+    eos_ids: Vec<u32>,
+    factory: Arc<OnceLock<Result<ParserFactory>>>,
+}
 
 impl GrammarEngine {
     /// `vocab_size` is the model's, which may exceed the tokenizer's. Without a tokenizer every grammar is refused.
     pub fn new(files: &TextFiles, vocab_size: usize, eos_ids: &[u32]) -> Result<Self> {
-        todo!()
+        if let Some(id) = eos_ids.iter().find(|&&id| id as usize >= vocab_size) {
+            return Err(Error::file("config.json", format!("eos_token_id {id} is not below vocab_size {vocab_size}")));
+        }
+        Ok(Self { files: files.clone(), vocab_size, eos_ids: eos_ids.to_vec(), factory: Arc::default() })
     }
+
     /// Checks a grammar and serializes it for `matcher`. Blocks.
     pub fn compile(&self, spec: &GrammarSpec) -> Result<String> {
-        todo!()
+        let compiled = serde_json::to_string(&lark::translate(spec, &self.tokenizer()?)?).map_err(invalid)?;
+        check_size(compiled.len())?;
+        // Some grammars show only now that they match nothing or are too costly.
+        self.matcher(&compiled)?.mask()?;
+        Ok(compiled)
     }
+
     /// Blocks.
     pub fn matcher(&self, compiled: &str) -> Result<Matcher> {
-        todo!()
+        let grammar: TopLevelGrammar = serde_json::from_str(compiled).map_err(invalid)?;
+        let factory = self.factory.get_or_init(|| tokens::factory(self.tokenizer()?, self.vocab_size, &self.eos_ids));
+        let factory = factory.as_ref().map_err(Clone::clone)?;
+        let parser = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+            let compiling = thread.spawn_scoped(scope, || factory.create_parser(grammar)).map_err(invalid)?;
+            compiling.join().map_err(|_| invalid("the compiler failed on it"))?.map_err(invalid)
+        })?;
+        Ok(Matcher { parser: llguidance::Matcher::new(Ok(parser)), words: self.vocab_size.div_ceil(32) })
+    }
+
+    fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(&self.files).map_err(|error| invalid(format!("it needs the model's tokenizer ({error})")))
     }
 }
 
-/// Follows one choice through a grammar.
+/// Follows one choice through a grammar. Its state is a function of the tokens accepted.
 #[derive(Clone)]
-pub struct Matcher;
+pub struct Matcher {
+    parser: llguidance::Matcher,
+    words: usize,
+}
 
 impl Matcher {
     /// Bit `id % 32` of word `id / 32` is set if `id` may come next.
     pub fn mask(&mut self) -> Result<Vec<u32>> {
-        todo!()
+        let mut mask = self.parser.compute_mask_or_eos().map_err(invalid)?.as_slice().to_vec();
+        mask.resize(self.words, 0);
+        Ok(mask)
     }
+
     pub fn accept(&mut self, token: u32) -> Result<()> {
-        todo!()
+        let ends = || self.parser.tok_env().is_ok_and(|env| env.tok_trie().eos_tokens().contains(&token));
+        if self.is_finished() && ends() { Ok(()) } else { self.parser.consume_token(token).map_err(invalid) }
     }
-    /// The tokens that must come next. They are not accepted yet.
+
+    /// The tokens that must come next: the masks would allow each of them alone. They are not accepted yet.
     pub fn forced(&mut self) -> Vec<u32> {
-        todo!()
+        // The library tokenizes the forced text as a whole, but a mask looks back only one token. Going step by step
+        // gives what a replay without forcing would.
+        let mut forced = Vec::new();
+        let mut ahead: Option<llguidance::Matcher> = None;
+        loop {
+            let parser = ahead.as_mut().unwrap_or(&mut self.parser);
+            let next = if parser.is_stopped() { None } else { parser.compute_ff_tokens().first().copied() };
+            let Some(token) = next.filter(|_| forced.len() < MAX_FORCED) else { return forced };
+            if ahead.get_or_insert_with(|| self.parser.clone()).consume_token(token).is_err() {
+                return forced;
+            }
+            forced.push(token);
+        }
     }
+
     /// Nothing but an end-of-sequence token could follow.
     pub fn is_finished(&self) -> bool {
-        todo!()
+        self.parser.is_stopped() && !self.parser.is_error()
     }
 }

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+pub(crate) const HERMES_CLOSER: &str = "</tool_call>";
+pub(crate) const MISTRAL_ARGUMENTS: &str = "[ARGS]";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ToolFormat {
     /// `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, anywhere in the text. Qwen uses it too.
@@ -26,12 +29,17 @@ impl ToolFormat {
         }
     }
 
-    pub(crate) fn opener(self) -> &'static str {
+    /// Every mark of the format, starting with the one that opens a call.
+    pub(crate) fn markers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes => "<tool_call>",
-            Self::Llama => "<|python_tag|>",
-            Self::Mistral => "[TOOL_CALLS]",
+            Self::Hermes => &["<tool_call>", HERMES_CLOSER],
+            Self::Llama => &["<|python_tag|>"],
+            Self::Mistral => &["[TOOL_CALLS]", "[CALL_ID]", MISTRAL_ARGUMENTS],
         }
+    }
+
+    pub(crate) fn opener(self) -> &'static str {
+        self.markers()[0]
     }
 }
 

@@ -1,6 +1,21 @@
-#![allow(unused)]
-use crate::{ReasoningFormat, Result, TextFiles, ToolFormat};
-use serde_json::{Map, Value};
+//! Chat templates, rendered as transformers renders them.
+
+mod jinja;
+mod messages;
+mod sources;
+mod tojson;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+use self::jinja::Jinja;
+use self::messages::{Arguments, Habits};
+use crate::{Error, ReasoningFormat, Result, TextFiles, ToolFormat};
+
+/// Marks where the last message's text ends, whatever the template puts after it. The space shows whether it trims.
+const OPEN_END: &str = "BATON_MESSAGE_CONTINUES_HERE ";
 
 /// A conversation as an OpenAI client sends it. `render` checks and normalizes the messages.
 #[derive(Debug, Clone, Copy, Default)]
@@ -25,25 +40,90 @@ pub struct Rendered {
 
 /// Cheap to clone.
 #[derive(Clone)]
-pub struct ChatTemplate;
+pub struct ChatTemplate {
+    plain: Arc<Compiled>,
+    /// Some models keep a second template for requests with tools.
+    with_tools: Arc<Compiled>,
+}
 
 impl ChatTemplate {
     /// The model's own template, if it has one.
     pub fn from_files(files: &TextFiles) -> Result<Option<Self>> {
-        todo!()
+        let sources = sources::templates(files)?;
+        if sources.is_empty() {
+            return Ok(None);
+        }
+        Self::from_sources(&sources, files).map(Some)
     }
+
     /// Another template, with the model's special tokens.
     pub fn from_source(source: &str, files: &TextFiles) -> Result<Self> {
-        todo!()
+        let source = source.trim_start_matches('\u{feff}');
+        Self::from_sources(&BTreeMap::from([(sources::DEFAULT.into(), source.into())]), files)
     }
+
+    fn from_sources(sources: &BTreeMap<String, String>, files: &TextFiles) -> Result<Self> {
+        let tokens = sources::special_tokens(files)?;
+        let compile = |name| sources.get(name).map(|source| Compiled::new(source, &tokens).map(Arc::new)).transpose();
+        let plain = compile(sources::DEFAULT)?
+            .ok_or_else(|| Error::Template(format!("none of {:?} is named `default`", sources.keys())))?;
+        Ok(Self { with_tools: compile("tool_use")?.unwrap_or_else(|| plain.clone()), plain })
+    }
+
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
-        todo!()
+        let template = if chat.tools.is_empty() { &self.plain } else { &self.with_tools };
+        // Most templates take a call's arguments as an object, but some add them to a string.
+        template.render(chat, Arguments::Parsed).or_else(|error| {
+            let has_calls = chat.messages.iter().any(|message| message["tool_calls"].is_array());
+            match error {
+                Error::Template(_) if has_calls => template.render(chat, Arguments::Text).map_err(|_| error),
+                _ => Err(error),
+            }
+        })
     }
+
     /// The form of tool call that the template teaches, if it is one we parse.
     pub fn tool_format(&self) -> Option<ToolFormat> {
-        todo!()
+        self.with_tools.tool_format
     }
+
     pub fn reasoning_format(&self) -> Option<ReasoningFormat> {
-        todo!()
+        self.plain.reasoning_format
+    }
+}
+
+struct Compiled {
+    jinja: Jinja,
+    habits: Habits,
+    tool_format: Option<ToolFormat>,
+    reasoning_format: Option<ReasoningFormat>,
+}
+
+impl Compiled {
+    fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self> {
+        let jinja = Jinja::new(source, special_tokens)?;
+        let habits = Habits::probe(source, |messages| jinja.render([("messages", &messages)]).ok());
+        let (tool_format, reasoning_format) = (ToolFormat::detect(source), ReasoningFormat::detect(source));
+        Ok(Self { jinja, habits, tool_format, reasoning_format })
+    }
+
+    fn render(&self, chat: &Chat, arguments: Arguments) -> Result<Rendered> {
+        let (mut messages, images) = self.habits.normalize(chat.messages, arguments)?;
+        if chat.continue_final_message {
+            messages::final_text(&mut messages)?.push_str(OPEN_END);
+        }
+        let tools = if chat.tools.is_empty() { Value::Null } else { chat.tools.into() };
+        let prompt = json!(chat.add_generation_prompt && !chat.continue_final_message);
+        let kwargs = chat.kwargs.into_iter().flatten().map(|(name, value)| (name.as_str(), value));
+        let messages = Value::Array(messages);
+        let variables = [("tools", &tools), ("add_generation_prompt", &prompt)].into_iter().chain(kwargs);
+        let mut text = self.jinja.render(variables.chain([("messages", &messages)]))?;
+        if chat.continue_final_message {
+            let end = text
+                .rfind(OPEN_END.trim_end())
+                .ok_or_else(|| Error::Template("it leaves out the last message, which cannot be continued".into()))?;
+            text.truncate(if text[end..].starts_with(OPEN_END) { end } else { text[..end].trim_end().len() });
+        }
+        Ok(Rendered { text, images })
     }
 }

@@ -1,0 +1,61 @@
+//! Our tokenizer as llguidance sees it.
+
+use std::sync::Arc;
+
+use llguidance::ParserFactory;
+use llguidance::toktrie::{INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+
+use super::invalid;
+use crate::{Result, Tokenizer};
+
+/// Put before a text, it takes the space that SentencePiece adds to the first word.
+const LEAD: &str = "\u{2}";
+
+pub(super) fn factory(tokenizer: Tokenizer, vocab_size: usize, eos_ids: &[u32]) -> Result<ParserFactory> {
+    let spell = |id: u32| match tokenizer.token_bytes(id) {
+        // The marker keeps a token from matching text: only a grammar that names it may produce it.
+        [] => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<[{id}]>").as_bytes()].concat(),
+        bytes if tokenizer.is_special(id) || eos_ids.contains(&id) => {
+            [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
+        }
+        bytes => bytes.to_vec(),
+    };
+    let info = TokRxInfo::new(vocab_size as u32, eos_ids.first().copied().unwrap_or(INVALID_TOKEN));
+    let mut trie = TokTrie::from(&info, &(0..vocab_size as u32).map(spell).collect::<Vec<_>>());
+    if eos_ids.len() > 1 {
+        trie = trie.with_eos_tokens(eos_ids);
+    }
+    let tokens: TokEnv = Arc::new(Tokens { tokenizer, trie });
+    let mut factory = ParserFactory::new_simple(&tokens).map_err(invalid)?;
+    // Verbose errors quote what was generated, which must stay out of logs.
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+struct Tokens {
+    tokenizer: Tokenizer,
+    trie: TokTrie,
+}
+
+impl Tokens {
+    /// The tokenizer's own ids for `text`, if they spell exactly that.
+    fn exact(&self, lead: &str, text: &str) -> Option<Vec<u32>> {
+        let encode = |text: &str| self.tokenizer.encode(text, false, usize::MAX).ok();
+        let ids = encode(&[lead, text].concat())?.strip_prefix(encode(lead)?.as_slice())?.to_vec();
+        let known = ids.iter().all(|&id| (id as usize) < self.trie.vocab_size());
+        (known && ids.iter().flat_map(|&id| self.trie.token(id)).eq(text.as_bytes())).then_some(ids)
+    }
+}
+
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+            let exact = self.exact("", text).or_else(|| self.exact(LEAD, text));
+            exact.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
+        })
+    }
+}

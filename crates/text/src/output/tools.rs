@@ -1,0 +1,128 @@
+//! Finds tool calls in an answer. Text that only looked like a call is given back as content, unchanged.
+
+use super::call::{Call, Progress};
+use super::marker::Marker;
+use super::{Delta, HERMES_CLOSER, ToolFormat, emit};
+
+pub(super) struct ToolParser {
+    format: ToolFormat,
+    state: State,
+    /// Dropped if a call comes of it, and content otherwise.
+    held: String,
+    calls: usize,
+}
+
+enum State {
+    /// Llama may begin with a call that has no mark.
+    Start,
+    Text(Marker),
+    /// After the opener.
+    Opened,
+    Call(Call),
+    /// After a call: its closer, a separator or another call may follow.
+    Between,
+}
+
+impl ToolParser {
+    pub fn new(format: ToolFormat) -> Self {
+        let state = if format == ToolFormat::Llama { State::Start } else { State::Text(Marker::new(format.opener())) };
+        Self { format, state, held: String::new(), calls: 0 }
+    }
+
+    pub fn calls(&self) -> usize {
+        self.calls
+    }
+
+    pub fn push(&mut self, c: char, deltas: &mut Vec<Delta>) {
+        let mistral = self.format == ToolFormat::Mistral;
+        match &mut self.state {
+            State::Text(opener) => {
+                let mut passed = String::new();
+                if opener.push(c, &mut passed) {
+                    self.held += self.format.opener();
+                    self.state = State::Opened;
+                } else {
+                    // Whitespace waits: before a call it is only layout.
+                    let visible = passed.trim_end().len();
+                    if visible > 0 {
+                        self.held += &passed[..visible];
+                        self.release(deltas);
+                    }
+                    self.held += &passed[visible..];
+                }
+            }
+            State::Call(_) => self.push_call(c, deltas),
+            State::Between => self.push_between(c, deltas),
+            _ if c.is_whitespace() => self.held.push(c),
+            State::Opened if c == '[' && mistral => self.held.push(c),
+            state if c == '{' => {
+                *state = State::Call(Call::object(self.calls, matches!(state, State::Opened)));
+                self.held.push(c);
+            }
+            State::Opened if mistral => {
+                self.state = State::Call(Call::headed(self.calls));
+                self.push(c, deltas);
+            }
+            State::Start | State::Opened => self.resume_text(Some(c), deltas),
+        }
+    }
+
+    pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
+        match &mut self.state {
+            State::Text(opener) => self.held += &opener.finish(),
+            State::Between => self.held.clear(),
+            _ => {}
+        }
+        self.release(deltas);
+    }
+
+    fn push_call(&mut self, c: char, deltas: &mut Vec<Delta>) {
+        let State::Call(call) = &mut self.state else { return };
+        let was_announced = call.is_announced();
+        let progress = call.push(c, deltas);
+        if call.is_announced() {
+            self.calls += usize::from(!was_announced);
+            self.held.clear();
+            if progress != Progress::More {
+                self.state = State::Between;
+            }
+            if progress == Progress::Broken {
+                self.push(c, deltas);
+            }
+        } else if progress == Progress::Broken {
+            self.resume_text(Some(c), deltas);
+        } else {
+            self.held.push(c);
+            if progress == Progress::Done {
+                self.resume_text(None, deltas);
+            }
+        }
+    }
+
+    fn push_between(&mut self, c: char, deltas: &mut Vec<Delta>) {
+        if self.held.is_empty() && (c.is_whitespace() || ",;]".contains(c)) {
+            return;
+        }
+        self.held.push(c);
+        if self.held == "{" {
+            self.state = State::Call(Call::object(self.calls, false));
+        } else if self.held == HERMES_CLOSER {
+            self.held.clear();
+        } else if !HERMES_CLOSER.starts_with(&self.held) {
+            let held = std::mem::take(&mut self.held);
+            self.resume_text(held.chars(), deltas);
+        }
+    }
+
+    fn resume_text(&mut self, unread: impl IntoIterator<Item = char>, deltas: &mut Vec<Delta>) {
+        if !self.held.trim_start().is_empty() {
+            self.release(deltas);
+        }
+        self.state = State::Text(Marker::new(self.format.opener()));
+        unread.into_iter().for_each(|c| self.push(c, deltas));
+    }
+
+    fn release(&mut self, deltas: &mut Vec<Delta>) {
+        emit(deltas, Delta::Content(std::mem::take(&mut self.held)));
+    }
+}

@@ -1,0 +1,170 @@
+//! Text to ids and back, over the model's `tokenizer.json`.
+
+mod vocabulary;
+mod words;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
+
+use self::vocabulary::Vocabulary;
+use self::words::WordCache;
+use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
+use crate::{Error, Result, TextFiles};
+
+/// A long text is first counted in windows of this many bytes, to stop as soon as it is over the limit.
+const WINDOW: usize = 16 << 10;
+/// More tokens than a cut between two windows could add.
+const WINDOW_SLACK: usize = 32;
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Loaded>);
+
+struct Loaded {
+    encoder: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
+    words: Option<WordCache>,
+    /// The special tokens that go before and after a bare prompt.
+    before: Vec<u32>,
+    after: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// Fails if `files` has no tokenizer.
+    pub fn new(files: &TextFiles) -> Result<Self> {
+        files.tokenizer.get_or_init(|| Self::load(files)).clone()
+    }
+
+    fn load(files: &TextFiles) -> Result<Self> {
+        let broken = |error| Error::file(TOKENIZER, error);
+        let json = files.text(TOKENIZER)?.ok_or_else(|| Error::file(TOKENIZER, "the model has none"))?;
+        let mut encoder = parse(json).map_err(|error| Error::file(TOKENIZER, error))?;
+        encoder.with_padding(None).with_truncation(None).map_err(broken)?;
+        add_configured_tokens(&mut encoder, &files.json(TOKENIZER_CONFIG)?);
+
+        // Any one id stands in for the prompt: the mask tells it from what was added.
+        let prompt = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(0, String::new(), (0, 0))], 0);
+        let framed = encoder.post_process(prompt, None, true).map_err(broken)?;
+        let at = framed.get_special_tokens_mask().iter().position(|&special| special == 0);
+        let at = at.ok_or_else(|| Error::file(TOKENIZER, "its post-processor drops the prompt"))?;
+        Ok(Self(Arc::new(Loaded {
+            before: framed.get_ids()[..at].to_vec(),
+            after: framed.get_ids()[at + 1..].to_vec(),
+            vocabulary: Vocabulary::new(&encoder)?,
+            words: WordCache::for_encoder(&encoder),
+            encoder,
+        })))
+    }
+
+    /// `add_special` adds what the model expects around a bare prompt (BOS, never doubled); pass false for a rendered
+    /// chat. More than `limit` ids is `Error::TooLong`, found without tokenizing all of a huge text.
+    pub fn encode(&self, text: &str, add_special: bool, limit: usize) -> Result<Vec<u32>> {
+        let mut ids = Vec::with_capacity((text.len() / 3).min(limit));
+        let encode = |piece: &str, ids: &mut Vec<u32>| self.encode_piece(piece, limit, ids);
+        match &self.0.words {
+            Some(words) => words.encode(text, limit, &mut ids, encode)?,
+            None => encode(text, &mut ids)?,
+        }
+        if add_special {
+            if !ids.starts_with(&self.0.before) {
+                ids.splice(..0, self.0.before.iter().copied());
+            }
+            ids.extend(&self.0.after);
+        }
+        if ids.len() > limit { Err(Error::TooLong { limit }) } else { Ok(ids) }
+    }
+
+    fn encode_piece(&self, piece: &str, limit: usize, ids: &mut Vec<u32>) -> Result<()> {
+        let encode = |text: &str| self.0.encoder.encode_fast(text, false).map_err(|e| Error::Encode(e.to_string()));
+        let (mut rest, mut at_least) = (piece, ids.len());
+        while rest.len() > WINDOW && at_least + rest.len() > limit {
+            let (window, after) = rest.split_at(rest.floor_char_boundary(WINDOW));
+            at_least += encode(window)?.len().saturating_sub(WINDOW_SLACK);
+            if at_least > limit {
+                return Err(Error::TooLong { limit });
+            }
+            rest = after;
+        }
+        ids.extend(encode(piece)?.get_ids());
+        Ok(())
+    }
+
+    /// Ids beyond the tokenizer's vocabulary give no text.
+    pub fn decode(&self, ids: &[u32], skip_special: bool) -> String {
+        let shown = ids.iter().filter(|&&id| !(skip_special && self.is_special(id)));
+        let bytes: Vec<u8> = shown.flat_map(|&id| self.token_bytes(id)).copied().collect();
+        let start = usize::from(self.drops_first_space() && bytes.starts_with(b" "));
+        String::from_utf8_lossy(&bytes[start..]).into_owned()
+    }
+
+    /// The bytes that a token adds to a text (OpenAI's `bytes`).
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.vocabulary.bytes(id)
+    }
+
+    /// The same as a string (OpenAI's `token`).
+    pub fn token_text(&self, id: u32) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.token_bytes(id))
+    }
+
+    /// The vocabulary's spelling, such as `Ġthe` (vLLM's `token_strs`).
+    pub fn token_name(&self, id: u32) -> Option<String> {
+        self.0.encoder.id_to_token(id)
+    }
+
+    pub fn token_id(&self, name: &str) -> Option<u32> {
+        self.0.encoder.token_to_id(name)
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.0.vocabulary.len()
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.vocabulary.is_special(id)
+    }
+
+    pub(crate) fn special_id(&self, name: &str) -> Option<u32> {
+        self.token_id(name).filter(|&id| self.is_special(id))
+    }
+
+    /// SentencePiece models put a space before the first word, and take it off when decoding.
+    pub(crate) fn drops_first_space(&self) -> bool {
+        self.0.vocabulary.drops_first_space
+    }
+}
+
+/// Nearly every model is BPE. Saying so spares the library from building the file's JSON tree twice to find out.
+fn parse(json: &str) -> serde_json::Result<tokenizers::Tokenizer> {
+    type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| serde_json::from_str(json))
+}
+
+/// Fine-tunes often list their new tokens in the configuration alone, and transformers adds them from there.
+fn add_configured_tokens(encoder: &mut tokenizers::Tokenizer, config: &Value) {
+    let listed = config["added_tokens_decoder"].as_object().into_iter().flatten();
+    let mut missing: Vec<(u32, AddedToken)> = listed
+        .filter_map(|(id, token)| Some((id.parse().ok()?, serde_json::from_value::<AddedToken>(token.clone()).ok()?)))
+        .filter(|(_, token)| !encoder.get_added_vocabulary().get_vocab().contains_key(&token.content))
+        .collect();
+    if !missing.is_empty() {
+        missing.sort_by_key(|(id, _)| *id);
+        encoder.add_tokens(&missing.into_iter().map(|(_, token)| token).collect::<Vec<_>>());
+    }
+}
+
+/// The steps of one stage of a tokenizer, with sequences flattened. Their fields are reachable only as JSON.
+fn steps(stage: Value) -> Vec<Value> {
+    let nested = ["normalizers", "pretokenizers", "decoders"].iter().find_map(|key| stage[key].as_array());
+    match nested {
+        Some(nested) => nested.iter().cloned().flat_map(steps).collect(),
+        None if stage.is_null() => Vec::new(),
+        None => vec![stage],
+    }
+}
