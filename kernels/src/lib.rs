@@ -4,6 +4,7 @@
 //! bit-identical.
 
 mod backend;
+pub mod cpu;
 mod error;
 mod mapped;
 mod ops;

@@ -1,0 +1,95 @@
+//! Instruction sets, and which of them this machine has.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Error, Result};
+
+/// From the most widely available to the fastest. Each needs all that the ones before it need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Isa {
+    Portable,
+    Avx2,
+    Avx512,
+    /// Differs from `Avx512` only for int8 weights.
+    Avx512Vnni,
+    Avx512Bf16,
+}
+
+impl Isa {
+    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Vnni, Self::Avx512Bf16];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::Avx512Bf16 => "avx512-bf16",
+        }
+    }
+
+    /// Those that this machine runs, the fastest last.
+    pub fn available() -> Vec<Self> {
+        Self::ALL.into_iter().take_while(|isa| isa.has_own_features()).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self::Portable)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    fn has_own_features(self) -> bool {
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            Self::Portable => true,
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            Self::Avx512 => has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
+            Self::Avx512Vnni => has!("avx512vnni"),
+            Self::Avx512Bf16 => has!("avx512bf16"),
+        }
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn has_own_features(self) -> bool {
+        self == Self::Portable
+    }
+}
+
+fn names(sets: &[Isa]) -> String {
+    sets.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", ")
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let unknown = || Error::Invalid(format!("unknown instruction set {name:?}: use one of {}", names(&Self::ALL)));
+        Self::ALL.into_iter().find(|isa| isa.name() == name).ok_or_else(unknown)
+    }
+}
+
+/// An instruction set that this machine was seen to have, which is what makes its kernels safe to call.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Detected(Isa);
+
+impl Detected {
+    pub fn new(isa: Isa) -> Result<Self> {
+        let available = Isa::available();
+        if available.contains(&isa) {
+            Ok(Self(isa))
+        } else {
+            Err(Error::Unsupported(format!("this CPU lacks {isa}; it has {}", names(&available))))
+        }
+    }
+
+    pub fn isa(self) -> Isa {
+        self.0
+    }
+}

@@ -1,0 +1,280 @@
+//! Weight formats: how each lies in a panel, and the arithmetic of one step along the inputs.
+//!
+//! A panel holds 16 outputs, one in each lane, so an output is one chain of operations whatever surrounds it. Along
+//! the inputs a panel is groups, each with its own scale; a group is blocks; and a block is 16 steps.
+
+use crate::cpu::simd::math::ROUNDER;
+use crate::cpu::simd::{LANES, LINE, Simd};
+
+pub const STEPS: usize = 16;
+
+/// What a format needs to know about one row's activations in one group.
+pub type Note = [f32; 2];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Bf16,
+    Int8,
+    Int4,
+    Fp8,
+}
+
+impl Kind {
+    pub const fn block_inputs(self) -> usize {
+        if matches!(self, Self::Int8) { 4 * STEPS } else { 2 * STEPS }
+    }
+
+    pub const fn block_lines(self) -> usize {
+        match self {
+            Self::Bf16 | Self::Int8 => 16,
+            Self::Fp8 => 8,
+            Self::Int4 => 4,
+        }
+    }
+
+    /// A quantized group starts with a line of scales.
+    pub const fn header_lines(self) -> usize {
+        if matches!(self, Self::Bf16) { 0 } else { 1 }
+    }
+}
+
+/// A step's weights or activations. With a native instruction the first vector is all of it; without one, each
+/// element is widened and takes twice the space.
+pub type Operand<V> = [V; 2];
+
+pub trait Format {
+    const KIND: Kind;
+
+    /// The weights of step `4 * n + step`, where `quarter` points at the block's `n`th quarter.
+    ///
+    /// # Safety
+    /// `quarter` must point at a quarter of a block.
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V>;
+
+    /// Adds a group's `products` to `sum`.
+    fn finish<V: Simd>(products: V, header: V, note: Note, sum: V) -> V;
+
+    #[inline(always)]
+    fn is_native<V: Simd>() -> bool {
+        V::BF16
+    }
+
+    /// The floats of space that one row's activations take for one step.
+    #[inline(always)]
+    fn step_floats<V: Simd>() -> usize {
+        if Self::is_native::<V>() { 1 } else { 2 }
+    }
+
+    /// Converts one block of activations, which may be short, and adds to its group's note.
+    #[inline(always)]
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], _note: &mut Note) {
+        pack_floats::<V>(values, packed);
+    }
+
+    #[inline(always)]
+    fn start<V: Simd>(_note: Note) -> V {
+        V::zero()
+    }
+
+    #[inline(always)]
+    fn dot<V: Simd>(sum: V, weights: Operand<V>, inputs: Operand<V>) -> V {
+        if V::BF16 {
+            sum.dot_bf16(weights[0], inputs[0])
+        } else {
+            weights[1].mul_add(inputs[1], weights[0].mul_add(inputs[0], sum))
+        }
+    }
+}
+
+/// One step of the tile routine that matmul and attention share: every row times every panel.
+///
+/// # Safety
+/// `inputs` must point at a step of packed activations for each of `R` rows, `row_stride` floats apart.
+#[inline(always)]
+pub unsafe fn multiply<V: Simd, F: Format, const R: usize, const P: usize>(
+    sums: &mut [[V; P]; R],
+    weights: [Operand<V>; P],
+    inputs: *const f32,
+    row_stride: usize,
+) {
+    for (row, sums) in sums.iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        let inputs = unsafe {
+            let first = inputs.add(row * row_stride);
+            [V::splat(*first), V::splat(*first.add(F::step_floats::<V>() - 1))]
+        };
+        for panel in 0..P {
+            sums[panel] = F::dot(sums[panel], weights[panel], inputs);
+        }
+    }
+}
+
+/// Takes lanes of two bfloat16 each.
+#[inline(always)]
+pub fn pairs<V: Simd>(bits: V) -> Operand<V> {
+    if V::BF16 { [bits; 2] } else { [bits.shift_left(16), bits.and(V::splat_bits(0xffff_0000))] }
+}
+
+/// Writes up to 32 values as activations, and returns the lane sums of what they became.
+#[inline(always)]
+pub fn pack_floats<V: Simd>(values: &[f32], packed: &mut [f32]) -> V {
+    let (low, high) = (V::load(values), V::load(values.get(LANES..).unwrap_or_default()));
+    store_floats(low, high, packed)
+}
+
+#[inline(always)]
+pub fn store_floats<V: Simd>(low: V, high: V, packed: &mut [f32]) -> V {
+    if V::BF16 {
+        let bits = low.to_bf16(high);
+        bits.store(&mut packed[..LANES]);
+        bits.shift_left(16) + bits.and(V::splat_bits(0xffff_0000))
+    } else {
+        low.store(&mut packed[..LANES]);
+        high.store(&mut packed[LANES..2 * LANES]);
+        low + high
+    }
+}
+
+/// A line for each step: two bfloat16 in each lane.
+pub struct Bf16;
+
+impl Format for Bf16 {
+    const KIND: Kind = Kind::Bf16;
+
+    #[inline(always)]
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
+        // SAFETY: a quarter is four lines.
+        pairs(unsafe { V::read(quarter.add(step * LINE)) })
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, _header: V, _note: Note, sum: V) -> V {
+        sum + products
+    }
+}
+
+/// A line for four steps: step `s` is nibble `s` of each half of a lane. The header's lanes are scales whose lowest
+/// four bits are the zero point.
+pub struct Int4;
+
+impl Format for Int4 {
+    const KIND: Kind = Kind::Int4;
+
+    /// A nibble under the exponent of 128 is the bfloat16 `128 + code`. `finish` takes the offset out again.
+    #[inline(always)]
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
+        // SAFETY: a quarter is one line.
+        let codes = unsafe { V::read(quarter) }.shift_right(4 * step as u32);
+        pairs(codes.and(V::splat_bits(0x000f_000f)).or(V::splat_bits(0x4300_4300)))
+    }
+
+    #[inline(always)]
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], [_, total]: &mut Note) {
+        *total += pack_floats::<V>(values, packed).sum();
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, header: V, [_, total]: Note, sum: V) -> V {
+        let offset = header.and(V::splat_bits(15)).shift_left(16).or(V::splat(128.0));
+        offset.mul_add(V::splat(-total), products).mul_add(header.and(V::splat_bits(!15)), sum)
+    }
+}
+
+/// Half a line for each step: the 16 outputs' codes for one input, then for the next. The header is 256 times the scales.
+pub struct Fp8;
+
+impl Format for Fp8 {
+    const KIND: Kind = Kind::Fp8;
+
+    #[inline(always)]
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
+        // SAFETY: a quarter is two lines.
+        let [even, odd] = unsafe { quarter.add(step * 2 * LANES).cast::<[[u8; LANES]; 2]>().read() };
+        let (even, odd) = (V::from_e4m3(even), V::from_e4m3(odd));
+        // Every code is exact in bfloat16.
+        if V::BF16 { [even.shift_right(16).or(odd); 2] } else { [even, odd] }
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, header: V, _note: Note, sum: V) -> V {
+        products.mul_add(header, sum)
+    }
+}
+
+/// A line for each step: four bytes in each lane, each its weight plus 128. A group is one block, and activations are
+/// quantized in the same groups. The integer sums are exact, with or without VNNI.
+pub struct Int8;
+
+/// Rounds up to 64 values to multiples of a scale. Returns the multiples, the scale, and the multiples' sum.
+#[inline(always)]
+pub fn quantize<V: Simd>(values: &[f32]) -> ([i8; 4 * LANES], f32, f32) {
+    let mut vectors = [V::zero(); 4];
+    let mut widest = V::zero();
+    for (vector, chunk) in vectors.iter_mut().zip(values.chunks(LANES)) {
+        *vector = V::load(chunk);
+        widest = widest.max(vector.abs());
+    }
+    let scale = (widest.greatest() / 127.0).max(f32::MIN_POSITIVE);
+    let mut total = V::zero();
+    let mut bytes = [0; 4 * LANES];
+    for (vector, bytes) in vectors.into_iter().zip(bytes.as_chunks_mut::<LANES>().0) {
+        let rounded = vector.mul_add(V::splat(scale.recip()), V::splat(ROUNDER));
+        total = total + (rounded - V::splat(ROUNDER));
+        for (byte, lane) in bytes.iter_mut().zip(rounded.to_array()) {
+            *byte = lane.to_bits() as i8;
+        }
+    }
+    (bytes, scale, total.sum())
+}
+
+impl Format for Int8 {
+    const KIND: Kind = Kind::Int8;
+
+    #[inline(always)]
+    fn is_native<V: Simd>() -> bool {
+        V::VNNI
+    }
+
+    #[inline(always)]
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
+        // SAFETY: a quarter is four lines.
+        let bytes = unsafe { V::read(quarter.add(step * LINE)) };
+        let low_bytes = V::splat_bits(0x00ff_00ff);
+        if V::VNNI { [bytes; 2] } else { [bytes.and(low_bytes), bytes.shift_right(8).and(low_bytes)] }
+    }
+
+    /// The note is the scale, and the bits of the integer that cancels the weights' offset.
+    #[inline(always)]
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], note: &mut Note) {
+        let (bytes, scale, total) = quantize::<V>(values);
+        *note = [scale, f32::from_bits((total as i32).wrapping_mul(-128) as u32)];
+        if V::VNNI {
+            bytemuck::cast_slice_mut(packed)[..bytes.len()].copy_from_slice(&bytes);
+        } else {
+            for (wide, &[a, b, c, d]) in
+                bytemuck::cast_slice_mut::<_, [i16; 4]>(packed).iter_mut().zip(bytes.as_chunks().0)
+            {
+                *wide = [a.into(), c.into(), b.into(), d.into()];
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn start<V: Simd>([_, correction]: Note) -> V {
+        V::splat(correction)
+    }
+
+    #[inline(always)]
+    fn dot<V: Simd>(sum: V, weights: Operand<V>, inputs: Operand<V>) -> V {
+        if V::VNNI {
+            sum.dot_bytes(weights[0], inputs[0])
+        } else {
+            sum.dot_i16(weights[0], inputs[0]).dot_i16(weights[1], inputs[1])
+        }
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, header: V, [scale, _]: Note, sum: V) -> V {
+        products.int_to_float().mul_add(header * V::splat(scale), sum)
+    }
+}

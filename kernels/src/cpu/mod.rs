@@ -1,0 +1,18 @@
+//! The CPU back end: each kernel is written once over a 16-lane vector type, and compiled for every instruction set.
+#![allow(unsafe_code)]
+
+mod attention;
+mod backend;
+mod buffers;
+mod experts;
+mod isa;
+mod matmul;
+mod memory;
+mod pages;
+mod pointwise;
+mod pool;
+mod sampler;
+mod simd;
+
+pub use backend::CpuBackend;
+pub use isa::Isa;

@@ -1,0 +1,201 @@
+//! Threads that share out an operation's tasks, spin briefly between operations, and sleep when there are none.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::{Error, Result};
+
+/// Long enough to bridge the gap between two steps.
+const SPIN_TIME: Duration = Duration::from_micros(300);
+const SPINS_BEFORE_YIELD: usize = 200;
+
+type Task<'a> = &'a (dyn Fn(usize) + Sync);
+
+struct Shared {
+    /// The task function, and how many tasks there are. Read only by a thread that holds an unfinished task.
+    job: UnsafeCell<(Task<'static>, usize)>,
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    sleepers: AtomicUsize,
+    panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+// SAFETY: `job` is written only while no task is unfinished, and read only while one is.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    fn work(&self) {
+        while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+            // SAFETY: this thread holds a task, so `run` has set the job and is still waiting.
+            let (task, count) = unsafe { *self.job.get() };
+            if catch_unwind(AssertUnwindSafe(|| task(count - left))).is_err() {
+                self.panicked.store(true, SeqCst);
+            }
+            self.unfinished.fetch_sub(1, SeqCst);
+        }
+    }
+
+    fn serve(&self) {
+        let wanted = || self.unclaimed.load(SeqCst) > 0 || self.closing.load(SeqCst);
+        while !self.closing.load(SeqCst) {
+            self.work();
+            if !spin_until(wanted) {
+                self.sleepers.fetch_add(1, SeqCst);
+                while !wanted() {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+}
+
+/// Gives up after [`SPIN_TIME`]. Yielding lets a thread with real work have the core when there are too few.
+fn spin_until(done: impl Fn() -> bool) -> bool {
+    let mut started = None;
+    loop {
+        for _ in 0..SPINS_BEFORE_YIELD {
+            if done() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if started.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
+            return false;
+        }
+        thread::yield_now();
+    }
+}
+
+/// The caller works too, and waits only for tasks that another thread has claimed. A helper that gets no CPU time
+/// therefore delays nothing.
+pub struct Pool {
+    shared: Arc<Shared>,
+    helpers: Vec<JoinHandle<()>>,
+    /// One operation at a time: the pool is not `Sync`, so neither other threads nor tasks can call it.
+    single_caller: PhantomData<UnsafeCell<()>>,
+}
+
+impl Pool {
+    pub fn new(threads: usize) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            job: UnsafeCell::new((&|_| (), 0)),
+            unclaimed: AtomicUsize::new(0),
+            unfinished: AtomicUsize::new(0),
+            sleepers: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+        });
+        let mut pool = Self { shared, helpers: Vec::new(), single_caller: PhantomData };
+        for index in 1..threads {
+            let shared = pool.shared.clone();
+            let helper = thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.serve());
+            pool.helpers
+                .push(helper.map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}")))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.helpers.len() + 1
+    }
+
+    /// Runs tasks `0..count`, each once, starting them in order.
+    pub fn run(&self, count: usize, task: Task) {
+        if count <= 1 || self.helpers.is_empty() {
+            return (0..count).for_each(task);
+        }
+        let shared = &*self.shared;
+        // SAFETY: no task is unfinished, so nobody reads the job; and this call outlasts every use of `task`.
+        unsafe { *shared.job.get() = (std::mem::transmute::<Task, Task<'static>>(task), count) };
+        shared.unfinished.store(count, SeqCst);
+        shared.unclaimed.store(count, SeqCst);
+        if shared.sleepers.load(SeqCst) > 0 {
+            self.helpers.iter().for_each(|helper| helper.thread().unpark());
+        }
+        shared.work();
+        while !spin_until(|| shared.unfinished.load(SeqCst) == 0) {
+            thread::sleep(SPIN_TIME / 10);
+        }
+        assert!(!shared.panicked.swap(false, SeqCst), "a kernel panicked");
+    }
+
+    /// Covers `0..count` with a few ranges for each thread, none much shorter than `least`.
+    pub fn run_ranges(&self, count: usize, least: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+        let most = if self.helpers.is_empty() { 1 } else { 4 * self.threads() };
+        let tasks = (count / least.max(1)).clamp(1, most);
+        self.run(tasks, &|index| task(share(count, tasks, index)));
+    }
+
+    /// Runs a task for each item, which it may change.
+    pub fn run_each<T: Send>(&self, items: impl Iterator<Item = T>, task: impl Fn(usize, &mut T) + Sync) {
+        let items: Vec<_> = items.map(Mutex::new).collect();
+        self.run(items.len(), &|index| task(index, &mut items[index].lock()));
+    }
+}
+
+/// Part `index` of `0..count` cut into nearly equal `parts`.
+pub fn share(count: usize, parts: usize, index: usize) -> Range<usize> {
+    count * index / parts..count * (index + 1) / parts
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, SeqCst);
+        for helper in self.helpers.drain(..) {
+            helper.thread().unpark();
+            let _ = helper.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_with_more_threads_than_cores() {
+        let pool = Pool::new(9).unwrap();
+        for count in (0..2000).map(|round| round % 23) {
+            let mut runs = vec![0; count];
+            pool.run_each(runs.iter_mut(), |index, runs| **runs += index + 1);
+            assert_eq!(runs, (1..=count).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn idle_helpers_sleep_and_wake_for_work() {
+        let pool = Pool::new(3).unwrap();
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let wait_for = |counter: &AtomicUsize, value: usize| {
+            while counter.load(SeqCst) != value {
+                assert!(Instant::now() < deadline, "the count never reached {value}");
+                thread::yield_now();
+            }
+        };
+        wait_for(&pool.shared.sleepers, 2);
+        let started = AtomicUsize::new(0);
+        pool.run(3, &|_| {
+            started.fetch_add(1, SeqCst);
+            wait_for(&started, 3);
+        });
+        wait_for(&pool.shared.sleepers, 2);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let pool = Pool::new(2).unwrap();
+        assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|index| assert_ne!(index, 5)))).is_err());
+        pool.run(8, &|_| ());
+    }
+}

@@ -1,0 +1,90 @@
+//! Two 256-bit registers.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::{Pod, Zeroable, cast};
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct YmmPair(__m256, __m256);
+
+/// Applies an expression to the low registers of the named pairs, then to the high ones.
+macro_rules! each {
+    ($($name:ident = $pair:expr),+ => $body:expr) => {
+        YmmPair({ $(let $name = $pair.0;)+ $body }, { $(let $name = $pair.1;)+ $body })
+    };
+}
+
+/// Folds the 16 lanes into one, halving at each step.
+macro_rules! reduce {
+    ($pair:expr, $wide:ident, $narrow:ident) => {{
+        let eight = $wide($pair.0, $pair.1);
+        let four = $narrow(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = $narrow(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($narrow(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl $operator for YmmPair {
+            type Output = Self;
+            intrinsics! { fn $method(self, other: Self) -> Self { each!(a = self, b = other => $intrinsic(a, b)) } }
+        }
+    )*};
+}
+operators!(Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+
+impl Simd for YmmPair {
+    type Floats = Self;
+
+    #[inline(always)]
+    fn enter<R>(body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn compiled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: only `dispatch` names this type, and only once these features were detected.
+        unsafe { compiled(body) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value), _mm256_set1_ps(value)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            each!(a = self, b = factor, c = addend => _mm256_fmadd_ps(a, b, c))
+        }
+        fn max(self, other: Self) -> Self { each!(a = self, b = other => _mm256_max_ps(a, b)) }
+        fn min(self, other: Self) -> Self { each!(a = self, b = other => _mm256_min_ps(a, b)) }
+        fn at_least(self, floor: Self) -> u16 {
+            let Self(low, high) = each!(a = self, b = floor => _mm256_cmp_ps::<_CMP_GE_OQ>(a, b));
+            (_mm256_movemask_ps(low) | _mm256_movemask_ps(high) << 8) as u16
+        }
+        fn keep_at_least(self, floor: Self) -> Self {
+            each!(a = self, b = floor => _mm256_and_ps(a, _mm256_cmp_ps::<_CMP_GE_OQ>(a, b)))
+        }
+        fn and(self, other: Self) -> Self { each!(a = self, b = other => _mm256_and_ps(a, b)) }
+        fn or(self, other: Self) -> Self { each!(a = self, b = other => _mm256_or_ps(a, b)) }
+        fn shift_left(self, bits: u32) -> Self {
+            each!(a = self => cast(_mm256_sllv_epi32(cast(a), _mm256_set1_epi32(bits as i32))))
+        }
+        fn shift_right(self, bits: u32) -> Self {
+            each!(a = self => cast(_mm256_srlv_epi32(cast(a), _mm256_set1_epi32(bits as i32))))
+        }
+        fn int_to_float(self) -> Self { each!(a = self => _mm256_cvtepi32_ps(cast(a))) }
+        fn from_e4m3(codes: [u8; LANES]) -> Self {
+            let spread = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(codes)));
+            let halves = _mm256_and_si256(spread, _mm256_set1_epi16(!0x4000));
+            let (low, high) = (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+            Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
+        }
+        fn dot_i16(self, a: Self, b: Self) -> Self {
+            each!(sum = self, a = a, b = b => cast(_mm256_add_epi32(cast(sum), _mm256_madd_epi16(cast(a), cast(b)))))
+        }
+        fn sum(self) -> f32 { reduce!(self, _mm256_add_ps, _mm_add_ps) }
+        fn greatest(self) -> f32 { reduce!(self, _mm256_max_ps, _mm_max_ps) }
+    }
+}

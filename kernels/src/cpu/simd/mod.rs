@@ -1,0 +1,203 @@
+//! Sixteen 32-bit lanes, on every instruction set.
+//!
+//! The vector types are named only by [`dispatch`], which needs a [`Detected`](super::isa::Detected) instruction set.
+//! That is why their methods can be safe. Code that uses them must be `#[inline(always)]` all the way up to
+//! [`Simd::enter`], closures included, or it is compiled without the instruction set and crawls.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod math;
+pub mod portable;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::Pod;
+
+pub const LANES: usize = 16;
+
+/// The bytes of one vector, and of one cache line.
+pub const LINE: usize = 64;
+
+/// Evaluates `$body` with `$vector` naming the instruction set's vector type.
+macro_rules! dispatch {
+    ($detected:expr, $vector:ident => $body:expr) => {{
+        use $crate::cpu::{Isa, simd};
+        match $detected.isa() {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => simd::dispatch!(@with simd::avx512::Zmm<true, true>, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => simd::dispatch!(@with simd::avx512::Zmm<true, false>, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => simd::dispatch!(@with simd::avx512::Zmm<false, false>, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => simd::dispatch!(@with simd::avx2::YmmPair, $vector, $body),
+            _ => simd::dispatch!(@with simd::portable::Lanes, $vector, $body),
+        }
+    }};
+    (@with $type:ty, $vector:ident, $body:expr) => {{
+        type $vector = $type;
+        $body
+    }};
+}
+
+/// Like [`dispatch`], for a body that does vector work itself, and none with bytes.
+macro_rules! vectorized {
+    ($detected:expr, $vector:ident => $body:expr) => {
+        $crate::cpu::simd::dispatch!($detected, Any => {
+            type $vector = <Any as Simd>::Floats;
+            $vector::enter(#[inline(always)] || $body)
+        })
+    };
+}
+pub(super) use {dispatch, vectorized};
+
+/// Lanes are floats, except where a method says that it reads their bits as something else.
+pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    /// The register file holds 32 of these vectors, rather than 8.
+    const WIDE: bool = false;
+    /// Has [`dot_bf16`](Self::dot_bf16) and [`to_bf16`](Self::to_bf16).
+    const BF16: bool = false;
+    /// Has [`dot_bytes`](Self::dot_bytes).
+    const VNNI: bool = false;
+
+    /// The type to use for float work, so that sets which differ only in VNNI share its code.
+    type Floats: Simd;
+
+    /// Runs `body` in a function of its own that is compiled for this instruction set.
+    fn enter<R>(body: impl FnOnce() -> R) -> R;
+
+    fn splat(value: f32) -> Self;
+    /// `self * factor + addend`.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `other` where either is NaN.
+    fn max(self, other: Self) -> Self;
+    /// `other` where either is NaN.
+    fn min(self, other: Self) -> Self;
+    /// Bit `i` is set if lane `i` is at least `floor`'s.
+    fn at_least(self, floor: Self) -> u16;
+    /// Zeroes the lanes below `floor`.
+    fn keep_at_least(self, floor: Self) -> Self;
+
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn shift_left(self, bits: u32) -> Self;
+    fn shift_right(self, bits: u32) -> Self;
+
+    /// Converts lanes that hold `i32`.
+    fn int_to_float(self) -> Self;
+    /// The values of finite E4M3 codes, over 256.
+    fn from_e4m3(codes: [u8; LANES]) -> Self;
+
+    /// Adds to each `i32` lane the two products of its `i16` halves in `a` and `b`.
+    fn dot_i16(self, a: Self, b: Self) -> Self;
+
+    /// Adds to each `i32` lane the four products of its bytes.
+    fn dot_bytes(self, _unsigned: Self, _signed: Self) -> Self {
+        unreachable!("guarded by VNNI")
+    }
+
+    /// Adds to each lane the two products of its bfloat16 halves in `a` and `b`.
+    fn dot_bf16(self, _a: Self, _b: Self) -> Self {
+        unreachable!("guarded by BF16")
+    }
+
+    /// Rounds 32 floats to bfloat16, in order.
+    fn to_bf16(self, _next: Self) -> Self {
+        unreachable!("guarded by BF16")
+    }
+
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    fn splat_bits(bits: u32) -> Self {
+        Self::splat(f32::from_bits(bits))
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.and(Self::splat_bits(0x7fff_ffff))
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> [f32; LANES] {
+        bytemuck::cast(self)
+    }
+
+    /// The sum of the lanes, in a fixed order.
+    fn sum(self) -> f32;
+    fn greatest(self) -> f32;
+
+    /// The first 16 values, with `fill` in place of any that are missing.
+    #[inline(always)]
+    fn load_or(values: &[f32], fill: f32) -> Self {
+        bytemuck::cast(match values.first_chunk::<LANES>() {
+            Some(whole) => *whole,
+            None => padded(values, fill),
+        })
+    }
+
+    #[inline(always)]
+    fn load(values: &[f32]) -> Self {
+        Self::load_or(values, 0.0)
+    }
+
+    /// Stores as many lanes as fit.
+    #[inline(always)]
+    fn store(self, values: &mut [f32]) {
+        match values.first_chunk_mut::<LANES>() {
+            Some(whole) => *whole = self.to_array(),
+            None => store_leading(self.to_array(), values),
+        }
+    }
+
+    /// # Safety
+    /// `source` must have 64 readable bytes.
+    #[inline(always)]
+    unsafe fn read(source: *const u8) -> Self {
+        // SAFETY: the caller's promise; any bits are a vector.
+        unsafe { source.cast::<Self>().read_unaligned() }
+    }
+}
+
+#[cold]
+fn padded(values: &[f32], fill: f32) -> [f32; LANES] {
+    let mut lanes = [fill; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    lanes
+}
+
+#[cold]
+fn store_leading(lanes: [f32; LANES], values: &mut [f32]) {
+    values.copy_from_slice(&lanes[..values.len()]);
+}
+
+/// Starts loading a line into the second-level cache. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Defines inlined methods whose bodies are intrinsics of the implementing type's instruction set.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($parameters:tt)*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($parameters)*) -> $result {
+            // SAFETY: only `dispatch` names the type, and only once its instruction set was detected.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,130 @@
+//! Random matrices in each format that checkpoints use, with the weights that they stand for.
+
+use baton_kernels::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights};
+use half::{bf16, f16};
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+
+use crate::rig::random;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Dense(FloatType, Storage),
+    Int4 { packing: Int4Packing, group: usize, shuffled: bool },
+    Fp8 { block: usize },
+}
+
+pub const FORMATS: [Format; 9] = [
+    Format::Dense(FloatType::Bf16, Storage::Native),
+    Format::Dense(FloatType::F16, Storage::Native),
+    Format::Dense(FloatType::F32, Storage::Native),
+    Format::Dense(FloatType::Bf16, Storage::Int8),
+    Format::Int4 { packing: Int4Packing::Awq, group: 128, shuffled: false },
+    Format::Int4 { packing: Int4Packing::Gptq, group: 32, shuffled: true },
+    Format::Int4 { packing: Int4Packing::GptqV2, group: 24, shuffled: false },
+    Format::Fp8 { block: 128 },
+    Format::Fp8 { block: 20 },
+];
+
+pub struct Tensor {
+    pub format: Format,
+    pub outputs: usize,
+    pub inputs: usize,
+    pub weights: Vec<f32>,
+    /// For dense weights these follow a spare byte, which misaligns them.
+    bytes: Vec<u8>,
+    scales: Vec<f32>,
+    zeros: Vec<u32>,
+    groups: Vec<u32>,
+}
+
+fn e4m3(code: u8) -> f32 {
+    let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+    let magnitude = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f32.powi(exponent - 7) };
+    if code < 128 { magnitude } else { -magnitude }
+}
+
+impl Tensor {
+    pub fn random(rng: &mut StdRng, format: Format, outputs: usize, inputs: usize) -> Self {
+        let weights = random(rng, outputs * inputs, 1.0);
+        let mut tensor =
+            Self { format, outputs, inputs, weights, bytes: vec![], scales: vec![], zeros: vec![], groups: vec![] };
+        match format {
+            Format::Dense(kind, _) => {
+                let encode = |&weight: &f32| match kind {
+                    FloatType::Bf16 => bf16::from_f32(weight).to_le_bytes().to_vec(),
+                    FloatType::F16 => f16::from_f32(weight).to_le_bytes().to_vec(),
+                    FloatType::F32 => weight.to_le_bytes().to_vec(),
+                };
+                tensor.bytes = [0].into_iter().chain(tensor.weights.iter().flat_map(encode)).collect();
+            }
+            Format::Int4 { packing, group, shuffled } => tensor.fill_int4(rng, packing, group, shuffled),
+            Format::Fp8 { block } => {
+                tensor.scales = random(rng, outputs.div_ceil(block) * inputs.div_ceil(block), 1.0);
+                // Whole rows of small codes, so that large ones cannot hide a wrong subnormal.
+                let limit = |index: usize| if (index / inputs).is_multiple_of(2) { 127 } else { 12 };
+                tensor.bytes =
+                    (0..outputs * inputs).map(|i| rng.random_range(0..limit(i)) | rng.random::<u8>() & 128).collect();
+                for (index, weight) in tensor.weights.iter_mut().enumerate() {
+                    let scale = tensor.scales[index / inputs / block * inputs.div_ceil(block) + index % inputs / block];
+                    *weight = e4m3(tensor.bytes[index]) * scale;
+                }
+            }
+        }
+        tensor
+    }
+
+    fn fill_int4(&mut self, rng: &mut StdRng, packing: Int4Packing, group: usize, shuffled: bool) {
+        let Self { outputs, inputs, .. } = *self;
+        let (groups, across, awq) = (inputs.div_ceil(group), outputs.div_ceil(8), packing == Int4Packing::Awq);
+        self.groups = (0..inputs).map(|input| (input / group) as u32).collect();
+        if shuffled {
+            self.groups.shuffle(rng);
+        }
+        self.scales = random(rng, groups * outputs, 0.1);
+        self.zeros = vec![0; groups * across];
+        let mut words = vec![0u32; if awq { inputs * across } else { inputs.div_ceil(8) * outputs }];
+        for output in 0..outputs {
+            let shift = 4 * if awq { [0, 4, 1, 5, 2, 6, 3, 7][output % 8] } else { output % 8 };
+            let zeros: Vec<u32> = (0..groups).map(|_| rng.random_range(1..16)).collect();
+            for (group, zero) in zeros.iter().enumerate() {
+                self.zeros[group * across + output / 8] |= (zero - u32::from(packing == Int4Packing::Gptq)) << shift;
+            }
+            for input in 0..inputs {
+                let (code, group) = (rng.random_range(0..16u32), self.groups[input] as usize);
+                if awq {
+                    words[input * across + output / 8] |= code << shift;
+                } else {
+                    words[input / 8 * outputs + output] |= code << (input % 8 * 4);
+                }
+                self.weights[output * inputs + input] =
+                    (code as f32 - zeros[group] as f32) * self.scales[group * outputs + output];
+            }
+        }
+        self.bytes = bytemuck::cast_slice(&words).to_vec();
+    }
+
+    pub fn storage(&self) -> Storage {
+        if let Format::Dense(_, storage) = self.format { storage } else { Storage::Native }
+    }
+
+    pub fn part(&self) -> MatrixPart<'_> {
+        let scales = Floats::from_f32(&self.scales);
+        let weights = match self.format {
+            Format::Dense(kind, _) => Weights::Dense(Floats { kind, bytes: &self.bytes[1..] }),
+            Format::Int4 { packing, group, shuffled } => Weights::Int4(Int4 {
+                packing,
+                qweight: &self.bytes,
+                qzeros: bytemuck::cast_slice(&self.zeros),
+                scales,
+                group_size: group,
+                input_groups: shuffled.then(|| bytemuck::cast_slice(&self.groups)),
+            }),
+            Format::Fp8 { block } => {
+                Weights::Fp8(Fp8 { codes: &self.bytes, scales, block_outputs: block, block_inputs: block })
+            }
+        };
+        MatrixPart::whole(weights, self.outputs, self.inputs)
+    }
+}

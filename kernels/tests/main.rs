@@ -1,0 +1,13 @@
+//! Every CPU kernel, on every instruction set of this machine: against plain arithmetic in `f64`, and bit for bit
+//! against itself under other batches, chunks, slices and threads.
+
+#![allow(unsafe_code)] // The attention tests look at raw pages.
+
+mod attention;
+mod checkpoint;
+mod experts;
+mod matmul;
+mod operands;
+mod pointwise;
+mod rig;
+mod sampler;
