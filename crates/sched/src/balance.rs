@@ -1,0 +1,227 @@
+//! Moves workers between the prefill and decode roles as the load changes.
+//!
+//! It reads only what workers report, so all routers see the same thing. They pick the same workers, a change names
+//! the epoch that it expects, and each router pauses after any change that it sees: several act as one.
+
+use std::time::Duration;
+
+use crate::placement::{Fleet, Role, Worker, WorkerId};
+
+/// The time over which demand is averaged.
+const SMOOTHING: Duration = Duration::from_secs(2);
+/// The pause after any role change, for its effect to show.
+const SETTLING: Duration = Duration::from_secs(3);
+/// The pause before a change in the opposite direction.
+const REVERSAL: Duration = Duration::from_secs(10);
+/// A role gets more workers only when its own are this busy.
+const STRAINED: f64 = 0.8;
+/// The giving role must end up at most this busy, as a share of how busy the other role was.
+const MARGIN: f64 = 0.8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RoleChange {
+    pub worker: WorkerId,
+    pub role: Role,
+    /// The worker must refuse unless this is still its epoch.
+    pub if_epoch: u64,
+}
+
+/// Workers of role `Both` are left alone, and each of the other roles keeps at least one.
+#[derive(Debug, Default)]
+pub struct Balancer {
+    /// How many workers' worth of prefill and of decode there is to do.
+    prefill_demand: f64,
+    decode_demand: f64,
+    observed: Option<Duration>,
+    /// Each worker's role at the last look.
+    roles: Vec<(WorkerId, Role)>,
+    /// When a worker last changed, and to what.
+    changed: Option<(Duration, Role)>,
+}
+
+impl Balancer {
+    /// Call several times a second.
+    pub fn observe(&mut self, fleet: &Fleet, now: Duration) -> Vec<RoleChange> {
+        self.note_changes(fleet, now);
+        let members = |role| {
+            let active = |worker: &&Worker| worker.status().role == role && !worker.status().draining;
+            fleet.workers().iter().filter(active).collect::<Vec<_>>()
+        };
+        let (prefill, decode) = (members(Role::Prefill), members(Role::Decode));
+        let elapsed = self.observed.replace(now).map_or(Duration::ZERO, |then| now.saturating_sub(then));
+        let weight = 1.0 - (-elapsed.div_duration_f64(SMOOTHING)).exp();
+        let prefill_now: f64 = prefill.iter().map(|worker| prefill_demand(fleet, worker)).sum();
+        // A worker that just became a prefill worker still has its streams.
+        let decode_now: f64 = prefill.iter().chain(&decode).map(|worker| decode_demand(fleet, worker)).sum();
+        self.prefill_demand += weight * (prefill_now - self.prefill_demand);
+        self.decode_demand += weight * (decode_now - self.decode_demand);
+
+        let to_prefill = surplus(self.prefill_demand, prefill.len(), self.decode_demand, decode.len());
+        let to_decode = surplus(self.decode_demand, decode.len(), self.prefill_demand, prefill.len());
+        // The average lags, so the present must agree with it.
+        let (role, count, mut givers) = if to_prefill > 0 {
+            (Role::Prefill, to_prefill.min(surplus(prefill_now, prefill.len(), decode_now, decode.len())), decode)
+        } else {
+            (Role::Decode, to_decode.min(surplus(decode_now, decode.len(), prefill_now, prefill.len())), prefill)
+        };
+        let pausing = |(then, last): (Duration, Role)| now < then + if last == role { SETTLING } else { REVERSAL };
+        if count == 0 || self.changed.is_some_and(pausing) {
+            return Vec::new();
+        }
+        self.changed = Some((now, role));
+        // Prefill workers gather at the low end of the order, so the same few workers go back and forth.
+        givers.sort_unstable_by_key(
+            |worker| if role == Role::Prefill { worker.profile.order } else { !worker.profile.order },
+        );
+        let change = |worker: &&Worker| RoleChange { worker: worker.id, role, if_epoch: worker.status().role_epoch };
+        givers[..count].iter().map(change).collect()
+    }
+
+    fn note_changes(&mut self, fleet: &Fleet, now: Duration) {
+        let role_of = |id| fleet.get(id).map(|worker| worker.status().role);
+        if let Some(role) = self.roles.iter().find_map(|&(id, before)| role_of(id).filter(|&role| role != before)) {
+            self.changed = Some((now, role));
+        }
+        self.roles.clear();
+        self.roles.extend(fleet.workers().iter().map(|worker| (worker.id, worker.status().role)));
+    }
+}
+
+/// How many of the givers should join the takers.
+fn surplus(taker_demand: f64, takers: usize, giver_demand: f64, givers: usize) -> usize {
+    let helps = |&moved: &usize| {
+        let strain = taker_demand / (takers + moved - 1) as f64;
+        strain > STRAINED && giver_demand / (givers - moved) as f64 <= MARGIN * strain
+    };
+    // At most half at once: demand is only an estimate.
+    (1..=givers / 2).take_while(helps).count()
+}
+
+/// One worker if it is busy, and one more for each first-token target that its queue would take.
+fn prefill_demand(fleet: &Fleet, worker: &Worker) -> f64 {
+    let status = worker.status();
+    let queue = status.prefill_backlog as f64 * status.cost.token;
+    f64::from(status.prefill_backlog > 0) + queue / fleet.settings.first_token_target.as_secs_f64()
+}
+
+/// The largest share that its streams take of its slots, its pages, or the token-gap target.
+fn decode_demand(fleet: &Fleet, worker: &Worker) -> f64 {
+    let (status, profile) = (worker.status(), &worker.profile);
+    // Jobs that wait for their prompt hold pages too, but they are the prefill workers' queue.
+    let open = f64::from(status.running) + f64::from(status.waiting);
+    let tokens = status.used_tokens as f64 * f64::from(status.running) / open.max(1.0);
+    let allowance = (fleet.settings.token_gap_target.as_secs_f64() - status.cost.step).max(status.cost.step);
+    let gap = (status.cost.decode_step(status.running, tokens as u64) - status.cost.step) / allowance;
+    let room = f64::max(f64::from(status.running) / f64::from(profile.max_running), tokens / profile.kv_tokens as f64);
+    let queued = if room > STRAINED && status.role == Role::Decode { open / f64::from(status.running) } else { 1.0 };
+    gap.max(room) * queued
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::Status;
+    use crate::placement::tests::{fleet, settings};
+    use crate::recovery::TICK;
+
+    /// Eight workers that share a load evenly, under some routers' balancers.
+    struct Scene {
+        fleet: Fleet,
+        balancers: Vec<Balancer>,
+        now: Duration,
+    }
+
+    impl Scene {
+        fn new(routers: usize) -> Self {
+            let roles = [[Role::Prefill; 4], [Role::Decode; 4]].concat();
+            let balancers = (0..routers).map(|_| Balancer::default()).collect();
+            Self { fleet: fleet(settings(), &roles), balancers, now: Duration::ZERO }
+        }
+
+        fn count(&self, role: Role) -> u32 {
+            self.fleet.workers().iter().filter(|worker| worker.status().role == role).count() as u32
+        }
+
+        fn update(&mut self, id: WorkerId, change: impl FnOnce(&mut Status)) {
+            let worker = self.fleet.get_mut(id).unwrap();
+            let mut status = worker.status().clone();
+            change(&mut status);
+            worker.report(status);
+        }
+
+        /// Gives the number of role changes.
+        fn run(&mut self, seconds: u32, backlog: u64, streams: u32) -> usize {
+            let mut changes = 0;
+            for _ in 0..seconds * 10 {
+                self.now += TICK;
+                let (prefill, decode) = (self.count(Role::Prefill), self.count(Role::Decode));
+                for id in (0..8).map(WorkerId) {
+                    self.update(id, |status| {
+                        let decodes = status.role == Role::Decode;
+                        status.prefill_backlog = if decodes { 0 } else { backlog / u64::from(prefill) };
+                        status.running = if decodes { streams / decode } else { 0 };
+                    });
+                }
+                let wanted: Vec<_> =
+                    self.balancers.iter_mut().flat_map(|one| one.observe(&self.fleet, self.now)).collect();
+                for change in wanted {
+                    self.update(change.worker, |status| {
+                        if status.role_epoch == change.if_epoch {
+                            (status.role, status.role_epoch) = (change.role, status.role_epoch + 1);
+                            changes += 1;
+                        }
+                    });
+                }
+            }
+            changes
+        }
+    }
+
+    #[test]
+    fn roles_follow_the_load_and_each_keeps_a_worker() {
+        let mut scene = Scene::new(1);
+        scene.run(30, 40_000, 2);
+        assert_eq!(scene.count(Role::Decode), 1);
+        scene.run(30, 0, 200);
+        assert_eq!(scene.count(Role::Prefill), 1);
+    }
+
+    #[test]
+    fn a_steady_load_settles_for_good() {
+        for (backlog, streams) in [(0, 0), (100, 30), (8_000, 40), (8_000, 100), (40_000, 300), (0, 60)] {
+            let mut scene = Scene::new(1);
+            scene.run(30, backlog, streams);
+            assert_eq!(scene.run(120, backlog, streams), 0, "{backlog} tokens, {streams} streams");
+        }
+    }
+
+    #[test]
+    fn several_routers_change_no_more_than_one() {
+        let story = |routers| {
+            let mut scene = Scene::new(routers);
+            (scene.run(30, 40_000, 20), scene.run(30, 0, 90), scene.count(Role::Prefill))
+        };
+        assert!(story(1).0 > 0);
+        assert_eq!(story(3), story(1));
+    }
+
+    #[test]
+    fn a_load_that_flickers_cannot_make_roles_flap() {
+        let mut scene = Scene::new(2);
+        let mut turns = 0;
+        let mut growing = None;
+        for second in 0..60 {
+            let before = scene.count(Role::Prefill);
+            if second % 2 == 0 {
+                scene.run(1, 40_000, 0)
+            } else {
+                scene.run(1, 0, 200)
+            };
+            let after = scene.count(Role::Prefill);
+            if after != before && growing.replace(after > before) == Some(after < before) {
+                turns += 1;
+            }
+        }
+        assert!(turns <= 2, "{turns} reversals in a minute");
+    }
+}

@@ -1,0 +1,307 @@
+//! The choice itself: first by rank, which says how fit a worker is, then by the policy's score.
+
+use std::time::Duration;
+
+use super::{
+    Demand, Disaggregate, Donor, Fleet, History, Plan, Policy, Presence, Role, Settings, Unplaced, Worker, WorkerId,
+};
+
+/// Most answers end well before `max_tokens`.
+const TYPICAL_ANSWER: u32 = 256;
+/// Round trips that set up any transfer, in seconds.
+const HANDSHAKE: f64 = 1e-3;
+/// Computing delays the requests that come later too, so it weighs more than waiting does.
+const WORK_WEIGHT: f64 = 4.0;
+/// A fetched copy evicts other pages; this share of its computing time is charged for that.
+const COPY_WEIGHT: f64 = 0.25;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Prefill,
+    Decode,
+}
+
+/// Reasons against a worker, gravest first. Lower is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    not_pinned: bool,
+    too_small: bool,
+    presence: Presence,
+    other_arithmetic: bool,
+    other_role: bool,
+    full: bool,
+    avoided: bool,
+}
+
+/// What the job would cost on one worker. Times are in seconds.
+struct Candidate<'a> {
+    worker: &'a Worker,
+    /// Tokens that it need not compute, with the donor's if there is one.
+    cached: u32,
+    donor: Option<Donor>,
+    fetch: f64,
+    compute: f64,
+    /// Computing and fetching, weighted by what they cost others.
+    burden: f64,
+    import: f64,
+    step: f64,
+    decode: f64,
+}
+
+impl Candidate<'_> {
+    fn role(&self) -> Role {
+        self.worker.status().role
+    }
+
+    fn prompt_ready(&self) -> f64 {
+        self.worker.backlog() + self.fetch + self.compute
+    }
+}
+
+struct Choice<'a> {
+    settings: &'a Settings,
+    demand: &'a Demand,
+    history: &'a History,
+    candidates: Vec<Candidate<'a>>,
+}
+
+impl Fleet {
+    /// Chooses workers for one attempt at a job. It books nothing.
+    pub fn place(&self, demand: &Demand, history: &History) -> Result<Plan, Unplaced> {
+        let able = |worker: &Worker| {
+            !worker.status().draining && demand.adapter.is_none_or(|id| worker.status().adapters.contains(&id))
+        };
+        let lengths = self.workers().iter().filter(|worker| able(worker)).map(|worker| worker.profile.max_length);
+        let longest = lengths.max().ok_or(Unplaced::NoWorker)?;
+        if !history.admitted && longest < demand.longest_sequence() {
+            return Err(Unplaced::TooLong { longest });
+        }
+
+        let mut choice = Choice { settings: &self.settings, demand, history, candidates: Vec::new() };
+        let (overlaps, holders) = self.overlaps(demand);
+        let shortest = demand.prompt_tokens + history.replayed + u32::from(demand.choices > 0);
+        let mean_intake = [true, false].map(|decode_only| self.mean_intake(decode_only));
+        choice.candidates = (self.workers().iter().zip(overlaps))
+            .filter(|(worker, _)| able(worker) && worker.profile.max_length >= shortest)
+            .map(|(worker, pages)| {
+                let holder = holders.get(worker.profile.arithmetic).copied().flatten();
+                choice.assess(worker, pages, holder, mean_intake[usize::from(worker.status().role != Role::Decode)])
+            })
+            .collect();
+
+        let (main, exporter) = choice.choose().ok_or(Unplaced::NoWorker)?;
+        let computer = exporter.unwrap_or(main);
+        let chosen = |pin: Option<WorkerId>| pin.is_none_or(|id| choice.candidates.iter().any(|c| c.worker.id == id));
+        if !history.admitted {
+            if !chosen(demand.pin.prefill) || !chosen(demand.pin.decode) {
+                return Err(Unplaced::NoWorker);
+            }
+            if main.worker.profile.max_length < demand.longest_sequence() {
+                return Err(Unplaced::TooLong { longest: main.worker.profile.max_length });
+            }
+            let wait = Duration::from_secs_f64(computer.worker.backlog());
+            if demand.priority >= 0 && (main.worker.is_full() || computer.worker.is_full() || wait > demand.patience) {
+                return Err(Unplaced::Overloaded { wait });
+            }
+        }
+        Ok(Plan {
+            main: main.worker.id,
+            exporter: exporter.map(|exporter| exporter.worker.id),
+            donor: computer.donor,
+            cached_tokens: computer.cached,
+            max_tokens: demand.max_tokens.min(main.worker.profile.max_length - demand.prompt_tokens),
+        })
+    }
+
+    /// Each worker's cached pages of the prompt, and for each arithmetic the worker with the most.
+    fn overlaps(&self, demand: &Demand) -> (Vec<usize>, Vec<Option<Donor>>) {
+        let mut holders: Vec<Option<Donor>> = vec![None; demand.names.len()];
+        let mut guess = 0;
+        let overlap = |worker: &Worker| {
+            let Some(chain) = demand.names.get(worker.profile.arithmetic) else { return 0 };
+            guess = worker.cache.overlap(chain, guess);
+            let tokens = guess as u32 * self.settings.page_tokens;
+            let holder = &mut holders[worker.profile.arithmetic];
+            if worker.presence != Presence::Quiet && tokens > holder.map_or(0, |holder| holder.tokens) {
+                *holder = Some(Donor { worker: worker.id, tokens });
+            }
+            worker.arriving_overlap(chain, guess)
+        };
+        (self.workers().iter().map(overlap).collect(), holders)
+    }
+
+    fn mean_intake(&self, decode_only: bool) -> f64 {
+        let peers = self.workers().iter().filter(|worker| (worker.status().role == Role::Decode) == decode_only);
+        let (count, sum) = peers.fold((0u32, 0), |(count, sum), worker| (count + 1, sum + worker.intake));
+        sum as f64 / f64::from(count.max(1))
+    }
+}
+
+impl Demand {
+    fn longest_sequence(&self) -> u32 {
+        self.prompt_tokens.saturating_add(if self.choices > 0 { self.max_tokens } else { 0 })
+    }
+}
+
+impl<'a> Choice<'a> {
+    fn context(&self) -> u32 {
+        self.demand.prompt_tokens + self.history.replayed
+    }
+
+    fn assess(&self, worker: &'a Worker, pages: usize, holder: Option<Donor>, mean_intake: f64) -> Candidate<'a> {
+        let (cost, profile, page_tokens) = (&worker.status().cost, &worker.profile, self.settings.page_tokens);
+        let (context, held) = (self.context(), pages as u32 * page_tokens);
+        let token_bytes = self.settings.page_bytes as f64 / f64::from(page_tokens);
+        let transfer = |to: u32| HANDSHAKE + f64::from(to.saturating_sub(held)) * token_bytes * cost.transfer_byte;
+
+        let handed_over = self
+            .history
+            .donor
+            .map(|worker| Donor { worker, tokens: context.saturating_sub(1) / page_tokens * page_tokens });
+        // The donor answers between two of its steps.
+        let fetch = |donor: &Donor| cost.step + transfer(donor.tokens);
+        let pays = |donor: &Donor| {
+            self.settings.policy == Policy::PredictedTime && fetch(donor) < cost.prefill(held, donor.tokens)
+        };
+        let donor = handed_over.or(holder.filter(pays)).filter(|donor| donor.tokens > held);
+        let cached = donor.map_or(held, |donor| donor.tokens);
+        let (fetch, compute) = (donor.as_ref().map_or(0.0, fetch), cost.prefill(cached, context));
+        // New pages should go where the fewest went lately, so that all caches age alike and act as one.
+        let slack = profile.kv_tokens as f64 / 4.0;
+        let share = (worker.intake as f64 + slack) / (mean_intake + slack);
+        let burden = fetch + WORK_WEIGHT * share * (compute + COPY_WEIGHT * cost.prefill(held, cached));
+
+        let sequences = worker.sequences().saturating_add(self.demand.choices);
+        let tokens = worker.tokens() + u64::from(context);
+        let crowding =
+            f64::max(f64::from(sequences) / f64::from(profile.max_running), tokens as f64 / profile.kv_tokens as f64);
+        let step = cost.decode_step(sequences.min(profile.max_running), tokens.min(profile.kv_tokens));
+        let answer = self.demand.max_tokens.saturating_sub(self.history.replayed).min(TYPICAL_ANSWER);
+        // Past its slots or its pages, a worker serves its sequences in turns.
+        let decode = f64::from(answer) * step * crowding.max(1.0);
+        Candidate { worker, cached, donor, fetch, compute, burden, import: transfer(context), step, decode }
+    }
+
+    /// The worker that gives the tokens, and the one that computes the prompt if that is another.
+    fn choose(&self) -> Option<(&Candidate<'a>, Option<&Candidate<'a>>)> {
+        let pin = self.demand.pin;
+        if !self.demand.decodes() {
+            let pinned = |candidate: &Candidate| pin.prefill.or(pin.decode) == Some(candidate.worker.id);
+            let chosen = self.candidates.iter().find(|candidate| pinned(candidate));
+            return Some((
+                chosen
+                    .or_else(|| self.best_exporter(|candidate| !self.too_small(candidate)))
+                    .or_else(|| self.best_local(|_| true))?,
+                None,
+            ));
+        }
+        let may_split = self.settings.disaggregate != Disaggregate::Never
+            && self.context() > 1
+            && !self.history.never_split
+            && self.history.donor.is_none();
+        let Some((importer, exporter)) = may_split.then(|| self.best_pair()).flatten() else {
+            let pinned = self.candidates.iter().find(|c| pin.decode.is_none() && pin.prefill == Some(c.worker.id));
+            return Some((pinned.or_else(|| self.best_local(|_| true))?, None));
+        };
+        if self.settings.disaggregate == Disaggregate::Auto && pin.prefill.is_none() {
+            let local = if self.settings.policy == Policy::PredictedTime {
+                let split =
+                    exporter.prompt_ready() + exporter.worker.status().cost.step + importer.import + importer.decode;
+                self.best_local(|candidate| candidate.role() == Role::Both || self.keeps_gap(candidate))
+                    .filter(|local| self.rank(local, Side::Decode) <= self.rank(importer, Side::Decode))
+                    .filter(|local| local.prompt_ready() + local.decode <= split || exporter.worker.is_full())
+            } else {
+                Some(importer).filter(|importer| self.keeps_gap(importer))
+            };
+            if let Some(local) = local {
+                return Some((local, None));
+            }
+        }
+        Some((importer, Some(exporter)))
+    }
+
+    /// Two workers that are each in their own role, or pinned to it.
+    fn best_pair(&self) -> Option<(&Candidate<'a>, &Candidate<'a>)> {
+        let fit = |candidate: &Candidate, side| {
+            let rank = self.rank(candidate, side);
+            self.pin(side) == Some(candidate.worker.id) || !rank.other_role && rank.presence == Presence::Present
+        };
+        let importer_beside = |other: Option<WorkerId>| {
+            let time = |candidate: &Candidate| candidate.import + candidate.decode;
+            self.best(Side::Decode, |candidate| Some(candidate.worker.id) != other, time)
+                .filter(|c| fit(c, Side::Decode))
+        };
+        let exporter_for = |importer: &Candidate| {
+            // Between two workers that both do everything, splitting only adds a transfer.
+            let any = self.settings.disaggregate == Disaggregate::Always
+                || self.demand.pin.prefill.is_some()
+                || importer.role() == Role::Decode;
+            self.best_exporter(|candidate| {
+                candidate.worker.id != importer.worker.id
+                    && (any || candidate.role() == Role::Prefill)
+                    && fit(candidate, Side::Prefill)
+            })
+        };
+        let first = importer_beside(self.demand.pin.prefill)?;
+        if let Some(exporter) = exporter_for(first) {
+            return Some((first, exporter));
+        }
+        // The best importer may be the only worker that can export.
+        let needed = self.settings.disaggregate == Disaggregate::Always && self.demand.pin.decode.is_none();
+        let second = importer_beside(Some(first.worker.id)).filter(|_| needed)?;
+        Some((second, exporter_for(second)?))
+    }
+
+    fn best_exporter(&self, allowed: impl Fn(&Candidate) -> bool) -> Option<&Candidate<'a>> {
+        self.best(Side::Prefill, allowed, |candidate| candidate.worker.backlog() + candidate.burden)
+    }
+
+    fn best_local(&self, allowed: impl Fn(&Candidate) -> bool) -> Option<&Candidate<'a>> {
+        self.best(Side::Decode, allowed, |candidate| candidate.worker.backlog() + candidate.burden + candidate.decode)
+    }
+
+    fn best(
+        &self,
+        side: Side,
+        allowed: impl Fn(&Candidate) -> bool,
+        predicted: impl Fn(&Candidate) -> f64,
+    ) -> Option<&Candidate<'a>> {
+        let key = |candidate: &&Candidate| {
+            let score = match self.settings.policy {
+                // Times are never negative, so their bits sort as they do.
+                Policy::PredictedTime => predicted(candidate).to_bits(),
+                Policy::RoundRobin => 0,
+                Policy::ShortestQueue => candidate.worker.sequences().into(),
+                Policy::FewestTokens => candidate.worker.tokens(),
+            };
+            (self.rank(candidate, side), score, candidate.worker.last_turn)
+        };
+        self.candidates.iter().filter(|candidate| allowed(candidate)).min_by_key(key)
+    }
+
+    fn rank(&self, candidate: &Candidate, side: Side) -> Rank {
+        let worker = candidate.worker;
+        Rank {
+            not_pinned: self.pin(side).is_some_and(|id| id != worker.id),
+            too_small: side == Side::Decode && self.too_small(candidate),
+            presence: worker.presence,
+            other_arithmetic: self.history.arithmetic.is_some_and(|ours| ours != worker.profile.arithmetic),
+            other_role: candidate.role() == if side == Side::Prefill { Role::Decode } else { Role::Prefill },
+            full: worker.is_full(),
+            avoided: self.history.avoid.contains(&worker.id),
+        }
+    }
+
+    fn pin(&self, side: Side) -> Option<WorkerId> {
+        if side == Side::Prefill { self.demand.pin.prefill } else { self.demand.pin.decode }
+    }
+
+    fn too_small(&self, candidate: &Candidate) -> bool {
+        candidate.worker.profile.max_length < self.demand.longest_sequence()
+    }
+
+    /// Whether a step that also computes this prompt, and those already booked, is within the token-gap target.
+    fn keeps_gap(&self, candidate: &Candidate) -> bool {
+        candidate.step + candidate.worker.backlog() + candidate.compute <= self.settings.token_gap_target.as_secs_f64()
+    }
+}
