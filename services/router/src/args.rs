@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use baton_sched::placement;
 use clap::{Args, ValueEnum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -24,6 +25,27 @@ pub enum Policy {
     ShortestQueue,
     /// The fewest tokens held or waiting
     FewestTokens,
+}
+
+impl From<Disaggregate> for placement::Disaggregate {
+    fn from(flag: Disaggregate) -> Self {
+        match flag {
+            Disaggregate::Auto => Self::Auto,
+            Disaggregate::Always => Self::Always,
+            Disaggregate::Never => Self::Never,
+        }
+    }
+}
+
+impl From<Policy> for placement::Policy {
+    fn from(flag: Policy) -> Self {
+        match flag {
+            Policy::PredictedTime => Self::PredictedTime,
+            Policy::RoundRobin => Self::RoundRobin,
+            Policy::ShortestQueue => Self::ShortestQueue,
+            Policy::FewestTokens => Self::FewestTokens,
+        }
+    }
 }
 
 #[derive(Args, Clone, Debug)]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use baton_sched::placement::Unplaced;
 use baton_wire::internal::{Logprobs, Token, Vector};
 
 #[derive(Clone, Debug, Default)]
@@ -77,4 +78,38 @@ pub enum Refusal {
     /// 500: it failed on every worker that was tried, or the client stopped reading.
     #[error("{0}")]
     Failed(String),
+}
+
+impl Refusal {
+    pub(super) fn no_worker() -> Self {
+        Self::Unavailable("no worker is available".into())
+    }
+
+    /// Its label in metrics, logs and the timeline.
+    pub(super) fn outcome(&self) -> &'static str {
+        match self {
+            Self::Invalid { .. } | Self::NotFound(_) => "invalid",
+            Self::Overloaded { .. } => "overloaded",
+            Self::Unavailable(_) => "unavailable",
+            Self::Failed(_) => "failed",
+        }
+    }
+}
+
+impl From<Unplaced> for Refusal {
+    fn from(unplaced: Unplaced) -> Self {
+        match unplaced {
+            Unplaced::NoWorker => Self::no_worker(),
+            Unplaced::TooLong { longest } => Self::Invalid {
+                field: Some("max_tokens"),
+                message: format!(
+                    "the prompt and max_tokens together exceed the {longest} tokens that the worker can hold"
+                ),
+            },
+            Unplaced::Overloaded { wait } => Self::Overloaded {
+                message: "the queue is full, or longer than this request may wait".into(),
+                retry_after: wait.clamp(Duration::from_secs(1), Duration::from_secs(30)),
+            },
+        }
+    }
 }

@@ -1,82 +1,157 @@
 //! Everything between the fronts and the workers: discovery, placement and failover.
-#![allow(unused)]
+//!
+//! The decisions are made in `baton_sched`. This module feeds it, and carries out what it says.
 
+mod admin;
 mod events;
+mod flight;
+mod generation;
+mod member;
+mod membership;
+mod metrics;
 mod model;
 mod pool;
+mod session;
 mod view;
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use baton_wire::internal::{Job, Role};
-use baton_wire::{Etcd, Security};
+use baton_wire::Security;
+use baton_wire::internal::Job;
 pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Timings};
+pub use generation::Generation;
+pub use membership::{Discovery, StaticWorkers};
+use metrics::Metrics;
 pub use model::{ModelText, ServedModel};
+use parking_lot::{Mutex, RwLock};
+use pool::Pool;
+use tokio_util::sync::{CancellationToken, DropGuard};
 pub use view::{ClusterView, PagesView, RecentRequest, TransferView, Unreachable, WorkerView};
 
 use crate::RoutingArgs;
 
-pub enum Discovery {
-    Etcd(Box<Etcd>),
-    Static(StaticWorkers),
-}
-
-/// Worker addresses that a supervisor adds and removes. Cheap to clone.
+/// The workers, as one service. Cheap to clone.
 #[derive(Clone)]
-pub struct StaticWorkers;
-
-impl StaticWorkers {
-    /// The cluster is ready while `expected` workers are.
-    pub fn new(expected: usize) -> Self { Self }
-    pub fn add(&self, address: std::net::SocketAddr) {}
-    pub fn remove(&self, address: std::net::SocketAddr) {}
+pub struct Cluster {
+    shared: Arc<Shared>,
+    _running: Arc<DropGuard>,
 }
 
-/// One job's events, with failover hidden inside. Dropping it cancels the job.
-pub struct Generation;
-
-impl Generation {
-    /// Waits for the first event without taking it, so that a refusal by a worker can still become an HTTP status.
-    pub async fn started(&mut self) -> Result<(), Refusal> { Ok(()) }
-    /// An event that has already arrived, to send several tokens in one write.
-    pub fn try_next(&mut self) -> Option<Event> { None }
-    /// Stops one choice. Tokens of it that are already buffered still come. `Done` follows the last choice.
-    pub fn cancel_choice(&self, choice: u32) {}
+struct Shared {
+    args: RoutingArgs,
+    security: Security,
+    /// How many workers make the cluster ready.
+    expected: usize,
+    /// Oldest first. Several share a name when their workers cannot pair.
+    pools: RwLock<Vec<Arc<Pool>>>,
+    /// Held while a pool is made, so that its text files are fetched once.
+    founding: tokio::sync::Mutex<()>,
+    /// By address, why there is no session.
+    unreachable: Mutex<BTreeMap<String, String>>,
+    metrics: Metrics,
+    stop: CancellationToken,
 }
 
-impl futures::Stream for Generation {
-    type Item = Event;
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> { Poll::Ready(None) }
-}
+impl Shared {
+    /// For each name, the pool with the most workers that take jobs. A rolling change of weights switches over halfway.
+    fn serving_pools(&self) -> Vec<Arc<Pool>> {
+        let strength = |pool: &Pool| (pool.offer().accepting, pool.offer().workers);
+        let mut serving: Vec<Arc<Pool>> = Vec::new();
+        for pool in self.pools.read().iter().filter(|pool| pool.offer().workers > 0) {
+            match serving.iter_mut().find(|other| other.model.served_name == pool.model.served_name) {
+                Some(other) if strength(pool) > strength(other) => *other = pool.clone(),
+                Some(_) => {}
+                None => serving.push(pool.clone()),
+            }
+        }
+        serving
+    }
 
-#[derive(Clone)]
-pub struct Cluster;
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
+    }
+}
 
 impl Cluster {
-    /// Starts following `discovery`, until the last clone is dropped.
-    pub fn start(args: &RoutingArgs, security: Security, discovery: Discovery) -> Self { Self }
-    pub fn ready(&self) -> bool { false }
+    /// Starts following `discovery`, until the last clone and the last [`Generation`] are dropped.
+    pub fn start(args: &RoutingArgs, security: Security, discovery: Discovery) -> Self {
+        let shared = Arc::new(Shared {
+            args: args.clone(),
+            security,
+            expected: discovery.expected(),
+            pools: RwLock::default(),
+            founding: tokio::sync::Mutex::default(),
+            unreachable: Mutex::default(),
+            metrics: Metrics::new(),
+            stop: CancellationToken::new(),
+        });
+        shared.spawn(membership::follow(shared.clone(), discovery));
+        shared.spawn(admin::keep_time(shared.clone()));
+        Self { _running: Arc::new(shared.stop.clone().drop_guard()), shared }
+    }
+
+    pub fn ready(&self) -> bool {
+        self.shared.serving_pools().iter().map(|pool| pool.offer().accepting).sum::<usize>() >= self.shared.expected
+    }
+
     /// Each model that has a worker, followed by its adapters.
-    pub fn models(&self) -> Vec<ServedModel> { Vec::new() }
+    pub fn models(&self) -> Vec<ServedModel> {
+        let mut models = Vec::new();
+        for pool in self.shared.serving_pools() {
+            let offer = pool.offer();
+            let adapters = [None].into_iter().chain(offer.adapters.iter().cloned().map(Some));
+            models.extend(adapters.map(|adapter| ServedModel {
+                pool: pool.clone(),
+                adapter,
+                max_length: offer.max_length,
+            }));
+        }
+        models
+    }
+
     /// The name may be left out while one base model is served.
-    pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, Refusal> { Err(Refusal::Unavailable("no worker".into())) }
+    pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
+        let mut models = self.models();
+        // A base model's name always means the base model.
+        models.sort_by_key(|model| model.adapter.is_some());
+        let names = |models: &[ServedModel]| models.iter().map(ServedModel::name).collect::<Vec<_>>().join(", ");
+        let Some(name) = name.filter(|name| !name.is_empty()) else {
+            if models.get(1).is_some_and(|second| second.adapter.is_none()) {
+                let message = format!("several models are served, so name one of: {}", names(&models));
+                return Err(Refusal::Invalid { field: Some("model"), message });
+            }
+            return models.into_iter().next().ok_or_else(Refusal::no_worker);
+        };
+        if let Some(position) = models.iter().position(|model| model.name() == name) {
+            return Ok(models.swap_remove(position));
+        }
+        if models.is_empty() || self.shared.pools.read().iter().any(|pool| pool.model.served_name == name) {
+            return Err(Refusal::no_worker());
+        }
+        Err(Refusal::NotFound(format!(
+            "the model `{name:.200}` does not exist; this cluster serves: {}",
+            names(&models)
+        )))
+    }
+
     /// Places the job and sends it, or refuses it at once.
-    pub fn submit(&self, model: &ServedModel, job: Job, options: SubmitOptions) -> Result<Generation, Refusal> { Ok(Generation) }
+    pub fn submit(&self, model: &ServedModel, mut job: Job, options: SubmitOptions) -> Result<Generation, Refusal> {
+        job.adapter = model.adapter.clone();
+        Generation::begin(self, model, job, options)
+    }
+
     /// Ends this router's jobs with that request id, and says how many there were.
-    pub fn abort(&self, request_id: &str) -> usize { 0 }
-    pub fn abort_all(&self) -> usize { 0 }
-    pub async fn flush_cache(&self) -> Result<(), Refusal> { Ok(()) }
-    pub async fn set_role(&self, worker_id: &str, role: Role) -> Result<(), Refusal> { Ok(()) }
-    /// Loads it on every worker of the base `model`, or on none. `path` is relative to their adapter folder.
-    pub async fn load_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> { Ok(()) }
-    pub async fn unload_adapter(&self, name: &str) -> Result<(), Refusal> { Ok(()) }
-    /// Asks every worker, and waits a second at most.
-    pub async fn view(&self) -> ClusterView { ClusterView::default() }
-    /// Newest first.
-    pub fn recent_requests(&self) -> Vec<RecentRequest> { Vec::new() }
-    /// Adds a front's own metrics. Their names get the prefix `baton_`.
-    pub fn register_metrics(&self, register: impl FnOnce(&mut prometheus_client::registry::Registry)) {}
-    /// The body of `/metrics`, of type `baton_wire::METRICS_CONTENT_TYPE`.
-    pub fn metrics(&self) -> String { String::new() }
+    pub fn abort(&self, request_id: &str) -> usize {
+        self.abort_where(|id| id == request_id)
+    }
+
+    pub fn abort_all(&self) -> usize {
+        self.abort_where(|_| true)
+    }
+
+    fn abort_where(&self, matches: impl Fn(&str) -> bool) -> usize {
+        let pools = self.shared.pools.read().clone();
+        pools.iter().map(|pool| pool.abort(&matches)).sum()
+    }
 }

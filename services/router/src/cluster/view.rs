@@ -1,7 +1,20 @@
 //! The cluster as `/v1/cluster` and the status page show it.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_sched::placement::Presence;
+use baton_wire::check_pairing;
+use baton_wire::internal::{InspectRequest, Pages, Transfer};
+use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::member::Member;
+use super::{Cluster, Pool};
+
+const INSPECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterView {
@@ -77,4 +90,57 @@ pub struct RecentRequest {
     pub first_token_ms: f64,
     pub decode_ms: f64,
     pub total_ms: f64,
+}
+
+impl Cluster {
+    /// Asks every worker, and waits a second at most.
+    pub async fn view(&self) -> ClusterView {
+        let (pools, serving) = (self.shared.pools.read().clone(), self.shared.serving_pools());
+        let workers = pools.iter().flat_map(|pool| {
+            let rival = serving.iter().find(|other| other.model.served_name == pool.model.served_name);
+            let rival = rival.filter(|other| !Arc::ptr_eq(other, pool));
+            pool.members().into_iter().map(move |(member, presence)| inspect(pool, rival, member, presence))
+        });
+        let workers = join_all(workers.collect::<Vec<_>>()).await;
+        let unreachable = self.shared.unreachable.lock().clone().into_iter();
+        ClusterView {
+            workers,
+            unreachable: unreachable.map(|(address, error)| Unreachable { address, error }).collect(),
+        }
+    }
+}
+
+/// `rival` is the pool that serves the worker's model, if its own does not.
+async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, presence: Presence) -> WorkerView {
+    let live = timeout(INSPECT_TIMEOUT, member.client.inspect(InspectRequest {})).await.ok().and_then(Result::ok);
+    let answered = live.is_some();
+    let (card, load) = (&member.card, live.map_or(member.load, |reply| reply.into_inner()));
+    let reason = rival.and_then(|rival| check_pairing(&rival.founder, card).err()).map(|mismatch| mismatch.to_string());
+    let state = match presence {
+        _ if !answered => "unresponsive",
+        _ if load.draining => "draining",
+        _ if reason.is_some() => "refused",
+        Presence::Quiet => "unresponsive",
+        Presence::Unlisted => "unlisted",
+        Presence::Present => "ready",
+    };
+    let role = load.role().name().into();
+    let Pages { total, free, cached, in_use, quarantined, .. } = load.pages.unwrap_or_default();
+    let Transfer { transport, bytes_sent, bytes_received, .. } = load.transfer.unwrap_or_default();
+    WorkerView {
+        id: card.id.clone(),
+        role,
+        state: state.into(),
+        reason,
+        address: card.address.clone(),
+        pid: card.pid,
+        model: pool.model.served_name.clone(),
+        device: card.device.clone(),
+        version: card.version.clone(),
+        running: load.running,
+        waiting: load.waiting,
+        pages: PagesView { total, free, cached, in_use, quarantined },
+        transfer: TransferView { transport, bytes_sent, bytes_received },
+        adapters: load.adapters.into_iter().map(|adapter| adapter.name).collect(),
+    }
 }

@@ -1,0 +1,232 @@
+//! One job under way: what is sent to its workers, and how their events become the client's.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_sched::recovery::{Attempt, Cause, End, LegId};
+use baton_wire::internal::{Card, Choice, Ended, Job, Prefilled, Start, Token};
+use tracing::Span;
+
+use super::generation::{Mailbox, Stalled};
+use super::metrics::ModelMetrics;
+use super::{Event, PromptResult, Refusal, Summary};
+
+/// How a job went, for metrics, the log and the timeline.
+pub struct Record {
+    pub request_id: String,
+    pub outcome: &'static str,
+    pub summary: Summary,
+    pub prompt_tokens: u32,
+    pub generated_tokens: u32,
+    /// The prompt's results reached the client.
+    pub opened: bool,
+    /// The last attempt's computing and decoding workers.
+    pub workers: Option<(Arc<Card>, Arc<Card>)>,
+    pub total: Duration,
+}
+
+/// What has arrived of the prompt's results, and the tokens that overtook them.
+#[derive(Default)]
+struct Held {
+    export: Option<Box<Prefilled>>,
+    main: Option<Box<Prefilled>>,
+    tokens: Vec<Token>,
+}
+
+pub struct Flight {
+    pub job: Job,
+    mailbox: Arc<Mailbox>,
+    span: Span,
+    traceparent: String,
+    /// `None` once the job is open.
+    held: Option<Held>,
+    summary: Summary,
+    /// What the first attempt found or was expected to find cached. A retry also finds what that attempt computed.
+    first_cached: Option<u32>,
+    workers: Option<(Arc<Card>, Arc<Card>)>,
+    /// What a worker said when it ended the last leg.
+    complaint: String,
+    stalled: bool,
+    generated_tokens: u32,
+    submitted: Instant,
+    first_token: Option<Instant>,
+    last_token: Instant,
+    /// Token gaps are those of the first choice.
+    last_gap_mark: Option<Instant>,
+}
+
+impl Flight {
+    pub fn new(job: Job, mailbox: Arc<Mailbox>, span: Span, traceparent: String) -> Box<Self> {
+        let submitted = Instant::now();
+        Box::new(Self {
+            job,
+            mailbox,
+            span,
+            traceparent,
+            held: Some(Held::default()),
+            summary: Summary::default(),
+            first_cached: None,
+            workers: None,
+            complaint: String::new(),
+            stalled: false,
+            generated_tokens: 0,
+            submitted,
+            first_token: None,
+            last_token: submitted,
+            last_gap_mark: None,
+        })
+    }
+
+    /// The order for an attempt, without its route.
+    pub fn start(&mut self, attempt: Attempt, computer: &Arc<Card>, decoder: &Arc<Card>) -> Box<Start> {
+        self.workers = Some((computer.clone(), decoder.clone()));
+        self.first_cached.get_or_insert(attempt.plan.cached_tokens);
+        let mut job = self.job.clone();
+        job.choices = attempt.choices.into_iter().map(|(index, generated)| Choice { index, generated }).collect();
+        job.max_tokens = attempt.plan.max_tokens;
+        if attempt.resumed {
+            (job.prompt_logprobs, job.embedding) = (None, false);
+            job.priority = job.priority.saturating_sub(1);
+        }
+        let queue_ms = attempt.patience.as_millis().try_into().unwrap_or(u32::MAX);
+        Box::new(Start { job: Some(job), queue_ms, traceparent: self.traceparent.clone(), ..Start::default() })
+    }
+
+    pub fn prefilled(&mut self, leg: LegId, prefilled: Box<Prefilled>) {
+        if let Some(held) = &mut self.held {
+            *(if leg.is_export() { &mut held.export } else { &mut held.main }) = Some(prefilled);
+        }
+    }
+
+    pub fn token(&mut self, token: Token, now: Instant, metrics: &ModelMetrics) -> Result<(), Stalled> {
+        if let Some(held) = &mut self.held {
+            held.tokens.push(token);
+            return Ok(());
+        }
+        if let Some(previous) = self.last_gap_mark.filter(|_| token.choice == 0) {
+            metrics.token_gap.observe((now - previous).as_secs_f64());
+        }
+        self.deliver(token, now)
+    }
+
+    pub fn ended(&mut self, ended: Ended) {
+        self.summary.verify_steps = self.summary.verify_steps.saturating_add(ended.verify_steps);
+        self.summary.accepted_tokens = self.summary.accepted_tokens.saturating_add(ended.accepted_tokens);
+        self.complaint = ended.message;
+    }
+
+    pub fn open(&mut self, now: Instant) {
+        let Some(Held { export, main, tokens }) = self.held.take() else { return };
+        let mut prompt = Box::<PromptResult>::default();
+        let summary = &mut self.summary;
+        // The exporter ran the leading rows. Both legs wait at the same time, so times do not add up.
+        for part in export.into_iter().chain(main) {
+            prompt.cached_tokens = prompt.cached_tokens.max(part.cached_tokens);
+            prompt.logprobs.extend(part.prompt_logprobs);
+            prompt.hidden_states.extend(part.hidden_states);
+            prompt.embedding = part.embedding.or(prompt.embedding.take());
+            if summary.timings.prefill.is_zero() {
+                summary.timings.queue = Duration::from_micros(part.queue_us);
+                summary.timings.prefill = Duration::from_micros(part.prefill_us);
+            }
+            summary.timings.transfer = summary.timings.transfer.max(Duration::from_micros(part.transfer_us));
+            summary.transfer_bytes = summary.transfer_bytes.max(part.transfer_bytes);
+        }
+        if summary.failovers > 0 {
+            prompt.cached_tokens = prompt.cached_tokens.min(self.first_cached.unwrap_or(0));
+        }
+        summary.cached_tokens = prompt.cached_tokens;
+        self.mailbox.post(Event::Prompt(prompt));
+        for token in tokens {
+            // If these fill the mailbox, the next token finds out.
+            let _ = self.deliver(token, now);
+        }
+    }
+
+    pub fn retry(&mut self, cause: Cause, metrics: &ModelMetrics) {
+        if let Some(held) = &mut self.held {
+            if let Some(export) = held.export.as_ref().filter(|_| self.summary.failovers == 0) {
+                self.first_cached = Some(export.cached_tokens);
+            }
+            *held = Held::default();
+        }
+        self.summary.failovers += 1;
+        let (cause, detail) = (cause_name(cause), std::mem::take(&mut self.complaint));
+        metrics.count_failover(cause);
+        tracing::info!(parent: &self.span, request_id = self.job.request_id, cause, detail, "failover");
+    }
+
+    pub fn mark_aborted(&mut self) {
+        self.summary.aborted = true;
+    }
+
+    pub fn end(mut self: Box<Self>, end: End, now: Instant) {
+        let complaint = std::mem::take(&mut self.complaint);
+        let refusal = match end {
+            End::Cancelled | End::Done if self.stalled => {
+                Refusal::Failed("the client fell too far behind in reading the answer".into())
+            }
+            End::Cancelled if self.summary.aborted => return self.close("aborted", None, now),
+            End::Cancelled => return self.close("cancelled", None, now),
+            End::Done => return self.close("done", None, now),
+            End::Invalid => Refusal::Invalid { field: None, message: complaint },
+            End::Unplaced(unplaced) => unplaced.into(),
+            End::GaveUp(cause) => {
+                let reason = if complaint.is_empty() { cause_name(cause) } else { &complaint };
+                Refusal::Failed(format!(
+                    "the request failed in {} attempts, last with: {reason}",
+                    self.summary.failovers + 1
+                ))
+            }
+        };
+        self.fail(refusal, now);
+    }
+
+    pub fn fail(self: Box<Self>, refusal: Refusal, now: Instant) {
+        self.close(refusal.outcome(), Some(refusal), now);
+    }
+
+    fn deliver(&mut self, token: Token, now: Instant) -> Result<(), Stalled> {
+        self.generated_tokens += 1;
+        self.first_token.get_or_insert(now);
+        self.last_token = now;
+        if token.choice == 0 {
+            self.last_gap_mark = Some(now);
+        }
+        // After one token is refused none may follow, or the answer would have a hole.
+        self.stalled = self.stalled || self.mailbox.post_token(token, now).is_err();
+        if self.stalled { Err(Stalled) } else { Ok(()) }
+    }
+
+    fn close(mut self: Box<Self>, outcome: &'static str, refusal: Option<Refusal>, now: Instant) {
+        if let Some(first) = self.first_token {
+            self.summary.timings.first_token = first - self.submitted;
+            self.summary.timings.decode = self.last_token - first;
+        }
+        let last = refusal.map_or_else(|| Event::Done(Box::new(self.summary.clone())), Event::Failed);
+        let record = Record {
+            request_id: self.job.request_id,
+            outcome,
+            summary: self.summary,
+            prompt_tokens: self.job.prompt.len() as u32,
+            generated_tokens: self.generated_tokens,
+            opened: self.held.is_none(),
+            workers: self.workers,
+            total: now - self.submitted,
+        };
+        self.mailbox.close(last, Box::new(record));
+    }
+}
+
+pub const CAUSES: [Cause; 5] =
+    [Cause::WorkerLost, Cause::WorkerFailed, Cause::RoomFailed, Cause::Overloaded, Cause::Draining];
+
+pub fn cause_name(cause: Cause) -> &'static str {
+    match cause {
+        Cause::WorkerLost => "worker_lost",
+        Cause::WorkerFailed => "worker_failed",
+        Cause::RoomFailed => "room_failed",
+        Cause::Overloaded => "overloaded",
+        Cause::Draining => "draining",
+    }
+}

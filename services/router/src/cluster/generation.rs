@@ -1,0 +1,206 @@
+//! A job's events, on their way from the workers' sessions to one client.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use baton_sched::recovery::JobId;
+use baton_wire::internal::{Job, Logprobs, Token};
+use baton_wire::{continue_trace, traceparent, tracing_enabled};
+use futures::Stream;
+use parking_lot::Mutex;
+use tracing::{Span, field};
+
+use super::flight::{Flight, Record};
+use super::{Cluster, Event, Refusal, ServedModel, SubmitOptions};
+
+/// A session never waits for a client. One that falls this far behind, or reads nothing for this long, is dropped.
+const MAX_UNREAD_BYTES: usize = 16 << 20;
+const MAX_STALL: Duration = Duration::from_secs(60);
+
+pub(super) struct Stalled;
+
+#[derive(Default)]
+pub(super) struct Mailbox(Mutex<Inbox>);
+
+#[derive(Default)]
+struct Inbox {
+    events: VecDeque<Event>,
+    token_bytes: usize,
+    /// When the first token since the last read arrived.
+    unread_since: Option<Instant>,
+    reader: Option<Waker>,
+    /// Set with the last event.
+    record: Option<Box<Record>>,
+}
+
+impl Inbox {
+    fn push(&mut self, event: Event) -> Option<Waker> {
+        self.events.push_back(event);
+        self.reader.take()
+    }
+
+    fn pop(&mut self) -> Option<Event> {
+        let event = self.events.pop_front()?;
+        self.unread_since = None;
+        if let Event::Token(token) = &event {
+            self.token_bytes -= weight(token);
+        }
+        Some(event)
+    }
+}
+
+impl Mailbox {
+    pub fn post(&self, event: Event) {
+        let reader = self.0.lock().push(event);
+        reader.into_iter().for_each(Waker::wake);
+    }
+
+    pub fn post_token(&self, token: Token, now: Instant) -> Result<(), Stalled> {
+        let mut inbox = self.0.lock();
+        if inbox.token_bytes > MAX_UNREAD_BYTES || now - *inbox.unread_since.get_or_insert(now) > MAX_STALL {
+            (inbox.events, inbox.token_bytes) = (VecDeque::new(), 0);
+            return Err(Stalled);
+        }
+        inbox.token_bytes += weight(&token);
+        let reader = inbox.push(Event::Token(token));
+        drop(inbox);
+        reader.into_iter().for_each(Waker::wake);
+        Ok(())
+    }
+
+    pub fn close(&self, last: Event, record: Box<Record>) {
+        self.0.lock().record = Some(record);
+        self.post(last);
+    }
+}
+
+fn weight(token: &Token) -> usize {
+    let scores =
+        |of: &Logprobs| size_of::<Logprobs>() + 4 * (of.top_ids.len() + of.top_logprobs.len() + of.id_logprobs.len());
+    size_of::<Event>()
+        + token.logprobs.as_deref().map_or(0, scores)
+        + token.hidden_state.as_ref().map_or(0, |state| 4 * state.values.len())
+}
+
+/// One job's events, with failover hidden inside. Dropping it cancels the job.
+pub struct Generation {
+    cluster: Cluster,
+    model: ServedModel,
+    mailbox: Arc<Mailbox>,
+    span: Span,
+    /// `None` once the last event has been read.
+    job: Option<JobId>,
+}
+
+impl Generation {
+    pub(super) fn begin(
+        cluster: &Cluster,
+        model: &ServedModel,
+        job: Job,
+        mut options: SubmitOptions,
+    ) -> Result<Self, Refusal> {
+        let (mut span, mut parent) = (Span::none(), std::mem::take(&mut options.traceparent));
+        if tracing_enabled() {
+            let (request_id, model) = (&job.request_id, model.name());
+            span = tracing::info_span!(parent: None, "request", otel.kind = "server", otel.status_code = field::Empty, request_id, model);
+            continue_trace(&span, &parent);
+            parent = traceparent(&span);
+        }
+        let mailbox = Arc::<Mailbox>::default();
+        let flight = Flight::new(job, mailbox.clone(), span.clone(), parent);
+        let mut generation = Self { cluster: cluster.clone(), model: model.clone(), mailbox, span, job: None };
+        generation.job = Some(model.pool.submit(flight, &options)?);
+        Ok(generation)
+    }
+
+    /// Waits for the first event without taking it, so that a refusal by a worker can still become an HTTP status.
+    pub async fn started(&mut self) -> Result<(), Refusal> {
+        poll_fn(|context| {
+            let mut inbox = self.mailbox.0.lock();
+            match inbox.events.front() {
+                Some(Event::Failed(refusal)) => Poll::Ready(Err(refusal.clone())),
+                None if self.job.is_some() => {
+                    inbox.reader = Some(context.waker().clone());
+                    Poll::Pending
+                }
+                _ => Poll::Ready(Ok(())),
+            }
+        })
+        .await
+    }
+
+    /// An event that has already arrived, to send several tokens in one write.
+    pub fn try_next(&mut self) -> Option<Event> {
+        self.take(None)
+    }
+
+    /// Stops one choice. Tokens of it that are already buffered still come. `Done` follows the last choice.
+    pub fn cancel_choice(&self, choice: u32) {
+        if let Some(job) = self.job {
+            self.model.pool.cancel(job, Some(choice));
+        }
+    }
+
+    fn take(&mut self, reader: Option<&Waker>) -> Option<Event> {
+        let mut inbox = self.mailbox.0.lock();
+        let Some(event) = inbox.pop() else {
+            inbox.reader = reader.cloned().or(inbox.reader.take());
+            return None;
+        };
+        drop(inbox);
+        if matches!(event, Event::Done(_) | Event::Failed(_)) {
+            self.job = None;
+            self.account();
+        }
+        Some(event)
+    }
+
+    /// Runs on the client's task, so that a slow log never holds the pool's lock.
+    fn account(&mut self) {
+        let record = self.mailbox.0.lock().record.take();
+        if let Some(record) = record {
+            let span = std::mem::replace(&mut self.span, Span::none());
+            self.cluster.shared.metrics.account(&self.model, *record, &span);
+        }
+    }
+}
+
+impl Stream for Generation {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        if self.job.is_none() {
+            return Poll::Ready(None);
+        }
+        self.take(Some(context.waker())).map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if let Some(job) = self.job {
+            self.model.pool.cancel(job, None);
+        }
+        self.account();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_may_lag_but_not_stop() {
+        let (mailbox, start) = (Mailbox::default(), Instant::now());
+        let post = |seconds| mailbox.post_token(Token::default(), start + Duration::from_secs(seconds)).is_ok();
+        assert!(post(0) && post(59));
+        mailbox.0.lock().pop();
+        assert!(post(100) && post(160));
+        assert!(!post(161));
+        assert!(mailbox.0.lock().events.is_empty());
+    }
+}

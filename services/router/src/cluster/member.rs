@@ -1,0 +1,94 @@
+//! A worker with an open session, and its messages in the terms of `baton_sched`.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use baton_sched::placement::{self, Cost, Profile, Status};
+use baton_sched::recovery::{self, LegId};
+use baton_wire::Link;
+use baton_wire::internal::worker_client::WorkerClient;
+use baton_wire::internal::{Adapter, Card, Load, Order, Outcome, Role, order};
+use tokio::sync::mpsc;
+
+#[derive(Clone)]
+pub struct Member {
+    pub card: Arc<Card>,
+    pub client: WorkerClient<Link>,
+    pub orders: mpsc::UnboundedSender<Order>,
+    /// As last reported.
+    pub load: Load,
+}
+
+impl Member {
+    pub fn send(&self, leg: LegId, kind: order::Kind) {
+        // If the stream is broken, the session is about to say so.
+        let _ = self.orders.send(Order { leg: leg.0, kind: Some(kind) });
+    }
+
+    pub fn max_length(&self) -> u32 {
+        let context = self.card.model.as_ref().map_or(0, |model| model.max_length);
+        u32::try_from(self.card.kv_tokens).map_or(context, |pool| pool.min(context))
+    }
+
+    pub fn profile(&self, arithmetic: usize) -> Profile {
+        Profile {
+            order: self.card.id.bytes().take(8).fold(0, |order, byte| order << 8 | u64::from(byte)),
+            arithmetic,
+            max_length: self.max_length(),
+            kv_tokens: self.card.kv_tokens.max(1),
+            max_running: self.card.max_running.max(1),
+            max_waiting: self.card.max_waiting,
+        }
+    }
+
+    pub fn status(&self, page_tokens: u32) -> Status {
+        let load = &self.load;
+        let cost = load.cost.and_then(|cost| {
+            let sane = [cost.step, cost.token, cost.attention, cost.transfer_byte]
+                .iter()
+                .all(|time| (0.0..1e3).contains(time));
+            let transfer_byte =
+                if cost.transfer_byte > 0.0 { cost.transfer_byte } else { Cost::default().transfer_byte };
+            (sane && cost.token > 0.0).then_some(Cost {
+                step: cost.step,
+                token: cost.token,
+                attention: cost.attention,
+                transfer_byte,
+            })
+        });
+        Status {
+            role: match load.role() {
+                Role::Prefill => placement::Role::Prefill,
+                Role::Decode => placement::Role::Decode,
+                Role::Both | Role::Unspecified => placement::Role::Both,
+            },
+            role_epoch: load.role_epoch,
+            draining: load.draining,
+            running: load.running,
+            waiting: load.waiting,
+            prefill_backlog: load.prefill_backlog,
+            used_tokens: u64::from(load.pages.unwrap_or_default().in_use) * u64::from(page_tokens),
+            cost: cost.unwrap_or_default(),
+            adapters: load.adapters.iter().map(adapter_key).collect(),
+        }
+    }
+}
+
+/// Stands for an adapter's name and contents within this process.
+pub fn adapter_key(adapter: &Adapter) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (&adapter.name, &adapter.digest).hash(&mut hasher);
+    hasher.finish()
+}
+
+pub fn outcome(outcome: Outcome) -> recovery::Outcome {
+    match outcome {
+        Outcome::Done => recovery::Outcome::Done,
+        Outcome::Cancelled => recovery::Outcome::Cancelled,
+        Outcome::Invalid => recovery::Outcome::Invalid,
+        Outcome::Overloaded => recovery::Outcome::Overloaded,
+        Outcome::Draining => recovery::Outcome::Draining,
+        Outcome::RoomFailed => recovery::Outcome::RoomFailed,
+        Outcome::Failed | Outcome::Unspecified => recovery::Outcome::Failed,
+    }
+}

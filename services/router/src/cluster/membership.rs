@@ -1,0 +1,69 @@
+//! Where workers' addresses come from. Each gets one task that keeps a session with it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use baton_wire::Etcd;
+use futures::StreamExt;
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+
+use super::{Shared, session};
+
+pub enum Discovery {
+    Etcd(Box<Etcd>),
+    Static(StaticWorkers),
+}
+
+impl Discovery {
+    pub(super) fn expected(&self) -> usize {
+        match self {
+            Self::Etcd(_) => 1,
+            Self::Static(workers) => workers.expected.max(1),
+        }
+    }
+}
+
+/// Worker addresses that a supervisor adds and removes. Cheap to clone.
+#[derive(Clone)]
+pub struct StaticWorkers {
+    expected: usize,
+    addresses: watch::Sender<BTreeSet<String>>,
+}
+
+impl StaticWorkers {
+    /// The cluster is ready while `expected` workers are.
+    pub fn new(expected: usize) -> Self {
+        Self { expected, addresses: watch::Sender::default() }
+    }
+
+    pub fn add(&self, address: SocketAddr) {
+        self.addresses.send_if_modified(|addresses| addresses.insert(address.to_string()));
+    }
+
+    pub fn remove(&self, address: SocketAddr) {
+        self.addresses.send_if_modified(|addresses| addresses.remove(&address.to_string()));
+    }
+}
+
+pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
+    let mut listings = match &discovery {
+        Discovery::Static(workers) => WatchStream::new(workers.addresses.subscribe()).boxed(),
+        Discovery::Etcd(etcd) => WatchStream::new(etcd.watch())
+            .map(|members| members.into_iter().map(|member| member.address).collect())
+            .boxed(),
+    };
+    // Each task watches whether its address is listed, and ends some time after it no longer is.
+    let mut tasks: HashMap<String, watch::Sender<bool>> = HashMap::new();
+    while let Some(listed) = listings.next().await {
+        tasks.retain(|address, task| task.send(listed.contains(address)).is_ok());
+        for address in listed {
+            tasks.entry(address).or_insert_with_key(|address| {
+                let (task, listed) = watch::channel(true);
+                shared.spawn(session::attend(shared.clone(), address.clone(), listed));
+                task
+            });
+        }
+    }
+}
