@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// A page's index in an [`Arena`](crate::Arena) or a device pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct PageId(pub u32);
 
 impl PageId {

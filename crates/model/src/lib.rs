@@ -1,0 +1,29 @@
+//! Checkpoints, the forward pass over a [`baton_kernels::Backend`], and the engine that a worker drives.
+//!
+//! `docs/models.md` lists the families and formats.
+
+mod blocks;
+mod checkpoint;
+mod config;
+mod device;
+mod engine;
+mod error;
+mod forward;
+pub mod generated;
+mod images;
+mod loader;
+mod lora;
+mod options;
+mod shard;
+mod step;
+mod tensors;
+
+pub use baton_kernels::cpu::Isa;
+pub use baton_kernels::{Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
+pub use checkpoint::Checkpoint;
+pub use config::SamplingDefaults;
+pub use engine::{Engine, EngineInfo, load, load_shard};
+pub use error::{Error, Result};
+pub use options::{Device, EngineOptions, KvCapacity, Quantize};
+pub use shard::{Collective, Shard, Slice};
+pub use step::{AdapterId, AdapterInfo, Chunk, Image, Step};

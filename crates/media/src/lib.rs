@@ -1,0 +1,23 @@
+//! Images on their way into a model: decoding, cutting into tiles, and the tokens that stand for them.
+//!
+//! Nothing here needs weights, so a router and a worker reach the same token counts from the same files.
+
+mod decode;
+mod processor;
+mod settings;
+
+pub use decode::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS};
+pub use processor::{Expanded, MAX_IMAGES, Processor, Tile};
+pub use settings::CONFIG_FILES;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The model's own files are at fault.
+    #[error("{0}")]
+    Config(String),
+    /// The request is at fault.
+    #[error("{0}")]
+    Input(String),
+}

@@ -1,0 +1,78 @@
+//! Attention whose query heads share keys and values in groups.
+
+use std::ops::Range;
+
+use baton_kernels::{Norm, Rotary, View};
+
+use super::{Buffer, Linear, Pass, Slot};
+use crate::config::{Decoder, HeadNorm};
+use crate::loader::{Loader, Part};
+use crate::{Result, Slice};
+
+pub struct GroupedAttention {
+    qkv: Linear,
+    /// For queries and for keys.
+    head_norms: Option<[Norm; 2]>,
+    query_columns: usize,
+    projected: Buffer,
+}
+
+impl GroupedAttention {
+    pub fn load(loader: &mut Loader, name: &str, model: &Decoder, slice: &Slice) -> Result<Self> {
+        let parts = [
+            Part::heads(format!("{name}.q_proj"), model.heads, &slice.heads, model.head_dim),
+            Part::heads(format!("{name}.k_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
+            Part::heads(format!("{name}.v_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
+        ];
+        let qkv = loader.linear(&parts, model.hidden, model.qkv_bias)?;
+        let head_norms = match model.head_norm {
+            Some(stored) => Some([
+                head_norm(loader, &format!("{name}.q"), model, stored, model.heads, parts[0].take.clone())?,
+                head_norm(loader, &format!("{name}.k"), model, stored, model.kv_heads, parts[1].take.clone())?,
+            ]),
+            None => None,
+        };
+        let projected = loader.buffer(Slot::Projected, qkv.outputs);
+        Ok(Self { qkv, head_norms, query_columns: parts[0].take.len(), projected })
+    }
+
+    /// Stores the rows' keys and values, and returns their queries.
+    pub fn store(&self, pass: &mut Pass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
+        let qkv = pass.project_into(input, &self.qkv, self.projected)?;
+        let values_start = self.query_columns.midpoint(qkv.columns);
+        let queries = qkv.columns(0..self.query_columns);
+        let keys = qkv.columns(self.query_columns..values_start);
+        for (norm, heads) in self.head_norms.iter().flatten().zip([queries, keys]) {
+            pass.backend.norm(heads, norm, heads)?;
+        }
+        pass.backend.rotate_and_store(
+            layer,
+            Some(rotary),
+            queries,
+            keys,
+            Some(qkv.columns(values_start..qkv.columns)),
+        )?;
+        Ok(queries)
+    }
+}
+
+/// The norm for `columns` of a projection with `heads` heads.
+fn head_norm(
+    loader: &mut Loader,
+    name: &str,
+    model: &Decoder,
+    stored: HeadNorm,
+    heads: usize,
+    columns: Range<usize>,
+) -> Result<Norm> {
+    let width = model.head_dim;
+    let weight = match stored {
+        HeadNorm::Shared => loader.values(&format!("{name}_norm.weight"), &[width])?,
+        HeadNorm::Stacked => loader.values(&format!("{name}_norm.weight"), &[heads, width])?[columns].to_vec(),
+        HeadNorm::Listed => {
+            let rows = (0..heads).map(|head| loader.values(&format!("{name}_layernorm.norms.{head}.weight"), &[width]));
+            rows.collect::<Result<Vec<_>>>()?.concat()[columns].to_vec()
+        }
+    };
+    loader.norm_of(weight, width, model.norm)
+}

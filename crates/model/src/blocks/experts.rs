@@ -1,0 +1,98 @@
+//! A mixture of experts. Every rank holds its share of each expert's outputs.
+
+use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
+
+use super::mlp::{Mlp, activate};
+use super::{Buffer, Join, Pass, Slot};
+use crate::Result;
+use crate::config::{Decoder, Experts, SharedExpert};
+use crate::loader::{Loader, Part};
+
+pub struct Mixture {
+    router: MatrixId,
+    routing: Routing,
+    gate_up: Vec<MatrixId>,
+    activation: Activation,
+    down: Vec<MatrixId>,
+    shared: Option<Mlp>,
+    shared_gate: Option<MatrixId>,
+    logits: Buffer,
+    /// These three hold a row's choices side by side.
+    projected: Buffer,
+    activated: Buffer,
+    outputs: Buffer,
+    mixed: Buffer,
+}
+
+impl Mixture {
+    pub fn load(loader: &mut Loader, layer: &str, model: &Decoder, experts: &Experts) -> Result<Self> {
+        let name = format!("{layer}.{}", experts.block_name);
+        let Experts { count, intermediate, mut routing, .. } = *experts;
+        // A small error in the router picks another expert, so it is never quantized.
+        let router = loader.matrix(&[Part::whole(format!("{name}.gate"), count)], model.hidden, Storage::Native)?;
+        if experts.selection_bias {
+            let bias = loader.values(&format!("{name}.gate.e_score_correction_bias"), &[count])?;
+            routing.bias = Some(loader.constant(&bias)?);
+        }
+        let (mut gate_up, mut down) = (Vec::new(), Vec::new());
+        for expert in 0..count {
+            let [gate, up, last] = experts.projection_names.map(|part| format!("{name}.experts.{expert}.{part}"));
+            let parts = [loader.share(gate, intermediate)?, loader.share(up, intermediate)?];
+            gate_up.push(loader.matrix(&parts, model.hidden, loader.storage)?);
+            down.push(loader.matrix(&[loader.share(last, model.hidden)?], intermediate, loader.storage)?);
+        }
+        let (mut shared, mut shared_gate) = (None, None);
+        if let Some(SharedExpert { name: shared_name, intermediate, gated }) = experts.shared {
+            shared = Some(Mlp::gated(loader, &format!("{name}.{shared_name}"), model, intermediate)?);
+            let gate = [Part::whole(format!("{name}.{shared_name}_gate"), 1)];
+            shared_gate = gated.then(|| loader.matrix(&gate, model.hidden, Storage::Native)).transpose()?;
+        }
+        let (own_hidden, own_middle) = (loader.shard.share(model.hidden).len(), loader.shard.share(intermediate).len());
+        Ok(Self {
+            router,
+            routing,
+            gate_up,
+            activation: model.activation,
+            down,
+            shared,
+            shared_gate,
+            logits: loader.buffer(Slot::Small, count),
+            projected: loader.buffer(Slot::Projected, routing.top_k * 2 * own_middle),
+            activated: loader.buffer(Slot::Activated, routing.top_k * intermediate),
+            outputs: loader.buffer(Slot::Wide, routing.top_k * own_hidden),
+            mixed: loader.buffer(Slot::Mixed, own_hidden),
+        })
+    }
+
+    pub fn run(&self, pass: &mut Pass, input: View, join: Join, output: View) -> Result<()> {
+        let (rows, top_k) = (input.rows, self.routing.top_k);
+        let [projected, activated, outputs] = [self.projected, self.activated, self.outputs]
+            .map(|buffer| pass.view(buffer, rows).reshape(rows * top_k, buffer.columns / top_k));
+        let (logits, mixed) = (pass.view(self.logits, rows), pass.view(self.mixed, rows));
+
+        pass.backend.matmul(input, self.router, Epilogue::STORE, logits)?;
+        pass.backend.route(logits, &self.routing)?;
+        pass.backend.expert_matmul(input, &self.gate_up, projected)?;
+        activate(pass, projected, self.activation, activated)?;
+        pass.backend.expert_matmul(activated, &self.down, outputs)?;
+        pass.backend.mix_experts(outputs, mixed)?;
+
+        if let Some(shared) = &self.shared {
+            let shared_output = outputs.reshape(rows, mixed.columns);
+            shared.run_own(pass, input, Join::Replace, shared_output)?;
+            if let Some(gate) = self.shared_gate {
+                let weights = logits.reshape(rows, 1);
+                pass.backend.matmul(input, gate, Epilogue::STORE, weights)?;
+                pass.backend.activate(weights, Activation::Sigmoid, None, weights)?;
+                pass.backend.scale_rows(weights, shared_output)?;
+            }
+            pass.backend.add(shared_output, 1.0, mixed)?;
+        }
+        let own = pass.own(output);
+        match join {
+            Join::Replace => pass.backend.copy(mixed, 1.0, own)?,
+            Join::Add => pass.backend.add(mixed, 1.0, own)?,
+        }
+        pass.gather_shares(output)
+    }
+}

@@ -1,0 +1,111 @@
+//! DeepSeek's latent attention.
+//!
+//! Only the compressed vector and the rotated key are cached. The projection that would expand them is applied to the
+//! queries before attention and to its outputs afterwards, for prompts too, so that a token has one way to be computed.
+
+use baton_kernels::{Attention, Epilogue, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
+
+use super::{Buffer, Linear, Pass, Slot};
+use crate::config::{Decoder, Latent, NormStyle};
+use crate::loader::{Loader, Part};
+use crate::{Result, Slice};
+
+/// The norms inside the block ignore `rms_norm_eps`.
+const INNER_EPSILON: f32 = 1e-6;
+
+pub struct LatentAttention {
+    shape: Latent,
+    compress_query: Option<(Linear, Norm, Buffer)>,
+    query: Linear,
+    compress: Linear,
+    norm: Norm,
+    /// For each head: from a query's plain part to the compressed space, and from that space to a value.
+    heads: Vec<(MatrixId, MatrixId)>,
+    projected: Buffer,
+    keys: Buffer,
+    queries: Buffer,
+    attended: Buffer,
+}
+
+impl LatentAttention {
+    pub fn load(loader: &mut Loader, name: &str, model: &Decoder, shape: Latent, slice: &Slice) -> Result<Self> {
+        let Latent { query_rank, kv_rank, plain_dim, value_dim } = shape;
+        let (key_dim, style) = (model.cached_dims().0, NormStyle::rms(INNER_EPSILON));
+        let compress_query = match query_rank {
+            Some(rank) => Some((
+                loader.linear(&[Part::whole(format!("{name}.q_a_proj"), rank)], model.hidden, false)?,
+                loader.norm(&format!("{name}.q_a_layernorm"), rank, style)?,
+                loader.buffer(Slot::Activated, rank),
+            )),
+            None => None,
+        };
+        let query_name = format!("{name}.{}", if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
+        let query = Part::heads(query_name, model.heads, &slice.heads, model.head_dim);
+        let query = loader.linear(&[query], query_rank.unwrap_or(model.hidden), false)?;
+
+        let expand = Part::whole(format!("{name}.kv_b_proj"), model.heads * (plain_dim + value_dim));
+        let expand = loader.stored(&expand, kv_rank)?;
+        let mut heads = Vec::new();
+        for first_key in slice.heads.clone().map(|head| head * (plain_dim + value_dim)) {
+            let transposed: Vec<f32> = (0..kv_rank * plain_dim)
+                .map(|index| expand.weight(first_key + index % plain_dim, index / plain_dim))
+                .collect();
+            let to_latent = MatrixPart::whole(Weights::Dense(Floats::from_f32(&transposed)), kv_rank, plain_dim);
+            let to_value = MatrixPart { take: first_key + plain_dim..first_key + plain_dim + value_dim, ..expand };
+            let mut pack = |part| loader.backend.load_matrix(&[part], Storage::Native);
+            heads.push((pack(to_latent)?, pack(to_value)?));
+        }
+        Ok(Self {
+            shape,
+            compress_query,
+            query,
+            compress: loader.linear(
+                &[Part::whole(format!("{name}.kv_a_proj_with_mqa"), key_dim)],
+                model.hidden,
+                false,
+            )?,
+            norm: loader.norm(&format!("{name}.kv_a_layernorm"), kv_rank, style)?,
+            projected: loader.buffer(Slot::Projected, query.outputs),
+            keys: loader.buffer(Slot::Small, key_dim),
+            queries: loader.buffer(Slot::Wide, heads.len() * key_dim),
+            attended: loader.buffer(Slot::Mixed, heads.len() * kv_rank),
+            heads,
+        })
+    }
+
+    /// Stores the rows' compressed keys, and returns their queries in the same space.
+    pub fn store(&self, pass: &mut Pass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
+        let Latent { kv_rank, plain_dim, .. } = self.shape;
+        let keys = pass.project_into(input, &self.compress, self.keys)?;
+        pass.backend.norm(keys.columns(0..kv_rank), &self.norm, keys.columns(0..kv_rank))?;
+
+        let mut query_input = input;
+        if let Some((linear, norm, buffer)) = &self.compress_query {
+            query_input = pass.project_into(input, linear, *buffer)?;
+            pass.backend.norm(query_input, norm, query_input)?;
+        }
+        let projected = pass.project_into(query_input, &self.query, self.projected)?;
+        let queries = pass.view(self.queries, input.rows);
+        for (index, (to_latent, _)) in self.heads.iter().enumerate() {
+            let (from, to) = (self.head(projected, index), self.head(queries, index));
+            pass.backend.matmul(from.columns(0..plain_dim), *to_latent, Epilogue::STORE, to.columns(0..kv_rank))?;
+            pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
+        }
+        pass.backend.rotate_and_store(layer, Some(Rotary { start: kv_rank, ..rotary }), queries, keys, None)?;
+        Ok(queries)
+    }
+
+    pub fn attend(&self, pass: &mut Pass, queries: View, attention: &Attention, output: View) -> Result<()> {
+        let attended = pass.view(self.attended, queries.rows);
+        pass.backend.attend(queries, attention, attended)?;
+        for (index, (_, to_value)) in self.heads.iter().enumerate() {
+            pass.backend.matmul(self.head(attended, index), *to_value, Epilogue::STORE, self.head(output, index))?;
+        }
+        Ok(())
+    }
+
+    fn head(&self, view: View, index: usize) -> View {
+        let width = view.columns / self.heads.len();
+        view.columns(index * width..(index + 1) * width)
+    }
+}

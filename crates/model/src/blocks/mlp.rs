@@ -1,0 +1,78 @@
+//! Two projections around an activation.
+
+use baton_kernels::{Activation, View};
+
+use super::{Buffer, Join, Linear, Pass, Slot};
+use crate::Result;
+use crate::config::Decoder;
+use crate::loader::{Loader, Part};
+
+pub struct Mlp {
+    /// The gate's outputs, followed by the up projection's if there is one.
+    first: Linear,
+    activation: Activation,
+    last: Linear,
+    projected: Buffer,
+    activated: Buffer,
+}
+
+impl Mlp {
+    /// A decoder's gated block.
+    pub fn gated(loader: &mut Loader, name: &str, model: &Decoder, intermediate: usize) -> Result<Self> {
+        let parts = if model.fused_gate_up {
+            let Part { name, take, .. } = loader.share(format!("{name}.gate_up_proj"), intermediate)?;
+            [0, intermediate].map(|offset| Part {
+                name: name.clone(),
+                outputs: 2 * intermediate,
+                take: offset + take.start..offset + take.end,
+            })
+        } else {
+            [
+                loader.share(format!("{name}.gate_proj"), intermediate)?,
+                loader.share(format!("{name}.up_proj"), intermediate)?,
+            ]
+        };
+        let first = loader.linear(&parts, model.hidden, model.mlp_bias)?;
+        let last = loader.shared_linear(format!("{name}.down_proj"), intermediate, model.hidden, model.mlp_bias)?;
+        Ok(Self::new(loader, first, model.activation, last, intermediate))
+    }
+
+    /// A block with no gate. `widths` are those of its input, its middle and its output.
+    pub fn plain(
+        loader: &mut Loader,
+        [first, last]: [String; 2],
+        widths: [usize; 3],
+        activation: Activation,
+        bias: bool,
+    ) -> Result<Self> {
+        let first = loader.shared_linear(first, widths[0], widths[1], bias)?;
+        let last = loader.shared_linear(last, widths[1], widths[2], bias)?;
+        Ok(Self::new(loader, first, activation, last, widths[1]))
+    }
+
+    fn new(loader: &mut Loader, first: Linear, activation: Activation, last: Linear, intermediate: usize) -> Self {
+        let projected = loader.buffer(Slot::Projected, first.outputs);
+        Self { first, activation, last, projected, activated: loader.buffer(Slot::Activated, intermediate) }
+    }
+
+    pub fn run(&self, pass: &mut Pass, input: View, join: Join, output: View) -> Result<()> {
+        self.run_own(pass, input, join, pass.own(output))?;
+        pass.gather_shares(output)
+    }
+
+    /// Computes only this rank's share of the output.
+    pub fn run_own(&self, pass: &mut Pass, input: View, join: Join, own_output: View) -> Result<()> {
+        let projected = pass.project_into(input, &self.first, self.projected)?;
+        let activated = pass.view(self.activated, input.rows);
+        activate(pass, projected, self.activation, activated)?;
+        pass.project(activated, &self.last, join, own_output)
+    }
+}
+
+/// Activates this rank's share, gated if `projected` is twice as wide as that, and gathers all shares.
+pub fn activate(pass: &mut Pass, projected: View, activation: Activation, output: View) -> Result<()> {
+    let own = pass.own(output);
+    let up = (projected.columns > own.columns).then(|| projected.columns(own.columns..projected.columns));
+    pass.backend.activate(projected.columns(0..own.columns), activation, up, own)?;
+    pass.gather_shares(output)
+}

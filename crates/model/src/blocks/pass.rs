@@ -1,0 +1,92 @@
+//! What blocks work with during one step.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use baton_kernels::{Backend, Epilogue, MatrixId, Norm, View};
+
+use super::{Buffer, Peers, Scratch};
+use crate::Result;
+use crate::lora::Adapter;
+use crate::shard::share;
+
+/// A projection, or this rank's outputs of one.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    pub matrix: MatrixId,
+    pub bias: Option<View>,
+    pub outputs: usize,
+}
+
+/// What a block does with the values already in its output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Join {
+    Replace,
+    Add,
+}
+
+pub struct Pass<'a> {
+    pub backend: &'a mut dyn Backend,
+    pub peers: &'a mut Peers,
+    pub scratch: &'a Scratch,
+    pub progress: &'a AtomicU64,
+    /// Holds the output of an adapter's first factor.
+    pub low_rank: Buffer,
+    /// The runs of rows that have an adapter.
+    pub adapted: Vec<(Range<usize>, &'a Adapter)>,
+}
+
+impl Pass<'_> {
+    pub fn view(&self, buffer: Buffer, rows: usize) -> View {
+        self.scratch.view(buffer, rows)
+    }
+
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// This rank's share of a view's columns.
+    pub fn own(&self, view: View) -> View {
+        view.columns(self.peers.shard.share(view.columns))
+    }
+
+    /// Completes a view of which each rank has computed its [own](Self::own) share.
+    pub fn gather_shares(&mut self, view: View) -> Result<()> {
+        let ranks = self.peers.shard.ranks;
+        let columns: Vec<_> = (0..ranks).map(|rank| share(view.columns, rank, ranks)).collect();
+        self.peers.all_gather(self.backend, view, &columns)
+    }
+
+    pub fn norm(&mut self, input: View, norm: &Norm, buffer: Buffer) -> Result<View> {
+        let output = self.view(buffer, input.rows);
+        self.backend.norm(input, norm, output)?;
+        Ok(output)
+    }
+
+    /// Applies a projection, and each row's adapter to it.
+    pub fn project(&mut self, input: View, linear: &Linear, join: Join, output: View) -> Result<()> {
+        let epilogue = Epilogue { bias: linear.bias, scale: 1.0, accumulate: join == Join::Add };
+        self.backend.matmul(input, linear.matrix, epilogue, output)?;
+        for (rows, adapter) in &self.adapted {
+            for update in adapter.updates(linear.matrix) {
+                let low = self.scratch.view(self.low_rank, rows.len()).reshape(rows.len(), update.rank);
+                let target = output.rows(rows.clone()).columns(update.columns.clone());
+                self.backend.matmul(input.rows(rows.clone()), update.down, Epilogue::STORE, low)?;
+                self.backend.matmul(low, update.up, Epilogue { scale: update.scale, ..Epilogue::ADD }, target)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn project_into(&mut self, input: View, linear: &Linear, buffer: Buffer) -> Result<View> {
+        let output = self.view(buffer, input.rows);
+        self.project(input, linear, Join::Replace, output)?;
+        Ok(output)
+    }
+
+    /// Applies a projection whose outputs are shared out among the ranks, and gives every rank all of them.
+    pub fn project_shared(&mut self, input: View, linear: &Linear, join: Join, output: View) -> Result<()> {
+        self.project(input, linear, join, self.own(output))?;
+        self.gather_shares(output)
+    }
+}

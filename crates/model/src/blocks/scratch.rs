@@ -1,0 +1,61 @@
+//! Activation buffers: reserved while blocks load, allocated once, and shared by all layers.
+
+use baton_kernels::{Backend, View};
+
+use crate::Result;
+
+/// Buffers in one slot share memory, so a block keeps values that are alive together in different slots.
+#[derive(Clone, Copy, Debug)]
+pub enum Slot {
+    Residual,
+    /// The residual stream of the rows that are read.
+    Narrowed,
+    Normed,
+    /// A block's output before it joins the residual stream.
+    Delta,
+    /// The output of a block's first projection.
+    Projected,
+    /// The input of a block's last projection.
+    Activated,
+    Rotary,
+    LowRank,
+    /// Latent attention's keys, or the router's logits.
+    Small,
+    /// Latent attention's queries, or the experts' outputs.
+    Wide,
+    /// Latent attention's outputs, or the experts' weighted sum.
+    Mixed,
+    Logits,
+}
+
+const SLOTS: usize = Slot::Logits as usize + 1;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    slot: Slot,
+    pub columns: usize,
+}
+
+/// The floats that each slot needs.
+#[derive(Default)]
+pub struct ScratchPlan([usize; SLOTS]);
+
+impl ScratchPlan {
+    pub fn reserve(&mut self, slot: Slot, rows: usize, columns: usize) -> Buffer {
+        let floats = &mut self.0[slot as usize];
+        *floats = rows.saturating_mul(columns).max(*floats);
+        Buffer { slot, columns }
+    }
+
+    pub fn allocate(&self, backend: &mut dyn Backend) -> Result<Scratch> {
+        Ok(Scratch(self.0.iter().map(|floats| backend.allocate(1, (*floats).max(1))).collect::<Result<_, _>>()?))
+    }
+}
+
+pub struct Scratch(Vec<View>);
+
+impl Scratch {
+    pub fn view(&self, buffer: Buffer, rows: usize) -> View {
+        self.0[buffer.slot as usize].reshape(rows, buffer.columns)
+    }
+}

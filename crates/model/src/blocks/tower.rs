@@ -1,0 +1,188 @@
+//! A vision transformer, and the projection of its output into the decoder's residual stream.
+
+use std::ops::Range;
+
+use baton_kernels::{Norm, View};
+
+use super::mlp::Mlp;
+use super::{Buffer, Join, Linear, Pass, Slot};
+use crate::Result;
+use crate::config::{Tower, Vision};
+use crate::error::ensure;
+use crate::loader::{Loader, Part};
+use crate::shard::share;
+
+/// Where published checkpoints keep the tower.
+const TOWER_PREFIXES: [&str; 5] = [
+    "model.vision_model.",
+    "vision_tower.vision_model.",
+    "model.vision_tower.vision_model.",
+    "vision_tower.",
+    "model.vision_tower.",
+];
+
+pub struct VisionTower {
+    patch_embedding: Linear,
+    /// A row for each patch, after the class token's if there is one.
+    positions: View,
+    layers: Vec<TowerLayer>,
+    own_heads: usize,
+    head_columns: Vec<Range<usize>>,
+    ends: Ends,
+    /// How many tokens a tile becomes.
+    tokens: usize,
+    patches: Buffer,
+    residual: Buffer,
+    normed: Buffer,
+    projected: Buffer,
+    attended: Buffer,
+    output: Buffer,
+}
+
+struct TowerLayer {
+    before_attention: Norm,
+    qkv: Linear,
+    output: Linear,
+    before_mlp: Norm,
+    mlp: Mlp,
+}
+
+/// What surrounds the layers.
+enum Ends {
+    Clip {
+        first_norm: Norm,
+        projector: Mlp,
+    },
+    /// `order` lists the patches square by square.
+    Siglip {
+        last_norm: Norm,
+        order: Vec<u32>,
+        projection: Linear,
+    },
+}
+
+impl VisionTower {
+    pub fn load(loader: &mut Loader, vision: &Vision, text_hidden: usize) -> Result<Self> {
+        let Vision { hidden, heads, ref processor, .. } = *vision;
+        let ranks = loader.shard.ranks;
+        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the vision encoder's {heads} attention heads");
+        let prefix = loader.prefix_of("embeddings.patch_embedding.weight", &TOWER_PREFIXES);
+        let is_clip = matches!(vision.tower, Tower::Clip { .. });
+        let rows = processor.patches_per_side().pow(2) + usize::from(is_clip);
+        loader.rows = rows;
+
+        let mut positions = loader.values(&format!("{prefix}embeddings.position_embedding.weight"), &[rows, hidden])?;
+        if is_clip {
+            let class = loader.values(&format!("{prefix}embeddings.class_embedding"), &[hidden])?;
+            positions.iter_mut().zip(class).for_each(|(position, class)| *position += class);
+        }
+        let (embedding, patch_values) = (format!("{prefix}embeddings.patch_embedding"), processor.patch_values());
+        let layers = (0..vision.layers)
+            .map(|index| TowerLayer::load(loader, &format!("{prefix}encoder.layers.{index}"), vision));
+        let layers = layers.collect::<Result<_>>()?;
+        let (own_heads, head_dim) = (loader.shard.share(heads).len(), hidden / heads);
+        let columns_of = |rank| share(heads, rank, ranks).start * head_dim..share(heads, rank, ranks).end * head_dim;
+        Ok(Self {
+            patch_embedding: loader.shared_linear(embedding, patch_values, hidden, !is_clip)?,
+            positions: loader.constant(&positions)?.reshape(rows, hidden),
+            layers,
+            own_heads,
+            head_columns: (0..ranks).map(columns_of).collect(),
+            ends: Ends::load(loader, prefix, vision, text_hidden)?,
+            tokens: processor.tokens_per_tile(),
+            patches: loader.buffer(Slot::Projected, patch_values),
+            residual: loader.buffer(Slot::Residual, hidden),
+            normed: loader.buffer(Slot::Normed, hidden),
+            projected: loader.buffer(Slot::Projected, 3 * own_heads * head_dim),
+            attended: loader.buffer(Slot::Activated, hidden),
+            output: loader.buffer(Slot::Delta, text_hidden),
+        })
+    }
+
+    /// From one tile's patches to the embeddings of its tokens, row after row. It overwrites the decoder's buffers.
+    pub fn encode(&self, pass: &mut Pass, patch_values: &[f32]) -> Result<Vec<f32>> {
+        let rows = self.positions.rows;
+        let patches = pass.view(self.patches, patch_values.len() / self.patches.columns);
+        let residual = pass.view(self.residual, rows);
+        let of_patches = residual.rows(rows - patches.rows..rows);
+        pass.backend.write(patch_values, patches)?;
+        pass.backend.copy(self.positions, 1.0, residual)?;
+        pass.project_shared(patches, &self.patch_embedding, Join::Add, of_patches)?;
+        if let Ends::Clip { first_norm, .. } = &self.ends {
+            pass.backend.norm(residual, first_norm, residual)?;
+        }
+        for layer in &self.layers {
+            self.run_layer(pass, layer, residual)?;
+        }
+        let output = pass.view(self.output, self.tokens);
+        match &self.ends {
+            Ends::Clip { projector, .. } => projector.run(pass, of_patches, Join::Replace, output)?,
+            Ends::Siglip { last_norm, order, projection } => {
+                let normed = pass.norm(residual, last_norm, self.normed)?;
+                pass.backend.gather(normed, order, residual)?;
+                let squares = residual.reshape(self.tokens, residual.len() / self.tokens);
+                pass.project_shared(squares, projection, Join::Replace, output)?;
+            }
+        }
+        let mut embeddings = vec![0.0; output.len()];
+        pass.backend.fetch(output, &mut embeddings)?;
+        Ok(embeddings)
+    }
+
+    fn run_layer(&self, pass: &mut Pass, layer: &TowerLayer, residual: View) -> Result<()> {
+        pass.note_progress();
+        let normed = pass.norm(residual, &layer.before_attention, self.normed)?;
+        let projected = pass.project_into(normed, &layer.qkv, self.projected)?;
+        let attended = pass.view(self.attended, residual.rows);
+        let own = attended.columns(self.head_columns[pass.peers.shard.rank].clone());
+        let qkv = [0, 1, 2].map(|index| projected.columns(index * own.columns..(index + 1) * own.columns));
+        let scale = ((own.columns / self.own_heads) as f32).powf(-0.5);
+        pass.backend.attend_all(qkv, self.own_heads, scale, own)?;
+        pass.peers.all_gather(pass.backend, attended, &self.head_columns)?;
+        pass.project_shared(attended, &layer.output, Join::Add, residual)?;
+        let normed = pass.norm(residual, &layer.before_mlp, self.normed)?;
+        layer.mlp.run(pass, normed, Join::Add, residual)
+    }
+}
+
+impl TowerLayer {
+    fn load(loader: &mut Loader, name: &str, vision: &Vision) -> Result<Self> {
+        let Vision { hidden, intermediate, heads, norm, activation, .. } = *vision;
+        let own_heads = loader.shard.share(heads);
+        let qkv = ["q", "k", "v"]
+            .map(|part| Part::heads(format!("{name}.self_attn.{part}_proj"), heads, &own_heads, hidden / heads));
+        let mlp_names = ["fc1", "fc2"].map(|part| format!("{name}.mlp.{part}"));
+        Ok(Self {
+            before_attention: loader.norm(&format!("{name}.layer_norm1"), hidden, norm)?,
+            qkv: loader.linear(&qkv, hidden, true)?,
+            output: loader.shared_linear(format!("{name}.self_attn.out_proj"), hidden, hidden, true)?,
+            before_mlp: loader.norm(&format!("{name}.layer_norm2"), hidden, norm)?,
+            mlp: Mlp::plain(loader, mlp_names, [hidden, intermediate, hidden], activation, true)?,
+        })
+    }
+}
+
+impl Ends {
+    fn load(loader: &mut Loader, prefix: &str, vision: &Vision, text_hidden: usize) -> Result<Self> {
+        let Vision { hidden, norm, ref processor, .. } = *vision;
+        if let Tower::Clip { projector_activation, projector_bias } = vision.tower {
+            let projector = loader.prefix_of("multi_modal_projector.linear_1.weight", &["", "model."]);
+            let names = [1, 2].map(|index| format!("{projector}multi_modal_projector.linear_{index}"));
+            let widths = [hidden, text_hidden, text_hidden];
+            return Ok(Self::Clip {
+                // The misspelling is the checkpoint's.
+                first_norm: loader.norm(&format!("{prefix}pre_layrnorm"), hidden, norm)?,
+                projector: Mlp::plain(loader, names, widths, projector_activation, projector_bias)?,
+            });
+        }
+        let (side, merge) = (processor.patches_per_side(), processor.merged_per_side());
+        let mut order: Vec<usize> = (0..side * side).collect();
+        order.sort_by_key(|patch| (patch / side / merge, patch % side / merge));
+        let name = "model.connector.modality_projection.proj".to_owned();
+        Ok(Self::Siglip {
+            last_norm: loader.norm(&format!("{prefix}post_layernorm"), hidden, norm)?,
+            order: order.into_iter().map(|patch| patch as u32).collect(),
+            projection: loader.shared_linear(name, hidden * merge * merge, text_hidden, false)?,
+        })
+    }
+}

@@ -1,0 +1,177 @@
+//! The one description that every decoder family is brought into.
+
+use baton_kernels::{Activation, NormKind, Routing};
+
+use super::{Fields, Rope, activation};
+use crate::Result;
+
+/// Far above any real model, and a bound on what is allocated before the tensors are seen.
+const MOST_LAYERS: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub struct Decoder {
+    pub vocab: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub max_length: usize,
+    pub norm: NormStyle,
+    pub residual: Residual,
+
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub head_norm: Option<HeadNorm>,
+    pub latent: Option<Latent>,
+    pub rope: Rope,
+    pub attention_scale: f32,
+    pub attention_cap: Option<f32>,
+    /// For each layer, how many keys a query sees.
+    pub windows: Vec<Option<usize>>,
+
+    pub intermediate: usize,
+    pub activation: Activation,
+    pub mlp_bias: bool,
+    /// The gate and up projections are stored as one tensor.
+    pub fused_gate_up: bool,
+    pub experts: Option<Experts>,
+
+    pub embedding_scale: f32,
+    pub tied: bool,
+    pub has_head: bool,
+    pub logit_scale: f32,
+    pub logit_cap: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NormStyle {
+    pub kind: NormKind,
+    pub epsilon: f32,
+    pub bias: bool,
+    /// Added to the stored weights.
+    pub offset: f32,
+}
+
+impl NormStyle {
+    pub fn rms(epsilon: f32) -> Self {
+        Self { kind: NormKind::Rms, epsilon, bias: false, offset: 0.0 }
+    }
+
+    pub fn layer(epsilon: f32) -> Self {
+        Self { kind: NormKind::Layer, epsilon, bias: true, offset: 0.0 }
+    }
+}
+
+/// How attention and the feed-forward block join the residual stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residual {
+    Sequential,
+    /// Both read the same normalized input.
+    Parallel,
+    /// Each one's output is normalized too. The fields name the norms.
+    Sandwich {
+        after_attention: &'static str,
+        before_mlp: &'static str,
+        after_mlp: &'static str,
+    },
+}
+
+/// How the weights of a norm over each query and key head are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadNorm {
+    /// `q_norm` serves all heads.
+    Shared,
+    /// `q_norm` has a row for each head.
+    Stacked,
+    /// `q_layernorm.norms.N` is head N's.
+    Listed,
+}
+
+/// DeepSeek's attention, whose keys and values are projections of one short cached vector.
+#[derive(Clone, Copy, Debug)]
+pub struct Latent {
+    pub query_rank: Option<usize>,
+    pub kv_rank: usize,
+    /// The part of a key head that is not rotated.
+    pub plain_dim: usize,
+    pub value_dim: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Experts {
+    pub count: usize,
+    pub intermediate: usize,
+    /// Without its bias, which is a tensor.
+    pub routing: Routing,
+    pub selection_bias: bool,
+    pub shared: Option<SharedExpert>,
+    /// For each layer, whether it has experts instead of one feed-forward block.
+    pub sparse: Vec<bool>,
+    pub block_name: &'static str,
+    /// Gate, up and down.
+    pub projection_names: [&'static str; 3],
+}
+
+/// An expert that every token visits.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedExpert {
+    pub name: &'static str,
+    pub intermediate: usize,
+    /// Weighted by a sigmoid of the input.
+    pub gated: bool,
+}
+
+impl Decoder {
+    /// The settings that all families spell alike, and otherwise a Llama without biases.
+    pub(super) fn read(fields: &Fields) -> Result<Self> {
+        fields.unset(&["use_bidirectional_attention", "rope_interleaved", "add_cross_attention", "clip_qkv"])?;
+        fields.only("is_causal", true)?;
+        let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
+        let kv_heads = fields.optional_size("num_key_value_heads")?.unwrap_or(heads);
+        if heads % kv_heads != 0 {
+            return Err(fields.invalid("num_key_value_heads", "must divide num_attention_heads"));
+        }
+        let layers = fields.size("num_hidden_layers")?;
+        if layers > MOST_LAYERS {
+            return Err(fields.unsupported("num_hidden_layers"));
+        }
+        let head_dim = fields.optional_size(fields.spelling(["qk_rope_head_dim", "head_dim"]))?;
+        let head_dim = head_dim.unwrap_or(hidden / heads);
+        let rope = Rope::read(fields, head_dim)?;
+        Ok(Self {
+            vocab: fields.size("vocab_size")?,
+            hidden,
+            layers,
+            max_length: fields.size("max_position_embeddings")?.max(rope.stretched_length),
+            norm: NormStyle::rms(fields.positive("rms_norm_eps")?),
+            residual: Residual::Sequential,
+            heads,
+            kv_heads,
+            head_dim,
+            qkv_bias: false,
+            output_bias: false,
+            head_norm: None,
+            latent: None,
+            rope,
+            attention_scale: (head_dim as f32).powf(-0.5),
+            attention_cap: None,
+            windows: vec![None; layers],
+            intermediate: fields.size("intermediate_size")?,
+            activation: activation(fields, "hidden_act")?,
+            mlp_bias: false,
+            fused_gate_up: false,
+            experts: None,
+            embedding_scale: 1.0,
+            tied: fields.flag("tie_word_embeddings")?,
+            has_head: true,
+            logit_scale: 1.0,
+            logit_cap: None,
+        })
+    }
+
+    /// The widths of a cached key and value.
+    pub fn cached_dims(&self) -> (usize, usize) {
+        self.latent.map_or((self.head_dim, self.head_dim), |latent| (latent.kv_rank + self.rope.dims(), 0))
+    }
+}

@@ -1,0 +1,125 @@
+//! Rotary position encoding and the ways to stretch it over longer contexts.
+
+use std::f32::consts::TAU;
+
+use super::Fields;
+use crate::Result;
+
+#[derive(Clone, Debug)]
+pub struct Rope {
+    /// Radians a position, for each pair of dimensions.
+    frequencies: Vec<f32>,
+    /// Multiplies cosines and sines.
+    amplitude: f32,
+    /// Pairs are neighbouring dimensions, not the two halves of a head.
+    pub interleaved: bool,
+    /// The context that YaRN stretches to, which configurations often leave unstated; otherwise 0.
+    pub stretched_length: usize,
+    /// What DeepSeek multiplies attention scores by under YaRN.
+    pub score_correction: f32,
+}
+
+impl Rope {
+    /// Reads `rope_scaling` beside `rope_theta`, or the `rope_parameters` that replaced them.
+    pub(super) fn read(fields: &Fields, head_dim: usize) -> Result<Self> {
+        let section = fields.section(fields.spelling(["rope_scaling", "rope_parameters"]))?;
+        let newer = fields.section("rope_parameters")?;
+        let setting = |key: &str| {
+            for source in section.iter().chain(&newer) {
+                if let Some(value) = source.optional_positive(key)? {
+                    return Ok(value);
+                }
+            }
+            fields.positive(key)
+        };
+        let theta = setting("rope_theta")?;
+        let dims = (head_dim as f64 * f64::from(setting("partial_rotary_factor")?) + 1e-4) as usize;
+        if dims == 0 || dims > head_dim || !dims.is_multiple_of(2) || !head_dim.is_multiple_of(2) {
+            return Err(fields.invalid("head_dim", &format!("is {head_dim}, and {dims} of it cannot rotate in pairs")));
+        }
+        let mut rope = Self {
+            frequencies: (0..dims / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / dims as f32)).collect(),
+            amplitude: 1.0,
+            interleaved: false,
+            stretched_length: 0,
+            score_correction: 1.0,
+        };
+        let Some(scaling) = section else { return Ok(rope) };
+        scaling.unset(&["mrope_section", "full_attention", "sliding_attention", "llama_4_scaling_beta"])?;
+        let type_key = scaling.spelling(["rope_type", "type"]);
+        match scaling.optional::<String>(type_key)?.as_deref() {
+            None | Some("default") => {}
+            Some("linear") => rope.slow_down(scaling.positive("factor")?, |_, _| 1.0),
+            Some("llama3") => rope.llama3(&scaling)?,
+            Some("yarn") => rope.yarn(&scaling, theta, fields.size("max_position_embeddings")?)?,
+            Some(_) => return Err(scaling.unsupported(type_key)),
+        }
+        Ok(rope)
+    }
+
+    /// Moves each frequency some of the way, from 0 to 1, towards being `factor` times slower.
+    fn slow_down(&mut self, factor: f32, how_far: impl Fn(f32, f32) -> f32) {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let share = how_far(pair as f32, *frequency).clamp(0.0, 1.0);
+            *frequency = *frequency / factor * share + *frequency * (1.0 - share);
+        }
+    }
+
+    fn llama3(&mut self, scaling: &Fields) -> Result<()> {
+        let (low, high) = (scaling.positive("low_freq_factor")?, scaling.positive("high_freq_factor")?);
+        let context = scaling.size("original_max_position_embeddings")? as f32;
+        let width = (high - low).max(f32::MIN_POSITIVE);
+        self.slow_down(scaling.positive("factor")?, |_, frequency| (high - context * frequency / TAU) / width);
+        Ok(())
+    }
+
+    fn yarn(&mut self, scaling: &Fields, theta: f32, max_length: usize) -> Result<()> {
+        let context = scaling.optional_size("original_max_position_embeddings")?.unwrap_or(max_length) as f32;
+        let factor = scaling.optional_positive("factor")?.unwrap_or(max_length as f32 / context);
+        let nonzero = |key: &str| scaling.optional::<f32>(key).map(|value| value.filter(|value| *value != 0.0));
+
+        // Pairs that turn more than `beta_fast` times in the original context stay; those under `beta_slow` slow fully.
+        let dims = self.dims() as f32;
+        let pair_with_turns = |turns: f32| dims * (context / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let mut first = pair_with_turns(nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut last = pair_with_turns(nonzero("beta_slow")?.unwrap_or(1.0));
+        if scaling.optional("truncate")?.unwrap_or(true) {
+            (first, last) = (first.floor(), last.ceil());
+        }
+        let (first, last) = (first.max(0.0), last.min(dims - 1.0));
+        let width = if first == last { 0.001 } else { last - first };
+        self.slow_down(factor, |pair, _| (pair - first) / width);
+
+        let gain = |strength: f32| 1.0 + 0.1 * strength * factor.max(1.0).ln();
+        let all_dims = nonzero("mscale_all_dim")?;
+        self.amplitude = match (scaling.optional_positive("attention_factor")?, nonzero("mscale")?, all_dims) {
+            (Some(stated), ..) => stated,
+            (None, Some(rotated), Some(all)) => gain(rotated) / gain(all),
+            _ => gain(1.0),
+        };
+        self.score_correction = all_dims.map_or(1.0, |all| gain(all).powi(2));
+        self.stretched_length = (context * factor).min(u32::MAX as f32) as usize;
+        Ok(())
+    }
+
+    /// How many dimensions of a head rotate.
+    pub fn dims(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// A row for each position: each pair's cosine, then each pair's sine.
+    pub fn table(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
+        let mut table = Vec::new();
+        for position in positions {
+            let start = table.len();
+            table.resize(start + self.dims(), 0.0);
+            let (cosines, sines) = table[start..].split_at_mut(self.frequencies.len());
+            for ((frequency, cosine), sine) in self.frequencies.iter().zip(cosines).zip(sines) {
+                // Models were trained on angles rounded to 32 bits.
+                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+                (*cosine, *sine) = (cos as f32 * self.amplitude, sin as f32 * self.amplitude);
+            }
+        }
+        table
+    }
+}

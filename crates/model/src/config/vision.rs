@@ -1,0 +1,101 @@
+//! The image encoders that feed a decoder.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use baton_kernels::Activation;
+use baton_media::Processor;
+
+use super::{Fields, NormStyle, activation};
+use crate::error::ensure;
+use crate::{Error, Result};
+
+pub const MODEL_TYPES: [&str; 2] = ["idefics3", "llava"];
+
+const CLIP_DEFAULTS: &str = r#"{"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "hidden_size": 768,
+    "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}"#;
+const SIGLIP_DEFAULTS: &str = r#"{"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "hidden_size": 1152,
+    "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}"#;
+
+#[derive(Clone, Debug)]
+pub struct Vision {
+    pub processor: Processor,
+    pub tower: Tower,
+    pub hidden: usize,
+    pub intermediate: usize,
+    /// How many layers run, which may be fewer than the checkpoint has.
+    pub layers: usize,
+    pub heads: usize,
+    pub norm: NormStyle,
+    pub activation: Activation,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Tower {
+    /// LLaVA: a class token and a norm before the layers, and a two-layer projector after them.
+    Clip { projector_activation: Activation, projector_bias: bool },
+    /// SmolVLM: a norm after the layers, then each square of patches is projected to one token.
+    Siglip,
+}
+
+impl Vision {
+    /// `None` for a model of text alone. Appends the preprocessing settings to `canonical`.
+    pub(super) fn read(
+        top: &Fields,
+        architectures: &[String],
+        folder: &Path,
+        canonical: &mut String,
+    ) -> Result<Option<Self>> {
+        let (class, defaults) = match top.required::<String>("model_type")?.as_str() {
+            "idefics3" => ("Idefics3", SIGLIP_DEFAULTS),
+            "llava" => ("Llava", CLIP_DEFAULTS),
+            _ => return Ok(None),
+        };
+        for name in architectures {
+            let generates = name.strip_prefix(class) == Some("ForConditionalGeneration");
+            ensure!(generates, Unsupported, "architecture {name:?} is not supported");
+        }
+        let fields = top.required_section("vision_config")?.with_defaults(defaults);
+        fields.only("num_channels", 3)?;
+        let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
+        if hidden % heads != 0 {
+            return Err(fields.invalid("num_attention_heads", "must divide hidden_size"));
+        }
+        let stored_layers = fields.size("num_hidden_layers")?;
+        let (tower, layers) =
+            if class == "Llava" { clip(top, &fields, stored_layers)? } else { (Tower::Siglip, stored_layers) };
+
+        let mut files = HashMap::new();
+        for name in baton_media::CONFIG_FILES {
+            if let Some(file) = Fields::read_optional(folder, name)? {
+                let text = file.canonical();
+                canonical.push_str(&text);
+                files.insert(name, text);
+            }
+        }
+        let processor = Processor::from_files(|name| files.get(name).map(String::as_bytes))
+            .map_err(|error| Error::Unsupported(error.to_string()))?;
+        let (intermediate, activation) = (fields.size("intermediate_size")?, activation(&fields, "hidden_act")?);
+        let norm = NormStyle::layer(fields.positive("layer_norm_eps")?);
+        Ok(processor.map(|processor| Self { processor, tower, hidden, intermediate, layers, heads, norm, activation }))
+    }
+}
+
+fn clip(top: &Fields, tower: &Fields, stored_layers: usize) -> Result<(Tower, usize)> {
+    tower.only("model_type", "clip_vision_model")?;
+    let top = top.clone().with_defaults(
+        r#"{"vision_feature_layer": -2, "projector_hidden_act": "gelu", "multimodal_projector_bias": true}"#,
+    );
+    top.only("vision_feature_select_strategy", "default")?;
+    // It indexes the embeddings followed by each layer's output, from the end if negative.
+    let layers = match top.required::<isize>("vision_feature_layer") {
+        Ok(index @ 0..) => Some(index.unsigned_abs()).filter(|layers| *layers <= stored_layers),
+        Ok(index) => (stored_layers + 1).checked_add_signed(index),
+        Err(_) => None,
+    };
+    let tower = Tower::Clip {
+        projector_activation: activation(&top, "projector_hidden_act")?,
+        projector_bias: top.flag("multimodal_projector_bias")?,
+    };
+    Ok((tower, layers.ok_or_else(|| top.unsupported("vision_feature_layer"))?))
+}

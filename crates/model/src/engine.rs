@@ -1,0 +1,252 @@
+//! A loaded model with its pages, which runs steps.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use baton_kernels::{Backend, Reading};
+use baton_kv::{Arena, PageLayout};
+
+use crate::blocks::Peers;
+use crate::error::ensure;
+use crate::forward::{Model, ReadOrder};
+use crate::loader::Loader;
+use crate::lora::Adapters;
+use crate::{
+    AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, KvCapacity, Result, SamplingDefaults,
+    Shard, Slice, Step, device,
+};
+
+const DEFAULT_HOST_POOL_BYTES: usize = 2 << 30;
+
+#[derive(Clone, Debug)]
+pub struct EngineInfo {
+    /// Of [`Engine::arena`].
+    pub layout: PageLayout,
+    /// In the arena.
+    pub pages: usize,
+    /// How many pages may be in use at once; the rest only cache.
+    pub resident_pages: usize,
+    /// Such as `cpu/avx512-bf16`.
+    pub device: String,
+    /// Engines with equal `weights` and `arithmetic` give the same bits.
+    pub arithmetic: String,
+    /// See [`Checkpoint::fingerprint`].
+    pub weights: String,
+    pub model_type: String,
+    pub architectures: Vec<String>,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub max_length: usize,
+    pub max_step_tokens: usize,
+    pub eos_ids: Vec<u32>,
+    pub defaults: SamplingDefaults,
+    /// False for an embedding checkpoint with no output head, whose reads may ask only for hidden states.
+    pub has_head: bool,
+    pub takes_images: bool,
+    /// How many steps may be in flight.
+    pub depth: usize,
+}
+
+pub trait Engine: Send {
+    fn info(&self) -> &EngineInfo;
+
+    fn arena(&self) -> Arc<Arena>;
+
+    /// Rises at least once a layer.
+    fn progress(&self) -> Arc<AtomicU64>;
+
+    /// Starts a step, and on the CPU runs all of it. After an error the step is not in flight; see
+    /// [`Error::is_fatal`].
+    fn submit(&mut self, step: Step) -> Result<()>;
+
+    /// Waits for the oldest step, and returns a reading for each read of each chunk. The pages that it wrote are now in
+    /// the arena. In a group every rank of the last stage returns the same readings, and other stages return none.
+    fn complete(&mut self) -> Result<Vec<Vec<Reading>>>;
+
+    /// Loads a PEFT LoRA adapter. An error leaves the engine as it was.
+    fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo>;
+
+    /// No step in flight may use the adapter.
+    fn unload_adapter(&mut self, id: AdapterId);
+}
+
+/// Loads the whole model on one device.
+pub fn load(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Box<dyn Engine>> {
+    Ok(Box::new(DeviceEngine::load(checkpoint, options, Shard::WHOLE, None)?))
+}
+
+/// Loads one member's slice of the model. Its arena has the layout of [`Checkpoint::slice`].
+pub fn load_shard(
+    checkpoint: &Checkpoint,
+    options: &EngineOptions,
+    shard: Shard,
+    collective: Box<dyn Collective>,
+) -> Result<Box<dyn Engine>> {
+    Ok(Box::new(DeviceEngine::load(checkpoint, options, shard, Some(collective))?))
+}
+
+struct DeviceEngine {
+    info: EngineInfo,
+    backend: Box<dyn Backend>,
+    arena: Arc<Arena>,
+    peers: Peers,
+    model: Model,
+    adapters: Adapters,
+    in_flight: VecDeque<ReadOrder>,
+}
+
+impl DeviceEngine {
+    fn load(
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        shard: Shard,
+        collective: Option<Box<dyn Collective>>,
+    ) -> Result<Self> {
+        let config = checkpoint.config();
+        let slice = checkpoint.slice(shard)?;
+        let longest = config.decoder.max_length;
+        let max_length = options.max_length.unwrap_or(longest);
+        ensure!(
+            (1..=longest).contains(&max_length),
+            Unsupported,
+            "--max-model-len {max_length} is outside the model's range of 1 to {longest}"
+        );
+        ensure!(options.max_step_tokens > 0, Unsupported, "a step must hold at least one token");
+
+        let mut backend = device::open(options)?;
+        let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
+        let model = std::thread::scope(|scope| {
+            scope.spawn(|| checkpoint.fingerprint());
+            Model::load(&mut loader, config, &slice, options.max_step_tokens)
+        })?;
+        let adapters = Adapters::new(loader.finish(&slice)?, slice.layers.clone(), config.decoder.layers);
+
+        let whole = Slice::new(&config.decoder, Shard::WHOLE)?.layout;
+        let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?)?;
+        let arena = Arena::new(slice.layout, pages)
+            .map_err(|error| Error::Unsupported(format!("cannot reserve memory for {pages} KV pages: {error}")))?;
+        let arena = Arc::new(arena);
+        backend.attach(arena.clone(), resident_pages)?;
+
+        let info = EngineInfo {
+            layout: slice.layout,
+            pages,
+            resident_pages,
+            device: backend.device(),
+            arithmetic: backend.arithmetic() + if options.quantize.is_some() { "/int8" } else { "" },
+            weights: checkpoint.fingerprint().to_owned(),
+            model_type: config.model_type.clone(),
+            architectures: config.architectures.clone(),
+            vocab_size: config.decoder.vocab,
+            hidden_size: config.decoder.hidden,
+            max_length,
+            max_step_tokens: options.max_step_tokens,
+            eos_ids: config.eos_ids.clone(),
+            defaults: config.defaults,
+            has_head: config.decoder.has_head,
+            takes_images: config.vision.is_some(),
+            depth: backend.depth(),
+        };
+        let peers = Peers::new(shard, collective);
+        Ok(Self { info, backend, arena, peers, model, adapters, in_flight: VecDeque::new() })
+    }
+
+    /// Depends only on the step, so that the members of a group all take it or all refuse it.
+    fn check(&self, step: &Step) -> Result<()> {
+        let EngineInfo { pages, max_step_tokens, depth, .. } = self.info;
+        ensure!(self.in_flight.len() < depth, BadStep, "{depth} steps are already in flight");
+        let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        ensure!(tokens <= max_step_tokens, BadStep, "a step of {tokens} tokens is over the limit of {max_step_tokens}");
+        let copied = step.copies.iter().flat_map(|(from, to)| [from, to]);
+        for page in step.chunks.iter().flat_map(|chunk| &chunk.pages).chain(&step.arrived).chain(copied) {
+            ensure!(page.index() < pages, BadStep, "page {} is outside the pool of {pages}", page.0);
+        }
+        step.chunks.iter().try_for_each(|chunk| self.check_chunk(chunk))
+    }
+
+    fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
+        let EngineInfo { layout, vocab_size, max_length, has_head, takes_images, .. } = self.info;
+        let end = chunk.start.saturating_add(chunk.tokens.len());
+        ensure!(!chunk.tokens.is_empty(), BadStep, "a chunk has no tokens");
+        ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
+        ensure!(layout.pages_for(end) <= chunk.pages.len(), BadStep, "{end} tokens need more pages");
+        ensure!(takes_images || chunk.images.is_empty(), BadStep, "this model takes no images");
+        if let Some(id) = chunk.adapter {
+            ensure!(self.adapters.get(id).is_some(), BadStep, "adapter {} is not loaded", id.0);
+        }
+        let known = |id: &u32| {
+            ensure!((*id as usize) < vocab_size, BadStep, "token id {id} is outside the vocabulary of {vocab_size}");
+            Ok(())
+        };
+        chunk.tokens.iter().try_for_each(known)?;
+        for read in &chunk.reads {
+            ensure!(read.row < chunk.tokens.len(), BadStep, "a read names row {}, past its chunk", read.row);
+            ensure!(has_head || !read.needs_logits(), BadStep, "this model has no output head: it only embeds");
+            if let crate::Pick::Given(id) = &read.pick {
+                known(id)?;
+            }
+            read.logprobs.iter().flat_map(|wanted| &wanted.ids).try_for_each(known)?;
+        }
+        Ok(())
+    }
+}
+
+/// The pages in the arena, and how many of them the device holds.
+fn pool_size(
+    options: &EngineOptions,
+    whole: &PageLayout,
+    own: &PageLayout,
+    device_bytes: Option<usize>,
+) -> Result<(usize, usize)> {
+    let resident = match (options.kv, device_bytes) {
+        (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
+        (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
+        (KvCapacity::Auto, Some(free)) => free / 10 * 9 / own.page_bytes(),
+        (KvCapacity::Auto, None) => DEFAULT_HOST_POOL_BYTES / whole.page_bytes(),
+    };
+    ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
+    ensure!(
+        device_bytes.is_some() || options.host_tier_bytes == 0,
+        Unsupported,
+        "a host tier needs a GPU: on the CPU the KV pool is already in host memory"
+    );
+    let pages = resident.saturating_add(options.host_tier_bytes / whole.page_bytes());
+    ensure!(u32::try_from(pages).is_ok(), Unsupported, "a KV pool of {pages} pages is too large");
+    Ok((pages, resident))
+}
+
+impl Engine for DeviceEngine {
+    fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    fn arena(&self) -> Arc<Arena> {
+        self.arena.clone()
+    }
+
+    fn progress(&self) -> Arc<AtomicU64> {
+        self.model.progress()
+    }
+
+    fn submit(&mut self, step: Step) -> Result<()> {
+        self.check(&step)?;
+        let order = self.model.run(self.backend.as_mut(), &mut self.peers, &self.adapters, &step)?;
+        self.in_flight.push_back(order);
+        Ok(())
+    }
+
+    fn complete(&mut self) -> Result<Vec<Vec<Reading>>> {
+        let order = self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
+        Ok(order.arrange(self.backend.complete()?))
+    }
+
+    fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
+        self.adapters.load(self.backend.as_mut(), folder)
+    }
+
+    fn unload_adapter(&mut self, id: AdapterId) {
+        self.adapters.unload(self.backend.as_mut(), id);
+    }
+}

@@ -1,0 +1,158 @@
+//! Writes Llama checkpoints with seeded random weights, for tests and benchmarks that need no trained model.
+
+use std::borrow::Cow;
+use std::io;
+use std::path::Path;
+
+use half::bf16;
+use safetensors::Dtype;
+use serde_json::{Map, Value, json};
+
+/// They follow the 256 byte tokens, whose ids are their bytes.
+const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
+
+/// `<|im_end|>`.
+pub const EOS_ID: u32 = 258;
+
+/// ChatML, with tools and tool calls in the Hermes form.
+const CHAT_TEMPLATE: &str = "\
+{%- if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}\
+{{ '</tools>\\nCall one inside <tool_call></tool_call>.<|im_end|>\\n' }}{% endif %}\
+{%- for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + (message.content or '') }}\
+{%- for call in message.tool_calls or [] %}{{ '<tool_call>\\n' }}{{ call.function | tojson }}{{ '\\n</tool_call>' }}\
+{%- endfor %}{{ '<|im_end|>\\n' }}{% endfor %}\
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+
+#[derive(Clone, Copy, Debug)]
+pub struct GeneratedLlama {
+    pub seed: u64,
+    /// At least 259, which is what the tokenizer has.
+    pub vocab: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub max_length: usize,
+}
+
+impl GeneratedLlama {
+    /// About 300 KB of weights, which can be cut for up to four tensor-parallel ranks and two stages.
+    pub const fn tiny(seed: u64) -> Self {
+        Self {
+            seed,
+            vocab: 259,
+            hidden: 64,
+            intermediate: 128,
+            layers: 2,
+            heads: 4,
+            kv_heads: 2,
+            head_dim: 32,
+            max_length: 8192,
+        }
+    }
+
+    /// Writes the weights, the configuration, a byte-level tokenizer and a chat template.
+    pub fn write(&self, folder: &Path) -> io::Result<()> {
+        std::fs::create_dir_all(folder)?;
+        let config = json!({
+            "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": self.vocab,
+            "hidden_size": self.hidden, "intermediate_size": self.intermediate, "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads, "head_dim": self.head_dim,
+            "max_position_embeddings": self.max_length, "rms_norm_eps": 1e-5, "rope_theta": 10000,
+            "tie_word_embeddings": false, "eos_token_id": EOS_ID, "torch_dtype": "bfloat16",
+        });
+        let tokenizer_config = json!({"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE});
+        for (name, value) in [("config", config), ("tokenizer", tokenizer()), ("tokenizer_config", tokenizer_config)] {
+            std::fs::write(folder.join(format!("{name}.json")), value.to_string())?;
+        }
+        safetensors::serialize_to_file(self.tensors(), None, &folder.join("model.safetensors"))
+            .map_err(io::Error::other)
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = (String, RandomTensor)> {
+        let Self { seed, vocab, hidden, intermediate, .. } = *self;
+        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let mut shapes = vec![
+            ("model.embed_tokens".to_owned(), vec![vocab, hidden]),
+            ("model.norm".to_owned(), vec![hidden]),
+            ("lm_head".to_owned(), vec![vocab, hidden]),
+        ];
+        for layer in 0..self.layers {
+            let parts = [
+                ("input_layernorm", vec![hidden]),
+                ("self_attn.q_proj", vec![queries, hidden]),
+                ("self_attn.k_proj", vec![keys, hidden]),
+                ("self_attn.v_proj", vec![keys, hidden]),
+                ("self_attn.o_proj", vec![hidden, queries]),
+                ("post_attention_layernorm", vec![hidden]),
+                ("mlp.gate_proj", vec![intermediate, hidden]),
+                ("mlp.up_proj", vec![intermediate, hidden]),
+                ("mlp.down_proj", vec![hidden, intermediate]),
+            ];
+            shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
+        }
+        shapes.into_iter().map(move |(name, shape)| {
+            let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), seed);
+            (format!("{name}.weight"), RandomTensor { seed, shape })
+        })
+    }
+}
+
+/// Makes its values only when they are written, so that one tensor is in memory at a time.
+struct RandomTensor {
+    seed: u64,
+    shape: Vec<usize>,
+}
+
+impl safetensors::View for RandomTensor {
+    fn dtype(&self) -> Dtype {
+        Dtype::BF16
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        // Matrices are strong enough that attention is selective, so a wrong page changes the answer.
+        let (centre, spread) = match self.shape[..] {
+            [_, inputs] => (0.0, 2.5 / (inputs as f32).sqrt()),
+            _ => (1.0, 0.2),
+        };
+        let mut state = self.seed;
+        let mut bytes = vec![0; self.data_len()];
+        for value in bytes.as_chunks_mut().0 {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            let signed_unit = (state as i64 >> 40) as f32 / (1 << 23) as f32;
+            *value = bf16::from_f32(centre + spread * signed_unit).to_le_bytes();
+        }
+        bytes.into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.shape.iter().product::<usize>() * size_of::<bf16>()
+    }
+}
+
+fn tokenizer() -> Value {
+    // Byte-level vocabularies spell unprintable bytes with the characters from U+0100 on.
+    let mut stand_ins = '\u{100}'..;
+    let vocab: Map<String, Value> = (0..=u8::MAX)
+        .map(|byte| {
+            let printable = matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
+            let spelling = if printable { Some(char::from(byte)) } else { stand_ins.next() };
+            (spelling.into_iter().collect(), byte.into())
+        })
+        .collect();
+    let added = (256..).zip(SPECIAL_TOKENS).map(|(id, content)| {
+        json!({"id": id, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false,
+               "normalized": false})
+    });
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    json!({
+        "version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "pre_tokenizer": byte_level, "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    })
+}

@@ -1,0 +1,229 @@
+//! Moves a shard's weights from a checkpoint to a back end.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use baton_kernels::{Backend, Fp8, Int4, MatrixId, MatrixPart, Norm, Storage, View, Weights};
+use safetensors::Dtype;
+
+use crate::blocks::{Buffer, Linear, Scratch, ScratchPlan, Slot};
+use crate::config::{NormStyle, Quantization};
+use crate::error::ensure;
+use crate::lora::Target;
+use crate::tensors::{Tensor, Tensors};
+use crate::{Checkpoint, Error, Quantize, Result, Shard, Slice};
+
+/// Where published checkpoints keep the decoder.
+const DECODER_PREFIXES: [&str; 5] =
+    ["model.", "", "model.text_model.", "language_model.model.", "model.language_model."];
+
+/// Some outputs of one stored projection.
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// Without `.weight`.
+    pub name: String,
+    /// All that it has.
+    pub outputs: usize,
+    pub take: Range<usize>,
+}
+
+impl Part {
+    pub fn whole(name: String, outputs: usize) -> Self {
+        Self { name, outputs, take: 0..outputs }
+    }
+
+    /// The outputs of some of its `all` heads.
+    pub fn heads(name: String, all: usize, heads: &Range<usize>, width: usize) -> Self {
+        Self { name, outputs: all * width, take: heads.start * width..heads.end * width }
+    }
+}
+
+pub struct Loader<'a> {
+    pub backend: &'a mut dyn Backend,
+    pub shard: Shard,
+    /// For the projections that `--quantize` applies to.
+    pub storage: Storage,
+    /// What the names of the decoder's tensors begin with.
+    pub prefix: &'static str,
+    /// The most rows that the blocks being loaded will see.
+    pub rows: usize,
+    tensors: &'a Tensors,
+    quantization: Option<Quantization>,
+    used: HashSet<&'a str>,
+    /// Read since the last matrix was packed.
+    mapped: Vec<Tensor<'a>>,
+    targets: Vec<Target>,
+    scratch: ScratchPlan,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        backend: &'a mut dyn Backend,
+        shard: Shard,
+        quantize: Option<Quantize>,
+    ) -> Result<Self> {
+        let quantization = checkpoint.config().quantization;
+        let twice = quantize.is_some() && quantization.is_some();
+        ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
+        let mut loader = Self {
+            backend,
+            shard,
+            storage: quantize.map_or(Storage::Native, |Quantize::Int8| Storage::Int8),
+            prefix: "",
+            rows: 0,
+            tensors: checkpoint.tensors(),
+            quantization,
+            used: HashSet::new(),
+            mapped: Vec::new(),
+            targets: Vec::new(),
+            scratch: ScratchPlan::default(),
+        };
+        loader.prefix = loader.prefix_of("embed_tokens.weight", &DECODER_PREFIXES);
+        Ok(loader)
+    }
+
+    /// The first prefix under which the tensor exists, or else the first, which an error will then name.
+    pub fn prefix_of(&self, name: &str, prefixes: &[&'static str]) -> &'static str {
+        prefixes.iter().find(|prefix| self.find(&format!("{prefix}{name}")).is_some()).unwrap_or(&prefixes[0])
+    }
+
+    pub fn find(&self, name: &str) -> Option<Tensor<'a>> {
+        self.tensors.find(name)
+    }
+
+    fn tensor(&mut self, name: &str) -> Result<Tensor<'a>> {
+        let tensor = self.tensors.get(name)?;
+        self.used.insert(tensor.name);
+        self.mapped.push(tensor);
+        Ok(tensor)
+    }
+
+    pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        Ok(self.tensor(name)?.shaped(shape)?.floats()?.to_vec())
+    }
+
+    pub fn constant(&mut self, values: &[f32]) -> Result<View> {
+        Ok(self.backend.constant(values)?)
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize, style: NormStyle) -> Result<Norm> {
+        let weight = self.values(&format!("{name}.weight"), &[width])?;
+        let mut norm = self.norm_of(weight, width, style)?;
+        if style.bias {
+            let bias = self.values(&format!("{name}.bias"), &[width])?;
+            norm.bias = Some(self.constant(&bias)?);
+        }
+        Ok(norm)
+    }
+
+    /// A norm with no bias over each run of `width` columns.
+    pub fn norm_of(&mut self, mut weight: Vec<f32>, width: usize, style: NormStyle) -> Result<Norm> {
+        weight.iter_mut().for_each(|value| *value += style.offset);
+        Ok(Norm { kind: style.kind, width, epsilon: style.epsilon, weight: self.constant(&weight)?, bias: None })
+    }
+
+    /// This rank's share of a projection's outputs.
+    pub fn share(&self, name: String, outputs: usize) -> Result<Part> {
+        let ranks = self.shard.ranks;
+        ensure!(ranks <= outputs, Unsupported, "--tp {ranks} is more than the {outputs} outputs of {name}");
+        Ok(Part { name, outputs, take: self.shard.share(outputs) })
+    }
+
+    /// A projection as it is stored. A quantized checkpoint keeps some of them dense.
+    pub fn stored(&mut self, part: &Part, inputs: usize) -> Result<MatrixPart<'a>> {
+        let Part { name, outputs, take } = part.clone();
+        let weights = match self.quantization {
+            Some(Quantization::Int4 { packing, group_size }) if self.find(&format!("{name}.weight")).is_none() => {
+                let groups_name = format!("{name}.g_idx");
+                let input_groups = self.find(&groups_name).map(|_| self.tensor(&groups_name)?.words()).transpose()?;
+                Weights::Int4(Int4 {
+                    packing,
+                    qweight: self.tensor(&format!("{name}.qweight"))?.words()?,
+                    qzeros: self.tensor(&format!("{name}.qzeros"))?.words()?,
+                    scales: self.tensor(&format!("{name}.scales"))?.floats()?,
+                    group_size: group_size.unwrap_or(inputs),
+                    input_groups,
+                })
+            }
+            quantization => {
+                let weight = self.tensor(&format!("{name}.weight"))?;
+                // A convolution over whole patches is a matrix whose inputs have three axes.
+                let is_convolution = matches!(*weight.shape(), [o, c, h, w] if (o, c * h * w) == (outputs, inputs));
+                let weight = if is_convolution { weight } else { weight.shaped(&[outputs, inputs])? };
+                match (quantization, weight.dtype()) {
+                    (Some(Quantization::Fp8 { block_outputs, block_inputs }), Dtype::F8_E4M3) => {
+                        let scales = self.tensor(&format!("{name}.weight_scale_inv"))?.floats()?;
+                        Weights::Fp8(Fp8 { codes: weight.bytes(), scales, block_outputs, block_inputs })
+                    }
+                    _ => Weights::Dense(weight.floats()?),
+                }
+            }
+        };
+        let stored = MatrixPart { weights, outputs, inputs, take };
+        stored.validate().map_err(|error| Error::Malformed(format!("tensor {name}: {error}")))?;
+        Ok(stored)
+    }
+
+    /// Stacks the parts' outputs into one matrix.
+    pub fn matrix(&mut self, parts: &[Part], inputs: usize, storage: Storage) -> Result<MatrixId> {
+        let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
+        let matrix = self.backend.load_matrix(&stored, storage)?;
+        self.mapped.drain(..).for_each(|tensor| tensor.release());
+        Ok(matrix)
+    }
+
+    /// A [`matrix`](Self::matrix) with its bias, which adapters may target.
+    pub fn linear(&mut self, parts: &[Part], inputs: usize, has_bias: bool) -> Result<Linear> {
+        let matrix = self.matrix(parts, inputs, self.storage)?;
+        let (mut bias, mut outputs) = (Vec::new(), 0);
+        for part in parts {
+            if has_bias {
+                bias.extend(&self.values(&format!("{}.bias", part.name), &[part.outputs])?[part.take.clone()]);
+            }
+            if let Some(module) = part.name.strip_prefix(self.prefix).filter(|name| name.starts_with("layers.")) {
+                let part = Part { name: module.to_owned(), ..part.clone() };
+                self.targets.push(Target { part, inputs, matrix, first_column: outputs });
+            }
+            outputs += part.take.len();
+        }
+        Ok(Linear { matrix, bias: has_bias.then(|| self.constant(&bias)).transpose()?, outputs })
+    }
+
+    /// A [`linear`](Self::linear) for this rank's share of the outputs.
+    pub fn shared_linear(&mut self, name: String, inputs: usize, outputs: usize, has_bias: bool) -> Result<Linear> {
+        self.linear(&[self.share(name, outputs)?], inputs, has_bias)
+    }
+
+    /// Reserves room in a slot for activations of this width.
+    pub fn buffer(&mut self, slot: Slot, columns: usize) -> Buffer {
+        self.scratch.reserve(slot, self.rows, columns)
+    }
+
+    /// Allocates what has been reserved.
+    pub fn scratch(&mut self) -> Result<Scratch> {
+        self.scratch.allocate(self.backend)
+    }
+
+    /// Refuses a layer with a tensor that nothing read: the model then computes something that we do not.
+    pub fn finish(self, slice: &Slice) -> Result<Vec<Target>> {
+        for tensor in self.tensors.iter().filter(|tensor| !self.used.contains(tensor.name)) {
+            let name = tensor.name;
+            let layer = name.strip_prefix(self.prefix).and_then(layer_of);
+            // Old checkpoints store rotary frequencies, and GPTQ tools give every projection a bias of zeros.
+            let is_idle = || {
+                name.ends_with("rotary_emb.inv_freq")
+                    || (name.ends_with(".bias") && tensor.bytes().iter().all(|byte| *byte == 0))
+            };
+            let matters = layer.is_some_and(|layer| slice.layers.contains(&layer)) && !is_idle();
+            ensure!(!matters, Unsupported, "tensor {name} has no place in the model that config.json describes");
+        }
+        self.tensors.release();
+        Ok(self.targets)
+    }
+}
+
+/// The N of a name that begins `layers.N.`.
+pub fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("layers.")?.split_once('.')?.0.parse().ok()
+}

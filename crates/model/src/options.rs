@@ -1,0 +1,82 @@
+//! How an engine is set up.
+
+use std::str::FromStr;
+
+use baton_kernels::cpu::Isa;
+
+#[derive(Clone, Debug)]
+pub struct EngineOptions {
+    pub device: Device,
+    pub threads: usize,
+    /// Forces a CPU instruction set instead of the best that the machine has.
+    pub isa: Option<Isa>,
+    pub quantize: Option<Quantize>,
+    pub kv: KvCapacity,
+    /// Host memory for cached pages beyond a GPU's own pool. A CPU engine, whose pool is host memory, refuses it.
+    pub host_tier_bytes: usize,
+    /// The most tokens in one step, over all its chunks.
+    pub max_step_tokens: usize,
+    /// A limit on sequences that is lower than the model's own.
+    pub max_length: Option<usize>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            device: Device::Auto,
+            threads: 1,
+            isa: None,
+            quantize: None,
+            kv: KvCapacity::Auto,
+            host_tier_bytes: 0,
+            max_step_tokens: 512,
+            max_length: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// A GPU if one works, and otherwise the CPU.
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda),
+            _ => Err("expected auto, cpu or cuda"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantize {
+    Int8,
+}
+
+impl FromStr for Quantize {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        if name == "int8" { Ok(Self::Int8) } else { Err("expected int8") }
+    }
+}
+
+/// The size of the KV pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvCapacity {
+    /// Most of a GPU's free memory, or 2 GiB on the CPU.
+    #[default]
+    Auto,
+    Tokens(usize),
+    /// Counted in the whole model's pages, so that the ranks of a group agree.
+    Bytes(usize),
+}

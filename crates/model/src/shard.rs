@@ -1,0 +1,105 @@
+//! Which part of a model each rank of a group holds, and what the ranks need of each other.
+
+use std::ops::Range;
+
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kv::{KvType, PageLayout};
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::config::Decoder;
+use crate::error::ensure;
+
+/// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shard {
+    pub rank: usize,
+    pub ranks: usize,
+    pub stage: usize,
+    pub stages: usize,
+}
+
+impl Shard {
+    pub const WHOLE: Self = Self { rank: 0, ranks: 1, stage: 0, stages: 1 };
+
+    pub fn is_first_stage(&self) -> bool {
+        self.stage == 0
+    }
+
+    pub fn is_last_stage(&self) -> bool {
+        self.stage + 1 == self.stages
+    }
+
+    /// This rank's share of `count` outputs.
+    pub(crate) fn share(&self, count: usize) -> Range<usize> {
+        share(count, self.rank, self.ranks)
+    }
+}
+
+/// Part `index` of `count` items cut into `parts` runs, whose lengths differ by at most one.
+pub(crate) fn share(count: usize, index: usize, parts: usize) -> Range<usize> {
+    count * index / parts..count * (index + 1) / parts
+}
+
+/// Which [`share`] holds an item.
+pub(crate) fn owner(count: usize, item: usize, parts: usize) -> usize {
+    ((item + 1) * parts - 1) / count
+}
+
+/// What a shard holds, in the whole model's numbering.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub layers: Range<usize>,
+    pub heads: Range<usize>,
+    /// With more ranks than KV heads, several ranks hold the same head and write the same bytes.
+    pub kv_heads: Range<usize>,
+    /// Of the shard's own arena, which holds just these layers and KV heads.
+    pub layout: PageLayout,
+}
+
+impl Slice {
+    pub(crate) fn new(model: &Decoder, shard: Shard) -> Result<Self> {
+        let Shard { rank, ranks, stage, stages } = shard;
+        ensure!(rank < ranks && stage < stages, Unsupported, "a group has no member {shard:?}");
+        let Decoder { layers, heads, kv_heads, .. } = *model;
+        ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
+        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the model's {heads} attention heads");
+
+        let group = heads / kv_heads;
+        let (heads, kv_heads) = if ranks <= kv_heads {
+            let mine = shard.share(kv_heads);
+            (mine.start * group..mine.end * group, mine)
+        } else {
+            // Each KV head gets a team of ranks, which share out its query heads.
+            let kv_head = owner(ranks, rank, kv_heads);
+            let team = share(ranks, kv_head, kv_heads);
+            let mine = share(group, rank - team.start, team.len());
+            (kv_head * group + mine.start..kv_head * group + mine.end, kv_head..kv_head + 1)
+        };
+        let layers = share(layers, stage, stages);
+        let (key_dim, value_dim) = model.cached_dims();
+        let layout = PageLayout {
+            page_tokens: PAGE_TOKENS,
+            layers: layers.len(),
+            kv_heads: kv_heads.len(),
+            key_dim,
+            value_dim,
+            kv_type: KvType::Bf16,
+        };
+        Ok(Self { layers, heads, kv_heads, layout })
+    }
+}
+
+/// A shard's links to the rest of its group. Calls block, and fail with [`Error::Peer`](crate::Error::Peer).
+///
+/// Every member is given every step, in the same order, so calls match up without tags.
+pub trait Collective: Send {
+    /// Among the ranks of this stage: rank `r` comes with `bytes[parts[r]]`, and every rank leaves with all parts.
+    fn all_gather(&mut self, bytes: &mut [u8], parts: &[Range<usize>]) -> Result<()>;
+
+    /// To the same rank of the next stage.
+    fn send(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Fills `bytes` from one `send` of the same rank of the previous stage.
+    fn receive(&mut self, bytes: &mut [u8]) -> Result<()>;
+}
