@@ -1,0 +1,307 @@
+#!/usr/bin/env python3
+"""Writes a tiny random checkpoint of each family into fixtures/, with what transformers computes from it.
+
+    python make.py [NAME ...]      # needs torch, torchvision, transformers, peft and pillow
+
+Each folder's expected.json holds:
+  cases[].tokens         a random prompt, then the greedy continuation in float32
+  cases[].prompt_length
+  cases[].logprobs       of tokens[1:], each given those before it
+  cases[].embedding      the last prompt token's final hidden state, at unit length
+  cases[].adapter        a folder under adapters/, or null
+  cases[].image          null, or the picture's file, the prompt's text, and the span of tokens that stands for it
+  bfloat16               transformers' own error in bfloat16: mean and max over logprobs, and the embeddings' distance
+"""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pictures
+import quantize
+import tokenizers
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PROMPT_LENGTHS = (90, 37)
+GENERATED = 8
+Json = dict[str, Any]
+
+SHAPE: Json = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+@dataclass
+class Fixture:
+    model_type: str
+    config: Json = field(default_factory=dict)
+    dtype: torch.dtype = torch.bfloat16
+    shard_size: str = "1GB"
+    adapters: dict[str, Json] = field(default_factory=dict)
+    # The quantization_config, and what stores a projection in that format.
+    quantization: tuple[Json, Callable[[torch.Tensor], quantize.Stored]] | None = None
+
+
+def rope(kind: str, **settings: float) -> Json:
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **settings}}
+
+
+def int4(method: str, **settings: object) -> Json:
+    return {"quant_method": method, "bits": 4, "group_size": quantize.GROUP, **settings}
+
+
+def fp8(block: int) -> tuple[Json, Callable[[torch.Tensor], quantize.Stored]]:
+    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [block] * 2}
+    return config, partial(quantize.fp8, block=block)
+
+
+HEAD: Json = {"head_dim": 16}
+WINDOW: Json = {"sliding_window": 20}
+EXPERTS: Json = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DEEPSEEK: Json = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+} | rope("yarn", factor=8.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=0.707)
+ADAPTERS: dict[str, Json] = {
+    "attention": {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]},
+    "everything": {"r": 6, "lora_alpha": 3, "target_modules": "all-linear", "use_rslora": True},
+}
+TEXT: Json = SHAPE | {"model_type": "llama", "vocab_size": 272}
+TOWER: Json = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+
+FAMILIES = {
+    "llama2": Fixture("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, torch.half, "60KB"),
+    "llama_linear": Fixture("llama", rope("linear", factor=4.0) | {"tie_word_embeddings": True}, torch.float32),
+    "llama3": Fixture(
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+        adapters=ADAPTERS,
+    ),
+    "llama_yarn": Fixture("llama", rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "mistral": Fixture("mistral", WINDOW),
+    "qwen2": Fixture("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": Fixture("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "gemma": Fixture("gemma", HEAD | {"num_key_value_heads": 1}),
+    "gemma2": Fixture(
+        "gemma2",
+        HEAD | WINDOW | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    ),
+    "stablelm": Fixture("stablelm", {"use_qkv_bias": True}),
+    "stablelm_parallel": Fixture("stablelm", {"use_parallel_residual": True, "qk_layernorm": True}),
+    "cohere": Fixture("cohere", {"use_qk_norm": True, "logit_scale": 0.75}),
+    "glm": Fixture("glm", HEAD, adapters=ADAPTERS),
+    "glm4": Fixture("glm4", HEAD),
+    "mixtral": Fixture("mixtral", {"num_local_experts": 4, "intermediate_size": 32}),
+    "qwen2_moe": Fixture("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 48, "mlp_only_layers": [0]}),
+    "qwen3_moe": Fixture("qwen3_moe", HEAD | EXPERTS | {"norm_topk_prob": True}),
+    "deepseek_v2": Fixture("deepseek_v2", DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
+    "deepseek_v3": Fixture("deepseek_v3", DEEPSEEK | {"q_lora_rank": 48}),
+    "deepseek_v3_fp8": Fixture("deepseek_v3", DEEPSEEK | {"q_lora_rank": 144}, quantization=fp8(128)),
+    "awq": Fixture("llama", {}, torch.half, quantization=(int4("awq", version="gemm", zero_point=True), quantize.awq)),
+    "gptq": Fixture(
+        "qwen2", {}, torch.half, quantization=(int4("gptq", sym=False), partial(quantize.gptq, act_order=False))
+    ),
+    "gptq_act_order": Fixture(
+        "mixtral",
+        {"num_local_experts": 4},
+        torch.half,
+        quantization=(int4("gptq", sym=False, desc_act=True), partial(quantize.gptq, act_order=True)),
+    ),
+    "llava": Fixture(
+        "llava",
+        {
+            "text_config": TEXT,
+            "vision_config": TOWER | {"num_hidden_layers": 3, "image_size": 35, "patch_size": 7},
+            "image_token_index": 256,
+        },
+    ),
+    "idefics3": Fixture(
+        "idefics3",
+        {
+            "text_config": TEXT,
+            "vision_config": TOWER | {"num_hidden_layers": 2, "image_size": 32, "patch_size": 8},
+            "image_token_id": 256,
+            "pad_token_id": None,
+        },
+    ),
+}
+
+
+def auto_class(fixture: Fixture) -> Any:
+    sees = "vision_config" in fixture.config
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def randomize(model: torch.nn.Module) -> None:
+    """Far stronger than the usual initialization, under which attention is flat and every bias is zero."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("correction_bias"):
+            tensor.normal_(0, 0.2)
+        elif name.endswith("bias") or "class_embedding" in name:
+            tensor.normal_(0, 0.4)
+        elif "norm" in name or "layrnorm" in name:
+            tensor.add_(0.2 * torch.randn_like(tensor))
+        else:
+            inputs = tensor[0].numel() if "patch_embedding" in name else tensor.shape[-1]
+            tensor.normal_(0, 1.3 / inputs**0.5)
+
+
+def write_checkpoint(fixture: Fixture, folder: Path) -> None:
+    settings = fixture.config if "vision_config" in fixture.config else SHAPE | fixture.config
+    config = transformers.AutoConfig.for_model(fixture.model_type, **json.loads(json.dumps(settings)))
+    model = auto_class(fixture).from_config(config)
+    randomize(model)
+    model.to(fixture.dtype).save_pretrained(folder, max_shard_size=fixture.shard_size)
+    for name, settings in fixture.adapters.items():
+        adapted = get_peft_model(load(fixture, folder, torch.float32), LoraConfig(**settings))
+        for key, factor in adapted.named_parameters():
+            if "lora_" in key:
+                factor.normal_(0, 0.12)
+        adapted.peft_config["default"].base_model_name_or_path = None
+        adapted.save_pretrained(folder / "adapters" / name, save_embedding_layers=False)
+        (folder / "adapters" / name / "README.md").unlink()
+        edit_json(folder / "adapters" / name / "adapter_config.json", base_model_name_or_path=None)
+
+
+def edit_json(path: Path, **changes: object) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2) + "\n")
+
+
+def round_weights(folder: Path, store: Callable[[torch.Tensor], quantize.Stored]) -> dict[str, torch.Tensor]:
+    """Leaves the rounded weights in the folder, for transformers to read, and returns their quantized form."""
+    weights, stored = load_file(folder / "model.safetensors"), {}
+    for name, weight in weights.items():
+        if ".layers." in name and weight.dim() == 2 and not name.endswith(".gate.weight"):
+            parts, weights[name] = store(weight)
+            stored |= {name.removesuffix("weight") + suffix: part.contiguous() for suffix, part in parts.items()}
+        else:
+            stored[name] = weight.clone()
+    save_file({name: weight.float().contiguous() for name, weight in weights.items()}, folder / "model.safetensors")
+    return stored
+
+
+def write_processor(fixture: Fixture, folder: Path) -> Any:
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    markers = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+    tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *markers])
+    text = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    template = (
+        "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+        "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+        "{% endif %}{% endfor %}"
+    )
+    if fixture.model_type == "llava":
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 35}, crop_size={"height": 35, "width": 35})
+        processor = transformers.LlavaProcessor(images, text, 7, "default", template, num_additional_image_tokens=1)
+    else:
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+        processor = transformers.Idefics3Processor(images, text, image_seq_len=4, chat_template=template)
+    processor.save_pretrained(folder)
+    return processor
+
+
+def load(fixture: Fixture, folder: Path, dtype: torch.dtype, adapter: str | None = None) -> Any:
+    # Only the eager form of attention applies Gemma 2's soft cap.
+    model = auto_class(fixture).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return (PeftModel.from_pretrained(model, folder / "adapters" / adapter) if adapter else model).eval()
+
+
+def prompts(fixture: Fixture, folder: Path) -> list[tuple[Json, Json]]:
+    """Each case so far, and what the model takes besides its tokens."""
+    if "vision_config" not in fixture.config:
+        return [
+            ({"tokens": torch.randint(SHAPE["vocab_size"], (length,)).tolist(), "adapter": adapter, "image": None}, {})
+            for adapter in [None, *fixture.adapters]
+            for length in PROMPT_LENGTHS
+        ]
+    processor, cases = write_processor(fixture, folder), []
+    before, after = "Here is a picture: ", " Say what it shows, in a few plain words."
+    for seed, (name, size) in enumerate({"wide.png": (83, 50), "tall.png": (30, 41)}.items()):
+        pictures.blobs(*size, seed).save(folder / name)
+        text = f"{before}<image>{after}"
+        inputs = processor(text=text, images=[Image.open(folder / name)], return_tensors="pt")
+        tokens = inputs["input_ids"][0].tolist()
+        image = {"file": name, "text": text, "start": len(before), "end": len(tokens) - len(after)}
+        cases.append(({"tokens": tokens, "adapter": None, "image": image}, {"pixel_values": inputs["pixel_values"]}))
+    return cases
+
+
+def score(model: Any, tokens: list[int], prompt_length: int, extra: Json) -> tuple[torch.Tensor, torch.Tensor]:
+    ids = torch.tensor([tokens])
+    extra = {key: value.to(model.dtype) for key, value in extra.items()}
+    output = model(input_ids=ids, output_hidden_states=True, **extra)
+    logprobs = output.logits[0, :-1].double().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    return logprobs, torch.nn.functional.normalize(output.hidden_states[-1][0, prompt_length - 1].double(), dim=0)
+
+
+def expected(fixture: Fixture, folder: Path) -> Json:
+    cases, errors, distances = [], [], []
+    for case, extra in prompts(fixture, folder):
+        exact, rough = (load(fixture, folder, dtype, case["adapter"]) for dtype in (torch.float32, torch.bfloat16))
+        tokens, length = case["tokens"], len(case["tokens"])
+        for _ in range(GENERATED):
+            # The 256 byte tokens come first; a generated placeholder would have no image.
+            tokens.append(int(exact(input_ids=torch.tensor([tokens]), **extra).logits[0, -1, :256].argmax()))
+        logprobs, embedding = score(exact, tokens, length, extra)
+        rough_logprobs, rough_embedding = score(rough, tokens, length, extra)
+        errors.append((logprobs - rough_logprobs).abs())
+        distances.append(float((embedding - rough_embedding).norm()))
+        values = {"logprobs": logprobs.round(decimals=5).tolist(), "embedding": embedding.round(decimals=6).tolist()}
+        cases.append(case | {"prompt_length": length} | values)
+    error = torch.cat(errors)
+    bfloat16 = {"mean": float(error.mean()), "max": float(error.max()), "embedding": max(distances)}
+    return {"version": 1, "transformers": transformers.__version__, "bfloat16": bfloat16, "cases": cases}
+
+
+def make(name: str) -> None:
+    fixture, folder = FAMILIES[name], FIXTURES / name
+    torch.manual_seed(0)
+    shutil.rmtree(folder, ignore_errors=True)
+    write_checkpoint(fixture, folder)
+    stored = round_weights(folder, fixture.quantization[1]) if fixture.quantization else {}
+    results = expected(fixture, folder)
+    if fixture.quantization:
+        save_file(stored, folder / "model.safetensors")
+        edit_json(folder / "config.json", quantization_config=fixture.quantization[0])
+    (folder / "generation_config.json").unlink()
+    (folder / "expected.json").write_text(json.dumps(results, separators=(",", ":")) + "\n")
+    print(name, results["bfloat16"], flush=True)
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    with torch.no_grad():
+        for chosen in sys.argv[1:] or FAMILIES:
+            make(chosen)
