@@ -2,10 +2,10 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Value, ValueKind};
-use minijinja::{AutoEscape, Environment, ErrorKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, State};
 use serde_json::{Map, Value as Json};
 
-use super::tojson::tojson;
+use super::tojson::{float, tojson};
 use crate::{Error, Result};
 
 const NAME: &str = "template";
@@ -29,6 +29,8 @@ impl Jinja {
         env.set_recursion_limit(MAX_RECURSION);
         env.set_debug(false);
         env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        env.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &spell_float(value)));
+        env.add_filter("string", |state: &State, value: &Value| minijinja::filters::string(state, &spell_float(value)));
         env.add_filter("tojson", tojson);
         env.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         // In UTC, so that every router renders the same prompt.
@@ -69,6 +71,14 @@ fn describe(error: minijinja::Error) -> Error {
         (kind, None) => kind.to_string(),
     };
     Error::Template(error.line().map_or_else(|| reason.clone(), |line| format!("{reason} (line {line})")))
+}
+
+/// MiniJinja would write `1e-07` in full.
+fn spell_float(value: &Value) -> Value {
+    match (value.is_number() && !value.is_integer()).then(|| f64::try_from(value.clone())) {
+        Some(Ok(number)) => float(number).into(),
+        _ => value.clone(),
+    }
 }
 
 fn convert(json: &Json) -> Value {

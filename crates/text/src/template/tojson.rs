@@ -109,7 +109,7 @@ impl Writer<'_, '_, '_> {
 }
 
 /// Python and Rust both print the shortest digits that read back, and switch to an exponent at the same sizes.
-fn float(number: f64) -> String {
+pub(super) fn float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -1,0 +1,211 @@
+use std::sync::LazyLock;
+
+use baton_text::{
+    Constraint, GrammarEngine, GrammarSpec, MAX_GRAMMAR_BYTES, Matcher, ReasoningFormat, TextFiles, Tool, ToolFormat,
+};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use serde_json::{Value, json};
+
+use crate::output::{calling, stream};
+use crate::{PIECES, SMOL, encode, load};
+
+/// Both tokenizers end a sequence with this id.
+const EOS: u32 = 2;
+
+/// With a padded vocabulary, as many models have.
+fn engine(files: &TextFiles) -> GrammarEngine {
+    GrammarEngine::new(files, load(files).vocab_size() + 40, &[EOS]).unwrap()
+}
+
+static ENGINE: LazyLock<GrammarEngine> = LazyLock::new(|| engine(&SMOL));
+
+fn matcher(engine: &GrammarEngine, spec: impl Into<GrammarSpec>) -> Matcher {
+    engine.matcher(&engine.compile(&spec.into()).unwrap()).unwrap()
+}
+
+fn allowed(matcher: &mut Matcher) -> Vec<u32> {
+    let mask = matcher.mask().unwrap();
+    (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
+}
+
+#[track_caller]
+fn check(spec: impl Into<GrammarSpec>, good: &[&str], bad: &[&str]) {
+    let start = matcher(&ENGINE, spec);
+    let matches = |text: &str| {
+        let mut matcher = start.clone();
+        encode(&load(&SMOL), text).into_iter().all(|id| matcher.accept(id).is_ok())
+            && allowed(&mut matcher).contains(&EOS)
+    };
+    for text in good {
+        assert!(matches(text), "refused {text:?}");
+    }
+    for text in bad {
+        assert!(!matches(text), "accepted {text:?}");
+    }
+}
+
+/// Samples uniformly under the masks, and checks that forced tokens are just what the masks allow.
+fn walk(mut matcher: Matcher, rng: &mut StdRng) -> Vec<u32> {
+    let (mut ids, mut replay) = (Vec::new(), matcher.clone());
+    while !matcher.is_finished() {
+        let mut next = matcher.forced();
+        let was_forced = !next.is_empty();
+        if !was_forced {
+            next.push(*allowed(&mut matcher).choose(rng).unwrap());
+        }
+        for id in next {
+            assert!(!was_forced || allowed(&mut replay) == [id]);
+            matcher.accept(id).and(replay.accept(id)).unwrap();
+            ids.push(id);
+        }
+    }
+    assert_eq!(allowed(&mut matcher), [EOS]);
+    ids
+}
+
+fn weather() -> Value {
+    json!({"type": "object", "required": ["city_of_interest", "days"], "additionalProperties": false, "properties": {
+        "city_of_interest": {"type": "string", "maxLength": 12}, "days": {"$ref": "#/$defs/few"}},
+        "$defs": {"few": {"type": "integer", "minimum": 1, "maximum": 9}}})
+}
+
+#[track_caller]
+fn assert_weather(text: &str) {
+    let value: Value = serde_json::from_str(text).unwrap();
+    assert!(value["city_of_interest"].is_string() && (1..=9).contains(&value["days"].as_i64().unwrap()), "{text}");
+}
+
+#[test]
+fn whatever_is_sampled_fits_the_schema() {
+    let mut rng = StdRng::seed_from_u64(5);
+    for (files, engine) in [(&SMOL, ENGINE.clone()), (&PIECES, engine(&PIECES))] {
+        for _ in 0..10 {
+            let ids = walk(matcher(&engine, Constraint::JsonSchema(weather())), &mut rng);
+            assert_weather(&load(files).decode(&ids, false));
+        }
+    }
+}
+
+#[test]
+fn required_calls_are_what_the_parser_reads() {
+    let mut rng = StdRng::seed_from_u64(6);
+    let tools = vec![
+        Tool { name: "weather".into(), parameters: weather() },
+        Tool { name: "we".into(), parameters: Value::Null },
+    ];
+    for (files, engine) in [(&SMOL, ENGINE.clone()), (&PIECES, engine(&PIECES))] {
+        for format in [ToolFormat::Hermes, ToolFormat::Llama, ToolFormat::Mistral] {
+            for parallel in [false, true, true] {
+                let calls = Constraint::ToolCalls { format, tools: tools.clone(), parallel };
+                let answer = stream(&load(files), &walk(matcher(&engine, calls), &mut rng), &calling(format));
+                assert!(answer.content.is_empty() && (answer.calls.len() == 1 || parallel && answer.calls.len() > 1));
+                for (name, arguments) in answer.calls {
+                    match &*name {
+                        "we" => assert_eq!(serde_json::from_str::<Value>(&arguments).unwrap(), json!({})),
+                        "weather" => assert_weather(&arguments),
+                        other => panic!("called {other}"),
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn fixed_text_is_forced_in_the_tokenizers_own_tokens() {
+    let text = "The capital of France is Paris.";
+    assert_eq!(matcher(&ENGINE, Constraint::Choice(vec![text.into()])).forced(), encode(&load(&SMOL), text));
+    let forced = matcher(&engine(&PIECES), Constraint::Regex("hi hi</s>".into())).forced();
+    assert_eq!(load(&PIECES).decode(&forced, true), "hi hi</s>");
+}
+
+#[test]
+fn json_whitespace_is_bounded() {
+    let wide = format!("{{\n{}}}", " ".repeat(21));
+    check(Constraint::JsonObject, &["{}", "{\"a\": [1, {}]}", "{\n  \"a\": 1\n}"], &["[]", "{\n\n}", &wide, "{} "]);
+    let spaced = |pattern: &str| GrammarSpec { whitespace: Some(pattern.into()), ..Constraint::JsonObject.into() };
+    check(spaced(""), &["{\"a\":1}"], &["{\"a\": 1}"]);
+    check(spaced(r"\s*"), &["{\n\n}", "{}"], &[]);
+}
+
+#[test]
+fn regexes_and_choices() {
+    check(Constraint::Regex(r"^\d{2}/(a|é)+$".into()), &["12/aé"], &["1/a", "12/", "١٢/a"]);
+    check(Constraint::Regex(String::new()), &[""], &["a"]);
+    let choices = ["no", "not \"now\"", "a|b\n"];
+    check(Constraint::Choice(choices.map(String::from).into()), &choices, &["", "not", "a"]);
+}
+
+#[test]
+fn gbnf_and_lark() {
+    let sums = "# Sums: nested\nroot ::= term (ws [-+] ws term)*\nterm ::=\n  [0-9]{1,3} |\n  \"(\" root \")\"\nws ::= | \" \"";
+    check(Constraint::Grammar(sums.into()), &["1", "(1 + 23)-456"], &["", "1234", "(1", "1  + 2"]);
+    let overlapping = r##"root ::= "a"+ "ab" my-end  my-end ::= [^\]\x41-Z] "#\u00e9"? ."##;
+    check(Constraint::Grammar(overlapping.into()), &["aab/\n", "aaabx#é!"], &["abxy", "aab]y", "aabBy"]);
+    check(Constraint::Grammar("start: WORD (\",\" WORD)*\nWORD: /[a-z]+/".into()), &["a,bc"], &["a,"]);
+}
+
+#[test]
+fn structural_tags() {
+    let structure =
+        |name: &str| json!({"begin": format!("<call={name}>"), "schema": {"type": "integer"}, "end": "</call>"});
+    let listed = json!({"structures": [structure("a"), structure("b")], "triggers": ["<call="]});
+    let good = ["", "text <cal", "x <call=a>1</call> y <call=b>2</call>"];
+    check(Constraint::StructuralTag(listed), &good, &["<call=c>1</call>", "x <call=a>no</call>", "<call=a>1"]);
+
+    let special = json!({"structures": [{"begin": "<repo_name>n=", "schema": {"type": "null"}, "end": "<reponame>"}], "triggers": ["<repo"]});
+    check(Constraint::StructuralTag(special), &["a<repo_name>n=null<reponame>b"], &["a<repo_name>b"]);
+
+    let note = json!({"type": "tag", "begin": "<n>", "content": {"type": "any_text"}, "end": "</n>"});
+    let answer = json!({"type": "or", "elements": [{"type": "const_string", "value": "no"}, {"type": "regex", "pattern": "[0-9]+"}]});
+    let notes = json!({"type": "tags_with_separator", "tags": [note], "separator": ",", "at_least_one": true});
+    let format = json!({"format": {"type": "sequence", "elements": [notes, answer]}});
+    check(Constraint::StructuralTag(format), &["<n>a</n>no", "<n></n>,<n>b</n>12"], &["no", "<n>a</n>yes"]);
+}
+
+#[test]
+fn reasoning_comes_before_the_constraint() {
+    let after =
+        |prompt| GrammarSpec { reasoning: ReasoningFormat::Think.after(prompt), ..Constraint::JsonObject.into() };
+    check(after(""), &["{}", "<think>a {</think>\n\n{}"], &["a</think>{}", "<think>a</think>b"]);
+    check(after("<think>"), &["a</think>{}"], &["{}"]);
+}
+
+#[test]
+fn a_bad_grammar_is_refused_with_its_reason() {
+    let free = json!({"type": "any_text"});
+    for (constraint, reason) in [
+        (Constraint::JsonSchema(json!({"type": "nonsense"})), "nonsense"),
+        (Constraint::JsonSchema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (Constraint::JsonSchema(json!({"$ref": "#/$defs/absent"})), "absent"),
+        (Constraint::JsonSchema(json!(7)), "must be an object"),
+        (Constraint::Regex("(a".into()), "unclosed"),
+        (Constraint::Regex("a".repeat(MAX_GRAMMAR_BYTES)), "larger"),
+        (Constraint::Choice(Vec::new()), "nothing to choose"),
+        (Constraint::Grammar("root ::= absent".into()), "absent"),
+        (Constraint::Grammar("root ::= \"a".into()), "missing"),
+        (Constraint::Grammar("root ::= ::= a".into()), "name"),
+        (Constraint::StructuralTag(json!({"format": {"type": "sequence", "elements": [free, free]}})), "free text"),
+    ] {
+        let error = ENGINE.compile(&constraint.into()).unwrap_err().to_string();
+        assert!(error.contains(reason), "{error}");
+    }
+    let without = GrammarEngine::new(&TextFiles::default(), 9, &[]).unwrap();
+    assert!(without.compile(&Constraint::JsonObject.into()).unwrap_err().to_string().contains("tokenizer"));
+}
+
+#[test]
+fn a_long_chain_of_rules_does_not_overflow_the_stack() {
+    let chain: String = (0..12_000).map(|rule| format!("r{rule}: r{}\n", rule + 1)).collect();
+    check(Constraint::Grammar(format!("start: r0\n{chain}r12000: \"a\"")), &["a"], &["b"]);
+}
+
+#[test]
+fn a_model_may_have_no_end_token() {
+    let engine = GrammarEngine::new(&PIECES, load(&PIECES).vocab_size(), &[]).unwrap();
+    let mut matcher = matcher(&engine, Constraint::Regex("a".into()));
+    matcher.accept(3 + u32::from(b'a')).unwrap();
+    assert!(matcher.is_finished());
+}
