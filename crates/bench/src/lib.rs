@@ -1,0 +1,118 @@
+//! `baton bench`: puts a load on any OpenAI-compatible server and reports what its clients saw.
+
+mod client;
+mod driver;
+mod load;
+mod plot;
+mod report;
+mod table;
+mod trace;
+mod words;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+
+pub use self::load::{Arrival, Block, Clients, Load, LoadArgs, LoadKind, Request};
+pub use self::report::{Latency, Report, Sample, Targets, Usage};
+pub use self::trace::Trace;
+
+#[derive(Args, Debug, Clone)]
+pub struct BenchArgs {
+    /// The server, such as http://127.0.0.1:8000; leave it out to only compare saved runs
+    #[arg(required_unless_present = "compare")]
+    pub url: Option<String>,
+    /// The model to ask for [default: the first that the server lists]
+    #[arg(long)]
+    pub model: Option<String>,
+    /// Sent as a bearer token
+    #[arg(long, value_name = "KEY")]
+    pub api_key: Option<String>,
+    /// The sequence length that a trace is scaled to [default: what the server reports]
+    #[arg(long, value_name = "N")]
+    pub max_model_len: Option<u32>,
+    /// Send the same words in every run, so that a cache can hit; otherwise each run has its own
+    #[arg(long)]
+    pub reuse_prompts: bool,
+    /// Count a request as failed after this long
+    #[arg(long, default_value_t = 600, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
+    pub request_timeout: u32,
+    /// Print JSON in place of the table
+    #[arg(long)]
+    pub json: bool,
+    /// Save this run as JSON
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// This run's name in tables and plots [default: the URL]
+    #[arg(long)]
+    pub label: Option<String>,
+    /// Saved runs to show beside this one
+    #[arg(long, value_name = "FILES", value_delimiter = ',')]
+    pub compare: Vec<PathBuf>,
+    /// Draw the runs side by side
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+    #[command(flatten)]
+    pub load: LoadArgs,
+    #[command(flatten)]
+    pub targets: Targets,
+}
+
+/// Fails, after reporting, if no request succeeded.
+pub async fn run(args: BenchArgs) -> Result<()> {
+    // Whatever can be wrong with the files is found before the run, not after it.
+    let mut reports = args.compare.iter().map(|path| Report::read(path)).collect::<Result<Vec<_>>>()?;
+    ensure!(args.plot.iter().all(|path| path.extension().is_some_and(|e| e == "svg")), "--plot must end in .svg");
+    for path in args.output.iter().chain(&args.plot) {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        ensure!(folder.is_dir(), "cannot write {}: there is no folder {}", path.display(), folder.display());
+    }
+    let measured = match &args.url {
+        Some(url) => Some(measure(url, &args).await?),
+        None => None,
+    };
+    reports.extend(measured.clone());
+    let shown = match &measured {
+        _ if !args.json => table::render(&reports),
+        Some(report) => serde_json::to_string_pretty(report)?,
+        None => serde_json::to_string_pretty(&reports)?,
+    };
+    let printed = writeln!(std::io::stdout(), "{shown}");
+    if let Some((path, report)) = args.output.as_ref().zip(measured.as_ref()) {
+        write(path, serde_json::to_string_pretty(report)?)?;
+    }
+    if let Some(path) = &args.plot {
+        write(path, plot::draw(&reports)?)?;
+    }
+    ensure!(measured.is_none_or(|report| report.completed > 0), "no request succeeded");
+    Ok(printed?)
+}
+
+/// Runs the load against `url`. An interrupt ends it early, with the figures so far.
+pub async fn measure(url: &str, args: &BenchArgs) -> Result<Report> {
+    let trace = args.load.read_trace()?;
+    let salt = if args.reuse_prompts { args.load.seed } else { rand::random() };
+    let timeout = Duration::from_secs(args.request_timeout.into());
+    let server = client::Server::connect(url, args.model.clone(), args.api_key.clone(), timeout).await?;
+    let load = args.load.build(trace.as_ref(), args.max_model_len.or(server.max_length))?;
+    let (samples, window) = driver::drive(&server, &load, salt).await?;
+    let mut report = Report::new(&samples, window, args.targets);
+    report.label = args.label.clone().unwrap_or_else(|| server.name());
+    (report.model, report.load) = (server.model, load.description);
+    Ok(report)
+}
+
+fn write(path: &Path, text: String) -> Result<()> {
+    std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A UTF-8 file, less the byte order mark that Windows tools add.
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| format!("{} is not UTF-8 text; unpack it or save it as UTF-8", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}

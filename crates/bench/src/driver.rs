@@ -1,0 +1,127 @@
+//! Sends a load on time and collects a sample for each request.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::time::{sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use crate::client::Server;
+use crate::words::prompt_text;
+use crate::{Block, Clients, Load, Request, Sample};
+
+/// Keeps a client from spinning on a server that refuses at once.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
+
+struct Run<'a> {
+    server: &'a Server,
+    load: &'a Load,
+    salt: u64,
+    start: Instant,
+    /// Cuts every open request short.
+    stop: CancellationToken,
+    next_request: AtomicU32,
+    ended: AtomicU32,
+    failed: AtomicU32,
+}
+
+/// Returns the samples, and the seconds from the start that are to be measured.
+pub(crate) async fn drive(server: &Server, load: &Load, salt: u64) -> Result<(Vec<Sample>, Range<f64>)> {
+    warm_up(server, load).await.with_context(|| format!("a first request to {} failed", server.name()))?;
+    let [next_request, ended, failed] = Default::default();
+    let run =
+        Run { server, load, salt, start: Instant::now(), stop: CancellationToken::new(), next_request, ended, failed };
+    let clients = load.clients.iter().flat_map(|clients| (0..clients.count).map(|_| run.client(clients)));
+    let work = futures::future::join(run.arrivals(), join_all(clients));
+    let bar = run.progress_bar()?;
+    let (mut samples, by_client) = tokio::select! {
+        samples = work => samples,
+        never = run.watch(&bar) => never,
+    };
+    bar.finish_and_clear();
+    samples.extend(by_client.into_iter().flatten());
+    let elapsed = run.start.elapsed();
+    let window = load.window.clone().unwrap_or(Duration::ZERO..elapsed);
+    Ok((samples, window.start.min(elapsed).as_secs_f64()..window.end.min(elapsed).as_secs_f64()))
+}
+
+/// One unmeasured request of the load's size, which shares no prefix with it.
+async fn warm_up(server: &Server, load: &Load) -> Result<()> {
+    let first = load.arrivals.first().map(|arrival| arrival.request.clone());
+    let first = first.or_else(|| Some(load.clients.as_ref()?.request(0))).context("the load holds no request")?;
+    let prompt = prompt_text(&[Block { id: 0, tokens: first.prompt_tokens().min(1024) }], rand::random());
+    server.complete(prompt, first.output_tokens.min(4), Instant::now(), &mut Sample::default()).await
+}
+
+impl Run<'_> {
+    async fn send(&self, request: &Request, background: bool) -> Sample {
+        let mut sample = Sample { background, ..Sample::default() };
+        let prompt = prompt_text(&request.prompt, self.salt);
+        let completing = self.server.complete(prompt, request.output_tokens, self.start, &mut sample);
+        sample.outcome = self.stop.run_until_cancelled(completing).await.map(|end| end.map_err(|e| e.to_string()));
+        self.ended.fetch_add(1, Ordering::Relaxed);
+        self.failed.fetch_add(matches!(sample.outcome, Some(Err(_))).into(), Ordering::Relaxed);
+        sample
+    }
+
+    /// False if the run was stopped first.
+    async fn reach(&self, time: Duration) -> bool {
+        self.stop.run_until_cancelled(sleep_until((self.start + time).into())).await.is_some()
+    }
+
+    async fn arrivals(&self) -> Vec<Sample> {
+        // Boxed, so that a request takes room only once its time has come.
+        let sending = self.load.arrivals.iter().map(async |arrival| match self.reach(arrival.at).await {
+            true => Some(Box::pin(self.send(&arrival.request, false)).await),
+            false => None,
+        });
+        let samples = join_all(sending).await.into_iter().flatten().collect();
+        if let Some(window) = &self.load.window {
+            self.reach(window.end).await;
+            self.stop.cancel();
+        }
+        samples
+    }
+
+    async fn client(&self, clients: &Clients) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        while !self.stop.is_cancelled() && clients.until.is_none_or(|until| self.start.elapsed() < until) {
+            let index = self.next_request.fetch_add(1, Ordering::Relaxed);
+            if clients.requests.is_some_and(|requests| index >= requests) {
+                break;
+            }
+            let sample = self.send(&clients.request(index), self.load.window.is_some()).await;
+            if matches!(sample.outcome, Some(Err(_))) {
+                sleep(PAUSE_AFTER_FAILURE).await;
+            }
+            samples.push(sample);
+        }
+        samples
+    }
+
+    fn progress_bar(&self) -> Result<ProgressBar> {
+        Ok(ProgressBar::new(100).with_style(ProgressStyle::with_template("{bar:40} {percent}% {elapsed}  {msg}")?))
+    }
+
+    /// Moves the bar, and stops the run on an interrupt.
+    async fn watch<T>(&self, bar: &ProgressBar) -> T {
+        let clients = self.load.clients.as_ref();
+        let requests = clients.map_or(Some(self.load.arrivals.len() as u32), |clients| clients.requests);
+        let end = self.load.window.as_ref().map(|window| window.end).or(clients.and_then(|clients| clients.until));
+        loop {
+            let (ended, failed) = (self.ended.load(Ordering::Relaxed), self.failed.load(Ordering::Relaxed));
+            let by_count = requests.map_or(0.0, |requests| f64::from(ended) / f64::from(requests));
+            let by_time = end.map_or(0.0, |end| self.start.elapsed().div_duration_f64(end));
+            bar.set_position((100.0 * by_count.max(by_time).min(1.0)) as u64);
+            bar.set_message(format!("{ended} requests ended, {failed} failed"));
+            if let Ok(Ok(())) = tokio::time::timeout(PROGRESS_PERIOD, tokio::signal::ctrl_c()).await {
+                self.stop.cancel();
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Request traces in Mooncake's format: a JSON object for each request, with a hash for each 512 tokens of its prompt.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::load::MAX_TOKENS;
+use crate::{Arrival, Block, Request};
+
+const BLOCK_TOKENS: u32 = 512;
+
+#[derive(Debug, Clone, Deserialize)]
+struct Record {
+    /// Milliseconds.
+    timestamp: f64,
+    input_length: u32,
+    output_length: u32,
+    hash_ids: Vec<u64>,
+}
+
+/// In order of time, and never empty.
+#[derive(Debug, Clone)]
+pub struct Trace(Vec<Record>);
+
+impl Trace {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&crate::read_text(path)?).with_context(|| format!("{} is not a usable trace", path.display()))
+    }
+
+    /// Takes JSON Lines, or one array.
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut records: Vec<Record> = if text.trim_start().starts_with('[') {
+            serde_json::from_str(text)?
+        } else {
+            serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>()?
+        };
+        ensure!(!records.is_empty(), "it holds no request");
+        for (record, number) in records.iter().zip(1..) {
+            record.check().with_context(|| format!("request {number}"))?;
+        }
+        records.sort_by(|a, b| a.timestamp.total_cmp(&b.timestamp));
+        Ok(Self(records))
+    }
+
+    /// The largest block with which every request fits, up to the trace's own.
+    pub fn fitting_block_tokens(&self, max_length: u32) -> Result<u32> {
+        // One token is left for a BOS.
+        let fits =
+            |block| self.0.iter().all(|r| scale(r.input_length, block) + scale(r.output_length, block) < max_length);
+        (1..=BLOCK_TOKENS)
+            .rev()
+            .find(|&block| fits(block))
+            .with_context(|| format!("the trace cannot fit {max_length} tokens"))
+    }
+
+    /// Prompts and answers shrink alike, by `block_tokens / 512`, and prompts share what they shared.
+    pub fn arrivals(&self, block_tokens: u32, speedup: f64) -> impl Iterator<Item = Arrival> {
+        self.0.iter().map(move |record| {
+            let length = scale(record.input_length, block_tokens);
+            let starts = (0..length).step_by(block_tokens as usize);
+            let block = |(start, &id): (u32, &u64)| Block { id, tokens: block_tokens.min(length - start) };
+            Arrival {
+                at: Duration::from_secs_f64((record.timestamp - self.0[0].timestamp) / 1000.0 / speedup),
+                request: Request {
+                    prompt: starts.zip(&record.hash_ids).map(block).collect(),
+                    output_tokens: scale(record.output_length, block_tokens).max(1),
+                },
+            }
+        })
+    }
+}
+
+impl Record {
+    fn check(&self) -> Result<()> {
+        ensure!((0.0..1e14).contains(&self.timestamp), "`timestamp` must be in milliseconds, and not negative");
+        ensure!((1..=MAX_TOKENS).contains(&self.input_length.into()), "`input_length` must be 1 to {MAX_TOKENS}");
+        ensure!(i64::from(self.output_length) <= MAX_TOKENS, "`output_length` must be at most {MAX_TOKENS}");
+        let (blocks, ids) = (self.input_length.div_ceil(BLOCK_TOKENS) as usize, self.hash_ids.len());
+        ensure!(
+            ids == blocks,
+            "{} tokens need {blocks} `hash_ids`, one for each {BLOCK_TOKENS}, not {ids}",
+            self.input_length
+        );
+        Ok(())
+    }
+}
+
+fn scale(tokens: u32, block_tokens: u32) -> u32 {
+    (u64::from(tokens) * u64::from(block_tokens)).div_ceil(BLOCK_TOKENS.into()) as u32
+}
