@@ -7,7 +7,7 @@ use crate::rig::{Rig, bits, dot, random, seeded, widened};
 
 /// Rows, outputs, inputs. The last is longer than one pass over the inputs.
 const SHAPES: [(usize, usize, usize); 7] =
-    [(1, 1, 7), (1, 211, 130), (2, 100, 64), (3, 17, 33), (8, 48, 256), (45, 115, 97), (11, 50, 4300)];
+    [(1, 9, 7), (1, 211, 130), (2, 100, 64), (3, 17, 33), (8, 48, 256), (45, 115, 97), (11, 50, 4300)];
 
 #[test]
 fn products_match_plain_arithmetic() {
@@ -43,7 +43,7 @@ fn an_output_has_the_same_bits_in_any_batch_slice_and_thread_count() {
         let tensor = Tensor::random(&mut rng, format, outputs, inputs);
         let input: Vec<f32> = (0..rows * inputs).map(|_| rng.random_range(-2.0..2.0)).collect();
         for isa in Isa::available() {
-            let mut product = |threads: usize, first_row: usize, rows: usize, take: std::ops::Range<usize>| {
+            let product = |threads: usize, first_row: usize, rows: usize, take: std::ops::Range<usize>| {
                 let mut rig = Rig::new(isa, threads);
                 let output = rig.blank(rows, take.len());
                 let matrix = rig.load_matrix(&[MatrixPart { take, ..tensor.part() }], tensor.storage()).unwrap();

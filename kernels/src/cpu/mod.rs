@@ -11,6 +11,7 @@ mod memory;
 mod pages;
 mod pointwise;
 mod pool;
+pub mod roofline;
 mod sampler;
 mod simd;
 
