@@ -9,6 +9,8 @@ use crate::placement::{Fleet, Role, Worker, WorkerId};
 
 /// The time over which demand is averaged.
 const SMOOTHING: Duration = Duration::from_secs(2);
+/// How long a change must be called for without a break.
+const CONVICTION: Duration = Duration::from_millis(1500);
 /// The pause after any role change, for its effect to show.
 const SETTLING: Duration = Duration::from_secs(3);
 /// The pause before a change in the opposite direction.
@@ -35,6 +37,8 @@ pub struct Balancer {
     observed: Option<Duration>,
     /// Each worker's role at the last look.
     roles: Vec<(WorkerId, Role)>,
+    /// Since when which role has needed more workers.
+    wanted: Option<(Duration, Role)>,
     /// When a worker last changed, and to what.
     changed: Option<(Duration, Role)>,
 }
@@ -65,7 +69,9 @@ impl Balancer {
             (Role::Decode, to_decode.min(surplus(decode_now, decode.len(), prefill_now, prefill.len())), prefill)
         };
         let pausing = |(then, last): (Duration, Role)| now < then + if last == role { SETTLING } else { REVERSAL };
-        if count == 0 || self.changed.is_some_and(pausing) {
+        let since = self.wanted.filter(|&(_, wanted)| wanted == role).map_or(now, |(since, _)| since);
+        self.wanted = (count > 0).then_some((since, role));
+        if count == 0 || now < since + CONVICTION || self.changed.is_some_and(pausing) {
             return Vec::new();
         }
         self.changed = Some((now, role));
@@ -208,20 +214,7 @@ mod tests {
     #[test]
     fn a_load_that_flickers_cannot_make_roles_flap() {
         let mut scene = Scene::new(2);
-        let mut turns = 0;
-        let mut growing = None;
-        for second in 0..60 {
-            let before = scene.count(Role::Prefill);
-            if second % 2 == 0 {
-                scene.run(1, 40_000, 0)
-            } else {
-                scene.run(1, 0, 200)
-            };
-            let after = scene.count(Role::Prefill);
-            if after != before && growing.replace(after > before) == Some(after < before) {
-                turns += 1;
-            }
-        }
-        assert!(turns <= 2, "{turns} reversals in a minute");
+        let changes: usize = (0..30).map(|_| scene.run(1, 40_000, 0) + scene.run(1, 0, 200)).sum();
+        assert_eq!(changes, 0);
     }
 }

@@ -1,0 +1,172 @@
+//! The router's core against mock workers, over real gRPC.
+
+mod admin;
+mod failover;
+#[path = "../../examples/mock_worker/mock.rs"]
+mod mock;
+mod serving;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_router::cluster::{Event, Generation, PromptResult, Refusal, SubmitOptions, Summary};
+use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
+use baton_text::TextFiles;
+use baton_wire::Security;
+use baton_wire::internal::{Card, Choice, Job, Role, Start};
+use clap::Parser;
+use futures::StreamExt;
+use mock::{Controls, Mock};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::runtime::Runtime;
+use tokio::time::{sleep, timeout};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const ALWAYS: &[&str] = &["--disaggregate", "always"];
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    routing: RoutingArgs,
+}
+
+/// It has a runtime of its own, so that dropping it breaks its connections as a crash would.
+struct Worker {
+    id: String,
+    address: SocketAddr,
+    controls: Arc<Mutex<Controls>>,
+    runtime: Option<Runtime>,
+}
+
+impl Worker {
+    fn start(card: Card, address: &str) -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let listener = std::net::TcpListener::bind(address).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let (id, address) = (card.id.clone(), listener.local_addr().unwrap());
+        let controls = Controls { starts: Some(Vec::new()), ..Controls::default() };
+        let mock = Mock::new(card, TextFiles::from_pieces([]), controls);
+        let controls = mock.controls.clone();
+        runtime.spawn(async { mock.serve(listener.try_into().unwrap(), Security::default()).await });
+        Self { id, address, controls, runtime: Some(runtime) }
+    }
+
+    fn controls(&self) -> MutexGuard<'_, Controls> {
+        self.controls.lock()
+    }
+
+    fn starts(&self) -> Vec<Start> {
+        self.controls().starts.clone().unwrap()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let runtime = self.runtime.take();
+        // A runtime cannot be dropped inside another.
+        std::thread::spawn(|| drop(runtime)).join().unwrap();
+    }
+}
+
+struct Router {
+    cluster: Cluster,
+    listed: StaticWorkers,
+}
+
+impl Router {
+    fn start(flags: &[&str]) -> Self {
+        // A loaded machine must not make a worker look frozen.
+        let patient = if flags.contains(&"--worker-timeout-ms") { &[][..] } else { &["--worker-timeout-ms", "30000"] };
+        let args = Flags::parse_from([&["router"], patient, flags].concat()).routing;
+        let listed = StaticWorkers::new(1);
+        Self { cluster: Cluster::start(&args, Security::default(), Discovery::Static(listed.clone())), listed }
+    }
+
+    async fn add(&self, role: Role) -> Worker {
+        self.connect(Worker::start(mock::card("m", role), "127.0.0.1:0")).await
+    }
+
+    async fn connect(&self, worker: Worker) -> Worker {
+        self.listed.add(worker.address);
+        eventually(async || self.state_of(&worker).await.is_some()).await;
+        worker
+    }
+
+    async fn state_of(&self, worker: &Worker) -> Option<String> {
+        self.cluster.view().await.workers.into_iter().find(|view| view.id == worker.id).map(|view| view.state)
+    }
+
+    fn try_submit(&self, job: &Job, options: SubmitOptions) -> Result<Reader, Refusal> {
+        let generation = self.cluster.submit(&self.cluster.resolve(None)?, job.clone(), options)?;
+        Ok(Reader { generation, job: job.clone(), prompt: None, tokens: vec![Vec::new(); job.choices.len()] })
+    }
+
+    fn submit(&self, job: &Job) -> Reader {
+        self.try_submit(job, SubmitOptions::default()).unwrap()
+    }
+
+    fn assert_metric(&self, line: &str) {
+        let metrics = self.cluster.metrics();
+        assert!(metrics.lines().any(|other| other == line), "no `{line}` in:\n{metrics}");
+    }
+}
+
+struct Reader {
+    generation: Generation,
+    job: Job,
+    prompt: Option<Box<PromptResult>>,
+    tokens: Vec<Vec<u32>>,
+}
+
+impl Reader {
+    async fn step(&mut self) -> Option<Result<Summary, Refusal>> {
+        match timeout(PATIENCE, self.generation.next()).await.unwrap().unwrap() {
+            Event::Prompt(prompt) => assert!(self.prompt.replace(prompt).is_none(), "a second prompt"),
+            Event::Token(token) => {
+                assert!(self.prompt.is_some(), "a token before the prompt");
+                self.tokens[token.choice as usize].push(token.id);
+            }
+            Event::Done(summary) => return Some(Ok(*summary)),
+            Event::Failed(refusal) => return Some(Err(refusal)),
+        }
+        None
+    }
+
+    async fn read(&mut self, count: usize) {
+        while self.tokens.iter().any(|tokens| tokens.len() < count) {
+            assert!(self.step().await.is_none(), "it ended early");
+        }
+    }
+
+    async fn end(&mut self) -> Result<Summary, Refusal> {
+        loop {
+            if let Some(end) = self.step().await {
+                return end;
+            }
+        }
+    }
+
+    /// Reads to the end, and checks that the answer is the undisturbed one.
+    async fn finish(&mut self) -> Summary {
+        let summary = self.end().await.unwrap();
+        for (choice, tokens) in (0..).zip(&self.tokens) {
+            assert_eq!(*tokens, mock::answer(&self.job, choice).collect::<Vec<_>>());
+        }
+        summary
+    }
+}
+
+fn job(prompt_tokens: u32, choices: u32, max_tokens: u32) -> Job {
+    let choices = (0..choices).map(|index| Choice { index, generated: Vec::new() }).collect();
+    Job { request_id: "r".into(), prompt: (0..prompt_tokens).collect(), choices, max_tokens, ..Job::default() }
+}
+
+async fn eventually(condition: impl AsyncFn() -> bool) {
+    let poll = async {
+        while !condition().await {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(PATIENCE, poll).await.expect("the condition never held");
+}
