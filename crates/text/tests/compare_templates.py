@@ -25,7 +25,7 @@ WEATHER: Json = {
     "type": "function",
     "function": {
         "name": "get_weather",
-        "description": "Météo d'une ville <b>&</b> \"plus\"",
+        "description": 'Météo d\'une ville <b>&</b> "plus"',
         "parameters": {
             "type": "object",
             "properties": {
