@@ -2,6 +2,10 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
+
+use crate::pages::Pages;
+use crate::ucx;
 
 /// The end of one transfer. **The event is the fence**: after it nothing reads or writes the transfer's pages.
 #[derive(Debug)]
@@ -21,6 +25,12 @@ pub struct Moved {
     pub path: Arc<str>,
 }
 
+impl Moved {
+    pub(crate) fn new(count: usize, pages: &Pages, path: &Arc<str>) -> Self {
+        Self { pages: count, bytes: (count * pages.page_bytes()) as u64, path: path.clone() }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TransferError {
     #[error("the transfer was cancelled")]
@@ -37,6 +47,28 @@ pub enum TransferError {
     /// The connection could not be made, broke or fell silent. Every transfer on it ends this way.
     #[error("lost the transfer peer: {0}")]
     Link(String),
+}
+
+impl TransferError {
+    pub(crate) fn silence(waited: Duration) -> Self {
+        Self::Link(format!("no answer within {waited:?}"))
+    }
+
+    pub(crate) fn out_of_turn() -> Self {
+        Self::Link("the peer broke the transfer protocol".into())
+    }
+}
+
+impl From<io::Error> for TransferError {
+    fn from(error: io::Error) -> Self {
+        Self::Link(error.to_string())
+    }
+}
+
+impl From<ucx::Error> for TransferError {
+    fn from(error: ucx::Error) -> Self {
+        Self::Link(error.to_string())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

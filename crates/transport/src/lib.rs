@@ -4,48 +4,143 @@
 //! [`Transport::send`] as pages become ready, and [`Transport::commit`]. Each `accept` and each `open` ends in exactly
 //! one [`Event`]. No call blocks. Ids are the caller's, one space for both directions, and are not reused.
 
+mod channel;
 mod config;
 mod event;
+mod handshake;
+mod hub;
+mod incoming;
+mod lane;
+mod listener;
+mod outgoing;
+mod pages;
+mod paths;
+mod protocol;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
+pub mod ucx;
+mod wait;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_kv::{Arena, PageId};
 
 pub use config::{Config, Kind, PortRange};
 pub use event::{Event, Moved, StartError, TransferError};
+use hub::{Command, Hub};
+use paths::Paths;
+use protocol::{Claim, Ticket};
+use ucx::Medium;
 
-/// Dropping it cancels every transfer, delivers their events and joins its thread.
-pub struct Transport {}
+/// Dropping it cancels every transfer, delivers their events and joins its threads.
+pub struct Transport {
+    hub: Arc<Hub>,
+    address: SocketAddr,
+}
 
 impl Transport {
-    /// `on_event` runs on the transport's thread, and must not block.
+    /// `on_event` must not block. It runs on the transport's threads, or within a call that ends a transfer at once.
     pub fn start(
         config: Config,
-        _arena: Arc<Arena>,
-        _on_event: impl Fn(Event) + Send + Sync + 'static,
+        arena: Arc<Arena>,
+        on_event: impl Fn(Event) + Send + Sync + 'static,
     ) -> Result<Self, StartError> {
-        Err(StartError::Unavailable { kind: config.kind, reason: "this build has no paths".into() })
+        Self::start_with(config.kind.media(), config, arena, Box::new(on_event))
+    }
+
+    fn start_with(
+        media: &[Medium],
+        config: Config,
+        arena: Arc<Arena>,
+        on_event: Box<dyn Fn(Event) + Send + Sync>,
+    ) -> Result<Self, StartError> {
+        let listener = listener::bind(&config)?;
+        let address = SocketAddr::new(config.advertise, listener.local_addr()?.port());
+        let unavailable = |reason| StartError::Unavailable { kind: config.kind, reason };
+        let paths = match config.kind {
+            Kind::Tcp if !config.rdma_devices.is_empty() => return Err(unavailable("RDMA devices are named".into())),
+            Kind::Tcp => Some(Paths::tcp_only()),
+            Kind::Auto if config.rdma_devices.is_empty() => {
+                // Loading swaps signal handlers for a moment, so it must not race with the rest of start-up.
+                let _ = ucx::library();
+                None
+            }
+            _ => Some(Paths::with_ucx(&config, media, &arena).map_err(unavailable)?),
+        };
+        let hub = Arc::new(Hub::new(config, arena, media, paths, on_event));
+        let shared = hub.clone();
+        hub.spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.bell))?;
+        Ok(Self { hub, address })
     }
 
     /// The path of the latest transfer; before the first, the configured kind.
     pub fn path(&self) -> Arc<str> {
-        "tcp".into()
+        self.hub.latest_path()
+    }
+
+    /// Where senders connect.
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     /// Returns a ticket that lets one sender fill these slots. It holds a secret: keep it out of logs.
-    pub fn accept(&self, _id: u64, _pages: Vec<PageId>) -> Vec<u8> {
-        Vec::new()
+    ///
+    /// A sender that never connects, or that pauses between pages, is not timed here: the caller cancels.
+    pub fn accept(&self, id: u64, pages: Vec<PageId>) -> Vec<u8> {
+        let ticket = Ticket {
+            address: self.address,
+            receiver: self.hub.identity,
+            claim: Claim { offer: id, secret: rand::random() },
+            slots: pages.len(),
+            page_bytes: self.hub.arena.layout().page_bytes(),
+        };
+        if let Err(error) =
+            pages::check_list(&self.hub.arena, &pages).and_then(|()| self.hub.offer(ticket.claim, pages))
+        {
+            self.hub.announce(Event::Received { id, result: Err(error) });
+        }
+        ticket.to_bytes()
     }
 
     /// Starts sending to the ticket's issuer.
-    pub fn open(&self, _id: u64, _ticket: &[u8]) {}
+    pub fn open(&self, id: u64, ticket: &[u8]) {
+        let opened = Ticket::parse(ticket).and_then(|ticket| {
+            let (ours, theirs) = (self.hub.arena.layout().page_bytes(), ticket.page_bytes);
+            if ours != theirs {
+                return Err(TransferError::Invalid(format!("our pages have {ours} bytes, and the peer's {theirs}")));
+            }
+            let hub = self.hub.clone();
+            self.hub.open(id, ticket.clone(), move |mailbox| sender::run(&hub, &mailbox, &ticket))
+        });
+        if let Err(error) = opened {
+            self.hub.announce(Event::Sent { id, result: Err(error) });
+        }
+    }
 
     /// Fills the next slots, in order. The pages must not change until the event.
-    pub fn send(&self, _id: u64, _pages: Vec<PageId>) {}
+    pub fn send(&self, id: u64, pages: Vec<PageId>) {
+        match pages::check_list(&self.hub.arena, &pages) {
+            Ok(()) => self.hub.forward(id, Command::Send { id, pages }),
+            Err(error) => self.hub.stop(id, error),
+        }
+    }
 
     /// Ends the transfer with the slots sent so far, which may be fewer than were offered, or none.
-    pub fn commit(&self, _id: u64) {}
+    pub fn commit(&self, id: u64) {
+        self.hub.forward(id, Command::Commit { id });
+    }
 
     /// Either side; harmless twice or after the event. The event follows with no help from the peer.
-    pub fn cancel(&self, _id: u64) {}
+    pub fn cancel(&self, id: u64) {
+        self.hub.stop(id, TransferError::Cancelled);
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        self.hub.shut_down();
+    }
 }

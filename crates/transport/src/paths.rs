@@ -1,0 +1,110 @@
+//! Which paths this process has, and which of them to try with a peer.
+
+use std::sync::Arc;
+
+use baton_kv::Arena;
+
+use crate::protocol::Abilities;
+use crate::ucx::{Context, Inventory, Medium, Worker};
+use crate::{Config, Kind};
+
+/// The most bytes of a page that follow one frame on plain tcp.
+pub const TCP_PIECE_LIMIT: usize = 512 << 10;
+
+pub struct Paths {
+    pub abilities: Abilities,
+    contexts: Vec<(Medium, Arc<Context>)>,
+}
+
+impl Kind {
+    pub(crate) fn media(self) -> &'static [Medium] {
+        match self {
+            Self::Auto => &[Medium::Verbs, Medium::SharedMemory],
+            Self::Rdma => &[Medium::Verbs],
+            Self::Ucx => &Medium::ALL,
+            Self::Tcp => &[],
+        }
+    }
+}
+
+impl Paths {
+    pub fn tcp_only() -> Self {
+        Self { abilities: Abilities { tcp: true, ..Abilities::default() }, contexts: Vec::new() }
+    }
+
+    /// Starts those of `media` that work here. Fails if none does, or if RDMA devices were named and cannot be used.
+    pub fn with_ucx(config: &Config, media: &[Medium], arena: &Arc<Arena>) -> Result<Self, String> {
+        let inventory = Inventory::take().map_err(|error| error.to_string())?;
+        let (mut contexts, mut failures) = (Vec::new(), Vec::new());
+        for &medium in media {
+            let context = Context::new(medium, &inventory, config, arena).map(Arc::new);
+            // A worker opens the devices, so trying one now finds what would otherwise fail the first transfer.
+            match context.and_then(|context| Worker::new(context.clone()).map(|_| context)) {
+                Ok(context) => contexts.push((medium, context)),
+                Err(error) if medium == Medium::Verbs && !config.rdma_devices.is_empty() => {
+                    return Err(error.to_string());
+                }
+                Err(error) => {
+                    if media.len() > 1 && !inventory.devices(medium).is_empty() {
+                        tracing::warn!("{medium} is present but will not be used: {error}");
+                    }
+                    failures.push(error.to_string());
+                }
+            }
+        }
+        if contexts.is_empty() {
+            return Err(failures.join("; "));
+        }
+        let abilities = Abilities {
+            tcp: config.kind == Kind::Auto,
+            media: contexts.iter().map(|(medium, _)| *medium).collect(),
+            ucx_version: [inventory.version[0], inventory.version[1]],
+            host: host(),
+        };
+        Ok(Self { abilities, contexts })
+    }
+
+    pub fn context(&self, medium: Medium) -> Option<&Arc<Context>> {
+        self.contexts.iter().find(|(other, _)| *other == medium).map(|(_, context)| context)
+    }
+}
+
+impl Abilities {
+    /// The media worth trying with `peer`, best first.
+    pub fn media_shared_with(&self, peer: &Self) -> Vec<Medium> {
+        let usable = |medium: &Medium| {
+            self.ucx_version == peer.ucx_version
+                && peer.media.contains(medium)
+                && (*medium != Medium::SharedMemory || self.host == peer.host)
+        };
+        self.media.iter().copied().filter(usable).collect()
+    }
+
+    pub fn describe(&self) -> String {
+        let [major, minor] = self.ucx_version;
+        let media = self.media.iter().map(|medium| format!("{medium} (UCX {major}.{minor})"));
+        media.chain(self.tcp.then(|| "tcp".into())).collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// The kernel's run, the IPC namespace and the user: containers on one machine usually cannot share memory.
+fn host() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = std::fs::read_link("/proc/self/ns/ipc").unwrap_or_default();
+    format!("{} {} {}", boot.trim(), namespace.display(), rustix::process::geteuid().as_raw())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_medium_needs_both_ends_one_version_and_for_memory_one_host() {
+        let ours = Abilities { tcp: true, media: Medium::ALL.into(), ucx_version: [1, 13], host: "a".into() };
+        let shared = |peer: Abilities| ours.media_shared_with(&peer);
+        assert_eq!(shared(ours.clone()), Medium::ALL);
+        assert_eq!(shared(Abilities { host: "b".into(), ..ours.clone() }), [Medium::Verbs, Medium::Socket]);
+        assert_eq!(shared(Abilities { media: vec![Medium::SharedMemory], ..ours.clone() }), [Medium::SharedMemory]);
+        assert_eq!(shared(Abilities { ucx_version: [1, 22], ..ours.clone() }), []);
+    }
+}

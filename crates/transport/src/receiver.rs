@@ -1,0 +1,225 @@
+//! The thread that receives from one sender.
+//!
+//! Except on verbs this thread places every byte, so forgetting a transfer fences it. On verbs the fence is the sender's
+//! `Abort`, or else the destruction of the link's UCX worker.
+
+use std::collections::HashMap;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::channel::Channel;
+use crate::handshake::{Intake, Link, answer};
+use crate::hub::{Command, Hub, Mailbox};
+use crate::incoming::Incoming;
+use crate::pages::Pages;
+use crate::paths::TCP_PIECE_LIMIT;
+use crate::protocol::{Claim, Piece, Reply, Request, page_numbers};
+use crate::ucx::Medium;
+use crate::{Moved, TransferError};
+
+/// Reads between two looks at the mailbox.
+const TURN: usize = 32;
+
+pub fn run(hub: &Hub, mailbox: &Arc<Mailbox>, socket: TcpStream) {
+    let error = match answer(hub, &mailbox.bell, socket) {
+        Ok(Link { channel, end: mut intake, path }) => {
+            let medium = intake.as_ref().map(|(medium, _)| *medium);
+            let pages = Pages::new(hub.arena.clone(), medium.map_or(TCP_PIECE_LIMIT, Medium::piece_limit));
+            let (transfers, stopping) = Default::default();
+            let receiver = Receiver { hub, mailbox, channel, path, medium, pages, transfers, stopping, arriving: None };
+            let Err(error) = receiver.serve(&mut intake);
+            // The fence for every transfer that is left.
+            drop(intake);
+            error
+        }
+        Err(error) => error,
+    };
+    hub.link_ended(mailbox, &error);
+}
+
+/// A transfer that has failed here while its sender may still be putting.
+struct Stopping {
+    id: u64,
+    error: TransferError,
+    deadline: Instant,
+}
+
+struct Receiver<'a> {
+    hub: &'a Hub,
+    mailbox: &'a Arc<Mailbox>,
+    channel: Channel,
+    path: Arc<str>,
+    medium: Option<Medium>,
+    pages: Pages,
+    /// By their number on the link, with the caller's id.
+    transfers: HashMap<u64, (u64, Incoming)>,
+    stopping: HashMap<u64, Stopping>,
+    /// On tcp: the piece whose bytes come next, and how many of them have been read.
+    arriving: Option<(Piece, usize)>,
+}
+
+impl Receiver<'_> {
+    fn serve(mut self, intake: &mut Intake) -> Result<std::convert::Infallible, TransferError> {
+        let patience = self.hub.config.patience;
+        let mut worker = intake.as_mut().map(|(_, worker)| worker);
+        let mut heard = Instant::now();
+        while !self.hub.is_stopping() {
+            for command in self.mailbox.take() {
+                if let Command::Stop { id, error } = command
+                    && let Some((&transfer, _)) = self.transfers.iter().find(|(_, (other, _))| *other == id)
+                {
+                    self.fail(transfer, error);
+                }
+            }
+            let mut advanced = self.read()?;
+            if let Some(worker) = &mut worker {
+                advanced |= worker.progress(|header, bytes| self.place_message(Piece::from_header(header), bytes));
+            }
+            self.channel.flush()?;
+
+            let now = Instant::now();
+            let stop_deadline = self.stopping.values().map(|stopping| stopping.deadline).min();
+            if stop_deadline.is_some_and(|deadline| deadline <= now) {
+                return Err(TransferError::silence(self.hub.grace()));
+            }
+            if advanced {
+                heard = now;
+                continue;
+            }
+            let shortfall = self.transfers.iter().find_map(|(&number, (_, it))| Some((number, it.shortfall()?)));
+            let owed = shortfall.is_some() || self.arriving.is_some() || self.channel.is_midway();
+            let deadline = owed.then_some(heard + patience);
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                let (transfer, error) = shortfall.ok_or_else(|| TransferError::silence(patience))?;
+                self.fail(transfer, error);
+                continue;
+            }
+            let deadline = deadline.into_iter().chain(stop_deadline).min();
+            self.mailbox.bell.sleep_on_link(&self.channel, worker.as_deref_mut(), now - heard, deadline);
+        }
+        Err(TransferError::Cancelled)
+    }
+
+    /// Reads from the control connection, and says whether it had anything.
+    fn read(&mut self) -> Result<bool, TransferError> {
+        let was_midway = self.channel.is_midway();
+        for count in 0..TURN {
+            let more = match self.arriving {
+                Some((piece, done)) => self.read_piece(piece, done)?,
+                None => self.channel.receive()?.map(|request| self.handle(request)).transpose()?.is_some(),
+            };
+            if !more {
+                return Ok(count > 0 || self.channel.is_midway() != was_midway);
+            }
+        }
+        Ok(true)
+    }
+
+    fn handle(&mut self, request: Request) -> Result<(), TransferError> {
+        match (request, self.medium) {
+            (Request::Open { transfer, claim }, _) => self.open(transfer, &claim)?,
+            (Request::Withdraw(claim), _) => {
+                if self.hub.claim(&claim, self.mailbox).is_some() {
+                    self.hub.finish(claim.offer, Err(abandoned()));
+                }
+            }
+            (Request::Piece(piece), None) => self.arriving = Some((piece, 0)),
+            (Request::Placed { transfer, slots }, Some(Medium::Verbs)) => {
+                self.update(transfer, |incoming, pages| incoming.record_placed(slots, pages));
+            }
+            (Request::Commit { transfer, checksums }, medium) => self.update(transfer, |incoming, _| {
+                incoming.commit(checksums)?;
+                // Active messages take another way than the commit, which can overtake them.
+                let ordered = matches!(medium, None | Some(Medium::Verbs));
+                incoming.shortfall().filter(|_| ordered).map_or(Ok(()), Err)
+            }),
+            (Request::Abort { transfer }, _) => {
+                if let Some((id, _)) = self.transfers.remove(&transfer) {
+                    self.hub.finish(id, Err(abandoned()));
+                } else if let Some(Stopping { id, error, .. }) = self.stopping.remove(&transfer) {
+                    self.hub.finish(id, Err(error));
+                }
+            }
+            _ => return Err(TransferError::out_of_turn()),
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, transfer: u64, claim: &Claim) -> Result<(), TransferError> {
+        if self.transfers.contains_key(&transfer) || self.stopping.contains_key(&transfer) {
+            return Err(TransferError::out_of_turn());
+        }
+        let Some(slots) = self.hub.claim(claim, self.mailbox) else {
+            self.channel.queue(&Reply::Reject { transfer, reason: "the ticket is unknown, used or cancelled".into() });
+            return Ok(());
+        };
+        let targets = if self.medium == Some(Medium::Verbs) { page_numbers(&slots) } else { Vec::new() };
+        self.channel.queue(&Reply::Grant { transfer, targets });
+        self.transfers.insert(transfer, (claim.offer, Incoming::new(slots, &self.pages)));
+        Ok(())
+    }
+
+    /// Reads more of a piece straight into its page, or discards it if its transfer has ended meanwhile.
+    fn read_piece(&mut self, piece: Piece, done: usize) -> Result<bool, TransferError> {
+        let index = piece.index as usize;
+        let left = self.pages.locate(index).1.len() - done;
+        let count = match self.transfers.get(&piece.transfer).map(|(_, it)| it.place_of(index, &self.pages)) {
+            Some(Ok((page, range))) => self.channel.read_payload(&mut self.pages.write(page)[range][done..])?,
+            Some(Err(error)) => {
+                self.fail(piece.transfer, error);
+                return Ok(true);
+            }
+            None => self.channel.read_payload(&mut vec![0; left.min(64 << 10)])?,
+        };
+        self.arriving = (count < left).then_some((piece, done + count));
+        if count == left {
+            self.update(piece.transfer, |incoming, pages| {
+                incoming.record(index..index + 1, pages);
+                Ok(())
+            });
+        }
+        Ok(count > 0)
+    }
+
+    fn place_message(&mut self, piece: Piece, bytes: &[u8]) {
+        let index = piece.index as usize;
+        self.update(piece.transfer, |incoming, pages| {
+            let (page, range) = incoming.place_of(index, pages)?;
+            if bytes.len() != range.len() {
+                return Err(TransferError::Damaged(format!("a piece has {} bytes, not {}", bytes.len(), range.len())));
+            }
+            pages.write(page)[range].copy_from_slice(bytes);
+            incoming.record(index..index + 1, pages);
+            Ok(())
+        });
+    }
+
+    /// Changes a transfer, unless it has ended, and ends it if that decides it.
+    fn update(&mut self, transfer: u64, change: impl FnOnce(&mut Incoming, &mut Pages) -> Result<(), TransferError>) {
+        let Some(&mut (id, ref mut incoming)) = self.transfers.get_mut(&transfer) else { return };
+        match change(incoming, &mut self.pages).and_then(|()| incoming.verdict()) {
+            Ok(None) => {}
+            Ok(Some(pages)) => {
+                self.transfers.remove(&transfer);
+                self.channel.queue(&Reply::Done { transfer });
+                self.hub.finish(id, Ok(Moved::new(pages, &self.pages, &self.path)));
+            }
+            Err(error) => self.fail(transfer, error),
+        }
+    }
+
+    fn fail(&mut self, transfer: u64, error: TransferError) {
+        let Some((id, _)) = self.transfers.remove(&transfer) else { return };
+        self.channel.queue(&Reply::Reject { transfer, reason: error.to_string() });
+        if self.medium == Some(Medium::Verbs) {
+            self.stopping.insert(transfer, Stopping { id, error, deadline: Instant::now() + self.hub.grace() });
+        } else {
+            self.hub.finish(id, Err(error));
+        }
+    }
+}
+
+fn abandoned() -> TransferError {
+    TransferError::Refused("the sender gave it up".into())
+}

@@ -1,0 +1,119 @@
+//! Seeded fuzzing of everything that is read from a peer. `BATON_FUZZ_ROUNDS` lengthens the run.
+
+use std::fmt::Debug;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::node::{Node, POOL, Path, ids};
+use super::rogue::{Rogue, TRANSFER};
+use crate::TransferError;
+use crate::channel::MAX_FRAME;
+use crate::protocol::{Abilities, Claim, MAX_SLOTS, Piece, Reply, Request, Ticket, decode, encode};
+use crate::ucx::{Medium, Window};
+
+const CLAIM: Claim = Claim { offer: 300, secret: [7; 16] };
+
+fn seeds(default: u64) -> impl Iterator<Item = (u64, StdRng)> {
+    let rounds = std::env::var("BATON_FUZZ_ROUNDS").map_or(default, |rounds| rounds.parse().unwrap());
+    (0..rounds).map(|seed| (seed, StdRng::seed_from_u64(seed)))
+}
+
+fn mutate(mut bytes: Vec<u8>, random: &mut StdRng) -> Vec<u8> {
+    for _ in 0..random.random_range(1..4) {
+        let at = random.random_range(0..=bytes.len());
+        match random.random_range(0..4) {
+            0 => bytes.truncate(at),
+            1 => bytes.insert(at, random.random()),
+            // A huge number, wherever one is expected.
+            2 => drop(bytes.splice(at..at, vec![0xff; random.random_range(1..10)])),
+            _ => bytes.get_mut(at).into_iter().for_each(|byte| *byte ^= 1 << random.random_range(0..8)),
+        }
+    }
+    bytes
+}
+
+fn any_request(random: &mut StdRng) -> Request {
+    let transfer = if random.random_bool(0.8) { TRANSFER } else { random.random_range(0..4) };
+    let number = if random.random_bool(0.9) { random.random_range(0..6) } else { random.random() };
+    match random.random_range(0..24) {
+        0 => Request::Propose(Medium::Verbs),
+        1 => Request::Settle { ucx_transport: Some("rc_verbs".into()) },
+        2 => Request::Open { transfer, claim: CLAIM },
+        3 => Request::Withdraw(CLAIM),
+        4 => Request::Placed { transfer, slots: number as usize },
+        5 => Request::Abort { transfer },
+        6 | 7 => Request::Commit { transfer, checksums: (0..=number % 6).map(|_| random.random()).collect() },
+        _ => Request::Piece(Piece { transfer, index: number }),
+    }
+}
+
+/// Says whether the damaged form still parsed.
+fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(message: &T, random: &mut StdRng) -> bool {
+    let bytes = encode(message, Vec::new());
+    assert_eq!(decode::<T>(&bytes).as_ref(), Some(message));
+    let Some(parsed) = decode::<T>(&mutate(bytes, random)) else { return false };
+    assert_eq!(decode::<T>(&encode(&parsed, Vec::new())), Some(parsed));
+    true
+}
+
+#[test]
+fn damaged_frames_and_tickets_parse_soundly_or_not_at_all() {
+    let replies = [
+        Reply::Welcome(Abilities { tcp: true, media: Medium::ALL.into(), ucx_version: [1, 13], host: "host".into() }),
+        Reply::Agree { address: vec![1; 40], window: Some(Window { base: 1 << 40, key: vec![2; 9] }) },
+        Reply::Grant { transfer: 9, targets: vec![0, 70_000] },
+        Reply::Reject { transfer: 9, reason: "naïve".into() },
+    ];
+    let address = "[::1]:7000".parse().unwrap();
+    let ticket = Ticket { address, receiver: [1; 16], claim: CLAIM, slots: MAX_SLOTS, page_bytes: 368_640 };
+    assert_eq!(Ticket::parse(&ticket.to_bytes()).as_ref(), Ok(&ticket));
+    let mut outcomes = [0; 2];
+    for (seed, mut random) in seeds(20_000) {
+        outcomes[usize::from(survives(&any_request(&mut random), &mut random))] += 1;
+        outcomes[usize::from(survives(&replies[seed as usize % replies.len()], &mut random))] += 1;
+        match Ticket::parse(&mutate(ticket.to_bytes(), &mut random)) {
+            Ok(parsed) => assert!(parsed.slots <= MAX_SLOTS, "seed {seed}"),
+            Err(error) => assert!(matches!(error, TransferError::Invalid(_)), "seed {seed}"),
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 0), "both outcomes are exercised: {outcomes:?}");
+}
+
+#[test]
+fn whatever_a_sender_says_on_tcp_it_writes_only_its_slots() {
+    const PAGE_BYTES: usize = 64;
+    let receiver = Node::sized(Path::Tcp, Path::Tcp.config(), 2, PAGE_BYTES);
+    // Another room's slots lie right beside the rogue's.
+    receiver.transport.accept(CLAIM.offer, ids(8..12));
+    for (seed, mut random) in seeds(200) {
+        let id = 1000 + seed;
+        let mut rogue = Rogue::open(Path::Tcp, &receiver.transport.accept(id, ids(4..8)));
+        for _ in 0..random.random_range(1..12) {
+            let request = any_request(&mut random);
+            let body = encode(&request, Vec::new());
+            let payload = vec![0xee; if matches!(request, Request::Piece(_)) { PAGE_BYTES } else { 0 }];
+            let frame = [&(body.len() as u32).to_le_bytes()[..], &body, &payload].concat();
+            rogue.link.channel.queue_bytes(&if random.random_bool(0.15) { mutate(frame, &mut random) } else { frame });
+        }
+        rogue.drain();
+        drop(rogue);
+        assert!(receiver.received(id).is_err(), "seed {seed}");
+        assert!(receiver.is_untouched((0..4).chain(8..POOL)), "seed {seed}");
+    }
+    assert!(!receiver.is_untouched(4..8), "some pieces were valid");
+}
+
+#[test]
+fn the_largest_commit_fits_a_frame_and_a_longer_frame_is_refused_unread() {
+    let largest = Request::Commit { transfer: u64::MAX, checksums: vec![u64::MAX; MAX_SLOTS] };
+    assert!(encode(&largest, Vec::new()).len() <= MAX_FRAME);
+
+    let receiver = Node::new(Path::Tcp, 2);
+    let mut rogue = Rogue::open(Path::Tcp, &receiver.transport.accept(1, ids([0])));
+    rogue.link.channel.queue_bytes(&(MAX_FRAME as u32 + 1).to_le_bytes());
+    rogue.drain();
+    assert!(matches!(receiver.received(1), Err(TransferError::Link(reason)) if reason.contains("too long")));
+}

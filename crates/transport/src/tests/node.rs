@@ -1,0 +1,151 @@
+//! A transport with its arena and its events.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+use baton_kv::{Arena, KvType, PageId, PageLayout};
+
+use crate::pages::Pages;
+use crate::ucx::Medium;
+use crate::{Config, Event, Kind, Moved, StartError, TransferError, Transport};
+
+/// Only a failing test waits this long.
+pub const LONG: Duration = Duration::from_secs(60);
+pub const POOL: u32 = 32;
+/// Five pieces in shared memory, the last of them shorter.
+pub const PAGE_BYTES: usize = 300_002;
+
+pub type Outcome = Result<Moved, TransferError>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Tcp,
+    SharedMemory,
+    UcxTcp,
+    Verbs,
+}
+
+impl Path {
+    pub const ALL: [Self; 4] = [Self::Tcp, Self::SharedMemory, Self::UcxTcp, Self::Verbs];
+
+    /// The name, or on real cards its start.
+    pub fn name(self) -> &'static str {
+        ["tcp", "ucx/sysv", "ucx/tcp", "ucx/rc_"][self as usize]
+    }
+
+    pub fn config(self) -> Config {
+        Config { kind: [Kind::Tcp, Kind::Ucx, Kind::Ucx, Kind::Rdma][self as usize], ..Config::default() }
+    }
+
+    /// For tests that wait out a silence.
+    pub fn impatient(self) -> Config {
+        Config { patience: Duration::from_secs(if self == Self::Verbs { 8 } else { 3 }), ..self.config() }
+    }
+
+    fn media(self) -> &'static [Medium] {
+        [&[][..], &[Medium::SharedMemory], &[Medium::Socket], &[Medium::Verbs]][self as usize]
+    }
+}
+
+pub fn ids(pages: impl IntoIterator<Item = u32>) -> Vec<PageId> {
+    pages.into_iter().map(PageId).collect()
+}
+
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < LONG, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+pub struct Node {
+    pub transport: Transport,
+    pub events: Receiver<Event>,
+    pub pages: Pages,
+    mark: u8,
+}
+
+impl Node {
+    /// Every page starts with contents that only this `mark` and that page have.
+    pub fn new(path: Path, mark: u8) -> Self {
+        Self::with(path, path.config(), mark)
+    }
+
+    pub fn with(path: Path, config: Config, mark: u8) -> Self {
+        Self::sized(path, config, mark, PAGE_BYTES)
+    }
+
+    pub fn sized(path: Path, config: Config, mark: u8, page_bytes: usize) -> Self {
+        Self::start(path.media(), config, mark, page_bytes).unwrap()
+    }
+
+    pub fn start(media: &[Medium], config: Config, mark: u8, page_bytes: usize) -> Result<Self, StartError> {
+        let key_dim = page_bytes / 2;
+        let layout =
+            PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };
+        let arena = Arc::new(Arena::new(layout, POOL as usize).unwrap());
+        let mut pages = Pages::new(arena.clone(), usize::MAX);
+        for page in 0..POOL {
+            pages.write(PageId(page)).copy_from_slice(&contents(mark, page, page_bytes));
+        }
+        let (announce, events) = channel();
+        let transport = Transport::start_with(media, config, arena, Box::new(move |event| drop(announce.send(event))))?;
+        Ok(Self { transport, events, pages, mark })
+    }
+
+    pub fn event(&self) -> Event {
+        self.events.recv_timeout(LONG).expect("an event")
+    }
+
+    #[track_caller]
+    pub fn received(&self, expected: u64) -> Outcome {
+        match self.event() {
+            Event::Received { id, result } if id == expected => result,
+            other => panic!("expected the end of receiving {expected}, not {other:?}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn sent(&self, expected: u64) -> Outcome {
+        match self.event() {
+            Event::Sent { id, result } if id == expected => result,
+            other => panic!("expected the end of sending {expected}, not {other:?}"),
+        }
+    }
+
+    pub fn send_all(&self, id: u64, ticket: &[u8], pages: Range<u32>) {
+        self.transport.open(id, ticket);
+        self.transport.send(id, ids(pages));
+        self.transport.commit(id);
+    }
+
+    /// Copies `pages` to the same pages of `receiver`, and checks all of it.
+    #[track_caller]
+    pub fn copy_to(&self, receiver: &Node, id: u64, pages: Range<u32>) -> Moved {
+        self.send_all(id, &receiver.transport.accept(id, ids(pages.clone())), pages.clone());
+        let moved = self.sent(id).unwrap();
+        assert_eq!(receiver.received(id).unwrap(), moved);
+        assert!(pages.into_iter().all(|page| receiver.holds(page, self.mark, page)));
+        moved
+    }
+
+    /// Whether `page` holds what page `source` of the node with `mark` began with.
+    pub fn holds(&self, page: u32, mark: u8, source: u32) -> bool {
+        self.pages.read(PageId(page)) == contents(mark, source, self.pages.page_bytes())
+    }
+
+    pub fn is_untouched(&self, pages: impl IntoIterator<Item = u32>) -> bool {
+        pages.into_iter().all(|page| self.holds(page, self.mark, page))
+    }
+}
+
+/// The pattern's length is prime, so a piece at a wrong offset shows.
+fn contents(mark: u8, page: u32, length: usize) -> Vec<u8> {
+    let pattern: Vec<u8> = [mark, page as u8].into_iter().chain(0..249).collect();
+    let mut bytes = pattern.repeat(length.div_ceil(pattern.len()));
+    bytes.truncate(length);
+    bytes
+}

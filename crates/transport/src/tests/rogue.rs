@@ -1,0 +1,95 @@
+//! A sender that does exactly what a test says, over a real link, whatever the receiver answers.
+
+use std::ops::Range;
+
+use baton_kv::PageId;
+
+use super::node::{Node, Path, eventually};
+use crate::TransferError;
+use crate::handshake::{Link, dial};
+use crate::lane::Lane;
+use crate::pages::checksum;
+use crate::protocol::{Piece, Reply, Request, Ticket};
+use crate::wait::Bell;
+
+/// The number of the transfer that it opens first.
+pub const TRANSFER: u64 = 1;
+pub const MARK: u8 = 66;
+
+pub struct Rogue {
+    pub link: Link<Lane>,
+    /// The transfer that it writes to and commits.
+    pub transfer: u64,
+    targets: Vec<u32>,
+    _node: Node,
+}
+
+impl Rogue {
+    /// Returns once the ticket's slots are granted.
+    pub fn open(path: Path, ticket: &[u8]) -> Self {
+        let ticket = Ticket::parse(ticket).unwrap();
+        let node = Node::sized(path, path.config(), MARK, ticket.page_bytes);
+        let link = dial(&node.transport.hub, &Bell::new().unwrap(), &ticket).unwrap();
+        let mut rogue = Self { link, transfer: TRANSFER, targets: Vec::new(), _node: node };
+        rogue.say(&Request::Open { transfer: TRANSFER, claim: ticket.claim });
+        let Reply::Grant { targets, .. } = rogue.hear() else { panic!("the ticket was refused") };
+        Self { targets, ..rogue }
+    }
+
+    pub fn say(&mut self, request: &Request) {
+        self.link.channel.queue(request);
+        self.drain();
+    }
+
+    /// Writes what is queued, unless the receiver has hung up.
+    pub fn drain(&mut self) {
+        let channel = &mut self.link.channel;
+        eventually("the receiver reads", || channel.flush().is_err() || !channel.has_backlog());
+    }
+
+    pub fn hear(&mut self) -> Reply {
+        let mut reply = None;
+        eventually("a reply", || {
+            reply = self.link.channel.receive().unwrap();
+            reply.is_some()
+        });
+        reply.unwrap()
+    }
+
+    /// The pieces of these slots.
+    pub fn pieces(&self, slots: Range<u32>) -> Range<u32> {
+        let per_page = self.link.end.pages.pieces_per_page() as u32;
+        slots.start * per_page..slots.end * per_page
+    }
+
+    /// Sends pieces of its own pages, slot `n` from page `n`, and waits until they have left.
+    pub fn write(&mut self, pieces: impl IntoIterator<Item = u32>) -> Result<(), TransferError> {
+        let Link { channel, end: lane, .. } = &mut self.link;
+        for index in pieces {
+            let page = PageId(lane.pages.locate(index as usize).0 as u32);
+            lane.send(channel, Piece { transfer: self.transfer, index }, page, &self.targets)?;
+        }
+        let mark = lane.mark()?;
+        let mut outcome = Ok(false);
+        eventually("the pieces leave", || {
+            outcome = channel.flush().map_err(Into::into).and_then(|_| lane.progress());
+            outcome.is_err() || (lane.has_passed(mark) && !channel.has_backlog())
+        });
+        outcome.map(drop)
+    }
+
+    /// On verbs, claims to have written this many slots.
+    pub fn report(&mut self, slots: usize) {
+        if self.link.end.is_one_sided() {
+            self.say(&Request::Placed { transfer: self.transfer, slots });
+        }
+    }
+
+    pub fn checksums(&self, slots: u32) -> Vec<u64> {
+        (0..slots).map(|page| checksum(self.link.end.pages.read(PageId(page)))).collect()
+    }
+
+    pub fn commit(&mut self, checksums: Vec<u64>) {
+        self.say(&Request::Commit { transfer: self.transfer, checksums });
+    }
+}

@@ -1,0 +1,87 @@
+//! Owning wrappers around UCX. Public for the benchmark's bare copies and for `baton doctor`.
+#![allow(unsafe_code)]
+
+mod context;
+mod inventory;
+mod worker;
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::Once;
+
+use baton_ucx_sys::{self as sys, Ucx};
+
+pub use context::{Context, Window};
+pub use inventory::{Inventory, Medium, Resource, locked_memory_limit};
+pub use worker::{Endpoint, Header, Worker};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub(crate) String);
+
+/// Opens the library, and sends its log to `tracing` rather than to standard output.
+pub(crate) fn library() -> Result<&'static Ucx, Error> {
+    static REDIRECT: Once = Once::new();
+    let ucx = Ucx::get().map_err(|error| Error(error.to_string()))?;
+    // SAFETY: `log` has the signature that UCX expects.
+    REDIRECT.call_once(|| unsafe { (ucx.ucs_log_push_handler)(log) });
+    Ok(ucx)
+}
+
+fn check(ucx: &Ucx, status: sys::ucs_status_t, action: &str) -> Result<(), Error> {
+    if status >= sys::UCS_OK {
+        return Ok(());
+    }
+    // SAFETY: UCX returns a static string for any status.
+    let reason = unsafe { CStr::from_ptr((ucx.ucs_status_string)(status)) };
+    Err(Error(format!("UCX cannot {action}: {}", reason.to_string_lossy())))
+}
+
+/// What `print` writes to a C stream. UCX 1.13 tells which transports it has and uses in no other way.
+fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
+    let (mut buffer, mut length) = (std::ptr::null_mut(), 0);
+    // SAFETY: once the stream is closed, `buffer` holds `length` bytes and is ours to free.
+    unsafe {
+        let stream = libc::open_memstream(&mut buffer, &mut length);
+        if stream.is_null() {
+            return String::new();
+        }
+        print(stream);
+        libc::fclose(stream);
+        let text = String::from_utf8_lossy(bytes(buffer.cast(), length)).into_owned();
+        libc::free(buffer.cast());
+        text
+    }
+}
+
+/// # Safety
+/// Unless `length` is 0, `start` must point to that many bytes, which outlive the result.
+unsafe fn bytes<'a>(start: *const c_void, length: usize) -> &'a [u8] {
+    // SAFETY: the caller's promise.
+    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), length) } }
+}
+
+unsafe extern "C" {
+    fn vsnprintf(buffer: *mut c_char, size: usize, format: *const c_char, arguments: *mut c_void) -> c_int;
+}
+
+unsafe extern "C" fn log(
+    _file: *const c_char,
+    _line: c_uint,
+    _function: *const c_char,
+    level: c_uint,
+    _component: *const c_void,
+    format: *const c_char,
+    arguments: *mut c_void,
+) -> c_uint {
+    let mut buffer = [0u8; 1024];
+    // SAFETY: UCX passes a format with its arguments, and the size bounds the write.
+    unsafe { vsnprintf(buffer.as_mut_ptr().cast(), buffer.len(), format, arguments) };
+    let message = CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy();
+    match level {
+        sys::UCS_LOG_LEVEL_FATAL => tracing::error!(target: "ucx", "{message}"),
+        ..=sys::UCS_LOG_LEVEL_WARN => tracing::warn!(target: "ucx", "{message}"),
+        // Only reached when `UCX_LOG_LEVEL` asks for more.
+        _ => tracing::info!(target: "ucx", "{message}"),
+    }
+    sys::UCS_LOG_FUNC_RC_STOP
+}

@@ -1,0 +1,60 @@
+//! How a transport thread sleeps.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::channel::Channel;
+use crate::ucx::Worker;
+
+/// Wakes one thread.
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        // Fails only when the counter is full, and then the bell is ringing already.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the bell rings, one of `watched` is ready or the deadline passes. It may return early.
+    pub fn sleep<'a>(&'a self, mut watched: Vec<PollFd<'a>>, deadline: Option<Instant>) {
+        watched.push(PollFd::new(&self.0, PollFlags::IN));
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        if poll(&mut watched, timeout.as_ref()).is_ok() && watched.last().is_some_and(|bell| !bell.revents().is_empty())
+        {
+            let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        }
+    }
+
+    /// Sleeps until a link may have work. `quiet_for` is how long it has had none.
+    pub fn sleep_on_link(
+        &self,
+        channel: &Channel,
+        worker: Option<&mut Worker>,
+        quiet_for: Duration,
+        mut deadline: Option<Instant>,
+    ) {
+        let writable = if channel.has_backlog() { PollFlags::OUT } else { PollFlags::empty() };
+        let mut watched = vec![PollFd::new(channel, PollFlags::IN | writable)];
+        match worker.map(Worker::arm) {
+            Some(Some(descriptor)) => watched.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN)),
+            // UCX has no event for room in a shared-memory queue. Spinning would take a core from the model, so nap,
+            // and for longer as the peer stays away.
+            Some(None) if quiet_for < SPIN => return std::thread::yield_now(),
+            Some(None) => deadline = Some(Instant::now() + (quiet_for / 4).min(LONGEST_NAP)),
+            None => {}
+        }
+        self.sleep(watched, deadline);
+    }
+}
+
+/// About what a sleep and a wake-up cost.
+const SPIN: Duration = Duration::from_micros(30);
+const LONGEST_NAP: Duration = Duration::from_millis(5);
