@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 from processes import MODEL_NAME, Json, Server
@@ -16,7 +17,7 @@ from setups import BATON_FLAGS, SPLIT, Lab
 
 PROSE = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
 # After a space, each is one token.
-WORDS = "the of and to in is that for with water house river light small found people world great work".split()
+WORDS = ["the", "of", "and", "to", "in", "is", "for", "with", "water", "house", "river", "light", "small", "people"]
 STORY = "Once upon a time, in a village by the sea,"
 PASSAGE = (
     "The ferry left Oban at seven with nineteen passengers, a crate of hens and the week's post. Past Lismore the wind "
@@ -162,7 +163,7 @@ def failover(lab: Lab) -> Json:
                     os.kill(victim, blow)
             if blow == signal.SIGSTOP and victim in server.pids():
                 os.kill(victim, signal.SIGCONT)
-            figures[name] = 1000 * max(later - earlier for earlier, later in zip(times, times[1:], strict=False))
+            figures[name] = 1000 * max(later - earlier for earlier, later in pairwise(times))
     return figures
 
 

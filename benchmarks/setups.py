@@ -71,10 +71,10 @@ class Lab:
         with contextlib.ExitStack() as stack:
             stack.enter_context(spawn(["etcd", "--data-dir", self.scratch / f"etcd-{pace_ms}", *urls]))
             for role in ("prefill", "decode"):
-                flags = ["--etcd", etcd, "--role", role, "--token-interval-ms", pace_ms]
-                stack.enter_context(spawn([self.tool("mock_worker"), self.model, "--name", MODEL_NAME, *flags]))
+                flags = ["--etcd", etcd, "--role", role, "--token-gap-ms", pace_ms, "--served-model-name", MODEL_NAME]
+                stack.enter_context(spawn([self.tool("mock_worker"), self.model, *flags]))
             command = [self.baton, "router", "--etcd", etcd, "--grpc-port", free_port(), "--disaggregate", "always"]
-            yield stack.enter_context(listening(command, "/ready"))
+            yield stack.enter_context(listening([*command, "--log-level", "warn"], "/ready"))
 
 
 @contextlib.contextmanager
