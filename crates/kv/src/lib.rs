@@ -1,9 +1,15 @@
-//! KV pages: their layout, their memory and their names.
+//! KV pages: their layout, their memory, their names, and who holds them.
 
 mod arena;
 mod layout;
+mod lease;
 mod name;
+mod pool;
+mod tree;
 
 pub use arena::Arena;
 pub use layout::{KvType, PageId, PageLayout};
+pub use lease::Lease;
 pub use name::{MediaSpan, Namespace, PageName};
+pub use pool::{Census, Pool};
+pub use tree::CacheChanges;

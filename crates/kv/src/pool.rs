@@ -1,0 +1,201 @@
+//! Who holds each page. Free + cached + in use + quarantined = total, always.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use crate::lease::Lease;
+use crate::tree::{CacheChanges, PrefixTree};
+use crate::{PageId, PageName};
+
+/// How many pages are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    pub total: usize,
+    pub free: usize,
+    /// Named, held by no one, and evicted when the free pages run out.
+    pub cached: usize,
+    pub in_use: usize,
+    /// The target of an abandoned transfer that has not been fenced yet.
+    pub quarantined: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Page {
+    holders: u32,
+    quarantined: bool,
+    /// Eviction order; lower goes first.
+    last_use: u64,
+}
+
+/// The state that a pool and its leases share.
+pub(crate) struct Books {
+    pages: Vec<Page>,
+    free: Vec<PageId>,
+    evictable: BTreeSet<(u64, PageId)>,
+    quarantined: usize,
+    clock: u64,
+    pub(crate) tree: PrefixTree,
+}
+
+impl Books {
+    fn held(&self) -> usize {
+        self.pages.len() - self.free.len() - self.evictable.len()
+    }
+
+    pub(crate) fn hold(&mut self, id: PageId) {
+        let page = &mut self.pages[id.index()];
+        if page.holders == 0 {
+            self.evictable.remove(&(page.last_use, id));
+        }
+        page.holders += 1;
+    }
+
+    pub(crate) fn release(&mut self, id: PageId) {
+        let page = &mut self.pages[id.index()];
+        page.holders -= 1;
+        if page.holders > 0 {
+            return;
+        }
+        self.quarantined -= usize::from(std::mem::take(&mut page.quarantined));
+        if self.tree.name_of(id).is_some() {
+            self.evictable.insert((page.last_use, id));
+        } else {
+            self.free.push(id);
+        }
+    }
+
+    /// Marks a held page as the most recently used.
+    pub(crate) fn touch(&mut self, id: PageId) {
+        self.clock += 1;
+        self.pages[id.index()].last_use = self.clock;
+    }
+
+    pub(crate) fn quarantine(&mut self, id: PageId) {
+        self.quarantined += usize::from(!std::mem::replace(&mut self.pages[id.index()].quarantined, true));
+    }
+
+    fn take(&mut self) -> Option<PageId> {
+        let id = self.free.pop().or_else(|| {
+            let (_, id) = self.evictable.pop_first()?;
+            self.tree.remove(id);
+            Some(id)
+        })?;
+        self.pages[id.index()].holders = 1;
+        Some(id)
+    }
+}
+
+/// A worker's pages, and the prefix cache over those that have names. One thread owns it and its leases.
+pub struct Pool {
+    books: Rc<RefCell<Books>>,
+    capacity: usize,
+}
+
+impl Pool {
+    /// At most `capacity` of the `total` pages are held at once; the rest can only be cached.
+    pub fn new(total: usize, capacity: usize) -> Self {
+        let books = Books {
+            pages: vec![Page::default(); total],
+            // Low pages first, so that a lightly used arena touches little memory.
+            free: (0..total as u32).rev().map(PageId).collect(),
+            evictable: BTreeSet::new(),
+            quarantined: 0,
+            clock: 0,
+            tree: PrefixTree::new(total),
+        };
+        Self { books: Rc::new(RefCell::new(books)), capacity: capacity.min(total) }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// How many more pages can be held.
+    pub fn available(&self) -> usize {
+        self.capacity.saturating_sub(self.books.borrow().held())
+    }
+
+    pub fn census(&self) -> Census {
+        let books = self.books.borrow();
+        Census {
+            total: books.pages.len(),
+            free: books.free.len(),
+            cached: books.evictable.len(),
+            in_use: books.held() - books.quarantined,
+            quarantined: books.quarantined,
+        }
+    }
+
+    /// Counts the pages one by one, for checking [`census`](Self::census).
+    pub fn recount(&self) -> Census {
+        let books = self.books.borrow();
+        let mut census = Census { total: books.pages.len(), ..Census::default() };
+        for (index, page) in books.pages.iter().enumerate() {
+            *match page {
+                Page { quarantined: true, .. } => &mut census.quarantined,
+                Page { holders: 1.., .. } => &mut census.in_use,
+                _ if books.tree.name_of(PageId(index as u32)).is_some() => &mut census.cached,
+                _ => &mut census.free,
+            } += 1;
+        }
+        census
+    }
+
+    /// Leases the longest cached run at the start of `names`, as a sequence's page table.
+    pub fn lookup(&self, names: &[PageName]) -> Lease {
+        Lease::table(&self.books, self.find(names))
+    }
+
+    /// Like [`lookup`](Self::lookup), but does not count as a use, so eviction order stays as it is.
+    pub fn pin(&self, names: &[PageName]) -> Lease {
+        Lease::pin(&self.books, self.find(names))
+    }
+
+    fn find(&self, names: &[PageName]) -> Vec<PageId> {
+        let books = self.books.borrow();
+        names.iter().map_while(|name| books.tree.find(name)).collect()
+    }
+
+    /// Lengthens `lease` to `pages` pages, evicting as needed, if `spare` more would still be available.
+    /// Otherwise changes nothing and returns false.
+    #[must_use]
+    pub fn grow(&self, lease: &mut Lease, pages: usize, spare: usize) -> bool {
+        let missing = pages.saturating_sub(lease.len());
+        let mut books = self.books.borrow_mut();
+        if books.held() + missing + spare > self.capacity {
+            return false;
+        }
+        lease.append((0..missing).map_while(|_| books.take()));
+        true
+    }
+
+    /// The names of the next `count` pages to be taken, leaving out the free ones that go first.
+    pub fn next_evictions(&self, count: usize) -> Vec<PageName> {
+        let books = self.books.borrow();
+        let oldest = books.evictable.iter().take(count.saturating_sub(books.free.len()));
+        oldest.filter_map(|&(_, id)| books.tree.name_of(id)).collect()
+    }
+
+    /// Marks a cached page as being in storage too. Returns false if it was already, or is not cached.
+    pub fn mark_stored(&self, name: &PageName) -> bool {
+        self.books.borrow_mut().tree.mark_stored(name)
+    }
+
+    /// Forgets every name. Pages in use stay with their holders.
+    pub fn flush(&self) {
+        let books = &mut *self.books.borrow_mut();
+        books.tree.clear();
+        books.free.extend(std::mem::take(&mut books.evictable).into_iter().map(|(_, id)| id));
+    }
+
+    /// The name of every page that a lookup would find.
+    pub fn names(&self) -> Vec<PageName> {
+        self.books.borrow().tree.names().collect()
+    }
+
+    /// The names that came and went since the last call.
+    pub fn take_changes(&self) -> CacheChanges {
+        self.books.borrow_mut().tree.take_changes()
+    }
+}

@@ -1,0 +1,83 @@
+//! The prefix tree. A name hashes its parent's, so the tree is a map, and a walk from the root is a
+//! lookup for each page.
+
+use rustc_hash::FxHashMap;
+
+use crate::{PageId, PageName};
+
+/// Short names that entered and left the cache. None is in both lists.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CacheChanges {
+    pub added: Vec<u64>,
+    pub removed: Vec<u64>,
+}
+
+#[derive(Clone, Copy)]
+struct Node {
+    name: PageName,
+    stored: bool,
+}
+
+pub(crate) struct PrefixTree {
+    pages: FxHashMap<PageName, PageId>,
+    nodes: Vec<Option<Node>>,
+    /// Whether each name that differs from the last report is now present: at most two for each page.
+    unreported: FxHashMap<u64, bool>,
+}
+
+impl PrefixTree {
+    pub(crate) fn new(pages: usize) -> Self {
+        Self { pages: FxHashMap::default(), nodes: vec![None; pages], unreported: FxHashMap::default() }
+    }
+
+    pub(crate) fn find(&self, name: &PageName) -> Option<PageId> {
+        self.pages.get(name).copied()
+    }
+
+    pub(crate) fn name_of(&self, page: PageId) -> Option<PageName> {
+        self.nodes[page.index()].map(|node| node.name)
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = PageName> {
+        self.pages.keys().copied()
+    }
+
+    /// Neither the name nor the page may be in the tree.
+    pub(crate) fn insert(&mut self, name: PageName, page: PageId) {
+        debug_assert!(self.find(&name).is_none() && self.name_of(page).is_none());
+        self.pages.insert(name, page);
+        self.nodes[page.index()] = Some(Node { name, stored: false });
+        self.note(name, true);
+    }
+
+    pub(crate) fn remove(&mut self, page: PageId) {
+        if let Some(node) = self.nodes[page.index()].take() {
+            self.pages.remove(&node.name);
+            self.note(node.name, false);
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        (0..self.nodes.len() as u32).for_each(|index| self.remove(PageId(index)));
+    }
+
+    pub(crate) fn mark_stored(&mut self, name: &PageName) -> bool {
+        let node = self.find(name).and_then(|page| self.nodes[page.index()].as_mut());
+        node.is_some_and(|node| !std::mem::replace(&mut node.stored, true))
+    }
+
+    fn note(&mut self, name: PageName, present: bool) {
+        // A name alternates between present and absent, so a second change undoes the first.
+        if self.unreported.remove(&name.short()).is_none() {
+            self.unreported.insert(name.short(), present);
+        }
+    }
+
+    pub(crate) fn take_changes(&mut self) -> CacheChanges {
+        let mut changes = CacheChanges::default();
+        for (name, present) in std::mem::take(&mut self.unreported) {
+            if present { &mut changes.added } else { &mut changes.removed }.push(name);
+        }
+        changes
+    }
+}

@@ -1,0 +1,184 @@
+//! Pages on their way in: from a room, a donor or storage.
+//!
+//! A transfer holds its own lease. If its job ends first, the pages are quarantined until the transfer's
+//! answer comes, because only that answer shows that nothing more can land in them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use baton_kv::Lease;
+
+use super::job::Stage;
+use super::{Action, JobId, Offer, Outbox, Outcome, Route, Scheduler, Source, TransferId};
+
+/// An exporter may queue for as long as the job may, and then has this long to compute and send.
+/// A dead or frozen exporter is noticed far sooner, by its connection.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(3600);
+/// A fetch is given up after this, plus a time for each page; the rest is computed.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
+const FETCH_TIMEOUT_PER_PAGE: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Room { tokens: usize },
+    Donor,
+    Storage,
+}
+
+enum State {
+    Open { deadline: Duration },
+    /// Cancelled, but the job waits for the fence and then computes the pages itself.
+    Cancelled,
+    /// The job is gone.
+    Quarantined,
+}
+
+struct Import {
+    job: JobId,
+    origin: Origin,
+    first_page: usize,
+    pages: Lease,
+    state: State,
+}
+
+#[derive(Default)]
+pub(super) struct Imports(BTreeMap<TransferId, Import>);
+
+impl Imports {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn awaits_room(&self, stage: Stage) -> bool {
+        let Stage::Filling(transfer) = stage else { return false };
+        self.0.get(&transfer).is_some_and(|import| matches!(import.origin, Origin::Room { .. }))
+    }
+
+    pub fn abandon(&mut self, transfer: TransferId, outbox: &mut Outbox) {
+        let Some(import) = self.0.get_mut(&transfer) else { return };
+        import.pages.quarantine();
+        import.state = State::Quarantined;
+        outbox.push(Action::Cancel { transfer, reason: "the job ended".into() });
+    }
+
+    fn deadlines(&self) -> impl Iterator<Item = (TransferId, Duration)> {
+        self.0.iter().filter_map(|(&transfer, import)| match import.state {
+            State::Open { deadline } => Some((transfer, deadline)),
+            State::Cancelled | State::Quarantined => None,
+        })
+    }
+
+    pub fn overdue(&self, now: Duration) -> Vec<TransferId> {
+        self.deadlines().filter(|&(_, deadline)| deadline <= now).map(|(transfer, _)| transfer).collect()
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.deadlines().map(|(_, deadline)| deadline).min()
+    }
+}
+
+impl Scheduler {
+    /// Asks the first source that could have the missing pages of a job just admitted.
+    pub(super) fn fill(&mut self, id: JobId, now: Duration) {
+        let origin = match self.jobs[&id].route {
+            Route::Import(room) => Origin::Room { tokens: room.tokens },
+            Route::Local | Route::Export(_) => Origin::Donor,
+        };
+        self.fill_from(id, Some(origin), now);
+    }
+
+    /// Asks `origin` if it could have anything, else the next source. With none left, the job runs.
+    fn fill_from(&mut self, id: JobId, origin: Option<Origin>, now: Duration) {
+        let page_tokens = self.limits.page_tokens;
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let (Some(origin), Some((sequence, residence))) = (origin, job.residents().next()) else {
+            job.stage = Stage::Running;
+            return self.send_ready_pages(id, now);
+        };
+        let (first_page, reusable) = (residence.computed / page_tokens, job.reusable_pages(0));
+        let (end, source) = match (origin, job.route) {
+            (Origin::Room { tokens }, Route::Import(room)) => {
+                (tokens.div_ceil(page_tokens), Source::Room(Offer { room, first_page }))
+            }
+            (Origin::Donor, _) => {
+                let end = reusable.min(job.donor_tokens / page_tokens);
+                if end <= first_page {
+                    return self.fill_from(id, Some(Origin::Storage), now);
+                }
+                (end, Source::Donor { names: sequence.names[..end].to_vec(), first_page })
+            }
+            _ if self.limits.storage.is_some() && reusable > first_page => {
+                (reusable, Source::Storage { names: sequence.names[first_page..reusable].to_vec() })
+            }
+            _ => return self.fill_from(id, None, now),
+        };
+        let pages = residence.lease.share(first_page..end);
+        let deadline = match origin {
+            Origin::Room { .. } => job.queue_deadline.max(now) + ROOM_TIMEOUT,
+            Origin::Donor | Origin::Storage => now + FETCH_TIMEOUT + FETCH_TIMEOUT_PER_PAGE * pages.len() as u32,
+        };
+        let transfer = self.outbox.new_transfer();
+        job.stage = Stage::Filling(transfer);
+        self.outbox.push(Action::Receive { transfer, job: id, pages: pages.pages().to_vec(), source });
+        self.imports.0.insert(transfer, Import { job: id, origin, first_page, pages, state: State::Open { deadline } });
+    }
+
+    /// The room's exporter uses other arithmetic, so its pages must never be taken for this worker's own.
+    pub fn mark_foreign(&mut self, transfer: TransferId) {
+        let job = self.imports.0.get(&transfer).and_then(|import| self.jobs.get_mut(&import.job));
+        if let Some(residence) = job.and_then(|job| job.sequences.first_mut()?.residence.as_mut()) {
+            residence.foreign = true;
+        }
+    }
+
+    /// The other side of an incoming transfer failed. This is no fence: the pages wait for [`received`](Self::received).
+    pub fn fail_import(&mut self, transfer: TransferId, reason: String) {
+        let Some(import) = self.imports.0.get_mut(&transfer) else { return };
+        match (&import.state, import.origin) {
+            (State::Open { .. }, Origin::Room { .. }) => {
+                let job = import.job;
+                self.end(job, Outcome::RoomFailed(reason));
+            }
+            (State::Open { .. }, Origin::Donor | Origin::Storage) => {
+                import.state = State::Cancelled;
+                self.outbox.push(Action::Cancel { transfer, reason });
+            }
+            (State::Cancelled | State::Quarantined, _) => {}
+        }
+    }
+
+    /// An incoming transfer is over and fenced. `result` counts the leading pages that arrived whole.
+    pub fn received(&mut self, transfer: TransferId, result: Result<usize, String>, now: Duration) {
+        let Some(Import { job: id, origin, first_page, pages, .. }) = self.imports.0.remove(&transfer) else { return };
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let count = result.as_ref().map_or(0, |&count| count.min(pages.len()));
+        let page_tokens = self.limits.page_tokens;
+        let gained = first_page * page_tokens..(first_page + count) * page_tokens;
+        let (computed, next) = match (origin, result) {
+            (Origin::Room { tokens }, Ok(_)) if count == pages.len() => (tokens, None),
+            (Origin::Room { .. }, result) => {
+                let reason = result.err().unwrap_or_else(|| format!("only {count} of {} pages came", pages.len()));
+                return self.end(id, Outcome::RoomFailed(reason));
+            }
+            (Origin::Donor, _) => {
+                self.counters.peer_hits += gained.len() as u64;
+                (gained.end, Some(Origin::Storage))
+            }
+            (Origin::Storage, _) => {
+                self.counters.storage_hits += gained.len() as u64;
+                (gained.end, None)
+            }
+        };
+        job.credit_cached(gained);
+        if let Some(residence) = &mut job.sequences[0].residence {
+            residence.skip_to(computed);
+        }
+        self.arrived.extend(&pages.pages()[..count]);
+        self.publish(id, 0);
+        if origin == Origin::Storage {
+            let names = &self.jobs[&id].sequences[0].names[first_page..first_page + count];
+            names.iter().for_each(|name| _ = self.pool.mark_stored(name));
+        }
+        self.fill_from(id, next, now);
+    }
+}

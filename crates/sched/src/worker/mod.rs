@@ -1,0 +1,223 @@
+//! A worker's scheduler: choose, run, record.
+//!
+//! The caller feeds in events and the time, runs each [`Step`] that [`Scheduler::plan`] returns, and carries out
+//! every [`Action`]. Nothing here reads a clock or touches a page's bytes.
+
+mod admit;
+mod cost;
+mod export;
+mod import;
+mod job;
+mod plan;
+mod record;
+mod saves;
+mod types;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use baton_kv::{PageId, Pool};
+
+pub use cost::StepCost;
+pub use types::*;
+
+use export::Exports;
+use import::Imports;
+use job::{Job, Rank, Stage};
+use record::Flight;
+use saves::Saves;
+
+/// Actions for the caller, and the source of transfer ids.
+#[derive(Default)]
+struct Outbox {
+    actions: VecDeque<Action>,
+    last_transfer: u64,
+}
+
+impl Outbox {
+    fn push(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    fn new_transfer(&mut self) -> TransferId {
+        self.last_transfer += 1;
+        TransferId(self.last_transfer)
+    }
+}
+
+pub struct Scheduler {
+    limits: Limits,
+    pool: Pool,
+    jobs: BTreeMap<JobId, Job>,
+    /// Jobs that hold no pages and could take them.
+    queue: BTreeSet<Rank>,
+    /// Jobs that have been given pages.
+    active: BTreeSet<Rank>,
+    imports: Imports,
+    exports: Exports,
+    saves: Saves,
+    in_flight: VecDeque<Flight>,
+    /// Pages written from outside since the last step.
+    arrived: BTreeSet<PageId>,
+    outbox: Outbox,
+    counters: Counters,
+    draining: bool,
+}
+
+impl Scheduler {
+    pub fn new(limits: Limits, pool: Pool) -> Self {
+        Self {
+            saves: Saves::new(limits.storage),
+            limits,
+            pool,
+            jobs: BTreeMap::new(),
+            queue: BTreeSet::new(),
+            active: BTreeSet::new(),
+            imports: Imports::default(),
+            exports: Exports::default(),
+            in_flight: VecDeque::new(),
+            arrived: BTreeSet::new(),
+            outbox: Outbox::default(),
+            counters: Counters::default(),
+            draining: false,
+        }
+    }
+
+    /// Takes a job. Whatever happens, it ends with exactly one [`Action::Ended`]. Ids rise and are never reused.
+    pub fn submit(&mut self, id: JobId, spec: JobSpec, now: Duration) {
+        let capacity = self.pool.capacity() * self.limits.page_tokens;
+        let refusal = if self.draining { Err(Outcome::Draining) } else { spec.check(capacity) };
+        if let Err(outcome) = refusal {
+            return self.outbox.push(Action::Ended { job: id, outcome, tally: Tally::default() });
+        }
+        let job = Job::new(id, spec, self.limits.page_tokens, now);
+        let (rank, route) = (job.rank, job.route);
+        self.jobs.insert(id, job);
+        match route {
+            Route::Export(room) => self.expect_offer(id, room, now),
+            Route::Local | Route::Import(_) => _ = self.queue.insert(rank),
+        }
+        if self.waiting() > self.limits.max_waiting {
+            self.admit(now);
+            self.shed();
+        }
+    }
+
+    /// Ends the least urgent job that holds no pages here or on a peer, if too many wait.
+    fn shed(&mut self) {
+        if self.waiting() <= self.limits.max_waiting {
+            return;
+        }
+        let waiting = self.jobs.values().filter(|job| job.stage.is_waiting());
+        if let Some(rank) = waiting.map(|job| (job.export.is_none(), job.rank.priority, job.rank.id)).max() {
+            self.end(rank.2, Outcome::Overloaded("the queue is full"));
+        }
+    }
+
+    /// Ends a job and lets go of all it holds. Every outcome takes this one path; a second call does nothing.
+    pub fn end(&mut self, id: JobId, outcome: Outcome) {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        self.queue.remove(&job.rank);
+        self.active.remove(&job.rank);
+        if let Stage::Filling(transfer) = job.stage {
+            self.imports.abandon(transfer, &mut self.outbox);
+        }
+        if let Route::Export(room) = job.route {
+            self.exports.close(room.id, id, &outcome, &mut self.outbox);
+        }
+        self.outbox.push(Action::Ended { job: id, outcome, tally: job.tally });
+    }
+
+    /// Ends one choice. The job is done when it has none left.
+    pub fn cancel_choice(&mut self, id: JobId, choice: u32) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        if job.sequences.len() == 1 && job.sequences[0].choice == Some(choice) {
+            return self.end(id, Outcome::Done);
+        }
+        job.remove_choice(choice);
+    }
+
+    /// Refuses new jobs and those that have not started. The rest go on.
+    pub fn drain(&mut self) {
+        self.draining = true;
+        self.end_all(|job| job.stage.is_waiting() && job.export.is_none(), &Outcome::Draining);
+    }
+
+    /// Ends every job, and queues for storage what a clean stop should leave there.
+    pub fn stop(&mut self) {
+        self.draining = true;
+        self.end_all(|_| true, &Outcome::Draining);
+        self.saves.stopping(&self.pool);
+        self.saves.pump(&self.pool, &mut self.outbox);
+    }
+
+    fn end_all(&mut self, chosen: impl Fn(&Job) -> bool, outcome: &Outcome) {
+        let ids: Vec<JobId> = self.jobs.values().filter(|job| chosen(job)).map(|job| job.rank.id).collect();
+        ids.into_iter().for_each(|id| self.end(id, outcome.clone()));
+    }
+
+    /// Acts on every deadline that has passed.
+    pub fn expire(&mut self, now: Duration) {
+        let late = |job: &Job| job.stage.is_waiting() && job.queue_deadline <= now;
+        self.end_all(late, &Outcome::Overloaded("it waited in the queue past its deadline"));
+        for transfer in self.imports.overdue(now) {
+            self.fail_import(transfer, "the pages did not arrive in time".into());
+        }
+        for transfer in self.exports.expire(now) {
+            self.withdraw(transfer, "the room timed out");
+        }
+    }
+
+    /// When to call [`expire`](Self::expire) next.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        let queued = self.jobs.values().filter(|job| job.stage.is_waiting()).map(|job| job.queue_deadline);
+        queued.chain(self.imports.next_deadline()).chain(self.exports.next_deadline()).min()
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.outbox.actions.pop_front()
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
+    /// No job, step, transfer or write is left.
+    pub fn is_idle(&self) -> bool {
+        self.jobs.is_empty()
+            && self.in_flight.is_empty()
+            && self.imports.is_empty()
+            && self.exports.is_empty()
+            && self.saves.is_empty()
+    }
+
+    pub fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    pub fn running(&self) -> usize {
+        self.active.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.jobs.len() - self.active.len()
+    }
+
+    /// Tokens that this worker has accepted and must still compute before their jobs can decode.
+    pub fn prefill_backlog(&self) -> usize {
+        self.jobs.values().map(Job::backlog).sum()
+    }
+
+    /// The active jobs, most urgent first.
+    fn active_jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
+        self.active.iter().map(|rank| &self.jobs[&rank.id])
+    }
+}

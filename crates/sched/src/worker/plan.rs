@@ -1,0 +1,178 @@
+//! Choosing the next step: every sequence that can decode, then prompt chunks within a budget.
+
+use std::time::Duration;
+
+use baton_kv::PageName;
+use rustc_hash::FxHashSet;
+
+use super::job::{Job, Stage};
+use super::record::{Flight, FlightChunk};
+use super::{Chunk, Decoding, JobId, Limits, Scheduler, Step};
+
+/// A step being put together.
+#[derive(Default)]
+struct Draft {
+    step: Step,
+    flight: Flight,
+}
+
+impl Scheduler {
+    /// The sequences that [`propose`](Self::propose) can be called for.
+    pub fn decoding(&self) -> impl Iterator<Item = Decoding<'_>> {
+        self.active_jobs().filter(|job| job.stage == Stage::Running).flat_map(|job| {
+            job.sequences.iter().filter(|sequence| sequence.is_decoding()).filter_map(|sequence| {
+                let left = job.prompt_len + job.max_tokens - sequence.tokens.len();
+                let max_draft = (left - 1).min(Limits::MAX_DRAFT);
+                Some(Decoding { job: job.rank.id, choice: sequence.choice?, tokens: &sequence.tokens, max_draft })
+            })
+        })
+    }
+
+    /// Guesses a decoding sequence's next tokens. Its next step checks as many as fit, and keeps those that
+    /// the sampler draws too.
+    pub fn propose(&mut self, id: JobId, choice: u32, mut draft: Vec<u32>) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let Some(sequence) = job.find(Some(choice)).map(|index| &mut job.sequences[index]) else { return };
+        if sequence.is_decoding() {
+            draft.truncate((job.prompt_len + job.max_tokens - sequence.tokens.len() - 1).min(Limits::MAX_DRAFT));
+            sequence.draft = draft;
+        }
+    }
+
+    /// Admits what fits, and returns the next step if there is work and the pipeline has room.
+    /// Each step must be answered, in order, by [`record`](Self::record) or [`fail_step`](Self::fail_step).
+    pub fn plan(&mut self, now: Duration) -> Option<Step> {
+        if !self.make_room() {
+            return None;
+        }
+        self.admit(now);
+        self.saves.pump(&self.pool, &mut self.outbox);
+        if self.in_flight.len() >= self.limits.depth {
+            return None;
+        }
+        let running: Vec<JobId> =
+            self.active_jobs().filter(|job| job.stage == Stage::Running).map(|job| job.rank.id).collect();
+        running.iter().for_each(|&id| self.adopt_cached_pages(id, now));
+
+        let mut draft = Draft::default();
+        let guesses = self.plan_decodes(&running, &mut draft);
+        let streaming = self.active_jobs().any(|job| job.report.is_none() && job.residents().next().is_some());
+        let budget = self.limits.prefill_tokens - guesses;
+        self.plan_prompts(&running, &mut draft, if streaming { budget.min(self.limits.mixed_prefill_tokens) } else { budget });
+        if draft.step.chunks.is_empty() {
+            return None;
+        }
+        draft.step.arrived = std::mem::take(&mut self.arrived).into_iter().collect();
+        draft.flight.arrived.clone_from(&draft.step.arrived);
+        self.in_flight.push_back(draft.flight);
+        Some(draft.step)
+    }
+
+    /// Skips pages that another job has computed since this one was admitted.
+    fn adopt_cached_pages(&mut self, id: JobId, now: Duration) {
+        let page_tokens = self.limits.page_tokens;
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.report.is_some()) else { return };
+        let reusable = job.reusable_pages(0);
+        let sequence = &mut job.sequences[0];
+        let Some(residence) = sequence.residence.as_mut().filter(|at| at.computed == at.scheduled && !at.foreign) else {
+            return;
+        };
+        let before = residence.computed;
+        for page in (before / page_tokens..reusable).take_while(|&page| page < sequence.names.len()) {
+            if !residence.lease.adopt(page, &sequence.names[page]) {
+                break;
+            }
+            residence.skip_to((page + 1) * page_tokens);
+            residence.published = page + 1;
+        }
+        let gained = before..residence.computed;
+        if !gained.is_empty() {
+            self.counters.pool_hits += gained.len() as u64;
+            job.credit_cached(gained);
+            self.send_ready_pages(id, now);
+        }
+    }
+
+    /// Returns how many guessed tokens it took.
+    fn plan_decodes(&mut self, running: &[JobId], draft: &mut Draft) -> usize {
+        // With a pipeline, each step takes its share of the sequences so that every stage has work.
+        let residents: usize = self.active_jobs().map(|job| job.residents().count()).sum();
+        let share = residents.div_ceil(self.limits.depth);
+        // Half the prompt budget is always left to prompts.
+        let (allowed, mut guesses) = (self.limits.prefill_tokens / 2, 0);
+        for id in running {
+            let Some(job) = self.jobs.get_mut(id) else { continue };
+            for index in 0..job.sequences.len() {
+                let sequence = &mut job.sequences[index];
+                if !sequence.is_decoding() || draft.step.chunks.len() == share {
+                    continue;
+                }
+                let Some(residence) = &mut sequence.residence else { continue };
+                sequence.draft.truncate(allowed - guesses);
+                let pages = (sequence.tokens.len() + sequence.draft.len()).div_ceil(self.limits.page_tokens);
+                // A guess is never worth a preemption.
+                if !self.pool.grow(&mut residence.lease, pages, residents) {
+                    sequence.draft.truncate(residence.lease.len() * self.limits.page_tokens - sequence.tokens.len());
+                }
+                guesses += sequence.draft.len();
+                draft.take(job, index, 1, self.limits.page_tokens);
+            }
+        }
+        guesses
+    }
+
+    fn plan_prompts(&mut self, running: &[JobId], draft: &mut Draft, budget: usize) {
+        let page_tokens = self.limits.page_tokens;
+        let mut claimed: FxHashSet<PageName> = self.in_flight.iter().flat_map(|step| &step.claims).copied().collect();
+        let mut left = budget;
+        // First, with half the budget, prompts that are nearly done, so that they do not wait behind a long one.
+        for short_only in [true, false] {
+            for id in running {
+                let Some(job) = self.jobs.get_mut(id).filter(|job| job.stage == Stage::Running) else { continue };
+                for index in 0..job.sequences.len() {
+                    let sequence = &job.sequences[index];
+                    let count = sequence.unscheduled().min(left);
+                    let Some(residence) = sequence.residence.as_ref().filter(|_| count > 0) else { continue };
+                    if sequence.is_decoding() || short_only && sequence.unscheduled() + budget / 2 > left {
+                        continue;
+                    }
+                    let pages = residence.scheduled / page_tokens..(residence.scheduled + count) / page_tokens;
+                    if job.report.is_some() && !residence.foreign {
+                        // Another job is computing this very page: adopt it after that step.
+                        if pages.start < job.reusable_pages(index) && claimed.contains(&sequence.names[pages.start]) {
+                            continue;
+                        }
+                        claimed.extend(&sequence.names[pages.clone()]);
+                        draft.flight.claims.extend(&sequence.names[pages]);
+                    }
+                    draft.take(job, index, count, page_tokens);
+                    left -= count;
+                }
+            }
+        }
+        self.counters.prefilled += (budget - left) as u64;
+    }
+}
+
+impl Draft {
+    /// Adds the next `count` tokens of a sequence, and its guesses if it is decoding.
+    fn take(&mut self, job: &mut Job, index: usize, count: usize, page_tokens: usize) {
+        let sequence = &mut job.sequences[index];
+        let guesses = Some(std::mem::take(&mut sequence.draft)).filter(|_| sequence.is_decoding()).unwrap_or_default();
+        let Some(residence) = &mut sequence.residence else { return };
+        let (start, end) = (residence.scheduled, residence.scheduled + count);
+        residence.scheduled = end;
+        if let Some(source) = residence.copy_from.take() {
+            self.step.copies.push((source.pages()[0], residence.lease.pages()[start / page_tokens]));
+            self.flight.sources.push(source);
+        }
+        let rows = job.unread.start..job.unread.end.min(end).max(job.unread.start);
+        job.unread.start = rows.end;
+        let draws = if sequence.choice.is_some() && end == sequence.tokens.len() { 1 + guesses.len() } else { 0 };
+        let pages = residence.lease.share(0..(end + guesses.len()).div_ceil(page_tokens));
+        let (id, choice) = (job.rank.id, sequence.choice);
+        let tokens = [&sequence.tokens[start..end], &guesses].concat();
+        self.step.chunks.push(Chunk { job: id, choice, start, tokens, pages: pages.pages().to_vec(), rows, draws });
+        self.flight.chunks.push(FlightChunk { job: id, choice, end, guesses, _pages: pages });
+    }
+}
