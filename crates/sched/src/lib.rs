@@ -3,3 +3,4 @@
 pub mod balance;
 pub mod placement;
 pub mod recovery;
+pub mod worker;

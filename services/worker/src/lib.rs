@@ -1,0 +1,121 @@
+//! A worker: the driver around the scheduler, the model and the transport, and its gRPC service.
+//!
+//! One thread, `engine`, owns the scheduler and runs the model. Everything else sends it an `Input`.
+
+mod adapters;
+mod args;
+mod driver;
+mod inbox;
+mod machine;
+mod metrics;
+mod peers;
+mod request;
+mod service;
+mod setup;
+mod speculate;
+mod status;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use baton_wire::{Etcd, Security, serve_probes};
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use args::{EngineArgs, WorkerArgs};
+
+use inbox::Input;
+use status::Status;
+
+/// How long the last reports get to reach the routers.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Where the models are on disk.
+#[derive(Clone, Debug)]
+pub struct Folders {
+    pub model: PathBuf,
+    /// Set if [`EngineArgs::draft_model`] is.
+    pub draft: Option<PathBuf>,
+}
+
+/// How the worker joins its cluster.
+pub struct Membership {
+    pub security: Security,
+    /// With etcd's first URL. `None` under `baton serve`.
+    pub etcd: Option<(Etcd, String)>,
+}
+
+/// Loads the model and serves until `stop`, then drains. `on_ready` gets the address that routers should use.
+pub async fn run(
+    args: WorkerArgs,
+    folders: Folders,
+    Membership { security, etcd }: Membership,
+    on_ready: impl FnOnce(SocketAddr),
+    stop: CancellationToken,
+) -> Result<()> {
+    let listener = bind((args.host, args.port).into()).await?;
+    let etcd_url = etcd.as_ref().map(|(_, url)| url.as_str());
+    let address = machine::advertised(args.advertise.as_deref(), listener.local_addr()?, etcd_url)?;
+    let status = Arc::new(Status::default());
+    let _probes = match args.metrics_port {
+        Some(port) => {
+            let listener = bind((args.host, port).into()).await?;
+            Some(AbortOnDropHandle::new(tokio::spawn(serve_probes(listener, status.clone()))))
+        }
+        None => None,
+    };
+
+    let (started, start) = oneshot::channel();
+    let (ended, mut end) = oneshot::channel();
+    let context = setup::Context { args, folders, address, status, security: security.clone() };
+    let runtime = tokio::runtime::Handle::current();
+    std::thread::Builder::new().name("engine".into()).spawn(move || {
+        let _inside = runtime.enter();
+        match setup::start(context) {
+            Ok((driver, service)) => _ = started.send(Ok(service)).map(|()| ended.send(driver.run())),
+            Err(error) => _ = started.send(Err(error)),
+        }
+    })?;
+    let Some(service) = stop.run_until_cancelled(start).await else { return Ok(()) };
+    let service = service.context("the engine failed while loading")??;
+
+    let (inbox, card) = (service.inbox(), service.card());
+    let closing = CancellationToken::new();
+    let server = security.serve(listener, service.into_routes(), closing.cancelled());
+    let registration = etcd.map(|(etcd, _)| etcd.register(&card));
+    tracing::info!(id = card.id, role = card.role().name(), device = card.device, kv_tokens = card.kv_tokens, %address, "worker ready");
+    on_ready(address);
+
+    let work = async {
+        let result = match stop.run_until_cancelled(&mut end).await {
+            Some(result) => result,
+            None => {
+                inbox.send(Input::Drain);
+                end.await
+            }
+        };
+        if let Some(registration) = registration {
+            registration.withdraw().await;
+        }
+        closing.cancel();
+        result.context("the engine failed")?
+    };
+    tokio::pin!(server);
+    tokio::select! {
+        biased;
+        result = work => {
+            let _ = tokio::time::timeout(FAREWELL, server).await;
+            result
+        }
+        result = &mut server => Ok(result?),
+    }
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}

@@ -1,7 +1,5 @@
 //! What a step costs on this worker, learned from the steps it runs.
 
-use super::Chunk;
-
 /// How far one step moves the estimate towards its own time.
 const LEARNING_RATE: f64 = 0.15;
 
@@ -14,11 +12,11 @@ pub struct StepCost {
 }
 
 impl StepCost {
-    /// The tokens of `chunks`, and the positions that they attend to.
-    pub fn work(chunks: &[Chunk]) -> (f64, f64) {
-        let pairs = |chunk: &Chunk| chunk.tokens.len() * (2 * chunk.start + chunk.tokens.len() + 1) / 2;
-        let tokens: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        (tokens as f64, chunks.iter().map(pairs).sum::<usize>() as f64)
+    /// The tokens of some chunks, each given as (start, length), and the positions that they attend to.
+    pub fn work(chunks: impl IntoIterator<Item = (usize, usize)>) -> (f64, f64) {
+        chunks.into_iter().fold((0.0, 0.0), |(tokens, pairs), (start, length)| {
+            (tokens + length as f64, pairs + (length * (2 * start + length + 1) / 2) as f64)
+        })
     }
 
     pub fn predict(&self, (tokens, pairs): (f64, f64)) -> f64 {

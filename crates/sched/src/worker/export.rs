@@ -185,6 +185,14 @@ impl Scheduler {
         transfer
     }
 
+    /// The job whose room an outgoing transfer serves.
+    pub fn exporter(&self, transfer: TransferId) -> Option<JobId> {
+        match self.exports.rooms.get(&self.exports.transfers.get(&transfer)?.room?)? {
+            RoomState::Open(job, _) => Some(*job),
+            _ => None,
+        }
+    }
+
     /// The receiver of an outgoing transfer gave up. The pages are held until [`sent`](Self::sent).
     pub fn withdraw(&mut self, transfer: TransferId, reason: &str) {
         let Some(room) = self.exports.transfers.get(&transfer).map(|export| export.room) else { return };

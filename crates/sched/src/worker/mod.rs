@@ -203,11 +203,20 @@ impl Scheduler {
         self.in_flight.len()
     }
 
-    pub fn running(&self) -> usize {
-        self.active.len()
+    pub fn jobs(&self) -> usize {
+        self.jobs.len()
     }
 
-    pub fn waiting(&self) -> usize {
+    /// Jobs that have their pages and are not waiting for them to be filled.
+    pub fn running(&self) -> usize {
+        self.active_jobs().filter(|job| !matches!(job.stage, Stage::Filling(_))).count()
+    }
+
+    pub fn set_mixed_prefill_tokens(&mut self, tokens: usize) {
+        self.limits.mixed_prefill_tokens = tokens.max(1);
+    }
+
+    fn waiting(&self) -> usize {
         self.jobs.len() - self.active.len()
     }
 

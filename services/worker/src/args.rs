@@ -1,0 +1,185 @@
+//! A worker's flags.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use baton_model::{Device, Isa, Quantize};
+use baton_sched::worker::WritePolicy;
+use baton_store::RedisUrl;
+use baton_transport::{Kind, PortRange};
+use baton_wire::internal::Role;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+
+#[derive(Args, Clone, Debug)]
+pub struct WorkerArgs {
+    /// A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder
+    pub model: String,
+    /// What routers should send here: prefill, decode or both
+    #[arg(long, default_value = "both")]
+    pub role: Role,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: IpAddr,
+    /// The gRPC port; 0 takes a free one
+    #[arg(long, default_value_t = 0)]
+    pub port: u16,
+    /// The host, or host and port, at which others reach this worker [default: where it listens]
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
+    /// Serve /health, /ready and /metrics on this port
+    #[arg(long, value_name = "N")]
+    pub metrics_port: Option<u16>,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+/// The flags that `baton serve` passes on to each of its workers.
+#[derive(Args, Clone, Debug)]
+pub struct EngineArgs {
+    /// The name that requests use [default: MODEL]
+    #[arg(long, value_name = "NAME", help_heading = "Model")]
+    pub served_model_name: Option<String>,
+    /// A branch, tag or commit of the hub model
+    #[arg(long, value_name = "REV", help_heading = "Model")]
+    pub revision: Option<String>,
+    /// The longest prompt plus answer, in tokens [default: the model's]
+    #[arg(long, value_name = "N", value_parser = count(1 << 24), help_heading = "Model")]
+    pub max_model_len: Option<usize>,
+    /// Quantize the weights while loading: int8
+    #[arg(long, value_name = "FORMAT", help_heading = "Model")]
+    pub quantize: Option<Quantize>,
+    /// Guess tokens ahead: "ngram", or a smaller model with the same tokenizer. Answers do not change
+    #[arg(long, value_name = "ngram|MODEL", help_heading = "Model")]
+    pub speculate: Option<String>,
+    /// LoRA adapters to load at the start, separated by commas
+    #[arg(long, value_name = "NAME=FOLDER", value_delimiter = ',', value_parser = adapter, help_heading = "Model")]
+    pub adapters: Vec<(String, PathBuf)>,
+    /// The folder from which admin calls may load adapters
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    pub adapter_dir: Option<PathBuf>,
+
+    /// auto, cpu or cuda
+    #[arg(long, default_value = "auto", help_heading = "Device")]
+    pub device: Device,
+    /// Compute threads for each worker [default: its share of the cores]
+    #[arg(long, value_name = "N", value_parser = count(1024), help_heading = "Device")]
+    pub threads: Option<usize>,
+    /// Use a lower instruction set than the best: avx512-bf16, avx512, avx2 or portable
+    #[arg(long, help_heading = "Device")]
+    pub isa: Option<Isa>,
+    /// How many workers share this machine's cores and memory, when those are not set
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
+    pub colocated: usize,
+    /// Each worker's KV pool, in tokens [default: from the memory that is free]
+    #[arg(long, value_name = "N", value_parser = count(1 << 32), help_heading = "Device")]
+    pub kv_tokens: Option<usize>,
+    /// Each worker's KV pool, as a size such as 4GiB
+    #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with = "kv_tokens", help_heading = "Device")]
+    pub kv_memory: Option<usize>,
+
+    /// The most sequences that a worker runs at once
+    #[arg(long, default_value_t = 128, value_name = "N", value_parser = count(4096), help_heading = "Scheduling")]
+    pub max_running: usize,
+    /// The most requests that wait on a worker; past it, the least urgent is refused
+    #[arg(long, default_value_t = 1024, value_name = "N", value_parser = count(1 << 16), help_heading = "Scheduling")]
+    pub max_waiting: usize,
+    /// The most prompt tokens in one step
+    #[arg(long, default_value_t = 512, value_name = "N", value_parser = count(1 << 16), help_heading = "Scheduling")]
+    pub max_prefill_tokens: usize,
+    /// About how long prompts may hold up the streams of the same worker, in each step
+    #[arg(long, default_value_t = 50, value_name = "MS", help_heading = "Scheduling")]
+    pub mixed_prefill_ms: u32,
+    /// After SIGTERM, how long a worker's streams get to finish or move
+    #[arg(long, default_value_t = 25, value_name = "SECONDS", help_heading = "Scheduling")]
+    pub worker_drain_seconds: u32,
+
+    /// How pages travel: auto, rdma, ucx or tcp
+    #[arg(long, default_value = "auto", help_heading = "Transfer")]
+    pub transport: Kind,
+    /// The RDMA devices to use, such as mlx5_0:1, separated by commas [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Transfer")]
+    pub rdma_devices: Vec<String>,
+    /// The ports to take transfers on, such as 7000-7015 [default: any]
+    #[arg(long, value_name = "RANGE", help_heading = "Transfer")]
+    pub transfer_ports: Option<PortRange>,
+
+    /// Host memory for cached pages beyond a GPU's pool, such as 64GiB
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Cache tiers")]
+    pub cache_host_memory: Option<usize>,
+    /// Keep pages in this folder, which workers may share
+    #[arg(long, value_name = "DIR", help_heading = "Cache tiers")]
+    pub cache_dir: Option<PathBuf>,
+    /// The most that the folder holds
+    #[arg(long, default_value = "10GiB", value_name = "SIZE", value_parser = size, help_heading = "Cache tiers")]
+    pub cache_size: usize,
+    /// Keep pages in Redis or Valkey, such as redis://localhost:6379
+    #[arg(long, value_name = "URL", env = "BATON_CACHE_REDIS", hide_env_values = true)]
+    #[arg(conflicts_with = "cache_dir", help_heading = "Cache tiers")]
+    pub cache_redis: Option<RedisUrl>,
+    /// When a page is written to storage
+    #[arg(long, default_value = "through", value_name = "WHEN", help_heading = "Cache tiers")]
+    pub cache_write: CacheWrite,
+    /// The longest wait for storage, after which the rest of a prompt is computed
+    #[arg(long, default_value_t = 1000, value_name = "MS", help_heading = "Cache tiers")]
+    pub cache_deadline_ms: u32,
+}
+
+impl EngineArgs {
+    /// The hub name or folder of the draft model, if `--speculate` names one.
+    pub fn draft_model(&self) -> Option<&str> {
+        self.speculate.as_deref().filter(|&name| name != "ngram")
+    }
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum CacheWrite {
+    /// As soon as it is full
+    Through,
+    /// When a second request uses it
+    Hot,
+    /// Shortly before it would be evicted, and at a clean stop
+    Eviction,
+}
+
+impl From<CacheWrite> for WritePolicy {
+    fn from(when: CacheWrite) -> Self {
+        match when {
+            CacheWrite::Through => Self::Through,
+            CacheWrite::Hot => Self::Hot,
+            CacheWrite::Eviction => Self::Eviction,
+        }
+    }
+}
+
+fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+/// Decimal and binary units as Kubernetes spells them, with or without the B.
+fn size(text: &str) -> Result<usize, String> {
+    let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.as_u64()).ok());
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "expected a size such as 512MiB, 4Gi or 10GB".into())
+}
+
+fn adapter(text: &str) -> Result<(String, PathBuf), String> {
+    match text.split_once('=') {
+        Some((name, folder)) if !name.is_empty() && !folder.is_empty() => Ok((name.into(), folder.into())),
+        _ => Err("expected NAME=FOLDER".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        for (text, bytes) in [("4Gi", 4 << 30), ("512MiB", 512 << 20), ("1.5GB", 1_500_000_000), ("4096", 4096)] {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for bad in ["", "0", "-1G", "four", "4 gallons"] {
+            assert!(size(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Carrying out what the scheduler asks for.
+
+use std::time::Duration;
+
+use baton_model::Reading;
+use baton_sched::worker::{Action, JobId, Outcome, Source, Tally};
+use baton_wire::internal::event;
+
+use super::Driver;
+use super::leg::ended;
+
+impl Driver {
+    /// `draws` has the readings of the step just recorded, for each chunk.
+    pub(super) fn act(&mut self, mut draws: Option<&mut [Vec<Reading>]>) {
+        while let Some(action) = self.parts.scheduler.next_action() {
+            let transfers = &mut self.parts.transfers;
+            match action {
+                Action::Receive { transfer, pages, source: Source::Storage { names }, .. } => {
+                    let tokens = pages.len() * self.parts.engine.info().layout.page_tokens;
+                    let compute = Duration::from_secs_f64(self.parts.cost.predict((tokens as f64, 0.0)));
+                    transfers.load(transfer, names.into_iter().zip(pages).collect(), compute);
+                }
+                Action::Receive { transfer, job, pages, source } => {
+                    let peer = self.legs.get(&job).and_then(|leg| leg.request.source.clone());
+                    transfers.accept(transfer, job, pages, &source, peer);
+                }
+                Action::Send { transfer, pages } => transfers.send(transfer, pages),
+                Action::Commit { transfer } => transfers.commit(transfer),
+                Action::Cancel { transfer, reason } => transfers.cancel(transfer, reason),
+                Action::Save { transfer, pages } => transfers.save(transfer, pages),
+                Action::Prefilled { job, report } => {
+                    if let Some(leg) = self.legs.get_mut(&job) {
+                        self.sessions.tell(leg.address, event::Kind::Prefilled(Box::new(leg.prefilled(report))));
+                    }
+                }
+                Action::Token { job, choice, finish, chunk, draw, .. } => {
+                    let reading = draws.as_mut().map(|draws| std::mem::take(&mut draws[chunk][draw]));
+                    let (Some(leg), Some(reading)) = (self.legs.get_mut(&job), reading) else { continue };
+                    match leg.accept(choice, reading, finish) {
+                        Ok(token) => self.sessions.tell(leg.address, event::Kind::Token(token)),
+                        Err(error) => self.abort(job, &Outcome::Invalid(error.to_string())),
+                    }
+                }
+                Action::Ended { job, outcome, tally } => self.ended(job, &outcome, tally),
+            }
+        }
+    }
+
+    /// Ends a job at once, so that tokens already recorded for it go nowhere.
+    pub(super) fn abort(&mut self, job: JobId, outcome: &Outcome) {
+        self.parts.scheduler.end(job, outcome.clone());
+        self.ended(job, outcome, Tally::default());
+    }
+
+    pub(super) fn ended(&mut self, job: JobId, outcome: &Outcome, tally: Tally) {
+        let Some(leg) = self.legs.remove(&job) else { return };
+        self.sessions.tell(leg.address, event::Kind::Ended(ended(outcome, tally)));
+        leg.close(outcome);
+    }
+}

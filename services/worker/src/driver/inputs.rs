@@ -1,0 +1,171 @@
+//! What each input does.
+
+use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Tally, TransferId};
+use baton_text::{GrammarEngine, Matcher};
+use baton_wire::internal::admin_request::Kind as Admin;
+use baton_wire::internal::{Load, Role, event};
+use tonic::Status;
+
+use super::Driver;
+use super::leg::{Leg, ended};
+use super::sessions::Address;
+use crate::inbox::{Input, Order, SessionId, Wanted};
+use crate::request::Request;
+
+/// Grammars that may be compiling at once, each on a thread of its own.
+const MAX_COMPILING: usize = 256;
+
+impl Driver {
+    pub(super) fn handle(&mut self, input: Input) {
+        let now = self.now();
+        let (scheduler, transfers) = (&mut self.parts.scheduler, &mut self.parts.transfers);
+        match input {
+            Input::Opened(session, reports) => self.sessions.open(session, reports),
+            Input::Orders(session, orders, _permit) => {
+                orders.into_iter().for_each(|(leg, order)| self.obey(Address { session, leg }, order));
+            }
+            Input::Closed(session) => self.close_session(session),
+            Input::Compiled(job, matchers) => self.compiled(job, matchers),
+            Input::Offered { call, wanted, ticket } => {
+                let transfer = match wanted {
+                    Wanted::Room(offer) => scheduler.offer(offer, now),
+                    Wanted::Prefix { names, first_page } => Ok(scheduler.lend(&names, first_page, now)),
+                };
+                match transfer {
+                    Ok(transfer) => transfers.open(transfer, &ticket, call),
+                    Err(reason) => _ = call.reply.send(Err(reason.into())),
+                }
+            }
+            Input::Withdrawn(call) => {
+                if let Some(transfer) = transfers.of_call(call) {
+                    scheduler.withdraw(transfer, "the receiver withdrew its offer");
+                }
+            }
+            Input::Foreign(transfer) => scheduler.mark_foreign(transfer),
+            Input::PeerFailed(transfer, reason) => scheduler.fail_import(transfer, reason),
+            Input::Transport(baton_transport::Event::Received { id, result }, _) => {
+                let job = transfers.received(TransferId(id), &result);
+                if let (Some(leg), Ok(moved)) = (job.and_then(|job| self.legs.get_mut(&job)), &result) {
+                    leg.count_received(moved.bytes);
+                }
+                scheduler.received(TransferId(id), result.map(|moved| moved.pages).map_err(|error| error.to_string()), now);
+            }
+            Input::Transport(baton_transport::Event::Sent { id, result }, at) => {
+                let job = scheduler.exporter(TransferId(id));
+                if let (Some(leg), Ok(moved)) = (job.and_then(|job| self.legs.get_mut(&job)), &result) {
+                    leg.count_sent(moved.bytes);
+                }
+                scheduler.sent(TransferId(id), transfers.sent(TransferId(id), result, at), at - self.born);
+            }
+            Input::Store(baton_store::Event::Loaded { id, pages }) => scheduler.received(TransferId(id), Ok(pages), now),
+            Input::Store(baton_store::Event::Saved { id }) => scheduler.saved(TransferId(id)),
+            Input::Admin(call, reply) => _ = reply.send(self.administer(call)),
+            Input::Drain => self.begin_drain(),
+        }
+        self.act(None);
+    }
+
+    fn obey(&mut self, address: Address, order: Order) {
+        match (order, self.sessions.job(address)) {
+            (Order::Start(request), None) => {
+                if let Err(outcome) = request.map_err(Outcome::Invalid).and_then(|request| self.start(address, *request)) {
+                    self.sessions.tell(address, event::Kind::Ended(ended(&outcome, Tally::default())));
+                }
+            }
+            (Order::Cancel { choice: None }, Some(job)) => self.end(job, Outcome::Cancelled),
+            (Order::Cancel { choice: Some(choice) }, Some(job)) => {
+                self.parts.scheduler.cancel_choice(job, choice);
+                if self.legs.get_mut(&job).is_some_and(|leg| leg.cancel_before_start(choice)) {
+                    self.end(job, Outcome::Done);
+                }
+            }
+            // A repeated start, or a cancel that crossed the leg's end.
+            (Order::Start(_), Some(_)) | (Order::Cancel { .. }, None) => {}
+        }
+    }
+
+    fn start(&mut self, address: Address, request: Request) -> Result<(), Outcome> {
+        let adapter = request.adapter.as_ref().map(|wanted| {
+            let missing = || Outcome::Failed(format!("this worker lacks that version of the adapter {:?}", wanted.name));
+            self.parts.adapters.find(wanted).ok_or_else(missing)
+        });
+        let adapter = adapter.transpose()?;
+        if request.grammar.is_some() && self.legs.len().saturating_sub(self.parts.scheduler.jobs()) >= MAX_COMPILING {
+            return Err(Outcome::Overloaded("too many grammars are being compiled"));
+        }
+        self.last_job += 1;
+        let job = JobId(self.last_job);
+        if !self.sessions.bind(address, job) {
+            return Ok(());
+        }
+        let grammar = request.grammar.clone().map(|grammar| (grammar, request.spec.choices.clone()));
+        self.legs.insert(job, Leg::new(address, request, adapter));
+        match grammar {
+            None => self.compiled(job, Ok(Vec::new())),
+            Some((grammar, choices)) => {
+                let (grammars, inbox) = (self.parts.grammars.clone(), self.parts.inbox.clone());
+                tokio::task::spawn_blocking(move || {
+                    let matchers = replay(&grammars, &grammar, &choices).map_err(|error| error.to_string());
+                    inbox.send(Input::Compiled(job, matchers));
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn compiled(&mut self, job: JobId, matchers: Result<Vec<(u32, Matcher)>, String>) {
+        let now = self.now();
+        match (self.legs.get_mut(&job), matchers) {
+            (Some(leg), Ok(matchers)) => self.parts.scheduler.submit(job, leg.start(matchers), now),
+            (Some(_), Err(reason)) => self.end(job, Outcome::Invalid(reason)),
+            (None, _) => {}
+        }
+    }
+
+    /// Ends a job, whether or not the scheduler has it yet.
+    pub(super) fn end(&mut self, job: JobId, outcome: Outcome) {
+        match self.legs.get(&job) {
+            Some(leg) if leg.has_started() => self.parts.scheduler.end(job, outcome),
+            _ => self.ended(job, &outcome, Tally::default()),
+        }
+    }
+
+    pub(super) fn close_session(&mut self, session: SessionId) {
+        self.sessions.close(session).into_iter().for_each(|job| self.end(job, Outcome::Cancelled));
+        self.act(None);
+    }
+
+    fn administer(&mut self, call: Admin) -> Result<Load, Status> {
+        match call {
+            Admin::FlushCache(_) => self.parts.scheduler.pool().flush(),
+            Admin::SetRole(change) if change.role() == Role::Unspecified => {
+                return Err(Status::invalid_argument("a role is prefill, decode or both"));
+            }
+            Admin::SetRole(change) if change.if_epoch.is_some_and(|epoch| epoch != self.role_epoch) => {
+                return Err(Status::failed_precondition("the worker's role has changed since"));
+            }
+            Admin::SetRole(change) => {
+                tracing::info!(from = self.parts.role.name(), to = change.role().name(), "changing role");
+                self.parts.role = change.role();
+                self.role_epoch += 1;
+            }
+            Admin::LoadAdapter(load) => self.parts.adapters.add(load.name, &load.path, self.parts.engine.as_mut())?,
+            Admin::UnloadAdapter(unload) => self.parts.adapters.remove(&unload.name)?,
+        }
+        self.report();
+        Ok(self.load())
+    }
+}
+
+/// A matcher for each choice, brought to where an earlier attempt left it.
+fn replay(grammars: &GrammarEngine, grammar: &str, choices: &[ChoiceSpec]) -> baton_text::Result<Vec<(u32, Matcher)>> {
+    let mut fresh = grammars.matcher(grammar)?;
+    // The first mask builds much of the lexer, so it is paid for here and not in a step.
+    fresh.mask()?;
+    let caught_up = |choice: &ChoiceSpec| {
+        let mut matcher = fresh.clone();
+        choice.generated.iter().try_for_each(|&token| matcher.accept(token))?;
+        Ok((choice.index, matcher))
+    };
+    choices.iter().map(caught_up).collect()
+}

@@ -1,0 +1,206 @@
+//! The engine thread: take inputs, choose a step, run it, record it, report.
+
+mod actions;
+mod inputs;
+mod leg;
+mod sessions;
+mod steps;
+mod transfers;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use baton_model::Engine;
+use baton_sched::worker::{JobId, Scheduler, StepCost};
+use baton_text::GrammarEngine;
+use baton_wire::internal::{CostProfile, Load, Pages, Role};
+use rustc_hash::FxHashMap;
+
+pub use transfers::Transfers;
+
+use crate::adapters::Adapters;
+use crate::inbox::{Inbox, Input};
+use crate::metrics::Snapshot;
+use crate::speculate::Speculator;
+use crate::status::Status;
+use leg::Leg;
+use sessions::Sessions;
+use steps::Submitted;
+
+/// An idle loop turns this often, which is how it shows that it is not stuck.
+const IDLE_TURN: Duration = Duration::from_millis(500);
+/// Inputs taken between two steps, so that a flood of them cannot stop the streams.
+const INPUTS_PER_TURN: usize = 1024;
+/// A draining worker stays this long after its last job, for peers that fetch the pages of moved streams.
+const LINGER: Duration = Duration::from_secs(2);
+/// The most that fences and storage writes may add to a stop.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Pacing {
+    pub mixed_prefill: Duration,
+    pub drain: Duration,
+}
+
+pub struct Parts {
+    pub scheduler: Scheduler,
+    pub engine: Box<dyn Engine>,
+    pub cost: StepCost,
+    pub adapters: Adapters,
+    pub grammars: GrammarEngine,
+    pub speculator: Option<Speculator>,
+    pub transfers: Transfers,
+    pub pacing: Pacing,
+    pub role: Role,
+    pub inbox: Inbox,
+    pub inputs: mpsc::Receiver<Input>,
+    pub status: Arc<Status>,
+}
+
+#[derive(Clone, Copy)]
+enum Life {
+    Serving,
+    /// Running jobs go on until `deadline`. With none left, the worker leaves at `leave`.
+    Draining { deadline: Duration, leave: Duration },
+    /// Waiting for fences and storage.
+    Stopping { deadline: Duration },
+}
+
+pub struct Driver {
+    parts: Parts,
+    born: Instant,
+    life: Life,
+    role_epoch: u64,
+    sessions: Sessions,
+    /// Every job of the scheduler, and those whose grammar is being compiled.
+    legs: FxHashMap<JobId, Leg>,
+    last_job: u64,
+    submitted: VecDeque<Submitted>,
+    last_completion: Instant,
+}
+
+impl Driver {
+    pub fn new(parts: Parts) -> Self {
+        let mut driver = Self {
+            parts,
+            born: Instant::now(),
+            life: Life::Serving,
+            role_epoch: 0,
+            sessions: Sessions::default(),
+            legs: FxHashMap::default(),
+            last_job: 0,
+            submitted: VecDeque::new(),
+            last_completion: Instant::now(),
+        };
+        driver.report();
+        driver
+    }
+
+    /// Returns after a drain, or when the engine can run no more steps.
+    pub fn run(mut self) -> Result<()> {
+        while !self.is_over() {
+            self.take_inputs();
+            self.parts.scheduler.expire(self.now());
+            while let Some(step) = self.choose() {
+                self.submit(step)?;
+            }
+            if self.submitted.is_empty() {
+                self.report();
+                self.parts.adapters.sweep(self.parts.engine.as_mut());
+                self.wait();
+            } else {
+                self.complete()?;
+                self.report();
+            }
+        }
+        self.report();
+        self.parts.transfers.close();
+        Ok(())
+    }
+
+    fn now(&self) -> Duration {
+        self.born.elapsed()
+    }
+
+    fn take_inputs(&mut self) {
+        for _ in 0..INPUTS_PER_TURN {
+            let Ok(input) = self.parts.inputs.try_recv() else { return };
+            self.handle(input);
+        }
+    }
+
+    fn wait(&mut self) {
+        let turn = match self.life {
+            Life::Serving => IDLE_TURN,
+            Life::Draining { .. } | Life::Stopping { .. } => Duration::from_millis(10),
+        };
+        let until_deadline = self.parts.scheduler.next_deadline().map(|at| at.saturating_sub(self.now()));
+        if let Ok(input) = self.parts.inputs.recv_timeout(until_deadline.map_or(turn, |time| time.min(turn))) {
+            self.handle(input);
+        }
+    }
+
+    fn begin_drain(&mut self) {
+        let now = self.now();
+        self.parts.scheduler.drain();
+        self.life = Life::Draining { deadline: now + self.parts.pacing.drain, leave: now };
+        tracing::info!(running = self.parts.scheduler.jobs(), "draining");
+    }
+
+    /// Moves a drain along.
+    fn is_over(&mut self) -> bool {
+        let now = self.now();
+        match &mut self.life {
+            Life::Serving => {}
+            Life::Draining { deadline, leave } if now < *deadline && !self.legs.is_empty() => *leave = now + LINGER,
+            Life::Draining { deadline, leave } if now < *deadline.min(leave) => {}
+            Life::Draining { .. } => {
+                self.parts.scheduler.stop();
+                self.act(None);
+                self.life = Life::Stopping { deadline: now + STOP_TIMEOUT };
+            }
+            Life::Stopping { deadline } => return self.parts.scheduler.is_idle() || now >= *deadline,
+        }
+        false
+    }
+
+    fn load(&self) -> Load {
+        let Parts { scheduler, cost, transfers, adapters, role, .. } = &self.parts;
+        let (census, running) = (scheduler.pool().census(), scheduler.running());
+        Load {
+            role: (*role).into(),
+            role_epoch: self.role_epoch,
+            draining: scheduler.is_draining(),
+            running: running as u32,
+            waiting: (self.legs.len() - running) as u32,
+            prefill_backlog: scheduler.prefill_backlog() as u64,
+            pages: Some(Pages {
+                total: census.total as u32,
+                free: census.free as u32,
+                cached: census.cached as u32,
+                in_use: census.in_use as u32,
+                quarantined: census.quarantined as u32,
+            }),
+            transfer: Some(transfers.totals()),
+            cost: Some(CostProfile {
+                step: cost.step,
+                token: cost.token,
+                attention: cost.attention,
+                transfer_byte: transfers.seconds_per_byte(),
+            }),
+            adapters: adapters.list(),
+        }
+    }
+
+    /// Shows the turn's outcome to probes, then to routers, so that no client hears of it before a probe could.
+    fn report(&mut self) {
+        let Parts { scheduler, transfers, status, .. } = &self.parts;
+        let load = self.load();
+        status.publish(Snapshot { load: load.clone(), counters: scheduler.counters(), storage: transfers.storage() });
+        for session in self.sessions.flush(load, scheduler.pool()) {
+            tracing::warn!("dropping a router that has gone or stopped reading");
+            self.close_session(session);
+        }
+    }
+}

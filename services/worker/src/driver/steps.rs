@@ -1,0 +1,132 @@
+//! Turning the scheduler's steps into the engine's, and the engine's readings into the scheduler's tokens.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use anyhow::Result;
+use baton_model::Reading;
+use baton_sched::worker::{JobId, Outcome, Step, StepCost};
+
+use super::Driver;
+use crate::speculate::Candidate;
+
+/// However slow the machine, a step that decodes also takes this many prompt tokens.
+const LEAST_MIXED_TOKENS: usize = 32;
+
+pub struct Submitted {
+    /// Each chunk's job, and the prompt rows that it reads.
+    chunks: Vec<(JobId, Range<usize>)>,
+    work: (f64, f64),
+    at: Instant,
+    /// Why the engine refused it, if it did.
+    refusal: Option<baton_model::Error>,
+}
+
+impl Driver {
+    pub(super) fn choose(&mut self) -> Option<Step> {
+        if self.submitted.len() < self.parts.engine.info().depth {
+            self.guess();
+        }
+        let affordable = self.parts.pacing.mixed_prefill.as_secs_f64() / self.parts.cost.token;
+        self.parts.scheduler.set_mixed_prefill_tokens((affordable as usize).max(LEAST_MIXED_TOKENS));
+        let step = self.parts.scheduler.plan(self.born.elapsed());
+        // Offers go out now, so that their exporters work while this step runs.
+        self.act(None);
+        step
+    }
+
+    /// Proposes the tokens that a grammar forces, and otherwise the speculator's guesses.
+    fn guess(&mut self) {
+        let parts = &mut self.parts;
+        let (mut drafts, mut candidates, mut keys) = (Vec::new(), Vec::new(), Vec::new());
+        if parts.speculator.is_none() && self.legs.values().all(|leg| leg.request.grammar.is_none()) {
+            return;
+        }
+        let mut decoding: std::collections::BTreeMap<_, _> =
+            parts.scheduler.decoding().map(|sequence| ((sequence.job, sequence.choice), sequence)).collect();
+        let batch = decoding.len();
+        for (&job, leg) in &mut self.legs {
+            for (&index, choice) in &mut leg.choices {
+                let Some(sequence) = decoding.remove(&(job, index)).filter(|it| it.max_draft > 0) else { continue };
+                let forced = choice.matcher.as_mut().map(|matcher| matcher.forced()).unwrap_or_default();
+                if forced.is_empty() {
+                    let (tokens, most) = (sequence.tokens, sequence.max_draft);
+                    let (params, guesser) = (&leg.request.params, &mut choice.guesser);
+                    candidates.push(Candidate { tokens, most, choice: index, params, guesser });
+                    keys.push((job, index, &choice.matcher));
+                } else {
+                    drafts.push((job, index, forced));
+                }
+            }
+        }
+        let guesses = parts.speculator.as_mut().map(|it| it.guess(&mut candidates, batch, &parts.cost));
+        for ((job, index, matcher), mut draft) in keys.into_iter().zip(guesses.unwrap_or_default()) {
+            if let Some(mut ahead) = matcher.as_ref().filter(|_| !draft.is_empty()).cloned() {
+                let legal = draft.iter().take_while(|&&token| ahead.accept(token).is_ok() && !ahead.is_finished());
+                draft.truncate(legal.count());
+            }
+            drafts.push((job, index, draft));
+        }
+        drafts.into_iter().for_each(|(job, choice, draft)| parts.scheduler.propose(job, choice, draft));
+    }
+
+    pub(super) fn submit(&mut self, Step { arrived, copies, chunks }: Step) -> Result<()> {
+        let work = StepCost::work(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())));
+        let jobs = chunks.iter().map(|chunk| (chunk.job, chunk.rows.clone())).collect();
+        let mut step = baton_model::Step { arrived, copies, chunks: Vec::with_capacity(chunks.len()) };
+        for chunk in chunks {
+            let reads = match self.legs.get_mut(&chunk.job).map(|leg| leg.reads(&chunk)) {
+                Some(Ok(reads)) => reads,
+                Some(Err(error)) => {
+                    self.abort(chunk.job, &Outcome::Invalid(error.to_string()));
+                    Vec::new()
+                }
+                None => Vec::new(),
+            };
+            let leg = self.legs.get(&chunk.job);
+            let positions = chunk.start..chunk.start + chunk.tokens.len();
+            let images = leg.into_iter().flat_map(|leg| &leg.request.images);
+            let images = images.filter(|it| it.start < positions.end && positions.start < it.start + it.tokens.len());
+            step.chunks.push(baton_model::Chunk {
+                adapter: leg.and_then(|leg| Some(leg.adapter.as_ref()?.id)),
+                images: images.cloned().collect(),
+                tokens: chunk.tokens,
+                start: chunk.start,
+                pages: chunk.pages,
+                reads,
+            });
+        }
+        let at = Instant::now();
+        let refusal = match self.parts.engine.submit(step) {
+            Err(error) if error.is_fatal() => return Err(error.into()),
+            result => result.err(),
+        };
+        self.submitted.push_back(Submitted { chunks: jobs, work, at, refusal });
+        Ok(())
+    }
+
+    pub(super) fn complete(&mut self) -> Result<()> {
+        let Some(Submitted { chunks, work, at, refusal }) = self.submitted.pop_front() else { return Ok(()) };
+        if let Some(error) = refusal {
+            // Later steps of other jobs do not depend on this one, and its own jobs end.
+            self.parts.scheduler.fail_step(&error.to_string());
+            self.act(None);
+            return Ok(());
+        }
+        let mut readings = self.parts.engine.complete()?;
+        // In a pipeline, the time spent behind the step before is not this one's.
+        let time = at.max(std::mem::replace(&mut self.last_completion, Instant::now())).elapsed();
+        self.parts.cost.observe(work, time.as_secs_f64());
+        self.parts.status.metrics().step(time);
+
+        for ((job, rows), readings) in chunks.into_iter().zip(&mut readings) {
+            let Some(leg) = self.legs.get_mut(&job) else { continue };
+            let prompt_readings = readings.drain(..rows.len());
+            rows.zip(prompt_readings).for_each(|(position, reading)| leg.keep_prompt_reading(position, reading));
+        }
+        let tokens = |draws: &Vec<Reading>| draws.iter().map(|reading| reading.token).collect();
+        self.parts.scheduler.record(&readings.iter().map(tokens).collect::<Vec<_>>(), self.born.elapsed());
+        self.act(Some(&mut readings));
+        Ok(())
+    }
+}

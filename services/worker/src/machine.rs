@@ -1,0 +1,96 @@
+//! What the machine or container offers: an address, memory, cores.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+use anyhow::{Context, Result};
+
+/// The address that peers should dial. `etcd` is a URL whose route shows which interface faces the cluster.
+pub fn advertised(given: Option<&str>, listening: SocketAddr, etcd: Option<&str>) -> Result<SocketAddr> {
+    if let Some(given) = given {
+        let bare = given.trim_start_matches('[').trim_end_matches(']');
+        let mut found = given.to_socket_addrs().or_else(|_| (bare, listening.port()).to_socket_addrs());
+        let fits = |address: &SocketAddr| address.is_ipv4() || listening.is_ipv6();
+        return match (bare.parse::<IpAddr>(), &mut found) {
+            (Ok(ip), _) => Ok((ip, listening.port()).into()),
+            (_, found) => found.as_mut().ok().and_then(|found| found.find(fits)).with_context(|| {
+                format!("--advertise {given:?} is not an address or a known host that --host {} serves", listening.ip())
+            }),
+        };
+    }
+    if !listening.ip().is_unspecified() {
+        return Ok(listening);
+    }
+    let facing = etcd.and_then(|url| {
+        let authority = url.split_once("://").map_or(url, |(_, rest)| rest).trim_end_matches('/');
+        // Connecting a UDP socket picks a route and sends nothing.
+        let socket = UdpSocket::bind((listening.ip(), 0)).ok()?;
+        socket.connect(authority).ok()?;
+        Some(socket.local_addr().ok()?.ip().to_canonical())
+    });
+    let ip = facing.with_context(|| format!("with --host {}, --advertise must say how to reach this worker", listening.ip()))?;
+    Ok((ip, listening.port()).into())
+}
+
+/// The machine's memory, or the container's limit if that is lower.
+pub fn memory_bytes() -> Option<usize> {
+    let read = |path: &str| fs::read_to_string(path).ok();
+    let physical = read("/proc/meminfo").and_then(|text| text.split_whitespace().nth(1)?.parse::<usize>().ok());
+    let groups = read("/proc/self/cgroup").unwrap_or_default();
+    let limits = limit_files(&groups).into_iter().filter_map(|path| read(&path)?.trim().parse().ok());
+    physical.map(|kib| kib * 1024).into_iter().chain(limits).min()
+}
+
+/// Every file that could hold a memory limit on this process, in both versions of cgroups.
+fn limit_files(groups: &str) -> Vec<String> {
+    let mut files = Vec::new();
+    for line in groups.lines() {
+        let (root, group, file) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", group, "memory.max"),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"),
+            _ => continue,
+        };
+        let ancestors = std::path::Path::new(group).ancestors();
+        files.extend(ancestors.map(|group| format!("{root}{}/{file}", group.display())));
+    }
+    files
+}
+
+/// Follows the container's CPU quota.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Equal for workers under one kernel.
+pub fn host_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn advertise(given: Option<&str>, listening: &str, etcd: Option<&str>) -> Option<String> {
+        advertised(given, listening.parse().unwrap(), etcd).ok().map(|address| address.to_string())
+    }
+
+    #[test]
+    fn the_advertised_address_is_one_that_peers_can_dial() {
+        assert_eq!(advertise(None, "127.0.0.1:7", None).unwrap(), "127.0.0.1:7");
+        assert_eq!(advertise(Some("127.0.0.2"), "0.0.0.0:7", None).unwrap(), "127.0.0.2:7");
+        assert_eq!(advertise(Some("127.0.0.2:9"), "0.0.0.0:7", None).unwrap(), "127.0.0.2:9");
+        assert_eq!(advertise(Some("::1"), "[::]:7", None).unwrap(), "[::1]:7");
+        assert_eq!(advertise(Some("[::1]"), "[::]:7", None).unwrap(), "[::1]:7");
+        assert_eq!(advertise(Some("[::1]:9"), "[::]:7", None).unwrap(), "[::1]:9");
+        assert_eq!(advertise(Some("localhost"), "0.0.0.0:7", None).unwrap(), "127.0.0.1:7");
+        assert_eq!(advertise(None, "0.0.0.0:7", Some("http://127.0.0.1:2379/")).unwrap(), "127.0.0.1:7");
+        assert_eq!(advertise(None, "0.0.0.0:7", None), None);
+    }
+
+    #[test]
+    fn a_limit_on_any_enclosing_group_counts() {
+        let files = limit_files("4:memory:/pods\n3:cpu:/pods\n0::/");
+        let v1 = ["/sys/fs/cgroup/memory/pods/memory.limit_in_bytes", "/sys/fs/cgroup/memory//memory.limit_in_bytes"];
+        assert_eq!(files, [v1[0], v1[1], "/sys/fs/cgroup//memory.max"]);
+    }
+}

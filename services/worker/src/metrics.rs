@@ -1,0 +1,124 @@
+//! A worker's Prometheus metrics.
+
+use std::time::Duration;
+
+use baton_sched::worker::Counters;
+use baton_wire::internal::{Card, Load};
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+type Labels = Vec<(&'static str, String)>;
+
+/// The engine thread's figures at the end of a turn.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub load: Load,
+    pub counters: Counters,
+    pub storage: baton_store::Counters,
+}
+
+/// The series that are not part of a [`Snapshot`]. Clones share them.
+#[derive(Clone)]
+pub struct Metrics {
+    step_seconds: Histogram,
+    transfer_seconds: Family<Labels, Histogram>,
+    transfer_bytes: Family<Labels, Counter>,
+    transfer_failures: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let seconds = || Histogram::new(exponential_buckets(0.0005, 2.0, 17));
+        Self {
+            step_seconds: seconds(),
+            transfer_seconds: Family::new_with_constructor(seconds),
+            transfer_bytes: Family::default(),
+            transfer_failures: Counter::default(),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn step(&self, time: Duration) {
+        self.step_seconds.observe(time.as_secs_f64());
+    }
+
+    pub fn moved(&self, direction: &str, transport: &str, bytes: u64) {
+        let labels = vec![("direction", direction.into()), ("transport", transport.into())];
+        self.transfer_bytes.get_or_create(&labels).inc_by(bytes);
+    }
+
+    pub fn committed(&self, transport: &str, time: Duration) {
+        self.transfer_seconds.get_or_create(&vec![("transport", transport.into())]).observe(time.as_secs_f64());
+    }
+
+    pub fn transfer_failed(&self) {
+        self.transfer_failures.inc();
+    }
+
+    pub fn render(&self, card: Option<&Card>, Snapshot { load, counters, storage }: &Snapshot) -> String {
+        let mut registry = Registry::with_prefix("baton_worker");
+        if let Some(card) = card {
+            let info = Family::<Labels, Gauge>::default();
+            let labels = [("id", &*card.id), ("role", load.role().name()), ("device", &card.device), ("version", &card.version)];
+            info.get_or_create(&labels.map(|(name, value)| (name, value.to_owned())).to_vec()).set(1);
+            registry.register("identity", "Always 1; the labels describe the worker", info);
+        }
+        let pages = load.pages.unwrap_or_default();
+        let usage = f64::from(pages.in_use + pages.quarantined) / f64::from(pages.total.max(1));
+        for (name, help, value) in [
+            ("requests_running", "Requests being computed", f64::from(load.running)),
+            ("requests_waiting", "Requests waiting for pages, or for their pages to arrive", f64::from(load.waiting)),
+            ("prefill_backlog_tokens", "Prompt tokens accepted and not yet computed", load.prefill_backlog as f64),
+            ("kv_usage_ratio", "The share of pages that cannot be evicted", usage),
+        ] {
+            registry.register(name, help, ConstGauge::new(value));
+        }
+        let by_state = Family::<Labels, Gauge>::default();
+        for (state, count) in
+            [("free", pages.free), ("cached", pages.cached), ("in_use", pages.in_use), ("quarantined", pages.quarantined)]
+        {
+            by_state.get_or_create(&vec![("state", state.into())]).set(count.into());
+        }
+        registry.register("pages", "KV pages by state", by_state);
+
+        let phases = [("prefill", counters.prefilled), ("decode", counters.generated)];
+        registry.register("tokens", "Tokens computed", totals("phase", &phases));
+        let tiers = [("pool", counters.pool_hits), ("peer", counters.peer_hits), ("storage", counters.storage_hits)];
+        registry.register("cache_hit_tokens", "Tokens whose KV was found, by where", totals("tier", &tiers));
+        let guesses = [("accepted", counters.accepted), ("rejected", counters.drafted - counters.accepted)];
+        registry.register("speculated_tokens", "Guessed and grammar-forced tokens", totals("result", &guesses));
+        let results = [
+            ("hit", storage.hits),
+            ("miss", storage.misses),
+            ("written", storage.written),
+            ("damaged", storage.damaged),
+            ("refused", storage.refused),
+        ];
+        registry.register("storage_pages", "Pages asked of storage or given to it", totals("result", &results));
+        let failures = [("error", storage.errors), ("deadline", storage.late)];
+        registry.register("storage_failures", "Storage operations that failed", totals("cause", &failures));
+        registry.register("preemptions", "Sequences that gave up their pages", ConstCounter::new(counters.preemptions));
+        registry.register("step_seconds", "Time for one pass through the model", self.step_seconds.clone());
+        registry.register("transfer_bytes", "Bytes of pages moved between workers", self.transfer_bytes.clone());
+        let help = "Time from a transfer's last page being ready to the receiver's acknowledgement";
+        registry.register("transfer_seconds", help, self.transfer_seconds.clone());
+        registry.register("transfer_failures", "Transfers that broke or were damaged", self.transfer_failures.clone());
+
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+}
+
+fn totals(label: &'static str, values: &[(&str, u64)]) -> Family<Labels, Counter> {
+    let family = Family::<Labels, Counter>::default();
+    for &(value, total) in values {
+        family.get_or_create(&vec![(label, value.into())]).inc_by(total);
+    }
+    family
+}

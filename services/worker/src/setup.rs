@@ -1,0 +1,210 @@
+//! Start-up on the engine thread: load the model, open the transport and storage, and describe the worker.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use baton_kv::{PageId, Pool};
+use baton_model::{Checkpoint, Chunk, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
+use baton_sched::worker::{Limits, Scheduler, StepCost};
+use baton_store::Store;
+use baton_text::{GrammarEngine, TextFiles};
+use baton_transport::Transport;
+use baton_wire::internal::{Card, Model, Pairing, SamplingDefaults};
+use baton_wire::{PROTOCOL, Security};
+
+use crate::adapters::Adapters;
+use crate::driver::{Driver, Pacing, Parts, Transfers};
+use crate::inbox::{Inbox, Input};
+use crate::peers::Peers;
+use crate::service::Service;
+use crate::speculate::{DraftModel, Speculator};
+use crate::status::Status;
+use crate::{EngineArgs, Folders, WorkerArgs, machine};
+
+/// By default a CPU pool may grow to this share of the memory that the weights leave.
+const DEFAULT_POOL_SHARE: f64 = 0.3;
+const PROBE_TOKENS: usize = 16;
+
+pub struct Context {
+    pub args: WorkerArgs,
+    pub folders: Folders,
+    pub address: SocketAddr,
+    pub status: Arc<Status>,
+    pub security: Security,
+}
+
+pub fn start(Context { args, folders, address, status, security }: Context) -> Result<(Driver, Service)> {
+    let flags = &args.engine;
+    let checkpoint = Checkpoint::open(&folders.model)?;
+    let files = TextFiles::read(&folders.model)?;
+    let options = engine_options(flags, &folders);
+    let mut engine = baton_model::load(&checkpoint, &options)?;
+    let info = engine.info().clone();
+    let cost = measure(engine.as_mut())?;
+    let adapters = Adapters::load(flags, engine.as_mut())?;
+    let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
+
+    let (inbox, inputs) = Inbox::new();
+    let card = Arc::new(describe(&args, address, &info, &files));
+    let transfers = Transfers::new(
+        open_transport(&args, address, engine.as_ref(), inbox.clone())?,
+        open_store(flags, engine.as_ref(), inbox.clone())?,
+        Peers::new(card.clone(), security, inbox.clone()),
+        Duration::from_millis(flags.cache_deadline_ms.into()),
+        status.metrics().clone(),
+    );
+    let limits = Limits {
+        page_tokens: info.layout.page_tokens,
+        max_running: flags.max_running,
+        max_waiting: flags.max_waiting,
+        prefill_tokens: flags.max_prefill_tokens,
+        mixed_prefill_tokens: flags.max_prefill_tokens,
+        depth: info.depth,
+        storage: transfers.has_storage().then(|| flags.cache_write.into()),
+    };
+    status.watch(card.clone(), engine.progress());
+    let driver = Driver::new(Parts {
+        scheduler: Scheduler::new(limits, Pool::new(info.pages, info.resident_pages)),
+        grammars: GrammarEngine::new(&files, info.vocab_size, &info.eos_ids)?,
+        speculator: flags.speculate.is_some().then(|| Speculator::new(draft)),
+        pacing: Pacing {
+            mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
+            drain: Duration::from_secs(flags.worker_drain_seconds.into()),
+        },
+        role: args.role,
+        inbox: inbox.clone(),
+        status: status.clone(),
+        engine,
+        cost,
+        adapters,
+        transfers,
+        inputs,
+    });
+    Ok((driver, Service::new(card, info, files, inbox, status)))
+}
+
+fn engine_options(flags: &EngineArgs, folders: &Folders) -> EngineOptions {
+    let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).map(|folder| weight_bytes(folder)).sum();
+    let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
+    let host_bytes = (memory.saturating_sub(weights as usize) as f64 * DEFAULT_POOL_SHARE) as usize;
+    EngineOptions {
+        device: flags.device,
+        threads: flags.threads.unwrap_or((machine::cores() / flags.colocated).max(1)),
+        isa: flags.isa,
+        quantize: flags.quantize,
+        kv: match (flags.kv_tokens, flags.kv_memory) {
+            (Some(tokens), _) => KvCapacity::Tokens(tokens),
+            (None, Some(bytes)) => KvCapacity::Bytes(bytes),
+            (None, None) => KvCapacity::Auto { host_bytes: host_bytes.max(64 << 20) },
+        },
+        host_tier_bytes: flags.cache_host_memory.unwrap_or(0),
+        max_step_tokens: flags.max_running + flags.max_prefill_tokens,
+        max_length: flags.max_model_len,
+    }
+}
+
+fn weight_bytes(folder: &Path) -> u64 {
+    let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let shards = paths.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
+    shards.filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum()
+}
+
+fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: EngineOptions) -> Result<DraftModel> {
+    let load = || {
+        ensure!(TextFiles::read(folder)?.fingerprint() == files.fingerprint(), "its tokenizer is not the model's");
+        let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.resident_pages * target.layout.page_tokens));
+        let options = EngineOptions { kv, host_tier_bytes: 0, max_length: None, ..options };
+        let mut engine = baton_model::load(&Checkpoint::open(folder)?, &options)?;
+        ensure!(engine.info().has_head, "it has no output head");
+        Ok(DraftModel::new(measure(engine.as_mut())?, engine, target.vocab_size))
+    };
+    load().with_context(|| format!("cannot speculate with {}", folder.display()))
+}
+
+/// Runs two small steps. They show that the engine works, and give the first estimate of its speed.
+fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
+    let info = engine.info().clone();
+    let mut time = |tokens: usize| -> Result<f64> {
+        let pick = if info.has_head { Pick::Sample(Draw::default()) } else { Pick::None };
+        let chunk = Chunk {
+            tokens: vec![0; tokens],
+            pages: (0..info.layout.pages_for(tokens) as u32).map(PageId).collect(),
+            reads: vec![Read { row: tokens - 1, pick, hidden: !info.has_head, ..Read::default() }],
+            ..Chunk::default()
+        };
+        let start = Instant::now();
+        engine.submit(Step { chunks: vec![chunk], ..Step::default() })?;
+        engine.complete()?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let tokens = PROBE_TOKENS.min(info.layout.page_tokens).min(info.max_length).min(info.max_step_tokens);
+    let token = time(tokens)? / tokens as f64;
+    // A token's matmuls take about 24 × hidden² operations a layer, and attending to one position 4 × hidden.
+    Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
+}
+
+fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, inbox: Inbox) -> Result<Transport> {
+    let config = baton_transport::Config {
+        kind: args.engine.transport,
+        bind: args.host,
+        advertise: address.ip(),
+        ports: args.engine.transfer_ports,
+        rdma_devices: args.engine.rdma_devices.clone(),
+        ..baton_transport::Config::default()
+    };
+    Ok(Transport::start(config, engine.arena(), move |event| inbox.send(Input::Transport(event, Instant::now())))?)
+}
+
+fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<Option<Store>> {
+    let config = match (&flags.cache_dir, &flags.cache_redis) {
+        (Some(path), _) => baton_store::Config::Folder { path: path.clone(), max_bytes: flags.cache_size as u64 },
+        (None, Some(url)) => baton_store::Config::Redis(url.clone()),
+        (None, None) => return Ok(None),
+    };
+    Ok(Some(Store::open(config, engine.arena(), move |event| inbox.send(Input::Store(event)))?))
+}
+
+fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &TextFiles) -> Card {
+    let defaults = &info.defaults;
+    Card {
+        id: format!("{:016x}", rand::random::<u64>()),
+        address: address.to_string(),
+        pid: std::process::id(),
+        role: args.role.into(),
+        device: info.device.clone(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        protocol: Some(PROTOCOL),
+        pairing: Some(Pairing {
+            weights: info.weights.clone(),
+            tokenizer: files.fingerprint(),
+            kv_type: info.layout.kv_type.name().into(),
+            page_tokens: info.layout.page_tokens as u32,
+        }),
+        arithmetic: info.arithmetic.clone(),
+        model: Some(Model {
+            served_name: args.engine.served_model_name.clone().unwrap_or_else(|| args.model.clone()),
+            source: args.model.clone(),
+            model_type: info.model_type.clone(),
+            architectures: info.architectures.clone(),
+            vocab_size: info.vocab_size as u32,
+            hidden_size: info.hidden_size as u32,
+            max_length: info.max_length as u32,
+            eos_ids: info.eos_ids.clone(),
+            defaults: Some(SamplingDefaults {
+                temperature: defaults.temperature,
+                top_k: defaults.top_k,
+                top_p: defaults.top_p,
+                min_p: defaults.min_p,
+                repetition_penalty: defaults.repetition_penalty,
+            }),
+        }),
+        kv_tokens: (info.resident_pages * info.layout.page_tokens) as u64,
+        page_bytes: info.layout.page_bytes() as u64,
+        host_id: machine::host_id(),
+        max_running: args.engine.max_running as u32,
+        max_waiting: args.engine.max_waiting as u32,
+    }
+}

@@ -1,0 +1,108 @@
+//! Guessing that a sequence goes on as it did the last time that it ended this way.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::Prices;
+
+/// The lengths of the endings that are looked up, longest first.
+const ENDINGS: [usize; 2] = [4, 2];
+/// Longer matches are all alike.
+const LONGEST_MATCH: usize = 12;
+const LEARNING_RATE: f64 = 0.03;
+
+/// For each length of match, how often the token after it was the same too. Every match teaches it, whether or
+/// not it was used as a guess.
+pub struct Odds([f64; LONGEST_MATCH + 1]);
+
+impl Default for Odds {
+    fn default() -> Self {
+        Self(std::array::from_fn(|length| length as f64 / (length as f64 + 3.0)))
+    }
+}
+
+impl Odds {
+    fn after(&mut self, length: usize) -> &mut f64 {
+        &mut self.0[length.min(LONGEST_MATCH)]
+    }
+}
+
+#[derive(Default)]
+pub struct Index {
+    /// The hash of an ending, and the position after its latest occurrence.
+    follows: FxHashMap<u64, u32>,
+    indexed: usize,
+    last: Option<Match>,
+}
+
+#[derive(Clone, Copy)]
+struct Match {
+    /// The `length` tokens before `source` equal those before `target`.
+    source: usize,
+    target: usize,
+    length: usize,
+}
+
+impl Index {
+    pub(super) fn guess(&mut self, tokens: &[u32], most: usize, odds: &mut Odds, prices: Prices) -> Vec<u32> {
+        let going_on = self.last.take().and_then(|last| learn(last, tokens, odds));
+        self.last = going_on.into_iter().chain(self.find(tokens)).reduce(|a, b| if b.length > a.length { b } else { a });
+        let Some(Match { source, length, .. }) = self.last else { return Vec::new() };
+        let (count, _) = prices.best((length..length + most).map(|length| *odds.after(length)));
+        // A source that reaches the end is a loop, which goes round again.
+        tokens[source..].iter().copied().cycle().take(count).collect()
+    }
+
+    fn find(&mut self, tokens: &[u32]) -> Option<Match> {
+        let key = |end: usize, length: usize| Some(FxBuildHasher.hash_one(&tokens[end.checked_sub(length)?..end]));
+        let target = tokens.len();
+        for end in std::mem::replace(&mut self.indexed, target)..target {
+            self.follows.extend(ENDINGS.iter().filter_map(|&length| Some((key(end, length)?, end as u32))));
+        }
+        let source = ENDINGS.iter().find_map(|&length| self.follows.get(&key(target, length)?))?;
+        let source = *source as usize;
+        let pairs = tokens[..source].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
+        Some(Match { source, target, length: pairs.take_while(|(a, b)| a == b).count() })
+    }
+}
+
+/// Scores an earlier match against the tokens that came since, and returns it if it still holds.
+fn learn(last: Match, tokens: &[u32], odds: &mut Odds) -> Option<Match> {
+    let came = tokens.len() - last.target;
+    for ahead in 0..came {
+        let right = tokens[last.source + ahead] == tokens[last.target + ahead];
+        let chance = odds.after(last.length + ahead);
+        *chance += LEARNING_RATE * (f64::from(u8::from(right)) - *chance);
+        if !right {
+            return None;
+        }
+    }
+    Some(Match { source: last.source + came, target: tokens.len(), length: last.length + came })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHEAP: Prices = Prices { token: 1.0, guess: 0.01 };
+
+    #[test]
+    fn a_repeat_is_continued_from_its_source() {
+        let tokens: Vec<u32> = (10..40).chain(10..22).collect();
+        assert_eq!(Index::default().guess(&tokens, 4, &mut Odds::default(), CHEAP), [22, 23, 24, 25]);
+        assert_eq!(Index::default().guess(&tokens[..30], 4, &mut Odds::default(), CHEAP), [0; 0]);
+        assert_eq!(Index::default().guess(&[1, 2, 1, 2, 1, 2, 1, 2], 3, &mut Odds::default(), CHEAP), [1, 2, 1]);
+    }
+
+    #[test]
+    fn matches_that_keep_failing_stop_being_guessed() {
+        let prices = Prices { token: 1.0, guess: 0.1 };
+        let (mut index, mut odds, mut tokens, mut guessed) = (Index::default(), Odds::default(), Vec::new(), Vec::new());
+        for fresh in 100..300 {
+            tokens.extend([fresh, 1, 2]);
+            guessed.push(!index.guess(&tokens, 4, &mut odds, prices).is_empty());
+        }
+        assert!(guessed[1] && !guessed[150..].contains(&true));
+    }
+}

@@ -1,0 +1,76 @@
+//! What the engine thread shows to the others: its load, its counters, and that it is alive.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use baton_wire::Probes;
+use baton_wire::internal::{Card, Load};
+use parking_lot::Mutex;
+
+use crate::metrics::{Metrics, Snapshot};
+
+/// The engine counts as stuck when neither its loop nor its step has moved for this long.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Status {
+    /// Empty while the model loads.
+    engine: OnceLock<(Arc<Card>, Arc<AtomicU64>)>,
+    turns: AtomicU64,
+    /// The pulse when it was last seen to change, and when that was.
+    seen: Mutex<Option<(u64, Instant)>>,
+    snapshot: Mutex<Snapshot>,
+    metrics: Metrics,
+}
+
+impl Status {
+    /// From now on, health follows the loop's turns and the engine's `progress` within a step.
+    pub fn watch(self: &Arc<Self>, card: Arc<Card>, progress: Arc<AtomicU64>) {
+        let _ = self.engine.set((card, progress));
+        // Sampled steadily, so that the verdict does not depend on how often it is asked for.
+        let status = Arc::downgrade(self);
+        tokio::spawn(async move {
+            while status.upgrade().map(|status| status.is_advancing()).is_some() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+    }
+
+    /// Called at each turn of the loop.
+    pub fn publish(&self, snapshot: Snapshot) {
+        *self.snapshot.lock() = snapshot;
+        self.turns.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn load(&self) -> Load {
+        self.snapshot.lock().load.clone()
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    pub fn is_advancing(&self) -> bool {
+        let Some((_, progress)) = self.engine.get() else { return true };
+        let pulse = self.turns.load(Ordering::Relaxed) + progress.load(Ordering::Relaxed);
+        let mut seen = self.seen.lock();
+        seen.take_if(|(last, _)| *last != pulse);
+        seen.get_or_insert_with(|| (pulse, Instant::now())).1.elapsed() < STUCK_AFTER
+    }
+}
+
+impl Probes for Status {
+    fn healthy(&self) -> bool {
+        self.is_advancing()
+    }
+
+    fn ready(&self) -> bool {
+        self.turns.load(Ordering::Relaxed) > 0 && !self.snapshot.lock().load.draining && self.is_advancing()
+    }
+
+    fn metrics(&self) -> String {
+        let snapshot = self.snapshot.lock().clone();
+        self.metrics.render(self.engine.get().map(|(card, _)| card.as_ref()), &snapshot)
+    }
+}
