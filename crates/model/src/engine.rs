@@ -18,7 +18,8 @@ use crate::{
     Shard, Slice, Step, device,
 };
 
-const DEFAULT_HOST_POOL_BYTES: usize = 2 << 30;
+/// A tiny model would otherwise get millions of pages, whose books alone cost memory and start-up time.
+const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub struct EngineInfo {
@@ -203,8 +204,8 @@ fn pool_size(
     let resident = match (options.kv, device_bytes) {
         (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
         (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
-        (KvCapacity::Auto, Some(free)) => free / 10 * 9 / own.page_bytes(),
-        (KvCapacity::Auto, None) => DEFAULT_HOST_POOL_BYTES / whole.page_bytes(),
+        (KvCapacity::Auto { .. }, Some(free)) => free / 10 * 9 / own.page_bytes(),
+        (KvCapacity::Auto { host_bytes }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
     };
     ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
     ensure!(

@@ -27,7 +27,7 @@ impl Default for EngineOptions {
             threads: 1,
             isa: None,
             quantize: None,
-            kv: KvCapacity::Auto,
+            kv: KvCapacity::Auto { host_bytes: 2 << 30 },
             host_tier_bytes: 0,
             max_step_tokens: 512,
             max_length: None,
@@ -71,11 +71,10 @@ impl FromStr for Quantize {
 }
 
 /// The size of the KV pool.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvCapacity {
-    /// Most of a GPU's free memory, or 2 GiB on the CPU.
-    #[default]
-    Auto,
+    /// Most of a GPU's free memory, or `host_bytes` on the CPU.
+    Auto { host_bytes: usize },
     Tokens(usize),
     /// Counted in the whole model's pages, so that the ranks of a group agree.
     Bytes(usize),

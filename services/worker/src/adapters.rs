@@ -28,27 +28,33 @@ impl Adapters {
         let mut adapters = Self { folder: flags.adapter_dir.clone(), named: BTreeMap::new(), retired: Vec::new() };
         for (name, folder) in &flags.adapters {
             let info = engine.load_adapter(folder).with_context(|| format!("cannot load the adapter {name:?}"))?;
-            anyhow::ensure!(adapters.named.insert(name.clone(), Rc::new(info)).is_none(), "two adapters are called {name:?}");
+            anyhow::ensure!(
+                adapters.named.insert(name.clone(), Rc::new(info)).is_none(),
+                "two adapters are called {name:?}"
+            );
         }
         Ok(adapters)
     }
 
     /// Loads `path`, which lies within `--adapter-dir`, in place of any adapter called `name`.
     pub fn add(&mut self, name: String, path: &str, engine: &mut dyn Engine) -> Result<(), Status> {
-        let folder = self.folder.as_ref().ok_or_else(|| Status::failed_precondition("the worker has no --adapter-dir"))?;
+        let folder =
+            self.folder.as_ref().ok_or_else(|| Status::failed_precondition("the worker has no --adapter-dir"))?;
         if !Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             return Err(Status::invalid_argument("an adapter's path must lie within --adapter-dir"));
         }
         if self.named.len() >= MAX_ADAPTERS && !self.named.contains_key(&name) {
             return Err(Status::failed_precondition(format!("a worker holds at most {MAX_ADAPTERS} adapters")));
         }
-        let info = engine.load_adapter(&folder.join(path)).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let info =
+            engine.load_adapter(&folder.join(path)).map_err(|error| Status::invalid_argument(error.to_string()))?;
         self.retired.extend(self.named.insert(name, Rc::new(info)));
         Ok(())
     }
 
     pub fn remove(&mut self, name: &str) -> Result<(), Status> {
-        let handle = self.named.remove(name).ok_or_else(|| Status::not_found(format!("no adapter is called {name:?}")))?;
+        let handle =
+            self.named.remove(name).ok_or_else(|| Status::not_found(format!("no adapter is called {name:?}")))?;
         self.retired.push(handle);
         Ok(())
     }

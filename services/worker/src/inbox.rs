@@ -19,7 +19,9 @@ pub struct SessionId(pub u64);
 pub enum Order {
     /// With the reason, if the job is invalid.
     Start(Result<Box<Request>, String>),
-    Cancel { choice: Option<u32> },
+    Cancel {
+        choice: Option<u32>,
+    },
 }
 
 /// What a peer wants its pages filled with.
@@ -41,7 +43,11 @@ pub enum Input {
     Closed(SessionId),
     /// A job's grammar has been compiled, and each choice replayed through it.
     Compiled(JobId, Result<Vec<(u32, Matcher)>, String>),
-    Offered { call: Call, wanted: Wanted, ticket: Vec<u8> },
+    Offered {
+        call: Call,
+        wanted: Wanted,
+        ticket: Vec<u8>,
+    },
     /// The peer dropped the call with this id.
     Withdrawn(u64),
     /// The sender of an incoming transfer has other arithmetic. Comes before the sender has the ticket.

@@ -28,7 +28,8 @@ pub fn advertised(given: Option<&str>, listening: SocketAddr, etcd: Option<&str>
         socket.connect(authority).ok()?;
         Some(socket.local_addr().ok()?.ip().to_canonical())
     });
-    let ip = facing.with_context(|| format!("with --host {}, --advertise must say how to reach this worker", listening.ip()))?;
+    let ip = facing
+        .with_context(|| format!("with --host {}, --advertise must say how to reach this worker", listening.ip()))?;
     Ok((ip, listening.port()).into())
 }
 

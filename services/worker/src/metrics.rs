@@ -63,7 +63,8 @@ impl Metrics {
         let mut registry = Registry::with_prefix("baton_worker");
         if let Some(card) = card {
             let info = Family::<Labels, Gauge>::default();
-            let labels = [("id", &*card.id), ("role", load.role().name()), ("device", &card.device), ("version", &card.version)];
+            let labels =
+                [("id", &*card.id), ("role", load.role().name()), ("device", &card.device), ("version", &card.version)];
             info.get_or_create(&labels.map(|(name, value)| (name, value.to_owned())).to_vec()).set(1);
             registry.register("identity", "Always 1; the labels describe the worker", info);
         }
@@ -78,9 +79,12 @@ impl Metrics {
             registry.register(name, help, ConstGauge::new(value));
         }
         let by_state = Family::<Labels, Gauge>::default();
-        for (state, count) in
-            [("free", pages.free), ("cached", pages.cached), ("in_use", pages.in_use), ("quarantined", pages.quarantined)]
-        {
+        for (state, count) in [
+            ("free", pages.free),
+            ("cached", pages.cached),
+            ("in_use", pages.in_use),
+            ("quarantined", pages.quarantined),
+        ] {
             by_state.get_or_create(&vec![("state", state.into())]).set(count.into());
         }
         registry.register("pages", "KV pages by state", by_state);

@@ -78,7 +78,8 @@ impl Request {
             }
         };
 
-        let wanted = |wanted: LogprobsWanted| Wanted { top: (wanted.top as usize).min(info.vocab_size), ids: wanted.ids };
+        let wanted =
+            |wanted: LogprobsWanted| Wanted { top: (wanted.top as usize).min(info.vocab_size), ids: wanted.ids };
         let first_row = job.prompt_logprobs_from.saturating_sub(1) as usize;
         let wants = Wants {
             output_logprobs: job.output_logprobs.map(wanted),
@@ -112,7 +113,11 @@ impl Request {
         let spec = JobSpec {
             rows: wants.rows(job.prompt.len()),
             prompt: job.prompt.into(),
-            choices: job.choices.into_iter().map(|it| ChoiceSpec { index: it.index, generated: it.generated }).collect(),
+            choices: job
+                .choices
+                .into_iter()
+                .map(|it| ChoiceSpec { index: it.index, generated: it.generated })
+                .collect(),
             max_tokens: job.max_tokens as usize,
             stop_ids: job.stop_ids,
             priority: job.priority,

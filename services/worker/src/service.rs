@@ -128,7 +128,9 @@ impl Worker for Service {
         tokio::spawn(async move {
             while let Ok(Some(Orders { orders })) = incoming.message().await {
                 let checked = orders.into_iter().filter_map(|order| match order.kind? {
-                    order::Kind::Start(start) => Some((order.leg, Order::Start(Request::new(*start, &info).map(Box::new)))),
+                    order::Kind::Start(start) => {
+                        Some((order.leg, Order::Start(Request::new(*start, &info).map(Box::new))))
+                    }
                     order::Kind::Cancel(cancel) => Some((order.leg, Order::Cancel { choice: cancel.choice })),
                 });
                 let checked = checked.collect();
@@ -144,7 +146,9 @@ impl Worker for Service {
             loop {
                 match tokio::time::timeout(HEARTBEAT, reports.recv()).await {
                     Ok(report) => return Some((Ok(report?), (reports, status, true))),
-                    Err(_) if greeted && status.is_advancing() => return Some((Ok(Report::default()), (reports, status, true))),
+                    Err(_) if greeted && status.is_advancing() => {
+                        return Some((Ok(Report::default()), (reports, status, true)));
+                    }
                     Err(_) => {}
                 }
             }
@@ -158,7 +162,8 @@ impl Worker for Service {
 
     async fn administer(&self, request: tonic::Request<AdminRequest>) -> Reply<AdminReply> {
         let _open = self.calls.try_acquire().map_err(|_| too_many_calls())?;
-        let kind = request.into_inner().kind.ok_or_else(|| Status::unimplemented("this worker does not know that call"))?;
+        let kind =
+            request.into_inner().kind.ok_or_else(|| Status::unimplemented("this worker does not know that call"))?;
         let (reply, answer) = oneshot::channel();
         self.inbox.send(Input::Admin(kind, reply));
         Ok(Response::new(AdminReply { load: Some(answer.await.map_err(|_| stopping())??) }))

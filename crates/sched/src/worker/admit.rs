@@ -41,7 +41,8 @@ impl Scheduler {
     /// What running sequences may soon need. An export ignores imports, which may be waiting for it.
     fn headroom(&self, for_export: bool) -> usize {
         let growth = |job: &Job| -> usize {
-            let to_come = job.residents().map(|(sequence, at)| job.final_pages(sequence).saturating_sub(at.lease.len()));
+            let to_come =
+                job.residents().map(|(sequence, at)| job.final_pages(sequence).saturating_sub(at.lease.len()));
             to_come.map(|pages| pages.min(HEADROOM_PAGES)).sum()
         };
         self.active_jobs().filter(|job| !for_export || job.stage == Stage::Running).map(growth).sum()

@@ -26,7 +26,9 @@ enum Origin {
 }
 
 enum State {
-    Open { deadline: Duration },
+    Open {
+        deadline: Duration,
+    },
     /// Cancelled, but the job waits for the fence and then computes the pages itself.
     Cancelled,
     /// The job is gone.

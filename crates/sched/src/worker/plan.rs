@@ -58,7 +58,11 @@ impl Scheduler {
         let guesses = self.plan_decodes(&running, &mut draft);
         let streaming = self.active_jobs().any(|job| job.report.is_none() && job.residents().next().is_some());
         let budget = self.limits.prefill_tokens - guesses;
-        self.plan_prompts(&running, &mut draft, if streaming { budget.min(self.limits.mixed_prefill_tokens) } else { budget });
+        self.plan_prompts(
+            &running,
+            &mut draft,
+            if streaming { budget.min(self.limits.mixed_prefill_tokens) } else { budget },
+        );
         if draft.step.chunks.is_empty() {
             return None;
         }
@@ -74,7 +78,8 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.report.is_some()) else { return };
         let reusable = job.reusable_pages(0);
         let sequence = &mut job.sequences[0];
-        let Some(residence) = sequence.residence.as_mut().filter(|at| at.computed == at.scheduled && !at.foreign) else {
+        let Some(residence) = sequence.residence.as_mut().filter(|at| at.computed == at.scheduled && !at.foreign)
+        else {
             return;
         };
         let before = residence.computed;

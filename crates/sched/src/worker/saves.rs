@@ -55,7 +55,8 @@ impl Saves {
         let batch_pages = BATCH_PAGES.min(pool.capacity().div_ceil(8));
         while self.writing.len() < BATCHES_IN_FLIGHT && !self.queue.is_empty() {
             let unsaved = std::iter::from_fn(|| self.queue.pop_front()).filter(|name| pool.mark_stored(name));
-            let held: Vec<(PageName, Lease)> = unsaved.take(batch_pages).map(|name| (name, pool.pin(&[name]))).collect();
+            let held: Vec<(PageName, Lease)> =
+                unsaved.take(batch_pages).map(|name| (name, pool.pin(&[name]))).collect();
             if !held.is_empty() {
                 let transfer = outbox.new_transfer();
                 let pages = held.iter().map(|(name, lease)| (*name, lease.pages()[0])).collect();

@@ -204,27 +204,62 @@ pub struct Counters {
 pub enum Source {
     Room(Offer),
     /// The job's donor. `names` starts at the sequence's first page, and the pages asked for at `first_page`.
-    Donor { names: Vec<PageName>, first_page: usize },
+    Donor {
+        names: Vec<PageName>,
+        first_page: usize,
+    },
     /// One name for each page.
-    Storage { names: Vec<PageName> },
+    Storage {
+        names: Vec<PageName>,
+    },
 }
 
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Have `pages` filled. Answer with [`Scheduler::received`](super::Scheduler::received) once nothing more can land.
-    Receive { transfer: TransferId, job: JobId, pages: Vec<PageId>, source: Source },
+    Receive {
+        transfer: TransferId,
+        job: JobId,
+        pages: Vec<PageId>,
+        source: Source,
+    },
     /// The transfer's next pages are final.
-    Send { transfer: TransferId, pages: Vec<PageId> },
-    Commit { transfer: TransferId },
+    Send {
+        transfer: TransferId,
+        pages: Vec<PageId>,
+    },
+    Commit {
+        transfer: TransferId,
+    },
     /// Stop a transfer in either direction. Its answer is still due.
-    Cancel { transfer: TransferId, reason: String },
+    Cancel {
+        transfer: TransferId,
+        reason: String,
+    },
     /// Write to storage. Answer with [`Scheduler::saved`](super::Scheduler::saved).
-    Save { transfer: TransferId, pages: Vec<(PageName, PageId)> },
+    Save {
+        transfer: TransferId,
+        pages: Vec<(PageName, PageId)>,
+    },
     /// Once for each job that gets so far, before any token.
-    Prefilled { job: JobId, report: PrefillReport },
+    Prefilled {
+        job: JobId,
+        report: PrefillReport,
+    },
     /// Drawn by draw number `draw` of chunk number `chunk` in the step just recorded.
-    Token { job: JobId, choice: u32, id: u32, finish: Option<Finish>, chunk: usize, draw: usize },
-    Ended { job: JobId, outcome: Outcome, tally: Tally },
+    Token {
+        job: JobId,
+        choice: u32,
+        id: u32,
+        finish: Option<Finish>,
+        chunk: usize,
+        draw: usize,
+    },
+    Ended {
+        job: JobId,
+        outcome: Outcome,
+        tally: Tally,
+    },
 }
 
 /// One pass through the model.

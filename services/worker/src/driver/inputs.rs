@@ -48,7 +48,11 @@ impl Driver {
                 if let (Some(leg), Ok(moved)) = (job.and_then(|job| self.legs.get_mut(&job)), &result) {
                     leg.count_received(moved.bytes);
                 }
-                scheduler.received(TransferId(id), result.map(|moved| moved.pages).map_err(|error| error.to_string()), now);
+                scheduler.received(
+                    TransferId(id),
+                    result.map(|moved| moved.pages).map_err(|error| error.to_string()),
+                    now,
+                );
             }
             Input::Transport(baton_transport::Event::Sent { id, result }, at) => {
                 let job = scheduler.exporter(TransferId(id));
@@ -57,7 +61,9 @@ impl Driver {
                 }
                 scheduler.sent(TransferId(id), transfers.sent(TransferId(id), result, at), at - self.born);
             }
-            Input::Store(baton_store::Event::Loaded { id, pages }) => scheduler.received(TransferId(id), Ok(pages), now),
+            Input::Store(baton_store::Event::Loaded { id, pages }) => {
+                scheduler.received(TransferId(id), Ok(pages), now)
+            }
             Input::Store(baton_store::Event::Saved { id }) => scheduler.saved(TransferId(id)),
             Input::Admin(call, reply) => _ = reply.send(self.administer(call)),
             Input::Drain => self.begin_drain(),
@@ -68,7 +74,9 @@ impl Driver {
     fn obey(&mut self, address: Address, order: Order) {
         match (order, self.sessions.job(address)) {
             (Order::Start(request), None) => {
-                if let Err(outcome) = request.map_err(Outcome::Invalid).and_then(|request| self.start(address, *request)) {
+                if let Err(outcome) =
+                    request.map_err(Outcome::Invalid).and_then(|request| self.start(address, *request))
+                {
                     self.sessions.tell(address, event::Kind::Ended(ended(&outcome, Tally::default())));
                 }
             }
@@ -86,7 +94,8 @@ impl Driver {
 
     fn start(&mut self, address: Address, request: Request) -> Result<(), Outcome> {
         let adapter = request.adapter.as_ref().map(|wanted| {
-            let missing = || Outcome::Failed(format!("this worker lacks that version of the adapter {:?}", wanted.name));
+            let missing =
+                || Outcome::Failed(format!("this worker lacks that version of the adapter {:?}", wanted.name));
             self.parts.adapters.find(wanted).ok_or_else(missing)
         });
         let adapter = adapter.transpose()?;

@@ -45,7 +45,15 @@ impl Leg {
             Route::Import(_) => info_span!(parent: None, "decode worker", request_id),
         };
         continue_trace(&span, &request.traceparent);
-        Self { address, request, adapter, choices: BTreeMap::new(), started: None, prefilled: Prefilled::default(), span }
+        Self {
+            address,
+            request,
+            adapter,
+            choices: BTreeMap::new(),
+            started: None,
+            prefilled: Prefilled::default(),
+            span,
+        }
     }
 
     pub fn has_started(&self) -> bool {
@@ -64,7 +72,11 @@ impl Leg {
     pub fn start(&mut self, matchers: Vec<(u32, Matcher)>) -> JobSpec {
         let mut matchers = BTreeMap::from_iter(matchers);
         for spec in &self.request.spec.choices {
-            let choice = Choice { generated: spec.generated.clone(), matcher: matchers.remove(&spec.index), ..Choice::default() };
+            let choice = Choice {
+                generated: spec.generated.clone(),
+                matcher: matchers.remove(&spec.index),
+                ..Choice::default()
+            };
             self.choices.insert(spec.index, choice);
         }
         self.started = Some(SystemTime::now());
@@ -144,7 +156,9 @@ impl Leg {
         if let Some(start) = self.started.as_mut().filter(|_| tracing_enabled()) {
             let phases = match self.request.spec.route {
                 Route::Local => &[("queue", report.queued), ("prefill", report.prefill)][..],
-                Route::Export(_) => &[("queue", report.queued), ("prefill", report.prefill), ("transfer", report.transfer)],
+                Route::Export(_) => {
+                    &[("queue", report.queued), ("prefill", report.prefill), ("transfer", report.transfer)]
+                }
                 Route::Import(_) => &[("queue", report.queued), ("import", report.prefill)],
             };
             for &(name, time) in phases {
@@ -190,7 +204,12 @@ impl Leg {
             _ => tracing::debug!(request_id, %outcome, "a job ended"),
         }
         let first_token = self.choices.len() < self.request.spec.choices.len()
-            || self.request.spec.choices.iter().any(|spec| self.choices[&spec.index].generated.len() > spec.generated.len());
+            || self
+                .request
+                .spec
+                .choices
+                .iter()
+                .any(|spec| self.choices[&spec.index].generated.len() > spec.generated.len());
         if let Some(start) = self.started.filter(|_| tracing_enabled() && first_token) {
             record_phase(&self.span, "decode", start, start.elapsed().unwrap_or_default());
         }

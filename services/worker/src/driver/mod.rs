@@ -62,9 +62,14 @@ pub struct Parts {
 enum Life {
     Serving,
     /// Running jobs go on until `deadline`. With none left, the worker leaves at `leave`.
-    Draining { deadline: Duration, leave: Duration },
+    Draining {
+        deadline: Duration,
+        leave: Duration,
+    },
     /// Waiting for fences and storage.
-    Stopping { deadline: Duration },
+    Stopping {
+        deadline: Duration,
+    },
 }
 
 pub struct Driver {
@@ -154,7 +159,7 @@ impl Driver {
         match &mut self.life {
             Life::Serving => {}
             Life::Draining { deadline, leave } if now < *deadline && !self.legs.is_empty() => *leave = now + LINGER,
-            Life::Draining { deadline, leave } if now < *deadline.min(leave) => {}
+            Life::Draining { deadline, leave } if now < *deadline && now < *leave => {}
             Life::Draining { .. } => {
                 self.parts.scheduler.stop();
                 self.act(None);

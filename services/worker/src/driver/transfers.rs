@@ -49,7 +49,13 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(transport: Transport, store: Option<Store>, peers: Peers, storage_deadline: Duration, metrics: Metrics) -> Self {
+    pub fn new(
+        transport: Transport,
+        store: Option<Store>,
+        peers: Peers,
+        storage_deadline: Duration,
+        metrics: Metrics,
+    ) -> Self {
         Self {
             transport,
             store,
@@ -65,7 +71,14 @@ impl Transfers {
     }
 
     /// Offers `pages` to the peer that is to fill them.
-    pub fn accept(&mut self, transfer: TransferId, job: JobId, pages: Vec<PageId>, source: &Source, peer: Option<Peer>) {
+    pub fn accept(
+        &mut self,
+        transfer: TransferId,
+        job: JobId,
+        pages: Vec<PageId>,
+        source: &Source,
+        peer: Option<Peer>,
+    ) {
         let ticket = self.transport.accept(transfer.0, pages);
         let (offer, peer) = match (source, peer) {
             (Source::Room(offer), Some(peer)) => {
@@ -119,7 +132,12 @@ impl Transfers {
     }
 
     /// Books the end of an outgoing transfer, which came at `at`, and answers the peer's call.
-    pub fn sent(&mut self, transfer: TransferId, result: Result<Moved, TransferError>, at: Instant) -> Result<(), String> {
+    pub fn sent(
+        &mut self,
+        transfer: TransferId,
+        result: Result<Moved, TransferError>,
+        at: Instant,
+    ) -> Result<(), String> {
         let Some(Outgoing { call, reason, last_send: (since, pages) }) = self.outgoing.remove(&transfer) else {
             return Err("the transfer is unknown".into());
         };

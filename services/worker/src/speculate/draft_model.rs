@@ -45,7 +45,12 @@ impl DraftModel {
     }
 
     /// Fills in the `guesses` that are empty, where that pays. `prices` takes a sequence's length.
-    pub(super) fn guess(&mut self, candidates: &mut [Candidate], guesses: &mut [Vec<u32>], prices: impl Fn(usize) -> Prices) {
+    pub(super) fn guess(
+        &mut self,
+        candidates: &mut [Candidate],
+        guesses: &mut [Vec<u32>],
+        prices: impl Fn(usize) -> Prices,
+    ) {
         let sharing = guesses.iter().filter(|guesses| guesses.is_empty()).count();
         let mut budget = self.engine.info().max_step_tokens.min(CATCH_UP_TOKENS + sharing);
         // For each candidate taken: its place, the tokens to catch up on now, and the guesses to make.
@@ -71,7 +76,8 @@ impl DraftModel {
             }
         }
         for (candidate, guesses) in candidates.iter().zip(guesses).filter(|(_, guesses)| guesses.is_empty()) {
-            let known = candidate.guesser.draft.guessed.iter().take_while(|&&id| (id as usize) < self.target_vocabulary);
+            let known =
+                candidate.guesser.draft.guessed.iter().take_while(|&&id| (id as usize) < self.target_vocabulary);
             guesses.extend(known);
         }
     }
@@ -122,7 +128,8 @@ impl DraftModel {
                 Some(&guess) => (computed + guessed.len() - 1, vec![guess]),
             };
             // With the target's random number, similar distributions give the same token.
-            let draw = Draw { params: (*params).clone(), choice: *choice, position: start + tokens.len(), ..Draw::default() };
+            let draw =
+                Draw { params: (*params).clone(), choice: *choice, position: start + tokens.len(), ..Draw::default() };
             let read = Read { row: tokens.len() - 1, pick: Pick::Sample(draw), ..Read::default() };
             let pages = pages.as_ref().map_or_else(Vec::new, |lease| lease.pages().to_vec());
             Chunk { tokens, start, pages, reads: Vec::from_iter((count > 0).then_some(read)), ..Chunk::default() }

@@ -76,7 +76,8 @@ impl Speculator {
             let guess = cost.token + cost.attention * length as f64;
             Prices { token: cost.step / batch as f64 + guess, guess }
         };
-        let repeat = |it: &mut Candidate| it.guesser.index.guess(it.tokens, it.most, &mut self.odds, prices(it.tokens.len()));
+        let repeat =
+            |it: &mut Candidate| it.guesser.index.guess(it.tokens, it.most, &mut self.odds, prices(it.tokens.len()));
         let mut guesses: Vec<Vec<u32>> = candidates.iter_mut().map(repeat).collect();
         if let Some(model) = &mut self.draft_model {
             model.guess(candidates, &mut guesses, prices);

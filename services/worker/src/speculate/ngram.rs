@@ -47,7 +47,8 @@ struct Match {
 impl Index {
     pub(super) fn guess(&mut self, tokens: &[u32], most: usize, odds: &mut Odds, prices: Prices) -> Vec<u32> {
         let going_on = self.last.take().and_then(|last| learn(last, tokens, odds));
-        self.last = going_on.into_iter().chain(self.find(tokens)).reduce(|a, b| if b.length > a.length { b } else { a });
+        self.last =
+            going_on.into_iter().chain(self.find(tokens)).reduce(|a, b| if b.length > a.length { b } else { a });
         let Some(Match { source, length, .. }) = self.last else { return Vec::new() };
         let (count, _) = prices.best((length..length + most).map(|length| *odds.after(length)));
         // A source that reaches the end is a loop, which goes round again.
@@ -98,7 +99,8 @@ mod tests {
     #[test]
     fn matches_that_keep_failing_stop_being_guessed() {
         let prices = Prices { token: 1.0, guess: 0.1 };
-        let (mut index, mut odds, mut tokens, mut guessed) = (Index::default(), Odds::default(), Vec::new(), Vec::new());
+        let (mut index, mut odds, mut tokens, mut guessed) =
+            (Index::default(), Odds::default(), Vec::new(), Vec::new());
         for fresh in 100..300 {
             tokens.extend([fresh, 1, 2]);
             guessed.push(!index.guess(&tokens, 4, &mut odds, prices).is_empty());
