@@ -254,6 +254,13 @@ impl Worker for Mock {
     type TextFilesStream = BoxStream<'static, Result<FilePiece, Status>>;
     type SessionStream = BoxStream<'static, Result<Report, Status>>;
 
+    async fn offer(
+        &self,
+        _: tonic::Request<baton_wire::internal::PageOffer>,
+    ) -> Result<tonic::Response<baton_wire::internal::OfferReply>, tonic::Status> {
+        Err(tonic::Status::unimplemented("a mock has no pages"))
+    }
+
     async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Card> {
         Ok(Response::new(self.card.clone()))
     }
