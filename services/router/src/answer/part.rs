@@ -1,0 +1,155 @@
+//! One prompt's share of an answer: its job's events, applied to its choices.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use baton_text::{Output, OutputOptions, Tokenizer};
+use baton_wire::internal::{Job, Logprobs, Model, Token};
+use futures::StreamExt;
+
+use super::{Choice, Finish};
+use crate::cluster::{Event, Generation, PromptResult, Summary};
+use crate::front::{ApiError, Kind};
+use crate::request::{Prepared, Report, Settings};
+
+pub struct Part {
+    pub id: String,
+    pub report: Arc<Report>,
+    pub prompt_tokens: u32,
+    /// Empty unless the report repeats or scores the prompt.
+    pub prompt_ids: Vec<u32>,
+    pub prompt_text: Option<String>,
+    pub prompt: PromptResult,
+    pub choices: Vec<Choice>,
+    /// The number of its first choice among those of all parts.
+    pub first_index: usize,
+    /// Set when the job has ended.
+    pub summary: Option<Box<Summary>>,
+    settings: Arc<Settings>,
+    continues_prompt: bool,
+    state: State,
+    /// Choices whose last update is held until the job ends, so that the update can tell usage and timings.
+    closing: Vec<usize>,
+}
+
+enum State {
+    Waiting(Box<(Job, Option<OutputOptions>)>),
+    Running(Generation),
+    Ended,
+}
+
+impl Part {
+    pub(super) fn new(prepared: Prepared, first_index: usize) -> Self {
+        let Prepared { job, settings, report, text, parsing, prompt_text } = prepared;
+        let keeps_ids = report.prompt || report.prompt_logprobs.is_some();
+        Self {
+            id: job.request_id.clone(),
+            prompt_tokens: job.prompt.len() as u32,
+            prompt_ids: if keeps_ids { job.prompt.clone() } else { Vec::new() },
+            prompt_text,
+            prompt: PromptResult::default(),
+            choices: (0..settings.sampling.choices()).map(|_| Choice::new(parsing.unwrap_or_default())).collect(),
+            first_index,
+            summary: None,
+            report,
+            settings,
+            continues_prompt: parsing.is_none(),
+            state: State::Waiting(Box::new((job, text))),
+            closing: Vec::new(),
+        }
+    }
+
+    pub(super) fn start(
+        &mut self,
+        tokenizer: Option<&Tokenizer>,
+        submit: impl FnOnce(Job) -> Result<Generation, ApiError>,
+    ) -> Result<(), ApiError> {
+        let State::Waiting(waiting) = std::mem::replace(&mut self.state, State::Ended) else { return Ok(()) };
+        let (job, text) = *waiting;
+        if let Some((tokenizer, options)) = tokenizer.zip(text) {
+            let before: &[u32] = if self.continues_prompt { &job.prompt } else { &[] };
+            for choice in &mut self.choices {
+                choice.pipeline = Some(Output::new(tokenizer, before, &options));
+            }
+        }
+        self.state = State::Running(submit(job)?);
+        Ok(())
+    }
+
+    /// The position of the first scored prompt token, and each such token with its scores.
+    pub fn scored_prompt(&self) -> (usize, impl Iterator<Item = (u32, &Logprobs)>) {
+        let first = self.report.prompt_logprobs_from.max(1) as usize;
+        (first, self.prompt_ids.iter().copied().skip(first).zip(&self.prompt.logprobs))
+    }
+
+    /// Empty unless the prompt was embedded.
+    pub fn embedding(&self) -> &[f32] {
+        self.prompt.embedding.as_ref().map_or(&[], |embedding| &embedding.values)
+    }
+
+    pub(super) fn reported_numbers(&self, model: &Model) -> usize {
+        let numbers = |choice: &Choice| self.report.numbers(self.prompt_tokens, choice.generated, model);
+        self.embedding().len() + self.choices.iter().map(numbers).sum::<usize>()
+    }
+
+    pub(super) fn is_exhausted(&self) -> bool {
+        matches!(self.state, State::Ended) && self.closing.is_empty()
+    }
+
+    /// Waits for a worker to take the job.
+    pub(super) async fn started(&mut self) -> Result<(), ApiError> {
+        let State::Running(generation) = &mut self.state else { return Ok(()) };
+        Ok(generation.started().await?)
+    }
+
+    /// The next choice that has something new. Not to be called once the part is exhausted.
+    pub(super) fn poll_choice(&mut self, context: &mut Context) -> Poll<Result<usize, ApiError>> {
+        let broken = || ApiError::new(Kind::Internal, "the answer ended early");
+        loop {
+            let State::Running(generation) = &mut self.state else {
+                return Poll::Ready(self.closing.pop().ok_or_else(broken));
+            };
+            match ready!(generation.poll_next_unpin(context)).ok_or_else(broken)? {
+                Event::Prompt(prompt) => self.prompt = *prompt,
+                Event::Token(token) => {
+                    if let Some(choice) = self.accept(token) {
+                        return Poll::Ready(Ok(choice));
+                    }
+                }
+                Event::Done(summary) if summary.aborted && self.report.embedding && self.embedding().is_empty() => {
+                    return Poll::Ready(Err(ApiError::new(Kind::Unavailable, "the request was aborted")));
+                }
+                Event::Done(summary) => self.end(summary),
+                Event::Failed(refusal) => return Poll::Ready(Err(refusal.into())),
+            }
+        }
+    }
+
+    /// Returns the choice to report now, if any.
+    fn accept(&mut self, token: Token) -> Option<usize> {
+        let index = token.choice as usize;
+        // Tokens that were on their way when a stop string ended the choice are dropped.
+        let choice = self.choices.get_mut(index).filter(|choice| choice.finish.is_none())?;
+        choice.accept(token, &self.settings.sampling);
+        match (&choice.finish, &self.state) {
+            (None, _) => return Some(index),
+            (Some(Finish::StopText(_)), State::Running(generation)) => generation.cancel_choice(index as u32),
+            (Some(_), _) => {}
+        }
+        if self.choices.iter().any(|choice| choice.finish.is_none()) {
+            return Some(index);
+        }
+        self.closing.push(index);
+        None
+    }
+
+    /// A choice that is still open was aborted, or had no tokens to generate.
+    pub(super) fn end(&mut self, summary: Box<Summary>) {
+        for (index, choice) in self.choices.iter_mut().enumerate().rev().filter(|(_, choice)| choice.finish.is_none()) {
+            choice.end(if summary.aborted { Finish::Abort } else { Finish::Length });
+            self.closing.push(index);
+        }
+        self.summary = Some(summary);
+        self.state = State::Ended;
+    }
+}

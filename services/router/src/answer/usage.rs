@@ -1,0 +1,80 @@
+//! What an answer cost, in tokens and in time.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Part;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
+pub struct Usage {
+    pub prompt_tokens: u64,
+    pub completion_tokens: u64,
+    pub total_tokens: u64,
+    pub prompt_tokens_details: PromptDetails,
+    pub completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
+pub struct PromptDetails {
+    /// Prompt tokens that no worker had to compute for this request.
+    pub cached_tokens: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
+pub struct CompletionDetails {
+    pub reasoning_tokens: u64,
+}
+
+impl Usage {
+    pub fn of(parts: &[Part]) -> Self {
+        let mut usage = Self::default();
+        for part in parts {
+            usage.prompt_tokens += u64::from(part.prompt_tokens);
+            usage.prompt_tokens_details.cached_tokens += u64::from(part.prompt.cached_tokens);
+            for choice in &part.choices {
+                usage.completion_tokens += u64::from(choice.generated);
+                usage.completion_tokens_details.reasoning_tokens += u64::from(choice.reasoning_tokens());
+            }
+        }
+        usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
+        usage
+    }
+}
+
+/// Where the time went. For a batch, each time is the longest among its prompts and each count is their sum.
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
+pub struct Timings {
+    /// Waiting before the prompt began to be computed.
+    pub queue_ms: f64,
+    pub prefill_ms: f64,
+    /// The part of the KV transfer that prefill did not hide.
+    pub transfer_ms: f64,
+    /// From the end of validation to the first token.
+    pub first_token_ms: f64,
+    /// From the first token to the last.
+    pub decode_ms: f64,
+    /// Speculative decoding: the steps that checked draft tokens.
+    pub verify_steps: u32,
+    /// The draft tokens that those steps accepted.
+    pub accepted_tokens: u32,
+}
+
+impl Timings {
+    pub fn of(parts: &[Part]) -> Self {
+        let summaries = || parts.iter().filter_map(|part| part.summary.as_deref());
+        let longest = |phase: fn(&crate::cluster::Timings) -> Duration| {
+            summaries().map(|summary| phase(&summary.timings)).max().unwrap_or_default().as_micros() as f64 / 1e3
+        };
+        Self {
+            queue_ms: longest(|timings| timings.queue),
+            prefill_ms: longest(|timings| timings.prefill),
+            transfer_ms: longest(|timings| timings.transfer),
+            first_token_ms: longest(|timings| timings.first_token),
+            decode_ms: longest(|timings| timings.decode),
+            verify_steps: summaries().map(|summary| summary.verify_steps).sum(),
+            accepted_tokens: summaries().map(|summary| summary.accepted_tokens).sum(),
+        }
+    }
+}

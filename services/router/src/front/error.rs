@@ -1,0 +1,118 @@
+//! The one error that every dialect reports, each in its own shape.
+
+use std::fmt::{self, Display};
+
+use axum::http::StatusCode;
+
+use crate::cluster::Refusal;
+
+/// Reasons can quote a client's text, which may be megabytes long.
+const MAX_REASON_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Invalid,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    WrongMethod,
+    SlowClient,
+    TooLarge,
+    Overloaded,
+    Internal,
+    Unavailable,
+}
+
+impl Kind {
+    /// The HTTP status, the `type` in OpenAI's error shape, and the gRPC code.
+    pub fn codes(self) -> (StatusCode, &'static str, tonic::Code) {
+        use tonic::Code;
+        match self {
+            Self::Invalid => (StatusCode::BAD_REQUEST, "invalid_request_error", Code::InvalidArgument),
+            Self::Unauthenticated => (StatusCode::UNAUTHORIZED, "authentication_error", Code::Unauthenticated),
+            Self::Forbidden => (StatusCode::FORBIDDEN, "permission_error", Code::PermissionDenied),
+            Self::NotFound => (StatusCode::NOT_FOUND, "not_found_error", Code::NotFound),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error", Code::Unimplemented),
+            Self::SlowClient => (StatusCode::REQUEST_TIMEOUT, "invalid_request_error", Code::DeadlineExceeded),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "invalid_request_error", Code::InvalidArgument),
+            Self::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Code::ResourceExhausted),
+            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", Code::Internal),
+            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "server_error", Code::Unavailable),
+        }
+    }
+}
+
+/// Goes to the client and never to a log, since it may quote the request.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub kind: Kind,
+    /// The request field at fault.
+    pub field: Option<String>,
+    reason: String,
+    /// Set if the same request may succeed after this many seconds.
+    pub retry_after: Option<u64>,
+}
+
+impl ApiError {
+    pub fn new(kind: Kind, reason: impl Display) -> Self {
+        let retry_after = matches!(kind, Kind::Overloaded | Kind::Unavailable).then_some(1);
+        Self { kind, field: None, reason: shorten(reason.to_string()), retry_after }
+    }
+
+    pub fn invalid(field: impl Into<String>, reason: impl Display) -> Self {
+        Self::new(Kind::Invalid, reason).at(field)
+    }
+
+    pub fn at(self, field: impl Into<String>) -> Self {
+        Self { field: Some(shorten(field.into())), ..self }
+    }
+
+    /// Gives the field the name it has in the client's dialect.
+    pub fn respell(self, spelling: impl FnOnce(&str) -> String) -> Self {
+        Self { field: self.field.as_deref().map(spelling), ..self }
+    }
+}
+
+fn shorten(mut text: String) -> String {
+    if text.len() > MAX_REASON_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_REASON_BYTES));
+        text.push('…');
+    }
+    text
+}
+
+impl Display for ApiError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.field {
+            Some(field) => write!(formatter, "{field}: {}", self.reason),
+            None => formatter.write_str(&self.reason),
+        }
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid { field: Some(field), message } => Self::invalid(field, message),
+            Refusal::Invalid { field: None, message } => Self::new(Kind::Invalid, message),
+            Refusal::NotFound(message) => Self::new(Kind::NotFound, message),
+            Refusal::Overloaded { retry_after, .. } => {
+                let seconds = retry_after.as_secs_f64().ceil().max(1.0) as u64;
+                Self { retry_after: Some(seconds), ..Self::new(Kind::Overloaded, &refusal) }
+            }
+            Refusal::Unavailable(message) => Self::new(Kind::Unavailable, message),
+            Refusal::Failed(message) => Self::new(Kind::Internal, message),
+        }
+    }
+}
+
+/// Returns an "invalid request" error that names `$field` unless the condition holds.
+macro_rules! require {
+    ($holds:expr, $field:expr, $($reason:tt)+) => {
+        match $holds {
+            true => {}
+            false => return Err($crate::front::ApiError::invalid($field, format_args!($($reason)+))),
+        }
+    };
+}
+pub(crate) use require;

@@ -1,0 +1,145 @@
+//! What the HTTP and gRPC fronts share: flags, keys, errors and connections.
+
+mod args;
+mod connection;
+mod error;
+mod heavy_work;
+mod keys;
+mod templates;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+pub use args::FrontArgs;
+use baton_text::Tokenizer;
+use connection::Port;
+pub(crate) use error::require;
+pub use error::{ApiError, Kind};
+use heavy_work::HeavyWork;
+pub use keys::Access;
+use keys::Keys;
+use templates::Templates;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::cluster::{Cluster, ModelText, ServedModel};
+use crate::{grpc, http};
+
+const LISTEN_BACKLOG: u32 = 4096;
+/// How long requests that were aborted at shutdown get to tell their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct Front {
+    pub cluster: Cluster,
+    pub args: FrontArgs,
+    pub keys: Keys,
+    pub templates: Templates,
+    pub heavy_work: HeavyWork,
+    pub bodies: http::BodyBudget,
+    pub probe: http::GenerationProbe,
+    pub shutdown: CancellationToken,
+}
+
+impl Front {
+    pub fn new(cluster: Cluster, args: FrontArgs, shutdown: CancellationToken) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            cluster,
+            keys: Keys::new(args.api_key.clone(), args.admin_key.clone()),
+            templates: Templates::new(args.chat_template.as_deref())?,
+            heavy_work: HeavyWork::new(),
+            bodies: http::BodyBudget::new(args.max_body_bytes),
+            probe: http::GenerationProbe::default(),
+            args,
+            shutdown,
+        }))
+    }
+
+    pub fn ready(&self) -> bool {
+        self.cluster.ready() && !self.shutdown.is_cancelled()
+    }
+
+    /// An empty name is no name.
+    pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
+        self.cluster.resolve(name.filter(|name| !name.is_empty())).map_err(|refusal| match ApiError::from(refusal) {
+            error if error.retry_after.is_some() => error,
+            error => error.at("model"),
+        })
+    }
+
+    pub fn tokenizer<'a>(&self, text: &'a ModelText) -> Option<&'a Tokenizer> {
+        text.tokenizer.as_ref().filter(|_| !self.args.tokens_only)
+    }
+
+    pub fn tokenizer_for<'a>(&self, field: &str, text: &'a ModelText) -> Result<&'a Tokenizer, ApiError> {
+        let missing = || ApiError::invalid(field, "needs a tokenizer, and this model is served with token ids only");
+        self.tokenizer(text).ok_or_else(missing)
+    }
+
+    /// Ends the requests with these ids, or with `all` every request. Returns how many prompts were running.
+    pub fn abort(&self, ids: &[String], all: bool, access: Access) -> Result<usize, ApiError> {
+        if all {
+            access.require(Access::Admin)?;
+            return Ok(self.cluster.abort_all());
+        }
+        let limit = crate::request::limits::PROMPTS;
+        require!(ids.len() <= limit, "request_ids", "has more than {limit} ids");
+        Ok(ids.iter().map(|id| self.cluster.abort(id)).sum())
+    }
+
+    /// Serves both ports until shutdown, then gives open requests `--shutdown-timeout` to finish.
+    pub async fn serve(
+        self: Arc<Self>,
+        listeners: Listeners,
+        on_listening: impl FnOnce(SocketAddr, SocketAddr),
+    ) -> anyhow::Result<()> {
+        let files = self.args.tls_cert.as_deref().zip(self.args.tls_key.as_deref());
+        let tls = files.map(|(certificate, key)| connection::tls_acceptor(certificate, key)).transpose()?;
+        let port = |routes, overflow| Port {
+            routes,
+            overflow,
+            tls: tls.clone(),
+            max_connections: self.args.max_connections,
+            read_timeout: self.args.read_timeout,
+            shutdown: self.shutdown.clone(),
+        };
+        let full = ApiError::new(Kind::Unavailable, "the router has reached --max-connections");
+        let http = port(http::routes(&self), http::overflow_routes(full.clone()));
+        let grpc = port(grpc::routes(&self).await?, grpc::overflow_routes(full));
+        on_listening(listeners.http.local_addr()?, listeners.grpc.local_addr()?);
+
+        let connections = TaskTracker::new();
+        tokio::join!(http.accept(listeners.http, &connections), grpc.accept(listeners.grpc, &connections));
+        connections.close();
+        if timeout(self.args.shutdown_timeout, connections.wait()).await.is_err() {
+            tracing::warn!(requests = self.cluster.abort_all(), "aborting what is still open after --shutdown-timeout");
+            let _ = timeout(LAST_WORDS, connections.wait()).await;
+        }
+        Ok(())
+    }
+}
+
+pub struct Listeners {
+    http: TcpListener,
+    grpc: TcpListener,
+}
+
+impl Listeners {
+    pub fn bind(args: &FrontArgs) -> anyhow::Result<Self> {
+        let listen = |port, flag| {
+            let address = SocketAddr::new(args.host, port);
+            listen(address).with_context(|| format!("cannot listen on {address} ({flag})"))
+        };
+        Ok(Self { http: listen(args.port, "--port")?, grpc: listen(args.grpc_port, "--grpc-port")? })
+    }
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(LISTEN_BACKLOG)
+}

@@ -1,0 +1,155 @@
+//! From the common answer to `baton.v1` messages.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use baton_wire::internal::{self, Logprobs, LogprobsWanted};
+use baton_wire::v1::{self, generate_response::MatchedStop};
+use tonic::Status;
+
+use crate::answer::{Answer, Finish, Part, Timings, Update, Usage};
+use crate::cluster::ServedModel;
+use crate::front::Front;
+use crate::request::Text;
+
+/// The messages of one `Generate` call.
+pub struct Responses {
+    answer: Answer,
+    /// An update that waits behind the message about the prompt.
+    held: Option<Update>,
+    is_first: bool,
+}
+
+impl Responses {
+    pub fn new(answer: Answer) -> Self {
+        Self { answer, held: None, is_first: true }
+    }
+
+    fn message(&mut self, update: Update) -> v1::GenerateResponse {
+        let is_first = std::mem::take(&mut self.is_first);
+        let part = &mut self.answer.parts[0];
+        let request_id = if is_first { part.id.clone() } else { String::new() };
+        if is_first && (part.report.prompt_logprobs.is_some() || part.report.hidden_states) {
+            self.held = Some(update);
+            return v1::GenerateResponse { request_id, prompt: Some(prompt_result(part)), ..Default::default() };
+        }
+        let choice = &mut part.choices[update.choice];
+        let produced = std::mem::take(&mut choice.produced);
+        let (finish_reason, matched_stop) = match &choice.finish {
+            None => (v1::FinishReason::Unspecified, None),
+            Some(Finish::Length) => (v1::FinishReason::Length, None),
+            Some(Finish::Abort) => (v1::FinishReason::Abort, None),
+            Some(Finish::EndOfSequence(id) | Finish::StopToken(id)) => {
+                (v1::FinishReason::Stop, Some(MatchedStop::StopTokenId(*id)))
+            }
+            Some(Finish::StopText(text)) => (v1::FinishReason::Stop, Some(MatchedStop::StopText(text.clone()))),
+        };
+        let logprobs = token_logprobs(produced.ids.iter().copied().zip(&produced.logprobs), &part.report.logprobs);
+        let text = if part.report.text == Text::Unwanted { String::new() } else { produced.text };
+        let is_last = self.answer.is_complete();
+        v1::GenerateResponse {
+            index: update.choice as u32,
+            token_ids: produced.ids,
+            finish_reason: finish_reason.into(),
+            matched_stop,
+            logprobs,
+            entropy: produced.entropy,
+            hidden_states: vectors(produced.hidden_states),
+            text,
+            prompt: None,
+            usage: is_last.then(|| usage(&self.answer)),
+            timings: is_last.then(|| timings(&self.answer)),
+            request_id,
+        }
+    }
+}
+
+impl futures::Stream for Responses {
+    type Item = Result<v1::GenerateResponse, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        let update = match self.held.take() {
+            Some(update) => Some(Ok(update)),
+            None => ready!(self.answer.poll_update(context)),
+        };
+        Poll::Ready(update.map(|update| match update {
+            Ok(update) => Ok(self.message(update)),
+            Err(error) => Err(error.respell(super::request::spell).into()),
+        }))
+    }
+}
+
+fn prompt_result(part: &mut Part) -> v1::PromptResult {
+    let (first, scored) = part.scored_prompt();
+    let logprobs = token_logprobs(scored, &part.report.prompt_logprobs);
+    let hidden_states = vectors(std::mem::take(&mut part.prompt.hidden_states));
+    v1::PromptResult { logprobs_start: first as u32, logprobs, hidden_states }
+}
+
+fn token_logprobs<'a>(
+    positions: impl Iterator<Item = (u32, &'a Logprobs)>,
+    wanted: &Option<LogprobsWanted>,
+) -> Vec<v1::TokenLogprobs> {
+    let pairs = |ids: &[u32], logprobs: &[f32]| {
+        ids.iter().zip(logprobs).map(|(&token_id, &logprob)| v1::Logprob { token_id, logprob }).collect()
+    };
+    let asked = wanted.as_ref().map_or(&[][..], |wanted| &wanted.ids);
+    let scored = positions.map(|(token_id, scores)| v1::TokenLogprobs {
+        token_id,
+        logprob: scores.logprob,
+        rank: scores.rank,
+        top: pairs(&scores.top_ids, &scores.top_logprobs),
+        requested: pairs(asked, &scores.id_logprobs),
+    });
+    scored.collect()
+}
+
+fn vectors(states: Vec<internal::Vector>) -> Vec<v1::Vector> {
+    states.into_iter().map(|state| v1::Vector { values: state.values }).collect()
+}
+
+fn usage(answer: &Answer) -> v1::Usage {
+    let usage = Usage::of(&answer.parts);
+    v1::Usage {
+        prompt_tokens: usage.prompt_tokens as u32,
+        completion_tokens: usage.completion_tokens as u32,
+        cached_tokens: usage.prompt_tokens_details.cached_tokens as u32,
+    }
+}
+
+fn timings(answer: &Answer) -> v1::Timings {
+    let Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms, verify_steps, accepted_tokens } =
+        Timings::of(&answer.parts);
+    v1::Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms, verify_steps, accepted_tokens }
+}
+
+pub fn embeddings(answer: &Answer) -> v1::EmbedResponse {
+    let embeddings = answer.parts.iter().map(|part| v1::Vector { values: part.embedding().to_vec() }).collect();
+    v1::EmbedResponse { embeddings, usage: Some(usage(answer)) }
+}
+
+pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
+    let info = model.info();
+    let internal::SamplingDefaults { temperature, top_k, top_p, min_p, repetition_penalty } =
+        info.defaults.unwrap_or_default();
+    v1::ModelInfo {
+        name: model.name().to_owned(),
+        source: info.source.clone(),
+        model_type: info.model_type.clone(),
+        architectures: info.architectures.clone(),
+        vocab_size: info.vocab_size,
+        hidden_size: info.hidden_size,
+        max_length: model.max_length(),
+        eos_token_ids: info.eos_ids.clone(),
+        default_sampling: Some(v1::Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            ..Default::default()
+        }),
+        has_tokenizer: front.tokenizer(model.text()).is_some(),
+        base_model: model.adapter().map(|_| info.served_name.clone()).unwrap_or_default(),
+    }
+}

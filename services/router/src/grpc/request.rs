@@ -1,0 +1,137 @@
+//! From `baton.v1` messages to the common request.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_text::{Constraint, GrammarSpec};
+use baton_wire::internal::LogprobsWanted;
+use baton_wire::v1::{self, constraint};
+
+use crate::front::ApiError;
+use crate::request::{
+    Caller, Grammar, Image, Item, OneOrMany, Prompt, Report, Request, Sampling, Settings, Text, check_batch,
+    check_images, join_salts, json_text,
+};
+
+pub fn split<T>(call: tonic::Request<T>) -> Result<(Caller, T), ApiError> {
+    let mut caller = Caller::from_headers(call.metadata().as_ref())?;
+    let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
+    caller.options.deadline = caller.options.deadline.into_iter().chain(timeout).min();
+    Ok((caller, call.into_inner()))
+}
+
+/// At most eight digits and a unit, as gRPC sends a deadline.
+fn parse_timeout(text: &str) -> Option<Duration> {
+    let (amount, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(amount.parse().ok()?)
+}
+
+pub fn generation(message: v1::GenerateRequest, caller: &mut Caller) -> Result<Request, ApiError> {
+    check_images(message.images.len())?;
+    let output = message.output.unwrap_or_default();
+    let settings = Settings {
+        sampling: sampling(message.sampling.unwrap_or_default(), &output),
+        grammar: message.constraint.map_or(Ok(None), grammar)?,
+        add_special_tokens: None,
+    };
+    let wanted = |options: v1::LogprobsOptions| LogprobsWanted { top: options.top, ids: options.token_ids };
+    let report = Report {
+        text: if output.text { Text::Required("output.text") } else { Text::Unwanted },
+        logprobs: output.logprobs.map(wanted),
+        prompt_logprobs: output.prompt_logprobs.map(wanted),
+        prompt_logprobs_from: output.prompt_logprobs_start,
+        entropy: output.entropy,
+        hidden_states: output.hidden_states,
+        ..Report::default()
+    };
+    let item = Item {
+        prompt: Prompt::Tokens(message.token_ids),
+        images: message.images.into_iter().map(|image| Image::File(image.data.into())).collect(),
+        settings: Arc::new(settings),
+        report: Arc::new(report),
+        ..scheduled(message.request_id, message.scheduling, caller)?
+    };
+    Ok(Request { model: Some(message.model), items: vec![item] })
+}
+
+pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Request, ApiError> {
+    check_batch(message.inputs.len())?;
+    let report = Arc::new(Report { embedding: true, ..Report::default() });
+    let shared = Item { report, ..scheduled(message.request_id, message.scheduling, caller)? };
+    let items =
+        message.inputs.into_iter().map(|input| Item { prompt: Prompt::Tokens(input.token_ids), ..shared.clone() });
+    Ok(Request { model: Some(message.model), items: items.collect() })
+}
+
+fn scheduled(id: String, scheduling: Option<v1::Scheduling>, caller: &mut Caller) -> Result<Item, ApiError> {
+    let scheduling = scheduling.unwrap_or_default();
+    caller.options.pin.extend(scheduling.workers);
+    Ok(Item {
+        id: caller.request_id(Some(id), "")?,
+        priority: scheduling.priority,
+        cache_salt: join_salts(Some(&scheduling.cache_salt), None)
+            .map_err(|error| error.at("scheduling.cache_salt"))?,
+        ..Item::default()
+    })
+}
+
+fn sampling(sampling: v1::Sampling, output: &v1::Output) -> Sampling {
+    Sampling {
+        temperature: sampling.temperature,
+        top_p: sampling.top_p,
+        top_k: sampling.top_k.map(i64::from),
+        min_p: sampling.min_p,
+        frequency_penalty: sampling.frequency_penalty,
+        presence_penalty: sampling.presence_penalty,
+        repetition_penalty: sampling.repetition_penalty,
+        logit_bias: Some(sampling.logit_bias.into_iter().collect()),
+        seed: sampling.seed.map(i128::from),
+        n: sampling.n,
+        max_tokens: sampling.max_tokens,
+        min_tokens: Some(sampling.min_tokens),
+        stop: Some(OneOrMany::Many(sampling.stop)),
+        stop_token_ids: Some(sampling.stop_token_ids),
+        ignore_eos: Some(sampling.ignore_eos),
+        include_stop_str_in_output: Some(output.keep_stop),
+        skip_special_tokens: Some(!output.keep_special_tokens),
+        default_max_tokens: None,
+    }
+}
+
+fn grammar(message: v1::Constraint) -> Result<Option<Grammar>, ApiError> {
+    let field = "constraint";
+    let constraint = match message.kind {
+        None => return Ok(None),
+        Some(constraint::Kind::JsonSchema(text)) => Constraint::JsonSchema(json_text(field, &text)?),
+        Some(constraint::Kind::JsonObject(_)) => Constraint::JsonObject,
+        Some(constraint::Kind::Regex(regex)) => Constraint::Regex(regex),
+        Some(constraint::Kind::Choice(choices)) => Constraint::Choice(choices.values),
+        Some(constraint::Kind::Grammar(rules)) => Constraint::Grammar(rules),
+        Some(constraint::Kind::StructuralTag(text)) => Constraint::StructuralTag(json_text(field, &text)?),
+    };
+    Ok(Some(Grammar {
+        field,
+        spec: GrammarSpec { constraint, whitespace: message.whitespace_pattern, reasoning: None },
+    }))
+}
+
+/// The path in `GenerateRequest` of a field that validation found at fault.
+pub fn spell(field: &str) -> String {
+    match field {
+        "prompt" => "token_ids".to_owned(),
+        "logprob_token_ids" => "output.logprobs.token_ids".to_owned(),
+        "logprobs" | "prompt_logprobs" | "prompt_logprobs_start" | "hidden_states" => format!("output.{field}"),
+        "worker" => "scheduling.workers".to_owned(),
+        field if Sampling::FIELDS.contains(&field) => format!("sampling.{field}"),
+        field => field.to_owned(),
+    }
+}

@@ -1,0 +1,110 @@
+//! The routes that look at or change the cluster, and those that abort requests.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::HeaderMap;
+use baton_wire::internal::Role;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::body::read_fields;
+use crate::cluster::{ClusterView, RecentRequest};
+use crate::front::{ApiError, Front};
+
+type Shared = State<Arc<Front>>;
+
+#[derive(Serialize, JsonSchema)]
+pub struct RecentRequests {
+    /// Newest first.
+    requests: Vec<RecentRequest>,
+}
+
+#[derive(Deserialize, Serialize, JsonSchema)]
+pub struct RoleChange {
+    /// `prefill`, `decode` or `both`.
+    role: String,
+}
+
+/// The names are those of vLLM and SGLang.
+#[derive(Deserialize, JsonSchema)]
+pub struct LoadAdapter {
+    /// What requests will give as their `model`.
+    lora_name: String,
+    /// Relative to the workers' adapter folder.
+    lora_path: String,
+    /// The model to adapt. Optional when one is served.
+    model: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct UnloadAdapter {
+    lora_name: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Success {
+    success: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct AbortRequests {
+    request_ids: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct AbortRequest {
+    rid: Option<String>,
+    /// Needs the admin key.
+    abort_all: Option<bool>,
+}
+
+pub async fn cluster(State(front): Shared) -> Json<ClusterView> {
+    Json(front.cluster.view().await)
+}
+
+pub async fn recent_requests(State(front): Shared) -> Json<RecentRequests> {
+    Json(RecentRequests { requests: front.cluster.recent_requests() })
+}
+
+pub async fn flush_cache(State(front): Shared) -> Result<&'static str, ApiError> {
+    front.cluster.flush_cache().await?;
+    Ok("Cache flushed.\n")
+}
+
+pub async fn set_role(
+    State(front): Shared,
+    worker: Result<Path<String>, PathRejection>,
+    body: Body,
+) -> Result<Json<RoleChange>, ApiError> {
+    let Path(worker) = worker.map_err(|rejection| ApiError::invalid("id", rejection))?;
+    let change: RoleChange = read_fields(&front, body).await?;
+    let role: Role = change.role.parse().map_err(|error| ApiError::invalid("role", error))?;
+    front.cluster.set_role(&worker, role).await?;
+    Ok(Json(change))
+}
+
+pub async fn load_adapter(State(front): Shared, body: Body) -> Result<Json<Success>, ApiError> {
+    let adapter: LoadAdapter = read_fields(&front, body).await?;
+    front.cluster.load_adapter(adapter.model.as_deref(), &adapter.lora_name, &adapter.lora_path).await?;
+    Ok(Json(Success { success: true }))
+}
+
+pub async fn unload_adapter(State(front): Shared, body: Body) -> Result<Json<Success>, ApiError> {
+    let adapter: UnloadAdapter = read_fields(&front, body).await?;
+    front.cluster.unload_adapter(&adapter.lora_name).await?;
+    Ok(Json(Success { success: true }))
+}
+
+pub async fn abort_requests(State(front): Shared, headers: HeaderMap, body: Body) -> Result<(), ApiError> {
+    let abort: AbortRequests = read_fields(&front, body).await?;
+    front.abort(&abort.request_ids, false, front.keys.access(&headers)).map(drop)
+}
+
+pub async fn abort_request(State(front): Shared, headers: HeaderMap, body: Body) -> Result<(), ApiError> {
+    let abort: AbortRequest = read_fields(&front, body).await?;
+    front.abort(abort.rid.as_slice(), abort.abort_all == Some(true), front.keys.access(&headers)).map(drop)
+}

@@ -1,0 +1,109 @@
+//! Reading a request body within its bounds of size, time and memory.
+
+use std::sync::Arc;
+
+use axum::body::{Body, HttpBody};
+use futures::StreamExt;
+use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::json::Document;
+use crate::front::{ApiError, Front, Kind};
+
+/// A body up to this size is parsed in place, and needs no share of the memory for bodies.
+const SMALL_BYTES: usize = 64 << 10;
+/// The large bodies in hand may add up to this many of the largest allowed.
+const LARGEST_BODIES_AT_ONCE: usize = 16;
+
+/// The memory that large bodies share, counted in KiB.
+pub struct BodyBudget(Arc<Semaphore>);
+
+impl BodyBudget {
+    pub fn new(max_body_bytes: usize) -> Self {
+        Self(Arc::new(Semaphore::new(LARGEST_BODIES_AT_ONCE * max_body_bytes.div_ceil(1024))))
+    }
+
+    /// Grows `share` to cover a body of `bytes`.
+    fn cover(&self, share: &mut Option<OwnedSemaphorePermit>, bytes: usize) -> Result<(), ApiError> {
+        let missing = bytes.div_ceil(1024) - share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let more = self.0.clone().try_acquire_many_owned(missing as u32);
+        let more = more.map_err(|_| ApiError::new(Kind::Overloaded, "too many large requests are being read"))?;
+        match share {
+            Some(share) => share.merge(more),
+            None => *share = Some(more),
+        }
+        Ok(())
+    }
+}
+
+/// A request's body. Keep it until the request is admitted: its share of memory stands for all that is made of it.
+pub struct Received {
+    bytes: Vec<u8>,
+    share: Option<OwnedSemaphorePermit>,
+}
+
+impl Received {
+    pub async fn read(front: &Front, body: Body) -> Result<Self, ApiError> {
+        let slow = |_| ApiError::new(Kind::SlowClient, "the body did not arrive within --read-timeout");
+        timeout(front.args.read_timeout, Self::collect(front, body)).await.map_err(slow)?
+    }
+
+    async fn collect(front: &Front, body: Body) -> Result<Self, ApiError> {
+        let limit = front.args.max_body_bytes;
+        let too_large = || ApiError::new(Kind::TooLarge, format_args!("the body is larger than {limit} bytes"));
+        let announced = body.size_hint().lower();
+        let mut chunks = body.into_data_stream();
+        if announced > limit as u64 {
+            discard(chunks);
+            return Err(too_large());
+        }
+        let mut received = Self { bytes: Vec::with_capacity(SMALL_BYTES.min(announced as usize)), share: None };
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|_| ApiError::new(Kind::Invalid, "the body was cut short"))?;
+            let fits = match received.bytes.len() + chunk.len() {
+                length if length > limit => Err(too_large()),
+                length if length > SMALL_BYTES => front.bodies.cover(&mut received.share, length),
+                _ => Ok(()),
+            };
+            if let Err(error) = fits {
+                discard(chunks);
+                return Err(error);
+            }
+            received.bytes.extend_from_slice(&chunk);
+        }
+        Ok(received)
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn take(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.bytes)
+    }
+
+    /// Parses the body, away from the threads that carry streams if it is large.
+    pub async fn parse<T: Send + 'static>(
+        &mut self,
+        front: &Front,
+        parse: impl FnOnce(Document) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let bytes = self.take();
+        if bytes.len() <= SMALL_BYTES {
+            parse(Document::new(&bytes)?)
+        } else {
+            front.heavy_work.run(move || parse(Document::new(&bytes)?)).await
+        }
+    }
+}
+
+pub async fn read_fields<T: DeserializeOwned + Send + 'static>(front: &Front, body: Body) -> Result<T, ApiError> {
+    Received::read(front, body).await?.parse(front, |document| document.read()).await
+}
+
+/// Most clients read no reply until they have sent their body, and would see only a reset if we closed at once.
+fn discard(chunks: axum::body::BodyDataStream) {
+    let drained = chunks.take_while(|chunk| std::future::ready(chunk.is_ok())).count();
+    tokio::spawn(timeout(std::time::Duration::from_secs(5), drained));
+}

@@ -1,0 +1,48 @@
+//! Errors over HTTP.
+
+use axum::http::HeaderValue;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::front::{ApiError, Kind};
+
+/// OpenAI and vLLM clients read `error`; SGLang clients read the same keys at the top.
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorBody<'a> {
+    error: ErrorDetail<'a>,
+    object: &'static str,
+    #[serde(flatten)]
+    flat: ErrorDetail<'a>,
+}
+
+#[derive(Clone, Copy, Serialize, JsonSchema)]
+struct ErrorDetail<'a> {
+    message: &'a str,
+    r#type: &'static str,
+    /// The request field at fault.
+    param: Option<&'a str>,
+    /// The HTTP status.
+    code: u16,
+}
+
+pub fn error_json(error: &ApiError) -> String {
+    let (status, r#type, _) = error.kind.codes();
+    let message = &error.to_string();
+    let detail = ErrorDetail { message, r#type, param: error.field.as_deref(), code: status.as_u16() };
+    serde_json::to_string(&ErrorBody { error: detail, object: "error", flat: detail }).unwrap_or_default()
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.kind.codes().0, [(CONTENT_TYPE, super::JSON)], error_json(&self)).into_response();
+        if let Some(seconds) = self.retry_after {
+            response.headers_mut().insert(RETRY_AFTER, seconds.into());
+        }
+        if self.kind == Kind::Unauthenticated {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}

@@ -1,0 +1,193 @@
+//! Parsing request bodies, and the lenient JSON shapes that the dialects share.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, Deserializer, Error, IntoDeserializer, SeqAccess, Visitor};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::front::{ApiError, Kind, require};
+use crate::request::{OneOrMany, Prompt, limits};
+
+/// A JSON object whose nesting and number of values are within the limits.
+#[derive(Clone, Copy)]
+pub struct Document<'a>(&'a str);
+
+impl<'a> Document<'a> {
+    pub fn new(body: &'a [u8]) -> Result<Self, ApiError> {
+        let invalid = |reason| ApiError::new(Kind::Invalid, reason);
+        let text = str::from_utf8(body).map_err(|_| invalid("the body is not UTF-8"))?;
+        if !text.trim_start().starts_with('{') {
+            return Err(invalid("the body must be a JSON object"));
+        }
+        check_shape(body)?;
+        Ok(Self(text))
+    }
+
+    /// An object inside a document.
+    pub fn nested(field: &str, value: &'a RawValue) -> Result<Self, ApiError> {
+        require!(value.get().starts_with('{'), field, "must be an object");
+        Ok(Self(value.get()))
+    }
+
+    /// Reads the fields that `T` knows. Reading a document once for each group of fields is faster than
+    /// `#[serde(flatten)]`, and keeps the path of a bad value.
+    pub fn read<T: DeserializeOwned>(self) -> Result<T, ApiError> {
+        serde_json::from_str(self.0).map_err(|error| {
+            if !error.is_data() {
+                return ApiError::new(Kind::Invalid, format_args!("the body is not valid JSON: {error}"));
+            }
+            let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(self.0));
+            name_field(tracked.err().map(|error| error.path().to_string()).unwrap_or_default(), &error)
+        })
+    }
+}
+
+fn name_field(path: String, error: &serde_json::Error) -> ApiError {
+    let message = error.to_string();
+    let reason = message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason);
+    let missing = reason.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`'));
+    match (path.as_str(), missing) {
+        (".", Some(name)) => ApiError::invalid(name, "is required"),
+        (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
+        (".", None) => ApiError::new(Kind::Invalid, reason),
+        (_, None) => ApiError::invalid(path, reason),
+    }
+}
+
+fn check_shape(body: &[u8]) -> Result<(), ApiError> {
+    let (mut depth, mut values) = (0_usize, 0_usize);
+    let mut bytes = body.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => {
+                while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                    bytes.next();
+                }
+            }
+            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' => values += 1,
+            _ => continue,
+        }
+        if depth > limits::JSON_DEPTH {
+            return Err(ApiError::new(
+                Kind::Invalid,
+                format_args!("the body nests deeper than {}", limits::JSON_DEPTH),
+            ));
+        }
+        if values > limits::JSON_VALUES {
+            return Err(ApiError::new(
+                Kind::TooLarge,
+                format_args!("the body has over {} values", limits::JSON_VALUES),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// A text, a list of token ids, or a list of either.
+#[derive(Clone, Debug)]
+pub struct Prompts(pub OneOrMany<Prompt>);
+
+impl<'de> Deserialize<'de> for Prompts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match deserializer.deserialize_any(PromptVisitor { may_be_batch: true })? {
+            PromptPart::Id(_) => Err(D::Error::custom("expected a text, a list of token ids, or a list of either")),
+            PromptPart::Prompt(prompt) => Ok(Self(OneOrMany::One(prompt))),
+            PromptPart::Batch(prompts) => Ok(Self(OneOrMany::Many(prompts))),
+        }
+    }
+}
+
+enum PromptPart {
+    Id(u32),
+    Prompt(Prompt),
+    Batch(Vec<Prompt>),
+}
+
+struct PromptVisitor {
+    may_be_batch: bool,
+}
+
+impl<'de> Deserialize<'de> for PromptPart {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(PromptVisitor { may_be_batch: false })
+    }
+}
+
+impl<'de> Visitor<'de> for PromptVisitor {
+    type Value = PromptPart;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a text or token ids")
+    }
+
+    fn visit_u64<E: Error>(self, id: u64) -> Result<PromptPart, E> {
+        u32::deserialize(id.into_deserializer()).map(PromptPart::Id)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<PromptPart, E> {
+        Ok(PromptPart::Prompt(Prompt::Text(text.to_owned())))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<PromptPart, A::Error> {
+        let (mut ids, mut prompts) = (Vec::new(), Vec::new());
+        while let Some(item) = items.next_element()? {
+            match item {
+                PromptPart::Id(id) if prompts.is_empty() => ids.push(id),
+                PromptPart::Prompt(prompt) if self.may_be_batch && ids.is_empty() => prompts.push(prompt),
+                _ => return Err(A::Error::custom("a list must hold only token ids or only prompts")),
+            }
+        }
+        Ok(if prompts.is_empty() { PromptPart::Prompt(Prompt::Tokens(ids)) } else { PromptPart::Batch(prompts) })
+    }
+}
+
+impl JsonSchema for Prompts {
+    fn schema_name() -> Cow<'static, str> {
+        "Prompts".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let texts = generator.subschema_for::<OneOrMany<String>>();
+        let ids = generator.subschema_for::<OneOrMany<Vec<u32>>>();
+        json_schema!({ "description": "A text, a list of token ids, or a list of either.", "anyOf": [texts, ids] })
+    }
+}
+
+/// An option that we lack and that would change the answer: only a value that leaves it off is accepted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Refused;
+
+impl<'de> Deserialize<'de> for Refused {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        fn is_off(value: &Value) -> bool {
+            match value {
+                Value::Null | Value::Bool(false) => true,
+                Value::String(text) => text.is_empty(),
+                Value::Array(items) => items.iter().all(is_off),
+                Value::Object(fields) => fields.is_empty(),
+                Value::Bool(true) | Value::Number(_) => false,
+            }
+        }
+        if is_off(&Value::deserialize(deserializer)?) { Ok(Self) } else { Err(D::Error::custom("is not supported")) }
+    }
+}
+
+/// Declares a struct that only refuses the fields it names.
+macro_rules! refuse_fields {
+    ($(#[$attribute:meta])* $name:ident: $($field:ident),+ $(,)?) => {
+        $(#[$attribute])*
+        #[derive(Default, serde::Deserialize)]
+        #[serde(default, expecting = "an object")]
+        #[allow(dead_code, reason = "parsing a field is what refuses it")]
+        pub struct $name {
+            $($field: $crate::http::json::Refused),+
+        }
+    };
+}
+pub(crate) use refuse_fields;

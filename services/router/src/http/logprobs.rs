@@ -1,0 +1,158 @@
+//! The shapes in which OpenAI and vLLM clients read logprobs.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use baton_text::Tokenizer;
+use baton_wire::internal::{Logprobs, LogprobsWanted};
+use schemars::JsonSchema;
+use serde::{Serialize, Serializer};
+
+use crate::answer::{Part, Produced};
+
+/// JSON has no infinity. This is what OpenAI sends for an impossible token.
+const FLOOR: f32 = -9999.0;
+
+pub fn floored(logprob: f32) -> f32 {
+    logprob.max(FLOOR)
+}
+
+/// Names tokens by their text, or as `token_id:N` if asked to or without a tokenizer.
+#[derive(Clone, Copy)]
+pub struct TokenNames<'a>(pub Option<&'a Tokenizer>);
+
+impl<'a> TokenNames<'a> {
+    fn text(self, id: u32) -> Cow<'a, str> {
+        self.0.map_or_else(|| format!("token_id:{id}").into(), |tokenizer| tokenizer.token_text(id))
+    }
+}
+
+/// The likeliest tokens with their ranks, then the ids that were asked for and are not among them.
+fn alternatives<'a>(
+    scores: &'a Logprobs,
+    wanted: &'a LogprobsWanted,
+) -> impl Iterator<Item = (u32, f32, Option<u32>)> + 'a {
+    let top = scores.top_ids.iter().zip(&scores.top_logprobs).zip(1..);
+    let asked = wanted.ids.iter().zip(&scores.id_logprobs).filter(|(id, _)| !scores.top_ids.contains(id));
+    let top = top.map(|((&id, &logprob), rank)| (id, floored(logprob), Some(rank)));
+    top.chain(asked.map(|(&id, &logprob)| (id, floored(logprob), None)))
+}
+
+/// For chat and for vLLM's tokens route. It has the keys that each of their clients reads.
+#[derive(Serialize, JsonSchema)]
+pub struct TokenLogprobs<'a> {
+    content: Vec<ChosenToken<'a>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ChosenToken<'a> {
+    #[serde(flatten)]
+    token: ScoredToken<'a>,
+    top_logprobs: Vec<ScoredToken<'a>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ScoredToken<'a> {
+    token: Cow<'a, str>,
+    token_id: u32,
+    logprob: f32,
+    rank: Option<u32>,
+    bytes: Option<&'a [u8]>,
+}
+
+impl<'a> TokenLogprobs<'a> {
+    pub fn of(part: &Part, produced: &Produced, names: TokenNames<'a>) -> Option<Self> {
+        let wanted = part.report.logprobs.as_ref()?;
+        let scored = |(token_id, logprob, rank)| {
+            let bytes = names.0.map(|tokenizer| tokenizer.token_bytes(token_id));
+            ScoredToken { token: names.text(token_id), token_id, logprob, rank, bytes }
+        };
+        let chosen = |(&id, scores): (&u32, &Logprobs)| ChosenToken {
+            token: scored((id, floored(scores.logprob), Some(scores.rank))),
+            top_logprobs: alternatives(scores, wanted).map(scored).collect(),
+        };
+        Some(Self { content: produced.ids.iter().zip(&produced.logprobs).map(chosen).collect() })
+    }
+}
+
+/// For completions: parallel lists with an entry for each token.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct CompletionLogprobs<'a> {
+    tokens: Vec<Cow<'a, str>>,
+    token_logprobs: Vec<Option<f32>>,
+    #[schemars(with = "Vec<Option<BTreeMap<String, f32>>>")]
+    top_logprobs: Vec<Option<TextScores<'a>>>,
+    text_offset: Vec<usize>,
+}
+
+/// A JSON object that keeps its order, likeliest first.
+struct TextScores<'a>(Vec<(Cow<'a, str>, f32)>);
+
+impl Serialize for TextScores<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(text, logprob)| (text, logprob)))
+    }
+}
+
+impl<'a> CompletionLogprobs<'a> {
+    /// With `echo`, the prompt's tokens come first. `offset` is where the first token starts, and is moved past the last.
+    pub fn of(part: &Part, produced: &Produced, echo: bool, names: TokenNames<'a>, offset: &mut usize) -> Option<Self> {
+        let wanted = part.report.logprobs.as_ref()?;
+        let unscored = part.prompt_ids.first().map(|&id| (id, None));
+        let prompt = unscored.into_iter().chain(part.scored_prompt().1.map(|(id, scores)| (id, Some(scores))));
+        let generated = produced.ids.iter().copied().zip(produced.logprobs.iter().map(Some));
+        let mut lists = Self::default();
+        for (id, scores) in prompt.take_while(|_| echo).chain(generated) {
+            let text = names.text(id);
+            lists.text_offset.push(*offset);
+            *offset += text.chars().count();
+            lists.tokens.push(text);
+            lists.token_logprobs.push(scores.map(|scores| floored(scores.logprob)));
+            lists.top_logprobs.push(scores.map(|scores| TextScores::of(id, scores, wanted, names)));
+        }
+        Some(lists)
+    }
+}
+
+impl<'a> TextScores<'a> {
+    fn of(chosen: u32, scores: &Logprobs, wanted: &LogprobsWanted, names: TokenNames<'a>) -> Self {
+        let mut entries: Vec<(Cow<str>, f32)> = Vec::new();
+        for (id, logprob, _) in alternatives(scores, wanted).chain([(chosen, floored(scores.logprob), None)]) {
+            // Parts of a character all read as U+FFFD. The likeliest keeps the key: scorers take the map's maximum.
+            let text = names.text(id);
+            if entries.iter().all(|(other, _)| *other != text) {
+                entries.push((text, logprob));
+            }
+        }
+        Self(entries)
+    }
+}
+
+/// vLLM's `prompt_logprobs`: null for the first position, then the scores at each position by token id.
+#[derive(Serialize, JsonSchema)]
+pub struct PromptLogprobs<'a>(Vec<Option<BTreeMap<u32, RankedToken<'a>>>>);
+
+#[derive(Serialize, JsonSchema)]
+struct RankedToken<'a> {
+    logprob: f32,
+    rank: Option<u32>,
+    decoded_token: Option<Cow<'a, str>>,
+}
+
+impl<'a> PromptLogprobs<'a> {
+    pub fn of(part: &Part, tokenizer: Option<&'a Tokenizer>) -> Option<Self> {
+        let wanted = part.report.prompt_logprobs.as_ref()?;
+        let ranked = |(id, logprob, rank)| {
+            (id, RankedToken { logprob, rank, decoded_token: tokenizer.map(|tokenizer| tokenizer.token_text(id)) })
+        };
+        let position = |(id, scores): (u32, &Logprobs)| {
+            Some(
+                alternatives(scores, wanted)
+                    .chain([(id, floored(scores.logprob), Some(scores.rank))])
+                    .map(ranked)
+                    .collect(),
+            )
+        };
+        Some(Self([None].into_iter().chain(part.scored_prompt().1.map(position)).collect()))
+    }
+}

@@ -1,0 +1,154 @@
+//! `POST /v1/completions`.
+
+use std::borrow::Cow;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::answer::{Answer, Part, Update};
+use crate::front::ApiError;
+use crate::http::dialect::{Dialect, Events, write_json};
+use crate::http::json::{Document, Prompts, Refused};
+use crate::http::logprobs::{CompletionLogprobs, PromptLogprobs, TokenNames};
+use crate::http::options::{Ending, Envelope, ReplyOptions, Totals, read_settings};
+use crate::request::{Caller, Request, Text};
+
+#[derive(Deserialize, JsonSchema)]
+pub struct CompletionFields {
+    prompt: Prompts,
+    /// Put the prompt before the text, and with `logprobs` score it too.
+    echo: Option<bool>,
+    /// Score each token, with this many alternatives.
+    logprobs: Option<u32>,
+    /// Null is all that the context has room for.
+    #[serde(default = "default_max_tokens")]
+    max_tokens: Option<u32>,
+    /// Takes the place of `max_tokens`.
+    max_completion_tokens: Option<u32>,
+    #[serde(default, rename = "suffix")]
+    #[schemars(skip)]
+    _suffix: Refused,
+}
+
+fn default_max_tokens() -> Option<u32> {
+    Some(16)
+}
+
+/// A whole reply, or one event of a stream.
+#[derive(Serialize, JsonSchema)]
+pub struct CompletionReply<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: &'a [CompletionChoice<'a>],
+    #[serde(flatten)]
+    totals: Totals,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct CompletionChoice<'a> {
+    /// The prompt's number times `n`, plus the choice's.
+    index: usize,
+    text: Cow<'a, str>,
+    logprobs: Option<CompletionLogprobs<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs<'a>>,
+    #[serde(flatten)]
+    ending: Ending<'a>,
+}
+
+pub struct Completions {
+    options: ReplyOptions,
+    echo: bool,
+    /// Asked for by name, as opposed to implied by `echo`.
+    prompt_logprobs: bool,
+}
+
+impl Completions {
+    fn choice<'a>(&self, answer: &'a Answer, update: Update, offset: &mut usize) -> CompletionChoice<'a> {
+        let part = &answer.parts[update.part];
+        let choice = &part.choices[update.choice];
+        let (produced, is_first, tokenizer) = (&choice.produced, !choice.announced, answer.tokenizer());
+        let echo = self.echo && is_first;
+        let names = TokenNames(tokenizer.filter(|_| !self.options.tokens_as_ids));
+        CompletionChoice {
+            index: part.first_index + update.choice,
+            text: if echo {
+                (prompt_text(answer, part) + &produced.text).into()
+            } else {
+                produced.text.as_str().into()
+            },
+            logprobs: CompletionLogprobs::of(part, produced, echo, names, offset),
+            token_ids: (self.options.token_ids || tokenizer.is_none()).then_some(&produced.ids),
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
+            prompt_logprobs: (is_first && self.prompt_logprobs).then(|| PromptLogprobs::of(part, tokenizer)).flatten(),
+            ending: Ending::of(choice),
+        }
+    }
+
+    fn reply<'a>(&'a self, answer: &'a Answer, choices: &'a [CompletionChoice<'a>]) -> CompletionReply<'a> {
+        CompletionReply {
+            id: &self.options.id,
+            object: "text_completion",
+            created: self.options.created,
+            model: answer.model.name(),
+            choices,
+            totals: self.options.totals(answer, !choices.is_empty()),
+        }
+    }
+}
+
+fn prompt_text(answer: &Answer, part: &Part) -> String {
+    let decoded = || answer.tokenizer().map(|tokenizer| tokenizer.decode(&part.prompt_ids, false));
+    part.prompt_text.clone().or_else(decoded).unwrap_or_default()
+}
+
+impl Dialect for Completions {
+    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+        let fields: CompletionFields = document.read()?;
+        let (mut settings, mut report) = read_settings(document, fields.logprobs)?;
+        settings.sampling.max_tokens = fields.max_completion_tokens.or(settings.sampling.max_tokens);
+        settings.sampling.default_max_tokens = fields.max_tokens;
+
+        let (echo, prompt_logprobs) = (fields.echo == Some(true), report.prompt_logprobs.is_some());
+        report.text = Text::IfPossible;
+        report.prompt = echo;
+        if echo && !prompt_logprobs {
+            report.prompt_logprobs = report.logprobs.clone();
+        }
+        let prompts = fields.prompt.0.into_vec();
+        let (request, options) =
+            document.read::<Envelope>()?.into_request(caller, "cmpl-", prompts, settings, report)?;
+        Ok((request, Self { options, echo, prompt_logprobs }))
+    }
+
+    fn spell(&self, field: &str) -> String {
+        field.to_owned()
+    }
+
+    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
+        let choices: Vec<_> = answer.every_choice().map(|update| self.choice(answer, update, &mut 0)).collect();
+        write_json(out, &self.reply(answer, &choices));
+    }
+
+    fn streams(&self) -> bool {
+        self.options.stream
+    }
+
+    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Events) {
+        let mut offset = answer.parts[update.part].choices[update.choice].text_offset;
+        events.push(&self.reply(answer, &[self.choice(answer, update, &mut offset)]));
+        answer.mark_sent(update).text_offset = offset;
+    }
+
+    fn write_end(&self, answer: &Answer, events: &mut Events) {
+        if self.options.final_usage {
+            events.push(&self.reply(answer, &[]));
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The fields that make up a conversation, in chat and in `/tokenize`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::front::ApiError;
+use crate::http::json::{Document, refuse_fields};
+use crate::request::{Conversation, ReasoningText, ToolChoice};
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ConversationFields {
+    /// Each has a `role`, and a `content` that is a text or a list of `text` and `image_url` parts.
+    messages: Vec<Value>,
+    /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    tools: Option<Vec<Value>>,
+    /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name"}}`.
+    tool_choice: Option<Value>,
+    parallel_tool_calls: Option<bool>,
+    add_generation_prompt: Option<bool>,
+    /// Leave the last message open, for the model to go on with.
+    continue_final_message: Option<bool>,
+    /// Needs `--trust-request-chat-template`.
+    chat_template: Option<String>,
+    /// Variables for the template. The next three are short for one each.
+    chat_template_kwargs: Option<Map<String, Value>>,
+    documents: Option<Vec<Value>>,
+    enable_thinking: Option<bool>,
+    /// `none` also turns `enable_thinking` off.
+    reasoning_effort: Option<String>,
+    /// False drops reasoning from the reply.
+    include_reasoning: Option<bool>,
+    /// False leaves reasoning in `content`.
+    separate_reasoning: Option<bool>,
+}
+
+refuse_fields! {
+    UnsupportedChat: audio, echo, function_call, functions, images_config, input_ids, mm_processor_kwargs,
+    web_search_options,
+}
+
+pub fn read_conversation(document: Document) -> Result<Conversation, ApiError> {
+    let fields: ConversationFields = document.read()?;
+    document.read::<UnsupportedChat>()?;
+    let no_effort = (fields.reasoning_effort.as_deref() == Some("none")).then_some(false);
+    let shorthands = [
+        ("documents", fields.documents.map(Value::from)),
+        ("enable_thinking", fields.enable_thinking.or(no_effort).map(Value::from)),
+        ("reasoning_effort", fields.reasoning_effort.map(Value::from)),
+    ];
+    let mut template_variables = fields.chat_template_kwargs.unwrap_or_default();
+    for (name, value) in shorthands {
+        if let Some(value) = value {
+            template_variables.entry(name).or_insert(value);
+        }
+    }
+    Ok(Conversation {
+        messages: fields.messages,
+        tools: fields.tools.unwrap_or_default(),
+        tool_choice: fields.tool_choice.as_ref().map_or(Ok(ToolChoice::Auto), tool_choice)?,
+        parallel_tool_calls: fields.parallel_tool_calls != Some(false),
+        add_generation_prompt: fields.add_generation_prompt != Some(false),
+        continue_final_message: fields.continue_final_message == Some(true),
+        template: fields.chat_template,
+        template_variables,
+        reasoning: match (fields.include_reasoning, fields.separate_reasoning) {
+            (Some(false), _) => ReasoningText::Dropped,
+            (_, Some(false)) => ReasoningText::InContent,
+            _ => ReasoningText::Separate,
+        },
+    })
+}
+
+fn tool_choice(choice: &Value) -> Result<ToolChoice, ApiError> {
+    match (choice.as_str(), choice["function"]["name"].as_str()) {
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
+        _ => Err(ApiError::invalid("tool_choice", "must be `none`, `auto`, `required` or a named function")),
+    }
+}

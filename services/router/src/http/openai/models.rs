@@ -1,0 +1,61 @@
+//! `GET /v1/models`.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::cluster::ServedModel;
+use crate::front::{ApiError, Front};
+use crate::http::options::unix_time;
+
+static FIRST_LISTED: LazyLock<u64> = LazyLock::new(unix_time);
+
+#[derive(Serialize, JsonSchema)]
+pub struct ModelList {
+    object: &'static str,
+    data: Vec<ModelCard>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ModelCard {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: &'static str,
+    /// The hub name or folder that it was loaded from.
+    root: String,
+    /// For an adapter, the model that it adapts.
+    parent: Option<String>,
+    /// The most tokens that a prompt and one choice may have together.
+    max_model_len: u32,
+}
+
+impl ModelCard {
+    fn of(model: &ServedModel) -> Self {
+        Self {
+            id: model.name().to_owned(),
+            object: "model",
+            created: *FIRST_LISTED,
+            owned_by: "baton",
+            root: model.info().source.clone(),
+            parent: model.adapter().map(|_| model.info().served_name.clone()),
+            max_model_len: model.max_length(),
+        }
+    }
+}
+
+pub async fn list(State(front): State<Arc<Front>>) -> Json<ModelList> {
+    Json(ModelList { object: "list", data: front.cluster.models().iter().map(ModelCard::of).collect() })
+}
+
+pub async fn retrieve(
+    State(front): State<Arc<Front>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<ModelCard>, ApiError> {
+    let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
+    Ok(Json(ModelCard::of(&front.resolve(Some(&name))?)))
+}

@@ -1,0 +1,205 @@
+//! The fields that OpenAI's routes and vLLM's tokens route have in common.
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use baton_wire::internal::LogprobsWanted;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::constraints::Constraints;
+use super::json::{Document, refuse_fields};
+use crate::answer::{Answer, Choice, Finish, Timings, Usage};
+use crate::front::ApiError;
+use crate::request::{Caller, Item, Prompt, Report, Request, Settings, check_batch};
+
+/// What a request says about itself rather than about its tokens.
+#[derive(Deserialize, JsonSchema)]
+pub struct Envelope {
+    /// A model or an adapter. Optional when one model is served.
+    model: Option<String>,
+    /// SGLang's way to name an adapter.
+    lora_path: Option<String>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    /// Becomes the reply's id, by which the request can be aborted.
+    request_id: Option<String>,
+    /// SGLang's name for `request_id`.
+    rid: Option<String>,
+    /// Lower runs sooner.
+    priority: Option<i32>,
+    /// Requests share cached prefixes only if their salts are equal.
+    cache_salt: Option<String>,
+    /// A second salt.
+    extra_key: Option<String>,
+    /// Add the ids of the prompt and of each choice to the reply.
+    return_token_ids: Option<bool>,
+    return_prompt_token_ids: Option<bool>,
+    /// Name tokens in logprobs as `token_id:N`.
+    return_tokens_as_token_ids: Option<bool>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    /// End with an event that has the usage and no choices.
+    include_usage: Option<bool>,
+    /// With `include_usage`, put the usage so far in every event.
+    continuous_usage_stats: Option<bool>,
+}
+
+/// What the envelope asks of the reply.
+pub struct ReplyOptions {
+    pub id: String,
+    pub created: u64,
+    pub stream: bool,
+    pub final_usage: bool,
+    continuous_usage: bool,
+    pub token_ids: bool,
+    pub prompt_token_ids: bool,
+    pub tokens_as_ids: bool,
+}
+
+impl Envelope {
+    pub fn into_request(
+        self,
+        caller: &Caller,
+        id_prefix: &str,
+        prompts: Vec<Prompt>,
+        settings: Settings,
+        mut report: Report,
+    ) -> Result<(Request, ReplyOptions), ApiError> {
+        check_batch(prompts.len())?;
+        let stream_options = self.stream_options.unwrap_or_default();
+        let final_usage = stream_options.include_usage == Some(true);
+        let token_ids = self.return_token_ids == Some(true);
+        let reply = ReplyOptions {
+            id: caller.request_id(self.request_id.or(self.rid), id_prefix)?,
+            created: unix_time(),
+            stream: self.stream == Some(true),
+            final_usage,
+            continuous_usage: final_usage && stream_options.continuous_usage_stats == Some(true),
+            token_ids,
+            prompt_token_ids: token_ids || self.return_prompt_token_ids == Some(true),
+            tokens_as_ids: self.return_tokens_as_token_ids == Some(true),
+        };
+        report.prompt |= reply.prompt_token_ids;
+        let (settings, report) = (Arc::new(settings), Arc::new(report));
+        let cache_salt = crate::request::join_salts(self.cache_salt.as_deref(), self.extra_key.as_deref())?;
+        let item = |prompt| Item {
+            id: reply.id.clone(),
+            prompt,
+            images: Vec::new(),
+            settings: settings.clone(),
+            report: report.clone(),
+            priority: self.priority.unwrap_or(0),
+            cache_salt: cache_salt.clone(),
+        };
+        let items = prompts.into_iter().map(item).collect();
+        Ok((Request { model: self.lora_path.or(self.model), items }, reply))
+    }
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+/// What a reply, or an event of a stream, says about the whole request.
+#[derive(Serialize, JsonSchema)]
+pub struct Totals {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    /// In a whole reply, and in the events that end a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+}
+
+impl ReplyOptions {
+    pub fn totals(&self, answer: &Answer, has_choices: bool) -> Totals {
+        let has_usage = !self.stream || self.continuous_usage || !has_choices;
+        Totals {
+            usage: has_usage.then(|| Usage::of(&answer.parts)),
+            timings: answer.is_complete().then(|| Timings::of(&answer.parts)),
+        }
+    }
+}
+
+/// Why a choice ended.
+#[derive(Serialize, JsonSchema)]
+pub struct Ending<'a> {
+    /// `stop`, `length`, `tool_calls` or `abort`; null until the choice ends.
+    finish_reason: Option<&'static str>,
+    /// The stop string or stop id of the request that ended it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<Stop<'a>>,
+    /// The same, or the model's own stop id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    matched_stop: Option<Stop<'a>>,
+}
+
+#[derive(Clone, Copy, Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Stop<'a> {
+    Id(u32),
+    Text(&'a str),
+}
+
+impl<'a> Ending<'a> {
+    pub fn of(choice: &'a Choice) -> Self {
+        let stop = || Some(if choice.has_tool_calls() { "tool_calls" } else { "stop" });
+        let (finish_reason, stop_reason, matched_stop) = match &choice.finish {
+            None => (None, None, None),
+            Some(Finish::Length) => (Some("length"), None, None),
+            Some(Finish::Abort) => (Some("abort"), None, None),
+            Some(Finish::EndOfSequence(id)) => (stop(), None, Some(Stop::Id(*id))),
+            Some(Finish::StopToken(id)) => (stop(), Some(Stop::Id(*id)), Some(Stop::Id(*id))),
+            Some(Finish::StopText(text)) => (stop(), Some(Stop::Text(text)), Some(Stop::Text(text))),
+        };
+        Self { finish_reason, stop_reason, matched_stop }
+    }
+}
+
+/// The extensions to OpenAI's sampling fields that are not part of `Sampling` itself.
+#[derive(Deserialize, JsonSchema)]
+pub struct Scoring {
+    /// Score the prompt, with this many alternatives at each position.
+    prompt_logprobs: Option<u32>,
+    /// Also score these ids wherever generated tokens are scored.
+    logprob_token_ids: Option<Vec<u32>>,
+    /// SGLang's name for `include_stop_str_in_output`.
+    no_stop_trim: Option<bool>,
+    /// Accepted only if it equals `n`.
+    best_of: Option<u32>,
+    add_special_tokens: Option<bool>,
+}
+
+refuse_fields! {
+    /// Sampling options of OpenAI, vLLM and SGLang that we lack.
+    UnsupportedSampling: allowed_token_ids, bad_words, custom_logit_processor, logits_processors, prompt_embeds,
+    prompt_logprob_start, prompt_logprob_token_ids, repetition_detection, return_hidden_states, return_routed_experts,
+    session_params, stop_regex, thinking_token_budget, trace_decode_token_ids, truncate_prompt_tokens, use_beam_search,
+    watermark, watermarking,
+}
+
+/// Reads all that decides the tokens. `logprobs` is the number of alternatives, if generated tokens are to be scored.
+pub fn read_settings(document: Document, logprobs: Option<u32>) -> Result<(Settings, Report), ApiError> {
+    document.read::<UnsupportedSampling>()?;
+    let scoring: Scoring = document.read()?;
+    let mut settings = Settings {
+        sampling: document.read()?,
+        grammar: document.read::<Constraints>()?.into_grammar()?,
+        add_special_tokens: scoring.add_special_tokens,
+    };
+    let sampling = &mut settings.sampling;
+    sampling.include_stop_str_in_output = sampling.include_stop_str_in_output.or(scoring.no_stop_trim);
+    let best_of_is_n = scoring.best_of.is_none_or(|best_of| best_of == 1 || Some(best_of) == sampling.n);
+    crate::front::require!(best_of_is_n, "best_of", "is supported only when it equals `n`");
+
+    let ids = scoring.logprob_token_ids.unwrap_or_default();
+    let report = Report {
+        logprobs: (logprobs.is_some() || !ids.is_empty()).then(|| LogprobsWanted { top: logprobs.unwrap_or(0), ids }),
+        prompt_logprobs: scoring.prompt_logprobs.map(|top| LogprobsWanted { top, ids: Vec::new() }),
+        ..Report::default()
+    };
+    Ok((settings, report))
+}

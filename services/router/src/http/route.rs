@@ -1,0 +1,74 @@
+//! One row of the table of routes, from which both the router and its OpenAPI document are built.
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::handler::Handler;
+use axum::http::{HeaderMap, Method};
+use axum::response::IntoResponse;
+use axum::routing::{MethodFilter, MethodRouter, on};
+use schemars::JsonSchema;
+
+use super::openapi::{Describe, describe};
+use crate::front::{Access, ApiError, Front, Kind};
+
+pub struct Route {
+    pub methods: &'static [Method],
+    pub paths: &'static [&'static str],
+    pub access: Access,
+    pub summary: &'static str,
+    /// The groups of fields that make up the body.
+    pub request: Vec<Describe>,
+    pub reply: Option<Describe>,
+    pub may_stream: bool,
+    pub handler: MethodRouter<Arc<Front>>,
+}
+
+impl Route {
+    /// The handler runs, and the body is read, only if the caller has `access`.
+    pub fn new<T: 'static>(
+        access: Access,
+        methods: &'static [Method],
+        paths: &'static [&'static str],
+        handler: impl Handler<T, Arc<Front>>,
+        summary: &'static str,
+    ) -> Self {
+        let guarded = move |axum::extract::State(front): axum::extract::State<Arc<Front>>, request: Request| async move {
+            match admit(&front, request.headers(), access) {
+                Ok(()) => handler.call(request, front).await,
+                Err(error) => error.into_response(),
+            }
+        };
+        let filters = methods.iter().filter_map(|method| MethodFilter::try_from(method.clone()).ok());
+        let handler = on(filters.reduce(MethodFilter::or).unwrap_or(MethodFilter::GET), guarded);
+        Self { methods, paths, access, summary, request: Vec::new(), reply: None, may_stream: false, handler }
+    }
+
+    pub fn reads<T: JsonSchema>(mut self) -> Self {
+        self.request.push(describe::<T>);
+        self
+    }
+
+    pub fn replies<T: JsonSchema>(self) -> Self {
+        Self { reply: Some(describe::<T>), ..self }
+    }
+
+    pub fn streams<T: JsonSchema>(self) -> Self {
+        Self { may_stream: true, ..self.replies::<T>() }
+    }
+}
+
+fn admit(front: &Front, headers: &HeaderMap, needed: Access) -> Result<(), ApiError> {
+    if needed == Access::Open {
+        return Ok(());
+    }
+    // Without a key, any page in the operator's browser could otherwise post to a router on loopback.
+    if headers.get("sec-fetch-site").is_some_and(|site| site == "cross-site") && !headers.contains_key("authorization")
+    {
+        return Err(ApiError::new(
+            Kind::Forbidden,
+            "a request from another site's page needs an `Authorization` header",
+        ));
+    }
+    front.keys.access(headers).require(needed)
+}

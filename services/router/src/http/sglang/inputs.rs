@@ -1,0 +1,155 @@
+//! The prompts of an SGLang request. Most fields take one value for all of them, or a list with one for each.
+
+use std::collections::HashSet;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::front::{ApiError, require};
+use crate::http::json::{Document, Prompts, refuse_fields};
+use crate::request::{Caller, Image, Item, OneOrMany, Prompt, Request, check_batch, check_images, join_salts};
+
+type ImageData = OneOrMany<Option<OneOrMany<String>>>;
+
+/// Give `text` or `input_ids`. A list of prompts gets a list of replies.
+#[derive(Deserialize, JsonSchema)]
+pub struct InputFields {
+    text: Option<OneOrMany<String>>,
+    #[schemars(with = "Option<OneOrMany<Vec<u32>>>")]
+    input_ids: Option<Prompts>,
+    /// Data URLs, base64 files or URLs: the images of one prompt, or for a batch those of each.
+    image_data: Option<ImageData>,
+    /// Comes back as `meta_info.id`. For a batch, a single id gets `_0`, `_1` and so on.
+    rid: Option<OneOrMany<String>>,
+    /// Optional when one model is served.
+    model: Option<String>,
+    /// The name of an adapter.
+    lora_path: Option<OneOrMany<Option<String>>>,
+    /// Higher runs sooner.
+    priority: Option<i32>,
+    /// Requests share cached prefixes only if their salts are equal.
+    cache_salt: Option<OneOrMany<String>>,
+    /// A second salt.
+    extra_key: Option<OneOrMany<String>>,
+}
+
+refuse_fields! {
+    UnsupportedInputs: audio_data, custom_logit_processor, embed_overrides, images_config, input_embeds,
+    mm_processor_kwargs, multi_item_delimiter_indices, positional_embed_overrides, session_params, token_indices_to_pool,
+    video_data,
+}
+
+/// The shape in which the prompts came.
+pub struct Inputs {
+    pub is_batch: bool,
+    /// What the reply calls each prompt.
+    pub ids: Vec<String>,
+    prompt_field: &'static str,
+}
+
+/// A field's value for each prompt.
+pub struct PerPrompt<T>(Option<OneOrMany<T>>);
+
+impl<T> PerPrompt<T> {
+    pub fn new(field: &str, values: Option<OneOrMany<T>>, prompts: usize) -> Result<Self, ApiError> {
+        if let Some(OneOrMany::Many(values)) = &values {
+            require!(values.len() == prompts, field, "has {} values for {prompts} prompts", values.len());
+        }
+        Ok(Self(values))
+    }
+
+    pub fn get(&self, prompt: usize) -> Option<&T> {
+        match self.0.as_ref()? {
+            OneOrMany::One(value) => Some(value),
+            OneOrMany::Many(values) => values.get(prompt),
+        }
+    }
+}
+
+impl Inputs {
+    /// The items have default settings, and report nothing.
+    pub fn read(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+        let fields: InputFields = document.read()?;
+        document.read::<UnsupportedInputs>()?;
+        let (prompt_field, prompts) = match (fields.text, fields.input_ids) {
+            (Some(texts), None) => ("text", texts.map(Prompt::Text)),
+            (None, Some(Prompts(ids))) if ids.as_slice().iter().all(|ids| matches!(ids, Prompt::Tokens(_))) => {
+                ("input_ids", ids)
+            }
+            (None, Some(_)) => return Err(ApiError::invalid("input_ids", "must be token ids")),
+            _ => return Err(ApiError::invalid("text", "give either `text` or `input_ids`")),
+        };
+        let (is_batch, count) = (matches!(prompts, OneOrMany::Many(_)), prompts.as_slice().len());
+        check_batch(count).map_err(|error| error.at(prompt_field))?;
+
+        let (job_ids, ids) = request_ids(fields.rid, caller, count, is_batch).map_err(|error| error.at("rid"))?;
+        let salts = PerPrompt::new("cache_salt", fields.cache_salt, count)?;
+        let extra_keys = PerPrompt::new("extra_key", fields.extra_key, count)?;
+        let images = fields.image_data.map(|data| images_of_each(data, is_batch)).transpose();
+        let images = PerPrompt::new("image_data", images.map_err(|error| error.at("image_data"))?, count)?;
+        let mut items = Vec::with_capacity(count);
+        for (index, (prompt, id)) in prompts.into_vec().into_iter().zip(job_ids).enumerate() {
+            let cache_salt =
+                join_salts(salts.get(index).map(String::as_str), extra_keys.get(index).map(String::as_str))?;
+            let priority = fields.priority.unwrap_or(0).saturating_neg();
+            let images = images.get(index).cloned().unwrap_or_default();
+            items.push(Item { id, prompt, images, priority, cache_salt, ..Item::default() });
+        }
+
+        let mut adapters = fields.lora_path.map(OneOrMany::into_vec).unwrap_or_default();
+        adapters.dedup();
+        require!(adapters.len() <= 1, "lora_path", "must be the same for every prompt of a request");
+        let model = adapters.pop().flatten().or(fields.model);
+        Ok((Request { model, items }, Self { is_batch, ids, prompt_field }))
+    }
+
+    pub fn spell(&self, field: &str) -> String {
+        match field {
+            "prompt" => self.prompt_field,
+            "images" => "image_data",
+            "logprobs" | "prompt_logprobs" => "top_logprobs_num",
+            "logprob_token_ids" => "token_ids_logprob",
+            "prompt_logprobs_start" => "logprob_start_len",
+            "hidden_states" => "return_hidden_states",
+            "max_tokens" => "sampling_params.max_new_tokens",
+            "min_tokens" => "sampling_params.min_new_tokens",
+            "seed" => "sampling_params.sampling_seed",
+            "model" | "return_text_in_logprobs" | "worker" => field,
+            field => return format!("sampling_params.{field}"),
+        }
+        .to_owned()
+    }
+}
+
+/// The ids by which the prompts are aborted, and those that the reply shows. They differ where one id names a batch.
+fn request_ids(
+    rid: Option<OneOrMany<String>>,
+    caller: &Caller,
+    count: usize,
+    is_batch: bool,
+) -> Result<(Vec<String>, Vec<String>), ApiError> {
+    let ids: Vec<String> = match rid {
+        Some(OneOrMany::Many(ids)) => {
+            require!(ids.len() == count, "rid", "has {} values for {count} prompts", ids.len());
+            require!(ids.iter().collect::<HashSet<_>>().len() == count, "rid", "has the same id twice");
+            ids.into_iter().map(|id| caller.request_id(Some(id), "")).collect::<Result<_, _>>()?
+        }
+        Some(OneOrMany::One(id)) if is_batch => {
+            let id = caller.request_id(Some(id), "")?;
+            return Ok((vec![id.clone(); count], (0..count).map(|index| format!("{id}_{index}")).collect()));
+        }
+        Some(OneOrMany::One(id)) => vec![caller.request_id(Some(id), "")?],
+        None => (0..count).map(|_| caller.request_id(None, "")).collect::<Result<_, _>>()?,
+    };
+    Ok((ids.clone(), ids))
+}
+
+/// A list holds each prompt's images if the prompts are a batch, and otherwise all belong to the one prompt.
+fn images_of_each(data: ImageData, is_batch: bool) -> Result<OneOrMany<Vec<Image>>, ApiError> {
+    let urls = |urls: Option<OneOrMany<String>>| urls.map(OneOrMany::into_vec).unwrap_or_default();
+    let each = match data.map(urls) {
+        OneOrMany::Many(all) if !is_batch || all.is_empty() => OneOrMany::One(all.into_iter().flatten().collect()),
+        each => each,
+    };
+    each.try_map(|urls| check_images(urls.len()).map(|()| urls.into_iter().map(|url| Image::Url(url.into())).collect()))
+}

@@ -1,0 +1,156 @@
+//! SGLang's `meta_info`: everything about a choice but its text and ids.
+
+use std::borrow::Cow;
+
+use baton_text::Tokenizer;
+use baton_wire::internal::{Logprobs, LogprobsWanted};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::answer::{Choice, Finish, Part, Timings};
+use crate::http::logprobs::floored;
+use crate::http::options::Stop;
+
+#[derive(Serialize, JsonSchema)]
+pub struct MetaInfo<'a> {
+    id: &'a str,
+    /// Null until the choice ends.
+    finish_reason: Option<FinishReason<'a>>,
+    prompt_tokens: u32,
+    completion_tokens: u32,
+    cached_tokens: u32,
+    #[serde(flatten)]
+    logprobs: Option<Scores<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_token_entropy: Option<&'a [f32]>,
+    /// Once the choice has ended: first the states of all prompt tokens, then one for each generated token that was run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hidden_states: Option<Vec<HiddenStates<'a>>>,
+    /// In seconds, once the choice has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    e2e_latency: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spec_verify_ct: Option<u32>,
+    /// Once all choices of the prompt have ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum FinishReason<'a> {
+    Stop { matched: Stop<'a> },
+    Length { length: u32 },
+    Abort { message: &'static str, status_code: Option<u16>, err_type: Option<&'static str> },
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum HiddenStates<'a> {
+    Prompt(Vec<&'a [f32]>),
+    Token(&'a [f32]),
+}
+
+/// A logprob, a token id, and with `return_text_in_logprobs` the token's text.
+#[derive(Serialize, JsonSchema)]
+struct Scored<'a>(Option<f32>, u32, Option<Cow<'a, str>>);
+
+type Alternatives<'a> = Option<Vec<Option<Vec<Scored<'a>>>>>;
+
+/// Input lists begin at `logprob_start_len`, and their first entry has no score.
+#[derive(Serialize, JsonSchema)]
+struct Scores<'a> {
+    input_token_logprobs: Vec<Scored<'a>>,
+    output_token_logprobs: Vec<Scored<'a>>,
+    /// The mean of the input logprobs.
+    normalized_prompt_logprob: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_top_logprobs: Alternatives<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_top_logprobs: Alternatives<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_token_ids_logprobs: Alternatives<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_token_ids_logprobs: Alternatives<'a>,
+}
+
+impl<'a> MetaInfo<'a> {
+    /// `names` gives logprobs their text. `elapsed` is in seconds.
+    pub fn of(id: &'a str, part: &'a Part, choice: &'a Choice, names: Option<&'a Tokenizer>, elapsed: f64) -> Self {
+        let timings = part.summary.as_ref().map(|_| Timings::of(std::slice::from_ref(part)));
+        Self {
+            id,
+            finish_reason: choice.finish.as_ref().map(|finish| FinishReason::of(finish, choice.generated)),
+            prompt_tokens: part.prompt_tokens,
+            completion_tokens: choice.generated,
+            cached_tokens: part.prompt.cached_tokens,
+            logprobs: part.report.logprobs.as_ref().map(|wanted| Scores::of(part, choice, wanted, names)),
+            output_token_entropy: part.report.entropy.then_some(&choice.produced.entropy),
+            // Repeating them in every event of a cumulative stream would be megabytes for each token.
+            hidden_states: (part.report.hidden_states && choice.finish.is_some()).then(|| hidden_states(part, choice)),
+            e2e_latency: choice.finish.as_ref().map(|_| elapsed),
+            spec_verify_ct: timings.map(|timings| timings.verify_steps).filter(|&steps| steps > 0),
+            timings,
+        }
+    }
+}
+
+impl<'a> FinishReason<'a> {
+    fn of(finish: &'a Finish, length: u32) -> Self {
+        match finish {
+            Finish::EndOfSequence(id) | Finish::StopToken(id) => Self::Stop { matched: Stop::Id(*id) },
+            Finish::StopText(text) => Self::Stop { matched: Stop::Text(text) },
+            Finish::Length => Self::Length { length },
+            Finish::Abort => Self::Abort { message: "Aborted", status_code: None, err_type: None },
+        }
+    }
+}
+
+fn hidden_states<'a>(part: &'a Part, choice: &'a Choice) -> Vec<HiddenStates<'a>> {
+    let prompt = HiddenStates::Prompt(part.prompt.hidden_states.iter().map(|state| &*state.values).collect());
+    // The first token was drawn from the prompt's last state.
+    let tokens = choice.produced.hidden_states.iter().skip(1).map(|state| HiddenStates::Token(&state.values));
+    [prompt].into_iter().chain(tokens).collect()
+}
+
+impl<'a> Scores<'a> {
+    fn of(part: &Part, choice: &Choice, wanted: &LogprobsWanted, names: Option<&'a Tokenizer>) -> Self {
+        let (first, scored) = part.scored_prompt();
+        let unscored = part.prompt_ids.get(first - 1).filter(|_| part.report.prompt_logprobs.is_some());
+        let scored = scored.map(|(id, scores)| (id, Some(scores)));
+        let input: Vec<_> = unscored.map(|&id| (id, None)).into_iter().chain(scored).collect();
+        let output: Vec<_> =
+            choice.produced.ids.iter().copied().zip(choice.produced.logprobs.iter().map(Some)).collect();
+
+        type Positions<'p> = [(u32, Option<&'p Logprobs>)];
+        let entry =
+            |id, logprob: Option<f32>| Scored(logprob.map(floored), id, names.map(|names| names.token_text(id)));
+        let entries = |ids: &[u32], logprobs: &[f32]| -> Vec<_> {
+            ids.iter().zip(logprobs).map(|(&id, &logprob)| entry(id, Some(logprob))).collect()
+        };
+        let chosen = |positions: &Positions| -> Vec<_> {
+            positions.iter().map(|&(id, scores)| entry(id, scores.map(|scores| scores.logprob))).collect()
+        };
+        let top = |positions: &Positions| {
+            let each =
+                positions.iter().map(|(_, scores)| scores.map(|scores| entries(&scores.top_ids, &scores.top_logprobs)));
+            (wanted.top > 0).then(|| each.collect())
+        };
+        let asked = |positions: &Positions| {
+            let each =
+                positions.iter().map(|(_, scores)| scores.map(|scores| entries(&wanted.ids, &scores.id_logprobs)));
+            (!wanted.ids.is_empty()).then(|| each.collect())
+        };
+        let prompt = &part.prompt.logprobs;
+        let sum: f64 = prompt.iter().map(|scores| f64::from(floored(scores.logprob))).sum();
+        Self {
+            input_token_logprobs: chosen(&input),
+            output_token_logprobs: chosen(&output),
+            normalized_prompt_logprob: (!prompt.is_empty()).then(|| sum / prompt.len() as f64),
+            input_top_logprobs: top(&input),
+            output_top_logprobs: top(&output),
+            input_token_ids_logprobs: asked(&input),
+            output_token_ids_logprobs: asked(&output),
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! SGLang's own routes.
+
+pub mod encode;
+pub mod generate;
+pub mod info;
+pub mod inputs;
+mod meta_info;
+mod sampling;

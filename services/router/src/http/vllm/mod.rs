@@ -1,0 +1,4 @@
+//! vLLM's own routes.
+
+pub mod generate;
+pub mod tokens;

@@ -1,0 +1,54 @@
+//! What a request's headers say about it. gRPC metadata are headers too.
+
+use std::time::Duration;
+
+use axum::http::HeaderMap;
+
+use super::limits;
+use crate::cluster::SubmitOptions;
+use crate::front::{ApiError, require};
+
+pub const REQUEST_ID_HEADER: &str = "x-request-id";
+const WORKER_HEADER: &str = "x-baton-worker";
+const QUEUE_TIMEOUT_HEADER: &str = "x-baton-queue-timeout-ms";
+const MAX_TRACEPARENT_BYTES: usize = 256;
+
+#[derive(Clone, Debug, Default)]
+pub struct Caller {
+    request_id: Option<String>,
+    pub options: SubmitOptions,
+}
+
+impl Caller {
+    pub fn from_headers(headers: &HeaderMap) -> Result<Self, ApiError> {
+        let text = |name: &'static str| {
+            let value = headers.get(name).map(|value| str::from_utf8(value.as_bytes()));
+            value.transpose().map_err(|_| ApiError::invalid(name, "is not UTF-8"))
+        };
+        let not_millis = |_| ApiError::invalid(QUEUE_TIMEOUT_HEADER, "must be a whole number of milliseconds");
+        let millis = text(QUEUE_TIMEOUT_HEADER)?.map(str::parse::<u32>).transpose().map_err(not_millis)?;
+        let workers = text(WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
+        // The standard has a malformed trace context ignored.
+        let traceparent = text("traceparent").ok().flatten().filter(|value| value.len() <= MAX_TRACEPARENT_BYTES);
+        Ok(Self {
+            request_id: text(REQUEST_ID_HEADER)?.map(String::from),
+            options: SubmitOptions {
+                pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
+                deadline: millis.map(|millis| Duration::from_millis(millis.into())),
+                traceparent: traceparent.unwrap_or_default().to_owned(),
+            },
+        })
+    }
+
+    /// The id from the body, else from the header, else a random one after `prefix`.
+    pub fn request_id(&self, stated: Option<String>, prefix: &str) -> Result<String, ApiError> {
+        let given = |id: &String| !id.is_empty();
+        let Some(id) = stated.filter(given).or_else(|| self.request_id.clone().filter(given)) else {
+            return Ok(format!("{prefix}{:032x}", rand::random::<u128>()));
+        };
+        let limit = limits::REQUEST_ID_BYTES;
+        require!(id.len() <= limit, "request_id", "is longer than {limit} bytes");
+        require!(!id.contains(char::is_control), "request_id", "must not hold control characters");
+        Ok(id)
+    }
+}

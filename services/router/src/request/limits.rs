@@ -1,0 +1,26 @@
+//! What one request may ask for. `docs/api.md` lists these.
+
+pub const JSON_DEPTH: usize = 64;
+/// Values in one JSON body. Each can cost some 70 bytes once parsed, however short it is.
+pub const JSON_VALUES: usize = 2_000_000;
+/// Tokens that are only converted to or from text, if that is more than the context holds.
+pub const TOKENIZED: usize = 1 << 17;
+pub const PROMPTS: usize = 2048;
+pub const CHOICES: usize = 128;
+/// Prompts times choices.
+pub const SEQUENCES: usize = 4096;
+pub const MESSAGES: usize = 8192;
+pub const TOOLS: usize = 512;
+pub const STOPS: usize = 64;
+pub const STOP_BYTES: usize = 1024;
+pub const STOP_IDS: usize = 1024;
+pub const TOP_LOGPROBS: usize = 128;
+pub const SCORED_IDS: usize = 1024;
+pub const BIASED_IDS: usize = 4096;
+/// Logprobs and hidden-state values in one reply.
+pub const REPORTED_NUMBERS: usize = 1 << 24;
+pub const REQUEST_ID_BYTES: usize = 256;
+pub const SALT_BYTES: usize = 1024;
+pub const IMAGES: usize = 16;
+/// The grammars, stop strings and biases of a batch, counted once for each prompt or choice that gets a copy.
+pub const COPIED_BYTES: usize = 64 << 20;

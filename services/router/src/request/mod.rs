@@ -1,0 +1,200 @@
+//! The one request that every dialect translates to, and its way to the cluster.
+//!
+//! Errors from here name fields as OpenAI's completions do; a dialect respells those it calls otherwise.
+
+mod caller;
+mod chat;
+pub mod limits;
+mod one_or_many;
+mod prepare;
+mod sampling;
+
+use std::sync::Arc;
+
+use baton_text::GrammarSpec;
+use baton_wire::internal::{LogprobsWanted, Model};
+use bytes::Bytes;
+pub use caller::{Caller, REQUEST_ID_HEADER};
+pub use chat::{Conversation, Parsing, ReasoningText, ToolChoice};
+pub use one_or_many::OneOrMany;
+pub use prepare::{Prepared, Preparer};
+pub use sampling::{Sampling, check_ids};
+use serde_json::Value;
+
+use crate::answer::Answer;
+use crate::cluster::ServedModel;
+use crate::front::{ApiError, Front, Kind, require};
+
+/// A request up to this size is prepared in about the time that handing it to another thread would take.
+const LIGHT_REQUEST_BYTES: usize = 4 << 10;
+
+#[derive(Debug, Default)]
+pub struct Request {
+    pub model: Option<String>,
+    pub items: Vec<Item>,
+}
+
+/// One prompt of a request.
+#[derive(Clone, Debug, Default)]
+pub struct Item {
+    pub id: String,
+    pub prompt: Prompt,
+    /// One for each image token of the prompt. A conversation brings its own.
+    pub images: Vec<Image>,
+    pub settings: Arc<Settings>,
+    pub report: Arc<Report>,
+    /// Lower runs sooner.
+    pub priority: i32,
+    pub cache_salt: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Box<Conversation>),
+}
+
+impl Default for Prompt {
+    fn default() -> Self {
+        Self::Tokens(Vec::new())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Image {
+    /// A data URL, or the URL of an allowed host.
+    Url(Arc<str>),
+    File(Bytes),
+}
+
+/// What decides the tokens. The prompts of a batch usually share it.
+#[derive(Debug, Default)]
+pub struct Settings {
+    pub sampling: Sampling,
+    pub grammar: Option<Grammar>,
+    /// By default a text gets the tokenizer's special tokens, and a conversation only its template's.
+    pub add_special_tokens: Option<bool>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Grammar {
+    /// The field that it came from.
+    pub field: &'static str,
+    pub spec: GrammarSpec,
+}
+
+/// What to report besides token ids.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub text: Text,
+    /// Keep the prompt's ids and text for the reply.
+    pub prompt: bool,
+    pub logprobs: Option<LogprobsWanted>,
+    pub prompt_logprobs: Option<LogprobsWanted>,
+    pub prompt_logprobs_from: u32,
+    pub entropy: bool,
+    pub hidden_states: bool,
+    /// Embed the prompt instead of continuing it.
+    pub embedding: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Text {
+    #[default]
+    Unwanted,
+    IfPossible,
+    /// Refuse, naming this field, if the model has no tokenizer.
+    Required(&'static str),
+}
+
+impl Report {
+    /// The logprobs and hidden-state values reported for one choice. Most replies repeat the prompt's for each.
+    pub fn numbers(&self, prompt_tokens: u32, generated: u32, model: &Model) -> usize {
+        let width = |wanted: &LogprobsWanted| 1 + wanted.top as usize + wanted.ids.len();
+        let scored = prompt_tokens.saturating_sub(self.prompt_logprobs_from);
+        let hidden = if self.hidden_states { model.hidden_size as usize } else { 0 };
+        scored as usize * self.prompt_logprobs.as_ref().map_or(0, width)
+            + generated as usize * self.logprobs.as_ref().map_or(0, width)
+            + (prompt_tokens + generated) as usize * hidden
+    }
+}
+
+impl Item {
+    fn is_heavy(&self) -> bool {
+        let chat_is_heavy = |chat: &Conversation| {
+            chat.template.is_some() || !matches!(chat.tool_choice, ToolChoice::None | ToolChoice::Auto)
+        };
+        self.settings.grammar.is_some() || matches!(&self.prompt, Prompt::Chat(chat) if chat_is_heavy(chat))
+    }
+}
+
+/// Call this before building an item for each prompt.
+pub fn check_batch(prompts: usize) -> Result<(), ApiError> {
+    require!((1..=limits::PROMPTS).contains(&prompts), "prompt", "a batch must have 1 to {} prompts", limits::PROMPTS);
+    Ok(())
+}
+
+pub fn check_images(images: usize) -> Result<(), ApiError> {
+    require!(images <= limits::IMAGES, "images", "a prompt may have at most {} images", limits::IMAGES);
+    Ok(())
+}
+
+/// One salt from the two that some dialects have. Different pairs give different salts.
+pub fn join_salts(salt: Option<&str>, extra_key: Option<&str>) -> Result<String, ApiError> {
+    let (salt, extra_key, limit) = (salt.unwrap_or_default(), extra_key.unwrap_or_default(), limits::SALT_BYTES);
+    require!(salt.len() <= limit, "cache_salt", "is longer than {limit} bytes");
+    require!(extra_key.len() <= limit, "extra_key", "is longer than {limit} bytes");
+    Ok(if salt.is_empty() && extra_key.is_empty() {
+        String::new()
+    } else {
+        format!("{}:{salt}{extra_key}", salt.len())
+    })
+}
+
+impl Request {
+    /// Validates the request, which came as `bytes` bytes, and hands it to the cluster.
+    pub async fn submit(self, front: &Arc<Front>, caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
+        let model = front.resolve(self.model.as_deref())?;
+        let is_heavy = bytes > LIGHT_REQUEST_BYTES || self.items.iter().any(Item::is_heavy);
+        let prepared = with_preparer(front, &model, is_heavy, |preparer| preparer.prepare(self.items)).await?;
+        Answer::start(front, model, prepared, caller.options)
+    }
+}
+
+/// Runs `work` here if it is light, and otherwise where it stalls no stream.
+pub async fn with_preparer<T: Send + 'static>(
+    front: &Arc<Front>,
+    model: &ServedModel,
+    is_heavy: bool,
+    work: impl FnOnce(Preparer) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    if !is_heavy {
+        return work(Preparer::new(front, model));
+    }
+    let (shared, model) = (front.clone(), model.clone());
+    front.heavy_work.run(move || work(Preparer::new(&shared, &model))).await
+}
+
+/// Parses JSON that came inside a string, as schemas do in some dialects.
+pub fn json_text(field: &str, text: &str) -> Result<Value, ApiError> {
+    let limit = baton_text::MAX_GRAMMAR_BYTES;
+    require!(text.len() <= limit, field, "is larger than {limit} bytes");
+    serde_json::from_str(text).map_err(|error| ApiError::invalid(field, format_args!("is not valid JSON: {error}")))
+}
+
+fn text_error(field: &str, error: baton_text::Error) -> ApiError {
+    use baton_text::Error;
+    match error {
+        Error::Files { .. } => ApiError::new(Kind::Internal, error),
+        Error::Message { field, reason } => ApiError::invalid(field, reason),
+        Error::Grammar(reason) => ApiError::invalid(field, reason),
+        Error::TooLong { limit } => too_long(field, limit),
+        error => ApiError::invalid(field, error),
+    }
+}
+
+/// Clients recognize this error by the words "maximum context length".
+fn too_long(field: &str, limit: usize) -> ApiError {
+    ApiError::invalid(field, format_args!("is longer than the maximum context length of {limit} tokens"))
+}

@@ -1,0 +1,223 @@
+//! Validation: from a request's items to jobs that any worker can run.
+
+use std::sync::Arc;
+
+use baton_text::{OutputOptions, Reasoning};
+use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
+
+use super::chat::RenderedChat;
+use super::{
+    Grammar, Image, Item, Parsing, Prompt, ReasoningText, Report, Settings, Text, check_ids, limits, text_error,
+    too_long,
+};
+use crate::cluster::{ModelText, ServedModel};
+use crate::front::{ApiError, Front, require};
+
+/// A valid prompt: its job, and what the router needs to present the answer.
+pub struct Prepared {
+    pub job: Job,
+    pub settings: Arc<Settings>,
+    pub report: Arc<Report>,
+    /// `None` if no text is made.
+    pub text: Option<OutputOptions>,
+    /// `None` unless the prompt is a conversation.
+    pub parsing: Option<Parsing>,
+    /// The prompt as it was sent, if it was a text and the reply repeats it.
+    pub prompt_text: Option<String>,
+}
+
+/// Prepares requests for one model. Its methods block.
+#[derive(Clone, Copy)]
+pub struct Preparer<'a> {
+    pub front: &'a Front,
+    pub text: &'a Arc<ModelText>,
+    pub model: &'a Model,
+    pub context: u32,
+}
+
+/// A prompt as ids, with what came of its other forms.
+#[derive(Default)]
+struct Encoded {
+    ids: Vec<u32>,
+    text: Option<String>,
+    images: Vec<Image>,
+    parsing: Option<Parsing>,
+    forced_call: Option<Grammar>,
+}
+
+/// What the prompts of a request add up to.
+#[derive(Default)]
+struct Totals {
+    sequences: usize,
+    copied_bytes: usize,
+    reported_numbers: usize,
+}
+
+impl<'a> Preparer<'a> {
+    pub fn new(front: &'a Front, model: &'a ServedModel) -> Self {
+        Self { front, text: model.text(), model: model.info(), context: model.max_length() }
+    }
+
+    pub fn prepare(self, items: Vec<Item>) -> Result<Vec<Prepared>, ApiError> {
+        let mut totals = Totals::default();
+        let mut batch = Vec::with_capacity(items.len());
+        for item in items {
+            let prepared = self.prepare_item(item, batch.last())?;
+            totals.add(&prepared, self.model)?;
+            batch.push(prepared);
+        }
+        Ok(batch)
+    }
+
+    fn prepare_item(&self, item: Item, previous: Option<&Prepared>) -> Result<Prepared, ApiError> {
+        let Item { id, prompt, images, settings, report, priority, cache_salt } = item;
+        let sampling = &settings.sampling;
+        sampling.check_counts()?;
+        let draw = sampling.draw(self.model)?;
+        self.check_logprobs(&report)?;
+
+        let encoded = self.encode(prompt, settings.add_special_tokens, self.context as usize)?;
+        require!(!encoded.ids.is_empty(), "prompt", "must have at least one token");
+        require!(images.is_empty() && encoded.images.is_empty(), "images", "this model takes no images");
+        let prompt_tokens = encoded.ids.len() as u32;
+        let (min_tokens, max_tokens) =
+            if report.embedding { (0, 0) } else { sampling.length(prompt_tokens, self.context)? };
+        require!(report.prompt_logprobs_from <= prompt_tokens + 1, "prompt_logprobs_start", "is past the prompt's end");
+
+        let mut parsing = encoded.parsing;
+        let same_settings = previous.filter(|previous| Arc::ptr_eq(&previous.settings, &settings) && parsing.is_none());
+        let grammar = match (same_settings, encoded.forced_call.as_ref().or(settings.grammar.as_ref())) {
+            (_, None) => String::new(),
+            (Some(previous), _) => previous.job.grammar.clone(),
+            (None, Some(grammar)) => self.compile(grammar, parsing.and_then(|parsing| parsing.reasoning))?,
+        };
+        if let (Some(parsing), None, Some(grammar)) = (&mut parsing, &encoded.forced_call, &settings.grammar) {
+            // Constrained content could look like a call. Only structural tags are meant to hold one.
+            parsing.tools.take_if(|_| !matches!(grammar.spec.constraint, baton_text::Constraint::StructuralTag(_)));
+        }
+
+        let choices = if max_tokens == 0 { 0 } else { sampling.choices() as u32 };
+        let job = Job {
+            request_id: id,
+            prompt: encoded.ids,
+            choices: (0..choices).map(|index| Choice { index, generated: Vec::new() }).collect(),
+            sampling: Some(draw),
+            max_tokens,
+            min_tokens,
+            stop_ids: sampling.stop_ids(self.model, !grammar.is_empty())?,
+            grammar,
+            output_logprobs: report.logprobs.clone(),
+            prompt_logprobs: report.prompt_logprobs.clone(),
+            prompt_logprobs_from: report.prompt_logprobs_from.min(prompt_tokens),
+            entropy: report.entropy,
+            hidden_states: report.hidden_states,
+            embedding: report.embedding,
+            priority,
+            cache_salt,
+            ..Job::default()
+        };
+        let text = self.output_options(&settings, report.text, parsing.unwrap_or_default())?;
+        Ok(Prepared { job, text, parsing, prompt_text: encoded.text.filter(|_| report.prompt), settings, report })
+    }
+
+    /// Unlike a prompt to be run, this one may be longer than the context: clients ask in order to cut it.
+    pub fn tokenize(&self, prompt: Prompt, add_special: Option<bool>) -> Result<Vec<u32>, ApiError> {
+        Ok(self.encode(prompt, add_special, limits::TOKENIZED.max(self.context as usize))?.ids)
+    }
+
+    pub fn detokenize(&self, field: &str, ids: &[u32], skip_special: bool) -> Result<String, ApiError> {
+        check_ids(field, ids.iter(), limits::TOKENIZED.max(self.context as usize), self.model)?;
+        Ok(self.front.tokenizer_for(field, self.text)?.decode(ids, skip_special))
+    }
+
+    /// Refuses a prompt of more than `limit` tokens without tokenizing all of it.
+    fn encode(&self, prompt: Prompt, add_special: Option<bool>, limit: usize) -> Result<Encoded, ApiError> {
+        match prompt {
+            Prompt::Tokens(ids) if ids.len() > limit => Err(too_long("prompt", limit)),
+            Prompt::Tokens(ids) => {
+                check_ids("prompt", ids.iter(), limit, self.model)?;
+                Ok(Encoded { ids, ..Encoded::default() })
+            }
+            Prompt::Text(text) => {
+                let ids =
+                    self.front.tokenizer_for("prompt", self.text)?.encode(&text, add_special.unwrap_or(true), limit);
+                Ok(Encoded {
+                    ids: ids.map_err(|error| text_error("prompt", error))?,
+                    text: Some(text),
+                    ..Encoded::default()
+                })
+            }
+            Prompt::Chat(conversation) => {
+                let tokenizer = self.front.tokenizer_for("messages", self.text)?;
+                let RenderedChat { prompt, parsing, grammar } = conversation.render(self)?;
+                let ids = tokenizer.encode(&prompt.text, add_special.unwrap_or(false), limit);
+                Ok(Encoded {
+                    ids: ids.map_err(|error| text_error("messages", error))?,
+                    text: None,
+                    images: prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
+                    parsing: Some(parsing),
+                    forced_call: grammar,
+                })
+            }
+        }
+    }
+
+    fn compile(&self, grammar: &Grammar, reasoning: Option<Reasoning>) -> Result<String, ApiError> {
+        self.front.tokenizer_for(grammar.field, self.text)?;
+        let spec = baton_text::GrammarSpec { reasoning, ..grammar.spec.clone() };
+        self.text.grammar().and_then(|engine| engine.compile(&spec)).map_err(|error| text_error(grammar.field, error))
+    }
+
+    fn check_logprobs(&self, report: &Report) -> Result<(), ApiError> {
+        for (field, wanted) in [("logprobs", &report.logprobs), ("prompt_logprobs", &report.prompt_logprobs)] {
+            let Some(LogprobsWanted { top, ids }) = wanted else { continue };
+            let limit = limits::TOP_LOGPROBS.min(self.model.vocab_size as usize);
+            require!(*top as usize <= limit, field, "must be at most {limit}");
+            check_ids("logprob_token_ids", ids.iter(), limits::SCORED_IDS, self.model)?;
+        }
+        Ok(())
+    }
+
+    fn output_options(
+        &self,
+        settings: &Settings,
+        text: Text,
+        parsing: Parsing,
+    ) -> Result<Option<OutputOptions>, ApiError> {
+        let sampling = &settings.sampling;
+        match text {
+            Text::Required(field) => self.front.tokenizer_for(field, self.text)?,
+            _ if !sampling.stops().is_empty() => self.front.tokenizer_for("stop", self.text)?,
+            Text::IfPossible if let Some(tokenizer) = self.front.tokenizer(self.text) => tokenizer,
+            Text::IfPossible | Text::Unwanted => return Ok(None),
+        };
+        Ok(Some(OutputOptions {
+            keep_special: sampling.skip_special_tokens == Some(false),
+            stops: sampling.stops().to_vec(),
+            keep_stop: sampling.include_stop_str_in_output == Some(true),
+            min_tokens: sampling.min_tokens.unwrap_or(0) as usize,
+            reasoning: parsing.reasoning.filter(|_| parsing.reasoning_text != ReasoningText::InContent),
+            tools: parsing.tools,
+        }))
+    }
+}
+
+impl Totals {
+    fn add(&mut self, Prepared { job, settings, report, .. }: &Prepared, model: &Model) -> Result<(), ApiError> {
+        let choices = settings.sampling.choices();
+        self.sequences += choices;
+        require!(self.sequences <= limits::SEQUENCES, "n", "times the prompts is more than {}", limits::SEQUENCES);
+
+        self.copied_bytes += job.grammar.len() + settings.sampling.copied_bytes();
+        require!(self.copied_bytes <= limits::COPIED_BYTES, "prompt", "too many prompts for constraints this large");
+
+        self.reported_numbers += choices * report.numbers(job.prompt.len() as u32, job.max_tokens, model);
+        require!(
+            self.reported_numbers <= limits::REPORTED_NUMBERS,
+            if job.hidden_states { "hidden_states" } else { "logprobs" },
+            "the reply could hold more than {} numbers; ask for fewer, or for fewer tokens",
+            limits::REPORTED_NUMBERS
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! How tokens are drawn and when a choice ends.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use baton_wire::internal;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{OneOrMany, limits};
+use crate::front::{ApiError, require};
+
+/// Below this, dividing by the temperature overflows, and greedy is what was meant.
+const GREEDY_BELOW: f32 = 1e-5;
+const MAX_BIAS: f32 = 1e9;
+
+/// Sampling values that are left out come from the model's generation config.
+// The names are those of OpenAI and vLLM; the other dialects convert to them.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    /// 0 and -1 keep every token.
+    pub top_k: Option<i64>,
+    pub min_p: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    /// Added to the logits of these token ids.
+    pub logit_bias: Option<BTreeMap<u32, f32>>,
+    /// Equal seeds give equal answers. -1 is no seed.
+    #[schemars(with = "Option<i64>")]
+    pub seed: Option<i128>,
+    /// How many choices to draw for each prompt.
+    pub n: Option<u32>,
+    pub max_tokens: Option<u32>,
+    /// No stop applies before this many tokens.
+    pub min_tokens: Option<u32>,
+    pub stop: Option<OneOrMany<String>>,
+    pub stop_token_ids: Option<Vec<u32>>,
+    pub ignore_eos: Option<bool>,
+    /// Leave the stop that ended a choice in its text.
+    pub include_stop_str_in_output: Option<bool>,
+    pub skip_special_tokens: Option<bool>,
+    /// The dialect's value for an absent `max_tokens`. Unlike a stated one, it gives way to the context's end.
+    #[serde(skip)]
+    pub default_max_tokens: Option<u32>,
+}
+
+impl Sampling {
+    /// The fields that validation may find at fault, for the dialects that nest them.
+    pub const FIELDS: &[&str] = &[
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "frequency_penalty",
+        "presence_penalty",
+        "repetition_penalty",
+        "logit_bias",
+        "seed",
+        "n",
+        "max_tokens",
+        "min_tokens",
+        "stop",
+        "stop_token_ids",
+    ];
+
+    pub fn stops(&self) -> &[String] {
+        self.stop.as_ref().map_or(&[], OneOrMany::as_slice)
+    }
+
+    pub fn choices(&self) -> usize {
+        self.n.unwrap_or(1) as usize
+    }
+
+    /// The bytes that each prompt of a batch takes a copy of.
+    pub(super) fn copied_bytes(&self) -> usize {
+        let stops: usize = self.stops().iter().map(String::len).sum();
+        stops * self.choices() + self.logit_bias.as_ref().map_or(0, BTreeMap::len) * size_of::<internal::LogitBias>()
+    }
+
+    pub(super) fn check_counts(&self) -> Result<(), ApiError> {
+        require!((1..=limits::CHOICES).contains(&self.choices()), "n", "must be between 1 and {}", limits::CHOICES);
+        require!(self.stops().len() <= limits::STOPS, "stop", "has more than {} strings", limits::STOPS);
+        let fits = |stop: &String| (1..=limits::STOP_BYTES).contains(&stop.len());
+        require!(self.stops().iter().all(fits), "stop", "each string must have 1 to {} bytes", limits::STOP_BYTES);
+        Ok(())
+    }
+
+    pub(super) fn draw(&self, model: &internal::Model) -> Result<internal::Sampling, ApiError> {
+        let defaults = model.defaults.unwrap_or_default();
+        let temperature = self.temperature.or(defaults.temperature).unwrap_or(1.0);
+        require!(temperature >= 0.0 && temperature.is_finite(), "temperature", "must be 0 or more");
+        let top_p = self.top_p.or(defaults.top_p).unwrap_or(1.0);
+        require!(top_p > 0.0 && top_p <= 1.0, "top_p", "must be above 0 and at most 1");
+        let top_k = self.top_k.or(defaults.top_k.map(i64::from)).unwrap_or(0);
+        require!(top_k >= -1, "top_k", "must be positive, or 0 or -1 for all tokens");
+        let repetition_penalty = self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0);
+        Ok(internal::Sampling {
+            temperature: if temperature < GREEDY_BELOW { 0.0 } else { temperature },
+            top_k: u32::try_from(top_k).ok().filter(|&top_k| top_k < model.vocab_size).unwrap_or(0),
+            top_p,
+            min_p: within("min_p", self.min_p.or(defaults.min_p).unwrap_or(0.0), 0.0..=1.0)?,
+            frequency_penalty: within("frequency_penalty", self.frequency_penalty.unwrap_or(0.0), -2.0..=2.0)?,
+            presence_penalty: within("presence_penalty", self.presence_penalty.unwrap_or(0.0), -2.0..=2.0)?,
+            repetition_penalty: within("repetition_penalty", repetition_penalty, 0.01..=100.0)?,
+            seed: self.fixed_seed()?,
+            logit_bias: self.biases(model)?,
+        })
+    }
+
+    /// The seed is fixed here so that a worker which takes over the request draws the same tokens.
+    fn fixed_seed(&self) -> Result<u64, ApiError> {
+        let Some(seed) = self.seed.filter(|&seed| seed != -1) else { return Ok(rand::random()) };
+        require!((i128::from(i64::MIN)..=i128::from(u64::MAX)).contains(&seed), "seed", "must fit in 64 bits");
+        Ok(seed as u64)
+    }
+
+    fn biases(&self, model: &internal::Model) -> Result<Vec<internal::LogitBias>, ApiError> {
+        let Some(biases) = &self.logit_bias else { return Ok(Vec::new()) };
+        check_ids("logit_bias", biases.keys(), limits::BIASED_IDS, model)?;
+        let bias =
+            |(&id, &bias)| Ok(internal::LogitBias { id, bias: within("logit_bias", bias, -MAX_BIAS..=MAX_BIAS)? });
+        biases.iter().map(bias).collect()
+    }
+
+    /// A grammar ends by drawing the model's stop id, so `ignore_eos` cannot apply to one.
+    pub(super) fn stop_ids(&self, model: &internal::Model, has_grammar: bool) -> Result<Vec<u32>, ApiError> {
+        let requested = self.stop_token_ids.as_deref().unwrap_or_default();
+        check_ids("stop_token_ids", requested.iter(), limits::STOP_IDS, model)?;
+        let ignore_eos = self.ignore_eos == Some(true) && !has_grammar;
+        Ok([requested, if ignore_eos { &[] } else { &model.eos_ids }].concat())
+    }
+
+    /// The least and the most tokens of a choice.
+    pub(super) fn length(&self, prompt: u32, context: u32) -> Result<(u32, u32), ApiError> {
+        let room = context - prompt;
+        let most = self.max_tokens.unwrap_or_else(|| self.default_max_tokens.unwrap_or(room).min(room).max(1));
+        require!(
+            most <= room,
+            "max_tokens",
+            "the maximum context length is {context} tokens, but the prompt has {prompt} and {most} more were requested"
+        );
+        let least = self.min_tokens.unwrap_or(0);
+        require!(least <= most, "min_tokens", "is more than the {most} tokens that may be generated");
+        Ok((least, most))
+    }
+}
+
+fn within(field: &str, value: f32, range: RangeInclusive<f32>) -> Result<f32, ApiError> {
+    require!(range.contains(&value), field, "must be between {} and {}", range.start(), range.end());
+    Ok(value)
+}
+
+pub fn check_ids<'a>(
+    field: &str,
+    mut ids: impl ExactSizeIterator<Item = &'a u32>,
+    limit: usize,
+    model: &internal::Model,
+) -> Result<(), ApiError> {
+    require!(ids.len() <= limit, field, "has more than {limit} token ids");
+    match ids.find(|&&id| id >= model.vocab_size) {
+        Some(id) => Err(ApiError::invalid(field, format_args!("token id {id} is not below {}", model.vocab_size))),
+        None => Ok(()),
+    }
+}
