@@ -38,6 +38,10 @@ impl Cluster {
         Self { router, etcd, model: model.clone(), host, checked: false }
     }
 
+    pub async fn another_router(&self, flags: &[&str]) -> Router {
+        Router::start(self.host, &self.etcd.url, flags).await
+    }
+
     /// Starts a worker, and waits until the router can use it.
     pub async fn worker(&self, role: &str, flags: &[&str]) -> Worker {
         let worker = Worker::spawn(self.host, &self.etcd.url, &self.model, role, flags);
@@ -131,6 +135,21 @@ impl Router {
         join_all(asks.iter().map(|ask| self.generate(ask))).await
     }
 
+    /// Sends them one at a time, each with a salt of its own so that nothing is cached.
+    pub async fn generate_each_alone(&self, asks: &[Ask]) -> Vec<Answer> {
+        let mut answers = Vec::new();
+        for (index, ask) in asks.iter().enumerate() {
+            answers.push(self.generate(&ask.clone().salted(&format!("alone {index}"))).await);
+        }
+        self.settle().await;
+        answers
+    }
+
+    /// How often a request has been moved to another worker.
+    pub async fn failovers(&self) -> u64 {
+        self.metric("baton_failovers_total").await as u64
+    }
+
     /// The entries of `/v1/cluster`.
     pub async fn workers(&self) -> Vec<Value> {
         self.get("/v1/cluster").await.ok()["workers"].as_array().unwrap().clone()
@@ -154,6 +173,10 @@ impl Router {
     /// Waits until the worker is ready in this router's view.
     pub async fn sees(&self, worker: &Worker) {
         worker.until("to join", async || self.view(worker).await["state"] == "ready").await;
+    }
+
+    pub async fn holds_pages(&self, worker: &Worker) {
+        worker.until("to take pages", async || self.view(worker).await["pages"]["in_use"].as_u64() > Some(0)).await;
     }
 
     /// Waits until every live worker runs nothing and holds no page, and checks that its pages add up.
@@ -223,13 +246,11 @@ impl Deref for Worker {
     }
 }
 
+pub async fn single_worker(model: &Model) -> Router {
+    Router::serve(model, &["--prefill", "0", "--decode", "0", "--both", "1"]).await
+}
+
 /// What every other way of serving must equal: one worker, one request at a time, nothing cached.
 pub async fn single_worker_answers(model: &Model, asks: &[Ask]) -> Vec<Answer> {
-    let single = Router::serve(model, &["--prefill", "0", "--decode", "0", "--both", "1"]).await;
-    let mut answers = Vec::new();
-    for (index, ask) in asks.iter().enumerate() {
-        answers.push(single.generate(&ask.clone().salted(&format!("alone {index}"))).await);
-    }
-    single.settle().await;
-    answers
+    single_worker(model).await.generate_each_alone(asks).await
 }

@@ -25,11 +25,10 @@ use std::time::Duration;
 
 pub use ask::{Answer, Ask, Choice, Stream, prompt};
 pub use client::{Client, Events, Reply};
-pub use cluster::{Cluster, Router, Worker, single_worker_answers};
+pub use cluster::{Cluster, Router, Worker, single_worker, single_worker_answers};
 pub use model::Model;
 pub use port::Port;
 pub use process::{Host, Process, Program};
-pub use safetensors::Dtype;
 pub use servers::{Etcd, Redis};
 use tokio::time::{sleep, timeout};
 

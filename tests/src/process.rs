@@ -5,16 +5,21 @@ use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 use std::{env, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
+use tokio::time::timeout;
 
 use crate::{Port, until};
 
 const LOG_LINES_SHOWN: usize = 60;
+const CRAWL_SLICE: Duration = Duration::from_millis(2);
+const CRAWL_PAUSE: Duration = Duration::from_millis(8);
 
 /// Where a server listens.
 #[derive(Clone, Copy)]
@@ -86,11 +91,17 @@ impl Program {
         self
     }
 
-    pub fn on(mut self, host: Host) -> Self {
-        if let Some(pid) = host.namespace_of {
-            self.words.splice(..0, ["nsenter".into(), format!("--net=/proc/{pid}/ns/net").into()]);
-        }
+    /// Starts it through a program, such as `prlimit`, that then becomes it.
+    pub fn under(mut self, launcher: &[&str]) -> Self {
+        self.words.splice(..0, launcher.iter().map(OsString::from));
         self
+    }
+
+    pub fn on(self, host: Host) -> Self {
+        match host.namespace_of {
+            Some(pid) => self.under(&["nsenter", &format!("--net=/proc/{pid}/ns/net")]),
+            None => self,
+        }
     }
 
     /// The process is killed when the calling thread ends, so a killed test leaves nothing behind.
@@ -154,6 +165,22 @@ impl Process {
 
     pub fn thaw(&self) {
         self.signal(Signal::CONT);
+    }
+
+    /// Lets it run only in short slices until `future` is done, and leaves it frozen. A small model would otherwise
+    /// finish a stream before the test could interrupt it.
+    pub async fn crawl<T>(&self, future: impl Future<Output = T>) -> T {
+        self.freeze();
+        let mut future = pin!(future);
+        loop {
+            if let Ok(value) = timeout(CRAWL_PAUSE, &mut future).await {
+                return value;
+            }
+            self.thaw();
+            // Blocking, so that it is frozen whenever the test's own code runs.
+            thread::sleep(CRAWL_SLICE);
+            self.freeze();
+        }
     }
 
     pub fn kill(&self) {

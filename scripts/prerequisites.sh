@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: finds the checkout, and installs what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+target=$(cd "$root" && realpath -m "${CARGO_TARGET_DIR:-target}")
+venv=$root/.venv
+PATH=$PATH:$HOME/.cargo/bin:/usr/sbin
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# Installs those of the given Debian packages that are missing.
+need_packages() {
+    local package missing=() as_root=()
+    if ! command -v apt-get >/dev/null; then
+        echo "note: there is no apt-get here, so these Debian packages' equivalents are up to you: $*" >&2
+        return
+    fi
+    for package; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    echo "Installing ${missing[*]}" >&2
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || die "run this as root first: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# A C compiler for the TLS library, protoc for etcd's client, and Rust.
+need_build_tools() {
+    need_packages build-essential ca-certificates curl libprotobuf-dev protobuf-compiler
+    if ! command -v cargo >/dev/null; then
+        echo "Installing Rust into ~/.cargo and ~/.rustup" >&2
+        curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
+    fi
+}
+
+# A virtual environment in .venv with the packages of the given requirements files.
+need_python() {
+    local file
+    if [[ ! -x $venv/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
+        python3 -m venv "$venv"
+    fi
+    for file; do
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$root/$file"
+    done
+}
+
+# One profile and always the whole workspace: any other choice would build the dependencies again.
+workspace() {
+    local verb=$1
+    shift
+    (cd "$root" && CARGO_TARGET_DIR=$target cargo "$verb" --release --locked --workspace "$@")
+}

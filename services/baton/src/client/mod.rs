@@ -1,0 +1,80 @@
+//! The commands that talk to a running router.
+
+pub mod chat;
+pub mod status;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::Args;
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use serde_json::Value;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Args)]
+pub struct Router {
+    /// The router's HTTP address
+    #[arg(default_value = "http://127.0.0.1:8000", value_parser = parse_url)]
+    url: Url,
+    /// The key that the router was given as --api-key
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+}
+
+impl Router {
+    fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).build()?;
+        let base = self.url.as_str().trim_end_matches('/').trim_end_matches("/v1");
+        let request = client.request(method, format!("{base}{path}"));
+        Ok(match &self.api_key {
+            Some(key) => request.bearer_auth(key),
+            None => request,
+        })
+    }
+
+    /// Sends the request, and turns a refusal into the router's own words.
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| {
+            anyhow!("cannot reach a router at {}: {}", self.url, anyhow::Error::from(error).root_cause())
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body: Value = response.json().await.unwrap_or_default();
+        match body["error"]["message"].as_str() {
+            Some(message) => bail!("{} ({status})", printable(message)),
+            None => bail!("{} answered {status}", self.url),
+        }
+    }
+}
+
+fn parse_url(text: &str) -> Result<Url> {
+    let text = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
+    text.parse().context("not a URL")
+}
+
+/// Keeps a model's or a server's text from steering the terminal.
+fn printable(text: &str) -> String {
+    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_lose_their_escape() {
+        assert_eq!(printable("a\u{1b}[2J\r\u{9b}é\n\t"), "a[2Jé\n\t");
+    }
+
+    #[test]
+    fn an_address_may_omit_the_scheme_or_end_in_v1() {
+        for url in ["localhost:9", "http://localhost:9/", "http://localhost:9/v1"] {
+            let router = Router { url: parse_url(url).unwrap(), api_key: None };
+            let request = router.request(Method::GET, "/v1/models").unwrap().build().unwrap();
+            assert_eq!(request.url().as_str(), "http://localhost:9/v1/models");
+        }
+    }
+}

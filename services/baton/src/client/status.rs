@@ -1,0 +1,97 @@
+//! `baton status`: the router's view of its workers, as a table.
+
+use std::io::{Write, stdout};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use baton_router::cluster::{ClusterView, WorkerView};
+use clap::Args;
+use indicatif::HumanBytes;
+use reqwest::Method;
+use serde_json::Value;
+
+use super::{Router, printable};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+
+type Column = (&'static str, fn(&WorkerView) -> String);
+
+const COLUMNS: [Column; 16] = [
+    ("ID", |worker| worker.id.clone()),
+    ("ROLE", |worker| worker.role.clone()),
+    ("STATE", |worker| worker.state.clone()),
+    ("ADDRESS", |worker| worker.address.clone()),
+    ("PID", |worker| worker.pid.to_string()),
+    ("DEVICE", |worker| worker.device.clone()),
+    ("RUNNING", |worker| worker.running.to_string()),
+    ("WAITING", |worker| worker.waiting.to_string()),
+    ("FREE", |worker| worker.pages.free.to_string()),
+    ("CACHED", |worker| worker.pages.cached.to_string()),
+    ("IN USE", |worker| worker.pages.in_use.to_string()),
+    ("QUARANTINED", |worker| worker.pages.quarantined.to_string()),
+    ("TRANSPORT", |worker| worker.transfer.transport.clone()),
+    ("SENT", |worker| HumanBytes(worker.transfer.bytes_sent).to_string()),
+    ("RECEIVED", |worker| HumanBytes(worker.transfer.bytes_received).to_string()),
+    ("MODEL", |worker| worker.model.clone()),
+];
+
+#[derive(Args)]
+pub struct StatusArgs {
+    #[command(flatten)]
+    router: Router,
+    /// The key that the router was given as --admin-key [default: the API key]
+    #[arg(long, value_name = "KEY")]
+    admin_key: Option<String>,
+    /// Print the router's answer as it is
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(StatusArgs { mut router, admin_key, json }: StatusArgs) -> Result<()> {
+    router.api_key = admin_key.or(router.api_key);
+    let response = router.send(router.request(Method::GET, "/v1/cluster")?.timeout(TIMEOUT)).await?;
+    let not_a_router = || format!("{} is not a Baton router", router.url);
+    let view: Value = response.json().await.with_context(not_a_router)?;
+    let text =
+        if json { format!("{view:#}") } else { describe(&serde_json::from_value(view).with_context(not_a_router)?) };
+    Ok(writeln!(stdout(), "{}", printable(&text))?)
+}
+
+fn describe(view: &ClusterView) -> String {
+    let mut lines = if view.workers.is_empty() { vec!["No workers.".to_owned()] } else { table(&view.workers) };
+    let refusal = |worker: &WorkerView| Some(format!("{} is refused: {}", worker.id, worker.reason.as_ref()?));
+    lines.extend(view.workers.iter().filter_map(refusal));
+    lines.extend(view.unreachable.iter().map(|worker| format!("{} is unreachable: {}", worker.address, worker.error)));
+    lines.join("\n")
+}
+
+fn table(workers: &[WorkerView]) -> Vec<String> {
+    let mut rows = vec![COLUMNS.map(|(heading, _)| heading.to_owned())];
+    rows.extend(workers.iter().map(|worker| COLUMNS.map(|(_, cell)| cell(worker))));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..COLUMNS.len()).map(width).collect();
+    let lines = rows.iter().map(|row| {
+        let cells: Vec<String> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    });
+    lines.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_and_a_refusal_gives_its_reason() {
+        let mut decode = WorkerView { id: "a".into(), role: "decode".into(), ..Default::default() };
+        decode.transfer.bytes_received = 2048;
+        let reason = Some("weights differ".into());
+        let prefill = WorkerView { id: "a-longer-id".into(), role: "prefill".into(), reason, ..Default::default() };
+        let text = describe(&ClusterView { workers: vec![decode, prefill], ..Default::default() });
+        let lines: Vec<&str> = text.lines().collect();
+        assert_eq!(lines[0].find("ROLE"), lines[1].find("decode"));
+        assert_eq!(lines[0].find("ROLE"), lines[2].find("prefill"));
+        assert_eq!(lines[0].find("RECEIVED"), lines[1].find("2.00 KiB"));
+        assert_eq!(lines[3], "a-longer-id is refused: weights differ");
+    }
+}

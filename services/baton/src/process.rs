@@ -1,0 +1,36 @@
+//! What a server process needs from the operating system.
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+/// Each open stream is a socket, and the usual soft limit is 1,024.
+pub fn raise_open_file_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the open-file limit");
+    }
+}
+
+/// A token that the first SIGTERM or SIGINT cancels. A second signal ends the process at once.
+pub fn stop_on_signal() -> Result<CancellationToken> {
+    let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
+    let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
+    let stop = CancellationToken::new();
+    let stopping = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            let kind = tokio::select! {
+                _ = terminate.recv() => SignalKind::terminate(),
+                _ = interrupt.recv() => SignalKind::interrupt(),
+            };
+            if stopping.is_cancelled() {
+                std::process::exit(128 + kind.as_raw_value());
+            }
+            tracing::info!("draining; signal again to stop at once");
+            stopping.cancel();
+        }
+    });
+    Ok(stop)
+}

@@ -1,0 +1,108 @@
+//! `baton serve`: a router in this process, and one child process for each worker.
+
+pub mod child;
+mod supervisor;
+
+use std::ffi::OsString;
+
+use anyhow::{Result, ensure};
+use baton_router::{Discovery, RouterArgs, StaticWorkers};
+use baton_wire::{Security, SecurityArgs, TelemetryArgs};
+use baton_worker::EngineArgs;
+use clap::{ArgMatches, Args, Command, value_parser};
+use futures::future::try_join_all;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use self::child::Launch;
+use self::supervisor::Supervisor;
+use crate::{flags, worker};
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder
+    model: String,
+    /// Workers that compute prompts
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
+    prefill: u16,
+    /// Workers that generate tokens
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
+    decode: u16,
+    /// Workers that do both
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
+    both: u16,
+    #[command(flatten)]
+    router: RouterArgs,
+    #[command(flatten)]
+    shared: SharedArgs,
+}
+
+/// The flags that every worker gets.
+#[derive(Args)]
+struct SharedArgs {
+    #[command(flatten)]
+    engine: EngineArgs,
+    #[command(flatten)]
+    security: SecurityArgs,
+    #[command(flatten)]
+    telemetry: TelemetryArgs,
+}
+
+impl ServeArgs {
+    pub fn telemetry(&self) -> &TelemetryArgs {
+        &self.shared.telemetry
+    }
+}
+
+pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
+    let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
+    let counts = [("prefill", prefill), ("decode", decode), ("both", both)];
+    let roles: Vec<&str> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
+    ensure!(!roles.is_empty(), "--prefill, --decode and --both are all 0, so there would be no worker");
+
+    // Downloaded once here; the children then find it in the cache.
+    let Some(folders) = stop.run_until_cancelled(worker::folders(&model, &engine)).await else { return Ok(()) };
+    folders?;
+
+    // Loopback ports are open to every user of the machine.
+    let secret = security.cluster_secret.get_or_insert_with(|| format!("{:032x}", rand::random::<u128>()));
+    let ours = [
+        ("BATON_MODEL", model.clone()),
+        ("BATON_CLUSTER_SECRET", secret.clone()),
+        ("BATON_COLOCATED", (engine.colocated * roles.len()).to_string()),
+    ];
+    let launch = launch(given, ours.map(|(name, value)| (name.into(), value.into())))?;
+
+    let workers = StaticWorkers::new(roles.len());
+    let stop_workers = CancellationToken::new();
+    let (listening, address) = oneshot::channel();
+    let route = async {
+        let discovery = Discovery::Static(workers.clone());
+        let on_listening = |http, _| _ = listening.send(http);
+        baton_router::run(router, Security::load(&security)?, discovery, on_listening, stop.clone()).await?;
+        // Only now has the last stream ended.
+        stop_workers.cancel();
+        anyhow::Ok(())
+    };
+    let supervise = async {
+        let address = address.await?;
+        let starts = roles.iter().map(|role| Supervisor::start(&launch, role, &workers));
+        let Some(supervisors) = stop.run_until_cancelled(try_join_all(starts)).await else { return Ok(()) };
+        let supervisors = supervisors?;
+        tracing::info!("serving {model} on {address}");
+        futures::future::join_all(supervisors.into_iter().map(|each| each.run(&stop, &stop_workers))).await;
+        Ok(())
+    };
+    tokio::try_join!(biased; route, supervise).map(|_| ())
+}
+
+fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Launch> {
+    let shared = flags::with_variables(SharedArgs::augment_args(Command::new("shared")));
+    let mut variables = flags::as_variables(shared.get_arguments(), given);
+    variables.extend(ours);
+
+    let command = crate::command();
+    let worker = command.find_subcommand("worker").expect("it is a subcommand");
+    let unset = worker.get_arguments().filter_map(|arg| Some(arg.get_env()?.to_owned())).collect();
+    Ok(Launch { program: std::env::current_exe()?, unset, variables })
+}

@@ -1,0 +1,53 @@
+//! `baton worker`.
+
+use anyhow::{Context, Result, ensure};
+use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs, TelemetryArgs};
+use baton_worker::{EngineArgs, Folders, Membership, WorkerArgs};
+use clap::Args;
+use tokio_util::sync::CancellationToken;
+
+use crate::hub;
+use crate::serve::child;
+
+#[derive(Args)]
+pub struct WorkerCommand {
+    #[command(flatten)]
+    worker: WorkerArgs,
+    #[command(flatten)]
+    etcd: EtcdArgs,
+    #[command(flatten)]
+    security: SecurityArgs,
+    #[command(flatten)]
+    pub telemetry: TelemetryArgs,
+    /// The process id of the `baton serve` that started this worker
+    #[arg(long, hide = true)]
+    pub parent: Option<i32>,
+}
+
+pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> {
+    let WorkerCommand { worker, etcd, security, parent, .. } = command;
+    if let Some(parent) = parent {
+        child::end_with(parent)?;
+    }
+    let etcd = Etcd::new(&etcd)?.zip(etcd.etcd.first().cloned());
+    ensure!(etcd.is_some() || parent.is_some(), "a worker needs --etcd URL; `baton serve` runs without etcd");
+    let membership = Membership { security: Security::load(&security)?, etcd };
+
+    let Some(folders) = stop.run_until_cancelled(folders(&worker.model, &worker.engine)).await else { return Ok(()) };
+    let on_ready = |address| {
+        if parent.is_some() {
+            child::report_ready(address);
+        }
+    };
+    baton_worker::run(worker, folders?, membership, on_ready, stop).await
+}
+
+/// Finds the model and its draft model, downloading them if need be.
+pub async fn folders(model: &str, engine: &EngineArgs) -> Result<Folders> {
+    let model = hub::resolve(model, engine.revision.as_deref()).await?;
+    let draft = match engine.draft_model() {
+        Some(draft) => Some(hub::resolve(draft, None).await.context("--speculate")?),
+        None => None,
+    };
+    Ok(Folders { model, draft })
+}

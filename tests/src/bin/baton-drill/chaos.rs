@@ -1,0 +1,185 @@
+//! Faults one after another under load. No answer may be wrong or fail, and no page may stay held.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use baton_tests::{Answer, Ask, Cluster, Model, Router, Worker, prompt, single_worker_answers};
+use clap::Args;
+use futures::future::join_all;
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+use tokio::time::sleep;
+
+use crate::network::Network;
+
+const ROLES: [&str; 4] = ["prefill", "prefill", "decode", "decode"];
+const CLIENTS: u64 = 8;
+/// The router gives a silent worker up after three seconds, so some outages are noticed and some are not.
+const OUTAGE_MS: std::ops::Range<u64> = 200..5000;
+const CALM: Duration = Duration::from_millis(500);
+
+#[derive(Args)]
+pub struct ChaosArgs {
+    /// How many faults to inject
+    #[arg(long, default_value_t = 100)]
+    faults: usize,
+    /// Picks the faults and the requests; timing still differs between runs
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// The workers' --transport
+    #[arg(long, default_value = "tcp")]
+    transport: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Kill,
+    Freeze,
+    CutOff,
+    /// A prefill and a decode worker lose each other, while the router still reaches both.
+    Estrange,
+    Drain,
+    HangUps,
+    EtcdOutage,
+}
+
+/// Dealt in shuffled rounds, so that a short run also meets every kind.
+const DECK: [Fault; 10] = {
+    use Fault::*;
+    [Kill, Kill, Kill, Freeze, Freeze, CutOff, Estrange, Drain, HangUps, EtcdOutage]
+};
+
+pub async fn run(args: ChaosArgs) {
+    Network::enter();
+    let network = Network::build(ROLES.len()).await;
+    let (model, asks) = (Model::tiny(), asks(args.seed));
+    let expected = single_worker_answers(&model, &asks).await;
+
+    let cluster = Cluster::start_on(Network::HUB, &model, &["--disaggregate", "always"]).await;
+    let flags = ["--transport", &args.transport, "--kv-tokens", "8192"];
+    let spawn = |(index, role)| Worker::spawn(network.host(index), &cluster.etcd.url, &model, role, &flags);
+    let workers: Vec<Worker> = ROLES.into_iter().enumerate().map(spawn).collect();
+    let scene = Scene { cluster: &cluster, network: &network, workers: &workers };
+    scene.recovered().await;
+
+    let load = Load { router: &cluster.router, asks, expected, right: Cell::new(0), is_over: Cell::new(false) };
+    let inject = async {
+        let mut random = StdRng::seed_from_u64(args.seed);
+        let mut deck = DECK;
+        for number in 0..args.faults {
+            if number % deck.len() == 0 {
+                deck.shuffle(&mut random);
+            }
+            sleep(CALM).await;
+            scene.inject(deck[number % deck.len()], &mut random).await;
+            scene.recovered().await;
+            println!(
+                "  {} faults, {} answers, {} failovers",
+                number + 1,
+                load.right.get(),
+                cluster.router.failovers().await
+            );
+        }
+        load.is_over.set(true);
+    };
+    tokio::join!(inject, join_all((0..CLIENTS).map(|client| load.client(args.seed * CLIENTS + client))));
+
+    let failovers = cluster.router.failovers().await;
+    assert!(failovers > 0, "no fault met a request");
+    let (faults, answers) = (args.faults, load.right.get());
+    cluster.finish().await;
+    println!("{faults} faults, {failovers} failovers, {answers} answers: none wrong, none failed, no page held");
+}
+
+fn asks(seed: u64) -> Vec<Ask> {
+    let mut random = StdRng::seed_from_u64(seed);
+    let ask = |index: u64| {
+        let own = prompt(100 + index, random.random_range(1..1500));
+        let ask = Ask::new([prompt(index % 3, 100), own].concat()).tokens(random.random_range(20..300));
+        match index % 6 {
+            0 => ask,
+            1 => ask.seeded(index).penalized(),
+            2 => ask.seeded(index).choices(3),
+            3 => ask.seeded(index).matching("([a-m]{5}[0-9]{5}){12}"),
+            4 => ask.scoring_prompt(),
+            _ => ask.seeded(index).until_eos(),
+        }
+    };
+    (0..24).map(ask).collect()
+}
+
+struct Load<'a> {
+    router: &'a Router,
+    asks: Vec<Ask>,
+    expected: Vec<Answer>,
+    right: Cell<u64>,
+    is_over: Cell<bool>,
+}
+
+impl Load<'_> {
+    async fn client(&self, seed: u64) {
+        let mut random = StdRng::seed_from_u64(seed);
+        while !self.is_over.get() {
+            let index = random.random_range(0..self.asks.len());
+            // A few salts, so that some prompts are cached and most are not.
+            let ask = self.asks[index].clone().salted(&random.random_range(0..4).to_string());
+            self.router.generate(&ask).await.assert_same(&self.expected[index]);
+            self.right.set(self.right.get() + 1);
+        }
+    }
+}
+
+struct Scene<'a> {
+    cluster: &'a Cluster,
+    network: &'a Network,
+    workers: &'a [Worker],
+}
+
+impl Scene<'_> {
+    async fn inject(&self, fault: Fault, random: &mut StdRng) {
+        let Self { cluster, network, workers } = self;
+        let index = random.random_range(0..workers.len());
+        let (worker, outage) = (&workers[index], Duration::from_millis(random.random_range(OUTAGE_MS)));
+        println!("{fault:?}: worker {index} ({}), {outage:?}", ROLES[index]);
+        match fault {
+            Fault::Kill => worker.respawn(),
+            Fault::Freeze => {
+                worker.freeze();
+                sleep(outage).await;
+                worker.thaw();
+            }
+            Fault::CutOff => {
+                network.cut_off(index).await;
+                sleep(outage).await;
+                network.heal(index).await;
+            }
+            Fault::Estrange => {
+                let other = (index + workers.len() / 2) % workers.len();
+                tokio::join!(network.estrange(index), network.estrange(other));
+                sleep(2 * outage).await;
+                tokio::join!(network.heal(index), network.heal(other));
+            }
+            Fault::Drain => {
+                worker.stop().await;
+                worker.respawn();
+            }
+            Fault::HangUps => {
+                let hang_up = async |(seed, after_ms)| {
+                    let ask = Ask::new(prompt(seed, 2000)).tokens(5000);
+                    let _ = tokio::time::timeout(Duration::from_millis(after_ms), cluster.router.generate(&ask)).await;
+                };
+                join_all((0..20).map(|_| (random.random(), random.random_range(0..500))).map(hang_up)).await;
+            }
+            Fault::EtcdOutage => {
+                cluster.etcd.kill();
+                sleep(outage).await;
+                cluster.etcd.restart().await;
+            }
+        }
+    }
+
+    async fn recovered(&self) {
+        join_all(self.workers.iter().map(|worker| self.cluster.router.sees(worker))).await;
+    }
+}

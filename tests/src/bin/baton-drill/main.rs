@@ -1,0 +1,28 @@
+//! Runs on real processes that are too long, or too dependent on timing, to be tests.
+
+mod chaos;
+mod network;
+mod overload;
+mod pause;
+
+use clap::Parser;
+
+/// Breaks and overloads a cluster of the `baton` beside this program, or of BATON_TEST_BINARY
+#[derive(Parser)]
+enum Drill {
+    /// Inject faults under load, in network namespaces, and compare every answer with a single worker's
+    Chaos(chaos::ChaosArgs),
+    /// Measure how long a stream pauses when its decode worker is killed or frozen
+    Pause(pause::PauseArgs),
+    /// Measure goodput and memory at up to ten times the cluster's capacity
+    Overload(overload::OverloadArgs),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    match Drill::parse() {
+        Drill::Chaos(args) => chaos::run(args).await,
+        Drill::Pause(args) => pause::run(args).await,
+        Drill::Overload(args) => overload::run(args).await,
+    }
+}

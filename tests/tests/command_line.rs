@@ -1,0 +1,134 @@
+//! Start-up errors, and the commands that talk to a router.
+
+use std::fs;
+use std::net::TcpListener;
+
+use baton_tests::{Host, Model, Port, Program, Router};
+use serde_json::{Value, json};
+
+/// Expects a failure whose only output, logs of routine aside, is one line that holds `words`.
+pub async fn fails_with(program: Program, words: &[&str]) {
+    let (status, output) = program.env("BATON_LOG_LEVEL", "warn").output().await;
+    assert_eq!(status.code(), Some(1), "{output}");
+    assert!(output.starts_with("error: ") && output.lines().count() == 1, "{output}");
+    assert!(words.iter().all(|word| output.contains(word)), "{output} should name {words:?}");
+}
+
+pub fn make_unsupported(config: &mut Value) {
+    (config["architectures"], config["model_type"]) = (json!(["MambaForCausalLM"]), json!("mamba"));
+}
+
+fn serve(model: &Model) -> Program {
+    model.served_by("serve").env("BATON_PORT", "0").env("BATON_GRPC_PORT", "0")
+}
+
+/// Nothing listens at `etcd`, which does not keep a worker from starting.
+fn worker(model: &Model, etcd: &Port) -> Program {
+    model.served_by("worker").flag("--role", "both").flag("--etcd", Host::LOOPBACK.url(etcd))
+}
+
+#[tokio::test]
+async fn a_model_that_cannot_be_served_is_named_with_the_reason() {
+    let unsupported = Model::tiny().edited("config.json", make_unsupported);
+    let (no_config, truncated) = (Model::tiny(), Model::tiny());
+    fs::remove_file(no_config.folder.join("config.json")).unwrap();
+    fs::File::options().write(true).open(truncated.folder.join("model.safetensors")).unwrap().set_len(9000).unwrap();
+    let missing = Model::at(no_config.folder.join("absent"));
+
+    let etcd = Port::reserve();
+    let cases =
+        [(missing, "absent"), (no_config, "config.json"), (truncated, "model.safetensors"), (unsupported, "amba")];
+    for (model, word) in &cases {
+        fails_with(serve(model), &[word]).await;
+        fails_with(worker(model, &etcd), &[word]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_busy_port_is_named() {
+    let (model, etcd) = (Model::tiny(), Port::reserve());
+    let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = squatter.local_addr().unwrap().port().to_string();
+    let programs = [
+        serve(&model).flag("--port", &port),
+        serve(&model).flag("--grpc-port", &port),
+        worker(&model, &etcd).flag("--port", &port),
+        worker(&model, &etcd).flag("--metrics-port", &port),
+        Program::baton("router").flag("--etcd", Host::LOOPBACK.url(&etcd)).flag("--grpc-port", 0).flag("--port", &port),
+    ];
+    for program in programs {
+        fails_with(program, &[&port, "in use"]).await;
+    }
+}
+
+#[tokio::test]
+async fn ucx_is_needed_only_when_it_is_demanded() {
+    let model = Model::tiny();
+    // The loader finds this before the real library, and cannot open it.
+    fs::write(model.folder.join("libucp.so.0"), "not a library").unwrap();
+    let without_ucx = |program: Program| program.env("LD_LIBRARY_PATH", model.path());
+    fails_with(without_ucx(serve(&model)).flag("--transport", "ucx"), &["UCX"]).await;
+
+    let serve = Router::spawn(Host::LOOPBACK, without_ucx(model.served_by("serve")).flag("--disaggregate", "always"));
+    serve.answers("/ready").await;
+    serve.post("/v1/completions", &json!({"prompt": "Hello there", "max_tokens": 4})).await.ok();
+    assert!(serve.workers().await.iter().all(|worker| worker["transfer"]["transport"] == "tcp"));
+    serve.settle().await;
+}
+
+#[tokio::test]
+async fn settings_that_cannot_work_are_refused() {
+    let model = Model::tiny();
+    fails_with(serve(&model).args(&["--transport", "rdma", "--rdma-devices", "absent_0:1"]), &["RDMA"]).await;
+    fails_with(serve(&model).args(&["--prefill", "0", "--decode", "0"]), &["no worker"]).await;
+    fails_with(serve(&model).flag("--revision", "main"), &["--revision", "folder"]).await;
+    fails_with(serve(&model).flag("--speculate", "./absent"), &["./absent"]).await;
+    fails_with(Program::baton("router"), &["--etcd"]).await;
+    fails_with(model.served_by("worker").flag("--role", "both"), &["--etcd"]).await;
+    for command in ["status", "chat"] {
+        let nobody = Port::reserve();
+        fails_with(Program::baton(command).arg(Host::LOOPBACK.url(&nobody)), &["cannot reach", "refused"]).await;
+    }
+}
+
+#[tokio::test]
+async fn status_lists_the_workers_for_the_admin_key() {
+    let model = Model::tiny();
+    let serve = Router::serve(&model, &["--api-key", "user", "--admin-key", "admin"]).await;
+    let status = Program::baton("status").arg(&serve.url).flag("--api-key", "user");
+    fails_with(status.clone(), &["admin"]).await;
+
+    let (exit, table) = status.env("BATON_ADMIN_KEY", "admin").output().await;
+    assert!(exit.success(), "{table}");
+    let rows: Vec<Vec<&str>> = table.lines().map(|line| line.split_whitespace().skip(1).take(2).collect()).collect();
+    assert_eq!(rows.len(), 3, "{table}");
+    assert!(
+        [["ROLE", "STATE"], ["prefill", "ready"], ["decode", "ready"]].iter().all(|row| rows.contains(&row.to_vec()))
+    );
+}
+
+#[tokio::test]
+async fn chat_holds_a_conversation_with_the_real_model() {
+    let serve = Router::serve(&Model::real().await, &["--disaggregate", "always"]).await;
+    let chat = Program::baton("chat").arg(&serve.url).args(&["--temperature", "0", "--max-tokens", "16"]);
+    let lines = "My name is Philippa.\nWhat is my name?\n/clear\nWhat is my name?\n";
+    let (exit, output) = chat.input(lines).output().await;
+    assert!(exit.success(), "{output}");
+
+    let mut messages = Vec::new();
+    let mut expected = String::new();
+    for line in lines.lines() {
+        if line == "/clear" {
+            messages.clear();
+            continue;
+        }
+        messages.push(json!({"role": "user", "content": line}));
+        let body = json!({"messages": messages, "temperature": 0, "max_tokens": 16});
+        let answer = serve.post("/v1/chat/completions", &body).await.ok()["choices"][0]["message"]["content"].take();
+        expected += &format!("{}\n", answer.as_str().unwrap());
+        messages.push(json!({"role": "assistant", "content": answer}));
+    }
+    assert_eq!(output, expected);
+    assert!(output.contains("Philippa"), "{output}");
+    serve.settle().await;
+}

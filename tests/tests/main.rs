@@ -1,0 +1,17 @@
+//! Baton as its users run it: separate processes, a real etcd and real sockets.
+
+mod command_line;
+mod discovery;
+mod download;
+mod drain;
+mod handoff;
+mod health;
+mod identity;
+mod overload;
+mod pairing;
+mod recovery;
+mod reference;
+mod serve;
+mod speculation;
+mod tiers;
+mod workload;

@@ -1,0 +1,49 @@
+//! Workers that must not exchange pages never do.
+
+use baton_tests::{Ask, Cluster, Host, Model, Worker, prompt, until};
+use serde_json::json;
+
+#[tokio::test]
+async fn a_mismatched_worker_is_refused_by_the_field_that_differs() {
+    let cluster = Cluster::split(&Model::tiny()).await;
+    let (router, decode) = (&cluster.router, cluster.worker("decode", &[]).await);
+    let ask = Ask::new(prompt(1, 200));
+    let expected = router.generate(&ask).await;
+
+    let swap_two_tokens = |tokenizer: &mut serde_json::Value| {
+        let vocabulary = &mut tokenizer["model"]["vocab"];
+        (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
+    };
+    let variants = [
+        ("weights", Model::tiny_sibling()),
+        ("weights", Model::tiny().in_f16()),
+        ("weights", Model::tiny().edited("config.json", |config| config["rope_theta"] = json!(500_000.0))),
+        ("tokenizer", Model::tiny().edited("tokenizer.json", swap_two_tokens)),
+    ];
+    for (index, (field, model)) in variants.iter().enumerate() {
+        let stranger = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, model, "prefill", &[]);
+        stranger.until("to be refused", async || router.view(&stranger).await["state"] == "refused").await;
+        let view = router.view(&stranger).await;
+        assert!(view["reason"].as_str().unwrap().contains(field), "{view}");
+        router.generate(&ask.clone().salted(&index.to_string())).await.assert_same(&expected);
+        assert_eq!(stranger.probes.status("/health").await, Some(200));
+    }
+    assert_eq!(router.figure(&decode, "/transfer/bytes_received").await, 0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_worker_with_another_cluster_secret_gets_no_work() {
+    let cluster = Cluster::start(&Model::tiny(), &["--cluster-secret", "ours", "--disaggregate", "always"]).await;
+    let router = &cluster.router;
+    let flags = ["--cluster-secret", "theirs"];
+    let stranger = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &cluster.model, "both", &flags);
+    let complaint = async || router.get("/v1/cluster").await.ok()["unreachable"][0]["error"].to_string();
+    until("the router to give the reason", async || complaint().await.contains("secret")).await;
+    assert!(router.view(&stranger).await.is_null());
+
+    let (_prefill, decode) = cluster.pair(&["--cluster-secret", "ours"]).await;
+    router.generate(&Ask::new(prompt(1, 200))).await;
+    assert!(router.figure(&decode, "/transfer/bytes_received").await > 0);
+    cluster.finish().await;
+}

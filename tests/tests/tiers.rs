@@ -1,0 +1,115 @@
+//! Pages outlive their worker in a folder or in Redis, and any doubt about one is a miss.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use baton_tests::{Ask, Cluster, Host, Model, Redis, Worker, prompt};
+use tempfile::TempDir;
+
+/// Sixty whole pages, and the token that a worker always runs itself.
+fn ask() -> Ask {
+    Ask::new(prompt(1, 961)).seeded(1).tokens(8)
+}
+
+async fn survives_a_restart(flags: &[&str]) {
+    let cluster = Cluster::split(&Model::tiny()).await;
+    let (router, (prefill, decode)) = (&cluster.router, cluster.pair(flags).await);
+    let cold = router.generate(&ask().salted("ours")).await;
+    assert_eq!(cold.usage.cached_tokens, 0);
+
+    tokio::join!(prefill.stop(), decode.stop());
+    tokio::join!(cluster.restart(&prefill), cluster.restart(&decode));
+    for (salt, cached) in [("", 0), ("theirs", 0), ("ours", 960)] {
+        let answer = router.generate(&ask().salted(salt)).await;
+        answer.assert_same(&cold);
+        assert_eq!(answer.usage.cached_tokens, cached, "with salt {salt:?}");
+    }
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_folder_keeps_pages_across_a_restart_for_the_same_salt_only() {
+    let folder = TempDir::new().unwrap();
+    survives_a_restart(&["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]]).await;
+}
+
+#[tokio::test]
+async fn redis_keeps_pages_across_a_restart_for_the_same_salt_only() {
+    let redis = Redis::start().await;
+    survives_a_restart(&["--cache-redis", &redis.url, PATIENT[0], PATIENT[1]]).await;
+}
+
+/// On a loaded machine the usual deadline would turn hits into misses.
+const PATIENT: [&str; 2] = ["--cache-deadline-ms", "60000"];
+
+#[tokio::test]
+async fn another_model_or_arithmetic_finds_nothing_in_a_shared_folder() {
+    let folder = TempDir::new().unwrap();
+    let tier = ["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]];
+    let cluster = Cluster::start(&Model::tiny(), &[]).await;
+    let other_rotation = Model::tiny().edited("config.json", |config| config["rope_theta"] = 500_000.0.into());
+    let turns: [(&Model, &[&str], u32); 5] = [
+        (&cluster.model, &[], 0),
+        (&Model::tiny_sibling(), &[], 0),
+        (&other_rotation, &[], 0),
+        (&cluster.model, &["--quantize", "int8"], 0),
+        (&Model::tiny(), &[], 960),
+    ];
+    for (turn, (model, flags, cached)) in turns.into_iter().enumerate() {
+        let worker = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, model, "both", &[&tier, flags].concat());
+        cluster.router.sees(&worker).await;
+        assert_eq!(cluster.router.generate(&ask()).await.usage.cached_tokens, cached, "in turn {turn}");
+        cluster.router.settle().await;
+        worker.stop().await;
+    }
+    cluster.finish().await;
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let is_page = |path: &PathBuf| path.metadata().unwrap().len() >= Model::TINY_PAGE_BYTES;
+    paths
+        .flat_map(|path| if path.is_dir() { entries(&path) } else { Vec::from_iter(Some(path).filter(is_page)) })
+        .collect()
+}
+
+#[tokio::test]
+async fn a_damaged_entry_is_a_counted_miss() {
+    let damages: [fn(&mut [Vec<u8>]); 3] =
+        [|files| files[0].truncate(100), |files| *files[0].last_mut().unwrap() ^= 1, |files| files.swap(0, 1)];
+    let cluster = Cluster::start(&Model::tiny(), &[]).await;
+    for damage in damages {
+        let folder = TempDir::new().unwrap();
+        let flags = ["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]];
+        let worker = cluster.worker("both", &flags).await;
+        let cold = cluster.router.generate(&ask()).await;
+        worker.stop().await;
+
+        let paths = entries(folder.path());
+        assert_eq!(paths.len(), 60);
+        let mut files: Vec<Vec<u8>> = paths.iter().map(|path| fs::read(path).unwrap()).collect();
+        damage(&mut files);
+        paths.iter().zip(files).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+
+        cluster.restart(&worker).await;
+        let answer = cluster.router.generate(&ask()).await;
+        answer.assert_same(&cold);
+        assert!(answer.usage.cached_tokens < 960);
+        assert!(worker.probes.metric(r#"baton_worker_storage_pages_total{result="damaged"}"#).await > 0.0);
+        cluster.router.settle().await;
+    }
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_frozen_or_dead_redis_is_a_counted_miss() {
+    let (redis, cluster) = (Redis::start().await, Cluster::start(&Model::tiny(), &[]).await);
+    let worker = cluster.worker("both", &["--cache-redis", &redis.url]).await;
+    let expected = cluster.router.generate(&ask()).await;
+    redis.process.freeze();
+    cluster.router.generate(&ask().salted("frozen")).await.assert_same(&expected);
+    redis.process.kill();
+    cluster.router.generate(&ask().salted("dead")).await.assert_same(&expected);
+    worker.until("to count an error", async || worker.probes.metric("baton_worker_storage_failures_total").await > 0.0).await;
+    cluster.finish().await;
+}
