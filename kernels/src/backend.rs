@@ -1,5 +1,6 @@
 //! What a device does for a model.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kv::{Arena, PageId};
@@ -28,6 +29,8 @@ pub struct PageWork<'a> {
     pub copies: &'a [(PageId, PageId)],
     pub sequences: &'a [Sequence<'a>],
 }
+
+pub type Broadcast<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
 
 /// A device with its weights, activations and KV pages.
 ///
@@ -142,4 +145,15 @@ pub trait Backend: Send {
     /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`Read::row`].
     /// `logits` may be `None` if no read [needs them](Read::needs_logits). Both views may be reused at once.
     fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()>;
+
+    /// Links the devices of a tensor-parallel group, and tells whether it did. If not, the ranks gather through the
+    /// host. `broadcast` replaces its argument with rank 0's.
+    fn join(&mut self, _rank: usize, _ranks: usize, _broadcast: Broadcast) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Among linked devices: rank `r` comes with columns `parts[r]` of the view, and every rank leaves with all parts.
+    fn all_gather(&mut self, _view: View, _parts: &[Range<usize>]) -> Result<()> {
+        Err(crate::Error::Unsupported(format!("{} is linked to no other device", self.device())))
+    }
 }

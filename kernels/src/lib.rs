@@ -13,7 +13,7 @@ pub mod tile;
 mod view;
 mod weights;
 
-pub use backend::{Backend, MatrixId, PageWork, Sequence};
+pub use backend::{Backend, Broadcast, MatrixId, PageWork, Sequence};
 pub use error::{Error, Result};
 pub use mapped::MappedFile;
 pub use ops::{Activation, Attention, Epilogue, Norm, NormKind, Rotary, Routing, Scoring};

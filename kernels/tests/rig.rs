@@ -8,11 +8,11 @@ use half::bf16;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-pub struct Rig(CpuBackend);
+pub struct Rig(pub Box<dyn Backend>);
 
 impl Rig {
     pub fn new(isa: Isa, threads: usize) -> Self {
-        Self(CpuBackend::new(threads, Some(isa)).unwrap())
+        Self(Box::new(CpuBackend::new(threads, Some(isa)).unwrap()))
     }
 
     /// One for each instruction set.
@@ -58,16 +58,16 @@ impl Rig {
 }
 
 impl Deref for Rig {
-    type Target = CpuBackend;
+    type Target = dyn Backend;
 
-    fn deref(&self) -> &CpuBackend {
-        &self.0
+    fn deref(&self) -> &Self::Target {
+        &*self.0
     }
 }
 
 impl DerefMut for Rig {
-    fn deref_mut(&mut self) -> &mut CpuBackend {
-        &mut self.0
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut *self.0
     }
 }
 

@@ -1,0 +1,170 @@
+//! Device memory, and host memory that the device can reach.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use baton_kernels::Result;
+use baton_kv::{Arena, PageId};
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys;
+
+use super::{Context, Doing, Handle, Stream};
+
+/// An address as kernels see it. The default is null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Address(pub(super) u64);
+
+impl std::ops::Add<usize> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+fn mebibytes(bytes: usize) -> usize {
+    bytes.div_ceil(1 << 20)
+}
+
+/// Its owner drops it only when no queued work uses it.
+pub(crate) struct DeviceMemory {
+    context: Arc<Context>,
+    address: Address,
+    bytes: usize,
+}
+
+impl DeviceMemory {
+    pub fn new(context: &Arc<Context>, bytes: usize, purpose: &str) -> Result<Self> {
+        context.bind()?;
+        let mut address = Address::default();
+        // SAFETY: the call writes one address. It refuses a size of 0.
+        let status = unsafe { sys::cuMemAlloc_v2(&mut address.0, bytes.max(1)) };
+        if status != sys::CUresult::CUDA_SUCCESS {
+            let (wanted, free) = (mebibytes(bytes), context.free_bytes()? >> 20);
+            status.doing(format_args!("allocate {wanted} MiB for {purpose}, with {free} MiB free on the GPU"))?;
+        }
+        Ok(Self { context: context.clone(), address, bytes })
+    }
+
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `cuMemAlloc` and is freed once.
+        self.context.release(|| unsafe { sys::cuMemFree_v2(self.address.0) });
+    }
+}
+
+/// Page-locked staging. Its owner leaves a range alone while a queued copy uses it.
+pub(crate) struct PinnedMemory {
+    context: Arc<Context>,
+    start: Handle<u8>,
+    bytes: usize,
+}
+
+impl PinnedMemory {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        context.bind()?;
+        let mut start = null_mut();
+        // SAFETY: the call writes one address, from which `bytes` may then be written.
+        unsafe {
+            sys::cuMemHostAlloc(&mut start, bytes, 0).doing(format_args!("pin {} MiB", mebibytes(bytes)))?;
+            start.cast::<u8>().write_bytes(0, bytes);
+        }
+        Ok(Self { context: context.clone(), start: Handle(start.cast()), bytes })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn at(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.bytes, "{range:?} of {} pinned bytes", self.bytes);
+        self.start.0.wrapping_add(range.start)
+    }
+
+    pub fn get(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the range is checked and initialized, and no queued copy uses it.
+        unsafe { std::slice::from_raw_parts(self.at(&range), range.len()) }
+    }
+
+    /// Stages `bytes` at `offset`, and queues their copy to the device.
+    pub fn upload(&mut self, offset: usize, bytes: &[u8], to: Address, stream: &Stream) -> Result<()> {
+        let staged = self.at(&(offset..offset + bytes.len()));
+        // SAFETY: the range is checked, and no queued copy uses it.
+        unsafe {
+            staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            sys::cuMemcpyHtoDAsync_v2(to.0, staged.cast(), bytes.len(), stream.bind()?).doing("copy to the GPU")
+        }
+    }
+
+    pub fn download(&mut self, from: Address, to: Range<usize>, stream: &Stream) -> Result<()> {
+        // SAFETY: the range is checked, and is read only after the stream has been waited for.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(self.at(&to).cast(), from.0, to.len(), stream.bind()?) }
+            .doing("copy from the GPU")
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `cuMemHostAlloc` and is freed once.
+        self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.0.cast()) });
+    }
+}
+
+/// An arena that is page-locked and mapped, so that copies and kernels reach its pages with no help from the CPU.
+pub(crate) struct PinnedArena {
+    context: Arc<Context>,
+    arena: Arc<Arena>,
+    address: Address,
+}
+
+impl PinnedArena {
+    pub fn new(context: &Arc<Context>, arena: Arc<Arena>) -> Result<Self> {
+        context.bind()?;
+        // SAFETY: the arena's mapping is kept until it is unregistered.
+        unsafe { sys::cuMemHostRegister_v2(arena.base().cast(), arena.bytes(), sys::CU_MEMHOSTREGISTER_DEVICEMAP) }
+            .doing(format_args!("pin {} MiB of host memory for KV pages", mebibytes(arena.bytes())))?;
+        let mut pinned = Self { context: context.clone(), arena, address: Address::default() };
+        // SAFETY: the memory is registered, and the call writes one address.
+        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut pinned.address.0, pinned.arena.base().cast(), 0) }
+            .doing("map the host's KV pages")?;
+        Ok(pinned)
+    }
+
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    fn page(&self, page: PageId) -> (*mut u8, usize) {
+        (self.arena.page(page).expect("a step's pages are checked"), self.arena.layout().page_bytes())
+    }
+
+    pub fn upload(&self, page: PageId, to: Address, stream: &Stream) -> Result<()> {
+        let (from, bytes) = self.page(page);
+        // SAFETY: the page lies in the arena, and the step holds a lease on it until it completes.
+        unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.bind()?) }.doing("copy a page to the GPU")
+    }
+
+    pub fn download(&self, from: Address, page: PageId, stream: &Stream) -> Result<()> {
+        let (to, bytes) = self.page(page);
+        // SAFETY: as in `upload`.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.bind()?) }.doing("copy a page from the GPU")
+    }
+}
+
+impl Drop for PinnedArena {
+    fn drop(&mut self) {
+        // SAFETY: this is the address that was registered.
+        self.context.release(|| unsafe { sys::cuMemHostUnregister(self.arena.base().cast()) });
+    }
+}

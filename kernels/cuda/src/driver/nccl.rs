@@ -1,0 +1,98 @@
+//! NCCL's all-gather. cudarc never looks for `libnccl.so.2`, the only name that run-time packages have, so the
+//! library is opened here.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+
+use baton_kernels::{Broadcast, Error, Result};
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{ncclDataType_t, ncclUniqueId};
+
+use super::{Address, Context, Handle, Stream};
+
+pub(super) struct Nccl {
+    error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+    unique_id: unsafe extern "C" fn(*mut ncclUniqueId) -> c_int,
+    init_rank: unsafe extern "C" fn(*mut *mut c_void, c_int, ncclUniqueId, c_int) -> c_int,
+    all_gather: unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, *mut c_void, CUstream) -> c_int,
+    abort: unsafe extern "C" fn(*mut c_void) -> c_int,
+    _library: libloading::Library,
+}
+
+impl Nccl {
+    fn open() -> Result<Self, libloading::Error> {
+        // SAFETY: loading NVIDIA's library runs only its own initializers, and the types are those in nccl.h.
+        unsafe {
+            let library = libloading::Library::new("libnccl.so.2")?;
+            Ok(Self {
+                error_string: *library.get(b"ncclGetErrorString")?,
+                unique_id: *library.get(b"ncclGetUniqueId")?,
+                init_rank: *library.get(b"ncclCommInitRank")?,
+                all_gather: *library.get(b"ncclAllGather")?,
+                abort: *library.get(b"ncclCommAbort")?,
+                _library: library,
+            })
+        }
+    }
+
+    fn check(&self, status: c_int, what: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: NCCL returns a static string for any status.
+        let reason = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
+        Err(Error::Device(format!("NCCL cannot {what}: {reason}")))
+    }
+}
+
+pub(super) fn library() -> Result<&'static Nccl> {
+    static NCCL: OnceLock<Result<Nccl, libloading::Error>> = OnceLock::new();
+    let missing = |error| Error::Unsupported(format!("tensor parallelism on GPUs needs NCCL: {error}"));
+    NCCL.get_or_init(Nccl::open).as_ref().map_err(missing)
+}
+
+pub(crate) struct Communicator {
+    nccl: &'static Nccl,
+    context: Arc<Context>,
+    handle: Handle<c_void>,
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Communicator {
+    /// Blocks until every rank has joined. `broadcast` replaces its argument with rank 0's.
+    pub fn join(context: &Arc<Context>, rank: usize, ranks: usize, broadcast: Broadcast) -> Result<Self> {
+        let nccl = library()?;
+        context.bind()?;
+        let mut id = ncclUniqueId { internal: [0; 128] };
+        if rank == 0 {
+            // SAFETY: the call writes one id.
+            nccl.check(unsafe { (nccl.unique_id)(&mut id) }, "start a group")?;
+        }
+        broadcast(bytemuck::cast_slice_mut(&mut id.internal))?;
+        let mut handle = null_mut();
+        // SAFETY: the call writes one handle, for the device of the current context.
+        let status = unsafe { (nccl.init_rank)(&mut handle, ranks as c_int, id, rank as c_int) };
+        nccl.check(status, "join the group, in which each rank needs a GPU of its own")?;
+        Ok(Self { nccl, context: context.clone(), handle: Handle(handle), rank, ranks })
+    }
+
+    /// In place: `parts` holds `floats` for each rank, of which this rank's are filled in.
+    pub fn all_gather(&self, parts: Address, floats: usize, stream: &Stream) -> Result<()> {
+        let (own, kind) = (parts + self.rank * floats * size_of::<f32>(), ncclDataType_t::ncclFloat32);
+        // SAFETY: only device memory is touched.
+        let status = unsafe { (self.nccl.all_gather)(own.0, parts.0, floats, kind, self.handle.0, stream.bind()?) };
+        self.nccl.check(status, "gather")
+    }
+}
+
+impl Drop for Communicator {
+    /// Aborts rather than destroys, which would wait for ranks that may be dead.
+    fn drop(&mut self) {
+        if self.context.bind().is_ok() {
+            // SAFETY: the communicator is freed once.
+            unsafe { (self.nccl.abort)(self.handle.0) };
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The device's pool of KV pages: a write-through cache of the host's arena.
+//!
+//! Pages come in on one stream before a step computes, and what it writes goes out on another, layer by layer, while
+//! the later layers compute.
+
+use std::sync::Arc;
+
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kernels::{Error, PageWork, Result};
+use baton_kv::{Arena, KvType, PageId, PageLayout};
+use bytemuck::{Pod, Zeroable, cast_slice};
+
+use crate::driver::{Address, DeviceMemory, Event, PinnedArena, Shape, Stream};
+use crate::kernels::{Kernels, parameters};
+use crate::queue::{FRAMES, Queue, Scratch};
+use crate::residency::Residency;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Layer {
+    data: Address,
+    page_stride: u64,
+    pub key_dim: u32,
+    pub value_dim: u32,
+}
+
+impl Layer {
+    pub fn new(pages: Address, layout: &PageLayout, layer: usize) -> Self {
+        let (key_dim, value_dim) = (layout.key_dim as u32, layout.value_dim as u32);
+        Self { data: pages + layer * layout.layer_bytes(), page_stride: layout.page_bytes() as u64, key_dim, value_dim }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Written {
+    pool_page: u32,
+    arena_page: u32,
+    first: u32,
+    end: u32,
+}
+
+/// One sequence's share of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    pub first_row: usize,
+    pub start: usize,
+    pub tokens: usize,
+    /// Where its pages start in [`Plan::page_tables`].
+    pub page_table: usize,
+}
+
+/// Where a step's tokens lie in the pool.
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub runs: Vec<Run>,
+    pub rows: usize,
+    pub page_tables: Address,
+    /// For each row, its slot times 16 plus its token in the page.
+    pub places: Address,
+    written: Address,
+    written_pages: usize,
+}
+
+pub(crate) struct Pool {
+    pub layout: PageLayout,
+    pub plan: Plan,
+    memory: DeviceMemory,
+    arena: PinnedArena,
+    residency: Residency,
+    inbound: Stream,
+    outbound: Stream,
+    handover: Event,
+    /// One for each frame, because the outbound stream still reads a step's lists while the next step computes.
+    lists: Vec<Scratch>,
+}
+
+impl Pool {
+    pub fn new(queue: &Queue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
+        let (layout, context, slots) = (*arena.layout(), &queue.context, slots.min(arena.pages()));
+        let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
+        if layout.page_tokens != PAGE_TOKENS || layout.kv_type != KvType::Bf16 || !even {
+            return Err(Error::Unsupported(format!("the CUDA kernels cannot use pages of {layout:?}")));
+        }
+        Ok(Self {
+            layout,
+            plan: Plan::default(),
+            lists: (0..FRAMES).map(|_| Scratch::new(context, list_bytes)).collect::<Result<_>>()?,
+            memory: DeviceMemory::new(context, slots * layout.page_bytes(), "the KV pool")?,
+            residency: Residency::new(arena.pages(), slots),
+            arena: PinnedArena::new(context, arena)?,
+            inbound: Stream::new(context)?,
+            outbound: Stream::new(context)?,
+            handover: Event::new(context)?,
+        })
+    }
+
+    pub fn layer(&self, layer: usize) -> Result<Layer> {
+        require!(layer < self.layout.layers, "there is no layer {layer} among {}", self.layout.layers);
+        Ok(Layer::new(self.memory.address(), &self.layout, layer))
+    }
+
+    fn address(&self, slot: u32) -> Address {
+        self.memory.address() + slot as usize * self.layout.page_bytes()
+    }
+
+    /// Holds the page's slot for the step. A page that had none is fetched, unless all of it will be overwritten.
+    fn slot(&mut self, page: PageId, step: usize, overwritten: bool) -> Result<u32> {
+        if let Some(slot) = self.residency.hold(page, step) {
+            return Ok(slot);
+        }
+        let full = || Error::Invalid("the steps in flight use more pages than the GPU's pool holds".into());
+        let slot = self.residency.claim(page, step).ok_or_else(full)?;
+        if !overwritten {
+            self.arena.upload(page, self.address(slot), &self.inbound)?;
+        }
+        Ok(slot)
+    }
+
+    /// Checks the work, and keeps the step's resident pages from being evicted to make room for its others.
+    fn hold_resident(&mut self, work: PageWork, step: usize) -> Result<()> {
+        let (layout, pages) = (self.layout, self.residency.pages());
+        for sequence in work.sequences {
+            let end = sequence.start + sequence.tokens;
+            require!(layout.pages_for(end) <= sequence.pages.len(), "{end} tokens need more pages");
+        }
+        let used = || {
+            let read = work.sequences.iter().flat_map(|one| &one.pages[..layout.pages_for(one.start + one.tokens)]);
+            read.chain(work.copies.iter().flat_map(|(from, to)| [from, to]))
+        };
+        for page in used().chain(work.arrived) {
+            require!(page.index() < pages, "page {} is outside the arena of {pages}", page.0);
+        }
+        work.arrived.iter().for_each(|&page| self.residency.forget(page));
+        for &page in used() {
+            self.residency.hold(page, step);
+        }
+        Ok(())
+    }
+
+    pub fn begin(&mut self, queue: &mut Queue, work: PageWork) -> Result<()> {
+        let step = queue.step();
+        self.hold_resident(work, step)?;
+        let mut copies = Vec::new();
+        for &(from, to) in work.copies.iter().filter(|(from, to)| from != to) {
+            copies.push((self.slot(from, step, false)?, self.slot(to, step, true)?, to));
+        }
+        self.plan(queue, work)?;
+        queue.stream.follow(&self.inbound, &self.handover)?;
+
+        for (from, to, page) in copies {
+            queue.stream.copy(self.address(from), self.address(to), self.layout.page_bytes())?;
+            self.outbound.follow(&queue.stream, &self.handover)?;
+            self.arena.download(self.address(to), page, &self.outbound)?;
+        }
+        Ok(())
+    }
+
+    fn plan(&mut self, queue: &mut Queue, work: PageWork) -> Result<()> {
+        let (mut runs, mut tables, mut places, mut written) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for sequence in work.sequences.iter().filter(|sequence| sequence.tokens > 0) {
+            let (start, tokens) = (sequence.start, sequence.tokens);
+            runs.push(Run { first_row: places.len(), start, tokens, page_table: tables.len() });
+            for (index, &page) in sequence.pages[..self.layout.pages_for(start + tokens)].iter().enumerate() {
+                let within = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS) as u32;
+                let (first, end) = (within(start), within(start + tokens));
+                let slot = self.slot(page, queue.step(), end - first == PAGE_TOKENS as u32)?;
+                tables.push(slot);
+                if first < end {
+                    places.extend((first..end).map(|token| slot * PAGE_TOKENS as u32 + token));
+                    written.push(Written { pool_page: slot, arena_page: page.0, first, end });
+                }
+            }
+        }
+        let (rows, written_pages) = (places.len(), written.len());
+        let lists = [cast_slice(&tables), cast_slice(&places), cast_slice(&written)];
+        let [page_tables, places, written] = self.lists[queue.frame()].stage(queue, lists)?;
+        self.plan = Plan { runs, rows, page_tables, places, written, written_pages };
+        Ok(())
+    }
+
+    /// Sends the tokens that were just stored in a layer to the arena.
+    pub fn write_back(&self, queue: &Queue, kernels: &Kernels, layer: usize) -> Result<()> {
+        let (pool, arena) = (self.layer(layer)?, Layer::new(self.arena.address(), &self.layout, layer));
+        let shape = Shape::looping([self.plan.written_pages, self.layout.kv_heads], self.layout.head_bytes() / 8);
+        self.outbound.follow(&queue.stream, &self.handover)?;
+        self.outbound.launch(&kernels.write_back, shape, parameters![pool, arena, self.plan.written])
+    }
+
+    /// Records the moment at which the step has been computed, and its pages are in the arena.
+    pub fn record_end(&self, queue: &Queue, end: &Event) -> Result<()> {
+        self.outbound.follow(&queue.stream, &self.handover)?;
+        self.outbound.record(end)
+    }
+
+    pub fn complete(&mut self, step: usize) {
+        self.residency.complete(step);
+    }
+
+    /// Waits until nothing touches the arena, and forgets the pages of the step being built.
+    pub fn abandon(&mut self, queue: &Queue) -> Result<()> {
+        self.residency.abandon(queue.step());
+        self.inbound.synchronize().and(self.outbound.synchronize())
+    }
+}

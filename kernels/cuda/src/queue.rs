@@ -1,0 +1,124 @@
+//! The compute stream, and how data from the host gets onto it.
+
+use std::sync::Arc;
+
+use baton_kernels::Result;
+use bytemuck::Pod;
+
+use crate::driver::{Address, Context, DeviceMemory, Function, Parameters, PinnedMemory, Shape, Stream};
+
+/// Steps in flight.
+pub(crate) const DEPTH: usize = 2;
+/// What the host fills for a step exists once for each step in flight, and once for the step being built.
+pub(crate) const FRAMES: usize = DEPTH + 1;
+
+const ALIGNMENT: usize = 16;
+
+pub(crate) struct Queue {
+    pub context: Arc<Context>,
+    pub stream: Stream,
+    /// Steps submitted so far, which is also the number of the step being built.
+    submitted: usize,
+    staging: Vec<PinnedMemory>,
+    staged: usize,
+}
+
+impl Queue {
+    pub fn new(context: &Arc<Context>, staging_bytes: usize) -> Result<Self> {
+        let staging = (0..FRAMES).map(|_| PinnedMemory::new(context, staging_bytes)).collect::<Result<_>>()?;
+        Ok(Self { context: context.clone(), stream: Stream::new(context)?, submitted: 0, staging, staged: 0 })
+    }
+
+    pub fn step(&self) -> usize {
+        self.submitted
+    }
+
+    pub fn frame(&self) -> usize {
+        self.submitted % FRAMES
+    }
+
+    pub fn next_step(&mut self) {
+        self.submitted += 1;
+        self.staged = 0;
+    }
+
+    pub fn launch(&self, kernel: &Function, shape: Shape, parameters: Parameters) -> Result<()> {
+        self.stream.launch(kernel, shape, parameters)
+    }
+
+    /// Waits for everything queued, which frees the staging buffer.
+    pub fn drain(&mut self) -> Result<()> {
+        self.stream.synchronize()?;
+        self.staged = 0;
+        Ok(())
+    }
+
+    /// Waits only if this step has filled its staging buffer.
+    pub fn upload<T: Pod>(&mut self, values: &[T], mut to: Address) -> Result<()> {
+        let frame = self.frame();
+        let capacity = self.staging[frame].bytes();
+        for piece in bytemuck::cast_slice::<T, u8>(values).chunks(capacity) {
+            if self.staged + piece.len() > capacity {
+                self.drain()?;
+            }
+            self.staging[frame].upload(self.staged, piece, to, &self.stream)?;
+            self.staged += piece.len().next_multiple_of(ALIGNMENT);
+            to = to + piece.len();
+        }
+        Ok(())
+    }
+
+    /// Always waits.
+    pub fn download(&mut self, mut from: Address, bytes: &mut [u8]) -> Result<()> {
+        let frame = self.frame();
+        for piece in bytes.chunks_mut(self.staging[frame].bytes()) {
+            // The stream has read what was staged by the time this copy overwrites it.
+            self.staging[frame].download(from, 0..piece.len(), &self.stream)?;
+            self.drain()?;
+            piece.copy_from_slice(self.staging[frame].get(0..piece.len()));
+            from = from + piece.len();
+        }
+        Ok(())
+    }
+}
+
+/// Device memory that one operation after another uses, in the compute stream's order.
+///
+/// It is sized at start for any ordinary step. A larger need makes it grow, once, rather than fail.
+pub(crate) struct Scratch(DeviceMemory);
+
+impl Scratch {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        DeviceMemory::new(context, bytes, "working space").map(Self)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    /// How many of `items` to take at a time, at `item_bytes` each, and where they go.
+    pub fn batch(&mut self, queue: &mut Queue, items: usize, item_bytes: usize) -> Result<(usize, Address)> {
+        let address = self.reserve(queue, item_bytes)?;
+        Ok(((self.bytes() / item_bytes.max(1)).min(items).max(1), address))
+    }
+
+    pub fn reserve(&mut self, queue: &mut Queue, bytes: usize) -> Result<Address> {
+        if bytes > self.bytes() {
+            queue.drain()?;
+            *self = Self::new(&queue.context, bytes.next_power_of_two())?;
+        }
+        Ok(self.0.address())
+    }
+
+    /// Uploads the lists one after another, in place of what was here.
+    pub fn stage<const N: usize>(&mut self, queue: &mut Queue, lists: [&[u8]; N]) -> Result<[Address; N]> {
+        let padded = |list: &[u8]| list.len().next_multiple_of(ALIGNMENT);
+        let mut next = self.reserve(queue, lists.map(padded).iter().sum())?;
+        let mut addresses = [next; N];
+        for (list, address) in lists.into_iter().zip(&mut addresses) {
+            queue.upload(list, next)?;
+            (*address, next) = (next, next + padded(list));
+        }
+        Ok(addresses)
+    }
+}

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Fills FOLDER with what the CUDA tests load: NVRTC from NVIDIA's wheel, and the stand-in libcuda and libnccl.
+# Needs g++, objcopy and pip. Does nothing when FOLDER is up to date.
+set -euo pipefail
+
+here=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${1:?usage: build.sh FOLDER}"
+cd "$1"
+exec 9>lock
+flock 9
+
+if [ ! -e libnvrtc.so.12 ]; then
+    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target wheel \
+        nvidia-cuda-nvrtc-cu12==12.9.86
+    mv wheel/nvidia/cuda_nvrtc/lib/{libnvrtc-builtins.so.12.9,libnvrtc.so.12} .
+    rm -r wheel
+fi
+
+sources=$(cat "$here/build.sh" "$here"/driver/* "$here"/../device/* | sha256sum)
+[ "$sources" != "$(cat sources 2>/dev/null)" ] || exit 0
+
+compile() { g++ -std=c++20 -O2 -fPIC -fvisibility=hidden -fcf-protection=none -Wall -Wno-unknown-pragmas "$@"; }
+# A misaligned load traps, as it does on a GPU.
+compile -c "$here/driver/kernels.cpp" -I"$here/../device" -march=native -ffp-contract=off -fno-strict-aliasing \
+    -fsanitize=alignment -fsanitize-undefined-trap-on-error
+objcopy --rename-section .bss=device_shared kernels.o
+compile -shared "$here"/driver/{libcuda,simt}.cpp kernels.o -Wl,-soname,libcuda.so -o libcuda.so
+compile -shared "$here/driver/libnccl.cpp" -L. -lcuda -Wl,-soname,libnccl.so.2 -o libnccl.so.2
+echo "$sources" >sources

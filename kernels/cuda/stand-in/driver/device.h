@@ -1,0 +1,23 @@
+// What the stand-in's NCCL needs of its driver.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#define EXPORT __attribute__((visibility("default")))
+
+namespace stand_in {
+
+// Queues work on a stream. It runs when something waits for it, and returns a CUresult.
+EXPORT int enqueue(void* stream, std::function<int()> work);
+
+// Within queued work: lets other threads use the device while `wait` runs. Device memory is closed meanwhile.
+EXPORT void step_aside(const std::function<void()>& wait);
+
+// The calling thread's device, or -1.
+EXPORT int current_device();
+
+// Within queued work: whether the range lies inside one device allocation.
+EXPORT bool on_device(const void* address, size_t bytes);
+
+}  // namespace stand_in

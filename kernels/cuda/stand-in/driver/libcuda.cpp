@@ -1,0 +1,362 @@
+// A stand-in for the CUDA driver, as strict as NVIDIA's documentation allows a real one to be.
+// Queued work runs only when something waits for it, and then only the work that the wait covers.
+#include <elf.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "device.h"
+#include "memory.h"
+#include "simt.h"
+
+namespace {
+
+enum Status {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    ILLEGAL_ADDRESS = 700,
+    ALREADY_REGISTERED = 712,
+    LAUNCH_FAILED = 719,
+};
+
+struct Queue {
+    std::deque<std::function<int()>> work;
+    uint64_t queued = 0, finished = 0;
+    int failure = SUCCESS;
+};
+using Stream = std::shared_ptr<Queue>;
+
+// A point in a stream.
+struct Event {
+    Stream stream;
+    uint64_t position = 0;
+};
+
+// Per thread, as are the faults, so that tests do not see each other's.
+struct Counters {
+    uint64_t allocations, synchronizations, launches, stream_waits, bytes_to_device, bytes_to_host;
+};
+thread_local Counters counters;
+thread_local std::string removed_barrier;
+thread_local int64_t removed_wait = -1;
+thread_local int device = -1;
+
+std::mutex driver;
+bool initialized;
+Allocations device_memory(true), pinned_memory(false);
+
+long setting(const char* name, long fallback) {
+    const char* value = std::getenv(name);
+    return value ? std::atol(value) : fallback;
+}
+
+int device_count() { return setting("STAND_IN_DEVICES", 4); }
+size_t total_memory() { return setting("STAND_IN_MEMORY_MB", 2048) << 20; }
+
+int reach(const Event& event) {
+    if (!event.stream) return SUCCESS;
+    Queue& queue = *event.stream;
+    for (; queue.finished < event.position; queue.finished++) {
+        auto work = std::move(queue.work.front());
+        queue.work.pop_front();
+        if (queue.failure == SUCCESS) queue.failure = work();
+    }
+    return queue.failure;
+}
+
+int synchronize(const Event& event) {
+    counters.synchronizations++;
+    device_memory.open();
+    int status = reach(event);
+    device_memory.close();
+    return status;
+}
+
+// Baton names a stream in every call, so the default stream is refused.
+int push(Stream* stream, std::function<int()> work) {
+    if (!stream) return INVALID_HANDLE;
+    (*stream)->work.push_back(std::move(work));
+    (*stream)->queued++;
+    return SUCCESS;
+}
+
+// Pageable memory is refused: a real driver would copy it synchronously.
+int copy(void* to, const Allocations& to_space, const void* from, const Allocations& from_space, size_t bytes,
+         Stream* stream) {
+    auto valid = [=, &to_space, &from_space] { return to_space.holds(to, bytes) && from_space.holds(from, bytes); };
+    if (!valid()) return INVALID_VALUE;
+    return push(stream, [=] { return valid() ? (std::memcpy(to, from, bytes), SUCCESS) : ILLEGAL_ADDRESS; });
+}
+
+int allocate(Allocations& space, void** address, size_t bytes) {
+    if (bytes == 0) return INVALID_VALUE;
+    counters.allocations++;
+    *address = space.allocate(bytes);
+    return *address ? SUCCESS : OUT_OF_MEMORY;
+}
+
+bool launch_shape_valid(dim3 grid, dim3 block, size_t shared_bytes, const simt::Kernel& kernel) {
+    bool grid_valid = grid.x && grid.y && grid.z && grid.x < 1u << 31 && grid.y < 1 << 16 && grid.z < 1 << 16;
+    bool whole_warps = block.x && block.x % simt::WARP == 0 && block.y == 1 && block.z == 1;
+    return grid_valid && whole_warps && block.x <= kernel.max_threads && shared_bytes <= simt::SHARED_LIMIT;
+}
+
+}  // namespace
+
+int stand_in::enqueue(void* stream, std::function<int()> work) {
+    std::lock_guard lock(driver);
+    return push(static_cast<Stream*>(stream), std::move(work));
+}
+
+void stand_in::step_aside(const std::function<void()>& wait) {
+    device_memory.close();
+    driver.unlock();
+    wait();
+    driver.lock();
+    device_memory.open();
+}
+
+int stand_in::current_device() { return device; }
+bool stand_in::on_device(const void* address, size_t bytes) { return device_memory.holds(address, bytes); }
+
+#define API extern "C" EXPORT int
+#define NEEDS_INIT                 \
+    std::lock_guard lock(driver);  \
+    if (!initialized) return NOT_INITIALIZED
+#define NEEDS_CONTEXT \
+    NEEDS_INIT;       \
+    if (device < 0) return INVALID_CONTEXT
+
+// Controls for tests.
+
+API standInCounters(Counters* out) { return *out = counters, SUCCESS; }
+API standInRemoveBarrier(const char* site) { return removed_barrier = site, SUCCESS; }
+API standInRemoveWait(int64_t number) { return removed_wait = number, SUCCESS; }
+
+// Devices and contexts.
+
+API cuInit(unsigned flags) {
+    std::lock_guard lock(driver);
+    if (flags) return INVALID_VALUE;
+    initialized = device_count() > 0;
+    return initialized ? SUCCESS : NO_DEVICE;
+}
+
+API cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_DRIVER_VERSION", 12080), SUCCESS; }
+
+API cuGetErrorString(int status, const char** text) {
+    *text = status == OUT_OF_MEMORY ? "out of memory"
+            : status == NO_DEVICE   ? "no CUDA-capable device is detected"
+                                    : "refused by the stand-in driver";
+    return SUCCESS;
+}
+
+API cuDeviceGetCount(int* count) {
+    NEEDS_INIT;
+    return *count = device_count(), SUCCESS;
+}
+
+API cuDeviceGet(int* handle, int ordinal) {
+    NEEDS_INIT;
+    return *handle = ordinal, ordinal >= 0 && ordinal < device_count() ? SUCCESS : INVALID_DEVICE;
+}
+
+API cuDeviceGetName(char* name, int length, int) {
+    NEEDS_INIT;
+    return std::snprintf(name, length, "Stand-in GPU"), SUCCESS;
+}
+
+API cuDeviceTotalMem_v2(size_t* bytes, int) {
+    NEEDS_INIT;
+    return *bytes = total_memory(), SUCCESS;
+}
+
+API cuDeviceGetAttribute(int* value, int attribute, int) {
+    constexpr int CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
+    NEEDS_INIT;
+    long capability = setting("STAND_IN_CAPABILITY", 80);
+    if (attribute != CAPABILITY_MAJOR && attribute != CAPABILITY_MINOR) return INVALID_VALUE;
+    return *value = attribute == CAPABILITY_MAJOR ? capability / 10 : capability % 10, SUCCESS;
+}
+
+API cuDevicePrimaryCtxRetain(intptr_t* context, int ordinal) {
+    NEEDS_INIT;
+    return *context = ordinal + 1, SUCCESS;
+}
+
+API cuDevicePrimaryCtxRelease_v2(int) {
+    NEEDS_INIT;
+    return SUCCESS;
+}
+
+API cuCtxSetCurrent(intptr_t context) {
+    NEEDS_INIT;
+    return device = context - 1, SUCCESS;
+}
+
+// Memory.
+
+API cuMemGetInfo_v2(size_t* free, size_t* total) {
+    NEEDS_CONTEXT;
+    return *total = total_memory(), *free = *total - device_memory.used, SUCCESS;
+}
+
+API cuMemAlloc_v2(void** address, size_t bytes) {
+    NEEDS_CONTEXT;
+    return bytes > total_memory() - device_memory.used ? OUT_OF_MEMORY : allocate(device_memory, address, bytes);
+}
+
+API cuMemFree_v2(void* address) {
+    NEEDS_CONTEXT;
+    return device_memory.release(address) ? SUCCESS : INVALID_VALUE;
+}
+
+API cuMemHostAlloc(void** address, size_t bytes, unsigned) {
+    NEEDS_CONTEXT;
+    return allocate(pinned_memory, address, bytes);
+}
+
+API cuMemFreeHost(void* address) {
+    NEEDS_CONTEXT;
+    return pinned_memory.release(address) ? SUCCESS : INVALID_VALUE;
+}
+
+API cuMemHostRegister_v2(void* address, size_t bytes, unsigned flags) {
+    constexpr unsigned DEVICE_MAP = 2;
+    NEEDS_CONTEXT;
+    if (bytes == 0 || flags != DEVICE_MAP) return INVALID_VALUE;
+    counters.allocations++;
+    return pinned_memory.adopt(address, bytes) ? SUCCESS : ALREADY_REGISTERED;
+}
+
+API cuMemHostUnregister(void* address) {
+    NEEDS_CONTEXT;
+    return pinned_memory.release(address) ? SUCCESS : INVALID_VALUE;
+}
+
+API cuMemHostGetDevicePointer_v2(void** mapped, void* address, unsigned flags) {
+    NEEDS_CONTEXT;
+    return *mapped = address, pinned_memory.holds(address, 1) && !flags ? SUCCESS : INVALID_VALUE;
+}
+
+API cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    NEEDS_CONTEXT;
+    counters.bytes_to_device += bytes;
+    return copy(to, device_memory, from, pinned_memory, bytes, stream);
+}
+
+API cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    NEEDS_CONTEXT;
+    counters.bytes_to_host += bytes;
+    return copy(to, pinned_memory, from, device_memory, bytes, stream);
+}
+
+API cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    NEEDS_CONTEXT;
+    return copy(to, device_memory, from, device_memory, bytes, stream);
+}
+
+API cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
+    NEEDS_CONTEXT;
+    if (!device_memory.holds(to, bytes)) return INVALID_VALUE;
+    return push(stream, [=] { return std::memset(to, value, bytes), SUCCESS; });
+}
+
+// Streams and events.
+
+API cuStreamCreate(Stream** stream, unsigned) {
+    NEEDS_CONTEXT;
+    return *stream = new Stream(std::make_shared<Queue>()), SUCCESS;
+}
+
+API cuStreamDestroy_v2(Stream* stream) {
+    NEEDS_CONTEXT;
+    return delete stream, SUCCESS;
+}
+
+API cuStreamSynchronize(Stream* stream) {
+    NEEDS_CONTEXT;
+    return stream ? synchronize({*stream, (*stream)->queued}) : INVALID_HANDLE;
+}
+
+API cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
+    NEEDS_CONTEXT;
+    if (!event || flags) return INVALID_VALUE;
+    if (int64_t(counters.stream_waits++) == removed_wait) return SUCCESS;
+    return push(stream, [captured = *event] { return reach(captured); });
+}
+
+API cuEventCreate(Event** event, unsigned) {
+    NEEDS_CONTEXT;
+    return *event = new Event, SUCCESS;
+}
+
+API cuEventDestroy_v2(Event* event) {
+    NEEDS_CONTEXT;
+    return delete event, SUCCESS;
+}
+
+API cuEventRecord(Event* event, Stream* stream) {
+    NEEDS_CONTEXT;
+    if (!stream) return INVALID_HANDLE;
+    return *event = {*stream, (*stream)->queued}, SUCCESS;
+}
+
+API cuEventSynchronize(Event* event) {
+    NEEDS_CONTEXT;
+    return synchronize(*event);
+}
+
+// Modules and launches. The image must be a cubin that has the kernel, but g++'s build of it is what runs.
+
+API cuModuleLoadData(std::string** module, const char* image) {
+    NEEDS_CONTEXT;
+    Elf64_Ehdr header;
+    std::memcpy(&header, image, sizeof header);
+    if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_CUDA) return INVALID_IMAGE;
+    return *module = new std::string(image, header.e_shoff), SUCCESS;
+}
+
+API cuModuleUnload(std::string* module) {
+    NEEDS_CONTEXT;
+    return delete module, SUCCESS;
+}
+
+API cuModuleGetFunction(const simt::Kernel** kernel, std::string* module, const char* name) {
+    NEEDS_CONTEXT;
+    *kernel = simt::find(name);
+    bool in_image = module->find(".text." + std::string(name) + '\0') != std::string::npos;
+    return *kernel && in_image ? SUCCESS : NOT_FOUND;
+}
+
+API cuLaunchKernel(const simt::Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* stream, void** separate,
+                   void** extra) {
+    constexpr intptr_t END = 0, BUFFER_POINTER = 1, BUFFER_SIZE = 2;
+    NEEDS_CONTEXT;
+    dim3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
+    auto key = [=](int index) { return reinterpret_cast<intptr_t>(extra[index]); };
+    if (separate || !extra || key(0) != BUFFER_POINTER || key(2) != BUFFER_SIZE || key(4) != END) return INVALID_VALUE;
+    std::string parameters(static_cast<char*>(extra[1]), *static_cast<size_t*>(extra[3]));
+    if (parameters.size() != kernel->parameter_bytes) return INVALID_VALUE;
+    if (!launch_shape_valid(grid, block, shared_bytes, *kernel)) return INVALID_VALUE;
+    counters.launches++;
+    return push(stream, [=, removed = removed_barrier] {
+        auto on_device = [](const void* address) { return device_memory.holds(address, 0); };
+        if (!kernel->pointers_pass(parameters.data(), on_device)) return ILLEGAL_ADDRESS;
+        bool ended = simt::run(*kernel, {grid, block, shared_bytes, parameters.data(), removed.c_str()});
+        return ended ? SUCCESS : LAUNCH_FAILED;
+    });
+}

@@ -1,0 +1,109 @@
+// A stand-in for NCCL, whose ranks meet in shared memory and so must be on one host.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+
+#include "device.h"
+
+namespace {
+
+enum Status { SUCCESS = 0, CUDA_ERROR = 1, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5 };
+
+constexpr int FLOAT32 = 7, CUDA_LAUNCH_FAILED = 719, MAX_RANKS = 8;
+constexpr size_t PIECE_BYTES = 1 << 20;
+// Real NCCL would wait for ever; a test should fail instead.
+constexpr std::chrono::seconds PATIENCE{120};
+
+struct UniqueId {
+    char name[128];
+};
+
+struct Meeting {
+    std::atomic<uint64_t> arrivals;
+    int devices[MAX_RANKS];
+    size_t bytes[2][MAX_RANKS];
+    char pieces[2][MAX_RANKS][PIECE_BYTES];
+};
+
+struct Communicator {
+    Meeting* meeting;
+    int rank, ranks;
+    uint64_t round = 0;
+
+    bool wait_for_all() {
+        meeting->arrivals++;
+        round++;
+        auto deadline = std::chrono::steady_clock::now() + PATIENCE;
+        while (meeting->arrivals < round * ranks) {
+            if (std::chrono::steady_clock::now() > deadline) return false;
+            std::this_thread::sleep_for(std::chrono::microseconds(50));
+        }
+        return true;
+    }
+
+    bool all_gather(const char* from, char* to, size_t bytes) {
+        if (!stand_in::on_device(from, bytes) || !stand_in::on_device(to, bytes * ranks)) return false;
+        for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
+            size_t piece = std::min(PIECE_BYTES, bytes - done);
+            // Two sets by turns: a rank can be at most one round ahead of the slowest.
+            auto& pieces = meeting->pieces[round % 2];
+            size_t* sizes = meeting->bytes[round % 2];
+            std::memcpy(pieces[rank], from + done, piece);
+            sizes[rank] = bytes;
+            bool met;
+            stand_in::step_aside([&] { met = wait_for_all(); });
+            if (!met || std::count(sizes, sizes + ranks, bytes) != ranks) return false;
+            for (int other = 0; other < ranks; other++) std::memcpy(to + other * bytes + done, pieces[other], piece);
+        }
+        return true;
+    }
+};
+
+}  // namespace
+
+#define API extern "C" EXPORT int
+
+extern "C" EXPORT const char* ncclGetErrorString(int) { return "refused by the stand-in for NCCL"; }
+
+API ncclGetUniqueId(UniqueId* id) {
+    long long now = std::chrono::steady_clock::now().time_since_epoch().count();
+    *id = {};
+    std::snprintf(id->name, sizeof id->name, "/baton-nccl-%d-%lld", getpid(), now);
+    return SUCCESS;
+}
+
+API ncclCommInitRank(Communicator** out, int ranks, UniqueId id, int rank) {
+    if (rank < 0 || rank >= ranks || ranks > MAX_RANKS) return INVALID_ARGUMENT;
+    if (stand_in::current_device() < 0) return CUDA_ERROR;
+    int file = shm_open(id.name, O_RDWR | O_CREAT, 0600);
+    if (file < 0 || ftruncate(file, sizeof(Meeting)) != 0) return SYSTEM_ERROR;
+    void* mapped = mmap(nullptr, sizeof(Meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    if (mapped == MAP_FAILED) return SYSTEM_ERROR;
+    Communicator joined{static_cast<Meeting*>(mapped), rank, ranks};
+    int* devices = joined.meeting->devices;
+    devices[rank] = stand_in::current_device();
+    bool met = joined.wait_for_all();
+    shm_unlink(id.name);
+    if (!met) return SYSTEM_ERROR;
+    if (std::count(devices, devices + ranks, devices[rank]) > 1) return INVALID_USAGE;
+    return *out = new Communicator(joined), SUCCESS;
+}
+
+API ncclAllGather(const char* from, char* to, size_t count, int type, Communicator* communicator, void* stream) {
+    if (type != FLOAT32) return INVALID_ARGUMENT;
+    auto work = [=] { return communicator->all_gather(from, to, count * sizeof(float)) ? 0 : CUDA_LAUNCH_FAILED; };
+    return stand_in::enqueue(stream, work) == 0 ? SUCCESS : CUDA_ERROR;
+}
+
+API ncclCommAbort(Communicator* communicator) {
+    munmap(communicator->meeting, sizeof(Meeting));
+    return delete communicator, SUCCESS;
+}

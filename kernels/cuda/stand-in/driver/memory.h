@@ -1,0 +1,77 @@
+// Device and pinned allocations. The caller holds the driver's lock.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <cstring>
+#include <map>
+
+class Allocations {
+public:
+    // Sealed memory faults when it is touched, except between `open` and `close`.
+    explicit Allocations(bool sealed) : sealed(sealed) {}
+
+    // Full of NaN patterns, and followed closely by a page that faults.
+    void* allocate(size_t bytes) {
+        size_t mapped = round_up(bytes, PAGE);
+        void* pages = mmap(nullptr, mapped + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (pages == MAP_FAILED) return nullptr;
+        mprotect(pages, mapped, PROT_READ | PROT_WRITE);
+        std::memset(pages, 0xff, mapped);
+        if (sealed) mprotect(pages, mapped, PROT_NONE);
+        char* address = static_cast<char*>(pages) + mapped - round_up(bytes, ALIGNMENT);
+        blocks[address] = {pages, mapped, bytes};
+        used += bytes;
+        return address;
+    }
+
+    // Memory that the caller owns. False if it overlaps what is already here.
+    bool adopt(void* address, size_t bytes) {
+        char* start = static_cast<char*>(address);
+        auto next = blocks.lower_bound(start);
+        if (holds(start, 1) || (next != blocks.end() && next->first < start + bytes)) return false;
+        blocks[start] = {nullptr, 0, bytes};
+        used += bytes;
+        return true;
+    }
+
+    bool release(const void* address) {
+        auto found = blocks.find(static_cast<const char*>(address));
+        if (found == blocks.end()) return false;
+        if (found->second.pages) munmap(found->second.pages, found->second.mapped + PAGE);
+        used -= found->second.bytes;
+        blocks.erase(found);
+        return true;
+    }
+
+    bool holds(const void* address, size_t bytes) const {
+        const char* start = static_cast<const char*>(address);
+        auto block = blocks.upper_bound(start);
+        if (block == blocks.begin()) return false;
+        --block;
+        return start + bytes <= block->first + block->second.bytes;
+    }
+
+    void open() const { protect(PROT_READ | PROT_WRITE); }
+    void close() const { protect(PROT_NONE); }
+
+    size_t used = 0;
+
+private:
+    static constexpr size_t PAGE = 4096, ALIGNMENT = 256;
+
+    struct Block {
+        void* pages;
+        size_t mapped, bytes;
+    };
+
+    static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+    void protect(int access) const {
+        for (auto& [address, block] : blocks) mprotect(block.pages, block.mapped, access);
+    }
+
+    bool sealed;
+    std::map<const char*, Block> blocks;
+};

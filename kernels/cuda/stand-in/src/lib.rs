@@ -1,0 +1,103 @@
+//! For tests only: builds the stand-in CUDA driver in `driver/`, loads it, and controls it.
+//!
+//! With `BATON_TEST_GPU=1` nothing is built or loaded, and tests use the machine's own driver.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, OsString, c_char, c_int};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+pub fn real_gpu() -> bool {
+    std::env::var_os("BATON_TEST_GPU").is_some_and(|value| value == "1")
+}
+
+/// A folder under the running test's target folder, for the stand-in and for compiled kernels.
+pub fn folder() -> PathBuf {
+    let test = std::env::current_exe().expect("a test has a path");
+    test.ancestors().nth(3).expect("tests run from target/PROFILE/deps").join("cuda")
+}
+
+/// The folder of NVRTC and the stand-in's libraries, brought up to date.
+fn libraries() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        let (script, libraries) = (concat!(env!("CARGO_MANIFEST_DIR"), "/build.sh"), folder().join("lib"));
+        let built = Command::new(script).arg(&libraries).status().is_ok_and(|status| status.success());
+        assert!(built, "the CUDA tests need g++, objcopy and pip: {script} failed");
+        libraries
+    })
+}
+
+/// The variables with which a child process finds the driver, and shares the tests' compiled kernels.
+pub fn environment() -> Vec<(&'static str, OsString)> {
+    let mut variables = vec![("XDG_CACHE_HOME", folder().into())];
+    if !real_gpu() {
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let paths = [libraries().to_owned()].into_iter().chain(std::env::split_paths(&inherited));
+        variables
+            .push(("LD_LIBRARY_PATH", std::env::join_paths(paths).expect("the target folder's name has no colon")));
+    }
+    variables
+}
+
+/// What the calling thread has asked of the driver so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Counters {
+    /// Of device or pinned memory.
+    pub allocations: u64,
+    /// Waits by the host.
+    pub synchronizations: u64,
+    pub launches: u64,
+    /// Waits of one stream for another.
+    pub stream_waits: u64,
+    pub bytes_to_device: u64,
+    pub bytes_to_host: u64,
+}
+
+/// Faults apply to work that the calling thread queues from then on.
+pub struct StandIn {
+    driver: Library,
+    _others: [Library; 3],
+}
+
+/// Loads the stand-in by path, after which the product finds it by name. `None` on a real GPU.
+pub fn load() -> Option<&'static StandIn> {
+    static LOADED: OnceLock<StandIn> = OnceLock::new();
+    // SAFETY: these libraries' initializers only fill their own tables.
+    let open = |name| unsafe { Library::new(libraries().join(name)) }.expect("the library was built");
+    let others = ["libnccl.so.2", "libnvrtc-builtins.so.12.9", "libnvrtc.so.12"];
+    (!real_gpu()).then(|| LOADED.get_or_init(|| StandIn { driver: open("libcuda.so"), _others: others.map(open) }))
+}
+
+impl StandIn {
+    /// # Safety
+    /// `T` is the type of the control's one parameter.
+    unsafe fn control<T>(&self, name: &str, argument: T) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.driver.get::<unsafe extern "C" fn(T) -> c_int>(name.as_bytes()).expect(name)(argument) };
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut counters = Counters::default();
+        // SAFETY: the control fills in a struct of this layout.
+        unsafe { self.control("standInCounters", &raw mut counters) };
+        counters
+    }
+
+    /// Ignores the `__syncthreads()` at a site such as `matmul.cu:120`. An empty site restores it.
+    pub fn remove_barrier(&self, site: &str) {
+        let site = CString::new(site).expect("a site has no NUL");
+        // SAFETY: the control copies a C string.
+        unsafe { self.control::<*const c_char>("standInRemoveBarrier", site.as_ptr()) };
+    }
+
+    /// Ignores the stream wait with this number, as [`Counters::stream_waits`] counts them.
+    pub fn remove_wait(&self, number: u64) {
+        // SAFETY: the control takes an integer.
+        unsafe { self.control("standInRemoveWait", number as i64) };
+    }
+}

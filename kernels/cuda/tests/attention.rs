@@ -1,0 +1,215 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kernels::{Attention, PageWork, Rotary, Sequence, View};
+use baton_kv::{Arena, KvType, PageId, PageLayout};
+use rand::Rng;
+
+use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu};
+use crate::rig::{Rig, bits, random, seeded};
+
+/// Queries and softmax weights are rounded to bfloat16.
+pub const TOLERANCE: f32 = 1e-2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub tokens: usize,
+    heads: usize,
+    key_dim: usize,
+    output_dim: usize,
+    latent: bool,
+    /// The first dimension, the number of pairs, and whether they are neighbours.
+    rotary: (usize, usize, bool),
+    settings: Attention,
+}
+
+const SETTINGS: Attention = Attention { layer: 1, group: 3, first_head: 0, scale: 0.2, window: None, soft_cap: None };
+pub const SHORT: Case = Case {
+    tokens: 53,
+    heads: 6,
+    key_dim: 32,
+    output_dim: 32,
+    latent: false,
+    rotary: (0, 16, false),
+    settings: SETTINGS,
+};
+const CASES: [Case; 6] = [
+    SHORT,
+    Case { tokens: 531, heads: 1, settings: Attention { group: 1, ..SETTINGS }, ..SHORT },
+    Case {
+        key_dim: 18,
+        output_dim: 6,
+        rotary: (2, 7, true),
+        settings: Attention { window: Some(21), ..SETTINGS },
+        ..SHORT
+    },
+    Case { tokens: 300, heads: 2, settings: Attention { window: Some(30), soft_cap: Some(2.0), ..SETTINGS }, ..SHORT },
+    Case {
+        tokens: 37,
+        heads: 19,
+        key_dim: 168,
+        output_dim: 136,
+        latent: true,
+        rotary: (136, 16, true),
+        settings: Attention { group: 19, ..SETTINGS },
+    },
+    Case { heads: 4, output_dim: 80, settings: Attention { first_head: 2, ..SETTINGS }, ..SHORT },
+];
+
+/// Some tokens of a sequence, whose inputs are a function of `text` and position.
+pub struct Chunk {
+    pub text: u64,
+    pub positions: Range<usize>,
+    pub pages: Vec<PageId>,
+}
+
+impl Case {
+    fn layout(&self) -> PageLayout {
+        let (kv_heads, key_dim) = ((self.settings.first_head + self.heads).div_ceil(self.settings.group), self.key_dim);
+        let value_dim = if self.latent { 0 } else { self.output_dim };
+        PageLayout { page_tokens: PAGE_TOKENS, layers: 2, kv_heads, key_dim, value_dim, kv_type: KvType::Bf16 }
+    }
+
+    pub fn pages(&self) -> usize {
+        self.layout().pages_for(self.tokens)
+    }
+
+    /// Attaches an arena for three texts, which an earlier user left full of NaN.
+    pub fn attach(&self, rig: &mut Rig, resident_pages: usize) -> Arc<Arena> {
+        let arena = Arc::new(Arena::new(self.layout(), 3 * self.pages()).unwrap());
+        // SAFETY: the whole arena, which nothing else uses yet.
+        unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
+        rig.attach(arena.clone(), resident_pages).unwrap();
+        arena
+    }
+
+    /// The texts' pages are interleaved, last first.
+    pub fn chunk(&self, text: u64, positions: Range<usize>) -> Chunk {
+        Chunk {
+            text,
+            positions,
+            pages: (0..self.pages() as u32).rev().map(|page| PageId(3 * page + text as u32)).collect(),
+        }
+    }
+
+    /// The columns of queries, keys, values, rotary table and output.
+    fn widths(&self) -> [usize; 5] {
+        let PageLayout { kv_heads, key_dim, value_dim, .. } = self.layout();
+        [
+            self.heads * key_dim,
+            kv_heads * key_dim,
+            kv_heads * value_dim,
+            2 * self.rotary.1,
+            self.heads * self.output_dim,
+        ]
+    }
+
+    pub fn buffer(&self, rig: &mut Rig, rows: usize) -> View {
+        rig.allocate(rows, self.widths().iter().sum()).unwrap()
+    }
+
+    /// Begins a step and attends in it, asking for each output row as a reading.
+    pub fn attend(&self, rig: &mut Rig, buffer: View, work: PageWork, chunks: &[Chunk]) {
+        let sequences: Vec<_> = chunks
+            .iter()
+            .map(|Chunk { positions, pages, .. }| Sequence { start: positions.start, tokens: positions.len(), pages })
+            .collect();
+        rig.begin(PageWork { sequences: &sequences, ..work }).unwrap();
+        let seeds = chunks.iter().flat_map(|chunk| chunk.positions.clone().map(|at| chunk.text << 32 | at as u64));
+        let inputs: Vec<f32> = seeds.flat_map(|seed| random(&mut seeded(seed), buffer.columns, 1.0)).collect();
+        let mut rest = buffer.rows(0..inputs.len() / buffer.columns);
+        rig.write(&inputs, rest).unwrap();
+        let [queries, keys, values, table, output] = self.widths().map(|width| {
+            let part = rest.columns(0..width);
+            rest = rest.columns(width..rest.columns);
+            part
+        });
+        let rotary = Rotary { table, start: self.rotary.0, interleaved: self.rotary.2 };
+        rig.rotate_and_store(0, None, queries, keys, (!self.latent).then_some(values)).unwrap();
+        rig.rotate_and_store(1, Some(rotary), queries, keys, (!self.latent).then_some(values)).unwrap();
+        rig.attend(queries, &self.settings, output).unwrap();
+        let read = baton_kernels::Read { hidden: true, ..Default::default() };
+        rig.read(None, output, &(0..output.rows).map(|row| (row, &read)).collect::<Vec<_>>()).unwrap();
+    }
+
+    pub fn step(&self, rig: &mut Rig, work: PageWork, chunks: &[Chunk]) -> Vec<f32> {
+        let buffer = self.buffer(rig, chunks.iter().map(|chunk| chunk.positions.len()).sum());
+        self.attend(rig, buffer, work, chunks);
+        rig.submit().unwrap();
+        outputs(rig)
+    }
+
+    /// Text 0 in one chunk.
+    pub fn whole(&self, rig: &mut Rig) -> (Vec<f32>, Arc<Arena>) {
+        let arena = self.attach(rig, self.pages());
+        (self.step(rig, PageWork::default(), &[self.chunk(0, 0..self.tokens)]), arena)
+    }
+}
+
+pub fn outputs(rig: &mut Rig) -> Vec<f32> {
+    rig.complete().unwrap().into_iter().flat_map(|reading| reading.hidden.unwrap()).collect()
+}
+
+pub fn contents(arena: &Arena) -> Vec<u8> {
+    // SAFETY: the whole arena; tests look at it between steps.
+    unsafe { std::slice::from_raw_parts(arena.base(), arena.bytes()) }.to_vec()
+}
+
+pub fn compare_attention(case: Case) {
+    let [(found, arena), (expected, cpu_arena)] = [gpu(), cpu()].map(|mut rig| case.whole(&mut rig));
+    assert_near(&found, &expected, TOLERANCE, case);
+    // The inputs have few enough bits that rotating them is exact.
+    assert!(contents(&arena) == contents(&cpu_arena), "{case:?} leaves other pages than the CPU does");
+}
+
+#[test]
+fn attention_and_its_pages_match_the_cpu() {
+    CASES.into_iter().for_each(compare_attention);
+}
+
+#[test]
+fn a_row_has_the_same_bits_in_any_chunk_and_batch() {
+    let rng = &mut seeded(1);
+    for case in CASES {
+        let (whole, width) = (bits(&case.whole(&mut gpu()).0), case.heads * case.output_dim);
+        for mut rig in [gpu(), cramped_gpu()] {
+            case.attach(&mut rig, 2 * case.pages());
+            let mut done = 0;
+            for step in 0.. {
+                let end = case.tokens.min(done + [1, 1, 2, 5, 16, case.tokens / 4][rng.random_range(0..6)]);
+                let chunks = [case.chunk(1, step..step + 1), case.chunk(0, done..end)];
+                let found = bits(&case.step(&mut rig, PageWork::default(), &chunks));
+                assert!(found[width..] == whole[done * width..end * width], "tokens {done}..{end} of {case:?}");
+                done = end;
+                if done == case.tokens {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn decoding_in_segments_has_the_same_bits_as_a_chunk() {
+    for case in [CASES[1], CASES[3]] {
+        let mut rig = gpu();
+        let (whole, width) = (bits(&case.whole(&mut rig).0), case.heads * case.output_dim);
+        for positions in [255..256, 256..257, 250..262, case.tokens - 1..case.tokens] {
+            let found = case.step(&mut rig, PageWork::default(), &[case.chunk(0, positions.clone())]);
+            assert!(bits(&found) == whole[positions.start * width..positions.end * width], "{positions:?} of {case:?}");
+        }
+    }
+}
+
+#[test]
+fn an_encoder_matches_the_cpu() {
+    let scene = |rig: &mut Rig| {
+        let rng = &mut seeded(2);
+        let (qkv, output) = ([(); 3].map(|()| rig.put(&random(rng, 261 * 54, 1.5), 54)), rig.blank(261, 54));
+        rig.attend_all(qkv, 3, 0.3, output).unwrap();
+        rig.get(output)
+    };
+    compare("encoder", TOLERANCE, scene);
+    assert!(scene(&mut gpu()) == scene(&mut cramped_gpu()));
+}

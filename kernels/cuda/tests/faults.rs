@@ -1,0 +1,81 @@
+//! The stand-in notices the mistakes that a GPU would punish only now and then. On a GPU these tests do not apply.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Output};
+
+use cudarc::driver::result;
+
+use crate::checkpoint::FORMATS;
+use crate::gpu::{cpu, gpu};
+use crate::{attention, matmul, rows, sampling, steps};
+
+const FAULT: &str = "BATON_TEST_FAULT";
+
+/// Runs one test again with the fault set, in a process that may crash.
+fn with_fault(test: &str, fault: &str) -> Output {
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", &format!("faults::{test}")]).env(FAULT, fault).output().unwrap()
+}
+
+/// The comparison with the CPU that covers a source file.
+fn check_kernels(file: &str) {
+    match file {
+        "common.cuh" => rows::norms_match_the_cpu(),
+        "experts.cu" => matmul::experts_match_the_cpu(),
+        "matmul.cu" => matmul::compare_products(FORMATS[0]),
+        "pages.cu" => attention::compare_attention(attention::SHORT),
+        "sampling.cu" => sampling::draws_and_logprobs_match_the_cpu(),
+        _ => println!("nothing covers {file}, so its barriers will be reported as missed"),
+    }
+}
+
+#[test]
+fn removing_any_barrier_is_caught() {
+    let Some(stand_in) = baton_cuda_stand_in::load() else { return };
+    if let Ok(site) = std::env::var(FAULT) {
+        stand_in.remove_barrier(&site);
+        return check_kernels(site.split(':').next().unwrap());
+    }
+    let mut sites = Vec::new();
+    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/device")).unwrap().flatten() {
+        let source = std::fs::read_to_string(file.path()).unwrap();
+        let barriers = (1..).zip(source.lines()).filter(|(_, line)| line.contains("__syncthreads()"));
+        sites.extend(barriers.map(|(number, _)| format!("{}:{number}", file.file_name().display())));
+    }
+    let passes = |site: &str| with_fault("removing_any_barrier_is_caught", site).status.success();
+    assert!(!sites.is_empty() && passes("common.cuh:0"), "the check fails with no barrier removed");
+    sites.retain(|site| passes(site));
+    assert!(sites.is_empty(), "no test needs the barriers at {sites:?}");
+}
+
+#[test]
+fn removing_a_stream_wait_is_caught() {
+    let Some(stand_in) = baton_cuda_stand_in::load() else { return };
+    let run = |removed: Option<u64>| {
+        let (decode, first) = (gpu(), stand_in.counters().stream_waits);
+        removed.inspect(|wait| stand_in.remove_wait(first + wait));
+        let (outputs, pages) = steps::hand_over(cpu(), decode);
+        ((crate::rig::bits(&outputs), pages), stand_in.counters().stream_waits - first)
+    };
+    // The first step waits for pages coming in, for each of two layers, and at its end. The second also copies a page.
+    let (expected, waits) = run(None);
+    assert_eq!(waits, 4 + 5);
+    for wait in 4..waits {
+        assert!(run(Some(wait)).0 != expected, "wait {wait} is not needed");
+    }
+}
+
+#[test]
+fn the_host_cannot_touch_device_memory() {
+    const SIGSEGV: i32 = 11;
+    if baton_cuda_stand_in::load().is_none() {
+        return;
+    }
+    if std::env::var(FAULT).is_ok() {
+        let _context = gpu();
+        // SAFETY: none. This is the mistake under test, in a process of its own.
+        unsafe { (result::malloc_sync(4).unwrap() as *const u32).read_volatile() };
+    } else {
+        assert_eq!(with_fault("the_host_cannot_touch_device_memory", "read").status.signal(), Some(SIGSEGV));
+    }
+}

@@ -1,0 +1,19 @@
+//! The CUDA back end against the portable CPU one: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
+
+#![allow(unsafe_code)] // The tests look at raw pages.
+
+#[allow(dead_code)] // Shared with the CPU kernels' tests.
+#[path = "../../tests/checkpoint.rs"]
+mod checkpoint;
+#[allow(dead_code)] // Likewise.
+#[path = "../../tests/rig.rs"]
+mod rig;
+
+mod attention;
+mod compiling;
+mod faults;
+mod gpu;
+mod matmul;
+mod rows;
+mod sampling;
+mod steps;

@@ -1,0 +1,94 @@
+use std::sync::Arc;
+
+use baton_kernels::{Draw, Pick, Read, Reading, SamplingParams, Wanted};
+use rand::Rng;
+
+use crate::gpu::{assert_near, cpu, cramped_gpu, gpu};
+use crate::rig::{Rig, random, seeded};
+
+fn readings(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[Read]) -> Vec<Reading> {
+    let logits = rig.put(logits, vocabulary);
+    rig.read(Some(logits), logits, &reads.iter().map(|read| (read.row, read)).collect::<Vec<_>>()).unwrap();
+    rig.submit().unwrap();
+    rig.complete().unwrap()
+}
+
+/// What must be equal, and what must be near.
+fn split(reading: &Reading) -> (Vec<u32>, Vec<f32>) {
+    let (mut exact, mut near) = (vec![reading.token], vec![1.0]);
+    near.extend(reading.entropy.iter().chain(reading.hidden.iter().flatten()));
+    if let Some(logprobs) = &reading.logprobs {
+        exact.extend(logprobs.top.iter().map(|top| top.0).chain([logprobs.rank]));
+        near.extend(logprobs.top.iter().map(|top| top.1).chain([logprobs.logprob]).chain(logprobs.ids.clone()));
+    }
+    (exact, near)
+}
+
+fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[Read]) -> Vec<Reading> {
+    let [found, expected] = [gpu(), cpu()].map(|rig| readings(rig, logits, vocabulary, reads));
+    assert_eq!(found.len(), reads.len());
+    for ((found, expected), read) in found.iter().map(split).zip(expected.iter().map(split)).zip(reads) {
+        assert_eq!(found.0, expected.0, "{read:?}");
+        assert_near(&found.1, &expected.1, 1e-5, read);
+    }
+    found
+}
+
+fn sample(params: SamplingParams, draw: Draw) -> Read {
+    Read { pick: Pick::Sample(Draw { params: Arc::new(params), ..draw }), ..Read::default() }
+}
+
+#[test]
+pub fn draws_and_logprobs_match_the_cpu() {
+    let rng = &mut seeded(1);
+    for vocabulary in [1237, 1, 33, 9001] {
+        let logits = random(rng, 3 * vocabulary, 8.0);
+        let read = |round: usize| {
+            let mut ids = |count| (0..count).map(|_| rng.random_range(0..vocabulary as u32)).collect::<Vec<_>>();
+            let (prompt, generated, banned, wanted) = (ids(90).into(), ids(round % 2 * 70), ids(round % 3), ids(3));
+            let params = SamplingParams {
+                temperature: [0.0, 0.3, 1.0, 4.0][rng.random_range(0..4)],
+                top_k: [0, 0, 1, 40, 900][rng.random_range(0..5)],
+                top_p: [1.0, 1.0, 0.9, 0.3, 1e-9][rng.random_range(0..5)],
+                min_p: [0.0, 0.0, 0.05][rng.random_range(0..3)],
+                frequency_penalty: 0.5,
+                presence_penalty: -0.25,
+                repetition_penalty: [1.0, 1.5][round % 2],
+                seed: rng.random(),
+                logit_bias: [(wanted[0], 9.0)].repeat(usize::from(round % 5 == 0)),
+            };
+            let allowed = (round % 4 == 1).then(|| (0..vocabulary / 40 + 1).map(|_| rng.random::<u32>() | 1).collect());
+            let drawn = sample(params, Draw { position: round, prompt, generated, allowed, banned, ..Draw::default() });
+            let pick = [Pick::None, Pick::Given(wanted[1])].get(round % 13).cloned().unwrap_or(drawn.pick);
+            let logprobs = (round % 3 != 2).then(|| Wanted { top: [0, 5, 700][round / 3 % 3], ids: wanted });
+            Read { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round % 7 == 0 }
+        };
+        let reads: Vec<_> = (0..40).map(read).collect();
+        let found = compare_readings(&logits, vocabulary, &reads);
+        assert!(found[..12] == readings(cramped_gpu(), &logits, vocabulary, &reads[..12]));
+    }
+}
+
+#[test]
+fn extreme_settings_match_the_cpu() {
+    let params =
+        |temperature, repetition_penalty| SamplingParams { temperature, repetition_penalty, ..Default::default() };
+    let reads = [
+        sample(params(1.0, 1.0), Draw { allowed: Some(vec![0, 6]), banned: vec![33, 34], ..Draw::default() }),
+        sample(params(1e-44, 1.0), Draw::default()),
+        sample(params(1e38, 1.0), Draw { banned: (1..70).collect(), ..Draw::default() }),
+        sample(params(1.0, 1e-44), Draw { prompt: (0..70).collect(), banned: vec![1], ..Draw::default() }),
+    ];
+    compare_readings(&random(&mut seeded(2), 70, 4.0), 70, &reads);
+}
+
+#[test]
+fn logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary() {
+    let params = SamplingParams { temperature: 1.0, top_k: 5, top_p: 0.5, ..SamplingParams::default() };
+    let reads = [Read { logprobs: Some(Wanted { top: 3, ids: vec![] }), ..sample(params, Draw::default()) }];
+    for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        for logits in [[logit; 40], std::array::from_fn(|id| if id % 3 == 0 { logit } else { 1.0 })] {
+            assert!(readings(gpu(), &logits, 40, &reads)[0].token < 40);
+        }
+    }
+}
