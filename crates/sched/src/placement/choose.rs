@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::index::Search;
 use super::{
     Demand, Disaggregate, Donor, Fleet, History, Plan, Policy, Presence, Role, Settings, Unplaced, Worker, WorkerId,
 };
@@ -14,6 +15,7 @@ const HANDSHAKE: f64 = 1e-3;
 const WORK_WEIGHT: f64 = 4.0;
 /// A fetched copy evicts other pages; this share of its computing time is charged for that.
 const COPY_WEIGHT: f64 = 0.25;
+const LARGE_PRIME: usize = 1_000_003;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Side {
@@ -116,18 +118,22 @@ impl Fleet {
     /// Each worker's cached pages of the prompt, and for each arithmetic the worker with the most.
     fn overlaps(&self, demand: &Demand) -> (Vec<usize>, Vec<Option<Donor>>) {
         let mut holders: Vec<Option<Donor>> = vec![None; demand.names.len()];
-        let mut guess = 0;
-        let overlap = |worker: &Worker| {
-            let Some(chain) = demand.names.get(worker.profile.arithmetic) else { return 0 };
-            guess = worker.cache.overlap(chain, guess);
-            let tokens = guess as u32 * self.settings.page_tokens;
-            let holder = &mut holders[worker.profile.arithmetic];
-            if worker.presence != Presence::Quiet && tokens > holder.map_or(0, |holder| holder.tokens) {
-                *holder = Some(Donor { worker: worker.id, tokens });
+        let mut searches: Vec<[Search; 2]> = demand.names.iter().map(|_| Default::default()).collect();
+        let mut overlaps = vec![0; self.workers().len()];
+        // A search does the most work when each worker beats the last, so they are visited in a scattered order.
+        for position in (0..overlaps.len()).map(|visit| visit * LARGE_PRIME % self.workers().len()) {
+            let worker = &self.workers()[position];
+            let arithmetic = worker.profile.arithmetic;
+            let Some(chain) = demand.names.get(arithmetic) else { continue };
+            let search = &mut searches[arithmetic][usize::from(worker.status().role == Role::Decode)];
+            let pages = search.overlap(&worker.cache, chain);
+            let tokens = pages as u32 * self.settings.page_tokens;
+            if worker.presence != Presence::Quiet && tokens > holders[arithmetic].map_or(0, |holder| holder.tokens) {
+                holders[arithmetic] = Some(Donor { worker: worker.id, tokens });
             }
-            worker.arriving_overlap(chain, guess)
-        };
-        (self.workers().iter().map(overlap).collect(), holders)
+            overlaps[position] = worker.arriving_overlap(chain, pages);
+        }
+        (overlaps, holders)
     }
 
     fn mean_intake(&self, decode_only: bool) -> f64 {

@@ -2,6 +2,8 @@
 
 use rustc_hash::FxHashSet;
 
+const EXACT_HOLDERS: usize = 16;
+
 /// Short page names, at most `capacity` of them. A slot takes 9 bytes, and the table is at worst 7/32 full, so a page
 /// costs between 10 and 42 bytes.
 #[derive(Debug)]
@@ -35,14 +37,40 @@ impl CacheIndex {
     }
 
     /// How many leading pages of `chain` are cached. A worker evicts a page only after its descendants, so the
-    /// answer can be bisected. Most workers share the same short prefix, so `guess` is tried first.
-    pub fn overlap(&self, chain: &[u64], guess: usize) -> usize {
-        let held = |name: &u64| self.names.contains(name);
-        let (known, rest) = chain.split_at(guess.min(chain.len()));
-        if known.last().is_some_and(|name| !held(name)) {
-            return known.partition_point(held);
+    /// answer can be bisected.
+    pub fn overlap(&self, chain: &[u64]) -> usize {
+        if self.holds(chain, 1) { chain.partition_point(|name| self.names.contains(name)) } else { 0 }
+    }
+
+    fn holds(&self, chain: &[u64], pages: usize) -> bool {
+        pages == 0 || chain.get(pages - 1).is_some_and(|name| self.names.contains(name))
+    }
+}
+
+/// Looks one prompt up in many indexes. Each probe misses the processor's cache, so only a worker that may be among
+/// the best holders is bisected. Any other is credited with the prefix that those seen so far share, if it has that.
+#[derive(Default)]
+pub(super) struct Search {
+    /// The longest overlaps so far, longest first.
+    best: Vec<usize>,
+    shared: Option<usize>,
+}
+
+impl Search {
+    /// Never more than the true overlap, and exact for the [`EXACT_HOLDERS`] longest.
+    pub fn overlap(&mut self, index: &CacheIndex, chain: &[u64]) -> usize {
+        let known = match self.best.get(EXACT_HOLDERS - 1) {
+            None => 0,
+            Some(&bar) if index.holds(chain, bar + 1) => bar + 1,
+            Some(_) => return self.shared.filter(|&pages| index.holds(chain, pages)).unwrap_or(0),
+        };
+        let pages = known + index.overlap(&chain[known..]);
+        self.best.insert(self.best.partition_point(|&other| other >= pages), pages);
+        self.best.truncate(EXACT_HOLDERS);
+        if pages > 0 {
+            self.shared = Some(self.shared.map_or(pages, |shared| shared.min(pages)));
         }
-        known.len() + if rest.first().is_some_and(held) { rest.partition_point(held) } else { 0 }
+        pages
     }
 }
 
@@ -51,14 +79,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn overlap_is_exact_whatever_the_guess() {
-        let chain: Vec<u64> = (100..120).collect();
-        for held in 0..=chain.len() {
-            let mut index = CacheIndex::new(64);
+    fn a_search_is_exact_for_the_best_holders_and_never_too_high() {
+        let chain: Vec<u64> = (1000..1100).collect();
+        let mut search = Search::default();
+        for held in (0..=100).map(|worker| worker * 37 % 101) {
+            let mut index = CacheIndex::new(128);
             index.apply(false, &[], &chain[..held]);
-            for guess in 0..25 {
-                assert_eq!(index.overlap(&chain, guess), held);
-            }
+            assert_eq!(index.overlap(&chain), held);
+            let found = search.overlap(&index, &chain);
+            assert!(if held + EXACT_HOLDERS > 100 { found == held } else { found <= held }, "{found} of {held}");
         }
     }
 
@@ -66,9 +95,9 @@ mod tests {
     fn changes_apply_in_order_and_within_the_bound() {
         let mut index = CacheIndex::new(3);
         index.apply(false, &[], &[1, 2, 3, 4]);
-        assert_eq!(index.overlap(&[1, 2, 3, 4], 0), 3);
+        assert_eq!(index.overlap(&[1, 2, 3, 4]), 3);
         index.apply(false, &[2, 3], &[2]);
-        assert_eq!(index.overlap(&[1, 2, 3, 4], 0), 2);
+        assert_eq!(index.overlap(&[1, 2, 3, 4]), 2);
         index.apply(true, &[], &[9]);
         assert_eq!(index.pages(), 1);
     }
