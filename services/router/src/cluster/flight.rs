@@ -119,16 +119,17 @@ impl Flight {
         let Some(Held { export, main, tokens }) = self.held.take() else { return };
         let mut prompt = Box::<PromptResult>::default();
         let summary = &mut self.summary;
-        // The exporter ran the leading rows. Both legs wait at the same time, so times do not add up.
+        // An importer only waits while the exporter works, so its times are not added.
+        if let Some(computer) = export.as_ref().or(main.as_ref()) {
+            summary.timings.queue = Duration::from_micros(computer.queue_us);
+            summary.timings.prefill = Duration::from_micros(computer.prefill_us);
+        }
+        // The exporter ran the leading rows.
         for part in export.into_iter().chain(main) {
             prompt.cached_tokens = prompt.cached_tokens.max(part.cached_tokens);
             prompt.logprobs.extend(part.prompt_logprobs);
             prompt.hidden_states.extend(part.hidden_states);
             prompt.embedding = part.embedding.or(prompt.embedding.take());
-            if summary.timings.prefill.is_zero() {
-                summary.timings.queue = Duration::from_micros(part.queue_us);
-                summary.timings.prefill = Duration::from_micros(part.prefill_us);
-            }
             summary.timings.transfer = summary.timings.transfer.max(Duration::from_micros(part.transfer_us));
             summary.transfer_bytes = summary.transfer_bytes.max(part.transfer_bytes);
         }

@@ -8,6 +8,7 @@ use baton_wire::Etcd;
 use futures::StreamExt;
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
+use tokio_util::sync::CancellationToken;
 
 use super::{Shared, session};
 
@@ -17,10 +18,11 @@ pub enum Discovery {
 }
 
 impl Discovery {
-    pub(super) fn expected(&self) -> usize {
+    /// How many workers make the cluster ready, and whom to tell.
+    pub(super) fn readiness(&self) -> (usize, CancellationToken) {
         match self {
-            Self::Etcd(_) => 1,
-            Self::Static(workers) => workers.expected.max(1),
+            Self::Etcd(_) => (1, CancellationToken::new()),
+            Self::Static(workers) => (workers.expected.max(1), workers.became_ready.clone()),
         }
     }
 }
@@ -30,12 +32,18 @@ impl Discovery {
 pub struct StaticWorkers {
     expected: usize,
     addresses: watch::Sender<BTreeSet<String>>,
+    became_ready: CancellationToken,
 }
 
 impl StaticWorkers {
     /// The cluster is ready while `expected` workers are.
     pub fn new(expected: usize) -> Self {
-        Self { expected, addresses: watch::Sender::default() }
+        Self { expected, addresses: watch::Sender::default(), became_ready: CancellationToken::new() }
+    }
+
+    /// Resolves once the cluster has been ready.
+    pub async fn ready(&self) {
+        self.became_ready.cancelled().await;
     }
 
     pub fn add(&self, address: SocketAddr) {

@@ -43,6 +43,7 @@ struct Shared {
     security: Security,
     /// How many workers make the cluster ready.
     expected: usize,
+    became_ready: CancellationToken,
     /// Oldest first. Several share a name when their workers cannot pair.
     pools: RwLock<Vec<Arc<Pool>>>,
     /// Held while a pool is made, so that its text files are fetched once.
@@ -68,6 +69,10 @@ impl Shared {
         serving
     }
 
+    fn is_ready(&self) -> bool {
+        self.serving_pools().iter().map(|pool| pool.offer().accepting).sum::<usize>() >= self.expected
+    }
+
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
@@ -76,10 +81,12 @@ impl Shared {
 impl Cluster {
     /// Starts following `discovery`, until the last clone and the last [`Generation`] are dropped.
     pub fn start(args: &RoutingArgs, security: Security, discovery: Discovery) -> Self {
+        let (expected, became_ready) = discovery.readiness();
         let shared = Arc::new(Shared {
             args: args.clone(),
             security,
-            expected: discovery.expected(),
+            expected,
+            became_ready,
             pools: RwLock::default(),
             founding: tokio::sync::Mutex::default(),
             unreachable: Mutex::default(),
@@ -92,7 +99,7 @@ impl Cluster {
     }
 
     pub fn ready(&self) -> bool {
-        self.shared.serving_pools().iter().map(|pool| pool.offer().accepting).sum::<usize>() >= self.shared.expected
+        self.shared.is_ready()
     }
 
     /// Each model that has a worker, followed by its adapters.

@@ -35,6 +35,9 @@ pub(super) async fn attend(shared: Arc<Shared>, address: String, listed: watch::
         match open(&shared, &address).await {
             Ok(session) => {
                 shared.unreachable.lock().remove(&address);
+                if shared.is_ready() {
+                    shared.became_ready.cancel();
+                }
                 let began = Instant::now();
                 session.run(&shared, &listed).await;
                 if began.elapsed() > SLOWEST_RETRY {
