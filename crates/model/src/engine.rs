@@ -116,13 +116,17 @@ impl DeviceEngine {
         );
         ensure!(options.max_step_tokens > 0, Unsupported, "a step must hold at least one token");
 
-        let mut backend = device::open(options)?;
+        let mut backend = device::open(options, shard)?;
         let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
         let model = std::thread::scope(|scope| {
             scope.spawn(|| checkpoint.fingerprint());
             Model::load(&mut loader, config, &slice, options.max_step_tokens)
         })?;
         let adapters = Adapters::new(loader.finish(&slice)?, slice.layers.clone(), config.decoder.layers);
+
+        let mut peers = Peers::new(shard, collective);
+        // Before the pool is sized, since the link takes device memory.
+        peers.link(backend.as_mut())?;
 
         let whole = Slice::new(&config.decoder, Shard::WHOLE)?.layout;
         let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?)?;
@@ -150,7 +154,6 @@ impl DeviceEngine {
             takes_images: config.vision.is_some(),
             depth: backend.depth(),
         };
-        let peers = Peers::new(shard, collective);
         Ok(Self { info, backend, arena, peers, model, adapters, in_flight: VecDeque::new() })
     }
 
@@ -204,7 +207,9 @@ fn pool_size(
     let resident = match (options.kv, device_bytes) {
         (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
         (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
-        (KvCapacity::Auto { .. }, Some(free)) => free / 10 * 9 / own.page_bytes(),
+        (KvCapacity::Auto { host_bytes }, Some(free)) => {
+            (free / 10 * 9 / own.page_bytes()).min(host_bytes / whole.page_bytes())
+        }
         (KvCapacity::Auto { host_bytes }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
     };
     ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());

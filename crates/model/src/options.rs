@@ -7,6 +7,9 @@ use baton_kernels::cpu::Isa;
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
     pub device: Device,
+    /// How many workers share this machine's GPUs, and which of them this is.
+    pub colocated: usize,
+    pub colocated_index: usize,
     pub threads: usize,
     /// Forces a CPU instruction set instead of the best that the machine has.
     pub isa: Option<Isa>,
@@ -24,6 +27,8 @@ impl Default for EngineOptions {
     fn default() -> Self {
         Self {
             device: Device::Auto,
+            colocated: 1,
+            colocated_index: 0,
             threads: 1,
             isa: None,
             quantize: None,
@@ -73,8 +78,10 @@ impl FromStr for Quantize {
 /// The size of the KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvCapacity {
-    /// Most of a GPU's free memory, or `host_bytes` on the CPU.
-    Auto { host_bytes: usize },
+    /// `host_bytes`, or most of a GPU's free memory if that is less: the host keeps a copy of a GPU's pages.
+    Auto {
+        host_bytes: usize,
+    },
     Tokens(usize),
     /// Counted in the whole model's pages, so that the ranks of a group agree.
     Bytes(usize),

@@ -29,7 +29,7 @@ const WORKSPACE_FACTOR: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Counted round the GPUs that the driver shows, so any number names one.
+    /// An index into [`Probe::gpus`](crate::Probe::gpus).
     pub gpu: usize,
     /// The part of the GPU's memory to count as this back end's own, when it reports how much is free.
     pub memory_share: f64,
@@ -69,7 +69,8 @@ impl CudaBackend {
     /// Fails with one line that says what is missing.
     pub fn new(options: &Options) -> Result<Self> {
         let mut found = probe()?;
-        let ordinal = options.gpu % found.gpus.len();
+        let ordinal = options.gpu;
+        require!(ordinal < found.gpus.len(), "there is no GPU {ordinal} among {}", found.gpus.len());
         let gpu = found.gpus.swap_remove(ordinal);
         gpu.check()?;
         let context = Context::open(&gpu)?;

@@ -68,9 +68,13 @@ pub struct EngineArgs {
     /// Use a lower instruction set than the best: avx512-bf16, avx512, avx2 or portable
     #[arg(long, help_heading = "Device")]
     pub isa: Option<Isa>,
-    /// How many workers share this machine's cores and memory, when those are not set
+    /// How many workers share this machine's cores, memory and GPUs, when those are not set
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub colocated: usize,
+    /// Which of those workers this is, from 0; they take the GPUs in turn
+    #[arg(long, default_value_t = 0, value_name = "I", value_parser = RangedU64ValueParser::<usize>::new().range(0..1024))]
+    #[arg(help_heading = "Device")]
+    pub colocated_index: usize,
     /// Each worker's KV pool, in tokens [default: from the memory that is free]
     #[arg(long, value_name = "N", value_parser = count(1 << 32), help_heading = "Device")]
     pub kv_tokens: Option<usize>,

@@ -24,7 +24,7 @@ use crate::speculate::{DraftModel, Speculator};
 use crate::status::Status;
 use crate::{EngineArgs, Folders, WorkerArgs, machine};
 
-/// By default a CPU pool may grow to this share of the memory that the weights leave.
+/// By default the pool may grow to this share of the host memory that the weights leave.
 const DEFAULT_POOL_SHARE: f64 = 0.3;
 const PROBE_TOKENS: usize = 16;
 
@@ -92,6 +92,8 @@ fn engine_options(flags: &EngineArgs, folders: &Folders) -> EngineOptions {
     let host_bytes = (memory.saturating_sub(weights as usize) as f64 * DEFAULT_POOL_SHARE) as usize;
     EngineOptions {
         device: flags.device,
+        colocated: flags.colocated,
+        colocated_index: flags.colocated_index,
         threads: flags.threads.unwrap_or((machine::cores() / flags.colocated).max(1)),
         isa: flags.isa,
         quantize: flags.quantize,

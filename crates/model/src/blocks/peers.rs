@@ -9,12 +9,36 @@ use crate::{Collective, Error, Result, Shard};
 pub struct Peers {
     pub shard: Shard,
     collective: Option<Box<dyn Collective>>,
+    /// The ranks' devices gather among themselves.
+    linked: bool,
     staging: Vec<f32>,
 }
 
 impl Peers {
     pub fn new(shard: Shard, collective: Option<Box<dyn Collective>>) -> Self {
-        Self { shard, collective, staging: Vec::new() }
+        Self { shard, collective, linked: false, staging: Vec::new() }
+    }
+
+    /// Checks that the ranks compute alike, and links their devices if the back end can.
+    pub fn link(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        let Shard { rank, ranks, .. } = self.shard;
+        let Some(collective) = self.collective.as_deref_mut().filter(|_| ranks > 1) else { return Ok(()) };
+        let mut gather = |own: &[u8]| {
+            let parts: Vec<_> = (0..ranks).map(|rank| rank * own.len()..(rank + 1) * own.len()).collect();
+            let mut all = own.repeat(ranks);
+            collective.all_gather(&mut all, &parts).map(|()| all)
+        };
+        let own = backend.arithmetic();
+        let digest = *blake3::hash(own.as_bytes()).as_bytes();
+        if let Some(other) = gather(&digest)?.chunks(digest.len()).position(|theirs| theirs != digest) {
+            return Err(Error::Peer(format!("rank {rank} computes with {own}, and rank {other} with something else")));
+        }
+        self.linked = backend.join(rank, ranks, &mut |bytes| {
+            let all = gather(bytes).map_err(|error| baton_kernels::Error::Device(error.to_string()))?;
+            bytes.copy_from_slice(&all[..bytes.len()]);
+            Ok(())
+        })?;
+        Ok(())
     }
 
     fn stage(&mut self, view: View) -> Result<(&mut dyn Collective, &mut [f32])> {
@@ -29,6 +53,9 @@ impl Peers {
         let Shard { rank, ranks, .. } = self.shard;
         if ranks == 1 {
             return Ok(());
+        }
+        if self.linked {
+            return Ok(backend.all_gather(view, columns)?);
         }
         let (collective, staging) = self.stage(view)?;
         let scaled = |part: &Range<usize>, factor: usize| part.start * factor..part.end * factor;

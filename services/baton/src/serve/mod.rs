@@ -66,12 +66,16 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
 
     // Loopback ports are open to every user of the machine.
     let secret = security.cluster_secret.get_or_insert_with(|| format!("{:032x}", rand::random::<u128>()));
-    let ours = [
-        ("BATON_MODEL", model.clone()),
-        ("BATON_CLUSTER_SECRET", secret.clone()),
-        ("BATON_COLOCATED", (engine.colocated * roles.len()).to_string()),
-    ];
-    let launch = launch(given, ours.map(|(name, value)| (name.into(), value.into())))?;
+    let launch_for = |index: usize| {
+        let ours = [
+            ("BATON_MODEL", model.clone()),
+            ("BATON_CLUSTER_SECRET", secret.clone()),
+            ("BATON_COLOCATED", (engine.colocated * roles.len()).to_string()),
+            ("BATON_COLOCATED_INDEX", (engine.colocated_index * roles.len() + index).to_string()),
+        ];
+        launch(given, ours.map(|(name, value)| (name.into(), value.into())))
+    };
+    let launches = (0..roles.len()).map(launch_for).collect::<Result<Vec<_>>>()?;
 
     let workers = StaticWorkers::new(roles.len());
     let stop_workers = CancellationToken::new();
@@ -86,7 +90,7 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
     };
     let supervise = async {
         let address = address.await?;
-        let starts = roles.iter().map(|role| Supervisor::start(&launch, role, &workers));
+        let starts = roles.iter().zip(&launches).map(|(role, launch)| Supervisor::start(launch, role, &workers));
         let Some(supervisors) = stop.run_until_cancelled(try_join_all(starts)).await else { return Ok(()) };
         let supervisors = supervisors?;
         tracing::info!("serving {model} on {address}");
