@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <memory>
 #include <thread>
 
 #include "device.h"
@@ -36,6 +37,8 @@ struct Communicator {
     Meeting* meeting;
     int rank, ranks;
     uint64_t round = 0;
+    // Queued work may outlive the communicator, and then fails.
+    std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
 
     bool wait_for_all() {
         meeting->arrivals++;
@@ -99,11 +102,14 @@ API ncclCommInitRank(Communicator** out, int ranks, UniqueId id, int rank) {
 
 API ncclAllGather(const char* from, char* to, size_t count, int type, Communicator* communicator, void* stream) {
     if (type != FLOAT32) return INVALID_ARGUMENT;
-    auto work = [=] { return communicator->all_gather(from, to, count * sizeof(float)) ? 0 : CUDA_LAUNCH_FAILED; };
+    auto work = [=, aborted = communicator->aborted] {
+        return !*aborted && communicator->all_gather(from, to, count * sizeof(float)) ? 0 : CUDA_LAUNCH_FAILED;
+    };
     return stand_in::enqueue(stream, work) == 0 ? SUCCESS : CUDA_ERROR;
 }
 
 API ncclCommAbort(Communicator* communicator) {
+    *communicator->aborted = true;
     munmap(communicator->meeting, sizeof(Meeting));
     return delete communicator, SUCCESS;
 }
