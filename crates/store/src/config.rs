@@ -14,6 +14,15 @@ pub enum Config {
     Redis(RedisUrl),
 }
 
+impl fmt::Display for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder { path, .. } => path.display().fmt(formatter),
+            Self::Redis(url) => url.fmt(formatter),
+        }
+    }
+}
+
 /// `redis://[user:password@]host[:port][/database]`, or `unix:///path`. Prints without its credentials.
 #[derive(Clone)]
 pub struct RedisUrl(pub(crate) ConnectionInfo);

@@ -1,20 +1,40 @@
 //! The storage tier: pages kept by name in a folder or in Redis. No call but `close` blocks, and any doubt is a miss.
 
+mod backend;
 mod config;
+mod entry;
+mod folder;
+mod job;
+mod queue;
+mod runner;
+mod server;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use baton_kv::{Arena, PageId, PageName};
 
+use backend::Backend;
 pub use config::{Config, RedisUrl};
+use folder::Folder;
+use job::{Job, Task};
+use queue::Queue;
+use runner::Runner;
+use server::Server;
+
+/// A thread for each. Loads have their own, so that they never wait behind writes.
+const RUNNERS: [Task; 3] = [Task::Save, Task::Load, Task::Load];
+/// A save gives its pages back after this long, even if the disk hangs.
+const SAVE_DEADLINE: Duration = Duration::from_secs(30);
+const LONGEST_LOAD: Duration = Duration::from_secs(3600);
 
 /// Every `save` and every `load` ends in exactly one event, after which its pages are neither read nor written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// Says nothing of success: a save that failed or was refused only raises a counter.
     Saved { id: u64 },
-    /// This many leading pages are in place. The others hold arbitrary bytes.
+    /// This many leading pages are in place. The others are unchanged.
     Loaded { id: u64, pages: usize },
 }
 
@@ -35,36 +55,69 @@ pub struct Counters {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot use the page store {place}: {source}")]
+#[error("cannot use the page store {place}: {cause}")]
 pub struct OpenError {
     place: String,
-    source: std::io::Error,
+    cause: io::Error,
 }
 
-pub struct Store {}
+/// Dropping it ends every save and load at once.
+pub struct Store {
+    queue: Arc<Queue>,
+    arena: Arc<Arena>,
+}
 
 impl Store {
     /// `on_event` must not block. It runs on the store's threads, or within the call that was refused.
     pub fn open(
         config: Config,
-        _arena: Arc<Arena>,
-        _on_event: impl Fn(Event) + Send + Sync + 'static,
+        arena: Arc<Arena>,
+        on_event: impl Fn(Event) + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
-        Err(OpenError { place: format!("{config:?}"), source: std::io::ErrorKind::Unsupported.into() })
+        let store = Self { queue: Arc::new(Queue::new(Box::new(on_event))), arena };
+        store.start_threads(&config).map_err(|cause| OpenError { place: config.to_string(), cause })?;
+        Ok(store)
+    }
+
+    fn start_threads(&self, config: &Config) -> io::Result<()> {
+        let page_bytes = self.arena.layout().page_bytes();
+        for task in RUNNERS {
+            let backend: Box<dyn Backend> = match config {
+                Config::Folder { path, max_bytes } => {
+                    Box::new(Folder::open(path, *max_bytes, entry::length(page_bytes))?)
+                }
+                Config::Redis(url) => Box::new(Server::new(url.clone(), entry::length(page_bytes))),
+            };
+            let runner = Runner { queue: self.queue.clone(), backend, page_bytes, place: config.to_string() };
+            thread::Builder::new().name("store".into()).spawn(move || runner.run(task))?;
+        }
+        let queue = self.queue.clone();
+        thread::Builder::new().name("store-deadlines".into()).spawn(move || queue.watch()).map(drop)
     }
 
     /// Writes those of the pages that the store lacks. They must not change until the event.
-    pub fn save(&self, _id: u64, _pages: Vec<(PageName, PageId)>) {}
+    pub fn save(&self, id: u64, pages: Vec<(PageName, PageId)>) {
+        self.queue.push(Job::new(id, Task::Save, pages, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+    }
 
     /// Reads pages in order up to the first miss. The event comes by the deadline even if storage hangs.
-    pub fn load(&self, _id: u64, _pages: Vec<(PageName, PageId)>, _deadline: Duration) {}
+    pub fn load(&self, id: u64, pages: Vec<(PageName, PageId)>, deadline: Duration) {
+        let deadline = Instant::now() + deadline.min(LONGEST_LOAD);
+        self.queue.push(Job::new(id, Task::Load, pages, deadline, self.arena.clone()));
+    }
 
     pub fn counters(&self) -> Counters {
-        Counters::default()
+        *self.queue.counters.lock()
     }
 
     /// Waits up to `timeout` for queued writes, and says whether they all finished.
-    pub fn close(self, _timeout: Duration) -> bool {
-        true
+    pub fn close(self, timeout: Duration) -> bool {
+        self.queue.await_saves(timeout)
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.queue.close();
     }
 }

@@ -73,10 +73,10 @@ impl From<ucx::Error> for TransferError {
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    #[error("cannot listen for transfers on {address}: {source}")]
-    Listen { address: String, source: io::Error },
+    #[error("cannot listen for transfers on {address}: {cause}")]
+    Listen { address: String, cause: io::Error },
     #[error("--transport {kind} is not available: {reason}")]
     Unavailable { kind: crate::Kind, reason: String },
     #[error("cannot start the transport: {0}")]
-    System(#[from] io::Error),
+    System(io::Error),
 }

@@ -58,7 +58,7 @@ impl Transport {
         on_event: Box<dyn Fn(Event) + Send + Sync>,
     ) -> Result<Self, StartError> {
         let listener = listener::bind(&config)?;
-        let address = SocketAddr::new(config.advertise, listener.local_addr()?.port());
+        let address = SocketAddr::new(config.advertise, listener.local_addr().map_err(StartError::System)?.port());
         let unavailable = |reason| StartError::Unavailable { kind: config.kind, reason };
         let paths = match config.kind {
             Kind::Tcp if !config.rdma_devices.is_empty() => return Err(unavailable("RDMA devices are named".into())),
@@ -72,7 +72,8 @@ impl Transport {
         };
         let hub = Arc::new(Hub::new(config, arena, media, paths, on_event));
         let shared = hub.clone();
-        hub.spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.bell))?;
+        hub.spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.bell))
+            .map_err(StartError::System)?;
         Ok(Self { hub, address })
     }
 

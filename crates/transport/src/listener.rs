@@ -23,11 +23,11 @@ pub fn bind(config: &Config) -> Result<TcpListener, StartError> {
     let taken = |result: &io::Result<_>| matches!(result, Err(error) if error.kind() == ErrorKind::AddrInUse);
     let (first, last) = config.ports.map_or((0, 0), |ports| (ports.first, ports.last));
     let listener = (first..last).map(bind).find(|result| !taken(result)).unwrap_or_else(|| bind(last));
-    let listener = listener.map_err(|source| {
+    let listener = listener.map_err(|cause| {
         let ports = config.ports.map(|ports| format!(", ports {ports}")).unwrap_or_default();
-        StartError::Listen { address: format!("{}{ports}", config.bind), source }
+        StartError::Listen { address: format!("{}{ports}", config.bind), cause }
     })?;
-    listener.set_nonblocking(true)?;
+    listener.set_nonblocking(true).map_err(StartError::System)?;
     Ok(listener)
 }
 

@@ -1,0 +1,85 @@
+//! A thread that carries out jobs on one back end.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_kv::PageName;
+
+use crate::backend::Backend;
+use crate::entry;
+use crate::job::{Job, Task};
+use crate::queue::Queue;
+
+/// A batch holds at most this many bytes and pages, but always one page.
+const BATCH_BYTES: usize = 4 << 20;
+const BATCH_PAGES: usize = 32;
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+
+pub struct Runner {
+    pub queue: Arc<Queue>,
+    pub backend: Box<dyn Backend>,
+    pub page_bytes: usize,
+    /// Where the entries are, for the log.
+    pub place: String,
+}
+
+impl Runner {
+    pub fn run(mut self, task: Task) {
+        let mut warned: Option<Instant> = None;
+        while let Some(job) = self.queue.take(task) {
+            let outcome = match task {
+                Task::Save => self.save(&job),
+                Task::Load => self.load(&job),
+            };
+            if let Err(error) = &outcome
+                && warned.is_none_or(|warned| warned.elapsed() > WARNING_INTERVAL)
+            {
+                tracing::warn!(store = self.place, ?task, "the page store failed: {error}");
+                warned = Some(Instant::now());
+            }
+            self.queue.end(&job, |counters| counters.errors += u64::from(outcome.is_err()));
+        }
+    }
+
+    fn batch_pages(&self) -> usize {
+        (BATCH_BYTES / self.page_bytes).clamp(1, BATCH_PAGES)
+    }
+
+    fn save(&mut self, job: &Job) -> io::Result<()> {
+        let batch = self.batch_pages();
+        for (first, names) in (0..).step_by(batch).zip(job.names.chunks(batch)) {
+            let present = self.backend.has(names)?;
+            let absent = (first..).zip(names).zip(present).filter(|(_, present)| !present);
+            let entries: Option<Vec<_>> = absent.map(|((index, name), _)| Some((*name, job.entry(index)?))).collect();
+            let Some(entries) = entries else { break };
+            if !entries.is_empty() {
+                self.backend.set(&entries)?;
+                self.queue.counters.lock().written += entries.len() as u64;
+            }
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, job: &Job) -> io::Result<()> {
+        for names in job.names.chunks(self.batch_pages()) {
+            let mut filled = 0;
+            let mut damaged: Option<PageName> = None;
+            self.backend.get(names, &mut |entry| {
+                let Some(name) = names.get(filled) else { return false };
+                let page = entry::decode(entry, name, self.page_bytes);
+                damaged = page.is_none().then_some(*name);
+                page.and_then(|page| job.fill_next(page)).inspect(|()| filled += 1).is_some()
+            })?;
+            if let Some(name) = damaged {
+                self.queue.counters.lock().damaged += 1;
+                // Otherwise a save would find it present, and never mend it.
+                self.backend.remove(&name)?;
+            }
+            if filled < names.len() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

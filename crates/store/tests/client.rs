@@ -1,0 +1,104 @@
+//! A store with its arena and its events.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+use baton_kv::{Arena, KvType, PageId, PageLayout, PageName};
+use baton_store::{Config, Event, OpenError, Store};
+
+/// Only a failing test waits this long.
+pub const LONG: Duration = Duration::from_secs(60);
+pub const PAGE_BYTES: usize = 64;
+pub const ENTRY_BYTES: u64 = PAGE_BYTES as u64 + 56;
+
+pub fn name(page: u8) -> PageName {
+    PageName([page; 32])
+}
+
+/// Page `n` always goes by `name(n)`.
+pub fn named(pages: Range<u8>) -> Vec<(PageName, PageId)> {
+    pages.map(|page| (name(page), PageId(page.into()))).collect()
+}
+
+/// The page named `0xab` counts up from 0, as in the checked-in entry.
+pub fn contents(page: u8) -> Vec<u8> {
+    (0..PAGE_BYTES as u8).map(|byte| byte ^ page ^ 0xab).collect()
+}
+
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < LONG, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub struct Pages(Arc<Arena>);
+
+impl Pages {
+    pub fn fill(&self, pages: Range<u8>) {
+        pages.for_each(|page| self.set(page, &contents(page)));
+    }
+
+    pub fn page(&self, page: u8) -> Vec<u8> {
+        // SAFETY: a page of the arena, which no job is writing.
+        unsafe { std::slice::from_raw_parts(self.start(page), PAGE_BYTES) }.to_vec()
+    }
+
+    fn set(&self, page: u8, bytes: &[u8]) {
+        // SAFETY: a page of the arena, which no job is using.
+        unsafe { std::slice::from_raw_parts_mut(self.start(page), PAGE_BYTES) }.copy_from_slice(bytes);
+    }
+
+    fn start(&self, page: u8) -> *mut u8 {
+        self.0.page(PageId(page.into())).unwrap()
+    }
+}
+
+pub struct Client {
+    pub store: Store,
+    pub events: Receiver<Event>,
+    pub arena: Pages,
+}
+
+impl Client {
+    /// With zeroed pages.
+    pub fn open(config: Config) -> Result<Self, OpenError> {
+        let key_dim = PAGE_BYTES / 2;
+        let layout = PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::F16 };
+        let arena = Arc::new(Arena::new(layout, 256).unwrap());
+        let (announce, events) = channel();
+        let store = Store::open(config, arena.clone(), move |event| announce.send(event).unwrap_or_default())?;
+        Ok(Self { store, events, arena: Pages(arena) })
+    }
+
+    pub fn save(&self, pages: Range<u8>) {
+        self.arena.fill(pages.clone());
+        self.store.save(1, named(pages));
+        assert_eq!(self.events.recv_timeout(LONG), Ok(Event::Saved { id: 1 }));
+    }
+
+    /// How many leading pages loaded. They are checked, and so is that the rest were left alone.
+    #[track_caller]
+    pub fn load(&self, pages: Range<u8>) -> usize {
+        self.load_within(pages, LONG)
+    }
+
+    #[track_caller]
+    pub fn load_within(&self, pages: Range<u8>, deadline: Duration) -> usize {
+        pages.clone().for_each(|page| self.arena.set(page, &[0; PAGE_BYTES]));
+        self.store.load(2, named(pages.clone()), deadline);
+        let Ok(Event::Loaded { id: 2, pages: loaded }) = self.events.recv_timeout(2 * LONG) else { panic!("no event") };
+        for (index, page) in pages.enumerate() {
+            assert_eq!(
+                self.arena.page(page),
+                if index < loaded { contents(page) } else { vec![0; PAGE_BYTES] },
+                "{page}"
+            );
+        }
+        loaded
+    }
+}

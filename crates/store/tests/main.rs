@@ -1,0 +1,7 @@
+//! The store against a real folder and a real Redis (`redis-server` must be installed).
+
+mod client;
+mod contract;
+mod folder;
+mod places;
+mod server;
