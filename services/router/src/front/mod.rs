@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::cluster::{Cluster, ModelText, ServedModel};
+use crate::request::{ImageFetcher, limits};
 use crate::{grpc, http};
 
 const LISTEN_BACKLOG: u32 = 4096;
@@ -39,6 +40,7 @@ pub struct Front {
     pub keys: Keys,
     pub templates: Templates,
     pub heavy_work: HeavyWork,
+    pub images: ImageFetcher,
     pub bodies: http::BodyBudget,
     pub probe: http::GenerationProbe,
     pub shutdown: CancellationToken,
@@ -51,6 +53,7 @@ impl Front {
             keys: Keys::new(args.api_key.clone(), args.admin_key.clone()),
             templates: Templates::new(args.chat_template.as_deref())?,
             heavy_work: HeavyWork::new(),
+            images: ImageFetcher::new(&args.allow_image_hosts, args.max_body_bytes)?,
             bodies: http::BodyBudget::new(args.max_body_bytes),
             probe: http::GenerationProbe::default(),
             args,
@@ -85,7 +88,7 @@ impl Front {
             access.require(Access::Admin)?;
             return Ok(self.cluster.abort_all());
         }
-        let limit = crate::request::limits::PROMPTS;
+        let limit = limits::PROMPTS;
         require!(ids.len() <= limit, "request_ids", "has more than {limit} ids");
         Ok(ids.iter().map(|id| self.cluster.abort(id)).sum())
     }

@@ -21,6 +21,5 @@ pub const BIASED_IDS: usize = 4096;
 pub const REPORTED_NUMBERS: usize = 1 << 24;
 pub const REQUEST_ID_BYTES: usize = 256;
 pub const SALT_BYTES: usize = 1024;
-pub const IMAGES: usize = 16;
 /// The grammars, stop strings and biases of a batch, counted once for each prompt or choice that gets a copy.
 pub const COPIED_BYTES: usize = 64 << 20;

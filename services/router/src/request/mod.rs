@@ -4,18 +4,21 @@
 
 mod caller;
 mod chat;
+mod encode;
+mod images;
 pub mod limits;
 mod one_or_many;
 mod prepare;
 mod sampling;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use baton_text::GrammarSpec;
 use baton_wire::internal::{LogprobsWanted, Model};
-use bytes::Bytes;
 pub use caller::{Caller, REQUEST_ID_HEADER};
 pub use chat::{Conversation, Parsing, ReasoningText, ToolChoice};
+pub use images::{Image, ImageFetcher, check_images};
 pub use one_or_many::OneOrMany;
 pub use prepare::{Prepared, Preparer};
 pub use sampling::{Sampling, check_ids};
@@ -59,13 +62,6 @@ impl Default for Prompt {
     fn default() -> Self {
         Self::Tokens(Vec::new())
     }
-}
-
-#[derive(Clone, Debug)]
-pub enum Image {
-    /// A data URL, or the URL of an allowed host.
-    Url(Arc<str>),
-    File(Bytes),
 }
 
 /// What decides the tokens. The prompts of a batch usually share it.
@@ -135,11 +131,6 @@ pub fn check_batch(prompts: usize) -> Result<(), ApiError> {
     Ok(())
 }
 
-pub fn check_images(images: usize) -> Result<(), ApiError> {
-    require!(images <= limits::IMAGES, "images", "a prompt may have at most {} images", limits::IMAGES);
-    Ok(())
-}
-
 /// One salt from the two that some dialects have. Different pairs give different salts.
 pub fn join_salts(salt: Option<&str>, extra_key: Option<&str>) -> Result<String, ApiError> {
     let (salt, extra_key, limit) = (salt.unwrap_or_default(), extra_key.unwrap_or_default(), limits::SALT_BYTES);
@@ -157,7 +148,21 @@ impl Request {
     pub async fn submit(self, front: &Arc<Front>, caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
         let model = front.resolve(self.model.as_deref())?;
         let is_heavy = bytes > LIGHT_REQUEST_BYTES || self.items.iter().any(Item::is_heavy);
-        let prepared = with_preparer(front, &model, is_heavy, |preparer| preparer.prepare(self.items)).await?;
+        let begun = with_preparer(front, &model, is_heavy, |preparer| {
+            let batch = preparer.encode_all(self.items)?;
+            if batch.iter().any(|(_, encoded)| !encoded.images.is_empty()) {
+                return Ok(ControlFlow::Continue(batch));
+            }
+            preparer.prepare(batch).map(ControlFlow::Break)
+        });
+        let prepared = match begun.await? {
+            ControlFlow::Break(prepared) => prepared,
+            ControlFlow::Continue(mut batch) => {
+                let images = batch.iter_mut().flat_map(|(_, encoded)| &mut encoded.images).collect();
+                Box::pin(front.images.fetch_all(images)).await?;
+                with_preparer(front, &model, true, |preparer| preparer.prepare(batch)).await?
+            }
+        };
         Answer::start(front, model, prepared, caller.options)
     }
 }

@@ -5,11 +5,8 @@ use std::sync::Arc;
 use baton_text::{OutputOptions, Reasoning};
 use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
 
-use super::chat::RenderedChat;
-use super::{
-    Grammar, Image, Item, Parsing, Prompt, ReasoningText, Report, Settings, Text, check_ids, limits, text_error,
-    too_long,
-};
+use super::encode::Encoded;
+use super::{Grammar, Item, Parsing, ReasoningText, Report, Settings, Text, check_ids, limits, text_error};
 use crate::cluster::{ModelText, ServedModel};
 use crate::front::{ApiError, Front, require};
 
@@ -35,16 +32,6 @@ pub struct Preparer<'a> {
     pub context: u32,
 }
 
-/// A prompt as ids, with what came of its other forms.
-#[derive(Default)]
-struct Encoded {
-    ids: Vec<u32>,
-    text: Option<String>,
-    images: Vec<Image>,
-    parsing: Option<Parsing>,
-    forced_call: Option<Grammar>,
-}
-
 /// What the prompts of a request add up to.
 #[derive(Default)]
 struct Totals {
@@ -58,27 +45,30 @@ impl<'a> Preparer<'a> {
         Self { front, text: model.text(), model: model.info(), context: model.max_length() }
     }
 
-    pub fn prepare(self, items: Vec<Item>) -> Result<Vec<Prepared>, ApiError> {
+    pub(super) fn prepare(self, items: Vec<(Item, Encoded)>) -> Result<Vec<Prepared>, ApiError> {
         let mut totals = Totals::default();
         let mut batch = Vec::with_capacity(items.len());
-        for item in items {
-            let prepared = self.prepare_item(item, batch.last())?;
+        for (item, encoded) in items {
+            let prepared = self.prepare_item(item, encoded, batch.last())?;
             totals.add(&prepared, self.model)?;
             batch.push(prepared);
         }
         Ok(batch)
     }
 
-    fn prepare_item(&self, item: Item, previous: Option<&Prepared>) -> Result<Prepared, ApiError> {
-        let Item { id, prompt, images, settings, report, priority, cache_salt } = item;
+    fn prepare_item(
+        &self,
+        item: Item,
+        mut encoded: Encoded,
+        previous: Option<&Prepared>,
+    ) -> Result<Prepared, ApiError> {
+        let Item { id, settings, report, priority, cache_salt, .. } = item;
         let sampling = &settings.sampling;
         sampling.check_counts()?;
         let draw = sampling.draw(self.model)?;
         self.check_logprobs(&report)?;
 
-        let encoded = self.encode(prompt, settings.add_special_tokens, self.context as usize)?;
-        require!(!encoded.ids.is_empty(), "prompt", "must have at least one token");
-        require!(images.is_empty() && encoded.images.is_empty(), "images", "this model takes no images");
+        let images = self.place_images(&mut encoded.ids, encoded.images)?;
         let prompt_tokens = encoded.ids.len() as u32;
         let (min_tokens, max_tokens) =
             if report.embedding { (0, 0) } else { sampling.length(prompt_tokens, self.context)? };
@@ -114,52 +104,11 @@ impl<'a> Preparer<'a> {
             embedding: report.embedding,
             priority,
             cache_salt,
-            ..Job::default()
+            images,
+            adapter: None,
         };
         let text = self.output_options(&settings, report.text, parsing.unwrap_or_default())?;
         Ok(Prepared { job, text, parsing, prompt_text: encoded.text.filter(|_| report.prompt), settings, report })
-    }
-
-    /// Unlike a prompt to be run, this one may be longer than the context: clients ask in order to cut it.
-    pub fn tokenize(&self, prompt: Prompt, add_special: Option<bool>) -> Result<Vec<u32>, ApiError> {
-        Ok(self.encode(prompt, add_special, limits::TOKENIZED.max(self.context as usize))?.ids)
-    }
-
-    pub fn detokenize(&self, field: &str, ids: &[u32], skip_special: bool) -> Result<String, ApiError> {
-        check_ids(field, ids.iter(), limits::TOKENIZED.max(self.context as usize), self.model)?;
-        Ok(self.front.tokenizer_for(field, self.text)?.decode(ids, skip_special))
-    }
-
-    /// Refuses a prompt of more than `limit` tokens without tokenizing all of it.
-    fn encode(&self, prompt: Prompt, add_special: Option<bool>, limit: usize) -> Result<Encoded, ApiError> {
-        match prompt {
-            Prompt::Tokens(ids) if ids.len() > limit => Err(too_long("prompt", limit)),
-            Prompt::Tokens(ids) => {
-                check_ids("prompt", ids.iter(), limit, self.model)?;
-                Ok(Encoded { ids, ..Encoded::default() })
-            }
-            Prompt::Text(text) => {
-                let ids =
-                    self.front.tokenizer_for("prompt", self.text)?.encode(&text, add_special.unwrap_or(true), limit);
-                Ok(Encoded {
-                    ids: ids.map_err(|error| text_error("prompt", error))?,
-                    text: Some(text),
-                    ..Encoded::default()
-                })
-            }
-            Prompt::Chat(conversation) => {
-                let tokenizer = self.front.tokenizer_for("messages", self.text)?;
-                let RenderedChat { prompt, parsing, grammar } = conversation.render(self)?;
-                let ids = tokenizer.encode(&prompt.text, add_special.unwrap_or(false), limit);
-                Ok(Encoded {
-                    ids: ids.map_err(|error| text_error("messages", error))?,
-                    text: None,
-                    images: prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
-                    parsing: Some(parsing),
-                    forced_call: grammar,
-                })
-            }
-        }
     }
 
     fn compile(&self, grammar: &Grammar, reasoning: Option<Reasoning>) -> Result<String, ApiError> {

@@ -1,0 +1,79 @@
+//! The first step of preparation: from each form of a prompt to token ids.
+
+use super::chat::RenderedChat;
+use super::prepare::Preparer;
+use super::{Grammar, Image, Item, Parsing, Prompt, check_ids, check_images, limits, text_error, too_long};
+use crate::front::{ApiError, require};
+
+/// A prompt as ids, with what came of its other forms. Each image is still a single token.
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub ids: Vec<u32>,
+    pub text: Option<String>,
+    pub images: Vec<Image>,
+    pub parsing: Option<Parsing>,
+    pub forced_call: Option<Grammar>,
+}
+
+impl Preparer<'_> {
+    /// Moves each item's prompt and images to its encoded form.
+    pub(super) fn encode_all(&self, items: Vec<Item>) -> Result<Vec<(Item, Encoded)>, ApiError> {
+        let encode = |mut item: Item| {
+            let prompt = std::mem::take(&mut item.prompt);
+            let mut encoded = self.encode(prompt, item.settings.add_special_tokens, self.context as usize)?;
+            require!(!encoded.ids.is_empty(), "prompt", "must have at least one token");
+            encoded.images.append(&mut item.images);
+            Ok((item, encoded))
+        };
+        let batch: Vec<_> = items.into_iter().map(encode).collect::<Result<_, _>>()?;
+        let images = batch.iter().map(|(_, encoded)| encoded.images.len()).sum();
+        if images > 0 {
+            check_images(images)?;
+            // Nothing is fetched for a model that could not use it.
+            self.image_processor()?;
+        }
+        Ok(batch)
+    }
+
+    /// Unlike a prompt to be run, this one may be longer than the context: clients ask in order to cut it.
+    pub fn tokenize(&self, prompt: Prompt, add_special: Option<bool>) -> Result<Vec<u32>, ApiError> {
+        Ok(self.encode(prompt, add_special, limits::TOKENIZED.max(self.context as usize))?.ids)
+    }
+
+    pub fn detokenize(&self, field: &str, ids: &[u32], skip_special: bool) -> Result<String, ApiError> {
+        check_ids(field, ids.iter(), limits::TOKENIZED.max(self.context as usize), self.model)?;
+        Ok(self.front.tokenizer_for(field, self.text)?.decode(ids, skip_special))
+    }
+
+    /// Refuses a prompt of more than `limit` tokens without tokenizing all of it.
+    fn encode(&self, prompt: Prompt, add_special: Option<bool>, limit: usize) -> Result<Encoded, ApiError> {
+        match prompt {
+            Prompt::Tokens(ids) if ids.len() > limit => Err(too_long("prompt", limit)),
+            Prompt::Tokens(ids) => {
+                check_ids("prompt", ids.iter(), limit, self.model)?;
+                Ok(Encoded { ids, ..Encoded::default() })
+            }
+            Prompt::Text(text) => {
+                let ids =
+                    self.front.tokenizer_for("prompt", self.text)?.encode(&text, add_special.unwrap_or(true), limit);
+                Ok(Encoded {
+                    ids: ids.map_err(|error| text_error("prompt", error))?,
+                    text: Some(text),
+                    ..Encoded::default()
+                })
+            }
+            Prompt::Chat(conversation) => {
+                let tokenizer = self.front.tokenizer_for("messages", self.text)?;
+                let RenderedChat { prompt, parsing, grammar } = conversation.render(self)?;
+                let ids = tokenizer.encode(&prompt.text, add_special.unwrap_or(false), limit);
+                Ok(Encoded {
+                    ids: ids.map_err(|error| text_error("messages", error))?,
+                    text: None,
+                    images: prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
+                    parsing: Some(parsing),
+                    forced_call: grammar,
+                })
+            }
+        }
+    }
+}
