@@ -88,7 +88,7 @@ impl Ask {
     }
 
     pub fn pinned(mut self, worker_id: &str) -> Self {
-        self.0.scheduling.get_or_insert_default().worker = worker_id.to_owned();
+        self.0.scheduling.get_or_insert_default().workers.push(worker_id.to_owned());
         self
     }
 }
