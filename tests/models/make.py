@@ -266,23 +266,38 @@ def score(model: Any, tokens: list[int], prompt_length: int, extra: Json) -> tup
     return logprobs, torch.nn.functional.normalize(output.hidden_states[-1][0, prompt_length - 1].double(), dim=0)
 
 
-def expected(fixture: Fixture, folder: Path) -> Json:
-    cases, errors, distances = [], [], []
+@dataclass
+class Results:
+    cases: list[Json] = field(default_factory=list)
+    errors: list[torch.Tensor] = field(default_factory=list)
+    distances: list[float] = field(default_factory=list)
+
+    def add(self, case: Json, exact: Any, rough: Any, extra: Json, first_read: int = 0) -> None:
+        logprobs, embedding = score(exact, case["tokens"], case["prompt_length"], extra)
+        rough_logprobs, rough_embedding = score(rough, case["tokens"], case["prompt_length"], extra)
+        self.errors.append((logprobs - rough_logprobs)[first_read:].abs())
+        self.distances.append(float((embedding - rough_embedding).norm()))
+        kept = {"logprobs": logprobs[first_read:].round(decimals=5), "embedding": embedding.round(decimals=6)}
+        self.cases.append(case | {key: values.tolist() for key, values in kept.items()})
+
+    def write(self, folder: Path, **more: object) -> None:
+        error = torch.cat(self.errors)
+        bfloat16 = {"mean": float(error.mean()), "max": float(error.max()), "embedding": max(self.distances)}
+        header = {"version": 1, "transformers": transformers.__version__, "bfloat16": bfloat16, **more}
+        (folder / "expected.json").write_text(json.dumps(header | {"cases": self.cases}, separators=(",", ":")) + "\n")
+        print(folder.name, bfloat16, flush=True)
+
+
+def write_expected(fixture: Fixture, folder: Path) -> None:
+    results = Results()
     for case, extra in prompts(fixture, folder):
         exact, rough = (load(fixture, folder, dtype, case["adapter"]) for dtype in (torch.float32, torch.bfloat16))
         tokens, length = case["tokens"], len(case["tokens"])
         for _ in range(GENERATED):
             # The 256 byte tokens come first; a generated placeholder would have no image.
             tokens.append(int(exact(input_ids=torch.tensor([tokens]), **extra).logits[0, -1, :256].argmax()))
-        logprobs, embedding = score(exact, tokens, length, extra)
-        rough_logprobs, rough_embedding = score(rough, tokens, length, extra)
-        errors.append((logprobs - rough_logprobs).abs())
-        distances.append(float((embedding - rough_embedding).norm()))
-        values = {"logprobs": logprobs.round(decimals=5).tolist(), "embedding": embedding.round(decimals=6).tolist()}
-        cases.append(case | {"prompt_length": length} | values)
-    error = torch.cat(errors)
-    bfloat16 = {"mean": float(error.mean()), "max": float(error.max()), "embedding": max(distances)}
-    return {"version": 1, "transformers": transformers.__version__, "bfloat16": bfloat16, "cases": cases}
+        results.add(case | {"prompt_length": length}, exact, rough, extra)
+    results.write(folder)
 
 
 def make(name: str) -> None:
@@ -291,13 +306,11 @@ def make(name: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     write_checkpoint(fixture, folder)
     stored = round_weights(folder, fixture.quantization[1]) if fixture.quantization else {}
-    results = expected(fixture, folder)
+    write_expected(fixture, folder)
     if fixture.quantization:
         save_file(stored, folder / "model.safetensors")
         edit_json(folder / "config.json", quantization_config=fixture.quantization[0])
     (folder / "generation_config.json").unlink()
-    (folder / "expected.json").write_text(json.dumps(results, separators=(",", ":")) + "\n")
-    print(name, results["bfloat16"], flush=True)
 
 
 if __name__ == "__main__":

@@ -118,11 +118,9 @@ impl DeviceEngine {
 
         let mut backend = device::open(options, shard)?;
         let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
-        let model = std::thread::scope(|scope| {
-            scope.spawn(|| checkpoint.fingerprint());
-            Model::load(&mut loader, config, &slice, options.max_step_tokens)
-        })?;
-        let adapters = Adapters::new(loader.finish(&slice)?, slice.layers.clone(), config.decoder.layers);
+        let model = Model::load(&mut loader, config, &slice, options.max_step_tokens)?;
+        let adapters =
+            Adapters::new(loader.finish(&config.decoder, &slice)?, slice.layers.clone(), config.decoder.layers);
 
         let mut peers = Peers::new(shard, collective);
         // Before the pool is sized, since the link takes device memory.

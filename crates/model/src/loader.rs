@@ -7,7 +7,7 @@ use baton_kernels::{Backend, Fp8, Int4, MatrixId, MatrixPart, Norm, Storage, Vie
 use safetensors::Dtype;
 
 use crate::blocks::{Buffer, Linear, Scratch, ScratchPlan, Slot};
-use crate::config::{NormStyle, Quantization};
+use crate::config::{Decoder, NormStyle, Quantization};
 use crate::error::ensure;
 use crate::lora::Target;
 use crate::tensors::{Tensor, Tensors};
@@ -206,7 +206,8 @@ impl<'a> Loader<'a> {
     }
 
     /// Refuses a layer with a tensor that nothing read: the model then computes something that we do not.
-    pub fn finish(self, slice: &Slice) -> Result<Vec<Target>> {
+    pub fn finish(self, model: &Decoder, slice: &Slice) -> Result<Vec<Target>> {
+        let stored_layers = model.layers.saturating_add(model.draft_layers);
         for tensor in self.tensors.iter().filter(|tensor| !self.used.contains(tensor.name)) {
             let name = tensor.name;
             let layer = name.strip_prefix(self.prefix).and_then(layer_of);
@@ -215,7 +216,8 @@ impl<'a> Loader<'a> {
                 name.ends_with("rotary_emb.inv_freq")
                     || (name.ends_with(".bias") && tensor.bytes().iter().all(|byte| *byte == 0))
             };
-            let matters = layer.is_some_and(|layer| slice.layers.contains(&layer)) && !is_idle();
+            let matters =
+                layer.is_some_and(|layer| slice.layers.contains(&layer) || layer >= stored_layers) && !is_idle();
             ensure!(!matters, Unsupported, "tensor {name} has no place in the model that config.json describes");
         }
         self.tensors.release();

@@ -115,6 +115,7 @@ impl Tensors {
                 file.release(piece);
             }
         }
+        self.release();
         hasher.finalize()
     }
 

@@ -13,6 +13,8 @@ pub struct Decoder {
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
+    /// Stored after the others to predict further tokens, and not run.
+    pub draft_layers: usize,
     pub max_length: usize,
     pub norm: NormStyle,
     pub residual: Residual,
@@ -143,6 +145,7 @@ impl Decoder {
             vocab: fields.size("vocab_size")?,
             hidden,
             layers,
+            draft_layers: fields.optional("num_nextn_predict_layers")?.unwrap_or(0),
             max_length: fields.size("max_position_embeddings")?.max(rope.stretched_length),
             norm: NormStyle::rms(fields.positive("rms_norm_eps")?),
             residual: Residual::Sequential,

@@ -82,7 +82,7 @@ const FAMILIES: &[Family] = &[
         model_type: "deepseek_v3",
         class: "DeepseekV3",
         defaults: r#"{"routed_scaling_factor": 2.5, "q_lora_rank": 1536, "norm_topk_prob": true,
-                      "first_k_dense_replace": 3}"#,
+                      "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}"#,
         describe: deepseek_v3,
     },
 ];

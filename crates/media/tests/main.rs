@@ -1,0 +1,129 @@
+use std::io::Cursor;
+
+use baton_media::{Error, MAX_IMAGE_BYTES, MAX_IMAGES, Processor, Result};
+use image::codecs::jpeg::JpegEncoder;
+use image::{DynamicImage, GrayImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
+use serde_json::{Value, json};
+
+const PLACEHOLDER: u32 = 9;
+
+fn configured(config: Value, changes: Value) -> Result<Option<Processor>> {
+    let mut images = json!({
+        "size": 16, "crop_size": 16, "max_image_size": 16, "resample": 3, "image_mean": [0, 0, 0], "image_std": [1, 1, 1],
+    });
+    changes.as_object().unwrap().iter().for_each(|(key, value)| images[key] = value.clone());
+    let files = [("config.json", config.to_string()), ("preprocessor_config.json", images.to_string())];
+    Processor::from_files(|name| files.iter().find(|file| file.0 == name).map(|file| file.1.as_bytes()))
+}
+
+fn model(model_type: &str) -> Value {
+    json!({"model_type": model_type, "image_token_id": PLACEHOLDER, "vision_config": {"image_size": 16, "patch_size": 8}})
+}
+
+fn llava() -> Processor {
+    configured(model("llava"), json!({})).unwrap().unwrap()
+}
+
+fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
+    let mut file = Cursor::new(Vec::new());
+    image.into().write_to(&mut file, format).unwrap();
+    file.into_inner()
+}
+
+/// Black, with a red top left quarter.
+fn marked() -> RgbImage {
+    RgbImage::from_fn(32, 32, |x, y| Rgb([if x < 16 && y < 16 { 255 } else { 0 }, 0, 0]))
+}
+
+/// How red each quarter is, in reading order, rounded to 0 or 1.
+fn red_quarters(file: &[u8]) -> Vec<u8> {
+    let processor = llava();
+    let patches = processor.patches(&processor.tiles(file).unwrap()[0]);
+    patches
+        .chunks(processor.patch_values())
+        .map(|patch| (patch[..64].iter().sum::<f32>() / 64.0).round() as u8)
+        .collect()
+}
+
+#[track_caller]
+fn assert_refused(prompt: &[u32], files: &[Vec<u8>], naming: &str) {
+    let result = llava().expand(prompt, files, |_| Vec::new());
+    assert!(matches!(&result, Err(Error::Input(text)) if text.contains(naming)), "{result:?} does not name {naming}");
+}
+
+#[test]
+fn png_jpeg_and_webp_are_read() {
+    for format in [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP] {
+        assert_eq!(red_quarters(&encoded(marked(), format)), [1, 0, 0, 0], "{format:?}");
+    }
+}
+
+#[test]
+fn a_jpeg_is_turned_as_its_exif_says() {
+    for (orientation, expected) in [(1, [1, 0, 0, 0]), (6, [0, 1, 0, 0]), (3, [0, 0, 0, 1]), (8, [0, 0, 1, 0])] {
+        let exif = [b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0", &[orientation, 0, 0, 0, 0, 0, 0, 0][..]].concat();
+        let mut file = Vec::new();
+        let mut encoder = JpegEncoder::new(&mut file);
+        encoder.set_exif_metadata(exif).unwrap();
+        encoder.encode_image(&marked()).unwrap();
+        assert_eq!(red_quarters(&file), expected, "orientation {orientation}");
+    }
+}
+
+#[test]
+fn what_is_transparent_becomes_white() {
+    let picture = RgbaImage::from_fn(32, 32, |x, _| Rgba([0, 0, 0, if x < 16 { 0 } else { 255 }]));
+    assert_eq!(red_quarters(&encoded(picture, ImageFormat::Png)), [1, 0, 1, 0]);
+}
+
+#[test]
+fn each_placeholder_becomes_its_image() {
+    let file = encoded(marked(), ImageFormat::Png);
+    let expanded = llava().expand(&[PLACEHOLDER, 1, PLACEHOLDER], &[&file, &file], |_| Vec::new()).unwrap();
+    assert_eq!(expanded.tokens, [9, 9, 9, 9, 1, 9, 9, 9, 9]);
+    assert_eq!(expanded.spans, [0..4, 5..9]);
+}
+
+#[test]
+fn the_tokens_of_any_shape_match_its_tiles() {
+    let grid = configured(model("idefics3"), json!({"size": 64})).unwrap().unwrap();
+    for (width, height) in [(1, 1), (1, 200), (200, 1), (16, 17), (33, 8), (64, 64), (65, 49), (100, 399)] {
+        let file = encoded(GrayImage::new(width, height), ImageFormat::Png);
+        for processor in [&grid, &llava()] {
+            let placeholders = processor.expand(&[PLACEHOLDER], &[&file], |_| Vec::new()).unwrap().tokens.len();
+            assert_eq!(placeholders, processor.tiles(&file).unwrap().len() * processor.tokens_per_tile());
+        }
+    }
+}
+
+#[test]
+fn bad_images_are_refused_with_the_cause() {
+    let good = encoded(marked(), ImageFormat::Png);
+    // The size in a JPEG's frame header is all that a small file needs to claim gigabytes.
+    let mut huge = encoded(marked(), ImageFormat::Jpeg);
+    let frame = huge.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+    huge[frame + 5..frame + 9].copy_from_slice(&[0x30, 0, 0x30, 0]);
+    let refusals = [
+        (Vec::new(), "not PNG, JPEG or WebP"),
+        (b"GIF89a\x01\0\x01\0".to_vec(), "not PNG, JPEG or WebP"),
+        (good[..good.len() / 2].to_vec(), "cannot be decoded"),
+        ([&good[..], &vec![0; MAX_IMAGE_BYTES]].concat(), "bytes"),
+        (huge, "12288x12288"),
+        (encoded(GrayImage::new(201, 1), ImageFormat::Png), "200 times"),
+    ];
+    for (file, naming) in refusals {
+        assert_refused(&[PLACEHOLDER], &[file], naming);
+    }
+    assert_refused(&[PLACEHOLDER; 2], std::slice::from_ref(&good), "2 image placeholders for 1 images");
+    assert_refused(&[PLACEHOLDER; MAX_IMAGES + 1], &vec![good; MAX_IMAGES + 1], "the most is 32");
+}
+
+#[test]
+fn preprocessing_that_is_not_implemented_is_refused_by_name() {
+    assert!(configured(model("llama"), json!({})).unwrap().is_none());
+    for (key, value) in [("do_pad", json!(true)), ("resample", json!(4)), ("crop_size", json!(20)), ("size", json!(0))]
+    {
+        let error = configured(model("llava"), json!({key: value})).unwrap_err();
+        assert!(matches!(&error, Error::Config(text) if text.contains(key)), "{error}");
+    }
+}

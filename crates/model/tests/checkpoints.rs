@@ -1,0 +1,153 @@
+//! What is refused at load, and what a checkpoint says about itself.
+
+use std::fs;
+
+use baton_fixtures::{Driver, Fixture};
+use baton_model::{Checkpoint, EngineOptions, KvCapacity, Quantize};
+use safetensors::Dtype;
+use serde_json::json;
+
+use crate::{Altered, assert_refused, options};
+
+const WEIGHTS: &str = "model.safetensors";
+const QUERIES: &str = "model.layers.1.self_attn.q_proj";
+
+#[test]
+fn an_unknown_architecture_or_setting_is_refused_by_name() {
+    let quantized = |settings| json!({"quantization_config": settings});
+    let refusals = [
+        ("llama3", json!({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}), "MambaForCausalLM"),
+        ("llama3", json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
+        ("llama3", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), r#"rope_scaling.type = "dynamic""#),
+        ("llama3", json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
+        ("llama3", json!({"rope_parameters": {"rope_type": "llama3"}}), "low_freq_factor is missing"),
+        ("llama3", json!({"hidden_act": "relu2"}), "relu2"),
+        ("llama3", json!({"num_attention_heads": 0}), "num_attention_heads"),
+        ("llama3", json!({"num_key_value_heads": 3}), "num_key_value_heads"),
+        ("llama3", json!({"head_dim": 15}), "head_dim"),
+        ("llama3", json!({"hidden_size": "wide"}), "hidden_size"),
+        ("llama3", json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
+        ("llama3", quantized(json!({"quant_method": "bitsandbytes"})), "bitsandbytes"),
+        ("awq", quantized(json!({"quant_method": "awq", "bits": 4, "version": "gemv"})), "gemv"),
+        ("gptq", quantized(json!({"quant_method": "gptq", "bits": 8})), "bits = 8"),
+        ("deepseek_v3_fp8", quantized(json!({"quant_method": "fp8"})), "weight_block_size"),
+        ("qwen2", json!({"is_causal": false}), "is_causal"),
+        ("qwen2", json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention"),
+        ("gemma", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
+        ("mixtral", json!({"num_experts_per_tok": 5}), "num_experts_per_tok"),
+        ("deepseek_v3", json!({"scoring_func": "softmax"}), "scoring_func"),
+        ("deepseek_v3", json!({"n_group": 3}), "n_group"),
+        ("llava", json!({"vision_feature_layer": [-2, -1]}), "vision_feature_layer"),
+        ("llava", json!({"vision_feature_select_strategy": "full"}), "vision_feature_select_strategy"),
+    ];
+    for (name, change, naming) in refusals {
+        assert_refused(Checkpoint::check_config(Altered::fixture(name).set("config.json", change).path()), naming);
+    }
+}
+
+#[test]
+fn a_damaged_or_missing_file_is_named() {
+    let sharded = || Altered::fixture("llama2");
+    let mut names = fs::read_dir(Fixture::named("llama2").folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let shard = names.find(|name| name.starts_with("model-00002")).unwrap();
+    for kept in [0, 5, 100, 20_000] {
+        assert_refused(
+            sharded().bytes(&shard, |bytes| bytes[..kept].to_vec()).load(),
+            &format!("{shard} is truncated"),
+        );
+    }
+    for file in [shard.as_str(), "config.json", "model.safetensors.index.json"] {
+        let altered = sharded();
+        fs::remove_file(altered.path().join(file)).unwrap();
+        assert_refused(altered.load(), file);
+    }
+    assert_refused(sharded().bytes("config.json", |_| b"{".to_vec()).load(), "config.json is not a JSON object");
+    let escaping = json!({"weight_map": {"lm_head.weight": "../model.safetensors"}});
+    assert_refused(sharded().set("model.safetensors.index.json", escaping).load(), "outside its folder");
+}
+
+#[test]
+fn a_missing_misshapen_or_surplus_tensor_is_named() {
+    let (weight, bias) = (format!("{QUERIES}.weight"), format!("{QUERIES}.bias"));
+    let llama = || Altered::fixture("llama3");
+    assert_refused(llama().tensors(WEIGHTS, |all| drop(all.remove(&weight))).load(), &format!("{weight} is missing"));
+    assert_refused(llama().tensors(WEIGHTS, |all| all.get_mut(&weight).unwrap().1 = vec![32, 128]).load(), &weight);
+    assert_refused(llama().tensors(WEIGHTS, |all| all.get_mut(&weight).unwrap().0 = Dtype::I16).load(), "I16");
+    assert_refused(llama().set("config.json", json!({"attention_bias": true})).load(), "q_proj.bias is missing");
+    assert_refused(llama().set("config.json", json!({"num_hidden_layers": 1})).load(), "model.layers.1.");
+
+    let with_bias =
+        |byte| llama().tensors(WEIGHTS, |all| drop(all.insert(bias.clone(), (Dtype::BF16, vec![64], vec![byte; 128]))));
+    assert_refused(with_bias(60).load(), &bias);
+    assert!(with_bias(0).load().is_ok());
+
+    let scales = format!("{QUERIES}.scales");
+    assert_refused(Altered::fixture("awq").tensors(WEIGHTS, |all| drop(all.remove(&scales))).load(), &scales);
+}
+
+#[test]
+fn options_that_cannot_be_met_are_refused() {
+    let load = |name, options| Driver::load(&Fixture::named(name).folder, &options);
+    assert_refused(load("awq", EngineOptions { quantize: Some(Quantize::Int8), ..options() }), "already quantized");
+    assert_refused(load("llama3", EngineOptions { max_length: Some(257), ..options() }), "--max-model-len 257");
+    assert_refused(load("llama3", EngineOptions { kv: KvCapacity::Bytes(10), ..options() }), "one page");
+    assert_refused(load("llama3", EngineOptions { kv: KvCapacity::Tokens(usize::MAX), ..options() }), "too large");
+}
+
+#[test]
+fn the_fingerprint_follows_every_tensor_and_setting() {
+    let fingerprint = |altered: Altered| Checkpoint::open(altered.path()).unwrap().fingerprint().to_owned();
+    let llama = || Altered::fixture("llama3");
+    let original = fingerprint(llama());
+    let resaved = llama().set("config.json", json!({"transformers_version": "4.0"})).tensors(WEIGHTS, |_| ());
+    assert_eq!(fingerprint(resaved), original);
+    assert_ne!(fingerprint(llama().set("config.json", json!({"rope_parameters": {"rope_theta": 500}}))), original);
+    for index in 0..21 {
+        let flipped = llama().tensors(WEIGHTS, |all| *all.values_mut().nth(index).unwrap().2.last_mut().unwrap() ^= 1);
+        assert_ne!(fingerprint(flipped), original);
+    }
+    let rescaled = Altered::fixture("llava")
+        .json("processor_config.json", |config| config["image_processor"]["resample"] = 2.into());
+    assert_ne!(fingerprint(rescaled), fingerprint(Altered::fixture("llava")));
+}
+
+#[test]
+fn the_generation_config_gives_stop_ids_and_defaults() {
+    let model = Altered::fixture("llama3").set("config.json", json!({"eos_token_id": 7}));
+    assert_eq!(model.load().unwrap().info().eos_ids, [7]);
+    let generation = json!({"eos_token_id": [8, 9], "temperature": 0.5, "top_k": -1});
+    let info = model.set("generation_config.json", generation).load().unwrap().info().clone();
+    assert_eq!(info.eos_ids, [8, 9]);
+    assert_eq!((info.defaults.temperature, info.defaults.top_k, info.defaults.top_p), (Some(0.5), Some(0), None));
+}
+
+#[test]
+fn an_adapter_that_cannot_be_applied_is_refused_by_name() {
+    let (config, weights) = ("adapter_config.json", "adapter_model.safetensors");
+    let mut driver = Altered::fixture("llama3").load().unwrap();
+    let adapter = || Altered::of(&Fixture::named("llama3").folder.join("adapters/attention"));
+    let renamed = |from: &str, to: &str| {
+        adapter()
+            .tensors(weights, |all| *all = all.iter().map(|(name, t)| (name.replace(from, to), t.clone())).collect())
+    };
+    let refusals = [
+        (adapter().set(config, json!({"use_dora": true})), "use_dora"),
+        (adapter().set(config, json!({"peft_type": "IA3"})), "IA3"),
+        (adapter().set(config, json!({"modules_to_save": ["lm_head"]})), "modules_to_save"),
+        (renamed("layers.1", "layers.9"), "layers.9"),
+        (renamed("v_proj", "w_proj"), "w_proj"),
+        (renamed("v_proj", "o_proj"), "o_proj.lora_B.weight has shape"),
+        (adapter().tensors(weights, |all| drop(all.pop_first())), "lora_A.weight is missing"),
+        (adapter().tensors(weights, |all| drop(all.pop_last())), "lora_B.weight is missing"),
+    ];
+    for (altered, naming) in refusals {
+        assert_refused(driver.load_adapter(altered.path()), naming);
+    }
+
+    let mut digest = |altered: Altered| driver.load_adapter(altered.path()).unwrap().digest;
+    assert_eq!(digest(adapter()), digest(adapter()));
+    assert_ne!(digest(adapter()), digest(adapter().set(config, json!({"lora_alpha": 9}))));
+    assert_ne!(digest(adapter()), digest(adapter().tensors(weights, |all| all.values_mut().next().unwrap().2[0] ^= 1)));
+}

@@ -1,0 +1,80 @@
+//! Pictures: their tokens against transformers' processors, and a real vision model.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use baton_fixtures::{Driver, Fixture, Outcome};
+use baton_media::{CONFIG_FILES, Processor};
+use baton_model::{EngineOptions, KvCapacity};
+use serde_json::{Value, json};
+use tokenizers::Tokenizer;
+
+use crate::{Altered, assert_refused, options, verdict};
+
+fn assert_expands_as_transformers_does(model: &Path, fixture: &Fixture) {
+    let files = CONFIG_FILES.map(|name| (name, fs::read(model.join(name)).ok()));
+    let processor = Processor::from_files(|name| files.iter().find(|file| file.0 == name)?.1.as_deref());
+    let (processor, tokenizer) =
+        (processor.unwrap().unwrap(), Tokenizer::from_file(model.join("tokenizer.json")).unwrap());
+    let encode = |text: &str| tokenizer.encode(text, false).unwrap().get_ids().to_vec();
+    for case in &fixture.cases {
+        let image = case.image.as_ref().unwrap();
+        let file = fs::read(fixture.folder.join(&image.file)).unwrap();
+        let expanded = processor.expand(&encode(&image.text), &[file], encode).unwrap();
+        assert_eq!(expanded.tokens, case.tokens[..case.prompt_length]);
+        assert_eq!(expanded.spans.first(), Some(&(image.start..image.end)));
+    }
+}
+
+#[test]
+fn placeholders_expand_as_in_transformers() {
+    for fixture in ["llava", "idefics3"].map(Fixture::named) {
+        assert_expands_as_transformers_does(&fixture.folder, &fixture);
+    }
+}
+
+#[test]
+fn llava_loads_as_it_is_published() {
+    let newer: Value =
+        serde_json::from_slice(&fs::read(Fixture::named("llava").folder.join("processor_config.json")).unwrap())
+            .unwrap();
+    let older = Altered::fixture("llava")
+        .set("preprocessor_config.json", newer["image_processor"].clone())
+        .set("processor_config.json", json!({"image_processor": null}))
+        .tensors("model.safetensors", |all| {
+            let nest =
+                |(name, tensor): (String, _)| (name.replace("vision_tower.", "vision_tower.vision_model."), tensor);
+            *all = std::mem::take(all).into_iter().map(nest).collect();
+        });
+    verdict(&Fixture::at(older.path()), &options()).unwrap();
+}
+
+#[test]
+fn a_damaged_image_fails_its_step_and_not_the_engine() {
+    let fixture = Fixture::named("llava");
+    let mut driver = Driver::load(&fixture.folder, &options()).unwrap();
+    let mut damaged = fixture.sequences(&mut driver).unwrap();
+    std::sync::Arc::make_mut(&mut damaged[0].images[0]).data.truncate(100);
+    let result = driver.score(&damaged, 512);
+    assert!(!result.as_ref().unwrap_err().is_fatal());
+    assert_refused(result, "cannot be decoded");
+    fixture.judge(&Outcome::of(&fixture, &fixture.run(&mut driver, 512).unwrap())).unwrap();
+}
+
+/// `BATON_TEST_PICTURES` may name a folder that `smolvlm.py` wrote for other pictures.
+#[test]
+fn smolvlm_answers_as_transformers_does() {
+    let folder = std::env::var_os("BATON_TEST_PICTURES").map_or(baton_fixtures::path("smolvlm"), PathBuf::from);
+    let recorded: Value = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+    let model = baton_fixtures::downloaded("HuggingFaceTB/SmolVLM-256M-Instruct", "BATON_TEST_VISION_MODEL");
+    let size = json!({"size": {"longest_edge": recorded["longest_edge"]}});
+    let (model, fixture) = (Altered::of(&model).set("preprocessor_config.json", size), Fixture::at(&folder));
+    assert_expands_as_transformers_does(model.path(), &fixture);
+
+    let options = EngineOptions { kv: KvCapacity::Tokens(2048 * fixture.cases.len()), ..options() };
+    let readings = fixture.run(&mut Driver::load(model.path(), &options).unwrap(), 100).unwrap();
+    println!("{}", fixture.judge(&Outcome::of(&fixture, &readings)).unwrap());
+    let scores: Vec<_> = readings.iter().flatten().filter_map(|reading| reading.logprobs.as_ref()).collect();
+    println!("{} of {} greedy tokens agree", scores.iter().filter(|score| score.rank == 1).count(), scores.len());
+    assert!(scores.iter().all(|score| score.top[0].1 - score.logprob <= 0.15));
+}

@@ -1,0 +1,123 @@
+//! Feeds whole sequences to an engine, or to a group of them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+
+use baton_kv::PageId;
+use baton_model::{
+    AdapterId, AdapterInfo, Checkpoint, Chunk, Engine, EngineInfo, EngineOptions, Image, Pick, Read, Reading, Result,
+    Step, Wanted,
+};
+
+/// Tokens that are all known beforehand.
+#[derive(Clone, Debug, Default)]
+pub struct Sequence {
+    pub tokens: Vec<u32>,
+    /// Later tokens run one at a time, as in decoding.
+    pub prompt_length: usize,
+    /// From this position on, each is read: its hidden state, and its score for the token that follows.
+    pub first_read: usize,
+    pub adapter: Option<AdapterId>,
+    pub images: Vec<Arc<Image>>,
+}
+
+pub struct Driver {
+    engines: Vec<Box<dyn Engine>>,
+}
+
+impl Driver {
+    pub fn load(folder: &Path, options: &EngineOptions) -> Result<Self> {
+        Ok(Self { engines: vec![baton_model::load(&Checkpoint::open(folder)?, options)?] })
+    }
+
+    pub fn group(folder: &Path, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
+        let checkpoint = Checkpoint::open(folder)?;
+        let members = crate::threads::connect(ranks, stages);
+        let load = |links: crate::threads::Channels| {
+            baton_model::load_shard(&checkpoint, options, links.shard, Box::new(links))
+        };
+        Ok(Self { engines: on_threads(members, load)? })
+    }
+
+    pub fn info(&self) -> &EngineInfo {
+        self.engines[0].info()
+    }
+
+    pub fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
+        Ok(on_threads(&mut self.engines, |engine| engine.load_adapter(folder))?[0])
+    }
+
+    pub fn unload_adapter(&mut self, id: AdapterId) {
+        self.engines.iter_mut().for_each(|engine| engine.unload_adapter(id));
+    }
+
+    pub fn step(&mut self, step: &Step) -> Result<Vec<Vec<Reading>>> {
+        let run = |engine: &mut Box<dyn Engine>| engine.submit(step.clone()).and_then(|()| engine.complete());
+        if let [engine] = &mut self.engines[..] {
+            return run(engine);
+        }
+        Ok(on_threads(&mut self.engines, run)?.pop().unwrap_or_default())
+    }
+
+    /// Runs the sequences side by side, with prompts cut into chunks, and returns each one's readings.
+    pub fn score(&mut self, sequences: &[Sequence], chunk_tokens: usize) -> Result<Vec<Vec<Reading>>> {
+        // Tables run backwards through the pool, so that code which assumes neighbouring pages fails.
+        let needs: Vec<_> =
+            sequences.iter().map(|sequence| self.info().layout.pages_for(sequence.tokens.len())).collect();
+        let mut free = (0..needs.iter().sum::<usize>() as u32).rev().map(PageId);
+        let tables: Vec<Vec<_>> = needs.into_iter().map(|count| free.by_ref().take(count).collect()).collect();
+        let mut done = vec![0; sequences.len()];
+        let mut readings = vec![Vec::new(); sequences.len()];
+        loop {
+            let (mut step, mut owners, mut room) = (Step::default(), Vec::new(), self.info().max_step_tokens);
+            for (index, sequence) in sequences.iter().enumerate() {
+                let start = done[index];
+                let wanted = sequence.prompt_length.saturating_sub(start).clamp(1, chunk_tokens);
+                let count = wanted.min(room).min(sequence.tokens.len() - start);
+                if count > 0 {
+                    step.chunks.push(self.chunk(sequence, start, count, tables[index].clone()));
+                    owners.push(index);
+                    (done[index], room) = (start + count, room - count);
+                }
+            }
+            if owners.is_empty() {
+                return Ok(readings);
+            }
+            for (owner, read) in owners.into_iter().zip(self.step(&step)?) {
+                readings[owner].extend(read);
+            }
+        }
+    }
+
+    fn chunk(&self, sequence: &Sequence, start: usize, count: usize, pages: Vec<PageId>) -> Chunk {
+        let read = |position: usize| {
+            let next = sequence.tokens.get(position + 1).filter(|_| self.info().has_head);
+            Read {
+                row: position - start,
+                pick: next.map_or(Pick::None, |token| Pick::Given(*token)),
+                logprobs: next.map(|_| Wanted { top: 1, ids: Vec::new() }),
+                entropy: false,
+                hidden: true,
+            }
+        };
+        Chunk {
+            tokens: sequence.tokens[start..start + count].to_vec(),
+            start,
+            pages,
+            adapter: sequence.adapter,
+            images: sequence.images.clone(),
+            reads: (start.max(sequence.first_read)..start + count).map(read).collect(),
+        }
+    }
+}
+
+fn on_threads<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    thread::scope(|scope| {
+        let running: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        running.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}

@@ -1,0 +1,63 @@
+//! A group whose members are threads of one process.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use baton_model::{Collective, Error, Result, Shard};
+
+/// After this, a peer counts as hung.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A stage and a rank.
+type Member = (usize, usize);
+
+pub struct Channels {
+    pub shard: Shard,
+    to: HashMap<Member, Sender<Vec<u8>>>,
+    from: HashMap<Member, Receiver<Vec<u8>>>,
+}
+
+/// Stage by stage, rank by rank.
+pub fn connect(ranks: usize, stages: usize) -> Vec<Channels> {
+    let shards = (0..stages).flat_map(|stage| (0..ranks).map(move |rank| Shard { rank, ranks, stage, stages }));
+    let mut group: Vec<_> = shards.map(|shard| Channels { shard, to: HashMap::new(), from: HashMap::new() }).collect();
+    for source in 0..group.len() {
+        for target in 0..group.len() {
+            let (sender, receiver) = channel();
+            group[source].to.insert((target / ranks, target % ranks), sender);
+            group[target].from.insert((source / ranks, source % ranks), receiver);
+        }
+    }
+    group
+}
+
+impl Channels {
+    fn put(&self, peer: Member, bytes: &[u8]) -> Result<()> {
+        self.to[&peer].send(bytes.to_vec()).map_err(|error| Error::Peer(format!("{peer:?}: {error}")))
+    }
+
+    fn take(&self, peer: Member, bytes: &mut [u8]) -> Result<()> {
+        let message = self.from[&peer].recv_timeout(PATIENCE);
+        bytes.copy_from_slice(&message.map_err(|error| Error::Peer(format!("{peer:?}: {error}")))?);
+        Ok(())
+    }
+}
+
+impl Collective for Channels {
+    fn all_gather(&mut self, bytes: &mut [u8], parts: &[Range<usize>]) -> Result<()> {
+        let Shard { rank, ranks, stage, .. } = self.shard;
+        let others = || (0..ranks).filter(|other| *other != rank);
+        others().try_for_each(|other| self.put((stage, other), &bytes[parts[rank].clone()]))?;
+        others().try_for_each(|other| self.take((stage, other), &mut bytes[parts[other].clone()]))
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        self.put((self.shard.stage + 1, self.shard.rank), bytes)
+    }
+
+    fn receive(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.take((self.shard.stage - 1, self.shard.rank), bytes)
+    }
+}
