@@ -11,6 +11,8 @@ mod job;
 mod plan;
 mod record;
 mod saves;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

@@ -1,0 +1,114 @@
+use std::collections::{BTreeSet, HashMap};
+
+use baton_kv::{Census, Lease, MediaSpan, Namespace, PageName, Pool};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+fn names(tokens: &[u32]) -> Vec<PageName> {
+    Namespace::default().root().chain(tokens, 1, &[])
+}
+
+fn compute(pool: &Pool, tokens: &[u32]) -> Option<Lease> {
+    let names = names(tokens);
+    let mut lease = pool.lookup(&names);
+    let hit = lease.len();
+    pool.grow(&mut lease, names.len(), 0).then_some(())?;
+    (hit..names.len()).for_each(|page| _ = lease.publish(page, &names[page]));
+    Some(lease)
+}
+
+fn cached(pool: &Pool, tokens: &[u32]) -> usize {
+    pool.pin(&names(tokens)).len()
+}
+
+#[test]
+fn eviction_takes_the_least_recent_leaf() {
+    let pool = Pool::new(5, 5);
+    compute(&pool, &[1, 2, 3]);
+    compute(&pool, &[7, 8]);
+    compute(&pool, &[1, 2]);
+    compute(&pool, &[9, 9]);
+    assert_eq!([cached(&pool, &[1, 2, 3]), cached(&pool, &[7, 8]), cached(&pool, &[9, 9])], [2, 1, 2]);
+}
+
+#[test]
+fn growth_is_all_or_nothing() {
+    let pool = Pool::new(8, 4);
+    let mut lease = pool.lookup(&[]);
+    assert!(!pool.grow(&mut lease, 5, 0) && !pool.grow(&mut lease, 3, 2));
+    assert_eq!(pool.census().free, 8);
+    assert!(pool.grow(&mut lease, 3, 1));
+    assert_eq!(pool.available(), 1);
+}
+
+#[test]
+fn quarantined_pages_are_not_reused_until_their_transfer_lets_go() {
+    let pool = Pool::new(3, 3);
+    let mut table = pool.lookup(&[]);
+    assert!(pool.grow(&mut table, 3, 0));
+    let transfer = table.share(1..3);
+    transfer.quarantine();
+    drop(table);
+    assert_eq!(pool.census(), Census { total: 3, free: 1, cached: 0, in_use: 0, quarantined: 2 });
+    assert!(compute(&pool, &[1, 2]).is_none());
+    drop(transfer);
+    assert_eq!(pool.census(), Census { total: 3, free: 3, ..Census::default() });
+}
+
+/// Two tokens force shared prefixes. A name must always lead to the page that was written for it.
+#[test]
+fn random_use_keeps_the_books_and_the_change_feed_exact() {
+    let rng = &mut SmallRng::seed_from_u64(1);
+    let (pool, mut held) = (Pool::new(24, 20), Vec::new());
+    let (mut contents, mut reported) = (HashMap::new(), BTreeSet::new());
+    for _ in 0..20_000 {
+        let tokens: Vec<u32> = (0..rng.random_range(1..8)).map(|_| rng.random_range(0..2)).collect();
+        let hit = cached(&pool, &tokens);
+        if let Some(lease) = compute(&pool, &tokens) {
+            for (index, (page, name)) in lease.pages().iter().zip(names(&tokens)).enumerate() {
+                let before = contents.insert(*page, name);
+                assert!(index >= hit || before == Some(name));
+            }
+            held.push(lease);
+        }
+        held.retain(|_| rng.random_bool(0.75));
+        if rng.random_bool(0.01) {
+            pool.flush();
+        }
+        assert_eq!(pool.census(), pool.recount());
+        if rng.random_bool(0.3) {
+            let changes = pool.take_changes();
+            assert!(changes.removed.iter().all(|name| reported.remove(name)));
+            assert!(changes.added.iter().all(|&name| reported.insert(name)));
+            assert_eq!(reported, pool.names().iter().map(PageName::short).collect());
+        }
+    }
+}
+
+#[test]
+fn every_input_changes_a_page_name() {
+    let base = Namespace { weights: "w", kv_type: "bf16", arithmetic: "a", adapter: b"", salt: "" };
+    let spaces = [
+        base,
+        Namespace { weights: "x", ..base },
+        Namespace { kv_type: "f16", ..base },
+        Namespace { arithmetic: "b", ..base },
+        Namespace { adapter: b"n", ..base },
+        Namespace { salt: "n", ..base },
+        Namespace { weights: "wb", kv_type: "f16", ..base },
+    ];
+    let last = |space: &Namespace, tokens: &[u32], media: &[MediaSpan]| space.root().chain(tokens, 2, media)[1];
+    let mut all: Vec<PageName> = spaces.iter().map(|space| last(space, &[1, 2, 3, 4], &[])).collect();
+    all.extend([[0, 2, 3, 4], [1, 2, 3, 0]].map(|tokens| last(&base, &tokens, &[])));
+    let images = [MediaSpan::new(1, 2, b"cat"), MediaSpan::new(1, 2, b"dog"), MediaSpan::new(0, 2, b"cat")];
+    all.extend(images.map(|image| last(&base, &[1, 2, 3, 4], &[image])));
+    assert_eq!(BTreeSet::from_iter(&all).len(), all.len());
+}
+
+/// Storage finds pages by name, so a name must stay the same in every release.
+#[test]
+fn page_names_never_change() {
+    let space = Namespace { weights: "w", kv_type: "bf16", arithmetic: "a", adapter: b"lora", salt: "s" };
+    let name = space.root().chain(&[1, 2, 3, 4], 2, &[MediaSpan::new(1, 2, b"cat")])[1];
+    assert_eq!(name.to_string(), "ab82be514bfa6ec458c42e0b1c3e099bf36f657da3c39d025cf3e313f1902184");
+}
