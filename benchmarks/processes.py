@@ -36,7 +36,7 @@ def spawn(command: Sequence[object], variables: Mapping[str, str] | None = None)
     with tempfile.TemporaryFile() as log:
         words = [str(word) for word in command]
         env = inherited | dict(variables or {})
-        process = subprocess.Popen(words, stdout=log, stderr=log, env=env, start_new_session=True)
+        process = subprocess.Popen(words, stdout=log, stderr=log, env=env, process_group=0)
         try:
             yield process
         except Exception as error:
