@@ -83,6 +83,7 @@ impl Node {
     }
 
     pub fn start(media: &[Medium], config: Config, mark: u8, page_bytes: usize) -> Result<Self, StartError> {
+        let _ = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_ansi(false).with_test_writer().try_init();
         let key_dim = page_bytes / 2;
         let layout =
             PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };

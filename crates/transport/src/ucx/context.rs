@@ -83,8 +83,6 @@ impl Context {
             ..Default::default()
         };
         let mut common = vec![
-            // Each version knows only one spelling of a transport's setting.
-            Setting::fixed("WARN_INVALID_CONFIG", "n"),
             // The control connection watches the peer.
             Setting::fixed("KEEPALIVE_INTERVAL", "inf"),
         ];
@@ -167,9 +165,9 @@ impl Setting {
         Self { name, value: std::env::var_os(format!("UCX_{name}")).is_none().then(|| value.to_string()) }
     }
 
-    /// UCX 1.13 wants a transport's own settings without its prefix, and later versions want the prefix.
+    /// UCX 1.13 wants tcp's settings without their prefix, and later versions want the prefix.
     fn spellings(&self) -> impl Iterator<Item = (CString, CString)> {
-        let short = ["TCP_", "UD_VERBS_"].into_iter().find_map(|prefix| self.name.strip_prefix(prefix));
+        let short = self.name.strip_prefix("TCP_");
         let names = short.into_iter().chain([self.name]);
         names.filter_map(|name| Some((CString::new(name).ok()?, CString::new(self.value.clone()?).ok()?)))
     }
@@ -201,7 +199,7 @@ fn verbs_settings(inventory: &Inventory, config: &Config) -> Result<Vec<Setting>
         // Every link has a worker of its own, and receives next to no messages.
         Setting::tuned("IB_RX_QUEUE_LEN", 256),
         // With this check UCX 1.13 hangs while connecting over a RoCE device that has an IPv4 address.
-        Setting::tuned("UD_VERBS_ETH_DGID_CHECK", "n"),
+        Setting::tuned("UD_ETH_DGID_CHECK", "n"),
     ])
 }
 
