@@ -1,0 +1,77 @@
+//! Traces, as an OTLP receiver gets them, and logs.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+use baton_tests::{Cluster, Model, Reply, prompt, until};
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
+use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::trace::v1::Span;
+use reqwest::Method;
+use serde_json::{Value, json};
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+
+const TRACEPARENT: &str = "00-abababababababababababababababab-cdcdcdcdcdcdcdcd-01";
+
+#[derive(Clone, Default)]
+struct Receiver(Arc<Mutex<Vec<Span>>>);
+
+#[tonic::async_trait]
+impl TraceService for Receiver {
+    async fn export(
+        &self,
+        request: Request<ExportTraceServiceRequest>,
+    ) -> Result<Response<ExportTraceServiceResponse>, Status> {
+        let scopes = request.into_inner().resource_spans.into_iter().flat_map(|resource| resource.scope_spans);
+        self.0.lock().unwrap().extend(scopes.flat_map(|scope| scope.spans));
+        Ok(Response::new(ExportTraceServiceResponse::default()))
+    }
+}
+
+impl Receiver {
+    /// Each span as `parent > name`.
+    fn edges(&self) -> BTreeSet<String> {
+        let spans = self.0.lock().unwrap();
+        let name_of = |id: &[u8]| spans.iter().find(|span| span.span_id == id).map(|span| span.name.as_str());
+        let edge = |span: &Span| {
+            assert_eq!(span.trace_id, [0xab; 16], "{} is in another trace", span.name);
+            let parent = if span.parent_span_id == [0xcd; 8] { Some("caller") } else { name_of(&span.parent_span_id) };
+            format!("{} > {}", parent.unwrap_or("?"), span.name)
+        };
+        spans.iter().map(edge).collect()
+    }
+}
+
+#[tokio::test]
+async fn one_trace_continues_the_callers_across_router_and_workers_and_logs_name_the_request() {
+    let (receiver, incoming) = (Receiver::default(), TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap());
+    let url = format!("http://{}", incoming.local_addr().unwrap());
+    tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(receiver.clone()), incoming));
+    let flags = ["--otlp-endpoint", &url, "--log-format", "json"];
+    let cluster = Cluster::start(&Model::tiny(), &[&flags[..], &["--disaggregate", "always"]].concat()).await;
+    let _workers = cluster.pair(&flags).await;
+
+    let body = json!({"prompt": prompt(1, 200), "max_tokens": 8, "ignore_eos": true, "cache_salt": "private-salt"});
+    let request = cluster.router.request(Method::POST, "/v1/completions").json(&body);
+    let request = request.header("traceparent", TRACEPARENT).header("x-request-id", "say \"hi\"");
+    Reply::read(request.send().await.unwrap()).await.ok();
+
+    let expected = [
+        "caller > request",
+        "request > prefill worker",
+        "prefill worker > prefill",
+        "prefill worker > transfer",
+        "request > decode worker",
+        "decode worker > decode",
+    ];
+    until("every span", async || expected.iter().all(|edge| receiver.edges().contains(*edge))).await;
+
+    let log = cluster.router.process.log();
+    let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    let ended = lines.iter().find(|line| line["message"] == "request ended").unwrap();
+    assert_eq!((&ended["request_id"], &ended["generated_tokens"]), (&json!("say \"hi\""), &json!(8)));
+    assert!(!log.contains("private-salt"));
+    cluster.finish().await;
+}
