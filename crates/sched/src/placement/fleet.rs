@@ -9,6 +9,8 @@ const MAX_ARRIVING: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Load {
+    legs: u32,
+    /// A leg has one for each choice.
     sequences: u32,
     tokens: u64,
     prefill_tokens: u64,
@@ -54,8 +56,10 @@ impl Worker {
 
     pub fn report(&mut self, status: Status) {
         let prefill_tokens = status.prefill_backlog.saturating_sub(self.booked.prefill_tokens);
+        let legs = status.running.saturating_add(status.waiting).saturating_sub(self.booked.legs);
         self.foreign = Load {
-            sequences: status.running.saturating_add(status.waiting).saturating_sub(self.booked.sequences),
+            legs,
+            sequences: legs,
             tokens: status.used_tokens.saturating_sub(self.booked.tokens),
             prefill_tokens,
             prefill_micros: (prefill_tokens as f64 * status.cost.token * 1e6) as u64,
@@ -70,7 +74,7 @@ impl Worker {
 
     /// Whether this router has anything open on it.
     pub fn has_bookings(&self) -> bool {
-        self.booked != Load::default() || !self.arriving.is_empty()
+        self.booked != Load::default()
     }
 
     pub fn sequences(&self) -> u32 {
@@ -87,7 +91,7 @@ impl Worker {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.sequences() >= self.profile.max_running.saturating_add(self.profile.max_waiting)
+        self.booked.legs.saturating_add(self.foreign.legs) >= self.profile.max_running.saturating_add(self.profile.max_waiting)
     }
 
     /// The leading pages of `chain` that it will have once the prompts on their way are computed.
@@ -192,6 +196,7 @@ impl Fleet {
     pub fn release(&mut self, mut booking: Booking) {
         self.prefilled(&mut booking);
         if let Some(worker) = self.get_mut(booking.worker) {
+            worker.booked.legs -= booking.load.legs;
             worker.booked.sequences -= booking.load.sequences;
             worker.booked.tokens -= booking.load.tokens;
         }
@@ -203,11 +208,13 @@ impl Fleet {
         let worker = &mut self.workers[position];
         let from = from.unwrap_or(context).min(context);
         let load = Load {
+            legs: 1,
             sequences: sequences.max(1),
             tokens: context.into(),
             prefill_tokens: (context - from).into(),
             prefill_micros: (worker.status.cost.prefill(from, context).min(1e6) * 1e6) as u64,
         };
+        worker.booked.legs += load.legs;
         worker.booked.sequences += load.sequences;
         worker.booked.tokens += load.tokens;
         worker.booked.prefill_tokens += load.prefill_tokens;

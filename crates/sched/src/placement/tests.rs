@@ -207,3 +207,10 @@ fn what_can_never_fit_or_would_wait_too_long_is_refused() {
     assert!(fleet.place(&Demand { priority: -1, ..demand(1, 10) }, &first).is_ok());
     assert!(fleet.place(&demand(1, 10), &History { admitted: true, ..first }).is_ok());
 }
+
+#[test]
+fn a_request_takes_one_place_in_the_queue_however_many_choices_it_has() {
+    let mut fleet = fleet(settings(), &[Role::Both]);
+    let _booking = dispatch(&mut fleet, &Demand { choices: 128, ..demand(1, 10) });
+    assert_eq!(route(&fleet, &demand(2, 10)), (0, None));
+}

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use baton_wire::Etcd;
 use futures::StreamExt;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio_stream::wrappers::WatchStream;
 use tokio_util::sync::CancellationToken;
 
@@ -63,14 +64,21 @@ pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
             .boxed(),
     };
     // Each task watches whether its address is listed, and ends some time after it no longer is.
-    let mut tasks: HashMap<String, watch::Sender<bool>> = HashMap::new();
-    while let Some(listed) = listings.next().await {
-        tasks.retain(|address, task| task.send(listed.contains(address)).is_ok());
-        for address in listed {
-            tasks.entry(address).or_insert_with_key(|address| {
-                let (task, listed) = watch::channel(true);
-                shared.spawn(session::attend(shared.clone(), address.clone(), listed));
-                task
+    let (mut tasks, mut flags) = (JoinSet::new(), HashMap::<String, watch::Sender<bool>>::new());
+    let mut listed = BTreeSet::new();
+    loop {
+        tokio::select! {
+            Some(listing) = listings.next() => listed = listing,
+            // Its address may have come back just as it ended.
+            Some(_) = tasks.join_next() => {}
+            else => return,
+        }
+        flags.retain(|address, flag| flag.send(listed.contains(address)).is_ok());
+        for address in &listed {
+            flags.entry(address.clone()).or_insert_with(|| {
+                let (flag, is_listed) = watch::channel(true);
+                tasks.spawn(session::attend(shared.clone(), address.clone(), is_listed));
+                flag
             });
         }
     }
