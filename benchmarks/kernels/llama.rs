@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kernels::cpu::CpuBackend;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::*;
 use baton_kv::{Arena, KvType, PageId, PageLayout};
@@ -12,7 +11,7 @@ use half::bf16;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-pub const OPERATIONS: [&str; 6] = ["matmul", "attention", "rotary", "activation", "norm", "sampling"];
+pub const OPERATIONS: [&str; 5] = ["matmul", "attention", "rotary", "norm", "sampling"];
 
 const VOCABULARY: usize = 49152;
 const GROUP: usize = 128;
@@ -89,13 +88,13 @@ impl Shape {
 }
 
 pub struct Llama {
-    backend: CpuBackend,
+    backend: Box<dyn Backend>,
     shape: Shape,
     layers: Vec<[MatrixId; 4]>,
     head: MatrixId,
     norm: Norm,
-    /// Residual, normed, QKV, gate and up, rotary table, logits.
-    buffers: [View; 6],
+    /// Residual, normed, QKV, gate and up, gated, rotary table, logits.
+    buffers: [View; 7],
     pub load_seconds: f64,
     pub seconds: [f64; OPERATIONS.len()],
 }
@@ -104,7 +103,7 @@ impl Llama {
     pub const MOST_ROWS: usize = 512;
     pub const MOST_SEQUENCES: usize = 32;
 
-    pub fn new(mut backend: CpuBackend, shape: Shape, format: Format, pages: usize) -> Result<Self> {
+    pub fn new(mut backend: Box<dyn Backend>, shape: Shape, format: Format, pages: usize) -> Result<Self> {
         let (mut rng, hidden) = (StdRng::seed_from_u64(0), shape.hidden());
         let dense: Vec<_> = (0..VOCABULARY * hidden).map(|_| bf16::from_f32(rng.random_range(-0.05..0.05))).collect();
         let codes: Vec<_> = (0..2 * shape.intermediate * hidden).map(|_| rng.random::<u8>() & !0x40).collect();
@@ -154,22 +153,27 @@ impl Llama {
         backend.attach(Arc::new(arena), pages)?;
         let weight = backend.constant(&vec![1.0; hidden])?;
         let norm = Norm { kind: NormKind::Rms, width: hidden, epsilon: 1e-5, weight, bias: None };
-        let [residual, normed, qkv, gate_up, table] =
-            [hidden, hidden, shape.matrices()[0].0, 2 * shape.intermediate, key_dim]
+        let [residual, normed, qkv, gate_up, gate, table] =
+            [hidden, hidden, shape.matrices()[0].0, 2 * shape.intermediate, shape.intermediate, key_dim]
                 .map(|columns| backend.allocate(Self::MOST_ROWS, columns));
-        let buffers = [residual?, normed?, qkv?, gate_up?, table?, backend.allocate(Self::MOST_SEQUENCES, VOCABULARY)?];
-        backend.write(&vec![0.7; buffers[4].len()], buffers[4])?;
+        let buffers =
+            [residual?, normed?, qkv?, gate_up?, gate?, table?, backend.allocate(Self::MOST_SEQUENCES, VOCABULARY)?];
+        backend.write(&vec![0.7; buffers[5].len()], buffers[5])?;
         Ok(Self { backend, shape, layers, head, norm, buffers, load_seconds, seconds: Default::default() })
+    }
+
+    pub fn copy_pages(&mut self, copies: &[(PageId, PageId)]) -> Result<()> {
+        self.backend.begin(PageWork { copies, ..PageWork::default() })
     }
 
     /// Runs `tokens` tokens from `start` on for each page table, and reads each one's last.
     pub fn step(&mut self, tables: &[&[PageId]], start: usize, tokens: usize, read: &Read) -> Result<()> {
         let Self { backend, shape, norm, seconds, .. } = self;
         let (rows, hidden, kv) = (tables.len() * tokens, shape.hidden(), shape.kv_heads * shape.head_dim);
-        let [residual, normed, qkv, gate_up, table] = std::array::from_fn(|index| self.buffers[index].rows(0..rows));
+        let [residual, normed, qkv, gate_up, gate, table] =
+            std::array::from_fn(|index| self.buffers[index].rows(0..rows));
         let [queries, keys, values] =
             [0..hidden, hidden..hidden + kv, hidden + kv..qkv.columns].map(|range| qkv.columns(range));
-        let (gate, up) = (gate_up.columns(0..shape.intermediate), gate_up.columns(shape.intermediate..gate_up.columns));
         let rotary = Some(Rotary { table, start: 0, interleaved: false });
 
         let sequences: Vec<_> = tables.iter().map(|&pages| Sequence { start, tokens, pages }).collect();
@@ -191,11 +195,10 @@ impl Llama {
             timed("attention", backend.attend(queries, &attention, normed))?;
             timed("matmul", backend.matmul(normed, matrices[1], Epilogue::ADD, residual))?;
             timed("norm", backend.norm(residual, norm, normed))?;
-            timed("matmul", backend.matmul(normed, matrices[2], Epilogue::STORE, gate_up))?;
-            timed("activation", backend.activate(gate, Activation::Silu, Some(up), gate))?;
+            timed("matmul", backend.gated_matmul(normed, matrices[2], Activation::Silu, gate_up, gate))?;
             timed("matmul", backend.matmul(gate, matrices[3], Epilogue::ADD, residual))?;
         }
-        let [last, logits] = [normed, self.buffers[5]].map(|view| view.rows(0..tables.len()));
+        let [last, logits] = [normed, self.buffers[6]].map(|view| view.rows(0..tables.len()));
         backend.gather(
             residual,
             &(1..=tables.len()).map(|count| (count * tokens - 1) as u32).collect::<Vec<_>>(),

@@ -67,7 +67,11 @@ impl Bench {
         let length = (start + tokens).div_ceil(PAGE_TOKENS);
         let pages: Vec<_> = (0..(sequences * length) as u32).map(PageId).collect();
         let tables: Vec<_> = pages.chunks(length).collect();
-        self.advance(&tables, 0, start + tokens.min(Llama::MOST_ROWS))?;
+        self.advance(&tables[..1], 0, start + tokens.min(Llama::MOST_ROWS))?;
+        // Also maps every page, so that no pass pays for page faults.
+        let filled = (start + tokens.min(Llama::MOST_ROWS)).div_ceil(PAGE_TOKENS);
+        let copies: Vec<_> = pages[filled..].iter().map(|&page| (pages[page.index() % filled], page)).collect();
+        self.llama.copy_pages(&copies)?;
         self.llama.seconds.fill(0.0);
         let operations = sequences as f64 * self.shape.operations(start, tokens);
         let bytes = self.shape.weight_bytes(self.format) + self.shape.kv_bytes(sequences * start);
@@ -100,7 +104,8 @@ fn main() -> Result<()> {
     let read = Read { pick, logprobs: Some(Wanted { top: 5, ids: Vec::new() }), ..Read::default() };
     for &format in &args.formats {
         let shape = Shape::new(args.size);
-        let llama = Llama::new(CpuBackend::new(args.threads, args.isa)?, Shape::new(args.size), format, pages)?;
+        let llama =
+            Llama::new(Box::new(CpuBackend::new(args.threads, args.isa)?), Shape::new(args.size), format, pages)?;
         let probe = Probe::new(args.threads, args.isa, shape.weight_bytes(format) as usize)?;
         let isa = args.isa.unwrap_or_else(Isa::best);
         println!("\n{format:?} on {isa}, {} threads; packed in {:.2} s", args.threads, llama.load_seconds);

@@ -113,6 +113,19 @@ pub trait Backend: Send {
     /// `output = activation(input)`, times `up` if given. The input may be the same view as the output.
     fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()>;
 
+    /// [`matmul`](Self::matmul) by gate outputs stacked on as many up outputs, then [`activate`](Self::activate). A back
+    /// end that fuses the two gives the same bits, and may leave `projected` untouched.
+    fn gated_matmul(
+        &mut self,
+        input: View,
+        matrix: MatrixId,
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        gate_in_two_steps(self, input, matrix, activation, projected, output)
+    }
+
     /// Rotates queries and keys in place, and stores keys and values at the step's positions. Every view has the
     /// step's rows; query and key heads are `key_dim` wide. Latent attention has no values.
     fn rotate_and_store(
@@ -156,4 +169,18 @@ pub trait Backend: Send {
     fn all_gather(&mut self, _view: View, _parts: &[Range<usize>]) -> Result<()> {
         Err(crate::Error::Unsupported(format!("{} is linked to no other device", self.device())))
     }
+}
+
+pub(crate) fn gate_in_two_steps(
+    backend: &mut (impl Backend + ?Sized),
+    input: View,
+    matrix: MatrixId,
+    activation: Activation,
+    projected: View,
+    output: View,
+) -> Result<()> {
+    backend.matmul(input, matrix, Epilogue::STORE, projected)?;
+    let [gate, up] =
+        [0..projected.columns / 2, projected.columns / 2..projected.columns].map(|half| projected.columns(half));
+    backend.activate(gate, activation, Some(up), output)
 }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use baton_kernels::cpu::Isa;
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
-use baton_kernels::{Attention, Backend, PageWork, Rotary, Sequence};
+use baton_kernels::{Attention, PageWork, Rotary, Sequence};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use half::bf16;
 use rand::Rng;

@@ -1,5 +1,5 @@
 use baton_kernels::cpu::Isa;
-use baton_kernels::{Backend, Epilogue, Routing, Scoring, Storage};
+use baton_kernels::{Epilogue, Routing, Scoring, Storage};
 
 use crate::rig::{Rig, bits, random, seeded};
 

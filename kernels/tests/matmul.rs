@@ -1,5 +1,5 @@
 use baton_kernels::cpu::Isa;
-use baton_kernels::{Backend, Epilogue, MatrixPart, Storage};
+use baton_kernels::{Activation, Epilogue, MatrixPart, Storage};
 use rand::Rng;
 
 use crate::checkpoint::{FORMATS, Tensor};
@@ -104,6 +104,27 @@ fn embeddings_are_rows_of_the_packed_matrix() {
             let (matrix, output) = (rig.dense(&table, width, storage), rig.blank(ids.len(), width));
             rig.embed(matrix, &ids, 4.0, output).unwrap();
             rig.assert_near(output, &expected, tolerance, "embedding");
+        }
+    }
+}
+
+#[test]
+fn a_gated_product_has_the_bits_of_its_two_steps() {
+    let mut rng = seeded(6);
+    for (format, (rows, half, inputs)) in
+        FORMATS.into_iter().zip([(1, 112, 70), (19, 64, 2100), (5, 23, 40), (2, 16, 9)].into_iter().cycle())
+    {
+        let (tensor, input) =
+            (Tensor::random(&mut rng, format, 2 * half, inputs), random(&mut rng, rows * inputs, 1.0));
+        for mut rig in Rig::all(2) {
+            let (matrix, input) =
+                (rig.load_matrix(&[tensor.part()], tensor.storage()).unwrap(), rig.put(&input, inputs));
+            let (projected, fused) = (rig.blank(rows, 2 * half), rig.blank(rows, half));
+            rig.gated_matmul(input, matrix, Activation::Silu, projected, fused).unwrap();
+            rig.matmul(input, matrix, Epilogue::STORE, projected).unwrap();
+            let (gate, up) = (projected.columns(0..half), projected.columns(half..2 * half));
+            rig.activate(gate, Activation::Silu, Some(up), gate).unwrap();
+            assert_eq!(bits(&rig.get(fused)), bits(&rig.get(gate)), "{format:?}");
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_kernels::cpu::Isa;
-use baton_kernels::{Backend, Epilogue, Floats, MatrixPart, PageWork, Result, Sequence, Storage, View, Weights};
+use baton_kernels::{Epilogue, Floats, MatrixPart, PageWork, Result, Sequence, Storage, View, Weights};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 
 use crate::rig::Rig;

@@ -1,6 +1,6 @@
 use std::f64::consts::PI;
 
-use baton_kernels::{Activation, Backend, Norm, NormKind};
+use baton_kernels::{Activation, Norm, NormKind};
 
 use crate::rig::{Rig, bits, random, seeded, widened};
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use baton_kernels::{Backend, Draw, Pick, Read, Reading, SamplingParams, Wanted};
+use baton_kernels::{Draw, Pick, Read, Reading, SamplingParams, Wanted};
 use rand::Rng;
 
 use crate::rig::{Rig, random, seeded, widened};

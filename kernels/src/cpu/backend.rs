@@ -8,12 +8,13 @@ use super::attention::Attend;
 use super::buffers::{Buffers, Rows};
 use super::experts::Routes;
 use super::isa::{Detected, Isa};
-use super::matmul::{Matrix, Product};
+use super::matmul::{Finish, Matrix, Product};
 use super::memory::{Scratch, Slabs, with_scratch};
 use super::pages::Pages;
 use super::pool::Pool;
-use super::simd::{Simd, vectorized};
+use super::simd::{LANES, Simd, vectorized};
 use super::{pointwise, sampler};
+use crate::backend::gate_in_two_steps;
 use crate::error::require;
 use crate::tile::PAGE_TOKENS;
 use crate::{
@@ -229,10 +230,32 @@ impl Backend for CpuBackend {
             input: self.buffers.input(input, [output.rows, matrix.inputs], output)?,
             output: self.buffers.resolve(output)?,
             chosen: None,
-            bias: self.buffers.optional_input(epilogue.bias, [1, matrix.outputs], output)?,
-            scale: epilogue.scale,
-            accumulate: epilogue.accumulate,
+            finish: Finish::Linear {
+                bias: self.buffers.optional_input(epilogue.bias, [1, matrix.outputs], output)?,
+                scale: epilogue.scale,
+                accumulate: epilogue.accumulate,
+            },
         };
+        product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+        Ok(())
+    }
+
+    fn gated_matmul(
+        &mut self,
+        input: View,
+        id: MatrixId,
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        let matrix = find(&self.matrices, id)?;
+        require!(matrix.outputs == 2 * output.columns, "{} gate and up outputs for {output:?}", matrix.outputs);
+        if !matrix.splits_in_halves() {
+            return gate_in_two_steps(self, input, id, activation, projected, output);
+        }
+        let input = self.buffers.input(input, [output.rows, matrix.inputs], output)?;
+        let product =
+            Product { input, output: self.buffers.resolve(output)?, chosen: None, finish: Finish::Gated(activation) };
         product.run(matrix, self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
@@ -332,7 +355,7 @@ impl Backend for CpuBackend {
             require!(matrix.outputs == output.columns, "{} outputs for {output:?}", matrix.outputs);
             let (input, output) =
                 (self.buffers.input(input, [rows, matrix.inputs], output)?, self.buffers.resolve(output)?);
-            let product = Product { input, output, chosen: Some(&chosen), bias: None, scale: 1.0, accumulate: false };
+            let product = Product { input, output, chosen: Some(&chosen), finish: Finish::STORE };
             product.run(matrix, self.isa, &self.pool, &mut self.scratch);
         }
         Ok(())
@@ -362,8 +385,8 @@ impl Backend for CpuBackend {
         self.pool.run_each(self.readings[first..].iter_mut().zip(reads), |_, (reading, (row, read))| {
             if let Some(logits) = logits.as_ref().filter(|_| read.needs_logits()) {
                 **reading = with_scratch(
-                    [logits.columns],
-                    |[space]| vectorized!(isa, V => sampler::read::<V>(logits.get(*row), read, space)),
+                    [logits.columns + LANES; 3],
+                    |spaces| vectorized!(isa, V => sampler::read::<V>(logits.get(*row), read, spaces)),
                 );
             }
             reading.hidden = read.hidden.then(|| hidden.get(*row).to_vec());

@@ -43,7 +43,7 @@ impl Isa {
         use std::arch::is_x86_feature_detected as has;
         match self {
             Self::Portable => true,
-            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c") && has!("popcnt"),
             Self::Avx512 => has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
             Self::Avx512Vnni => has!("avx512vnni"),
             Self::Avx512Bf16 => has!("avx512bf16"),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::isa::{Detected, Isa};
 use super::memory::{Block, Slabs};
 use super::pool::{Pool, share};
-use super::simd::{LANES, Simd, dispatch, vectorized};
+use super::simd::{LANES, Simd, dispatch, enter, vectorized};
 use crate::Result;
 use crate::error::require;
 
@@ -57,20 +57,17 @@ impl Probe {
 
     fn peak<V: Simd, const CHAINS: usize>(&self) -> f64 {
         let operations = ROUNDS * CHAINS * LANES * if V::BF16 { 4 } else { 2 };
-        self.rate(self.pool.threads() * operations, &|_| {
-            V::enter(
-                #[inline(always)]
-                || {
-                    let mut sums = black_box([V::splat(1.0); CHAINS]);
-                    let small = black_box(V::splat_bits(0x3c00_3c00));
-                    for _ in 0..ROUNDS {
-                        for sum in &mut sums {
-                            *sum = if V::BF16 { sum.dot_bf16(small, small) } else { sum.mul_add(small, small) };
-                        }
+        self.summed_rate(operations, &|_| {
+            enter!(V, {
+                let mut sums = black_box([V::splat(1.0); CHAINS]);
+                let small = black_box(V::splat_bits(0x3c00_3c00));
+                for _ in 0..ROUNDS {
+                    for sum in &mut sums {
+                        *sum = if V::BF16 { sum.dot_bf16(small, small) } else { sum.mul_add(small, small) };
                     }
-                    black_box(sums);
-                },
-            )
+                }
+                black_box(sums);
+            },)
         })
     }
 
@@ -78,7 +75,7 @@ impl Probe {
     pub fn int8_peak(&self) -> Option<f64> {
         const CHAINS: usize = 16;
         dispatch!(self.isa, V => V::VNNI.then(|| {
-            self.rate(self.pool.threads() * ROUNDS * CHAINS * LANES * 8, &|_| V::enter(#[inline(always)] || {
+            self.summed_rate(ROUNDS * CHAINS * LANES * 8, &|_| enter!(V, {
                 let (mut sums, bytes) = black_box(([V::zero(); CHAINS], V::splat_bits(0x3c00_3c00)));
                 for _ in 0..ROUNDS {
                     for sum in &mut sums {
@@ -88,6 +85,17 @@ impl Probe {
                 black_box(sums);
             }))
         }))
+    }
+
+    /// Each thread times itself, so one that starts late does not lower the limit.
+    fn summed_rate(&self, work_each: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {
+        let mut rates = vec![0.0; self.pool.threads()];
+        self.pool.run_each(rates.iter_mut(), |thread, rate| {
+            let started = Instant::now();
+            task(thread);
+            **rate = work_each as f64 / started.elapsed().as_secs_f64();
+        });
+        rates.iter().sum()
     }
 
     fn rate(&self, work: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {

@@ -1,6 +1,7 @@
 //! Tokens and logprobs from a row of logits, in a few vector passes and with no sort of the vocabulary.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use super::simd::math::{exp2, greatest};
 use super::simd::{LANES, Simd};
@@ -11,13 +12,13 @@ const HIDDEN: f32 = f32::NEG_INFINITY;
 /// The draw finds its stretch of this many tokens by vector sums, and walks only that one.
 const STRETCH: usize = 256;
 
-/// `space` is as long as `logits`.
+/// Each of the `spaces` is a vector longer than `logits`.
 #[inline(always)]
-pub fn read<V: Simd>(logits: &[f32], read: &Read, space: &mut [f32]) -> Reading {
+pub fn read<V: Simd>(logits: &[f32], read: &Read, spaces: [&mut [f32]; 3]) -> Reading {
     let token = match &read.pick {
         Pick::None => 0,
         Pick::Given(token) => *token,
-        Pick::Sample(draw) => sample::<V>(logits, draw, space) as u32,
+        Pick::Sample(draw) => sample::<V>(logits, draw, spaces) as u32,
     };
     let mut reading = Reading { token, ..Reading::default() };
     if read.logprobs.is_none() && !read.entropy {
@@ -107,7 +108,8 @@ fn first_greatest<V: Simd>(values: &[f32]) -> usize {
 }
 
 #[inline(always)]
-fn sample<V: Simd>(logits: &[f32], draw: &Draw, values: &mut [f32]) -> usize {
+fn sample<V: Simd>(logits: &[f32], draw: &Draw, [values, first, second]: [&mut [f32]; 3]) -> usize {
+    let values = &mut values[..logits.len()];
     values.copy_from_slice(logits);
     for adjustment in draw.adjustments(values.len()) {
         let value = &mut values[adjustment.id as usize];
@@ -143,7 +145,7 @@ fn sample<V: Simd>(logits: &[f32], draw: &Draw, values: &mut [f32]) -> usize {
         exp2((V::load(chunk) - V::splat(peak)) * sharpness).store(chunk);
     }
     // The likeliest token now weighs 1, and the other two filters are floors on weights.
-    let floor = if params.top_p < 1.0 { nucleus_floor::<V>(values, params.top_p) } else { 0.0 };
+    let floor = if params.top_p < 1.0 { nucleus_floor::<V>(values, params.top_p, [first, second]) } else { 0.0 };
     walk::<V>(values, floor.max(params.min_p).min(1.0), draw.uniform())
 }
 
@@ -156,32 +158,45 @@ fn mass<V: Simd>(weights: &[f32], floor: f32) -> f32 {
     total.sum()
 }
 
-/// The highest floor that keeps `top_p` of the mass, found by bisecting its bits.
+/// The highest floor that keeps `top_p` of the mass. As in quickselect, each round tries one of the remaining weights,
+/// and keeps only those on the side where the answer lies. `spaces` are a vector longer than `weights`.
 #[inline(always)]
-fn nucleus_floor<V: Simd>(weights: &[f32], top_p: f32) -> f32 {
-    let target = mass::<V>(weights, 0.0) * top_p;
-    let (mut enough, mut too_high) = (f32::MIN_POSITIVE.to_bits(), 1f32.to_bits() + 1);
-    // A few passes over everything find a floor that few tokens clear; the rest look only at those.
-    for guess in [1e-2, 1e-4, 1e-6] {
-        if mass::<V>(weights, guess) >= target {
-            enough = f32::to_bits(guess);
-            break;
-        }
-        too_high = f32::to_bits(guess);
-    }
-    let mut candidates = Vec::new();
-    for chunk in weights.chunks(LANES) {
-        candidates.extend(lanes(V::load(chunk).at_least(V::splat_bits(enough))).map(|lane| chunk[lane]));
-    }
-    while too_high > enough + 1 {
-        let middle = enough.midpoint(too_high);
-        if mass::<V>(&candidates, f32::from_bits(middle)) >= target {
-            enough = middle;
+fn nucleus_floor<V: Simd>(weights: &[f32], top_p: f32, spaces: [&mut [f32]; 2]) -> f32 {
+    let total = mass::<V>(weights, 0.0);
+    let [mut candidates, mut spare] = spaces;
+    // All the weights below this one together could not fill the part that is left out.
+    let mut floor = (total * (1.0 - top_p) / weights.len() as f32).max(f32::MIN_POSITIVE);
+    let mut count = select::<V>(weights, floor..f32::INFINITY, candidates);
+    let mut missing = total * top_p;
+    while count > 0 {
+        let tried = candidates[count * 5 / 13];
+        let found = mass::<V>(&candidates[..count], tried);
+        let side = if found >= missing {
+            floor = tried;
+            tried.next_up()..f32::INFINITY
         } else {
-            too_high = middle;
+            missing -= found;
+            0.0..tried
+        };
+        count = select::<V>(&candidates[..count], side, spare);
+        std::mem::swap(&mut candidates, &mut spare);
+    }
+    floor
+}
+
+/// Copies the values within `range`, and counts them.
+#[inline(always)]
+fn select<V: Simd>(values: &[f32], range: Range<f32>, selected: &mut [f32]) -> usize {
+    let mut count = 0;
+    for chunk in values.chunks(LANES) {
+        let chunk = V::load_or(chunk, f32::NAN);
+        let mask = chunk.at_least(V::splat(range.start)) & !chunk.at_least(V::splat(range.end));
+        if V::WIDE || mask != 0 {
+            chunk.compress(mask).store(&mut selected[count..count + LANES]);
+            count += mask.count_ones() as usize;
         }
     }
-    f32::from_bits(enough)
+    count
 }
 
 /// The first id at which the running mass of the weights from `floor` up exceeds `uniform` times their total.

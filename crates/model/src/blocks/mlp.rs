@@ -62,9 +62,15 @@ impl Mlp {
 
     /// Computes only this rank's share of the output.
     pub fn run_own(&self, pass: &mut Pass, input: View, join: Join, own_output: View) -> Result<()> {
-        let projected = pass.project_into(input, &self.first, self.projected)?;
-        let activated = pass.view(self.activated, input.rows);
-        activate(pass, projected, self.activation, activated)?;
+        let (projected, activated) = (pass.view(self.projected, input.rows), pass.view(self.activated, input.rows));
+        let own = pass.own(activated);
+        if projected.columns > own.columns && self.first.bias.is_none() && pass.adapted.is_empty() {
+            pass.backend.gated_matmul(input, self.first.matrix, self.activation, projected, own)?;
+            pass.gather_shares(activated)?;
+        } else {
+            pass.project(input, &self.first, Join::Replace, projected)?;
+            activate(pass, projected, self.activation, activated)?;
+        }
         pass.project(activated, &self.last, join, own_output)
     }
 }

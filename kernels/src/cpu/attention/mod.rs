@@ -14,7 +14,7 @@ use super::matmul::format::{Bf16, Format, pack_floats};
 use super::memory::{Scratch, with_scratch};
 use super::pages::{Pages, Run};
 use super::pool::Pool;
-use super::simd::{LANES, Simd, dispatch};
+use super::simd::{LANES, Simd, dispatch, enter};
 use crate::error::require;
 use crate::tile::{PAGE_TOKENS, key_index, value_index};
 use crate::{Attention, Result, View};
@@ -95,11 +95,14 @@ impl<'a> Attend<'a> {
         let spans: usize = items.iter().map(|item| item.spans.len()).sum();
         let few_rows = items.iter().all(|item| item.rows() <= ITEM_ROWS / 4);
         if pool.threads() == 1 || items.len() >= 4 * pool.threads() || spans == items.len() || !few_rows {
-            return pool.run(items.len(), &|index| {
-                let item = &items[index];
-                self.attend::<V>(item, item.spans.clone(), items.get(index + 1), |states| {
-                    self.write::<V>(item, states)
-                });
+            // A thread takes several items in a row, so that it can fetch the next one's pages meanwhile.
+            let together = if pool.threads() == 1 { items.len() } else { items.len() / (8 * pool.threads()) };
+            return pool.run_each(items.chunks(together.max(1)), |_, items| {
+                for (index, item) in items.iter().enumerate() {
+                    self.attend::<V>(item, item.spans.clone(), items.get(index + 1), |states| {
+                        self.write::<V>(item, states)
+                    });
+                }
             });
         }
 
@@ -117,14 +120,11 @@ impl<'a> Attend<'a> {
         for item in &items {
             let kept = rest.split_off_mut(..item.spans.len() * item.rows() * state).expect("as above");
             let (states, later) = kept.split_at_mut(item.rows() * state);
-            V::enter(
-                #[inline(always)]
-                || {
-                    for (row, later) in later.chunks(state).enumerate() {
-                        merge::<V>(&mut states[row % item.rows() * state..][..state], later);
-                    }
-                },
-            );
+            enter!(V, {
+                for (row, later) in later.chunks(state).enumerate() {
+                    merge::<V>(&mut states[row % item.rows() * state..][..state], later);
+                }
+            },);
             self.write::<V>(item, states);
         }
     }
@@ -164,11 +164,10 @@ impl<'a> Attend<'a> {
         items
     }
 
-    fn tiles(&self, item: &Item, span: usize) -> [*const u8; SPAN_PAGES] {
-        let mut tiles = [std::ptr::null(); SPAN_PAGES];
+    /// Sets the key tiles of the span's pages, and returns how many pages it has.
+    fn find_tiles(&self, item: &Item, span: usize, tiles: &mut [*const u8; SPAN_PAGES]) -> usize {
         let addresses = self.pages.tiles_from(item.run, span * SPAN_PAGES, self.settings.layer, item.kv_head);
-        tiles.iter_mut().zip(addresses).for_each(|(tile, address)| *tile = address);
-        tiles
+        tiles.iter_mut().zip(addresses).map(|(tile, address)| *tile = address).count()
     }
 
     /// Hands the rows' merged states over `spans` to `done`.
@@ -185,29 +184,29 @@ impl<'a> Attend<'a> {
             TALLEST_TILE * state,
         ];
         with_scratch(lengths, |[queries, states, staging, scores, weights, partial]| {
-            V::enter(
-                #[inline(always)]
-                || {
-                    for ((token, head), packed) in item.places().zip(queries.chunks_mut(query_floats)) {
-                        let query = &self.queries.get(item.run.first_row + token)[head * key_dim..][..key_dim];
-                        for (values, packed) in
-                            query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16::step_floats::<V>()))
-                        {
-                            pack_floats::<V>(values, packed);
-                        }
+            enter!(V, {
+                for ((token, head), packed) in item.places().zip(queries.chunks_mut(query_floats)) {
+                    let query = &self.queries.get(item.run.first_row + token)[head * key_dim..][..key_dim];
+                    for (values, packed) in
+                        query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16::step_floats::<V>()))
+                    {
+                        pack_floats::<V>(values, packed);
                     }
-                },
-            );
+                }
+            },);
             queries[rows * query_floats..].fill(0.0);
             partial.fill(0.0);
             states.chunks_mut(state).for_each(clear);
             let mut space = Workspace { scores, weights, partial };
             for index in spans.clone() {
-                let mut span = self.span(item, index, staging);
-                match next {
-                    _ if index + 1 < spans.end => span.next_keys = self.tiles(item, index + 1),
-                    Some(next) => span.next_keys = self.tiles(next, next.spans.start),
-                    None => {}
+                let mut span = enter!(V, self.span(item, index, staging));
+                let next = if index + 1 < spans.end {
+                    Some((item, index + 1))
+                } else {
+                    next.map(|next| (next, next.spans.start))
+                };
+                if let Some((item, index)) = next {
+                    self.find_tiles(item, index, &mut span.next);
                 }
                 self.attend_span::<V>(item, index, &span, queries, states, &mut space);
             }
@@ -235,40 +234,40 @@ impl<'a> Attend<'a> {
                 let keys = self.visible(item.run, token);
                 *visible = within(keys.start)..within(keys.end);
             }
-            let (queries, cold) = (&queries[first * self.query_floats::<V>()..], first == 0);
+            let (queries, fetch_next) = (&queries[first * self.query_floats::<V>()..], first == 0);
             // SAFETY: visible keys lie within the run's pages, which `span` holds; `queries` has a spare tile of rows.
             unsafe {
                 if V::WIDE && visible.len() > 3 {
-                    span.attend::<V, TALLEST_TILE, 4>(queries, visible, cold, space);
+                    span.attend::<V, TALLEST_TILE, 4>(queries, visible, fetch_next, space);
                 } else if V::WIDE {
-                    span.attend::<V, 3, 4>(queries, visible, cold, space);
+                    span.attend::<V, 3, 4>(queries, visible, fetch_next, space);
                 } else if visible.len() > 2 {
-                    span.attend::<V, 4, 1>(queries, visible, cold, space);
+                    span.attend::<V, 4, 1>(queries, visible, fetch_next, space);
                 } else {
-                    span.attend::<V, 2, 2>(queries, visible, cold, space);
+                    span.attend::<V, 2, 2>(queries, visible, fetch_next, space);
                 }
             }
-            V::enter(
-                #[inline(always)]
-                || {
-                    for (state, later) in states.chunks_mut(state).zip(space.partial.chunks(state)) {
-                        merge::<V>(state, later);
-                    }
-                },
-            );
+            enter!(V, {
+                for (state, later) in states.chunks_mut(state).zip(space.partial.chunks(state)) {
+                    merge::<V>(state, later);
+                }
+            },);
         }
     }
 
     /// Finds a span's tiles. Values that cannot be multiplied where they lie are rewritten into `staging`: latent or
     /// ragged ones, and the last page, whose stale tail could turn a weight of 0 into NaN.
+    #[inline(always)]
     fn span(&self, item: &Item, index: usize, staging: &mut [f32]) -> Span {
         let layout = self.pages.layout();
         let (value_dim, latent) = (self.value_dim(), layout.value_dim == 0);
         let padded = value_dim.next_multiple_of(LANES);
-        let keys = self.tiles(item, index);
+        // Spare entries point at something harmless to prefetch.
+        let mut keys = [staging.as_ptr().cast(); SPAN_PAGES];
+        let pages = self.find_tiles(item, index, &mut keys);
         let mut values = keys.map(|tile| tile.wrapping_add(layout.key_tile_bytes()));
         let staged_tiles = bytemuck::cast_slice_mut::<_, u32>(staging).chunks_mut(PAGE_TOKENS / 2 * padded);
-        for (page, staged) in staged_tiles.enumerate().take_while(|&(page, _)| !keys[page].is_null()) {
+        for (page, staged) in staged_tiles.enumerate().take(pages) {
             let tokens = PAGE_TOKENS.min(item.run.end() - index * SPAN_KEYS - page * PAGE_TOKENS);
             if !latent && padded == value_dim && tokens == PAGE_TOKENS {
                 continue;
@@ -294,32 +293,20 @@ impl<'a> Attend<'a> {
             values[page] = staged.as_ptr().cast();
         }
         let Attention { scale, soft_cap, .. } = *self.settings;
-        Span {
-            keys,
-            values,
-            next_keys: keys,
-            key_pairs: layout.key_dim / 2,
-            value_vectors: padded / LANES,
-            scale,
-            soft_cap,
-        }
+        Span { keys, values, next: keys, key_pairs: layout.key_dim / 2, value_vectors: padded / LANES, scale, soft_cap }
     }
 
     fn write<V: Simd>(&self, item: &Item, states: &[f32]) {
         let value_dim = self.value_dim();
-        V::enter(
-            #[inline(always)]
-            || {
-                for ((token, head), state) in item.places().zip(states.chunks(state_floats(value_dim))) {
-                    // SAFETY: each token and head belongs to one item, which one thread writes.
-                    let output =
-                        unsafe { self.output.part_mut(item.run.first_row + token, head * value_dim, value_dim) };
-                    let factor = V::splat(state[1].recip());
-                    for (output, sum) in output.chunks_mut(LANES).zip(state[LANES..].chunks(LANES)) {
-                        (V::load(sum) * factor).store(output);
-                    }
+        enter!(V, {
+            for ((token, head), state) in item.places().zip(states.chunks(state_floats(value_dim))) {
+                // SAFETY: each token and head belongs to one item, which one thread writes.
+                let output = unsafe { self.output.part_mut(item.run.first_row + token, head * value_dim, value_dim) };
+                let factor = V::splat(state[1].recip());
+                for (output, sum) in output.chunks_mut(LANES).zip(state[LANES..].chunks(LANES)) {
+                    (V::load(sum) * factor).store(output);
                 }
-            },
-        );
+            }
+        },);
     }
 }

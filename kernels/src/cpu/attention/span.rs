@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::cpu::matmul::format::{Bf16, Format, multiply, pairs, store_floats};
 use crate::cpu::simd::math::{exp2, soft_cap};
-use crate::cpu::simd::{LANES, LINE, Simd, prefetch};
+use crate::cpu::simd::{LANES, LINE, Simd, enter, prefetch};
 use crate::tile::PAGE_TOKENS;
 
 /// Keys are cut at multiples of this position. Changing it changes results.
@@ -42,8 +42,8 @@ pub struct Span {
     pub keys: [*const u8; SPAN_PAGES],
     /// Rows of `value_vectors` lines, with no stale values.
     pub values: [*const u8; SPAN_PAGES],
-    /// The key tiles that are needed next.
-    pub next_keys: [*const u8; SPAN_PAGES],
+    /// The key tiles of the span that comes next, which value tiles follow.
+    pub next: [*const u8; SPAN_PAGES],
     pub key_pairs: usize,
     pub value_vectors: usize,
     pub scale: f32,
@@ -59,7 +59,7 @@ pub struct Workspace<'a> {
 }
 
 impl Span {
-    /// Attends up to `R` rows, each to its `visible` keys of the span. `cold` says that the tiles are not in cache yet.
+    /// Attends up to `R` rows, each to its `visible` keys of the span. With `fetch_next`, also starts loading the next span.
     ///
     /// # Safety
     /// The tiles of all visible pages must be readable, and `queries` must hold `R` packed rows.
@@ -68,7 +68,7 @@ impl Span {
         &self,
         queries: &[f32],
         visible: &[Range<usize>],
-        cold: bool,
+        fetch_next: bool,
         space: &mut Workspace,
     ) {
         let seen = || visible.iter().filter(|keys| !keys.is_empty());
@@ -76,26 +76,17 @@ impl Span {
         let pages = first..seen().map(|keys| keys.end.div_ceil(PAGE_TOKENS)).max().unwrap_or(0);
         let state = LANES + self.value_vectors * LANES;
         // SAFETY: the caller's promise.
-        V::enter(
-            #[inline(always)]
-            || unsafe { self.score::<V, R, P>(queries, pages.clone(), cold, space.scores) },
-        );
-        V::enter(
-            #[inline(always)]
-            || {
-                for (row, keys) in visible.iter().enumerate() {
-                    let scores = &mut space.scores[row * SPAN_KEYS..][..SPAN_KEYS];
-                    let weights = &mut space.weights[row * SPAN_KEYS..][..SPAN_KEYS];
-                    let header = self.weigh::<V>(scores, pages.clone(), keys.clone(), weights);
-                    space.partial[row * state..][..2].copy_from_slice(&header);
-                }
-            },
-        );
+        enter!(V, unsafe { self.score::<V, R, P>(queries, pages.clone(), fetch_next, space.scores) },);
+        enter!(V, {
+            for (row, keys) in visible.iter().enumerate() {
+                let scores = &mut space.scores[row * SPAN_KEYS..][..SPAN_KEYS];
+                let weights = &mut space.weights[row * SPAN_KEYS..][..SPAN_KEYS];
+                let header = self.weigh::<V>(scores, pages.clone(), keys.clone(), weights);
+                space.partial[row * state..][..2].copy_from_slice(&header);
+            }
+        },);
         // SAFETY: the caller's promise.
-        V::enter(
-            #[inline(always)]
-            || unsafe { self.sum_values::<V, R, P>(space.weights, pages, cold, space.partial) },
-        );
+        enter!(V, unsafe { self.sum_values::<V, R, P>(space.weights, pages, fetch_next, space.partial) },);
     }
 
     #[inline(always)]
@@ -103,7 +94,7 @@ impl Span {
         &self,
         queries: &[f32],
         pages: Range<usize>,
-        cold: bool,
+        fetch_next: bool,
         scores: &mut [f32],
     ) {
         let step_floats = Bf16::step_floats::<V>();
@@ -112,10 +103,10 @@ impl Span {
         let scores = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<SPAN_PAGES>().0[..R];
         for first in (pages.start / P * P..pages.end).step_by(P) {
             let mut keys = [std::ptr::null(); P];
-            let mut values = keys;
+            let mut next = keys;
             for tile in 0..P {
                 let page = (first + tile).clamp(pages.start, pages.end - 1);
-                (keys[tile], values[tile]) = (self.keys[page], self.values[page]);
+                (keys[tile], next[tile]) = (self.keys[page], self.next[(first + tile) % SPAN_PAGES]);
             }
             let mut sums = [[V::zero(); P]; R];
             for pair in 0..self.key_pairs {
@@ -124,8 +115,8 @@ impl Span {
                     // SAFETY: a key tile has a line for each pair.
                     tiles[tile] = pairs(unsafe { V::read(keys[tile].add(pair * LINE)) });
                 }
-                if cold {
-                    values.iter().for_each(|tile| prefetch(tile.wrapping_add(pair * LINE)));
+                if fetch_next {
+                    next.iter().for_each(|tile| prefetch(tile.wrapping_add(pair * LINE)));
                 }
                 // SAFETY: asserted above.
                 unsafe {
@@ -174,8 +165,8 @@ impl Span {
         let step_floats = Bf16::step_floats::<V>();
         let weights = weights[covered.start / 2 * step_floats..].chunks_exact_mut(LANES * step_floats);
         for ([low, high], weights) in scores.iter().zip(weights) {
-            let low = exp2(V::load(low).mul_add(V::splat(scale), V::splat(-peak)));
-            let high = exp2(V::load(high).mul_add(V::splat(scale), V::splat(-peak)));
+            let low = V::load(low).mul_add(V::splat(scale), V::splat(-peak)).coarse_exp2();
+            let high = V::load(high).mul_add(V::splat(scale), V::splat(-peak)).coarse_exp2();
             store_floats(low, high, weights);
             total = total + (low + high);
         }
@@ -187,7 +178,7 @@ impl Span {
         &self,
         weights: &[f32],
         pages: Range<usize>,
-        cold: bool,
+        fetch_next: bool,
         partial: &mut [f32],
     ) {
         let (vectors, step_floats) = (self.value_vectors, Bf16::step_floats::<V>());
@@ -206,8 +197,8 @@ impl Span {
                         let offset = (pair * vectors + columns[tile]) * LINE;
                         // SAFETY: a value tile has `vectors` lines for each pair.
                         tiles[tile] = pairs(unsafe { V::read(self.values[page].add(offset)) });
-                        if cold {
-                            prefetch(self.next_keys[page].wrapping_add(offset));
+                        if fetch_next {
+                            prefetch(self.next[page].wrapping_add(self.key_pairs * LINE + offset));
                         }
                     }
                     let step = (page * PAGE_TOKENS / 2 + pair) * step_floats;

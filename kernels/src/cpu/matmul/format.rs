@@ -52,7 +52,7 @@ pub trait Format {
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V>;
 
     /// Adds a group's `products` to `sum`.
-    fn finish<V: Simd>(products: V, header: V, note: Note, sum: V) -> V;
+    fn finish<V: Simd>(products: V, header: V, note: &Note, sum: V) -> V;
 
     #[inline(always)]
     fn is_native<V: Simd>() -> bool {
@@ -72,7 +72,7 @@ pub trait Format {
     }
 
     #[inline(always)]
-    fn start<V: Simd>(_note: Note) -> V {
+    fn start<V: Simd>(_note: &Note) -> V {
         V::zero()
     }
 
@@ -148,7 +148,7 @@ impl Format for Bf16 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, _header: V, _note: Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, _header: V, _note: &Note, sum: V) -> V {
         sum + products
     }
 }
@@ -174,7 +174,7 @@ impl Format for Int4 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, [_, total]: Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, header: V, &[_, total]: &Note, sum: V) -> V {
         let offset = header.and(V::splat_bits(15)).shift_left(16).or(V::splat(128.0));
         offset.mul_add(V::splat(-total), products).mul_add(header.and(V::splat_bits(!15)), sum)
     }
@@ -196,7 +196,7 @@ impl Format for Fp8 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, _note: Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, header: V, _note: &Note, sum: V) -> V {
         products.mul_add(header, sum)
     }
 }
@@ -260,7 +260,7 @@ impl Format for Int8 {
     }
 
     #[inline(always)]
-    fn start<V: Simd>([_, correction]: Note) -> V {
+    fn start<V: Simd>(&[_, correction]: &Note) -> V {
         V::splat(correction)
     }
 
@@ -274,7 +274,7 @@ impl Format for Int8 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, [scale, _]: Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, header: V, &[scale, _]: &Note, sum: V) -> V {
         products.int_to_float().mul_add(header * V::splat(scale), sum)
     }
 }

@@ -140,6 +140,11 @@ impl Matrix {
         }
     }
 
+    /// Whether its two halves are whole panels of one shape.
+    pub fn splits_in_halves(&self) -> bool {
+        self.segments.len() == 1 && self.outputs.is_multiple_of(2 * LANES)
+    }
+
     /// Whether it came from unquantized weights, which [`unpack_row`](Self::unpack_row) needs.
     pub fn is_dense(&self) -> bool {
         self.segments.iter().all(|segment| matches!(segment.shape.kind, Kind::Bf16 | Kind::Int8))

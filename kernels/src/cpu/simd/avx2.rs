@@ -38,12 +38,21 @@ macro_rules! operators {
 }
 operators!(Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
+impl YmmPair {
+    intrinsics! {
+        fn leading(length: usize) -> Self {
+            let lanes: Self = cast([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15i32]);
+            each!(lane = lanes => cast(_mm256_cmpgt_epi32(_mm256_set1_epi32((length % LANES) as i32), cast(lane))))
+        }
+    }
+}
+
 impl Simd for YmmPair {
     type Floats = Self;
 
     #[inline(always)]
     fn enter<R>(body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
+        #[target_feature(enable = "avx2,fma,f16c,popcnt")]
         #[inline(never)]
         fn compiled<R>(body: impl FnOnce() -> R) -> R {
             body()
@@ -83,6 +92,17 @@ impl Simd for YmmPair {
         }
         fn dot_i16(self, a: Self, b: Self) -> Self {
             each!(sum = self, a = a, b = b => cast(_mm256_add_epi32(cast(sum), _mm256_madd_epi16(cast(a), cast(b)))))
+        }
+        fn load_short(values: &[f32], fill: f32) -> Self {
+            let starts = (values.as_ptr(), values.as_ptr().wrapping_add(8));
+            each!(start = starts, mask = Self::leading(values.len()) => {
+                _mm256_blendv_ps(_mm256_set1_ps(fill), _mm256_maskload_ps(start, cast(mask)), mask)
+            })
+        }
+        fn store_short(self, values: &mut [f32]) -> () {
+            let (start, mask) = (values.as_mut_ptr(), Self::leading(values.len()));
+            _mm256_maskstore_ps(start, cast(mask.0), self.0);
+            _mm256_maskstore_ps(start.wrapping_add(8), cast(mask.1), self.1);
         }
         fn sum(self) -> f32 { reduce!(self, _mm256_add_ps, _mm_add_ps) }
         fn greatest(self) -> f32 { reduce!(self, _mm256_max_ps, _mm_max_ps) }

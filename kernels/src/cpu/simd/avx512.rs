@@ -6,7 +6,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, intrinsics, math};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -23,6 +23,12 @@ impl<const VNNI: bool, const BF16: bool> Zmm<VNNI, BF16> {
         fn from_ints(ints: __m512i) -> Self { Self(_mm512_castsi512_ps(ints)) }
         fn halves(self) -> __m512bh { transmute::<__m512, __m512bh>(self.0) }
     }
+}
+
+/// A mask that stays within a slice of this length.
+#[inline(always)]
+fn leading(length: usize) -> u16 {
+    (1 << (length % LANES)) - 1
 }
 
 macro_rules! operators {
@@ -45,7 +51,7 @@ macro_rules! implement {
 
             #[inline(always)]
             fn enter<R>(body: impl FnOnce() -> R) -> R {
-                #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl", enable = $features)]
+                #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,popcnt", enable = $features)]
                 #[inline(never)]
                 fn compiled<R>(body: impl FnOnce() -> R) -> R {
                     body()
@@ -90,6 +96,22 @@ macro_rules! implement {
                 fn to_bf16(self, next: Self) -> Self {
                     assert!(Self::BF16);
                     Self(transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(next.0, self.0)))
+                }
+                fn load_short(values: &[f32], fill: f32) -> Self {
+                    Self(_mm512_mask_loadu_ps(_mm512_set1_ps(fill), leading(values.len()), values.as_ptr()))
+                }
+                fn store_short(self, values: &mut [f32]) -> () {
+                    _mm512_mask_storeu_ps(values.as_mut_ptr(), leading(values.len()), self.0)
+                }
+                fn compress(self, mask: u16) -> Self { Self(_mm512_mask_compress_ps(self.0, mask, self.0)) }
+                fn coarse_exp2(self) -> Self {
+                    if !Self::BF16 {
+                        return math::exp2(self);
+                    }
+                    // A minimax fit on [0, 1]; scaling supplies the power of the integer part.
+                    let fraction = Self(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
+                    let power = math::polynomial(fraction, &[0.077_067_04, 0.227_645, 0.695_116_8, 1.0]);
+                    Self(_mm512_scalef_ps(power.0, self.0))
                 }
                 fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
                 fn greatest(self) -> f32 { _mm512_reduce_max_ps(self.0) }

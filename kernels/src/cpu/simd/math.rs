@@ -1,6 +1,6 @@
 //! Functions of whole vectors. Tails are padded to a vector, so a value never depends on its place in a row.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use super::{LANES, Simd};
 use crate::Activation;
@@ -15,13 +15,13 @@ pub fn exp2<V: Simd>(x: V) -> V {
     let biased = x + V::splat(ROUNDER + 127.0);
     let fraction = x - (biased - V::splat(ROUNDER + 127.0));
     // A minimax fit on [-0.5, 0.5].
-    let series = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0];
+    let series = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2 - 2e-7, 1.0];
     polynomial(fraction, &series) * biased.shift_left(23)
 }
 
 /// Coefficients go from the highest power down.
 #[inline(always)]
-fn polynomial<V: Simd>(x: V, coefficients: &[f32]) -> V {
+pub fn polynomial<V: Simd>(x: V, coefficients: &[f32]) -> V {
     let mut value = V::splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         value = value.mul_add(x, V::splat(coefficient));

@@ -42,16 +42,41 @@ macro_rules! dispatch {
     }};
 }
 
+/// Evaluates `$body` in a function compiled for `$vector`'s instruction set.
+macro_rules! enter {
+    ($vector:ident, $body:expr $(,)?) => {
+        $vector::enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// A loop of at most 8 rounds, spelled out. An array stays in registers only if every index into it is a constant, and
+/// the compiler does not unroll long bodies itself.
+macro_rules! unrolled {
+    ($index:ident in $count:expr, $body:block) => {
+        const { assert!($count <= 8) };
+        $crate::cpu::simd::unrolled!(@each $index, $count, $body, 0 1 2 3 4 5 6 7);
+    };
+    (@each $index:ident, $count:expr, $body:block, $($value:literal)*) => {$(
+        if const { $value < $count } {
+            let $index: usize = $value;
+            $body
+        }
+    )*};
+}
+
 /// Like [`dispatch`], for a body that does vector work itself, and none with bytes.
 macro_rules! vectorized {
     ($detected:expr, $vector:ident => $body:expr) => {
         $crate::cpu::simd::dispatch!($detected, Any => {
             type $vector = <Any as Simd>::Floats;
-            $vector::enter(#[inline(always)] || $body)
+            $crate::cpu::simd::enter!($vector, $body)
         })
     };
 }
-pub(super) use {dispatch, vectorized};
+pub(super) use {dispatch, enter, unrolled, vectorized};
 
 /// Lanes are floats, except where a method says that it reads their bits as something else.
 pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
@@ -132,13 +157,34 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     fn sum(self) -> f32;
     fn greatest(self) -> f32;
 
+    /// For fewer than 16 values.
+    fn load_short(values: &[f32], fill: f32) -> Self;
+    fn store_short(self, values: &mut [f32]);
+
+    /// Moves the lanes of `mask` to the front, in order. The other lanes end up with any values.
+    #[inline(always)]
+    fn compress(self, mask: u16) -> Self {
+        let (mut kept, mut count) = ([0.0; LANES], 0);
+        for (lane, value) in self.to_array().into_iter().enumerate() {
+            kept[count % LANES] = value;
+            count += usize::from(mask >> lane & 1);
+        }
+        bytemuck::cast(kept)
+    }
+
+    /// `2^x` for a result that is about to be rounded to bfloat16: within 1e-4. Minus infinity gives exactly 0.
+    #[inline(always)]
+    fn coarse_exp2(self) -> Self {
+        math::exp2(self)
+    }
+
     /// The first 16 values, with `fill` in place of any that are missing.
     #[inline(always)]
     fn load_or(values: &[f32], fill: f32) -> Self {
-        bytemuck::cast(match values.first_chunk::<LANES>() {
-            Some(whole) => *whole,
-            None => padded(values, fill),
-        })
+        match values.first_chunk::<LANES>() {
+            Some(whole) => bytemuck::cast(*whole),
+            None => Self::load_short(values, fill),
+        }
     }
 
     #[inline(always)]
@@ -151,7 +197,7 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     fn store(self, values: &mut [f32]) {
         match values.first_chunk_mut::<LANES>() {
             Some(whole) => *whole = self.to_array(),
-            None => store_leading(self.to_array(), values),
+            None => self.store_short(values),
         }
     }
 
@@ -164,25 +210,13 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     }
 }
 
-#[cold]
-fn padded(values: &[f32], fill: f32) -> [f32; LANES] {
-    let mut lanes = [fill; LANES];
-    lanes[..values.len()].copy_from_slice(values);
-    lanes
-}
-
-#[cold]
-fn store_leading(lanes: [f32; LANES], values: &mut [f32]) {
-    values.copy_from_slice(&lanes[..values.len()]);
-}
-
-/// Starts loading a line into the second-level cache. Any address will do.
+/// Starts loading a line into the caches. Any address will do.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

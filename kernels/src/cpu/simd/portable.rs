@@ -103,6 +103,8 @@ impl Simd for Lanes {
             let product = |i: usize, shift: u32| (half(a.bits(i), shift) * half(b.bits(i), shift)) as u32;
             Self::from_bits(|i| self.bits(i).wrapping_add(product(i, 0)).wrapping_add(product(i, 16)))
         }
+        fn load_short(values: &[f32], fill: f32) -> Self { Self::from_fn(|i| values.get(i).copied().unwrap_or(fill)) }
+        fn store_short(self, values: &mut [f32]) { values.copy_from_slice(&self.0[..values.len()]) }
         fn sum(self) -> f32 { self.reduce(|a, b| a + b) }
         fn greatest(self) -> f32 { self.reduce(f32::max) }
     }
