@@ -67,7 +67,7 @@ pub struct RoutingArgs {
     #[arg(long, env = "BATON_TOKEN_GAP_TARGET_MS", default_value = "100", value_name = "MS", value_parser = millis)]
     pub token_gap_target_ms: Duration,
     /// Refuse a request that has waited, or is predicted to wait, this long before it first runs
-    #[arg(long, env = "BATON_QUEUE_TIMEOUT_MS", default_value = "120000", value_name = "MS", value_parser = millis)]
+    #[arg(long, env = "BATON_QUEUE_TIMEOUT_MS", default_value = "300000", value_name = "MS", value_parser = millis)]
     pub queue_timeout_ms: Duration,
     /// Resume a worker's streams elsewhere once it has been silent this long
     #[arg(long, env = "BATON_WORKER_TIMEOUT_MS", default_value = "3000", value_name = "MS", value_parser = silence)]
