@@ -75,14 +75,33 @@ impl Model {
 
     /// Stores a generated model's weights as F16 instead of BF16.
     pub fn in_f16(self) -> Self {
+        self.rewritten(Dtype::F16, |_| 1.0, |value| f16::from_f32(value).to_le_bytes())
+    }
+
+    /// [`tiny`](Self::tiny) under many more layers that add little, so that `tiny` is a cheap and good draft for it.
+    pub fn tiny_deepened() -> Self {
+        let is_added_output = |name: &str| {
+            let layer = name.split('.').nth(2).and_then(|layer| layer.parse::<usize>().ok());
+            layer >= Some(TINY.layers) && (name.contains("o_proj") || name.contains("down_proj"))
+        };
+        let scale = |name: &str| if is_added_output(name) { 0.01 } else { 1.0 };
+        let deep = Self::generate(GeneratedLlama { layers: 24, ..TINY });
+        deep.rewritten(Dtype::BF16, scale, |value| bf16::from_f32(value).to_le_bytes())
+    }
+
+    fn rewritten(self, dtype: Dtype, scale: impl Fn(&str) -> f32, encode: fn(f32) -> [u8; 2]) -> Self {
         let weights = self.take_weights();
         let tensors = SafeTensors::deserialize(&weights).unwrap().tensors();
-        let convert = |&value: &[u8; 2]| f16::from_f32(bf16::from_le_bytes(value).to_f32()).to_le_bytes();
-        let data = tensors.iter().map(|(_, tensor)| tensor.data().as_chunks().0.iter().flat_map(convert).collect());
-        let data: Vec<Vec<u8>> = data.collect();
-        let views = tensors.iter().zip(&data).map(|((name, tensor), bytes)| {
-            (name, TensorView::new(Dtype::F16, tensor.shape().to_vec(), bytes).unwrap())
+        let data = tensors.iter().map(|(name, tensor)| {
+            let values = tensor.data().as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
+            let scale = scale(name);
+            values.flat_map(|value| encode(value * scale)).collect()
         });
+        let data: Vec<Vec<u8>> = data.collect();
+        let views = tensors
+            .iter()
+            .zip(&data)
+            .map(|((name, tensor), bytes)| (name, TensorView::new(dtype, tensor.shape().to_vec(), bytes).unwrap()));
         serialize_to_file(views, None, &self.folder.join(WEIGHTS)).unwrap();
         self
     }

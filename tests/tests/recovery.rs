@@ -1,6 +1,7 @@
 //! A worker dies or freezes, and the client sees the answer that it would have had anyway.
 
 use baton_tests::{Answer, Ask, Cluster, Model, Worker, prompt, single_worker_answers, until};
+use futures::future::join_all;
 use serde_json::json;
 use tonic::Code;
 
@@ -140,10 +141,11 @@ async fn with_no_worker_left_streams_end_in_an_error_and_requests_get_503() {
 
 #[tokio::test]
 async fn a_request_that_kills_each_worker_it_meets_is_given_up() {
-    let cluster = Cluster::start(&Model::tiny(), &[]).await;
+    let cluster = Cluster::start(&Model::tiny(), &["--disaggregate", "never"]).await;
     let router = &cluster.router;
-    let workers = futures::future::join_all((0..6).map(|_| cluster.worker("both", &[]))).await;
-    let poisonous = Ask::new(prompt(1, 10)).tokens(8000).seeded(1).choices(4);
+    let workers = join_all((0..5).map(|_| cluster.worker("both", &["--max-prefill-tokens", "1"]))).await;
+    // Its prompt takes 8,000 steps, so it never gets as far as a token.
+    let poisonous = Ask::new(prompt(1, 8000));
     let poison = async {
         loop {
             for entry in router.workers().await.iter().filter(|entry| entry["running"] != 0) {
@@ -155,8 +157,7 @@ async fn a_request_that_kills_each_worker_it_meets_is_given_up() {
         outcome = router.try_generate(&poisonous) => assert!(outcome.is_err()),
         () = poison => {}
     }
-    let survivors = workers.iter().filter(|worker| worker.is_running()).count();
-    assert!((2..5).contains(&survivors), "{survivors} of 6 workers are left");
+    assert_eq!(workers.iter().filter(|worker| !worker.is_running()).count(), 3);
     router.generate(&Ask::new(prompt(2, 10))).await;
     cluster.finish().await;
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use baton_model::generated::GeneratedLlama;
 use baton_tests::{Ask, Host, Model, Program, Router, prompt, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -44,10 +45,14 @@ async fn children_get_their_roles_and_the_flags_and_variables_meant_for_them() {
 
 #[tokio::test]
 async fn workers_share_the_default_memory() {
-    let model = Model::tiny();
+    // Pages of 2 MiB, so that memory bounds the pool and the cap on its pages does not.
+    let shape =
+        GeneratedLlama { hidden: 16, layers: 32, heads: 8, kv_heads: 8, head_dim: 128, ..GeneratedLlama::tiny(1) };
+    let model = Model::generate(shape);
     let mut totals = Vec::new();
     for decode_workers in ["1", "3"] {
-        let program = Program::baton("serve").arg(model.path()).flag("--decode", decode_workers);
+        let program =
+            Program::baton("serve").arg(model.path()).flag("--decode", decode_workers).flag("--device", "cpu");
         let serve = Router::spawn(Host::LOOPBACK, program);
         serve.answers("/ready").await;
         totals.push(serve.workers().await.iter().map(|worker| worker["pages"]["total"].as_u64().unwrap()).sum::<u64>());

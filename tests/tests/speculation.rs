@@ -30,27 +30,29 @@ async fn ngram_drafts_leave_the_real_models_output_unchanged() {
     assert!(accepted[0] > 0 && accepted[1] > 0, "{accepted:?}");
 }
 
+/// A worker drafts only where that pays, so the draft must be much cheaper than the model.
 #[tokio::test]
-async fn a_draft_model_that_is_right_leaves_the_output_unchanged() {
-    let model = Model::tiny();
-    let accepted = accepted_tokens(&model, &greedy_and_sampled(prompt(1, 50), 200), model.path()).await;
+async fn a_good_draft_model_leaves_the_output_unchanged() {
+    let (model, drafter) = (Model::tiny_deepened(), Model::tiny());
+    let mut asks = greedy_and_sampled(prompt(1, 50), 200).to_vec();
+    asks.push(Ask::new(prompt(2, 50)).tokens(200).seeded(3).matching("([a-m]{5}[0-9]{5}){15}"));
+    let accepted = accepted_tokens(&model, &asks, drafter.path()).await;
     assert!(accepted[0] > 0 && accepted[1] > 0, "{accepted:?}");
 }
 
 #[tokio::test]
-async fn a_draft_model_that_is_wrong_leaves_the_output_unchanged() {
-    let drafter = Model::tiny_sibling();
-    accepted_tokens(&Model::tiny(), &greedy_and_sampled(prompt(1, 50), 200), drafter.path()).await;
+async fn a_bad_draft_model_leaves_the_output_unchanged() {
+    let (model, drafter) = (Model::tiny_deepened(), Model::tiny_sibling());
+    accepted_tokens(&model, &greedy_and_sampled(prompt(1, 50), 200), drafter.path()).await;
 }
 
 #[tokio::test]
 async fn grammars_and_failover_hold_under_speculation() {
     let (workload, cluster) = (Workload::get().await, Cluster::split(&Model::tiny()).await);
-    let flags = ["--speculate", cluster.model.path()];
-    let (_heir, doomed) =
-        tokio::join!(cluster.worker("prefill", &["--speculate", "ngram"]), cluster.worker("decode", &flags));
+    let (_heir, doomed) = cluster.pair(&["--speculate", "ngram"]).await;
     let running = doomed.crawl(workload.begin(&cluster.router)).await;
     doomed.kill();
     running.finish().await;
+    assert!(cluster.router.failovers().await > 0);
     cluster.finish().await;
 }

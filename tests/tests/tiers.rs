@@ -4,7 +4,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use baton_tests::{Ask, Cluster, Host, Model, Redis, Worker, prompt};
+use serde_json::json;
 use tempfile::TempDir;
+
+/// On a loaded machine the usual deadline would turn hits into misses.
+const PATIENT: [&str; 2] = ["--cache-deadline-ms", "60000"];
+const FAILURES: &str = "baton_worker_storage_failures_total";
+
+fn tier(folder: &TempDir) -> [&str; 4] {
+    ["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]]
+}
 
 /// Sixty whole pages, and the token that a worker always runs itself.
 fn ask() -> Ask {
@@ -30,7 +39,7 @@ async fn survives_a_restart(flags: &[&str]) {
 #[tokio::test]
 async fn a_folder_keeps_pages_across_a_restart_for_the_same_salt_only() {
     let folder = TempDir::new().unwrap();
-    survives_a_restart(&["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]]).await;
+    survives_a_restart(&tier(&folder)).await;
 }
 
 #[tokio::test]
@@ -39,13 +48,9 @@ async fn redis_keeps_pages_across_a_restart_for_the_same_salt_only() {
     survives_a_restart(&["--cache-redis", &redis.url, PATIENT[0], PATIENT[1]]).await;
 }
 
-/// On a loaded machine the usual deadline would turn hits into misses.
-const PATIENT: [&str; 2] = ["--cache-deadline-ms", "60000"];
-
 #[tokio::test]
 async fn another_model_or_arithmetic_finds_nothing_in_a_shared_folder() {
     let folder = TempDir::new().unwrap();
-    let tier = ["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]];
     let cluster = Cluster::start(&Model::tiny(), &[]).await;
     let other_rotation = Model::tiny().edited("config.json", |config| config["rope_theta"] = 500_000.0.into());
     let turns: [(&Model, &[&str], u32); 5] = [
@@ -56,7 +61,7 @@ async fn another_model_or_arithmetic_finds_nothing_in_a_shared_folder() {
         (&Model::tiny(), &[], 960),
     ];
     for (turn, (model, flags, cached)) in turns.into_iter().enumerate() {
-        let worker = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, model, "both", &[&tier, flags].concat());
+        let worker = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, model, "both", &[&tier(&folder), flags].concat());
         cluster.router.sees(&worker).await;
         assert_eq!(cluster.router.generate(&ask()).await.usage.cached_tokens, cached, "in turn {turn}");
         cluster.router.settle().await;
@@ -80,7 +85,7 @@ async fn a_damaged_entry_is_a_counted_miss() {
     let cluster = Cluster::start(&Model::tiny(), &[]).await;
     for damage in damages {
         let folder = TempDir::new().unwrap();
-        let flags = ["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]];
+        let flags = tier(&folder);
         let worker = cluster.worker("both", &flags).await;
         let cold = cluster.router.generate(&ask()).await;
         worker.stop().await;
@@ -110,6 +115,44 @@ async fn a_frozen_or_dead_redis_is_a_counted_miss() {
     cluster.router.generate(&ask().salted("frozen")).await.assert_same(&expected);
     redis.process.kill();
     cluster.router.generate(&ask().salted("dead")).await.assert_same(&expected);
-    worker.until("to count an error", async || worker.probes.metric("baton_worker_storage_failures_total").await > 0.0).await;
+    worker.until("to count an error", async || worker.probes.metric(FAILURES).await > 0.0).await;
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_write_that_fails_is_counted_and_changes_no_answer() {
+    let (folder, cluster) = (TempDir::new().unwrap(), Cluster::start(&Model::tiny(), &[]).await);
+    let cache = folder.path().join("cache");
+    let worker = cluster.worker("both", &["--cache-dir", cache.to_str().unwrap()]).await;
+    // Permissions would not stop root; a file in the folder's place does.
+    fs::rename(&cache, folder.path().join("aside")).unwrap();
+    fs::write(&cache, "").unwrap();
+    let first = cluster.router.generate(&ask()).await;
+    worker.until("to count a failure", async || worker.probes.metric(FAILURES).await > 0.0).await;
+    cluster.router.post("/flush_cache", &json!({})).await.ok();
+    cluster.router.generate(&ask()).await.assert_same(&first);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn an_adapters_pages_go_by_its_weights_and_never_by_its_name() {
+    let folder = TempDir::new().unwrap();
+    let model = Model::at(concat!(env!("CARGO_MANIFEST_DIR"), "/models/fixtures/llama3"));
+    let cluster = Cluster::start(&model, &[]).await;
+    let turns = [
+        ("attention", "tuned", "", 0),
+        ("attention", Model::NAME, "tuned", 0),
+        ("everything", "tuned", "", 0),
+        ("attention", "tuned", "", 80),
+    ];
+    for (weights, served_name, salt, cached) in turns {
+        let adapter = format!("tuned={}/adapters/{weights}", model.path());
+        let worker = cluster.worker("both", &[&tier(&folder)[..], &["--adapters", &adapter]].concat()).await;
+        let mut ask = Ask::new((1..=81).collect()).tokens(4).salted(salt);
+        ask.0.model = served_name.to_owned();
+        assert_eq!(cluster.router.generate(&ask).await.usage.cached_tokens, cached, "{weights} as {served_name}");
+        cluster.router.settle().await;
+        worker.stop().await;
+    }
     cluster.finish().await;
 }

@@ -28,7 +28,9 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
             if stopping.is_cancelled() {
                 std::process::exit(128 + kind.as_raw_value());
             }
-            tracing::info!("draining; signal again to stop at once");
+            if kind == SignalKind::interrupt() {
+                tracing::info!("finishing open requests; press Ctrl-C again to stop at once");
+            }
             stopping.cancel();
         }
     });

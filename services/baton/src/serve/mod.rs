@@ -10,7 +10,7 @@ use baton_router::{Discovery, RouterArgs, StaticWorkers};
 use baton_wire::{Security, SecurityArgs, TelemetryArgs};
 use baton_worker::EngineArgs;
 use clap::{ArgMatches, Args, Command, value_parser};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
@@ -79,6 +79,7 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
 
     let workers = StaticWorkers::new(roles.len());
     let stop_workers = CancellationToken::new();
+    let scheme = if router.front.tls_cert.is_some() { "https" } else { "http" };
     let (listening, address) = oneshot::channel();
     let route = async {
         let discovery = Discovery::Static(workers.clone());
@@ -93,8 +94,11 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
         let starts = roles.iter().zip(&launches).map(|(role, launch)| Supervisor::start(launch, role, &workers));
         let Some(supervisors) = stop.run_until_cancelled(try_join_all(starts)).await else { return Ok(()) };
         let supervisors = supervisors?;
-        tracing::info!("serving {model} on {address}");
-        futures::future::join_all(supervisors.into_iter().map(|each| each.run(&stop, &stop_workers))).await;
+        let announce = stop.run_until_cancelled(async {
+            workers.ready().await;
+            tracing::info!("serving {model} at {scheme}://{address}; try `baton chat {scheme}://{address}`");
+        });
+        tokio::join!(announce, join_all(supervisors.into_iter().map(|each| each.run(&stop, &stop_workers))));
         Ok(())
     };
     tokio::try_join!(biased; route, supervise).map(|_| ())
