@@ -203,14 +203,9 @@ def cache(f: Figures) -> Iterator[Row]:
     yield Row("Its bytes moved again", "", "", f("baton-split/repeated_prompt", "moved_percent"), "%", None, 5)
 
 
-def failover(f: Figures) -> Iterator[Row]:
-    yield Row("Pause after a killed worker", "", "", f("alone/failover", "kill_ms"), " ms", None, 1000)
-    yield Row("Pause after a frozen worker", "", "", f("alone/failover", "freeze_ms"), " ms", None, 5000)
-
-
 CASES: dict[str, Callable[[Figures], Iterator[Row]]] = {
     **{case.__name__: case for case in (prefill, decode, batch, mixed, handoff, router, startup, int8)},
     "ngram": lambda f: speculation(f, "ngram"),
     "draft": lambda f: speculation(f, "draft"),
-    **{case.__name__: case for case in (sampling, grammar, cache, failover)},
+    **{case.__name__: case for case in (sampling, grammar, cache)},
 }

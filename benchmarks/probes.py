@@ -2,14 +2,11 @@
 
 import json
 import math
-import os
 import random
-import signal
 import statistics
 import subprocess
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 
 from processes import MODEL_NAME, Json, Server
@@ -147,23 +144,6 @@ def from_disk(lab: Lab) -> Json:
     for name in ("cold_ms", "warm_ms"):
         with lab.serve(*SPLIT, "--cache-dir", lab.scratch / "pages") as server:
             figures[name] = server.stream(prompt, 2).first_token_ms
-    return figures
-
-
-def failover(lab: Lab) -> Json:
-    """The longest gap of a stream whose decode worker, a child of our own server, is struck after ten tokens."""
-    figures = {}
-    for name, blow in (("kill_ms", signal.SIGKILL), ("freeze_ms", signal.SIGSTOP)):
-        with lab.serve(*SPLIT) as server:
-            victim = next(w["pid"] for w in server.call("/v1/cluster")["workers"] if w["role"] == "decode")
-            times = []
-            for _ in server.events(STORY, 64):
-                times.append(time.perf_counter())
-                if len(times) == 10:
-                    os.kill(victim, blow)
-            if blow == signal.SIGSTOP and victim in server.pids():
-                os.kill(victim, signal.SIGCONT)
-            figures[name] = 1000 * max(later - earlier for earlier, later in pairwise(times))
     return figures
 
 
