@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::placement::{Fleet, Role, Worker, WorkerId};
+use crate::placement::{Disaggregate, Fleet, Role, Worker, WorkerId};
 
 /// The time over which demand is averaged.
 const SMOOTHING: Duration = Duration::from_secs(2);
@@ -54,7 +54,10 @@ impl Balancer {
         let (prefill, decode) = (members(Role::Prefill), members(Role::Decode));
         let elapsed = self.observed.replace(now).map_or(Duration::ZERO, |then| now.saturating_sub(then));
         let weight = 1.0 - (-elapsed.div_duration_f64(SMOOTHING)).exp();
-        let prefill_now: f64 = prefill.iter().map(|worker| prefill_demand(fleet, worker)).sum();
+        // With no prefill worker left, the prompts are on the decode workers.
+        let stand_ins = prefill.is_empty() && fleet.settings.disaggregate != Disaggregate::Never;
+        let computers = if stand_ins { &decode } else { &prefill };
+        let prefill_now: f64 = computers.iter().map(|worker| prefill_demand(fleet, worker)).sum();
         // A worker that just became a prefill worker still has its streams.
         let decode_now: f64 = prefill.iter().chain(&decode).map(|worker| decode_demand(fleet, worker)).sum();
         self.prefill_demand += weight * (prefill_now - self.prefill_demand);
@@ -126,8 +129,7 @@ fn decode_demand(fleet: &Fleet, worker: &Worker) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::Status;
-    use crate::placement::tests::{fleet, settings};
+    use crate::placement::tests::{fleet, report, settings};
     use crate::recovery::TICK;
 
     /// Eight workers that share a load evenly, under some routers' balancers.
@@ -148,21 +150,14 @@ mod tests {
             self.fleet.workers().iter().filter(|worker| worker.status().role == role).count() as u32
         }
 
-        fn update(&mut self, id: WorkerId, change: impl FnOnce(&mut Status)) {
-            let worker = self.fleet.get_mut(id).unwrap();
-            let mut status = worker.status().clone();
-            change(&mut status);
-            worker.report(status);
-        }
-
         /// Gives the number of role changes.
         fn run(&mut self, seconds: u32, backlog: u64, streams: u32) -> usize {
             let mut changes = 0;
             for _ in 0..seconds * 10 {
                 self.now += TICK;
                 let (prefill, decode) = (self.count(Role::Prefill), self.count(Role::Decode));
-                for id in (0..8).map(WorkerId) {
-                    self.update(id, |status| {
+                for id in 0..8 {
+                    report(&mut self.fleet, id, |status| {
                         let decodes = status.role == Role::Decode;
                         status.prefill_backlog = if decodes { 0 } else { backlog / u64::from(prefill) };
                         status.running = if decodes { streams / decode } else { 0 };
@@ -171,7 +166,7 @@ mod tests {
                 let wanted: Vec<_> =
                     self.balancers.iter_mut().flat_map(|one| one.observe(&self.fleet, self.now)).collect();
                 for change in wanted {
-                    self.update(change.worker, |status| {
+                    report(&mut self.fleet, change.worker.0, |status| {
                         if status.role_epoch == change.if_epoch {
                             (status.role, status.role_epoch) = (change.role, status.role_epoch + 1);
                             changes += 1;
@@ -190,6 +185,14 @@ mod tests {
         assert_eq!(scene.count(Role::Decode), 1);
         scene.run(30, 0, 200);
         assert_eq!(scene.count(Role::Prefill), 1);
+    }
+
+    #[test]
+    fn a_lost_prefill_role_is_filled_again() {
+        let (mut fleet, mut balancer) = (fleet(settings(), &[Role::Decode; 3]), Balancer::default());
+        report(&mut fleet, 2, |status| status.prefill_backlog = 500);
+        let changes: Vec<_> = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick)).collect();
+        assert_eq!(changes, [RoleChange { worker: WorkerId(0), role: Role::Prefill, if_epoch: 0 }]);
     }
 
     #[test]

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::index::Search;
 use super::{
-    Demand, Disaggregate, Donor, Fleet, History, Plan, Policy, Presence, Role, Settings, Unplaced, Worker, WorkerId,
+    Demand, Disaggregate, Donor, Fleet, History, Links, Plan, Policy, Presence, Role, Settings, Unplaced, Worker,
+    WorkerId,
 };
 
 /// Most answers end well before `max_tokens`.
@@ -62,6 +63,7 @@ impl Candidate<'_> {
 
 struct Choice<'a> {
     settings: &'a Settings,
+    links: &'a Links,
     demand: &'a Demand,
     history: &'a History,
     candidates: Vec<Candidate<'a>>,
@@ -79,7 +81,8 @@ impl Fleet {
             return Err(Unplaced::TooLong { longest });
         }
 
-        let mut choice = Choice { settings: &self.settings, demand, history, candidates: Vec::new() };
+        let mut choice =
+            Choice { settings: &self.settings, links: &self.links, demand, history, candidates: Vec::new() };
         let (overlaps, holders) = self.overlaps(demand);
         let shortest = demand.prompt_tokens + history.replayed + u32::from(demand.choices > 0);
         let mean_intake = [true, false].map(|decode_only| self.mean_intake(decode_only));
@@ -169,7 +172,9 @@ impl<'a> Choice<'a> {
         let pays = |donor: &Donor| {
             self.settings.policy == Policy::PredictedTime && fetch(donor) < cost.prefill(held, donor.tokens)
         };
-        let donor = handed_over.or(holder.filter(pays)).filter(|donor| donor.tokens > held);
+        let donor = handed_over
+            .or(holder.filter(pays).filter(|donor| !self.links.is_cut((donor.worker, worker.id))))
+            .filter(|donor| donor.tokens > held);
         let cached = donor.map_or(held, |donor| donor.tokens);
         let (fetch, compute) = (donor.as_ref().map_or(0.0, fetch), cost.prefill(cached, context));
         // New pages should go where the fewest went lately, so that all caches age alike and act as one.
@@ -246,6 +251,7 @@ impl<'a> Choice<'a> {
                 candidate.worker.id != importer.worker.id
                     && (any || candidate.role() == Role::Prefill)
                     && fit(candidate, Side::Prefill)
+                    && !self.links.is_cut((candidate.worker.id, importer.worker.id))
             })
         };
         let first = importer_beside(self.demand.pin.prefill)?;

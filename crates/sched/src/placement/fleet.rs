@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CacheIndex, Demand, History, Plan, Presence, Profile, Settings, Status, WorkerId};
+use super::{CacheIndex, Demand, History, Links, Plan, Presence, Profile, Settings, Status, WorkerId};
 
 /// How many prompts on their way to a worker are remembered, so that a burst with one prefix stays together.
 const MAX_ARRIVING: usize = 8;
@@ -91,7 +91,8 @@ impl Worker {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.booked.legs.saturating_add(self.foreign.legs) >= self.profile.max_running.saturating_add(self.profile.max_waiting)
+        self.booked.legs.saturating_add(self.foreign.legs)
+            >= self.profile.max_running.saturating_add(self.profile.max_waiting)
     }
 
     /// The leading pages of `chain` that it will have once the prompts on their way are computed.
@@ -113,6 +114,7 @@ impl Worker {
 #[derive(Debug)]
 pub struct Fleet {
     pub settings: Settings,
+    pub(crate) links: Links,
     /// In order of id.
     workers: Vec<Worker>,
     next_id: u64,
@@ -123,7 +125,8 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, workers: Vec::new(), next_id: 0, turn: 0, total_intake: 0, total_kv_tokens: 0 }
+        let links = Links::default();
+        Self { settings, links, workers: Vec::new(), next_id: 0, turn: 0, total_intake: 0, total_kv_tokens: 0 }
     }
 
     /// `pages` bounds its cache index.

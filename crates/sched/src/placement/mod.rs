@@ -4,6 +4,7 @@ mod choose;
 mod cost;
 mod fleet;
 mod index;
+mod links;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub use cost::Cost;
 pub use fleet::{Booking, Fleet, Worker};
 pub use index::CacheIndex;
+pub(crate) use links::{Links, Pair};
 
 /// One session with one worker. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Attempt, Cause, End, JobId, LegId, Outcome};
-use crate::placement::{Booking, Demand, Fleet, History, Pin, Unplaced, WorkerId};
+use crate::placement::{Booking, Demand, Fleet, History, Pair, Pin, Unplaced, WorkerId};
 
 /// Workers that may die or fail under a job with no token in between. The job may be what kills them.
 const MAX_STRIKES: u32 = 3;
@@ -54,6 +54,8 @@ pub struct Legs {
     pub id: LegId,
     pub main: Leg,
     pub export: Option<Leg>,
+    pub pair: Option<Pair>,
+    pub began: Duration,
     arithmetic: Option<usize>,
     /// The main leg was cancelled, to be resumed elsewhere.
     moving: bool,
@@ -159,6 +161,8 @@ impl Job {
             id: leg,
             main: Leg::new(main),
             export: export.map(Leg::new),
+            pair: plan.exporter.map(|exporter| (exporter, plan.main)),
+            began: now,
             arithmetic: fleet.get(plan.main).map(|worker| worker.profile.arithmetic),
             moving: false,
         });

@@ -151,7 +151,11 @@ impl Dispatcher {
 
     pub fn prefilled(&mut self, leg: LegId) {
         let job = self.jobs.get_mut(&leg.job()).filter(|job| job.is_live(leg));
-        let Some(side) = job.and_then(|job| job.legs.as_mut()).map(|legs| legs.side(leg)) else { return };
+        let Some(legs) = job.and_then(|job| job.legs.as_mut()) else { return };
+        if let Some(pair) = legs.pair {
+            self.fleet.links.worked(pair);
+        }
+        let side = legs.side(leg);
         side.prefilled = true;
         if let Some(booking) = &mut side.booking {
             self.fleet.prefilled(booking);
@@ -203,6 +207,7 @@ impl Dispatcher {
 
     /// Tries parked jobs again, and moves running ones off draining workers.
     pub fn tick(&mut self, now: Duration) {
+        self.fleet.links.expire(now);
         let due: Vec<_> = self.parked.extract_if(.., |(time, _)| *time <= now).collect();
         for (_, id) in due {
             self.restart(id, now);
@@ -248,6 +253,9 @@ impl Dispatcher {
             Verdict::End(end) => self.end(id, end),
             Verdict::Retry { cause, pause } => {
                 let legs = job.legs.take();
+                if let (Cause::RoomFailed, Some(Legs { pair: Some(pair), began, .. })) = (cause, &legs) {
+                    self.fleet.links.failed(*pair, *began, now);
+                }
                 self.abandon(legs);
                 self.actions.push_back(Action::Retry(id, cause));
                 if pause.is_zero() { self.restart(id, now) } else { self.parked.push((now + pause, id)) }

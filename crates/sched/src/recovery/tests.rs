@@ -129,6 +129,25 @@ fn failed_rooms_lead_to_another_exporter_and_then_to_none() {
 }
 
 #[test]
+fn a_pair_whose_handoffs_keep_timing_out_is_left_alone_for_a_while() {
+    for (seconds, splits) in [(1, true), (10, false)] {
+        let mut story = Story::begin(&[Role::Prefill, Role::Decode], demand(1, 100));
+        let is_next_split = |story: &mut Story| {
+            story.router.submit(demand(1, 100), &[0], NOW).unwrap();
+            story.actions();
+            story.attempt.plan.exporter.is_some()
+        };
+        for _ in 0..3 {
+            assert!(is_next_split(&mut story));
+            story.router.ended(story.attempt.leg, Outcome::RoomFailed, Duration::from_secs(seconds));
+        }
+        assert_eq!(is_next_split(&mut story), splits);
+        story.tick(40_000);
+        assert!(is_next_split(&mut story));
+    }
+}
+
+#[test]
 fn a_poisonous_job_takes_three_workers_at_most() {
     let mut story = Story::begin(&[Role::Decode; 8], demand(1, 100));
     story.lose(story.attempt.plan.main);

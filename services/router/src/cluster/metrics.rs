@@ -23,6 +23,7 @@ const PHASES: [&str; 6] = ["queue", "prefill", "transfer", "first_token", "decod
 
 type Labels = Vec<(&'static str, String)>;
 type Counters = Family<Labels, Counter>;
+type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
 pub struct Metrics {
@@ -183,7 +184,7 @@ fn increase(counters: &[(&str, Counter)], label: &str) {
 #[derive(Default)]
 struct Snapshot {
     registry: Registry,
-    families: Vec<(&'static str, Family<Labels, Gauge<f64, AtomicU64>>)>,
+    families: Vec<(&'static str, Gauges)>,
 }
 
 impl Snapshot {
