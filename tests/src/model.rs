@@ -21,6 +21,7 @@ const TINY: GeneratedLlama = GeneratedLlama::tiny(1);
 pub struct Model {
     pub folder: PathBuf,
     generated: Option<Arc<TempDir>>,
+    device: &'static str,
 }
 
 impl Model {
@@ -30,7 +31,7 @@ impl Model {
     pub const TINY_PAGE_BYTES: u64 = (16 * 2 * 2 * TINY.layers * TINY.kv_heads * TINY.head_dim) as u64;
 
     pub fn at(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), generated: None }
+        Self { folder: folder.into(), generated: None, device: "cpu" }
     }
 
     /// SmolLM2-135M-Instruct, from `BATON_TEST_MODEL` or else the Hugging Face cache.
@@ -56,7 +57,12 @@ impl Model {
     pub fn generate(shape: GeneratedLlama) -> Self {
         let folder = TempDir::new().unwrap();
         shape.write(folder.path()).unwrap();
-        Self { folder: folder.path().into(), generated: Some(Arc::new(folder)) }
+        Self { folder: folder.path().into(), generated: Some(Arc::new(folder)), device: "cpu" }
+    }
+
+    /// Serves it through the CUDA stand-in, or on a real GPU with `BATON_TEST_GPU=1`.
+    pub fn on_gpu(self) -> Self {
+        Self { device: "cuda", ..self }
     }
 
     /// Cuts a generated model's weights into several files.
@@ -121,7 +127,10 @@ impl Model {
     /// `baton serve` or `baton worker` for this model. The defaults are variables, so a test's flags win.
     pub fn served_by(&self, subcommand: &str) -> Program {
         let program = Program::baton(subcommand).arg(&self.folder).env("BATON_SERVED_MODEL_NAME", Self::NAME);
-        program.env("BATON_THREADS", "1").env("BATON_KV_TOKENS", "32768")
+        let program =
+            program.env("BATON_THREADS", "1").env("BATON_KV_TOKENS", "32768").env("BATON_DEVICE", self.device);
+        let driver = if self.device == "cuda" { baton_cuda_stand_in::environment() } else { Vec::new() };
+        driver.into_iter().fold(program, |program, (name, value)| program.env(name, value))
     }
 
     fn own(&self, file: &str) -> PathBuf {

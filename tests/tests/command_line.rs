@@ -18,7 +18,7 @@ pub fn make_unsupported(config: &mut Value) {
     (config["architectures"], config["model_type"]) = (json!(["MambaForCausalLM"]), json!("mamba"));
 }
 
-fn serve(model: &Model) -> Program {
+pub fn serve(model: &Model) -> Program {
     model.served_by("serve").env("BATON_PORT", "0").env("BATON_GRPC_PORT", "0")
 }
 

@@ -1,6 +1,7 @@
 //! Baton as its users run it: separate processes, a real etcd and real sockets.
 
 mod command_line;
+mod cuda;
 mod discovery;
 mod download;
 mod drain;

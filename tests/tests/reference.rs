@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 const REFERENCE: &str = include_str!("../models/reference/smollm2-135m.jsonl");
 
-const MEAN_ERROR: f32 = 0.02;
-const MAX_ERROR: f32 = 0.2;
+pub const MEAN_ERROR: f32 = 0.02;
+pub const MAX_ERROR: f32 = 0.2;
 /// Greedy output may depart from the reference only to a token this close to its best.
 const NEAR_TIE: f32 = 0.15;
 

@@ -1,4 +1,5 @@
 mod checkpoints;
+mod cuda;
 mod families;
 mod identity;
 mod images;

@@ -40,24 +40,29 @@ fn score(cases: &[Case], options: &EngineOptions, with_prompts: bool) -> Vec<Vec
     readings.into_iter().map(|case| case.into_iter().filter_map(|reading| reading.logprobs).collect()).collect()
 }
 
+pub fn assert_within_bounds(device: &str, longest_prompt: usize, options: &EngineOptions) {
+    let cases = cases(longest_prompt);
+    let mut errors = Vec::new();
+    for (case, scores) in cases.iter().zip(score(&cases, options, false)) {
+        assert_eq!(scores.len(), case.logprobs.len());
+        for ((ours, exact), top) in scores.iter().zip(&case.logprobs).zip(&case.top_logprobs) {
+            errors.push((ours.logprob - exact).abs());
+            let is_close = top.iter().any(|(id, logprob)| *id == ours.top[0].0 && exact - logprob <= DEPARTURE);
+            assert!(is_close, "{device}, {}: chose {:?} where the reference has {top:?}", case.name, ours.top);
+        }
+    }
+    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+    let largest = errors.iter().copied().fold(0.0, f32::max);
+    println!("{device}: mean error {mean:.4} and largest {largest:.4} over {} tokens", errors.len());
+    assert!(mean <= MEAN_ERROR && largest <= LARGEST_ERROR, "{device}: mean {mean}, largest {largest}");
+}
+
 #[test]
 fn the_reference_outputs_are_within_bounds_on_every_instruction_set() {
     for isa in Isa::available() {
         // The cluster tests run the long prompts on the slower sets.
-        let cases = cases(if isa == Isa::best() { usize::MAX } else { 40 });
-        let mut errors = Vec::new();
-        for (case, scores) in cases.iter().zip(score(&cases, &EngineOptions { isa: Some(isa), ..options() }, false)) {
-            assert_eq!(scores.len(), case.logprobs.len());
-            for ((ours, exact), top) in scores.iter().zip(&case.logprobs).zip(&case.top_logprobs) {
-                errors.push((ours.logprob - exact).abs());
-                let is_close = top.iter().any(|(id, logprob)| *id == ours.top[0].0 && exact - logprob <= DEPARTURE);
-                assert!(is_close, "{isa}, {}: chose {:?} where the reference has {top:?}", case.name, ours.top);
-            }
-        }
-        let mean = errors.iter().sum::<f32>() / errors.len() as f32;
-        let largest = errors.iter().copied().fold(0.0, f32::max);
-        println!("{isa}: mean error {mean:.4} and largest {largest:.4} over {} tokens", errors.len());
-        assert!(mean <= MEAN_ERROR && largest <= LARGEST_ERROR, "{isa}: mean {mean}, largest {largest}");
+        let longest_prompt = if isa == Isa::best() { usize::MAX } else { 40 };
+        assert_within_bounds(&isa.to_string(), longest_prompt, &EngineOptions { isa: Some(isa), ..options() });
     }
 }
 

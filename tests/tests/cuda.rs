@@ -1,0 +1,127 @@
+//! Whole clusters on the CUDA back end: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
+
+use baton_cuda_stand_in::real_gpu;
+use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
+
+use crate::command_line::{fails_with, serve};
+use crate::reference::{MAX_ERROR, MEAN_ERROR};
+
+/// Ragged prompts that share a prefix, with every kind of reading. Together they outgrow a pool of 256 tokens.
+fn asks() -> Vec<Ask> {
+    let ask = |index: u64| Ask::new([prompt(0, 35), prompt(1 + index, 9 + 23 * index as usize)].concat()).tokens(12);
+    vec![
+        ask(0),
+        ask(1).seeded(1),
+        ask(2).seeded(2).penalized().choices(2),
+        ask(3).scoring_prompt(),
+        ask(4).seeded(4).matching("[a-f]{9}"),
+    ]
+}
+
+/// Has a CPU score each answer as part of a prompt, and compares the logprobs.
+async fn assert_accurate(cpu: &Router, asks: &[Ask], answers: &[Answer]) {
+    let mut errors = Vec::new();
+    for (ask, answer) in asks.iter().zip(answers) {
+        for choice in &answer.choices {
+            let whole = Ask::new([&ask.0.token_ids[..], &choice.ids].concat()).tokens(1).scoring_prompt();
+            let scores = cpu.generate(&whole).await.prompt.unwrap().logprobs;
+            assert!(choice.logprobs.len() >= 9);
+            let pairs = choice.logprobs.iter().rev().zip(scores.iter().rev());
+            errors.extend(pairs.map(|(ours, theirs)| (ours.logprob - theirs.logprob).abs()));
+        }
+    }
+    let (mean, max) = (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
+    assert!(mean <= MEAN_ERROR && max <= MAX_ERROR, "mean error {mean}, largest {max}");
+}
+
+#[tokio::test]
+async fn a_split_cluster_is_accurate_and_answers_as_one_worker_does() {
+    let (model, asks) = (Model::tiny().on_gpu(), asks());
+    let expected = single_worker_answers(&model, &asks).await;
+    let cluster = Cluster::split(&model).await;
+    let (_prefill, decode) = cluster.pair(&["--kv-tokens", "256", "--max-prefill-tokens", "40"]).await;
+    let answers = cluster.router.generate_all(&asks).await;
+
+    Answer::assert_all_same(&answers, &expected);
+    assert_accurate(&single_worker(&Model::tiny()).await, &asks, &answers).await;
+    assert!(cluster.router.view(&decode).await["device"].as_str().unwrap().starts_with("cuda/"));
+    assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn cpu_and_gpu_workers_pair() {
+    let (cpu, asks) = (single_worker(&Model::tiny()).await, &asks()[..3]);
+    for [first, second] in [["cpu", "cuda"], ["cuda", "cpu"]].map(|pair| pair.map(|device| ["--device", device])) {
+        let cluster = Cluster::split(&Model::tiny().on_gpu()).await;
+        let (_prefill, decode) = tokio::join!(cluster.worker("prefill", &first), cluster.worker("decode", &second));
+        assert_accurate(&cpu, asks, &cluster.router.generate_all(asks).await).await;
+        assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
+        cluster.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn the_host_tier_keeps_what_the_gpu_has_no_room_for() {
+    let (model, ask) = (Model::tiny().on_gpu(), |seed| Ask::new(prompt(seed, 97)).tokens(2));
+    let one = ["--prefill", "0", "--decode", "0", "--both", "1", "--kv-tokens", "128"];
+    for (tier, is_kept) in [(&[][..], false), (&["--cache-host-memory", "1MiB"], true)] {
+        let router = Router::serve(&model, &[&one, tier].concat()).await;
+        let cold = router.generate(&ask(1)).await;
+        router.generate(&ask(2)).await;
+        let again = router.generate(&ask(1)).await;
+        again.assert_same(&cold);
+        assert_eq!(again.usage.cached_tokens == 96, is_kept);
+        router.settle().await;
+    }
+}
+
+#[tokio::test]
+async fn an_unusable_gpu_is_one_line_or_a_reason_to_use_the_cpu() {
+    if real_gpu() {
+        return;
+    }
+    let model = Model::tiny().on_gpu();
+    let faults = [
+        ("LD_LIBRARY_PATH", "", "no NVIDIA driver"),
+        ("STAND_IN_DRIVER_VERSION", "11080", "driver is for CUDA 11.8"),
+        ("STAND_IN_DEVICES", "0", "no CUDA-capable device"),
+        ("STAND_IN_CAPABILITY", "75", "compute capability 7.5"),
+        ("STAND_IN_MEMORY_MB", "4", "out of memory"),
+    ];
+    // Only a machine without NVIDIA's driver can show its absence.
+    let has_driver = std::path::Path::new("/proc/driver/nvidia").exists();
+    for (variable, value, reason) in faults.into_iter().skip(has_driver.into()) {
+        fails_with(serve(&model).env(variable, value), &["--device cuda", reason]).await;
+
+        let auto = model.served_by("serve").env(variable, value).flag("--device", "auto");
+        let router = Router::spawn(Host::LOOPBACK, auto);
+        router.answers("/ready").await;
+        assert!(router.workers().await.iter().all(|worker| worker["device"].as_str().unwrap().starts_with("cpu/")));
+        let log = router.process.log();
+        assert!(log.lines().any(|line| line.contains("using the CPU") && line.contains(reason)), "{log}");
+    }
+    let too_large = serve(&model).env("STAND_IN_MEMORY_MB", "32").flag("--kv-tokens", 1 << 18);
+    fails_with(too_large, &["out of memory", "KV pool", "MiB free"]).await;
+}
+
+#[tokio::test]
+async fn serve_gives_each_worker_a_gpu_and_sizes_its_pool_from_free_memory() {
+    if real_gpu() {
+        return;
+    }
+    let mut pools = Vec::new();
+    for (gpus, devices) in [("2", ["cuda/0/", "cuda/1/"]), ("1", ["cuda/0/", "cuda/0/"])] {
+        let model = Model::tiny().on_gpu();
+        let serve = model.served_by("serve").env("STAND_IN_DEVICES", gpus).env("STAND_IN_MEMORY_MB", "64");
+        let router = Router::spawn(Host::LOOPBACK, serve.under(&["env", "-u", "BATON_KV_TOKENS"]));
+        router.answers("/ready").await;
+        let mut workers = router.workers().await;
+        workers.sort_by_key(|worker| worker["device"].to_string());
+        assert!(
+            workers.iter().zip(devices).all(|(worker, device)| worker["device"].as_str().unwrap().starts_with(device))
+        );
+        pools.push((workers[0]["pages"]["total"].as_u64().unwrap() * Model::TINY_PAGE_BYTES) >> 20);
+    }
+    assert!((32..64).contains(&pools[0]) && (8..32).contains(&pools[1]), "pools of {pools:?} MiB");
+}
