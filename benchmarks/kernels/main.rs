@@ -1,6 +1,7 @@
 //! Times the CPU kernels in whole forward passes, with no scheduler or server around them.
 //!
-//! Every pass is paired with a fresh sample of the machine's limits, so shares stay meaningful on a noisy host.
+//! The machine's limits are sampled before and after every pass, and the higher counts, so that shares stay meaningful
+//! on a noisy host.
 
 mod llama;
 
@@ -63,6 +64,12 @@ impl Bench {
             .try_for_each(|start| self.llama.step(tables, start, chunk.min(end - start), &self.read))
     }
 
+    /// Peak operations and bytes read, each per second.
+    fn limits(&self) -> [f64; 2] {
+        let int8_peak = if self.format == Format::Int8 { self.probe.int8_peak() } else { None };
+        [int8_peak.unwrap_or_else(|| self.probe.float_peak()), self.probe.read_bandwidth()]
+    }
+
     fn measure(&mut self, name: &str, sequences: usize, start: usize, tokens: usize) -> Result<()> {
         let length = (start + tokens).div_ceil(PAGE_TOKENS);
         let pages: Vec<_> = (0..(sequences * length) as u32).map(PageId).collect();
@@ -77,11 +84,12 @@ impl Bench {
         let bytes = self.shape.weight_bytes(self.format) + self.shape.kv_bytes(sequences * start);
         let (started, mut samples) = (Instant::now(), [const { Vec::new() }; 3]);
         while samples[0].is_empty() || started.elapsed().as_secs_f64() < self.seconds {
-            let int8_peak = if self.format == Format::Int8 { self.probe.int8_peak() } else { None };
-            let (peak, bandwidth) = (int8_peak.unwrap_or_else(|| self.probe.float_peak()), self.probe.read_bandwidth());
+            let before = self.limits();
             let pass = Instant::now();
             self.advance(&tables, start, start + tokens)?;
             let elapsed = pass.elapsed().as_secs_f64();
+            let after = self.limits();
+            let [peak, bandwidth] = [0, 1].map(|limit| before[limit].max(after[limit]));
             let amounts = [(sequences * tokens) as f64, 100.0 * operations / peak, 100.0 * bytes / bandwidth];
             samples.iter_mut().zip(amounts).for_each(|(samples, amount)| samples.push(amount / elapsed));
         }

@@ -1,6 +1,5 @@
 //! What to read from a row of logits, and the parts of sampling that every back end shares.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -91,19 +90,33 @@ impl Draw {
     /// One entry for each affected id below `vocabulary`, by rising id.
     pub fn adjustments(&self, vocabulary: usize) -> Vec<Adjustment> {
         let params = &*self.params;
-        let mut by_id = BTreeMap::new();
+        let known = |id: &u32| (*id as usize) < vocabulary;
+        // Sets of bits, because a long prompt is gone through for every token.
+        let mark = |set: &mut [u64], id: u32| set[id as usize / 64] |= 1 << (id % 64);
+        let mut repeated = vec![0; vocabulary.div_ceil(64)];
+        if params.repetition_penalty != 1.0 {
+            self.prompt.iter().chain(&self.generated).copied().filter(known).for_each(|id| mark(&mut repeated, id));
+        }
+        let mut affected = repeated.clone();
+        let others = params.logit_bias.iter().map(|(id, _)| id).chain(&self.generated).chain(&self.banned);
+        others.copied().filter(known).for_each(|id| mark(&mut affected, id));
+
+        let mut entries = Vec::new();
+        for (word, (mut left, repeated)) in (0..).zip(affected.into_iter().zip(repeated)) {
+            while left != 0 {
+                let bit = left.trailing_zeros();
+                let repetition = if repeated >> bit & 1 == 1 { params.repetition_penalty } else { 1.0 };
+                entries.push(Adjustment { id: 64 * word + bit, bias: 0.0, repetition, penalty: 0.0 });
+                left &= left - 1;
+            }
+        }
         let mut change = |id: u32, apply: &dyn Fn(&mut Adjustment)| {
-            if (id as usize) < vocabulary {
-                apply(by_id.entry(id).or_insert(Adjustment { id, bias: 0.0, repetition: 1.0, penalty: 0.0 }));
+            if let Ok(index) = entries.binary_search_by_key(&id, |entry| entry.id) {
+                apply(&mut entries[index]);
             }
         };
         for &(id, bias) in &params.logit_bias {
             change(id, &|entry| entry.bias += bias);
-        }
-        if params.repetition_penalty != 1.0 {
-            for &id in self.prompt.iter().chain(&self.generated) {
-                change(id, &|entry| entry.repetition = params.repetition_penalty);
-            }
         }
         let mut generated = self.generated.clone();
         generated.sort_unstable();
@@ -114,7 +127,7 @@ impl Draw {
         for &id in &self.banned {
             change(id, &|entry| entry.penalty = f32::INFINITY);
         }
-        by_id.into_values().collect()
+        entries
     }
 }
 

@@ -16,7 +16,9 @@ use crate::{Error, Result};
 
 /// Long enough to bridge the gap between two steps.
 const SPIN_TIME: Duration = Duration::from_micros(300);
-const SPINS_BEFORE_YIELD: usize = 200;
+/// Longer than the gaps between a step's operations, where giving up the core would cost a whole time slice.
+const YIELD_AFTER: Duration = Duration::from_micros(50);
+const SPINS_PER_CLOCK_READ: usize = 50;
 
 type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -64,16 +66,19 @@ impl Shared {
 fn spin_until(done: impl Fn() -> bool) -> bool {
     let mut started = None;
     loop {
-        for _ in 0..SPINS_BEFORE_YIELD {
+        for _ in 0..SPINS_PER_CLOCK_READ {
             if done() {
                 return true;
             }
             std::hint::spin_loop();
         }
-        if started.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
+        let waited = started.get_or_insert_with(Instant::now).elapsed();
+        if waited > SPIN_TIME {
             return false;
         }
-        thread::yield_now();
+        if waited > YIELD_AFTER {
+            thread::yield_now();
+        }
     }
 }
 
