@@ -43,13 +43,17 @@ pub struct Front {
     pub images: ImageFetcher,
     pub bodies: http::BodyBudget,
     pub probe: http::GenerationProbe,
+    pub responses: http::ResponseCounts,
     pub shutdown: CancellationToken,
 }
 
 impl Front {
     pub fn new(cluster: Cluster, args: FrontArgs, shutdown: CancellationToken) -> anyhow::Result<Arc<Self>> {
+        let responses = http::ResponseCounts::default();
+        cluster.register_metrics(|registry| registry.register("http_responses", "Replies by route and status", responses.clone()));
         Ok(Arc::new(Self {
             cluster,
+            responses,
             keys: Keys::new(args.api_key.clone(), args.admin_key.clone()),
             templates: Templates::new(args.chat_template.as_deref())?,
             heavy_work: HeavyWork::new(),

@@ -15,19 +15,27 @@ use crate::front::{ApiError, Front, Kind};
 const SMALL_BYTES: usize = 64 << 10;
 /// The large bodies in hand may add up to this many of the largest allowed.
 const LARGEST_BODIES_AT_ONCE: usize = 16;
+/// What a JSON value may take once parsed, however short its text is.
+const PARSED_VALUE_BYTES: usize = 72;
 
-/// The memory that large bodies share, counted in KiB.
-pub struct BodyBudget(Arc<Semaphore>);
+/// The memory that large bodies share.
+#[derive(Clone)]
+pub struct BodyBudget {
+    kibibytes: Arc<Semaphore>,
+    /// No body is charged more, so that any legal one can be served.
+    largest_share: usize,
+}
 
 impl BodyBudget {
     pub fn new(max_body_bytes: usize) -> Self {
-        Self(Arc::new(Semaphore::new(LARGEST_BODIES_AT_ONCE * max_body_bytes.div_ceil(1024))))
+        let total = LARGEST_BODIES_AT_ONCE * max_body_bytes.div_ceil(1024);
+        Self { kibibytes: Arc::new(Semaphore::new(total)), largest_share: total / 4 }
     }
 
     /// Grows `share` to cover a body of `bytes`.
     fn cover(&self, share: &mut Option<OwnedSemaphorePermit>, bytes: usize) -> Result<(), ApiError> {
-        let missing = bytes.div_ceil(1024) - share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        let more = self.0.clone().try_acquire_many_owned(missing as u32);
+        let missing = bytes.div_ceil(1024).min(self.largest_share) - share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let more = self.kibibytes.clone().try_acquire_many_owned(missing as u32);
         let more = more.map_err(|_| ApiError::new(Kind::Overloaded, "too many large requests are being read"))?;
         match share {
             Some(share) => share.merge(more),
@@ -91,10 +99,17 @@ impl Received {
     ) -> Result<T, ApiError> {
         let bytes = self.take();
         if bytes.len() <= SMALL_BYTES {
-            parse(Document::new(&bytes)?)
-        } else {
-            front.heavy_work.run(move || parse(Document::new(&bytes)?)).await
+            return parse(Document::new(&bytes)?);
         }
+        let (budget, mut share) = (front.bodies.clone(), self.share.take());
+        let parsed = front.heavy_work.run(move || {
+            let document = Document::new(&bytes)?;
+            budget.cover(&mut share, bytes.len() + document.values * PARSED_VALUE_BYTES)?;
+            Ok((parse(document)?, share))
+        });
+        let (parsed, share) = parsed.await?;
+        self.share = share;
+        Ok(parsed)
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, Deserializer, Error, IntoDeserializer, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, Error, IgnoredAny, IntoDeserializer, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -14,7 +14,11 @@ use crate::request::{OneOrMany, Prompt, limits};
 
 /// A JSON object whose nesting and number of values are within the limits.
 #[derive(Clone, Copy)]
-pub struct Document<'a>(&'a str);
+pub struct Document<'a> {
+    text: &'a str,
+    /// About how many values the whole body has.
+    pub values: usize,
+}
 
 impl<'a> Document<'a> {
     pub fn new(body: &'a [u8]) -> Result<Self, ApiError> {
@@ -23,24 +27,24 @@ impl<'a> Document<'a> {
         if !text.trim_start().starts_with('{') {
             return Err(invalid("the body must be a JSON object"));
         }
-        check_shape(body)?;
-        Ok(Self(text))
+        Ok(Self { text, values: count_values(body)? })
     }
 
     /// An object inside a document.
     pub fn nested(field: &str, value: &'a RawValue) -> Result<Self, ApiError> {
         require!(value.get().starts_with('{'), field, "must be an object");
-        Ok(Self(value.get()))
+        Ok(Self { text: value.get(), values: 0 })
     }
 
     /// Reads the fields that `T` knows. Reading a document once for each group of fields is faster than
     /// `#[serde(flatten)]`, and keeps the path of a bad value.
     pub fn read<T: DeserializeOwned>(self) -> Result<T, ApiError> {
-        serde_json::from_str(self.0).map_err(|error| {
-            if !error.is_data() {
+        serde_json::from_str(self.text).map_err(|error| {
+            // A number that is too large for its field counts as a syntax error, although the JSON is sound.
+            if let Err(error) = serde_json::from_str::<IgnoredAny>(self.text) {
                 return ApiError::new(Kind::Invalid, format_args!("the body is not valid JSON: {error}"));
             }
-            let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(self.0));
+            let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(self.text));
             name_field(tracked.err().map(|error| error.path().to_string()).unwrap_or_default(), &error)
         })
     }
@@ -58,7 +62,7 @@ fn name_field(path: String, error: &serde_json::Error) -> ApiError {
     }
 }
 
-fn check_shape(body: &[u8]) -> Result<(), ApiError> {
+fn count_values(body: &[u8]) -> Result<usize, ApiError> {
     let (mut depth, mut values) = (0_usize, 0_usize);
     let mut bytes = body.iter();
     while let Some(byte) = bytes.next() {
@@ -86,7 +90,7 @@ fn check_shape(body: &[u8]) -> Result<(), ApiError> {
             ));
         }
     }
-    Ok(())
+    Ok(values)
 }
 
 /// A text, a list of token ids, or a list of either.

@@ -29,6 +29,7 @@ pub use error::error_json;
 pub use health::GenerationProbe;
 use openai::{chat, completions, conversation, embeddings, models};
 use options::{Envelope, Scoring};
+pub use route::ResponseCounts;
 use route::Route;
 
 use crate::cluster::ClusterView;

@@ -2,15 +2,27 @@
 
 use std::sync::Arc;
 
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::{HeaderMap, Method};
 use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, MethodRouter, on};
+use prometheus_client::encoding::EncodeLabelSet;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use schemars::JsonSchema;
 
 use super::openapi::{Describe, describe};
 use crate::front::{Access, ApiError, Front, Kind};
+
+/// Counts what the cluster's own metrics cannot see: requests refused before they reach it.
+pub type ResponseCounts = Family<ResponseLabels, Counter>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+pub struct ResponseLabels {
+    route: &'static str,
+    status: u16,
+}
 
 pub struct Route {
     pub methods: &'static [Method],
@@ -33,11 +45,13 @@ impl Route {
         handler: impl Handler<T, Arc<Front>>,
         summary: &'static str,
     ) -> Self {
-        let guarded = move |axum::extract::State(front): axum::extract::State<Arc<Front>>, request: Request| async move {
-            match admit(&front, request.headers(), access) {
-                Ok(()) => handler.call(request, front).await,
+        let guarded = async move |State(front): State<Arc<Front>>, request: Request| {
+            let response = match admit(&front, request.headers(), access) {
+                Ok(()) => handler.call(request, front.clone()).await,
                 Err(error) => error.into_response(),
-            }
+            };
+            front.responses.get_or_create(&ResponseLabels { route: paths[0], status: response.status().as_u16() }).inc();
+            response
         };
         let filters = methods.iter().filter_map(|method| MethodFilter::try_from(method.clone()).ok());
         let handler = on(filters.reduce(MethodFilter::or).unwrap_or(MethodFilter::GET), guarded);

@@ -3,7 +3,7 @@
 mod admin;
 mod failover;
 #[path = "../../examples/mock_worker/mock.rs"]
-mod mock;
+pub mod mock;
 mod serving;
 
 use std::net::SocketAddr;

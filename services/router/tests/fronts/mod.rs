@@ -1,0 +1,78 @@
+//! The fronts over a mock worker. `tests/clients` drives them with real clients and real workers.
+
+mod fuzz;
+mod overload;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_router::{Discovery, RouterArgs, StaticWorkers};
+use baton_text::TextFiles;
+use baton_wire::Security;
+use baton_wire::internal::Role;
+use baton_wire::v1::inference_client::InferenceClient;
+use clap::Parser;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Channel;
+
+use crate::cluster::mock::{self, Controls, Mock};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const VOCABULARY: u32 = 2048;
+const CONTEXT: u32 = 256;
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    router: RouterArgs,
+}
+
+/// A router and its one worker, which end with the test's runtime.
+struct Served {
+    http: SocketAddr,
+    client: reqwest::Client,
+    grpc: InferenceClient<Channel>,
+    controls: Arc<Mutex<Controls>>,
+}
+
+impl Served {
+    async fn start(flags: &str) -> Self {
+        let mut card = mock::card("m", Role::Both);
+        let model = card.model.as_mut().unwrap();
+        (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, CONTEXT, vec![2]);
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures/llava");
+        let files = TextFiles::read(&folder).unwrap();
+        card.pairing.as_mut().unwrap().tokenizer = files.fingerprint();
+        let worker = Mock::new(card, files, Controls { starts: Some(Vec::new()), ..Controls::default() });
+        let controls = worker.controls.clone();
+        let (listener, workers) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), StaticWorkers::new(1));
+        workers.add(listener.local_addr().unwrap());
+        tokio::spawn(worker.serve(listener, Security::default()));
+
+        let flags = format!("router --port 0 --grpc-port 0 --worker-timeout-ms 60000 {flags}");
+        let args = Flags::parse_from(flags.split_whitespace()).router;
+        let (listening, addresses) = oneshot::channel();
+        let on_listening = |http, grpc| listening.send((http, grpc)).unwrap();
+        let discovery = Discovery::Static(workers);
+        tokio::spawn(baton_router::run(args, Security::default(), discovery, on_listening, CancellationToken::new()));
+        let (http, grpc) = addresses.await.unwrap();
+        let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
+        let ready = async {
+            while !client.get(format!("http://{http}/ready")).send().await.unwrap().status().is_success() {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        timeout(PATIENCE, ready).await.expect("the router never became ready");
+        Self { http, client, grpc: InferenceClient::connect(format!("http://{grpc}")).await.unwrap(), controls }
+    }
+
+    fn post(&self, path: &str) -> reqwest::RequestBuilder {
+        self.client.post(format!("http://{}{path}", self.http))
+    }
+}

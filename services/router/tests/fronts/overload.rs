@@ -1,0 +1,67 @@
+//! How a worker's refusal, and the scheduling fields of a request, cross the fronts.
+
+use std::time::Duration;
+
+use baton_wire::internal::Outcome;
+use baton_wire::v1::GenerateRequest;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::{PATIENCE, Served};
+
+#[tokio::test]
+async fn a_full_queue_is_a_status_even_for_a_stream() {
+    let mut served = Served::start("").await;
+    served.controls.lock().refusals = vec![Outcome::Overloaded; 100];
+    for stream in [false, true] {
+        let reply = served.post("/v1/completions").json(&json!({ "prompt": [5], "stream": stream })).send().await.unwrap();
+        assert_eq!(reply.status(), 429);
+        assert!(reply.headers()["retry-after"].to_str().unwrap().parse::<u32>().unwrap() >= 1);
+        assert_eq!(reply.json::<Value>().await.unwrap()["error"]["type"], "rate_limit_error");
+    }
+    let call = served.grpc.generate(GenerateRequest { token_ids: vec![5], ..Default::default() }).await;
+    let status = call.unwrap().into_inner().message().await.unwrap_err();
+    assert_eq!(status.code(), tonic::Code::ResourceExhausted);
+    assert!(status.metadata().contains_key("retry-after"));
+}
+
+#[tokio::test]
+async fn priority_and_deadline_reach_the_worker() {
+    let served = Served::start("").await;
+    for (path, priority) in [("/v1/completions", 3), ("/generate", -3)] {
+        let body = json!({ "prompt": [5], "input_ids": [5], "priority": 3 });
+        let reply = served.post(path).header("x-baton-queue-timeout-ms", 50_000).json(&body).send().await.unwrap();
+        assert_eq!(reply.status(), 200);
+        let start = served.controls.lock().starts.as_mut().unwrap().pop().unwrap();
+        assert_eq!(start.job.unwrap().priority, priority);
+        assert!((1..=50_000).contains(&start.queue_ms));
+    }
+}
+
+#[tokio::test]
+async fn unfinished_large_bodies_keep_out_only_other_large_ones() {
+    const LIMIT: usize = 100 << 10;
+    let served = Served::start(&format!("--max-body-bytes {LIMIT}")).await;
+    let status = async |padding: usize| {
+        let body = json!({ "prompt": [5], "max_tokens": 1, "user": " ".repeat(padding) });
+        served.post("/v1/completions").json(&body).send().await.unwrap().status()
+    };
+    let unfinished = format!("POST /tokenize HTTP/1.1\r\ncontent-length: {LIMIT}\r\n\r\n{}", " ".repeat(LIMIT - 1));
+    let mut senders = Vec::new();
+    while status(LIMIT - 100).await != 429 {
+        assert!(senders.len() < 200, "the memory for bodies has no bound");
+        let mut sender = TcpStream::connect(served.http).await.unwrap();
+        sender.write_all(unfinished.as_bytes()).await.unwrap();
+        senders.push(sender);
+    }
+    assert_eq!(status(0).await, 200);
+    drop(senders);
+    let released = async {
+        while status(LIMIT - 100).await != 200 {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(PATIENCE, released).await.expect("the memory was never released");
+}

@@ -1,0 +1,18 @@
+"""The shell examples of docs/api.md work as written."""
+
+import re
+import subprocess
+
+import pytest
+from harness import PATIENCE, ROOT, Server
+
+EXAMPLES = re.findall(r"```sh\n((?:curl|grpcurl) .*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+assert EXAMPLES
+STRICT = 'set -e; curl() { command curl --silent --fail-with-body --noproxy "*" "$@"; }\n'
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: re.split(r"\s", example)[1])
+def test_example(split: Server, example: str) -> None:
+    script = example.replace("localhost:8000", split.url).replace("localhost:8001", split.grpc_address)
+    ran = subprocess.run(["bash", "-c", STRICT + script], check=False, capture_output=True, text=True, timeout=PATIENCE)
+    assert ran.returncode == 0 and '"error":' not in ran.stdout, ran.stdout + ran.stderr

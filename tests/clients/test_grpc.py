@@ -1,0 +1,101 @@
+"""`baton.v1`, through a client generated from `proto/` and through grpcurl."""
+
+import json
+import shutil
+import subprocess
+from typing import Any
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from harness import PATIENCE, Server
+
+
+def test_generate_gives_what_http_gives(split: Server, single: Server, stub: Any, pb: Any) -> None:
+    prompt = list(stub.Tokenize(pb.TokenizeRequest(text="The quick brown fox")).token_ids)
+    sampling = {"max_tokens": 5, "n": 2, "seed": 9, "ignore_eos": True}
+    output = {"logprobs": {"top": 2}, "prompt_logprobs": {}, "prompt_logprobs_start": 2, "entropy": True, "text": True}
+    first, *rest = stub.Generate(pb.GenerateRequest(token_ids=prompt, sampling=sampling, output=output, request_id="g"))
+    assert (first.request_id, first.prompt.logprobs_start) == ("g", 2)
+    assert [entry.token_id for entry in first.prompt.logprobs] == prompt[2:]
+    assert [message.HasField("usage") for message in rest] == [False] * 9 + [True]
+    assert (rest[-1].usage.prompt_tokens, rest[-1].usage.completion_tokens) == (len(prompt), 10)
+    assert rest[-1].timings.first_token_ms > 0
+
+    params = sampling | {"logprobs": 2}
+    for choice in single.post("/inference/v1/generate", token_ids=prompt, sampling_params=params)["choices"]:
+        messages = [message for message in rest if message.index == choice["index"]]
+        assert [token for message in messages for token in message.token_ids] == choice["token_ids"]
+        expected = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        assert [message.logprobs[0].logprob for message in messages] == pytest.approx(expected, rel=1e-6)
+        assert all(len(message.entropy) == 1 and len(message.logprobs[0].top) == 2 for message in messages)
+        assert messages[-1].finish_reason == pb.FINISH_REASON_LENGTH
+        text = stub.Detokenize(pb.DetokenizeRequest(token_ids=choice["token_ids"], skip_special_tokens=True)).text
+        assert "".join(message.text for message in messages) == text
+
+
+def test_constraints_and_stops(stub: Any, pb: Any) -> None:
+    ask = {"token_ids": [5, 6], "constraint": {"choice": {"values": ["red wine"]}}, "output": {"text": True}}
+    messages = list(stub.Generate(pb.GenerateRequest(**ask, sampling={"stop": ["win"]})))
+    assert "".join(message.text for message in messages) == "red "
+    assert (messages[-1].finish_reason, messages[-1].stop_text) == (pb.FINISH_REASON_STOP, "win")
+
+
+def test_embed(split: Server, stub: Any, pb: Any) -> None:
+    reply = stub.Embed(pb.EmbedRequest(inputs=[{"token_ids": [5, 6, 7]}, {"token_ids": [8]}]))
+    expected = split.post("/encode", input_ids=[[5, 6, 7], [8]])
+    for ours, theirs in zip(reply.embeddings, expected, strict=True):
+        assert list(ours.values) == pytest.approx(theirs["embedding"], rel=1e-6)
+    assert reply.usage.prompt_tokens == 4
+
+
+def test_abort_and_cancel(stub: Any, pb: Any) -> None:
+    endless = pb.GenerateRequest(token_ids=[5, 6], sampling={"ignore_eos": True})
+    aborted, cancelled = stub.Generate(endless), stub.Generate(endless)
+    request_id = next(aborted).request_id
+    next(cancelled)
+    assert stub.Abort(pb.AbortRequest(request_ids=[request_id])).aborted == 1
+    assert list(aborted)[-1].finish_reason == pb.FINISH_REASON_ABORT
+    assert cancelled.cancel()
+
+
+def test_model_info_and_health(stub: Any, pb: Any, channel: grpc.Channel) -> None:
+    info = stub.GetModelInfo(pb.GetModelInfoRequest())
+    assert (info.name, info.vocab_size, info.max_length, info.has_tokenizer) == ("m", 49152, 2048, True)
+    assert list(stub.ListModels(pb.ListModelsRequest()).models) == [info]
+    for service in ("", "baton.v1.Inference"):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service=service), PATIENCE)
+        assert any(reply.status == health_pb2.HealthCheckResponse.SERVING for reply in watch)
+        watch.cancel()
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "field"),
+    [
+        ({"token_ids": []}, grpc.StatusCode.INVALID_ARGUMENT, "token_ids"),
+        ({"token_ids": [49152]}, grpc.StatusCode.INVALID_ARGUMENT, "token_ids"),
+        ({"sampling": {"temperature": float("nan")}}, grpc.StatusCode.INVALID_ARGUMENT, "sampling.temperature"),
+        ({"constraint": {"regex": "("}}, grpc.StatusCode.INVALID_ARGUMENT, "constraint"),
+        ({"images": [{"data": b"x"}]}, grpc.StatusCode.INVALID_ARGUMENT, "images"),
+        ({"model": "other"}, grpc.StatusCode.NOT_FOUND, "model"),
+    ],
+    ids=str,
+)
+def test_an_error_names_its_field(stub: Any, pb: Any, fields: Any, code: grpc.StatusCode, field: str) -> None:
+    with pytest.raises(grpc.RpcError) as refused:
+        next(stub.Generate(pb.GenerateRequest(**{"token_ids": [5]} | fields)))
+    assert (refused.value.code(), refused.value.details().split(":")[0]) == (code, field)
+
+
+def test_grpcurl_needs_only_reflection(split: Server) -> None:
+    assert shutil.which("grpcurl"), "grpcurl is not on the PATH"
+
+    def grpcurl(*arguments: str) -> str:
+        return subprocess.check_output(["grpcurl", "-plaintext", *arguments], text=True, timeout=PATIENCE)
+
+    assert grpcurl(split.grpc_address, "list").split() == ["baton.v1.Inference", "grpc.health.v1.Health"]
+    ask = {"token_ids": [5, 6], "sampling": {"temperature": 0, "max_tokens": 3}}
+    printed = grpcurl("-d", json.dumps(ask), split.grpc_address, "baton.v1.Inference/Generate")
+    messages = json.loads("[" + printed.replace("}\n{", "},{") + "]")
+    expected = split.post("/inference/v1/generate", token_ids=ask["token_ids"], sampling_params=ask["sampling"])
+    assert [token for message in messages for token in message["tokenIds"]] == expected["choices"][0]["token_ids"]
