@@ -52,6 +52,14 @@ need_python() {
     done
 }
 
+# Debian does not package it; conda-forge does.
+need_grpcurl() {
+    PATH=$PATH:$target/grpcurl/bin
+    command -v grpcurl >/dev/null && return
+    command -v micromamba >/dev/null || die "install grpcurl, or micromamba so that it can be fetched"
+    micromamba create --quiet --yes --prefix "$target/grpcurl" --channel conda-forge grpcurl
+}
+
 # One profile and always the whole workspace: any other choice would build the dependencies again.
 workspace() {
     local verb=$1

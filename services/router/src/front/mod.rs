@@ -50,7 +50,9 @@ pub struct Front {
 impl Front {
     pub fn new(cluster: Cluster, args: FrontArgs, shutdown: CancellationToken) -> anyhow::Result<Arc<Self>> {
         let responses = http::ResponseCounts::default();
-        cluster.register_metrics(|registry| registry.register("http_responses", "Replies by route and status", responses.clone()));
+        cluster.register_metrics(|registry| {
+            registry.register("http_responses", "Replies by route and status", responses.clone())
+        });
         Ok(Arc::new(Self {
             cluster,
             responses,

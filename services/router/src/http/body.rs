@@ -34,7 +34,8 @@ impl BodyBudget {
 
     /// Grows `share` to cover a body of `bytes`.
     fn cover(&self, share: &mut Option<OwnedSemaphorePermit>, bytes: usize) -> Result<(), ApiError> {
-        let missing = bytes.div_ceil(1024).min(self.largest_share) - share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let missing =
+            bytes.div_ceil(1024).min(self.largest_share) - share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
         let more = self.kibibytes.clone().try_acquire_many_owned(missing as u32);
         let more = more.map_err(|_| ApiError::new(Kind::Overloaded, "too many large requests are being read"))?;
         match share {

@@ -50,7 +50,10 @@ impl Route {
                 Ok(()) => handler.call(request, front.clone()).await,
                 Err(error) => error.into_response(),
             };
-            front.responses.get_or_create(&ResponseLabels { route: paths[0], status: response.status().as_u16() }).inc();
+            front
+                .responses
+                .get_or_create(&ResponseLabels { route: paths[0], status: response.status().as_u16() })
+                .inc();
             response
         };
         let filters = methods.iter().filter_map(|method| MethodFilter::try_from(method.clone()).ok());

@@ -147,7 +147,11 @@ async fn http_requests() {
         };
         for document in documents {
             let error = &serde_json::from_str::<Value>(document).expect(&case)["error"];
-            let fits = if status == 200 { error.is_null() } else { status.is_client_error() && error["code"] == status.as_u16() };
+            let fits = if status == 200 {
+                error.is_null()
+            } else {
+                status.is_client_error() && error["code"] == status.as_u16()
+            };
             assert!(fits, "{case} gave {status} {document}");
         }
         accepted += u64::from(status == 200);
@@ -176,8 +180,16 @@ async fn grpc_requests() {
             stop: vec!["ab".into()],
             ..Default::default()
         }),
-        constraint: Some(v1::Constraint { kind: Some(v1::constraint::Kind::Regex("a+".into())), whitespace_pattern: None }),
-        output: Some(v1::Output { logprobs: scores.clone(), prompt_logprobs: scores, prompt_logprobs_start: 1, ..Default::default() }),
+        constraint: Some(v1::Constraint {
+            kind: Some(v1::constraint::Kind::Regex("a+".into())),
+            whitespace_pattern: None,
+        }),
+        output: Some(v1::Output {
+            logprobs: scores.clone(),
+            prompt_logprobs: scores,
+            prompt_logprobs_start: 1,
+            ..Default::default()
+        }),
         ..Default::default()
     };
     let (mut accepted, mut refused) = (0, 0);
@@ -187,11 +199,20 @@ async fn grpc_requests() {
         let Ok(request) = v1::GenerateRequest::decode(&*bytes) else { continue };
         match served.grpc.generate(request).await {
             Ok(mut stream) => {
-                while stream.get_mut().message().await.unwrap_or_else(|status| panic!("seed {seed}: {status}")).is_some() {}
+                while stream
+                    .get_mut()
+                    .message()
+                    .await
+                    .unwrap_or_else(|status| panic!("seed {seed}: {status}"))
+                    .is_some()
+                {}
                 accepted += 1;
             }
             Err(status) => {
-                assert!(matches!(status.code(), tonic::Code::InvalidArgument | tonic::Code::NotFound), "seed {seed}: {status}");
+                assert!(
+                    matches!(status.code(), tonic::Code::InvalidArgument | tonic::Code::NotFound),
+                    "seed {seed}: {status}"
+                );
                 refused += 1;
             }
         }

@@ -16,7 +16,8 @@ async fn a_full_queue_is_a_status_even_for_a_stream() {
     let mut served = Served::start("").await;
     served.controls.lock().refusals = vec![Outcome::Overloaded; 100];
     for stream in [false, true] {
-        let reply = served.post("/v1/completions").json(&json!({ "prompt": [5], "stream": stream })).send().await.unwrap();
+        let reply =
+            served.post("/v1/completions").json(&json!({ "prompt": [5], "stream": stream })).send().await.unwrap();
         assert_eq!(reply.status(), 429);
         assert!(reply.headers()["retry-after"].to_str().unwrap().parse::<u32>().unwrap() >= 1);
         assert_eq!(reply.json::<Value>().await.unwrap()["error"]["type"], "rate_limit_error");
