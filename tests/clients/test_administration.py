@@ -43,6 +43,11 @@ def test_an_adapter_is_a_model_while_it_is_loaded(tiny: Server) -> None:
     tiny.post("/v1/load_lora_adapter", lora_name="tuned", lora_path="everything")
     assert models() == [("m", None), ("tuned", "m")]
     assert logprobs(model="tuned") == logprobs(lora_path="tuned") != base == logprobs(model="m")
+    params = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}
+    reply = tiny.post(
+        "/generate", input_ids=ASK["prompt"], sampling_params=params, return_logprob=True, lora_path="tuned"
+    )
+    assert [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] == logprobs(model="tuned")
     tiny.refusal("/v1/load_lora_adapter", lora_name="outside", lora_path="../adapters/everything")
     tiny.post("/v1/unload_lora_adapter", lora_name="tuned")
     eventually(lambda: models() == [("m", None)], "the adapter is gone")

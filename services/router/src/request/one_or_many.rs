@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 /// One value, or a list of them.
 #[derive(Clone, Debug, JsonSchema)]
@@ -52,7 +52,8 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
         macro_rules! forward_scalars {
             ($($visit:ident: $scalar:ty),*) => {$(
                 fn $visit<E: Error>(self, value: $scalar) -> Result<Self::Value, E> {
-                    T::deserialize(value.into_deserializer()).map(OneOrMany::One)
+                    // Through a `Value`, because serde's own scalar deserializers cannot fill an `Option`.
+                    T::deserialize(serde_json::Value::from(value)).map(OneOrMany::One).map_err(E::custom)
                 }
             )*};
         }
