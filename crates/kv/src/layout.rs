@@ -12,7 +12,7 @@ impl PageId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvType {
     Bf16,
     F16,
@@ -32,7 +32,7 @@ impl KvType {
 }
 
 /// The shape of one page. The order inside a tile is the kernels' business.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PageLayout {
     pub page_tokens: usize,
     pub layers: usize,

@@ -4,6 +4,7 @@ mod arena;
 mod layout;
 mod lease;
 mod name;
+mod plan;
 mod pool;
 mod tree;
 
@@ -11,5 +12,6 @@ pub use arena::Arena;
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
 pub use name::{MediaSpan, Namespace, PageName};
+pub use plan::CopyPlan;
 pub use pool::{Census, Pool};
 pub use tree::CacheChanges;

@@ -1,6 +1,6 @@
 use std::collections::{BTreeSet, HashMap};
 
-use baton_kv::{Census, Lease, MediaSpan, Namespace, PageName, Pool};
+use baton_kv::{Census, CopyPlan, KvType, Lease, MediaSpan, Namespace, PageLayout, PageName, Pool};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -111,4 +111,20 @@ fn page_names_never_change() {
     let space = Namespace { weights: "w", kv_type: "bf16", arithmetic: "a", adapter: b"lora", salt: "s" };
     let name = space.root().chain(&[1, 2, 3, 4], 2, &[MediaSpan::new(1, 2, b"cat")])[1];
     assert_eq!(name.to_string(), "ab82be514bfa6ec458c42e0b1c3e099bf36f657da3c39d025cf3e313f1902184");
+}
+
+#[test]
+fn a_copy_plan_equals_a_bytewise_copy() {
+    let ranges = |count: usize| (0..count).flat_map(move |start| (start + 1..=count).map(move |end| start..end));
+    for value_dim in [0, 3] {
+        let whole = PageLayout { page_tokens: 2, layers: 3, kv_heads: 4, key_dim: 5, value_dim, kv_type: KvType::Bf16 };
+        for (layers, heads) in ranges(3).flat_map(|layers| ranges(4).map(move |heads| (layers.clone(), heads))) {
+            let head_bytes = 2 * (5 + value_dim) * 2;
+            let held =
+                |byte: &usize| layers.contains(&(byte / head_bytes / 4)) && heads.contains(&(byte / head_bytes % 4));
+            let plan = CopyPlan::new(&whole, layers.clone(), heads.clone());
+            assert!(plan.runs().iter().cloned().flatten().eq((0..whole.page_bytes()).filter(held)));
+            assert_eq!(plan.runs().len(), if heads.len() == 4 { 1 } else { layers.len() });
+        }
+    }
 }

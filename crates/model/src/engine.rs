@@ -21,7 +21,7 @@ use crate::{
 /// A tiny model would otherwise get millions of pages, whose books alone cost memory and start-up time.
 const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineInfo {
     /// Of [`Engine::arena`].
     pub layout: PageLayout,

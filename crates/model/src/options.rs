@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use baton_kernels::cpu::Isa;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineOptions {
     pub device: Device,
     /// How many workers share this machine's GPUs, and which of them this is.
@@ -40,7 +40,7 @@ impl Default for EngineOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Device {
     /// A GPU if one works, and otherwise the CPU.
     #[default]
@@ -62,7 +62,7 @@ impl FromStr for Device {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Quantize {
     Int8,
 }
@@ -76,7 +76,7 @@ impl FromStr for Quantize {
 }
 
 /// The size of the KV pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvCapacity {
     /// `host_bytes`, or most of a GPU's free memory if that is less: the host keeps a copy of a GPU's pages.
     Auto {

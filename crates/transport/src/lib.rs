@@ -7,6 +7,7 @@
 mod channel;
 mod config;
 mod event;
+pub mod exchange;
 mod handshake;
 mod hub;
 mod incoming;
@@ -18,6 +19,7 @@ mod paths;
 mod protocol;
 mod receiver;
 mod sender;
+pub mod slices;
 #[cfg(test)]
 mod tests;
 pub mod ucx;

@@ -38,6 +38,12 @@ enum Cli {
     Bench(Box<baton_bench::BenchArgs>),
     /// Fetch a model from the hub unless it is cached, and print its folder
     Download(hub::DownloadArgs),
+    /// One process of a worker with --tp or --pp
+    #[command(hide = true)]
+    Rank {
+        #[arg(long, hide = true)]
+        parent: i32,
+    },
 }
 
 fn command() -> clap::Command {
@@ -83,6 +89,12 @@ async fn run(cli: Cli, given: &ArgMatches) -> Result<()> {
         Cli::Bench(args) => {
             process::raise_open_file_limit();
             baton_bench::run(*args).await
+        }
+        Cli::Rank { parent } => {
+            serve::child::end_with(parent)?;
+            // A service manager signals every process at once, but ranks must outlast their worker's drain.
+            let _ignored = process::stop_on_signal()?;
+            baton_worker::run_rank()
         }
         Cli::Download(args) => hub::download(args).await,
     }

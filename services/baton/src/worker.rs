@@ -30,8 +30,12 @@ pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> 
         child::end_with(parent)?;
     }
     let etcd = Etcd::new(&etcd)?.zip(etcd.etcd.first().cloned());
-    ensure!(etcd.is_some() || parent.is_some(), "a worker needs --etcd URL; `baton serve` runs without etcd");
-    let membership = Membership { security: Security::load(&security)?, etcd };
+    ensure!(
+        etcd.is_some() || parent.is_some() || worker.group_index > 0,
+        "a worker needs --etcd URL; `baton serve` runs without etcd"
+    );
+    let secret = security.cluster_secret.clone().unwrap_or_default();
+    let membership = Membership { security: Security::load(&security)?, secret, etcd };
 
     let Some(folders) = stop.run_until_cancelled(folders(&worker.model, &worker.engine)).await else { return Ok(()) };
     let on_ready = |address| {

@@ -30,6 +30,15 @@ pub struct WorkerArgs {
     /// Serve /health, /ready and /metrics on this port
     #[arg(long, value_name = "N")]
     pub metrics_port: Option<u16>,
+    /// How many hosts share the ranks of --tp and --pp equally; run this command on each
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
+    pub group_hosts: usize,
+    /// Which of those hosts this is, from 0. Host 0 leads, and registers as the one worker
+    #[arg(long, default_value_t = 0, value_name = "I", help_heading = "Device")]
+    pub group_index: usize,
+    /// Host 0's address, and the port on which it waits for the others
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Device")]
+    pub group_leader: Option<String>,
     #[command(flatten)]
     pub engine: EngineArgs,
 }
@@ -65,6 +74,12 @@ pub struct EngineArgs {
     /// Compute threads for each worker [default: its share of the cores]
     #[arg(long, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub threads: Option<usize>,
+    /// Split every layer over this many processes, each with a GPU or a share of the threads
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(256), help_heading = "Device")]
+    pub tp: usize,
+    /// Split the layers into this many pipeline stages
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(64), help_heading = "Device")]
+    pub pp: usize,
     /// Use a lower instruction set than the best: avx512-bf16, avx512, avx2 or portable
     #[arg(long, help_heading = "Device")]
     pub isa: Option<Isa>,

@@ -58,6 +58,8 @@ pub enum Input {
     Transport(baton_transport::Event, Instant),
     Store(baton_store::Event),
     Admin(admin_request::Kind, oneshot::Sender<Result<Load, Status>>),
+    /// A rank of the group is gone.
+    EngineFailed(String),
     Drain,
 }
 

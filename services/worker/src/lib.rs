@@ -5,6 +5,7 @@
 mod adapters;
 mod args;
 mod driver;
+mod group;
 mod inbox;
 mod machine;
 mod metrics;
@@ -28,6 +29,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use args::{EngineArgs, WorkerArgs};
+pub use group::run_rank;
 
 use inbox::Input;
 use status::Status;
@@ -46,6 +48,8 @@ pub struct Folders {
 /// How the worker joins its cluster.
 pub struct Membership {
     pub security: Security,
+    /// The cluster secret, which also admits the hosts of a group. Empty for none.
+    pub secret: String,
     /// With etcd's first URL. `None` under `baton serve`.
     pub etcd: Option<(Etcd, String)>,
 }
@@ -54,13 +58,10 @@ pub struct Membership {
 pub async fn run(
     args: WorkerArgs,
     folders: Folders,
-    Membership { security, etcd }: Membership,
+    Membership { security, secret, etcd }: Membership,
     on_ready: impl FnOnce(SocketAddr),
     stop: CancellationToken,
 ) -> Result<()> {
-    let listener = bind((args.host, args.port).into()).await?;
-    let etcd_url = etcd.as_ref().map(|(_, url)| url.as_str());
-    let address = machine::advertised(args.advertise.as_deref(), listener.local_addr()?, etcd_url)?;
     let status = Arc::new(Status::default());
     let _probes = match args.metrics_port {
         Some(port) => {
@@ -70,9 +71,19 @@ pub async fn run(
         None => None,
     };
 
+    if args.group_index > 0 {
+        let options = setup::engine_options(&args, &folders)?;
+        status.follow();
+        return tokio::task::spawn_blocking(move || group::follow(&args, &folders.model, options, &secret, &stop))
+            .await?;
+    }
+    let listener = bind((args.host, args.port).into()).await?;
+    let etcd_url = etcd.as_ref().map(|(_, url)| url.as_str());
+    let address = machine::advertised(args.advertise.as_deref(), listener.local_addr()?, etcd_url)?;
+
     let (started, start) = oneshot::channel();
     let (ended, mut end) = oneshot::channel();
-    let context = setup::Context { args, folders, address, status, security: security.clone() };
+    let context = setup::Context { args, folders, address, status, security: security.clone(), secret };
     let runtime = tokio::runtime::Handle::current();
     std::thread::Builder::new().name("engine".into()).spawn(move || {
         let _inside = runtime.enter();

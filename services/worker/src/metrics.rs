@@ -16,6 +16,7 @@ type Labels = Vec<(&'static str, String)>;
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub load: Load,
+    pub queued: usize,
     pub counters: Counters,
     pub storage: baton_store::Counters,
 }
@@ -59,7 +60,7 @@ impl Metrics {
         self.transfer_failures.inc();
     }
 
-    pub fn render(&self, card: Option<&Card>, Snapshot { load, counters, storage }: &Snapshot) -> String {
+    pub fn render(&self, card: Option<&Card>, Snapshot { load, queued, counters, storage }: &Snapshot) -> String {
         let mut registry = Registry::with_prefix("baton_worker");
         if let Some(card) = card {
             let info = Family::<Labels, Gauge>::default();
@@ -73,6 +74,7 @@ impl Metrics {
         for (name, help, value) in [
             ("requests_running", "Requests being computed", f64::from(load.running)),
             ("requests_waiting", "Requests waiting for pages, or for their pages to arrive", f64::from(load.waiting)),
+            ("requests_queued", "Requests waiting for pages or a place on this worker", *queued as f64),
             ("prefill_backlog_tokens", "Prompt tokens accepted and not yet computed", load.prefill_backlog as f64),
             ("kv_usage_ratio", "The share of pages that cannot be evicted", usage),
         ] {

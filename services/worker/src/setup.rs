@@ -22,7 +22,7 @@ use crate::peers::Peers;
 use crate::service::Service;
 use crate::speculate::{DraftModel, Speculator};
 use crate::status::Status;
-use crate::{EngineArgs, Folders, WorkerArgs, machine};
+use crate::{EngineArgs, Folders, WorkerArgs, group, machine};
 
 /// By default the pool may grow to this share of the host memory that the weights leave.
 const DEFAULT_POOL_SHARE: f64 = 0.3;
@@ -34,20 +34,24 @@ pub struct Context {
     pub address: SocketAddr,
     pub status: Arc<Status>,
     pub security: Security,
+    pub secret: String,
 }
 
-pub fn start(Context { args, folders, address, status, security }: Context) -> Result<(Driver, Service)> {
+pub fn start(Context { args, folders, address, status, security, secret }: Context) -> Result<(Driver, Service)> {
     let flags = &args.engine;
-    let checkpoint = Checkpoint::open(&folders.model)?;
+    let (inbox, inputs) = Inbox::new();
+    let options = engine_options(&args, &folders)?;
+    let mut engine = if args.is_group() {
+        group::lead(&args, &folders.model, options.clone(), &secret, inbox.clone())?
+    } else {
+        baton_model::load(&Checkpoint::open(&folders.model)?, &options)?
+    };
     let files = TextFiles::read(&folders.model)?;
-    let options = engine_options(flags, &folders);
-    let mut engine = baton_model::load(&checkpoint, &options)?;
     let info = engine.info().clone();
     let cost = measure(engine.as_mut())?;
     let adapters = Adapters::load(flags, engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
-    let (inbox, inputs) = Inbox::new();
     let card = Arc::new(describe(&args, address, &info, &files));
     let transfers = Transfers::new(
         open_transport(&args, address, engine.as_ref(), inbox.clone())?,
@@ -86,15 +90,19 @@ pub fn start(Context { args, folders, address, status, security }: Context) -> R
     Ok((driver, Service::new(card, info, files, inbox, status)))
 }
 
-fn engine_options(flags: &EngineArgs, folders: &Folders) -> EngineOptions {
+/// For the worker's one engine, or for each of its ranks.
+pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOptions> {
+    let (flags, ranks) = (&args.engine, args.local_ranks()?);
     let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).map(|folder| weight_bytes(folder)).sum();
     let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
-    let host_bytes = (memory.saturating_sub(weights as usize) as f64 * DEFAULT_POOL_SHARE) as usize;
-    EngineOptions {
+    let host_bytes = (memory.saturating_sub(weights as usize / args.group_hosts) as f64 * DEFAULT_POOL_SHARE) as usize;
+    // A group's leader keeps a second copy of the pages.
+    let host_bytes = if args.is_group() { host_bytes / 2 } else { host_bytes };
+    Ok(EngineOptions {
         device: flags.device,
         colocated: flags.colocated,
         colocated_index: flags.colocated_index,
-        threads: flags.threads.unwrap_or((machine::cores() / flags.colocated).max(1)),
+        threads: (flags.threads.unwrap_or(machine::cores() / flags.colocated) / ranks).max(1),
         isa: flags.isa,
         quantize: flags.quantize,
         kv: match (flags.kv_tokens, flags.kv_memory) {
@@ -105,7 +113,7 @@ fn engine_options(flags: &EngineArgs, folders: &Folders) -> EngineOptions {
         host_tier_bytes: flags.cache_host_memory.unwrap_or(0),
         max_step_tokens: flags.max_running + flags.max_prefill_tokens,
         max_length: flags.max_model_len,
-    }
+    })
 }
 
 fn weight_bytes(folder: &Path) -> u64 {

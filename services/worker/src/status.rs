@@ -37,6 +37,11 @@ impl Status {
         });
     }
 
+    /// A group's other hosts have no loop. They are ready for as long as they run.
+    pub fn follow(&self) {
+        self.publish(Snapshot::default());
+    }
+
     /// Called at each turn of the loop.
     pub fn publish(&self, snapshot: Snapshot) {
         *self.snapshot.lock() = snapshot;

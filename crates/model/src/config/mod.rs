@@ -20,7 +20,7 @@ pub use vision::{Tower, Vision};
 use crate::Result;
 
 /// The sampling settings that the model's authors recommend.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct SamplingDefaults {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,

@@ -218,7 +218,8 @@ impl Scheduler {
         self.limits.mixed_prefill_tokens = tokens.max(1);
     }
 
-    fn waiting(&self) -> usize {
+    /// Jobs that have no pages yet.
+    pub fn waiting(&self) -> usize {
         self.jobs.len() - self.active.len()
     }
 

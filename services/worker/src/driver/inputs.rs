@@ -66,6 +66,7 @@ impl Driver {
             }
             Input::Store(baton_store::Event::Saved { id }) => scheduler.saved(TransferId(id)),
             Input::Admin(call, reply) => _ = reply.send(self.administer(call)),
+            Input::EngineFailed(reason) => self.failure = Some(reason),
             Input::Drain => self.begin_drain(),
         }
         self.act(None);

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use baton_model::Engine;
 use baton_sched::worker::{JobId, Scheduler, StepCost};
 use baton_text::GrammarEngine;
@@ -76,6 +76,8 @@ pub struct Driver {
     parts: Parts,
     born: Instant,
     life: Life,
+    /// Why the engine died between steps.
+    failure: Option<String>,
     role_epoch: u64,
     sessions: Sessions,
     /// Every job of the scheduler, and those whose grammar is being compiled.
@@ -91,6 +93,7 @@ impl Driver {
             parts,
             born: Instant::now(),
             life: Life::Serving,
+            failure: None,
             role_epoch: 0,
             sessions: Sessions::default(),
             legs: FxHashMap::default(),
@@ -106,6 +109,7 @@ impl Driver {
     pub fn run(mut self) -> Result<()> {
         while !self.is_over() {
             self.take_inputs();
+            self.failure.take().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
             self.parts.scheduler.expire(self.now());
             while let Some(step) = self.choose() {
                 self.submit(step)?;
@@ -202,7 +206,12 @@ impl Driver {
     fn report(&mut self) {
         let Parts { scheduler, transfers, status, .. } = &self.parts;
         let load = self.load();
-        status.publish(Snapshot { load: load.clone(), counters: scheduler.counters(), storage: transfers.storage() });
+        status.publish(Snapshot {
+            load: load.clone(),
+            queued: scheduler.waiting(),
+            counters: scheduler.counters(),
+            storage: transfers.storage(),
+        });
         for session in self.sessions.flush(load, scheduler.pool()) {
             tracing::warn!("dropping a router that has gone or stopped reading");
             self.close_session(session);

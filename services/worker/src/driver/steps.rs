@@ -107,13 +107,14 @@ impl Driver {
 
     pub(super) fn complete(&mut self) -> Result<()> {
         let Some(Submitted { chunks, work, at, refusal }) = self.submitted.pop_front() else { return Ok(()) };
-        if let Some(error) = refusal {
-            // Later steps of other jobs do not depend on this one, and its own jobs end.
-            self.parts.scheduler.fail_step(&error.to_string());
-            self.act(None);
-            return Ok(());
-        }
-        let mut readings = self.parts.engine.complete()?;
+        let mut readings = match refusal.map_or_else(|| self.parts.engine.complete(), Err) {
+            Err(error) if !error.is_fatal() => {
+                self.parts.scheduler.fail_step(&error.to_string());
+                self.act(None);
+                return Ok(());
+            }
+            result => result?,
+        };
         // In a pipeline, the time spent behind the step before is not this one's.
         let time = at.max(std::mem::replace(&mut self.last_completion, Instant::now())).elapsed();
         self.parts.cost.observe(work, time.as_secs_f64());

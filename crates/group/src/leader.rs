@@ -1,0 +1,258 @@
+//! The group as its worker sees it: one engine, which fails as a whole when any rank does.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Instant;
+
+use baton_kv::{Arena, CopyPlan};
+use baton_model::{AdapterId, AdapterInfo, Checkpoint, Engine, EngineInfo, Error, Reading, Result, Shard, Step};
+use baton_transport::slices::{gather, scatter};
+
+use crate::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
+use crate::{LocalRanks, Pass, Shape, lost};
+
+/// What the threads that read from ranks share with the engine's.
+struct Shared {
+    streams: Vec<TcpStream>,
+    plans: Vec<CopyPlan>,
+    arena: OnceLock<Arc<Arena>>,
+    progress: Arc<AtomicU64>,
+    /// The first failure; the others follow from it.
+    failure: OnceLock<String>,
+    on_failure: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Shared {
+    fn fail(&self, reason: String) -> Error {
+        if self.failure.set(reason).is_ok() {
+            self.streams.iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+            (self.on_failure)(self.failure.wait());
+        }
+        Error::Peer(self.failure.wait().clone())
+    }
+
+    fn send(&self, member: usize, command: &Command, payload: &[u8]) -> Result<()> {
+        let sent = protocol::send(&self.streams[member], command, payload);
+        sent.map_err(|error| self.fail(format!("lost rank {member}: {error}")))
+    }
+
+    fn broadcast(&self, command: &Command) -> Result<()> {
+        (0..self.streams.len()).try_for_each(|member| self.send(member, command, &[]))
+    }
+
+    /// Reads one rank's replies until it fails. Never blocks otherwise, so ranks can always write.
+    fn listen(&self, member: usize, replies: &mpsc::Sender<Reply>) -> String {
+        let mut progress = 0;
+        loop {
+            match protocol::receive(&self.streams[member]) {
+                Ok((Reply::Pulse(count), _)) => {
+                    self.progress
+                        .fetch_add(count.saturating_sub(std::mem::replace(&mut progress, count)), Ordering::Relaxed);
+                }
+                Ok((Reply::Pages(pages), bytes)) => {
+                    let Some(arena) = self.arena.get() else { return format!("rank {member} spoke out of turn") };
+                    if let Err(error) = scatter(arena, &pages, &self.plans[member], &bytes) {
+                        return format!("rank {member}: {error}");
+                    }
+                }
+                Ok((Reply::Failed(reason), _)) => return format!("rank {member}: {reason}"),
+                Ok((reply, _)) => _ = replies.send(reply),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return format!("rank {member} fell silent"),
+                Err(error) => return format!("lost rank {member}: {error}"),
+            }
+        }
+    }
+}
+
+type Stepped = std::result::Result<Vec<Vec<Reading>>, String>;
+
+struct Member {
+    /// At most one for each step in flight, and one more.
+    replies: mpsc::Receiver<Reply>,
+    /// Steps that were answered while the leader was waiting for something else.
+    early: VecDeque<Stepped>,
+}
+
+pub struct Group {
+    info: EngineInfo,
+    arena: Arc<Arena>,
+    shared: Arc<Shared>,
+    members: Vec<Member>,
+    adapters_loaded: u32,
+    _local: LocalRanks,
+}
+
+impl Group {
+    /// Waits for every rank to join and load. `on_failure` is called once, from any thread, when the group dies.
+    pub fn assemble(
+        checkpoint: &Checkpoint,
+        shape: Shape,
+        listener: &TcpListener,
+        pass: Pass,
+        mut local: LocalRanks,
+        on_failure: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let whole = checkpoint.slice(Shard::WHOLE)?.layout;
+        let plan =
+            |member| checkpoint.slice(shape.shard(member)).map(|it| CopyPlan::new(&whole, it.layers, it.kv_heads));
+        let shared = Arc::new(Shared {
+            plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
+            streams: admit(shape, listener, pass, &mut local).map_err(|error| lost("the group did not form", error))?,
+            arena: OnceLock::new(),
+            progress: Arc::default(),
+            failure: OnceLock::new(),
+            on_failure: Box::new(on_failure),
+        });
+        let listen = |member| {
+            let (shared, (sender, replies)) = (shared.clone(), mpsc::channel());
+            std::thread::spawn(move || shared.fail(shared.listen(member, &sender)));
+            Member { replies, early: VecDeque::new() }
+        };
+        let members: Vec<Member> = (0..shape.members()).map(listen).collect();
+        let loaded = |member: &Member| match member.replies.recv() {
+            Ok(Reply::Loaded(info)) => Ok(*info),
+            _ => Err(shared.fail("a rank spoke out of turn".into())),
+        };
+        let infos = members.iter().map(loaded).collect::<Result<Vec<_>>>()?;
+        let info = combine(&infos, shape).map_err(|reason| shared.fail(reason))?;
+        let info = EngineInfo { layout: whole, ..info };
+        let arena = Arena::new(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
+        let arena = shared.arena.get_or_init(|| Arc::new(arena)).clone();
+        Ok(Self { info, arena, shared, members, adapters_loaded: 0, _local: local })
+    }
+
+    fn next_reply(&self, member: usize) -> Result<Reply> {
+        self.members[member].replies.recv().map_err(|_| self.out_of_turn())
+    }
+
+    /// Yields to the real cause, if there has been one.
+    fn out_of_turn(&self) -> Error {
+        self.shared.fail("a rank spoke out of turn".into())
+    }
+}
+
+/// Takes one connection for each member, and tells them all where the others are.
+fn admit(shape: Shape, listener: &TcpListener, pass: Pass, local: &mut LocalRanks) -> io::Result<Vec<TcpStream>> {
+    let mut seats: Vec<_> = (0..shape.members()).map(|_| None).collect();
+    let deadline = Instant::now() + JOIN_TIMEOUT;
+    let mut running =
+        || local.ended()?.map_or(Ok(()), |status| Err(io::Error::other(format!("a rank ended ({status})"))));
+    while seats.iter().any(Option::is_none) {
+        let (stream, greeting) = protocol::accept(listener, pass, deadline, &mut running)?;
+        let refusal = match seats.get_mut(greeting.member) {
+            _ if greeting.version != env!("CARGO_PKG_VERSION") => "it runs another version of Baton",
+            Some(seat) if greeting.shape == shape => {
+                // A host that started again takes the place of its earlier self.
+                *seat = Some((stream, greeting.address));
+                continue;
+            }
+            _ => "its --tp and --pp differ",
+        };
+        let _ = protocol::send(&stream, &Command::Refused(refusal.into()), &[]);
+    }
+    let (streams, addresses): (Vec<_>, _) = seats.into_iter().flatten().unzip();
+    let roster = Command::Roster(addresses, Pass::random());
+    streams.iter().try_for_each(|stream| protocol::send(stream, &roster, &[]))?;
+    Ok(streams)
+}
+
+/// The group has what all its ranks have.
+fn combine(infos: &[EngineInfo], shape: Shape) -> std::result::Result<EngineInfo, String> {
+    let mut all = infos[0].clone();
+    for (member, info) in infos.iter().enumerate() {
+        for (field, ours, theirs) in
+            [("weights", &all.weights, &info.weights), ("arithmetic", &all.arithmetic, &info.arithmetic)]
+        {
+            if ours != theirs {
+                return Err(format!("rank {member} has other {field}: {theirs} instead of {ours}"));
+            }
+        }
+        if (info.max_length, info.max_step_tokens) != (all.max_length, all.max_step_tokens) {
+            return Err(format!("rank {member} has another --max-model-len, --max-running or --max-prefill-tokens"));
+        }
+        (all.pages, all.resident_pages) = (all.pages.min(info.pages), all.resident_pages.min(info.resident_pages));
+    }
+    let degrees = [("tp", shape.ranks), ("pp", shape.stages)].into_iter().filter(|&(_, count)| count > 1);
+    all.device.extend(degrees.map(|(name, count)| format!("/{name}{count}")));
+    Ok(EngineInfo { depth: shape.stages, ..all })
+}
+
+impl Engine for Group {
+    fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    fn arena(&self) -> Arc<Arena> {
+        self.arena.clone()
+    }
+
+    fn progress(&self) -> Arc<AtomicU64> {
+        self.shared.progress.clone()
+    }
+
+    fn submit(&mut self, step: Step) -> Result<()> {
+        for (member, plan) in self.shared.plans.iter().enumerate() {
+            for pages in step.arrived.chunks(PAGE_BATCH_BYTES.div_ceil(plan.bytes())) {
+                let bytes = gather(&self.arena, pages, plan).map_err(|error| Error::BadStep(error.to_string()))?;
+                self.shared.send(member, &Command::Pages(pages.to_vec()), &bytes)?;
+            }
+        }
+        self.shared.broadcast(&Command::Step(step))
+    }
+
+    fn complete(&mut self) -> Result<Vec<Vec<Reading>>> {
+        let mut answers = Vec::new();
+        for member in 0..self.members.len() {
+            let early = self.members[member].early.pop_front().map(Reply::Stepped);
+            let Reply::Stepped(answer) = early.map_or_else(|| self.next_reply(member), Ok)? else {
+                return Err(self.out_of_turn());
+            };
+            answers.push(answer);
+        }
+        let readings: std::result::Result<Vec<_>, _> = answers.into_iter().collect();
+        Ok(readings.map_err(Error::BadStep)?.concat())
+    }
+
+    fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
+        let id = AdapterId(self.adapters_loaded);
+        self.adapters_loaded += 1;
+        self.shared.broadcast(&Command::LoadAdapter(id, folder.to_owned()))?;
+        let mut digests = Vec::new();
+        while digests.len() < self.members.len() {
+            match self.next_reply(digests.len())? {
+                Reply::Stepped(answer) => self.members[digests.len()].early.push_back(answer),
+                Reply::Adapter(digest) => digests.push(digest),
+                _ => return Err(self.out_of_turn()),
+            }
+        }
+        let agreed = digests.into_iter().collect::<std::result::Result<Vec<_>, _>>().and_then(|digests| {
+            let same = digests.iter().all(|digest| *digest == digests[0]);
+            same.then_some(digests[0]).ok_or_else(|| "the adapter's files differ between the group's hosts".into())
+        });
+        agreed.map(|digest| AdapterInfo { id, digest }).map_err(|reason| {
+            self.unload_adapter(id);
+            Error::Malformed(reason)
+        })
+    }
+
+    fn unload_adapter(&mut self, id: AdapterId) {
+        // A failure has been reported through `on_failure`.
+        let _ = self.shared.broadcast(&Command::UnloadAdapter(id));
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // From here on, a rank that leaves is no failure.
+        if self.shared.failure.set("the group has stopped".into()).is_ok() {
+            for stream in &self.shared.streams {
+                let _ =
+                    stream.set_write_timeout(Some(PULSE)).and_then(|()| protocol::send(stream, &Command::Stop, &[]));
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! `--tp` and `--pp`: starting this host's ranks, as the group's leader or as one of its other hosts.
+
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use baton_group::{Assignment, Group, LocalRanks, Pass, Shape};
+use baton_model::{Checkpoint, Engine, EngineOptions};
+use tokio_util::sync::CancellationToken;
+
+use crate::WorkerArgs;
+use crate::inbox::{Inbox, Input};
+
+/// How much longer than the leader's drain the other hosts wait for it, after their own SIGTERM.
+const STOP_MARGIN: Duration = Duration::from_secs(5);
+
+impl WorkerArgs {
+    fn shape(&self) -> Shape {
+        Shape { ranks: self.engine.tp, stages: self.engine.pp }
+    }
+
+    pub(crate) fn is_group(&self) -> bool {
+        self.shape().members() > 1
+    }
+
+    /// The ranks on each host.
+    pub(crate) fn local_ranks(&self) -> Result<usize> {
+        let (members, hosts) = (self.shape().members(), self.group_hosts);
+        ensure!(members % hosts == 0, "--tp times --pp is {members}, which --group-hosts {hosts} does not divide");
+        ensure!(self.group_index < hosts, "--group-index {} is not below --group-hosts {hosts}", self.group_index);
+        ensure!(hosts == 1 || self.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
+        Ok(members / hosts)
+    }
+}
+
+fn start_ranks(args: &WorkerArgs, assignment: &Assignment) -> Result<LocalRanks> {
+    let (count, mut command) = (args.local_ranks()?, Command::new(std::env::current_exe()?));
+    // Ctrl-C must reach only the worker, which stops its ranks after the last stream.
+    command.args(["rank", "--parent", &std::process::id().to_string()]).process_group(0);
+    let members = args.group_index * count..(args.group_index + 1) * count;
+    LocalRanks::start(&mut command, assignment, members).context("cannot start a rank's process")
+}
+
+/// Loads the model over the whole group. Call it on a thread that lives as long as the group, since the kernel ties
+/// the ranks' lives to it.
+pub fn lead(
+    args: &WorkerArgs,
+    model: &Path,
+    options: EngineOptions,
+    secret: &str,
+    inbox: Inbox,
+) -> Result<Box<dyn Engine>> {
+    let (checkpoint, shape) = (Checkpoint::open(model)?, args.shape());
+    // A shape that cannot work is refused before anything starts.
+    checkpoint.slice(shape.shard(0))?;
+    let (ip, port, pass) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
+        Some(leader) => {
+            let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+            (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, Pass::new(secret))
+        }
+        None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, Pass::random()),
+    };
+    let listener = TcpListener::bind((ip, port)).with_context(|| format!("cannot listen for ranks on port {port}"))?;
+    // Ranks listen where they call from, and those of other hosts must reach that address.
+    let leader = match &args.group_leader {
+        Some(leader) if args.group_hosts > 1 => leader.clone(),
+        _ => listener.local_addr()?.to_string(),
+    };
+    let ranks = start_ranks(args, &Assignment { leader, pass, shape, member: 0, model: model.into(), options })?;
+    let on_failure = move |reason: &str| inbox.send(Input::EngineFailed(reason.into()));
+    Ok(Box::new(Group::assemble(&checkpoint, shape, &listener, pass, ranks, on_failure)?))
+}
+
+/// Runs this host's ranks until the leader stops them, or one of them fails.
+pub fn follow(
+    args: &WorkerArgs,
+    model: &Path,
+    options: EngineOptions,
+    secret: &str,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
+    tracing::info!(leader, index = args.group_index, "joining a group");
+    let assignment =
+        Assignment { leader, pass: Pass::new(secret), shape: args.shape(), member: 0, model: model.into(), options };
+    let mut ranks = start_ranks(args, &assignment)?;
+    let mut deadline = None;
+    loop {
+        if let Some(status) = ranks.ended()? {
+            ensure!(status.success(), "the group has failed: a rank ended ({status})");
+            return Ok(());
+        }
+        let drain = Duration::from_secs(args.engine.worker_drain_seconds.into());
+        if stop.is_cancelled() && Instant::now() > *deadline.get_or_insert(Instant::now() + drain + STOP_MARGIN) {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// The body of `baton rank`.
+pub fn run_rank() -> Result<()> {
+    let assignment = Assignment::read(std::io::stdin()).context("only a worker can start a rank")?;
+    Ok(baton_group::run_rank(assignment)?)
+}
