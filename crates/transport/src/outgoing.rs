@@ -109,11 +109,11 @@ impl Outgoing {
         while *budget > 0 && lane.has_room(channel) {
             let (slot, range) = lane.pages.locate(self.sent);
             let Some(&page) = self.pages.get(slot) else { break };
-            if range.start == 0 {
-                // Just before the copy, which then finds the page in the cache.
+            lane.send(channel, Piece { transfer: self.transfer, index: self.sent as u32 }, page, targets)?;
+            if range.end == lane.pages.page_bytes() {
+                // After the copy, which has brought the page into the cache.
                 self.checksums.push(checksum(lane.pages.read(page)));
             }
-            lane.send(channel, Piece { transfer: self.transfer, index: self.sent as u32 }, page, targets)?;
             self.sent += 1;
             *budget -= 1;
         }

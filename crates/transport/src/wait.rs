@@ -41,13 +41,15 @@ impl Bell {
         quiet_for: Duration,
         mut deadline: Option<Instant>,
     ) {
+        if quiet_for < SPIN {
+            return std::hint::spin_loop();
+        }
         let writable = if channel.has_backlog() { PollFlags::OUT } else { PollFlags::empty() };
         let mut watched = vec![PollFd::new(channel, PollFlags::IN | writable)];
         match worker.map(Worker::arm) {
             Some(Some(descriptor)) => watched.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN)),
             // UCX has no event for room in a shared-memory queue. Spinning would take a core from the model, so nap,
             // and for longer as the peer stays away.
-            Some(None) if quiet_for < SPIN => return std::thread::yield_now(),
             Some(None) => deadline = Some(Instant::now() + (quiet_for / 4).min(LONGEST_NAP)),
             None => {}
         }
@@ -55,6 +57,6 @@ impl Bell {
     }
 }
 
-/// About what a sleep and a wake-up cost.
-const SPIN: Duration = Duration::from_micros(30);
+/// The next piece is usually this close, and a sleep and a wake-up cost as much.
+const SPIN: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(5);

@@ -1,7 +1,7 @@
 //! The least that moves pages over a path: no tickets, no checksums, no commit, and over UCX no sleeping.
 #![allow(unsafe_code)]
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 
@@ -22,83 +22,73 @@ fn context(medium: Medium, arena: &Arc<Arena>) -> Result<Arc<Context>> {
     Ok(Arc::new(Context::new(medium, &Inventory::take()?, &Config::default(), arena)?))
 }
 
-pub enum Sender {
-    Socket(TcpStream),
-    Ucx(Endpoint, Medium),
+/// The socket carries the pages if there is no UCX path, and in any case one byte to say that all have arrived.
+pub struct Sender {
+    socket: TcpStream,
+    ucx: Option<(Endpoint, Medium)>,
 }
 
 impl Sender {
     pub fn connect(medium: Option<Medium>, arena: &Arc<Arena>, address: &[u8]) -> Result<Self> {
-        let Some(medium) = medium else {
-            let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_le_bytes(address.try_into()?)))?;
-            socket.set_nodelay(true)?;
-            return Ok(Self::Socket(socket));
-        };
-        Ok(Self::Ucx(Endpoint::connect(context(medium, arena)?, address, None)?, medium))
+        let (port, worker) = address.split_at(2);
+        let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_le_bytes(port.try_into()?)))?;
+        socket.set_nodelay(true)?;
+        socket.set_nonblocking(medium.is_some())?;
+        let connect = |medium| anyhow::Ok((Endpoint::connect(context(medium, arena)?, worker, None)?, medium));
+        Ok(Self { socket, ucx: medium.map(connect).transpose()? })
     }
 
     pub fn send(&mut self, arena: &Arena, pages: &[PageId]) -> Result<()> {
-        match self {
-            Self::Socket(socket) => {
-                pages.iter().try_for_each(|&page| with_page(arena, page, |bytes| socket.write_all(bytes)))?;
-            }
-            Self::Ucx(endpoint, medium) => {
-                for &page in pages {
-                    with_page(arena, page, |bytes| {
-                        bytes.chunks(medium.piece_limit()).try_for_each(|piece| {
-                            retire_down_to(endpoint, WINDOW - 1)?;
-                            // SAFETY: the arena outlives the endpoint, and the sender's pages never change.
-                            anyhow::Ok(unsafe { endpoint.message(Header::default(), piece) }?)
-                        })
-                    })?;
+        let Some((endpoint, medium)) = &mut self.ucx else {
+            pages.iter().try_for_each(|&page| with_page(arena, page, |bytes| self.socket.write_all(bytes)))?;
+            return Ok(self.socket.read_exact(&mut [0])?);
+        };
+        for &page in pages {
+            with_page(arena, page, |bytes| {
+                for piece in bytes.chunks(medium.piece_limit()) {
+                    while endpoint.issued() - endpoint.retired() >= WINDOW {
+                        endpoint.progress()?;
+                    }
+                    // SAFETY: the arena outlives the endpoint, and the sender's pages never change.
+                    unsafe { endpoint.message(Header::default(), piece)? };
                 }
-                retire_down_to(endpoint, 0)?;
-            }
+                anyhow::Ok(())
+            })?;
+        }
+        while self.socket.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            endpoint.progress()?;
         }
         Ok(())
     }
 }
 
-fn retire_down_to(endpoint: &mut Endpoint, in_flight: u64) -> Result<()> {
-    while endpoint.issued() - endpoint.retired() > in_flight {
-        endpoint.progress()?;
-    }
-    Ok(())
-}
-
-pub enum Receiver {
-    Socket(TcpStream),
-    Ucx(Worker),
+pub struct Receiver {
+    socket: TcpStream,
+    worker: Option<Worker>,
 }
 
 impl Receiver {
     pub fn listen(medium: Option<Medium>, arena: &Arc<Arena>, tell_address: impl FnOnce(&[u8])) -> Result<Self> {
-        let Some(medium) = medium else {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-            tell_address(&listener.local_addr()?.port().to_le_bytes());
-            return Ok(Self::Socket(listener.accept()?.0));
-        };
-        let worker = Worker::new(context(medium, arena)?)?;
-        tell_address(&worker.address()?);
-        Ok(Self::Ucx(worker))
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let worker = medium.map(|medium| anyhow::Ok(Worker::new(context(medium, arena)?)?)).transpose()?;
+        let address = worker.as_ref().map(Worker::address).transpose()?.unwrap_or_default();
+        tell_address(&[&listener.local_addr()?.port().to_le_bytes()[..], &address].concat());
+        Ok(Self { socket: listener.accept()?.0, worker })
     }
 
     pub fn receive(&mut self, arena: &Arena, pages: &[PageId]) -> Result<()> {
-        match self {
-            Self::Socket(socket) => {
-                pages.iter().try_for_each(|&page| with_page(arena, page, |bytes| socket.read_exact(bytes)))?;
+        if let Some(worker) = &mut self.worker {
+            let (page_bytes, mut done) = (arena.layout().page_bytes(), 0);
+            while done < pages.len() * page_bytes {
+                worker.progress(|_, piece| {
+                    let (page, start) = (pages[done / page_bytes], done % page_bytes);
+                    with_page(arena, page, |bytes| bytes[start..][..piece.len()].copy_from_slice(piece));
+                    done += piece.len();
+                });
             }
-            Self::Ucx(worker) => {
-                let (page_bytes, mut done) = (arena.layout().page_bytes(), 0);
-                while done < pages.len() * page_bytes {
-                    worker.progress(|_, piece| {
-                        let (page, start) = (pages[done / page_bytes], done % page_bytes);
-                        with_page(arena, page, |bytes| bytes[start..][..piece.len()].copy_from_slice(piece));
-                        done += piece.len();
-                    });
-                }
-            }
+        } else {
+            pages.iter().try_for_each(|&page| with_page(arena, page, |bytes| self.socket.read_exact(bytes)))?;
         }
-        Ok(())
+        Ok(self.socket.write_all(&[0])?)
     }
 }

@@ -17,6 +17,7 @@ use baton_transport::{Config, Event, Kind, Moved, Transport};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 /// SmolLM2-135M's: 360 KiB a page.
@@ -26,7 +27,7 @@ const LAYOUT: PageLayout =
 const PAGES: u32 = 512;
 /// A 1,024-token prompt.
 const HANDOFF_PAGES: usize = 64;
-const PASSES: u64 = 15;
+const PASSES: u64 = 11;
 
 /// Each path's value of `UCX_TLS`, and its medium.
 const PATHS: [(&str, Option<Medium>); 3] =
@@ -76,28 +77,38 @@ fn end_of(role: &str, path: usize) -> Result<Command> {
     Ok(command)
 }
 
-/// Both ends go through the same passes. The receiver prints a line when it is ready for one, and after a bare copy.
+/// Keeps this thread and its future ones on the `nth` core allowed. Otherwise some passes share a core and some do not.
+fn keep_to_core(nth: usize) -> Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let mut chosen = CpuSet::new();
+    chosen.set((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(nth).context("two cores are needed")?);
+    Ok(sched_setaffinity(None, &chosen)?)
+}
+
+/// Both ends go through the same passes. The receiver prints a line when it is ready for one.
 fn receive(medium: Option<Medium>) -> Result<()> {
+    keep_to_core(1)?;
     let end = End::new(medium, 2)?;
     let tell = |bytes: &[u8]| println!("{bytes:?}");
     let mut bare = bare::Receiver::listen(medium, &end.arena, tell)?;
     for pass in 0..=PASSES {
         tell(&[]);
         bare.receive(&end.arena, &end.pages)?;
-        tell(&[]);
         for (id, count) in [(2 * pass, end.pages.len()), (2 * pass + 1, HANDOFF_PAGES)] {
             tell(&end.transport.accept(id, end.pages[..count].into()));
             end.finish()?;
         }
     }
+    // Leaving now could cut the link before the last answer has left.
     std::io::stdin().read_line(&mut String::new())?;
     Ok(())
 }
 
 fn send(path: usize) -> Result<Figures> {
     let medium = PATHS[path].1;
-    let end = End::new(medium, 1)?;
     let mut receiver = end_of("receive", path)?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    keep_to_core(0)?;
+    let end = End::new(medium, 1)?;
     let mut lines = BufReader::new(receiver.stdout.take().context("no pipe")?).lines();
     let mut hear = || -> Result<Vec<u8>> { Ok(serde_json::from_str(&lines.next().context("the receiver died")??)?) };
     let mut bare = bare::Sender::connect(medium, &end.arena, &hear()?)?;
@@ -106,7 +117,6 @@ fn send(path: usize) -> Result<Figures> {
         hear()?;
         let started = Instant::now();
         bare.send(&end.arena, &end.pages)?;
-        hear()?;
         let mut seconds = vec![started.elapsed().as_secs_f64()];
         for (id, count) in [(2 * pass, end.pages.len()), (2 * pass + 1, HANDOFF_PAGES)] {
             let (ticket, started) = (hear()?, Instant::now());

@@ -1,6 +1,8 @@
 //! Senders that break the rules: each gives an error, never pages that pass for good.
 
-use super::node::{Node, PAGE_BYTES, POOL, Path, eventually, ids};
+use std::time::Duration;
+
+use super::node::{LONG, Node, PAGE_BYTES, POOL, Path, eventually, ids};
 use super::rogue::{MARK, Rogue, TRANSFER};
 use crate::TransferError;
 use crate::protocol::{Piece, Reply, Request, Ticket};
@@ -77,7 +79,9 @@ pub fn a_late_write_lands_nowhere(path: Path) {
     let owner = Node::new(path, 1);
     owner.copy_to(&receiver, 2, 0..4);
 
-    let late = rogue.write(rogue.pieces(1..4));
+    // A card that puts to a closed connection gets no answer, and keeps trying for a minute.
+    let limit = if path == Path::Verbs { Duration::from_secs(3) } else { LONG / 2 };
+    let late = rogue.write_within(limit, rogue.pieces(1..4));
     assert_eq!(late.is_err(), path == Path::Verbs, "only on verbs is the link cut: {late:?}");
     if late.is_ok() {
         // A later transfer over the same link shows that the late pieces have been dealt with.

@@ -36,12 +36,13 @@ impl Path {
     }
 
     pub fn config(self) -> Config {
-        Config { kind: [Kind::Tcp, Kind::Ucx, Kind::Ucx, Kind::Rdma][self as usize], ..Config::default() }
+        let kind = [Kind::Tcp, Kind::Ucx, Kind::Ucx, Kind::Rdma][self as usize];
+        Config { kind, patience: LONG, ..Config::default() }
     }
 
-    /// For tests that wait out a silence.
+    /// For tests that wait out a silence. Verbs are tested on an emulated machine, which is slow.
     pub fn impatient(self) -> Config {
-        Config { patience: Duration::from_secs(if self == Self::Verbs { 8 } else { 3 }), ..self.config() }
+        Config { patience: Duration::from_secs(if self == Self::Verbs { 15 } else { 3 }), ..self.config() }
     }
 
     fn media(self) -> &'static [Medium] {
@@ -83,7 +84,7 @@ impl Node {
     }
 
     pub fn start(media: &[Medium], config: Config, mark: u8, page_bytes: usize) -> Result<Self, StartError> {
-        let _ = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_ansi(false).with_test_writer().try_init();
+        let _ = tracing_subscriber::fmt().with_ansi(false).with_test_writer().try_init();
         let key_dim = page_bytes / 2;
         let layout =
             PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };

@@ -1,10 +1,11 @@
 //! A sender that does exactly what a test says, over a real link, whatever the receiver answers.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use baton_kv::PageId;
 
-use super::node::{Node, Path, eventually};
+use super::node::{LONG, Node, Path, eventually};
 use crate::TransferError;
 use crate::handshake::{Link, dial};
 use crate::lane::Lane;
@@ -64,6 +65,15 @@ impl Rogue {
 
     /// Sends pieces of its own pages, slot `n` from page `n`, and waits until they have left.
     pub fn write(&mut self, pieces: impl IntoIterator<Item = u32>) -> Result<(), TransferError> {
+        self.write_within(LONG / 2, pieces)
+    }
+
+    pub fn write_within(
+        &mut self,
+        limit: Duration,
+        pieces: impl IntoIterator<Item = u32>,
+    ) -> Result<(), TransferError> {
+        let started = Instant::now();
         let Link { channel, end: lane, .. } = &mut self.link;
         for index in pieces {
             let page = PageId(lane.pages.locate(index as usize).0 as u32);
@@ -73,6 +83,9 @@ impl Rogue {
         let mut outcome = Ok(false);
         eventually("the pieces leave", || {
             outcome = channel.flush().map_err(Into::into).and_then(|_| lane.progress());
+            if started.elapsed() > limit {
+                outcome = Err(TransferError::silence(limit));
+            }
             outcome.is_err() || (lane.has_passed(mark) && !channel.has_backlog())
         });
         outcome.map(drop)

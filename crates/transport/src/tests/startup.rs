@@ -14,7 +14,7 @@ fn start(config: Config, mark: u8) -> Result<Node, StartError> {
 }
 
 fn of_kind(kind: Kind, mark: u8) -> Node {
-    start(Config { kind, ..Config::default() }, mark).unwrap()
+    start(Config { kind, patience: LONG, ..Config::default() }, mark).unwrap()
 }
 
 fn has_rdma() -> bool {
