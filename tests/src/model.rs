@@ -84,14 +84,14 @@ impl Model {
         self.rewritten(Dtype::F16, |_| 1.0, |value| f16::from_f32(value).to_le_bytes())
     }
 
-    /// [`tiny`](Self::tiny) under many more layers that add little, so that `tiny` is a cheap and good draft for it.
+    /// [`tiny`](Self::tiny) under one more layer that adds little, so that `tiny` is a good but imperfect draft for it.
     pub fn tiny_deepened() -> Self {
         let is_added_output = |name: &str| {
             let layer = name.split('.').nth(2).and_then(|layer| layer.parse::<usize>().ok());
             layer >= Some(TINY.layers) && (name.contains("o_proj") || name.contains("down_proj"))
         };
-        let scale = |name: &str| if is_added_output(name) { 0.01 } else { 1.0 };
-        let deep = Self::generate(GeneratedLlama { layers: 24, ..TINY });
+        let scale = |name: &str| if is_added_output(name) { 0.15 } else { 1.0 };
+        let deep = Self::generate(GeneratedLlama { layers: TINY.layers + 1, ..TINY });
         deep.rewritten(Dtype::BF16, scale, |value| bf16::from_f32(value).to_le_bytes())
     }
 

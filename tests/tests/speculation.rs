@@ -4,11 +4,14 @@ use baton_tests::{Answer, Ask, Cluster, Model, prompt, single_worker_answers};
 
 use crate::workload::Workload;
 
+/// Left to itself a worker guesses only while that pays, which on a loaded machine may be never.
+const FIXED: [&str; 2] = ["--speculate-tokens", "4"];
+
 /// Checks `asks` against a worker that does not speculate, and returns each one's accepted draft tokens.
 async fn accepted_tokens(model: &Model, asks: &[Ask], drafter: &str) -> Vec<u32> {
     let expected = single_worker_answers(model, asks).await;
     let cluster = Cluster::split(model).await;
-    let flags = ["--speculate", drafter];
+    let flags = ["--speculate", drafter, FIXED[0], FIXED[1]];
     let _workers = tokio::join!(cluster.worker("prefill", &[]), cluster.worker("decode", &flags));
     let answers = cluster.router.generate_each_alone(asks).await;
     Answer::assert_all_same(&answers, &expected);
@@ -30,26 +33,26 @@ async fn ngram_drafts_leave_the_real_models_output_unchanged() {
     assert!(accepted[0] > 0 && accepted[1] > 0, "{accepted:?}");
 }
 
-/// A worker drafts only where that pays, so the draft must be much cheaper than the model.
 #[tokio::test]
 async fn a_good_draft_model_leaves_the_output_unchanged() {
     let (model, drafter) = (Model::tiny_deepened(), Model::tiny());
     let mut asks = greedy_and_sampled(prompt(1, 50), 200).to_vec();
     asks.push(Ask::new(prompt(2, 50)).tokens(200).seeded(3).matching("([a-m]{5}[0-9]{5}){15}"));
     let accepted = accepted_tokens(&model, &asks, drafter.path()).await;
-    assert!(accepted[0] > 0 && accepted[1] > 0, "{accepted:?}");
+    assert!(accepted[0] > 50 && accepted[1] > 50, "{accepted:?}");
 }
 
 #[tokio::test]
 async fn a_bad_draft_model_leaves_the_output_unchanged() {
-    let (model, drafter) = (Model::tiny_deepened(), Model::tiny_sibling());
+    let (model, drafter) = (Model::tiny(), Model::tiny_sibling());
     accepted_tokens(&model, &greedy_and_sampled(prompt(1, 50), 200), drafter.path()).await;
 }
 
 #[tokio::test]
 async fn grammars_and_failover_hold_under_speculation() {
     let (workload, cluster) = (Workload::get().await, Cluster::split(&Model::tiny()).await);
-    let (_heir, doomed) = cluster.pair(&["--speculate", "ngram"]).await;
+    let drafter = Model::tiny_deepened();
+    let (_heir, doomed) = cluster.pair(&["--speculate", drafter.path(), FIXED[0], FIXED[1]]).await;
     let running = doomed.crawl(workload.begin(&cluster.router)).await;
     doomed.kill();
     running.finish().await;

@@ -61,6 +61,9 @@ pub struct EngineArgs {
     /// Guess tokens ahead: "ngram", or a smaller model with the same tokenizer. Answers do not change
     #[arg(long, value_name = "ngram|MODEL", help_heading = "Model")]
     pub speculate: Option<String>,
+    /// Guess this many tokens at each step [default: as many as pay, which may be none]
+    #[arg(long, value_name = "N", value_parser = count(16), requires = "speculate", help_heading = "Model")]
+    pub speculate_tokens: Option<usize>,
     /// LoRA adapters to load at the start, separated by commas
     #[arg(long, value_name = "NAME=FOLDER", value_delimiter = ',', value_parser = adapter, help_heading = "Model")]
     pub adapters: Vec<(String, PathBuf)>,

@@ -73,7 +73,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     let driver = Driver::new(Parts {
         scheduler: Scheduler::new(limits, Pool::new(info.pages, info.resident_pages)),
         grammars: GrammarEngine::new(&files, info.vocab_size, &info.eos_ids)?,
-        speculator: flags.speculate.is_some().then(|| Speculator::new(draft)),
+        speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
         pacing: Pacing {
             mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
             drain: Duration::from_secs(flags.worker_drain_seconds.into()),

@@ -100,7 +100,8 @@ impl DraftModel {
         let prices = Prices { guess: target.guess + drafting, ..target };
         let (count, gain) = prices.best(std::iter::repeat_n(self.chance, most));
         let catching_up = |tokens: usize| self.cost.token * (tokens - 1) as f64;
-        if count > 0 && catching_up(behind) < PAYBACK_TOKENS * target.token * (1.0 - 1.0 / gain) {
+        let pays_back = catching_up(behind) < PAYBACK_TOKENS * target.token * (1.0 - 1.0 / gain);
+        if count > 0 && (pays_back || target.fixed.is_some()) {
             return count;
         }
         if self.allowance < prices.guess + catching_up(behind) {

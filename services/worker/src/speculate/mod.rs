@@ -37,6 +37,8 @@ struct Prices {
     token: f64,
     /// What each guess adds.
     guess: f64,
+    /// The number of guesses that the operator asked for, whatever they cost.
+    fixed: Option<usize>,
 }
 
 impl Prices {
@@ -46,6 +48,9 @@ impl Prices {
     /// The number of guesses that gives the most tokens a second, and the factor by which it beats none.
     /// `chances` has, for each guess, the chance that it is right if those before it are.
     fn best(self, chances: impl Iterator<Item = f64>) -> (usize, f64) {
+        if let Some(count) = self.fixed {
+            return (chances.take(count).count(), f64::INFINITY);
+        }
         let (mut all_right, mut tokens, mut best) = (1.0, 1.0, (0, Self::MARGIN));
         for (count, chance) in (1..).zip(chances) {
             all_right *= chance;
@@ -62,11 +67,12 @@ impl Prices {
 pub struct Speculator {
     odds: ngram::Odds,
     draft_model: Option<DraftModel>,
+    fixed: Option<usize>,
 }
 
 impl Speculator {
-    pub fn new(draft_model: Option<DraftModel>) -> Self {
-        Self { odds: ngram::Odds::default(), draft_model }
+    pub fn new(draft_model: Option<DraftModel>, fixed: Option<usize>) -> Self {
+        Self { odds: ngram::Odds::default(), draft_model, fixed }
     }
 
     /// Guesses for each candidate of a step that decodes `batch` sequences. A repeat of earlier text costs nothing
@@ -74,7 +80,7 @@ impl Speculator {
     pub fn guess(&mut self, candidates: &mut [Candidate], batch: usize, cost: &StepCost) -> Vec<Vec<u32>> {
         let prices = |length: usize| {
             let guess = cost.token + cost.attention * length as f64;
-            Prices { token: cost.step / batch as f64 + guess, guess }
+            Prices { token: cost.step / batch as f64 + guess, guess, fixed: self.fixed }
         };
         let repeat =
             |it: &mut Candidate| it.guesser.index.guess(it.tokens, it.most, &mut self.odds, prices(it.tokens.len()));
@@ -92,7 +98,7 @@ mod tests {
 
     #[test]
     fn guesses_are_made_only_while_they_pay() {
-        let count = |guess, chance| Prices { token: 1.0, guess }.best(std::iter::repeat_n(chance, 16)).0;
+        let count = |guess, chance| Prices { token: 1.0, guess, fixed: None }.best(std::iter::repeat_n(chance, 16)).0;
         assert_eq!(count(0.1, 1.0), 16);
         assert_eq!(count(0.1, 0.5), 2);
         assert_eq!(count(0.1, 0.1), 0);

@@ -86,7 +86,7 @@ fn learn(last: Match, tokens: &[u32], odds: &mut Odds) -> Option<Match> {
 mod tests {
     use super::*;
 
-    const CHEAP: Prices = Prices { token: 1.0, guess: 0.01 };
+    const CHEAP: Prices = Prices { token: 1.0, guess: 0.01, fixed: None };
 
     #[test]
     fn a_repeat_is_continued_from_its_source() {
@@ -98,7 +98,7 @@ mod tests {
 
     #[test]
     fn matches_that_keep_failing_stop_being_guessed() {
-        let prices = Prices { token: 1.0, guess: 0.1 };
+        let prices = Prices { token: 1.0, guess: 0.1, fixed: None };
         let (mut index, mut odds, mut tokens, mut guessed) =
             (Index::default(), Odds::default(), Vec::new(), Vec::new());
         for fresh in 100..300 {
