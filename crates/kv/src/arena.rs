@@ -43,6 +43,15 @@ impl Arena {
         self.memory.as_mut_ptr()
     }
 
+    /// Has the kernel back `pages` with memory now, and not at their first write. Their contents stay as they are.
+    pub fn populate(&self, pages: &[PageId]) {
+        let bytes = self.layout.page_bytes();
+        for page in pages.iter().filter(|page| page.index() < self.pages) {
+            // Only a hint, which old kernels refuse.
+            let _ = self.memory.advise_range(memmap2::Advice::PopulateWrite, page.index() * bytes, bytes);
+        }
+    }
+
     /// The page's first byte, or `None` if the arena has no such page.
     pub fn page(&self, page: PageId) -> Option<*mut u8> {
         (page.index() < self.pages).then(|| self.base().wrapping_add(page.index() * self.layout.page_bytes()))

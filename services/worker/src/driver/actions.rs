@@ -21,6 +21,9 @@ impl Driver {
                     transfers.load(transfer, names.into_iter().zip(pages).collect(), compute);
                 }
                 Action::Receive { transfer, job, pages, source } => {
+                    // Fresh memory is slow to write, and the wait for the sender is free.
+                    let (arena, fresh) = (self.parts.engine.arena(), pages.clone());
+                    tokio::task::spawn_blocking(move || arena.populate(&fresh));
                     let peer = self.legs.get(&job).and_then(|leg| leg.request.source.clone());
                     transfers.accept(transfer, job, pages, &source, peer);
                 }
