@@ -70,7 +70,7 @@ def arguments() -> argparse.Namespace:
     add("--gguf-q8", type=existing, help="the model in Q8_0, for llama.cpp")
     add("--vllm-python", type=existing, help="a Python that has vLLM's CPU build")
     add("--sglang-python", type=existing, help="a Python that has sglang-router")
-    add("--mixed-seconds", type=int, default=21, help="how long each mixed load is measured")
+    add("--mixed-seconds", type=int, default=15, help="how long each mixed load is measured")
     add("--only", nargs="*", default=["*"], metavar="SERVER/PROBE", help="measure only these, as in 'baton*/decode'")
     add("--out", type=Path, default=target / "benchmarks", help="a folder for the results of one model")
     args = parser.parse_args()

@@ -120,7 +120,7 @@ def speculation(lab: Lab, server: Server) -> Json:
 
 
 def perplexity(_: Lab, server: Server) -> Json:
-    body = {"prompt": PROSE[:3000] + " " + PASSAGE, "max_tokens": 1, "echo": True, "logprobs": 0}
+    body = {"prompt": PROSE + " " + PASSAGE, "max_tokens": 1, "echo": True, "logprobs": 0}
     logprobs = server.call("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:-1]
     return {"value": math.exp(-statistics.mean(logprobs))}
 
