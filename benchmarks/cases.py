@@ -10,7 +10,8 @@ from processes import Json
 
 PEERS_2T = {"llama.cpp": "llama-2t", "vLLM": "vllm-2t"}
 MIXED_RUNS = {
-    "Baton, split": "baton",
+    "Baton, split": "baton-split",
+    "Baton, default (auto)": "baton",
     "Baton, one worker": "baton-2t",
     "llama.cpp": "llama-2t",
     "llama.cpp, chunks of 128": "llama-chunked",
@@ -125,7 +126,8 @@ def batch(f: Figures) -> Iterator[Row]:
 def mixed(f: Figures) -> Iterator[Row]:
     def runs(path: str) -> tuple[float, float, dict[str, float]]:
         values = {name: f(f"{server}/mixed", path) for name, server in MIXED_RUNS.items()}
-        return values.pop("Baton, split"), values.pop("Baton, one worker"), values
+        peers = {name: value for name, value in values.items() if not name.startswith("Baton")}
+        return values["Baton, split"], values["Baton, one worker"], peers
 
     for work, path, unit, pick, target in (
         ("Mixed load, output", "output_tokens_per_s", "tok/s", max, {"at_least": 2.0}),
@@ -135,7 +137,7 @@ def mixed(f: Figures) -> Iterator[Row]:
         split, single, peers = runs(path)
         yield versus(work, split, best(peers, pick), unit, **target)
         yield versus(work, split, ("our one worker", single), unit)
-    p50, p99 = (f("baton/mixed", f"token_gap_ms.{name}") for name in ("p50", "p99"))
+    p50, p99 = (f("baton-split/mixed", f"token_gap_ms.{name}") for name in ("p50", "p99"))
     yield versus("Mixed load, p99 gap", p99, ("our p50", p50), "ms", at_most=2)
 
 
@@ -143,6 +145,12 @@ def handoff(f: Figures) -> Iterator[Row]:
     split, single, ratio = (f("baton-split/handoff", key) for key in ("value", "baseline", "ratio"))
     work = "First token of 1,024, split"
     yield Row(work, f"{number(split)} ms", f"one worker {number(single)}", 100 * ratio - 100, "% more", None, 2)
+
+
+def transfer(f: Figures) -> Iterator[Row]:
+    for path in ("tcp", "ucx/sysv", "ucx/tcp"):
+        ours, bare, ratio = (f("alone/transfer", f"{path}.{key}") for key in ("gb_per_s", "bare_gb_per_s", "ratio"))
+        yield Row(f"Page transfer, {path}", f"{number(ours)} GB/s", f"bare copy {number(bare)}", 100 * ratio, "%", 90)
 
 
 def router(f: Figures) -> Iterator[Row]:
@@ -204,7 +212,7 @@ def cache(f: Figures) -> Iterator[Row]:
 
 
 CASES: dict[str, Callable[[Figures], Iterator[Row]]] = {
-    **{case.__name__: case for case in (prefill, decode, batch, mixed, handoff, router, startup, int8)},
+    **{case.__name__: case for case in (prefill, decode, batch, mixed, handoff, transfer, router, startup, int8)},
     "ngram": lambda f: speculation(f, "ngram"),
     "draft": lambda f: speculation(f, "draft"),
     **{case.__name__: case for case in (sampling, grammar, cache)},

@@ -47,7 +47,7 @@ PROBES: dict[str, Callable[[Lab, Server], Json]] = {
     "open_streams": router_probes.open_streams,
 }
 # These start what they need. They are named `alone/PROBE`.
-ALONE: dict[str, Callable[[Lab], Json]] = {"from_disk": probes.from_disk}
+ALONE: dict[str, Callable[[Lab], Json]] = {"from_disk": probes.from_disk, "transfer": probes.transfer}
 
 
 def existing(text: str) -> Path:

@@ -149,3 +149,7 @@ def from_disk(lab: Lab) -> Json:
 
 def roofline(lab: Lab, threads: int) -> Json:
     return dict(json.loads(subprocess.check_output([lab.tool("roofline"), "--threads", str(threads)])))
+
+
+def transfer(lab: Lab) -> Json:
+    return {row["path"]: row for row in json.loads(subprocess.check_output([lab.tool("transfer"), "--json"]))}

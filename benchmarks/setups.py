@@ -46,6 +46,8 @@ class Lab:
 
     def server(self, name: str) -> AbstractContextManager[Server] | None:
         family, _, variant = name.partition("-")
+        if name in ("baton-1t", "baton-2t", "baton-int8"):
+            return self.warmed(*BATON_FLAGS[name])
         if name in BATON_FLAGS:
             return self.serve(*BATON_FLAGS[name])
         if name == "baton-draft" and self.draft_model:
@@ -63,6 +65,14 @@ class Lab:
     def serve(self, *flags: object) -> AbstractContextManager[Server]:
         command = [self.baton, "serve", self.model, "--served-model-name", MODEL_NAME, "--grpc-port", free_port()]
         return listening([*command, *flags], "/ready")
+
+    @contextlib.contextmanager
+    def warmed(self, *flags: object) -> Iterator[Server]:
+        """With every page of its pool used once, as after a while in service. The peers touch theirs at the start."""
+        with self.serve(*flags, "--kv-tokens", 5120) as server:
+            for index in range(10):
+                server.stream(str(index) + " the" * 511, 1)
+            yield server
 
     @contextlib.contextmanager
     def router(self, pace_ms: int) -> Iterator[Server]:

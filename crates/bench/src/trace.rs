@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::load::MAX_TOKENS;
 use crate::{Arrival, Block, Request};
@@ -15,9 +15,18 @@ const BLOCK_TOKENS: u32 = 512;
 struct Record {
     /// Milliseconds.
     timestamp: f64,
+    #[serde(deserialize_with = "length")]
     input_length: u32,
+    #[serde(deserialize_with = "length")]
     output_length: u32,
     hash_ids: Vec<u64>,
+}
+
+/// Takes `512.0` too, as pandas writes a column that was scaled.
+fn length<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    let number = f64::deserialize(input)?;
+    let whole = Some(number as u32).filter(|&whole| f64::from(whole) == number);
+    whole.ok_or_else(|| serde::de::Error::custom(format!("{number} is not a number of tokens")))
 }
 
 /// In order of time, and never empty.

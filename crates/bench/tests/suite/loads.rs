@@ -2,7 +2,7 @@ use baton_bench::{Block, Load, Trace};
 
 use crate::args;
 
-const TRACE: &str = r#"{"timestamp": 5000, "input_length": 1100, "output_length": 0, "hash_ids": [7, 9, 10]}
+const TRACE: &str = r#"{"timestamp": 5000, "input_length": 1100.0, "output_length": 0, "hash_ids": [7, 9, 10]}
 
 {"timestamp": 1000, "input_length": 1024, "output_length": 256, "hash_ids": [7, 8], "note": "ignored"}"#;
 
@@ -66,6 +66,7 @@ fn a_bad_trace_names_the_place() {
         (String::new(), "no request"),
         (TRACE.replace("\"output_length\": 256,", ""), "`output_length` at line 3"),
         (TRACE.replace("[7, 8]", "[7]"), "request 2: 1024 tokens need 2"),
+        (TRACE.replace("1100.0", "1100.5"), "1100.5 is not a number of tokens at line 1"),
         (TRACE.replace("5000", "-1"), "request 1: `timestamp`"),
     ] {
         let error = format!("{:#}", Trace::parse(&text).unwrap_err());
