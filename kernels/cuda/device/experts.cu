@@ -27,7 +27,8 @@ DEVICE void keep_best_groups(u32* keys, u32 experts, Routing routing) {
         const u32* members = keys + group * size;
         float score = 0.f;
         for (u32 member = 0; member < size; member++) {
-            if (rank_among(members, size, member) < routing.group_score_experts) score += from_sort_key(members[member]);
+            bool counts = rank_among(members, size, member) < routing.group_score_experts;
+            if (counts) score += from_sort_key(members[member]);
         }
         group_keys[group] = sort_key(score);
     }

@@ -48,7 +48,8 @@ template <Format FORMAT> DEVICE uint4 load_weights(Matrix matrix, Shape shape, u
     if constexpr (FORMAT == BF16) {
         return static_cast<const uint4*>(matrix.codes)[index];
     } else {
-        u32 scale = __float_as_uint(matrix.scales[(eight * shape.groups + step / shape.steps_per_group) * 8 + place / 4]);
+        u32 group = eight * shape.groups + step / shape.steps_per_group;
+        u32 scale = __float_as_uint(matrix.scales[group * 8 + place / 4]);
         u64 codes = FORMAT == INT4 ? static_cast<const u32*>(matrix.codes)[index]
                                    : static_cast<const u64*>(matrix.codes)[index];
         float w[8];

@@ -55,13 +55,13 @@ pub fn draws_and_logprobs_match_the_cpu() {
                 presence_penalty: -0.25,
                 repetition_penalty: [1.0, 1.5][round % 2],
                 seed: rng.random(),
-                logit_bias: [(wanted[0], 9.0)].repeat(usize::from(round % 5 == 0)),
+                logit_bias: [(wanted[0], 9.0)].repeat(usize::from(round.is_multiple_of(5))),
             };
             let allowed = (round % 4 == 1).then(|| (0..vocabulary / 40 + 1).map(|_| rng.random::<u32>() | 1).collect());
             let drawn = sample(params, Draw { position: round, prompt, generated, allowed, banned, ..Draw::default() });
             let pick = [Pick::None, Pick::Given(wanted[1])].get(round % 13).cloned().unwrap_or(drawn.pick);
             let logprobs = (round % 3 != 2).then(|| Wanted { top: [0, 5, 700][round / 3 % 3], ids: wanted });
-            Read { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round % 7 == 0 }
+            Read { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round.is_multiple_of(7) }
         };
         let reads: Vec<_> = (0..40).map(read).collect();
         let found = compare_readings(&logits, vocabulary, &reads);

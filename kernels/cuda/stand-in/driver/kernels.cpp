@@ -106,7 +106,7 @@ template <class... P, void (*FUNCTION)(P...)> struct Signature<FUNCTION> {
     template <size_t... I> static void define(const char* name, unsigned threads, std::index_sequence<I...>) {
         auto call = [](const char* bytes) { FUNCTION(load<P>(bytes + OFFSETS[I])...); };
         auto pointers_pass = [](const char* bytes, bool (*check)(const void*)) {
-            auto passes = [=](size_t offset) { return !load<void*>(bytes + offset) || check(load<void*>(bytes + offset)); };
+            auto passes = [=](size_t at) { return !load<void*>(bytes + at) || check(load<void*>(bytes + at)); };
             return ((!std::is_pointer_v<P> || passes(OFFSETS[I])) && ...);
         };
         simt::define({name, threads, OFFSETS.back(), call, pointers_pass});
