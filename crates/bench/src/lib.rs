@@ -3,6 +3,7 @@
 mod client;
 mod driver;
 mod load;
+pub mod plan;
 mod plot;
 mod report;
 mod table;

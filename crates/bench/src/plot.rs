@@ -22,7 +22,7 @@ const PANELS: [Panel; 8] = [
 ];
 
 /// Okabe and Ito's palette, which readers with any colour vision can tell apart.
-const COLOURS: [RGBColor; 6] = [
+pub(crate) const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
     RGBColor(86, 180, 233),
     RGBColor(230, 159, 0),
@@ -30,7 +30,7 @@ const COLOURS: [RGBColor; 6] = [
     RGBColor(204, 121, 167),
     RGBColor(213, 94, 0),
 ];
-const FONT: &str = "sans-serif";
+pub(crate) const FONT: &str = "sans-serif";
 const LINE: i32 = 22;
 const BAR_WIDTH: i32 = 230;
 const VALUE_WIDTH: i32 = 70;

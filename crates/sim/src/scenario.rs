@@ -119,6 +119,7 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
         // At the least, a pool holds exactly one of the longest requests.
         let resident_pages = longest.div_ceil(page_tokens) * pick(rng, &[1, 1, 2, 8]);
         let prefill_tokens = *pick(rng, &[1, 5, 16, 64]);
+        let cost = Cost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7, transfer_byte: 1e-9 };
         NodeSpec {
             role: *pick(rng, &[Role::Prefill, Role::Decode, Role::Both]),
             pages: resident_pages * pick(rng, &[1, 1, 3]),
@@ -132,7 +133,8 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
                 depth: *pick(rng, &[1, 1, 2, 3]),
                 storage,
             },
-            cost: Cost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7, transfer_byte: 1e-9 },
+            cost,
+            decode_cost: cost,
             speculates: rng.random_bool(0.3),
         }
     };

@@ -36,6 +36,8 @@ enum Cli {
     Status(client::status::StatusArgs),
     /// Measure any OpenAI-compatible server under load
     Bench(Box<baton_bench::BenchArgs>),
+    /// Work out how many workers of each role a load needs
+    Plan(Box<baton_bench::plan::PlanArgs>),
     /// Fetch a model from the hub unless it is cached, and print its folder
     Download(hub::DownloadArgs),
     /// One process of a worker with --tp or --pp
@@ -90,6 +92,7 @@ async fn run(cli: Cli, given: &ArgMatches) -> Result<()> {
             process::raise_open_file_limit();
             baton_bench::run(*args).await
         }
+        Cli::Plan(args) => baton_bench::plan::plan(*args).await,
         Cli::Rank { parent } => {
             serve::child::end_with(parent)?;
             // A service manager signals every process at once, but ranks must outlast their worker's drain.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use baton_kv::{CacheChanges, PageId, PageName, Pool};
 use baton_sched::placement::{Role, Status};
 use baton_sched::recovery::{self, LegId};
-use baton_sched::worker::{Action, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, StepCost, TransferId};
+use baton_sched::worker::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
 use rand::Rng;
 
 use super::router::{LegEvent, Report};
@@ -282,9 +282,11 @@ impl Cluster {
         };
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         assert!(tokens <= node.spec.limits.step_tokens(), "a step of {tokens} tokens is over the limit");
-        let cost = node.spec.cost;
-        let work = StepCost::work(step.chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())));
-        let seconds = StepCost { step: cost.step, token: cost.token, attention: cost.attention }.predict(work);
+        let time = |chunk: &Chunk| {
+            let cost = if chunk.tokens.len() == 1 { node.spec.decode_cost } else { node.spec.cost };
+            cost.prefill(chunk.start as u32, (chunk.start + chunk.tokens.len()) as u32)
+        };
+        let seconds = node.spec.cost.step + step.chunks.iter().map(time).sum::<f64>();
         let done = node.steps.back().map_or(now, |(.., done)| now.max(*done)) + Duration::from_secs_f64(seconds);
         let requests = step.chunks.iter().map(|chunk| node.legs[&chunk.job].request).collect();
         node.steps.push_back((step, requests, done));

@@ -270,6 +270,10 @@ impl Cluster {
         let earlier = self.records[request].end.replace((end, self.timeline.now()));
         assert!(earlier.is_none(), "request {request} ended twice");
         self.open_requests -= 1;
+        if !self.config.check {
+            // A long trace's prompts would not all fit in memory.
+            self.asks[request].prompt = Default::default();
+        }
         self.ended.push(request);
     }
 

@@ -35,6 +35,8 @@ pub struct NodeSpec {
     pub resident_pages: usize,
     pub limits: Limits,
     pub cost: Cost,
+    /// For chunks of one token. Routers are told only `cost`.
+    pub decode_cost: Cost,
     /// Guess tokens, of which most are right.
     pub speculates: bool,
 }

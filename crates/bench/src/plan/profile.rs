@@ -1,0 +1,141 @@
+//! A worker's costs, measured from outside by a few timed requests.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::client::Server;
+use crate::words::prompt_text;
+use crate::{Block, Load, Sample};
+
+/// The version of a saved profile.
+const FORMAT: u32 = 1;
+const STREAMS: u32 = 16;
+const OUTPUT_TOKENS: u32 = 48;
+pub(super) const PAGE_TOKENS: u32 = 16;
+
+/// Seconds that a step gains for each token, and for each position that a token attends to.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Rates {
+    pub token: f64,
+    pub attention: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Profile {
+    pub format: u32,
+    pub model: String,
+    pub max_length: u32,
+    pub kv_tokens: u32,
+    /// Seconds that every step takes.
+    pub step: f64,
+    /// With the handoff, since it is taken from first-token times.
+    pub prefill: Rates,
+    pub decode: Rates,
+}
+
+impl Profile {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&crate::read_text(path)?).with_context(|| format!("{} is not a usable profile", path.display()))
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let profile: Self = serde_json::from_str(text)?;
+        ensure!(profile.format == FORMAT, "its format is {}, and this version reads {FORMAT}", profile.format);
+        let Self { step, prefill, decode, kv_tokens, .. } = profile;
+        let costs = [step, prefill.token, prefill.attention, decode.token, decode.attention];
+        ensure!(costs.iter().all(|cost| (0.0..=60.0).contains(cost)), "each cost must be from 0 to 60 seconds");
+        ensure!(step > 0.0 && prefill.token > 0.0, "step and prefill.token must be above 0");
+        ensure!((PAGE_TOKENS..=1 << 26).contains(&kv_tokens), "kv_tokens must be from 16 to 67108864");
+        Ok(profile)
+    }
+
+    pub(super) fn check_fits(&self, load: &Load) -> Result<()> {
+        let first = load.clients.as_ref().map(|clients| clients.request(0));
+        let requests = load.arrivals.iter().map(|arrival| &arrival.request).chain(&first);
+        let longest = requests.map(|it| it.prompt_tokens() + it.output_tokens).max().context("the load is empty")?;
+        let most = self.max_length.min(self.kv_tokens / PAGE_TOKENS * PAGE_TOKENS);
+        ensure!(longest <= most, "the load has a request of {longest} tokens, and a worker takes {most}");
+        Ok(())
+    }
+
+    pub async fn measure(url: &str, api_key: Option<String>, admin_key: Option<String>) -> Result<Self> {
+        let server = Server::connect(url, None, api_key, Duration::from_secs(600)).await?;
+        let kv_tokens = pool_tokens(&server.name(), admin_key).await?;
+        let max_length = server.max_length.context("the server does not say how long a sequence may be")?;
+        let long = 1024.min(max_length.min(kv_tokens).saturating_sub(OUTPUT_TOKENS));
+        let context = long.min(2 * (kv_tokens / STREAMS).saturating_sub(OUTPUT_TOKENS + 3 * PAGE_TOKENS)) / 2;
+        ensure!(context >= 64, "the worker's context or pool is too small to measure");
+
+        let gaps =
+            [gap(&server, 1, 16).await?, gap(&server, STREAMS, 16).await?, gap(&server, STREAMS, context).await?];
+        let (streams, short) = (f64::from(STREAMS), f64::from(16 + OUTPUT_TOKENS / 2));
+        let attention = (gaps[2] - gaps[1]).max(0.0) / (streams * f64::from(context - 16));
+        let each = ((gaps[1] - gaps[0]) / (streams - 1.0)).clamp(0.0, 0.9 * gaps[0]);
+        let (step, decode) = (gaps[0] - each, Rates { token: (each - attention * short).max(0.0), attention });
+
+        // For each token of a prompt of n, the time is `token + attention * n / 2`.
+        let mut points = [(f64::from(long / 4), 0.0), (f64::from(long), 0.0)];
+        for (length, each) in &mut points {
+            let steps = (*length / 512.0).ceil() * step + gaps[0];
+            *each = (first_token(&server, *length as u32).await? - steps).max(1e-6) / *length;
+        }
+        let attention = (2.0 * (points[1].1 - points[0].1) / (points[1].0 - points[0].0)).max(0.0);
+        let prefill = Rates { token: (points[1].1 - attention * points[1].0 / 2.0).max(1e-9), attention };
+        Ok(Self { format: FORMAT, model: server.model, max_length, kv_tokens, step, prefill, decode })
+    }
+}
+
+/// The pool of the cluster's one decoding worker.
+async fn pool_tokens(url: &str, admin_key: Option<String>) -> Result<u32> {
+    let url = format!("{}/v1/cluster", url.trim_end_matches('/').trim_end_matches("/v1"));
+    let request = reqwest::Client::new().get(&url).timeout(Duration::from_secs(15));
+    let reply = admin_key.into_iter().fold(request, |request, key| request.bearer_auth(key)).send().await?;
+    let view: Value = reply.error_for_status().context("cannot read the cluster view")?.json().await?;
+    let decoding: Vec<&Value> =
+        view["workers"].as_array().into_iter().flatten().filter(|it| it["role"] != "prefill").collect();
+    ensure!(decoding.len() == 1, "measuring takes a cluster with one worker that decodes, not {}", decoding.len());
+    let pages = decoding[0]["pages"]["total"].as_u64().context("the cluster view has no page count")?;
+    Ok((pages * u64::from(PAGE_TOKENS)).min(1 << 26) as u32)
+}
+
+async fn send(server: &Server, prompts: &[String], output_tokens: u32) -> Result<Vec<Sample>> {
+    let start = Instant::now();
+    let one = async |prompt: &String| {
+        let mut sample = Sample::default();
+        server.complete(prompt.clone(), output_tokens, start, &mut sample).await.map(|()| sample)
+    };
+    try_join_all(prompts.iter().map(one)).await.context("a measuring request failed")
+}
+
+fn fresh_prompt(tokens: u32) -> String {
+    prompt_text(&[Block { id: 0, tokens }], rand::random())
+}
+
+fn median(mut values: Vec<f64>) -> Result<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().context("the server streamed too little to measure")
+}
+
+/// The time between tokens of so many streams.
+async fn gap(server: &Server, streams: u32, prompt_tokens: u32) -> Result<f64> {
+    let prompts: Vec<String> = (0..streams).map(|_| fresh_prompt(prompt_tokens)).collect();
+    // With their prompts cached, the streams then start together.
+    send(server, &prompts, 2).await?;
+    let samples = send(server, &prompts, OUTPUT_TOKENS).await?;
+    Ok(median(samples.iter().flat_map(|sample| sample.chunks.windows(2)).map(|pair| pair[1] - pair[0]).collect())?
+        .max(1e-6))
+}
+
+async fn first_token(server: &Server, prompt_tokens: u32) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..3 {
+        let sample = send(server, &[fresh_prompt(prompt_tokens)], 2).await?.remove(0);
+        times.extend(sample.chunks.first().map(|first| first - sample.sent));
+    }
+    median(times)
+}

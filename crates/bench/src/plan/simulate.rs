@@ -1,0 +1,129 @@
+//! One load on one simulated cluster, reported as `baton bench` would report it.
+
+use std::time::Duration;
+
+use baton_sched::placement::{Cost, Disaggregate, Policy, Role, Settings};
+use baton_sched::recovery::End;
+use baton_sched::worker::Limits;
+use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
+use serde::Serialize;
+
+use super::profile::{PAGE_TOKENS, Profile};
+use crate::{Load, Report, Request, Sample, Targets, Usage};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Split {
+    pub prefill: u32,
+    pub decode: u32,
+    pub both: u32,
+}
+
+/// Routers and workers have their default settings. Also returns how many times a worker changed its role.
+pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, balance: bool) -> (Report, usize) {
+    let mut cluster = Cluster::new(config(profile, split, targets, balance), 0);
+    let start = cluster.now();
+    let arrivals = load.arrivals.len();
+    let (mut arrived, mut arrivals_ended, mut client_requests, mut from_client) = (0, 0, 0, Vec::new());
+    let mut free_clients = load.clients.as_ref().map_or(0, |clients| clients.count);
+    let (mut asked, mut ended) = (0, 0);
+    loop {
+        let now = cluster.now() - start;
+        // Made only shortly before they are due: a long trace's prompts would not all fit in memory.
+        while let Some(arrival) = load.arrivals.get(arrived).filter(|it| it.at <= now + Duration::from_secs(1)) {
+            cluster.ask(start + arrival.at, ask(&arrival.request));
+            from_client.push((false, arrival.request.prompt_tokens()));
+            (arrived, asked) = (arrived + 1, asked + 1);
+        }
+        let open = |clients: &&crate::Clients| clients.until.is_none_or(|until| now < until);
+        if let Some(clients) = load.clients.as_ref().filter(open) {
+            while free_clients > 0 && clients.requests.is_none_or(|requests| client_requests < requests) {
+                let request = clients.request(client_requests);
+                cluster.ask(start + now, ask(&request));
+                from_client.push((true, request.prompt_tokens()));
+                (free_clients, client_requests, asked) = (free_clients - 1, client_requests + 1, asked + 1);
+            }
+        }
+        let rest_is_over = load.window.as_ref().map_or(ended == asked, |window| now >= window.end);
+        if arrivals_ended == arrivals && rest_is_over {
+            break;
+        }
+        cluster.step();
+        for request in cluster.take_ended() {
+            if from_client[request].0 {
+                free_clients += 1
+            } else {
+                arrivals_ended += 1
+            }
+            ended += 1;
+        }
+    }
+    let window = load.window.clone().unwrap_or(Duration::ZERO..cluster.now() - start);
+    let sample = |(record, &(from_client, prompt_tokens)): (&Record, &(bool, u32))| Sample {
+        background: from_client && load.window.is_some(),
+        ..sample(record, prompt_tokens, start)
+    };
+    let samples: Vec<Sample> = cluster.records().iter().zip(&from_client).map(sample).collect();
+    let report = Report::new(&samples, window.start.as_secs_f64()..window.end.as_secs_f64(), targets);
+    let (label, model, description) = ("simulated".into(), profile.model.clone(), load.description.clone());
+    (Report { label, model, load: description, ..report }, cluster.role_changes())
+}
+
+fn config(profile: &Profile, split: Split, targets: Targets, balance: bool) -> Config {
+    let Profile { step, prefill, decode, .. } = *profile;
+    let pages = (profile.kv_tokens / PAGE_TOKENS) as usize;
+    let limits = Limits {
+        page_tokens: PAGE_TOKENS as usize,
+        max_running: 128,
+        max_waiting: 1024,
+        prefill_tokens: 512,
+        mixed_prefill_tokens: ((0.05 / prefill.token) as usize).max(32),
+        depth: 1,
+        storage: None,
+    };
+    let cost = Cost { step, token: prefill.token, attention: prefill.attention, transfer_byte: 1e-9 };
+    let decode_cost = Cost { token: decode.token, attention: decode.attention, ..cost };
+    let node = |role| NodeSpec { role, pages, resident_pages: pages, limits, cost, decode_cost, speculates: false };
+    let roles = [(Role::Prefill, split.prefill), (Role::Decode, split.decode), (Role::Both, split.both)];
+    Config {
+        nodes: roles.into_iter().flat_map(|(role, count)| vec![node(role); count as usize]).collect(),
+        routers: 1,
+        settings: Settings {
+            policy: Policy::PredictedTime,
+            disaggregate: Disaggregate::Auto,
+            first_token_target: Duration::from_secs_f64(targets.first_token_target_ms / 1000.0),
+            token_gap_target: Duration::from_secs_f64(targets.token_gap_target_ms / 1000.0),
+            page_tokens: PAGE_TOKENS,
+            // The profile counts the handoff as prefill.
+            page_bytes: 1,
+        },
+        balance,
+        patience: Duration::from_secs(300),
+        latency: Duration::from_micros(100),
+        restart_time: Duration::ZERO,
+        hazards: Hazards::default(),
+        check: false,
+        bug: None,
+    }
+}
+
+fn ask(request: &Request) -> Ask {
+    // Any run of tokens spells out its block's id, so different blocks share no page.
+    let tokens = |block: &crate::Block| {
+        let halves = [block.id as u32, (block.id >> 32) as u32];
+        halves.into_iter().cycle().take(block.tokens as usize)
+    };
+    let prompt = request.prompt.iter().flat_map(tokens).collect();
+    Ask { prompt, choices: 1, max_tokens: request.output_tokens, ..Ask::default() }
+}
+
+fn sample(record: &Record, prompt_tokens: u32, start: Duration) -> Sample {
+    let chunks: Vec<f64> = record.tokens[0].iter().map(|&(_, time)| (time - start).as_secs_f64()).collect();
+    let (cached_tokens, output_tokens) = (record.cached_tokens as u64, chunks.len() as u64);
+    Sample {
+        sent: (record.sent - start).as_secs_f64(),
+        usage: Some(Usage { prompt_tokens: prompt_tokens.into(), cached_tokens, output_tokens }),
+        outcome: record.end.map(|(end, _)| if end == End::Done { Ok(()) } else { Err("refused".into()) }),
+        background: false,
+        chunks,
+    }
+}
