@@ -65,7 +65,7 @@ pub struct Rows {
     stride: usize,
 }
 
-// SAFETY: only `get_mut` and `part_mut` write, and their callers keep threads apart.
+// SAFETY: writing needs `unsafe`, and the writers keep threads apart.
 unsafe impl Sync for Rows {}
 
 impl Rows {
@@ -74,6 +74,13 @@ impl Rows {
         assert!(row < self.count);
         // SAFETY: `resolve` checked the bounds, and nobody writes to an operation's inputs.
         unsafe { std::slice::from_raw_parts(self.start.wrapping_add(row * self.stride), self.columns) }
+    }
+
+    /// Where a row's `columns` floats lie.
+    #[inline(always)]
+    pub fn address(&self, row: usize) -> *mut f32 {
+        assert!(row < self.count);
+        self.start.wrapping_add(row * self.stride)
     }
 
     /// # Safety

@@ -7,12 +7,15 @@ use super::format::{Format, Kind, Note, STEPS};
 use super::matrix::{PASS_INPUTS, Segment};
 use super::tile::Tile;
 use super::{Finish, Product};
+use crate::Activation;
 use crate::cpu::memory::{Scratch, with_scratch};
 use crate::cpu::pool::{Pool, share};
-use crate::cpu::simd::{LANES, LINE, Simd, enter, math, prefetch};
+use crate::cpu::simd::{LANES, LINE, Simd, enter, math};
 
 /// The lines being fetched ahead of a lone band, over all its panels.
 const LINES_IN_FLIGHT: usize = 96;
+
+const TALLEST: usize = 8;
 
 pub struct Job<'a, V, F> {
     product: &'a Product<'a>,
@@ -39,12 +42,13 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         // Few rows take more panels, so that there are still enough independent sums to hide latency.
         let (height, width) = match (V::WIDE, product.rows()) {
             (true, rows @ 1..=2) => (rows, 6),
-            (true, _) => (if Self::TALL { 8 } else { 6 }, 3),
+            (true, _) => (if Self::TALL { TALLEST } else { 6 }, 3),
             (false, 1) => (1, 3),
             (false, _) => (4, 1),
         };
         let sides = if matches!(product.finish, Finish::Gated(_)) { 2 } else { 1 };
         let (bands, outputs) = (product.rows().div_ceil(height), segment.outputs / sides);
+        assert!(segment.first_output + outputs <= product.output.columns);
         let strips = outputs.div_ceil(width * LANES);
         Self { product, segment, height, width, bands, sides, outputs, strips, types: PhantomData }
     }
@@ -55,7 +59,7 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                 (1, _) => tile.run::<V, F, 1, 6>(sums),
                 (2, _) => tile.run::<V, F, 2, 6>(sums),
                 (_, ..=4) => tile.run::<V, F, 4, 3>(sums),
-                _ if Self::TALL => tile.run::<V, F, 8, 3>(sums),
+                _ if Self::TALL => tile.run::<V, F, TALLEST, 3>(sums),
                 _ => tile.run::<V, F, 6, 3>(sums),
             }
         } else {
@@ -162,6 +166,7 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                 } else {
                     next.wrapping_sub(this).wrapping_mul(panel_lines)
                 };
+                let column = self.segment.first_output + self.panels(strip).0 * LANES;
                 let mut fetched = 0;
                 for first_group in (0..all_groups).step_by(pass_groups) {
                     let groups = first_group..all_groups.min(first_group + pass_groups);
@@ -169,6 +174,11 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                     let last = groups.end == all_groups && side + 1 == self.sides;
                     for band in bands.clone() {
                         let (inputs, notes) = packed[band * band_floats..].split_at(input_floats);
+                        let (rows, mut outputs) = (self.band_rows(band), [std::ptr::null_mut(); TALLEST]);
+                        let outputs = &mut outputs[..if last { rows.len() } else { 0 }];
+                        for (output, index) in outputs.iter_mut().zip(rows.clone()) {
+                            *output = self.product.output.address(self.product.row(index).1).wrapping_add(column);
+                        }
                         let tile = Tile {
                             shape,
                             groups: groups.clone(),
@@ -180,19 +190,13 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
 
                             ahead: lead.wrapping_add(fetched).wrapping_mul(LINE),
                             ahead_lines: if fetched < panel_lines { ahead_lines } else { 0 },
+                            outputs: if self.bands > 1 { outputs } else { &[] },
                         };
                         fetched += ahead_lines * blocks * STEPS / 4 + groups.len() * F::KIND.header_lines();
                         let sums = &mut sums[(band - bands.start) * band_sums..];
-                        if last && self.bands > 1 {
-                            self.each_output(strip, band, |_, _, outputs| prefetch(outputs.as_ptr().cast()));
-                        }
-                        self.run_tile(
-                            &tile,
-                            self.band_rows(band).len(),
-                            &mut sums[side * tile_floats..][..tile_floats],
-                        );
+                        self.run_tile(&tile, rows.len(), &mut sums[side * tile_floats..][..tile_floats]);
                         if last {
-                            enter!(V, self.write(sums.as_chunks().0, strip, band));
+                            enter!(V, self.write(sums.as_chunks().0, strip, outputs));
                         }
                     }
                 }
@@ -200,47 +204,45 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         });
     }
 
-    /// Visits each vector of a tile's outputs, with its index among the sums and its column.
+    /// Visits each vector of a tile's outputs, with its index among the sums and its column. `rows` point at the
+    /// strip's first output.
     #[inline(always)]
-    fn each_output(&self, strip: usize, band: usize, mut visit: impl FnMut(usize, usize, &mut [f32])) {
-        let (first, step) = self.panels(strip);
-        let (output, width, outputs) = (self.product.output, self.width, self.outputs);
-        for (row, index) in self.band_rows(band).enumerate() {
-            let output_row = self.product.row(index).1;
-            for panel in 0..width {
-                let start = (first + panel * step) * LANES;
-                if start < outputs {
-                    let (column, length) = (self.segment.first_output + start, LANES.min(outputs - start));
-                    // SAFETY: this tile belongs to one task, and output rows are distinct.
-                    visit(row * width + panel, column, unsafe { output.part_mut(output_row, column, length) });
+    fn each_output(&self, strip: usize, rows: &[*mut f32], mut visit: impl FnMut(usize, usize, &mut [f32])) {
+        let ((first, step), width) = (self.panels(strip), self.width);
+        for panel in 0..width {
+            let start = (first + panel * step) * LANES;
+            let (column, length) = (self.segment.first_output + start, self.outputs.saturating_sub(start));
+            for (row, output) in rows.iter().enumerate() {
+                let (index, output) = (row * width + panel, output.wrapping_add(panel * step * LANES));
+                // SAFETY: the columns are within the segment, this tile belongs to one task, and rows are distinct.
+                unsafe {
+                    // A constant length takes the tests for short vectors out of the usual case.
+                    if length >= LANES {
+                        visit(index, column, std::slice::from_raw_parts_mut(output, LANES));
+                    } else if length > 0 {
+                        visit(index, column, std::slice::from_raw_parts_mut(output, length));
+                    }
                 }
             }
         }
     }
 
     #[inline(always)]
-    fn write(&self, sums: &[[f32; LANES]], strip: usize, band: usize) {
+    fn write(&self, sums: &[[f32; LANES]], strip: usize, rows: &[*mut f32]) {
         match self.product.finish {
-            Finish::Gated(activation) => {
-                let ups = &sums[self.height * self.width..];
-                self.each_output(
-                    strip,
-                    band,
-                    #[inline(always)]
-                    |index, _, outputs| {
-                        (math::activate(V::load(&sums[index]), activation) * V::load(&ups[index])).store(outputs);
-                    },
-                );
-            }
+            // The usual activation gets a loop of its own, with no choice left inside it.
+            Finish::Gated(Activation::Silu) => self.write_gated(sums, strip, rows, Activation::Silu),
+            Finish::Gated(activation) => self.write_gated(sums, strip, rows, activation),
             Finish::Linear { bias, scale, accumulate } => {
+                let bias = bias.as_ref().map(|bias| bias.get(0));
                 self.each_output(
                     strip,
-                    band,
+                    rows,
                     #[inline(always)]
-                    |index, column, outputs| {
+                    move |index, column, outputs| {
                         let mut value = V::load(&sums[index]);
-                        if let Some(bias) = &bias {
-                            value = value + V::load(&bias.get(0)[column..]);
+                        if let Some(bias) = bias {
+                            value = value + V::load(&bias[column..]);
                         }
                         value = value * V::splat(scale);
                         if accumulate {
@@ -251,5 +253,18 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                 );
             }
         }
+    }
+
+    #[inline(always)]
+    fn write_gated(&self, sums: &[[f32; LANES]], strip: usize, rows: &[*mut f32], activation: Activation) {
+        let ups = &sums[self.height * self.width..];
+        self.each_output(
+            strip,
+            rows,
+            #[inline(always)]
+            move |index, _, outputs| {
+                (math::activate(V::load(&sums[index]), activation) * V::load(&ups[index])).store(outputs);
+            },
+        );
     }
 }

@@ -21,6 +21,8 @@ pub struct Tile<'a> {
     /// Fetching starts this many bytes past each panel's start, and takes `ahead_lines` for every four steps.
     pub ahead: usize,
     pub ahead_lines: usize,
+    /// Rows of outputs that are written next. One is fetched with each block, so that the misses overlap arithmetic.
+    pub outputs: &'a [*mut f32],
 }
 
 impl Tile<'_> {
@@ -57,6 +59,7 @@ impl Tile<'_> {
         if F::KIND.header_lines() > 0 && self.groups.start == 0 {
             sums.fill([V::zero(); P]);
         }
+        let mut outputs = self.outputs.iter();
         for group in self.groups.clone() {
             let notes = &self.notes[group * height..][..R];
             let mut products = [[V::zero(); P]; R];
@@ -69,6 +72,9 @@ impl Tile<'_> {
             let header = group * (F::KIND.header_lines() + shape.group_blocks * F::KIND.block_lines()) * LINE;
             let mut offset = header + F::KIND.header_lines() * LINE;
             for block in group * shape.group_blocks..shape.blocks.min((group + 1) * shape.group_blocks) {
+                if let Some(row) = outputs.next() {
+                    (0..P).for_each(|panel| prefetch(row.cast::<u8>().wrapping_add(panel * LINE)));
+                }
                 let mut inputs = self.inputs.as_ptr().wrapping_add(block * height * row_floats);
                 for _ in 0..STEPS / 4 {
                     for line in 0..F::KIND.block_lines() / 4 {
