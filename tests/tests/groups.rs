@@ -102,6 +102,7 @@ async fn a_group_spans_hosts_and_stops_together() {
     cluster.router.settle().await;
     first.stop().await;
     assert!(second.wait().await.success());
+    cluster.finish().await;
 }
 
 #[tokio::test]
