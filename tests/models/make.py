@@ -99,7 +99,9 @@ TEXT: Json = SHAPE | {"model_type": "llama", "vocab_size": 272}
 TOWER: Json = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 
 FAMILIES = {
-    "llama2": Fixture("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, torch.half, "60KB"),
+    "llama2": Fixture(
+        "llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, torch.half, "60KB"
+    ),
     "llama_linear": Fixture("llama", rope("linear", factor=4.0) | {"tie_word_embeddings": True}, torch.float32),
     "llama3": Fixture(
         "llama",
