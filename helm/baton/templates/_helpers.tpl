@@ -1,0 +1,172 @@
+{{/* Short enough for the longest suffix, a group's pod and its revision hash. */}}
+{{- define "baton.name" -}}
+{{ contains "baton" .Release.Name | ternary .Release.Name (printf "%s-baton" .Release.Name) | trunc 40 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "baton.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "baton.keysSecret" -}}
+{{ .Values.auth.keysSecret | default (printf "%s-keys" (include "baton.name" .)) }}
+{{- end }}
+
+{{- define "baton.internalSecret" -}}
+{{ .Values.auth.internalSecret | default (printf "%s-internal" (include "baton.name" .)) }}
+{{- end }}
+
+{{- define "baton.etcdDomain" -}}
+{{ include "baton.name" . }}-etcd.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{- define "baton.release" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* These take (list $ COMPONENT). */}}
+{{- define "baton.selector" -}}
+{{ include "baton.release" (first .) }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "baton.metadata" -}}
+name: {{ include "baton.name" (first .) }}-{{ last . }}
+labels:
+  {{- include "baton.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/* What every pod's spec has. Takes (list $ COMPONENT VALUES). */}}
+{{- define "baton.pod" -}}
+{{- $ := first . }}{{ $component := index . 1 }}{{ $values := last . -}}
+automountServiceAccountToken: false
+# A Service called baton would otherwise set BATON_PORT.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with $.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . | quote }}
+  {{- end }}
+{{- end }}
+topologySpreadConstraints:
+  {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+  - topologyKey: {{ . }}
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "baton.selector" (list $ $component) | nindent 8 }}
+  {{- end }}
+{{- range $key, $value := pick $values "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the capabilities to keep. */}}
+{{- define "baton.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]{{ with . }}, add: {{ toJson . }}{{ end }}}
+{{- end }}
+
+{{/* Flags as BATON_ variables, leaving out empty ones. Values files give floats, which must not print as 1e+06. */}}
+{{- define "baton.settings" -}}
+{{- range $flag, $value := . }}
+{{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
+{{- if $text }}
+- name: BATON_{{ $flag | replace "-" "_" | upper }}
+  value: {{ $text | replace "$(" "$$(" | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list VARIABLE SECRET KEY). */}}
+{{- define "baton.fromSecret" -}}
+- name: {{ first . }}
+  valueFrom:
+    secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ last . }}}
+{{- end }}
+
+{{/* The variables of routers and workers alike. Takes (list $ SETTINGS). */}}
+{{- define "baton.env" -}}
+{{- $ := first . }}{{ $external := $.Values.etcd.external }}
+{{- $flags := dict "log-format" $.Values.logFormat "otlp-endpoint" $.Values.otlpEndpoint
+  "etcd-prefix" (printf "/baton/%s/%s" $.Release.Namespace $.Release.Name)
+  "cluster-ca" "/secrets/cluster-ca.crt" "cluster-cert" "/secrets/cluster.crt" "cluster-key" "/secrets/cluster.key" }}
+{{- if $external.urls }}
+  {{- $_ := set $flags "etcd" (join "," $external.urls) }}
+  {{- if $external.tlsSecret }}{{ $_ := set $flags "etcd-ca" "/etcd/ca.crt" }}{{ end }}
+  {{- if $external.clientCertificate }}{{ $_ := merge $flags (dict "etcd-cert" "/etcd/tls.crt" "etcd-key" "/etcd/tls.key") }}{{ end }}
+{{- else }}
+  {{- $urls := list }}
+  {{- range until (int $.Values.etcd.replicas) }}
+    {{- $urls = append $urls (printf "https://%s-etcd-%d.%s:2379" (include "baton.name" $) . (include "baton.etcdDomain" $)) }}
+  {{- end }}
+  {{- $_ := merge $flags (dict "etcd" (join "," $urls)
+    "etcd-ca" "/secrets/etcd-ca.crt" "etcd-cert" "/secrets/etcd.crt" "etcd-key" "/secrets/etcd.key") }}
+{{- end }}
+{{- range $flag, $value := last . }}{{ $_ := set $flags $flag $value }}{{ end }}
+{{- include "baton.fromSecret" (list "BATON_CLUSTER_SECRET" (include "baton.internalSecret" $) "cluster-secret") }}
+{{- if and $external.urls $external.loginSecret }}
+{{ include "baton.fromSecret" (list "BATON_ETCD_USER" $external.loginSecret "username") }}
+{{ include "baton.fromSecret" (list "BATON_ETCD_PASSWORD" $external.loginSecret "password") }}
+{{- end }}
+{{- include "baton.settings" $flags }}
+{{- end }}
+
+{{- define "baton.secretMounts" -}}
+- {name: secrets, mountPath: /secrets, readOnly: true}
+{{- if .Values.etcd.external.tlsSecret }}
+- {name: etcd, mountPath: /etcd, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "baton.secretVolumes" -}}
+- name: secrets
+  secret: {secretName: {{ include "baton.internalSecret" . | quote }}, defaultMode: 0440}
+{{- with .Values.etcd.external.tlsSecret }}
+- name: etcd
+  secret: {secretName: {{ quote . }}, defaultMode: 0440}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list PORT SCHEME STARTUP_PATH STARTUP_SECONDS). */}}
+{{- define "baton.probes" -}}
+{{- $target := printf "port: %s, scheme: %s" (index . 0) (index . 1) -}}
+startupProbe:
+  httpGet: {path: {{ index . 2 }}, {{ $target }}}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: {{ last . | int }}
+readinessProbe:
+  httpGet: {path: /ready, {{ $target }}}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /health, {{ $target }}}
+  periodSeconds: 10
+  timeoutSeconds: 5
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "baton.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "baton.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "baton.selector" . | nindent 6 }}
+{{- end }}

@@ -1,0 +1,85 @@
+{{/* A worker's pod. Takes (list $ ROLE VALUES GROUP), where GROUP names the StatefulSet of a worker on several pods. */}}
+{{- define "baton.workerPod" -}}
+{{- $ := first . }}{{ $role := index . 1 }}{{ $values := index . 2 }}{{ $group := last . }}
+{{- $models := $.Values.models }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
+{{- $flags := dict "model" (required "set model=NAME: a hub name, or a folder under /models" $.Values.model)
+  "served-model-name" $.Values.servedModelName "revision" $models.revision "role" $role "port" 8002 "metrics-port" 8003
+  "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
+  "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
+{{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-size" $cache.folder.size) }}{{ end }}
+{{- if $group }}
+  {{- $leader := printf "%s-0.%s-workers.%s.svc:8004" $group (include "baton.name" $) $.Release.Namespace }}
+  {{- $_ := merge $flags (dict "group-hosts" $values.hosts "group-leader" $leader) }}
+{{- end }}
+{{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end }}
+{{- $devices := dict }}
+{{- if $values.gpus }}{{ $_ := set $devices $values.gpuResource $values.gpus }}{{ end }}
+{{- if and $rdma.enabled $rdma.resource }}{{ $_ := set $devices $rdma.resource $rdma.count }}{{ end -}}
+metadata:
+  labels:
+    {{- include "baton.selector" (list $ $role) | nindent 4 }}
+    app.kubernetes.io/part-of: baton-workers
+    {{- with $group }}
+    baton/group: {{ . }}
+    {{- end }}
+  annotations: {{ toJson $values.podAnnotations }}
+spec:
+  {{- include "baton.pod" (list $ $role $values) | nindent 2 }}
+  # The drain, then time for fences and storage writes.
+  terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 15 }}
+  containers:
+    - name: worker
+      image: {{ include "baton.image" $ | quote }}
+      imagePullPolicy: {{ $.Values.image.pullPolicy }}
+      {{- if $rdma.enabled }}
+      # A process that is not root keeps a capability only as an ambient one.
+      command: [with-locked-memory, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, baton]
+      {{- end }}
+      args: [worker]
+      {{- include "baton.containerSecurity" ($rdma.enabled | ternary (list "IPC_LOCK") list) | nindent 6 }}
+      ports:
+        - {name: grpc, containerPort: 8002}
+        - {name: metrics, containerPort: 8003}
+      env:
+        - name: BATON_HOST
+          valueFrom: {fieldRef: {fieldPath: status.podIP}}
+        {{- if $group }}
+        - name: BATON_GROUP_INDEX
+          valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+        {{- end }}
+        - {name: HF_HOME, value: /downloads}
+        {{- with $models.tokenSecret }}{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 8 }}{{ end }}
+        {{- with $cache.redisSecret }}{{ include "baton.fromSecret" (list "BATON_CACHE_REDIS" . "url") | nindent 8 }}{{ end }}
+        {{- include "baton.env" (list $ $flags) | nindent 8 }}
+        {{- with $values.env }}{{ toYaml . | nindent 8 }}{{ end }}
+      resources: {{ merge (dict "limits" $devices) $values.resources | toJson }}
+      {{- include "baton.probes" (list "metrics" "HTTP" "/ready" $values.startupSeconds) | nindent 6 }}
+      volumeMounts:
+        {{- include "baton.secretMounts" $ | nindent 8 }}
+        - {name: scratch, mountPath: /tmp}
+        - {name: shared-memory, mountPath: /dev/shm}
+        - {name: downloads, mountPath: /downloads}
+        {{- if or $models.hostPath $models.claim }}
+        - {name: models, mountPath: /models, readOnly: true}
+        {{- end }}
+        {{- if $cache.folder.enabled }}
+        - {name: pages, mountPath: /pages}
+        {{- end }}
+  volumes:
+    {{- include "baton.secretVolumes" $ | nindent 4 }}
+    - {name: scratch, emptyDir: {}}
+    - {name: shared-memory, emptyDir: {medium: Memory}}
+    - {name: downloads, {{ include "baton.claimOrScratch" $models.downloadClaim }}}
+    {{- if $models.hostPath }}
+    - {name: models, hostPath: {path: {{ quote $models.hostPath }}, type: Directory}}
+    {{- else if $models.claim }}
+    - {name: models, persistentVolumeClaim: {claimName: {{ quote $models.claim }}, readOnly: true}}
+    {{- end }}
+    {{- if $cache.folder.enabled }}
+    - {name: pages, {{ include "baton.claimOrScratch" $cache.folder.claim }}}
+    {{- end }}
+{{- end }}
+
+{{- define "baton.claimOrScratch" -}}
+{{ with . }}persistentVolumeClaim: {claimName: {{ quote . }}}{{ else }}emptyDir: {}{{ end }}
+{{- end }}

@@ -1,0 +1,42 @@
+{{- if .Values.networkPolicy.enabled }}
+# Anything within the release; from outside, only what the two policies below add.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "baton.metadata" (list . "internal") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "baton.release" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "baton.release" . | nindent 14 }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "baton.metadata" (list . "router") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "baton.selector" (list . "router") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}, {port: 8001}]
+      {{- with .Values.networkPolicy.clients }}
+      from: {{ concat . $.Values.networkPolicy.scrapers | toJson }}
+      {{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "baton.metadata" (list . "workers") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "baton.release" . | nindent 6 }}
+      app.kubernetes.io/part-of: baton-workers
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8003}]
+      {{- with .Values.networkPolicy.scrapers }}
+      from: {{ toJson . }}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,71 @@
+{{- $values := .Values.router }}
+{{- $flags := dict "host" (.Values.ipv6 | ternary "::" "0.0.0.0") "shutdown-timeout" .Values.drainSeconds }}
+{{- if $values.tlsSecret }}{{ $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") }}{{ end }}
+{{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "baton.metadata" (list . "router") | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  # A router is ready only once a worker is.
+  progressDeadlineSeconds: {{ add .Values.workers.startupSeconds 300 }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  selector:
+    matchLabels: {{- include "baton.selector" (list . "router") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "baton.selector" (list . "router") | nindent 8 }}
+      annotations: {{ toJson $values.podAnnotations }}
+    spec:
+      {{- include "baton.pod" (list . "router" $values) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      containers:
+        - name: router
+          image: {{ include "baton.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [router]
+          {{- include "baton.containerSecurity" list | nindent 10 }}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
+          env:
+            {{- include "baton.fromSecret" (list "BATON_API_KEY" (include "baton.keysSecret" .) "api-key") | nindent 12 }}
+            {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" (include "baton.keysSecret" .) "admin-key") | nindent 12 }}
+            {{- include "baton.env" (list . $flags) | nindent 12 }}
+            {{- with $values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          resources: {{ toJson $values.resources }}
+          {{- include "baton.probes" (list "http" (empty $values.tlsSecret | ternary "HTTP" "HTTPS") "/health" 60) | nindent 10 }}
+          lifecycle:
+            # Connections keep coming until every node has dropped the endpoint.
+            preStop: {exec: {command: [sleep, "5"]}}
+          volumeMounts:
+            {{- include "baton.secretMounts" . | nindent 12 }}
+            {{- if $values.tlsSecret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+      volumes:
+        {{- include "baton.secretVolumes" . | nindent 8 }}
+        {{- with $values.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
+---
+{{ include "baton.disruptionBudget" (list . "router") }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "baton.name" . }}
+  labels: {{- include "baton.selector" (list . "router") | nindent 4 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "baton.selector" (list . "router") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    - name: grpc
+      port: {{ .Values.service.grpcPort }}
+      targetPort: grpc
+      {{- if not $values.tlsSecret }}
+      appProtocol: kubernetes.io/h2c
+      {{- end }}

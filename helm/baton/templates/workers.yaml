@@ -1,0 +1,80 @@
+{{- if and .Values.models.hostPath .Values.models.claim }}{{ fail "set models.hostPath or models.claim, not both" }}{{ end }}
+{{- if and .Values.cache.folder.enabled .Values.cache.redisSecret }}{{ fail "set cache.folder or cache.redisSecret, not both" }}{{ end }}
+{{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_queued" }}
+{{- $values := mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values $role)) }}
+{{- if mod (mul $values.tp $values.pp) $values.hosts }}{{ fail (printf "%s: hosts must divide tp times pp" $role) }}{{ end }}
+{{- if eq (int $values.hosts) 1 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+spec:
+  {{- if not $values.autoscaling.enabled }}
+  replicas: {{ $values.replicas }}
+  {{- end }}
+  # Routers learn of a ready worker a moment after the kubelet does.
+  minReadySeconds: 2
+  progressDeadlineSeconds: {{ add $values.startupSeconds 300 }}
+  strategy: {type: RollingUpdate, rollingUpdate: {{ toJson $values.rollingUpdate }}}
+  selector:
+    matchLabels: {{- include "baton.selector" (list $ $role) | nindent 6 }}
+  template: {{- include "baton.workerPod" (list $ $role $values "") | nindent 4 }}
+{{- else }}
+{{- if $values.autoscaling.enabled }}{{ fail (printf "%s: a worker on several hosts cannot be autoscaled" $role) }}{{ end }}
+{{- range until (int $values.replicas) }}
+{{- $group := printf "%s-%s-%d" (include "baton.name" $) $role . }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $group }}
+  labels: {{- include "baton.selector" (list $ $role) | nindent 4 }}
+spec:
+  replicas: {{ $values.hosts }}
+  serviceName: {{ include "baton.name" $ }}-workers
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      {{- include "baton.selector" (list $ $role) | nindent 6 }}
+      baton/group: {{ $group }}
+  template: {{- include "baton.workerPod" (list $ $role $values $group) | nindent 4 }}
+{{- end }}
+{{- end }}
+---
+{{ include "baton.disruptionBudget" (list $ $role) }}
+{{- with $values.autoscaling }}{{ if .enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "baton.name" $ }}-{{ $role }}}
+  minReplicas: {{ .minReplicas }}
+  maxReplicas: {{ .maxReplicas }}
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: {{ $queue }}}
+        target: {type: AverageValue, averageValue: {{ .target | int | quote }}}
+    {{- if eq $role "decode" }}
+    # An empty queue says nothing of how full the workers are, and would scale a busy pool down.
+    - type: Pods
+      pods:
+        metric: {name: baton_worker_kv_usage_ratio}
+        target: {type: AverageValue, averageValue: 700m}
+    {{- end }}
+{{- end }}{{ end }}
+{{- end }}
+---
+# For scraping, and for the names of a group's pods. Requests never pass through it.
+apiVersion: v1
+kind: Service
+metadata: {{- include "baton.metadata" (list $ "workers") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "baton.release" . | nindent 4 }}
+    app.kubernetes.io/part-of: baton-workers
+  ports:
+    - {name: metrics, port: 8003}

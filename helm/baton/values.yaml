@@ -1,0 +1,160 @@
+# A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct. With `models.hostPath` or `models.claim`, also a folder
+# such as /models/my-model.
+model: ""
+# The name that requests use. Empty for `model`.
+servedModelName: ""
+
+image:
+  # Built from deploy/Dockerfile.
+  repository: baton
+  # Empty for the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+models:
+  # A branch, tag or commit of a hub model.
+  revision: ""
+  # A Secret whose key `token` is a hub token, for gated models.
+  tokenSecret: ""
+  # A folder on each node, or a PersistentVolumeClaim, mounted read-only at /models.
+  hostPath: ""
+  claim: ""
+  # A PersistentVolumeClaim that keeps downloads between pods. Without it, each pod downloads again.
+  downloadClaim: ""
+
+auth:
+  # A Secret with `api-key` and `admin-key`. Empty to generate one, which upgrades keep.
+  keysSecret: ""
+  # A Secret with the credentials between components; docs/operations.md lists its keys. Empty to generate one.
+  internalSecret: ""
+
+# Every `settings` map takes any flag of the command without its dashes, such as `policy: round-robin`.
+router:
+  replicas: 2
+  settings: {}
+  env: []
+  # A kubernetes.io/tls Secret, to serve HTTP and gRPC over TLS.
+  tlsSecret: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# For both roles. `prefill` and `decode` take the same keys, and theirs win.
+workers:
+  settings: {}
+  env: []
+  # Threads follow the CPU limit, and the KV pool the memory limit.
+  resources:
+    requests: {cpu: 500m, memory: 2Gi}
+    limits: {cpu: 4, memory: 8Gi}
+  # For each pod.
+  gpus: 0
+  gpuResource: nvidia.com/gpu
+  runtimeClassName: ""
+  # One worker is tp x pp processes, spread equally over `hosts` pods.
+  tp: 1
+  pp: 1
+  hosts: 1
+  # With no GPU to spare for a new pod, use maxSurge 0 and maxUnavailable 1.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # How long a pod may take to download and load its model.
+  startupSeconds: 1800
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+prefill:
+  replicas: 1
+  # The target is prompt tokens queued on each worker. Needs Baton's metrics in the custom metrics API.
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8, target: 4096}
+
+decode:
+  replicas: 1
+  # The target is requests that wait for pages or a place on each worker.
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8, target: 2}
+
+# After SIGTERM, how long streams get to finish or move. Grace periods follow from it.
+drainSeconds: 25
+
+# auto, rdma, ucx or tcp.
+transport: auto
+rdma:
+  # Lets workers lock memory, and gives each pod `count` of a device plugin's `resource`.
+  enabled: false
+  resource: ""
+  count: 1
+  # Such as [mlx5_0:1]. Empty for all.
+  devices: []
+
+cache:
+  # Host memory for pages beyond a GPU's pool, such as 64Gi.
+  hostMemory: ""
+  folder:
+    enabled: false
+    size: 10Gi
+    # A PersistentVolumeClaim, which workers may share. Empty for each pod's own scratch space.
+    claim: ""
+  # A Secret whose key `url` is a redis:// URL.
+  redisSecret: ""
+  # through, hot or eviction.
+  write: through
+
+etcd:
+  # 1 or 3 members of its own. They hold nothing that workers would not write again, so they have no volume.
+  replicas: 1
+  # Empty for Baton's image, which has etcd in it.
+  image: ""
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  external:
+    # With any URL here, no etcd is installed.
+    urls: []
+    # A Secret with `ca.crt`; with `clientCertificate`, also `tls.crt` and `tls.key`.
+    tlsSecret: ""
+    clientCertificate: false
+    # A Secret with `username` and `password`.
+    loginSecret: ""
+
+service:
+  type: ClusterIP
+  port: 8000
+  grpcPort: 8001
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  # Turn off the proxy's response buffering here, or streams arrive in bursts.
+  annotations: {}
+
+gateway:
+  # An HTTPRoute for these Gateways.
+  parentRefs: []
+  hostnames: []
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may reach the router, and the workers' metrics. Empty for anyone.
+  clients: []
+  scrapers: []
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+# An OTLP/gRPC receiver for traces, such as http://collector:4317.
+otlpEndpoint: ""
+# text or json.
+logFormat: json
+# Set on a cluster whose pods have IPv6 addresses.
+ipv6: false
