@@ -200,7 +200,8 @@ def edit_json(path: Path, **changes: object) -> None:
 
 def round_weights(folder: Path, store: Callable[[torch.Tensor], quantize.Stored]) -> dict[str, torch.Tensor]:
     """Leaves the rounded weights in the folder, for transformers to read, and returns their quantized form."""
-    weights, stored = load_file(folder / "model.safetensors"), {}
+    weights = load_file(folder / "model.safetensors")
+    stored: dict[str, torch.Tensor] = {}
     for name, weight in weights.items():
         if ".layers." in name and weight.dim() == 2 and not name.endswith(".gate.weight"):
             parts, weights[name] = store(weight)
