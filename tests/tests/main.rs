@@ -5,6 +5,7 @@ mod cuda;
 mod discovery;
 mod download;
 mod drain;
+mod families;
 mod groups;
 mod handoff;
 mod health;
