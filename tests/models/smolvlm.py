@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Records how transformers describes pictures with SmolVLM-256M-Instruct, in the form of make.py's expected.json.
 
-    python smolvlm.py                       # a drawn picture in three tiles, into smolvlm/
-    python smolvlm.py FOLDER PICTURE ...    # your pictures at the model's own resolution, for BATON_TEST_PICTURES
+    python smolvlm.py                                   # a drawn picture in three tiles, into smolvlm/
+    python smolvlm.py FOLDER LONGEST_EDGE PICTURE ...   # your pictures; then test with BATON_TEST_PICTURES=FOLDER
 
-Logprobs cover only the answer. `longest_edge` is the resolution used.
+The longest edge is 512 for one tile, and 2048 in the model's own settings. Logprobs cover only the answer.
 """
 
 import shutil
@@ -45,7 +45,7 @@ def main() -> None:
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent / "smolvlm"
     folder.mkdir(parents=True, exist_ok=True)
     if sys.argv[1:]:
-        record(folder, [Path(shutil.copy(picture, folder)).name for picture in sys.argv[2:]], 2048)
+        record(folder, [Path(shutil.copy(picture, folder)).name for picture in sys.argv[3:]], int(sys.argv[2]))
     else:
         pictures.house().save(folder / "house.png")
         record(folder, ["house.png"], 1024)

@@ -83,6 +83,13 @@ async fn every_family_matches_transformers_through_the_split_path() {
 }
 
 #[tokio::test]
+async fn every_family_matches_transformers_on_two_ranks() {
+    for fixture in Fixture::all() {
+        check(&fixture, &["--tp", "2"]).await;
+    }
+}
+
+#[tokio::test]
 async fn another_image_shares_no_page_past_its_start() {
     let fixture = Fixture::named("llava");
     let [first, other] = [0, 1].map(|index| ask(&fixture, &fixture.cases[index]));
