@@ -66,3 +66,8 @@ workspace() {
     shift
     (cd "$root" && CARGO_TARGET_DIR=$target cargo "$verb" --release --locked --workspace "$@")
 }
+
+# `cargo test` alone would not build the `baton` that the cluster tests start.
+build_tests() {
+    workspace build --bins --tests
+}
