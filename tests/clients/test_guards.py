@@ -54,7 +54,8 @@ def test_each_route_asks_for_the_key_that_its_document_names(guarded: Server) ->
                     assert status not in (401, 403), (path, key)
                 else:
                     assert status == (403 if opens else 401), (path, key)
-    assert open_paths == {"/health", "/health_generate", "/ready", "/metrics", "/version", "/openapi.json"}
+    page = {"/", "/status/{file}"}
+    assert open_paths == page | {"/health", "/health_generate", "/ready", "/metrics", "/version", "/openapi.json"}
     assert admin_paths >= {"/flush_cache", "/v1/cluster", "/v1/cluster/workers/{id}/role", "/v1/load_lora_adapter"}
     assert guarded.client(API_KEY).post("/abort_request", json={"abort_all": True}).status_code == 403
     with pytest.raises(openai.AuthenticationError):

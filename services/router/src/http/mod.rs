@@ -13,6 +13,7 @@ mod openapi;
 mod options;
 mod route;
 mod sglang;
+mod status;
 mod vllm;
 
 use std::sync::{Arc, LazyLock};
@@ -130,6 +131,8 @@ fn sglang_routes() -> Vec<Route> {
 
 fn own_routes() -> Vec<Route> {
     vec![
+        Route::new(Open, GET, &["/"], status::page, "The status page"),
+        Route::new(Open, GET, &["/status/{file}"], status::file, "The status page's scripts and styles"),
         Route::new(Open, GET, &["/health"], health::health, "Whether the router is making progress"),
         Route::new(Open, GET, &["/ready"], health::ready, "Whether the router can serve now"),
         Route::new(Open, GET, &["/metrics"], health::metrics, "Prometheus metrics"),
