@@ -3,6 +3,7 @@
 mod command_line;
 mod cuda;
 mod discovery;
+mod doctor;
 mod download;
 mod drain;
 mod families;

@@ -16,6 +16,7 @@ mod listener;
 mod outgoing;
 mod pages;
 mod paths;
+mod probe;
 mod protocol;
 mod receiver;
 mod sender;
@@ -34,6 +35,7 @@ pub use config::{Config, Kind, PortRange};
 pub use event::{Event, Moved, StartError, TransferError};
 use hub::{Command, Hub};
 use paths::Paths;
+pub use probe::Probe;
 use protocol::{Claim, Ticket};
 use ucx::Medium;
 

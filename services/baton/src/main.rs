@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod doctor;
 mod flags;
 mod hub;
 mod process;
@@ -34,6 +35,8 @@ enum Cli {
     Chat(client::chat::ChatArgs),
     /// Show a router's workers
     Status(client::status::StatusArgs),
+    /// Check this machine, etcd and the transfer path from each worker
+    Doctor(Box<doctor::DoctorArgs>),
     /// Measure any OpenAI-compatible server under load
     Bench(Box<baton_bench::BenchArgs>),
     /// Work out how many workers of each role a load needs
@@ -88,6 +91,7 @@ async fn run(cli: Cli, given: &ArgMatches) -> Result<()> {
         }
         Cli::Chat(args) => client::chat::run(args).await,
         Cli::Status(args) => client::status::run(args).await,
+        Cli::Doctor(args) => doctor::run(*args).await,
         Cli::Bench(args) => {
             process::raise_open_file_limit();
             baton_bench::run(*args).await

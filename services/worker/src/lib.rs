@@ -10,6 +10,7 @@ mod inbox;
 mod machine;
 mod metrics;
 mod peers;
+mod probe;
 mod request;
 mod service;
 mod setup;
@@ -30,6 +31,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use args::{EngineArgs, WorkerArgs};
 pub use group::run_rank;
+pub use machine::{advertised, cores, memory_bytes};
 
 use inbox::Input;
 use status::Status;

@@ -11,7 +11,7 @@ use baton_text::TextFiles;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::{
     AdminReply, AdminRequest, Card, DescribeRequest, FilePiece, InspectRequest, Load, OfferReply, Orders, PageOffer,
-    Report, TextFilesRequest, order,
+    ProbeReply, ProbeRequest, Report, TextFilesRequest, order,
 };
 use baton_wire::{MAX_MESSAGE_BYTES, check_pairing};
 use futures::StreamExt;
@@ -21,6 +21,7 @@ use tonic::service::Routes;
 use tonic::{Response, Status, Streaming};
 
 use crate::inbox::{Call, Inbox, Input, Order, SessionId, Wanted};
+use crate::probe::Prober;
 use crate::request::{Request, room_id};
 use crate::status;
 
@@ -41,15 +42,23 @@ pub struct Service {
     files: TextFiles,
     inbox: Inbox,
     status: Arc<status::Status>,
+    prober: Prober,
     orders: Arc<Semaphore>,
     calls: Semaphore,
     last_id: AtomicU64,
 }
 
 impl Service {
-    pub fn new(card: Arc<Card>, info: EngineInfo, files: TextFiles, inbox: Inbox, status: Arc<status::Status>) -> Self {
+    pub fn new(
+        card: Arc<Card>,
+        info: EngineInfo,
+        files: TextFiles,
+        inbox: Inbox,
+        status: Arc<status::Status>,
+        prober: Prober,
+    ) -> Self {
         let (orders, calls) = (Arc::new(Semaphore::new(WAITING_ORDERS)), Semaphore::new(OPEN_CALLS));
-        Self { card, info: Arc::new(info), files, inbox, status, orders, calls, last_id: AtomicU64::new(0) }
+        Self { card, info: Arc::new(info), files, inbox, status, prober, orders, calls, last_id: AtomicU64::new(0) }
     }
 
     pub fn card(&self) -> Arc<Card> {
@@ -180,5 +189,9 @@ impl Worker for Service {
         withdrawal.1 = None;
         answer.map_err(|_| stopping())?.map_err(Status::aborted)?;
         Ok(Response::new(OfferReply {}))
+    }
+
+    async fn probe(&self, request: tonic::Request<ProbeRequest>) -> Reply<ProbeReply> {
+        self.prober.send(request.into_inner().tickets).await.map(Response::new)
     }
 }

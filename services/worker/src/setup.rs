@@ -19,6 +19,7 @@ use crate::adapters::Adapters;
 use crate::driver::{Driver, Pacing, Parts, Transfers};
 use crate::inbox::{Inbox, Input};
 use crate::peers::Peers;
+use crate::probe::Prober;
 use crate::service::Service;
 use crate::speculate::{DraftModel, Speculator};
 use crate::status::Status;
@@ -87,7 +88,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
         transfers,
         inputs,
     });
-    Ok((driver, Service::new(card, info, files, inbox, status)))
+    Ok((driver, Service::new(card, info, files, inbox, status, Prober::new(transport_config(&args, address)))))
 }
 
 /// For the worker's one engine, or for each of its ranks.
@@ -156,15 +157,19 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
 }
 
-fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, inbox: Inbox) -> Result<Transport> {
-    let config = baton_transport::Config {
+fn transport_config(args: &WorkerArgs, address: SocketAddr) -> baton_transport::Config {
+    baton_transport::Config {
         kind: args.engine.transport,
         bind: args.host,
         advertise: address.ip(),
         ports: args.engine.transfer_ports,
         rdma_devices: args.engine.rdma_devices.clone(),
         ..baton_transport::Config::default()
-    };
+    }
+}
+
+fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, inbox: Inbox) -> Result<Transport> {
+    let config = transport_config(args, address);
     Ok(Transport::start(config, engine.arena(), move |event| inbox.send(Input::Transport(event, Instant::now())))?)
 }
 

@@ -56,7 +56,7 @@ fn parse_url(text: &str) -> Result<Url> {
 }
 
 /// Keeps a model's or a server's text from steering the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
 }
 

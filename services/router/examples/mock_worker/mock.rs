@@ -312,4 +312,8 @@ impl Worker for Mock {
         }
         Ok(Response::new(AdminReply { load: Some(load.clone()) }))
     }
+
+    async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeReply>, Status> {
+        Err(Status::unimplemented("a mock worker has no transport"))
+    }
 }

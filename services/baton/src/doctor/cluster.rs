@@ -1,0 +1,111 @@
+//! The checks on etcd and on each worker that it lists.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use anyhow::Result;
+use baton_transport::{Config, Kind, Probe};
+use baton_wire::internal::{DescribeRequest, ProbeReply, ProbeRequest};
+use baton_wire::{Etcd, Member, Security, check_protocol, root_cause};
+use tokio::time::timeout;
+use tonic::{Code, Status};
+
+use super::Verdict::{Note, Problem};
+use super::{Finding, Report, TransferArgs};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn examine(
+    etcd: Option<Etcd>,
+    security: &Security,
+    args: &TransferArgs,
+    has_rdma: bool,
+    report: &mut Report,
+) -> Result<()> {
+    let Some(etcd) = etcd else {
+        let advice = "Give --etcd to check it and each of its workers. `baton serve` needs none.";
+        return report.add("etcd", Finding::new(Note, "not checked", advice));
+    };
+    let members = match etcd.members().await {
+        Ok(members) => members,
+        Err(error) => {
+            let advice = "Check --etcd and its credentials, and that most of etcd's members are up.";
+            return report.add("etcd", Finding::new(Problem, error, advice));
+        }
+    };
+    if members.is_empty() {
+        let advice = "Start a worker, or check --etcd-prefix. A worker registers once its model is loaded.";
+        return report.add("etcd", Finding::new(Note, "answers, and lists no worker", advice));
+    }
+    report.add("etcd", Finding::good(format!("answers; workers listed: {}", members.len())))?;
+    // One at a time, so that they do not share this machine's link.
+    for member in &members {
+        let mut finding = match measure(member, security, args).await {
+            Ok(reply) => judge(&reply, has_rdma && args.transport != Kind::Tcp),
+            Err(finding) => finding,
+        };
+        finding.seen = format!("{} ({}) at {}: {}", member.id, member.role, member.address, finding.seen);
+        report.add("worker", finding)?;
+    }
+    Ok(())
+}
+
+async fn measure(member: &Member, security: &Security, args: &TransferArgs) -> Result<ProbeReply, Finding> {
+    let mut client = security.worker_client(&member.address).map_err(|error| unreachable(&error.to_string()))?;
+    let card = call(CALL_TIMEOUT, client.describe(DescribeRequest {})).await?;
+    check_protocol(card.protocol).map_err(|error| Finding::new(Problem, error, "Run the same release on both."))?;
+    let probe = listen(member, args).map_err(|error| {
+        Finding::new(Problem, error, "Check --host, --advertise, --transport and --transfer-ports on this machine.")
+    })?;
+    call(CALL_TIMEOUT + Probe::TIMEOUT, client.probe(ProbeRequest { tickets: probe.tickets() })).await
+}
+
+fn listen(member: &Member, args: &TransferArgs) -> Result<Probe> {
+    let any = if member.address.starts_with('[') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let listening = (args.host.unwrap_or(any), 0).into();
+    let own = |given| baton_worker::advertised(given, listening, Some(&member.address)).map(|address| address.ip());
+    Ok(Probe::start(Config {
+        kind: args.transport,
+        bind: args.host.map_or_else(|| own(None), Ok)?,
+        advertise: own(args.advertise.as_deref())?,
+        ports: args.transfer_ports,
+        rdma_devices: args.rdma_devices.clone(),
+        ..Config::default()
+    })?)
+}
+
+async fn call<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<tonic::Response<T>, Status>>,
+) -> Result<T, Finding> {
+    let outcome = timeout(limit, call).await.map_err(|_| unreachable(&format!("no answer within {limit:?}")))?;
+    outcome.map(tonic::Response::into_inner).map_err(|status| {
+        let cause = root_cause(&status);
+        match status.code() {
+            Code::Unauthenticated => Finding::new(Problem, cause, "Give the workers' --cluster-secret."),
+            Code::ResourceExhausted => Finding::new(Note, cause, "Run the doctor again in a moment."),
+            Code::Aborted => {
+                let advice = "The worker must be able to connect to this machine: check --advertise, open \
+                              --transfer-ports in the firewall, and give both ends a --transport that they share.";
+                Finding::new(Problem, format!("answers, but cannot send pages here: {cause}"), advice)
+            }
+            _ => unreachable(&cause),
+        }
+    })
+}
+
+fn unreachable(cause: &str) -> Finding {
+    let advice = "Check that it runs, that its --advertise address is right and open in the firewall, and that \
+                  both ends have the --cluster-ca settings or neither.";
+    Finding::new(Problem, format!("cannot be reached: {cause}"), advice)
+}
+
+fn judge(reply: &ProbeReply, could_use_rdma: bool) -> Finding {
+    let seen = format!("{:.2} GB/s over {}", reply.bytes as f64 / reply.seconds / 1e9, reply.transport);
+    if could_use_rdma && reply.transport.ends_with("tcp") {
+        let advice = "This machine has RDMA, but the transfer did not use it. Run the doctor on the worker's machine; \
+                      both need one UCX version, one fabric and enough locked memory.";
+        return Finding::new(Note, seen, advice);
+    }
+    Finding::good(seen)
+}

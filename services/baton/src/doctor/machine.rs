@@ -1,0 +1,131 @@
+//! The checks that need no other process.
+
+use std::path::Path;
+
+use anyhow::Result;
+use baton_model::Isa;
+use baton_transport::Kind;
+use baton_transport::ucx::{Inventory, Medium, locked_memory_limit};
+use indicatif::HumanBytes;
+
+use super::Verdict::{Note, Problem};
+use super::{Finding, Report, TransferArgs};
+
+/// Too little for the smallest useful models and their pages.
+const SCANT_MEMORY: u64 = 2 << 30;
+
+/// Returns whether this machine has an RDMA device.
+pub fn examine(args: &TransferArgs, report: &mut Report) -> Result<bool> {
+    let memory = baton_worker::memory_bytes().map(|bytes| bytes as u64);
+    report.add("cpu", cpu(Isa::best(), baton_worker::cores()))?;
+    report.add("memory", host_memory(memory))?;
+    let inventory = Inventory::take();
+    let devices = inventory.as_ref().map(|inventory| inventory.devices(Medium::Verbs)).unwrap_or_default();
+    report.add("ucx", inventory.as_ref().map_or_else(|error| no_ucx(&error.to_string(), args), ucx))?;
+    report.add("rdma", rdma(&devices, args))?;
+    report.add("locked memory", locked_memory(locked_memory_limit(), memory, !devices.is_empty()))?;
+    match baton_cuda::probe() {
+        Ok(probe) => cuda(&probe, report)?,
+        Err(error) => {
+            let verdict = if Path::new("/dev/nvidiactl").exists() { Problem } else { Note };
+            let advice = "Workers here will use the CPU. A GPU needs NVIDIA's driver and NVRTC for CUDA 12 or later \
+                          on the library path; in a container, also NVIDIA's runtime.";
+            report.add("cuda", Finding::new(verdict, error, advice))?;
+        }
+    }
+    Ok(!devices.is_empty())
+}
+
+fn cpu(isa: Isa, cores: usize) -> Finding {
+    let seen = format!("{} kernels; usable cores: {cores}", isa.name());
+    if isa != Isa::Portable {
+        return Finding::good(seen);
+    }
+    Finding::new(Note, seen, "CPU workers are far faster with AVX2. In a virtual machine, pass the host's CPU through.")
+}
+
+fn host_memory(bytes: Option<u64>) -> Finding {
+    let Some(bytes) = bytes else {
+        return Finding::new(Note, "unknown", "Mount /proc, or size each worker's pool with --kv-memory.");
+    };
+    let seen = format!("{}, with any container limit", HumanBytes(bytes));
+    if bytes >= SCANT_MEMORY {
+        return Finding::good(seen);
+    }
+    Finding::new(Note, seen, "A CPU worker needs room for its weights and pages. Raise the limit, or use --quantize.")
+}
+
+fn ucx(inventory: &Inventory) -> Finding {
+    let [major, minor, release] = inventory.version;
+    let usable = inventory.resources.iter().filter(|resource| resource.medium().is_some());
+    let names: Vec<_> = usable.map(|resource| format!("{}/{}", resource.transport, resource.device)).collect();
+    if names.is_empty() {
+        let seen = format!("{major}.{minor}.{release}, with no transport that can carry pages");
+        return Finding::new(Note, seen, "Unset UCX_TLS and UCX_NET_DEVICES.");
+    }
+    Finding::good(format!("{major}.{minor}.{release}: {}", names.join(", ")))
+}
+
+fn no_ucx(error: &str, args: &TransferArgs) -> Finding {
+    let verdict = if matches!(args.transport, Kind::Rdma | Kind::Ucx) { Problem } else { Note };
+    let advice = "Only plain tcp can move pages. For shared memory and RDMA, install UCX (Debian: libucx0), \
+                  and check UCX_TLS and UCX_NET_DEVICES.";
+    Finding::new(verdict, error, advice)
+}
+
+fn rdma(devices: &[&str], args: &TransferArgs) -> Finding {
+    let advice = "Between machines, pages move over tcp. With an RDMA card, install its driver and \
+                  ibverbs-providers, bring its port up, and give containers /dev/infiniband.";
+    if devices.is_empty() {
+        let required = args.transport == Kind::Rdma || !args.rdma_devices.is_empty();
+        return Finding::new(if required { Problem } else { Note }, "no device", advice);
+    }
+    match args.rdma_devices.iter().find(|named| !devices.contains(&named.as_str())) {
+        Some(absent) => {
+            let advice = format!("Choose --rdma-devices from {}.", devices.join(", "));
+            Finding::new(Problem, format!("there is no device {absent}"), advice)
+        }
+        None => Finding::good(devices.join(", ")),
+    }
+}
+
+fn locked_memory(limit: Option<u64>, memory: Option<u64>, has_rdma: bool) -> Finding {
+    let Some(limit) = limit else { return Finding::good("unlimited") };
+    if !has_rdma {
+        return Finding::good(format!("{}; only RDMA needs more", HumanBytes(limit)));
+    }
+    if memory.is_some_and(|memory| limit >= memory) {
+        return Finding::good(HumanBytes(limit));
+    }
+    let advice = "RDMA pins the whole KV pool. Use `ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd, \
+                  or the IPC_LOCK capability in a container.";
+    // The pool may be small enough, and a capability lifts the limit without changing it.
+    Finding::new(Note, HumanBytes(limit), advice)
+}
+
+fn cuda(probe: &baton_cuda::Probe, report: &mut Report) -> Result<()> {
+    let version = |(major, minor)| format!("{major}.{minor}");
+    report.add("cuda", Finding::good(format!("driver {}, NVRTC {}", version(probe.driver), version(probe.nvrtc))))?;
+    for (index, gpu) in probe.gpus.iter().enumerate() {
+        let memory = HumanBytes(gpu.memory_bytes as u64);
+        let finding = match gpu.check() {
+            Ok(()) => Finding::good(format!("{}, sm_{}, {memory}", gpu.name, gpu.capability)),
+            Err(error) => Finding::new(Problem, error, "Hide it with CUDA_VISIBLE_DEVICES, or use --device cpu."),
+        };
+        report.add(&format!("gpu {index}"), finding)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Verdict::Good;
+    use super::*;
+
+    #[test]
+    fn a_low_locked_memory_limit_matters_only_with_rdma() {
+        let verdict = |limit, has_rdma| locked_memory(limit, Some(64 << 30), has_rdma).verdict;
+        assert_eq!(verdict(Some(8 << 20), true), Note);
+        assert_eq!([verdict(Some(8 << 20), false), verdict(Some(64 << 30), true), verdict(None, true)], [Good; 3]);
+    }
+}

@@ -1,0 +1,60 @@
+//! `baton doctor` against a real etcd and real workers.
+
+use baton_tests::{Cluster, Host, Model, Port, Program, Worker};
+
+/// The first line that mentions `subject`, and the next, where advice would be.
+fn finding<'a>(output: &'a str, subject: &str) -> (&'a str, &'a str) {
+    let mut lines = output.lines().skip_while(|line| !line.contains(subject));
+    (lines.next().unwrap_or_else(|| panic!("nothing on {subject} in {output}")), lines.next().unwrap_or_default())
+}
+
+fn assert_problem(output: &str, subject: &str, advised: &str) {
+    let (line, advice) = finding(output, subject);
+    assert!(line.starts_with("PROBLEM") && advice.contains(advised), "{output}");
+}
+
+#[tokio::test]
+async fn the_doctor_measures_each_worker_and_says_what_is_wrong() {
+    let cluster = Cluster::start(&Model::tiny(), &["--cluster-secret", "ours"]).await;
+    let (shared, plain) = tokio::join!(
+        cluster.worker("prefill", &["--cluster-secret", "ours"]),
+        cluster.worker("decode", &["--cluster-secret", "ours", "--transport", "tcp"]),
+    );
+    let doctor = |secret| Program::baton("doctor").flag("--etcd", &cluster.etcd.url).flag("--cluster-secret", secret);
+    let place = |worker: &Worker| format!("{}:", worker.address);
+
+    let (status, output) = doctor("ours").output().await;
+    assert!(status.success(), "{output}");
+    for subject in ["cpu", "memory", "ucx", "locked memory", "etcd"] {
+        assert!(finding(&output, subject).0.starts_with("ok"), "{output}");
+    }
+    for (worker, transport) in [(&shared, "ucx/"), (&plain, "tcp")] {
+        let (before, path) = finding(&output, &place(worker)).0.split_once(" GB/s over ").expect(&output);
+        assert!(path.starts_with(transport), "{output}");
+        assert!(before.rsplit(' ').next().unwrap().parse::<f64>().unwrap().is_finite(), "{output}");
+        assert_eq!(cluster.router.figure(worker, "/transfer/bytes_sent").await, 0, "the pool has no part in it");
+    }
+
+    let (status, output) = doctor("theirs").output().await;
+    assert_eq!(status.code(), Some(1), "{output}");
+    assert_problem(&output, &place(&shared), "--cluster-secret");
+
+    let (_, output) = doctor("ours").flag("--transport", "ucx").output().await;
+    assert_problem(&output, &place(&plain), "--transport");
+    assert!(finding(&output, &place(&shared)).0.starts_with("ok"), "{output}");
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn the_doctor_fails_only_for_what_the_flags_need() {
+    let (status, output) = Program::baton("doctor").output().await;
+    assert!(status.success() && finding(&output, "etcd").0.starts_with("note"), "{output}");
+    finding(&output, "cuda");
+
+    let silent = Port::reserve();
+    let doctor = Program::baton("doctor").flag("--etcd", Host::LOOPBACK.url(&silent));
+    let (status, output) = doctor.flag("--rdma-devices", "absent_0:1").output().await;
+    assert_eq!(status.code(), Some(1), "{output}");
+    assert_problem(&output, "etcd", "--etcd");
+    assert_problem(&output, "rdma", "->");
+}
