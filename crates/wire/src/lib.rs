@@ -12,7 +12,7 @@ use std::path::Path;
 pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
 pub use discovery::{Etcd, EtcdArgs, Member, Registration};
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_health_and_reflection};
-pub use probes::{METRICS_CONTENT_TYPE, Probes, serve_probes};
+pub use probes::{Probes, metrics_reply, serve_probes};
 pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};
 
 /// The protocol between routers and workers, and among workers.

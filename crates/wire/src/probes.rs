@@ -10,8 +10,6 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use tokio::net::TcpListener;
 
-pub const METRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
 /// What the port reports. Each answer must come at once.
 pub trait Probes: Send + Sync + 'static {
     /// The engine loop is advancing. Load, peers and etcd have no say.
@@ -28,11 +26,26 @@ pub async fn serve_probes(listener: TcpListener, probes: Arc<dyn Probes>) -> io:
     let routes = Router::new()
         .route("/health", get(async |State(probes): Shared| verdict(probes.healthy(), "the engine is stuck\n")))
         .route("/ready", get(async |State(probes): Shared| verdict(probes.ready(), "not ready\n")))
-        .route(
-            "/metrics",
-            get(async |State(probes): Shared| ([(header::CONTENT_TYPE, METRICS_CONTENT_TYPE)], probes.metrics())),
-        );
+        .route("/metrics", get(async |State(probes): Shared| metrics_reply(&probes.metrics())));
     axum::serve(listener, routes.with_state(probes)).await
+}
+
+/// Turns OpenMetrics into Prometheus's own text format, which promtool and gateways read.
+/// The two differ in that a counter's `HELP` and `TYPE` lines carry its `_total`.
+pub fn metrics_reply(open_metrics: &str) -> impl IntoResponse + use<> {
+    let mut text = String::with_capacity(open_metrics.len());
+    let mut lines = open_metrics.lines().filter(|&line| line != "# EOF").peekable();
+    while let Some(line) = lines.next() {
+        let counter = lines.peek().and_then(|next| next.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
+        match counter.and_then(|name| Some((name, line.strip_prefix("# HELP ")?.strip_prefix(name)?))) {
+            Some((name, help)) => {
+                text += &format!("# HELP {name}_total{help}\n# TYPE {name}_total counter\n");
+                lines.next();
+            }
+            None => text.extend([line, "\n"]),
+        }
+    }
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
 fn verdict(good: bool, otherwise: &'static str) -> impl IntoResponse + use<> {

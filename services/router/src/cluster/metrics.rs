@@ -257,7 +257,7 @@ impl Cluster {
         register(&mut self.shared.metrics.registry.lock());
     }
 
-    /// The body of `/metrics`, of type `baton_wire::METRICS_CONTENT_TYPE`.
+    /// Every series, as OpenMetrics text.
     pub fn metrics(&self) -> String {
         let mut snapshot = Snapshot::default();
         // A model that has lost its workers shows zeros, unless another pool serves it.

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -62,7 +61,7 @@ async fn generate_one_token(front: &Arc<Front>) -> Result<(), ApiError> {
 }
 
 pub async fn metrics(State(front): State<Arc<Front>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, baton_wire::METRICS_CONTENT_TYPE)], front.cluster.metrics())
+    baton_wire::metrics_reply(&front.cluster.metrics())
 }
 
 pub async fn version() -> Json<Version> {
