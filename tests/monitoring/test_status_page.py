@@ -1,0 +1,109 @@
+"""The status page in headless Chromium."""
+
+import re
+import shutil
+from collections.abc import Iterator
+
+import pytest
+from conftest import ADMIN_KEY, API_KEY, Cluster
+from harness import PATIENCE, salt
+from playwright.sync_api import Browser, Page, expect, sync_playwright
+
+MARKUP = "<img src=x onerror=alert(1)>"
+GREEDY = {"temperature": 0}
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    chromium = shutil.which("chromium")
+    assert chromium, "chromium is missing: run .ci/run monitoring"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser: Browser, cluster: Cluster) -> Iterator[Page]:
+    """The page, which must throw nothing, break no rule of its policy, and ask only the router."""
+    page = browser.new_page()
+    page.set_default_timeout(PATIENCE * 1000)
+    complaints, urls = [], []
+    page.on("pageerror", lambda error: complaints.append(error.message))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("request", lambda request: urls.append(request.url))
+    page.goto(cluster.url)
+    yield page
+    page.close()
+    assert [text for text in complaints if not re.search("status of 40[13]|ERR_INTERNET_DISCONNECTED", text)] == []
+    assert all(url.startswith(f"{cluster.url}/") for url in urls)
+
+
+def log_in(page: Page, key: str) -> None:
+    page.get_by_label("Admin key").fill(key)
+    page.get_by_role("button", name="Open").click()
+
+
+def test_only_the_admin_key_opens_it(page: Page, cluster: Cluster) -> None:
+    log_in(page, API_KEY)
+    expect(page.locator("#login-error")).to_have_text("That is not the admin key.")
+    expect(page.locator("#workers tr")).to_have_count(0)
+    log_in(page, ADMIN_KEY)
+    for worker in cluster.admin.get("/v1/cluster").json()["workers"]:
+        expect(page.locator("#workers tr", has_text=worker["id"])).to_contain_text(worker["role"])
+
+    page.context.set_offline(True)
+    expect(page.locator("#connection")).to_have_text("offline")
+    page.context.set_offline(False)
+    expect(page.locator("#connection")).to_have_text("live")
+
+
+def test_a_request_shows_up_live_and_its_id_stays_text(page: Page, cluster: Cluster) -> None:
+    log_in(page, ADMIN_KEY)
+    expect(page.locator("#connection")).to_have_text("live")
+    workers = page.locator("#workers").text_content()
+    cluster.complete(f"{salt()} is a word that", MARKUP)
+    expect(page.locator("#workers")).not_to_have_text(workers)
+    for plot in ["First token", "Token gap", "Output", "KV transfer"]:
+        line = page.locator("#plots section", has_text=plot).locator("path.first")
+        expect(line).to_have_attribute("d", re.compile(r" -1\b| -0\.\d"))
+    expect(page.locator("#handoffs")).to_contain_text("MiB")
+
+    page.get_by_label("Filter requests").fill("onerror")
+    row = page.locator("#requests details")
+    expect(row.locator("summary code")).to_have_text(MARKUP)
+    row.click()
+    expect(row.locator("dl")).to_contain_text("4 generated")
+    widths = row.locator(".bar span").evaluate_all("spans => spans.map(span => parseFloat(span.style.width))")
+    assert sum(widths) == pytest.approx(100, abs=1)
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_chat_streams_with_the_api_key(page: Page) -> None:
+    log_in(page, ADMIN_KEY)
+    # Greedy, so that the answers are the same in every run.
+    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | GREEDY))
+    question = f"{MARKUP} Write a very long story."
+    page.get_by_label("Message").fill(question)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#chat-error")).to_contain_text("API key")
+    page.get_by_label("API key").fill(API_KEY)
+    page.get_by_label("Message").press("Enter")
+    expect(page.locator("#messages .user")).to_have_text(question)
+    expect(page.locator("#messages .assistant")).to_contain_text(re.compile(r"\w"))
+    page.get_by_role("button", name="Clear").click()
+    expect(page.locator("#send")).to_have_text("Send")
+
+    page.get_by_label("Message").fill("What is the capital of France?")
+    page.get_by_label("Message").press("Enter")
+    expect(page.locator("#messages .assistant")).to_contain_text("Paris")
+    expect(page.locator("#messages small")).to_contain_text("tokens/s")
+
+
+def test_the_browser_is_told_to_refuse_markup(browser: Browser, cluster: Cluster) -> None:
+    page = browser.new_page()
+    assert page.goto(cluster.url).headers["content-security-policy"].startswith("default-src 'none';")
+    attempt = "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
+    assert page.evaluate(attempt) == "TypeError"
+    assert cluster.admin.get("/status/absent.js").status_code == 404
+    page.close()
