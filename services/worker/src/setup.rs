@@ -135,7 +135,7 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
     load().with_context(|| format!("cannot speculate with {}", folder.display()))
 }
 
-/// Runs two small steps. They show that the engine works, and give the first estimate of its speed.
+/// Runs three small steps. They show that the engine works, and give the first estimate of its speed.
 fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     let info = engine.info().clone();
     let mut time = |tokens: usize| -> Result<f64> {
@@ -152,7 +152,8 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
         Ok(start.elapsed().as_secs_f64())
     };
     let tokens = PROBE_TOKENS.min(info.layout.page_tokens).min(info.max_length).min(info.max_step_tokens);
-    let token = time(tokens)? / tokens as f64;
+    // The first step also pays for touching fresh memory.
+    let token = time(tokens)?.min(time(tokens)?) / tokens as f64;
     // A token's matmuls take about 24 × hidden² operations a layer, and attending to one position 4 × hidden.
     Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
 }

@@ -24,12 +24,33 @@ impl StepCost {
     }
 
     /// Scales each term by the error, in proportion to its share of the prediction. Terms stay positive, and
-    /// one stalled step moves them little.
+    /// one stalled step moves them little. A step that is far quicker than predicted cannot be an accident, so that
+    /// corrects them all at once: a worker that was starved while it started must not look slow to routers for long.
     pub fn observe(&mut self, (tokens, pairs): (f64, f64), seconds: f64) {
         let predicted = self.predict((tokens, pairs));
-        let error = (seconds / predicted).clamp(1.0 / 3.0, 3.0);
+        let ratio = (seconds / predicted).max(1e-3);
+        let error = ratio.clamp(1.0 / 3.0, 3.0);
         for (term, amount) in [(&mut self.step, 1.0), (&mut self.token, tokens), (&mut self.attention, pairs)] {
-            *term *= error.powf(LEARNING_RATE * *term * amount / predicted);
+            *term *= error.powf(LEARNING_RATE * *term * amount / predicted) * (ratio / error).min(1.0);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TRUE: StepCost = StepCost { step: 8e-3, token: 6e-4, attention: 2e-7 };
+
+    #[test]
+    fn an_inflated_estimate_falls_in_one_step_and_a_stall_barely_raises_a_good_one() {
+        let (decode, prompt) = (StepCost::work([(100, 1)]), StepCost::work([(0, 512)]));
+        let mut cost = StepCost { step: 1.6, token: 0.12, attention: 4e-5 };
+        cost.observe(decode, TRUE.predict(decode));
+        assert!(cost.predict(prompt) < 3.1 * TRUE.predict(prompt), "{cost:?}");
+
+        let mut cost = TRUE;
+        cost.observe(decode, 5.0);
+        assert!(cost.predict(decode) < 1.2 * TRUE.predict(decode), "{cost:?}");
     }
 }
