@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034  # The suites use these variables.
 # Sourced by the suites in this folder, which need root.
 
 # shellcheck source=scripts/prerequisites.sh

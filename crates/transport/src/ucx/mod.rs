@@ -81,7 +81,7 @@ unsafe extern "C" fn log(
         sys::UCS_LOG_LEVEL_FATAL => tracing::error!(target: "ucx", "{message}"),
         // Some settings are given in two spellings, of which each version knows one.
         _ if message.starts_with("invalid configuration") => tracing::debug!(target: "ucx", "{message}"),
-        ..=sys::UCS_LOG_LEVEL_WARN => tracing::warn!(target: "ucx", "{message}"),
+        _ if level <= sys::UCS_LOG_LEVEL_WARN => tracing::warn!(target: "ucx", "{message}"),
         // Only reached when `UCX_LOG_LEVEL` asks for more.
         _ => tracing::info!(target: "ucx", "{message}"),
     }
