@@ -100,7 +100,7 @@ fn embeddings_are_rows_of_the_packed_matrix() {
     let rows = ids.iter().flat_map(|&id| widened(&table[id as usize * width..][..width]));
     let expected: Vec<f64> = rows.map(|value| value * 4.0).collect();
     for mut rig in Rig::all(1) {
-        for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 4e-3)] {
+        for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 2e-2)] {
             let (matrix, output) = (rig.dense(&table, width, storage), rig.blank(ids.len(), width));
             rig.embed(matrix, &ids, 4.0, output).unwrap();
             rig.assert_near(output, &expected, tolerance, "embedding");

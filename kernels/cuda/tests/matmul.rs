@@ -94,7 +94,7 @@ fn stacked_parts_match_the_cpu() {
 fn embeddings_match_the_cpu() {
     // Large enough to be packed by several threads.
     let tensor = Tensor::random(&mut seeded(5), Format::Dense(FloatType::Bf16, Storage::Native), 2037, 275);
-    for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 1.2e-2)] {
+    for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 2.5e-2)] {
         compare(storage, tolerance, |rig| {
             let (table, output) = (rig.load_matrix(&[tensor.part()], storage).unwrap(), rig.blank(5, 275));
             rig.embed(table, &[2036, 0, 17, 17, 1500], 4.0, output).unwrap();

@@ -205,15 +205,40 @@ impl Format for Fp8 {
 /// quantized in the same groups. The integer sums are exact, with or without VNNI.
 pub struct Int8;
 
-/// Rounds up to 64 values to multiples of a scale. Returns the multiples, the scale, and the multiples' sum.
+/// The orthogonal Walsh-Hadamard transform of 64 values, which is its own inverse.
+///
+/// It spreads an outlier over its group, where it would otherwise set the scale and round the rest to nothing. Weights
+/// and activations both go through it, so their product stays the same.
+#[inline(always)]
+pub fn spread<V: Simd>([a, b, c, d]: [V; 4]) -> [V; 4] {
+    #[inline(always)]
+    fn butterfly<V: Simd, const DISTANCE: usize>(vector: V) -> V {
+        let (lanes, mut partners, mut signs) = (vector.to_array(), [0.0; LANES], [0.0; LANES]);
+        for lane in 0..LANES {
+            partners[lane] = lanes[lane ^ DISTANCE];
+            signs[lane] = if lane & DISTANCE == 0 { 1.0 } else { -1.0 };
+        }
+        vector.mul_add(V::load(&signs), V::load(&partners))
+    }
+    let (a, b, c, d) = (a + b, a - b, c + d, c - d);
+    let mut vectors = [a + c, b + d, a - c, b - d];
+    for vector in &mut vectors {
+        let halfway = butterfly::<V, 2>(butterfly::<V, 1>(*vector));
+        *vector = butterfly::<V, 8>(butterfly::<V, 4>(halfway)) * V::splat(0.125);
+    }
+    vectors
+}
+
+/// Rounds the [`spread`] of up to 64 values to multiples of a scale. Returns the multiples, the scale, and the
+/// multiples' sum.
 #[inline(always)]
 pub fn quantize<V: Simd>(values: &[f32]) -> ([i8; 4 * LANES], f32, f32) {
     let mut vectors = [V::zero(); 4];
-    let mut widest = V::zero();
     for (vector, chunk) in vectors.iter_mut().zip(values.chunks(LANES)) {
         *vector = V::load(chunk);
-        widest = widest.max(vector.abs());
     }
+    let vectors @ [a, b, c, d] = spread(vectors);
+    let widest = a.abs().max(b.abs()).max(c.abs().max(d.abs()));
     let scale = (widest.greatest() / 127.0).max(f32::MIN_POSITIVE);
     let mut total = V::zero();
     let mut bytes = [0; 4 * LANES];

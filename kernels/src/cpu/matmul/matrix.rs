@@ -3,10 +3,11 @@
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
-use super::format::{Kind, STEPS, quantize};
+use super::format::{Kind, STEPS, quantize, spread};
 use crate::cpu::isa::Detected;
 use crate::cpu::memory::{Block, Slabs, with_scratch};
 use crate::cpu::pool::Pool;
+use crate::cpu::simd::portable::Lanes;
 use crate::cpu::simd::{LANES, Simd, prefetch, vectorized};
 use crate::error::require;
 use crate::{FloatType, Floats, Fp8, Int4, MatrixPart, Result, Storage, Weights};
@@ -128,15 +129,20 @@ impl Matrix {
         let (shape, output) = (&segment.shape, output - segment.first_output);
         let lines = &segment.panels.words().as_chunks::<LANES>().0[output / LANES * shape.panel_lines()..];
         let word = |line: usize| lines[line][output % LANES];
-        for (input, value) in values.iter_mut().enumerate() {
-            let weight = if shape.kind == Kind::Int8 {
-                let (header, place) = (input / (4 * STEPS) * shape.group_lines(), input % (4 * STEPS));
+        if shape.kind != Kind::Int8 {
+            for (input, value) in values.iter_mut().enumerate() {
+                *value = f32::from_bits(word(input / 2) >> (input % 2 * 16) << 16) * scale;
+            }
+            return;
+        }
+        for (group, values) in values.chunks_mut(4 * STEPS).enumerate() {
+            let header = group * shape.group_lines();
+            let stored: [f32; 4 * STEPS] = std::array::from_fn(|place| {
                 let byte = word(header + 1 + place / 4).to_le_bytes()[place % 4];
-                (f32::from(byte) - 128.0) * f32::from_bits(word(header))
-            } else {
-                f32::from_bits(word(input / 2) >> (input % 2 * 16) << 16)
-            };
-            *value = weight * scale;
+                (f32::from(byte) - 128.0) * f32::from_bits(word(header)) * scale
+            });
+            let weights: [f32; 4 * STEPS] = bytemuck::cast(spread::<Lanes>(bytemuck::cast(stored)));
+            values.copy_from_slice(&weights[..values.len()]);
         }
     }
 
