@@ -87,7 +87,7 @@ export function showPlots(metrics, workers) {
   const newest = sample(metrics, workers);
   samples = [...samples.filter(({ time }) => time > newest.time - SPAN_MS - WINDOW_MS), newest];
   const windows = samples
-    .map((end) => [samples.find(({ time }) => time >= end.time - WINDOW_MS), end])
+    .map((end) => [samples.findLast(({ time }) => time <= end.time - WINDOW_MS) ?? samples[0], end])
     .filter(([start, end]) => start !== end && end.time > newest.time - SPAN_MS);
   byId("plots").replaceChildren(...PLOTS.map((plot) => draw(plot, windows, newest.time)));
 }
