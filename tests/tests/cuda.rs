@@ -1,9 +1,11 @@
 //! Whole clusters on the CUDA back end: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
 
 use baton_cuda_stand_in::real_gpu;
+use baton_fixtures::Fixture;
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
 
 use crate::command_line::{fails_with, serve};
+use crate::families;
 use crate::reference::{MAX_ERROR, MEAN_ERROR};
 
 /// Ragged prompts that share a prefix, with every kind of reading. Together they outgrow a pool of 256 tokens.
@@ -47,6 +49,20 @@ async fn a_split_cluster_is_accurate_and_answers_as_one_worker_does() {
     assert!(cluster.router.view(&decode).await["device"].as_str().unwrap().starts_with("cuda/"));
     assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
     cluster.finish().await;
+}
+
+#[tokio::test]
+async fn every_family_matches_transformers_through_the_split_path() {
+    for fixture in Fixture::all() {
+        families::check(&fixture, &["--device=cuda"]).await;
+    }
+}
+
+#[tokio::test]
+async fn ranks_in_separate_processes_gather_through_nccl() {
+    if !real_gpu() || std::fs::read_dir("/proc/driver/nvidia/gpus").is_ok_and(|gpus| gpus.count() >= 2) {
+        families::check(&Fixture::named("qwen3_moe"), &["--device=cuda", "--tp", "2"]).await;
+    }
 }
 
 #[tokio::test]

@@ -8,12 +8,14 @@ use baton_wire::v1::embed_request::Input;
 use baton_wire::v1::{EmbedRequest, Image};
 
 async fn serve(fixture: &Fixture, flags: &[&str]) -> Router {
+    let model = Model::at(&fixture.folder);
+    let model = if flags.contains(&"--device=cuda") { model.on_gpu() } else { model };
     let mut names: Vec<_> = fixture.cases.iter().filter_map(|case| case.adapter.as_ref()).collect();
     names.dedup();
     let adapter = |name| format!("--adapters={name}={}/adapters/{name}", fixture.folder.display());
     let adapters: Vec<_> = names.into_iter().map(adapter).collect();
     let adapters: Vec<_> = adapters.iter().map(String::as_str).collect();
-    Router::serve(&Model::at(&fixture.folder), &[&["--disaggregate", "always"], flags, &adapters].concat()).await
+    Router::serve(&model, &[&["--disaggregate", "always"], flags, &adapters].concat()).await
 }
 
 fn model_name(case: &Case) -> String {
@@ -49,7 +51,7 @@ async fn embedding(router: &Router, case: &Case, answer: &Answer) -> Vec<f32> {
 }
 
 /// Sends all of a fixture's cases at once, so that adapters mix in a batch, and then again, to be served from cache.
-async fn check(fixture: &Fixture, flags: &[&str]) {
+pub async fn check(fixture: &Fixture, flags: &[&str]) {
     let router = serve(fixture, flags).await;
     let plain: Vec<_> = fixture.cases.iter().map(|case| ask(fixture, case)).collect();
     let scoring = |ask: &Ask| ask.clone().scoring_prompt().output(|output| output.hidden_states = true);
