@@ -7,6 +7,7 @@ mod doctor;
 mod download;
 mod drain;
 mod families;
+mod grammar;
 mod groups;
 mod handoff;
 mod health;

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use baton_kv::PageName;
 use baton_sched::worker::{JobId, Offer, TransferId};
-use baton_text::Matcher;
 use baton_wire::internal::{Load, Report, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;
 
+use crate::driver::{Constraint, Masked};
 use crate::request::Request;
 
 /// One router's stream.
@@ -42,7 +42,8 @@ pub enum Input {
     Orders(SessionId, Vec<(u64, Order)>, OwnedSemaphorePermit),
     Closed(SessionId),
     /// A job's grammar has been compiled, and each choice replayed through it.
-    Compiled(JobId, Result<Vec<(u32, Matcher)>, String>),
+    Compiled(JobId, Result<Vec<(u32, Constraint)>, String>),
+    Masked(JobId, Masked),
     Offered {
         call: Call,
         wanted: Wanted,

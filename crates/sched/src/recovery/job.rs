@@ -209,7 +209,8 @@ impl Job {
             return Verdict::Continue;
         }
         let cause = match outcome {
-            Some(Outcome::Invalid) if !self.open => return Verdict::End(End::Invalid),
+            // A grammar that fails in mid-answer would fail on every worker.
+            Some(Outcome::Invalid) if !self.open || legs.main.prefilled => return Verdict::End(End::Invalid),
             None => Cause::WorkerLost,
             Some(Outcome::Draining) => Cause::Draining,
             Some(Outcome::Cancelled) if legs.moving => Cause::Draining,

@@ -115,6 +115,8 @@ pub(super) struct Job {
     pub tally: Tally,
     /// The first choice was cancelled while the others still needed it to compute the prompt.
     pub first_cancelled: bool,
+    /// Keeps its pages, but is in no step.
+    pub paused: bool,
 }
 
 impl Job {
@@ -155,11 +157,16 @@ impl Job {
             queue_deadline: now + spec.max_wait,
             tally: Tally::default(),
             first_cancelled: false,
+            paused: false,
         }
     }
 
     pub fn is_export(&self) -> bool {
         matches!(self.route, Route::Export(_))
+    }
+
+    pub fn can_run(&self) -> bool {
+        self.stage == Stage::Running && !self.paused
     }
 
     pub fn find(&self, choice: Option<u32>) -> Option<usize> {

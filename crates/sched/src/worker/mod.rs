@@ -139,6 +139,11 @@ impl Scheduler {
         job.remove_choice(choice);
     }
 
+    /// A paused job keeps its pages, but is left out of steps.
+    pub fn set_paused(&mut self, id: JobId, paused: bool) {
+        self.jobs.entry(id).and_modify(|job| job.paused = paused);
+    }
+
     /// Refuses new jobs and those that have not started. The rest go on.
     pub fn drain(&mut self) {
         self.draining = true;

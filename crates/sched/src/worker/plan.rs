@@ -5,7 +5,7 @@ use std::time::Duration;
 use baton_kv::PageName;
 use rustc_hash::FxHashSet;
 
-use super::job::{Job, Stage};
+use super::job::Job;
 use super::record::{Flight, FlightChunk};
 use super::{Chunk, Decoding, JobId, Limits, Scheduler, Step};
 
@@ -19,7 +19,7 @@ struct Draft {
 impl Scheduler {
     /// The sequences that [`propose`](Self::propose) can be called for.
     pub fn decoding(&self) -> impl Iterator<Item = Decoding<'_>> {
-        self.active_jobs().filter(|job| job.stage == Stage::Running).flat_map(|job| {
+        self.active_jobs().filter(|job| job.can_run()).flat_map(|job| {
             job.sequences.iter().filter(|sequence| sequence.is_decoding()).filter_map(|sequence| {
                 let left = job.prompt_len + job.max_tokens - sequence.tokens.len();
                 let max_draft = (left - 1).min(Limits::MAX_DRAFT);
@@ -50,8 +50,7 @@ impl Scheduler {
         if self.in_flight.len() >= self.limits.depth {
             return None;
         }
-        let running: Vec<JobId> =
-            self.active_jobs().filter(|job| job.stage == Stage::Running).map(|job| job.rank.id).collect();
+        let running: Vec<JobId> = self.active_jobs().filter(|job| job.can_run()).map(|job| job.rank.id).collect();
         running.iter().for_each(|&id| self.adopt_cached_pages(id, now));
 
         let mut draft = Draft::default();
@@ -133,7 +132,7 @@ impl Scheduler {
         // First, with half the budget, prompts that are nearly done, so that they do not wait behind a long one.
         for short_only in [true, false] {
             for id in running {
-                let Some(job) = self.jobs.get_mut(id).filter(|job| job.stage == Stage::Running) else { continue };
+                let Some(job) = self.jobs.get_mut(id).filter(|job| job.can_run()) else { continue };
                 for index in 0..job.sequences.len() {
                     let sequence = &job.sequences[index];
                     let count = sequence.unscheduled().min(left);

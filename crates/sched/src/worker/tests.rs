@@ -160,3 +160,14 @@ fn what_can_never_fit_is_refused_at_entry() {
     let refusal = Outcome::Invalid("it needs KV for 13 tokens, and this worker holds 12".into());
     assert_eq!(endings(&mut scheduler), [(1, refusal)]);
 }
+
+#[test]
+fn a_paused_job_sits_out_while_the_others_go_on() {
+    let mut scheduler = scheduler(16);
+    (1..=2).for_each(|id| scheduler.submit(JobId(id), JobSpec { max_tokens: 9, ..spec(0, Route::Local) }, NOW));
+    (0..2).for_each(|_| _ = step(&mut scheduler));
+    scheduler.set_paused(JobId(1), true);
+    assert_eq!(step(&mut scheduler), [(2, 11, 1)]);
+    scheduler.set_paused(JobId(1), false);
+    assert_eq!(step(&mut scheduler), [(1, 11, 1), (2, 12, 1)]);
+}

@@ -112,7 +112,9 @@ impl Flight {
     pub fn ended(&mut self, ended: Ended) {
         self.summary.verify_steps = self.summary.verify_steps.saturating_add(ended.verify_steps);
         self.summary.accepted_tokens = self.summary.accepted_tokens.saturating_add(ended.accepted_tokens);
-        self.complaint = ended.message;
+        if ended.outcome() != baton_wire::internal::Outcome::Done {
+            self.complaint = ended.message;
+        }
     }
 
     pub fn open(&mut self, now: Instant) {

@@ -1,13 +1,14 @@
 //! What each input does.
 
 use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Tally, TransferId};
-use baton_text::{GrammarEngine, Matcher};
+use baton_text::GrammarEngine;
 use baton_wire::internal::admin_request::Kind as Admin;
 use baton_wire::internal::{Load, Role, event};
 use tonic::Status;
 
 use super::Driver;
 use super::leg::{Leg, ended};
+use super::masks::Constraint;
 use super::sessions::Address;
 use crate::inbox::{Input, Order, SessionId, Wanted};
 use crate::request::Request;
@@ -26,6 +27,7 @@ impl Driver {
             }
             Input::Closed(session) => self.close_session(session),
             Input::Compiled(job, matchers) => self.compiled(job, matchers),
+            Input::Masked(job, masked) => self.masked(job, masked),
             Input::Offered { call, wanted, ticket } => {
                 let transfer = match wanted {
                     Wanted::Room(offer) => scheduler.offer(offer, now),
@@ -123,7 +125,7 @@ impl Driver {
         Ok(())
     }
 
-    fn compiled(&mut self, job: JobId, matchers: Result<Vec<(u32, Matcher)>, String>) {
+    fn compiled(&mut self, job: JobId, matchers: Result<Vec<(u32, Constraint)>, String>) {
         let now = self.now();
         match (self.legs.get_mut(&job), matchers) {
             (Some(leg), Ok(matchers)) => self.parts.scheduler.submit(job, leg.start(matchers), now),
@@ -168,14 +170,19 @@ impl Driver {
 }
 
 /// A matcher for each choice, brought to where an earlier attempt left it.
-fn replay(grammars: &GrammarEngine, grammar: &str, choices: &[ChoiceSpec]) -> baton_text::Result<Vec<(u32, Matcher)>> {
-    let mut fresh = grammars.matcher(grammar)?;
+fn replay(
+    grammars: &GrammarEngine,
+    grammar: &str,
+    choices: &[ChoiceSpec],
+) -> baton_text::Result<Vec<(u32, Constraint)>> {
+    let mut fresh = Constraint::new(grammars.matcher(grammar)?);
     // The first mask builds much of the lexer, so it is paid for here and not in a step.
     fresh.mask()?;
     let caught_up = |choice: &ChoiceSpec| {
-        let mut matcher = fresh.clone();
-        choice.generated.iter().try_for_each(|&token| matcher.accept(token))?;
-        Ok((choice.index, matcher))
+        let mut constraint = fresh.clone();
+        choice.generated.iter().try_for_each(|&token| constraint.accept(token))?;
+        constraint.mask()?;
+        Ok((choice.index, constraint))
     };
     choices.iter().map(caught_up).collect()
 }

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use baton_model::{Draw, Logprobs, Pick, Read, Reading};
 use baton_sched::worker::{Chunk, Finish, JobSpec, Outcome, PrefillReport, Route, Tally};
-use baton_text::Matcher;
 use baton_wire::internal::{self, Ended, Prefilled, Token, Vector};
 use baton_wire::{continue_trace, record_phase, tracing_enabled};
 use tracing::{Span, info_span};
 
+use super::masks::Constraint;
 use super::sessions::Address;
 use crate::adapters;
 use crate::request::Request;
@@ -19,7 +19,8 @@ use crate::speculate::Guesser;
 #[derive(Default)]
 pub struct Choice {
     generated: Vec<u32>,
-    pub matcher: Option<Matcher>,
+    /// Away while its job is paused.
+    pub constraint: Option<Constraint>,
     pub guesser: Guesser,
 }
 
@@ -29,6 +30,8 @@ pub struct Leg {
     pub adapter: Option<adapters::Handle>,
     /// Filled when the scheduler gets the job.
     pub choices: BTreeMap<u32, Choice>,
+    /// Its masks are made on another thread, and it takes no guesses.
+    pub costly_grammar: bool,
     started: Option<SystemTime>,
     /// What has been read from the prompt so far.
     prefilled: Prefilled,
@@ -50,6 +53,7 @@ impl Leg {
             request,
             adapter,
             choices: BTreeMap::new(),
+            costly_grammar: false,
             started: None,
             prefilled: Prefilled::default(),
             span,
@@ -69,12 +73,12 @@ impl Leg {
         self.request.spec.choices.is_empty()
     }
 
-    pub fn start(&mut self, matchers: Vec<(u32, Matcher)>) -> JobSpec {
+    pub fn start(&mut self, matchers: Vec<(u32, Constraint)>) -> JobSpec {
         let mut matchers = BTreeMap::from_iter(matchers);
         for spec in &self.request.spec.choices {
             let choice = Choice {
                 generated: spec.generated.clone(),
-                matcher: matchers.remove(&spec.index),
+                constraint: matchers.remove(&spec.index),
                 ..Choice::default()
             };
             self.choices.insert(spec.index, choice);
@@ -103,12 +107,12 @@ impl Leg {
             return Ok(reads);
         };
         let first_row = chunk.tokens.len() - chunk.draws;
-        let mut ahead = choice.matcher.as_ref().filter(|_| chunk.draws > 1).cloned();
+        let mut ahead = choice.constraint.as_ref().filter(|_| chunk.draws > 1).map(|it| it.matcher.clone());
         for row in first_row..chunk.tokens.len() {
             let guesses = &chunk.tokens[first_row + 1..=row];
             let allowed = match (guesses.last(), &mut ahead) {
                 (Some(&guess), Some(ahead)) => Some(ahead.accept(guess).and_then(|()| ahead.mask())?),
-                _ => choice.matcher.as_mut().map(Matcher::mask).transpose()?,
+                _ => choice.constraint.as_mut().map(Constraint::mask).transpose()?.map(<[u32]>::to_vec),
             };
             let too_soon = choice.generated.len() + guesses.len() < *min_tokens;
             let can_go_on = too_soon && allowed.as_ref().is_none_or(|mask| allows_other_than(mask, &spec.stop_ids));
@@ -180,7 +184,7 @@ impl Leg {
             self.choices.remove(&choice);
         } else if let Some(state) = self.choices.get_mut(&choice) {
             state.generated.push(reading.token);
-            state.matcher.as_mut().map(|matcher| matcher.accept(reading.token)).transpose()?;
+            state.constraint.as_mut().map(|constraint| constraint.accept(reading.token)).transpose()?;
         }
         let finish = match finish {
             None => internal::Finish::Unspecified,

@@ -3,6 +3,7 @@
 mod actions;
 mod inputs;
 mod leg;
+mod masks;
 mod sessions;
 mod steps;
 mod transfers;
@@ -18,6 +19,7 @@ use baton_text::GrammarEngine;
 use baton_wire::internal::{CostProfile, Load, Pages, Role};
 use rustc_hash::FxHashMap;
 
+pub use masks::{Constraint, Masked};
 pub use transfers::Transfers;
 
 use crate::adapters::Adapters;

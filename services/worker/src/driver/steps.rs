@@ -25,6 +25,7 @@ pub struct Submitted {
 impl Driver {
     pub(super) fn choose(&mut self) -> Option<Step> {
         if self.submitted.len() < self.parts.engine.info().depth {
+            self.make_masks();
             self.guess();
         }
         let affordable = self.parts.pacing.mixed_prefill.as_secs_f64() / self.parts.cost.token;
@@ -45,23 +46,23 @@ impl Driver {
         let mut decoding: std::collections::BTreeMap<_, _> =
             parts.scheduler.decoding().map(|sequence| ((sequence.job, sequence.choice), sequence)).collect();
         let batch = decoding.len();
-        for (&job, leg) in &mut self.legs {
+        for (&job, leg) in self.legs.iter_mut().filter(|(_, leg)| !leg.costly_grammar) {
             for (&index, choice) in &mut leg.choices {
                 let Some(sequence) = decoding.remove(&(job, index)).filter(|it| it.max_draft > 0) else { continue };
-                let forced = choice.matcher.as_mut().map(|matcher| matcher.forced()).unwrap_or_default();
+                let forced = choice.constraint.as_mut().map(|it| it.matcher.forced()).unwrap_or_default();
                 if forced.is_empty() {
                     let (tokens, most) = (sequence.tokens, sequence.max_draft);
                     let (params, guesser) = (&leg.request.params, &mut choice.guesser);
                     candidates.push(Candidate { tokens, most, choice: index, params, guesser });
-                    keys.push((job, index, &choice.matcher));
+                    keys.push((job, index, &choice.constraint));
                 } else {
                     drafts.push((job, index, forced));
                 }
             }
         }
         let guesses = parts.speculator.as_mut().map(|it| it.guess(&mut candidates, batch, &parts.cost));
-        for ((job, index, matcher), mut draft) in keys.into_iter().zip(guesses.unwrap_or_default()) {
-            if let Some(mut ahead) = matcher.as_ref().filter(|_| !draft.is_empty()).cloned() {
+        for ((job, index, constraint), mut draft) in keys.into_iter().zip(guesses.unwrap_or_default()) {
+            if let Some(mut ahead) = constraint.as_ref().filter(|_| !draft.is_empty()).map(|it| it.matcher.clone()) {
                 let legal = draft.iter().take_while(|&&token| ahead.accept(token).is_ok() && !ahead.is_finished());
                 draft.truncate(legal.count());
             }
