@@ -61,3 +61,16 @@ async fn auto_splits_only_what_would_break_the_token_gap_target() {
         cluster.finish().await;
     }
 }
+
+#[tokio::test]
+async fn requests_without_max_tokens_are_shared_by_unequal_pools() {
+    let cluster = Cluster::start(&Model::tiny(), &["--policy", "round-robin"]).await;
+    let _workers =
+        [cluster.worker("both", &["--kv-tokens", "80"]).await, cluster.worker("both", &["--kv-tokens", "64"]).await];
+    let ask = Ask::new(prompt(1, 10)).sampling(|sampling| sampling.max_tokens = None);
+    let mut lengths =
+        [cluster.router.generate(&ask).await.token_count(), cluster.router.generate(&ask).await.token_count()];
+    lengths.sort();
+    assert_eq!(lengths, [54, 70]);
+    cluster.finish().await;
+}

@@ -101,7 +101,7 @@ impl Fleet {
             if !chosen(demand.pin.prefill) || !chosen(demand.pin.decode) {
                 return Err(Unplaced::NoWorker);
             }
-            if main.worker.profile.max_length < demand.longest_sequence() {
+            if !demand.open_ended && main.worker.profile.max_length < demand.longest_sequence() {
                 return Err(Unplaced::TooLong { longest: main.worker.profile.max_length });
             }
             let wait = Duration::from_secs_f64(computer.worker.backlog());
@@ -149,6 +149,11 @@ impl Fleet {
 impl Demand {
     fn longest_sequence(&self) -> u32 {
         self.prompt_tokens.saturating_add(if self.choices > 0 { self.max_tokens } else { 0 })
+    }
+
+    /// What a worker must hold to be as good as any. Without this, the largest pool would get every open-ended job.
+    fn needed_length(&self) -> u32 {
+        if self.open_ended { self.prompt_tokens + self.max_tokens.div_ceil(2) } else { self.longest_sequence() }
     }
 }
 
@@ -309,7 +314,8 @@ impl<'a> Choice<'a> {
     }
 
     fn too_small(&self, candidate: &Candidate) -> bool {
-        candidate.worker.profile.max_length < self.demand.longest_sequence()
+        let needed = if self.history.admitted { self.demand.longest_sequence() } else { self.demand.needed_length() };
+        candidate.worker.profile.max_length < needed
     }
 
     /// Whether a step that also computes this prompt, and those already booked, is within the token-gap target.

@@ -105,6 +105,8 @@ pub struct Demand {
     pub prompt_tokens: u32,
     /// For each choice.
     pub max_tokens: u32,
+    /// `max_tokens` is only what the largest worker could hold.
+    pub open_ended: bool,
     /// 0 for a job that only scores or embeds.
     pub choices: u32,
     /// For each arithmetic, the short names of the prompt's pages that a cache may supply.

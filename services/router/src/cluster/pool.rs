@@ -246,6 +246,7 @@ impl Pool {
         Demand {
             prompt_tokens: job.prompt.len() as u32,
             max_tokens: job.max_tokens,
+            open_ended: job.open_ended,
             choices: job.choices.len() as u32,
             names: self.offer().arithmetics.iter().map(names).collect(),
             reads_prompt: job.prompt_logprobs.is_some() || job.hidden_states,

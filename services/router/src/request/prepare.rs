@@ -94,6 +94,7 @@ impl<'a> Preparer<'a> {
             sampling: Some(draw),
             max_tokens,
             min_tokens,
+            open_ended: sampling.max_tokens.is_none() && prompt_tokens + max_tokens == self.context,
             stop_ids: sampling.stop_ids(self.model, !grammar.is_empty())?,
             grammar,
             output_logprobs: report.logprobs.clone(),
