@@ -127,3 +127,15 @@ async fn the_open_file_limit_is_raised() {
     let line = limits.lines().find(|line| line.starts_with("Max open files")).unwrap();
     assert_eq!(line.matches("4096").count(), 2, "{line}");
 }
+
+#[tokio::test]
+async fn a_frozen_child_is_replaced() {
+    let serve = Router::serve(&Model::tiny(), &["--prefill", "0"]).await;
+    let (frozen, ask) = (pids(&serve).await[0], Ask::new(prompt(1, 20)));
+    let expected = serve.generate(&ask).await;
+    signal(frozen, Signal::STOP);
+    until("the frozen worker is killed", async || has_ended(frozen)).await;
+    serve.answers("/ready").await;
+    serve.generate(&ask.salted("again")).await.assert_same(&expected);
+    serve.settle().await;
+}

@@ -38,9 +38,10 @@ pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> 
     let membership = Membership { security: Security::load(&security)?, secret, etcd };
 
     let Some(folders) = stop.run_until_cancelled(folders(&worker.model, &worker.engine)).await else { return Ok(()) };
-    let on_ready = |address| {
+    let on_ready = |address, probes| {
         if parent.is_some() {
             child::report_ready(address);
+            tokio::spawn(child::report_health(probes));
         }
     };
     baton_worker::run(worker, folders?, membership, on_ready, stop).await

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_wire::{Etcd, Security, serve_probes};
+use baton_wire::{Etcd, Probes, Security, serve_probes};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -56,12 +56,13 @@ pub struct Membership {
     pub etcd: Option<(Etcd, String)>,
 }
 
-/// Loads the model and serves until `stop`, then drains. `on_ready` gets the address that routers should use.
+/// Loads the model and serves until `stop`, then drains. `on_ready` gets the address that routers should use,
+/// and the worker's health.
 pub async fn run(
     args: WorkerArgs,
     folders: Folders,
     Membership { security, secret, etcd }: Membership,
-    on_ready: impl FnOnce(SocketAddr),
+    on_ready: impl FnOnce(SocketAddr, Arc<dyn Probes>),
     stop: CancellationToken,
 ) -> Result<()> {
     let status = Arc::new(Status::default());
@@ -85,7 +86,7 @@ pub async fn run(
 
     let (started, start) = oneshot::channel();
     let (ended, mut end) = oneshot::channel();
-    let context = setup::Context { args, folders, address, status, security: security.clone(), secret };
+    let context = setup::Context { args, folders, address, status: status.clone(), security: security.clone(), secret };
     let runtime = tokio::runtime::Handle::current();
     std::thread::Builder::new().name("engine".into()).spawn(move || {
         let _inside = runtime.enter();
@@ -102,7 +103,7 @@ pub async fn run(
     let server = security.serve(listener, service.into_routes(), closing.cancelled());
     let registration = etcd.map(|(etcd, _)| etcd.register(&card));
     tracing::info!(id = card.id, role = card.role().name(), device = card.device, kv_tokens = card.kv_tokens, %address, "worker ready");
-    on_ready(address);
+    on_ready(address, status);
 
     let work = async {
         let result = match stop.run_until_cancelled(&mut end).await {

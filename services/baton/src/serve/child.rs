@@ -1,18 +1,27 @@
 //! One worker process of `serve`, seen from both ends. The child tells how its start went on its standard output.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use baton_wire::Probes;
 use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{ChildStdout, Command};
 
 // Libraries such as UCX also print to standard output, so our lines are marked.
 const READY: &str = "baton-ready ";
+const ALIVE: &str = "baton-alive";
 const FAILED: &str = "baton-failed ";
+
+const PULSE: Duration = Duration::from_secs(2);
+/// A child that has not said it is healthy for this long is frozen or stuck, and is replaced.
+const SILENCE: Duration = Duration::from_secs(20);
 
 /// In the child: have the kernel kill this process when `parent` ends, even if this one is frozen by then.
 pub fn end_with(parent: i32) -> Result<()> {
@@ -23,6 +32,13 @@ pub fn end_with(parent: i32) -> Result<()> {
 
 pub fn report_ready(address: SocketAddr) {
     println!("{READY}{address}");
+}
+
+pub async fn report_health(probes: Arc<dyn Probes>) {
+    // A closed pipe means that the parent has gone, and this process with it.
+    while !probes.healthy() || writeln!(std::io::stdout(), "{ALIVE}").is_ok() {
+        tokio::time::sleep(PULSE).await;
+    }
 }
 
 /// Several children often fail for one reason, so the parent prints it, once.
@@ -60,19 +76,24 @@ impl Child {
 
     /// The worker's address, once it has loaded its model.
     pub async fn ready(&mut self) -> Result<SocketAddr> {
-        match next_report(&mut self.output).await? {
+        match next_report(&mut self.output, Duration::MAX).await? {
             Some(address) => Ok(address),
             None => bail!("a worker ended while starting ({})", self.process.wait().await?),
         }
     }
 
-    /// Waits for the process to end, or to say why it is about to.
+    /// Waits for the process to end, to say why it is about to, or to fall silent.
     pub async fn ended(&mut self) -> Result<ExitStatus> {
         tokio::select! {
             biased;
-            Err(error) = next_report(&mut self.output) => Err(error),
+            Err(error) = next_report(&mut self.output, SILENCE) => Err(error),
             status = self.process.wait() => Ok(status?),
         }
+    }
+
+    /// Does nothing if it has ended.
+    pub async fn kill(&mut self) {
+        let _ = self.process.kill().await;
     }
 
     /// Asks the worker to drain.
@@ -84,13 +105,16 @@ impl Child {
     }
 }
 
-async fn next_report(output: &mut Lines<BufReader<ChildStdout>>) -> Result<Option<SocketAddr>> {
-    while let Some(line) = output.next_line().await? {
+async fn next_report(output: &mut Lines<BufReader<ChildStdout>>, patience: Duration) -> Result<Option<SocketAddr>> {
+    while let Some(line) =
+        tokio::time::timeout(patience, output.next_line()).await.context("it is frozen or stuck")??
+    {
         if let Some(address) = line.strip_prefix(READY) {
             return Ok(Some(address.parse()?));
         }
         match line.strip_prefix(FAILED) {
             Some(message) => bail!("{message}"),
+            None if line == ALIVE => {}
             None => eprintln!("{line}"),
         }
     }

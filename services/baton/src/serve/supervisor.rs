@@ -40,6 +40,7 @@ impl<'a> Supervisor<'a> {
             let started = Instant::now();
             let Some(end) = stop.run_until_cancelled(self.child.ended()).await else { break };
             self.workers.remove(self.address);
+            self.child.kill().await;
             let cause = end.map_or_else(|error| format!("{error:#}"), |status| status.to_string());
             tracing::warn!(role = self.role, cause, "a worker ended");
             backoff.lived(started.elapsed());
