@@ -113,4 +113,7 @@ async fn a_shape_that_cannot_work_is_refused_with_the_reason() {
             model.served_by("serve").args(&[flag, "5", "--port", "0", "--grpc-port", "0"]).output().await;
         assert!(!status.success() && output.contains(reason), "{output}");
     }
+    let open = ["--etcd", "http://127.0.0.1:1", "--host", "0.0.0.0", "--tp", "2", "--group-hosts", "2"];
+    let (status, output) = model.served_by("worker").args(&open).output().await;
+    assert!(!status.success() && output.contains("needs --cluster-secret"), "{output}");
 }

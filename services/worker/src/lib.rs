@@ -65,6 +65,8 @@ pub async fn run(
     on_ready: impl FnOnce(SocketAddr, Arc<dyn Probes>),
     stop: CancellationToken,
 ) -> Result<()> {
+    let open_group = args.group_hosts > 1 && secret.is_empty() && !args.host.is_loopback();
+    anyhow::ensure!(!open_group, "--group-hosts needs --cluster-secret, which is what admits a host to the group");
     let status = Arc::new(Status::default());
     let _probes = match args.metrics_port {
         Some(port) => {
