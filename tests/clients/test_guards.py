@@ -114,7 +114,7 @@ def test_another_sites_page_cannot_use_a_router_without_keys(tiny: Server) -> No
 
 def test_a_slow_sender_is_told_so(tmp_path: Path) -> None:
     head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n"
-    with serve(tmp_path, FIXTURES / "llama3", f"{ONE_WORKER} --read-timeout 2") as server, ExitStack() as stack:
+    with serve(tmp_path, FIXTURES / "llama3", f"{ONE_WORKER} --read-timeout-seconds 2") as server, ExitStack() as stack:
         replies = []
         for sent in (b"", head, head + b"\r\n{"):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))

@@ -75,7 +75,7 @@ def test_losing_the_last_worker_is_an_error_and_no_finish(tmp_path: Path) -> Non
 
 
 def test_stopping_lets_an_open_stream_finish(tmp_path: Path) -> None:
-    with serve(tmp_path, MODEL, f"{ONE_WORKER} --shutdown-timeout {PATIENCE}") as server:
+    with serve(tmp_path, MODEL, f"{ONE_WORKER} --shutdown-timeout-seconds {PATIENCE}") as server:
         with server.open_stream("/v1/completions", **ENDLESS | {"max_tokens": 30}) as stream:
             next(stream)
             server.process.terminate()
@@ -85,7 +85,7 @@ def test_stopping_lets_an_open_stream_finish(tmp_path: Path) -> None:
 
 
 def test_stopping_aborts_a_stream_that_outlasts_the_timeout(tmp_path: Path) -> None:
-    with serve(tmp_path, MODEL, f"{ONE_WORKER} --shutdown-timeout 0.1") as server:
+    with serve(tmp_path, MODEL, f"{ONE_WORKER} --shutdown-timeout-seconds 0.1") as server:
         with server.open_stream("/v1/completions", **ENDLESS) as stream:
             next(stream)
             server.process.terminate()

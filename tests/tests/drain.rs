@@ -41,7 +41,7 @@ async fn the_last_worker_finishes_its_streams_and_takes_no_more() {
 async fn a_router_finishes_its_streams() {
     let (workload, cluster) = (Workload::get().await, Cluster::split(&Model::tiny()).await);
     let (_prefill, decode) = cluster.pair(&[]).await;
-    let leaving = cluster.another_router(&["--shutdown-timeout", "600"]).await;
+    let leaving = cluster.another_router(&["--shutdown-timeout-seconds", "600"]).await;
     leaving.sees(&decode).await;
     let running = decode.crawl(workload.begin(&leaving)).await;
     leaving.process.signal(Signal::TERM);

@@ -101,7 +101,7 @@ async fn a_dead_child_is_replaced_and_its_streams_go_on() {
 #[tokio::test]
 async fn sigterm_finishes_the_streams_and_then_ends_the_children() {
     let (workload, model) = (Workload::get().await, Model::tiny());
-    let serve = Router::serve(&model, &["--shutdown-timeout", "600"]).await;
+    let serve = Router::serve(&model, &["--shutdown-timeout-seconds", "600"]).await;
     let children = pids(&serve).await;
     let running = workload.begin(&serve).await;
     tokio::join!(serve.process.stop(), running.finish());

@@ -1,5 +1,5 @@
 {{- $values := .Values.router }}
-{{- $flags := dict "host" (.Values.ipv6 | ternary "::" "0.0.0.0") "shutdown-timeout" .Values.drainSeconds }}
+{{- $flags := dict "host" (.Values.ipv6 | ternary "::" "0.0.0.0") "shutdown-timeout-seconds" .Values.drainSeconds }}
 {{- if $values.tlsSecret }}{{ $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") }}{{ end }}
 {{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end -}}
 apiVersion: apps/v1

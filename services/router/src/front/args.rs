@@ -61,10 +61,12 @@ pub struct FrontArgs {
           value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 24))]
     pub max_connections: usize,
     /// Seconds a client has to send a request's headers, and again to send its body; idle connections close as well
-    #[arg(long, env = "BATON_READ_TIMEOUT", default_value = "75", value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long = "read-timeout-seconds", env = "BATON_READ_TIMEOUT_SECONDS")]
+    #[arg(default_value = "75", value_name = "SECONDS", value_parser = seconds)]
     pub read_timeout: Duration,
     /// Seconds that open requests get to finish when the router stops
-    #[arg(long, env = "BATON_SHUTDOWN_TIMEOUT", default_value = "25", value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long = "shutdown-timeout-seconds", env = "BATON_SHUTDOWN_TIMEOUT_SECONDS")]
+    #[arg(default_value = "25", value_name = "SECONDS", value_parser = seconds)]
     pub shutdown_timeout: Duration,
 }
 

@@ -178,7 +178,7 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
 }
 
 fn slow_headers_reply() -> Vec<u8> {
-    let error = ApiError::new(Kind::SlowClient, "the request's headers did not arrive within --read-timeout");
+    let error = ApiError::new(Kind::SlowClient, "the request's headers did not arrive within --read-timeout-seconds");
     let body = crate::http::error_json(&error);
     let head = "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json";
     format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into_bytes()

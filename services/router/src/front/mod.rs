@@ -99,7 +99,7 @@ impl Front {
         Ok(ids.iter().map(|id| self.cluster.abort(id)).sum())
     }
 
-    /// Serves both ports until shutdown, then gives open requests `--shutdown-timeout` to finish.
+    /// Serves both ports until shutdown, then gives open requests `--shutdown-timeout-seconds` to finish.
     pub async fn serve(
         self: Arc<Self>,
         listeners: Listeners,
@@ -124,7 +124,10 @@ impl Front {
         tokio::join!(http.accept(listeners.http, &connections), grpc.accept(listeners.grpc, &connections));
         connections.close();
         if timeout(self.args.shutdown_timeout, connections.wait()).await.is_err() {
-            tracing::warn!(requests = self.cluster.abort_all(), "aborting what is still open after --shutdown-timeout");
+            tracing::warn!(
+                requests = self.cluster.abort_all(),
+                "aborting what is still open after --shutdown-timeout-seconds"
+            );
             let _ = timeout(LAST_WORDS, connections.wait()).await;
         }
         Ok(())

@@ -54,7 +54,7 @@ pub struct Received {
 
 impl Received {
     pub async fn read(front: &Front, body: Body) -> Result<Self, ApiError> {
-        let slow = |_| ApiError::new(Kind::SlowClient, "the body did not arrive within --read-timeout");
+        let slow = |_| ApiError::new(Kind::SlowClient, "the body did not arrive within --read-timeout-seconds");
         timeout(front.args.read_timeout, Self::collect(front, body)).await.map_err(slow)?
     }
 
