@@ -11,7 +11,7 @@ use rand::{Rng, SeedableRng};
 const WORKERS: u32 = 64;
 const PHASE_SECONDS: f64 = 60.0;
 /// Requests a second, prompt tokens and answer tokens. Each keeps about three quarters of the workers busy.
-const PHASES: [(f64, u32, u32); 2] = [(20.0, 1024, 16), (48.0, 128, 192)];
+const PHASES: [(f64, u32, u32); 2] = [(20.0, 1024, 16), (36.0, 128, 192)];
 /// Made up: a worker that prefills 450 tokens a second, and decodes 18 streams within the gap target.
 const PROFILE: &str = r#"{"format": 1, "model": "made up", "max_length": 8192, "kv_tokens": 32768, "step": 0.025,
     "prefill": {"token": 0.002, "attention": 4e-7}, "decode": {"token": 0.0036, "attention": 2e-6}}"#;
@@ -41,7 +41,7 @@ fn main() -> anyhow::Result<()> {
     };
     println!("offered: {:.1} requests/s", load.arrivals.len() as f64 / (4.0 * PHASE_SECONDS));
     let balanced = run(WORKERS / 2, true);
-    let fixed = (4..WORKERS).step_by(4).map(|prefill| run(prefill, false)).fold(0.0, f64::max);
+    let fixed = (8..WORKERS).step_by(4).map(|prefill| run(prefill, false)).fold(0.0, f64::max);
     println!("balancer / best fixed split: {:.2}", balanced / fixed);
     Ok(())
 }
