@@ -233,6 +233,16 @@ impl Scheduler {
         self.jobs.values().map(Job::backlog).sum()
     }
 
+    /// About how many of them the next step will take.
+    pub fn next_prefill_tokens(&self) -> usize {
+        self.prefill_backlog().min(self.prompt_budget())
+    }
+
+    fn prompt_budget(&self) -> usize {
+        let streaming = self.active_jobs().any(|job| job.report.is_none() && job.residents().next().is_some());
+        self.limits.prefill_tokens.min(if streaming { self.limits.mixed_prefill_tokens } else { usize::MAX })
+    }
+
     /// The active jobs, most urgent first.
     fn active_jobs(&self) -> impl DoubleEndedIterator<Item = &Job> {
         self.active.iter().map(|rank| &self.jobs[&rank.id])

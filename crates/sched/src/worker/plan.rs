@@ -55,13 +55,7 @@ impl Scheduler {
 
         let mut draft = Draft::default();
         let guesses = self.plan_decodes(&running, &mut draft);
-        let streaming = self.active_jobs().any(|job| job.report.is_none() && job.residents().next().is_some());
-        let budget = self.limits.prefill_tokens - guesses;
-        self.plan_prompts(
-            &running,
-            &mut draft,
-            if streaming { budget.min(self.limits.mixed_prefill_tokens) } else { budget },
-        );
+        self.plan_prompts(&running, &mut draft, self.prompt_budget().min(self.limits.prefill_tokens - guesses));
         if draft.step.chunks.is_empty() {
             return None;
         }

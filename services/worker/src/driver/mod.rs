@@ -35,6 +35,8 @@ use steps::Submitted;
 const IDLE_TURN: Duration = Duration::from_millis(500);
 /// Inputs taken between two steps, so that a flood of them cannot stop the streams.
 const INPUTS_PER_TURN: usize = 1024;
+/// The share of the next step's time that a commit may hold it up for.
+const COMMIT_WAIT_SHARE: f64 = 0.05;
 /// A draining worker stays this long after its last job, for peers that fetch the pages of moved streams.
 const LINGER: Duration = Duration::from_secs(2);
 /// The most that fences and storage writes may add to a stop.
@@ -123,6 +125,7 @@ impl Driver {
             } else {
                 self.complete()?;
                 self.report();
+                self.await_commits();
             }
         }
         self.report();
@@ -150,6 +153,20 @@ impl Driver {
         if let Ok(input) = self.parts.inputs.recv_timeout(until_deadline.map_or(turn, |time| time.min(turn))) {
             self.handle(input);
         }
+    }
+
+    /// A request's first token is held until its export is reported, and nothing is reported during a step. So
+    /// before a long one, a commit gets a moment to be acknowledged.
+    fn await_commits(&mut self) {
+        let next_step = self.parts.scheduler.next_prefill_tokens() as f64 * self.parts.cost.token;
+        let moment = Duration::from_secs_f64(COMMIT_WAIT_SHARE * next_step);
+        let Some(deadline) = self.parts.transfers.awaited_commit(moment).map(|at| at + moment) else { return };
+        while self.submitted.is_empty() && self.parts.transfers.awaited_commit(moment).is_some() {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
+            let Ok(input) = self.parts.inputs.recv_timeout(left) else { break };
+            self.handle(input);
+        }
+        self.report();
     }
 
     fn begin_drain(&mut self) {

@@ -33,6 +33,7 @@ struct Outgoing {
     reason: Option<String>,
     /// When the latest pages were handed over, and how many they were.
     last_send: (Instant, usize),
+    committed: Option<Instant>,
 }
 
 pub struct Transfers {
@@ -112,7 +113,8 @@ impl Transfers {
     }
 
     pub fn open(&mut self, transfer: TransferId, ticket: &[u8], call: Call) {
-        self.outgoing.insert(transfer, Outgoing { call, reason: None, last_send: (Instant::now(), 0) });
+        self.outgoing
+            .insert(transfer, Outgoing { call, reason: None, last_send: (Instant::now(), 0), committed: None });
         self.transport.open(transfer.0, ticket);
     }
 
@@ -127,8 +129,14 @@ impl Transfers {
         self.transport.send(transfer.0, pages);
     }
 
-    pub fn commit(&self, transfer: TransferId) {
+    pub fn commit(&mut self, transfer: TransferId) {
+        self.outgoing.entry(transfer).and_modify(|outgoing| outgoing.committed = Some(Instant::now()));
         self.transport.commit(transfer.0);
+    }
+
+    /// The time of the oldest commit that has no answer yet and is younger than `age`.
+    pub fn awaited_commit(&self, age: Duration) -> Option<Instant> {
+        self.outgoing.values().filter_map(|outgoing| outgoing.committed).filter(|at| at.elapsed() < age).min()
     }
 
     /// Books the end of an outgoing transfer, which came at `at`, and answers the peer's call.
@@ -138,7 +146,7 @@ impl Transfers {
         result: Result<Moved, TransferError>,
         at: Instant,
     ) -> Result<(), String> {
-        let Some(Outgoing { call, reason, last_send: (since, pages) }) = self.outgoing.remove(&transfer) else {
+        let Some(Outgoing { call, reason, last_send: (since, pages), .. }) = self.outgoing.remove(&transfer) else {
             return Err("the transfer is unknown".into());
         };
         let result = result.inspect_err(|error| self.count_failure(error));
