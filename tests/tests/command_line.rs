@@ -132,3 +132,27 @@ async fn chat_holds_a_conversation_with_the_real_model() {
     assert!(output.contains("Philippa"), "{output}");
     serve.settle().await;
 }
+
+#[tokio::test]
+async fn damaged_files_and_impossible_adapters_stop_the_start() {
+    let refusal = async |model: &Model, flags: &[&str]| {
+        let (status, output) =
+            model.served_by("serve").args(&["--port", "0", "--grpc-port", "0"]).args(flags).output().await;
+        assert!(!status.success(), "{output}");
+        output
+    };
+    let model = Model::tiny();
+    assert!(refusal(&model, &["--adapters", &format!("{}=.", Model::NAME)]).await.contains("the model's own name"));
+    assert!(refusal(&model, &["--adapter-dir", "/no/such/folder"]).await.contains("is not a folder"));
+
+    let file = model.folder.join("model.safetensors");
+    let mut bytes = std::fs::read(&file).unwrap();
+    let half = bytes.len() / 2;
+    bytes[half..].fill(0xff);
+    std::fs::write(&file, bytes).unwrap();
+    assert!(refusal(&model, &[]).await.contains("its weights are damaged"));
+
+    let model = Model::tiny();
+    std::fs::write(model.folder.join("tokenizer.json"), r#"{"a""#).unwrap();
+    assert!(refusal(&model, &[]).await.contains("tokenizer.json"));
+}

@@ -24,9 +24,13 @@ pub struct Adapters {
 }
 
 impl Adapters {
-    pub fn load(flags: &EngineArgs, engine: &mut dyn Engine) -> anyhow::Result<Self> {
+    pub fn load(flags: &EngineArgs, model: &str, engine: &mut dyn Engine) -> anyhow::Result<Self> {
         let mut adapters = Self { folder: flags.adapter_dir.clone(), named: BTreeMap::new(), retired: Vec::new() };
+        if let Some(folder) = &flags.adapter_dir {
+            anyhow::ensure!(folder.is_dir(), "--adapter-dir {} is not a folder", folder.display());
+        }
         for (name, folder) in &flags.adapters {
+            anyhow::ensure!(name != model, "the adapter {name:?} has the model's own name");
             let info = engine.load_adapter(folder).with_context(|| format!("cannot load the adapter {name:?}"))?;
             anyhow::ensure!(
                 adapters.named.insert(name.clone(), Rc::new(info)).is_none(),
@@ -40,7 +44,8 @@ impl Adapters {
     pub fn add(&mut self, name: String, path: &str, engine: &mut dyn Engine) -> Result<(), Status> {
         let folder =
             self.folder.as_ref().ok_or_else(|| Status::failed_precondition("the worker has no --adapter-dir"))?;
-        if !Path::new(path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        let path = Path::new(path).strip_prefix(folder).unwrap_or(Path::new(path));
+        if !path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             return Err(Status::invalid_argument("an adapter's path must lie within --adapter-dir"));
         }
         if self.named.len() >= MAX_ADAPTERS && !self.named.contains_key(&name) {

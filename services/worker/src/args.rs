@@ -43,6 +43,12 @@ pub struct WorkerArgs {
     pub engine: EngineArgs,
 }
 
+impl WorkerArgs {
+    pub fn served_name(&self) -> &str {
+        self.engine.served_model_name.as_deref().unwrap_or(&self.model)
+    }
+}
+
 /// The flags that `baton serve` passes on to each of its workers.
 #[derive(Args, Clone, Debug)]
 pub struct EngineArgs {

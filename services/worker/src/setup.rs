@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use baton_kv::{PageId, Pool};
-use baton_model::{Checkpoint, Chunk, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
+use baton_model::{Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
 use baton_sched::worker::{Limits, Scheduler, StepCost};
 use baton_store::Store;
 use baton_text::{GrammarEngine, TextFiles};
@@ -48,9 +48,15 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
         baton_model::load(&Checkpoint::open(&folders.model)?, &options)?
     };
     let files = TextFiles::read(&folders.model)?;
+    // Routers parse it, but only a worker can say which file is damaged, and stop.
+    files.json("tokenizer.json")?;
     let info = engine.info().clone();
+    let pool_tokens = info.resident_pages * info.layout.page_tokens;
+    if pool_tokens < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
+        tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
+    }
     let cost = measure(engine.as_mut())?;
-    let adapters = Adapters::load(flags, engine.as_mut())?;
+    let adapters = Adapters::load(flags, args.served_name(), engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
     let card = Arc::new(describe(&args, address, &info, &files));
@@ -96,7 +102,10 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
     let (flags, ranks) = (&args.engine, args.local_ranks()?);
     let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).map(|folder| weight_bytes(folder)).sum();
     let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
-    let host_bytes = (memory.saturating_sub(weights as usize / args.group_hosts) as f64 * DEFAULT_POOL_SHARE) as usize;
+    let weights = weights as usize / args.group_hosts;
+    // Weights that do not fit in host memory are on a GPU, or about to be quantized.
+    let in_host_memory = flags.device != Device::Cuda && weights < memory;
+    let host_bytes = ((memory - if in_host_memory { weights } else { 0 }) as f64 * DEFAULT_POOL_SHARE) as usize;
     // A group's leader keeps a second copy of the pages.
     let host_bytes = if args.is_group() { host_bytes / 2 } else { host_bytes };
     Ok(EngineOptions {
@@ -120,6 +129,9 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
 fn weight_bytes(folder: &Path) -> u64 {
     let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let shards = paths.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
+    // Mistral publishes a second copy under this name, which is not loaded.
+    let shards =
+        shards.filter(|path| !path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("consolidated")));
     shards.filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum()
 }
 
@@ -143,12 +155,13 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
         let chunk = Chunk {
             tokens: vec![0; tokens],
             pages: (0..info.layout.pages_for(tokens) as u32).map(PageId).collect(),
-            reads: vec![Read { row: tokens - 1, pick, hidden: !info.has_head, ..Read::default() }],
+            reads: vec![Read { row: tokens - 1, pick, hidden: true, ..Read::default() }],
             ..Chunk::default()
         };
         let start = Instant::now();
         engine.submit(Step { chunks: vec![chunk], ..Step::default() })?;
-        engine.complete()?;
+        let states = engine.complete()?.into_iter().flatten().flat_map(|reading| reading.hidden).flatten();
+        ensure!(states.into_iter().all(f32::is_finite), "the model's output is not finite: its weights are damaged");
         Ok(start.elapsed().as_secs_f64())
     };
     let tokens = PROBE_TOKENS.min(info.layout.page_tokens).min(info.max_length).min(info.max_step_tokens);
@@ -201,7 +214,7 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
         }),
         arithmetic: info.arithmetic.clone(),
         model: Some(Model {
-            served_name: args.engine.served_model_name.clone().unwrap_or_else(|| args.model.clone()),
+            served_name: args.served_name().into(),
             source: args.model.clone(),
             model_type: info.model_type.clone(),
             architectures: info.architectures.clone(),
