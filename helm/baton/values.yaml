@@ -29,7 +29,8 @@ auth:
   # A Secret with the credentials between components; docs/operations.md lists its keys. Empty to generate one.
   internalSecret: ""
 
-# Every `settings` map takes any flag of the command without its dashes, such as `policy: round-robin`.
+# Every `settings` map takes any flag of the command without its dashes, such as `policy: round-robin`. Helm cannot
+# check those names, and a misspelt one does nothing. Ports and addresses are the chart's to set.
 router:
   replicas: 2
   settings: {}
@@ -40,6 +41,9 @@ router:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -65,6 +69,9 @@ workers:
   # How long a pod may take to download and load its model.
   startupSeconds: 1800
   podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}

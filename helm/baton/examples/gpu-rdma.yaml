@@ -12,7 +12,6 @@ workers:
     limits: {cpu: 16, memory: 256Gi}
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   settings:
-    device: cuda
     max-prefill-tokens: 4096
 prefill:
   replicas: 2

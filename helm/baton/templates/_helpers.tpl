@@ -65,7 +65,7 @@ topologySpreadConstraints:
     labelSelector:
       matchLabels: {{- include "baton.selector" (list $ $component) | nindent 8 }}
   {{- end }}
-{{- range $key, $value := pick $values "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+{{- range $key, $value := pick $values "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" "serviceAccountName" }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}

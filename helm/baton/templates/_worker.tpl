@@ -6,7 +6,8 @@
   "served-model-name" $.Values.servedModelName "revision" $models.revision "role" $role "port" 8002 "metrics-port" 8003
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
-{{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-size" $cache.folder.size) }}{{ end }}
+{{- if $values.gpus }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
+{{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-dir-size" $cache.folder.size) }}{{ end }}
 {{- if $group }}
   {{- $leader := printf "%s-0.%s-workers.%s.svc:8004" $group (include "baton.name" $) $.Release.Namespace }}
   {{- $_ := merge $flags (dict "group-hosts" $values.hosts "group-leader" $leader) }}
@@ -19,6 +20,7 @@ metadata:
   labels:
     {{- include "baton.selector" (list $ $role) | nindent 4 }}
     app.kubernetes.io/part-of: baton-workers
+    {{- with $values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
     {{- with $group }}
     baton/group: {{ . }}
     {{- end }}

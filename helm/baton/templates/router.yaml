@@ -14,7 +14,9 @@ spec:
     matchLabels: {{- include "baton.selector" (list . "router") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "baton.selector" (list . "router") | nindent 8 }}
+      labels:
+        {{- include "baton.selector" (list . "router") | nindent 8 }}
+        {{- with $values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations: {{ toJson $values.podAnnotations }}
     spec:
       {{- include "baton.pod" (list . "router" $values) | nindent 6 }}

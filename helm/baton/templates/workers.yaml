@@ -1,8 +1,15 @@
 {{- if and .Values.models.hostPath .Values.models.claim }}{{ fail "set models.hostPath or models.claim, not both" }}{{ end }}
 {{- if and .Values.cache.folder.enabled .Values.cache.redisSecret }}{{ fail "set cache.folder or cache.redisSecret, not both" }}{{ end }}
+{{- if and (hasPrefix "/models" .Values.model) (not (or .Values.models.hostPath .Values.models.claim)) }}
+  {{- fail "a model under /models needs models.hostPath or models.claim" }}
+{{- end }}
 {{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_queued" }}
 {{- $values := mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values $role)) }}
 {{- if mod (mul $values.tp $values.pp) $values.hosts }}{{ fail (printf "%s: hosts must divide tp times pp" $role) }}{{ end }}
+{{- if and $values.gpus (ne (mul $values.gpus $values.hosts) (mul $values.tp $values.pp)) }}
+  {{- fail (printf "%s: gpus times hosts must equal tp times pp" $role) }}
+{{- end }}
+{{- if and $.Values.cache.hostMemory (not $values.gpus) }}{{ fail (printf "%s: cache.hostMemory needs gpus" $role) }}{{ end }}
 {{- if eq (int $values.hosts) 1 }}
 ---
 apiVersion: apps/v1

@@ -140,7 +140,7 @@ pub struct EngineArgs {
     pub cache_dir: Option<PathBuf>,
     /// The most that the folder holds
     #[arg(long, default_value = "10GiB", value_name = "SIZE", value_parser = size, help_heading = "Cache tiers")]
-    pub cache_size: usize,
+    pub cache_dir_size: usize,
     /// Keep pages in Redis or Valkey, such as redis://localhost:6379
     #[arg(long, value_name = "URL", env = "BATON_CACHE_REDIS", hide_env_values = true)]
     #[arg(conflicts_with = "cache_dir", help_heading = "Cache tiers")]

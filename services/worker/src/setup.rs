@@ -189,7 +189,7 @@ fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, i
 
 fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<Option<Store>> {
     let config = match (&flags.cache_dir, &flags.cache_redis) {
-        (Some(path), _) => baton_store::Config::Folder { path: path.clone(), max_bytes: flags.cache_size as u64 },
+        (Some(path), _) => baton_store::Config::Folder { path: path.clone(), max_bytes: flags.cache_dir_size as u64 },
         (None, Some(url)) => baton_store::Config::Redis(url.clone()),
         (None, None) => return Ok(None),
     };

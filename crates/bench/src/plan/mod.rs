@@ -183,6 +183,9 @@ fn describe(plan: &Plan, attainment: u8) -> String {
         );
     }
     let Split { prefill, decode, .. } = plan.best;
+    if plan.predictions.iter().all(|prediction| prediction.attainment == 0.0) {
+        return text + "\nNo split meets the targets for any request. More workers do not make a lone request faster.";
+    }
     let verdict = if plan.sufficient { "meet" } else { "do best, but do not meet" };
     text + &format!(
         "\n{prefill} prefill and {decode} decode workers {verdict} the targets for {attainment}% of requests."
