@@ -108,8 +108,9 @@ fn a_load_ends_at_its_deadline_and_writes_nothing_later() {
 #[test]
 fn a_full_queue_refuses_at_once_and_closing_gives_every_page_back() {
     let folder = Folder::new();
+    // Another client, because a save keeps its place in the queue until just after its event.
+    folder.client().save(0..1);
     let client = folder.client();
-    client.save(0..1);
     make_hang(&folder, 0);
     (0..=1024).for_each(|id| client.store.save(id, named(0..2)));
     assert_eq!(client.events.recv_timeout(LONG), Ok(Event::Saved { id: 1024 }));

@@ -46,6 +46,7 @@ enum Cli {
     /// One process of a worker with --tp or --pp
     #[command(hide = true)]
     Rank {
+        /// The process id of that worker
         #[arg(long, hide = true)]
         parent: i32,
     },

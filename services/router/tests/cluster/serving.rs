@@ -21,8 +21,16 @@ async fn both_legs_share_a_room_and_name_each_other() {
     let recent = router.cluster.recent_requests().remove(0);
     assert_eq!((&recent.prefill_worker, &recent.decode_worker, recent.generated_tokens), (&prefill.id, &decode.id, 15));
     router.assert_metric(r#"baton_requests_total{model="m",outcome="done"} 1"#);
-    router.assert_metric(r#"baton_token_gap_seconds_count{model="m"} 4"#);
     router.assert_metric(r#"baton_workers{model="m",role="decode"} 1.0"#);
+}
+
+/// On one worker, since tokens that overtake an exporter's report are held, and have no gaps.
+#[tokio::test]
+async fn gaps_are_counted_in_the_first_choice() {
+    let router = Router::start(ALWAYS);
+    let _worker = router.add(Role::Both).await;
+    router.submit(&job(40, 3, 5)).finish().await;
+    router.assert_metric(r#"baton_token_gap_seconds_count{model="m"} 4"#);
 }
 
 #[tokio::test]
