@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use baton_kv::{CacheChanges, PageId, PageName, Pool};
-use baton_sched::placement::{Role, Status};
+use baton_sched::placement::{Cost, Role, Status};
 use baton_sched::recovery::{self, LegId};
-use baton_sched::worker::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
+use baton_sched::worker::{
+    Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, StepCost, TransferId,
+};
 use rand::Rng;
 
 use super::router::{LegEvent, Report};
@@ -75,6 +77,8 @@ pub struct Node {
     /// The pipe of each transfer with a peer.
     pub pipes: BTreeMap<TransferId, usize>,
     role_epoch: u64,
+    /// What it tells routers: like a real worker, it learns one cost from the steps that it happens to run.
+    learned: StepCost,
     inbox: VecDeque<Input>,
     sessions: BTreeMap<usize, Session>,
     legs: BTreeMap<JobId, Leg>,
@@ -97,6 +101,7 @@ impl Node {
             frozen_until: Duration::ZERO,
             pipes: BTreeMap::new(),
             role_epoch: 0,
+            learned: StepCost { step: spec.cost.step, token: spec.cost.token, attention: spec.cost.attention },
             inbox: VecDeque::new(),
             sessions: BTreeMap::new(),
             legs: BTreeMap::new(),
@@ -118,7 +123,7 @@ impl Node {
     }
 
     fn status(&self) -> Status {
-        let running = self.scheduler.running();
+        let (running, StepCost { step, token, attention }) = (self.scheduler.running(), self.learned);
         Status {
             role: self.role,
             role_epoch: self.role_epoch,
@@ -127,7 +132,7 @@ impl Node {
             waiting: (self.scheduler.jobs() - running) as u32,
             prefill_backlog: self.scheduler.prefill_backlog() as u64,
             used_tokens: (self.scheduler.pool().census().in_use * self.spec.limits.page_tokens) as u64,
-            cost: self.spec.cost,
+            cost: Cost { step, token, attention, ..self.spec.cost },
             adapters: Vec::new(),
         }
     }
@@ -287,6 +292,8 @@ impl Cluster {
             cost.prefill(chunk.start as u32, (chunk.start + chunk.tokens.len()) as u32)
         };
         let seconds = node.spec.cost.step + step.chunks.iter().map(time).sum::<f64>();
+        node.learned
+            .observe(StepCost::work(step.chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len()))), seconds);
         let done = node.steps.back().map_or(now, |(.., done)| now.max(*done)) + Duration::from_secs_f64(seconds);
         let requests = step.chunks.iter().map(|chunk| node.legs[&chunk.job].request).collect();
         node.steps.push_back((step, requests, done));

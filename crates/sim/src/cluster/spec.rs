@@ -35,7 +35,7 @@ pub struct NodeSpec {
     pub resident_pages: usize,
     pub limits: Limits,
     pub cost: Cost,
-    /// For chunks of one token. Routers are told only `cost`.
+    /// For chunks of one token.
     pub decode_cost: Cost,
     /// Guess tokens, of which most are right.
     pub speculates: bool,
