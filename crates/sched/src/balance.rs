@@ -96,14 +96,14 @@ impl Balancer {
     }
 }
 
-/// How many of the givers should join the takers.
+/// How many of the givers should join the takers. Once those are strained, the two roles are made about equally
+/// busy: relief for just the present demand would trail a rising one while the givers sat idle.
 fn surplus(taker_demand: f64, takers: usize, giver_demand: f64, givers: usize) -> usize {
-    let helps = |&moved: &usize| {
-        let strain = taker_demand / (takers + moved - 1) as f64;
-        strain > STRAINED && giver_demand / (givers - moved) as f64 <= MARGIN * strain
-    };
-    // At most half at once: demand is only an estimate.
-    (1..=givers / 2).take_while(helps).count()
+    let strain = |moved: usize| taker_demand / (takers + moved) as f64;
+    let helps = |&moved: &usize| giver_demand / (givers - moved) as f64 <= MARGIN * strain(moved - 1);
+    // Demand is only an estimate, and any at all strains a role with no worker.
+    let most = if takers == 0 { (givers / 2).min(1) } else { 2 * givers / 3 };
+    if strain(0) > STRAINED { (1..=most).take_while(helps).count() } else { 0 }
 }
 
 /// One worker if it is busy, and one more for each first-token target that its queue would take.
