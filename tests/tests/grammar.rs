@@ -26,8 +26,9 @@ async fn a_costly_grammar_changes_no_answer_and_costs_no_failover() {
     let _worker = cluster.worker("both", &[]).await;
     baton_tests::Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
 
-    let explosive = Kind::Grammar("start: /([a-z ]*[aeiou ][a-z ]{40})+Q/".into());
-    let refusal = cluster.router.try_generate(&Ask::new(prompt(3, 8)).tokens(64).constrained(explosive)).await;
+    let explosive = Kind::Grammar("start: /([a-z ]*[aeiou ][a-z ]{200})+Q/".into());
+    let refusal =
+        cluster.router.try_generate(&Ask::new(prompt(3, 8)).tokens(200).seeded(1).constrained(explosive)).await;
     assert_eq!(refusal.err().map(|status| status.code()), Some(Code::InvalidArgument));
     assert_eq!(cluster.router.failovers().await, 0);
     cluster.finish().await;

@@ -55,7 +55,11 @@ async fn auto_splits_only_what_would_break_the_token_gap_target() {
     for (target, splits) in [("1", true), ("600000", false)] {
         let cluster = Cluster::start(&Model::tiny(), &["--token-gap-target-ms", target]).await;
         let (router, (_prefill, decode)) = (&cluster.router, cluster.pair(&[]).await);
-        router.generate(&Ask::new(prompt(1, if splits { 6000 } else { 10 }))).await;
+        if !splits {
+            // A worker that started on a busy machine thinks itself slow until it has run some steps.
+            router.generate(&Ask::new(prompt(2, 1)).tokens(500)).await;
+        }
+        router.generate(&Ask::new(prompt(1, if splits { 6000 } else { 2 }))).await;
         assert_eq!(router.figure(&decode, "/transfer/bytes_received").await > 0, splits);
         assert_eq!(last_request(router).await["decode_worker"], router.id_of(&decode).await);
         cluster.finish().await;

@@ -130,7 +130,8 @@ async fn the_open_file_limit_is_raised() {
 
 #[tokio::test]
 async fn a_frozen_child_is_replaced() {
-    let serve = Router::serve(&Model::tiny(), &["--prefill", "0"]).await;
+    let model = Model::tiny();
+    let serve = Router::serve(&model, &["--prefill", "0"]).await;
     let (frozen, ask) = (pids(&serve).await[0], Ask::new(prompt(1, 20)));
     let expected = serve.generate(&ask).await;
     signal(frozen, Signal::STOP);
