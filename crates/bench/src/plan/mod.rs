@@ -240,6 +240,15 @@ mod tests {
     }
 
     #[test]
+    fn the_plot_has_a_point_for_each_split() {
+        for workers in [2, 5] {
+            let plan = planner("--requests 2").plan(Some(workers));
+            let svg = plot::draw(&plan.load, &plan.predictions).unwrap();
+            assert_eq!(svg.matches(r#"r="3""#).count(), workers as usize - 1, "{svg}");
+        }
+    }
+
+    #[test]
     fn a_target_that_no_cluster_meets_is_said_to_be_so() {
         assert!(!planner("--requests 2 --first-token-target-ms 5").plan(None).sufficient);
     }

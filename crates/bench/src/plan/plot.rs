@@ -25,7 +25,7 @@ pub(super) fn draw(load: &str, predictions: &[Prediction]) -> Result<String> {
         mesh.x_desc("Prefill workers")
             .y_desc("Goodput, requests/s")
             .label_style((FONT, 15))
-            .max_light_lines(0)
+            .light_line_style(TRANSPARENT)
             .draw()?;
         let points = splits.iter().map(|it| (it.split.prefill, it.report.goodput_per_s)).collect();
         let level = unsplit.iter().flat_map(|it| [0, workers].map(|x| (x, it.report.goodput_per_s))).collect();
