@@ -1,12 +1,12 @@
 //! One save or load, and the only code that touches its pages.
 //!
 //! Storage is read and written through buffers of our own. A job can thus end at its deadline while a call hangs.
-#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use baton_kv::{Arena, PageId, PageName};
+use baton_transport::Pages;
 use parking_lot::Mutex;
 
 use crate::{Event, entry};
@@ -23,41 +23,42 @@ pub struct Job {
     pub names: Vec<PageName>,
     pub deadline: Instant,
     pages: Vec<PageId>,
-    arena: Arc<Arena>,
-    /// The leading pages loaded, or `None` once the pages are the caller's again. Held across every access to them.
-    loaded: Mutex<Option<usize>>,
+    /// `None` once the pages are the caller's again. The lock holds the event back during a copy.
+    loan: Mutex<Option<Loan>>,
+}
+
+struct Loan {
+    memory: Pages,
+    /// The leading pages that are in place.
+    loaded: usize,
 }
 
 impl Job {
     /// The list is cut at a page that the arena lacks.
     pub fn new(id: u64, task: Task, pages: Vec<(PageName, PageId)>, deadline: Instant, arena: Arc<Arena>) -> Self {
         let (names, pages) = pages.into_iter().take_while(|(_, page)| page.index() < arena.pages()).unzip();
-        Self { id, task, names, deadline, pages, arena, loaded: Mutex::new(Some(0)) }
+        let loan = Loan { memory: Pages::new(arena, usize::MAX), loaded: 0 };
+        Self { id, task, names, deadline, pages, loan: Mutex::new(Some(loan)) }
     }
 
     /// The entry for the `index`th page, unless the job has ended.
     pub fn entry(&self, index: usize) -> Option<Vec<u8>> {
-        let loaded = self.loaded.lock();
-        let start = loaded.and(self.arena.page(self.pages[index]))?;
-        // SAFETY: the page lies in the arena, and nobody writes it before the event, which the lock holds back.
-        let page = unsafe { std::slice::from_raw_parts(start, self.arena.layout().page_bytes()) };
-        Some(entry::encode(&self.names[index], page))
+        let loan = self.loan.lock();
+        Some(entry::encode(&self.names[index], loan.as_ref()?.memory.read(self.pages[index])))
     }
 
     /// Fills the next page, unless the job has ended.
     pub fn fill_next(&self, contents: &[u8]) -> Option<()> {
-        let mut loaded = self.loaded.lock();
-        let count = loaded.as_mut()?;
-        let start = self.arena.page(*self.pages.get(*count)?)?;
-        // SAFETY: the page lies in the arena, and nobody else touches it before the event, which the lock holds back.
-        unsafe { std::slice::from_raw_parts_mut(start, self.arena.layout().page_bytes()) }.copy_from_slice(contents);
-        *count += 1;
+        let mut loan = self.loan.lock();
+        let Loan { memory, loaded } = loan.as_mut()?;
+        memory.write(*self.pages.get(*loaded)?).copy_from_slice(contents);
+        *loaded += 1;
         Some(())
     }
 
     /// Gives the pages back. Only the first call returns the event.
     pub fn end(&self) -> Option<Event> {
-        let pages = self.loaded.lock().take()?;
+        let pages = self.loan.lock().take()?.loaded;
         Some(match self.task {
             Task::Save => Event::Saved { id: self.id },
             Task::Load => Event::Loaded { id: self.id, pages },

@@ -1,5 +1,4 @@
 //! A store with its arena and its events.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -44,17 +43,15 @@ impl Pages {
     }
 
     pub fn page(&self, page: u8) -> Vec<u8> {
-        // SAFETY: a page of the arena, which no job is writing.
-        unsafe { std::slice::from_raw_parts(self.start(page), PAGE_BYTES) }.to_vec()
+        self.memory().read(PageId(page.into())).to_vec()
     }
 
     fn set(&self, page: u8, bytes: &[u8]) {
-        // SAFETY: a page of the arena, which no job is using.
-        unsafe { std::slice::from_raw_parts_mut(self.start(page), PAGE_BYTES) }.copy_from_slice(bytes);
+        self.memory().write(PageId(page.into())).copy_from_slice(bytes);
     }
 
-    fn start(&self, page: u8) -> *mut u8 {
-        self.0.page(PageId(page.into())).unwrap()
+    fn memory(&self) -> baton_transport::Pages {
+        baton_transport::Pages::new(self.0.clone(), PAGE_BYTES)
     }
 }
 

@@ -34,6 +34,7 @@ use baton_kv::{Arena, PageId};
 pub use config::{Config, Kind, PortRange};
 pub use event::{Event, Moved, StartError, TransferError};
 use hub::{Command, Hub};
+pub use pages::Pages;
 use paths::Paths;
 pub use probe::Probe;
 use protocol::{Claim, Ticket};

@@ -1,7 +1,5 @@
 //! The one binary: its command line, and what each command needs from its process.
 
-#![forbid(unsafe_code)]
-
 mod client;
 mod doctor;
 mod flags;

@@ -2,8 +2,6 @@
 //!
 //! Each dialect in `http` and `grpc` translates to one `request::Request`, and reads one `answer::Answer`.
 
-#![forbid(unsafe_code)]
-
 mod answer;
 mod args;
 pub mod cluster;
