@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::placement::{Booking, Cost, Demand, Donor, Fleet, History, Policy, Status, WorkerId};
+use baton_sched::StepCost;
+use baton_sched::placement::{Booking, Demand, Donor, Fleet, History, Policy, Status, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
@@ -101,7 +102,8 @@ enum Due {
 
 struct Replay<'a> {
     fleet: Fleet,
-    cost: Cost,
+    cost: StepCost,
+    transfer_byte: f64,
     workers: Vec<Worker<'a>>,
     /// By microsecond, then in the order of planning.
     agenda: BTreeMap<(u64, usize), Due>,
@@ -112,16 +114,29 @@ struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    fn run(requests: &'a [Request], policy: Policy, cost: Cost, capacity: usize) -> Self {
+    fn run(requests: &'a [Request], policy: Policy, cost: StepCost, transfer_byte: f64, capacity: usize) -> Self {
         let mut fleet = Fleet::new(settings(policy));
         let worker = |_| {
-            fleet.add(profile(capacity), Status { cost, ..Status::default() }, capacity);
+            fleet.add(
+                profile(capacity),
+                Status { cost, transfer_byte: Some(transfer_byte), ..Status::default() },
+                capacity,
+            );
             Worker { cache: Cache { capacity, ..Cache::default() }, ..Worker::default() }
         };
         let workers = (0..WORKERS).map(worker).collect();
         let agenda = BTreeMap::new();
-        let mut replay =
-            Self { fleet, cost, workers, agenda, planned: 0, hit_pages: 0, fetched_pages: 0, first_token_sum: 0.0 };
+        let mut replay = Self {
+            fleet,
+            cost,
+            transfer_byte,
+            workers,
+            agenda,
+            planned: 0,
+            hit_pages: 0,
+            fetched_pages: 0,
+            first_token_sum: 0.0,
+        };
         for request in requests {
             replay.advance(request.arrival);
             let plan = replay.fleet.place(&request.demand, &History::default()).expect("queues are long enough");
@@ -161,7 +176,7 @@ impl<'a> Replay<'a> {
         let (from, to) = ((held * PAGE_TOKENS) as u32, request.demand.prompt_tokens);
         self.workers[index].requests += 1;
         self.workers[index].computed_tokens += u64::from(to - from);
-        let fetch = (held - own) as f64 * self.fleet.settings.page_bytes as f64 * self.cost.transfer_byte;
+        let fetch = (held - own) as f64 * self.fleet.settings.page_bytes as f64 * self.transfer_byte;
         self.plan(now + STEP + fetch + self.cost.prefill(from, to), Due::Prefill(index));
     }
 
@@ -213,7 +228,7 @@ pub fn run(trace: &str) -> serde_json::Result<()> {
             predicted.into_iter().chain([("round-robin", Policy::RoundRobin, LINKS[0].1)])
         {
             let replay =
-                Replay::run(&requests, policy, Cost { step: STEP, token, attention: 0.0, transfer_byte }, capacity);
+                Replay::run(&requests, policy, StepCost { step: STEP, token, attention: 0.0 }, transfer_byte, capacity);
             println!(
                 "| {:.0}% | {name} | {:.1}% | {:.1}% | {:.2} | {:.2} | {:.2} s |",
                 100.0 * utilization,

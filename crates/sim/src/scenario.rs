@@ -3,7 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use baton_sched::placement::{Cost, Disaggregate, Policy, Role, Settings};
+use baton_sched::StepCost;
+use baton_sched::placement::{Disaggregate, Policy, Role, Settings};
 use baton_sched::recovery::End;
 use baton_sched::worker::{Limits, WritePolicy};
 use rand::rngs::SmallRng;
@@ -119,7 +120,7 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
         // At the least, a pool holds exactly one of the longest requests.
         let resident_pages = longest.div_ceil(page_tokens) * pick(rng, &[1, 1, 2, 8]);
         let prefill_tokens = *pick(rng, &[1, 5, 16, 64]);
-        let cost = Cost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7, transfer_byte: 1e-9 };
+        let cost = StepCost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7 };
         NodeSpec {
             role: *pick(rng, &[Role::Prefill, Role::Decode, Role::Both]),
             pages: resident_pages * pick(rng, &[1, 1, 3]),

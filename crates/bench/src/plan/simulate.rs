@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use baton_sched::placement::{Cost, Disaggregate, Policy, Role, Settings};
+use baton_sched::StepCost;
+use baton_sched::placement::{Disaggregate, Policy, Role, Settings};
 use baton_sched::recovery::End;
 use baton_sched::worker::Limits;
 use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
@@ -80,8 +81,8 @@ fn config(profile: &Profile, split: Split, targets: Targets, balance: bool) -> C
         depth: 1,
         storage: None,
     };
-    let cost = Cost { step, token: prefill.token, attention: prefill.attention, transfer_byte: 1e-9 };
-    let decode_cost = Cost { token: decode.token, attention: decode.attention, ..cost };
+    let cost = StepCost { step, token: prefill.token, attention: prefill.attention };
+    let decode_cost = StepCost { token: decode.token, attention: decode.attention, ..cost };
     let node = |role| NodeSpec { role, pages, resident_pages: pages, limits, cost, decode_cost, speculates: false };
     let roles = [(Role::Prefill, split.prefill), (Role::Decode, split.decode), (Role::Both, split.both)];
     Config {

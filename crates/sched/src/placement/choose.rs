@@ -12,6 +12,8 @@ use super::{
 const TYPICAL_ANSWER: u32 = 256;
 /// Round trips that set up any transfer, in seconds.
 const HANDSHAKE: f64 = 1e-3;
+/// Seconds for each byte, until a worker has timed a transfer.
+const UNTIMED_BYTE: f64 = 1e-9;
 /// Computing delays the requests that come later too, so it weighs more than waiting does.
 const WORK_WEIGHT: f64 = 4.0;
 /// A fetched copy evicts other pages; this share of its computing time is charged for that.
@@ -166,7 +168,8 @@ impl<'a> Choice<'a> {
         let (cost, profile, page_tokens) = (&worker.status().cost, &worker.profile, self.settings.page_tokens);
         let (context, held) = (self.context(), pages as u32 * page_tokens);
         let token_bytes = self.settings.page_bytes as f64 / f64::from(page_tokens);
-        let transfer = |to: u32| HANDSHAKE + f64::from(to.saturating_sub(held)) * token_bytes * cost.transfer_byte;
+        let transfer_byte = worker.status().transfer_byte.unwrap_or(UNTIMED_BYTE);
+        let transfer = |to: u32| HANDSHAKE + f64::from(to.saturating_sub(held)) * token_bytes * transfer_byte;
 
         let handed_over = self
             .history

@@ -1,7 +1,6 @@
 //! Which workers serve a job: one router's view of the workers of one model, and the choice among them.
 
 mod choose;
-mod cost;
 mod fleet;
 mod index;
 mod links;
@@ -11,10 +10,11 @@ pub(crate) mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use cost::Cost;
 pub use fleet::{Booking, Fleet, Worker};
 pub use index::CacheIndex;
 pub(crate) use links::{Links, Pair};
+
+use crate::StepCost;
 
 /// One session with one worker. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -79,7 +79,9 @@ pub struct Status {
     pub prefill_backlog: u64,
     /// The size of the pages in use.
     pub used_tokens: u64,
-    pub cost: Cost,
+    pub cost: StepCost,
+    /// Seconds for each byte of pages, once it has timed a transfer.
+    pub transfer_byte: Option<f64>,
     pub adapters: Vec<u64>,
 }
 

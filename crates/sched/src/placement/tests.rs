@@ -1,6 +1,6 @@
 use super::*;
 
-const COST: Cost = Cost { step: 0.02, token: 1e-3, attention: 1e-8, transfer_byte: 1e-9 };
+const COST: StepCost = StepCost { step: 0.02, token: 1e-3, attention: 1e-8 };
 const PROFILE: Profile =
     Profile { order: 0, arithmetic: 0, max_length: 8192, kv_tokens: 65_536, max_running: 16, max_waiting: 16 };
 
@@ -109,7 +109,7 @@ fn the_next_turn_fetches_the_last_answer_from_the_decode_worker() {
     assert_eq!((plan.main, plan.exporter), (WorkerId(2), Some(WorkerId(0))));
     assert_eq!((plan.donor, plan.cached_tokens), (Some(Donor { worker: WorkerId(2), tokens: 1024 }), 1024));
 
-    report(&mut fleet, 0, |status| status.cost.transfer_byte = 1e-6);
+    report(&mut fleet, 0, |status| status.transfer_byte = Some(1e-6));
     assert_eq!(self::plan(&fleet, &demand(1, 1500)).donor, None, "computing beats a slow link");
 }
 

@@ -4,7 +4,6 @@
 //! every [`Action`]. Nothing here reads a clock or touches a page's bytes.
 
 mod admit;
-mod cost;
 mod export;
 mod import;
 mod job;
@@ -20,7 +19,6 @@ use std::time::Duration;
 
 use baton_kv::{PageId, Pool};
 
-pub use cost::StepCost;
 pub use types::*;
 
 use export::Exports;
@@ -204,10 +202,6 @@ impl Scheduler {
             && self.imports.is_empty()
             && self.exports.is_empty()
             && self.saves.is_empty()
-    }
-
-    pub fn steps_in_flight(&self) -> usize {
-        self.in_flight.len()
     }
 
     pub fn jobs(&self) -> usize {

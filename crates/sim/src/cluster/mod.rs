@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_kv::PageName;
-use baton_sched::placement::Role;
 use baton_sched::recovery::TICK;
 use baton_sched::worker::Counters;
 use rand::rngs::SmallRng;
@@ -24,6 +23,8 @@ use router::{Link, Report, Router};
 
 /// How long routers and peers take to give up on a silent worker.
 const SILENCE: Duration = Duration::from_secs(3);
+/// Seconds that a byte of pages takes on the wire.
+const TRANSFER_BYTE: f64 = 1e-9;
 
 enum Event {
     Arrive(usize),
@@ -136,10 +137,6 @@ impl Cluster {
     /// How long open requests have gone with no step or transfer finishing anywhere.
     pub fn stalled_for(&self) -> Duration {
         if self.open_requests == 0 { Duration::ZERO } else { self.now() - self.progressed }
-    }
-
-    pub fn roles(&self) -> impl Iterator<Item = Role> {
-        self.places.iter().map(|&node| self.nodes[node].role)
     }
 
     pub fn role_changes(&self) -> usize {

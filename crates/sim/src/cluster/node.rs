@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use baton_kv::{CacheChanges, PageId, PageName, Pool};
-use baton_sched::placement::{Cost, Role, Status};
+use baton_sched::StepCost;
+use baton_sched::placement::{Role, Status};
 use baton_sched::recovery::{self, LegId};
-use baton_sched::worker::{
-    Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, StepCost, TransferId,
-};
+use baton_sched::worker::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
 use rand::Rng;
 
 use super::router::{LegEvent, Report};
-use super::{Bug, Cluster, Event, NodeSpec};
+use super::{Bug, Cluster, Event, NodeSpec, TRANSFER_BYTE};
 use crate::model::{self, Memory, State};
 
 const DRAIN_TIME: Duration = Duration::from_secs(25);
@@ -101,7 +100,7 @@ impl Node {
             frozen_until: Duration::ZERO,
             pipes: BTreeMap::new(),
             role_epoch: 0,
-            learned: StepCost { step: spec.cost.step, token: spec.cost.token, attention: spec.cost.attention },
+            learned: spec.cost,
             inbox: VecDeque::new(),
             sessions: BTreeMap::new(),
             legs: BTreeMap::new(),
@@ -123,7 +122,7 @@ impl Node {
     }
 
     fn status(&self) -> Status {
-        let (running, StepCost { step, token, attention }) = (self.scheduler.running(), self.learned);
+        let running = self.scheduler.running();
         Status {
             role: self.role,
             role_epoch: self.role_epoch,
@@ -132,7 +131,8 @@ impl Node {
             waiting: (self.scheduler.jobs() - running) as u32,
             prefill_backlog: self.scheduler.prefill_backlog() as u64,
             used_tokens: (self.scheduler.pool().census().in_use * self.spec.limits.page_tokens) as u64,
-            cost: Cost { step, token, attention, ..self.spec.cost },
+            cost: self.learned,
+            transfer_byte: Some(TRANSFER_BYTE),
             adapters: Vec::new(),
         }
     }

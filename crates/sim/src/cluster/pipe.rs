@@ -8,7 +8,7 @@ use baton_sched::worker::{Offer, Room, Source, TransferId};
 use rand::Rng;
 
 use super::node::Input;
-use super::{Bug, Cluster, Event};
+use super::{Bug, Cluster, Event, TRANSFER_BYTE};
 
 pub enum PipeEvent {
     Read {
@@ -104,7 +104,7 @@ impl Cluster {
         if let Some((_, waiting)) = &mut self.pipes[number].presumed {
             return waiting.extend(pages);
         }
-        let seconds = self.config.settings.page_bytes as f64 * self.nodes[index].spec.cost.transfer_byte;
+        let seconds = self.config.settings.page_bytes as f64 * TRANSFER_BYTE;
         for page in pages {
             let delay = self.delay();
             let pipe = &mut self.pipes[number];

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::placement::{Cost, Role, Settings};
+use baton_sched::StepCost;
+use baton_sched::placement::{Role, Settings};
 use baton_sched::recovery::End;
 use baton_sched::worker::Limits;
 
@@ -34,9 +35,9 @@ pub struct NodeSpec {
     /// How many of them may be held at once.
     pub resident_pages: usize,
     pub limits: Limits,
-    pub cost: Cost,
+    pub cost: StepCost,
     /// For chunks of one token.
-    pub decode_cost: Cost,
+    pub decode_cost: StepCost,
     /// Guess tokens, of which most are right.
     pub speculates: bool,
 }

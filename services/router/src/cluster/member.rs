@@ -3,7 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use baton_sched::placement::{self, Cost, Profile, Status};
+use baton_sched::StepCost;
+use baton_sched::placement::{self, Profile, Status};
 use baton_sched::recovery::{self, LegId};
 use baton_wire::Link;
 use baton_wire::internal::worker_client::WorkerClient;
@@ -43,18 +44,9 @@ impl Member {
 
     pub fn status(&self, page_tokens: u32) -> Status {
         let load = &self.load;
-        let cost = load.cost.and_then(|cost| {
-            let sane = [cost.step, cost.token, cost.attention, cost.transfer_byte]
-                .iter()
-                .all(|time| (0.0..1e3).contains(time));
-            let transfer_byte =
-                if cost.transfer_byte > 0.0 { cost.transfer_byte } else { Cost::default().transfer_byte };
-            (sane && cost.token > 0.0).then_some(Cost {
-                step: cost.step,
-                token: cost.token,
-                attention: cost.attention,
-                transfer_byte,
-            })
+        let cost = load.cost.filter(|cost| {
+            let times = [cost.step, cost.token, cost.attention, cost.transfer_byte];
+            cost.token > 0.0 && times.iter().all(|time| (0.0..1e3).contains(time))
         });
         Status {
             role: match load.role() {
@@ -68,7 +60,10 @@ impl Member {
             waiting: load.waiting,
             prefill_backlog: load.prefill_backlog,
             used_tokens: u64::from(load.pages.unwrap_or_default().in_use) * u64::from(page_tokens),
-            cost: cost.unwrap_or_default(),
+            cost: cost
+                .map(|it| StepCost { step: it.step, token: it.token, attention: it.attention })
+                .unwrap_or_default(),
+            transfer_byte: cost.map(|cost| cost.transfer_byte).filter(|&time| time > 0.0),
             adapters: load.adapters.iter().map(adapter_key).collect(),
         }
     }

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use baton_model::Engine;
-use baton_sched::worker::{JobId, Scheduler, StepCost};
+use baton_sched::StepCost;
+use baton_sched::worker::{JobId, Scheduler};
 use baton_text::GrammarEngine;
 use baton_wire::internal::{CostProfile, Load, Pages, Role};
 use rustc_hash::FxHashMap;

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use baton_model::Reading;
-use baton_sched::worker::{JobId, Outcome, Step, StepCost};
+use baton_sched::StepCost;
+use baton_sched::worker::{JobId, Outcome, Step};
 
 use super::Driver;
 use crate::speculate::Candidate;

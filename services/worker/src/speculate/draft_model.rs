@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use baton_kv::{Lease, Pool};
 use baton_model::{Chunk, Draw, Engine, Pick, Read, Step};
-use baton_sched::worker::StepCost;
+use baton_sched::StepCost;
 
 use super::{Candidate, Prices};
 

@@ -9,7 +9,7 @@ mod ngram;
 use std::sync::Arc;
 
 use baton_model::SamplingParams;
-use baton_sched::worker::StepCost;
+use baton_sched::StepCost;
 
 pub use draft_model::DraftModel;
 

@@ -1,4 +1,4 @@
-//! What a step costs on this worker, learned from the steps it runs.
+//! What a step costs on a worker. It learns that from the steps it runs, and routers predict with it.
 
 /// How far one step moves the estimate towards its own time.
 const LEARNING_RATE: f64 = 0.15;
@@ -11,6 +11,13 @@ pub struct StepCost {
     pub attention: f64,
 }
 
+/// Stands in until a worker has measured itself. It errs on the fast side, so that nothing is refused on a guess.
+impl Default for StepCost {
+    fn default() -> Self {
+        Self { step: 5e-3, token: 1e-4, attention: 0.0 }
+    }
+}
+
 impl StepCost {
     /// The tokens of some chunks, each given as (start, length), and the positions that they attend to.
     pub fn work(chunks: impl IntoIterator<Item = (usize, usize)>) -> (f64, f64) {
@@ -21,6 +28,17 @@ impl StepCost {
 
     pub fn predict(&self, (tokens, pairs): (f64, f64)) -> f64 {
         self.step + self.token * tokens + self.attention * pairs
+    }
+
+    /// What computing positions `from..to` adds to the steps that carry them.
+    pub fn prefill(&self, from: u32, to: u32) -> f64 {
+        let (from, to) = (f64::from(from.min(to)), f64::from(to));
+        (to - from) * (self.token + self.attention * (to + from) / 2.0)
+    }
+
+    /// One step for `sequences` that hold `tokens` between them.
+    pub fn decode_step(&self, sequences: u32, tokens: u64) -> f64 {
+        self.predict((sequences.into(), tokens as f64))
     }
 
     /// Scales each term by the error, in proportion to its share of the prediction. Terms stay positive, and
