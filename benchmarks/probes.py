@@ -78,7 +78,7 @@ def batch_decode(lab: Lab, server: Server) -> Json:
 
 
 def mixed(lab: Lab, server: Server) -> Json:
-    return bench(lab, server, f"--load mixed --duration {lab.mixed_seconds}")
+    return bench(lab, server, f"--load mixed --duration-seconds {lab.mixed_seconds}")
 
 
 def idle(_: Lab, server: Server) -> Json:

@@ -92,6 +92,51 @@ async fn settings_that_cannot_work_are_refused() {
 }
 
 #[tokio::test]
+async fn a_mistake_in_the_flags_says_what_to_change() {
+    let serve = || Program::baton("serve").arg("./absent");
+    for (program, words) in [
+        (serve().flag("--tensor-parallel-size", 2), "Baton's flag for that is '--tp'"),
+        (serve().arg("--max_model_len=64"), "Baton's flag for that is '--max-model-len'"),
+        (Program::baton("worker").flag("--model-path", "./absent"), "`baton serve MODEL`"),
+        (serve().flag("--disaggregation-mode", "decode"), "'--role' is a flag of `baton worker`"),
+        (serve().env("BATON_PORT", "http"), "BATON_PORT"),
+        (serve().env("BATON_BALANCE", "maybe"), "BATON_BALANCE"),
+        (serve().env("BATON_API_KEY", ""), "BATON_API_KEY"),
+        (serve().env("BATON_CACHE_REDIS", "rediss://:hunter2@127.0.0.1"), "BATON_CACHE_REDIS"),
+    ] {
+        let (status, output) = program.output().await;
+        assert!(status.code() == Some(2) && output.contains(words) && !output.contains("hunter2"), "{output}");
+    }
+}
+
+#[tokio::test]
+async fn switches_and_stray_variables_in_a_shared_environment() {
+    let model = Model::tiny();
+    let variables = [
+        ("BATON_TOKENS_ONLY", "1"),
+        ("BATON_BALANCE", "0"),
+        ("BATON_MAX_RUNING", "4"),
+        ("BATON_ROLE", "decode"),
+        ("BATON_SERVICE_HOST", "127.0.0.1"),
+        ("BATON_PORT", "tcp://127.0.0.1:8000"),
+    ];
+    let shared = |program: Program| variables.iter().fold(program, |program, (name, value)| program.env(name, value));
+    let warning = "BATON_MAX_RUNING is not a setting, and is ignored; did you mean BATON_MAX_RUNNING?";
+
+    let serve = Router::spawn(Host::LOOPBACK, shared(model.served_by("serve")));
+    serve.answers("/ready").await;
+    assert_eq!(serve.post("/v1/completions", &json!({"prompt": "text"})).await.status, 400);
+    let log = serve.process.log();
+    assert!(log.contains(warning) && log.matches("is not a setting").count() == 1, "{log}");
+    assert!(log.contains("`baton serve` does not read BATON_ROLE\n"), "{log}");
+
+    for (switch, start) in [("1", "{"), ("true", "{"), ("0", "ID"), ("false", "ID")] {
+        let (_, output) = shared(Program::baton("status").arg(&serve.url)).env("BATON_JSON", switch).output().await;
+        assert!(output.starts_with(&format!("warning: {warning}\n{start}")), "{output}");
+    }
+}
+
+#[tokio::test]
 async fn status_lists_the_workers_for_the_admin_key() {
     let model = Model::tiny();
     let serve = Router::serve(&model, &["--api-key", "user", "--admin-key", "admin"]).await;

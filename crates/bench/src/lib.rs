@@ -40,7 +40,7 @@ pub struct BenchArgs {
     pub reuse_prompts: bool,
     /// Count a request as failed after this long
     #[arg(long, default_value_t = 600, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..))]
-    pub request_timeout: u32,
+    pub request_timeout_seconds: u32,
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,
@@ -96,7 +96,7 @@ pub async fn run(args: BenchArgs) -> Result<()> {
 pub async fn measure(url: &str, args: &BenchArgs) -> Result<Report> {
     let trace = args.load.read_trace()?;
     let salt = if args.reuse_prompts { args.load.seed } else { rand::random() };
-    let timeout = Duration::from_secs(args.request_timeout.into());
+    let timeout = Duration::from_secs(args.request_timeout_seconds.into());
     let server = client::Server::connect(url, args.model.clone(), args.api_key.clone(), timeout).await?;
     let load = args.load.build(trace.as_ref(), args.max_model_len.or(server.max_length))?;
     let (samples, window) = driver::drive(&server, &load, salt).await?;

@@ -40,11 +40,11 @@ pub struct LoadArgs {
     #[arg(long, value_name = "FILE", conflicts_with_all = [
         "load", "concurrency", "rate", "prompt_tokens", "output_tokens", "prefix_tokens", "prefixes"])]
     pub trace: Option<PathBuf>,
-    /// How many requests to send [default: 32, or a whole trace, or as many as --duration allows]
+    /// How many requests to send [default: 32, or a whole trace, or as many as --duration-seconds allows]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_REQUESTS))]
     pub requests: Option<u32>,
     /// Start no request after this long [default for mixed: 45]
-    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    #[arg(long = "duration-seconds", value_name = "SECONDS", value_parser = positive)]
     pub duration: Option<f64>,
     /// Clients, or the steady streams of a mixed load [default: 1; for mixed, 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
@@ -201,7 +201,7 @@ impl LoadArgs {
     }
 
     fn mixed(&self) -> Result<Load> {
-        ensure!(self.requests.is_none(), "a mixed load takes --duration, not --requests");
+        ensure!(self.requests.is_none(), "a mixed load takes --duration-seconds, not --requests");
         let (duration, interval) = (self.duration.unwrap_or(45.0), self.rate.map_or(3.0, f64::recip));
         let long = Shape::unshared(2, self.prompt_tokens.unwrap_or(1024), 16);
         let times = (0..).map(|index| f64::from(index) * interval).take_while(|&at| at < duration);
@@ -235,6 +235,9 @@ impl LoadArgs {
 fn arrivals(times: impl Iterator<Item = f64>, shape: Shape) -> Result<Vec<Arrival>> {
     let arrive = |(at, index)| Arrival { at: Duration::from_secs_f64(at), request: shape.request(index) };
     let arrivals: Vec<_> = times.zip(0..=MAX_REQUESTS as u32).map(arrive).collect();
-    ensure!(arrivals.len() <= MAX_REQUESTS as usize, "--rate and --duration give more than {MAX_REQUESTS} requests");
+    ensure!(
+        arrivals.len() <= MAX_REQUESTS as usize,
+        "--rate and --duration-seconds give more than {MAX_REQUESTS} requests"
+    );
     Ok(arrivals)
 }

@@ -9,12 +9,14 @@ mod router;
 mod serve;
 mod worker;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use baton_wire::{Telemetry, TelemetryArgs};
+use baton_wire::Telemetry;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
-use tokio_util::sync::CancellationToken;
+
+use crate::flags::Strays;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -50,23 +52,31 @@ enum Cli {
     },
 }
 
+impl Cli {
+    /// Whether another process of Baton started this one.
+    fn is_child(&self) -> bool {
+        matches!(self, Self::Rank { .. }) || matches!(self, Self::Worker(worker) if worker.parent.is_some())
+    }
+}
+
 fn command() -> clap::Command {
     flags::with_variables(Cli::command())
 }
 
 fn main() -> ExitCode {
-    let given = command().get_matches();
+    let given = flags::parse(command());
     let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
-    let is_child = matches!(&cli, Cli::Worker(worker) if worker.parent.is_some());
+    let is_supervised = matches!(&cli, Cli::Worker(worker) if worker.parent.is_some());
+    let (name, given) = given.subcommand().expect("one is required");
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(run(cli, given.subcommand().expect("one is required").1));
+        let outcome = runtime.block_on(run(cli, name, given));
         // A read of the terminal, or a wait for a file lock, cannot be interrupted.
         runtime.shutdown_background();
         outcome
     });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     let line = format!("{error:#}").replace('\n', " ");
-    if is_child {
+    if is_supervised {
         serve::child::report_failure(&line);
     } else {
         eprintln!("error: {line}");
@@ -74,27 +84,26 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-async fn run(cli: Cli, given: &ArgMatches) -> Result<()> {
+async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
+    let telemetry = match &cli {
+        Cli::Serve(args) => Some(Telemetry::start(args.telemetry(), "baton-router")?),
+        Cli::Router(args) => Some(Telemetry::start(&args.telemetry, "baton-router")?),
+        Cli::Worker(args) => Some(Telemetry::start(&args.telemetry, "baton-worker")?),
+        _ => None,
+    };
+    // A child's parent has the same environment, and has spoken.
+    if !cli.is_child() {
+        report_strays(name, telemetry.is_some());
+    }
+    process::raise_open_file_limit();
     match cli {
-        Cli::Serve(args) => {
-            let (_telemetry, stop) = become_server(args.telemetry(), "baton-router")?;
-            serve::run(*args, given, stop).await
-        }
-        Cli::Router(args) => {
-            let (_telemetry, stop) = become_server(&args.telemetry, "baton-router")?;
-            router::run(*args, stop).await
-        }
-        Cli::Worker(args) => {
-            let (_telemetry, stop) = become_server(&args.telemetry, "baton-worker")?;
-            worker::run(*args, stop).await
-        }
+        Cli::Serve(args) => serve::run(*args, given, process::stop_on_signal()?).await,
+        Cli::Router(args) => router::run(*args, process::stop_on_signal()?).await,
+        Cli::Worker(args) => worker::run(*args, process::stop_on_signal()?).await,
         Cli::Chat(args) => client::chat::run(args).await,
         Cli::Status(args) => client::status::run(args).await,
         Cli::Doctor(args) => doctor::run(*args).await,
-        Cli::Bench(args) => {
-            process::raise_open_file_limit();
-            baton_bench::run(*args).await
-        }
+        Cli::Bench(args) => baton_bench::run(*args).await,
         Cli::Plan(args) => baton_bench::plan::plan(*args).await,
         Cli::Rank { parent } => {
             serve::child::end_with(parent)?;
@@ -106,8 +115,13 @@ async fn run(cli: Cli, given: &ArgMatches) -> Result<()> {
     }
 }
 
-fn become_server(telemetry: &TelemetryArgs, service: &'static str) -> Result<(Telemetry, CancellationToken)> {
-    let telemetry = Telemetry::start(telemetry, service)?;
-    process::raise_open_file_limit();
-    Ok((telemetry, process::stop_on_signal()?))
+fn report_strays(running: &str, has_log: bool) {
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let strays = Strays::find(&command(), running, std::env::vars_os().map(|(name, value)| (text(name), text(value))));
+    for unknown in strays.unknown {
+        if has_log { tracing::warn!("{unknown}") } else { eprintln!("warning: {unknown}") }
+    }
+    if !strays.elsewhere.is_empty() {
+        tracing::info!("`baton {running}` does not read {}", strays.elsewhere.join(", "));
+    }
 }

@@ -1,4 +1,4 @@
-//! What a server process needs from the operating system.
+//! What a process needs from the operating system.
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -142,8 +142,7 @@ pub struct EngineArgs {
     #[arg(long, default_value = "10GiB", value_name = "SIZE", value_parser = size, help_heading = "Cache tiers")]
     pub cache_dir_size: usize,
     /// Keep pages in Redis or Valkey, such as redis://localhost:6379
-    #[arg(long, value_name = "URL", env = "BATON_CACHE_REDIS", hide_env_values = true)]
-    #[arg(conflicts_with = "cache_dir", help_heading = "Cache tiers")]
+    #[arg(long, value_name = "URL", conflicts_with = "cache_dir", help_heading = "Cache tiers")]
     pub cache_redis: Option<RedisUrl>,
     /// When a page is written to storage
     #[arg(long, default_value = "through", value_name = "WHEN", help_heading = "Cache tiers")]

@@ -12,7 +12,7 @@ fn build(flags: &str) -> anyhow::Result<Load> {
 
 #[test]
 fn poisson_arrivals_are_seeded_and_exponential() {
-    let arrivals = build("--load poisson --rate 50 --duration 100").unwrap().arrivals;
+    let arrivals = build("--load poisson --rate 50 --duration-seconds 100").unwrap().arrivals;
     assert!((4800..5200).contains(&arrivals.len()));
     let long = arrivals.windows(2).filter(|pair| (pair[1].at - pair[0].at).as_secs_f64() > 0.02).count();
     assert!((long as f64 / arrivals.len() as f64 - (-1.0f64).exp()).abs() < 0.03);
@@ -22,7 +22,7 @@ fn poisson_arrivals_are_seeded_and_exponential() {
 
 #[test]
 fn the_mixed_load_has_four_streams_and_a_long_prompt_every_three_seconds() {
-    let load = build("--load mixed --duration 9").unwrap();
+    let load = build("--load mixed --duration-seconds 9").unwrap();
     let arrivals: Vec<_> = load.arrivals.iter().map(|a| (a.at.as_secs(), a.request.prompt_tokens())).collect();
     assert_eq!(arrivals, [(2, 1024), (5, 1024), (8, 1024)]);
     let streams = load.clients.unwrap();
@@ -36,10 +36,10 @@ fn flags_that_would_do_nothing_are_refused() {
         ("--load poisson", "--rate"),
         ("--rate 1", "--load"),
         ("--prefixes 2", "shared-prefix"),
-        ("--load mixed --requests 3", "--duration"),
+        ("--load mixed --requests 3", "--duration-seconds"),
         ("--load shared-prefix --prefix-tokens 999", "--prompt-tokens"),
         ("--load poisson --rate 1 --concurrency 2", "not both"),
-        ("--load poisson --rate 1e9 --duration 1e9", "more than"),
+        ("--load poisson --rate 1e9 --duration-seconds 1e9", "more than"),
     ] {
         assert!(build(flags).unwrap_err().to_string().contains(named), "{flags}");
     }

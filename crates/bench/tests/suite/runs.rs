@@ -82,7 +82,7 @@ async fn failures_are_counted_by_cause() {
 #[tokio::test]
 async fn a_mixed_load_ends_by_itself() {
     let (url, _) = serve(|_| DONE).await;
-    let report = bench(&url, "--load mixed --duration 0.25 --rate 10 --concurrency 1 --prompt-tokens 9").await;
+    let report = bench(&url, "--load mixed --duration-seconds 0.25 --rate 10 --concurrency 1 --prompt-tokens 9").await;
     assert_eq!((report.seconds, report.failed, report.first_token_ms.unwrap().count), (0.25, 0, 3));
 }
 

@@ -1,0 +1,136 @@
+//! Every flag is also a `BATON_*` variable, and that is how `serve` hands flags to its children.
+
+mod counterparts;
+mod strays;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+
+use clap::builder::BoolishValueParser;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Command, Error};
+
+pub use self::strays::Strays;
+
+const PREFIX: &str = "BATON_";
+
+fn variable_name(flag: &str) -> String {
+    format!("{PREFIX}{}", flag.replace('-', "_").to_uppercase())
+}
+
+/// Gives each argument of each subcommand its variable. Hidden ones pass between Baton's own processes, and get none.
+pub fn with_variables(command: Command) -> Command {
+    command.mut_subcommands(with_variables).mut_args(|mut arg| {
+        if matches!(arg.get_action(), ArgAction::SetTrue) {
+            arg = arg.value_parser(BoolishValueParser::new());
+        }
+        let name = variable_name(arg.get_long().unwrap_or(arg.get_id().as_str()));
+        if arg.is_hide_set() || env::var(&name).is_ok_and(|value| strays::is_service_link(&name, &value)) {
+            return arg.env(None);
+        }
+        // Help would print the variable's value, which may be a key.
+        arg.env(name).hide_env_values(true)
+    })
+}
+
+/// Parses this process's command line and environment, or exits with the mistake.
+pub fn parse(mut command: Command) -> ArgMatches {
+    command.try_get_matches_from_mut(env::args_os()).unwrap_or_else(|mut error| {
+        match env::args_os().nth(1).and_then(|name| command.find_subcommand(name)) {
+            Some(running) if error.kind() == ErrorKind::UnknownArgument => _ = advise(&mut error, running, &command),
+            Some(running) => _ = blame_variable(&mut error, running),
+            None => {}
+        }
+        error.exit()
+    })
+}
+
+fn has_flag(command: &Command, name: &str) -> bool {
+    command.get_arguments().any(|arg| arg.get_long() == Some(name) && !arg.is_hide_set())
+}
+
+/// Replaces clap's guess by spelling, for a flag that belongs to another server or to another of our commands.
+fn advise(error: &mut Error, running: &Command, command: &Command) -> Option<()> {
+    let typed = error.get(ContextKind::InvalidArg)?.to_string();
+    let typed = typed.strip_prefix("--")?.replace('_', "-");
+    let flag = counterparts::flag(&typed).unwrap_or(&typed);
+    let advice = match counterparts::advice(flag).filter(|_| has_flag(running, "served-model-name")) {
+        Some(advice) => advice.to_owned(),
+        None if has_flag(running, flag) => format!("Baton's flag for that is '--{flag}'"),
+        None => {
+            let owners = command.get_subcommands().filter(|other| has_flag(other, flag));
+            let owners = owners.map(|owner| format!("`baton {}`", owner.get_name()));
+            format!("'--{flag}' is a flag of {}", owners.reduce(|all, next| format!("{all}, {next}"))?)
+        }
+    };
+    error.remove(ContextKind::SuggestedArg);
+    error.remove(ContextKind::Usage);
+    error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![advice.into()]));
+    Some(())
+}
+
+/// Names the variable that a bad value came from, in place of the value, which may hold a password.
+fn blame_variable(error: &mut Error, running: &Command) -> Option<()> {
+    let (shown, value) = (error.get(ContextKind::InvalidArg)?.to_string(), error.get(ContextKind::InvalidValue)?);
+    let name = running.get_arguments().find(|arg| arg.to_string() == shown)?.get_env()?.to_str()?;
+    if env::var(name).ok()? == value.to_string() {
+        error.insert(ContextKind::InvalidValue, ContextValue::String(format!("${name}")));
+    }
+    Some(())
+}
+
+/// What the user set among `args`, as the variables that set the same in another process.
+pub fn as_variables<'a>(args: impl Iterator<Item = &'a Arg>, given: &ArgMatches) -> Vec<(OsString, OsString)> {
+    args.filter_map(|arg| {
+        let id = arg.get_id().as_str();
+        if given.value_source(id)? == ValueSource::DefaultValue {
+            return None;
+        }
+        let values: Vec<&OsStr> = given.get_raw(id)?.collect();
+        let delimiter = arg.get_value_delimiter().map(String::from).unwrap_or_default();
+        Some((arg.get_env()?.to_owned(), values.join(OsStr::new(&delimiter))))
+    })
+    .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn given_flags_become_variables_and_defaults_do_not() {
+        let command = with_variables(Command::new("example").args([
+            Arg::new("pool").long("example-pool"),
+            Arg::new("devices").long("example-devices").action(ArgAction::Append).value_delimiter(','),
+            Arg::new("switch").long("example-switch").action(ArgAction::SetTrue),
+            Arg::new("other").long("example-other").default_value("1"),
+        ]));
+        let line = "example --example-pool 64 --example-devices a,b --example-devices c --example-switch";
+        let given = command.clone().get_matches_from(line.split(' '));
+        let expected =
+            [("BATON_EXAMPLE_POOL", "64"), ("BATON_EXAMPLE_DEVICES", "a,b,c"), ("BATON_EXAMPLE_SWITCH", "true")];
+        assert_eq!(as_variables(command.get_arguments(), &given), expected.map(|(k, v)| (k.into(), v.into())));
+    }
+
+    /// A variable holds one string, so a flag that repeats needs a delimiter to be settable through it.
+    #[test]
+    fn every_flag_has_help_and_its_unit_and_fits_a_variable() {
+        let command = crate::command();
+        command.clone().debug_assert();
+        for subcommand in command.get_subcommands() {
+            for arg in subcommand.get_arguments().filter(|arg| !arg.is_hide_set()) {
+                let name = format!("{} {}", subcommand.get_name(), arg.get_id());
+                assert!(arg.get_help().is_some(), "{name} has no help");
+                let repeats = matches!(arg.get_action(), ArgAction::Append);
+                assert!(!repeats || arg.get_value_delimiter().is_some(), "{name} repeats and has no delimiter");
+                let unit = match arg.get_value_names().and_then(<[_]>::first).map(|name| name.as_str()) {
+                    Some("MS") => "-ms",
+                    Some("SECONDS") => "-seconds",
+                    _ => "",
+                };
+                assert!(arg.get_long().is_none_or(|flag| flag.ends_with(unit)), "{name} lacks its unit");
+            }
+        }
+    }
+}
