@@ -18,6 +18,7 @@ use tokio::net::TcpListener;
 use crate::command_line::{fails_with, make_unsupported};
 
 const NAME: &str = "example/tiny";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
 /// One repository. `main` has three shards, and the tag `old` has other weights in one file.
 struct Hub {
@@ -36,6 +37,8 @@ impl Hub {
         for unneeded in ["README.md", "pytorch_model.bin", "consolidated.safetensors"] {
             fs::write(main.folder.join(unneeded), unneeded).unwrap();
         }
+        fs::create_dir(main.folder.join("additional_chat_templates")).unwrap();
+        fs::write(main.folder.join(TOOL_TEMPLATE), "{{ tools }}").unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let hub = Arc::new(Self {
             revisions: [("main", "a".repeat(40), main), ("old", "b".repeat(40), Model::tiny_sibling())],
@@ -46,7 +49,7 @@ impl Hub {
         let routes = axum::Router::new()
             .route(&format!("/api/models/{NAME}/revision/{{revision}}"), get(commit))
             .route(&format!("/api/models/{NAME}/tree/{{revision}}"), get(listing))
-            .route(&format!("/{NAME}/resolve/{{revision}}/{{file}}"), get(file));
+            .route(&format!("/{NAME}/resolve/{{revision}}/{{*file}}"), get(file));
         tokio::spawn(axum::serve(listener, routes.with_state(hub.clone())).into_future());
         hub
     }
@@ -77,9 +80,10 @@ async fn commit(State(hub): Shared, Path(revision): Path<String>) -> Result<Json
 }
 
 async fn listing(State(hub): Shared, Path(revision): Path<String>) -> Result<Json<Value>, StatusCode> {
-    let files = fs::read_dir(&hub.find(&revision, "listing", false)?.1.folder).unwrap();
-    let entry = |file: fs::DirEntry| json!({"type": "file", "oid": "", "size": 0, "path": file.file_name().to_str()});
-    Ok(Json(files.map(|file| entry(file.unwrap())).collect()))
+    let folder = &hub.find(&revision, "listing", false)?.1.folder;
+    let names = fs::read_dir(folder).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
+    let files = names.chain([TOOL_TEMPLATE.into()]).filter(|name| folder.join(name).is_file());
+    Ok(Json(files.map(|path| json!({"type": "file", "oid": "", "size": 0, "path": path})).collect()))
 }
 
 async fn file(
@@ -102,8 +106,9 @@ async fn a_sharded_model_is_fetched_once_and_then_served_with_no_network() {
     }
     let fetched = hub.take_fetched();
     let shards = (1..=3).map(|index| format!("model-0000{index}-of-00003.safetensors"));
-    let small = ["config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json"];
-    assert_eq!(fetched.len(), 7, "{fetched:?}");
+    let small =
+        ["config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json", TOOL_TEMPLATE];
+    assert_eq!(fetched.len(), 8, "{fetched:?}");
     assert_eq!(BTreeSet::from_iter(fetched), shards.chain(small.map(String::from)).collect());
 
     let serve = Router::spawn(Host::LOOPBACK, hub.baton("serve").arg(NAME));

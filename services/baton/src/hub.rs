@@ -19,7 +19,7 @@ const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// All that Baton reads besides the weights. A repository need not have each of them.
-const SMALL_FILES: [&str; 10] = [
+const SMALL_FILES: [&str; 11] = [
     CONFIG,
     TOKENIZER,
     SHARD_INDEX,
@@ -28,6 +28,7 @@ const SMALL_FILES: [&str; 10] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
 ];
