@@ -69,9 +69,17 @@ impl Server {
     }
 
     async fn models(&self) -> Result<Vec<Value>> {
-        let response = self.send(self.client.get(self.base.join("models")?).timeout(LISTING_TIMEOUT)).await?;
-        let listing: Value = response.json().await.map_err(cause)?;
-        Ok(listing["data"].as_array().cloned().unwrap_or_default())
+        Ok(self.get("models").await?["data"].as_array().cloned().unwrap_or_default())
+    }
+
+    /// Baton's `/v1/cluster`.
+    pub async fn cluster_view(&self, admin_key: Option<String>) -> Result<Value> {
+        Self { api_key: admin_key, ..self.clone() }.get("cluster").await
+    }
+
+    async fn get(&self, route: &str) -> Result<Value> {
+        let response = self.send(self.client.get(self.base.join(route)?).timeout(LISTING_TIMEOUT)).await?;
+        response.json().await.map_err(cause)
     }
 
     async fn send(&self, mut request: RequestBuilder) -> Result<Response> {

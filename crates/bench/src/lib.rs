@@ -64,13 +64,8 @@ pub struct BenchArgs {
 
 /// Fails, after reporting, if no request succeeded.
 pub async fn run(args: BenchArgs) -> Result<()> {
-    // Whatever can be wrong with the files is found before the run, not after it.
     let mut reports = args.compare.iter().map(|path| Report::read(path)).collect::<Result<Vec<_>>>()?;
-    ensure!(args.plot.iter().all(|path| path.extension().is_some_and(|e| e == "svg")), "--plot must end in .svg");
-    for path in args.output.iter().chain(&args.plot) {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        ensure!(folder.is_dir(), "cannot write {}: there is no folder {}", path.display(), folder.display());
-    }
+    check_outputs(args.output.as_deref(), args.plot.as_deref())?;
     let measured = match &args.url {
         Some(url) => Some(measure(url, &args).await?),
         None => None,
@@ -104,6 +99,16 @@ pub async fn measure(url: &str, args: &BenchArgs) -> Result<Report> {
     report.label = args.label.clone().unwrap_or_else(|| server.name());
     (report.model, report.load) = (server.model, load.description);
     Ok(report)
+}
+
+/// Whatever can be wrong with the files is found before a long run, not after it.
+fn check_outputs(json: Option<&Path>, plot: Option<&Path>) -> Result<()> {
+    ensure!(plot.is_none_or(|path| path.extension().is_some_and(|e| e == "svg")), "--plot must end in .svg");
+    for path in json.into_iter().chain(plot) {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        ensure!(folder.is_dir(), "cannot write {}: there is no folder {}", path.display(), folder.display());
+    }
+    Ok(())
 }
 
 fn write(path: &Path, text: String) -> Result<()> {

@@ -7,7 +7,7 @@ mod simulate;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{ArgGroup, Args, value_parser};
 use serde::Serialize;
 
@@ -78,7 +78,7 @@ struct Plan {
 }
 
 pub async fn plan(args: PlanArgs) -> Result<()> {
-    ensure!(args.plot.iter().all(|path| path.extension().is_some_and(|e| e == "svg")), "--plot must end in .svg");
+    crate::check_outputs(args.save_profile.as_deref(), args.plot.as_deref())?;
     let trace = args.load.read_trace()?;
     let profile = match (&args.profile, &args.url) {
         (Some(path), _) => Profile::read(path)?,

@@ -65,7 +65,7 @@ impl Profile {
 
     pub async fn measure(url: &str, api_key: Option<String>, admin_key: Option<String>) -> Result<Self> {
         let server = Server::connect(url, None, api_key, Duration::from_secs(600)).await?;
-        let kv_tokens = pool_tokens(&server.name(), admin_key).await?;
+        let kv_tokens = pool_tokens(&server.cluster_view(admin_key).await.context("cannot read the cluster view")?)?;
         let max_length = server.max_length.context("the server does not say how long a sequence may be")?;
         let long = 1024.min(max_length.min(kv_tokens).saturating_sub(OUTPUT_TOKENS));
         let context = long.min(2 * (kv_tokens / STREAMS).saturating_sub(OUTPUT_TOKENS + 3 * PAGE_TOKENS)) / 2;
@@ -91,11 +91,7 @@ impl Profile {
 }
 
 /// The pool of the cluster's one decoding worker.
-async fn pool_tokens(url: &str, admin_key: Option<String>) -> Result<u32> {
-    let url = format!("{}/v1/cluster", url.trim_end_matches('/').trim_end_matches("/v1"));
-    let request = reqwest::Client::new().get(&url).timeout(Duration::from_secs(15));
-    let reply = admin_key.into_iter().fold(request, |request, key| request.bearer_auth(key)).send().await?;
-    let view: Value = reply.error_for_status().context("cannot read the cluster view")?.json().await?;
+fn pool_tokens(view: &Value) -> Result<u32> {
     let decoding: Vec<&Value> =
         view["workers"].as_array().into_iter().flatten().filter(|it| it["role"] != "prefill").collect();
     ensure!(decoding.len() == 1, "measuring takes a cluster with one worker that decodes, not {}", decoding.len());

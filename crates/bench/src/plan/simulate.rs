@@ -26,14 +26,14 @@ pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, 
     let arrivals = load.arrivals.len();
     let (mut arrived, mut arrivals_ended, mut client_requests, mut from_client) = (0, 0, 0, Vec::new());
     let mut free_clients = load.clients.as_ref().map_or(0, |clients| clients.count);
-    let (mut asked, mut ended) = (0, 0);
+    let mut ended = 0;
     loop {
         let now = cluster.now() - start;
         // Made only shortly before they are due: a long trace's prompts would not all fit in memory.
         while let Some(arrival) = load.arrivals.get(arrived).filter(|it| it.at <= now + Duration::from_secs(1)) {
             cluster.ask(start + arrival.at, ask(&arrival.request));
             from_client.push((false, arrival.request.prompt_tokens()));
-            (arrived, asked) = (arrived + 1, asked + 1);
+            arrived += 1;
         }
         let open = |clients: &&crate::Clients| clients.until.is_none_or(|until| now < until);
         if let Some(clients) = load.clients.as_ref().filter(open) {
@@ -41,10 +41,10 @@ pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, 
                 let request = clients.request(client_requests);
                 cluster.ask(start + now, ask(&request));
                 from_client.push((true, request.prompt_tokens()));
-                (free_clients, client_requests, asked) = (free_clients - 1, client_requests + 1, asked + 1);
+                (free_clients, client_requests) = (free_clients - 1, client_requests + 1);
             }
         }
-        let rest_is_over = load.window.as_ref().map_or(ended == asked, |window| now >= window.end);
+        let rest_is_over = load.window.as_ref().map_or(ended == from_client.len(), |window| now >= window.end);
         if arrivals_ended == arrivals && rest_is_over {
             break;
         }

@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use baton_bench::plan::Profile;
 use baton_bench::{Report, measure, run};
 use serde_json::{Value, json};
 
@@ -38,10 +39,14 @@ async fn serve(ending: fn(usize) -> &'static str) -> (String, Prompts) {
     };
     let models = async || Json(json!({"data": [{"id": "tiny", "max_model_len": 66}]}));
     let app = Router::new().route("/v1/completions", post(complete)).route("/v1/models", get(models));
+    (listen(app).await + "/v1", prompts)
+}
+
+async fn listen(app: Router) -> String {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/v1", listener.local_addr().unwrap());
+    let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(async { axum::serve(listener, app).await });
-    (url, prompts)
+    url
 }
 
 const DONE: &str = "data: [DONE]\n\n";
@@ -77,6 +82,15 @@ async fn failures_are_counted_by_cause() {
     );
     let refused = format!("{:#}", measure(&url, &args(&url)).await.unwrap_err());
     assert!(refused.ends_with("401 Unauthorized: wrong key"), "{refused}");
+}
+
+#[tokio::test]
+async fn a_profile_reads_the_cluster_view_under_the_urls_path() {
+    let models = async || Json(json!({"data": [{"id": "tiny"}]}));
+    let view = async || Json(json!({"workers": [{"role": "decode"}, {"role": "both"}]}));
+    let app = Router::new().route("/llm/v1/models", get(models)).route("/llm/v1/cluster", get(view));
+    let error = Profile::measure(&format!("{}/llm", listen(app).await), None, None).await.unwrap_err();
+    assert!(error.to_string().ends_with("one worker that decodes, not 2"), "{error:#}");
 }
 
 #[tokio::test]
