@@ -19,6 +19,9 @@ use crate::Tokenizer;
 pub struct OutputOptions {
     /// Show special tokens (`skip_special_tokens: false`).
     pub keep_special: bool,
+    /// The first token's space is text even where a SentencePiece decoder would drop it: a grammar counted it, or the
+    /// answer continues a message.
+    pub keep_first_space: bool,
     pub stops: Vec<String>,
     /// Leave the stop string in the text.
     pub keep_stop: bool,
@@ -81,11 +84,12 @@ impl Output {
     pub fn new(tokenizer: &Tokenizer, prompt: &[u32], options: &OutputOptions) -> Self {
         let reasoning_markers = options.reasoning.into_iter().flat_map(|r| [r.format.opener(), r.format.closer()]);
         let tool_markers = options.tools.into_iter().flat_map(ToolFormat::markers).copied();
+        let starts_text = prompt.iter().all(|&id| tokenizer.is_special(id));
         Self {
             tokenizer: tokenizer.clone(),
             keep_special: options.keep_special,
             markers: reasoning_markers.chain(tool_markers).filter_map(|name| tokenizer.special_id(name)).collect(),
-            drop_space: tokenizer.drops_first_space() && prompt.iter().all(|&id| tokenizer.is_special(id)),
+            drop_space: tokenizer.drops_first_space() && starts_text && !options.keep_first_space,
             partial: Vec::new(),
             stops: Stops::new(&options.stops, options.keep_stop),
             reasoning: options.reasoning.map(ReasoningParser::new),

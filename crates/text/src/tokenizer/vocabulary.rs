@@ -69,12 +69,13 @@ impl Spelling {
     fn of(encoder: &tokenizers::Tokenizer) -> Result<Self> {
         let steps = steps(json!(encoder.get_decoder()));
         let mut spelling = Self { spaced: steps.is_empty(), drops_first_space: steps.is_empty(), ..Self::default() };
+        let mut fused = false;
         for step in steps {
             let text = |pointer| step.pointer(pointer).and_then(|value| value.as_str()).unwrap_or_default().to_owned();
             match text("/type").as_str() {
                 "ByteLevel" => spelling.byte_level = true,
                 "ByteFallback" => spelling.byte_fallback = true,
-                "Fuse" => {}
+                "Fuse" => fused = true,
                 "Replace" if !text("/pattern/String").is_empty() => {
                     spelling.replacements.push((text("/pattern/String"), text("/content")));
                 }
@@ -82,7 +83,8 @@ impl Spelling {
                     spelling.replacements.push((text("/replacement"), " ".into()));
                     spelling.drops_first_space = step["prepend_scheme"] != "never";
                 }
-                "Strip" if step["content"] == " " && step["start"] == 1 && step["stop"] == 0 => {
+                // Before `Fuse` it would strip every token.
+                "Strip" if fused && step["content"] == " " && step["start"] == 1 && step["stop"] == 0 => {
                     spelling.drops_first_space = true;
                 }
                 _ => return Err(Error::file(TOKENIZER, format!("the decoder {step} is not supported"))),

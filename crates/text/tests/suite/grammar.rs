@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use crate::output::{calling, stream};
 use crate::{PIECES, SMOL, encode, load};
 
-/// Both tokenizers end a sequence with this id.
-const EOS: u32 = 2;
+/// A special token in every tokenizer here.
+pub const EOS: u32 = 2;
 
 /// With a padded vocabulary, as many models have.
 fn engine(files: &TextFiles) -> GrammarEngine {
@@ -21,7 +21,7 @@ fn engine(files: &TextFiles) -> GrammarEngine {
 
 static ENGINE: LazyLock<GrammarEngine> = LazyLock::new(|| engine(&SMOL));
 
-fn matcher(engine: &GrammarEngine, spec: impl Into<GrammarSpec>) -> Matcher {
+pub fn matcher(engine: &GrammarEngine, spec: impl Into<GrammarSpec>) -> Matcher {
     engine.matcher(&engine.compile(&spec.into()).unwrap()).unwrap()
 }
 
@@ -47,7 +47,7 @@ fn check(spec: impl Into<GrammarSpec>, good: &[&str], bad: &[&str]) {
 }
 
 /// Samples uniformly under the masks, and checks that forced tokens are just what the masks allow.
-fn walk(mut matcher: Matcher, rng: &mut StdRng) -> Vec<u32> {
+pub fn walk(mut matcher: Matcher, rng: &mut StdRng) -> Vec<u32> {
     let (mut ids, mut replay) = (Vec::new(), matcher.clone());
     while !matcher.is_finished() {
         let mut next = matcher.forced();
@@ -65,14 +65,14 @@ fn walk(mut matcher: Matcher, rng: &mut StdRng) -> Vec<u32> {
     ids
 }
 
-fn weather() -> Value {
+pub fn weather() -> Value {
     json!({"type": "object", "required": ["city_of_interest", "days"], "additionalProperties": false, "properties": {
         "city_of_interest": {"type": "string", "maxLength": 12}, "days": {"$ref": "#/$defs/few"}},
         "$defs": {"few": {"type": "integer", "minimum": 1, "maximum": 9}}})
 }
 
 #[track_caller]
-fn assert_weather(text: &str) {
+pub fn assert_weather(text: &str) {
     let value: Value = serde_json::from_str(text).unwrap();
     assert!(value["city_of_interest"].is_string() && (1..=9).contains(&value["days"].as_i64().unwrap()), "{text}");
 }

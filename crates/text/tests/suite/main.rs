@@ -1,28 +1,18 @@
+mod byte_fallback;
 mod grammar;
 mod output;
 mod template;
 mod tokenizer;
 
-use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use baton_text::{TextFiles, Tokenizer};
 use serde_json::{Value, json};
 
 /// SmolLM2: byte-level, like Llama 3 and Qwen.
-static SMOL: LazyLock<TextFiles> = LazyLock::new(|| TextFiles::read(&model_folder()).unwrap());
-
-fn model_folder() -> PathBuf {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    variable("BATON_TEST_MODEL").unwrap_or_else(|| {
-        let home = variable("HF_HOME").unwrap_or_else(|| variable("HOME").unwrap().join(".cache/huggingface"));
-        let cache = variable("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub"));
-        let model = cache.join("models--HuggingFaceTB--SmolLM2-135M-Instruct");
-        let revision = std::fs::read_to_string(model.join("refs/main"))
-            .expect("download HuggingFaceTB/SmolLM2-135M-Instruct, or set BATON_TEST_MODEL to its folder");
-        model.join("snapshots").join(revision.trim())
-    })
-}
+static SMOL: LazyLock<TextFiles> = LazyLock::new(|| {
+    TextFiles::read(&baton_fixtures::downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "BATON_TEST_MODEL")).unwrap()
+});
 
 fn files<const N: usize>(contents: [(&str, String); N]) -> TextFiles {
     TextFiles::from_pieces(contents.map(|(name, text)| (name.to_owned(), text.into_bytes())))

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{PIECES, SMOL, encode, files, jumble, load};
 
-const FRAGMENTS: [&str; 24] = [
+pub const FRAGMENTS: [&str; 24] = [
     " ",
     " ",
     "  ",

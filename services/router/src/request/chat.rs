@@ -46,6 +46,7 @@ pub struct Parsing {
     pub reasoning_text: ReasoningText,
     pub tools: Option<ToolFormat>,
     pub parallel_tool_calls: bool,
+    pub continues_message: bool,
 }
 
 pub struct RenderedChat {
@@ -79,6 +80,7 @@ impl Conversation {
             reasoning_text: self.reasoning,
             tools: (!names.is_empty() && self.tool_choice != ToolChoice::None).then_some(format),
             parallel_tool_calls: self.parallel_tool_calls,
+            continues_message: self.continue_final_message,
         };
         Ok(RenderedChat { prompt, parsing, grammar: self.forced_call(&names, format)? })
     }

@@ -108,7 +108,7 @@ impl<'a> Preparer<'a> {
             images,
             adapter: None,
         };
-        let text = self.output_options(&settings, report.text, parsing.unwrap_or_default())?;
+        let text = self.output_options(&settings, report.text, parsing.unwrap_or_default(), !job.grammar.is_empty())?;
         Ok(Prepared { job, text, parsing, prompt_text: encoded.text.filter(|_| report.prompt), settings, report })
     }
 
@@ -133,6 +133,7 @@ impl<'a> Preparer<'a> {
         settings: &Settings,
         text: Text,
         parsing: Parsing,
+        constrained: bool,
     ) -> Result<Option<OutputOptions>, ApiError> {
         let sampling = &settings.sampling;
         match text {
@@ -143,6 +144,7 @@ impl<'a> Preparer<'a> {
         };
         Ok(Some(OutputOptions {
             keep_special: sampling.skip_special_tokens == Some(false),
+            keep_first_space: constrained || parsing.continues_message,
             stops: sampling.stops().to_vec(),
             keep_stop: sampling.include_stop_str_in_output == Some(true),
             min_tokens: sampling.min_tokens.unwrap_or(0) as usize,
