@@ -99,8 +99,6 @@ impl Router {
     pub fn spawn(host: Host, program: Program) -> Self {
         let (http, grpc) = (Port::reserve(), Port::reserve());
         let program = program.flag("--host", host.ip).flag("--port", &http).flag("--grpc-port", &grpc);
-        // Workers that started on a starved machine predict long queues, which must not turn a test's requests away.
-        let program = program.env("BATON_QUEUE_TIMEOUT_MS", u32::MAX.to_string());
         let channel = Endpoint::new(host.url(&grpc)).unwrap().initial_connection_window_size(1 << 30).connect_lazy();
         Self {
             process: program.on(host).start("router"),

@@ -1,8 +1,8 @@
 //! The models that tests serve: a real one, and a generated one for when the answer's meaning is not the point.
 
+use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::{env, fs};
 
 use baton_model::generated::GeneratedLlama;
 use half::{bf16, f16};
@@ -13,7 +13,6 @@ use tempfile::TempDir;
 
 use crate::Program;
 
-const REAL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const WEIGHTS: &str = "model.safetensors";
 const TINY: GeneratedLlama = GeneratedLlama::tiny(1);
 
@@ -35,13 +34,8 @@ impl Model {
     }
 
     /// SmolLM2-135M-Instruct, from `BATON_TEST_MODEL` or else the Hugging Face cache.
-    pub async fn real() -> Self {
-        if let Some(folder) = env::var_os("BATON_TEST_MODEL") {
-            return Self::at(folder);
-        }
-        let (status, output) = Program::baton("download").arg(REAL).env("HF_HUB_OFFLINE", "1").output().await;
-        assert!(status.success(), "{REAL} is missing: run scripts/test, which fetches it. {output}");
-        Self::at(output.trim())
+    pub fn real() -> Self {
+        Self::at(baton_fixtures::downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "BATON_TEST_MODEL"))
     }
 
     /// A Llama with random weights, one token for each byte, and a chat template that knows tools.

@@ -154,7 +154,7 @@ async fn status_lists_the_workers_for_the_admin_key() {
 
 #[tokio::test]
 async fn chat_holds_a_conversation_with_the_real_model() {
-    let serve = Router::serve(&Model::real().await, &["--disaggregate", "always"]).await;
+    let serve = Router::serve(&Model::real(), &["--disaggregate", "always"]).await;
     let chat = Program::baton("chat").arg(&serve.url).args(&["--temperature", "0", "--max-tokens", "16"]);
     let lines = "My name is Philippa.\nWhat is my name?\n/clear\nWhat is my name?\n";
     let (exit, output) = chat.input(lines).output().await;

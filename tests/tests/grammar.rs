@@ -16,7 +16,7 @@ async fn forced_tokens_share_a_step() {
 
 #[tokio::test]
 async fn a_costly_grammar_changes_no_answer_and_costs_no_failover() {
-    let model = Model::real().await;
+    let model = Model::real();
     // Ambiguous, so that each mask takes tens of milliseconds.
     let costly = Kind::Grammar("start: s\ns: s s | s s s | /[a-z ]/".into());
     let asks =

@@ -40,7 +40,7 @@ async fn split_equals_single(model: &Model, asks: &[Ask], flags: &[&str]) -> Str
 
 #[tokio::test]
 async fn the_real_model_answers_alike_alone_and_in_a_loaded_split_cluster() {
-    split_equals_single(&Model::real().await, &crowd(16, 260, 20), &["--threads", "2"]).await;
+    split_equals_single(&Model::real(), &crowd(16, 260, 20), &["--threads", "2"]).await;
 }
 
 #[tokio::test]

@@ -47,7 +47,7 @@ impl Case {
 async fn the_reference_prompts_meet_the_accuracy_bounds() {
     let cases: Vec<Case> = REFERENCE.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let asks: Vec<Ask> = cases.iter().map(Case::ask).collect();
-    let model = Model::real().await;
+    let model = Model::real();
     for isa in Isa::available() {
         let cluster = Cluster::split(&model).await;
         let (_prefill, decode) = cluster.pair(&["--device", "cpu", "--isa", &isa.to_string()]).await;

@@ -29,7 +29,7 @@ fn greedy_and_sampled(prompt: Vec<u32>, length: u32) -> [Ask; 3] {
 #[tokio::test]
 async fn ngram_drafts_leave_the_real_models_output_unchanged() {
     let asks = greedy_and_sampled(prompt(1, 12).repeat(6), 24);
-    let accepted = accepted_tokens(&Model::real().await, &asks, "ngram").await;
+    let accepted = accepted_tokens(&Model::real(), &asks, "ngram").await;
     assert!(accepted[0] > 0 && accepted[1] > 0, "{accepted:?}");
 }
 

@@ -30,7 +30,7 @@ enum Outcome {
 }
 
 pub async fn run(args: OverloadArgs) {
-    let cluster = Cluster::start(&Model::real().await, &ROUTER_FLAGS).await;
+    let cluster = Cluster::start(&Model::real(), &ROUTER_FLAGS).await;
     // The cache fills this pool during the first rates, so any later growth is a queue's.
     let (prefill, decode) = cluster.pair(&["--kv-tokens", "8192"]).await;
     let router = &cluster.router;

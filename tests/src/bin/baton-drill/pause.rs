@@ -21,7 +21,7 @@ pub struct PauseArgs {
 }
 
 pub async fn run(args: PauseArgs) {
-    let cluster = Cluster::split(&Model::real().await).await;
+    let cluster = Cluster::split(&Model::real()).await;
     let (_prefill, first) = cluster.pair(&[]).await;
     let decoders = [first, cluster.worker("decode", &[]).await];
 
