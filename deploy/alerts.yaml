@@ -51,7 +51,7 @@ groups:
           summary: Workers of {{ $labels.model }} keep dying or freezing. Read their logs, and check their memory limit.
 
       - alert: BatonWorkerUnreachable
-        expr: baton_unreachable_workers > 0
+        expr: baton_workers_unreachable > 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -65,7 +65,7 @@ groups:
           summary: Transfers keep breaking on {{ $labels.instance }}. Run baton doctor there.
 
       - alert: BatonPoolFull
-        expr: baton_worker_kv_usage_ratio > 0.9 and baton_worker_requests_queued > 0
+        expr: baton_worker_kv_usage_ratio > 0.9 and baton_worker_requests_waiting_for_capacity > 0
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -1,8 +1,10 @@
-# A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct. With `models.hostPath` or `models.claim`, also a folder
-# such as /models/my-model.
+# A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct. With `modelVolume`, also a folder such as
+# /models/my-model.
 model: ""
 # The name that requests use. Empty for `model`.
 servedModelName: ""
+# What the names of the release's objects start with. Empty for the release's name, with -baton if it lacks that word.
+fullnameOverride: ""
 
 image:
   # Built from deploy/Dockerfile.
@@ -12,16 +14,18 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-models:
-  # A branch, tag or commit of a hub model.
+hub:
+  # A branch, tag or commit of the model.
   revision: ""
   # A Secret whose key `token` is a hub token, for gated models.
   tokenSecret: ""
-  # A folder on each node, or a PersistentVolumeClaim, mounted read-only at /models.
+  # A PersistentVolumeClaim that keeps downloads between pods. Without it, each pod downloads again.
+  cacheClaim: ""
+
+# A folder on each node, or a PersistentVolumeClaim, that workers mount read-only at /models.
+modelVolume:
   hostPath: ""
   claim: ""
-  # A PersistentVolumeClaim that keeps downloads between pods. Without it, each pod downloads again.
-  downloadClaim: ""
 
 auth:
   # A Secret with `api-key` and `admin-key`. Empty to generate one, which upgrades keep.
@@ -35,6 +39,9 @@ router:
   replicas: 2
   settings: {}
   env: []
+  # Added to the chart's own, such as a ConfigMap for `chat-template`.
+  volumes: []
+  volumeMounts: []
   # A kubernetes.io/tls Secret, to serve HTTP and gRPC over TLS.
   tlsSecret: ""
   resources:
@@ -52,6 +59,8 @@ router:
 workers:
   settings: {}
   env: []
+  volumes: []
+  volumeMounts: []
   # Threads follow the CPU limit, and the KV pool the memory limit.
   resources:
     requests: {cpu: 500m, memory: 2Gi}
@@ -120,6 +129,10 @@ etcd:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
     limits: {memory: 512Mi}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
   external:
     # With any URL here, no etcd is installed.
     urls: []

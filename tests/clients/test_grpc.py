@@ -41,6 +41,16 @@ def test_constraints_and_stops(stub: Any, pb: Any) -> None:
     assert (messages[-1].finish_reason, messages[-1].stop_text) == (pb.FINISH_REASON_STOP, "win")
 
 
+def test_the_text_keeps_its_stop_only_if_asked(stub: Any, pb: Any) -> None:
+    def text(**output: bool) -> str:
+        sampling = {"logit_bias": {2: 100}}
+        messages = stub.Generate(pb.GenerateRequest(token_ids=[5], sampling=sampling, output={"text": True} | output))
+        return "".join(message.text for message in messages)
+
+    assert text(include_stop_str_in_output=True) == text(skip_special_tokens=False) == ""
+    assert text(include_stop_str_in_output=True, skip_special_tokens=False) == "<|im_end|>"
+
+
 def test_embed(split: Server, stub: Any, pb: Any) -> None:
     reply = stub.Embed(pb.EmbedRequest(inputs=[{"token_ids": [5, 6, 7]}, {"token_ids": [8]}]))
     expected = split.post("/encode", input_ids=[[5, 6, 7], [8]])
@@ -61,7 +71,7 @@ def test_abort_and_cancel(stub: Any, pb: Any) -> None:
 
 def test_model_info_and_health(stub: Any, pb: Any, channel: grpc.Channel) -> None:
     info = stub.GetModelInfo(pb.GetModelInfoRequest())
-    assert (info.name, info.vocab_size, info.max_length, info.has_tokenizer) == ("m", 49152, 2048, True)
+    assert (info.name, info.vocab_size, info.max_model_len, info.has_tokenizer) == ("m", 49152, 2048, True)
     assert list(stub.ListModels(pb.ListModelsRequest()).models) == [info]
     for service in ("", "baton.v1.Inference"):
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service=service), PATIENCE)

@@ -103,8 +103,8 @@ tests:
   - name: BatonWorkerUnreachable
     interval: 1m
     input_series:
-      - {series: 'baton_unreachable_workers{instance="bad"}', values: 1x30}
-      - {series: 'baton_unreachable_workers{instance="good"}', values: 0x29 1}
+      - {series: 'baton_workers_unreachable{instance="bad"}', values: 1x30}
+      - {series: 'baton_workers_unreachable{instance="good"}', values: 0x29 1}
     alert_rule_test:
       - {alertname: BatonWorkerUnreachable, eval_time: 0m}
       - alertname: BatonWorkerUnreachable
@@ -132,9 +132,9 @@ tests:
     interval: 1m
     input_series:
       - {series: 'baton_worker_kv_usage_ratio{instance="bad"}', values: 0.95x30}
-      - {series: 'baton_worker_requests_queued{instance="bad"}', values: 3x30}
+      - {series: 'baton_worker_requests_waiting_for_capacity{instance="bad"}', values: 3x30}
       - {series: 'baton_worker_kv_usage_ratio{instance="good"}', values: 0.95x30}
-      - {series: 'baton_worker_requests_queued{instance="good"}', values: 0x30}
+      - {series: 'baton_worker_requests_waiting_for_capacity{instance="good"}', values: 0x30}
     alert_rule_test:
       - {alertname: BatonPoolFull, eval_time: 0m}
       - alertname: BatonPoolFull

@@ -10,7 +10,7 @@ async fn forced_tokens_share_a_step() {
     let _workers = cluster.pair(&[]).await;
     let ask = Ask::new(prompt(1, 20)).tokens(200).until_eos().matching("[ab]( and so it goes on){8}");
     let answer = cluster.router.generate(&ask).await;
-    assert!(answer.timings.accepted_tokens > 4 * answer.timings.verify_steps, "{:?}", answer.timings);
+    assert!(answer.usage.accepted_draft_tokens > 4 * answer.usage.verify_steps, "{:?}", answer.usage);
     cluster.finish().await;
 }
 

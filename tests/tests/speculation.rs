@@ -17,8 +17,8 @@ async fn accepted_tokens(model: &Model, asks: &[Ask], drafter: &str) -> Vec<u32>
     Answer::assert_all_same(&answers, &expected);
     Answer::assert_all_same(&cluster.router.generate_all(asks).await, &expected);
     cluster.finish().await;
-    assert!(answers.iter().any(|answer| answer.timings.verify_steps > 0), "it never speculated");
-    answers.iter().map(|answer| answer.timings.accepted_tokens).collect()
+    assert!(answers.iter().any(|answer| answer.usage.verify_steps > 0), "it never speculated");
+    answers.iter().map(|answer| answer.usage.accepted_draft_tokens).collect()
 }
 
 fn greedy_and_sampled(prompt: Vec<u32>, length: u32) -> [Ask; 3] {

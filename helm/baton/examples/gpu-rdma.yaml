@@ -2,7 +2,7 @@
 # The image needs NVRTC and NCCL: build it with a CUDA runtime image as RUNTIME_IMAGE.
 model: /models/Qwen3-32B
 servedModelName: qwen3-32b
-models:
+modelVolume:
   claim: models
 workers:
   gpus: 2

@@ -1,6 +1,7 @@
 {{/* Short enough for the longest suffix, a group's pod and its revision hash. */}}
 {{- define "baton.name" -}}
-{{ contains "baton" .Release.Name | ternary .Release.Name (printf "%s-baton" .Release.Name) | trunc 40 | trimSuffix "-" }}
+{{- $name := contains "baton" .Release.Name | ternary .Release.Name (printf "%s-baton" .Release.Name) -}}
+{{ .Values.fullnameOverride | default $name | trunc 40 | trimSuffix "-" }}
 {{- end }}
 
 {{- define "baton.image" -}}

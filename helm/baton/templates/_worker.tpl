@@ -1,9 +1,9 @@
 {{/* A worker's pod. Takes (list $ ROLE VALUES GROUP), where GROUP names the StatefulSet of a worker on several pods. */}}
 {{- define "baton.workerPod" -}}
 {{- $ := first . }}{{ $role := index . 1 }}{{ $values := index . 2 }}{{ $group := last . }}
-{{- $models := $.Values.models }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
+{{- $hub := $.Values.hub }}{{ $models := $.Values.modelVolume }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
 {{- $flags := dict "model" (required "set model=NAME: a hub name, or a folder under /models" $.Values.model)
-  "served-model-name" $.Values.servedModelName "revision" $models.revision "role" $role "port" 8002 "metrics-port" 8003
+  "served-model-name" $.Values.servedModelName "revision" $hub.revision "role" $role "port" 8002 "metrics-port" 8003
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
 {{- if $values.gpus }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
@@ -50,7 +50,7 @@ spec:
           valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
         {{- end }}
         - {name: HF_HOME, value: /downloads}
-        {{- with $models.tokenSecret }}{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 8 }}{{ end }}
+        {{- with $hub.tokenSecret }}{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 8 }}{{ end }}
         {{- with $cache.redisSecret }}{{ include "baton.fromSecret" (list "BATON_CACHE_REDIS" . "url") | nindent 8 }}{{ end }}
         {{- include "baton.env" (list $ $flags) | nindent 8 }}
         {{- with $values.env }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -67,11 +67,12 @@ spec:
         {{- if $cache.folder.enabled }}
         - {name: pages, mountPath: /pages}
         {{- end }}
+        {{- with $values.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     {{- include "baton.secretVolumes" $ | nindent 4 }}
     - {name: scratch, emptyDir: {}}
     - {name: shared-memory, emptyDir: {medium: Memory}}
-    - {name: downloads, {{ include "baton.claimOrScratch" $models.downloadClaim }}}
+    - {name: downloads, {{ include "baton.claimOrScratch" $hub.cacheClaim }}}
     {{- if $models.hostPath }}
     - {name: models, hostPath: {path: {{ quote $models.hostPath }}, type: Directory}}
     {{- else if $models.claim }}
@@ -80,6 +81,7 @@ spec:
     {{- if $cache.folder.enabled }}
     - {name: pages, {{ include "baton.claimOrScratch" $cache.folder.claim }}}
     {{- end }}
+    {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
 {{- define "baton.claimOrScratch" -}}

@@ -12,7 +12,7 @@ spec:
     metadata:
       labels: {{- include "baton.selector" (list . "etcd") | nindent 8 }}
     spec:
-      {{- include "baton.pod" (list . "etcd" dict) | nindent 6 }}
+      {{- include "baton.pod" (list . "etcd" .Values.etcd) | nindent 6 }}
       containers:
         - name: etcd
           image: {{ .Values.etcd.image | default (include "baton.image" .) | quote }}

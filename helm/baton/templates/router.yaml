@@ -45,12 +45,14 @@ spec:
             {{- if $values.tlsSecret }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- with $values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- include "baton.secretVolumes" . | nindent 8 }}
         {{- with $values.tlsSecret }}
         - name: tls
           secret: {secretName: {{ quote . }}, defaultMode: 0440}
         {{- end }}
+        {{- with $values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
 {{ include "baton.disruptionBudget" (list . "router") }}
 ---

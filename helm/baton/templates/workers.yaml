@@ -1,10 +1,10 @@
-{{- if and .Values.models.hostPath .Values.models.claim }}{{ fail "set models.hostPath or models.claim, not both" }}{{ end }}
+{{- if and .Values.modelVolume.hostPath .Values.modelVolume.claim }}{{ fail "set modelVolume.hostPath or modelVolume.claim, not both" }}{{ end }}
 {{- if and .Values.cache.folder.enabled .Values.cache.redisSecret }}{{ fail "set cache.folder or cache.redisSecret, not both" }}{{ end }}
-{{- if and (hasPrefix "/models" .Values.model) (not (or .Values.models.hostPath .Values.models.claim)) }}
-  {{- fail "a model under /models needs models.hostPath or models.claim" }}
-{{- end }}
-{{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_queued" }}
+{{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_waiting_for_capacity" }}
 {{- $values := mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values $role)) }}
+{{- if and (hasPrefix "/models" $.Values.model) (not (or $.Values.modelVolume.hostPath $.Values.modelVolume.claim $values.volumeMounts)) }}
+  {{- fail (printf "%s: a model under /models needs modelVolume, or volumeMounts of your own" $role) }}
+{{- end }}
 {{- if mod (mul $values.tp $values.pp) $values.hosts }}{{ fail (printf "%s: hosts must divide tp times pp" $role) }}{{ end }}
 {{- if and $values.gpus (ne (mul $values.gpus $values.hosts) (mul $values.tp $values.pp)) }}
   {{- fail (printf "%s: gpus times hosts must equal tp times pp" $role) }}

@@ -64,17 +64,23 @@ impl Metrics {
         let mut registry = Registry::with_prefix("baton_worker");
         if let Some(card) = card {
             let info = Family::<Labels, Gauge>::default();
-            let labels =
-                [("id", &*card.id), ("role", load.role().name()), ("device", &card.device), ("version", &card.version)];
+            let model = card.model.as_ref().map_or("", |model| &model.served_name);
+            let labels = [
+                ("id", &*card.id),
+                ("model", model),
+                ("role", load.role().name()),
+                ("device", &card.device),
+                ("version", &card.version),
+            ];
             info.get_or_create(&labels.map(|(name, value)| (name, value.to_owned())).to_vec()).set(1);
-            registry.register("identity", "Always 1; the labels describe the worker", info);
+            registry.register("info", "Always 1; the labels describe the worker", info);
         }
         let pages = load.pages.unwrap_or_default();
         let usage = f64::from(pages.in_use + pages.quarantined) / f64::from(pages.total.max(1));
         for (name, help, value) in [
             ("requests_running", "Requests being computed", f64::from(load.running)),
-            ("requests_waiting", "Requests waiting for pages, or for their pages to arrive", f64::from(load.waiting)),
-            ("requests_queued", "Requests waiting for pages or a place on this worker", *queued as f64),
+            ("requests_waiting", "Requests not yet running", f64::from(load.waiting)),
+            ("requests_waiting_for_capacity", "Waiting requests that lack pages or a place", *queued as f64),
             ("prefill_backlog_tokens", "Prompt tokens accepted and not yet computed", load.prefill_backlog as f64),
             ("kv_usage_ratio", "The share of pages that cannot be evicted", usage),
         ] {

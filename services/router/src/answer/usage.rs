@@ -25,6 +25,10 @@ pub struct PromptDetails {
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct CompletionDetails {
     pub reasoning_tokens: u64,
+    /// Speculative decoding: the steps that checked draft tokens. Known once the prompt's choices have ended.
+    pub verify_steps: u64,
+    /// The draft tokens that those steps accepted.
+    pub accepted_draft_tokens: u64,
 }
 
 impl Usage {
@@ -33,6 +37,10 @@ impl Usage {
         for part in parts {
             usage.prompt_tokens += u64::from(part.prompt_tokens);
             usage.prompt_tokens_details.cached_tokens += u64::from(part.prompt.cached_tokens);
+            if let Some(summary) = &part.summary {
+                usage.completion_tokens_details.verify_steps += u64::from(summary.verify_steps);
+                usage.completion_tokens_details.accepted_draft_tokens += u64::from(summary.accepted_tokens);
+            }
             for choice in &part.choices {
                 usage.completion_tokens += u64::from(choice.generated);
                 usage.completion_tokens_details.reasoning_tokens += u64::from(choice.reasoning_tokens());
@@ -43,7 +51,7 @@ impl Usage {
     }
 }
 
-/// Where the time went. For a batch, each time is the longest among its prompts and each count is their sum.
+/// Where the time went. For a batch, each time is the longest among its prompts.
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Timings {
     /// Waiting before the prompt began to be computed.
@@ -55,10 +63,6 @@ pub struct Timings {
     pub first_token_ms: f64,
     /// From the first token to the last.
     pub decode_ms: f64,
-    /// Speculative decoding: the steps that checked draft tokens.
-    pub verify_steps: u32,
-    /// The draft tokens that those steps accepted.
-    pub accepted_tokens: u32,
 }
 
 impl Timings {
@@ -73,8 +77,6 @@ impl Timings {
             transfer_ms: longest(|timings| timings.transfer),
             first_token_ms: longest(|timings| timings.first_token),
             decode_ms: longest(|timings| timings.decode),
-            verify_steps: summaries().map(|summary| summary.verify_steps).sum(),
-            accepted_tokens: summaries().map(|summary| summary.accepted_tokens).sum(),
         }
     }
 }

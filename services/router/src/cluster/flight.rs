@@ -228,7 +228,7 @@ pub fn cause_name(cause: Cause) -> &'static str {
     match cause {
         Cause::WorkerLost => "worker_lost",
         Cause::WorkerFailed => "worker_failed",
-        Cause::RoomFailed => "room_failed",
+        Cause::RoomFailed => "handoff_failed",
         Cause::Overloaded => "overloaded",
         Cause::Draining => "draining",
     }

@@ -30,7 +30,7 @@ pub struct Metrics {
     registry: Mutex<Registry>,
     requests: Counters,
     attempts: Counters,
-    donor_fetches: Counters,
+    peer_fetches: Counters,
     failovers: Counters,
     prompt_tokens: Counters,
     cached_tokens: Counters,
@@ -50,7 +50,7 @@ pub struct ModelMetrics {
     failovers: [(&'static str, Counter); CAUSES.len()],
     /// Local, then split.
     attempts: [Counter; 2],
-    donor_fetches: Counter,
+    peer_fetches: Counter,
     prompt_tokens: Counter,
     cached_tokens: Counter,
     phases: [Histogram; PHASES.len()],
@@ -66,8 +66,8 @@ impl Metrics {
         };
         let metrics = Self {
             requests: counters("requests", "Prompts that have ended, by outcome"),
-            attempts: counters("attempts", "Attempts sent to workers, by route"),
-            donor_fetches: counters("donor_fetches", "Attempts told to fetch their prefix from a peer"),
+            attempts: counters("attempts", "Attempts sent to one worker, or split over two"),
+            peer_fetches: counters("peer_fetches", "Attempts told to fetch their prefix from a peer"),
             failovers: counters("failovers", "Attempts given up for another, by cause"),
             prompt_tokens: counters("prompt_tokens", "Tokens of prompts that were served"),
             cached_tokens: counters("cached_tokens", "Prompt tokens that no worker had to compute"),
@@ -94,8 +94,8 @@ impl Metrics {
             failovers: CAUSES
                 .map(cause_name)
                 .map(|cause| (cause, self.failovers.get_or_create_owned(&with("cause", cause)))),
-            attempts: ["local", "split"].map(|route| self.attempts.get_or_create_owned(&with("route", route))),
-            donor_fetches: self.donor_fetches.get_or_create_owned(&model),
+            attempts: ["local", "split"].map(|how| self.attempts.get_or_create_owned(&with("placement", how))),
+            peer_fetches: self.peer_fetches.get_or_create_owned(&model),
             prompt_tokens: self.prompt_tokens.get_or_create_owned(&model),
             cached_tokens: self.cached_tokens.get_or_create_owned(&model),
             phases: PHASES.map(|phase| self.phases.get_or_create_owned(&with("phase", phase))),
@@ -113,7 +113,7 @@ impl Metrics {
             request_id: record.request_id,
             model: model.name().to_owned(),
             outcome: record.outcome.to_owned(),
-            started_ms: since_1970.saturating_sub(record.total).as_millis() as u64,
+            started_at_ms: since_1970.saturating_sub(record.total).as_millis() as u64,
             prefill_worker,
             decode_worker,
             prompt_tokens: record.prompt_tokens,
@@ -151,7 +151,7 @@ impl Metrics {
 impl ModelMetrics {
     pub fn count_attempt(&self, split: bool, has_donor: bool) {
         self.attempts[usize::from(split)].inc();
-        self.donor_fetches.inc_by(has_donor.into());
+        self.peer_fetches.inc_by(has_donor.into());
     }
 
     pub fn count_failover(&self, cause: &str) {
@@ -206,16 +206,21 @@ impl Snapshot {
         };
         let name = pool.model.served_name.clone();
         let model = vec![("model", name.clone())];
-        self.set("baton_open_requests", "Prompts that this router has under way", &model, pool.open_jobs() as f64);
-        self.set("baton_index_pages", "Cached pages that this router knows of", &model, pool.indexed_pages() as f64);
+        self.set("baton_requests_open", "Prompts that this router has under way", &model, pool.open_jobs() as f64);
+        self.set(
+            "baton_cache_index_pages",
+            "Cached pages that this router knows of",
+            &model,
+            pool.indexed_pages() as f64,
+        );
         for role in [Role::Prefill, Role::Decode, Role::Both] {
             let labels = vec![("model", name.clone()), ("role", role.name().to_owned())];
             let mut gauge = |name, help, value: &dyn Fn(&Load) -> f64| {
                 self.set(name, help, &labels, sum(&|load| load.role() == role, value))
             };
             gauge("baton_workers", "Workers that take requests", &|load| (!load.draining).into());
-            gauge("baton_running_requests", "Requests running on the role's workers", &|load| load.running.into());
-            gauge("baton_waiting_requests", "Requests waiting on the role's workers", &|load| load.waiting.into());
+            gauge("baton_requests_running", "Requests running on the role's workers", &|load| load.running.into());
+            gauge("baton_requests_waiting", "Requests waiting on the role's workers", &|load| load.waiting.into());
             gauge("baton_prefill_backlog_tokens", "Prompt tokens yet to be computed", &|load| {
                 load.prefill_backlog as f64
             });
@@ -267,7 +272,12 @@ impl Cluster {
             known.iter().filter(|pool| serving.iter().all(|other| other.model.served_name != pool.model.served_name));
         unserved.chain(&serving).for_each(|pool| snapshot.add(pool));
         let unreachable = self.shared.unreachable.lock().len() as f64;
-        snapshot.set("baton_unreachable_workers", "Listed workers with no session", &Labels::new(), unreachable);
+        snapshot.set(
+            "baton_workers_unreachable",
+            "Listed workers that this router cannot use",
+            &Labels::new(),
+            unreachable,
+        );
         let mut text = String::new();
         encode_registry(&mut text, &self.shared.metrics.registry.lock())
             .and_then(|()| encode(&mut text, &snapshot.registry))

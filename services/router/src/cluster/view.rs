@@ -75,7 +75,7 @@ pub struct RecentRequest {
     /// `done`, `cancelled`, `aborted`, `invalid`, `overloaded`, `unavailable` or `failed`.
     pub outcome: String,
     /// When it arrived, in milliseconds since 1970.
-    pub started_ms: u64,
+    pub started_at_ms: u64,
     /// The workers of its last attempt. They are equal unless it was split.
     pub prefill_worker: String,
     pub decode_worker: String,

@@ -114,13 +114,14 @@ fn usage(answer: &Answer) -> v1::Usage {
         prompt_tokens: usage.prompt_tokens as u32,
         completion_tokens: usage.completion_tokens as u32,
         cached_tokens: usage.prompt_tokens_details.cached_tokens as u32,
+        verify_steps: usage.completion_tokens_details.verify_steps as u32,
+        accepted_draft_tokens: usage.completion_tokens_details.accepted_draft_tokens as u32,
     }
 }
 
 fn timings(answer: &Answer) -> v1::Timings {
-    let Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms, verify_steps, accepted_tokens } =
-        Timings::of(&answer.parts);
-    v1::Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms, verify_steps, accepted_tokens }
+    let Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms } = Timings::of(&answer.parts);
+    v1::Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms }
 }
 
 pub fn embeddings(answer: &Answer) -> v1::EmbedResponse {
@@ -139,7 +140,7 @@ pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
         architectures: info.architectures.clone(),
         vocab_size: info.vocab_size,
         hidden_size: info.hidden_size,
-        max_length: model.max_length(),
+        max_model_len: model.max_length(),
         eos_token_ids: info.eos_ids.clone(),
         default_sampling: Some(v1::Sampling {
             temperature,

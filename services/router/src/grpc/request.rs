@@ -101,8 +101,8 @@ fn sampling(sampling: v1::Sampling, output: &v1::Output) -> Sampling {
         stop: Some(OneOrMany::Many(sampling.stop)),
         stop_token_ids: Some(sampling.stop_token_ids),
         ignore_eos: Some(sampling.ignore_eos),
-        include_stop_str_in_output: Some(output.keep_stop),
-        skip_special_tokens: Some(!output.keep_special_tokens),
+        include_stop_str_in_output: Some(output.include_stop_str_in_output),
+        skip_special_tokens: output.skip_special_tokens,
         default_max_tokens: None,
     }
 }

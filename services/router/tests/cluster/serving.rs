@@ -86,7 +86,7 @@ async fn dropping_aborting_and_stopping_a_choice_all_reach_the_workers() {
     assert!(!reader.end().await.unwrap().aborted);
     assert_eq!((reader.tokens[0].len(), reader.tokens[1].len()), (2, 9));
     eventually(async || running(0)).await;
-    router.assert_metric(r#"baton_open_requests{model="m"} 0.0"#);
+    router.assert_metric(r#"baton_requests_open{model="m"} 0.0"#);
 }
 
 #[tokio::test]

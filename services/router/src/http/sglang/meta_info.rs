@@ -29,8 +29,11 @@ pub struct MetaInfo<'a> {
     /// In seconds, once the choice has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     e2e_latency: Option<f64>,
+    /// With speculative decoding: the steps that checked draft tokens, and the tokens that they accepted.
     #[serde(skip_serializing_if = "Option::is_none")]
     spec_verify_ct: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spec_accept_token_num: Option<u32>,
     /// Once all choices of the prompt have ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     timings: Option<Timings>,
@@ -78,6 +81,7 @@ impl<'a> MetaInfo<'a> {
     /// `names` gives logprobs their text. `elapsed` is in seconds.
     pub fn of(id: &'a str, part: &'a Part, choice: &'a Choice, names: Option<&'a Tokenizer>, elapsed: f64) -> Self {
         let timings = part.summary.as_ref().map(|_| Timings::of(std::slice::from_ref(part)));
+        let speculated = part.summary.as_ref().filter(|summary| summary.verify_steps > 0);
         Self {
             id,
             finish_reason: choice.finish.as_ref().map(|finish| FinishReason::of(finish, choice.generated)),
@@ -89,7 +93,8 @@ impl<'a> MetaInfo<'a> {
             // Repeating them in every event of a cumulative stream would be megabytes for each token.
             hidden_states: (part.report.hidden_states && choice.finish.is_some()).then(|| hidden_states(part, choice)),
             e2e_latency: choice.finish.as_ref().map(|_| elapsed),
-            spec_verify_ct: timings.map(|timings| timings.verify_steps).filter(|&steps| steps > 0),
+            spec_verify_ct: speculated.map(|summary| summary.verify_steps),
+            spec_accept_token_num: speculated.map(|summary| summary.accepted_tokens),
             timings,
         }
     }

@@ -6,7 +6,7 @@ let latest = [];
 /** By key. Rows are kept between polls, so that an open one stays open and its text stays selected. */
 let rows = new Map();
 
-const keyOf = (request) => `${request.started_ms} ${request.total_ms} ${request.request_id}`;
+const keyOf = (request) => `${request.started_at_ms} ${request.total_ms} ${request.request_id}`;
 
 function phases({ queue_ms, prefill_ms, transfer_ms, decode_ms, total_ms }) {
   const other = Math.max(0, total_ms - queue_ms - prefill_ms - transfer_ms - decode_ms);
@@ -26,7 +26,7 @@ function row(request) {
     Failovers: request.failovers,
   };
   const summary = element("summary", "",
-    element("span", "faint", new Date(request.started_ms).toLocaleTimeString("en-GB")),
+    element("span", "faint", new Date(request.started_at_ms).toLocaleTimeString("en-GB")),
     element("code", "", request.request_id),
     element("span", "", pill(request.outcome)),
     bar(phases(request), request.total_ms),
