@@ -1,6 +1,6 @@
 //! A worker dies or freezes, and the client sees the answer that it would have had anyway.
 
-use baton_tests::{Answer, Ask, Cluster, Model, Worker, prompt, single_worker_answers, until};
+use baton_tests::{Answer, Ask, Cluster, Model, Stream, Worker, prompt, single_worker_answers, until, within};
 use futures::future::join_all;
 use serde_json::json;
 use tonic::Code;
@@ -159,6 +159,67 @@ async fn a_request_that_kills_each_worker_it_meets_is_given_up() {
     }
     assert_eq!(workers.iter().filter(|worker| !worker.is_running()).count(), 3);
     router.generate(&Ask::new(prompt(2, 10))).await;
+    cluster.finish().await;
+}
+
+/// A router that does not mind frozen workers, and a long stream that it has begun on one of `count` of them.
+async fn a_stream_among(count: usize, ask: &Ask) -> (Cluster, Vec<Worker>, Stream) {
+    let cluster = Cluster::start(&Model::tiny(), &["--disaggregate", "never", "--worker-timeout-ms", "600000"]).await;
+    let workers = join_all((0..count).map(|_| cluster.worker("both", &[]))).await;
+    let pinned = ask.clone().pinned(&cluster.router.id_of(&workers[0]).await);
+    workers.iter().for_each(|worker| worker.freeze());
+    let stream = workers[0].crawl(cluster.router.open(&pinned)).await;
+    (cluster, workers, stream)
+}
+
+/// Finds which of the frozen workers has the stream, lets it add a token, and kills it.
+async fn kill_its_worker<'a>(stream: &mut Stream, cluster: &Cluster, workers: &'a [Worker]) -> &'a Worker {
+    let received = cluster.router.metric("baton_generated_tokens_total").await as usize;
+    let find = async {
+        for worker in workers.iter().filter(|worker| worker.is_running()).cycle() {
+            if worker.crawl(worker.probes.metric("baton_worker_requests_running")).await > 0.0 {
+                return worker;
+            }
+        }
+        panic!("no worker is left");
+    };
+    let worker = within("a worker to take the stream", find).await;
+    worker.crawl(stream.read(received + 1)).await;
+    let failovers = cluster.router.failovers().await;
+    worker.kill();
+    let is_noticed = async || {
+        cluster.router.failovers().await > failovers || cluster.router.metric("baton_requests_open").await == 0.0
+    };
+    until("the loss to be noticed", is_noticed).await;
+    worker
+}
+
+#[tokio::test]
+async fn a_stream_that_advances_between_kills_leaves_three_workers_down_at_most() {
+    let (cluster, workers, mut stream) = a_stream_among(4, &Ask::new(prompt(1, 10)).tokens(8000)).await;
+    for _ in 0..3 {
+        kill_its_worker(&mut stream, &cluster, &workers).await;
+    }
+    workers.iter().filter(|worker| worker.is_running()).for_each(|worker| worker.thaw());
+    assert_eq!(stream.try_finish().await.unwrap_err().code(), Code::Internal);
+    cluster.router.generate(&Ask::new(prompt(2, 10))).await;
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_stream_outlives_five_workers_that_come_back() {
+    let ask = Ask::new(prompt(1, 10)).tokens(4000);
+    let expected = single_worker_answers(&Model::tiny(), std::slice::from_ref(&ask)).await;
+    let (cluster, workers, mut stream) = a_stream_among(2, &ask).await;
+    for _ in 0..5 {
+        let killed = kill_its_worker(&mut stream, &cluster, &workers).await;
+        killed.respawn();
+        until("it to join", async || cluster.router.metric("baton_workers{").await == 2.0).await;
+        killed.freeze();
+    }
+    workers.iter().for_each(|worker| worker.thaw());
+    stream.finish().await.assert_same(&expected[0]);
+    assert!(cluster.router.failovers().await >= 5);
     cluster.finish().await;
 }
 

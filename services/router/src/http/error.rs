@@ -43,6 +43,10 @@ impl IntoResponse for ApiError {
         if self.kind == Kind::Unauthenticated {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
+        if self.kind == Kind::Internal {
+            // OpenAI's clients would send it twice more, and it may be what brought its workers down.
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
         response
     }
 }

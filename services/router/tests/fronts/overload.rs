@@ -29,6 +29,15 @@ async fn a_full_queue_is_a_status_even_for_a_stream() {
 }
 
 #[tokio::test]
+async fn a_request_that_was_given_up_is_not_to_be_sent_again() {
+    let served = Served::start("").await;
+    served.controls.lock().refusals = vec![Outcome::Failed; 100];
+    let reply = served.post("/v1/completions").json(&json!({ "prompt": [5] })).send().await.unwrap();
+    assert_eq!(reply.status(), 500);
+    assert_eq!(reply.headers()["x-should-retry"], "false");
+}
+
+#[tokio::test]
 async fn priority_and_deadline_reach_the_worker() {
     let served = Served::start("").await;
     for (path, priority) in [("/v1/completions", 3), ("/generate", -3)] {
