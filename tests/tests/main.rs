@@ -1,5 +1,6 @@
 //! Baton as its users run it: separate processes, a real etcd and real sockets.
 
+mod adapters;
 mod byte_fallback;
 mod command_line;
 mod cuda;

@@ -2,6 +2,7 @@
 
 mod card;
 mod discovery;
+mod ledger;
 mod link;
 mod probes;
 mod telemetry;
@@ -11,6 +12,7 @@ use std::path::Path;
 
 pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
 pub use discovery::{Etcd, EtcdArgs, Member, Registration};
+pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_health_and_reflection};
 pub use probes::{Probes, metrics_reply, serve_probes};
 pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};

@@ -19,8 +19,8 @@ spec:
   {{- if not $values.autoscaling.enabled }}
   replicas: {{ $values.replicas }}
   {{- end }}
-  # Routers learn of a ready worker a moment after the kubelet does.
-  minReadySeconds: 2
+  # Routers learn of a ready worker a moment after the kubelet does, and give it 2 s to load adapters.
+  minReadySeconds: 4
   progressDeadlineSeconds: {{ add $values.startupSeconds 300 }}
   strategy: {type: RollingUpdate, rollingUpdate: {{ toJson $values.rollingUpdate }}}
   selector:

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use baton_kv::PageName;
 use baton_sched::worker::{JobId, Offer, TransferId};
-use baton_wire::internal::{Load, Report, admin_request};
+use baton_wire::internal::{AdminReply, Report, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;
 
@@ -58,7 +58,7 @@ pub enum Input {
     /// With when it happened, since the engine may be in a step.
     Transport(baton_transport::Event, Instant),
     Store(baton_store::Event),
-    Admin(admin_request::Kind, oneshot::Sender<Result<Load, Status>>),
+    Admin(admin_request::Kind, oneshot::Sender<Result<AdminReply, Status>>),
     /// A rank of the group is gone.
     EngineFailed(String),
     Drain,

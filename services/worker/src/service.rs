@@ -175,7 +175,7 @@ impl Worker for Service {
             request.into_inner().kind.ok_or_else(|| Status::unimplemented("this worker does not know that call"))?;
         let (reply, answer) = oneshot::channel();
         self.inbox.send(Input::Admin(kind, reply));
-        Ok(Response::new(AdminReply { load: Some(answer.await.map_err(|_| stopping())??) }))
+        Ok(Response::new(answer.await.map_err(|_| stopping())??))
     }
 
     async fn offer(&self, request: tonic::Request<PageOffer>) -> Reply<OfferReply> {

@@ -8,7 +8,7 @@ use baton_kv::Namespace;
 use baton_text::TextFiles;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::*;
-use baton_wire::{MAX_MESSAGE_BYTES, PROTOCOL, Security, SetupError};
+use baton_wire::{AdapterLedger, MAX_MESSAGE_BYTES, PROTOCOL, Security, SetupError};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use parking_lot::Mutex;
@@ -71,6 +71,9 @@ pub struct Controls {
     pub caching: bool,
     /// The next legs end at once, like this.
     pub refusals: Vec<Outcome>,
+    pub ledger: AdapterLedger,
+    /// No adapter can be loaded.
+    pub lacks_adapter_files: bool,
     /// If present, every start is added.
     pub starts: Option<Vec<Start>>,
 }
@@ -254,13 +257,6 @@ impl Worker for Mock {
     type TextFilesStream = BoxStream<'static, Result<FilePiece, Status>>;
     type SessionStream = BoxStream<'static, Result<Report, Status>>;
 
-    async fn offer(
-        &self,
-        _: tonic::Request<baton_wire::internal::PageOffer>,
-    ) -> Result<tonic::Response<baton_wire::internal::OfferReply>, tonic::Status> {
-        Err(tonic::Status::unimplemented("a mock has no pages"))
-    }
-
     async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Card> {
         Ok(Response::new(self.card.clone()))
     }
@@ -291,10 +287,7 @@ impl Worker for Mock {
 
     async fn administer(&self, request: Request<AdminRequest>) -> Reply<AdminReply> {
         let mut controls = self.controls.lock();
-        if let Some(refusal) = controls.refusals.pop() {
-            return Err(Status::invalid_argument(refusal.as_str_name()));
-        }
-        let load = &mut controls.load;
+        let Controls { load, ledger, lacks_adapter_files, .. } = &mut *controls;
         match request.into_inner().kind {
             Some(admin_request::Kind::SetRole(SetRole { role, if_epoch })) => {
                 if if_epoch.is_some_and(|epoch| epoch != load.role_epoch) {
@@ -302,18 +295,26 @@ impl Worker for Mock {
                 }
                 (load.role, load.role_epoch) = (role, load.role_epoch + 1);
             }
-            Some(admin_request::Kind::LoadAdapter(LoadAdapter { name, path })) => {
-                load.adapters.push(Adapter { name, digest: path.into() });
-            }
-            Some(admin_request::Kind::UnloadAdapter(UnloadAdapter { name })) => {
-                load.adapters.retain(|adapter| adapter.name != name);
+            Some(admin_request::Kind::SetAdapter(record)) if ledger.is_news(&record) => {
+                if *lacks_adapter_files && record.path.is_some() {
+                    return Err(Status::invalid_argument("no such folder"));
+                }
+                // An adapter's contents are its path.
+                ledger.insert(AdapterRecord { digest: record.path().into(), ..record });
+                let loaded = ledger.records().filter(|record| record.path.is_some());
+                load.adapters = loaded.map(|it| Adapter { name: it.name.clone(), digest: it.digest.clone() }).collect();
+                load.adapter_epoch += 1;
             }
             _ => {}
         }
-        Ok(Response::new(AdminReply { load: Some(load.clone()) }))
+        Ok(Response::new(AdminReply { load: Some(load.clone()), adapter_records: ledger.records().cloned().collect() }))
     }
 
-    async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeReply>, Status> {
+    async fn offer(&self, _: Request<PageOffer>) -> Reply<OfferReply> {
+        Err(Status::unimplemented("a mock worker has no pages"))
+    }
+
+    async fn probe(&self, _: Request<ProbeRequest>) -> Reply<ProbeReply> {
         Err(Status::unimplemented("a mock worker has no transport"))
     }
 }

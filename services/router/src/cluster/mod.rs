@@ -2,6 +2,7 @@
 //!
 //! The decisions are made in `baton_sched`. This module feeds it, and carries out what it says.
 
+mod adapters;
 mod admin;
 mod events;
 mod flight;
@@ -17,6 +18,7 @@ mod view;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use adapters::Ledgers;
 use baton_wire::Security;
 use baton_wire::internal::Job;
 pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Timings};
@@ -50,6 +52,7 @@ struct Shared {
     founding: tokio::sync::Mutex<()>,
     /// By address, why there is no session.
     unreachable: Mutex<BTreeMap<String, String>>,
+    ledgers: Ledgers,
     metrics: Metrics,
     stop: CancellationToken,
 }
@@ -90,6 +93,7 @@ impl Cluster {
             pools: RwLock::default(),
             founding: tokio::sync::Mutex::default(),
             unreachable: Mutex::default(),
+            ledgers: Ledgers::default(),
             metrics: Metrics::new(),
             stop: CancellationToken::new(),
         });
@@ -133,7 +137,8 @@ impl Cluster {
         if let Some(position) = models.iter().position(|model| model.name() == name) {
             return Ok(models.swap_remove(position));
         }
-        if models.is_empty() || self.shared.pools.read().iter().any(|pool| pool.model.served_name == name) {
+        let is_known = |pool: &Arc<Pool>| pool.model.served_name == name || pool.ledger.borrow().is_loaded(name);
+        if models.is_empty() || self.shared.pools.read().iter().any(is_known) {
             return Err(Refusal::no_worker());
         }
         Err(Refusal::NotFound(format!(

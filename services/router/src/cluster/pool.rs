@@ -16,6 +16,7 @@ use baton_wire::internal::{
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
+use super::adapters::Ledger;
 use super::flight::Flight;
 use super::member::{self, Member};
 use super::metrics::ModelMetrics;
@@ -27,6 +28,7 @@ pub struct Pool {
     /// The first worker's card. The others pair with it.
     pub founder: Card,
     pub metrics: ModelMetrics,
+    pub ledger: Ledger,
     pairing: Pairing,
     queue_timeout: Duration,
     epoch: Instant,
@@ -74,6 +76,7 @@ impl Pool {
         };
         Self {
             metrics: shared.metrics.for_model(&model.served_name),
+            ledger: shared.ledgers.of(&model.served_name, &pairing.weights),
             model,
             text: Arc::new(text),
             founder,

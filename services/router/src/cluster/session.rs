@@ -16,6 +16,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
+use super::adapters::Exchange;
 use super::member::Member;
 use super::{ModelText, Pool, Shared};
 
@@ -26,6 +27,8 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 const SILENT_TICKS: u32 = 12;
 /// How long an idle worker is kept after leaving discovery. A wiped etcd lists nobody for a moment.
 const UNLISTED_GRACE: Duration = Duration::from_secs(10);
+/// How long a new worker is held back to load the model's adapters. Any that take longer follow while it serves.
+const ADAPTER_WAIT: Duration = Duration::from_secs(2);
 const ORDERS_PER_MESSAGE: usize = 64;
 const MAX_TEXT_BYTES: usize = 256 << 20;
 
@@ -33,13 +36,13 @@ pub(super) async fn attend(shared: Arc<Shared>, address: String, listed: watch::
     let mut pause = FIRST_RETRY;
     loop {
         match open(&shared, &address).await {
-            Ok(session) => {
+            Ok((session, exchange)) => {
                 shared.unreachable.lock().remove(&address);
                 if shared.is_ready() {
                     shared.became_ready.cancel();
                 }
                 let began = Instant::now();
-                session.run(&shared, &listed).await;
+                session.run(&shared, exchange, &listed).await;
                 if began.elapsed() > SLOWEST_RETRY {
                     pause = FIRST_RETRY;
                 }
@@ -68,6 +71,7 @@ struct Session {
     card: Arc<Card>,
     reports: Streaming<Report>,
     cache_sequence: Option<u64>,
+    adapter_epoch: watch::Sender<u64>,
 }
 
 impl Drop for Session {
@@ -76,7 +80,7 @@ impl Drop for Session {
     }
 }
 
-async fn open(shared: &Shared, address: &str) -> anyhow::Result<Session> {
+async fn open(shared: &Shared, address: &str) -> anyhow::Result<(Session, Exchange)> {
     let mut client = shared.security.worker_client(address)?;
     let mut card = call(client.describe(DescribeRequest {})).await?.into_inner();
     check_protocol(card.protocol)?;
@@ -85,6 +89,8 @@ async fn open(shared: &Shared, address: &str) -> anyhow::Result<Session> {
         address.clone_into(&mut card.address);
     }
     let pool = pool_for(shared, &card, &mut client).await?;
+    let exchange = Exchange { pool: pool.clone(), worker: card.id.clone(), client: client.clone() };
+    let _ = timeout(ADAPTER_WAIT, exchange.once()).await;
 
     // The queue holds two orders for each open leg at most, and admission bounds the legs.
     let (orders, queue) = mpsc::unbounded_channel();
@@ -98,14 +104,18 @@ async fn open(shared: &Shared, address: &str) -> anyhow::Result<Session> {
     let (role, model) = (load.role().name(), &pool.model.served_name);
     let worker = pool.join(Member { card: card.clone(), client, orders, load })?;
     tracing::info!(worker = card.id, address, role, model, "worker joined");
-    let mut session = Session { pool, worker, card, reports, cache_sequence: None };
+    let mut session =
+        Session { pool, worker, card, reports, cache_sequence: None, adapter_epoch: watch::Sender::default() };
     session.apply(first)?;
-    Ok(session)
+    Ok((session, exchange))
 }
 
 impl Session {
-    async fn run(mut self, shared: &Shared, listed: &watch::Receiver<bool>) {
-        let Err(error) = self.listen(shared.args.worker_timeout_ms, listed).await;
+    async fn run(mut self, shared: &Shared, exchange: Exchange, listed: &watch::Receiver<bool>) {
+        let Err(error) = tokio::select! {
+            never = exchange.repeat(self.adapter_epoch.subscribe()) => Ok(never),
+            ended = self.listen(shared.args.worker_timeout_ms, listed) => ended,
+        };
         let (worker, address) = (&self.card.id, &self.card.address);
         if self.pool.is_draining(self.worker) {
             tracing::info!(worker, address, "worker left");
@@ -154,6 +164,9 @@ impl Session {
                 .is_none_or(|last| last.wrapping_add(1) == changes.sequence);
             // A new session starts with a snapshot.
             ensure!(follows || changes.reset, "a report of its cache is missing");
+        }
+        if let Some(load) = &report.load {
+            self.adapter_epoch.send_if_modified(|epoch| std::mem::replace(epoch, load.adapter_epoch) != *epoch);
         }
         self.pool.apply(self.worker, report);
         Ok(())

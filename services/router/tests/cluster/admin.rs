@@ -1,5 +1,3 @@
-use baton_wire::internal::Outcome;
-
 use super::*;
 
 #[tokio::test]
@@ -33,10 +31,11 @@ async fn an_adapter_is_a_model_on_every_worker_or_on_none() {
     let workers = [router.add(Role::Both).await, router.add(Role::Both).await];
     let names = || router.cluster.models().iter().map(|model| model.name().to_owned()).collect::<Vec<_>>();
 
-    workers[1].controls().refusals.push(Outcome::Invalid);
+    workers[1].controls().lacks_adapter_files = true;
     assert!(router.cluster.load_adapter(None, "poet", "v1").await.is_err());
     assert_eq!(names(), ["m"]);
 
+    workers[1].controls().lacks_adapter_files = false;
     router.cluster.load_adapter(None, "poet", "v1").await.unwrap();
     assert_eq!(names(), ["m", "poet"]);
     for taken in ["m", "poet"] {
@@ -49,4 +48,43 @@ async fn an_adapter_is_a_model_on_every_worker_or_on_none() {
     router.cluster.unload_adapter("poet").await.unwrap();
     assert_eq!(names(), ["m"]);
     assert!(matches!(router.cluster.unload_adapter("poet").await, Err(Refusal::NotFound(_))));
+}
+
+fn serves(router: &Router, name: &str) -> bool {
+    router.cluster.resolve(Some(name)).is_ok()
+}
+
+#[tokio::test]
+async fn a_router_that_missed_an_unloading_does_not_bring_the_adapter_back() {
+    let (stale, current) = (Router::start(&[]), Router::start(&[]));
+    let old = current.connect(stale.add(Role::Both).await).await;
+    stale.cluster.load_adapter(None, "poet", "v1").await.unwrap();
+    let new = current.add(Role::Both).await;
+    eventually(async || new.controls().ledger.is_loaded("poet") && serves(&current, "poet")).await;
+    drop(old);
+    eventually(async || current.cluster.view().await.workers.len() == 1).await;
+    current.cluster.unload_adapter("poet").await.unwrap();
+
+    let new = stale.connect(new).await;
+    assert!(matches!(stale.cluster.resolve(Some("poet")), Err(Refusal::NotFound(_))));
+    assert_eq!(new.controls().load.adapters, []);
+}
+
+#[tokio::test]
+async fn a_worker_that_cannot_load_an_adapter_serves_the_base_model_and_tries_again() {
+    let router = Router::start(&[]);
+    let old = router.add(Role::Both).await;
+    router.cluster.load_adapter(None, "poet", "v1").await.unwrap();
+    drop(old);
+    eventually(async || !router.cluster.ready()).await;
+    // Founding another model's pool drops the empty one.
+    let _other = router.connect(Worker::start(mock::card("other", Role::Both), "127.0.0.1:0")).await;
+
+    let new = Worker::start(mock::card("m", Role::Both), "127.0.0.1:0");
+    new.controls().lacks_adapter_files = true;
+    let new = router.connect(new).await;
+    assert!(serves(&router, "m"));
+    assert!(matches!(router.cluster.resolve(Some("poet")), Err(Refusal::Unavailable(_))));
+    new.controls().lacks_adapter_files = false;
+    eventually(async || serves(&router, "poet")).await;
 }

@@ -3,7 +3,7 @@
 use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Tally, TransferId};
 use baton_text::GrammarEngine;
 use baton_wire::internal::admin_request::Kind as Admin;
-use baton_wire::internal::{Load, Role, event};
+use baton_wire::internal::{AdminReply, Role, event};
 use tonic::Status;
 
 use super::Driver;
@@ -147,7 +147,8 @@ impl Driver {
         self.act(None);
     }
 
-    fn administer(&mut self, call: Admin) -> Result<Load, Status> {
+    fn administer(&mut self, call: Admin) -> Result<AdminReply, Status> {
+        let mut adapter_records = Vec::new();
         match call {
             Admin::FlushCache(_) => self.parts.scheduler.pool().flush(),
             Admin::SetRole(change) if change.role() == Role::Unspecified => {
@@ -161,11 +162,11 @@ impl Driver {
                 self.parts.role = change.role();
                 self.role_epoch += 1;
             }
-            Admin::LoadAdapter(load) => self.parts.adapters.add(load.name, &load.path, self.parts.engine.as_mut())?,
-            Admin::UnloadAdapter(unload) => self.parts.adapters.remove(&unload.name)?,
+            Admin::SetAdapter(record) => self.parts.adapters.set(record, self.parts.engine.as_mut())?,
+            Admin::ListAdapterRecords(_) => adapter_records = self.parts.adapters.records(),
         }
         self.report();
-        Ok(self.load())
+        Ok(AdminReply { load: Some(self.load()), adapter_records })
     }
 }
 

@@ -116,12 +116,12 @@ impl Driver {
             self.take_inputs();
             self.failure.take().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
             self.parts.scheduler.expire(self.now());
+            self.parts.adapters.sweep(self.parts.engine.as_mut());
             while let Some(step) = self.choose() {
                 self.submit(step)?;
             }
             if self.submitted.is_empty() {
                 self.report();
-                self.parts.adapters.sweep(self.parts.engine.as_mut());
                 self.wait();
             } else {
                 self.complete()?;
@@ -219,6 +219,7 @@ impl Driver {
                 transfer_byte: transfers.seconds_per_byte(),
             }),
             adapters: adapters.list(),
+            adapter_epoch: adapters.epoch(),
         }
     }
 

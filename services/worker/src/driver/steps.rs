@@ -9,6 +9,7 @@ use baton_sched::StepCost;
 use baton_sched::worker::{JobId, Outcome, Step};
 
 use super::Driver;
+use crate::adapters;
 use crate::speculate::Candidate;
 
 /// However slow the machine, a step that decodes also takes this many prompt tokens.
@@ -17,6 +18,8 @@ const LEAST_MIXED_TOKENS: usize = 32;
 pub struct Submitted {
     /// Each chunk's job, and the prompt rows that it reads.
     chunks: Vec<(JobId, Range<usize>)>,
+    /// Kept loaded until the step is over, even if their jobs end first.
+    _adapters: Vec<adapters::Handle>,
     work: (f64, f64),
     at: Instant,
     /// Why the engine refused it, if it did.
@@ -75,6 +78,7 @@ impl Driver {
     pub(super) fn submit(&mut self, Step { arrived, copies, chunks }: Step) -> Result<()> {
         let work = StepCost::work(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())));
         let jobs = chunks.iter().map(|chunk| (chunk.job, chunk.rows.clone())).collect();
+        let _adapters = chunks.iter().filter_map(|chunk| self.legs.get(&chunk.job)?.adapter.clone()).collect();
         let mut step = baton_model::Step { arrived, copies, chunks: Vec::with_capacity(chunks.len()) };
         for chunk in chunks {
             let reads = match self.legs.get_mut(&chunk.job).map(|leg| leg.reads(&chunk)) {
@@ -103,12 +107,12 @@ impl Driver {
             Err(error) if error.is_fatal() => return Err(error.into()),
             result => result.err(),
         };
-        self.submitted.push_back(Submitted { chunks: jobs, work, at, refusal });
+        self.submitted.push_back(Submitted { chunks: jobs, _adapters, work, at, refusal });
         Ok(())
     }
 
     pub(super) fn complete(&mut self) -> Result<()> {
-        let Some(Submitted { chunks, work, at, refusal }) = self.submitted.pop_front() else { return Ok(()) };
+        let Some(Submitted { chunks, work, at, refusal, .. }) = self.submitted.pop_front() else { return Ok(()) };
         let mut readings = match refusal.map_or_else(|| self.parts.engine.complete(), Err) {
             Err(error) if !error.is_fatal() => {
                 self.parts.scheduler.fail_step(&error.to_string());

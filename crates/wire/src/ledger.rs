@@ -1,0 +1,94 @@
+//! What admin calls have said of a model's adapters.
+//!
+//! Every router and worker holds a copy, and they pass on what the other lacks. For each name the latest record wins, so
+//! copies agree in whatever order records arrive, and a call holds for as long as one process that knows of it lives.
+
+use std::collections::BTreeMap;
+
+use crate::internal::AdapterRecord;
+
+/// Unloaded names that are remembered, so that a copy which missed the call cannot bring the adapter back.
+const MAX_UNLOADED: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AdapterLedger(BTreeMap<String, AdapterRecord>);
+
+impl AdapterLedger {
+    pub fn records(&self) -> impl Iterator<Item = &AdapterRecord> {
+        self.0.values()
+    }
+
+    pub fn is_loaded(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|record| record.path.is_some())
+    }
+
+    /// Whether `record` is later than what is known of its name.
+    pub fn is_news(&self, record: &AdapterRecord) -> bool {
+        self.0.get(&record.name).is_none_or(|known| (known.version, &known.digest) < (record.version, &record.digest))
+    }
+
+    /// Takes `record` if it is news, and says whether it was.
+    pub fn insert(&mut self, record: AdapterRecord) -> bool {
+        if !self.is_news(&record) {
+            return false;
+        }
+        self.0.insert(record.name.clone(), record);
+        let unloaded = || self.records().filter(|record| record.path.is_none());
+        if self.0.len() > MAX_UNLOADED
+            && unloaded().count() > MAX_UNLOADED
+            && let Some(oldest) = unloaded().min_by_key(|record| record.version).map(|record| record.name.clone())
+        {
+            self.0.remove(&oldest);
+        }
+        true
+    }
+
+    /// A version above all that are known. `clock` orders it among calls that this copy has not heard of yet.
+    pub fn next_version(&self, clock: u64) -> u64 {
+        self.records().map(|record| record.version.saturating_add(1)).fold(clock, u64::max)
+    }
+}
+
+impl FromIterator<AdapterRecord> for AdapterLedger {
+    fn from_iter<T: IntoIterator<Item = AdapterRecord>>(records: T) -> Self {
+        let mut ledger = Self::default();
+        records.into_iter().for_each(|record| _ = ledger.insert(record));
+        ledger
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unloaded(name: &str, version: u64) -> AdapterRecord {
+        AdapterRecord { name: name.into(), version, path: None, digest: Vec::new() }
+    }
+
+    fn loaded(name: &str, version: u64, path: &str) -> AdapterRecord {
+        AdapterRecord { path: Some(path.into()), digest: path.into(), ..unloaded(name, version) }
+    }
+
+    #[test]
+    fn copies_agree_whatever_the_order() {
+        let records =
+            [loaded("a", 1, "x"), unloaded("a", 2), unloaded("b", 1), loaded("b", 2, "x"), loaded("b", 2, "y")];
+        let forwards: AdapterLedger = records.iter().cloned().collect();
+        assert_eq!(forwards, records.iter().rev().cloned().collect());
+        assert_eq!(forwards.records().collect::<Vec<_>>(), [&records[1], &records[4]]);
+    }
+
+    #[test]
+    fn a_slow_clock_does_not_lose_a_call() {
+        let ledger = AdapterLedger::from_iter([loaded("a", 50, "x")]);
+        assert_eq!([10, 90].map(|clock| ledger.next_version(clock)), [51, 90]);
+    }
+
+    #[test]
+    fn only_the_oldest_unloaded_name_is_forgotten() {
+        let churn = (1..=MAX_UNLOADED as u64 + 1).map(|version| unloaded(&version.to_string(), version));
+        let ledger: AdapterLedger = [loaded("kept", 0, "x")].into_iter().chain(churn).collect();
+        assert!(ledger.is_loaded("kept"));
+        assert_eq!(["1", "2"].map(|name| ledger.is_news(&loaded(name, 0, "x"))), [true, false]);
+    }
+}
