@@ -233,7 +233,6 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
         }),
         kv_tokens: (info.resident_pages * info.layout.page_tokens) as u64,
         page_bytes: info.layout.page_bytes() as u64,
-        host_id: machine::host_id(),
         max_running: args.engine.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,
     }

@@ -85,7 +85,7 @@ impl Refusal {
         Self::Unavailable("no worker is available".into())
     }
 
-    /// Its label in metrics, logs and the timeline.
+    /// Its label in metrics, logs and the recent requests.
     pub(super) fn outcome(&self) -> &'static str {
         match self {
             Self::Invalid { .. } | Self::NotFound(_) => "invalid",

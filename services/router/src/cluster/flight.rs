@@ -11,7 +11,7 @@ use super::generation::{Mailbox, Stalled};
 use super::metrics::ModelMetrics;
 use super::{Event, PromptResult, Refusal, Summary};
 
-/// How a job went, for metrics, the log and the timeline.
+/// How a job went, for metrics, the log and the recent requests.
 pub struct Record {
     pub request_id: String,
     pub outcome: &'static str,

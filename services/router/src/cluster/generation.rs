@@ -164,7 +164,7 @@ impl Generation {
         let record = self.mailbox.0.lock().record.take();
         if let Some(record) = record {
             let span = std::mem::replace(&mut self.span, Span::none());
-            self.cluster.shared.metrics.account(&self.model, *record, &span);
+            self.cluster.shared.recent.account(&self.model, *record, &span);
         }
     }
 }

@@ -6,12 +6,14 @@ mod adapters;
 mod admin;
 mod events;
 mod flight;
+mod gauges;
 mod generation;
 mod member;
 mod membership;
 mod metrics;
 mod model;
 mod pool;
+mod recent;
 mod session;
 mod view;
 
@@ -28,8 +30,10 @@ use metrics::Metrics;
 pub use model::{ModelText, ServedModel};
 use parking_lot::{Mutex, RwLock};
 use pool::Pool;
+use recent::Recent;
+pub use recent::RecentRequest;
 use tokio_util::sync::{CancellationToken, DropGuard};
-pub use view::{ClusterView, PagesView, RecentRequest, TransferView, Unreachable, WorkerView};
+pub use view::{ClusterView, PagesView, TransferView, Unreachable, WorkerView};
 
 use crate::RoutingArgs;
 
@@ -54,6 +58,7 @@ struct Shared {
     unreachable: Mutex<BTreeMap<String, String>>,
     ledgers: Ledgers,
     metrics: Metrics,
+    recent: Recent,
     stop: CancellationToken,
 }
 
@@ -95,6 +100,7 @@ impl Cluster {
             unreachable: Mutex::default(),
             ledgers: Ledgers::default(),
             metrics: Metrics::new(),
+            recent: Recent::default(),
             stop: CancellationToken::new(),
         });
         shared.spawn(membership::follow(shared.clone(), discovery));
@@ -121,7 +127,7 @@ impl Cluster {
         models
     }
 
-    /// The name may be left out while one base model is served.
+    /// The name may be left out, or empty, while one base model is served.
     pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
         let mut models = self.models();
         // A base model's name always means the base model.

@@ -67,31 +67,6 @@ pub struct Unreachable {
     pub error: String,
 }
 
-/// A request that has ended. It holds none of the request's text.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct RecentRequest {
-    pub request_id: String,
-    pub model: String,
-    /// `done`, `cancelled`, `aborted`, `invalid`, `overloaded`, `unavailable` or `failed`.
-    pub outcome: String,
-    /// When it arrived, in milliseconds since 1970.
-    pub started_at_ms: u64,
-    /// The workers of its last attempt. They are equal unless it was split.
-    pub prefill_worker: String,
-    pub decode_worker: String,
-    pub prompt_tokens: u32,
-    pub cached_tokens: u32,
-    pub generated_tokens: u32,
-    pub transfer_bytes: u64,
-    pub failovers: u32,
-    pub queue_ms: f64,
-    pub prefill_ms: f64,
-    pub transfer_ms: f64,
-    pub first_token_ms: f64,
-    pub decode_ms: f64,
-    pub total_ms: f64,
-}
-
 impl Cluster {
     /// Asks every worker, and waits a second at most.
     pub async fn view(&self) -> ClusterView {

@@ -120,7 +120,7 @@ impl Port {
             biased;
             outcome = &mut connection => outcome,
             () = shutdown.cancelled() => {
-                Pin::new(&mut connection).graceful_shutdown();
+                std::pin::Pin::new(&mut connection).graceful_shutdown();
                 (&mut connection).await
             }
         };

@@ -71,9 +71,8 @@ impl Front {
         self.cluster.ready() && !self.shutdown.is_cancelled()
     }
 
-    /// An empty name is no name.
     pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
-        self.cluster.resolve(name.filter(|name| !name.is_empty())).map_err(|refusal| match ApiError::from(refusal) {
+        self.cluster.resolve(name).map_err(|refusal| match ApiError::from(refusal) {
             error if error.retry_after.is_some() => error,
             error => error.at("model"),
         })

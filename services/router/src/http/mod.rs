@@ -2,6 +2,7 @@
 
 mod admin;
 mod body;
+mod choices;
 mod constraints;
 mod dialect;
 mod error;

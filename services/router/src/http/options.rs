@@ -1,17 +1,16 @@
-//! The fields that OpenAI's routes and vLLM's tokens route have in common.
+//! The request fields that OpenAI's routes and vLLM's tokens route have in common.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use baton_wire::internal::LogprobsWanted;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::constraints::Constraints;
 use super::json::{Document, refuse_fields};
-use crate::answer::{Answer, Choice, Finish, Timings, Usage};
-use crate::front::ApiError;
-use crate::request::{Caller, Item, Prompt, Report, Request, Settings, check_batch};
+use crate::front::{ApiError, require};
+use crate::request::{Caller, Item, Prompt, Report, Request, Settings, check_batch, join_salts};
 
 /// What a request says about itself rather than about its tokens.
 #[derive(Deserialize, JsonSchema)]
@@ -54,7 +53,7 @@ pub struct ReplyOptions {
     pub created: u64,
     pub stream: bool,
     pub final_usage: bool,
-    continuous_usage: bool,
+    pub continuous_usage: bool,
     pub token_ids: bool,
     pub prompt_token_ids: bool,
     pub tokens_as_ids: bool,
@@ -85,7 +84,7 @@ impl Envelope {
         };
         report.prompt |= reply.prompt_token_ids;
         let (settings, report) = (Arc::new(settings), Arc::new(report));
-        let cache_salt = crate::request::join_salts(self.cache_salt.as_deref(), self.extra_key.as_deref())?;
+        let cache_salt = join_salts(self.cache_salt.as_deref(), self.extra_key.as_deref())?;
         let item = |prompt| Item {
             id: reply.id.clone(),
             prompt,
@@ -102,61 +101,6 @@ impl Envelope {
 
 pub fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
-}
-
-/// What a reply, or an event of a stream, says about the whole request.
-#[derive(Serialize, JsonSchema)]
-pub struct Totals {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Usage>,
-    /// In a whole reply, and in the events that end a stream.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    timings: Option<Timings>,
-}
-
-impl ReplyOptions {
-    pub fn totals(&self, answer: &Answer, has_choices: bool) -> Totals {
-        let has_usage = !self.stream || self.continuous_usage || !has_choices;
-        Totals {
-            usage: has_usage.then(|| Usage::of(&answer.parts)),
-            timings: answer.is_complete().then(|| Timings::of(&answer.parts)),
-        }
-    }
-}
-
-/// Why a choice ended.
-#[derive(Serialize, JsonSchema)]
-pub struct Ending<'a> {
-    /// `stop`, `length`, `tool_calls` or `abort`; null until the choice ends.
-    finish_reason: Option<&'static str>,
-    /// The stop string or stop id of the request that ended it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    stop_reason: Option<Stop<'a>>,
-    /// The same, or the model's own stop id.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    matched_stop: Option<Stop<'a>>,
-}
-
-#[derive(Clone, Copy, Serialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Stop<'a> {
-    Id(u32),
-    Text(&'a str),
-}
-
-impl<'a> Ending<'a> {
-    pub fn of(choice: &'a Choice) -> Self {
-        let stop = || Some(if choice.has_tool_calls() { "tool_calls" } else { "stop" });
-        let (finish_reason, stop_reason, matched_stop) = match &choice.finish {
-            None => (None, None, None),
-            Some(Finish::Length) => (Some("length"), None, None),
-            Some(Finish::Abort) => (Some("abort"), None, None),
-            Some(Finish::EndOfSequence(id)) => (stop(), None, Some(Stop::Id(*id))),
-            Some(Finish::StopToken(id)) => (stop(), Some(Stop::Id(*id)), Some(Stop::Id(*id))),
-            Some(Finish::StopText(text)) => (stop(), Some(Stop::Text(text)), Some(Stop::Text(text))),
-        };
-        Self { finish_reason, stop_reason, matched_stop }
-    }
 }
 
 /// The extensions to OpenAI's sampling fields that are not part of `Sampling` itself.
@@ -193,7 +137,7 @@ pub fn read_settings(document: Document, logprobs: Option<u32>) -> Result<(Setti
     let sampling = &mut settings.sampling;
     sampling.include_stop_str_in_output = sampling.include_stop_str_in_output.or(scoring.no_stop_trim);
     let best_of_is_n = scoring.best_of.is_none_or(|best_of| best_of == 1 || Some(best_of) == sampling.n);
-    crate::front::require!(best_of_is_n, "best_of", "is supported only when it equals `n`");
+    require!(best_of_is_n, "best_of", "is supported only when it equals `n`");
 
     let ids = scoring.logprob_token_ids.unwrap_or_default();
     let report = Report {

@@ -230,7 +230,7 @@ fn logprobs(read: Logprobs) -> internal::Logprobs {
     internal::Logprobs { logprob: read.logprob, rank: read.rank, top_ids, top_logprobs, id_logprobs: read.ids }
 }
 
-pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, preemptions }: Tally) -> Ended {
+pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, .. }: Tally) -> Ended {
     let kind = match outcome {
         Outcome::Done => internal::Outcome::Done,
         Outcome::Cancelled => internal::Outcome::Cancelled,
@@ -240,5 +240,5 @@ pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, preemptio
         Outcome::RoomFailed(_) => internal::Outcome::RoomFailed,
         Outcome::Failed(_) => internal::Outcome::Failed,
     };
-    Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens, preemptions }
+    Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens }
 }

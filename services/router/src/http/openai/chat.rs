@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::conversation::read_conversation;
 use crate::answer::{self, Answer, Choice, Update};
 use crate::front::{ApiError, require};
-use crate::http::dialect::{Dialect, Events, write_json};
+use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::json::Document;
 use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
-use crate::http::options::{Ending, Envelope, ReplyOptions, Totals, read_settings};
+use crate::http::options::{Envelope, ReplyOptions, read_settings};
 use crate::request::{Caller, Prompt, Request, Text};
 
 #[derive(Deserialize, JsonSchema)]
@@ -40,7 +40,7 @@ pub struct ChatReply<'a> {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct ChatChoice<'a> {
+pub struct ChatChoice<'a> {
     index: usize,
     /// In a whole reply.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -115,38 +115,10 @@ pub struct Chat {
     length_field: &'static str,
 }
 
-impl Chat {
-    fn choice<'a>(&self, answer: &'a Answer, index: usize) -> ChatChoice<'a> {
-        let (part, stream) = (&answer.parts[0], self.options.stream);
-        let choice = &part.choices[index];
-        let names = TokenNames(answer.tokenizer().filter(|_| !self.options.tokens_as_ids));
-        ChatChoice {
-            index,
-            message: (!stream).then(|| Message::of(choice, false)),
-            delta: stream.then(|| Message::of(choice, true)),
-            logprobs: TokenLogprobs::of(part, &choice.produced, names),
-            token_ids: self.options.token_ids.then_some(&choice.produced.ids),
-            ending: Ending::of(choice),
-        }
-    }
+impl ChoiceDialect for Chat {
+    type Choice<'a> = ChatChoice<'a>;
+    type Reply<'a> = ChatReply<'a>;
 
-    fn reply<'a>(&'a self, answer: &'a Answer, choices: &'a [ChatChoice<'a>]) -> ChatReply<'a> {
-        let part = &answer.parts[0];
-        let is_first = part.choices.iter().all(|choice| !choice.announced);
-        ChatReply {
-            id: &self.options.id,
-            object: if self.options.stream { "chat.completion.chunk" } else { "chat.completion" },
-            created: self.options.created,
-            model: answer.model.name(),
-            choices,
-            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
-            prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
-            totals: self.options.totals(answer, !choices.is_empty()),
-        }
-    }
-}
-
-impl Dialect for Chat {
     fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let conversation = read_conversation(document)?;
         let fields: ChatFields = document.read()?;
@@ -180,23 +152,41 @@ impl Dialect for Chat {
         .to_owned()
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let choices: Vec<_> = answer.every_choice().map(|update| self.choice(answer, update.choice)).collect();
-        write_json(out, &self.reply(answer, &choices));
+    fn options(&self) -> &ReplyOptions {
+        &self.options
     }
 
-    fn streams(&self) -> bool {
-        self.options.stream
+    fn choice<'a>(&self, answer: &'a Answer, Update { choice: index, .. }: Update, _: &mut usize) -> ChatChoice<'a> {
+        let (part, stream) = (&answer.parts[0], self.options.stream);
+        let choice = &part.choices[index];
+        let names = TokenNames(answer.tokenizer().filter(|_| !self.options.tokens_as_ids));
+        ChatChoice {
+            index,
+            message: (!stream).then(|| Message::of(choice, false)),
+            delta: stream.then(|| Message::of(choice, true)),
+            logprobs: TokenLogprobs::of(part, &choice.produced, names),
+            token_ids: self.options.token_ids.then_some(&choice.produced.ids),
+            ending: Ending::of(choice),
+        }
     }
 
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Events) {
-        events.push(&self.reply(answer, &[self.choice(answer, update.choice)]));
-        answer.mark_sent(update);
-    }
-
-    fn write_end(&self, answer: &Answer, events: &mut Events) {
-        if self.options.final_usage {
-            events.push(&self.reply(answer, &[]));
+    fn reply<'a, 'c: 'a>(
+        &'a self,
+        answer: &'a Answer,
+        choices: &'a [Self::Choice<'c>],
+        totals: Totals,
+    ) -> Self::Reply<'a> {
+        let part = &answer.parts[0];
+        let is_first = part.choices.iter().all(|choice| !choice.announced);
+        ChatReply {
+            id: &self.options.id,
+            object: if self.options.stream { "chat.completion.chunk" } else { "chat.completion" },
+            created: self.options.created,
+            model: answer.model.name(),
+            choices,
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
+            prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
+            totals,
         }
     }
 }

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::answer::{Answer, Part, Update};
 use crate::front::ApiError;
-use crate::http::dialect::{Dialect, Events, write_json};
+use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::json::{Document, Prompts, Refused};
 use crate::http::logprobs::{CompletionLogprobs, PromptLogprobs, TokenNames};
-use crate::http::options::{Ending, Envelope, ReplyOptions, Totals, read_settings};
+use crate::http::options::{Envelope, ReplyOptions, read_settings};
 use crate::request::{Caller, Request, Text};
 
 #[derive(Deserialize, JsonSchema)]
@@ -47,7 +47,7 @@ pub struct CompletionReply<'a> {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct CompletionChoice<'a> {
+pub struct CompletionChoice<'a> {
     /// The prompt's number times `n`, plus the choice's.
     index: usize,
     text: Cow<'a, str>,
@@ -69,46 +69,15 @@ pub struct Completions {
     prompt_logprobs: bool,
 }
 
-impl Completions {
-    fn choice<'a>(&self, answer: &'a Answer, update: Update, offset: &mut usize) -> CompletionChoice<'a> {
-        let part = &answer.parts[update.part];
-        let choice = &part.choices[update.choice];
-        let (produced, is_first, tokenizer) = (&choice.produced, !choice.announced, answer.tokenizer());
-        let echo = self.echo && is_first;
-        let names = TokenNames(tokenizer.filter(|_| !self.options.tokens_as_ids));
-        CompletionChoice {
-            index: part.first_index + update.choice,
-            text: if echo {
-                (prompt_text(answer, part) + &produced.text).into()
-            } else {
-                produced.text.as_str().into()
-            },
-            logprobs: CompletionLogprobs::of(part, produced, echo, names, offset),
-            token_ids: (self.options.token_ids || tokenizer.is_none()).then_some(&produced.ids),
-            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
-            prompt_logprobs: (is_first && self.prompt_logprobs).then(|| PromptLogprobs::of(part, tokenizer)).flatten(),
-            ending: Ending::of(choice),
-        }
-    }
-
-    fn reply<'a>(&'a self, answer: &'a Answer, choices: &'a [CompletionChoice<'a>]) -> CompletionReply<'a> {
-        CompletionReply {
-            id: &self.options.id,
-            object: "text_completion",
-            created: self.options.created,
-            model: answer.model.name(),
-            choices,
-            totals: self.options.totals(answer, !choices.is_empty()),
-        }
-    }
-}
-
 fn prompt_text(answer: &Answer, part: &Part) -> String {
     let decoded = || answer.tokenizer().map(|tokenizer| tokenizer.decode(&part.prompt_ids, false));
     part.prompt_text.clone().or_else(decoded).unwrap_or_default()
 }
 
-impl Dialect for Completions {
+impl ChoiceDialect for Completions {
+    type Choice<'a> = CompletionChoice<'a>;
+    type Reply<'a> = CompletionReply<'a>;
+
     fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: CompletionFields = document.read()?;
         let (mut settings, mut report) = read_settings(document, fields.logprobs)?;
@@ -131,24 +100,44 @@ impl Dialect for Completions {
         field.to_owned()
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let choices: Vec<_> = answer.every_choice().map(|update| self.choice(answer, update, &mut 0)).collect();
-        write_json(out, &self.reply(answer, &choices));
+    fn options(&self) -> &ReplyOptions {
+        &self.options
     }
 
-    fn streams(&self) -> bool {
-        self.options.stream
+    fn choice<'a>(&self, answer: &'a Answer, update: Update, offset: &mut usize) -> CompletionChoice<'a> {
+        let part = &answer.parts[update.part];
+        let choice = &part.choices[update.choice];
+        let (produced, is_first, tokenizer) = (&choice.produced, !choice.announced, answer.tokenizer());
+        let echo = self.echo && is_first;
+        let names = TokenNames(tokenizer.filter(|_| !self.options.tokens_as_ids));
+        CompletionChoice {
+            index: part.first_index + update.choice,
+            text: if echo {
+                (prompt_text(answer, part) + &produced.text).into()
+            } else {
+                produced.text.as_str().into()
+            },
+            logprobs: CompletionLogprobs::of(part, produced, echo, names, offset),
+            token_ids: (self.options.token_ids || tokenizer.is_none()).then_some(&produced.ids),
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
+            prompt_logprobs: (is_first && self.prompt_logprobs).then(|| PromptLogprobs::of(part, tokenizer)).flatten(),
+            ending: Ending::of(choice),
+        }
     }
 
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Events) {
-        let mut offset = answer.parts[update.part].choices[update.choice].text_offset;
-        events.push(&self.reply(answer, &[self.choice(answer, update, &mut offset)]));
-        answer.mark_sent(update).text_offset = offset;
-    }
-
-    fn write_end(&self, answer: &Answer, events: &mut Events) {
-        if self.options.final_usage {
-            events.push(&self.reply(answer, &[]));
+    fn reply<'a, 'c: 'a>(
+        &'a self,
+        answer: &'a Answer,
+        choices: &'a [Self::Choice<'c>],
+        totals: Totals,
+    ) -> Self::Reply<'a> {
+        CompletionReply {
+            id: &self.options.id,
+            object: "text_completion",
+            created: self.options.created,
+            model: answer.model.name(),
+            choices,
+            totals,
         }
     }
 }

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::answer::{Choice, Finish, Part, Timings};
+use crate::http::choices::Stop;
 use crate::http::logprobs::floored;
-use crate::http::options::Stop;
 
 #[derive(Serialize, JsonSchema)]
 pub struct MetaInfo<'a> {

@@ -6,11 +6,11 @@ use serde_json::value::RawValue;
 
 use crate::answer::{Answer, Update};
 use crate::front::ApiError;
+use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::constraints::Constraints;
-use crate::http::dialect::{Dialect, Events, write_json};
 use crate::http::json::{Document, refuse_fields};
 use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
-use crate::http::options::{Ending, Envelope, ReplyOptions, Scoring, Totals, read_settings};
+use crate::http::options::{Envelope, ReplyOptions, Scoring, read_settings};
 use crate::request::{Caller, Prompt, Report, Request, Sampling, Settings, Text};
 
 #[derive(Deserialize, JsonSchema)]
@@ -68,7 +68,7 @@ pub struct TokensReply<'a> {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct TokensChoice<'a> {
+pub struct TokensChoice<'a> {
     index: usize,
     token_ids: &'a [u32],
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -81,36 +81,6 @@ struct TokensChoice<'a> {
 pub struct Tokens {
     options: ReplyOptions,
     mode: OutputMode,
-}
-
-impl Tokens {
-    fn choice<'a>(&self, answer: &'a Answer, index: usize) -> TokensChoice<'a> {
-        let part = &answer.parts[0];
-        let choice = &part.choices[index];
-        let with_text = self.mode == OutputMode::Text;
-        TokensChoice {
-            index,
-            token_ids: &choice.produced.ids,
-            text: with_text.then_some(&choice.produced.text),
-            logprobs: TokenLogprobs::of(part, &choice.produced, TokenNames(answer.tokenizer().filter(|_| with_text))),
-            ending: Ending::of(choice),
-        }
-    }
-
-    fn reply<'a>(&'a self, answer: &'a Answer, choices: &'a [TokensChoice<'a>]) -> TokensReply<'a> {
-        let part = &answer.parts[0];
-        let is_first = part.choices.iter().all(|choice| !choice.announced);
-        TokensReply {
-            request_id: &self.options.id,
-            model: answer.model.name(),
-            created: self.options.created,
-            output_mode: self.mode,
-            choices,
-            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
-            prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
-            totals: self.options.totals(answer, !choices.is_empty()),
-        }
-    }
 }
 
 fn read_sampling_params(value: &RawValue) -> Result<(Settings, Report), ApiError> {
@@ -127,7 +97,10 @@ fn spell(field: &str) -> String {
     }
 }
 
-impl Dialect for Tokens {
+impl ChoiceDialect for Tokens {
+    type Choice<'a> = TokensChoice<'a>;
+    type Reply<'a> = TokensReply<'a>;
+
     fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: TokensFields = document.read()?;
         document.read::<UnsupportedInputs>()?;
@@ -146,23 +119,40 @@ impl Dialect for Tokens {
         spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let choices: Vec<_> = answer.every_choice().map(|update| self.choice(answer, update.choice)).collect();
-        write_json(out, &self.reply(answer, &choices));
+    fn options(&self) -> &ReplyOptions {
+        &self.options
     }
 
-    fn streams(&self) -> bool {
-        self.options.stream
+    fn choice<'a>(&self, answer: &'a Answer, Update { choice: index, .. }: Update, _: &mut usize) -> TokensChoice<'a> {
+        let part = &answer.parts[0];
+        let choice = &part.choices[index];
+        let with_text = self.mode == OutputMode::Text;
+        TokensChoice {
+            index,
+            token_ids: &choice.produced.ids,
+            text: with_text.then_some(&choice.produced.text),
+            logprobs: TokenLogprobs::of(part, &choice.produced, TokenNames(answer.tokenizer().filter(|_| with_text))),
+            ending: Ending::of(choice),
+        }
     }
 
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Events) {
-        events.push(&self.reply(answer, &[self.choice(answer, update.choice)]));
-        answer.mark_sent(update);
-    }
-
-    fn write_end(&self, answer: &Answer, events: &mut Events) {
-        if self.options.final_usage {
-            events.push(&self.reply(answer, &[]));
+    fn reply<'a, 'c: 'a>(
+        &'a self,
+        answer: &'a Answer,
+        choices: &'a [Self::Choice<'c>],
+        totals: Totals,
+    ) -> Self::Reply<'a> {
+        let part = &answer.parts[0];
+        let is_first = part.choices.iter().all(|choice| !choice.announced);
+        TokensReply {
+            request_id: &self.options.id,
+            model: answer.model.name(),
+            created: self.options.created,
+            output_mode: self.mode,
+            choices,
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
+            prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
+            totals,
         }
     }
 }

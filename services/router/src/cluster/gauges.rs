@@ -1,0 +1,107 @@
+//! The router's gauges, read afresh at each scrape so that a worker that left leaves no series behind.
+
+use std::sync::atomic::AtomicU64;
+use std::time::SystemTime;
+
+use baton_wire::internal::{Load, Role};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::metrics::Labels;
+use super::{Pool, Shared};
+
+type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+
+pub(super) fn read(shared: &Shared) -> Registry {
+    let mut snapshot = Snapshot::default();
+    // A model that has lost its workers shows zeros, unless another pool serves it.
+    let known = shared.pools.read().clone();
+    let serving = shared.serving_pools();
+    let unserved =
+        known.iter().filter(|pool| serving.iter().all(|other| other.model.served_name != pool.model.served_name));
+    unserved.chain(&serving).for_each(|pool| snapshot.add(pool));
+    let unreachable = shared.unreachable.lock().len() as f64;
+    snapshot.set(
+        "baton_workers_unreachable",
+        "Listed workers that this router cannot use",
+        &Labels::new(),
+        unreachable,
+    );
+    snapshot.registry
+}
+
+#[derive(Default)]
+struct Snapshot {
+    registry: Registry,
+    families: Vec<(&'static str, Gauges)>,
+}
+
+impl Snapshot {
+    fn set(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
+        let known = self.families.iter().position(|(known, _)| *known == name);
+        let position = known.unwrap_or_else(|| {
+            let family = Family::default();
+            self.registry.register(name, help, family.clone());
+            self.families.push((name, family));
+            self.families.len() - 1
+        });
+        self.families[position].1.get_or_create(labels).set(value);
+    }
+
+    fn add(&mut self, pool: &Pool) {
+        let loads: Vec<Load> = pool.members().into_iter().map(|(member, _)| member.load).collect();
+        let name = pool.model.served_name.clone();
+        let model = vec![("model", name.clone())];
+        self.set("baton_requests_open", "Prompts that this router has under way", &model, pool.open_jobs() as f64);
+        self.set(
+            "baton_cache_index_pages",
+            "Cached pages that this router knows of",
+            &model,
+            pool.indexed_pages() as f64,
+        );
+        for role in [Role::Prefill, Role::Decode, Role::Both] {
+            let labels = vec![("model", name.clone()), ("role", role.name().to_owned())];
+            let mut gauge = |name, help, value: &dyn Fn(&Load) -> f64| {
+                self.set(name, help, &labels, sum(&loads, |load| load.role() == role, value))
+            };
+            gauge("baton_workers", "Workers that take requests", &|load| (!load.draining).into());
+            gauge("baton_requests_running", "Requests running on the role's workers", &|load| load.running.into());
+            gauge("baton_requests_waiting", "Requests waiting on the role's workers", &|load| load.waiting.into());
+            gauge("baton_prefill_backlog_tokens", "Prompt tokens yet to be computed", &|load| {
+                load.prefill_backlog as f64
+            });
+        }
+        self.add_for_gateways(pool, &loads);
+    }
+
+    /// Gateways see the cluster as one vLLM server. A split request counts once, on its decode worker.
+    fn add_for_gateways(&mut self, pool: &Pool, loads: &[Load]) {
+        let splits = loads.iter().any(|load| load.role() != Role::Prefill);
+        let decoding = |value: &dyn Fn(&Load) -> f64| sum(loads, |load| !splits || load.role() != Role::Prefill, value);
+        let model = vec![("model_name", pool.model.served_name.clone())];
+        let pages = decoding(&|load| load.pages.unwrap_or_default().total.into());
+        let used = decoding(&|load| load.pages.unwrap_or_default().in_use.into());
+        self.set("vllm:num_requests_running", "Requests running", &model, decoding(&|load| load.running.into()));
+        self.set("vllm:num_requests_waiting", "Requests waiting", &model, decoding(&|load| load.waiting.into()));
+        self.set("vllm:kv_cache_usage_perc", "The share of pages in use, from 0 to 1", &model, used / pages.max(1.0));
+        let page_tokens = pool.founder.pairing.as_ref().map_or(0, |pairing| pairing.page_tokens);
+        let sizes = [model, vec![("block_size", page_tokens.to_string()), ("num_gpu_blocks", pages.to_string())]];
+        self.set("vllm:cache_config_info", "The size and number of pages", &sizes.concat(), 1.0);
+        let adapters: Vec<_> = pool.offer().adapters.iter().map(|adapter| adapter.name.clone()).collect();
+        if !adapters.is_empty() {
+            let labels = vec![
+                ("max_lora", adapters.len().to_string()),
+                ("running_lora_adapters", adapters.join(",")),
+                ("waiting_lora_adapters", String::new()),
+            ];
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+            self.set("vllm:lora_requests_info", "The loaded adapters; the value is the time", &labels, now);
+        }
+    }
+}
+
+fn sum(loads: &[Load], counts: impl Fn(&Load) -> bool, value: impl Fn(&Load) -> f64) -> f64 {
+    // An empty `sum` of floats would print as -0.
+    loads.iter().filter(|load| counts(load)).fold(0.0, |sum, load| sum + value(load))
+}
