@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use baton_fixtures::Fixture;
-use baton_tests::{Answer, Ask, Cluster, Model, Reply, Router, prompt, until};
+use baton_tests::{Answer, Ask, Cluster, Model, Reply, Router, until};
 use serde_json::json;
 use tempfile::TempDir;
 use tonic::Code;
@@ -27,8 +27,12 @@ fn at_start(adapter: &str) -> String {
     format!("--adapters={NAME}={}", adapters().join(adapter).display())
 }
 
+fn base_ask() -> Ask {
+    Ask::new((40..80).collect())
+}
+
 fn ask() -> Ask {
-    let mut ask = Ask::new(prompt(1, 40));
+    let mut ask = base_ask();
     ask.0.model = NAME.into();
     ask
 }
@@ -139,7 +143,7 @@ async fn files_that_have_changed_are_not_served_under_the_old_name() {
     install("everything");
     cluster.restart(&worker).await;
     assert_eq!(router.try_generate(&ask()).await.unwrap_err().code(), Code::Unavailable);
-    router.generate(&Ask::new(prompt(1, 40))).await;
+    router.generate(&base_ask()).await;
 
     install("attention");
     until("the adapter to be back", async || router.status(&format!("/v1/models/{NAME}")).await == Some(200)).await;
