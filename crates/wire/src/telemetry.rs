@@ -14,7 +14,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::filter::{LevelFilter, filter_fn};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
@@ -56,7 +56,7 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 impl Telemetry {
     /// Call once per process, inside a multi-threaded tokio runtime. `service` names it in traces.
     pub fn start(args: &TelemetryArgs, service: &'static str) -> Result<Self, SetupError> {
-        let filter = EnvFilter::try_new(&args.log_level).map_err(|error| SetupError::new("--log-level", &error))?;
+        let filter = log_filter(&args.log_level)?;
         if !(0.0..=1.0).contains(&args.trace_ratio) {
             return Err(SetupError("--trace-ratio must be between 0 and 1".into()));
         }
@@ -85,6 +85,18 @@ impl Drop for Telemetry {
             tracing::warn!("some spans were not exported: {error}");
         }
     }
+}
+
+/// `EnvFilter` would take any unknown word for a module's name, and silence all else. Python's level names are known too.
+fn log_filter(text: &str) -> Result<EnvFilter, SetupError> {
+    let directive = |part| match str::trim(part) {
+        part if part.eq_ignore_ascii_case("warning") => Ok("warn"),
+        part if part.eq_ignore_ascii_case("critical") => Ok("error"),
+        part if part.contains('=') || !part.is_empty() && part.parse::<LevelFilter>().is_ok() => Ok(part),
+        part => Err(SetupError(format!("--log-level: `{part}` is not error, warn, info, debug or MODULE=LEVEL"))),
+    };
+    let directives = text.split(',').map(directive).collect::<Result<Vec<_>, _>>()?;
+    EnvFilter::try_new(directives.join(",")).map_err(|error| SetupError::new("--log-level", &error))
 }
 
 fn provider(url: &str, ratio: f64, service: &'static str) -> Result<SdkTracerProvider, SetupError> {
@@ -127,5 +139,19 @@ pub fn record_phase(parent: &Span, name: &'static str, start: SystemTime, durati
     if let Some(tracer) = TRACER.get().filter(|_| !parent.is_disabled()) {
         let builder = SpanBuilder::from_name(name).with_start_time(start);
         builder.start_with_context(tracer, &parent.context()).end_with_timestamp(start + duration);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_level_is_refused_instead_of_silencing_the_log() {
+        let level = |text| log_filter(text).ok().and_then(|filter| filter.max_level_hint());
+        assert_eq!(level("WARNING"), Some(LevelFilter::WARN));
+        assert_eq!(level("critical"), Some(LevelFilter::ERROR));
+        assert_eq!(level("INFO, baton_router=debug"), Some(LevelFilter::DEBUG));
+        assert!(["inf", "", "info,verbose", "baton=loud"].into_iter().all(|text| log_filter(text).is_err()));
     }
 }
