@@ -34,7 +34,7 @@ auth:
   internalSecret: ""
 
 # Every `settings` map takes any flag of the command without its dashes, such as `policy: round-robin`. Helm cannot
-# check those names, and a misspelt one does nothing. Ports and addresses are the chart's to set.
+# check those names; the pod's log warns of a misspelt one. Ports and addresses are the chart's to set.
 router:
   replicas: 2
   settings: {}

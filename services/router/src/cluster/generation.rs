@@ -133,11 +133,6 @@ impl Generation {
         .await
     }
 
-    /// An event that has already arrived, to send several tokens in one write.
-    pub fn try_next(&mut self) -> Option<Event> {
-        self.take(None)
-    }
-
     /// Stops one choice. Tokens of it that are already buffered still come. `Done` follows the last choice.
     pub fn cancel_choice(&self, choice: u32) {
         if let Some(job) = self.job {
@@ -145,10 +140,10 @@ impl Generation {
         }
     }
 
-    fn take(&mut self, reader: Option<&Waker>) -> Option<Event> {
+    fn take(&mut self, reader: &Waker) -> Option<Event> {
         let mut inbox = self.mailbox.0.lock();
         let Some(event) = inbox.pop() else {
-            inbox.reader = reader.cloned().or(inbox.reader.take());
+            inbox.reader = Some(reader.clone());
             return None;
         };
         drop(inbox);
@@ -176,7 +171,7 @@ impl Stream for Generation {
         if self.job.is_none() {
             return Poll::Ready(None);
         }
-        self.take(Some(context.waker())).map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
+        self.take(context.waker()).map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
     }
 }
 

@@ -2,6 +2,7 @@ use std::collections::HashSet;
 
 use baton_wire::internal::start::Route;
 use baton_wire::internal::{LogprobsWanted, Outcome, ProtocolRange};
+use futures::FutureExt;
 
 use super::*;
 
@@ -40,7 +41,7 @@ async fn tokens_wait_for_the_exporters_scores() {
     prefill.controls().hold_exports = true;
     let mut reader = router.submit(&Job { prompt_logprobs: Some(LogprobsWanted::default()), ..job(5, 1, 8) });
     eventually(async || router.cluster.metrics().contains("baton_generated_tokens_total{model=\"m\"} 8")).await;
-    assert!(reader.generation.try_next().is_none());
+    assert!(reader.generation.next().now_or_never().is_none());
     prefill.controls().hold_exports = false;
     reader.finish().await;
     let scores: Vec<_> = reader.prompt.unwrap().logprobs.iter().map(|scores| scores.logprob).collect();
