@@ -147,6 +147,20 @@ def test_echo_scores_a_prompt_as_generating_it_did(split: Server) -> None:
     assert scores.text_offset == [len("".join(scores.tokens[:index])) for index in range(len(scores.tokens))]
 
 
+def test_text_offsets_count_characters_and_not_what_the_text_lacks(split: Server) -> None:
+    ask = {
+        "prompt": "漢字 is",
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 2,
+        "ignore_eos": True,
+        "logit_bias": {2: 100},
+    }
+    choice = split.post("/v1/completions", **ask, return_tokens_as_token_ids=True)["choices"][0]
+    assert choice["text"] == "漢字 is" and len(choice["logprobs"]["tokens"]) > 5
+    assert choice["logprobs"]["text_offset"][0] == 0 and choice["logprobs"]["text_offset"][-3:] == [2, 5, 5]
+
+
 def test_bias_and_lengths(split: Server) -> None:
     def complete(**options: Any) -> Json:
         return split.post("/v1/completions", **GREEDY, prompt="Hello", return_token_ids=True, **options)["choices"][0]

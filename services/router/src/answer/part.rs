@@ -82,6 +82,10 @@ impl Part {
         (first, self.prompt_ids.iter().copied().skip(first).zip(&self.prompt.logprobs))
     }
 
+    pub fn skips_special_tokens(&self) -> bool {
+        self.settings.sampling.skip_special_tokens != Some(false)
+    }
+
     /// Empty unless the prompt was embedded.
     pub fn embedding(&self) -> &[f32] {
         self.prompt.embedding.as_ref().map_or(&[], |embedding| &embedding.values)

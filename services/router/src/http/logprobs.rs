@@ -95,18 +95,21 @@ impl Serialize for TextScores<'_> {
 }
 
 impl<'a> CompletionLogprobs<'a> {
-    /// With `echo`, the prompt's tokens come first. `offset` is where the first token starts, and is moved past the last.
-    pub fn of(part: &Part, produced: &Produced, echo: bool, names: TokenNames<'a>, offset: &mut usize) -> Option<Self> {
+    /// With `echo`, the prompt's tokens come first. `text_offset` is only called if logprobs are wanted.
+    pub fn of(
+        part: &Part,
+        produced: &Produced,
+        echo: bool,
+        names: TokenNames<'a>,
+        text_offset: impl FnOnce() -> Vec<usize>,
+    ) -> Option<Self> {
         let wanted = part.report.logprobs.as_ref()?;
         let unscored = part.prompt_ids.first().map(|&id| (id, None));
         let prompt = unscored.into_iter().chain(part.scored_prompt().1.map(|(id, scores)| (id, Some(scores))));
         let generated = produced.ids.iter().copied().zip(produced.logprobs.iter().map(Some));
-        let mut lists = Self::default();
+        let mut lists = Self { text_offset: text_offset(), ..Self::default() };
         for (id, scores) in prompt.take_while(|_| echo).chain(generated) {
-            let text = names.text(id);
-            lists.text_offset.push(*offset);
-            *offset += text.chars().count();
-            lists.tokens.push(text);
+            lists.tokens.push(names.text(id));
             lists.token_logprobs.push(scores.map(|scores| floored(scores.logprob)));
             lists.top_logprobs.push(scores.map(|scores| TextScores::of(id, scores, wanted, names)));
         }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use baton_text::Tokenizer;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +75,36 @@ fn prompt_text(answer: &Answer, part: &Part) -> String {
     part.prompt_text.clone().or_else(decoded).unwrap_or_default()
 }
 
+/// Where each token starts in the choice's text, in characters. `next` is where the first does, and moves past the last.
+fn text_offsets(
+    tokenizer: Option<&Tokenizer>,
+    part: &Part,
+    echoed: Option<&str>,
+    generated: &[u32],
+    next: &mut usize,
+) -> Vec<usize> {
+    // A character that is spread over several tokens belongs to the first.
+    let length = |id| tokenizer.map_or(0, |it| it.token_bytes(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count());
+    let mut offsets = Vec::new();
+    if let Some(text) = echoed {
+        *next = text.chars().count();
+        // Counted from the end: a start token, and SentencePiece's first space, are not in the text.
+        let mut start = *next;
+        offsets.extend(part.prompt_ids.iter().rev().map(|&id| {
+            start = start.saturating_sub(length(id));
+            start
+        }));
+        offsets.reverse();
+    }
+    for &id in generated {
+        offsets.push(*next);
+        if !(part.skips_special_tokens() && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(id))) {
+            *next += length(id);
+        }
+    }
+    offsets
+}
+
 impl ChoiceDialect for Completions {
     type Choice<'a> = CompletionChoice<'a>;
     type Reply<'a> = CompletionReply<'a>;
@@ -108,16 +139,14 @@ impl ChoiceDialect for Completions {
         let part = &answer.parts[update.part];
         let choice = &part.choices[update.choice];
         let (produced, is_first, tokenizer) = (&choice.produced, !choice.announced, answer.tokenizer());
-        let echo = self.echo && is_first;
+        let echoed = (self.echo && is_first).then(|| prompt_text(answer, part));
         let names = TokenNames(tokenizer.filter(|_| !self.options.tokens_as_ids));
+        let offsets = || text_offsets(tokenizer, part, echoed.as_deref(), &produced.ids, offset);
+        let logprobs = CompletionLogprobs::of(part, produced, echoed.is_some(), names, offsets);
         CompletionChoice {
             index: part.first_index + update.choice,
-            text: if echo {
-                (prompt_text(answer, part) + &produced.text).into()
-            } else {
-                produced.text.as_str().into()
-            },
-            logprobs: CompletionLogprobs::of(part, produced, echo, names, offset),
+            text: echoed.map_or(produced.text.as_str().into(), |prompt| (prompt + &produced.text).into()),
+            logprobs,
             token_ids: (self.options.token_ids || tokenizer.is_none()).then_some(&produced.ids),
             prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
             prompt_logprobs: (is_first && self.prompt_logprobs).then(|| PromptLogprobs::of(part, tokenizer)).flatten(),
