@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_kv::{Arena, PageId};
+use baton_kv::{Arena, DevicePool, PageId};
 
 use crate::{Activation, Attention, Epilogue, MatrixPart, Norm, Read, Reading, Result, Rotary, Routing, Storage, View};
 
@@ -70,6 +70,11 @@ pub trait Backend: Send {
 
     /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
     fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()>;
+
+    /// The attached pool, if it is on a device that a network card may reach.
+    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
+        None
+    }
 
     /// Brings pages up to date, and plans attention for all layers.
     fn begin(&mut self, work: PageWork) -> Result<()>;

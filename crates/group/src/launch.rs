@@ -1,7 +1,6 @@
 //! The ranks that run on this host, as child processes.
 
 use std::io::{self, Read, Write};
-use std::ops::Range;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -14,14 +13,14 @@ const GRACE: Duration = Duration::from_secs(1);
 pub struct LocalRanks(Vec<Child>);
 
 impl LocalRanks {
-    /// Starts `command` for each member, and writes that member's assignment to its standard input.
-    pub fn start(command: &mut Command, assignment: &Assignment, members: Range<usize>) -> io::Result<Self> {
+    /// Starts `command` for each assignment, and writes that to its standard input.
+    pub fn start(command: &mut Command, assignments: impl Iterator<Item = Assignment>) -> io::Result<Self> {
         let mut ranks = Self(Vec::new());
-        for member in members {
+        for assignment in assignments {
             let mut child = command.stdin(Stdio::piped()).spawn()?;
             let input = child.stdin.take();
             ranks.0.push(child);
-            let bytes = postcard::to_stdvec(&Assignment { member, ..assignment.clone() }).map_err(io::Error::other)?;
+            let bytes = postcard::to_stdvec(&assignment).map_err(io::Error::other)?;
             input.map_or(Ok(()), |mut input| input.write_all(&bytes))?;
         }
         Ok(ranks)

@@ -65,6 +65,7 @@ pub struct Assignment {
     pub member: usize,
     pub model: PathBuf,
     pub options: EngineOptions,
+    pub transport: baton_transport::Config,
 }
 
 fn lost(what: impl Display, cause: impl Display) -> Error {

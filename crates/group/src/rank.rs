@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use baton_kv::CopyPlan;
 use baton_model::{AdapterId, Checkpoint, Engine, Error, Result, Shard, Step};
+use baton_transport::exchange::RankPaths;
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
@@ -50,7 +51,8 @@ pub fn run_rank(assignment: Assignment) -> Result<()> {
     let (their_replies, their_progress) = (replies.clone(), progress.clone());
     std::thread::spawn(move || {
         let work = std::panic::AssertUnwindSafe(|| {
-            let links = Links::connect(&Greeting { pass, ..greeting }, &listener, &roster);
+            let paths = RankPaths::new(&assignment.transport).map_err(|error| Error::Peer(error.to_string()))?;
+            let links = Links::connect(&Greeting { pass, ..greeting }, &listener, &roster, &paths);
             let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
             let shard = assignment.shape.shard(assignment.member);
             let checkpoint = Checkpoint::open(&assignment.model)?;

@@ -1,6 +1,7 @@
 //! KV pages: their layout, their memory, their names, and who holds them.
 
 mod arena;
+mod device;
 mod layout;
 mod lease;
 mod name;
@@ -9,6 +10,7 @@ mod pool;
 mod tree;
 
 pub use arena::Arena;
+pub use device::{DevicePool, Slot};
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
 pub use name::{MediaSpan, Namespace, PageName};

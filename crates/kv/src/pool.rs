@@ -111,11 +111,6 @@ impl Pool {
         self.capacity
     }
 
-    /// How many more pages can be held.
-    pub fn available(&self) -> usize {
-        self.capacity.saturating_sub(self.books.borrow().held())
-    }
-
     pub fn census(&self) -> Census {
         let books = self.books.borrow();
         Census {

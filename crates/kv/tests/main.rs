@@ -38,7 +38,7 @@ fn growth_is_all_or_nothing() {
     assert!(!pool.grow(&mut lease, 5, 0) && !pool.grow(&mut lease, 3, 2));
     assert_eq!(pool.census().free, 8);
     assert!(pool.grow(&mut lease, 3, 1));
-    assert_eq!(pool.available(), 1);
+    assert_eq!(pool.census().free, 5);
 }
 
 #[test]

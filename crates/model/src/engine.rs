@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Reading};
-use baton_kv::{Arena, PageLayout};
+use baton_kv::{Arena, DevicePool, PageLayout};
 
 use crate::blocks::Peers;
 use crate::error::ensure;
@@ -54,6 +54,11 @@ pub trait Engine: Send {
     fn info(&self) -> &EngineInfo;
 
     fn arena(&self) -> Arc<Arena>;
+
+    /// The GPU's copy of the arena's pages, if one GPU in this process holds them whole.
+    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
+        None
+    }
 
     /// Rises at least once a layer.
     fn progress(&self) -> Arc<AtomicU64>;
@@ -116,7 +121,7 @@ impl DeviceEngine {
         );
         ensure!(options.max_step_tokens > 0, Unsupported, "a step must hold at least one token");
 
-        let mut backend = device::open(options, shard)?;
+        let mut backend = device::open(options)?;
         let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
         let model = Model::load(&mut loader, config, &slice, options.max_step_tokens)?;
         let adapters =
@@ -205,10 +210,16 @@ fn pool_size(
     let resident = match (options.kv, device_bytes) {
         (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
         (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
-        (KvCapacity::Auto { host_bytes }, Some(free)) => {
-            (free / 10 * 9 / own.page_bytes()).min(host_bytes / whole.page_bytes())
+        (KvCapacity::Auto { pinned_bytes, .. }, Some(free)) => {
+            let (on_device, on_host) = (free / 10 * 9 / own.page_bytes(), pinned_bytes / whole.page_bytes());
+            if on_host < on_device {
+                tracing::warn!(
+                    "host memory limits the KV pool to {on_host} of the {on_device} pages that the GPU has room for"
+                );
+            }
+            on_device.min(on_host)
         }
-        (KvCapacity::Auto { host_bytes }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
+        (KvCapacity::Auto { host_bytes, .. }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
     };
     ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
     ensure!(
@@ -228,6 +239,10 @@ impl Engine for DeviceEngine {
 
     fn arena(&self) -> Arc<Arena> {
         self.arena.clone()
+    }
+
+    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
+        self.backend.device_pool()
     }
 
     fn progress(&self) -> Arc<AtomicU64> {

@@ -7,7 +7,7 @@ use baton_kernels::cpu::Isa;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineOptions {
     pub device: Device,
-    /// How many workers share this machine's GPUs, and which of them this is.
+    /// How many engines, whole or ranks, share this machine's GPUs, and which of them this is.
     pub colocated: usize,
     pub colocated_index: usize,
     pub threads: usize,
@@ -32,7 +32,7 @@ impl Default for EngineOptions {
             threads: 1,
             isa: None,
             quantize: None,
-            kv: KvCapacity::Auto { host_bytes: 2 << 30 },
+            kv: KvCapacity::Auto { host_bytes: 2 << 30, pinned_bytes: 2 << 30 },
             host_tier_bytes: 0,
             max_step_tokens: 512,
             max_length: None,
@@ -78,9 +78,11 @@ impl FromStr for Quantize {
 /// The size of the KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvCapacity {
-    /// `host_bytes`, or most of a GPU's free memory if that is less: the host keeps a copy of a GPU's pages.
+    /// `host_bytes` on the CPU. On a GPU most of its free memory, but no more than `pinned_bytes`, since the host keeps a
+    /// copy of its pages.
     Auto {
         host_bytes: usize,
+        pinned_bytes: usize,
     },
     Tokens(usize),
     /// Counted in the whole model's pages, so that the ranks of a group agree.

@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 use std::time::Duration;
 
-#[derive(Clone, Debug)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Config {
     pub kind: Kind,
     /// The only address listened on.
@@ -34,7 +36,7 @@ impl Default for Config {
 }
 
 /// The value of `--transport`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// RDMA where both ends have it, UCX shared memory on one host, and otherwise tcp.
     #[default]
@@ -74,7 +76,7 @@ impl fmt::Display for Kind {
 }
 
 /// The value of `--transfer-ports`: `7000-7015`, or one port. Both ends are included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortRange {
     pub first: u16,
     pub last: u16,

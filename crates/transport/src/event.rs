@@ -21,13 +21,15 @@ pub struct Moved {
     /// How many leading slots were filled.
     pub pages: usize,
     pub bytes: u64,
-    /// The path that the bytes took: `tcp`, `ucx/sysv`, `ucx/rc_verbs` and so on.
+    /// The path that the bytes took: `tcp`, `ucx/sysv`, `ucx/rc_verbs` and so on. It ends in `+cuda` if at this
+    /// end they left or entered a GPU directly.
     pub path: Arc<str>,
 }
 
 impl Moved {
-    pub(crate) fn new(count: usize, pages: &Pages, path: &Arc<str>) -> Self {
-        Self { pages: count, bytes: (count * pages.page_bytes()) as u64, path: path.clone() }
+    pub(crate) fn new(count: usize, pages: &Pages, path: &Arc<str>, on_device: bool) -> Self {
+        let path = if on_device { format!("{path}+cuda").into() } else { path.clone() };
+        Self { pages: count, bytes: (count * pages.page_bytes()) as u64, path }
     }
 }
 

@@ -82,7 +82,7 @@ pub fn dial(hub: &Hub, bell: &Bell, ticket: &Ticket) -> Result<Link<Lane>, Trans
             Ok((endpoint, transport)) => {
                 let path = ucx_path(&transport)?;
                 channel.queue(&Request::Settle { ucx_transport: Some(transport) });
-                return Ok(Link { channel, end: Lane::new(hub.arena.clone(), Some((medium, endpoint))), path });
+                return Ok(Link { channel, end: Lane::new(hub.memory.arena.clone(), Some((medium, endpoint))), path });
             }
             Err(TransferError::Link(reason)) => {
                 tracing::warn!(peer = %ticket.address, "{medium} does not reach the peer: {reason}");
@@ -96,7 +96,7 @@ pub fn dial(hub: &Hub, bell: &Bell, ticket: &Ticket) -> Result<Link<Lane>, Trans
         return Err(TransferError::Link(format!("no path in common: we have {ours}, and it has {theirs}{failures}")));
     }
     channel.queue(&Request::Settle { ucx_transport: None });
-    Ok(Link { channel, end: Lane::new(hub.arena.clone(), None), path: "tcp".into() })
+    Ok(Link { channel, end: Lane::new(hub.memory.arena.clone(), None), path: "tcp".into() })
 }
 
 fn connect(timer: &Timer, ticket: &Ticket) -> Result<TcpStream, TransferError> {
@@ -124,8 +124,8 @@ fn probe(
     reply: Reply,
 ) -> Result<(Endpoint, String), TransferError> {
     let mut endpoint = match (reply, hub.paths().context(medium)) {
-        (Reply::Agree { address, window }, Some(context)) if window.is_some() == context.window().is_some() => {
-            Endpoint::connect(context.clone(), &address, window.as_ref())?
+        (Reply::Agree { address, windows }, Some(context)) if windows.is_empty() != (medium == Medium::Verbs) => {
+            Endpoint::connect(context.clone(), &address, &windows)?
         }
         (Reply::Decline(reason), _) => return Err(TransferError::Link(reason)),
         _ => return Err(TransferError::out_of_turn()),
@@ -177,7 +177,7 @@ pub fn answer(hub: &Hub, bell: &Bell, socket: TcpStream) -> Result<Link<Intake>,
                 intake = None;
                 match Worker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker))) {
                     Ok((address, worker)) => {
-                        channel.queue(&Reply::Agree { address, window: context.window().cloned() });
+                        channel.queue(&Reply::Agree { address, windows: context.windows() });
                         intake = Some((medium, worker));
                     }
                     Err(error) => channel.queue(&Reply::Decline(error.to_string())),

@@ -10,13 +10,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use baton_kv::{Arena, PageId};
+use baton_kv::PageId;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
 use crate::paths::Paths;
 use crate::protocol::{Claim, Identity, Ticket};
-use crate::ucx::Medium;
+use crate::ucx::{Medium, Memory};
 use crate::wait::Bell;
 use crate::{Config, Event, Moved, TransferError};
 
@@ -111,7 +111,7 @@ impl Table {
 
 pub struct Hub {
     pub config: Config,
-    pub arena: Arc<Arena>,
+    pub memory: Memory,
     pub identity: Identity,
     media: Vec<Medium>,
     paths: OnceLock<Paths>,
@@ -125,7 +125,7 @@ impl Hub {
     /// Without `paths`, `media` are started on first use, and tcp remains if that fails.
     pub fn new(
         config: Config,
-        arena: Arc<Arena>,
+        memory: Memory,
         media: &[Medium],
         paths: Option<Paths>,
         on_event: Box<dyn Fn(Event) + Send + Sync>,
@@ -133,7 +133,7 @@ impl Hub {
         Self {
             latest_path: Mutex::new(config.kind.name().into()),
             config,
-            arena,
+            memory,
             identity: rand::random(),
             media: media.into(),
             paths: paths.map_or_else(OnceLock::new, OnceLock::from),
@@ -145,7 +145,7 @@ impl Hub {
 
     pub fn paths(&self) -> &Paths {
         self.paths.get_or_init(|| {
-            Paths::with_ucx(&self.config, &self.media, &self.arena).unwrap_or_else(|reason| {
+            Paths::with_ucx(&self.config, &self.media, Some(&self.memory)).unwrap_or_else(|reason| {
                 tracing::info!("pages will move over tcp: {reason}");
                 Paths::tcp_only()
             })

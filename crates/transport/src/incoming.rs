@@ -5,10 +5,15 @@ use std::ops::Range;
 use baton_kv::PageId;
 
 use crate::TransferError;
+use crate::loan::Loan;
 use crate::pages::{Pages, checksum};
+use crate::protocol::Targets;
+use crate::ucx::Region;
 
 pub struct Incoming {
     slots: Vec<PageId>,
+    /// Set if the sender puts the pages into the GPU's pool, from where they are copied to the slots.
+    loan: Option<Loan>,
     arrived: Vec<bool>,
     /// Of the leading slots that are whole.
     checksums: Vec<u64>,
@@ -16,9 +21,21 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    pub fn new(slots: Vec<PageId>, pages: &Pages) -> Self {
+    pub fn new(slots: Vec<PageId>, loan: Option<Loan>, pages: &Pages) -> Self {
         let arrived = vec![false; slots.len() * pages.pieces_per_page()];
-        Self { slots, arrived, checksums: Vec::new(), committed: None }
+        Self { slots, loan, arrived, checksums: Vec::new(), committed: None }
+    }
+
+    pub fn targets(&self) -> Targets {
+        match &self.loan {
+            Some(loan) => Targets { region: Region::Device, places: loan.slot_numbers() },
+            None => Targets { region: Region::Arena, places: self.slots.iter().map(|page| page.0).collect() },
+        }
+    }
+
+    /// Ends a transfer that filled so many slots, and says whether they went straight to the GPU.
+    pub fn succeed(self, filled: usize) -> bool {
+        self.loan.map(|mut loan| loan.keep(filled)).is_some()
     }
 
     /// Where piece `index` goes. A piece outside the slots, or one that has come before, goes nowhere.
@@ -43,6 +60,9 @@ impl Incoming {
     pub fn record_placed(&mut self, slots: usize, pages: &Pages) -> Result<(), TransferError> {
         if !(self.checksums.len() + 1..=self.slots.len()).contains(&slots) {
             return Err(TransferError::Damaged(format!("{slots} slots were placed twice, or were not offered")));
+        }
+        if let Some(loan) = &self.loan {
+            loan.copy_to_arena(self.checksums.len()..slots)?;
         }
         self.record(self.checksums.len() * pages.pieces_per_page()..slots * pages.pieces_per_page(), pages);
         Ok(())

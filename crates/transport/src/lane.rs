@@ -7,10 +7,11 @@ use baton_kv::{Arena, PageId};
 
 use crate::TransferError;
 use crate::channel::Channel;
+use crate::loan::Loan;
 use crate::pages::Pages;
-use crate::paths::TCP_PIECE_LIMIT;
-use crate::protocol::{Piece, Request};
-use crate::ucx::{Endpoint, Medium, Worker};
+use crate::paths::piece_limit;
+use crate::protocol::{Piece, Request, Targets};
+use crate::ucx::{Endpoint, Medium, Region, Worker};
 
 /// UCX operations in flight on one link.
 const WINDOW: u64 = 16;
@@ -33,7 +34,7 @@ pub struct Mark(u64);
 
 impl Lane {
     pub fn new(arena: Arc<Arena>, ucx: Option<(Medium, Endpoint)>) -> Self {
-        let pages = Pages::new(arena, ucx.as_ref().map_or(TCP_PIECE_LIMIT, |(medium, _)| medium.piece_limit()));
+        let pages = Pages::new(arena, piece_limit(ucx.as_ref().map(|(medium, _)| *medium)));
         let way = match ucx {
             None => Way::Stream,
             Some((Medium::Verbs, endpoint)) => Way::Puts(endpoint),
@@ -47,6 +48,12 @@ impl Lane {
         matches!(self.way, Way::Puts(_))
     }
 
+    /// An empty loan, if pages can leave straight from the GPU.
+    pub fn loan(&self) -> Option<Loan> {
+        let Way::Puts(endpoint) = &self.way else { return None };
+        endpoint.context().device().map(Loan::new)
+    }
+
     pub fn has_room(&self, channel: &Channel) -> bool {
         match &self.way {
             Way::Stream => !channel.has_backlog(),
@@ -54,26 +61,28 @@ impl Lane {
         }
     }
 
-    /// Sends a piece of `page`, which must stay lent until a later mark has passed or the lane is dropped.
-    /// `targets` are those of the receiver's grant.
+    /// Sends a piece of `page`. The page and the loan must be kept until a later mark has passed or the lane is dropped.
     pub fn send(
         &mut self,
         channel: &mut Channel,
         piece: Piece,
         page: PageId,
-        targets: &[u32],
+        loan: Option<&mut Loan>,
+        targets: &Targets,
     ) -> Result<(), TransferError> {
         let (slot, range) = self.pages.locate(piece.index as usize);
-        let start = range.start;
         let payload = &self.pages.read(page)[range];
         match &mut self.way {
             Way::Stream => channel.send_with_payload(&Request::Piece(piece), payload)?,
             // SAFETY: `pages` keeps the arena mapped for longer than the endpoint lives, and the page stays lent.
             Way::Messages(endpoint) => unsafe { endpoint.message(piece.to_header(), payload)? },
             Way::Puts(endpoint) => {
-                let target = *targets.get(slot).ok_or_else(TransferError::out_of_turn)?;
-                // SAFETY: as above, and this is the arena that the context registered.
-                unsafe { endpoint.put(payload, u64::from(target) * self.pages.page_bytes() as u64 + start as u64)? }
+                let target = *targets.places.get(slot).ok_or_else(TransferError::out_of_turn)?;
+                let lent = loan.and_then(|loan| loan.borrow(page));
+                let (region, source) = lent.map_or((Region::Arena, page.0), |slot| (Region::Device, slot.0));
+                let offset = |place: u32| u64::from(place) * payload.len() as u64;
+                // SAFETY: a put is a whole page, which is lent, in memory that the context registered and keeps.
+                unsafe { endpoint.put((region, offset(source)), (targets.region, offset(target)), payload.len())? }
             }
         }
         Ok(())

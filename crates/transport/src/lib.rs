@@ -13,6 +13,7 @@ mod hub;
 mod incoming;
 mod lane;
 mod listener;
+mod loan;
 mod outgoing;
 mod pages;
 mod paths;
@@ -29,7 +30,7 @@ mod wait;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_kv::{Arena, PageId};
+use baton_kv::PageId;
 
 pub use config::{Config, Kind, PortRange};
 pub use event::{Event, Moved, StartError, TransferError};
@@ -39,6 +40,7 @@ use paths::Paths;
 pub use probe::Probe;
 use protocol::{Claim, Ticket};
 use ucx::Medium;
+pub use ucx::Memory;
 
 /// Dropping it cancels every transfer, delivers their events and joins its threads.
 pub struct Transport {
@@ -50,16 +52,16 @@ impl Transport {
     /// `on_event` must not block. It runs on the transport's threads, or within a call that ends a transfer at once.
     pub fn start(
         config: Config,
-        arena: Arc<Arena>,
+        memory: impl Into<Memory>,
         on_event: impl Fn(Event) + Send + Sync + 'static,
     ) -> Result<Self, StartError> {
-        Self::start_with(config.kind.media(), config, arena, Box::new(on_event))
+        Self::start_with(config.kind.media(), config, memory.into(), Box::new(on_event))
     }
 
     fn start_with(
         media: &[Medium],
         config: Config,
-        arena: Arc<Arena>,
+        memory: Memory,
         on_event: Box<dyn Fn(Event) + Send + Sync>,
     ) -> Result<Self, StartError> {
         let listener = listener::bind(&config)?;
@@ -73,9 +75,9 @@ impl Transport {
                 let _ = ucx::library();
                 None
             }
-            _ => Some(Paths::with_ucx(&config, media, &arena).map_err(unavailable)?),
+            _ => Some(Paths::with_ucx(&config, media, Some(&memory)).map_err(unavailable)?),
         };
-        let hub = Arc::new(Hub::new(config, arena, media, paths, on_event));
+        let hub = Arc::new(Hub::new(config, memory, media, paths, on_event));
         let shared = hub.clone();
         hub.spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.bell))
             .map_err(StartError::System)?;
@@ -101,10 +103,10 @@ impl Transport {
             receiver: self.hub.identity,
             claim: Claim { offer: id, secret: rand::random() },
             slots: pages.len(),
-            page_bytes: self.hub.arena.layout().page_bytes(),
+            page_bytes: self.hub.memory.arena.layout().page_bytes(),
         };
         if let Err(error) =
-            pages::check_list(&self.hub.arena, &pages).and_then(|()| self.hub.offer(ticket.claim, pages))
+            pages::check_list(&self.hub.memory.arena, &pages).and_then(|()| self.hub.offer(ticket.claim, pages))
         {
             self.hub.announce(Event::Received { id, result: Err(error) });
         }
@@ -114,7 +116,7 @@ impl Transport {
     /// Starts sending to the ticket's issuer.
     pub fn open(&self, id: u64, ticket: &[u8]) {
         let opened = Ticket::parse(ticket).and_then(|ticket| {
-            let (ours, theirs) = (self.hub.arena.layout().page_bytes(), ticket.page_bytes);
+            let (ours, theirs) = (self.hub.memory.arena.layout().page_bytes(), ticket.page_bytes);
             if ours != theirs {
                 return Err(TransferError::Invalid(format!("our pages have {ours} bytes, and the peer's {theirs}")));
             }
@@ -128,7 +130,7 @@ impl Transport {
 
     /// Fills the next slots, in order. The pages must not change until the event.
     pub fn send(&self, id: u64, pages: Vec<PageId>) {
-        match pages::check_list(&self.hub.arena, &pages) {
+        match pages::check_list(&self.hub.memory.arena, &pages) {
             Ok(()) => self.hub.forward(id, Command::Send { id, pages }),
             Err(error) => self.hub.stop(id, error),
         }

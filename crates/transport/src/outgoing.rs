@@ -7,8 +7,9 @@ use baton_kv::PageId;
 use crate::TransferError;
 use crate::handshake::Link;
 use crate::lane::{Lane, Mark};
+use crate::loan::Loan;
 use crate::pages::checksum;
-use crate::protocol::{Piece, Request};
+use crate::protocol::{Piece, Request, Targets};
 
 enum Phase {
     /// The caller may add pages.
@@ -28,8 +29,9 @@ pub struct Outgoing {
     slots: usize,
     phase: Phase,
     /// `None` until the receiver grants the slots. Nothing is sent before: the ticket may have been cancelled.
-    targets: Option<Vec<u32>>,
+    targets: Option<Targets>,
     pages: Vec<PageId>,
+    loan: Option<Loan>,
     checksums: Vec<u64>,
     /// Pieces handed to the lane.
     sent: usize,
@@ -40,7 +42,7 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    pub fn new(id: u64, transfer: u64, slots: usize) -> Self {
+    pub fn new(id: u64, transfer: u64, slots: usize, loan: Option<Loan>) -> Self {
         let (pages, checksums) = (Vec::new(), Vec::new());
         Self {
             id,
@@ -49,6 +51,7 @@ impl Outgoing {
             phase: Phase::Open,
             targets: None,
             pages,
+            loan,
             checksums,
             sent: 0,
             settled: 0,
@@ -73,7 +76,7 @@ impl Outgoing {
         }
     }
 
-    pub fn grant(&mut self, targets: Vec<u32>) {
+    pub fn grant(&mut self, targets: Targets) {
         self.targets.get_or_insert(targets);
     }
 
@@ -95,6 +98,11 @@ impl Outgoing {
         matches!(self.phase, Phase::Committed).then_some(self.pages.len())
     }
 
+    /// Gives back what the transfer borrowed from the GPU. Returns its id, and whether there was anything.
+    pub fn end(self) -> (u64, bool) {
+        (self.id, self.loan.is_some_and(|loan| !loan.is_empty()))
+    }
+
     /// Whether the next move is the receiver's, rather than the caller's.
     pub fn awaits_peer(&self, lane: &Lane) -> bool {
         self.targets.is_none()
@@ -109,7 +117,8 @@ impl Outgoing {
         while *budget > 0 && lane.has_room(channel) {
             let (slot, range) = lane.pages.locate(self.sent);
             let Some(&page) = self.pages.get(slot) else { break };
-            lane.send(channel, Piece { transfer: self.transfer, index: self.sent as u32 }, page, targets)?;
+            let piece = Piece { transfer: self.transfer, index: self.sent as u32 };
+            lane.send(channel, piece, page, self.loan.as_mut(), targets)?;
             if range.end == lane.pages.page_bytes() {
                 // After the copy, which has brought the page into the cache.
                 self.checksums.push(checksum(lane.pages.read(page)));

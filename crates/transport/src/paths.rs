@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use baton_kv::Arena;
-
 use crate::protocol::Abilities;
-use crate::ucx::{Context, Inventory, Medium, Worker};
+use crate::ucx::{Context, Inventory, Medium, Memory, Worker};
 use crate::{Config, Kind};
 
-/// The most bytes of a page that follow one frame on plain tcp.
-pub const TCP_PIECE_LIMIT: usize = 512 << 10;
+/// The most bytes of a page that travel together. `None` is plain tcp.
+pub fn piece_limit(medium: Option<Medium>) -> usize {
+    match medium {
+        None => 512 << 10,
+        Some(Medium::Verbs) => usize::MAX,
+        Some(medium) => medium.message_limit(),
+    }
+}
 
 pub struct Paths {
     pub abilities: Abilities,
@@ -33,13 +37,17 @@ impl Paths {
     }
 
     /// Starts those of `media` that work here. Fails if none does, or if RDMA devices were named and cannot be used.
-    pub fn with_ucx(config: &Config, media: &[Medium], arena: &Arc<Arena>) -> Result<Self, String> {
+    /// Without `memory`, verbs carry only messages.
+    pub fn with_ucx(config: &Config, media: &[Medium], memory: Option<&Memory>) -> Result<Self, String> {
         let inventory = Inventory::take().map_err(|error| error.to_string())?;
         let (mut contexts, mut failures) = (Vec::new(), Vec::new());
         for &medium in media {
-            let context = Context::new(medium, &inventory, config, arena).map(Arc::new);
+            let context = match (medium, memory) {
+                (Medium::Verbs, Some(memory)) => Context::for_puts(&inventory, config, memory),
+                _ => Context::for_messages(medium, &inventory, config),
+            };
             // A worker opens the devices, so trying one now finds what would otherwise fail the first transfer.
-            match context.and_then(|context| Worker::new(context.clone()).map(|_| context)) {
+            match context.map(Arc::new).and_then(|context| Worker::new(context.clone()).map(|_| context)) {
                 Ok(context) => contexts.push((medium, context)),
                 Err(error) if medium == Medium::Verbs && !config.rdma_devices.is_empty() => {
                     return Err(error.to_string());

@@ -3,12 +3,11 @@
 
 use std::net::SocketAddr;
 
-use baton_kv::PageId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::TransferError;
-use crate::ucx::{Header, Medium, Window};
+use crate::ucx::{Header, Medium, Region, Window};
 
 const VERSION: u8 = 1;
 const MAGIC: &[u8; 7] = b"BATONKV";
@@ -132,15 +131,16 @@ pub enum Reply {
     Welcome(Abilities),
     Agree {
         address: Vec<u8>,
-        window: Option<Window>,
+        /// By [`Region`], on verbs.
+        windows: Vec<Window>,
     },
     Decline(String),
     /// The probe arrived.
     Reached,
-    /// The sender may begin. `targets` lists the slots' pages on verbs, and is empty elsewhere.
+    /// The sender may begin.
     Grant {
         transfer: u64,
-        targets: Vec<u32>,
+        targets: Targets,
     },
     Done {
         transfer: u64,
@@ -152,8 +152,12 @@ pub enum Reply {
     },
 }
 
-pub fn page_numbers(pages: &[PageId]) -> Vec<u32> {
-    pages.iter().map(|page| page.0).collect()
+/// Where puts go. Empty on the other paths.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Targets {
+    pub region: Region,
+    /// For each slot of the transfer, its index in the region.
+    pub places: Vec<u32>,
 }
 
 /// Appends `message` to `buffer`.

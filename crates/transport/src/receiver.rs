@@ -12,9 +12,10 @@ use crate::channel::Channel;
 use crate::handshake::{Intake, Link, answer};
 use crate::hub::{Command, Hub, Mailbox};
 use crate::incoming::Incoming;
+use crate::loan::Loan;
 use crate::pages::Pages;
-use crate::paths::TCP_PIECE_LIMIT;
-use crate::protocol::{Claim, Piece, Reply, Request, page_numbers};
+use crate::paths::piece_limit;
+use crate::protocol::{Claim, Piece, Reply, Request, Targets};
 use crate::ucx::Medium;
 use crate::{Moved, TransferError};
 
@@ -25,11 +26,12 @@ pub fn run(hub: &Hub, mailbox: &Arc<Mailbox>, socket: TcpStream) {
     let error = match answer(hub, &mailbox.bell, socket) {
         Ok(Link { channel, end: mut intake, path }) => {
             let medium = intake.as_ref().map(|(medium, _)| *medium);
-            let pages = Pages::new(hub.arena.clone(), medium.map_or(TCP_PIECE_LIMIT, Medium::piece_limit));
+            let pages = Pages::new(hub.memory.arena.clone(), piece_limit(medium));
             let (transfers, stopping) = Default::default();
-            let receiver = Receiver { hub, mailbox, channel, path, medium, pages, transfers, stopping, arriving: None };
+            let mut receiver =
+                Receiver { hub, mailbox, channel, path, medium, pages, transfers, stopping, arriving: None };
             let Err(error) = receiver.serve(&mut intake);
-            // The fence for every transfer that is left.
+            // The fence for every transfer that is left, which must come before their loans end.
             drop(intake);
             error
         }
@@ -43,6 +45,7 @@ struct Stopping {
     id: u64,
     error: TransferError,
     deadline: Instant,
+    incoming: Incoming,
 }
 
 struct Receiver<'a> {
@@ -60,7 +63,7 @@ struct Receiver<'a> {
 }
 
 impl Receiver<'_> {
-    fn serve(mut self, intake: &mut Intake) -> Result<std::convert::Infallible, TransferError> {
+    fn serve(&mut self, intake: &mut Intake) -> Result<std::convert::Infallible, TransferError> {
         let patience = self.hub.config.patience;
         let mut worker = intake.as_mut().map(|(_, worker)| worker);
         let mut heard = Instant::now();
@@ -135,10 +138,10 @@ impl Receiver<'_> {
                 incoming.shortfall().filter(|_| ordered).map_or(Ok(()), Err)
             }),
             (Request::Abort { transfer }, _) => {
-                if let Some((id, _)) = self.transfers.remove(&transfer) {
-                    self.hub.finish(id, Err(abandoned()));
-                } else if let Some(Stopping { id, error, .. }) = self.stopping.remove(&transfer) {
-                    self.hub.finish(id, Err(error));
+                if let Some((id, incoming)) = self.transfers.remove(&transfer) {
+                    self.end(id, incoming, abandoned());
+                } else if let Some(Stopping { id, error, incoming, .. }) = self.stopping.remove(&transfer) {
+                    self.end(id, incoming, error);
                 }
             }
             _ => return Err(TransferError::out_of_turn()),
@@ -154,9 +157,12 @@ impl Receiver<'_> {
             self.channel.queue(&Reply::Reject { transfer, reason: "the ticket is unknown, used or cancelled".into() });
             return Ok(());
         };
-        let targets = if self.medium == Some(Medium::Verbs) { page_numbers(&slots) } else { Vec::new() };
+        let device = self.medium.and_then(|medium| self.hub.paths().context(medium)?.device());
+        let loan = device.and_then(|device| Loan::for_writing(device, &slots));
+        let incoming = Incoming::new(slots, loan, &self.pages);
+        let targets = if self.medium == Some(Medium::Verbs) { incoming.targets() } else { Targets::default() };
         self.channel.queue(&Reply::Grant { transfer, targets });
-        self.transfers.insert(transfer, (claim.offer, Incoming::new(slots, &self.pages)));
+        self.transfers.insert(transfer, (claim.offer, incoming));
         Ok(())
     }
 
@@ -201,22 +207,29 @@ impl Receiver<'_> {
         match change(incoming, &mut self.pages).and_then(|()| incoming.verdict()) {
             Ok(None) => {}
             Ok(Some(pages)) => {
-                self.transfers.remove(&transfer);
+                let on_device = self.transfers.remove(&transfer).is_some_and(|(_, incoming)| incoming.succeed(pages));
                 self.channel.queue(&Reply::Done { transfer });
-                self.hub.finish(id, Ok(Moved::new(pages, &self.pages, &self.path)));
+                self.hub.finish(id, Ok(Moved::new(pages, &self.pages, &self.path, on_device)));
             }
             Err(error) => self.fail(transfer, error),
         }
     }
 
     fn fail(&mut self, transfer: u64, error: TransferError) {
-        let Some((id, _)) = self.transfers.remove(&transfer) else { return };
+        let Some((id, incoming)) = self.transfers.remove(&transfer) else { return };
         self.channel.queue(&Reply::Reject { transfer, reason: error.to_string() });
         if self.medium == Some(Medium::Verbs) {
-            self.stopping.insert(transfer, Stopping { id, error, deadline: Instant::now() + self.hub.grace() });
+            let deadline = Instant::now() + self.hub.grace();
+            self.stopping.insert(transfer, Stopping { id, error, deadline, incoming });
         } else {
-            self.hub.finish(id, Err(error));
+            self.end(id, incoming, error);
         }
+    }
+
+    /// For a transfer that is fenced. Its loan ends before the caller may reuse its pages.
+    fn end(&self, id: u64, incoming: Incoming, error: TransferError) {
+        drop(incoming);
+        self.hub.finish(id, Err(error));
     }
 }
 

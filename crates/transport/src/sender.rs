@@ -34,6 +34,7 @@ pub fn run(hub: &Hub, mailbox: &Arc<Mailbox>, first: &Ticket) {
 struct Sender<'a> {
     hub: &'a Hub,
     mailbox: &'a Arc<Mailbox>,
+    /// Dropped before the transfers, whose loans it may still read.
     link: Link<Lane>,
     /// By their number on the link, so the oldest is served first.
     transfers: BTreeMap<u64, Outgoing>,
@@ -92,7 +93,8 @@ impl Sender<'_> {
             Command::Open { id, ticket } => {
                 self.numbered += 1;
                 self.link.channel.queue(&Request::Open { transfer: self.numbered, claim: ticket.claim });
-                self.transfers.insert(self.numbered, Outgoing::new(id, self.numbered, ticket.slots));
+                let transfer = Outgoing::new(id, self.numbered, ticket.slots, self.link.end.loan());
+                self.transfers.insert(self.numbered, transfer);
             }
             Command::Withdraw(claim) => self.link.channel.queue(&Request::Withdraw(claim)),
             Command::Send { id, pages } => self.with(id, |transfer| {
@@ -131,7 +133,8 @@ impl Sender<'_> {
                     if let Some(pages) = self.transfers.get(&transfer).and_then(Outgoing::committed)
                         && let Some(done) = self.transfers.remove(&transfer)
                     {
-                        self.hub.finish(done.id, Ok(Moved::new(pages, &self.link.end.pages, &self.link.path)));
+                        let (id, on_device) = done.end();
+                        self.hub.finish(id, Ok(Moved::new(pages, &self.link.end.pages, &self.link.path, on_device)));
                     }
                 }
                 Some(_) => return Err(TransferError::out_of_turn()),
@@ -146,12 +149,13 @@ impl Sender<'_> {
         let mut stopped = Vec::new();
         for (&number, transfer) in &mut self.transfers {
             transfer.send(&mut self.link, &mut budget)?;
-            if let Some(error) = transfer.settle(&mut self.link)? {
-                self.hub.finish(transfer.id, Err(error));
-                stopped.push(number);
+            stopped.extend(transfer.settle(&mut self.link)?.map(|error| (number, error)));
+        }
+        for (number, error) in stopped {
+            if let Some((id, _)) = self.transfers.remove(&number).map(Outgoing::end) {
+                self.hub.finish(id, Err(error));
             }
         }
-        self.transfers.retain(|number, _| !stopped.contains(number));
         Ok(budget < TURN)
     }
 }

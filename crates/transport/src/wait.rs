@@ -48,13 +48,17 @@ impl Bell {
         let mut watched = vec![PollFd::new(channel, PollFlags::IN | writable)];
         match worker.map(Worker::arm) {
             Some(Some(descriptor)) => watched.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN)),
-            // UCX has no event for room in a shared-memory queue. Spinning would take a core from the model, so nap,
-            // and for longer as the peer stays away.
-            Some(None) => deadline = Some(Instant::now() + (quiet_for / 4).min(LONGEST_NAP)),
+            Some(None) => deadline = Some(Instant::now() + nap(quiet_for)),
             None => {}
         }
         self.sleep(watched, deadline);
     }
+}
+
+/// UCX has no event for room in a shared-memory queue. Spinning would take a core from the model, so a thread naps,
+/// and for longer as the peer stays away.
+pub fn nap(quiet_for: Duration) -> Duration {
+    (quiet_for / 4).min(LONGEST_NAP)
 }
 
 /// The next piece is usually this close, and a sleep and a wake-up cost as much.

@@ -47,6 +47,7 @@ functions! {
     fn ucp_cleanup(ucp_context_h);
     fn ucp_context_print_info(ucp_context_h, *mut FILE);
     fn ucp_mem_map(ucp_context_h, *const ucp_mem_map_params_t, *mut ucp_mem_h) -> ucs_status_t;
+    fn ucp_mem_print_info(*const c_char, ucp_context_h, *mut FILE);
     fn ucp_mem_unmap(ucp_context_h, ucp_mem_h) -> ucs_status_t;
     fn ucp_rkey_pack(ucp_context_h, ucp_mem_h, *mut *mut c_void, *mut usize) -> ucs_status_t;
     fn ucp_rkey_buffer_release(*mut c_void);

@@ -54,7 +54,9 @@ constants! {
     UCS_LOG_LEVEL_FATAL: c_uint = 0;
     UCS_LOG_LEVEL_WARN: c_uint = 2;
     UCS_LOG_FUNC_RC_STOP: c_uint = 0;
-    UCS_THREAD_MODE_SINGLE: c_uint = 0;
+    UCS_MEMORY_TYPE_HOST: c_uint = 0;
+    UCS_MEMORY_TYPE_CUDA: c_uint = 1;
+    UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
     UCP_PARAM_FIELD_FEATURES: u64 = 1 << 0;
     UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
     UCP_FEATURE_RMA: u64 = 1 << 1;
@@ -70,7 +72,9 @@ constants! {
     UCP_EP_CLOSE_FLAG_FORCE: u32 = 1 << 0;
     UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1 << 0;
     UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1;
+    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: u64 = 1 << 4;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
+    UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
     UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
     UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
     UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;

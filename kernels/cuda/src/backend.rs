@@ -8,7 +8,7 @@ use baton_kernels::{
     Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Read, Reading,
     Result, Rotary, Routing, Storage, View,
 };
-use baton_kv::Arena;
+use baton_kv::{Arena, DevicePool};
 
 use crate::buffers::Buffers;
 use crate::compile;
@@ -163,6 +163,10 @@ impl Backend for CudaBackend {
         self.pool = None;
         self.pool = Some(Pool::new(&self.device.queue, arena, resident_pages, self.staging_bytes)?);
         Ok(())
+    }
+
+    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
+        self.pool.as_ref().map(Pool::shared)
     }
 
     fn begin(&mut self, work: PageWork) -> Result<()> {

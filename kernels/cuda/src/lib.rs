@@ -21,6 +21,7 @@ mod pack;
 mod pool;
 mod queue;
 mod residency;
+mod slots;
 
 pub use backend::{CudaBackend, Options};
 pub use compile::{Compiled, compile};

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Error, PageWork, Result};
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{Arena, DevicePool, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use crate::driver::{Address, DeviceMemory, Event, PinnedArena, Shape, Stream};
+use crate::driver::{Address, Event, Shape, Stream};
 use crate::kernels::{Kernels, parameters};
 use crate::queue::{FRAMES, Queue, Scratch};
-use crate::residency::Residency;
+use crate::slots::Slots;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -38,6 +38,14 @@ struct Written {
     arena_page: u32,
     first: u32,
     end: u32,
+}
+
+/// How much of a page a step writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writes {
+    Nothing,
+    Part,
+    All,
 }
 
 /// One sequence's share of a step.
@@ -65,9 +73,7 @@ pub(crate) struct Plan {
 pub(crate) struct Pool {
     pub layout: PageLayout,
     pub plan: Plan,
-    memory: DeviceMemory,
-    arena: PinnedArena,
-    residency: Residency,
+    slots: Arc<Slots>,
     inbound: Stream,
     outbound: Stream,
     handover: Event,
@@ -77,7 +83,7 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(queue: &Queue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
-        let (layout, context, slots) = (*arena.layout(), &queue.context, slots.min(arena.pages()));
+        let (layout, context) = (*arena.layout(), &queue.context);
         let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
         if layout.page_tokens != PAGE_TOKENS || layout.kv_type != KvType::Bf16 || !even {
             return Err(Error::Unsupported(format!("the CUDA kernels cannot use pages of {layout:?}")));
@@ -86,9 +92,7 @@ impl Pool {
             layout,
             plan: Plan::default(),
             lists: (0..FRAMES).map(|_| Scratch::new(context, list_bytes)).collect::<Result<_>>()?,
-            memory: DeviceMemory::new(context, slots * layout.page_bytes(), "the KV pool")?,
-            residency: Residency::new(arena.pages(), slots),
-            arena: PinnedArena::new(context, arena)?,
+            slots: Arc::new(Slots::new(context, arena, slots)?),
             inbound: Stream::new(context)?,
             outbound: Stream::new(context)?,
             handover: Event::new(context)?,
@@ -97,29 +101,31 @@ impl Pool {
 
     pub fn layer(&self, layer: usize) -> Result<Layer> {
         require!(layer < self.layout.layers, "there is no layer {layer} among {}", self.layout.layers);
-        Ok(Layer::new(self.memory.address(), &self.layout, layer))
+        Ok(Layer::new(self.slots.address(0), &self.layout, layer))
     }
 
-    fn address(&self, slot: u32) -> Address {
-        self.memory.address() + slot as usize * self.layout.page_bytes()
+    pub fn shared(&self) -> Arc<dyn DevicePool> {
+        self.slots.clone()
     }
 
     /// Holds the page's slot for the step. A page that had none is fetched, unless all of it will be overwritten.
-    fn slot(&mut self, page: PageId, step: usize, overwritten: bool) -> Result<u32> {
-        if let Some(slot) = self.residency.hold(page, step) {
+    fn slot(&self, page: PageId, step: usize, writes: Writes) -> Result<u32> {
+        let mut residency = self.slots.residency.lock();
+        if let Some(slot) = residency.hold(page, step, writes != Writes::Nothing) {
             return Ok(slot);
         }
         let full = || Error::Invalid("the steps in flight use more pages than the GPU's pool holds".into());
-        let slot = self.residency.claim(page, step).ok_or_else(full)?;
-        if !overwritten {
-            self.arena.upload(page, self.address(slot), &self.inbound)?;
+        let slot = residency.claim(page, step).ok_or_else(full)?;
+        if writes != Writes::All {
+            self.slots.arena.upload(page, self.slots.address(slot), &self.inbound)?;
         }
         Ok(slot)
     }
 
     /// Checks the work, and keeps the step's resident pages from being evicted to make room for its others.
     fn hold_resident(&mut self, work: PageWork, step: usize) -> Result<()> {
-        let (layout, pages) = (self.layout, self.residency.pages());
+        let mut residency = self.slots.residency.lock();
+        let (layout, pages) = (self.layout, residency.pages());
         for sequence in work.sequences {
             let end = sequence.start + sequence.tokens;
             require!(layout.pages_for(end) <= sequence.pages.len(), "{end} tokens need more pages");
@@ -131,9 +137,9 @@ impl Pool {
         for page in used().chain(work.arrived) {
             require!(page.index() < pages, "page {} is outside the arena of {pages}", page.0);
         }
-        work.arrived.iter().for_each(|&page| self.residency.forget(page));
+        work.arrived.iter().for_each(|&page| residency.arrived(page));
         for &page in used() {
-            self.residency.hold(page, step);
+            residency.hold(page, step, false);
         }
         Ok(())
     }
@@ -143,15 +149,15 @@ impl Pool {
         self.hold_resident(work, step)?;
         let mut copies = Vec::new();
         for &(from, to) in work.copies.iter().filter(|(from, to)| from != to) {
-            copies.push((self.slot(from, step, false)?, self.slot(to, step, true)?, to));
+            copies.push((self.slot(from, step, Writes::Nothing)?, self.slot(to, step, Writes::All)?, to));
         }
         self.plan(queue, work)?;
         queue.stream.follow(&self.inbound, &self.handover)?;
 
         for (from, to, page) in copies {
-            queue.stream.copy(self.address(from), self.address(to), self.layout.page_bytes())?;
+            queue.stream.copy(self.slots.address(from), self.slots.address(to), self.layout.page_bytes())?;
             self.outbound.follow(&queue.stream, &self.handover)?;
-            self.arena.download(self.address(to), page, &self.outbound)?;
+            self.slots.arena.download(self.slots.address(to), page, &self.outbound)?;
         }
         Ok(())
     }
@@ -164,7 +170,12 @@ impl Pool {
             for (index, &page) in sequence.pages[..self.layout.pages_for(start + tokens)].iter().enumerate() {
                 let within = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS) as u32;
                 let (first, end) = (within(start), within(start + tokens));
-                let slot = self.slot(page, queue.step(), end - first == PAGE_TOKENS as u32)?;
+                let writes = match (end - first) as usize {
+                    0 => Writes::Nothing,
+                    PAGE_TOKENS => Writes::All,
+                    _ => Writes::Part,
+                };
+                let slot = self.slot(page, queue.step(), writes)?;
                 tables.push(slot);
                 if first < end {
                     places.extend((first..end).map(|token| slot * PAGE_TOKENS as u32 + token));
@@ -181,7 +192,7 @@ impl Pool {
 
     /// Sends the tokens that were just stored in a layer to the arena.
     pub fn write_back(&self, queue: &Queue, kernels: &Kernels, layer: usize) -> Result<()> {
-        let (pool, arena) = (self.layer(layer)?, Layer::new(self.arena.address(), &self.layout, layer));
+        let (pool, arena) = (self.layer(layer)?, Layer::new(self.slots.arena.address(), &self.layout, layer));
         let shape = Shape::looping([self.plan.written_pages, self.layout.kv_heads], self.layout.head_bytes() / 8);
         self.outbound.follow(&queue.stream, &self.handover)?;
         self.outbound.launch(&kernels.write_back, shape, parameters![pool, arena, self.plan.written])
@@ -194,12 +205,14 @@ impl Pool {
     }
 
     pub fn complete(&mut self, step: usize) {
-        self.residency.complete(step);
+        self.slots.residency.lock().complete(step);
     }
 
     /// Waits until nothing touches the arena, and forgets the pages of the step being built.
     pub fn abandon(&mut self, queue: &Queue) -> Result<()> {
-        self.residency.abandon(queue.step());
-        self.inbound.synchronize().and(self.outbound.synchronize())
+        let quiet = self.inbound.synchronize().and(self.outbound.synchronize());
+        // Only now, because a transfer may take a freed slot at once.
+        self.slots.residency.lock().abandon(queue.step());
+        quiet
     }
 }

@@ -7,11 +7,17 @@ struct Slot {
     page: Option<PageId>,
     /// One more than the last step that used it.
     busy_until: usize,
+    /// One more than the last step that filled it or wrote to it.
+    changing_until: usize,
+    /// Transfers that read or write it.
+    loans: u32,
+    /// A transfer wrote the page here, and no step has yet been told that it arrived.
+    delivered: bool,
     /// Used since the clock hand last passed.
     recent: bool,
 }
 
-/// The arena has every completed write, so any slot that no step in flight uses may be given away.
+/// The arena has every completed write, so any slot that no step in flight and no transfer uses may be given away.
 pub(crate) struct Residency {
     slot_of_page: Vec<Option<u32>>,
     slots: Vec<Slot>,
@@ -36,26 +42,36 @@ impl Residency {
     }
 
     /// The page's slot, if it has one, which it then keeps until the step completes.
-    pub fn hold(&mut self, page: PageId, step: usize) -> Option<u32> {
-        let slot = self.slot_of_page[page.index()]?;
-        self.slots[slot as usize] = Slot { page: Some(page), busy_until: step + 1, recent: true };
-        Some(slot)
+    pub fn hold(&mut self, page: PageId, step: usize, writes: bool) -> Option<u32> {
+        let number = self.slot_of_page[page.index()]?;
+        let slot = &mut self.slots[number as usize];
+        (slot.busy_until, slot.recent) = (step + 1, true);
+        if writes {
+            slot.changing_until = step + 1;
+        }
+        Some(number)
     }
 
-    /// Holds a slot for a page that has none. Fails if steps in flight hold them all.
+    /// Holds a slot for a page that has none. Fails if steps in flight and transfers hold them all.
     pub fn claim(&mut self, page: PageId, step: usize) -> Option<u32> {
-        let slot = self.free.pop().or_else(|| self.evict())?;
-        self.slot_of_page[page.index()] = Some(slot);
-        self.hold(page, step)
+        let slot = self.take()?;
+        self.assign(page, slot);
+        self.hold(page, step, true)
+    }
+
+    /// The page was written from outside: into the arena, unless a transfer delivered it here.
+    pub fn arrived(&mut self, page: PageId) {
+        let Some(slot) = self.slot_of_page[page.index()] else { return };
+        if !std::mem::take(&mut self.slots[slot as usize].delivered) {
+            self.forget(page);
+        }
     }
 
     /// The device's copy is out of date.
     pub fn forget(&mut self, page: PageId) {
-        let Some(slot) = self.slot_of_page[page.index()].take() else { return };
+        let Some(slot) = self.slot_of_page.get_mut(page.index()).and_then(Option::take) else { return };
         self.slots[slot as usize].page = None;
-        if self.slots[slot as usize].busy_until <= self.completed {
-            self.free.push(slot);
-        }
+        self.free_if_unused(slot);
     }
 
     /// Forgets the pages of a step that was begun but will not run.
@@ -69,15 +85,54 @@ impl Residency {
         }
     }
 
-    /// Only when the free list is empty, so that no slot is handed out twice.
-    fn evict(&mut self) -> Option<u32> {
+    pub fn lend(&mut self, page: PageId) -> Option<u32> {
+        let number = (*self.slot_of_page.get(page.index())?)?;
+        let slot = Some(&mut self.slots[number as usize]).filter(|slot| slot.changing_until <= self.completed)?;
+        slot.loans += 1;
+        Some(number)
+    }
+
+    pub fn lend_empty(&mut self) -> Option<u32> {
+        self.take().inspect(|&slot| self.slots[slot as usize].loans = 1)
+    }
+
+    pub fn give_back(&mut self, slot: u32, filled: Option<PageId>) {
+        self.slots[slot as usize].loans -= 1;
+        if let Some(page) = filled {
+            self.forget(page);
+            self.assign(page, slot);
+            self.slots[slot as usize].delivered = true;
+        }
+        self.free_if_unused(slot);
+    }
+
+    fn assign(&mut self, page: PageId, slot: u32) {
+        self.slot_of_page[page.index()] = Some(slot);
+        self.slots[slot as usize] = Slot { page: Some(page), recent: true, ..Slot::default() };
+    }
+
+    /// An empty slot that a step still uses is left for the clock hand to find.
+    fn free_if_unused(&mut self, number: u32) {
+        let slot = &self.slots[number as usize];
+        if slot.page.is_none() && slot.loans == 0 && slot.busy_until <= self.completed {
+            self.free.push(number);
+        }
+    }
+
+    /// Evicts only when the free list is empty, so that no slot is handed out twice.
+    fn take(&mut self) -> Option<u32> {
+        let slot = self.free.pop().or_else(|| self.next_victim())?;
+        if let Some(page) = std::mem::take(&mut self.slots[slot as usize]).page {
+            self.slot_of_page[page.index()] = None;
+        }
+        Some(slot)
+    }
+
+    fn next_victim(&mut self) -> Option<u32> {
         for _ in 0..2 * self.slots.len() {
             self.hand = (self.hand + 1) % self.slots.len();
             let slot = &mut self.slots[self.hand];
-            if slot.busy_until <= self.completed && !std::mem::take(&mut slot.recent) {
-                if let Some(page) = slot.page {
-                    self.slot_of_page[page.index()] = None;
-                }
+            if slot.busy_until <= self.completed && slot.loans == 0 && !std::mem::take(&mut slot.recent) {
                 return Some(self.hand as u32);
             }
         }
@@ -100,7 +155,7 @@ mod tests {
 
         residency.complete(0);
         assert_eq!(residency.claim(PageId(2), 2), first);
-        assert_eq!(residency.hold(PageId(1), 2), second);
+        assert_eq!(residency.hold(PageId(1), 2, false), second);
     }
 
     #[test]
@@ -109,10 +164,43 @@ mod tests {
         residency.claim(PageId(0), 0);
         residency.complete(0);
         assert_eq!(residency.claim(PageId(1), 1), Some(0));
-        assert_eq!(residency.hold(PageId(0), 1), None);
+        assert_eq!(residency.hold(PageId(0), 1, false), None);
 
         residency.abandon(1);
-        assert_eq!(residency.hold(PageId(1), 1), None);
+        assert_eq!(residency.hold(PageId(1), 1, false), None);
         assert_eq!(residency.claim(PageId(2), 1), Some(0));
+    }
+
+    #[test]
+    fn a_page_is_lent_once_its_writes_are_complete_and_keeps_its_slot_meanwhile() {
+        let (mut residency, page) = (Residency::new(4, 1), PageId(0));
+        residency.claim(page, 0);
+        assert_eq!(residency.lend(page), None);
+        residency.complete(0);
+        residency.hold(page, 1, true);
+        assert_eq!(residency.lend(page), None);
+        residency.complete(1);
+        residency.hold(page, 2, false);
+        assert_eq!([residency.lend(page), residency.lend(page)], [Some(0); 2]);
+
+        residency.complete(2);
+        residency.forget(page);
+        for _ in 0..2 {
+            assert_eq!((residency.claim(PageId(1), 3), residency.lend_empty()), (None, None));
+            residency.give_back(0, None);
+        }
+        assert_eq!((residency.lend_empty(), residency.lend_empty()), (Some(0), None));
+    }
+
+    #[test]
+    fn a_delivered_page_outlasts_the_news_of_its_own_arrival_only() {
+        let (mut residency, page) = (Residency::new(4, 2), PageId(3));
+        let slot = residency.lend_empty().unwrap();
+        residency.arrived(page);
+        residency.give_back(slot, Some(page));
+        residency.arrived(page);
+        assert_eq!(residency.hold(page, 0, false), Some(slot));
+        residency.arrived(page);
+        assert_eq!(residency.hold(page, 0, false), None);
     }
 }

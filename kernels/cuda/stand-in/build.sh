@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fills FOLDER with what the CUDA tests load: NVRTC from NVIDIA's wheel, and the stand-in libcuda and libnccl.
+# Fills FOLDER with what the CUDA tests load: NVRTC from NVIDIA's wheel, and the stand-ins for NVIDIA's other libraries.
 # Needs g++, objcopy and pip. Does nothing when FOLDER is up to date.
 set -euo pipefail
 
@@ -24,6 +24,8 @@ compile() { g++ -std=c++20 -O2 -fPIC -fvisibility=hidden -fcf-protection=none -W
 compile -c "$here/driver/kernels.cpp" -I"$here/../device" -march=native -ffp-contract=off -fno-strict-aliasing \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error
 objcopy --rename-section .bss=device_shared kernels.o
-compile -shared "$here"/driver/{libcuda,simt}.cpp kernels.o -Wl,-soname,libcuda.so -o libcuda.so
+compile -shared "$here"/driver/{libcuda,for_ucx,simt}.cpp kernels.o -Wl,-soname,libcuda.so -o libcuda.so
 compile -shared "$here/driver/libnccl.cpp" -L. -lcuda -Wl,-soname,libnccl.so.2 -o libnccl.so.2
+compile -shared "$here/driver/libnvml.cpp" -o libnvidia-ml.so.1
+compile -shared "$here/driver/peermem.cpp" -L. -lcuda -o peermem.so
 echo "$sources" >sources

@@ -4,7 +4,8 @@ use std::sync::{Barrier, Mutex};
 
 use baton_cuda::Options;
 use baton_kernels::PageWork;
-use baton_kv::Arena;
+use baton_kv::{Arena, Slot};
+use cudarc::driver::result::{self, stream};
 
 use crate::attention::{Chunk, SHORT, TOLERANCE, contents, outputs};
 use crate::gpu::{assert_near, cpu, gpu, open, options};
@@ -43,6 +44,43 @@ fn pages_pass_between_gpus_and_cpus() {
         assert_near(&found.0, &expected, TOLERANCE, case);
         assert!(found.1 == pages, "{case} leaves other pages");
     }
+}
+
+#[test]
+fn pages_delivered_to_the_pool_reach_the_arena_and_are_not_fetched_again() {
+    let (mut prefill, mut decode) = (gpu(), gpu());
+    let (computed, arena) = (SHORT.attach(&mut prefill, 4), SHORT.attach(&mut decode, 4));
+    SHORT.step(&mut prefill, NO_WORK, &[SHORT.chunk(0, 0..37)]);
+    SHORT.step(&mut decode, NO_WORK, &[Chunk { text: 2, ..SHORT.chunk(0, 0..48) }]);
+    let (from, to, next) = (prefill.device_pool().unwrap(), decode.device_pool().unwrap(), SHORT.chunk(0, 37..39));
+    let (pages, page_bytes) = (next.pages[..3].to_vec(), arena.layout().page_bytes());
+
+    to.forget(&pages);
+    to.select().unwrap();
+    let card = stream::create(stream::StreamKind::NonBlocking).unwrap();
+    for &page in &pages {
+        assert_eq!(to.lend(page), None);
+        let (source, target) = (from.lend(page).unwrap(), to.lend_empty().unwrap());
+        let offset = |slot: Slot| u64::from(slot.0) * page_bytes as u64;
+        // SAFETY: both slots are lent.
+        unsafe {
+            result::memcpy_dtod_async(to.base() + offset(target), from.base() + offset(source), page_bytes, card)
+                .unwrap();
+            stream::synchronize(card).unwrap();
+        }
+        to.copy_to_arena(&[(target, page)]).unwrap();
+        from.give_back(source, None);
+        to.give_back(target, Some(page));
+    }
+    assert!(contents(&arena) == contents(&computed));
+
+    let uploaded = || baton_cuda_stand_in::load().map(|driver| driver.counters().bytes_to_device);
+    let [expected, found] = [(&mut prefill, &[][..]), (&mut decode, &pages)].map(|(rig, arrived)| {
+        let before = uploaded();
+        let outputs = SHORT.step(rig, PageWork { arrived, ..NO_WORK }, &[SHORT.chunk(0, 37..39)]);
+        (bits(&outputs), uploaded().zip(before).map(|(after, before)| after - before))
+    });
+    assert_eq!(found, expected);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use baton_wire::Telemetry;
+use baton_wire::{Telemetry, TelemetryArgs};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::flags::Strays;
@@ -49,6 +49,8 @@ enum Cli {
         /// The process id of that worker
         #[arg(long, hide = true)]
         parent: i32,
+        #[command(flatten)]
+        telemetry: TelemetryArgs,
     },
 }
 
@@ -89,6 +91,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
         Cli::Serve(args) => Some(Telemetry::start(args.telemetry(), "baton-router")?),
         Cli::Router(args) => Some(Telemetry::start(&args.telemetry, "baton-router")?),
         Cli::Worker(args) => Some(Telemetry::start(&args.telemetry, "baton-worker")?),
+        Cli::Rank { telemetry, .. } => Some(Telemetry::start(telemetry, "baton-worker")?),
         _ => None,
     };
     // A child's parent has the same environment, and has spoken.
@@ -105,7 +108,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
         Cli::Doctor(args) => doctor::run(*args).await,
         Cli::Bench(args) => baton_bench::run(*args).await,
         Cli::Plan(args) => baton_bench::plan::plan(*args).await,
-        Cli::Rank { parent } => {
+        Cli::Rank { parent, .. } => {
             serve::child::end_with(parent)?;
             // A service manager signals every process at once, but ranks must outlast their worker's drain.
             let _ignored = process::stop_on_signal()?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs, TelemetryArgs};
 use baton_worker::{EngineArgs, Folders, Membership, WorkerArgs};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tokio_util::sync::CancellationToken;
 
 use crate::hub;
@@ -25,7 +25,10 @@ pub struct WorkerCommand {
 }
 
 pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> {
-    let WorkerCommand { worker, etcd, security, parent, .. } = command;
+    let WorkerCommand { mut worker, etcd, security, parent, telemetry } = command;
+    let format = telemetry.log_format.to_possible_value().context("--log-format")?;
+    worker.rank_flags =
+        vec![format!("--log-level={}", telemetry.log_level), format!("--log-format={}", format.get_name())];
     if let Some(parent) = parent {
         child::end_with(parent)?;
     }

@@ -41,6 +41,9 @@ pub struct WorkerArgs {
     pub group_leader: Option<String>,
     #[command(flatten)]
     pub engine: EngineArgs,
+    /// For `baton rank`, so that a group's processes log alike.
+    #[arg(skip)]
+    pub rank_flags: Vec<String>,
 }
 
 impl WorkerArgs {

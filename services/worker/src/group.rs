@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::WorkerArgs;
 use crate::inbox::{Inbox, Input};
+use crate::setup::transport_config;
 
 /// How much longer than the leader's drain the other hosts wait for it, after their own SIGTERM.
 const STOP_MARGIN: Duration = Duration::from_secs(5);
@@ -36,12 +37,26 @@ impl WorkerArgs {
     }
 }
 
-fn start_ranks(args: &WorkerArgs, assignment: &Assignment) -> Result<LocalRanks> {
+fn start_ranks(
+    args: &WorkerArgs,
+    leader: String,
+    pass: Pass,
+    model: &Path,
+    options: EngineOptions,
+) -> Result<LocalRanks> {
     let (count, mut command) = (args.local_ranks()?, Command::new(std::env::current_exe()?));
     // Ctrl-C must reach only the worker, which stops its ranks after the last stream.
-    command.args(["rank", "--parent", &std::process::id().to_string()]).process_group(0);
-    let members = args.group_index * count..(args.group_index + 1) * count;
-    LocalRanks::start(&mut command, assignment, members).context("cannot start a rank's process")
+    command.args(["rank", "--parent", &std::process::id().to_string()]).args(&args.rank_flags).process_group(0);
+    let assignment = |index| Assignment {
+        leader: leader.clone(),
+        pass,
+        shape: args.shape(),
+        member: args.group_index * count + index,
+        model: model.into(),
+        options: EngineOptions { colocated_index: options.colocated_index + index, ..options.clone() },
+        transport: transport_config(args, args.host),
+    };
+    LocalRanks::start(&mut command, (0..count).map(assignment)).context("cannot start a rank's process")
 }
 
 /// Loads the model over the whole group. Call it on a thread that lives as long as the group, since the kernel ties
@@ -69,7 +84,7 @@ pub fn lead(
         Some(leader) if args.group_hosts > 1 => leader.clone(),
         _ => listener.local_addr()?.to_string(),
     };
-    let ranks = start_ranks(args, &Assignment { leader, pass, shape, member: 0, model: model.into(), options })?;
+    let ranks = start_ranks(args, leader, pass, model, options)?;
     let on_failure = move |reason: &str| inbox.send(Input::EngineFailed(reason.into()));
     Ok(Box::new(Group::assemble(&checkpoint, shape, &listener, pass, ranks, on_failure)?))
 }
@@ -84,9 +99,7 @@ pub fn follow(
 ) -> Result<()> {
     let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
     tracing::info!(leader, index = args.group_index, "joining a group");
-    let assignment =
-        Assignment { leader, pass: Pass::new(secret), shape: args.shape(), member: 0, model: model.into(), options };
-    let mut ranks = start_ranks(args, &assignment)?;
+    let mut ranks = start_ranks(args, leader, Pass::new(secret), model, options)?;
     let mut deadline = None;
     loop {
         if let Some(status) = ranks.ended()? {

@@ -1,18 +1,18 @@
 //! Start-up on the engine thread: load the model, open the transport and storage, and describe the worker.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use baton_kv::{PageId, Pool};
-use baton_model::{Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
+use baton_model::{Checkpoint, Chunk, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
 use baton_sched::StepCost;
 use baton_sched::worker::{Limits, Scheduler};
 use baton_store::Store;
 use baton_text::{GrammarEngine, TextFiles};
-use baton_transport::Transport;
+use baton_transport::{Memory, Transport};
 use baton_wire::internal::{Card, Model, Pairing, SamplingDefaults};
 use baton_wire::{PROTOCOL, Security};
 
@@ -27,7 +27,10 @@ use crate::status::Status;
 use crate::{EngineArgs, Folders, WorkerArgs, group, machine};
 
 /// By default the pool may grow to this share of the host memory that the weights leave.
-const DEFAULT_POOL_SHARE: f64 = 0.3;
+const CPU_POOL_SHARE: f64 = 0.3;
+/// A GPU worker has little other use for host memory than the copy of its pool.
+const GPU_POOL_SHARE: f64 = 0.6;
+const LEAST_DEFAULT_POOL_BYTES: usize = 64 << 20;
 const PROBE_TOKENS: usize = 16;
 
 pub struct Context {
@@ -95,33 +98,38 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
         transfers,
         inputs,
     });
-    Ok((driver, Service::new(card, info, files, inbox, status, Prober::new(transport_config(&args, address)))))
+    Ok((driver, Service::new(card, info, files, inbox, status, Prober::new(transport_config(&args, address.ip())))))
 }
 
-/// For the worker's one engine, or for each of its ranks.
+/// For the worker's one engine, or for the first of its ranks on this host.
 pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOptions> {
     let (flags, ranks) = (&args.engine, args.local_ranks()?);
     let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).map(|folder| weight_bytes(folder)).sum();
     let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
     let weights = weights as usize / args.group_hosts;
-    // Weights that do not fit in host memory are on a GPU, or about to be quantized.
-    let in_host_memory = flags.device != Device::Cuda && weights < memory;
-    let host_bytes = ((memory - if in_host_memory { weights } else { 0 }) as f64 * DEFAULT_POOL_SHARE) as usize;
+    // Weights that do not fit in host memory are about to be quantized.
+    let beside_weights = memory.checked_sub(weights).unwrap_or(memory);
     // A group's leader keeps a second copy of the pages.
-    let host_bytes = if args.is_group() { host_bytes / 2 } else { host_bytes };
+    let copies = if args.is_group() { 2 } else { 1 };
+    let pool_bytes =
+        |memory: usize, share: f64| ((memory as f64 * share) as usize / copies).max(LEAST_DEFAULT_POOL_BYTES);
+    let host_tier_bytes = flags.cache_host_memory.unwrap_or(0);
     Ok(EngineOptions {
         device: flags.device,
-        colocated: flags.colocated,
-        colocated_index: flags.colocated_index,
+        colocated: flags.colocated * ranks,
+        colocated_index: flags.colocated_index * ranks,
         threads: (flags.threads.unwrap_or(machine::cores() / flags.colocated) / ranks).max(1),
         isa: flags.isa,
         quantize: flags.quantize,
         kv: match (flags.kv_tokens, flags.kv_memory) {
             (Some(tokens), _) => KvCapacity::Tokens(tokens),
             (None, Some(bytes)) => KvCapacity::Bytes(bytes),
-            (None, None) => KvCapacity::Auto { host_bytes: host_bytes.max(64 << 20) },
+            (None, None) => KvCapacity::Auto {
+                host_bytes: pool_bytes(beside_weights, CPU_POOL_SHARE),
+                pinned_bytes: pool_bytes(memory.saturating_sub(host_tier_bytes.saturating_mul(copies)), GPU_POOL_SHARE),
+            },
         },
-        host_tier_bytes: flags.cache_host_memory.unwrap_or(0),
+        host_tier_bytes,
         max_step_tokens: flags.max_running + flags.max_prefill_tokens,
         max_length: flags.max_model_len,
     })
@@ -172,11 +180,11 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
 }
 
-fn transport_config(args: &WorkerArgs, address: SocketAddr) -> baton_transport::Config {
+pub fn transport_config(args: &WorkerArgs, advertise: IpAddr) -> baton_transport::Config {
     baton_transport::Config {
         kind: args.engine.transport,
         bind: args.host,
-        advertise: address.ip(),
+        advertise,
         ports: args.engine.transfer_ports,
         rdma_devices: args.engine.rdma_devices.clone(),
         ..baton_transport::Config::default()
@@ -184,8 +192,9 @@ fn transport_config(args: &WorkerArgs, address: SocketAddr) -> baton_transport::
 }
 
 fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, inbox: Inbox) -> Result<Transport> {
-    let config = transport_config(args, address);
-    Ok(Transport::start(config, engine.arena(), move |event| inbox.send(Input::Transport(event, Instant::now())))?)
+    let (config, memory) =
+        (transport_config(args, address.ip()), Memory { arena: engine.arena(), device: engine.device_pool() });
+    Ok(Transport::start(config, memory, move |event| inbox.send(Input::Transport(event, Instant::now())))?)
 }
 
 fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<Option<Store>> {

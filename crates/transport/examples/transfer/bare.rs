@@ -18,8 +18,8 @@ pub fn with_page<T>(arena: &Arena, page: PageId, work: impl FnOnce(&mut [u8]) ->
     work(unsafe { std::slice::from_raw_parts_mut(start, arena.layout().page_bytes()) })
 }
 
-fn context(medium: Medium, arena: &Arc<Arena>) -> Result<Arc<Context>> {
-    Ok(Arc::new(Context::new(medium, &Inventory::take()?, &Config::default(), arena)?))
+fn context(medium: Medium) -> Result<Arc<Context>> {
+    Ok(Arc::new(Context::for_messages(medium, &Inventory::take()?, &Config::default())?))
 }
 
 /// The socket carries the pages if there is no UCX path, and in any case one byte to say that all have arrived.
@@ -29,12 +29,12 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn connect(medium: Option<Medium>, arena: &Arc<Arena>, address: &[u8]) -> Result<Self> {
+    pub fn connect(medium: Option<Medium>, address: &[u8]) -> Result<Self> {
         let (port, worker) = address.split_at(2);
         let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_le_bytes(port.try_into()?)))?;
         socket.set_nodelay(true)?;
         socket.set_nonblocking(medium.is_some())?;
-        let connect = |medium| anyhow::Ok((Endpoint::connect(context(medium, arena)?, worker, None)?, medium));
+        let connect = |medium| anyhow::Ok((Endpoint::connect(context(medium)?, worker, &[])?, medium));
         Ok(Self { socket, ucx: medium.map(connect).transpose()? })
     }
 
@@ -45,7 +45,7 @@ impl Sender {
         };
         for &page in pages {
             with_page(arena, page, |bytes| {
-                for piece in bytes.chunks(medium.piece_limit()) {
+                for piece in bytes.chunks(medium.message_limit()) {
                     while endpoint.issued() - endpoint.retired() >= WINDOW {
                         endpoint.progress()?;
                     }
@@ -68,9 +68,9 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn listen(medium: Option<Medium>, arena: &Arc<Arena>, tell_address: impl FnOnce(&[u8])) -> Result<Self> {
+    pub fn listen(medium: Option<Medium>, tell_address: impl FnOnce(&[u8])) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let worker = medium.map(|medium| anyhow::Ok(Worker::new(context(medium, arena)?)?)).transpose()?;
+        let worker = medium.map(|medium| anyhow::Ok(Worker::new(context(medium)?)?)).transpose()?;
         let address = worker.as_ref().map(Worker::address).transpose()?.unwrap_or_default();
         tell_address(&[&listener.local_addr()?.port().to_le_bytes()[..], &address].concat());
         Ok(Self { socket: listener.accept()?.0, worker })

@@ -90,7 +90,7 @@ fn receive(medium: Option<Medium>) -> Result<()> {
     keep_to_core(1)?;
     let end = End::new(medium, 2)?;
     let tell = |bytes: &[u8]| println!("{bytes:?}");
-    let mut bare = bare::Receiver::listen(medium, &end.arena, tell)?;
+    let mut bare = bare::Receiver::listen(medium, tell)?;
     for pass in 0..=PASSES {
         tell(&[]);
         bare.receive(&end.arena, &end.pages)?;
@@ -111,7 +111,7 @@ fn send(path: usize) -> Result<Figures> {
     let end = End::new(medium, 1)?;
     let mut lines = BufReader::new(receiver.stdout.take().context("no pipe")?).lines();
     let mut hear = || -> Result<Vec<u8>> { Ok(serde_json::from_str(&lines.next().context("the receiver died")??)?) };
-    let mut bare = bare::Sender::connect(medium, &end.arena, &hear()?)?;
+    let mut bare = bare::Sender::connect(medium, &hear()?)?;
     let mut passes = Vec::new();
     for pass in 0..=PASSES {
         hear()?;

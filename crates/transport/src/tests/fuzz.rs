@@ -11,8 +11,8 @@ use super::node::{Node, POOL, Path, ids};
 use super::rogue::{Rogue, TRANSFER};
 use crate::TransferError;
 use crate::channel::MAX_FRAME;
-use crate::protocol::{Abilities, Claim, MAX_SLOTS, Piece, Reply, Request, Ticket, decode, encode};
-use crate::ucx::{Medium, Window};
+use crate::protocol::{Abilities, Claim, MAX_SLOTS, Piece, Reply, Request, Targets, Ticket, decode, encode};
+use crate::ucx::{Medium, Region, Window};
 
 const CLAIM: Claim = Claim { offer: 300, secret: [7; 16] };
 
@@ -63,8 +63,8 @@ fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(message: &T, ra
 fn damaged_frames_and_tickets_parse_soundly_or_not_at_all() {
     let replies = [
         Reply::Welcome(Abilities { tcp: true, media: Medium::ALL.into(), ucx_version: [1, 13], host: "host".into() }),
-        Reply::Agree { address: vec![1; 40], window: Some(Window { base: 1 << 40, key: vec![2; 9] }) },
-        Reply::Grant { transfer: 9, targets: vec![0, 70_000] },
+        Reply::Agree { address: vec![1; 40], windows: vec![Window { base: 1 << 40, key: vec![2; 9] }] },
+        Reply::Grant { transfer: 9, targets: Targets { region: Region::Device, places: vec![0, 70_000] } },
         Reply::Reject { transfer: 9, reason: "naïve".into() },
     ];
     let address = "[::1]:7000".parse().unwrap();

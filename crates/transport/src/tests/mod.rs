@@ -5,6 +5,7 @@ mod faults;
 mod fuzz;
 mod node;
 mod process;
+mod ranks;
 mod rogue;
 mod startup;
 

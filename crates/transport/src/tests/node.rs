@@ -94,7 +94,8 @@ impl Node {
             pages.write(PageId(page)).copy_from_slice(&contents(mark, page, page_bytes));
         }
         let (announce, events) = channel();
-        let transport = Transport::start_with(media, config, arena, Box::new(move |event| drop(announce.send(event))))?;
+        let transport =
+            Transport::start_with(media, config, arena.into(), Box::new(move |event| drop(announce.send(event))))?;
         Ok(Self { transport, events, pages, mark })
     }
 

@@ -10,7 +10,7 @@ use crate::TransferError;
 use crate::handshake::{Link, dial};
 use crate::lane::Lane;
 use crate::pages::checksum;
-use crate::protocol::{Piece, Reply, Request, Ticket};
+use crate::protocol::{Piece, Reply, Request, Targets, Ticket};
 use crate::wait::Bell;
 
 /// The number of the transfer that it opens first.
@@ -21,7 +21,7 @@ pub struct Rogue {
     pub link: Link<Lane>,
     /// The transfer that it writes to and commits.
     pub transfer: u64,
-    targets: Vec<u32>,
+    targets: Targets,
     _node: Node,
 }
 
@@ -31,7 +31,7 @@ impl Rogue {
         let ticket = Ticket::parse(ticket).unwrap();
         let node = Node::sized(path, path.config(), MARK, ticket.page_bytes);
         let link = dial(&node.transport.hub, &Bell::new().unwrap(), &ticket).unwrap();
-        let mut rogue = Self { link, transfer: TRANSFER, targets: Vec::new(), _node: node };
+        let mut rogue = Self { link, transfer: TRANSFER, targets: Targets::default(), _node: node };
         rogue.say(&Request::Open { transfer: TRANSFER, claim: ticket.claim });
         let Reply::Grant { targets, .. } = rogue.hear() else { panic!("the ticket was refused") };
         Self { targets, ..rogue }
@@ -77,7 +77,7 @@ impl Rogue {
         let Link { channel, end: lane, .. } = &mut self.link;
         for index in pieces {
             let page = PageId(lane.pages.locate(index as usize).0 as u32);
-            lane.send(channel, Piece { transfer: self.transfer, index }, page, &self.targets)?;
+            lane.send(channel, Piece { transfer: self.transfer, index }, page, None, &self.targets)?;
         }
         let mark = lane.mark()?;
         let mut outcome = Ok(false);

@@ -69,6 +69,10 @@ impl Inventory {
         Ok(Self { version: library()?.version(), resources: parse_resources(&description) })
     }
 
+    pub(super) fn has(&self, transport: &str) -> bool {
+        self.resources.iter().any(|resource| resource.transport == transport)
+    }
+
     /// The names of the devices that offer `medium`, each once.
     pub fn devices(&self, medium: Medium) -> Vec<&str> {
         let offering = self.resources.iter().filter(|resource| resource.medium() == Some(medium));

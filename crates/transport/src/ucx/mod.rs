@@ -2,7 +2,10 @@
 #![allow(unsafe_code)]
 
 mod context;
+mod endpoint;
 mod inventory;
+mod region;
+mod settings;
 mod worker;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
@@ -10,13 +13,21 @@ use std::sync::Once;
 
 use baton_ucx_sys::{self as sys, Ucx};
 
-pub use context::{Context, Window};
+pub use context::Context;
+pub use endpoint::Endpoint;
 pub use inventory::{Inventory, Medium, Resource, locked_memory_limit};
-pub use worker::{Endpoint, Header, Worker};
+pub use region::{Memory, Region, Window};
+pub use worker::{Header, Worker};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub(crate) String);
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self(error.to_string())
+    }
+}
 
 /// Opens the library, and sends its log to `tracing` rather than to standard output.
 pub(crate) fn library() -> Result<&'static Ucx, Error> {

@@ -14,7 +14,7 @@ use super::{Context, Doing, Handle, Stream};
 /// An address as kernels see it. The default is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Address(pub(super) u64);
+pub(crate) struct Address(pub u64);
 
 impl std::ops::Add<usize> for Address {
     type Output = Self;
@@ -151,7 +151,7 @@ impl PinnedArena {
 
     pub fn upload(&self, page: PageId, to: Address, stream: &Stream) -> Result<()> {
         let (from, bytes) = self.page(page);
-        // SAFETY: the page lies in the arena, and the step holds a lease on it until it completes.
+        // SAFETY: the page lies in the arena, and its lease is held until the copy has been waited for.
         unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.bind()?) }.doing("copy a page to the GPU")
     }
 

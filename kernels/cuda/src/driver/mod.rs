@@ -66,7 +66,7 @@ impl Context {
         Ok(Arc::new(Self { device: gpu.device, handle: Handle(handle) }))
     }
 
-    fn bind(&self) -> Result<()> {
+    pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained until `self` is dropped.
         unsafe { sys::cuCtxSetCurrent(self.handle.0) }.doing("select the GPU")
     }

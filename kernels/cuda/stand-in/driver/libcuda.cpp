@@ -3,109 +3,12 @@
 #include <elf.h>
 
 #include <cstdio>
-#include <cstdlib>
-#include <deque>
-#include <memory>
-#include <mutex>
 #include <string>
 
-#include "device.h"
-#include "memory.h"
 #include "simt.h"
+#include "state.h"
 
 namespace {
-
-enum Status {
-    SUCCESS = 0,
-    INVALID_VALUE = 1,
-    OUT_OF_MEMORY = 2,
-    NOT_INITIALIZED = 3,
-    NO_DEVICE = 100,
-    INVALID_DEVICE = 101,
-    INVALID_IMAGE = 200,
-    INVALID_CONTEXT = 201,
-    INVALID_HANDLE = 400,
-    NOT_FOUND = 500,
-    ILLEGAL_ADDRESS = 700,
-    ALREADY_REGISTERED = 712,
-    LAUNCH_FAILED = 719,
-};
-
-struct Queue {
-    std::deque<std::function<int()>> work;
-    uint64_t queued = 0, finished = 0;
-    int failure = SUCCESS;
-};
-using Stream = std::shared_ptr<Queue>;
-
-// A point in a stream.
-struct Event {
-    Stream stream;
-    uint64_t position = 0;
-};
-
-// Per thread, as are the faults, so that tests do not see each other's.
-struct Counters {
-    uint64_t allocations, synchronizations, launches, stream_waits, bytes_to_device, bytes_to_host;
-};
-thread_local Counters counters;
-thread_local std::string removed_barrier;
-thread_local int64_t removed_wait = -1;
-thread_local int device = -1;
-
-std::mutex driver;
-bool initialized;
-Allocations device_memory(true), pinned_memory(false);
-
-long setting(const char* name, long fallback) {
-    const char* value = std::getenv(name);
-    return value ? std::atol(value) : fallback;
-}
-
-int device_count() { return setting("STAND_IN_DEVICES", 4); }
-size_t total_memory() { return setting("STAND_IN_MEMORY_MB", 2048) << 20; }
-
-int reach(const Event& event) {
-    if (!event.stream) return SUCCESS;
-    Queue& queue = *event.stream;
-    for (; queue.finished < event.position; queue.finished++) {
-        auto work = std::move(queue.work.front());
-        queue.work.pop_front();
-        if (queue.failure == SUCCESS) queue.failure = work();
-    }
-    return queue.failure;
-}
-
-int synchronize(const Event& event) {
-    counters.synchronizations++;
-    device_memory.open();
-    int status = reach(event);
-    device_memory.close();
-    return status;
-}
-
-// Baton names a stream in every call, so the default stream is refused.
-int push(Stream* stream, std::function<int()> work) {
-    if (!stream) return INVALID_HANDLE;
-    (*stream)->work.push_back(std::move(work));
-    (*stream)->queued++;
-    return SUCCESS;
-}
-
-// Pageable memory is refused: a real driver would copy it synchronously.
-int copy(void* to, const Allocations& to_space, const void* from, const Allocations& from_space, size_t bytes,
-         Stream* stream) {
-    auto valid = [=, &to_space, &from_space] { return to_space.holds(to, bytes) && from_space.holds(from, bytes); };
-    if (!valid()) return INVALID_VALUE;
-    return push(stream, [=] { return valid() ? (std::memcpy(to, from, bytes), SUCCESS) : ILLEGAL_ADDRESS; });
-}
-
-int allocate(Allocations& space, void** address, size_t bytes) {
-    if (bytes == 0) return INVALID_VALUE;
-    counters.allocations++;
-    *address = space.allocate(bytes);
-    return *address ? SUCCESS : OUT_OF_MEMORY;
-}
 
 bool launch_shape_valid(dim3 grid, dim3 block, size_t shared_bytes, const simt::Kernel& kernel) {
     bool grid_valid = grid.x && grid.y && grid.z && grid.x < 1u << 31 && grid.y < 1 << 16 && grid.z < 1 << 16;
@@ -128,16 +31,15 @@ void stand_in::step_aside(const std::function<void()>& wait) {
     device_memory.open();
 }
 
+void stand_in::expose(const std::function<void()>& pin) {
+    std::lock_guard lock(driver);
+    device_memory.open();
+    pin();
+    device_memory.close();
+}
+
 int stand_in::current_device() { return device; }
 bool stand_in::on_device(const void* address, size_t bytes) { return device_memory.holds(address, bytes); }
-
-#define API extern "C" EXPORT int
-#define NEEDS_INIT                 \
-    std::lock_guard lock(driver);  \
-    if (!initialized) return NOT_INITIALIZED
-#define NEEDS_CONTEXT \
-    NEEDS_INIT;       \
-    if (device < 0) return INVALID_CONTEXT
 
 // Controls for tests.
 
@@ -183,16 +85,23 @@ API cuDeviceTotalMem_v2(size_t* bytes, int) {
     return *bytes = total_memory(), SUCCESS;
 }
 
-API cuDeviceGetAttribute(int* value, int attribute, int) {
-    constexpr int CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
+API cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
+    constexpr int PCI_BUS = 33, PCI_DEVICE = 34, PCI_DOMAIN = 50, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
     NEEDS_INIT;
     long capability = setting("STAND_IN_CAPABILITY", 80);
-    if (attribute != CAPABILITY_MAJOR && attribute != CAPABILITY_MINOR) return INVALID_VALUE;
-    return *value = attribute == CAPABILITY_MAJOR ? capability / 10 : capability % 10, SUCCESS;
+    switch (attribute) {
+        case PCI_BUS: return *value = 0x80 + ordinal, SUCCESS;
+        case PCI_DEVICE:
+        case PCI_DOMAIN: return *value = 0, SUCCESS;
+        case CAPABILITY_MAJOR: return *value = capability / 10, SUCCESS;
+        case CAPABILITY_MINOR: return *value = capability % 10, SUCCESS;
+        default: return INVALID_VALUE;
+    }
 }
 
 API cuDevicePrimaryCtxRetain(intptr_t* context, int ordinal) {
     NEEDS_INIT;
+    retained.insert(ordinal);
     return *context = ordinal + 1, SUCCESS;
 }
 
@@ -234,9 +143,9 @@ API cuMemFreeHost(void* address) {
 }
 
 API cuMemHostRegister_v2(void* address, size_t bytes, unsigned flags) {
-    constexpr unsigned DEVICE_MAP = 2;
+    constexpr unsigned PORTABLE = 1, DEVICE_MAP = 2;
     NEEDS_CONTEXT;
-    if (bytes == 0 || flags != DEVICE_MAP) return INVALID_VALUE;
+    if (bytes == 0 || flags & ~(PORTABLE | DEVICE_MAP)) return INVALID_VALUE;
     counters.allocations++;
     return pinned_memory.adopt(address, bytes) ? SUCCESS : ALREADY_REGISTERED;
 }

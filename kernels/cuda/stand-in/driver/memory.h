@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <span>
 
 class Allocations {
 public:
@@ -45,13 +46,17 @@ public:
         return true;
     }
 
-    bool holds(const void* address, size_t bytes) const {
+    // The allocation in which the range lies, or an empty one at null.
+    std::span<const char> around(const void* address, size_t bytes) const {
         const char* start = static_cast<const char*>(address);
         auto block = blocks.upper_bound(start);
-        if (block == blocks.begin()) return false;
+        if (block == blocks.begin()) return {};
         --block;
-        return start + bytes <= block->first + block->second.bytes;
+        if (start + bytes > block->first + block->second.bytes) return {};
+        return {block->first, block->second.bytes};
     }
+
+    bool holds(const void* address, size_t bytes) const { return around(address, bytes).data(); }
 
     void open() const { protect(PROT_READ | PROT_WRITE); }
     void close() const { protect(PROT_NONE); }

@@ -13,6 +13,9 @@ impl Driver {
     /// `draws` has the readings of the step just recorded, for each chunk.
     pub(super) fn act(&mut self, mut draws: Option<&mut [Vec<Reading>]>) {
         while let Some(action) = self.parts.scheduler.next_action() {
+            if let (Action::Receive { pages, .. }, Some(device)) = (&action, self.parts.engine.device_pool()) {
+                device.forget(pages);
+            }
             let transfers = &mut self.parts.transfers;
             match action {
                 Action::Receive { transfer, pages, source: Source::Storage { names }, .. } => {

@@ -1,0 +1,38 @@
+//! A GPU's copy of some of the arena's pages, as the threads that move pages see it.
+
+use std::io;
+
+use crate::PageId;
+
+/// A place for one page in a [`DevicePool`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot(pub u32);
+
+/// CUDA memory that a network card may read and write in place of the arena.
+///
+/// A lent slot is neither written by the device nor given to another page. Callers hold the pages' leases.
+pub trait DevicePool: Send + Sync {
+    /// The device address of slot 0. Slots are as large as pages, and lie end to end.
+    fn base(&self) -> u64;
+
+    fn bytes(&self) -> usize;
+
+    /// Selects the device for the calling thread.
+    fn select(&self) -> io::Result<()>;
+
+    /// Drops the device's copies. Call it before anything but the device writes to these pages.
+    fn forget(&self, pages: &[PageId]);
+
+    /// Lends the page's slot for reading, if it has one and the device has finished writing to it.
+    fn lend(&self, page: PageId) -> Option<Slot>;
+
+    /// Lends a slot for writing, if one is to be had.
+    fn lend_empty(&self) -> Option<Slot>;
+
+    /// Copies slots that were lent for writing to the arena, and waits for that. This also orders the card's writes
+    /// before the device's later reads.
+    fn copy_to_arena(&self, copies: &[(Slot, PageId)]) -> io::Result<()>;
+
+    /// Ends a loan. `filled` names the page that a slot lent for writing now holds, as the arena does.
+    fn give_back(&self, slot: Slot, filled: Option<PageId>);
+}

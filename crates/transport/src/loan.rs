@@ -1,0 +1,61 @@
+//! The slots of a GPU's pool that one transfer reads or writes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_kv::{DevicePool, PageId, Slot};
+
+use crate::TransferError;
+
+/// Drop it after the transfer's fence and before its event.
+pub struct Loan {
+    pool: Arc<dyn DevicePool>,
+    slots: Vec<(Slot, PageId)>,
+    /// How many leading slots have been written, and verified.
+    filled: usize,
+}
+
+impl Loan {
+    pub fn new(pool: &Arc<dyn DevicePool>) -> Self {
+        Self { pool: pool.clone(), slots: Vec::new(), filled: 0 }
+    }
+
+    /// An empty slot for each of `pages`, or none at all.
+    pub fn for_writing(pool: &Arc<dyn DevicePool>, pages: &[PageId]) -> Option<Self> {
+        let mut loan = Self::new(pool);
+        for &page in pages {
+            loan.slots.push((pool.lend_empty()?, page));
+        }
+        Some(loan)
+    }
+
+    /// `None` if only the arena has the page.
+    pub fn borrow(&mut self, page: PageId) -> Option<Slot> {
+        self.pool.lend(page).inspect(|&slot| self.slots.push((slot, page)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn slot_numbers(&self) -> Vec<u32> {
+        self.slots.iter().map(|(slot, _)| slot.0).collect()
+    }
+
+    pub fn copy_to_arena(&self, slots: Range<usize>) -> Result<(), TransferError> {
+        self.pool.copy_to_arena(&self.slots[slots]).map_err(|error| TransferError::Damaged(error.to_string()))
+    }
+
+    /// Leaves so many leading slots to the device as its copies of their pages.
+    pub fn keep(&mut self, filled: usize) {
+        self.filled = filled;
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        for (index, &(slot, page)) in self.slots.iter().enumerate() {
+            self.pool.give_back(slot, (index < self.filled).then_some(page));
+        }
+    }
+}

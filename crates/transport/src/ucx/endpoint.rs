@@ -1,0 +1,208 @@
+//! The sending end of a UCX connection.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::ptr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use baton_ucx_sys as sys;
+
+use super::worker::MESSAGE_ID;
+use super::{Context, Error, Header, Medium, Region, Window, Worker, check, printed};
+
+unsafe extern "C" fn on_failure(cell: *mut c_void, _endpoint: sys::ucp_ep_h, status: sys::ucs_status_t) {
+    // SAFETY: `cell` is the endpoint's status cell, which outlives its worker.
+    unsafe { *cell.cast::<sys::ucs_status_t>() = status };
+}
+
+struct Operation {
+    /// Null if it finished at once.
+    request: *mut c_void,
+    _header: Option<Rc<Header>>,
+}
+
+/// Operations are numbered from 1 and retire in order. Once it is dropped, no source is read.
+pub struct Endpoint {
+    // Dropped first: UCX may use the fields below until the worker is gone.
+    worker: Worker,
+    handle: sys::ucp_ep_h,
+    /// The key and the base address of each of the peer's regions.
+    windows: Vec<(sys::ucp_rkey_h, u64)>,
+    status: Rc<Cell<sys::ucs_status_t>>,
+    operations: VecDeque<Operation>,
+    retired: u64,
+}
+
+// SAFETY: everything here belongs to the worker, which may move, and no `Rc` is ever cloned.
+unsafe impl Send for Endpoint {}
+
+impl Endpoint {
+    /// UCX does not check `address` or `windows`: they must come from a trusted peer with the same version of UCX.
+    pub fn connect(context: Arc<Context>, address: &[u8], windows: &[Window]) -> Result<Self, Error> {
+        let ucx = context.ucx;
+        let status = Rc::new(Cell::new(sys::UCS_OK));
+        let worker = Worker::new(context)?;
+        let params = sys::ucp_ep_params_t {
+            field_mask: sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            address: address.as_ptr().cast(),
+            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: sys::ucp_err_handler_t { cb: Some(on_failure), arg: status.as_ptr().cast() },
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: a live worker and a trusted address.
+        check(ucx, unsafe { (ucx.ucp_ep_create)(worker.handle, &params, &mut handle) }, "reach the peer")?;
+        let mut endpoint =
+            Self { worker, handle, windows: Vec::new(), status, operations: VecDeque::new(), retired: 0 };
+        for window in windows {
+            let mut key = ptr::null_mut();
+            // SAFETY: a live endpoint and a trusted key.
+            let status = unsafe { (ucx.ucp_ep_rkey_unpack)(handle, window.key.as_ptr().cast(), &mut key) };
+            check(ucx, status, "use the peer's memory key")?;
+            endpoint.windows.push((key, window.base));
+        }
+        Ok(endpoint)
+    }
+
+    /// UCX's name for the transport that this endpoint really uses, such as `rc_verbs`.
+    pub fn transport(&self) -> Option<String> {
+        // SAFETY: a live endpoint and an open stream.
+        let text = printed(|stream| unsafe { (self.worker.context.ucx.ucp_ep_print_info)(self.handle, stream) });
+        // A lane reads `#  lane[0]:  0:rc_verbs/rxe0:1.0 md[0] ...`.
+        let lanes = text.lines().filter(|line| line.contains("lane["));
+        let mut names = lanes.filter_map(|line| line.split_once('/')?.0.rsplit(':').next());
+        names.find(|name| Medium::of(name).is_some()).map(str::to_owned)
+    }
+
+    /// Sends an active message, which the receiver places itself.
+    ///
+    /// # Safety
+    /// `payload` must stay valid and unchanged until the operation retires or the endpoint is dropped.
+    pub unsafe fn message(&mut self, header: Header, payload: &[u8]) -> Result<(), Error> {
+        let header = Rc::new(header);
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_AM_SEND_FLAG_EAGER,
+            ..Default::default()
+        };
+        let (send, data) = (self.worker.context.ucx.ucp_am_send_nbx, payload.as_ptr().cast());
+        // SAFETY: the operation keeps the header, and the caller the payload.
+        let request = unsafe {
+            send(self.handle, MESSAGE_ID, header.as_ptr().cast(), header.len(), data, payload.len(), &params)
+        };
+        self.track(request, Some(header))
+    }
+
+    /// Writes into the peer's memory. Each place is a region and an offset in it. Only a later [`Endpoint::flush`]
+    /// shows that the bytes arrived.
+    ///
+    /// # Safety
+    /// The bytes must lie within `from`'s region, and stay unchanged until the operation retires or the endpoint is
+    /// dropped.
+    pub unsafe fn put(&mut self, from: (Region, u64), to: (Region, u64), length: usize) -> Result<(), Error> {
+        let context = &self.worker.context;
+        let (Some(source), Some(&(key, base))) =
+            (context.registrations.get(from.0 as usize), self.windows.get(to.0 as usize))
+        else {
+            return Err(Error("a put names memory that is not registered".into()));
+        };
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            memh: source.handle,
+            memory_type: match from.0 {
+                Region::Arena => sys::UCS_MEMORY_TYPE_HOST,
+                Region::Device => sys::UCS_MEMORY_TYPE_CUDA,
+            },
+            ..Default::default()
+        };
+        let (payload, target) = ((source.window.base + from.1) as *const c_void, base.wrapping_add(to.1));
+        // SAFETY: the caller keeps the payload, and the peer's card checks the target against the key.
+        let request = unsafe { (context.ucx.ucp_put_nbx)(self.handle, payload, length, target, key, &params) };
+        self.track(request, None)
+    }
+
+    /// An operation that retires when every earlier put is in the peer's memory.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        // SAFETY: a live endpoint.
+        let request = unsafe { (self.worker.context.ucx.ucp_ep_flush_nbx)(self.handle, &Default::default()) };
+        self.track(request, None)
+    }
+
+    /// The number of the latest operation.
+    pub fn issued(&self) -> u64 {
+        self.retired + self.operations.len() as u64
+    }
+
+    pub fn retired(&self) -> u64 {
+        self.retired
+    }
+
+    /// Does the work that is due, and says whether there was any.
+    pub fn progress(&mut self) -> Result<bool, Error> {
+        let ucx = self.worker.context.ucx;
+        let mut busy = self.worker.progress(|_, _| {});
+        check(ucx, self.status.get(), "keep the connection")?;
+        while let Some(&Operation { request, .. }) = self.operations.front() {
+            if !request.is_null() {
+                // SAFETY: a request of ours, which is freed once, as it leaves the queue.
+                unsafe {
+                    match (ucx.ucp_request_check_status)(request) {
+                        sys::UCS_INPROGRESS => break,
+                        status => check(ucx, status, "send")?,
+                    }
+                    (ucx.ucp_request_free)(request);
+                }
+            }
+            self.operations.pop_front();
+            self.retired += 1;
+            busy = true;
+        }
+        Ok(busy)
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.worker.context
+    }
+
+    pub fn worker(&mut self) -> &mut Worker {
+        &mut self.worker
+    }
+
+    fn track(&mut self, request: sys::ucs_status_ptr_t, header: Option<Rc<Header>>) -> Result<(), Error> {
+        check(self.worker.context.ucx, sys::ucs_ptr_status(request), "send")?;
+        self.operations.push_back(Operation { request, _header: header });
+        Ok(())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        /// A forced close needs nothing from the peer, only a few turns to cancel what is queued.
+        const TURNS: usize = 10_000;
+        let ucx = self.worker.context.ucx;
+        let force = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        // SAFETY: the endpoint is closed once. Each request is freed once, and the keys after the puts that name them.
+        unsafe {
+            let close = (ucx.ucp_ep_close_nbx)(self.handle, &force);
+            let requests = self.operations.iter().map(|operation| operation.request).chain([close]);
+            let mut turns = 0..TURNS;
+            for request in requests.filter(|&request| sys::ucs_ptr_status(request) == sys::UCS_INPROGRESS) {
+                while (ucx.ucp_request_check_status)(request) == sys::UCS_INPROGRESS && turns.next().is_some() {
+                    self.worker.progress(|_, _| {});
+                }
+                (ucx.ucp_request_free)(request);
+            }
+            for &(key, _) in &self.windows {
+                (ucx.ucp_rkey_destroy)(key);
+            }
+        }
+    }
+}

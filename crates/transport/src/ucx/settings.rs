@@ -1,0 +1,126 @@
+//! The UCX settings that keep a context to one medium.
+
+use std::ffi::CString;
+
+use super::inventory::interface_at;
+use super::{Error, Inventory, Medium};
+use crate::Config;
+
+/// Lets UCX tell CUDA memory from the host's. It carries nothing between processes, unlike `cuda_ipc`.
+pub(super) const CUDA_TRANSPORT: &str = "cuda_copy";
+/// Room for a message's headers, so that one piece is one segment and needs no reassembly.
+const HEADER_ROOM: usize = 256;
+/// Segments in a shared-memory queue.
+const QUEUE_SEGMENTS: usize = 32;
+
+impl Medium {
+    /// The most bytes that one message carries.
+    pub fn message_limit(self) -> usize {
+        match self {
+            // One of UCX's segments, as on the other media.
+            Self::Verbs => 8000,
+            // A queue entry holds its length in 16 bits, and UCX does not check that a segment fits.
+            Self::SharedMemory => 63 << 10,
+            Self::Socket => 512 << 10,
+        }
+    }
+}
+
+/// The variable `UCX_{name}`, set for one context.
+pub(super) struct Setting {
+    pub(super) name: &'static str,
+    /// `None` leaves it to the environment.
+    value: Option<String>,
+}
+
+impl Setting {
+    pub(super) fn fixed(name: &'static str, value: impl ToString) -> Self {
+        Self { name, value: Some(value.to_string()) }
+    }
+
+    /// A value that the user's own variable overrides.
+    fn tuned(name: &'static str, value: impl ToString) -> Self {
+        Self { name, value: std::env::var_os(format!("UCX_{name}")).is_none().then(|| value.to_string()) }
+    }
+
+    /// UCX 1.13 wants tcp's settings without their prefix, and later versions want the prefix.
+    pub(super) fn spellings(&self) -> impl Iterator<Item = (CString, CString)> {
+        let short = self.name.strip_prefix("TCP_");
+        let names = short.into_iter().chain([self.name]);
+        names.filter_map(|name| Some((CString::new(name).ok()?, CString::new(self.value.clone()?).ok()?)))
+    }
+}
+
+/// The ports that the configuration asks for, such as `mlx5_0:1`.
+pub(super) fn rdma_devices<'a>(inventory: &'a Inventory, config: &Config) -> Result<Vec<&'a str>, Error> {
+    let mut devices = inventory.devices(Medium::Verbs);
+    if devices.is_empty() {
+        return Err(Error("UCX finds no active RDMA device".into()));
+    }
+    // A device named without a port stands for all of its ports.
+    let names = |wanted: &str, device: &str| device == wanted || device.split(':').next() == Some(wanted);
+    if let Some(unknown) = config.rdma_devices.iter().find(|wanted| !devices.iter().any(|device| names(wanted, device)))
+    {
+        return Err(Error(format!("there is no RDMA device {unknown:?}; UCX finds {}", devices.join(", "))));
+    }
+    if !config.rdma_devices.is_empty() {
+        devices.retain(|device| config.rdma_devices.iter().any(|wanted| names(wanted, device)));
+    }
+    Ok(devices)
+}
+
+pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) -> Vec<Setting> {
+    // Connections are set up over `ud`.
+    let transports = inventory.resources.iter().map(|resource| resource.transport.as_str());
+    let mut transports: Vec<&str> =
+        transports.filter(|name| name.starts_with("rc_") || name.starts_with("ud_")).collect();
+    transports.sort_unstable();
+    transports.dedup();
+    transports.extend(with_cuda.then_some(CUDA_TRANSPORT));
+    vec![
+        Setting::fixed("TLS", transports.join(",")),
+        Setting::fixed("NET_DEVICES", devices.join(",")),
+        // Every link has a worker of its own, and few messages in flight.
+        Setting::tuned("IB_RX_QUEUE_LEN", 256),
+        // With this check UCX 1.13 hangs while connecting over a RoCE device that has an IPv4 address.
+        Setting::tuned("UD_ETH_DGID_CHECK", "n"),
+    ]
+}
+
+pub(super) fn verbs_for_messages(inventory: &Inventory, config: &Config) -> Result<Vec<Setting>, Error> {
+    let mut settings = verbs(inventory, &rdma_devices(inventory, config)?, false);
+    // Copying a segment costs less than registering it.
+    settings.push(Setting::tuned("ZCOPY_THRESH", "inf"));
+    Ok(settings)
+}
+
+pub(super) fn shared_memory(inventory: &Inventory) -> Result<Vec<Setting>, Error> {
+    // `posix` comes second because containers keep /dev/shm small. `cma` would let the peer write our memory.
+    let transport = ["sysv", "posix"].into_iter().find(|name| inventory.has(name));
+    let transport = transport.ok_or_else(|| Error("UCX has no shared-memory transport".into()))?;
+    Ok(vec![
+        Setting::fixed("TLS", transport),
+        Setting::fixed("MM_ERROR_HANDLING", "y"),
+        Setting::fixed("MM_SEG_SIZE", Medium::SharedMemory.message_limit() + HEADER_ROOM),
+        Setting::fixed("MM_FIFO_SIZE", QUEUE_SEGMENTS),
+        Setting::tuned("MM_RX_BUFS_GROW", QUEUE_SEGMENTS + 2),
+    ])
+}
+
+pub(super) fn socket(inventory: &Inventory, config: &Config) -> Result<Vec<Setting>, Error> {
+    let address = if config.bind.is_unspecified() { config.advertise } else { config.bind };
+    let interface = interface_at(address).filter(|name| inventory.devices(Medium::Socket).contains(&name.as_str()));
+    let interface = interface.ok_or_else(|| Error(format!("UCX cannot listen on {address} alone")))?;
+    let segment = Medium::Socket.message_limit() + HEADER_ROOM;
+    let mut settings = vec![
+        Setting::fixed("TLS", "tcp"),
+        Setting::fixed("NET_DEVICES", interface),
+        Setting::fixed("TCP_AF_PRIO", if address.is_ipv4() { "inet" } else { "inet6" }),
+        Setting::fixed("TCP_CONN_NB", "y"),
+        Setting::fixed("TCP_PUT_ENABLE", "n"),
+        Setting::tuned("TCP_TX_SEG_SIZE", segment),
+        Setting::tuned("TCP_RX_SEG_SIZE", segment),
+    ];
+    settings.extend(config.ports.map(|ports| Setting::fixed("TCP_PORT_RANGE", ports)));
+    Ok(settings)
+}

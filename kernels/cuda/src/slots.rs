@@ -1,0 +1,77 @@
+//! The memory of the device's pool, which steps share with transfers.
+
+use std::io;
+use std::sync::Arc;
+
+use baton_kernels::Result;
+use baton_kv::{Arena, DevicePool, PageId, Slot};
+use parking_lot::Mutex;
+
+use crate::driver::{Address, Context, DeviceMemory, PinnedArena, Stream};
+use crate::residency::Residency;
+
+pub(crate) struct Slots {
+    pub arena: PinnedArena,
+    pub residency: Mutex<Residency>,
+    context: Arc<Context>,
+    memory: DeviceMemory,
+    page_bytes: usize,
+    /// For pages that a network card has written. No step waits for it, nor it for a step.
+    arrivals: Stream,
+}
+
+impl Slots {
+    pub fn new(context: &Arc<Context>, arena: Arc<Arena>, slots: usize) -> Result<Self> {
+        let (slots, page_bytes) = (slots.min(arena.pages()), arena.layout().page_bytes());
+        Ok(Self {
+            memory: DeviceMemory::new(context, slots * page_bytes, "the KV pool")?,
+            residency: Mutex::new(Residency::new(arena.pages(), slots)),
+            arena: PinnedArena::new(context, arena)?,
+            arrivals: Stream::new(context)?,
+            context: context.clone(),
+            page_bytes,
+        })
+    }
+
+    pub fn address(&self, slot: u32) -> Address {
+        self.memory.address() + slot as usize * self.page_bytes
+    }
+}
+
+impl DevicePool for Slots {
+    fn base(&self) -> u64 {
+        self.memory.address().0
+    }
+
+    fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
+    fn select(&self) -> io::Result<()> {
+        self.context.bind().map_err(io::Error::other)
+    }
+
+    fn forget(&self, pages: &[PageId]) {
+        let mut residency = self.residency.lock();
+        pages.iter().for_each(|&page| residency.forget(page));
+    }
+
+    fn lend(&self, page: PageId) -> Option<Slot> {
+        self.residency.lock().lend(page).map(Slot)
+    }
+
+    fn lend_empty(&self) -> Option<Slot> {
+        self.residency.lock().lend_empty().map(Slot)
+    }
+
+    fn copy_to_arena(&self, copies: &[(Slot, PageId)]) -> io::Result<()> {
+        let copy = |&(slot, page): &(Slot, PageId)| self.arena.download(self.address(slot.0), page, &self.arrivals);
+        let queued = copies.iter().try_for_each(copy);
+        // Also after an error, since the pages may then be reused.
+        queued.and(self.arrivals.synchronize()).map_err(io::Error::other)
+    }
+
+    fn give_back(&self, slot: Slot, filled: Option<PageId>) {
+        self.residency.lock().give_back(slot.0, filled);
+    }
+}
