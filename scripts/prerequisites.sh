@@ -52,12 +52,17 @@ need_python() {
     done
 }
 
-# Debian does not package it; conda-forge does.
+# need_conda FOLDER PACKAGE: installs a package of conda-forge's into that folder under target/.
+need_conda() {
+    [[ -d $target/$1/bin ]] && return
+    command -v micromamba >/dev/null || die "install micromamba, so that $2 can be fetched from conda-forge"
+    micromamba create --quiet --yes --prefix "$target/$1" --channel conda-forge "$2"
+}
+
+# Debian does not package it.
 need_grpcurl() {
     PATH=$PATH:$target/grpcurl/bin
-    command -v grpcurl >/dev/null && return
-    command -v micromamba >/dev/null || die "install grpcurl, or micromamba so that it can be fetched"
-    micromamba create --quiet --yes --prefix "$target/grpcurl" --channel conda-forge grpcurl
+    command -v grpcurl >/dev/null || need_conda grpcurl grpcurl
 }
 
 # One profile and always the whole workspace: any other choice would build the dependencies again.

@@ -5,11 +5,11 @@ use baton_fixtures::Fixture;
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
 
 use crate::command_line::{fails_with, serve};
-use crate::families;
 use crate::reference::{MAX_ERROR, MEAN_ERROR};
+use crate::{families, groups};
 
 /// Ragged prompts that share a prefix, with every kind of reading. Together they outgrow a pool of 256 tokens.
-fn asks() -> Vec<Ask> {
+pub fn asks() -> Vec<Ask> {
     let ask = |index: u64| Ask::new([prompt(0, 35), prompt(1 + index, 9 + 23 * index as usize)].concat()).tokens(12);
     vec![
         ask(0),
@@ -20,8 +20,8 @@ fn asks() -> Vec<Ask> {
     ]
 }
 
-/// Has a CPU score each answer as part of a prompt, and compares the logprobs.
-async fn assert_accurate(cpu: &Router, asks: &[Ask], answers: &[Answer]) {
+/// Has a CPU score each answer as part of a prompt, and returns the mean and the largest difference in logprobs.
+async fn errors(cpu: &Router, asks: &[Ask], answers: &[Answer]) -> (f32, f32) {
     let mut errors = Vec::new();
     for (ask, answer) in asks.iter().zip(answers) {
         for choice in &answer.choices {
@@ -32,7 +32,11 @@ async fn assert_accurate(cpu: &Router, asks: &[Ask], answers: &[Answer]) {
             errors.extend(pairs.map(|(ours, theirs)| (ours.logprob - theirs.logprob).abs()));
         }
     }
-    let (mean, max) = (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
+    (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max))
+}
+
+pub async fn assert_accurate(cpu: &Router, asks: &[Ask], answers: &[Answer]) {
+    let (mean, max) = errors(cpu, asks, answers).await;
     assert!(mean <= MEAN_ERROR && max <= MAX_ERROR, "mean error {mean}, largest {max}");
 }
 
@@ -58,11 +62,43 @@ async fn every_family_matches_transformers_through_the_split_path() {
     }
 }
 
+/// The stand-in has four.
+fn gpus() -> usize {
+    if real_gpu() { std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(1, Iterator::count) } else { 4 }
+}
+
 #[tokio::test]
-async fn ranks_in_separate_processes_gather_through_nccl() {
-    if !real_gpu() || std::fs::read_dir("/proc/driver/nvidia/gpus").is_ok_and(|gpus| gpus.count() >= 2) {
-        families::check(&Fixture::named("qwen3_moe"), &["--device=cuda", "--tp", "2"]).await;
+async fn every_family_matches_transformers_on_two_ranks_that_gather_through_nccl() {
+    for fixture in Fixture::all().iter().filter(|_| gpus() >= 2) {
+        families::check(fixture, &["--device=cuda", "--tp", "2"]).await;
     }
+}
+
+#[tokio::test]
+async fn groups_of_different_shapes_pair_and_give_one_gpus_bits() {
+    let (model, asks) = (groups::model().on_gpu(), &asks()[..4]);
+    let expected = single_worker_answers(&model, asks).await;
+    // As (tp, pp). Stages may share a GPU, and the ranks of one stage may not.
+    for shapes in [[(4, 1), (1, 2)], [(1, 2), (2, 2)]] {
+        let [prefill, decode] = shapes.map(|(tp, pp)| [format!("--tp={}", gpus().min(tp)), format!("--pp={pp}")]);
+        let [prefill, decode] = [&prefill, &decode].map(|[tp, pp]| [tp, pp, "--max-prefill-tokens=40"]);
+        let cluster = Cluster::split(&model).await;
+        let (_prefill, decode) = tokio::join!(cluster.worker("prefill", &prefill), cluster.worker("decode", &decode));
+        Answer::assert_all_same(&cluster.router.generate_all(asks).await, &expected);
+        assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
+        cluster.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn int8_weights_cost_no_more_accuracy_than_on_the_cpu() {
+    let (asks, exact, mut means) = (&asks()[..3], single_worker(&Model::tiny()).await, Vec::new());
+    for model in [Model::tiny().on_gpu(), Model::tiny()] {
+        let int8 = Router::serve(&model, &["--quantize", "int8", "--disaggregate", "always"]).await;
+        means.push(errors(&exact, asks, &int8.generate_all(asks).await).await.0);
+    }
+    // The CPU rounds activations as well as weights.
+    assert!(means[0] <= means[1], "mean errors of {means:?}");
 }
 
 #[tokio::test]

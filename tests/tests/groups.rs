@@ -5,7 +5,7 @@ use baton_tests::{Ask, Cluster, Host, Model, Port, Worker, prompt, single_worker
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Two KV heads, so that four ranks must share them.
-fn model() -> Model {
+pub fn model() -> Model {
     Model::generate(GeneratedLlama { heads: 4, kv_heads: 2, layers: 3, ..GeneratedLlama::tiny(1) })
 }
 
@@ -54,6 +54,19 @@ async fn every_pair_of_shapes_gives_the_single_workers_bits() {
     }
     assert_eq!(cluster.router.failovers().await, 0);
     cluster.finish().await;
+}
+
+#[tokio::test]
+async fn ranks_take_the_path_that_the_transport_flag_allows() {
+    let (model, asks) = (model(), asks(3));
+    let expected = single_worker_answers(&model, &asks).await;
+    for (transport, path) in [("auto", "ucx/sysv"), ("tcp", "tcp")] {
+        let cluster = Cluster::start(&model, &[]).await;
+        let group = cluster.worker("both", &["--tp", "2", "--pp", "2", "--transport", transport]).await;
+        baton_tests::Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
+        assert!(group.log().contains(&format!("1:{path} 2:{path}")), "{}", group.log());
+        cluster.finish().await;
+    }
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ mod doctor;
 mod download;
 mod drain;
 mod families;
+mod gpudirect;
 mod grammar;
 mod groups;
 mod handoff;

@@ -1,0 +1,62 @@
+//! Pages go by RDMA straight out of one GPU and into another. `tests/softroce/check` runs these.
+
+use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
+
+use crate::cuda::{asks, assert_accurate};
+
+/// An emulated machine can be silent for longer than a real worker may.
+const ROUTER: [&str; 4] = ["--disaggregate", "always", "--worker-timeout-ms", "60000"];
+/// So few slots that each is used again and again, and cached pages leave the GPU.
+const WORKER: [&str; 8] =
+    ["--transport", "rdma", "--kv-tokens", "256", "--cache-host-memory", "1MiB", "--max-prefill-tokens", "40"];
+
+/// For each worker that has moved pages, its role and whether they last took the direct path.
+async fn directness(router: &Router) -> Vec<(String, bool)> {
+    router.settle().await;
+    let mut found = Vec::new();
+    for worker in router.workers().await {
+        let path = worker["transfer"]["transport"].as_str().unwrap();
+        assert!(path.starts_with("ucx/rc_"), "{path}");
+        found.push((worker["role"].as_str().unwrap().to_owned(), path.ends_with("+cuda")));
+    }
+    found.sort();
+    found
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device, and UCX built with CUDA"]
+async fn gpus_pass_pages_directly_if_the_cards_reach_them() {
+    let (model, asks) = (Model::tiny().on_gpu(), asks());
+    let expected = single_worker_answers(&model, &asks).await;
+    for (setting, is_direct) in [("try", true), ("no", false)] {
+        let serve = model.served_by("serve").args(&ROUTER).args(&WORKER).env("UCX_IB_GPU_DIRECT_RDMA", setting);
+        let router = Router::spawn(Host::LOOPBACK, serve);
+        router.answers("/ready").await;
+        // Requests that are given up at once must leave no slot on loan.
+        for seed in 10..16 {
+            drop(router.open(&Ask::new(prompt(seed, 200))).await);
+        }
+        Answer::assert_all_same(&router.generate_all(&asks).await, &expected);
+        router.generate(&Ask::new(prompt(20, 250)).tokens(2)).await;
+
+        assert_eq!(directness(&router).await, [("decode".into(), is_direct), ("prefill".into(), is_direct)]);
+        assert_eq!(router.process.log().contains("cannot reach GPU memory"), !is_direct);
+        assert_eq!(router.failovers().await, 0);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device, and UCX built with CUDA"]
+async fn a_gpu_is_direct_at_its_own_end_when_its_peer_is_a_cpu() {
+    let (cpu, asks) = (single_worker(&Model::tiny()).await, &asks()[..2]);
+    let flags = |gpu: bool| if gpu { WORKER.to_vec() } else { vec!["--transport", "rdma", "--device", "cpu"] };
+    for gpu_decodes in [true, false] {
+        let cluster = Cluster::start(&Model::tiny().on_gpu(), &ROUTER).await;
+        let (prefill, decode) = (flags(!gpu_decodes), flags(gpu_decodes));
+        let _workers = tokio::join!(cluster.worker("prefill", &prefill), cluster.worker("decode", &decode));
+        assert_accurate(&cpu, asks, &cluster.router.generate_all(asks).await).await;
+        let expected = [("decode".into(), gpu_decodes), ("prefill".into(), !gpu_decodes)];
+        assert_eq!(directness(&cluster.router).await, expected);
+        cluster.finish().await;
+    }
+}
