@@ -143,7 +143,7 @@ async fn status_lists_the_workers_for_the_admin_key() {
     let status = Program::baton("status").arg(&serve.url).flag("--api-key", "user");
     fails_with(status.clone(), &["admin"]).await;
 
-    let (exit, table) = status.env("BATON_ADMIN_KEY", "admin").output().await;
+    let (exit, table) = status.env("BATON_ADMIN_KEY", "admin\n").output().await;
     assert!(exit.success(), "{table}");
     let rows: Vec<Vec<&str>> = table.lines().map(|line| line.split_whitespace().skip(1).take(2).collect()).collect();
     assert_eq!(rows.len(), 3, "{table}");

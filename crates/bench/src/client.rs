@@ -84,7 +84,7 @@ impl Server {
 
     async fn send(&self, mut request: RequestBuilder) -> Result<Response> {
         if let Some(key) = &self.api_key {
-            request = request.bearer_auth(key);
+            request = request.bearer_auth(key.trim());
         }
         let mut response = request.send().await.map_err(cause)?;
         if response.status().is_success() {
