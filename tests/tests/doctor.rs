@@ -14,6 +14,16 @@ fn assert_problem(output: &str, subject: &str, advised: &str) {
 }
 
 #[tokio::test]
+async fn the_doctor_lists_the_gpus_and_nccl() {
+    let driver = baton_cuda_stand_in::environment().into_iter();
+    let (_, output) =
+        driver.fold(Program::baton("doctor"), |doctor, (name, value)| doctor.env(name, value)).output().await;
+    for subject in [" cuda ", " nccl ", " gpu 0 "] {
+        assert!(finding(&output, subject).0.starts_with("ok"), "{output}");
+    }
+}
+
+#[tokio::test]
 async fn the_doctor_measures_each_worker_and_says_what_is_wrong() {
     let cluster = Cluster::start(&Model::tiny(), &["--cluster-secret", "ours"]).await;
     let (shared, plain) = tokio::join!(

@@ -106,6 +106,8 @@ fn locked_memory(limit: Option<u64>, memory: Option<u64>, has_rdma: bool) -> Fin
 fn cuda(probe: &baton_cuda::Probe, report: &mut Report) -> Result<()> {
     let version = |(major, minor)| format!("{major}.{minor}");
     report.add("cuda", Finding::good(format!("driver {}, NVRTC {}", version(probe.driver), version(probe.nvrtc))))?;
+    let no_nccl = |error| Finding::new(Note, error, "One GPU for each worker needs none. For --tp, install libnccl2.");
+    report.add("nccl", probe.check_nccl().map_or_else(no_nccl, |()| Finding::good("found")))?;
     for (index, gpu) in probe.gpus.iter().enumerate() {
         let memory = HumanBytes(gpu.memory_bytes as u64);
         let finding = match gpu.check() {
