@@ -72,7 +72,8 @@ fn word(bytes: &[u8], index: usize) -> u32 {
 pub enum Int4Packing {
     /// AWQ's GEMM layout: `qweight` is `[inputs][outputs / 8]` words, whose nibbles hold outputs 0 2 4 6 1 3 5 7.
     Awq,
-    /// `qweight` is `[inputs / 8][outputs]` words. Zero points are stored less one.
+    /// `qweight` is `[inputs / 8][outputs]` words. Zero points are stored less one, which is subtracted from a whole
+    /// word at once: a zero point of 0 borrows from its neighbour.
     Gptq,
     /// GPTQ with zero points stored as they are.
     GptqV2,
@@ -93,25 +94,49 @@ pub struct Int4<'a> {
 }
 
 impl Int4<'_> {
-    #[inline]
-    fn nibble_by_output(&self, words: &[u8], outputs: usize, row: usize, output: usize) -> u8 {
-        let place = if self.packing == Int4Packing::Awq { output % 8 / 2 + output % 2 * 4 } else { output % 8 };
-        (word(words, row * outputs.div_ceil(8) + output / 8) >> (4 * place)) as u8 & 15
+    /// Where in a word of eight outputs each one lies.
+    #[inline(always)]
+    fn shifts(&self) -> [u32; 8] {
+        if self.packing == Int4Packing::Awq { [0, 16, 4, 20, 8, 24, 12, 28] } else { [0, 4, 8, 12, 16, 20, 24, 28] }
     }
 
     /// `outputs` is the whole tensor's count, here and below.
     #[inline]
     pub fn code(&self, outputs: usize, output: usize, input: usize) -> u8 {
-        match self.packing {
-            Int4Packing::Awq => self.nibble_by_output(self.qweight, outputs, input, output),
-            _ => (word(self.qweight, input / 8 * outputs + output) >> (input % 8 * 4)) as u8 & 15,
+        let (index, shift) = match self.packing {
+            Int4Packing::Awq => (input * outputs.div_ceil(8) + output / 8, self.shifts()[output % 8]),
+            _ => (input / 8 * outputs + output, input as u32 % 8 * 4),
+        };
+        (word(self.qweight, index) >> shift) as u8 & 15
+    }
+
+    /// The [`code`](Self::code) of outputs `8 * eighth..8 * eighth + 8`. Those past the last output have any value.
+    #[inline(always)]
+    pub fn eight_codes(&self, outputs: usize, eighth: usize, input: usize) -> [u32; 8] {
+        let (mut words, shifts) = if self.packing == Int4Packing::Awq {
+            ([word(self.qweight, input * outputs.div_ceil(8) + eighth); 8], self.shifts())
+        } else {
+            let (rest, mut words) = (&self.qweight[4 * (input / 8 * outputs + 8 * eighth)..], [0; 8]);
+            match rest.first_chunk::<32>() {
+                Some(whole) => words = bytemuck::cast(*whole),
+                None => bytemuck::bytes_of_mut(&mut words)[..rest.len()].copy_from_slice(rest),
+            }
+            (words, [input as u32 % 8 * 4; 8])
+        };
+        for (word, shift) in words.iter_mut().zip(shifts) {
+            *word = *word >> shift & 15;
         }
+        words
     }
 
+    #[inline]
     pub fn zero(&self, outputs: usize, output: usize, group: usize) -> u8 {
-        (self.nibble_by_output(self.qzeros, outputs, group, output) + u8::from(self.packing == Int4Packing::Gptq)) & 15
+        let ones = if self.packing == Int4Packing::Gptq { 0x1111_1111 } else { 0 };
+        let zeros = word(self.qzeros, group * outputs.div_ceil(8) + output / 8).wrapping_add(ones);
+        (zeros >> self.shifts()[output % 8]) as u8 & 15
     }
 
+    #[inline]
     pub fn scale(&self, outputs: usize, output: usize, group: usize) -> f32 {
         self.scales.get(group * outputs + output)
     }

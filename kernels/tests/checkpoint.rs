@@ -87,9 +87,9 @@ impl Tensor {
         let mut words = vec![0u32; if awq { inputs * across } else { inputs.div_ceil(8) * outputs }];
         for output in 0..outputs {
             let shift = 4 * if awq { [0, 4, 1, 5, 2, 6, 3, 7][output % 8] } else { output % 8 };
-            let zeros: Vec<u32> = (0..groups).map(|_| rng.random_range(1..16)).collect();
+            let zeros: Vec<u32> = (0..groups).map(|_| rng.random_range(0..16)).collect();
             for (group, zero) in zeros.iter().enumerate() {
-                self.zeros[group * across + output / 8] |= (zero - u32::from(packing == Int4Packing::Gptq)) << shift;
+                self.zeros[group * across + output / 8] |= zero << shift;
             }
             for input in 0..inputs {
                 let (code, group) = (rng.random_range(0..16u32), self.groups[input] as usize);
@@ -101,6 +101,9 @@ impl Tensor {
                 self.weights[output * inputs + input] =
                     (code as f32 - zeros[group] as f32) * self.scales[group * outputs + output];
             }
+        }
+        if packing == Int4Packing::Gptq {
+            self.zeros.iter_mut().for_each(|word| *word = word.wrapping_sub(0x1111_1111));
         }
         self.bytes = bytemuck::cast_slice(&words).to_vec();
     }
