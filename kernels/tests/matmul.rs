@@ -1,5 +1,5 @@
 use baton_kernels::cpu::Isa;
-use baton_kernels::{Activation, Epilogue, MatrixPart, Storage};
+use baton_kernels::{Activation, Epilogue, Floats, Int4, Int4Packing, MatrixPart, Storage, Weights};
 use rand::Rng;
 
 use crate::checkpoint::{FORMATS, Tensor};
@@ -61,6 +61,23 @@ fn an_output_has_the_same_bits_in_any_batch_slice_and_thread_count() {
                 assert!(found.into_iter().eq(expected), "{isa} {format:?}: {batch} rows, outputs {take:?}");
             }
         }
+    }
+}
+
+#[test]
+fn the_largest_codes_and_activations_overflow_no_sum_in_one_long_group() {
+    let inputs = 20_000;
+    let (qweight, scales) = (vec![0xff; 4 * inputs], Floats::from_f32(&[1.0; 8]));
+    let (packing, qzeros) = (Int4Packing::Awq, &[0; 4]);
+    let weights = Int4 { packing, qweight: &qweight, qzeros, scales, group_size: inputs, input_groups: None };
+    for (mut rig, value) in
+        [1.999_99, -1.99, 1e30, 1e-20, 0.0].into_iter().flat_map(|value| Rig::all(1).zip([value; 8]))
+    {
+        let matrix = rig.load_matrix(&[MatrixPart::whole(Weights::Int4(weights), 8, inputs)], Storage::Native).unwrap();
+        let (input, output) = (rig.put(&vec![value; inputs], inputs), rig.blank(1, 8));
+        rig.matmul(input, matrix, Epilogue::STORE, output).unwrap();
+        // As loose as bfloat16, to which one instruction set rounds the activations.
+        rig.assert_near(output, &[15.0 * inputs as f64 * f64::from(value); 8], 1e-2, &value.to_string());
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Raise this with any change that alters a result's bits: it keeps pages of different builds apart.
-const KERNEL_VERSION: u32 = 1;
+const KERNEL_VERSION: u32 = 2;
 
 /// Fewer floats than this are not worth handing to another thread.
 const TASK_FLOATS: usize = 8192;

@@ -65,6 +65,12 @@ pub trait Format {
         if Self::is_native::<V>() { 1 } else { 2 }
     }
 
+    /// A group's note before its blocks are packed.
+    #[inline(always)]
+    fn first_note<V: Simd>(_values: &[f32]) -> Note {
+        Note::default()
+    }
+
     /// Converts one block of activations, which may be short, and adds to its group's note.
     #[inline(always)]
     fn pack<V: Simd>(values: &[f32], packed: &mut [f32], _note: &mut Note) {
@@ -155,28 +161,79 @@ impl Format for Bf16 {
 
 /// A line for four steps: step `s` is nibble `s` of each half of a lane. The header's lanes are scales whose lowest
 /// four bits are the zero point.
+///
+/// Widening each code to a float would cost more than reading it from memory. So codes are multiplied in pairs of 16
+/// bits: as bfloat16 if there is an instruction for that, and otherwise as integers, by activations in fixed point. The
+/// note is the unit of that fixed point, and the activations' sum.
 pub struct Int4;
+
+impl Int4 {
+    /// This many products of a code and 16 bits cannot overflow 32 bits.
+    const SAFE_SUM: usize = 4096;
+}
 
 impl Format for Int4 {
     const KIND: Kind = Kind::Int4;
+
+    #[inline(always)]
+    fn is_native<V: Simd>() -> bool {
+        true
+    }
 
     /// A nibble under the exponent of 128 is the bfloat16 `128 + code`. `finish` takes the offset out again.
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
         // SAFETY: a quarter is one line.
-        let codes = unsafe { V::read(quarter) }.shift_right(4 * step as u32);
-        pairs(codes.and(V::splat_bits(0x000f_000f)).or(V::splat_bits(0x4300_4300)))
+        let codes = unsafe { V::read(quarter) }.shift_right(4 * step as u32).and(V::splat_bits(0x000f_000f));
+        [if V::BF16 { codes.or(V::splat_bits(0x4300_4300)) } else { codes }; 2]
+    }
+
+    /// The unit is a power of two, so scaling adds no rounding of its own.
+    #[inline(always)]
+    fn first_note<V: Simd>(values: &[f32]) -> Note {
+        if V::BF16 {
+            return Note::default();
+        }
+        let mut widest = V::zero();
+        for chunk in values.chunks(LANES) {
+            widest = V::load(chunk).abs().max(widest);
+        }
+        let least = widest.greatest() / f32::from(i16::MAX) * values.len().div_ceil(Self::SAFE_SUM) as f32;
+        let power_below = f32::from_bits(least.to_bits() & f32::INFINITY.to_bits());
+        [(2.0 * power_below).max(f32::MIN_POSITIVE), 0.0]
     }
 
     #[inline(always)]
-    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], [_, total]: &mut Note) {
-        *total += pack_floats::<V>(values, packed).sum();
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], [unit, total]: &mut Note) {
+        if V::BF16 {
+            *total += pack_floats::<V>(values, packed).sum();
+            return;
+        }
+        let (mut sums, per_unit) = (V::zero(), V::splat(unit.recip()));
+        let halves = &mut bytemuck::cast_slice_mut::<_, [i16; LANES]>(packed)[..2];
+        for (half, values) in halves.iter_mut().zip([values, values.get(LANES..).unwrap_or_default()]) {
+            let rounded = V::load(values).mul_add(per_unit, V::splat(ROUNDER));
+            sums = sums + (rounded - V::splat(ROUNDER));
+            for (multiple, lane) in half.iter_mut().zip(rounded.to_array()) {
+                *multiple = lane.to_bits() as i16;
+            }
+        }
+        *total += sums.sum();
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, &[_, total]: &Note, sum: V) -> V {
-        let offset = header.and(V::splat_bits(15)).shift_left(16).or(V::splat(128.0));
-        offset.mul_add(V::splat(-total), products).mul_add(header.and(V::splat_bits(!15)), sum)
+    fn dot<V: Simd>(sum: V, weights: Operand<V>, inputs: Operand<V>) -> V {
+        if V::BF16 { sum.dot_bf16(weights[0], inputs[0]) } else { sum.dot_i16(weights[0], inputs[0]) }
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, header: V, &[unit, total]: &Note, sum: V) -> V {
+        let (zero, scale) = (header.and(V::splat_bits(15)), header.and(V::splat_bits(!15)));
+        if V::BF16 {
+            zero.shift_left(16).or(V::splat(128.0)).mul_add(V::splat(-total), products).mul_add(scale, sum)
+        } else {
+            zero.int_to_float().mul_add(V::splat(-total), products.int_to_float()).mul_add(scale * V::splat(unit), sum)
+        }
     }
 }
 

@@ -136,8 +136,8 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
     fn pack_row(&self, values: &[f32], row: usize, inputs: &mut [f32], notes: &mut [Note]) {
         let (row_floats, block_inputs) = (STEPS * F::step_floats::<V>(), F::KIND.block_inputs());
         let mut start = row * row_floats;
-        for (group, values) in values.chunks(self.segment.shape.group_blocks * block_inputs).enumerate() {
-            let mut note = Note::default();
+        for (group, values) in values.chunks(self.segment.shape.group_inputs()).enumerate() {
+            let mut note = F::first_note::<V>(values);
             for values in values.chunks(block_inputs) {
                 F::pack::<V>(values, &mut inputs[start..][..row_floats], &mut note);
                 start += self.height * row_floats;
@@ -187,7 +187,6 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                             inputs,
                             notes: notes.as_chunks().0,
                             height: self.height,
-
                             ahead: lead.wrapping_add(fetched).wrapping_mul(LINE),
                             ahead_lines: if fetched < panel_lines { ahead_lines } else { 0 },
                             outputs: if self.bands > 1 { outputs } else { &[] },

@@ -1,16 +1,14 @@
-//! Packs a checkpoint's matrices into panels.
+//! A matrix as the CPU keeps it: runs of outputs of one shape, cut into panels.
 
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use half::{bf16, f16};
-
-use super::format::{Kind, STEPS, quantize, spread};
+use super::format::{Kind, STEPS, spread};
+use super::pack::pack_panel;
 use crate::cpu::isa::Detected;
-use crate::cpu::memory::{Block, Slabs, with_scratch};
+use crate::cpu::memory::{Block, Slabs};
 use crate::cpu::pool::Pool;
+use crate::cpu::simd::LANES;
 use crate::cpu::simd::portable::Lanes;
-use crate::cpu::simd::{LANES, Simd, prefetch, vectorized};
 use crate::error::require;
-use crate::{FloatType, Floats, Fp8, Int4, MatrixPart, Result, Storage, Weights};
+use crate::{MatrixPart, Result, Storage, Weights};
 
 /// The inputs that a tile covers before the next tile runs, which keeps its panels in the second-level cache.
 pub const PASS_INPUTS: usize = 2048;
@@ -58,6 +56,10 @@ impl Shape {
         self.blocks.div_ceil(self.group_blocks)
     }
 
+    pub fn group_inputs(&self) -> usize {
+        self.group_blocks * self.kind.block_inputs()
+    }
+
     pub fn group_lines(&self) -> usize {
         self.kind.header_lines() + self.group_blocks * self.kind.block_lines()
     }
@@ -66,7 +68,8 @@ impl Shape {
         self.groups() * self.kind.header_lines() + self.blocks * self.kind.block_lines()
     }
 
-    fn input_at(&self, position: usize, inputs: usize) -> Option<usize> {
+    #[inline(always)]
+    pub fn input_at(&self, position: usize, inputs: usize) -> Option<usize> {
         match &self.order {
             Some(order) => order[position].map(|input| input as usize),
             None => (position < inputs).then_some(position),
@@ -87,8 +90,6 @@ pub struct Matrix {
     pub outputs: usize,
     pub segments: Vec<Segment>,
 }
-
-type Panel = [[u32; LANES]];
 
 impl Matrix {
     pub fn pack(parts: &[MatrixPart], storage: Storage, isa: Detected, pool: &Pool, slabs: &mut Slabs) -> Result<Self> {
@@ -154,103 +155,5 @@ impl Matrix {
     /// Whether it came from unquantized weights, which [`unpack_row`](Self::unpack_row) needs.
     pub fn is_dense(&self) -> bool {
         self.segments.iter().all(|segment| matches!(segment.shape.kind, Kind::Bf16 | Kind::Int8))
-    }
-}
-
-fn pack_panel(isa: Detected, shape: &Shape, rows: &[(&MatrixPart, usize)], panel: &mut Panel) {
-    for (lane, &(part, output)) in rows.iter().enumerate() {
-        match part.weights {
-            Weights::Dense(values) => {
-                let length = part.inputs * values.kind.bytes();
-                let row = Floats { bytes: &values.bytes[output * length..][..length], ..values };
-                // The same row of the next panel: the processor's own prefetcher stops at each small page.
-                row.bytes
-                    .iter()
-                    .step_by(64)
-                    .for_each(|byte| prefetch(std::ptr::from_ref(byte).wrapping_add(LANES * length)));
-                if shape.kind == Kind::Int8 { pack_int8(isa, row, lane, panel) } else { pack_bf16(row, lane, panel) }
-            }
-            Weights::Int4(int4) => pack_int4(shape, part, &int4, output, lane, panel),
-            Weights::Fp8(fp8) => pack_fp8(shape, part.inputs, &fp8, output, lane, panel),
-        }
-    }
-}
-
-/// Converts to `f32`, with `halves` as space to align 16-bit values in.
-fn widen(row: Floats, halves: &mut [f32], values: &mut [f32]) {
-    let mut aligned = || {
-        bytemuck::cast_slice_mut(halves)[..row.bytes.len()].copy_from_slice(row.bytes);
-    };
-    match row.kind {
-        FloatType::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(row.bytes),
-        FloatType::F16 => {
-            aligned();
-            bytemuck::cast_slice::<_, u16>(halves)[..row.len()].reinterpret_cast::<f16>().convert_to_f32_slice(values);
-        }
-        FloatType::Bf16 => {
-            for (value, &bytes) in values.iter_mut().zip(row.bytes.as_chunks().0) {
-                *value = f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
-            }
-        }
-    }
-}
-
-fn pack_bf16(row: Floats, lane: usize, panel: &mut Panel) {
-    let mut spread = |bytes: &[u8]| {
-        let (pairs, odd) = bytes.as_chunks();
-        panel.iter_mut().zip(pairs).for_each(|(line, &pair)| line[lane] = u32::from_le_bytes(pair));
-        if let &[low, high] = odd {
-            panel[pairs.len()][lane] = u32::from_le_bytes([low, high, 0, 0]);
-        }
-    };
-    if row.kind == FloatType::Bf16 {
-        return spread(row.bytes);
-    }
-    with_scratch([row.len(); 2], |[halves, values]| {
-        widen(row, halves, values);
-        let rounded: &mut [bf16] = &mut bytemuck::cast_slice_mut(halves)[..row.len()];
-        rounded.convert_from_f32_slice(values);
-        spread(bytemuck::cast_slice(rounded));
-    });
-}
-
-fn pack_int8(isa: Detected, row: Floats, lane: usize, panel: &mut Panel) {
-    with_scratch([row.len(); 2], |[halves, values]| {
-        widen(row, halves, values);
-        vectorized!(isa, V => for (group, values) in panel.chunks_mut(1 + STEPS).zip(values.chunks(4 * STEPS)) {
-            let (bytes, scale, _) = quantize::<V>(values);
-            group[0][lane] = scale.to_bits();
-            for (line, word) in group[1..].iter_mut().zip(bytemuck::cast::<_, [u32; STEPS]>(bytes)) {
-                line[lane] = word ^ 0x8080_8080;
-            }
-        });
-    });
-}
-
-fn pack_int4(shape: &Shape, part: &MatrixPart, int4: &Int4, output: usize, lane: usize, panel: &mut Panel) {
-    let mut position = 0;
-    for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
-        let scale = int4.scale(part.outputs, output, group).to_bits() & !15;
-        lines[0][lane] = scale | u32::from(int4.zero(part.outputs, output, group));
-        for line in &mut lines[1..] {
-            for place in 0..8 {
-                if let Some(input) = shape.input_at(position + place, part.inputs) {
-                    line[lane] |= u32::from(int4.code(part.outputs, output, input)) << (place / 2 * 4 + place % 2 * 16);
-                }
-            }
-            position += 8;
-        }
-    }
-}
-
-fn pack_fp8(shape: &Shape, inputs: usize, fp8: &Fp8, output: usize, lane: usize, panel: &mut Panel) {
-    let codes = &fp8.codes[output * inputs..][..inputs];
-    let mut position = 0;
-    for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
-        lines[0][lane] = (fp8.scale(inputs, output, group * fp8.block_inputs) * 256.0).to_bits();
-        for column in bytemuck::cast_slice_mut::<_, [u8; LANES]>(&mut lines[1..]) {
-            column[lane] = shape.input_at(position, inputs).map_or(0, |input| codes[input]);
-            position += 1;
-        }
     }
 }

@@ -3,6 +3,7 @@
 pub mod format;
 mod job;
 mod matrix;
+mod pack;
 mod tile;
 
 use format::Kind;
