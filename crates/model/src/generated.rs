@@ -14,6 +14,8 @@ const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"
 /// `<|im_end|>`.
 pub const EOS_ID: u32 = 258;
 
+const AWQ_GROUP: usize = 128;
+
 /// ChatML, with tools and tool calls in the Hermes form.
 const CHAT_TEMPLATE: &str = "\
 {%- if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}\
@@ -35,6 +37,8 @@ pub struct GeneratedLlama {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub max_length: usize,
+    /// Stores the layers' projections in 4 bits, as AWQ does. Their outputs must then be multiples of 8.
+    pub awq: bool,
 }
 
 impl GeneratedLlama {
@@ -50,19 +54,23 @@ impl GeneratedLlama {
             kv_heads: 2,
             head_dim: 32,
             max_length: 8192,
+            awq: false,
         }
     }
 
     /// Writes the weights, the configuration, a byte-level tokenizer and a chat template.
     pub fn write(&self, folder: &Path) -> io::Result<()> {
         std::fs::create_dir_all(folder)?;
-        let config = json!({
+        let mut config = json!({
             "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": self.vocab,
             "hidden_size": self.hidden, "intermediate_size": self.intermediate, "num_hidden_layers": self.layers,
             "num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads, "head_dim": self.head_dim,
             "max_position_embeddings": self.max_length, "rms_norm_eps": 1e-5, "rope_theta": 10000,
             "tie_word_embeddings": false, "eos_token_id": EOS_ID, "torch_dtype": "bfloat16",
         });
+        if self.awq {
+            config["quantization_config"] = json!({"quant_method": "awq", "bits": 4, "group_size": AWQ_GROUP});
+        }
         let tokenizer_config = json!({"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE});
         for (name, value) in [("config", config), ("tokenizer", tokenizer()), ("tokenizer_config", tokenizer_config)] {
             std::fs::write(folder.join(format!("{name}.json")), value.to_string())?;
@@ -93,9 +101,26 @@ impl GeneratedLlama {
             ];
             shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
         }
-        shapes.into_iter().map(move |(name, shape)| {
+        let awq = self.awq;
+        shapes.into_iter().flat_map(move |(name, shape)| {
+            // Matrices are strong enough that attention is selective, so a wrong page changes the answer.
+            let spread = |inputs: usize| 2.5 / (inputs as f32).sqrt();
+            let stored = match shape[..] {
+                [outputs, inputs] if awq && name.ends_with("_proj") => {
+                    let (groups, step) = (inputs.div_ceil(AWQ_GROUP), spread(inputs) / 11.0);
+                    vec![
+                        ("qweight", vec![inputs, outputs / 8], Values::Words),
+                        ("qzeros", vec![groups, outputs / 8], Values::Words),
+                        ("scales", vec![groups, outputs], Values::Floats { centre: step, spread: step / 4.0 }),
+                    ]
+                }
+                [_, inputs] => vec![("weight", shape, Values::Floats { centre: 0.0, spread: spread(inputs) })],
+                _ => vec![("weight", shape, Values::Floats { centre: 1.0, spread: 0.2 })],
+            };
             let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), seed);
-            (format!("{name}.weight"), RandomTensor { seed, shape })
+            (0..).zip(stored).map(move |(index, (suffix, shape, values))| {
+                (format!("{name}.{suffix}"), RandomTensor { seed: seed ^ index, shape, values })
+            })
         })
     }
 }
@@ -104,11 +129,17 @@ impl GeneratedLlama {
 struct RandomTensor {
     seed: u64,
     shape: Vec<usize>,
+    values: Values,
+}
+
+enum Values {
+    Floats { centre: f32, spread: f32 },
+    Words,
 }
 
 impl safetensors::View for RandomTensor {
     fn dtype(&self) -> Dtype {
-        Dtype::BF16
+        if matches!(self.values, Values::Words) { Dtype::I32 } else { Dtype::BF16 }
     }
 
     fn shape(&self) -> &[usize] {
@@ -116,23 +147,23 @@ impl safetensors::View for RandomTensor {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        // Matrices are strong enough that attention is selective, so a wrong page changes the answer.
-        let (centre, spread) = match self.shape[..] {
-            [_, inputs] => (0.0, 2.5 / (inputs as f32).sqrt()),
-            _ => (1.0, 0.2),
-        };
         let mut state = self.seed;
         let mut bytes = vec![0; self.data_len()];
-        for value in bytes.as_chunks_mut().0 {
+        for pair in bytes.as_chunks_mut().0 {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-            let signed_unit = (state as i64 >> 40) as f32 / (1 << 23) as f32;
-            *value = bf16::from_f32(centre + spread * signed_unit).to_le_bytes();
+            *pair = match self.values {
+                Values::Floats { centre, spread } => {
+                    let signed_unit = (state as i64 >> 40) as f32 / (1 << 23) as f32;
+                    bf16::from_f32(centre + spread * signed_unit).to_le_bytes()
+                }
+                Values::Words => ((state >> 48) as u16).to_le_bytes(),
+            };
         }
         bytes.into()
     }
 
     fn data_len(&self) -> usize {
-        self.shape.iter().product::<usize>() * size_of::<bf16>()
+        self.shape.iter().product::<usize>() * self.dtype().bitsize() / 8
     }
 }
 
