@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use baton_kernels::{Backend, Fp8, Int4, MatrixId, MatrixPart, Norm, Storage, View, Weights};
+use baton_kernels::{Backend, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Norm, Storage, View, Weights};
 use safetensors::Dtype;
 
 use crate::blocks::{Buffer, Linear, Scratch, ScratchPlan, Slot};
@@ -134,17 +134,10 @@ impl<'a> Loader<'a> {
     pub fn stored(&mut self, part: &Part, inputs: usize) -> Result<MatrixPart<'a>> {
         let Part { name, outputs, take } = part.clone();
         let weights = match self.quantization {
-            Some(Quantization::Int4 { packing, group_size }) if self.find(&format!("{name}.weight")).is_none() => {
-                let groups_name = format!("{name}.g_idx");
-                let input_groups = self.find(&groups_name).map(|_| self.tensor(&groups_name)?.words()).transpose()?;
-                Weights::Int4(Int4 {
-                    packing,
-                    qweight: self.tensor(&format!("{name}.qweight"))?.words()?,
-                    qzeros: self.tensor(&format!("{name}.qzeros"))?.words()?,
-                    scales: self.tensor(&format!("{name}.scales"))?.floats()?,
-                    group_size: group_size.unwrap_or(inputs),
-                    input_groups,
-                })
+            Some(Quantization::Int4 { packing, group_size, scattered })
+                if self.find(&format!("{name}.weight")).is_none() =>
+            {
+                Weights::Int4(self.int4(part, inputs, packing, group_size.unwrap_or(inputs), scattered)?)
             }
             quantization => {
                 let weight = self.tensor(&format!("{name}.weight"))?;
@@ -153,7 +146,8 @@ impl<'a> Loader<'a> {
                 let weight = if is_convolution { weight } else { weight.shaped(&[outputs, inputs])? };
                 match (quantization, weight.dtype()) {
                     (Some(Quantization::Fp8 { block_outputs, block_inputs }), Dtype::F8_E4M3) => {
-                        let scales = self.tensor(&format!("{name}.weight_scale_inv"))?.floats()?;
+                        let blocks = [outputs.div_ceil(block_outputs), inputs.div_ceil(block_inputs)];
+                        let scales = self.tensor(&format!("{name}.weight_scale_inv"))?.shaped(&blocks)?.floats()?;
                         Weights::Fp8(Fp8 { codes: weight.bytes(), scales, block_outputs, block_inputs })
                     }
                     _ => Weights::Dense(weight.floats()?),
@@ -165,11 +159,38 @@ impl<'a> Loader<'a> {
         Ok(stored)
     }
 
+    /// The layouts have equally many bytes, so only the shapes can show that a checkpoint names the wrong one.
+    fn int4(
+        &mut self,
+        part: &Part,
+        inputs: usize,
+        packing: Int4Packing,
+        group_size: usize,
+        scattered: bool,
+    ) -> Result<Int4<'a>> {
+        let (outputs, groups) = (part.outputs, inputs.div_ceil(group_size));
+        let has_order = scattered || self.find(&format!("{}.g_idx", part.name)).is_some();
+        let words = match packing {
+            Int4Packing::Awq => [inputs, outputs.div_ceil(8)],
+            Int4Packing::Gptq | Int4Packing::GptqV2 => [inputs.div_ceil(8), outputs],
+        };
+        let mut tensor = |suffix: &str, shape: &[usize]| self.tensor(&format!("{}.{suffix}", part.name))?.shaped(shape);
+        Ok(Int4 {
+            packing,
+            qweight: tensor("qweight", &words)?.words()?,
+            qzeros: tensor("qzeros", &[groups, outputs.div_ceil(8)])?.words()?,
+            scales: tensor("scales", &[groups, outputs])?.floats()?,
+            group_size,
+            input_groups: has_order.then(|| tensor("g_idx", &[inputs])?.words()).transpose()?,
+        })
+    }
+
     /// Stacks the parts' outputs into one matrix.
     pub fn matrix(&mut self, parts: &[Part], inputs: usize, storage: Storage) -> Result<MatrixId> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
         let matrix = self.backend.load_matrix(&stored, storage)?;
-        self.mapped.drain(..).for_each(|tensor| tensor.release());
+        // Hashing them while they are mapped saves the fingerprint a second reading.
+        self.mapped.drain(..).for_each(|tensor| _ = tensor.hash_and_release());
         Ok(matrix)
     }
 

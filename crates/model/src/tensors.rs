@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::OnceLock;
+use std::thread;
 
 use baton_kernels::{FloatType, Floats, MappedFile};
 use safetensors::Dtype;
@@ -15,6 +17,7 @@ use crate::{Error, Result};
 
 /// Contents are hashed, and their pages dropped, in pieces of this size.
 const HASHED_PIECE: usize = 4 << 20;
+const PIECES_WORTH_A_THREAD: usize = 2;
 
 #[derive(Debug, Default)]
 pub struct Tensors {
@@ -28,6 +31,8 @@ struct Entry {
     range: Range<usize>,
     dtype: Dtype,
     shape: Vec<usize>,
+    /// Of each piece.
+    hashes: OnceLock<Vec<u128>>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,8 +81,8 @@ impl Tensors {
                 return Err(damaged(&format!("repeats tensor {name} of another shard")));
             }
             let range = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
-            self.entries
-                .insert(name, Entry { file: self.files.len(), range, dtype: info.dtype, shape: info.shape.clone() });
+            let (file, shape) = (self.files.len(), info.shape.clone());
+            self.entries.insert(name, Entry { file, range, dtype: info.dtype, shape, hashes: OnceLock::new() });
         }
         self.files.push(file);
         Ok(())
@@ -106,13 +111,11 @@ impl Tensors {
     pub fn digest(&self, settings: &str) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_derive_key("baton weights v1");
         hasher.update(blake3::hash(settings.as_bytes()).as_bytes());
-        for Tensor { name, file, entry } in self.iter() {
-            hasher.update(blake3::hash(name.as_bytes()).as_bytes());
-            hasher.update(format!("{}{:?}", entry.dtype, entry.shape).as_bytes());
-            for start in entry.range.clone().step_by(HASHED_PIECE) {
-                let piece = start..entry.range.end.min(start + HASHED_PIECE);
-                hasher.update(&xxh3_128(&file[piece.clone()]).to_le_bytes());
-                file.release(piece);
+        for tensor in self.iter() {
+            hasher.update(blake3::hash(tensor.name.as_bytes()).as_bytes());
+            hasher.update(format!("{}{:?}", tensor.dtype(), tensor.shape()).as_bytes());
+            for hash in tensor.hash_and_release() {
+                hasher.update(&hash.to_le_bytes());
             }
         }
         self.release();
@@ -164,8 +167,32 @@ impl<'a> Tensor<'a> {
         Error::Unsupported(format!("tensor {} has type {}, which is not supported there", self.name, self.dtype()))
     }
 
-    /// Stops counting the tensor's file pages against this process.
-    pub fn release(&self) {
-        self.file.release(self.entry.range.clone());
+    /// Hashes the contents, unless that was done before, and stops counting their file pages against this process.
+    pub fn hash_and_release(&self) -> &'a [u128] {
+        let range = &self.entry.range;
+        let hash_from = |first: usize, hashes: &mut [u128]| {
+            for (hash, start) in hashes.iter_mut().zip(range.clone().step_by(HASHED_PIECE).skip(first)) {
+                let piece = start..range.end.min(start + HASHED_PIECE);
+                *hash = xxh3_128(&self.file[piece.clone()]);
+                self.file.release(piece);
+            }
+        };
+        let hashes = self.entry.hashes.get_or_init(|| {
+            let mut hashes = vec![0; range.len().div_ceil(HASHED_PIECE)];
+            if hashes.len() <= PIECES_WORTH_A_THREAD {
+                hash_from(0, &mut hashes);
+                return hashes;
+            }
+            let cores = thread::available_parallelism().map_or(1, usize::from);
+            let share = hashes.len().div_ceil(cores).max(PIECES_WORTH_A_THREAD);
+            thread::scope(|scope| {
+                for (index, hashes) in hashes.chunks_mut(share).enumerate() {
+                    scope.spawn(move || hash_from(index * share, hashes));
+                }
+            });
+            hashes
+        });
+        self.file.release(range.clone());
+        hashes
     }
 }

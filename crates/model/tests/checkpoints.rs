@@ -3,9 +3,11 @@
 use std::fs;
 
 use baton_fixtures::{Driver, Fixture};
+use baton_model::generated::GeneratedLlama;
 use baton_model::{Checkpoint, EngineOptions, KvCapacity, Quantize};
 use safetensors::Dtype;
 use serde_json::json;
+use tempfile::TempDir;
 
 use crate::{Altered, assert_refused, options};
 
@@ -14,7 +16,6 @@ const QUERIES: &str = "model.layers.1.self_attn.q_proj";
 
 #[test]
 fn an_unknown_architecture_or_setting_is_refused_by_name() {
-    let quantized = |settings| json!({"quantization_config": settings});
     let refusals = [
         ("llama3", json!({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}), "MambaForCausalLM"),
         ("llama3", json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
@@ -27,10 +28,6 @@ fn an_unknown_architecture_or_setting_is_refused_by_name() {
         ("llama3", json!({"head_dim": 15}), "head_dim"),
         ("llama3", json!({"hidden_size": "wide"}), "hidden_size"),
         ("llama3", json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
-        ("llama3", quantized(json!({"quant_method": "bitsandbytes"})), "bitsandbytes"),
-        ("awq", quantized(json!({"quant_method": "awq", "bits": 4, "version": "gemv"})), "gemv"),
-        ("gptq", quantized(json!({"quant_method": "gptq", "bits": 8})), "bits = 8"),
-        ("deepseek_v3_fp8", quantized(json!({"quant_method": "fp8"})), "weight_block_size"),
         ("qwen2", json!({"is_causal": false}), "is_causal"),
         ("qwen2", json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention"),
         ("gemma", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
@@ -82,9 +79,6 @@ fn a_missing_misshapen_or_surplus_tensor_is_named() {
         |byte| llama().tensors(WEIGHTS, |all| drop(all.insert(bias.clone(), (Dtype::BF16, vec![64], vec![byte; 128]))));
     assert_refused(with_bias(60).load(), &bias);
     assert!(with_bias(0).load().is_ok());
-
-    let scales = format!("{QUERIES}.scales");
-    assert_refused(Altered::fixture("awq").tensors(WEIGHTS, |all| drop(all.remove(&scales))).load(), &scales);
 }
 
 #[test]
@@ -111,6 +105,20 @@ fn the_fingerprint_follows_every_tensor_and_setting() {
     let rescaled = Altered::fixture("llava")
         .json("processor_config.json", |config| config["image_processor"]["resample"] = 2.into());
     assert_ne!(fingerprint(rescaled), fingerprint(Altered::fixture("llava")));
+}
+
+#[test]
+fn the_fingerprint_covers_a_large_tensor_and_is_the_same_after_loading() {
+    let folder = TempDir::new().unwrap();
+    // Its embedding table has 12.8 MB, which several threads hash.
+    GeneratedLlama { vocab: 100_000, ..GeneratedLlama::tiny(1) }.write(folder.path()).unwrap();
+    let original = Checkpoint::open(folder.path()).unwrap().fingerprint().to_owned();
+    assert_eq!(Driver::load(folder.path(), &options()).unwrap().info().weights, original);
+    for byte in [0, 5_000_000, 9_000_000, 12_799_999] {
+        let flipped = Altered::of(folder.path())
+            .tensors(WEIGHTS, |all| all.get_mut("model.embed_tokens.weight").unwrap().2[byte] ^= 1);
+        assert_ne!(Checkpoint::open(flipped.path()).unwrap().fingerprint(), original);
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@ mod cuda;
 mod families;
 mod identity;
 mod images;
+mod quantized;
 mod reference;
 mod steps;
 

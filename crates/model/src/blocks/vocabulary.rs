@@ -18,7 +18,7 @@ fn table_name(loader: &Loader) -> String {
 fn head_name(loader: &Loader, model: &Decoder) -> String {
     let own = format!("{}lm_head", loader.prefix_of("lm_head.weight", &["", "language_model."]));
     let [head, table] = [&own, &table_name(loader)].map(|name| loader.find(&format!("{name}.weight")));
-    let differs = || head.zip(table).is_some_and(|(head, table)| head.bytes() != table.bytes());
+    let differs = || head.zip(table).is_some_and(|(head, table)| head.hash_and_release() != table.hash_and_release());
     if model.tied && !differs() { table_name(loader) } else { own }
 }
 

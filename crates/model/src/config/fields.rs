@@ -116,6 +116,12 @@ impl Fields {
         Ok(())
     }
 
+    /// [`unset`](Self::unset) for every setting but the known ones.
+    pub fn unset_except<'a>(&self, known: impl Iterator<Item = &'a str>) -> Result<()> {
+        let known: Vec<_> = known.collect();
+        self.unset(&self.values.keys().map(String::as_str).filter(|key| !known.contains(key)).collect::<Vec<_>>())
+    }
+
     pub fn unsupported(&self, key: &str) -> Error {
         let value = self.values.get(key).unwrap_or(&Value::Null);
         Error::Unsupported(format!("{}{key} = {value} is not supported", self.place))

@@ -1,16 +1,40 @@
 //! The quantized checkpoint formats that can be read.
 
+use std::collections::BTreeMap;
+
 use baton_kernels::Int4Packing;
+use serde::de::IgnoredAny;
 
 use super::Fields;
 use crate::Result;
 
+/// Settings that a reader can ignore, as AutoAWQ, AutoGPTQ, GPTQModel and transformers spell them. Any that is neither
+/// here nor read below is refused: GPTQModel's `rotation`, for one, changes the arithmetic and leaves no other trace.
+const HARMLESS_SETTINGS: [&str; 4] = [
+    // How the weights were calibrated.
+    "act_group_aware batch_size cache_block_outputs damp_auto_increment damp_percent dataset meta method \
+     model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block pad_token_id \
+     static_groups tokenizer true_sequential",
+    // The same, from AutoRound. What it says of activations counts only if `act_bits` does.
+    "act_data_type act_dynamic act_group_size act_sym amp autoround_version enable_minmax_tuning \
+     enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr \
+     nsamples scale_dtype seqlen",
+    // Which kernels another library should use.
+    "dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse \
+     use_cuda_fp16 use_exllama",
+    // What the tensors show by themselves.
+    "block_name_to_quantize ignored_layers lm_head modules_in_block_to_quantize modules_to_convert \
+     modules_to_not_convert scale_fmt sym zero_point",
+];
+
 #[derive(Clone, Copy, Debug)]
 pub enum Quantization {
-    /// Without a group size, all inputs form one group.
     Int4 {
         packing: Int4Packing,
+        /// Without one, all inputs form one group.
         group_size: Option<usize>,
+        /// A group's inputs need not be neighbours, so `g_idx` must be there.
+        scattered: bool,
     },
     Fp8 {
         block_outputs: usize,
@@ -20,41 +44,66 @@ pub enum Quantization {
 
 impl Quantization {
     pub(super) fn read(fields: &Fields) -> Result<Self> {
-        let lowercase = |key: &str| fields.optional::<String>(key).map(|name| name.map(|name| name.to_lowercase()));
-        let packing = match lowercase("quant_method")?.as_deref() {
-            Some("awq") => {
-                fields.only("zero_point", true)?;
-                let key = fields.spelling(["version", "format"]);
-                match lowercase(key)?.as_deref() {
-                    None | Some("gemm") => Int4Packing::Awq,
-                    Some(_) => return Err(fields.unsupported(key)),
-                }
-            }
+        let (quantization, understood) = match lowercase(fields, "quant_method")?.as_deref() {
+            Some("awq") => (int4(fields, &[("gemm", Int4Packing::Awq)])?, INT4_SETTINGS),
             Some("gptq") => {
-                fields.unset(&["dynamic", "is_marlin_format"])?;
-                fields.only("pack_dtype", "int32")?;
-                let key = fields.spelling(["checkpoint_format", "format"]);
-                match lowercase(key)?.as_deref() {
-                    None | Some("gptq") => Int4Packing::Gptq,
-                    Some("gptq_v2") => Int4Packing::GptqV2,
-                    Some(_) => return Err(fields.unsupported(key)),
-                }
+                (int4(fields, &[("gptq", Int4Packing::Gptq), ("gptq_v2", Int4Packing::GptqV2)])?, INT4_SETTINGS)
             }
-            Some("fp8") => {
-                fields.only("fmt", "e4m3")?;
-                fields.only("activation_scheme", "dynamic")?;
-                return match fields.optional::<[usize; 2]>("weight_block_size")? {
-                    Some([block_outputs @ (1..), block_inputs @ (1..)]) => {
-                        Ok(Self::Fp8 { block_outputs, block_inputs })
-                    }
-                    _ => Err(fields.unsupported("weight_block_size")),
-                };
-            }
+            Some("fp8") => (fp8(fields)?, FP8_SETTINGS),
             _ => return Err(fields.unsupported("quant_method")),
         };
-        fields.only("bits", 4)?;
-        let group_size =
-            if fields.optional("group_size")? == Some(-1) { None } else { Some(fields.size("group_size")?) };
-        Ok(Self::Int4 { packing, group_size })
+        fields.unset_except(
+            HARMLESS_SETTINGS.into_iter().chain(["quant_method", understood]).flat_map(str::split_whitespace),
+        )?;
+        Ok(quantization)
+    }
+}
+
+fn lowercase(fields: &Fields, key: &str) -> Result<Option<String>> {
+    Ok(fields.optional::<String>(key)?.map(|name| name.to_lowercase()))
+}
+
+const INT4_SETTINGS: &str =
+    "act_bits backend bits checkpoint_format data_type desc_act dynamic format group_size pack_dtype version";
+
+/// `formats` are the method's layouts by name, the usual one first.
+fn int4(fields: &Fields, formats: &[(&str, Int4Packing)]) -> Result<Quantization> {
+    fields.only("bits", 4)?;
+    fields.only("act_bits", 16)?;
+    fields.only("data_type", "int")?;
+    fields.only("pack_dtype", "int32")?;
+    let mut named = None;
+    for key in ["checkpoint_format", "format", "version"] {
+        if let Some(name) = lowercase(fields, key)? {
+            let format = formats.iter().find(|format| format.0 == name);
+            let agreeing = format.filter(|format| named.is_none_or(|earlier| earlier == format.1));
+            named = Some(agreeing.ok_or_else(|| fields.unsupported(key))?.1);
+        }
+    }
+    // Other back ends are only a choice of kernel. This one has a layout of its own.
+    if lowercase(fields, "backend")?.as_deref() == Some("llm-awq") {
+        return Err(fields.unsupported("backend"));
+    }
+    // A rule that begins with a minus leaves modules dense, which their tensors show. Others change their settings.
+    let rules: BTreeMap<String, IgnoredAny> = fields.optional("dynamic")?.unwrap_or_default();
+    if !rules.keys().all(|rule| rule.starts_with("-:")) {
+        return Err(fields.unsupported("dynamic"));
+    }
+    Ok(Quantization::Int4 {
+        packing: named.unwrap_or(formats[0].1),
+        group_size: if fields.optional("group_size")? == Some(-1) { None } else { Some(fields.size("group_size")?) },
+        scattered: fields.flag("desc_act")? && formats[0].1 != Int4Packing::Awq,
+    })
+}
+
+const FP8_SETTINGS: &str = "activation_scheme expert_dtype fmt weight_block_size";
+
+fn fp8(fields: &Fields) -> Result<Quantization> {
+    fields.only("fmt", "e4m3").or_else(|_| fields.only("fmt", "float8_e4m3fn"))?;
+    fields.only("activation_scheme", "dynamic")?;
+    fields.only("expert_dtype", "fp8")?;
+    match fields.optional::<[usize; 2]>("weight_block_size")? {
+        Some([block_outputs @ (1..), block_inputs @ (1..)]) => Ok(Quantization::Fp8 { block_outputs, block_inputs }),
+        _ => Err(fields.unsupported("weight_block_size")),
     }
 }
