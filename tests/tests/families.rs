@@ -30,15 +30,19 @@ fn ask(fixture: &Fixture, case: &Case) -> Ask {
     if let Some(image) = &case.image {
         ask.0.token_ids.splice(image.start..image.end, [PLACEHOLDER]);
         ask.0.images.push(Image { data: fs::read(fixture.folder.join(&image.file)).unwrap() });
+        // The reference chose among the tokens below the placeholder.
+        ask = ask.sampling(|sampling| sampling.logit_bias = (PLACEHOLDER..272).map(|id| (id, -100.0)).collect());
     }
     ask.tokens((case.tokens.len() - case.prompt_length) as u32)
 }
 
-/// The prompt's logprobs, and the answer's for as long as it is the one that transformers gave.
+/// The prompt's logprobs, and the answer's up to the token at which it leaves the reference, if it does.
+///
+/// That token counts too. Both sides chose their likeliest, so the two logprobs are close only at a near tie.
 fn logprobs(case: &Case, answer: &Answer) -> Vec<f32> {
     let scores = answer.prompt.as_ref().unwrap().logprobs.iter().chain(&answer.choices[0].logprobs);
-    let agreeing = scores.zip(&case.tokens[1..]).take_while(|(score, token)| score.token_id == **token);
-    agreeing.map(|(score, _)| score.logprob).collect()
+    let agreeing = scores.clone().zip(&case.tokens[1..]).take_while(|(score, token)| score.token_id == **token).count();
+    scores.take(agreeing + 1).map(|score| score.logprob).collect()
 }
 
 async fn embedding(router: &Router, case: &Case, answer: &Answer) -> Vec<f32> {
@@ -57,15 +61,15 @@ pub async fn check(fixture: &Fixture, flags: &[&str]) {
     let scoring = |ask: &Ask| ask.clone().scoring_prompt().output(|output| output.hidden_states = true);
     let answers = router.generate_all(&plain.iter().map(scoring).collect::<Vec<_>>()).await;
 
-    let (mut outcomes, mut followed) = (Vec::new(), 0);
+    let (mut outcomes, mut decoded) = (Vec::new(), 0);
     for (case, answer) in fixture.cases.iter().zip(&answers) {
         let logprobs = logprobs(case, answer);
-        followed += logprobs.len() + 1 - case.prompt_length;
+        // The first token of an answer comes from the prefill worker.
+        decoded += logprobs.len() - case.prompt_length;
         outcomes.push(Outcome { logprobs, embedding: embedding(&router, case, answer).await });
     }
     println!("{}", fixture.judge(&outcomes).unwrap());
-    // Random weights have near ties, at which an answer may leave the reference.
-    assert!(followed >= fixture.cases.len(), "{}: only {followed} generated tokens were compared", fixture.name);
+    assert!(decoded >= fixture.cases.len(), "{}: only {decoded} decoded tokens were compared", fixture.name);
 
     for (cached, first) in router.generate_all(&plain).await.iter().zip(&answers) {
         assert!(cached.usage.cached_tokens > 0, "{}", fixture.name);

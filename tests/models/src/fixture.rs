@@ -122,7 +122,7 @@ impl Fixture {
         let (mut errors, mut embedding) = (Vec::new(), Vec::new());
         for (case, outcome) in self.cases.iter().zip(outcomes) {
             assert!(
-                outcome.logprobs.len() + case.first_read() + 1 >= case.prompt_length,
+                outcome.logprobs.len() + case.first_read() >= case.prompt_length,
                 "{}: too few logprobs",
                 self.name
             );
