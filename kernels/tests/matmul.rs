@@ -117,6 +117,7 @@ fn embeddings_are_rows_of_the_packed_matrix() {
     let rows = ids.iter().flat_map(|&id| widened(&table[id as usize * width..][..width]));
     let expected: Vec<f64> = rows.map(|value| value * 4.0).collect();
     for mut rig in Rig::all(1) {
+        // An int8 row comes back through the Hadamard transform, so each value sums its group's 64 rounding errors.
         for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 2e-2)] {
             let (matrix, output) = (rig.dense(&table, width, storage), rig.blank(ids.len(), width));
             rig.embed(matrix, &ids, 4.0, output).unwrap();
