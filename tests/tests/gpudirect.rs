@@ -1,5 +1,7 @@
 //! Pages go by RDMA straight out of one GPU and into another. `tests/softroce/check` runs these.
 
+use std::time::Duration;
+
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
 
 use crate::cuda::{asks, assert_accurate};
@@ -32,11 +34,12 @@ async fn gpus_pass_pages_directly_if_the_cards_reach_them() {
         let serve = model.served_by("serve").args(&ROUTER).args(&WORKER).env("UCX_IB_GPU_DIRECT_RDMA", setting);
         let router = Router::spawn(Host::LOOPBACK, serve);
         router.answers("/ready").await;
-        // Requests that are given up at once must leave no slot on loan.
-        for seed in 10..16 {
-            drop(router.open(&Ask::new(prompt(seed, 200))).await);
-        }
         Answer::assert_all_same(&router.generate_all(&asks).await, &expected);
+        // Requests that are given up at any point must leave no slot on loan: the last one needs them all.
+        for turn in 0..6 {
+            let _stream = router.open(&Ask::new(prompt(10 + turn, 200))).await;
+            tokio::time::sleep(Duration::from_millis(10 << turn)).await;
+        }
         router.generate(&Ask::new(prompt(20, 250)).tokens(2)).await;
 
         assert_eq!(directness(&router).await, [("decode".into(), is_direct), ("prefill".into(), is_direct)]);

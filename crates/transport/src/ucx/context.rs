@@ -55,6 +55,9 @@ impl Context {
         unsafe {
             check(ucx, (ucx.ucp_config_read)(ptr::null(), ptr::null(), &mut config), "read its settings")?;
             let modify = |name: &CStr, value: &CStr| (ucx.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+            // The cache takes a GPU's memory for the host's unless CUDA's run-time library reported the allocation, and
+            // Baton does not use that library. The first context decides for the process.
+            modify(c"MEMTYPE_CACHE", c"n");
             let applied = common.iter().chain(settings).try_for_each(|setting| {
                 let best = setting.spellings().map(|(name, value)| modify(&name, &value)).max();
                 check(ucx, best.unwrap_or(sys::UCS_OK), &format!("set UCX_{}", setting.name))
