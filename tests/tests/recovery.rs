@@ -195,14 +195,15 @@ async fn kill_its_worker<'a>(stream: &mut Stream, cluster: &Cluster, workers: &'
 }
 
 #[tokio::test]
-async fn a_stream_that_advances_between_kills_leaves_three_workers_down_at_most() {
-    let (cluster, workers, mut stream) = a_stream_among(4, &Ask::new(prompt(1, 10)).tokens(8000)).await;
+async fn a_stream_outlives_three_workers_that_stay_down() {
+    let ask = Ask::new(prompt(1, 10)).tokens(4000);
+    let expected = single_worker_answers(&Model::tiny(), std::slice::from_ref(&ask)).await;
+    let (cluster, workers, mut stream) = a_stream_among(4, &ask).await;
     for _ in 0..3 {
         kill_its_worker(&mut stream, &cluster, &workers).await;
     }
     workers.iter().filter(|worker| worker.is_running()).for_each(|worker| worker.thaw());
-    assert_eq!(stream.try_finish().await.unwrap_err().code(), Code::Internal);
-    cluster.router.generate(&Ask::new(prompt(2, 10))).await;
+    stream.finish().await.assert_same(&expected[0]);
     cluster.finish().await;
 }
 

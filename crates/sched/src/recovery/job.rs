@@ -7,9 +7,7 @@ use crate::placement::{Booking, Demand, Fleet, History, Pair, Pin, Unplaced, Wor
 
 /// Workers that may die or fail under a job with no token in between. The job may be what kills them.
 const MAX_STRIKES: u32 = 3;
-/// Workers that may be lost under a job and not yet replaced, however it advances. No job can wear a cluster down.
-const MAX_WORKERS_DOWN: usize = 3;
-/// Strikes over the job's whole life, for one that kills workers no faster than they come back.
+/// The same over the job's whole life, however it advances.
 const MAX_TOTAL_STRIKES: u32 = 8;
 /// Failed handoffs after which one worker does the whole job.
 const MAX_ROOM_FAILURES: u32 = 2;
@@ -97,10 +95,6 @@ pub struct Job {
     attempts: u16,
     strikes: u32,
     total_strikes: u32,
-    /// The most workers that the fleet had when an attempt began.
-    largest_fleet: usize,
-    /// How many of those are missing because they were lost under this job.
-    workers_down: usize,
     room_failures: u32,
     refused: bool,
 }
@@ -121,8 +115,6 @@ impl Job {
             attempts: 0,
             strikes: 0,
             total_strikes: 0,
-            largest_fleet: 0,
-            workers_down: 0,
             room_failures: 0,
             refused: false,
         }
@@ -165,7 +157,6 @@ impl Job {
         let (main, export) = fleet.book(&plan, &self.demand, &self.history);
         let leg = LegId::main(id, self.attempts);
         self.attempts += 1;
-        self.largest_fleet = self.largest_fleet.max(fleet.workers().len());
         self.legs = Some(Legs {
             id: leg,
             main: Leg::new(main),
@@ -203,14 +194,7 @@ impl Job {
     }
 
     /// Decides what follows the end of a leg. Without an outcome, its worker was lost.
-    pub fn judge(
-        &mut self,
-        leg: LegId,
-        worker: WorkerId,
-        outcome: Option<Outcome>,
-        fleet: &Fleet,
-        now: Duration,
-    ) -> Verdict {
+    pub fn judge(&mut self, leg: LegId, worker: WorkerId, outcome: Option<Outcome>, now: Duration) -> Verdict {
         let complete = !self.has_unfinished_choice();
         let Some(legs) = &mut self.legs else { return Verdict::Continue };
         if leg.is_export() {
@@ -243,10 +227,6 @@ impl Job {
         let suspect = legs.export.as_ref().and_then(Leg::worker).filter(|_| cause == Cause::RoomFailed);
         self.history.avoid.retain(|&other| other != suspect.unwrap_or(worker));
         self.history.avoid.push(suspect.unwrap_or(worker));
-        if cause == Cause::WorkerLost {
-            let missing = self.largest_fleet.saturating_sub(fleet.workers().len());
-            self.workers_down = missing.min(self.workers_down + 1);
-        }
         self.retry(cause, now)
     }
 
@@ -272,10 +252,7 @@ impl Job {
             }
             Cause::Draining => {}
         }
-        let is_harmful = self.strikes >= MAX_STRIKES
-            || self.workers_down >= MAX_WORKERS_DOWN
-            || self.total_strikes >= MAX_TOTAL_STRIKES;
-        if is_harmful || self.attempts >= MAX_ATTEMPTS {
+        if self.strikes >= MAX_STRIKES || self.total_strikes >= MAX_TOTAL_STRIKES || self.attempts >= MAX_ATTEMPTS {
             return Verdict::End(End::GaveUp(cause));
         }
         if cause != Cause::Overloaded {

@@ -248,7 +248,7 @@ impl Dispatcher {
         if let (Some(Outcome::Draining), Some(worker)) = (outcome, self.fleet.get_mut(worker)) {
             worker.mark_draining();
         }
-        match job.judge(leg, worker, outcome, &self.fleet, now) {
+        match job.judge(leg, worker, outcome, now) {
             Verdict::Continue => self.advance(id),
             Verdict::End(end) => self.end(id, end),
             Verdict::Retry { cause, pause } => {

@@ -159,42 +159,16 @@ fn a_poisonous_job_takes_three_workers_at_most() {
 }
 
 #[test]
-fn a_poisonous_job_that_advances_also_takes_three_workers_at_most() {
+fn a_job_that_advances_outlives_seven_workers() {
     let mut story = Story::begin(&[Role::Decode; 20], demand(1, 100));
-    let mut actions = Vec::new();
-    for token in 0..3 {
-        story.stream(&[(0, token)]);
-        actions = story.lose(story.attempt.plan.main);
-    }
-    story.assert_ends(&actions, End::GaveUp(Cause::WorkerLost));
-    assert_eq!(story.router.fleet.workers().len(), 17);
-}
-
-#[test]
-fn a_job_that_advances_outlives_seven_workers_that_are_replaced() {
-    let mut story = Story::begin(&[Role::Decode; 2], demand(1, 100));
     for token in 0..7 {
         story.stream(&[(0, token)]);
         story.lose(story.attempt.plan.main);
-        join(&mut story.router.fleet, Role::Decode, |_| {});
     }
     assert_eq!(story.attempt.choices, [(0, (0..7).collect())]);
     story.stream(&[(0, 7)]);
     let actions = story.lose(story.attempt.plan.main);
     story.assert_ends(&actions, End::GaveUp(Cause::WorkerLost));
-}
-
-#[test]
-fn a_job_is_not_blamed_for_workers_that_it_never_met() {
-    let mut story = Story::begin(&[Role::Decode; 8], demand(1, 100));
-    let own = story.attempt.plan.main;
-    for other in (0..8).map(WorkerId).filter(|&id| id != own).take(5) {
-        assert_eq!(story.lose(other), []);
-    }
-    for token in 0..2 {
-        story.stream(&[(0, token)]);
-        assert_eq!(story.lose(story.attempt.plan.main), [Action::Retry(story.job, Cause::WorkerLost)]);
-    }
 }
 
 #[test]
