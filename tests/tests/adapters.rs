@@ -152,6 +152,25 @@ async fn files_that_have_changed_are_not_served_under_the_old_name() {
 }
 
 #[tokio::test]
+async fn a_worker_that_cannot_follow_a_replacement_does_not_serve_its_flags_adapter() {
+    // Both ways round, since neither digest may win by its order.
+    for (old, new) in [("attention", "everything"), ("everything", "attention")] {
+        let (expected, cluster) = (expected(new, &ask()).await, Cluster::start(&model(), &[]).await);
+        let (router, able) =
+            (&cluster.router, cluster.worker("both", &[&at_start(old), &from_folder(&adapters())]).await);
+        unload(router).await.ok();
+        load(router, new).await.ok();
+
+        let unable = cluster.worker("both", &[&at_start(old)]).await;
+        router.generate(&ask()).await.assert_same(&expected);
+        until("the old adapter to go", async || router.view(&unable).await["adapters"] == json!([])).await;
+        able.stop().await;
+        assert_eq!(router.try_generate(&ask()).await.unwrap_err().code(), Code::Unavailable);
+        cluster.finish().await;
+    }
+}
+
+#[tokio::test]
 async fn a_stream_moves_to_a_later_worker_and_ends_as_it_began_though_its_adapter_is_unloaded() {
     let ask = ask().tokens(200).seeded(1).choices(32);
     let expected = expected("everything", &ask).await;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::internal::AdapterRecord;
+use crate::internal::{Adapter, AdapterRecord};
 
 /// Unloaded names that are remembered, so that a copy which missed the call cannot bring the adapter back.
 const MAX_UNLOADED: usize = 1024;
@@ -20,6 +20,11 @@ impl AdapterLedger {
 
     pub fn is_loaded(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|record| record.path.is_some())
+    }
+
+    /// False if a call has unloaded that name, or has given it other contents.
+    pub fn allows(&self, adapter: &Adapter) -> bool {
+        self.0.get(&adapter.name).is_none_or(|record| record.path.is_some() && record.digest == adapter.digest)
     }
 
     /// Whether `record` is later than what is known of its name.

@@ -53,6 +53,11 @@ impl Adapters {
         if !self.ledger.is_news(&record) {
             return Ok(());
         }
+        // Outdated contents go even if the new ones cannot be loaded.
+        let is_outdated = |old: &Handle| !record.digest.is_empty() && old.digest[..] != record.digest[..];
+        if self.named.get(&record.name).is_some_and(is_outdated) {
+            self.retired.extend(self.named.remove(&record.name));
+        }
         let replaced = match &record.path {
             Some(path) => {
                 let handle = self.obtain(&record, path, engine)?;

@@ -93,7 +93,7 @@ async fn unload(pool: &Pool, name: &str) -> Result<(), Refusal> {
 
 /// Enters the record in the ledger, and waits until these workers have taken it.
 async fn publish(pool: &Pool, members: &[Member], record: AdapterRecord) -> Result<(), Refusal> {
-    pool.ledger.send_if_modified(|ledger| ledger.insert(record.clone()));
+    pool.record([&record]);
     let calls = members.iter().map(|member| administer(pool, member, Kind::SetAdapter(record.clone())));
     join_all(calls).await.into_iter().try_for_each(|result| result.map(drop))
 }
@@ -143,9 +143,7 @@ impl Exchange {
             return false;
         };
         let (ours, theirs) = (&self.pool.ledger, AdapterLedger::from_iter(reply.adapter_records));
-        for record in theirs.records() {
-            ours.send_if_modified(|ledger| ledger.insert(record.clone()));
-        }
+        self.pool.record(theirs.records());
         let mut news: Vec<_> = ours.borrow().records().filter(|record| theirs.is_news(record)).cloned().collect();
         // Unloading comes first, to make room.
         news.sort_by_key(|record| record.path.is_some());

@@ -11,7 +11,8 @@ use baton_sched::balance::Balancer;
 use baton_sched::placement::{self, Demand, Pin, Presence, Settings, WorkerId};
 use baton_sched::recovery::{Action, Attempt, Dispatcher, JobId, LegId};
 use baton_wire::internal::{
-    Adapter, Cancel, Card, Donor, Event, Job, Load, Model, Pairing, Report, Role, Room, SetRole, event, order, start,
+    Adapter, AdapterRecord, Cancel, Card, Donor, Event, Job, Load, Model, Pairing, Report, Role, Room, SetRole, event,
+    order, start,
 };
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
@@ -90,6 +91,14 @@ impl Pool {
 
     pub fn offer(&self) -> Arc<Offer> {
         self.offer.read().clone()
+    }
+
+    /// Enters adapter calls in the ledger, and offers only what it then allows.
+    pub(super) fn record<'a>(&self, records: impl IntoIterator<Item = &'a AdapterRecord>) {
+        for record in records {
+            self.ledger.send_if_modified(|ledger| ledger.insert(record.clone()));
+        }
+        self.publish_offer(&self.state.lock());
     }
 
     /// In the order in which they joined.
@@ -300,6 +309,8 @@ impl Pool {
         let lengths =
             state.members.values().map(|m| (!m.load.draining, m.load.role() != Role::Prefill, m.max_length()));
         let mut adapters: Vec<_> = accepting().flat_map(|member| member.load.adapters.iter().cloned()).collect();
+        // A worker may still have what a call has since replaced or unloaded.
+        adapters.retain(|adapter| self.ledger.borrow().allows(adapter));
         adapters.sort_by(|one, other| (&one.name, &one.digest).cmp(&(&other.name, &other.digest)));
         adapters.dedup_by(|one, other| one.name == other.name);
         *self.offer.write() = Arc::new(Offer {
