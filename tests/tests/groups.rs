@@ -87,8 +87,11 @@ async fn a_group_fails_as_one_and_its_stream_goes_on_elsewhere() {
         kill_process(ranks[2], signal).unwrap();
         group.thaw();
         stream.finish().await.assert_same(&expected);
-        assert!(!group.wait().await.success() && group.log().contains("rank"));
+        assert!(!group.wait().await.success());
         until("every rank has ended", async || !ranks.iter().any(is_running)).await;
+        let log = group.log();
+        let errors: Vec<_> = log.lines().filter(|line| line.starts_with("error: ")).collect();
+        assert!(errors.len() == 1 && errors[0].contains("rank"), "{log}");
         assert_eq!(cluster.router.failovers().await, 1);
         cluster.finish().await;
     }
@@ -115,6 +118,22 @@ async fn a_group_spans_hosts_and_stops_together() {
     cluster.router.settle().await;
     first.stop().await;
     assert!(second.wait().await.success());
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn every_host_of_a_group_says_why_it_failed() {
+    let (model, port) = (model(), Port::reserve());
+    let (cluster, leader) = (Cluster::start(&model, &[]).await, Host::LOOPBACK.address(&port).to_string());
+    let hosts = [("0", "128"), ("1", "64")].map(|(index, length)| {
+        let flags =
+            ["--tp=2", "--group-hosts=2", "--group-leader", &leader, "--group-index", index, "--max-model-len", length];
+        Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &model, "both", &flags)
+    });
+    for host in hosts {
+        assert!(!host.wait().await.success());
+        assert_eq!(host.log().matches("rank 1 has another --max-model-len").count(), 1, "{}", host.log());
+    }
     cluster.finish().await;
 }
 

@@ -44,7 +44,7 @@ impl Links {
             sockets.insert(theirs.member, stream);
         }
         // Every rank goes in rising order, so no two wait for each other.
-        let links = sockets.into_iter().map(|(other, socket)| Ok((other, paths.link(socket)?)));
+        let links = sockets.into_iter().map(|(other, socket)| Ok((other, paths.link(socket, member + other)?)));
         let links: BTreeMap<_, _> = links.collect::<io::Result<_>>()?;
         let paths: Vec<_> = links.iter().map(|(other, link)| format!("{other}:{}", link.path())).collect();
         tracing::info!(rank = member, links = paths.join(" "), "linked to the other ranks");

@@ -11,6 +11,7 @@ use std::time::Instant;
 use baton_kv::{Arena, CopyPlan};
 use baton_model::{AdapterId, AdapterInfo, Checkpoint, Engine, EngineInfo, Error, Reading, Result, Shard, Step};
 use baton_transport::slices::{gather, scatter};
+use parking_lot::Mutex;
 
 use crate::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
 use crate::{LocalRanks, Pass, Shape, lost};
@@ -18,6 +19,8 @@ use crate::{LocalRanks, Pass, Shape, lost};
 /// What the threads that read from ranks share with the engine's.
 struct Shared {
     streams: Vec<TcpStream>,
+    /// Held while a command is written, so that no other is written into the middle of it.
+    writing: Mutex<()>,
     plans: Vec<CopyPlan>,
     arena: OnceLock<Arc<Arena>>,
     progress: Arc<AtomicU64>,
@@ -29,14 +32,26 @@ struct Shared {
 impl Shared {
     fn fail(&self, reason: String) -> Error {
         if self.failure.set(reason).is_ok() {
+            // A write that is stuck on a frozen rank ends only with the shutdown.
+            if let Some(_turn) = self.writing.try_lock_for(PULSE) {
+                self.say_farewell(&Command::Failed(self.failure.wait().clone()));
+            }
             self.streams.iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
             (self.on_failure)(self.failure.wait());
         }
         Error::Peer(self.failure.wait().clone())
     }
 
+    fn say_farewell(&self, command: &Command) {
+        for stream in &self.streams {
+            let _ = stream.set_write_timeout(Some(PULSE)).and_then(|()| protocol::send(stream, command, &[]));
+        }
+    }
+
     fn send(&self, member: usize, command: &Command, payload: &[u8]) -> Result<()> {
+        let turn = self.writing.lock();
         let sent = protocol::send(&self.streams[member], command, payload);
+        drop(turn);
         sent.map_err(|error| self.fail(format!("lost rank {member}: {error}")))
     }
 
@@ -102,6 +117,7 @@ impl Group {
         let shared = Arc::new(Shared {
             plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
             streams: admit(shape, listener, pass, &mut local).map_err(|error| lost("the group did not form", error))?,
+            writing: Mutex::default(),
             arena: OnceLock::new(),
             progress: Arc::default(),
             failure: OnceLock::new(),
@@ -249,10 +265,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         // From here on, a rank that leaves is no failure.
         if self.shared.failure.set("the group has stopped".into()).is_ok() {
-            for stream in &self.shared.streams {
-                let _ =
-                    stream.set_write_timeout(Some(PULSE)).and_then(|()| protocol::send(stream, &Command::Stop, &[]));
-            }
+            self.shared.say_farewell(&Command::Stop);
         }
     }
 }

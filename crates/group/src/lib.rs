@@ -63,6 +63,8 @@ pub struct Assignment {
     pub pass: Pass,
     pub shape: Shape,
     pub member: usize,
+    /// Whether it prints why the group ended. One process on each host does: the leader on its own.
+    pub reports: bool,
     pub model: PathBuf,
     pub options: EngineOptions,
     pub transport: baton_transport::Config,

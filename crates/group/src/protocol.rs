@@ -45,6 +45,8 @@ pub enum Command {
     LoadAdapter(AdapterId, PathBuf),
     UnloadAdapter(AdapterId),
     Stop,
+    /// The group has failed, for this reason.
+    Failed(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -72,17 +74,24 @@ pub fn receive<T: DeserializeOwned>(stream: &TcpStream) -> io::Result<(T, Vec<u8
     receive_at_most(stream, MAX_FRAME_BYTES)
 }
 
-fn receive_at_most<T: DeserializeOwned>(mut stream: &TcpStream, limit: u64) -> io::Result<(T, Vec<u8>)> {
+fn receive_at_most<T: DeserializeOwned>(stream: &TcpStream, limit: u64) -> io::Result<(T, Vec<u8>)> {
     let mut lengths = [[0; 8]; 2];
-    stream.read_exact(lengths.as_flattened_mut())?;
+    read(stream, lengths.as_flattened_mut())?;
     let [message, payload] = lengths.map(u64::from_le_bytes);
     if message.saturating_add(payload) > limit {
         return Err(io::Error::other("a message is too long"));
     }
     let (mut message, mut payload) = (vec![0; message as usize], vec![0; payload as usize]);
-    stream.read_exact(&mut message)?;
-    stream.read_exact(&mut payload)?;
+    read(stream, &mut message)?;
+    read(stream, &mut payload)?;
     Ok((postcard::from_bytes(&message).map_err(io::Error::other)?, payload))
+}
+
+fn read(mut stream: &TcpStream, bytes: &mut [u8]) -> io::Result<()> {
+    stream.read_exact(bytes).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => io::Error::other("its process ended"),
+        _ => error,
+    })
 }
 
 /// Takes the next connection that shows `pass`. `check` is called while waiting, and can end the wait.

@@ -72,6 +72,7 @@ pub fn run_rank(assignment: Assignment) -> Result<()> {
         let outcome = loop {
             match protocol::receive(&leader) {
                 Ok((Command::Stop, _)) => break Ok(()),
+                Ok((Command::Failed(reason), _)) => break Err(lost("the group has failed", reason)),
                 Ok(command) => _ = commands.send(command),
                 Err(error) => break Err(leader_lost(error)),
             }
@@ -138,7 +139,7 @@ impl Rank<'_> {
                 self.adapters.remove(&id).into_iter().for_each(|own| self.engine.unload_adapter(own));
                 Ok(())
             }
-            Command::Roster(..) | Command::Refused(_) | Command::Stop => {
+            Command::Roster(..) | Command::Refused(_) | Command::Stop | Command::Failed(_) => {
                 Err(lost("the leader", "it spoke out of turn"))
             }
         }

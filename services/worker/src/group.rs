@@ -52,6 +52,7 @@ fn start_ranks(
         pass,
         shape: args.shape(),
         member: args.group_index * count + index,
+        reports: args.group_index > 0 && index == 0,
         model: model.into(),
         options: EngineOptions { colocated_index: options.colocated_index + index, ..options.clone() },
         transport: transport_config(args, args.host),
@@ -117,5 +118,12 @@ pub fn follow(
 /// The body of `baton rank`.
 pub fn run_rank() -> Result<()> {
     let assignment = Assignment::read(std::io::stdin()).context("only a worker can start a rank")?;
-    Ok(baton_group::run_rank(assignment)?)
+    let reports = assignment.reports;
+    match baton_group::run_rank(assignment) {
+        Err(error) if !reports => {
+            tracing::debug!("{error}");
+            std::process::exit(1)
+        }
+        outcome => Ok(outcome?),
+    }
 }

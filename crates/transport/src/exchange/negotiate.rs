@@ -40,12 +40,13 @@ impl RankPaths {
         Ok(Self { paths, patience: config.patience })
     }
 
-    /// Blocks until the rank at the other end, which must be trusted, has done the same.
-    pub fn link(&self, socket: TcpStream) -> io::Result<RankLink> {
+    /// Blocks until the rank at the other end, which must be trusted, has done the same. Up to `links_before`
+    /// other links of the group may have to be made first, and each may wait out its probes.
+    pub fn link(&self, socket: TcpStream, links_before: usize) -> io::Result<RankLink> {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
         let ours = &self.paths.abilities;
-        let theirs: Abilities = self.swap(&socket, ours, || {})?;
+        let theirs: Abilities = swap(&socket, ours, self.patience * (3 + links_before as u32), || {})?;
         for medium in ours.media_shared_with(&theirs) {
             match self.try_medium(&socket, medium)? {
                 Ok(duplex) => return Ok(RankLink { socket, ucx: Some(duplex) }),
@@ -63,14 +64,14 @@ impl RankPaths {
     fn try_medium(&self, socket: &TcpStream, medium: Medium) -> io::Result<io::Result<Duplex>> {
         let context = self.paths.context(medium).ok_or(ErrorKind::Unsupported)?;
         let intake = Worker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker)));
-        let address = self.swap(socket, &intake.as_ref().ok().map(|(address, _)| address.clone()), || {})?;
+        let address = swap(socket, &intake.as_ref().ok().map(|(address, _)| address.clone()), self.patience, || {})?;
         let mut duplex = intake.map_err(io::Error::other).and_then(|(_, intake)| {
             let address = address.ok_or_else(|| io::Error::other("it cannot open its end"))?;
             let endpoint = Endpoint::connect(context.clone(), &address, &[]).map_err(io::Error::other)?;
             self.probe(Duplex::new(medium, endpoint, intake))
         });
         // The other rank's probe may still need this one's workers.
-        let works = self.swap(socket, &duplex.is_ok(), || duplex.iter_mut().for_each(Duplex::stir))?;
+        let works = swap(socket, &duplex.is_ok(), self.patience, || duplex.iter_mut().for_each(Duplex::stir))?;
         Ok(duplex.and_then(|duplex| works.then_some(duplex).ok_or_else(|| io::Error::other("it heard nothing"))))
     }
 
@@ -93,33 +94,33 @@ impl RankPaths {
         }
         Ok(duplex)
     }
+}
 
-    /// Trades one message for the other rank's, and reads nothing past it. That rank may be linking to others first.
-    fn swap<T>(&self, mut socket: &TcpStream, ours: &T, mut meanwhile: impl FnMut()) -> io::Result<T>
-    where
-        T: Serialize + DeserializeOwned,
-    {
-        let deadline = Instant::now() + 3 * self.patience;
-        let body = encode(ours, Vec::new());
-        let length = u16::try_from(body.len()).map_err(io::Error::other)?;
-        let mut unsent = &[&length.to_le_bytes()[..], &body].concat()[..];
-        let (mut frame, mut filled) = (vec![0; 2], 0);
-        loop {
-            if !unsent.is_empty() {
-                unsent = &unsent[moved(socket.write(unsent))?..];
-            }
-            if filled < frame.len() {
-                filled += moved(socket.read(&mut frame[filled..]))?;
-            }
-            if filled == 2 {
-                frame.resize(2 + usize::from(u16::from_le_bytes([frame[0], frame[1]])), 0);
-            }
-            if unsent.is_empty() && filled == frame.len() {
-                return decode(&frame[2..]).ok_or_else(|| io::Error::other("the other rank's message is malformed"));
-            }
-            meanwhile();
-            pause(deadline)?;
+/// Trades one message for the other rank's, and reads nothing past it.
+fn swap<T>(mut socket: &TcpStream, ours: &T, limit: Duration, mut meanwhile: impl FnMut()) -> io::Result<T>
+where
+    T: Serialize + DeserializeOwned,
+{
+    let deadline = Instant::now() + limit;
+    let body = encode(ours, Vec::new());
+    let length = u16::try_from(body.len()).map_err(io::Error::other)?;
+    let mut unsent = &[&length.to_le_bytes()[..], &body].concat()[..];
+    let (mut frame, mut filled) = (vec![0; 2], 0);
+    loop {
+        if !unsent.is_empty() {
+            unsent = &unsent[moved(socket.write(unsent))?..];
         }
+        if filled < frame.len() {
+            filled += moved(socket.read(&mut frame[filled..]))?;
+        }
+        if filled == 2 {
+            frame.resize(2 + usize::from(u16::from_le_bytes([frame[0], frame[1]])), 0);
+        }
+        if unsent.is_empty() && filled == frame.len() {
+            return decode(&frame[2..]).ok_or_else(|| io::Error::other("the other rank's message is malformed"));
+        }
+        meanwhile();
+        pause(deadline)?;
     }
 }
 

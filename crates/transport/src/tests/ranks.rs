@@ -15,7 +15,7 @@ fn linked(paths: [Path; 2]) -> [RankLink; 2] {
     let mut paths = paths.into_iter();
     let linking = sockets.map(|socket| {
         let config = paths.next().unwrap().config();
-        std::thread::spawn(move || RankPaths::new(&config).unwrap().link(socket).unwrap())
+        std::thread::spawn(move || RankPaths::new(&config).unwrap().link(socket, 0).unwrap())
     });
     linking.map(|thread| thread.join().unwrap())
 }
