@@ -68,14 +68,16 @@ fn gpus() -> usize {
 }
 
 #[tokio::test]
-async fn every_family_matches_transformers_on_two_ranks_that_gather_through_nccl() {
-    for fixture in Fixture::all().iter().filter(|_| gpus() >= 2) {
-        families::check(fixture, &["--device=cuda", "--tp", "2"]).await;
+async fn with_nccl_every_family_matches_transformers_on_two_ranks() {
+    assert!(gpus() >= 2, "this needs two GPUs");
+    for fixture in Fixture::all() {
+        families::check(&fixture, &["--device=cuda", "--tp", "2"]).await;
     }
 }
 
 #[tokio::test]
-async fn groups_of_different_shapes_pair_and_give_one_gpus_bits() {
+async fn with_nccl_groups_of_different_shapes_pair_and_give_one_gpus_bits() {
+    assert!(gpus() >= 2, "this needs two GPUs");
     let (model, asks) = (groups::model().on_gpu(), &asks()[..4]);
     let expected = single_worker_answers(&model, asks).await;
     // As (tp, pp). Stages may share a GPU, and the ranks of one stage may not.

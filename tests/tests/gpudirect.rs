@@ -63,3 +63,24 @@ async fn a_gpu_is_direct_at_its_own_end_when_its_peer_is_a_cpu() {
         cluster.finish().await;
     }
 }
+
+#[tokio::test]
+#[ignore = "needs an RDMA device, and UCX built with CUDA"]
+async fn a_peer_that_dies_in_mid_transfer_leaves_no_slot_on_loan() {
+    // The request needs every slot of the worker that is left.
+    let (model, ask) = (Model::tiny().on_gpu(), Ask::new(prompt(1, 250)).tokens(2));
+    let expected = single_worker_answers(&model, std::slice::from_ref(&ask)).await.remove(0);
+    let cluster = Cluster::start(&model, &ROUTER).await;
+    let (router, (prefill, decode)) = (&cluster.router, cluster.pair(&WORKER).await);
+    router.generate(&Ask::new(prompt(2, 20)).tokens(2)).await;
+    router.settle().await;
+
+    let interrupt = async {
+        prefill.crawl(router.holds_pages(&prefill)).await;
+        prefill.kill();
+    };
+    tokio::join!(router.generate(&ask), interrupt).0.assert_same(&expected);
+    assert!(router.failovers().await > 0);
+    assert!(router.view(&decode).await["transfer"]["transport"].as_str().unwrap().ends_with("+cuda"));
+    cluster.finish().await;
+}
