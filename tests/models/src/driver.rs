@@ -35,7 +35,9 @@ impl Driver {
         let checkpoint = Checkpoint::open(folder)?;
         let members = crate::threads::connect(ranks, stages);
         let load = |links: crate::threads::Channels| {
-            baton_model::load_shard(&checkpoint, options, links.shard, Box::new(links))
+            let colocated_index = links.shard.stage * ranks + links.shard.rank;
+            let options = EngineOptions { colocated: ranks * stages, colocated_index, ..options.clone() };
+            baton_model::load_shard(&checkpoint, &options, links.shard, Box::new(links))
         };
         Ok(Self { engines: on_threads(members, load)? })
     }
