@@ -187,10 +187,7 @@ async fn kill_its_worker<'a>(stream: &mut Stream, cluster: &Cluster, workers: &'
     worker.crawl(stream.read(received + 1)).await;
     let failovers = cluster.router.failovers().await;
     worker.kill();
-    let is_noticed = async || {
-        cluster.router.failovers().await > failovers || cluster.router.metric("baton_requests_open").await == 0.0
-    };
-    until("the loss to be noticed", is_noticed).await;
+    until("the stream to move", async || cluster.router.failovers().await > failovers).await;
     worker
 }
 
