@@ -25,4 +25,5 @@ mod slots;
 
 pub use backend::{CudaBackend, Options};
 pub use compile::{Compiled, compile};
+pub use driver::{Driver, find_driver, has_driver, libraries};
 pub use driver::{Gpu, Probe, probe};

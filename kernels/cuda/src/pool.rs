@@ -110,6 +110,7 @@ impl Pool {
 
     /// Holds the page's slot for the step. A page that had none is fetched, unless all of it will be overwritten.
     fn slot(&self, page: PageId, step: usize, writes: Writes) -> Result<u32> {
+        self.slots.arena.reach(page)?;
         let mut residency = self.slots.residency.lock();
         if let Some(slot) = residency.hold(page, step, writes != Writes::Nothing) {
             return Ok(slot);

@@ -10,10 +10,8 @@ exec 9>lock
 flock 9
 
 if [ ! -e libnvrtc.so.12 ]; then
-    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target wheel \
-        nvidia-cuda-nvrtc-cu12==12.9.86
-    mv wheel/nvidia/cuda_nvrtc/lib/{libnvrtc-builtins.so.12.9,libnvrtc.so.12} .
-    rm -r wheel
+    "$here/fetch-nvrtc.sh" . 12
+    ln -f nvrtc-12/nvidia/cuda_nvrtc/lib/{libnvrtc-builtins.so.12.9,libnvrtc.so.12} .
 fi
 
 sources=$(cat "$here/build.sh" "$here"/driver/* "$here"/../device/* | sha256sum)

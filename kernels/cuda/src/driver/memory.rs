@@ -9,6 +9,7 @@ use baton_kv::{Arena, PageId};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
+use super::pinning::Pinning;
 use super::{Context, Doing, Handle, Stream};
 
 /// An address as kernels see it. The default is null.
@@ -123,48 +124,39 @@ impl Drop for PinnedMemory {
 
 /// An arena that is page-locked and mapped, so that copies and kernels reach its pages with no help from the CPU.
 pub(crate) struct PinnedArena {
-    context: Arc<Context>,
     arena: Arc<Arena>,
-    address: Address,
+    pinning: Pinning,
 }
 
 impl PinnedArena {
     pub fn new(context: &Arc<Context>, arena: Arc<Arena>) -> Result<Self> {
-        context.bind()?;
-        // SAFETY: the arena's mapping is kept until it is unregistered.
-        unsafe { sys::cuMemHostRegister_v2(arena.base().cast(), arena.bytes(), sys::CU_MEMHOSTREGISTER_DEVICEMAP) }
-            .doing(format_args!("pin {} MiB of host memory for KV pages", mebibytes(arena.bytes())))?;
-        let mut pinned = Self { context: context.clone(), arena, address: Address::default() };
-        // SAFETY: the memory is registered, and the call writes one address.
-        unsafe { sys::cuMemHostGetDevicePointer_v2(&mut pinned.address.0, pinned.arena.base().cast(), 0) }
-            .doing("map the host's KV pages")?;
-        Ok(pinned)
+        Ok(Self { pinning: Pinning::new(context, &arena)?, arena })
     }
 
+    /// A kernel may touch only the pages that have been [reached](Self::reach).
     pub fn address(&self) -> Address {
-        self.address
+        self.pinning.address()
     }
 
-    fn page(&self, page: PageId) -> (*mut u8, usize) {
-        (self.arena.page(page).expect("a step's pages are checked"), self.arena.layout().page_bytes())
+    /// Pins the page, unless it is pinned.
+    pub fn reach(&self, page: PageId) -> Result<()> {
+        self.pinning.reach(page)
+    }
+
+    fn page(&self, page: PageId) -> Result<(*mut u8, usize)> {
+        self.reach(page)?;
+        Ok((self.arena.page(page).expect("it has been reached"), self.arena.layout().page_bytes()))
     }
 
     pub fn upload(&self, page: PageId, to: Address, stream: &Stream) -> Result<()> {
-        let (from, bytes) = self.page(page);
+        let (from, bytes) = self.page(page)?;
         // SAFETY: the page lies in the arena, and its lease is held until the copy has been waited for.
         unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.bind()?) }.doing("copy a page to the GPU")
     }
 
     pub fn download(&self, from: Address, page: PageId, stream: &Stream) -> Result<()> {
-        let (to, bytes) = self.page(page);
+        let (to, bytes) = self.page(page)?;
         // SAFETY: as in `upload`.
         unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.bind()?) }.doing("copy a page from the GPU")
-    }
-}
-
-impl Drop for PinnedArena {
-    fn drop(&mut self) {
-        // SAFETY: this is the address that was registered.
-        self.context.release(|| unsafe { sys::cuMemHostUnregister(self.arena.base().cast()) });
     }
 }

@@ -3,9 +3,12 @@
 //! Handles make their context current before each call, so they may move between threads.
 #![allow(unsafe_code)]
 
+pub mod libraries;
 mod memory;
 mod nccl;
 pub(crate) mod nvrtc;
+mod pinning;
+mod places;
 mod probe;
 mod stream;
 
@@ -17,6 +20,7 @@ use cudarc::driver::{DriverError, result, sys};
 
 pub(crate) use memory::{Address, DeviceMemory, PinnedArena, PinnedMemory};
 pub(crate) use nccl::Communicator;
+pub use probe::{Driver, find_driver, has_driver};
 pub use probe::{Gpu, Probe, probe};
 pub(crate) use stream::{Event, Function, Module, Parameters, Shape, Stream};
 

@@ -1,5 +1,4 @@
-//! NCCL's all-gather. cudarc never looks for `libnccl.so.2`, the only name that run-time packages have, so the
-//! library is opened here.
+//! NCCL's all-gather.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -9,6 +8,7 @@ use baton_kernels::{Broadcast, Error, Result};
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclDataType_t, ncclUniqueId};
 
+use super::libraries::{self, Kind};
 use super::{Address, Context, Handle, Stream};
 
 pub(super) struct Nccl {
@@ -17,21 +17,18 @@ pub(super) struct Nccl {
     init_rank: unsafe extern "C" fn(*mut *mut c_void, c_int, ncclUniqueId, c_int) -> c_int,
     all_gather: unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, *mut c_void, CUstream) -> c_int,
     abort: unsafe extern "C" fn(*mut c_void) -> c_int,
-    _library: libloading::Library,
 }
 
 impl Nccl {
-    fn open() -> Result<Self, libloading::Error> {
-        // SAFETY: loading NVIDIA's library runs only its own initializers, and the types are those in nccl.h.
+    fn bind(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
+        // SAFETY: the types are those in nccl.h, and the library is never closed.
         unsafe {
-            let library = libloading::Library::new("libnccl.so.2")?;
             Ok(Self {
                 error_string: *library.get(b"ncclGetErrorString")?,
                 unique_id: *library.get(b"ncclGetUniqueId")?,
                 init_rank: *library.get(b"ncclCommInitRank")?,
                 all_gather: *library.get(b"ncclAllGather")?,
                 abort: *library.get(b"ncclCommAbort")?,
-                _library: library,
             })
         }
     }
@@ -48,8 +45,9 @@ impl Nccl {
 
 pub(super) fn library() -> Result<&'static Nccl> {
     static NCCL: OnceLock<Result<Nccl, libloading::Error>> = OnceLock::new();
-    let missing = |error| Error::Unsupported(format!("tensor parallelism on GPUs needs NCCL: {error}"));
-    NCCL.get_or_init(Nccl::open).as_ref().map_err(missing)
+    let library = &libraries::open(Kind::Nccl)?.library;
+    let damaged = |error| Error::Unsupported(format!("NCCL is damaged ({error}); install it again"));
+    NCCL.get_or_init(|| Nccl::bind(library)).as_ref().map_err(damaged)
 }
 
 pub(crate) struct Communicator {
@@ -78,11 +76,12 @@ impl Communicator {
         Ok(Self { nccl, context: context.clone(), handle: Handle(handle), rank, ranks })
     }
 
-    /// In place: `parts` holds `floats` for each rank, of which this rank's are filled in.
-    pub fn all_gather(&self, parts: Address, floats: usize, stream: &Stream) -> Result<()> {
-        let (own, kind) = (parts + self.rank * floats * size_of::<f32>(), ncclDataType_t::ncclFloat32);
+    /// In place: `parts` holds `bytes_per_rank` for each rank, of which this rank's are filled in.
+    pub fn all_gather(&self, parts: Address, bytes_per_rank: usize, stream: &Stream) -> Result<()> {
+        let (own, kind) = (parts + self.rank * bytes_per_rank, ncclDataType_t::ncclUint8);
         // SAFETY: only device memory is touched.
-        let status = unsafe { (self.nccl.all_gather)(own.0, parts.0, floats, kind, self.handle.0, stream.bind()?) };
+        let status =
+            unsafe { (self.nccl.all_gather)(own.0, parts.0, bytes_per_rank, kind, self.handle.0, stream.bind()?) };
         self.nccl.check(status, "gather")
     }
 }

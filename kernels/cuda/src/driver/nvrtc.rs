@@ -1,68 +1,141 @@
 //! NVIDIA's run-time compiler.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 use baton_kernels::{Error, Result};
-use cudarc::nvrtc::{result, sys};
+use libloading::Library;
 
-use super::probe::recent_enough;
+use super::libraries::{self, Kind};
+use super::probe::find_driver;
 
-fn check(status: sys::nvrtcResult) -> Result<()> {
-    status.result().map_err(|error| Error::Device(format!("NVRTC failed with {:?}", error.0)))
+type Text = *const c_char;
+type Size = unsafe extern "C" fn(*mut c_void, *mut usize) -> c_int;
+type Fetch = unsafe extern "C" fn(*mut c_void, *mut u8) -> c_int;
+
+struct Nvrtc {
+    version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int,
+    error_string: unsafe extern "C" fn(c_int) -> Text,
+    create: unsafe extern "C" fn(*mut *mut c_void, Text, Text, c_int, *const Text, *const Text) -> c_int,
+    destroy: unsafe extern "C" fn(*mut *mut c_void) -> c_int,
+    compile: unsafe extern "C" fn(*mut c_void, c_int, *const Text) -> c_int,
+    log: (Size, Fetch),
+    cubin: (Size, Fetch),
+}
+
+impl Nvrtc {
+    fn get() -> Result<&'static Self> {
+        static NVRTC: OnceLock<Result<Nvrtc, libloading::Error>> = OnceLock::new();
+        let library = &libraries::open(Kind::Nvrtc)?.library;
+        let damaged = |error| Error::Unsupported(format!("NVRTC is damaged ({error}); install it again"));
+        NVRTC.get_or_init(|| Self::bind(library)).as_ref().map_err(damaged)
+    }
+
+    fn bind(library: &'static Library) -> Result<Self, libloading::Error> {
+        // SAFETY: the types are those in nvrtc.h, and the library is never closed.
+        unsafe {
+            Ok(Self {
+                version: *library.get(b"nvrtcVersion")?,
+                error_string: *library.get(b"nvrtcGetErrorString")?,
+                create: *library.get(b"nvrtcCreateProgram")?,
+                destroy: *library.get(b"nvrtcDestroyProgram")?,
+                compile: *library.get(b"nvrtcCompileProgram")?,
+                log: (*library.get(b"nvrtcGetProgramLogSize")?, *library.get(b"nvrtcGetProgramLog")?),
+                cubin: (*library.get(b"nvrtcGetCUBINSize")?, *library.get(b"nvrtcGetCUBIN")?),
+            })
+        }
+    }
+
+    fn reason(&self, status: c_int) -> String {
+        // SAFETY: NVRTC returns a static string for any status.
+        unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy().into_owned()
+    }
+
+    fn check(&self, status: c_int) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(Error::Device(format!("NVRTC failed with {}", self.reason(status)))) }
+    }
+}
+
+/// Whether this build of NVRTC can compile for each GPU that Baton could use.
+pub(super) fn knows_every_gpu(library: &Library) -> bool {
+    let Ok(driver) = find_driver() else { return true };
+    // SAFETY: the types are those in nvrtc.h, and the list has the length that NVRTC asked for.
+    let known = unsafe {
+        let call = |name: &[u8]| library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name);
+        let (Ok(count), Ok(list)) = (call(b"nvrtcGetNumSupportedArchs"), call(b"nvrtcGetSupportedArchs")) else {
+            return false;
+        };
+        let mut length = 0;
+        count(&mut length);
+        let mut known = vec![0; length as usize];
+        list(known.as_mut_ptr());
+        known
+    };
+    driver.gpus.iter().all(|gpu| gpu.check().is_err() || known.contains(&(gpu.capability as c_int)))
 }
 
 pub fn version() -> Result<(u32, u32)> {
-    // SAFETY: loading NVIDIA's library runs only its own initializers, and the symbol is not called.
-    if !unsafe { sys::is_culib_present() && sys::culib().get::<*const ()>(b"nvrtcVersion").is_ok() } {
-        return Err(Error::Unsupported(
-            "NVRTC is not installed (libnvrtc.so.12 was not found): add the lib folder of the CUDA toolkit, or of \
-             the nvidia-cuda-nvrtc-cu12 wheel, to LD_LIBRARY_PATH"
-                .into(),
-        ));
-    }
-    let (mut major, mut minor) = (0, 0);
+    let (nvrtc, mut major, mut minor) = (Nvrtc::get()?, 0, 0);
     // SAFETY: the call writes two integers.
-    check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
-    let version = (major as u32, minor as u32);
-    recent_enough("NVRTC", version).map(|()| version)
+    nvrtc.check(unsafe { (nvrtc.version)(&mut major, &mut minor) })?;
+    Ok((major as u32, minor as u32))
 }
 
-struct Program(sys::nvrtcProgram);
+/// Whether NVRTC takes `--no-cache`. The versions that do keep a cache, and a hit in it comes without ptxas's report.
+pub fn can_skip_cache() -> bool {
+    version().is_ok_and(|version| version >= (12, 9))
+}
+
+struct Program {
+    nvrtc: &'static Nvrtc,
+    handle: *mut c_void,
+}
+
+impl Program {
+    fn output(&self, (size, fetch): (Size, Fetch)) -> Result<Vec<u8>> {
+        let mut length = 0;
+        // SAFETY: the program is alive, and the call writes one integer.
+        self.nvrtc.check(unsafe { size(self.handle, &mut length) })?;
+        let mut bytes = vec![0; length];
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        self.nvrtc.check(unsafe { fetch(self.handle, bytes.as_mut_ptr()) }).map(|()| bytes)
+    }
+}
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the program was created and is destroyed once.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.nvrtc.destroy)(&mut self.handle) };
     }
 }
 
 /// Compiles the first of the (name, text) files, which may include the others. Returns the cubin and the log.
 pub fn compile(files: &[(&str, &str)], options: &[String]) -> Result<(Vec<u8>, String)> {
-    version()?;
-    let terminated = |text: &str| CString::new(text).expect("embedded sources hold no NUL");
+    let nvrtc = Nvrtc::get()?;
+    let terminated = |text: &str| CString::new(text).expect("sources and options hold no NUL");
     let files: Vec<_> = files.iter().map(|(name, text)| (terminated(name), terminated(text))).collect();
-    let (names, texts): (Vec<*const c_char>, Vec<_>) =
-        files.iter().map(|file| (file.0.as_ptr(), file.1.as_ptr())).unzip();
-    let (mut handle, headers) = (null_mut(), files.len() as i32 - 1);
+    let (names, texts): (Vec<Text>, Vec<_>) = files.iter().map(|file| (file.0.as_ptr(), file.1.as_ptr())).unzip();
+    let (mut handle, headers) = (null_mut(), files.len() as c_int - 1);
     // SAFETY: both lists have `headers` strings after their first, which outlive the program.
-    check(unsafe {
-        sys::nvrtcCreateProgram(&mut handle, texts[0], names[0], headers, texts[1..].as_ptr(), names[1..].as_ptr())
+    nvrtc.check(unsafe {
+        (nvrtc.create)(&mut handle, texts[0], names[0], headers, texts[1..].as_ptr(), names[1..].as_ptr())
     })?;
-    let program = Program(handle);
+    let program = Program { nvrtc, handle };
 
-    // SAFETY: the program is alive.
-    let (outcome, log) = unsafe { (result::compile_program(program.0, options), result::get_program_log(program.0)) };
-    let log = String::from_utf8_lossy(bytemuck::cast_slice(&log.unwrap_or_default())).replace('\0', "");
-    if let Err(error) = outcome {
+    let options: Vec<_> = options.iter().map(|option| terminated(option)).collect();
+    let pointers: Vec<Text> = options.iter().map(|option| option.as_ptr()).collect();
+    // SAFETY: the program is alive, and so are the options.
+    let status = unsafe { (nvrtc.compile)(program.handle, pointers.len() as c_int, pointers.as_ptr()) };
+    let log = String::from_utf8_lossy(&program.output(nvrtc.log).unwrap_or_default()).replace('\0', "");
+    if status != 0 {
         let cause = log.lines().find(|line| line.contains("error")).unwrap_or_default();
-        return Err(Error::Device(format!("NVRTC cannot compile the kernels ({:?}): {cause}", error.0)));
+        if cause.contains("--gpu-architecture") {
+            let (major, minor) = version()?;
+            let reason = format!("NVRTC {major}.{minor} does not know this GPU's architecture; install a newer one");
+            return Err(Error::Unsupported(reason));
+        }
+        return Err(Error::Device(format!("NVRTC cannot compile the kernels ({}): {cause}", nvrtc.reason(status))));
     }
-    let mut size = 0;
-    // SAFETY: the program is compiled, and the call writes one integer.
-    check(unsafe { sys::nvrtcGetCUBINSize(program.0, &mut size) })?;
-    let mut cubin = vec![0u8; size];
-    // SAFETY: the buffer has the size that NVRTC asked for.
-    check(unsafe { sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()) })?;
-    Ok((cubin, log))
+    Ok((program.output(nvrtc.cubin)?, log))
 }

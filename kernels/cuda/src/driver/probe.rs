@@ -1,5 +1,7 @@
 //! Finds out whether CUDA can work here. cudarc panics on a missing library, so this comes before any other call.
 
+use std::path::Path;
+
 use baton_kernels::{Error, Result};
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
@@ -28,8 +30,25 @@ impl Gpu {
             return Ok(());
         }
         let (name, major, minor) = (&self.name, self.capability / 10, self.capability % 10);
-        Err(Error::Unsupported(format!("{name} has compute capability {major}.{minor}; 8.0 or later is needed")))
+        Err(Error::Unsupported(format!(
+            "{name} has compute capability {major}.{minor}; choose a GPU of 8.0 or later with CUDA_VISIBLE_DEVICES"
+        )))
     }
+
+    /// Why NVRTC cannot compile for this GPU, if so.
+    pub fn check_compiler(&self) -> Result<()> {
+        let options = [format!("--gpu-architecture=sm_{}", self.capability)];
+        nvrtc::compile(&[("trial.cu", "__global__ void trial() {}")], &options).map(drop)
+    }
+}
+
+/// NVIDIA's driver, which may lack the libraries to go with it.
+#[derive(Clone, Debug)]
+pub struct Driver {
+    /// The newest CUDA that it supports, as (major, minor).
+    pub version: (u32, u32),
+    /// At least one, in the driver's order.
+    pub gpus: Vec<Gpu>,
 }
 
 /// A usable CUDA installation. Versions are (major, minor).
@@ -48,32 +67,56 @@ impl Probe {
     }
 }
 
-/// Lists the GPUs without opening them, or says in one line what is missing.
+/// Lists the GPUs without opening them, or says in one line what is missing and what to do.
 pub fn probe() -> Result<Probe> {
+    let Driver { version, gpus } = find_driver()?;
+    Ok(Probe { driver: version, nvrtc: nvrtc::version()?, gpus })
+}
+
+/// Whether there is any sign of NVIDIA's driver, usable or not.
+pub fn has_driver() -> bool {
+    has_library() || Path::new("/dev/nvidiactl").exists()
+}
+
+fn has_library() -> bool {
     // SAFETY: loading NVIDIA's library runs only its own initializers, and the symbol is not called.
-    let present = unsafe { sys::is_culib_present() && sys::culib().get::<*const ()>(b"cuDriverGetVersion").is_ok() };
-    if !present {
-        return Err(Error::Unsupported("no NVIDIA driver is installed (libcuda.so.1 was not found)".into()));
+    unsafe { sys::is_culib_present() && sys::culib().get::<*const ()>(b"cuDriverGetVersion").is_ok() }
+}
+
+pub(super) fn driver_version() -> Result<(u32, u32)> {
+    if !has_library() {
+        let reason = match has_driver() {
+            true => {
+                "the NVIDIA driver's libcuda.so.1 was not found; install it, or give the container NVIDIA's runtime \
+                 with the capability `compute`"
+            }
+            false => "no NVIDIA driver is installed (libcuda.so.1 was not found)",
+        };
+        return Err(Error::Unsupported(reason.into()));
     }
     let mut version = 0;
     // SAFETY: the call writes one integer, and is allowed before `cuInit`.
     unsafe { sys::cuDriverGetVersion(&mut version) }.doing("tell its version")?;
-    let driver = (version as u32 / 1000, version as u32 % 1000 / 10);
-    recent_enough("the NVIDIA driver", driver)?;
-
-    result::init().doing("start")?;
-    let gpus = (0..result::device::get_count().doing("count GPUs")?).map(describe).collect::<Result<Vec<_>>>()?;
-    if gpus.is_empty() {
-        return Err(Error::Unsupported("the NVIDIA driver sees no GPU".into()));
+    match (version as u32 / 1000, version as u32 % 1000 / 10) {
+        (major, minor) if major < OLDEST_CUDA => Err(Error::Unsupported(format!(
+            "the NVIDIA driver is for CUDA {major}.{minor}; install driver 525 or later, for CUDA {OLDEST_CUDA}"
+        ))),
+        version => Ok(version),
     }
-    Ok(Probe { driver, nvrtc: nvrtc::version()?, gpus })
 }
 
-pub(super) fn recent_enough(part: &str, (major, minor): (u32, u32)) -> Result<()> {
-    if major >= OLDEST_CUDA {
-        return Ok(());
+/// As [`probe`], but does not look for NVRTC.
+pub fn find_driver() -> Result<Driver> {
+    let version = driver_version()?;
+    let unseen = |cause: String| {
+        Error::Unsupported(format!("{cause}; check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists the GPU"))
+    };
+    result::init().doing("start").map_err(|error| unseen(error.to_string()))?;
+    let gpus = (0..result::device::get_count().doing("count GPUs")?).map(describe).collect::<Result<Vec<_>>>()?;
+    if gpus.is_empty() {
+        return Err(unseen("the NVIDIA driver sees no GPU".into()));
     }
-    Err(Error::Unsupported(format!("{part} is for CUDA {major}.{minor}; {OLDEST_CUDA}.0 or later is needed")))
+    Ok(Driver { version, gpus })
 }
 
 fn describe(ordinal: i32) -> Result<Gpu> {

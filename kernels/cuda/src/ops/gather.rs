@@ -26,7 +26,7 @@ impl Device {
             let in_view = |rank: usize| self.buffers.rows(view.rows(first..first + rows).columns(parts[rank].clone()));
             let padded = |rank: usize| Rows::dense(staged, widest).skip(rank * rows).narrowed(parts[rank].len());
             self.copy_rows(in_view(group.rank)?, padded(group.rank), rows)?;
-            group.all_gather(staged, rows * widest, &self.queue.stream)?;
+            group.all_gather(staged, rows * widest * FLOAT, &self.queue.stream)?;
             for rank in (0..group.ranks).filter(|&rank| rank != group.rank) {
                 self.copy_rows(padded(rank), in_view(rank)?, rows)?;
             }

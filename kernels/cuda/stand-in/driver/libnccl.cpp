@@ -17,7 +17,7 @@ namespace {
 
 enum Status { SUCCESS = 0, CUDA_ERROR = 1, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5 };
 
-constexpr int FLOAT32 = 7, CUDA_LAUNCH_FAILED = 719, MAX_RANKS = 8;
+constexpr int UINT8 = 1, CUDA_LAUNCH_FAILED = 719, MAX_RANKS = 8;
 constexpr size_t PIECE_BYTES = 1 << 20;
 // Real NCCL would wait for ever; a test should fail instead.
 constexpr std::chrono::seconds PATIENCE{120};
@@ -75,6 +75,8 @@ struct Communicator {
 
 extern "C" EXPORT const char* ncclGetErrorString(int) { return "refused by the stand-in for NCCL"; }
 
+API ncclGetVersion(int* version) { return *version = 22105, SUCCESS; }
+
 API ncclGetUniqueId(UniqueId* id) {
     long long now = std::chrono::steady_clock::now().time_since_epoch().count();
     *id = {};
@@ -101,9 +103,9 @@ API ncclCommInitRank(Communicator** out, int ranks, UniqueId id, int rank) {
 }
 
 API ncclAllGather(const char* from, char* to, size_t count, int type, Communicator* communicator, void* stream) {
-    if (type != FLOAT32) return INVALID_ARGUMENT;
+    if (type != UINT8) return INVALID_ARGUMENT;
     auto work = [=, aborted = communicator->aborted] {
-        return !*aborted && communicator->all_gather(from, to, count * sizeof(float)) ? 0 : CUDA_LAUNCH_FAILED;
+        return !*aborted && communicator->all_gather(from, to, count) ? 0 : CUDA_LAUNCH_FAILED;
     };
     return stand_in::enqueue(stream, work) == 0 ? SUCCESS : CUDA_ERROR;
 }

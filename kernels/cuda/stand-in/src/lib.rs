@@ -21,7 +21,7 @@ pub fn folder() -> PathBuf {
 }
 
 /// The folder of NVRTC and the stand-in's libraries, brought up to date.
-fn libraries() -> &'static Path {
+pub fn libraries() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
         let (script, libraries) = (concat!(env!("CARGO_MANIFEST_DIR"), "/build.sh"), folder().join("lib"));
@@ -29,6 +29,14 @@ fn libraries() -> &'static Path {
         assert!(built, "the CUDA tests need g++, objcopy and pip: {script} failed");
         libraries
     })
+}
+
+/// A folder into which pip has installed NVIDIA's wheel of NVRTC for CUDA 12 or 13.
+pub fn nvrtc_wheel(major: u32) -> PathBuf {
+    let (script, libraries) = (concat!(env!("CARGO_MANIFEST_DIR"), "/fetch-nvrtc.sh"), folder().join("lib"));
+    let status = Command::new(script).arg(&libraries).arg(major.to_string()).status();
+    assert!(status.is_ok_and(|status| status.success()), "the CUDA tests need pip: {script} failed");
+    libraries.join(format!("nvrtc-{major}"))
 }
 
 /// The variables with which a child process finds the driver, and shares the tests' compiled kernels.
