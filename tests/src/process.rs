@@ -56,15 +56,19 @@ impl Program {
         Self { words: vec![program.as_ref().into()], variables: Vec::new(), input: String::new() }
     }
 
-    /// `BATON_TEST_BINARY`, or else the binary that was built with these tests.
     pub fn baton(subcommand: &str) -> Self {
+        Self::new(Self::baton_path()).arg(subcommand)
+    }
+
+    /// `BATON_TEST_BINARY`, or else the binary that was built with these tests.
+    pub fn baton_path() -> PathBuf {
         let binary = env::var_os("BATON_TEST_BINARY").map(PathBuf::from).unwrap_or_else(|| {
             let ours = env::current_exe().unwrap();
             let folder = ours.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap();
             folder.join("baton")
         });
         assert!(binary.is_file(), "{} is missing: run scripts/test, which builds it", binary.display());
-        Self::new(binary).arg(subcommand)
+        binary
     }
 
     pub fn arg(self, word: impl AsRef<OsStr>) -> Self {

@@ -2,7 +2,8 @@
 
 use baton_cuda_stand_in::real_gpu;
 use baton_fixtures::Fixture;
-use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
+use baton_model::generated::GeneratedLlama;
+use baton_tests::{Answer, Ask, Cluster, Host, Model, Program, Router, prompt, single_worker, single_worker_answers};
 
 use crate::command_line::{fails_with, serve};
 use crate::reference::{MAX_ERROR, MEAN_ERROR};
@@ -130,6 +131,22 @@ async fn the_host_tier_keeps_what_the_gpu_has_no_room_for() {
     }
 }
 
+fn assert_logs(router: &Router, words: &[&str]) {
+    let log = router.process.log();
+    assert!(log.lines().any(|line| words.iter().all(|word| line.contains(word))), "no {words:?} in {log}");
+}
+
+/// In the log, in `/v1/cluster` and in `baton status`.
+pub async fn assert_warns_of_the_cpu(router: &Router, words: &[&str]) {
+    assert_logs(router, &[&["WARN", "using the CPU"], words].concat());
+    let (_, status) = Program::baton("status").arg(&router.url).output().await;
+    for worker in router.workers().await {
+        let [id, device, warning] = ["id", "device", "warning"].map(|field| worker[field].as_str().unwrap());
+        assert!(device.starts_with("cpu/") && words.iter().all(|word| warning.contains(word)), "{worker}");
+        assert!(status.contains(&format!("{id} warns: {warning}")), "{status}");
+    }
+}
+
 #[tokio::test]
 async fn an_unusable_gpu_is_one_line_or_a_reason_to_use_the_cpu() {
     if real_gpu() {
@@ -137,23 +154,26 @@ async fn an_unusable_gpu_is_one_line_or_a_reason_to_use_the_cpu() {
     }
     let model = Model::tiny().on_gpu();
     let faults = [
-        ("LD_LIBRARY_PATH", "", "no NVIDIA driver"),
-        ("STAND_IN_DRIVER_VERSION", "11080", "driver is for CUDA 11.8"),
-        ("STAND_IN_DEVICES", "0", "no CUDA-capable device"),
-        ("STAND_IN_CAPABILITY", "75", "compute capability 7.5"),
-        ("STAND_IN_MEMORY_MB", "4", "out of memory"),
+        ("LD_LIBRARY_PATH", "", "no NVIDIA driver", None),
+        ("STAND_IN_DRIVER_VERSION", "11080", "driver is for CUDA 11.8", Some("install driver 525")),
+        ("STAND_IN_DEVICES", "0", "no CUDA-capable device", Some("check CUDA_VISIBLE_DEVICES")),
+        ("STAND_IN_CAPABILITY", "75", "compute capability 7.5", Some("choose a GPU of 8.0")),
+        ("STAND_IN_MEMORY_MB", "4", "out of memory", Some("free the GPU's memory")),
     ];
     // Only a machine without NVIDIA's driver can show its absence.
     let has_driver = std::path::Path::new("/proc/driver/nvidia").exists();
-    for (variable, value, reason) in faults.into_iter().skip(has_driver.into()) {
+    for (variable, value, reason, cure) in faults.into_iter().skip(has_driver.into()) {
         fails_with(serve(&model).env(variable, value), &["--device cuda", reason]).await;
 
         let auto = model.served_by("serve").env(variable, value).flag("--device", "auto");
         let router = Router::spawn(Host::LOOPBACK, auto);
         router.answers("/ready").await;
-        assert!(router.workers().await.iter().all(|worker| worker["device"].as_str().unwrap().starts_with("cpu/")));
-        let log = router.process.log();
-        assert!(log.lines().any(|line| line.contains("using the CPU") && line.contains(reason)), "{log}");
+        if let Some(cure) = cure {
+            assert_warns_of_the_cpu(&router, &[reason, cure]).await;
+        } else {
+            assert_logs(&router, &["INFO", "using the CPU", reason]);
+            assert!(router.workers().await.iter().all(|worker| worker.get("warning").is_none()));
+        }
     }
     let too_large = serve(&model).env("STAND_IN_MEMORY_MB", "32").flag("--kv-tokens", 1 << 18);
     fails_with(too_large, &["out of memory", "KV pool", "MiB free"]).await;
@@ -167,7 +187,8 @@ async fn serve_gives_each_worker_a_gpu_and_sizes_its_pool_from_free_memory() {
     let mut pools = Vec::new();
     for (gpus, devices) in [("2", ["cuda/0/", "cuda/1/"]), ("1", ["cuda/0/", "cuda/0/"])] {
         let model = Model::tiny().on_gpu();
-        let serve = model.served_by("serve").env("STAND_IN_DEVICES", gpus).env("STAND_IN_MEMORY_MB", "64");
+        let serve = model.served_by("serve").flag("--prefill", 1);
+        let serve = serve.env("STAND_IN_DEVICES", gpus).env("STAND_IN_MEMORY_MB", "64");
         let router = Router::spawn(Host::LOOPBACK, serve.under(&["env", "-u", "BATON_KV_TOKENS"]));
         router.answers("/ready").await;
         let mut workers = router.workers().await;
@@ -178,4 +199,62 @@ async fn serve_gives_each_worker_a_gpu_and_sizes_its_pool_from_free_memory() {
         pools.push((workers[0]["pages"]["total"].as_u64().unwrap() * Model::TINY_PAGE_BYTES) >> 20);
     }
     assert!((32..64).contains(&pools[0]) && (8..32).contains(&pools[1]), "pools of {pools:?} MiB");
+}
+
+#[tokio::test]
+async fn plain_serve_holds_the_weights_once_on_each_gpu() {
+    if real_gpu() {
+        return;
+    }
+    let (model, one, pair) = (Model::tiny().on_gpu(), &["both"][..], &["decode", "prefill"][..]);
+    let cases: [(_, &[&str], _); 6] = [
+        ("1", &[], one),
+        ("2", &[], pair),
+        ("3", &["--tp", "2"], one),
+        ("1", &["--decode", "1"], pair),
+        ("1", &["--disaggregate", "always"], pair),
+        ("1", &["--device", "cpu"], pair),
+    ];
+    for (gpus, flags, expected) in cases {
+        let router = Router::spawn(Host::LOOPBACK, model.served_by("serve").env("STAND_IN_DEVICES", gpus).args(flags));
+        router.answers("/ready").await;
+        let workers = router.workers().await;
+        let mut roles: Vec<_> = workers.iter().map(|worker| worker["role"].as_str().unwrap()).collect();
+        roles.sort_unstable();
+        assert_eq!(roles, expected, "{gpus} GPUs and {flags:?}");
+        assert_eq!(router.process.log().contains("one worker will prefill and decode"), expected == one);
+        assert_eq!(router.generate(&Ask::new(prompt(1, 20)).tokens(3)).await.choices[0].ids.len(), 3);
+    }
+}
+
+#[tokio::test]
+async fn a_large_gpu_gets_large_steps_and_its_ranks_agree_on_them() {
+    if real_gpu() {
+        return;
+    }
+    let model = Model::tiny().on_gpu();
+    // In the second, two of the four ranks share a GPU and two do not.
+    for (flags, sizes) in [
+        (&[][..], "max_running=512 max_prefill_tokens=8192"),
+        (&["--tp=2", "--pp=2"], "max_running=256 max_prefill_tokens=4096"),
+    ] {
+        let serve = model.served_by("serve").args(&["--prefill=0"]).args(flags);
+        let router =
+            Router::spawn(Host::LOOPBACK, serve.env("STAND_IN_DEVICES", "3").env("STAND_IN_MEMORY_MB", "81559"));
+        router.answers("/ready").await;
+        assert_logs(&router, &[sizes]);
+    }
+}
+
+#[tokio::test]
+async fn host_memory_is_pinned_as_pages_come_into_use() {
+    // Pages of 512 KiB, so that a prompt reaches past the first chunk that is pinned.
+    let shape = GeneratedLlama { layers: 8, heads: 8, kv_heads: 8, head_dim: 128, ..GeneratedLlama::tiny(1) };
+    let cluster = Cluster::start(&Model::generate(shape).on_gpu(), &["--disaggregate", "always"]).await;
+    let _prefill = cluster.worker("prefill", &["--device", "cpu"]).await;
+    let decode = cluster.worker("decode", &["--kv-tokens", "1280", "--cache-host-memory", "8GiB"]).await;
+    cluster.router.generate(&Ask::new(prompt(1, 1100)).tokens(2)).await;
+    assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 32 << 20);
+    assert!(decode.resident_bytes() < 2 << 30, "{} bytes are resident", decode.resident_bytes());
+    cluster.finish().await;
 }

@@ -3,7 +3,7 @@
 use baton_tests::{Cluster, Host, Model, Port, Program, Worker};
 
 /// The first line that mentions `subject`, and the next, where advice would be.
-fn finding<'a>(output: &'a str, subject: &str) -> (&'a str, &'a str) {
+pub fn finding<'a>(output: &'a str, subject: &str) -> (&'a str, &'a str) {
     let mut lines = output.lines().skip_while(|line| !line.contains(subject));
     (lines.next().unwrap_or_else(|| panic!("nothing on {subject} in {output}")), lines.next().unwrap_or_default())
 }
@@ -18,7 +18,7 @@ async fn the_doctor_lists_the_gpus_and_nccl() {
     let driver = baton_cuda_stand_in::environment().into_iter();
     let (_, output) =
         driver.fold(Program::baton("doctor"), |doctor, (name, value)| doctor.env(name, value)).output().await;
-    for subject in [" cuda ", " nccl ", " gpu 0 "] {
+    for subject in [" cuda ", " nvrtc ", " nccl ", " gpu 0 "] {
         assert!(finding(&output, subject).0.starts_with("ok"), "{output}");
     }
 }

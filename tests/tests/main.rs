@@ -15,6 +15,7 @@ mod groups;
 mod handoff;
 mod health;
 mod identity;
+mod libraries;
 mod overload;
 mod pairing;
 mod recovery;

@@ -187,14 +187,18 @@ fn combine(infos: &[EngineInfo], shape: Shape) -> std::result::Result<EngineInfo
                 return Err(format!("rank {member} has other {field}: {theirs} instead of {ours}"));
             }
         }
-        if (info.max_length, info.max_step_tokens) != (all.max_length, all.max_step_tokens) {
-            return Err(format!("rank {member} has another --max-model-len, --max-running or --max-prefill-tokens"));
+        let limits = |info: &EngineInfo| (info.max_length, info.max_running, info.max_prefill_tokens);
+        if limits(info) != limits(&all) {
+            return Err(format!(
+                "rank {member} has another --max-model-len, --max-running or --max-prefill-tokens; \
+                 on GPUs of different sizes, set the last two"
+            ));
         }
         (all.pages, all.resident_pages) = (all.pages.min(info.pages), all.resident_pages.min(info.resident_pages));
     }
     let degrees = [("tp", shape.ranks), ("pp", shape.stages)].into_iter().filter(|&(_, count)| count > 1);
     all.device.extend(degrees.map(|(name, count)| format!("/{name}{count}")));
-    Ok(EngineInfo { depth: shape.stages, ..all })
+    Ok(EngineInfo { depth: shape.stages, stages: shape.stages, ..all })
 }
 
 impl Engine for Group {

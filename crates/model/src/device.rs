@@ -2,35 +2,65 @@
 
 use baton_cuda::CudaBackend;
 use baton_kernels::Backend;
-use baton_kernels::cpu::CpuBackend;
+use baton_kernels::cpu::{CpuBackend, Isa};
 
 use crate::{Device, EngineOptions, Error, Result};
 
-pub fn open(options: &EngineOptions) -> Result<Box<dyn Backend>> {
+pub struct Opened {
+    pub backend: Box<dyn Backend>,
+    /// The GPU memory that an engine can count on. It is the same for all that are colocated on GPUs of one kind, so
+    /// that the ranks of a group derive the same sizes from it.
+    pub gpu_bytes: Option<usize>,
+    /// Why the CPU was taken although NVIDIA's driver is there, and what to do.
+    pub warning: Option<String>,
+}
+
+pub fn open(options: &EngineOptions) -> Result<Opened> {
     match (options.device, options.isa) {
-        (Device::Cpu, _) | (Device::Auto, Some(_)) => open_cpu(options),
+        (Device::Cpu, _) | (Device::Auto, Some(_)) => open_cpu(options, None),
         (Device::Cuda, Some(isa)) => Err(Error::Unsupported(format!("--isa {isa} is for the CPU, not --device cuda"))),
-        (Device::Cuda, None) => {
-            open_gpu(options).map_err(|reason| Error::Unsupported(format!("cannot use --device cuda: {reason}")))
-        }
-        (Device::Auto, None) => open_gpu(options).or_else(|reason| {
-            tracing::info!("using the CPU, because {reason}");
-            open_cpu(options)
+        (Device::Cuda, None) => open_gpu(options)
+            .map_err(|error| Error::Unsupported(format!("cannot use --device cuda: {}", with_cure(&error)))),
+        (Device::Auto, None) => open_gpu(options).or_else(|error| {
+            if !baton_cuda::has_driver() {
+                tracing::info!("using the CPU, because {error}");
+                return open_cpu(options, None);
+            }
+            let warning = format!("using the CPU, not the GPU: {}", with_cure(&error));
+            tracing::warn!("{warning}");
+            open_cpu(options, Some(warning))
         }),
     }
 }
 
-fn open_cpu(options: &EngineOptions) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(CpuBackend::new(options.threads, options.isa)?))
+/// How many GPUs the engines on this machine will take in turn, as far as can be told without opening one.
+pub fn usable_gpus(device: Device, isa: Option<Isa>) -> usize {
+    let found = (device != Device::Cpu && isa.is_none()).then(baton_cuda::probe).and_then(Result::ok);
+    found.map_or(0, |found| found.gpus.iter().filter(|gpu| gpu.check().is_ok()).count())
 }
 
-fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<Box<dyn Backend>> {
-    let (gpu, sharers) = seat(options.colocated_index, options.colocated, baton_cuda::probe()?.gpus.len());
-    Ok(Box::new(CudaBackend::new(&baton_cuda::Options {
-        gpu,
-        memory_share: 1.0 / sharers as f64,
-        ..Default::default()
-    })?))
+fn with_cure(error: &baton_kernels::Error) -> String {
+    match error {
+        // These name their own.
+        baton_kernels::Error::Unsupported(_) => error.to_string(),
+        baton_kernels::Error::OutOfMemory(_) => {
+            format!("{error}; free the GPU's memory, whose users `nvidia-smi` lists")
+        }
+        _ => format!("{error}; run `baton doctor`"),
+    }
+}
+
+fn open_cpu(options: &EngineOptions, warning: Option<String>) -> Result<Opened> {
+    Ok(Opened { backend: Box::new(CpuBackend::new(options.threads, options.isa)?), gpu_bytes: None, warning })
+}
+
+fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<Opened> {
+    let gpus = baton_cuda::probe()?.gpus;
+    let (gpu, sharers) = seat(options.colocated_index, options.colocated, gpus.len());
+    let backend =
+        CudaBackend::new(&baton_cuda::Options { gpu, memory_share: 1.0 / sharers as f64, ..Default::default() })?;
+    let (_, most_sharers) = seat(0, options.colocated, gpus.len());
+    Ok(Opened { backend: Box::new(backend), gpu_bytes: Some(gpus[gpu].memory_bytes / most_sharers), warning: None })
 }
 
 /// Deals a machine's GPUs out to its engines in turn. Returns this engine's, and how many engines share it.

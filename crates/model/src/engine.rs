@@ -13,13 +13,11 @@ use crate::error::ensure;
 use crate::forward::{Model, ReadOrder};
 use crate::loader::Loader;
 use crate::lora::Adapters;
+use crate::sizing::{Batch, pool_size};
 use crate::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, KvCapacity, Result, SamplingDefaults,
-    Shard, Slice, Step, device,
+    AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, Result, SamplingDefaults, Shard,
+    Slice, Step, device,
 };
-
-/// A tiny model would otherwise get millions of pages, whose books alone cost memory and start-up time.
-const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineInfo {
@@ -31,6 +29,8 @@ pub struct EngineInfo {
     pub resident_pages: usize,
     /// Such as `cpu/avx512-bf16`.
     pub device: String,
+    /// Why this is not the device that the machine seems meant for, and what to do.
+    pub warning: Option<String>,
     /// Engines with equal `weights` and `arithmetic` give the same bits.
     pub arithmetic: String,
     /// See [`Checkpoint::fingerprint`].
@@ -40,6 +40,9 @@ pub struct EngineInfo {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub max_length: usize,
+    pub max_running: usize,
+    pub max_prefill_tokens: usize,
+    /// The sum of those two.
     pub max_step_tokens: usize,
     pub eos_ids: Vec<u32>,
     pub defaults: SamplingDefaults,
@@ -48,6 +51,8 @@ pub struct EngineInfo {
     pub takes_images: bool,
     /// How many steps may be in flight.
     pub depth: usize,
+    /// How many of them compute at the same time.
+    pub stages: usize,
 }
 
 pub trait Engine: Send {
@@ -119,11 +124,12 @@ impl DeviceEngine {
             Unsupported,
             "--max-model-len {max_length} is outside the model's range of 1 to {longest}"
         );
-        ensure!(options.max_step_tokens > 0, Unsupported, "a step must hold at least one token");
 
-        let mut backend = device::open(options)?;
+        let device::Opened { mut backend, gpu_bytes, warning } = device::open(options)?;
+        let batch = Batch::resolve(options, gpu_bytes);
+        ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
         let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
-        let model = Model::load(&mut loader, config, &slice, options.max_step_tokens)?;
+        let model = Model::load(&mut loader, config, &slice, batch.tokens())?;
         let adapters =
             Adapters::new(loader.finish(&config.decoder, &slice)?, slice.layers.clone(), config.decoder.layers);
 
@@ -132,7 +138,8 @@ impl DeviceEngine {
         peers.link(backend.as_mut())?;
 
         let whole = Slice::new(&config.decoder, Shard::WHOLE)?.layout;
-        let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?)?;
+        let running_pages = batch.running.saturating_mul(whole.pages_for(max_length));
+        let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
         let arena = Arena::new(slice.layout, pages)
             .map_err(|error| Error::Unsupported(format!("cannot reserve memory for {pages} KV pages: {error}")))?;
         let arena = Arc::new(arena);
@@ -143,6 +150,7 @@ impl DeviceEngine {
             pages,
             resident_pages,
             device: backend.device(),
+            warning,
             arithmetic: backend.arithmetic() + if options.quantize.is_some() { "/int8" } else { "" },
             weights: checkpoint.fingerprint().to_owned(),
             model_type: config.model_type.clone(),
@@ -150,12 +158,15 @@ impl DeviceEngine {
             vocab_size: config.decoder.vocab,
             hidden_size: config.decoder.hidden,
             max_length,
-            max_step_tokens: options.max_step_tokens,
+            max_running: batch.running,
+            max_prefill_tokens: batch.prefill_tokens,
+            max_step_tokens: batch.tokens(),
             eos_ids: config.eos_ids.clone(),
             defaults: config.defaults,
             has_head: config.decoder.has_head,
             takes_images: config.vision.is_some(),
             depth: backend.depth(),
+            stages: 1,
         };
         Ok(Self { info, backend, arena, peers, model, adapters, in_flight: VecDeque::new() })
     }
@@ -198,38 +209,6 @@ impl DeviceEngine {
         }
         Ok(())
     }
-}
-
-/// The pages in the arena, and how many of them the device holds.
-fn pool_size(
-    options: &EngineOptions,
-    whole: &PageLayout,
-    own: &PageLayout,
-    device_bytes: Option<usize>,
-) -> Result<(usize, usize)> {
-    let resident = match (options.kv, device_bytes) {
-        (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
-        (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
-        (KvCapacity::Auto { pinned_bytes, .. }, Some(free)) => {
-            let (on_device, on_host) = (free / 10 * 9 / own.page_bytes(), pinned_bytes / whole.page_bytes());
-            if on_host < on_device {
-                tracing::warn!(
-                    "host memory limits the KV pool to {on_host} of the {on_device} pages that the GPU has room for"
-                );
-            }
-            on_device.min(on_host)
-        }
-        (KvCapacity::Auto { host_bytes, .. }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
-    };
-    ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
-    ensure!(
-        device_bytes.is_some() || options.host_tier_bytes == 0,
-        Unsupported,
-        "a host tier needs a GPU: on the CPU the KV pool is already in host memory"
-    );
-    let pages = resident.saturating_add(options.host_tier_bytes / whole.page_bytes());
-    ensure!(u32::try_from(pages).is_ok(), Unsupported, "a KV pool of {pages} pages is too large");
-    Ok((pages, resident))
 }
 
 impl Engine for DeviceEngine {

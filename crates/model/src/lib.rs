@@ -15,6 +15,7 @@ mod loader;
 mod lora;
 mod options;
 mod shard;
+mod sizing;
 mod step;
 mod tensors;
 
@@ -22,6 +23,7 @@ pub use baton_kernels::cpu::Isa;
 pub use baton_kernels::{Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
 pub use checkpoint::Checkpoint;
 pub use config::SamplingDefaults;
+pub use device::usable_gpus;
 pub use engine::{Engine, EngineInfo, load, load_shard};
 pub use error::{Error, Result};
 pub use options::{Device, EngineOptions, KvCapacity, Quantize};

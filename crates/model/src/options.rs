@@ -17,8 +17,10 @@ pub struct EngineOptions {
     pub kv: KvCapacity,
     /// Host memory for cached pages beyond a GPU's own pool. A CPU engine, whose pool is host memory, refuses it.
     pub host_tier_bytes: usize,
-    /// The most tokens in one step, over all its chunks.
-    pub max_step_tokens: usize,
+    /// The most sequences in one step. `None` takes what suits the device.
+    pub max_running: Option<usize>,
+    /// The most tokens in one step, beyond one for each of `max_running`. `None` takes what suits the device.
+    pub max_prefill_tokens: Option<usize>,
     /// A limit on sequences that is lower than the model's own.
     pub max_length: Option<usize>,
 }
@@ -34,7 +36,8 @@ impl Default for EngineOptions {
             quantize: None,
             kv: KvCapacity::Auto { host_bytes: 2 << 30, pinned_bytes: 2 << 30 },
             host_tier_bytes: 0,
-            max_step_tokens: 512,
+            max_running: None,
+            max_prefill_tokens: None,
             max_length: None,
         }
     }
@@ -78,8 +81,8 @@ impl FromStr for Quantize {
 /// The size of the KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvCapacity {
-    /// `host_bytes` on the CPU. On a GPU most of its free memory, but no more than `pinned_bytes`, since the host keeps a
-    /// copy of its pages.
+    /// `host_bytes` on the CPU. On a GPU most of its free memory, but no more than could be of use, nor than
+    /// `pinned_bytes`, since the host keeps a copy of its pages.
     Auto {
         host_bytes: usize,
         pinned_bytes: usize,

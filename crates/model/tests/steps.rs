@@ -60,7 +60,7 @@ fn a_bad_step_is_refused_and_the_engine_goes_on() {
         (step(&[1], usize::MAX, &[0], vec![]), "limit of 8192"),
         (step(&[1], 0, &[256], vec![]), "page 256"),
         (step(&[], 0, &[0], vec![]), "no tokens"),
-        (step(&[1; 513], 0, &[0; 33], vec![]), "limit of 512"),
+        (step(&[1; 641], 0, &[0; 41], vec![]), "limit of 640"),
         (adapted, "adapter 4"),
     ];
     for (bad, naming) in refusals {

@@ -121,6 +121,8 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
         let resident_pages = longest.div_ceil(page_tokens) * pick(rng, &[1, 1, 2, 8]);
         let prefill_tokens = *pick(rng, &[1, 5, 16, 64]);
         let cost = StepCost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7 };
+        // A CPU, a GPU that queues a second step, and pipelines.
+        let (depth, stages) = *pick(rng, &[(1, 1), (1, 1), (2, 1), (2, 2), (3, 3)]);
         NodeSpec {
             role: *pick(rng, &[Role::Prefill, Role::Decode, Role::Both]),
             pages: resident_pages * pick(rng, &[1, 1, 3]),
@@ -131,7 +133,8 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
                 max_waiting,
                 prefill_tokens,
                 mixed_prefill_tokens: prefill_tokens.div_ceil(2),
-                depth: *pick(rng, &[1, 1, 2, 3]),
+                depth,
+                stages,
                 storage,
             },
             cost,

@@ -30,7 +30,8 @@ fn a_seed_replays_exactly() {
 }
 
 fn first_failure(bug: Bug) -> String {
-    let failure = (0..1000).find_map(|seed| check_seed(seed, Some(bug), &mut Coverage::default()).err());
+    // About one seed in 500 exposes the rarest of the bugs.
+    let failure = (0..10_000).find_map(|seed| check_seed(seed, Some(bug), &mut Coverage::default()).err());
     failure.expect("no seed caught the bug")
 }
 

@@ -109,15 +109,15 @@ pub struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with = "kv_tokens", help_heading = "Device")]
     pub kv_memory: Option<usize>,
 
-    /// The most sequences that a worker runs at once
-    #[arg(long, default_value_t = 128, value_name = "N", value_parser = count(4096), help_heading = "Scheduling")]
-    pub max_running: usize,
+    /// The most sequences that a worker runs at once [default: 128, and up to 512 by a GPU's memory]
+    #[arg(long, value_name = "N", value_parser = count(4096), help_heading = "Scheduling")]
+    pub max_running: Option<usize>,
     /// The most requests that wait on a worker; past it, the least urgent is refused
     #[arg(long, default_value_t = 1024, value_name = "N", value_parser = count(1 << 16), help_heading = "Scheduling")]
     pub max_waiting: usize,
-    /// The most prompt tokens in one step
-    #[arg(long, default_value_t = 512, value_name = "N", value_parser = count(1 << 16), help_heading = "Scheduling")]
-    pub max_prefill_tokens: usize,
+    /// The most prompt tokens in one step [default: 512, and up to 8192 by a GPU's memory]
+    #[arg(long, value_name = "N", value_parser = count(1 << 16), help_heading = "Scheduling")]
+    pub max_prefill_tokens: Option<usize>,
     /// About how long prompts may hold up the streams of the same worker, in each step
     #[arg(long, default_value_t = 50, value_name = "MS", help_heading = "Scheduling")]
     pub mixed_prefill_ms: u32,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use baton_kv::{PageId, Pool};
-use baton_model::{Checkpoint, Chunk, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
+use baton_model::{Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
 use baton_sched::StepCost;
 use baton_sched::worker::{Limits, Scheduler};
 use baton_store::Store;
@@ -59,6 +59,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     if pool_tokens < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
         tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
     }
+    tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
     let cost = measure(engine.as_mut())?;
     let adapters = Adapters::load(flags, args.served_name(), engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
@@ -73,11 +74,12 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     );
     let limits = Limits {
         page_tokens: info.layout.page_tokens,
-        max_running: flags.max_running,
+        max_running: info.max_running,
         max_waiting: flags.max_waiting,
-        prefill_tokens: flags.max_prefill_tokens,
-        mixed_prefill_tokens: flags.max_prefill_tokens,
+        prefill_tokens: info.max_prefill_tokens,
+        mixed_prefill_tokens: info.max_prefill_tokens,
         depth: info.depth,
+        stages: info.stages,
         storage: transfers.has_storage().then(|| flags.cache_write.into()),
     };
     status.watch(card.clone(), engine.progress());
@@ -130,7 +132,8 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
             },
         },
         host_tier_bytes,
-        max_step_tokens: flags.max_running + flags.max_prefill_tokens,
+        max_running: flags.max_running,
+        max_prefill_tokens: flags.max_prefill_tokens,
         max_length: flags.max_model_len,
     })
 }
@@ -148,7 +151,16 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
     let load = || {
         ensure!(TextFiles::read(folder)?.fingerprint() == files.fingerprint(), "its tokenizer is not the model's");
         let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.resident_pages * target.layout.page_tokens));
-        let options = EngineOptions { kv, host_tier_bytes: 0, max_length: None, ..options };
+        let options = EngineOptions {
+            // The GPU has been tried, and the warning given.
+            device: if target.warning.is_some() { Device::Cpu } else { options.device },
+            kv,
+            host_tier_bytes: 0,
+            max_running: Some(target.max_running),
+            max_prefill_tokens: Some(target.max_prefill_tokens.min(DraftModel::CATCH_UP_TOKENS)),
+            max_length: None,
+            ..options
+        };
         let mut engine = baton_model::load(&Checkpoint::open(folder)?, &options)?;
         ensure!(engine.info().has_head, "it has no output head");
         Ok(DraftModel::new(measure(engine.as_mut())?, engine, target.vocab_size))
@@ -214,6 +226,7 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
         pid: std::process::id(),
         role: args.role.into(),
         device: info.device.clone(),
+        warning: info.warning.clone().unwrap_or_default(),
         version: env!("CARGO_PKG_VERSION").into(),
         protocol: Some(PROTOCOL),
         pairing: Some(Pairing {
@@ -242,7 +255,7 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
         }),
         kv_tokens: (info.resident_pages * info.layout.page_tokens) as u64,
         page_bytes: info.layout.page_bytes() as u64,
-        max_running: args.engine.max_running as u32,
+        max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,
     }
 }

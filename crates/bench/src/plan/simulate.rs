@@ -79,6 +79,7 @@ fn config(profile: &Profile, split: Split, targets: Targets, balance: bool) -> C
         prefill_tokens: 512,
         mixed_prefill_tokens: ((0.05 / prefill.token) as usize).max(32),
         depth: 1,
+        stages: 1,
         storage: None,
     };
     let cost = StepCost { step, token: prefill.token, attention: prefill.attention };

@@ -89,13 +89,15 @@ fn measure(args: &Args, folder: &Path) -> Result<()> {
 
 fn load(args: &Args, folder: &Path, work: &Work) -> Result<Driver> {
     let stream_tokens = args.streams.iter().map(|streams| streams * 2 * CONTEXT);
+    let running = args.streams.iter().copied().fold(1, usize::max).min(args.chunk);
     let options = EngineOptions {
         device: args.device,
         threads: args.threads,
         isa: args.isa,
         quantize: args.quantize,
         kv: KvCapacity::Tokens(args.prompts.iter().copied().chain(stream_tokens).fold(PERPLEXITY_WINDOW, usize::max)),
-        max_step_tokens: args.chunk,
+        max_running: Some(running),
+        max_prefill_tokens: Some(args.chunk - running),
         ..EngineOptions::default()
     };
     // Makes Linux forget the peak so far.

@@ -39,6 +39,15 @@ impl Scheduler {
         }
     }
 
+    /// Whether another step may start.
+    ///
+    /// Each stage has one step that decodes. A step queued behind it would read the weights again for work that the next
+    /// could have carried, and the sequences in it would stay apart from the others for good.
+    pub fn has_room(&self) -> bool {
+        let decoding = self.in_flight.iter().filter(|step| step.decodes).count();
+        self.in_flight.len() < self.limits.depth && decoding < self.limits.stages
+    }
+
     /// Admits what fits, and returns the next step if there is work and the pipeline has room.
     /// Each step must be answered, in order, by [`record`](Self::record) or [`fail_step`](Self::fail_step).
     pub fn plan(&mut self, now: Duration) -> Option<Step> {
@@ -47,7 +56,7 @@ impl Scheduler {
         }
         self.admit(now);
         self.saves.pump(&self.pool, &mut self.outbox);
-        if self.in_flight.len() >= self.limits.depth {
+        if !self.has_room() {
             return None;
         }
         let running: Vec<JobId> = self.active_jobs().filter(|job| job.can_run()).map(|job| job.rank.id).collect();
@@ -55,6 +64,7 @@ impl Scheduler {
 
         let mut draft = Draft::default();
         let guesses = self.plan_decodes(&running, &mut draft);
+        draft.flight.decodes = !draft.step.chunks.is_empty();
         self.plan_prompts(&running, &mut draft, self.prompt_budget().min(self.limits.prefill_tokens - guesses));
         if draft.step.chunks.is_empty() {
             return None;
@@ -95,7 +105,7 @@ impl Scheduler {
     fn plan_decodes(&mut self, running: &[JobId], draft: &mut Draft) -> usize {
         // With a pipeline, each step takes its share of the sequences so that every stage has work.
         let residents: usize = self.active_jobs().map(|job| job.residents().count()).sum();
-        let share = residents.div_ceil(self.limits.depth);
+        let share = residents.div_ceil(self.limits.stages);
         // Half the prompt budget is always left to prompts.
         let (allowed, mut guesses) = (self.limits.prefill_tokens / 2, 0);
         for id in running {

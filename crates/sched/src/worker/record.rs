@@ -16,6 +16,7 @@ pub(super) struct Flight {
     /// Prompt pages that it completes.
     pub claims: Vec<PageName>,
     pub arrived: Vec<PageId>,
+    pub decodes: bool,
 }
 
 pub(super) struct FlightChunk {

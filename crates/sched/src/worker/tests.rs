@@ -17,6 +17,7 @@ fn scheduler(pages: usize) -> Scheduler {
         prefill_tokens: 8,
         mixed_prefill_tokens: 3,
         depth: 1,
+        stages: 1,
         storage: None,
     };
     Scheduler::new(limits, Pool::new(pages, pages))
@@ -170,4 +171,39 @@ fn a_paused_job_sits_out_while_the_others_go_on() {
     assert_eq!(step(&mut scheduler), [(2, 11, 1)]);
     scheduler.set_paused(JobId(1), false);
     assert_eq!(step(&mut scheduler), [(1, 11, 1), (2, 12, 1)]);
+}
+
+/// Keeps two steps in flight while four jobs start one after another. Gives the tokens of each chunk of each step, and
+/// whether that step was queued behind another.
+fn staggered_steps(stages: usize) -> Vec<(Vec<usize>, bool)> {
+    let mut scheduler = scheduler(64);
+    (scheduler.limits.depth, scheduler.limits.stages) = (2, stages);
+    let (mut in_flight, mut steps) = (VecDeque::new(), Vec::new());
+    for turn in 0..40 {
+        if turn % 3 == 0 && turn < 12 {
+            let spec = JobSpec { max_tokens: 50, ..spec(100 * turn, Route::Local) };
+            scheduler.submit(JobId(turn.into()), spec, NOW);
+        }
+        while let Some(step) = scheduler.plan(NOW) {
+            steps.push((step.chunks.iter().map(|chunk| chunk.tokens.len()).collect(), !in_flight.is_empty()));
+            in_flight.push_back(step);
+        }
+        let done = in_flight.pop_front().unwrap();
+        scheduler.record(&done.chunks.iter().map(|chunk| vec![7; chunk.draws]).collect::<Vec<_>>(), NOW);
+    }
+    steps
+}
+
+#[test]
+fn on_one_device_a_decode_step_holds_every_sequence_however_they_started() {
+    let steps = staggered_steps(1);
+    assert_eq!(steps[..2], [(vec![8], false), (vec![3], true)], "the chunks of a prompt still overlap");
+    assert!(steps[2..].iter().all(|(chunks, _)| chunks[0] == 1), "a prompt never has a step to itself: {steps:?}");
+    assert!(steps[20..].iter().all(|(chunks, _)| *chunks == [1; 4]), "{steps:?}");
+}
+
+#[test]
+fn in_a_pipeline_each_stage_decodes_its_share_of_the_sequences() {
+    let steps = staggered_steps(2);
+    assert!(steps[25..].iter().all(|step| *step == (vec![1; 2], true)), "{steps:?}");
 }

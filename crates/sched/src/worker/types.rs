@@ -54,6 +54,8 @@ pub struct Limits {
     pub mixed_prefill_tokens: usize,
     /// Steps that may be in flight at once.
     pub depth: usize,
+    /// Pipeline stages, and so how many of those steps compute at the same time.
+    pub stages: usize,
     /// `None` without storage.
     pub storage: Option<WritePolicy>,
 }

@@ -61,6 +61,8 @@ fn describe(view: &ClusterView) -> String {
     let mut lines = if view.workers.is_empty() { vec!["No workers.".to_owned()] } else { table(&view.workers) };
     let refusal = |worker: &WorkerView| Some(format!("{} is refused: {}", worker.id, worker.reason.as_ref()?));
     lines.extend(view.workers.iter().filter_map(refusal));
+    let warning = |worker: &WorkerView| Some(format!("{} warns: {}", worker.id, worker.warning.as_ref()?));
+    lines.extend(view.workers.iter().filter_map(warning));
     lines.extend(view.unreachable.iter().map(|worker| format!("{} is unreachable: {}", worker.address, worker.error)));
     lines.join("\n")
 }

@@ -1,7 +1,5 @@
 //! The checks that need no other process.
 
-use std::path::Path;
-
 use anyhow::Result;
 use baton_model::Isa;
 use baton_transport::Kind;
@@ -24,15 +22,6 @@ pub fn examine(args: &TransferArgs, report: &mut Report) -> Result<bool> {
     report.add("ucx", inventory.as_ref().map_or_else(|error| no_ucx(&error.to_string(), args), ucx))?;
     report.add("rdma", rdma(&devices, args))?;
     report.add("locked memory", locked_memory(locked_memory_limit(), memory, !devices.is_empty()))?;
-    match baton_cuda::probe() {
-        Ok(probe) => cuda(&probe, report)?,
-        Err(error) => {
-            let verdict = if Path::new("/dev/nvidiactl").exists() { Problem } else { Note };
-            let advice = "Workers here will use the CPU. A GPU needs NVIDIA's driver and NVRTC for CUDA 12 or later \
-                          on the library path; in a container, also NVIDIA's runtime.";
-            report.add("cuda", Finding::new(verdict, error, advice))?;
-        }
-    }
     Ok(!devices.is_empty())
 }
 
@@ -101,22 +90,6 @@ fn locked_memory(limit: Option<u64>, memory: Option<u64>, has_rdma: bool) -> Fin
                   or the IPC_LOCK capability in a container.";
     // The pool may be small enough, and a capability lifts the limit without changing it.
     Finding::new(Note, HumanBytes(limit), advice)
-}
-
-fn cuda(probe: &baton_cuda::Probe, report: &mut Report) -> Result<()> {
-    let version = |(major, minor)| format!("{major}.{minor}");
-    report.add("cuda", Finding::good(format!("driver {}, NVRTC {}", version(probe.driver), version(probe.nvrtc))))?;
-    let no_nccl = |error| Finding::new(Note, error, "One GPU for each worker needs none. For --tp, install libnccl2.");
-    report.add("nccl", probe.check_nccl().map_or_else(no_nccl, |()| Finding::good("found")))?;
-    for (index, gpu) in probe.gpus.iter().enumerate() {
-        let memory = HumanBytes(gpu.memory_bytes as u64);
-        let finding = match gpu.check() {
-            Ok(()) => Finding::good(format!("{}, sm_{}, {memory}", gpu.name, gpu.capability)),
-            Err(error) => Finding::new(Problem, error, "Hide it with CUDA_VISIBLE_DEVICES, or use --device cpu."),
-        };
-        report.add(&format!("gpu {index}"), finding)?;
-    }
-    Ok(())
 }
 
 #[cfg(test)]

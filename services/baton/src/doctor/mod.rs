@@ -1,6 +1,7 @@
 //! `baton doctor`: whether this machine is fit to run a worker, and what to do if it is not.
 
 mod cluster;
+mod cuda;
 mod machine;
 
 use std::fmt::Display;
@@ -92,6 +93,7 @@ pub async fn run(DoctorArgs { transfer, etcd, security }: DoctorArgs) -> Result<
     let (etcd, security) = (Etcd::new(&etcd)?, Security::load(&security)?);
     let mut report = Report::default();
     let has_rdma = machine::examine(&transfer, &mut report)?;
+    cuda::examine(&mut report)?;
     cluster::examine(etcd, &security, &transfer, has_rdma, &mut report).await?;
     ensure!(report.problems == 0, "problems found: {}", report.problems);
     Ok(())

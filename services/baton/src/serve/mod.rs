@@ -6,9 +6,10 @@ mod supervisor;
 use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
-use baton_router::{Discovery, RouterArgs, StaticWorkers};
+use baton_router::{Disaggregate, Discovery, RouterArgs, StaticWorkers};
 use baton_wire::{Security, SecurityArgs, TelemetryArgs};
 use baton_worker::EngineArgs;
+use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, value_parser};
 use futures::future::{join_all, try_join_all};
 use tokio::sync::oneshot;
@@ -28,7 +29,7 @@ pub struct ServeArgs {
     /// Workers that generate tokens
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     decode: u16,
-    /// Workers that do both
+    /// Workers that do both. Where a pair would share a GPU and no count is given, there is just one of these
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     both: u16,
     #[command(flatten)]
@@ -56,7 +57,16 @@ impl ServeArgs {
 
 pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
     let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
-    let counts = [("prefill", prefill), ("decode", decode), ("both", both)];
+    let mut counts = vec![("prefill", prefill), ("decode", decode), ("both", both)];
+    let is_chosen = router.routing.disaggregate == Disaggregate::Always
+        || counts.iter().any(|(flag, _)| given.value_source(flag) != Some(ValueSource::DefaultValue));
+    if !is_chosen && pair_would_share_a_gpu(&engine) {
+        tracing::info!(
+            "one worker will prefill and decode, since a pair would hold the weights twice on one GPU; \
+             for a pair, pass --prefill 1 --decode 1"
+        );
+        counts = vec![("both", 1)];
+    }
     let roles: Vec<&str> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
     ensure!(!roles.is_empty(), "--prefill, --decode and --both are all 0, so there would be no worker");
 
@@ -102,6 +112,11 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
         Ok(())
     };
     tokio::try_join!(biased; route, supervise).map(|_| ())
+}
+
+fn pair_would_share_a_gpu(engine: &EngineArgs) -> bool {
+    let wanted = 2 * engine.tp * engine.pp * engine.colocated;
+    (1..wanted).contains(&baton_model::usable_gpus(engine.device, engine.isa))
 }
 
 fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Launch> {

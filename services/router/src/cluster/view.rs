@@ -37,6 +37,9 @@ pub struct WorkerView {
     pub pid: u32,
     pub model: String,
     pub device: String,
+    /// Such as why it does not use its machine's GPU, and what to do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     pub version: String,
     pub running: u32,
     pub waiting: u32,
@@ -111,6 +114,7 @@ async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, pre
         pid: card.pid,
         model: pool.model.served_name.clone(),
         device: card.device.clone(),
+        warning: Some(card.warning.clone()).filter(|warning| !warning.is_empty()),
         version: card.version.clone(),
         running: load.running,
         waiting: load.waiting,

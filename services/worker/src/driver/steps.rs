@@ -28,7 +28,7 @@ pub struct Submitted {
 
 impl Driver {
     pub(super) fn choose(&mut self) -> Option<Step> {
-        if self.submitted.len() < self.parts.engine.info().depth {
+        if self.parts.scheduler.has_room() {
             self.make_masks();
             self.guess();
         }
@@ -102,6 +102,8 @@ impl Driver {
                 reads,
             });
         }
+        let tokens = || step.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
+        tracing::debug!(sequences = step.chunks.len(), tokens = tokens(), "step");
         let at = Instant::now();
         let refusal = match self.parts.engine.submit(step) {
             Err(error) if error.is_fatal() => return Err(error.into()),

@@ -8,8 +8,6 @@ use baton_sched::StepCost;
 
 use super::{Candidate, Prices};
 
-/// Tokens that the draft model catches up on in one step, which bounds the gap that it adds to streams.
-const CATCH_UP_TOKENS: usize = 64;
 /// Catching up must pay for itself within this many generated tokens.
 const PAYBACK_TOKENS: f64 = 96.0;
 /// While it does not pay, the model is still tried for this share of the time, to notice when it would.
@@ -37,6 +35,8 @@ pub struct DraftModel {
 }
 
 impl DraftModel {
+    /// Tokens that the draft model catches up on in one step, which bounds the gap that it adds to streams.
+    pub const CATCH_UP_TOKENS: usize = 64;
     pub const POOL_TOKENS: usize = 1 << 16;
 
     pub fn new(cost: StepCost, engine: Box<dyn Engine>, target_vocabulary: usize) -> Self {
@@ -52,7 +52,7 @@ impl DraftModel {
         prices: impl Fn(usize) -> Prices,
     ) {
         let sharing = guesses.iter().filter(|guesses| guesses.is_empty()).count();
-        let mut budget = self.engine.info().max_step_tokens.min(CATCH_UP_TOKENS + sharing);
+        let mut budget = self.engine.info().max_step_tokens.min(Self::CATCH_UP_TOKENS + sharing);
         // For each candidate taken: its place, the tokens to catch up on now, and the guesses to make.
         let mut taken = Vec::new();
         for (place, candidate) in candidates.iter_mut().enumerate() {

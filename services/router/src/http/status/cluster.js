@@ -30,6 +30,7 @@ export function showWorkers({ workers, unreachable }) {
   const troubles = [
     ...(workers.length ? [] : ["No worker has joined."]),
     ...workers.filter((worker) => worker.reason).map((worker) => `${worker.id} is refused: ${worker.reason}`),
+    ...workers.filter((worker) => worker.warning).map((worker) => `${worker.id} warns: ${worker.warning}`),
     ...unreachable.map((worker) => `${worker.address} is unreachable: ${worker.error}`),
   ];
   byId("troubles").replaceChildren(...troubles.map((text) => element("p", "error", text)));

@@ -1,0 +1,109 @@
+//! How large an engine's steps and its KV pool are, where the options leave that to the device.
+
+use baton_kv::PageLayout;
+
+use crate::error::ensure;
+use crate::{EngineOptions, KvCapacity, Result};
+
+/// A tiny model would otherwise get millions of pages, whose books alone cost memory and start-up time.
+const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
+const MOST_AUTO_GPU_PAGES: usize = 1 << 19;
+
+/// What one step may hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub running: usize,
+    pub prefill_tokens: usize,
+}
+
+impl Batch {
+    const ON_CPU: Self = Self { running: 128, prefill_tokens: 512 };
+    /// By the GiB of GPU memory that an engine has. Activations and logits take memory in proportion.
+    const ON_GPU: [(usize, Self); 3] = [
+        (60, Self { running: 512, prefill_tokens: 8192 }),
+        (30, Self { running: 256, prefill_tokens: 4096 }),
+        (10, Self { running: 256, prefill_tokens: 2048 }),
+    ];
+
+    pub fn resolve(options: &EngineOptions, gpu_bytes: Option<usize>) -> Self {
+        let row = Self::ON_GPU.into_iter().find(|&(least, _)| gpu_bytes.is_some_and(|bytes| bytes >> 30 >= least));
+        let default = row.map_or(Self::ON_CPU, |(_, batch)| batch);
+        Self {
+            running: options.max_running.unwrap_or(default.running),
+            prefill_tokens: options.max_prefill_tokens.unwrap_or(default.prefill_tokens),
+        }
+    }
+
+    pub fn tokens(self) -> usize {
+        self.running + self.prefill_tokens
+    }
+}
+
+/// The pages in the arena, and how many of them the device holds. `running_pages` is the most that running sequences
+/// could ever hold.
+pub fn pool_size(
+    options: &EngineOptions,
+    whole: &PageLayout,
+    own: &PageLayout,
+    device_bytes: Option<usize>,
+    running_pages: usize,
+) -> Result<(usize, usize)> {
+    let resident = match (options.kv, device_bytes) {
+        (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
+        (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
+        (KvCapacity::Auto { pinned_bytes, .. }, Some(free)) => {
+            // With few or short sequences, the prefix cache still gets as much room as on a CPU.
+            let useful = running_pages.clamp(MOST_AUTO_HOST_PAGES, MOST_AUTO_GPU_PAGES);
+            let (on_device, on_host) =
+                (useful.min(free / 10 * 9 / own.page_bytes()), pinned_bytes / whole.page_bytes());
+            if on_host < on_device {
+                tracing::warn!(
+                    "host memory limits the KV pool to {on_host} of the {on_device} pages that the GPU has room for"
+                );
+            }
+            on_device.min(on_host)
+        }
+        (KvCapacity::Auto { host_bytes, .. }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
+    };
+    ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
+    ensure!(
+        device_bytes.is_some() || options.host_tier_bytes == 0,
+        Unsupported,
+        "a host tier needs a GPU: on the CPU the KV pool is already in host memory"
+    );
+    let pages = resident.saturating_add(options.host_tier_bytes / whole.page_bytes());
+    ensure!(u32::try_from(pages).is_ok(), Unsupported, "a KV pool of {pages} pages is too large");
+    Ok((pages, resident))
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_kv::KvType;
+
+    use super::*;
+
+    #[test]
+    fn batches_grow_with_the_gpu_unless_they_are_given() {
+        let sizes = |options: &EngineOptions, mebibytes: Option<usize>| {
+            let batch = Batch::resolve(options, mebibytes.map(|size| size << 20));
+            (batch.running, batch.prefill_tokens)
+        };
+        let devices = [None, Some(2048), Some(23_028), Some(40_960), Some(81_559)];
+        let found = devices.map(|device| sizes(&EngineOptions::default(), device));
+        assert_eq!(found, [(128, 512), (128, 512), (256, 2048), (256, 4096), (512, 8192)]);
+        assert_eq!(sizes(&EngineOptions { max_running: Some(7), ..Default::default() }, Some(81_559)), (7, 8192));
+    }
+
+    #[test]
+    fn the_default_pool_fills_a_gpu_only_if_that_could_be_useful() {
+        let kv = KvCapacity::Auto { host_bytes: 0, pinned_bytes: 1 << 40 };
+        let bytes = |layers, kv_heads, running_pages| {
+            let layout =
+                PageLayout { page_tokens: 16, layers, kv_heads, key_dim: 128, value_dim: 128, kv_type: KvType::Bf16 };
+            let options = EngineOptions { kv, ..Default::default() };
+            pool_size(&options, &layout, &layout, Some(60 << 30), running_pages).unwrap().1 * layout.page_bytes()
+        };
+        assert_eq!(bytes(32, 8, 512 * 8192), 54 << 30);
+        assert_eq!([1, 512 * 256, 512 * 8192].map(|pages| bytes(2, 1, pages)), [1 << 30, 2 << 30, 8 << 30]);
+    }
+}
