@@ -37,7 +37,9 @@ impl Gpu {
 
     /// Why NVRTC cannot compile for this GPU, if so.
     pub fn check_compiler(&self) -> Result<()> {
-        let options = [format!("--gpu-architecture=sm_{}", self.capability)];
+        let mut options = vec![format!("--gpu-architecture=sm_{}", self.capability)];
+        // An answer from NVRTC's cache would show nothing.
+        options.extend(nvrtc::can_skip_cache().then(|| "--no-cache".into()));
         nvrtc::compile(&[("trial.cu", "__global__ void trial() {}")], &options).map(drop)
     }
 }
