@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use baton_kv::{Arena, DevicePool, PageId};
 
-use crate::{Activation, Attention, Epilogue, MatrixPart, Norm, Read, Reading, Result, Rotary, Routing, Storage, View};
+use crate::{
+    Activation, Attention, Epilogue, MatrixPart, Norm, Outline, Read, Reading, Result, Rotary, Routing, Storage, View,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixId(pub u32);
@@ -68,6 +70,12 @@ pub trait Backend: Send {
         Ok(view)
     }
 
+    /// Called once, when the model's matrices are loaded: checks the kernels on these shapes, and chooses among them.
+    /// The [`arithmetic`](Self::arithmetic) is final only afterwards.
+    fn prepare(&mut self, _outline: &Outline) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
     fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()>;
 
@@ -112,8 +120,24 @@ pub trait Backend: Send {
     /// The input may be the same view as the output.
     fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()>;
 
+    /// Adds `delta`, normalized, to `residual`, then normalizes that into `next`'s view. It may overwrite `delta`.
+    fn add_normalized(&mut self, delta: View, norm: &Norm, residual: View, next: Option<(&Norm, View)>) -> Result<()> {
+        self.norm(delta, norm, delta)?;
+        self.add(delta, 1.0, residual)?;
+        next.map_or(Ok(()), |(norm, normed)| self.norm(residual, norm, normed))
+    }
+
     /// `input` times the matrix's transpose.
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()>;
+
+    /// Multiplies each head by a matrix of its own. Both views are cut into equal heads, of which the matrices take and
+    /// fill the leading columns. `shape` is each matrix's outputs and inputs.
+    fn head_matmul(&mut self, input: View, heads: &[MatrixId], shape: [usize; 2], output: View) -> Result<()> {
+        let ([outputs, inputs], count) = (shape, heads.len());
+        heads.iter().enumerate().try_for_each(|(head, &matrix)| {
+            self.matmul(input.head(head, count, inputs), matrix, Epilogue::STORE, output.head(head, count, outputs))
+        })
+    }
 
     /// `output = activation(input)`, times `up` if given. The input may be the same view as the output.
     fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()>;
@@ -131,8 +155,8 @@ pub trait Backend: Send {
         gate_in_two_steps(self, input, matrix, activation, projected, output)
     }
 
-    /// Rotates queries and keys in place, and stores keys and values at the step's positions. Every view has the
-    /// step's rows; query and key heads are `key_dim` wide. Latent attention has no values.
+    /// Rotates queries in place, and stores rotated keys, and values, at the step's positions. It may overwrite `keys`.
+    /// Every view has the step's rows; query and key heads are `key_dim` wide. Latent attention has no values.
     fn rotate_and_store(
         &mut self,
         layer: usize,
@@ -141,6 +165,14 @@ pub trait Backend: Send {
         keys: View,
         values: Option<View>,
     ) -> Result<()>;
+
+    /// [`rotate_and_store`](Self::rotate_and_store), after one norm of each query head and another of each key head.
+    fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
+        let [queries, keys, values] = qkv;
+        self.norm(queries, &norms[0], queries)?;
+        self.norm(keys, &norms[1], keys)?;
+        self.rotate_and_store(layer, Some(rotary), queries, keys, Some(values))
+    }
 
     /// Attends the step's rows to their pages. An output head is `value_dim` wide; with latent attention it is
     /// `output.columns / heads` wide, and the values are that many leading dimensions of the keys.
@@ -163,6 +195,11 @@ pub trait Backend: Send {
     /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`Read::row`].
     /// `logits` may be `None` if no read [needs them](Read::needs_logits). Both views may be reused at once.
     fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()>;
+
+    /// Equal on two back ends that share one GPU, which therefore cannot be linked.
+    fn gpu_identity(&self) -> Option<String> {
+        None
+    }
 
     /// Links the devices of a tensor-parallel group, and tells whether it did. If not, the ranks gather through the
     /// host. `broadcast` replaces its argument with rank 0's.

@@ -16,7 +16,7 @@ mod weights;
 pub use backend::{Backend, Broadcast, MatrixId, PageWork, Sequence};
 pub use error::{Error, Result};
 pub use mapped::MappedFile;
-pub use ops::{Activation, Attention, Epilogue, Norm, NormKind, Rotary, Routing, Scoring};
+pub use ops::{Activation, Attention, Epilogue, HeadShape, Norm, NormKind, Outline, Rotary, Routing, Scoring};
 pub use sampling::{Adjustment, Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
 pub use view::{BufferId, View};
 pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights, e4m3_to_f32};

@@ -95,3 +95,22 @@ pub struct Routing {
     pub normalize: bool,
     pub scale: f32,
 }
+
+/// The sizes that decide which attention kernel can serve a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct HeadShape {
+    pub key_dim: usize,
+    /// 0 for latent attention.
+    pub value_dim: usize,
+    pub output_dim: usize,
+    /// Query heads for each KV head.
+    pub group: usize,
+}
+
+/// What a model will ask of its back end, besides products with the matrices that it has loaded.
+#[derive(Clone, Debug, Default)]
+pub struct Outline {
+    /// The most rows in a step.
+    pub step_rows: usize,
+    pub attention: Vec<HeadShape>,
+}

@@ -5,7 +5,7 @@ use std::ops::Range;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferId(pub u32);
 
-/// A row-major block of `f32` within a back end's buffer. `offset` and `stride` count floats.
+/// A row-major block of floats within a back end's buffer. `offset` and `stride` count floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
     pub buffer: BufferId,
@@ -13,11 +13,19 @@ pub struct View {
     pub rows: usize,
     pub columns: usize,
     pub stride: usize,
+    /// See [`View::bf16`].
+    pub is_bf16: bool,
 }
 
 impl View {
     pub fn whole(buffer: BufferId, rows: usize, columns: usize) -> Self {
-        Self { buffer, offset: 0, rows, columns, stride: columns }
+        Self { buffer, offset: 0, rows, columns, stride: columns, is_bf16: false }
+    }
+
+    /// Lets the back end keep the values in bfloat16, as a GPU does; the CPU keeps `f32`. Values must be read through a
+    /// view of the kind that they were written through.
+    pub fn bf16(self) -> Self {
+        Self { is_bf16: true, ..self }
     }
 
     #[track_caller]
@@ -30,6 +38,13 @@ impl View {
     pub fn columns(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.columns, "columns {range:?} of {self:?}");
         Self { offset: self.offset + range.start, columns: range.len(), ..self }
+    }
+
+    /// The leading `columns` of one of `heads` equal parts.
+    #[track_caller]
+    pub fn head(self, head: usize, heads: usize, columns: usize) -> Self {
+        let first = head * (self.columns / heads);
+        self.columns(first..first + columns)
     }
 
     /// The leading floats of a view without gaps, in another shape.

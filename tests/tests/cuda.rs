@@ -94,6 +94,16 @@ async fn with_nccl_groups_of_different_shapes_pair_and_give_one_gpus_bits() {
 }
 
 #[tokio::test]
+async fn ranks_that_share_a_gpu_gather_through_the_host_and_give_its_bits() {
+    let (model, asks) = (groups::model().on_gpu(), &asks()[..2]);
+    let serve = model.served_by("serve").flag("--tp", 2).env("STAND_IN_DEVICES", "1").env("CUDA_VISIBLE_DEVICES", "0");
+    let router = Router::spawn(Host::LOOPBACK, serve);
+    router.answers("/ready").await;
+    Answer::assert_all_same(&router.generate_all(asks).await, &single_worker_answers(&model, asks).await);
+    assert_logs(&router, &["WARN", "ranks share a GPU"]);
+}
+
+#[tokio::test]
 async fn int8_weights_cost_no_more_accuracy_than_on_the_cpu() {
     let (asks, exact, mut means) = (&asks()[..3], single_worker(&Model::tiny()).await, Vec::new());
     for model in [Model::tiny().on_gpu(), Model::tiny()] {
@@ -131,7 +141,7 @@ async fn the_host_tier_keeps_what_the_gpu_has_no_room_for() {
     }
 }
 
-fn assert_logs(router: &Router, words: &[&str]) {
+pub fn assert_logs(router: &Router, words: &[&str]) {
     let log = router.process.log();
     assert!(log.lines().any(|line| words.iter().all(|word| line.contains(word))), "no {words:?} in {log}");
 }

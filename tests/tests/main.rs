@@ -23,6 +23,7 @@ mod reference;
 mod roles;
 mod routing;
 mod security;
+mod self_test;
 mod serve;
 mod speculation;
 mod telemetry;

@@ -57,8 +57,13 @@ fn open_cpu(options: &EngineOptions, warning: Option<String>) -> Result<Opened> 
 fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<Opened> {
     let gpus = baton_cuda::probe()?.gpus;
     let (gpu, sharers) = seat(options.colocated_index, options.colocated, gpus.len());
-    let backend =
-        CudaBackend::new(&baton_cuda::Options { gpu, memory_share: 1.0 / sharers as f64, ..Default::default() })?;
+    let backend = CudaBackend::new(&baton_cuda::Options {
+        gpu,
+        memory_share: 1.0 / sharers as f64,
+        self_test: options.self_test.clone(),
+        self_test_deadline: options.self_test_deadline,
+        ..Default::default()
+    })?;
     let (_, most_sharers) = seat(0, options.colocated, gpus.len());
     Ok(Opened { backend: Box::new(backend), gpu_bytes: Some(gpus[gpu].memory_bytes / most_sharers), warning: None })
 }

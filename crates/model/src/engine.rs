@@ -129,7 +129,7 @@ impl DeviceEngine {
         let batch = Batch::resolve(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
         let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
-        let model = Model::load(&mut loader, config, &slice, batch.tokens())?;
+        let model = Model::load(&mut loader, config, &slice, batch)?;
         let adapters =
             Adapters::new(loader.finish(&config.decoder, &slice)?, slice.layers.clone(), config.decoder.layers);
 

@@ -6,12 +6,16 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Norm, PageWork, Read, Reading, Rotary, Sequence, View};
 
-use crate::blocks::{Buffer, Embedding, Head, LOGIT_ROWS, Layer, Pass, Peers, Scratch, Slot, VisionTower};
+use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, Scratch, Slot, VisionTower};
 use crate::config::{Config, Rope};
 use crate::images::{ImageEncoder, ImageRows};
 use crate::loader::Loader;
 use crate::lora::{Adapter, Adapters, LARGEST_RANK};
+use crate::sizing::Batch;
 use crate::{AdapterId, Chunk, Error, Result, Slice, Step};
+
+/// Logits are computed for this many rows at a time, which bounds their memory.
+const LOGIT_ROWS: usize = 64;
 
 pub struct Model {
     stack: Stack,
@@ -29,6 +33,7 @@ struct Stack {
     /// On the last stage.
     final_norm: Option<Norm>,
     head: Option<Head>,
+    logit_rows: usize,
     rope: Rope,
     rotary: Buffer,
     residual: Buffer,
@@ -36,13 +41,16 @@ struct Stack {
 }
 
 impl Model {
-    pub fn load(loader: &mut Loader, config: &Config, slice: &Slice, max_rows: usize) -> Result<Self> {
+    pub fn load(loader: &mut Loader, config: &Config, slice: &Slice, batch: Batch) -> Result<Self> {
         let (model, shard) = (&config.decoder, loader.shard);
-        loader.rows = max_rows;
+        loader.rows = batch.tokens();
+        // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
+        let is_gpu = loader.backend.free_memory()?.is_some();
+        let logit_rows = LOGIT_ROWS.max(if is_gpu { batch.running } else { 0 }).min(batch.tokens());
         // The largest tensors go first, while little else is in memory.
         let embedding = shard.is_first_stage().then(|| Embedding::load(loader, model)).transpose()?;
         let has_head = shard.is_last_stage() && model.has_head;
-        let head = has_head.then(|| Head::load(loader, model, embedding.as_ref())).transpose()?;
+        let head = has_head.then(|| Head::load(loader, model, embedding.as_ref(), logit_rows)).transpose()?;
         let norm_name = format!("{}norm", loader.prefix);
         let stack = Stack {
             embedding,
@@ -53,17 +61,19 @@ impl Model {
                 .collect::<Result<_>>()?,
             final_norm: shard.is_last_stage().then(|| loader.norm(&norm_name, model.hidden, model.norm)).transpose()?,
             head,
+            logit_rows,
             rope: model.rope.clone(),
             rotary: loader.buffer(Slot::Rotary, model.rope.dims()),
             residual: loader.buffer(Slot::Residual, model.hidden),
             narrowed: loader.buffer(Slot::Narrowed, model.hidden),
         };
-        let low_rank = loader.buffer(Slot::LowRank, LARGEST_RANK);
+        let low_rank = loader.buffer(Slot::LowRank, LARGEST_RANK).bf16();
         let mut images = None;
         if let Some(vision) = config.vision.as_ref().filter(|_| shard.is_first_stage()) {
             images =
                 Some(ImageEncoder::new(vision.processor.clone(), VisionTower::load(loader, vision, model.hidden)?));
         }
+        loader.prepare(batch.tokens())?;
         Ok(Self { stack, images, scratch: loader.scratch()?, low_rank, progress: Arc::default() })
     }
 
@@ -132,8 +142,9 @@ impl Stack {
         pass.backend.write(&self.rope.table(positions), table)?;
         let rotary = Rotary { table, start: 0, interleaved: self.rope.interleaved };
 
+        let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            let queries = layer.store(pass, residual, rotary)?;
+            let queries = layer.store(pass, normed, rotary)?;
             // Once the model's last keys and values are stored, only the rows that are read matter.
             let is_last = self.final_norm.is_some() && index + 1 == self.layers.len();
             let only = (is_last && reads.rows.len() < residual.rows).then_some(reads.rows.as_slice());
@@ -148,7 +159,7 @@ impl Stack {
                 pass.adapted = adapted_runs(&kept, adapters);
             }
             let attended = layer.attend(pass, queries, only)?;
-            layer.finish(pass, attended, residual)?;
+            normed = layer.finish(pass, attended, residual, self.layers.get(index + 1))?;
         }
 
         let Some(final_norm) = &self.final_norm else { return pass.peers.send(pass.backend, residual) };
@@ -158,7 +169,7 @@ impl Stack {
 
     /// `hidden` has a row for each of `reads.rows`.
     fn read(&self, pass: &mut Pass, hidden: View, reads: &Reads) -> Result<()> {
-        for batch in reads.by_row.chunk_by(|a, b| a.row / LOGIT_ROWS == b.row / LOGIT_ROWS) {
+        for batch in reads.by_row.chunk_by(|a, b| a.row / self.logit_rows == b.row / self.logit_rows) {
             pass.note_progress();
             let first = batch[0].row;
             let hidden = hidden.rows(first..batch[batch.len() - 1].row + 1);

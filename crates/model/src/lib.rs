@@ -19,6 +19,7 @@ mod sizing;
 mod step;
 mod tensors;
 
+pub use baton_cuda::SelfTest;
 pub use baton_kernels::cpu::Isa;
 pub use baton_kernels::{Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
 pub use checkpoint::Checkpoint;

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use baton_kernels::{Backend, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Norm, Storage, View, Weights};
+use baton_kernels::{
+    Backend, Fp8, HeadShape, Int4, Int4Packing, MatrixId, MatrixPart, Norm, Outline, Storage, View, Weights,
+};
 use safetensors::Dtype;
 
 use crate::blocks::{Buffer, Linear, Scratch, ScratchPlan, Slot};
@@ -54,6 +56,7 @@ pub struct Loader<'a> {
     mapped: Vec<Tensor<'a>>,
     targets: Vec<Target>,
     scratch: ScratchPlan,
+    attention: Vec<HeadShape>,
 }
 
 impl<'a> Loader<'a> {
@@ -78,6 +81,7 @@ impl<'a> Loader<'a> {
             mapped: Vec::new(),
             targets: Vec::new(),
             scratch: ScratchPlan::default(),
+            attention: Vec::new(),
         };
         loader.prefix = loader.prefix_of("embed_tokens.weight", &DECODER_PREFIXES);
         Ok(loader)
@@ -219,6 +223,18 @@ impl<'a> Loader<'a> {
     /// Reserves room in a slot for activations of this width.
     pub fn buffer(&mut self, slot: Slot, columns: usize) -> Buffer {
         self.scratch.reserve(slot, self.rows, columns)
+    }
+
+    /// Notes that a block attends with heads of this shape.
+    pub fn attends(&mut self, shape: HeadShape) {
+        if !self.attention.contains(&shape) {
+            self.attention.push(shape);
+        }
+    }
+
+    /// Has the back end check and choose its kernels for all that has been loaded.
+    pub fn prepare(&mut self, step_rows: usize) -> Result<()> {
+        Ok(self.backend.prepare(&Outline { step_rows, attention: self.attention.clone() })?)
     }
 
     /// Allocates what has been reserved.

@@ -1,7 +1,9 @@
 //! How an engine is set up.
 
 use std::str::FromStr;
+use std::time::Duration;
 
+use baton_cuda::SelfTest;
 use baton_kernels::cpu::Isa;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -13,6 +15,9 @@ pub struct EngineOptions {
     pub threads: usize,
     /// Forces a CPU instruction set instead of the best that the machine has.
     pub isa: Option<Isa>,
+    /// How a GPU's kernels are checked, and how long one of them may take there.
+    pub self_test: SelfTest,
+    pub self_test_deadline: Duration,
     pub quantize: Option<Quantize>,
     pub kv: KvCapacity,
     /// Host memory for cached pages beyond a GPU's own pool. A CPU engine, whose pool is host memory, refuses it.
@@ -33,6 +38,8 @@ impl Default for EngineOptions {
             colocated_index: 0,
             threads: 1,
             isa: None,
+            self_test: SelfTest::Skip,
+            self_test_deadline: SelfTest::DEADLINE,
             quantize: None,
             kv: KvCapacity::Auto { host_bytes: 2 << 30, pinned_bytes: 2 << 30 },
             host_tier_bytes: 0,

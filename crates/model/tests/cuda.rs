@@ -1,8 +1,13 @@
 //! Engines on the CUDA back end: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
 
 use baton_fixtures::{Driver, Fixture, Outcome};
-use baton_model::{Device, EngineOptions};
+use baton_kv::PageId;
+use baton_model::generated::GeneratedLlama;
+use baton_model::{Chunk, Device, Draw, EngineOptions, Pick, Read, SelfTest, Step};
+use serde_json::json;
+use tempfile::TempDir;
 
+use crate::Altered;
 use crate::reference::assert_within_bounds;
 
 fn options() -> EngineOptions {
@@ -21,6 +26,77 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
             let mut group = Driver::group(&fixture.folder, &options, 2, 1).unwrap();
             assert!(fixture.run(&mut group, 150).unwrap() == readings, "{} at tp 2", fixture.name);
         }
+    }
+}
+
+/// One token for each of `sequences` sequences.
+fn decode_step(sequences: u32) -> Step {
+    let read = Read { pick: Pick::Sample(Draw::default()), ..Read::default() };
+    let chunk =
+        |index| Chunk { tokens: vec![1], pages: vec![PageId(index)], reads: vec![read.clone()], ..Chunk::default() };
+    Step { chunks: (0..sequences).map(chunk).collect(), ..Step::default() }
+}
+
+/// A fixture whose first layer is there so many times.
+fn with_layers(name: &str, layers: usize) -> Altered {
+    let config = json!({"num_hidden_layers": layers, "layer_types": null});
+    Altered::fixture(name).set("config.json", config).tensors("model.safetensors", |tensors| {
+        let first: Vec<_> = tensors
+            .iter()
+            .filter(|(name, _)| name.contains("layers.0."))
+            .map(|(a, b)| (a.clone(), b.clone()))
+            .collect();
+        tensors.retain(|name, _| !name.contains("layers."));
+        for layer in 0..layers {
+            tensors.extend(
+                first
+                    .iter()
+                    .map(|(name, tensor)| (name.replace("layers.0.", &format!("layers.{layer}.")), tensor.clone())),
+            );
+        }
+    })
+}
+
+#[test]
+fn a_dense_layer_takes_at_most_nine_launches() {
+    // With biases, with norms of heads, with norms on both sides of a block, and in 4 bits.
+    for name in ["llama3", "qwen2", "qwen3", "gemma2", "awq"] {
+        for self_test in [SelfTest::Skip, SelfTest::InProcess] {
+            let launches = |layers| {
+                let options = EngineOptions { self_test: self_test.clone(), ..options() };
+                let mut driver = Driver::load(with_layers(name, layers).path(), &options).unwrap();
+                let (_, kernels) = baton_cuda::profile(|| driver.step(&decode_step(3)).unwrap()).unwrap();
+                (kernels.iter().map(|kernel| kernel.launches).sum::<usize>(), kernels)
+            };
+            let ((few, _), (more, kernels)) = (launches(1), launches(2));
+            println!("{name}, {self_test:?}: {} launches a layer", more - few);
+            assert!((8..=9).contains(&(more - few)), "{name}: {} launches a layer, in {kernels:#?}", more - few);
+        }
+    }
+}
+
+#[test]
+fn a_decode_step_reads_each_weight_once() {
+    let (options, Some(stand_in)) = (options(), baton_cuda_stand_in::load()) else { return };
+    let shape = GeneratedLlama { vocab: 384, intermediate: 640, ..GeneratedLlama::tiny(1) };
+    let GeneratedLlama { hidden, layers, head_dim, .. } = shape;
+    let folder = TempDir::new().unwrap();
+    shape.write(folder.path()).unwrap();
+    // Each size of allocation, and how many matrices have it. The table of embeddings is as large as the head.
+    let (queries, keys) = (shape.heads * head_dim, shape.kv_heads * head_dim);
+    let of_layers =
+        [queries + 2 * keys, queries, 2 * shape.intermediate, shape.intermediate].map(|size| (size, layers));
+    let matrices: Vec<_> =
+        of_layers.into_iter().chain([(shape.vocab, 1)]).map(|(size, count)| (2 * size * hidden, count)).collect();
+
+    let mut driver = Driver::load(folder.path(), &options).unwrap();
+    for sequences in [1, 20, 128] {
+        let read = || matrices.iter().map(|&(bytes, _)| stand_in.streamed_bytes(bytes)).collect::<Vec<_>>();
+        let before = read();
+        driver.step(&decode_step(sequences)).unwrap();
+        let found = read().into_iter().zip(before).map(|(after, before)| after - before);
+        let expected = matrices.iter().map(|(bytes, count)| bytes * count);
+        assert_eq!(found.collect::<Vec<_>>(), expected.collect::<Vec<_>>(), "{sequences} sequences");
     }
 }
 

@@ -1,221 +1,286 @@
-// Paged attention on tensor cores.
+// Paged attention, with keys and values passing through a ring of tiles in shared memory.
 //
-// The queries that share a KV head are numbered token * group + head, and a warp takes 16 of them. It goes through
-// the keys a page at a time with an online softmax, which starts afresh at every multiple of 256 positions. These
-// segments are merged from left to right: by the same warp in a chunk, and by `merge_segments` when decoding gives
-// each segment its own warp. A page or segment that a query cannot see changes none of its bits.
-#include "common.cuh"
+// A team of TEAM_WARPS warps works on 16 queries: each warp scores some of a step's pages, and sums some of the values'
+// dimensions. Decoding has one team in a block, and a block for each segment. Prefill has many teams in a block, which
+// share each tile. Heads narrower than KEY_DIM and VALUE_DIM are filled up with zeros. In latent attention the values
+// are the leading dimensions of the keys, so a step has one tile instead of two.
+#include "softmax.cuh"
 
-constexpr u32 SEGMENT_PAGES = 16;
-// Below any score. It is finite so that the difference of two empty maxima is 0.
-constexpr float LOWEST = -1e30f;
+template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u32 SLOTS> struct Attend {
+    static constexpr u32 THREADS = TEAMS * TEAM_WARPS * WARP, STEP_TILES = LATENT ? 1 : 2;
+    static constexpr u32 WARP_PAGES = STEP_PAGES / TEAM_WARPS, WARP_BLOCKS = VALUE_DIM / 32 / TEAM_WARPS;
+    // Shared memory is the ring, the queries, and the scores that a team's warps exchange, in 16-byte chunks.
+    static constexpr u32 PAGE_CHUNKS = KEY_DIM * 2, TILE_CHUNKS = STEP_PAGES * PAGE_CHUNKS, QUERY_CHUNKS = KEY_DIM / 8;
+    static constexpr u32 QUERIES_AT = SLOTS * TILE_CHUNKS, SCORES_AT = QUERIES_AT + TEAMS * 16 * QUERY_CHUNKS;
 
-// Sixteen queries of one sequence, and the segments of its keys to go through.
-struct Task {
-    u32 first_row, start, tokens, page_table;
-    u32 first_query, first_segment, end_segment;
-    // Where to leave the result for `merge_segments`, or NONE if it is final.
-    u32 partial;
-};
+    static_assert(KEY_DIM % 64 == 0 && WARP_BLOCKS * TEAM_WARPS * 32 == VALUE_DIM, "the warps share the head equally");
+    static_assert(LATENT ? VALUE_DIM <= KEY_DIM : VALUE_DIM == KEY_DIM && SLOTS >= 2, "a slot holds either tile");
 
-struct Attention {
-    const Task* tasks;
-    const u32* page_tables;
-    // [partial][KV head][query][output_dim, then maximum and sum]
-    float* partials;
-    u32 task_count, heads, group, first_head, output_dim, causal, window;
-    float scale, soft_cap;
-    u32 padding;
+    using State = Softmax<WARP_BLOCKS>;
 
-    DEVICE float* partial(u32 index, u32 query) const {
-        return partials + ((u64(index) * gridDim.y + blockIdx.y) * 16 + query) * (output_dim + 2);
-    }
-    DEVICE u32 position(Task task, u32 query) const {
-        return task.start + (causal ? min((task.first_query + query) / group, task.tokens - 1) : task.tokens - 1);
-    }
-    // One of the task's queries in `rows`. Null past the sequence's end, or for a head on another rank.
-    DEVICE float* locate(Rows rows, Task task, u32 query, u32 head_dim) const {
-        u32 token = (task.first_query + query) / group;
-        u32 head = blockIdx.y * group + (task.first_query + query) % group - first_head;
-        return token < task.tokens && head < heads ? rows[task.first_row + token] + head * head_dim : nullptr;
-    }
-};
+    static DEVICE u32 team() { return warp() / TEAM_WARPS; }
+    static DEVICE u32 member() { return warp() % TEAM_WARPS; }
 
-// A softmax's running maximum and sum.
-struct Softmax {
-    float top = LOWEST, sum = 0.f;
-};
+    // These two keep the loads of `score` and `add_values` free of bank conflicts.
+    static DEVICE u32 key_place(u32 chunk) { return chunk ^ (chunk / 8 % 2 * 6); }
+    static DEVICE u32 value_place(u32 pair, u32 chunk) { return pair * (VALUE_DIM / 4) + (chunk ^ (pair & 6)); }
 
-// How to merge a segment's weighted values into those of the segments before it.
-struct Blend {
-    float before, added;
+    // The tiles of a run of steps, in order. Tokens past `last_key` are stale and may be NaN, so they become zeros.
+    struct Ring {
+        const Attention& attention;
+        Task task;
+        u32 first_step, tiles, last_key;
 
-    DEVICE Blend(Softmax& total, Softmax segment) {
-        float top = fmaxf(total.top, segment.top);
-        before = expf(total.top - top), added = expf(segment.top - top);
-        total = {top, (*this)(total.sum, segment.sum)};
-    }
-    DEVICE float operator()(float total, float segment) const { return fmaf(segment, added, total * before); }
-};
+        DEVICE uint4* slot(u32 tile) const { return dynamic_shared() + tile % SLOTS * TILE_CHUNKS; }
 
-// Both products below put two tiles side by side with their columns interleaved. So a lane has columns 4t..4t + 4,
-// of query g (half 0) and query g + 8 (half 1).
-struct Products {
-    float tiles[2][4];
+        DEVICE void start(u32 tile, bool is_values) const {
+            if (tile < tiles) {
+                u32 first_page = (first_step + tile / STEP_TILES) * STEP_PAGES;
+                const char* heads[STEP_PAGES];
+#pragma unroll
+                for (u32 page = 0; page < STEP_PAGES; page++) {
+                    heads[page] = attention.page(task, min(first_page + page, last_key / PAGE_TOKENS));
+                }
+#pragma unroll
+                for (u32 page = 0; page < STEP_PAGES; page++) {
+                    int tokens = int(last_key + 1 - (first_page + page) * PAGE_TOKENS);
+                    uint4* to = slot(tile) + page * PAGE_CHUNKS;
+                    is_values ? copy_values(heads[page], tokens, to) : copy_keys(heads[page], tokens, to);
+                }
+            }
+            commit_copies();
+        }
 
-    DEVICE float& at(u32 half, u32 column) { return tiles[column % 2][half * 2 + column / 2]; }
-};
+        // A chunk is one pair of dimensions of four tokens.
+        DEVICE void copy_keys(const char* head, int tokens, uint4* to) const {
+            u32 bytes = min(max(tokens - int(threadIdx.x % 4 * 4), 0), 4) * 4;
+#pragma unroll
+            for (u32 done = 0; done < PAGE_CHUNKS; done += THREADS) {
+                u32 chunk = done + threadIdx.x;
+                bool is_stored = chunk < attention.layer.key_dim * 2;
+                const uint4* from = reinterpret_cast<const uint4*>(head) + (is_stored ? chunk : 0);
+                if (done + THREADS <= PAGE_CHUNKS || chunk < PAGE_CHUNKS)
+                    copy_async(to + key_place(chunk), from, is_stored ? bytes : 0);
+            }
+        }
 
-// Each lane keeps its part of the queries in shared memory, which no other lane reads.
-DEVICE const uint4* stage_queries(Rows queries, const Attention& attention, Task task, u32 key_dim) {
-    u32 steps = (key_dim + 15) / 16;
-    uint4* staged = dynamic_shared() + warp() * steps * WARP + lane();
-    const float* upper = attention.locate(queries, task, lane() / 4, key_dim);
-    const float* lower = attention.locate(queries, task, lane() / 4 + 8, key_dim);
-    auto pair = [=](const float* query, u32 dim) {
-        return query && dim < key_dim ? to_bf16_pair(query[dim], query[dim + 1]) : 0;
+        // A chunk is four dimensions of one pair of tokens.
+        DEVICE void copy_values(const char* head, int tokens, uint4* to) const {
+            u32 stored = attention.layer.value_dim / 4;
+            const uint4* values = reinterpret_cast<const uint4*>(head + attention.layer.key_bytes());
+#pragma unroll
+            for (u32 done = 0; done < PAGE_CHUNKS; done += THREADS) {
+                u32 pair = (done + threadIdx.x) / (VALUE_DIM / 4), chunk = threadIdx.x % (VALUE_DIM / 4);
+                bool is_stored = int(pair * 2) < tokens && chunk < stored;
+                const uint4* from = values + (is_stored ? pair * stored + chunk : 0);
+                if (done + THREADS <= PAGE_CHUNKS || pair < 8)
+                    copy_async(to + value_place(pair, chunk), from, is_stored ? 16 : 0);
+            }
+        }
+
+        // Clears the stale token that shares a pair with the last key, in the chunks that this thread copied.
+        DEVICE void clear_odd_token(uint4* tile) const {
+            for (u32 index = threadIdx.x; index < PAGE_CHUNKS; index += THREADS) {
+                u32 pair = index / (VALUE_DIM / 4), page = last_key / PAGE_TOKENS % STEP_PAGES;
+                if (pair * 2 != last_key % PAGE_TOKENS) continue;
+                uint4& words = tile[page * PAGE_CHUNKS + value_place(pair, index % (VALUE_DIM / 4))];
+                words = {words.x & 0xffff, words.y & 0xffff, words.z & 0xffff, words.w & 0xffff};
+            }
+        }
+
+        // Waits for a tile, and refills the slot of the one before it.
+        DEVICE const uint4* take(u32 tile, bool is_values) const {
+            if constexpr (SLOTS == 1) {
+                __syncthreads();
+                start(tile, is_values);
+            }
+            wait_copies<SLOTS == 1 ? 0 : SLOTS - 2>();
+            if (is_values && first_step + tile / 2 == last_key / STEP_KEYS) clear_odd_token(slot(tile));
+            __syncthreads();
+            if constexpr (SLOTS > 1) start(tile + SLOTS - 1, !LATENT && is_values == (SLOTS % 2 == 1));
+            return slot(tile);
+        }
     };
-    for (u32 step = 0; step < steps; step++) {
-        u32 dim = step * 16 + lane() % 4 * 2;
-        staged[step * WARP] = {pair(upper, dim), pair(lower, dim), pair(upper, dim + 8), pair(lower, dim + 8)};
-    }
-    return staged;
-}
 
-DEVICE Products score_page(const uint4* queries, const char* head, u32 key_dim) {
-    const uint2* keys = reinterpret_cast<const uint2*>(head) + lane() / 4;
-    auto load = [=](u32 pair) { return pair < key_dim / 2 ? keys[pair * (PAGE_TOKENS / 2)] : uint2{0, 0}; };
-    Products scores = {};
-#pragma unroll 4
-    for (u32 step = 0; step * 16 < key_dim; step++) {
-        uint2 low = load(step * 8 + lane() % 4), high = load(step * 8 + lane() % 4 + 4);
-        mma(scores.tiles[0], queries[step * WARP], {low.x, high.x});
-        mma(scores.tiles[1], queries[step * WARP], {low.y, high.y});
-    }
-    return scores;
-}
-
-// Tokens 4t..4t + 4 in pairs: at dimension `dim` in x and y, and at the next in z and w.
-DEVICE uint4 load_values(const char* head, Layer layer, u32 dim) {
-    if (layer.value_dim == 0) {
-        uint4 k = reinterpret_cast<const uint4*>(head)[dim / 2 * (PAGE_TOKENS / 4) + lane() % 4];
-        return {(k.x & 0xffff) | k.y << 16, (k.z & 0xffff) | k.w << 16, k.x >> 16 | (k.y & 0xffff0000),
-                k.z >> 16 | (k.w & 0xffff0000)};
-    }
-    const uint2* values = reinterpret_cast<const uint2*>(head + layer.key_bytes()) + lane() % 4 * layer.value_dim;
-    uint2 first = values[dim / 2], second = values[(layer.value_dim + dim) / 2];
-    return {first.x, second.x, first.y, second.y};
-}
-
-// Turns one query's scores into weights, and returns the factor for what it has summed so far.
-DEVICE float weigh(Products& scores, u32 half, Softmax& softmax, const Attention& attention, u32 key, u32 position) {
-    float top = softmax.top;
-#pragma unroll
-    for (u32 i = 0; i < 4; i++) {
-        float score = scores.at(half, i) * attention.scale;
-        if (attention.soft_cap > 0.f) score = attention.soft_cap * tanhf(score / attention.soft_cap);
-        bool seen = key + i <= position && position - (key + i) < attention.window;
-        scores.at(half, i) = seen ? score : -infinity();
-        top = fmaxf(top, scores.at(half, i));
-    }
-    top = warp_reduce<4>(top, Max{});
-    float decay = expf(softmax.top - top);
-    softmax = {top, softmax.sum * decay};
-#pragma unroll
-    for (u32 i = 0; i < 4; i++) softmax.sum += scores.at(half, i) = expf(scores.at(half, i) - top);
-    return decay;
-}
-
-// Keeps the tokens of a pair that come no later than `last`. Later ones are stale, and may be NaN.
-DEVICE u32 pair_mask(u32 key, u32 last) { return key < last ? 0xffffffff : key == last ? 0xffff : 0; }
-
-// A warp computes 16 * SIXTEENS dimensions of the output. Grid: (tasks / warps, KV heads, slices of the output).
-template <u32 SIXTEENS> DEVICE void attend(Rows queries, Layer layer, Attention attention, Rows output) {
-    u32 index = blockIdx.x * (blockDim.x / WARP) + warp(), first_dim = blockIdx.z * SIXTEENS * 16;
-    if (index >= attention.task_count) return;
-    Task task = attention.tasks[index];
-    const uint4* staged = stage_queries(queries, attention, task, layer.key_dim);
-    u32 positions[2] = {attention.position(task, lane() / 4), attention.position(task, lane() / 4 + 8)};
-    u32 earliest = attention.position(task, 0), last = attention.position(task, 15);
-    u32 first_page = (earliest - min(earliest, attention.window - 1)) / PAGE_TOKENS;
-
-    Softmax total[2];
-    Products totals[SIXTEENS] = {};
-    for (u32 segment = max(task.first_segment, first_page / SEGMENT_PAGES); segment < task.end_segment; segment++) {
-        Softmax softmax[2];
-        Products sums[SIXTEENS] = {};
-        u32 end_page = min((segment + 1) * SEGMENT_PAGES, last / PAGE_TOKENS + 1);
-        for (u32 page = max(segment * SEGMENT_PAGES, first_page); page < end_page; page++) {
-            const char* head = layer.head(attention.page_tables[task.page_table + page], blockIdx.y);
-            u32 key = page * PAGE_TOKENS + lane() % 4 * 4;
-            Products p = score_page(staged, head, layer.key_dim);
-            float decay[2] = {weigh(p, 0, softmax[0], attention, key, positions[0]),
-                              weigh(p, 1, softmax[1], attention, key, positions[1])};
-            uint4 weights = {to_bf16_pair(p.at(0, 0), p.at(0, 1)), to_bf16_pair(p.at(1, 0), p.at(1, 1)),
-                             to_bf16_pair(p.at(0, 2), p.at(0, 3)), to_bf16_pair(p.at(1, 2), p.at(1, 3))};
-            u32 low = pair_mask(key, last), high = pair_mask(key + 2, last);
-#pragma unroll
-            for (u32 s = 0; s < SIXTEENS; s++) {
-                if (first_dim + s * 16 >= attention.output_dim) break;
-                uint4 v = load_values(head, layer, min(first_dim + s * 16 + lane() / 4 * 2, attention.output_dim - 2));
-#pragma unroll
-                for (u32 i = 0; i < 8; i++) sums[s].at(i / 4, i % 4) *= decay[i / 4];
-                mma(sums[s].tiles[0], weights, {v.x & low, v.y & high});
-                mma(sums[s].tiles[1], weights, {v.z & low, v.w & high});
-            }
+    static DEVICE void stage_queries(const Attention& attention, Task task) {
+        u32 dims = attention.layer.key_dim;
+        for (u32 index = threadIdx.x; index < TEAMS * 16 * QUERY_CHUNKS; index += THREADS) {
+            u32 query = index / QUERY_CHUNKS, chunk = index % QUERY_CHUNKS;
+            Attention::Place place = attention.place(task, query);
+            u32 first = place.head * dims;
+            Octet values = place.present ? attention.queries.load(place.row, first + chunk * 8, first + dims) : Octet{};
+            dynamic_shared()[QUERIES_AT + swizzled(query, QUERY_CHUNKS, chunk)] = values.to_bf16();
         }
+    }
+
+    static DEVICE void score(const uint4* keys, u32 key_dim, Scores (&scores)[WARP_PAGES]) {
+        const uint4* queries = dynamic_shared() + QUERIES_AT;
+        keys += member() * WARP_PAGES * PAGE_CHUNKS;
+        auto add_64_dims = [&](u32 first_dim) {
 #pragma unroll
-        for (u32 half = 0; half < 2; half++) {
-            Blend blend(total[half], {softmax[half].top, warp_reduce<4>(softmax[half].sum, Sum{})});
+            for (u32 dim = 0; dim < 64; dim += 16) {
+                u32 chunk = swizzled(team() * 16 + lane() % 16, QUERY_CHUNKS, dim / 8 + lane() / 16);
+                uint4 query = load_matrices(queries + first_dim / 8 + chunk);
 #pragma unroll
-            for (u32 i = 0; i < SIXTEENS * 4; i++) {
-                totals[i / 4].at(half, i % 4) = blend(totals[i / 4].at(half, i % 4), sums[i / 4].at(half, i % 4));
+                for (u32 page = 0; page < WARP_PAGES; page++) {
+                    const uint4* own =
+                        keys + page * PAGE_CHUNKS + (first_dim + dim) * 2 + key_place(lane() % 4 * 4 + lane() / 8);
+                    const uint2* pairs = reinterpret_cast<const uint2*>(own) + lane() / 4 % 2;
+                    scores[page].add(query, pairs[0], pairs[32]);
+                }
+            }
+        };
+        if constexpr (KEY_DIM <= 128) {
+#pragma unroll
+            for (u32 dim = 0; dim < KEY_DIM; dim += 64) add_64_dims(dim);
+        } else {
+#pragma unroll 1
+            for (u32 dim = 0; dim < key_dim; dim += 64) add_64_dims(dim);
+        }
+    }
+
+    static DEVICE void add_values(const uint4* values, Scores (&weights)[STEP_PAGES], State& state) {
+#pragma unroll
+        for (u32 page = 0; page < STEP_PAGES; page++) {
+            uint4 rounded = weights[page].to_bf16();
+            const uint4* tile = values + page * PAGE_CHUNKS;
+#pragma unroll
+            for (u32 b = 0; b < WARP_BLOCKS; b++) {
+                u32 block = member() * WARP_BLOCKS + b, t = lane() % 4, g = lane() / 4;
+                if constexpr (LATENT) {
+                    // A key tile pairs dimensions, and the product needs pairs of tokens.
+                    uint4 p = tile[block * 64 + key_place(g * 8 + t)], q = tile[block * 64 + key_place(g * 8 + 4 + t)];
+                    auto low = [](u32 a, u32 b) { return __byte_perm(a, b, 0x5410); };
+                    auto high = [](u32 a, u32 b) { return __byte_perm(a, b, 0x7632); };
+                    state.sums[b].add(rounded, {low(p.x, p.y), high(p.x, p.y), low(q.x, q.y), high(q.x, q.y)},
+                                      {low(p.z, p.w), high(p.z, p.w), low(q.z, q.w), high(q.z, q.w)});
+                } else {
+                    state.sums[b].add(rounded, tile[value_place(2 * t, block * 8 + g)],
+                                      tile[value_place(2 * t + 1, block * 8 + g)]);
+                }
             }
         }
     }
 
+    // Where a lane's scores of one page wait for the rest of its team.
+    static DEVICE float4& exchanged(u32 page, u32 tile) {
+        return reinterpret_cast<float4*>(dynamic_shared() +
+                                         SCORES_AT)[((team() * STEP_PAGES + page) * 2 + tile) * WARP + lane()];
+    }
+
+    // Leaves this segment's result in global memory. The warp that comes last merges all of them, and returns true.
+    static DEVICE bool merge_segments(const Attention& attention, Task task, u32 first, u32 end, State& state) {
+        constexpr u32 WORDS = 1 + WARP_BLOCKS * 4;
+        auto index = [&](u32 segment) {
+            return ((task.partial + segment) * attention.kv_heads + attention.kv_head()) * TEAM_WARPS + member();
+        };
+        auto partial = [&](u32 segment) { return attention.partials + u64(index(segment)) * WORDS * WARP + lane(); };
+        bool has_query = task.first_query + lane() / 4 < task.tokens * attention.group;
+        if (has_query) {
+            float4* own = partial(task.segment);
+            own[0] = {state.top[0], state.top[1], state.total[0], state.total[1]};
 #pragma unroll
-    for (u32 half = 0; half < 2; half++) {
-        u32 query = lane() / 4 + half * 8;
-        float* target = attention.locate(output, task, query, attention.output_dim);
-        if (!target) continue;
-        float factor = 1.f / total[half].sum;
-        if (task.partial != NONE) {
-            target = attention.partial(task.partial, query), factor = 1.f;
-            if (first_dim == 0 && lane() % 4 == 0) {
-                target[attention.output_dim] = total[half].top, target[attention.output_dim + 1] = total[half].sum;
+            for (u32 i = 0; i < WARP_BLOCKS * 4; i++) {
+                const float* tile = state.sums[i / 4].tiles[i % 4];
+                own[(1 + i) * WARP] = {tile[0], tile[1], tile[2], tile[3]};
             }
         }
+        __threadfence();
+        __syncwarp();
+        u32 arrived = lane() == 0 ? atomicAdd(attention.arrivals + index(0), 1u) + 1 : 0;
+        if (warp_reduce(arrived, Max{}) < end - first) return false;
+        __threadfence();
+        if (lane() == 0) attention.arrivals[index(0)] = 0;
+
+        state = {};
+#pragma unroll WARP_BLOCKS == 1 ? 4 : 1
+        for (u32 segment = has_query ? first : end; segment < end; segment++) {
+            const float4* theirs = partial(segment);
+            float4 head = __ldcg(theirs);
+            State next = {{head.x, head.y}, {head.z, head.w}};
 #pragma unroll
-        for (u32 i = 0; i < SIXTEENS * 4; i++) {
-            u32 dim = first_dim + i / 4 * 16 + lane() % 4 * 4 + i % 4;
-            if (dim < attention.output_dim) target[dim] = totals[i / 4].at(half, i % 4) * factor;
+            for (u32 i = 0; i < WARP_BLOCKS * 4; i++) {
+                float4 values = __ldcg(theirs + (1 + i) * WARP);
+                float* tile = next.sums[i / 4].tiles[i % 4];
+                tile[0] = values.x, tile[1] = values.y, tile[2] = values.z, tile[3] = values.w;
+            }
+            state.merge(next);
         }
+        return true;
     }
-}
 
-KERNEL(attend_64, 128, Rows queries, Layer layer, Attention attention, Rows output) {
-    attend<4>(queries, layer, attention, output);
-}
-
-KERNEL(attend_128, 128, Rows queries, Layer layer, Attention attention, Rows output) {
-    attend<8>(queries, layer, attention, output);
-}
-
-// Each task here has one partial result for each of its segments, from `partial` on. Grid: (tasks, KV heads).
-KERNEL(merge_segments, 256, Attention attention, Rows output) {
-    Task task = attention.tasks[blockIdx.x];
-    for (u32 i = threadIdx.x; i < 16 * attention.output_dim; i += blockDim.x) {
-        u32 query = i / attention.output_dim, dim = i % attention.output_dim;
-        float* target = attention.locate(output, task, query, attention.output_dim);
-        if (!target) continue;
-        Softmax total;
-        float value = 0.f;
-        for (u32 segment = 0; segment < task.end_segment; segment++) {
-            const float* partial = attention.partial(task.partial + segment, query);
-            Blend blend(total, {partial[attention.output_dim], partial[attention.output_dim + 1]});
-            value = blend(value, partial[dim]);
+    static DEVICE void run(const Attention& attention) {
+        Task task = attention.task();
+        u32 last_key = attention.position(task, TEAMS * 16 - 1);
+        u32 first_step = attention.first_key(attention.position(task, 0)) / STEP_KEYS,
+            end_step = last_key / STEP_KEYS + 1;
+        u32 first_segment = first_step / SEGMENT_STEPS, end_segment = (end_step - 1) / SEGMENT_STEPS + 1;
+        bool is_split = TEAMS == 1 && task.segment != NONE;
+        if (is_split) {
+            if (task.segment < first_segment || task.segment >= end_segment) return;
+            first_step = max(first_step, task.segment * SEGMENT_STEPS);
+            end_step = min(end_step, (task.segment + 1) * SEGMENT_STEPS);
         }
-        target[dim] = value * (1.f / total.sum);
+        Ring ring = {attention, task, first_step, (end_step - first_step) * STEP_TILES, last_key};
+#pragma unroll
+        for (u32 tile = 0; tile + 1 < SLOTS; tile++) ring.start(tile, !LATENT && tile % 2 == 1);
+        stage_queries(attention, task);
+
+        u32 first_query = team() * 16, first_dim = member() * WARP_BLOCKS * 32;
+        u32 earliest = attention.position(task, first_query), latest = attention.position(task, first_query + 15);
+        u32 positions[2] = {attention.position(task, first_query + lane() / 4),
+                            attention.position(task, first_query + 8 + lane() / 4)};
+        bool has_queries = task.first_query + first_query < task.tokens * attention.group;
+        State merged, segment;
+#pragma unroll 1
+        for (u32 step = first_step; step < end_step; step++) {
+            u32 tile = (step - first_step) * STEP_TILES, first_key = step * STEP_KEYS;
+            bool sees_keys = has_queries && first_key <= latest;
+            const uint4* keys = ring.take(tile, false);
+            Scores own[WARP_PAGES] = {}, scores[STEP_PAGES];
+            if (sees_keys) score(keys, attention.layer.key_dim, own);
+#pragma unroll
+            for (u32 i = 0; i < WARP_PAGES * 2 && TEAM_WARPS > 1; i++) {
+                const float* s = own[i / 2].tiles[i % 2];
+                exchanged(member() * WARP_PAGES + i / 2, i % 2) = {s[0], s[1], s[2], s[3]};
+            }
+            if constexpr (LATENT) __syncthreads();
+            const uint4* values = LATENT ? keys : ring.take(tile + 1, true);
+            if (sees_keys && first_dim < attention.output_dim) {
+#pragma unroll
+                for (u32 i = 0; i < STEP_PAGES * 2; i++) {
+                    float* s = scores[i / 2].tiles[i % 2];
+                    const float* mine = own[i / 2 % WARP_PAGES].tiles[i % 2];
+                    float4 taken =
+                        TEAM_WARPS > 1 ? exchanged(i / 2, i % 2) : float4{mine[0], mine[1], mine[2], mine[3]};
+                    s[0] = taken.x, s[1] = taken.y, s[2] = taken.z, s[3] = taken.w;
+                }
+                bool is_edge = first_key + STEP_KEYS - 1 > earliest || first_key < attention.first_key(latest);
+                segment.weigh(scores, attention, step, positions, is_edge);
+                add_values(values, scores, segment);
+            }
+            if ((step + 1) % SEGMENT_STEPS == 0 || step + 1 == end_step) merged.merge(segment), segment = {};
+        }
+        if (first_dim >= attention.output_dim) return;
+        if constexpr (TEAMS == 1) {
+            bool has_others = is_split && end_segment - first_segment > 1;
+            if (has_others && !merge_segments(attention, task, first_segment, end_segment, merged)) return;
+        }
+        merged.finish(attention, task, first_query, first_dim);
     }
-}
+};
+
+// The host reads its table of variants from the lines that use this, so each must be one line of plain values.
+#define ATTEND(name, latent, key_dim, value_dim, teams, team_warps, slots)            \
+    KERNEL(name, teams * team_warps * WARP, Attention attention) {                    \
+        Attend<latent, key_dim, value_dim, teams, team_warps, slots>::run(attention); \
+    }
+
+ATTEND(attend_decode_64, false, 64, 64, 1, 2, 4)
+ATTEND(attend_decode_128, false, 128, 128, 1, 4, 4)
+ATTEND(attend_decode_256, false, 256, 256, 1, 4, 2)
+ATTEND(attend_decode_latent, true, 576, 512, 1, 4, 1)
+ATTEND(attend_prefill_64, false, 64, 64, 8, 1, 4)
+ATTEND(attend_prefill_128, false, 128, 128, 8, 1, 4)
+ATTEND(attend_prefill_256, false, 256, 256, 4, 2, 2)
+ATTEND(attend_prefill_latent, true, 576, 512, 2, 4, 2)

@@ -8,13 +8,113 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32, ALL_LANES = 0xffffffff, NONE = 0xffffffff, PAGE_TOKENS = 16;
 
-// Rows of floats. An absent operand has no data.
-struct Rows {
-    float* data;
-    u32 stride, columns;
+DEVICE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_half(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+DEVICE float round_to_bf16(float value) { return low_half(to_bf16_pair(value, 0.f)); }
 
-    DEVICE float* operator[](u32 row) const { return data + u64(row) * stride; }
+// Eight neighbouring values of a row, which is what one thread loads or stores at a time.
+struct Octet {
+    float values[8];
+
+    DEVICE float& operator[](u32 index) { return values[index]; }
+    DEVICE uint4 to_bf16() const {
+        return {to_bf16_pair(values[0], values[1]), to_bf16_pair(values[2], values[3]),
+                to_bf16_pair(values[4], values[5]), to_bf16_pair(values[6], values[7])};
+    }
 };
+
+DEVICE Octet octet_of(float4 a, float4 b) { return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}; }
+
+// Rows of float32 or bfloat16. An absent operand has no data.
+struct Rows {
+    char* data;
+    u32 stride, columns, is_bf16, padding;
+
+    DEVICE char* address(u32 row, u32 column) const { return data + ((u64(row) * stride + column) << (2 - is_bf16)); }
+    // Only for rows that the host has checked to be float32.
+    DEVICE float* floats(u32 row) const { return reinterpret_cast<float*>(data) + u64(row) * stride; }
+
+    DEVICE float get(u32 row, u32 column) const {
+        const char* at = address(row, column);
+        return is_bf16 ? low_half(*reinterpret_cast<const u16*>(at)) : *reinterpret_cast<const float*>(at);
+    }
+
+    DEVICE void set(u32 row, u32 column, float value) const {
+        char* at = address(row, column);
+        if (is_bf16) {
+            *reinterpret_cast<u16*>(at) = u16(to_bf16_pair(value, 0.f));
+        } else {
+            *reinterpret_cast<float*>(at) = value;
+        }
+    }
+
+    // Columns from `end` on read as zero.
+    DEVICE Octet load(u32 row, u32 column, u32 end) const {
+        const char* at = address(row, column);
+        if (column + 8 > end || u64(at) % 16 != 0) {
+            Octet octet;
+#pragma unroll
+            for (u32 i = 0; i < 8; i++) octet[i] = column + i < end ? get(row, column + i) : 0.f;
+            return octet;
+        }
+        if (!is_bf16) return octet_of(reinterpret_cast<const float4*>(at)[0], reinterpret_cast<const float4*>(at)[1]);
+        uint4 pairs = *reinterpret_cast<const uint4*>(at);
+        return {{low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y), low_half(pairs.z),
+                 high_half(pairs.z), low_half(pairs.w), high_half(pairs.w)}};
+    }
+
+    // Columns from `end` on are left alone.
+    DEVICE void store(u32 row, u32 column, u32 end, Octet octet) const {
+        char* at = address(row, column);
+        if (column + 8 > end || u64(at) % 16 != 0) {
+#pragma unroll
+            for (u32 i = 0; i < 8; i++) {
+                if (column + i < end) set(row, column + i, octet[i]);
+            }
+        } else if (is_bf16) {
+            *reinterpret_cast<uint4*>(at) = octet.to_bf16();
+        } else {
+            reinterpret_cast<float4*>(at)[0] = {octet[0], octet[1], octet[2], octet[3]};
+            reinterpret_cast<float4*>(at)[1] = {octet[4], octet[5], octet[6], octet[7]};
+        }
+    }
+};
+
+// RMS norm, or layer norm if it is centred. The weights cover `width` columns that all runs share, or the whole row.
+struct Norm {
+    Rows weight, bias;
+    u32 width, centred;
+    float epsilon;
+    u32 padding;
+
+    DEVICE float factor(float squares) const { return 1.f / sqrtf(squares / width + epsilon); }
+
+    // `values` lie `offset` columns into run number `run`.
+    DEVICE Octet apply(Octet values, float mean, float factor, u32 run, u32 offset) const {
+        u32 first = weight.columns == width ? 0 : run * width;
+        Octet weights = weight.load(0, first + offset, first + width);
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) values[i] = (values[i] - mean) * factor * weights[i];
+        if (!bias.data) return values;
+        Octet biases = bias.load(0, first + offset, first + width);
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) values[i] += biases[i];
+        return values;
+    }
+};
+
+DEVICE float add_up(Octet values, float sum) {
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) sum += values[i];
+    return sum;
+}
+
+// Adds the squared distances of the first `count` values from the mean.
+DEVICE float add_squares(Octet values, u32 count, float mean, float sum) {
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) sum = i < count ? fmaf(values[i] - mean, values[i] - mean, sum) : sum;
+    return sum;
+}
 
 // One layer of a pool of pages, in the tile order of the `tile` module. Strides count bytes.
 struct Layer {
@@ -34,7 +134,8 @@ struct Tile {
 
 DEVICE u32 lane() { return threadIdx.x % WARP; }
 DEVICE u32 warp() { return threadIdx.x / WARP; }
-DEVICE u32 grid_column() { return blockIdx.y * blockDim.x + threadIdx.x; }
+// The first of this thread's eight columns, in a grid of (rows, blocks of columns).
+DEVICE u32 grid_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * 8; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
 
@@ -53,6 +154,9 @@ struct Sum {
 struct Max {
     template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
 };
+
+// Where chunk `chunk` of a row of 16-byte chunks lies in shared memory, so that eight rows share no bank.
+DEVICE u32 swizzled(u32 row, u32 chunks_per_row, u32 chunk) { return row * chunks_per_row + (chunk ^ row % 8); }
 
 // Over each run of LANES lanes, all of which get the result.
 template <u32 LANES = WARP, class T, class Op> DEVICE T warp_reduce(T value, Op op) {

@@ -43,7 +43,7 @@ DEVICE void keep_best_groups(u32* keys, u32 experts, Routing routing) {
 KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
     __shared__ float scores[MAX_EXPERTS], best[MAX_EXPERTS];
     __shared__ u32 keys[MAX_EXPERTS];
-    const float* row = logits[blockIdx.x];
+    const float* row = logits.floats(blockIdx.x);
     u32 experts = logits.columns, first_slot = blockIdx.x * routing.top_k;
 
     float top = -infinity(), total = 0.f;
@@ -97,10 +97,13 @@ KERNEL(group_slots, 256, const u32* chosen, u32* sorted, Tile* tiles, u32 slots,
 
 // Grid: (rows, blocks of columns).
 KERNEL(mix_experts, 256, Rows input, const float* weights, Rows output, u32 top_k) {
-    if (grid_column() >= output.columns) return;
-    float sum = 0.f;
+    u32 column = grid_column();
+    if (column >= output.columns) return;
+    Octet sums = {};
     for (u32 slot = blockIdx.x * top_k; slot < (blockIdx.x + 1) * top_k; slot++) {
-        sum = fmaf(input[slot][grid_column()], weights[slot], sum);
+        Octet values = input.load(slot, column, output.columns);
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) sums[i] = fmaf(values[i], weights[slot], sums[i]);
     }
-    output[blockIdx.x][grid_column()] = sum;
+    output.store(blockIdx.x, column, output.columns, sums);
 }

@@ -1,40 +1,104 @@
 // Writing keys and values: into the device's pool, and from there into the host's arena.
 #include "common.cuh"
 
+constexpr u32 STORE_THREADS = 256;
+
 struct Rotary {
     Rows table;
     u32 start, interleaved;
 };
 
-DEVICE void rotate(Rows heads, u32 head_dim, Rotary rotary) {
-    u32 pairs = rotary.table.columns / 2;
-    const float* table = rotary.table[blockIdx.x];
-    for (u32 i = threadIdx.x; i < heads.columns / head_dim * pairs; i += blockDim.x) {
-        u32 pair = i % pairs;
-        float* first = heads[blockIdx.x] + i / pairs * head_dim + rotary.start + (rotary.interleaved ? 2 * pair : pair);
-        float* second = first + (rotary.interleaved ? 1 : pairs);
-        float a = *first, b = *second, cosine = table[pair], sine = table[pairs + pair];
-        *first = a * cosine - b * sine;
-        *second = b * cosine + a * sine;
+// A block's share of one row: whole heads, with a thread for each eight dimensions.
+struct Heads {
+    u32 dims, threads_per_head, head, first_dim;
+    // Threads past the last head only join the barriers.
+    bool active;
+
+    DEVICE Heads(u32 dims, u32 columns, u32 block) : dims(dims), threads_per_head((dims + 7) / 8) {
+        u32 per_block = blockDim.x / threads_per_head, index = threadIdx.x / threads_per_head;
+        head = block * per_block + index, first_dim = threadIdx.x % threads_per_head * 8;
+        active = index < per_block && head * dims < columns;
     }
+    DEVICE u32 first_thread() const { return threadIdx.x - first_dim / 8; }
+    DEVICE Octet load(Rows rows) const {
+        return active ? rows.load(blockIdx.x, head * dims + first_dim, (head + 1) * dims) : Octet{};
+    }
+    // Adds up a value over the threads of a head. Each sum needs a `scratch` of its own.
+    DEVICE float sum(float value, float* scratch) const {
+        scratch[threadIdx.x] = value;
+        __syncthreads();
+        value = 0.f;
+        for (u32 other = 0; active && other < threads_per_head; other++) value += scratch[first_thread() + other];
+        return value;
+    }
+};
+
+DEVICE Octet normalize_head(Octet values, const Heads& heads, const Norm& norm) {
+    __shared__ float sums[STORE_THREADS], squares[STORE_THREADS];
+    float mean = norm.centred ? heads.sum(add_up(values, 0.f), sums) / heads.dims : 0.f;
+    float factor = norm.factor(heads.sum(add_squares(values, heads.dims - heads.first_dim, mean, 0.f), squares));
+    return heads.active ? norm.apply(values, mean, factor, heads.head, heads.first_dim) : values;
 }
 
-// A row's place is its page in the pool times 16, plus its token in that page. Grid: rows.
-KERNEL(rotate_and_store, 256, Rows queries, Rows keys, Rows values, Rotary rotary, Layer layer, const u32* places) {
-    if (rotary.table.data) {
-        rotate(queries, layer.key_dim, rotary);
-        rotate(keys, layer.key_dim, rotary);
-        __syncthreads();
+DEVICE Octet rotate_head(Octet values, const Heads& heads, const Rotary& rotary) {
+    __shared__ float unrotated[8][STORE_THREADS];
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) unrotated[i][threadIdx.x] = values[i];
+    __syncthreads();
+    u32 pairs = rotary.table.columns / 2;
+    const float* table = rotary.table.floats(blockIdx.x);
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+        u32 index = heads.first_dim + i - rotary.start;
+        if (!heads.active || index >= 2 * pairs) continue;
+        bool is_second = rotary.interleaved ? index % 2 : index >= pairs;
+        u32 distance = rotary.interleaved ? 1 : pairs,
+            pair = rotary.interleaved ? index / 2 : index - is_second * pairs;
+        u32 partner = is_second ? heads.first_dim + i - distance : heads.first_dim + i + distance;
+        float turned = unrotated[partner % 8][heads.first_thread() + partner / 8] * table[pairs + pair];
+        values[i] = values[i] * table[pair] + (is_second ? turned : -turned);
     }
-    u32 row = blockIdx.x, page = places[row] / PAGE_TOKENS, token = places[row] % PAGE_TOKENS;
-    for (u32 column = 2 * threadIdx.x; column < keys.columns; column += 2 * blockDim.x) {
-        u32* tile = reinterpret_cast<u32*>(layer.head(page, column / layer.key_dim));
-        tile[column % layer.key_dim / 2 * PAGE_TOKENS + token] = to_bf16_pair(keys[row][column], keys[row][column + 1]);
+    return values;
+}
+
+struct Projections {
+    Rows queries, keys, values;
+    Norm query_norm, key_norm;
+    u32 query_blocks, key_blocks;
+};
+
+// Normalizes and rotates heads, leaves the queries in place, and stores the keys and values. A row's place is its page
+// in the pool times 16, plus its token in that page. Grid: (rows, blocks of queries, then of keys, then of values).
+KERNEL(rotate_and_store, STORE_THREADS, Projections rows, Rotary rotary, Layer layer, const u32* places) {
+    u32 page = places[blockIdx.x] / PAGE_TOKENS, token = places[blockIdx.x] % PAGE_TOKENS;
+    if (blockIdx.y >= rows.query_blocks + rows.key_blocks) {
+        Heads heads(layer.value_dim, rows.values.columns, blockIdx.y - rows.query_blocks - rows.key_blocks);
+        if (!heads.active) return;
+        Octet values = heads.load(rows.values);
+        u16* tile = reinterpret_cast<u16*>(layer.head(page, heads.head) + layer.key_bytes());
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) {
+            u32 dim = heads.first_dim + i;
+            if (dim < heads.dims)
+                tile[(token / 2 * heads.dims + dim) * 2 + token % 2] = u16(to_bf16_pair(values[i], 0.f));
+        }
+        return;
     }
-    for (u32 column = threadIdx.x; column < values.columns; column += blockDim.x) {
-        u16* tile = reinterpret_cast<u16*>(layer.head(page, column / layer.value_dim) + layer.key_bytes());
-        tile[(token / 2 * layer.value_dim + column % layer.value_dim) * 2 + token % 2] =
-            u16(to_bf16_pair(values[row][column], 0.f));
+    bool is_query = blockIdx.y < rows.query_blocks;
+    Rows source = is_query ? rows.queries : rows.keys;
+    Norm norm = is_query ? rows.query_norm : rows.key_norm;
+    Heads heads(layer.key_dim, source.columns, is_query ? blockIdx.y : blockIdx.y - rows.query_blocks);
+    Octet values = heads.load(source);
+    if (norm.weight.data) values = normalize_head(values, heads, norm);
+    if (rotary.table.data) values = rotate_head(values, heads, rotary);
+    if (!heads.active) return;
+    u32 first_column = heads.head * heads.dims;
+    if (is_query) return source.store(blockIdx.x, first_column + heads.first_dim, first_column + heads.dims, values);
+    u32* tile = reinterpret_cast<u32*>(layer.head(page, heads.head));
+#pragma unroll
+    for (u32 i = 0; i < 8; i += 2) {
+        u32 dim = heads.first_dim + i;
+        if (dim < heads.dims) tile[dim / 2 * PAGE_TOKENS + token] = to_bf16_pair(values[i], values[i + 1]);
     }
 }
 
@@ -44,7 +108,7 @@ struct Written {
 };
 
 // Copies each 8 bytes that hold a written token. The other token in them is the same on both sides already.
-// Grid: (written pages, KV heads).
+// Grid: (written pages, the KV heads of some consecutive layers).
 KERNEL(write_back, 256, Layer pool, Layer arena, const Written* pages) {
     Written page = pages[blockIdx.x];
     const uint2* from = reinterpret_cast<const uint2*>(pool.head(page.pool_page, blockIdx.y));

@@ -1,12 +1,16 @@
-// Draws tokens and scores them, so that logits stay on the device. One block serves one read.
+// Draws tokens and scores them, so that logits stay on the device.
 //
-// A token's mass is a fixed-point integer, so its sums are the same in any order.
+// The vocabulary is cut into parts, and the grid is (reads, parts). A launch leaves its findings for the next, and the
+// host makes only the launches that some read needs. Probabilities are summed as integers, so in any order.
 #include "common.cuh"
 
-constexpr u32 SAMPLING_THREADS = 512, SAMPLING_WARPS = SAMPLING_THREADS / WARP;
-constexpr u32 DIGIT_BITS = 7, DIGITS = 1 << DIGIT_BITS, ID_BITS = 24, ID_MASK = (1 << ID_BITS) - 1;
+constexpr u32 SAMPLING_THREADS = 256, SAMPLING_WARPS = SAMPLING_THREADS / WARP, PART_TOKENS = 4096;
+constexpr u32 DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS, ID_BITS = 24, ID_MASK = (1 << ID_BITS) - 1;
 // No penalty outweighs a ban, and no ban the grammar: if bans leave nothing, a token that it allows is taken.
 constexpr float EXTREME = 1e37f, BANNED = -2 * EXTREME;
+
+// A threshold is found a digit of its key at a time, and each digit has a histogram. These are the first of each.
+enum Search : u32 { TOP_K = 0, TOP_P = 4, TOP_LOGPROBS = 8, HISTOGRAMS = 15 };
 
 struct Adjustment {
     u32 id;
@@ -19,9 +23,12 @@ struct Read {
     u32 row;
     // NONE to draw one.
     u32 token;
+    // A `top_k` of 0 is no limit.
     float temperature, top_p, min_p;
     u32 top_k, mask, mask_words, adjustments, adjustment_count;
     u32 scored, top, ids, id_count, result, padding;
+
+    DEVICE bool is_adjusted() const { return mask != NONE || adjustment_count > 0; }
 };
 
 // Followed by a logprob for each wanted id, then the likeliest (id, logprob) pairs in no order.
@@ -30,63 +37,232 @@ struct Reading {
     float logprob, entropy;
 };
 
+// What is known of one part of a read's row.
+struct Part {
+    // Of the adjusted logits.
+    u64 best_key, mass;
+    // Of the plain ones: their maximum, the sum of exp(x - top), and that sum weighted by x - top.
+    float top, sum, moment;
+    // In part 0, how many of the likeliest tokens have been listed.
+    u32 listed;
+};
+
+struct Sampling {
+    // `scratch` has a row for each read, for its adjusted logits.
+    Rows logits, scratch;
+    const Read* reads;
+    const u32* words;
+    u32* results;
+    Part* all_parts;
+    u64* all_histograms;
+
+    DEVICE const Read& read() const { return reads[blockIdx.x]; }
+    DEVICE const float* plain() const { return logits.floats(read().row); }
+    DEVICE const float* adjusted() const { return read().is_adjusted() ? scratch.floats(blockIdx.x) : plain(); }
+    DEVICE u32 part_count() const { return (logits.columns + PART_TOKENS - 1) / PART_TOKENS; }
+    DEVICE Part* parts() const { return all_parts + blockIdx.x * part_count(); }
+    DEVICE u64* histogram(u32 index) const { return all_histograms + (blockIdx.x * HISTOGRAMS + index) * DIGITS; }
+    DEVICE Reading* reading() const { return reinterpret_cast<Reading*>(results + read().result); }
+
+    // Visits this thread's tokens of the block's part. Their loads do not wait for each other.
+    template <class Visit> DEVICE void each_token(const float* values, Visit visit) const {
+        constexpr u32 COUNT = PART_TOKENS / SAMPLING_THREADS;
+        u32 first = blockIdx.y * PART_TOKENS + threadIdx.x;
+        float own[COUNT];
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) own[i] = values[min(first + i * SAMPLING_THREADS, logits.columns - 1)];
+#pragma unroll
+        for (u32 i = 0; i < COUNT; i++) {
+            if (first + i * SAMPLING_THREADS < logits.columns) visit(first + i * SAMPLING_THREADS, own[i]);
+        }
+    }
+};
+
 // Sorts as the value does, then by falling id.
-DEVICE u64 unique_key(const float* values, u32 id) { return u64(sort_key(values[id])) << ID_BITS | (ID_MASK - id); }
+DEVICE u64 unique_key(u32 id, float value) { return u64(sort_key(value)) << ID_BITS | (ID_MASK - id); }
 
-DEVICE u64 best_key(const float* values, u32 count) {
-    u64 best = 0;
-    for (u32 id = threadIdx.x; id < count; id += blockDim.x) best = max(best, unique_key(values, id));
-    return block_reduce(best, Max{});
-}
-
-// A column for each lane, so that a warp's additions do not collide.
-struct Histogram {
-    u64 by_lane[DIGITS][WARP], totals[DIGITS];
-};
-
-struct One {
-    DEVICE u64 operator()(u32) const { return 1; }
-};
-
-// The highest key at and above which the weights add up to `wanted`, found a digit at a time.
-template <class Key, class Weight>
-DEVICE u64 threshold(Histogram& histogram, u32 count, u32 key_bits, u64 wanted, Key key, Weight weight) {
+// The first digits of the highest key at and above which the weights add up to `wanted`. Every warp finds it alone.
+DEVICE u64 threshold(const u64* histograms, u32 digits, u64 wanted) {
+    constexpr u32 LANE_DIGITS = DIGITS / WARP;
     u64 prefix = 0;
-    for (int shift = (key_bits - 1) / DIGIT_BITS * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        for (u32 digit = warp(); digit < DIGITS; digit += SAMPLING_WARPS) histogram.by_lane[digit][lane()] = 0;
-        __syncthreads();
-        for (u32 id = threadIdx.x; id < count; id += blockDim.x) {
-            u64 head = key(id) >> shift;
-            if (head >> DIGIT_BITS == prefix) atomicAdd(&histogram.by_lane[head % DIGITS][lane()], weight(id));
+    for (u32 digit = 0; digit < digits; digit++) {
+        const u64* own = histograms + (digit + 1) * DIGITS - 1 - lane() * LANE_DIGITS;
+        u64 total = 0, above = 0, passed = 0;
+        for (int i = 0; i < int(LANE_DIGITS); i++) total += own[-i];
+#pragma unroll
+        for (u32 distance = 1; distance < WARP; distance *= 2) {
+            u64 other = __shfl_xor_sync(ALL_LANES, total, distance);
+            above += lane() & distance ? other : 0, total += other;
         }
-        __syncthreads();
-        if (threadIdx.x < DIGITS) {
-            u64 total = 0;
-            for (u32 i = 0; i < WARP; i++) total += histogram.by_lane[threadIdx.x][(lane() + i) % WARP];
-            histogram.totals[threadIdx.x] = total;
+        u32 skipped = 0;
+        for (int i = 0; i < int(LANE_DIGITS); i++) {
+            if ((above += own[-i]) < wanted) skipped++, passed += own[-i];
         }
-        __syncthreads();
-        u32 digit = DIGITS - 1;
-        for (; digit > 0 && histogram.totals[digit] < wanted; digit--) wanted -= histogram.totals[digit];
-        prefix = prefix << DIGIT_BITS | digit;
+        wanted -= warp_reduce(passed, Sum{});
+        prefix = prefix << DIGIT_BITS | (DIGITS - 1 - min(warp_reduce(skipped, Sum{}), DIGITS - 1));
     }
     return prefix;
 }
 
-template <class Weight> DEVICE u64 total_weight(u32 count, Weight weight) {
-    u64 total = 0;
-    for (u32 id = threadIdx.x; id < count; id += blockDim.x) total += weight(id);
-    return block_reduce(total, Sum{});
+// The distribution that a token is drawn from, narrowed by one filter after another.
+struct Distribution {
+    u64 best_key = 0;
+    float top, temperature, lowest_share = 0.f;
+    u32 lowest_key = sort_key(-EXTREME);
+
+    DEVICE Distribution(const Sampling& sampling) : temperature(sampling.read().temperature) {
+        for (u32 part = lane(); part < sampling.part_count(); part += WARP)
+            best_key = max(best_key, sampling.parts()[part].best_key);
+        best_key = warp_reduce(best_key, Max{}), top = from_sort_key(best_key >> ID_BITS);
+    }
+    DEVICE bool is_greedy() const { return temperature <= 0.f || fabsf(top) > EXTREME; }
+    DEVICE u64 mass(float value) const {
+        float share = expf((value - top) / temperature);
+        return sort_key(value) >= lowest_key && share >= lowest_share ? u64(share * 0x1p38f) : 0;
+    }
+
+    DEVICE void apply_top_k(const Sampling& sampling) {
+        u32 top_k = sampling.read().top_k;
+        if (top_k > 0) lowest_key = max(lowest_key, u32(threshold(sampling.histogram(TOP_K), 4, top_k)));
+    }
+    // The first histogram holds the whole mass.
+    DEVICE u64 top_p_digits(const Sampling& sampling, u32 digits) const {
+        u64 total = 0;
+        for (u32 digit = lane(); digits > 0 && digit < DIGITS; digit += WARP) total += sampling.histogram(TOP_P)[digit];
+        u64 wanted = u64(ceil(double(sampling.read().top_p) * double(warp_reduce(total, Sum{}))));
+        return threshold(sampling.histogram(TOP_P), digits, max(u64(1), wanted));
+    }
+    DEVICE void apply_all(const Sampling& sampling) {
+        apply_top_k(sampling);
+        if (sampling.read().top_p < 1.f) lowest_key = u32(top_p_digits(sampling, 4));
+        lowest_share = fminf(sampling.read().min_p, 1.f);
+    }
+};
+
+// Of the plain logits: what turns one into a logprob, and their entropy.
+struct Normalizer {
+    float top = -infinity(), log_sum, entropy;
+
+    DEVICE Normalizer(const Sampling& sampling) {
+        const Part* parts = sampling.parts();
+        for (u32 part = lane(); part < sampling.part_count(); part += WARP) top = fmaxf(top, parts[part].top);
+        top = warp_reduce(top, Max{});
+        float sum = 0.f, moment = 0.f;
+        for (u32 part = lane(); part < sampling.part_count(); part += WARP) {
+            float distance = parts[part].top - top, share = expf(distance);
+            if (share > 0.f)
+                sum += parts[part].sum * share, moment += fmaf(parts[part].sum, distance, parts[part].moment) * share;
+        }
+        sum = warp_reduce(sum, Sum{});
+        log_sum = logf(sum), entropy = log_sum - warp_reduce(moment, Sum{}) / sum;
+    }
+    DEVICE float logprob(float logit) const { return logit - top - log_sum; }
+};
+
+DEVICE void adjust(const Sampling& sampling) {
+    const Read& read = sampling.read();
+    const u32* words = sampling.words;
+    float* adjusted = sampling.scratch.floats(blockIdx.x);
+    sampling.each_token(sampling.plain(), [&](u32 id, float logit) {
+        bool allowed = read.mask == NONE || (id / 32 < read.mask_words && words[read.mask + id / 32] >> id % 32 & 1);
+        adjusted[id] = allowed ? logit : -infinity();
+    });
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < read.adjustment_count; i += blockDim.x) {
+        Adjustment change = reinterpret_cast<const Adjustment*>(words + read.adjustments)[i];
+        if (change.id / PART_TOKENS != blockIdx.y || adjusted[change.id] == -infinity()) continue;
+        float biased = adjusted[change.id] + change.bias;
+        float value = (biased > 0.f ? biased / change.repetition : biased * change.repetition) - change.penalty;
+        adjusted[change.id] = change.penalty == infinity() ? BANNED : fminf(fmaxf(value, -EXTREME), EXTREME);
+    }
+    __syncthreads();
 }
 
-// The first id at which the running weight exceeds `target`. Each round narrows the range to one warp's share.
-template <class Weight> DEVICE u32 walk(u32 count, u64 target, Weight weight) {
+// Applies masks and penalties, and sums up each part.
+KERNEL(scan_logits, SAMPLING_THREADS, Sampling sampling) {
+    Part part = {0, 0, -infinity()};
+    if (sampling.read().token == NONE) {
+        if (sampling.read().is_adjusted()) adjust(sampling);
+        sampling.each_token(sampling.adjusted(),
+                            [&](u32 id, float value) { part.best_key = max(part.best_key, unique_key(id, value)); });
+        part.best_key = block_reduce(part.best_key, Max{});
+    }
+    if (sampling.read().scored) {
+        sampling.each_token(sampling.plain(), [&](u32, float logit) { part.top = fmaxf(part.top, logit); });
+        part.top = block_reduce(part.top, Max{});
+        sampling.each_token(sampling.plain(), [&](u32, float logit) {
+            float share = expf(logit - part.top);
+            if (share > 0.f) part.sum += share, part.moment = fmaf(share, logit - part.top, part.moment);
+        });
+        part.sum = block_reduce(part.sum, Sum{}), part.moment = block_reduce(part.moment, Sum{});
+    }
+    if (threadIdx.x == 0) sampling.parts()[blockIdx.y] = part;
+}
+
+// Fills the histogram of a search's next digit, from the keys that have the digits found so far.
+KERNEL(count_digit, SAMPLING_THREADS, Sampling sampling, Search search, u32 digit) {
+    // Several columns, so that a warp's additions seldom collide.
+    constexpr u32 COLUMNS = 16;
+    __shared__ u64 counts[COLUMNS][DIGITS + 1];
+    const Read& read = sampling.read();
+    Distribution distribution(sampling);
+    bool is_drawn = read.token == NONE && !distribution.is_greedy();
+    u64 prefix;
+    if (search == TOP_LOGPROBS) {
+        if (read.top == 0) return;
+        prefix = threshold(sampling.histogram(search), digit, read.top);
+    } else if (search == TOP_K) {
+        if (!is_drawn || read.top_k == 0) return;
+        prefix = threshold(sampling.histogram(search), digit, read.top_k);
+    } else {
+        if (!is_drawn || !(read.top_p < 1.f)) return;
+        distribution.apply_top_k(sampling);
+        prefix = distribution.top_p_digits(sampling, digit);
+    }
+
+    static_assert(DIGITS == SAMPLING_THREADS, "a thread clears and adds up one digit's counts");
+    for (u32 column = 0; column < COLUMNS; column++) counts[column][threadIdx.x] = 0;
+    __syncthreads();
+    sampling.each_token(search == TOP_LOGPROBS ? sampling.plain() : sampling.adjusted(), [&](u32 id, float value) {
+        // A plain sort key is the first four digits of a unique one.
+        u64 head = unique_key(id, value) >> (32 + ID_BITS - (digit + 1) * DIGIT_BITS);
+        if (head >> DIGIT_BITS != prefix) return;
+        atomicAdd(&counts[lane() % COLUMNS][head % DIGITS], search == TOP_P ? distribution.mass(value) : 1);
+    });
+    __syncthreads();
+    u64 total = 0;
+    for (u32 column = 0; column < COLUMNS; column++) total += counts[column][threadIdx.x];
+    if (total > 0) atomicAdd(sampling.histogram(search + digit) + threadIdx.x, total);
+}
+
+// Finds the mass that the filters leave in each part.
+KERNEL(weigh_logits, SAMPLING_THREADS, Sampling sampling) {
+    Distribution distribution(sampling);
+    if (sampling.read().token != NONE || distribution.is_greedy()) return;
+    distribution.apply_all(sampling);
+    u64 mass = 0;
+    sampling.each_token(sampling.adjusted(), [&](u32, float value) { mass += distribution.mass(value); });
+    mass = block_reduce(mass, Sum{});
+    if (threadIdx.x == 0) sampling.parts()[blockIdx.y].mass = mass;
+}
+
+// The first id at which the running mass exceeds the read's random share of the total.
+DEVICE u32 draw(const Sampling& sampling, const Distribution& distribution) {
     __shared__ u64 of_warp[SAMPLING_WARPS];
-    u32 first = 0, end = count;
+    const Part* parts = sampling.parts();
+    const float* values = sampling.adjusted();
+    u64 total = 0;
+    for (u32 part = 0; part < sampling.part_count(); part++) total += parts[part].mass;
+    u64 target = min(total - 1, u64(sampling.read().uniform * double(total)));
+    u32 part = 0;
+    for (; part + 1 < sampling.part_count() && parts[part].mass <= target; part++) target -= parts[part].mass;
+
+    // Each round narrows the range to one warp's share.
+    u32 first = part * PART_TOKENS, end = min(first + PART_TOKENS, sampling.logits.columns);
     while (end - first > 1) {
         u32 share = (end - first + SAMPLING_WARPS - 1) / SAMPLING_WARPS, mine = first + warp() * share;
         u64 sum = 0;
-        for (u32 id = mine + lane(); id < min(mine + share, end); id += WARP) sum += weight(id);
+        for (u32 id = mine + lane(); id < min(mine + share, end); id += WARP) sum += distribution.mass(values[id]);
         sum = warp_reduce(sum, Sum{});
         if (lane() == 0) of_warp[warp()] = sum;
         __syncthreads();
@@ -97,88 +273,47 @@ template <class Weight> DEVICE u32 walk(u32 count, u64 target, Weight weight) {
     return first;
 }
 
-DEVICE void adjust(const float* logits, u32 count, const Read& read, const u32* words, float* adjusted) {
-    for (u32 id = threadIdx.x; id < count; id += blockDim.x) {
-        bool allowed = read.mask == NONE || (id / 32 < read.mask_words && words[read.mask + id / 32] >> id % 32 & 1);
-        adjusted[id] = allowed ? logits[id] : -infinity();
+// Writes the reading, but for what `rank_logits` adds. Grid: reads.
+KERNEL(pick_token, SAMPLING_THREADS, Sampling sampling) {
+    const Read& read = sampling.read();
+    Reading reading = {read.token, read.scored};
+    if (read.token == NONE) {
+        Distribution distribution(sampling);
+        if (distribution.is_greedy()) {
+            reading.token = ID_MASK - (distribution.best_key & ID_MASK);
+        } else {
+            distribution.apply_all(sampling);
+            reading.token = draw(sampling, distribution);
+        }
     }
-    __syncthreads();
-    for (u32 i = threadIdx.x; i < read.adjustment_count; i += blockDim.x) {
-        Adjustment change = reinterpret_cast<const Adjustment*>(words + read.adjustments)[i];
-        if (adjusted[change.id] == -infinity()) continue;
-        float biased = adjusted[change.id] + change.bias;
-        float value = (biased > 0.f ? biased / change.repetition : biased * change.repetition) - change.penalty;
-        adjusted[change.id] = change.penalty == infinity() ? BANNED : fminf(fmaxf(value, -EXTREME), EXTREME);
-    }
-    __syncthreads();
-}
-
-DEVICE u32 draw(Histogram& histogram, const float* values, u32 count, const Read& read) {
-    u64 best = best_key(values, count);
-    float top = from_sort_key(best >> ID_BITS);
-    if (read.temperature <= 0.f || fabsf(top) > EXTREME) return ID_MASK - (best & ID_MASK);
-
-    u64 lowest_key = sort_key(-EXTREME);
-    float lowest_share = 0.f;
-    auto key = [&](u32 id) { return u64(sort_key(values[id])); };
-    auto mass = [&](u32 id) {
-        float share = expf((values[id] - top) / read.temperature);
-        return key(id) >= lowest_key && share >= lowest_share ? u64(share * 0x1p38f) : 0;
-    };
-    if (read.top_k > 0 && read.top_k < count) {
-        lowest_key = max(lowest_key, threshold(histogram, count, 32, read.top_k, key, One{}));
-    }
-    if (read.top_p < 1.f) {
-        u64 wanted = max(u64(1), u64(ceil(double(read.top_p) * double(total_weight(count, mass)))));
-        lowest_key = threshold(histogram, count, 32, wanted, key, mass);
-    }
-    lowest_share = fminf(read.min_p, 1.f);
-    u64 total = total_weight(count, mass);
-    return walk(count, min(total - 1, u64(read.uniform * double(total))), mass);
-}
-
-DEVICE void score(Histogram& histogram, const float* logits, u32 count, const Read& read, const u32* ids, u32 token,
-                  Reading* reading) {
-    __shared__ u32 listed;
-    if (threadIdx.x == 0) listed = 0;
-    float top = from_sort_key(best_key(logits, count) >> ID_BITS), sum = 0.f, moment = 0.f;
-    u32 likelier = 0;
-    for (u32 id = threadIdx.x; id < count; id += blockDim.x) {
-        float share = expf(logits[id] - top);
-        if (share > 0.f) sum += share, moment = fmaf(share, logits[id] - top, moment);
-        likelier += logits[id] > logits[token];
-    }
-    sum = block_reduce(sum, Sum{}), moment = block_reduce(moment, Sum{}), likelier = block_reduce(likelier, Sum{});
-    auto logprob = [&](u32 id) { return logits[id] - top - logf(sum); };
-    if (threadIdx.x == 0) *reading = {token, likelier + 1, logprob(token), logf(sum) - moment / sum};
-
-    float* rest = reinterpret_cast<float*>(reading + 1);
-    for (u32 i = threadIdx.x; i < read.id_count; i += blockDim.x) rest[i] = logprob(ids[i]);
-    if (read.top == 0) return;
-    auto key = [&](u32 id) { return unique_key(logits, id); };
-    u64 lowest_key = threshold(histogram, count, 32 + ID_BITS, read.top, key, One{});
-    for (u32 id = threadIdx.x; id < count; id += blockDim.x) {
-        if (key(id) < lowest_key) continue;
-        float* pair = rest + read.id_count + 2 * atomicAdd(&listed, 1u);
-        *reinterpret_cast<u32*>(pair) = id, pair[1] = logprob(id);
-    }
-}
-
-// Grid: reads. `scratch` has a row for each.
-KERNEL(read_logits, SAMPLING_THREADS, Rows logits, Rows scratch, const Read* reads, const u32* words, u32* results) {
-    __shared__ Histogram histogram;
-    const Read& read = reads[blockIdx.x];
-    const float* row = logits[read.row];
-    u32 token = read.token;
-    if (token == NONE) {
-        bool plain = read.mask == NONE && read.adjustment_count == 0;
-        if (!plain) adjust(row, logits.columns, read, words, scratch[blockIdx.x]);
-        token = draw(histogram, plain ? row : scratch[blockIdx.x], logits.columns, read);
-    }
-    Reading* reading = reinterpret_cast<Reading*>(results + read.result);
     if (read.scored) {
-        score(histogram, row, logits.columns, read, words + read.ids, token, reading);
-    } else if (threadIdx.x == 0) {
-        *reading = {token, 0, 0.f, 0.f};
+        Normalizer normalizer(sampling);
+        const float* logits = sampling.plain();
+        reading.logprob = normalizer.logprob(logits[reading.token]), reading.entropy = normalizer.entropy;
+        float* wanted = reinterpret_cast<float*>(sampling.reading() + 1);
+        for (u32 i = threadIdx.x; i < read.id_count; i += blockDim.x)
+            wanted[i] = normalizer.logprob(logits[sampling.words[read.ids + i]]);
     }
+    if (threadIdx.x == 0) *sampling.reading() = reading;
+}
+
+// Counts the tokens that are likelier than the picked one, and lists the likeliest.
+KERNEL(rank_logits, SAMPLING_THREADS, Sampling sampling) {
+    const Read& read = sampling.read();
+    if (!read.scored) return;
+    Normalizer normalizer(sampling);
+    Reading* reading = sampling.reading();
+    u64 lowest_key =
+        read.top > 0 ? threshold(sampling.histogram(TOP_LOGPROBS), HISTOGRAMS - TOP_LOGPROBS, read.top) : ~u64(0);
+    float picked = sampling.plain()[reading->token];
+    u32 likelier = 0;
+    sampling.each_token(sampling.plain(), [&](u32 id, float logit) {
+        likelier += logit > picked;
+        if (unique_key(id, logit) < lowest_key) return;
+        u32* pair =
+            reinterpret_cast<u32*>(reading + 1) + read.id_count + 2 * atomicAdd(&sampling.parts()[0].listed, 1u);
+        pair[0] = id, pair[1] = __float_as_uint(normalizer.logprob(logit));
+    });
+    likelier = warp_reduce(likelier, Sum{});
+    if (lane() == 0 && likelier > 0) atomicAdd(&reading->rank, likelier);
 }

@@ -1,31 +1,36 @@
 //! One GPU as a [`Backend`].
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Read, Reading,
-    Result, Rotary, Routing, Storage, View,
+    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, Outline, PageWork, Read,
+    Reading, Result, Rotary, Routing, Storage, View,
 };
 use baton_kv::{Arena, DevicePool};
 
 use crate::buffers::Buffers;
-use crate::compile;
-use crate::driver::{Communicator, Context, Event, Gpu, Module, probe};
+use crate::driver::{Communicator, Context, CublasLt, DeviceMemory, Event, Gpu, Hardware, Module, probe};
 use crate::kernels::Kernels;
+use crate::matrices::Matrices;
 use crate::ops::Device;
 use crate::ops::attention::Tasks;
 use crate::ops::experts::Experts;
-use crate::ops::matmul::Matrices;
 use crate::ops::reads::Reads;
 use crate::pool::Pool;
 use crate::queue::{DEPTH, FRAMES, Queue, Scratch};
+use crate::variants::Variants;
+use crate::{Finding, SelfTest, compile, self_test};
 
 /// Rises when a change to the host code, such as to packing, changes results. The kernels are hashed.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 /// The workspace's size, in staging buffers.
 const WORKSPACE_FACTOR: usize = 8;
+/// cuBLASLt's own. On a large GPU that is the 32 MiB which NVIDIA recommends for Hopper.
+const CUBLAS_WORKSPACE_FACTOR: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -33,26 +38,47 @@ pub struct Options {
     pub gpu: usize,
     /// The part of the GPU's memory to count as this back end's own, when it reports how much is free.
     pub memory_share: f64,
-    /// Where compiled kernels are kept.
+    /// Where compiled kernels and the self-test's findings are kept.
     pub cache: Option<PathBuf>,
     /// The size of each staging buffer and list. By default 1/1024 of the GPU's memory, from 1 to 16 MiB.
     pub staging_bytes: Option<usize>,
+    pub self_test: SelfTest,
+    /// How long the self-test's child may spend on one trial of a variant.
+    pub self_test_deadline: Duration,
+    /// The only [variants](CudaBackend::variants) to use, with `cublaslt` for cuBLASLt. By default all may be.
+    pub variants: Option<Vec<String>>,
+}
+
+impl Options {
+    pub(crate) fn allows(&self, variant: &str) -> bool {
+        self.variants.as_ref().is_none_or(|allowed| allowed.iter().any(|name| name == variant))
+    }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { gpu: 0, memory_share: 1.0, cache: compile::default_cache(), staging_bytes: None }
+        Self {
+            gpu: 0,
+            memory_share: 1.0,
+            cache: compile::default_cache(),
+            staging_bytes: None,
+            self_test: SelfTest::default(),
+            self_test_deadline: SelfTest::DEADLINE,
+            variants: None,
+        }
     }
 }
 
 pub struct CudaBackend {
-    gpu: Gpu,
-    ordinal: usize,
-    arithmetic: String,
+    pub(crate) options: Options,
+    pub(crate) gpu: Gpu,
+    pub(crate) driver: (u32, u32),
+    pub(crate) arithmetic: String,
+    pub(crate) findings: Vec<Finding>,
     memory_budget: usize,
     staging_bytes: usize,
-    device: Device,
-    matrices: Matrices,
+    pub(crate) device: Device,
+    pub(crate) matrices: Matrices,
     experts: Experts,
     tasks: Tasks,
     reads: Reads,
@@ -74,20 +100,34 @@ impl CudaBackend {
         let gpu = found.gpus.swap_remove(ordinal);
         gpu.check()?;
         let context = Context::open(&gpu)?;
-        let fingerprint = compile::fingerprint(gpu.capability, found.nvrtc);
-        let cubin = compile::cached_cubin(gpu.capability, fingerprint, options.cache.as_deref())?;
+        let (hardware, fingerprint) = (Hardware::of(&context)?, compile::fingerprint(gpu.capability)?);
+        let units = compile::cached(gpu.capability, options.cache.as_deref())?;
+        let modules = units.iter().map(|unit| Ok((unit.name, Module::load(&context, &unit.cubin)?)));
+        let modules = modules.collect::<Result<HashMap<_, _>>>()?;
+        let mut variants = Variants::find(|unit| &modules[unit], &hardware)?;
+        variants.retain(|name| options.allows(name));
 
         let staging_bytes = options.staging_bytes.unwrap_or((gpu.memory_bytes >> 30).clamp(1, 16) << 20);
         let lists = || Scratch::new(&context, staging_bytes);
+        let queue = Queue::new(&context, staging_bytes)?;
+        // A count for each 2 KiB of the workspace is more than its partial results can need.
+        let arrivals = DeviceMemory::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
+        queue.stream.fill(arrivals.address(), arrivals.bytes(), 0)?;
         Ok(Self {
-            ordinal,
+            options: options.clone(),
+            driver: found.driver,
+            findings: Vec::new(),
             arithmetic: format!("cuda{ARITHMETIC_VERSION}/sm_{}/{}", gpu.capability, &fingerprint.to_hex()[..12]),
             memory_budget: (gpu.memory_bytes as f64 * options.memory_share) as usize,
             gpu,
             staging_bytes,
             device: Device {
-                queue: Queue::new(&context, staging_bytes)?,
-                kernels: Kernels::find(&Module::load(&context, &cubin)?)?,
+                queue,
+                kernels: Kernels::find(&modules["basic"])?,
+                variants,
+                hardware,
+                cublas: None,
+                arrivals,
                 buffers: Buffers::default(),
                 arguments: lists()?,
                 workspace: Scratch::new(&context, WORKSPACE_FACTOR * staging_bytes)?,
@@ -104,6 +144,24 @@ impl CudaBackend {
         })
     }
 
+    /// The names of the fast kernels that may be used.
+    pub fn variants(&self) -> Vec<&'static str> {
+        self.device.variants.names().collect()
+    }
+
+    /// What the self-test found for the subjects of the last [`prepare`](Backend::prepare).
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    pub(crate) fn open_cublas(&mut self) -> Result<()> {
+        let bytes = CUBLAS_WORKSPACE_FACTOR * self.staging_bytes;
+        if self.device.cublas.is_none() {
+            self.device.cublas = Some(CublasLt::open(&self.device.queue.context, bytes)?);
+        }
+        Ok(())
+    }
+
     /// Waits for all streams, and discards the step being built.
     fn settle(&mut self) -> Result<()> {
         let drained = self.device.queue.drain();
@@ -113,8 +171,8 @@ impl CudaBackend {
 }
 
 /// The pool, with the plan of the step being built.
-fn planned(pool: &Option<Pool>, building: bool) -> Result<&Pool> {
-    pool.as_ref().filter(|_| building).ok_or_else(|| Error::Invalid("pages are used outside a step".into()))
+fn planned(pool: &mut Option<Pool>, building: bool) -> Result<&mut Pool> {
+    pool.as_mut().filter(|_| building).ok_or_else(|| Error::Invalid("pages are used outside a step".into()))
 }
 
 impl Drop for CudaBackend {
@@ -127,7 +185,7 @@ impl Drop for CudaBackend {
 
 impl Backend for CudaBackend {
     fn device(&self) -> String {
-        format!("cuda/{}/{}", self.ordinal, self.gpu.name)
+        format!("cuda/{}/{}", self.options.gpu, self.gpu.name)
     }
 
     fn arithmetic(&self) -> String {
@@ -155,6 +213,11 @@ impl Backend for CudaBackend {
 
     fn allocate(&mut self, rows: usize, columns: usize) -> Result<View> {
         self.device.buffers.allocate(&self.device.queue, rows, columns)
+    }
+
+    fn prepare(&mut self, outline: &Outline) -> Result<()> {
+        self.settle()?;
+        self_test::prepare(self, outline)
     }
 
     fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()> {
@@ -187,9 +250,9 @@ impl Backend for CudaBackend {
         if !self.building {
             self.begin(PageWork::default())?;
         }
-        let queue = &mut self.device.queue;
+        let Device { queue, kernels, .. } = &mut self.device;
         let end = &self.step_ends[queue.frame()];
-        self.pool.as_ref().map_or_else(|| queue.stream.record(end), |pool| pool.record_end(queue, end))?;
+        self.pool.as_mut().map_or_else(|| queue.stream.record(end), |pool| pool.record_end(queue, kernels, end))?;
         queue.next_step();
         self.building = false;
         Ok(())
@@ -240,6 +303,25 @@ impl Backend for CudaBackend {
         self.device.norm(input, norm, output)
     }
 
+    fn add_normalized(&mut self, delta: View, norm: &Norm, residual: View, next: Option<(&Norm, View)>) -> Result<()> {
+        self.device.add_normalized(delta, norm, residual, next)
+    }
+
+    fn head_matmul(&mut self, input: View, heads: &[MatrixId], shape: [usize; 2], output: View) -> Result<()> {
+        self.device.head_matmul(input, &self.matrices.get_all(heads)?, shape, output)
+    }
+
+    fn gated_matmul(
+        &mut self,
+        input: View,
+        matrix: MatrixId,
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        self.device.gated_matmul(input, self.matrices.get(matrix)?, activation, projected, output)
+    }
+
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()> {
         self.device.matmul(input, self.matrices.get(matrix)?, epilogue, output)
     }
@@ -256,11 +338,17 @@ impl Backend for CudaBackend {
         keys: View,
         values: Option<View>,
     ) -> Result<()> {
-        self.device.rotate_and_store(planned(&self.pool, self.building)?, layer, rotary, [queries, keys], values)
+        let pool = planned(&mut self.pool, self.building)?;
+        self.device.rotate_and_store(pool, layer, None, rotary, [queries, keys], values)
+    }
+
+    fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
+        let pool = planned(&mut self.pool, self.building)?;
+        self.device.rotate_and_store(pool, layer, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
-        self.tasks.attend(&mut self.device, planned(&self.pool, self.building)?, queries, attention, output)
+        self.tasks.attend(&mut self.device, planned(&mut self.pool, self.building)?, queries, attention, output)
     }
 
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
@@ -272,8 +360,7 @@ impl Backend for CudaBackend {
     }
 
     fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()> {
-        let experts = experts.iter().map(|&expert| self.matrices.get(expert)).collect::<Result<Vec<_>>>()?;
-        self.experts.matmul(&mut self.device, input, &experts, output)
+        self.experts.matmul(&mut self.device, input, &self.matrices.get_all(experts)?, output)
     }
 
     fn mix_experts(&mut self, input: View, output: View) -> Result<()> {
@@ -282,6 +369,12 @@ impl Backend for CudaBackend {
 
     fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()> {
         self.reads.read(&mut self.device, logits, hidden, reads)
+    }
+
+    /// NCCL too tells GPUs apart by their host and their PCI address.
+    fn gpu_identity(&self) -> Option<String> {
+        let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        Some(format!("{host}{:?}", self.device.hardware.pci_address))
     }
 
     fn join(&mut self, rank: usize, ranks: usize, broadcast: Broadcast) -> Result<bool> {

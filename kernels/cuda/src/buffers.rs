@@ -1,5 +1,7 @@
 //! Activation buffers, and views of them as kernels take them.
 
+use std::ops::Range;
+
 use baton_kernels::{BufferId, Error, Result, View};
 use bytemuck::{Pod, Zeroable};
 
@@ -9,30 +11,65 @@ use crate::queue::Queue;
 pub(crate) const FLOAT: usize = size_of::<f32>();
 
 /// The default stands for an absent operand.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Rows {
     pub data: Address,
     stride: u32,
     columns: u32,
+    is_bf16: u32,
+    padding: u32,
 }
 
 impl Rows {
-    pub fn dense(data: Address, columns: usize) -> Self {
-        Self { data, stride: columns as u32, columns: columns as u32 }
+    pub fn dense(data: Address, columns: usize, is_bf16: bool) -> Self {
+        Self { data, stride: columns as u32, columns: columns as u32, is_bf16: is_bf16.into(), padding: 0 }
     }
 
     pub fn columns(self) -> usize {
         self.columns as usize
     }
 
-    pub fn narrowed(self, columns: usize) -> Self {
-        Self { columns: columns as u32, ..self }
+    pub fn stride(self) -> usize {
+        self.stride as usize
+    }
+
+    pub fn is_bf16(self) -> bool {
+        self.is_bf16 != 0
+    }
+
+    pub fn stride_bytes(self) -> usize {
+        self.stride() * element_bytes(self.is_bf16())
+    }
+
+    /// Whether every row consists of whole, aligned octets, as asynchronous copies and cuBLASLt need.
+    pub fn is_aligned(self) -> bool {
+        self.data.0.is_multiple_of(16) && self.stride.is_multiple_of(8) && self.columns.is_multiple_of(8)
+    }
+
+    pub fn slice(self, columns: Range<usize>) -> Self {
+        let data = self.data + columns.start * element_bytes(self.is_bf16());
+        Self { data, columns: columns.len() as u32, ..self }
     }
 
     pub fn skip(self, rows: usize) -> Self {
-        Self { data: self.data + rows * self.stride as usize * FLOAT, ..self }
+        Self { data: self.data + rows * self.stride_bytes(), ..self }
     }
+
+    /// Rows 0, 2, 4 and so on.
+    pub fn every_other(self) -> Self {
+        Self { stride: 2 * self.stride, ..self }
+    }
+
+    /// For kernels that take nothing else.
+    pub fn float32(self) -> Result<Self> {
+        require!(!self.is_bf16(), "this operand cannot be bfloat16");
+        Ok(self)
+    }
+}
+
+pub(crate) fn element_bytes(is_bf16: bool) -> usize {
+    if is_bf16 { 2 } else { FLOAT }
 }
 
 #[derive(Default)]
@@ -42,7 +79,7 @@ impl Buffers {
     pub fn allocate(&mut self, queue: &Queue, rows: usize, columns: usize) -> Result<View> {
         let memory =
             DeviceMemory::new(&queue.context, rows.saturating_mul(columns).saturating_mul(FLOAT), "activations")?;
-        queue.stream.zero(memory.address(), memory.bytes())?;
+        queue.stream.fill(memory.address(), memory.bytes(), 0)?;
         self.0.push(memory);
         Ok(View::whole(BufferId(self.0.len() as u32 - 1), rows, columns))
     }
@@ -57,7 +94,8 @@ impl Buffers {
         let fits = view.is_empty() || (view.offset + view.span()) * FLOAT <= memory.bytes();
         match (u32::try_from(view.stride), u32::try_from(view.columns)) {
             (Ok(stride), Ok(columns)) if fits => {
-                Ok(Rows { data: memory.address() + view.offset * FLOAT, stride, columns })
+                let data = memory.address() + view.offset * element_bytes(view.is_bf16);
+                Ok(Rows { data, stride, columns, is_bf16: view.is_bf16.into(), padding: 0 })
             }
             _ => Err(outside()),
         }

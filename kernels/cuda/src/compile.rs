@@ -2,9 +2,10 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::sync::OnceLock;
+use std::{fs, io, thread};
 
-use baton_kernels::Result;
+use baton_kernels::{Error, Result};
 use blake3::{Hash, Hasher, OUT_LEN};
 
 use crate::driver::nvrtc;
@@ -12,25 +13,69 @@ use crate::driver::nvrtc;
 /// Of a cache file, which is the BLAKE3 hash of a cubin, then the cubin.
 const CACHE_VERSION: u32 = 1;
 
+/// Names a folder whose files replace the embedded ones, so that a kernel can be changed on a host without cargo.
+pub const SOURCES_VARIABLE: &str = "BATON_KERNEL_SOURCES";
+
+/// The translation units, which are compiled side by side.
+const UNITS: [&str; 6] = ["attention", "basic", "matmul_bf16", "matmul_fp8", "matmul_int4", "matmul_int8"];
+
+type Source = (&'static str, &'static str);
+
 macro_rules! sources {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../device/", $name)))),+] };
 }
 
-const SOURCES: &[(&str, &str)] = sources![
-    "all.cu",
+const EMBEDDED: &[Source] = sources![
+    "activation.cuh",
     "attention.cu",
+    "basic.cu",
     "common.cuh",
+    "defining.cu",
     "experts.cu",
     "intrinsics.cuh",
-    "matmul.cu",
+    "matmul.cuh",
+    "matmul_bf16.cu",
+    "matmul_fp8.cu",
+    "matmul_int4.cu",
+    "matmul_int8.cu",
+    "operands.cu",
     "pages.cu",
+    "product.cuh",
     "rows.cu",
-    "sampling.cu"
+    "sampling.cu",
+    "softmax.cuh",
+    "weights.cuh"
 ];
 
+fn sources() -> Result<&'static [Source]> {
+    static REPLACED: OnceLock<Result<Vec<Source>, String>> = OnceLock::new();
+    let Some(folder) = variable(SOURCES_VARIABLE) else { return Ok(EMBEDDED) };
+    let read = |&(name, _): &Source| {
+        let path = folder.join(name);
+        let text = fs::read_to_string(&path).and_then(|text| match text.contains('\0') {
+            true => Err(io::Error::other("it is not text")),
+            false => Ok(&*text.leak()),
+        });
+        text.map(|text| (name, text))
+            .map_err(|error| format!("{SOURCES_VARIABLE}: cannot read {}: {error}", path.display()))
+    };
+    REPLACED
+        .get_or_init(|| EMBEDDED.iter().map(read).collect())
+        .as_deref()
+        .map_err(|error| Error::Invalid(error.clone()))
+}
+
+/// The text of a unit's own file.
+pub(crate) fn source(unit: &str) -> Result<&'static str> {
+    let found = sources()?.iter().find(|(name, _)| name.strip_suffix(".cu") == Some(unit));
+    Ok(found.expect("every unit has a file").1)
+}
+
+/// One unit's machine code.
 pub struct Compiled {
+    pub name: &'static str,
     pub cubin: Vec<u8>,
-    /// Lists each kernel's registers and spills.
+    /// Lists each kernel's registers and spills. It is empty if the cubin came from the cache.
     pub log: String,
 }
 
@@ -40,43 +85,79 @@ fn options(capability: u32) -> Vec<String> {
     fixed.into_iter().map(String::from).chain([format!("--gpu-architecture=sm_{capability}")]).collect()
 }
 
+fn compile_unit(name: &'static str, capability: u32) -> Result<Compiled> {
+    let mut files = sources()?.to_vec();
+    files.sort_by_key(|(file, _)| file.strip_suffix(".cu") != Some(name));
+    let mut options = options(capability);
+    // A hit in NVRTC's own cache would come with no log.
+    options.extend(nvrtc::can_skip_cache().then(|| "--no-cache".to_owned()));
+    nvrtc::compile(&files, &options).map(|(cubin, log)| Compiled { name, cubin, log })
+}
+
+fn each_unit(work: impl Fn(&'static str) -> Result<Compiled> + Sync) -> Result<Vec<Compiled>> {
+    let work = &work;
+    thread::scope(|scope| {
+        let running = UNITS.map(|name| scope.spawn(move || work(name)));
+        running.into_iter().map(|unit| unit.join().expect("compiling does not panic")).collect()
+    })
+}
+
 /// Compiles every kernel for a [compute capability](crate::Gpu::capability). Needs NVRTC, but no driver.
-pub fn compile(capability: u32) -> Result<Compiled> {
-    nvrtc::compile(SOURCES, &options(capability)).map(|(cubin, log)| Compiled { cubin, log })
+pub fn compile(capability: u32) -> Result<Vec<Compiled>> {
+    each_unit(|name| compile_unit(name, capability))
 }
 
 /// Covers all that decides the machine code.
-pub(crate) fn fingerprint(capability: u32, nvrtc: (u32, u32)) -> Hash {
-    Hasher::new().update(format!("{:?}", (nvrtc, options(capability), SOURCES)).as_bytes()).finalize()
+pub(crate) fn fingerprint(capability: u32) -> Result<Hash> {
+    let all = (nvrtc::version()?, options(capability), sources()?);
+    Ok(Hasher::new().update(format!("{all:?}").as_bytes()).finalize())
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 pub(crate) fn default_cache() -> Option<PathBuf> {
-    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    Some(set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")))?.join("baton/kernels"))
+    Some(variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?.join("baton/kernels"))
 }
 
-/// A cache that is missing, damaged or read-only costs only the time to compile.
-pub(crate) fn cached_cubin(capability: u32, fingerprint: Hash, cache: Option<&Path>) -> Result<Vec<u8>> {
-    let Some(folder) = cache else { return Ok(compile(capability)?.cubin) };
-    let file = folder.join(format!("v{CACHE_VERSION}-sm_{capability}-{}.cubin", &fingerprint.to_hex()[..32]));
-    let stored = fs::read(&file).unwrap_or_default();
-    if let Some((checksum, cubin)) = stored.split_first_chunk::<OUT_LEN>()
-        && blake3::hash(cubin) == *checksum
-    {
-        return Ok(cubin.to_vec());
-    }
-    tracing::info!("compiling the CUDA kernels for sm_{capability}");
-    let cubin = compile(capability)?.cubin;
-    if let Err(error) = store(folder, &file, &cubin) {
-        tracing::warn!("cannot cache the CUDA kernels in {}: {error}", folder.display());
-    }
-    Ok(cubin)
+/// [`compile`], through a cache. One that is missing, damaged or read-only costs only the time to compile.
+pub fn cached(capability: u32, cache: Option<&Path>) -> Result<Vec<Compiled>> {
+    let Some(folder) = cache else { return compile(capability) };
+    let stem = format!("v{CACHE_VERSION}-sm_{capability}-{}", &fingerprint(capability)?.to_hex()[..32]);
+    let _turn = take_turn(&folder.join(&stem));
+    each_unit(|name| {
+        let file = folder.join(format!("{stem}-{name}.cubin"));
+        let stored = fs::read(&file).unwrap_or_default();
+        if let Some((checksum, cubin)) = stored.split_first_chunk::<OUT_LEN>()
+            && blake3::hash(cubin) == *checksum
+        {
+            return Ok(Compiled { name, cubin: cubin.to_vec(), log: String::new() });
+        }
+        tracing::info!("compiling the CUDA kernels of {name}.cu for sm_{capability}");
+        let compiled = compile_unit(name, capability)?;
+        store(&file, &[blake3::hash(&compiled.cubin).as_bytes(), &compiled.cubin[..]].concat());
+        Ok(compiled)
+    })
 }
 
-fn store(folder: &Path, file: &Path, cubin: &[u8]) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(&[blake3::hash(cubin).as_bytes(), cubin].concat())?;
-    draft.persist(file)?;
-    Ok(())
+/// Waits until no other process fills this part of the cache, so that workers which start together do the work once.
+/// The turn ends with the file, or with its process.
+pub(crate) fn take_turn(entry: &Path) -> Option<fs::File> {
+    fs::create_dir_all(entry.parent()?).ok()?;
+    let file = fs::File::create(entry.with_extension("lock")).ok()?;
+    file.lock().ok().map(|()| file)
+}
+
+/// Replaces a file of the cache at once, or warns.
+pub(crate) fn store(file: &Path, bytes: &[u8]) {
+    let write = || -> io::Result<()> {
+        let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
+        draft.write_all(bytes)?;
+        draft.persist(file)?;
+        Ok(())
+    };
+    if let Err(error) = write() {
+        tracing::warn!("cannot write {}, so the next start will be as slow: {error}", file.display());
+    }
 }

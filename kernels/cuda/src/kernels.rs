@@ -1,4 +1,4 @@
-//! The kernels by name, and the shapes of their launches.
+//! The kernels that have no variants, by name, and the shapes of their launches.
 
 use std::sync::Arc;
 
@@ -24,13 +24,12 @@ macro_rules! kernels {
 }
 
 kernels! {
-    move_rows, scale_rows, activate, normalize,
-    pack_input, embed_bf16, embed_int8,
-    matmul_bf16_narrow, matmul_int8_narrow, matmul_int4_narrow, matmul_fp8_narrow,
-    matmul_bf16_wide, matmul_int8_wide, matmul_int4_wide, matmul_fp8_wide,
+    move_rows, place_parts, scale_rows, activate, normalize, add_normalized,
+    pack_input, finish_product, embed,
     route, group_slots, mix_experts,
-    rotate_and_store, write_back, attend_64, attend_128, merge_segments,
-    read_logits,
+    rotate_and_store, write_back,
+    scan_logits, count_digit, weigh_logits, pick_token, rank_logits,
+    fill_random, find_difference,
 }
 
 /// Lists a kernel's parameters, in the order and with the types of its declaration.
@@ -45,9 +44,9 @@ impl Shape {
         Self::fixed(grid, items.next_multiple_of(WARP).clamp(WARP, BLOCK))
     }
 
-    /// A thread for each element.
-    pub fn elements(rows: usize, columns: usize) -> Self {
-        Self::looping([rows, columns.div_ceil(BLOCK)], columns)
+    /// A thread for each eight columns of each row.
+    pub fn octets(rows: usize, columns: usize) -> Self {
+        Self::looping([rows, columns.div_ceil(8 * BLOCK)], columns.div_ceil(8))
     }
 
     pub fn fixed([x, y]: [usize; 2], threads: usize) -> Self {

@@ -1,4 +1,4 @@
-//! The [`Backend`](baton_kernels::Backend) for NVIDIA GPUs. The driver, NVRTC and NCCL are opened at run time.
+//! The [`Backend`](baton_kernels::Backend) for NVIDIA GPUs. NVIDIA's libraries are opened at run time.
 //!
 //! None of this has run on a GPU; `docs/gpu.md` says how it is tested, and how it works.
 
@@ -16,14 +16,19 @@ mod buffers;
 mod compile;
 mod driver;
 mod kernels;
+mod matrices;
 mod ops;
 mod pack;
 mod pool;
 mod queue;
 mod residency;
+mod self_test;
 mod slots;
+mod variants;
 
 pub use backend::{CudaBackend, Options};
-pub use compile::{Compiled, compile};
+pub use compile::{Compiled, SOURCES_VARIABLE, cached, compile};
+pub use driver::profile::{KernelTime, profile};
 pub use driver::{Driver, find_driver, has_driver, libraries};
 pub use driver::{Gpu, Probe, probe};
+pub use self_test::{CHILD_COMMAND, Finding, SelfTest, Verdict, run_child};

@@ -1,8 +1,9 @@
 //! The device's pool of KV pages: a write-through cache of the host's arena.
 //!
-//! Pages come in on one stream before a step computes, and what it writes goes out on another, layer by layer, while
-//! the later layers compute.
+//! Pages come in on one stream before a step computes, and what it writes goes out on another, a quarter of the
+//! layers at a time, while the later layers compute.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
@@ -14,6 +15,9 @@ use crate::driver::{Address, Event, Shape, Stream};
 use crate::kernels::{Kernels, parameters};
 use crate::queue::{FRAMES, Queue, Scratch};
 use crate::slots::Slots;
+
+/// Launches in a step that write pages to the arena. A model with under two layers for each has only one.
+const WRITE_BACKS: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -68,6 +72,8 @@ pub(crate) struct Plan {
     pub places: Address,
     written: Address,
     written_pages: usize,
+    /// Layers whose new tokens have not been sent to the arena.
+    unsent: Range<usize>,
 }
 
 pub(crate) struct Pool {
@@ -187,20 +193,40 @@ impl Pool {
         let (rows, written_pages) = (places.len(), written.len());
         let lists = [cast_slice(&tables), cast_slice(&places), cast_slice(&written)];
         let [page_tables, places, written] = self.lists[queue.frame()].stage(queue, lists)?;
-        self.plan = Plan { runs, rows, page_tables, places, written, written_pages };
+        self.plan = Plan { runs, rows, page_tables, places, written, written_pages, unsent: 0..0 };
         Ok(())
     }
 
-    /// Sends the tokens that were just stored in a layer to the arena.
-    pub fn write_back(&self, queue: &Queue, kernels: &Kernels, layer: usize) -> Result<()> {
-        let (pool, arena) = (self.layer(layer)?, Layer::new(self.slots.arena.address(), &self.layout, layer));
-        let shape = Shape::looping([self.plan.written_pages, self.layout.kv_heads], self.layout.head_bytes() / 8);
+    /// Notes that the step's tokens have been stored in a layer, and sends them to the arena when enough have gathered.
+    pub fn stored(&mut self, queue: &Queue, kernels: &Kernels, layer: usize) -> Result<()> {
+        if self.plan.unsent.end != layer {
+            self.write_back(queue, kernels)?;
+            self.plan.unsent.start = layer;
+        }
+        self.plan.unsent.end = layer + 1;
+        let layers = self.layout.layers;
+        let pieces = if layers < 2 * WRITE_BACKS { 1 } else { WRITE_BACKS };
+        let ends_piece = (layer + 1) * pieces / layers > layer * pieces / layers;
+        if ends_piece { self.write_back(queue, kernels) } else { Ok(()) }
+    }
+
+    fn write_back(&mut self, queue: &Queue, kernels: &Kernels) -> Result<()> {
+        let layers = self.plan.unsent.clone();
+        if layers.is_empty() {
+            return Ok(());
+        }
+        self.plan.unsent.start = layers.end;
+        let arena = Layer::new(self.slots.arena.address(), &self.layout, layers.start);
+        let heads = layers.len() * self.layout.kv_heads;
+        let shape = Shape::looping([self.plan.written_pages, heads], self.layout.head_bytes() / 8);
         self.outbound.follow(&queue.stream, &self.handover)?;
-        self.outbound.launch(&kernels.write_back, shape, parameters![pool, arena, self.plan.written])
+        let parameters = parameters![self.layer(layers.start)?, arena, self.plan.written];
+        self.outbound.launch(&kernels.write_back, shape, parameters)
     }
 
     /// Records the moment at which the step has been computed, and its pages are in the arena.
-    pub fn record_end(&self, queue: &Queue, end: &Event) -> Result<()> {
+    pub fn record_end(&mut self, queue: &Queue, kernels: &Kernels, end: &Event) -> Result<()> {
+        self.write_back(queue, kernels)?;
         self.outbound.follow(&queue.stream, &self.handover)?;
         self.outbound.record(end)
     }
@@ -211,6 +237,7 @@ impl Pool {
 
     /// Waits until nothing touches the arena, and forgets the pages of the step being built.
     pub fn abandon(&mut self, queue: &Queue) -> Result<()> {
+        self.plan = Plan::default();
         let quiet = self.inbound.synchronize().and(self.outbound.synchronize());
         // Only now, because a transfer may take a freed slot at once.
         self.slots.residency.lock().abandon(queue.step());

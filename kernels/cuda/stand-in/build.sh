@@ -18,12 +18,18 @@ sources=$(cat "$here/build.sh" "$here"/driver/* "$here"/../device/* | sha256sum)
 [ "$sources" != "$(cat sources 2>/dev/null)" ] || exit 0
 
 compile() { g++ -std=c++20 -O2 -fPIC -fvisibility=hidden -fcf-protection=none -Wall -Wno-unknown-pragmas "$@"; }
+# Not this machine's own instruction set, since the GPU bundle carries these libraries.
+arithmetic=(-march=x86-64-v3 -ffp-contract=off -Wno-psabi)
 # A misaligned load traps, as it does on a GPU.
-compile -c "$here/driver/kernels.cpp" -I"$here/../device" -march=native -ffp-contract=off -fno-strict-aliasing \
+compile -c "$here/driver/kernels.cpp" -I"$here/../device" "${arithmetic[@]}" -fno-strict-aliasing \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error
 objcopy --rename-section .bss=device_shared kernels.o
 compile -shared "$here"/driver/{libcuda,for_ucx,simt}.cpp kernels.o -Wl,-soname,libcuda.so -o libcuda.so
 compile -shared "$here/driver/libnccl.cpp" -L. -lcuda -Wl,-soname,libnccl.so.2 -o libnccl.so.2
+for major in 12 13; do
+    compile -shared "$here/driver/libcublaslt.cpp" "${arithmetic[@]}" -DMAJOR=$major -L. -lcuda \
+        -Wl,-soname,libcublasLt.so.$major -o libcublasLt.so.$major
+done
 compile -shared "$here/driver/libnvml.cpp" -o libnvidia-ml.so.1
 compile -shared "$here/driver/peermem.cpp" -L. -lcuda -o peermem.so
 echo "$sources" >sources

@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, PageWork, Rotary, Sequence, View};
+use baton_kernels::{Attention, Norm, NormKind, PageWork, Rotary, Sequence, View};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use rand::Rng;
 
@@ -22,6 +22,8 @@ pub struct Case {
     /// The first dimension, the number of pairs, and whether they are neighbours.
     rotary: (usize, usize, bool),
     settings: Attention,
+    /// What the names of the variants that suit it end in.
+    pub kernels: &'static str,
 }
 
 const SETTINGS: Attention = Attention { layer: 1, group: 3, first_head: 0, scale: 0.2, window: None, soft_cap: None };
@@ -33,8 +35,9 @@ pub const SHORT: Case = Case {
     latent: false,
     rotary: (0, 16, false),
     settings: SETTINGS,
+    kernels: "_64",
 };
-const CASES: [Case; 6] = [
+pub const CASES: [Case; 6] = [
     SHORT,
     Case { tokens: 531, heads: 1, settings: Attention { group: 1, ..SETTINGS }, ..SHORT },
     Case {
@@ -53,9 +56,31 @@ const CASES: [Case; 6] = [
         latent: true,
         rotary: (136, 16, true),
         settings: Attention { group: 19, ..SETTINGS },
+        kernels: "latent",
     },
-    Case { heads: 4, output_dim: 80, settings: Attention { first_head: 2, ..SETTINGS }, ..SHORT },
+    Case { heads: 4, output_dim: 80, settings: Attention { first_head: 2, ..SETTINGS }, kernels: "_128", ..SHORT },
 ];
+/// Heads that fill their kernels or nearly, over two segments.
+pub const WIDE_CASES: [Case; 3] = [
+    Case { key_dim: 128, output_dim: 128, kernels: "_128", ..LONG },
+    Case {
+        key_dim: 250,
+        output_dim: 252,
+        kernels: "_256",
+        settings: Attention { window: Some(150), ..LONG.settings },
+        ..LONG
+    },
+    Case {
+        key_dim: 576,
+        output_dim: 512,
+        latent: true,
+        kernels: "latent",
+        settings: Attention { window: Some(70), ..LONG.settings },
+        ..LONG
+    },
+];
+pub const TWO_STEPS: Case = Case { tokens: 80, heads: 1, settings: LONG.settings, ..CASES[4] };
+const LONG: Case = Case { tokens: 263, heads: 1, settings: Attention { group: 1, ..SETTINGS }, ..SHORT };
 
 /// Some tokens of a sequence, whose inputs are a function of `text` and position.
 pub struct Chunk {
@@ -156,7 +181,7 @@ pub fn contents(arena: &Arena) -> Vec<u8> {
     unsafe { std::slice::from_raw_parts(arena.base(), arena.bytes()) }.to_vec()
 }
 
-pub fn compare_attention(case: Case) {
+fn compare_attention(case: Case) {
     let [(found, arena), (expected, cpu_arena)] = [gpu(), cpu()].map(|mut rig| case.whole(&mut rig));
     assert_near(&found, &expected, TOLERANCE, case);
     // The inputs have few enough bits that rotating them is exact.
@@ -165,7 +190,37 @@ pub fn compare_attention(case: Case) {
 
 #[test]
 fn attention_and_its_pages_match_the_cpu() {
-    CASES.into_iter().for_each(compare_attention);
+    CASES.into_iter().chain(WIDE_CASES).for_each(compare_attention);
+}
+
+#[test]
+pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
+    // Three threads take a head, so some heads lie across two warps.
+    let case = Case { tokens: 5, heads: 90, key_dim: 18, output_dim: 20, rotary: (2, 7, false), ..SHORT };
+    for (kind, is_shared) in [(NormKind::Rms, true), (NormKind::Layer, false)] {
+        compare(kind, TOLERANCE, |rig| {
+            let (rng, chunk) = (&mut seeded(3), case.chunk(0, 0..case.tokens));
+            case.attach(rig, 1);
+            let [queries, keys, values, table, output] =
+                case.widths().map(|width| rig.put(&random(rng, 5 * width, 1.0), width));
+            let norms = [queries, keys].map(|heads| {
+                let columns = if is_shared { case.key_dim } else { heads.columns };
+                Norm {
+                    kind,
+                    width: case.key_dim,
+                    epsilon: 0.25,
+                    weight: rig.put(&random(rng, columns, 2.0), columns),
+                    bias: None,
+                }
+            });
+            let sequences = &[Sequence { start: 0, tokens: case.tokens, pages: &chunk.pages }];
+            rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
+            rig.norm_and_store(1, &norms, Rotary { table, start: 2, interleaved: false }, [queries, keys, values])
+                .unwrap();
+            rig.attend(queries, &case.settings, output).unwrap();
+            [rig.get(queries), rig.get(output)].concat()
+        });
+    }
 }
 
 #[test]
@@ -212,4 +267,18 @@ fn an_encoder_matches_the_cpu() {
     };
     compare("encoder", TOLERANCE, scene);
     assert!(scene(&mut gpu()) == scene(&mut cramped_gpu()));
+}
+
+#[test]
+fn decode_and_prefill_each_have_their_kernel() {
+    let (case, mut rig) = (CASES[1], gpu());
+    case.attach(&mut rig, 2 * case.pages());
+    let mut kernels = |chunks: &[Chunk]| {
+        let (_, kernels) = baton_cuda::profile(|| case.step(&mut rig, PageWork::default(), chunks)).unwrap();
+        kernels.into_iter().map(|kernel| kernel.name).filter(|name| name.starts_with("attend")).collect::<Vec<_>>()
+    };
+    assert_eq!(kernels(&[case.chunk(0, 0..514)]), ["attend_prefill_64"]);
+    assert_eq!(kernels(&[case.chunk(0, 514..515), case.chunk(1, 0..40)]), ["attend_decode_64", "attend_prefill_64"]);
+    // One block of a prefill kernel would go through all the keys alone.
+    assert_eq!(kernels(&[case.chunk(0, 514..531)]), ["attend_decode_64"]);
 }

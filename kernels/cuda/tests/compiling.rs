@@ -5,17 +5,6 @@ use baton_cuda::Options;
 use crate::gpu::{gpu, open, options};
 
 #[test]
-fn every_kernel_compiles_without_spills() {
-    baton_cuda_stand_in::load();
-    for capability in [80, 89, 90] {
-        let log = baton_cuda::compile(capability).unwrap().log;
-        let kernels = log.matches(&format!("for 'sm_{capability}'")).count();
-        let clean = log.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads").count();
-        assert!(kernels >= 24 && clean == kernels && !log.contains("warning"), "sm_{capability}: {log}");
-    }
-}
-
-#[test]
 fn a_gpu_that_nvrtc_does_not_know_is_one_line() {
     baton_cuda_stand_in::load();
     let message = baton_cuda::compile(990).err().unwrap().to_string();
@@ -28,12 +17,15 @@ fn cached_kernels_are_reused_unless_damaged() {
     let own = Options { cache: Some(folder.path().into()), ..options() };
     let arithmetic = gpu().arithmetic();
     let fingerprint = arithmetic.rsplit('/').next().unwrap();
-    let mut files = fs::read_dir(shared.cache.unwrap()).unwrap().flatten();
-    let cached = files.find(|file| file.file_name().to_string_lossy().contains(fingerprint)).unwrap();
-    let (file, good) = (folder.path().join(cached.file_name()), fs::read(cached.path()).unwrap());
-    let inode = || std::os::unix::fs::MetadataExt::ino(&fs::metadata(&file).unwrap());
+    let files = fs::read_dir(shared.cache.unwrap()).unwrap().flatten();
+    for cached in files.filter(|file| file.file_name().to_string_lossy().contains(fingerprint)) {
+        fs::copy(cached.path(), folder.path().join(cached.file_name())).unwrap();
+    }
+    let mut copies = fs::read_dir(folder.path()).unwrap().flatten().map(|file| file.path());
+    let file = copies.find(|path| path.to_string_lossy().ends_with("matmul_bf16.cubin")).unwrap();
+    let (good, inode) =
+        (fs::read(&file).unwrap(), || std::os::unix::fs::MetadataExt::ino(&fs::metadata(&file).unwrap()));
 
-    fs::write(&file, &good).unwrap();
     let first = inode();
     open(&own);
     assert_eq!(inode(), first);

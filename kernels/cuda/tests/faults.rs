@@ -7,7 +7,7 @@ use cudarc::driver::result;
 
 use crate::checkpoint::FORMATS;
 use crate::gpu::{cpu, gpu};
-use crate::{attention, matmul, rows, sampling, steps};
+use crate::{attention, matmul, rows, sampling, steps, variants};
 
 const FAULT: &str = "BATON_TEST_FAULT";
 
@@ -17,13 +17,14 @@ fn with_fault(test: &str, fault: &str) -> Output {
     child.args(["--exact", &format!("faults::{test}")]).env(FAULT, fault).output().unwrap()
 }
 
-/// The comparison with the CPU that covers a source file.
+/// The comparison that covers a source file.
 fn check_kernels(file: &str) {
     match file {
         "common.cuh" => rows::norms_match_the_cpu(),
         "experts.cu" => matmul::experts_match_the_cpu(),
-        "matmul.cu" => matmul::compare_products(FORMATS[0]),
-        "pages.cu" => attention::compare_attention(attention::SHORT),
+        "attention.cu" => _ = variants::compare_attention(&["attend_decode_latent"], &attention::TWO_STEPS),
+        "matmul.cuh" => variants::compare_products(&["matmul_bf16_16x64"], FORMATS[0]),
+        "pages.cu" => attention::heads_are_normalized_before_they_are_rotated_and_stored(),
         "sampling.cu" => sampling::draws_and_logprobs_match_the_cpu(),
         _ => println!("nothing covers {file}, so its barriers will be reported as missed"),
     }
@@ -57,10 +58,10 @@ fn removing_a_stream_wait_is_caught() {
         let (outputs, pages) = steps::hand_over(cpu(), decode);
         ((crate::rig::bits(&outputs), pages), stand_in.counters().stream_waits - first)
     };
-    // The first step waits for pages coming in, for each of two layers, and at its end. The second also copies a page.
+    // The first step waits for pages coming in, for its write-back, and at its end. The second also copies a page.
     let (expected, waits) = run(None);
-    assert_eq!(waits, 4 + 5);
-    for wait in 4..waits {
+    assert_eq!(waits, 3 + 4);
+    for wait in 3..waits {
         assert!(run(Some(wait)).0 != expected, "wait {wait} is not needed");
     }
 }

@@ -11,9 +11,6 @@ pub fn options() -> Options {
 }
 
 pub fn open(options: &Options) -> Rig {
-    // One at a time, so that the kernels are compiled once.
-    static OPENING: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = OPENING.lock();
     Rig(Box::new(CudaBackend::new(options).unwrap()))
 }
 

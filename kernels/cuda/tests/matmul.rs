@@ -1,4 +1,4 @@
-use baton_kernels::{Epilogue, FloatType, MatrixPart, Routing, Scoring, Storage};
+use baton_kernels::{Epilogue, FloatType, Floats, Int4Packing, MatrixPart, Routing, Scoring, Storage, Weights};
 use rand::Rng;
 
 use crate::checkpoint::{FORMATS, Format, Tensor};
@@ -14,7 +14,7 @@ fn tolerance(format: Format) -> f32 {
     }
 }
 
-pub fn compare_products(format: Format) {
+fn compare_products(format: Format) {
     for shape @ (rows, outputs, inputs) in [(1, 1, 7), (1, 211, 130), (9, 17, 33), (45, 48, 421), (137, 83, 161)] {
         let rng = &mut seeded(1);
         let tensor = Tensor::random(rng, format, outputs, inputs);
@@ -38,13 +38,21 @@ fn products_match_the_cpu_in_every_format() {
 #[test]
 fn each_quantized_weight_is_decoded_to_the_nearest_bfloat16() {
     let identity: Vec<_> = (0..140 * 140).map(|index| f32::from(index / 140 == index % 140)).collect();
-    for format in FORMATS.into_iter().filter(|format| !matches!(format, Format::Dense(..))) {
+    let in_order = Format::Int4 { packing: Int4Packing::Gptq, group: 64, shuffled: false };
+    for format in FORMATS.into_iter().filter(|format| !matches!(format, Format::Dense(..))).chain([in_order]) {
         let (mut rig, tensor) = (gpu(), Tensor::random(&mut seeded(2), format, 19, 140));
-        let matrix = rig.load_matrix(&[tensor.part()], Storage::Native).unwrap();
+        // Checkpoints keep these scales in 16-bit floats, which have more digits than bfloat16.
+        let mut scales = Vec::new();
+        let mut part = tensor.part();
+        if let Weights::Int4(int4) = &mut part.weights {
+            scales.extend(int4.scales.to_vec().iter().map(|scale| half::f16::from_f32(scale * 1.37).to_f32()));
+            int4.scales = Floats::from_f32(&scales);
+        }
+        let matrix = rig.load_matrix(std::slice::from_ref(&part), Storage::Native).unwrap();
         let (input, output) = (rig.put(&identity, 140), rig.blank(140, 19));
         rig.matmul(input, matrix, Epilogue::STORE, output).unwrap();
         for (index, found) in rig.get(output).into_iter().enumerate() {
-            let weight = tensor.weights[index % 19 * 140 + index / 19];
+            let weight = part.weight(index % 19, index / 19);
             assert_eq!(found, half::bf16::from_f32(weight).to_f32(), "{format:?}");
         }
     }

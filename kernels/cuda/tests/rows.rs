@@ -1,6 +1,6 @@
 use baton_kernels::{Activation, Norm, NormKind};
 
-use crate::gpu::{compare, cramped_gpu};
+use crate::gpu::{compare, cramped_gpu, gpu};
 use crate::rig::{random, seeded};
 
 #[test]
@@ -21,6 +21,43 @@ pub fn norms_match_the_cpu() {
             rig.norm(values, &norm, values).unwrap();
             rig.get(values)
         });
+    }
+}
+
+#[test]
+fn a_fused_sum_of_norms_has_the_bits_of_its_parts() {
+    let scene = |is_fused: bool| {
+        let (mut rig, rng, width) = (gpu(), &mut seeded(5), 4500);
+        let [first, second] = [NormKind::Layer, NormKind::Rms].map(|kind| Norm {
+            kind,
+            width,
+            epsilon: 0.25,
+            weight: rig.put(&random(rng, width, 1.0), width),
+            bias: None,
+        });
+        let [delta, residual] = [(); 2].map(|()| rig.put(&random(rng, 2 * width, 3.0), width));
+        let normed = rig.allocate(2, width).unwrap().bf16();
+        if is_fused {
+            rig.add_normalized(delta, &first, residual, Some((&second, normed))).unwrap();
+        } else {
+            rig.norm(delta, &first, delta).unwrap();
+            rig.add(delta, 1.0, residual).unwrap();
+            rig.norm(residual, &second, normed).unwrap();
+        }
+        [rig.get(residual), rig.get(normed)]
+    };
+    assert!(scene(true) == scene(false));
+}
+
+#[test]
+fn a_bfloat16_view_rounds_to_nearest_at_any_alignment() {
+    let (mut rig, values) = (gpu(), (0..3 * 43).map(|index| (index as f32).sin()).collect::<Vec<_>>());
+    let rounded: Vec<_> = values.iter().map(|&value| half::bf16::from_f32(value).to_f32()).collect();
+    for first in [0, 3] {
+        let whole = rig.allocate(3, 48).unwrap().bf16();
+        rig.write(&values, whole.columns(first..first + 43)).unwrap();
+        assert_eq!(rig.get(whole.columns(first..first + 43)), rounded);
+        assert_eq!(rig.get(whole.columns(first + 43..48)), vec![0.0; 3 * (5 - first)]);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Barrier, Mutex};
 
 use baton_cuda::Options;
-use baton_kernels::PageWork;
+use baton_kernels::{PageWork, View};
 use baton_kv::{Arena, Slot};
 use cudarc::driver::result::{self, stream};
 
@@ -145,13 +145,11 @@ fn free_memory_stays_within_the_share() {
 }
 
 #[test]
-fn ranks_gather_ragged_columns() {
+fn ranks_gather_columns_in_either_type() {
     let options = options();
-    let (ranks, rows) = (baton_cuda::probe().unwrap().gpus.len().min(3), 600);
-    // The widest part makes the rows go in several batches.
-    let parts = &[0..2101, 2101..2108, 2108..2108][..ranks];
-    let (columns, id, turn) = (parts[ranks - 1].end, Mutex::new(Vec::new()), Barrier::new(ranks));
-    let whole: Vec<f32> = (0..rows * columns).map(|index| index as f32).collect();
+    let ranks = baton_cuda::probe().unwrap().gpus.len().min(3);
+    let (id, turn) = (Mutex::new(Vec::new()), Barrier::new(ranks));
+    let (ragged, even) = ([0..21_001, 21_001..21_008, 21_008..21_008], [0..20, 20..40, 40..60]);
     let run = |rank: usize| {
         let mut rig = open(&Options { gpu: rank, ..options.clone() });
         let mut broadcast = |bytes: &mut [u8]| {
@@ -163,10 +161,16 @@ fn ranks_gather_ragged_columns() {
             Ok(())
         };
         assert!(rig.join(rank, ranks, &mut broadcast).unwrap());
-        let (all, view) = (rig.put(&whole, columns), rig.blank(rows, columns));
-        rig.copy(all.columns(parts[rank].clone()), 1.0, view.columns(parts[rank].clone())).unwrap();
-        rig.all_gather(view, parts).unwrap();
-        assert!(rig.get(view) == whole, "rank {rank}");
+        // In the first, the widest part makes the rows go in several batches. The last is gathered where it lies.
+        for (parts, rows, is_bf16) in [(&ragged, 140, false), (&ragged, 2, true), (&even, 5, true), (&even, 1, true)] {
+            let (parts, columns) = (&parts[..ranks], parts[ranks - 1].end);
+            let whole: Vec<f32> = (0..rows * columns).map(|index| (index % 251) as f32).collect();
+            let view = View { is_bf16, ..rig.allocate(rows, columns).unwrap() };
+            let own = whole.chunks(columns).flat_map(|row| &row[parts[rank].clone()]).copied().collect::<Vec<_>>();
+            rig.write(&own, view.columns(parts[rank].clone())).unwrap();
+            rig.all_gather(view, parts).unwrap();
+            assert!(rig.get(view) == whole, "rank {rank}, {rows} rows of {parts:?}");
+        }
     };
     std::thread::scope(|scope| (0..ranks).for_each(|rank| drop(scope.spawn(move || run(rank)))));
 }

@@ -52,6 +52,9 @@ enum Cli {
         #[command(flatten)]
         telemetry: TelemetryArgs,
     },
+    /// The process in which a worker tests its GPU's kernels
+    #[command(hide = true, name = baton_cuda::CHILD_COMMAND)]
+    SelfTest,
 }
 
 impl Cli {
@@ -68,6 +71,9 @@ fn command() -> clap::Command {
 fn main() -> ExitCode {
     let given = flags::parse(command());
     let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
+    if matches!(cli, Cli::SelfTest) {
+        baton_cuda::run_child();
+    }
     let is_supervised = matches!(&cli, Cli::Worker(worker) if worker.parent.is_some());
     let (name, given) = given.subcommand().expect("one is required");
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
@@ -115,6 +121,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
             baton_worker::run_rank()
         }
         Cli::Download(args) => hub::download(args).await,
+        Cli::SelfTest => unreachable!("it needs no runtime, and has run"),
     }
 }
 

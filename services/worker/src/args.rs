@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use baton_model::{Device, Isa, Quantize};
+use baton_model::{Device, Isa, Quantize, SelfTest};
 use baton_sched::worker::WritePolicy;
 use baton_store::RedisUrl;
 use baton_transport::{Kind, PortRange};
@@ -95,6 +95,10 @@ pub struct EngineArgs {
     /// Use a lower instruction set than the best: avx512-bf16, avx512, avx2 or portable
     #[arg(long, help_heading = "Device")]
     pub isa: Option<Isa>,
+    /// How long a GPU kernel may run in the first start's self-test, before it is dropped as hung
+    #[arg(long, default_value_t = SelfTest::DEADLINE.as_secs() as u32, value_name = "SECONDS")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..), help_heading = "Device")]
+    pub self_test_seconds: u32,
     /// How many workers share this machine's cores, memory and GPUs, when those are not set
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub colocated: usize,

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use baton_kv::{PageId, Pool};
-use baton_model::{Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, Step};
+use baton_model::{
+    Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, SelfTest, Step,
+};
 use baton_sched::StepCost;
 use baton_sched::worker::{Limits, Scheduler};
 use baton_store::Store;
@@ -122,6 +124,8 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
         colocated_index: flags.colocated_index * ranks,
         threads: (flags.threads.unwrap_or(machine::cores() / flags.colocated) / ranks).max(1),
         isa: flags.isa,
+        self_test: SelfTest::Child(std::env::current_exe().context("cannot find this program's own file")?),
+        self_test_deadline: Duration::from_secs(flags.self_test_seconds.into()),
         quantize: flags.quantize,
         kv: match (flags.kv_tokens, flags.kv_memory) {
             (Some(tokens), _) => KvCapacity::Tokens(tokens),

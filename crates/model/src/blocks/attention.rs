@@ -32,7 +32,7 @@ impl GroupedAttention {
             ]),
             None => None,
         };
-        let projected = loader.buffer(Slot::Projected, qkv.outputs);
+        let projected = loader.buffer(Slot::Projected, qkv.outputs).bf16();
         Ok(Self { qkv, head_norms, query_columns: parts[0].take.len(), projected })
     }
 
@@ -42,16 +42,11 @@ impl GroupedAttention {
         let values_start = self.query_columns.midpoint(qkv.columns);
         let queries = qkv.columns(0..self.query_columns);
         let keys = qkv.columns(self.query_columns..values_start);
-        for (norm, heads) in self.head_norms.iter().flatten().zip([queries, keys]) {
-            pass.backend.norm(heads, norm, heads)?;
+        let values = qkv.columns(values_start..qkv.columns);
+        match &self.head_norms {
+            Some(norms) => pass.backend.norm_and_store(layer, norms, rotary, [queries, keys, values])?,
+            None => pass.backend.rotate_and_store(layer, Some(rotary), queries, keys, Some(values))?,
         }
-        pass.backend.rotate_and_store(
-            layer,
-            Some(rotary),
-            queries,
-            keys,
-            Some(qkv.columns(values_start..qkv.columns)),
-        )?;
         Ok(queries)
     }
 }

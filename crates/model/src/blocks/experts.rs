@@ -57,8 +57,8 @@ impl Mixture {
             shared,
             shared_gate,
             logits: loader.buffer(Slot::Small, count),
-            projected: loader.buffer(Slot::Projected, routing.top_k * 2 * own_middle),
-            activated: loader.buffer(Slot::Activated, routing.top_k * intermediate),
+            projected: loader.buffer(Slot::Projected, routing.top_k * 2 * own_middle).bf16(),
+            activated: loader.buffer(Slot::Activated, routing.top_k * intermediate).bf16(),
             outputs: loader.buffer(Slot::Wide, routing.top_k * own_hidden),
             mixed: loader.buffer(Slot::Mixed, own_hidden),
         })

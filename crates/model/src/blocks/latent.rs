@@ -3,7 +3,7 @@
 //! Only the compressed vector and the rotated key are cached. The projection that would expand them is applied to the
 //! queries before attention and to its outputs afterwards, for prompts too, so that a token has one way to be computed.
 
-use baton_kernels::{Attention, Epilogue, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
+use baton_kernels::{Attention, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
 
 use super::{Buffer, Linear, Pass, Slot};
 use crate::config::{Decoder, Latent, NormStyle};
@@ -20,7 +20,8 @@ pub struct LatentAttention {
     compress: Linear,
     norm: Norm,
     /// For each head: from a query's plain part to the compressed space, and from that space to a value.
-    heads: Vec<(MatrixId, MatrixId)>,
+    to_latent: Vec<MatrixId>,
+    to_value: Vec<MatrixId>,
     projected: Buffer,
     keys: Buffer,
     queries: Buffer,
@@ -45,15 +46,15 @@ impl LatentAttention {
 
         let expand = Part::whole(format!("{name}.kv_b_proj"), model.heads * (plain_dim + value_dim));
         let expand = loader.stored(&expand, kv_rank)?;
-        let mut heads = Vec::new();
+        let (mut to_latent, mut to_value) = (Vec::new(), Vec::new());
         for first_key in slice.heads.clone().map(|head| head * (plain_dim + value_dim)) {
             let transposed: Vec<f32> = (0..kv_rank * plain_dim)
                 .map(|index| expand.weight(first_key + index % plain_dim, index / plain_dim))
                 .collect();
-            let to_latent = MatrixPart::whole(Weights::Dense(Floats::from_f32(&transposed)), kv_rank, plain_dim);
-            let to_value = MatrixPart { take: first_key + plain_dim..first_key + plain_dim + value_dim, ..expand };
-            let mut pack = |part| loader.backend.load_matrix(&[part], Storage::Native);
-            heads.push((pack(to_latent)?, pack(to_value)?));
+            let keys = MatrixPart::whole(Weights::Dense(Floats::from_f32(&transposed)), kv_rank, plain_dim);
+            let values = MatrixPart { take: first_key + plain_dim..first_key + plain_dim + value_dim, ..expand };
+            to_latent.push(loader.backend.load_matrix(&[keys], Storage::Native)?);
+            to_value.push(loader.backend.load_matrix(&[values], Storage::Native)?);
         }
         Ok(Self {
             shape,
@@ -65,11 +66,12 @@ impl LatentAttention {
                 false,
             )?,
             norm: loader.norm(&format!("{name}.kv_a_layernorm"), kv_rank, style)?,
-            projected: loader.buffer(Slot::Projected, query.outputs),
+            projected: loader.buffer(Slot::Projected, query.outputs).bf16(),
             keys: loader.buffer(Slot::Small, key_dim),
-            queries: loader.buffer(Slot::Wide, heads.len() * key_dim),
-            attended: loader.buffer(Slot::Mixed, heads.len() * kv_rank),
-            heads,
+            queries: loader.buffer(Slot::Wide, slice.heads.len() * key_dim).bf16(),
+            attended: loader.buffer(Slot::Mixed, slice.heads.len() * kv_rank).bf16(),
+            to_latent,
+            to_value,
         })
     }
 
@@ -86,11 +88,10 @@ impl LatentAttention {
         }
         let projected = pass.project_into(query_input, &self.query, self.projected)?;
         let queries = pass.view(self.queries, input.rows);
-        for (index, (to_latent, _)) in self.heads.iter().enumerate() {
-            let (from, to) = (self.head(projected, index), self.head(queries, index));
-            pass.backend.matmul(from.columns(0..plain_dim), *to_latent, Epilogue::STORE, to.columns(0..kv_rank))?;
-            pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
-        }
+        pass.backend.head_matmul(projected, &self.to_latent, [kv_rank, plain_dim], queries)?;
+        let heads = self.to_latent.len();
+        let [from, to] = [projected, queries].map(|view| view.reshape(view.rows * heads, view.columns / heads));
+        pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
         pass.backend.rotate_and_store(layer, Some(Rotary { start: kv_rank, ..rotary }), queries, keys, None)?;
         Ok(queries)
     }
@@ -98,14 +99,6 @@ impl LatentAttention {
     pub fn attend(&self, pass: &mut Pass, queries: View, attention: &Attention, output: View) -> Result<()> {
         let attended = pass.view(self.attended, queries.rows);
         pass.backend.attend(queries, attention, attended)?;
-        for (index, (_, to_value)) in self.heads.iter().enumerate() {
-            pass.backend.matmul(self.head(attended, index), *to_value, Epilogue::STORE, self.head(output, index))?;
-        }
-        Ok(())
-    }
-
-    fn head(&self, view: View, index: usize) -> View {
-        let width = view.columns / self.heads.len();
-        view.columns(index * width..(index + 1) * width)
+        Ok(pass.backend.head_matmul(attended, &self.to_value, [self.shape.value_dim, self.shape.kv_rank], output)?)
     }
 }

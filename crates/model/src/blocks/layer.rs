@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Attention, Norm, Rotary, View};
+use baton_kernels::{Attention, HeadShape, Norm, Rotary, View};
 
 use super::attention::GroupedAttention;
 use super::experts::Mixture;
@@ -67,12 +67,15 @@ impl Layer {
             let heads = Slice::new(model, Shard { rank, ..loader.shard })?.heads;
             Ok(heads.start * value_dim..heads.end * value_dim)
         });
+        let (group, layout) = (slice.heads.len() / slice.kv_heads.len(), slice.layout);
+        let output_dim = model.latent.map_or(value_dim, |shape| shape.kv_rank);
+        loader.attends(HeadShape { key_dim: layout.key_dim, value_dim: layout.value_dim, output_dim, group });
         Ok(Self {
             input_norm,
             heads,
             attention: Attention {
                 layer: index - slice.layers.start,
-                group: slice.heads.len() / slice.kv_heads.len(),
+                group,
                 first_head: 0,
                 scale: model.attention_scale,
                 window: model.windows[index],
@@ -87,17 +90,21 @@ impl Layer {
                 None => FeedForward::Dense(Mlp::gated(loader, &format!("{name}.mlp"), model, model.intermediate)?),
             },
             after_mlp: after_mlp?,
-            normed: loader.buffer(Slot::Normed, model.hidden),
-            attended: loader.buffer(Slot::Activated, attended),
-            narrowed: loader.buffer(Slot::Projected, attended),
+            normed: loader.buffer(Slot::Normed, model.hidden).bf16(),
+            attended: loader.buffer(Slot::Activated, attended).bf16(),
+            narrowed: loader.buffer(Slot::Projected, attended).bf16(),
             delta: loader.buffer(Slot::Delta, model.hidden),
         })
     }
 
+    /// The first layer's input. The others get theirs from the layer before.
+    pub fn normalize(&self, pass: &mut Pass, residual: View) -> Result<View> {
+        pass.norm(residual, &self.input_norm, self.normed)
+    }
+
     /// Writes the rows' keys and values to their pages, and returns their queries.
-    pub fn store(&self, pass: &mut Pass, residual: View, rotary: Rotary) -> Result<View> {
+    pub fn store(&self, pass: &mut Pass, normed: View, rotary: Rotary) -> Result<View> {
         pass.note_progress();
-        let normed = pass.norm(residual, &self.input_norm, self.normed)?;
         match &self.heads {
             Heads::Grouped(heads) => heads.store(pass, normed, self.attention.layer, rotary),
             Heads::Latent(heads) => heads.store(pass, normed, self.attention.layer, rotary),
@@ -121,35 +128,39 @@ impl Layer {
         Ok(attended)
     }
 
-    /// Adds attention's and the feed-forward block's results to the residual stream.
-    pub fn finish(&self, pass: &mut Pass, attended: View, residual: View) -> Result<()> {
+    /// Adds attention's and the feed-forward block's results to the residual stream, and returns the input of `next`.
+    pub fn finish(&self, pass: &mut Pass, attended: View, residual: View, next: Option<&Self>) -> Result<View> {
+        let normed = pass.view(self.normed, residual.rows);
+        if self.before_mlp.is_none() {
+            // Attention read this too, but the rows may have been narrowed since.
+            self.normalize(pass, residual)?;
+        }
         let attention = |pass: &mut Pass, join, output| pass.project_shared(attended, &self.output, join, output);
-        let input = if let Some(norm) = &self.before_mlp {
-            self.join(pass, attention, self.after_attention, residual)?;
-            pass.norm(residual, norm, self.normed)?
-        } else {
-            let input = pass.norm(residual, &self.input_norm, self.normed)?;
-            self.join(pass, attention, self.after_attention, residual)?;
-            input
-        };
+        self.join(pass, attention, self.after_attention, residual, self.before_mlp.as_ref())?;
         let feed_forward = |pass: &mut Pass, join, output| match &self.feed_forward {
-            FeedForward::Dense(block) => block.run(pass, input, join, output),
-            FeedForward::Sparse(block) => block.run(pass, input, join, output),
+            FeedForward::Dense(block) => block.run(pass, normed, join, output),
+            FeedForward::Sparse(block) => block.run(pass, normed, join, output),
         };
-        self.join(pass, feed_forward, self.after_mlp, residual)
+        self.join(pass, feed_forward, self.after_mlp, residual, next.map(|layer| &layer.input_norm))?;
+        Ok(normed)
     }
 
+    /// Adds a block's output to the residual stream, and normalizes that for the next block, which a GPU can fuse.
     fn join(
         &self,
         pass: &mut Pass,
         block: impl FnOnce(&mut Pass, Join, View) -> Result<()>,
         norm: Option<Norm>,
         residual: View,
+        next_norm: Option<&Norm>,
     ) -> Result<()> {
-        let Some(norm) = norm else { return block(pass, Join::Add, residual) };
+        let next = next_norm.map(|norm| (norm, pass.view(self.normed, residual.rows)));
+        let Some(norm) = norm else {
+            block(pass, Join::Add, residual)?;
+            return Ok(next.map_or(Ok(()), |(norm, normed)| pass.backend.norm(residual, norm, normed))?);
+        };
         let delta = pass.view(self.delta, residual.rows);
         block(pass, Join::Replace, delta)?;
-        pass.backend.norm(delta, &norm, delta)?;
-        Ok(pass.backend.add(delta, 1.0, residual)?)
+        Ok(pass.backend.add_normalized(delta, &norm, residual, next)?)
     }
 }

@@ -51,8 +51,8 @@ impl Mlp {
     }
 
     fn new(loader: &mut Loader, first: Linear, activation: Activation, last: Linear, intermediate: usize) -> Self {
-        let projected = loader.buffer(Slot::Projected, first.outputs);
-        Self { first, activation, last, projected, activated: loader.buffer(Slot::Activated, intermediate) }
+        let projected = loader.buffer(Slot::Projected, first.outputs).bf16();
+        Self { first, activation, last, projected, activated: loader.buffer(Slot::Activated, intermediate).bf16() }
     }
 
     pub fn run(&self, pass: &mut Pass, input: View, join: Join, output: View) -> Result<()> {

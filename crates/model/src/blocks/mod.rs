@@ -19,4 +19,4 @@ pub use pass::{Join, Linear, Pass};
 pub use peers::Peers;
 pub use scratch::{Buffer, Scratch, ScratchPlan, Slot};
 pub use tower::VisionTower;
-pub use vocabulary::{Embedding, Head, LOGIT_ROWS};
+pub use vocabulary::{Embedding, Head};

@@ -1,5 +1,6 @@
 //! Activations on their way between the members of a group.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use baton_kernels::{Backend, View};
@@ -32,6 +33,13 @@ impl Peers {
         let digest = *blake3::hash(own.as_bytes()).as_bytes();
         if let Some(other) = gather(&digest)?.chunks(digest.len()).position(|theirs| theirs != digest) {
             return Err(Error::Peer(format!("rank {rank} computes with {own}, and rank {other} with something else")));
+        }
+        let gpus = gather(blake3::hash(backend.gpu_identity().unwrap_or_default().as_bytes()).as_bytes())?;
+        if gpus.chunks(blake3::OUT_LEN).collect::<HashSet<_>>().len() < ranks {
+            if rank == 0 && backend.gpu_identity().is_some() {
+                tracing::warn!("ranks share a GPU, which NCCL does not allow, so they gather slowly through the host");
+            }
+            return Ok(());
         }
         self.linked = backend.join(rank, ranks, &mut |bytes| {
             let all = gather(bytes).map_err(|error| baton_kernels::Error::Device(error.to_string()))?;

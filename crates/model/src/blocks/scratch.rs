@@ -34,6 +34,14 @@ const SLOTS: usize = Slot::Logits as usize + 1;
 pub struct Buffer {
     slot: Slot,
     pub columns: usize,
+    is_bf16: bool,
+}
+
+impl Buffer {
+    /// For values that lose nothing, or no more than in transformers' bfloat16, if a GPU keeps them in 16 bits.
+    pub fn bf16(self) -> Self {
+        Self { is_bf16: true, ..self }
+    }
 }
 
 /// The floats that each slot needs.
@@ -44,7 +52,7 @@ impl ScratchPlan {
     pub fn reserve(&mut self, slot: Slot, rows: usize, columns: usize) -> Buffer {
         let floats = &mut self.0[slot as usize];
         *floats = rows.saturating_mul(columns).max(*floats);
-        Buffer { slot, columns }
+        Buffer { slot, columns, is_bf16: false }
     }
 
     pub fn allocate(&self, backend: &mut dyn Backend) -> Result<Scratch> {
@@ -56,6 +64,6 @@ pub struct Scratch(Vec<View>);
 
 impl Scratch {
     pub fn view(&self, buffer: Buffer, rows: usize) -> View {
-        self.0[buffer.slot as usize].reshape(rows, buffer.columns)
+        View { is_bf16: buffer.is_bf16, ..self.0[buffer.slot as usize].reshape(rows, buffer.columns) }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Norm, View};
+use baton_kernels::{HeadShape, Norm, View};
 
 use super::mlp::Mlp;
 use super::{Buffer, Join, Linear, Pass, Slot};
@@ -81,6 +81,7 @@ impl VisionTower {
             .map(|index| TowerLayer::load(loader, &format!("{prefix}encoder.layers.{index}"), vision));
         let layers = layers.collect::<Result<_>>()?;
         let (own_heads, head_dim) = (loader.shard.share(heads).len(), hidden / heads);
+        loader.attends(HeadShape { key_dim: head_dim, value_dim: head_dim, output_dim: head_dim, group: 1 });
         let columns_of = |rank| share(heads, rank, ranks).start * head_dim..share(heads, rank, ranks).end * head_dim;
         Ok(Self {
             patch_embedding: loader.shared_linear(embedding, patch_values, hidden, !is_clip)?,
@@ -92,9 +93,9 @@ impl VisionTower {
             tokens: processor.tokens_per_tile(),
             patches: loader.buffer(Slot::Projected, patch_values),
             residual: loader.buffer(Slot::Residual, hidden),
-            normed: loader.buffer(Slot::Normed, hidden),
-            projected: loader.buffer(Slot::Projected, 3 * own_heads * head_dim),
-            attended: loader.buffer(Slot::Activated, hidden),
+            normed: loader.buffer(Slot::Normed, hidden).bf16(),
+            projected: loader.buffer(Slot::Projected, 3 * own_heads * head_dim).bf16(),
+            attended: loader.buffer(Slot::Activated, hidden).bf16(),
             output: loader.buffer(Slot::Delta, text_hidden),
         })
     }

@@ -7,9 +7,6 @@ use crate::Result;
 use crate::config::Decoder;
 use crate::loader::Loader;
 
-/// Logits are computed for at most this many rows at a time, which bounds their memory.
-pub const LOGIT_ROWS: usize = 64;
-
 fn table_name(loader: &Loader) -> String {
     format!("{}embed_tokens", loader.prefix)
 }
@@ -67,20 +64,20 @@ pub struct Head {
 }
 
 impl Head {
-    pub fn load(loader: &mut Loader, model: &Decoder, embedding: Option<&Embedding>) -> Result<Self> {
+    pub fn load(loader: &mut Loader, model: &Decoder, embedding: Option<&Embedding>, rows: usize) -> Result<Self> {
         let name = head_name(loader, model);
         let matrix = match embedding {
             Some(embedding) if name == table_name(loader) => embedding.table,
             _ => loader.matrix(&[loader.share(name, model.vocab)?], model.hidden, loader.storage)?,
         };
         let step_rows = loader.rows;
-        loader.rows = step_rows.min(LOGIT_ROWS);
+        loader.rows = rows;
         let logits = loader.buffer(Slot::Logits, model.vocab);
         loader.rows = step_rows;
         Ok(Self { matrix, scale: model.logit_scale, cap: model.logit_cap, logits })
     }
 
-    /// The logits of at most [`LOGIT_ROWS`] rows.
+    /// The logits of at most as many rows as it was loaded for.
     pub fn run(&self, pass: &mut Pass, hidden: View) -> Result<View> {
         let logits = pass.view(self.logits, hidden.rows);
         let own = pass.own(logits);

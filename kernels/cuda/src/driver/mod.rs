@@ -3,6 +3,8 @@
 //! Handles make their context current before each call, so they may move between threads.
 #![allow(unsafe_code)]
 
+mod cublas;
+mod hardware;
 pub mod libraries;
 mod memory;
 mod nccl;
@@ -10,6 +12,7 @@ pub(crate) mod nvrtc;
 mod pinning;
 mod places;
 mod probe;
+pub(crate) mod profile;
 mod stream;
 
 use std::ptr::null_mut;
@@ -18,6 +21,8 @@ use std::sync::Arc;
 use baton_kernels::{Error, Result};
 use cudarc::driver::{DriverError, result, sys};
 
+pub(crate) use cublas::{Algorithm, CublasLt, Gemm};
+pub(crate) use hardware::Hardware;
 pub(crate) use memory::{Address, DeviceMemory, PinnedArena, PinnedMemory};
 pub(crate) use nccl::Communicator;
 pub use probe::{Driver, find_driver, has_driver};

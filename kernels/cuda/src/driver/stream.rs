@@ -8,10 +8,10 @@ use baton_kernels::Result;
 use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUevent_flags, CUstream_flags};
 
-use super::{Address, Context, Doing, Handle};
+use super::{Address, Context, Doing, Handle, profile};
 
 pub(crate) struct Stream {
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
     handle: Handle<sys::CUstream_st>,
 }
 
@@ -46,9 +46,9 @@ impl Stream {
         unsafe { sys::cuStreamWaitEvent(self.bind()?, event.handle.0, 0) }.doing("order two streams")
     }
 
-    pub fn zero(&self, address: Address, bytes: usize) -> Result<()> {
+    pub fn fill(&self, address: Address, bytes: usize, byte: u8) -> Result<()> {
         // SAFETY: only device memory is touched.
-        unsafe { sys::cuMemsetD8Async(address.0, 0, bytes, self.bind()?) }.doing("clear memory")
+        unsafe { sys::cuMemsetD8Async(address.0, byte, bytes, self.bind()?) }.doing("clear memory")
     }
 
     pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
@@ -71,24 +71,13 @@ impl Stream {
             key(sys::CU_LAUNCH_PARAM_END_AS_INT),
         ];
         let (threads, shared, stream) = (shape.threads as u32, shape.shared_bytes as u32, self.bind()?);
-        // SAFETY: the parameters are copied before the call returns. The only host memory that a kernel is given is
-        // the arena, at pages that its step holds.
-        unsafe {
-            sys::cuLaunchKernel(
-                function.handle.0,
-                x,
-                y,
-                z,
-                threads,
-                1,
-                1,
-                shared,
-                stream,
-                null_mut(),
-                extra.as_mut_ptr(),
-            )
-        }
-        .doing(format_args!("launch {}", function.name))
+        let (kernel, extra) = (function.handle.0, extra.as_mut_ptr());
+        profile::launch(self, function.name, || {
+            // SAFETY: the parameters are copied before the call returns. The only host memory that a kernel is given
+            // is the arena, at pages that its step holds.
+            unsafe { sys::cuLaunchKernel(kernel, x, y, z, threads, 1, 1, shared, stream, null_mut(), extra) }
+                .doing(format_args!("launch {}", function.name))
+        })
     }
 }
 
@@ -106,12 +95,28 @@ pub(crate) struct Event {
 
 impl Event {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::with_flags(context, CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    pub(super) fn timed(context: &Arc<Context>) -> Result<Self> {
+        Self::with_flags(context, CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn with_flags(context: &Arc<Context>, flags: CUevent_flags) -> Result<Self> {
         context.bind()?;
         let mut handle = null_mut();
         // SAFETY: the call writes one handle.
-        unsafe { sys::cuEventCreate(&mut handle, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) }
-            .doing("create an event")?;
+        unsafe { sys::cuEventCreate(&mut handle, flags as u32) }.doing("create an event")?;
         Ok(Self { context: context.clone(), handle: Handle(handle) })
+    }
+
+    /// Waits for this event. Both are [timed](Self::timed), and have been recorded.
+    pub(super) fn seconds_since(&self, start: &Self) -> Result<f64> {
+        self.synchronize()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive, and the call writes one float.
+        unsafe { sys::cuEventElapsedTime(&mut milliseconds, start.handle.0, self.handle.0) }.doing("time a kernel")?;
+        Ok(f64::from(milliseconds) / 1e3)
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -149,7 +154,7 @@ impl Module {
         // SAFETY: the module is alive, and the call writes one handle.
         unsafe { sys::cuModuleGetFunction(&mut handle, self.handle.0, terminated.as_ptr()) }
             .doing(format_args!("find the kernel {name}"))?;
-        Ok(Function { name, handle: Handle(handle), _module: self.clone() })
+        Ok(Function { name, handle: Handle(handle), module: self.clone() })
     }
 }
 
@@ -161,9 +166,20 @@ impl Drop for Module {
 }
 
 pub(crate) struct Function {
-    name: &'static str,
+    pub name: &'static str,
     handle: Handle<sys::CUfunc_st>,
-    _module: Arc<Module>,
+    module: Arc<Module>,
+}
+
+impl Function {
+    /// Without this, a launch may have only 48 KiB.
+    pub fn allow_shared_bytes(&self, bytes: usize) -> Result<()> {
+        self.module.context.bind()?;
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is alive.
+        unsafe { sys::cuFuncSetAttribute(self.handle.0, attribute, bytes as i32) }
+            .doing(format_args!("give {} its shared memory", self.name))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -174,10 +190,15 @@ pub(crate) struct Shape {
 }
 
 /// A kernel's parameters, each at the next multiple of its alignment.
-#[derive(Default)]
 pub(crate) struct Parameters {
-    words: [u64; 32],
+    words: [u64; 48],
     bytes: usize,
+}
+
+impl Default for Parameters {
+    fn default() -> Self {
+        Self { words: [0; 48], bytes: 0 }
+    }
 }
 
 impl Parameters {

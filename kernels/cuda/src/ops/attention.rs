@@ -1,32 +1,26 @@
-//! Storing keys and values, and cutting attention into tasks for warps.
+//! Cutting attention into tasks for blocks, and launching them.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, Result, View};
+use baton_kernels::{HeadShape, Result, View};
 use baton_kv::{KvType, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
+use super::store::{Projections, Rotary};
 use super::{Device, NONE};
-use crate::buffers::{FLOAT, Rows};
+use crate::buffers::Rows;
 use crate::driver::{Address, Shape};
-use crate::kernels::{WARP, parameters};
+use crate::kernels::parameters;
 use crate::pool::{Layer, Pool, Run};
 use crate::queue::Scratch;
+use crate::variants::{AttentionKernel, Phase};
 
-/// These two are as in `device/attention.cu`.
+/// As in `device/softmax.cuh`.
 const SEGMENT_TOKENS: usize = 256;
-const TASK_QUERIES: usize = 16;
-/// A longer chunk has enough tasks without splitting its keys.
-const MOST_TOKENS_TO_SPLIT: usize = 16;
-/// What a block may have without asking the driver for more.
-const SHARED_BYTES: usize = 48 << 10;
-
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-struct Rotary {
-    table: Rows,
-    start: u32,
-    interleaved: u32,
-}
+/// A run of more tokens than this is a prompt's.
+const MOST_DECODE_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -36,100 +30,129 @@ struct Task {
     tokens: u32,
     page_table: u32,
     first_query: u32,
-    first_segment: u32,
-    end_segment: u32,
+    segment: u32,
     partial: u32,
 }
 
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Attention {
+pub(crate) struct Attention {
+    queries: Rows,
+    output: Rows,
+    layer: Layer,
     tasks: Address,
     page_tables: Address,
     partials: Address,
-    task_count: u32,
+    arrivals: Address,
+    kv_heads: u32,
     heads: u32,
     group: u32,
     first_head: u32,
     output_dim: u32,
-    causal: u32,
-    window: u32,
-    scale: f32,
-    soft_cap: f32,
+    pub causal: u32,
+    pub window: u32,
+    pub scale: f32,
+    pub soft_cap: f32,
     padding: u32,
 }
 
-/// A task for each 16 queries of the run, over all its keys.
-fn whole_tasks(run: Run, group: usize) -> impl Iterator<Item = Task> {
-    let end_segment = (run.start + run.tokens).div_ceil(SEGMENT_TOKENS) as u32;
-    let [first_row, start, tokens, page_table] =
-        [run.first_row, run.start, run.tokens, run.page_table].map(|n| n as u32);
-    (0..tokens * group as u32).step_by(TASK_QUERIES).map(move |first_query| Task {
-        first_row,
-        start,
-        tokens,
-        page_table,
-        first_query,
-        first_segment: 0,
-        end_segment,
-        partial: NONE,
-    })
-}
-
-/// The tasks to run, and those to merge afterwards. Keys are split only while there is room for partial results,
-/// which affects speed alone.
-fn cut(runs: &[Run], group: usize, partial_capacity: usize) -> (Vec<Task>, Vec<Task>) {
-    let (mut tasks, mut merges, mut partials) = (Vec::new(), Vec::new(), 0);
-    for task in runs.iter().flat_map(|&run| whole_tasks(run, group)) {
-        let (segments, few_tokens) = (task.end_segment, task.tokens as usize <= MOST_TOKENS_TO_SPLIT);
-        if few_tokens && segments > 1 && (partials + segments) as usize <= partial_capacity {
-            let part = |index| Task { first_segment: index, end_segment: index + 1, partial: partials + index, ..task };
-            tasks.extend((0..segments).map(part));
-            merges.push(Task { partial: partials, ..task });
-            partials += segments;
-        } else {
-            tasks.push(task);
+impl Attention {
+    /// Causal, with no window or cap, and a scale of 1.
+    pub fn new([queries, output]: [Rows; 2], shape: HeadShape, pages: (Layer, usize), page_tables: Address) -> Self {
+        let counts = [pages.1, queries.columns() / shape.key_dim, shape.group, shape.output_dim];
+        let [kv_heads, heads, group, output_dim] = counts.map(|count| count as u32);
+        let (layer, causal, window, scale) = (pages.0, 1, NONE, 1.0);
+        Self {
+            queries,
+            output,
+            layer,
+            page_tables,
+            kv_heads,
+            heads,
+            group,
+            output_dim,
+            causal,
+            window,
+            scale,
+            ..Self::zeroed()
         }
     }
-    (tasks, merges)
 }
 
-/// A step's tasks, which its layers share.
-#[derive(Clone, Copy)]
-struct Staged {
-    group: usize,
-    output_dim: usize,
-    tasks: (Address, usize),
-    merges: (Address, usize),
+/// One kernel's tasks.
+pub(crate) struct Launch {
+    kernel: Arc<AttentionKernel>,
+    tasks: Vec<Task>,
+    partials: usize,
+    staged: Address,
 }
 
+impl Launch {
+    pub fn new(kernel: Arc<AttentionKernel>) -> Self {
+        Self { kernel, tasks: Vec::new(), partials: 0, staged: Address::default() }
+    }
+
+    /// Gives each segment a block while there is room for `most_partials` results, which affects speed alone.
+    pub fn add(&mut self, run: Run, group: usize, most_partials: usize) {
+        let segments = (run.start + run.tokens).div_ceil(SEGMENT_TOKENS);
+        let [first_row, start, tokens, page_table] =
+            [run.first_row, run.start, run.tokens, run.page_table].map(|n| n as u32);
+        // The last queries see the most keys, so they start first.
+        for first_query in (0..tokens * group as u32).step_by(self.kernel.queries).rev() {
+            let task = Task {
+                first_row,
+                start,
+                tokens,
+                page_table,
+                first_query,
+                segment: NONE,
+                partial: self.partials as u32,
+            };
+            if segments > 1 && self.partials + segments <= most_partials {
+                self.tasks.extend((0..segments as u32).map(|segment| Task { segment, ..task }));
+                self.partials += segments;
+            } else {
+                self.tasks.push(task);
+            }
+        }
+    }
+}
+
+/// A step's launches, which its layers share.
 pub(crate) struct Tasks {
     lists: Scratch,
-    staged: Option<Staged>,
+    planned: Option<(HeadShape, [Launch; 2])>,
 }
 
 impl Tasks {
     pub fn new(lists: Scratch) -> Self {
-        Self { lists, staged: None }
+        Self { lists, planned: None }
     }
 
     pub fn clear(&mut self) {
-        self.staged = None;
+        self.planned = None;
     }
 
-    fn stage(&mut self, device: &mut Device, pool: &Pool, group: usize, output_dim: usize) -> Result<Staged> {
-        if let Some(staged) = self.staged.filter(|staged| (staged.group, staged.output_dim) == (group, output_dim)) {
-            return Ok(staged);
+    fn plan(&mut self, device: &mut Device, pool: &Pool, shape: HeadShape) -> Result<[Launch; 2]> {
+        let [mut decode, mut prefill] =
+            [Phase::Decode, Phase::Prefill].map(|phase| Launch::new(device.variants.attention(shape, phase)));
+        let kv_heads = pool.layout.kv_heads;
+        let most_partials = device.most_partials(&decode.kernel, kv_heads);
+        let mut runs = pool.plan.runs.clone();
+        runs.sort_by_key(|run| Reverse(run.start + run.tokens));
+        for run in runs {
+            let blocks = (run.tokens * shape.group).div_ceil(prefill.kernel.queries) * kv_heads;
+            // A few tokens after a long cached prefix would leave most of the GPU idle.
+            let is_narrow = 2 * blocks < device.hardware.multiprocessors && run.start > 2 * SEGMENT_TOKENS;
+            if run.tokens <= MOST_DECODE_TOKENS || is_narrow {
+                decode.add(run, shape.group, most_partials);
+            } else {
+                prefill.add(run, shape.group, 0);
+            }
         }
-        let partial_bytes = pool.layout.kv_heads * TASK_QUERIES * (output_dim + 2) * FLOAT;
-        let (tasks, merges) = cut(&pool.plan.runs, group, device.workspace.bytes() / partial_bytes);
-        let lists = self.lists.stage(&mut device.queue, [cast_slice(&tasks), cast_slice(&merges)])?;
-        Ok(*self.staged.insert(Staged {
-            group,
-            output_dim,
-            tasks: (lists[0], tasks.len()),
-            merges: (lists[1], merges.len()),
-        }))
+        [decode.staged, prefill.staged] =
+            self.lists.stage(&mut device.queue, [cast_slice(&decode.tasks), cast_slice(&prefill.tasks)])?;
+        Ok([decode, prefill])
     }
 
     pub fn attend(
@@ -150,91 +173,59 @@ impl Tasks {
         let queries = device.buffers.shaped(queries, pool.plan.rows, heads * key_dim)?;
         let output = device.buffers.shaped(output, pool.plan.rows, heads * output_dim)?;
 
-        let Staged { tasks, merges, .. } = self.stage(device, pool, group, output_dim)?;
+        let shape = HeadShape { key_dim, value_dim, output_dim, group };
+        let launches = match self.planned.take() {
+            Some((planned, launches)) if planned == shape => launches,
+            _ => self.plan(device, pool, shape)?,
+        };
         let attention = Attention {
-            tasks: tasks.0,
-            page_tables: pool.plan.page_tables,
-            partials: device.workspace.reserve(&mut device.queue, 0)?,
-            task_count: tasks.1 as u32,
-            heads: heads as u32,
-            group: group as u32,
             first_head: first_head as u32,
-            output_dim: output_dim as u32,
-            causal: 1,
             window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),
-            padding: 0,
+            ..Attention::new([queries, output], shape, (pool.layer(settings.layer)?, kv_heads), pool.plan.page_tables)
         };
-        device.run_tasks(queries, (pool.layer(settings.layer)?, kv_heads), attention, output)?;
-        let shape = Shape::looping([merges.1, kv_heads], TASK_QUERIES * output_dim);
-        let parameters = parameters![Attention { tasks: merges.0, ..attention }, output];
-        device.queue.launch(&device.kernels.merge_segments, shape, parameters)
+        self.planned.insert((shape, launches)).1.iter().try_for_each(|launch| device.run_tasks(launch, attention))
     }
 }
 
 impl Device {
-    fn run_tasks(
-        &self,
-        queries: Rows,
-        (layer, kv_heads): (Layer, usize),
-        attention: Attention,
-        output: Rows,
-    ) -> Result<()> {
-        let query_bytes = TASK_QUERIES * (layer.key_dim as usize).next_multiple_of(16) * 2;
-        let warps = (SHARED_BYTES / query_bytes).min(4);
-        if warps == 0 {
-            return Err(Error::Unsupported(format!(
-                "the CUDA kernels cannot attend over {} dimensions",
-                layer.key_dim
-            )));
-        }
-        let output_dim = attention.output_dim as usize;
-        let (kernel, slice) =
-            if output_dim <= 64 { (&self.kernels.attend_64, 64) } else { (&self.kernels.attend_128, 128) };
-        let grid = [(attention.task_count as usize).div_ceil(warps), kv_heads, output_dim.div_ceil(slice)];
-        let shape = Shape { grid, threads: warps * WARP, shared_bytes: warps * query_bytes };
-        self.queue.launch(kernel, shape, parameters![queries, layer, attention, output])
+    /// How many segments' results the workspace holds.
+    pub fn most_partials(&self, kernel: &AttentionKernel, kv_heads: usize) -> usize {
+        let counted = self.arrivals.bytes() / size_of::<u32>() / (kv_heads * kernel.warps);
+        self.workspace.bytes().checked_div(kv_heads * kernel.partial_bytes).unwrap_or(0).min(counted)
     }
 
-    pub fn rotate_and_store(
-        &self,
-        pool: &Pool,
-        layer: usize,
-        rotary: Option<baton_kernels::Rotary>,
-        [queries, keys]: [View; 2],
-        values: Option<View>,
-    ) -> Result<()> {
-        let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.plan.rows);
-        require!(values.is_some() == (value_dim > 0), "values must be given exactly if pages hold them");
-        let rotary = rotary.map_or(Ok(Rotary::default()), |baton_kernels::Rotary { table, start, interleaved }| {
-            require!(table.columns % 2 == 0 && start + table.columns <= key_dim, "{rotary:?} does not fit a head");
-            let table = self.buffers.shaped(table, rows, table.columns)?;
-            Ok(Rotary { table, start: start as u32, interleaved: interleaved.into() })
-        })?;
-        let parameters = parameters![
-            self.buffers.shaped(queries, rows, queries.columns / key_dim * key_dim)?,
-            self.buffers.shaped(keys, rows, kv_heads * key_dim)?,
-            self.buffers.optional(values, rows, kv_heads * value_dim)?,
-            rotary,
-            pool.layer(layer)?,
-            pool.plan.places,
-        ];
-        let shape = Shape::looping([rows, 1], queries.columns.max(keys.columns) / 2);
-        self.queue.launch(&self.kernels.rotate_and_store, shape, parameters)?;
-        pool.write_back(&self.queue, &self.kernels, layer)
+    fn run_tasks(&mut self, launch: &Launch, attention: Attention) -> Result<()> {
+        let (partials, arrivals) = (self.workspace.reserve(&mut self.queue, 0)?, self.arrivals.address());
+        let AttentionKernel { function, output_dim, threads, shared_bytes, .. } = &*launch.kernel;
+        let blocks = launch.tasks.len() * attention.kv_heads as usize;
+        let grid = [blocks, (attention.output_dim as usize).div_ceil(*output_dim), 1];
+        let parameters = parameters![Attention { tasks: launch.staged, partials, arrivals, ..attention }];
+        self.queue.launch(function, Shape { grid, threads: *threads, shared_bytes: *shared_bytes }, parameters)
+    }
+
+    /// Runs tasks that are used once.
+    pub fn attend_once(&mut self, mut launch: Launch, attention: Attention) -> Result<()> {
+        [launch.staged] = self.arguments.stage(&mut self.queue, [cast_slice(&launch.tasks)])?;
+        self.run_tasks(&launch, attention)
     }
 
     /// Puts the keys and values in temporary pages, where the paged kernel can read them.
     pub fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
         let (View { rows, columns, .. }, dim) = (output, output.columns / heads.max(1));
         require!(dim > 0 && dim % 2 == 0 && heads * dim == columns, "{columns} columns are not {heads} even heads");
-        qkv.iter().try_for_each(|&view| self.buffers.shaped(view, rows, columns).map(drop))?;
-        let tasks: Vec<_> = whole_tasks(Run { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1).collect();
-        let task_count = tasks.len() as u32;
+        let [queries, keys, values, output] =
+            [qkv[0], qkv[1], qkv[2], output].map(|view| self.buffers.shaped(view, rows, columns));
+        let whole = [queries?, keys?, values?, output?];
+        let shape = HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: 1 };
+        let mut launch = Launch::new(self.variants.attention(shape, Phase::Prefill));
+        launch.add(Run { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1, 0);
         // Serves both as the rows' places and as the page table.
         let counting: Vec<u32> = (0..rows as u32).collect();
-        let [tasks, counting] = self.arguments.stage(&mut self.queue, [cast_slice(&tasks), cast_slice(&counting)])?;
+        let [tasks, counting] =
+            self.arguments.stage(&mut self.queue, [cast_slice(&launch.tasks), cast_slice(&counting)])?;
+        launch.staged = tasks;
 
         let (page_tokens, kv_type) = (PAGE_TOKENS, KvType::Bf16);
         let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: dim, value_dim: dim, kv_type };
@@ -242,23 +233,11 @@ impl Device {
             self.workspace.batch(&mut self.queue, heads, layout.pages_for(rows) * layout.page_bytes())?;
         for first in (0..heads).step_by(at_once) {
             let kv_heads = at_once.min(heads - first);
-            let part = |view: View| self.buffers.rows(view.columns(first * dim..(first + kv_heads) * dim));
+            let [queries, keys, values, output] = whole.map(|all| all.slice(first * dim..(first + kv_heads) * dim));
             let layer = Layer::new(pages, &PageLayout { kv_heads, ..layout }, 0);
-            let parameters =
-                parameters![Rows::default(), part(qkv[1])?, part(qkv[2])?, Rotary::default(), layer, counting];
-            self.queue.launch(&self.kernels.rotate_and_store, Shape::looping([rows, 1], kv_heads * dim), parameters)?;
-            let attention = Attention {
-                tasks,
-                page_tables: counting,
-                task_count,
-                heads: kv_heads as u32,
-                group: 1,
-                output_dim: dim as u32,
-                window: NONE,
-                scale,
-                ..Attention::default()
-            };
-            self.run_tasks(part(qkv[0])?, (layer, kv_heads), attention, part(output)?)?;
+            self.store(Projections::unrotated(keys, values), rows, Rotary::default(), layer, counting)?;
+            let attention = Attention::new([queries, output], shape, (layer, kv_heads), counting);
+            self.run_tasks(&launch, Attention { causal: 0, scale, ..attention })?;
         }
         Ok(())
     }

@@ -4,14 +4,16 @@ use baton_kernels::{Error, Result, Scoring, View};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::Device;
-use super::matmul::{Batch, Epilogue, Product, Tiling, Weights};
+use super::matmul::{Product, TILE_BYTES};
 use crate::driver::{Address, Shape};
 use crate::kernels::parameters;
+use crate::matrices::Weights;
 use crate::queue::Scratch;
 
 /// As in `device/experts.cu`.
 const MAX_EXPERTS: usize = 1024;
-const TILE_BYTES: usize = 12;
+/// No variant has smaller tiles.
+const FEWEST_TILE_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,11 +35,20 @@ struct Choice {
     rows: usize,
     top_k: usize,
     experts: usize,
-    tiling: Tiling,
-    tile_count: usize,
+    /// The size of the tiles that the slots have been cut into, or 0.
+    tile_rows: usize,
+    chosen: Address,
     weights: Address,
     sorted: Address,
     tiles: Address,
+}
+
+impl Choice {
+    /// The most tiles that the slots can fill.
+    fn tile_count(&self, tile_rows: usize) -> usize {
+        let slots = self.rows * self.top_k;
+        slots / tile_rows + self.experts.min(slots)
+    }
 }
 
 pub(crate) struct Experts {
@@ -64,7 +75,7 @@ impl Experts {
         let eligible = if groups == 1 { experts } else { experts / groups * top_groups.min(groups) };
         require!((1..=eligible).contains(&top_k), "cannot choose {top_k} of {eligible} experts");
         let settings = Routing {
-            bias: device.buffers.optional(routing.bias, 1, experts)?.data,
+            bias: device.buffers.optional(routing.bias, 1, experts)?.float32()?.data,
             use_sigmoid: (routing.scoring == Scoring::Sigmoid).into(),
             top_k: top_k as u32,
             groups: groups as u32,
@@ -76,21 +87,26 @@ impl Experts {
         };
 
         let slots = rows * top_k;
-        let tiling = Tiling::for_rows(slots / experts);
-        let (tile_count, list_bytes) = (slots / tiling.rows() + experts.min(slots), slots * size_of::<u32>());
-        let chosen = self.lists.reserve(&mut device.queue, 3 * list_bytes + tile_count * TILE_BYTES)?;
+        let (most_tiles, list_bytes) = (slots / FEWEST_TILE_ROWS + experts, slots * size_of::<u32>());
+        let chosen = self.lists.reserve(&mut device.queue, 3 * list_bytes + most_tiles * TILE_BYTES)?;
         let [weights, sorted, tiles] = [1, 2, 3].map(|list| chosen + list * list_bytes);
-        let parameters = parameters![device.buffers.rows(logits)?, settings, chosen, weights];
-        device.queue.launch(&device.kernels.route, Shape::looping([rows, 1], experts), parameters)?;
-        let counts = [slots, experts, tiling.rows(), tile_count].map(|count| count as u32);
-        let parameters = parameters![chosen, sorted, tiles, counts];
-        device.queue.launch(&device.kernels.group_slots, Shape::looping([1, 1], slots), parameters)?;
-        self.choice = Some(Choice { rows, top_k, experts, tiling, tile_count, weights, sorted, tiles });
-        Ok(())
+        let parameters = parameters![device.buffers.rows(logits)?.float32()?, settings, chosen, weights];
+        self.choice = Some(Choice { rows, top_k, experts, tile_rows: 0, chosen, weights, sorted, tiles });
+        device.queue.launch(&device.kernels.route, Shape::looping([rows, 1], experts), parameters)
     }
 
-    pub fn matmul(&self, device: &mut Device, input: View, experts: &[&Weights], output: View) -> Result<()> {
-        let choice @ Choice { rows, top_k, tiling, tile_count, .. } = self.choice()?;
+    /// Sorts the slots into tiles of this size, unless the product before had the same.
+    fn group(&mut self, device: &Device, tile_rows: usize) -> Result<()> {
+        let Some(choice) = self.choice.as_mut().filter(|choice| choice.tile_rows != tile_rows) else { return Ok(()) };
+        choice.tile_rows = tile_rows;
+        let slots = choice.rows * choice.top_k;
+        let counts = [slots, choice.experts, tile_rows, choice.tile_count(tile_rows)].map(|count| count as u32);
+        let parameters = parameters![choice.chosen, choice.sorted, choice.tiles, counts];
+        device.queue.launch(&device.kernels.group_slots, Shape::looping([1, 1], slots), parameters)
+    }
+
+    pub fn matmul(&mut self, device: &mut Device, input: View, experts: &[&Weights], output: View) -> Result<()> {
+        let choice @ Choice { rows, top_k, .. } = self.choice()?;
         require!(experts.len() == choice.experts, "{} matrices for {} experts", experts.len(), choice.experts);
         let first = experts[0];
         if !experts.iter().all(|expert| expert.is_like(first)) {
@@ -98,30 +114,23 @@ impl Experts {
         }
         let slots_per_row = if input.rows == rows { top_k } else { 1 };
         let input = device.buffers.shaped(input, rows * top_k / slots_per_row, first.inputs)?;
-        device.buffers.shaped(output, rows * top_k, first.outputs)?;
-        let epilogue = Epilogue { bias: Address::default(), scale: 1.0, accumulate: 0 };
+        let output = device.buffers.shaped(output, rows * top_k, first.outputs)?;
 
         for (index, band) in first.bands.iter().enumerate() {
+            // Experts are chosen unevenly, so a tile has room for twice the mean.
+            let tiling = device.variants.tiling(band.form.format, rows.min(2 * rows * top_k / experts.len()));
+            self.group(device, tiling.rows)?;
             let matrices: Vec<_> = experts.iter().map(|expert| expert.bands[index].matrix).collect();
-            let [experts] = device.arguments.stage(&mut device.queue, [cast_slice(&matrices)])?;
-            let output = device.buffers.rows(band.columns(output))?;
-            let (at_once, packed) = device.workspace.batch(&mut device.queue, tile_count, band.tile_bytes(tiling))?;
-            for done in (0..tile_count).step_by(at_once) {
-                let (tiles, tile_rows) = (choice.tiles + done * TILE_BYTES, tiling.rows() as u32);
-                let batch = Batch { experts, tiles, slots: choice.sorted, tile_rows, ..Batch::default() };
-                let tiles = at_once.min(tile_count - done);
-                device.multiply(Product {
-                    band,
-                    tiling,
-                    tiles,
-                    batch,
-                    input,
-                    slots_per_row,
-                    packed,
-                    epilogue,
-                    output,
-                })?;
-            }
+            let is_reordered = matrices.iter().any(|matrix| matrix.is_reordered());
+            let [matrices] = device.arguments.stage(&mut device.queue, [cast_slice(&matrices)])?;
+            let product = Product {
+                matrices,
+                tiles: choice.tiles,
+                slots: choice.sorted,
+                slots_per_row: slots_per_row as u32,
+                ..Product::new(input, 0, band.form, band.matrix, output.slice(band.outputs()))
+            };
+            device.multiply_tiles(&tiling, product, choice.tile_count(tiling.rows), is_reordered)?;
         }
         Ok(())
     }
@@ -131,6 +140,6 @@ impl Experts {
         let source = device.buffers.shaped(input, rows * top_k, output.columns)?;
         let parameters =
             parameters![source, weights, device.buffers.shaped(output, rows, input.columns)?, top_k as u32];
-        device.queue.launch(&device.kernels.mix_experts, Shape::elements(rows, output.columns), parameters)
+        device.queue.launch(&device.kernels.mix_experts, Shape::octets(rows, output.columns), parameters)
     }
 }

@@ -12,10 +12,29 @@ use crate::driver::{Address, Context, PinnedMemory, Shape};
 use crate::kernels::parameters;
 use crate::queue::{FRAMES, Queue, Scratch};
 
-/// These three are as in `device/sampling.cu`.
-const THREADS: usize = 512;
+/// These are as in `device/sampling.cu`.
+const THREADS: usize = 256;
+const PART_TOKENS: usize = 4096;
 const MAX_VOCABULARY: usize = 1 << 24;
 const READING_WORDS: usize = 4;
+const PART_BYTES: usize = 32;
+const HISTOGRAM_BYTES: usize = 15 * 256 * size_of::<u64>();
+/// Each search's histograms, one for each digit of its key.
+const TOP_K: Range<u32> = 0..4;
+const TOP_P: Range<u32> = 4..8;
+const TOP_LOGPROBS: Range<u32> = 8..15;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Sampling {
+    logits: Rows,
+    scratch: Rows,
+    reads: Address,
+    words: Address,
+    results: Address,
+    parts: Address,
+    histograms: Address,
+}
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -39,7 +58,7 @@ struct Read {
     padding: u32,
 }
 
-/// The reads of one launch.
+/// Reads that are served together.
 #[derive(Default)]
 struct Launch {
     reads: Vec<Read>,
@@ -69,6 +88,7 @@ impl Launch {
             }
             Pick::Sample(draw) => {
                 let baton_kernels::SamplingParams { temperature, top_k, top_p, min_p, .. } = *draw.params;
+                let top_k = if top_k as usize >= vocabulary { 0 } else { top_k };
                 read = Read { token: NONE, uniform: draw.uniform(), temperature, top_k, top_p, min_p, ..read };
                 if let Some(mask) = &draw.allowed {
                     (read.mask, read.mask_words) = self.append(mask.iter().copied());
@@ -88,6 +108,35 @@ impl Launch {
         self.reads.push(read);
         self.result_words += READING_WORDS + (read.id_count + 2 * read.top) as usize;
         Ok(read.result as usize..self.result_words)
+    }
+
+    /// Queues only the kernels that some read needs: two, if all are greedy.
+    fn run(&self, device: &Device, sampling: Sampling) -> Result<()> {
+        let (queue, kernels, reads) = (&device.queue, &device.kernels, self.reads.len());
+        let by_part = Shape::fixed([reads, sampling.logits.columns().div_ceil(PART_TOKENS)], THREADS);
+        let drawn = || self.reads.iter().filter(|read| read.token == NONE && read.temperature > 0.0);
+        let searches = [
+            (TOP_K, drawn().any(|read| read.top_k > 0)),
+            (TOP_P, drawn().any(|read| read.top_p < 1.0)),
+            (TOP_LOGPROBS, self.reads.iter().any(|read| read.top > 0)),
+        ];
+        if searches.iter().any(|&(_, is_needed)| is_needed) {
+            queue.stream.fill(sampling.histograms, reads * HISTOGRAM_BYTES, 0)?;
+        }
+        queue.launch(&kernels.scan_logits, by_part, parameters![sampling])?;
+        for (search, _) in searches.into_iter().filter(|&(_, is_needed)| is_needed) {
+            for digit in 0..search.end - search.start {
+                queue.launch(&kernels.count_digit, by_part, parameters![sampling, search.start, digit])?;
+            }
+        }
+        if drawn().next().is_some() {
+            queue.launch(&kernels.weigh_logits, by_part, parameters![sampling])?;
+        }
+        queue.launch(&kernels.pick_token, Shape::fixed([reads, 1], THREADS), parameters![sampling])?;
+        if self.reads.iter().any(|read| read.scored != 0) {
+            queue.launch(&kernels.rank_logits, by_part, parameters![sampling])?;
+        }
+        Ok(())
     }
 }
 
@@ -188,8 +237,8 @@ impl Reads {
             require!(has_logits || !read.needs_logits(), "there are no logits for row {row}");
             require!(row < hidden.rows || !read.hidden, "there is no hidden state for row {row}");
         }
-        let logits = logits.map(|logits| device.buffers.rows(logits)).transpose()?.unwrap_or_default();
-        let hidden = device.buffers.rows(hidden)?;
+        let logits = logits.map(|logits| device.buffers.rows(logits)?.float32()).transpose()?.unwrap_or_default();
+        let hidden = device.buffers.rows(hidden)?.float32()?;
         while !reads.is_empty() {
             reads = &reads[self.read_some(device, logits, hidden, reads)?..];
         }
@@ -204,7 +253,11 @@ impl Reads {
         hidden: Rows,
         reads: &[(usize, &baton_kernels::Read)],
     ) -> Result<usize> {
-        let (at_once, scratch) = device.workspace.batch(&mut device.queue, reads.len(), logits.columns() * FLOAT)?;
+        let part_bytes = logits.columns().div_ceil(PART_TOKENS) * PART_BYTES;
+        let read_bytes = HISTOGRAM_BYTES + part_bytes + logits.columns() * FLOAT;
+        let (at_once, histograms) = device.workspace.batch(&mut device.queue, reads.len(), read_bytes)?;
+        let parts = histograms + at_once * HISTOGRAM_BYTES;
+        let scratch = Rows::dense(parts + at_once * part_bytes, logits.columns(), false);
         // Half, so that the read that passes the mark fits too.
         let enough_words = self.results.bytes().min(device.arguments.bytes()) / FLOAT / 2;
         let (mut launch, mut places, mut hidden_words) = (Launch::default(), Vec::new(), 0);
@@ -221,9 +274,10 @@ impl Reads {
         inbox.make_room(queue, launch.result_words + hidden_words)?;
         let results = self.results.reserve(queue, launch.result_words * FLOAT)?;
         let lists = device.arguments.stage(queue, [cast_slice(&launch.reads), cast_slice(&launch.words)])?;
-        let parameters = parameters![logits, Rows::dense(scratch, logits.columns()), lists, results];
-        queue.launch(&device.kernels.read_logits, Shape::fixed([launch.reads.len(), 1], THREADS), parameters)?;
+        launch
+            .run(device, Sampling { logits, scratch, reads: lists[0], words: lists[1], results, parts, histograms })?;
 
+        let queue = &device.queue;
         let (first, taken) = (inbox.receive(queue, results, launch.result_words)?.start, places.len());
         for (&(row, read), place) in reads.iter().zip(places) {
             let hidden =

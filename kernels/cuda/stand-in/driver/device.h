@@ -23,4 +23,11 @@ EXPORT int current_device();
 // Within queued work: whether the range lies inside one device allocation.
 EXPORT bool on_device(const void* address, size_t bytes);
 
+// Within queued work: `on_device`, and counts the bytes as read by a product or an asynchronous copy.
+EXPORT bool stream_from(const void* address, size_t bytes);
+
+// Within queued work: the CUresult of a kernel that STAND_IN_FAULTING names. One that STAND_IN_HANGING names never
+// ends.
+EXPORT int planted_fault(const char* kernel);
+
 }  // namespace stand_in

@@ -4,16 +4,36 @@
 
 #include <cstdio>
 #include <string>
+#include <thread>
 
 #include "simt.h"
 #include "state.h"
 
 namespace {
 
-bool launch_shape_valid(dim3 grid, dim3 block, size_t shared_bytes, const simt::Kernel& kernel) {
+// A module's handle on a kernel.
+struct Function {
+    const simt::Kernel* kernel;
+    size_t most_shared_bytes = 48 << 10;
+};
+
+struct Module {
+    std::string image;
+    std::map<std::string, Function> functions;
+};
+
+long capability() { return setting("STAND_IN_CAPABILITY", 90); }
+
+// As in the CUDA programming guide's table of compute capabilities.
+int most_shared_bytes() {
+    return (capability() == 90 || capability() == 100 ? 227 : capability() == 80 ? 163 : 99) << 10;
+}
+
+bool launch_shape_valid(dim3 grid, dim3 block, size_t shared_bytes, const Function& function) {
     bool grid_valid = grid.x && grid.y && grid.z && grid.x < 1u << 31 && grid.y < 1 << 16 && grid.z < 1 << 16;
     bool whole_warps = block.x && block.x % simt::WARP == 0 && block.y == 1 && block.z == 1;
-    return grid_valid && whole_warps && block.x <= kernel.max_threads && shared_bytes <= simt::SHARED_LIMIT;
+    return grid_valid && whole_warps && block.x <= function.kernel->max_threads &&
+           shared_bytes <= function.most_shared_bytes;
 }
 
 }  // namespace
@@ -41,8 +61,23 @@ void stand_in::expose(const std::function<void()>& pin) {
 int stand_in::current_device() { return device; }
 bool stand_in::on_device(const void* address, size_t bytes) { return device_memory.holds(address, bytes); }
 
+bool stand_in::stream_from(const void* address, size_t bytes) {
+    auto allocation = device_memory.around(address, bytes);
+    streamed_bytes[allocation.size()] += bytes;
+    return allocation.data();
+}
+
+int stand_in::planted_fault(const char* kernel) {
+    while (is_listed("STAND_IN_HANGING", kernel)) std::this_thread::sleep_for(std::chrono::seconds(1));
+    return is_listed("STAND_IN_FAULTING", kernel) ? ILLEGAL_ADDRESS : SUCCESS;
+}
+
 // Controls for tests.
 
+API standInStreamedBytes(uint64_t* size_then_bytes) {
+    return *size_then_bytes = streamed_bytes[*size_then_bytes], SUCCESS;
+}
+API standInLandCopiesEarly(int early) { return copies_land_early = early, SUCCESS; }
 API standInCounters(Counters* out) { return *out = counters, SUCCESS; }
 API standInRemoveBarrier(const char* site) { return removed_barrier = site, SUCCESS; }
 API standInRemoveWait(int64_t number) { return removed_wait = number, SUCCESS; }
@@ -87,14 +122,17 @@ API cuDeviceTotalMem_v2(size_t* bytes, int) {
 
 API cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
     constexpr int PCI_BUS = 33, PCI_DEVICE = 34, PCI_DOMAIN = 50, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
+    constexpr int MULTIPROCESSORS = 16, L2_BYTES = 38, MOST_SHARED_BYTES = 97;
     NEEDS_INIT;
-    long capability = setting("STAND_IN_CAPABILITY", 80);
     switch (attribute) {
+        case MULTIPROCESSORS: return *value = setting("STAND_IN_MULTIPROCESSORS", 4), SUCCESS;
+        case L2_BYTES: return *value = 64 << 10, SUCCESS;
+        case MOST_SHARED_BYTES: return *value = most_shared_bytes(), SUCCESS;
         case PCI_BUS: return *value = 0x80 + ordinal, SUCCESS;
         case PCI_DEVICE:
         case PCI_DOMAIN: return *value = 0, SUCCESS;
-        case CAPABILITY_MAJOR: return *value = capability / 10, SUCCESS;
-        case CAPABILITY_MINOR: return *value = capability % 10, SUCCESS;
+        case CAPABILITY_MAJOR: return *value = capability() / 10, SUCCESS;
+        case CAPABILITY_MINOR: return *value = capability() % 10, SUCCESS;
         default: return INVALID_VALUE;
     }
 }
@@ -207,9 +245,12 @@ API cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
     return push(stream, [captured = *event] { return reach(captured); });
 }
 
-API cuEventCreate(Event** event, unsigned) {
+API cuEventCreate(Event** event, unsigned flags) {
+    constexpr unsigned DISABLE_TIMING = 2;
     NEEDS_CONTEXT;
-    return *event = new Event, SUCCESS;
+    *event = new Event;
+    if (!(flags & DISABLE_TIMING)) (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
+    return SUCCESS;
 }
 
 API cuEventDestroy_v2(Event* event) {
@@ -220,7 +261,16 @@ API cuEventDestroy_v2(Event* event) {
 API cuEventRecord(Event* event, Stream* stream) {
     NEEDS_CONTEXT;
     if (!stream) return INVALID_HANDLE;
-    return *event = {*stream, (*stream)->queued}, SUCCESS;
+    if (event->time) push(stream, [time = event->time] { return *time = std::chrono::steady_clock::now(), SUCCESS; });
+    return *event = {*stream, (*stream)->queued, event->time}, SUCCESS;
+}
+
+API cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+    constexpr int NOT_READY = 600;
+    NEEDS_CONTEXT;
+    if (!start->time || !end->time || !start->stream || !end->stream) return INVALID_HANDLE;
+    if (start->stream->finished < start->position || end->stream->finished < end->position) return NOT_READY;
+    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), SUCCESS;
 }
 
 API cuEventSynchronize(Event* event) {
@@ -230,42 +280,54 @@ API cuEventSynchronize(Event* event) {
 
 // Modules and launches. The image must be a cubin that has the kernel, but g++'s build of it is what runs.
 
-API cuModuleLoadData(std::string** module, const char* image) {
+API cuModuleLoadData(Module** module, const char* image) {
     NEEDS_CONTEXT;
     Elf64_Ehdr header;
     std::memcpy(&header, image, sizeof header);
     if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_CUDA) return INVALID_IMAGE;
-    return *module = new std::string(image, header.e_shoff), SUCCESS;
+    return *module = new Module{{image, header.e_shoff}}, SUCCESS;
 }
 
-API cuModuleUnload(std::string* module) {
+API cuModuleUnload(Module* module) {
     NEEDS_CONTEXT;
     return delete module, SUCCESS;
 }
 
-API cuModuleGetFunction(const simt::Kernel** kernel, std::string* module, const char* name) {
+API cuModuleGetFunction(Function** function, Module* module, const char* name) {
     NEEDS_CONTEXT;
-    *kernel = simt::find(name);
-    bool in_image = module->find(".text." + std::string(name) + '\0') != std::string::npos;
-    return *kernel && in_image ? SUCCESS : NOT_FOUND;
+    bool in_image = module->image.find(".text." + std::string(name) + '\0') != std::string::npos;
+    if (!simt::find(name) || !in_image) return NOT_FOUND;
+    return *function = &module->functions.try_emplace(name, Function{simt::find(name)}).first->second, SUCCESS;
 }
 
-API cuLaunchKernel(const simt::Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+API cuFuncSetAttribute(Function* function, int attribute, int value) {
+    constexpr int MAX_DYNAMIC_SHARED_BYTES = 8;
+    NEEDS_CONTEXT;
+    if (attribute != MAX_DYNAMIC_SHARED_BYTES || value < 0 || value > most_shared_bytes()) return INVALID_VALUE;
+    return function->most_shared_bytes = value, SUCCESS;
+}
+
+API cuLaunchKernel(const Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* stream, void** separate,
                    void** extra) {
     constexpr intptr_t END = 0, BUFFER_POINTER = 1, BUFFER_SIZE = 2;
     NEEDS_CONTEXT;
+    const simt::Kernel* kernel = function->kernel;
     dim3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
     auto key = [=](int index) { return reinterpret_cast<intptr_t>(extra[index]); };
     if (separate || !extra || key(0) != BUFFER_POINTER || key(2) != BUFFER_SIZE || key(4) != END) return INVALID_VALUE;
     std::string parameters(static_cast<char*>(extra[1]), *static_cast<size_t*>(extra[3]));
     if (parameters.size() != kernel->parameter_bytes) return INVALID_VALUE;
-    if (!launch_shape_valid(grid, block, shared_bytes, *kernel)) return INVALID_VALUE;
+    if (!launch_shape_valid(grid, block, shared_bytes, *function)) return INVALID_VALUE;
     counters.launches++;
-    return push(stream, [=, removed = removed_barrier] {
+    return push(stream, [=, removed = removed_barrier, early = copies_land_early] {
         auto on_device = [](const void* address) { return device_memory.holds(address, 0); };
-        if (!kernel->pointers_pass(parameters.data(), on_device)) return ILLEGAL_ADDRESS;
-        bool ended = simt::run(*kernel, {grid, block, shared_bytes, parameters.data(), removed.c_str()});
-        return ended ? SUCCESS : LAUNCH_FAILED;
+        if (!kernel->pointers_pass(parameters.data(), on_device)) return int(ILLEGAL_ADDRESS);
+        if (int status = stand_in::planted_fault(kernel->name)) return status;
+        // A wrong kernel is off in the last bits, and a broken one by far.
+        float error = is_listed("STAND_IN_WRONG", kernel->name) ? 0x1p-22f : is_listed("STAND_IN_BROKEN", kernel->name);
+        simt::Launch launch{grid,  block, shared_bytes,         parameters.data(), removed.c_str(),
+                            early, error, stand_in::stream_from};
+        return int(simt::run(*kernel, launch) ? SUCCESS : LAUNCH_FAILED);
     });
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <random>
 #include <string>
+#include <vector>
 
 #ifndef __x86_64__
 #error "The stand-in driver switches fibers in x86-64 assembly."
@@ -38,9 +39,18 @@ constexpr int POISON = 0xff;
 
 enum class State { Ready, AtWarp, AtBarrier, Done };
 
+struct Copy {
+    void* to;
+    const void* from;
+    unsigned bytes, group;
+
+    void land() const { std::memset(to, 0, 16), std::memcpy(to, from, bytes); }
+};
+
 struct Fiber {
     void* stack;
     State state;
+    unsigned groups;
 };
 
 struct Warp {
@@ -50,14 +60,15 @@ struct Warp {
 };
 
 alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
-alignas(16) unsigned char shared[SHARED_LIMIT + 16];
+alignas(128) unsigned char shared[SHARED_LIMIT + 16];
 Fiber fibers[MAX_THREADS];
+std::vector<Copy> copies[MAX_THREADS];
 Warp warps[MAX_THREADS / WARP];
 void* scheduler;
 const Kernel* kernel;
 const Launch* launch;
 unsigned current, backwards;
-bool diverged;
+bool diverged, strayed;
 // Decides, after each barrier, whether warps and lanes go forwards or backwards. Its seed is fixed.
 std::minstd_rand coin;
 
@@ -95,7 +106,8 @@ bool run_block() {
     for (unsigned thread = 0; thread < threads; thread++) {
         void** top = reinterpret_cast<void**>(stacks[thread] + STACK_BYTES) - 2;
         *top = reinterpret_cast<void*>(fiber_main);
-        fibers[thread] = {top - SAVED_REGISTERS, State::Ready};
+        fibers[thread] = {top - SAVED_REGISTERS, State::Ready, 0};
+        copies[thread].clear();
         warps[thread / WARP].arrived = 0;
     }
     for (bool waiting = true; waiting;) {
@@ -110,7 +122,7 @@ bool run_block() {
             if (state == State::AtBarrier) state = State::Ready, waiting = true;
         }
     }
-    return !diverged;
+    return !diverged && !strayed;
 }
 
 }  // namespace
@@ -123,7 +135,7 @@ const Kernel* find(const char* name) {
 }
 
 bool run(const Kernel& to_run, const Launch& with) {
-    kernel = &to_run, launch = &with, gridDim = with.grid, blockDim = with.block, diverged = false;
+    kernel = &to_run, launch = &with, gridDim = with.grid, blockDim = with.block, diverged = strayed = false;
     std::memset(__start_device_shared, POISON, __stop_device_shared - __start_device_shared);
     std::memset(shared, POISON, with.dynamic_shared_bytes + 16);
     // Last block first: a GPU promises no order.
@@ -155,5 +167,31 @@ void meet(void* operands, Combine combine) {
 }
 
 void* dynamic_shared() { return shared; }
+
+bool check_shared(const void* address) {
+    size_t offset = static_cast<const unsigned char*>(address) - shared;
+    strayed |= offset % 16 != 0 || offset >= launch->dynamic_shared_bytes;
+    return !strayed;
+}
+
+void copy_async(void* to, const void* from, unsigned bytes) {
+    strayed |= bytes > 16 || uintptr_t(from) % 16 != 0 || !launch->may_copy_from(from, bytes);
+    if (!check_shared(to)) return;
+    Copy copy{to, from, bytes, fibers[current].groups};
+    if (launch->copies_land_early) return copy.land();
+    std::memset(to, POISON, 16);
+    copies[current].push_back(copy);
+}
+
+void commit_copies() { fibers[current].groups++; }
+
+void wait_copies(unsigned pending_groups) {
+    std::erase_if(copies[current], [=](const Copy& copy) {
+        bool is_due = copy.group + pending_groups < fibers[current].groups;
+        return is_due && (copy.land(), true);
+    });
+}
+
+float mma_error() { return launch->mma_error; }
 
 }  // namespace simt

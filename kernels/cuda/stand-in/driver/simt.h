@@ -13,7 +13,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace simt {
 
 constexpr unsigned WARP = 32;
-constexpr size_t SHARED_LIMIT = 48 << 10;
+constexpr size_t SHARED_LIMIT = 227 << 10;
 
 struct Kernel {
     const char* name;
@@ -33,9 +33,15 @@ struct Launch {
     const char* parameters;
     // A barrier to ignore, as "file.cu:line", or empty.
     const char* removed_barrier;
+    // An asynchronous copy lands as it starts. Otherwise its target is spoilt then, and filled only by its wait.
+    bool copies_land_early;
+    // The share by which every `mma` is too large.
+    float mma_error;
+    bool (*may_copy_from)(const void* address, size_t bytes);
 };
 
-// False if a block's threads wait for each other in vain, or overrun their shared memory.
+// False if a block's threads wait for each other in vain, overrun their shared memory, or copy from outside an
+// allocation.
 bool run(const Kernel& kernel, const Launch& launch);
 
 void barrier(const char* site);
@@ -45,5 +51,15 @@ using Combine = void (*)(void* const* operands);
 void meet(void* operands, Combine combine);
 
 void* dynamic_shared();
+
+// Fails the launch unless these 16 bytes are in its dynamic shared memory.
+bool check_shared(const void* address);
+
+// `cp.async` and its groups, for the calling thread.
+void copy_async(void* to, const void* from, unsigned bytes);
+void commit_copies();
+void wait_copies(unsigned pending_groups);
+
+float mma_error();
 
 }  // namespace simt

@@ -1,6 +1,7 @@
 // What the stand-in driver's calls share: streams, memory and the lock over both.
 #pragma once
 
+#include <chrono>
 #include <cstdlib>
 #include <deque>
 #include <memory>
@@ -39,6 +40,8 @@ using Stream = std::shared_ptr<Queue>;
 struct Event {
     Stream stream;
     uint64_t position = 0;
+    // When the stream got there, unless the event was made without timing.
+    std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 // Per thread, as are the faults, so that tests do not see each other's.
@@ -46,6 +49,9 @@ struct Counters {
     uint64_t allocations, synchronizations, launches, stream_waits, bytes_to_device, bytes_to_host;
 };
 inline thread_local Counters counters;
+// By the size of the allocation that they came from.
+inline thread_local std::map<uint64_t, uint64_t> streamed_bytes;
+inline thread_local bool copies_land_early;
 inline thread_local std::string removed_barrier;
 inline thread_local int64_t removed_wait = -1;
 inline thread_local int device = -1;
@@ -59,6 +65,12 @@ inline Allocations device_memory(true), pinned_memory(false);
 inline long setting(const char* name, long fallback) {
     const char* value = std::getenv(name);
     return value ? std::atol(value) : fallback;
+}
+
+// Whether a variable's list, separated by commas, has the name.
+inline bool is_listed(const char* variable, const std::string& name) {
+    const char* list = std::getenv(variable);
+    return list && (',' + std::string(list) + ',').find(',' + name + ',') != std::string::npos;
 }
 
 inline int device_count() { return setting("STAND_IN_DEVICES", 4); }

@@ -39,6 +39,14 @@ pub fn nvrtc_wheel(major: u32) -> PathBuf {
     libraries.join(format!("nvrtc-{major}"))
 }
 
+/// NVIDIA's disassembler, from its wheel.
+pub fn nvdisasm() -> PathBuf {
+    let (script, libraries) = (concat!(env!("CARGO_MANIFEST_DIR"), "/fetch-nvdisasm.sh"), folder().join("lib"));
+    let status = Command::new(script).arg(&libraries).status();
+    assert!(status.is_ok_and(|status| status.success()), "the CUDA tests need pip: {script} failed");
+    libraries.join("nvdisasm")
+}
+
 /// The variables with which a child process finds the driver, and shares the tests' compiled kernels.
 pub fn environment() -> Vec<(&'static str, OsString)> {
     let mut variables = vec![("XDG_CACHE_HOME", folder().into())];
@@ -69,7 +77,7 @@ pub struct Counters {
 /// Faults apply to work that the calling thread queues from then on.
 pub struct StandIn {
     driver: Library,
-    _others: [Library; 3],
+    _others: [Library; 4],
 }
 
 /// Loads the stand-in by path, after which the product finds it by name. `None` on a real GPU.
@@ -77,7 +85,7 @@ pub fn load() -> Option<&'static StandIn> {
     static LOADED: OnceLock<StandIn> = OnceLock::new();
     // SAFETY: these libraries' initializers only fill their own tables.
     let open = |name| unsafe { Library::new(libraries().join(name)) }.expect("the library was built");
-    let others = ["libnccl.so.2", "libnvrtc-builtins.so.12.9", "libnvrtc.so.12"];
+    let others = ["libcublasLt.so.12", "libnccl.so.2", "libnvrtc-builtins.so.12.9", "libnvrtc.so.12"];
     (!real_gpu()).then(|| LOADED.get_or_init(|| StandIn { driver: open("libcuda.so"), _others: others.map(open) }))
 }
 
@@ -96,7 +104,21 @@ impl StandIn {
         counters
     }
 
-    /// Ignores the `__syncthreads()` at a site such as `matmul.cu:120`. An empty site restores it.
+    /// What products and asynchronous copies have read from the allocations of this size.
+    pub fn streamed_bytes(&self, allocation_bytes: usize) -> usize {
+        let mut size_then_bytes = allocation_bytes as u64;
+        // SAFETY: the control reads and overwrites one integer.
+        unsafe { self.control("standInStreamedBytes", &raw mut size_then_bytes) };
+        size_then_bytes as usize
+    }
+
+    /// Has asynchronous copies into shared memory land as they start, instead of at their wait.
+    pub fn land_copies_early(&self, early: bool) {
+        // SAFETY: the control takes an integer.
+        unsafe { self.control("standInLandCopiesEarly", c_int::from(early)) };
+    }
+
+    /// Ignores the `__syncthreads()` at a site such as `matmul.cuh:120`. An empty site restores it.
     pub fn remove_barrier(&self, site: &str) {
         let site = CString::new(site).expect("a site has no NUL");
         // SAFETY: the control copies a C string.

@@ -39,7 +39,8 @@ impl Strays {
         let mut strays = Self::default();
         for (name, value) in environment {
             let Some(setting) = name.strip_prefix(PREFIX) else { continue };
-            if own.contains(&name.as_str()) || setting.starts_with("TEST_") || is_service_link(&name, &value) {
+            let is_for_developers = setting.starts_with("TEST_") || name == baton_cuda::SOURCES_VARIABLE;
+            if own.contains(&name.as_str()) || is_for_developers || is_service_link(&name, &value) {
                 continue;
             }
             if all.contains(&name.as_str()) {

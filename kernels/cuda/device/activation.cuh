@@ -1,0 +1,19 @@
+// The activation functions, which both `activate` and a product's gate apply.
+#pragma once
+#include "common.cuh"
+
+struct Activation {
+    enum Kind : u32 { SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SOFT_CAP } kind;
+    float cap;
+
+    DEVICE float operator()(float x) const {
+        switch (kind) {
+            case SILU: return x * sigmoid(x);
+            case GELU: return 0.5f * x * (1.f + erff(x * 0.70710678f));
+            case GELU_TANH: return 0.5f * x * (1.f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+            case QUICK_GELU: return x * sigmoid(1.702f * x);
+            case SIGMOID: return sigmoid(x);
+            default: return cap * tanhf(x / cap);
+        }
+    }
+};

@@ -1,0 +1,7 @@
+// The unit of all the kernels that have no variants. No unit needs a CUDA header, so NVRTC alone can compile them.
+#include "defining.cu"
+#include "experts.cu"
+#include "operands.cu"
+#include "pages.cu"
+#include "rows.cu"
+#include "sampling.cu"

@@ -1,0 +1,37 @@
+//! The sizes of a GPU that launches are fitted to.
+
+use baton_kernels::Result;
+use cudarc::driver::result;
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
+
+use super::{Context, Doing};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Hardware {
+    pub multiprocessors: usize,
+    /// The most that one block can be given.
+    pub shared_bytes: usize,
+    pub l2_bytes: usize,
+    /// Unique within a host.
+    pub pci_address: [usize; 3],
+}
+
+impl Hardware {
+    pub fn of(context: &Context) -> Result<Self> {
+        let read = |attribute: CUdevice_attribute| {
+            // SAFETY: the device came from `cuDeviceGet`.
+            let value = unsafe { result::device::get_attribute(context.device, attribute) };
+            value.map(|value| value as usize).doing("describe the GPU")
+        };
+        Ok(Self {
+            multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: read(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            l2_bytes: read(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            pci_address: [
+                read(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+                read(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+                read(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            ],
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! Holds every fast kernel to the bits of a simple defining one, on the model's shapes, and picks the fastest.
+//!
+//! The defining kernels are in turn held to the CPU's results. What was found is cached for each kind of GPU.
+
+mod attention;
+mod child;
+mod choose;
+mod products;
+mod record;
+mod scenes;
+mod tester;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use baton_kernels::{Outline, Result};
+
+pub use self::child::run_child;
+pub use self::record::{Finding, Verdict};
+use self::record::{Record, Subject};
+use crate::driver::CublasLt;
+use crate::matrices::Form;
+use crate::pack::Format;
+use crate::{CudaBackend, compile};
+
+/// The command with which a child is started.
+pub const CHILD_COMMAND: &str = "gpu-self-test";
+
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub enum SelfTest {
+    /// Trusts Baton's own kernels, chooses them by a rule of thumb, and leaves cuBLASLt alone.
+    #[default]
+    Skip,
+    /// A kernel that faults or hangs takes the process with it.
+    InProcess,
+    /// A program that calls [`run_child`] when it is given [`CHILD_COMMAND`].
+    Child(PathBuf),
+}
+
+impl SelfTest {
+    /// How long one variant may take by default, before it counts as hung.
+    pub const DEADLINE: Duration = Duration::from_secs(30);
+}
+
+/// The most rows that a matrix is tested with: enough to fill the GPU, in a small part of its memory.
+fn most_rows(backend: &CudaBackend, outline: &Outline, form: Form) -> usize {
+    let useful = outline.step_rows.min(16 * backend.device.hardware.multiprocessors).next_power_of_two();
+    let affordable = backend.gpu.memory_bytes / 128 / (form.outputs * size_of::<f32>());
+    useful.min(1 << affordable.max(1).ilog2()).max(64)
+}
+
+/// Tests what the cache does not cover, and has the back end use what passed.
+pub(crate) fn prepare(backend: &mut CudaBackend, outline: &Outline) -> Result<()> {
+    if matches!(backend.options.self_test, SelfTest::Skip) {
+        return Ok(());
+    }
+    let forms: Vec<Form> = backend.matrices.bands().map(|band| band.form).collect();
+    // Adapters are in bfloat16, and may be loaded at any time.
+    let formats = [Format::Bf16].into_iter().chain(forms.iter().map(|form| form.format)).map(Subject::Format);
+    let products = forms.iter().map(|&form| Subject::Product { form, rows: most_rows(backend, outline, form) });
+    let mut subjects = vec![Subject::Operations];
+    for subject in formats.chain(outline.attention.iter().copied().map(Subject::Attention)).chain(products) {
+        if !subjects.contains(&subject) {
+            subjects.push(subject);
+        }
+    }
+
+    let cublas = CublasLt::version().inspect_err(|error| tracing::warn!("dense products will be slower: {error}")).ok();
+    let file = backend.options.cache.as_ref().map(|folder| folder.join(Record::file_name(backend, cublas)));
+    let turn = file.as_deref().and_then(compile::take_turn);
+    let mut record = file.as_deref().and_then(Record::read).unwrap_or_default();
+    if !record.missing(&subjects).is_empty() {
+        tracing::info!("testing the kernels on {}, once for each shape of model", backend.gpu.name);
+        let started = Instant::now();
+        match &backend.options.self_test {
+            SelfTest::Child(program) => child::supervise(program, &backend.options, &subjects, &mut record)?,
+            _ => tester::run_here(&backend.options, &subjects, &mut record)?,
+        }
+        tracing::info!("the kernels' self-test took {:.1} s", started.elapsed().as_secs_f64());
+        file.as_deref().inspect(|file| record.write(file));
+    }
+    drop(turn);
+    for Finding { variant, verdict, subject, .. } in &record.dropped {
+        let retry = file.as_ref().map(|file| format!("; delete {} to test it again", file.display()));
+        tracing::warn!(
+            "dropped the kernel {variant}, which {verdict} in the test of {subject}{}",
+            retry.unwrap_or_default()
+        );
+    }
+    choose::apply(backend, &record, &subjects, cublas.unwrap_or_default())
+}

@@ -1,0 +1,143 @@
+//! What the self-test tests, what it finds, and the file that keeps its findings.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+use std::path::Path;
+
+use baton_kernels::HeadShape;
+use serde::{Deserialize, Serialize};
+
+use crate::driver::Algorithm;
+use crate::matrices::Form;
+use crate::pack::Format;
+use crate::{CudaBackend, compile};
+
+/// Of the file. It is part of the name, so another version's file is never read.
+const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Subject {
+    /// The kernels with no variants, and the one that defines attention, against the CPU.
+    Operations,
+    /// Every use of a product: the defining kernel against the CPU, and each variant against that.
+    Format(Format),
+    /// One of the model's matrices, with up to so many rows.
+    Product {
+        form: Form,
+        rows: usize,
+    },
+    Attention(HeadShape),
+}
+
+impl Display for Subject {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        match *self {
+            Self::Operations => write!(out, "basic operations"),
+            Self::Format(format) => write!(out, "{} products", format.name()),
+            Self::Product { form: Form { format, outputs, inputs, groups, .. }, rows } => {
+                let groups = if groups > 0 { format!(" in {groups} groups") } else { String::new() };
+                write!(out, "a {} matrix of {outputs}x{inputs}{groups}, up to {rows} rows", format.name())
+            }
+            Self::Attention(HeadShape { key_dim, value_dim, output_dim, group }) => {
+                let kind = if value_dim == 0 { "latent attention" } else { "attention" };
+                write!(out, "{kind} from {key_dim} to {output_dim} dimensions, in groups of {group}")
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    /// It gave the defining kernel's bits at every row count, chunk and slice that was tried.
+    Equal,
+    /// cuBLASLt rounds otherwise than the defining kernel, and this algorithm agrees with its others.
+    Consistent,
+    Differs,
+    Faulted,
+    Hung,
+    /// cuBLASLt refused some of the operands.
+    Unavailable,
+}
+
+impl Display for Verdict {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Equal | Self::Consistent => "passed",
+            Self::Differs => "gave wrong results",
+            Self::Faulted => "faulted",
+            Self::Hung => "hung",
+            Self::Unavailable => "could not run",
+        })
+    }
+}
+
+/// How one variant did.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub subject: String,
+    pub variant: String,
+    /// The most rows that it was given.
+    pub rows: usize,
+    pub verdict: Verdict,
+    /// For that many rows, if it was timed.
+    pub seconds: Option<f64>,
+    /// cuBLASLt's algorithm, and whether its output was bfloat16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) cublas: Option<(Algorithm, bool)>,
+}
+
+impl Finding {
+    pub(super) fn new(subject: Subject, variant: &str, rows: usize, verdict: Verdict) -> Self {
+        Self { subject: subject.to_string(), variant: variant.into(), rows, verdict, seconds: None, cublas: None }
+    }
+}
+
+/// All that is known of one kind of GPU, with these kernels and libraries.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Record {
+    /// By the name of each subject whose test has finished.
+    subjects: BTreeMap<String, Vec<Finding>>,
+    /// Variants that are used for nothing, whatever else they passed.
+    pub dropped: Vec<Finding>,
+    /// What [`Verdict::Consistent`] algorithms agree with.
+    pub cublas_reference: Option<Algorithm>,
+}
+
+impl Record {
+    pub fn file_name(backend: &CudaBackend, cublas: Option<&str>) -> String {
+        let hardware = &backend.device.hardware;
+        let gpu = (&backend.gpu.name, hardware.multiprocessors, hardware.shared_bytes, backend.driver);
+        let setting = format!("{:?}", (&backend.arithmetic, gpu, cublas, &backend.options.variants));
+        format!("self-test-v{VERSION}-{}.json", &blake3::hash(setting.as_bytes()).to_hex()[..32])
+    }
+
+    /// A damaged file costs only the time to test again.
+    pub fn read(file: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(file).ok()?).ok()
+    }
+
+    pub fn write(&self, file: &Path) {
+        compile::store(file, &serde_json::to_vec(self).expect("a record is plain data"));
+    }
+
+    pub fn missing(&self, subjects: &[Subject]) -> Vec<Subject> {
+        subjects.iter().copied().filter(|subject| !self.subjects.contains_key(&subject.to_string())).collect()
+    }
+
+    pub fn findings(&self, subject: Subject) -> &[Finding] {
+        self.subjects.get(&subject.to_string()).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_dropped(&self, variant: &str) -> bool {
+        self.dropped.iter().any(|finding| finding.variant == variant)
+    }
+
+    /// It is usual for some of cuBLASLt's algorithms to differ, but one of Baton's own kernels that does is broken.
+    pub fn add(&mut self, subject: Subject, findings: Vec<Finding>, cublas_reference: Option<Algorithm>) {
+        let (wrong, others) =
+            findings.into_iter().partition(|finding| finding.verdict == Verdict::Differs && finding.cublas.is_none());
+        self.subjects.insert(subject.to_string(), others);
+        self.dropped.extend::<Vec<_>>(wrong);
+        self.cublas_reference = cublas_reference.or(self.cublas_reference);
+    }
+}

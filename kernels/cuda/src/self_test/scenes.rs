@@ -1,0 +1,203 @@
+//! Small pieces of a forward pass, which any back end can run, and their comparison with the CPU's results.
+
+use std::sync::Arc;
+
+use baton_kernels::cpu::{CpuBackend, Isa};
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kernels::{
+    Activation, Attention, Backend, Draw, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Norm,
+    NormKind, PageWork, Pick, Read, Result, Rotary, Routing, SamplingParams, Scoring, Sequence, Storage, View, Wanted,
+    Weights,
+};
+use baton_kv::{Arena, KvType, PageId, PageLayout};
+use half::{bf16, f16};
+
+use super::record::Verdict;
+use super::tester::Tester;
+use crate::pack::Format;
+
+/// How far from the CPU's a value may lie, as a share of the largest. The two round their operands differently.
+const TOLERANCE: f32 = 0.03;
+const ROWS: usize = 21;
+
+/// What each operation gave.
+type Results = Vec<(&'static str, Vec<f32>)>;
+
+struct Scene<'a> {
+    backend: &'a mut dyn Backend,
+    random: blake3::OutputReader,
+    results: Results,
+}
+
+impl<'a> Scene<'a> {
+    fn play(backend: &'a mut dyn Backend, script: impl Fn(&mut Scene) -> Result<()>) -> Result<Results> {
+        let mut scene = Self { backend, random: blake3::Hasher::new().finalize_xof(), results: Vec::new() };
+        script(&mut scene).map(|()| scene.results)
+    }
+
+    fn bytes(&mut self, count: usize) -> Vec<u8> {
+        let mut bytes = vec![0; count];
+        self.random.fill(&mut bytes);
+        bytes
+    }
+
+    /// Within ±1, and exact in bfloat16.
+    fn values(&mut self, count: usize) -> Vec<f32> {
+        self.bytes(count).into_iter().map(|byte| bf16::from_f32(f32::from(byte) / 128.0 - 1.0).to_f32()).collect()
+    }
+
+    fn view(&mut self, rows: usize, columns: usize, is_bf16: bool) -> Result<View> {
+        let (view, values) = (View { is_bf16, ..self.backend.allocate(rows, columns)? }, self.values(rows * columns));
+        self.backend.write(&values, view).map(|()| view)
+    }
+
+    fn keep(&mut self, operation: &'static str, view: View) -> Result<()> {
+        let mut values = vec![0.0; view.len()];
+        self.backend.fetch(view, &mut values)?;
+        self.results.push((operation, values));
+        Ok(())
+    }
+
+    fn matrix(&mut self, format: Format, outputs: usize, inputs: usize) -> Result<MatrixId> {
+        let (dense, groups) = (self.values(outputs * inputs), inputs.div_ceil(32));
+        let scale = |value: f32| f16::from_f32((2.0 + value) / 23.0).to_f32();
+        let scales: Vec<_> = self.values(groups * outputs).into_iter().map(scale).collect();
+        // Without this bit an FP8 code is below 2, and never NaN.
+        let bytes: Vec<_> = self.bytes(outputs * inputs).into_iter().map(|byte| byte & !0x40).collect();
+        let (scales, zeros) = (Floats::from_f32(&scales), &bytes[bytes.len() - groups * outputs / 2..]);
+        let weights = match format {
+            Format::Bf16 | Format::Int8 => Weights::Dense(Floats::from_f32(&dense)),
+            Format::Fp8 => Weights::Fp8(Fp8 { codes: &bytes, scales, block_outputs: 1, block_inputs: 32 }),
+            Format::Int4 => {
+                let (packing, qweight) = (Int4Packing::Awq, &bytes[..outputs * inputs / 2]);
+                Weights::Int4(Int4 { packing, qweight, qzeros: zeros, scales, group_size: 32, input_groups: None })
+            }
+        };
+        let storage = if format == Format::Int8 { Storage::Int8 } else { Storage::Native };
+        self.backend.load_matrix(&[MatrixPart::whole(weights, outputs, inputs)], storage)
+    }
+
+    fn products(&mut self, format: Format) -> Result<()> {
+        let ([outputs, inputs], top_k) = ([48, 136], 2);
+        let matrices = (0..3).map(|_| self.matrix(format, outputs, inputs)).collect::<Result<Vec<_>>>()?;
+        let (input, unrounded) = (self.view(ROWS, 3 * inputs, true)?, self.view(ROWS, inputs, false)?);
+        let (bias, output) = (Some(self.view(1, outputs, false)?), self.view(ROWS, outputs, false)?);
+        self.backend.matmul(unrounded, matrices[0], Epilogue { bias, scale: 0.5, accumulate: true }, output)?;
+        self.keep("a product", output)?;
+
+        let (projected, gated) = (self.view(ROWS, outputs, true)?, self.view(ROWS, outputs / 2, true)?);
+        self.backend.gated_matmul(input.columns(0..inputs), matrices[1], Activation::Silu, projected, gated)?;
+        self.keep("a gated product", gated)?;
+
+        let by_head = self.view(ROWS, 3 * outputs, true)?;
+        self.backend.head_matmul(input, &matrices, [outputs, inputs], by_head)?;
+        self.keep("products by head", by_head)?;
+
+        let (logits, slots) = (self.view(ROWS, matrices.len(), false)?, self.view(ROWS * top_k, outputs, false)?);
+        let (scoring, groups, top_groups, group_score_experts) = (Scoring::Softmax, 1, 1, 1);
+        let routing = Routing {
+            scoring,
+            top_k,
+            bias: None,
+            groups,
+            top_groups,
+            group_score_experts,
+            normalize: true,
+            scale: 1.0,
+        };
+        self.backend.route(logits, &routing)?;
+        self.backend.expert_matmul(input.columns(0..inputs), &matrices, slots)?;
+        self.backend.mix_experts(slots, output)?;
+        self.keep("experts", output)
+    }
+
+    fn norm(&mut self, width: usize) -> Result<Norm> {
+        Ok(Norm { kind: NormKind::Rms, width, epsilon: 1e-5, weight: self.view(1, width, false)?, bias: None })
+    }
+
+    fn rows(&mut self) -> Result<()> {
+        let (table, residual) = (self.matrix(Format::Bf16, 16, 520)?, self.view(3, 520, false)?);
+        self.backend.embed(table, &[15, 0, 7], 2.0, residual)?;
+        let (norm, delta, normed) = (self.norm(520)?, self.view(3, 520, false)?, self.view(3, 520, true)?);
+        self.backend.norm(delta, &norm, delta)?;
+        self.backend.add_normalized(delta, &norm, residual, Some((&norm, normed)))?;
+        self.keep("norms", normed)
+    }
+
+    fn attention(&mut self) -> Result<()> {
+        let (tokens, dim, page_tokens, kv_type) = (270, 32, PAGE_TOKENS, KvType::Bf16);
+        let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: dim, value_dim: dim, kv_type };
+        let pages: Vec<_> = (0..layout.pages_for(tokens) as u32).rev().map(PageId).collect();
+        let arena = Arena::new(layout, pages.len()).map_err(|error| Error::OutOfMemory(error.to_string()))?;
+        self.backend.attach(Arc::new(arena), pages.len())?;
+        let (qkv, output) = (self.view(tokens, 4 * dim, true)?, self.view(tokens, 2 * dim, true)?);
+        let qkv @ [queries, ..] = [0..2 * dim, 2 * dim..3 * dim, 3 * dim..4 * dim].map(|part| qkv.columns(part));
+        let rotary = Rotary { table: self.view(tokens, dim, false)?, start: 0, interleaved: false };
+        let norms = [self.norm(dim)?, self.norm(dim)?];
+        let attention = Attention { layer: 0, group: 2, first_head: 0, scale: 1.0, window: None, soft_cap: None };
+        self.backend
+            .begin(PageWork { sequences: &[Sequence { start: 0, tokens, pages: &pages }], ..PageWork::default() })?;
+        self.backend.norm_and_store(0, &norms, rotary, qkv)?;
+        self.backend.attend(queries, &attention, output)?;
+        self.backend.submit()?;
+        self.backend.complete()?;
+        self.keep("attention", output)
+    }
+
+    fn sampling(&mut self) -> Result<()> {
+        let logits = self.view(1, 5000, false)?;
+        self.backend.copy(logits, 8.0, logits)?;
+        let reads = [(0.0, 0, 1.0), (1.0, 300, 0.9)].map(|(temperature, top_k, top_p)| {
+            let params = Arc::new(SamplingParams { temperature, top_k, top_p, ..SamplingParams::default() });
+            let logprobs = Some(Wanted { top: 2, ids: Vec::new() });
+            Read { pick: Pick::Sample(Draw { params, ..Draw::default() }), logprobs, ..Read::default() }
+        });
+        self.backend.read(Some(logits), logits, &reads.each_ref().map(|read| (0, read)))?;
+        self.backend.submit()?;
+        for reading in self.backend.complete()? {
+            let top = reading.logprobs.iter().flat_map(|logprobs| &logprobs.top);
+            let tokens = top.clone().map(|(id, _)| *id).chain([reading.token]);
+            // Digit by digit, each on its own, so that no tolerance hides another token.
+            self.results.extend(
+                tokens.flat_map(|id| [id % 16, id / 16 % 16, id / 256]).map(|digit| ("sampling", vec![digit as f32])),
+            );
+            self.results.push(("logprobs", top.map(|(_, logprob)| *logprob).collect()));
+        }
+        Ok(())
+    }
+}
+
+/// Returns what the defining kernels give, if the CPU agrees with it.
+fn define(tester: &mut Tester, script: impl Fn(&mut Scene) -> Result<()>) -> Result<Results> {
+    tester.device().variants.retain(|_| false);
+    let found = Scene::play(&mut tester.backend, &script)?;
+    let expected = Scene::play(&mut CpuBackend::new(1, Some(Isa::Portable))?, &script)?;
+    for ((operation, found), (_, expected)) in found.iter().zip(&expected) {
+        let bound = TOLERANCE * expected.iter().fold(0.0, |widest, value| value.abs().max(widest));
+        let is_near = |(found, expected): &(&f32, &f32)| (**found - **expected).abs() <= bound;
+        if let Some((found, expected)) = found.iter().zip(expected).find(|pair| !is_near(pair)) {
+            let gpu = tester.backend.device();
+            return Err(Error::Device(format!(
+                "{gpu} disagrees with the CPU on {operation} ({found} instead of {expected}), so Baton will not serve \
+                 on it; try another driver or NVRTC, or --device cpu"
+            )));
+        }
+    }
+    Ok(found)
+}
+
+pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
+    define(tester, |scene| scene.rows().and_then(|()| scene.attention()).and_then(|()| scene.sampling())).map(drop)
+}
+
+pub(super) fn test_format(tester: &mut Tester, format: Format) -> Result<()> {
+    let script = |scene: &mut Scene| scene.products(format);
+    let expected = define(tester, script)?;
+    for tiling in tester.variants.tilings_for(format).cloned().collect::<Vec<_>>() {
+        let name = tiling.function.name;
+        tester.device().variants.tilings = vec![tiling];
+        let found = tester.trying(name, ROWS, |tester| Scene::play(&mut tester.backend, script))?;
+        tester.found(name, ROWS, if found == expected { Verdict::Equal } else { Verdict::Differs });
+    }
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! Goes through the subjects on a back end of its own, and says what it is doing.
+
+use baton_kernels::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::record::{Finding, Record, Subject, Verdict};
+use super::{SelfTest, attention, products, scenes};
+use crate::buffers::Rows;
+use crate::driver::{Address, Algorithm, CublasLt, DeviceMemory, Shape};
+use crate::kernels::parameters;
+use crate::ops::Device;
+use crate::variants::Variants;
+use crate::{CudaBackend, Options};
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Event {
+    /// If the process now dies or falls silent, this variant is to blame.
+    Trying(Finding),
+    /// No variant is being tried.
+    Idle,
+    Done {
+        subject: Subject,
+        findings: Vec<Finding>,
+        cublas_reference: Option<Algorithm>,
+    },
+    /// The GPU admits no second process.
+    CannotOpen(String),
+    Failed(String),
+}
+
+pub(super) struct Tester<'a> {
+    pub backend: CudaBackend,
+    /// Those that have not been dropped.
+    pub variants: Variants,
+    /// `None` until it is known whether cuBLASLt has the defining kernel's bits. If not, the algorithm that sets its own.
+    pub cublas_reference: Option<Option<Algorithm>>,
+    pub may_use_cublas: bool,
+    subject: Subject,
+    findings: Vec<Finding>,
+    flag: DeviceMemory,
+    report: &'a mut dyn FnMut(Event),
+}
+
+/// The bits of random words that vary, and those that are set.
+#[derive(Clone, Copy)]
+pub(super) struct Pattern(pub u32, pub u32);
+
+/// Pairs of bfloat16 from 1/8 to 2, of either sign.
+pub(super) const ACTIVATIONS: Pattern = Pattern(0x81ff_81ff, 0x3e00_3e00);
+
+impl<'a> Tester<'a> {
+    pub fn open(options: &Options, dropped: &[String], report: &'a mut dyn FnMut(Event)) -> Result<Self> {
+        let backend = CudaBackend::new(&Options { self_test: SelfTest::Skip, ..options.clone() })?;
+        let is_kept = |name: &str| dropped.iter().all(|dropped| dropped != name);
+        let mut variants = backend.device.variants.clone();
+        variants.retain(is_kept);
+        let flag = DeviceMemory::new(&backend.device.queue.context, size_of::<u32>(), "the self-test")?;
+        backend.device.queue.stream.fill(flag.address(), flag.bytes(), 0)?;
+        let may_use_cublas = is_kept(CublasLt::NAME) && options.allows(CublasLt::NAME) && CublasLt::version().is_ok();
+        let (subject, findings) = (Subject::Operations, Vec::new());
+        Ok(Self { backend, variants, cublas_reference: None, may_use_cublas, subject, findings, flag, report })
+    }
+
+    pub fn run(&mut self, subjects: &[Subject]) -> Result<()> {
+        for &subject in subjects {
+            self.subject = subject;
+            match subject {
+                Subject::Operations => scenes::test_operations(self)?,
+                Subject::Format(format) => scenes::test_format(self, format)?,
+                Subject::Product { form, rows } => products::test(self, form, rows)?,
+                Subject::Attention(shape) => attention::test(self, shape)?,
+            }
+            let (findings, cublas_reference) = (std::mem::take(&mut self.findings), self.cublas_reference.flatten());
+            (self.report)(Event::Done { subject, findings, cublas_reference });
+        }
+        Ok(())
+    }
+
+    pub fn device(&mut self) -> &mut Device {
+        &mut self.backend.device
+    }
+
+    /// Runs `work`, which may fault or hang because of this variant.
+    pub fn trying<T>(&mut self, variant: &str, rows: usize, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.device().queue.drain()?;
+        (self.report)(Event::Trying(Finding::new(self.subject, variant, rows, Verdict::Faulted)));
+        let result = work(self).and_then(|result| self.device().queue.drain().map(|()| result));
+        // Memory that has run out is no variant's fault.
+        if matches!(result, Ok(_) | Err(Error::OutOfMemory(_))) {
+            (self.report)(Event::Idle);
+        }
+        result
+    }
+
+    pub fn found(&mut self, variant: &str, rows: usize, verdict: Verdict) -> &mut Finding {
+        if verdict == Verdict::Differs {
+            self.variants.retain(|name| name != variant);
+        }
+        self.findings.push(Finding::new(self.subject, variant, rows, verdict));
+        self.findings.last_mut().expect("one was just added")
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
+        DeviceMemory::new(&self.backend.device.queue.context, bytes, "the self-test")
+    }
+
+    fn whole_gpu(&self, items: usize) -> Shape {
+        Shape::looping([4 * self.backend.device.hardware.multiprocessors, 1], items)
+    }
+
+    pub fn fill_random(
+        &self,
+        address: Address,
+        bytes: usize,
+        seed: u32,
+        Pattern(varied, fixed): Pattern,
+    ) -> Result<()> {
+        let (device, words) = (&self.backend.device, bytes / size_of::<u32>());
+        let parameters = parameters![address, words as u64, seed, varied, fixed];
+        device.queue.launch(&device.kernels.fill_random, self.whole_gpu(words), parameters)
+    }
+
+    /// Fills rows with NaN, so that a kernel which leaves some out is caught.
+    pub fn spoil(&self, rows: Rows, count: usize) -> Result<()> {
+        self.backend.device.queue.stream.fill(rows.data, count * rows.stride_bytes(), 0xff)
+    }
+
+    /// Queues a comparison, whose result [`all_matched`](Self::all_matched) includes.
+    pub fn compare(&self, found: Rows, expected: Rows, rows: usize, tolerance: f32) -> Result<()> {
+        let (device, shape) = (&self.backend.device, self.whole_gpu(found.columns().div_ceil(8)));
+        let parameters = parameters![found, expected, rows as u32, tolerance, self.flag.address()];
+        device.queue.launch(&device.kernels.find_difference, shape, parameters)
+    }
+
+    /// Whether all comparisons since the last call found their values within the tolerance.
+    pub fn all_matched(&mut self) -> Result<bool> {
+        let (mut flag, address) = ([0; size_of::<u32>()], self.flag.address());
+        self.device().queue.download(address, &mut flag)?;
+        self.device().queue.stream.fill(address, flag.len(), 0)?;
+        Ok(flag == [0; 4])
+    }
+}
+
+/// Tests what the record lacks, in this process.
+pub(super) fn run_here(options: &Options, subjects: &[Subject], record: &mut Record) -> Result<()> {
+    let (missing, dropped) = (record.missing(subjects), record.dropped.iter().map(|finding| finding.variant.clone()));
+    let dropped: Vec<_> = dropped.collect();
+    let mut report = |event| {
+        if let Event::Done { subject, findings, cublas_reference } = event {
+            record.add(subject, findings, cublas_reference);
+        }
+    };
+    Tester::open(options, &dropped, &mut report)?.run(&missing)
+}

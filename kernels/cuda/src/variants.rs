@@ -1,0 +1,182 @@
+//! The fast variants of products and attention, and the rules of thumb that choose among them.
+//!
+//! Their sizes are read from the kernels' sources, so that they are written down once.
+
+use std::sync::Arc;
+
+use baton_kernels::{Error, HeadShape, Result};
+
+use crate::compile;
+use crate::driver::{Function, Hardware, Module};
+use crate::kernels::WARP;
+use crate::pack::{Format, STEP};
+
+const FORMATS: [Format; 4] = [Format::Bf16, Format::Int8, Format::Int4, Format::Fp8];
+
+/// A kernel for products, and the part of the output that one of its blocks computes.
+pub(crate) struct Tiling {
+    pub function: Function,
+    /// `None` for the defining kernel, which takes all.
+    pub format: Option<Format>,
+    pub rows: usize,
+    pub outputs: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+    pub fuses_gate: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Decode,
+    Prefill,
+}
+
+pub(crate) struct AttentionKernel {
+    pub function: Function,
+    pub phase: Phase,
+    is_latent: bool,
+    key_dim: usize,
+    /// What one block computes: so many dimensions for so many queries.
+    pub output_dim: usize,
+    pub queries: usize,
+    pub warps: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+    /// Of a block's result for one segment, or 0 if it cannot leave one.
+    pub partial_bytes: usize,
+}
+
+impl AttentionKernel {
+    fn serves(&self, shape: HeadShape) -> bool {
+        let fits = shape.key_dim <= self.key_dim && shape.output_dim <= self.output_dim;
+        // Values are copied four dimensions at a time.
+        fits && self.is_latent == (shape.value_dim == 0) && shape.value_dim.is_multiple_of(4)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Variants {
+    /// By rising size, within a format or a phase.
+    pub tilings: Vec<Arc<Tiling>>,
+    attention: Vec<Arc<AttentionKernel>>,
+    pub defining_product: Arc<Tiling>,
+    pub defining_attention: Arc<AttentionKernel>,
+}
+
+/// The name, the word and the numbers of each use of a macro in a unit.
+fn declarations<const N: usize>(unit: &str, name: &str) -> Result<Vec<(&'static str, &'static str, [usize; N])>> {
+    let uses =
+        compile::source(unit)?.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('(')?.strip_suffix(')'));
+    let parse = |arguments: &'static str| {
+        let mut words = arguments.split(',').map(str::trim);
+        let (kernel, word) = (words.next()?, words.next()?);
+        Some((kernel, word, words.map(|number| number.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()?))
+    };
+    uses.map(|line| parse(line).ok_or_else(|| Error::Invalid(format!("cannot read {name}({line}) in {unit}.cu"))))
+        .collect()
+}
+
+impl Variants {
+    /// Leaves out those that need more shared memory than the GPU has. `module` gives a unit's.
+    pub fn find<'a>(module: impl Fn(&str) -> &'a Arc<Module>, hardware: &Hardware) -> Result<Self> {
+        let function = |unit: &str, name, shared_bytes| {
+            let fitting = (shared_bytes <= hardware.shared_bytes).then(|| module(unit).function(name)).transpose()?;
+            fitting.map(|function| function.allow_shared_bytes(shared_bytes).map(|()| function)).transpose()
+        };
+        let (mut tilings, mut attention) = (Vec::new(), Vec::new());
+        for format in FORMATS {
+            let unit = format!("matmul_{}", format.name());
+            for (name, _, [rows, outputs, row_warps, output_warps, steps, stages]) in declarations(&unit, "MATMUL")? {
+                let scale_bytes = if format == Format::Bf16 { 0 } else { 8 };
+                let shared_bytes = stages * steps * (rows * 2 * STEP + outputs * (format.step_bytes() + scale_bytes));
+                let (threads, format) = (row_warps * output_warps * WARP, Some(format));
+                tilings.extend(function(&unit, name, shared_bytes)?.map(|function| {
+                    Arc::new(Tiling { function, format, rows, outputs, threads, shared_bytes, fuses_gate: true })
+                }));
+            }
+        }
+        for (name, latent, [key_dim, output_dim, teams, team_warps, slots]) in declarations("attention", "ATTEND")? {
+            let (queries, warps) = (16 * teams, teams * team_warps);
+            let exchanged_bytes = if team_warps > 1 { queries * 64 * 4 } else { 0 };
+            let shared_bytes = (slots * 64 + queries) * key_dim * 2 + exchanged_bytes;
+            let (phase, partial_bytes) = match teams {
+                1 => (Phase::Decode, (warps + output_dim / 8) * WARP * 16),
+                _ => (Phase::Prefill, 0),
+            };
+            let (is_latent, threads) = (latent == "true", warps * WARP);
+            attention.extend(function("attention", name, shared_bytes)?.map(|function| {
+                Arc::new(AttentionKernel {
+                    function,
+                    phase,
+                    is_latent,
+                    key_dim,
+                    output_dim,
+                    queries,
+                    warps,
+                    threads,
+                    shared_bytes,
+                    partial_bytes,
+                })
+            }));
+        }
+        let function = module("basic").function("matmul_defining")?;
+        let defining_product = Tiling {
+            function,
+            format: None,
+            rows: 16,
+            outputs: 32,
+            threads: 4 * WARP,
+            shared_bytes: 0,
+            fuses_gate: false,
+        };
+        let defining_attention = AttentionKernel {
+            function: module("basic").function("attend_defining")?,
+            phase: Phase::Prefill,
+            is_latent: false,
+            key_dim: usize::MAX,
+            output_dim: 32,
+            queries: 16,
+            warps: 1,
+            threads: WARP,
+            shared_bytes: 0,
+            partial_bytes: 0,
+        };
+        Ok(Self {
+            tilings,
+            attention,
+            defining_product: defining_product.into(),
+            defining_attention: defining_attention.into(),
+        })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        let products = self.tilings.iter().map(|tiling| tiling.function.name);
+        products.chain(self.attention.iter().map(|kernel| kernel.function.name))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.tilings.retain(|tiling| keep(tiling.function.name));
+        self.attention.retain(|kernel| keep(kernel.function.name));
+    }
+
+    pub fn tilings_for(&self, format: Format) -> impl Iterator<Item = &Arc<Tiling>> {
+        self.tilings.iter().filter(move |tiling| tiling.format == Some(format))
+    }
+
+    /// The smallest tile that holds the rows, and so reads each weight once, or else the largest.
+    pub fn tiling(&self, format: Format, rows: usize) -> Arc<Tiling> {
+        let holding = self.tilings_for(format).find(|tiling| tiling.rows >= rows);
+        holding.or_else(|| self.tilings_for(format).last()).unwrap_or(&self.defining_product).clone()
+    }
+
+    /// The variants that can serve a phase, best first.
+    pub fn attention_for(&self, shape: HeadShape, phase: Phase) -> impl Iterator<Item = &Arc<AttentionKernel>> {
+        self.attention.iter().filter(move |kernel| kernel.phase == phase && kernel.serves(shape))
+    }
+
+    /// Either phase's kernel can stand in for the other's.
+    pub fn attention(&self, shape: HeadShape, phase: Phase) -> Arc<AttentionKernel> {
+        let other = || self.attention.iter().find(|kernel| kernel.serves(shape));
+        self.attention_for(shape, phase).next().or_else(other).unwrap_or(&self.defining_attention).clone()
+    }
+}
