@@ -1,9 +1,10 @@
 # docker build -f deploy/Dockerfile -t baton:0.1.0 .
+# docker build -f deploy/Dockerfile -t baton:0.1.0-gpu --target gpu .
 #
-# Both bases must be Debian or Ubuntu, and the runtime's C library no older than the builder's. For GPUs, take a CUDA
-# runtime image, which has NVRTC and NCCL.
+# The first two bases must be Debian or Ubuntu, and the runtime's C library no older than the builder's.
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
+ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2
 # `prebuilt` takes target/release/baton as it is.
 ARG BINARY=compiled
 
@@ -19,7 +20,7 @@ COPY target/release/baton /baton
 
 FROM ${BINARY} AS binary
 
-FROM ${RUNTIME_IMAGE}
+FROM ${RUNTIME_IMAGE} AS cpu
 # etcd is here so that the chart and the compose file need no second image.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
@@ -36,3 +37,28 @@ USER 10001:10001
 EXPOSE 8000 8001
 ENTRYPOINT ["baton"]
 CMD ["--help"]
+
+FROM ${MICROMAMBA_IMAGE} AS gpu-libraries
+# 12 works with every driver from 525 on, and 13 needs 580.
+ARG CUDA=12
+USER root
+COPY kernels/cuda/requirements-cuda${CUDA}.txt /tmp/requirements.txt
+# Debian's UCX lacks CUDA. conda-forge's has it, and verbs too.
+RUN micromamba create --quiet --yes --prefix /opt/ucx --channel conda-forge ucx=1.22 "cuda-version=${CUDA}" \
+    && ls /opt/ucx/lib/ucx/libuct_cuda.so.0 /opt/ucx/lib/ucx/libuct_ib.so.0 \
+    && micromamba create --quiet --yes --prefix /opt/pip --channel conda-forge python=3.12 pip \
+    && /opt/pip/bin/pip install --quiet --no-cache-dir --no-deps --target /opt/wheels --requirement /tmp/requirements.txt
+
+FROM cpu AS gpu
+USER root
+COPY --from=gpu-libraries /opt/ucx /opt/ucx
+COPY --from=gpu-libraries /opt/wheels /usr/local/lib/baton
+# Through the loader's cache, because with-locked-memory drops LD_LIBRARY_PATH. NCCL then uses the same verbs as UCX.
+RUN apt-get purge -y ibverbs-providers libibverbs1 libucx0 \
+    && echo /opt/ucx/lib >/etc/ld.so.conf.d/00-ucx.conf \
+    && ldconfig
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+
+# The default target.
+FROM cpu

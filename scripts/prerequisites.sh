@@ -52,6 +52,26 @@ need_python() {
     done
 }
 
+# need_cuda_libraries BINARY: where there is an NVIDIA driver, installs the libraries that this `baton` does not find.
+# They go into ../lib/baton, where it looks by itself.
+need_cuda_libraries() {
+    local report major folder name wanted=()
+    report=$(env -u BATON_ETCD "$1" doctor 2>/dev/null) || true
+    major=$(sed -n 's/^ok *cuda *a driver for CUDA \([0-9]*\).*/\1/p' <<<"$report")
+    grep -qE '^(note|PROBLEM) +(nvrtc|cublaslt|nccl) ' <<<"$report" || return 0
+    ((major <= 13)) || major=13
+    folder=$(realpath -m "$1/../../lib/baton")
+    for name in nvrtc cublas nccl; do
+        # pip cannot add to the folder, so what it already holds is installed again.
+        grep -E "^ok +$name" <<<"$report" | grep -qvF " at $folder/" ||
+            wanted+=("$(grep "^nvidia.*$name" "$root/kernels/cuda/requirements-cuda$major.txt")")
+    done
+    echo "Installing ${wanted[*]} into $folder" >&2
+    need_python
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --upgrade --target "$folder" "${wanted[@]}" ||
+        echo "warning: NVIDIA's libraries could not be installed; \`$1 doctor\` shows what is missing" >&2
+}
+
 # need_conda FOLDER PACKAGE: installs a package of conda-forge's into that folder under target/.
 need_conda() {
     [[ -d $target/$1/bin ]] && return

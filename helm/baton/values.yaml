@@ -65,7 +65,7 @@ workers:
   resources:
     requests: {cpu: 500m, memory: 2Gi}
     limits: {cpu: 4, memory: 8Gi}
-  # For each pod.
+  # For each pod. With GPUs, here or in `resources`, workers get --device cuda and need the image's gpu target.
   gpus: 0
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""

@@ -1,18 +1,19 @@
 # GPUs, with KV pages over RDMA. These values render and validate, but have never run on such hardware.
-# The image needs NVRTC and NCCL: build it with a CUDA runtime image as RUNTIME_IMAGE.
-model: /models/Qwen3-32B
-servedModelName: qwen3-32b
+# Pages go straight between GPUs (GPUDirect) if the nodes have nvidia-peermem or dma-buf. A worker on several GPUs
+# would pass them through host memory, so each has one.
+image:
+  # docker build -f deploy/Dockerfile --target gpu -t baton:0.1.0-gpu .
+  tag: 0.1.0-gpu
+model: /models/Qwen3-14B
+servedModelName: qwen3-14b
 modelVolume:
   claim: models
 workers:
-  gpus: 2
-  tp: 2
+  gpus: 1
   resources:
-    requests: {cpu: 8, memory: 256Gi}
-    limits: {cpu: 16, memory: 256Gi}
+    requests: {cpu: 8, memory: 128Gi}
+    limits: {cpu: 16, memory: 128Gi}
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  settings:
-    max-prefill-tokens: 4096
 prefill:
   replicas: 2
 decode:

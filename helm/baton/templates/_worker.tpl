@@ -6,7 +6,7 @@
   "served-model-name" $.Values.servedModelName "revision" $hub.revision "role" $role "port" 8002 "metrics-port" 8003
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
-{{- if $values.gpus }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
+{{- if include "baton.requestsGpus" $values }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
 {{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-dir-size" $cache.folder.size) }}{{ end }}
 {{- if $group }}
   {{- $leader := printf "%s-0.%s-workers.%s.svc:8004" $group (include "baton.name" $) $.Release.Namespace }}
@@ -82,6 +82,18 @@ spec:
     - {name: pages, {{ include "baton.claimOrScratch" $cache.folder.claim }}}
     {{- end }}
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{/* Not empty if a role's values ask for GPUs, through `gpus` or through `resources`. */}}
+{{- define "baton.requestsGpus" -}}
+{{- if .gpus }}yes{{ end }}
+{{- $resources := .resources | default dict }}
+{{- range $amounts := list $resources.limits $resources.requests }}
+  {{- range $name, $amount := $amounts }}
+    {{- $isGpu := or (eq $name $.gpuResource) (regexMatch "^nvidia[.]com/(p?gpu|mig-)" $name) }}
+    {{- if and $isGpu $amount (ne (toString $amount) "0") }}yes{{ end }}
+  {{- end }}
+{{- end }}
 {{- end }}
 
 {{- define "baton.claimOrScratch" -}}

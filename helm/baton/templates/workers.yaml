@@ -9,7 +9,7 @@
 {{- if and $values.gpus (ne (mul $values.gpus $values.hosts) (mul $values.tp $values.pp)) }}
   {{- fail (printf "%s: gpus times hosts must equal tp times pp" $role) }}
 {{- end }}
-{{- if and $.Values.cache.hostMemory (not $values.gpus) }}{{ fail (printf "%s: cache.hostMemory needs gpus" $role) }}{{ end }}
+{{- if and $.Values.cache.hostMemory (not (include "baton.requestsGpus" $values)) }}{{ fail (printf "%s: cache.hostMemory needs gpus" $role) }}{{ end }}
 {{- if eq (int $values.hosts) 1 }}
 ---
 apiVersion: apps/v1
