@@ -1,0 +1,102 @@
+//! The speed of an engine's steps, with no scheduler or server around it.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kv::PageId;
+use baton_model::{Checkpoint, Chunk, Draw, Engine, Pick, Read, Reading, Step};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde_json::json;
+
+use crate::report;
+use crate::setup::{Setup, Sizes};
+use crate::timing::seconds_a_round;
+
+/// An engine with a pool that holds every load.
+struct Bench<'a> {
+    engine: Box<dyn Engine>,
+    sizes: &'a Sizes,
+    random: StdRng,
+}
+
+/// Takes the kind of step, its number of streams and the step.
+type Visit<'a> = &'a dyn Fn(&mut dyn Engine, &str, usize, &Step) -> Result<()>;
+
+pub fn time(setup: &Setup, model: &Path) -> Result<()> {
+    let start = Instant::now();
+    let bench = Bench::load(setup, model)?;
+    report::measured("model load", json!({"seconds": start.elapsed().as_secs_f64()}));
+    bench.for_each_load(&|engine, check, streams, step| {
+        require_finite(engine, step)?;
+        // A step waits for the one before, whose tokens it would need.
+        let seconds =
+            seconds_a_round(&setup.sizes, |rounds| (0..rounds).try_for_each(|_| run(engine, step).map(drop)))?;
+        report::measured(check, json!({"by": "baton", "streams": streams, "seconds": seconds}));
+        let (ran, kernels) = baton_cuda::profile(|| run(engine, step))?;
+        ran?;
+        report::measured("kernel times", json!({"case": check, "streams": streams, "kernels": kernels}));
+        Ok(())
+    })
+}
+
+pub fn run_once(setup: &Setup, model: &Path) -> Result<()> {
+    Bench::load(setup, model)?.for_each_load(&|engine, _, _, step| require_finite(engine, step))
+}
+
+fn run(engine: &mut dyn Engine, step: &Step) -> Result<Vec<Reading>> {
+    engine.submit(step.clone())?;
+    Ok(engine.complete()?.concat())
+}
+
+fn require_finite(engine: &mut dyn Engine, step: &Step) -> Result<()> {
+    let mut step = step.clone();
+    step.chunks.iter_mut().for_each(|chunk| chunk.reads[0].hidden = true);
+    let states: Vec<_> = run(engine, &step)?.into_iter().filter_map(|reading| reading.hidden).collect();
+    let finite = states.iter().filter(|state| state.iter().all(|value| value.is_finite())).count();
+    ensure!(finite == step.chunks.len(), "only {finite} of {} streams have finite outputs", step.chunks.len());
+    Ok(())
+}
+
+impl<'a> Bench<'a> {
+    fn load(setup: &'a Setup, model: &Path) -> Result<Self> {
+        let sizes = &setup.sizes;
+        let decoding = sizes.most_streams() * sizes.context.next_multiple_of(PAGE_TOKENS);
+        let engine = baton_model::load(&Checkpoint::open(model)?, &setup.engine_options(decoding.max(sizes.prefill)))?;
+        Ok(Self { engine, sizes, random: StdRng::seed_from_u64(0) })
+    }
+
+    /// Tokens up to `end` in the given stream's pages, of which the last is sampled greedily.
+    fn chunk(&mut self, stream: usize, start: usize, end: usize) -> Chunk {
+        let pages = end.div_ceil(PAGE_TOKENS);
+        Chunk {
+            tokens: (start..end).map(|_| self.random.random_range(0..self.sizes.model.vocab as u32)).collect(),
+            start,
+            pages: (stream * pages..(stream + 1) * pages).map(|page| PageId(page as u32)).collect(),
+            reads: vec![Read { row: end - start - 1, pick: Pick::Sample(Draw::default()), ..Read::default() }],
+            ..Chunk::default()
+        }
+    }
+
+    fn for_each_load(mut self, visit: Visit) -> Result<()> {
+        let sizes = self.sizes;
+        let prompt = Step { chunks: vec![self.chunk(0, 0, sizes.prefill)], ..Step::default() };
+        visit(self.engine.as_mut(), "prefill step", 1, &prompt)?;
+
+        // Each stream gets its own copy of the prompt's first pages, which is much faster than a prefill for each.
+        let mut filled = 1;
+        for &streams in &sizes.streams {
+            let chunks: Vec<_> =
+                (0..streams).map(|stream| self.chunk(stream, sizes.context - 1, sizes.context)).collect();
+            for chunk in chunks.iter().skip(filled) {
+                let copies = chunks[0].pages.iter().copied().zip(chunk.pages.iter().copied()).collect();
+                run(self.engine.as_mut(), &Step { copies, ..Step::default() })?;
+            }
+            filled = filled.max(streams);
+            visit(self.engine.as_mut(), "decode step", streams, &Step { chunks, ..Step::default() })?;
+        }
+        Ok(())
+    }
+}

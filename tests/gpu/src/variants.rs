@@ -1,0 +1,68 @@
+//! What the self-test finds on the model's shapes.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use baton_cuda::{CudaBackend, Finding, Verdict};
+use baton_kernels::{Backend, HeadShape};
+use serde_json::json;
+
+use crate::matrices::{self, Format};
+use crate::report;
+use crate::setup::Setup;
+
+fn is_cublaslt(finding: &Finding) -> bool {
+    finding.variant.starts_with("cublaslt")
+}
+
+fn count(findings: &[&Finding], wanted: impl Fn(&Verdict) -> bool) -> usize {
+    findings.iter().filter(|finding| wanted(&finding.verdict)).count()
+}
+
+/// A variant of cuBLASLt that differs is dropped and costs only speed, so it is a measurement and not a failure.
+pub fn pinning(setup: &Setup) -> Result<()> {
+    let (model, mut backend) = (setup.sizes.model, setup.backend()?);
+    matrices::load_layer(&mut backend, model, Format::Bf16, 0)?;
+    matrices::load(&mut backend, ("head", model.vocab, model.hidden), Format::Bf16, 0)?;
+    let start = Instant::now();
+    backend.prepare(&setup.outline(vec![model.head_shape()]))?;
+    report::measured("self-test", json!({"seconds": start.elapsed().as_secs_f64()}));
+
+    let theirs: Vec<_> = backend.findings().iter().filter(|finding| is_cublaslt(finding)).collect();
+    let tried = count(&theirs, |verdict| !matches!(verdict, Verdict::Unavailable));
+    if tried == 0 {
+        report::lacking("cublaslt", "no variant of cuBLASLt was available");
+    } else {
+        let equal = count(&theirs, |verdict| matches!(verdict, Verdict::Equal));
+        report::measured("cublaslt", json!({"equal": equal, "tried": tried, "findings": theirs}));
+    }
+    judge_own("bf16, with the head", &backend)
+}
+
+pub fn compare(setup: &Setup) -> Result<()> {
+    for format in Format::ALL.into_iter().filter(|&format| format != Format::Bf16) {
+        report::attempt("variants", format.name(), || {
+            let mut backend = setup.backend()?;
+            matrices::load_layer(&mut backend, setup.sizes.model, format, 0)?;
+            backend.prepare(&setup.outline(Vec::new()))?;
+            judge_own(format.name(), &backend)
+        });
+    }
+    let shape = |&[key_dim, value_dim, output_dim, group]: &_| HeadShape { key_dim, value_dim, output_dim, group };
+    let mut backend = setup.backend()?;
+    backend.prepare(&setup.outline(setup.sizes.other_heads.iter().map(shape).collect()))?;
+    judge_own("other models' heads", &backend)
+}
+
+fn judge_own(case: &str, backend: &CudaBackend) -> Result<()> {
+    let own: Vec<_> = backend.findings().iter().filter(|finding| !is_cublaslt(finding)).collect();
+    let tried = count(&own, |verdict| !matches!(verdict, Verdict::Unavailable));
+    let equal = count(&own, |verdict| matches!(verdict, Verdict::Equal));
+    ensure!(tried > 0, "the self-test tried no variant for {case}");
+    let mut details = json!({"case": case, "equal": equal, "tried": tried, "findings": own});
+    if let Some(bad) = own.iter().find(|finding| !matches!(finding.verdict, Verdict::Equal | Verdict::Unavailable)) {
+        details["reason"] = format!("{} dropped, such as {}", tried - equal, json!(bad)).into();
+    }
+    report::judged("variants", equal == tried, details);
+    Ok(())
+}
