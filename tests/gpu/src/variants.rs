@@ -48,7 +48,8 @@ pub fn compare(setup: &Setup) -> Result<()> {
             judge_own(format.name(), &backend)
         });
     }
-    let shape = |&[key_dim, value_dim, output_dim, group]: &_| HeadShape { key_dim, value_dim, output_dim, group };
+    let shape =
+        |&[key_dim, value_dim, output_dim, group]: &[usize; 4]| HeadShape { key_dim, value_dim, output_dim, group };
     let mut backend = setup.backend()?;
     backend.prepare(&setup.outline(setup.sizes.other_heads.iter().map(shape).collect()))?;
     judge_own("other models' heads", &backend)

@@ -67,6 +67,7 @@ impl Layer {
             let heads = Slice::new(model, Shard { rank, ..loader.shard })?.heads;
             Ok(heads.start * value_dim..heads.end * value_dim)
         });
+        let head_columns = head_columns.collect::<Result<_>>()?;
         let (group, layout) = (slice.heads.len() / slice.kv_heads.len(), slice.layout);
         let output_dim = model.latent.map_or(value_dim, |shape| shape.kv_rank);
         loader.attends(HeadShape { key_dim: layout.key_dim, value_dim: layout.value_dim, output_dim, group });
@@ -81,7 +82,7 @@ impl Layer {
                 window: model.windows[index],
                 soft_cap: model.attention_cap,
             },
-            head_columns: head_columns.collect::<Result<_>>()?,
+            head_columns,
             output: loader.shared_linear(format!("{block}.o_proj"), attended, model.hidden, model.output_bias)?,
             after_attention: after_attention?,
             before_mlp: before_mlp?,
