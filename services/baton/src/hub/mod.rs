@@ -1,27 +1,34 @@
 //! Turns a model's name into a folder, downloading into the standard Hugging Face cache if need be.
 
+mod blob;
+mod cache;
+mod remote;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use baton_model::Checkpoint;
 use clap::Args;
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use futures::{StreamExt, TryStreamExt, stream};
+use indicatif::MultiProgress;
 use serde::Deserialize;
 
+use self::cache::Cache;
+use self::remote::{Listed, Patience, Remote};
+
 const CONFIG: &str = "config.json";
-const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
+/// How many files are fetched at once.
+const PARALLEL_FILES: usize = 4;
 
-/// All that Baton reads besides the weights. A repository need not have each of them.
+/// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
 const SMALL_FILES: [&str; 11] = [
     CONFIG,
-    TOKENIZER,
+    "tokenizer.json",
     SHARD_INDEX,
     "generation_config.json",
     "tokenizer_config.json",
@@ -59,14 +66,21 @@ pub async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
     let revision = revision.unwrap_or("main");
     ensure!(revision.split('/').all(is_name_part), "--revision {revision:?} is not a branch, tag or commit");
 
-    let repository = Repository { name: model, revision, cache: hf_hub::resolve_cache_dir() };
-    match repository.cached() {
-        Some(folder) if folder.join(TOKENIZER).exists() || is_offline() => Ok(folder),
-        // Another program may have cached the weights alone, or the model may have no tokenizer.
-        Some(folder) => Ok(repository.download().await.unwrap_or(folder)),
-        None if is_offline() => Err(anyhow!("model {model} is not in the cache, and HF_HUB_OFFLINE is set")),
-        None => repository.download().await,
+    let cache = Cache::of(model)?;
+    let commit = cache.commit(revision);
+    let snapshot = cache.snapshot(&commit);
+    if !has_weights(&snapshot) {
+        ensure!(!is_set("HF_HUB_OFFLINE"), "model {model} is not in the cache, and HF_HUB_OFFLINE is set");
+        return fetch(&cache, &Remote::new(model, Patience::Retry)?, revision).await;
     }
+    // Other programs fetch only the files that they need, so the hub is asked once for what may be missing.
+    if !cache.is_complete(&commit, &SMALL_FILES)
+        && !is_set("HF_HUB_OFFLINE")
+        && let Err(error) = fetch(&cache, &Remote::new(model, Patience::Once)?, &commit).await
+    {
+        tracing::warn!("using the cached files of {model}, which may not be all of them: {error:#}");
+    }
+    Ok(snapshot)
 }
 
 fn is_hub_name(name: &str) -> bool {
@@ -78,117 +92,71 @@ fn is_name_part(part: &str) -> bool {
     !part.is_empty() && !part.starts_with('.') && part.chars().all(is_allowed)
 }
 
-fn is_offline() -> bool {
-    std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
+fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
 }
 
-struct Repository<'a> {
-    name: &'a str,
-    revision: &'a str,
-    cache: PathBuf,
-}
-
-impl Repository<'_> {
-    fn folder(&self) -> PathBuf {
-        self.cache.join(format!("models--{}", self.name.replace('/', "--")))
-    }
-
-    /// Weights are downloaded last, so a snapshot that has them all is whole.
-    fn cached(&self) -> Option<PathBuf> {
-        let commit = fs::read_to_string(self.folder().join("refs").join(self.revision));
-        let snapshot = self.folder().join("snapshots").join(commit.as_deref().unwrap_or(self.revision).trim());
-        let has_weights = weight_files(&snapshot).ok()?.iter().all(|file| snapshot.join(file).exists());
-        (has_weights && snapshot.join(CONFIG).exists()).then_some(snapshot)
-    }
-
-    async fn download(&self) -> Result<PathBuf> {
-        let _lock = self.lock().await.with_context(|| format!("cannot write to {}", self.cache.display()))?;
-        let (owner, name) = hf_hub::split_id(self.name);
-        let remote = HFClient::new().context("cannot set up the hub client")?.model(owner, name);
-
-        let small_files = SMALL_FILES.map(String::from).to_vec();
-        let request = remote.snapshot_download().revision(self.revision).allow_patterns(small_files);
-        let snapshot = request.send().await.map_err(|error| self.explain(error))?;
-        // Before gigabytes are fetched for a model that we cannot run.
-        Checkpoint::check_config(&snapshot).with_context(|| format!("cannot serve {}", self.name))?;
-
-        // The branch may move during a long download; the commit does not.
-        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        for file in weight_files(&snapshot)? {
-            let request = remote.download_file().revision(&commit).filename(&file).progress(Bar::new(&file));
-            request.send().await.map_err(|error| self.explain(error))?;
+fn is_small_file(path: &str) -> bool {
+    SMALL_FILES.iter().any(|pattern| match pattern.split_once('*') {
+        Some((start, end)) => {
+            path.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)).is_some_and(is_name_part)
         }
-        Ok(snapshot)
-    }
-
-    /// Workers that start together take turns. The hub client's own lock gives up after ten seconds.
-    async fn lock(&self) -> Result<File> {
-        let locks = self.cache.join(".locks");
-        fs::create_dir_all(&locks)?;
-        let file = File::create(locks.join(format!("baton--{}.lock", self.name.replace('/', "--"))))?;
-        Ok(tokio::task::spawn_blocking(move || file.lock().map(|()| file)).await??)
-    }
-
-    fn explain(&self, error: HFError) -> anyhow::Error {
-        let Self { name, revision, .. } = self;
-        match error {
-            HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } => {
-                anyhow!("model {name} is not a folder, and the hub has no such model at revision {revision}")
-            }
-            // The hub answers alike for what is missing and for what is private.
-            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-                anyhow!("model {name} is not a folder, and the hub refused it: check the name, or set HF_TOKEN")
-            }
-            HFError::EntryNotFound { path, .. } => anyhow!("model {name} has no {path}; Baton reads safetensors only"),
-            other => anyhow!("cannot download model {name}: {other}"),
-        }
-    }
+        None => path == *pattern,
+    })
 }
 
-fn weight_files(snapshot: &Path) -> Result<BTreeSet<String>> {
+fn has_weights(snapshot: &Path) -> bool {
+    let has = |file: &str| snapshot.join(file).exists();
+    has(CONFIG) && (has(WEIGHTS) || shards(snapshot).is_ok_and(|shards| shards.iter().all(|shard| has(shard))))
+}
+
+async fn fetch(cache: &Cache, remote: &Remote, revision: &str) -> Result<PathBuf> {
+    let (_lock, name) = (cache.lock().await?, &remote.name);
+    // The branch may move during a long download; the commit does not.
+    let commit = remote.commit(revision).await?;
+    let (snapshot, listing) = (cache.snapshot(&commit), remote.list(&commit).await?);
+    let find = |path: &str| {
+        let found = listing.iter().find(|file| file.path == path);
+        found.ok_or_else(|| anyhow!("model {name} has no {path}; Baton reads only checkpoints in safetensors"))
+    };
+    find(CONFIG)?;
+    fetch_files(cache, remote, &commit, listing.iter().filter(|file| is_small_file(&file.path)).collect()).await?;
+    // Before gigabytes are fetched for a model that we cannot run.
+    Checkpoint::check_config(&snapshot).with_context(|| format!("cannot serve {name}"))?;
+
+    // Like transformers, and like the loader, this prefers the single file to an index that was left beside it.
+    let weights = match find(WEIGHTS) {
+        Err(_) if find(SHARD_INDEX).is_ok() => shards(&snapshot)?.iter().map(|shard| find(shard)).collect(),
+        single => single.map(|file| vec![file]),
+    };
+    fetch_files(cache, remote, &commit, weights?).await?;
+    cache.complete(revision, &commit, &SMALL_FILES)?;
+    Ok(snapshot)
+}
+
+async fn fetch_files(cache: &Cache, remote: &Remote, commit: &str, files: Vec<&Listed>) -> Result<()> {
+    // Files with equal contents share a blob, which only one download may write.
+    let by_blob: BTreeMap<_, _> = files.iter().map(|file| (file.hash(), *file)).collect();
+    let bars = MultiProgress::new();
+    let downloads: Vec<_> =
+        by_blob.into_values().map(|file| blob::fetch(remote, commit, file, cache.blob(file.hash()), &bars)).collect();
+    stream::iter(downloads).buffer_unordered(PARALLEL_FILES).try_collect::<()>().await?;
+    files.iter().try_for_each(|file| cache.link(commit, &file.path, file.hash()))
+}
+
+fn shards(snapshot: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct ShardIndex {
         weight_map: BTreeMap<String, String>,
     }
 
-    let Ok(index) = fs::read(snapshot.join(SHARD_INDEX)) else {
-        return Ok([WEIGHTS.to_owned()].into());
-    };
+    let index = fs::read(snapshot.join(SHARD_INDEX))?;
     let index: ShardIndex = serde_json::from_slice(&index).with_context(|| format!("cannot read {SHARD_INDEX}"))?;
     let shards: BTreeSet<String> = index.weight_map.into_values().collect();
     for shard in &shards {
         ensure!(is_name_part(shard), "{SHARD_INDEX} names {shard:?}, which is not a plain file name");
     }
     Ok(shards)
-}
-
-/// One file's progress: a bar on a terminal, and a log line elsewhere.
-struct Bar(ProgressBar);
-
-impl Bar {
-    fn new(file: &str) -> Self {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")
-            .expect("the template is valid");
-        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        Self(bar.with_message(file.to_owned()))
-    }
-}
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } if self.0.is_hidden() => {
-                tracing::info!(file = self.0.message(), bytes = total_bytes, "downloading");
-            }
-            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
-            DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed))
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.0.set_position(*bytes_completed),
-            DownloadEvent::Complete => self.0.finish(),
-        }
-    }
 }
 
 #[cfg(test)]
