@@ -6,7 +6,7 @@ use std::time::Duration;
 use baton_bench::plan::{Profile, Split, simulate};
 use baton_bench::{Arrival, Block, Load, Request, Targets};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 const WORKERS: u32 = 64;
 const PHASE_SECONDS: f64 = 60.0;

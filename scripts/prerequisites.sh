@@ -3,6 +3,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 target=$(cd "$root" && realpath -m "${CARGO_TARGET_DIR:-target}")
+# shellcheck disable=SC2034  # The test suites start it. It has overflow checks and debug assertions.
+test_binary=${BATON_TEST_BINARY:-$target/debug/baton}
 venv=$root/.venv
 PATH=$PATH:$HOME/.cargo/bin:/usr/sbin
 
@@ -85,14 +87,36 @@ need_grpcurl() {
     command -v grpcurl >/dev/null || need_conda grpcurl grpcurl
 }
 
-# One profile and always the whole workspace: any other choice would build the dependencies again.
+# Always the whole workspace: any other choice would build the dependencies again, with other features.
 workspace() {
     local verb=$1
     shift
-    (cd "$root" && CARGO_TARGET_DIR=$target cargo "$verb" --release --locked --workspace "$@")
+    (cd "$root" && CARGO_TARGET_DIR=$target cargo "$verb" --locked --workspace "$@")
 }
 
 # `cargo test` alone would not build the `baton` that the cluster tests start.
 build_tests() {
     workspace build --bins --tests
+}
+
+# need_matches COMMAND...: the command lists tests as libtest does, and must list at least one.
+need_matches() {
+    local listed
+    listed=$("$@") || die "cannot list the tests: $*"
+    grep -q ': test$' <<<"$listed" || die "no test matches: $*"
+}
+
+# run_tests [ARGUMENTS OF CARGO TEST...]: libtest itself would pass a filter that matches nothing.
+run_tests() {
+    local argument common=() filters=() is_value=false filter separator=(--)
+    for argument; do
+        if $is_value || [[ $argument == -* ]]; then common+=("$argument"); else filters+=("$argument"); fi
+        [[ $argument != -- ]] || separator=()
+        is_value=false
+        [[ ! $argument =~ ^(--(test|bin|example|skip|test-threads|exclude|package|color|format|jobs)|-[pj])$ ]] || is_value=true
+    done
+    for filter in "${filters[@]:-}"; do
+        need_matches workspace test --quiet "${common[@]}" "${separator[@]}" --list "$filter"
+    done
+    workspace test --no-fail-fast "${common[@]}" "${separator[@]}" "${filters[@]}"
 }

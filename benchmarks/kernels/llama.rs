@@ -9,7 +9,7 @@ use baton_kv::{Arena, KvType, PageId, PageLayout};
 use clap::ValueEnum;
 use half::bf16;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 pub const OPERATIONS: [&str; 5] = ["matmul", "attention", "rotary", "norm", "sampling"];
 

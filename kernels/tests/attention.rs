@@ -6,7 +6,7 @@ use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
 use baton_kernels::{Attention, PageWork, Rotary, Sequence};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use half::bf16;
-use rand::Rng;
+use rand::RngExt;
 use rand::seq::SliceRandom;
 
 use crate::rig::{Rig, bits, dot, random, seeded, widened};

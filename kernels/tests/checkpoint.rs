@@ -2,7 +2,7 @@
 
 use baton_kernels::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights};
 use half::{bf16, f16};
-use rand::Rng;
+use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 

@@ -1,6 +1,6 @@
 use baton_kernels::cpu::Isa;
 use baton_kernels::{Activation, Epilogue, Floats, Int4, Int4Packing, MatrixPart, Storage, Weights};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::checkpoint::{FORMATS, Tensor};
 use crate::rig::{Rig, bits, dot, random, seeded, widened};

@@ -6,7 +6,7 @@ use baton_kernels::cpu::{CpuBackend, Isa};
 use baton_kernels::{Backend, Floats, MatrixId, MatrixPart, Storage, View, Weights};
 use half::bf16;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 pub struct Rig(pub Box<dyn Backend>);
 

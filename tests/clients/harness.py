@@ -17,7 +17,7 @@ import openai
 
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/models/fixtures"
-BINARY = Path(os.environ.get("BATON_TEST_BINARY", ROOT / "target/release/baton"))
+BINARY = Path(os.environ.get("BATON_TEST_BINARY", ROOT / "target/debug/baton"))
 MODEL = os.environ.get("BATON_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PATIENCE = 120.0
 

@@ -8,7 +8,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/prerequisites.sh"
 
 here=$root/tests/deploy
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/baton
-binary=${BATON_TEST_BINARY:-$target/release/baton}
+binary=$test_binary
 image=localhost/baton:test
 PATH=$PATH:$cache/kubernetes/bin
 [[ -x $binary ]] || die "$binary is missing: run scripts/test first"

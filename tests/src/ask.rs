@@ -5,7 +5,7 @@ use baton_wire::v1::{
     Timings, TokenLogprobs, Usage, constraint,
 };
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use tonic::{Status, Streaming};
 
 use crate::within;

@@ -1,7 +1,7 @@
 //! Invents the text of a prompt, with no tokenizer.
 
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::Block;
 

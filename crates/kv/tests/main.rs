@@ -2,7 +2,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use baton_kv::{Census, CopyPlan, KvType, Lease, MediaSpan, Namespace, PageLayout, PageName, Pool};
 use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 fn names(tokens: &[u32]) -> Vec<PageName> {
     Namespace::default().root().chain(tokens, 1, &[])

@@ -9,7 +9,7 @@ use baton_sched::recovery::End;
 use baton_sched::worker::{Limits, WritePolicy};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::model::{self, VOCABULARY};
 use crate::{Ask, Bug, Cluster, Config, Fault, Hazards, NodeSpec};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Attention, Norm, NormKind, PageWork, Rotary, Sequence, View};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu};
 use crate::rig::{Rig, bits, random, seeded};

@@ -1,5 +1,5 @@
 use baton_kernels::{Epilogue, FloatType, Floats, Int4Packing, MatrixPart, Routing, Scoring, Storage, Weights};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::checkpoint::{FORMATS, Format, Tensor};
 use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu};

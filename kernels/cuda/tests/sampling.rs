@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use baton_kernels::{Draw, Pick, Read, Reading, SamplingParams, Wanted};
-use rand::Rng;
+use rand::RngExt;
 
 use crate::gpu::{assert_near, cpu, cramped_gpu, gpu};
 use crate::rig::{Rig, random, seeded};

@@ -7,7 +7,7 @@ use baton_fixtures::{Driver, Fixture, Outcome, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_model::Reading;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
 use crate::report;

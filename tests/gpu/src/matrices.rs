@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use baton_kernels::{Backend, FloatType, Floats, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Storage, Weights};
 use rand::rngs::StdRng;
-use rand::{RngCore, SeedableRng};
+use rand::{Rng, SeedableRng};
 
 use crate::setup::Shape;
 

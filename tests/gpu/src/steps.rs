@@ -8,7 +8,7 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
 use baton_model::{Checkpoint, Chunk, Draw, Engine, Pick, Read, Reading, Step};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
 use crate::report;

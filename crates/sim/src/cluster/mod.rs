@@ -12,7 +12,7 @@ use baton_kv::PageName;
 use baton_sched::recovery::TICK;
 use baton_sched::worker::Counters;
 use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 pub use spec::{Ask, Bug, Config, Fault, Hazards, NodeSpec, Record};
 

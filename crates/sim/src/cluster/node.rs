@@ -8,7 +8,7 @@ use baton_sched::StepCost;
 use baton_sched::placement::{Role, Status};
 use baton_sched::recovery::{self, LegId};
 use baton_sched::worker::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
-use rand::Rng;
+use rand::RngExt;
 
 use super::router::{LegEvent, Report};
 use super::{Bug, Cluster, Event, NodeSpec, TRANSFER_BYTE};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use baton_kv::PageId;
 use baton_sched::worker::{Offer, Room, Source, TransferId};
-use rand::Rng;
+use rand::RngExt;
 
 use super::node::Input;
 use super::{Bug, Cluster, Event, TRANSFER_BYTE};

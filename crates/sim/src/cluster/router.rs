@@ -8,7 +8,7 @@ use baton_sched::balance::Balancer;
 use baton_sched::placement::{Demand, Profile, Status, WorkerId};
 use baton_sched::recovery::{Action, Attempt, Cause, Dispatcher, End, JobId, LegId, Outcome};
 use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
-use rand::Rng;
+use rand::RngExt;
 
 use super::node::{Input, Order, Start};
 use super::{Ask, Cluster, Config, Event};

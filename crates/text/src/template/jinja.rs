@@ -35,7 +35,7 @@ impl Jinja {
         env.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         // In UTC, so that every router renders the same prompt.
         env.add_function("strftime_now", |format: &str| {
-            jiff::fmt::strtime::format(format, &jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC))
+            jiff::fmt::strtime::format(format, &jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC))
                 .map_err(failure)
         });
         env.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

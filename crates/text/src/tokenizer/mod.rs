@@ -46,7 +46,7 @@ impl Tokenizer {
         let json = files.text(TOKENIZER)?.ok_or_else(|| Error::file(TOKENIZER, "the model has none"))?;
         let mut encoder = parse(json).map_err(|error| Error::file(TOKENIZER, error))?;
         encoder.with_padding(None).with_truncation(None).map_err(broken)?;
-        add_configured_tokens(&mut encoder, &files.json(TOKENIZER_CONFIG)?);
+        add_configured_tokens(&mut encoder, &files.json(TOKENIZER_CONFIG)?).map_err(broken)?;
 
         // Any one id stands in for the prompt: the mask tells it from what was added.
         let prompt = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(0, String::new(), (0, 0))], 0);
@@ -147,7 +147,7 @@ fn parse(json: &str) -> serde_json::Result<tokenizers::Tokenizer> {
 }
 
 /// Fine-tunes often list their new tokens in the configuration alone, and transformers adds them from there.
-fn add_configured_tokens(encoder: &mut tokenizers::Tokenizer, config: &Value) {
+fn add_configured_tokens(encoder: &mut tokenizers::Tokenizer, config: &Value) -> tokenizers::Result<()> {
     let listed = config["added_tokens_decoder"].as_object().into_iter().flatten();
     let mut missing: Vec<(u32, AddedToken)> = listed
         .filter_map(|(id, token)| Some((id.parse().ok()?, serde_json::from_value::<AddedToken>(token.clone()).ok()?)))
@@ -155,8 +155,9 @@ fn add_configured_tokens(encoder: &mut tokenizers::Tokenizer, config: &Value) {
         .collect();
     if !missing.is_empty() {
         missing.sort_by_key(|(id, _)| *id);
-        encoder.add_tokens(&missing.into_iter().map(|(_, token)| token).collect::<Vec<_>>());
+        encoder.add_tokens(missing.into_iter().map(|(_, token)| token))?;
     }
+    Ok(())
 }
 
 /// The steps of one stage of a tokenizer, with sequences flattened. Their fields are reachable only as JSON.

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use baton_text::{Constraint, Delta, GrammarEngine, Output, OutputOptions, TextFiles, Tokenizer};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 use crate::grammar::{EOS, assert_weather, matcher, walk, weather};

@@ -56,6 +56,6 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
 }
 
 /// Up to `most` of `fragments`, strung together at random.
-fn jumble(rng: &mut impl rand::Rng, fragments: &[&str], most: usize) -> String {
+fn jumble(rng: &mut impl rand::RngExt, fragments: &[&str], most: usize) -> String {
     (0..rng.random_range(0..=most)).map(|_| fragments[rng.random_range(0..fragments.len())]).collect()
 }

@@ -1,6 +1,6 @@
 use baton_text::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, Tokenizer, ToolFormat};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::{PIECES, SMOL, encode, jumble, load};
 

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::time::Duration;
 
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use super::node::{Node, PAGE_BYTES, POOL, Path, eventually, ids};
 use crate::TransferError::{Cancelled, Invalid, Link, Refused};

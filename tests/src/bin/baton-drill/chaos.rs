@@ -8,7 +8,7 @@ use clap::Args;
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 
 use crate::network::Network;
