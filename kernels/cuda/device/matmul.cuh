@@ -107,7 +107,8 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
     static DEVICE u32 first_eight() { return warp() % OUTPUT_WARPS * WARP_EIGHTS; }
 
     static DEVICE void multiply_step(const uint4* stage, u32 step, Sums& sums) {
-#pragma unroll
+        // The largest tile has no registers to spare for decoding both halves of 8-bit weights at once.
+#pragma unroll WARP_ROWS == 128 && STEP_CODES == 32 ? 1 : 2
         for (u32 half = 0; half < 2; half++) {
             uint4 w[WARP_EIGHTS];
 #pragma unroll
