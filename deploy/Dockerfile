@@ -2,7 +2,7 @@
 # docker build -f deploy/Dockerfile -t baton:0.1.0-gpu --target gpu .
 #
 # The first two bases must be Debian or Ubuntu, and the runtime's C library no older than the builder's.
-ARG BUILD_IMAGE=rust:1.95-bookworm
+ARG BUILD_IMAGE=rust:1.95.0-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
 ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2
 # `prebuilt` takes target/release/baton as it is.

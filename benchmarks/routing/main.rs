@@ -1,6 +1,6 @@
 //! The router's production placement code against simulated workers.
 //!
-//! `cargo run --release -p baton-sched --example routing` times one decision. Given a Mooncake trace, it replays that.
+//! `scripts/example routing` times one decision. Given a Mooncake trace, it replays that.
 
 mod decision;
 mod trace;

@@ -1,6 +1,6 @@
 //! Measures saving and loading the pages of a 2,000-token prompt of SmolLM2-135M (46 MB).
 //!
-//! `cargo run --release -p baton-store --example reload [-- REDIS_URL]`. Without a URL it uses a temporary folder.
+//! `scripts/example reload [REDIS_URL]`. Without a URL it uses a temporary folder.
 
 use std::fs::{self, File};
 use std::path::Path;

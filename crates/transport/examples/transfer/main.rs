@@ -1,6 +1,6 @@
 //! Measures page transfer between two processes, beside a bare copy of the same pages over the same path.
 //!
-//! `cargo run --release -p baton-transport --example transfer [-- --json]`
+//! `scripts/example transfer [--json]`
 
 mod bare;
 
