@@ -15,9 +15,12 @@ pub struct KernelTime {
     pub seconds: f64,
 }
 
+/// A kernel's name, and the events before and after it.
+type Launch = (&'static str, [Event; 2]);
+
 thread_local! {
     /// Present only within [`profile`].
-    static LAUNCHES: RefCell<Option<Vec<(&'static str, [Event; 2])>>> = const { RefCell::new(None) };
+    static LAUNCHES: RefCell<Option<Vec<Launch>>> = const { RefCell::new(None) };
 }
 
 /// Times each launch that this thread makes within `work`, and lists the kernels in the order of their first launch.

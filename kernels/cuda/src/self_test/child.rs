@@ -92,7 +92,7 @@ impl Running {
             let lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
             let mut events =
                 lines.filter_map(|line| serde_json::from_str(String::from_utf8_lossy(&line).split_once(MARK)?.1).ok());
-            events.try_for_each(|event| sender.send(event))
+            events.try_for_each(|event| sender.send(event).ok())
         });
         let mut running = Self { process, events };
         writeln!(running.process.stdin.as_mut().expect("it is piped"), "{}", serde_json::to_string(request)?)?;
