@@ -4,7 +4,7 @@
     python make.py [NAME ...]      # needs torch, torchvision, transformers, peft and pillow
 
 Each folder's expected.json holds:
-  cases[].tokens         a random prompt, then the greedy continuation in float32
+  cases[].tokens         a random prompt, then the greedy continuation in float32; no choice of experts is a near tie
   cases[].prompt_length
   cases[].logprobs       of tokens[1:], each given those before it
   cases[].embedding      the last prompt token's final hidden state, at unit length
@@ -16,7 +16,7 @@ Each folder's expected.json holds:
 import json
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,8 @@ from safetensors.torch import load_file, save_file
 FIXTURES = Path(__file__).parent / "fixtures"
 PROMPT_LENGTHS = (90, 37)
 GENERATED = 8
+# A token's experts must stay the same in this many trials, with this much relative noise in what the router reads.
+TRIALS, NOISE = 64, 0.04
 Json = dict[str, Any]
 
 SHAPE: Json = {
@@ -291,15 +293,53 @@ class Results:
         print(folder.name, bfloat16, flush=True)
 
 
+def is_steady(model: Any, tokens: list[int]) -> bool:
+    """Whether the last token's experts win clearly. At a near tie, rounding would decide what the model answers."""
+    blocks = [module for module in model.modules() if hasattr(module, "experts")]
+    inputs: dict[Any, torch.Tensor] = {}
+    hooks = [block.register_forward_pre_hook(lambda block, args: inputs.update({block: args[0]})) for block in blocks]
+    model(input_ids=torch.tensor([tokens]))
+    for hook in hooks:
+        hook.remove()
+    chosen: list[torch.Tensor] = []
+    for block, rows in inputs.items():
+        last = rows[:, -1:]
+        hook = block.experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1].sort().values))
+        block(last + NOISE * last.std() * torch.randn(1, TRIALS, last.shape[-1]))
+        hook.remove()
+    return all(bool((experts == experts[0]).all()) for experts in chosen)
+
+
+def continued(model: Any, prompt: list[int], extra: Json) -> Iterator[list[int]]:
+    """The prompt with one greedy token after another."""
+    tokens = prompt
+    for _ in range(GENERATED):
+        # The 256 byte tokens come first; a generated placeholder would have no image.
+        tokens = [*tokens, int(model(input_ids=torch.tensor([tokens]), **extra).logits[0, -1, :256].argmax())]
+        yield tokens
+
+
+def steady_prompt(model: Any, length: int) -> list[int]:
+    """A random prompt in which every token is steady, as are those of its greedy answer."""
+    tokens: list[int] = []
+    while True:
+        while len(tokens) < length:
+            longer = [*tokens, int(torch.randint(SHAPE["vocab_size"], ()))]
+            tokens = longer if is_steady(model, longer) else tokens
+        if all(is_steady(model, longer) for longer in continued(model, tokens, {})):
+            return tokens
+        tokens = tokens[:-2]
+
+
 def write_expected(fixture: Fixture, folder: Path) -> None:
     results = Results()
     for case, extra in prompts(fixture, folder):
         exact, rough = (load(fixture, folder, dtype, case["adapter"]) for dtype in (torch.float32, torch.bfloat16))
-        tokens, length = case["tokens"], len(case["tokens"])
-        for _ in range(GENERATED):
-            # The 256 byte tokens come first; a generated placeholder would have no image.
-            tokens.append(int(exact(input_ids=torch.tensor([tokens]), **extra).logits[0, -1, :256].argmax()))
-        results.add(case | {"prompt_length": length}, exact, rough, extra)
+        prompt = case["tokens"]
+        if any(hasattr(module, "experts") for module in exact.modules()):
+            prompt = steady_prompt(exact, len(prompt))
+        *_, tokens = continued(exact, prompt, extra)
+        results.add(case | {"tokens": tokens, "prompt_length": len(prompt)}, exact, rough, extra)
     results.write(folder)
 
 
