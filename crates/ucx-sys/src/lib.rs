@@ -92,10 +92,11 @@ impl Ucx {
     }
 
     fn open(file: &str) -> Result<Self, LoadError> {
+        // The loader's own words, which name the file or the symbol, are in the error's source.
+        let cause = |error: &dyn std::error::Error| error.source().unwrap_or(error).to_string();
         // SAFETY: UCX's constructors read its settings and install signal handlers, which are removed below.
-        let library = unsafe { Library::new(file) }.map_err(|error| LoadError::Missing(error.to_string()))?;
-        let ucx =
-            Self::resolve(Box::leak(Box::new(library))).map_err(|error| LoadError::Unusable(error.to_string()))?;
+        let library = unsafe { Library::new(file) }.map_err(|error| LoadError::Missing(cause(&error)))?;
+        let ucx = Self::resolve(Box::leak(Box::new(library))).map_err(|error| LoadError::Unusable(cause(&error)))?;
         // SAFETY: takes no arguments; it puts back the handlers that were there before.
         unsafe { (ucx.ucs_debug_disable_signals)() };
         let [major, minor, _] = ucx.version();
@@ -130,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_missing_or_foreign_library_is_an_ordinary_error() {
-        assert!(matches!(Ucx::open("libucp-absent.so.0"), Err(LoadError::Missing(_))));
-        assert!(matches!(Ucx::open("libm.so.6"), Err(LoadError::Unusable(_))));
+        assert!(matches!(Ucx::open("libucp-absent.so.0"), Err(LoadError::Missing(why)) if why.contains("absent")));
+        assert!(matches!(Ucx::open("libm.so.6"), Err(LoadError::Unusable(why)) if why.contains("ucp_")));
     }
 }

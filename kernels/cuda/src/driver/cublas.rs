@@ -188,7 +188,7 @@ impl CublasLt {
 
     pub fn open(context: &Arc<Context>, workspace_bytes: usize) -> Result<Self> {
         let calls = Calls::find(&libraries::open(Kind::CublasLt)?.library)
-            .map_err(|error| Error::Unsupported(format!("cuBLASLt lacks a call: {error}")))?;
+            .map_err(|error| Error::Unsupported(format!("cuBLASLt lacks a call: {}", libraries::cause(&error))))?;
         let workspace = DeviceMemory::new(context, workspace_bytes, "cuBLASLt")?;
         // SAFETY: each call writes one object, the first for the context that the allocation has made current. The
         // attribute is an `int32_t`.

@@ -92,15 +92,20 @@ fn search(kind: Kind) -> Result<Loaded, String> {
         match load(kind, &file, flags) {
             Ok(loaded) if kind != Kind::Nvrtc || nvrtc::knows_every_gpu(&loaded.library) => return Ok(loaded),
             Ok(loaded) => _ = outdated.get_or_insert(loaded),
-            Err(error) if file.is_absolute() => _ = damage.get_or_insert(error.to_string()),
+            Err(error) if file.is_absolute() => _ = damage.get_or_insert(cause(&error)),
             Err(_) => {}
         }
     }
     outdated.ok_or_else(|| {
-        let cause = damage.unwrap_or_else(|| format!("no {} was found", files.join(" or ")));
+        let damage = damage.unwrap_or_else(|| format!("no {} was found", files.join(" or ")));
         let (name, requirement) = (kind.name(), kind.requirement(majors[0]));
-        format!("{name} is not installed ({cause}); run `pip install {requirement}`, or set CUDA_HOME to a toolkit")
+        format!("{name} is not installed ({damage}); run `pip install {requirement}`, or set CUDA_HOME to a toolkit")
     })
+}
+
+/// The loader's own words, which name the file or the symbol.
+pub(super) fn cause(error: &dyn std::error::Error) -> String {
+    error.source().unwrap_or(error).to_string()
 }
 
 fn load(kind: Kind, file: &Path, flags: c_int) -> Result<Loaded, libloading::Error> {

@@ -46,7 +46,9 @@ impl Nccl {
 pub(super) fn library() -> Result<&'static Nccl> {
     static NCCL: OnceLock<Result<Nccl, libloading::Error>> = OnceLock::new();
     let library = &libraries::open(Kind::Nccl)?.library;
-    let damaged = |error| Error::Unsupported(format!("NCCL is damaged ({error}); install it again"));
+    let damaged = |error: &libloading::Error| {
+        Error::Unsupported(format!("NCCL is damaged ({}); install it again", libraries::cause(error)))
+    };
     NCCL.get_or_init(|| Nccl::bind(library)).as_ref().map_err(damaged)
 }
 

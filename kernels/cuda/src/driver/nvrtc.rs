@@ -28,7 +28,9 @@ impl Nvrtc {
     fn get() -> Result<&'static Self> {
         static NVRTC: OnceLock<Result<Nvrtc, libloading::Error>> = OnceLock::new();
         let library = &libraries::open(Kind::Nvrtc)?.library;
-        let damaged = |error| Error::Unsupported(format!("NVRTC is damaged ({error}); install it again"));
+        let damaged = |error: &libloading::Error| {
+            Error::Unsupported(format!("NVRTC is damaged ({}); install it again", libraries::cause(error)))
+        };
         NVRTC.get_or_init(|| Self::bind(library)).as_ref().map_err(damaged)
     }
 
