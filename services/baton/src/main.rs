@@ -93,7 +93,7 @@ fn main() -> ExitCode {
 }
 
 async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
-    let telemetry = match &cli {
+    let _telemetry = match &cli {
         Cli::Serve(args) => Some(Telemetry::start(args.telemetry(), "baton-router")?),
         Cli::Router(args) => Some(Telemetry::start(&args.telemetry, "baton-router")?),
         Cli::Worker(args) => Some(Telemetry::start(&args.telemetry, "baton-worker")?),
@@ -102,7 +102,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
     };
     // A child's parent has the same environment, and has spoken.
     if !cli.is_child() {
-        report_strays(name, telemetry.is_some());
+        report_strays(name);
     }
     process::raise_open_file_limit();
     match cli {
@@ -125,12 +125,10 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
     }
 }
 
-fn report_strays(running: &str, has_log: bool) {
+fn report_strays(running: &str) {
     let text = |text: OsString| text.to_string_lossy().into_owned();
     let strays = Strays::find(&command(), running, std::env::vars_os().map(|(name, value)| (text(name), text(value))));
-    for unknown in strays.unknown {
-        if has_log { tracing::warn!("{unknown}") } else { eprintln!("warning: {unknown}") }
-    }
+    strays.unknown.into_iter().for_each(process::warn);
     if !strays.elsewhere.is_empty() {
         tracing::info!("`baton {running}` does not read {}", strays.elsewhere.join(", "));
     }

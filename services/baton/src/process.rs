@@ -1,9 +1,16 @@
 //! What a process needs from the operating system.
 
+use std::fmt::Display;
+
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+
+/// Only the servers have a log.
+pub fn warn(message: impl Display) {
+    if tracing::dispatcher::has_been_set() { tracing::warn!("{message}") } else { eprintln!("warning: {message}") }
+}
 
 /// Each open stream is a socket, and the usual soft limit is 1,024.
 pub fn raise_open_file_limit() {

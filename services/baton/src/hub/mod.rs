@@ -78,7 +78,7 @@ pub async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
         && !is_set("HF_HUB_OFFLINE")
         && let Err(error) = fetch(&cache, &Remote::new(model, Patience::Once)?, &commit).await
     {
-        tracing::warn!("using the cached files of {model}, which may not be all of them: {error:#}");
+        crate::process::warn(format!("using the cached files of {model}, which may not be all of them: {error:#}"));
     }
     Ok(snapshot)
 }

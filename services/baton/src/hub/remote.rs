@@ -141,7 +141,7 @@ impl Remote {
             return Err(error.context(format!("cannot download model {} from {hub}", self.name)));
         }
         let pause = asked.unwrap_or(FIRST_PAUSE * (1 << failures)).min(LONGEST_PAUSE);
-        tracing::warn!("trying the hub again in {pause:?}: {error:#}");
+        crate::process::warn(format!("trying the hub again in {pause:?}: {error:#}"));
         tokio::time::sleep(pause).await;
         Ok(())
     }
