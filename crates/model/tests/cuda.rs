@@ -78,7 +78,8 @@ fn a_dense_layer_takes_at_most_nine_launches() {
 #[test]
 fn a_decode_step_reads_each_weight_once() {
     let (options, Some(stand_in)) = (options(), baton_cuda_stand_in::load()) else { return };
-    let shape = GeneratedLlama { vocab: 384, intermediate: 640, ..GeneratedLlama::tiny(1) };
+    // These matrices fill whole tiles, and no buffer of activations has the size of one.
+    let shape = GeneratedLlama { vocab: 384, hidden: 128, intermediate: 704, ..GeneratedLlama::tiny(1) };
     let GeneratedLlama { hidden, layers, head_dim, .. } = shape;
     let folder = TempDir::new().unwrap();
     shape.write(folder.path()).unwrap();

@@ -7,7 +7,7 @@ use baton_kernels::{Activation, Epilogue, Error, Result, View};
 use super::Device;
 use super::matmul::Product;
 use crate::buffers::{FLOAT, Rows};
-use crate::driver::{Address, Algorithm, Gemm, Shape};
+use crate::driver::{Algorithm, Gemm, Shape};
 use crate::kernels::parameters;
 use crate::matrices::{Band, Form, Weights};
 use crate::pack::STEP;
@@ -65,7 +65,8 @@ impl Device {
                 accumulate: end.accumulate.into(),
                 ..Product::new(input, rows, band.form, band.matrix, output.slice(band.outputs()))
             };
-            match band.pinned.as_deref().filter(|_| uses_cublas(band, rows)) {
+            // A bias would cost a second launch after cuBLASLt's. A matrix that has one always does, so its bits do not vary.
+            match band.pinned.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
                 Some(pinned) => self.multiply_in_buckets(pinned, band.form, product)?,
                 None => self.multiply(&self.tiling(band, rows), product)?,
             }
@@ -121,8 +122,7 @@ impl Device {
     /// Multiplies as many of the rows as the workspace allows, and returns their number.
     fn multiply_some(&mut self, pinned: &Pinned, form: Form, product: Product) -> Result<usize> {
         let (is_bf16, wanted) = (product.output.is_bf16(), product.rows as usize);
-        let is_plain =
-            product.bias.data == Address::default() && product.scale == 1.0 && !(is_bf16 && product.accumulate != 0);
+        let is_plain = product.scale == 1.0 && !(is_bf16 && product.accumulate != 0);
         let mut is_direct = is_plain && product.output.is_aligned();
         is_direct &= pinned.bucket(wanted).algorithms[usize::from(is_bf16)].is_some();
         let outputs = form.outputs.next_multiple_of(8);
