@@ -125,7 +125,9 @@ impl Program {
         let mut command = Command::new("setpriv");
         // At a lower priority than the test, whose faults must land while a stream is still running.
         command.args(["--pdeathsig", "KILL", "nice", "-n", "5"]).args(&self.words);
-        for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("BATON_")) {
+        let is_setting =
+            |name: &OsStr| ["BATON_", "OTEL_"].iter().any(|start| name.to_string_lossy().starts_with(start));
+        for (name, _) in env::vars_os().filter(|(name, _)| is_setting(name)) {
             command.env_remove(name);
         }
         command.envs(self.variables.iter().cloned()).stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(log);

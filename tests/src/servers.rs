@@ -17,19 +17,34 @@ pub struct Etcd {
 
 impl Etcd {
     pub async fn start(host: Host) -> Self {
-        let (data, clients, peers) = (TempDir::new().unwrap(), Port::reserve(), Port::reserve());
-        let (url, peer_url) = (host.url(&clients), host.url(&peers));
-        let program = Program::new("etcd")
-            .flag("--data-dir", data.path().join("etcd").display())
-            .args(&["--listen-client-urls", &url, "--advertise-client-urls", &url])
-            .args(&["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url])
-            .flag("--initial-cluster", format!("default={peer_url}"))
-            // A lone member still waits out one election.
-            .args(&["--heartbeat-interval", "20", "--election-timeout", "100"])
-            .args(&["--logger", "zap", "--log-level", "error"]);
-        let etcd = Self { process: program.on(host).start("etcd"), url, data, _ports: [clients, peers] };
-        etcd.answering().await;
-        etcd
+        let [alone] = Self::members(host).await;
+        alone
+    }
+
+    /// The members of one etcd cluster.
+    pub async fn members<const N: usize>(host: Host) -> [Self; N] {
+        let ports = [(); N].map(|()| [Port::reserve(), Port::reserve()]);
+        let roster = ports.iter().map(|[clients, peers]| format!("{clients}={}", host.url(peers)));
+        let roster = roster.collect::<Vec<_>>().join(",");
+        // A lone member still waits out one election. Several must not take a busy machine for a lost leader.
+        let election_ms = if N == 1 { 100 } else { 1000 };
+        let members = ports.map(|[clients, peers]| {
+            let (data, url, peer_url) = (TempDir::new().unwrap(), host.url(&clients), host.url(&peers));
+            let program = Program::new("etcd")
+                .flag("--name", &clients)
+                .flag("--data-dir", data.path().join("etcd").display())
+                .args(&["--listen-client-urls", &url, "--advertise-client-urls", &url])
+                .args(&["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url])
+                .flag("--initial-cluster", &roster)
+                .flag("--heartbeat-interval", election_ms / 5)
+                .flag("--election-timeout", election_ms)
+                .args(&["--logger", "zap", "--log-level", "error"]);
+            Self { process: program.on(host).start("etcd"), url, data, _ports: [clients, peers] }
+        });
+        for member in &members {
+            member.answering().await;
+        }
+        members
     }
 
     pub async fn restart(&self) {

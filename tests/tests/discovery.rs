@@ -40,9 +40,12 @@ async fn a_router_and_a_worker_may_start_before_etcd() {
     cluster.etcd.kill();
     let router = cluster.another_router(&[]).await;
     let worker = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &cluster.model, "both", &[]);
-    until("the worker to load", async || worker.probes.status("/ready").await == Some(200)).await;
+    worker.until("to load and try etcd", async || worker.log().contains("etcd is unavailable")).await;
+    assert_eq!(worker.probes.status("/health").await, Some(200));
+    assert_eq!(worker.probes.status("/ready").await, Some(503), "no router can find it yet");
     cluster.etcd.restart().await;
     router.sees(&worker).await;
+    worker.until("to be ready", async || worker.probes.status("/ready").await == Some(200)).await;
     router.generate(&Ask::new(prompt(1, 20))).await;
     cluster.finish().await;
 }
@@ -59,6 +62,7 @@ async fn serving_goes_on_while_etcd_is_frozen_dead_compacted_and_wiped() {
     tokio::join!(workload.pass(router), sleep(LONG_OUTAGE / 2));
     assert_eq!(router.status("/ready").await, Some(200));
     assert_eq!(decode.probes.status("/health").await, Some(200));
+    assert_eq!(decode.probes.status("/ready").await, Some(200));
 
     // The router sleeps through a change that is then compacted away.
     router.process.freeze();

@@ -8,6 +8,7 @@ mod discovery;
 mod doctor;
 mod download;
 mod drain;
+mod etcd;
 mod families;
 mod gpudirect;
 mod grammar;

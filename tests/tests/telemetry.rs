@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use baton_tests::{Cluster, Model, Reply, prompt, until};
+use baton_tests::{Ask, Cluster, Host, Model, Reply, Router, prompt, until};
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
 use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::common::v1::any_value;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -16,7 +17,10 @@ use tonic::{Request, Response, Status};
 const TRACEPARENT: &str = "00-abababababababababababababababab-cdcdcdcdcdcdcdcd-01";
 
 #[derive(Clone, Default)]
-struct Receiver(Arc<Mutex<Vec<Span>>>);
+struct Receiver {
+    spans: Arc<Mutex<Vec<Span>>>,
+    services: Arc<Mutex<BTreeSet<String>>>,
+}
 
 #[tonic::async_trait]
 impl TraceService for Receiver {
@@ -24,16 +28,28 @@ impl TraceService for Receiver {
         &self,
         request: Request<ExportTraceServiceRequest>,
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
-        let scopes = request.into_inner().resource_spans.into_iter().flat_map(|resource| resource.scope_spans);
-        self.0.lock().unwrap().extend(scopes.flat_map(|scope| scope.spans));
+        for batch in request.into_inner().resource_spans {
+            let name = batch.resource.unwrap().attributes.into_iter().find(|entry| entry.key == "service.name");
+            let Some(any_value::Value::StringValue(name)) = name.and_then(|entry| entry.value?.value) else { panic!() };
+            self.services.lock().unwrap().insert(name);
+            self.spans.lock().unwrap().extend(batch.scope_spans.into_iter().flat_map(|scope| scope.spans));
+        }
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }
 }
 
 impl Receiver {
+    /// Gives its URL too.
+    fn start() -> (Self, String) {
+        let (receiver, incoming) = (Self::default(), TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap());
+        let url = format!("http://{}", incoming.local_addr().unwrap());
+        tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(receiver.clone()), incoming));
+        (receiver, url)
+    }
+
     /// Each span as `parent > name`.
     fn edges(&self) -> BTreeSet<String> {
-        let spans = self.0.lock().unwrap();
+        let spans = self.spans.lock().unwrap();
         let name_of = |id: &[u8]| spans.iter().find(|span| span.span_id == id).map(|span| span.name.as_str());
         let edge = |span: &Span| {
             assert_eq!(span.trace_id, [0xab; 16], "{} is in another trace", span.name);
@@ -46,9 +62,7 @@ impl Receiver {
 
 #[tokio::test]
 async fn one_trace_continues_the_callers_across_router_and_workers_and_logs_name_the_request() {
-    let (receiver, incoming) = (Receiver::default(), TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap());
-    let url = format!("http://{}", incoming.local_addr().unwrap());
-    tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(receiver.clone()), incoming));
+    let (receiver, url) = Receiver::start();
     let flags = ["--otlp-endpoint", &url, "--log-format", "json"];
     let cluster = Cluster::start(&Model::tiny(), &[&flags[..], &["--disaggregate", "always"]].concat()).await;
     let _workers = cluster.pair(&flags).await;
@@ -74,4 +88,27 @@ async fn one_trace_continues_the_callers_across_router_and_workers_and_logs_name
     assert_eq!((&ended["request_id"], &ended["generated_tokens"]), (&json!("say \"hi\""), &json!(8)));
     assert!(!log.contains("private-salt"));
     cluster.finish().await;
+}
+
+/// Serves one request under these variables and stops, which sends every span. Gives the services heard from, and the log.
+async fn traced_under(variables: &[(&str, &str)]) -> (Vec<String>, String) {
+    let ((receiver, url), model) = (Receiver::start(), Model::tiny());
+    let program = model.served_by("serve").args(&["--prefill", "0", "--decode", "0", "--both", "1"]);
+    let program = program.env("OTEL_EXPORTER_OTLP_ENDPOINT", url).env("OTEL_SERVICE_NAME", "chat");
+    let router = Router::spawn(Host::LOOPBACK, variables.iter().fold(program, |it, (name, value)| it.env(name, value)));
+    router.answers("/ready").await;
+    router.generate(&Ask::new(prompt(1, 20))).await;
+    router.process.stop().await;
+    let services = receiver.services.lock().unwrap().iter().cloned().collect();
+    (services, router.process.log())
+}
+
+#[tokio::test]
+async fn opentelemetrys_own_variables_are_the_defaults() {
+    let off = ("OTEL_TRACES_SAMPLER", "always_off");
+    assert_eq!(traced_under(&[]).await.0, ["chat"]);
+    assert!(traced_under(&[off]).await.0.is_empty());
+    assert_eq!(traced_under(&[off, ("BATON_TRACE_RATIO", "1")]).await.0, ["chat"]);
+    let (services, log) = traced_under(&[("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")]).await;
+    assert!(services.is_empty() && log.contains("only grpc is supported"), "{log}");
 }

@@ -2,6 +2,7 @@
 
 mod card;
 mod discovery;
+mod etcd;
 mod ledger;
 mod link;
 mod probes;
@@ -11,7 +12,8 @@ use std::error::Error;
 use std::path::Path;
 
 pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
-pub use discovery::{Etcd, EtcdArgs, Member, Registration};
+pub use discovery::{Listing, Member, Registration};
+pub use etcd::{Etcd, EtcdArgs};
 pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_health_and_reflection};
 pub use probes::{Probes, metrics_reply, serve_probes};

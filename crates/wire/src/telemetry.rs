@@ -1,16 +1,19 @@
 //! Logs on standard error, and traces over OTLP.
 
 use std::collections::HashMap;
+use std::env;
 use std::io::{IsTerminal, stderr};
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use clap::{Args, ValueEnum};
+use opentelemetry::Key;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span as _, SpanBuilder, TracerProvider};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
 use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -19,7 +22,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, fmt};
 
-use crate::SetupError;
+use crate::{SetupError, root_cause};
 
 const HEADER: &str = "traceparent";
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -41,12 +44,12 @@ pub struct TelemetryArgs {
     /// How log lines are written
     #[arg(long, env = "BATON_LOG_FORMAT", default_value = "text")]
     pub log_format: LogFormat,
-    /// Send traces to this OTLP/gRPC receiver, such as http://localhost:4317
+    /// Send traces to this OTLP/gRPC receiver, such as http://localhost:4317 [default: OTEL_EXPORTER_OTLP_ENDPOINT]
     #[arg(long, env = "BATON_OTLP_ENDPOINT", value_name = "URL")]
     pub otlp_endpoint: Option<String>,
-    /// The share of requests to trace, among those whose caller has not decided
-    #[arg(long, env = "BATON_TRACE_RATIO", default_value_t = 1.0, value_name = "0..1")]
-    pub trace_ratio: f64,
+    /// The share of requests to trace, among those whose caller has not decided [default: OTEL_TRACES_SAMPLER, or 1]
+    #[arg(long, env = "BATON_TRACE_RATIO", value_name = "0..1")]
+    pub trace_ratio: Option<f64>,
 }
 
 /// Sends the spans that are still queued when dropped. Drop it while the runtime is alive.
@@ -54,10 +57,10 @@ pub struct TelemetryArgs {
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
-    /// Call once per process, inside a multi-threaded tokio runtime. `service` names it in traces.
+    /// Call once per process, inside a multi-threaded tokio runtime. `service` is its default name in traces.
     pub fn start(args: &TelemetryArgs, service: &'static str) -> Result<Self, SetupError> {
         let filter = log_filter(&args.log_level)?;
-        if !(0.0..=1.0).contains(&args.trace_ratio) {
+        if args.trace_ratio.is_some_and(|ratio| !(0.0..=1.0).contains(&ratio)) {
             return Err(SetupError("--trace-ratio must be between 0 and 1".into()));
         }
         let logs = fmt::layer().with_writer(stderr);
@@ -65,7 +68,15 @@ impl Telemetry {
             LogFormat::Text => logs.with_ansi(stderr().is_terminal()).with_target(false).boxed(),
             LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        let provider = args.otlp_endpoint.as_deref().map(|url| provider(url, args.trace_ratio, service)).transpose()?;
+        let export = |url: &str| provider(url, args.trace_ratio, service);
+        let (provider, complaint) = match &args.otlp_endpoint {
+            Some(url) => (Some(export(url).map_err(|cause| SetupError(format!("--otlp-endpoint: {cause}")))?), None),
+            // These variables are often set for a whole host, so a receiver that cannot be used stops nothing.
+            None => match standard_endpoint(variable).and_then(|url| url.as_deref().map(export).transpose()) {
+                Ok(provider) => (provider, None),
+                Err(cause) => (None, Some(cause)),
+            },
+        };
         let traces = provider.as_ref().map(|provider| {
             let tracer = TRACER.get_or_init(|| provider.tracer("baton")).clone();
             // The exporter's own HTTP/2 spans would feed back into it.
@@ -75,6 +86,9 @@ impl Telemetry {
         });
         let subscriber = tracing_subscriber::registry().with(logs.with_filter(filter)).with(traces);
         subscriber.try_init().map_err(|error| SetupError::new("logging", &error))?;
+        if let Some(cause) = complaint {
+            tracing::warn!("no traces are sent to the receiver that the OTEL_EXPORTER_OTLP variables name: {cause}");
+        }
         Ok(Self(provider))
     }
 }
@@ -99,16 +113,41 @@ fn log_filter(text: &str) -> Result<EnvFilter, SetupError> {
     EnvFilter::try_new(directives.join(",")).map_err(|error| SetupError::new("--log-level", &error))
 }
 
-fn provider(url: &str, ratio: f64, service: &'static str) -> Result<SdkTracerProvider, SetupError> {
+/// OpenTelemetry takes an empty variable for an unset one.
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The receiver that OpenTelemetry's own variables send traces to.
+fn standard_endpoint(variable: impl Fn(&str) -> Option<String>) -> Result<Option<String>, String> {
+    let otlp = |setting: &str| {
+        variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{setting}"))
+            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{setting}")))
+    };
+    let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let exported = variable("OTEL_TRACES_EXPORTER").is_none_or(|names| names.to_lowercase().contains("otlp"));
+    match (otlp("ENDPOINT").filter(|_| exported && !disabled), otlp("PROTOCOL")) {
+        (Some(_), Some(protocol)) if !protocol.eq_ignore_ascii_case("grpc") => {
+            Err(format!("its protocol is {protocol:?}, and only grpc is supported"))
+        }
+        (endpoint, _) => Ok(endpoint),
+    }
+}
+
+fn provider(url: &str, ratio: Option<f64>, service: &'static str) -> Result<SdkTracerProvider, String> {
     if !url.starts_with("http://") {
-        return Err(SetupError(format!("--otlp-endpoint {url}: expected http://HOST:PORT")));
+        return Err("expected http://HOST:PORT".into());
     }
     let exporter = SpanExporter::builder().with_tonic().with_endpoint(url).build();
-    Ok(SdkTracerProvider::builder()
-        .with_batch_exporter(exporter.map_err(|error| SetupError::new("--otlp-endpoint", &error))?)
-        .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(ratio))))
-        .with_resource(Resource::builder().with_service_name(service).build())
-        .build())
+    // The SDK reads the variables for the sampler and the resource by itself.
+    let mut provider = SdkTracerProvider::builder().with_batch_exporter(exporter.map_err(|error| root_cause(&error))?);
+    if let Some(ratio) = ratio {
+        provider = provider.with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(ratio))));
+    }
+    let among_attributes = EnvResourceDetector::new().detect().get(&Key::from_static_str("service.name"));
+    let name = variable("OTEL_SERVICE_NAME").or(among_attributes.map(|name| name.to_string()));
+    let resource = Resource::builder().with_service_name(name.unwrap_or_else(|| service.to_owned()));
+    Ok(provider.with_resource(resource.build()).build())
 }
 
 /// Whether spans are exported. Without that, skip making them on busy paths.
@@ -145,6 +184,21 @@ pub fn record_phase(parent: &Span, name: &'static str, start: SystemTime, durati
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_standard_variables_name_a_receiver_unless_they_turn_tracing_off() {
+        let with = |extra: &[(&str, &str)]| {
+            let general = [("OTEL_EXPORTER_OTLP_ENDPOINT", "http://general:4317")];
+            let variables: HashMap<_, _> = general.iter().chain(extra).copied().collect();
+            standard_endpoint(|name| variables.get(name).map(|&value| value.to_owned()))
+        };
+        assert_eq!(standard_endpoint(|_| None), Ok(None));
+        assert_eq!(with(&[("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")]), Ok(Some("http://general:4317".into())));
+        assert_eq!(with(&[("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://own:1")]), Ok(Some("http://own:1".into())));
+        assert_eq!(with(&[("OTEL_SDK_DISABLED", "TRUE")]), Ok(None));
+        assert_eq!(with(&[("OTEL_TRACES_EXPORTER", "none")]), Ok(None));
+        assert!(with(&[("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")]).unwrap_err().contains("http/protobuf"));
+    }
 
     #[test]
     fn a_misspelt_level_is_refused_instead_of_silencing_the_log() {

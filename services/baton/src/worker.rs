@@ -32,7 +32,7 @@ pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> 
     if let Some(parent) = parent {
         child::end_with(parent)?;
     }
-    let etcd = Etcd::new(&etcd)?.zip(etcd.etcd.first().cloned());
+    let etcd = Etcd::new(&etcd)?;
     ensure!(
         etcd.is_some() || parent.is_some() || worker.group_index > 0,
         "a worker needs --etcd URL; `baton serve` runs without etcd"

@@ -52,8 +52,8 @@ pub struct Membership {
     pub security: Security,
     /// The cluster secret, which also admits the hosts of a group. Empty for none.
     pub secret: String,
-    /// With etcd's first URL. `None` under `baton serve`.
-    pub etcd: Option<(Etcd, String)>,
+    /// `None` under `baton serve`.
+    pub etcd: Option<Etcd>,
 }
 
 /// Loads the model and serves until `stop`, then drains. `on_ready` gets the address that routers should use,
@@ -83,8 +83,11 @@ pub async fn run(
             .await?;
     }
     let listener = bind((args.host, args.port).into()).await?;
-    let etcd_url = etcd.as_ref().map(|(_, url)| url.as_str());
-    let address = machine::advertised(args.advertise.as_deref(), listener.local_addr()?, etcd_url)?;
+    let etcd_urls = etcd.iter().flat_map(Etcd::urls);
+    let address = machine::advertised(args.advertise.as_deref(), listener.local_addr()?, etcd_urls)?;
+    if args.host.is_unspecified() && address.ip().is_loopback() {
+        tracing::warn!(%address, "other machines cannot reach this worker at a loopback address; set --advertise");
+    }
 
     let (started, start) = oneshot::channel();
     let (ended, mut end) = oneshot::channel();
@@ -103,7 +106,13 @@ pub async fn run(
     let (inbox, card) = (service.inbox(), service.card());
     let closing = CancellationToken::new();
     let server = security.serve(listener, service.into_routes(), closing.cancelled());
-    let registration = etcd.map(|(etcd, _)| etcd.register(&card));
+    let registration = etcd.map(|etcd| {
+        let status = status.clone();
+        etcd.register(&card, move || status.mark_discoverable())
+    });
+    if registration.is_none() {
+        status.mark_discoverable();
+    }
     tracing::info!(id = card.id, role = card.role().name(), device = card.device, kv_tokens = card.kv_tokens, %address, "worker ready");
     on_ready(address, status);
 

@@ -5,8 +5,12 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use anyhow::{Context, Result};
 
-/// The address that peers should dial. `etcd` is a URL whose route shows which interface faces the cluster.
-pub fn advertised(given: Option<&str>, listening: SocketAddr, etcd: Option<&str>) -> Result<SocketAddr> {
+/// The address that peers should dial. The routes to the `known` URLs show which interface faces the cluster.
+pub fn advertised(
+    given: Option<&str>,
+    listening: SocketAddr,
+    known: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<SocketAddr> {
     if let Some(given) = given {
         let bare = given.trim_start_matches('[').trim_end_matches(']');
         let mut found = given.to_socket_addrs().or_else(|_| (bare, listening.port()).to_socket_addrs());
@@ -21,16 +25,25 @@ pub fn advertised(given: Option<&str>, listening: SocketAddr, etcd: Option<&str>
     if !listening.ip().is_unspecified() {
         return Ok(listening);
     }
-    let facing = etcd.and_then(|url| {
-        let authority = url.split_once("://").map_or(url, |(_, rest)| rest).trim_end_matches('/');
+    let facing = known.into_iter().flat_map(|url| resolve(url.as_ref())).filter_map(|target| {
         // Connecting a UDP socket picks a route and sends nothing.
         let socket = UdpSocket::bind((listening.ip(), 0)).ok()?;
-        socket.connect(authority).ok()?;
+        socket.connect(target).ok()?;
         Some(socket.local_addr().ok()?.ip().to_canonical())
     });
-    let ip = facing
+    let ip = most_reachable(facing)
         .with_context(|| format!("with --host {}, --advertise must say how to reach this worker", listening.ip()))?;
     Ok((ip, listening.port()).into())
+}
+
+fn resolve(url: &str) -> Vec<SocketAddr> {
+    let authority = url.split_once("://").map_or(url, |(_, rest)| rest).trim_end_matches('/');
+    authority.to_socket_addrs().into_iter().flatten().collect()
+}
+
+/// Debian maps a machine's own name to 127.0.1.1, so the route to an etcd member on this machine says nothing.
+fn most_reachable(addresses: impl Iterator<Item = IpAddr>) -> Option<IpAddr> {
+    addresses.min_by_key(IpAddr::is_loopback)
 }
 
 /// The machine's memory, or the container's limit if that is lower.
@@ -81,6 +94,14 @@ mod tests {
         assert_eq!(advertise(Some("localhost"), "0.0.0.0:7", None).unwrap(), "127.0.0.1:7");
         assert_eq!(advertise(None, "0.0.0.0:7", Some("http://127.0.0.1:2379/")).unwrap(), "127.0.0.1:7");
         assert_eq!(advertise(None, "0.0.0.0:7", None), None);
+    }
+
+    #[test]
+    fn every_url_is_tried_and_loopback_is_the_last_resort() {
+        let found = advertised(None, "0.0.0.0:7".parse().unwrap(), ["http://[::1]:2379", "http://127.0.1.1:2379"]);
+        assert_eq!(found.unwrap().to_string(), "127.0.0.1:7");
+        let routes = ["127.0.0.1", "192.0.2.1", "192.0.2.2"].map(|ip| ip.parse().unwrap());
+        assert_eq!(most_reachable(routes.into_iter()), Some(routes[1]));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! What the engine thread shows to the others: its load, its counters, and that it is alive.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,7 @@ pub struct Status {
     /// Empty while the model loads.
     engine: OnceLock<(Arc<Card>, Arc<AtomicU64>)>,
     turns: AtomicU64,
+    discoverable: AtomicBool,
     /// The pulse when it was last seen to change, and when that was.
     seen: Mutex<Option<(u64, Instant)>>,
     snapshot: Mutex<Snapshot>,
@@ -40,6 +41,13 @@ impl Status {
     /// A group's other hosts have no loop. They are ready for as long as they run.
     pub fn follow(&self) {
         self.publish(Snapshot::default());
+        self.mark_discoverable();
+    }
+
+    /// Routers can find the worker. Readiness waits for this, or an upgrade could stop the old workers before any new one
+    /// is found. It is never taken back, since routers keep their workers while etcd is down.
+    pub fn mark_discoverable(&self) {
+        self.discoverable.store(true, Ordering::Relaxed);
     }
 
     /// Called at each turn of the loop.
@@ -71,7 +79,7 @@ impl Probes for Status {
     }
 
     fn ready(&self) -> bool {
-        self.turns.load(Ordering::Relaxed) > 0 && !self.snapshot.lock().load.draining && self.is_advancing()
+        self.discoverable.load(Ordering::Relaxed) && !self.snapshot.lock().load.draining && self.is_advancing()
     }
 
     fn metrics(&self) -> String {

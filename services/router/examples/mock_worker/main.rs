@@ -35,7 +35,7 @@ async fn main() -> anyhow::Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let mut card = mock::card(&args.served_model_name, args.role);
     card.address = listener.local_addr()?.to_string();
-    let _registration = Etcd::new(&args.etcd)?.context("--etcd is required")?.register(&card);
+    let _registration = Etcd::new(&args.etcd)?.context("--etcd is required")?.register(&card, || ());
     let controls = Controls { pace: Duration::from_millis(args.token_gap_ms), ..Controls::default() };
     Ok(Mock::new(card, TextFiles::read(&args.folder)?, controls).serve(listener, Security::default()).await?)
 }

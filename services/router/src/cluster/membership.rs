@@ -60,7 +60,7 @@ pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
     let mut listings = match &discovery {
         Discovery::Static(workers) => WatchStream::new(workers.addresses.subscribe()).boxed(),
         Discovery::Etcd(etcd) => WatchStream::new(etcd.watch())
-            .map(|members| members.into_iter().map(|member| member.address).collect())
+            .map(|listing| listing.members.into_iter().map(|member| member.address).collect())
             .boxed(),
     };
     // Each task watches whether its address is listed, and ends some time after it no longer is.
