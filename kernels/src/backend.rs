@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use baton_kv::{Arena, DevicePool, PageId};
 
@@ -51,6 +52,11 @@ pub trait Backend: Send {
 
     /// How many steps may be submitted and not yet completed.
     fn depth(&self) -> usize;
+
+    /// A counter that the back end raises during long operations, so that they are not taken for a hang.
+    fn progress(&self) -> Arc<AtomicU64> {
+        Arc::default()
+    }
 
     /// Free bytes on the device, or `None` if it computes in host memory.
     fn free_memory(&self) -> Result<Option<usize>>;

@@ -65,7 +65,7 @@ pub trait Engine: Send {
         None
     }
 
-    /// Rises at least once a layer.
+    /// Rises at least once a layer, and on the CPU also within long operations.
     fn progress(&self) -> Arc<AtomicU64>;
 
     /// Starts a step, and on the CPU runs all of it. After an error the step is not in flight; see

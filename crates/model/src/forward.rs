@@ -74,7 +74,7 @@ impl Model {
                 Some(ImageEncoder::new(vision.processor.clone(), VisionTower::load(loader, vision, model.hidden)?));
         }
         loader.prepare(batch.tokens())?;
-        Ok(Self { stack, images, scratch: loader.scratch()?, low_rank, progress: Arc::default() })
+        Ok(Self { stack, images, scratch: loader.scratch()?, low_rank, progress: loader.backend.progress() })
     }
 
     pub fn progress(&self) -> Arc<AtomicU64> {

@@ -1,9 +1,11 @@
 //! The engine's contract with its worker.
 
+use std::sync::atomic::Ordering;
+
 use baton_fixtures::{Driver, Fixture};
 use baton_kv::PageId;
 use baton_model::generated::GeneratedLlama;
-use baton_model::{AdapterId, Chunk, Pick, Read, Step, Wanted};
+use baton_model::{AdapterId, Checkpoint, Chunk, EngineOptions, Pick, Read, Step, Wanted};
 use tempfile::TempDir;
 
 use crate::{assert_refused, options};
@@ -34,6 +36,23 @@ fn readings_come_back_in_the_order_asked() {
     for (read, reading) in reads.into_iter().zip(together).step_by(37) {
         assert_eq!(driver.step(&step(&tokens, 0, &pages, vec![read])).unwrap(), [[reading]]);
     }
+}
+
+#[test]
+fn progress_shows_within_the_layers_of_a_long_step() {
+    let folder = TempDir::new().unwrap();
+    GeneratedLlama::tiny(1).write(folder.path()).unwrap();
+    let options = EngineOptions { threads: 1, max_prefill_tokens: Some(2048), ..options() };
+    let mut engine = baton_model::load(&Checkpoint::open(folder.path()).unwrap(), &options).unwrap();
+    let [short, long, longer] = [1, 1024, 2048].map(|tokens| {
+        let before = engine.progress().load(Ordering::Relaxed);
+        engine.submit(step(&vec![1; tokens], 0, &Vec::from_iter(0..128), Vec::new())).unwrap();
+        engine.complete().unwrap();
+        engine.progress().load(Ordering::Relaxed) - before
+    });
+    // Only attention counts more for the longer one, so the rest of the first gain is the matmuls'.
+    let attention = longer - long;
+    assert!(attention >= 10 && long - short >= attention + 10, "{short}, {long}, {longer}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Checks each operation's operands, then runs its kernel at once.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 
@@ -94,6 +95,10 @@ fn check_indices(indices: &[u32], limit: usize, expected: usize) -> Result<()> {
 impl Backend for CpuBackend {
     fn device(&self) -> String {
         format!("cpu/{}", self.isa.isa())
+    }
+
+    fn progress(&self) -> Arc<AtomicU64> {
+        self.pool.progress().clone()
     }
 
     fn arithmetic(&self) -> String {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -87,6 +87,7 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    progress: Arc<AtomicU64>,
     /// One operation at a time: the pool is not `Sync`, so neither other threads nor tasks can call it.
     single_caller: PhantomData<UnsafeCell<()>>,
 }
@@ -101,7 +102,7 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, helpers: Vec::new(), single_caller: PhantomData };
+        let mut pool = Self { shared, helpers: Vec::new(), progress: Arc::default(), single_caller: PhantomData };
         for index in 1..threads {
             let shared = pool.shared.clone();
             let helper = thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.serve());
@@ -113,6 +114,11 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.helpers.len() + 1
+    }
+
+    /// Tasks raise this after each large piece of their work. With small pieces, threads would contend for it.
+    pub fn progress(&self) -> &Arc<AtomicU64> {
+        &self.progress
     }
 
     /// Runs tasks `0..count`, each once, starting them in order.

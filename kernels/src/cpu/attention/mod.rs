@@ -4,6 +4,7 @@
 mod span;
 
 use std::ops::Range;
+use std::sync::atomic::Ordering;
 
 use baton_kv::PageLayout;
 use span::{SPAN_KEYS, SPAN_PAGES, Span, Workspace, clear, merge, state_floats};
@@ -97,8 +98,12 @@ impl<'a> Attend<'a> {
         if pool.threads() == 1 || items.len() >= 4 * pool.threads() || spans == items.len() || !few_rows {
             // A thread takes several items in a row, so that it can fetch the next one's pages meanwhile.
             let together = if pool.threads() == 1 { items.len() } else { items.len() / (8 * pool.threads()) };
+            let progress = pool.progress();
             return pool.run_each(items.chunks(together.max(1)), |_, items| {
                 for (index, item) in items.iter().enumerate() {
+                    if item.rows() > ITEM_ROWS / 4 {
+                        progress.fetch_add(1, Ordering::Relaxed);
+                    }
                     self.attend::<V>(item, item.spans.clone(), items.get(index + 1), |states| {
                         self.write::<V>(item, states)
                     });

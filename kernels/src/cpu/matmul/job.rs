@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::format::{Format, Kind, Note, STEPS};
 use super::matrix::{PASS_INPUTS, Segment};
@@ -12,6 +13,8 @@ use crate::cpu::memory::{Scratch, with_scratch};
 use crate::cpu::pool::{Pool, share};
 use crate::cpu::simd::{LANES, LINE, Simd, enter, math};
 
+/// A strip over this many bands is enough work to count as progress.
+const LONG_STRIP_BANDS: usize = 64;
 /// The lines being fetched ahead of a lone band, over all its panels.
 const LINES_IN_FLIGHT: usize = 96;
 
@@ -105,9 +108,9 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         let tasks = if pool.threads() == 1 { 1 } else { pool.threads() * bands.min(6) };
         let across = strips.min(tasks);
         let down = (tasks / across).min(bands);
-        let packed = &*packed;
+        let (packed, progress) = (&*packed, pool.progress());
         pool.run(across * down, &|task| {
-            self.multiply(packed, share(strips, across, task / down), share(bands, down, task % down));
+            self.multiply(packed, share(strips, across, task / down), share(bands, down, task % down), progress);
         });
     }
 
@@ -146,7 +149,7 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         }
     }
 
-    fn multiply(&self, packed: &[f32], strips: Range<usize>, bands: Range<usize>) {
+    fn multiply(&self, packed: &[f32], strips: Range<usize>, bands: Range<usize>, progress: &AtomicU64) {
         let (shape, tile_floats) = (&self.segment.shape, self.height * self.width * LANES);
         let (all_groups, panel_lines) = (shape.groups(), shape.panel_lines());
         let (band_floats, input_floats) = (self.band_floats(), self.band_input_floats());
@@ -159,6 +162,9 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         let first_panel = |strip: usize, side: usize| side * self.outputs / LANES + self.panels(strip).0;
         with_scratch([tile_floats.max(bands.len() * band_sums)], |[sums]| {
             for (strip, side) in strips.flat_map(|strip| (0..self.sides).map(move |side| (strip, side))) {
+                if bands.len() >= LONG_STRIP_BANDS {
+                    progress.fetch_add(1, Ordering::Relaxed);
+                }
                 let (this, next) =
                     (first_panel(strip, side), first_panel(strip + (side + 1) / self.sides, (side + 1) % self.sides));
                 let lead = if self.bands == 1 {
