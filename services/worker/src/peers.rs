@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use baton_sched::worker::TransferId;
 use baton_wire::internal::worker_client::WorkerClient;
@@ -14,12 +15,35 @@ use tokio::task::AbortHandle;
 use crate::inbox::{Inbox, Input};
 use crate::request::Peer;
 
-/// Connections that are kept. Ids are never reused, so past this many all are forgotten and made again on demand.
-const KEPT_CONNECTIONS: usize = 4096;
+/// Nothing says that a peer has left, so connections that are idle this long are closed when a new peer appears.
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
 struct Connection {
     client: WorkerClient<Link>,
     foreign: bool,
+}
+
+struct Slot {
+    address: String,
+    used: Instant,
+    connection: Arc<OnceCell<Connection>>,
+}
+
+/// By worker id, never by address.
+#[derive(Default)]
+struct Connections(HashMap<String, Slot>);
+
+impl Connections {
+    /// A call holds its connection itself, so forgetting one interrupts nothing.
+    fn to(&mut self, peer: &Peer, now: Instant) -> Arc<OnceCell<Connection>> {
+        if !self.0.contains_key(&peer.id) {
+            self.0.retain(|_, slot| slot.address != peer.address && now < slot.used + IDLE_LIMIT);
+        }
+        let fresh = || Slot { address: peer.address.clone(), used: now, connection: Arc::default() };
+        let slot = self.0.entry(peer.id.clone()).or_insert_with(fresh);
+        slot.used = now;
+        slot.connection.clone()
+    }
 }
 
 #[derive(Clone)]
@@ -27,8 +51,7 @@ pub struct Peers {
     card: Arc<Card>,
     security: Security,
     inbox: Inbox,
-    /// By worker id, never by address.
-    connections: Arc<Mutex<HashMap<String, Arc<OnceCell<Connection>>>>>,
+    connections: Arc<Mutex<Connections>>,
 }
 
 impl Peers {
@@ -48,13 +71,7 @@ impl Peers {
     }
 
     async fn call(&self, transfer: TransferId, peer: &Peer, offer: PageOffer) -> Result<(), String> {
-        let slot = {
-            let mut connections = self.connections.lock();
-            if connections.len() >= KEPT_CONNECTIONS {
-                connections.clear();
-            }
-            connections.entry(peer.id.clone()).or_default().clone()
-        };
+        let slot = self.connections.lock().to(peer, Instant::now());
         let connection = slot.get_or_try_init(|| self.connect(peer)).await?;
         if connection.foreign {
             self.inbox.send(Input::Foreign(transfer));
@@ -67,5 +84,26 @@ impl Peers {
         let mut client = self.security.worker_client(&peer.address).map_err(|error| error.to_string())?;
         let card = client.describe(DescribeRequest {}).await.map_err(|status| root_cause(&status))?.into_inner();
         Ok(Connection { client, foreign: card.arithmetic != self.card.arithmetic })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peers_that_were_replaced_or_fell_idle_are_forgotten() {
+        let (mut connections, start) = (Connections::default(), Instant::now());
+        let mut call = |id: &str, address: &str, second| {
+            let peer = Peer { id: id.into(), address: address.into() };
+            (connections.to(&peer, start + Duration::from_secs(second)), connections.0.len())
+        };
+        let (steady, _) = call("steady", "a:1", 0);
+        let restarts = (0..300).map(|turn| call(&format!("restarted {turn}"), "b:1", 0).1);
+        assert_eq!(restarts.max(), Some(2));
+        for turn in 1..300 {
+            assert!(Arc::ptr_eq(&call("steady", "a:1", 40 * turn).0, &steady));
+            assert_eq!(call(&format!("moved {turn}"), &format!("c:{turn}"), 40 * turn).1, 3);
+        }
     }
 }
