@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -48,15 +49,20 @@ impl Shared {
         }
     }
 
-    fn send(&self, member: usize, command: &Command, payload: &[u8]) -> Result<()> {
-        let turn = self.writing.lock();
-        let sent = protocol::send(&self.streams[member], command, payload);
-        drop(turn);
-        sent.map_err(|error| self.fail(format!("lost rank {member}: {error}")))
+    fn send(&self, members: Range<usize>, command: &Command, payload: &[u8]) -> Result<()> {
+        let frame = protocol::encode(command, payload);
+        let frame = frame.map_err(|error| self.fail(format!("cannot encode a command: {error}")))?;
+        for member in members {
+            let turn = self.writing.lock();
+            let sent = protocol::send_encoded(&self.streams[member], &frame, payload);
+            drop(turn);
+            sent.map_err(|error| self.fail(format!("lost rank {member}: {error}")))?;
+        }
+        Ok(())
     }
 
     fn broadcast(&self, command: &Command) -> Result<()> {
-        (0..self.streams.len()).try_for_each(|member| self.send(member, command, &[]))
+        self.send(0..self.streams.len(), command, &[])
     }
 
     /// Reads one rank's replies until it fails. Never blocks otherwise, so ranks can always write.
@@ -218,7 +224,7 @@ impl Engine for Group {
         for (member, plan) in self.shared.plans.iter().enumerate() {
             for pages in step.arrived.chunks(PAGE_BATCH_BYTES.div_ceil(plan.bytes())) {
                 let bytes = gather(&self.arena, pages, plan).map_err(|error| Error::BadStep(error.to_string()))?;
-                self.shared.send(member, &Command::Pages(pages.to_vec()), &bytes)?;
+                self.shared.send(member..member + 1, &Command::Pages(pages.to_vec()), &bytes)?;
             }
         }
         self.shared.broadcast(&Command::Step(step))

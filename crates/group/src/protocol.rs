@@ -62,11 +62,20 @@ pub enum Reply {
     Failed(String),
 }
 
-pub fn send(mut stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {
+pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {
+    send_encoded(stream, &encode(message, payload)?, payload)
+}
+
+/// All of a frame that comes before its payload.
+pub fn encode(message: &impl Serialize, payload: &[u8]) -> io::Result<Vec<u8>> {
     let mut frame = postcard::to_extend(message, vec![0; 16]).map_err(io::Error::other)?;
     let lengths = [frame.len() - 16, payload.len()].map(|length| (length as u64).to_le_bytes());
     frame[..16].copy_from_slice(lengths.as_flattened());
-    stream.write_all(&frame)?;
+    Ok(frame)
+}
+
+pub fn send_encoded(mut stream: &TcpStream, frame: &[u8], payload: &[u8]) -> io::Result<()> {
+    stream.write_all(frame)?;
     stream.write_all(payload)
 }
 

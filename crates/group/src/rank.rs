@@ -59,7 +59,9 @@ pub fn run_rank(assignment: Assignment) -> Result<()> {
             let engine = baton_model::load_shard(&checkpoint, &assignment.options, shard, Box::new(links))?;
             their_progress.get_or_init(|| engine.progress());
             their_replies.send(&Reply::Loaded(Box::new(engine.info().clone())), &[])?;
-            let mut rank = Rank { engine, shard, adapters: HashMap::new(), replies: &their_replies };
+            let kv_heads = |rank| checkpoint.slice(Shard { rank, ..shard }).map(|slice| slice.kv_heads);
+            let returns_pages = shard.rank == 0 || kv_heads(shard.rank - 1)? != kv_heads(shard.rank)?;
+            let mut rank = Rank { engine, shard, returns_pages, adapters: HashMap::new(), replies: &their_replies };
             queue.iter().try_for_each(|(command, payload): (Command, Vec<u8>)| rank.obey(command, &payload))
         });
         let outcome = std::panic::catch_unwind(work).unwrap_or_else(|_| Err(Error::Peer("it panicked".into())));
@@ -117,6 +119,8 @@ fn greet(assignment: &Assignment, leader: &TcpStream) -> io::Result<(Greeting, T
 struct Rank<'a> {
     engine: Box<dyn Engine>,
     shard: Shard,
+    /// Ranks that share a KV head fill the same bytes, so only the first of them sends those to the leader.
+    returns_pages: bool,
     /// The leader's ids, and this engine's.
     adapters: HashMap<AdapterId, AdapterId>,
     replies: &'a Replies,
@@ -150,7 +154,7 @@ impl Rank<'_> {
             *id = *self.adapters.get(id).ok_or_else(|| lost("the leader", "it named an unknown adapter"))?;
         }
         let layout = self.engine.info().layout;
-        let finished = protocol::finished_pages(&step, layout.page_tokens);
+        let finished = if self.returns_pages { protocol::finished_pages(&step, layout.page_tokens) } else { Vec::new() };
         match self.engine.submit(step) {
             Err(error) if !error.is_fatal() => return self.replies.send(&Reply::Stepped(Err(error.to_string())), &[]),
             result => result?,

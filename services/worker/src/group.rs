@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_group::{Assignment, Group, LocalRanks, Pass, Shape};
-use baton_model::{Checkpoint, Engine, EngineOptions};
+use baton_model::{Checkpoint, Engine, EngineOptions, Shard};
 use tokio_util::sync::CancellationToken;
 
 use crate::WorkerArgs;
@@ -35,6 +35,19 @@ impl WorkerArgs {
         ensure!(hosts == 1 || self.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
         Ok(members / hosts)
     }
+
+    /// How many times over a host holds the KV pool, at most.
+    pub(crate) fn pool_copies(&self, model: &Path) -> Result<f64> {
+        if self.is_group() { pool_copies(&Checkpoint::open(model)?, self.shape(), self.local_ranks()?) } else { Ok(1.0) }
+    }
+}
+
+/// The leader has one copy, and each rank its slice. Slices overlap when ranks outnumber KV heads.
+fn pool_copies(checkpoint: &Checkpoint, shape: Shape, local_ranks: usize) -> Result<f64> {
+    let page_bytes = |shard| checkpoint.slice(shard).map(|slice| slice.layout.page_bytes());
+    let slices = (0..shape.members()).map(|member| page_bytes(shape.shard(member))).collect::<Result<Vec<_>, _>>()?;
+    let fullest_host: usize = slices.chunks(local_ranks).map(|host| host.iter().sum()).max().unwrap_or(0);
+    Ok(1.0 + fullest_host as f64 / page_bytes(Shard::WHOLE)? as f64)
 }
 
 fn start_ranks(
@@ -125,5 +138,22 @@ pub fn run_rank() -> Result<()> {
             std::process::exit(1)
         }
         outcome => Ok(outcome?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pool_is_counted_once_for_the_leader_and_once_for_each_rank_that_holds_a_head() {
+        let copies = |family: &str, ranks, stages, local_ranks| {
+            let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures");
+            let checkpoint = Checkpoint::open(fixtures.join(family)).unwrap();
+            pool_copies(&checkpoint, Shape { ranks, stages }, local_ranks).unwrap()
+        };
+        assert_eq!([copies("llama3", 2, 1, 2), copies("llama3", 2, 2, 4), copies("llama3", 4, 1, 4)], [2.0, 2.0, 3.0]);
+        // Latent attention has one KV head, which every rank holds.
+        assert_eq!([copies("deepseek_v3", 4, 1, 4), copies("deepseek_v3", 4, 1, 2)], [5.0, 3.0]);
     }
 }

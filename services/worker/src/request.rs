@@ -34,6 +34,7 @@ pub struct Request {
 }
 
 /// What to report besides tokens.
+#[derive(Default)]
 pub struct Wants {
     pub output_logprobs: Option<Wanted>,
     /// With the first row to read; a row scores the token after it.

@@ -113,11 +113,11 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
     let weights = weights as usize / args.group_hosts;
     // Weights that do not fit in host memory are about to be quantized.
     let beside_weights = memory.checked_sub(weights).unwrap_or(memory);
-    // A group's leader keeps a second copy of the pages.
-    let copies = if args.is_group() { 2 } else { 1 };
+    let copies = args.pool_copies(&folders.model)?;
     let pool_bytes =
-        |memory: usize, share: f64| ((memory as f64 * share) as usize / copies).max(LEAST_DEFAULT_POOL_BYTES);
+        |memory: usize, share: f64| ((memory as f64 * share / copies) as usize).max(LEAST_DEFAULT_POOL_BYTES);
     let host_tier_bytes = flags.cache_host_memory.unwrap_or(0);
+    let beside_host_tier = memory.saturating_sub((host_tier_bytes as f64 * copies) as usize);
     Ok(EngineOptions {
         device: flags.device,
         colocated: flags.colocated * ranks,
@@ -132,7 +132,7 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
             (None, Some(bytes)) => KvCapacity::Bytes(bytes),
             (None, None) => KvCapacity::Auto {
                 host_bytes: pool_bytes(beside_weights, CPU_POOL_SHARE),
-                pinned_bytes: pool_bytes(memory.saturating_sub(host_tier_bytes.saturating_mul(copies)), GPU_POOL_SHARE),
+                pinned_bytes: pool_bytes(beside_host_tier, GPU_POOL_SHARE),
             },
         },
         host_tier_bytes,

@@ -1,6 +1,7 @@
 //! This worker's share of one request: what to read from each step, and what to tell the router.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_model::{Draw, Logprobs, Pick, Read, Reading};
@@ -120,7 +121,8 @@ impl Leg {
                 params: params.clone(),
                 choice: index,
                 position: chunk.start + row + 1,
-                prompt: spec.prompt.clone(),
+                // A group sends each draw to every rank, so it carries only the tokens that the sampler will read.
+                prompt: if params.repetition_penalty == 1.0 { Arc::default() } else { spec.prompt.clone() },
                 generated: if params.has_penalties() { [&choice.generated, guesses].concat() } else { Vec::new() },
                 banned: if can_go_on { spec.stop_ids.clone() } else { Vec::new() },
                 allowed,
@@ -241,4 +243,60 @@ pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, .. }: Tal
         Outcome::Failed(_) => internal::Outcome::Failed,
     };
     Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use baton_kv::Namespace;
+    use baton_model::SamplingParams;
+    use baton_sched::worker::{ChoiceSpec, JobId};
+
+    use super::*;
+    use crate::inbox::SessionId;
+    use crate::request::Wants;
+
+    /// How many tokens of the prompt and of the answer so far go with a draw.
+    fn tokens_in_a_draw(params: SamplingParams) -> (usize, usize) {
+        let spec = JobSpec {
+            prompt: (0..100).collect(),
+            choices: vec![ChoiceSpec { index: 0, generated: vec![7; 3] }],
+            max_tokens: 9,
+            stop_ids: Vec::new(),
+            priority: 0,
+            root: Namespace::default().root(),
+            media: Vec::new(),
+            rows: 0..0,
+            route: Route::Local,
+            donor_tokens: 0,
+            max_wait: Duration::ZERO,
+        };
+        let request = Request {
+            id: String::new(),
+            traceparent: String::new(),
+            spec,
+            source: None,
+            adapter: None,
+            images: Vec::new(),
+            grammar: None,
+            params: Arc::new(params),
+            min_tokens: 0,
+            wants: Wants::default(),
+        };
+        let mut leg = Leg::new(Address { session: SessionId(0), leg: 0 }, request, None);
+        leg.start(Vec::new());
+        let chunk =
+            Chunk { job: JobId(1), choice: Some(0), start: 102, tokens: vec![7], pages: vec![], rows: 0..0, draws: 1 };
+        let [Read { pick: Pick::Sample(draw), .. }] = &leg.reads(&chunk).unwrap()[..] else { panic!("no draw") };
+        (draw.prompt.len(), draw.generated.len())
+    }
+
+    #[test]
+    fn a_draw_carries_only_the_tokens_that_its_penalties_read() {
+        let plain = SamplingParams::default;
+        assert_eq!(tokens_in_a_draw(plain()), (0, 0));
+        assert_eq!(tokens_in_a_draw(SamplingParams { presence_penalty: 0.5, ..plain() }), (0, 3));
+        assert_eq!(tokens_in_a_draw(SamplingParams { repetition_penalty: 1.1, ..plain() }), (100, 3));
+    }
 }
