@@ -89,12 +89,22 @@ pub struct Redis {
 
 impl Redis {
     pub async fn start() -> Self {
+        Self::with(&[]).await
+    }
+
+    pub async fn with(flags: &[&str]) -> Self {
         let port = Port::reserve();
         let address = Host::LOOPBACK.address(&port);
         let program =
             Program::new("redis-server").flag("--bind", address.ip()).flag("--port", &port).flag("--save", "");
-        let process = program.start("redis");
+        let process = program.args(flags).start("redis");
         process.until("to answer (Debian: redis-server)", async || TcpStream::connect(address).await.is_ok()).await;
         Self { process, url: format!("redis://{address}"), _port: port }
+    }
+
+    /// Removes every key, as a restart would.
+    pub async fn flush(&self) {
+        let (_, reply) = Program::new("redis-cli").args(&["-u", &self.url, "FLUSHALL"]).output().await;
+        assert_eq!(reply.trim(), "OK");
     }
 }

@@ -1,6 +1,6 @@
 //! `baton doctor` against a real etcd and real workers.
 
-use baton_tests::{Cluster, Host, Model, Port, Program, Worker};
+use baton_tests::{Cluster, Host, Model, Port, Program, Redis, Worker};
 
 /// The first line that mentions `subject`, and the next, where advice would be.
 pub fn finding<'a>(output: &'a str, subject: &str) -> (&'a str, &'a str) {
@@ -67,4 +67,19 @@ async fn the_doctor_fails_only_for_what_the_flags_need() {
     assert_eq!(status.code(), Some(1), "{output}");
     assert_problem(&output, "etcd", "--etcd");
     assert_problem(&output, "rdma", "->");
+}
+
+#[tokio::test]
+async fn the_doctor_tries_redis_and_asks_how_it_evicts() {
+    let cases = [
+        (["100mb", "volatile-lru"], "ok", "evicts by volatile-lru"),
+        (["100mb", "noeviction"], "PROBLEM", "once it is full"),
+        (["1", "noeviction"], "PROBLEM", "OOM"),
+    ];
+    for ([memory, policy], mark, seen) in cases {
+        let redis = Redis::with(&["--maxmemory", memory, "--maxmemory-policy", policy]).await;
+        let (_, output) = Program::baton("doctor").flag("--cache-redis", &redis.url).output().await;
+        let (line, _) = finding(&output, " redis ");
+        assert!(line.starts_with(mark) && line.contains(seen), "{output}");
+    }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_tests::{Ask, Cluster, Host, Model, Redis, Worker, prompt};
+use baton_tests::{Ask, Cluster, Host, Model, Redis, Router, Worker, prompt};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -46,6 +46,59 @@ async fn a_folder_keeps_pages_across_a_restart_for_the_same_salt_only() {
 async fn redis_keeps_pages_across_a_restart_for_the_same_salt_only() {
     let redis = Redis::start().await;
     survives_a_restart(&["--cache-redis", &redis.url, PATIENT[0], PATIENT[1]]).await;
+}
+
+/// Thirty shared pages, then ten of its own and a last token.
+fn chat(turn: u64) -> Ask {
+    Ask::new([prompt(0, 480), prompt(turn, 161)].concat()).tokens(1)
+}
+
+#[tokio::test]
+async fn a_shared_prefix_outlasts_a_full_folder_and_a_redis_that_is_emptied() {
+    let (folder, redis) = (TempDir::new().unwrap(), Redis::start().await);
+    let cluster = Cluster::start(&Model::tiny(), &[]).await;
+    let cap = (80 * Model::TINY_PAGE_BYTES).to_string();
+    let places = [
+        [&tier(&folder)[..], &["--cache-dir-size", &cap]].concat(),
+        vec!["--cache-redis", &redis.url, PATIENT[0], PATIENT[1]],
+    ];
+    for flags in places {
+        let worker = cluster.worker("both", &flags).await;
+        for turn in 1..=12 {
+            cluster.router.generate(&chat(turn)).await;
+            if turn == 6 {
+                cluster.router.settle().await;
+                redis.flush().await;
+            }
+        }
+        worker.stop().await;
+        cluster.restart(&worker).await;
+        assert_eq!(cluster.router.generate(&chat(12)).await.usage.cached_tokens, 640, "{}", flags[0]);
+        cluster.router.settle().await;
+    }
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_disk_that_fills_below_the_cap_makes_room_for_new_pages() {
+    let (folder, model) = (TempDir::new().unwrap(), Model::tiny());
+    // A small file system that only this process sees. An entry takes a little more than its page.
+    let mount = format!(r#"mount -t tmpfs -o size={} tmpfs "$0" && exec "$@""#, 150 * Model::TINY_PAGE_BYTES);
+    let program =
+        model.served_by("serve").args(&["--prefill", "0", "--decode", "0", "--both", "1"]).args(&tier(&folder));
+    let router =
+        Router::spawn(Host::LOOPBACK, program.under(&["unshare", "-rm", "sh", "-c", &mount, tier(&folder)[1]]));
+    router.answers("/ready").await;
+    let ask = |seed| Ask::new(prompt(seed, 641)).tokens(1);
+    let from_storage = async |seed| {
+        router.settle().await;
+        router.post("/flush_cache", &json!({})).await.ok();
+        router.generate(&ask(seed)).await.usage.cached_tokens
+    };
+    for seed in 1..=5 {
+        assert_eq!(from_storage(seed).await, 0);
+    }
+    assert_eq!([from_storage(5).await, from_storage(1).await], [640, 0]);
 }
 
 #[tokio::test]
@@ -129,6 +182,11 @@ async fn a_write_that_fails_is_counted_and_changes_no_answer() {
     fs::write(&cache, "").unwrap();
     let first = cluster.router.generate(&ask()).await;
     worker.until("to count a failure", async || worker.probes.metric(FAILURES).await > 0.0).await;
+    worker
+        .until("to count its pages", async || cluster.router.figure(&worker, "/storage/pages_dropped").await >= 60)
+        .await;
+    assert!(cluster.router.figure(&worker, "/storage/failures").await > 0);
+    assert!(worker.probes.metric(r#"baton_worker_storage_pages_total{result="dropped"}"#).await >= 60.0);
     cluster.router.post("/flush_cache", &json!({})).await.ok();
     cluster.router.generate(&ask()).await.assert_same(&first);
     cluster.finish().await;

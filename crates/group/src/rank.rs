@@ -154,7 +154,8 @@ impl Rank<'_> {
             *id = *self.adapters.get(id).ok_or_else(|| lost("the leader", "it named an unknown adapter"))?;
         }
         let layout = self.engine.info().layout;
-        let finished = if self.returns_pages { protocol::finished_pages(&step, layout.page_tokens) } else { Vec::new() };
+        let finished =
+            if self.returns_pages { protocol::finished_pages(&step, layout.page_tokens) } else { Vec::new() };
         match self.engine.submit(step) {
             Err(error) if !error.is_fatal() => return self.replies.send(&Reply::Stepped(Err(error.to_string())), &[]),
             result => result?,

@@ -54,6 +54,12 @@ impl Lease {
         self.pages.is_empty()
     }
 
+    /// How many of these pages have no other holder.
+    pub fn unshared(&self) -> usize {
+        let books = self.books.borrow();
+        self.pages.iter().filter(|&&page| books.holders(page) == 1).count()
+    }
+
     /// A second hold on some of these pages, for a step or a transfer.
     pub fn share(&self, range: Range<usize>) -> Self {
         Self::pin(&self.books, self.pages[range].to_vec())

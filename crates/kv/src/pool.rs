@@ -35,12 +35,17 @@ pub(crate) struct Books {
     evictable: BTreeSet<(u64, PageId)>,
     quarantined: usize,
     clock: u64,
+    evicted_unstored: u64,
     pub(crate) tree: PrefixTree,
 }
 
 impl Books {
     fn held(&self) -> usize {
         self.pages.len() - self.free.len() - self.evictable.len()
+    }
+
+    pub(crate) fn holders(&self, id: PageId) -> u32 {
+        self.pages[id.index()].holders
     }
 
     pub(crate) fn hold(&mut self, id: PageId) {
@@ -78,6 +83,7 @@ impl Books {
     fn take(&mut self) -> Option<PageId> {
         let id = self.free.pop().or_else(|| {
             let (_, id) = self.evictable.pop_first()?;
+            self.evicted_unstored += u64::from(!self.tree.is_stored(id));
             self.tree.remove(id);
             Some(id)
         })?;
@@ -102,6 +108,7 @@ impl Pool {
             evictable: BTreeSet::new(),
             quarantined: 0,
             clock: 0,
+            evicted_unstored: 0,
             tree: PrefixTree::new(total),
         };
         Self { books: Rc::new(RefCell::new(books)), capacity: capacity.min(total) }
@@ -165,6 +172,11 @@ impl Pool {
         true
     }
 
+    /// How many pages must be let go before `pages` more can be held.
+    pub fn shortfall(&self, pages: usize) -> usize {
+        (self.books.borrow().held() + pages).saturating_sub(self.capacity)
+    }
+
     /// The names of the next `count` pages to be taken, leaving out the free ones that go first.
     pub fn next_evictions(&self, count: usize) -> Vec<PageName> {
         let books = self.books.borrow();
@@ -172,9 +184,19 @@ impl Pool {
         oldest.filter_map(|&(_, id)| books.tree.name_of(id)).collect()
     }
 
-    /// Marks a cached page as being in storage too. Returns false if it was already, or is not cached.
+    /// Marks a cached page as being in storage, or on its way there. Returns false if it was already, or is not cached.
     pub fn mark_stored(&self, name: &PageName) -> bool {
-        self.books.borrow_mut().tree.mark_stored(name)
+        self.books.borrow_mut().tree.set_stored(name, true)
+    }
+
+    /// Takes that mark off. Returns whether there was one.
+    pub fn unmark_stored(&self, name: &PageName) -> bool {
+        self.books.borrow_mut().tree.set_stored(name, false)
+    }
+
+    /// How many pages have been evicted without that mark.
+    pub fn evicted_unstored(&self) -> u64 {
+        self.books.borrow().evicted_unstored
     }
 
     /// Forgets every name. Pages in use stay with their holders.

@@ -61,9 +61,14 @@ impl PrefixTree {
         (0..self.nodes.len() as u32).for_each(|index| self.remove(PageId(index)));
     }
 
-    pub(crate) fn mark_stored(&mut self, name: &PageName) -> bool {
+    /// Returns whether that changed anything.
+    pub(crate) fn set_stored(&mut self, name: &PageName, stored: bool) -> bool {
         let node = self.find(name).and_then(|page| self.nodes[page.index()].as_mut());
-        node.is_some_and(|node| !std::mem::replace(&mut node.stored, true))
+        node.is_some_and(|node| std::mem::replace(&mut node.stored, stored) != stored)
+    }
+
+    pub(crate) fn is_stored(&self, page: PageId) -> bool {
+        self.nodes[page.index()].is_some_and(|node| node.stored)
     }
 
     fn note(&mut self, name: PageName, present: bool) {

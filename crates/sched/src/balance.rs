@@ -118,10 +118,13 @@ fn decode_demand(fleet: &Fleet, worker: &Worker) -> f64 {
     let (status, profile) = (worker.status(), &worker.profile);
     // Jobs that wait for their prompt hold pages too, but they are the prefill workers' queue.
     let open = f64::from(status.running) + f64::from(status.waiting);
-    let tokens = status.used_tokens as f64 * f64::from(status.running) / open.max(1.0);
+    let streams_share = f64::from(status.running) / (open - f64::from(status.queued)).max(1.0);
+    let tokens = status.used_tokens as f64 * streams_share;
     let allowance = (fleet.settings.token_gap_target.as_secs_f64() - status.cost.step).max(status.cost.step);
     let gap = (status.cost.decode_step(status.running, tokens as u64) - status.cost.step) / allowance;
     let room = f64::max(f64::from(status.running) / f64::from(profile.max_running), tokens / profile.kv_tokens as f64);
+    // A worker that has no room for its next job is full, even if the pages left over are many.
+    let room = if status.queued > 0 && status.role == Role::Decode { room.max(streams_share) } else { room };
     let queued = if room > STRAINED && status.role == Role::Decode { open / f64::from(status.running) } else { 1.0 };
     gap.max(room) * queued
 }
@@ -193,6 +196,24 @@ mod tests {
         report(&mut fleet, 2, |status| status.prefill_backlog = 500);
         let changes: Vec<_> = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick)).collect();
         assert_eq!(changes, [RoleChange { worker: WorkerId(0), role: Role::Prefill, if_epoch: 0 }]);
+    }
+
+    #[test]
+    fn a_queue_on_the_decode_workers_counts_for_the_role_whose_work_holds_their_pages() {
+        // Each decode worker has the pages for two long prompts, and twenty more wait.
+        for (running, prefill_backlog, short) in [(2, 0, Role::Decode), (0, 48_000, Role::Prefill)] {
+            let roles = [Role::Prefill, Role::Prefill, Role::Decode, Role::Decode];
+            let (mut fleet, mut balancer) = (fleet(settings(), &roles), Balancer::default());
+            for id in 0..2 {
+                report(&mut fleet, id, |status| status.prefill_backlog = prefill_backlog);
+                report(&mut fleet, id + 2, |status| {
+                    (status.running, status.waiting, status.queued) = (running, 22 - running, 20);
+                    status.used_tokens = 48_000;
+                });
+            }
+            let changes = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick));
+            assert_eq!(changes.map(|change| change.role).collect::<Vec<_>>(), [short]);
+        }
     }
 
     #[test]

@@ -14,6 +14,12 @@ use crate::backend::Backend;
 /// A frozen worker may hold the ledger for ever.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 
+enum Limit {
+    Cap,
+    /// What the entries take now is all that they can have.
+    FullDisk,
+}
+
 pub struct Folder {
     root: PathBuf,
     max_bytes: u64,
@@ -48,14 +54,18 @@ impl Folder {
     }
 
     /// Counts the entries and, if `incoming` more bytes do not fit, removes the least recently used. It then frees a
-    /// tenth of the cap, so that listing the folder costs about ten look-ups for each entry written.
-    fn make_room(&self, incoming: u64) -> io::Result<u64> {
+    /// tenth of the limit, so that listing the folder costs about ten look-ups for each entry written.
+    fn make_room(&self, incoming: u64, limit: Limit) -> io::Result<u64> {
         let mut entries = self.list()?;
         let mut used: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
-        if used + incoming > self.max_bytes {
+        let limit = match limit {
+            Limit::Cap => self.max_bytes,
+            Limit::FullDisk => used.min(self.max_bytes),
+        };
+        if used + incoming > limit {
             entries.sort_unstable();
             for (_, bytes, path) in entries {
-                if used + incoming <= self.max_bytes - self.max_bytes / 10 {
+                if used + incoming <= limit - limit / 10 {
                     break;
                 }
                 unless_absent(fs::remove_file(path))?;
@@ -126,12 +136,17 @@ impl Backend for Folder {
             let bytes = entry.len() as u64;
             let used = match ledger.read().filter(|used| self.audited && *used <= self.max_bytes - bytes) {
                 Some(used) => used,
-                None => self.make_room(bytes)?,
+                None => self.make_room(bytes, Limit::Cap)?,
             };
             self.audited = true;
             // Booked first, so that the ledger can only run high, which the next count corrects.
-            ledger.write(used + bytes)?;
-            self.publish(name, entry)?;
+            let write = |used: u64| ledger.write(used + bytes).and_then(|()| self.publish(name, entry));
+            match write(used) {
+                Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                    write(self.make_room(bytes, Limit::FullDisk)?)?;
+                }
+                outcome => outcome?,
+            }
         }
         Ok(())
     }

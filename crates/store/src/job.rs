@@ -1,4 +1,4 @@
-//! One save or load, and the only code that touches its pages.
+//! One save, touch or load, and the only code that touches its pages.
 //!
 //! Storage is read and written through buffers of our own. A job can thus end at its deadline while a call hangs.
 
@@ -14,11 +14,25 @@ use crate::{Event, entry};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
     Save,
+    Touch,
     Load,
 }
 
+impl Task {
+    /// Touches share the thread of saves, which keeps the two in order.
+    pub fn thread(self) -> Thread {
+        if self == Self::Load { Thread::Reader } else { Thread::Writer }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Thread {
+    Writer,
+    Reader,
+}
+
 pub struct Job {
-    id: u64,
+    pub id: u64,
     pub task: Task,
     pub names: Vec<PageName>,
     pub deadline: Instant,
@@ -29,16 +43,36 @@ pub struct Job {
 
 struct Loan {
     memory: Pages,
-    /// The leading pages that are in place.
-    loaded: usize,
+    /// The leading pages that have been loaded or stored.
+    done: usize,
+    /// What a touch did not find.
+    missing: Vec<PageName>,
 }
 
 impl Job {
     /// The list is cut at a page that the arena lacks.
     pub fn new(id: u64, task: Task, pages: Vec<(PageName, PageId)>, deadline: Instant, arena: Arc<Arena>) -> Self {
         let (names, pages) = pages.into_iter().take_while(|(_, page)| page.index() < arena.pages()).unzip();
-        let loan = Loan { memory: Pages::new(arena, usize::MAX), loaded: 0 };
+        let loan = Loan { memory: Pages::new(arena, usize::MAX), done: 0, missing: Vec::new() };
         Self { id, task, names, deadline, pages, loan: Mutex::new(Some(loan)) }
+    }
+
+    pub fn touch(id: u64, names: Vec<PageName>, deadline: Instant, arena: Arc<Arena>) -> Self {
+        Self { names, ..Self::new(id, Task::Touch, Vec::new(), deadline, arena) }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.loan.lock().is_none()
+    }
+
+    /// Notes that storage has the next `pages` pages, unless the job has ended.
+    pub fn note_stored(&self, pages: usize) -> Option<()> {
+        self.loan.lock().as_mut().map(|loan| loan.done += pages)
+    }
+
+    /// Notes entries that storage lacks, unless the job has ended.
+    pub fn note_missing(&self, names: impl Iterator<Item = PageName>) -> Option<()> {
+        self.loan.lock().as_mut().map(|loan| loan.missing.extend(names))
     }
 
     /// The entry for the `index`th page, unless the job has ended.
@@ -50,17 +84,18 @@ impl Job {
     /// Fills the next page, unless the job has ended.
     pub fn fill_next(&self, contents: &[u8]) -> Option<()> {
         let mut loan = self.loan.lock();
-        let Loan { memory, loaded } = loan.as_mut()?;
-        memory.write(*self.pages.get(*loaded)?).copy_from_slice(contents);
-        *loaded += 1;
+        let Loan { memory, done, .. } = loan.as_mut()?;
+        memory.write(*self.pages.get(*done)?).copy_from_slice(contents);
+        *done += 1;
         Some(())
     }
 
     /// Gives the pages back. Only the first call returns the event.
     pub fn end(&self) -> Option<Event> {
-        let pages = self.loan.lock().take()?.loaded;
+        let Loan { done: pages, missing, .. } = self.loan.lock().take()?;
         Some(match self.task {
-            Task::Save => Event::Saved { id: self.id },
+            Task::Save => Event::Saved { id: self.id, pages },
+            Task::Touch => Event::Touched { id: self.id, missing },
             Task::Load => Event::Loaded { id: self.id, pages },
         })
     }

@@ -18,22 +18,25 @@ use baton_kv::{Arena, PageId, PageName};
 use backend::Backend;
 pub use config::{Config, RedisUrl};
 use folder::Folder;
-use job::{Job, Task};
+use job::{Job, Task, Thread};
 use queue::Queue;
 use runner::Runner;
 use server::Server;
+pub use server::{RedisMemory, check_redis};
 
-/// A thread for each. Loads have their own, so that they never wait behind writes.
-const RUNNERS: [Task; 3] = [Task::Save, Task::Load, Task::Load];
+/// Loads have threads of their own, so that they never wait behind the one that writes.
+const READERS: usize = 2;
 /// A save gives its pages back after this long, even if the disk hangs.
 const SAVE_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_LOAD: Duration = Duration::from_secs(3600);
 
-/// Every `save` and every `load` ends in exactly one event, after which its pages are neither read nor written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Every `save`, `touch` and `load` ends in exactly one event, after which its pages are neither read nor written.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// Says nothing of success: a save that failed or was refused only raises a counter.
-    Saved { id: u64 },
+    /// The store has this many leading pages.
+    Saved { id: u64, pages: usize },
+    /// The entries that were found to be absent, in the order given. A failure leaves the list short.
+    Touched { id: u64, missing: Vec<PageName> },
     /// This many leading pages are in place. The others are unchanged.
     Loaded { id: u64, pages: usize },
 }
@@ -48,7 +51,7 @@ pub struct Counters {
     pub damaged: u64,
     /// Operations that failed: a full disk, a dead server.
     pub errors: u64,
-    /// Pages of saves and loads that found their queue full.
+    /// Pages of saves and loads that found their queue full, and of loads that came while storage hung.
     pub refused: u64,
     /// Loads that their deadline cut short.
     pub late: u64,
@@ -68,7 +71,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// `on_event` must not block. It runs on the store's threads, or within the call that was refused.
+    /// `on_event` must not block. It runs on the store's threads, or within a call that refuses or cancels a job.
     pub fn open(
         config: Config,
         arena: Arc<Arena>,
@@ -81,7 +84,7 @@ impl Store {
 
     fn start_threads(&self, config: &Config) -> io::Result<()> {
         let page_bytes = self.arena.layout().page_bytes();
-        for task in RUNNERS {
+        for kind in [Thread::Writer].into_iter().chain([Thread::Reader; READERS]) {
             let backend: Box<dyn Backend> = match config {
                 Config::Folder { path, max_bytes } => {
                     Box::new(Folder::open(path, *max_bytes, entry::length(page_bytes))?)
@@ -89,7 +92,7 @@ impl Store {
                 Config::Redis(url) => Box::new(Server::new(url.clone(), entry::length(page_bytes))),
             };
             let runner = Runner { queue: self.queue.clone(), backend, page_bytes, place: config.to_string() };
-            thread::Builder::new().name("store".into()).spawn(move || runner.run(task))?;
+            thread::Builder::new().name("store".into()).spawn(move || runner.run(kind))?;
         }
         let queue = self.queue.clone();
         thread::Builder::new().name("store-deadlines".into()).spawn(move || queue.watch()).map(drop)
@@ -98,6 +101,16 @@ impl Store {
     /// Writes those of the pages that the store lacks. They must not change until the event.
     pub fn save(&self, id: u64, pages: Vec<(PageName, PageId)>) {
         self.queue.push(Job::new(id, Task::Save, pages, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+    }
+
+    /// Marks entries as used, in order, after the saves asked for so far.
+    pub fn touch(&self, id: u64, names: Vec<PageName>) {
+        self.queue.push(Job::touch(id, names, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+    }
+
+    /// Ends a job now, if it has not ended.
+    pub fn cancel(&self, id: u64) {
+        self.queue.cancel(id);
     }
 
     /// Reads pages in order up to the first miss. The event comes by the deadline even if storage hangs.

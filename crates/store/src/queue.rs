@@ -1,21 +1,33 @@
 //! The jobs that have not ended, their deadlines, and the counters.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::job::{Job, Task};
-use crate::{Counters, Event};
+use crate::job::{Job, Task, Thread};
+use crate::{Counters, Event, READERS};
 
-/// Saves, and separately loads, that may wait or run at once.
+/// The jobs of each kind that may wait or run at once.
 pub const MAX_JOBS: usize = 1024;
 
 #[derive(Default)]
 struct State {
     /// In order of arrival, with whether a thread has taken each.
     jobs: Vec<(Arc<Job>, bool)>,
+    /// The loads that readers are busy with, which may have ended.
+    reading: Vec<Arc<Job>>,
+    /// A call has timed out, and none has succeeded since.
+    timed_out: bool,
     closed: bool,
+}
+
+impl State {
+    /// Whether a load would only wait for its deadline.
+    fn hangs(&self) -> bool {
+        self.timed_out || self.reading.iter().filter(|job| job.has_ended()).count() == READERS
+    }
 }
 
 pub struct Queue {
@@ -32,30 +44,62 @@ impl Queue {
 
     pub fn push(&self, job: Job) {
         let mut state = self.state.lock();
-        if state.jobs.iter().filter(|(other, _)| other.task == job.task).count() < MAX_JOBS {
-            state.jobs.push((Arc::new(job), false));
+        let job = Arc::new(job);
+        let alike = state.jobs.iter().filter(|(other, _)| other.task == job.task).count();
+        let refused = alike >= MAX_JOBS || job.task == Task::Load && state.hangs();
+        // A refused load still makes its first call if no other does. That is how storage is found to be back.
+        if !refused || alike == 0 {
+            state.jobs.push((job.clone(), false));
             self.changed.notify_all();
-        } else {
-            drop(state);
-            self.end(&job, |counters| counters.refused += job.names.len() as u64);
+        }
+        drop(state);
+        if refused {
+            self.announce(&job, |counters| counters.refused += job.names.len() as u64);
         }
     }
 
-    /// Waits for a job of this kind. `None` once the queue is closed.
-    pub fn take(&self, task: Task) -> Option<Arc<Job>> {
+    pub fn cancel(&self, id: u64) {
+        let job = self.state.lock().jobs.iter().map(|(job, _)| job).find(|job| job.id == id).cloned();
+        if let Some(job) = job {
+            self.end(&job, |_| {});
+        }
+    }
+
+    /// Waits for a job for this kind of thread. `None` once the queue is closed.
+    pub fn take(&self, thread: Thread) -> Option<Arc<Job>> {
         let mut state = self.state.lock();
         while !state.closed {
-            if let Some((job, taken)) = state.jobs.iter_mut().find(|(job, taken)| job.task == task && !taken) {
+            if let Some((job, taken)) = state.jobs.iter_mut().find(|(job, taken)| job.task.thread() == thread && !taken)
+            {
                 *taken = true;
-                return Some(job.clone());
+                let job = job.clone();
+                state.reading.extend((thread == Thread::Reader).then(|| job.clone()));
+                return Some(job);
             }
             self.changed.wait(&mut state);
         }
         None
     }
 
-    /// Ends a job unless it has ended. The counters include it by the time of its event.
-    pub fn end(&self, job: &Job, count: impl FnOnce(&mut Counters)) {
+    /// A thread is done with the job that it took.
+    pub fn finish(&self, job: &Job, outcome: &io::Result<()>) {
+        let mut state = self.state.lock();
+        state.reading.retain(|other| !std::ptr::eq(&**other, job));
+        state.timed_out =
+            outcome.as_ref().is_err_and(|error| state.timed_out || error.kind() == io::ErrorKind::TimedOut);
+        drop(state);
+        self.counters.lock().errors += u64::from(outcome.is_err());
+        self.end(job, |_| {});
+    }
+
+    fn end(&self, job: &Job, count: impl FnOnce(&mut Counters)) {
+        self.announce(job, count);
+        self.state.lock().jobs.retain(|(other, _)| !std::ptr::eq(&**other, job));
+        self.changed.notify_all();
+    }
+
+    /// Gives a job's event unless it has ended. The counters include the job by then.
+    fn announce(&self, job: &Job, count: impl FnOnce(&mut Counters)) {
         if let Some(event) = job.end() {
             let mut counters = self.counters.lock();
             count(&mut counters);
@@ -66,8 +110,6 @@ impl Queue {
             drop(counters);
             (self.on_event)(event);
         }
-        self.state.lock().jobs.retain(|(other, _)| !std::ptr::eq(&**other, job));
-        self.changed.notify_all();
     }
 
     /// Ends jobs at their deadlines, until the queue is closed.
@@ -81,7 +123,7 @@ impl Queue {
                     drop(state);
                     self.end(&job, |counters| match job.task {
                         Task::Load => counters.late += 1,
-                        Task::Save => counters.errors += 1,
+                        Task::Save | Task::Touch => counters.errors += 1,
                     });
                     state = self.state.lock();
                 }
@@ -91,7 +133,7 @@ impl Queue {
 
     /// Says whether every save ended in time.
     pub fn await_saves(&self, timeout: Duration) -> bool {
-        let saving = |state: &mut State| state.jobs.iter().any(|(job, _)| job.task == Task::Save);
+        let saving = |state: &mut State| state.jobs.iter().any(|(job, _)| job.task.thread() == Thread::Writer);
         let mut state = self.state.lock();
         self.changed.wait_while_for(&mut state, saving, timeout);
         !saving(&mut state)
@@ -99,7 +141,7 @@ impl Queue {
 
     /// Ends every job. Threads leave when their current call returns.
     pub fn close(&self) {
-        let left = std::mem::replace(&mut *self.state.lock(), State { jobs: Vec::new(), closed: true });
+        let left = std::mem::replace(&mut *self.state.lock(), State { closed: true, ..State::default() });
         self.changed.notify_all();
         for (job, _) in left.jobs {
             self.end(&job, |_| {});

@@ -8,12 +8,13 @@ use baton_kv::PageName;
 
 use crate::backend::Backend;
 use crate::entry;
-use crate::job::{Job, Task};
+use crate::job::{Job, Task, Thread};
 use crate::queue::Queue;
 
 /// A batch holds at most this many bytes and pages, but always one page.
 const BATCH_BYTES: usize = 4 << 20;
 const BATCH_PAGES: usize = 32;
+const TOUCH_BATCH_PAGES: usize = 256;
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Runner {
@@ -25,20 +26,21 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn run(mut self, task: Task) {
+    pub fn run(mut self, thread: Thread) {
         let mut warned: Option<Instant> = None;
-        while let Some(job) = self.queue.take(task) {
-            let outcome = match task {
+        while let Some(job) = self.queue.take(thread) {
+            let outcome = match job.task {
                 Task::Save => self.save(&job),
+                Task::Touch => self.touch(&job),
                 Task::Load => self.load(&job),
             };
             if let Err(error) = &outcome
                 && warned.is_none_or(|warned| warned.elapsed() > WARNING_INTERVAL)
             {
-                tracing::warn!(store = self.place, ?task, "the page store failed: {error}");
+                tracing::warn!(store = self.place, task = ?job.task, "the page store failed: {error}");
                 warned = Some(Instant::now());
             }
-            self.queue.end(&job, |counters| counters.errors += u64::from(outcome.is_err()));
+            self.queue.finish(&job, &outcome);
         }
     }
 
@@ -57,6 +59,15 @@ impl Runner {
                 self.backend.set(&entries)?;
                 self.queue.counters.lock().written += entries.len() as u64;
             }
+            let Some(()) = job.note_stored(names.len()) else { break };
+        }
+        Ok(())
+    }
+
+    fn touch(&mut self, job: &Job) -> io::Result<()> {
+        for names in job.names.chunks(TOUCH_BATCH_PAGES) {
+            let absent = names.iter().zip(self.backend.has(names)?).filter(|(_, present)| !present);
+            let Some(()) = job.note_missing(absent.map(|(name, _)| *name)) else { break };
         }
         Ok(())
     }

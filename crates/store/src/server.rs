@@ -1,10 +1,10 @@
 //! Entries as string values in Redis or Valkey, one round trip for each batch.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use baton_kv::PageName;
-use redis::{Client, Connection, FromRedisValue, Pipeline, RedisResult};
+use redis::{Client, Connection, FromRedisValue, InfoDict, Pipeline, RedisResult};
 
 use crate::RedisUrl;
 use crate::backend::Backend;
@@ -13,6 +13,8 @@ use crate::backend::Backend;
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// After losing the server, calls fail at once for this long.
 const BACK_OFF: Duration = Duration::from_secs(1);
+/// Hosted servers default to `volatile-lru`, which evicts only keys that expire.
+const EXPIRY_SECONDS: u64 = 30 * 24 * 3600;
 
 pub struct Server {
     url: RedisUrl,
@@ -33,21 +35,23 @@ impl Server {
 
     fn connect(&self) -> RedisResult<Connection> {
         let settings = self.url.0.tcp_settings().clone().set_nodelay(true);
-        let client = Client::open(self.url.0.clone().set_tcp_settings(settings))?;
+        // Naming the library takes two more replies, and a frozen server costs the timeout for each.
+        let greeting = self.url.0.redis_settings().clone().set_skip_set_lib_name();
+        let client = Client::open(self.url.0.clone().set_tcp_settings(settings).set_redis_settings(greeting))?;
         let connection = client.get_connection_with_timeout(TIMEOUT)?;
         connection.set_read_timeout(Some(TIMEOUT))?;
         connection.set_write_timeout(Some(TIMEOUT))?;
         Ok(connection)
     }
 
-    fn query<T: FromRedisValue>(&mut self, commands: &Pipeline) -> io::Result<T> {
+    fn query<T: FromRedisValue>(&mut self, commands: &Pipeline) -> io::Result<Vec<T>> {
         if self.lost.is_some_and(|lost| lost.elapsed() < BACK_OFF) {
             return Err(io::Error::other("the server was lost a moment ago"));
         }
         let kept = self.connection.take();
         let is_fresh = kept.is_none();
         let outcome = kept.map_or_else(|| self.connect(), Ok).and_then(|mut connection| {
-            let answer = commands.query(&mut connection)?;
+            let answer = exchange(&mut connection, commands)?;
             // Kept only after a success: an answer that comes late would be taken for the next one.
             self.connection = Some(connection);
             Ok(answer)
@@ -57,11 +61,20 @@ impl Server {
             Err(error) if !is_fresh && error.is_io_error() && !error.is_timeout() => self.query(commands),
             Err(error) => {
                 self.lost = error.is_io_error().then(Instant::now);
-                Err(io::Error::other(error))
+                Err(match error.is_timeout() {
+                    true => io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {TIMEOUT:?}")),
+                    false => io::Error::other(error),
+                })
             }
             Ok(answer) => Ok(answer),
         }
     }
+}
+
+/// Stops at the first failure. `Pipeline::query` goes on, and waits out the timeout once for each reply.
+fn exchange<T: FromRedisValue>(connection: &mut Connection, commands: &Pipeline) -> RedisResult<Vec<T>> {
+    connection.send_packed_command(&commands.get_packed_pipeline())?;
+    (0..commands.len()).map(|_| Ok(T::from_redis_value(connection.recv_response()?.extract_error()?)?)).collect()
 }
 
 impl Backend for Server {
@@ -70,7 +83,7 @@ impl Backend for Server {
         for name in names {
             commands.cmd("STRLEN").arg(key(name));
         }
-        Ok(self.query::<Vec<usize>>(&commands)?.into_iter().map(|length| length == self.entry_bytes).collect())
+        Ok(self.query::<usize>(&commands)?.into_iter().map(|length| length == self.entry_bytes).collect())
     }
 
     fn get(&mut self, names: &[PageName], take: &mut dyn FnMut(&[u8]) -> bool) -> io::Result<()> {
@@ -79,7 +92,7 @@ impl Backend for Server {
             // The range includes its end, so it shows a value that is too long.
             commands.cmd("GETRANGE").arg(key(name)).arg(0).arg(self.entry_bytes);
         }
-        for entry in self.query::<Vec<Vec<u8>>>(&commands)? {
+        for entry in self.query::<Vec<u8>>(&commands)? {
             if entry.is_empty() || !take(&entry) {
                 break;
             }
@@ -90,12 +103,43 @@ impl Backend for Server {
     fn set(&mut self, entries: &[(PageName, Vec<u8>)]) -> io::Result<()> {
         let mut commands = redis::pipe();
         for (name, entry) in entries {
-            commands.cmd("SET").arg(key(name)).arg(&entry[..]).ignore();
+            commands.cmd("SET").arg(key(name)).arg(&entry[..]).arg("EX").arg(EXPIRY_SECONDS);
         }
-        self.query(&commands)
+        self.query::<()>(&commands).map(drop)
     }
 
     fn remove(&mut self, name: &PageName) -> io::Result<()> {
-        self.query(redis::pipe().cmd("DEL").arg(key(name)).ignore())
+        self.query::<()>(redis::pipe().cmd("DEL").arg(key(name))).map(drop)
     }
+}
+
+/// What a server does when it is full.
+#[derive(Debug, PartialEq, Eq)]
+pub struct RedisMemory {
+    /// Its `maxmemory`, where 0 is no limit.
+    pub max_bytes: u64,
+    pub policy: String,
+}
+
+/// Writes, finds, reads and removes one small entry. Gives the server's memory settings, if it tells them.
+pub fn check_redis(url: RedisUrl) -> io::Result<Option<RedisMemory>> {
+    let mut name = PageName([0; 32]);
+    name.0[..16].copy_from_slice(&SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_le_bytes());
+    let trial = b"a trial entry";
+    let (mut server, mut read) = (Server::new(url, trial.len()), Vec::new());
+    server.set(&[(name, trial.to_vec())])?;
+    let found = server.has(&[name])?;
+    server.get(&[name], &mut |entry| {
+        read = entry.to_vec();
+        true
+    })?;
+    server.remove(&name)?;
+    if found != [true] || read != trial {
+        return Err(io::Error::other("an entry that was just written did not come back"));
+    }
+    let info = server.query::<InfoDict>(redis::pipe().cmd("INFO").arg("memory")).unwrap_or_default();
+    let memory = |info: &InfoDict| {
+        Some(RedisMemory { max_bytes: info.get("maxmemory")?, policy: info.get("maxmemory_policy")? })
+    };
+    Ok(info.first().and_then(memory))
 }

@@ -75,7 +75,14 @@ impl Client {
     pub fn save(&self, pages: Range<u8>) {
         self.arena.fill(pages.clone());
         self.store.save(1, named(pages));
-        assert_eq!(self.events.recv_timeout(LONG), Ok(Event::Saved { id: 1 }));
+        assert!(matches!(self.events.recv_timeout(LONG), Ok(Event::Saved { id: 1, .. })));
+    }
+
+    /// Gives those that are missing.
+    pub fn touch(&self, pages: impl Iterator<Item = u8>) -> Vec<u8> {
+        self.store.touch(3, pages.map(name).collect());
+        let Ok(Event::Touched { id: 3, missing }) = self.events.recv_timeout(LONG) else { panic!("no event") };
+        missing.iter().map(|name| name.0[0]).collect()
     }
 
     /// How many leading pages loaded. They are checked, and so is that the rest were left alone.

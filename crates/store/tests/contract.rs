@@ -1,8 +1,8 @@
 //! What holds for every back end.
 
-use baton_store::Counters;
+use baton_store::{Counters, Event};
 
-use crate::client::{LONG, named};
+use crate::client::{LONG, name, named};
 use crate::places::Place;
 
 macro_rules! in_every_place {
@@ -19,6 +19,7 @@ macro_rules! in_every_place {
 in_every_place! {
     pages_come_back_after_a_restart_up_to_the_first_miss,
     a_page_that_is_present_is_not_written_again,
+    a_touch_follows_earlier_saves_and_tells_what_is_missing,
     a_clean_stop_finishes_queued_writes,
     a_damaged_entry_is_a_miss_and_a_count_and_is_then_mended,
     the_version_1_entry_still_opens_and_is_what_we_write,
@@ -41,6 +42,18 @@ fn a_page_that_is_present_is_not_written_again<P: Place>() {
     let client = place.client();
     client.save(0..60);
     assert_eq!((client.store.counters().written, client.load(0..60)), (20, 60));
+}
+
+fn a_touch_follows_earlier_saves_and_tells_what_is_missing<P: Place>() {
+    let place = P::new();
+    let client = place.client();
+    client.store.save(1, named(2..50));
+    client.store.touch(2, (0..51).rev().map(name).collect());
+    let events = [(); 2].map(|()| client.events.recv_timeout(LONG).unwrap());
+    assert_eq!(
+        events,
+        [Event::Saved { id: 1, pages: 48 }, Event::Touched { id: 2, missing: [50, 1, 0].map(name).into() }]
+    );
 }
 
 fn a_clean_stop_finishes_queued_writes<P: Place>() {

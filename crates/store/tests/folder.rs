@@ -7,7 +7,7 @@ use std::time::Duration;
 use baton_store::{Config, Event};
 use rustix::fs::{CWD, Mode, mkfifoat};
 
-use crate::client::{Client, ENTRY_BYTES, LONG, PAGE_BYTES, named};
+use crate::client::{Client, ENTRY_BYTES, LONG, PAGE_BYTES, eventually, named};
 use crate::places::{Folder, Place};
 
 fn holding(entries: u64) -> Folder {
@@ -36,6 +36,16 @@ fn the_least_recently_used_entries_go_and_other_files_stay() {
     client.save(10..11);
     assert_eq!(present(&folder), [0, 1, 4, 5, 6, 7, 8, 9, 10]);
     assert!(foreign.exists());
+}
+
+#[test]
+fn a_prefix_that_was_touched_from_its_end_loses_its_end_first() {
+    let folder = holding(10);
+    let client = folder.client();
+    client.save(0..10);
+    assert_eq!(client.touch((0..10).rev()), []);
+    client.save(20..21);
+    assert_eq!(client.load(0..10), 8);
 }
 
 #[test]
@@ -106,6 +116,24 @@ fn a_load_ends_at_its_deadline_and_writes_nothing_later() {
 }
 
 #[test]
+fn while_the_disk_hangs_a_cancel_gives_pages_back_and_no_load_waits() {
+    let folder = Folder::new();
+    let client = folder.client();
+    client.save(0..2);
+    make_hang(&folder, 0);
+    client.store.save(5, named(0..2));
+    client.store.cancel(5);
+    assert_eq!(client.events.try_recv(), Ok(Event::Saved { id: 5, pages: 0 }));
+
+    eventually("both readers hang", || {
+        client.load_within(0..1, Duration::from_millis(20));
+        client.store.counters().refused > 0
+    });
+    client.store.load(6, named(1..2), LONG);
+    assert_eq!(client.events.try_recv(), Ok(Event::Loaded { id: 6, pages: 0 }));
+}
+
+#[test]
 fn a_full_queue_refuses_at_once_and_closing_gives_every_page_back() {
     let folder = Folder::new();
     // Another client, because a save keeps its place in the queue until just after its event.
@@ -113,7 +141,7 @@ fn a_full_queue_refuses_at_once_and_closing_gives_every_page_back() {
     let client = folder.client();
     make_hang(&folder, 0);
     (0..=1024).for_each(|id| client.store.save(id, named(0..2)));
-    assert_eq!(client.events.recv_timeout(LONG), Ok(Event::Saved { id: 1024 }));
+    assert_eq!(client.events.recv_timeout(LONG), Ok(Event::Saved { id: 1024, pages: 0 }));
     assert_eq!(client.store.counters().refused, 2);
     assert!(!client.store.close(Duration::from_millis(10)));
     assert_eq!(client.events.try_iter().count(), 1024);

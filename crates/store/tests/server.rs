@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use baton_store::{Config, RedisUrl};
+use baton_store::{Config, Event, RedisMemory, RedisUrl, check_redis};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::client::{Client, eventually};
+use crate::client::{Client, LONG, eventually, name, named};
 use crate::places::{Place, Server};
 
 #[test]
@@ -44,8 +44,11 @@ fn a_frozen_server_holds_no_page_and_its_late_answers_confuse_nothing() {
     let pid = Pid::from_child(&server.process);
     kill_process(pid, Signal::STOP).unwrap();
     waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
-    assert_eq!(client.load_within(0..4, Duration::from_millis(50)), 0);
-    client.save(8..9);
+    assert_eq!(client.load_within(0..32, Duration::from_millis(50)), 0);
+    // Were each of a batch's replies waited for in turn, this would end at its deadline, with no timeout seen.
+    client.save(8..72);
+    client.store.load(4, named(0..4), LONG);
+    assert_eq!(client.events.try_recv(), Ok(Event::Loaded { id: 4, pages: 0 }), "loads no longer wait");
 
     kill_process(pid, Signal::CONT).unwrap();
     eventually("the store works again", || client.load(4..8) == 4);
@@ -61,6 +64,20 @@ fn a_full_server_refuses_writes_and_still_serves_reads() {
     server.run::<()>(redis::cmd("CONFIG").arg(&["SET", "maxmemory", "1"]));
     client.save(4..8);
     assert_eq!((client.load(0..8), client.store.counters().errors), (4, 1));
+    let refusal = check_redis(server.url("secret").parse().unwrap()).unwrap_err().to_string();
+    assert_eq!(refusal.matches("maxmemory").count(), 1, "{refusal}");
+}
+
+#[test]
+fn a_server_that_evicts_only_keys_that_expire_can_evict_ours() {
+    let server = Server::new();
+    server.run::<()>(redis::cmd("CONFIG").arg(&["SET", "maxmemory-policy", "volatile-lru"]));
+    let memory = check_redis(server.url("secret").parse().unwrap()).unwrap();
+    assert_eq!(memory, Some(RedisMemory { max_bytes: 0, policy: "volatile-lru".into() }));
+    assert_eq!(server.run::<usize>(&redis::cmd("DBSIZE")), 0, "the check leaves nothing");
+
+    server.client().save(0..1);
+    assert!(server.run::<i64>(redis::cmd("TTL").arg(format!("baton:page:v1:{}", name(0)))) > 29 * 24 * 3600);
 }
 
 #[test]

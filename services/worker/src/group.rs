@@ -38,7 +38,11 @@ impl WorkerArgs {
 
     /// How many times over a host holds the KV pool, at most.
     pub(crate) fn pool_copies(&self, model: &Path) -> Result<f64> {
-        if self.is_group() { pool_copies(&Checkpoint::open(model)?, self.shape(), self.local_ranks()?) } else { Ok(1.0) }
+        if self.is_group() {
+            pool_copies(&Checkpoint::open(model)?, self.shape(), self.local_ranks()?)
+        } else {
+            Ok(1.0)
+        }
     }
 }
 

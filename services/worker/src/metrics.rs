@@ -16,7 +16,6 @@ type Labels = Vec<(&'static str, String)>;
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub load: Load,
-    pub queued: usize,
     pub counters: Counters,
     pub storage: baton_store::Counters,
 }
@@ -60,7 +59,7 @@ impl Metrics {
         self.transfer_failures.inc();
     }
 
-    pub fn render(&self, card: Option<&Card>, Snapshot { load, queued, counters, storage }: &Snapshot) -> String {
+    pub fn render(&self, card: Option<&Card>, Snapshot { load, counters, storage }: &Snapshot) -> String {
         let mut registry = Registry::with_prefix("baton_worker");
         if let Some(card) = card {
             let info = Family::<Labels, Gauge>::default();
@@ -80,8 +79,8 @@ impl Metrics {
         for (name, help, value) in [
             ("requests_running", "Requests being computed", f64::from(load.running)),
             ("requests_waiting", "Requests not yet running", f64::from(load.waiting)),
-            ("requests_waiting_for_capacity", "Waiting requests that lack pages or a place", *queued as f64),
-            ("prefill_backlog_tokens", "Prompt tokens accepted and not yet computed", load.prefill_backlog as f64),
+            ("requests_waiting_for_capacity", "Waiting requests that lack pages or a place", f64::from(load.queued)),
+            ("prefill_backlog_tokens", "Prompt tokens that wait for this worker", load.prefill_backlog as f64),
             ("kv_usage_ratio", "The share of pages that cannot be evicted", usage),
         ] {
             registry.register(name, help, ConstGauge::new(value));
@@ -107,6 +106,7 @@ impl Metrics {
             ("hit", storage.hits),
             ("miss", storage.misses),
             ("written", storage.written),
+            ("dropped", counters.dropped_pages),
             ("damaged", storage.damaged),
             ("refused", storage.refused),
         ];

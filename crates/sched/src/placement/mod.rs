@@ -75,6 +75,8 @@ pub struct Status {
     pub draining: bool,
     pub running: u32,
     pub waiting: u32,
+    /// Those of `waiting` that lack pages or a place on this worker.
+    pub queued: u32,
     /// Prompt tokens accepted and not yet computed.
     pub prefill_backlog: u64,
     /// The size of the pages in use.

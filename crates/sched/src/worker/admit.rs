@@ -74,6 +74,8 @@ impl Scheduler {
             None => Residence::new(hit, cached, page_tokens),
         };
         if !self.pool.grow(&mut residence.lease, wanted, spare) {
+            let missing = wanted.saturating_sub(residence.lease.len());
+            self.saves.give_way(self.pool.shortfall(missing + spare), &mut self.outbox);
             return false;
         }
         if job.stage.is_waiting() {
@@ -113,8 +115,8 @@ impl Scheduler {
     }
 
     /// Makes sure that every running sequence has a page for its last token, preempting the least urgent
-    /// ones if need be. Returns false if that has to wait for the steps in flight.
-    pub(super) fn make_room(&mut self) -> bool {
+    /// ones if need be. Returns false if that has to wait for steps in flight, or for pages on their way back.
+    pub(super) fn make_room(&mut self, now: Duration) -> bool {
         loop {
             let (pool, page_tokens) = (&self.pool, self.limits.page_tokens);
             let short = self.active.iter().any(|rank| {
@@ -128,17 +130,26 @@ impl Scheduler {
             if !short {
                 return true;
             }
-            if !self.in_flight.is_empty() || !self.preempt_one() {
+            let freeing =
+                self.saves.give_way(self.pool.shortfall(1).max(1), &mut self.outbox) || self.imports.awaits_fence();
+            if freeing || !self.in_flight.is_empty() || !self.preempt_one(now) {
                 return false;
             }
         }
     }
 
     /// Takes the pages of the least urgent sequence. Its full pages stay cached, and it resumes from them.
-    fn preempt_one(&mut self) -> bool {
+    fn preempt_one(&mut self, now: Duration) -> bool {
         let holds = |job: &&Job| job.stage == Stage::Running && !job.is_export() && job.residents().next().is_some();
-        let victim = self.active_jobs().rev().find(holds).map(|job| job.rank.id);
-        let Some(job) = victim.and_then(|id| self.jobs.get_mut(&id)) else { return false };
+        let Some(victim) = self.active_jobs().rev().find(holds).map(|job| job.rank) else { return false };
+        // An import loses the work of its sender, so being younger is not enough to make it yield.
+        let less_urgent = self.active_jobs().rev().take_while(|job| job.rank.priority > victim.priority);
+        let import = less_urgent.filter(|job| !job.is_export()).find_map(|job| self.imports.open(job.stage));
+        if let Some(transfer) = import {
+            self.preempt_import(transfer, now);
+            return true;
+        }
+        let Some(job) = self.jobs.get_mut(&victim.id) else { return false };
         job.sequences.iter_mut().rev().find_map(|sequence| sequence.residence.take());
         job.tally.preemptions += 1;
         self.counters.preemptions += 1;

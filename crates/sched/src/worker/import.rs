@@ -14,9 +14,11 @@ use super::{Action, JobId, Offer, Outbox, Outcome, Route, Scheduler, Source, Tra
 /// An exporter may queue for as long as the job may, and then has this long to compute and send.
 /// A dead or frozen exporter is noticed far sooner, by its connection.
 const ROOM_TIMEOUT: Duration = Duration::from_secs(3600);
-/// A fetch is given up after this, plus a time for each page; the rest is computed.
+/// A fetch from a donor is given up after this, plus a time for each page; the rest is computed.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(2);
 const FETCH_TIMEOUT_PER_PAGE: Duration = Duration::from_millis(5);
+/// How long steps wait for the fence of a preempted import. A frozen sender can hold a fence up for much longer.
+const PREEMPTED_FENCE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
@@ -44,38 +46,54 @@ struct Import {
 }
 
 #[derive(Default)]
-pub(super) struct Imports(BTreeMap<TransferId, Import>);
+pub(super) struct Imports {
+    transfers: BTreeMap<TransferId, Import>,
+    /// An import that was preempted, and until when its pages are waited for.
+    preempted: Option<(TransferId, Duration)>,
+}
 
 impl Imports {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.transfers.is_empty()
     }
 
     pub fn awaits_room(&self, stage: Stage) -> bool {
         let Stage::Filling(transfer) = stage else { return false };
-        self.0.get(&transfer).is_some_and(|import| matches!(import.origin, Origin::Room { .. }))
+        self.transfers.get(&transfer).is_some_and(|import| matches!(import.origin, Origin::Room { .. }))
+    }
+
+    /// The transfer that is filling a job at this stage, unless it has been cancelled.
+    pub fn open(&self, stage: Stage) -> Option<TransferId> {
+        let Stage::Filling(transfer) = stage else { return None };
+        matches!(self.transfers.get(&transfer)?.state, State::Open { .. }).then_some(transfer)
+    }
+
+    pub fn awaits_fence(&self) -> bool {
+        self.preempted.is_some()
     }
 
     pub fn abandon(&mut self, transfer: TransferId, outbox: &mut Outbox) {
-        let Some(import) = self.0.get_mut(&transfer) else { return };
+        let Some(import) = self.transfers.get_mut(&transfer) else { return };
         import.pages.quarantine();
         import.state = State::Quarantined;
         outbox.push(Action::Cancel { transfer, reason: "the job ended".into() });
     }
 
     fn deadlines(&self) -> impl Iterator<Item = (TransferId, Duration)> {
-        self.0.iter().filter_map(|(&transfer, import)| match import.state {
+        self.transfers.iter().filter_map(|(&transfer, import)| match import.state {
             State::Open { deadline } => Some((transfer, deadline)),
             State::Cancelled | State::Quarantined => None,
         })
     }
 
-    pub fn overdue(&self, now: Duration) -> Vec<TransferId> {
+    /// Gives the transfers that are overdue.
+    pub fn expire(&mut self, now: Duration) -> Vec<TransferId> {
+        self.preempted.take_if(|(_, until)| *until <= now);
         self.deadlines().filter(|&(_, deadline)| deadline <= now).map(|(transfer, _)| transfer).collect()
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.deadlines().map(|(_, deadline)| deadline).min()
+        self.deadlines().chain(self.preempted).map(|(_, deadline)| deadline).min()
     }
 }
 
@@ -117,17 +135,21 @@ impl Scheduler {
         let pages = residence.lease.share(first_page..end);
         let deadline = match origin {
             Origin::Room { .. } => job.queue_deadline.max(now) + ROOM_TIMEOUT,
-            Origin::Donor | Origin::Storage => now + FETCH_TIMEOUT + FETCH_TIMEOUT_PER_PAGE * pages.len() as u32,
+            // Storage keeps a deadline of its own, which the operator sets.
+            Origin::Storage => now + ROOM_TIMEOUT,
+            Origin::Donor => now + FETCH_TIMEOUT + FETCH_TIMEOUT_PER_PAGE * pages.len() as u32,
         };
         let transfer = self.outbox.new_transfer();
         job.stage = Stage::Filling(transfer);
         self.outbox.push(Action::Receive { transfer, job: id, pages: pages.pages().to_vec(), source });
-        self.imports.0.insert(transfer, Import { job: id, origin, first_page, pages, state: State::Open { deadline } });
+        self.imports
+            .transfers
+            .insert(transfer, Import { job: id, origin, first_page, pages, state: State::Open { deadline } });
     }
 
     /// The room's exporter uses other arithmetic, so its pages must never be taken for this worker's own.
     pub fn mark_foreign(&mut self, transfer: TransferId) {
-        let job = self.imports.0.get(&transfer).and_then(|import| self.jobs.get_mut(&import.job));
+        let job = self.imports.transfers.get(&transfer).and_then(|import| self.jobs.get_mut(&import.job));
         if let Some(residence) = job.and_then(|job| job.sequences.first_mut()?.residence.as_mut()) {
             residence.foreign = true;
         }
@@ -135,7 +157,7 @@ impl Scheduler {
 
     /// The other side of an incoming transfer failed. This is no fence: the pages wait for [`received`](Self::received).
     pub fn fail_import(&mut self, transfer: TransferId, reason: String) {
-        let Some(import) = self.imports.0.get_mut(&transfer) else { return };
+        let Some(import) = self.imports.transfers.get_mut(&transfer) else { return };
         match (&import.state, import.origin) {
             (State::Open { .. }, Origin::Room { .. }) => {
                 let job = import.job;
@@ -149,9 +171,26 @@ impl Scheduler {
         }
     }
 
+    /// Stops an import so that more urgent sequences can have its pages. A room cannot be opened again, so its job goes
+    /// back to the router. Any other job is left to be preempted like a running one.
+    pub(super) fn preempt_import(&mut self, transfer: TransferId, now: Duration) {
+        const REASON: &str = "a more urgent request needed its pages";
+        let Some(&Import { job, origin, .. }) = self.imports.transfers.get(&transfer) else { return };
+        self.imports.preempted = Some((transfer, now + PREEMPTED_FENCE_WAIT));
+        if let Origin::Room { .. } = origin {
+            self.counters.preemptions += 1;
+            self.end(job, Outcome::Overloaded(REASON));
+        } else {
+            self.fail_import(transfer, REASON.into());
+        }
+    }
+
     /// An incoming transfer is over and fenced. `result` counts the leading pages that arrived whole.
     pub fn received(&mut self, transfer: TransferId, result: Result<usize, String>, now: Duration) {
-        let Some(Import { job: id, origin, first_page, pages, .. }) = self.imports.0.remove(&transfer) else { return };
+        self.imports.preempted.take_if(|(awaited, _)| *awaited == transfer);
+        let Some(Import { job: id, origin, first_page, pages, .. }) = self.imports.transfers.remove(&transfer) else {
+            return;
+        };
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let count = result.as_ref().map_or(0, |&count| count.min(pages.len()));
         let page_tokens = self.limits.page_tokens;
@@ -176,10 +215,10 @@ impl Scheduler {
             residence.skip_to(computed);
         }
         self.arrived.extend(&pages.pages()[..count]);
-        self.publish(id, 0);
         if origin == Origin::Storage {
-            let names = &self.jobs[&id].sequences[0].names[first_page..first_page + count];
-            names.iter().for_each(|name| _ = self.pool.mark_stored(name));
+            self.cache_filled_pages(id, 0).iter().for_each(|name| _ = self.pool.mark_stored(name));
+        } else {
+            self.publish(id, 0);
         }
         self.fill_from(id, next, now);
     }

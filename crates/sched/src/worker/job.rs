@@ -245,6 +245,11 @@ impl Job {
         self.sequences.iter().filter_map(|sequence| Some((sequence, sequence.residence.as_ref()?)))
     }
 
+    /// An export whose importer has no pages for it yet. It waits for that worker, and not for this one.
+    pub fn awaits_offer(&self) -> bool {
+        self.is_export() && self.export.is_none()
+    }
+
     pub fn backlog(&self) -> usize {
         let (Some(_), Some(first)) = (self.report, self.sequences.first()) else { return 0 };
         let computed = first.residence.as_ref().map_or(0, |residence| residence.computed);

@@ -11,6 +11,8 @@ mod plan;
 mod record;
 mod saves;
 #[cfg(test)]
+mod storage_tests;
+#[cfg(test)]
 mod tests;
 mod types;
 
@@ -119,6 +121,7 @@ impl Scheduler {
         let Some(job) = self.jobs.remove(&id) else { return };
         self.queue.remove(&job.rank);
         self.active.remove(&job.rank);
+        job.sequences.iter().for_each(|sequence| self.saves.finished(sequence, &self.pool));
         if let Stage::Filling(transfer) = job.stage {
             self.imports.abandon(transfer, &mut self.outbox);
         }
@@ -165,7 +168,7 @@ impl Scheduler {
     pub fn expire(&mut self, now: Duration) {
         let late = |job: &Job| job.stage.is_waiting() && job.queue_deadline <= now;
         self.end_all(late, &Outcome::Overloaded("it waited in the queue past its deadline"));
-        for transfer in self.imports.overdue(now) {
+        for transfer in self.imports.expire(now) {
             self.fail_import(transfer, "the pages did not arrive in time".into());
         }
         for transfer in self.exports.expire(now) {
@@ -188,7 +191,7 @@ impl Scheduler {
     }
 
     pub fn counters(&self) -> Counters {
-        self.counters
+        Counters { dropped_pages: self.saves.dropped(&self.pool), ..self.counters }
     }
 
     pub fn is_draining(&self) -> bool {
@@ -218,13 +221,18 @@ impl Scheduler {
     }
 
     /// Jobs that have no pages yet.
-    pub fn waiting(&self) -> usize {
+    fn waiting(&self) -> usize {
         self.jobs.len() - self.active.len()
     }
 
-    /// Tokens that this worker has accepted and must still compute before their jobs can decode.
+    /// Jobs that lack only pages or a place on this worker.
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Prompt tokens that wait for this worker to compute them.
     pub fn prefill_backlog(&self) -> usize {
-        self.jobs.values().map(Job::backlog).sum()
+        self.jobs.values().filter(|job| !job.awaits_offer()).map(Job::backlog).sum()
     }
 
     /// About how many of them the next step will take.

@@ -51,7 +51,8 @@ impl Scheduler {
     /// Admits what fits, and returns the next step if there is work and the pipeline has room.
     /// Each step must be answered, in order, by [`record`](Self::record) or [`fail_step`](Self::fail_step).
     pub fn plan(&mut self, now: Duration) -> Option<Step> {
-        if !self.make_room() {
+        self.saves.resume();
+        if !self.make_room(now) {
             return None;
         }
         self.admit(now);

@@ -63,7 +63,7 @@ impl Scheduler {
         };
         self.publish(id, index);
         let Some(job) = self.jobs.get_mut(&id).filter(|_| finished) else { return };
-        job.sequences.remove(index);
+        self.saves.finished(&job.sequences.remove(index), &self.pool);
         if job.sequences.is_empty() {
             self.end(id, Outcome::Done);
         }
@@ -114,18 +114,23 @@ impl Scheduler {
         finish.is_some()
     }
 
-    /// Enters a sequence's newly filled pages in the prefix cache.
+    /// Enters a sequence's newly filled pages in the prefix cache, and offers them to storage.
     pub(super) fn publish(&mut self, id: JobId, index: usize) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let entered = self.cache_filled_pages(id, index);
+        self.saves.published(&entered, &self.pool);
+    }
+
+    /// Gives the names that are new to the cache.
+    pub(super) fn cache_filled_pages(&mut self, id: JobId, index: usize) -> Vec<PageName> {
+        let Some(job) = self.jobs.get_mut(&id) else { return Vec::new() };
         job.name_pages(index);
         let sequence = &mut job.sequences[index];
-        let Some(residence) = sequence.residence.as_mut().filter(|residence| !residence.foreign) else { return };
+        let Some(residence) = sequence.residence.as_mut().filter(|residence| !residence.foreign) else {
+            return Vec::new();
+        };
         let full = residence.computed / self.limits.page_tokens;
-        for page in residence.published..full {
-            if residence.lease.publish(page, &sequence.names[page]) {
-                self.saves.published(sequence.names[page], &self.pool);
-            }
-        }
-        residence.published = full;
+        let filled = std::mem::replace(&mut residence.published, full)..full;
+        let named = filled.map(|page| (page, sequence.names[page]));
+        named.filter(|(page, name)| residence.lease.publish(*page, name)).map(|(_, name)| name).collect()
     }
 }

@@ -3,74 +3,178 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use baton_kv::{Lease, PageName, Pool};
+use rustc_hash::FxHashSet;
 
+use super::job::Sequence;
 use super::{Action, Outbox, Scheduler, TransferId, WritePolicy};
 
 const BATCH_PAGES: usize = 64;
-const BATCHES_IN_FLIGHT: usize = 2;
+/// Answers are taken only between steps, so these must hold the pages of a GPU's largest step.
+const BATCHES_IN_FLIGHT: usize = 16;
+const TOUCH_PAGES: usize = 4096;
 /// How far ahead of eviction [`WritePolicy::Eviction`] writes, in pages.
 const EVICTION_WINDOW: usize = 256;
 
+struct Batch {
+    pages: Vec<(PageName, Lease)>,
+    /// It was cancelled to free its pages, so what it leaves unwritten is queued again.
+    cancelled: bool,
+}
+
+#[derive(Default)]
 pub(super) struct Saves {
     policy: Option<WritePolicy>,
     /// At most as many as the pool has pages.
     queue: VecDeque<PageName>,
-    writing: BTreeMap<TransferId, Vec<Lease>>,
+    /// How many names have ever joined the end of the queue.
+    enqueued: usize,
+    writing: BTreeMap<TransferId, Batch>,
+    /// Names to touch, as many at most. Each has the value of `enqueued` when it came, and waits for those writes.
+    touches: VecDeque<(usize, PageName)>,
+    to_touch: FxHashSet<PageName>,
+    touching: Option<TransferId>,
+    /// A sequence is waiting for pages that writes hold, so no write starts.
+    giving_way: bool,
+    dropped: u64,
 }
 
 impl Saves {
     pub fn new(policy: Option<WritePolicy>) -> Self {
-        Self { policy, queue: VecDeque::new(), writing: BTreeMap::new() }
+        Self { policy, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.writing.is_empty() && self.queue.is_empty()
+        self.writing.is_empty() && self.queue.is_empty() && self.touches.is_empty() && self.touching.is_none()
     }
 
-    fn enqueue(&mut self, when: WritePolicy, names: &[PageName], pool: &Pool) {
-        if self.policy == Some(when) {
-            self.queue.extend(names);
-            // The oldest are the likeliest to have been evicted already.
-            self.queue.drain(..self.queue.len().saturating_sub(pool.census().total));
+    /// Pages that the policy meant to write, and that were evicted first or could not be written.
+    pub fn dropped(&self, pool: &Pool) -> u64 {
+        self.dropped + if self.policy == Some(WritePolicy::Eviction) { pool.evicted_unstored() } else { 0 }
+    }
+
+    fn enqueue(&mut self, names: &[PageName], pool: &Pool) {
+        for name in names.iter().filter(|name| pool.mark_stored(name)) {
+            self.queue.push_back(*name);
+            self.enqueued += 1;
         }
+        // The oldest are the likeliest to have been evicted already.
+        self.dropped += self.queue.drain(..self.queue.len().saturating_sub(pool.census().total)).len() as u64;
     }
 
-    pub fn published(&mut self, name: PageName, pool: &Pool) {
-        self.enqueue(WritePolicy::Through, &[name], pool);
+    pub fn published(&mut self, names: &[PageName], pool: &Pool) {
+        if self.policy == Some(WritePolicy::Through) {
+            self.enqueue(names, pool);
+        }
     }
 
     pub fn used_again(&mut self, names: &[PageName], pool: &Pool) {
-        self.enqueue(WritePolicy::Hot, names, pool);
+        if self.policy == Some(WritePolicy::Hot) {
+            self.enqueue(names, pool);
+        }
+    }
+
+    /// Storage does not see hits in the pool, so it would evict the hottest prefix first. A sequence's pages are
+    /// touched from the last to the first, because an entry is of no use without those before it.
+    pub fn finished(&mut self, sequence: &Sequence, pool: &Pool) {
+        let Some(residence) = sequence.residence.as_ref().filter(|_| self.policy.is_some()) else { return };
+        for name in sequence.names.iter().take(residence.published).rev() {
+            if self.to_touch.insert(*name) {
+                self.touches.push_back((self.enqueued, *name));
+            }
+        }
+        for (_, name) in self.touches.drain(..self.touches.len().saturating_sub(pool.census().total)) {
+            self.to_touch.remove(&name);
+        }
     }
 
     pub fn stopping(&mut self, pool: &Pool) {
-        self.enqueue(WritePolicy::Eviction, &pool.names(), pool);
+        self.resume();
+        if self.policy == Some(WritePolicy::Eviction) {
+            self.enqueue(&pool.names(), pool);
+        }
     }
 
-    /// Starts writes, holding at most an eighth of the pool with each.
+    /// Cancels the writes if that would free `shortfall` pages, and returns whether so. No more start until
+    /// [`resume`](Self::resume).
+    pub fn give_way(&mut self, shortfall: usize, outbox: &mut Outbox) -> bool {
+        let held = self.writing.values().flat_map(|batch| &batch.pages).map(|(_, lease)| lease.unshared());
+        if held.sum::<usize>() < shortfall {
+            return false;
+        }
+        for (&transfer, batch) in self.writing.iter_mut().filter(|(_, batch)| !batch.cancelled) {
+            batch.cancelled = true;
+            outbox.push(Action::Cancel { transfer, reason: "its pages are needed".into() });
+        }
+        self.giving_way = true;
+        true
+    }
+
+    pub fn resume(&mut self) {
+        self.giving_way = false;
+    }
+
     pub fn pump(&mut self, pool: &Pool, outbox: &mut Outbox) {
         if self.policy == Some(WritePolicy::Eviction) && self.queue.is_empty() {
-            self.queue.extend(pool.next_evictions(EVICTION_WINDOW.min(pool.capacity() / 2)));
+            self.enqueue(&pool.next_evictions(EVICTION_WINDOW.min(pool.capacity() / 2)), pool);
         }
+        self.start_writes(pool, outbox);
+        self.start_touch(outbox);
+    }
+
+    /// Writes hold at most a quarter of the pool.
+    fn start_writes(&mut self, pool: &Pool, outbox: &mut Outbox) {
         let batch_pages = BATCH_PAGES.min(pool.capacity().div_ceil(8));
-        while self.writing.len() < BATCHES_IN_FLIGHT && !self.queue.is_empty() {
-            let unsaved = std::iter::from_fn(|| self.queue.pop_front()).filter(|name| pool.mark_stored(name));
-            let held: Vec<(PageName, Lease)> =
-                unsaved.take(batch_pages).map(|name| (name, pool.pin(&[name]))).collect();
+        let batches = (pool.capacity() / 4 / batch_pages).clamp(2, BATCHES_IN_FLIGHT);
+        while !self.giving_way && self.writing.len() < batches && !self.queue.is_empty() {
+            let mut held = Vec::new();
+            while held.len() < batch_pages
+                && let Some(name) = self.queue.pop_front()
+            {
+                match pool.pin(&[name]) {
+                    lease if lease.is_empty() => self.dropped += 1,
+                    lease => held.push((name, lease)),
+                }
+            }
             if !held.is_empty() {
                 let transfer = outbox.new_transfer();
                 let pages = held.iter().map(|(name, lease)| (*name, lease.pages()[0])).collect();
                 outbox.push(Action::Save { transfer, pages });
-                self.writing.insert(transfer, held.into_iter().map(|(_, lease)| lease).collect());
+                self.writing.insert(transfer, Batch { pages: held, cancelled: false });
             }
+        }
+    }
+
+    fn start_touch(&mut self, outbox: &mut Outbox) {
+        if self.touching.is_some() {
+            return;
+        }
+        let started = self.enqueued - self.queue.len();
+        let due = self.touches.iter().take(TOUCH_PAGES).take_while(|(after, _)| *after <= started).count();
+        if due > 0 {
+            let names: Vec<PageName> = self.touches.drain(..due).map(|(_, name)| name).collect();
+            names.iter().for_each(|name| _ = self.to_touch.remove(name));
+            let transfer = *self.touching.insert(outbox.new_transfer());
+            outbox.push(Action::Touch { transfer, names });
         }
     }
 }
 
 impl Scheduler {
-    /// A write is over, for better or worse, and its pages are no longer read.
-    pub fn saved(&mut self, transfer: TransferId) {
-        self.saves.writing.remove(&transfer);
+    /// A write is over, and its pages are no longer read. Storage has the first `stored` of them.
+    pub fn saved(&mut self, transfer: TransferId, stored: usize) {
+        let Some(Batch { pages, cancelled }) = self.saves.writing.remove(&transfer) else { return };
+        for (name, _) in pages.into_iter().skip(stored).rev() {
+            // After a failure the page is tried again when it is next used, since a retry now would fail too.
+            if cancelled { self.saves.queue.push_front(name) } else { self.saves.dropped += 1 }
+        }
+        self.saves.pump(&self.pool, &mut self.outbox);
+    }
+
+    /// A touch is over. Storage lacks `missing`, perhaps because it evicted them or started again empty.
+    pub fn touched(&mut self, transfer: TransferId, mut missing: Vec<PageName>) {
+        self.saves.touching.take_if(|touching| *touching == transfer);
+        missing.retain(|name| self.pool.unmark_stored(name));
+        self.saves.enqueue(&missing, &self.pool);
         self.saves.pump(&self.pool, &mut self.outbox);
     }
 }

@@ -6,10 +6,10 @@ use baton_kv::{Namespace, Pool};
 
 use super::*;
 
-const NOW: Duration = Duration::ZERO;
+pub const NOW: Duration = Duration::ZERO;
 const ROOM: Room = Room { id: RoomId([1; 16]), tokens: 10 };
 
-fn scheduler(pages: usize) -> Scheduler {
+pub fn scheduler(pages: usize) -> Scheduler {
     let limits = Limits {
         page_tokens: 4,
         max_running: 4,
@@ -24,7 +24,7 @@ fn scheduler(pages: usize) -> Scheduler {
 }
 
 /// A prompt of 11 tokens that starts at `first`.
-fn spec(first: u32, route: Route) -> JobSpec {
+pub fn spec(first: u32, route: Route) -> JobSpec {
     JobSpec {
         prompt: (first..first + 11).collect(),
         choices: vec![ChoiceSpec::default()],
@@ -41,13 +41,13 @@ fn spec(first: u32, route: Route) -> JobSpec {
 }
 
 /// Runs one step, and gives each chunk's job, start and length.
-fn step(scheduler: &mut Scheduler) -> Vec<(u64, usize, usize)> {
+pub fn step(scheduler: &mut Scheduler) -> Vec<(u64, usize, usize)> {
     let Some(step) = scheduler.plan(NOW) else { return Vec::new() };
     scheduler.record(&step.chunks.iter().map(|chunk| vec![7; chunk.draws]).collect::<Vec<_>>(), NOW);
     step.chunks.iter().map(|chunk| (chunk.job.0, chunk.start, chunk.tokens.len())).collect()
 }
 
-fn actions(scheduler: &mut Scheduler) -> Vec<Action> {
+pub fn actions(scheduler: &mut Scheduler) -> Vec<Action> {
     std::iter::from_fn(|| scheduler.next_action()).collect()
 }
 
@@ -121,6 +121,52 @@ fn an_export_that_imports_would_block_is_refused() {
     scheduler.offer(Offer { room, first_page: 0 }, NOW).unwrap();
     step(&mut scheduler);
     assert!(matches!(&endings(&mut scheduler)[..], [(10, Outcome::RoomFailed(_))]));
+}
+
+#[test]
+fn a_prompt_counts_against_its_exporter_only_once_its_importer_has_pages() {
+    let mut scheduler = scheduler(8);
+    scheduler.submit(JobId(1), spec(0, Route::Export(ROOM)), NOW);
+    assert_eq!((scheduler.prefill_backlog(), scheduler.queued()), (0, 0));
+    scheduler.offer(Offer { room: ROOM, first_page: 0 }, NOW).unwrap();
+    assert_eq!((scheduler.prefill_backlog(), scheduler.queued()), (10, 1));
+}
+
+/// Runs a stream at priority 0 until it has outgrown the pages that `filling` leaves it. Gives the transfer of that job.
+fn outgrow(filling: JobSpec) -> (Scheduler, TransferId) {
+    let mut scheduler = scheduler(9);
+    scheduler.submit(JobId(1), JobSpec { max_tokens: 24, ..spec(0, Route::Local) }, NOW);
+    scheduler.submit(JobId(2), filling, NOW);
+    while !step(&mut scheduler).is_empty() {}
+    let receive = |action: &Action| if let Action::Receive { transfer, .. } = action { Some(*transfer) } else { None };
+    let transfer = scheduler.outbox.actions.iter().find_map(receive).unwrap();
+    (scheduler, transfer)
+}
+
+#[test]
+fn a_less_urgent_job_that_is_being_filled_yields_to_a_stream() {
+    let (import, fetch) = (spec(50, Route::Import(ROOM)), JobSpec { donor_tokens: 8, ..spec(50, Route::Local) });
+    let refusal = (2, Outcome::Overloaded("a more urgent request needed its pages"));
+    for (filling, ended) in [(import, vec![refusal]), (fetch, vec![])] {
+        let (mut scheduler, transfer) = outgrow(JobSpec { priority: 1, ..filling });
+        assert_eq!(endings(&mut scheduler), ended);
+        assert_eq!(step(&mut scheduler), [], "the pages are not free before the fence");
+        scheduler.received(transfer, Err("cancelled".into()), NOW);
+        assert_eq!(step(&mut scheduler), [(1, 24, 1)]);
+        assert_eq!(scheduler.jobs[&JobId(1)].tally.preemptions, 0);
+    }
+}
+
+#[test]
+fn a_stream_yields_to_an_import_as_urgent_as_itself_and_to_a_fence_that_does_not_come() {
+    let (mut scheduler, _) = outgrow(spec(50, Route::Import(ROOM)));
+    assert_eq!((endings(&mut scheduler), scheduler.jobs[&JobId(1)].tally.preemptions), (vec![], 1));
+
+    let (mut scheduler, _) = outgrow(JobSpec { priority: 1, ..spec(50, Route::Import(ROOM)) });
+    assert_eq!(scheduler.next_deadline(), Some(Duration::from_secs(1)));
+    scheduler.expire(Duration::from_secs(1));
+    step(&mut scheduler);
+    assert_eq!((scheduler.next_deadline(), scheduler.jobs[&JobId(1)].tally.preemptions), (None, 1));
 }
 
 #[test]

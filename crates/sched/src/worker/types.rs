@@ -199,6 +199,8 @@ pub struct Counters {
     pub drafted: u64,
     pub accepted: u64,
     pub preemptions: u64,
+    /// Pages that were meant for storage and did not get there.
+    pub dropped_pages: u64,
 }
 
 /// Where reserved pages are to come from.
@@ -233,7 +235,7 @@ pub enum Action {
     Commit {
         transfer: TransferId,
     },
-    /// Stop a transfer in either direction. Its answer is still due.
+    /// Stop a transfer in either direction, with a peer or with storage. Its answer is still due.
     Cancel {
         transfer: TransferId,
         reason: String,
@@ -242,6 +244,12 @@ pub enum Action {
     Save {
         transfer: TransferId,
         pages: Vec<(PageName, PageId)>,
+    },
+    /// After the writes asked for so far, mark these entries in storage as used, in order. Answer with
+    /// [`Scheduler::touched`](super::Scheduler::touched).
+    Touch {
+        transfer: TransferId,
+        names: Vec<PageName>,
     },
     /// Once for each job that gets so far, before any token.
     Prefilled {

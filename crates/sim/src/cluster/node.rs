@@ -46,6 +46,7 @@ pub enum Input {
     /// Storage gets round to a read or a write.
     Load(TransferId, Vec<(PageName, PageId)>),
     Save(TransferId, Vec<(PageName, PageId)>),
+    Touch(TransferId, Vec<PageName>),
     SetRole(Role, Option<u64>),
     Flush,
     Drain,
@@ -129,6 +130,7 @@ impl Node {
             draining: self.scheduler.is_draining(),
             running: running as u32,
             waiting: (self.scheduler.jobs() - running) as u32,
+            queued: self.scheduler.queued() as u32,
             prefill_backlog: self.scheduler.prefill_backlog() as u64,
             used_tokens: (self.scheduler.pool().census().in_use * self.spec.limits.page_tokens) as u64,
             cost: self.learned,
@@ -237,8 +239,12 @@ impl Cluster {
                 self.nodes[index].scheduler.received(transfer, Ok(found), now);
             }
             Input::Save(transfer, pages) => {
-                self.storage.extend(pages.into_iter().map(|(name, page)| (name, node.memory.read(page))));
-                node.scheduler.saved(transfer);
+                self.storage.extend(pages.iter().map(|&(name, page)| (name, node.memory.read(page))));
+                node.scheduler.saved(transfer, pages.len());
+            }
+            Input::Touch(transfer, mut names) => {
+                names.retain(|name| !self.storage.contains_key(name));
+                node.scheduler.touched(transfer, names);
             }
             Input::SetRole(_, Some(epoch)) if epoch != node.role_epoch => {}
             Input::SetRole(role, _) => {
@@ -345,6 +351,7 @@ impl Cluster {
                 Action::Commit { transfer } => self.commit(index, transfer),
                 Action::Cancel { transfer, .. } => self.cancel_transfer(index, transfer),
                 Action::Save { transfer, pages } => self.post(index, Input::Save(transfer, pages)),
+                Action::Touch { transfer, names } => self.post(index, Input::Touch(transfer, names)),
                 Action::Prefilled { job, report } => {
                     let rows = node.legs.get_mut(&job).map(|leg| std::mem::take(&mut leg.rows)).unwrap_or_default();
                     node.tell(job, LegEvent::Prefilled { cached_tokens: report.cached_tokens, rows });

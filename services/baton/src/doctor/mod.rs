@@ -3,12 +3,14 @@
 mod cluster;
 mod cuda;
 mod machine;
+mod storage;
 
 use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
+use baton_store::RedisUrl;
 use baton_transport::{Kind, PortRange};
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs};
 use clap::Args;
@@ -24,6 +26,9 @@ pub struct DoctorArgs {
     etcd: EtcdArgs,
     #[command(flatten)]
     security: SecurityArgs,
+    /// A Redis or Valkey server to write and read one entry in
+    #[arg(long, value_name = "URL", help_heading = "Cache tiers")]
+    cache_redis: Option<RedisUrl>,
 }
 
 #[derive(Args)]
@@ -89,11 +94,14 @@ impl Report {
     }
 }
 
-pub async fn run(DoctorArgs { transfer, etcd, security }: DoctorArgs) -> Result<()> {
+pub async fn run(DoctorArgs { transfer, etcd, security, cache_redis }: DoctorArgs) -> Result<()> {
     let (etcd, security) = (Etcd::new(&etcd)?, Security::load(&security)?);
     let mut report = Report::default();
     let has_rdma = machine::examine(&transfer, &mut report)?;
     cuda::examine(&mut report)?;
+    if let Some(url) = cache_redis {
+        report.add("redis", storage::examine(url))?;
+    }
     cluster::examine(etcd, &security, &transfer, has_rdma, &mut report).await?;
     ensure!(report.problems == 0, "problems found: {}", report.problems);
     Ok(())

@@ -58,6 +58,7 @@ impl Member {
             draining: load.draining,
             running: load.running,
             waiting: load.waiting,
+            queued: load.queued,
             prefill_backlog: load.prefill_backlog,
             used_tokens: u64::from(load.pages.unwrap_or_default().in_use) * u64::from(page_tokens),
             cost: cost

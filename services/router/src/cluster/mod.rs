@@ -33,7 +33,7 @@ use pool::Pool;
 use recent::Recent;
 pub use recent::RecentRequest;
 use tokio_util::sync::{CancellationToken, DropGuard};
-pub use view::{ClusterView, PagesView, TransferView, Unreachable, WorkerView};
+pub use view::{ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
 
 use crate::RoutingArgs;
 

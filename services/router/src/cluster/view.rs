@@ -45,6 +45,9 @@ pub struct WorkerView {
     pub waiting: u32,
     pub pages: PagesView,
     pub transfer: TransferView,
+    /// Absent without a storage tier.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<StorageView>,
     pub adapters: Vec<String>,
 }
 
@@ -62,6 +65,16 @@ pub struct TransferView {
     pub transport: String,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+}
+
+/// Totals since the worker started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct StorageView {
+    pub pages_loaded: u64,
+    pub pages_written: u64,
+    /// Evicted before they were written, or their write failed.
+    pub pages_dropped: u64,
+    pub failures: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -120,6 +133,12 @@ async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, pre
         waiting: load.waiting,
         pages: PagesView { total, free, cached, in_use, quarantined },
         transfer: TransferView { transport, bytes_sent, bytes_received },
+        storage: load.storage.map(|totals| StorageView {
+            pages_loaded: totals.pages_loaded,
+            pages_written: totals.pages_written,
+            pages_dropped: totals.pages_dropped,
+            failures: totals.failures,
+        }),
         adapters: load.adapters.into_iter().map(|adapter| adapter.name).collect(),
     }
 }

@@ -34,6 +34,7 @@ impl Driver {
                 Action::Commit { transfer } => transfers.commit(transfer),
                 Action::Cancel { transfer, reason } => transfers.cancel(transfer, reason),
                 Action::Save { transfer, pages } => transfers.save(transfer, pages),
+                Action::Touch { transfer, names } => transfers.touch(transfer, names),
                 Action::Prefilled { job, report } => {
                     if let Some(leg) = self.legs.get_mut(&job) {
                         self.sessions.tell(leg.address, event::Kind::Prefilled(Box::new(leg.prefilled(report))));

@@ -66,7 +66,8 @@ impl Driver {
             Input::Store(baton_store::Event::Loaded { id, pages }) => {
                 scheduler.received(TransferId(id), Ok(pages), now)
             }
-            Input::Store(baton_store::Event::Saved { id }) => scheduler.saved(TransferId(id)),
+            Input::Store(baton_store::Event::Saved { id, pages }) => scheduler.saved(TransferId(id), pages),
+            Input::Store(baton_store::Event::Touched { id, missing }) => scheduler.touched(TransferId(id), missing),
             Input::Admin(call, reply) => _ = reply.send(self.administer(call)),
             Input::EngineFailed(reason) => self.failure = Some(reason),
             Input::Drain => self.begin_drain(),

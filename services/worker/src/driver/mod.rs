@@ -17,7 +17,7 @@ use baton_model::Engine;
 use baton_sched::StepCost;
 use baton_sched::worker::{JobId, Scheduler};
 use baton_text::GrammarEngine;
-use baton_wire::internal::{CostProfile, Load, Pages, Role};
+use baton_wire::internal::{CostProfile, Load, Pages, Role, Storage};
 use rustc_hash::FxHashMap;
 
 pub use masks::{Constraint, Masked};
@@ -203,6 +203,7 @@ impl Driver {
             draining: scheduler.is_draining(),
             running: running as u32,
             waiting: (self.legs.len() - running) as u32,
+            queued: scheduler.queued() as u32,
             prefill_backlog: scheduler.prefill_backlog() as u64,
             pages: Some(Pages {
                 total: census.total as u32,
@@ -212,6 +213,12 @@ impl Driver {
                 quarantined: census.quarantined as u32,
             }),
             transfer: Some(transfers.totals()),
+            storage: transfers.has_storage().then(|| transfers.storage()).map(|counters| Storage {
+                pages_loaded: counters.hits,
+                pages_written: counters.written,
+                pages_dropped: scheduler.counters().dropped_pages,
+                failures: counters.errors + counters.late,
+            }),
             cost: Some(CostProfile {
                 step: cost.step,
                 token: cost.token,
@@ -227,12 +234,7 @@ impl Driver {
     fn report(&mut self) {
         let Parts { scheduler, transfers, status, .. } = &self.parts;
         let load = self.load();
-        status.publish(Snapshot {
-            load: load.clone(),
-            queued: scheduler.waiting(),
-            counters: scheduler.counters(),
-            storage: transfers.storage(),
-        });
+        status.publish(Snapshot { load: load.clone(), counters: scheduler.counters(), storage: transfers.storage() });
         for session in self.sessions.flush(load, scheduler.pool()) {
             tracing::warn!("dropping a router that has gone or stopped reading");
             self.close_session(session);

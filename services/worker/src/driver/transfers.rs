@@ -172,8 +172,11 @@ impl Transfers {
         if let Some(outgoing) = self.outgoing.get_mut(&transfer) {
             outgoing.reason.get_or_insert(reason);
         }
-        // A load from storage is unknown to the transport, and ends by its own deadline.
+        // Each ignores an id that is the other's.
         self.transport.cancel(transfer.0);
+        if let Some(store) = &self.store {
+            store.cancel(transfer.0);
+        }
     }
 
     fn count_failure(&self, error: &TransferError) {
@@ -196,6 +199,12 @@ impl Transfers {
     pub fn save(&self, transfer: TransferId, pages: Vec<(PageName, PageId)>) {
         if let Some(store) = &self.store {
             store.save(transfer.0, pages);
+        }
+    }
+
+    pub fn touch(&self, transfer: TransferId, names: Vec<PageName>) {
+        if let Some(store) = &self.store {
+            store.touch(transfer.0, names);
         }
     }
 
