@@ -43,6 +43,9 @@ def test_an_adapter_is_a_model_while_it_is_loaded(tiny: Server) -> None:
     tiny.post("/v1/load_lora_adapter", lora_name="tuned", lora_path="everything")
     assert models() == [("m", None), ("tuned", "m")]
     assert logprobs(model="tuned") == logprobs(lora_path="tuned") != base == logprobs(model="m")
+    assert logprobs(model="m:tuned") == logprobs(model="tuned", lora_path="") == logprobs(model="tuned")
+    for absent in ("m:absent", "absent:tuned"):
+        tiny.refusal("/v1/completions", 404, **ASK, model=absent)
     params = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}
     reply = tiny.post(
         "/generate", input_ids=ASK["prompt"], sampling_params=params, return_logprob=True, lora_path="tuned"

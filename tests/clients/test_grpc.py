@@ -1,14 +1,16 @@
 """`baton.v1`, through a client generated from `proto/` and through grpcurl."""
 
 import json
+import queue
 import shutil
 import subprocess
+from pathlib import Path
 from typing import Any
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, Server
+from harness import FIXTURES, PATIENCE, Server, serve
 
 
 def test_generate_gives_what_http_gives(split: Server, single: Server, stub: Any, pb: Any) -> None:
@@ -57,6 +59,19 @@ def test_embed(split: Server, stub: Any, pb: Any) -> None:
     for ours, theirs in zip(reply.embeddings, expected, strict=True):
         assert list(ours.values) == pytest.approx(theirs["embedding"], rel=1e-6)
     assert reply.usage.prompt_tokens == 4
+    assert stub.Embed.future(pb.EmbedRequest(inputs=[{"token_ids": [5]}, {}])).details().startswith("inputs[1]: ")
+
+
+def test_what_is_said_of_the_prompt_can_come_in_pieces(stub: Any, pb: Any) -> None:
+    def results(**output: int) -> list[Any]:
+        wanted = {"prompt_logprobs": {}, "hidden_states": True} | output
+        messages = stub.Generate(pb.GenerateRequest(token_ids=range(5, 12), sampling={"max_tokens": 1}, output=wanted))
+        return [message.prompt for message in messages if message.HasField("prompt")]
+
+    [whole], pieces = results(), results(prompt_positions_per_message=3)
+    assert [(piece.logprobs_start, len(piece.hidden_states)) for piece in pieces] == [(1, 3), (4, 3), (7, 1)]
+    assert [entry for piece in pieces for entry in piece.logprobs] == list(whole.logprobs)
+    assert [state for piece in pieces for state in piece.hidden_states] == list(whole.hidden_states)
 
 
 def test_abort_and_cancel(stub: Any, pb: Any) -> None:
@@ -77,6 +92,31 @@ def test_model_info_and_health(stub: Any, pb: Any, channel: grpc.Channel) -> Non
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service=service), PATIENCE)
         assert any(reply.status == health_pb2.HealthCheckResponse.SERVING for reply in watch)
         watch.cancel()
+
+
+def test_watches_and_reflection_do_not_hold_up_a_stop(tmp_path: Path) -> None:
+    flags = "--prefill 0 --decode 0 --both 1 --kv-tokens 4096 --shutdown-timeout-seconds 3600"
+    status = health_pb2.HealthCheckResponse
+    with (
+        serve(tmp_path, FIXTURES / "llama3", flags) as server,
+        grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        health = health_pb2_grpc.HealthStub(channel)
+        requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "baton.v1.Inference", "absent")]
+        assert health.Check.future(requests[2]).code() == grpc.StatusCode.NOT_FOUND
+        watches = [health.Watch(request, PATIENCE) for request in requests]
+        assert [next(watch).status for watch in watches] == [status.SERVING, status.SERVING, status.SERVICE_UNKNOWN]
+        questions: queue.Queue[bytes | None] = queue.Queue()
+        list_services = b"\x3a\x00"
+        questions.put(list_services)
+        reflect = channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
+        reflection = reflect(iter(questions.get, None), PATIENCE)
+        assert b"baton.v1.Inference" in next(reflection)
+
+        server.process.terminate()
+        assert [[reply.status for reply in watch] for watch in watches] == [[status.NOT_SERVING]] * 2 + [[]]
+        assert server.process.wait(PATIENCE / 2) == 0
+        questions.put(None)
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,12 @@ def test_the_largest_body_passes_and_one_byte_more_does_not(guarded: Server) -> 
         assert guarded.http.post("/v1/completions", content=content).status_code == 413
 
 
+def test_a_body_that_is_not_needed_does_not_cost_the_reply(guarded: Server) -> None:
+    body = b" " * 10_000_000
+    assert guarded.client("wrong").post("/v1/completions", content=body).status_code == 401
+    assert guarded.http.request("GET", "/openapi.json", content=body).json()["paths"]
+
+
 def test_only_the_operator_chooses_the_template(guarded: Server) -> None:
     messages = [{"role": "user", "content": "hello"}]
     bare = guarded.post("/tokenize", prompt="hello", add_special_tokens=False)

@@ -10,7 +10,7 @@ def test_tokenize_and_back(split: Server) -> None:
     reply = split.post("/tokenize", prompt=text, return_token_strs=True)
     assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"]) and reply["max_model_len"] == 2048
     assert "<|im_end|>" in reply["token_strs"]
-    assert split.post("/detokenize", tokens=reply["tokens"]) == {"prompt": text}
+    assert split.post("/detokenize", tokens=reply["tokens"])["prompt"] == text
     assert split.post("/tokenize", prompt=" a" * 3000)["count"] == 3000
 
 

@@ -26,6 +26,7 @@ mod routing;
 mod security;
 mod self_test;
 mod serve;
+mod several;
 mod speculation;
 mod telemetry;
 mod tiers;

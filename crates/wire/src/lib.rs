@@ -15,7 +15,7 @@ pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
 pub use discovery::{Listing, Member, Registration};
 pub use etcd::{Etcd, EtcdArgs};
 pub use ledger::AdapterLedger;
-pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_health_and_reflection};
+pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_reflection};
 pub use probes::{Probes, metrics_reply, serve_probes};
 pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};
 

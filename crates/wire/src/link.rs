@@ -12,9 +12,9 @@ use tonic::service::{Interceptor, InterceptorLayer, Routes};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
-use tonic_health::server::HealthReporter;
 
 use crate::internal::worker_client::WorkerClient;
+use crate::internal::worker_server::SERVICE_NAME;
 use crate::{DESCRIPTORS, SetupError, read_pem};
 
 /// The largest internal message. Hidden states of a long prompt are the biggest thing that travels.
@@ -130,7 +130,9 @@ impl Security {
             _ => Err(Status::unauthenticated("the cluster secret is missing or wrong")),
         };
         let guarded = Routes::from(routes.into_axum_router().layer(InterceptorLayer::new(check)));
-        let (routes, _) = add_health_and_reflection(guarded, "baton.internal.Worker").await?;
+        let (reporter, health) = tonic_health::server::health_reporter();
+        reporter.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
+        let routes = add_reflection(guarded.add_service(health), SERVICE_NAME)?;
         // tonic ignores its own TCP settings for a listener that it did not bind.
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
         let router = self.server()?.add_routes(routes);
@@ -166,8 +168,8 @@ impl Security {
     }
 }
 
-/// Adds the standard health service, with `service` marked as serving, and reflection that lists it.
-pub async fn add_health_and_reflection(routes: Routes, service: &str) -> Result<(Routes, HealthReporter), SetupError> {
+/// Adds reflection that lists `service` and the standard health service.
+pub fn add_reflection(routes: Routes, service: &str) -> Result<Routes, SetupError> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -176,11 +178,6 @@ pub async fn add_health_and_reflection(routes: Routes, service: &str) -> Result<
             .with_service_name("grpc.health.v1.Health")
     };
     let failed = |error| SetupError::new("gRPC reflection", &error);
-    let (reporter, health) = tonic_health::server::health_reporter();
-    reporter.set_service_status(service, tonic_health::ServingStatus::Serving).await;
-    let routes = routes
-        .add_service(health)
-        .add_service(reflection().build_v1().map_err(failed)?)
-        .add_service(reflection().build_v1alpha().map_err(failed)?);
-    Ok((routes, reporter))
+    let routes = routes.add_service(reflection().build_v1().map_err(failed)?);
+    Ok(routes.add_service(reflection().build_v1alpha().map_err(failed)?))
 }

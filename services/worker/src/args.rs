@@ -48,16 +48,16 @@ pub struct WorkerArgs {
 
 impl WorkerArgs {
     pub fn served_name(&self) -> &str {
-        self.engine.served_model_name.as_deref().unwrap_or(&self.model)
+        self.engine.served_model_name.first().unwrap_or(&self.model)
     }
 }
 
 /// The flags that `baton serve` passes on to each of its workers.
 #[derive(Args, Clone, Debug)]
 pub struct EngineArgs {
-    /// The name that requests use [default: MODEL]
-    #[arg(long, value_name = "NAME", help_heading = "Model")]
-    pub served_model_name: Option<String>,
+    /// The names that requests use; replies and metrics have the first [default: MODEL]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Model")]
+    pub served_model_name: Vec<String>,
     /// A branch, tag or commit of the hub model
     #[arg(long, value_name = "REV", help_heading = "Model")]
     pub revision: Option<String>,

@@ -42,6 +42,7 @@ pub struct Wants {
     pub entropy: bool,
     pub hidden_states: bool,
     pub embedding: bool,
+    pub unnormalized: bool,
 }
 
 impl Wants {
@@ -88,6 +89,7 @@ impl Request {
             entropy: job.entropy,
             hidden_states: job.hidden_states,
             embedding: job.embedding,
+            unnormalized: job.unnormalized,
         };
         let span = |image: &internal::Image| MediaSpan::new(image.start as usize, image.length as usize, &image.data);
         let media: Vec<MediaSpan> = job.images.iter().map(span).collect();

@@ -242,6 +242,7 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
         arithmetic: info.arithmetic.clone(),
         model: Some(Model {
             served_name: args.served_name().into(),
+            aliases: args.engine.served_model_name.iter().skip(1).cloned().collect(),
             source: args.model.clone(),
             model_type: info.model_type.clone(),
             architectures: info.architectures.clone(),

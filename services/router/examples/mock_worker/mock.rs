@@ -307,7 +307,8 @@ impl Worker for Mock {
             }
             _ => {}
         }
-        Ok(Response::new(AdminReply { load: Some(load.clone()), adapter_records: ledger.records().cloned().collect() }))
+        let adapter_records = ledger.records().cloned().collect();
+        Ok(Response::new(AdminReply { load: Some(load.clone()), adapter_records, aborted: Vec::new() }))
     }
 
     async fn offer(&self, _: Request<PageOffer>) -> Reply<OfferReply> {

@@ -13,7 +13,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tonic::{Code, Response};
 
 use super::member::Member;
-use super::{Cluster, Pool, Refusal, Shared};
+use super::{Cluster, Pool, Refusal, ServedModel, Shared};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const ADAPTER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -43,8 +43,10 @@ pub(super) async fn keep_time(shared: Arc<Shared>) {
 }
 
 impl Cluster {
-    pub async fn flush_cache(&self) -> Result<(), Refusal> {
-        let workers = self.workers();
+    /// Flushes the workers of `model`, or without one every worker.
+    pub async fn flush_cache(&self, model: Option<&ServedModel>) -> Result<(), Refusal> {
+        let mut workers = self.workers();
+        workers.retain(|(pool, _)| model.is_none_or(|model| model.info().served_name == pool.model.served_name));
         let calls = workers.iter().map(|(pool, member)| administer(pool, member, Kind::FlushCache(FlushCache {})));
         join_all(calls).await.into_iter().try_for_each(|result| result.map(drop))
     }
@@ -56,7 +58,7 @@ impl Cluster {
         change_role(&pool, &member, SetRole { role: role.into(), if_epoch: None }).await
     }
 
-    fn workers(&self) -> Vec<(Arc<Pool>, Member)> {
+    pub(super) fn workers(&self) -> Vec<(Arc<Pool>, Member)> {
         let pools = self.shared.pools.read().clone();
         pools.iter().flat_map(|pool| pool.members().into_iter().map(|(member, _)| (pool.clone(), member))).collect()
     }

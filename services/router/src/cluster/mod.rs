@@ -2,6 +2,7 @@
 //!
 //! The decisions are made in `baton_sched`. This module feeds it, and carries out what it says.
 
+mod abort;
 mod adapters;
 mod admin;
 mod events;
@@ -12,6 +13,7 @@ mod member;
 mod membership;
 mod metrics;
 mod model;
+mod names;
 mod pool;
 mod recent;
 mod session;

@@ -288,6 +288,10 @@ impl Pool {
                 dispatcher.ended(leg, member::outcome(ended.outcome()), now - self.epoch);
                 flight.ended(ended);
             }
+            Some(event::Kind::Aborted(_)) => {
+                flight.mark_aborted();
+                dispatcher.cancel(leg.job());
+            }
             _ => {}
         }
         false

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Display};
 
-use axum::http::StatusCode;
+use axum::http::{HeaderValue, StatusCode};
 
 use crate::cluster::Refusal;
+use crate::request::limits::REQUEST_ID_BYTES;
 
 /// Reasons can quote a client's text, which may be megabytes long.
 const MAX_REASON_BYTES: usize = 1024;
@@ -18,6 +19,7 @@ pub enum Kind {
     WrongMethod,
     SlowClient,
     TooLarge,
+    UnknownEncoding,
     Overloaded,
     Internal,
     Unavailable,
@@ -35,6 +37,7 @@ impl Kind {
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error", Code::Unimplemented),
             Self::SlowClient => (StatusCode::REQUEST_TIMEOUT, "invalid_request_error", Code::DeadlineExceeded),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "invalid_request_error", Code::InvalidArgument),
+            Self::UnknownEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_request_error", Code::Unimplemented),
             Self::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Code::ResourceExhausted),
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", Code::Internal),
             Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "server_error", Code::Unavailable),
@@ -47,7 +50,9 @@ impl Kind {
 pub struct ApiError {
     pub kind: Kind,
     /// The request field at fault.
-    pub field: Option<String>,
+    field: Option<String>,
+    /// Which entry of that field, if it holds a batch.
+    entry: Option<usize>,
     reason: String,
     /// Set if the same request may succeed after this many seconds.
     pub retry_after: Option<u64>,
@@ -56,7 +61,7 @@ pub struct ApiError {
 impl ApiError {
     pub fn new(kind: Kind, reason: impl Display) -> Self {
         let retry_after = matches!(kind, Kind::Overloaded | Kind::Unavailable).then_some(1);
-        Self { kind, field: None, reason: shorten(reason.to_string()), retry_after }
+        Self { kind, field: None, entry: None, reason: shorten(reason.to_string()), retry_after }
     }
 
     pub fn invalid(field: impl Into<String>, reason: impl Display) -> Self {
@@ -67,10 +72,26 @@ impl ApiError {
         Self { field: Some(shorten(field.into())), ..self }
     }
 
+    pub fn in_entry(self, entry: usize) -> Self {
+        Self { entry: Some(entry), ..self }
+    }
+
+    /// The path of the value at fault.
+    pub fn param(&self) -> Option<String> {
+        let field = self.field.as_ref()?;
+        Some(self.entry.map_or_else(|| field.clone(), |entry| format!("{field}[{entry}]")))
+    }
+
     /// Gives the field the name it has in the client's dialect.
     pub fn respell(self, spelling: impl FnOnce(&str) -> String) -> Self {
         Self { field: self.field.as_deref().map(spelling), ..self }
     }
+}
+
+/// Leaves out the reason, which may quote the request.
+pub fn log_refusal(route: &str, status: &str, request_id: Option<&HeaderValue>) {
+    let request_id = request_id.map(|id| String::from_utf8_lossy(&id.as_bytes()[..id.len().min(REQUEST_ID_BYTES)]));
+    tracing::info!(request_id = request_id.as_deref(), route, status, "request refused");
 }
 
 fn shorten(mut text: String) -> String {
@@ -83,7 +104,7 @@ fn shorten(mut text: String) -> String {
 
 impl Display for ApiError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.field {
+        match self.param() {
             Some(field) => write!(formatter, "{field}: {}", self.reason),
             None => formatter.write_str(&self.reason),
         }

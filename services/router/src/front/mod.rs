@@ -16,12 +16,13 @@ pub use args::FrontArgs;
 use baton_text::Tokenizer;
 use connection::Port;
 pub(crate) use error::require;
-pub use error::{ApiError, Kind};
+pub use error::{ApiError, Kind, log_refusal};
 use heavy_work::HeavyWork;
 pub use keys::Access;
 use keys::Keys;
 use templates::Templates;
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -33,6 +34,8 @@ use crate::{grpc, http};
 const LISTEN_BACKLOG: u32 = 4096;
 /// How long requests that were aborted at shutdown get to tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// Each of these aborts is a call to every worker.
+const ABORTS_BEING_PASSED_ON: usize = 256;
 
 pub struct Front {
     pub cluster: Cluster,
@@ -45,6 +48,7 @@ pub struct Front {
     pub probe: http::GenerationProbe,
     pub responses: http::ResponseCounts,
     pub shutdown: CancellationToken,
+    aborts: Semaphore,
 }
 
 impl Front {
@@ -57,13 +61,14 @@ impl Front {
             cluster,
             responses,
             keys: Keys::new(args.api_key.clone(), args.admin_key.clone()),
-            templates: Templates::new(args.chat_template.as_deref())?,
+            templates: Templates::new(&args)?,
             heavy_work: HeavyWork::new(),
             images: ImageFetcher::new(&args.allow_image_hosts, args.max_body_bytes)?,
             bodies: http::BodyBudget::new(args.max_body_bytes),
             probe: http::GenerationProbe::default(),
             args,
             shutdown,
+            aborts: Semaphore::new(ABORTS_BEING_PASSED_ON),
         }))
     }
 
@@ -72,7 +77,9 @@ impl Front {
     }
 
     pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
-        self.cluster.resolve(name).map_err(|refusal| match ApiError::from(refusal) {
+        let other_name = || self.cluster.resolve_other_name(name?);
+        let found = self.cluster.resolve(name).or_else(|refusal| other_name().unwrap_or(Err(refusal)));
+        found.map_err(|refusal| match ApiError::from(refusal) {
             error if error.retry_after.is_some() => error,
             error => error.at("model"),
         })
@@ -88,14 +95,18 @@ impl Front {
     }
 
     /// Ends the requests with these ids, or with `all` every request. Returns how many prompts were running.
-    pub fn abort(&self, ids: &[String], all: bool, access: Access) -> Result<usize, ApiError> {
-        if all {
-            access.require(Access::Admin)?;
-            return Ok(self.cluster.abort_all());
-        }
-        let limit = limits::PROMPTS;
+    pub async fn abort(&self, ids: &[String], all: bool, access: Access) -> Result<usize, ApiError> {
+        access.require(if all { Access::Admin } else { Access::Client })?;
+        let (limit, bytes) = (limits::PROMPTS, limits::REQUEST_ID_BYTES);
         require!(ids.len() <= limit, "request_ids", "has more than {limit} ids");
-        Ok(ids.iter().map(|id| self.cluster.abort(id)).sum())
+        let possible: Vec<_> = ids.iter().filter(|id| id.len() <= bytes).cloned().collect();
+        let here = self.cluster.abort_here(&possible, all);
+        if here.is_complete() {
+            return Ok(here.prompts);
+        }
+        let busy = |_| ApiError::new(Kind::Overloaded, "too many aborts are being passed on to other routers");
+        let _turn = self.aborts.try_acquire().map_err(busy)?;
+        Ok(here.prompts + self.cluster.abort_elsewhere(&here).await)
     }
 
     /// Serves both ports until shutdown, then gives open requests `--shutdown-timeout-seconds` to finish.
@@ -115,8 +126,8 @@ impl Front {
             shutdown: self.shutdown.clone(),
         };
         let full = ApiError::new(Kind::Unavailable, "the router has reached --max-connections");
-        let http = port(http::routes(&self), http::overflow_routes(full.clone()));
-        let grpc = port(grpc::routes(&self).await?, grpc::overflow_routes(full));
+        let http = port(http::routes(&self), http::overflow_routes(&self.args, full.clone()));
+        let grpc = port(grpc::routes(&self)?, grpc::overflow_routes(full));
         on_listening(listeners.http.local_addr()?, listeners.grpc.local_addr()?);
 
         let connections = TaskTracker::new();

@@ -1,55 +1,58 @@
 //! The gRPC front: `baton.v1`, with standard health and reflection.
 
+mod health;
 mod reply;
 mod request;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
-use axum::middleware::{Next, from_fn_with_state};
+use axum::http::HeaderMap;
+use axum::middleware::{Next, from_fn_with_state, map_request_with_state};
 use baton_wire::v1;
 use baton_wire::v1::inference_server::{Inference, InferenceServer, SERVICE_NAME};
+use futures::StreamExt;
+use health::Health;
 use prost::Message;
 use reply::Responses;
+use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
-use tonic::{Request, Response, Status};
-use tonic_health::ServingStatus;
-use tonic_health::server::HealthReporter;
+use tonic::{Code, Request, Response, Status};
+use tonic_health::pb::health_server::HealthServer;
 
-use crate::front::{Access, ApiError, Front};
-use crate::request::{Prompt, with_preparer};
+use crate::front::{Access, ApiError, Front, log_refusal};
+use crate::http::Received;
+use crate::request::{Prompt, REQUEST_ID_HEADER, with_preparer};
 
-const READINESS_INTERVAL: Duration = Duration::from_millis(250);
+/// A message follows one byte that says whether it is compressed, and four that give its length.
+const PREFIX_BYTES: usize = 5;
+/// The largest message of a health check, which needs no key.
+const SERVICE_NAME_BYTES: usize = 4096;
+const LOGGED_PATH_BYTES: usize = 64;
 
-pub async fn routes(front: &Arc<Front>) -> anyhow::Result<Router> {
-    let service = InferenceServer::new(Service(front.clone())).max_decoding_message_size(front.args.max_body_bytes);
+pub fn routes(front: &Arc<Front>) -> anyhow::Result<Router> {
+    let service = InferenceServer::new(Service(front.clone()))
+        .max_decoding_message_size(front.args.max_body_bytes)
+        .accept_compressed(CompressionEncoding::Gzip);
     let guarded = Routes::new(service).into_axum_router().route_layer(from_fn_with_state(front.clone(), admit));
-    let (routes, health) = baton_wire::add_health_and_reflection(guarded.into(), SERVICE_NAME).await?;
-    tokio::spawn(report_readiness(front.clone(), health));
-    Ok(routes.prepare().into_axum_router())
+    let health = HealthServer::new(Health(front.clone()))
+        .max_decoding_message_size(SERVICE_NAME_BYTES)
+        .accept_compressed(CompressionEncoding::Gzip);
+    let open = baton_wire::add_reflection(Routes::from(Router::new()).add_service(health), SERVICE_NAME)?;
+    let open = open.into_axum_router().route_layer(map_request_with_state(front.clone(), end_at_shutdown));
+    Ok(Routes::from(guarded.merge(open)).prepare().into_axum_router())
+}
+
+/// Tools keep a reflection call open for as long as they run, and it ends only when its requests do.
+async fn end_at_shutdown(State(front): State<Arc<Front>>, request: axum::extract::Request) -> axum::extract::Request {
+    request.map(|body| Body::from_stream(body.into_data_stream().take_until(front.shutdown.clone().cancelled_owned())))
 }
 
 /// For connections past the limit.
 pub fn overflow_routes(refusal: ApiError) -> Router {
     Router::new().fallback(async move || Status::from(refusal).into_http::<Body>())
-}
-
-/// The server as a whole is healthy while it runs; the named service follows `/ready`.
-async fn report_readiness(front: Arc<Front>, health: HealthReporter) {
-    let mut reported = None;
-    loop {
-        let status = if front.ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
-        if reported.replace(status) != Some(status) {
-            health.set_service_status(SERVICE_NAME, status).await;
-        }
-        if front.shutdown.is_cancelled() {
-            return;
-        }
-        front.shutdown.run_until_cancelled(tokio::time::sleep(READINESS_INTERVAL)).await;
-    }
 }
 
 /// Checks the key before any message is read, and holds the message to the bounds of an HTTP body.
@@ -58,13 +61,38 @@ async fn admit(
     request: axum::extract::Request,
     next: Next,
 ) -> axum::response::Response {
+    let (uri, request_id) = (request.uri().clone(), request.headers().get(REQUEST_ID_HEADER).cloned());
     let admitted = async {
         front.keys.access(request.headers()).require(Access::Client)?;
         let (head, body) = request.into_parts();
-        let mut received = crate::http::Received::read(&front, body).await?;
-        Ok::<_, ApiError>(next.run(axum::extract::Request::from_parts(head, received.take().into())).await)
+        let received = Received::read(&front, body).await?;
+        let (message, _share) = plain_message(&front, &head.headers, received).await?;
+        Ok::<_, ApiError>(next.run(axum::extract::Request::from_parts(head, message.into())).await)
     };
-    admitted.await.unwrap_or_else(|error| Status::from(error).into_http())
+    let response = admitted.await.unwrap_or_else(|error| Status::from(error).into_http());
+    if let Some(code) = response.headers().get(Status::GRPC_STATUS) {
+        let route = &uri.path()[..uri.path().floor_char_boundary(LOGGED_PATH_BYTES)];
+        log_refusal(route, &format!("{:?}", Code::from_bytes(code.as_bytes())), request_id.as_ref());
+    }
+    response
+}
+
+/// Undoes gzip here, since tonic would do it among the streams and outside the memory that bodies share.
+async fn plain_message(
+    front: &Front,
+    headers: &HeaderMap,
+    mut received: Received,
+) -> Result<(Vec<u8>, Received), ApiError> {
+    let is_gzip = headers.get("grpc-encoding").is_some_and(|encoding| encoding == "gzip");
+    if !(is_gzip && received.size() >= PREFIX_BYTES && received.starts_with(&[1])) {
+        return Ok((received.take(), received));
+    }
+    let mut received = received.inflate(front, PREFIX_BYTES).await?;
+    let mut message = received.take();
+    let length = (message.len() - PREFIX_BYTES) as u32;
+    message[0] = 0;
+    message[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
+    Ok((message, received))
 }
 
 impl From<ApiError> for Status {
@@ -88,8 +116,9 @@ impl Inference for Service {
     async fn generate(&self, call: Request<v1::GenerateRequest>) -> Reply<Responses> {
         let (mut caller, message) = request::split(call)?;
         let bytes = message.encoded_len();
+        let piece = message.output.as_ref().map_or(0, |output| output.prompt_positions_per_message);
         let answer = request::generation(message, &mut caller)?.submit(&self.0, caller, bytes).await;
-        Ok(Response::new(Responses::new(answer.map_err(|error| error.respell(request::spell))?)))
+        Ok(Response::new(Responses::new(answer.map_err(|error| error.respell(request::spell))?, piece)))
     }
 
     async fn embed(&self, call: Request<v1::EmbedRequest>) -> Reply<v1::EmbedResponse> {
@@ -106,7 +135,7 @@ impl Inference for Service {
 
     async fn abort(&self, call: Request<v1::AbortRequest>) -> Reply<v1::AbortResponse> {
         let access = self.0.keys.access(call.metadata().as_ref());
-        let aborted = self.0.abort(&call.get_ref().request_ids, call.get_ref().all, access)?;
+        let aborted = self.0.abort(&call.get_ref().request_ids, call.get_ref().all, access).await?;
         Ok(Response::new(v1::AbortResponse { aborted: aborted as u32 }))
     }
 

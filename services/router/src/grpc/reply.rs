@@ -1,5 +1,6 @@
 //! From the common answer to `baton.v1` messages.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -15,14 +16,19 @@ use crate::request::Text;
 /// The messages of one `Generate` call.
 pub struct Responses {
     answer: Answer,
-    /// An update that waits behind the message about the prompt.
+    /// The most positions in one message about the prompt.
+    piece: usize,
+    /// The messages about the prompt that are still to be sent, and the update that waits behind them.
+    pieces: VecDeque<v1::PromptResult>,
     held: Option<Update>,
     is_first: bool,
 }
 
 impl Responses {
-    pub fn new(answer: Answer) -> Self {
-        Self { answer, held: None, is_first: true }
+    /// A `piece` of 0 sends all about the prompt in one message.
+    pub fn new(answer: Answer, piece: u32) -> Self {
+        let piece = if piece == 0 { usize::MAX } else { piece as usize };
+        Self { answer, piece, pieces: VecDeque::new(), held: None, is_first: true }
     }
 
     fn message(&mut self, update: Update) -> v1::GenerateResponse {
@@ -30,8 +36,11 @@ impl Responses {
         let part = &mut self.answer.parts[0];
         let request_id = if is_first { part.id.clone() } else { String::new() };
         if is_first && (part.report.prompt_logprobs.is_some() || part.report.hidden_states) {
+            self.pieces = prompt_results(part, self.piece);
+        }
+        if let Some(prompt) = self.pieces.pop_front() {
             self.held = Some(update);
-            return v1::GenerateResponse { request_id, prompt: Some(prompt_result(part)), ..Default::default() };
+            return v1::GenerateResponse { request_id, prompt: Some(prompt), ..Default::default() };
         }
         let choice = &mut part.choices[update.choice];
         let produced = std::mem::take(&mut choice.produced);
@@ -79,11 +88,21 @@ impl futures::Stream for Responses {
     }
 }
 
-fn prompt_result(part: &mut Part) -> v1::PromptResult {
-    let (first, scored) = part.scored_prompt();
-    let logprobs = token_logprobs(scored, &part.report.prompt_logprobs);
-    let hidden_states = vectors(std::mem::take(&mut part.prompt.hidden_states));
-    v1::PromptResult { logprobs_start: first as u32, logprobs, hidden_states }
+fn prompt_results(part: &mut Part, piece: usize) -> VecDeque<v1::PromptResult> {
+    let (mut start, scored) = part.scored_prompt();
+    let mut logprobs = token_logprobs(scored, &part.report.prompt_logprobs).into_iter();
+    let mut states = vectors(std::mem::take(&mut part.prompt.hidden_states)).into_iter();
+    let mut pieces = VecDeque::new();
+    while pieces.is_empty() || logprobs.len() + states.len() > 0 {
+        let result = v1::PromptResult {
+            logprobs_start: start as u32,
+            logprobs: logprobs.by_ref().take(piece).collect(),
+            hidden_states: states.by_ref().take(piece).collect(),
+        };
+        start += result.logprobs.len();
+        pieces.push_back(result);
+    }
+    pieces
 }
 
 fn token_logprobs<'a>(

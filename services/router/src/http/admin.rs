@@ -6,12 +6,13 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, Uri};
 use baton_wire::internal::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::body::read_fields;
+use super::sglang::info::named_model;
 use crate::cluster::{ClusterView, RecentRequest};
 use crate::front::{ApiError, Front};
 
@@ -70,8 +71,10 @@ pub async fn recent_requests(State(front): Shared) -> Json<RecentRequests> {
     Json(RecentRequests { requests: front.cluster.recent_requests() })
 }
 
-pub async fn flush_cache(State(front): Shared) -> Result<&'static str, ApiError> {
-    front.cluster.flush_cache().await?;
+/// With `?model=`, only that model's cache.
+pub async fn flush_cache(State(front): Shared, uri: Uri) -> Result<&'static str, ApiError> {
+    let model = named_model(&uri)?.map(|name| front.resolve(Some(&name))).transpose()?;
+    front.cluster.flush_cache(model.as_ref()).await?;
     Ok("Cache flushed.\n")
 }
 
@@ -101,10 +104,10 @@ pub async fn unload_adapter(State(front): Shared, body: Body) -> Result<Json<Suc
 
 pub async fn abort_requests(State(front): Shared, headers: HeaderMap, body: Body) -> Result<(), ApiError> {
     let abort: AbortRequests = read_fields(&front, body).await?;
-    front.abort(&abort.request_ids, false, front.keys.access(&headers)).map(drop)
+    front.abort(&abort.request_ids, false, front.keys.access(&headers)).await.map(drop)
 }
 
 pub async fn abort_request(State(front): Shared, headers: HeaderMap, body: Body) -> Result<(), ApiError> {
     let abort: AbortRequest = read_fields(&front, body).await?;
-    front.abort(abort.rid.as_slice(), abort.abort_all == Some(true), front.keys.access(&headers)).map(drop)
+    front.abort(abort.rid.as_slice(), abort.abort_all == Some(true), front.keys.access(&headers)).await.map(drop)
 }

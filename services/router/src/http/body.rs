@@ -1,8 +1,12 @@
 //! Reading a request body within its bounds of size, time and memory.
 
+use std::io::Read;
 use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::header::CONTENT_ENCODING;
+use flate2::bufread::MultiGzDecoder;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -60,18 +64,17 @@ impl Received {
 
     async fn collect(front: &Front, body: Body) -> Result<Self, ApiError> {
         let limit = front.args.max_body_bytes;
-        let too_large = || ApiError::new(Kind::TooLarge, format_args!("the body is larger than {limit} bytes"));
         let announced = body.size_hint().lower();
         let mut chunks = body.into_data_stream();
         if announced > limit as u64 {
             discard(chunks);
-            return Err(too_large());
+            return Err(too_large(limit));
         }
         let mut received = Self { bytes: Vec::with_capacity(SMALL_BYTES.min(announced as usize)), share: None };
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|_| ApiError::new(Kind::Invalid, "the body was cut short"))?;
             let fits = match received.bytes.len() + chunk.len() {
-                length if length > limit => Err(too_large()),
+                length if length > limit => Err(too_large(limit)),
                 length if length > SMALL_BYTES => front.bodies.cover(&mut received.share, length),
                 _ => Ok(()),
             };
@@ -84,8 +87,32 @@ impl Received {
         Ok(received)
     }
 
+    /// Undoes gzip on all but the first `kept` bytes. What comes out has the bounds of a body that was sent plain.
+    pub async fn inflate(self, front: &Front, kept: usize) -> Result<Self, ApiError> {
+        let Self { bytes: packed, mut share } = self;
+        let (budget, limit) = (front.bodies.clone(), front.args.max_body_bytes);
+        let inflate = move || {
+            let (head, rest) = packed.split_at(kept.min(packed.len()));
+            let (mut bytes, mut decoder) = (head.to_vec(), MultiGzDecoder::new(rest));
+            let damaged = |error| ApiError::new(Kind::Invalid, format_args!("the body is not valid gzip: {error}"));
+            while decoder.by_ref().take(SMALL_BYTES as u64).read_to_end(&mut bytes).map_err(damaged)? > 0 {
+                match bytes.len() {
+                    length if length > limit => return Err(too_large(limit)),
+                    length if length >= SMALL_BYTES => budget.cover(&mut share, packed.len() + length)?,
+                    _ => {}
+                }
+            }
+            Ok(Self { bytes, share })
+        };
+        front.heavy_work.run(inflate).await
+    }
+
     pub fn size(&self) -> usize {
         self.bytes.len()
+    }
+
+    pub fn starts_with(&self, prefix: &[u8]) -> bool {
+        self.bytes.starts_with(prefix)
     }
 
     pub fn take(&mut self) -> Vec<u8> {
@@ -98,20 +125,55 @@ impl Received {
         front: &Front,
         parse: impl FnOnce(Document) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let bytes = self.take();
+        let mut bytes = self.take();
         if bytes.len() <= SMALL_BYTES {
-            return parse(Document::new(&bytes)?);
+            return parse(Document::new(&mut bytes)?);
         }
         let (budget, mut share) = (front.bodies.clone(), self.share.take());
         let parsed = front.heavy_work.run(move || {
-            let document = Document::new(&bytes)?;
-            budget.cover(&mut share, bytes.len() + document.values * PARSED_VALUE_BYTES)?;
+            let length = bytes.len();
+            let document = Document::new(&mut bytes)?;
+            budget.cover(&mut share, length + document.values * PARSED_VALUE_BYTES)?;
             Ok((parse(document)?, share))
         });
         let (parsed, share) = parsed.await?;
         self.share = share;
         Ok(parsed)
     }
+}
+
+fn too_large(limit: usize) -> ApiError {
+    ApiError::new(Kind::TooLarge, format_args!("the body is larger than {limit} bytes"))
+}
+
+/// The request with its `Content-Encoding` undone.
+pub async fn decompressed(front: &Front, request: Request) -> Result<Request, ApiError> {
+    let values = request.headers().get_all(CONTENT_ENCODING).iter().filter_map(|value| value.to_str().ok());
+    let mut codings: Vec<_> = values.flat_map(|list| list.split(',')).map(|it| it.trim().to_lowercase()).collect();
+    // Some Java clients put the character set here, which is no coding.
+    codings.retain(|coding| !matches!(coding.as_str(), "" | "identity" | "utf-8" | "utf8"));
+    let (head, body) = request.into_parts();
+    let body = match codings.as_slice() {
+        [] => body,
+        [coding] if coding == "gzip" || coding == "x-gzip" => {
+            Box::pin(async { Received::read(front, body).await?.inflate(front, 0).await }).await?.take().into()
+        }
+        _ => {
+            discard(body.into_data_stream());
+            return Err(ApiError::new(Kind::UnknownEncoding, "can only be `gzip`").at("Content-Encoding"));
+        }
+    };
+    Ok(Request::from_parts(head, body))
+}
+
+/// For a request whose body nothing will read.
+pub fn without_body(request: Request) -> Request {
+    request.map(|body| {
+        if !body.is_end_stream() {
+            discard(body.into_data_stream());
+        }
+        Body::empty()
+    })
 }
 
 pub async fn read_fields<T: DeserializeOwned + Send + 'static>(front: &Front, body: Body) -> Result<T, ApiError> {

@@ -78,14 +78,26 @@ pub async fn handle<D: Dialect>(
     let parse = move |document: Document| Ok((D::parse(document, &caller)?, caller));
     let ((request, dialect), caller) = body.parse(&front, parse).await?;
     let request_id = request.items.first().and_then(|item| HeaderValue::from_str(&item.id).ok());
+    let mut response = reply(&front, request, dialect, caller, body, bytes).await.into_response();
+    response.headers_mut().extend(request_id.map(|id| (HeaderName::from_static(REQUEST_ID_HEADER), id)));
+    Ok(response)
+}
 
+async fn reply(
+    front: &Arc<Front>,
+    request: Request,
+    dialect: impl Dialect,
+    caller: Caller,
+    body: Received,
+    bytes: usize,
+) -> Result<Response, ApiError> {
     let answered = async {
-        let mut answer = request.submit(&front, caller, bytes).await?;
+        let mut answer = request.submit(front, caller, bytes).await?;
         drop(body);
         answer.admitted().await.map(|()| answer)
     };
     let mut answer = answered.await.map_err(|error| error.respell(|field| dialect.spell(field)))?;
-    let mut response = if dialect.streams() {
+    Ok(if dialect.streams() {
         let headers = [
             (CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
             (CACHE_CONTROL, HeaderValue::from_static("no-cache")),
@@ -94,10 +106,8 @@ pub async fn handle<D: Dialect>(
         (headers, Body::new(EventStream { dialect, answer: Some(answer) })).into_response()
     } else {
         answer.complete().await.map_err(|error| error.respell(|field| dialect.spell(field)))?;
-        ([(CONTENT_TYPE, JSON)], whole_reply(&front, dialect, answer).await?).into_response()
-    };
-    response.headers_mut().extend(request_id.map(|id| (HeaderName::from_static(REQUEST_ID_HEADER), id)));
-    Ok(response)
+        ([(CONTENT_TYPE, JSON)], whole_reply(front, dialect, answer).await?).into_response()
+    })
 }
 
 async fn whole_reply(front: &Front, dialect: impl Dialect, answer: Answer) -> Result<Vec<u8>, ApiError> {

@@ -1,7 +1,7 @@
 //! Errors over HTTP.
 
 use axum::http::HeaderValue;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{ACCEPT_ENCODING, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -29,8 +29,8 @@ struct ErrorDetail<'a> {
 
 pub fn error_json(error: &ApiError) -> String {
     let (status, r#type, _) = error.kind.codes();
-    let message = &error.to_string();
-    let detail = ErrorDetail { message, r#type, param: error.field.as_deref(), code: status.as_u16() };
+    let (message, param) = (&error.to_string(), error.param());
+    let detail = ErrorDetail { message, r#type, param: param.as_deref(), code: status.as_u16() };
     serde_json::to_string(&ErrorBody { error: detail, object: "error", flat: detail }).unwrap_or_default()
 }
 
@@ -42,6 +42,9 @@ impl IntoResponse for ApiError {
         }
         if self.kind == Kind::Unauthenticated {
             response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        if self.kind == Kind::UnknownEncoding {
+            response.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
         if self.kind == Kind::Internal {
             // OpenAI's clients would send it twice more, and it may be what brought its workers down.

@@ -5,12 +5,13 @@ use std::fmt;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, Deserializer, Error, IgnoredAny, IntoDeserializer, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, Deserializer, Error, IgnoredAny, IntoDeserializer, SeqAccess, Unexpected, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_path_to_error::Track;
 
 use crate::front::{ApiError, Kind, require};
-use crate::request::{OneOrMany, Prompt, limits};
+use crate::request::{Lenient, OneOrMany, Prompt, limits, whole_number};
 
 /// A JSON object whose nesting and number of values are within the limits.
 #[derive(Clone, Copy)]
@@ -21,13 +22,15 @@ pub struct Document<'a> {
 }
 
 impl<'a> Document<'a> {
-    pub fn new(body: &'a [u8]) -> Result<Self, ApiError> {
+    pub fn new(body: &'a mut [u8]) -> Result<Self, ApiError> {
+        replace_lone_surrogates(body);
         let invalid = |reason| ApiError::new(Kind::Invalid, reason);
-        let text = str::from_utf8(body).map_err(|_| invalid("the body is not UTF-8"))?;
+        // Tools on Windows start UTF-8 with a byte order mark.
+        let text = str::from_utf8(body).map_err(|_| invalid("the body is not UTF-8"))?.trim_start_matches('\u{feff}');
         if !text.trim_start().starts_with('{') {
             return Err(invalid("the body must be a JSON object"));
         }
-        Ok(Self { text, values: count_values(body)? })
+        Ok(Self { text, values: count_values(text.as_bytes())? })
     }
 
     /// An object inside a document.
@@ -39,13 +42,15 @@ impl<'a> Document<'a> {
     /// Reads the fields that `T` knows. Reading a document once for each group of fields is faster than
     /// `#[serde(flatten)]`, and keeps the path of a bad value.
     pub fn read<T: DeserializeOwned>(self) -> Result<T, ApiError> {
-        serde_json::from_str(self.text).map_err(|error| {
+        let mut json = serde_json::Deserializer::from_str(self.text);
+        T::deserialize(Lenient(&mut json)).and_then(|fields| json.end().map(|()| fields)).map_err(|error| {
             // A number that is too large for its field counts as a syntax error, although the JSON is sound.
             if let Err(error) = serde_json::from_str::<IgnoredAny>(self.text) {
                 return ApiError::new(Kind::Invalid, format_args!("the body is not valid JSON: {error}"));
             }
-            let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(self.text));
-            name_field(tracked.err().map(|error| error.path().to_string()).unwrap_or_default(), &error)
+            let (mut json, mut track) = (serde_json::Deserializer::from_str(self.text), Track::new());
+            let _ = T::deserialize(Lenient(serde_path_to_error::Deserializer::new(&mut json, &mut track)));
+            name_field(track.path().to_string(), &error)
         })
     }
 }
@@ -53,12 +58,42 @@ impl<'a> Document<'a> {
 fn name_field(path: String, error: &serde_json::Error) -> ApiError {
     let message = error.to_string();
     let reason = message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason);
+    let reason = &*match reason.rsplit_once(", expected ") {
+        Some((found, "u32")) => format!("{found}, expected a whole number from 0 to {}", u32::MAX),
+        Some((found, "i32")) => format!("{found}, expected a whole number that fits in 32 bits"),
+        Some((found, "i64" | "i128")) => format!("{found}, expected a whole number that fits in 64 bits"),
+        Some((found, "f32")) => format!("{found}, expected a number"),
+        _ => reason.to_owned(),
+    };
     let missing = reason.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`'));
     match (path.as_str(), missing) {
         (".", Some(name)) => ApiError::invalid(name, "is required"),
         (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
         (".", None) => ApiError::new(Kind::Invalid, reason),
         (_, None) => ApiError::invalid(path, reason),
+    }
+}
+
+/// JavaScript writes half a surrogate pair when it cuts a text inside an emoji. A conversation keeps that text, so a
+/// refusal would end it for good. The half becomes U+FFFD, as it does wherever JavaScript itself encodes UTF-8.
+fn replace_lone_surrogates(body: &mut [u8]) {
+    const REPLACEMENT: &[u8] = br"\ufffd";
+    let unit_at = |body: &[u8], start: usize| {
+        let digits = body.get(start..start + REPLACEMENT.len())?.strip_prefix(br"\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut start = 0;
+    while let Some(distance) = body.get(start..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        start += distance;
+        let end = start + REPLACEMENT.len();
+        start = match unit_at(body, start) {
+            Some(0xd800..=0xdbff) if matches!(unit_at(body, end), Some(0xdc00..=0xdfff)) => end + REPLACEMENT.len(),
+            Some(0xd800..=0xdfff) => {
+                body[start..end].copy_from_slice(REPLACEMENT);
+                end
+            }
+            _ => start + 2,
+        };
     }
 }
 
@@ -131,6 +166,11 @@ impl<'de> Visitor<'de> for PromptVisitor {
     }
 
     fn visit_u64<E: Error>(self, id: u64) -> Result<PromptPart, E> {
+        u32::deserialize(id.into_deserializer()).map(PromptPart::Id)
+    }
+
+    fn visit_f64<E: Error>(self, id: f64) -> Result<PromptPart, E> {
+        let id = whole_number(id).ok_or_else(|| E::invalid_type(Unexpected::Float(id), &self))?;
         u32::deserialize(id.into_deserializer()).map(PromptPart::Id)
     }
 

@@ -1,7 +1,7 @@
 //! The shapes in which OpenAI and vLLM clients read logprobs.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use baton_text::Tokenizer;
 use baton_wire::internal::{Logprobs, LogprobsWanted};
@@ -119,11 +119,11 @@ impl<'a> CompletionLogprobs<'a> {
 
 impl<'a> TextScores<'a> {
     fn of(chosen: u32, scores: &Logprobs, wanted: &LogprobsWanted, names: TokenNames<'a>) -> Self {
-        let mut entries: Vec<(Cow<str>, f32)> = Vec::new();
+        let (mut entries, mut keys) = (Vec::new(), HashSet::new());
         for (id, logprob, _) in alternatives(scores, wanted).chain([(chosen, floored(scores.logprob), None)]) {
             // Parts of a character all read as U+FFFD. The likeliest keeps the key: scorers take the map's maximum.
             let text = names.text(id);
-            if entries.iter().all(|(other, _)| *other != text) {
+            if keys.insert(text.clone()) {
                 entries.push((text, logprob));
             }
         }

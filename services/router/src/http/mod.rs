@@ -1,5 +1,6 @@
 //! The HTTP front: the routes of OpenAI, vLLM and SGLang, and Baton's own.
 
+mod address;
 mod admin;
 mod body;
 mod choices;
@@ -12,9 +13,11 @@ mod logprobs;
 mod openai;
 mod openapi;
 mod options;
+mod origins;
 mod route;
 mod sglang;
 mod status;
+mod tokenizer;
 mod vllm;
 
 use std::sync::{Arc, LazyLock};
@@ -29,14 +32,14 @@ use constraints::Constraints;
 use dialect::handle;
 pub use error::error_json;
 pub use health::GenerationProbe;
-use openai::{chat, completions, conversation, embeddings, models};
+use openai::{chat, completions, conversation, embeddings, models, variables};
 use options::{Envelope, Scoring};
 pub use route::ResponseCounts;
 use route::Route;
 
 use crate::cluster::ClusterView;
 use crate::front::Access::{Admin, Client, Open};
-use crate::front::{ApiError, Front, Kind};
+use crate::front::{ApiError, Front, FrontArgs, Kind};
 use crate::request::{OneOrMany, Sampling};
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
@@ -53,16 +56,23 @@ pub fn routes(front: &Arc<Front>) -> Router {
             router = router.route(path, route.handler.clone());
         }
     }
-    router
+    let router = router
         .fallback(async || ApiError::new(Kind::NotFound, "no such route; GET /openapi.json lists them"))
         .method_not_allowed_fallback(async || ApiError::new(Kind::WrongMethod, "this route takes another method"))
-        .with_state(front.clone())
+        .with_state(front.clone());
+    for_every_caller(router, &front.args)
+}
+
+fn for_every_caller(routes: Router, args: &FrontArgs) -> Router {
+    let routes = address::with_other_paths(routes, args.root_path.as_deref().unwrap_or_default());
+    origins::with_cors(routes, &args.allow_origins)
 }
 
 /// For connections past the limit. Load must not fail a liveness probe.
-pub fn overflow_routes(refusal: ApiError) -> Router {
+pub fn overflow_routes(args: &FrontArgs, refusal: ApiError) -> Router {
     let close = [(CONNECTION, HeaderValue::from_static("close"))];
-    Router::new().route("/health", get(close.clone())).fallback(async move || (close, refusal))
+    let routes = Router::new().route("/health", get(close.clone())).fallback(async move || (close, refusal));
+    for_every_caller(routes, args)
 }
 
 fn table() -> Vec<Route> {
@@ -75,6 +85,7 @@ fn openai_routes() -> Vec<Route> {
     vec![
         sampled(Route::new(Client, POST, &["/v1/chat/completions"], handle::<chat::Chat>, "Answer a conversation"))
             .reads::<conversation::ConversationFields>()
+            .reads::<variables::VariableFields>()
             .reads::<chat::ChatFields>()
             .streams::<chat::ChatReply>(),
         sampled(Route::new(Client, POST, &["/v1/completions"], handle::<completions::Completions>, "Continue prompts"))
@@ -92,18 +103,18 @@ fn openai_routes() -> Vec<Route> {
 }
 
 fn vllm_routes() -> Vec<Route> {
-    use vllm::{generate, tokens};
+    use vllm::generate;
     vec![
         Route::new(Client, POST, &["/inference/v1/generate"], handle::<generate::Tokens>, "Continue token ids")
             .reads::<generate::TokensFields>()
             .reads::<Envelope>()
             .streams::<generate::TokensReply>(),
-        Route::new(Client, POST, &["/tokenize"], tokens::tokenize, "Turn a text or a conversation into token ids")
-            .reads::<tokens::TokenizeFields>()
-            .replies::<tokens::TokenizeReply>(),
-        Route::new(Client, POST, &["/detokenize"], tokens::detokenize, "Turn token ids into text")
-            .reads::<tokens::DetokenizeFields>()
-            .replies::<tokens::DetokenizeReply>(),
+        Route::new(Client, POST, &["/tokenize", "/v1/tokenize"], tokenizer::tokenize, "Turn prompts into token ids")
+            .reads::<tokenizer::TokenizeFields>()
+            .replies::<tokenizer::TokenizeReply>(),
+        Route::new(Client, POST, &["/detokenize", "/v1/detokenize"], tokenizer::detokenize, "Turn token ids into text")
+            .reads::<tokenizer::DetokenizeFields>()
+            .replies::<tokenizer::DetokenizeReply>(),
         Route::new(Client, POST, &["/abort_requests"], admin::abort_requests, "End requests by id")
             .reads::<admin::AbortRequests>(),
     ]
@@ -118,6 +129,7 @@ fn sglang_routes() -> Vec<Route> {
             .streams::<OneOrMany<generate::GenerateReply>>(),
         Route::new(Client, POST_OR_PUT, &["/encode"], handle::<encode::Encode>, "Embed prompts")
             .reads::<inputs::InputFields>()
+            .reads::<encode::EncodeFields>()
             .replies::<OneOrMany<encode::EncodeReply>>(),
         Route::new(Client, GET, &["/model_info", "/get_model_info"], info::model_info, "Describe the model")
             .replies::<info::ModelInfo>(),
@@ -125,7 +137,7 @@ fn sglang_routes() -> Vec<Route> {
             .replies::<info::ServerInfo>(),
         Route::new(Client, POST, &["/abort_request"], admin::abort_request, "End one request, or all")
             .reads::<admin::AbortRequest>(),
-        Route::new(Admin, GET_OR_POST, &["/flush_cache"], admin::flush_cache, "Drop every worker's cached pages"),
+        Route::new(Admin, GET_OR_POST, &["/flush_cache"], admin::flush_cache, "Drop the workers' cached pages"),
         Route::new(Open, GET, &["/health_generate"], health::health_generate, "Whether a worker gives a token"),
     ]
 }

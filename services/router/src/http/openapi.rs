@@ -35,6 +35,8 @@ pub fn document(routes: &[Route]) -> Value {
     json!({
         "openapi": "3.1.0",
         "info": { "title": "Baton", "version": env!("CARGO_PKG_VERSION") },
+        // Relative to this document, so that it also holds behind a proxy.
+        "servers": [{ "url": "." }],
         "paths": paths,
         "components": {
             "schemas": schemas,

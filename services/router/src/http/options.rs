@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::constraints::Constraints;
 use super::json::{Document, refuse_fields};
 use crate::front::{ApiError, require};
-use crate::request::{Caller, Item, Prompt, Report, Request, Settings, check_batch, join_salts};
+use crate::request::{Alternatives, Caller, Item, Prompt, Report, Request, Settings, check_batch, join_salts};
 
 /// What a request says about itself rather than about its tokens.
 #[derive(Deserialize, JsonSchema)]
@@ -91,11 +91,11 @@ impl Envelope {
             images: Vec::new(),
             settings: settings.clone(),
             report: report.clone(),
-            priority: self.priority.unwrap_or(0),
+            priority: caller.priority.or(self.priority).unwrap_or(0),
             cache_salt: cache_salt.clone(),
         };
         let items = prompts.into_iter().map(item).collect();
-        Ok((Request { model: self.lora_path.or(self.model), items }, reply))
+        Ok((Request { model: self.lora_path.filter(|name| !name.is_empty()).or(self.model), items }, reply))
     }
 }
 
@@ -107,7 +107,7 @@ pub fn unix_time() -> u64 {
 #[derive(Deserialize, JsonSchema)]
 pub struct Scoring {
     /// Score the prompt, with this many alternatives at each position.
-    prompt_logprobs: Option<u32>,
+    prompt_logprobs: Option<Alternatives>,
     /// Also score these ids wherever generated tokens are scored.
     logprob_token_ids: Option<Vec<u32>>,
     /// SGLang's name for `include_stop_str_in_output`.
@@ -119,14 +119,17 @@ pub struct Scoring {
 
 refuse_fields! {
     /// Sampling options of OpenAI, vLLM and SGLang that we lack.
-    UnsupportedSampling: allowed_token_ids, bad_words, custom_logit_processor, logits_processors, prompt_embeds,
-    prompt_logprob_start, prompt_logprob_token_ids, repetition_detection, return_hidden_states, return_routed_experts,
-    session_params, stop_regex, thinking_token_budget, trace_decode_token_ids, truncate_prompt_tokens, use_beam_search,
-    watermark, watermarking,
+    UnsupportedSampling: allowed_token_ids, bad_words, custom_logit_processor, custom_params, images_config,
+    logits_processors, mm_processor_kwargs, prompt_embeds, prompt_logprob_start, prompt_logprob_token_ids,
+    repetition_detection, return_cached_tokens_details, return_flat_raw_output_top_logprobs,
+    return_flat_raw_sampling_mask, return_hidden_states, return_input_ids_in_sglext, return_meta_info,
+    return_output_ids_in_sglext, return_routed_experts, return_sampling_mask, return_spec_tokens_details,
+    return_weight_versions, session_params, stop_regex, thinking_token_budget, trace_decode_token_ids,
+    truncate_prompt_tokens, use_beam_search, watermark, watermarking,
 }
 
 /// Reads all that decides the tokens. `logprobs` is the number of alternatives, if generated tokens are to be scored.
-pub fn read_settings(document: Document, logprobs: Option<u32>) -> Result<(Settings, Report), ApiError> {
+pub fn read_settings(document: Document, logprobs: Option<Alternatives>) -> Result<(Settings, Report), ApiError> {
     document.read::<UnsupportedSampling>()?;
     let scoring: Scoring = document.read()?;
     let mut settings = Settings {
@@ -140,9 +143,10 @@ pub fn read_settings(document: Document, logprobs: Option<u32>) -> Result<(Setti
     require!(best_of_is_n, "best_of", "is supported only when it equals `n`");
 
     let ids = scoring.logprob_token_ids.unwrap_or_default();
+    let top = logprobs.map_or(0, |count| count.0);
     let report = Report {
-        logprobs: (logprobs.is_some() || !ids.is_empty()).then(|| LogprobsWanted { top: logprobs.unwrap_or(0), ids }),
-        prompt_logprobs: scoring.prompt_logprobs.map(|top| LogprobsWanted { top, ids: Vec::new() }),
+        logprobs: (logprobs.is_some() || !ids.is_empty()).then_some(LogprobsWanted { top, ids }),
+        prompt_logprobs: scoring.prompt_logprobs.map(|Alternatives(top)| LogprobsWanted { top, ids: Vec::new() }),
         ..Report::default()
     };
     Ok((settings, report))

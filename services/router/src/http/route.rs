@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::handler::Handler;
-use axum::http::{HeaderMap, Method};
+use axum::http::Method;
 use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, MethodRouter, on};
 use prometheus_client::encoding::EncodeLabelSet;
@@ -12,8 +12,11 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use schemars::JsonSchema;
 
+use super::body::{decompressed, without_body};
 use super::openapi::{Describe, describe};
-use crate::front::{Access, ApiError, Front, Kind};
+use super::origins::check_site;
+use crate::front::{Access, ApiError, Front, log_refusal};
+use crate::request::REQUEST_ID_HEADER;
 
 /// Counts what the cluster's own metrics cannot see: requests refused before they reach it.
 pub type ResponseCounts = Family<ResponseLabels, Counter>;
@@ -46,10 +49,17 @@ impl Route {
         summary: &'static str,
     ) -> Self {
         let guarded = async move |State(front): State<Arc<Front>>, request: Request| {
-            let response = match admit(&front, request.headers(), access) {
-                Ok(()) => handler.call(request, front.clone()).await,
+            let request_id = request.headers().get(REQUEST_ID_HEADER).cloned();
+            let mut response = match admit(&front, request, access).await {
+                Ok(request) => handler.call(request, front.clone()).await,
                 Err(error) => error.into_response(),
             };
+            if let Some(id) = request_id {
+                response.headers_mut().entry(REQUEST_ID_HEADER).or_insert(id);
+            }
+            if access != Access::Open && !response.status().is_success() {
+                log_refusal(paths[0], response.status().as_str(), response.headers().get(REQUEST_ID_HEADER));
+            }
             front
                 .responses
                 .get_or_create(&ResponseLabels { route: paths[0], status: response.status().as_u16() })
@@ -75,17 +85,17 @@ impl Route {
     }
 }
 
-fn admit(front: &Front, headers: &HeaderMap, needed: Access) -> Result<(), ApiError> {
-    if needed == Access::Open {
-        return Ok(());
+async fn admit(front: &Front, request: Request, needed: Access) -> Result<Request, ApiError> {
+    let checked = match needed {
+        Access::Open => Ok(()),
+        _ => check_site(&front.args.allow_origins, request.headers())
+            .and_then(|()| front.keys.access(request.headers()).require(needed)),
+    };
+    match checked {
+        Ok(()) if request.method() != Method::GET => decompressed(front, request).await,
+        _ => {
+            let request = without_body(request);
+            checked.map(|()| request)
+        }
     }
-    // Without a key, any page in the operator's browser could otherwise post to a router on loopback.
-    if headers.get("sec-fetch-site").is_some_and(|site| site == "cross-site") && !headers.contains_key("authorization")
-    {
-        return Err(ApiError::new(
-            Kind::Forbidden,
-            "a request from another site's page needs an `Authorization` header",
-        ));
-    }
-    front.keys.access(headers).require(needed)
 }

@@ -11,11 +11,14 @@ use crate::front::{ApiError, require};
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 const WORKER_HEADER: &str = "x-baton-worker";
 const QUEUE_TIMEOUT_HEADER: &str = "x-baton-queue-timeout-ms";
+const PRIORITY_HEADER: &str = "x-vllm-priority";
 const MAX_TRACEPARENT_BYTES: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub struct Caller {
     request_id: Option<String>,
+    /// Takes the place of the priority in the body, as in vLLM.
+    pub priority: Option<i32>,
     pub options: SubmitOptions,
 }
 
@@ -27,11 +30,14 @@ impl Caller {
         };
         let not_millis = |_| ApiError::invalid(QUEUE_TIMEOUT_HEADER, "must be a whole number of milliseconds");
         let millis = text(QUEUE_TIMEOUT_HEADER)?.map(str::parse::<u32>).transpose().map_err(not_millis)?;
+        let not_priority = |_| ApiError::invalid(PRIORITY_HEADER, "must be a whole number that fits in 32 bits");
+        let priority = text(PRIORITY_HEADER)?.map(str::parse).transpose().map_err(not_priority)?;
         let workers = text(WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
         // The standard has a malformed trace context ignored.
         let traceparent = text("traceparent").ok().flatten().filter(|value| value.len() <= MAX_TRACEPARENT_BYTES);
         Ok(Self {
             request_id: text(REQUEST_ID_HEADER)?.map(String::from),
+            priority,
             options: SubmitOptions {
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
                 deadline: millis.map(|millis| Duration::from_millis(millis.into())),

@@ -72,9 +72,10 @@ impl Conversation {
         };
         let prompt = template.render(&chat).map_err(|error| text_error("messages", error))?;
 
+        let (args, model) = (&preparer.front.args, &preparer.model.served_name);
         // A grammar can hold any model to this form, so forced calls work even where the template teaches none.
-        let format = preparer.front.args.tool_call_parser.or(template.tool_format()).unwrap_or(ToolFormat::Hermes);
-        let reasoning_format = preparer.front.args.reasoning_parser.or(template.reasoning_format());
+        let format = args.tool_call_parser_of(model).or(template.tool_format()).unwrap_or(ToolFormat::Hermes);
+        let reasoning_format = args.reasoning_parser_of(model).or(template.reasoning_format());
         let parsing = Parsing {
             reasoning: reasoning_format.and_then(|format| format.after(&prompt.text)),
             reasoning_text: self.reasoning,
@@ -87,7 +88,8 @@ impl Conversation {
 
     fn template(&self, preparer: &Preparer) -> Result<ChatTemplate, ApiError> {
         let Some(source) = &self.template else {
-            let template = preparer.front.templates.of(preparer.text).map_err(|error| text_error("messages", error))?;
+            let template = preparer.front.templates.of(&preparer.model.served_name, preparer.text);
+            let template = template.map_err(|error| text_error("messages", error))?;
             let missing = "this model has no chat template; give one with --chat-template";
             return template.ok_or_else(|| ApiError::invalid("messages", missing));
         };

@@ -1,8 +1,10 @@
 //! The first step of preparation: from each form of a prompt to token ids.
 
+use baton_text::Error;
+
 use super::chat::RenderedChat;
 use super::prepare::Preparer;
-use super::{Grammar, Image, Item, Parsing, Prompt, check_ids, check_images, limits, text_error, too_long};
+use super::{Grammar, Image, Item, Parsing, Prompt, check_ids, check_images, limits, text_error};
 use crate::front::{ApiError, require};
 
 /// A prompt as ids, with what came of its other forms. Each image is still a single token.
@@ -25,7 +27,11 @@ impl Preparer<'_> {
             encoded.images.append(&mut item.images);
             Ok((item, encoded))
         };
-        let batch: Vec<_> = items.into_iter().map(encode).collect::<Result<_, _>>()?;
+        let is_batch = items.len() > 1;
+        let encoded = items.into_iter().enumerate().map(|(index, item)| {
+            encode(item).map_err(|error: ApiError| if is_batch { error.in_entry(index) } else { error })
+        });
+        let batch: Vec<_> = encoded.collect::<Result<_, _>>()?;
         let images = batch.iter().map(|(_, encoded)| encoded.images.len()).sum();
         if images > 0 {
             check_images(images)?;
@@ -47,8 +53,14 @@ impl Preparer<'_> {
 
     /// Refuses a prompt of more than `limit` tokens without tokenizing all of it.
     fn encode(&self, prompt: Prompt, add_special: Option<bool>, limit: usize) -> Result<Encoded, ApiError> {
+        let refusal = |field, error| match error {
+            Error::TooLong { limit } if limit > self.context as usize => {
+                ApiError::invalid(field, format_args!("has more than {limit} tokens"))
+            }
+            error => text_error(field, error),
+        };
         match prompt {
-            Prompt::Tokens(ids) if ids.len() > limit => Err(too_long("prompt", limit)),
+            Prompt::Tokens(ids) if ids.len() > limit => Err(refusal("prompt", Error::TooLong { limit })),
             Prompt::Tokens(ids) => {
                 check_ids("prompt", ids.iter(), limit, self.model)?;
                 Ok(Encoded { ids, ..Encoded::default() })
@@ -57,7 +69,7 @@ impl Preparer<'_> {
                 let ids =
                     self.front.tokenizer_for("prompt", self.text)?.encode(&text, add_special.unwrap_or(true), limit);
                 Ok(Encoded {
-                    ids: ids.map_err(|error| text_error("prompt", error))?,
+                    ids: ids.map_err(|error| refusal("prompt", error))?,
                     text: Some(text),
                     ..Encoded::default()
                 })
@@ -67,8 +79,8 @@ impl Preparer<'_> {
                 let RenderedChat { prompt, parsing, grammar } = conversation.render(self)?;
                 let ids = tokenizer.encode(&prompt.text, add_special.unwrap_or(false), limit);
                 Ok(Encoded {
-                    ids: ids.map_err(|error| text_error("messages", error))?,
-                    text: None,
+                    ids: ids.map_err(|error| refusal("messages", error))?,
+                    text: Some(prompt.text),
                     images: prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
                     parsing: Some(parsing),
                     forced_call: grammar,

@@ -166,7 +166,7 @@ impl Preparer<'_> {
         let encode = |marker: &str| tokenizer.encode(marker, false, marker.len()).unwrap_or_default();
         let expanded = self.image_processor()?.expand(prompt, &files, encode).map_err(media_error)?;
         if expanded.tokens.len() > context {
-            return Err(too_long("prompt", context));
+            return Err(too_long("prompt", context, "the prompt with its images is longer"));
         }
         *prompt = expanded.tokens;
         let placed = files.into_iter().zip(expanded.spans);

@@ -5,6 +5,7 @@ pub const JSON_DEPTH: usize = 64;
 pub const JSON_VALUES: usize = 2_000_000;
 /// Tokens that are only converted to or from text, if that is more than the context holds.
 pub const TOKENIZED: usize = 1 << 17;
+pub const TOKENIZED_IN_BATCH: usize = 2_000_000;
 pub const PROMPTS: usize = 2048;
 pub const CHOICES: usize = 128;
 /// Prompts times choices.
@@ -14,7 +15,6 @@ pub const TOOLS: usize = 512;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 1024;
 pub const STOP_IDS: usize = 1024;
-pub const TOP_LOGPROBS: usize = 128;
 pub const SCORED_IDS: usize = 1024;
 pub const BIASED_IDS: usize = 4096;
 /// Logprobs and hidden-state values in one reply.

@@ -2,23 +2,28 @@
 //!
 //! Errors from here name fields as OpenAI's completions do; a dialect respells those it calls otherwise.
 
+mod alternatives;
 mod caller;
 mod chat;
 mod encode;
 mod images;
+mod lenient;
 pub mod limits;
 mod one_or_many;
 mod prepare;
 mod sampling;
 
+use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+pub use alternatives::Alternatives;
 use baton_text::GrammarSpec;
 use baton_wire::internal::{LogprobsWanted, Model};
 pub use caller::{Caller, REQUEST_ID_HEADER};
 pub use chat::{Conversation, Parsing, ReasoningText, ToolChoice};
 pub use images::{Image, ImageFetcher, check_images};
+pub use lenient::{Lenient, whole_number};
 pub use one_or_many::OneOrMany;
 pub use prepare::{Prepared, Preparer};
 pub use sampling::{Sampling, check_ids};
@@ -93,6 +98,10 @@ pub struct Report {
     pub hidden_states: bool,
     /// Embed the prompt instead of continuing it.
     pub embedding: bool,
+    /// Leave the embedding at the length that it has.
+    pub unnormalized: bool,
+    /// The width that the embedding must have.
+    pub dimensions: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,7 +116,7 @@ pub enum Text {
 impl Report {
     /// The logprobs and hidden-state values reported for one choice. Most replies repeat the prompt's for each.
     pub fn numbers(&self, prompt_tokens: u32, generated: u32, model: &Model) -> usize {
-        let width = |wanted: &LogprobsWanted| 1 + wanted.top as usize + wanted.ids.len();
+        let width = |wanted: &LogprobsWanted| 1 + wanted.top.min(model.vocab_size) as usize + wanted.ids.len();
         let scored = prompt_tokens.saturating_sub(self.prompt_logprobs_from);
         let hidden = if self.hidden_states { model.hidden_size as usize } else { 0 };
         scored as usize * self.prompt_logprobs.as_ref().map_or(0, width)
@@ -194,12 +203,13 @@ fn text_error(field: &str, error: baton_text::Error) -> ApiError {
         Error::Files { .. } => ApiError::new(Kind::Internal, error),
         Error::Message { field, reason } => ApiError::invalid(field, reason),
         Error::Grammar(reason) => ApiError::invalid(field, reason),
-        Error::TooLong { limit } => too_long(field, limit),
+        Error::TooLong { limit } => too_long(field, limit, "the prompt is longer"),
         error => ApiError::invalid(field, error),
     }
 }
 
-/// Clients recognize this error by the words "maximum context length".
-fn too_long(field: &str, limit: usize) -> ApiError {
-    ApiError::invalid(field, format_args!("is longer than the maximum context length of {limit} tokens"))
+/// LiteLLM recognizes this error by its first words, and LangChain by the code at its end.
+fn too_long(field: &str, context: usize, excess: impl Display) -> ApiError {
+    let reason = format!("this model's maximum context length is {context} tokens, but {excess}");
+    ApiError::invalid(field, reason + " (context_length_exceeded)")
 }

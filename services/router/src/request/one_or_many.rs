@@ -4,13 +4,16 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
+
+use super::Lenient;
 
 /// One value, or a list of them.
-#[derive(Clone, Debug, JsonSchema)]
-#[schemars(untagged, inline)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
 pub enum OneOrMany<T> {
     One(T),
     Many(Vec<T>),
@@ -21,6 +24,13 @@ impl<T> OneOrMany<T> {
         match self {
             Self::One(value) => std::slice::from_ref(value),
             Self::Many(values) => values,
+        }
+    }
+
+    pub fn each_ref(&self) -> OneOrMany<&T> {
+        match self {
+            Self::One(value) => OneOrMany::One(value),
+            Self::Many(values) => OneOrMany::Many(values.iter().collect()),
         }
     }
 
@@ -53,7 +63,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
             ($($visit:ident: $scalar:ty),*) => {$(
                 fn $visit<E: Error>(self, value: $scalar) -> Result<Self::Value, E> {
                     // Through a `Value`, because serde's own scalar deserializers cannot fill an `Option`.
-                    T::deserialize(serde_json::Value::from(value)).map(OneOrMany::One).map_err(E::custom)
+                    T::deserialize(Lenient(serde_json::Value::from(value))).map(OneOrMany::One).map_err(E::custom)
                 }
             )*};
         }

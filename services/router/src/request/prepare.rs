@@ -6,7 +6,9 @@ use baton_text::{OutputOptions, Reasoning};
 use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
 
 use super::encode::Encoded;
-use super::{Grammar, Item, Parsing, ReasoningText, Report, Settings, Text, check_ids, limits, text_error};
+use super::{
+    Alternatives, Grammar, Item, Parsing, ReasoningText, Report, Settings, Text, check_ids, limits, text_error,
+};
 use crate::cluster::{ModelText, ServedModel};
 use crate::front::{ApiError, Front, require};
 
@@ -19,7 +21,7 @@ pub struct Prepared {
     pub text: Option<OutputOptions>,
     /// `None` unless the prompt is a conversation.
     pub parsing: Option<Parsing>,
-    /// The prompt as it was sent, if it was a text and the reply repeats it.
+    /// The prompt as it was sent or rendered, if it was not ids and the reply repeats it.
     pub prompt_text: Option<String>,
 }
 
@@ -67,6 +69,12 @@ impl<'a> Preparer<'a> {
         sampling.check_counts()?;
         let draw = sampling.draw(self.model)?;
         self.check_logprobs(&report)?;
+        let width = self.model.hidden_size;
+        require!(
+            report.dimensions.is_none_or(|wanted| wanted == width),
+            "dimensions",
+            "can only be the model's {width}"
+        );
 
         let images = self.place_images(&mut encoded.ids, encoded.images)?;
         let prompt_tokens = encoded.ids.len() as u32;
@@ -103,6 +111,7 @@ impl<'a> Preparer<'a> {
             entropy: report.entropy,
             hidden_states: report.hidden_states,
             embedding: report.embedding,
+            unnormalized: report.unnormalized,
             priority,
             cache_salt,
             images,
@@ -121,8 +130,10 @@ impl<'a> Preparer<'a> {
     fn check_logprobs(&self, report: &Report) -> Result<(), ApiError> {
         for (field, wanted) in [("logprobs", &report.logprobs), ("prompt_logprobs", &report.prompt_logprobs)] {
             let Some(LogprobsWanted { top, ids }) = wanted else { continue };
-            let limit = limits::TOP_LOGPROBS.min(self.model.vocab_size as usize);
-            require!(*top as usize <= limit, field, "must be at most {limit}");
+            let (vocabulary, limit) = (self.model.vocab_size, self.front.args.max_logprobs.0);
+            let count = if *top == Alternatives::ALL { vocabulary } else { *top };
+            require!(count <= vocabulary, field, "must be at most {vocabulary}, the size of the vocabulary");
+            require!(count <= limit, field, "asks for {count} alternatives, and --max-logprobs allows {limit}");
             check_ids("logprob_token_ids", ids.iter(), limits::SCORED_IDS, self.model)?;
         }
         Ok(())

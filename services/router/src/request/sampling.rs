@@ -7,7 +7,7 @@ use baton_wire::internal;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{OneOrMany, limits};
+use super::{OneOrMany, limits, too_long};
 use crate::front::{ApiError, require};
 
 /// Below this, dividing by the temperature overflows, and greedy is what was meant.
@@ -138,11 +138,10 @@ impl Sampling {
     pub(super) fn length(&self, prompt: u32, context: u32) -> Result<(u32, u32), ApiError> {
         let room = context - prompt;
         let most = self.max_tokens.unwrap_or_else(|| self.default_max_tokens.unwrap_or(room).min(room).max(1));
-        require!(
-            most <= room,
-            "max_tokens",
-            "the maximum context length is {context} tokens, but the prompt has {prompt} and {most} more were requested"
-        );
+        if most > room {
+            let excess = format_args!("the prompt has {prompt} and {most} more were requested");
+            return Err(too_long("max_tokens", context as usize, excess));
+        }
         let least = self.min_tokens.unwrap_or(0);
         require!(least <= most, "min_tokens", "is more than the {most} tokens that may be generated");
         Ok((least, most))

@@ -75,3 +75,14 @@ async fn unfinished_large_bodies_keep_out_only_other_large_ones() {
     };
     timeout(PATIENCE, released).await.expect("the memory was never released");
 }
+
+#[tokio::test]
+async fn a_priority_in_the_header_wins_over_the_body() {
+    let served = Served::start("").await;
+    let ask = |priority| served.post("/v1/completions").header("x-vllm-priority", priority);
+    let body = json!({ "prompt": [5], "priority": 3 });
+    assert_eq!(ask("high").json(&body).send().await.unwrap().status(), 400);
+    assert_eq!(ask("-2").json(&body).send().await.unwrap().status(), 200);
+    let start = served.controls.lock().starts.as_mut().unwrap().pop().unwrap();
+    assert_eq!(start.job.unwrap().priority, -2);
+}

@@ -1,9 +1,11 @@
 //! What each input does.
 
-use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Tally, TransferId};
+use std::collections::HashSet;
+
+use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Route, Tally, TransferId};
 use baton_text::GrammarEngine;
 use baton_wire::internal::admin_request::Kind as Admin;
-use baton_wire::internal::{AdminReply, Role, event};
+use baton_wire::internal::{Abort, Aborted, AdminReply, Role, event};
 use tonic::Status;
 
 use super::Driver;
@@ -149,7 +151,7 @@ impl Driver {
     }
 
     fn administer(&mut self, call: Admin) -> Result<AdminReply, Status> {
-        let mut adapter_records = Vec::new();
+        let (mut adapter_records, mut aborted) = (Vec::new(), Vec::new());
         match call {
             Admin::FlushCache(_) => self.parts.scheduler.pool().flush(),
             Admin::SetRole(change) if change.role() == Role::Unspecified => {
@@ -165,9 +167,23 @@ impl Driver {
             }
             Admin::SetAdapter(record) => self.parts.adapters.set(record, self.parts.engine.as_mut())?,
             Admin::ListAdapterRecords(_) => adapter_records = self.parts.adapters.records(),
+            Admin::Abort(abort) => aborted = self.pass_on(&abort),
         }
         self.report();
-        Ok(AdminReply { load: Some(self.load()), adapter_records })
+        Ok(AdminReply { load: Some(self.load()), adapter_records, aborted })
+    }
+
+    /// Tells the routers that hold these requests to abort them.
+    fn pass_on(&mut self, abort: &Abort) -> Vec<String> {
+        let ids: HashSet<&String> = abort.request_ids.iter().collect();
+        let mut aborted = Vec::new();
+        for leg in self.legs.values().filter(|leg| abort.all || ids.contains(&leg.request.id)) {
+            self.sessions.tell(leg.address, event::Kind::Aborted(Aborted {}));
+            if !matches!(leg.request.spec.route, Route::Export(_)) {
+                aborted.push(leg.request.id.clone());
+            }
+        }
+        aborted
     }
 }
 

@@ -139,6 +139,7 @@ impl Leg {
         let Some(values) = reading.hidden else { return };
         if wants.embedding && position + 1 == spec.prompt.len() {
             let length = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(1e-12);
+            let length = if wants.unnormalized { 1.0 } else { length };
             let values = values.iter().map(|&value| (f64::from(value) / length) as f32).collect();
             self.prefilled.embedding = Some(Vector { values });
         }

@@ -10,7 +10,7 @@ use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::json::Document;
 use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
 use crate::http::options::{Envelope, ReplyOptions, read_settings};
-use crate::request::{Caller, Prompt, Request, Text};
+use crate::request::{Alternatives, Caller, Prompt, Request, Text};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ChatFields {
@@ -18,9 +18,11 @@ pub struct ChatFields {
     max_completion_tokens: Option<u32>,
     logprobs: Option<bool>,
     /// How many alternatives to list for each token. Needs `logprobs`.
-    top_logprobs: Option<u32>,
+    top_logprobs: Option<Alternatives>,
     /// Only `text`.
     modalities: Option<Vec<String>>,
+    /// Add what the template made of the conversation to the reply.
+    return_prompt_text: Option<bool>,
 }
 
 /// A whole reply, or one event of a stream.
@@ -33,6 +35,8 @@ pub struct ChatReply<'a> {
     choices: &'a [ChatChoice<'a>],
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_text: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs<'a>>,
     #[serde(flatten)]
@@ -113,6 +117,7 @@ impl<'a> ToolCall<'a> {
 pub struct Chat {
     options: ReplyOptions,
     length_field: &'static str,
+    prompt_text: bool,
 }
 
 impl ChoiceDialect for Chat {
@@ -127,10 +132,12 @@ impl ChoiceDialect for Chat {
             "modalities",
             "only `text` is supported"
         );
-        let top = fields.top_logprobs.unwrap_or(0);
-        require!(top == 0 || fields.logprobs == Some(true), "top_logprobs", "needs `logprobs` to be true");
+        let top = fields.top_logprobs.unwrap_or(Alternatives(0));
+        require!(top.0 == 0 || fields.logprobs == Some(true), "top_logprobs", "needs `logprobs` to be true");
         let (mut settings, mut report) = read_settings(document, (fields.logprobs == Some(true)).then_some(top))?;
         report.text = Text::Required("messages");
+        let prompt_text = fields.return_prompt_text == Some(true);
+        report.prompt = prompt_text;
 
         let length_field = if fields.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
         settings.sampling.max_tokens = fields.max_completion_tokens.or(settings.sampling.max_tokens);
@@ -139,7 +146,7 @@ impl ChoiceDialect for Chat {
         let prompts = vec![Prompt::Chat(Box::new(conversation))];
         let (request, options) =
             document.read::<Envelope>()?.into_request(caller, "chatcmpl-", prompts, settings, report)?;
-        Ok((request, Self { options, length_field }))
+        Ok((request, Self { options, length_field, prompt_text }))
     }
 
     fn spell(&self, field: &str) -> String {
@@ -185,6 +192,7 @@ impl ChoiceDialect for Chat {
             model: answer.model.name(),
             choices,
             prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
+            prompt_text: part.prompt_text.as_deref().filter(|_| is_first && self.prompt_text),
             prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
             totals,
         }

@@ -12,7 +12,7 @@ use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::json::{Document, Prompts, Refused};
 use crate::http::logprobs::{CompletionLogprobs, PromptLogprobs, TokenNames};
 use crate::http::options::{Envelope, ReplyOptions, read_settings};
-use crate::request::{Caller, Request, Text};
+use crate::request::{Alternatives, Caller, Request, Text};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct CompletionFields {
@@ -20,7 +20,7 @@ pub struct CompletionFields {
     /// Put the prompt before the text, and with `logprobs` score it too.
     echo: Option<bool>,
     /// Score each token, with this many alternatives.
-    logprobs: Option<u32>,
+    logprobs: Option<Alternatives>,
     /// Null is all that the context has room for.
     #[serde(default = "default_max_tokens")]
     max_tokens: Option<u32>,

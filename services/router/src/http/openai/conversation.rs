@@ -2,8 +2,9 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::variables::VariableFields;
 use crate::front::ApiError;
 use crate::http::json::{Document, refuse_fields};
 use crate::request::{Conversation, ReasoningText, ToolChoice};
@@ -22,12 +23,6 @@ pub struct ConversationFields {
     continue_final_message: Option<bool>,
     /// Needs `--trust-request-chat-template`.
     chat_template: Option<String>,
-    /// Variables for the template. The next three are short for one each.
-    chat_template_kwargs: Option<Map<String, Value>>,
-    documents: Option<Vec<Value>>,
-    enable_thinking: Option<bool>,
-    /// `none` also turns `enable_thinking` off.
-    reasoning_effort: Option<String>,
     /// False drops reasoning from the reply.
     include_reasoning: Option<bool>,
     /// False leaves reasoning in `content`.
@@ -35,25 +30,14 @@ pub struct ConversationFields {
 }
 
 refuse_fields! {
-    UnsupportedChat: audio, echo, function_call, functions, images_config, input_ids, mm_processor_kwargs,
-    web_search_options,
+    UnsupportedChat: audio, doc_split_options, echo, function_call, functions, images_config, input_ids,
+    max_dynamic_patch, media_io_kwargs, min_dynamic_patch, mm_processor_kwargs, task, web_search_options,
 }
 
 pub fn read_conversation(document: Document) -> Result<Conversation, ApiError> {
     let fields: ConversationFields = document.read()?;
     document.read::<UnsupportedChat>()?;
-    let no_effort = (fields.reasoning_effort.as_deref() == Some("none")).then_some(false);
-    let shorthands = [
-        ("documents", fields.documents.map(Value::from)),
-        ("enable_thinking", fields.enable_thinking.or(no_effort).map(Value::from)),
-        ("reasoning_effort", fields.reasoning_effort.map(Value::from)),
-    ];
-    let mut template_variables = fields.chat_template_kwargs.unwrap_or_default();
-    for (name, value) in shorthands {
-        if let Some(value) = value {
-            template_variables.entry(name).or_insert(value);
-        }
-    }
+    let template_variables = document.read::<VariableFields>()?.into_variables()?;
     Ok(Conversation {
         messages: fields.messages,
         tools: fields.tools.unwrap_or_default(),

@@ -1,11 +1,12 @@
 //! `POST /v1/embeddings`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use half::{bf16, f16};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::answer::{Answer, Timings, Usage};
-use crate::front::ApiError;
+use crate::front::{ApiError, require};
 use crate::http::dialect::{Dialect, write_json};
 use crate::http::json::{Document, Prompts, refuse_fields};
 use crate::http::options::{Envelope, ReplyOptions};
@@ -15,7 +16,19 @@ use crate::request::{Caller, Report, Request, Settings};
 pub struct EmbeddingFields {
     input: Prompts,
     encoding_format: Option<Encoding>,
+    /// The type of each value in `base64`.
+    embed_dtype: Option<ValueType>,
+    /// The byte order of each value in `base64`.
+    endianness: Option<Endianness>,
+    /// Only the model's width.
+    dimensions: Option<u32>,
+    /// False leaves each embedding at the length that it has.
+    use_activation: Option<bool>,
+    /// The older name of `use_activation`.
+    normalize: Option<bool>,
     add_special_tokens: Option<bool>,
+    /// Only `do_not_pad`.
+    padding: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -23,11 +36,29 @@ pub struct EmbeddingFields {
 enum Encoding {
     #[default]
     Float,
-    /// Little-endian 32-bit floats.
     Base64,
 }
 
-refuse_fields!(UnsupportedEmbedding: dimensions, embed_overrides, stream, truncate_prompt_tokens);
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum ValueType {
+    #[default]
+    Float32,
+    Float16,
+    Bfloat16,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Endianness {
+    #[default]
+    Little,
+    Big,
+    /// The same as `little`.
+    Native,
+}
+
+refuse_fields!(UnsupportedEmbedding: embed_overrides, messages, mm_processor_kwargs, stream, truncate_prompt_tokens);
 
 #[derive(Serialize, JsonSchema)]
 pub struct EmbeddingsReply<'a> {
@@ -55,33 +86,50 @@ enum Values<'a> {
     Base64(String),
 }
 
-impl Encoding {
-    fn encode(self, values: &[f32]) -> Values<'_> {
-        match self {
-            Self::Float => Values::Floats(values),
-            Self::Base64 => {
-                let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-                Values::Base64(BASE64_STANDARD.encode(bytes))
-            }
-        }
-    }
-}
-
 pub struct Embeddings {
     options: ReplyOptions,
     encoding: Encoding,
+    value_type: ValueType,
+    endianness: Endianness,
+}
+
+impl Embeddings {
+    fn encode<'a>(&self, values: &'a [f32]) -> Values<'a> {
+        match (self.encoding, self.value_type) {
+            (Encoding::Float, _) => Values::Floats(values),
+            (Encoding::Base64, ValueType::Float32) => self.pack(values, f32::to_le_bytes),
+            (Encoding::Base64, ValueType::Float16) => self.pack(values, |value| f16::from_f32(value).to_le_bytes()),
+            (Encoding::Base64, ValueType::Bfloat16) => self.pack(values, |value| bf16::from_f32(value).to_le_bytes()),
+        }
+    }
+
+    fn pack<const N: usize>(&self, values: &[f32], little_endian: fn(f32) -> [u8; N]) -> Values<'static> {
+        let mut packed: Vec<_> = values.iter().copied().map(little_endian).collect();
+        if self.endianness == Endianness::Big {
+            packed.iter_mut().for_each(|bytes| bytes.reverse());
+        }
+        Values::Base64(BASE64_STANDARD.encode(packed.as_flattened()))
+    }
 }
 
 impl Dialect for Embeddings {
     fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
-        let fields: EmbeddingFields = document.read()?;
         document.read::<UnsupportedEmbedding>()?;
+        let fields: EmbeddingFields = document.read()?;
+        require!(fields.padding.is_none_or(|kind| kind == "do_not_pad"), "padding", "can only be `do_not_pad`");
         let settings = Settings { add_special_tokens: fields.add_special_tokens, ..Settings::default() };
-        let report = Report { embedding: true, ..Report::default() };
+        let unnormalized = fields.use_activation.or(fields.normalize) == Some(false);
+        let report = Report { embedding: true, unnormalized, dimensions: fields.dimensions, ..Report::default() };
         let request =
             document.read::<Envelope>()?.into_request(caller, "embd-", fields.input.0.into_vec(), settings, report);
         let (request, options) = request.map_err(|error| error.respell(spell))?;
-        Ok((request, Self { options, encoding: fields.encoding_format.unwrap_or_default() }))
+        let dialect = Self {
+            options,
+            encoding: fields.encoding_format.unwrap_or_default(),
+            value_type: fields.embed_dtype.unwrap_or_default(),
+            endianness: fields.endianness.unwrap_or_default(),
+        };
+        Ok((request, dialect))
     }
 
     fn spell(&self, field: &str) -> String {
@@ -89,7 +137,7 @@ impl Dialect for Embeddings {
     }
 
     fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let data = answer.parts.iter().map(|part| self.encoding.encode(part.embedding())).enumerate();
+        let data = answer.parts.iter().map(|part| self.encode(part.embedding())).enumerate();
         let reply = EmbeddingsReply {
             id: &self.options.id,
             object: "list",

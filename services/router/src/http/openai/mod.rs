@@ -5,3 +5,4 @@ pub mod completions;
 pub mod conversation;
 pub mod embeddings;
 pub mod models;
+pub mod variables;

@@ -20,7 +20,7 @@ pub struct ModelList {
     data: Vec<ModelCard>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct ModelCard {
     id: String,
     object: &'static str,
@@ -49,7 +49,13 @@ impl ModelCard {
 }
 
 pub async fn list(State(front): State<Arc<Front>>) -> Json<ModelList> {
-    Json(ModelList { object: "list", data: front.cluster.models().iter().map(ModelCard::of).collect() })
+    let mut data = Vec::new();
+    for model in front.cluster.models() {
+        let card = ModelCard::of(&model);
+        data.push(card.clone());
+        data.extend(model.aliases().into_iter().map(|id| ModelCard { id, ..card.clone() }));
+    }
+    Json(ModelList { object: "list", data })
 }
 
 pub async fn retrieve(
@@ -57,5 +63,6 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
-    Ok(Json(ModelCard::of(&front.resolve(Some(&name))?)))
+    let card = ModelCard::of(&front.resolve(Some(&name))?);
+    Ok(Json(ModelCard { id: name, ..card }))
 }

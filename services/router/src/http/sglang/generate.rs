@@ -32,11 +32,14 @@ pub struct GenerateFields {
     return_entropy: Option<bool>,
     return_hidden_states: Option<OneOrMany<bool>>,
     return_prompt_token_ids: Option<bool>,
+    /// Under a constraint, only false: it applies from the first token.
+    require_reasoning: Option<bool>,
 }
 
 refuse_fields! {
-    UnsupportedOutputs: max_thinking_tokens, return_flat_raw_output_top_logprobs, return_flat_raw_top_logprobs,
-    return_indexer_topk, return_routed_experts, return_sampling_mask, token_ids_logprob_rows, watermark,
+    UnsupportedOutputs: max_thinking_tokens, return_flat_raw_output_top_logprobs, return_flat_raw_sampling_mask,
+    return_flat_raw_top_logprobs, return_indexer_topk, return_routed_experts, return_sampling_mask,
+    token_ids_logprob_rows, watermark,
 }
 
 /// One choice. A batch, or `n` above 1, gets a list of these.
@@ -107,6 +110,8 @@ impl Dialect for Generate {
             require!(start >= -1, "logprob_start_len", "must be -1 or a position in the prompt");
             let start = u32::try_from(start).ok().filter(|_| logprobs.is_some());
             item.settings = settings.get(index).cloned().unwrap_or_default();
+            let waits = fields.require_reasoning == Some(true) && item.settings.grammar.is_some();
+            require!(!waits, "require_reasoning", "a constraint can follow reasoning only in a chat");
             item.report = Arc::new(Report {
                 text: if text_in_logprobs { Text::Required("return_text_in_logprobs") } else { Text::IfPossible },
                 prompt: fields.return_prompt_token_ids == Some(true),
@@ -116,7 +121,7 @@ impl Dialect for Generate {
                 logprobs,
                 entropy: fields.return_entropy == Some(true),
                 hidden_states: hidden_states.get(index) == Some(&true),
-                embedding: false,
+                ..Report::default()
             });
         }
         Ok((request, Self { inputs, stream: fields.stream == Some(true), text_in_logprobs, arrived: Instant::now() }))

@@ -51,12 +51,17 @@ struct Choice {
 }
 
 /// With several models, `?model=` picks one.
+pub fn named_model(uri: &Uri) -> Result<Option<String>, ApiError> {
+    let Query(choice) = Query::<Choice>::try_from_uri(uri).map_err(|error| ApiError::invalid("model", error))?;
+    Ok(choice.model)
+}
+
 pub async fn model_info(State(front): State<Arc<Front>>, uri: Uri) -> Result<Json<ModelInfo>, ApiError> {
-    let Query(choice) = Query::<Choice>::try_from_uri(&uri).map_err(|error| ApiError::invalid("model", error))?;
-    let model = front.resolve(choice.model.as_deref())?;
-    let (info, template) = (model.info(), front.templates.of(model.text()).ok().flatten());
-    let reasoning = front.args.reasoning_parser.or_else(|| template.as_ref()?.reasoning_format());
-    let tools = front.args.tool_call_parser.or_else(|| template.as_ref()?.tool_format());
+    let model = front.resolve(named_model(&uri)?.as_deref())?;
+    let info = model.info();
+    let template = front.templates.of(&info.served_name, model.text()).ok().flatten();
+    let reasoning = front.args.reasoning_parser_of(&info.served_name).or_else(|| template.as_ref()?.reasoning_format());
+    let tools = front.args.tool_call_parser_of(&info.served_name).or_else(|| template.as_ref()?.tool_format());
     Ok(Json(ModelInfo {
         model_path: info.source.clone(),
         tokenizer_path: info.source.clone(),

@@ -34,9 +34,10 @@ pub struct InputFields {
 }
 
 refuse_fields! {
-    UnsupportedInputs: audio_data, custom_logit_processor, embed_overrides, images_config, input_embeds,
-    mm_processor_kwargs, multi_item_delimiter_indices, positional_embed_overrides, session_params, token_indices_to_pool,
-    video_data,
+    UnsupportedInputs: audio_data, bidir_prefix_len, custom_logit_processor, decision_layout, embed_overrides,
+    image_max_dynamic_patch, images_config, input_embeds, lora_id, max_dynamic_patch, min_dynamic_patch,
+    mm_processor_kwargs, multi_item_delimiter_indices, positional_embed_overrides, session_params,
+    token_indices_to_pool, video_data,
 }
 
 /// The shape in which the prompts came.
@@ -99,7 +100,7 @@ impl Inputs {
         let mut adapters = fields.lora_path.map(OneOrMany::into_vec).unwrap_or_default();
         adapters.dedup();
         require!(adapters.len() <= 1, "lora_path", "must be the same for every prompt of a request");
-        let model = adapters.pop().flatten().or(fields.model);
+        let model = adapters.pop().flatten().filter(|name| !name.is_empty()).or(fields.model);
         Ok((Request { model, items }, Self { is_batch, ids, prompt_field }))
     }
 
@@ -114,7 +115,7 @@ impl Inputs {
             "max_tokens" => "sampling_params.max_new_tokens",
             "min_tokens" => "sampling_params.min_new_tokens",
             "seed" => "sampling_params.sampling_seed",
-            "model" | "return_text_in_logprobs" | "worker" => field,
+            "dimensions" | "model" | "return_text_in_logprobs" | "worker" => field,
             field => return format!("sampling_params.{field}"),
         }
         .to_owned()

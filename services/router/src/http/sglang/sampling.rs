@@ -56,6 +56,12 @@ pub struct SamplingParams {
     #[serde(rename = "custom_params")]
     #[schemars(skip)]
     _custom_params: Refused,
+    #[serde(rename = "beam_width")]
+    #[schemars(skip)]
+    _beam_width: Refused,
+    #[serde(rename = "watermark")]
+    #[schemars(skip)]
+    _watermark: Refused,
 }
 
 /// Tells a null from an absent field.

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::answer::{Answer, Update};
-use crate::front::ApiError;
+use crate::front::{ApiError, require};
 use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::constraints::Constraints;
 use crate::http::json::{Document, refuse_fields};
 use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
 use crate::http::options::{Envelope, ReplyOptions, Scoring, read_settings};
-use crate::request::{Caller, Prompt, Report, Request, Sampling, Settings, Text};
+use crate::request::{Alternatives, Caller, Prompt, Report, Request, Sampling, Settings, Text};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TokensFields {
@@ -21,6 +21,8 @@ pub struct TokensFields {
     sampling_params: Option<Box<RawValue>>,
     /// `text` adds the decoded text.
     output_mode: Option<OutputMode>,
+    /// Under a constraint, only true: it applies from the first token.
+    reasoning_ended: Option<bool>,
 }
 
 #[derive(JsonSchema)]
@@ -39,7 +41,7 @@ struct SamplingParams {
 #[derive(Deserialize, JsonSchema)]
 struct LogprobsField {
     /// Score each token, with this many alternatives.
-    logprobs: Option<u32>,
+    logprobs: Option<Alternatives>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -106,6 +108,8 @@ impl ChoiceDialect for Tokens {
         document.read::<UnsupportedInputs>()?;
         let (settings, mut report) =
             fields.sampling_params.as_deref().map(read_sampling_params).transpose()?.unwrap_or_default();
+        let waits = fields.reasoning_ended == Some(false) && settings.grammar.is_some();
+        require!(!waits, "reasoning_ended", "a constraint can follow reasoning only in a chat");
         let mode = fields.output_mode.unwrap_or_default();
         if mode == OutputMode::Text {
             report.text = Text::Required("output_mode");

@@ -1,4 +1,3 @@
 //! vLLM's own routes.
 
 pub mod generate;
-pub mod tokens;

@@ -1,0 +1,45 @@
+//! Which other sites' pages may call the router from a browser.
+
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::header::{AUTHORIZATION, ORIGIN, RETRY_AFTER};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use crate::front::{ApiError, Kind};
+use crate::request::REQUEST_ID_HEADER;
+
+const PREFLIGHT_LIFETIME: Duration = Duration::from_secs(600);
+
+fn is_allowed(allowed: &[String], origin: &HeaderValue) -> bool {
+    allowed.iter().any(|allowed| allowed == "*" || origin == allowed)
+}
+
+pub fn with_cors(routes: Router, allowed: &[String]) -> Router {
+    if allowed.is_empty() {
+        return routes;
+    }
+    let allowed = allowed.to_vec();
+    let readable = [RETRY_AFTER, HeaderName::from_static(REQUEST_ID_HEADER), HeaderName::from_static("x-should-retry")];
+    routes.layer(
+        CorsLayer::new()
+            .allow_origin(AllowOrigin::predicate(move |origin, _| is_allowed(&allowed, origin)))
+            .allow_methods([Method::GET, Method::POST, Method::PUT])
+            // OpenAI's clients add headers of their own, and `*` would not cover `Authorization`.
+            .allow_headers(AllowHeaders::mirror_request())
+            .expose_headers(readable)
+            .max_age(PREFLIGHT_LIFETIME),
+    )
+}
+
+/// Without a key, any page in the operator's browser could otherwise post to a router on loopback.
+pub fn check_site(allowed: &[String], headers: &HeaderMap) -> Result<(), ApiError> {
+    let is_foreign = headers.get("sec-fetch-site").is_some_and(|site| site == "cross-site")
+        && !headers.get(ORIGIN).is_some_and(|origin| is_allowed(allowed, origin));
+    if is_foreign && !headers.contains_key(AUTHORIZATION) {
+        let reason = "a request from another site's page needs an `Authorization` header, or --allow-origins";
+        return Err(ApiError::new(Kind::Forbidden, reason));
+    }
+    Ok(())
+}
