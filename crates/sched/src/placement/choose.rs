@@ -24,6 +24,8 @@ const LARGE_PRIME: usize = 1_000_003;
 enum Side {
     Prefill,
     Decode,
+    /// Decodes a prompt that it has computed itself.
+    Local,
 }
 
 /// Reasons against a worker, gravest first. Lower is better.
@@ -34,8 +36,11 @@ struct Rank {
     presence: Presence,
     other_arithmetic: bool,
     other_role: bool,
-    full: bool,
+    /// Its queue has no place for the job, or is longer than the job may wait.
+    refuses: bool,
     avoided: bool,
+    /// Its partner in a handoff would have another arithmetic.
+    mixed: bool,
 }
 
 /// What the job would cost on one worker. Times are in seconds.
@@ -69,6 +74,8 @@ struct Choice<'a> {
     demand: &'a Demand,
     history: &'a History,
     candidates: Vec<Candidate<'a>>,
+    /// The arithmetics of the workers that may export. Empty while all workers have the same.
+    exported: Vec<usize>,
 }
 
 impl Fleet {
@@ -83,8 +90,8 @@ impl Fleet {
             return Err(Unplaced::TooLong { longest });
         }
 
-        let mut choice =
-            Choice { settings: &self.settings, links: &self.links, demand, history, candidates: Vec::new() };
+        let (settings, links, exported) = (&self.settings, &self.links, self.exported_arithmetics());
+        let mut choice = Choice { settings, links, demand, history, candidates: Vec::new(), exported };
         let (overlaps, holders) = self.overlaps(demand);
         let shortest = demand.prompt_tokens + history.replayed + u32::from(demand.choices > 0);
         let mean_intake = [true, false].map(|decode_only| self.mean_intake(decode_only));
@@ -106,9 +113,8 @@ impl Fleet {
             if !demand.open_ended && main.worker.profile.max_length < demand.longest_sequence() {
                 return Err(Unplaced::TooLong { longest: main.worker.profile.max_length });
             }
-            let wait = Duration::from_secs_f64(computer.worker.backlog());
-            if demand.priority >= 0 && (main.worker.is_full() || computer.worker.is_full() || wait > demand.patience) {
-                return Err(Unplaced::Overloaded { wait });
+            if demand.priority >= 0 && (main.worker.is_full() || choice.refuses_prompt(computer)) {
+                return Err(Unplaced::Overloaded { wait: Duration::from_secs_f64(computer.worker.backlog()) });
             }
         }
         Ok(Plan {
@@ -117,7 +123,22 @@ impl Fleet {
             donor: computer.donor,
             cached_tokens: computer.cached,
             max_tokens: demand.max_tokens.min(main.worker.profile.max_length - demand.prompt_tokens),
+            starts_at_once: computer.worker.backlog() == 0.0
+                && [main, computer].iter().all(|candidate| candidate.worker.has_room(choice.context())),
         })
+    }
+
+    fn exported_arithmetics(&self) -> Vec<usize> {
+        if self.workers().windows(2).all(|pair| pair[0].profile.arithmetic == pair[1].profile.arithmetic) {
+            return Vec::new();
+        }
+        let exports = |worker: &&Worker| {
+            worker.status().role != Role::Decode && !worker.status().draining && worker.presence == Presence::Present
+        };
+        let mut arithmetics: Vec<_> = self.workers().iter().filter(exports).map(|it| it.profile.arithmetic).collect();
+        arithmetics.sort_unstable();
+        arithmetics.dedup();
+        arithmetics
     }
 
     /// Each worker's cached pages of the prompt, and for each arithmetic the worker with the most.
@@ -209,7 +230,7 @@ impl<'a> Choice<'a> {
             let chosen = self.candidates.iter().find(|candidate| pinned(candidate));
             return Some((
                 chosen
-                    .or_else(|| self.best_exporter(|candidate| !self.too_small(candidate)))
+                    .or_else(|| self.best_exporter(None, |candidate| !self.too_small(candidate)))
                     .or_else(|| self.best_local(|_| true))?,
                 None,
             ));
@@ -227,10 +248,10 @@ impl<'a> Choice<'a> {
                 let split =
                     exporter.prompt_ready() + exporter.worker.status().cost.step + importer.import + importer.decode;
                 self.best_local(|candidate| candidate.role() == Role::Both || self.keeps_gap(candidate))
-                    .filter(|local| self.rank(local, Side::Decode) <= self.rank(importer, Side::Decode))
-                    .filter(|local| local.prompt_ready() + local.decode <= split || exporter.worker.is_full())
+                    .filter(|local| self.rank(local, Side::Local) <= self.rank(importer, Side::Decode))
+                    .filter(|local| local.prompt_ready() + local.decode <= split || self.refuses_prompt(exporter))
             } else {
-                Some(importer).filter(|importer| self.keeps_gap(importer))
+                Some(importer).filter(|importer| self.keeps_gap(importer) && !self.is_late(importer))
             };
             if let Some(local) = local {
                 return Some((local, None));
@@ -247,15 +268,21 @@ impl<'a> Choice<'a> {
         };
         let importer_beside = |other: Option<WorkerId>| {
             let time = |candidate: &Candidate| candidate.import + candidate.decode;
-            self.best(Side::Decode, |candidate| Some(candidate.worker.id) != other, time)
-                .filter(|c| fit(c, Side::Decode))
+            let rank = |candidate: &Candidate| Rank {
+                // A worker with no equal to pair with is still better than a wait for a slot.
+                mixed: !self.exported.is_empty()
+                    && (!self.exported.contains(&candidate.worker.profile.arithmetic)
+                        || !candidate.worker.has_room(self.context())),
+                ..self.rank(candidate, Side::Decode)
+            };
+            self.best(rank, |candidate| Some(candidate.worker.id) != other, time).filter(|c| fit(c, Side::Decode))
         };
         let exporter_for = |importer: &Candidate| {
             // Between two workers that both do everything, splitting only adds a transfer.
             let any = self.settings.disaggregate == Disaggregate::Always
                 || self.demand.pin.prefill.is_some()
                 || importer.role() == Role::Decode;
-            self.best_exporter(|candidate| {
+            self.best_exporter(Some(importer), |candidate| {
                 candidate.worker.id != importer.worker.id
                     && (any || candidate.role() == Role::Prefill)
                     && fit(candidate, Side::Prefill)
@@ -272,17 +299,31 @@ impl<'a> Choice<'a> {
         Some((second, exporter_for(second)?))
     }
 
-    fn best_exporter(&self, allowed: impl Fn(&Candidate) -> bool) -> Option<&Candidate<'a>> {
-        self.best(Side::Prefill, allowed, |candidate| candidate.worker.backlog() + candidate.burden)
+    fn best_exporter(
+        &self,
+        importer: Option<&Candidate>,
+        allowed: impl Fn(&Candidate) -> bool,
+    ) -> Option<&Candidate<'a>> {
+        let wanted = importer.filter(|_| !self.exported.is_empty()).map(|it| it.worker.profile.arithmetic);
+        let rank = |candidate: &Candidate| Rank {
+            // An equal that would miss the first-token target loses its advantage, so that the others do not idle.
+            mixed: wanted.is_some_and(|wanted| {
+                candidate.worker.profile.arithmetic != wanted
+                    || candidate.worker.backlog() > self.settings.first_token_target.as_secs_f64()
+            }),
+            ..self.rank(candidate, Side::Prefill)
+        };
+        self.best(rank, allowed, |candidate| candidate.worker.backlog() + candidate.burden)
     }
 
     fn best_local(&self, allowed: impl Fn(&Candidate) -> bool) -> Option<&Candidate<'a>> {
-        self.best(Side::Decode, allowed, |candidate| candidate.worker.backlog() + candidate.burden + candidate.decode)
+        let time = |candidate: &Candidate| candidate.worker.backlog() + candidate.burden + candidate.decode;
+        self.best(|candidate| self.rank(candidate, Side::Local), allowed, time)
     }
 
     fn best(
         &self,
-        side: Side,
+        rank: impl Fn(&Candidate) -> Rank,
         allowed: impl Fn(&Candidate) -> bool,
         predicted: impl Fn(&Candidate) -> f64,
     ) -> Option<&Candidate<'a>> {
@@ -294,7 +335,7 @@ impl<'a> Choice<'a> {
                 Policy::ShortestQueue => candidate.worker.sequences().into(),
                 Policy::FewestTokens => candidate.worker.tokens(),
             };
-            (self.rank(candidate, side), score, candidate.worker.last_turn)
+            (rank(candidate), score, candidate.worker.last_turn)
         };
         self.candidates.iter().filter(|candidate| allowed(candidate)).min_by_key(key)
     }
@@ -303,13 +344,23 @@ impl<'a> Choice<'a> {
         let worker = candidate.worker;
         Rank {
             not_pinned: self.pin(side).is_some_and(|id| id != worker.id),
-            too_small: side == Side::Decode && self.too_small(candidate),
+            too_small: side != Side::Prefill && self.too_small(candidate),
             presence: worker.presence,
             other_arithmetic: self.history.arithmetic.is_some_and(|ours| ours != worker.profile.arithmetic),
             other_role: candidate.role() == if side == Side::Prefill { Role::Decode } else { Role::Prefill },
-            full: worker.is_full(),
+            refuses: if side == Side::Decode { worker.is_full() } else { self.refuses_prompt(candidate) },
             avoided: self.history.avoid.contains(&worker.id),
+            mixed: false,
         }
+    }
+
+    fn refuses_prompt(&self, candidate: &Candidate) -> bool {
+        candidate.worker.is_full() || self.is_late(candidate)
+    }
+
+    /// Whether the prefill that is booked on it would outlast the job's patience.
+    fn is_late(&self, candidate: &Candidate) -> bool {
+        candidate.worker.backlog() > self.demand.patience.as_secs_f64()
     }
 
     fn pin(&self, side: Side) -> Option<WorkerId> {

@@ -95,6 +95,11 @@ impl Worker {
             >= self.profile.max_running.saturating_add(self.profile.max_waiting)
     }
 
+    /// Whether it has a free slot, and pages for `tokens` more.
+    pub(super) fn has_room(&self, tokens: u32) -> bool {
+        self.sequences() < self.profile.max_running && self.tokens() + u64::from(tokens) <= self.profile.kv_tokens
+    }
+
     /// The leading pages of `chain` that it will have once the prompts on their way are computed.
     pub(super) fn arriving_overlap(&self, chain: &[u64], cached: usize) -> usize {
         self.arriving.iter().fold(cached, |mut low, other| {

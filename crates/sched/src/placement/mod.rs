@@ -123,6 +123,8 @@ pub struct Demand {
     pub priority: i32,
     /// How long it may wait before it first runs.
     pub patience: Duration,
+    /// How long it may wait for a worker while none can take it.
+    pub worker_wait: Duration,
 }
 
 /// What earlier attempts mean for the next one. The default is a first attempt.
@@ -159,6 +161,8 @@ pub struct Plan {
     pub cached_tokens: u32,
     /// The job's own, unless it is resumed and only a smaller worker is left.
     pub max_tokens: u32,
+    /// As far as this router knows, nothing is ahead of the job on its workers.
+    pub starts_at_once: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -214,3 +214,34 @@ fn a_request_takes_one_place_in_the_queue_however_many_choices_it_has() {
     let _booking = dispatch(&mut fleet, &Demand { choices: 128, ..demand(1, 10) });
     assert_eq!(route(&fleet, &demand(2, 10)), (0, None));
 }
+
+#[test]
+fn a_prompt_that_cannot_wait_leaves_its_cache_for_an_idle_worker() {
+    for policy in [Policy::PredictedTime, Policy::RoundRobin, Policy::ShortestQueue, Policy::FewestTokens] {
+        let hurried = Demand { patience: Duration::from_millis(10), ..demand(1, 2000) };
+        for (roles, disaggregate, expected) in [
+            (&[Role::Both, Role::Both][..], Disaggregate::Auto, (1, None)),
+            (&[Role::Prefill, Role::Prefill, Role::Decode], Disaggregate::Always, (2, Some(1))),
+        ] {
+            let mut fleet = fleet(Settings { policy, disaggregate, ..settings() }, roles);
+            cache(&mut fleet, 0, &hurried);
+            report(&mut fleet, 0, |status| status.prefill_backlog = 20);
+            assert_eq!(route(&fleet, &hurried), expected, "{policy:?}");
+        }
+    }
+}
+
+#[test]
+fn a_handoff_stays_within_one_arithmetic_while_its_workers_keep_up() {
+    let mut fleet = with_mode(Disaggregate::Always, &[]);
+    for (role, arithmetic) in [(Role::Prefill, 0), (Role::Prefill, 1), (Role::Decode, 2), (Role::Decode, 1)] {
+        join(&mut fleet, role, |profile| profile.arithmetic = arithmetic);
+    }
+    report(&mut fleet, 1, |status| status.prefill_backlog = 1000);
+    report(&mut fleet, 3, |status| status.running = 15);
+    assert_eq!(route(&fleet, &demand(1, 500)), (3, Some(1)));
+    report(&mut fleet, 1, |status| status.prefill_backlog = 3000);
+    assert_eq!(route(&fleet, &demand(1, 500)), (3, Some(0)));
+    report(&mut fleet, 3, |status| status.running = 16);
+    assert_eq!(route(&fleet, &demand(1, 500)), (2, Some(0)));
+}

@@ -14,6 +14,11 @@ const MAX_ROOM_FAILURES: u32 = 2;
 const MAX_ATTEMPTS: u16 = 1000;
 /// How long a stream that has begun may wait for room on another worker.
 const RESUME_PATIENCE: Duration = Duration::from_secs(120);
+/// How long a job outlives the last worker, in case one is about to come back.
+const WORKER_GRACE: Duration = Duration::from_secs(2);
+/// A worker times a job's wait until it has its pages, and a handoff's until its two ends have met. With no queue that
+/// still takes a moment, which must not count against a short queue timeout.
+const START_ALLOWANCE: Duration = Duration::from_secs(2);
 /// Long enough to notice the other workers of a host that went down.
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -62,6 +67,12 @@ pub struct Legs {
 }
 
 impl Legs {
+    /// The worker that most likely caused the end of `leg`. A broken handoff is reported by the end that is left.
+    pub fn culprit(&self, leg: LegId, cause: Cause) -> Option<WorkerId> {
+        let (exporter, importer) = self.pair?;
+        Some(if leg.is_export() == (cause == Cause::RoomFailed) { importer } else { exporter })
+    }
+
     pub fn side(&mut self, leg: LegId) -> &mut Leg {
         self.export.as_mut().filter(|_| leg.is_export()).unwrap_or(&mut self.main)
     }
@@ -88,8 +99,8 @@ pub struct Job {
     pub legs: Option<Legs>,
     /// The client has the prompt's results, and gets tokens as they come.
     pub open: bool,
-    /// When the last attempt ended.
-    pub interrupted: Duration,
+    /// Until when it waits for a worker, should none be able to take it.
+    pub waits_until: Duration,
     /// When it must be out of every queue.
     deadline: Duration,
     attempts: u16,
@@ -106,12 +117,12 @@ impl Job {
         choices.sort_unstable_by_key(|choice| choice.index);
         Self {
             deadline: now + demand.patience,
+            waits_until: now + demand.worker_wait,
             demand,
             history: History::default(),
             choices,
             legs: None,
             open: false,
-            interrupted: now,
             attempts: 0,
             strikes: 0,
             total_strikes: 0,
@@ -166,12 +177,13 @@ impl Job {
             arithmetic: fleet.get(plan.main).map(|worker| worker.profile.arithmetic),
             moving: false,
         });
+        let least_patience = if plan.starts_at_once { START_ALLOWANCE } else { Duration::from_millis(1) };
         Ok(Attempt {
             leg,
             plan,
             room_tokens: (self.demand.prompt_tokens + self.history.replayed).saturating_sub(1),
             choices: self.unfinished().map(|choice| (choice.index, choice.generated.clone())).collect(),
-            patience: self.deadline.saturating_sub(now).max(Duration::from_millis(1)),
+            patience: self.deadline.saturating_sub(now).max(least_patience),
             resumed: self.open,
         })
     }
@@ -266,7 +278,7 @@ impl Job {
             }
         }
         self.demand.pin = Pin::default();
-        self.interrupted = now;
+        self.waits_until = (now + WORKER_GRACE).max(if self.open { now } else { self.waits_until });
         Verdict::Retry { cause, pause }
     }
 

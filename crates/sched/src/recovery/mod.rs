@@ -16,8 +16,6 @@ use crate::placement::{Demand, Fleet, Plan, Presence, Settings, Unplaced, Worker
 
 /// How often [`Dispatcher::tick`] should be called.
 pub const TICK: Duration = Duration::from_millis(100);
-/// How long a job outlives the last worker, in case one is about to come back.
-const WORKER_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(pub u64);
@@ -103,8 +101,8 @@ pub enum Action {
     },
     /// The prompt's results are complete. Pass them on, then the tokens held so far, then tokens as they come.
     Open(JobId),
-    /// An attempt is over and another follows. If the job is not open, forget what is held of it.
-    Retry(JobId, Cause),
+    /// An attempt is over because of that worker, and another follows. If the job is not open, forget what is held of it.
+    Retry(JobId, Cause, WorkerId),
     /// Always the job's last action.
     End(JobId, End),
 }
@@ -134,13 +132,21 @@ impl Dispatcher {
         self.jobs.len()
     }
 
-    /// Starts a job whose choices have these indices, or refuses it with no action.
+    /// The jobs that are on no worker, and have given their clients nothing yet.
+    pub fn unplaced(&self) -> impl Iterator<Item = JobId> {
+        self.parked.iter().map(|&(_, id)| id).filter(|id| self.jobs.get(id).is_some_and(|job| !job.open))
+    }
+
+    /// Takes a job whose choices have these indices, or refuses it with no action.
     pub fn submit(&mut self, demand: Demand, choices: &[u32], now: Duration) -> Result<JobId, Unplaced> {
         let (id, mut job) = (JobId(self.next_job), Job::new(demand, choices, now));
-        let attempt = job.start(id, &mut self.fleet, now)?;
+        match job.start(id, &mut self.fleet, now) {
+            Ok(attempt) => self.actions.push_back(Action::Start(attempt)),
+            Err(Unplaced::NoWorker) if now < job.waits_until => self.parked.push((now, id)),
+            Err(unplaced) => return Err(unplaced),
+        }
         self.next_job += 1;
         self.jobs.insert(id, job);
-        self.actions.push_back(Action::Start(attempt));
         Ok(id)
     }
 
@@ -256,8 +262,9 @@ impl Dispatcher {
                 if let (Cause::RoomFailed, Some(Legs { pair: Some(pair), began, .. })) = (cause, &legs) {
                     self.fleet.links.failed(*pair, *began, now);
                 }
+                let culprit = legs.as_ref().and_then(|legs| legs.culprit(leg, cause)).unwrap_or(worker);
                 self.abandon(legs);
-                self.actions.push_back(Action::Retry(id, cause));
+                self.actions.push_back(Action::Retry(id, cause, culprit));
                 if pause.is_zero() { self.restart(id, now) } else { self.parked.push((now + pause, id)) }
             }
         }
@@ -280,7 +287,7 @@ impl Dispatcher {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         match job.start(id, &mut self.fleet, now) {
             Ok(attempt) => self.actions.push_back(Action::Start(attempt)),
-            Err(Unplaced::NoWorker) if now < job.interrupted + WORKER_GRACE => self.parked.push((now, id)),
+            Err(Unplaced::NoWorker) if now < job.waits_until => self.parked.push((now, id)),
             Err(unplaced) => self.end(id, End::Unplaced(unplaced)),
         }
     }

@@ -84,7 +84,7 @@ fn a_lost_decode_worker_is_replaced_with_the_tokens_so_far() {
     let mut story = Story::begin(&TWO_PAIRS, demand(1, 100));
     story.stream(&[(0, 7), (0, 8)]);
     let old = story.attempt.clone();
-    assert_eq!(story.lose(old.plan.main), [Action::Retry(story.job, Cause::WorkerLost)]);
+    assert_eq!(story.lose(old.plan.main), [Action::Retry(story.job, Cause::WorkerLost, old.plan.main)]);
     assert_eq!((&story.attempt.choices[..], story.attempt.room_tokens), (&[(0, vec![7, 8])][..], 101));
     assert!(story.attempt.resumed);
     assert!(!story.router.token(old.leg, 0, 9, false), "a late token of the old attempt");
@@ -122,7 +122,8 @@ fn a_lost_exporter_matters_only_while_something_of_it_is_missing() {
 fn failed_rooms_lead_to_another_exporter_and_then_to_none() {
     let mut story = Story::begin(&TWO_PAIRS, demand(1, 100));
     let first = story.attempt.plan.exporter;
-    story.end_main(Outcome::RoomFailed);
+    let actions = story.end_main(Outcome::RoomFailed);
+    assert_eq!(actions.last(), Some(&Action::Retry(story.job, Cause::RoomFailed, first.unwrap())));
     assert!(story.attempt.plan.exporter.is_some_and(|second| Some(second) != first));
     story.end_main(Outcome::RoomFailed);
     assert_eq!(story.attempt.plan.exporter, None);
@@ -200,7 +201,7 @@ fn a_stream_leaves_a_draining_worker_with_its_pages_once_it_has_somewhere_to_go(
     assert_eq!(story.tick(200), [Action::Cancel { worker, leg, choice: None }]);
     assert_eq!(story.tick(300), []);
     assert!(story.router.token(leg, 0, 9, false));
-    assert_eq!(story.end_main(Outcome::Cancelled), [Action::Retry(story.job, Cause::Draining)]);
+    assert_eq!(story.end_main(Outcome::Cancelled), [Action::Retry(story.job, Cause::Draining, worker)]);
     assert_eq!(story.attempt.plan.donor, Some(Donor { worker, tokens: 112 }));
     assert_eq!(story.attempt.choices, [(0, vec![7, 8, 9])]);
 }
@@ -226,7 +227,7 @@ fn full_queues_refuse_a_new_job_but_only_delay_a_stream() {
     story.stream(&[(0, 7)]);
     story.lose(story.attempt.plan.main);
     for _ in 0..10 {
-        assert_eq!(story.end_main(Outcome::Overloaded), [Action::Retry(story.job, Cause::Overloaded)]);
+        assert_eq!(story.end_main(Outcome::Overloaded), [Action::Retry(story.job, Cause::Overloaded, WorkerId(1))]);
         story.tick(1000);
     }
 }
@@ -257,4 +258,35 @@ fn a_worker_lost_after_the_last_token_changes_nothing() {
     story.router.token(story.attempt.leg, 0, 7, true);
     let actions = story.lose(story.attempt.plan.main);
     story.assert_ends(&actions, End::Done);
+}
+
+#[test]
+fn a_job_that_may_wait_for_a_worker_does_so_for_as_long_as_it_said() {
+    for comes in [true, false] {
+        let mut router = Dispatcher::new(settings());
+        assert_eq!(router.submit(demand(1, 100), &[0], NOW), Err(Unplaced::NoWorker));
+        let job = router.submit(Demand { worker_wait: Duration::from_secs(9), ..demand(1, 100) }, &[0], NOW).unwrap();
+        router.tick(Duration::from_secs(8));
+        assert_eq!((router.next_action(), router.unplaced().collect()), (None, vec![job]));
+        if comes {
+            join(&mut router.fleet, Role::Both, |_| {});
+        }
+        router.tick(Duration::from_secs(9));
+        match router.next_action().unwrap() {
+            Action::Start(attempt) => assert!(comes && attempt.patience == Duration::from_secs(51)),
+            action => assert!(!comes && action == Action::End(job, End::Unplaced(Unplaced::NoWorker))),
+        }
+    }
+}
+
+#[test]
+fn a_job_that_will_not_queue_gets_the_time_to_start_only_where_there_is_room() {
+    let hurried = Demand { patience: Duration::ZERO, ..demand(1, 100) };
+    let mut story = Story::begin(&[Role::Both], hurried.clone());
+    assert_eq!(story.attempt.patience, Duration::from_secs(2));
+    story.router.prefilled(story.attempt.leg);
+    report(&mut story.router.fleet, 0, |status| status.running = 16);
+    story.router.submit(hurried, &[0], NOW).unwrap();
+    story.actions();
+    assert_eq!(story.attempt.patience, Duration::from_millis(1));
 }

@@ -241,7 +241,7 @@ impl Cluster {
                     let (request, held) = (flight.request, flight.held.take().expect("a job opens once"));
                     self.open(request, held);
                 }
-                Action::Retry(job, cause) => {
+                Action::Retry(job, cause, _) => {
                     let flight = flights.get_mut(&job).expect("only a live job is retried");
                     flight.held = flight.held.take().map(|_| Held::default());
                     self.records[flight.request].retries += 1;
