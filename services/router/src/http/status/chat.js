@@ -1,6 +1,10 @@
-// The chat box. It is an ordinary client: it presents the API key, never the admin key.
+// The chat box. The admin key is good for clients' routes too, so it needs no key of its own.
 
 import { bearer, byId, duration, element, figure } from "./show.js";
+
+const OUTAGE = "The router cannot be reached.";
+/** By finish reason, for answers that did not come to their own end. */
+const ENDINGS = { length: "cut off at the length limit", abort: "aborted, by a call or because the router is stopping" };
 
 let history = [];
 /** Set while an answer streams. */
@@ -10,6 +14,10 @@ export function offerModels(models) {
   const select = byId("model");
   if (JSON.stringify(models) === JSON.stringify([...select.options].map((option) => option.value))) return;
   select.replaceChildren(...models.map((name) => new Option(name, name, false, name === select.value)));
+}
+
+export function forgetOutage() {
+  if (byId("chat-error").textContent === OUTAGE) byId("chat-error").textContent = "";
 }
 
 async function* events(response) {
@@ -28,14 +36,9 @@ async function* events(response) {
 
 async function request(messages, signal) {
   const body = { model: byId("model").value || undefined, messages, stream: true, stream_options: { include_usage: true } };
-  const headers = { "Content-Type": "application/json", ...bearer(byId("api-key").value) };
+  const headers = { "Content-Type": "application/json", ...bearer() };
   const response = await fetch("v1/chat/completions", { method: "POST", headers, signal, body: JSON.stringify(body) });
   if (response.ok) return response;
-  if (response.status === 401) {
-    byId("api-key").hidden = false;
-    byId("api-key").focus();
-    throw new Error("Chat needs the router's API key.");
-  }
   const refusal = await response.json().catch(() => ({}));
   throw new Error(refusal.error?.message ?? `The router answered with status ${response.status}.`);
 }
@@ -43,12 +46,13 @@ async function request(messages, signal) {
 /** Fills `bubble`, with reasoning set apart from `answer`, and returns a line of figures. */
 async function stream(messages, bubble, answer, signal) {
   const [start, log, reasoning] = [performance.now(), byId("messages"), element("i", "faint")];
-  let first, tokens;
+  let first, tokens, ending;
   for await (const { error, choices, usage } of events(await request(messages, signal))) {
     if (error) throw new Error(error.message);
     const delta = choices[0]?.delta ?? {};
     const [said, thought] = [delta.content ?? "", delta.reasoning_content ?? delta.reasoning ?? ""];
     tokens = usage?.completion_tokens ?? tokens;
+    ending = ENDINGS[choices[0]?.finish_reason] ?? ending;
     if (!said && !thought) continue;
     first ??= performance.now();
     const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
@@ -58,7 +62,7 @@ async function stream(messages, bubble, answer, signal) {
     if (following) log.scrollTop = log.scrollHeight;
   }
   const rate = tokens > 1 && first ? ` · ${figure((1000 * (tokens - 1)) / (performance.now() - first))} tokens/s` : "";
-  return `first token after ${duration((first ?? performance.now()) - start)}${rate}`;
+  return `${ending ? `${ending} · ` : ""}${first ? `first token after ${duration(first - start)}` : "no text"}${rate}`;
 }
 
 async function ask(question) {
@@ -72,7 +76,9 @@ async function ask(question) {
   try {
     log.append(element("small", "", await stream(messages, bubble, answer, stopper.signal)));
   } catch (error) {
-    if (!stopper.signal.aborted) byId("chat-error").textContent = error.message;
+    if (bubble.isConnected && bubble.firstChild) log.append(element("small", "", stopper.signal.aborted ? "stopped" : "broken off"));
+    // Whatever goes wrong with the network, `fetch` throws a TypeError in the browser's own words.
+    if (!stopper.signal.aborted) byId("chat-error").textContent = error instanceof TypeError ? OUTAGE : error.message;
   }
   stopper = null;
   byId("send").textContent = "Send";
@@ -91,6 +97,11 @@ byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   if (stopper) stopper.abort();
   else if (byId("question").value.trim()) ask(byId("question").value);
+});
+
+// The second click of a double click would find the button changed to Stop.
+byId("send").addEventListener("click", (event) => {
+  if (event.detail > 1) event.preventDefault();
 });
 
 byId("question").addEventListener("keydown", (event) => {

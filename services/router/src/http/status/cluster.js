@@ -1,19 +1,22 @@
 // The workers, and the pages that pass between them.
 
-import { bar, byId, bytes, element, figure, pill } from "./show.js";
+import { arrange, bar, byId, bytes, element, figure, pill, update } from "./show.js";
 
 const PAGE_STATES = ["in_use", "quarantined", "cached", "free"];
+
+/** By worker id. */
+let rows = new Map();
 
 const cell = (...children) => element("td", "", ...children);
 const number = (text) => element("td", "number", text);
 
-function workerRow({ id, address, role, state, device, running, waiting, pages, transfer }) {
+function workerCells({ id, address, role, state, device, running, waiting, pages, transfer }) {
   const counts = PAGE_STATES.filter((name) => pages[name] || name !== "quarantined")
     .map((name) => `${figure(pages[name])} ${name.replace("_", " ")}`);
-  return element("tr", "",
+  return [
     cell(element("code", "", id), element("small", "", address)),
     cell(pill(role)),
-    cell(pill(state)),
+    element("td", "state", pill(state)),
     cell(device),
     number(running),
     number(waiting),
@@ -21,19 +24,28 @@ function workerRow({ id, address, role, state, device, running, waiting, pages, 
     cell(transfer.transport),
     number(bytes(transfer.bytes_sent)),
     number(bytes(transfer.bytes_received)),
-  );
+  ];
 }
 
-export function showWorkers({ workers, unreachable }) {
+export function showWorkers({ workers, unreachable, absent_models, discovery_error }) {
   const sorted = workers.toSorted((a, b) => b.role.localeCompare(a.role) || a.id.localeCompare(b.id));
-  byId("workers").replaceChildren(...sorted.map(workerRow));
+  rows = new Map(sorted.map(({ id }) => [id, rows.get(id) ?? element("tr")]));
+  sorted.forEach((worker) => update(rows.get(worker.id), workerCells(worker)));
+  arrange(byId("workers"), [...rows.values()]);
   const troubles = [
+    ...(discovery_error ? [`The router cannot reach etcd: ${discovery_error}`] : []),
+    ...absent_models.map(({ name, held }) => `${name} has no worker; requests held: ${figure(held)}`),
     ...(workers.length ? [] : ["No worker has joined."]),
     ...workers.filter((worker) => worker.reason).map((worker) => `${worker.id} is refused: ${worker.reason}`),
     ...workers.filter((worker) => worker.warning).map((worker) => `${worker.id} warns: ${worker.warning}`),
     ...unreachable.map((worker) => `${worker.address} is unreachable: ${worker.error}`),
   ];
-  byId("troubles").replaceChildren(...troubles.map((text) => element("p", "error", text)));
+  update(byId("troubles"), troubles.map((text) => element("p", "error", text)));
+}
+
+/** What the router last said of its workers may no longer hold. */
+export function doubtWorkers() {
+  rows.forEach((row) => update(row.querySelector(".state"), [pill("unknown")]));
 }
 
 export function showHandoffs(requests) {
@@ -43,7 +55,7 @@ export function showHandoffs(requests) {
     const { count, moved } = pairs.get(name) ?? { count: 0, moved: 0 };
     pairs.set(name, { count: count + 1, moved: moved + request.transfer_bytes });
   }
-  const rows = [...pairs].sort().map(([name, { count, moved }]) =>
+  const lines = [...pairs].sort().map(([name, { count, moved }]) =>
     element("tr", "", cell(element("code", "", name)), number(`${count} ×`), number(bytes(moved))));
-  byId("handoffs").replaceChildren(rows.length ? element("table", "", ...rows) : element("span", "faint", "None was split."));
+  update(byId("handoffs"), [lines.length ? element("table", "", ...lines) : element("span", "faint", "None was split.")]);
 }

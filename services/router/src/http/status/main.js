@@ -1,10 +1,10 @@
 // Polls the router, and asks for the admin key when it is refused.
 
-import { offerModels } from "./chat.js";
-import { showHandoffs, showWorkers } from "./cluster.js";
+import { forgetOutage, offerModels } from "./chat.js";
+import { doubtWorkers, showHandoffs, showWorkers } from "./cluster.js";
 import { showPlots } from "./plots.js";
 import { showRequests } from "./requests.js";
-import { bearer, byId } from "./show.js";
+import { bearer, byId, element, update } from "./show.js";
 
 const PAUSE_MS = 1000;
 const TIMEOUT_MS = 10000;
@@ -12,7 +12,7 @@ const TIMEOUT_MS = 10000;
 class Locked extends Error {}
 
 async function get(path) {
-  const headers = bearer(sessionStorage.getItem("adminKey"));
+  const headers = bearer();
   const response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (response.status === 401 || response.status === 403) throw new Locked();
   if (!response.ok) throw new Error(`status ${response.status}`);
@@ -22,8 +22,9 @@ async function get(path) {
 async function refresh() {
   const view = JSON.parse(await get("v1/cluster"));
   const [recent, metrics] = await Promise.all([get("v1/cluster/requests").then(JSON.parse), get("metrics")]);
-  const models = [...new Set(view.workers.flatMap((worker) => [worker.model, ...worker.adapters]))].sort();
-  byId("models").textContent = models.join(", ");
+  const served = [...new Set(view.workers.flatMap((worker) => [worker.model, ...worker.adapters]))].sort();
+  const models = [...new Set([...served, ...view.absent_models.map((model) => model.name)])];
+  update(byId("models"), [element("span", "", models.join(", "))]);
   byId("cluster").hidden = false;
   offerModels(models);
   showWorkers(view);
@@ -35,6 +36,9 @@ async function refresh() {
 function showConnection(state, detail = "") {
   Object.assign(byId("connection"), { className: `pill ${state}`, textContent: state, title: detail });
   byId("cluster").classList.toggle("stale", state !== "live");
+  byId("outage").hidden = state !== "offline";
+  if (state === "live") forgetOutage();
+  else doubtWorkers();
 }
 
 function askForKey() {

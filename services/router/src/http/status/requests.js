@@ -1,6 +1,8 @@
 // Recent requests, each as a bar of its phases on one scale.
 
-import { bar, byId, bytes, duration, element, figure, pill } from "./show.js";
+import { arrange, bar, byId, bytes, duration, element, figure, pill } from "./show.js";
+
+const PHASES = ["queue", "prefill", "transfer", "other", "decode"];
 
 let latest = [];
 /** By key. Rows are kept between polls, so that an open one stays open and its text stays selected. */
@@ -8,27 +10,25 @@ let rows = new Map();
 
 const keyOf = (request) => `${request.started_at_ms} ${request.total_ms} ${request.request_id}`;
 
-function phases({ queue_ms, prefill_ms, transfer_ms, decode_ms, total_ms }) {
-  const other = Math.max(0, total_ms - queue_ms - prefill_ms - transfer_ms - decode_ms);
-  return [["queue", queue_ms], ["prefill", prefill_ms], ["transfer", transfer_ms], ["other", other], ["decode", decode_ms]];
-}
+const phases = (request) => PHASES.map((name) => [name, request[`${name}_ms`]]);
 
 function row(request) {
   const facts = {
     Request: request.request_id,
-    Model: request.model,
+    Model: request.model || "not known",
     Phases: phases(request).map(([name, ms]) => `${name} ${duration(ms)}`).join(" · "),
-    "First token": request.generated_tokens ? duration(request.first_token_ms) : "none",
+    ...(request.decode_queue_ms >= 1 && { Queue: `${duration(request.decode_queue_ms)} of it for room on the decode worker` }),
+    "First token": request.first_token_ms === null ? "none" : duration(request.first_token_ms),
     Tokens: `${figure(request.prompt_tokens)} in the prompt, ${figure(request.cached_tokens)} of them cached · ` +
       `${figure(request.generated_tokens)} generated`,
     Workers: [...new Set([request.prefill_worker, request.decode_worker])].join(" → ") || "none",
     Moved: bytes(request.transfer_bytes),
-    Failovers: request.failovers,
+    Failovers: [request.failovers, ...request.failed_over_from.map(({ worker, cause }) => `from ${worker} (${cause})`)].join(" · "),
   };
   const summary = element("summary", "",
     element("span", "faint", new Date(request.started_at_ms).toLocaleTimeString("en-GB")),
     element("code", "", request.request_id),
-    element("span", "", pill(request.outcome)),
+    element("span", "marks", pill(request.outcome), ...(request.failovers ? [pill("failover")] : [])),
     bar(phases(request), request.total_ms),
     element("span", "number", duration(request.total_ms)),
   );
@@ -39,9 +39,10 @@ function row(request) {
 export function showRequests(requests) {
   latest = requests;
   rows = new Map(requests.map((request) => [keyOf(request), rows.get(keyOf(request)) ?? row(request)]));
-  const [wanted, order] = [byId("filter").value.trim(), byId("order").value];
-  const matches = (request) =>
-    [request.request_id, request.prefill_worker, request.decode_worker, request.outcome].some((text) => text.includes(wanted));
+  const [wanted, order] = [byId("filter").value.trim().toLowerCase(), byId("order").value];
+  const matches = ({ request_id, model, prefill_worker, decode_worker, outcome, failed_over_from }) =>
+    [request_id, model, prefill_worker, decode_worker, outcome, ...failed_over_from.flatMap(({ worker, cause }) => ["failover", worker, cause])]
+      .some((text) => text.toLowerCase().includes(wanted));
   const shown = requests.filter(matches).sort((a, b) => b[order] - a[order]);
   const longest = Math.max(1, ...shown.map((request) => request.total_ms));
   const made = shown.map((request) => {
@@ -50,15 +51,23 @@ export function showRequests(requests) {
     return made;
   });
   arrange(byId("requests"), made.length ? made : [element("p", "faint", "No such request has ended lately.")]);
+  placeTabStop();
 }
 
-/** Like `replaceChildren`, but leaves alone those that are already in place. */
-function arrange(parent, children) {
-  const kept = new Set(children);
-  [...parent.children].filter((child) => !kept.has(child)).forEach((child) => child.remove());
-  children.forEach((child, index) => {
-    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
-  });
+/** The list is one stop for the Tab key, and the arrow keys move within it. */
+function placeTabStop() {
+  const summaries = [...byId("requests").querySelectorAll("summary")];
+  const stop = summaries.includes(document.activeElement) ? document.activeElement : summaries[0];
+  summaries.forEach((summary) => (summary.tabIndex = summary === stop ? 0 : -1));
 }
+
+byId("requests").addEventListener("focusin", placeTabStop);
+byId("requests").addEventListener("keydown", (event) => {
+  const row = event.target.closest("details");
+  const next = { ArrowDown: row?.nextElementSibling, ArrowUp: row?.previousElementSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.querySelector("summary").focus();
+});
 
 for (const id of ["filter", "order"]) byId(id).addEventListener("input", () => showRequests(latest));

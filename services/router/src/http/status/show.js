@@ -9,6 +9,20 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/** Like `replaceChildren`, but leaves alone those that are already in place. */
+export function arrange(parent, children) {
+  const kept = new Set(children);
+  [...parent.children].filter((child) => !kept.has(child)).forEach((child) => child.remove());
+  children.forEach((child, index) => {
+    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  });
+}
+
+/** Like `replaceChildren`, but keeps each child that would not change, so that its text stays selected. */
+export function update(parent, children) {
+  arrange(parent, children.map((child, index) => (child.isEqualNode(parent.children[index]) ? parent.children[index] : child)));
+}
+
 export const pill = (word) => element("span", `pill ${word}`, word);
 
 /** A stacked bar of [class, size] parts, in which `whole` is the full width. */
@@ -31,7 +45,8 @@ export function bytes(count) {
   return `${figure(count / 1024 ** power)} ${units[power]}`;
 }
 
-/** Headers that present `key`. A header holds bytes, so the key goes as UTF-8. */
-export function bearer(key) {
+/** Headers that present the key that opened the page. A header holds bytes, so the key goes as UTF-8. */
+export function bearer() {
+  const key = sessionStorage.getItem("adminKey");
   return key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key.trim()))}` } : {};
 }
