@@ -57,6 +57,13 @@ groups:
         annotations:
           summary: Router {{ $labels.instance }} cannot use a registered worker. baton status gives the reason.
 
+      - alert: BatonWorkersRefused
+        expr: baton_workers_refused > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Workers of {{ $labels.model }} get no work, because they cannot pair with the others. baton status says why.
+
       - alert: BatonTransfersFailing
         expr: increase(baton_worker_transfer_failures_total[5m]) > 0
         for: 10m

@@ -114,6 +114,20 @@ tests:
             exp_annotations:
               summary: Router bad cannot use a registered worker. baton status gives the reason.
 
+  - name: BatonWorkersRefused
+    interval: 1m
+    input_series:
+      - {series: 'baton_workers_refused{model="bad"}', values: 1x40}
+      - {series: 'baton_workers_refused{model="good"}', values: 0x19 1x20}
+    alert_rule_test:
+      - {alertname: BatonWorkersRefused, eval_time: 0m}
+      - alertname: BatonWorkersRefused
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: bad}
+            exp_annotations:
+              summary: Workers of bad get no work, because they cannot pair with the others. baton status says why.
+
   - name: BatonTransfersFailing
     interval: 1m
     input_series:

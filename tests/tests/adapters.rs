@@ -107,6 +107,11 @@ async fn a_loaded_adapter_outlives_every_worker_and_router() {
 
     load(router, "attention").await.ok();
     assert_split(router, &second).await;
+
+    let replacement = json!({"lora_name": NAME, "lora_path": "everything", "load_inplace": true});
+    let keep_asking = async { while router.generate(&ask).await.difference(&second).is_none() {} };
+    tokio::join!(async { router.post("/v1/load_lora_adapter", &replacement).await.ok() }, keep_asking);
+    assert_split(router, &first).await;
     cluster.finish().await;
 }
 

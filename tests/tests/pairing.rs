@@ -1,6 +1,6 @@
 //! Workers that must not exchange pages never do.
 
-use baton_tests::{Ask, Cluster, Host, Model, Worker, prompt, until};
+use baton_tests::{Ask, Cluster, Host, Model, Program, Worker, prompt, until};
 use serde_json::json;
 
 #[tokio::test]
@@ -26,9 +26,34 @@ async fn a_mismatched_worker_is_refused_by_the_field_that_differs() {
         let view = router.view(&stranger).await;
         assert!(view["reason"].as_str().unwrap().contains(field), "{view}");
         router.generate(&ask.clone().salted(&index.to_string())).await.assert_same(&expected);
+        if index == 0 {
+            let (status, output) = Program::baton("doctor").flag("--etcd", &cluster.etcd.url).output().await;
+            let finding = format!("{} cannot pair with ", router.id_of(&stranger).await);
+            assert!(status.code() == Some(1) && output.contains(&finding), "{output}");
+        }
         assert_eq!(stranger.probes.status("/health").await, Some(200));
     }
     assert_eq!(router.figure(&decode, "/transfer/bytes_received").await, 0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_new_chat_template_takes_effect_as_the_workers_are_replaced() {
+    let templated = |text: &str| {
+        let model = Model::tiny_sibling();
+        std::fs::write(model.folder.join("chat_template.jinja"), text).unwrap();
+        model
+    };
+    let cluster = Cluster::start(&templated("a"), &[]).await;
+    let (router, old) = (&cluster.router, cluster.worker("both", &[]).await);
+    let chat = json!({"messages": [{"role": "user", "content": ""}]});
+    let length = async || router.post("/tokenize", &chat).await.ok()["count"].clone();
+    assert_eq!(length().await, 1);
+    let edited = templated("a!b");
+    let new = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &edited, "both", &[]);
+    router.sees(&new).await;
+    old.stop().await;
+    assert_eq!(length().await, 3);
     cluster.finish().await;
 }
 

@@ -88,6 +88,15 @@ impl TextFiles {
         self.get(TOKENIZER).map_or_else(|| "none".into(), |bytes| blake3::hash(bytes).to_hex()[..32].into())
     }
 
+    /// Equal when all the files are. Empty ones are left out, as they are when a worker sends its files.
+    pub fn digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        for (name, bytes) in self.files().filter(|(_, bytes)| !bytes.is_empty()) {
+            hasher.update(blake3::hash(name.as_bytes()).as_bytes()).update(blake3::hash(bytes).as_bytes());
+        }
+        hasher.finalize().to_hex().to_string()
+    }
+
     /// A JSON file's contents, or null if the file is missing.
     pub fn json(&self, name: &str) -> Result<Value> {
         self.text(name)?.map_or(Ok(Value::Null), |text| serde_json::from_str(text).map_err(|e| Error::file(name, e)))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use etcd_client::{Client, Error, EventType, GetOptions, GetResponse, KeyValue, PutOptions, WatchOptions};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Code;
@@ -64,12 +64,22 @@ impl Etcd {
         let key = format!("{}{}", self.folder(), member.id);
         let (etcd, own_key, record) = (self.clone(), key.clone(), serde_json::json!(member).to_string());
         let upkeep = tokio::spawn(async move {
-            let mut outage = Outage::default();
-            loop {
-                let began = Instant::now();
-                let Err(error) = etcd.keep_record(&own_key, &record, &on_written, &mut outage).await;
-                outage.note(&error);
-                sleep_until(began + RETRY_INTERVAL).await;
+            let (mut outage, registered) = (Outage::default(), Notify::new());
+            let on_written = || {
+                on_written();
+                registered.notify_one();
+            };
+            let keep = async {
+                loop {
+                    let began = Instant::now();
+                    let Err(error) = etcd.keep_record(&own_key, &record, &on_written, &mut outage).await;
+                    outage.note(&error);
+                    sleep_until(began + RETRY_INTERVAL).await;
+                }
+            };
+            tokio::select! {
+                () = keep => {}
+                _ = etcd.keep_model_known(&member.model, &registered) => {}
             }
         });
         Registration { etcd: self.clone(), key, upkeep }

@@ -3,6 +3,7 @@
 mod card;
 mod discovery;
 mod etcd;
+mod known_models;
 mod ledger;
 mod link;
 mod probes;
@@ -14,6 +15,7 @@ use std::path::Path;
 pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
 pub use discovery::{Listing, Member, Registration};
 pub use etcd::{Etcd, EtcdArgs};
+pub use known_models::MODEL_MEMORY;
 pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_reflection};
 pub use probes::{Probes, metrics_reply, serve_probes};

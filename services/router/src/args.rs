@@ -69,6 +69,12 @@ pub struct RoutingArgs {
     /// Refuse a request that has waited, or is predicted to wait, this long before it first runs
     #[arg(long, env = "BATON_QUEUE_TIMEOUT_MS", default_value = "300000", value_name = "MS", value_parser = millis)]
     pub queue_timeout_ms: Duration,
+    /// Hold a request whose model has no worker until one comes, up to its queue timeout, instead of refusing it
+    #[arg(long, env = "BATON_WAIT_FOR_WORKERS")]
+    pub wait_for_workers: bool,
+    /// Served names that exist even while they have no worker, so that they can be scaled from zero
+    #[arg(long, env = "BATON_KNOWN_MODELS", value_delimiter = ',', value_name = "LIST", value_parser = served_name)]
+    pub known_models: Vec<String>,
     /// Resume a worker's streams elsewhere once it has been silent this long
     #[arg(long, env = "BATON_WORKER_TIMEOUT_MS", default_value = "3000", value_name = "MS", value_parser = silence)]
     pub worker_timeout_ms: Duration,
@@ -79,6 +85,10 @@ fn millis(text: &str) -> Result<Duration, String> {
         Ok(millis @ 1..) => Ok(Duration::from_millis(millis.into())),
         _ => Err(format!("expected a whole number of milliseconds from 1 to {}", u32::MAX)),
     }
+}
+
+fn served_name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a model's name cannot be empty")
 }
 
 fn silence(text: &str) -> Result<Duration, String> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_kv::{MediaSpan, Namespace};
 use baton_model::{EngineInfo, Image, SamplingParams, Wanted};
@@ -22,6 +22,8 @@ pub struct Peer {
 pub struct Request {
     pub id: String,
     pub traceparent: String,
+    /// The engine thread may be in a step then, and take it much later.
+    pub received: Instant,
     pub spec: JobSpec,
     /// The exporter of an import, and otherwise the donor.
     pub source: Option<Peer>,
@@ -133,6 +135,7 @@ impl Request {
         Ok(Self {
             id: job.request_id,
             traceparent: start.traceparent,
+            received: Instant::now(),
             params: Arc::new(job.sampling.map_or_else(|| Ok(SamplingParams::default()), params)?),
             min_tokens: job.min_tokens as usize,
             adapter: job.adapter,

@@ -231,6 +231,7 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
         role: args.role.into(),
         device: info.device.clone(),
         warning: info.warning.clone().unwrap_or_default(),
+        text_digest: files.digest(),
         version: env!("CARGO_PKG_VERSION").into(),
         protocol: Some(PROTOCOL),
         pairing: Some(Pairing {

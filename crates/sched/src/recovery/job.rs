@@ -15,7 +15,7 @@ const MAX_ATTEMPTS: u16 = 1000;
 /// How long a stream that has begun may wait for room on another worker.
 const RESUME_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a job outlives the last worker, in case one is about to come back.
-const WORKER_GRACE: Duration = Duration::from_secs(2);
+pub const WORKER_GRACE: Duration = Duration::from_secs(2);
 /// A worker times a job's wait until it has its pages, and a handoff's until its two ends have met. With no queue that
 /// still takes a moment, which must not count against a short queue timeout.
 const START_ALLOWANCE: Duration = Duration::from_secs(2);

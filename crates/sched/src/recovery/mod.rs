@@ -9,6 +9,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub use job::WORKER_GRACE;
 use job::{Job, Legs, Verdict};
 use rustc_hash::FxHashMap;
 
@@ -135,6 +136,11 @@ impl Dispatcher {
     /// The jobs that are on no worker, and have given their clients nothing yet.
     pub fn unplaced(&self) -> impl Iterator<Item = JobId> {
         self.parked.iter().map(|&(_, id)| id).filter(|id| self.jobs.get(id).is_some_and(|job| !job.open))
+    }
+
+    /// Forgets an [`unplaced`](Self::unplaced) job, with no action, so that it can be submitted elsewhere.
+    pub fn withdraw(&mut self, id: JobId) {
+        self.jobs.remove(&id);
     }
 
     /// Takes a job whose choices have these indices, or refuses it with no action.

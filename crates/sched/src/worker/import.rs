@@ -113,6 +113,7 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let (Some(origin), Some((sequence, residence))) = (origin, job.residents().next()) else {
             job.stage = Stage::Running;
+            job.ready_since = (!matches!(job.route, Route::Import(_))).then_some(now);
             return self.send_ready_pages(id, now);
         };
         let (first_page, reusable) = (residence.computed / page_tokens, job.reusable_pages(0));

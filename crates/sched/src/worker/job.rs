@@ -111,6 +111,8 @@ pub(super) struct Job {
     pub report: Option<PrefillReport>,
     /// When the job came; once it has pages, when it got them.
     pub since: Duration,
+    /// Since when its prompt has been ready for its first step.
+    pub ready_since: Option<Duration>,
     pub queue_deadline: Duration,
     pub tally: Tally,
     /// The first choice was cancelled while the others still needed it to compute the prompt.
@@ -154,6 +156,7 @@ impl Job {
             export: None,
             report: Some(PrefillReport::default()),
             since: now,
+            ready_since: None,
             queue_deadline: now + spec.max_wait,
             tally: Tally::default(),
             first_cancelled: false,
@@ -167,6 +170,14 @@ impl Job {
 
     pub fn can_run(&self) -> bool {
         self.stage == Stage::Running && !self.paused
+    }
+
+    /// The wait for a place in a step is queueing too, not prefill.
+    pub fn note_first_step(&mut self, now: Duration) {
+        if let (Some(ready), Some(report)) = (self.ready_since.take(), &mut self.report) {
+            report.queued += now.saturating_sub(ready);
+            self.since += now.saturating_sub(ready);
+        }
     }
 
     pub fn find(&self, choice: Option<u32>) -> Option<usize> {

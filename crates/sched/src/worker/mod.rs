@@ -216,6 +216,13 @@ impl Scheduler {
         self.active_jobs().filter(|job| !matches!(job.stage, Stage::Filling(_))).count()
     }
 
+    /// How many exports are [`running`](Self::running), and how many are not.
+    pub fn exports(&self) -> (usize, usize) {
+        let runs = |job: &&Job| job.is_export() && !matches!(job.stage, Stage::Filling(_));
+        let running = self.active_jobs().filter(runs).count();
+        (running, self.jobs.values().filter(|job| job.is_export()).count() - running)
+    }
+
     pub fn set_mixed_prefill_tokens(&mut self, tokens: usize) {
         self.limits.mixed_prefill_tokens = tokens.max(1);
     }

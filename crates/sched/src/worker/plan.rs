@@ -70,6 +70,9 @@ impl Scheduler {
         if draft.step.chunks.is_empty() {
             return None;
         }
+        for chunk in &draft.step.chunks {
+            self.jobs.entry(chunk.job).and_modify(|job| job.note_first_step(now));
+        }
         draft.step.arrived = std::mem::take(&mut self.arrived).into_iter().collect();
         draft.flight.arrived.clone_from(&draft.step.arrived);
         self.in_flight.push_back(draft.flight);

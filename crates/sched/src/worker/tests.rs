@@ -64,6 +64,25 @@ fn begin_import(scheduler: &mut Scheduler, spec: JobSpec) -> (TransferId, usize)
 }
 
 #[test]
+fn a_prompt_that_has_pages_but_no_place_in_a_step_is_still_queued() {
+    let mut scheduler = scheduler(16);
+    scheduler.submit(JobId(1), JobSpec { max_tokens: 1, ..spec(0, Route::Local) }, NOW);
+    scheduler.submit(JobId(2), JobSpec { max_tokens: 1, ..spec(100, Route::Local) }, NOW);
+    scheduler.submit(JobId(3), spec(200, Route::Export(ROOM)), NOW);
+    let mut now = NOW;
+    while let Some(step) = scheduler.plan(now) {
+        now += Duration::from_secs(1);
+        scheduler.record(&step.chunks.iter().map(|chunk| vec![7; chunk.draws]).collect::<Vec<_>>(), now);
+    }
+    let times = actions(&mut scheduler).into_iter().filter_map(|action| match action {
+        Action::Prefilled { report, .. } => Some((report.queued.as_secs(), report.prefill.as_secs())),
+        _ => None,
+    });
+    assert_eq!(times.collect::<Vec<_>>(), [(0, 2), (1, 2)]);
+    assert_eq!(scheduler.exports(), (0, 1));
+}
+
+#[test]
 fn an_export_waits_for_the_offer_and_sends_each_chunk_as_it_is_computed() {
     let mut scheduler = scheduler(8);
     scheduler.submit(JobId(1), spec(0, Route::Export(ROOM)), NOW);

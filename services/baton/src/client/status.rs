@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_router::cluster::{ClusterView, WorkerView};
+use baton_router::cluster::{AbsentModel, ClusterView, WorkerView};
 use clap::Args;
 use indicatif::HumanBytes;
 use reqwest::Method;
@@ -64,6 +64,9 @@ fn describe(view: &ClusterView) -> String {
     let warning = |worker: &WorkerView| Some(format!("{} warns: {}", worker.id, worker.warning.as_ref()?));
     lines.extend(view.workers.iter().filter_map(warning));
     lines.extend(view.unreachable.iter().map(|worker| format!("{} is unreachable: {}", worker.address, worker.error)));
+    let absence = |model: &AbsentModel| format!("{} has no worker; requests held: {}", model.name, model.held);
+    lines.extend(view.absent_models.iter().map(absence));
+    lines.extend(view.discovery_error.iter().map(|error| format!("The router cannot reach etcd: {error}")));
     lines.join("\n")
 }
 

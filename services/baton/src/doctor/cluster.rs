@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use baton_transport::{Config, Kind, Probe};
-use baton_wire::internal::{DescribeRequest, ProbeReply, ProbeRequest};
-use baton_wire::{Etcd, Member, Security, check_protocol, root_cause};
+use baton_wire::internal::{Card, DescribeRequest, ProbeReply, ProbeRequest};
+use baton_wire::{Etcd, Member, Security, check_pairing, check_protocol, root_cause};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
@@ -38,22 +38,42 @@ pub async fn examine(
         return report.add("etcd", Finding::new(Note, "answers, and lists no worker", advice));
     }
     report.add("etcd", Finding::good(format!("answers; workers listed: {}", members.len())))?;
+    let mut cards = Vec::new();
     // One at a time, so that they do not share this machine's link.
     for member in &members {
-        let mut finding = match measure(member, security, args).await {
+        let mut finding = match measure(member, security, args, &mut cards).await {
             Ok(reply) => judge(&reply, has_rdma && args.transport != Kind::Tcp),
             Err(finding) => finding,
         };
         finding.seen = format!("{} ({}) at {}: {}", member.id, member.role, member.address, finding.seen);
         report.add("worker", finding)?;
     }
-    Ok(())
+    cards.iter().filter_map(|card| misfit(card, &cards)).try_for_each(|finding| report.add("pairing", finding))
 }
 
-async fn measure(member: &Member, security: &Security, args: &TransferArgs) -> Result<ProbeReply, Finding> {
+/// Routers use only the largest group of a model's workers that can pair. In a tie that may be either.
+fn misfit(card: &Card, cards: &[Card]) -> Option<Finding> {
+    let name = |card: &Card| card.model.as_ref().map(|model| model.served_name.clone());
+    let namesakes = || cards.iter().filter(|other| name(other) == name(card));
+    let group = |card: &Card| namesakes().filter(|other| check_pairing(card, other).is_ok()).count();
+    let mut rivals = namesakes().filter_map(|rival| Some((rival, check_pairing(rival, card).err()?)));
+    let (rival, mismatch) = rivals.find(|(rival, _)| group(rival) >= group(card))?;
+    let advice = "Routers give work only to the largest group of a model's workers that agree. Finish or undo the \
+                  rollout, or give this worker another --served-model-name.";
+    Some(Finding::new(Problem, format!("{} cannot pair with {}: {mismatch}", card.id, rival.id), advice))
+}
+
+/// Adds the worker's card to `cards` if it gives one.
+async fn measure(
+    member: &Member,
+    security: &Security,
+    args: &TransferArgs,
+    cards: &mut Vec<Card>,
+) -> Result<ProbeReply, Finding> {
     let mut client = security.worker_client(&member.address).map_err(|error| unreachable(&error.to_string()))?;
     let card = call(CALL_TIMEOUT, client.describe(DescribeRequest {})).await?;
     check_protocol(card.protocol).map_err(|error| Finding::new(Problem, error, "Run the same release on both."))?;
+    cards.push(card);
     let probe = listen(member, args).map_err(|error| {
         Finding::new(Problem, error, "Check --host, --advertise, --transport and --transfer-ports on this machine.")
     })?;

@@ -51,7 +51,8 @@ impl Usage {
     }
 }
 
-/// Where the time went. For a batch, each time is the longest among its prompts.
+/// Where the time went. The first four add up to `first_token_ms`. A batch has those of its slowest prompt, and the
+/// longest `decode_ms`.
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Timings {
     /// Waiting before the prompt began to be computed.
@@ -59,6 +60,8 @@ pub struct Timings {
     pub prefill_ms: f64,
     /// The part of the KV transfer that prefill did not hide.
     pub transfer_ms: f64,
+    /// The rest, such as the decode worker's first step and attempts that failed.
+    pub other_ms: f64,
     /// From the end of validation to the first token.
     pub first_token_ms: f64,
     /// From the first token to the last.
@@ -67,16 +70,16 @@ pub struct Timings {
 
 impl Timings {
     pub fn of(parts: &[Part]) -> Self {
-        let summaries = || parts.iter().filter_map(|part| part.summary.as_deref());
-        let longest = |phase: fn(&crate::cluster::Timings) -> Duration| {
-            summaries().map(|summary| phase(&summary.timings)).max().unwrap_or_default().as_micros() as f64 / 1e3
-        };
+        let all = || parts.iter().filter_map(|part| Some(part.summary.as_ref()?.timings));
+        let slowest = all().max_by_key(|it| it.queue + it.prefill + it.transfer + it.other).unwrap_or_default();
+        let millis = |time: Duration| time.as_micros() as f64 / 1e3;
         Self {
-            queue_ms: longest(|timings| timings.queue),
-            prefill_ms: longest(|timings| timings.prefill),
-            transfer_ms: longest(|timings| timings.transfer),
-            first_token_ms: longest(|timings| timings.first_token),
-            decode_ms: longest(|timings| timings.decode),
+            queue_ms: millis(slowest.queue),
+            prefill_ms: millis(slowest.prefill),
+            transfer_ms: millis(slowest.transfer),
+            other_ms: millis(slowest.other),
+            first_token_ms: millis(slowest.first_token),
+            decode_ms: millis(all().map(|timings| timings.decode).max().unwrap_or_default()),
         }
     }
 }

@@ -45,12 +45,25 @@ impl Ledgers {
 impl Cluster {
     /// Loads it on every worker of the base `model`, or on none. `path` is relative to their adapter folder.
     pub async fn load_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
+        self.set_adapter(model, name, path, false).await
+    }
+
+    /// Like [`load_adapter`](Self::load_adapter), but an adapter of that name gives way, with no gap between the two.
+    pub async fn replace_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
+        self.set_adapter(model, name, path, true).await
+    }
+
+    async fn set_adapter(&self, model: Option<&str>, name: &str, path: &str, may_replace: bool) -> Result<(), Refusal> {
         let pool = self.resolve(model)?.pool;
         let invalid = |message| Refusal::Invalid { field: Some("lora_name"), message };
         if name.is_empty() || name.len() > MAX_NAME_BYTES {
             return Err(invalid(format!("an adapter's name has 1 to {MAX_NAME_BYTES} bytes")));
         }
-        if self.models().iter().any(|other| other.name() == name) {
+        let is_loaded = pool.offer().adapters.iter().any(|adapter| adapter.name == name);
+        if is_loaded && !may_replace {
+            return Err(invalid(format!("a model named `{name}` is already served; `load_inplace` replaces it")));
+        }
+        if !is_loaded && self.models().iter().any(|other| other.name() == name) {
             return Err(invalid(format!("a model named `{name}` is already served")));
         }
         let members = accepting(&pool);
@@ -68,7 +81,8 @@ impl Cluster {
             // It may yet load the adapter.
             Err(refusal) => Err(refusal),
         };
-        if loaded.is_err() {
+        // A replacement stands once one worker has it, since the old files may be gone.
+        if loaded.is_err() && !is_loaded {
             // A worker that misses this is told again later.
             let _ = unload(&pool, name).await;
         }

@@ -27,8 +27,10 @@ pub(super) async fn keep_time(shared: Arc<Shared>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let pools = shared.pools.read().clone();
+        shared.update_catalog();
+        let (pools, serving) = (shared.pools.read().clone(), shared.serving_pools());
         for pool in pools {
+            serving.iter().filter(|other| other.name == pool.name).for_each(|other| pool.hand_over(other));
             for (member, change) in pool.tick() {
                 let pool = pool.clone();
                 shared.spawn(async move {
@@ -46,7 +48,7 @@ impl Cluster {
     /// Flushes the workers of `model`, or without one every worker.
     pub async fn flush_cache(&self, model: Option<&ServedModel>) -> Result<(), Refusal> {
         let mut workers = self.workers();
-        workers.retain(|(pool, _)| model.is_none_or(|model| model.info().served_name == pool.model.served_name));
+        workers.retain(|(pool, _)| model.is_none_or(|model| model.info().served_name == pool.name));
         let calls = workers.iter().map(|(pool, member)| administer(pool, member, Kind::FlushCache(FlushCache {})));
         join_all(calls).await.into_iter().try_for_each(|result| result.map(drop))
     }

@@ -1,18 +1,46 @@
 //! What the fronts give to the cluster with a job, and what they get back.
 
-use std::time::Duration;
+use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use baton_sched::placement::Unplaced;
 use baton_wire::internal::{Logprobs, Token, Vector};
+
+use crate::RoutingArgs;
+
+/// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
+const DEADLINE_SLACK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default)]
 pub struct SubmitOptions {
     /// Ids of workers to use: at most one to compute the prompt and one to decode. Failover may leave them.
     pub pin: Vec<String>,
-    /// How long the job may wait before it first runs. `--queue-timeout-ms` caps it.
-    pub deadline: Option<Duration>,
+    /// How long the job may wait before it first runs, also for a worker to start. `--queue-timeout-ms` caps it.
+    pub queue_timeout: Option<Duration>,
+    /// From the call's arrival to its deadline, if it has one.
+    pub call: Option<Range<Instant>>,
+    /// How long the request has already waited for a worker.
+    pub held: Duration,
     /// The caller's W3C trace context; empty for none.
     pub traceparent: String,
+}
+
+impl SubmitOptions {
+    pub(super) fn patience(&self, args: &RoutingArgs) -> Duration {
+        self.queue_timeout.map_or(args.queue_timeout_ms, |timeout| timeout.min(args.queue_timeout_ms))
+    }
+
+    /// How long the request may wait while no worker can take it.
+    pub(super) fn worker_wait(&self, args: &RoutingArgs) -> Duration {
+        if args.wait_for_workers || self.queue_timeout.is_some() { self.patience(args) } else { Duration::ZERO }
+    }
+
+    /// The outcome of a request whose caller hangs up now.
+    pub(super) fn cancellation(&self, now: Instant) -> &'static str {
+        // gRPC rounds a timeout up to three digits.
+        let is_over = |call: &Range<Instant>| now + DEADLINE_SLACK + (call.end - call.start) / 100 >= call.end;
+        if self.call.as_ref().is_some_and(is_over) { "timed_out" } else { "cancelled" }
+    }
 }
 
 /// A job gives one `Prompt`, then tokens, then `Done`. `Failed`, or `Done` after an abort, may come at any point.
@@ -48,13 +76,19 @@ pub struct Summary {
     pub failovers: u32,
 }
 
+/// `queue`, `prefill`, `transfer` and `other` add up to `first_token`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timings {
+    /// Waiting for a worker, and then on it for the prompt's first step.
     pub queue: Duration,
+    /// The part of `queue` in which a split job's decode worker had no room for it.
+    pub decode_queue: Duration,
     pub prefill: Duration,
     /// The part of the transfer that prefill did not hide.
     pub transfer: Duration,
-    /// From `submit` to the first token.
+    /// The rest of the time to the first token. Without one, to the prompt's results or else the end.
+    pub other: Duration,
+    /// From `submit` to the first token, plus the time for which the request was held.
     pub first_token: Duration,
     /// From the first token to the last.
     pub decode: Duration,

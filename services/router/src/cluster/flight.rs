@@ -3,15 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use baton_sched::placement::WorkerId;
 use baton_sched::recovery::{Attempt, Cause, End, LegId};
 use baton_wire::internal::{Card, Choice, Ended, Job, Prefilled, Start, Token};
 use tracing::Span;
 
 use super::generation::{Mailbox, Stalled};
 use super::metrics::ModelMetrics;
-use super::{Event, PromptResult, Refusal, Summary};
+use super::{Event, Failover, PromptResult, Refusal, ServedModel, SubmitOptions, Summary};
+
+/// How many of a job's failovers are kept on its record.
+const FAILOVERS_KEPT: usize = 8;
+/// Another pool counts a job's failures afresh, so one that keeps failing must not go from pool to pool.
+const MAX_FAILOVERS_TO_MOVE: u32 = 3;
 
 /// How a job went, for metrics, the log and the recent requests.
+#[derive(Default)]
 pub struct Record {
     pub request_id: String,
     pub outcome: &'static str,
@@ -22,6 +29,7 @@ pub struct Record {
     pub opened: bool,
     /// The last attempt's computing and decoding workers.
     pub workers: Option<(Arc<Card>, Arc<Card>)>,
+    pub failovers: Vec<Failover>,
     pub total: Duration,
 }
 
@@ -35,20 +43,26 @@ struct Held {
 
 pub struct Flight {
     pub job: Job,
+    pub options: SubmitOptions,
+    /// When its clock started: at `submit`, less the time for which the request was held.
+    pub arrived: Instant,
     mailbox: Arc<Mailbox>,
     span: Span,
-    traceparent: String,
     /// `None` once the job is open.
     held: Option<Held>,
     summary: Summary,
     /// What the first attempt found or was expected to find cached. A retry also finds what that attempt computed.
     first_cached: Option<u32>,
     workers: Option<(Arc<Card>, Arc<Card>)>,
+    exporter: Option<WorkerId>,
+    failovers: Vec<Failover>,
     /// What a worker said when it ended the last leg.
     complaint: String,
     stalled: bool,
     generated_tokens: u32,
-    submitted: Instant,
+    /// Set while it is on no worker and not yet open.
+    unplaced_since: Option<Instant>,
+    opened: Option<Instant>,
     first_token: Option<Instant>,
     last_token: Instant,
     /// Token gaps are those of the first choice.
@@ -56,29 +70,35 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn new(job: Job, mailbox: Arc<Mailbox>, span: Span, traceparent: String) -> Box<Self> {
-        let submitted = Instant::now();
+    pub fn new(job: Job, mailbox: Arc<Mailbox>, span: Span, options: SubmitOptions) -> Box<Self> {
+        let arrived = Instant::now() - options.held;
         Box::new(Self {
             job,
             mailbox,
             span,
-            traceparent,
+            options,
+            arrived,
             held: Some(Held::default()),
             summary: Summary::default(),
             first_cached: None,
             workers: None,
+            exporter: None,
+            failovers: Vec::new(),
             complaint: String::new(),
             stalled: false,
             generated_tokens: 0,
-            submitted,
+            unplaced_since: Some(arrived),
+            opened: None,
             first_token: None,
-            last_token: submitted,
+            last_token: arrived,
             last_gap_mark: None,
         })
     }
 
     /// The order for an attempt, without its route.
-    pub fn start(&mut self, attempt: Attempt, computer: &Arc<Card>, decoder: &Arc<Card>) -> Box<Start> {
+    pub fn start(&mut self, attempt: Attempt, computer: &Arc<Card>, decoder: &Arc<Card>, now: Instant) -> Box<Start> {
+        self.count_unplaced_time(now);
+        self.exporter = attempt.plan.exporter;
         self.workers = Some((computer.clone(), decoder.clone()));
         self.first_cached.get_or_insert(attempt.plan.cached_tokens);
         let mut job = self.job.clone();
@@ -89,7 +109,22 @@ impl Flight {
             job.priority = job.priority.saturating_sub(1);
         }
         let queue_ms = attempt.patience.as_millis().try_into().unwrap_or(u32::MAX);
-        Box::new(Start { job: Some(job), queue_ms, traceparent: self.traceparent.clone(), ..Start::default() })
+        Box::new(Start { job: Some(job), queue_ms, traceparent: self.options.traceparent.clone(), ..Start::default() })
+    }
+
+    fn count_unplaced_time(&mut self, now: Instant) {
+        self.summary.timings.queue += self.unplaced_since.take().map_or(Duration::ZERO, |since| now - since);
+    }
+
+    pub fn may_move(&self) -> bool {
+        self.summary.failovers <= MAX_FAILOVERS_TO_MOVE
+    }
+
+    /// Sends it back to its client's task, to be submitted to `successor`.
+    pub fn redirect(mut self: Box<Self>, successor: ServedModel) {
+        self.job.adapter.clone_from(&successor.adapter);
+        self.options.pin.clear();
+        self.mailbox.clone().redirect(self, successor);
     }
 
     pub fn prefilled(&mut self, leg: LegId, prefilled: Box<Prefilled>) {
@@ -120,11 +155,15 @@ impl Flight {
     pub fn open(&mut self, now: Instant) {
         let Some(Held { export, main, tokens }) = self.held.take() else { return };
         let mut prompt = Box::<PromptResult>::default();
+        self.opened = Some(now);
         let summary = &mut self.summary;
         // An importer only waits while the exporter works, so its times are not added.
         if let Some(computer) = export.as_ref().or(main.as_ref()) {
-            summary.timings.queue = Duration::from_micros(computer.queue_us);
+            summary.timings.queue += Duration::from_micros(computer.queue_us);
             summary.timings.prefill = Duration::from_micros(computer.prefill_us);
+        }
+        if let (Some(export), Some(import)) = (&export, &main) {
+            summary.timings.decode_queue = Duration::from_micros(import.queue_us.min(export.queue_us));
         }
         // The exporter ran the leading rows.
         for part in export.into_iter().chain(main) {
@@ -146,17 +185,24 @@ impl Flight {
         }
     }
 
-    pub fn retry(&mut self, cause: Cause, metrics: &ModelMetrics) {
+    pub fn retry(&mut self, cause: Cause, culprit: WorkerId, now: Instant, metrics: &ModelMetrics) {
         if let Some(held) = &mut self.held {
             if let Some(export) = held.export.as_ref().filter(|_| self.summary.failovers == 0) {
                 self.first_cached = Some(export.cached_tokens);
             }
             *held = Held::default();
+            self.unplaced_since = Some(now);
         }
         self.summary.failovers += 1;
         let (cause, detail) = (cause_name(cause), std::mem::take(&mut self.complaint));
         metrics.count_failover(cause);
-        tracing::info!(parent: &self.span, request_id = self.job.request_id, cause, detail, "failover");
+        let exported = self.exporter == Some(culprit);
+        let card = self.workers.as_ref().map(|(computer, decoder)| if exported { computer } else { decoder });
+        let worker = card.map(|card| card.id.clone()).unwrap_or_default();
+        tracing::info!(parent: &self.span, request_id = self.job.request_id, worker, cause, detail, "failover");
+        if self.failovers.len() < FAILOVERS_KEPT {
+            self.failovers.push(Failover { worker, cause: cause.to_owned() });
+        }
     }
 
     pub fn mark_aborted(&mut self) {
@@ -170,7 +216,10 @@ impl Flight {
                 Refusal::Failed("the client fell too far behind in reading the answer".into())
             }
             End::Cancelled if self.summary.aborted => return self.close("aborted", None, now),
-            End::Cancelled => return self.close("cancelled", None, now),
+            End::Cancelled => {
+                let outcome = self.options.cancellation(now);
+                return self.close(outcome, None, now);
+            }
             End::Done => return self.close("done", None, now),
             End::Invalid => Refusal::Invalid { field: None, message: complaint },
             End::Unplaced(unplaced) => unplaced.into(),
@@ -202,9 +251,15 @@ impl Flight {
     }
 
     fn close(mut self: Box<Self>, outcome: &'static str, refusal: Option<Refusal>, now: Instant) {
+        self.count_unplaced_time(now);
+        let timings = &mut self.summary.timings;
+        // In whole microseconds, as the phases are shown, so that they add up there too.
+        let whole = |time: Duration| Duration::from_micros(time.as_micros() as u64);
+        let start_up = whole(self.first_token.or(self.opened).unwrap_or(now) - self.arrived);
+        timings.queue = if outcome == "overloaded" && self.opened.is_none() { start_up } else { whole(timings.queue) };
+        timings.other = start_up.saturating_sub(timings.queue + timings.prefill + timings.transfer);
         if let Some(first) = self.first_token {
-            self.summary.timings.first_token = first - self.submitted;
-            self.summary.timings.decode = self.last_token - first;
+            (timings.first_token, timings.decode) = (start_up, self.last_token - first);
         }
         let last = refusal.map_or_else(|| Event::Done(Box::new(self.summary.clone())), Event::Failed);
         let record = Record {
@@ -213,9 +268,10 @@ impl Flight {
             summary: self.summary,
             prompt_tokens: self.job.prompt.len() as u32,
             generated_tokens: self.generated_tokens,
-            opened: self.held.is_none(),
+            opened: self.opened.is_some(),
             workers: self.workers,
-            total: now - self.submitted,
+            failovers: self.failovers,
+            total: now - self.arrived,
         };
         self.mailbox.close(last, Box::new(record));
     }

@@ -1,5 +1,6 @@
 //! The router's gauges, read afresh at each scrape so that a worker that left leaves no series behind.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::SystemTime;
 
@@ -15,12 +16,29 @@ type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 pub(super) fn read(shared: &Shared) -> Registry {
     let mut snapshot = Snapshot::default();
-    // A model that has lost its workers shows zeros, unless another pool serves it.
-    let known = shared.pools.read().clone();
-    let serving = shared.serving_pools();
-    let unserved =
-        known.iter().filter(|pool| serving.iter().all(|other| other.model.served_name != pool.model.served_name));
-    unserved.chain(&serving).for_each(|pool| snapshot.add(pool));
+    let (pools, serving) = (shared.pools.read().clone(), shared.serving_pools());
+    // A model that has no workers shows zeros.
+    for name in shared.catalog.names() {
+        let serving = serving.iter().find(|pool| pool.name == name);
+        let namesakes = || pools.iter().filter(|pool| pool.name == name);
+        let refused = namesakes().filter(|pool| serving.is_some_and(|serving| !Arc::ptr_eq(pool, serving)));
+        let refused: usize = refused.map(|pool| pool.offer().accepting).sum();
+        let held = shared.held.count(&name) + namesakes().map(|pool| pool.unplaced_jobs()).sum::<usize>();
+        let open = shared.held.count(&name) + namesakes().map(|pool| pool.open_jobs()).sum::<usize>();
+        let indexed = serving.map_or(0, |pool| pool.indexed_pages());
+        for (series, help, value) in [
+            ("baton_requests_open", "Prompts that this router has under way", open),
+            ("baton_requests_held", "Prompts that wait on this router for a worker", held),
+            ("baton_cache_index_pages", "Cached pages that this router knows of", indexed),
+            ("baton_workers_refused", "Workers that cannot pair with those that serve their model", refused),
+        ] {
+            snapshot.set(series, help, &vec![("model", name.clone())], value as f64);
+        }
+        let members = serving.iter().flat_map(|pool| pool.members());
+        let loads: Vec<Load> = members.map(|(member, _)| member.load).collect();
+        snapshot.add_roles(&name, &loads);
+        snapshot.add_for_gateways(&name, serving.map(Arc::as_ref), &loads, held);
+    }
     let unreachable = shared.unreachable.lock().len() as f64;
     snapshot.set(
         "baton_workers_unreachable",
@@ -49,21 +67,11 @@ impl Snapshot {
         self.families[position].1.get_or_create(labels).set(value);
     }
 
-    fn add(&mut self, pool: &Pool) {
-        let loads: Vec<Load> = pool.members().into_iter().map(|(member, _)| member.load).collect();
-        let name = pool.model.served_name.clone();
-        let model = vec![("model", name.clone())];
-        self.set("baton_requests_open", "Prompts that this router has under way", &model, pool.open_jobs() as f64);
-        self.set(
-            "baton_cache_index_pages",
-            "Cached pages that this router knows of",
-            &model,
-            pool.indexed_pages() as f64,
-        );
+    fn add_roles(&mut self, name: &str, loads: &[Load]) {
         for role in [Role::Prefill, Role::Decode, Role::Both] {
-            let labels = vec![("model", name.clone()), ("role", role.name().to_owned())];
+            let labels = vec![("model", name.to_owned()), ("role", role.name().to_owned())];
             let mut gauge = |name, help, value: &dyn Fn(&Load) -> f64| {
-                self.set(name, help, &labels, sum(&loads, |load| load.role() == role, value))
+                self.set(name, help, &labels, sum(loads, |load| load.role() == role, value))
             };
             gauge("baton_workers", "Workers that take requests", &|load| (!load.draining).into());
             gauge("baton_requests_running", "Requests running on the role's workers", &|load| load.running.into());
@@ -72,20 +80,22 @@ impl Snapshot {
                 load.prefill_backlog as f64
             });
         }
-        self.add_for_gateways(pool, &loads);
     }
 
     /// Gateways see the cluster as one vLLM server. A split request counts once, on its decode worker.
-    fn add_for_gateways(&mut self, pool: &Pool, loads: &[Load]) {
+    fn add_for_gateways(&mut self, name: &str, pool: Option<&Pool>, loads: &[Load], held: usize) {
         let splits = loads.iter().any(|load| load.role() != Role::Prefill);
         let decoding = |value: &dyn Fn(&Load) -> f64| sum(loads, |load| !splits || load.role() != Role::Prefill, value);
-        let model = vec![("model_name", pool.model.served_name.clone())];
+        let model = vec![("model_name", name.to_owned())];
         let pages = decoding(&|load| load.pages.unwrap_or_default().total.into());
         let used = decoding(&|load| load.pages.unwrap_or_default().in_use.into());
-        self.set("vllm:num_requests_running", "Requests running", &model, decoding(&|load| load.running.into()));
-        self.set("vllm:num_requests_waiting", "Requests waiting", &model, decoding(&|load| load.waiting.into()));
+        let running = sum(loads, |_| true, |load| load.running.saturating_sub(load.running_exports).into());
+        let waiting = sum(loads, |_| true, |load| load.waiting.saturating_sub(load.waiting_exports).into());
+        self.set("vllm:num_requests_running", "Requests running", &model, running);
+        self.set("vllm:num_requests_waiting", "Requests waiting", &model, waiting + held as f64);
         self.set("vllm:kv_cache_usage_perc", "The share of pages in use, from 0 to 1", &model, used / pages.max(1.0));
-        let page_tokens = pool.founder.pairing.as_ref().map_or(0, |pairing| pairing.page_tokens);
+        let Some(pool) = pool else { return };
+        let page_tokens = pool.pairing.page_tokens;
         let sizes = [model, vec![("block_size", page_tokens.to_string()), ("num_gpu_blocks", pages.to_string())]];
         self.set("vllm:cache_config_info", "The size and number of pages", &sizes.concat(), 1.0);
         let adapters: Vec<_> = pool.offer().adapters.iter().map(|adapter| adapter.name.clone()).collect();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use baton_sched::recovery::JobId;
+use baton_sched::recovery::{End, JobId};
 use baton_wire::internal::{Job, Logprobs, Token};
 use baton_wire::{continue_trace, traceparent, tracing_enabled};
 use futures::Stream;
@@ -35,6 +35,8 @@ struct Inbox {
     reader: Option<Waker>,
     /// Set with the last event.
     record: Option<Box<Record>>,
+    /// The job has left its pool. The client's task moves it, so that a hang-up cannot miss it on the way.
+    redirected: Option<(Box<Flight>, ServedModel)>,
 }
 
 impl Inbox {
@@ -72,6 +74,14 @@ impl Mailbox {
         Ok(())
     }
 
+    pub fn redirect(&self, flight: Box<Flight>, successor: ServedModel) {
+        let mut inbox = self.0.lock();
+        inbox.redirected = Some((flight, successor));
+        let reader = inbox.reader.take();
+        drop(inbox);
+        reader.into_iter().for_each(Waker::wake);
+    }
+
     pub fn close(&self, last: Event, record: Box<Record>) {
         self.0.lock().record = Some(record);
         self.post(last);
@@ -103,17 +113,17 @@ impl Generation {
         job: Job,
         mut options: SubmitOptions,
     ) -> Result<Self, Refusal> {
-        let (mut span, mut parent) = (Span::none(), std::mem::take(&mut options.traceparent));
+        let mut span = Span::none();
         if tracing_enabled() {
             let (request_id, model) = (&job.request_id, model.name());
             span = tracing::info_span!(parent: None, "request", otel.kind = "server", otel.status_code = field::Empty, request_id, model);
-            continue_trace(&span, &parent);
-            parent = traceparent(&span);
+            continue_trace(&span, &options.traceparent);
+            options.traceparent = traceparent(&span);
         }
         let mailbox = Arc::<Mailbox>::default();
-        let flight = Flight::new(job, mailbox.clone(), span.clone(), parent);
+        let flight = Flight::new(job, mailbox.clone(), span.clone(), options);
         let mut generation = Self { cluster: cluster.clone(), model: model.clone(), mailbox, span, job: None };
-        generation.job = Some(model.pool.submit(flight, &options)?);
+        generation.job = Some(model.pool.submit(flight)?);
         Ok(generation)
     }
 
@@ -125,6 +135,9 @@ impl Generation {
                 Some(Event::Failed(refusal)) => Poll::Ready(Err(refusal.clone())),
                 None if self.job.is_some() => {
                     inbox.reader = Some(context.waker().clone());
+                    let redirected = inbox.redirected.take();
+                    drop(inbox);
+                    self.resubmit(redirected);
                     Poll::Pending
                 }
                 _ => Poll::Ready(Ok(())),
@@ -140,10 +153,22 @@ impl Generation {
         }
     }
 
+    fn resubmit(&mut self, redirected: Option<(Box<Flight>, ServedModel)>) {
+        // A refusal comes as an event.
+        if let Some((flight, successor)) = redirected
+            && let Ok(job) = successor.pool.submit(flight)
+        {
+            (self.model, self.job) = (successor, Some(job));
+        }
+    }
+
     fn take(&mut self, reader: &Waker) -> Option<Event> {
         let mut inbox = self.mailbox.0.lock();
         let Some(event) = inbox.pop() else {
             inbox.reader = Some(reader.clone());
+            let redirected = inbox.redirected.take();
+            drop(inbox);
+            self.resubmit(redirected);
             return None;
         };
         drop(inbox);
@@ -159,7 +184,8 @@ impl Generation {
         let record = self.mailbox.0.lock().record.take();
         if let Some(record) = record {
             let span = std::mem::replace(&mut self.span, Span::none());
-            self.cluster.shared.recent.account(&self.model, *record, &span);
+            self.model.pool.metrics.count_request(&record);
+            self.cluster.shared.recent.account(self.model.name(), *record, &span);
         }
     }
 }
@@ -179,6 +205,10 @@ impl Drop for Generation {
     fn drop(&mut self) {
         if let Some(job) = self.job {
             self.model.pool.cancel(job, None);
+        }
+        let redirected = self.mailbox.0.lock().redirected.take();
+        if let Some((flight, _)) = redirected {
+            flight.end(End::Cancelled, Instant::now());
         }
         self.account();
     }

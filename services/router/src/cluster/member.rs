@@ -11,9 +11,12 @@ use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::internal::{Adapter, Card, Load, Order, Outcome, Role, order};
 use tokio::sync::mpsc;
 
+use super::edition::Edition;
+
 #[derive(Clone)]
 pub struct Member {
     pub card: Arc<Card>,
+    pub edition: Arc<Edition>,
     pub client: WorkerClient<Link>,
     pub orders: mpsc::UnboundedSender<Order>,
     /// As last reported.

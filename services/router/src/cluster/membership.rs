@@ -3,15 +3,21 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_wire::Etcd;
 use futures::StreamExt;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 use tokio_stream::wrappers::WatchStream;
 use tokio_util::sync::CancellationToken;
 
 use super::{Shared, session};
+
+/// A running router also learns of models from their workers, so this need not be short.
+const MODELS_INTERVAL: Duration = Duration::from_secs(60);
+const MODELS_RETRY: Duration = Duration::from_secs(1);
 
 pub enum Discovery {
     Etcd(Box<Etcd>),
@@ -56,12 +62,25 @@ impl StaticWorkers {
     }
 }
 
+async fn learn_models(shared: Arc<Shared>, etcd: Etcd) {
+    loop {
+        let models = etcd.known_models().await;
+        models.iter().flatten().for_each(|(name, seen)| shared.remember(name, *seen));
+        sleep(if models.is_ok() { MODELS_INTERVAL } else { MODELS_RETRY }).await;
+    }
+}
+
 pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
     let mut listings = match &discovery {
         Discovery::Static(workers) => WatchStream::new(workers.addresses.subscribe()).boxed(),
-        Discovery::Etcd(etcd) => WatchStream::new(etcd.watch())
-            .map(|listing| listing.members.into_iter().map(|member| member.address).collect())
-            .boxed(),
+        Discovery::Etcd(etcd) => {
+            shared.spawn(learn_models(shared.clone(), (**etcd).clone()));
+            let listings = WatchStream::new(etcd.watch()).map(|listing| {
+                *shared.discovery_error.lock() = listing.outage;
+                listing.members.into_iter().map(|member| member.address).collect()
+            });
+            listings.boxed()
+        }
     };
     // Each task watches whether its address is listed, and ends some time after it no longer is.
     let (mut tasks, mut flags) = (JoinSet::new(), HashMap::<String, watch::Sender<bool>>::new());

@@ -10,8 +10,9 @@ use prometheus_client::registry::Registry;
 use super::flight::{CAUSES, Record, cause_name};
 use super::{Cluster, gauges};
 
-const OUTCOMES: [&str; 7] = ["done", "cancelled", "aborted", "invalid", "overloaded", "unavailable", "failed"];
-const PHASES: [&str; 6] = ["queue", "prefill", "transfer", "first_token", "decode", "total"];
+const OUTCOMES: [&str; 8] =
+    ["done", "cancelled", "timed_out", "aborted", "invalid", "overloaded", "unavailable", "failed"];
+const PHASES: [&str; 7] = ["queue", "prefill", "transfer", "other", "first_token", "decode", "total"];
 
 pub type Labels = Vec<(&'static str, String)>;
 type Counters = Family<Labels, Counter>;
@@ -109,7 +110,8 @@ impl ModelMetrics {
             self.cached_tokens.inc_by(record.summary.cached_tokens.into());
             let timings = &record.summary.timings;
             // A phase that a request did not have would only drag the quantiles to zero.
-            let times = [timings.prefill, timings.transfer, timings.first_token, timings.decode, record.total];
+            let times =
+                [timings.prefill, timings.transfer, timings.other, timings.first_token, timings.decode, record.total];
             let times = [Some(timings.queue)].into_iter().chain(times.map(|time| (!time.is_zero()).then_some(time)));
             for (histogram, time) in self.phases.iter().zip(times) {
                 time.into_iter().for_each(|time| histogram.observe(time.as_secs_f64()));

@@ -5,37 +5,47 @@
 mod abort;
 mod adapters;
 mod admin;
+mod catalog;
+mod edition;
 mod events;
 mod flight;
 mod gauges;
 mod generation;
+mod hold;
 mod member;
 mod membership;
 mod metrics;
 mod model;
 mod names;
+mod offer;
 mod pool;
+mod pulse;
 mod recent;
 mod session;
 mod view;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use adapters::Ledgers;
 use baton_wire::Security;
 use baton_wire::internal::Job;
+use catalog::Catalog;
+use edition::Editions;
 pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Timings};
 pub use generation::Generation;
+pub use hold::Arrival;
+use hold::Held;
 pub use membership::{Discovery, StaticWorkers};
 use metrics::Metrics;
 pub use model::{ModelText, ServedModel};
 use parking_lot::{Mutex, RwLock};
 use pool::Pool;
 use recent::Recent;
-pub use recent::RecentRequest;
+pub use recent::{Failover, RecentRequest};
 use tokio_util::sync::{CancellationToken, DropGuard};
-pub use view::{ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
+pub use view::{AbsentModel, ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
 
 use crate::RoutingArgs;
 
@@ -54,8 +64,11 @@ struct Shared {
     became_ready: CancellationToken,
     /// Oldest first. Several share a name when their workers cannot pair.
     pools: RwLock<Vec<Arc<Pool>>>,
-    /// Held while a pool is made, so that its text files are fetched once.
-    founding: tokio::sync::Mutex<()>,
+    editions: Editions,
+    catalog: Catalog,
+    held: Held,
+    /// Why the list of workers is not being kept current.
+    discovery_error: Mutex<Option<String>>,
     /// By address, why there is no session.
     unreachable: Mutex<BTreeMap<String, String>>,
     ledgers: Ledgers,
@@ -70,7 +83,7 @@ impl Shared {
         let strength = |pool: &Pool| (pool.offer().accepting, pool.offer().workers);
         let mut serving: Vec<Arc<Pool>> = Vec::new();
         for pool in self.pools.read().iter().filter(|pool| pool.offer().workers > 0) {
-            match serving.iter_mut().find(|other| other.model.served_name == pool.model.served_name) {
+            match serving.iter_mut().find(|other| other.name == pool.name) {
                 Some(other) if strength(pool) > strength(other) => *other = pool.clone(),
                 Some(_) => {}
                 None => serving.push(pool.clone()),
@@ -98,20 +111,43 @@ impl Cluster {
             expected,
             became_ready,
             pools: RwLock::default(),
-            founding: tokio::sync::Mutex::default(),
+            editions: Editions::default(),
+            catalog: Catalog::default(),
+            held: Held::default(),
+            discovery_error: Mutex::default(),
             unreachable: Mutex::default(),
             ledgers: Ledgers::default(),
             metrics: Metrics::new(),
             recent: Recent::default(),
             stop: CancellationToken::new(),
         });
+        args.known_models.iter().for_each(|name| shared.remember(name, SystemTime::UNIX_EPOCH));
         shared.spawn(membership::follow(shared.clone(), discovery));
         shared.spawn(admin::keep_time(shared.clone()));
         Self { _running: Arc::new(shared.stop.clone().drop_guard()), shared }
     }
 
+    /// A router that holds requests must get them even with no worker, or nothing would show the demand.
     pub fn ready(&self) -> bool {
-        self.shared.is_ready()
+        self.shared.args.wait_for_workers || self.shared.is_ready()
+    }
+
+    /// What most likely keeps the cluster from being ready.
+    pub fn unready_cause(&self) -> String {
+        if let Some(error) = &*self.shared.discovery_error.lock() {
+            return format!("cannot reach etcd: {error}");
+        }
+        match self.shared.unreachable.lock().len() {
+            0 => "waiting for workers".into(),
+            count => format!("cannot use {count} of the listed workers; `baton status` says why"),
+        }
+    }
+
+    /// Those of `--known-models` that have no worker.
+    pub fn declared_but_absent(&self) -> Vec<String> {
+        let serving = self.shared.serving_pools();
+        let is_absent = |name: &String| self.shared.is_declared(name) && serving.iter().all(|pool| pool.name != *name);
+        self.shared.catalog.names().into_iter().filter(is_absent).collect()
     }
 
     /// Each model that has a worker, followed by its adapters.
@@ -120,17 +156,18 @@ impl Cluster {
         for pool in self.shared.serving_pools() {
             let offer = pool.offer();
             let adapters = [None].into_iter().chain(offer.adapters.iter().cloned().map(Some));
-            models.extend(adapters.map(|adapter| ServedModel {
-                pool: pool.clone(),
-                adapter,
-                max_length: offer.max_length,
-            }));
+            models.extend(adapters.map(|adapter| ServedModel { pool: pool.clone(), adapter, offer: offer.clone() }));
         }
         models
     }
 
     /// The name may be left out, or empty, while one base model is served.
     pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
+        let other_name = || self.resolve_other_name(name?);
+        self.resolve_own_name(name).or_else(|refusal| other_name().unwrap_or(Err(refusal)))
+    }
+
+    fn resolve_own_name(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
         let mut models = self.models();
         // A base model's name always means the base model.
         models.sort_by_key(|model| model.adapter.is_some());
@@ -145,8 +182,7 @@ impl Cluster {
         if let Some(position) = models.iter().position(|model| model.name() == name) {
             return Ok(models.swap_remove(position));
         }
-        let is_known = |pool: &Arc<Pool>| pool.model.served_name == name || pool.ledger.borrow().is_loaded(name);
-        if models.is_empty() || self.shared.pools.read().iter().any(is_known) {
+        if models.is_empty() || self.shared.base_of(Some(name)).is_some() {
             return Err(Refusal::no_worker());
         }
         Err(Refusal::NotFound(format!(
@@ -172,6 +208,6 @@ impl Cluster {
 
     fn abort_where(&self, matches: impl Fn(&str) -> bool) -> usize {
         let pools = self.shared.pools.read().clone();
-        pools.iter().map(|pool| pool.abort(&matches)).sum()
+        pools.iter().map(|pool| pool.abort(&matches)).sum::<usize>() + self.shared.held.abort(&matches)
     }
 }

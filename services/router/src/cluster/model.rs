@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_wire::internal::{Adapter, Model};
 
+use super::offer::Offer;
 use super::pool::Pool;
 
 /// A base model or one of its adapters. Cheap to clone; resolve it anew for each request.
@@ -12,7 +13,7 @@ use super::pool::Pool;
 pub struct ServedModel {
     pub(super) pool: Arc<Pool>,
     pub(super) adapter: Option<Adapter>,
-    pub(super) max_length: u32,
+    pub(super) offer: Arc<Offer>,
 }
 
 impl ServedModel {
@@ -23,11 +24,11 @@ impl ServedModel {
 
     /// The base model.
     pub fn info(&self) -> &Model {
-        &self.pool.model
+        &self.offer.edition.model
     }
 
     pub fn text(&self) -> &Arc<ModelText> {
-        &self.pool.text
+        &self.offer.edition.text
     }
 
     /// `submit` puts this in the job.
@@ -37,7 +38,27 @@ impl ServedModel {
 
     /// The longest prompt plus answer that both the context and a decode worker's pool can hold.
     pub fn max_length(&self) -> u32 {
-        self.max_length
+        self.offer.max_length
+    }
+
+    /// What has taken the place of `adapter` on `old`, if `serving` has workers that can run a job prepared for it.
+    pub(super) fn successor(old: &Pool, adapter: Option<&Adapter>, serving: &Arc<Pool>) -> Option<Self> {
+        let offer = serving.offer();
+        let current = match adapter {
+            Some(adapter) => Some(offer.adapters.iter().find(|other| other.name == adapter.name)?),
+            None => None,
+        };
+        let has_changed = !std::ptr::eq(old, &**serving) || current != adapter;
+        let shape = |pool: &Pool| {
+            let Model { vocab_size, hidden_size, .. } = pool.offer().edition.model;
+            (pool.pairing.tokenizer.clone(), vocab_size, hidden_size)
+        };
+        let adapter = current.cloned();
+        (has_changed && offer.accepting > 0 && shape(old) == shape(serving)).then(|| Self {
+            pool: serving.clone(),
+            adapter,
+            offer,
+        })
     }
 }
 

@@ -9,44 +9,35 @@ use anyhow::ensure;
 use baton_kv::{MediaSpan, Namespace};
 use baton_sched::balance::Balancer;
 use baton_sched::placement::{self, Demand, Pin, Presence, Settings, WorkerId};
-use baton_sched::recovery::{Action, Attempt, Dispatcher, JobId, LegId};
+use baton_sched::recovery::{Action, Attempt, Dispatcher, JobId, LegId, WORKER_GRACE};
+use baton_wire::AdapterLedger;
 use baton_wire::internal::{
-    Adapter, AdapterRecord, Cancel, Card, Donor, Event, Job, Load, Model, Pairing, Report, Role, Room, SetRole, event,
-    order, start,
+    AdapterRecord, Cancel, Card, Donor, Event, Load, Pairing, Report, Role, Room, SetRole, event, order, start,
 };
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::adapters::Ledger;
+use super::edition::Edition;
 use super::flight::Flight;
 use super::member::{self, Member};
 use super::metrics::ModelMetrics;
-use super::{ModelText, Refusal, Shared, SubmitOptions};
+use super::offer::Offer;
+use super::{Refusal, ServedModel, Shared};
+use crate::RoutingArgs;
 
 pub struct Pool {
-    pub model: Model,
-    pub text: Arc<ModelText>,
+    /// The served name.
+    pub name: String,
     /// The first worker's card. The others pair with it.
     pub founder: Card,
     pub metrics: ModelMetrics,
     pub ledger: Ledger,
-    pairing: Pairing,
-    queue_timeout: Duration,
+    pub pairing: Pairing,
+    args: RoutingArgs,
     epoch: Instant,
     offer: RwLock<Arc<Offer>>,
     state: Mutex<State>,
-}
-
-/// What a request needs to know before it is placed. It changes rarely, and is read without the pool's lock.
-#[derive(Default)]
-pub struct Offer {
-    pub workers: usize,
-    /// Those that are not draining.
-    pub accepting: usize,
-    pub max_length: u32,
-    pub adapters: Vec<Adapter>,
-    /// Every arithmetic seen so far. A profile names one by its position.
-    arithmetics: Vec<String>,
 }
 
 struct State {
@@ -58,7 +49,7 @@ struct State {
 }
 
 impl Pool {
-    pub(super) fn new(shared: &Shared, founder: Card, model: Model, text: ModelText) -> Self {
+    pub(super) fn new(shared: &Shared, founder: Card, edition: &Arc<Edition>) -> Self {
         let (args, pairing) = (&shared.args, founder.pairing.clone().unwrap_or_default());
         let settings = Settings {
             policy: args.policy.into(),
@@ -75,16 +66,16 @@ impl Pool {
             flights: FxHashMap::default(),
             arithmetics: Vec::new(),
         };
+        let name = edition.model.served_name.clone();
         Self {
-            metrics: shared.metrics.for_model(&model.served_name),
-            ledger: shared.ledgers.of(&model.served_name, &pairing.weights),
-            model,
-            text: Arc::new(text),
+            metrics: shared.metrics.for_model(&name),
+            ledger: shared.ledgers.of(&name, &pairing.weights),
+            name,
             founder,
             pairing,
-            queue_timeout: args.queue_timeout_ms,
+            args: args.clone(),
             epoch: Instant::now(),
-            offer: RwLock::default(),
+            offer: RwLock::new(Arc::new(Offer::new(&[], &AdapterLedger::default(), &[], edition))),
             state: Mutex::new(state),
         }
     }
@@ -114,6 +105,10 @@ impl Pool {
 
     pub fn open_jobs(&self) -> usize {
         self.state.lock().dispatcher.open_jobs()
+    }
+
+    pub fn unplaced_jobs(&self) -> usize {
+        self.state.lock().dispatcher.unplaced().count()
     }
 
     pub fn indexed_pages(&self) -> usize {
@@ -195,12 +190,27 @@ impl Pool {
         requests.collect()
     }
 
+    /// Gives up the jobs that found no worker here, if `serving` can run them.
+    pub fn hand_over(&self, serving: &Arc<Pool>) {
+        let state = &mut *self.state.lock();
+        for id in Vec::from_iter(state.dispatcher.unplaced()) {
+            let flight = state.flights.get(&id).filter(|flight| flight.may_move());
+            let successor = flight.and_then(|it| ServedModel::successor(self, it.job.adapter.as_ref(), serving));
+            if let Some(successor) = successor
+                && let Some(flight) = state.flights.remove(&id)
+            {
+                state.dispatcher.withdraw(id);
+                flight.redirect(successor);
+            }
+        }
+    }
+
     /// A refused flight has been told so, like any other that ends.
-    pub fn submit(&self, flight: Box<Flight>, options: &SubmitOptions) -> Result<JobId, Refusal> {
-        let mut demand = self.demand(&flight.job, options);
+    pub fn submit(&self, flight: Box<Flight>) -> Result<JobId, Refusal> {
+        let mut demand = self.demand(&flight);
         let choices: Vec<u32> = flight.job.choices.iter().map(|choice| choice.index).collect();
         let (mut state, now) = (self.state.lock(), Instant::now());
-        let placed = state.pin(&options.pin).and_then(|pin| {
+        let placed = state.pin(&flight.options.pin).and_then(|pin| {
             demand.pin = pin;
             Ok(state.dispatcher.submit(demand, &choices, now - self.epoch)?)
         });
@@ -235,7 +245,12 @@ impl Pool {
         count
     }
 
-    fn demand(&self, job: &Job, options: &SubmitOptions) -> Demand {
+    fn demand(&self, flight: &Flight) -> Demand {
+        let (job, options, now) = (&flight.job, &flight.options, Instant::now());
+        let waited = now - flight.arrived;
+        let until_deadline = options.call.as_ref().map_or(Duration::MAX, |call| call.end - now);
+        // The model had a worker a moment ago, so another may be about to take its place.
+        let worker_wait = options.worker_wait(&self.args).saturating_sub(waited).max(WORKER_GRACE);
         // The last token is always run, and so is each one whose successor is scored or whose state is wanted.
         let mut reusable = if job.hidden_states { 0 } else { job.prompt.len().saturating_sub(1) };
         if job.prompt_logprobs.is_some() {
@@ -265,7 +280,8 @@ impl Pool {
             adapter: job.adapter.as_ref().map(member::adapter_key),
             pin: Pin::default(),
             priority: job.priority,
-            patience: options.deadline.map_or(self.queue_timeout, |deadline| deadline.min(self.queue_timeout)),
+            patience: options.patience(&self.args).saturating_sub(waited).min(until_deadline),
+            worker_wait: if options.pin.is_empty() { worker_wait } else { Duration::ZERO },
         }
     }
 
@@ -309,43 +325,36 @@ impl Pool {
     }
 
     fn publish_offer(&self, state: &State) {
-        let accepting = || state.members.values().filter(|member| !member.load.draining);
-        let lengths =
-            state.members.values().map(|m| (!m.load.draining, m.load.role() != Role::Prefill, m.max_length()));
-        let mut adapters: Vec<_> = accepting().flat_map(|member| member.load.adapters.iter().cloned()).collect();
-        // A worker may still have what a call has since replaced or unloaded.
-        adapters.retain(|adapter| self.ledger.borrow().allows(adapter));
-        adapters.sort_by(|one, other| (&one.name, &one.digest).cmp(&(&other.name, &other.digest)));
-        adapters.dedup_by(|one, other| one.name == other.name);
-        *self.offer.write() = Arc::new(Offer {
-            workers: state.members.len(),
-            accepting: accepting().count(),
-            max_length: lengths.max().map_or(self.model.max_length, |(_, _, length)| length),
-            adapters,
-            arithmetics: state.arithmetics.clone(),
-        });
+        let (members, last) = (Vec::from_iter(state.members.values()), self.offer().edition.clone());
+        let offer = Offer::new(&members, &self.ledger.borrow(), &state.arithmetics, &last);
+        if offer.edition.key != last.key {
+            tracing::info!(model = self.name, "now using another chat template or other generation settings");
+        }
+        *self.offer.write() = Arc::new(offer);
     }
 
     /// Carries out what the dispatcher has decided.
     fn act(&self, state: &mut State, now: Instant) {
         while let Some(action) = state.dispatcher.next_action() {
             match action {
-                Action::Start(attempt) => self.start(state, attempt),
+                Action::Start(attempt) => self.start(state, attempt, now),
                 Action::Cancel { worker, leg, choice } => {
                     if let Some(member) = state.members.get(&worker) {
                         member.send(leg, order::Kind::Cancel(Cancel { choice }));
                     }
                 }
                 Action::Open(job) => state.flights.get_mut(&job).into_iter().for_each(|flight| flight.open(now)),
-                Action::Retry(job, cause) => {
-                    state.flights.get_mut(&job).into_iter().for_each(|flight| flight.retry(cause, &self.metrics));
+                Action::Retry(job, cause, culprit) => {
+                    if let Some(flight) = state.flights.get_mut(&job) {
+                        flight.retry(cause, culprit, now, &self.metrics);
+                    }
                 }
                 Action::End(job, end) => state.flights.remove(&job).into_iter().for_each(|flight| flight.end(end, now)),
             }
         }
     }
 
-    fn start(&self, state: &mut State, attempt: Attempt) {
+    fn start(&self, state: &mut State, attempt: Attempt, now: Instant) {
         let (leg, plan, tokens) = (attempt.leg, attempt.plan, attempt.room_tokens);
         let (Some(flight), Some(main)) = (state.flights.get_mut(&leg.job()), state.members.get(&plan.main)) else {
             return;
@@ -356,7 +365,7 @@ impl Pool {
             Some(Donor { id: card.id.clone(), address: card.address.clone(), tokens: donor.tokens })
         });
         self.metrics.count_attempt(exporter.is_some(), donor.is_some());
-        let mut start = flight.start(attempt, &exporter.unwrap_or(main).card, &main.card);
+        let mut start = flight.start(attempt, &exporter.unwrap_or(main).card, &main.card, now);
         let Some(exporter) = exporter else {
             start.donor = donor;
             return main.send(leg, order::Kind::Start(start));

@@ -8,17 +8,19 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::Span;
 
+use super::Cluster;
 use super::flight::Record;
-use super::{Cluster, ServedModel};
 
 const RECENT_REQUESTS: usize = 256;
+/// A refused request's id and model are whatever its client sent.
+const MAX_NAME_CHARS: usize = 256;
 
 /// A request that has ended. It holds none of the request's text.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RecentRequest {
     pub request_id: String,
     pub model: String,
-    /// `done`, `cancelled`, `aborted`, `invalid`, `overloaded`, `unavailable` or `failed`.
+    /// `done`, `cancelled`, `timed_out`, `aborted`, `invalid`, `overloaded`, `unavailable` or `failed`.
     pub outcome: String,
     /// When it arrived, in milliseconds since 1970.
     pub started_at_ms: u64,
@@ -30,28 +32,42 @@ pub struct RecentRequest {
     pub generated_tokens: u32,
     pub transfer_bytes: u64,
     pub failovers: u32,
+    /// The first 8 of them.
+    pub failed_over_from: Vec<Failover>,
+    /// With `prefill_ms`, `transfer_ms` and `other_ms`, it adds up to `first_token_ms`.
     pub queue_ms: f64,
+    /// The part of `queue_ms` in which a split request's decode worker had no room for it.
+    pub decode_queue_ms: f64,
     pub prefill_ms: f64,
     pub transfer_ms: f64,
-    pub first_token_ms: f64,
+    pub other_ms: f64,
+    /// Null if it gave no token.
+    pub first_token_ms: Option<f64>,
     pub decode_ms: f64,
     pub total_ms: f64,
+}
+
+/// An attempt that was given up for another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Failover {
+    pub worker: String,
+    /// `worker_lost`, `worker_failed`, `handoff_failed`, `overloaded` or `draining`.
+    pub cause: String,
 }
 
 #[derive(Default)]
 pub(super) struct Recent(Mutex<VecDeque<RecentRequest>>);
 
-impl Recent {
-    pub fn account(&self, model: &ServedModel, record: Record, span: &Span) {
-        model.pool.metrics.count_request(&record);
+impl RecentRequest {
+    fn new(model: &str, record: Record) -> Self {
         let (summary, timings) = (&record.summary, &record.summary.timings);
         let millis = |time: Duration| time.as_micros() as f64 / 1e3;
         let (prefill_worker, decode_worker) =
             record.workers.map(|(one, other)| (one.id.clone(), other.id.clone())).unwrap_or_default();
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let request = RecentRequest {
-            request_id: record.request_id,
-            model: model.name().to_owned(),
+        Self {
+            request_id: record.request_id.chars().take(MAX_NAME_CHARS).collect(),
+            model: model.chars().take(MAX_NAME_CHARS).collect(),
             outcome: record.outcome.to_owned(),
             started_at_ms: since_1970.saturating_sub(record.total).as_millis() as u64,
             prefill_worker,
@@ -61,27 +77,51 @@ impl Recent {
             generated_tokens: record.generated_tokens,
             transfer_bytes: summary.transfer_bytes,
             failovers: summary.failovers,
+            failed_over_from: record.failovers,
             queue_ms: millis(timings.queue),
+            decode_queue_ms: millis(timings.decode_queue),
             prefill_ms: millis(timings.prefill),
             transfer_ms: millis(timings.transfer),
-            first_token_ms: millis(timings.first_token),
+            other_ms: millis(timings.other),
+            first_token_ms: (record.generated_tokens > 0).then(|| millis(timings.first_token)),
             decode_ms: millis(timings.decode),
             total_ms: millis(record.total),
-        };
-        if matches!(record.outcome, "failed" | "unavailable") {
+        }
+    }
+}
+
+impl Recent {
+    pub fn account(&self, model: &str, record: Record, span: &Span) {
+        let outcome = record.outcome;
+        let request = RecentRequest::new(model, record);
+        if matches!(outcome, "failed" | "unavailable") {
             span.record("otel.status_code", "error");
         }
         tracing::info!(
             parent: span,
             request_id = request.request_id,
-            outcome = record.outcome,
+            model = request.model,
+            outcome,
             prompt_tokens = request.prompt_tokens,
             cached_tokens = request.cached_tokens,
             generated_tokens = request.generated_tokens,
+            prefill_worker = request.prefill_worker,
+            decode_worker = request.decode_worker,
+            failovers = request.failovers,
+            queue_ms = request.queue_ms,
+            decode_queue_ms = request.decode_queue_ms,
+            prefill_ms = request.prefill_ms,
+            transfer_ms = request.transfer_ms,
+            other_ms = request.other_ms,
             first_token_ms = request.first_token_ms,
+            decode_ms = request.decode_ms,
             total_ms = request.total_ms,
             "request ended"
         );
+        self.push(request);
+    }
+
+    fn push(&self, request: RecentRequest) {
         let mut recent = self.0.lock();
         recent.truncate(RECENT_REQUESTS - 1);
         recent.push_front(request);
@@ -89,6 +129,12 @@ impl Recent {
 }
 
 impl Cluster {
+    /// Lists among the recent requests one that a front found invalid.
+    pub fn note_invalid(&self, request_id: &str, model: Option<&str>) {
+        let record = Record { request_id: request_id.to_owned(), outcome: "invalid", ..Record::default() };
+        self.shared.recent.push(RecentRequest::new(model.unwrap_or_default(), record));
+    }
+
     /// Newest first.
     pub fn recent_requests(&self) -> Vec<RecentRequest> {
         self.shared.recent.0.lock().iter().cloned().collect()

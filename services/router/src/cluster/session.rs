@@ -2,23 +2,25 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use baton_sched::placement::{Presence, WorkerId};
-use baton_text::TextFiles;
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{Card, DescribeRequest, Orders, Report, TextFilesRequest};
-use baton_wire::{Link, check_pairing, check_protocol, root_cause};
+use baton_wire::internal::{Card, DescribeRequest, Orders, Report};
+use baton_wire::{MAX_MESSAGE_BYTES, check_pairing, check_protocol, root_cause};
 use futures::StreamExt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
+use tower::ServiceExt;
 
 use super::adapters::Exchange;
+use super::edition::Edition;
 use super::member::Member;
-use super::{ModelText, Pool, Shared};
+use super::pulse::Pulse;
+use super::{Pool, Shared};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -30,7 +32,6 @@ const UNLISTED_GRACE: Duration = Duration::from_secs(10);
 /// How long a new worker is held back to load the model's adapters. Any that take longer follow while it serves.
 const ADAPTER_WAIT: Duration = Duration::from_secs(2);
 const ORDERS_PER_MESSAGE: usize = 64;
-const MAX_TEXT_BYTES: usize = 256 << 20;
 
 pub(super) async fn attend(shared: Arc<Shared>, address: String, listed: watch::Receiver<bool>) {
     let mut pause = FIRST_RETRY;
@@ -70,6 +71,7 @@ struct Session {
     worker: WorkerId,
     card: Arc<Card>,
     reports: Streaming<Report>,
+    pulse: Pulse,
     cache_sequence: Option<u64>,
     adapter_epoch: watch::Sender<u64>,
 }
@@ -81,31 +83,39 @@ impl Drop for Session {
 }
 
 async fn open(shared: &Shared, address: &str) -> anyhow::Result<(Session, Exchange)> {
-    let mut client = shared.security.worker_client(address)?;
+    let link = shared.security.connect(address)?;
+    let mut client = WorkerClient::new(link.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let mut card = call(client.describe(DescribeRequest {})).await?.into_inner();
     check_protocol(card.protocol)?;
     ensure!(card.pairing.as_ref().is_some_and(|pairing| pairing.page_tokens > 0), "its card has no page size");
     if card.address.is_empty() {
         address.clone_into(&mut card.address);
     }
-    let pool = pool_for(shared, &card, &mut client).await?;
+    let edition = shared.editions.of(&card, &mut client).await?;
+    let pool = pool_for(shared, &card, &edition);
     let exchange = Exchange { pool: pool.clone(), worker: card.id.clone(), client: client.clone() };
     let _ = timeout(ADAPTER_WAIT, exchange.once()).await;
 
     // The queue holds two orders for each open leg at most, and admission bounds the legs.
     let (orders, queue) = mpsc::unbounded_channel();
     let batches = UnboundedReceiverStream::new(queue).ready_chunks(ORDERS_PER_MESSAGE).map(|orders| Orders { orders });
-    let mut reports = call(client.session(batches)).await?.into_inner();
+    let pulse = Pulse::default();
+    let watched = link.map_response({
+        let pulse = pulse.clone();
+        move |response: hyper::Response<_>| response.map(|body| pulse.watch(body))
+    });
+    let mut reporter = WorkerClient::new(watched).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let mut reports = call(reporter.session(batches)).await?.into_inner();
     let mut first = call(reports.message()).await?.context("it closed the session")?;
     let load = first.load.take().context("its first report has no load")?;
     ensure!(call(client.describe(DescribeRequest {})).await?.get_ref().id == card.id, "it restarted");
 
     let card = Arc::new(card);
-    let (role, model) = (load.role().name(), &pool.model.served_name);
-    let worker = pool.join(Member { card: card.clone(), client, orders, load })?;
+    let (role, model) = (load.role().name(), &pool.name);
+    let worker = pool.join(Member { card: card.clone(), edition, client, orders, load })?;
     tracing::info!(worker = card.id, address, role, model, "worker joined");
     let mut session =
-        Session { pool, worker, card, reports, cache_sequence: None, adapter_epoch: watch::Sender::default() };
+        Session { pool, worker, card, reports, pulse, cache_sequence: None, adapter_epoch: watch::Sender::default() };
     session.apply(first)?;
     Ok((session, exchange))
 }
@@ -133,10 +143,11 @@ impl Session {
                 report = self.reports.message() => {
                     let report = report.map_err(|status| anyhow!(root_cause(&status)))?;
                     self.apply(report.context("it closed the session")?)?;
+                    self.pulse.take();
                     silent_ticks = 0;
                 }
                 now = ticks.tick() => {
-                    silent_ticks += 1;
+                    silent_ticks = if self.pulse.take() { 0 } else { silent_ticks + 1 };
                     ensure!(silent_ticks <= SILENT_TICKS, "it was silent for {patience:?}");
                     if *listed.borrow() {
                         last_listed = now;
@@ -174,52 +185,26 @@ impl Session {
 }
 
 /// The pool of the workers that `card` pairs with, founded if there is none.
-async fn pool_for(shared: &Shared, card: &Card, client: &mut WorkerClient<Link>) -> anyhow::Result<Arc<Pool>> {
-    let model = card.model.clone().context("its card has no model")?;
-    let namesakes = || {
-        let pools = shared.pools.read();
-        pools.iter().filter(|pool| pool.model.served_name == model.served_name).cloned().collect::<Vec<_>>()
-    };
-    let fits = |pool: &Arc<Pool>| {
-        check_pairing(&pool.founder, card).is_ok() && (pool.offer().workers > 0 || pool.model == model)
-    };
-    if let Some(pool) = namesakes().into_iter().find(fits) {
-        return Ok(pool);
+fn pool_for(shared: &Shared, card: &Card, edition: &Arc<Edition>) -> Arc<Pool> {
+    let name = &edition.model.served_name;
+    shared.remember(name, SystemTime::now());
+    let mut pools = shared.pools.write();
+    let namesakes = || pools.iter().filter(|pool| pool.name == *name);
+    if let Some(pool) = namesakes().find(|pool| check_pairing(&pool.founder, card).is_ok()) {
+        return pool.clone();
     }
-    let _founding = shared.founding.lock().await;
-    if let Some(pool) = namesakes().into_iter().find(fits) {
-        return Ok(pool);
-    }
-    for pool in namesakes().iter().filter(|pool| pool.offer().workers > 0) {
+    for pool in namesakes().filter(|pool| pool.offer().workers > 0) {
         if let Err(mismatch) = check_pairing(&pool.founder, card) {
-            tracing::warn!(worker = card.id, "cannot pair with the other workers of {}: {mismatch}", model.served_name);
+            tracing::warn!(worker = card.id, "cannot pair with the other workers of {name}: {mismatch}");
         }
     }
-    let files = fetch_text_files(client).await.context("cannot fetch its text files")?;
-    let text = tokio::task::spawn_blocking({
-        let model = model.clone();
-        move || ModelText::new(files, &model)
-    });
-    let pool = Arc::new(Pool::new(shared, card.clone(), model, text.await??));
-    let mut pools = shared.pools.write();
-    // An empty pool stays until now so that its model is known, and gets a 503 rather than a 404.
-    // Every session and every request holds its own pool.
+    let pool = Arc::new(Pool::new(shared, card.clone(), edition));
+    // Every session and every request holds its own pool, and the catalog keeps the names of those that go.
     pools.retain(|pool| Arc::strong_count(pool) > 1);
     pools.push(pool.clone());
-    Ok(pool)
+    pool
 }
 
-async fn fetch_text_files(client: &mut WorkerClient<Link>) -> anyhow::Result<TextFiles> {
-    let mut stream = call(client.text_files(TextFilesRequest {})).await?.into_inner();
-    let (mut pieces, mut bytes) = (Vec::new(), 0);
-    while let Some(piece) = call(stream.message()).await? {
-        bytes += piece.name.len() + piece.data.len() + 1;
-        ensure!(bytes <= MAX_TEXT_BYTES, "they are larger than {MAX_TEXT_BYTES} bytes");
-        pieces.push((piece.name, piece.data));
-    }
-    Ok(TextFiles::from_pieces(pieces))
-}
-
-async fn call<T>(reply: impl Future<Output = Result<T, Status>>) -> anyhow::Result<T> {
+pub(super) async fn call<T>(reply: impl Future<Output = Result<T, Status>>) -> anyhow::Result<T> {
     timeout(CALL_TIMEOUT, reply).await.context("it does not answer")?.map_err(|status| anyhow!(root_cause(&status)))
 }

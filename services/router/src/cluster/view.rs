@@ -15,12 +15,26 @@ use super::member::Member;
 use super::{Cluster, Pool};
 
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(1);
+const OUTVOTED: &str = "its chat template or generation settings are not used, because other workers' differ";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterView {
     pub workers: Vec<WorkerView>,
     /// Workers that discovery lists, but with which the router has no session.
     pub unreachable: Vec<Unreachable>,
+    /// Models that are known, but have no worker that takes requests.
+    #[serde(default)]
+    pub absent_models: Vec<AbsentModel>,
+    /// Why the router cannot reach etcd, while that is so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub discovery_error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct AbsentModel {
+    pub name: String,
+    /// The prompts that this router holds until it has a worker.
+    pub held: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -88,14 +102,18 @@ impl Cluster {
     pub async fn view(&self) -> ClusterView {
         let (pools, serving) = (self.shared.pools.read().clone(), self.shared.serving_pools());
         let workers = pools.iter().flat_map(|pool| {
-            let rival = serving.iter().find(|other| other.model.served_name == pool.model.served_name);
+            let rival = serving.iter().find(|other| other.name == pool.name);
             let rival = rival.filter(|other| !Arc::ptr_eq(other, pool));
             pool.members().into_iter().map(move |(member, presence)| inspect(pool, rival, member, presence))
         });
         let workers = join_all(workers.collect::<Vec<_>>()).await;
         let unreachable = self.shared.unreachable.lock().clone().into_iter();
+        let absent = self.shared.catalog.names().into_iter().filter(|name| !self.shared.has_worker(name));
+        let discovery_error = self.shared.discovery_error.lock().clone();
         ClusterView {
             workers,
+            absent_models: absent.map(|name| AbsentModel { held: self.shared.held.count(&name), name }).collect(),
+            discovery_error,
             unreachable: unreachable.map(|(address, error)| Unreachable { address, error }).collect(),
         }
     }
@@ -115,6 +133,9 @@ async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, pre
         Presence::Unlisted => "unlisted",
         Presence::Present => "ready",
     };
+    let is_outvoted = !load.draining && member.edition.key != pool.offer().edition.key;
+    let warnings = [card.warning.as_str(), if is_outvoted { OUTVOTED } else { "" }];
+    let warning = Vec::from_iter(warnings.into_iter().filter(|warning| !warning.is_empty())).join("; ");
     let role = load.role().name().into();
     let Pages { total, free, cached, in_use, quarantined, .. } = load.pages.unwrap_or_default();
     let Transfer { transport, bytes_sent, bytes_received, .. } = load.transfer.unwrap_or_default();
@@ -125,9 +146,9 @@ async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, pre
         reason,
         address: card.address.clone(),
         pid: card.pid,
-        model: pool.model.served_name.clone(),
+        model: pool.name.clone(),
         device: card.device.clone(),
-        warning: Some(card.warning.clone()).filter(|warning| !warning.is_empty()),
+        warning: Some(warning).filter(|warning| !warning.is_empty()),
         version: card.version.clone(),
         running: load.running,
         waiting: load.waiting,

@@ -68,6 +68,14 @@ impl ApiError {
         Self::new(Kind::Invalid, reason).at(field)
     }
 
+    /// Why the model that a request names cannot be used.
+    pub fn of_model(refusal: Refusal) -> Self {
+        match Self::from(refusal) {
+            error if error.retry_after.is_some() => error,
+            error => error.at("model"),
+        }
+    }
+
     pub fn at(self, field: impl Into<String>) -> Self {
         Self { field: Some(shorten(field.into())), ..self }
     }

@@ -77,12 +77,14 @@ impl Front {
     }
 
     pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
-        let other_name = || self.cluster.resolve_other_name(name?);
-        let found = self.cluster.resolve(name).or_else(|refusal| other_name().unwrap_or(Err(refusal)));
-        found.map_err(|refusal| match ApiError::from(refusal) {
-            error if error.retry_after.is_some() => error,
-            error => error.at("model"),
-        })
+        self.cluster.resolve(name).map_err(ApiError::of_model)
+    }
+
+    /// Lists an invalid request among the recent ones, although it never reached the cluster.
+    pub fn note_refusal(&self, error: &ApiError, request_id: Option<&str>, model: Option<&str>) {
+        if matches!(error.kind, Kind::Invalid | Kind::NotFound | Kind::TooLarge) {
+            self.cluster.note_invalid(request_id.unwrap_or_default(), model);
+        }
     }
 
     pub fn tokenizer<'a>(&self, text: &'a ModelText) -> Option<&'a Tokenizer> {

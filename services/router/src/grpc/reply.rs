@@ -139,8 +139,8 @@ fn usage(answer: &Answer) -> v1::Usage {
 }
 
 fn timings(answer: &Answer) -> v1::Timings {
-    let Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms } = Timings::of(&answer.parts);
-    v1::Timings { queue_ms, prefill_ms, transfer_ms, first_token_ms, decode_ms }
+    let Timings { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms } = Timings::of(&answer.parts);
+    v1::Timings { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms }
 }
 
 pub fn embeddings(answer: &Answer) -> v1::EmbedResponse {

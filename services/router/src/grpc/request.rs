@@ -1,7 +1,7 @@
 //! From `baton.v1` messages to the common request.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_text::{Constraint, GrammarSpec};
 use baton_wire::internal::LogprobsWanted;
@@ -16,7 +16,8 @@ use crate::request::{
 pub fn split<T>(call: tonic::Request<T>) -> Result<(Caller, T), ApiError> {
     let mut caller = Caller::from_headers(call.metadata().as_ref())?;
     let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
-    caller.options.deadline = caller.options.deadline.into_iter().chain(timeout).min();
+    let now = Instant::now();
+    caller.options.call = timeout.and_then(|timeout| Some(now..now.checked_add(timeout)?));
     Ok((caller, call.into_inner()))
 }
 

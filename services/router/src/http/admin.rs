@@ -39,6 +39,8 @@ pub struct LoadAdapter {
     lora_path: String,
     /// The model to adapt. Optional when one is served.
     model: Option<String>,
+    /// Replace the adapter of this name, if there is one.
+    load_inplace: Option<bool>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -92,7 +94,11 @@ pub async fn set_role(
 
 pub async fn load_adapter(State(front): Shared, body: Body) -> Result<Json<Success>, ApiError> {
     let adapter: LoadAdapter = read_fields(&front, body).await?;
-    front.cluster.load_adapter(adapter.model.as_deref(), &adapter.lora_name, &adapter.lora_path).await?;
+    let (model, name, path) = (adapter.model.as_deref(), &adapter.lora_name, &adapter.lora_path);
+    match adapter.load_inplace {
+        Some(true) => front.cluster.replace_adapter(model, name, path).await?,
+        _ => front.cluster.load_adapter(model, name, path).await?,
+    }
     Ok(Json(Success { success: true }))
 }
 

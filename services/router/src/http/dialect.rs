@@ -72,11 +72,17 @@ pub async fn handle<D: Dialect>(
     State(front): State<Arc<Front>>,
     request: axum::extract::Request,
 ) -> Result<Response, ApiError> {
-    let caller = Caller::from_headers(request.headers())?;
-    let mut body = Received::read(&front, request.into_body()).await?;
-    let bytes = body.size();
-    let parse = move |document: Document| Ok((D::parse(document, &caller)?, caller));
-    let ((request, dialect), caller) = body.parse(&front, parse).await?;
+    let (head, body) = request.into_parts();
+    let read = async {
+        let caller = Caller::from_headers(&head.headers)?;
+        let mut body = Received::read(&front, body).await?;
+        let bytes = body.size();
+        let parse = move |document: Document| Ok((D::parse(document, &caller)?, caller));
+        Ok::<_, ApiError>((body.parse(&front, parse).await?, body, bytes))
+    };
+    let stated_id = head.headers.get(REQUEST_ID_HEADER).and_then(|id| str::from_utf8(id.as_bytes()).ok());
+    let (((request, dialect), caller), body, bytes) =
+        read.await.inspect_err(|error| front.note_refusal(error, stated_id, None))?;
     let request_id = request.items.first().and_then(|item| HeaderValue::from_str(&item.id).ok());
     let mut response = reply(&front, request, dialect, caller, body, bytes).await.into_response();
     response.headers_mut().extend(request_id.map(|id| (HeaderName::from_static(REQUEST_ID_HEADER), id)));

@@ -30,7 +30,11 @@ pub struct Version {
 pub async fn health() {}
 
 pub async fn ready(State(front): State<Arc<Front>>) -> Result<(), ApiError> {
-    front.ready().then_some(()).ok_or_else(|| ApiError::new(Kind::Unavailable, "not ready"))
+    if front.ready() {
+        return Ok(());
+    }
+    let cause = if front.shutdown.is_cancelled() { "shutting down".into() } else { front.cluster.unready_cause() };
+    Err(ApiError::new(Kind::Unavailable, format_args!("not ready: {cause}")))
 }
 
 pub async fn health_generate(State(front): State<Arc<Front>>) -> Result<(), ApiError> {
@@ -57,6 +61,10 @@ async fn generate_one_token(front: &Arc<Front>) -> Result<(), ApiError> {
         ..Item::default()
     };
     let model = front.cluster.models().first().map(|model| model.name().to_owned());
+    // A probe must not count as demand for a model that is scaled to zero.
+    if model.is_none() {
+        return Err(ApiError::new(Kind::Unavailable, "no worker is available"));
+    }
     Request { model, items: vec![item] }.submit(front, Caller::default(), 0).await?.complete().await
 }
 

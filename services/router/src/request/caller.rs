@@ -40,8 +40,9 @@ impl Caller {
             priority,
             options: SubmitOptions {
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
-                deadline: millis.map(|millis| Duration::from_millis(millis.into())),
+                queue_timeout: millis.map(|millis| Duration::from_millis(millis.into())),
                 traceparent: traceparent.unwrap_or_default().to_owned(),
+                ..SubmitOptions::default()
             },
         })
     }

@@ -30,7 +30,7 @@ pub use sampling::{Sampling, check_ids};
 use serde_json::Value;
 
 use crate::answer::Answer;
-use crate::cluster::ServedModel;
+use crate::cluster::{Arrival, ServedModel, SubmitOptions};
 use crate::front::{ApiError, Front, Kind, require};
 
 /// A request up to this size is prepared in about the time that handing it to another thread would take.
@@ -154,8 +154,23 @@ pub fn join_salts(salt: Option<&str>, extra_key: Option<&str>) -> Result<String,
 
 impl Request {
     /// Validates the request, which came as `bytes` bytes, and hands it to the cluster.
-    pub async fn submit(self, front: &Arc<Front>, caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
-        let model = front.resolve(self.model.as_deref())?;
+    pub async fn submit(self, front: &Arc<Front>, mut caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
+        let (id, name) = (self.items.first().map(|item| item.id.clone()), self.model.clone());
+        let prepared = self.prepare(front, &mut caller.options, bytes).await;
+        let (model, prepared) =
+            prepared.inspect_err(|error| front.note_refusal(error, id.as_deref(), name.as_deref()))?;
+        Answer::start(front, model, prepared, caller.options)
+    }
+
+    async fn prepare(
+        self,
+        front: &Arc<Front>,
+        options: &mut SubmitOptions,
+        bytes: usize,
+    ) -> Result<(ServedModel, Vec<Prepared>), ApiError> {
+        let request_ids = &Vec::from_iter(self.items.iter().map(|item| item.id.as_str()));
+        let arrival = Arrival { model: self.model.as_deref(), request_ids, bytes };
+        let model = front.cluster.admit(arrival, options).await.map_err(ApiError::of_model)?;
         let is_heavy = bytes > LIGHT_REQUEST_BYTES || self.items.iter().any(Item::is_heavy);
         let begun = with_preparer(front, &model, is_heavy, |preparer| {
             let batch = preparer.encode_all(self.items)?;
@@ -172,7 +187,7 @@ impl Request {
                 with_preparer(front, &model, true, |preparer| preparer.prepare(batch)).await?
             }
         };
-        Answer::start(front, model, prepared, caller.options)
+        Ok((model, prepared))
     }
 }
 

@@ -1,4 +1,7 @@
+use baton_router::cluster::Failover;
 use baton_wire::internal::Outcome;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
@@ -16,8 +19,10 @@ async fn a_killed_decode_workers_stream_ends_on_the_prefill_worker() {
     let router = Router::start(ALWAYS);
     let prefill = router.add(Role::Prefill).await;
     let (decode, mut reader) = held_stream(&router, 2).await;
+    let lost = Failover { worker: decode.id.clone(), cause: "worker_lost".into() };
     drop(decode);
     assert_eq!(reader.finish().await.failovers, 1);
+    assert_eq!(router.cluster.recent_requests()[0].failed_over_from, [lost]);
     let resumed = prefill.starts().remove(1);
     assert_eq!((resumed.route, resumed.job.unwrap().choices[1].generated.len()), (None, 3));
     router.assert_metric(r#"baton_failovers_total{model="m",cause="worker_lost"} 1"#);
@@ -32,6 +37,36 @@ async fn a_frozen_worker_is_left_and_used_again_once_it_thaws() {
     assert!(reader.finish().await.failovers > 0);
     frozen.controls().frozen = false;
     eventually(async || router.state_of(&frozen).await.as_deref() == Some("ready")).await;
+}
+
+/// Passes on a worker's bytes at 400 kB/s at most, for one connection.
+async fn slow_link(listener: TcpListener, worker: SocketAddr) -> std::io::Result<()> {
+    let (mut near, mut far) = (listener.accept().await?.0, TcpStream::connect(worker).await?);
+    let ((mut orders, mut to_router), (mut reports, mut to_worker)) = (near.split(), far.split());
+    let trickle = async {
+        let mut piece = vec![0; 8000];
+        while let length @ 1.. = reports.read(&mut piece).await? {
+            to_router.write_all(&piece[..length]).await?;
+            sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    };
+    tokio::try_join!(copy(&mut orders, &mut to_worker), trickle).map(drop)
+}
+
+#[tokio::test]
+async fn a_report_that_outlasts_the_worker_timeout_is_not_silence() {
+    let router = Router::start(&["--worker-timeout-ms", "1500"]);
+    let mut worker = Worker::start(mock::card("m", Role::Both), "127.0.0.1:0");
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = std::mem::replace(&mut worker.address, listener.local_addr().unwrap());
+    tokio::spawn(slow_link(listener, address));
+    let _worker = router.connect(worker).await;
+    // Each score takes seven bytes, so the report is on its way for over two seconds.
+    let scoring = Job { prompt_logprobs: Some(Default::default()), ..job(130_000, 0, 0) };
+    let mut reader = router.submit(&scoring);
+    assert_eq!(reader.finish().await.failovers, 0);
+    assert_eq!(reader.prompt.unwrap().logprobs.len(), 129_999);
 }
 
 #[tokio::test]

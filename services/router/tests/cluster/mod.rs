@@ -1,16 +1,18 @@
 //! The router's core against mock workers, over real gRPC.
 
+mod absence;
 mod admin;
 mod failover;
 #[path = "../../examples/mock_worker/mock.rs"]
 pub mod mock;
+mod rollout;
 mod serving;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_router::cluster::{Event, Generation, PromptResult, Refusal, SubmitOptions, Summary};
+use baton_router::cluster::{Event, Generation, PromptResult, Refusal, ServedModel, SubmitOptions, Summary};
 use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
 use baton_text::TextFiles;
 use baton_wire::Security;
@@ -41,12 +43,16 @@ struct Worker {
 
 impl Worker {
     fn start(card: Card, address: &str) -> Self {
+        Self::with_files(card, TextFiles::from_pieces([]), address)
+    }
+
+    fn with_files(card: Card, files: TextFiles, address: &str) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = std::net::TcpListener::bind(address).unwrap();
         listener.set_nonblocking(true).unwrap();
         let (id, address) = (card.id.clone(), listener.local_addr().unwrap());
         let controls = Controls { starts: Some(Vec::new()), ..Controls::default() };
-        let mock = Mock::new(card, TextFiles::from_pieces([]), controls);
+        let mock = Mock::new(card, files, controls);
         let controls = mock.controls.clone();
         runtime.spawn(async { mock.serve(listener.try_into().unwrap(), Security::default()).await });
         Self { id, address, controls, runtime: Some(runtime) }
@@ -98,12 +104,20 @@ impl Router {
     }
 
     fn try_submit(&self, job: &Job, options: SubmitOptions) -> Result<Reader, Refusal> {
-        let generation = self.cluster.submit(&self.cluster.resolve(None)?, job.clone(), options)?;
+        self.submit_to(&self.cluster.resolve(None)?, job, options)
+    }
+
+    fn submit_to(&self, model: &ServedModel, job: &Job, options: SubmitOptions) -> Result<Reader, Refusal> {
+        let generation = self.cluster.submit(model, job.clone(), options)?;
         Ok(Reader { generation, job: job.clone(), prompt: None, tokens: vec![Vec::new(); job.choices.len()] })
     }
 
     fn submit(&self, job: &Job) -> Reader {
         self.try_submit(job, SubmitOptions::default()).unwrap()
+    }
+
+    async fn shows(&self, line: &str) {
+        eventually(async || self.cluster.metrics().lines().any(|other| other == line)).await;
     }
 
     fn assert_metric(&self, line: &str) {

@@ -142,6 +142,20 @@ async fn refusals_come_before_any_event() {
 }
 
 #[tokio::test]
+async fn gateways_count_each_request_once_wherever_it_runs() {
+    let router = Router::start(ALWAYS);
+    let (prefill, decode) = (router.add(Role::Prefill).await, router.add(Role::Decode).await);
+    prefill.controls().load.waiting = 7;
+    prefill.controls().load.waiting_exports = 2;
+    decode.controls().load.waiting = 2;
+    router.shows(r#"baton_requests_waiting{model="m",role="decode"} 2.0"#).await;
+    router.shows(r#"vllm:num_requests_waiting{model_name="m"} 7.0"#).await;
+    prefill.controls().hold_at = Some(0);
+    let _alone = router.submit(&job(40, 1, 1));
+    router.shows(r#"vllm:num_requests_running{model_name="m"} 1.0"#).await;
+}
+
+#[tokio::test]
 async fn several_models_are_kept_apart_also_over_ipv6() {
     let router = Router::start(&[]);
     let _first = router.add(Role::Both).await;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use baton_model::{Draw, Logprobs, Pick, Read, Reading};
 use baton_sched::worker::{Chunk, Finish, JobSpec, Outcome, PrefillReport, Route, Tally};
@@ -34,6 +34,8 @@ pub struct Leg {
     /// Its masks are made on another thread, and it takes no guesses.
     pub costly_grammar: bool,
     started: Option<SystemTime>,
+    /// From its arrival until the scheduler got it.
+    waited: Duration,
     /// What has been read from the prompt so far.
     prefilled: Prefilled,
     span: Span,
@@ -56,6 +58,7 @@ impl Leg {
             choices: BTreeMap::new(),
             costly_grammar: false,
             started: None,
+            waited: Duration::ZERO,
             prefilled: Prefilled::default(),
             span,
         }
@@ -84,7 +87,8 @@ impl Leg {
             };
             self.choices.insert(spec.index, choice);
         }
-        self.started = Some(SystemTime::now());
+        self.waited = self.request.received.elapsed();
+        self.started = Some(SystemTime::now() - self.waited);
         self.request.spec.clone()
     }
 
@@ -159,7 +163,8 @@ impl Leg {
         }
     }
 
-    pub fn prefilled(&mut self, report: PrefillReport) -> Prefilled {
+    pub fn prefilled(&mut self, mut report: PrefillReport) -> Prefilled {
+        report.queued += self.waited;
         if let Some(start) = self.started.as_mut().filter(|_| tracing_enabled()) {
             let phases = match self.request.spec.route {
                 Route::Local => &[("queue", report.queued), ("prefill", report.prefill)][..],
@@ -276,6 +281,7 @@ mod tests {
         let request = Request {
             id: String::new(),
             traceparent: String::new(),
+            received: std::time::Instant::now(),
             spec,
             source: None,
             adapter: None,

@@ -90,6 +90,7 @@ pub struct Driver {
     last_job: u64,
     submitted: VecDeque<Submitted>,
     last_completion: Instant,
+    reported_running: usize,
 }
 
 impl Driver {
@@ -105,6 +106,7 @@ impl Driver {
             last_job: 0,
             submitted: VecDeque::new(),
             last_completion: Instant::now(),
+            reported_running: 0,
         };
         driver.report();
         driver
@@ -118,6 +120,10 @@ impl Driver {
             self.parts.scheduler.expire(self.now());
             self.parts.adapters.sweep(self.parts.engine.as_mut());
             while let Some(step) = self.choose() {
+                // Nothing is reported during a step, and a new job's may be long.
+                if self.parts.scheduler.running() > self.reported_running {
+                    self.report();
+                }
                 self.submit(step)?;
             }
             if self.submitted.is_empty() {
@@ -197,6 +203,7 @@ impl Driver {
     fn load(&self) -> Load {
         let Parts { scheduler, cost, transfers, adapters, role, .. } = &self.parts;
         let (census, running) = (scheduler.pool().census(), scheduler.running());
+        let (running_exports, waiting_exports) = scheduler.exports();
         Load {
             role: (*role).into(),
             role_epoch: self.role_epoch,
@@ -204,6 +211,8 @@ impl Driver {
             running: running as u32,
             waiting: (self.legs.len() - running) as u32,
             queued: scheduler.queued() as u32,
+            running_exports: running_exports as u32,
+            waiting_exports: waiting_exports as u32,
             prefill_backlog: scheduler.prefill_backlog() as u64,
             pages: Some(Pages {
                 total: census.total as u32,
@@ -234,6 +243,7 @@ impl Driver {
     fn report(&mut self) {
         let Parts { scheduler, transfers, status, .. } = &self.parts;
         let load = self.load();
+        self.reported_running = load.running as usize;
         status.publish(Snapshot { load: load.clone(), counters: scheduler.counters(), storage: transfers.storage() });
         for session in self.sessions.flush(load, scheduler.pool()) {
             tracing::warn!("dropping a router that has gone or stopped reading");

@@ -30,8 +30,8 @@ pub struct ModelCard {
     root: String,
     /// For an adapter, the model that it adapts.
     parent: Option<String>,
-    /// The most tokens that a prompt and one choice may have together.
-    max_model_len: u32,
+    /// The most tokens that a prompt and one choice may have together. Null while the model has no worker.
+    max_model_len: Option<u32>,
 }
 
 impl ModelCard {
@@ -43,8 +43,13 @@ impl ModelCard {
             owned_by: "baton",
             root: model.info().source.clone(),
             parent: model.adapter().map(|_| model.info().served_name.clone()),
-            max_model_len: model.max_length(),
+            max_model_len: Some(model.max_length()),
         }
+    }
+
+    fn absent(name: String) -> Self {
+        let (created, root) = (*FIRST_LISTED, name.clone());
+        Self { id: name, object: "model", created, owned_by: "baton", root, parent: None, max_model_len: None }
     }
 }
 
@@ -55,6 +60,7 @@ pub async fn list(State(front): State<Arc<Front>>) -> Json<ModelList> {
         data.push(card.clone());
         data.extend(model.aliases().into_iter().map(|id| ModelCard { id, ..card.clone() }));
     }
+    data.extend(front.cluster.declared_but_absent().into_iter().map(ModelCard::absent));
     Json(ModelList { object: "list", data })
 }
 
@@ -63,6 +69,9 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
+    if front.cluster.declared_but_absent().contains(&name) {
+        return Ok(Json(ModelCard::absent(name)));
+    }
     let card = ModelCard::of(&front.resolve(Some(&name))?);
     Ok(Json(ModelCard { id: name, ..card }))
 }
