@@ -18,6 +18,7 @@ COMMON = "--kv-tokens 8192 --max-model-len 2048"
 def split(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
     """A prefill and a decode worker with a real model."""
     flags = f"{COMMON} --disaggregate always --trust-request-chat-template"
+    flags += ' --default-chat-template-kwargs {"greeting":"Hello","name":"you"}'
     with serve(tmp_path_factory.mktemp("split"), MODEL, flags) as server:
         yield server
         assert sum(worker["transfer"]["bytes_received"] for worker in server.workers()) > 0, "nothing was split"

@@ -118,6 +118,69 @@ def test_calls_in_the_text_are_parsed(split: Server) -> None:
     assert found(tool_choice="none") == (text, [])
 
 
+def test_a_requests_template_variables_override_the_servers(split: Server) -> None:
+    ask = {"messages": QUESTION, "chat_template": "{{ greeting }} {{ name }}"}
+    assert split.post("/tokenize", **ask)["tokens"] == split.tokenize("Hello you")
+    assert split.post("/tokenize", **ask, chat_template_kwargs={"name": "me"})["tokens"] == split.tokenize("Hello me")
+
+
+def leaning_to(server: Server, text: str) -> Json:
+    return {"logit_bias": {server.tokenize(text)[0]: 100}}
+
+
+def test_a_strict_tool_is_enforced_once_a_call_begins(split: Server) -> None:
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+    ask = GREEDY | {"messages": QUESTION, "max_tokens": 12}
+    plain, enforced = (split.openai.chat.completions.create(**ask, tools=[tool]) for tool in (WEATHER, strict))
+    assert enforced.choices[0].message.content == plain.choices[0].message.content
+
+    # The model goes on with what the prompt repeats.
+    repeated = '<tool_call>\n{"name": "other", "arguments": {"city": 1}}\n</tool_call>\n' * 5
+    ask |= {"max_tokens": 80, "parallel_tool_calls": False, "messages": [{"role": "user", "content": repeated}]}
+    ask["extra_body"] = {"chat_template": "{{ messages[0].content }}"}
+    [call] = split.openai.chat.completions.create(**ask, tools=[strict]).choices[0].message.tool_calls
+    assert call.function.name == "weather"
+    jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
+    [call, *_] = split.openai.chat.completions.create(**ask, tools=[WEATHER]).choices[0].message.tool_calls
+    assert call.function.name == "other"
+
+
+def test_tools_go_with_a_response_format(split: Server) -> None:
+    schema = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+    answer = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema | {"additionalProperties": False}}}
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+    ask = GREEDY | {"messages": QUESTION, "tools": [strict], "response_format": answer, "max_tokens": 80}
+    ask["parallel_tool_calls"] = False
+    called = split.openai.chat.completions.create(**ask, **leaning_to(split, "<")).choices[0]
+    assert called.finish_reason == "tool_calls"
+    jsonschema.validate(json.loads(called.message.tool_calls[0].function.arguments), WEATHER["function"]["parameters"])
+    answered = split.openai.chat.completions.create(**ask, **leaning_to(split, "{")).choices[0]
+    assert (answered.finish_reason, answered.message.tool_calls) == ("stop", None)
+    jsonschema.validate(json.loads(answered.message.content), schema)
+
+
+def test_allowed_tools_narrow_the_choice(split: Server) -> None:
+    def allowing(mode: str, name: str) -> Json:
+        tools = [{"type": "function", "function": {"name": name}}]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+    ask = GREEDY | {"messages": QUESTION, "tools": [WEATHER, CLOCK], "max_tokens": 80, "parallel_tool_calls": False}
+    for name in ("weather", "clock"):
+        message = split.openai.chat.completions.create(**ask, tool_choice=allowing("required", name)).choices[0].message
+        assert [call.function.name for call in message.tool_calls] == [name]
+    free = split.openai.chat.completions.create(**ask | {"max_tokens": 4}, tool_choice=allowing("auto", "clock"))
+    assert free.choices[0].message.content
+    custom = {"type": "custom", "custom": {"name": "shell"}}
+    for wrong, field, reason in [
+        ({"tool_choice": allowing("auto", "absent")}, "tool_choice", "not in `tools`"),
+        ({"tool_choice": allowing("always", "clock")}, "tool_choice.allowed_tools.mode", "`auto` or `required`"),
+        ({"tool_choice": custom}, "tool_choice", "custom tools"),
+        ({"tools": [custom]}, "tools[0].type", "custom tools"),
+    ]:
+        refusal = split.refusal("/v1/chat/completions", **ask | wrong)
+        assert (refusal["param"], reason in refusal["message"]) == (field, True), refusal
+
+
 def test_a_batch_is_its_prompts_one_by_one(split: Server) -> None:
     prompts = ["One, two,", "Roses are"]
     ask = {"model": "m", "max_tokens": 4, "n": 2, "seed": 5}

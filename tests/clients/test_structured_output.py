@@ -1,7 +1,11 @@
 """Constraints, under every dialect's spelling."""
 
+import datetime
+import enum
 import json
 import re
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
@@ -84,6 +88,39 @@ def test_the_openai_package_parses_into_a_class(split: Server) -> None:
 
     reply = split.openai.chat.completions.parse(model="m", response_format=Verdict, **ASK)
     assert isinstance(reply.choices[0].message.parsed, Verdict)
+
+
+class Circle(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["circle"] = "circle"
+
+
+class Square(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["square"] = "square"
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+def test_what_pydantic_writes_is_served(split: Server) -> None:
+    class Drawing(pydantic.BaseModel, extra="forbid"):
+        shape: Annotated[Circle | Square, pydantic.Field(discriminator="kind")]
+        colours: set[Colour]
+        sides: dict[Literal["top", "left"], bool]
+        file: Path
+        day: datetime.date
+        word: Annotated[str, pydantic.Field(pattern=r"^\bcat\b$")]
+
+    closing = {split.tokenize(text)[0]: 100 for text in ('"', "}")}
+    ask = ASK | {"max_tokens": 120, "logit_bias": closing, "guided_json": Drawing.model_json_schema()}
+    Drawing.model_validate_json(split.post("/v1/chat/completions", **ask)["choices"][0]["message"]["content"])
+
+    class Tagged(pydantic.BaseModel):
+        tags: set[str]
+
+    refusal = split.refusal("/v1/chat/completions", **ASK, guided_json=Tagged.model_json_schema())
+    assert "#/properties/tags: `uniqueItems`" in refusal["message"]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,8 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
-use super::{Constraint, GrammarSpec, Tool, check_size, gbnf, invalid};
-use crate::output::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
-use crate::{Reasoning, Result, Tokenizer, ToolFormat};
+use super::{Constraint, GrammarSpec, check_size, gbnf, invalid, schema};
+use crate::{Reasoning, Result, Tokenizer};
 
 /// One space, or a new line and its indent. Given free rein, small models write whitespace until they run out.
 const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
@@ -14,7 +13,7 @@ pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
 pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
     let whitespace = spec.whitespace.as_deref().unwrap_or(JSON_WHITESPACE);
-    let mut lark = Lark { tokenizer, whitespace, rules: Vec::new(), grammars: Vec::new(), bytes: 0 };
+    let mut lark = Lark { tokenizer, whitespace, rules: Vec::new(), grammars: Vec::new(), bytes: 0, steps: 0 };
     let reasoning = spec.reasoning.map(|reasoning| lark.reasoning(reasoning)).unwrap_or_default();
     let body = match &spec.constraint {
         Constraint::JsonSchema(schema) => lark.json(schema)?,
@@ -28,7 +27,9 @@ pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<Top
         }
         Constraint::Grammar(text) => lark.grammar(text)?,
         Constraint::StructuralTag(tag) => lark.structural_tag(tag)?,
-        Constraint::ToolCalls { format, tools, parallel } => lark.tool_calls(*format, tools, *parallel)?,
+        Constraint::ToolCalls { format, tools, parallel, instead } => {
+            lark.tool_calls(*format, tools, *parallel, instead)?
+        }
     };
     let start = GrammarWithLexer::from_lark(format!("start: {reasoning} {body}\n{}\n", lark.rules.join("\n")));
     lark.grammars.insert(0, start);
@@ -37,11 +38,13 @@ pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<Top
 
 /// A grammar being written. Its methods return expressions, and keep the rules that those refer to.
 pub(super) struct Lark<'a> {
-    tokenizer: &'a Tokenizer,
+    pub tokenizer: &'a Tokenizer,
     whitespace: &'a str,
     rules: Vec<String>,
     grammars: Vec<GrammarWithLexer>,
     bytes: usize,
+    /// Spent on simplifying schemas.
+    pub steps: usize,
 }
 
 pub(super) fn quote(text: &str) -> String {
@@ -76,11 +79,12 @@ impl Lark<'_> {
     }
 
     pub fn json(&mut self, schema: &Value) -> Result<String> {
-        let mut schema = match schema {
-            Value::Bool(true) => json!({}),
-            Value::Object(_) => schema.clone(),
-            _ => return Err(invalid("a JSON schema must be an object")),
-        };
+        let simple = schema::simplify(schema, &mut self.steps)?;
+        self.simple_json(simple)
+    }
+
+    /// A schema that is simplified already.
+    pub fn simple_json(&mut self, mut schema: Value) -> Result<String> {
         schema["x-guidance"] = match self.whitespace {
             "" => json!({"whitespace_flexible": false}),
             pattern => json!({"whitespace_pattern": pattern}),
@@ -128,46 +132,12 @@ impl Lark<'_> {
 
     fn reasoning(&mut self, reasoning: Reasoning) -> String {
         let rest = format!(r"{} /\n{{0,2}}/", self.until(reasoning.format.closer()));
-        if reasoning.open { rest } else { format!("({} {rest})?", self.literal(reasoning.format.opener())) }
-    }
-
-    fn tool_calls(&mut self, format: ToolFormat, tools: &[Tool], parallel: bool) -> Result<String> {
-        let opener = format.opener();
-        let headed = format == ToolFormat::Mistral && self.tokenizer.token_id(MISTRAL_ARGUMENTS).is_some();
-        let key = if format == ToolFormat::Llama { "parameters" } else { "arguments" };
-        let call = one_of(tools.iter().map(|tool| {
-            let arguments = self.json(&arguments_schema(&tool.parameters))?;
-            Ok(if headed {
-                format!("{} {} {arguments}", quote(&tool.name), self.literal(MISTRAL_ARGUMENTS))
-            } else {
-                format!("{} {arguments} \"}}\"", quote(&format!("{{\"name\": {}, \"{key}\": ", json!(tool.name))))
-            })
-        }))?;
-        let call = self.rule("", &call);
-        let (first, between, last) = match format {
-            ToolFormat::Hermes => (format!("{opener}\n"), format!("\n{opener}\n"), format!("\n{HERMES_CLOSER}")),
-            ToolFormat::Llama => (String::new(), "; ".into(), String::new()),
-            ToolFormat::Mistral if headed => (opener.into(), opener.into(), String::new()),
-            ToolFormat::Mistral => (format!("{opener}["), ", ".into(), "]".into()),
-        };
-        let [first, between, last] = [first, between, last].map(|text| self.literal(&text));
-        Ok(match format {
-            _ if !parallel => format!("{first} {call} {last}"),
-            ToolFormat::Hermes => format!("{first} {call} {last} ({between} {call} {last})*"),
-            _ => format!("{first} {call} ({between} {call})* {last}"),
-        })
-    }
-}
-
-/// Arguments are always an object, and hold only the declared parameters unless the schema says otherwise.
-fn arguments_schema(parameters: &Value) -> Value {
-    let mut schema = if parameters.is_null() { json!({"properties": {}}) } else { parameters.clone() };
-    if let Some(fields) = schema.as_object_mut() {
-        fields.entry("type").or_insert(json!("object"));
-        let composed = ["$ref", "allOf", "anyOf", "oneOf"].iter().any(|key| fields.contains_key(*key));
-        if fields.contains_key("properties") && !composed {
-            fields.entry("additionalProperties").or_insert(json!(false));
+        let opener = reasoning.format.opener();
+        match self.first_special(opener) {
+            _ if reasoning.open => rest,
+            Some(_) => format!("({} {rest})?", self.literal(opener)),
+            // Free text that may come in its place would otherwise swallow the opener.
+            None => format!("({} {rest})?", self.rule("[lazy]", &quote(opener))),
         }
     }
-    schema
 }

@@ -1,7 +1,9 @@
 //! Structured output. Every constraint becomes an llguidance grammar, which the router checks and the worker follows.
 
+mod calls;
 mod gbnf;
 mod lark;
+mod schema;
 mod tags;
 mod tokens;
 
@@ -38,7 +40,18 @@ pub enum Constraint {
         format: ToolFormat,
         tools: Vec<Tool>,
         parallel: bool,
+        instead: NoCall,
     },
+}
+
+/// What an answer may be if it calls no tool.
+#[derive(Debug, Clone, PartialEq)]
+pub enum NoCall {
+    Forbidden,
+    /// Any text, which may also come before the calls.
+    Text,
+    /// JSON that fits this schema.
+    Json(Value),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -76,6 +89,13 @@ fn check_size(bytes: usize) -> Result<()> {
     }
 }
 
+fn on_compiler_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+        thread.spawn_scoped(scope, work).map_err(invalid)?.join().map_err(|_| invalid("the compiler failed on it"))?
+    })
+}
+
 /// Cheap to make and to clone: its tables are built on first use, which takes a few hundred milliseconds.
 #[derive(Clone)]
 pub struct GrammarEngine {
@@ -96,7 +116,9 @@ impl GrammarEngine {
 
     /// Checks a grammar and serializes it for `matcher`. Blocks.
     pub fn compile(&self, spec: &GrammarSpec) -> Result<String> {
-        let compiled = serde_json::to_string(&lark::translate(spec, &self.tokenizer()?)?).map_err(invalid)?;
+        let tokenizer = self.tokenizer()?;
+        let compiled =
+            on_compiler_stack(|| serde_json::to_string(&lark::translate(spec, &tokenizer)?).map_err(invalid))?;
         check_size(compiled.len())?;
         // Some grammars show only now that they match nothing or are too costly.
         self.matcher(&compiled)?.mask()?;
@@ -108,11 +130,7 @@ impl GrammarEngine {
         let grammar: TopLevelGrammar = serde_json::from_str(compiled).map_err(invalid)?;
         let factory = self.factory.get_or_init(|| tokens::factory(self.tokenizer()?, self.vocab_size, &self.eos_ids));
         let factory = factory.as_ref().map_err(Clone::clone)?;
-        let parser = std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
-            let compiling = thread.spawn_scoped(scope, || factory.create_parser(grammar)).map_err(invalid)?;
-            compiling.join().map_err(|_| invalid("the compiler failed on it"))?.map_err(invalid)
-        })?;
+        let parser = on_compiler_stack(|| factory.create_parser(grammar).map_err(invalid))?;
         Ok(Matcher { parser: llguidance::Matcher::new(Ok(parser)), words: self.vocab_size.div_ceil(32) })
     }
 

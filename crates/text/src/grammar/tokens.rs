@@ -10,6 +10,10 @@ use crate::{Result, Tokenizer};
 
 /// Put before a text, it takes the space that SentencePiece adds to the first word.
 const LEAD: &str = "\u{2}";
+/// The parser holds a few items for each key that may come next. These leave room for the most that a schema may
+/// have, since reaching them would end an answer that has begun.
+const MAX_ITEMS_IN_ROW: usize = 40_000;
+const MAX_ITEMS_IN_STEP: usize = 500_000;
 
 pub(super) fn factory(tokenizer: Tokenizer, vocab_size: usize, eos_ids: &[u32]) -> Result<ParserFactory> {
     let spell = |id: u32| match tokenizer.token_bytes(id) {
@@ -27,8 +31,11 @@ pub(super) fn factory(tokenizer: Tokenizer, vocab_size: usize, eos_ids: &[u32]) 
     }
     let tokens: TokEnv = Arc::new(Tokens { tokenizer, trie });
     let mut factory = ParserFactory::new_simple(&tokens).map_err(invalid)?;
+    let limits = factory.quiet().limits_mut();
     // Verbose errors quote what was generated, which must stay out of logs.
-    factory.quiet().limits_mut().verbose_errors = false;
+    limits.verbose_errors = false;
+    limits.max_items_in_row = MAX_ITEMS_IN_ROW;
+    limits.step_max_items = MAX_ITEMS_IN_STEP;
     Ok(factory)
 }
 

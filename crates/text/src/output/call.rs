@@ -54,6 +54,10 @@ impl Call {
         Self { state: State::Head(String::new()), ..Self::object(index, true) }
     }
 
+    pub fn name(&self) -> Option<&String> {
+        self.name.as_ref()
+    }
+
     /// Until then, the text may still turn out to be content.
     pub fn is_announced(&self) -> bool {
         self.announced

@@ -30,6 +30,8 @@ pub struct OutputOptions {
     pub reasoning: Option<Reasoning>,
     /// Set when the request has tools and `tool_choice` is not `none`.
     pub tools: Option<ToolFormat>,
+    /// Set when the text is either calls of these tools or a JSON answer, in which nothing is then taken for a call.
+    pub calls_or_json: Option<Vec<String>>,
 }
 
 /// A piece of an answer. Its text is never empty.
@@ -93,7 +95,7 @@ impl Output {
             partial: Vec::new(),
             stops: Stops::new(&options.stops, options.keep_stop),
             reasoning: options.reasoning.map(ReasoningParser::new),
-            tools: options.tools.map(ToolParser::new),
+            tools: options.tools.map(|format| ToolParser::new(format, options.calls_or_json.clone())),
             min_tokens: options.min_tokens,
             tokens: 0,
             reasoning_tokens: 0,
@@ -106,8 +108,9 @@ impl Output {
         if self.stops.matched().is_none() {
             self.tokens += 1;
             let was_reasoning = self.is_reasoning();
-            let text = self.decode(id);
-            let text = self.stops.push(text, self.tokens > self.min_tokens);
+            let shown = self.keep_special || !self.tokenizer.is_special(id) || self.markers.contains(&id);
+            let text = if shown { self.decode(id) } else { self.name_if_in_stop(id) };
+            let text = self.stops.push(text, shown, self.tokens > self.min_tokens);
             self.parse(text, deltas);
             self.reasoning_tokens += usize::from(was_reasoning || self.is_reasoning());
         }
@@ -142,11 +145,14 @@ impl Output {
         self.reasoning.as_ref().is_some_and(ReasoningParser::is_inside)
     }
 
+    /// A special token that is not shown still counts towards a stop string that names it.
+    fn name_if_in_stop(&self, id: u32) -> String {
+        let name = self.tokenizer.token_bytes(id);
+        if self.stops.mention(name) { String::from_utf8_lossy(name).into_owned() } else { String::new() }
+    }
+
     /// The characters that `id` completes.
     fn decode(&mut self, id: u32) -> String {
-        if !self.keep_special && self.tokenizer.is_special(id) && !self.markers.contains(&id) {
-            return String::new();
-        }
         let mut bytes = self.tokenizer.token_bytes(id);
         if !bytes.is_empty() && std::mem::take(&mut self.drop_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);

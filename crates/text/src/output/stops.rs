@@ -3,41 +3,60 @@
 pub(super) struct Stops {
     searches: Vec<Search>,
     keep: bool,
-    held: String,
+    /// Each character, and whether it is to be shown.
+    held: Vec<(char, bool)>,
     matched: Option<usize>,
 }
 
 impl Stops {
     pub fn new(stops: &[String], keep: bool) -> Self {
         let searches = stops.iter().map(|stop| Search::new(stop.as_bytes())).collect();
-        Self { searches, keep, held: String::new(), matched: None }
+        Self { searches, keep, held: Vec::new(), matched: None }
     }
 
     pub fn matched(&self) -> Option<usize> {
         self.matched
     }
 
+    /// Whether some stop string has `text` in it.
+    pub fn mention(&self, text: &[u8]) -> bool {
+        !text.is_empty() && self.searches.iter().any(|search| search.stop.windows(text.len()).any(|part| part == text))
+    }
+
     /// Returns the text that is now safe to show. The stop that ends first wins, and of those the longest.
-    pub fn push(&mut self, text: String, armed: bool) -> String {
+    pub fn push(&mut self, text: String, shown: bool, armed: bool) -> String {
         if self.searches.is_empty() {
             return text;
         }
-        let start = self.held.len();
-        self.held.push_str(&text);
-        for (at, byte) in text.bytes().enumerate() {
-            let ended = self.searches.iter_mut().enumerate().filter_map(|(i, s)| Some((i, s.advance(byte)?)));
-            if let Some((index, length)) = ended.max_by_key(|&(_, length)| length).filter(|_| armed) {
-                self.matched = Some(index);
-                self.held.truncate(start + at + 1 - if self.keep { 0 } else { length });
-                return self.finish();
+        for c in text.chars() {
+            self.held.push((c, shown));
+            for byte in c.encode_utf8(&mut [0; 4]).bytes() {
+                let ended = self.searches.iter_mut().enumerate().filter_map(|(i, s)| Some((i, s.advance(byte)?)));
+                if let Some((index, length)) = ended.max_by_key(|&(_, length)| length).filter(|_| armed) {
+                    self.matched = Some(index);
+                    let text = self.release(length);
+                    self.held.clear();
+                    return text;
+                }
             }
         }
-        let doubtful = self.searches.iter().map(|search| search.matched).max().filter(|_| !self.keep);
-        self.held.drain(..self.held.len() - doubtful.unwrap_or(0)).collect()
+        self.release(self.searches.iter().map(|search| search.matched).max().unwrap_or(0))
     }
 
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        self.release(0)
+    }
+
+    /// All that is held but its last `bytes`, which are or may be a stop.
+    fn release(&mut self, bytes: usize) -> String {
+        let mut left = if self.keep { 0 } else { bytes };
+        let withheld = self
+            .held
+            .iter()
+            .rev()
+            .take_while(|(c, _)| left.checked_sub(c.len_utf8()).map(|fewer| left = fewer).is_some());
+        let end = self.held.len() - withheld.count();
+        self.held.drain(..end).filter_map(|(c, shown)| shown.then_some(c)).collect()
     }
 }
 

@@ -10,6 +10,8 @@ pub(super) struct ToolParser {
     /// Dropped if a call comes of it, and content otherwise.
     held: String,
     calls: usize,
+    /// The tools' names, if a text that does not start with a call of one holds no call at all.
+    calls_or_json: Option<Vec<String>>,
 }
 
 enum State {
@@ -21,12 +23,14 @@ enum State {
     Call(Call),
     /// After a call: its closer, a separator or another call may follow.
     Between,
+    /// The JSON that was given in place of calls.
+    Answer,
 }
 
 impl ToolParser {
-    pub fn new(format: ToolFormat) -> Self {
+    pub fn new(format: ToolFormat, calls_or_json: Option<Vec<String>>) -> Self {
         let state = if format == ToolFormat::Llama { State::Start } else { State::Text(Marker::new(format.opener())) };
-        Self { format, state, held: String::new(), calls: 0 }
+        Self { format, state, held: String::new(), calls: 0, calls_or_json }
     }
 
     pub fn calls(&self) -> usize {
@@ -41,6 +45,9 @@ impl ToolParser {
                 if opener.push(c, &mut passed) {
                     self.held += self.format.opener();
                     self.state = State::Opened;
+                } else if self.calls_or_json.is_some() && !passed.trim_start().is_empty() {
+                    self.held += &(passed + &opener.finish());
+                    self.resume_text(None, deltas);
                 } else {
                     // Whitespace waits: before a call it is only layout.
                     let visible = passed.trim_end().len();
@@ -51,6 +58,7 @@ impl ToolParser {
                     self.held += &passed[visible..];
                 }
             }
+            State::Answer => emit(deltas, Delta::Content(c.into())),
             State::Call(_) => self.push_call(c, deltas),
             State::Between => self.push_between(c, deltas),
             _ if c.is_whitespace() => self.held.push(c),
@@ -79,7 +87,12 @@ impl ToolParser {
     fn push_call(&mut self, c: char, deltas: &mut Vec<Delta>) {
         let State::Call(call) = &mut self.state else { return };
         let was_announced = call.is_announced();
-        let progress = call.push(c, deltas);
+        let mut made = Vec::new();
+        let progress = call.push(c, &mut made);
+        if self.calls_or_json.as_ref().zip(call.name()).is_some_and(|(tools, name)| !tools.contains(name)) {
+            return self.resume_text(Some(c), deltas);
+        }
+        made.into_iter().for_each(|delta| emit(deltas, delta));
         if call.is_announced() {
             self.calls += usize::from(!was_announced);
             self.held.clear();
@@ -118,7 +131,10 @@ impl ToolParser {
         if !self.held.trim_start().is_empty() {
             self.release(deltas);
         }
-        self.state = State::Text(Marker::new(self.format.opener()));
+        self.state = match self.calls_or_json {
+            Some(_) => State::Answer,
+            None => State::Text(Marker::new(self.format.opener())),
+        };
         unread.into_iter().for_each(|c| self.push(c, deltas));
     }
 

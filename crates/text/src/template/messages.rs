@@ -9,6 +9,8 @@ use crate::{Error, Result};
 pub(super) enum Arguments {
     Parsed,
     Text,
+    /// As `Parsed`, but those that are no object, having been cut short, become an empty one.
+    Objects,
 }
 
 /// What a template can read.
@@ -123,6 +125,7 @@ fn normalize_calls(message: &mut Map<String, Value>, arguments: Arguments, field
         match (arguments, given.as_str()) {
             // A call that was cut short is not JSON; it stays text, so that the conversation can go on.
             (Arguments::Parsed, Some(text)) => *given = serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+            (Arguments::Objects, Some(text)) => *given = Value::Object(serde_json::from_str(text).unwrap_or_default()),
             (Arguments::Text, None) => *given = json!(given.to_string()),
             _ => {}
         }

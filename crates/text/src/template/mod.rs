@@ -76,7 +76,9 @@ impl ChatTemplate {
         template.render(chat, Arguments::Parsed).or_else(|error| {
             let has_calls = chat.messages.iter().any(|message| message["tool_calls"].is_array());
             match error {
-                Error::Template(_) if has_calls => template.render(chat, Arguments::Text).map_err(|_| error),
+                Error::Template(_) if has_calls => (template.render(chat, Arguments::Text))
+                    .or_else(|_| template.render(chat, Arguments::Objects))
+                    .map_err(|_| error),
                 _ => Err(error),
             }
         })

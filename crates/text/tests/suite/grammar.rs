@@ -1,7 +1,8 @@
 use std::sync::LazyLock;
 
 use baton_text::{
-    Constraint, GrammarEngine, GrammarSpec, MAX_GRAMMAR_BYTES, Matcher, ReasoningFormat, TextFiles, Tool, ToolFormat,
+    Constraint, GrammarEngine, GrammarSpec, MAX_GRAMMAR_BYTES, Matcher, NoCall, OutputOptions, ReasoningFormat,
+    TextFiles, Tool, ToolFormat,
 };
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -15,23 +16,23 @@ use crate::{PIECES, SMOL, encode, load};
 pub const EOS: u32 = 2;
 
 /// With a padded vocabulary, as many models have.
-fn engine(files: &TextFiles) -> GrammarEngine {
+pub fn engine(files: &TextFiles) -> GrammarEngine {
     GrammarEngine::new(files, load(files).vocab_size() + 40, &[EOS]).unwrap()
 }
 
-static ENGINE: LazyLock<GrammarEngine> = LazyLock::new(|| engine(&SMOL));
+pub static ENGINE: LazyLock<GrammarEngine> = LazyLock::new(|| engine(&SMOL));
 
 pub fn matcher(engine: &GrammarEngine, spec: impl Into<GrammarSpec>) -> Matcher {
     engine.matcher(&engine.compile(&spec.into()).unwrap()).unwrap()
 }
 
-fn allowed(matcher: &mut Matcher) -> Vec<u32> {
+pub fn allowed(matcher: &mut Matcher) -> Vec<u32> {
     let mask = matcher.mask().unwrap();
     (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
 }
 
 #[track_caller]
-fn check(spec: impl Into<GrammarSpec>, good: &[&str], bad: &[&str]) {
+pub fn check(spec: impl Into<GrammarSpec>, good: &[&str], bad: &[&str]) {
     let start = matcher(&ENGINE, spec);
     let matches = |text: &str| {
         let mut matcher = start.clone();
@@ -98,7 +99,8 @@ fn required_calls_are_what_the_parser_reads() {
     for (files, engine) in [(&SMOL, ENGINE.clone()), (&PIECES, engine(&PIECES))] {
         for format in [ToolFormat::Hermes, ToolFormat::Llama, ToolFormat::Mistral] {
             for parallel in [false, true, true] {
-                let calls = Constraint::ToolCalls { format, tools: tools.clone(), parallel };
+                let calls =
+                    Constraint::ToolCalls { format, tools: tools.clone(), parallel, instead: NoCall::Forbidden };
                 let answer = stream(&load(files), &walk(matcher(&engine, calls), &mut rng), &calling(format));
                 assert!(answer.content.is_empty() && (answer.calls.len() == 1 || parallel && answer.calls.len() > 1));
                 for (name, arguments) in answer.calls {
@@ -109,6 +111,72 @@ fn required_calls_are_what_the_parser_reads() {
                     }
                 }
             }
+        }
+    }
+}
+
+fn weather_or(format: ToolFormat, instead: NoCall) -> Constraint {
+    let tools = vec![Tool { name: "weather".into(), parameters: weather() }];
+    Constraint::ToolCalls { format, tools, parallel: true, instead }
+}
+
+/// A call that fits the tool, then one with wrong arguments and one of another tool.
+fn calls(format: ToolFormat) -> [String; 3] {
+    [("weather", 1), ("weather", 0), ("other", 1)].map(|(name, days)| {
+        let arguments = format!(r#"{{"city_of_interest": "Oslo", "days": {days}}}"#);
+        match format {
+            ToolFormat::Hermes => {
+                format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
+            }
+            ToolFormat::Llama => format!(r#"{{"name": "{name}", "parameters": {arguments}}}"#),
+            ToolFormat::Mistral => format!(r#"[TOOL_CALLS][{{"name": "{name}", "arguments": {arguments}}}]"#),
+        }
+    })
+}
+
+#[test]
+fn calls_in_free_text_must_be_valid() {
+    for format in [ToolFormat::Hermes, ToolFormat::Llama, ToolFormat::Mistral] {
+        let lead = if format == ToolFormat::Llama { "Wait. <|python_tag|>" } else { "Wait. " };
+        let ([good, wrong, other], spec) = (calls(format), weather_or(format, NoCall::Text));
+        let late = [&good, &wrong, &other].map(|call| format!("{lead}{call}"));
+        let trailing = format!(r#"{good} {{"name": "other", "arguments": {{}}}}"#);
+        check(
+            spec.clone(),
+            &["", "No {call} <tool", &good, &late[0]],
+            &[&wrong, &other, &late[1], &late[2], &trailing],
+        );
+
+        let thinking = GrammarSpec { reasoning: ReasoningFormat::Think.after(""), ..spec.clone().into() };
+        let [good, wrong] = [&good, &wrong].map(|call| format!("<think>{}</think>\n\n{call}", late[2]));
+        check(thinking, &["Hello", "<think>a</think>b", &good], &[&wrong]);
+
+        // Here the opener is a special token, which a model could also spell out.
+        let start = matcher(&engine(&PIECES), spec);
+        let takes =
+            |ids: Vec<u32>| ids.into_iter().try_fold(start.clone(), |mut it, id| it.accept(id).map(|()| it)).is_ok();
+        for (text, is_valid) in late.iter().zip([true, false, false]) {
+            assert_eq!(takes(encode(&load(&PIECES), text)), is_valid, "{text}");
+            assert_eq!(takes(text.bytes().map(|byte| 3 + u32::from(byte)).collect()), is_valid, "{text}");
+        }
+    }
+}
+
+#[test]
+fn an_answer_is_a_call_or_fits_the_schema() {
+    let schema = json!({"type": ["object", "array"], "required": ["name", "parameters"], "additionalProperties": false,
+        "properties": {"name": {"$ref": "#/$defs/text"}, "parameters": {"$ref": "#/$defs/text"}},
+        "$defs": {"text": {"type": "string", "pattern": "^[^w]*$", "minLength": 1, "maxLength": 99}}});
+    let answers = [r#"{"name": "<tool_call>{}", "parameters": "[TOOL_CALLS]a{}"}"#, r#"[["<|python_tag|>{}"]]"#];
+    for format in [ToolFormat::Hermes, ToolFormat::Llama, ToolFormat::Mistral] {
+        let [good, wrong, other] = calls(format);
+        let spec = weather_or(format, NoCall::Json(schema.clone()));
+        check(spec, &[&good, answers[0], answers[1]], &[&wrong, &other, "{}", "Hello"]);
+        let options = OutputOptions { calls_or_json: Some(vec!["weather".into()]), ..calling(format) };
+        let parse = |text| stream(&load(&SMOL), &encode(&load(&SMOL), text), &options);
+        assert_eq!((parse(&good).calls.len(), &*parse(&good).content), (1, ""));
+        for answer in answers {
+            assert_eq!((parse(answer).calls.len(), &*parse(answer).content), (0, answer));
         }
     }
 }

@@ -1,6 +1,8 @@
 mod byte_fallback;
+mod corpus;
 mod grammar;
 mod output;
+mod schema;
 mod template;
 mod tokenizer;
 

@@ -265,3 +265,16 @@ fn jumbled_marks_parse_alike_in_any_chunks_and_lose_no_plain_text() {
     }
     assert!(calls > 30, "the jumbles held only {calls} calls");
 }
+
+#[test]
+fn a_special_token_stops_the_text_without_being_shown() {
+    let tokenizer = load(&SMOL);
+    let ids = encode(&tokenizer, "a<repo_name>b<|im_start|>c<|im_start|>user d");
+    let shown = |stops| {
+        let answer = stream(&tokenizer, &ids, &stopping(stops));
+        (answer.content, answer.stop)
+    };
+    assert_eq!(shown(&["<repo_name>"]), ("a".into(), Some(0)));
+    assert_eq!(shown(&["<|im_start|>user"]), ("abc".into(), Some(0)));
+    assert_eq!(shown(&["|", "<repo_name>x"]), ("abcuser d".into(), None));
+}

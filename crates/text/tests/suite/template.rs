@@ -165,3 +165,13 @@ fn formats_are_read_from_the_template() {
         assert_eq!((template(source).tool_format(), template(source).reasoning_format()), (tools, reasoning));
     }
 }
+
+#[test]
+fn cut_arguments_do_not_end_a_chat_whose_template_needs_objects() {
+    let source = "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.name }}(\
+                  {% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endfor %}){% endfor %}{% endfor %}";
+    let calls =
+        [r#"{"text": "whole"}"#, r#"{"text": "cut"#].map(|it| json!({"function": {"name": "f", "arguments": it}}));
+    let messages = json!([{"role": "assistant", "tool_calls": calls}]);
+    assert_eq!(template(source).render(&chat(&messages)).unwrap().text, "f(text=whole)f()");
+}

@@ -49,6 +49,9 @@ pub struct FrontArgs {
     /// A Jinja chat template to use in place of the model's
     #[arg(long, env = "BATON_CHAT_TEMPLATE", value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
+    /// Variables for the chat template, as a JSON object; a request's own take precedence
+    #[arg(long, env = "BATON_DEFAULT_CHAT_TEMPLATE_KWARGS", value_name = "JSON")]
+    pub default_chat_template_kwargs: Option<serde_json::Map<String, serde_json::Value>>,
     /// How the model writes tool calls: hermes, llama or mistral [default: as its template does]
     #[arg(long, env = "BATON_TOOL_CALL_PARSER", value_name = "FORMAT")]
     pub tool_call_parser: Option<ToolFormat>,

@@ -1,10 +1,11 @@
 //! Turning a conversation into a prompt, and into what its answer is parsed and constrained by.
 
-use baton_text::{Chat, ChatTemplate, Constraint, Reasoning, Rendered, Tool, ToolFormat};
+use baton_text::{Chat, ChatTemplate, Reasoning, Rendered, ToolFormat};
 use serde_json::{Map, Value};
 
 use super::prepare::Preparer;
-use super::{Grammar, limits, text_error};
+use super::tools::{Calling, ToolChoice};
+use super::{limits, text_error};
 use crate::front::{ApiError, require};
 
 #[derive(Clone, Debug, Default)]
@@ -19,15 +20,6 @@ pub struct Conversation {
     pub template: Option<String>,
     pub template_variables: Map<String, Value>,
     pub reasoning: ReasoningText,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum ToolChoice {
-    None,
-    #[default]
-    Auto,
-    Required,
-    Named(String),
 }
 
 /// Where the model's reasoning goes.
@@ -52,8 +44,8 @@ pub struct Parsing {
 pub struct RenderedChat {
     pub prompt: Rendered,
     pub parsing: Parsing,
-    /// Forces the tool call that `tool_choice` demands.
-    pub grammar: Option<Grammar>,
+    /// `None` if no tool may be called.
+    pub calling: Option<Calling>,
 }
 
 impl Conversation {
@@ -61,14 +53,16 @@ impl Conversation {
         require!(!self.messages.is_empty(), "messages", "must not be empty");
         require!(self.messages.len() <= limits::MESSAGES, "messages", "has more than {} entries", limits::MESSAGES);
         require!(self.tools.len() <= limits::TOOLS, "tools", "has more than {} entries", limits::TOOLS);
-        let names: Vec<&str> = self.tools.iter().enumerate().map(tool_name).collect::<Result<_, _>>()?;
+        let calling = Calling::new(&self.tools, &self.tool_choice, self.parallel_tool_calls)?;
         let template = self.template(preparer)?;
+        let mut variables = preparer.front.args.default_chat_template_kwargs.clone().unwrap_or_default();
+        variables.extend(self.template_variables.clone());
         let chat = Chat {
             messages: &self.messages,
             tools: &self.tools,
             add_generation_prompt: self.add_generation_prompt,
             continue_final_message: self.continue_final_message,
-            kwargs: Some(&self.template_variables),
+            kwargs: Some(&variables),
         };
         let prompt = template.render(&chat).map_err(|error| text_error("messages", error))?;
 
@@ -79,11 +73,11 @@ impl Conversation {
         let parsing = Parsing {
             reasoning: reasoning_format.and_then(|format| format.after(&prompt.text)),
             reasoning_text: self.reasoning,
-            tools: (!names.is_empty() && self.tool_choice != ToolChoice::None).then_some(format),
+            tools: calling.is_some().then_some(format),
             parallel_tool_calls: self.parallel_tool_calls,
             continues_message: self.continue_final_message,
         };
-        Ok(RenderedChat { prompt, parsing, grammar: self.forced_call(&names, format)? })
+        Ok(RenderedChat { prompt, parsing, calling })
     }
 
     fn template(&self, preparer: &Preparer) -> Result<ChatTemplate, ApiError> {
@@ -100,34 +94,4 @@ impl Conversation {
         );
         ChatTemplate::from_source(source, &preparer.text.files).map_err(|error| text_error("chat_template", error))
     }
-
-    fn forced_call(&self, names: &[&str], format: ToolFormat) -> Result<Option<Grammar>, ApiError> {
-        let (only, parallel) = match &self.tool_choice {
-            ToolChoice::None | ToolChoice::Auto => return Ok(None),
-            ToolChoice::Required => (None, self.parallel_tool_calls),
-            ToolChoice::Named(name) => (Some(name.as_str()), false),
-        };
-        let tools: Vec<Tool> = (names.iter().zip(&self.tools))
-            .filter(|(name, _)| only.is_none_or(|only| only == **name))
-            .map(|(&name, tool)| Tool { name: name.into(), parameters: tool["function"]["parameters"].clone() })
-            .collect();
-        require!(!tools.is_empty(), "tool_choice", "demands a tool that is not in `tools`");
-        Ok(Some(Grammar { field: "tools", spec: Constraint::ToolCalls { format, tools, parallel }.into() }))
-    }
-}
-
-fn tool_name((index, tool): (usize, &Value)) -> Result<&str, ApiError> {
-    require!(
-        tool["type"].is_null() || tool["type"] == "function",
-        format!("tools[{index}].type"),
-        "must be `function`"
-    );
-    let parameters = &tool["function"]["parameters"];
-    require!(
-        parameters.is_null() || parameters.is_object(),
-        format!("tools[{index}].function.parameters"),
-        "must be a JSON schema object"
-    );
-    let name = tool["function"]["name"].as_str().filter(|name| !name.is_empty());
-    name.ok_or_else(|| ApiError::invalid(format!("tools[{index}].function.name"), "is required"))
 }

@@ -4,7 +4,8 @@ use baton_text::Error;
 
 use super::chat::RenderedChat;
 use super::prepare::Preparer;
-use super::{Grammar, Image, Item, Parsing, Prompt, check_ids, check_images, limits, text_error};
+use super::tools::Calling;
+use super::{Image, Item, Parsing, Prompt, check_ids, check_images, limits, text_error};
 use crate::front::{ApiError, require};
 
 /// A prompt as ids, with what came of its other forms. Each image is still a single token.
@@ -14,7 +15,7 @@ pub(super) struct Encoded {
     pub text: Option<String>,
     pub images: Vec<Image>,
     pub parsing: Option<Parsing>,
-    pub forced_call: Option<Grammar>,
+    pub calling: Option<Calling>,
 }
 
 impl Preparer<'_> {
@@ -76,14 +77,14 @@ impl Preparer<'_> {
             }
             Prompt::Chat(conversation) => {
                 let tokenizer = self.front.tokenizer_for("messages", self.text)?;
-                let RenderedChat { prompt, parsing, grammar } = conversation.render(self)?;
+                let RenderedChat { prompt, parsing, calling } = conversation.render(self)?;
                 let ids = tokenizer.encode(&prompt.text, add_special.unwrap_or(false), limit);
                 Ok(Encoded {
                     ids: ids.map_err(|error| refusal("messages", error))?,
                     text: Some(prompt.text),
                     images: prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
                     parsing: Some(parsing),
-                    forced_call: grammar,
+                    calling,
                 })
             }
         }

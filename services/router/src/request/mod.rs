@@ -12,6 +12,7 @@ pub mod limits;
 mod one_or_many;
 mod prepare;
 mod sampling;
+mod tools;
 
 use std::fmt::Display;
 use std::ops::ControlFlow;
@@ -21,13 +22,14 @@ pub use alternatives::Alternatives;
 use baton_text::GrammarSpec;
 use baton_wire::internal::{LogprobsWanted, Model};
 pub use caller::{Caller, REQUEST_ID_HEADER};
-pub use chat::{Conversation, Parsing, ReasoningText, ToolChoice};
+pub use chat::{Conversation, Parsing, ReasoningText};
 pub use images::{Image, ImageFetcher, check_images};
 pub use lenient::{Lenient, whole_number};
 pub use one_or_many::OneOrMany;
 pub use prepare::{Prepared, Preparer};
 pub use sampling::{Sampling, check_ids};
 use serde_json::Value;
+pub use tools::ToolChoice;
 
 use crate::answer::Answer;
 use crate::cluster::{Arrival, ServedModel, SubmitOptions};
@@ -127,9 +129,7 @@ impl Report {
 
 impl Item {
     fn is_heavy(&self) -> bool {
-        let chat_is_heavy = |chat: &Conversation| {
-            chat.template.is_some() || !matches!(chat.tool_choice, ToolChoice::None | ToolChoice::Auto)
-        };
+        let chat_is_heavy = |chat: &Conversation| chat.template.is_some() || chat.tool_choice.is_enforced(&chat.tools);
         self.settings.grammar.is_some() || matches!(&self.prompt, Prompt::Chat(chat) if chat_is_heavy(chat))
     }
 }

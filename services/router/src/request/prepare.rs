@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_text::{OutputOptions, Reasoning};
+use baton_text::{Constraint, NoCall, OutputOptions, Reasoning};
 use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
 
 use super::encode::Encoded;
@@ -84,14 +84,21 @@ impl<'a> Preparer<'a> {
 
         let mut parsing = encoded.parsing;
         let same_settings = previous.filter(|previous| Arc::ptr_eq(&previous.settings, &settings) && parsing.is_none());
-        let grammar = match (same_settings, encoded.forced_call.as_ref().or(settings.grammar.as_ref())) {
+        let format = parsing.and_then(|parsing| parsing.tools);
+        let given = settings.grammar.as_ref();
+        let calls = encoded.calling.zip(format).and_then(|(calling, format)| calling.grammar(format, given));
+        let enforced = calls.as_ref().or(given);
+        let grammar = match (same_settings, enforced) {
             (_, None) => String::new(),
             (Some(previous), _) => previous.job.grammar.clone(),
             (None, Some(grammar)) => self.compile(grammar, parsing.and_then(|parsing| parsing.reasoning))?,
         };
-        if let (Some(parsing), None, Some(grammar)) = (&mut parsing, &encoded.forced_call, &settings.grammar) {
-            // Constrained content could look like a call. Only structural tags are meant to hold one.
-            parsing.tools.take_if(|_| !matches!(grammar.spec.constraint, baton_text::Constraint::StructuralTag(_)));
+        let constraint = enforced.map(|grammar| &grammar.spec.constraint);
+        if let (Some(parsing), Some(constraint)) = (&mut parsing, constraint) {
+            // Constrained content could look like a call. Only these are meant to hold one.
+            parsing
+                .tools
+                .take_if(|_| !matches!(constraint, Constraint::StructuralTag(_) | Constraint::ToolCalls { .. }));
         }
 
         let choices = if max_tokens == 0 { 0 } else { sampling.choices() as u32 };
@@ -117,7 +124,7 @@ impl<'a> Preparer<'a> {
             images,
             adapter: None,
         };
-        let text = self.output_options(&settings, report.text, parsing.unwrap_or_default(), !job.grammar.is_empty())?;
+        let text = self.output_options(&settings, report.text, parsing.unwrap_or_default(), constraint)?;
         Ok(Prepared { job, text, parsing, prompt_text: encoded.text.filter(|_| report.prompt), settings, report })
     }
 
@@ -144,7 +151,7 @@ impl<'a> Preparer<'a> {
         settings: &Settings,
         text: Text,
         parsing: Parsing,
-        constrained: bool,
+        constraint: Option<&Constraint>,
     ) -> Result<Option<OutputOptions>, ApiError> {
         let sampling = &settings.sampling;
         match text {
@@ -153,14 +160,22 @@ impl<'a> Preparer<'a> {
             Text::IfPossible if let Some(tokenizer) = self.front.tokenizer(self.text) => tokenizer,
             Text::IfPossible | Text::Unwanted => return Ok(None),
         };
+        let (counts_first_space, calls_or_json) = match constraint {
+            None | Some(Constraint::ToolCalls { instead: NoCall::Text, .. }) => (false, None),
+            Some(Constraint::ToolCalls { instead: NoCall::Json(_), tools, .. }) => {
+                (true, Some(tools.iter().map(|tool| tool.name.clone()).collect()))
+            }
+            Some(_) => (true, None),
+        };
         Ok(Some(OutputOptions {
             keep_special: sampling.skip_special_tokens == Some(false),
-            keep_first_space: constrained || parsing.continues_message,
+            keep_first_space: counts_first_space || parsing.continues_message,
             stops: sampling.stops().to_vec(),
             keep_stop: sampling.include_stop_str_in_output == Some(true),
             min_tokens: sampling.min_tokens.unwrap_or(0) as usize,
             reasoning: parsing.reasoning.filter(|_| parsing.reasoning_text != ReasoningText::InContent),
             tools: parsing.tools,
+            calls_or_json,
         }))
     }
 }

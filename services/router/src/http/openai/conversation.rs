@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::variables::VariableFields;
-use crate::front::ApiError;
+use crate::front::{ApiError, require};
 use crate::http::json::{Document, refuse_fields};
 use crate::request::{Conversation, ReasoningText, ToolChoice};
 
@@ -13,9 +13,10 @@ use crate::request::{Conversation, ReasoningText, ToolChoice};
 pub struct ConversationFields {
     /// Each has a `role`, and a `content` that is a text or a list of `text` and `image_url` parts.
     messages: Vec<Value>,
-    /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    /// Each is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`.
     tools: Option<Vec<Value>>,
-    /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name"}}`.
+    /// `none`, `auto`, `required`, `{"type": "function", "function": {"name"}}`, or
+    /// `{"type": "allowed_tools", "allowed_tools": {"mode", "tools"}}`.
     tool_choice: Option<Value>,
     parallel_tool_calls: Option<bool>,
     add_generation_prompt: Option<bool>,
@@ -56,11 +57,26 @@ pub fn read_conversation(document: Document) -> Result<Conversation, ApiError> {
 }
 
 fn tool_choice(choice: &Value) -> Result<ToolChoice, ApiError> {
+    require!(choice["type"] != "custom", "tool_choice", "custom tools are not supported");
     match (choice.as_str(), choice["function"]["name"].as_str()) {
         (Some("none"), _) => Ok(ToolChoice::None),
         (Some("auto"), _) => Ok(ToolChoice::Auto),
         (Some("required"), _) => Ok(ToolChoice::Required),
         (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
-        _ => Err(ApiError::invalid("tool_choice", "must be `none`, `auto`, `required` or a named function")),
+        _ if choice["type"] == "allowed_tools" => allowed_tools(&choice["allowed_tools"]),
+        _ => Err(ApiError::invalid(
+            "tool_choice",
+            "must be `none`, `auto`, `required`, a named function or `allowed_tools`",
+        )),
     }
+}
+
+fn allowed_tools(allowed: &Value) -> Result<ToolChoice, ApiError> {
+    let required = allowed["mode"] == "required";
+    require!(required || allowed["mode"] == "auto", "tool_choice.allowed_tools.mode", "must be `auto` or `required`");
+    let name = |tool: &Value| tool["function"]["name"].as_str().map(str::to_owned);
+    let names = allowed["tools"].as_array().and_then(|tools| tools.iter().map(name).collect());
+    let names = names
+        .ok_or_else(|| ApiError::invalid("tool_choice.allowed_tools.tools", "must be a list of named functions"))?;
+    Ok(ToolChoice::Allowed { names, required })
 }

@@ -1,0 +1,148 @@
+//! Puts a shape in llguidance's terms.
+
+use llguidance::derivre::RegexAst;
+use serde_json::{Map, Value, json};
+
+use super::rule::RuleId;
+use super::shape::{Bound, Key, List, Number, Shape, Size, Text};
+use super::solver::Solver;
+use crate::Result;
+
+/// llguidance holds a bound's whole part in 64 bits.
+const LARGEST_BOUND: f64 = 9e18;
+/// From here on, a double does not hold every integer.
+const LARGEST_EXACT: f64 = (1u64 << 53) as f64;
+/// How many lists of distinct items are written out.
+const MAX_LISTS: usize = 512;
+
+pub enum Form {
+    Constant(Value),
+    /// The schema of a number or a string.
+    Scalar(Value),
+    List(List),
+    Object(ObjectForm),
+}
+
+#[derive(Clone)]
+pub struct ObjectForm {
+    /// Either it is not limited, or all the keys are required.
+    pub size: Size,
+    pub keys: Vec<Key>,
+    /// Any other keys, by patterns of which no two overlap.
+    pub others: Vec<(String, RuleId)>,
+}
+
+impl Solver {
+    pub fn forms(&mut self, shape: &Shape, id: RuleId) -> Result<Vec<Form>> {
+        let scalar = match shape {
+            Shape::Constant(value) => {
+                if value.as_number().and_then(|it| it.as_i128()).is_some_and(|it| it != it as f64 as i64 as i128) {
+                    return Err(self.rules.refusal(id, format!("the constant {value} has too many digits")));
+                }
+                return Ok(vec![Form::Constant(value.clone())]);
+            }
+            Shape::Number(number) => number_schema(number).ok_or("the bounds are too large to be enforced"),
+            Shape::Text(text) => self.text_schema(text).ok_or("the patterns are too complex to be enforced together"),
+            Shape::List(list) => return self.list_forms(list),
+            Shape::Object(object) => return Ok(self.object_forms(object, id)?.into_iter().map(Form::Object).collect()),
+        };
+        Ok(vec![Form::Scalar(scalar.map_err(|reason| self.rules.refusal(id, reason))?)])
+    }
+
+    fn text_schema(&mut self, text: &Text) -> Option<Value> {
+        let mut demands: Vec<_> = text.formats.iter().map(|format| ("format", json!(format))).collect();
+        let mut languages: Vec<_> =
+            text.patterns.iter().map(|&(id, side)| self.rules.patterns.side(id, side)).collect();
+        while let Some(language) = languages.pop() {
+            match language {
+                // Apart, they stay small.
+                RegexAst::And(parts) => languages.extend(parts),
+                _ => demands.push(("pattern", self.rules.patterns.write(&language)?.into())),
+            }
+        }
+        let mut schema = with_size(json!({"type": "string"}), text.size, "Length");
+        demand_all(&mut schema, demands);
+        Some(schema)
+    }
+
+    fn list_forms(&mut self, list: &List) -> Result<Vec<Form>> {
+        let Some(unique) = list.unique.filter(|_| list.size.max > 1) else { return Ok(vec![Form::List(list.clone())]) };
+        // A grammar has no memory, so the lists are written out.
+        let items = self.expand(list.rest)?.filter(|_| list.first.is_empty()).and_then(|items| {
+            let constant = |shape: &Shape| if let Shape::Constant(value) = shape { Some(value.clone()) } else { None };
+            items.shapes.iter().map(constant).collect::<Option<Vec<_>>>()
+        });
+        let lists = items.and_then(|items| {
+            distinct_lists(&items, list.size.max, false).or_else(|| distinct_lists(&items, list.size.max, true))
+        });
+        let reason = "`uniqueItems` can be enforced only for an `enum` of up to 9 items; use a list in place of a set";
+        let lists = lists.ok_or_else(|| self.rules.refusal(unique, reason))?;
+        self.spend(8 * lists.len(), unique)?;
+        Ok(lists.into_iter().filter(|it| list.size.contains(it.len())).map(|it| Form::Constant(it.into())).collect())
+    }
+}
+
+/// The lists of up to `most` of the items, in any order or only in the given one. `None` if there are too many.
+fn distinct_lists(items: &[Value], most: usize, in_order: bool) -> Option<Vec<Vec<Value>>> {
+    let (mut lists, mut done) = (vec![Vec::<usize>::new()], 0);
+    while let Some(list) = lists.get(done).filter(|list| list.len() < most).cloned() {
+        let start = list.last().filter(|_| in_order).map_or(0, |last| last + 1);
+        lists
+            .extend((start..items.len()).filter(|item| !list.contains(item)).map(|item| [&list[..], &[item]].concat()));
+        if lists.len() > MAX_LISTS {
+            return None;
+        }
+        done += 1;
+    }
+    Some(lists.iter().map(|list| list.iter().map(|&item| items[item].clone()).collect()).collect())
+}
+
+pub fn with_size(mut schema: Value, size: Size, of: &str) -> Value {
+    if size.min > 0 {
+        schema[format!("min{of}")] = size.min.into();
+    }
+    // No answer is long enough to reach a larger limit, on which llguidance would fail.
+    if let Some(max) = size.limit().filter(|&max| max < i32::MAX as usize) {
+        schema[format!("max{of}")] = max.into();
+    }
+    schema
+}
+
+fn demand_all(schema: &mut Value, demands: Vec<(&str, Value)>) {
+    let mut repeated = Vec::new();
+    for (keyword, value) in demands {
+        if schema.get(keyword).is_none() {
+            schema[keyword] = value;
+        } else {
+            repeated.push(Map::from_iter([("type".into(), schema["type"].clone()), (keyword.into(), value)]));
+        }
+    }
+    if !repeated.is_empty() {
+        schema["allOf"] = repeated.into();
+    }
+}
+
+fn number_schema(number: &Number) -> Option<Value> {
+    let mut schema = json!({"type": if number.integer { "integer" } else { "number" }});
+    let is_narrow = number.minimum.zip(number.maximum).is_some_and(|(low, high)| high.value - low.value < 1.0);
+    let mut demands: Vec<_> = number.multiples.iter().map(|of| ("multipleOf", json!(of))).collect();
+    let sides = [
+        (number.minimum, 1.0, ["minimum", "exclusiveMinimum"]),
+        (number.maximum, -1.0, ["maximum", "exclusiveMaximum"]),
+    ];
+    for (bound, inward, keywords) in sides {
+        let Some(Bound { mut value, mut exclusive }) = bound else { continue };
+        if value * inward > LARGEST_BOUND / 10.0 {
+            return None;
+        } else if value.abs() > LARGEST_EXACT {
+            // The bound may have been rounded outward as it was read.
+            value = (value + inward * value.abs() * f64::EPSILON).clamp(-LARGEST_BOUND, LARGEST_BOUND);
+        } else if exclusive && is_narrow && value.fract() == 0.0 {
+            // In a range such as (0, 0.5], llguidance lets the whole number through.
+            (value, exclusive) = (value + inward * 1e-12_f64.max(value.abs() * f64::EPSILON), false);
+        }
+        demands.push((keywords[usize::from(exclusive)], value.into()));
+    }
+    demand_all(&mut schema, demands);
+    Some(schema)
+}

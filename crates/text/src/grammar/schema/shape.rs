@@ -1,0 +1,235 @@
+//! A shape is a set of JSON values of one type, with no alternatives at its own level.
+
+use serde_json::Value;
+
+use super::pattern::PatternId;
+use super::rule::{ANYTHING, Name, RuleId, Type};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Shape {
+    /// Not an array or an object.
+    Constant(Value),
+    Number(Number),
+    Text(Text),
+    List(List),
+    Object(Object),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Bound {
+    pub value: f64,
+    pub exclusive: bool,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Number {
+    pub integer: bool,
+    pub minimum: Option<Bound>,
+    pub maximum: Option<Bound>,
+    pub multiples: Vec<f64>,
+}
+
+/// JSON has no NaN.
+impl Eq for Number {}
+
+impl std::hash::Hash for Number {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        [self.minimum, self.maximum].map(|bound| bound.map(|bound| bound.value as i64)).hash(state);
+    }
+}
+
+/// Both ends are included.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Size {
+    pub min: usize,
+    pub max: usize,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Text {
+    pub size: Size,
+    /// Each pattern, and whether it must match or must not.
+    pub patterns: Vec<(PatternId, bool)>,
+    pub formats: Vec<&'static str>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct List {
+    pub size: Size,
+    pub first: Vec<RuleId>,
+    pub rest: RuleId,
+    /// The rule that forbids equal items.
+    pub unique: Option<RuleId>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Object {
+    pub size: Size,
+    pub keys: Vec<Key>,
+    /// The `Members` rules, which decide about any other key.
+    pub members: Vec<RuleId>,
+    pub names: RuleId,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub name: Name,
+    pub value: RuleId,
+    pub required: bool,
+    /// It is among some `properties`, which give it its place.
+    pub placed: bool,
+}
+
+impl Shape {
+    pub fn all() -> Vec<Self> {
+        vec![
+            Self::Constant(Value::Null),
+            Self::Constant(true.into()),
+            Self::Constant(false.into()),
+            Self::Number(Number::default()),
+            Self::Text(Text::default()),
+            Self::List(List { size: Size::default(), first: Vec::new(), rest: ANYTHING, unique: None }),
+            Self::Object(Object { size: Size::default(), keys: Vec::new(), members: Vec::new(), names: ANYTHING }),
+        ]
+    }
+
+    /// Integers count as numbers.
+    pub fn json_type(&self) -> Type {
+        match self {
+            Self::Constant(Value::Null) => Type::Null,
+            Self::Constant(Value::Bool(_)) => Type::Boolean,
+            Self::Constant(Value::Number(_)) | Self::Number(_) => Type::Number,
+            Self::Constant(_) | Self::Text(_) => Type::String,
+            Self::List(_) => Type::Array,
+            Self::Object(_) => Type::Object,
+        }
+    }
+
+    /// Whether all of its values have one of the types.
+    pub fn is_among(&self, types: &[Type]) -> bool {
+        let integer = match self {
+            Self::Constant(value) => value.as_f64().is_some_and(|number| number.fract() == 0.0),
+            Self::Number(number) => number.integer,
+            _ => false,
+        };
+        types.contains(&self.json_type()) || integer && types.contains(&Type::Integer)
+    }
+
+    /// What copying or comparing it costs.
+    pub fn weight(&self) -> usize {
+        1 + match self {
+            Self::Constant(Value::String(text)) => text.len() / 64,
+            Self::List(list) => list.first.len(),
+            Self::Object(object) => object.keys.len() + object.members.len(),
+            _ => 0,
+        }
+    }
+}
+
+impl Bound {
+    /// The bound of the numbers on its other side.
+    pub fn opposite(self) -> Self {
+        Self { exclusive: !self.exclusive, ..self }
+    }
+
+    pub fn is_below(self, number: f64) -> bool {
+        self.value < number || self.value == number && !self.exclusive
+    }
+
+    pub fn is_above(self, number: f64) -> bool {
+        self.value > number || self.value == number && !self.exclusive
+    }
+}
+
+pub fn is_multiple(number: f64, of: f64) -> bool {
+    // Decimal fractions are not exact in binary.
+    let times = number / of;
+    (times - times.round()).abs() <= times.abs() * 4.0 * f64::EPSILON
+}
+
+impl Number {
+    pub fn above(mut self, bound: Bound) -> Option<Self> {
+        if self.minimum.is_none_or(|old| old.is_below(bound.value)) {
+            self.minimum = Some(bound);
+        }
+        self.unless_empty()
+    }
+
+    pub fn below(mut self, bound: Bound) -> Option<Self> {
+        if self.maximum.is_none_or(|old| old.is_above(bound.value)) {
+            self.maximum = Some(bound);
+        }
+        self.unless_empty()
+    }
+
+    pub fn unless_empty(self) -> Option<Self> {
+        let (Some(low), Some(high)) = (self.minimum, self.maximum) else { return Some(self) };
+        let inhabited = if self.integer {
+            high.is_above(if low.exclusive { low.value.floor() + 1.0 } else { low.value.ceil() })
+        } else {
+            low.is_below(high.value) && high.is_above(low.value)
+        };
+        inhabited.then_some(self)
+    }
+
+    pub fn contains(&self, number: f64) -> bool {
+        (!self.integer || number.fract() == 0.0)
+            && self.minimum.is_none_or(|bound| bound.is_below(number))
+            && self.maximum.is_none_or(|bound| bound.is_above(number))
+            && self.multiples.iter().all(|&of| is_multiple(number, of))
+    }
+}
+
+impl Default for Size {
+    fn default() -> Self {
+        Self::at_least(0)
+    }
+}
+
+impl Size {
+    pub fn at_least(min: usize) -> Self {
+        Self { min, max: usize::MAX }
+    }
+
+    pub fn at_most(max: usize) -> Self {
+        Self { min: 0, max }
+    }
+
+    pub fn limit(self) -> Option<usize> {
+        (self.max != usize::MAX).then_some(self.max)
+    }
+
+    pub fn contains(self, count: usize) -> bool {
+        (self.min..=self.max).contains(&count)
+    }
+
+    pub fn within(self, other: Self) -> Option<Self> {
+        Some(Self { min: self.min.max(other.min), max: self.max.min(other.max) }).filter(|size| size.min <= size.max)
+    }
+
+    pub fn outside(self) -> impl Iterator<Item = Self> {
+        let fewer = self.min.checked_sub(1).map(Self::at_most);
+        fewer.into_iter().chain(self.max.checked_add(1).map(Self::at_least))
+    }
+}
+
+impl List {
+    pub fn item(&self, index: usize) -> RuleId {
+        self.first.get(index).copied().unwrap_or(self.rest)
+    }
+
+    /// Gives each of the first `count` items a rule of its own.
+    pub fn spell_out(&mut self, count: usize) {
+        self.first.resize(count.max(self.first.len()), self.rest);
+    }
+}
+
+impl Object {
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.keys.iter().position(|key| *key.name == *name)
+    }
+
+    pub fn required(&self) -> usize {
+        self.keys.iter().filter(|key| key.required).count()
+    }
+}

@@ -1,0 +1,118 @@
+//! Which tools an answer may call, and how much of that a grammar enforces.
+
+use baton_text::{Constraint, GrammarSpec, NoCall, Tool, ToolFormat};
+use serde_json::{Value, json};
+
+use super::Grammar;
+use crate::front::{ApiError, require};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    None,
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+    /// `Auto` or `Required`, among only these of the tools.
+    Allowed {
+        names: Vec<String>,
+        required: bool,
+    },
+}
+
+/// The calls that an answer may make.
+pub struct Calling {
+    tools: Vec<Tool>,
+    parallel: bool,
+    demand: Demand,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Demand {
+    Nothing,
+    /// Any call that is made must be valid.
+    Validity,
+    Call,
+}
+
+fn is_strict(tool: &Value) -> bool {
+    tool["function"]["strict"] == true
+}
+
+impl ToolChoice {
+    /// Whether it takes a grammar even if the request has no other constraint.
+    pub(super) fn is_enforced(&self, tools: &[Value]) -> bool {
+        match self {
+            Self::None => false,
+            Self::Auto => tools.iter().any(is_strict),
+            Self::Required | Self::Named(_) | Self::Allowed { .. } => true,
+        }
+    }
+}
+
+impl Calling {
+    /// `None` if there is nothing to call.
+    pub(super) fn new(tools: &[Value], choice: &ToolChoice, parallel: bool) -> Result<Option<Self>, ApiError> {
+        let names: Vec<&str> = tools.iter().enumerate().map(tool_name).collect::<Result<_, _>>()?;
+        let (only, demand) = match choice {
+            ToolChoice::None => return Ok(None),
+            ToolChoice::Auto if choice.is_enforced(tools) => (None, Demand::Validity),
+            ToolChoice::Auto => (None, Demand::Nothing),
+            ToolChoice::Required => (None, Demand::Call),
+            ToolChoice::Named(name) => (Some(std::slice::from_ref(name)), Demand::Call),
+            ToolChoice::Allowed { names, required: true } => (Some(&names[..]), Demand::Call),
+            ToolChoice::Allowed { names, required: false } => (Some(&names[..]), Demand::Validity),
+        };
+        let are_known = only.into_iter().flatten().all(|name| names.contains(&name.as_str()));
+        let tool = |(name, tool): (&str, &Value)| {
+            let is_checked = demand == Demand::Call || is_strict(tool);
+            Tool {
+                name: name.into(),
+                parameters: if is_checked { tool["function"]["parameters"].clone() } else { json!({}) },
+            }
+        };
+        let is_allowed = |name: &str| only.is_none_or(|only| only.iter().any(|allowed| allowed == name));
+        let tools: Vec<Tool> = names.into_iter().zip(tools).filter(|(name, _)| is_allowed(name)).map(tool).collect();
+        require!(
+            are_known && (demand != Demand::Call || !tools.is_empty()),
+            "tool_choice",
+            "demands a tool that is not in `tools`"
+        );
+        let parallel = parallel && !matches!(choice, ToolChoice::Named(_));
+        Ok((!tools.is_empty()).then_some(Self { tools, parallel, demand }))
+    }
+
+    /// The grammar that takes the place of the request's own, if any does.
+    pub(super) fn grammar(self, format: ToolFormat, given: Option<&Grammar>) -> Option<Grammar> {
+        let instead = match (self.demand, given.map(|given| &given.spec.constraint)) {
+            (Demand::Call, _) => NoCall::Forbidden,
+            (_, Some(Constraint::JsonSchema(schema))) => NoCall::Json(schema.clone()),
+            (_, Some(Constraint::JsonObject)) => NoCall::Json(json!({"type": "object"})),
+            (Demand::Validity, None) => NoCall::Text,
+            _ => return None,
+        };
+        let answer = given.filter(|_| matches!(instead, NoCall::Json(_)));
+        let constraint = Constraint::ToolCalls { format, tools: self.tools, parallel: self.parallel, instead };
+        Some(Grammar {
+            field: answer.map_or("tools", |answer| answer.field),
+            spec: GrammarSpec { whitespace: answer.and_then(|it| it.spec.whitespace.clone()), ..constraint.into() },
+        })
+    }
+}
+
+fn tool_name((index, tool): (usize, &Value)) -> Result<&str, ApiError> {
+    require!(
+        tool["type"].is_null() || tool["type"] == "function",
+        format!("tools[{index}].type"),
+        "must be `function`; custom tools are not supported"
+    );
+    let (parameters, strict) = (&tool["function"]["parameters"], &tool["function"]["strict"]);
+    require!(
+        parameters.is_null() || parameters.is_object(),
+        format!("tools[{index}].function.parameters"),
+        "must be a JSON schema object"
+    );
+    require!(strict.is_null() || strict.is_boolean(), format!("tools[{index}].function.strict"), "must be a boolean");
+    let name = tool["function"]["name"].as_str().filter(|name| !name.is_empty());
+    name.ok_or_else(|| ApiError::invalid(format!("tools[{index}].function.name"), "is required"))
+}
