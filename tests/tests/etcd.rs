@@ -1,7 +1,7 @@
 //! A worker's record outlasts deletion, a failed member of etcd, and a change to its authentication.
 
 use base64::prelude::*;
-use baton_tests::{Client, Cluster, Etcd, Host, Model, Port, Program, Router, Worker};
+use baton_tests::{Ask, Client, Cluster, Etcd, Host, Model, Port, Program, Router, Worker, prompt};
 use serde_json::{Value, json};
 
 const HOST: Host = Host::LOOPBACK;
@@ -29,6 +29,24 @@ async fn registered(urls: &str, model: &Model, flags: &[&str]) -> Worker {
     worker
 }
 
+fn key(id: &str) -> String {
+    BASE64_STANDARD.encode(format!("/baton/workers/{id}"))
+}
+
+/// The checked-in record, for this worker.
+fn record(id: &str, worker: &Worker) -> String {
+    let stored = include_str!("record-v1.json").replace("0123456789abcdef", id);
+    BASE64_STANDARD.encode(stored.replace("192.0.2.1:7000", &worker.address.to_string()).trim_end())
+}
+
+/// A worker that registers elsewhere, and that the router finds through a record that the test writes.
+async fn listed_as(id: &str, cluster: &Cluster) -> Worker {
+    let worker = registered(&cluster.etcd.url, &cluster.model, &["--etcd-prefix", "/other"]).await;
+    call(&cluster.etcd, "kv/put", &json!({"key": key(id), "value": record(id, &worker)})).await;
+    cluster.router.sees(&worker).await;
+    worker
+}
+
 #[tokio::test]
 async fn a_record_that_is_deleted_or_overwritten_is_written_again() {
     let (etcd, model) = (Etcd::start(HOST).await, Model::tiny());
@@ -42,16 +60,28 @@ async fn a_record_that_is_deleted_or_overwritten_is_written_again() {
 }
 
 #[tokio::test]
+async fn a_worker_that_cannot_write_its_record_again_is_kept_and_a_stranger_is_not() {
+    let cluster = Cluster::start(&Model::tiny(), &[]).await;
+    let (router, (ours, stranger)) =
+        (&cluster.router, tokio::join!(listed_as("ours", &cluster), listed_as("gone", &cluster)));
+    let id = router.id_of(&ours).await;
+    call(&cluster.etcd, "kv/put", &json!({"key": key("ours"), "value": record(&id, &ours)})).await;
+    // A router applies changes in order, so once it knows of a later worker it has seen that record.
+    let later = listed_as("later", &cluster).await;
+    router.generate(&Ask::new(prompt(1, 20)).pinned(&id)).await;
+    call(&cluster.etcd, "kv/deleterange", &worker_keys()).await;
+    for worker in [&stranger, &later] {
+        worker.until("to be dropped", async || router.view(worker).await.is_null()).await;
+    }
+    router.generate(&Ask::new(prompt(1, 20))).await;
+    assert_eq!(router.view(&ours).await["state"], "unlisted");
+    cluster.finish().await;
+}
+
+#[tokio::test]
 async fn the_version_1_record_is_still_read_and_is_what_we_write() {
     let cluster = Cluster::start(&Model::tiny(), &[]).await;
-    let hidden = registered(&cluster.etcd.url, &cluster.model, &["--etcd-prefix", "/other"]).await;
-    let record = |id: &str, worker: &Worker| {
-        let stored = include_str!("record-v1.json").replace("0123456789abcdef", id);
-        BASE64_STANDARD.encode(stored.replace("192.0.2.1:7000", &worker.address.to_string()).trim_end())
-    };
-    let key = |id: &str| BASE64_STANDARD.encode(format!("/baton/workers/{id}"));
-    call(&cluster.etcd, "kv/put", &json!({"key": key("old"), "value": record("old", &hidden)})).await;
-    cluster.router.sees(&hidden).await;
+    let _old = listed_as("old", &cluster).await;
 
     let worker = cluster.worker("both", &[]).await;
     let id = cluster.router.id_of(&worker).await;

@@ -77,6 +77,7 @@ pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
             shared.spawn(learn_models(shared.clone(), (**etcd).clone()));
             let listings = WatchStream::new(etcd.watch()).map(|listing| {
                 *shared.discovery_error.lock() = listing.outage;
+                *shared.registered.lock() = listing.members.iter().map(|member| member.id.clone()).collect();
                 listing.members.into_iter().map(|member| member.address).collect()
             });
             listings.boxed()

@@ -24,7 +24,7 @@ mod recent;
 mod session;
 mod view;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -69,6 +69,8 @@ struct Shared {
     held: Held,
     /// Why the list of workers is not being kept current.
     discovery_error: Mutex<Option<String>>,
+    /// The ids of the workers that etcd lists.
+    registered: Mutex<BTreeSet<String>>,
     /// By address, why there is no session.
     unreachable: Mutex<BTreeMap<String, String>>,
     ledgers: Ledgers,
@@ -115,6 +117,7 @@ impl Cluster {
             catalog: Catalog::default(),
             held: Held::default(),
             discovery_error: Mutex::default(),
+            registered: Mutex::default(),
             unreachable: Mutex::default(),
             ledgers: Ledgers::default(),
             metrics: Metrics::new(),

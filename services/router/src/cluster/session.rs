@@ -27,7 +27,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 /// Silence is counted in ticks, not by the clock, so that a router that was itself stalled blames no worker.
 const SILENT_TICKS: u32 = 12;
-/// How long an idle worker is kept after leaving discovery. A wiped etcd lists nobody for a moment.
+/// How long an idle worker is kept after its address has left discovery, unless etcd has ever listed its id.
 const UNLISTED_GRACE: Duration = Duration::from_secs(10);
 /// How long a new worker is held back to load the model's adapters. Any that take longer follow while it serves.
 const ADAPTER_WAIT: Duration = Duration::from_secs(2);
@@ -124,7 +124,7 @@ impl Session {
     async fn run(mut self, shared: &Shared, exchange: Exchange, listed: &watch::Receiver<bool>) {
         let Err(error) = tokio::select! {
             never = exchange.repeat(self.adapter_epoch.subscribe()) => Ok(never),
-            ended = self.listen(shared.args.worker_timeout_ms, listed) => ended,
+            ended = self.listen(shared, listed) => ended,
         };
         let (worker, address) = (&self.card.id, &self.card.address);
         if self.pool.is_draining(self.worker) {
@@ -134,11 +134,15 @@ impl Session {
         }
     }
 
-    async fn listen(&mut self, patience: Duration, listed: &watch::Receiver<bool>) -> anyhow::Result<Infallible> {
+    async fn listen(&mut self, shared: &Shared, listed: &watch::Receiver<bool>) -> anyhow::Result<Infallible> {
+        let patience = shared.args.worker_timeout_ms;
+        // A worker that registered and still reports has only lost etcd. Any other may have taken over the address of one.
+        let mut has_registered = false;
         let mut ticks = interval(patience / SILENT_TICKS);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut silent_ticks, mut presence, mut last_listed) = (0, Presence::Present, Instant::now());
         loop {
+            has_registered = has_registered || shared.registered.lock().contains(&self.card.id);
             tokio::select! {
                 report = self.reports.message() => {
                     let report = report.map_err(|status| anyhow!(root_cause(&status)))?;
@@ -149,7 +153,7 @@ impl Session {
                 now = ticks.tick() => {
                     silent_ticks = if self.pulse.take() { 0 } else { silent_ticks + 1 };
                     ensure!(silent_ticks <= SILENT_TICKS, "it was silent for {patience:?}");
-                    if *listed.borrow() {
+                    if has_registered || *listed.borrow() {
                         last_listed = now;
                     } else if now > last_listed + UNLISTED_GRACE && self.pool.is_idle(self.worker) {
                         bail!("discovery no longer lists it");
