@@ -2,10 +2,9 @@
 
 use std::io::Cursor;
 
-use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgb, RgbImage};
 
-use crate::{Error, Result};
+use crate::{Error, Result, container};
 
 pub const MAX_IMAGE_BYTES: usize = 20 << 20;
 pub const MAX_IMAGE_PIXELS: u64 = 50_000_000;
@@ -31,7 +30,10 @@ pub fn decode(file: &[u8]) -> Result<RgbImage> {
     if long > short * MAX_ASPECT_RATIO {
         return refuse(format!("the image is {width}x{height}; one side may be {MAX_ASPECT_RATIO} times the other"));
     }
-    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    if format == ImageFormat::Jpeg && !container::jpeg_is_whole(file) {
+        return refuse("the image cannot be decoded: the JPEG is cut short".into());
+    }
+    let orientation = container::orientation(&mut decoder, file);
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
     image.apply_orientation(orientation);
     Ok(if image.color().has_alpha() { over_white(image) } else { image.into_rgb8() })

@@ -2,6 +2,7 @@
 //!
 //! Nothing here needs weights, so a router and a worker reach the same token counts from the same files.
 
+mod container;
 mod decode;
 mod processor;
 mod settings;

@@ -2,6 +2,8 @@ use std::io::Cursor;
 
 use baton_media::{Error, MAX_IMAGE_BYTES, MAX_IMAGES, Processor, Result};
 use image::codecs::jpeg::JpegEncoder;
+use image::codecs::png::PngEncoder;
+use image::codecs::webp::WebPEncoder;
 use image::{DynamicImage, GrayImage, ImageEncoder, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
 use serde_json::{Value, json};
 
@@ -58,16 +60,62 @@ fn png_jpeg_and_webp_are_read() {
     }
 }
 
+fn exif(orientation: u8) -> Vec<u8> {
+    [b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0", &[orientation, 0, 0, 0, 0, 0, 0, 0][..]].concat()
+}
+
+/// A JPEG with one more APP1 segment.
+fn with_segment(jpeg: &[u8], data: &[u8]) -> Vec<u8> {
+    [&jpeg[..2], &[0xff, 0xe1], &(data.len() as u16 + 2).to_be_bytes(), data, &jpeg[2..]].concat()
+}
+
 #[test]
 fn a_jpeg_is_turned_as_its_exif_says() {
     for (orientation, expected) in [(1, [1, 0, 0, 0]), (6, [0, 1, 0, 0]), (3, [0, 0, 0, 1]), (8, [0, 0, 1, 0])] {
-        let exif = [b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0", &[orientation, 0, 0, 0, 0, 0, 0, 0][..]].concat();
         let mut file = Vec::new();
         let mut encoder = JpegEncoder::new(&mut file);
-        encoder.set_exif_metadata(exif).unwrap();
+        encoder.set_exif_metadata(exif(orientation)).unwrap();
         encoder.encode_image(&marked()).unwrap();
         assert_eq!(red_quarters(&file), expected, "orientation {orientation}");
     }
+}
+
+#[test]
+fn an_orientation_is_found_wherever_pillow_finds_it() {
+    let mut webp = Vec::new();
+    let mut encoder = WebPEncoder::new_lossless(&mut webp);
+    encoder.set_exif_metadata([b"Exif\0\0", &exif(6)[..]].concat()).unwrap();
+    marked().write_with_encoder(encoder).unwrap();
+
+    let mut early = Vec::new();
+    let mut encoder = PngEncoder::new(&mut early);
+    encoder.set_exif_metadata(exif(6)).unwrap();
+    marked().write_with_encoder(encoder).unwrap();
+    // A chunk has 12 bytes besides its data, and the last one has no data.
+    let chunk = &early[early.windows(4).position(|kind| kind == b"eXIf").unwrap() - 4..][..12 + exif(6).len()];
+    let plain = encoded(marked(), ImageFormat::Png);
+    let (pixels, end) = plain.split_at(plain.len() - 12);
+
+    let jpeg = encoded(marked(), ImageFormat::Jpeg);
+    let xmp =
+        |tag: &str| with_segment(&jpeg, format!("http://ns.adobe.com/xap/1.0/\0<rdf:Description {tag}").as_bytes());
+    let files = [webp, [pixels, chunk, end].concat(), xmp("tiff:Orientation=\"6\"/>"), xmp("><tiff:Orientation>6<")];
+    for (index, file) in files.iter().enumerate() {
+        assert_eq!(red_quarters(file), [0, 1, 0, 0], "file {index}");
+    }
+    let both = with_segment(&files[2], &[b"Exif\0\0", &exif(1)[..]].concat());
+    assert_eq!(red_quarters(&both), [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_jpeg_that_is_cut_anywhere_is_refused_and_one_with_a_trailer_is_not() {
+    let plain = encoded(marked(), ImageFormat::Jpeg);
+    // A thumbnail brings an end marker of its own.
+    let whole = with_segment(&plain, &plain);
+    for kept in 3..whole.len() {
+        assert_refused(&[PLACEHOLDER], &[whole[..kept].to_vec()], "cannot be decoded");
+    }
+    assert_eq!(red_quarters(&[&whole[..], b"a phone's video \xff\xe1"].concat()), [1, 0, 0, 0]);
 }
 
 #[test]
