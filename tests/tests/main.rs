@@ -2,6 +2,7 @@
 
 mod adapters;
 mod byte_fallback;
+mod checkpoints;
 mod command_line;
 mod cuda;
 mod discovery;

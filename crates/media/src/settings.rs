@@ -20,7 +20,7 @@ struct Settings {
 
 impl Settings {
     fn parse(file: &'static str, bytes: Option<&[u8]>) -> Result<Self> {
-        let values = bytes.map(serde_json::from_slice).transpose();
+        let values = bytes.map(baton_json::parse).transpose();
         let values = values.map_err(|error| Error::Config(format!("{file} is not JSON: {error}")))?;
         Ok(Self { file, values: values.unwrap_or_default() })
     }

@@ -4,6 +4,8 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use crate::config::Config;
+use crate::error::ensure;
+use crate::lora::ADAPTER_CONFIG;
 use crate::tensors::Tensors;
 use crate::{Result, Shard, Slice};
 
@@ -17,8 +19,20 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads the configuration and the tensor index, and refuses a model that cannot be run.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let config = Config::read(folder.as_ref())?;
-        Ok(Self { config, tensors: Tensors::open(folder.as_ref(), "model")?, fingerprint: OnceLock::new() })
+        let folder = folder.as_ref();
+        if folder.join(ADAPTER_CONFIG).exists() {
+            let advice = format!("serve it with --adapters NAME={}", folder.display());
+            let has_model = folder.join("config.json").exists();
+            ensure!(
+                has_model,
+                Unsupported,
+                "the folder holds an adapter and no model: name its base model, and {advice}"
+            );
+            // transformers would apply it without being asked.
+            tracing::warn!("the adapter in the model's folder is not applied to the model; {advice}");
+        }
+        let config = Config::read(folder)?;
+        Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new() })
     }
 
     /// The part of [`open`](Self::open) that needs only the JSON files, to refuse a model before its download.

@@ -15,8 +15,8 @@ use crate::loader::Loader;
 use crate::lora::Adapters;
 use crate::sizing::{Batch, pool_size};
 use crate::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, Result, SamplingDefaults, Shard,
-    Slice, Step, device,
+    AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, Pooling, Result, Shard, Slice, Step,
+    device,
 };
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -44,8 +44,7 @@ pub struct EngineInfo {
     pub max_prefill_tokens: usize,
     /// The sum of those two.
     pub max_step_tokens: usize,
-    pub eos_ids: Vec<u32>,
-    pub defaults: SamplingDefaults,
+    pub pooling: Pooling,
     /// False for an embedding checkpoint with no output head, whose reads may ask only for hidden states.
     pub has_head: bool,
     pub takes_images: bool,
@@ -118,7 +117,7 @@ impl DeviceEngine {
         let config = checkpoint.config();
         let slice = checkpoint.slice(shard)?;
         let longest = config.decoder.max_length;
-        let max_length = options.max_length.unwrap_or(longest);
+        let max_length = options.max_length.unwrap_or(config.embedding.max_length.unwrap_or(longest).clamp(1, longest));
         ensure!(
             (1..=longest).contains(&max_length),
             Unsupported,
@@ -161,8 +160,7 @@ impl DeviceEngine {
             max_running: batch.running,
             max_prefill_tokens: batch.prefill_tokens,
             max_step_tokens: batch.tokens(),
-            eos_ids: config.eos_ids.clone(),
-            defaults: config.defaults,
+            pooling: config.embedding.pooling,
             has_head: config.decoder.has_head,
             takes_images: config.vision.is_some(),
             depth: backend.depth(),

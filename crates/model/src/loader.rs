@@ -137,6 +137,12 @@ impl<'a> Loader<'a> {
     /// A projection as it is stored. A quantized checkpoint keeps some of them dense.
     pub fn stored(&mut self, part: &Part, inputs: usize) -> Result<MatrixPart<'a>> {
         let Part { name, outputs, take } = part.clone();
+        ensure!(
+            self.quantization.is_some() || self.find(&format!("{name}.qweight")).is_none(),
+            Malformed,
+            "{name} is quantized, but config.json has no quantization_config; older tools wrote its settings to \
+             quantize_config.json or quant_config.json"
+        );
         let weights = match self.quantization {
             Some(Quantization::Int4 { packing, group_size, scattered })
                 if self.find(&format!("{name}.weight")).is_none() =>

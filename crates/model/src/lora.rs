@@ -12,10 +12,11 @@ use crate::loader::{Part, layer_of};
 use crate::tensors::{Tensor, Tensors};
 use crate::{AdapterId, AdapterInfo, Error, Result};
 
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const LARGEST_RANK: usize = 512;
 
 /// PEFT's variants that compute something other than a plain low-rank update.
-const UNSUPPORTED_SETTINGS: [&str; 11] = [
+const UNSUPPORTED_SETTINGS: [&str; 13] = [
     "use_dora",
     "use_qalora",
     "lora_bias",
@@ -27,7 +28,12 @@ const UNSUPPORTED_SETTINGS: [&str; 11] = [
     "trainable_token_indices",
     "alora_invocation_tokens",
     "arrow_config",
+    "use_bdlora",
+    "kasa_config",
 ];
+
+/// The named initializations that leave the base weights alone. PiSSA, OLoRA, LoftQ and others train against changed ones.
+const PLAIN_INITIALIZATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 /// A stored projection that adapters may update, and where this shard computes it.
 pub struct Target {
@@ -100,10 +106,19 @@ impl Adapters {
         let id = AdapterId(self.next_id);
         self.next_id += 1;
 
-        let config = Fields::read(folder, "adapter_config.json")?;
+        let config = Fields::read(folder, ADAPTER_CONFIG)?;
         config.only("peft_type", "LORA")?;
         config.only("bias", "none")?;
         config.unset(&UNSUPPORTED_SETTINGS)?;
+        if let Ok(Some(method)) = config.optional::<String>("init_lora_weights") {
+            ensure!(
+                PLAIN_INITIALIZATIONS.contains(&method.to_lowercase().as_str()),
+                Unsupported,
+                "{}, since it changes the base weights; merge the adapter, or convert it to plain LoRA with PEFT's \
+                 save_pretrained(path_initial_model_for_weight_conversion=...)",
+                config.unsupported("init_lora_weights")
+            );
+        }
         let (alpha, stabilized) = (config.required::<f32>("lora_alpha")?, config.flag("use_rslora")?);
         let scale = |rank: usize| alpha / if stabilized { (rank as f32).sqrt() } else { rank as f32 };
         let tensors = Tensors::open(folder, "adapter_model")?;

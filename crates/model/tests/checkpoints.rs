@@ -9,9 +9,10 @@ use safetensors::Dtype;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{Altered, assert_refused, options};
+use crate::{Altered, assert_refused, options, readings};
 
 const WEIGHTS: &str = "model.safetensors";
+const ADAPTER: &str = "adapter_config.json";
 const QUERIES: &str = "model.layers.1.self_attn.q_proj";
 
 #[test]
@@ -122,18 +123,45 @@ fn the_fingerprint_covers_a_large_tensor_and_is_the_same_after_loading() {
 }
 
 #[test]
-fn the_generation_config_gives_stop_ids_and_defaults() {
-    let model = Altered::fixture("llama3").set("config.json", json!({"eos_token_id": 7}));
-    assert_eq!(model.load().unwrap().info().eos_ids, [7]);
-    let generation = json!({"eos_token_id": [8, 9], "temperature": 0.5, "top_k": -1});
-    let info = model.set("generation_config.json", generation).load().unwrap().info().clone();
-    assert_eq!(info.eos_ids, [8, 9]);
-    assert_eq!((info.defaults.temperature, info.defaults.top_k, info.defaults.top_p), (Some(0.5), Some(0), None));
+fn files_as_editors_and_other_tools_leave_them_give_the_same_bits() {
+    let assert_same = |altered: Altered, name: &str| {
+        let [found, expected] = [Fixture::at(altered.path()), Fixture::named(name)].map(|at| readings(&at, &options()));
+        assert!(found.unwrap() == expected.unwrap(), "{name}");
+    };
+    let by_python = |bytes: Vec<u8>| ["\u{feff}{\"unused\": -Infinity,\r\n".as_bytes(), &bytes[1..]].concat();
+    assert_same(
+        Altered::fixture("llava").bytes("config.json", by_python).bytes("processor_config.json", by_python),
+        "llava",
+    );
+    let loose = json!({"max_position_embeddings": 256.0, "num_hidden_layers": 2.0, "architectures": null});
+    assert_same(Altered::fixture("llama3").set("config.json", loose), "llama3");
+    // Mistral publishes a second copy of the weights, under other names.
+    let second_copy = fs::read(Fixture::named("qwen3").folder.join(WEIGHTS)).unwrap();
+    assert_same(Altered::fixture("llama2").bytes("consolidated.safetensors", |_| second_copy), "llama2");
+    // Trainers that shard a model save a tied head beside its table.
+    let untied = Altered::fixture("gemma").tensors(WEIGHTS, |all| {
+        assert!(all.insert("lm_head.weight".into(), all["model.embed_tokens.weight"].clone()).is_none());
+    });
+    assert_same(untied, "gemma");
+    assert_same(Altered::fixture("llama2").set("config.json", json!({"tie_word_embeddings": true})), "llama2");
+
+    let mut driver = Altered::fixture("llama3").load().unwrap();
+    let adapter = || Altered::of(&Fixture::named("llama3").folder.join("adapters/attention"));
+    let resaved = adapter().set(ADAPTER, json!({"init_lora_weights": "gaussian"})).bytes(ADAPTER, by_python);
+    assert_eq!(
+        driver.load_adapter(resaved.path()).unwrap().digest,
+        driver.load_adapter(adapter().path()).unwrap().digest
+    );
+
+    let infinite = Altered::fixture("llama3").bytes("config.json", |bytes| {
+        [bytes.trim_ascii_end().strip_suffix(b"}").unwrap(), b", \"rms_norm_eps\": NaN}"].concat()
+    });
+    assert_refused(infinite.load(), "rms_norm_eps");
 }
 
 #[test]
 fn an_adapter_that_cannot_be_applied_is_refused_by_name() {
-    let (config, weights) = ("adapter_config.json", "adapter_model.safetensors");
+    let (config, weights) = (ADAPTER, "adapter_model.safetensors");
     let mut driver = Altered::fixture("llama3").load().unwrap();
     let adapter = || Altered::of(&Fixture::named("llama3").folder.join("adapters/attention"));
     let renamed = |from: &str, to: &str| {
@@ -144,6 +172,10 @@ fn an_adapter_that_cannot_be_applied_is_refused_by_name() {
         (adapter().set(config, json!({"use_dora": true})), "use_dora"),
         (adapter().set(config, json!({"peft_type": "IA3"})), "IA3"),
         (adapter().set(config, json!({"modules_to_save": ["lm_head"]})), "modules_to_save"),
+        (adapter().set(config, json!({"init_lora_weights": "pissa_niter_4"})), "pissa_niter_4"),
+        (adapter().set(config, json!({"init_lora_weights": "olora"})), "path_initial_model_for_weight_conversion"),
+        (adapter().set(config, json!({"init_lora_weights": "loftq"})), "loftq"),
+        (renamed("layers.1.self_attn.v_proj.lora_A", "embed_tokens.base_layer"), "embed_tokens.base_layer"),
         (renamed("layers.1", "layers.9"), "layers.9"),
         (renamed("v_proj", "w_proj"), "w_proj"),
         (renamed("v_proj", "o_proj"), "o_proj.lora_B.weight has shape"),

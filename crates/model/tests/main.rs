@@ -1,6 +1,8 @@
 mod checkpoints;
 mod cuda;
+mod embedding;
 mod families;
+mod generation;
 mod identity;
 mod images;
 mod quantized;

@@ -30,6 +30,8 @@ fn settings_that_change_no_arithmetic_are_accepted() {
         ("gptq", json!({"exllama_config": {"version": 1}, "modules_in_block_to_quantize": [["mlp.up_proj"]]})),
         ("gptq", json!({"dynamic": {"-:.*gate$": {}}, "meta": {"mse": 0}, "pack_dtype": "int32", "rotation": null})),
         ("gptq", json!({"autoround_version": "0.5.1", "act_bits": 16, "data_type": "int", "iters": 1000})),
+        ("awq", json!({"provider": "auto-round", "to_quant_block_names": "model.layers", "bits": 4.0})),
+        ("gptq", json!({"provider": "auto-round", "pack_impl": "cpu", "calibration_sort": "desc"})),
         ("deepseek_v3_fp8", json!({"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0", "ignored_layers": ["lm_head"]})),
     ];
     for (fixture, settings) in published {
@@ -57,6 +59,8 @@ fn any_other_setting_is_refused_by_name() {
     for (fixture, settings, naming) in refusals {
         assert_refused(with_settings(fixture, &settings).load(), naming);
     }
+    let unstated = Altered::fixture("awq").set("config.json", json!({"quantization_config": null}));
+    assert_refused(unstated.load(), "config.json has no quantization_config");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{Error, Result, Tokenizer};
 
@@ -70,6 +70,11 @@ impl TextFiles {
         Self { files: Arc::new(files), tokenizer: Arc::default() }
     }
 
+    /// The same files, for a tokenizer that is to be dropped with them, or that holds them itself.
+    pub fn without_tokenizer_cache(&self) -> Self {
+        Self { files: self.files.clone(), tokenizer: Arc::default() }
+    }
+
     /// Each whole file, by name.
     pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
         self.files.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))
@@ -99,7 +104,36 @@ impl TextFiles {
 
     /// A JSON file's contents, or null if the file is missing.
     pub fn json(&self, name: &str) -> Result<Value> {
-        self.text(name)?.map_or(Ok(Value::Null), |text| serde_json::from_str(text).map_err(|e| Error::file(name, e)))
+        self.text(name)?
+            .map_or(Ok(Value::Null), |text| baton_json::parse(text.as_bytes()).map_err(|e| Error::file(name, e)))
+    }
+
+    /// `bos_token` and its like.
+    pub(crate) fn special_tokens(&self) -> Result<Map<String, Value>> {
+        let (config, map) = (self.json(TOKENIZER_CONFIG)?, self.json("special_tokens_map.json")?);
+        // The separate file is the older form; it wins only over a configuration of its own age.
+        let layers = if config["added_tokens_decoder"].is_null() { [&config, &map] } else { [&map, &config] };
+        let entries =
+            layers.into_iter().chain([&config["extra_special_tokens"]]).filter_map(Value::as_object).flatten();
+        Ok(entries
+            .filter(|(name, _)| name.ends_with("_token"))
+            .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
+            .collect())
+    }
+
+    /// Parses every file but the templates, so that a damaged one is named at the start. The tokenizer that it returns
+    /// is not kept with these files.
+    pub fn check(&self) -> Result<Option<Tokenizer>> {
+        for name in Self::NAMES.into_iter().filter(|name| name.ends_with(".json") && *name != TOKENIZER) {
+            self.json(name)?;
+        }
+        if !self.has_tokenizer() && self.get(TOKENIZER_CONFIG).is_some() {
+            tracing::warn!(
+                "the model has no {TOKENIZER}, so it takes only token ids; transformers writes one with \
+                 AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+            );
+        }
+        self.has_tokenizer().then(|| Tokenizer::new(&self.without_tokenizer_cache())).transpose()
     }
 
     /// Without the byte order mark that Windows editors add.

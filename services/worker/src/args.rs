@@ -10,6 +10,7 @@ use baton_transport::{Kind, PortRange};
 use baton_wire::internal::Role;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
 
 #[derive(Args, Clone, Debug)]
 pub struct WorkerArgs {
@@ -64,6 +65,9 @@ pub struct EngineArgs {
     /// The longest prompt plus answer, in tokens [default: the model's]
     #[arg(long, value_name = "N", value_parser = count(1 << 24), help_heading = "Model")]
     pub max_model_len: Option<usize>,
+    /// Settings that replace those of generation_config.json, such as '{"temperature": 0.5}'
+    #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "Model")]
+    pub override_generation_config: Option<Map<String, Value>>,
     /// Quantize the weights while loading: int8
     #[arg(long, value_name = "FORMAT", help_heading = "Model")]
     pub quantize: Option<Quantize>,
@@ -194,6 +198,10 @@ fn count(most: u64) -> RangedU64ValueParser<usize> {
 fn size(text: &str) -> Result<usize, String> {
     let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.as_u64()).ok());
     bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "expected a size such as 512MiB, 4Gi or 10GB".into())
+}
+
+fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
 }
 
 fn adapter(text: &str) -> Result<(String, PathBuf), String> {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_kv::{MediaSpan, Namespace};
-use baton_model::{EngineInfo, Image, SamplingParams, Wanted};
+use baton_model::{EngineInfo, Image, Pooler, SamplingParams, Wanted};
 use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
-use baton_wire::internal::{self, Adapter, Job, LogprobsWanted, Sampling, Start, start};
+use baton_wire::internal::{self, Adapter, Card, Job, LogprobsWanted, Sampling, Start, start};
 
 /// The longest wait for pages, whatever the router allows.
 const MAX_QUEUE_WAIT: Duration = Duration::from_secs(600);
@@ -43,7 +43,7 @@ pub struct Wants {
     pub prompt_logprobs: Option<(usize, Wanted)>,
     pub entropy: bool,
     pub hidden_states: bool,
-    pub embedding: bool,
+    pub embedding: Option<Pooler>,
     pub unnormalized: bool,
 }
 
@@ -51,10 +51,10 @@ impl Wants {
     fn rows(&self, prompt: usize) -> Range<usize> {
         let last = prompt.saturating_sub(1);
         let scored_from = self.prompt_logprobs.as_ref().map_or(last, |(from, _)| last.min(*from));
-        match (self.hidden_states, self.embedding) {
+        match (self.hidden_states, &self.embedding) {
             (true, _) => 0..prompt,
-            (false, true) => scored_from..prompt,
-            (false, false) => scored_from..last,
+            (false, Some(pooler)) => scored_from.min(pooler.positions().start)..prompt,
+            (false, None) => scored_from..last,
         }
     }
 }
@@ -68,7 +68,7 @@ pub fn room_id(bytes: &[u8]) -> Result<RoomId, String> {
 }
 
 impl Request {
-    pub fn new(start: Start, info: &EngineInfo) -> Result<Self, String> {
+    pub fn new(start: Start, info: &EngineInfo, card: &Card) -> Result<Self, String> {
         let mut job = start.job.ok_or("the order has no job")?;
         check(&job, info)?;
         let room = |room: &internal::Room| room_id(&room.id).map(|id| Room { id, tokens: room.tokens as usize });
@@ -90,7 +90,7 @@ impl Request {
             prompt_logprobs: job.prompt_logprobs.map(|asked| (first_row, wanted(asked))),
             entropy: job.entropy,
             hidden_states: job.hidden_states,
-            embedding: job.embedding,
+            embedding: job.embedding.then(|| Pooler::new(info.pooling, job.prompt.len())),
             unnormalized: job.unnormalized,
         };
         let span = |image: &internal::Image| MediaSpan::new(image.start as usize, image.length as usize, &image.data);
@@ -110,7 +110,7 @@ impl Request {
         let grammar = Some(job.grammar).filter(|grammar| !grammar.is_empty());
         if grammar.is_some() {
             // A finished grammar allows nothing else, even if the request ignores the end of sequence.
-            job.stop_ids.extend(&info.eos_ids);
+            job.stop_ids.extend(card.model.iter().flat_map(|model| &model.eos_ids));
         }
         job.stop_ids.sort_unstable();
         job.stop_ids.dedup();

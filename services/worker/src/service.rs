@@ -134,11 +134,12 @@ impl Worker for Service {
 
         let (mut incoming, inbox, info, permits) =
             (request.into_inner(), self.inbox.clone(), self.info.clone(), self.orders.clone());
+        let card = self.card();
         tokio::spawn(async move {
             while let Ok(Some(Orders { orders })) = incoming.message().await {
                 let checked = orders.into_iter().filter_map(|order| match order.kind? {
                     order::Kind::Start(start) => {
-                        Some((order.leg, Order::Start(Request::new(*start, &info).map(Box::new))))
+                        Some((order.leg, Order::Start(Request::new(*start, &info, &card).map(Box::new))))
                     }
                     order::Kind::Cancel(cancel) => Some((order.leg, Order::Cancel { choice: cancel.choice })),
                 });

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use baton_kv::{PageId, Pool};
 use baton_model::{
-    Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, KvCapacity, Pick, Read, SelfTest, Step,
+    Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, Pick, Read, SelfTest,
+    Step,
 };
 use baton_sched::StepCost;
 use baton_sched::worker::{Limits, Scheduler};
 use baton_store::Store;
-use baton_text::{GrammarEngine, TextFiles};
+use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{Memory, Transport};
 use baton_wire::internal::{Card, Model, Pairing, SamplingDefaults};
 use baton_wire::{PROTOCOL, Security};
@@ -48,14 +49,15 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     let flags = &args.engine;
     let (inbox, inputs) = Inbox::new();
     let options = engine_options(&args, &folders)?;
+    let checkpoint = Checkpoint::open(&folders.model)?;
+    let files = TextFiles::read(&folders.model)?;
+    let generation = read_generation(flags, &folders.model, &files)?;
     let mut engine = if args.is_group() {
         group::lead(&args, &folders.model, options.clone(), &secret, inbox.clone())?
     } else {
-        baton_model::load(&Checkpoint::open(&folders.model)?, &options)?
+        baton_model::load(&checkpoint, &options)?
     };
-    let files = TextFiles::read(&folders.model)?;
-    // Routers parse it, but only a worker can say which file is damaged, and stop.
-    files.json("tokenizer.json")?;
+    drop(checkpoint);
     let info = engine.info().clone();
     let pool_tokens = info.resident_pages * info.layout.page_tokens;
     if pool_tokens < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
@@ -66,7 +68,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     let adapters = Adapters::load(flags, args.served_name(), engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
-    let card = Arc::new(describe(&args, address, &info, &files));
+    let card = Arc::new(describe(&args, address, &info, &generation, &files));
     let transfers = Transfers::new(
         open_transport(&args, address, engine.as_ref(), inbox.clone())?,
         open_store(flags, engine.as_ref(), inbox.clone())?,
@@ -87,7 +89,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     status.watch(card.clone(), engine.progress());
     let driver = Driver::new(Parts {
         scheduler: Scheduler::new(limits, Pool::new(info.pages, info.resident_pages)),
-        grammars: GrammarEngine::new(&files, info.vocab_size, &info.eos_ids)?,
+        grammars: GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?,
         speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
         pacing: Pacing {
             mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
@@ -103,6 +105,18 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
         inputs,
     });
     Ok((driver, Service::new(card, info, files, inbox, status, Prober::new(transport_config(&args, address.ip())))))
+}
+
+/// Also checks the text files. Routers use them, but only a worker can say which one is damaged, and stop.
+fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Result<Generation> {
+    let tokenizer = files.check()?;
+    // A router may have another template, so this is no reason to stop.
+    if let Err(error) = ChatTemplate::from_files(files) {
+        tracing::warn!("only routers with a template of their own can serve chats: {error}");
+    }
+    let overrides = flags.override_generation_config.clone().unwrap_or_default();
+    let tokenizer = tokenizer.as_ref();
+    Ok(Generation::read(folder, &overrides, tokenizer.and_then(Tokenizer::eos_id), |name| tokenizer?.special_id(name))?)
 }
 
 /// For the worker's one engine, or for the first of its ranks on this host.
@@ -222,8 +236,14 @@ fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<O
     Ok(Some(Store::open(config, engine.arena(), move |event| inbox.send(Input::Store(event)))?))
 }
 
-fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &TextFiles) -> Card {
-    let defaults = &info.defaults;
+fn describe(
+    args: &WorkerArgs,
+    address: SocketAddr,
+    info: &EngineInfo,
+    generation: &Generation,
+    files: &TextFiles,
+) -> Card {
+    let defaults = &generation.defaults;
     Card {
         id: format!("{:016x}", rand::random::<u64>()),
         address: address.to_string(),
@@ -250,13 +270,18 @@ fn describe(args: &WorkerArgs, address: SocketAddr, info: &EngineInfo, files: &T
             vocab_size: info.vocab_size as u32,
             hidden_size: info.hidden_size as u32,
             max_length: info.max_length as u32,
-            eos_ids: info.eos_ids.clone(),
+            eos_ids: generation.eos_ids.clone(),
+            suppressed_ids: generation.suppressed_ids.clone(),
+            most_tokens: generation.most_tokens,
             defaults: Some(SamplingDefaults {
                 temperature: defaults.temperature,
                 top_k: defaults.top_k,
                 top_p: defaults.top_p,
                 min_p: defaults.min_p,
                 repetition_penalty: defaults.repetition_penalty,
+                frequency_penalty: defaults.frequency_penalty,
+                presence_penalty: defaults.presence_penalty,
+                max_tokens: defaults.max_tokens,
             }),
         }),
         kv_tokens: (info.resident_pages * info.layout.page_tokens) as u64,

@@ -20,12 +20,13 @@ pub struct Fields {
 }
 
 impl Fields {
+    /// `source` is what messages call the place that the values came from.
+    pub fn new(source: &str, values: Map<String, Value>) -> Self {
+        Self { place: format!("{source}: "), values }
+    }
+
     pub fn read(folder: &Path, name: &str) -> Result<Self> {
-        let path = folder.join(name);
-        let bytes = std::fs::read(&path).map_err(Error::file(&path))?;
-        let values = serde_json::from_slice(&bytes)
-            .map_err(|error| Error::Malformed(format!("{} is not a JSON object: {error}", path.display())))?;
-        Ok(Self { place: format!("{name}: "), values })
+        Ok(Self::new(name, read_json(&folder.join(name), "a JSON object")?))
     }
 
     pub fn read_optional(folder: &Path, name: &str) -> Result<Option<Self>> {
@@ -44,11 +45,29 @@ impl Fields {
         self
     }
 
+    /// Also if it is null.
+    pub fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key)
+    }
+
     /// `None` for an absent key and for null.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.values.get(key) else { return Ok(None) };
-        serde::Deserialize::deserialize(value)
+        serde_json::from_value(with_integers(value))
             .map_err(|error| Error::Malformed(format!("{}{key}: {error}", self.place)))
+    }
+
+    /// A list, in which a single item may stand alone.
+    pub fn one_or_many<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
+        match self.values.get(key) {
+            Some(Value::Array(_)) => self.required(key),
+            _ => Ok(self.optional(key)?.into_iter().collect()),
+        }
+    }
+
+    /// Leaves out the negative ids with which some checkpoints say that there is none.
+    pub fn token_ids(&self, key: &str) -> Result<Vec<u32>> {
+        Ok(self.one_or_many::<i64>(key)?.into_iter().filter_map(|id| id.try_into().ok()).collect())
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
@@ -97,7 +116,7 @@ impl Fields {
     /// Refuses a setting unless it is absent, null or the one value that is implemented.
     pub fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<()> {
         match self.values.get(key) {
-            Some(value) if !value.is_null() && *value != implemented.into() => Err(self.unsupported(key)),
+            Some(value) if !value.is_null() && with_integers(value) != implemented.into() => Err(self.unsupported(key)),
             _ => Ok(()),
         }
     }
@@ -117,9 +136,8 @@ impl Fields {
     }
 
     /// [`unset`](Self::unset) for every setting but the known ones.
-    pub fn unset_except<'a>(&self, known: impl Iterator<Item = &'a str>) -> Result<()> {
-        let known: Vec<_> = known.collect();
-        self.unset(&self.values.keys().map(String::as_str).filter(|key| !known.contains(key)).collect::<Vec<_>>())
+    pub fn unset_except(&self, is_known: impl Fn(&str) -> bool) -> Result<()> {
+        self.unset(&self.values.keys().map(String::as_str).filter(|key| !is_known(key)).collect::<Vec<_>>())
     }
 
     pub fn unsupported(&self, key: &str) -> Error {
@@ -138,5 +156,20 @@ impl Fields {
         let mut object = Value::Object(values);
         object.sort_all_objects();
         object.to_string()
+    }
+}
+
+/// `shape` says in words what the file should hold.
+pub fn read_json<T: DeserializeOwned>(path: &Path, shape: &str) -> Result<T> {
+    let bytes = std::fs::read(path).map_err(Error::file(path))?;
+    baton_json::parse(&bytes).map_err(|error| Error::Malformed(format!("{} is not {shape}: {error}", path.display())))
+}
+
+/// Python takes `8.0` for 8, so scripts leave such floats in files. An integer can still be read as a float.
+fn with_integers(value: &Value) -> Value {
+    match (value, value.as_f64()) {
+        (Value::Array(items), _) => items.iter().map(with_integers).collect(),
+        (_, Some(number)) if number.fract() == 0.0 && number.abs() <= f64::from(u32::MAX) => (number as i64).into(),
+        _ => value.clone(),
     }
 }

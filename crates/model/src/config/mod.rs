@@ -1,8 +1,10 @@
 //! What a checkpoint's JSON files say, checked and in one spelling.
 
 mod decoder;
+mod embedding;
 mod families;
 mod fields;
+mod generation;
 mod quantization;
 mod rotary;
 mod vision;
@@ -12,22 +14,14 @@ use std::path::Path;
 use baton_kernels::Activation;
 
 pub use decoder::{Decoder, Experts, HeadNorm, Latent, NormStyle, Residual, SharedExpert};
+pub use embedding::Embedding;
 pub use fields::Fields;
+pub use generation::{Generation, SamplingDefaults};
 pub use quantization::Quantization;
 pub use rotary::Rope;
 pub use vision::{Tower, Vision};
 
 use crate::Result;
-
-/// The sampling settings that the model's authors recommend.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct SamplingDefaults {
-    pub temperature: Option<f32>,
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-}
 
 #[derive(Debug)]
 pub struct Config {
@@ -36,8 +30,9 @@ pub struct Config {
     pub decoder: Decoder,
     pub vision: Option<Vision>,
     pub quantization: Option<Quantization>,
+    pub embedding: Embedding,
+    /// Only those that `config.json` names.
     pub eos_ids: Vec<u32>,
-    pub defaults: SamplingDefaults,
     /// Every setting that shapes the model's outputs, as text for the fingerprint.
     pub canonical: String,
 }
@@ -57,43 +52,17 @@ impl Config {
             (top.clone(), families::describe(&top, &architectures)?)
         };
 
-        let generation = Fields::read_optional(folder, "generation_config.json")?;
-        let mut eos_ids = Vec::new();
-        for source in generation.iter().chain([&top, &text]) {
-            if eos_ids.is_empty() {
-                eos_ids = one_or_many(source, "eos_token_id")?;
-            }
-        }
-        eos_ids.retain(|id| (*id as usize) < decoder.vocab);
         Ok(Self {
             model_type: top.required("model_type")?,
             architectures,
             decoder,
             vision,
             quantization: top.section("quantization_config")?.as_ref().map(Quantization::read).transpose()?,
-            eos_ids,
-            defaults: generation.as_ref().map(sampling_defaults).transpose()?.unwrap_or_default(),
+            embedding: Embedding::read(folder)?,
+            eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,
         })
     }
-}
-
-fn one_or_many(fields: &Fields, key: &str) -> Result<Vec<u32>> {
-    match fields.optional::<u32>(key) {
-        Ok(one) => Ok(one.into_iter().collect()),
-        Err(_) => fields.required(key),
-    }
-}
-
-fn sampling_defaults(generation: &Fields) -> Result<SamplingDefaults> {
-    Ok(SamplingDefaults {
-        temperature: generation.optional("temperature")?,
-        // Both 0 and -1 mean no limit.
-        top_k: generation.optional::<i32>("top_k")?.map(|top_k| top_k.max(0).unsigned_abs()),
-        top_p: generation.optional("top_p")?,
-        min_p: generation.optional("min_p")?,
-        repetition_penalty: generation.optional("repetition_penalty")?,
-    })
 }
 
 fn activation(fields: &Fields, key: &str) -> Result<Activation> {

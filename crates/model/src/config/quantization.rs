@@ -13,18 +13,18 @@ use crate::Result;
 const HARMLESS_SETTINGS: [&str; 4] = [
     // How the weights were calibrated.
     "act_group_aware batch_size cache_block_outputs damp_auto_increment damp_percent dataset meta method \
-     model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block pad_token_id \
+     model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block pack_impl pad_token_id \
      static_groups tokenizer true_sequential",
     // The same, from AutoRound. What it says of activations counts only if `act_bits` does.
     "act_data_type act_dynamic act_group_size act_sym amp autoround_version enable_minmax_tuning \
-     enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr \
-     nsamples scale_dtype seqlen",
+     enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters low_cpu_mem_usage \
+     low_gpu_mem_usage lr minmax_lr nsamples provider scale_dtype seqlen",
     // Which kernels another library should use.
     "dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse \
      use_cuda_fp16 use_exllama",
     // What the tensors show by themselves.
     "block_name_to_quantize ignored_layers lm_head modules_in_block_to_quantize modules_to_convert \
-     modules_to_not_convert scale_fmt sym zero_point",
+     modules_to_not_convert scale_fmt sym to_quant_block_names zero_point",
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -52,9 +52,9 @@ impl Quantization {
             Some("fp8") => (fp8(fields)?, FP8_SETTINGS),
             _ => return Err(fields.unsupported("quant_method")),
         };
-        fields.unset_except(
-            HARMLESS_SETTINGS.into_iter().chain(["quant_method", understood]).flat_map(str::split_whitespace),
-        )?;
+        let known =
+            || HARMLESS_SETTINGS.into_iter().chain(["quant_method", understood]).flat_map(str::split_whitespace);
+        fields.unset_except(|key| key.starts_with("calibration_") || known().any(|known| known == key))?;
         Ok(quantization)
     }
 }

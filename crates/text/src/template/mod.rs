@@ -6,7 +6,7 @@ mod sources;
 mod tojson;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use serde_json::{Map, Value, json};
 
@@ -53,7 +53,12 @@ impl ChatTemplate {
         if sources.is_empty() {
             return Ok(None);
         }
-        Self::from_sources(&sources, files).map(Some)
+        Self::from_sources(&sources, files).map(Some).map_err(|error| match error {
+            Error::Template(reason) => {
+                Error::file("the model's chat template", format!("{reason}; mend it, or give one with --chat-template"))
+            }
+            error => error,
+        })
     }
 
     /// Another template, with the model's special tokens.
@@ -63,7 +68,7 @@ impl ChatTemplate {
     }
 
     fn from_sources(sources: &BTreeMap<String, String>, files: &TextFiles) -> Result<Self> {
-        let tokens = sources::special_tokens(files)?;
+        let tokens = files.special_tokens()?;
         let compile = |name| sources.get(name).map(|source| Compiled::new(source, &tokens).map(Arc::new)).transpose();
         let plain = compile(sources::DEFAULT)?
             .ok_or_else(|| Error::Template(format!("none of {:?} is named `default`", sources.keys())))?;
@@ -99,6 +104,7 @@ struct Compiled {
     habits: Habits,
     tool_format: Option<ToolFormat>,
     reasoning_format: Option<ReasoningFormat>,
+    tools_checked: Once,
 }
 
 impl Compiled {
@@ -106,7 +112,7 @@ impl Compiled {
         let jinja = Jinja::new(source, special_tokens)?;
         let habits = Habits::probe(source, |messages| jinja.render([("messages", &messages)]).ok());
         let (tool_format, reasoning_format) = (ToolFormat::detect(source), ReasoningFormat::detect(source));
-        Ok(Self { jinja, habits, tool_format, reasoning_format })
+        Ok(Self { jinja, habits, tool_format, reasoning_format, tools_checked: Once::new() })
     }
 
     fn render(&self, chat: &Chat, arguments: Arguments) -> Result<Rendered> {
@@ -119,7 +125,18 @@ impl Compiled {
         let kwargs = chat.kwargs.into_iter().flatten().map(|(name, value)| (name.as_str(), value));
         let messages = Value::Array(messages);
         let variables = [("tools", &tools), ("add_generation_prompt", &prompt)].into_iter().chain(kwargs);
-        let mut text = self.jinja.render(variables.chain([("messages", &messages)]))?;
+        let variables = variables.chain([("messages", &messages)]);
+        let mut text = self.jinja.render(variables.clone())?;
+        if !chat.tools.is_empty() {
+            self.tools_checked.call_once(|| {
+                if self.jinja.render(variables.chain([("tools", &Value::Null)])).is_ok_and(|bare| bare == text) {
+                    tracing::warn!(
+                        "the chat template ignores `tools`, so the model is not told of them; \
+                         give one that lists them with --chat-template"
+                    );
+                }
+            });
+        }
         if chat.continue_final_message {
             let end = text
                 .rfind(OPEN_END.trim_end())

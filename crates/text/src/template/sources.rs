@@ -1,8 +1,8 @@
-//! Where a model folder keeps its templates and the special tokens that they name.
+//! Where a model folder keeps its templates.
 
 use std::collections::BTreeMap;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::files::{TEMPLATE_FOLDER, TOKENIZER_CONFIG};
 use crate::{Error, Result, TextFiles};
@@ -41,16 +41,4 @@ fn named(templates: &Value) -> Option<BTreeMap<String, String>> {
         Value::Object(map) => map.iter().map(|(name, source)| entry(name, source)).collect(),
         source => Some(BTreeMap::from([entry(DEFAULT, source)?])),
     }
-}
-
-/// `bos_token` and its like.
-pub(super) fn special_tokens(files: &TextFiles) -> Result<Map<String, Value>> {
-    let (config, map) = (files.json(TOKENIZER_CONFIG)?, files.json("special_tokens_map.json")?);
-    // The separate file is the older form; it wins only over a configuration of its own age.
-    let layers = if config["added_tokens_decoder"].is_null() { [&config, &map] } else { [&map, &config] };
-    let entries = layers.into_iter().chain([&config["extra_special_tokens"]]).filter_map(Value::as_object).flatten();
-    Ok(entries
-        .filter(|(name, _)| name.ends_with("_token"))
-        .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
-        .collect())
 }

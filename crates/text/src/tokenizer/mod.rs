@@ -1,5 +1,6 @@
 //! Text to ids and back, over the model's `tokenizer.json`.
 
+mod marker;
 mod vocabulary;
 mod words;
 
@@ -12,6 +13,7 @@ use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
+use self::marker::ImageMarker;
 use self::vocabulary::Vocabulary;
 use self::words::WordCache;
 use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
@@ -33,6 +35,8 @@ struct Loaded {
     /// The special tokens that go before and after a bare prompt.
     before: Vec<u32>,
     after: Vec<u32>,
+    eos_id: Option<u32>,
+    image_marker: Option<ImageMarker>,
 }
 
 impl Tokenizer {
@@ -44,7 +48,7 @@ impl Tokenizer {
     fn load(files: &TextFiles) -> Result<Self> {
         let broken = |error| Error::file(TOKENIZER, error);
         let json = files.text(TOKENIZER)?.ok_or_else(|| Error::file(TOKENIZER, "the model has none"))?;
-        let mut encoder = parse(json).map_err(|error| Error::file(TOKENIZER, error))?;
+        let mut encoder = parse(json).map_err(|error| unreadable(files, error))?;
         encoder.with_padding(None).with_truncation(None).map_err(broken)?;
         add_configured_tokens(&mut encoder, &files.json(TOKENIZER_CONFIG)?).map_err(broken)?;
 
@@ -53,7 +57,10 @@ impl Tokenizer {
         let framed = encoder.post_process(prompt, None, true).map_err(broken)?;
         let at = framed.get_special_tokens_mask().iter().position(|&special| special == 0);
         let at = at.ok_or_else(|| Error::file(TOKENIZER, "its post-processor drops the prompt"))?;
+        let special_tokens = files.special_tokens()?;
         Ok(Self(Arc::new(Loaded {
+            eos_id: special_tokens.get("eos_token").and_then(|name| encoder.token_to_id(name.as_str()?)),
+            image_marker: ImageMarker::of(files, &encoder)?,
             before: framed.get_ids()[..at].to_vec(),
             after: framed.get_ids()[at + 1..].to_vec(),
             vocabulary: Vocabulary::new(&encoder)?,
@@ -78,6 +85,29 @@ impl Tokenizer {
             ids.extend(&self.0.after);
         }
         if ids.len() > limit { Err(Error::TooLong { limit }) } else { Ok(ids) }
+    }
+
+    /// Call this on a chat's messages before they are rendered, and [`encode_chat`](Self::encode_chat) afterwards. Only
+    /// the image tokens that the template wrote then stand for images.
+    pub fn hide_image_markers(&self, messages: &mut [Value]) {
+        if let Some(marker) = &self.0.image_marker {
+            messages.iter_mut().for_each(|message| marker.hide(message));
+        }
+    }
+
+    /// A rendered chat as its user should see it.
+    pub fn show_image_markers(&self, rendered: String) -> String {
+        match &self.0.image_marker {
+            Some(marker) => marker.show(&rendered),
+            None => rendered,
+        }
+    }
+
+    pub fn encode_chat(&self, rendered: &str, add_special: bool, limit: usize) -> Result<Vec<u32>> {
+        match self.0.image_marker.as_ref().map(|marker| marker.for_encoding(rendered)).transpose()?.flatten() {
+            Some((tokenizer, text)) => tokenizer.encode(&text, add_special, limit),
+            None => self.encode(rendered, add_special, limit),
+        }
     }
 
     fn encode_piece(&self, piece: &str, limit: usize, ids: &mut Vec<u32>) -> Result<()> {
@@ -130,7 +160,12 @@ impl Tokenizer {
         self.0.vocabulary.is_special(id)
     }
 
-    pub(crate) fn special_id(&self, name: &str) -> Option<u32> {
+    /// The id of the `eos_token` that the tokenizer's configuration names.
+    pub fn eos_id(&self) -> Option<u32> {
+        self.0.eos_id
+    }
+
+    pub fn special_id(&self, name: &str) -> Option<u32> {
         self.token_id(name).filter(|&id| self.is_special(id))
     }
 
@@ -144,6 +179,19 @@ impl Tokenizer {
 fn parse(json: &str) -> serde_json::Result<tokenizers::Tokenizer> {
     type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
     serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| serde_json::from_str(json))
+}
+
+/// A file of another format fails as bad syntax, which would mislead.
+fn unreadable(files: &TextFiles, error: serde_json::Error) -> Error {
+    match files.json(TOKENIZER).as_ref().map(|file| &file["version"]) {
+        Ok(version) if !version.is_null() && version != "1.0" => Error::file(
+            TOKENIZER,
+            format!(
+                "its format has version {version}, and only 1.0 is read; save it with a `tokenizers` older than 1.0"
+            ),
+        ),
+        _ => Error::file(TOKENIZER, error),
+    }
 }
 
 /// Fine-tunes often list their new tokens in the configuration alone, and transformers adds them from there.

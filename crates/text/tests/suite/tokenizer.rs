@@ -120,6 +120,26 @@ fn tokens_listed_only_in_the_configuration_are_added() {
 }
 
 #[test]
+fn a_users_image_marker_is_encoded_as_if_it_were_no_token() {
+    let token = json!({"content": "<image>", "special": true, "single_word": false, "lstrip": false, "rstrip": false,
+                       "normalized": false});
+    for base in [&*PIECES, &*SMOL] {
+        let (plain, id) = (load(base), load(base).vocab_size() as u32);
+        let tokenizer = load(&files([
+            ("tokenizer.json", base.json("tokenizer.json").unwrap().to_string()),
+            ("tokenizer_config.json", json!({"added_tokens_decoder": {id.to_string(): token}}).to_string()),
+            ("config.json", json!({"image_token_index": id}).to_string()),
+        ]));
+        let text = "hi <image> hi<image>hi";
+        let mut messages = [json!({"content": [{"text": text}, {"image_url": {"url": "<image>"}}]})];
+        tokenizer.hide_image_markers(&mut messages);
+        assert_eq!(messages[0]["content"][1]["image_url"]["url"], "<image>");
+        let rendered = format!("{}<image>", messages[0]["content"][0]["text"].as_str().unwrap());
+        assert_eq!(tokenizer.encode_chat(&rendered, false, 100).unwrap(), [encode(&plain, text), vec![id]].concat());
+    }
+}
+
+#[test]
 fn files_survive_being_sent_in_pieces() {
     let pieces = SMOL.files().flat_map(|(name, bytes)| bytes.chunks(9999).map(|piece| (name.into(), piece.into())));
     let received = TextFiles::from_pieces(pieces);

@@ -26,7 +26,7 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const PARALLEL_FILES: usize = 4;
 
 /// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
-const SMALL_FILES: [&str; 11] = [
+const SMALL_FILES: [&str; 15] = [
     CONFIG,
     "tokenizer.json",
     SHARD_INDEX,
@@ -38,6 +38,10 @@ const SMALL_FILES: [&str; 11] = [
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "*_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ];
 
 #[derive(Args)]
@@ -151,7 +155,7 @@ fn shards(snapshot: &Path) -> Result<BTreeSet<String>> {
     }
 
     let index = fs::read(snapshot.join(SHARD_INDEX))?;
-    let index: ShardIndex = serde_json::from_slice(&index).with_context(|| format!("cannot read {SHARD_INDEX}"))?;
+    let index: ShardIndex = baton_json::parse(&index).with_context(|| format!("cannot read {SHARD_INDEX}"))?;
     let shards: BTreeSet<String> = index.weight_map.into_values().collect();
     for shard in &shards {
         ensure!(is_name_part(shard), "{SHARD_INDEX} names {shard:?}, which is not a plain file name");

@@ -7,6 +7,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
 use baton_router::{Disaggregate, Discovery, RouterArgs, StaticWorkers};
+use baton_text::{ChatTemplate, TextFiles};
 use baton_wire::{Security, SecurityArgs, TelemetryArgs};
 use baton_worker::EngineArgs;
 use clap::parser::ValueSource;
@@ -72,7 +73,12 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
 
     // Downloaded once here; the children then find it in the cache.
     let Some(folders) = stop.run_until_cancelled(worker::folders(&model, &engine)).await else { return Ok(()) };
-    folders?;
+    let files = TextFiles::read(&folders?.model)?;
+    if router.front.chat_template.is_none() && !router.front.tokens_only {
+        // A worker cannot refuse a broken template, since it does not know whether its routers have another.
+        ChatTemplate::from_files(&files)?;
+    }
+    drop(files);
 
     // Loopback ports are open to every user of the machine.
     let secret = security.cluster_secret.get_or_insert_with(|| format!("{:032x}", rand::random::<u128>()));

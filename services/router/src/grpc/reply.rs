@@ -150,8 +150,7 @@ pub fn embeddings(answer: &Answer) -> v1::EmbedResponse {
 
 pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
     let info = model.info();
-    let internal::SamplingDefaults { temperature, top_k, top_p, min_p, repetition_penalty } =
-        info.defaults.unwrap_or_default();
+    let defaults = info.defaults.unwrap_or_default();
     v1::ModelInfo {
         name: model.name().to_owned(),
         source: info.source.clone(),
@@ -162,11 +161,14 @@ pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
         max_model_len: model.max_length(),
         eos_token_ids: info.eos_ids.clone(),
         default_sampling: Some(v1::Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repetition_penalty,
+            temperature: defaults.temperature,
+            top_k: defaults.top_k,
+            top_p: defaults.top_p,
+            min_p: defaults.min_p,
+            repetition_penalty: defaults.repetition_penalty,
+            frequency_penalty: defaults.frequency_penalty,
+            presence_penalty: defaults.presence_penalty,
+            max_tokens: defaults.max_tokens,
             ..Default::default()
         }),
         has_tokenizer: front.tokenizer(model.text()).is_some(),

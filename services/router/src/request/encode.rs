@@ -75,13 +75,14 @@ impl Preparer<'_> {
                     ..Encoded::default()
                 })
             }
-            Prompt::Chat(conversation) => {
+            Prompt::Chat(mut conversation) => {
                 let tokenizer = self.front.tokenizer_for("messages", self.text)?;
+                tokenizer.hide_image_markers(&mut conversation.messages);
                 let RenderedChat { prompt, parsing, calling } = conversation.render(self)?;
-                let ids = tokenizer.encode(&prompt.text, add_special.unwrap_or(false), limit);
+                let ids = tokenizer.encode_chat(&prompt.text, add_special.unwrap_or(false), limit);
                 Ok(Encoded {
                     ids: ids.map_err(|error| refusal("messages", error))?,
-                    text: Some(prompt.text),
+                    text: Some(tokenizer.show_image_markers(prompt.text)),
                     images: prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
                     parsing: Some(parsing),
                     calling,

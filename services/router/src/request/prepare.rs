@@ -79,7 +79,7 @@ impl<'a> Preparer<'a> {
         let images = self.place_images(&mut encoded.ids, encoded.images)?;
         let prompt_tokens = encoded.ids.len() as u32;
         let (min_tokens, max_tokens) =
-            if report.embedding { (0, 0) } else { sampling.length(prompt_tokens, self.context)? };
+            if report.embedding { (0, 0) } else { sampling.length(prompt_tokens, self.context, self.model)? };
         require!(report.prompt_logprobs_from <= prompt_tokens + 1, "prompt_logprobs_start", "is past the prompt's end");
 
         let mut parsing = encoded.parsing;

@@ -98,16 +98,18 @@ impl Sampling {
         let top_k = self.top_k.or(defaults.top_k.map(i64::from)).unwrap_or(0);
         require!(top_k >= -1, "top_k", "must be positive, or 0 or -1 for all tokens");
         let repetition_penalty = self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0);
+        let frequency_penalty = self.frequency_penalty.or(defaults.frequency_penalty).unwrap_or(0.0);
+        let presence_penalty = self.presence_penalty.or(defaults.presence_penalty).unwrap_or(0.0);
         Ok(internal::Sampling {
             temperature: if temperature < GREEDY_BELOW { 0.0 } else { temperature },
             top_k: u32::try_from(top_k).ok().filter(|&top_k| top_k < model.vocab_size).unwrap_or(0),
             top_p,
             min_p: within("min_p", self.min_p.or(defaults.min_p).unwrap_or(0.0), 0.0..=1.0)?,
-            frequency_penalty: within("frequency_penalty", self.frequency_penalty.unwrap_or(0.0), -2.0..=2.0)?,
-            presence_penalty: within("presence_penalty", self.presence_penalty.unwrap_or(0.0), -2.0..=2.0)?,
+            frequency_penalty: within("frequency_penalty", frequency_penalty, -2.0..=2.0)?,
+            presence_penalty: within("presence_penalty", presence_penalty, -2.0..=2.0)?,
             repetition_penalty: within("repetition_penalty", repetition_penalty, 0.01..=100.0)?,
             seed: self.fixed_seed()?,
-            logit_bias: self.biases(model)?,
+            logit_bias: self.biases(model)?.into_iter().chain(self.suppressions(model)).collect(),
         })
     }
 
@@ -126,6 +128,12 @@ impl Sampling {
         biases.iter().map(bias).collect()
     }
 
+    /// A bias and not a ban, so that a grammar which allows nothing else can still go on.
+    fn suppressions(&self, model: &internal::Model) -> impl Iterator<Item = internal::LogitBias> {
+        let is_unbiased = |id: &&u32| self.logit_bias.as_ref().is_none_or(|biases| !biases.contains_key(*id));
+        model.suppressed_ids.iter().filter(is_unbiased).map(|&id| internal::LogitBias { id, bias: -MAX_BIAS })
+    }
+
     /// A grammar ends by drawing the model's stop id, so `ignore_eos` cannot apply to one.
     pub(super) fn stop_ids(&self, model: &internal::Model, has_grammar: bool) -> Result<Vec<u32>, ApiError> {
         let requested = self.stop_token_ids.as_deref().unwrap_or_default();
@@ -135,9 +143,11 @@ impl Sampling {
     }
 
     /// The least and the most tokens of a choice.
-    pub(super) fn length(&self, prompt: u32, context: u32) -> Result<(u32, u32), ApiError> {
+    pub(super) fn length(&self, prompt: u32, context: u32, model: &internal::Model) -> Result<(u32, u32), ApiError> {
         let room = context - prompt;
-        let most = self.max_tokens.unwrap_or_else(|| self.default_max_tokens.unwrap_or(room).min(room).max(1));
+        let defaults = [self.default_max_tokens, model.defaults.and_then(|defaults| defaults.max_tokens)];
+        let most = self.max_tokens.unwrap_or_else(|| defaults.into_iter().flatten().fold(room, u32::min).max(1));
+        let most = most.min(model.most_tokens.unwrap_or(most));
         if most > room {
             let excess = format_args!("the prompt has {prompt} and {most} more were requested");
             return Err(too_long("max_tokens", context as usize, excess));

@@ -104,7 +104,8 @@ impl Leg {
                 pick: scored.map_or(Pick::None, |(_, &next)| Pick::Given(next)),
                 logprobs: scored.map(|((_, wanted), _)| wanted.clone()),
                 entropy: false,
-                hidden: wants.hidden_states || wants.embedding && next.is_none(),
+                hidden: wants.hidden_states
+                    || wants.embedding.as_ref().is_some_and(|it| it.positions().contains(&position)),
             });
         }
 
@@ -138,10 +139,10 @@ impl Leg {
     }
 
     pub fn keep_prompt_reading(&mut self, position: usize, reading: Reading) {
-        let Request { spec, wants, .. } = &self.request;
+        let wants = &mut self.request.wants;
         self.prefilled.prompt_logprobs.extend(reading.logprobs.map(logprobs));
         let Some(values) = reading.hidden else { return };
-        if wants.embedding && position + 1 == spec.prompt.len() {
+        if let Some(values) = wants.embedding.as_mut().and_then(|pooler| pooler.add(position, &values)) {
             let length = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(1e-12);
             let length = if wants.unnormalized { 1.0 } else { length };
             let values = values.iter().map(|&value| (f64::from(value) / length) as f32).collect();

@@ -75,7 +75,7 @@ pub struct EmbeddingsReply<'a> {
 struct Embedding<'a> {
     object: &'static str,
     index: usize,
-    /// The last token's final hidden state, at unit length.
+    /// The final hidden states, pooled as the checkpoint says, by default at unit length.
     embedding: Values<'a>,
 }
 

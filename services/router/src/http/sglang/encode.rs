@@ -31,7 +31,7 @@ refuse_fields!(UnsupportedEncoding: embedding_max_tokens, is_cross_encoder_reque
 /// One prompt's embedding. A batch gets a list of these.
 #[derive(Serialize, JsonSchema)]
 pub struct EncodeReply<'a> {
-    /// The last token's final hidden state, at unit length.
+    /// The final hidden states, pooled as the checkpoint says, at unit length.
     embedding: &'a [f32],
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,

@@ -1,0 +1,86 @@
+//! What the files of sentence-transformers say about a checkpoint's embeddings.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::Fields;
+use super::fields::read_json;
+use crate::error::ensure;
+use crate::{Error, Pooling, Result};
+
+const MODULES: &str = "modules.json";
+
+/// Each mode's name, and the switch that stood for it in older files.
+const MODES: [(&str, &str, Pooling); 6] = [
+    ("lasttoken", "pooling_mode_lasttoken", Pooling::Last),
+    ("cls", "pooling_mode_cls_token", Pooling::First),
+    ("max", "pooling_mode_max_tokens", Pooling::Max),
+    ("mean", "pooling_mode_mean_tokens", Pooling::Mean),
+    ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens", Pooling::SumOverRoot),
+    ("weightedmean", "pooling_mode_weightedmean_tokens", Pooling::WeightedMean),
+];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Embedding {
+    pub pooling: Pooling,
+    /// Where sentence-transformers cuts a text off.
+    pub max_length: Option<usize>,
+}
+
+#[derive(Deserialize)]
+struct Module {
+    path: String,
+    #[serde(rename = "type")]
+    class: String,
+}
+
+impl Embedding {
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        if !folder.join(MODULES).exists() {
+            return Ok(Self::default());
+        }
+        let mut embedding = Self::default();
+        for Module { path, class } in read_json::<Vec<Module>>(&folder.join(MODULES), "a list of modules")? {
+            // The classes have moved between packages of the library.
+            match class.strip_prefix("sentence_transformers.").and_then(|class| class.rsplit('.').next()) {
+                Some("Transformer" | "Normalize") => {}
+                Some("Pooling") => {
+                    ensure!(!path.contains('/') && path != "..", Malformed, "{MODULES} names the path {path:?}");
+                    let name = Path::new(&path).join("config.json");
+                    embedding.pooling = pooling(&Fields::read(folder, &name.to_string_lossy())?)?;
+                }
+                _ => return Err(Error::Unsupported(format!("{MODULES}: module {class:?} is not supported"))),
+            }
+        }
+        if let Some(input) = Fields::read_optional(folder, "sentence_bert_config.json")? {
+            input.unset(&["do_lower_case", "processing_kwargs", "query_expansion"])?;
+            // With this modality, the library passes every text through the chat template.
+            input.section("modality_config")?.map(|modalities| modalities.unset(&["message"])).transpose()?;
+            embedding.max_length = input.optional("max_seq_length").unwrap_or_default();
+        }
+        if let Some(model) = Fields::read_optional(folder, "config_sentence_transformers.json")? {
+            model.unset(&["truncate_dim"])?;
+            if let Some(name) = model.optional::<String>("default_prompt_name")? {
+                let is_empty = model.required_section("prompts")?.only(&name, "").is_ok();
+                ensure!(is_empty, Unsupported, "{}", model.unsupported("default_prompt_name"));
+            }
+        }
+        Ok(embedding)
+    }
+}
+
+fn pooling(fields: &Fields) -> Result<Pooling> {
+    let mut names: Vec<String> = fields.one_or_many("pooling_mode")?;
+    if names.is_empty() {
+        for (name, switch, _) in MODES {
+            names.extend(fields.flag(switch)?.then(|| name.to_owned()));
+        }
+    }
+    let mode = match &names[..] {
+        [] => Some(Pooling::Mean),
+        [name] => MODES.iter().find(|mode| mode.0 == name).map(|mode| mode.2),
+        _ => None,
+    };
+    mode.ok_or_else(|| fields.invalid("pooling_mode", &format!("= {} is not supported", names.join(" with "))))
+}

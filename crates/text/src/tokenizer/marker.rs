@@ -1,0 +1,65 @@
+//! Keeps a vision model's image token, such as `<image>`, plain text where a user wrote it.
+
+use std::sync::OnceLock;
+
+use serde_json::Value;
+
+use super::Tokenizer;
+use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
+use crate::{Result, TextFiles};
+
+/// Stands for the user's marker while the template is rendered, and for the template's while the text is encoded.
+const STAND_IN: &str = "BATON_IMAGE_MARKER_STANDS_HERE";
+
+pub(super) struct ImageMarker {
+    text: String,
+    files: TextFiles,
+    /// The model's tokenizer with its image token renamed to the stand-in, so that the marker's text is ordinary to it.
+    /// Cutting the text around the marker would not do: SentencePiece adds a space to each piece.
+    renamed: OnceLock<Result<Tokenizer>>,
+}
+
+impl ImageMarker {
+    /// `None` for a model that takes no images.
+    pub fn of(files: &TextFiles, encoder: &tokenizers::Tokenizer) -> Result<Option<Self>> {
+        let config = files.json("config.json")?;
+        let id = config["image_token_id"].as_u64().or(config["image_token_index"].as_u64());
+        let text = id.and_then(|id| encoder.id_to_token(id.try_into().ok()?)).filter(|text| !text.is_empty());
+        Ok(text.map(|text| Self { text, files: files.without_tokenizer_cache(), renamed: OnceLock::new() }))
+    }
+
+    pub fn hide(&self, value: &mut Value) {
+        match value {
+            Value::String(text) if text.contains(&self.text) => *text = text.replace(&self.text, STAND_IN),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.hide(item)),
+            Value::Object(fields) => {
+                fields.iter_mut().filter(|(key, _)| *key != "image_url").for_each(|(_, field)| self.hide(field));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn show(&self, rendered: &str) -> String {
+        rendered.replace(STAND_IN, &self.text)
+    }
+
+    /// The tokenizer and the text that together encode `rendered`, if anything in it was hidden.
+    pub fn for_encoding(&self, rendered: &str) -> Result<Option<(&Tokenizer, String)>> {
+        if !rendered.contains(STAND_IN) {
+            return Ok(None);
+        }
+        let renamed = self.renamed.get_or_init(|| self.rename()).as_ref().map_err(Clone::clone)?;
+        let pieces: Vec<_> = rendered.split(STAND_IN).map(|piece| piece.replace(&self.text, STAND_IN)).collect();
+        Ok(Some((renamed, pieces.join(&self.text))))
+    }
+
+    fn rename(&self) -> Result<Tokenizer> {
+        let [old, new] = [self.text.as_str(), STAND_IN].map(|name| Value::from(name).to_string());
+        let mut pieces = Vec::new();
+        for name in [TOKENIZER, TOKENIZER_CONFIG] {
+            // Written anew, so that the name is spelled with the same escapes as in `old`.
+            pieces.push((name.to_owned(), self.files.json(name)?.to_string().replace(&old, &new).into_bytes()));
+        }
+        Tokenizer::new(&TextFiles::from_pieces(pieces))
+    }
+}
