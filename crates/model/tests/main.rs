@@ -1,3 +1,4 @@
+mod arithmetic;
 mod checkpoints;
 mod cuda;
 mod embedding;
