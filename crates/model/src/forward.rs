@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Norm, PageWork, Read, Reading, Rotary, Sequence, View};
 
-use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, Scratch, Slot, VisionTower};
-use crate::config::{Config, Rope};
+use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, RotaryTable, Scratch, Slot, VisionTower};
+use crate::config::Config;
 use crate::images::{ImageEncoder, ImageRows};
 use crate::loader::Loader;
 use crate::lora::{Adapter, Adapters, LARGEST_RANK};
@@ -34,7 +34,7 @@ struct Stack {
     final_norm: Option<Norm>,
     head: Option<Head>,
     logit_rows: usize,
-    rope: Rope,
+    rotary_table: RotaryTable,
     rotary: Buffer,
     residual: Buffer,
     narrowed: Buffer,
@@ -62,7 +62,7 @@ impl Model {
             final_norm: shard.is_last_stage().then(|| loader.norm(&norm_name, model.hidden, model.norm)).transpose()?,
             head,
             logit_rows,
-            rope: model.rope.clone(),
+            rotary_table: RotaryTable::new(model.rope.clone()),
             rotary: loader.buffer(Slot::Rotary, model.rope.dims()),
             residual: loader.buffer(Slot::Residual, model.hidden),
             narrowed: loader.buffer(Slot::Narrowed, model.hidden),
@@ -139,8 +139,8 @@ impl Stack {
         }
         let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
         let table = pass.view(self.rotary, tokens.len());
-        pass.backend.write(&self.rope.table(positions), table)?;
-        let rotary = Rotary { table, start: 0, interleaved: self.rope.interleaved };
+        pass.backend.write(&self.rotary_table.rows(positions), table)?;
+        let rotary = Rotary { table, start: 0, interleaved: self.rotary_table.rope.interleaved };
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
