@@ -76,19 +76,27 @@ fn declarations<const N: usize>(unit: &str, name: &str) -> Result<Vec<(&'static 
         .collect()
 }
 
+fn ring_bytes(format: Format, rows: usize, outputs: usize, steps: usize) -> usize {
+    let scale_bytes = if format == Format::Bf16 { 0 } else { 8 };
+    steps * (rows * 2 * STEP + outputs * (format.step_bytes() + scale_bytes))
+}
+
 impl Variants {
     /// Leaves out those that need more shared memory than the GPU has. `module` gives a unit's.
     pub fn find<'a>(module: impl Fn(&str) -> &'a Arc<Module>, hardware: &Hardware) -> Result<Self> {
         let function = |unit: &str, name, shared_bytes| {
-            let fitting = (shared_bytes <= hardware.shared_bytes).then(|| module(unit).function(name)).transpose()?;
-            fitting.map(|function| function.allow_shared_bytes(shared_bytes).map(|()| function)).transpose()
+            if shared_bytes > hardware.shared_bytes {
+                tracing::debug!("this GPU has too little shared memory for the kernel {name}");
+                return Ok(None);
+            }
+            let function = module(unit).function(name)?;
+            function.allow_shared_bytes(shared_bytes).map(|()| Some(function))
         };
         let (mut tilings, mut attention) = (Vec::new(), Vec::new());
         for format in FORMATS {
             let unit = format!("matmul_{}", format.name());
             for (name, _, [rows, outputs, row_warps, output_warps, steps, stages]) in declarations(&unit, "MATMUL")? {
-                let scale_bytes = if format == Format::Bf16 { 0 } else { 8 };
-                let shared_bytes = stages * steps * (rows * 2 * STEP + outputs * (format.step_bytes() + scale_bytes));
+                let shared_bytes = ring_bytes(format, rows, outputs, stages * steps);
                 let (threads, format) = (row_warps * output_warps * WARP, Some(format));
                 tilings.extend(function(&unit, name, shared_bytes)?.map(|function| {
                     Arc::new(Tiling { function, format, rows, outputs, threads, shared_bytes, fuses_gate: true })
@@ -178,5 +186,21 @@ impl Variants {
     pub fn attention(&self, shape: HeadShape, phase: Phase) -> Arc<AttentionKernel> {
         let other = || self.attention.iter().find(|kernel| kernel.serves(shape));
         self.attention_for(shape, phase).next().or_else(other).unwrap_or(&self.defining_attention).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_product_fits_the_gpu_with_the_least_shared_memory() {
+        for format in FORMATS {
+            let variants = declarations(&format!("matmul_{}", format.name()), "MATMUL").unwrap();
+            assert_eq!(variants.len(), 5);
+            for (name, _, [rows, outputs, _, _, steps, stages]) in variants {
+                assert!(ring_bytes(format, rows, outputs, stages * steps) <= 99 << 10, "{name}");
+            }
+        }
     }
 }
