@@ -158,10 +158,7 @@ pub async fn assert_warns_of_the_cpu(router: &Router, words: &[&str]) {
 }
 
 #[tokio::test]
-async fn an_unusable_gpu_is_one_line_or_a_reason_to_use_the_cpu() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_an_unusable_gpu_is_one_line_or_a_reason_to_use_the_cpu() {
     let model = Model::tiny().on_gpu();
     let faults = [
         ("LD_LIBRARY_PATH", "", "no NVIDIA driver", None),
@@ -190,10 +187,7 @@ async fn an_unusable_gpu_is_one_line_or_a_reason_to_use_the_cpu() {
 }
 
 #[tokio::test]
-async fn serve_gives_each_worker_a_gpu_and_sizes_its_pool_from_free_memory() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_serve_gives_each_worker_a_gpu_and_sizes_its_pool_from_free_memory() {
     let mut pools = Vec::new();
     for (gpus, devices) in [("2", ["cuda/0/", "cuda/1/"]), ("1", ["cuda/0/", "cuda/0/"])] {
         let model = Model::tiny().on_gpu();
@@ -212,10 +206,7 @@ async fn serve_gives_each_worker_a_gpu_and_sizes_its_pool_from_free_memory() {
 }
 
 #[tokio::test]
-async fn plain_serve_holds_the_weights_once_on_each_gpu() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_plain_serve_holds_the_weights_once_on_each_gpu() {
     let (model, one, pair) = (Model::tiny().on_gpu(), &["both"][..], &["decode", "prefill"][..]);
     let cases: [(_, &[&str], _); 6] = [
         ("1", &[], one),
@@ -238,10 +229,7 @@ async fn plain_serve_holds_the_weights_once_on_each_gpu() {
 }
 
 #[tokio::test]
-async fn a_large_gpu_gets_large_steps_and_its_ranks_agree_on_them() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_a_large_gpu_gets_large_steps_and_its_ranks_agree_on_them() {
     let model = Model::tiny().on_gpu();
     // In the second, two of the four ranks share a GPU and two do not.
     for (flags, sizes) in [

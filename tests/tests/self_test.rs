@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use baton_cuda_stand_in::real_gpu;
 use baton_tests::{Answer, Host, Model, Program, Router, single_worker, single_worker_answers};
 use tempfile::TempDir;
 
@@ -33,10 +32,7 @@ async fn start(program: Program) -> Router {
 }
 
 #[tokio::test]
-async fn a_wrong_a_faulting_and_a_hanging_variant_are_dropped_once_and_for_all() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_a_wrong_a_faulting_and_a_hanging_variant_are_dropped_once_and_for_all() {
     let (model, asks) = (Model::tiny().on_gpu(), &asks()[..3]);
     let (expected, cache) = (single_worker_answers(&model, asks).await, fresh_cache());
     // Each would be used. Without cuBLASLt, which faults too, Baton's own kernels multiply.
@@ -51,6 +47,7 @@ async fn a_wrong_a_faulting_and_a_hanging_variant_are_dropped_once_and_for_all()
             "matmul_bf16_8x32, which gave wrong results",
             "attend_prefill_64, which gave wrong results",
             "attend_decode_64, which faulted",
+            "refused by the stand-in driver",
             "cublaslt, which faulted",
             "matmul_bf16_16x64, which hung",
         ] {
@@ -62,10 +59,7 @@ async fn a_wrong_a_faulting_and_a_hanging_variant_are_dropped_once_and_for_all()
 }
 
 #[tokio::test]
-async fn a_gpu_that_disagrees_with_the_cpu_does_not_serve() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_a_gpu_that_disagrees_with_the_cpu_does_not_serve() {
     let model = Model::tiny().on_gpu();
     single_worker(&model).await;
     for (planted, cause) in [
@@ -80,10 +74,7 @@ async fn a_gpu_that_disagrees_with_the_cpu_does_not_serve() {
 }
 
 #[tokio::test]
-async fn cublaslt_is_used_only_where_it_keeps_answers_the_same() {
-    if real_gpu() {
-        return;
-    }
+async fn stand_in_cublaslt_is_used_only_where_it_keeps_answers_the_same() {
     let (model, asks) = (Model::tiny().on_gpu(), &asks()[..3]);
     let expected = single_worker_answers(&model, asks).await;
     // It is wrong at 13 rows, which is what a prompt's chunks then have.

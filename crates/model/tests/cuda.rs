@@ -76,8 +76,8 @@ fn a_dense_layer_takes_at_most_nine_launches() {
 }
 
 #[test]
-fn a_decode_step_reads_each_weight_once() {
-    let (options, Some(stand_in)) = (options(), baton_cuda_stand_in::load()) else { return };
+fn stand_in_a_decode_step_reads_each_weight_once() {
+    let (options, stand_in) = (options(), baton_cuda_stand_in::load().expect("this needs the stand-in"));
     // These matrices fill whole tiles, and no buffer of activations has the size of one.
     let shape = GeneratedLlama { vocab: 384, hidden: 128, intermediate: 704, ..GeneratedLlama::tiny(1) };
     let GeneratedLlama { hidden, layers, head_dim, .. } = shape;
@@ -102,8 +102,8 @@ fn a_decode_step_reads_each_weight_once() {
 }
 
 #[test]
-fn a_step_allocates_nothing_and_synchronizes_once() {
-    let (options, Some(stand_in)) = (options(), baton_cuda_stand_in::load()) else { return };
+fn stand_in_a_step_allocates_nothing_and_synchronizes_once() {
+    let (options, stand_in) = (options(), baton_cuda_stand_in::load().expect("this needs the stand-in"));
     for fixture in ["llama3", "deepseek_v3_fp8", "gptq_act_order"].map(Fixture::named) {
         let mut driver = Driver::load(&fixture.folder, &options).unwrap();
         let mut sequences = fixture.sequences(&mut driver).unwrap();

@@ -31,8 +31,8 @@ fn check_kernels(file: &str) {
 }
 
 #[test]
-fn removing_any_barrier_is_caught() {
-    let Some(stand_in) = baton_cuda_stand_in::load() else { return };
+fn stand_in_removing_any_barrier_is_caught() {
+    let stand_in = baton_cuda_stand_in::load().expect("this needs the stand-in");
     if let Ok(site) = std::env::var(FAULT) {
         stand_in.remove_barrier(&site);
         return check_kernels(site.split(':').next().unwrap());
@@ -43,15 +43,15 @@ fn removing_any_barrier_is_caught() {
         let barriers = (1..).zip(source.lines()).filter(|(_, line)| line.contains("__syncthreads()"));
         sites.extend(barriers.map(|(number, _)| format!("{}:{number}", file.file_name().display())));
     }
-    let passes = |site: &str| with_fault("removing_any_barrier_is_caught", site).status.success();
+    let passes = |site: &str| with_fault("stand_in_removing_any_barrier_is_caught", site).status.success();
     assert!(!sites.is_empty() && passes("common.cuh:0"), "the check fails with no barrier removed");
     sites.retain(|site| passes(site));
     assert!(sites.is_empty(), "no test needs the barriers at {sites:?}");
 }
 
 #[test]
-fn removing_a_stream_wait_is_caught() {
-    let Some(stand_in) = baton_cuda_stand_in::load() else { return };
+fn stand_in_removing_a_stream_wait_is_caught() {
+    let stand_in = baton_cuda_stand_in::load().expect("this needs the stand-in");
     let run = |removed: Option<u64>| {
         let (decode, first) = (gpu(), stand_in.counters().stream_waits);
         removed.inspect(|wait| stand_in.remove_wait(first + wait));
@@ -67,16 +67,14 @@ fn removing_a_stream_wait_is_caught() {
 }
 
 #[test]
-fn the_host_cannot_touch_device_memory() {
+fn stand_in_the_host_cannot_touch_device_memory() {
     const SIGSEGV: i32 = 11;
-    if baton_cuda_stand_in::load().is_none() {
-        return;
-    }
+    baton_cuda_stand_in::load().expect("this needs the stand-in");
     if std::env::var(FAULT).is_ok() {
         let _context = gpu();
         // SAFETY: none. This is the mistake under test, in a process of its own.
         unsafe { (result::malloc_sync(4).unwrap() as *const u32).read_volatile() };
     } else {
-        assert_eq!(with_fault("the_host_cannot_touch_device_memory", "read").status.signal(), Some(SIGSEGV));
+        assert_eq!(with_fault("stand_in_the_host_cannot_touch_device_memory", "read").status.signal(), Some(SIGSEGV));
     }
 }

@@ -111,7 +111,9 @@ class Run:
                     self.write(json.loads(line))
                 else:
                     print(line, end="", flush=True)
-                    last_words = line.strip() or last_words
+                    # A backtrace may follow the error.
+                    if not last_words.startswith("Error:"):
+                        last_words = line.strip() or last_words
         if process.returncode != 0:
             self.judged(name, False, reason=f"ended with {process.returncode}: {last_words}")
 

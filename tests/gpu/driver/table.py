@@ -170,7 +170,8 @@ def render(records: list[Record], sizes: Sizes, emulated: bool) -> str:
     facts = [["GPU", gpu], ["Ceilings", f"copy {bandwidth}, bf16 product {arithmetic}"]]
     for name, checks in CORRECTNESS.items():
         facts.append([name, counts([record for record in records if record["check"] in checks]) or GAP])
-    facts.append(["cuBLASLt has the defining kernel's bits", about("cublaslt", "in {equal} of {tried} trials")])
+    bits = about("cublaslt", "{equal} of {tried} have the defining kernel's bits, and {consistent} its own steady bits")
+    facts.append(["Trials of cuBLASLt", bits])
     facts.append(["Self-test", show("{:.1f} s", partial(results.seconds, "self-test"), emulated)])
     ratios = (f"{rows}: {show(TIMES, partial(results.product_ratio, rows), emulated)}" for rows in sizes.product_rows)
 

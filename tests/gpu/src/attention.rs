@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, Backend, PageWork, Sequence};
+use baton_kernels::{Attention, Backend, HeadShape, PageWork, Sequence};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use serde_json::json;
 
@@ -15,6 +15,8 @@ use crate::timing::{random_rows, seconds_a_round, wait_for};
 /// `streams` sequences of `length` tokens, of which the last `rows` attend.
 struct Load {
     check: &'static str,
+    shape: HeadShape,
+    kv_heads: usize,
     streams: usize,
     length: usize,
     rows: usize,
@@ -22,47 +24,52 @@ struct Load {
 
 pub fn time(setup: &Setup) -> Result<()> {
     let sizes = &setup.sizes;
-    let prefill = Load { check: "prefill attention", streams: 1, length: sizes.prefill, rows: sizes.prefill };
-    let decode = |&streams| Load { check: "decode attention", streams, length: sizes.context, rows: 1 };
-    for load in [prefill].into_iter().chain(sizes.streams.iter().map(decode)) {
-        report::attempt(load.check, &format!("{} streams", load.streams), || time_load(setup, &load));
+    let grouped = (["prefill attention", "decode attention"], sizes.model.head_shape(), sizes.model.kv_heads);
+    let latent = sizes.other_heads().find(|shape| shape.value_dim == 0);
+    let latent = latent.map(|shape| (["latent prefill attention", "latent decode attention"], shape, 1));
+    for ([prefill, check], shape, kv_heads) in [grouped].into_iter().chain(latent) {
+        let prefill = Load { check: prefill, shape, kv_heads, streams: 1, length: sizes.prefill, rows: sizes.prefill };
+        let decode = |&streams| Load { check, shape, kv_heads, streams, length: sizes.context, rows: 1 };
+        for load in [prefill].into_iter().chain(sizes.streams.iter().map(decode)) {
+            report::attempt(load.check, &format!("{} streams", load.streams), || time_load(setup, &load));
+        }
     }
     Ok(())
 }
 
-fn time_load(setup: &Setup, &Load { check, streams, length, rows }: &Load) -> Result<()> {
-    let (sizes, model, mut backend) = (&setup.sizes, setup.sizes.model, setup.backend()?);
-    let (query_columns, key_columns) = (model.heads * model.head_dim, model.kv_heads * model.head_dim);
-    let bytes = streams * length * 2 * key_columns * KvType::Bf16.bytes();
+fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, rows }: &Load) -> Result<()> {
+    let (sizes, mut backend) = (&setup.sizes, setup.backend()?);
+    let HeadShape { key_dim, value_dim, output_dim, group } = shape;
+    let bytes = streams * length * kv_heads * (key_dim + value_dim) * KvType::Bf16.bytes();
     let layout = PageLayout {
         page_tokens: PAGE_TOKENS,
         layers: sizes.rotation_bytes.div_ceil(bytes).max(1),
-        kv_heads: model.kv_heads,
-        key_dim: model.head_dim,
-        value_dim: model.head_dim,
+        kv_heads,
+        key_dim,
+        value_dim,
         kv_type: KvType::Bf16,
     };
     let pages: Vec<_> = (0..(streams * layout.pages_for(length)) as u32).map(PageId).collect();
     let tables = || pages.chunks(layout.pages_for(length));
-    backend.prepare(&setup.outline(vec![model.head_shape()]))?;
+    backend.prepare(&setup.outline(vec![shape]))?;
     backend.attach(Arc::new(Arena::new(layout, pages.len())?), pages.len())?;
 
-    let queries = random_rows(&mut backend, length.max(streams), query_columns)?;
-    let keys = random_rows(&mut backend, length, key_columns)?;
-    let values = random_rows(&mut backend, length, key_columns)?;
+    let queries = random_rows(&mut backend, length.max(streams), kv_heads * group * key_dim)?;
+    let keys = random_rows(&mut backend, length, kv_heads * key_dim)?;
+    let values = (value_dim > 0).then(|| random_rows(&mut backend, length, kv_heads * value_dim)).transpose()?;
     for pages in tables() {
         backend
             .begin(PageWork { sequences: &[Sequence { start: 0, tokens: length, pages }], ..PageWork::default() })?;
         for layer in 0..layout.layers {
-            backend.rotate_and_store(layer, None, queries.rows(0..length), keys, Some(values))?;
+            backend.rotate_and_store(layer, None, queries.rows(0..length), keys, values)?;
         }
         backend.submit()?;
         backend.complete()?;
     }
 
     let queries = queries.rows(0..streams * rows);
-    let output = backend.allocate(queries.rows, query_columns)?.bf16();
-    let (group, scale) = (model.heads / model.kv_heads, (model.head_dim as f32).sqrt().recip());
+    let output = backend.allocate(queries.rows, kv_heads * group * output_dim)?.bf16();
+    let scale = (key_dim as f32).sqrt().recip();
     let sequences: Vec<_> = tables().map(|pages| Sequence { start: length - rows, tokens: rows, pages }).collect();
     backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
     let round = seconds_a_round(sizes, |rounds| {

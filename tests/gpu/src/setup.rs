@@ -27,7 +27,7 @@ pub struct Sizes {
     pub context: usize,
     pub streams: Vec<usize>,
     pub product_rows: Vec<usize>,
-    pub other_heads: Vec<[usize; 4]>,
+    other_heads: Vec<[usize; 4]>,
     pub sequences: Vec<usize>,
     pub chunks: Vec<usize>,
     pub rotation_bytes: usize,
@@ -46,6 +46,15 @@ pub struct Shape {
 }
 
 impl Sizes {
+    pub fn other_heads(&self) -> impl Iterator<Item = HeadShape> {
+        self.other_heads.iter().map(|&[key_dim, value_dim, output_dim, group]| HeadShape {
+            key_dim,
+            value_dim,
+            output_dim,
+            group,
+        })
+    }
+
     pub fn most_streams(&self) -> usize {
         self.streams.iter().copied().max().unwrap_or(1)
     }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use baton_cuda::{CudaBackend, Finding, Verdict};
-use baton_kernels::{Backend, HeadShape};
+use baton_kernels::Backend;
 use serde_json::json;
 
 use crate::matrices::{self, Format};
@@ -19,7 +19,8 @@ fn count(findings: &[&Finding], wanted: impl Fn(&Verdict) -> bool) -> usize {
     findings.iter().filter(|finding| wanted(&finding.verdict)).count()
 }
 
-/// A variant of cuBLASLt that differs is dropped and costs only speed, so it is a measurement and not a failure.
+/// A variant of cuBLASLt that differs is dropped and costs only speed, so it is a measurement. One that faults or
+/// hangs is a failure, since that points at Baton's calls.
 pub fn pinning(setup: &Setup) -> Result<()> {
     let (model, mut backend) = (setup.sizes.model, setup.backend()?);
     matrices::load_layer(&mut backend, model, Format::Bf16, 0)?;
@@ -34,7 +35,14 @@ pub fn pinning(setup: &Setup) -> Result<()> {
         report::lacking("cublaslt", "no variant of cuBLASLt was available");
     } else {
         let equal = count(&theirs, |verdict| matches!(verdict, Verdict::Equal));
-        report::measured("cublaslt", json!({"equal": equal, "tried": tried, "findings": theirs}));
+        let consistent = count(&theirs, |verdict| matches!(verdict, Verdict::Consistent));
+        report::measured(
+            "cublaslt",
+            json!({"equal": equal, "consistent": consistent, "tried": tried, "findings": theirs}),
+        );
+    }
+    for broken in theirs.iter().filter(|finding| matches!(finding.verdict, Verdict::Faulted | Verdict::Hung)) {
+        report::judged("variants", false, json!({"case": "cuBLASLt", "reason": json!(broken).to_string()}));
     }
     judge_own("bf16, with the head", &backend)
 }
@@ -48,10 +56,8 @@ pub fn compare(setup: &Setup) -> Result<()> {
             judge_own(format.name(), &backend)
         });
     }
-    let shape =
-        |&[key_dim, value_dim, output_dim, group]: &[usize; 4]| HeadShape { key_dim, value_dim, output_dim, group };
     let mut backend = setup.backend()?;
-    backend.prepare(&setup.outline(setup.sizes.other_heads.iter().map(shape).collect()))?;
+    backend.prepare(&setup.outline(setup.sizes.other_heads().collect()))?;
     judge_own("other models' heads", &backend)
 }
 

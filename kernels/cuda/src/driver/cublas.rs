@@ -25,6 +25,7 @@ const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENT_BYTES: [c_int; 4] = [5, 6, 7, 8];
 const ALGO_CONFIG_SPLITK_NUM: c_int = 2;
 const REDUCTION_SCHEME_NONE: u32 = 0;
+const STATUS_INVALID_VALUE: c_int = 7;
 const STATUS_NOT_SUPPORTED: c_int = 15;
 
 /// What every operand's rows are aligned to.
@@ -266,7 +267,8 @@ impl CublasLt {
             )
         });
         match profile::launch(stream, Self::NAME, call)? {
-            STATUS_NOT_SUPPORTED => Ok(false),
+            // The first is its answer when an algorithm wants more workspace for these operands.
+            STATUS_INVALID_VALUE | STATUS_NOT_SUPPORTED => Ok(false),
             status => self.calls.check(status, "multiply").map(|()| true),
         }
     }

@@ -124,8 +124,7 @@ impl Running {
             };
             let culprit =
                 trying.filter(|finding| !record.is_dropped(&finding.variant)).ok_or_else(|| failed(&cause))?;
-            tracing::info!("the kernel {} {verdict}: {cause}", culprit.variant);
-            record.dropped.push(Finding { verdict, ..culprit });
+            record.dropped.push(Finding { verdict, cause: Some(cause), ..culprit });
             break;
         }
         Ok(None)

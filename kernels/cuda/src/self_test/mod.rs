@@ -80,10 +80,11 @@ pub(crate) fn prepare(backend: &mut CudaBackend, outline: &Outline) -> Result<()
         file.as_deref().inspect(|file| record.write(file));
     }
     drop(turn);
-    for Finding { variant, verdict, subject, .. } in &record.dropped {
+    for Finding { variant, verdict, subject, cause, .. } in &record.dropped {
+        let cause = cause.as_ref().map(|cause| format!(" ({cause})")).unwrap_or_default();
         let retry = file.as_ref().map(|file| format!("; delete {} to test it again", file.display()));
         tracing::warn!(
-            "dropped the kernel {variant}, which {verdict} in the test of {subject}{}",
+            "dropped the kernel {variant}, which {verdict} in the test of {subject}{cause}{}",
             retry.unwrap_or_default()
         );
     }

@@ -26,9 +26,9 @@ const SCALES: Pattern = Pattern(0x007f_007f, 0x3c00_3700);
 /// For so long, one algorithm of cuBLASLt is tried at further row counts of its bucket.
 const SWEEP_TIME: Duration = Duration::from_millis(250);
 const TIMINGS: usize = 3;
-/// The matrix on which it is decided whether cuBLASLt has the defining kernel's bits.
-const PROBE: Form =
-    Form { format: Format::Bf16, outputs: 128, steps: 8, half_steps_per_group: 16, groups: 0, inputs: 8 * STEP };
+/// cuBLASLt counts as having the defining kernel's bits only if one of this many first suggestions has them. Further down
+/// its list come kernels for older GPUs, which may have those bits but are no faster than Baton's own.
+const LEADING_SUGGESTIONS: usize = 3;
 
 /// The most rows in each bucket.
 pub(super) fn buckets(most_rows: usize) -> impl DoubleEndedIterator<Item = usize> {
@@ -147,12 +147,12 @@ impl Bench {
     ) -> Result<Verdict> {
         let (outputs, started) = (self.form.outputs, Instant::now());
         let first = outputs / 24 * 8;
-        self.check(tester, method, self.product(bucket - 1, first..outputs - outputs / 3, is_bf16), first)?;
+        let mut ran =
+            self.check(tester, method, self.product(bucket - 1, first..outputs - outputs / 3, is_bf16), first)?;
         for (index, counts) in row_counts(bucket).chunks(4).enumerate() {
             if index > 0 && started.elapsed() >= time {
                 break;
             }
-            let mut ran = true;
             for (place, &rows) in counts.iter().enumerate() {
                 let accumulate = (!is_bf16 && place == 1).into();
                 ran &=
@@ -219,13 +219,18 @@ pub(super) fn test(tester: &mut Tester, form: Form, rows: usize) -> Result<()> {
     if form.format == Format::Bf16 && tester.may_use_cublas { test_cublas(tester, &bench) } else { Ok(()) }
 }
 
-/// `None` if some algorithm has the defining kernel's bits. Otherwise the first that is right but for its rounding.
+/// `None` if a leading algorithm has the defining kernel's bits. Otherwise the first that is right but for its rounding.
 fn find_reference(tester: &mut Tester) -> Result<Option<Algorithm>> {
-    let bench = Bench::new(tester, PROBE, 64)?;
+    // A product that fills the GPU, and is the same for every model.
+    let rows = (16 * tester.device().hardware.multiprocessors).next_power_of_two().min(2048);
+    let (format, steps) = (Format::Bf16, (rows / 8).min(64));
+    let probe =
+        Form { format, outputs: 2 * rows, steps, half_steps_per_group: 2 * steps, groups: 0, inputs: steps * STEP };
+    let bench = Bench::new(tester, probe, rows)?;
     tester.trying(CublasLt::NAME, bench.rows, |tester| {
         tester.backend.open_cublas()?;
         let mut reference = None;
-        for algorithm in bench.suggestions(tester, bench.rows, false)? {
+        for algorithm in bench.suggestions(tester, bench.rows, false)?.into_iter().take(LEADING_SUGGESTIONS) {
             if bench.matches(tester, algorithm, false)? {
                 return Ok(None);
             }

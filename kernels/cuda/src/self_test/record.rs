@@ -81,6 +81,9 @@ pub struct Finding {
     pub verdict: Verdict,
     /// For that many rows, if it was timed.
     pub seconds: Option<f64>,
+    /// What the driver said, if it faulted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
     /// cuBLASLt's algorithm, and whether its output was bfloat16.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) cublas: Option<(Algorithm, bool)>,
@@ -88,7 +91,15 @@ pub struct Finding {
 
 impl Finding {
     pub(super) fn new(subject: Subject, variant: &str, rows: usize, verdict: Verdict) -> Self {
-        Self { subject: subject.to_string(), variant: variant.into(), rows, verdict, seconds: None, cublas: None }
+        Self {
+            subject: subject.to_string(),
+            variant: variant.into(),
+            rows,
+            verdict,
+            seconds: None,
+            cause: None,
+            cublas: None,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 // A stand-in for cuBLASLt. It takes only D = A^T * B + beta * D in bfloat16, and refuses what the header rules out.
 //
 // Like the real one, it suggests algorithms with other bits among the good ones. STAND_IN_CUBLAS makes it worse: with
-// `own-bits` all of them agree with each other but not with `mma`, and with `erratic` all differ at 13 rows.
+// `own-bits` they agree with each other but only the last with `mma`, and with `erratic` all differ at 13 rows.
 #include <algorithm>
 #include <cstdlib>
 #include <string_view>
@@ -14,7 +14,7 @@ namespace {
 
 enum Status { SUCCESS = 0, NOT_INITIALIZED = 1, INVALID_VALUE = 7, EXECUTION_FAILED = 13, NOT_SUPPORTED = 15 };
 enum Type { FLOAT32 = 0, BFLOAT16 = 14 };
-enum Kind : uint64_t { SPLIT_K = 1, SLICED, CHAIN };
+enum Kind : uint64_t { SPLIT_K = 1, SLICED, CHAIN, WIDE_CHAIN, LEGACY };
 
 constexpr int COMPUTE_32F = 68, ILLEGAL_ADDRESS = 700;
 constexpr uint64_t WORKSPACE_BYTES = 256;
@@ -152,7 +152,8 @@ API cublasLtMatmulAlgoGetHeuristic(Handle* handle, Operation* operation, Layout*
     if (handle->device != stand_in::current_device()) return NOT_INITIALIZED;
     if (int status = check(operation, a, b, c, d)) return status;
     *count = 0;
-    for (Kind kind : {SPLIT_K, SLICED, CHAIN}) {
+    for (Kind kind : {SPLIT_K, SLICED, CHAIN, WIDE_CHAIN, LEGACY}) {
+        if (kind > CHAIN && !is_mode("own-bits")) break;
         bool is_allowed =
             preference->workspace_bytes >= WORKSPACE_BYTES && (kind != SPLIT_K || preference->reduction_schemes);
         if (!is_allowed || *count == wanted) continue;
@@ -183,11 +184,12 @@ API cublasLtMatmul(Handle* handle, Operation* operation, const float* alpha, con
         return NOT_SUPPORTED;
     }
     unsigned chains = algorithm->kind == SLICED || (is_mode("erratic") && b->columns == 13) ? 2 : 1;
+    if (is_mode("own-bits") && algorithm->kind != LEGACY) chains = 3;
     auto work = [=, a = *a, b = *b, d = *d, accumulate = *beta != 0] {
         if (int status = stand_in::planted_fault("cublaslt")) return status;
         bool is_inside = stand_in::on_device(input, b.bytes()) && stand_in::on_device(output, d.bytes());
         if (!is_inside || !stand_in::stream_from(weights, a.bytes())) return ILLEGAL_ADDRESS;
-        return multiply(weights, a, input, b, accumulate, output, d, is_mode("own-bits") ? 3 : chains), 0;
+        return multiply(weights, a, input, b, accumulate, output, d, chains), 0;
     };
     return stand_in::enqueue(stream, work) == 0 ? SUCCESS : EXECUTION_FAILED;
 }
