@@ -17,6 +17,9 @@ pub trait DevicePool: Send + Sync {
 
     fn bytes(&self) -> usize;
 
+    /// The device's PCI domain, bus and slot.
+    fn pci_address(&self) -> io::Result<[usize; 3]>;
+
     /// Selects the device for the calling thread.
     fn select(&self) -> io::Result<()>;
 

@@ -125,7 +125,10 @@ fn probe(
 ) -> Result<(Endpoint, String), TransferError> {
     let mut endpoint = match (reply, hub.paths().context(medium)) {
         (Reply::Agree { address, windows }, Some(context)) if windows.is_empty() != (medium == Medium::Verbs) => {
-            Endpoint::connect(context.clone(), &address, &windows)?
+            #[allow(unsafe_code)]
+            // SAFETY: the ticket's issuer is trusted, and has this version of UCX.
+            let connected = unsafe { Endpoint::connect(context.clone(), &address, &windows) };
+            connected?
         }
         (Reply::Decline(reason), _) => return Err(TransferError::Link(reason)),
         _ => return Err(TransferError::out_of_turn()),

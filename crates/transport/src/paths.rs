@@ -53,7 +53,9 @@ impl Paths {
                     return Err(error.to_string());
                 }
                 Err(error) => {
-                    if media.len() > 1 && !inventory.devices(medium).is_empty() {
+                    let is_present = !inventory.devices(medium).is_empty()
+                        || (medium == Medium::Verbs && inventory.unusable_rdma().is_some());
+                    if media.len() > 1 && is_present {
                         tracing::warn!("{medium} is present but will not be used: {error}");
                     }
                     failures.push(error.to_string());

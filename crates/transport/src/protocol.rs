@@ -152,6 +152,11 @@ pub enum Reply {
     },
 }
 
+impl Reply {
+    /// Bytes are still arriving. No transfer has this number, so every version of the sender takes it as a sign of life.
+    pub const HEARTBEAT: Self = Self::Done { transfer: 0 };
+}
+
 /// Where puts go. Empty on the other paths.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Targets {

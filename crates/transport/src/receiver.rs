@@ -21,6 +21,8 @@ use crate::{Moved, TransferError};
 
 /// Reads between two looks at the mailbox.
 const TURN: usize = 32;
+/// Heartbeats within the time for which a sender bears silence.
+const HEARTBEATS: u32 = 10;
 
 pub fn run(hub: &Hub, mailbox: &Arc<Mailbox>, socket: TcpStream) {
     let error = match answer(hub, &mailbox.bell, socket) {
@@ -66,7 +68,7 @@ impl Receiver<'_> {
     fn serve(&mut self, intake: &mut Intake) -> Result<std::convert::Infallible, TransferError> {
         let patience = self.hub.config.patience;
         let mut worker = intake.as_mut().map(|(_, worker)| worker);
-        let mut heard = Instant::now();
+        let (mut heard, mut next_heartbeat) = (Instant::now(), Instant::now() + patience / HEARTBEATS);
         while !self.hub.is_stopping() {
             for command in self.mailbox.take() {
                 if let Command::Stop { id, error } = command
@@ -79,9 +81,14 @@ impl Receiver<'_> {
             if let Some(worker) = &mut worker {
                 advanced |= worker.progress(|header, bytes| self.place_message(Piece::from_header(header), bytes));
             }
+            let now = Instant::now();
+            // Buffers on the way can hold more than a slow link carries before the sender gives up.
+            if advanced && now >= next_heartbeat {
+                self.channel.queue(&Reply::HEARTBEAT);
+                next_heartbeat = now + patience / HEARTBEATS;
+            }
             self.channel.flush()?;
 
-            let now = Instant::now();
             let stop_deadline = self.stopping.values().map(|stopping| stopping.deadline).min();
             if stop_deadline.is_some_and(|deadline| deadline <= now) {
                 return Err(TransferError::silence(self.hub.grace()));

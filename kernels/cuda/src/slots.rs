@@ -7,7 +7,7 @@ use baton_kernels::Result;
 use baton_kv::{Arena, DevicePool, PageId, Slot};
 use parking_lot::Mutex;
 
-use crate::driver::{Address, Context, DeviceMemory, PinnedArena, Stream};
+use crate::driver::{Address, Context, DeviceMemory, Hardware, PinnedArena, Stream};
 use crate::residency::Residency;
 
 pub(crate) struct Slots {
@@ -45,6 +45,10 @@ impl DevicePool for Slots {
 
     fn bytes(&self) -> usize {
         self.memory.bytes()
+    }
+
+    fn pci_address(&self) -> io::Result<[usize; 3]> {
+        Ok(Hardware::of(&self.context).map_err(io::Error::other)?.pci_address)
     }
 
     fn select(&self) -> io::Result<()> {

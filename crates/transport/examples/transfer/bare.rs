@@ -34,7 +34,8 @@ impl Sender {
         let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, u16::from_le_bytes(port.try_into()?)))?;
         socket.set_nodelay(true)?;
         socket.set_nonblocking(medium.is_some())?;
-        let connect = |medium| anyhow::Ok((Endpoint::connect(context(medium)?, worker, &[])?, medium));
+        // SAFETY: the address comes from this program's own receiver.
+        let connect = |medium| anyhow::Ok((unsafe { Endpoint::connect(context(medium)?, worker, &[]) }?, medium));
         Ok(Self { socket, ucx: medium.map(connect).transpose()? })
     }
 

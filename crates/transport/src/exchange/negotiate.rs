@@ -67,7 +67,9 @@ impl RankPaths {
         let address = swap(socket, &intake.as_ref().ok().map(|(address, _)| address.clone()), self.patience, || {})?;
         let mut duplex = intake.map_err(io::Error::other).and_then(|(_, intake)| {
             let address = address.ok_or_else(|| io::Error::other("it cannot open its end"))?;
-            let endpoint = Endpoint::connect(context.clone(), &address, &[]).map_err(io::Error::other)?;
+            #[allow(unsafe_code)]
+            // SAFETY: the other rank is trusted, and has this version of UCX.
+            let endpoint = unsafe { Endpoint::connect(context.clone(), &address, &[]) }.map_err(io::Error::other)?;
             self.probe(Duplex::new(medium, endpoint, intake))
         });
         // The other rank's probe may still need this one's workers.

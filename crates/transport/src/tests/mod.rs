@@ -7,6 +7,7 @@ mod node;
 mod process;
 mod ranks;
 mod rogue;
+mod slow;
 mod startup;
 
 use node::Path;

@@ -51,7 +51,7 @@ impl Rogue {
     pub fn hear(&mut self) -> Reply {
         let mut reply = None;
         eventually("a reply", || {
-            reply = self.link.channel.receive().unwrap();
+            reply = self.link.channel.receive().unwrap().filter(|reply| *reply != Reply::HEARTBEAT);
             reply.is_some()
         });
         reply.unwrap()

@@ -54,7 +54,7 @@ fn auto_takes_tcp_when_ucx_has_nothing_to_offer() {
 fn demanding_rdma_that_is_not_there_fails_at_start() {
     let error = start(Config { kind: Kind::Rdma, ..Config::default() }, 1).err().map(|error| error.to_string());
     let expected = "--transport rdma is not available: UCX finds no active RDMA device";
-    assert_eq!(error.as_deref(), (!has_rdma()).then_some(expected));
+    assert_eq!(error.as_ref().map(|error| error.starts_with(expected)), (!has_rdma()).then_some(true), "{error:?}");
     for kind in [Kind::Auto, Kind::Rdma, Kind::Ucx, Kind::Tcp] {
         let config = Config { kind, rdma_devices: vec!["absent_0".into()], ..Config::default() };
         assert!(matches!(start(config, 1), Err(StartError::Unavailable { .. })), "{kind}");

@@ -39,8 +39,10 @@ pub struct Endpoint {
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
-    /// UCX does not check `address` or `windows`: they must come from a trusted peer with the same version of UCX.
-    pub fn connect(context: Arc<Context>, address: &[u8], windows: &[Window]) -> Result<Self, Error> {
+    /// # Safety
+    /// UCX reads `address` and the windows' keys without a bound. They must be what [`Worker::address`] and
+    /// [`Context::windows`] gave, under this version of UCX.
+    pub unsafe fn connect(context: Arc<Context>, address: &[u8], windows: &[Window]) -> Result<Self, Error> {
         let ucx = context.ucx;
         let status = Rc::new(Cell::new(sys::UCS_OK));
         let worker = Worker::new(context)?;
@@ -125,7 +127,8 @@ impl Endpoint {
         self.track(request, None)
     }
 
-    /// An operation that retires when every earlier put is in the peer's memory.
+    /// An operation that retires when the peer has acknowledged every earlier put. A card may acknowledge a moment
+    /// before its host can see the bytes, which the receiver's checksums then catch.
     pub fn flush(&mut self) -> Result<(), Error> {
         // SAFETY: a live endpoint.
         let request = unsafe { (self.worker.context.ucx.ucp_ep_flush_nbx)(self.handle, &Default::default()) };
@@ -168,7 +171,8 @@ impl Endpoint {
         &self.worker.context
     }
 
-    pub fn worker(&mut self) -> &mut Worker {
+    /// Only for sleeping on. Replacing it would free the handle that this endpoint uses.
+    pub(crate) fn worker(&mut self) -> &mut Worker {
         &mut self.worker
     }
 

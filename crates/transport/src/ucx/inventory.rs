@@ -25,7 +25,9 @@ impl Medium {
         match transport {
             "sysv" | "posix" => Some(Self::SharedMemory),
             "tcp" => Some(Self::Socket),
-            _ => transport.starts_with("rc_").then_some(Self::Verbs),
+            // Not `rc_gda`, with which a GPU's kernels drive the card.
+            "rc_verbs" | "rc_mlx5" => Some(Self::Verbs),
+            _ => None,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Owning wrappers around UCX. Public for the benchmark's bare copies and for `baton doctor`.
 #![allow(unsafe_code)]
 
+mod cards;
 mod context;
 mod endpoint;
 mod inventory;

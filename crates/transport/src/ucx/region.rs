@@ -7,6 +7,7 @@ use baton_kv::{Arena, DevicePool};
 use baton_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
 
+use super::cards::{card_of, nearest};
 use super::settings::{self, CUDA_TRANSPORT};
 use super::{Context, Error, Inventory, bytes, check, locked_memory_limit, printed};
 use crate::Config;
@@ -50,7 +51,12 @@ impl From<Arc<Arena>> for Memory {
 impl Context {
     /// A context on verbs. It registers the arena, and so pins all of it, and the GPU's pool if the cards reach that.
     pub fn for_puts(inventory: &Inventory, config: &Config, memory: &Memory) -> Result<Self, Error> {
-        let cards = settings::rdma_devices(inventory, config)?;
+        let mut cards = inventory.rdma_ports(&config.rdma_devices)?;
+        // Cards that were named are all used, since a fabric may join only the cards of one rail.
+        if let Some(device) = memory.device.as_ref().filter(|_| config.rdma_devices.is_empty()) {
+            cards = nearest(cards, device.pci_address()?);
+        }
+        tracing::info!(cards = %cards.join(","), "chose RDMA cards");
         let knows_cuda = inventory.version >= OLDEST_FOR_CUDA && inventory.has(CUDA_TRANSPORT);
         let features = sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP | sys::UCP_FEATURE_RMA;
         let settings = settings::verbs(inventory, &cards, knows_cuda && memory.device.is_some());
@@ -126,7 +132,7 @@ impl Context {
 /// Reads a line such as `#  registered on: mlx5_0 cuda_cpy`, which names cards without their ports.
 fn is_registered_on(card: &str, description: &str) -> bool {
     let domains = description.lines().find_map(|line| Some(line.split_once("registered on:")?.1));
-    domains.is_some_and(|domains| domains.split_whitespace().any(|domain| card.split(':').next() == Some(domain)))
+    domains.is_some_and(|domains| domains.split_whitespace().any(|domain| domain == card_of(card)))
 }
 
 #[cfg(test)]

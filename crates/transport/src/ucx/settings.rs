@@ -12,6 +12,9 @@ pub(super) const CUDA_TRANSPORT: &str = "cuda_copy";
 const HEADER_ROOM: usize = 256;
 /// Segments in a shared-memory queue.
 const QUEUE_SEGMENTS: usize = 32;
+/// The cards over which one link spreads its puts. UCX's own default is one.
+const RAILS: usize = 2;
+const OLDEST_FOR_RAILS: [u32; 3] = [1, 16, 0];
 
 impl Medium {
     /// The most bytes that one message carries.
@@ -51,44 +54,30 @@ impl Setting {
     }
 }
 
-/// The ports that the configuration asks for, such as `mlx5_0:1`.
-pub(super) fn rdma_devices<'a>(inventory: &'a Inventory, config: &Config) -> Result<Vec<&'a str>, Error> {
-    let mut devices = inventory.devices(Medium::Verbs);
-    if devices.is_empty() {
-        return Err(Error("UCX finds no active RDMA device".into()));
-    }
-    // A device named without a port stands for all of its ports.
-    let names = |wanted: &str, device: &str| device == wanted || device.split(':').next() == Some(wanted);
-    if let Some(unknown) = config.rdma_devices.iter().find(|wanted| !devices.iter().any(|device| names(wanted, device)))
-    {
-        return Err(Error(format!("there is no RDMA device {unknown:?}; UCX finds {}", devices.join(", "))));
-    }
-    if !config.rdma_devices.is_empty() {
-        devices.retain(|device| config.rdma_devices.iter().any(|wanted| names(wanted, device)));
-    }
-    Ok(devices)
-}
-
 pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) -> Vec<Setting> {
     // Connections are set up over `ud`.
     let transports = inventory.resources.iter().map(|resource| resource.transport.as_str());
     let mut transports: Vec<&str> =
-        transports.filter(|name| name.starts_with("rc_") || name.starts_with("ud_")).collect();
+        transports.filter(|name| Medium::of(name) == Some(Medium::Verbs) || name.starts_with("ud_")).collect();
     transports.sort_unstable();
     transports.dedup();
     transports.extend(with_cuda.then_some(CUDA_TRANSPORT));
-    vec![
+    let mut settings = vec![
         Setting::fixed("TLS", transports.join(",")),
         Setting::fixed("NET_DEVICES", devices.join(",")),
         // Every link has a worker of its own, and few messages in flight.
         Setting::tuned("IB_RX_QUEUE_LEN", 256),
         // With this check UCX 1.13 hangs while connecting over a RoCE device that has an IPv4 address.
         Setting::tuned("UD_ETH_DGID_CHECK", "n"),
-    ]
+    ];
+    if devices.len() > 1 && inventory.version >= OLDEST_FOR_RAILS {
+        settings.push(Setting::tuned("MAX_RMA_RAILS", RAILS));
+    }
+    settings
 }
 
 pub(super) fn verbs_for_messages(inventory: &Inventory, config: &Config) -> Result<Vec<Setting>, Error> {
-    let mut settings = verbs(inventory, &rdma_devices(inventory, config)?, false);
+    let mut settings = verbs(inventory, &inventory.rdma_ports(&config.rdma_devices)?, false);
     // Copying a segment costs less than registering it.
     settings.push(Setting::tuned("ZCOPY_THRESH", "inf"));
     Ok(settings)
@@ -123,4 +112,23 @@ pub(super) fn socket(inventory: &Inventory, config: &Config) -> Result<Vec<Setti
     ];
     settings.extend(config.ports.map(|ports| Setting::fixed("TCP_PORT_RANGE", ports)));
     Ok(settings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Resource;
+    use super::*;
+
+    #[test]
+    fn verbs_leave_out_gpu_initiated_rdma_and_use_two_cards_where_ucx_can() {
+        let resources =
+            ["rc_gda", "rc_mlx5", "ud_mlx5"].map(|name| Resource { transport: name.into(), device: "a:1".into() });
+        let value = |name, minor, devices: &[&str]| {
+            let settings = verbs(&Inventory { version: [1, minor, 0], resources: resources.to_vec() }, devices, false);
+            settings.into_iter().find(|setting| setting.name == name)?.value
+        };
+        assert_eq!(value("TLS", 22, &["a:1"]).unwrap(), "rc_mlx5,ud_mlx5");
+        assert_eq!(value("MAX_RMA_RAILS", 16, &["a:1", "b:1"]).unwrap(), "2");
+        assert_eq!(value("MAX_RMA_RAILS", 13, &["a:1", "b:1"]), None);
+    }
 }

@@ -24,7 +24,7 @@ pub struct Worker {
     descriptor: i32,
     /// Points to a [`Handler`] during [`Worker::progress`], and is null otherwise.
     handler: Rc<Cell<*mut c_void>>,
-    pub context: Arc<Context>,
+    pub(super) context: Arc<Context>,
 }
 
 // SAFETY: a serialized worker may be used by any one thread at a time, and the `Rc` is never cloned.

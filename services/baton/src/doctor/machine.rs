@@ -20,7 +20,7 @@ pub fn examine(args: &TransferArgs, report: &mut Report) -> Result<bool> {
     let inventory = Inventory::take();
     let devices = inventory.as_ref().map(|inventory| inventory.devices(Medium::Verbs)).unwrap_or_default();
     report.add("ucx", inventory.as_ref().map_or_else(|error| no_ucx(&error.to_string(), args), ucx))?;
-    report.add("rdma", rdma(&devices, args))?;
+    report.add("rdma", rdma(inventory.as_ref().ok(), args.transport, &args.rdma_devices))?;
     report.add("locked memory", locked_memory(locked_memory_limit(), memory, !devices.is_empty()))?;
     Ok(!devices.is_empty())
 }
@@ -62,19 +62,19 @@ fn no_ucx(error: &str, args: &TransferArgs) -> Finding {
     Finding::new(verdict, error, advice)
 }
 
-fn rdma(devices: &[&str], args: &TransferArgs) -> Finding {
-    let advice = "Between machines, pages move over tcp. With an RDMA card, install its driver and \
-                  ibverbs-providers, bring its port up, and give containers /dev/infiniband.";
-    if devices.is_empty() {
-        let required = args.transport == Kind::Rdma || !args.rdma_devices.is_empty();
-        return Finding::new(if required { Problem } else { Note }, "no device", advice);
+fn rdma(inventory: Option<&Inventory>, transport: Kind, named: &[String]) -> Finding {
+    let verdict = if transport == Kind::Rdma || !named.is_empty() { Problem } else { Note };
+    if let Some(cause) = inventory.and_then(Inventory::unusable_rdma) {
+        return Finding::new(verdict, format!("no usable device: {cause}"), "Between machines, pages move over tcp.");
     }
-    match args.rdma_devices.iter().find(|named| !devices.contains(&named.as_str())) {
-        Some(absent) => {
-            let advice = format!("Choose --rdma-devices from {}.", devices.join(", "));
-            Finding::new(Problem, format!("there is no device {absent}"), advice)
-        }
-        None => Finding::good(devices.join(", ")),
+    let Some(inventory) = inventory.filter(|inventory| !inventory.devices(Medium::Verbs).is_empty()) else {
+        let advice = "Between machines, pages move over tcp. With an RDMA card, install its driver and \
+                      ibverbs-providers, bring its port up, and give containers /dev/infiniband.";
+        return Finding::new(verdict, "no device", advice);
+    };
+    match inventory.rdma_ports(named) {
+        Ok(ports) => Finding::good(ports.join(", ")),
+        Err(error) => Finding::new(Problem, error.to_string(), "Choose --rdma-devices from those."),
     }
 }
 
@@ -94,8 +94,23 @@ fn locked_memory(limit: Option<u64>, memory: Option<u64>, has_rdma: bool) -> Fin
 
 #[cfg(test)]
 mod tests {
+    use baton_transport::ucx::Resource;
+
     use super::super::Verdict::Good;
     use super::*;
+
+    #[test]
+    fn rdma_devices_are_judged_as_a_worker_would() {
+        let verdict = |transport: &str, named: &[String]| {
+            let resources = vec![Resource { transport: transport.into(), device: "mlx5_0:1".into() }];
+            rdma(Some(&Inventory { version: [1, 22, 0], resources }), Kind::Auto, named).verdict
+        };
+        assert_eq!(
+            ["mlx5_0", "mlx5_0:1", "mlx5_1"].map(|name| verdict("rc_mlx5", &[name.into()])),
+            [Good, Good, Problem]
+        );
+        assert_eq!(verdict("srd", &[]), Note);
+    }
 
     #[test]
     fn a_low_locked_memory_limit_matters_only_with_rdma() {

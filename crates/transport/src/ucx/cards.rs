@@ -1,0 +1,150 @@
+//! Which RDMA cards to use, and why there may be none.
+
+use std::path::{Path, PathBuf};
+
+use super::{Error, Inventory, Medium};
+
+const SYSFS: &str = "/sys";
+
+impl Inventory {
+    /// The ports that `named` asks for, such as `mlx5_0:1`. A card stands for its ports, and no name for all cards.
+    pub fn rdma_ports(&self, named: &[String]) -> Result<Vec<&str>, Error> {
+        let mut ports = self.devices(Medium::Verbs);
+        if ports.is_empty() {
+            let cause = self.unusable_rdma().map(|cause| format!(": {cause}")).unwrap_or_default();
+            return Err(Error(format!("UCX finds no active RDMA device{cause}")));
+        }
+        let names = |name: &str, port: &str| port == name || card_of(port) == name;
+        if let Some(unknown) = named.iter().find(|name| !ports.iter().any(|port| names(name, port))) {
+            return Err(Error(format!("there is no RDMA device {unknown:?}; UCX finds {}", ports.join(", "))));
+        }
+        ports.retain(|port| named.is_empty() || named.iter().any(|name| names(name, port)));
+        Ok(ports)
+    }
+
+    /// Why this machine's RDMA cards carry no pages, if it has some and none does.
+    pub fn unusable_rdma(&self) -> Option<String> {
+        self.unusable_in(Path::new(SYSFS))
+    }
+
+    fn unusable_in(&self, sysfs: &Path) -> Option<String> {
+        if !self.devices(Medium::Verbs).is_empty() {
+            return None;
+        }
+        let cards: Vec<_> = sysfs.join("class/infiniband").read_dir().into_iter().flatten().flatten().collect();
+        // UCX before 1.19 does not list `srd`.
+        let is_efa = |card: PathBuf| card.join("device/driver").read_link().is_ok_and(|driver| driver.ends_with("efa"));
+        if self.has("srd") || cards.iter().map(|card| card.path()).any(is_efa) {
+            return Some("AWS's EFA offers SRD, and Baton needs reliable connections (RC)".into());
+        }
+        let mut names: Vec<_> = cards.iter().map(|card| card.file_name().to_string_lossy().into_owned()).collect();
+        names.sort_unstable();
+        (!names.is_empty()).then(|| {
+            format!(
+                "the kernel has {}, which needs an active port, its verbs library, /dev/infiniband, and on RoCE an \
+                 interface on the card",
+                names.join(", ")
+            )
+        })
+    }
+}
+
+pub(super) fn card_of(port: &str) -> &str {
+    port.split_once(':').map_or(port, |(card, _)| card)
+}
+
+/// The ports whose cards are nearest to a GPU. Where the machine's layout does not tell them apart, that is all of them.
+pub(super) fn nearest(ports: Vec<&str>, gpu: [usize; 3]) -> Vec<&str> {
+    nearest_in(Path::new(SYSFS), ports, gpu)
+}
+
+fn nearest_in<'a>(sysfs: &Path, mut ports: Vec<&'a str>, [domain, bus, slot]: [usize; 3]) -> Vec<&'a str> {
+    let gpu = sysfs.join(format!("bus/pci/devices/{domain:04x}:{bus:02x}:{slot:02x}.0"));
+    let numa_node = |device: &Path| std::fs::read_to_string(device.join("numa_node")).ok();
+    // A device's real path lists the bridges above it, so shared bridges are a shared prefix.
+    let closeness = |port: &str| {
+        let card = sysfs.join("class/infiniband").join(card_of(port)).join("device").canonicalize().ok()?;
+        let gpu = gpu.canonicalize().ok()?;
+        let shared = card.components().zip(gpu.components()).take_while(|(ours, theirs)| ours == theirs).count();
+        Some((shared, numa_node(&card) == numa_node(&gpu)))
+    };
+    let best = ports.iter().map(|port| closeness(port)).max().flatten();
+    ports.retain(|port| closeness(port) == best);
+    ports
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::super::Resource;
+    use super::*;
+
+    fn inventory(resources: &[(&str, &str)]) -> Inventory {
+        let resource =
+            |&(transport, device): &(&str, &str)| Resource { transport: transport.into(), device: device.into() };
+        Inventory { version: [1, 22, 0], resources: resources.iter().map(resource).collect() }
+    }
+
+    /// Adds a PCI device below `devices`, which is an RDMA card if it has a name.
+    fn plug(sysfs: &Path, path: &str, numa_node: u8, card: Option<&str>) -> PathBuf {
+        let device = sysfs.join("devices").join(path);
+        let link = match card {
+            Some(card) => sysfs.join("class/infiniband").join(card).join("device"),
+            None => sysfs.join("bus/pci/devices").join(device.file_name().unwrap()),
+        };
+        fs::create_dir_all(&device).unwrap();
+        fs::write(device.join("numa_node"), format!("{numa_node}\n")).unwrap();
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        symlink(&device, link).unwrap();
+        device
+    }
+
+    #[test]
+    fn a_card_is_named_with_or_without_its_port_and_gpu_initiated_rdma_is_no_card() {
+        let inventory = inventory(&[
+            ("rc_verbs", "mlx5_1:1"),
+            ("rc_mlx5", "mlx5_1:2"),
+            ("rc_mlx5", "mlx5_10:1"),
+            ("rc_gda", "cuda0-mlx5_1:1"),
+        ]);
+        assert_eq!(inventory.rdma_ports(&[]).unwrap(), ["mlx5_10:1", "mlx5_1:1", "mlx5_1:2"]);
+        assert_eq!(inventory.rdma_ports(&["mlx5_1".into()]).unwrap(), ["mlx5_1:1", "mlx5_1:2"]);
+        assert_eq!(inventory.rdma_ports(&["mlx5_1:2".into()]).unwrap(), ["mlx5_1:2"]);
+        assert!(inventory.rdma_ports(&["mlx5".into()]).unwrap_err().to_string().contains("no RDMA device \"mlx5\""));
+    }
+
+    #[test]
+    fn cards_that_cannot_be_used_are_explained() {
+        let (sysfs, nothing) = (tempfile::tempdir().unwrap(), inventory(&[("tcp", "lo")]));
+        let cause = |inventory: &Inventory| inventory.unusable_in(sysfs.path());
+        assert_eq!(cause(&nothing), None);
+        assert!(cause(&inventory(&[("srd", "rdmap0s6:1")])).unwrap().contains("EFA"));
+        let card = plug(sysfs.path(), "pci0000:00/0000:00:06.0", 0, Some("rdmap0s6"));
+        assert!(cause(&nothing).unwrap().starts_with("the kernel has rdmap0s6,"));
+        symlink("../../../bus/pci/drivers/efa", card.join("driver")).unwrap();
+        assert!(cause(&nothing).unwrap().contains("EFA"));
+        assert_eq!(cause(&inventory(&[("rc_verbs", "mlx5_0:1"), ("srd", "rdmap0s6:1")])), None);
+    }
+
+    #[test]
+    fn a_gpu_gets_the_cards_on_its_switch_or_else_on_its_socket() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (path, numa_node, card) in [
+            ("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:1a:00.0", 0, None),
+            ("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:01.0/0000:1b:00.0", 0, Some("mlx5_0")),
+            ("pci0000:10/0000:10:02.0/0000:1c:00.0", 0, Some("mlx5_1")),
+            ("pci0000:80/0000:80:01.0/0000:81:00.0", 1, None),
+            ("pci0000:90/0000:90:01.0/0000:91:00.0", 1, Some("mlx5_2")),
+            ("pci0000:a0/0000:a0:01.0/0000:a1:00.0", 1, Some("mlx5_3")),
+        ] {
+            plug(sysfs.path(), path, numa_node, card);
+        }
+        let ports = ["mlx5_0:1", "mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "rxe0:1"];
+        let nearest = |bus| nearest_in(sysfs.path(), ports.into(), [0, bus, 0]);
+        assert_eq!(nearest(0x1a), ["mlx5_0:1"]);
+        assert_eq!(nearest(0x81), ["mlx5_2:1", "mlx5_3:1"]);
+        assert_eq!(nearest(0xff), ports);
+    }
+}
