@@ -108,7 +108,8 @@ async fn a_group_spans_hosts_and_stops_together() {
         Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &model, "both", &flags)
     };
     let (stranger, first) = (host("1", "wrong"), host("0", "right"));
-    assert!(!stranger.wait().await.success() && stranger.log().contains("its cluster secret differs"));
+    stranger.until("is refused", async || stranger.log().contains("its cluster secret or")).await;
+    stranger.kill();
     let second = host("1", "right");
     cluster.router.sees(&first).await;
     assert_eq!([ranks_of(&first).len(), ranks_of(&second).len()], [2, 2]);
@@ -119,6 +120,30 @@ async fn a_group_spans_hosts_and_stops_together() {
     first.stop().await;
     assert!(second.wait().await.success());
     cluster.finish().await;
+}
+
+#[tokio::test]
+async fn an_upgraded_host_waits_until_its_leader_is_upgraded_too() {
+    let model = model();
+    let old = [["--tp=2", "--group-revision=new"], ["--pp=2", "--group-revision=old"]];
+    for (old, reason) in old.into_iter().zip(["its --tp and --pp differ", "--group-revision differs"]) {
+        let (cluster, port) = (Cluster::start(&model, &[]).await, Port::reserve());
+        let leader = Host::LOOPBACK.address(&port).to_string();
+        let host = |index, release: [&str; 2]| {
+            let flags = ["--group-hosts=2", "--group-leader", &leader, "--group-index", index, release[0], release[1]];
+            Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &model, "both", &flags)
+        };
+        let new = ["--pp=2", "--group-revision=new"];
+        let (old_first, second) = (host("0", old), host("1", new));
+        second.until("is refused", async || second.log().contains(reason)).await;
+        old_first.kill();
+        let first = host("0", new);
+        cluster.router.sees(&first).await;
+        let answers = cluster.router.generate_all(&asks(4)).await;
+        baton_tests::Answer::assert_all_same(&answers, &single_worker_answers(&model, &asks(4)).await);
+        assert_eq!(second.log().matches(reason).count(), 1, "{}", second.log());
+        cluster.finish().await;
+    }
 }
 
 #[tokio::test]

@@ -41,8 +41,9 @@ impl Shape {
 pub struct Pass([u8; 32]);
 
 impl Pass {
-    pub fn new(secret: &str) -> Self {
-        Self(blake3::derive_key("baton group pass v1", secret.as_bytes()))
+    pub fn new(secret: &str, revision: Option<&str>) -> Self {
+        let material = revision.map_or(secret.into(), |revision| format!("{secret}\0{revision}"));
+        Self(blake3::derive_key("baton group pass v1", material.as_bytes()))
     }
 
     pub fn random() -> Self {

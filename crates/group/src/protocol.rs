@@ -122,7 +122,7 @@ pub fn accept(
         stream.set_read_timeout(Some(SILENCE))?;
         match receive_at_most::<Greeting>(&stream, MAX_GREETING_BYTES) {
             Ok((greeting, _)) if pass.matches(greeting.pass) => return Ok((stream, greeting)),
-            Ok(_) => _ = send(&stream, &Command::Refused("its cluster secret differs".into()), &[]),
+            Ok(_) => _ = send(&stream, &Command::Refused("its cluster secret or --group-revision differs".into()), &[]),
             Err(_) => {}
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::collective::Links;
 use crate::protocol::{self, Command, Greeting, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply, SILENCE};
-use crate::{Assignment, lost};
+use crate::{Assignment, Pass, lost};
 
 /// Commands read ahead of the one being run. Past it, the leader's writes wait.
 const READ_AHEAD: usize = 64;
@@ -35,14 +35,7 @@ fn leader_lost(error: io::Error) -> Error {
 
 /// Returns when the leader stops or is lost, even if a step is still stuck on another rank. End the process then.
 pub fn run_rank(assignment: Assignment) -> Result<()> {
-    let leader =
-        dial(&assignment.leader).map_err(|error| lost(format_args!("cannot reach {}", assignment.leader), error))?;
-    let (greeting, listener) = greet(&assignment, &leader).map_err(leader_lost)?;
-    let (roster, pass) = match protocol::receive(&leader).map_err(leader_lost)?.0 {
-        Command::Roster(roster, pass) => (roster, pass),
-        Command::Refused(reason) => return Err(lost("the group's leader refused this rank", reason)),
-        _ => return Ok(()),
-    };
+    let Seat { leader, greeting, listener, roster, pass } = join(&assignment)?;
     let replies = Arc::new(Replies(Mutex::new(leader.try_clone().map_err(leader_lost)?)));
     let progress = Arc::new(OnceLock::<Arc<AtomicU64>>::new());
     let (commands, queue) = mpsc::sync_channel(READ_AHEAD);
@@ -91,16 +84,54 @@ pub fn run_rank(assignment: Assignment) -> Result<()> {
     }
 }
 
-/// The leader's host may start later, and its name may not resolve until then.
-fn dial(leader: &str) -> io::Result<TcpStream> {
-    let deadline = Instant::now() + JOIN_TIMEOUT;
+/// A place in a group that has formed.
+struct Seat {
+    leader: TcpStream,
+    greeting: Greeting,
+    listener: TcpListener,
+    roster: Vec<SocketAddr>,
+    pass: Pass,
+}
+
+/// Asks until a leader admits this rank. One that refuses it may be about to be replaced: an upgrade goes host by
+/// host, and moves on only while the new ones stay up.
+fn join(assignment: &Assignment) -> Result<Seat> {
+    let (deadline, mut said) = (Instant::now() + JOIN_TIMEOUT, String::new());
     loop {
-        match TcpStream::connect(leader) {
-            Err(error) if error.kind() != io::ErrorKind::InvalidInput && Instant::now() < deadline => {
-                std::thread::sleep(PULSE);
+        let error = match TcpStream::connect(&assignment.leader) {
+            Ok(leader) => match ask(assignment, leader) {
+                Ok(seat) => return Ok(seat),
+                Err(error) => {
+                    if assignment.reports && said != error.to_string() {
+                        said = error.to_string();
+                        tracing::warn!("{said}; trying again");
+                    }
+                    error
+                }
+            },
+            // The leader's host may start later, and its name may not resolve until then.
+            Err(error) => {
+                let is_hopeless = error.kind() == io::ErrorKind::InvalidInput;
+                let error = lost(format_args!("cannot reach {}", assignment.leader), error);
+                if is_hopeless {
+                    return Err(error);
+                }
+                error
             }
-            result => return result,
+        };
+        if Instant::now() >= deadline {
+            return Err(error);
         }
+        std::thread::sleep(PULSE);
+    }
+}
+
+fn ask(assignment: &Assignment, leader: TcpStream) -> Result<Seat> {
+    let (greeting, listener) = greet(assignment, &leader).map_err(leader_lost)?;
+    match protocol::receive(&leader).map_err(leader_lost)?.0 {
+        Command::Roster(roster, pass) => Ok(Seat { leader, greeting, listener, roster, pass }),
+        Command::Refused(reason) => Err(lost("the group's leader refused this rank", reason)),
+        _ => Err(lost("the leader", "it spoke out of turn")),
     }
 }
 

@@ -40,6 +40,9 @@ pub struct WorkerArgs {
     /// Host 0's address, and the port on which it waits for the others
     #[arg(long, value_name = "HOST:PORT", help_heading = "Device")]
     pub group_leader: Option<String>,
+    /// Hosts join only a leader with the same text, which keeps old and new ones apart during an upgrade
+    #[arg(long, value_name = "TEXT", help_heading = "Device")]
+    pub group_revision: Option<String>,
     #[command(flatten)]
     pub engine: EngineArgs,
     /// For `baton rank`, so that a group's processes log alike.
@@ -62,8 +65,8 @@ pub struct EngineArgs {
     /// A branch, tag or commit of the hub model
     #[arg(long, value_name = "REV", help_heading = "Model")]
     pub revision: Option<String>,
-    /// The longest prompt plus answer, in tokens [default: the model's]
-    #[arg(long, value_name = "N", value_parser = count(1 << 24), help_heading = "Model")]
+    /// The longest prompt plus answer, in tokens; 32k is 32,000 and 32K is 32,768 [default: the model's]
+    #[arg(long, value_name = "N", value_parser = length, help_heading = "Model")]
     pub max_model_len: Option<usize>,
     /// Settings that replace those of generation_config.json, such as '{"temperature": 0.5}'
     #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "Model")]
@@ -136,7 +139,7 @@ pub struct EngineArgs {
     /// How pages travel: auto, rdma, ucx or tcp
     #[arg(long, default_value = "auto", help_heading = "Transfer")]
     pub transport: Kind,
-    /// The RDMA devices to use, such as mlx5_0:1, separated by commas [default: all]
+    /// The RDMA devices to use, such as mlx5_0:1, separated by commas [default: those nearest to the GPU, or all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Transfer")]
     pub rdma_devices: Vec<String>,
     /// The ports to take transfers on, such as 7000-7015 [default: any]
@@ -194,6 +197,15 @@ fn count(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
 
+/// With vLLM's suffixes, which are decimal in lower case and binary in upper case.
+fn length(text: &str) -> Result<usize, String> {
+    let units = [("k", 1e3), ("K", 1024.0), ("m", 1e6), ("M", 1024.0 * 1024.0), ("", 1.0)];
+    let tokens = units.iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit));
+    let is_whole = |tokens: &f64| (tokens - tokens.round()).abs() < 1e-6;
+    let tokens = tokens.filter(is_whole).map(|tokens| tokens.round() as usize).filter(|n| (1..=1 << 24).contains(n));
+    tokens.ok_or_else(|| "expected 1 to 16777216 tokens, such as 4096 or 32k; leave it out for the model's own".into())
+}
+
 /// Decimal and binary units as Kubernetes spells them, with or without the B.
 fn size(text: &str) -> Result<usize, String> {
     let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.as_u64()).ok());
@@ -214,6 +226,16 @@ fn adapter(text: &str) -> Result<(String, PathBuf), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lengths_take_suffixes_as_in_vllm() {
+        for (text, tokens) in [("4096", 4096), ("32k", 32_000), ("32K", 32_768), ("25.6k", 25_600), ("1M", 1 << 20)] {
+            assert_eq!(length(text), Ok(tokens), "{text}");
+        }
+        for bad in ["", "0", "-1", "auto", "1.5", "17M", "inf", "k"] {
+            assert!(length(bad).is_err(), "{bad}");
+        }
+    }
 
     #[test]
     fn sizes_take_decimal_and_binary_units() {

@@ -23,6 +23,10 @@ impl WorkerArgs {
         Shape { ranks: self.engine.tp, stages: self.engine.pp }
     }
 
+    fn pass(&self, secret: &str) -> Pass {
+        Pass::new(secret, self.group_revision.as_deref())
+    }
+
     pub(crate) fn is_group(&self) -> bool {
         self.shape().members() > 1
     }
@@ -92,7 +96,7 @@ pub fn lead(
     let (ip, port, pass) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
         Some(leader) => {
             let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-            (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, Pass::new(secret))
+            (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, args.pass(secret))
         }
         None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, Pass::random()),
     };
@@ -117,7 +121,7 @@ pub fn follow(
 ) -> Result<()> {
     let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
     tracing::info!(leader, index = args.group_index, "joining a group");
-    let mut ranks = start_ranks(args, leader, Pass::new(secret), model, options)?;
+    let mut ranks = start_ranks(args, leader, args.pass(secret), model, options)?;
     let mut deadline = None;
     loop {
         if let Some(status) = ranks.ended()? {
