@@ -57,7 +57,8 @@ COPY --from=gpu-libraries /opt/wheels /usr/local/lib/baton
 RUN apt-get purge -y ibverbs-providers libibverbs1 libucx0 \
     && echo /opt/ucx/lib >/etc/ld.so.conf.d/00-ucx.conf \
     && ldconfig
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and does not tell the loader.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 
 # The default target.

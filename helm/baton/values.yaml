@@ -11,6 +11,8 @@ image:
   repository: baton
   # Empty for the chart's appVersion.
   tag: ""
+  # Such as sha256:4f0e…. It wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -33,12 +35,19 @@ auth:
   # A Secret with the credentials between components; docs/operations.md lists its keys. Empty to generate one.
   internalSecret: ""
 
+# Replaces every pod's security context, which otherwise runs as user and group 10001. On OpenShift, which assigns the
+# ids itself, use {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}.
+podSecurityContext: {}
+
 # Every `settings` map takes any flag of the command without its dashes, such as `policy: round-robin`. Helm cannot
 # check those names; the pod's log warns of a misspelt one. Ports and addresses are the chart's to set.
 router:
   replicas: 2
+  # The target is each router's use of CPU, in percent of its request. Needs the metrics server.
+  autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, target: 70}
   settings: {}
   env: []
+  initContainers: []
   # Added to the chart's own, such as a ConfigMap for `chat-template`.
   volumes: []
   volumeMounts: []
@@ -54,11 +63,15 @@ router:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  # Replaces the chart's own, which prefer to spread a component over nodes and zones.
+  topologySpreadConstraints: []
+  schedulerName: ""
 
 # For both roles. `prefill` and `decode` take the same keys, and theirs win.
 workers:
   settings: {}
   env: []
+  initContainers: []
   volumes: []
   volumeMounts: []
   # Threads follow the CPU limit, and the KV pool the memory limit.
@@ -69,6 +82,9 @@ workers:
   gpus: 0
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
+  # The node's own network, for RoCE without a second interface. A node then holds one pod of each role, on the ports
+  # 8002-8004 for prefill and 8012-8014 for decode. No network policy covers these pods, and etcd's admits any address.
+  hostNetwork: false
   # One worker is tp x pp processes, spread equally over `hosts` pods.
   tp: 1
   pp: 1
@@ -83,7 +99,10 @@ workers:
   serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
+  # With rdma.enabled, workers prefer the zone of the others, unless this has a podAffinity of its own.
   affinity: {}
+  topologySpreadConstraints: []
+  schedulerName: ""
 
 prefill:
   replicas: 1
@@ -98,14 +117,14 @@ decode:
 # After SIGTERM, how long streams get to finish or move. Grace periods follow from it.
 drainSeconds: 25
 
-# auto, rdma, ucx or tcp.
+# auto, rdma, ucx or tcp. rdma needs rdma.enabled.
 transport: auto
 rdma:
   # Lets workers lock memory, and gives each pod `count` of a device plugin's `resource`.
   enabled: false
   resource: ""
   count: 1
-  # Such as [mlx5_0:1]. Empty for all.
+  # Such as [mlx5_0:1]. Empty for those nearest to the worker's GPU.
   devices: []
 
 cache:
@@ -124,7 +143,8 @@ cache:
 etcd:
   # 1 or 3 members of its own. They hold nothing that workers would not write again, so they have no volume.
   replicas: 1
-  # Empty for Baton's image, which has etcd in it.
+  # Empty for Baton's image, which has etcd in it. Another needs sh, seq, grep, cut, etcdctl and etcd 3.4 or later.
+  # etcd's own images have no shell; run those yourself, and set `external`.
   image: ""
   resources:
     requests: {cpu: 50m, memory: 64Mi}
@@ -133,6 +153,8 @@ etcd:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  topologySpreadConstraints: []
+  schedulerName: ""
   external:
     # With any URL here, no etcd is installed.
     urls: []
@@ -153,7 +175,8 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  # Turn off the proxy's response buffering here, or streams arrive in bursts.
+  # Added to the chart's own, which lift the buffering, the 1 MB limit and the 60 s timeout of ingress-nginx. Do the
+  # same here for any other proxy.
   annotations: {}
 
 gateway:

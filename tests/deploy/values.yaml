@@ -1,7 +1,7 @@
 # The suite's cluster has one small node and no route out.
 model: /models/smol
 servedModelName: smol
-image: {repository: localhost/baton, tag: test, pullPolicy: Never}
+image: {repository: localhost/baton, tag: earlier, pullPolicy: Never}
 router:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
@@ -10,6 +10,7 @@ workers:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
     limits: {cpu: 1, memory: 1500Mi}
+prefill: {pp: 2, hosts: 2}
 decode:
   replicas: 2
 etcd:

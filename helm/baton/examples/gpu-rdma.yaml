@@ -14,6 +14,8 @@ workers:
     requests: {cpu: 8, memory: 128Gi}
     limits: {cpu: 16, memory: 128Gi}
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  # On RoCE a pod also needs an interface on the card. Name your Multus network, or set hostNetwork.
+  # podAnnotations: {k8s.v1.cni.cncf.io/networks: roce}
 prefill:
   replicas: 2
 decode:

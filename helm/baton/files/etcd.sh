@@ -24,6 +24,12 @@ if [ ! -d /data/member ] && [ -n "$others" ] && list=$(etcdctl --endpoints "$oth
     state=existing
 fi
 
+# etcd 3.6 renamed this flag, and 3.7 dropped the old name.
+case $(etcd --version) in
+    "etcd Version: 3."[45].*) any_peer_address=--experimental-peer-skip-client-san-verification ;;
+    *) any_peer_address=--peer-skip-client-san-verification ;;
+esac
+
 exec etcd --name "$POD" --data-dir /data --auto-compaction-retention 1h --logger zap --log-level warn \
     --initial-cluster "$members" --initial-cluster-state "$state" \
     --listen-peer-urls https://0.0.0.0:2380 --initial-advertise-peer-urls "$peer" \
@@ -31,4 +37,4 @@ exec etcd --name "$POD" --data-dir /data --auto-compaction-retention 1h --logger
     --listen-metrics-urls http://0.0.0.0:2381 \
     --client-cert-auth --trusted-ca-file "$ETCDCTL_CACERT" --cert-file "$ETCDCTL_CERT" --key-file "$ETCDCTL_KEY" \
     --peer-client-cert-auth --peer-trusted-ca-file "$ETCDCTL_CACERT" --peer-cert-file "$ETCDCTL_CERT" \
-    --peer-key-file "$ETCDCTL_KEY" --experimental-peer-skip-client-san-verification
+    --peer-key-file "$ETCDCTL_KEY" "$any_peer_address"

@@ -5,7 +5,7 @@
 {{- end }}
 
 {{- define "baton.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
 {{- define "baton.keysSecret" -}}
@@ -39,12 +39,25 @@ labels:
   app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
-{{/* What every pod's spec has. Takes (list $ COMPONENT VALUES). */}}
+{{/* What every pod's spec has. Takes (list $ COMPONENT VALUES). Defaults are here, where --reuse-values finds them. */}}
 {{- define "baton.pod" -}}
-{{- $ := first . }}{{ $component := index . 1 }}{{ $values := last . -}}
+{{- $ := first . }}{{ $component := index . 1 }}{{ $values := last . }}
+{{- $topologies := list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+{{- if and $.Values.rdma.enabled (has $component (list "prefill" "decode")) }}
+  {{- /* An RDMA fabric rarely crosses a zone. */}}
+  {{- $peers := include "baton.release" $ | fromYaml | merge (dict "app.kubernetes.io/part-of" "baton-workers") }}
+  {{- $term := dict "topologyKey" (last $topologies) "labelSelector" (dict "matchLabels" $peers) }}
+  {{- $together := dict "preferredDuringSchedulingIgnoredDuringExecution" (list (dict "weight" 100 "podAffinityTerm" $term)) }}
+  {{- $affinity := deepCopy ($values.affinity | default dict) }}
+  {{- $values = set (deepCopy $values) "affinity" (set $affinity "podAffinity" ($affinity.podAffinity | default $together)) }}
+  {{- $topologies = initial $topologies }}
+{{- end -}}
 automountServiceAccountToken: false
 # A Service called baton would otherwise set BATON_PORT.
 enableServiceLinks: false
+{{- with $.Values.podSecurityContext }}
+securityContext: {{ toJson . }}
+{{- else }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -52,21 +65,28 @@ securityContext:
   fsGroup: 10001
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+{{- end }}
 {{- with $.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ . | quote }}
   {{- end }}
 {{- end }}
+{{- if not $values.topologySpreadConstraints }}
 topologySpreadConstraints:
-  {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+  {{- range $topologies }}
   - topologyKey: {{ . }}
     maxSkew: 1
     whenUnsatisfiable: ScheduleAnyway
     labelSelector:
       matchLabels: {{- include "baton.selector" (list $ $component) | nindent 8 }}
   {{- end }}
-{{- range $key, $value := pick $values "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" "serviceAccountName" }}
+{{- end }}
+{{- if $values.hostNetwork }}
+dnsPolicy: ClusterFirstWithHostNet
+{{- end }}
+{{- range $key, $value := pick $values "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "schedulerName"
+  "runtimeClassName" "priorityClassName" "serviceAccountName" "initContainers" "hostNetwork" }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}
@@ -158,6 +178,18 @@ livenessProbe:
   httpGet: {path: /health, {{ $target }}}
   periodSeconds: 10
   timeoutSeconds: 5
+{{- end }}
+
+{{/* Ends where its metrics begin. Takes (list $ COMPONENT AUTOSCALING). */}}
+{{- define "baton.autoscaler" -}}
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "baton.metadata" (initial .) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "baton.name" (first .) }}-{{ index . 1 }}}
+  minReplicas: {{ (last .).minReplicas }}
+  maxReplicas: {{ (last .).maxReplicas }}
+  metrics:
 {{- end }}
 
 {{/* Takes (list $ COMPONENT). */}}

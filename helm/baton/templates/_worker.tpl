@@ -2,14 +2,16 @@
 {{- define "baton.workerPod" -}}
 {{- $ := first . }}{{ $role := index . 1 }}{{ $values := index . 2 }}{{ $group := last . }}
 {{- $hub := $.Values.hub }}{{ $models := $.Values.modelVolume }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
+{{- /* On the node's network, the two roles must be able to share a node. */}}
+{{- $port := and $values.hostNetwork (eq $role "decode") | not | ternary 8002 8012 }}
 {{- $flags := dict "model" (required "set model=NAME: a hub name, or a folder under /models" $.Values.model)
-  "served-model-name" $.Values.servedModelName "revision" $hub.revision "role" $role "port" 8002 "metrics-port" 8003
+  "served-model-name" $.Values.servedModelName "revision" $hub.revision "role" $role "port" $port "metrics-port" (add $port 1)
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
 {{- if include "baton.requestsGpus" $values }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
 {{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-dir-size" $cache.folder.size) }}{{ end }}
 {{- if $group }}
-  {{- $leader := printf "%s-0.%s-workers.%s.svc:8004" $group (include "baton.name" $) $.Release.Namespace }}
+  {{- $leader := printf "%s-0.%s-workers.%s.svc:%d" $group (include "baton.name" $) $.Release.Namespace (add $port 2) }}
   {{- $_ := merge $flags (dict "group-hosts" $values.hosts "group-leader" $leader) }}
 {{- end }}
 {{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end }}
@@ -28,26 +30,28 @@ metadata:
 spec:
   {{- include "baton.pod" (list $ $role $values) | nindent 2 }}
   # The drain, then time for fences and storage writes.
-  terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 15 }}
+  terminationGracePeriodSeconds: {{ add (get $flags "worker-drain-seconds") 15 }}
   containers:
     - name: worker
       image: {{ include "baton.image" $ | quote }}
       imagePullPolicy: {{ $.Values.image.pullPolicy }}
       {{- if $rdma.enabled }}
       # A process that is not root keeps a capability only as an ambient one.
-      command: [with-locked-memory, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, baton]
+      command: [with-locked-memory, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, env, {{ include "baton.loaderVariables" $values }}, baton]
       {{- end }}
       args: [worker]
       {{- include "baton.containerSecurity" ($rdma.enabled | ternary (list "IPC_LOCK") list) | nindent 6 }}
       ports:
-        - {name: grpc, containerPort: 8002}
-        - {name: metrics, containerPort: 8003}
+        - {name: grpc, containerPort: {{ $port }}}
+        - {name: metrics, containerPort: {{ add $port 1 }}}
       env:
         - name: BATON_HOST
           valueFrom: {fieldRef: {fieldPath: status.podIP}}
         {{- if $group }}
         - name: BATON_GROUP_INDEX
           valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+        - name: BATON_GROUP_REVISION
+          valueFrom: {fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}}
         {{- end }}
         - {name: HF_HOME, value: /downloads}
         {{- with $hub.tokenSecret }}{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 8 }}{{ end }}
@@ -82,6 +86,29 @@ spec:
     - {name: pages, {{ include "baton.claimOrScratch" $cache.folder.claim }}}
     {{- end }}
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{/*
+glibc drops these variables from a program with a file capability, so `env` sets them again behind it. The library path
+starts as that of the GPU image, where GKE mounts the driver. Takes a role's values.
+*/}}
+{{- define "baton.loaderVariables" -}}
+"LD_LIBRARY_PATH=/usr/local/nvidia/lib64"
+{{- range .env }}
+  {{- if regexMatch "^((LD|MALLOC|GLIBC|GCONV|RES|RESOLV)_.*|TMPDIR|TZDIR|LOCPATH|LOCALDOMAIN|HOSTALIASES)$" .name }}
+    {{- printf ", \"%s=$(%s)\"" .name .name }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Not empty if a role's `resources` ask for a device other than a GPU, which may be an RDMA card. */}}
+{{- define "baton.requestsOtherDevices" -}}
+{{- $resources := .resources | default dict }}
+{{- if $resources.claims }}yes{{ end }}
+{{- range $name, $_ := $resources.limits }}
+  {{- $alone := dict "gpuResource" $.gpuResource "resources" (dict "limits" (dict $name 1)) }}
+  {{- if and (contains "/" $name) (not (include "baton.requestsGpus" $alone)) }}yes{{ end }}
+{{- end }}
 {{- end }}
 
 {{/* Not empty if a role's values ask for GPUs, through `gpus` or through `resources`. */}}

@@ -1,11 +1,17 @@
 {{- $name := include "baton.name" . }}
 {{- with .Values.ingress }}{{ if .enabled }}
+{{- /* The router bounds bodies itself, and is silent until a prompt is computed, or an unstreamed answer is whole. */}}
+{{- $nginx := dict "proxy-buffering" "off" "proxy-request-buffering" "off" "proxy-body-size" "0" "proxy-read-timeout" "3600" }}
+{{- if $.Values.router.tlsSecret }}{{ $_ := set $nginx "backend-protocol" "HTTPS" }}{{ end }}
+{{- $annotations := dict }}
+{{- range $key, $value := $nginx }}{{ $_ := set $annotations (print "nginx.ingress.kubernetes.io/" $key) $value }}{{ end }}
+{{- range $key, $value := .annotations }}{{ $_ := set $annotations $key $value }}{{ end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
   {{- include "baton.metadata" (list $ "router") | nindent 2 }}
-  annotations: {{ toJson .annotations }}
+  annotations: {{ toJson $annotations }}
 spec:
   {{- with .className }}
   ingressClassName: {{ quote . }}

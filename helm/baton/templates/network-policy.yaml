@@ -1,5 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
-# Anything within the release; from outside, only what the two policies below add.
+# Anything within the release; from outside, only what the policies below add.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "baton.metadata" (list . "internal") | nindent 2 }}
@@ -39,4 +39,17 @@ spec:
       {{- with .Values.networkPolicy.scrapers }}
       from: {{ toJson . }}
       {{- end }}
+{{- if and (or .Values.workers.hostNetwork .Values.prefill.hostNetwork .Values.decode.hostNetwork) (not .Values.etcd.external.urls) }}
+---
+# A worker on the node's network calls from an address that no selector matches. etcd still wants its certificate.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "baton.metadata" (list . "etcd") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "baton.selector" (list . "etcd") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 2379}]
+{{- end }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $values := .Values.router }}
+{{- $autoscaling := merge (deepCopy ($values.autoscaling | default dict)) (dict "minReplicas" 2 "maxReplicas" 8 "target" 70) }}
 {{- $flags := dict "host" (.Values.ipv6 | ternary "::" "0.0.0.0") "shutdown-timeout-seconds" .Values.drainSeconds }}
 {{- if $values.tlsSecret }}{{ $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") }}{{ end }}
 {{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end -}}
@@ -6,7 +7,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "baton.metadata" (list . "router") | nindent 2 }}
 spec:
+  {{- if not $autoscaling.enabled }}
   replicas: {{ $values.replicas }}
+  {{- end }}
   # A router is ready only once a worker is.
   progressDeadlineSeconds: {{ add .Values.workers.startupSeconds 300 }}
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
@@ -20,7 +23,7 @@ spec:
       annotations: {{ toJson $values.podAnnotations }}
     spec:
       {{- include "baton.pod" (list . "router" $values) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add (get $flags "shutdown-timeout-seconds") 10 }}
       containers:
         - name: router
           image: {{ include "baton.image" . | quote }}
@@ -55,6 +58,14 @@ spec:
         {{- with $values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
 {{ include "baton.disruptionBudget" (list . "router") }}
+{{- if $autoscaling.enabled }}
+---
+{{ include "baton.autoscaler" (list . "router" $autoscaling) }}
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ int $autoscaling.target }}}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -2,6 +2,18 @@
 {{- if and .Values.cache.folder.enabled .Values.cache.redisSecret }}{{ fail "set cache.folder or cache.redisSecret, not both" }}{{ end }}
 {{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_waiting_for_capacity" }}
 {{- $values := mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values $role)) }}
+{{- /* A setting wins over the value of the same meaning, so the checks and the pods follow it too. */}}
+{{- $settings := $values.settings | default dict }}
+{{- range $flag, $key := dict "tp" "tp" "pp" "pp" "group-hosts" "hosts" }}
+  {{- if hasKey $settings $flag }}
+    {{- $count := get $settings $flag | int }}
+    {{- if lt $count 1 }}{{ fail (printf "%s: settings.%s must be a whole number from 1" $role $flag) }}{{ end }}
+    {{- $_ := set $values $key $count }}
+  {{- end }}
+{{- end }}
+{{- if and (eq ($settings.transport | default $.Values.transport) "rdma") (not $.Values.rdma.enabled) (not (include "baton.requestsOtherDevices" $values)) }}
+  {{- fail (printf "%s: transport=rdma needs rdma.enabled, and the device plugin's rdma.resource" $role) }}
+{{- end }}
 {{- if and (hasPrefix "/models" $.Values.model) (not (or $.Values.modelVolume.hostPath $.Values.modelVolume.claim $values.volumeMounts)) }}
   {{- fail (printf "%s: a model under /models needs modelVolume, or volumeMounts of your own" $role) }}
 {{- end }}
@@ -51,14 +63,7 @@ spec:
 {{ include "baton.disruptionBudget" (list $ $role) }}
 {{- with $values.autoscaling }}{{ if .enabled }}
 ---
-apiVersion: autoscaling/v2
-kind: HorizontalPodAutoscaler
-metadata: {{- include "baton.metadata" (list $ $role) | nindent 2 }}
-spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "baton.name" $ }}-{{ $role }}}
-  minReplicas: {{ .minReplicas }}
-  maxReplicas: {{ .maxReplicas }}
-  metrics:
+{{ include "baton.autoscaler" (list $ $role .) }}
     - type: Pods
       pods:
         metric: {name: {{ $queue }}}
@@ -84,4 +89,4 @@ spec:
     {{- include "baton.release" . | nindent 4 }}
     app.kubernetes.io/part-of: baton-workers
   ports:
-    - {name: metrics, port: 8003}
+    - {name: metrics, port: 8003, targetPort: metrics}
