@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use baton_bench::plan::{Profile, Split, simulate};
+use baton_bench::plan::{Profile, Simulated, Split, simulate};
 use baton_bench::{Arrival, Block, Load, Request, Targets};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -31,7 +31,7 @@ fn main() -> anyhow::Result<()> {
     let (profile, load) = (Profile::parse(PROFILE)?, swinging_load());
     let targets = Targets { first_token_target_ms: 5000.0, token_gap_target_ms: 100.0 };
     let run = |prefill: u32, balance: bool| {
-        let (report, changes) =
+        let Simulated { report, role_changes: changes, .. } =
             simulate(&profile, &load, Split { prefill, decode: WORKERS - prefill, both: 0 }, targets, balance);
         // Over the load's own length, so that a split is not also charged for the time that its backlog takes.
         let goodput = report.goodput_per_s * report.seconds / (4.0 * PHASE_SECONDS);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use reqwest::{Client, RequestBuilder, Response, Url};
+use reqwest::{Client, ClientBuilder, RequestBuilder, Response, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -38,17 +38,22 @@ struct Choice {
     finish_reason: Option<String>,
 }
 
+/// A proxy would take an address of this machine for one of its own, and would see the key.
+pub fn client_for(url: &Url) -> ClientBuilder {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local =
+        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified());
+    if is_local { Client::builder().no_proxy() } else { Client::builder() }
+}
+
 impl Server {
     pub async fn connect(url: &str, model: Option<String>, api_key: Option<String>, timeout: Duration) -> Result<Self> {
         let with_scheme = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
         let mut base = Url::parse(&with_scheme).with_context(|| format!("{url} is not a URL"))?;
         let path = base.path().trim_end_matches('/').trim_end_matches("/completions").trim_end_matches("/v1");
         base.set_path(&format!("{path}/v1/"));
-        let host = base.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
         // A fresh connection for each request: reusing one that the server has just closed would count as its failure.
-        let builder = Client::builder().connect_timeout(LISTING_TIMEOUT).pool_max_idle_per_host(0);
-        let client = if is_local { builder.no_proxy() } else { builder }.build()?;
+        let client = client_for(&base).connect_timeout(LISTING_TIMEOUT).pool_max_idle_per_host(0).build()?;
         let mut server = Self { client, base, api_key, timeout, model: String::new(), max_length: None };
 
         let listed = match server.models().await {
@@ -95,8 +100,9 @@ impl Server {
         bail!("{}: {}", response.status(), message(&body))
     }
 
-    /// Fills `sample` as the answer streams, so that what came is kept if this future is dropped.
-    pub async fn complete(&self, prompt: String, max_tokens: u32, start: Instant, sample: &mut Sample) -> Result<()> {
+    /// Fills `sample` as the answer streams, so that what came is kept if this future is dropped. The prompt
+    /// is text or token ids.
+    pub async fn complete(&self, prompt: Value, max_tokens: u32, start: Instant, sample: &mut Sample) -> Result<()> {
         let body = json!({
             "model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
             "stream": true, "stream_options": {"include_usage": true},

@@ -52,18 +52,24 @@ pub(crate) async fn drive(server: &Server, load: &Load, salt: u64) -> Result<(Ve
 
 /// One unmeasured request of the load's size, which shares no prefix with it.
 async fn warm_up(server: &Server, load: &Load) -> Result<()> {
-    let first = load.arrivals.first().map(|arrival| arrival.request.clone());
-    let first = first.or_else(|| Some(load.clients.as_ref()?.request(0))).context("the load holds no request")?;
+    let first = load.samples().next().context("the load holds no request")?;
     let prompt = prompt_text(&[Block { id: 0, tokens: first.prompt_tokens().min(1024) }], rand::random());
-    server.complete(prompt, first.output_tokens.min(4), Instant::now(), &mut Sample::default()).await
+    server.complete(prompt.into(), first.output_tokens.min(4), Instant::now(), &mut Sample::default()).await
 }
 
 impl Run<'_> {
+    /// Each stream is read by a task of its own, so that its times do not include the reading of the others.
     async fn send(&self, request: &Request, background: bool) -> Sample {
-        let mut sample = Sample { background, ..Sample::default() };
-        let prompt = prompt_text(&request.prompt, self.salt);
-        let completing = self.server.complete(prompt, request.output_tokens, self.start, &mut sample);
-        sample.outcome = self.stop.run_until_cancelled(completing).await.map(|end| end.map_err(|e| e.to_string()));
+        let (server, stop, request) = (self.server.clone(), self.stop.clone(), request.clone());
+        let (salt, start) = (self.salt, self.start);
+        let reading = tokio::spawn(async move {
+            let mut sample = Sample { background, ..Sample::default() };
+            let prompt = prompt_text(&request.prompt, salt);
+            let completing = server.complete(prompt.into(), request.output_tokens, start, &mut sample);
+            sample.outcome = stop.run_until_cancelled(completing).await.map(|end| end.map_err(|e| e.to_string()));
+            sample
+        });
+        let sample = reading.await.expect("reading a stream does not panic");
         self.ended.fetch_add(1, Ordering::Relaxed);
         self.failed.fetch_add(matches!(sample.outcome, Some(Err(_))).into(), Ordering::Relaxed);
         sample

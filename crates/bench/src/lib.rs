@@ -17,6 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
+pub use self::client::client_for;
 pub use self::load::{Arrival, Block, Clients, Load, LoadArgs, LoadKind, Request};
 pub use self::report::{Latency, Report, Sample, Targets, Usage};
 pub use self::trace::Trace;

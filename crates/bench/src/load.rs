@@ -40,7 +40,7 @@ pub struct LoadArgs {
     #[arg(long, value_name = "FILE", conflicts_with_all = [
         "load", "concurrency", "rate", "prompt_tokens", "output_tokens", "prefix_tokens", "prefixes"])]
     pub trace: Option<PathBuf>,
-    /// How many requests to send [default: 32, or a whole trace, or as many as --duration-seconds allows]
+    /// How many requests to send [default: 32, or a whole trace, or as many as --duration-seconds allows; for a plan, enough for a steady state]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_REQUESTS))]
     pub requests: Option<u32>,
     /// Start no request after this long [default for mixed: 45]
@@ -131,6 +131,14 @@ pub struct Load {
     /// Set for a mixed load: the time that is measured. The clients are then a background, cut off when it is over and
     /// the arrivals have ended.
     pub window: Option<Range<Duration>>,
+}
+
+impl Load {
+    /// Every arrival, and one request of the clients, who all send the same lengths.
+    pub(crate) fn samples(&self) -> impl Iterator<Item = Request> {
+        let of_clients = self.clients.iter().map(|clients| clients.request(0));
+        self.arrivals.iter().map(|arrival| arrival.request.clone()).chain(of_clients)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]

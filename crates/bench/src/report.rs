@@ -108,10 +108,17 @@ impl Sample {
         self.usage.map_or(self.chunks.len() as u64, |usage| usage.output_tokens)
     }
 
-    fn meets(&self, targets: Targets) -> bool {
-        let streaming_ms = self.chunks.first().zip(self.chunks.last()).map_or(0.0, |(a, b)| 1000.0 * (b - a));
+    pub(crate) fn starts_in_time(&self, targets: Targets) -> bool {
         self.first_token_ms().is_some_and(|ms| ms <= targets.first_token_target_ms)
-            && streaming_ms <= targets.token_gap_target_ms * self.output_tokens().saturating_sub(1) as f64
+    }
+
+    pub(crate) fn streams_in_time(&self, targets: Targets) -> bool {
+        let streaming_ms = self.chunks.first().zip(self.chunks.last()).map_or(0.0, |(a, b)| 1000.0 * (b - a));
+        streaming_ms <= targets.token_gap_target_ms * self.output_tokens().saturating_sub(1) as f64
+    }
+
+    fn meets(&self, targets: Targets) -> bool {
+        self.starts_in_time(targets) && self.streams_in_time(targets)
     }
 }
 

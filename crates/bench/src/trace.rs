@@ -5,11 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Deserializer};
+use serde_json::Number;
 
 use crate::load::MAX_TOKENS;
 use crate::{Arrival, Block, Request};
 
 const BLOCK_TOKENS: u32 = 512;
+/// Keeps the ids that are made up for prompts without any away from small ones of either sign.
+const UNSHARED: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Deserialize)]
 struct Record {
@@ -19,7 +22,22 @@ struct Record {
     input_length: u32,
     #[serde(deserialize_with = "length")]
     output_length: u32,
-    hash_ids: Vec<u64>,
+    /// Without them, the prompt shares nothing.
+    hash_ids: Option<Vec<HashId>>,
+}
+
+/// Python's hashes are signed, and pandas may write them as floats.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "Number")]
+struct HashId(u64);
+
+impl TryFrom<Number> for HashId {
+    type Error = String;
+
+    fn try_from(number: Number) -> Result<Self, String> {
+        let whole_float = || number.as_f64().filter(|float| float.fract() == 0.0).map(|float| float as i128);
+        number.as_i128().or_else(whole_float).map(|id| Self(id as u64)).ok_or(format!("{number} is not a hash"))
+    }
 }
 
 /// Takes `512.0` too, as pandas writes a column that was scaled.
@@ -66,14 +84,19 @@ impl Trace {
 
     /// Prompts and answers shrink alike, by `block_tokens / 512`, and prompts share what they shared.
     pub fn arrivals(&self, block_tokens: u32, speedup: f64) -> impl Iterator<Item = Arrival> {
-        self.0.iter().map(move |record| {
+        self.0.iter().zip(0u64..).map(move |(record, number)| {
             let length = scale(record.input_length, block_tokens);
             let starts = (0..length).step_by(block_tokens as usize);
-            let block = |(start, &id): (u32, &u64)| Block { id, tokens: block_tokens.min(length - start) };
+            let id = |index: usize| match &record.hash_ids {
+                Some(ids) => ids[index].0,
+                None => UNSHARED | number << 16 | index as u64,
+            };
+            let block =
+                |(index, start): (usize, u32)| Block { id: id(index), tokens: block_tokens.min(length - start) };
             Arrival {
                 at: Duration::from_secs_f64((record.timestamp - self.0[0].timestamp) / 1000.0 / speedup),
                 request: Request {
-                    prompt: starts.zip(&record.hash_ids).map(block).collect(),
+                    prompt: starts.enumerate().map(block).collect(),
                     output_tokens: scale(record.output_length, block_tokens).max(1),
                 },
             }
@@ -86,7 +109,8 @@ impl Record {
         ensure!((0.0..1e14).contains(&self.timestamp), "`timestamp` must be in milliseconds, and not negative");
         ensure!((1..=MAX_TOKENS).contains(&self.input_length.into()), "`input_length` must be 1 to {MAX_TOKENS}");
         ensure!(i64::from(self.output_length) <= MAX_TOKENS, "`output_length` must be at most {MAX_TOKENS}");
-        let (blocks, ids) = (self.input_length.div_ceil(BLOCK_TOKENS) as usize, self.hash_ids.len());
+        let blocks = self.input_length.div_ceil(BLOCK_TOKENS) as usize;
+        let ids = self.hash_ids.as_ref().map_or(blocks, Vec::len);
         ensure!(
             ids == blocks,
             "{} tokens need {blocks} `hash_ids`, one for each {BLOCK_TOKENS}, not {ids}",

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::client::Server;
-use crate::words::prompt_text;
-use crate::{Block, Load, Sample};
+use crate::{Load, Request, Sample};
 
 /// The version of a saved profile.
 const FORMAT: u32 = 1;
@@ -54,10 +54,15 @@ impl Profile {
         Ok(profile)
     }
 
+    /// How long a request takes on an idle worker, attention aside.
+    pub(super) fn lone_seconds(&self, request: &Request) -> f64 {
+        f64::from(request.prompt_tokens()) * self.prefill.token
+            + f64::from(request.output_tokens) * (self.step + self.decode.token)
+    }
+
     pub(super) fn check_fits(&self, load: &Load) -> Result<()> {
-        let first = load.clients.as_ref().map(|clients| clients.request(0));
-        let requests = load.arrivals.iter().map(|arrival| &arrival.request).chain(&first);
-        let longest = requests.map(|it| it.prompt_tokens() + it.output_tokens).max().context("the load is empty")?;
+        let lengths = load.samples().map(|request| request.prompt_tokens() + request.output_tokens);
+        let longest = lengths.max().context("the load is empty")?;
         let most = self.max_length.min(self.kv_tokens / PAGE_TOKENS * PAGE_TOKENS);
         ensure!(longest <= most, "the load has a request of {longest} tokens, and a worker takes {most}");
         Ok(())
@@ -71,8 +76,14 @@ impl Profile {
         let context = long.min(2 * (kv_tokens / STREAMS).saturating_sub(OUTPUT_TOKENS + 3 * PAGE_TOKENS)) / 2;
         ensure!(context >= 64, "the worker's context or pool is too small to measure");
 
-        let gaps =
-            [gap(&server, 1, 16).await?, gap(&server, STREAMS, 16).await?, gap(&server, STREAMS, context).await?];
+        let bar =
+            ProgressBar::new(5).with_style(ProgressStyle::with_template("{bar:40} {elapsed}  measuring a worker")?);
+        bar.enable_steady_tick(Duration::from_millis(250));
+        let mut gaps = Vec::new();
+        for (streams, prompt_tokens) in [(1, 16), (STREAMS, 16), (STREAMS, context)] {
+            gaps.push(gap(&server, streams, prompt_tokens).await?);
+            bar.inc(1);
+        }
         let (streams, short) = (f64::from(STREAMS), f64::from(16 + OUTPUT_TOKENS / 2));
         let attention = (gaps[2] - gaps[1]).max(0.0) / (streams * f64::from(context - 16));
         let each = ((gaps[1] - gaps[0]) / (streams - 1.0)).clamp(0.0, 0.9 * gaps[0]);
@@ -83,7 +94,9 @@ impl Profile {
         for (length, each) in &mut points {
             let steps = (*length / 512.0).ceil() * step + gaps[0];
             *each = (first_token(&server, *length as u32).await? - steps).max(1e-6) / *length;
+            bar.inc(1);
         }
+        bar.finish_and_clear();
         let attention = (2.0 * (points[1].1 - points[0].1) / (points[1].0 - points[0].0)).max(0.0);
         let prefill = Rates { token: (points[1].1 - attention * points[1].0 / 2.0).max(1e-9), attention };
         Ok(Self { format: FORMAT, model: server.model, max_length, kv_tokens, step, prefill, decode })
@@ -99,17 +112,18 @@ fn pool_tokens(view: &Value) -> Result<u32> {
     Ok((pages * u64::from(PAGE_TOKENS)).min(1 << 26) as u32)
 }
 
-async fn send(server: &Server, prompts: &[String], output_tokens: u32) -> Result<Vec<Sample>> {
+async fn send(server: &Server, prompts: &[Value], output_tokens: u32) -> Result<Vec<Sample>> {
     let start = Instant::now();
-    let one = async |prompt: &String| {
+    let one = async |prompt: &Value| {
         let mut sample = Sample::default();
         server.complete(prompt.clone(), output_tokens, start, &mut sample).await.map(|()| sample)
     };
     try_join_all(prompts.iter().map(one)).await.context("a measuring request failed")
 }
 
-fn fresh_prompt(tokens: u32) -> String {
-    prompt_text(&[Block { id: 0, tokens }], rand::random())
+/// Token ids, since the length of a text depends on the tokenizer. Every vocabulary has these, and none marks an image.
+fn fresh_prompt(tokens: u32) -> Value {
+    (0..tokens).map(|_| rand::random_range(64..128)).collect::<Vec<u32>>().into()
 }
 
 fn median(mut values: Vec<f64>) -> Result<f64> {
@@ -119,7 +133,7 @@ fn median(mut values: Vec<f64>) -> Result<f64> {
 
 /// The time between tokens of so many streams.
 async fn gap(server: &Server, streams: u32, prompt_tokens: u32) -> Result<f64> {
-    let prompts: Vec<String> = (0..streams).map(|_| fresh_prompt(prompt_tokens)).collect();
+    let prompts: Vec<Value> = (0..streams).map(|_| fresh_prompt(prompt_tokens)).collect();
     // With their prompts cached, the streams then start together.
     send(server, &prompts, 2).await?;
     let samples = send(server, &prompts, OUTPUT_TOKENS).await?;

@@ -19,8 +19,14 @@ pub struct Split {
     pub both: u32,
 }
 
-/// Routers and workers have their default settings. Also returns how many times a worker changed its role.
-pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, balance: bool) -> (Report, usize) {
+pub struct Simulated {
+    pub report: Report,
+    pub samples: Vec<Sample>,
+    pub role_changes: usize,
+}
+
+/// Routers and workers have their default settings.
+pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, balance: bool) -> Simulated {
     let mut cluster = Cluster::new(config(profile, split, targets, balance), 0);
     let start = cluster.now();
     let arrivals = load.arrivals.len();
@@ -66,7 +72,8 @@ pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, 
     let samples: Vec<Sample> = cluster.records().iter().zip(&from_client).map(sample).collect();
     let report = Report::new(&samples, window.start.as_secs_f64()..window.end.as_secs_f64(), targets);
     let (label, model, description) = ("simulated".into(), profile.model.clone(), load.description.clone());
-    (Report { label, model, load: description, ..report }, cluster.role_changes())
+    let report = Report { label, model, load: description, ..report };
+    Simulated { report, samples, role_changes: cluster.role_changes() }
 }
 
 fn config(profile: &Profile, split: Split, targets: Targets, balance: bool) -> Config {

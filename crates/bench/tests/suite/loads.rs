@@ -61,12 +61,23 @@ fn a_trace_is_sorted_and_scaled_to_the_model() {
 }
 
 #[test]
+fn hashes_may_be_negative_or_floats_or_absent() {
+    let line = |ids: &str| format!(r#"{{"timestamp": 0, "input_length": 1024, "output_length": 1{ids}}}"#);
+    let text = [r#", "hash_ids": [0, -1]"#, r#", "hash_ids": [0.0, -1.0]"#, "", r#", "hash_ids": null"#].map(line);
+    let trace = Trace::parse(&text.join("\n")).unwrap();
+    let ids: Vec<_> = trace.arrivals(512, 1.0).flat_map(|it| it.request.prompt).map(|block| block.id).collect();
+    assert_eq!(ids[..2], ids[2..4]);
+    assert_eq!(ids[2..].iter().collect::<std::collections::HashSet<_>>().len(), 6);
+}
+
+#[test]
 fn a_bad_trace_names_the_place() {
     for (text, named) in [
         (String::new(), "no request"),
         (TRACE.replace("\"output_length\": 256,", ""), "`output_length` at line 3"),
         (TRACE.replace("[7, 8]", "[7]"), "request 2: 1024 tokens need 2"),
         (TRACE.replace("1100.0", "1100.5"), "1100.5 is not a number of tokens at line 1"),
+        (TRACE.replace("[7, 8]", "[7, 8.5]"), "8.5 is not a hash"),
         (TRACE.replace("5000", "-1"), "request 1: `timestamp`"),
     ] {
         let error = format!("{:#}", Trace::parse(&text).unwrap_err());
