@@ -4,6 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 
 use baton_tests::{Host, Model, Port, Program, Router};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 /// Expects a failure whose only output, logs of routine aside, is one line that holds `words`.
@@ -96,7 +97,8 @@ async fn a_mistake_in_the_flags_says_what_to_change() {
     let serve = || Program::baton("serve").arg("./absent");
     for (program, words) in [
         (serve().flag("--tensor-parallel-size", 2), "Baton's flag for that is '--tp'"),
-        (serve().arg("--max_model_len=64"), "Baton's flag for that is '--max-model-len'"),
+        (serve().args(&["--max-num-seqs", "8", "--dtype", "half"]), "'--max-running'\n  --dtype "),
+        (serve().flag("--config", "./absent.yaml"), "cannot read --config ./absent.yaml"),
         (Program::baton("worker").flag("--model-path", "./absent"), "`baton serve MODEL`"),
         (serve().flag("--disaggregation-mode", "decode"), "'--role' is a flag of `baton worker`"),
         (serve().env("BATON_PORT", "http"), "BATON_PORT"),
@@ -107,6 +109,41 @@ async fn a_mistake_in_the_flags_says_what_to_change() {
         let (status, output) = program.output().await;
         assert!(status.code() == Some(2) && output.contains(words) && !output.contains("hunter2"), "{output}");
     }
+}
+
+#[tokio::test]
+async fn a_command_line_and_a_config_file_from_vllm_start_a_server() {
+    let model = Model::tiny();
+    let file = model.folder.join("config.yaml");
+    let settings = "served_model_name: filed\nmax-model-len: 1K\nkv-tokens: 2048\nenable-prefix-caching: true";
+    fs::write(&file, format!("model: {}\n{settings}", model.folder.display())).unwrap();
+    let program = Program::baton("serve").flag("--config", file.display()).env("BATON_MODEL", "./absent");
+    let program = program.args(&["--dtype", "auto", "--enforce-eager", "--max_model_len", "0.5k"]);
+    let serve = Router::spawn(Host::LOOPBACK, program);
+    serve.answers("/ready").await;
+    let card = serve.get("/v1/models").await.ok()["data"][0].take();
+    assert_eq!((&card["id"], &card["max_model_len"]), (&json!("filed"), &json!(500)));
+    let log = serve.process.log();
+    assert!(log.contains("change nothing in Baton: --enable-prefix-caching, --dtype, --enforce-eager\n"), "{log}");
+}
+
+#[tokio::test]
+async fn the_tools_reach_a_local_router_past_a_proxy_and_sighup_leaves_it_running() {
+    let serve = Router::serve(&Model::tiny(), &["--max-model-len", "300"]).await;
+    serve.process.signal(Signal::HUP);
+    serve.process.until("hears it", async || serve.process.log().contains("SIGHUP changes nothing")).await;
+
+    let proxy = Port::reserve();
+    let tool =
+        |name| Program::baton(name).arg(&serve.url).env("http_proxy", Host::LOOPBACK.url(&proxy)).env("no_proxy", "");
+    let plan = || tool("plan").args(&["--prompt-tokens", "16", "--output-tokens", "4", "--requests", "2"]);
+    for program in [tool("status"), tool("chat").flag("--max-tokens", 1).input("Hello\n"), plan().flag("--workers", 2)]
+    {
+        let (exit, output) = program.output().await;
+        assert!(exit.success(), "{output}");
+    }
+    let (exit, output) = plan().flag("--token-gap-target-ms", "0.00001").output().await;
+    assert!(exit.code() == Some(1) && output.contains("miss --token-gap-target-ms"), "{output}");
 }
 
 #[tokio::test]

@@ -65,11 +65,11 @@ impl Cli {
 }
 
 fn command() -> clap::Command {
-    flags::with_variables(Cli::command())
+    flags::with_variables(flags::with_config(Cli::command()))
 }
 
 fn main() -> ExitCode {
-    let given = flags::parse(command());
+    let (given, harmless) = flags::parse(command());
     let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
     if matches!(cli, Cli::SelfTest) {
         baton_cuda::run_child();
@@ -77,7 +77,7 @@ fn main() -> ExitCode {
     let is_supervised = matches!(&cli, Cli::Worker(worker) if worker.parent.is_some());
     let (name, given) = given.subcommand().expect("one is required");
     let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(run(cli, name, given));
+        let outcome = runtime.block_on(run(cli, name, given, &harmless));
         // A read of the terminal, or a wait for a file lock, cannot be interrupted.
         runtime.shutdown_background();
         outcome
@@ -92,7 +92,7 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
+async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> Result<()> {
     let _telemetry = match &cli {
         Cli::Serve(args) => Some(Telemetry::start(args.telemetry(), "baton-router")?),
         Cli::Router(args) => Some(Telemetry::start(&args.telemetry, "baton-router")?),
@@ -103,6 +103,9 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches) -> Result<()> {
     // A child's parent has the same environment, and has spoken.
     if !cli.is_child() {
         report_strays(name);
+    }
+    if !harmless.is_empty() {
+        tracing::info!("these flags change nothing in Baton: {}", harmless.join(", "));
     }
     process::raise_open_file_limit();
     match cli {

@@ -1,6 +1,7 @@
 //! What a process needs from the operating system.
 
 use std::fmt::Display;
+use std::io::IsTerminal;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -21,9 +22,14 @@ pub fn raise_open_file_limit() {
 }
 
 /// A token that the first SIGTERM or SIGINT cancels. A second signal ends the process at once.
+///
+/// SIGHUP cancels it too if the log goes to a terminal, which has then closed. Otherwise it asks for a reload, or comes
+/// under `nohup`, and the process goes on.
 pub fn stop_on_signal() -> Result<CancellationToken> {
     let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
+    let mut hangup = signal(SignalKind::hangup()).context("cannot handle SIGHUP")?;
+    let has_terminal = std::io::stderr().is_terminal();
     let stop = CancellationToken::new();
     let stopping = stop.clone();
     tokio::spawn(async move {
@@ -31,6 +37,14 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
             let kind = tokio::select! {
                 _ = terminate.recv() => SignalKind::terminate(),
                 _ = interrupt.recv() => SignalKind::interrupt(),
+                _ = hangup.recv() => {
+                    if has_terminal {
+                        stopping.cancel();
+                    } else {
+                        tracing::warn!("SIGHUP changes nothing: settings are read only at the start");
+                    }
+                    continue;
+                }
             };
             if stopping.is_cancelled() {
                 std::process::exit(128 + kind.as_raw_value());

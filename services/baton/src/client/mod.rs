@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
-use reqwest::{Client, Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, Url};
 use serde_json::Value;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ pub struct Router {
 
 impl Router {
     fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
-        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).build()?;
+        let client = baton_bench::client_for(&self.url).connect_timeout(CONNECT_TIMEOUT).build()?;
         let base = self.url.as_str().trim_end_matches('/').trim_end_matches("/v1");
         let request = client.request(method, format!("{base}{path}"));
         Ok(match &self.api_key {

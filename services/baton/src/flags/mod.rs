@@ -1,15 +1,18 @@
 //! Every flag is also a `BATON_*` variable, and that is how `serve` hands flags to its children.
 
+mod config;
 mod counterparts;
+mod line;
 mod strays;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Command, Error};
+use clap::{Arg, ArgAction, ArgMatches, Command, Error, value_parser};
 
 pub use self::strays::Strays;
 
@@ -34,40 +37,61 @@ pub fn with_variables(command: Command) -> Command {
     })
 }
 
-/// Parses this process's command line and environment, or exits with the mistake.
-pub fn parse(mut command: Command) -> ArgMatches {
-    command.try_get_matches_from_mut(env::args_os()).unwrap_or_else(|mut error| {
-        match env::args_os().nth(1).and_then(|name| command.find_subcommand(name)) {
-            Some(running) if error.kind() == ErrorKind::UnknownArgument => _ = advise(&mut error, running, &command),
-            Some(running) => _ = blame_variable(&mut error, running),
-            None => {}
-        }
-        error.exit()
+/// Gives the servers `--config`.
+pub fn with_config(command: Command) -> Command {
+    let config = Arg::new("config").long("config").value_name("FILE").value_parser(value_parser!(PathBuf));
+    let config = config.help("A YAML file of further flags, such as `kv-tokens: 4096`").help_heading(None::<&str>);
+    command.mut_subcommands(|subcommand| match subcommand.get_name() {
+        "serve" | "router" | "worker" => subcommand.arg(config.clone()),
+        _ => subcommand,
     })
+}
+
+/// Parses this process's command line, environment and `--config`, or exits with the mistakes. Also returns the flags
+/// of other servers that were passed over.
+pub fn parse(mut command: Command) -> (ArgMatches, Vec<String>) {
+    let mut words: Vec<OsString> = env::args_os().collect();
+    let Some(running) = words.get(1).and_then(|name| command.find_subcommand(name)).cloned() else {
+        return (command.get_matches_from(words), Vec::new());
+    };
+    let mut given = words.split_off(2);
+    let file = line::value_of(&given, "config").or_else(|| env::var_os(variable_name("config")));
+    if let Some(file) = file.filter(|_| has_flag(&running, "config")) {
+        let mut settings = config::read(Path::new(&file)).unwrap_or_else(|error| refuse(format!("{error:#}")));
+        let takes_model = running.get_positionals().any(|arg| arg.get_id() == "model");
+        if let Some((_, Some(model))) = settings.extract_if(.., |(name, _)| takes_model && name == "model").last() {
+            let with_model = |arg: Arg| arg.required(false).env(None).default_value(model);
+            command = command.mut_subcommand(running.get_name(), |running| running.mut_arg("model", with_model));
+        }
+        given = line::with_settings(given, settings);
+    }
+
+    let screened = line::screen(&command, &running, given);
+    if let Some(width) = screened.unknown.iter().map(|(flag, _)| flag.len()).max() {
+        let lines: String =
+            screened.unknown.iter().map(|(flag, advice)| format!("\n  {flag:width$}  {advice}")).collect();
+        refuse(format!("`baton {}` does not take these flags:{lines}", running.get_name()));
+    }
+    let matches =
+        command.try_get_matches_from_mut(words.into_iter().chain(screened.words)).unwrap_or_else(|mut error| {
+            command.find_subcommand(running.get_name()).and_then(|built| blame_variable(&mut error, built));
+            error.exit()
+        });
+    (matches, screened.harmless)
+}
+
+fn refuse(message: String) -> ! {
+    Error::raw(ErrorKind::UnknownArgument, message + "\n").exit()
 }
 
 fn has_flag(command: &Command, name: &str) -> bool {
     command.get_arguments().any(|arg| arg.get_long() == Some(name) && !arg.is_hide_set())
 }
 
-/// Replaces clap's guess by spelling, for a flag that belongs to another server or to another of our commands.
-fn advise(error: &mut Error, running: &Command, command: &Command) -> Option<()> {
-    let typed = error.get(ContextKind::InvalidArg)?.to_string();
-    let typed = typed.strip_prefix("--")?.replace('_', "-");
-    let flag = counterparts::flag(&typed).unwrap_or(&typed);
-    let advice = match counterparts::advice(flag).filter(|_| has_flag(running, "served-model-name")) {
-        Some(advice) => advice.to_owned(),
-        None if has_flag(running, flag) => format!("Baton's flag for that is '--{flag}'"),
-        None => {
-            let owners = command.get_subcommands().filter(|other| has_flag(other, flag));
-            let owners = owners.map(|owner| format!("`baton {}`", owner.get_name()));
-            format!("'--{flag}' is a flag of {}", owners.reduce(|all, next| format!("{all}, {next}"))?)
-        }
-    };
-    error.remove(ContextKind::SuggestedArg);
-    error.remove(ContextKind::Usage);
-    error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![advice.into()]));
-    Some(())
+/// The last of the names most like `typed`, if it is at least so alike, from 0 to 1.
+fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>, least: f64) -> Option<&'a str> {
+    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(typed, name);
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|best| likeness(best) >= least)
 }
 
 /// Names the variable that a bad value came from, in place of the value, which may hold a password.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use clap::Command;
 
-use super::{PREFIX, counterparts, variable_name};
+use super::{PREFIX, counterparts, nearest, variable_name};
 
 /// How alike two names must be, from 0 to 1, for one to be offered in place of the other.
 const LIKENESS: f64 = 0.6;
@@ -46,7 +46,7 @@ impl Strays {
             if all.contains(&name.as_str()) {
                 strays.elsewhere.push(name);
             } else {
-                strays.unknown.push(Unknown { meant: nearest(setting, &all), name });
+                strays.unknown.push(Unknown { meant: meant(setting, &all), name });
             }
         }
         strays
@@ -57,13 +57,12 @@ fn variables(command: &Command) -> impl Iterator<Item = &str> {
     command.get_arguments().filter_map(|arg| arg.get_env()?.to_str())
 }
 
-fn nearest(setting: &str, known: &[&str]) -> Option<String> {
+fn meant(setting: &str, known: &[&str]) -> Option<String> {
     if let Some(flag) = counterparts::flag(&setting.replace('_', "-").to_lowercase()) {
         return Some(variable_name(flag));
     }
-    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&setting.to_uppercase(), &name[PREFIX.len()..]);
-    let best = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    (likeness(best) >= LIKENESS).then(|| best.to_string())
+    let settings = known.iter().map(|name| &name[PREFIX.len()..]);
+    nearest(&setting.to_uppercase(), settings, LIKENESS).map(|setting| format!("{PREFIX}{setting}"))
 }
 
 /// Whether Kubernetes set it, for a Service named `baton` or `baton-…`. Such a `BATON_PORT` is `tcp://10.0.0.1:8000`.
