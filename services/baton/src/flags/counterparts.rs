@@ -17,6 +17,7 @@ const COUNTERPARTS: &[(&[&str], &str)] = &[
     (&["lora-modules", "lora-paths"], "adapters"),
     (&["num-speculative-tokens", "speculative-num-draft-tokens"], "speculate-tokens"),
     (&["otlp-traces-endpoint"], "otlp-endpoint"),
+    (&["allowed-origins"], "allow-origins"),
     (&["allowed-media-domains"], "allow-image-hosts"),
     (&["speculative-config", "speculative-algorithm", "speculative-draft-model-path"], "speculate"),
     (&["disaggregation-mode"], "role"),
