@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_sched::worker::Counters;
-use baton_wire::internal::{Card, Load};
+use baton_wire::internal::{Card, Load, Role};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -79,7 +79,11 @@ impl Metrics {
         for (name, help, value) in [
             ("requests_running", "Requests being computed", f64::from(load.running)),
             ("requests_waiting", "Requests not yet running", f64::from(load.waiting)),
-            ("requests_waiting_for_capacity", "Waiting requests that lack pages or a place", f64::from(load.queued)),
+            (
+                "requests_waiting_for_capacity",
+                "Waiting requests that lack pages or a place",
+                waiting_for_capacity(load),
+            ),
             ("prefill_backlog_tokens", "Prompt tokens that wait for this worker", load.prefill_backlog as f64),
             ("kv_usage_ratio", "The share of pages that cannot be evicted", usage),
         ] {
@@ -133,4 +137,35 @@ fn totals(label: &'static str, values: &[(&str, u64)]) -> Family<Labels, Counter
         family.get_or_create(&vec![(label, value.into())]).inc_by(total);
     }
     family
+}
+
+/// Imports that wait for their prompts hold a decode worker's pages too, and more decode workers would not speed them
+/// up. So its queue counts only by the share of its jobs that are streams.
+fn waiting_for_capacity(load: &Load) -> f64 {
+    let filling = if load.role() == Role::Decode { load.waiting.saturating_sub(load.queued) } else { 0 };
+    let streams_share = 1.0 - f64::from(filling) / f64::from((load.running + filling).max(1));
+    f64::from(load.queued) * streams_share
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_behind_unfinished_prompts_does_not_ask_for_decode_workers() {
+        let gauge = |role: Role, running, filling: u32| {
+            waiting_for_capacity(&Load {
+                role: role.into(),
+                running,
+                waiting: 20 + filling,
+                queued: 20,
+                ..Load::default()
+            })
+        };
+        assert_eq!(
+            [(4, 0), (2, 2), (0, 4)].map(|(running, filling)| gauge(Role::Decode, running, filling)),
+            [20.0, 10.0, 0.0]
+        );
+        assert_eq!(gauge(Role::Prefill, 0, 4), 20.0);
+    }
 }
