@@ -115,9 +115,13 @@ async fn a_mistake_in_the_flags_says_what_to_change() {
 async fn a_command_line_and_a_config_file_from_vllm_start_a_server() {
     let model = Model::tiny();
     let file = model.folder.join("config.yaml");
-    let settings = "served_model_name: filed\nmax-model-len: 1K\nkv-tokens: 2048\nenable-prefix-caching: true";
+    let settings =
+        "served_model_name: filed\nmax-model-len: 1K\nkv-tokens: 2048\nenable-prefix-caching: true\ntokens-only: false";
     fs::write(&file, format!("model: {}\n{settings}", model.folder.display())).unwrap();
-    let program = Program::baton("serve").flag("--config", file.display()).env("BATON_MODEL", "./absent");
+    let program = Program::baton("serve")
+        .flag("--config", file.display())
+        .env("BATON_MODEL", "./absent")
+        .env("BATON_TOKENS_ONLY", "1");
     let program = program.args(&["--dtype", "auto", "--enforce-eager", "--max_model_len", "0.5k"]);
     let serve = Router::spawn(Host::LOOPBACK, program);
     serve.answers("/ready").await;
@@ -125,6 +129,11 @@ async fn a_command_line_and_a_config_file_from_vllm_start_a_server() {
     assert_eq!((&card["id"], &card["max_model_len"]), (&json!("filed"), &json!(500)));
     let log = serve.process.log();
     assert!(log.contains("change nothing in Baton: --enable-prefix-caching, --dtype, --enforce-eager\n"), "{log}");
+    serve.post("/tokenize", &json!({"prompt": "text"})).await.ok();
+
+    fs::write(&file, "api-key: [old, new]").unwrap();
+    let (status, output) = model.served_by("serve").flag("--config", file.display()).output().await;
+    assert!(status.code() == Some(2) && output.contains("takes one value"), "{output}");
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ const COUNTERPARTS: &[(&[&str], &str)] = &[
     (&["lora-modules", "lora-paths"], "adapters"),
     (&["num-speculative-tokens", "speculative-num-draft-tokens"], "speculate-tokens"),
     (&["otlp-traces-endpoint"], "otlp-endpoint"),
+    (&["generation-config"], "override-generation-config"),
     (&["allowed-origins"], "allow-origins"),
     (&["allowed-media-domains"], "allow-image-hosts"),
     (&["speculative-config", "speculative-algorithm", "speculative-draft-model-path"], "speculate"),
@@ -73,6 +74,8 @@ pub fn harmless(foreign: &str) -> Option<Harmless> {
         "trust-remote-code" => Harmless::Switch,
         // These tune parts that Baton does not have.
         "enforce-eager"
+        | "no-enforce-eager"
+        | "disable-frontend-multiprocessing"
         | "disable-cuda-graph"
         | "enable-torch-compile"
         | "disable-custom-all-reduce"
@@ -95,12 +98,15 @@ pub fn harmless(foreign: &str) -> Option<Harmless> {
         | "block-size"
         | "page-size"
         | "swap-space"
+        | "scheduling-policy"
+        | "schedule-policy"
         | "max-loras"
         | "max-loras-per-batch"
         | "max-lora-rank"
         | "uvicorn-log-level"
         | "log-level-http" => Harmless::Always,
         "dtype" | "kv-cache-dtype" => Harmless::With(&["auto", "bfloat16", "bf16"]),
+        "task" | "runner" => Harmless::With(&["auto", "generate"]),
         "load-format" => Harmless::With(&["auto", "safetensors"]),
         "tokenizer-mode" | "generation-config" | "model-impl" => Harmless::With(&["auto"]),
         "data-parallel-size" | "dp-size" | "dp" => Harmless::With(&["1"]),

@@ -1,9 +1,11 @@
 //! A command line before clap sees it. Clap stops at the first flag that it does not know, and one that was written for
 //! another server has many.
 
+use std::error::Error;
 use std::ffi::{OsStr, OsString};
 
 use clap::Command;
+use clap::error::{ContextKind, ErrorKind};
 
 use super::config::Setting;
 use super::counterparts::{self, Harmless};
@@ -49,7 +51,8 @@ pub fn with_settings(words: Vec<OsString>, settings: Vec<Setting>) -> Vec<OsStri
 
 /// Sorts the words that follow the name of the subcommand `running`.
 pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Screened {
-    let is_ours = |name: &str| running.get_arguments().any(|arg| arg.get_long() == Some(name));
+    let ours = |name: &str| running.get_arguments().find(|arg| arg.get_long() == Some(name));
+    let mut has_positional = running.get_positionals().all(|arg| !arg.get_default_values().is_empty());
     let is_server = has_flag(running, "config");
     let (mut screened, mut words) = (Screened::default(), words.into_iter().peekable());
     while let Some(word) = words.next_if(|word| word != "--") {
@@ -57,7 +60,18 @@ pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Scr
             Some((name, _)) if name == "h" || name == "help" => {
                 return Screened { words: vec![word], ..Screened::default() };
             }
-            Some((name, value)) if is_ours(&name) => screened.words.push(as_word((name, value))),
+            Some((name, value)) if let Some(arg) = ours(&name) => {
+                let mut next_value = || words.next_if(|next| next != "--" && as_flag(next).is_none());
+                let apart = (value.is_none() && arg.get_action().takes_values()).then(&mut next_value).flatten();
+                screened.words.push(as_word((name.clone(), value)));
+                screened.words.extend(apart);
+                // vLLM separates a list by spaces. Until the model has been named, the next word could be that.
+                while let Some(more) =
+                    (has_positional && arg.get_value_delimiter().is_some()).then(&mut next_value).flatten()
+                {
+                    screened.words.extend([as_word((name.clone(), None)), more]);
+                }
+            }
             Some((name, value)) => {
                 let harmless = counterparts::harmless(&name).filter(|_| is_server);
                 let takes_next = |next: &OsString| harmless != Some(Harmless::Switch) && as_flag(next).is_none();
@@ -68,11 +82,31 @@ pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Scr
                     screened.unknown.push((format!("--{}", name.escape_debug()), advice(command, running, &name)));
                 }
             }
-            None => screened.words.push(word),
+            None => {
+                has_positional = true;
+                screened.words.push(word);
+            }
         }
     }
     screened.words.extend(words);
     screened
+}
+
+/// The flags among `words` whose values are refused, each with the reason. No value is shown, since one may be a key.
+pub fn bad_values(running: &Command, words: &[OsString]) -> Vec<(String, String)> {
+    let refusal = |(index, word): (usize, &OsString)| {
+        let (name, value) = as_flag(word)?;
+        let own = words[index..].iter().take(if value.is_some() { 1 } else { 2 });
+        let error = running.clone().no_binary_name(true).try_get_matches_from(own).err()?;
+        let is_about_it = error.get(ContextKind::InvalidArg)?.to_string().starts_with(&format!("--{name} "));
+        let reason = match error.kind() {
+            ErrorKind::ValueValidation => error.source()?.to_string(),
+            ErrorKind::InvalidValue => format!("expected one of: {}", error.get(ContextKind::ValidValue)?),
+            _ => return None,
+        };
+        is_about_it.then(|| (format!("--{name}"), reason))
+    };
+    words.iter().enumerate().filter_map(refusal).collect()
 }
 
 fn advice(command: &Command, running: &Command, typed: &str) -> String {
@@ -132,6 +166,22 @@ mod tests {
         for ((typed, expected), (flag, advice)) in cases.iter().zip(&unknown) {
             assert!(typed.starts_with(flag) && advice.contains(expected), "{flag}: {advice}");
         }
+    }
+
+    #[test]
+    fn a_list_may_have_spaces_once_the_model_is_named() {
+        let expected = "m --served-model-name a --served-model-name b --balance";
+        assert_eq!(of_serve("m --served-model-name a b --balance").words, words(expected));
+        assert_eq!(of_serve("--served-model-name a m").words, words("--served-model-name a m"));
+    }
+
+    #[test]
+    fn every_bad_value_is_found() {
+        let command = crate::command();
+        let line = words("m --max-model-len auto --tp 2 --balance --cache-write=never");
+        let bad = bad_values(command.find_subcommand("serve").unwrap(), &line);
+        assert_eq!(bad.iter().map(|(flag, _)| flag).collect::<Vec<_>>(), ["--max-model-len", "--cache-write"]);
+        assert!(bad[0].1.contains("such as 4096") && bad[1].1.contains("through"), "{bad:?}");
     }
 
     #[test]

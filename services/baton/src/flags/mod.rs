@@ -51,32 +51,33 @@ pub fn with_config(command: Command) -> Command {
 /// of other servers that were passed over.
 pub fn parse(mut command: Command) -> (ArgMatches, Vec<String>) {
     let mut words: Vec<OsString> = env::args_os().collect();
-    let Some(running) = words.get(1).and_then(|name| command.find_subcommand(name)).cloned() else {
+    let Some(mut running) = words.get(1).and_then(|name| command.find_subcommand(name)).cloned() else {
         return (command.get_matches_from(words), Vec::new());
     };
     let mut given = words.split_off(2);
     let file = line::value_of(&given, "config").or_else(|| env::var_os(variable_name("config")));
     if let Some(file) = file.filter(|_| has_flag(&running, "config")) {
-        let mut settings = config::read(Path::new(&file)).unwrap_or_else(|error| refuse(format!("{error:#}")));
-        let takes_model = running.get_positionals().any(|arg| arg.get_id() == "model");
-        if let Some((_, Some(model))) = settings.extract_if(.., |(name, _)| takes_model && name == "model").last() {
-            let with_model = |arg: Arg| arg.required(false).env(None).default_value(model);
-            command = command.mut_subcommand(running.get_name(), |running| running.mut_arg("model", with_model));
-        }
+        let settings =
+            config::apply(Path::new(&file), &mut running).unwrap_or_else(|error| refuse(format!("{error:#}")));
         given = line::with_settings(given, settings);
+        command = command.mut_subcommand(running.get_name(), |_| running.clone());
     }
 
     let screened = line::screen(&command, &running, given);
-    if let Some(width) = screened.unknown.iter().map(|(flag, _)| flag.len()).max() {
-        let lines: String =
-            screened.unknown.iter().map(|(flag, advice)| format!("\n  {flag:width$}  {advice}")).collect();
-        refuse(format!("`baton {}` does not take these flags:{lines}", running.get_name()));
+    let parsed = command.try_get_matches_from_mut(words.iter().chain(&screened.words));
+    if !screened.unknown.is_empty() || parsed.is_err() {
+        let (has_unknown, mistakes) =
+            (!screened.unknown.is_empty(), [screened.unknown, line::bad_values(&running, &screened.words)].concat());
+        if has_unknown || mistakes.len() > 1 {
+            let width = mistakes.iter().map(|(flag, _)| flag.len()).max().unwrap_or(0);
+            let lines: String = mistakes.iter().map(|(flag, advice)| format!("\n  {flag:width$}  {advice}")).collect();
+            refuse(format!("`baton {}` cannot take these flags:{lines}", running.get_name()));
+        }
     }
-    let matches =
-        command.try_get_matches_from_mut(words.into_iter().chain(screened.words)).unwrap_or_else(|mut error| {
-            command.find_subcommand(running.get_name()).and_then(|built| blame_variable(&mut error, built));
-            error.exit()
-        });
+    let matches = parsed.unwrap_or_else(|mut error| {
+        command.find_subcommand(running.get_name()).and_then(|built| blame_variable(&mut error, built));
+        error.exit()
+    });
     (matches, screened.harmless)
 }
 
