@@ -59,6 +59,7 @@ def test_a_body_may_be_gzipped_within_the_same_limit(server: Server) -> None:
     assert send(largest, "UTF-8").json()["choices"] == expected
     assert send(gzip.compress(largest + b" "), "gzip").status_code == 413
     assert "not valid gzip" in send(gzip.compress(largest)[:-9], "gzip").json()["message"]
+    assert send(largest, "none").status_code == 200
     refused = send(largest, "br")
     assert (refused.status_code, refused.headers["accept-encoding"]) == (415, "gzip")
 

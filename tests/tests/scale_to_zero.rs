@@ -38,6 +38,7 @@ async fn a_router_without_workers_says_why_and_tells_a_deadline_from_a_hang_up()
     let cluster = Cluster::start(&Model::tiny(), &["--known-models", Model::NAME, "--wait-for-workers"]).await;
     let router = &cluster.router;
     assert_eq!((router.status("/ready").await, router.status("/health_generate").await), (Some(200), Some(503)));
+    assert_eq!(router.post("/v1/completions", &json!({"model": "misspelt", "prompt": [1]})).await.status, 404);
     let count = async |outcome| {
         router.metric(&format!("baton_requests_total{{model=\"{}\",outcome=\"{outcome}\"}}", Model::NAME)).await
     };

@@ -237,6 +237,7 @@ fn what_cannot_be_enforced_is_refused_by_its_path() {
         (json!({"type": "string", "pattern": "(?<=a)b"}), "look-behind"),
         (json!({"type": "object", "minProperties": 2}), "`minProperties`"),
         (json!({"type": "number", "not": {"multipleOf": 2}}), "no grammar can"),
+        (json!({"allOf": [{"multipleOf": 65537}, {"multipleOf": 65539}]}), "`multipleOf` values"),
         (json!({"const": 9_007_199_254_740_993_u64}), "too many digits"),
         (json!({"anyOf": [{"$ref": "#/$defs/Item/properties/field"}]}), "circle"),
         (json!({"dependentRequired": doubling}), "alternatives"),

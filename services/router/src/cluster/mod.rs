@@ -185,7 +185,9 @@ impl Cluster {
         if let Some(position) = models.iter().position(|model| model.name() == name) {
             return Ok(models.swap_remove(position));
         }
-        if models.is_empty() || self.shared.base_of(Some(name)).is_some() {
+        // A router that has no model yet cannot tell a wrong name, unless it was given the right ones.
+        if (models.is_empty() && self.shared.args.known_models.is_empty()) || self.shared.base_of(Some(name)).is_some()
+        {
             return Err(Refusal::no_worker());
         }
         Err(Refusal::NotFound(format!(

@@ -150,8 +150,8 @@ fn too_large(limit: usize) -> ApiError {
 pub async fn decompressed(front: &Front, request: Request) -> Result<Request, ApiError> {
     let values = request.headers().get_all(CONTENT_ENCODING).iter().filter_map(|value| value.to_str().ok());
     let mut codings: Vec<_> = values.flat_map(|list| list.split(',')).map(|it| it.trim().to_lowercase()).collect();
-    // Some Java clients put the character set here, which is no coding.
-    codings.retain(|coding| !matches!(coding.as_str(), "" | "identity" | "utf-8" | "utf8"));
+    // Clients also put a character set, a media type or `none` here, over a plain body.
+    codings.retain(|coding| matches!(coding.trim_start_matches("x-"), "gzip" | "deflate" | "br" | "zstd" | "compress"));
     let (head, body) = request.into_parts();
     let body = match codings.as_slice() {
         [] => body,

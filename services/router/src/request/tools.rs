@@ -1,9 +1,11 @@
 //! Which tools an answer may call, and how much of that a grammar enforces.
 
 use baton_text::{Constraint, GrammarSpec, NoCall, Tool, ToolFormat};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Grammar;
+use super::lenient::Lenient;
 use crate::front::{ApiError, require};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,7 +38,12 @@ enum Demand {
 }
 
 fn is_strict(tool: &Value) -> bool {
-    tool["function"]["strict"] == true
+    strictness(tool) == Some(true)
+}
+
+/// `None` if it is given and is no boolean.
+fn strictness(tool: &Value) -> Option<bool> {
+    Option::<bool>::deserialize(Lenient(&tool["function"]["strict"])).ok().map(Option::unwrap_or_default)
 }
 
 impl ToolChoice {
@@ -106,13 +113,25 @@ fn tool_name((index, tool): (usize, &Value)) -> Result<&str, ApiError> {
         format!("tools[{index}].type"),
         "must be `function`; custom tools are not supported"
     );
-    let (parameters, strict) = (&tool["function"]["parameters"], &tool["function"]["strict"]);
+    let parameters = &tool["function"]["parameters"];
     require!(
         parameters.is_null() || parameters.is_object(),
         format!("tools[{index}].function.parameters"),
         "must be a JSON schema object"
     );
-    require!(strict.is_null() || strict.is_boolean(), format!("tools[{index}].function.strict"), "must be a boolean");
+    require!(strictness(tool).is_some(), format!("tools[{index}].function.strict"), "must be a boolean");
     let name = tool["function"]["name"].as_str().filter(|name| !name.is_empty());
     name.ok_or_else(|| ApiError::invalid(format!("tools[{index}].function.name"), "is required"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strict_is_read_like_any_other_boolean() {
+        let read = [json!(null), json!(true), json!("true"), json!(1), json!(0), json!([])]
+            .map(|strict| strictness(&json!({"function": {"strict": strict}})));
+        assert_eq!(read, [Some(false), Some(true), Some(true), Some(true), Some(false), None]);
+    }
 }

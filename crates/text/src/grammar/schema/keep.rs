@@ -45,6 +45,9 @@ impl Solver {
             (&Rule::Maximum(bound), Shape::Number(number)) => number.below(bound).map(Shape::Number),
             (&Rule::MultipleOf(of), Shape::Number(mut number)) => {
                 add(&mut number.multiples, of);
+                if !have_a_small_product(&number.multiples) {
+                    return Err(self.rules.refusal(id, "its `multipleOf` values together have too many digits"));
+                }
                 Some(Shape::Number(number))
             }
             (&Rule::Pattern(pattern), Shape::Text(text)) => self.with_pattern(text, pattern, true).map(Shape::Text),
@@ -231,4 +234,12 @@ fn add<T: PartialEq>(list: &mut Vec<T>, item: T) {
     if !list.contains(&item) {
         list.push(item);
     }
+}
+
+/// llguidance multiplies them in 32 bits, after shifting all of them by the most decimals that one has.
+fn have_a_small_product(multiples: &[f64]) -> bool {
+    let decimals =
+        multiples.iter().map(|of| of.to_string().split_once('.').map_or(0, |(_, digits)| digits.len())).max();
+    let shift = 10_f64.powi(decimals.unwrap_or(0) as i32);
+    multiples.len() < 2 || multiples.iter().map(|of| of * shift).product::<f64>() <= f64::from(u32::MAX)
 }
