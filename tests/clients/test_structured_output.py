@@ -140,4 +140,5 @@ def test_what_pydantic_writes_is_served(split: Server) -> None:
 )
 def test_a_bad_constraint_reaches_no_worker(split: Server, spelling: Json, field: str) -> None:
     assert split.refusal("/v1/chat/completions", **ASK, **spelling, stream=True, request_id="bad")["param"] == field
-    assert "bad" not in [request["request_id"] for request in split.http.get("/v1/cluster/requests").json()["requests"]]
+    rows = [row for row in split.http.get("/v1/cluster/requests").json()["requests"] if row["request_id"] == "bad"]
+    assert {(row["outcome"], row["prefill_worker"], row["decode_worker"]) for row in rows} == {("invalid", "", "")}

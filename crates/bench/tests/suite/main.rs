@@ -1,6 +1,7 @@
 mod figures;
 mod loads;
 mod runs;
+mod stored;
 
 use baton_bench::BenchArgs;
 use clap::Parser;

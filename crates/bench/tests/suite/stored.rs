@@ -1,0 +1,21 @@
+//! Files that the first release wrote.
+
+use std::path::{Path, PathBuf};
+
+use baton_bench::Report;
+use baton_bench::plan::Profile;
+use serde_json::Value;
+
+fn stored(name: &str) -> (PathBuf, Value) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name);
+    let whole = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    (path, whole)
+}
+
+#[test]
+fn a_report_and_a_profile_of_format_1_open_whole() {
+    let (path, whole) = stored("report-v1.json");
+    assert_eq!(serde_json::to_value(Report::read(&path).unwrap()).unwrap(), whole);
+    let (path, whole) = stored("profile-v1.json");
+    assert_eq!(serde_json::to_value(Profile::read(&path).unwrap()).unwrap(), whole);
+}
