@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// Only the servers have a log.
+/// Warns in the log, or on standard error in a command such as `download`, which has no log.
 pub fn warn(message: impl Display) {
     if tracing::dispatcher::has_been_set() { tracing::warn!("{message}") } else { eprintln!("warning: {message}") }
 }
@@ -23,8 +23,8 @@ pub fn raise_open_file_limit() {
 
 /// A token that the first SIGTERM or SIGINT cancels. A second signal ends the process at once.
 ///
-/// SIGHUP cancels it too if the log goes to a terminal, which has then closed. Otherwise it asks for a reload, or comes
-/// under `nohup`, and the process goes on.
+/// If the log goes to a terminal, SIGHUP means that the terminal has closed, and cancels the token too. Otherwise the
+/// process only logs SIGHUP, since it may run under `nohup`, or an operator may have meant a reload.
 pub fn stop_on_signal() -> Result<CancellationToken> {
     let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;

@@ -6,7 +6,7 @@ use crate::config::Rope;
 
 /// Rows are computed this many at a time, when one of them is first needed.
 const BLOCK_POSITIONS: usize = 64;
-/// Later positions are computed at each use. These take at most 16 MiB for heads of 128.
+/// The rows of this many positions are kept, in at most 16 MiB for heads of 128. Later ones are computed at each use.
 const KEPT_POSITIONS: usize = 1 << 15;
 
 pub struct RotaryTable {
@@ -19,7 +19,7 @@ impl RotaryTable {
         Self { rope, blocks: vec![OnceLock::new(); KEPT_POSITIONS / BLOCK_POSITIONS] }
     }
 
-    /// As [`Rope::table`] gives them.
+    /// A row for each position, with the same bits as [`Rope::table`] gives.
     pub fn rows(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
         let (dims, mut rows) = (self.rope.dims(), Vec::new());
         for position in positions {

@@ -267,7 +267,7 @@ impl CublasLt {
             )
         });
         match profile::launch(stream, Self::NAME, call)? {
-            // The first is its answer when an algorithm wants more workspace for these operands.
+            // cuBLASLt reports an invalid value when an algorithm needs more workspace for these operands.
             STATUS_INVALID_VALUE | STATUS_NOT_SUPPORTED => Ok(false),
             status => self.calls.check(status, "multiply").map(|()| true),
         }

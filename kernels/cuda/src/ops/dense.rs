@@ -65,7 +65,8 @@ impl Device {
                 accumulate: end.accumulate.into(),
                 ..Product::new(input, rows, band.form, band.matrix, output.slice(band.outputs()))
             };
-            // A bias would cost a second launch after cuBLASLt's. A matrix that has one always does, so its bits do not vary.
+            // Adding a bias after cuBLASLt would take a second launch, so Baton's own kernel takes such products.
+            // A matrix has its bias in every call, so its rows never mix the two kernels' bits.
             match band.pinned.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
                 Some(pinned) => self.multiply_in_buckets(pinned, band.form, product)?,
                 None => self.multiply(&self.tiling(band, rows), product)?,

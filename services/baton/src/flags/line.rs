@@ -62,9 +62,10 @@ pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Scr
             }
             Some((name, value)) if let Some(arg) = ours(&name) => {
                 let mut next_value = || words.next_if(|next| next != "--" && as_flag(next).is_none());
-                let apart = (value.is_none() && arg.get_action().takes_values()).then(&mut next_value).flatten();
+                let separate_value =
+                    (value.is_none() && arg.get_action().takes_values()).then(&mut next_value).flatten();
                 screened.words.push(as_word((name.clone(), value)));
-                screened.words.extend(apart);
+                screened.words.extend(separate_value);
                 // vLLM separates a list by spaces. Until the model has been named, the next word could be that.
                 while let Some(more) =
                     (has_positional && arg.get_value_delimiter().is_some()).then(&mut next_value).flatten()
