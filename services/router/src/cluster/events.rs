@@ -1,6 +1,7 @@
 //! What the fronts give to the cluster with a job, and what they get back.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_sched::placement::Unplaced;
@@ -11,8 +12,24 @@ use crate::RoutingArgs;
 /// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
 const DEADLINE_SLACK: Duration = Duration::from_millis(100);
 
+/// Whose request it is: the holders of one named key, or everyone who has none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tenant {
+    /// The key's name, never its secret.
+    pub name: Arc<str>,
+    /// Its share of a busy cluster, relative to the other tenants. Positive and finite.
+    pub weight: f32,
+}
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self { name: "default".into(), weight: 1.0 }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct SubmitOptions {
+    pub tenant: Tenant,
     /// Ids of workers to use: at most one to compute the prompt and one to decode. Failover may leave them.
     pub pin: Vec<String>,
     /// How long the job may wait before it first runs, also for a worker to start. `--queue-timeout-ms` caps it.

@@ -33,7 +33,7 @@ use baton_wire::Security;
 use baton_wire::internal::Job;
 use catalog::Catalog;
 use edition::Editions;
-pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Timings};
+pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Tenant, Timings};
 pub use generation::Generation;
 pub use hold::Arrival;
 use hold::Held;
