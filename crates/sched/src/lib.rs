@@ -4,6 +4,8 @@ pub mod balance;
 mod cost;
 pub mod placement;
 pub mod recovery;
+mod tenant;
 pub mod worker;
 
 pub use cost::StepCost;
+pub use tenant::{Tenant, TenantId};

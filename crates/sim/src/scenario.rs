@@ -189,6 +189,7 @@ fn random_ask(rng: &mut SmallRng, longest: usize, earlier: &[Ask]) -> Ask {
         read_from: rng.random_bool(0.2).then(|| rng.random_range(0..length)),
         seed: rng.random(),
         salt: *pick(rng, &[0, 0, 0, 1]),
+        tenant: Default::default(),
         priority: *pick(rng, &[0, 0, 0, -1, 1]),
     }
 }

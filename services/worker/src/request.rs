@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use baton_kv::{MediaSpan, Namespace};
 use baton_model::{EngineInfo, Image, Pooler, SamplingParams, Wanted};
+use baton_sched::Tenant;
 use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
 use baton_wire::internal::{self, Adapter, Card, Job, LogprobsWanted, Sampling, Start, start};
 
@@ -125,6 +126,8 @@ impl Request {
                 .collect(),
             max_tokens: job.max_tokens as usize,
             stop_ids: job.stop_ids,
+            tenant: start.tenant.map_or_else(Tenant::default, |tenant| Tenant::named(&tenant.name, tenant.weight)),
+            decoded_tokens: start.decoded_tokens as usize,
             priority: job.priority,
             root: namespace.root(),
             media,

@@ -30,6 +30,8 @@ pub fn spec(first: u32, route: Route) -> JobSpec {
         choices: vec![ChoiceSpec::default()],
         max_tokens: 2,
         stop_ids: Vec::new(),
+        tenant: Default::default(),
+        decoded_tokens: 0,
         priority: 0,
         root: Namespace::default().root(),
         media: Vec::new(),

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use baton_kv::{MediaSpan, PageId, PageName};
 
+use crate::Tenant;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(pub u64);
 
@@ -78,7 +80,10 @@ pub struct JobSpec {
     /// For each choice, counting what it has already generated.
     pub max_tokens: usize,
     pub stop_ids: Vec<u32>,
-    /// Lower runs sooner.
+    pub tenant: Tenant,
+    /// On an export: what decode workers have generated for the tenant, which no worker that exports has been told.
+    pub decoded_tokens: usize,
+    /// Among its tenant's jobs, lower runs sooner.
     pub priority: i32,
     /// The parent of the first page's name.
     pub root: PageName,

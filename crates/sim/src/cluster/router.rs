@@ -287,6 +287,8 @@ impl Cluster {
             choices: choices.into_iter().map(|(index, generated)| ChoiceSpec { index, generated }).collect(),
             max_tokens: plan.max_tokens as usize,
             stop_ids: ask.stop_ids.clone(),
+            tenant: ask.tenant,
+            decoded_tokens: 0,
             priority: ask.priority - i32::from(resumed),
             root: root(ask),
             media: Vec::new(),

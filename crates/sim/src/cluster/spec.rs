@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::StepCost;
 use baton_sched::placement::{Role, Settings};
 use baton_sched::recovery::End;
 use baton_sched::worker::Limits;
+use baton_sched::{StepCost, Tenant};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -91,6 +91,7 @@ pub struct Ask {
     pub read_from: Option<usize>,
     pub seed: u64,
     pub salt: u64,
+    pub tenant: Tenant,
     pub priority: i32,
 }
 

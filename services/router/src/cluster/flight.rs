@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use baton_sched::placement::WorkerId;
 use baton_sched::recovery::{Attempt, Cause, End, LegId};
-use baton_wire::internal::{Card, Choice, Ended, Job, Prefilled, Start, Token};
+use baton_wire::internal::{Card, Choice, Ended, Job, Prefilled, Start, Tenant, Token};
 use tracing::Span;
 
 use super::generation::{Mailbox, Stalled};
@@ -109,7 +109,14 @@ impl Flight {
             job.priority = job.priority.saturating_sub(1);
         }
         let queue_ms = attempt.patience.as_millis().try_into().unwrap_or(u32::MAX);
-        Box::new(Start { job: Some(job), queue_ms, traceparent: self.options.traceparent.clone(), ..Start::default() })
+        let tenant = Some(Tenant { name: self.options.tenant.name.to_string(), weight: self.options.tenant.weight });
+        Box::new(Start {
+            job: Some(job),
+            queue_ms,
+            tenant,
+            traceparent: self.options.traceparent.clone(),
+            ..Start::default()
+        })
     }
 
     fn count_unplaced_time(&mut self, now: Instant) {

@@ -249,7 +249,7 @@ pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, .. }: Tal
         Outcome::RoomFailed(_) => internal::Outcome::RoomFailed,
         Outcome::Failed(_) => internal::Outcome::Failed,
     };
-    Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens }
+    Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens, displaced: false }
 }
 
 #[cfg(test)]
@@ -271,6 +271,8 @@ mod tests {
             choices: vec![ChoiceSpec { index: 0, generated: vec![7; 3] }],
             max_tokens: 9,
             stop_ids: Vec::new(),
+            tenant: Default::default(),
+            decoded_tokens: 0,
             priority: 0,
             root: Namespace::default().root(),
             media: Vec::new(),

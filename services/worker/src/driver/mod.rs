@@ -236,6 +236,7 @@ impl Driver {
             }),
             adapters: adapters.list(),
             adapter_epoch: adapters.epoch(),
+            tenants: Vec::new(),
         }
     }
 

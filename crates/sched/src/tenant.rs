@@ -1,0 +1,38 @@
+//! Whose work a job is.
+
+/// The same in every process, since workers report their load by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TenantId(pub u64);
+
+/// Tenants that wait for a worker share its tokens in proportion to their weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tenant {
+    pub id: TenantId,
+    weight: f64,
+}
+
+impl Tenant {
+    /// A weight that is not a positive number counts as 1.
+    pub fn new(id: TenantId, weight: f64) -> Self {
+        Self { id, weight: if weight > 0.0 && weight.is_finite() { weight } else { 1.0 } }
+    }
+
+    pub fn named(name: &str, weight: f32) -> Self {
+        // FNV-1a, because the standard library's hash may differ between two releases that meet in an upgrade.
+        let hash = name
+            .bytes()
+            .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+        Self::new(TenantId(hash), weight.into())
+    }
+
+    pub fn weight(&self) -> f64 {
+        self.weight
+    }
+}
+
+/// Everyone who has no named key.
+impl Default for Tenant {
+    fn default() -> Self {
+        Self::named("default", 1.0)
+    }
+}
