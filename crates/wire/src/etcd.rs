@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use etcd_client::{Certificate, Client, ConnectOptions, Error, Identity, TlsOptions};
+use etcd_client::{Client, ConnectOptions, Error, TlsOptions};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
-use crate::{SetupError, read_pem, root_cause};
+use crate::tls::etcd_tls;
+use crate::{SetupError, Watched, root_cause};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a member has to itself before the next is asked too. Waiting out a frozen one would outlast a lease.
@@ -69,6 +70,7 @@ impl From<Error> for EtcdError {
 pub struct Etcd {
     urls: Vec<String>,
     options: ConnectOptions,
+    tls: Option<Watched<TlsOptions>>,
     /// The user and the password.
     login: Option<(String, String)>,
     prefix: String,
@@ -84,23 +86,18 @@ impl Etcd {
                 return Err(SetupError(format!("--etcd {url}: expected http://HOST:PORT, or https with --etcd-ca")));
             }
         }
-        let mut options = ConnectOptions::new()
+        let options = ConnectOptions::new()
             .with_connect_timeout(CALL_TIMEOUT)
             .with_timeout(CALL_TIMEOUT)
             // etcd hangs up on clients that ping more often than every five seconds.
             .with_keep_alive(Duration::from_secs(10), CALL_TIMEOUT)
             // A member without a quorum would otherwise keep a watch open and say nothing.
             .with_require_leader(true);
-        if let Some(ca) = &args.etcd_ca {
-            let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(read_pem("--etcd-ca", ca)?));
-            if let (Some(cert), Some(key)) = (&args.etcd_cert, &args.etcd_key) {
-                tls = tls.identity(Identity::from_pem(read_pem("--etcd-cert", cert)?, read_pem("--etcd-key", key)?));
-            }
-            options = options.with_tls(tls);
-        }
+        let identity = args.etcd_cert.as_deref().zip(args.etcd_key.as_deref());
+        let tls = args.etcd_ca.as_deref().map(|ca| etcd_tls(ca, identity)).transpose()?;
         let login = args.etcd_user.clone().zip(args.etcd_password.clone());
         let prefix = args.etcd_prefix.trim_end_matches('/').to_owned();
-        Ok((!args.etcd.is_empty()).then(|| Self { urls: args.etcd.clone(), options, login, prefix }))
+        Ok((!args.etcd.is_empty()).then(|| Self { urls: args.etcd.clone(), options, tls, login, prefix }))
     }
 
     pub fn urls(&self) -> &[String] {
@@ -143,15 +140,19 @@ impl Etcd {
     }
 
     async fn connect(&self, url: &str) -> Result<Client, Error> {
+        let mut options = self.options.clone();
+        if let Some(tls) = &self.tls {
+            options = options.with_tls(TlsOptions::clone(&tls.current()));
+        }
         if let Some((user, password)) = &self.login {
-            let options = self.options.clone().with_user(user, password).with_auto_token_refresh(true);
+            let options = options.clone().with_user(user, password).with_auto_token_refresh(true);
             match Client::connect([url], Some(options)).await {
                 // Credentials are rolled out before authentication is turned on.
                 Err(Error::GRpcStatus(status)) if status.message() == AUTHENTICATION_IS_OFF => {}
                 outcome => return outcome,
             }
         }
-        Client::connect([url], Some(self.options.clone())).await
+        Client::connect([url], Some(options)).await
     }
 }
 

@@ -6,11 +6,13 @@ mod etcd;
 mod known_models;
 mod ledger;
 mod link;
+mod lobby;
 mod probes;
 mod telemetry;
+mod tls;
+mod watched;
 
 use std::error::Error;
-use std::path::Path;
 
 pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
 pub use discovery::{Listing, Member, Registration};
@@ -18,8 +20,11 @@ pub use etcd::{Etcd, EtcdArgs};
 pub use known_models::MODEL_MEMORY;
 pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_reflection};
+pub use lobby::{Lobby, next_connection};
 pub use probes::{Probes, metrics_reply, serve_probes};
 pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};
+pub use tls::front_tls;
+pub use watched::Watched;
 
 /// The protocol between routers and workers, and among workers.
 pub mod internal {
@@ -52,13 +57,4 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
         (None, Some(status)) => status.message().to_owned(),
         (None, None) => error.to_string(),
     }
-}
-
-fn read_pem(flag: &str, path: &Path) -> Result<Vec<u8>, SetupError> {
-    let setting = format!("{flag} {}", path.display());
-    let bytes = std::fs::read(path).map_err(|error| SetupError::new(&setting, &error))?;
-    if !String::from_utf8_lossy(&bytes).contains("-----BEGIN ") {
-        return Err(SetupError(format!("{setting}: not a PEM file")));
-    }
-    Ok(bytes)
 }

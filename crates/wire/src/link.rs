@@ -1,21 +1,25 @@
 //! gRPC between Baton's own components: limits, keepalives, the cluster secret and mutual TLS.
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use futures::{StreamExt, stream};
+use hyper_util::rt::TokioIo;
 use subtle::ConstantTimeEq;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 use tonic::metadata::{BinaryMetadataValue, MetadataValue};
 use tonic::service::interceptor::InterceptedService;
 use tonic::service::{Interceptor, InterceptorLayer, Routes};
-use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
+use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Request, Status};
 
 use crate::internal::worker_client::WorkerClient;
 use crate::internal::worker_server::SERVICE_NAME;
-use crate::{DESCRIPTORS, SetupError, read_pem};
+use crate::tls::MutualTls;
+use crate::{DESCRIPTORS, SetupError, next_connection};
 
 /// The largest internal message. Hidden states of a long prompt are the biggest thing that travels.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -28,6 +32,8 @@ const STREAM_WINDOW: u32 = 8 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
 /// Each room is a stream, and a burst of cancels resets many at once.
 const MAX_STREAMS: u32 = 65_536;
+const HANDSHAKES_AT_ONCE: usize = 4096;
+const REFLECTION_REQUEST_BYTES: usize = 4096;
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Security between components")]
@@ -75,7 +81,7 @@ impl Interceptor for Present {
 #[derive(Clone, Default)]
 pub struct Security {
     secret: Option<BinaryMetadataValue>,
-    tls: Option<(ClientTlsConfig, ServerTlsConfig)>,
+    tls: Option<MutualTls>,
 }
 
 impl Security {
@@ -91,21 +97,30 @@ impl Security {
         let (Some(ca), Some(cert), Some(key)) = (&args.cluster_ca, &args.cluster_cert, &args.cluster_key) else {
             return Ok(Self { secret, tls: None });
         };
-        let ca = Certificate::from_pem(read_pem("--cluster-ca", ca)?);
-        let identity = Identity::from_pem(read_pem("--cluster-cert", cert)?, read_pem("--cluster-key", key)?);
         // Workers' addresses change at every start, so certificates carry one name for the cluster.
         let name = args.cluster_tls_name.as_deref().unwrap_or("baton");
-        let client = ClientTlsConfig::new().ca_certificate(ca.clone()).identity(identity.clone()).domain_name(name);
-        let server = ServerTlsConfig::new().client_ca_root(ca).identity(identity).timeout(CONNECT_TIMEOUT);
-        let security = Self { secret, tls: Some((client, server)) };
-        security.server()?;
-        security.endpoint("localhost:1")?;
-        Ok(security)
+        Ok(Self { secret, tls: Some(MutualTls::load(ca, cert, key, name)?) })
     }
 
     /// A connection to `address` (`host:port`, IPv6 in brackets). It connects on first use, and again after a break.
     pub fn connect(&self, address: &str) -> Result<Link, SetupError> {
-        Ok(InterceptedService::new(self.endpoint(address)?.connect_lazy(), Present(self.secret.clone())))
+        let endpoint = endpoint(address)?;
+        let channel = match self.tls.clone() {
+            None => endpoint.connect_lazy(),
+            // tonic's own TLS would keep the certificates that it was first given.
+            Some(tls) => {
+                let address = address.to_owned();
+                endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
+                    let (tls, address) = (tls.clone(), address.clone());
+                    async move {
+                        let socket = TcpStream::connect(address).await?;
+                        socket.set_nodelay(true)?;
+                        tls.connect(socket).await.map(TokioIo::new)
+                    }
+                }))
+            }
+        };
+        Ok(InterceptedService::new(channel, Present(self.secret.clone())))
     }
 
     /// [`connect`](Self::connect), as a client of the worker service.
@@ -133,39 +148,42 @@ impl Security {
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
         let routes = add_reflection(guarded.add_service(health), SERVICE_NAME)?;
-        // tonic ignores its own TCP settings for a listener that it did not bind.
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-        let router = self.server()?.add_routes(routes);
-        router.serve_with_incoming_shutdown(incoming, shutdown).await.map_err(|error| SetupError::new("gRPC", &error))
+        let router = server().add_routes(routes);
+        let sockets = stream::unfold(listener, async |listener| Some((next_connection(&listener).await, listener)));
+        let served = match self.tls.clone() {
+            None => router.serve_with_incoming_shutdown(sockets.map(io::Result::Ok).boxed(), shutdown).await,
+            Some(tls) => {
+                let handshakes = sockets.map(move |socket| timeout(CONNECT_TIMEOUT, tls.accept(socket)));
+                let outcomes = handshakes.buffer_unordered(HANDSHAKES_AT_ONCE);
+                let secured = outcomes.filter_map(|outcome| std::future::ready(outcome.ok().filter(Result::is_ok)));
+                router.serve_with_incoming_shutdown(secured.boxed(), shutdown).await
+            }
+        };
+        served.map_err(|error| SetupError::new("gRPC", &error))
     }
+}
 
-    fn server(&self) -> Result<Server, SetupError> {
-        let server = Server::builder()
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_concurrent_streams(MAX_STREAMS)
-            .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS as usize))
-            .http2_max_local_error_reset_streams(Some(usize::MAX))
-            .http2_keepalive_interval(Some(PING_INTERVAL))
-            .http2_keepalive_timeout(Some(PING_TIMEOUT));
-        let Some((_, tls)) = &self.tls else { return Ok(server) };
-        server.tls_config(tls.clone()).map_err(|error| SetupError::new("--cluster-cert and --cluster-key", &error))
-    }
+fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_concurrent_streams(MAX_STREAMS)
+        .http2_max_pending_accept_reset_streams(Some(MAX_STREAMS as usize))
+        .http2_max_local_error_reset_streams(Some(usize::MAX))
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT))
+}
 
-    fn endpoint(&self, address: &str) -> Result<Endpoint, SetupError> {
-        let scheme = if self.tls.is_some() { "https" } else { "http" };
-        let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
-            .map_err(|error| SetupError::new(&format!("worker address {address:?}"), &error))?
-            .connect_timeout(CONNECT_TIMEOUT)
-            .tcp_nodelay(true)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .http2_max_local_error_reset_streams(None)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT);
-        let Some((tls, _)) = &self.tls else { return Ok(endpoint) };
-        endpoint.tls_config(tls.clone()).map_err(|error| SetupError::new("the --cluster TLS settings", &error))
-    }
+fn endpoint(address: &str) -> Result<Endpoint, SetupError> {
+    Ok(Endpoint::from_shared(format!("http://{address}"))
+        .map_err(|error| SetupError::new(&format!("worker address {address:?}"), &error))?
+        .connect_timeout(CONNECT_TIMEOUT)
+        .tcp_nodelay(true)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .http2_max_local_error_reset_streams(None)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT))
 }
 
 /// Adds reflection that lists `service` and the standard health service.
@@ -178,6 +196,7 @@ pub fn add_reflection(routes: Routes, service: &str) -> Result<Routes, SetupErro
             .with_service_name("grpc.health.v1.Health")
     };
     let failed = |error| SetupError::new("gRPC reflection", &error);
-    let routes = routes.add_service(reflection().build_v1().map_err(failed)?);
-    Ok(routes.add_service(reflection().build_v1alpha().map_err(failed)?))
+    let current = reflection().build_v1().map_err(failed)?.max_decoding_message_size(REFLECTION_REQUEST_BYTES);
+    let older = reflection().build_v1alpha().map_err(failed)?.max_decoding_message_size(REFLECTION_REQUEST_BYTES);
+    Ok(routes.add_service(current).add_service(older))
 }

@@ -1,6 +1,5 @@
 //! A worker's plain HTTP port: `/health`, `/ready` and `/metrics`.
 
-use std::io;
 use std::sync::Arc;
 
 use axum::Router;
@@ -8,7 +7,15 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
+
+use crate::{Lobby, next_connection};
+
+/// Few enough to leave the worker its files under any usual limit.
+const CONNECTIONS: usize = 128;
 
 /// What the port reports. Each answer must come at once.
 pub trait Probes: Send + Sync + 'static {
@@ -22,12 +29,19 @@ pub trait Probes: Send + Sync + 'static {
 type Shared = State<Arc<dyn Probes>>;
 
 /// Serves until the future is dropped.
-pub async fn serve_probes(listener: TcpListener, probes: Arc<dyn Probes>) -> io::Result<()> {
+pub async fn serve_probes(listener: TcpListener, probes: Arc<dyn Probes>) {
     let routes = Router::new()
         .route("/health", get(async |State(probes): Shared| verdict(probes.healthy(), "the engine is stuck\n")))
         .route("/ready", get(async |State(probes): Shared| verdict(probes.ready(), "not ready\n")))
         .route("/metrics", get(async |State(probes): Shared| metrics_reply(&probes.metrics())));
-    axum::serve(listener, routes.with_state(probes)).await
+    let service = TowerToHyperService::new(routes.with_state(probes));
+    let mut lobby = Lobby::new(CONNECTIONS);
+    loop {
+        let (socket, service) = (TokioIo::new(next_connection(&listener).await), service.clone());
+        lobby
+            .admit(async { _ = auto::Builder::new(TokioExecutor::new()).serve_connection(socket, service).await })
+            .await;
+    }
 }
 
 /// Turns OpenMetrics into Prometheus's own text format, which promtool and gateways read.

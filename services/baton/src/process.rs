@@ -41,7 +41,7 @@ pub fn stop_on_signal() -> Result<CancellationToken> {
                     if has_terminal {
                         stopping.cancel();
                     } else {
-                        tracing::warn!("SIGHUP changes nothing: settings are read only at the start");
+                        tracing::warn!("SIGHUP changes nothing: key and certificate files are reloaded when they change, and all else is read at the start");
                     }
                     continue;
                 }

@@ -2,13 +2,12 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
 use axum::Router;
+use baton_wire::Watched;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -18,9 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{ServerConfig, crypto};
+use tokio_rustls::rustls::ServerConfig;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
@@ -40,7 +37,7 @@ pub struct Port {
     pub routes: Router,
     /// Answers the connections that exceed `max_connections`.
     pub overflow: Router,
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Option<Watched<ServerConfig>>,
     pub max_connections: usize,
     pub read_timeout: Duration,
     pub shutdown: CancellationToken,
@@ -94,8 +91,8 @@ impl Port {
         Some(())
     }
 
-    async fn serve_tls(&self, tls: &TlsAcceptor, socket: TcpStream, routes: &Router) -> Option<()> {
-        let stream = self.opening(tls.accept(socket)).await?;
+    async fn serve_tls(&self, tls: &Watched<ServerConfig>, socket: TcpStream, routes: &Router) -> Option<()> {
+        let stream = self.opening(TlsAcceptor::from(tls.current()).accept(socket)).await?;
         if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
             self.serve_http2(stream, routes).await;
         } else {
@@ -182,18 +179,4 @@ fn slow_headers_reply() -> Vec<u8> {
     let body = crate::http::error_json(&error);
     let head = "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json";
     format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into_bytes()
-}
-
-pub fn tls_acceptor(certificate: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
-    let chain = CertificateDer::pem_file_iter(certificate)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read --tls-cert {}", certificate.display()))?;
-    let key = PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read --tls-key {}", key.display()))?;
-    let mut config = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, key)
-        .context("--tls-cert and --tls-key are not a certificate and its key")?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(TlsAcceptor::from(Arc::new(config)))
 }

@@ -118,7 +118,7 @@ impl Front {
         on_listening: impl FnOnce(SocketAddr, SocketAddr),
     ) -> anyhow::Result<()> {
         let files = self.args.tls_cert.as_deref().zip(self.args.tls_key.as_deref());
-        let tls = files.map(|(certificate, key)| connection::tls_acceptor(certificate, key)).transpose()?;
+        let tls = files.map(|(certificate, key)| baton_wire::front_tls(certificate, key)).transpose()?;
         let port = |routes, overflow| Port {
             routes,
             overflow,
