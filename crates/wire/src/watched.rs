@@ -15,7 +15,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A value that is made again whenever its files change. Clones share it, and the watching ends with the last one.
-pub struct Watched<T>(Arc<RwLock<Arc<T>>>);
+pub struct Watched<T>(Arc<RwLock<Loaded<T>>>);
+
+struct Loaded<T> {
+    value: Arc<T>,
+    refusal: Option<String>,
+}
 
 impl<T> Clone for Watched<T> {
     fn clone(&self) -> Self {
@@ -33,7 +38,7 @@ impl<T: Send + Sync + 'static> Watched<T> {
     ) -> Result<Self, SetupError> {
         let files = Files::open(files);
         let value = files.parse(&mut parse).map_err(SetupError)?;
-        let watched = Self(Arc::new(RwLock::new(Arc::new(value))));
+        let watched = Self(Arc::new(RwLock::new(Loaded { value: Arc::new(value), refusal: None })));
         let shared = Arc::downgrade(&watched.0);
         let thread = std::thread::Builder::new().name("watch-files".into());
         thread.spawn(move || follow(files, parse, &shared)).map_err(|error| SetupError::new("a thread", &error))?;
@@ -42,14 +47,19 @@ impl<T: Send + Sync + 'static> Watched<T> {
 
     /// The last good value.
     pub fn current(&self) -> Arc<T> {
-        self.0.read().clone()
+        self.0.read().value.clone()
+    }
+
+    /// Why the files, as they are now, are not in use.
+    pub fn refusal(&self) -> Option<String> {
+        self.0.read().refusal.clone()
     }
 }
 
 fn follow<T, const N: usize>(
     mut files: Files<N>,
     mut parse: impl FnMut([&[u8]; N]) -> Result<T, String>,
-    shared: &Weak<RwLock<Arc<T>>>,
+    shared: &Weak<RwLock<Loaded<T>>>,
 ) {
     let flags = files.names.each_ref().map(|(flag, _)| *flag).join(", ");
     loop {
@@ -60,10 +70,13 @@ fn follow<T, const N: usize>(
         }
         match files.parse(&mut parse) {
             Ok(value) => {
-                let _old = std::mem::replace(&mut *shared.write(), Arc::new(value));
+                let _old = std::mem::replace(&mut *shared.write(), Loaded { value: Arc::new(value), refusal: None });
                 tracing::info!("reloaded {flags}");
             }
-            Err(cause) => tracing::warn!("a change was refused, and what was loaded before stays in use: {cause}"),
+            Err(cause) => {
+                tracing::warn!("a change was refused, and what was loaded before stays in use: {cause}");
+                shared.write().refusal = Some(cause);
+            }
         }
     }
 }

@@ -1,10 +1,10 @@
-//! `baton status`: the router's view of its workers, as a table.
+//! `baton status`: the router's view of its workers and of each key's usage, as tables.
 
 use std::io::{Write, stdout};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_router::cluster::{AbsentModel, ClusterView, WorkerView};
+use baton_router::cluster::{AbsentModel, ClusterView, KeyUsage, WorkerView};
 use clap::Args;
 use indicatif::HumanBytes;
 use reqwest::Method;
@@ -14,9 +14,9 @@ use super::{Router, printable};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
-type Column = (&'static str, fn(&WorkerView) -> String);
+type Column<T> = (&'static str, fn(&T) -> String);
 
-const COLUMNS: [Column; 16] = [
+const WORKER_COLUMNS: [Column<WorkerView>; 16] = [
     ("ID", |worker| worker.id.clone()),
     ("ROLE", |worker| worker.role.clone()),
     ("STATE", |worker| worker.state.clone()),
@@ -35,11 +35,22 @@ const COLUMNS: [Column; 16] = [
     ("MODEL", |worker| worker.model.clone()),
 ];
 
+const USAGE_COLUMNS: [Column<KeyUsage>; 8] = [
+    ("KEY", |usage| usage.key.clone()),
+    ("MODEL", |usage| usage.model.clone()),
+    ("REQUESTS", |usage| usage.requests.values().sum::<u64>().to_string()),
+    ("REFUSED", |usage| usage.refused_requests.to_string()),
+    ("PROMPT TOKENS", |usage| usage.prompt_tokens.to_string()),
+    ("CACHED", |usage| usage.cached_tokens.to_string()),
+    ("GENERATED", |usage| usage.generated_tokens.to_string()),
+    ("REFUSED TOKENS", |usage| usage.refused_tokens.to_string()),
+];
+
 #[derive(Args)]
 pub struct StatusArgs {
     #[command(flatten)]
     router: Router,
-    /// The key that the router was given as --admin-key [default: the API key]
+    /// The router's --admin-key, or an admin key of its --keys [default: the API key]
     #[arg(long, value_name = "KEY")]
     admin_key: Option<String>,
     /// Print the router's answer as it is
@@ -58,7 +69,8 @@ pub async fn run(StatusArgs { mut router, admin_key, json }: StatusArgs) -> Resu
 }
 
 fn describe(view: &ClusterView) -> String {
-    let mut lines = if view.workers.is_empty() { vec!["No workers.".to_owned()] } else { table(&view.workers) };
+    let mut lines =
+        if view.workers.is_empty() { vec!["No workers.".to_owned()] } else { table(&WORKER_COLUMNS, &view.workers) };
     let refusal = |worker: &WorkerView| Some(format!("{} is refused: {}", worker.id, worker.reason.as_ref()?));
     lines.extend(view.workers.iter().filter_map(refusal));
     let warning = |worker: &WorkerView| Some(format!("{} warns: {}", worker.id, worker.warning.as_ref()?));
@@ -67,14 +79,22 @@ fn describe(view: &ClusterView) -> String {
     let absence = |model: &AbsentModel| format!("{} has no worker; requests held: {}", model.name, model.held);
     lines.extend(view.absent_models.iter().map(absence));
     lines.extend(view.discovery_error.iter().map(|error| format!("The router cannot reach etcd: {error}")));
+    lines.extend(
+        view.keys_error.iter().map(|error| format!("The key file was refused, and the older keys stay: {error}")),
+    );
+    // Without named keys the table would only repeat the totals.
+    if view.usage.iter().any(KeyUsage::is_of_named_key) {
+        lines.push(String::new());
+        lines.extend(table(&USAGE_COLUMNS, &view.usage));
+    }
     lines.join("\n")
 }
 
-fn table(workers: &[WorkerView]) -> Vec<String> {
-    let mut rows = vec![COLUMNS.map(|(heading, _)| heading.to_owned())];
-    rows.extend(workers.iter().map(|worker| COLUMNS.map(|(_, cell)| cell(worker))));
+fn table<T, const N: usize>(columns: &[Column<T>; N], entries: &[T]) -> Vec<String> {
+    let mut rows = vec![columns.map(|(heading, _)| heading.to_owned())];
+    rows.extend(entries.iter().map(|entry| columns.map(|(_, cell)| cell(entry))));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..COLUMNS.len()).map(width).collect();
+    let widths: Vec<usize> = (0..N).map(width).collect();
     let lines = rows.iter().map(|row| {
         let cells: Vec<String> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
         cells.join("  ").trim_end().to_owned()

@@ -137,6 +137,10 @@ impl Answer {
             self.active.push(self.started);
             self.started += 1;
         }
+        if self.started == self.parts.len() {
+            // The jobs hold it from here on, so it is settled when they end and not when the reply has been read.
+            self.options.reservation = None;
+        }
         Ok(())
     }
 

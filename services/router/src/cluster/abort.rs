@@ -21,23 +21,27 @@ pub struct Aborted {
 
 impl Aborted {
     pub fn is_complete(&self) -> bool {
-        !self.rest.all && self.rest.request_ids.is_empty()
+        !self.rest.all && self.rest.request_ids.is_empty() && self.rest.owned_ids.is_empty()
     }
 }
 
 impl Cluster {
-    /// Ends this router's jobs that have one of `ids`, or with `all` every one.
-    pub fn abort_here(&self, ids: &[String], all: bool) -> Aborted {
+    /// Ends this router's jobs that have one of `ids`, or with `all` every one. With an `owner`, only that tenant's.
+    pub fn abort_here(&self, ids: &[String], all: bool, owner: Option<&str>) -> Aborted {
         let wanted: HashSet<&str> = ids.iter().map(String::as_str).collect();
         let found = Mutex::new(HashSet::new());
-        let prompts = self.abort_where(|id| {
-            let matches = all || wanted.contains(id);
+        let prompts = self.abort_where(|tenant, id| {
+            let matches = (all || wanted.contains(id)) && owner.is_none_or(|owner| *owner == *tenant.name);
             found.lock().extend(matches.then(|| id.to_owned()));
             matches
         });
         let found = found.into_inner();
-        let request_ids = ids.iter().filter(|id| !found.contains(*id)).cloned().collect();
-        Aborted { prompts, ids: found, rest: Abort { request_ids, all } }
+        let left = ids.iter().filter(|id| !found.contains(*id)).cloned().collect();
+        let rest = match owner {
+            Some(owner) => Abort { owned_ids: left, owner: owner.to_owned(), ..Abort::default() },
+            None => Abort { request_ids: left, all, ..Abort::default() },
+        };
+        Aborted { prompts, ids: found, rest }
     }
 
     /// Has the other routers end the rest, and says how many prompts that was.

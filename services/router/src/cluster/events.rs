@@ -8,6 +8,7 @@ use baton_sched::placement::Unplaced;
 use baton_wire::internal::{Logprobs, Token, Vector};
 
 use crate::RoutingArgs;
+use crate::quota::Reservation;
 
 /// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
 const DEADLINE_SLACK: Duration = Duration::from_millis(100);
@@ -30,6 +31,8 @@ impl Default for Tenant {
 #[derive(Clone, Debug, Default)]
 pub struct SubmitOptions {
     pub tenant: Tenant,
+    /// The request's share of its key's limits. A job holds it until it ends, and tells it the tokens that it uses.
+    pub reservation: Option<Arc<Reservation>>,
     /// Ids of workers to use: at most one to compute the prompt and one to decode. Failover may leave them.
     pub pin: Vec<String>,
     /// How long the job may wait before it first runs, also for a worker to start. `--queue-timeout-ms` caps it.

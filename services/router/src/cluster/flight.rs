@@ -21,10 +21,16 @@ const MAX_FAILOVERS_TO_MOVE: u32 = 3;
 #[derive(Default)]
 pub struct Record {
     pub request_id: String,
+    /// The tenant's name.
+    pub key: Arc<str>,
     pub outcome: &'static str,
     pub summary: Summary,
     pub prompt_tokens: u32,
     pub generated_tokens: u32,
+    /// What it asked for, if it was turned away for load or for its key's limits.
+    pub refused_tokens: u64,
+    /// The prompt counts as used by its key.
+    pub used_prompt: bool,
     /// The prompt's results reached the client.
     pub opened: bool,
     /// The last attempt's computing and decoding workers.
@@ -163,6 +169,7 @@ impl Flight {
         let Some(Held { export, main, tokens }) = self.held.take() else { return };
         let mut prompt = Box::<PromptResult>::default();
         self.opened = Some(now);
+        self.spend(self.job.prompt.len(), now);
         let summary = &mut self.summary;
         // An importer only waits while the exporter works, so its times are not added.
         if let Some(computer) = export.as_ref().or(main.as_ref()) {
@@ -245,8 +252,21 @@ impl Flight {
         self.close(refusal.outcome(), Some(refusal), now);
     }
 
+    fn spend(&self, tokens: usize, now: Instant) {
+        if let Some(reservation) = &self.options.reservation {
+            reservation.spend(tokens as u64, now);
+        }
+    }
+
+    /// The prompt, and the longest answer unless only the context bounds it.
+    fn asked_tokens(&self) -> u64 {
+        let Job { prompt, choices, max_tokens, open_ended, .. } = &self.job;
+        prompt.len() as u64 + if *open_ended { 0 } else { choices.len() as u64 * u64::from(*max_tokens) }
+    }
+
     fn deliver(&mut self, token: Token, now: Instant) -> Result<(), Stalled> {
         self.generated_tokens += 1;
+        self.spend(1, now);
         self.first_token.get_or_insert(now);
         self.last_token = now;
         if token.choice == 0 {
@@ -259,6 +279,15 @@ impl Flight {
 
     fn close(mut self: Box<Self>, outcome: &'static str, refusal: Option<Refusal>, now: Instant) {
         self.count_unplaced_time(now);
+        // A worker may have computed nearly all of a prompt that is given up, so hanging up must not make it free.
+        let gave_up_prompt = self.opened.is_none() && self.workers.is_some() && refusal.is_none();
+        if gave_up_prompt {
+            self.spend(self.job.prompt.len(), now);
+        }
+        // Before the client hears of the end, since it may send its next request at once.
+        self.options.reservation = None;
+        let is_refused = self.opened.is_none() && matches!(outcome, "overloaded" | "unavailable");
+        let refused_tokens = if is_refused { self.asked_tokens() } else { 0 };
         let timings = &mut self.summary.timings;
         // In whole microseconds, as the phases are shown, so that they add up there too.
         let whole = |time: Duration| Duration::from_micros(time.as_micros() as u64);
@@ -271,10 +300,13 @@ impl Flight {
         let last = refusal.map_or_else(|| Event::Done(Box::new(self.summary.clone())), Event::Failed);
         let record = Record {
             request_id: self.job.request_id,
+            key: self.options.tenant.name,
             outcome,
             summary: self.summary,
             prompt_tokens: self.job.prompt.len() as u32,
             generated_tokens: self.generated_tokens,
+            refused_tokens,
+            used_prompt: self.opened.is_some() || gave_up_prompt,
             opened: self.opened.is_some(),
             workers: self.workers,
             failovers: self.failovers,

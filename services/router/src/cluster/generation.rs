@@ -185,7 +185,7 @@ impl Generation {
         if let Some(record) = record {
             let span = std::mem::replace(&mut self.span, Span::none());
             self.model.pool.metrics.count_request(&record);
-            self.cluster.shared.recent.account(self.model.name(), *record, &span);
+            self.cluster.shared.recent.account(self.model.name(), Some(&self.model.pool.name), *record, &span);
         }
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use tracing::Span;
 
 use super::flight::Record;
-use super::{Cluster, Refusal, ServedModel, Shared, SubmitOptions};
+use super::{Cluster, Refusal, ServedModel, Shared, SubmitOptions, Tenant};
 
 const MAX_HELD: usize = 4096;
 /// A held request keeps its body, which counts against the budget that the other models' requests need too.
@@ -27,6 +27,7 @@ pub struct Arrival<'a> {
 }
 
 struct Entry {
+    tenant: Tenant,
     base: Option<String>,
     request_ids: Vec<String>,
     bytes: usize,
@@ -44,17 +45,17 @@ impl Held {
         entries.values().filter(|entry| entry.base.as_deref() == Some(base)).map(|entry| entry.request_ids.len()).sum()
     }
 
-    pub fn abort(&self, matches: impl Fn(&str) -> bool) -> usize {
+    pub fn abort(&self, matches: impl Fn(&Tenant, &str) -> bool) -> usize {
         let mut count = 0;
         for entry in self.0.lock().values_mut().filter(|entry| !entry.aborted) {
-            let prompts = entry.request_ids.iter().filter(|id| matches(id)).count();
+            let prompts = entry.request_ids.iter().filter(|id| matches(&entry.tenant, id)).count();
             entry.aborted = prompts > 0;
             count += prompts;
         }
         count
     }
 
-    fn enter(&self, arrival: Arrival, base: Option<String>) -> Option<u64> {
+    fn enter(&self, arrival: Arrival, tenant: Tenant, base: Option<String>) -> Option<u64> {
         let mut entries = self.0.lock();
         let bytes = arrival.bytes + entries.values().map(|entry| entry.bytes).sum::<usize>();
         if entries.len() >= MAX_HELD || bytes > MAX_HELD_BYTES {
@@ -62,7 +63,7 @@ impl Held {
         }
         let place = entries.last_key_value().map_or(0, |(last, _)| last + 1);
         let request_ids = arrival.request_ids.iter().map(|&id| id.to_owned()).collect();
-        entries.insert(place, Entry { base, request_ids, bytes: arrival.bytes, aborted: false });
+        entries.insert(place, Entry { tenant, base, request_ids, bytes: arrival.bytes, aborted: false });
         Some(place)
     }
 }
@@ -120,7 +121,7 @@ impl Wait<'_> {
         if patience.is_zero() {
             return self.refuse(Refusal::no_worker());
         }
-        self.place = self.shared.held.enter(self.arrival, self.base.clone());
+        self.place = self.shared.held.enter(self.arrival, self.options.tenant.clone(), self.base.clone());
         let Some(place) = self.place else {
             let message = "too many requests are waiting for a worker".into();
             return self.refuse(Refusal::Overloaded { message, retry_after: Duration::from_secs(1) });
@@ -156,12 +157,13 @@ impl Drop for Wait<'_> {
             State::Ended(outcome) => outcome,
         };
         let request_id = self.arrival.request_ids.first().copied().unwrap_or_default().to_owned();
-        let mut record = Record { request_id, outcome, total: self.began.elapsed(), ..Record::default() };
+        let key = self.options.tenant.name.clone();
+        let mut record = Record { request_id, key, outcome, total: self.began.elapsed(), ..Record::default() };
         record.summary.timings.queue = record.total;
         if let Some(base) = &self.base {
             self.shared.metrics.for_model(base).count_request(&record);
         }
         let model = self.arrival.model.or(self.base.as_deref()).unwrap_or_default();
-        self.shared.recent.account(model, record, &Span::none());
+        self.shared.recent.account(model, self.base.as_deref(), record, &Span::none());
     }
 }

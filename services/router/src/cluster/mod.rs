@@ -22,6 +22,7 @@ mod pool;
 mod pulse;
 mod recent;
 mod session;
+mod usage;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,8 +44,9 @@ pub use model::{ModelText, ServedModel};
 use parking_lot::{Mutex, RwLock};
 use pool::Pool;
 use recent::Recent;
-pub use recent::{Failover, RecentRequest};
+pub use recent::{Failover, RecentRequest, Refused};
 use tokio_util::sync::{CancellationToken, DropGuard};
+pub use usage::{KeyUsage, UsageByKey};
 pub use view::{AbsentModel, ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
 
 use crate::RoutingArgs;
@@ -196,6 +198,11 @@ impl Cluster {
         )))
     }
 
+    /// The base model that a request for `name` needs workers of, if that is known.
+    pub fn base_of(&self, name: Option<&str>) -> Option<String> {
+        self.shared.base_of(name)
+    }
+
     /// Places the job and sends it, or refuses it at once.
     pub fn submit(&self, model: &ServedModel, mut job: Job, options: SubmitOptions) -> Result<Generation, Refusal> {
         job.adapter = model.adapter.clone();
@@ -204,14 +211,14 @@ impl Cluster {
 
     /// Ends this router's jobs with that request id, and says how many there were.
     pub fn abort(&self, request_id: &str) -> usize {
-        self.abort_where(|id| id == request_id)
+        self.abort_where(|_, id| id == request_id)
     }
 
     pub fn abort_all(&self) -> usize {
-        self.abort_where(|_| true)
+        self.abort_where(|_, _| true)
     }
 
-    fn abort_where(&self, matches: impl Fn(&str) -> bool) -> usize {
+    fn abort_where(&self, matches: impl Fn(&Tenant, &str) -> bool) -> usize {
         let pools = self.shared.pools.read().clone();
         pools.iter().map(|pool| pool.abort(&matches)).sum::<usize>() + self.shared.held.abort(&matches)
     }

@@ -9,6 +9,11 @@ impl ServedModel {
     pub fn aliases(&self) -> BTreeSet<String> {
         if self.adapter.is_some() { BTreeSet::new() } else { self.offer.aliases.clone() }
     }
+
+    /// The base model's served name and aliases.
+    pub fn base_names(&self) -> impl Iterator<Item = &String> {
+        [&self.info().served_name].into_iter().chain(&self.offer.aliases)
+    }
 }
 
 impl Cluster {

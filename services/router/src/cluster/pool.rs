@@ -23,7 +23,7 @@ use super::flight::Flight;
 use super::member::{self, Member};
 use super::metrics::ModelMetrics;
 use super::offer::Offer;
-use super::{Refusal, ServedModel, Shared};
+use super::{Refusal, ServedModel, Shared, Tenant};
 use crate::RoutingArgs;
 
 pub struct Pool {
@@ -233,10 +233,11 @@ impl Pool {
         self.act(&mut state, Instant::now());
     }
 
-    pub fn abort(&self, matches: impl Fn(&str) -> bool) -> usize {
+    pub fn abort(&self, matches: impl Fn(&Tenant, &str) -> bool) -> usize {
         let state = &mut *self.state.lock();
         let mut count = 0;
-        for (&id, flight) in state.flights.iter_mut().filter(|(_, flight)| matches(&flight.job.request_id)) {
+        for (&id, flight) in state.flights.iter_mut().filter(|(_, it)| matches(&it.options.tenant, &it.job.request_id))
+        {
             flight.mark_aborted();
             state.dispatcher.cancel(id);
             count += 1;

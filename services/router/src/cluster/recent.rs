@@ -1,6 +1,7 @@
 //! What is kept of a request that has ended: its counts, a log line, and a place among the recent ones.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -8,8 +9,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::Span;
 
-use super::Cluster;
 use super::flight::Record;
+use super::{Cluster, UsageByKey};
 
 const RECENT_REQUESTS: usize = 256;
 /// A refused request's id and model are whatever its client sent.
@@ -19,8 +20,10 @@ const MAX_NAME_CHARS: usize = 256;
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RecentRequest {
     pub request_id: String,
+    /// The name of the caller's key.
+    pub key: String,
     pub model: String,
-    /// `done`, `cancelled`, `timed_out`, `aborted`, `invalid`, `overloaded`, `unavailable` or `failed`.
+    /// `done`, `cancelled`, `timed_out`, `aborted`, `invalid`, `rate_limited`, `overloaded`, `unavailable` or `failed`.
     pub outcome: String,
     /// When it arrived, in milliseconds since 1970.
     pub started_at_ms: u64,
@@ -30,6 +33,8 @@ pub struct RecentRequest {
     pub prompt_tokens: u32,
     pub cached_tokens: u32,
     pub generated_tokens: u32,
+    /// What it asked for, if it was turned away for load or for its key's limits.
+    pub refused_tokens: u64,
     pub transfer_bytes: u64,
     pub failovers: u32,
     /// The first 8 of them.
@@ -55,8 +60,23 @@ pub struct Failover {
     pub cause: String,
 }
 
+/// A request that a front turned away before it reached the cluster.
+pub struct Refused<'a> {
+    pub request_id: &'a str,
+    pub key: &'a Arc<str>,
+    /// As the client gave it.
+    pub model: Option<&'a str>,
+    /// The served model that this means, if any.
+    pub base: Option<&'a str>,
+    pub outcome: &'static str,
+    pub tokens: u64,
+}
+
 #[derive(Default)]
-pub(super) struct Recent(Mutex<VecDeque<RecentRequest>>);
+pub(super) struct Recent {
+    requests: Mutex<VecDeque<RecentRequest>>,
+    usage: Arc<UsageByKey>,
+}
 
 impl RecentRequest {
     fn new(model: &str, record: Record) -> Self {
@@ -67,6 +87,7 @@ impl RecentRequest {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
             request_id: record.request_id.chars().take(MAX_NAME_CHARS).collect(),
+            key: record.key.to_string(),
             model: model.chars().take(MAX_NAME_CHARS).collect(),
             outcome: record.outcome.to_owned(),
             started_at_ms: since_1970.saturating_sub(record.total).as_millis() as u64,
@@ -75,6 +96,7 @@ impl RecentRequest {
             prompt_tokens: record.prompt_tokens,
             cached_tokens: summary.cached_tokens,
             generated_tokens: record.generated_tokens,
+            refused_tokens: record.refused_tokens,
             transfer_bytes: summary.transfer_bytes,
             failovers: summary.failovers,
             failed_over_from: record.failovers,
@@ -91,7 +113,9 @@ impl RecentRequest {
 }
 
 impl Recent {
-    pub fn account(&self, model: &str, record: Record, span: &Span) {
+    /// `base` is the served model that `model` means, if any.
+    pub fn account(&self, model: &str, base: Option<&str>, record: Record, span: &Span) {
+        self.usage.count(base, &record);
         let outcome = record.outcome;
         let request = RecentRequest::new(model, record);
         if matches!(outcome, "failed" | "unavailable") {
@@ -100,11 +124,13 @@ impl Recent {
         tracing::info!(
             parent: span,
             request_id = request.request_id,
+            key = request.key,
             model = request.model,
             outcome,
             prompt_tokens = request.prompt_tokens,
             cached_tokens = request.cached_tokens,
             generated_tokens = request.generated_tokens,
+            refused_tokens = request.refused_tokens,
             prefill_worker = request.prefill_worker,
             decode_worker = request.decode_worker,
             failovers = request.failovers,
@@ -122,21 +148,36 @@ impl Recent {
     }
 
     fn push(&self, request: RecentRequest) {
-        let mut recent = self.0.lock();
+        let mut recent = self.requests.lock();
         recent.truncate(RECENT_REQUESTS - 1);
         recent.push_front(request);
     }
 }
 
 impl Cluster {
-    /// Lists among the recent requests one that a front found invalid.
-    pub fn note_invalid(&self, request_id: &str, model: Option<&str>) {
-        let record = Record { request_id: request_id.to_owned(), outcome: "invalid", ..Record::default() };
-        self.shared.recent.push(RecentRequest::new(model.unwrap_or_default(), record));
+    pub fn note_refusal(&self, Refused { request_id, key, model, base, outcome, tokens }: Refused) {
+        let (request_id, key, recent) = (request_id.to_owned(), key.clone(), &self.shared.recent);
+        let record = Record { request_id, key, outcome, refused_tokens: tokens, ..Record::default() };
+        if outcome == "invalid" {
+            // What it gives as its model may be any text, which must stay out of the log.
+            recent.usage.count(base, &record);
+            recent.push(RecentRequest::new(model.unwrap_or_default(), record));
+        } else {
+            recent.account(
+                model.filter(|name| !name.is_empty()).or(base).unwrap_or_default(),
+                base,
+                record,
+                &Span::none(),
+            );
+        }
+    }
+
+    pub fn usage(&self) -> &Arc<UsageByKey> {
+        &self.shared.recent.usage
     }
 
     /// Newest first.
     pub fn recent_requests(&self) -> Vec<RecentRequest> {
-        self.shared.recent.0.lock().iter().cloned().collect()
+        self.shared.recent.requests.lock().iter().cloned().collect()
     }
 }

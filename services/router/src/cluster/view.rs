@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::member::Member;
-use super::{Cluster, Pool};
+use super::{Cluster, KeyUsage, Pool};
 
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(1);
 const OUTVOTED: &str = "its chat template or generation settings are not used, because other workers' differ";
@@ -28,6 +28,12 @@ pub struct ClusterView {
     /// Why the router cannot reach etcd, while that is so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub discovery_error: Option<String>,
+    /// What each key has used on this router.
+    #[serde(default)]
+    pub usage: Vec<KeyUsage>,
+    /// Why the key file, as it is now, is not in use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys_error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -114,6 +120,8 @@ impl Cluster {
             workers,
             absent_models: absent.map(|name| AbsentModel { held: self.shared.held.count(&name), name }).collect(),
             discovery_error,
+            usage: self.usage().rows(),
+            keys_error: None,
             unreachable: unreachable.map(|(address, error)| Unreachable { address, error }).collect(),
         }
     }

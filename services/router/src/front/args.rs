@@ -37,6 +37,12 @@ pub struct FrontArgs {
     /// Key for what affects other users: flush, abort-all, roles, adapters, the cluster view [default: the API key]
     #[arg(long, env = "BATON_ADMIN_KEY", hide_env_values = true, value_name = "KEY")]
     pub admin_key: Option<Key>,
+    /// Named keys with their limits, in YAML or JSON; read again whenever it changes
+    #[arg(long, env = "BATON_KEYS", hide_env_values = true, value_name = "FILE")]
+    pub keys: Option<PathBuf>,
+    /// Show every key's name and usage in /metrics to all who ask [default: only to an admin key]
+    #[arg(long, env = "BATON_OPEN_KEY_METRICS")]
+    pub open_key_metrics: bool,
     /// Serve HTTP and gRPC over TLS with this PEM certificate chain
     #[arg(long, env = "BATON_TLS_CERT", requires = "tls_key", value_name = "FILE")]
     pub tls_cert: Option<PathBuf>,

@@ -21,6 +21,8 @@ pub enum Kind {
     TooLarge,
     UnknownEncoding,
     Overloaded,
+    /// Past a limit of the caller's key.
+    RateLimited,
     Internal,
     Unavailable,
 }
@@ -38,7 +40,9 @@ impl Kind {
             Self::SlowClient => (StatusCode::REQUEST_TIMEOUT, "invalid_request_error", Code::DeadlineExceeded),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "invalid_request_error", Code::InvalidArgument),
             Self::UnknownEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_request_error", Code::Unimplemented),
-            Self::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Code::ResourceExhausted),
+            Self::Overloaded | Self::RateLimited => {
+                (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Code::ResourceExhausted)
+            }
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", Code::Internal),
             Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "server_error", Code::Unavailable),
         }
@@ -56,12 +60,14 @@ pub struct ApiError {
     reason: String,
     /// Set if the same request may succeed after this many seconds.
     pub retry_after: Option<u64>,
+    /// The tokens that a request past its key's limits is known to have asked for.
+    pub refused_tokens: u64,
 }
 
 impl ApiError {
     pub fn new(kind: Kind, reason: impl Display) -> Self {
         let retry_after = matches!(kind, Kind::Overloaded | Kind::Unavailable).then_some(1);
-        Self { kind, field: None, entry: None, reason: shorten(reason.to_string()), retry_after }
+        Self { kind, field: None, entry: None, reason: shorten(reason.to_string()), retry_after, refused_tokens: 0 }
     }
 
     pub fn invalid(field: impl Into<String>, reason: impl Display) -> Self {
@@ -78,6 +84,10 @@ impl ApiError {
 
     pub fn at(self, field: impl Into<String>) -> Self {
         Self { field: Some(shorten(field.into())), ..self }
+    }
+
+    pub fn refusing(self, refused_tokens: u64) -> Self {
+        Self { refused_tokens, ..self }
     }
 
     pub fn in_entry(self, entry: usize) -> Self {
@@ -97,9 +107,9 @@ impl ApiError {
 }
 
 /// Leaves out the reason, which may quote the request.
-pub fn log_refusal(route: &str, status: &str, request_id: Option<&HeaderValue>) {
+pub fn log_refusal(route: &str, status: &str, request_id: Option<&HeaderValue>, key: Option<&str>) {
     let request_id = request_id.map(|id| String::from_utf8_lossy(&id.as_bytes()[..id.len().min(REQUEST_ID_BYTES)]));
-    tracing::info!(request_id = request_id.as_deref(), route, status, "request refused");
+    tracing::info!(request_id = request_id.as_deref(), key, route, status, "request refused");
 }
 
 fn shorten(mut text: String) -> String {

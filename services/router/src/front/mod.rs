@@ -18,8 +18,8 @@ use connection::Port;
 pub(crate) use error::require;
 pub use error::{ApiError, Kind, log_refusal};
 use heavy_work::HeavyWork;
-pub use keys::Access;
 use keys::Keys;
+pub use keys::{Access, Identity, RATE_LIMIT_HEADERS, add_rate_limit_headers};
 use templates::Templates;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
@@ -27,7 +27,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::cluster::{Cluster, ModelText, ServedModel};
+use crate::cluster::{Cluster, ModelText, Refused, ServedModel};
 use crate::request::{ImageFetcher, limits};
 use crate::{grpc, http};
 
@@ -58,9 +58,9 @@ impl Front {
             registry.register("http_responses", "Replies by route and status", responses.clone())
         });
         Ok(Arc::new(Self {
+            keys: Keys::new(&args, cluster.usage().clone())?,
             cluster,
             responses,
-            keys: Keys::new(args.api_key.clone(), args.admin_key.clone()),
             templates: Templates::new(&args)?,
             heavy_work: HeavyWork::new(),
             images: ImageFetcher::new(&args.allow_image_hosts, args.max_body_bytes)?,
@@ -76,15 +76,27 @@ impl Front {
         self.cluster.ready() && !self.shutdown.is_cancelled()
     }
 
-    pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
-        self.cluster.resolve(name).map_err(ApiError::of_model)
+    /// Among the models that the caller may use.
+    pub fn resolve(&self, identity: &Identity, name: Option<&str>) -> Result<ServedModel, ApiError> {
+        identity.models.resolve(&self.cluster, name)
     }
 
-    /// Lists an invalid request among the recent ones, although it never reached the cluster.
-    pub fn note_refusal(&self, error: &ApiError, request_id: Option<&str>, model: Option<&str>) {
-        if matches!(error.kind, Kind::Invalid | Kind::NotFound | Kind::TooLarge) {
-            self.cluster.note_invalid(request_id.unwrap_or_default(), model);
-        }
+    /// Accounts for a request that is invalid or past its key's limits, although it never reached the cluster.
+    pub fn note_refusal(&self, identity: &Identity, error: &ApiError, request_id: Option<&str>, model: Option<&str>) {
+        let outcome = match error.kind {
+            Kind::Invalid | Kind::Forbidden | Kind::NotFound | Kind::TooLarge => "invalid",
+            Kind::RateLimited => "rate_limited",
+            _ => return,
+        };
+        let served = self.resolve(identity, model).ok();
+        self.cluster.note_refusal(Refused {
+            request_id: request_id.unwrap_or_default(),
+            key: &identity.tenant.name,
+            model,
+            base: served.as_ref().map(|model| model.info().served_name.as_str()),
+            outcome,
+            tokens: error.refused_tokens,
+        });
     }
 
     pub fn tokenizer<'a>(&self, text: &'a ModelText) -> Option<&'a Tokenizer> {
@@ -97,12 +109,15 @@ impl Front {
     }
 
     /// Ends the requests with these ids, or with `all` every request. Returns how many prompts were running.
-    pub async fn abort(&self, ids: &[String], all: bool, access: Access) -> Result<usize, ApiError> {
-        access.require(if all { Access::Admin } else { Access::Client })?;
+    ///
+    /// Only an admin key reaches the requests of other keys.
+    pub async fn abort(&self, ids: &[String], all: bool, identity: &Identity) -> Result<usize, ApiError> {
+        identity.access.require(if all { Access::Admin } else { Access::Client })?;
         let (limit, bytes) = (limits::PROMPTS, limits::REQUEST_ID_BYTES);
         require!(ids.len() <= limit, "request_ids", "has more than {limit} ids");
         let possible: Vec<_> = ids.iter().filter(|id| id.len() <= bytes).cloned().collect();
-        let here = self.cluster.abort_here(&possible, all);
+        let owner = identity.name().filter(|_| self.keys.has_file() && identity.access < Access::Admin);
+        let here = self.cluster.abort_here(&possible, all, owner);
         if here.is_complete() {
             return Ok(here.prompts);
         }

@@ -22,9 +22,9 @@ use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::pb::health_server::HealthServer;
 
-use crate::front::{Access, ApiError, Front, log_refusal};
+use crate::front::{Access, ApiError, Front, add_rate_limit_headers, log_refusal};
 use crate::http::Received;
-use crate::request::{Prompt, REQUEST_ID_HEADER, with_preparer};
+use crate::request::{Prompt, REQUEST_ID_HEADER, admit_tokenizing, with_preparer};
 
 /// A message follows one byte that says whether it is compressed, and four that give its length.
 const PREFIX_BYTES: usize = 5;
@@ -62,18 +62,21 @@ async fn admit(
     next: Next,
 ) -> axum::response::Response {
     let (uri, request_id) = (request.uri().clone(), request.headers().get(REQUEST_ID_HEADER).cloned());
+    let identity = front.keys.identify(request.headers());
     let admitted = async {
-        front.keys.access(request.headers()).require(Access::Client)?;
-        let (head, body) = request.into_parts();
+        identity.access.require(Access::Client)?;
+        let (mut head, body) = request.into_parts();
+        head.extensions.insert(identity.clone());
         let received = Received::read(&front, body).await?;
         let (message, _share) = plain_message(&front, &head.headers, received).await?;
         Ok::<_, ApiError>(next.run(axum::extract::Request::from_parts(head, message.into())).await)
     };
-    let response = admitted.await.unwrap_or_else(|error| Status::from(error).into_http());
+    let mut response = admitted.await.unwrap_or_else(|error| Status::from(error).into_http());
     if let Some(code) = response.headers().get(Status::GRPC_STATUS) {
         let route = &uri.path()[..uri.path().floor_char_boundary(LOGGED_PATH_BYTES)];
-        log_refusal(route, &format!("{:?}", Code::from_bytes(code.as_bytes())), request_id.as_ref());
+        log_refusal(route, &format!("{:?}", Code::from_bytes(code.as_bytes())), request_id.as_ref(), identity.name());
     }
+    add_rate_limit_headers(&identity.quota, response.headers_mut());
     response
 }
 
@@ -134,23 +137,26 @@ impl Inference for Service {
     }
 
     async fn abort(&self, call: Request<v1::AbortRequest>) -> Reply<v1::AbortResponse> {
-        let access = self.0.keys.access(call.metadata().as_ref());
-        let aborted = self.0.abort(&call.get_ref().request_ids, call.get_ref().all, access).await?;
+        let identity = request::identity(&call);
+        let aborted = self.0.abort(&call.get_ref().request_ids, call.get_ref().all, &identity).await?;
         Ok(Response::new(v1::AbortResponse { aborted: aborted as u32 }))
     }
 
     async fn get_model_info(&self, call: Request<v1::GetModelInfoRequest>) -> Reply<v1::ModelInfo> {
-        Ok(Response::new(reply::model_info(&self.0, &self.0.resolve(Some(&call.get_ref().model))?)))
+        let model = self.0.resolve(&request::identity(&call), Some(&call.get_ref().model))?;
+        Ok(Response::new(reply::model_info(&self.0, &model)))
     }
 
-    async fn list_models(&self, _: Request<v1::ListModelsRequest>) -> Reply<v1::ListModelsResponse> {
-        let models = self.0.cluster.models().iter().map(|model| reply::model_info(&self.0, model)).collect();
+    async fn list_models(&self, call: Request<v1::ListModelsRequest>) -> Reply<v1::ListModelsResponse> {
+        let served = request::identity(&call).models.served(&self.0.cluster);
+        let models = served.iter().map(|model| reply::model_info(&self.0, model)).collect();
         Ok(Response::new(v1::ListModelsResponse { models }))
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
+        let identity = request::identity(&call);
         let v1::TokenizeRequest { text, model, add_special_tokens } = call.into_inner();
-        let model = self.0.resolve(Some(&model))?;
+        let (model, _open) = admit_tokenizing(&self.0, &identity, Some(&model), 1)?;
         let ids = with_preparer(&self.0, &model, true, move |preparer| {
             preparer.tokenize(Prompt::Text(text), add_special_tokens).map_err(|error| error.respell(|_| "text".into()))
         });
@@ -158,8 +164,9 @@ impl Inference for Service {
     }
 
     async fn detokenize(&self, call: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
+        let identity = request::identity(&call);
         let v1::DetokenizeRequest { token_ids, model, skip_special_tokens } = call.into_inner();
-        let model = self.0.resolve(Some(&model))?;
+        let (model, _open) = admit_tokenizing(&self.0, &identity, Some(&model), 1)?;
         let text = with_preparer(&self.0, &model, true, move |preparer| {
             preparer.detokenize("token_ids", &token_ids, skip_special_tokens)
         });

@@ -7,14 +7,18 @@ use baton_text::{Constraint, GrammarSpec};
 use baton_wire::internal::LogprobsWanted;
 use baton_wire::v1::{self, constraint};
 
-use crate::front::ApiError;
+use crate::front::{ApiError, Identity};
 use crate::request::{
     Caller, Grammar, Image, Item, OneOrMany, Prompt, Report, Request, Sampling, Settings, Text, check_batch,
     check_images, join_salts, json_text,
 };
 
+pub fn identity<T>(call: &tonic::Request<T>) -> Arc<Identity> {
+    call.extensions().get().cloned().expect("every call has passed `admit`")
+}
+
 pub fn split<T>(call: tonic::Request<T>) -> Result<(Caller, T), ApiError> {
-    let mut caller = Caller::from_headers(call.metadata().as_ref())?;
+    let mut caller = Caller::from_headers(identity(&call), call.metadata().as_ref())?;
     let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
     let now = Instant::now();
     caller.options.call = timeout.and_then(|timeout| Some(now..now.checked_add(timeout)?));
@@ -76,9 +80,11 @@ pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Reque
 fn scheduled(id: String, scheduling: Option<v1::Scheduling>, caller: &mut Caller) -> Result<Item, ApiError> {
     let scheduling = scheduling.unwrap_or_default();
     caller.options.pin.extend(scheduling.workers);
+    // A message cannot tell 0 from no priority.
+    let claimed = Some(scheduling.priority).filter(|&priority| priority != 0);
     Ok(Item {
         id: caller.request_id(Some(id), "")?,
-        priority: scheduling.priority,
+        priority: caller.identity.priority("scheduling.priority", claimed)?,
         cache_salt: join_salts(Some(&scheduling.cache_salt), None)
             .map_err(|error| error.at("scheduling.cache_salt"))?,
         ..Item::default()

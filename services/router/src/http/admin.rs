@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::{HeaderMap, Uri};
+use axum::http::Uri;
+use axum::{Extension, Json};
 use baton_wire::internal::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Identified;
 use super::body::read_fields;
 use super::sglang::info::named_model;
 use crate::cluster::{ClusterView, RecentRequest};
@@ -66,7 +67,7 @@ pub struct AbortRequest {
 }
 
 pub async fn cluster(State(front): Shared) -> Json<ClusterView> {
-    Json(front.cluster.view().await)
+    Json(ClusterView { keys_error: front.keys.refusal(), ..front.cluster.view().await })
 }
 
 pub async fn recent_requests(State(front): Shared) -> Json<RecentRequests> {
@@ -75,7 +76,8 @@ pub async fn recent_requests(State(front): Shared) -> Json<RecentRequests> {
 
 /// With `?model=`, only that model's cache.
 pub async fn flush_cache(State(front): Shared, uri: Uri) -> Result<&'static str, ApiError> {
-    let model = named_model(&uri)?.map(|name| front.resolve(Some(&name))).transpose()?;
+    let model =
+        named_model(&uri)?.map(|name| front.cluster.resolve(Some(&name))).transpose().map_err(ApiError::of_model)?;
     front.cluster.flush_cache(model.as_ref()).await?;
     Ok("Cache flushed.\n")
 }
@@ -108,12 +110,12 @@ pub async fn unload_adapter(State(front): Shared, body: Body) -> Result<Json<Suc
     Ok(Json(Success { success: true }))
 }
 
-pub async fn abort_requests(State(front): Shared, headers: HeaderMap, body: Body) -> Result<(), ApiError> {
+pub async fn abort_requests(State(front): Shared, Extension(identity): Identified, body: Body) -> Result<(), ApiError> {
     let abort: AbortRequests = read_fields(&front, body).await?;
-    front.abort(&abort.request_ids, false, front.keys.access(&headers)).await.map(drop)
+    front.abort(&abort.request_ids, false, &identity).await.map(drop)
 }
 
-pub async fn abort_request(State(front): Shared, headers: HeaderMap, body: Body) -> Result<(), ApiError> {
+pub async fn abort_request(State(front): Shared, Extension(identity): Identified, body: Body) -> Result<(), ApiError> {
     let abort: AbortRequest = read_fields(&front, body).await?;
-    front.abort(abort.rid.as_slice(), abort.abort_all == Some(true), front.keys.access(&headers)).await.map(drop)
+    front.abort(abort.rid.as_slice(), abort.abort_all == Some(true), &identity).await.map(drop)
 }

@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -16,7 +17,7 @@ use serde::Serialize;
 
 use super::body::Received;
 use super::json::Document;
-use super::{JSON, error_json};
+use super::{Identified, JSON, error_json};
 use crate::answer::{Answer, Update};
 use crate::front::{ApiError, Front};
 use crate::request::{Caller, REQUEST_ID_HEADER, Request};
@@ -70,11 +71,12 @@ pub fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
 
 pub async fn handle<D: Dialect>(
     State(front): State<Arc<Front>>,
+    Extension(identity): Identified,
     request: axum::extract::Request,
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let read = async {
-        let caller = Caller::from_headers(&head.headers)?;
+        let caller = Caller::from_headers(identity.clone(), &head.headers)?;
         let mut body = Received::read(&front, body).await?;
         let bytes = body.size();
         let parse = move |document: Document| Ok((D::parse(document, &caller)?, caller));
@@ -82,7 +84,7 @@ pub async fn handle<D: Dialect>(
     };
     let stated_id = head.headers.get(REQUEST_ID_HEADER).and_then(|id| str::from_utf8(id.as_bytes()).ok());
     let (((request, dialect), caller), body, bytes) =
-        read.await.inspect_err(|error| front.note_refusal(error, stated_id, None))?;
+        read.await.inspect_err(|error| front.note_refusal(&identity, error, stated_id, None))?;
     let request_id = request.items.first().and_then(|item| HeaderValue::from_str(&item.id).ok());
     let mut response = reply(&front, request, dialect, caller, body, bytes).await.into_response();
     response.headers_mut().extend(request_id.map(|id| (HeaderName::from_static(REQUEST_ID_HEADER), id)));

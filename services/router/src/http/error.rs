@@ -23,15 +23,24 @@ struct ErrorDetail<'a> {
     r#type: &'static str,
     /// The request field at fault.
     param: Option<&'a str>,
+    code: Code,
+}
+
+#[derive(Clone, Copy, Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Code {
     /// The HTTP status.
-    code: u16,
+    Status(u16),
+    /// OpenAI's `rate_limit_exceeded`, past a limit of the caller's key.
+    Word(&'static str),
 }
 
 pub fn error_json(error: &ApiError) -> String {
     let (status, r#type, _) = error.kind.codes();
     let (message, param) = (&error.to_string(), error.param());
-    let detail = ErrorDetail { message, r#type, param: param.as_deref(), code: status.as_u16() };
-    serde_json::to_string(&ErrorBody { error: detail, object: "error", flat: detail }).unwrap_or_default()
+    let flat = ErrorDetail { message, r#type, param: param.as_deref(), code: Code::Status(status.as_u16()) };
+    let code = if error.kind == Kind::RateLimited { Code::Word("rate_limit_exceeded") } else { flat.code };
+    serde_json::to_string(&ErrorBody { error: ErrorDetail { code, ..flat }, object: "error", flat }).unwrap_or_default()
 }
 
 impl IntoResponse for ApiError {
@@ -46,8 +55,8 @@ impl IntoResponse for ApiError {
         if self.kind == Kind::UnknownEncoding {
             response.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
-        if self.kind == Kind::Internal {
-            // OpenAI's clients would send it twice more, and it may be what brought its workers down.
+        if self.kind == Kind::Internal || (self.kind == Kind::RateLimited && self.retry_after.is_none()) {
+            // OpenAI's clients would send it twice more, though it may have brought its workers down, or can never fit.
             response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
         }
         response

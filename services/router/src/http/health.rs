@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::front::{ApiError, Front, Kind};
+use super::Identified;
+use crate::front::{Access, ApiError, Front, Identity, Kind};
 use crate::request::{Caller, Item, Prompt, Request, Sampling, Settings};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -65,11 +67,15 @@ async fn generate_one_token(front: &Arc<Front>) -> Result<(), ApiError> {
     if model.is_none() {
         return Err(ApiError::new(Kind::Unavailable, "no worker is available"));
     }
-    Request { model, items: vec![item] }.submit(front, Caller::default(), 0).await?.complete().await
+    let caller = Caller::from_headers(Arc::new(Identity::probe()), &HeaderMap::new())?;
+    Request { model, items: vec![item] }.submit(front, caller, 0).await?.complete().await
 }
 
-pub async fn metrics(State(front): State<Arc<Front>>) -> impl IntoResponse {
-    baton_wire::metrics_reply(&front.cluster.metrics())
+/// Every team can reach this route, so a named key's series are only for itself and for admin keys.
+pub async fn metrics(State(front): State<Arc<Front>>, Extension(identity): Identified) -> impl IntoResponse {
+    let sees_all = !front.keys.has_file() || front.args.open_key_metrics || identity.access == Access::Admin;
+    let by_key = front.cluster.usage().metrics(|key| sees_all || identity.name() == Some(key));
+    baton_wire::metrics_reply(&[by_key, front.keys.metrics(), front.cluster.metrics()].concat())
 }
 
 pub async fn version() -> Json<Version> {

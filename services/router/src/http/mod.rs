@@ -22,11 +22,11 @@ mod vllm;
 
 use std::sync::{Arc, LazyLock};
 
-use axum::Router;
 use axum::http::header::{CONNECTION, CONTENT_TYPE};
 use axum::http::{HeaderValue, Method};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use axum::{Extension, Router};
 pub use body::{BodyBudget, Received};
 use constraints::Constraints;
 use dialect::handle;
@@ -39,8 +39,11 @@ use route::Route;
 
 use crate::cluster::ClusterView;
 use crate::front::Access::{Admin, Client, Open};
-use crate::front::{ApiError, Front, FrontArgs, Kind};
+use crate::front::{ApiError, Front, FrontArgs, Identity, Kind};
 use crate::request::{OneOrMany, Sampling};
+
+/// Who is calling. Every route's guard finds that out.
+type Identified = Extension<Arc<Identity>>;
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 

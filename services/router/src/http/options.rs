@@ -85,13 +85,14 @@ impl Envelope {
         report.prompt |= reply.prompt_token_ids;
         let (settings, report) = (Arc::new(settings), Arc::new(report));
         let cache_salt = join_salts(self.cache_salt.as_deref(), self.extra_key.as_deref())?;
+        let priority = caller.priority(self.priority)?;
         let item = |prompt| Item {
             id: reply.id.clone(),
             prompt,
             images: Vec::new(),
             settings: settings.clone(),
             report: report.clone(),
-            priority: caller.priority.or(self.priority).unwrap_or(0),
+            priority,
             cache_salt: cache_salt.clone(),
         };
         let items = prompts.into_iter().map(item).collect();

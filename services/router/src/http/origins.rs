@@ -7,7 +7,7 @@ use axum::http::header::{AUTHORIZATION, ORIGIN, RETRY_AFTER};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::front::{ApiError, Kind};
+use crate::front::{ApiError, Kind, RATE_LIMIT_HEADERS};
 use crate::request::REQUEST_ID_HEADER;
 
 const PREFLIGHT_LIFETIME: Duration = Duration::from_secs(600);
@@ -21,7 +21,8 @@ pub fn with_cors(routes: Router, allowed: &[String]) -> Router {
         return routes;
     }
     let allowed = allowed.to_vec();
-    let readable = [RETRY_AFTER, HeaderName::from_static(REQUEST_ID_HEADER), HeaderName::from_static("x-should-retry")];
+    let ours = [REQUEST_ID_HEADER, "x-should-retry"].into_iter().chain(RATE_LIMIT_HEADERS.into_iter().flatten());
+    let readable: Vec<_> = [RETRY_AFTER].into_iter().chain(ours.map(HeaderName::from_static)).collect();
     routes.layer(
         CorsLayer::new()
             .allow_origin(AllowOrigin::predicate(move |origin, _| is_allowed(&allowed, origin)))

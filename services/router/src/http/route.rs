@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use super::body::{decompressed, without_body};
 use super::openapi::{Describe, describe};
 use super::origins::check_site;
-use crate::front::{Access, ApiError, Front, log_refusal};
+use crate::front::{Access, ApiError, Front, Identity, add_rate_limit_headers, log_refusal};
 use crate::request::REQUEST_ID_HEADER;
 
 /// Counts what the cluster's own metrics cannot see: requests refused before they reach it.
@@ -48,9 +48,11 @@ impl Route {
         handler: impl Handler<T, Arc<Front>>,
         summary: &'static str,
     ) -> Self {
-        let guarded = async move |State(front): State<Arc<Front>>, request: Request| {
+        let guarded = async move |State(front): State<Arc<Front>>, mut request: Request| {
+            let identity = front.keys.identify(request.headers());
+            request.extensions_mut().insert(identity.clone());
             let request_id = request.headers().get(REQUEST_ID_HEADER).cloned();
-            let mut response = match admit(&front, request, access).await {
+            let mut response = match admit(&front, &identity, request, access).await {
                 Ok(request) => handler.call(request, front.clone()).await,
                 Err(error) => error.into_response(),
             };
@@ -58,8 +60,14 @@ impl Route {
                 response.headers_mut().entry(REQUEST_ID_HEADER).or_insert(id);
             }
             if access != Access::Open && !response.status().is_success() {
-                log_refusal(paths[0], response.status().as_str(), response.headers().get(REQUEST_ID_HEADER));
+                log_refusal(
+                    paths[0],
+                    response.status().as_str(),
+                    response.headers().get(REQUEST_ID_HEADER),
+                    identity.name(),
+                );
             }
+            add_rate_limit_headers(&identity.quota, response.headers_mut());
             front
                 .responses
                 .get_or_create(&ResponseLabels { route: paths[0], status: response.status().as_u16() })
@@ -85,11 +93,10 @@ impl Route {
     }
 }
 
-async fn admit(front: &Front, request: Request, needed: Access) -> Result<Request, ApiError> {
+async fn admit(front: &Front, identity: &Identity, request: Request, needed: Access) -> Result<Request, ApiError> {
     let checked = match needed {
         Access::Open => Ok(()),
-        _ => check_site(&front.args.allow_origins, request.headers())
-            .and_then(|()| front.keys.access(request.headers()).require(needed)),
+        _ => check_site(&front.args.allow_origins, request.headers()).and_then(|()| identity.access.require(needed)),
     };
     match checked {
         Ok(()) if request.method() != Method::GET => decompressed(front, request).await,

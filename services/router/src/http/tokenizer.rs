@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
@@ -10,13 +11,13 @@ use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::JSON;
 use super::body::{Received, read_fields};
 use super::dialect::write_json;
 use super::json::{Document, Prompts};
 use super::openai::conversation::read_conversation;
+use super::{Identified, JSON};
 use crate::front::{ApiError, Front, require};
-use crate::request::{OneOrMany, Prompt, check_batch, limits, with_preparer};
+use crate::request::{OneOrMany, Prompt, admit_tokenizing, check_batch, limits, with_preparer};
 
 /// Give `prompt` or `messages`.
 #[derive(Deserialize, JsonSchema)]
@@ -68,10 +69,14 @@ fn read_prompts(document: Document) -> Result<(OneOrMany<Prompt>, TokenizeFields
     Ok((prompts, fields))
 }
 
-pub async fn tokenize(State(front): State<Arc<Front>>, body: Body) -> Result<Response, ApiError> {
+pub async fn tokenize(
+    State(front): State<Arc<Front>>,
+    Extension(identity): Identified,
+    body: Body,
+) -> Result<Response, ApiError> {
     let mut body = Received::read(&front, body).await?;
     let (prompts, fields) = body.parse(&front, read_prompts).await?;
-    let model = front.resolve(fields.model.as_deref())?;
+    let (model, _open) = admit_tokenizing(&front, &identity, fields.model.as_deref(), prompts.as_slice().len())?;
     let reply = with_preparer(&front, &model, true, move |preparer| {
         let (mut total, limit) = (0, limits::TOKENIZED_IN_BATCH.max(preparer.context as usize));
         let tokens = prompts.try_map(|prompt| {
@@ -89,10 +94,15 @@ pub async fn tokenize(State(front): State<Arc<Front>>, body: Body) -> Result<Res
     reply.await
 }
 
-pub async fn detokenize(State(front): State<Arc<Front>>, body: Body) -> Result<Response, ApiError> {
+pub async fn detokenize(
+    State(front): State<Arc<Front>>,
+    Extension(identity): Identified,
+    body: Body,
+) -> Result<Response, ApiError> {
     let fields: DetokenizeFields = read_fields(&front, body).await?;
     check_batch(fields.tokens.0.as_slice().len()).map_err(|error| error.at("tokens"))?;
-    let model = front.resolve(fields.model.as_deref())?;
+    let (model, _open) =
+        admit_tokenizing(&front, &identity, fields.model.as_deref(), fields.tokens.0.as_slice().len())?;
     let reply = with_preparer(&front, &model, true, move |preparer| {
         let decode = |skip_by_default| {
             let skip = fields.skip_special_tokens.unwrap_or(skip_by_default);

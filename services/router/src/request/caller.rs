@@ -1,12 +1,13 @@
 //! What a request's headers say about it. gRPC metadata are headers too.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
 
 use super::limits;
 use crate::cluster::SubmitOptions;
-use crate::front::{ApiError, require};
+use crate::front::{ApiError, Identity, require};
 
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 const WORKER_HEADER: &str = "x-baton-worker";
@@ -14,16 +15,17 @@ const QUEUE_TIMEOUT_HEADER: &str = "x-baton-queue-timeout-ms";
 const PRIORITY_HEADER: &str = "x-vllm-priority";
 const MAX_TRACEPARENT_BYTES: usize = 256;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Caller {
+    pub identity: Arc<Identity>,
     request_id: Option<String>,
     /// Takes the place of the priority in the body, as in vLLM.
-    pub priority: Option<i32>,
+    priority: Option<i32>,
     pub options: SubmitOptions,
 }
 
 impl Caller {
-    pub fn from_headers(headers: &HeaderMap) -> Result<Self, ApiError> {
+    pub fn from_headers(identity: Arc<Identity>, headers: &HeaderMap) -> Result<Self, ApiError> {
         let text = |name: &'static str| {
             let value = headers.get(name).map(|value| str::from_utf8(value.as_bytes()));
             value.transpose().map_err(|_| ApiError::invalid(name, "is not UTF-8"))
@@ -32,6 +34,7 @@ impl Caller {
         let millis = text(QUEUE_TIMEOUT_HEADER)?.map(str::parse::<u32>).transpose().map_err(not_millis)?;
         let not_priority = |_| ApiError::invalid(PRIORITY_HEADER, "must be a whole number that fits in 32 bits");
         let priority = text(PRIORITY_HEADER)?.map(str::parse).transpose().map_err(not_priority)?;
+        identity.priority(PRIORITY_HEADER, priority)?;
         let workers = text(WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
         // The standard has a malformed trace context ignored.
         let traceparent = text("traceparent").ok().flatten().filter(|value| value.len() <= MAX_TRACEPARENT_BYTES);
@@ -39,12 +42,19 @@ impl Caller {
             request_id: text(REQUEST_ID_HEADER)?.map(String::from),
             priority,
             options: SubmitOptions {
+                tenant: identity.tenant.clone(),
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
                 queue_timeout: millis.map(|millis| Duration::from_millis(millis.into())),
                 traceparent: traceparent.unwrap_or_default().to_owned(),
                 ..SubmitOptions::default()
             },
+            identity,
         })
+    }
+
+    /// The priority of a request whose body states this one, on the routes of OpenAI and vLLM.
+    pub fn priority(&self, stated: Option<i32>) -> Result<i32, ApiError> {
+        self.identity.priority("priority", self.priority.or(stated))
     }
 
     /// The id from the body, else from the header, else a random one after `prefix`.

@@ -2,6 +2,7 @@
 //!
 //! Errors from here name fields as OpenAI's completions do; a dialect respells those it calls otherwise.
 
+mod allowance;
 mod alternatives;
 mod caller;
 mod chat;
@@ -18,6 +19,7 @@ use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+pub use allowance::admit_tokenizing;
 pub use alternatives::Alternatives;
 use baton_text::GrammarSpec;
 use baton_wire::internal::{LogprobsWanted, Model};
@@ -156,9 +158,9 @@ impl Request {
     /// Validates the request, which came as `bytes` bytes, and hands it to the cluster.
     pub async fn submit(self, front: &Arc<Front>, mut caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
         let (id, name) = (self.items.first().map(|item| item.id.clone()), self.model.clone());
-        let prepared = self.prepare(front, &mut caller.options, bytes).await;
-        let (model, prepared) =
-            prepared.inspect_err(|error| front.note_refusal(error, id.as_deref(), name.as_deref()))?;
+        let prepared = self.prepare_for(front, &mut caller, bytes).await;
+        let (model, prepared) = prepared
+            .inspect_err(|error| front.note_refusal(&caller.identity, error, id.as_deref(), name.as_deref()))?;
         Answer::start(front, model, prepared, caller.options)
     }
 

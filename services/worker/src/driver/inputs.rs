@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use baton_sched::Tenant;
 use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Route, Tally, TransferId};
 use baton_text::GrammarEngine;
 use baton_wire::internal::admin_request::Kind as Admin;
@@ -176,8 +177,11 @@ impl Driver {
     /// Tells the routers that hold these requests to abort them.
     fn pass_on(&mut self, abort: &Abort) -> Vec<String> {
         let ids: HashSet<&String> = abort.request_ids.iter().collect();
+        let (owned_ids, owner) = (HashSet::<_>::from_iter(&abort.owned_ids), Tenant::named(&abort.owner, 1.0).id);
+        let is_owned = |request: &Request| request.spec.tenant.id == owner && owned_ids.contains(&request.id);
         let mut aborted = Vec::new();
-        for leg in self.legs.values().filter(|leg| abort.all || ids.contains(&leg.request.id)) {
+        for leg in self.legs.values().filter(|leg| abort.all || ids.contains(&leg.request.id) || is_owned(&leg.request))
+        {
             self.sessions.tell(leg.address, event::Kind::Aborted(Aborted {}));
             if !matches!(leg.request.spec.route, Route::Export(_)) {
                 aborted.push(leg.request.id.clone());

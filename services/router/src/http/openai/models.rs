@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, LazyLock};
 
-use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::cluster::ServedModel;
 use crate::front::{ApiError, Front};
+use crate::http::Identified;
 use crate::http::options::unix_time;
 
 static FIRST_LISTED: LazyLock<u64> = LazyLock::new(unix_time);
@@ -53,25 +54,27 @@ impl ModelCard {
     }
 }
 
-pub async fn list(State(front): State<Arc<Front>>) -> Json<ModelList> {
+pub async fn list(State(front): State<Arc<Front>>, Extension(identity): Identified) -> Json<ModelList> {
     let mut data = Vec::new();
-    for model in front.cluster.models() {
+    for model in identity.models.served(&front.cluster) {
         let card = ModelCard::of(&model);
         data.push(card.clone());
         data.extend(model.aliases().into_iter().map(|id| ModelCard { id, ..card.clone() }));
     }
-    data.extend(front.cluster.declared_but_absent().into_iter().map(ModelCard::absent));
+    let absent = front.cluster.declared_but_absent().into_iter().filter(|name| identity.models.lists(name));
+    data.extend(absent.map(ModelCard::absent));
     Json(ModelList { object: "list", data })
 }
 
 pub async fn retrieve(
     State(front): State<Arc<Front>>,
+    Extension(identity): Identified,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
-    if front.cluster.declared_but_absent().contains(&name) {
+    if front.cluster.declared_but_absent().contains(&name) && identity.models.lists(&name) {
         return Ok(Json(ModelCard::absent(name)));
     }
-    let card = ModelCard::of(&front.resolve(Some(&name))?);
+    let card = ModelCard::of(&front.resolve(&identity, Some(&name))?);
     Ok(Json(ModelCard { id: name, ..card }))
 }

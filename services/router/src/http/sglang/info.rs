@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::Uri;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::front::{ApiError, Front};
+use crate::http::Identified;
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelInfo {
@@ -56,8 +57,12 @@ pub fn named_model(uri: &Uri) -> Result<Option<String>, ApiError> {
     Ok(choice.model)
 }
 
-pub async fn model_info(State(front): State<Arc<Front>>, uri: Uri) -> Result<Json<ModelInfo>, ApiError> {
-    let model = front.resolve(named_model(&uri)?.as_deref())?;
+pub async fn model_info(
+    State(front): State<Arc<Front>>,
+    Extension(identity): Identified,
+    uri: Uri,
+) -> Result<Json<ModelInfo>, ApiError> {
+    let model = front.resolve(&identity, named_model(&uri)?.as_deref())?;
     let info = model.info();
     let template = front.templates.of(&info.served_name, model.text()).ok().flatten();
     let reasoning = front.args.reasoning_parser_of(&info.served_name).or_else(|| template.as_ref()?.reasoning_format());
@@ -79,8 +84,12 @@ pub async fn model_info(State(front): State<Arc<Front>>, uri: Uri) -> Result<Jso
     }))
 }
 
-pub async fn server_info(front: State<Arc<Front>>, uri: Uri) -> Result<Json<ServerInfo>, ApiError> {
-    let Json(model) = model_info(front, uri).await?;
+pub async fn server_info(
+    front: State<Arc<Front>>,
+    identity: Identified,
+    uri: Uri,
+) -> Result<Json<ServerInfo>, ApiError> {
+    let Json(model) = model_info(front, identity, uri).await?;
     Ok(Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION"),
         disaggregation_mode: "null",

@@ -88,11 +88,11 @@ impl Inputs {
         let extra_keys = PerPrompt::new("extra_key", fields.extra_key, count)?;
         let images = fields.image_data.map(|data| images_of_each(data, is_batch)).transpose();
         let images = PerPrompt::new("image_data", images.map_err(|error| error.at("image_data"))?, count)?;
+        let priority = caller.identity.reversed_priority("priority", fields.priority)?;
         let mut items = Vec::with_capacity(count);
         for (index, (prompt, id)) in prompts.into_vec().into_iter().zip(job_ids).enumerate() {
             let cache_salt =
                 join_salts(salts.get(index).map(String::as_str), extra_keys.get(index).map(String::as_str))?;
-            let priority = fields.priority.unwrap_or(0).saturating_neg();
             let images = images.get(index).cloned().unwrap_or_default();
             items.push(Item { id, prompt, images, priority, cache_salt, ..Item::default() });
         }

@@ -2,6 +2,7 @@
 
 import { forgetOutage, offerModels } from "./chat.js";
 import { doubtWorkers, showHandoffs, showWorkers } from "./cluster.js";
+import { showUsage } from "./keys.js";
 import { showPlots } from "./plots.js";
 import { showRequests } from "./requests.js";
 import { bearer, byId, element, update } from "./show.js";
@@ -28,6 +29,7 @@ async function refresh() {
   byId("cluster").hidden = false;
   offerModels(models);
   showWorkers(view);
+  showUsage(view);
   showHandoffs(recent.requests);
   showRequests(recent.requests);
   showPlots(metrics, view.workers);

@@ -13,9 +13,10 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
                       require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("chat.js", SCRIPT, include_str!("chat.js")),
     ("cluster.js", SCRIPT, include_str!("cluster.js")),
+    ("keys.js", SCRIPT, include_str!("keys.js")),
     ("main.js", SCRIPT, include_str!("main.js")),
     ("plots.js", SCRIPT, include_str!("plots.js")),
     ("requests.js", SCRIPT, include_str!("requests.js")),

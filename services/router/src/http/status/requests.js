@@ -15,12 +15,14 @@ const phases = (request) => PHASES.map((name) => [name, request[`${name}_ms`]]);
 function row(request) {
   const facts = {
     Request: request.request_id,
+    Key: request.key,
     Model: request.model || "not known",
     Phases: phases(request).map(([name, ms]) => `${name} ${duration(ms)}`).join(" · "),
     ...(request.decode_queue_ms >= 1 && { Queue: `${duration(request.decode_queue_ms)} of it for room on the decode worker` }),
     "First token": request.first_token_ms === null ? "none" : duration(request.first_token_ms),
     Tokens: `${figure(request.prompt_tokens)} in the prompt, ${figure(request.cached_tokens)} of them cached · ` +
-      `${figure(request.generated_tokens)} generated`,
+      `${figure(request.generated_tokens)} generated` +
+      (request.refused_tokens ? ` · ${figure(request.refused_tokens)} refused` : ""),
     Workers: [...new Set([request.prefill_worker, request.decode_worker])].join(" → ") || "none",
     Moved: bytes(request.transfer_bytes),
     Failovers: [request.failovers, ...request.failed_over_from.map(({ worker, cause }) => `from ${worker} (${cause})`)].join(" · "),
@@ -40,8 +42,8 @@ export function showRequests(requests) {
   latest = requests;
   rows = new Map(requests.map((request) => [keyOf(request), rows.get(keyOf(request)) ?? row(request)]));
   const [wanted, order] = [byId("filter").value.trim().toLowerCase(), byId("order").value];
-  const matches = ({ request_id, model, prefill_worker, decode_worker, outcome, failed_over_from }) =>
-    [request_id, model, prefill_worker, decode_worker, outcome, ...failed_over_from.flatMap(({ worker, cause }) => ["failover", worker, cause])]
+  const matches = ({ request_id, key, model, prefill_worker, decode_worker, outcome, failed_over_from }) =>
+    [request_id, key, model, prefill_worker, decode_worker, outcome, ...failed_over_from.flatMap(({ worker, cause }) => ["failover", worker, cause])]
       .some((text) => text.toLowerCase().includes(wanted));
   const shown = requests.filter(matches).sort((a, b) => b[order] - a[order]);
   const longest = Math.max(1, ...shown.map((request) => request.total_ms));

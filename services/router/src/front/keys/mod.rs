@@ -1,0 +1,180 @@
+//! Who may call what: the keys of `--api-key`, `--admin-key` and `--keys`.
+
+mod file;
+mod identity;
+mod models;
+mod rate_limits;
+mod secret;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::ensure;
+use axum::http::HeaderMap;
+use baton_wire::Watched;
+use file::Entry;
+use identity::PROBE_NAME;
+pub use identity::{Access, Identity};
+use prometheus_client::encoding::text::encode_registry;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+pub use rate_limits::{RATE_LIMIT_HEADERS, add_rate_limit_headers};
+pub use secret::Key;
+
+use super::FrontArgs;
+use crate::cluster::{Tenant, UsageByKey};
+use crate::quota::Quota;
+
+type Identities = HashMap<Key, Arc<Identity>>;
+
+pub struct Keys {
+    from_flags: Identities,
+    from_file: Option<Watched<Identities>>,
+    /// Whoever shows no valid key.
+    stranger: Arc<Identity>,
+}
+
+impl Keys {
+    /// Follows the key file from now on, and tells `usage` which names it has.
+    pub fn new(args: &FrontArgs, usage: Arc<UsageByKey>) -> anyhow::Result<Self> {
+        let mut keys = Self::from_flags(args.api_key.clone(), args.admin_key.clone(), args.keys.is_some());
+        if let Some(path) = &args.keys {
+            ensure!(
+                looks_like_file(path),
+                "--keys takes a file's path, and its value names none; for one key, use --api-key"
+            );
+            let mut loader = Loader { from_flags: keys.from_flags.clone(), quotas: HashMap::new(), usage };
+            let file = format!("--keys {}", path.display());
+            let load = move |[bytes]: [&[u8]; 1]| loader.load(bytes).map_err(|cause| format!("{file}: {cause}"));
+            keys.from_file = Some(Watched::load([("--keys", path)], load)?);
+        }
+        Ok(keys)
+    }
+
+    fn from_flags(api: Option<Key>, admin: Option<Key>, has_file: bool) -> Self {
+        let stranger = match (&api, &admin, has_file) {
+            (None, None, false) => Access::Admin,
+            (None, Some(_), false) => Access::Client,
+            _ => Access::Open,
+        };
+        let admin = admin.or_else(|| api.clone().filter(|_| !has_file));
+        // If the two keys are equal, the later one stays.
+        let levels = [(api, Access::Client), (admin, Access::Admin)].into_iter();
+        let from_flags = levels.filter_map(|(key, access)| Some((key?, Arc::new(Identity::unnamed(access)))));
+        Self { from_flags: from_flags.collect(), from_file: None, stranger: Arc::new(Identity::unnamed(stranger)) }
+    }
+
+    pub fn identify(&self, headers: &HeaderMap) -> Arc<Identity> {
+        let in_file = |key: &Key| self.from_file.as_ref()?.current().get(key).cloned();
+        let known = Key::offered(headers).and_then(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
+        known.unwrap_or_else(|| self.stranger.clone())
+    }
+
+    /// Without a key file, all callers are one tenant.
+    pub fn has_file(&self) -> bool {
+        self.from_file.is_some()
+    }
+
+    /// Why the key file, as it is now, is not in use.
+    pub fn refusal(&self) -> Option<String> {
+        self.from_file.as_ref()?.refusal()
+    }
+
+    /// The state of the key file, as OpenMetrics text.
+    pub fn metrics(&self) -> String {
+        let (mut registry, mut text) = (Registry::with_prefix("baton"), String::new());
+        let refused = ConstGauge::new(i64::from(self.refusal().is_some()));
+        registry.register("keys_file_refused", "1 while the key file is wrong, and older keys are in use", refused);
+        encode_registry(&mut text, &registry).expect("writing to a string cannot fail");
+        text
+    }
+}
+
+/// An error may quote the path only if it is not a key that was given by mistake.
+fn looks_like_file(path: &Path) -> bool {
+    let has_known_ending = path.extension().is_some_and(|it| it == "yaml" || it == "yml" || it == "json");
+    path.exists() || has_known_ending
+}
+
+/// What stays from one version of the key file to the next.
+struct Loader {
+    from_flags: Identities,
+    /// By name.
+    quotas: HashMap<String, Arc<Quota>>,
+    usage: Arc<UsageByKey>,
+}
+
+impl Loader {
+    fn load(&mut self, bytes: &[u8]) -> Result<Identities, String> {
+        let entries = file::parse(bytes)?;
+        entries.iter().try_for_each(|entry| self.check_against_flags(entry))?;
+
+        // Nothing fails from here on, so a file that is refused changes nothing.
+        let names = entries.iter().map(|entry| entry.name.as_str().into());
+        self.usage.keep_only(names.chain([Tenant::default().name, PROBE_NAME.into()]).collect());
+        let mut earlier = std::mem::take(&mut self.quotas);
+        let mut identities = Identities::new();
+        for entry in entries {
+            let quota = earlier.remove(&entry.name).unwrap_or_default();
+            quota.set_limits(entry.limits, Instant::now());
+            self.quotas.insert(entry.name.clone(), quota.clone());
+            let identity = Arc::new(Identity {
+                access: if entry.admin { Access::Admin } else { Access::Client },
+                tenant: Tenant { name: entry.name.into(), weight: entry.weight },
+                models: entry.models,
+                min_priority: entry.min_priority,
+                may_pin: entry.admin,
+                private_cache: entry.private_cache,
+                quota,
+            });
+            identities.extend(entry.keys.into_iter().map(|key| (key, identity.clone())));
+        }
+        Ok(identities)
+    }
+
+    fn check_against_flags(&self, Entry { name, keys, .. }: &Entry) -> Result<(), String> {
+        if !self.from_flags.is_empty() && **name == *Tenant::default().name {
+            return Err(format!("the name `{name}` is taken by --api-key and --admin-key"));
+        }
+        if keys.iter().any(|key| self.from_flags.contains_key(key)) {
+            return Err(format!("`{name}` has the same key as --api-key or --admin-key"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::http::header::AUTHORIZATION;
+
+    use super::*;
+
+    fn access_with(has_file: bool, api: Option<&str>, admin: Option<&str>, header: &str) -> Access {
+        let key = |secret: Option<&str>| secret.map(|secret| secret.parse().unwrap());
+        let headers = HeaderMap::from_iter([(AUTHORIZATION, header.parse().unwrap())]);
+        Keys::from_flags(key(api), key(admin), has_file).identify(&headers).access
+    }
+
+    #[test]
+    fn each_key_opens_its_level() {
+        let access = |api, admin, header| access_with(false, api, admin, header);
+        assert_eq!(access(None, None, ""), Access::Admin);
+        assert_eq!(access(Some("user\n"), None, "bearer user"), Access::Admin);
+        assert_eq!(access(Some("user"), Some("root"), "Bearer user"), Access::Client);
+        assert_eq!(access(Some("user"), Some("root"), "Bearer root"), Access::Admin);
+        assert_eq!(access(None, Some("root"), ""), Access::Client);
+        for wrong in ["", "user", "Bearer ", "Bearer use", "Bearer users", "Basic  user"] {
+            assert_eq!(access(Some("user"), Some("root"), wrong), Access::Open, "{wrong}");
+        }
+    }
+
+    #[test]
+    fn beside_a_key_file_nothing_is_open_by_default() {
+        assert_eq!(access_with(true, None, None, ""), Access::Open);
+        assert_eq!(access_with(true, None, Some("root"), ""), Access::Open);
+        assert_eq!(access_with(true, Some("user"), None, "Bearer user"), Access::Client);
+        assert_eq!(access_with(true, Some("user"), Some("root"), "Bearer root"), Access::Admin);
+    }
+}
