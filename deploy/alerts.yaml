@@ -84,3 +84,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The storage tier of {{ $labels.instance }} fails or is late, so its pages are computed again.
+
+      - alert: BatonKeysRefused
+        expr: baton_keys_file_refused > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The router {{ $labels.instance }} refuses its key file, and keeps the older keys. baton status says why.

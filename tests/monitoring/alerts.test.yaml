@@ -171,3 +171,17 @@ tests:
           - exp_labels: {severity: warning, instance: bad}
             exp_annotations:
               summary: The storage tier of bad fails or is late, so its pages are computed again.
+
+  - name: BatonKeysRefused
+    interval: 1m
+    input_series:
+      - {series: 'baton_keys_file_refused{instance="bad"}', values: 1x30}
+      - {series: 'baton_keys_file_refused{instance="good"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: BatonKeysRefused, eval_time: 0m}
+      - alertname: BatonKeysRefused
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: The router bad refuses its key file, and keeps the older keys. baton status says why.

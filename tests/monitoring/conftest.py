@@ -1,4 +1,4 @@
-"""One cluster for every test: etcd, a router with both keys, and a prefill and a decode worker with a real model."""
+"""One cluster for every test: etcd, a router with both keys and a key file, and a prefill and a decode worker with a real model."""
 
 import shutil
 import subprocess
@@ -10,7 +10,7 @@ import httpx
 import pytest
 from harness import BINARY, MODEL, PATIENCE, eventually, free_ports
 
-API_KEY, ADMIN_KEY = "for-clients", "for-operators"
+API_KEY, ADMIN_KEY, TEAM_KEY = "for-clients", "for-operators", "for-one-team"
 
 Start = Callable[..., None]
 
@@ -55,6 +55,9 @@ def cluster(start: Start, tmp_path_factory: pytest.TempPathFactory) -> Cluster:
 
     port, grpc_port = free_ports()
     flags = f"--port {port} --grpc-port {grpc_port} --api-key {API_KEY} --admin-key {ADMIN_KEY}"
+    keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    keys.write_text(f"- {{name: search, key: {TEAM_KEY}, tokens_per_minute: 100}}")
+    flags += f" --keys {keys} --open-key-metrics"
     start(str(BINARY), *f"router --etcd {etcd} --disaggregate always --worker-timeout-ms 60000 {flags}".split())
     url = f"http://127.0.0.1:{port}"
     eventually(lambda: answers(f"{url}/health"), "the router is up")

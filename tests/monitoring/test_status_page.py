@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import pytest
-from conftest import ADMIN_KEY, API_KEY, Cluster
+from conftest import ADMIN_KEY, API_KEY, TEAM_KEY, Cluster
 from harness import PATIENCE, salt
 from playwright.sync_api import Browser, Page, Route, expect, sync_playwright
 
@@ -171,3 +171,16 @@ def test_the_browser_is_told_to_refuse_markup(browser: Browser, cluster: Cluster
     assert page.evaluate(attempt) == "TypeError"
     assert cluster.admin.get("/status/absent.js").status_code == 404
     page.close()
+
+
+def test_it_shows_what_each_key_has_used(page: Page, cluster: Cluster) -> None:
+    for tokens, status in [(3, 200), (200, 429)]:
+        body = {"prompt": [5, 6], "max_tokens": tokens, "ignore_eos": True}
+        reply = cluster.admin.post("/v1/completions", json=body, headers={"authorization": f"Bearer {TEAM_KEY}"})
+        assert reply.status_code == status
+    log_in(page, ADMIN_KEY)
+    cells = page.locator("#usage tr", has_text="search").locator("td")
+    expect(cells).to_have_text(["search", "SmolLM2-135M-Instruct", "2", "1", "2", "0", "3", "202"])
+    page.get_by_label("Filter requests").fill("search")
+    expect(page.locator("#requests .pill")).to_have_text(["rate_limited", "done"])
+    assert TEAM_KEY not in page.content()

@@ -31,6 +31,7 @@ mod self_test;
 mod serve;
 mod several;
 mod speculation;
+mod teams;
 mod telemetry;
 mod tiers;
 mod workload;
