@@ -10,7 +10,7 @@ mod tokenizer;
 
 pub use files::TextFiles;
 pub use grammar::{Constraint, GrammarEngine, GrammarSpec, MAX_GRAMMAR_BYTES, Matcher, NoCall, Tool};
-pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ToolFormat};
+pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
 pub use template::{Chat, ChatTemplate, Rendered};
 pub use tokenizer::Tokenizer;
 

@@ -8,6 +8,7 @@ pub mod cluster;
 mod front;
 mod grpc;
 mod http;
+mod memory;
 mod quota;
 mod request;
 

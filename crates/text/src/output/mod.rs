@@ -8,9 +8,12 @@ mod reasoning;
 mod stops;
 mod tools;
 
+use std::sync::Arc;
+
 pub(crate) use self::format::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
 pub use self::format::{Reasoning, ReasoningFormat, ToolFormat};
 use self::reasoning::ReasoningParser;
+pub use self::stops::StopTable;
 use self::stops::Stops;
 use self::tools::ToolParser;
 use crate::Tokenizer;
@@ -22,7 +25,7 @@ pub struct OutputOptions {
     /// The first token's space is text even where a SentencePiece decoder would drop it: a grammar counted it, or the
     /// answer continues a message.
     pub keep_first_space: bool,
-    pub stops: Vec<String>,
+    pub stops: StopTable,
     /// Leave the stop string in the text.
     pub keep_stop: bool,
     /// A stop string that ends within this many tokens is ordinary text.
@@ -31,7 +34,7 @@ pub struct OutputOptions {
     /// Set when the request has tools and `tool_choice` is not `none`.
     pub tools: Option<ToolFormat>,
     /// Set when the text is either calls of these tools or a JSON answer, in which nothing is then taken for a call.
-    pub calls_or_json: Option<Vec<String>>,
+    pub calls_or_json: Option<Arc<[String]>>,
 }
 
 /// A piece of an answer. Its text is never empty.
@@ -147,8 +150,8 @@ impl Output {
 
     /// A special token that is not shown still counts towards a stop string that names it.
     fn name_if_in_stop(&self, id: u32) -> String {
-        let name = self.tokenizer.token_bytes(id);
-        if self.stops.mention(name) { String::from_utf8_lossy(name).into_owned() } else { String::new() }
+        let name = self.tokenizer.token_text(id);
+        if self.stops.mention(&name) { name.into_owned() } else { String::new() }
     }
 
     /// The characters that `id` completes.

@@ -11,19 +11,26 @@ pub(super) struct ReasoningParser {
 
 enum State {
     /// Holds whitespace and what could be the opener. A model may repeat one that the prompt already has.
-    Start(String),
+    Start {
+        blank: String,
+        seen: String,
+    },
     Inside(Marker),
     Content,
 }
 
 impl ReasoningParser {
     pub fn new(reasoning: Reasoning) -> Self {
-        Self { reasoning, state: State::Start(String::new()), after_mark: reasoning.open }
+        Self {
+            reasoning,
+            state: State::Start { blank: String::new(), seen: String::new() },
+            after_mark: reasoning.open,
+        }
     }
 
     pub fn is_inside(&self) -> bool {
         match self.state {
-            State::Start(_) => self.reasoning.open,
+            State::Start { .. } => self.reasoning.open,
             State::Inside(_) => true,
             State::Content => false,
         }
@@ -36,9 +43,10 @@ impl ReasoningParser {
             self.after_mark &= c.is_whitespace();
             match &mut self.state {
                 _ if self.after_mark => {}
-                State::Start(held) => {
-                    held.push(c);
-                    let (seen, opener) = (held.trim_start(), self.reasoning.format.opener());
+                State::Start { blank, seen } if seen.is_empty() && c.is_whitespace() => blank.push(c),
+                State::Start { seen, .. } => {
+                    seen.push(c);
+                    let (seen, opener) = (seen.as_str(), self.reasoning.format.opener());
                     if seen == opener {
                         (self.state, self.after_mark) = (self.inside(), true);
                     } else if !opener.starts_with(seen) {
@@ -73,8 +81,8 @@ impl ReasoningParser {
 
     /// No opener came: what was held is read again as what the prompt left open.
     fn leave_start(&mut self, deltas: &mut Vec<Delta>) -> String {
-        let State::Start(held) = &mut self.state else { return String::new() };
-        let held = std::mem::take(held);
+        let State::Start { blank, seen } = &mut self.state else { return String::new() };
+        let held = std::mem::take(blank) + seen;
         self.state = if self.reasoning.open { self.inside() } else { State::Content };
         self.push(&held, deltas)
     }

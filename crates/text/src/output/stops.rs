@@ -1,7 +1,42 @@
 //! Stop strings. Text is held back only while it could be the start of one.
 
+use std::sync::Arc;
+
+/// The stop strings of a request, ready to be searched for. Clones share them.
+#[derive(Debug, Clone, Default)]
+pub struct StopTable(Arc<[Search]>);
+
+impl StopTable {
+    pub fn stops(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|search| &*search.stop)
+    }
+
+    pub fn is_shared_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The memory that all its clones take together.
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|search| size_of::<Search>() + search.stop.len() + size_of_val(&*search.borders)).sum()
+    }
+
+    /// The most that an `Output` holds in order to search with it.
+    pub fn bytes_for_each_choice(&self) -> usize {
+        let longest = self.stops().map(str::len).max().unwrap_or(0);
+        self.0.len() * size_of::<u32>() + 2 * longest * size_of::<(char, bool)>()
+    }
+}
+
+impl<S: AsRef<str>> FromIterator<S> for StopTable {
+    fn from_iter<I: IntoIterator<Item = S>>(stops: I) -> Self {
+        Self(stops.into_iter().map(|stop| Search::new(stop.as_ref())).collect())
+    }
+}
+
 pub(super) struct Stops {
-    searches: Vec<Search>,
+    table: StopTable,
+    /// For each stop, how many of its first bytes the text ends with.
+    progress: Vec<u32>,
     keep: bool,
     /// Each character, and whether it is to be shown.
     held: Vec<(char, bool)>,
@@ -9,9 +44,8 @@ pub(super) struct Stops {
 }
 
 impl Stops {
-    pub fn new(stops: &[String], keep: bool) -> Self {
-        let searches = stops.iter().map(|stop| Search::new(stop.as_bytes())).collect();
-        Self { searches, keep, held: Vec::new(), matched: None }
+    pub fn new(table: &StopTable, keep: bool) -> Self {
+        Self { table: table.clone(), progress: vec![0; table.0.len()], keep, held: Vec::new(), matched: None }
     }
 
     pub fn matched(&self) -> Option<usize> {
@@ -19,19 +53,20 @@ impl Stops {
     }
 
     /// Whether some stop string has `text` in it.
-    pub fn mention(&self, text: &[u8]) -> bool {
-        !text.is_empty() && self.searches.iter().any(|search| search.stop.windows(text.len()).any(|part| part == text))
+    pub fn mention(&self, text: &str) -> bool {
+        !text.is_empty() && self.table.stops().any(|stop| stop.contains(text))
     }
 
     /// Returns the text that is now safe to show. The stop that ends first wins, and of those the longest.
     pub fn push(&mut self, text: String, shown: bool, armed: bool) -> String {
-        if self.searches.is_empty() {
+        if self.progress.is_empty() {
             return text;
         }
         for c in text.chars() {
             self.held.push((c, shown));
             for byte in c.encode_utf8(&mut [0; 4]).bytes() {
-                let ended = self.searches.iter_mut().enumerate().filter_map(|(i, s)| Some((i, s.advance(byte)?)));
+                let searches = self.table.0.iter().zip(&mut self.progress).enumerate();
+                let ended = searches.filter_map(|(i, (search, progress))| Some((i, search.advance(progress, byte)?)));
                 if let Some((index, length)) = ended.max_by_key(|&(_, length)| length).filter(|_| armed) {
                     self.matched = Some(index);
                     let text = self.release(length);
@@ -40,7 +75,7 @@ impl Stops {
                 }
             }
         }
-        self.release(self.searches.iter().map(|search| search.matched).max().unwrap_or(0))
+        self.release(self.progress.iter().max().map_or(0, |&most| most as usize))
     }
 
     pub fn finish(&mut self) -> String {
@@ -61,33 +96,33 @@ impl Stops {
 }
 
 /// Knuth-Morris-Pratt, for a constant cost per byte however long the stop.
+#[derive(Debug)]
 struct Search {
-    stop: Vec<u8>,
+    stop: Box<str>,
     /// For each prefix of the stop, the length of its longest proper suffix that is also a prefix.
-    borders: Vec<usize>,
-    matched: usize,
+    borders: Box<[u32]>,
 }
 
 impl Search {
-    fn new(stop: &[u8]) -> Self {
-        let mut search = Self { stop: stop.to_vec(), borders: vec![0], matched: 0 };
-        for &byte in stop.iter().skip(1) {
-            search.advance(byte);
-            search.borders.push(search.matched);
+    fn new(stop: &str) -> Self {
+        let (mut search, mut progress) = (Self { stop: stop.into(), borders: vec![0; stop.len()].into() }, 0);
+        for (end, byte) in stop.bytes().enumerate().skip(1) {
+            search.advance(&mut progress, byte);
+            search.borders[end] = progress;
         }
-        search.matched = 0;
         search
     }
 
     /// The stop's length, if `byte` completes it. An empty stop never matches.
-    fn advance(&mut self, byte: u8) -> Option<usize> {
-        while self.matched > 0 && self.stop[self.matched] != byte {
-            self.matched = self.borders[self.matched - 1];
+    fn advance(&self, progress: &mut u32, byte: u8) -> Option<usize> {
+        let stop = self.stop.as_bytes();
+        while *progress > 0 && stop[*progress as usize] != byte {
+            *progress = self.borders[*progress as usize - 1];
         }
-        self.matched += usize::from(*self.stop.get(self.matched)? == byte);
-        (self.matched == self.stop.len()).then(|| {
-            self.matched = self.borders[self.matched - 1];
-            self.stop.len()
+        *progress += u32::from(*stop.get(*progress as usize)? == byte);
+        (*progress as usize == stop.len()).then(|| {
+            *progress = self.borders[stop.len() - 1];
+            stop.len()
         })
     }
 }

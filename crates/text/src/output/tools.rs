@@ -1,5 +1,7 @@
 //! Finds tool calls in an answer. Text that only looked like a call is given back as content, unchanged.
 
+use std::sync::Arc;
+
 use super::call::{Call, Progress};
 use super::marker::Marker;
 use super::{Delta, HERMES_CLOSER, ToolFormat, emit};
@@ -11,7 +13,7 @@ pub(super) struct ToolParser {
     held: String,
     calls: usize,
     /// The tools' names, if a text that does not start with a call of one holds no call at all.
-    calls_or_json: Option<Vec<String>>,
+    calls_or_json: Option<Arc<[String]>>,
 }
 
 enum State {
@@ -28,7 +30,7 @@ enum State {
 }
 
 impl ToolParser {
-    pub fn new(format: ToolFormat, calls_or_json: Option<Vec<String>>) -> Self {
+    pub fn new(format: ToolFormat, calls_or_json: Option<Arc<[String]>>) -> Self {
         let state = if format == ToolFormat::Llama { State::Start } else { State::Text(Marker::new(format.opener())) };
         Self { format, state, held: String::new(), calls: 0, calls_or_json }
     }
@@ -86,10 +88,11 @@ impl ToolParser {
 
     fn push_call(&mut self, c: char, deltas: &mut Vec<Delta>) {
         let State::Call(call) = &mut self.state else { return };
-        let was_announced = call.is_announced();
+        let (was_announced, had_name) = (call.is_announced(), call.name().is_some());
         let mut made = Vec::new();
         let progress = call.push(c, &mut made);
-        if self.calls_or_json.as_ref().zip(call.name()).is_some_and(|(tools, name)| !tools.contains(name)) {
+        let new_name = call.name().filter(|_| !had_name);
+        if self.calls_or_json.as_ref().zip(new_name).is_some_and(|(tools, name)| !tools.contains(name)) {
             return self.resume_text(Some(c), deltas);
         }
         made.into_iter().for_each(|delta| emit(deltas, delta));

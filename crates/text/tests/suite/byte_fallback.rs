@@ -176,7 +176,8 @@ fn a_stop_string_is_found_however_it_is_spelled() {
         let start = text.floor_char_boundary(rng.random_range(0..=text.len()));
         let stop: String = text[start..].chars().take(rng.random_range(1..5)).collect();
         if case.is_whole(&ids) && !stop.is_empty() {
-            let answer = stream(&case.ours, &ids, &OutputOptions { stops: vec![stop.clone()], ..Default::default() });
+            let answer =
+                stream(&case.ours, &ids, &OutputOptions { stops: [&stop].into_iter().collect(), ..Default::default() });
             assert_eq!((&*answer.content, answer.stop), (&text[..text.find(&stop).unwrap()], Some(0)), "{stop:?}");
         }
     });

@@ -172,7 +172,7 @@ fn an_answer_is_a_call_or_fits_the_schema() {
         let [good, wrong, other] = calls(format);
         let spec = weather_or(format, NoCall::Json(schema.clone()));
         check(spec, &[&good, answers[0], answers[1]], &[&wrong, &other, "{}", "Hello"]);
-        let options = OutputOptions { calls_or_json: Some(vec!["weather".into()]), ..calling(format) };
+        let options = OutputOptions { calls_or_json: Some(["weather".into()].into()), ..calling(format) };
         let parse = |text| stream(&load(&SMOL), &encode(&load(&SMOL), text), &options);
         assert_eq!((parse(&good).calls.len(), &*parse(&good).content), (1, ""));
         for answer in answers {

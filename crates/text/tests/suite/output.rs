@@ -51,7 +51,7 @@ fn parse(text: &str, options: &OutputOptions) -> Answer {
 }
 
 fn stopping(stops: &[&str]) -> OutputOptions {
-    OutputOptions { stops: stops.iter().map(|stop| stop.to_string()).collect(), ..OutputOptions::default() }
+    OutputOptions { stops: stops.iter().collect(), ..OutputOptions::default() }
 }
 
 pub fn calling(format: ToolFormat) -> OutputOptions {
@@ -113,7 +113,8 @@ fn stops_agree_with_a_search_of_the_whole_text() {
         let (text, keep_stop) = (jumble(&mut rng, &fragments, 12), rng.random());
         let first = stops.iter().filter(|stop| !stop.is_empty());
         let first = first.filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start))).min();
-        let answer = parse(&text, &OutputOptions { stops: stops.to_vec(), keep_stop, ..OutputOptions::default() });
+        let answer =
+            parse(&text, &OutputOptions { stops: stops.iter().collect(), keep_stop, ..OutputOptions::default() });
         let length = first.map_or(text.len(), |(end, start)| if keep_stop { end } else { start });
         assert_eq!(answer.content, text[..length], "{text:?} {stops:?}");
         assert_eq!(answer.stop.map(|index| &*stops[index]), first.map(|(end, start)| &text[start..end]));

@@ -200,7 +200,8 @@ impl Session {
                 choice.given += 1;
                 let last = choice.given == job.max_tokens as usize;
                 let finish = if last { Finish::Length } else { Finish::Unspecified }.into();
-                emit(event::Kind::Token(Token { choice: choice.index, id, finish, ..Default::default() }));
+                let logprobs = job.output_logprobs.as_ref().map(|wanted| Box::new(scores(-1.0, wanted)));
+                emit(event::Kind::Token(Token { choice: choice.index, id, finish, logprobs, ..Default::default() }));
                 !last
             });
             if leg.choices.is_empty() {
@@ -234,13 +235,15 @@ fn prefilled(job: &Job, route: Option<&start::Route>) -> Box<Prefilled> {
         Some(start::Route::Import(room)) => (room.tokens..length, 0),
         None => (0..length, 700),
     };
-    let scored =
-        |position: &u32| job.prompt_logprobs.is_some() && (job.prompt_logprobs_from..length).contains(position);
-    let scores = rows
-        .map(|row| row + 1)
-        .filter(scored)
-        .map(|position| Logprobs { logprob: -(position as f32), ..Default::default() });
+    let scored = rows.map(|row| row + 1).filter(|position| (job.prompt_logprobs_from..length).contains(position));
+    let scores = scored.filter_map(|position| Some(scores(-(position as f32), job.prompt_logprobs.as_ref()?)));
     Box::new(Prefilled { prompt_logprobs: scores.collect(), prefill_us, ..Default::default() })
+}
+
+fn scores(logprob: f32, wanted: &LogprobsWanted) -> Logprobs {
+    let top_ids: Vec<_> = (100..).take(wanted.top.min(1000) as usize).collect();
+    let top_logprobs = top_ids.iter().map(|&id| id as f32 / -7.0).collect();
+    Logprobs { logprob, rank: 1, top_ids, top_logprobs, id_logprobs: vec![logprob; wanted.ids.len()] }
 }
 
 fn page_names(card: &Card, job: &Job) -> Vec<u64> {

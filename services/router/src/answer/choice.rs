@@ -1,10 +1,24 @@
 //! One choice of an answer: its tokens, and the text, reasoning and tool calls that they become.
 
-use baton_text::{Delta, Output, ToolFormat};
+use baton_text::{Delta, Output, StopTable, ToolFormat};
 use baton_wire::internal::{self, Logprobs, Token, Vector};
 use rand::distr::{Alphanumeric, SampleString};
 
 use crate::request::{Parsing, ReasoningText, Sampling};
+
+/// What the choices of a prompt need to know about its stops. The request's other settings are freed.
+pub(super) struct Stopping {
+    texts: StopTable,
+    ids: Vec<u32>,
+    is_shown: bool,
+}
+
+impl Stopping {
+    pub fn new(sampling: &Sampling, texts: StopTable) -> Self {
+        let ids = sampling.stop_token_ids.clone().unwrap_or_default();
+        Self { texts, ids, is_shown: sampling.include_stop_str_in_output == Some(true) }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
@@ -111,7 +125,7 @@ impl Choice {
         self.parsing.tools.is_some() || self.parsing.reasoning.is_some()
     }
 
-    pub(super) fn accept(&mut self, token: Token, sampling: &Sampling) {
+    pub(super) fn accept(&mut self, token: Token, stopping: &Stopping) {
         let (id, ends) = (token.id, token.finish());
         self.generated += 1;
         self.produced.ids.push(id);
@@ -119,13 +133,13 @@ impl Choice {
         self.produced.entropy.extend(token.entropy);
         self.produced.hidden_states.extend(token.hidden_state);
 
-        let shown = ends != internal::Finish::Stop || sampling.include_stop_str_in_output == Some(true);
+        let shown = ends != internal::Finish::Stop || stopping.is_shown;
         let pipeline = self.pipeline.as_mut().filter(|_| shown);
         let stop = pipeline.and_then(|pipeline| pipeline.push(id, &mut self.deltas));
-        let was_requested = || sampling.stop_token_ids.as_ref().is_some_and(|ids| ids.contains(&id));
+        let stop = stop.and_then(|index| stopping.texts.stops().nth(index));
         match (stop, ends) {
-            (Some(stop), _) => self.end(Finish::StopText(sampling.stops()[stop].clone())),
-            (None, internal::Finish::Stop) if was_requested() => self.end(Finish::StopToken(id)),
+            (Some(stop), _) => self.end(Finish::StopText(stop.to_owned())),
+            (None, internal::Finish::Stop) if stopping.ids.contains(&id) => self.end(Finish::StopToken(id)),
             (None, internal::Finish::Stop) => self.end(Finish::EndOfSequence(id)),
             (None, internal::Finish::Length) => self.end(Finish::Length),
             (None, internal::Finish::Unspecified) => self.absorb_deltas(),

@@ -4,24 +4,40 @@
 //! that choice; a whole reply waits for the end and writes them all.
 
 mod choice;
+mod cost;
 mod part;
 mod usage;
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use baton_text::Tokenizer;
 pub use choice::{Choice, Finish, Produced, ToolCall};
+use cost::{Cost, TokenCost};
 pub use part::Part;
+use tokio::task::{coop, yield_now};
 pub use usage::{Timings, Usage};
 
 use crate::cluster::{ServedModel, SubmitOptions, Summary};
 use crate::front::{ApiError, Front};
+use crate::memory::Charge;
 use crate::request::Prepared;
 
 /// How many prompts of a batch are in the cluster at once, so that a large batch cannot overflow a queue by itself.
 const PROMPTS_AT_ONCE: usize = 128;
+/// Submitting a prompt hashes and copies it. After this many tokens, the thread's other tasks get a turn.
+const TOKENS_SUBMITTED_AT_ONCE: u32 = 32 << 10;
+
+/// How long the output of a choice is kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Delivery {
+    /// To the end, for a whole reply or for a stream that repeats it.
+    #[default]
+    Whole,
+    /// Until it has been sent.
+    Incremental,
+}
 
 /// Which choice has news: a token, or its end.
 #[derive(Clone, Copy, Debug)]
@@ -44,20 +60,35 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn start(
+    /// Pays for the answer, in place of all that the request has paid so far.
+    pub fn new(
         front: &Arc<Front>,
         model: ServedModel,
         batch: Vec<Prepared>,
         options: SubmitOptions,
+        delivery: Delivery,
     ) -> Result<Self, ApiError> {
+        let Cost { kept, credit } = Cost::of(&batch, model.info(), front.tokenizer(model.text()), delivery);
+        options.memory.begin_answer(kept, credit)?;
         let mut parts = Vec::<Part>::with_capacity(batch.len());
         for prepared in batch {
             let first_index = parts.last().map_or(0, |last| last.first_index + last.choices.len());
-            parts.push(Part::new(prepared, first_index));
+            let token_cost = TokenCost::new(&prepared, model.info(), delivery);
+            parts.push(Part::new(prepared, first_index, token_cost));
         }
-        let mut answer = Self { model, parts, front: front.clone(), options, active: Vec::new(), turn: 0, started: 0 };
-        answer.start_waiting_parts()?;
-        Ok(answer)
+        Ok(Self { model, parts, front: front.clone(), options, active: Vec::new(), turn: 0, started: 0 })
+    }
+
+    /// Hands the first prompts to the cluster.
+    pub async fn start(mut self) -> Result<Self, ApiError> {
+        while !self.start_waiting_parts()? {
+            yield_now().await;
+        }
+        Ok(self)
+    }
+
+    pub fn memory(&self) -> &Charge {
+        &self.options.memory
     }
 
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
@@ -84,9 +115,10 @@ impl Answer {
         choice
     }
 
-    /// About how many numbers a whole reply holds.
-    pub fn reported_numbers(&self) -> usize {
-        self.parts.iter().map(|part| part.reported_numbers(self.model.info())).sum()
+    /// About how many bytes the scores, hidden states and embeddings of its prompts take.
+    pub fn prompt_result_bytes(&self) -> usize {
+        let bytes = |part: &Part| cost::prompt_results(&part.report, part.prompt_tokens as usize, self.model.info());
+        self.parts.iter().map(bytes).sum()
     }
 
     /// Waits until a worker has taken the request, so that a refusal can still be the reply's status.
@@ -104,7 +136,12 @@ impl Answer {
 
     /// An error cancels all prompts, and is the last item.
     pub fn poll_update(&mut self, context: &mut Context) -> Poll<Option<Result<Update, ApiError>>> {
+        // Thousands of choices can have news at once, and the thread's other tasks must not wait for all of it.
+        let turn = ready!(coop::poll_proceed(context));
         let polled = self.poll_parts(context);
+        if polled.is_ready() {
+            turn.made_progress();
+        }
         if let Poll::Ready(Some(Err(_))) = polled {
             self.parts.clear();
             self.active.clear();
@@ -114,11 +151,15 @@ impl Answer {
     }
 
     fn poll_parts(&mut self, context: &mut Context) -> Poll<Option<Result<Update, ApiError>>> {
-        self.start_waiting_parts()?;
+        if !self.start_waiting_parts()? {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let (tokenizer, memory) = (self.front.tokenizer(self.model.text()), &self.options.memory);
         for _ in 0..self.active.len() {
             self.turn = (self.turn + 1) % self.active.len();
             let part = self.active[self.turn];
-            let Poll::Ready(choice) = self.parts[part].poll_choice(context)? else { continue };
+            let Poll::Ready(choice) = self.parts[part].poll_choice(context, tokenizer, memory)? else { continue };
             if self.parts[part].is_exhausted() {
                 self.active.remove(self.turn);
                 self.spread_abort(part);
@@ -128,10 +169,16 @@ impl Answer {
         if self.active.is_empty() { Poll::Ready(None) } else { Poll::Pending }
     }
 
-    fn start_waiting_parts(&mut self) -> Result<(), ApiError> {
+    /// False if it stopped early, and must be called again.
+    fn start_waiting_parts(&mut self) -> Result<bool, ApiError> {
+        let mut tokens = 0;
         while self.active.len() < PROMPTS_AT_ONCE
             && let Some(part) = self.parts.get_mut(self.started)
         {
+            if tokens >= TOKENS_SUBMITTED_AT_ONCE {
+                return Ok(false);
+            }
+            tokens += part.prompt_tokens;
             let submit = |job| Ok(self.front.cluster.submit(&self.model, job, self.options.clone())?);
             part.start(self.front.tokenizer(self.model.text()), submit)?;
             self.active.push(self.started);
@@ -141,7 +188,7 @@ impl Answer {
             // The jobs hold it from here on, so it is settled when they end and not when the reply has been read.
             self.options.reservation = None;
         }
-        Ok(())
+        Ok(true)
     }
 
     /// An abort cannot reach the prompts that the cluster has not seen yet, so they share the fate of the others.

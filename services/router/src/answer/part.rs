@@ -4,19 +4,22 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use baton_text::{Output, OutputOptions, Tokenizer};
-use baton_wire::internal::{Job, Logprobs, Model, Token};
+use baton_wire::internal::{Job, Logprobs, Token};
 use futures::StreamExt;
 
+use super::choice::Stopping;
+use super::cost::TokenCost;
 use super::{Choice, Finish};
 use crate::cluster::{Event, Generation, PromptResult, Summary};
 use crate::front::{ApiError, Kind};
-use crate::request::{Prepared, Report, Settings};
+use crate::memory::Charge;
+use crate::request::{Prepared, Report};
 
 pub struct Part {
     pub id: String,
     pub report: Arc<Report>,
     pub prompt_tokens: u32,
-    /// Empty unless the report repeats or scores the prompt.
+    /// Empty unless the report repeats or scores the prompt, and until the job is submitted or aborted.
     pub prompt_ids: Vec<u32>,
     pub prompt_text: Option<String>,
     pub prompt: PromptResult,
@@ -25,7 +28,9 @@ pub struct Part {
     pub first_index: usize,
     /// Set when the job has ended.
     pub summary: Option<Box<Summary>>,
-    settings: Arc<Settings>,
+    pub skips_special_tokens: bool,
+    stopping: Stopping,
+    token_cost: TokenCost,
     continues_prompt: bool,
     state: State,
     /// Choices whose last update is held until the job ends, so that the update can tell usage and timings.
@@ -39,20 +44,22 @@ enum State {
 }
 
 impl Part {
-    pub(super) fn new(prepared: Prepared, first_index: usize) -> Self {
+    pub(super) fn new(prepared: Prepared, first_index: usize, token_cost: TokenCost) -> Self {
         let Prepared { job, settings, report, text, parsing, prompt_text } = prepared;
-        let keeps_ids = report.prompt || report.prompt_logprobs.is_some();
+        let stops = text.as_ref().map(|text| text.stops.clone()).unwrap_or_default();
         Self {
             id: job.request_id.clone(),
             prompt_tokens: job.prompt.len() as u32,
-            prompt_ids: if keeps_ids { job.prompt.clone() } else { Vec::new() },
+            prompt_ids: Vec::new(),
             prompt_text,
             prompt: PromptResult::default(),
             choices: (0..settings.sampling.choices()).map(|_| Choice::new(parsing.unwrap_or_default())).collect(),
             first_index,
             summary: None,
             report,
-            settings,
+            skips_special_tokens: settings.sampling.skip_special_tokens != Some(false),
+            stopping: Stopping::new(&settings.sampling, stops),
+            token_cost,
             continues_prompt: parsing.is_none(),
             state: State::Waiting(Box::new((job, text))),
             closing: Vec::new(),
@@ -64,10 +71,11 @@ impl Part {
         tokenizer: Option<&Tokenizer>,
         submit: impl FnOnce(Job) -> Result<Generation, ApiError>,
     ) -> Result<(), ApiError> {
-        let State::Waiting(waiting) = std::mem::replace(&mut self.state, State::Ended) else { return Ok(()) };
-        let (job, text) = *waiting;
+        let Some((job, text)) = self.take_job() else { return Ok(()) };
         if let Some((tokenizer, options)) = tokenizer.zip(text) {
-            let before: &[u32] = if self.continues_prompt { &job.prompt } else { &[] };
+            // One ordinary token tells a choice as much as the whole prompt does.
+            let before = job.prompt.iter().find(|&&id| !tokenizer.is_special(id)).filter(|_| self.continues_prompt);
+            let before = before.map_or(&[][..], std::slice::from_ref);
             for choice in &mut self.choices {
                 choice.pipeline = Some(Output::new(tokenizer, before, &options));
             }
@@ -76,24 +84,24 @@ impl Part {
         Ok(())
     }
 
-    /// The position of the first scored prompt token, and each such token with its scores.
-    pub fn scored_prompt(&self) -> (usize, impl Iterator<Item = (u32, &Logprobs)>) {
-        let first = self.report.prompt_logprobs_from.max(1) as usize;
-        (first, self.prompt_ids.iter().copied().skip(first).zip(&self.prompt.logprobs))
+    /// Leaves the part ended, and gives its job if that has not been submitted.
+    fn take_job(&mut self) -> Option<(Job, Option<OutputOptions>)> {
+        let State::Waiting(waiting) = std::mem::replace(&mut self.state, State::Ended) else { return None };
+        if self.report.prompt || self.report.prompt_logprobs.is_some() {
+            self.prompt_ids.clone_from(&waiting.0.prompt);
+        }
+        Some(*waiting)
     }
 
-    pub fn skips_special_tokens(&self) -> bool {
-        self.settings.sampling.skip_special_tokens != Some(false)
+    /// The position of the first scored prompt token, and each such token with its scores.
+    pub fn scored_prompt(&self) -> (usize, impl Iterator<Item = (u32, &Logprobs)> + Clone) {
+        let first = self.report.prompt_logprobs_from.max(1) as usize;
+        (first, self.prompt_ids.iter().copied().skip(first).zip(&self.prompt.logprobs))
     }
 
     /// Empty unless the prompt was embedded.
     pub fn embedding(&self) -> &[f32] {
         self.prompt.embedding.as_ref().map_or(&[], |embedding| &embedding.values)
-    }
-
-    pub(super) fn reported_numbers(&self, model: &Model) -> usize {
-        let numbers = |choice: &Choice| self.report.numbers(self.prompt_tokens, choice.generated, model);
-        self.embedding().len() + self.choices.iter().map(numbers).sum::<usize>()
     }
 
     pub(super) fn is_exhausted(&self) -> bool {
@@ -107,7 +115,12 @@ impl Part {
     }
 
     /// The next choice that has something new. Not to be called once the part is exhausted.
-    pub(super) fn poll_choice(&mut self, context: &mut Context) -> Poll<Result<usize, ApiError>> {
+    pub(super) fn poll_choice(
+        &mut self,
+        context: &mut Context,
+        tokenizer: Option<&Tokenizer>,
+        memory: &Charge,
+    ) -> Poll<Result<usize, ApiError>> {
         let broken = || ApiError::new(Kind::Internal, "the answer ended early");
         loop {
             let State::Running(generation) = &mut self.state else {
@@ -116,6 +129,7 @@ impl Part {
             match ready!(generation.poll_next_unpin(context)).ok_or_else(broken)? {
                 Event::Prompt(prompt) => self.prompt = *prompt,
                 Event::Token(token) => {
+                    memory.spend(self.token_cost.of(tokenizer.map_or(0, |it| it.token_bytes(token.id).len())))?;
                     if let Some(choice) = self.accept(token) {
                         return Poll::Ready(Ok(choice));
                     }
@@ -134,7 +148,7 @@ impl Part {
         let index = token.choice as usize;
         // Tokens that were on their way when a stop string ended the choice are dropped.
         let choice = self.choices.get_mut(index).filter(|choice| choice.finish.is_none())?;
-        choice.accept(token, &self.settings.sampling);
+        choice.accept(token, &self.stopping);
         match (&choice.finish, &self.state) {
             (None, _) => return Some(index),
             (Some(Finish::StopText(_)), State::Running(generation)) => generation.cancel_choice(index as u32),
@@ -154,6 +168,6 @@ impl Part {
             self.closing.push(index);
         }
         self.summary = Some(summary);
-        self.state = State::Ended;
+        self.take_job();
     }
 }

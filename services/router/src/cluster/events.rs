@@ -8,6 +8,7 @@ use baton_sched::placement::Unplaced;
 use baton_wire::internal::{Logprobs, Token, Vector};
 
 use crate::RoutingArgs;
+use crate::memory::{Charge, Shortage};
 use crate::quota::Reservation;
 
 /// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
@@ -43,6 +44,8 @@ pub struct SubmitOptions {
     pub held: Duration,
     /// The caller's W3C trace context; empty for none.
     pub traceparent: String,
+    /// What the request has paid for its memory. Tokens that wait for its client are paid from it.
+    pub memory: Charge,
 }
 
 impl SubmitOptions {
@@ -132,6 +135,9 @@ pub enum Refusal {
     /// 500: it failed on every worker that was tried, or the client stopped reading.
     #[error("{0}")]
     Failed(String),
+    /// 413 or 429: its tokens could not be paid for while they waited for the client.
+    #[error(transparent)]
+    Memory(#[from] Shortage),
 }
 
 impl Refusal {
@@ -142,8 +148,8 @@ impl Refusal {
     /// Its label in metrics, logs and the recent requests.
     pub(super) fn outcome(&self) -> &'static str {
         match self {
-            Self::Invalid { .. } | Self::NotFound(_) => "invalid",
-            Self::Overloaded { .. } => "overloaded",
+            Self::Invalid { .. } | Self::NotFound(_) | Self::Memory(Shortage::Never { .. }) => "invalid",
+            Self::Overloaded { .. } | Self::Memory(Shortage::Now) => "overloaded",
             Self::Unavailable(_) => "unavailable",
             Self::Failed(_) => "failed",
         }

@@ -64,7 +64,8 @@ pub struct Flight {
     failovers: Vec<Failover>,
     /// What a worker said when it ended the last leg.
     complaint: String,
-    stalled: bool,
+    /// Why a token could not be queued for the client.
+    stalled: Option<Refusal>,
     generated_tokens: u32,
     /// Set while it is on no worker and not yet open.
     unplaced_since: Option<Instant>,
@@ -91,7 +92,7 @@ impl Flight {
             exporter: None,
             failovers: Vec::new(),
             complaint: String::new(),
-            stalled: false,
+            stalled: None,
             generated_tokens: 0,
             unplaced_since: Some(arrived),
             opened: None,
@@ -226,9 +227,7 @@ impl Flight {
     pub fn end(mut self: Box<Self>, end: End, now: Instant) {
         let complaint = std::mem::take(&mut self.complaint);
         let refusal = match end {
-            End::Cancelled | End::Done if self.stalled => {
-                Refusal::Failed("the client fell too far behind in reading the answer".into())
-            }
+            End::Cancelled | End::Done if let Some(refusal) = self.stalled.take() => refusal,
             End::Cancelled if self.summary.aborted => return self.close("aborted", None, now),
             End::Cancelled => {
                 let outcome = self.options.cancellation(now);
@@ -273,8 +272,8 @@ impl Flight {
             self.last_gap_mark = Some(now);
         }
         // After one token is refused none may follow, or the answer would have a hole.
-        self.stalled = self.stalled || self.mailbox.post_token(token, now).is_err();
-        if self.stalled { Err(Stalled) } else { Ok(()) }
+        self.stalled = self.stalled.take().or_else(|| self.mailbox.post_token(token, now).err());
+        if self.stalled.is_some() { Err(Stalled) } else { Ok(()) }
     }
 
     fn close(mut self: Box<Self>, outcome: &'static str, refusal: Option<Refusal>, now: Instant) {

@@ -16,10 +16,15 @@ use tracing::{Span, field};
 
 use super::flight::{Flight, Record};
 use super::{Cluster, Event, Refusal, ServedModel, SubmitOptions};
+use crate::memory::Charge;
 
 /// A session never waits for a client. One that falls this far behind, or reads nothing for this long, is dropped.
 const MAX_UNREAD_BYTES: usize = 16 << 20;
 const MAX_STALL: Duration = Duration::from_secs(60);
+/// The queue, and the lists in a token, grow by doubling.
+const SLACK: usize = 2;
+/// A queue that has been longer gives its memory back once it is empty.
+const KEPT_PLACES: usize = 256;
 
 pub(super) struct Stalled;
 
@@ -30,6 +35,8 @@ pub(super) struct Mailbox(Mutex<Inbox>);
 struct Inbox {
     events: VecDeque<Event>,
     token_bytes: usize,
+    /// Pays for the tokens in `events`.
+    memory: Charge,
     /// When the first token since the last read arrived.
     unread_since: Option<Instant>,
     reader: Option<Waker>,
@@ -50,6 +57,10 @@ impl Inbox {
         self.unread_since = None;
         if let Event::Token(token) = &event {
             self.token_bytes -= weight(token);
+            self.memory.refund(SLACK * weight(token));
+        }
+        if self.events.is_empty() {
+            self.events.shrink_to(KEPT_PLACES);
         }
         Some(event)
     }
@@ -61,11 +72,16 @@ impl Mailbox {
         reader.into_iter().for_each(Waker::wake);
     }
 
-    pub fn post_token(&self, token: Token, now: Instant) -> Result<(), Stalled> {
+    pub fn post_token(&self, token: Token, now: Instant) -> Result<(), Refusal> {
         let mut inbox = self.0.lock();
-        if inbox.token_bytes > MAX_UNREAD_BYTES || now - *inbox.unread_since.get_or_insert(now) > MAX_STALL {
+        let paid = if inbox.token_bytes > MAX_UNREAD_BYTES || now - *inbox.unread_since.get_or_insert(now) > MAX_STALL {
+            Err(Refusal::Failed("the client fell too far behind in reading the answer".into()))
+        } else {
+            inbox.memory.spend(SLACK * weight(&token)).map_err(Refusal::from)
+        };
+        if paid.is_err() {
             (inbox.events, inbox.token_bytes) = (VecDeque::new(), 0);
-            return Err(Stalled);
+            return paid;
         }
         inbox.token_bytes += weight(&token);
         let reader = inbox.push(Event::Token(token));
@@ -120,7 +136,7 @@ impl Generation {
             continue_trace(&span, &options.traceparent);
             options.traceparent = traceparent(&span);
         }
-        let mailbox = Arc::<Mailbox>::default();
+        let mailbox = Arc::new(Mailbox(Mutex::new(Inbox { memory: options.memory.clone(), ..Inbox::default() })));
         let flight = Flight::new(job, mailbox.clone(), span.clone(), options);
         let mut generation = Self { cluster: cluster.clone(), model: model.clone(), mailbox, span, job: None };
         generation.job = Some(model.pool.submit(flight)?);

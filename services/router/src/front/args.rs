@@ -86,6 +86,10 @@ pub struct FrontArgs {
     #[arg(long, env = "BATON_MAX_BODY_BYTES", default_value_t = 32 << 20, value_name = "N",
           value_parser = RangedU64ValueParser::<usize>::new().range(1024..=1 << 30))]
     pub max_body_bytes: usize,
+    /// Memory that open requests may hold together; one may hold half [default: 32 largest bodies, at least 1 GiB]
+    #[arg(long, env = "BATON_REQUEST_MEMORY_BYTES", value_name = "N",
+          value_parser = RangedU64ValueParser::<usize>::new().range(16 << 20..=1 << 44))]
+    request_memory_bytes: Option<usize>,
     /// Most client connections on each port
     #[arg(long, env = "BATON_MAX_CONNECTIONS", default_value_t = 16_384, value_name = "N",
           value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 24))]
@@ -101,6 +105,10 @@ pub struct FrontArgs {
 }
 
 impl FrontArgs {
+    pub fn request_memory_bytes(&self) -> usize {
+        self.request_memory_bytes.unwrap_or(32 * self.max_body_bytes.max(32 << 20))
+    }
+
     pub fn tool_call_parser_of(&self, model: &str) -> Option<ToolFormat> {
         ForModel::find(&self.model_tool_call_parser, model).copied().or(self.tool_call_parser)
     }

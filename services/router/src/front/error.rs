@@ -5,10 +5,11 @@ use std::fmt::{self, Display};
 use axum::http::{HeaderValue, StatusCode};
 
 use crate::cluster::Refusal;
+use crate::memory::Shortage;
 use crate::request::limits::REQUEST_ID_BYTES;
 
 /// Reasons can quote a client's text, which may be megabytes long.
-const MAX_REASON_BYTES: usize = 1024;
+pub const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -116,6 +117,7 @@ fn shorten(mut text: String) -> String {
     if text.len() > MAX_REASON_BYTES {
         text.truncate(text.floor_char_boundary(MAX_REASON_BYTES));
         text.push('…');
+        text.shrink_to_fit();
     }
     text
 }
@@ -141,7 +143,14 @@ impl From<Refusal> for ApiError {
             }
             Refusal::Unavailable(message) => Self::new(Kind::Unavailable, message),
             Refusal::Failed(message) => Self::new(Kind::Internal, message),
+            Refusal::Memory(shortage) => shortage.into(),
         }
+    }
+}
+
+impl From<Shortage> for ApiError {
+    fn from(shortage: Shortage) -> Self {
+        Self::new(if shortage == Shortage::Now { Kind::Overloaded } else { Kind::TooLarge }, shortage)
     }
 }
 

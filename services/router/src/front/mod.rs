@@ -16,7 +16,7 @@ pub use args::FrontArgs;
 use baton_text::Tokenizer;
 use connection::Port;
 pub(crate) use error::require;
-pub use error::{ApiError, Kind, log_refusal};
+pub use error::{ApiError, Kind, MAX_REASON_BYTES, log_refusal};
 use heavy_work::HeavyWork;
 use keys::Keys;
 pub use keys::{Access, Identity, RATE_LIMIT_HEADERS, add_rate_limit_headers};
@@ -28,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::cluster::{Cluster, ModelText, Refused, ServedModel};
+use crate::memory::Budget;
 use crate::request::{ImageFetcher, limits};
 use crate::{grpc, http};
 
@@ -44,7 +45,8 @@ pub struct Front {
     pub templates: Templates,
     pub heavy_work: HeavyWork,
     pub images: ImageFetcher,
-    pub bodies: http::BodyBudget,
+    pub memory: Arc<Budget>,
+    pub writers: http::Writers,
     pub probe: http::GenerationProbe,
     pub responses: http::ResponseCounts,
     pub shutdown: CancellationToken,
@@ -57,6 +59,8 @@ impl Front {
         cluster.register_metrics(|registry| {
             registry.register("http_responses", "Replies by route and status", responses.clone())
         });
+        let memory = Budget::new(args.request_memory_bytes());
+        cluster.register_metrics(|registry| memory.register(registry));
         Ok(Arc::new(Self {
             keys: Keys::new(&args, cluster.usage().clone())?,
             cluster,
@@ -64,7 +68,8 @@ impl Front {
             templates: Templates::new(&args)?,
             heavy_work: HeavyWork::new(),
             images: ImageFetcher::new(&args.allow_image_hosts, args.max_body_bytes)?,
-            bodies: http::BodyBudget::new(args.max_body_bytes),
+            memory,
+            writers: http::Writers::new(),
             probe: http::GenerationProbe::default(),
             args,
             shutdown,

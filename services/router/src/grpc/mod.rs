@@ -1,5 +1,6 @@
 //! The gRPC front: `baton.v1`, with standard health and reflection.
 
+mod cost;
 mod health;
 mod reply;
 mod request;
@@ -9,11 +10,10 @@ use std::sync::Arc;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::middleware::{Next, from_fn_with_state, map_request_with_state};
 use baton_wire::v1;
 use baton_wire::v1::inference_server::{Inference, InferenceServer, SERVICE_NAME};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt, future};
 use health::Health;
 use prost::Message;
 use reply::Responses;
@@ -22,9 +22,10 @@ use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::pb::health_server::HealthServer;
 
-use crate::front::{Access, ApiError, Front, add_rate_limit_headers, log_refusal};
+use crate::front::{Access, ApiError, Front, Kind, add_rate_limit_headers, log_refusal};
 use crate::http::Received;
-use crate::request::{Prompt, REQUEST_ID_HEADER, admit_tokenizing, with_preparer};
+use crate::memory::Charge;
+use crate::request::{Prompt, REQUEST_ID_HEADER, admit_tokenizing, limits, pay_for_tokenizing, with_preparer};
 
 /// A message follows one byte that says whether it is compressed, and four that give its length.
 const PREFIX_BYTES: usize = 5;
@@ -58,18 +59,16 @@ pub fn overflow_routes(refusal: ApiError) -> Router {
 /// Checks the key before any message is read, and holds the message to the bounds of an HTTP body.
 async fn admit(
     State(front): State<Arc<Front>>,
-    request: axum::extract::Request,
+    mut request: axum::extract::Request,
     next: Next,
 ) -> axum::response::Response {
     let (uri, request_id) = (request.uri().clone(), request.headers().get(REQUEST_ID_HEADER).cloned());
     let identity = front.keys.identify(request.headers());
     let admitted = async {
         identity.access.require(Access::Client)?;
-        let (mut head, body) = request.into_parts();
-        head.extensions.insert(identity.clone());
-        let received = Received::read(&front, body).await?;
-        let (message, _share) = plain_message(&front, &head.headers, received).await?;
-        Ok::<_, ApiError>(next.run(axum::extract::Request::from_parts(head, message.into())).await)
+        request.extensions_mut().insert(identity.clone());
+        let memory = front.memory.open(identity.tenant.name.clone());
+        Ok::<_, ApiError>(cost::metered(call(&front, request, memory.clone(), next).await?, memory))
     };
     let mut response = admitted.await.unwrap_or_else(|error| Status::from(error).into_http());
     if let Some(code) = response.headers().get(Status::GRPC_STATUS) {
@@ -80,22 +79,54 @@ async fn admit(
     response
 }
 
-/// Undoes gzip here, since tonic would do it among the streams and outside the memory that bodies share.
-async fn plain_message(
+async fn call(
     front: &Front,
-    headers: &HeaderMap,
-    mut received: Received,
-) -> Result<(Vec<u8>, Received), ApiError> {
-    let is_gzip = headers.get("grpc-encoding").is_some_and(|encoding| encoding == "gzip");
-    if !(is_gzip && received.size() >= PREFIX_BYTES && received.starts_with(&[1])) {
-        return Ok((received.take(), received));
+    request: axum::extract::Request,
+    memory: Charge,
+    next: Next,
+) -> Result<axum::response::Response, ApiError> {
+    let (mut head, body) = request.into_parts();
+    head.extensions.insert(memory.clone());
+    let mut received = Received::read(front, body, memory).await?;
+    let is_gzip = head.headers.get("grpc-encoding").is_some_and(|encoding| encoding == "gzip");
+    let is_packed = is_gzip && received.size() >= PREFIX_BYTES && received.starts_with(&[1]);
+    if is_packed {
+        // tonic would do this among the streams, and outside the budget.
+        received = received.inflate(front, PREFIX_BYTES).await?;
     }
-    let mut received = received.inflate(front, PREFIX_BYTES).await?;
-    let mut message = received.take();
-    let length = (message.len() - PREFIX_BYTES) as u32;
-    message[0] = 0;
-    message[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
-    Ok((message, received))
+    let begun = received.process(front, move |mut bytes, memory| {
+        if is_packed {
+            let length = (bytes.len() - PREFIX_BYTES) as u32;
+            bytes[0] = 0;
+            bytes[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
+        }
+        let method = head.uri.path().rsplit('/').next().unwrap_or_default();
+        memory.add(cost::decoded_bytes(method, only_message(&bytes)?))?;
+        let mut call = Box::pin(future::maybe_done(next.run(axum::extract::Request::from_parts(head, bytes.into()))));
+        // The message is all here, so the first poll decodes it.
+        call.as_mut().now_or_never();
+        Ok(call)
+    });
+    let mut call = begun.await?;
+    call.as_mut().await;
+    call.as_mut().take_output().ok_or_else(|| ApiError::new(Kind::Internal, "the call gave no response"))
+}
+
+/// Every method takes one message. tonic would decode any that follow, and set aside as many bytes as a prefix claims.
+fn only_message(body: &[u8]) -> Result<&[u8], ApiError> {
+    match body.split_first_chunk::<PREFIX_BYTES>() {
+        Some((&[_, length @ ..], message)) if u32::from_be_bytes(length) as usize == message.len() => Ok(message),
+        _ => Err(ApiError::new(Kind::Invalid, "the call must have exactly one whole message")),
+    }
+}
+
+/// A response with about `bytes` in one message.
+fn respond<T>(message: T, bytes: usize) -> Reply<T> {
+    let mut response = Response::new(message);
+    if bytes > limits::PIECE_BYTES {
+        response.extensions_mut().insert(cost::LargeReply);
+    }
+    Ok(response)
 }
 
 impl From<ApiError> for Status {
@@ -121,7 +152,9 @@ impl Inference for Service {
         let bytes = message.encoded_len();
         let piece = message.output.as_ref().map_or(0, |output| output.prompt_positions_per_message);
         let answer = request::generation(message, &mut caller)?.submit(&self.0, caller, bytes).await;
-        Ok(Response::new(Responses::new(answer.map_err(|error| error.respell(request::spell))?, piece)))
+        let answer = answer.map_err(|error| error.respell(request::spell))?;
+        let largest = answer.prompt_result_bytes();
+        respond(Responses::new(answer, piece), largest)
     }
 
     async fn embed(&self, call: Request<v1::EmbedRequest>) -> Reply<v1::EmbedResponse> {
@@ -130,10 +163,11 @@ impl Inference for Service {
         let embedded = async {
             let mut answer = request::embedding(message, &mut caller)?.submit(&self.0, caller, bytes).await?;
             answer.complete().await?;
-            Ok::<_, ApiError>(reply::embeddings(&answer))
+            Ok::<_, ApiError>((answer.prompt_result_bytes(), reply::embeddings(answer)))
         };
         let spell = |field: &str| if field == "prompt" { "inputs".to_owned() } else { request::spell(field) };
-        Ok(Response::new(embedded.await.map_err(|error| error.respell(spell))?))
+        let (bytes, embeddings) = embedded.await.map_err(|error| error.respell(spell))?;
+        respond(embeddings, bytes)
     }
 
     async fn abort(&self, call: Request<v1::AbortRequest>) -> Reply<v1::AbortResponse> {
@@ -154,21 +188,23 @@ impl Inference for Service {
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
-        let identity = request::identity(&call);
+        let (identity, memory) = (request::identity(&call), request::memory(&call));
         let v1::TokenizeRequest { text, model, add_special_tokens } = call.into_inner();
         let (model, _open) = admit_tokenizing(&self.0, &identity, Some(&model), 1)?;
+        let prompt = Prompt::Text(text);
+        pay_for_tokenizing([&prompt], &memory).map_err(ApiError::from)?;
         let ids = with_preparer(&self.0, &model, true, move |preparer| {
-            preparer.tokenize(Prompt::Text(text), add_special_tokens).map_err(|error| error.respell(|_| "text".into()))
+            preparer.tokenize(prompt, add_special_tokens).map_err(|error| error.respell(|_| "text".into()))
         });
         Ok(Response::new(v1::TokenizeResponse { token_ids: ids.await? }))
     }
 
     async fn detokenize(&self, call: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
-        let identity = request::identity(&call);
+        let (identity, memory) = (request::identity(&call), request::memory(&call));
         let v1::DetokenizeRequest { token_ids, model, skip_special_tokens } = call.into_inner();
         let (model, _open) = admit_tokenizing(&self.0, &identity, Some(&model), 1)?;
         let text = with_preparer(&self.0, &model, true, move |preparer| {
-            preparer.detokenize("token_ids", &token_ids, skip_special_tokens)
+            preparer.detokenize("token_ids", &token_ids, skip_special_tokens, &memory)
         });
         Ok(Response::new(v1::DetokenizeResponse { text: text.await? }))
     }

@@ -91,6 +91,7 @@ impl futures::Stream for Responses {
 fn prompt_results(part: &mut Part, piece: usize) -> VecDeque<v1::PromptResult> {
     let (mut start, scored) = part.scored_prompt();
     let mut logprobs = token_logprobs(scored, &part.report.prompt_logprobs).into_iter();
+    part.prompt.logprobs = Vec::new();
     let mut states = vectors(std::mem::take(&mut part.prompt.hidden_states)).into_iter();
     let mut pieces = VecDeque::new();
     while pieces.is_empty() || logprobs.len() + states.len() > 0 {
@@ -143,9 +144,9 @@ fn timings(answer: &Answer) -> v1::Timings {
     v1::Timings { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms }
 }
 
-pub fn embeddings(answer: &Answer) -> v1::EmbedResponse {
-    let embeddings = answer.parts.iter().map(|part| v1::Vector { values: part.embedding().to_vec() }).collect();
-    v1::EmbedResponse { embeddings, usage: Some(usage(answer)) }
+pub fn embeddings(mut answer: Answer) -> v1::EmbedResponse {
+    let states = answer.parts.iter_mut().map(|part| part.prompt.embedding.take().unwrap_or_default()).collect();
+    v1::EmbedResponse { embeddings: vectors(states), usage: Some(usage(&answer)) }
 }
 
 pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {

@@ -7,7 +7,9 @@ use baton_text::{Constraint, GrammarSpec};
 use baton_wire::internal::LogprobsWanted;
 use baton_wire::v1::{self, constraint};
 
+use crate::answer::Delivery;
 use crate::front::{ApiError, Identity};
+use crate::memory::Charge;
 use crate::request::{
     Caller, Grammar, Image, Item, OneOrMany, Prompt, Report, Request, Sampling, Settings, Text, check_batch,
     check_images, join_salts, json_text,
@@ -17,8 +19,13 @@ pub fn identity<T>(call: &tonic::Request<T>) -> Arc<Identity> {
     call.extensions().get().cloned().expect("every call has passed `admit`")
 }
 
+pub fn memory<T>(call: &tonic::Request<T>) -> Charge {
+    call.extensions().get().cloned().expect("every call has passed `admit`")
+}
+
 pub fn split<T>(call: tonic::Request<T>) -> Result<(Caller, T), ApiError> {
     let mut caller = Caller::from_headers(identity(&call), call.metadata().as_ref())?;
+    caller.options.memory = memory(&call);
     let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
     let now = Instant::now();
     caller.options.call = timeout.and_then(|timeout| Some(now..now.checked_add(timeout)?));
@@ -42,10 +49,11 @@ fn parse_timeout(text: &str) -> Option<Duration> {
 
 pub fn generation(message: v1::GenerateRequest, caller: &mut Caller) -> Result<Request, ApiError> {
     check_images(message.images.len())?;
+    caller.delivery = Delivery::Incremental;
     let output = message.output.unwrap_or_default();
     let settings = Settings {
         sampling: sampling(message.sampling.unwrap_or_default(), &output),
-        grammar: message.constraint.map_or(Ok(None), grammar)?,
+        grammar: message.constraint.map_or(Ok(None), |constraint| grammar(constraint, &caller.options.memory))?,
         add_special_tokens: None,
     };
     let wanted = |options: v1::LogprobsOptions| LogprobsWanted { top: options.top, ids: options.token_ids };
@@ -114,16 +122,16 @@ fn sampling(sampling: v1::Sampling, output: &v1::Output) -> Sampling {
     }
 }
 
-fn grammar(message: v1::Constraint) -> Result<Option<Grammar>, ApiError> {
+fn grammar(message: v1::Constraint, memory: &Charge) -> Result<Option<Grammar>, ApiError> {
     let field = "constraint";
     let constraint = match message.kind {
         None => return Ok(None),
-        Some(constraint::Kind::JsonSchema(text)) => Constraint::JsonSchema(json_text(field, &text)?),
+        Some(constraint::Kind::JsonSchema(text)) => Constraint::JsonSchema(json_text(field, &text, memory)?),
         Some(constraint::Kind::JsonObject(_)) => Constraint::JsonObject,
         Some(constraint::Kind::Regex(regex)) => Constraint::Regex(regex),
         Some(constraint::Kind::Choice(choices)) => Constraint::Choice(choices.values),
         Some(constraint::Kind::Grammar(rules)) => Constraint::Grammar(rules),
-        Some(constraint::Kind::StructuralTag(text)) => Constraint::StructuralTag(json_text(field, &text)?),
+        Some(constraint::Kind::StructuralTag(text)) => Constraint::StructuralTag(json_text(field, &text, memory)?),
     };
     Ok(Some(Grammar {
         field,

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::Uri;
@@ -12,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Identified;
-use super::body::read_fields;
+use super::body::{Received, read_fields};
 use super::sglang::info::named_model;
 use crate::cluster::{ClusterView, RecentRequest};
 use crate::front::{ApiError, Front};
@@ -85,7 +84,7 @@ pub async fn flush_cache(State(front): Shared, uri: Uri) -> Result<&'static str,
 pub async fn set_role(
     State(front): Shared,
     worker: Result<Path<String>, PathRejection>,
-    body: Body,
+    body: Received,
 ) -> Result<Json<RoleChange>, ApiError> {
     let Path(worker) = worker.map_err(|rejection| ApiError::invalid("id", rejection))?;
     let change: RoleChange = read_fields(&front, body).await?;
@@ -94,7 +93,7 @@ pub async fn set_role(
     Ok(Json(change))
 }
 
-pub async fn load_adapter(State(front): Shared, body: Body) -> Result<Json<Success>, ApiError> {
+pub async fn load_adapter(State(front): Shared, body: Received) -> Result<Json<Success>, ApiError> {
     let adapter: LoadAdapter = read_fields(&front, body).await?;
     let (model, name, path) = (adapter.model.as_deref(), &adapter.lora_name, &adapter.lora_path);
     match adapter.load_inplace {
@@ -104,18 +103,26 @@ pub async fn load_adapter(State(front): Shared, body: Body) -> Result<Json<Succe
     Ok(Json(Success { success: true }))
 }
 
-pub async fn unload_adapter(State(front): Shared, body: Body) -> Result<Json<Success>, ApiError> {
+pub async fn unload_adapter(State(front): Shared, body: Received) -> Result<Json<Success>, ApiError> {
     let adapter: UnloadAdapter = read_fields(&front, body).await?;
     front.cluster.unload_adapter(&adapter.lora_name).await?;
     Ok(Json(Success { success: true }))
 }
 
-pub async fn abort_requests(State(front): Shared, Extension(identity): Identified, body: Body) -> Result<(), ApiError> {
+pub async fn abort_requests(
+    State(front): Shared,
+    Extension(identity): Identified,
+    body: Received,
+) -> Result<(), ApiError> {
     let abort: AbortRequests = read_fields(&front, body).await?;
     front.abort(&abort.request_ids, false, &identity).await.map(drop)
 }
 
-pub async fn abort_request(State(front): Shared, Extension(identity): Identified, body: Body) -> Result<(), ApiError> {
+pub async fn abort_request(
+    State(front): Shared,
+    Extension(identity): Identified,
+    body: Received,
+) -> Result<(), ApiError> {
     let abort: AbortRequest = read_fields(&front, body).await?;
     front.abort(abort.rid.as_slice(), abort.abort_all == Some(true), &identity).await.map(drop)
 }

@@ -1,18 +1,22 @@
 //! Replies that list choices, as chat, completions and vLLM's tokens route do. A stream's event is such a reply with one.
 
+use std::io;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::dialect::{Dialect, Events, write_json};
+use super::dialect::Dialect;
 use super::json::Document;
+use super::lazy::Lazy;
 use super::options::ReplyOptions;
-use crate::answer::{Answer, Choice, Finish, Timings, Update, Usage};
+use super::writer::Writer;
+use crate::answer::{Answer, Choice, Delivery, Finish, Timings, Update, Usage};
 use crate::front::ApiError;
 use crate::request::{Caller, Request};
 
 /// A [`Dialect`] that only has to say how a choice looks, and what surrounds a list of them.
 pub trait ChoiceDialect: Sized + Send + Sync + Unpin + 'static {
-    type Choice<'a>;
+    type Choice<'a>: 'a;
     type Reply<'a>: Serialize;
 
     fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError>;
@@ -24,12 +28,7 @@ pub trait ChoiceDialect: Sized + Send + Sync + Unpin + 'static {
     /// A dialect that reports where tokens start in the text moves `text_offset` past them.
     fn choice<'a>(&self, answer: &'a Answer, update: Update, text_offset: &mut usize) -> Self::Choice<'a>;
 
-    fn reply<'a, 'c: 'a>(
-        &'a self,
-        answer: &'a Answer,
-        choices: &'a [Self::Choice<'c>],
-        totals: Totals,
-    ) -> Self::Reply<'a>;
+    fn reply<'a>(&'a self, answer: &'a Answer, choices: Lazy<'a, Self::Choice<'a>>, totals: Totals) -> Self::Reply<'a>;
 }
 
 impl<D: ChoiceDialect> Dialect for D {
@@ -41,26 +40,32 @@ impl<D: ChoiceDialect> Dialect for D {
         ChoiceDialect::spell(self, field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let choices: Vec<_> = answer.every_choice().map(|update| self.choice(answer, update, &mut 0)).collect();
-        write_json(out, &self.reply(answer, &choices, Totals::of(answer, true)));
+    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
+        let choices = Lazy::new(answer.every_choice().map(|update| self.choice(answer, update, &mut 0)));
+        out.json(&self.reply(answer, choices, Totals::of(answer, true)))
     }
 
     fn streams(&self) -> bool {
         self.options().stream
     }
 
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Events) {
-        let mut offset = answer.parts[update.part].choices[update.choice].text_offset;
-        let totals = Totals::of(answer, self.options().continuous_usage);
-        events.push(&self.reply(answer, &[self.choice(answer, update, &mut offset)], totals));
-        answer.mark_sent(update).text_offset = offset;
+    fn delivery(&self) -> Delivery {
+        if self.streams() { Delivery::Incremental } else { Delivery::Whole }
     }
 
-    fn write_end(&self, answer: &Answer, events: &mut Events) {
+    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Writer) -> io::Result<()> {
+        let mut offset = answer.parts[update.part].choices[update.choice].text_offset;
+        let totals = Totals::of(answer, self.options().continuous_usage);
+        events.event(&self.reply(answer, Lazy::new([self.choice(answer, update, &mut offset)]), totals))?;
+        answer.mark_sent(update).text_offset = offset;
+        Ok(())
+    }
+
+    fn write_end(&self, answer: &Answer, events: &mut Writer) -> io::Result<()> {
         if self.options().final_usage {
-            events.push(&self.reply(answer, &[], Totals::of(answer, true)));
+            events.event(&self.reply(answer, Lazy::new([]), Totals::of(answer, true)))?;
         }
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use super::json::Refused;
 use crate::front::{ApiError, require};
+use crate::memory::Charge;
 use crate::request::{Grammar, json_text};
 
 /// At most one constraint may be given.
@@ -93,7 +94,7 @@ impl ResponseFormat {
 }
 
 impl Constraints {
-    pub fn into_grammar(self) -> Result<Option<Grammar>, ApiError> {
+    pub fn into_grammar(self, memory: &Charge) -> Result<Option<Grammar>, ApiError> {
         use Constraint::{Choice, Grammar as Rules, JsonObject, JsonSchema, Regex, StructuralTag};
         let outputs = self.structured_outputs.unwrap_or_default();
         let spellings = [
@@ -118,8 +119,8 @@ impl Constraints {
         let other = given.next().map_or("", |(other, _)| other);
         require!(other.is_empty(), field, "cannot be combined with `{other}`");
         let constraint = match constraint {
-            JsonSchema(Value::String(text)) => JsonSchema(json_text(field, &text)?),
-            StructuralTag(Value::String(text)) => StructuralTag(json_text(field, &text)?),
+            JsonSchema(Value::String(text)) => JsonSchema(json_text(field, &text, memory)?),
+            StructuralTag(Value::String(text)) => StructuralTag(json_text(field, &text, memory)?),
             constraint => constraint,
         };
         let whitespace = match outputs.disable_any_whitespace {

@@ -10,19 +10,20 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use serde_path_to_error::Track;
 
-use crate::front::{ApiError, Kind, require};
-use crate::request::{Lenient, OneOrMany, Prompt, limits, whole_number};
+use crate::front::{ApiError, Kind, MAX_REASON_BYTES, require};
+use crate::memory::Charge;
+use crate::request::{JsonShape, Lenient, OneOrMany, Prompt, limits, whole_number};
 
 /// A JSON object whose nesting and number of values are within the limits.
 #[derive(Clone, Copy)]
 pub struct Document<'a> {
     text: &'a str,
-    /// About how many values the whole body has.
-    pub values: usize,
+    /// Has paid for the values of the text, though not for JSON inside its strings.
+    pub memory: &'a Charge,
 }
 
 impl<'a> Document<'a> {
-    pub fn new(body: &'a mut [u8]) -> Result<Self, ApiError> {
+    pub fn new(body: &'a mut [u8], memory: &'a Charge) -> Result<Self, ApiError> {
         replace_lone_surrogates(body);
         let invalid = |reason| ApiError::new(Kind::Invalid, reason);
         // Tools on Windows start UTF-8 with a byte order mark.
@@ -30,13 +31,21 @@ impl<'a> Document<'a> {
         if !text.trim_start().starts_with('{') {
             return Err(invalid("the body must be a JSON object"));
         }
-        Ok(Self { text, values: count_values(text.as_bytes())? })
+        let shape = JsonShape::of(text.as_bytes());
+        if shape.depth > limits::JSON_DEPTH {
+            return Err(ApiError::new(Kind::Invalid, format!("the body nests deeper than {}", limits::JSON_DEPTH)));
+        }
+        if shape.values() > limits::JSON_VALUES {
+            return Err(ApiError::new(Kind::TooLarge, format!("the body has over {} values", limits::JSON_VALUES)));
+        }
+        memory.add(text.len() + shape.parsed_bytes())?;
+        Ok(Self { text, memory })
     }
 
     /// An object inside a document.
-    pub fn nested(field: &str, value: &'a RawValue) -> Result<Self, ApiError> {
+    pub fn nested(self, field: &str, value: &'a RawValue) -> Result<Self, ApiError> {
         require!(value.get().starts_with('{'), field, "must be an object");
-        Ok(Self { text: value.get(), values: 0 })
+        Ok(Self { text: value.get(), ..self })
     }
 
     /// Reads the fields that `T` knows. Reading a document once for each group of fields is faster than
@@ -58,6 +67,7 @@ impl<'a> Document<'a> {
 fn name_field(path: String, error: &serde_json::Error) -> ApiError {
     let message = error.to_string();
     let reason = message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason);
+    let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
     let reason = &*match reason.rsplit_once(", expected ") {
         Some((found, "u32")) => format!("{found}, expected a whole number from 0 to {}", u32::MAX),
         Some((found, "i32")) => format!("{found}, expected a whole number that fits in 32 bits"),
@@ -95,37 +105,6 @@ fn replace_lone_surrogates(body: &mut [u8]) {
             _ => start + 2,
         };
     }
-}
-
-fn count_values(body: &[u8]) -> Result<usize, ApiError> {
-    let (mut depth, mut values) = (0_usize, 0_usize);
-    let mut bytes = body.iter();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => {
-                while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
-                    bytes.next();
-                }
-            }
-            b'[' | b'{' => (depth, values) = (depth + 1, values + 1),
-            b']' | b'}' => depth = depth.saturating_sub(1),
-            b',' => values += 1,
-            _ => continue,
-        }
-        if depth > limits::JSON_DEPTH {
-            return Err(ApiError::new(
-                Kind::Invalid,
-                format_args!("the body nests deeper than {}", limits::JSON_DEPTH),
-            ));
-        }
-        if values > limits::JSON_VALUES {
-            return Err(ApiError::new(
-                Kind::TooLarge,
-                format_args!("the body has over {} values", limits::JSON_VALUES),
-            ));
-        }
-    }
-    Ok(values)
 }
 
 /// A text, a list of token ids, or a list of either.

@@ -8,6 +8,7 @@ use baton_wire::internal::{Logprobs, LogprobsWanted};
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
+use super::lazy::Lazy;
 use crate::answer::{Part, Produced};
 
 /// JSON has no infinity. This is what OpenAI sends for an impossible token.
@@ -41,14 +42,14 @@ fn alternatives<'a>(
 /// For chat and for vLLM's tokens route. It has the keys that each of their clients reads.
 #[derive(Serialize, JsonSchema)]
 pub struct TokenLogprobs<'a> {
-    content: Vec<ChosenToken<'a>>,
+    content: Lazy<'a, ChosenToken<'a>>,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct ChosenToken<'a> {
     #[serde(flatten)]
     token: ScoredToken<'a>,
-    top_logprobs: Vec<ScoredToken<'a>>,
+    top_logprobs: Lazy<'a, ScoredToken<'a>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -61,27 +62,27 @@ struct ScoredToken<'a> {
 }
 
 impl<'a> TokenLogprobs<'a> {
-    pub fn of(part: &Part, produced: &Produced, names: TokenNames<'a>) -> Option<Self> {
+    pub fn of(part: &'a Part, produced: &'a Produced, names: TokenNames<'a>) -> Option<Self> {
         let wanted = part.report.logprobs.as_ref()?;
-        let scored = |(token_id, logprob, rank)| {
+        let scored = move |(token_id, logprob, rank)| {
             let bytes = names.0.map(|tokenizer| tokenizer.token_bytes(token_id));
             ScoredToken { token: names.text(token_id), token_id, logprob, rank, bytes }
         };
-        let chosen = |(&id, scores): (&u32, &Logprobs)| ChosenToken {
+        let chosen = move |(&id, scores): (&u32, &'a Logprobs)| ChosenToken {
             token: scored((id, floored(scores.logprob), Some(scores.rank))),
-            top_logprobs: alternatives(scores, wanted).map(scored).collect(),
+            top_logprobs: Lazy::new(alternatives(scores, wanted).map(scored)),
         };
-        Some(Self { content: produced.ids.iter().zip(&produced.logprobs).map(chosen).collect() })
+        Some(Self { content: Lazy::new(produced.ids.iter().zip(&produced.logprobs).map(chosen)) })
     }
 }
 
 /// For completions: parallel lists with an entry for each token.
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 pub struct CompletionLogprobs<'a> {
-    tokens: Vec<Cow<'a, str>>,
-    token_logprobs: Vec<Option<f32>>,
+    tokens: Lazy<'a, Cow<'a, str>>,
+    token_logprobs: Lazy<'a, Option<f32>>,
     #[schemars(with = "Vec<Option<BTreeMap<String, f32>>>")]
-    top_logprobs: Vec<Option<TextScores<'a>>>,
+    top_logprobs: Lazy<'a, Option<TextScores<'a>>>,
     text_offset: Vec<usize>,
 }
 
@@ -97,8 +98,8 @@ impl Serialize for TextScores<'_> {
 impl<'a> CompletionLogprobs<'a> {
     /// With `echo`, the prompt's tokens come first. `text_offset` is only called if logprobs are wanted.
     pub fn of(
-        part: &Part,
-        produced: &Produced,
+        part: &'a Part,
+        produced: &'a Produced,
         echo: bool,
         names: TokenNames<'a>,
         text_offset: impl FnOnce() -> Vec<usize>,
@@ -107,13 +108,14 @@ impl<'a> CompletionLogprobs<'a> {
         let unscored = part.prompt_ids.first().map(|&id| (id, None));
         let prompt = unscored.into_iter().chain(part.scored_prompt().1.map(|(id, scores)| (id, Some(scores))));
         let generated = produced.ids.iter().copied().zip(produced.logprobs.iter().map(Some));
-        let mut lists = Self { text_offset: text_offset(), ..Self::default() };
-        for (id, scores) in prompt.take_while(|_| echo).chain(generated) {
-            lists.tokens.push(names.text(id));
-            lists.token_logprobs.push(scores.map(|scores| floored(scores.logprob)));
-            lists.top_logprobs.push(scores.map(|scores| TextScores::of(id, scores, wanted, names)));
-        }
-        Some(lists)
+        let positions = prompt.take_while(move |_| echo).chain(generated);
+        let top = move |(id, scores): (u32, Option<&Logprobs>)| Some(TextScores::of(id, scores?, wanted, names));
+        Some(Self {
+            tokens: Lazy::new(positions.clone().map(move |(id, _)| names.text(id))),
+            token_logprobs: Lazy::new(positions.clone().map(|(_, scores)| Some(floored(scores?.logprob)))),
+            top_logprobs: Lazy::new(positions.map(top)),
+            text_offset: text_offset(),
+        })
     }
 }
 
@@ -133,7 +135,7 @@ impl<'a> TextScores<'a> {
 
 /// vLLM's `prompt_logprobs`: null for the first position, then the scores at each position by token id.
 #[derive(Serialize, JsonSchema)]
-pub struct PromptLogprobs<'a>(Vec<Option<BTreeMap<u32, RankedToken<'a>>>>);
+pub struct PromptLogprobs<'a>(Lazy<'a, Option<BTreeMap<u32, RankedToken<'a>>>>);
 
 #[derive(Serialize, JsonSchema)]
 struct RankedToken<'a> {
@@ -143,12 +145,12 @@ struct RankedToken<'a> {
 }
 
 impl<'a> PromptLogprobs<'a> {
-    pub fn of(part: &Part, tokenizer: Option<&'a Tokenizer>) -> Option<Self> {
+    pub fn of(part: &'a Part, tokenizer: Option<&'a Tokenizer>) -> Option<Self> {
         let wanted = part.report.prompt_logprobs.as_ref()?;
-        let ranked = |(id, logprob, rank)| {
+        let ranked = move |(id, logprob, rank)| {
             (id, RankedToken { logprob, rank, decoded_token: tokenizer.map(|tokenizer| tokenizer.token_text(id)) })
         };
-        let position = |(id, scores): (u32, &Logprobs)| {
+        let position = move |(id, scores): (u32, &Logprobs)| {
             Some(
                 alternatives(scores, wanted)
                     .chain([(id, floored(scores.logprob), Some(scores.rank))])
@@ -156,6 +158,6 @@ impl<'a> PromptLogprobs<'a> {
                     .collect(),
             )
         };
-        Some(Self([None].into_iter().chain(part.scored_prompt().1.map(position)).collect()))
+        Some(Self(Lazy::new([None].into_iter().chain(part.scored_prompt().1.map(position)))))
     }
 }

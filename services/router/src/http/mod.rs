@@ -7,8 +7,10 @@ mod choices;
 mod constraints;
 mod dialect;
 mod error;
+mod events;
 mod health;
 mod json;
+mod lazy;
 mod logprobs;
 mod openai;
 mod openapi;
@@ -19,6 +21,7 @@ mod sglang;
 mod status;
 mod tokenizer;
 mod vllm;
+mod writer;
 
 use std::sync::{Arc, LazyLock};
 
@@ -27,7 +30,7 @@ use axum::http::{HeaderValue, Method};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Extension, Router};
-pub use body::{BodyBudget, Received};
+pub use body::Received;
 use constraints::Constraints;
 use dialect::handle;
 pub use error::error_json;
@@ -36,6 +39,7 @@ use openai::{chat, completions, conversation, embeddings, models, variables};
 use options::{Envelope, Scoring};
 pub use route::ResponseCounts;
 use route::Route;
+pub use writer::Writers;
 
 use crate::cluster::ClusterView;
 use crate::front::Access::{Admin, Client, Open};

@@ -135,7 +135,7 @@ pub fn read_settings(document: Document, logprobs: Option<Alternatives>) -> Resu
     let scoring: Scoring = document.read()?;
     let mut settings = Settings {
         sampling: document.read()?,
-        grammar: document.read::<Constraints>()?.into_grammar()?,
+        grammar: document.read::<Constraints>()?.into_grammar(document.memory)?,
         add_special_tokens: scoring.add_special_tokens,
     };
     let sampling = &mut settings.sampling;

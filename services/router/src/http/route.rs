@@ -12,10 +12,11 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use schemars::JsonSchema;
 
-use super::body::{decompressed, without_body};
+use super::body::without_body;
 use super::openapi::{Describe, describe};
 use super::origins::check_site;
 use crate::front::{Access, ApiError, Front, Identity, add_rate_limit_headers, log_refusal};
+use crate::memory::Charge;
 use crate::request::REQUEST_ID_HEADER;
 
 /// Counts what the cluster's own metrics cannot see: requests refused before they reach it.
@@ -52,8 +53,12 @@ impl Route {
             let identity = front.keys.identify(request.headers());
             request.extensions_mut().insert(identity.clone());
             let request_id = request.headers().get(REQUEST_ID_HEADER).cloned();
-            let mut response = match admit(&front, &identity, request, access).await {
-                Ok(request) => handler.call(request, front.clone()).await,
+            let mut response = match admit(&front, &identity, request, access) {
+                Ok(request) => {
+                    // What the handler makes of the body stays paid for until it returns.
+                    let _memory = request.extensions().get::<Charge>().cloned();
+                    handler.call(request, front.clone()).await
+                }
                 Err(error) => error.into_response(),
             };
             if let Some(id) = request_id {
@@ -93,13 +98,16 @@ impl Route {
     }
 }
 
-async fn admit(front: &Front, identity: &Identity, request: Request, needed: Access) -> Result<Request, ApiError> {
+fn admit(front: &Front, identity: &Identity, mut request: Request, needed: Access) -> Result<Request, ApiError> {
     let checked = match needed {
         Access::Open => Ok(()),
         _ => check_site(&front.args.allow_origins, request.headers()).and_then(|()| identity.access.require(needed)),
     };
     match checked {
-        Ok(()) if request.method() != Method::GET => decompressed(front, request).await,
+        Ok(()) if request.method() != Method::GET => {
+            request.extensions_mut().insert(front.memory.open(identity.tenant.name.clone()));
+            Ok(request)
+        }
         _ => {
             let request = without_body(request);
             checked.map(|()| request)

@@ -3,21 +3,19 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::body::Body;
 use axum::extract::State;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
+use super::Identified;
 use super::body::{Received, read_fields};
-use super::dialect::write_json;
 use super::json::{Document, Prompts};
+use super::lazy::Lazy;
 use super::openai::conversation::read_conversation;
-use super::{Identified, JSON};
 use crate::front::{ApiError, Front, require};
-use crate::request::{OneOrMany, Prompt, admit_tokenizing, check_batch, limits, with_preparer};
+use crate::request::{OneOrMany, Prompt, admit_tokenizing, check_batch, limits, pay_for_tokenizing, with_preparer};
 
 /// Give `prompt` or `messages`.
 #[derive(Deserialize, JsonSchema)]
@@ -34,11 +32,11 @@ pub struct TokenizeFields {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct TokenizeReply {
+pub struct TokenizeReply<'a> {
     count: OneOrMany<usize>,
     max_model_len: u32,
-    tokens: OneOrMany<Vec<u32>>,
-    token_strs: Option<OneOrMany<Vec<String>>>,
+    tokens: OneOrMany<&'a Vec<u32>>,
+    token_strs: Option<OneOrMany<Lazy<'a, String>>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -72,52 +70,53 @@ fn read_prompts(document: Document) -> Result<(OneOrMany<Prompt>, TokenizeFields
 pub async fn tokenize(
     State(front): State<Arc<Front>>,
     Extension(identity): Identified,
-    body: Body,
+    body: Received,
 ) -> Result<Response, ApiError> {
-    let mut body = Received::read(&front, body).await?;
+    let memory = body.memory.clone();
     let (prompts, fields) = body.parse(&front, read_prompts).await?;
     let (model, _open) = admit_tokenizing(&front, &identity, fields.model.as_deref(), prompts.as_slice().len())?;
-    let reply = with_preparer(&front, &model, true, move |preparer| {
+    pay_for_tokenizing(prompts.as_slice(), &memory)?;
+    let tokens = with_preparer(&front, &model, true, move |preparer| {
         let (mut total, limit) = (0, limits::TOKENIZED_IN_BATCH.max(preparer.context as usize));
-        let tokens = prompts.try_map(|prompt| {
+        prompts.try_map(|prompt| {
             let ids = preparer.tokenize(prompt, fields.add_special_tokens)?;
             total += ids.len();
             require!(total <= limit, "prompt", "the batch has more than {limit} tokens");
             Ok(ids)
-        })?;
-        let tokenizer = preparer.front.tokenizer_for("prompt", preparer.text)?;
-        let names = |ids: &Vec<u32>| ids.iter().map(|&id| tokenizer.token_name(id).unwrap_or_default()).collect();
-        let token_strs = (fields.return_token_strs == Some(true)).then(|| tokens.each_ref().map(names));
-        let count = tokens.each_ref().map(Vec::len);
-        Ok(json_reply(&TokenizeReply { count, max_model_len: preparer.context, tokens, token_strs }))
+        })
     });
-    reply.await
+    let (tokens, max_model_len) = (tokens.await?, model.max_length());
+    let tokenizer = front.tokenizer_for("prompt", model.text())?.clone();
+    front.writers.reply(&memory, move |out| {
+        let name = |&id: &u32| tokenizer.token_name(id).unwrap_or_default();
+        let names = || tokens.each_ref().map(|ids| Lazy::new(ids.iter().map(name)));
+        let token_strs = (fields.return_token_strs == Some(true)).then(names);
+        let count = tokens.each_ref().map(Vec::len);
+        out.json(&TokenizeReply { count, max_model_len, tokens: tokens.each_ref(), token_strs })
+    })
 }
 
 pub async fn detokenize(
     State(front): State<Arc<Front>>,
     Extension(identity): Identified,
-    body: Body,
+    body: Received,
 ) -> Result<Response, ApiError> {
+    let memory = body.memory.clone();
     let fields: DetokenizeFields = read_fields(&front, body).await?;
     check_batch(fields.tokens.0.as_slice().len()).map_err(|error| error.at("tokens"))?;
     let (model, _open) =
         admit_tokenizing(&front, &identity, fields.model.as_deref(), fields.tokens.0.as_slice().len())?;
+    let payer = memory.clone();
     let reply = with_preparer(&front, &model, true, move |preparer| {
         let decode = |skip_by_default| {
             let skip = fields.skip_special_tokens.unwrap_or(skip_by_default);
             fields.tokens.0.each_ref().try_map(|prompt| match prompt {
-                Prompt::Tokens(ids) => preparer.detokenize("tokens", ids, skip),
+                Prompt::Tokens(ids) => preparer.detokenize("tokens", ids, skip, &payer),
                 _ => Err(ApiError::invalid("tokens", "must be token ids")),
             })
         };
-        Ok(json_reply(&DetokenizeReply { prompt: decode(false)?, text: decode(true)? }))
+        Ok(DetokenizeReply { prompt: decode(false)?, text: decode(true)? })
     });
-    reply.await
-}
-
-fn json_reply(reply: &impl Serialize) -> Response {
-    let mut out = Vec::new();
-    write_json(&mut out, reply);
-    ([(CONTENT_TYPE, JSON)], out).into_response()
+    let reply = reply.await?;
+    front.writers.reply(&memory, move |out| out.json(&reply))
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::http::HeaderMap;
 
 use super::limits;
+use crate::answer::Delivery;
 use crate::cluster::SubmitOptions;
 use crate::front::{ApiError, Identity, require};
 
@@ -22,6 +23,7 @@ pub struct Caller {
     /// Takes the place of the priority in the body, as in vLLM.
     priority: Option<i32>,
     pub options: SubmitOptions,
+    pub delivery: Delivery,
 }
 
 impl Caller {
@@ -41,6 +43,7 @@ impl Caller {
         Ok(Self {
             request_id: text(REQUEST_ID_HEADER)?.map(String::from),
             priority,
+            delivery: Delivery::Whole,
             options: SubmitOptions {
                 tenant: identity.tenant.clone(),
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
@@ -55,6 +58,14 @@ impl Caller {
     /// The priority of a request whose body states this one, on the routes of OpenAI and vLLM.
     pub fn priority(&self, stated: Option<i32>) -> Result<i32, ApiError> {
         self.identity.priority("priority", self.priority.or(stated))
+    }
+
+    /// Each prompt of a batch gets a copy of the pins, so they are bounded before the cluster looks them up.
+    pub(super) fn check_pins(&self) -> Result<(), ApiError> {
+        let (pins, limit) = (&self.options.pin, limits::REQUEST_ID_BYTES);
+        require!(pins.len() <= limits::PINNED_WORKERS, "worker", "a request can pin two workers at most");
+        require!(pins.iter().all(|id| id.len() <= limit), "worker", "an id is longer than {limit} bytes");
+        Ok(())
     }
 
     /// The id from the body, else from the header, else a random one after `prefix`.

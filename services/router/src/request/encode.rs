@@ -5,8 +5,9 @@ use baton_text::Error;
 use super::chat::RenderedChat;
 use super::prepare::Preparer;
 use super::tools::Calling;
-use super::{Image, Item, Parsing, Prompt, check_ids, check_images, limits, text_error};
+use super::{Image, Item, Parsing, Prompt, check_ids, check_images, decoded_bytes, limits, text_error};
 use crate::front::{ApiError, require};
+use crate::memory::Charge;
 
 /// A prompt as ids, with what came of its other forms. Each image is still a single token.
 #[derive(Default)]
@@ -47,9 +48,17 @@ impl Preparer<'_> {
         Ok(self.encode(prompt, add_special, limits::TOKENIZED.max(self.context as usize))?.ids)
     }
 
-    pub fn detokenize(&self, field: &str, ids: &[u32], skip_special: bool) -> Result<String, ApiError> {
+    pub fn detokenize(
+        &self,
+        field: &str,
+        ids: &[u32],
+        skip_special: bool,
+        memory: &Charge,
+    ) -> Result<String, ApiError> {
         check_ids(field, ids.iter(), limits::TOKENIZED.max(self.context as usize), self.model)?;
-        Ok(self.front.tokenizer_for(field, self.text)?.decode(ids, skip_special))
+        let tokenizer = self.front.tokenizer_for(field, self.text)?;
+        memory.add(decoded_bytes(tokenizer, ids))?;
+        Ok(tokenizer.decode(ids, skip_special))
     }
 
     /// Refuses a prompt of more than `limit` tokens without tokenizing all of it.

@@ -1,5 +1,6 @@
 //! Images: from URLs to files, and from files to their tokens in the prompt.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use tokio::time::timeout;
 use super::prepare::Preparer;
 use super::too_long;
 use crate::front::{ApiError, Kind, require};
+use crate::memory::Charge;
 
 const FIELD: &str = "images";
 const MAX_REDIRECTS: usize = 3;
@@ -106,7 +108,7 @@ impl ImageFetcher {
     }
 
     /// Replaces the images that are on other hosts by their files.
-    pub(super) async fn fetch_all(&self, images: Vec<&mut Image>) -> Result<(), ApiError> {
+    pub(super) async fn fetch_all(&self, images: Vec<&mut Image>, memory: &Charge) -> Result<(), ApiError> {
         if images.iter().all(|image| image.remote_url().is_none()) {
             return Ok(());
         }
@@ -116,9 +118,7 @@ impl ImageFetcher {
             let mut room = self.max_bytes;
             for (index, image) in images.into_iter().enumerate() {
                 let Some(url) = image.remote_url() else { continue };
-                let file = self.fetch(url, room.min(MAX_IMAGE_BYTES)).await;
-                let file = file
-                    .map_err(|reason| ApiError::invalid(FIELD, format_args!("cannot fetch image {index}: {reason}")))?;
+                let file = self.fetch(index, url, room.min(MAX_IMAGE_BYTES), memory).await?;
                 room -= file.len();
                 *image = Image::File(file);
             }
@@ -128,17 +128,20 @@ impl ImageFetcher {
         timeout(FETCH_TIMEOUT, fetched).await.map_err(slow)?
     }
 
-    async fn fetch(&self, url: &str, limit: usize) -> Result<Bytes, String> {
-        let url = Url::parse(url).map_err(|error| error.to_string())?;
+    async fn fetch(&self, index: usize, url: &str, limit: usize, memory: &Charge) -> Result<Bytes, ApiError> {
+        let refusal = |reason: &dyn Display| ApiError::invalid(FIELD, format!("cannot fetch image {index}: {reason}"));
+        let url = Url::parse(url).map_err(|error| refusal(&error))?;
         let client = self.client.as_ref().filter(|_| self.allowed.allow(&url));
-        let client = client.ok_or("its host and port are not in --allow-image-hosts; send it as a data URL")?;
-        let failed = |error: reqwest::Error| baton_wire::root_cause(&error.without_url());
+        let forbidden = "its host and port are not in --allow-image-hosts; send it as a data URL";
+        let client = client.ok_or_else(|| refusal(&forbidden))?;
+        let failed = |error: reqwest::Error| refusal(&baton_wire::root_cause(&error.without_url()));
         let mut response = client.get(url).send().await.and_then(|reply| reply.error_for_status()).map_err(failed)?;
         let mut file = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             if file.len() + chunk.len() > limit {
-                return Err(format!("it is larger than {limit} bytes"));
+                return Err(refusal(&format_args!("it is larger than {limit} bytes")));
             }
+            memory.add(2 * chunk.len())?;
             file.extend_from_slice(&chunk);
         }
         Ok(file.into())

@@ -9,6 +9,9 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 /// Past this, a float has lost digits of the number that was written.
 const LARGEST_EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
+/// An error quotes a string of the wrong type, in up to six bytes for each of its own, so it gets only this many.
+const QUOTED_BYTES: usize = 100;
+
 pub fn whole_number(value: f64) -> Option<i64> {
     (value.fract() == 0.0 && value.abs() < LARGEST_EXACT).then_some(value as i64)
 }
@@ -18,9 +21,9 @@ pub struct Lenient<T>(pub T);
 
 /// Asks for any value in place of the one type, and converts it.
 macro_rules! convert {
-    ($wanted:ident: $($method:ident),+) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-            self.0.deserialize_any(Scalar(Wanted::$wanted, visitor))
+    ($wanted:ident: $($method:ident $(($($kind:ty),+))?),+) => {$(
+        fn $method<V: Visitor<'de>>(self, $($(_: $kind,)+)? visitor: V) -> Result<V::Value, D::Error> {
+            self.0.deserialize_any(Converting(Wanted::$wanted, visitor))
         }
     )+};
 }
@@ -43,10 +46,10 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Lenient<D> {
     convert!(Number: deserialize_f32, deserialize_f64);
     convert!(Whole: deserialize_i8, deserialize_i16, deserialize_i32, deserialize_i64, deserialize_i128);
     convert!(Whole: deserialize_u8, deserialize_u16, deserialize_u32, deserialize_u64, deserialize_u128);
+    convert!(Container: deserialize_seq, deserialize_map, deserialize_struct(&'static str, Names));
     forward! {
-        Lenient: deserialize_any(), deserialize_option(), deserialize_seq(), deserialize_map(),
-        deserialize_tuple(length: usize), deserialize_tuple_struct(name: &'static str, length: usize),
-        deserialize_struct(name: &'static str, fields: Names)
+        Lenient: deserialize_any(), deserialize_option(), deserialize_tuple(length: usize),
+        deserialize_tuple_struct(name: &'static str, length: usize)
     }
     forward! {
         std::convert::identity: deserialize_char(), deserialize_str(), deserialize_string(), deserialize_bytes(),
@@ -122,12 +125,13 @@ enum Wanted {
     Boolean,
     Whole,
     Number,
+    Container,
 }
 
 /// Gives the visitor its own type where nothing is lost, and else the value as it came, for it to refuse.
-struct Scalar<V>(Wanted, V);
+struct Converting<V>(Wanted, V);
 
-impl<'de, V: Visitor<'de>> Visitor<'de> for Scalar<V> {
+impl<'de, V: Visitor<'de>> Visitor<'de> for Converting<V> {
     type Value = V::Value;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -158,13 +162,23 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Scalar<V> {
 
     fn visit_str<E: Error>(self, text: &str) -> Result<V::Value, E> {
         let is = |word: &str| text.eq_ignore_ascii_case(word);
+        let quoted = &text[..text.floor_char_boundary(QUOTED_BYTES)];
         match self.0 {
+            Wanted::Container => self.1.visit_str(quoted),
             Wanted::Boolean if is("true") || is("false") => self.1.visit_bool(is("true")),
             _ if let Ok(value) = text.parse() => self.visit_u64(value),
             _ if let Ok(value) = text.parse() => self.visit_i64(value),
             _ if let Ok(value) = text.parse() => self.visit_f64(value),
-            _ => self.1.visit_str(text),
+            _ => self.1.visit_str(quoted),
         }
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<V::Value, A::Error> {
+        self.1.visit_seq(Lenient(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<V::Value, A::Error> {
+        self.1.visit_map(Lenient(fields))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What one request may ask for. `docs/limits.md` lists these.
 
 pub const JSON_DEPTH: usize = 64;
-/// Values in one JSON body. Each can cost some 70 bytes once parsed, however short it is.
+/// Values in one JSON body.
 pub const JSON_VALUES: usize = 2_000_000;
 /// Tokens that are only converted to or from text, if that is more than the context holds.
 pub const TOKENIZED: usize = 1 << 17;
@@ -21,5 +21,12 @@ pub const BIASED_IDS: usize = 4096;
 pub const REPORTED_NUMBERS: usize = 1 << 24;
 pub const REQUEST_ID_BYTES: usize = 256;
 pub const SALT_BYTES: usize = 1024;
-/// The grammars, stop strings and biases of a batch, counted once for each prompt or choice that gets a copy.
+pub const PINNED_WORKERS: usize = 2;
+/// The grammars and biases of a batch, counted once for each prompt that gets a copy.
 pub const COPIED_BYTES: usize = 64 << 20;
+/// What any request pays for its task and its headers.
+pub const REQUEST_BYTES: usize = 16 << 10;
+/// A reply or an event that is larger than this is written on a thread of its own, in pieces of this size.
+pub const PIECE_BYTES: usize = 128 << 10;
+/// Such a thread's stack, and the pieces between it and the socket.
+pub const WRITER_BYTES: usize = 5 * PIECE_BYTES;

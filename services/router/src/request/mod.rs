@@ -6,6 +6,7 @@ mod allowance;
 mod alternatives;
 mod caller;
 mod chat;
+mod cost;
 mod encode;
 mod images;
 mod lenient;
@@ -25,6 +26,7 @@ use baton_text::GrammarSpec;
 use baton_wire::internal::{LogprobsWanted, Model};
 pub use caller::{Caller, REQUEST_ID_HEADER};
 pub use chat::{Conversation, Parsing, ReasoningText};
+pub use cost::{JsonShape, decoded_bytes, pay_for_tokenizing};
 pub use images::{Image, ImageFetcher, check_images};
 pub use lenient::{Lenient, whole_number};
 pub use one_or_many::OneOrMany;
@@ -36,6 +38,7 @@ pub use tools::ToolChoice;
 use crate::answer::Answer;
 use crate::cluster::{Arrival, ServedModel, SubmitOptions};
 use crate::front::{ApiError, Front, Kind, require};
+use crate::memory::Charge;
 
 /// A request up to this size is prepared in about the time that handing it to another thread would take.
 const LIGHT_REQUEST_BYTES: usize = 4 << 10;
@@ -158,10 +161,15 @@ impl Request {
     /// Validates the request, which came as `bytes` bytes, and hands it to the cluster.
     pub async fn submit(self, front: &Arc<Front>, mut caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
         let (id, name) = (self.items.first().map(|item| item.id.clone()), self.model.clone());
-        let prepared = self.prepare_for(front, &mut caller, bytes).await;
-        let (model, prepared) = prepared
-            .inspect_err(|error| front.note_refusal(&caller.identity, error, id.as_deref(), name.as_deref()))?;
-        Answer::start(front, model, prepared, caller.options)
+        let identity = caller.identity.clone();
+        let answer = async {
+            caller.check_pins()?;
+            cost::pay_for_preparing(&self.items, &caller.options.memory)?;
+            let (model, prepared) = self.prepare_for(front, &mut caller, bytes).await?;
+            Answer::new(front, model, prepared, caller.options, caller.delivery)
+        };
+        let refused = |error: &ApiError| front.note_refusal(&identity, error, id.as_deref(), name.as_deref());
+        answer.await.inspect_err(refused)?.start().await
     }
 
     async fn prepare(
@@ -185,7 +193,7 @@ impl Request {
             ControlFlow::Break(prepared) => prepared,
             ControlFlow::Continue(mut batch) => {
                 let images = batch.iter_mut().flat_map(|(_, encoded)| &mut encoded.images).collect();
-                Box::pin(front.images.fetch_all(images)).await?;
+                Box::pin(front.images.fetch_all(images, &options.memory)).await?;
                 with_preparer(front, &model, true, |preparer| preparer.prepare(batch)).await?
             }
         };
@@ -208,9 +216,10 @@ pub async fn with_preparer<T: Send + 'static>(
 }
 
 /// Parses JSON that came inside a string, as schemas do in some dialects.
-pub fn json_text(field: &str, text: &str) -> Result<Value, ApiError> {
+pub fn json_text(field: &str, text: &str, memory: &Charge) -> Result<Value, ApiError> {
     let limit = baton_text::MAX_GRAMMAR_BYTES;
     require!(text.len() <= limit, field, "is larger than {limit} bytes");
+    memory.add(text.len() + JsonShape::of(text.as_bytes()).parsed_bytes())?;
     serde_json::from_str(text).map_err(|error| ApiError::invalid(field, format_args!("is not valid JSON: {error}")))
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_text::{Constraint, NoCall, OutputOptions, Reasoning};
+use baton_text::{Constraint, NoCall, OutputOptions, Reasoning, StopTable};
 use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
 
 use super::encode::Encoded;
@@ -124,7 +124,8 @@ impl<'a> Preparer<'a> {
             images,
             adapter: None,
         };
-        let text = self.output_options(&settings, report.text, parsing.unwrap_or_default(), constraint)?;
+        let stops = stop_table(sampling.stops(), previous);
+        let text = self.output_options(&settings, stops, report.text, parsing.unwrap_or_default(), constraint)?;
         Ok(Prepared { job, text, parsing, prompt_text: encoded.text.filter(|_| report.prompt), settings, report })
     }
 
@@ -149,6 +150,7 @@ impl<'a> Preparer<'a> {
     fn output_options(
         &self,
         settings: &Settings,
+        stops: StopTable,
         text: Text,
         parsing: Parsing,
         constraint: Option<&Constraint>,
@@ -170,7 +172,7 @@ impl<'a> Preparer<'a> {
         Ok(Some(OutputOptions {
             keep_special: sampling.skip_special_tokens == Some(false),
             keep_first_space: counts_first_space || parsing.continues_message,
-            stops: sampling.stops().to_vec(),
+            stops,
             keep_stop: sampling.include_stop_str_in_output == Some(true),
             min_tokens: sampling.min_tokens.unwrap_or(0) as usize,
             reasoning: parsing.reasoning.filter(|_| parsing.reasoning_text != ReasoningText::InContent),
@@ -178,6 +180,12 @@ impl<'a> Preparer<'a> {
             calls_or_json,
         }))
     }
+}
+
+/// The prompts of a batch usually have equal stops, and then share one table.
+fn stop_table(stops: &[String], previous: Option<&Prepared>) -> StopTable {
+    let table = previous.and_then(|previous| Some(&previous.text.as_ref()?.stops));
+    table.filter(|table| table.stops().eq(stops)).cloned().unwrap_or_else(|| stops.iter().collect())
 }
 
 impl Totals {

@@ -77,8 +77,7 @@ impl Sampling {
 
     /// The bytes that each prompt of a batch takes a copy of.
     pub(super) fn copied_bytes(&self) -> usize {
-        let stops: usize = self.stops().iter().map(String::len).sum();
-        stops * self.choices() + self.logit_bias.as_ref().map_or(0, BTreeMap::len) * size_of::<internal::LogitBias>()
+        self.logit_bias.as_ref().map_or(0, BTreeMap::len) * size_of::<internal::LogitBias>()
     }
 
     pub(super) fn check_counts(&self) -> Result<(), ApiError> {

@@ -1,6 +1,7 @@
 //! The fronts over a mock worker. `tests/clients` drives them with real clients and real workers.
 
 mod fuzz;
+mod memory;
 mod overload;
 
 use std::net::SocketAddr;
@@ -43,9 +44,14 @@ struct Served {
 
 impl Served {
     async fn start(flags: &str) -> Self {
+        Self::with_context(flags, CONTEXT).await
+    }
+
+    async fn with_context(flags: &str, context: u32) -> Self {
         let mut card = mock::card("m", Role::Both);
         let model = card.model.as_mut().unwrap();
-        (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, CONTEXT, vec![2]);
+        (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, context, vec![2]);
+        model.hidden_size = 64;
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures/llava");
         let files = TextFiles::read(&folder).unwrap();
         card.pairing.as_mut().unwrap().tokenizer = files.fingerprint();

@@ -1,15 +1,10 @@
 //! How a worker's refusal, and the scheduling fields of a request, cross the fronts.
 
-use std::time::Duration;
-
 use baton_wire::internal::Outcome;
 use baton_wire::v1::GenerateRequest;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
 
-use super::{PATIENCE, Served};
+use super::Served;
 
 #[tokio::test]
 async fn a_full_queue_is_a_status_even_for_a_stream() {
@@ -48,32 +43,6 @@ async fn priority_and_deadline_reach_the_worker() {
         assert_eq!(start.job.unwrap().priority, priority);
         assert!((1..=50_000).contains(&start.queue_ms));
     }
-}
-
-#[tokio::test]
-async fn unfinished_large_bodies_keep_out_only_other_large_ones() {
-    const LIMIT: usize = 100 << 10;
-    let served = Served::start(&format!("--max-body-bytes {LIMIT}")).await;
-    let status = async |padding: usize| {
-        let body = json!({ "prompt": [5], "max_tokens": 1, "user": " ".repeat(padding) });
-        served.post("/v1/completions").json(&body).send().await.unwrap().status()
-    };
-    let unfinished = format!("POST /tokenize HTTP/1.1\r\ncontent-length: {LIMIT}\r\n\r\n{}", " ".repeat(LIMIT - 1));
-    let mut senders = Vec::new();
-    while status(LIMIT - 100).await != 429 {
-        assert!(senders.len() < 200, "the memory for bodies has no bound");
-        let mut sender = TcpStream::connect(served.http).await.unwrap();
-        sender.write_all(unfinished.as_bytes()).await.unwrap();
-        senders.push(sender);
-    }
-    assert_eq!(status(0).await, 200);
-    drop(senders);
-    let released = async {
-        while status(LIMIT - 100).await != 200 {
-            sleep(Duration::from_millis(10)).await;
-        }
-    };
-    timeout(PATIENCE, released).await.expect("the memory was never released");
 }
 
 #[tokio::test]

@@ -8,6 +8,7 @@ use crate::answer::{self, Answer, Choice, Update};
 use crate::front::{ApiError, require};
 use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::json::Document;
+use crate::http::lazy::Lazy;
 use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
 use crate::http::options::{Envelope, ReplyOptions, read_settings};
 use crate::request::{Alternatives, Caller, Prompt, Request, Text};
@@ -32,7 +33,7 @@ pub struct ChatReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    choices: &'a [ChatChoice<'a>],
+    choices: Lazy<'a, ChatChoice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -177,12 +178,7 @@ impl ChoiceDialect for Chat {
         }
     }
 
-    fn reply<'a, 'c: 'a>(
-        &'a self,
-        answer: &'a Answer,
-        choices: &'a [Self::Choice<'c>],
-        totals: Totals,
-    ) -> Self::Reply<'a> {
+    fn reply<'a>(&'a self, answer: &'a Answer, choices: Lazy<'a, ChatChoice<'a>>, totals: Totals) -> Self::Reply<'a> {
         let part = &answer.parts[0];
         let is_first = part.choices.iter().all(|choice| !choice.announced);
         ChatReply {

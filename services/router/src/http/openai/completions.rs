@@ -10,6 +10,7 @@ use crate::answer::{Answer, Part, Update};
 use crate::front::ApiError;
 use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::json::{Document, Prompts, Refused};
+use crate::http::lazy::Lazy;
 use crate::http::logprobs::{CompletionLogprobs, PromptLogprobs, TokenNames};
 use crate::http::options::{Envelope, ReplyOptions, read_settings};
 use crate::request::{Alternatives, Caller, Request, Text};
@@ -42,7 +43,7 @@ pub struct CompletionReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    choices: &'a [CompletionChoice<'a>],
+    choices: Lazy<'a, CompletionChoice<'a>>,
     #[serde(flatten)]
     totals: Totals,
 }
@@ -98,7 +99,7 @@ fn text_offsets(
     }
     for &id in generated {
         offsets.push(*next);
-        if !(part.skips_special_tokens() && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(id))) {
+        if !(part.skips_special_tokens && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(id))) {
             *next += length(id);
         }
     }
@@ -154,10 +155,10 @@ impl ChoiceDialect for Completions {
         }
     }
 
-    fn reply<'a, 'c: 'a>(
+    fn reply<'a>(
         &'a self,
         answer: &'a Answer,
-        choices: &'a [Self::Choice<'c>],
+        choices: Lazy<'a, CompletionChoice<'a>>,
         totals: Totals,
     ) -> Self::Reply<'a> {
         CompletionReply {

@@ -1,5 +1,7 @@
 //! `POST /v1/embeddings`.
 
+use std::io;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use half::{bf16, f16};
 use schemars::JsonSchema;
@@ -7,9 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::answer::{Answer, Timings, Usage};
 use crate::front::{ApiError, require};
-use crate::http::dialect::{Dialect, write_json};
+use crate::http::dialect::Dialect;
 use crate::http::json::{Document, Prompts, refuse_fields};
+use crate::http::lazy::Lazy;
 use crate::http::options::{Envelope, ReplyOptions};
+use crate::http::writer::Writer;
 use crate::request::{Caller, Report, Request, Settings};
 
 #[derive(Deserialize, JsonSchema)]
@@ -66,7 +70,7 @@ pub struct EmbeddingsReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    data: Vec<Embedding<'a>>,
+    data: Lazy<'a, Embedding<'a>>,
     usage: Usage,
     timings: Timings,
 }
@@ -136,18 +140,18 @@ impl Dialect for Embeddings {
         spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
+    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
         let data = answer.parts.iter().map(|part| self.encode(part.embedding())).enumerate();
         let reply = EmbeddingsReply {
             id: &self.options.id,
             object: "list",
             created: self.options.created,
             model: answer.model.name(),
-            data: data.map(|(index, embedding)| Embedding { object: "embedding", index, embedding }).collect(),
+            data: Lazy::new(data.map(|(index, embedding)| Embedding { object: "embedding", index, embedding })),
             usage: Usage::of(&answer.parts),
             timings: Timings::of(&answer.parts),
         };
-        write_json(out, &reply);
+        out.json(&reply)
     }
 }
 

@@ -1,5 +1,6 @@
 //! `POST /encode`.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,8 +11,10 @@ use super::inputs::Inputs;
 use super::meta_info::MetaInfo;
 use crate::answer::{Answer, Part};
 use crate::front::{ApiError, require};
-use crate::http::dialect::{Dialect, write_json};
+use crate::http::dialect::Dialect;
 use crate::http::json::{Document, refuse_fields};
+use crate::http::lazy::Lazy;
+use crate::http::writer::Writer;
 use crate::request::{Caller, Report, Request, Settings};
 
 #[derive(Deserialize, JsonSchema)]
@@ -72,9 +75,8 @@ impl Dialect for Encode {
         self.inputs.spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let replies: Vec<_> =
-            self.inputs.ids.iter().zip(&answer.parts).map(|(id, part)| self.reply(id, part)).collect();
-        if self.inputs.is_batch { write_json(out, &replies) } else { write_json(out, &replies[0]) }
+    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
+        let mut replies = self.inputs.ids.iter().zip(&answer.parts).map(|(id, part)| self.reply(id, part));
+        if self.inputs.is_batch { out.json(&Lazy::new(replies)) } else { out.json(&replies.next()) }
     }
 }

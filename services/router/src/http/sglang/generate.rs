@@ -1,5 +1,6 @@
 //! `POST /generate`.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,8 +13,10 @@ use super::meta_info::MetaInfo;
 use super::sampling::SamplingParams;
 use crate::answer::{Answer, Update};
 use crate::front::{ApiError, require};
-use crate::http::dialect::{Dialect, Events, write_json};
+use crate::http::dialect::Dialect;
 use crate::http::json::{Document, Prompts, refuse_fields};
+use crate::http::lazy::Lazy;
+use crate::http::writer::Writer;
 use crate::request::{Caller, OneOrMany, Prompt, Report, Request, Text, limits};
 
 #[derive(Deserialize, JsonSchema)]
@@ -91,8 +94,8 @@ impl Dialect for Generate {
         document.read::<UnsupportedOutputs>()?;
         let count = request.items.len();
         let params = fields.sampling_params.unwrap_or(OneOrMany::One(SamplingParams::default()));
-        let settings = params.try_map(|params| params.into_settings().map(Arc::new))?;
-        let settings = PerPrompt::new("sampling_params", Some(settings), count)?;
+        let params = PerPrompt::new("sampling_params", Some(params), count)?;
+        let settings = params.try_map(|params| params.into_settings(document.memory).map(Arc::new))?;
         let scored = PerPrompt::new("return_logprob", fields.return_logprob, count)?;
         let starts = PerPrompt::new("logprob_start_len", fields.logprob_start_len, count)?;
         let tops = PerPrompt::new("top_logprobs_num", fields.top_logprobs_num, count)?;
@@ -131,17 +134,17 @@ impl Dialect for Generate {
         self.inputs.spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Vec<u8>) {
-        let replies: Vec<_> = answer.every_choice().map(|update| self.reply(answer, update)).collect();
-        if self.is_list(answer) { write_json(out, &replies) } else { write_json(out, &replies[0]) }
+    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
+        let mut replies = answer.every_choice().map(|update| self.reply(answer, update));
+        if self.is_list(answer) { out.json(&Lazy::new(replies)) } else { out.json(&replies.next()) }
     }
 
     fn streams(&self) -> bool {
         self.stream
     }
 
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Events) {
-        events.push(&self.reply(answer, update));
+    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Writer) -> io::Result<()> {
+        events.event(&self.reply(answer, update))
     }
 }
 

@@ -59,6 +59,10 @@ impl<T> PerPrompt<T> {
         Ok(Self(values))
     }
 
+    pub fn try_map<U>(self, convert: impl FnMut(T) -> Result<U, ApiError>) -> Result<PerPrompt<U>, ApiError> {
+        self.0.map(|values| values.try_map(convert)).transpose().map(PerPrompt)
+    }
+
     pub fn get(&self, prompt: usize) -> Option<&T> {
         match self.0.as_ref()? {
             OneOrMany::One(value) => Some(value),

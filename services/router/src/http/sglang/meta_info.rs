@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::answer::{Choice, Finish, Part, Timings};
 use crate::http::choices::Stop;
+use crate::http::lazy::Lazy;
 use crate::http::logprobs::floored;
 
 #[derive(Serialize, JsonSchema)]
@@ -25,7 +26,7 @@ pub struct MetaInfo<'a> {
     output_token_entropy: Option<&'a [f32]>,
     /// Once the choice has ended: first the states of all prompt tokens, then one for each generated token that was run.
     #[serde(skip_serializing_if = "Option::is_none")]
-    hidden_states: Option<Vec<HiddenStates<'a>>>,
+    hidden_states: Option<Lazy<'a, HiddenStates<'a>>>,
     /// In seconds, once the choice has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     e2e_latency: Option<f64>,
@@ -50,7 +51,7 @@ enum FinishReason<'a> {
 #[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
 enum HiddenStates<'a> {
-    Prompt(Vec<&'a [f32]>),
+    Prompt(Lazy<'a, &'a [f32]>),
     Token(&'a [f32]),
 }
 
@@ -58,13 +59,13 @@ enum HiddenStates<'a> {
 #[derive(Serialize, JsonSchema)]
 struct Scored<'a>(Option<f32>, u32, Option<Cow<'a, str>>);
 
-type Alternatives<'a> = Option<Vec<Option<Vec<Scored<'a>>>>>;
+type Alternatives<'a> = Option<Lazy<'a, Option<Lazy<'a, Scored<'a>>>>>;
 
 /// Input lists begin at `logprob_start_len`, and their first entry has no score.
 #[derive(Serialize, JsonSchema)]
 struct Scores<'a> {
-    input_token_logprobs: Vec<Scored<'a>>,
-    output_token_logprobs: Vec<Scored<'a>>,
+    input_token_logprobs: Lazy<'a, Scored<'a>>,
+    output_token_logprobs: Lazy<'a, Scored<'a>>,
     /// The mean of the input logprobs.
     normalized_prompt_logprob: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -111,51 +112,60 @@ impl<'a> FinishReason<'a> {
     }
 }
 
-fn hidden_states<'a>(part: &'a Part, choice: &'a Choice) -> Vec<HiddenStates<'a>> {
-    let prompt = HiddenStates::Prompt(part.prompt.hidden_states.iter().map(|state| &*state.values).collect());
+fn hidden_states<'a>(part: &'a Part, choice: &'a Choice) -> Lazy<'a, HiddenStates<'a>> {
+    let prompt = HiddenStates::Prompt(Lazy::new(part.prompt.hidden_states.iter().map(|state| &*state.values)));
     // The first token was drawn from the prompt's last state.
     let tokens = choice.produced.hidden_states.iter().skip(1).map(|state| HiddenStates::Token(&state.values));
-    [prompt].into_iter().chain(tokens).collect()
+    Lazy::new([prompt].into_iter().chain(tokens))
+}
+
+/// The lists that a prompt and an output both have.
+struct Lists<'a> {
+    chosen: Lazy<'a, Scored<'a>>,
+    top: Alternatives<'a>,
+    asked: Alternatives<'a>,
+}
+
+impl<'a> Lists<'a> {
+    fn of(
+        positions: impl Iterator<Item = (u32, Option<&'a Logprobs>)> + Clone + 'a,
+        wanted: &'a LogprobsWanted,
+        names: Option<&'a Tokenizer>,
+    ) -> Self {
+        let entry =
+            move |id, logprob: Option<f32>| Scored(logprob.map(floored), id, names.map(|names| names.token_text(id)));
+        let entries = move |ids: &'a [u32], logprobs: &'a [f32]| {
+            Lazy::new(ids.iter().zip(logprobs).map(move |(&id, &logprob)| entry(id, Some(logprob))))
+        };
+        let scores = positions.clone().map(|(_, scores)| scores);
+        let top = scores.clone().map(move |scores| scores.map(|it| entries(&it.top_ids, &it.top_logprobs)));
+        let asked = scores.map(move |scores| scores.map(|it| entries(&wanted.ids, &it.id_logprobs)));
+        Self {
+            chosen: Lazy::new(positions.map(move |(id, scores)| entry(id, scores.map(|scores| scores.logprob)))),
+            top: (wanted.top > 0).then(|| Lazy::new(top)),
+            asked: (!wanted.ids.is_empty()).then(|| Lazy::new(asked)),
+        }
+    }
 }
 
 impl<'a> Scores<'a> {
-    fn of(part: &Part, choice: &Choice, wanted: &LogprobsWanted, names: Option<&'a Tokenizer>) -> Self {
+    fn of(part: &'a Part, choice: &'a Choice, wanted: &'a LogprobsWanted, names: Option<&'a Tokenizer>) -> Self {
         let (first, scored) = part.scored_prompt();
         let unscored = part.prompt_ids.get(first - 1).filter(|_| part.report.prompt_logprobs.is_some());
         let scored = scored.map(|(id, scores)| (id, Some(scores)));
-        let input: Vec<_> = unscored.map(|&id| (id, None)).into_iter().chain(scored).collect();
-        let output: Vec<_> =
-            choice.produced.ids.iter().copied().zip(choice.produced.logprobs.iter().map(Some)).collect();
-
-        type Positions<'p> = [(u32, Option<&'p Logprobs>)];
-        let entry =
-            |id, logprob: Option<f32>| Scored(logprob.map(floored), id, names.map(|names| names.token_text(id)));
-        let entries = |ids: &[u32], logprobs: &[f32]| -> Vec<_> {
-            ids.iter().zip(logprobs).map(|(&id, &logprob)| entry(id, Some(logprob))).collect()
-        };
-        let chosen = |positions: &Positions| -> Vec<_> {
-            positions.iter().map(|&(id, scores)| entry(id, scores.map(|scores| scores.logprob))).collect()
-        };
-        let top = |positions: &Positions| {
-            let each =
-                positions.iter().map(|(_, scores)| scores.map(|scores| entries(&scores.top_ids, &scores.top_logprobs)));
-            (wanted.top > 0).then(|| each.collect())
-        };
-        let asked = |positions: &Positions| {
-            let each =
-                positions.iter().map(|(_, scores)| scores.map(|scores| entries(&wanted.ids, &scores.id_logprobs)));
-            (!wanted.ids.is_empty()).then(|| each.collect())
-        };
+        let input = Lists::of(unscored.map(|&id| (id, None)).into_iter().chain(scored), wanted, names);
+        let generated = choice.produced.ids.iter().copied().zip(choice.produced.logprobs.iter().map(Some));
+        let output = Lists::of(generated, wanted, names);
         let prompt = &part.prompt.logprobs;
         let sum: f64 = prompt.iter().map(|scores| f64::from(floored(scores.logprob))).sum();
         Self {
-            input_token_logprobs: chosen(&input),
-            output_token_logprobs: chosen(&output),
+            input_token_logprobs: input.chosen,
+            output_token_logprobs: output.chosen,
             normalized_prompt_logprob: (!prompt.is_empty()).then(|| sum / prompt.len() as f64),
-            input_top_logprobs: top(&input),
-            output_top_logprobs: top(&output),
-            input_token_ids_logprobs: asked(&input),
-            output_token_ids_logprobs: asked(&output),
+            input_top_logprobs: input.top,
+            output_top_logprobs: output.top,
+            input_token_ids_logprobs: input.asked,
+            output_token_ids_logprobs: output.asked,
         }
     }
 }

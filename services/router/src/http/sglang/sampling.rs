@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::front::ApiError;
 use crate::http::constraints::Constraints;
 use crate::http::json::Refused;
+use crate::memory::Charge;
 use crate::request::{OneOrMany, Sampling, Settings};
 
 const DEFAULT_MAX_NEW_TOKENS: u32 = 128;
@@ -70,7 +71,7 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<u
 }
 
 impl SamplingParams {
-    pub fn into_settings(self) -> Result<Settings, ApiError> {
+    pub fn into_settings(self, memory: &Charge) -> Result<Settings, ApiError> {
         let constraints = Constraints {
             json_schema: self.json_schema,
             regex: self.regex,
@@ -98,8 +99,9 @@ impl SamplingParams {
             skip_special_tokens: self.skip_special_tokens,
             default_max_tokens: self.max_new_tokens.is_none().then_some(DEFAULT_MAX_NEW_TOKENS),
         };
-        let grammar =
-            constraints.into_grammar().map_err(|error| error.respell(|field| format!("sampling_params.{field}")))?;
+        let grammar = constraints
+            .into_grammar(memory)
+            .map_err(|error| error.respell(|field| format!("sampling_params.{field}")))?;
         Ok(Settings { sampling, grammar, add_special_tokens: None })
     }
 }

@@ -9,6 +9,7 @@ use crate::front::{ApiError, require};
 use crate::http::choices::{ChoiceDialect, Ending, Totals};
 use crate::http::constraints::Constraints;
 use crate::http::json::{Document, refuse_fields};
+use crate::http::lazy::Lazy;
 use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
 use crate::http::options::{Envelope, ReplyOptions, Scoring, read_settings};
 use crate::request::{Alternatives, Caller, Prompt, Report, Request, Sampling, Settings, Text};
@@ -61,7 +62,7 @@ pub struct TokensReply<'a> {
     model: &'a str,
     created: u64,
     output_mode: OutputMode,
-    choices: &'a [TokensChoice<'a>],
+    choices: Lazy<'a, TokensChoice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
     prompt_logprobs: Option<PromptLogprobs<'a>>,
@@ -85,8 +86,8 @@ pub struct Tokens {
     mode: OutputMode,
 }
 
-fn read_sampling_params(value: &RawValue) -> Result<(Settings, Report), ApiError> {
-    let document = Document::nested("sampling_params", value)?;
+fn read_sampling_params(body: Document, value: &RawValue) -> Result<(Settings, Report), ApiError> {
+    let document = body.nested("sampling_params", value)?;
     let read = || read_settings(document, document.read::<LogprobsField>()?.logprobs);
     read().map_err(|error| error.respell(spell))
 }
@@ -107,7 +108,7 @@ impl ChoiceDialect for Tokens {
         let fields: TokensFields = document.read()?;
         document.read::<UnsupportedInputs>()?;
         let (settings, mut report) =
-            fields.sampling_params.as_deref().map(read_sampling_params).transpose()?.unwrap_or_default();
+            fields.sampling_params.map(|value| read_sampling_params(document, &value)).transpose()?.unwrap_or_default();
         let waits = fields.reasoning_ended == Some(false) && settings.grammar.is_some();
         require!(!waits, "reasoning_ended", "a constraint can follow reasoning only in a chat");
         let mode = fields.output_mode.unwrap_or_default();
@@ -140,12 +141,7 @@ impl ChoiceDialect for Tokens {
         }
     }
 
-    fn reply<'a, 'c: 'a>(
-        &'a self,
-        answer: &'a Answer,
-        choices: &'a [Self::Choice<'c>],
-        totals: Totals,
-    ) -> Self::Reply<'a> {
+    fn reply<'a>(&'a self, answer: &'a Answer, choices: Lazy<'a, TokensChoice<'a>>, totals: Totals) -> Self::Reply<'a> {
         let part = &answer.parts[0];
         let is_first = part.choices.iter().all(|choice| !choice.announced);
         TokensReply {

@@ -1,0 +1,232 @@
+//! The one budget of bytes from which requests pay for their memory before they use it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+/// A request that holds no more than this may use the part of the budget that larger ones must leave.
+const SMALL_BYTES: usize = 1 << 20;
+/// A request that has used up its credit buys at least this much, so that tokens seldom take the budget's lock.
+const TOP_UP_BYTES: usize = 32 << 10;
+
+/// How many eighths of the budget may be in use after a payment.
+#[derive(Clone, Copy)]
+struct Ceiling {
+    tenant: usize,
+    everyone: usize,
+}
+
+const ARRIVING: Ceiling = Ceiling { tenant: 5, everyone: 6 };
+/// Higher, so that new requests are refused well before one that has begun its answer is cut off.
+const ANSWERING: Ceiling = Ceiling { tenant: 6, everyone: 7 };
+const SMALL: Ceiling = Ceiling { tenant: 7, everyone: 8 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Shortage {
+    #[error(
+        "the request needs {needed} bytes of the router's memory, and one request may hold {limit}, which is half of \
+         --request-memory-bytes; send or ask for less"
+    )]
+    Never { needed: usize, limit: usize },
+    #[error("other requests hold too much of the router's memory (--request-memory-bytes)")]
+    Now,
+}
+
+pub struct Budget {
+    total: usize,
+    /// Only tenants that hold something are listed.
+    tenants: Mutex<HashMap<Arc<str>, usize>>,
+    /// Changed only under the lock of `tenants`.
+    used: Gauge,
+}
+
+impl Budget {
+    pub fn new(total: usize) -> Arc<Self> {
+        Arc::new(Self { total, tenants: Mutex::default(), used: Gauge::default() })
+    }
+
+    pub fn register(&self, registry: &mut Registry) {
+        let limit: Gauge = Gauge::default();
+        limit.set(self.total as i64);
+        registry.register("request_memory_bytes", "Memory that open requests have paid for", self.used.clone());
+        registry.register("request_memory_limit_bytes", "The budget that requests pay from", limit);
+    }
+
+    /// The charge of one request, which is nothing so far.
+    pub fn open(self: &Arc<Self>, tenant: Arc<str>) -> Charge {
+        Charge(Some(Arc::new(Account { budget: self.clone(), tenant, balance: Mutex::default() })))
+    }
+}
+
+/// What one request holds. Clones share it, and it goes back with the last one: keep a clone beside the memory that it
+/// stands for. The default belongs to no budget, and is for the router's own requests.
+#[derive(Clone, Default)]
+pub struct Charge(Option<Arc<Account>>);
+
+struct Account {
+    budget: Arc<Budget>,
+    tenant: Arc<str>,
+    balance: Mutex<Balance>,
+}
+
+#[derive(Default)]
+struct Balance {
+    held: usize,
+    /// The part of `held` that is paid ahead for the answer, and not in use.
+    credit: usize,
+}
+
+impl Account {
+    fn hold(&self, balance: &mut Balance, needed: usize, ceiling: Ceiling) -> Result<(), Shortage> {
+        let Budget { total, tenants, used } = &*self.budget;
+        if needed > total / 2 {
+            return Err(Shortage::Never { needed, limit: total / 2 });
+        }
+        let mut tenants = tenants.lock();
+        let tenant = tenants.get(&self.tenant).unwrap_or(&0) - balance.held + needed;
+        let everyone = used.get() as usize - balance.held + needed;
+        let ceiling = if needed <= SMALL_BYTES { SMALL } else { ceiling };
+        if needed > balance.held && (tenant > total / 8 * ceiling.tenant || everyone > total / 8 * ceiling.everyone) {
+            return Err(Shortage::Now);
+        }
+        match tenant {
+            0 => tenants.remove(&self.tenant),
+            _ => tenants.insert(self.tenant.clone(), tenant),
+        };
+        used.set(everyone as i64);
+        balance.held = needed;
+        Ok(())
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        // Holding less is never refused.
+        let _ = self.hold(&mut self.balance.lock(), 0, SMALL);
+    }
+}
+
+impl Charge {
+    fn change(&self, change: impl FnOnce(&Account, &mut Balance) -> Result<(), Shortage>) -> Result<(), Shortage> {
+        self.0.as_ref().map_or(Ok(()), |account| change(account, &mut account.balance.lock()))
+    }
+
+    pub fn held(&self) -> usize {
+        self.0.as_ref().map_or(0, |account| account.balance.lock().held)
+    }
+
+    /// Pays for something that is needed before the answer begins.
+    pub fn add(&self, bytes: usize) -> Result<(), Shortage> {
+        self.change(|account, balance| account.hold(balance, balance.held.saturating_add(bytes), ARRIVING))
+    }
+
+    /// Replaces all that was paid so far by what the answer keeps from its start, and `credit` for what it will spend.
+    pub fn begin_answer(&self, kept: usize, credit: usize) -> Result<(), Shortage> {
+        self.change(|account, balance| {
+            account.hold(balance, kept.saturating_add(credit), ARRIVING)?;
+            balance.credit = credit;
+            Ok(())
+        })
+    }
+
+    /// Pays for a part of the answer from the credit, and past that from the budget.
+    pub fn spend(&self, bytes: usize) -> Result<(), Shortage> {
+        self.change(|account, balance| {
+            if bytes > balance.credit {
+                let more = TOP_UP_BYTES.max(bytes - balance.credit);
+                account.hold(balance, balance.held + more, ANSWERING)?;
+                balance.credit += more;
+            }
+            balance.credit -= bytes;
+            Ok(())
+        })
+    }
+
+    /// Makes spent bytes credit again.
+    pub fn refund(&self, bytes: usize) {
+        if let Some(account) = &self.0 {
+            account.balance.lock().credit += bytes;
+        }
+    }
+
+    pub fn lend(&self, bytes: usize) -> Result<Loan, Shortage> {
+        self.spend(bytes).map(|()| Loan { charge: self.clone(), bytes })
+    }
+}
+
+impl std::fmt::Debug for Charge {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_tuple("Charge").field(&self.held()).finish()
+    }
+}
+
+/// Bytes that are spent until this is dropped.
+pub struct Loan {
+    charge: Charge,
+    bytes: usize,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.charge.refund(self.bytes);
+    }
+}
+
+/// Bytes of a reply that keep their `payment` alive. A connection holds them until its client has read them, which may
+/// be long after the handler has returned.
+pub fn paid_bytes(data: impl AsRef<[u8]> + Send + 'static, payment: impl Send + 'static) -> Bytes {
+    struct Paid<D, P> {
+        data: D,
+        _payment: P,
+    }
+    impl<D: AsRef<[u8]>, P> AsRef<[u8]> for Paid<D, P> {
+        fn as_ref(&self) -> &[u8] {
+            self.data.as_ref()
+        }
+    }
+    Bytes::from_owner(Paid { data, _payment: payment })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    /// Opens requests of that size until one is refused.
+    fn fill(budget: &Arc<Budget>, tenant: &str, bytes: usize) -> Vec<Charge> {
+        let pay = || Some(budget.open(tenant.into())).filter(|charge| charge.add(bytes).is_ok());
+        std::iter::from_fn(pay).collect()
+    }
+
+    #[test]
+    fn large_requests_and_single_tenants_leave_room() {
+        let budget = Budget::new(64 * MIB);
+        let order = [("a", 2 * MIB), ("b", 2 * MIB), ("a", MIB), ("b", MIB)];
+        let open = order.map(|(tenant, bytes)| fill(&budget, tenant, bytes));
+        assert_eq!(open.each_ref().map(Vec::len), [20, 4, 16, 0]);
+        drop(open);
+        let open = ["a", "b"].map(|tenant| fill(&budget, tenant, MIB));
+        assert_eq!(open.each_ref().map(Vec::len), [56, 8]);
+        drop(open);
+        assert_eq!((budget.used.get(), budget.tenants.lock().len()), (0, 0));
+    }
+
+    #[test]
+    fn an_answer_can_grow_after_arrivals_are_refused() {
+        let budget = Budget::new(64 * MIB);
+        let answer = budget.open("a".into());
+        assert_eq!(answer.add(33 * MIB), Err(Shortage::Never { needed: 33 * MIB, limit: 32 * MIB }));
+        answer.begin_answer(MIB, MIB).unwrap();
+        let _others = fill(&budget, "a", 2 * MIB);
+        assert_eq!(answer.add(1), Err(Shortage::Now));
+        let loan = answer.lend(9 * MIB).unwrap();
+        assert_eq!(answer.spend(1), Err(Shortage::Now));
+        drop(loan);
+        assert_eq!((answer.spend(9 * MIB), answer.held()), (Ok(()), 10 * MIB));
+    }
+}
