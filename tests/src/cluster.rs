@@ -78,6 +78,8 @@ pub struct Router {
     pub process: Process,
     pub client: Client,
     pub grpc: InferenceClient<Channel>,
+    pub http_address: SocketAddr,
+    pub grpc_address: SocketAddr,
     _ports: [Port; 2],
 }
 
@@ -104,6 +106,8 @@ impl Router {
             process: program.on(host).start("router"),
             client: Client::new(&host.url(&http)),
             grpc: InferenceClient::new(channel),
+            http_address: host.address(&http),
+            grpc_address: host.address(&grpc),
             _ports: [http, grpc],
         }
     }

@@ -16,6 +16,7 @@
 mod ask;
 mod client;
 mod cluster;
+mod exchange;
 mod model;
 mod port;
 mod process;
@@ -26,6 +27,7 @@ use std::time::Duration;
 pub use ask::{Answer, Ask, Choice, Stream, prompt};
 pub use client::{Client, Events, Reply};
 pub use cluster::{Cluster, Router, Worker, single_worker, single_worker_answers};
+pub use exchange::{Exchange, Http2, Protocol, grpc_body};
 pub use model::Model;
 pub use port::Port;
 pub use process::{Host, Process, Program};

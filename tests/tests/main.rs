@@ -4,6 +4,7 @@ mod adapters;
 mod byte_fallback;
 mod checkpoints;
 mod command_line;
+mod connections;
 mod cuda;
 mod discovery;
 mod doctor;

@@ -1,4 +1,6 @@
-//! TLS on the fronts, between components and to etcd; etcd's credentials.
+//! TLS on the fronts, between components and to etcd; renewing their certificates; etcd's credentials.
+
+use std::fs;
 
 use baton_tests::{Ask, Client, Cluster, Etcd, Host, Model, Port, Process, Program, Router, Worker, prompt, until};
 use baton_wire::v1::inference_client::InferenceClient;
@@ -14,30 +16,51 @@ struct Certificates {
     ca: String,
     cert: String,
     key: String,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Certificates {
     async fn new() -> Self {
-        let folder = TempDir::new().unwrap();
-        let [ca, ca_key, cert, key] =
-            ["ca", "ca-key", "cert", "key"].map(|name| folder.path().join(name).display().to_string());
+        let files = Self::in_new_folder();
+        let (Self { ca, cert, key, .. }, ca_key) = (&files, format!("{}-key", files.ca));
         let openssl = |name: &str, cert: &str, key: &str| {
             Program::new("openssl")
                 .args(&["req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"])
                 .args(&["-subj", name, "-out", cert, "-keyout", key])
         };
-        let leaf = openssl("/CN=baton", &cert, &key).args(&["-CA", &ca, "-CAkey", &ca_key]).args(&[
+        let leaf = openssl("/CN=baton", cert, key).args(&["-CA", ca, "-CAkey", &ca_key]).args(&[
             "-addext",
             "subjectAltName=DNS:baton,IP:127.0.0.1",
             "-addext",
             "basicConstraints=CA:FALSE",
         ]);
-        for program in [openssl("/CN=authority", &ca, &ca_key), leaf] {
+        for program in [openssl("/CN=authority", ca, &ca_key), leaf] {
             let (status, output) = program.output().await;
             assert!(status.success(), "{output}");
         }
-        Self { ca, cert, key, _folder: folder }
+        files
+    }
+
+    fn in_new_folder() -> Self {
+        let folder = TempDir::new().unwrap();
+        let [ca, cert, key] = ["ca", "cert", "key"].map(|name| folder.path().join(name).display().to_string());
+        Self { ca, cert, key, folder }
+    }
+
+    /// The same files as Kubernetes mounts a secret: each is a link through the link `..data`.
+    fn mounted(&self) -> Self {
+        let mount = Self::in_new_folder();
+        for name in ["ca", "cert", "key"] {
+            std::os::unix::fs::symlink(format!("..data/{name}"), mount.folder.path().join(name)).unwrap();
+        }
+        mount.swap_to(self);
+        mount
+    }
+
+    fn swap_to(&self, renewed: &Self) {
+        let (new, link) = (self.folder.path().join("..data_tmp"), self.folder.path().join("..data"));
+        std::os::unix::fs::symlink(renewed.folder.path(), &new).unwrap();
+        fs::rename(new, link).unwrap();
     }
 
     fn cluster_flags<'a>(&'a self, trusted: &'a Self) -> [&'a str; 6] {
@@ -101,6 +124,15 @@ async fn etcd_is_reached_over_tls_with_a_client_certificate() {
     let anonymous = Router::start(HOST, &url, &flags[..2]).await;
     logs(&anonymous.process, "etcd is unavailable").await;
     assert_eq!(anonymous.status("/ready").await, Some(503));
+
+    let outdated = Certificates::new().await;
+    let mount = outdated.mounted();
+    let renewing =
+        Router::start(HOST, &url, &["--etcd-ca", &mount.ca, "--etcd-cert", &mount.cert, "--etcd-key", &mount.key])
+            .await;
+    logs(&renewing.process, "etcd is unavailable").await;
+    mount.swap_to(&ours);
+    renewing.sees(&worker).await;
 }
 
 #[tokio::test]
@@ -137,7 +169,7 @@ async fn both_fronts_speak_tls_and_want_the_key() {
         .start("router");
     let model = Model::tiny();
     let _worker = Worker::spawn(HOST, &etcd.url, &model, "both", &[]);
-    let ca = std::fs::read(&ours.ca).unwrap();
+    let ca = fs::read(&ours.ca).unwrap();
 
     let roots = [reqwest::Certificate::from_pem(&ca).unwrap()];
     let client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap();
@@ -156,4 +188,79 @@ async fn both_fronts_speak_tls_and_want_the_key() {
     assert_eq!(inference.generate(request.get_ref().clone()).await.unwrap_err().code(), Code::Unauthenticated);
     request.metadata_mut().insert("authorization", "Bearer sesame".parse().unwrap());
     assert!(inference.generate(request).await.unwrap().into_inner().message().await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn the_fronts_take_a_renewed_certificate_and_keep_the_old_one_until_then() {
+    let (first, second, third) = tokio::join!(Certificates::new(), Certificates::new(), Certificates::new());
+    let (mount, cluster) = (first.mounted(), Cluster::start(&Model::tiny(), &[]).await);
+    let worker = cluster.worker("both", &[]).await;
+    let flags = ["--etcd", &cluster.etcd.url, "--tls-cert", &mount.cert, "--tls-key", &mount.key];
+    let router = Router::spawn(HOST, Program::baton("router").args(&flags).flag("--worker-timeout-ms", 60_000));
+    let is_signed_by = async |signer: &Certificates| {
+        let roots = [reqwest::Certificate::from_pem(&fs::read(&signer.ca).unwrap()).unwrap()];
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).build().unwrap();
+        let reply = client.get(format!("https://{}/ready", router.http_address)).send().await;
+        reply.is_ok_and(|reply| reply.status() == 200)
+    };
+    let grpc = async |signer: &Certificates| {
+        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(fs::read(&signer.ca).unwrap()));
+        let endpoint = Endpoint::from_shared(format!("https://{}", router.grpc_address)).unwrap();
+        InferenceClient::new(endpoint.tls_config(tls).unwrap().connect().await.unwrap())
+    };
+    router.process.until("to be ready", async || is_signed_by(&first).await).await;
+    let call = grpc(&first).await.generate(Ask::new(prompt(1, 20)).tokens(500).0).await;
+    let mut stream = call.unwrap().into_inner();
+    let mut tokens = worker.crawl(stream.message()).await.unwrap().unwrap().token_ids.len();
+
+    mount.swap_to(&second);
+    router.process.until("to follow the link", async || is_signed_by(&second).await).await;
+    assert!(!is_signed_by(&first).await);
+    worker.thaw();
+    while let Some(message) = stream.message().await.unwrap() {
+        tokens += message.token_ids.len();
+    }
+    assert_eq!(tokens, 500);
+
+    // A person copies the certificate first, and the key arrives in two parts.
+    let key = fs::read_to_string(&third.key).unwrap();
+    fs::copy(&third.cert, &mount.cert).unwrap();
+    logs(&router.process, "are not a certificate and its key").await;
+    assert!(is_signed_by(&second).await);
+    fs::write(&mount.key, &key[..key.len() / 2]).unwrap();
+    logs(&router.process, "cut short or damaged").await;
+    assert!(is_signed_by(&second).await);
+    router.process.signal(rustix::process::Signal::HUP);
+    fs::write(&mount.key, format!("\u{feff}{}", key.replace('\n', "\r\n"))).unwrap();
+    router.process.until("to take the pair", async || is_signed_by(&third).await).await;
+    grpc(&third).await.list_models(baton_wire::v1::ListModelsRequest {}).await.unwrap();
+    assert_eq!(router.process.log().matches("a change was refused").count(), 2);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn components_take_a_new_authority_and_certificate_without_a_restart() {
+    let (old, new) = tokio::join!(Certificates::new(), Certificates::new());
+    let mount = old.mounted();
+    let flags = mount.cluster_flags(&mount);
+    let cluster = Cluster::start(&Model::tiny(), &[&flags[..], &["--disaggregate", "always"]].concat()).await;
+    let (router, (prefill, decode)) = (&cluster.router, cluster.pair(&flags).await);
+    let ask = Ask::new(prompt(1, 200));
+    let expected = router.generate(&ask).await;
+
+    mount.swap_to(&new);
+    for process in [&router.process, &prefill, &decode] {
+        logs(process, "reloaded --cluster-ca").await;
+    }
+    router.generate(&ask.clone().salted("on the open connections")).await.assert_same(&expected);
+    assert_eq!(router.failovers().await, 0);
+
+    let newcomer = cluster.worker("decode", &new.cluster_flags(&new)).await;
+    router.generate(&ask.salted("on new ones").pinned(&router.id_of(&newcomer).await)).await.assert_same(&expected);
+    assert!(router.figure(&newcomer, "/transfer/bytes_received").await > 0);
+    cluster.another_router(&new.cluster_flags(&new)).await.sees(&prefill).await;
+    let outdated = cluster.another_router(&old.cluster_flags(&new)).await;
+    let unreachable = async || outdated.get("/v1/cluster").await.ok()["unreachable"].as_array().unwrap().len();
+    until("every worker to turn the old certificate away", async || unreachable().await == 3).await;
+    cluster.finish().await;
 }

@@ -98,6 +98,10 @@ pub struct FrontArgs {
     #[arg(long = "read-timeout-seconds", env = "BATON_READ_TIMEOUT_SECONDS")]
     #[arg(default_value = "75", value_name = "SECONDS", value_parser = seconds)]
     pub read_timeout: Duration,
+    /// Seconds a client has to take each 64 KiB of its reply, before its request is dropped
+    #[arg(long = "write-timeout-seconds", env = "BATON_WRITE_TIMEOUT_SECONDS")]
+    #[arg(default_value = "60", value_name = "SECONDS", value_parser = seconds)]
+    pub write_timeout: Duration,
     /// Seconds that open requests get to finish when the router stops
     #[arg(long = "shutdown-timeout-seconds", env = "BATON_SHUTDOWN_TIMEOUT_SECONDS")]
     #[arg(default_value = "25", value_name = "SECONDS", value_parser = seconds)]

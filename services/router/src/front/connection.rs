@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
-use baton_wire::Watched;
+use baton_wire::{Lobby, Watched, next_connection};
+use futures::TryFutureExt;
 use hyper::server::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -23,23 +24,28 @@ use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
 use super::error::{ApiError, Kind};
+use super::open_files::OpenFiles;
+use super::slow_reader::{Metered, Progress, WatchedStreams};
 
-/// Connections past the limit that are still told so. Beyond these, they are just closed.
-const OVERFLOW_CONNECTIONS: usize = 256;
 const OVERFLOW_LIFETIME: Duration = Duration::from_secs(2);
-/// A client that takes no byte for this long is disconnected, which cancels its requests.
-const WRITE_STALL: Duration = Duration::from_secs(60);
+/// A client that has been silent for this long is asked whether it is still there, and has as long to answer.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+/// The kernel would otherwise take megabytes at a time, and a client that reads slowly would seem not to read at all.
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 64 << 10;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 const MAX_HTTP2_STREAMS: u32 = 4096;
 
 /// One listening port's settings, shared by its connections.
 pub struct Port {
     pub routes: Router,
-    /// Answers the connections that exceed `max_connections`.
+    /// Answers the connections that exceed `max_connections`, or find no room in `files`.
     pub overflow: Router,
     pub tls: Option<Watched<ServerConfig>>,
     pub max_connections: usize,
+    pub files: OpenFiles,
     pub read_timeout: Duration,
+    pub write_timeout: Duration,
     pub shutdown: CancellationToken,
 }
 
@@ -47,35 +53,29 @@ impl Port {
     /// Accepts until shutdown. Open connections then finish their requests as tasks of `connections`.
     pub async fn accept(self, listener: TcpListener, connections: &TaskTracker) {
         let slots = Arc::new(Semaphore::new(self.max_connections));
-        let overflow_slots = Arc::new(Semaphore::new(OVERFLOW_CONNECTIONS));
+        let mut overflow = Lobby::new(self.files.overflow);
         let port = Arc::new(self);
-        while let Some(accepted) = port.shutdown.run_until_cancelled(listener.accept()).await {
-            let socket = match accepted {
-                Ok((socket, _)) => socket,
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
+        while let Some(socket) = port.shutdown.run_until_cancelled(next_connection(&listener)).await {
             let port = port.clone();
-            if let Ok(slot) = slots.clone().try_acquire_owned() {
-                connections.spawn(async move {
-                    port.serve(socket, &port.routes).await;
-                    drop(slot);
-                });
-            } else if let Ok(slot) = overflow_slots.clone().try_acquire_owned() {
-                connections.spawn(async move {
-                    let _ = timeout(OVERFLOW_LIFETIME, port.serve(socket, &port.overflow)).await;
-                    drop(slot);
-                });
+            let slot = slots.clone().try_acquire_owned();
+            match slot.and_then(|slot| Ok((slot, port.files.clients.clone().try_acquire_owned()?))) {
+                Ok(permits) => {
+                    connections.spawn(async move {
+                        port.serve(socket, &port.routes).await;
+                        drop(permits);
+                    });
+                }
+                Err(_) => {
+                    let refuse =
+                        async move { _ = timeout(OVERFLOW_LIFETIME, port.serve(socket, &port.overflow)).await };
+                    overflow.admit(refuse).await;
+                }
             }
         }
     }
 
     async fn serve(&self, socket: TcpStream, routes: &Router) -> Option<()> {
-        tune(&socket).ok()?;
+        tune(&socket, self.write_timeout).ok()?;
         // The rarer kinds of connection are boxed, so that the commonest does not carry their size.
         if let Some(tls) = &self.tls {
             return Box::pin(self.serve_tls(tls, socket, routes)).await;
@@ -106,20 +106,32 @@ impl Port {
     }
 
     async fn serve_http1(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: &Router) {
+        let progress = Arc::<Progress>::default();
+        let service = service_fn(|request| {
+            let reply = routes.clone().oneshot(request);
+            reply.map_ok(|reply| reply.map(|body| Metered::on_connection(body, progress.clone())))
+        });
         let mut connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(self.read_timeout)
             .max_buf_size(MAX_HEADER_BYTES as usize)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+            .serve_connection(TokioIo::new(stream), service);
         // The connection is polled for every token; a token of its own keeps that off a lock that all share.
         let shutdown = self.shutdown.child_token();
+        let served = async {
+            tokio::select! {
+                biased;
+                outcome = &mut connection => outcome,
+                () = shutdown.cancelled() => {
+                    std::pin::Pin::new(&mut connection).graceful_shutdown();
+                    (&mut connection).await
+                }
+            }
+        };
         let outcome = tokio::select! {
             biased;
-            outcome = &mut connection => outcome,
-            () = shutdown.cancelled() => {
-                std::pin::Pin::new(&mut connection).graceful_shutdown();
-                (&mut connection).await
-            }
+            outcome = served => outcome,
+            () = progress.stalled(self.write_timeout) => return,
         };
         if outcome.is_err_and(|error| error.is_timeout()) {
             let parts = connection.into_parts();
@@ -131,11 +143,12 @@ impl Port {
 
     async fn serve_http2(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: &Router) {
         let used = AtomicBool::new(false);
-        let service = hyper::service::service_fn(|request| {
+        let service = service_fn(|request| {
             used.store(true, Ordering::Relaxed);
-            routes.clone().oneshot(request)
+            routes.clone().oneshot(request).map_ok(|reply| reply.map(Metered::on_this_stream))
         });
-        let connection = http2::Builder::new(TokioExecutor::new())
+        let close = self.shutdown.child_token();
+        let connection = http2::Builder::new(WatchedStreams::new(self.write_timeout, close.clone()))
             .timer(TokioTimer::new())
             .max_concurrent_streams(MAX_HTTP2_STREAMS)
             .max_header_list_size(MAX_HEADER_BYTES)
@@ -143,8 +156,8 @@ impl Port {
             .max_pending_accept_reset_streams(MAX_HTTP2_STREAMS as usize)
             .max_local_error_reset_streams(None)
             .max_send_buf_size(64 << 10)
-            .keep_alive_interval(WRITE_STALL)
-            .keep_alive_timeout(WRITE_STALL)
+            .keep_alive_interval(KEEP_ALIVE)
+            .keep_alive_timeout(KEEP_ALIVE)
             .serve_connection(TokioIo::new(stream), service);
         let never_used = async {
             sleep(self.read_timeout).await;
@@ -152,13 +165,12 @@ impl Port {
                 std::future::pending::<Infallible>().await;
             }
         };
-        let shutdown = self.shutdown.child_token();
         tokio::pin!(connection);
         tokio::select! {
             biased;
             _ = &mut connection => {}
             () = never_used => {}
-            () = shutdown.cancelled() => {
+            () = close.cancelled() => {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
             }
@@ -166,12 +178,15 @@ impl Port {
     }
 }
 
-fn tune(socket: &TcpStream) -> io::Result<()> {
-    socket.set_nodelay(true)?;
+fn tune(socket: &TcpStream, write_timeout: Duration) -> io::Result<()> {
     let socket = SockRef::from(socket);
     #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(WRITE_STALL))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(WRITE_STALL))
+    {
+        // This covers what no reply's body does: headers, resets and what is left in the kernel.
+        socket.set_tcp_user_timeout(Some(2 * write_timeout))?;
+        socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    }
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))
 }
 
 fn slow_headers_reply() -> Vec<u8> {

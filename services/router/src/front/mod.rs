@@ -5,6 +5,8 @@ mod connection;
 mod error;
 mod heavy_work;
 mod keys;
+mod open_files;
+mod slow_reader;
 mod templates;
 
 use std::net::SocketAddr;
@@ -20,6 +22,7 @@ pub use error::{ApiError, Kind, MAX_REASON_BYTES, log_refusal};
 use heavy_work::HeavyWork;
 use keys::Keys;
 pub use keys::{Access, Identity, RATE_LIMIT_HEADERS, add_rate_limit_headers};
+use open_files::OpenFiles;
 use templates::Templates;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
@@ -137,19 +140,22 @@ impl Front {
         listeners: Listeners,
         on_listening: impl FnOnce(SocketAddr, SocketAddr),
     ) -> anyhow::Result<()> {
-        let files = self.args.tls_cert.as_deref().zip(self.args.tls_key.as_deref());
-        let tls = files.map(|(certificate, key)| baton_wire::front_tls(certificate, key)).transpose()?;
+        let pem = self.args.tls_cert.as_deref().zip(self.args.tls_key.as_deref());
+        let tls = pem.map(|(certificate, key)| baton_wire::front_tls(certificate, key)).transpose()?;
+        let files = OpenFiles::share_out(self.args.max_connections);
         let port = |routes, overflow| Port {
             routes,
             overflow,
             tls: tls.clone(),
             max_connections: self.args.max_connections,
+            files: files.clone(),
             read_timeout: self.args.read_timeout,
+            write_timeout: self.args.write_timeout,
             shutdown: self.shutdown.clone(),
         };
-        let full = ApiError::new(Kind::Unavailable, "the router has reached --max-connections");
+        let full = ApiError::new(Kind::Unavailable, &files.refusal);
         let http = port(http::routes(&self), http::overflow_routes(&self.args, full.clone()));
-        let grpc = port(grpc::routes(&self)?, grpc::overflow_routes(full));
+        let grpc = port(grpc::routes(&self)?, grpc::overflow_routes(&self, full));
         on_listening(listeners.http.local_addr()?, listeners.grpc.local_addr()?);
 
         let connections = TaskTracker::new();

@@ -38,12 +38,23 @@ pub fn routes(front: &Arc<Front>) -> anyhow::Result<Router> {
         .max_decoding_message_size(front.args.max_body_bytes)
         .accept_compressed(CompressionEncoding::Gzip);
     let guarded = Routes::new(service).into_axum_router().route_layer(from_fn_with_state(front.clone(), admit));
+    let reflection = baton_wire::add_reflection(Routes::from(Router::new()), SERVICE_NAME)?.into_axum_router();
+    let reflection = reflection.route_layer(map_request_with_state(front.clone(), end_at_shutdown));
+    Ok(Routes::from(guarded.merge(reflection).merge(health_routes(front))).prepare().into_axum_router())
+}
+
+fn health_routes(front: &Arc<Front>) -> Router {
     let health = HealthServer::new(Health(front.clone()))
         .max_decoding_message_size(SERVICE_NAME_BYTES)
         .accept_compressed(CompressionEncoding::Gzip);
-    let open = baton_wire::add_reflection(Routes::from(Router::new()).add_service(health), SERVICE_NAME)?;
-    let open = open.into_axum_router().route_layer(map_request_with_state(front.clone(), end_at_shutdown));
-    Ok(Routes::from(guarded.merge(open)).prepare().into_axum_router())
+    let routes = Routes::from(Router::new()).add_service(health).into_axum_router();
+    routes.route_layer(map_request_with_state(front.clone(), end_in_time))
+}
+
+/// A health check whose message never comes would hold its stream for ever.
+async fn end_in_time(State(front): State<Arc<Front>>, request: axum::extract::Request) -> axum::extract::Request {
+    let end = tokio::time::timeout(front.args.read_timeout, front.shutdown.clone().cancelled_owned());
+    request.map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
 }
 
 /// Tools keep a reflection call open for as long as they run, and it ends only when its requests do.
@@ -51,9 +62,9 @@ async fn end_at_shutdown(State(front): State<Arc<Front>>, request: axum::extract
     request.map(|body| Body::from_stream(body.into_data_stream().take_until(front.shutdown.clone().cancelled_owned())))
 }
 
-/// For connections past the limit.
-pub fn overflow_routes(refusal: ApiError) -> Router {
-    Router::new().fallback(async move || Status::from(refusal).into_http::<Body>())
+/// For connections past the limit. Load must not fail a liveness probe.
+pub fn overflow_routes(front: &Arc<Front>, refusal: ApiError) -> Router {
+    health_routes(front).fallback(async move || Status::from(refusal).into_http::<Body>())
 }
 
 /// Checks the key before any message is read, and holds the message to the bounds of an HTTP body.

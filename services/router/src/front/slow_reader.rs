@@ -1,0 +1,176 @@
+//! Noticing a client that does not take its reply, in the same way on HTTP/1 and on each stream of HTTP/2.
+//!
+//! Only the reply's own bytes count: a client can keep its socket lively with pings and other streams.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::{Buf, Bytes};
+use futures::task::AtomicWaker;
+use hyper::body::{Frame, SizeHint};
+use tokio_util::sync::CancellationToken;
+
+/// What a client must take in each period, if that much is waiting. One byte a minute would otherwise hold any reply.
+const LEAST_BYTES: u64 = 64 << 10;
+/// A period is counted in ticks, so that a pause of the router itself is not held against its clients.
+const TICKS: u32 = 8;
+
+tokio::task_local! {
+    static STREAM: Arc<Progress>;
+}
+
+/// How far a client is with the replies of one HTTP/1 connection, or with that of one HTTP/2 stream.
+#[derive(Default)]
+pub struct Progress {
+    offered: AtomicU64,
+    taken: AtomicU64,
+    piece_sent: AtomicWaker,
+}
+
+impl Progress {
+    /// Resolves when the client has taken too little for a whole `period`.
+    pub async fn stalled(&self, period: Duration) {
+        let (mut goal, mut ticks) = (0, 0);
+        while ticks < TICKS {
+            tokio::time::sleep(period / TICKS).await;
+            let taken = self.taken.load(Ordering::Acquire);
+            if taken >= goal {
+                (goal, ticks) = (self.offered.load(Ordering::Acquire).min(taken + LEAST_BYTES), 0);
+            } else {
+                ticks += 1;
+            }
+        }
+        tracing::info!("dropping a client that did not take its reply within --write-timeout-seconds");
+    }
+
+    fn poll_all_taken(&self, context: &Context) -> Poll<()> {
+        self.piece_sent.register(context.waker());
+        let is_behind = self.taken.load(Ordering::Acquire) < self.offered.load(Ordering::Acquire);
+        if is_behind { Poll::Pending } else { Poll::Ready(()) }
+    }
+}
+
+/// Bytes of a reply that report when the connection sends them.
+pub struct Piece {
+    bytes: Bytes,
+    progress: Arc<Progress>,
+}
+
+impl Buf for Piece {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+        self.progress.taken.fetch_add(count as u64, Ordering::Release);
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        self.advance(self.remaining());
+        self.progress.piece_sent.wake();
+    }
+}
+
+/// A reply's body that keeps a [`Progress`] up to date.
+pub struct Metered {
+    body: Body,
+    progress: Arc<Progress>,
+    end: End,
+}
+
+enum End {
+    /// The connection outlives the body, and stays watched.
+    AtOnce,
+    /// An HTTP/2 stream that has queued its end can no longer be reset, so the end waits for all that is before it.
+    OnceTaken,
+    /// The body is over, but for its trailers if it has any.
+    Waiting(Option<Box<Frame<Piece>>>),
+}
+
+impl Metered {
+    pub fn on_connection(body: Body, progress: Arc<Progress>) -> Self {
+        Self { body, progress, end: End::AtOnce }
+    }
+
+    /// For a task of [`WatchedStreams`].
+    pub fn on_this_stream(body: Body) -> Self {
+        let end = if hyper::body::Body::is_end_stream(&body) { End::AtOnce } else { End::OnceTaken };
+        Self { body, progress: STREAM.get(), end }
+    }
+}
+
+impl hyper::body::Body for Metered {
+    type Data = Piece;
+    type Error = axum::Error;
+
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Piece>, axum::Error>>> {
+        let Self { body, progress, end } = self.get_mut();
+        loop {
+            if let End::Waiting(trailers) = end {
+                return progress.poll_all_taken(context).map(|()| trailers.take().map(|frame| Ok(*frame)));
+            }
+            let frame = ready!(Pin::new(&mut *body).poll_frame(context)).transpose()?.map(|frame| {
+                frame.map_data(|bytes| {
+                    progress.offered.fetch_add(bytes.len() as u64, Ordering::Release);
+                    Piece { bytes, progress: progress.clone() }
+                })
+            });
+            if matches!(end, End::AtOnce) || frame.as_ref().is_some_and(Frame::is_data) {
+                return Poll::Ready(frame.map(Ok));
+            }
+            *end = End::Waiting(frame.map(Box::new));
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self.end, End::AtOnce) && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// Runs the streams of one HTTP/2 connection, and resets those whose client stalls.
+#[derive(Clone)]
+pub struct WatchedStreams {
+    period: Duration,
+    open: Arc<AtomicUsize>,
+    close: CancellationToken,
+}
+
+impl WatchedStreams {
+    /// Cancels `close` when it resets the connection's only stream.
+    pub fn new(period: Duration, close: CancellationToken) -> Self {
+        Self { period, open: Arc::default(), close }
+    }
+}
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for WatchedStreams {
+    fn execute(&self, stream: F) {
+        let (Self { period, open, close }, progress) = (self.clone(), Arc::<Progress>::default());
+        let stream = Box::pin(STREAM.scope(progress.clone(), stream));
+        open.fetch_add(1, Ordering::Relaxed);
+        tokio::spawn(async move {
+            let has_stalled = tokio::select! {
+                biased;
+                () = stream => false,
+                () = progress.stalled(period) => true,
+            };
+            if open.fetch_sub(1, Ordering::Relaxed) == 1 && has_stalled {
+                close.cancel();
+            }
+        });
+    }
+}
