@@ -1,6 +1,7 @@
 //! Runs on real processes that are too long, or too dependent on timing, to be tests.
 
 mod chaos;
+mod costly;
 mod network;
 mod overload;
 mod pause;
@@ -12,6 +13,8 @@ use clap::Parser;
 enum Drill {
     /// Inject faults under load, in network namespaces, and compare every answer with a single worker's
     Chaos(chaos::ChaosArgs),
+    /// Send costly legal requests, and check that they hurt neither a process nor another client
+    Costly(costly::CostlyArgs),
     /// Measure how long a stream pauses when its decode worker is killed or frozen
     Pause(pause::PauseArgs),
     /// Measure goodput and memory at up to ten times the cluster's capacity
@@ -22,6 +25,7 @@ enum Drill {
 async fn main() {
     match Drill::parse() {
         Drill::Chaos(args) => chaos::run(args).await,
+        Drill::Costly(args) => costly::run(args).await,
         Drill::Pause(args) => pause::run(args).await,
         Drill::Overload(args) => overload::run(args).await,
     }
