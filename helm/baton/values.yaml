@@ -3,6 +3,17 @@
 model: ""
 # The name that requests use. Empty for `model`.
 servedModelName: ""
+# A Jinja template in place of the model's, best given with --set-file.
+chatTemplate: ""
+# How the model writes tool calls and reasoning. Empty to tell from its template.
+toolCallParser: ""
+reasoningParser: ""
+
+# More models behind the same endpoint, each with workers of its own; `model` may then be empty. Each takes the five
+# values above, `revision`, and `workers`, `prefill` and `decode`, which win over those below. For example:
+#   coder: {model: Qwen/Qwen2.5-Coder-7B-Instruct, servedModelName: coder, decode: {replicas: 4}}
+models: {}
+
 # What the names of the release's objects start with. Empty for the release's name, with -baton if it lacks that word.
 fullnameOverride: ""
 
@@ -32,6 +43,11 @@ modelVolume:
 auth:
   # A Secret with `api-key` and `admin-key`. Empty to generate one, which upgrades keep.
   keysSecret: ""
+  # Keys for teams, with the settings of docs/teams.md. An entry without `key` gets a random one, which upgrades keep.
+  # For example: [{name: search, weight: 2, tokens_per_minute: 100000}]
+  keys: []
+  # Or a Secret of your own, whose `keys.yaml` is such a list.
+  namedKeysSecret: ""
   # A Secret with the credentials between components; docs/operations.md lists its keys. Empty to generate one.
   internalSecret: ""
 
@@ -48,10 +64,10 @@ router:
   settings: {}
   env: []
   initContainers: []
-  # Added to the chart's own, such as a ConfigMap for `chat-template`.
+  # Added to the chart's own, such as a ConfigMap for `config`.
   volumes: []
   volumeMounts: []
-  # A kubernetes.io/tls Secret, to serve HTTP and gRPC over TLS.
+  # A kubernetes.io/tls Secret, to serve HTTP and gRPC over TLS. A renewed certificate needs no restart.
   tlsSecret: ""
   resources:
     requests: {cpu: 100m, memory: 256Mi}

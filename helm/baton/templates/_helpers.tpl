@@ -12,6 +12,11 @@
 {{ .Values.auth.keysSecret | default (printf "%s-keys" (include "baton.name" .)) }}
 {{- end }}
 
+{{/* Empty if there are no named keys. */}}
+{{- define "baton.namedKeysSecret" -}}
+{{ if .Values.auth.keys }}{{ include "baton.name" . }}-named-keys{{ else }}{{ .Values.auth.namedKeysSecret | default "" }}{{ end }}
+{{- end }}
+
 {{- define "baton.internalSecret" -}}
 {{ .Values.auth.internalSecret | default (printf "%s-internal" (include "baton.name" .)) }}
 {{- end }}
@@ -43,7 +48,7 @@ labels:
 {{- define "baton.pod" -}}
 {{- $ := first . }}{{ $component := index . 1 }}{{ $values := last . }}
 {{- $topologies := list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-{{- if and $.Values.rdma.enabled (has $component (list "prefill" "decode")) }}
+{{- if and $.Values.rdma.enabled (regexMatch "(prefill|decode)$" $component) }}
   {{- /* An RDMA fabric rarely crosses a zone. */}}
   {{- $peers := include "baton.release" $ | fromYaml | merge (dict "app.kubernetes.io/part-of" "baton-workers") }}
   {{- $term := dict "topologyKey" (last $topologies) "labelSelector" (dict "matchLabels" $peers) }}

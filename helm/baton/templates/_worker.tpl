@@ -1,11 +1,12 @@
-{{/* A worker's pod. Takes (list $ ROLE VALUES GROUP), where GROUP names the StatefulSet of a worker on several pods. */}}
+{{/* A worker's pod. Takes (list $ MODEL ROLE COMPONENT GROUP), where GROUP names the StatefulSet of a worker on several pods. */}}
 {{- define "baton.workerPod" -}}
-{{- $ := first . }}{{ $role := index . 1 }}{{ $values := index . 2 }}{{ $group := last . }}
+{{- $ := first . }}{{ $model := index . 1 }}{{ $role := index . 2 }}{{ $component := index . 3 }}{{ $group := last . }}
+{{- $values := get $model.roles $role }}
 {{- $hub := $.Values.hub }}{{ $models := $.Values.modelVolume }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
 {{- /* On the node's network, the two roles must be able to share a node. */}}
 {{- $port := and $values.hostNetwork (eq $role "decode") | not | ternary 8002 8012 }}
-{{- $flags := dict "model" (required "set model=NAME: a hub name, or a folder under /models" $.Values.model)
-  "served-model-name" $.Values.servedModelName "revision" $hub.revision "role" $role "port" $port "metrics-port" (add $port 1)
+{{- $flags := dict "model" $model.model "served-model-name" ($model.servedModelName | default "")
+  "revision" ($model.revision | default "") "role" $role "port" $port "metrics-port" (add $port 1)
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
 {{- if include "baton.requestsGpus" $values }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
@@ -20,7 +21,7 @@
 {{- if and $rdma.enabled $rdma.resource }}{{ $_ := set $devices $rdma.resource $rdma.count }}{{ end -}}
 metadata:
   labels:
-    {{- include "baton.selector" (list $ $role) | nindent 4 }}
+    {{- include "baton.selector" (list $ $component) | nindent 4 }}
     app.kubernetes.io/part-of: baton-workers
     {{- with $values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
     {{- with $group }}
@@ -28,7 +29,7 @@ metadata:
     {{- end }}
   annotations: {{ toJson $values.podAnnotations }}
 spec:
-  {{- include "baton.pod" (list $ $role $values) | nindent 2 }}
+  {{- include "baton.pod" (list $ $component $values) | nindent 2 }}
   # The drain, then time for fences and storage writes.
   terminationGracePeriodSeconds: {{ add (get $flags "worker-drain-seconds") 15 }}
   containers:

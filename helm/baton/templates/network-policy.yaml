@@ -39,7 +39,9 @@ spec:
       {{- with .Values.networkPolicy.scrapers }}
       from: {{ toJson . }}
       {{- end }}
-{{- if and (or .Values.workers.hostNetwork .Values.prefill.hostNetwork .Values.decode.hostNetwork) (not .Values.etcd.external.urls) }}
+{{- $models := dict }}{{ include "baton.models" (list . $models) }}{{ $onNode := false }}
+{{- range values $models }}{{ $onNode = or $onNode .roles.prefill.hostNetwork .roles.decode.hostNetwork }}{{ end }}
+{{- if and $onNode (not .Values.etcd.external.urls) }}
 ---
 # A worker on the node's network calls from an address that no selector matches. etcd still wants its certificate.
 apiVersion: networking.k8s.io/v1

@@ -2,7 +2,13 @@
 {{- $autoscaling := merge (deepCopy ($values.autoscaling | default dict)) (dict "minReplicas" 2 "maxReplicas" 8 "target" 70) }}
 {{- $flags := dict "host" (.Values.ipv6 | ternary "::" "0.0.0.0") "shutdown-timeout-seconds" .Values.drainSeconds }}
 {{- if $values.tlsSecret }}{{ $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") }}{{ end }}
-{{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end -}}
+{{- $namedKeys := include "baton.namedKeysSecret" . }}
+{{- if $namedKeys }}{{ $_ := set $flags "keys" "/keys/keys.yaml" }}{{ end }}
+{{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end }}
+{{- include "baton.addModelFlags" (list . $flags) }}
+{{- $templates := include "baton.chatTemplates" . | fromJson }}{{ $annotations := deepCopy ($values.podAnnotations | default dict) }}
+{{- /* A router reads templates only at start, so a change must replace it. */}}
+{{- if $templates }}{{ $_ := set $annotations "baton/chat-templates" (toJson $templates | sha256sum) }}{{ end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "baton.metadata" (list . "router") | nindent 2 }}
@@ -20,7 +26,7 @@ spec:
       labels:
         {{- include "baton.selector" (list . "router") | nindent 8 }}
         {{- with $values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      annotations: {{ toJson $values.podAnnotations }}
+      annotations: {{ toJson $annotations }}
     spec:
       {{- include "baton.pod" (list . "router" $values) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add (get $flags "shutdown-timeout-seconds") 10 }}
@@ -48,12 +54,26 @@ spec:
             {{- if $values.tlsSecret }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- if $namedKeys }}
+            - {name: named-keys, mountPath: /keys, readOnly: true}
+            {{- end }}
+            {{- if $templates }}
+            - {name: chat-templates, mountPath: /chat-templates, readOnly: true}
+            {{- end }}
             {{- with $values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- include "baton.secretVolumes" . | nindent 8 }}
         {{- with $values.tlsSecret }}
         - name: tls
           secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
+        {{- with $namedKeys }}
+        - name: named-keys
+          secret: {secretName: {{ quote . }}, defaultMode: 0440, items: [{key: keys.yaml, path: keys.yaml}]}
+        {{- end }}
+        {{- if $templates }}
+        - name: chat-templates
+          configMap: {name: {{ include "baton.name" . }}-chat-templates}
         {{- end }}
         {{- with $values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---

@@ -21,8 +21,14 @@ spec:
         - bash
         - -c
         - |
-          reply=$$(curl -sSk --fail-with-body --max-time 300 --retry 5 --retry-connrefused "$URL/v1/completions" \
-            -H "Authorization: Bearer $KEY" -H 'Content-Type: application/json' \
-            -d '{"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}')
-          echo "$reply"
-          grep -q '"text":"[^"]' <<<"$reply"
+          set -e
+          for body; do
+            reply=$$(curl -sSk --fail-with-body --max-time 300 --retry 5 --retry-connrefused "$URL/v1/completions" \
+              -H "Authorization: Bearer $KEY" -H 'Content-Type: application/json' -d "$body") || true
+            echo "$reply"
+            grep -q '"text":"[^"]' <<<"$reply"
+          done
+        - generate
+        {{- range include "baton.modelNames" . | fromJsonArray }}
+        - {{ dict "model" . "prompt" "The capital of France is" "max_tokens" 8 "temperature" 0 | toJson | quote }}
+        {{- end }}

@@ -1,0 +1,66 @@
+{{/*
+Fills OUT with the release's models, each under the prefix of its workers' components: "" for `model`, and "KEY-" for
+those of `models`. Takes (list $ OUT), because a template can return only text.
+*/}}
+{{- define "baton.models" -}}
+{{- $ := first . }}{{ $out := last . }}
+{{- $own := pick $.Values "model" "servedModelName" "chatTemplate" "toolCallParser" "reasoningParser" }}
+{{- if $own.model }}
+  {{- $_ := set $out "" (set $own "revision" $.Values.hub.revision) }}
+{{- else if not $.Values.models }}
+  {{- fail "set model=NAME: a hub name, or a folder under /models" }}
+{{- else }}
+  {{- range $key, $value := set $own "hub.revision" $.Values.hub.revision }}
+    {{- if $value }}{{ fail (printf "%s belongs to `model`, which is empty; each of `models` has its own" $key) }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- range $key, $model := $.Values.models }}{{ $_ := set $out (print $key "-") (deepCopy $model) }}{{ end }}
+{{- $names := dict }}
+{{- range $model := values $out }}
+  {{- $roles := dict }}
+  {{- range $role := list "prefill" "decode" }}
+    {{- $values := dict }}
+    {{- range list $.Values.workers (get $.Values $role) $model.workers (get $model $role) }}
+      {{- $values = mergeOverwrite $values (deepCopy (. | default dict)) }}
+    {{- end }}
+    {{- $_ := set $roles $role $values }}
+  {{- end }}
+  {{- $settings := $roles.decode.settings | default dict }}
+  {{- $served := get $settings "served-model-name" | default $model.servedModelName | default $settings.model | default $model.model }}
+  {{- $served = splitList "," (toString $served) }}
+  {{- range $served }}
+    {{- if hasKey $names . }}{{ fail (printf "two models are served as %s; set servedModelName" .) }}{{ end }}
+    {{- $_ := set $names . true }}
+  {{- end }}
+  {{- $_ := set (set $model "roles" $roles) "name" (first $served) }}
+{{- end }}
+{{- end }}
+
+{{/* The names that requests use, as a JSON list. */}}
+{{- define "baton.modelNames" -}}
+{{- $models := dict }}{{ include "baton.models" (list . $models) }}
+{{- $names := list }}
+{{- range $_, $model := $models }}{{ $names = append $names $model.name }}{{ end }}
+{{- toJson $names }}
+{{- end }}
+
+{{/* The chat templates that replace the models' own, as a JSON object from file name to text. */}}
+{{- define "baton.chatTemplates" -}}
+{{- $models := dict }}{{ include "baton.models" (list . $models) }}
+{{- $files := dict }}
+{{- range $prefix, $model := $models }}
+  {{- with $model.chatTemplate }}{{ $_ := set $files (print $prefix "template.jinja") . }}{{ end }}
+{{- end }}
+{{- toJson $files }}
+{{- end }}
+
+{{/* Puts each model's template and parsers before those that the router's FLAGS already have. Takes (list $ FLAGS). */}}
+{{- define "baton.addModelFlags" -}}
+{{- $flags := last . }}{{ $models := dict }}{{ include "baton.models" (list (first .) $models) }}
+{{- range $prefix, $model := $models }}
+  {{- $template := empty $model.chatTemplate | ternary "" (printf "/chat-templates/%stemplate.jinja" $prefix) }}
+  {{- range $flag, $value := dict "model-chat-template" $template "model-tool-call-parser" $model.toolCallParser "model-reasoning-parser" $model.reasoningParser }}
+    {{- if $value }}{{ $_ := set $flags $flag (list (printf "%s=%s" $model.name $value) (get $flags $flag) | compact | join ",") }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- end }}
