@@ -1,10 +1,11 @@
-//! SIGTERM loses no request.
+//! Neither SIGTERM nor a cordon loses a request.
 
 use std::cell::Cell;
 
 use baton_tests::{Answer, Ask, Cluster, Model, prompt, single_worker_answers, until};
 use futures::future::join_all;
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::workload::Workload;
 
@@ -20,6 +21,38 @@ async fn a_draining_worker_hands_its_streams_over_with_their_pages() {
     running.finish().await;
     assert!(leaving.wait().await.success());
     assert!(cluster.router.figure(&heir, "/transfer/bytes_received").await > 0, "the heir computed it all again");
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_cordon_moves_streams_and_holds_on_every_router_until_it_is_lifted() {
+    let (workload, cluster) = (Workload::get().await, Cluster::start(&Model::tiny(), &[]).await);
+    let (router, other) = (&cluster.router, cluster.another_router(&[]).await);
+    let worker = cluster.worker("both", &[]).await;
+    other.sees(&worker).await;
+    let id = router.id_of(&worker).await;
+    let call = async |id: &str, verb| other.post(&format!("/v1/cluster/workers/{id}/{verb}"), &json!({})).await;
+
+    let running = worker.crawl(workload.begin(router)).await;
+    let heir = worker.crawl(cluster.worker("both", &[])).await;
+    assert_eq!(worker.crawl(call(&id, "cordon")).await.ok(), json!({"cordoned": true}));
+    worker.crawl(router.holds_pages(&heir)).await;
+    worker.thaw();
+    running.finish().await;
+    assert_eq!(router.view(&worker).await["state"], "cordoned");
+    assert_eq!(router.metric("baton_workers_cordoned").await, 1.0);
+
+    // With no worker left, routers must stay in their load balancer, so that the cordon can be lifted.
+    heir.stop().await;
+    let ask = Ask::new(prompt(1, 10));
+    for router in [router, &other] {
+        assert!(router.try_generate(&ask).await.is_err());
+        assert_eq!(router.status("/ready").await, Some(200));
+    }
+    call(&id, "uncordon").await.ok();
+    other.generate(&ask).await;
+    until("the first router to use it again", async || router.try_generate(&ask).await.is_ok()).await;
+    assert_eq!(call("nobody", "cordon").await.status, 404);
     cluster.finish().await;
 }
 

@@ -40,6 +40,8 @@ pub struct Worker {
     pub presence: Presence,
     pub cache: CacheIndex,
     status: Status,
+    /// It refused a job because it is stopping, which unlike a cordon is never taken back.
+    is_stopping: bool,
     booked: Load,
     /// What its last report showed beyond our bookings: other routers' work.
     foreign: Load,
@@ -64,12 +66,12 @@ impl Worker {
             prefill_tokens,
             prefill_micros: (prefill_tokens as f64 * status.cost.token * 1e6) as u64,
         };
-        self.status = Status { draining: status.draining || self.status.draining, ..status };
+        self.status = Status { draining: status.draining || self.is_stopping, ..status };
     }
 
     /// A refusal can say so before the next report does.
     pub fn mark_draining(&mut self) {
-        self.status.draining = true;
+        (self.is_stopping, self.status.draining) = (true, true);
     }
 
     /// Whether this router has anything open on it.
@@ -144,6 +146,7 @@ impl Fleet {
             presence: Presence::Present,
             cache: CacheIndex::new(pages),
             status: Status::default(),
+            is_stopping: false,
             booked: Load::default(),
             foreign: Load::default(),
             arriving: Vec::new(),

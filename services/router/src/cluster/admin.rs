@@ -1,4 +1,4 @@
-//! Calls that change workers: flushing caches and changing roles.
+//! Calls that change workers: flushing caches, changing roles and cordoning.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use baton_sched::recovery::TICK;
 use baton_wire::internal::admin_request::Kind;
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{AdminReply, AdminRequest, FlushCache, Load, Role, SetRole};
+use baton_wire::internal::{AdminReply, AdminRequest, FlushCache, Load, Role, SetCordon, SetRole};
 use baton_wire::{Link, root_cause};
 use futures::future::join_all;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -54,10 +54,21 @@ impl Cluster {
     }
 
     pub async fn set_role(&self, worker_id: &str, role: Role) -> Result<(), Refusal> {
-        let worker = self.workers().into_iter().find(|(_, member)| member.card.id == worker_id);
-        let (pool, member) =
-            worker.ok_or_else(|| Refusal::NotFound(format!("there is no worker `{worker_id:.64}`")))?;
+        let (pool, member) = self.worker(worker_id)?;
         change_role(&pool, &member, SetRole { role: role.into(), if_epoch: None }).await
+    }
+
+    /// The worker keeps the state, so every router learns of it.
+    pub async fn set_cordon(&self, worker_id: &str, cordoned: bool) -> Result<(), Refusal> {
+        let (pool, member) = self.worker(worker_id)?;
+        administer(&pool, &member, Kind::SetCordon(SetCordon { cordoned })).await?;
+        tracing::info!(worker = worker_id, cordoned, "cordon changed");
+        Ok(())
+    }
+
+    fn worker(&self, id: &str) -> Result<(Arc<Pool>, Member), Refusal> {
+        let worker = self.workers().into_iter().find(|(_, member)| member.card.id == id);
+        worker.ok_or_else(|| Refusal::NotFound(format!("there is no worker `{id:.64}`")))
     }
 
     pub(super) fn workers(&self) -> Vec<(Arc<Pool>, Member)> {

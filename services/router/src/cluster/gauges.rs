@@ -74,6 +74,7 @@ impl Snapshot {
                 self.set(name, help, &labels, sum(loads, |load| load.role() == role, value))
             };
             gauge("baton_workers", "Workers that take requests", &|load| (!load.draining).into());
+            gauge("baton_workers_cordoned", "Workers that an admin call took out", &|load| load.cordoned.into());
             gauge("baton_requests_running", "Requests running on the role's workers", &|load| load.running.into());
             gauge("baton_requests_waiting", "Requests waiting on the role's workers", &|load| load.waiting.into());
             gauge("baton_prefill_backlog_tokens", "Prompt tokens yet to be computed", &|load| {

@@ -96,8 +96,10 @@ impl Shared {
         serving
     }
 
+    /// Cordoned workers count, or a load balancer would cut off the call that takes the last one back.
     fn is_ready(&self) -> bool {
-        self.serving_pools().iter().map(|pool| pool.offer().accepting).sum::<usize>() >= self.expected
+        let offers = self.serving_pools().into_iter().map(|pool| pool.offer());
+        offers.map(|offer| offer.accepting + offer.cordoned).sum::<usize>() >= self.expected
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {

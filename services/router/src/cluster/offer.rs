@@ -13,6 +13,7 @@ pub struct Offer {
     pub workers: usize,
     /// Those that are not draining.
     pub accepting: usize,
+    pub cordoned: usize,
     pub max_length: u32,
     pub adapters: Vec<Adapter>,
     /// Each worker's names count, so that a rolling restart can add one.
@@ -46,6 +47,7 @@ impl Offer {
         Self {
             workers: members.len(),
             accepting: accepting().count(),
+            cordoned: members.iter().filter(|member| member.load.cordoned).count(),
             max_length: lengths.max().map_or(edition.model.max_length, |(_, _, length)| length),
             adapters,
             aliases,

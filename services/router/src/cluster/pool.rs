@@ -152,8 +152,8 @@ impl Pool {
         self.state.lock().dispatcher.fleet.get(worker).is_none_or(|worker| !worker.has_bookings())
     }
 
-    pub fn is_draining(&self, worker: WorkerId) -> bool {
-        self.state.lock().members.get(&worker).is_some_and(|member| member.load.draining)
+    pub fn is_stopping(&self, worker: WorkerId) -> bool {
+        self.state.lock().members.get(&worker).is_some_and(|member| member.load.draining && !member.load.cordoned)
     }
 
     pub fn apply(&self, worker: WorkerId, report: Report) {
@@ -320,7 +320,8 @@ impl Pool {
         };
         let old = std::mem::replace(&mut member.load, load);
         worker.report(member.status(self.pairing.page_tokens));
-        if (old.role, old.draining, &old.adapters) != (member.load.role, member.load.draining, &member.load.adapters) {
+        let standing = |load: &Load| (load.role, load.draining, load.cordoned);
+        if standing(&old) != standing(&member.load) || old.adapters != member.load.adapters {
             self.publish_offer(state);
         }
     }

@@ -127,7 +127,7 @@ impl Session {
             ended = self.listen(shared, listed) => ended,
         };
         let (worker, address) = (&self.card.id, &self.card.address);
-        if self.pool.is_draining(self.worker) {
+        if self.pool.is_stopping(self.worker) {
             tracing::info!(worker, address, "worker left");
         } else {
             tracing::warn!(worker, address, "worker lost: {error}");

@@ -47,8 +47,8 @@ pub struct AbsentModel {
 pub struct WorkerView {
     pub id: String,
     pub role: String,
-    /// `ready`, `draining`, `unlisted` (gone from discovery), `unresponsive` (its figures are the last known) or
-    /// `refused` (it cannot pair with the workers that serve its model).
+    /// `ready`, `cordoned`, `draining`, `unlisted` (gone from discovery), `unresponsive` (its figures are the last
+    /// known) or `refused` (it cannot pair with the workers that serve its model).
     pub state: String,
     /// Why it is refused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -135,6 +135,7 @@ async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, pre
     let reason = rival.and_then(|rival| check_pairing(&rival.founder, card).err()).map(|mismatch| mismatch.to_string());
     let state = match presence {
         _ if !answered => "unresponsive",
+        _ if load.cordoned => "cordoned",
         _ if load.draining => "draining",
         _ if reason.is_some() => "refused",
         Presence::Quiet => "unresponsive",

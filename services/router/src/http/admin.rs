@@ -30,6 +30,11 @@ pub struct RoleChange {
     role: String,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Cordon {
+    cordoned: bool,
+}
+
 /// The names are those of vLLM and SGLang.
 #[derive(Deserialize, JsonSchema)]
 pub struct LoadAdapter {
@@ -91,6 +96,15 @@ pub async fn set_role(
     let role: Role = change.role.parse().map_err(|error| ApiError::invalid("role", error))?;
     front.cluster.set_role(&worker, role).await?;
     Ok(Json(change))
+}
+
+pub async fn set_cordon<const CORDONED: bool>(
+    State(front): Shared,
+    worker: Result<Path<String>, PathRejection>,
+) -> Result<Json<Cordon>, ApiError> {
+    let Path(worker) = worker.map_err(|rejection| ApiError::invalid("id", rejection))?;
+    front.cluster.set_cordon(&worker, CORDONED).await?;
+    Ok(Json(Cordon { cordoned: CORDONED }))
 }
 
 pub async fn load_adapter(State(front): Shared, body: Received) -> Result<Json<Success>, ApiError> {

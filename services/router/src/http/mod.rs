@@ -164,6 +164,10 @@ fn own_routes() -> Vec<Route> {
         Route::new(Admin, POST_OR_PUT, &["/v1/cluster/workers/{id}/role"], admin::set_role, "Change a worker's role")
             .reads::<admin::RoleChange>()
             .replies::<admin::RoleChange>(),
+        Route::new(Admin, POST, &["/v1/cluster/workers/{id}/cordon"], admin::set_cordon::<true>, "Take a worker out")
+            .replies::<admin::Cordon>(),
+        Route::new(Admin, POST, &["/v1/cluster/workers/{id}/uncordon"], admin::set_cordon::<false>, "Take it back")
+            .replies::<admin::Cordon>(),
         Route::new(
             Admin,
             POST,

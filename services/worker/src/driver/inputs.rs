@@ -166,6 +166,11 @@ impl Driver {
                 self.parts.role = change.role();
                 self.role_epoch += 1;
             }
+            Admin::SetCordon(change) => {
+                tracing::info!("{}", if change.cordoned { "cordoned" } else { "uncordoned" });
+                self.cordoned = change.cordoned;
+                self.role_epoch += 1;
+            }
             Admin::SetAdapter(record) => self.parts.adapters.set(record, self.parts.engine.as_mut())?,
             Admin::ListAdapterRecords(_) => adapter_records = self.parts.adapters.records(),
             Admin::Abort(abort) => aborted = self.pass_on(&abort),

@@ -84,6 +84,8 @@ pub struct Driver {
     /// Why the engine died between steps.
     failure: Option<String>,
     role_epoch: u64,
+    /// Only routers act on it, so a job that was already on its way still runs.
+    cordoned: bool,
     sessions: Sessions,
     /// Every job of the scheduler, and those whose grammar is being compiled.
     legs: FxHashMap<JobId, Leg>,
@@ -101,6 +103,7 @@ impl Driver {
             life: Life::Serving,
             failure: None,
             role_epoch: 0,
+            cordoned: false,
             sessions: Sessions::default(),
             legs: FxHashMap::default(),
             last_job: 0,
@@ -207,7 +210,8 @@ impl Driver {
         Load {
             role: (*role).into(),
             role_epoch: self.role_epoch,
-            draining: scheduler.is_draining(),
+            draining: scheduler.is_draining() || self.cordoned,
+            cordoned: self.cordoned && !scheduler.is_draining(),
             running: running as u32,
             waiting: (self.legs.len() - running) as u32,
             queued: scheduler.queued() as u32,
