@@ -209,6 +209,8 @@ networkPolicy:
 serviceMonitor:
   enabled: false
   interval: 15s
+  # Usage by key is shown only to an admin, unless router.settings has open-key-metrics.
+  useAdminKey: false
   labels: {}
 
 # An OTLP/gRPC receiver for traces, such as http://collector:4317.

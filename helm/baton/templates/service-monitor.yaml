@@ -11,6 +11,9 @@ spec:
     - {port: metrics, interval: {{ .interval }}}
     - port: http
       interval: {{ .interval }}
+      {{- if .useAdminKey }}
+      authorization: {credentials: {name: {{ include "baton.keysSecret" $ | quote }}, key: admin-key}}
+      {{- end }}
       {{- if $.Values.router.tlsSecret }}
       # The certificate names the public host, not the pod.
       scheme: https
