@@ -8,11 +8,17 @@ use crate::options;
 
 /// When the code alters a digest, raise `KERNEL_VERSION` and pin the new names. Only remade fixtures may alter one
 /// under its name.
-const PINNED: [(&str, u64); 4] = [
+const PINNED: [(&str, u64); 10] = [
     ("cpu/portable/x86_64/v2", 0x26f665f99f8f5b75),
     ("cpu/portable/x86_64/v2/int8", 0xffdb30339a045592),
     ("cpu/avx2/x86_64/v2", 0x9c43587ea2eeeef0),
     ("cpu/avx2/x86_64/v2/int8", 0x603073a9718ecff6),
+    ("cpu/avx512/x86_64/v2", 0x9c43587ea2eeeef0),
+    ("cpu/avx512/x86_64/v2/int8", 0x603073a9718ecff6),
+    ("cpu/avx512-vnni/x86_64/v2", 0x9c43587ea2eeeef0),
+    ("cpu/avx512-vnni/x86_64/v2/int8", 0x603073a9718ecff6),
+    ("cpu/avx512-bf16/x86_64/v2", 0xeb21ad8539161abf),
+    ("cpu/avx512-bf16/x86_64/v2/int8", 0x201a25d4670cdaef),
 ];
 
 /// Between them these use every weight format, activation, norm, and kind of attention and of routing.
