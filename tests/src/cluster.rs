@@ -240,6 +240,11 @@ impl Worker {
             _ports: [port, probes],
         }
     }
+
+    /// How many of `grammar`, `image` or `tile` it has prepared.
+    pub async fn prepared(&self, kind: &str) -> u64 {
+        self.probes.metric(&format!("baton_worker_prepared_total{{kind=\"{kind}\"}}")).await as u64
+    }
 }
 
 impl Deref for Worker {

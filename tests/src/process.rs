@@ -227,6 +227,28 @@ impl Process {
         statm.split(' ').nth(1).unwrap().parse::<u64>().unwrap() * rustix::param::page_size() as u64
     }
 
+    /// The processor time that its threads of this name have used.
+    pub fn thread_time(&self, name: &str) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+        let ticks = threads.filter_map(|thread| {
+            let stat = fs::read_to_string(thread.ok()?.path().join("stat")).ok()?;
+            let fields = stat.split_once(&format!("({name}) "))?.1.split(' ');
+            Some(fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>())
+        });
+        Duration::from_millis(1000 * ticks.sum::<u64>() / rustix::param::clock_ticks_per_second())
+    }
+
+    /// Waits until those threads rest, and returns their [time](Self::thread_time).
+    pub async fn final_thread_time(&self, name: &str) -> Duration {
+        loop {
+            let before = self.thread_time(name);
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            if self.thread_time(name) == before {
+                return before;
+            }
+        }
+    }
+
     fn child(&self) -> MutexGuard<'_, Child> {
         self.child.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }

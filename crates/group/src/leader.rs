@@ -10,10 +10,13 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 use baton_kv::{Arena, CopyPlan};
-use baton_model::{AdapterId, AdapterInfo, Checkpoint, Engine, EngineInfo, Error, Reading, Result, Shard, Step};
+use baton_model::{
+    AdapterId, AdapterInfo, Checkpoint, Engine, EngineInfo, Error, Reading, Result, Shard, Step, TileSlice,
+};
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
+use crate::delta::Packer;
 use crate::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
 use crate::{LocalRanks, Pass, Shape, lost};
 
@@ -103,6 +106,7 @@ pub struct Group {
     arena: Arc<Arena>,
     shared: Arc<Shared>,
     members: Vec<Member>,
+    packer: Packer,
     adapters_loaded: u32,
     _local: LocalRanks,
 }
@@ -144,11 +148,23 @@ impl Group {
         let info = EngineInfo { layout: whole, ..info };
         let arena = Arena::new(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
         let arena = shared.arena.get_or_init(|| Arc::new(arena)).clone();
-        Ok(Self { info, arena, shared, members, adapters_loaded: 0, _local: local })
+        // Exports have as many running places again.
+        let packer = Packer::new(2 * info.max_running);
+        Ok(Self { info, arena, shared, members, packer, adapters_loaded: 0, _local: local })
     }
 
     fn next_reply(&self, member: usize) -> Result<Reply> {
         self.members[member].replies.recv().map_err(|_| self.out_of_turn())
+    }
+
+    /// The reply to a command that is no step. Steps in flight are answered before it.
+    fn reply_past_steps(&mut self, member: usize) -> Result<Reply> {
+        loop {
+            match self.next_reply(member)? {
+                Reply::Stepped(answer) => self.members[member].early.push_back(answer),
+                reply => return Ok(reply),
+            }
+        }
     }
 
     /// Yields to the real cause, if there has been one.
@@ -227,7 +243,7 @@ impl Engine for Group {
                 self.shared.send(member..member + 1, &Command::Pages(pages.to_vec()), &bytes)?;
             }
         }
-        self.shared.broadcast(&Command::Step(step))
+        self.shared.broadcast(&Command::Step(self.packer.pack(step)))
     }
 
     fn complete(&mut self) -> Result<Vec<Vec<Reading>>> {
@@ -243,17 +259,25 @@ impl Engine for Group {
         Ok(readings.map_err(Error::BadStep)?.concat())
     }
 
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
+        let first_stage = 0..self.members.len() / self.info.stages;
+        self.shared.send(first_stage.clone(), &Command::Encode(slice), &[])?;
+        let mut embeddings = None;
+        for member in first_stage {
+            let Reply::Encoded(given) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
+            embeddings = embeddings.or(given);
+        }
+        Ok(embeddings)
+    }
+
     fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
         let id = AdapterId(self.adapters_loaded);
         self.adapters_loaded += 1;
         self.shared.broadcast(&Command::LoadAdapter(id, folder.to_owned()))?;
         let mut digests = Vec::new();
-        while digests.len() < self.members.len() {
-            match self.next_reply(digests.len())? {
-                Reply::Stepped(answer) => self.members[digests.len()].early.push_back(answer),
-                Reply::Adapter(digest) => digests.push(digest),
-                _ => return Err(self.out_of_turn()),
-            }
+        for member in 0..self.members.len() {
+            let Reply::Adapter(digest) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
+            digests.push(digest);
         }
         let agreed = digests.into_iter().collect::<std::result::Result<Vec<_>, _>>().and_then(|digests| {
             let same = digests.iter().all(|digest| *digest == digests[0]);

@@ -4,6 +4,7 @@
 //! for transports and storage: pages that arrive are cut up for the ranks, and pages that the ranks fill come back.
 
 mod collective;
+mod delta;
 mod launch;
 mod leader;
 mod protocol;

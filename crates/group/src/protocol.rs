@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use baton_kv::PageId;
-use baton_model::{AdapterId, EngineInfo, Pick, Reading, Step};
+use baton_model::{AdapterId, EngineInfo, Pick, Reading, Step, TileSlice};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::delta::PackedStep;
 use crate::{Pass, Shape};
 
 /// A rank reports this often, whatever it is doing.
@@ -41,12 +42,14 @@ pub enum Command {
     Refused(String),
     /// The payload has this rank's part of each page.
     Pages(Vec<PageId>),
-    Step(Step),
+    Step(PackedStep),
     LoadAdapter(AdapterId, PathBuf),
     UnloadAdapter(AdapterId),
     Stop,
     /// The group has failed, for this reason.
     Failed(String),
+    /// For the first stage.
+    Encode(TileSlice),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,6 +63,8 @@ pub enum Reply {
     Stepped(Result<Vec<Vec<Reading>>, String>),
     Adapter(Result<[u8; 32], String>),
     Failed(String),
+    /// Only the first rank gives embeddings.
+    Encoded(Option<Vec<f32>>),
 }
 
 pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {

@@ -14,6 +14,7 @@ use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
 use crate::collective::Links;
+use crate::delta::Unpacker;
 use crate::protocol::{self, Command, Greeting, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply, SILENCE};
 use crate::{Assignment, Pass, lost};
 
@@ -54,7 +55,8 @@ pub fn run_rank(assignment: Assignment) -> Result<()> {
             their_replies.send(&Reply::Loaded(Box::new(engine.info().clone())), &[])?;
             let kv_heads = |rank| checkpoint.slice(Shard { rank, ..shard }).map(|slice| slice.kv_heads);
             let returns_pages = shard.rank == 0 || kv_heads(shard.rank - 1)? != kv_heads(shard.rank)?;
-            let mut rank = Rank { engine, shard, returns_pages, adapters: HashMap::new(), replies: &their_replies };
+            let (adapters, unpacker) = (HashMap::new(), Unpacker::default());
+            let mut rank = Rank { engine, shard, returns_pages, adapters, unpacker, replies: &their_replies };
             queue.iter().try_for_each(|(command, payload): (Command, Vec<u8>)| rank.obey(command, &payload))
         });
         let outcome = std::panic::catch_unwind(work).unwrap_or_else(|_| Err(Error::Peer("it panicked".into())));
@@ -154,6 +156,7 @@ struct Rank<'a> {
     returns_pages: bool,
     /// The leader's ids, and this engine's.
     adapters: HashMap<AdapterId, AdapterId>,
+    unpacker: Unpacker,
     replies: &'a Replies,
 }
 
@@ -164,7 +167,14 @@ impl Rank<'_> {
                 let plan = CopyPlan::whole(&self.engine.info().layout);
                 scatter(&self.engine.arena(), &pages, &plan, payload).map_err(|error| lost("bad pages", error))
             }
-            Command::Step(step) => self.step(step),
+            Command::Step(packed) => {
+                let step = self.unpacker.unpack(packed);
+                self.step(step)
+            }
+            Command::Encode(slice) => {
+                let embeddings = self.engine.encode(slice)?;
+                self.replies.send(&Reply::Encoded(embeddings.filter(|_| self.shard.rank == 0)), &[])
+            }
             Command::LoadAdapter(id, folder) => {
                 let loaded = self.engine.load_adapter(&folder).inspect(|info| _ = self.adapters.insert(id, info.id));
                 self.replies

@@ -51,6 +51,15 @@ pub struct Expanded {
     pub spans: Vec<Range<usize>>,
 }
 
+/// Consecutive positions of a prompt that take their embeddings from one tile.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TileRun {
+    pub positions: Range<usize>,
+    pub tile: usize,
+    /// The tile's token that goes to the first position.
+    pub first_token: usize,
+}
+
 impl Processor {
     /// The token whose embedding an image replaces.
     pub fn placeholder(&self) -> u32 {
@@ -136,27 +145,41 @@ impl Processor {
         (split && long > 1).then_some(grid)
     }
 
-    /// In the order of their tokens.
-    pub fn tiles(&self, file: &[u8]) -> Result<Vec<Tile>> {
+    /// Where an image's tiles go, given its span of an expanded prompt.
+    pub fn runs(&self, prompt: &[u32], span: Range<usize>) -> Vec<TileRun> {
+        let per_tile = self.tokens_per_tile();
+        let places: Vec<_> = span.filter(|&position| prompt[position] == self.placeholder).enumerate().collect();
+        let runs = places.chunk_by(|a, b| a.0 / per_tile == b.0 / per_tile && a.1 + 1 == b.1).map(|run| {
+            let (token, position) = run[0];
+            TileRun { positions: position..position + run.len(), tile: token / per_tile, first_token: token % per_tile }
+        });
+        runs.collect()
+    }
+
+    /// In the order of their tokens. `is_wanted` is asked before each scaling, and can end the work.
+    pub fn tiles(&self, file: &[u8], is_wanted: impl Fn() -> bool) -> Result<Vec<Tile>> {
         let image = decode(file)?;
         let side = self.tile;
-        let resize = |image: &RgbImage, (width, height)| imageops::resize(image, width, height, self.filter);
+        let resize = |image: &RgbImage, (width, height)| {
+            let scaled = is_wanted().then(|| imageops::resize(image, width, height, self.filter));
+            scaled.ok_or_else(|| Error::Input("the image is no longer wanted".into()))
+        };
         let cut = |image: &RgbImage, x, y| Tile(imageops::crop_imm(image, x, y, side, side).to_image());
         match self.layout {
             Layout::Crop { shortest } => {
                 let short = u64::from(image.width().min(image.height()));
                 let scaled = |pixels: u32| (u64::from(pixels) * u64::from(shortest) / short) as u32;
-                let image = resize(&image, (scaled(image.width()), scaled(image.height())));
+                let image = resize(&image, (scaled(image.width()), scaled(image.height())))?;
                 Ok(vec![cut(&image, (image.width() - side) / 2, (image.height() - side) / 2)])
             }
             Layout::Grid { longest, split } => {
-                let mut image = resize(&image, fit_longest(image.dimensions(), longest));
+                let mut image = resize(&image, fit_longest(image.dimensions(), longest))?;
                 let mut tiles = Vec::new();
                 if let Some((columns, rows)) = self.grid(image.dimensions(), split) {
-                    image = resize(&image, (columns * side, rows * side));
+                    image = resize(&image, (columns * side, rows * side))?;
                     tiles.extend((0..rows * columns).map(|at| cut(&image, at % columns * side, at / columns * side)));
                 }
-                tiles.push(Tile(resize(&image, (side, side))));
+                tiles.push(Tile(resize(&image, (side, side))?));
                 Ok(tiles)
             }
         }

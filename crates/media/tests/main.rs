@@ -40,7 +40,7 @@ fn marked() -> RgbImage {
 /// How red each quarter is, in reading order, rounded to 0 or 1.
 fn red_quarters(file: &[u8]) -> Vec<u8> {
     let processor = llava();
-    let patches = processor.patches(&processor.tiles(file).unwrap()[0]);
+    let patches = processor.patches(&processor.tiles(file, || true).unwrap()[0]);
     patches
         .chunks(processor.patch_values())
         .map(|patch| (patch[..64].iter().sum::<f32>() / 64.0).round() as u8)
@@ -139,7 +139,7 @@ fn the_tokens_of_any_shape_match_its_tiles() {
         let file = encoded(GrayImage::new(width, height), ImageFormat::Png);
         for processor in [&grid, &llava()] {
             let placeholders = processor.expand(&[PLACEHOLDER], &[&file], |_| Vec::new()).unwrap().tokens.len();
-            assert_eq!(placeholders, processor.tiles(&file).unwrap().len() * processor.tokens_per_tile());
+            assert_eq!(placeholders, processor.tiles(&file, || true).unwrap().len() * processor.tokens_per_tile());
         }
     }
 }

@@ -45,6 +45,11 @@ impl Checkpoint {
         self.fingerprint.get_or_init(|| self.tensors.digest(&self.config.canonical).to_hex()[..32].to_owned())
     }
 
+    /// `None` for a model that takes no images.
+    pub fn image_processor(&self) -> Option<baton_media::Processor> {
+        self.config.vision.as_ref().map(|vision| vision.processor.clone())
+    }
+
     /// What a shard would hold, or why the model cannot be cut that way. [`Shard::WHOLE`] gives the model's own layout.
     pub fn slice(&self, shard: Shard) -> Result<Slice> {
         Slice::new(&self.config.decoder, shard)

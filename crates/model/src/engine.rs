@@ -16,7 +16,7 @@ use crate::lora::Adapters;
 use crate::sizing::{Batch, pool_size};
 use crate::{
     AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, Pooling, Result, Shard, Slice, Step,
-    device,
+    TileSlice, device,
 };
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -74,6 +74,10 @@ pub trait Engine: Send {
     /// Waits for the oldest step, and returns a reading for each read of each chunk. The pages that it wrote are now in
     /// the arena. In a group every rank of the last stage returns the same readings, and other stages return none.
     fn complete(&mut self) -> Result<Vec<Vec<Reading>>>;
+
+    /// Runs a slice of the vision encoder, also while steps are in flight. A tile's last slice gives its embeddings.
+    /// In a group only the first stage has the encoder, and other stages do nothing.
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>>;
 
     /// Loads a PEFT LoRA adapter. An error leaves the engine as it was.
     fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo>;
@@ -183,12 +187,16 @@ impl DeviceEngine {
     }
 
     fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
-        let EngineInfo { layout, vocab_size, max_length, has_head, takes_images, .. } = self.info;
+        let EngineInfo { layout, vocab_size, max_length, has_head, hidden_size, .. } = self.info;
         let end = chunk.start.saturating_add(chunk.tokens.len());
         ensure!(!chunk.tokens.is_empty(), BadStep, "a chunk has no tokens");
         ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
         ensure!(layout.pages_for(end) <= chunk.pages.len(), BadStep, "{end} tokens need more pages");
-        ensure!(takes_images || chunk.images.is_empty(), BadStep, "this model takes no images");
+        for image in &chunk.images {
+            let room = chunk.tokens.len().saturating_sub(image.row) * hidden_size;
+            let fits = image.values.len().is_multiple_of(hidden_size) && (1..=room).contains(&image.values.len());
+            ensure!(fits, BadStep, "an image's embeddings do not fit their chunk");
+        }
         if let Some(id) = chunk.adapter {
             ensure!(self.adapters.get(id).is_some(), BadStep, "adapter {} is not loaded", id.0);
         }
@@ -236,6 +244,11 @@ impl Engine for DeviceEngine {
     fn complete(&mut self) -> Result<Vec<Vec<Reading>>> {
         let order = self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
         Ok(order.arrange(self.backend.complete()?))
+    }
+
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
+        ensure!(self.info.takes_images, BadStep, "this model takes no images");
+        self.model.encode(self.backend.as_mut(), &mut self.peers, &slice)
     }
 
     fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {

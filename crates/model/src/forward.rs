@@ -8,18 +8,18 @@ use baton_kernels::{Backend, Norm, PageWork, Read, Reading, Rotary, Sequence, Vi
 
 use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, RotaryTable, Scratch, Slot, VisionTower};
 use crate::config::Config;
-use crate::images::{ImageEncoder, ImageRows};
 use crate::loader::Loader;
 use crate::lora::{Adapter, Adapters, LARGEST_RANK};
 use crate::sizing::Batch;
-use crate::{AdapterId, Chunk, Error, Result, Slice, Step};
+use crate::{AdapterId, Chunk, Result, Slice, Step, TileSlice};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
 const LOGIT_ROWS: usize = 64;
 
 pub struct Model {
     stack: Stack,
-    images: Option<ImageEncoder>,
+    /// On the first stage of a model that takes images.
+    tower: Option<VisionTower>,
     scratch: Scratch,
     low_rank: Buffer,
     progress: Arc<AtomicU64>,
@@ -68,17 +68,24 @@ impl Model {
             narrowed: loader.buffer(Slot::Narrowed, model.hidden),
         };
         let low_rank = loader.buffer(Slot::LowRank, LARGEST_RANK).bf16();
-        let mut images = None;
-        if let Some(vision) = config.vision.as_ref().filter(|_| shard.is_first_stage()) {
-            images =
-                Some(ImageEncoder::new(vision.processor.clone(), VisionTower::load(loader, vision, model.hidden)?));
-        }
+        let vision = config.vision.as_ref().filter(|_| shard.is_first_stage());
+        let tower = vision.map(|vision| VisionTower::load(loader, vision, model.hidden)).transpose()?;
         loader.prepare(batch.tokens())?;
-        Ok(Self { stack, images, scratch: loader.scratch()?, low_rank, progress: loader.backend.progress() })
+        Ok(Self { stack, tower, scratch: loader.scratch()?, low_rank, progress: loader.backend.progress() })
     }
 
     pub fn progress(&self) -> Arc<AtomicU64> {
         self.progress.clone()
+    }
+
+    pub fn encode(
+        &mut self,
+        backend: &mut dyn Backend,
+        peers: &mut Peers,
+        slice: &TileSlice,
+    ) -> Result<Option<Vec<f32>>> {
+        let Self { tower: Some(tower), scratch, low_rank, progress, .. } = self else { return Ok(None) };
+        tower.encode(&mut Pass { backend, peers, scratch, progress, low_rank: *low_rank, adapted: Vec::new() }, slice)
     }
 
     /// Submits a checked step to the back end.
@@ -91,14 +98,6 @@ impl Model {
     ) -> Result<ReadOrder> {
         let Self { scratch, low_rank, progress, .. } = self;
         let mut pass = Pass { backend, peers, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
-        let mut image_rows = Vec::new();
-        if let Some(images) = &mut self.images {
-            let found =
-                with_rows(step).try_for_each(|(chunk, row)| images.find(&mut pass, chunk, row, &mut image_rows));
-            // Later stages have taken the step, and will wait for it.
-            found.map_err(|error| if pass.peers.shard.stages > 1 { Error::Peer(error.to_string()) } else { error })?;
-        }
-
         let sequences = step.chunks.iter().map(|chunk| Sequence {
             start: chunk.start,
             tokens: chunk.tokens.len(),
@@ -108,7 +107,7 @@ impl Model {
         pass.backend.begin(PageWork { arrived: &step.arrived, copies: &step.copies, sequences: &sequences })?;
         let reads = Reads::new(step, pass.peers.shard.is_last_stage());
         if !step.chunks.is_empty() {
-            self.stack.run(&mut pass, step, adapters, &image_rows, &reads)?;
+            self.stack.run(&mut pass, step, adapters, &reads)?;
         }
         pass.backend.submit()?;
         Ok(ReadOrder { chunks: step.chunks.len(), places: reads.by_row.iter().map(|asked| asked.place).collect() })
@@ -116,14 +115,7 @@ impl Model {
 }
 
 impl Stack {
-    fn run<'a>(
-        &self,
-        pass: &mut Pass<'a>,
-        step: &Step,
-        adapters: &'a Adapters,
-        images: &[ImageRows],
-        reads: &Reads,
-    ) -> Result<()> {
+    fn run<'a>(&self, pass: &mut Pass<'a>, step: &Step, adapters: &'a Adapters, reads: &Reads) -> Result<()> {
         let tokens: Vec<u32> = step.chunks.iter().flat_map(|chunk| &chunk.tokens).copied().collect();
         let row_adapters = step.chunks.iter().flat_map(|chunk| chunk.tokens.iter().map(|_| chunk.adapter));
         let row_adapters: Vec<_> = row_adapters.collect();
@@ -134,8 +126,12 @@ impl Stack {
             Some(embedding) => embedding.run(pass, &tokens, residual)?,
             None => pass.peers.receive(pass.backend, residual)?,
         }
-        for image in images {
-            pass.backend.write(image.values(residual.columns), residual.rows(image.rows.clone()))?;
+        for (chunk, first_row) in with_rows(step).filter(|_| self.embedding.is_some()) {
+            for image in &chunk.images {
+                let first = first_row + image.row;
+                pass.backend
+                    .write(&image.values, residual.rows(first..first + image.values.len() / residual.columns))?;
+            }
         }
         let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
         let table = pass.view(self.rotary, tokens.len());

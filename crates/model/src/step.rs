@@ -1,9 +1,10 @@
 //! The work that a worker hands to its engine.
 
-use std::sync::Arc;
+use std::ops::Range;
 
 use baton_kernels::Read;
 use baton_kv::PageId;
+use baton_media::TileRun;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,27 +20,46 @@ pub struct Step {
 /// Consecutive tokens of one sequence. A chunk writes only its own positions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chunk {
+    /// Equal for the chunks of one sequence, so that a group sends its ranks only what has changed. It affects no result.
+    pub sequence: (u64, u32),
     pub tokens: Vec<u32>,
     /// The position of the first token.
     pub start: usize,
     /// The sequence's page table from position 0, at least through the last token.
     pub pages: Vec<PageId>,
     pub adapter: Option<AdapterId>,
-    /// Images outside the chunk's positions are ignored.
-    pub images: Vec<Arc<Image>>,
+    pub images: Vec<ImageRows>,
     pub reads: Vec<Read>,
 }
 
+/// Embeddings from the vision encoder, which take the place of some consecutive tokens' own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Image {
-    /// The encoded file.
-    pub data: Vec<u8>,
-    /// The position of the first of `tokens`.
-    pub start: usize,
-    /// The span of the prompt that stands for the image: its placeholders, and any markers between them.
-    pub tokens: Vec<u32>,
-    /// A hash of `data`, under which the encoder caches its work.
-    pub digest: [u8; 32],
+pub struct ImageRows {
+    /// The first, within its chunk.
+    pub row: usize,
+    pub values: Vec<f32>,
+}
+
+impl ImageRows {
+    /// The part of `run` that lies in a chunk at `positions`. `tile` has rows of `hidden` values.
+    pub fn of(run: &TileRun, tile: &[f32], hidden: usize, positions: &Range<usize>) -> Option<Self> {
+        let shared = run.positions.start.max(positions.start)..run.positions.end.min(positions.end);
+        (!shared.is_empty()).then(|| {
+            let first = run.first_token + shared.start - run.positions.start;
+            Self {
+                row: shared.start - positions.start,
+                values: tile[first * hidden..][..shared.len() * hidden].to_vec(),
+            }
+        })
+    }
+}
+
+/// The vision encoder's work on a tile comes in slices of half a layer, so that steps can run between them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum TileSlice {
+    /// Begins a tile with its [patches](baton_media::Processor::patches), and abandons one that is unfinished.
+    First(Vec<f32>),
+    Next,
 }
 
 /// Counts an engine's loaded adapters, so ranks that load the same adapters in the same order agree.

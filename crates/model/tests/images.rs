@@ -4,8 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use baton_fixtures::{Driver, Fixture, Outcome};
+use baton_kv::PageId;
 use baton_media::{CONFIG_FILES, Processor};
-use baton_model::{EngineOptions, KvCapacity};
+use baton_model::{Chunk, EngineOptions, ImageRows, KvCapacity, Step};
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
@@ -50,14 +51,14 @@ fn llava_loads_as_it_is_published() {
 }
 
 #[test]
-fn a_damaged_image_fails_its_step_and_not_the_engine() {
+fn embeddings_that_do_not_fit_fail_their_step_and_not_the_engine() {
     let fixture = Fixture::named("llava");
     let mut driver = Driver::load(&fixture.folder, &options()).unwrap();
-    let mut damaged = fixture.sequences(&mut driver).unwrap();
-    std::sync::Arc::make_mut(&mut damaged[0].images[0]).data.truncate(100);
-    let result = driver.score(&damaged, 512);
+    let images = vec![ImageRows { row: 1, values: vec![0.0; 2 * driver.info().hidden_size] }];
+    let chunk = Chunk { tokens: vec![1, 2], pages: vec![PageId(0)], images, ..Chunk::default() };
+    let result = driver.step(&Step { chunks: vec![chunk], ..Step::default() });
     assert!(!result.as_ref().unwrap_err().is_fatal());
-    assert_refused(result, "cannot be decoded");
+    assert_refused(result, "do not fit");
     fixture.judge(&Outcome::of(&fixture, &fixture.run(&mut driver, 512).unwrap())).unwrap();
 }
 

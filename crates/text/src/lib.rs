@@ -9,7 +9,9 @@ mod template;
 mod tokenizer;
 
 pub use files::TextFiles;
-pub use grammar::{Constraint, GrammarEngine, GrammarSpec, MAX_GRAMMAR_BYTES, Matcher, NoCall, Tool};
+pub use grammar::{
+    Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, Tool,
+};
 pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
 pub use template::{Chat, ChatTemplate, Rendered};
 pub use tokenizer::Tokenizer;

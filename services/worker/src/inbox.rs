@@ -1,15 +1,17 @@
 //! Everything that can happen to the engine thread.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use baton_kv::PageName;
+use baton_media::Tile;
 use baton_sched::worker::{JobId, Offer, TransferId};
 use baton_wire::internal::{AdminReply, Report, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;
 
-use crate::driver::{Constraint, Masked};
+use crate::grammar::Masked;
+use crate::images::ImageKey;
 use crate::request::Request;
 
 /// One router's stream.
@@ -41,9 +43,9 @@ pub enum Input {
     /// Orders by leg. The permit bounds how many such messages wait.
     Orders(SessionId, Vec<(u64, Order)>, OwnedSemaphorePermit),
     Closed(SessionId),
-    /// A job's grammar has been compiled, and each choice replayed through it.
-    Compiled(JobId, Result<Vec<(u32, Constraint)>, String>),
-    Masked(JobId, Masked),
+    /// With the reason, if the job's grammar or the image is at fault.
+    Masked(JobId, Result<Box<Masked>, String>),
+    Decoded(ImageKey, Result<Arc<[Tile]>, String>),
     Offered {
         call: Call,
         wanted: Wanted,

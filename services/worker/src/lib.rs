@@ -4,13 +4,17 @@
 
 mod adapters;
 mod args;
+mod background;
 mod driver;
+mod grammar;
 mod group;
+mod images;
 mod inbox;
 mod machine;
 mod metrics;
 mod peers;
 mod probe;
+mod recent;
 mod request;
 mod service;
 mod setup;

@@ -27,6 +27,7 @@ pub struct Metrics {
     transfer_seconds: Family<Labels, Histogram>,
     transfer_bytes: Family<Labels, Counter>,
     transfer_failures: Counter,
+    prepared: Family<Labels, Counter>,
 }
 
 impl Default for Metrics {
@@ -37,6 +38,7 @@ impl Default for Metrics {
             transfer_seconds: Family::new_with_constructor(seconds),
             transfer_bytes: Family::default(),
             transfer_failures: Counter::default(),
+            prepared: totals("kind", &[("grammar", 0), ("image", 0), ("tile", 0)]),
         }
     }
 }
@@ -57,6 +59,10 @@ impl Metrics {
 
     pub fn transfer_failed(&self) {
         self.transfer_failures.inc();
+    }
+
+    pub fn prepared(&self, kind: &str) {
+        self.prepared.get_or_create(&vec![("kind", kind.into())]).inc();
     }
 
     pub fn render(&self, card: Option<&Card>, Snapshot { load, counters, storage }: &Snapshot) -> String {
@@ -118,6 +124,7 @@ impl Metrics {
         let failures = [("error", storage.errors), ("deadline", storage.late)];
         registry.register("storage_failures", "Storage operations that failed", totals("cause", &failures));
         registry.register("preemptions", "Sequences that gave up their pages", ConstCounter::new(counters.preemptions));
+        registry.register("prepared", "Grammars built, images decoded and tiles encoded", self.prepared.clone());
         registry.register("step_seconds", "Time for one pass through the model", self.step_seconds.clone());
         registry.register("transfer_bytes", "Bytes of pages moved between workers", self.transfer_bytes.clone());
         let help = "Time from a transfer's last page being ready to the receiver's acknowledgement";

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_kv::{MediaSpan, Namespace};
-use baton_model::{EngineInfo, Image, Pooler, SamplingParams, Wanted};
+use baton_model::{EngineInfo, Pooler, SamplingParams, Wanted};
 use baton_sched::Tenant;
 use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
 use baton_wire::internal::{self, Adapter, Card, Job, LogprobsWanted, Sampling, Start, start};
+use bytes::Bytes;
 
 /// The longest wait for pages, whatever the router allows.
 const MAX_QUEUE_WAIT: Duration = Duration::from_secs(600);
@@ -20,8 +21,13 @@ pub struct Peer {
     pub address: String,
 }
 
+/// Equal for the jobs of one client's request, such as the prompts of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestKey(pub u64);
+
 pub struct Request {
     pub id: String,
+    pub key: RequestKey,
     pub traceparent: String,
     /// The engine thread may be in a step then, and take it much later.
     pub received: Instant,
@@ -29,8 +35,11 @@ pub struct Request {
     /// The exporter of an import, and otherwise the donor.
     pub source: Option<Peer>,
     pub adapter: Option<Adapter>,
-    pub images: Vec<Arc<Image>>,
-    pub grammar: Option<String>,
+    /// A file for each of [`JobSpec::media`].
+    pub images: Vec<Bytes>,
+    pub grammar: Option<Arc<str>>,
+    /// What the repetition penalty counts of the prompt: each of its tokens once. Empty without that penalty.
+    pub penalized_prompt: Arc<[u32]>,
     pub params: Arc<SamplingParams>,
     pub min_tokens: usize,
     pub wants: Wants,
@@ -46,6 +55,8 @@ pub struct Wants {
     pub hidden_states: bool,
     pub embedding: Option<Pooler>,
     pub unnormalized: bool,
+    /// The router takes the prompt's readings chunk by chunk.
+    pub early_readings: bool,
 }
 
 impl Wants {
@@ -93,14 +104,15 @@ impl Request {
             hidden_states: job.hidden_states,
             embedding: job.embedding.then(|| Pooler::new(info.pooling, job.prompt.len())),
             unnormalized: job.unnormalized,
+            early_readings: start.takes_prompt_readings,
         };
         let span = |image: &internal::Image| MediaSpan::new(image.start as usize, image.length as usize, &image.data);
         let media: Vec<MediaSpan> = job.images.iter().map(span).collect();
-        let images = job.images.into_iter().zip(&media).map(|(image, span)| {
-            let tokens = job.prompt[span.start..span.start + span.length].to_vec();
-            Arc::new(Image { data: image.data.into(), start: span.start, tokens, digest: span.digest })
-        });
-        let images = images.collect();
+        let images = job.images.into_iter().map(|image| image.data).collect();
+        let params = job.sampling.map_or_else(|| Ok(SamplingParams::default()), params)?;
+        let mut penalized_prompt = if params.repetition_penalty == 1.0 { Vec::new() } else { job.prompt.clone() };
+        penalized_prompt.sort_unstable();
+        penalized_prompt.dedup();
         let namespace = Namespace {
             weights: &info.weights,
             kv_type: info.layout.kv_type.name(),
@@ -137,12 +149,14 @@ impl Request {
         };
         Ok(Self {
             id: job.request_id,
+            key: RequestKey(if start.request_key == 0 { rand::random() } else { start.request_key }),
             traceparent: start.traceparent,
             received: Instant::now(),
-            params: Arc::new(job.sampling.map_or_else(|| Ok(SamplingParams::default()), params)?),
+            params: Arc::new(params),
+            penalized_prompt: penalized_prompt.into(),
             min_tokens: job.min_tokens as usize,
             adapter: job.adapter,
-            grammar: grammar.filter(|_| !matches!(route, Route::Export(_)) && !spec.choices.is_empty()),
+            grammar: grammar.filter(|_| !matches!(route, Route::Export(_)) && !spec.choices.is_empty()).map(Arc::from),
             spec,
             source,
             images,

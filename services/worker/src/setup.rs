@@ -21,6 +21,8 @@ use baton_wire::{PROTOCOL, Security};
 
 use crate::adapters::Adapters;
 use crate::driver::{Driver, Pacing, Parts, Transfers};
+use crate::grammar::Grammars;
+use crate::images::Images;
 use crate::inbox::{Inbox, Input};
 use crate::peers::Peers;
 use crate::probe::Prober;
@@ -57,6 +59,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     } else {
         baton_model::load(&checkpoint, &options)?
     };
+    let images = checkpoint.image_processor().map(|it| Images::new(it, inbox.clone(), status.metrics().clone()));
     drop(checkpoint);
     let info = engine.info().clone();
     let pool_tokens = info.resident_pages * info.layout.page_tokens;
@@ -86,17 +89,18 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
         stages: info.stages,
         storage: transfers.has_storage().then(|| flags.cache_write.into()),
     };
+    let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
     status.watch(card.clone(), engine.progress());
     let driver = Driver::new(Parts {
         scheduler: Scheduler::new(limits, Pool::new(info.pages, info.resident_pages)),
-        grammars: GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?,
+        grammars: Grammars::new(grammars, inbox.clone(), status.metrics().clone())?,
+        images: images.transpose()?,
         speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
         pacing: Pacing {
             mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
             drain: Duration::from_secs(flags.worker_drain_seconds.into()),
         },
         role: args.role,
-        inbox: inbox.clone(),
         status: status.clone(),
         engine,
         cost,

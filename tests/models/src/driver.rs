@@ -1,13 +1,14 @@
 //! Feeds whole sequences to an engine, or to a group of them.
 
+use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::thread;
 
 use baton_kv::PageId;
+use baton_media::{Processor, TileRun};
 use baton_model::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Engine, EngineInfo, EngineOptions, Image, Pick, Read, Reading, Result,
-    Step, Wanted,
+    AdapterId, AdapterInfo, Checkpoint, Chunk, Engine, EngineInfo, EngineOptions, ImageRows, Pick, Read, Reading,
+    Result, Step, TileSlice, Wanted,
 };
 
 /// Tokens that are all known beforehand.
@@ -19,16 +20,19 @@ pub struct Sequence {
     /// From this position on, each is read: its hidden state, and its score for the token that follows.
     pub first_read: usize,
     pub adapter: Option<AdapterId>,
-    pub images: Vec<Arc<Image>>,
+    /// With the embeddings of each run's tile.
+    pub images: Vec<(TileRun, Vec<f32>)>,
 }
 
 pub struct Driver {
     engines: Vec<Box<dyn Engine>>,
+    processor: Option<Processor>,
 }
 
 impl Driver {
     pub fn load(folder: &Path, options: &EngineOptions) -> Result<Self> {
-        Ok(Self { engines: vec![baton_model::load(&Checkpoint::open(folder)?, options)?] })
+        let checkpoint = Checkpoint::open(folder)?;
+        Ok(Self { engines: vec![baton_model::load(&checkpoint, options)?], processor: checkpoint.image_processor() })
     }
 
     pub fn group(folder: &Path, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
@@ -39,7 +43,7 @@ impl Driver {
             let options = EngineOptions { colocated: ranks * stages, colocated_index, ..options.clone() };
             baton_model::load_shard(&checkpoint, &options, links.shard, Box::new(links))
         };
-        Ok(Self { engines: on_threads(members, load)? })
+        Ok(Self { engines: on_threads(members, load)?, processor: checkpoint.image_processor() })
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -52,6 +56,26 @@ impl Driver {
 
     pub fn unload_adapter(&mut self, id: AdapterId) {
         self.engines.iter_mut().for_each(|engine| engine.unload_adapter(id));
+    }
+
+    /// The embeddings of the image that stands at `span` of a prompt. A step runs after each slice of the encoder, as
+    /// on a busy worker, and overwrites the first page.
+    pub fn encode(&mut self, file: &[u8], prompt: &[u32], span: Range<usize>) -> Result<Vec<(TileRun, Vec<f32>)>> {
+        let processor = self.processor.clone().expect("the model takes no images");
+        let tiles = processor.tiles(file, || true).unwrap();
+        let other = Chunk { tokens: vec![1, 2], pages: vec![PageId(0)], ..Chunk::default() };
+        let between = Step { chunks: vec![other], ..Step::default() };
+        let encode = |run: TileRun| {
+            let mut slice = TileSlice::First(processor.patches(&tiles[run.tile]));
+            loop {
+                match on_threads(&mut self.engines, |engine| engine.encode(slice.clone()))?.swap_remove(0) {
+                    Some(embeddings) => return Ok((run, embeddings)),
+                    None => slice = TileSlice::Next,
+                }
+                self.step(&between)?;
+            }
+        };
+        processor.runs(prompt, span).into_iter().map(encode).collect()
     }
 
     pub fn step(&mut self, step: &Step) -> Result<Vec<Vec<Reading>>> {
@@ -103,12 +127,16 @@ impl Driver {
                 hidden: true,
             }
         };
+        let rows = |(run, tile): &(TileRun, Vec<f32>)| {
+            ImageRows::of(run, tile, self.info().hidden_size, &(start..start + count))
+        };
         Chunk {
+            sequence: (0, 0),
             tokens: sequence.tokens[start..start + count].to_vec(),
             start,
             pages,
             adapter: sequence.adapter,
-            images: sequence.images.clone(),
+            images: sequence.images.iter().filter_map(rows).collect(),
             reads: (start.max(sequence.first_read)..start + count).map(read).collect(),
         }
     }

@@ -2,10 +2,8 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use baton_kv::MediaSpan;
-use baton_model::{Image, Reading, Result};
+use baton_model::{Reading, Result};
 use serde::Deserialize;
 
 use crate::{Driver, Sequence};
@@ -100,17 +98,15 @@ impl Fixture {
         let sequence = |case: &Case| {
             let adapter =
                 case.adapter.as_ref().map(|name| driver.load_adapter(&self.folder.join("adapters").join(name)));
-            let image = |&CaseImage { ref file, start, end, .. }: &CaseImage| {
-                let data = fs::read(self.folder.join(file)).unwrap();
-                let digest = MediaSpan::new(start, end - start, &data).digest;
-                Arc::new(Image { data, start, tokens: case.tokens[start..end].to_vec(), digest })
-            };
+            let image = case.image.as_ref().map(|CaseImage { file, start, end, .. }| {
+                driver.encode(&fs::read(self.folder.join(file)).unwrap(), &case.tokens, *start..*end)
+            });
             Ok(Sequence {
                 tokens: case.tokens.clone(),
                 prompt_length: case.prompt_length,
                 first_read: case.first_read(),
                 adapter: adapter.transpose()?.map(|adapter| adapter.id),
-                images: case.image.iter().map(image).collect(),
+                images: image.transpose()?.unwrap_or_default(),
             })
         };
         self.cases.iter().map(sequence).collect()

@@ -25,6 +25,8 @@ pub enum Slot {
     Wide,
     /// Latent attention's outputs, or the experts' weighted sum.
     Mixed,
+    /// The vision encoder's residual stream, which must outlast the steps between its slices.
+    Tile,
     Logits,
 }
 

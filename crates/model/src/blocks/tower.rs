@@ -6,11 +6,11 @@ use baton_kernels::{HeadShape, Norm, View};
 
 use super::mlp::Mlp;
 use super::{Buffer, Join, Linear, Pass, Slot};
-use crate::Result;
 use crate::config::{Tower, Vision};
 use crate::error::ensure;
 use crate::loader::{Loader, Part};
 use crate::shard::share;
+use crate::{Error, Result, TileSlice};
 
 /// Where published checkpoints keep the tower.
 const TOWER_PREFIXES: [&str; 5] = [
@@ -37,6 +37,8 @@ pub struct VisionTower {
     projected: Buffer,
     attended: Buffer,
     output: Buffer,
+    /// How many halves of layers the tile under way has been through.
+    halves_done: Option<usize>,
 }
 
 struct TowerLayer {
@@ -92,32 +94,58 @@ impl VisionTower {
             ends: Ends::load(loader, prefix, vision, text_hidden)?,
             tokens: processor.tokens_per_tile(),
             patches: loader.buffer(Slot::Projected, patch_values),
-            residual: loader.buffer(Slot::Residual, hidden),
+            residual: loader.buffer(Slot::Tile, hidden),
             normed: loader.buffer(Slot::Normed, hidden).bf16(),
             projected: loader.buffer(Slot::Projected, 3 * own_heads * head_dim).bf16(),
             attended: loader.buffer(Slot::Activated, hidden).bf16(),
             output: loader.buffer(Slot::Delta, text_hidden),
+            halves_done: None,
         })
     }
 
-    /// From one tile's patches to the embeddings of its tokens, row after row. It overwrites the decoder's buffers.
-    pub fn encode(&self, pass: &mut Pass, patch_values: &[f32]) -> Result<Vec<f32>> {
-        let rows = self.positions.rows;
-        let patches = pass.view(self.patches, patch_values.len() / self.patches.columns);
-        let residual = pass.view(self.residual, rows);
-        let of_patches = residual.rows(rows - patches.rows..rows);
+    /// The last slice of a tile gives the embeddings of its tokens, row after row. It overwrites the decoder's buffers.
+    pub fn encode(&mut self, pass: &mut Pass, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
+        pass.note_progress();
+        let residual = pass.view(self.residual, self.positions.rows);
+        if let TileSlice::First(patches) = slice {
+            self.embed(pass, patches, residual)?;
+            self.halves_done = Some(0);
+            return Ok(None);
+        }
+        let done = self.halves_done.take().ok_or_else(|| Error::BadStep("no tile is being encoded".into()))?;
+        let Some(layer) = self.layers.get(done / 2) else { return self.project(pass, residual).map(Some) };
+        if done % 2 == 0 {
+            self.attend(pass, layer, residual)?;
+        } else {
+            let normed = pass.norm(residual, &layer.before_mlp, self.normed)?;
+            layer.mlp.run(pass, normed, Join::Add, residual)?;
+        }
+        self.halves_done = Some(done + 1);
+        Ok(None)
+    }
+
+    /// All rows but the class token's.
+    fn patch_rows(&self, residual: View) -> View {
+        residual.rows(usize::from(matches!(self.ends, Ends::Clip { .. }))..residual.rows)
+    }
+
+    fn embed(&self, pass: &mut Pass, patch_values: &[f32], residual: View) -> Result<()> {
+        let of_patches = self.patch_rows(residual);
+        let patches = pass.view(self.patches, of_patches.rows);
+        ensure!(patch_values.len() == patches.len(), BadStep, "a tile has {} values", patches.len());
         pass.backend.write(patch_values, patches)?;
         pass.backend.copy(self.positions, 1.0, residual)?;
         pass.project_shared(patches, &self.patch_embedding, Join::Add, of_patches)?;
         if let Ends::Clip { first_norm, .. } = &self.ends {
             pass.backend.norm(residual, first_norm, residual)?;
         }
-        for layer in &self.layers {
-            self.run_layer(pass, layer, residual)?;
-        }
+        Ok(())
+    }
+
+    fn project(&self, pass: &mut Pass, residual: View) -> Result<Vec<f32>> {
         let output = pass.view(self.output, self.tokens);
         match &self.ends {
-            Ends::Clip { projector, .. } => projector.run(pass, of_patches, Join::Replace, output)?,
+            Ends::Clip { projector, .. } => projector.run(pass, self.patch_rows(residual), Join::Replace, output)?,
             Ends::Siglip { last_norm, order, projection } => {
                 let normed = pass.norm(residual, last_norm, self.normed)?;
                 pass.backend.gather(normed, order, residual)?;
@@ -130,8 +158,7 @@ impl VisionTower {
         Ok(embeddings)
     }
 
-    fn run_layer(&self, pass: &mut Pass, layer: &TowerLayer, residual: View) -> Result<()> {
-        pass.note_progress();
+    fn attend(&self, pass: &mut Pass, layer: &TowerLayer, residual: View) -> Result<()> {
         let normed = pass.norm(residual, &layer.before_attention, self.normed)?;
         let projected = pass.project_into(normed, &layer.qkv, self.projected)?;
         let attended = pass.view(self.attended, residual.rows);
@@ -140,9 +167,7 @@ impl VisionTower {
         let scale = ((own.columns / self.own_heads) as f32).powf(-0.5);
         pass.backend.attend_all(qkv, self.own_heads, scale, own)?;
         pass.peers.all_gather(pass.backend, attended, &self.head_columns)?;
-        pass.project_shared(attended, &layer.output, Join::Add, residual)?;
-        let normed = pass.norm(residual, &layer.before_mlp, self.normed)?;
-        layer.mlp.run(pass, normed, Join::Add, residual)
+        pass.project_shared(attended, &layer.output, Join::Add, residual)
     }
 }
 

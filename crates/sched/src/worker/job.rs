@@ -1,6 +1,7 @@
 //! A job and its sequences, one for each choice.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{Lease, MediaSpan, PageName};
@@ -64,6 +65,8 @@ pub(super) struct Sequence {
     pub choice: Option<u32>,
     /// The prompt, then what has been generated.
     pub tokens: Vec<u32>,
+    /// Set for later choices until they are given pages, so that a job in the queue holds its prompt only once.
+    lacks_prompt: bool,
     /// The names of the full pages of `tokens`, as far as they have been needed.
     pub names: Vec<PageName>,
     pub residence: Option<Residence>,
@@ -96,6 +99,7 @@ pub(super) struct Job {
     /// The first one computes the prompt; the others wait for it.
     pub sequences: Vec<Sequence>,
     pub trunk: Option<Trunk>,
+    prompt: Arc<[u32]>,
     pub prompt_len: usize,
     pub max_tokens: usize,
     stop_ids: Vec<u32>,
@@ -119,12 +123,21 @@ pub(super) struct Job {
     pub first_cancelled: bool,
     /// Keeps its pages, but is in no step.
     pub paused: bool,
+    /// Prompt positions that cannot be run yet, in order.
+    pub unready: Vec<Range<usize>>,
 }
 
 impl Job {
     pub fn new(id: JobId, spec: JobSpec, page_tokens: usize, now: Duration) -> Self {
         let JobSpec { prompt, choices, route, rows, .. } = spec;
-        let sequence = |choice, tokens| Sequence { choice, tokens, names: vec![], residence: None, draft: vec![] };
+        let sequence = |choice, tokens| Sequence {
+            choice,
+            tokens,
+            lacks_prompt: false,
+            names: vec![],
+            residence: None,
+            draft: vec![],
+        };
         let joined = |choice: &ChoiceSpec| [&prompt[..], &choice.generated].concat();
         let sequences = match (route, choices.first()) {
             (Route::Export(room), first) => {
@@ -133,7 +146,11 @@ impl Job {
                 vec![sequence(None, tokens)]
             }
             (_, None) => vec![sequence(None, prompt.to_vec())],
-            _ => choices.iter().map(|choice| sequence(Some(choice.index), joined(choice))).collect(),
+            (_, Some(first)) => {
+                let later =
+                    |it: &ChoiceSpec| Sequence { lacks_prompt: true, ..sequence(Some(it.index), it.generated.clone()) };
+                [sequence(Some(first.index), joined(first))].into_iter().chain(choices[1..].iter().map(later)).collect()
+            }
         };
         Self {
             rank: Rank { holds_nothing: !matches!(route, Route::Export(_)), priority: spec.priority, id },
@@ -142,6 +159,7 @@ impl Job {
             sequences,
             trunk: None,
             prompt_len: prompt.len(),
+            prompt,
             max_tokens: spec.max_tokens,
             stop_ids: spec.stop_ids,
             root: spec.root,
@@ -161,6 +179,7 @@ impl Job {
             tally: Tally::default(),
             first_cancelled: false,
             paused: false,
+            unready: Vec::new(),
         }
     }
 
@@ -184,8 +203,29 @@ impl Job {
         self.sequences.iter().position(|sequence| sequence.choice == choice)
     }
 
-    /// Names every full page of sequence `index`.
+    /// How many of the unscheduled tokens of sequence `index` can be run now.
+    pub fn runnable(&self, index: usize) -> usize {
+        let sequence = &self.sequences[index];
+        let start = sequence.tokens.len() - sequence.unscheduled();
+        let gap = self.unready.get(self.unready.partition_point(|gap| gap.end <= start));
+        sequence.unscheduled().min(gap.map_or(usize::MAX, |gap| gap.start.saturating_sub(start)))
+    }
+
+    /// Gives a later choice the prompt, and the names that another has worked out for its pages.
+    fn prepend_prompt(&mut self, index: usize) {
+        let known =
+            self.sequences.iter().map(|other| &other.names[..]).max_by_key(|names| names.len()).unwrap_or_default();
+        let names = known[..known.len().min(self.prompt_len / self.page_tokens)].to_vec();
+        let sequence = &mut self.sequences[index];
+        (sequence.tokens, sequence.names) = ([&self.prompt[..], &sequence.tokens].concat(), names);
+        sequence.lacks_prompt = false;
+    }
+
+    /// Names every full page of sequence `index`. This comes before it is given any.
     pub fn name_pages(&mut self, index: usize) {
+        if self.sequences[index].lacks_prompt {
+            self.prepend_prompt(index);
+        }
         let Sequence { tokens, names, .. } = &mut self.sequences[index];
         for page in names.len()..tokens.len() / self.page_tokens {
             let start = page * self.page_tokens;

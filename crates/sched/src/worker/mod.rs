@@ -17,6 +17,7 @@ mod tests;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 
 use baton_kv::{PageId, Pool};
@@ -143,6 +144,18 @@ impl Scheduler {
     /// A paused job keeps its pages, but is left out of steps.
     pub fn set_paused(&mut self, id: JobId, paused: bool) {
         self.jobs.entry(id).and_modify(|job| job.paused = paused);
+    }
+
+    /// Chunks stop short of these prompt positions, which are in order: their images have not been encoded.
+    pub fn set_unready(&mut self, id: JobId, positions: Vec<Range<usize>>) {
+        self.jobs.entry(id).and_modify(|job| job.unready = positions);
+    }
+
+    /// The positions that a running job has yet to run, for its sequence that is furthest behind.
+    pub fn unscheduled(&self, id: JobId) -> Option<Range<usize>> {
+        let job = self.jobs.get(&id).filter(|job| job.stage == Stage::Running)?;
+        let left = job.residents().map(|(sequence, residence)| residence.scheduled..sequence.tokens.len());
+        left.filter(|positions| !positions.is_empty()).min_by_key(|positions| positions.start)
     }
 
     /// Refuses new jobs and those that have not started. The rest go on.

@@ -115,8 +115,9 @@ impl Scheduler {
         for id in running {
             let Some(job) = self.jobs.get_mut(id) else { continue };
             for index in 0..job.sequences.len() {
+                let is_ready = job.runnable(index) > 0;
                 let sequence = &mut job.sequences[index];
-                if !sequence.is_decoding() || draft.step.chunks.len() == share {
+                if !is_ready || !sequence.is_decoding() || draft.step.chunks.len() == share {
                     continue;
                 }
                 let Some(residence) = &mut sequence.residence else { continue };
@@ -143,7 +144,7 @@ impl Scheduler {
                 let Some(job) = self.jobs.get_mut(id).filter(|job| job.can_run()) else { continue };
                 for index in 0..job.sequences.len() {
                     let sequence = &job.sequences[index];
-                    let count = sequence.unscheduled().min(left);
+                    let count = job.runnable(index).min(left);
                     let Some(residence) = sequence.residence.as_ref().filter(|_| count > 0) else { continue };
                     if sequence.is_decoding() || short_only && sequence.unscheduled() + budget / 2 > left {
                         continue;

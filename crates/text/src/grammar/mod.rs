@@ -3,6 +3,7 @@
 mod calls;
 mod gbnf;
 mod lark;
+mod matcher;
 mod schema;
 mod tags;
 mod tokens;
@@ -13,14 +14,14 @@ use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use serde_json::Value;
 
+pub use matcher::{Interrupt, Lookahead, Matcher};
+
 use crate::{Error, Reasoning, Result, TextFiles, Tokenizer, ToolFormat};
 
 /// llguidance recurses once for each rule in a chain, and the size limit allows tens of thousands. Only the pages
 /// that are touched cost memory.
 const COMPILER_STACK_BYTES: usize = 512 << 20;
 const MAX_ERROR_CHARS: usize = 400;
-/// A longer run of forced tokens is taken in several steps.
-const MAX_FORCED: usize = 64;
 
 /// The largest grammar, measured as it is sent to workers.
 pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
@@ -131,53 +132,10 @@ impl GrammarEngine {
         let factory = self.factory.get_or_init(|| tokens::factory(self.tokenizer()?, self.vocab_size, &self.eos_ids));
         let factory = factory.as_ref().map_err(Clone::clone)?;
         let parser = on_compiler_stack(|| factory.create_parser(grammar).map_err(invalid))?;
-        Ok(Matcher { parser: llguidance::Matcher::new(Ok(parser)), words: self.vocab_size.div_ceil(32) })
+        Ok(Matcher::new(parser, self.vocab_size))
     }
 
     fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::new(&self.files).map_err(|error| invalid(format!("it needs the model's tokenizer ({error})")))
-    }
-}
-
-/// Follows one choice through a grammar. Its state is a function of the tokens accepted.
-#[derive(Clone)]
-pub struct Matcher {
-    parser: llguidance::Matcher,
-    words: usize,
-}
-
-impl Matcher {
-    /// Bit `id % 32` of word `id / 32` is set if `id` may come next.
-    pub fn mask(&mut self) -> Result<Vec<u32>> {
-        let mut mask = self.parser.compute_mask_or_eos().map_err(invalid)?.as_slice().to_vec();
-        mask.resize(self.words, 0);
-        Ok(mask)
-    }
-
-    pub fn accept(&mut self, token: u32) -> Result<()> {
-        let ends = || self.parser.tok_env().is_ok_and(|env| env.tok_trie().eos_tokens().contains(&token));
-        if self.is_finished() && ends() { Ok(()) } else { self.parser.consume_token(token).map_err(invalid) }
-    }
-
-    /// The tokens that must come next: the masks would allow each of them alone. They are not accepted yet.
-    pub fn forced(&mut self) -> Vec<u32> {
-        // The library tokenizes the forced text as a whole, but a mask looks back only one token. Going step by step
-        // gives what a replay without forcing would.
-        let mut forced = Vec::new();
-        let mut ahead: Option<llguidance::Matcher> = None;
-        loop {
-            let parser = ahead.as_mut().unwrap_or(&mut self.parser);
-            let next = if parser.is_stopped() { None } else { parser.compute_ff_tokens().first().copied() };
-            let Some(token) = next.filter(|_| forced.len() < MAX_FORCED) else { return forced };
-            if ahead.get_or_insert_with(|| self.parser.clone()).consume_token(token).is_err() {
-                return forced;
-            }
-            forced.push(token);
-        }
-    }
-
-    /// Nothing but an end-of-sequence token could follow.
-    pub fn is_finished(&self) -> bool {
-        self.parser.is_stopped() && !self.parser.is_error()
     }
 }

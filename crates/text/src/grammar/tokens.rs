@@ -14,6 +14,9 @@ const LEAD: &str = "\u{2}";
 /// have, since reaching them would end an answer that has begun.
 const MAX_ITEMS_IN_ROW: usize = 40_000;
 const MAX_ITEMS_IN_STEP: usize = 500_000;
+/// The library has all the forced text tokenized again for every token, and only the first tokens are used. So no more
+/// than this is read, or a few of the longest token if that is more.
+const FORCED_WINDOW_BYTES: usize = 1024;
 
 pub(super) fn factory(tokenizer: Tokenizer, vocab_size: usize, eos_ids: &[u32]) -> Result<ParserFactory> {
     let spell = |id: u32| match tokenizer.token_bytes(id) {
@@ -60,7 +63,8 @@ impl TokenizerEnv for Tokens {
     }
 
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
-        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+        let window = FORCED_WINDOW_BYTES.max(4 * self.trie.max_token_len());
+        self.trie.tokenize_with_greedy_fallback(&bytes[..bytes.len().min(window)], |text| {
             let exact = self.exact("", text).or_else(|| self.exact(LEAD, text));
             exact.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
         })

@@ -208,7 +208,10 @@ fn forced_text_comes_in_pieces_and_not_in_bytes() {
         let (text, engine) = ("One of the {\"best\": 12} 東京 days.", case.engine());
         // After a new line, the encoder adds no space of its own.
         let expected = encode(&case.ours, &format!("\n{text}")).split_off(encode(&case.ours, "\n").len());
-        assert_eq!(matcher(&engine, Constraint::Choice(vec![text.into()])).forced(), expected);
+        assert_eq!(
+            matcher(&engine, Constraint::Choice(vec![text.into()])).look_ahead(&[], 64).unwrap().draft,
+            expected
+        );
     });
 }
 

@@ -51,7 +51,7 @@ pub fn check(spec: impl Into<GrammarSpec>, good: &[&str], bad: &[&str]) {
 pub fn walk(mut matcher: Matcher, rng: &mut StdRng) -> Vec<u32> {
     let (mut ids, mut replay) = (Vec::new(), matcher.clone());
     while !matcher.is_finished() {
-        let mut next = matcher.forced();
+        let mut next = matcher.look_ahead(&[], 64).unwrap().draft;
         let was_forced = !next.is_empty();
         if !was_forced {
             next.push(*allowed(&mut matcher).choose(rng).unwrap());
@@ -184,9 +184,43 @@ fn an_answer_is_a_call_or_fits_the_schema() {
 #[test]
 fn fixed_text_is_forced_in_the_tokenizers_own_tokens() {
     let text = "The capital of France is Paris.";
-    assert_eq!(matcher(&ENGINE, Constraint::Choice(vec![text.into()])).forced(), encode(&load(&SMOL), text));
-    let forced = matcher(&engine(&PIECES), Constraint::Regex("hi hi</s>".into())).forced();
+    assert_eq!(
+        matcher(&ENGINE, Constraint::Choice(vec![text.into()])).look_ahead(&[], 64).unwrap().draft,
+        encode(&load(&SMOL), text)
+    );
+    let forced = matcher(&engine(&PIECES), Constraint::Regex("hi hi</s>".into())).look_ahead(&[], 64).unwrap().draft;
     assert_eq!(load(&PIECES).decode(&forced, true), "hi hi</s>");
+}
+
+#[test]
+fn long_forced_text_keeps_its_tokens_and_has_a_limit() {
+    let text = "The capital of France is Paris, naïvely. ".repeat(60) + "Done";
+    let ids = walk(matcher(&ENGINE, Constraint::Choice(vec![text.clone()])), &mut StdRng::seed_from_u64(1));
+    assert_eq!(ids, encode(&load(&SMOL), &text));
+
+    let mut endless = matcher(&ENGINE, Constraint::Grammar("start: /[xy]/ A A A\nA: /a{100000}b/".into()));
+    endless.accept(encode(&load(&SMOL), "x")[0]).unwrap();
+    assert!(endless.mask().unwrap_err().to_string().contains("forces more than 262144 bytes"));
+}
+
+#[test]
+fn a_draft_ends_at_the_first_guess_that_the_grammar_forbids() {
+    let id = |text| encode(&load(&SMOL), text)[0];
+    let mut digits = matcher(&ENGINE, Constraint::Regex("[0-9]{2}[a-z]+".into()));
+    let found = digits.look_ahead(&[id("1"), id("2"), id("3"), id("a")], 16).unwrap();
+    assert_eq!(found.draft, [id("1"), id("2")]);
+    let mut masks = vec![digits.mask().unwrap()];
+    masks.extend(found.draft.iter().map(|&token| digits.accept(token).and_then(|()| digits.mask()).unwrap()));
+    assert_eq!(found.masks, masks);
+}
+
+#[test]
+fn an_interrupt_stops_only_the_matchers_that_were_detached_for_it() {
+    let (mut shared, interrupt) = (matcher(&ENGINE, Constraint::JsonObject), baton_text::Interrupt::default());
+    let mut own = shared.detach(&interrupt).clone();
+    assert_eq!(own.mask(), shared.mask());
+    interrupt.raise();
+    assert!(own.mask().is_err() && shared.mask().is_ok());
 }
 
 #[test]

@@ -46,6 +46,8 @@ pub struct SubmitOptions {
     pub traceparent: String,
     /// What the request has paid for its memory. Tokens that wait for its client are paid from it.
     pub memory: Charge,
+    /// Tells workers which jobs belong to one request; 0 for a job on its own.
+    pub request_key: u64,
 }
 
 impl SubmitOptions {

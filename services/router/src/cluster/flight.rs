@@ -44,6 +44,8 @@ pub struct Record {
 struct Held {
     export: Option<Box<Prefilled>>,
     main: Option<Box<Prefilled>>,
+    /// The readings that came ahead of `main`, and those ahead of `export`.
+    early: [Prefilled; 2],
     tokens: Vec<Token>,
 }
 
@@ -122,6 +124,8 @@ impl Flight {
             queue_ms,
             tenant,
             traceparent: self.options.traceparent.clone(),
+            request_key: self.options.request_key,
+            takes_prompt_readings: true,
             ..Start::default()
         })
     }
@@ -141,8 +145,18 @@ impl Flight {
         self.mailbox.clone().redirect(self, successor);
     }
 
-    pub fn prefilled(&mut self, leg: LegId, prefilled: Box<Prefilled>) {
+    pub fn prompt_readings(&mut self, leg: LegId, readings: &mut Prefilled) {
+        if let Some(early) = self.held.as_mut().map(|held| &mut held.early[usize::from(leg.is_export())]) {
+            early.prompt_logprobs.append(&mut readings.prompt_logprobs);
+            early.hidden_states.append(&mut readings.hidden_states);
+        }
+    }
+
+    pub fn prefilled(&mut self, leg: LegId, mut prefilled: Box<Prefilled>) {
+        self.prompt_readings(leg, &mut prefilled);
         if let Some(held) = &mut self.held {
+            let all = std::mem::take(&mut held.early[usize::from(leg.is_export())]);
+            (prefilled.prompt_logprobs, prefilled.hidden_states) = (all.prompt_logprobs, all.hidden_states);
             *(if leg.is_export() { &mut held.export } else { &mut held.main }) = Some(prefilled);
         }
     }
@@ -167,7 +181,7 @@ impl Flight {
     }
 
     pub fn open(&mut self, now: Instant) {
-        let Some(Held { export, main, tokens }) = self.held.take() else { return };
+        let Some(Held { export, main, tokens, .. }) = self.held.take() else { return };
         let mut prompt = Box::<PromptResult>::default();
         self.opened = Some(now);
         self.spend(self.job.prompt.len(), now);

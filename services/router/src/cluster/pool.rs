@@ -297,6 +297,9 @@ impl Pool {
                 }
                 return true;
             }
+            Some(event::Kind::PromptReadings(mut readings)) if dispatcher.is_live(leg) => {
+                flight.prompt_readings(leg, &mut readings);
+            }
             Some(event::Kind::Prefilled(prefilled)) if dispatcher.is_live(leg) => {
                 flight.prefilled(leg, prefilled);
                 dispatcher.prefilled(leg);

@@ -49,6 +49,7 @@ impl Caller {
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
                 queue_timeout: millis.map(|millis| Duration::from_millis(millis.into())),
                 traceparent: traceparent.unwrap_or_default().to_owned(),
+                request_key: rand::random(),
                 ..SubmitOptions::default()
             },
             identity,

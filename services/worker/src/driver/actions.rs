@@ -43,24 +43,16 @@ impl Driver {
                 Action::Token { job, choice, finish, chunk, draw, .. } => {
                     let reading = draws.as_mut().map(|draws| std::mem::take(&mut draws[chunk][draw]));
                     let (Some(leg), Some(reading)) = (self.legs.get_mut(&job), reading) else { continue };
-                    match leg.accept(choice, reading, finish) {
-                        Ok(token) => self.sessions.tell(leg.address, event::Kind::Token(token)),
-                        Err(error) => self.abort(job, &Outcome::Invalid(error.to_string())),
-                    }
+                    self.sessions.tell(leg.address, event::Kind::Token(leg.accept(choice, reading, finish)));
                 }
                 Action::Ended { job, outcome, tally } => self.ended(job, &outcome, tally),
             }
         }
     }
 
-    /// Ends a job at once, so that tokens already recorded for it go nowhere.
-    pub(super) fn abort(&mut self, job: JobId, outcome: &Outcome) {
-        self.parts.scheduler.end(job, outcome.clone());
-        self.ended(job, outcome, Tally::default());
-    }
-
     pub(super) fn ended(&mut self, job: JobId, outcome: &Outcome, tally: Tally) {
         let Some(leg) = self.legs.remove(&job) else { return };
+        self.parts.images.iter_mut().for_each(|images| images.remove(job));
         self.sessions.tell(leg.address, event::Kind::Ended(ended(outcome, tally)));
         leg.close(outcome);
     }

@@ -1,22 +1,22 @@
 //! What each input does.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use baton_sched::Tenant;
-use baton_sched::worker::{ChoiceSpec, JobId, Outcome, Route, Tally, TransferId};
-use baton_text::GrammarEngine;
+use baton_sched::worker::{JobId, Outcome, Route, Tally, TransferId};
 use baton_wire::internal::admin_request::Kind as Admin;
 use baton_wire::internal::{Abort, Aborted, AdminReply, Role, event};
 use tonic::Status;
 
 use super::Driver;
 use super::leg::{Leg, ended};
-use super::masks::Constraint;
+use super::masks::Guesses;
 use super::sessions::Address;
 use crate::inbox::{Input, Order, SessionId, Wanted};
 use crate::request::Request;
 
-/// Grammars that may be compiling at once, each on a thread of its own.
+/// Jobs that may wait for their first masks, outside the scheduler's queue.
 const MAX_COMPILING: usize = 256;
 
 impl Driver {
@@ -29,8 +29,12 @@ impl Driver {
                 orders.into_iter().for_each(|(leg, order)| self.obey(Address { session, leg }, order));
             }
             Input::Closed(session) => self.close_session(session),
-            Input::Compiled(job, matchers) => self.compiled(job, matchers),
             Input::Masked(job, masked) => self.masked(job, masked),
+            Input::Decoded(image, tiles) => {
+                if let Some(images) = &mut self.parts.images {
+                    images.decoded(image, tiles, scheduler);
+                }
+            }
             Input::Offered { call, wanted, ticket } => {
                 let transfer = match wanted {
                     Wanted::Room(offer) => scheduler.offer(offer, now),
@@ -114,27 +118,22 @@ impl Driver {
         if !self.sessions.bind(address, job) {
             return Ok(());
         }
-        let grammar = request.grammar.clone().map(|grammar| (grammar, request.spec.choices.clone()));
-        self.legs.insert(job, Leg::new(address, request, adapter));
-        match grammar {
-            None => self.compiled(job, Ok(Vec::new())),
-            Some((grammar, choices)) => {
-                let (grammars, inbox) = (self.parts.grammars.clone(), self.parts.inbox.clone());
-                tokio::task::spawn_blocking(move || {
-                    let matchers = replay(&grammars, &grammar, &choices).map_err(|error| error.to_string());
-                    inbox.send(Input::Compiled(job, matchers));
-                });
-            }
+        let guide = request.grammar.clone().map(|text| self.parts.grammars.guide(request.spec.root, text));
+        let leg = self.legs.entry(job).or_insert(Leg::new(address, request, adapter, guide));
+        if leg.needs_masks() {
+            self.order_masks(job, &mut Guesses::new());
+        } else {
+            self.schedule(job, self.now());
         }
         Ok(())
     }
 
-    fn compiled(&mut self, job: JobId, matchers: Result<Vec<(u32, Constraint)>, String>) {
-        let now = self.now();
-        match (self.legs.get_mut(&job), matchers) {
-            (Some(leg), Ok(matchers)) => self.parts.scheduler.submit(job, leg.start(matchers), now),
-            (Some(_), Err(reason)) => self.end(job, Outcome::Invalid(reason)),
-            (None, _) => {}
+    /// Hands a job to the scheduler.
+    pub(super) fn schedule(&mut self, job: JobId, now: Duration) {
+        let Some(leg) = self.legs.get_mut(&job) else { return };
+        self.parts.scheduler.submit(job, leg.start(), now);
+        if let Some(images) = &mut self.parts.images {
+            images.add(job, &leg.request, &mut self.parts.scheduler);
         }
     }
 
@@ -154,7 +153,11 @@ impl Driver {
     fn administer(&mut self, call: Admin) -> Result<AdminReply, Status> {
         let (mut adapter_records, mut aborted) = (Vec::new(), Vec::new());
         match call {
-            Admin::FlushCache(_) => self.parts.scheduler.pool().flush(),
+            Admin::FlushCache(_) => {
+                self.parts.scheduler.pool().flush();
+                self.parts.grammars.forget();
+                self.parts.images.iter_mut().for_each(|images| images.forget());
+            }
             Admin::SetRole(change) if change.role() == Role::Unspecified => {
                 return Err(Status::invalid_argument("a role is prefill, decode or both"));
             }
@@ -194,22 +197,4 @@ impl Driver {
         }
         aborted
     }
-}
-
-/// A matcher for each choice, brought to where an earlier attempt left it.
-fn replay(
-    grammars: &GrammarEngine,
-    grammar: &str,
-    choices: &[ChoiceSpec],
-) -> baton_text::Result<Vec<(u32, Constraint)>> {
-    let mut fresh = Constraint::new(grammars.matcher(grammar)?);
-    // The first mask builds much of the lexer, so it is paid for here and not in a step.
-    fresh.mask()?;
-    let caught_up = |choice: &ChoiceSpec| {
-        let mut constraint = fresh.clone();
-        choice.generated.iter().try_for_each(|&token| constraint.accept(token))?;
-        constraint.mask()?;
-        Ok((choice.index, constraint))
-    };
-    choices.iter().map(caught_up).collect()
 }

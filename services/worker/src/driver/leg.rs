@@ -1,18 +1,19 @@
 //! This worker's share of one request: what to read from each step, and what to tell the router.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use baton_model::{Draw, Logprobs, Pick, Read, Reading};
-use baton_sched::worker::{Chunk, Finish, JobSpec, Outcome, PrefillReport, Route, Tally};
+use baton_sched::worker::{Chunk, Finish, JobSpec, Limits, Outcome, PrefillReport, Route, Tally};
+use baton_text::Lookahead;
 use baton_wire::internal::{self, Ended, Prefilled, Token, Vector};
 use baton_wire::{continue_trace, record_phase, tracing_enabled};
 use tracing::{Span, info_span};
 
-use super::masks::Constraint;
 use super::sessions::Address;
 use crate::adapters;
+use crate::grammar::{Advance, Follower, Guide};
 use crate::request::Request;
 use crate::speculate::Guesser;
 
@@ -20,8 +21,10 @@ use crate::speculate::Guesser;
 #[derive(Default)]
 pub struct Choice {
     generated: Vec<u32>,
-    /// Away while its job is paused.
-    pub constraint: Option<Constraint>,
+    /// How many of those its matcher has been given.
+    followed: usize,
+    /// Under a grammar, the masks for its next step. Its job is paused while they are missing.
+    pub lookahead: Option<Arc<Lookahead>>,
     pub guesser: Guesser,
 }
 
@@ -29,9 +32,11 @@ pub struct Leg {
     pub address: Address,
     pub request: Request,
     pub adapter: Option<adapters::Handle>,
-    /// Filled when the scheduler gets the job.
     pub choices: BTreeMap<u32, Choice>,
-    /// Its masks are made on another thread, and it takes no guesses.
+    pub guide: Option<Guide>,
+    /// The choices whose masks are still to be ordered.
+    unmasked: BTreeSet<u32>,
+    /// No step waits for its masks, and it takes no guesses.
     pub costly_grammar: bool,
     started: Option<SystemTime>,
     /// From its arrival until the scheduler got it.
@@ -42,7 +47,7 @@ pub struct Leg {
 }
 
 impl Leg {
-    pub fn new(address: Address, request: Request, adapter: Option<adapters::Handle>) -> Self {
+    pub fn new(address: Address, request: Request, adapter: Option<adapters::Handle>, guide: Option<Guide>) -> Self {
         let request_id = &request.id;
         let span = match request.spec.route {
             _ if !tracing_enabled() => Span::none(),
@@ -51,11 +56,17 @@ impl Leg {
             Route::Import(_) => info_span!(parent: None, "decode worker", request_id),
         };
         continue_trace(&span, &request.traceparent);
+        let choices = request.spec.choices.iter();
+        let choices: BTreeMap<_, _> = choices
+            .map(|spec| (spec.index, Choice { generated: spec.generated.clone(), ..Choice::default() }))
+            .collect();
         Self {
             address,
             request,
             adapter,
-            choices: BTreeMap::new(),
+            unmasked: choices.keys().copied().filter(|_| guide.is_some()).collect(),
+            choices,
+            guide,
             costly_grammar: false,
             started: None,
             waited: Duration::ZERO,
@@ -74,27 +85,47 @@ impl Leg {
             return false;
         }
         self.request.spec.choices.retain(|spec| spec.index != choice);
+        self.choices.remove(&choice);
         self.request.spec.choices.is_empty()
     }
 
-    pub fn start(&mut self, matchers: Vec<(u32, Constraint)>) -> JobSpec {
-        let mut matchers = BTreeMap::from_iter(matchers);
-        for spec in &self.request.spec.choices {
-            let choice = Choice {
-                generated: spec.generated.clone(),
-                constraint: matchers.remove(&spec.index),
-                ..Choice::default()
-            };
-            self.choices.insert(spec.index, choice);
-        }
+    pub fn start(&mut self) -> JobSpec {
         self.waited = self.request.received.elapsed();
         self.started = Some(SystemTime::now() - self.waited);
         self.request.spec.clone()
     }
 
+    pub fn needs_masks(&self) -> bool {
+        !self.unmasked.is_empty() && !self.awaits_masks()
+    }
+
+    pub fn awaits_masks(&self) -> bool {
+        self.guide.as_ref().is_some_and(|guide| guide.follower.is_none())
+    }
+
+    /// What the grammar has yet to hear of.
+    pub fn take_advances(&mut self, mut guesses: impl FnMut(u32) -> Vec<u32>) -> Vec<Advance> {
+        let advances = std::mem::take(&mut self.unmasked).into_iter().filter_map(|choice| {
+            let Choice { generated, followed, .. } = self.choices.get_mut(&choice)?;
+            let tokens = generated[std::mem::replace(followed, generated.len())..].to_vec();
+            let most = self.request.spec.max_tokens.saturating_sub(generated.len() + 1).min(Limits::MAX_DRAFT);
+            Some(Advance { choice, tokens, guesses: guesses(choice), most })
+        });
+        advances.collect()
+    }
+
+    pub fn keep_masks(&mut self, follower: Follower, lookaheads: Vec<(u32, Arc<Lookahead>)>) {
+        if let Some(guide) = &mut self.guide {
+            guide.follower = Some(follower);
+        }
+        for (index, lookahead) in lookaheads {
+            self.choices.entry(index).and_modify(|choice| choice.lookahead = Some(lookahead));
+        }
+    }
+
     /// One read for each of the chunk's prompt rows, then one for each draw.
-    pub fn reads(&mut self, chunk: &Chunk) -> baton_text::Result<Vec<Read>> {
-        let Request { spec, wants, params, min_tokens, .. } = &self.request;
+    pub fn reads(&self, chunk: &Chunk) -> Vec<Read> {
+        let Request { spec, wants, params, min_tokens, penalized_prompt, .. } = &self.request;
         let mut reads = Vec::with_capacity(chunk.rows.len() + chunk.draws);
         for position in chunk.rows.clone() {
             let next = spec.prompt.get(position + 1);
@@ -109,25 +140,20 @@ impl Leg {
             });
         }
 
-        let Some((index, choice)) = chunk.choice.and_then(|index| Some((index, self.choices.get_mut(&index)?))) else {
-            return Ok(reads);
+        let Some((index, choice)) = chunk.choice.and_then(|index| Some((index, self.choices.get(&index)?))) else {
+            return reads;
         };
         let first_row = chunk.tokens.len() - chunk.draws;
-        let mut ahead = choice.constraint.as_ref().filter(|_| chunk.draws > 1).map(|it| it.matcher.clone());
         for row in first_row..chunk.tokens.len() {
             let guesses = &chunk.tokens[first_row + 1..=row];
-            let allowed = match (guesses.last(), &mut ahead) {
-                (Some(&guess), Some(ahead)) => Some(ahead.accept(guess).and_then(|()| ahead.mask())?),
-                _ => choice.constraint.as_mut().map(Constraint::mask).transpose()?.map(<[u32]>::to_vec),
-            };
+            let allowed = choice.lookahead.as_ref().map(|lookahead| lookahead.masks[guesses.len()].clone());
             let too_soon = choice.generated.len() + guesses.len() < *min_tokens;
             let can_go_on = too_soon && allowed.as_ref().is_none_or(|mask| allows_other_than(mask, &spec.stop_ids));
             let draw = Draw {
                 params: params.clone(),
                 choice: index,
                 position: chunk.start + row + 1,
-                // A group sends each draw to every rank, so it carries only the tokens that the sampler will read.
-                prompt: if params.repetition_penalty == 1.0 { Arc::default() } else { spec.prompt.clone() },
+                prompt: penalized_prompt.clone(),
                 generated: if params.has_penalties() { [&choice.generated, guesses].concat() } else { Vec::new() },
                 banned: if can_go_on { spec.stop_ids.clone() } else { Vec::new() },
                 allowed,
@@ -135,7 +161,7 @@ impl Leg {
             let (logprobs, entropy, hidden) = (wants.output_logprobs.clone(), wants.entropy, wants.hidden_states);
             reads.push(Read { row, pick: Pick::Sample(draw), logprobs, entropy, hidden });
         }
-        Ok(reads)
+        reads
     }
 
     pub fn keep_prompt_reading(&mut self, position: usize, reading: Reading) {
@@ -151,6 +177,16 @@ impl Leg {
         if wants.hidden_states {
             self.prefilled.hidden_states.push(Vector { values });
         }
+    }
+
+    /// What has been read from the prompt since the last call, if the router takes it in parts.
+    pub fn take_prompt_readings(&mut self) -> Option<Prefilled> {
+        let Prefilled { prompt_logprobs, hidden_states, .. } = &mut self.prefilled;
+        (self.request.wants.early_readings && prompt_logprobs.len() + hidden_states.len() > 0).then(|| Prefilled {
+            prompt_logprobs: std::mem::take(prompt_logprobs),
+            hidden_states: std::mem::take(hidden_states),
+            ..Prefilled::default()
+        })
     }
 
     pub fn count_sent(&mut self, bytes: u64) {
@@ -188,26 +224,28 @@ impl Leg {
         }
     }
 
-    pub fn accept(&mut self, choice: u32, reading: Reading, finish: Option<Finish>) -> baton_text::Result<Token> {
+    pub fn accept(&mut self, choice: u32, reading: Reading, finish: Option<Finish>) -> Token {
         if finish.is_some() {
             self.choices.remove(&choice);
+            self.unmasked.remove(&choice);
         } else if let Some(state) = self.choices.get_mut(&choice) {
             state.generated.push(reading.token);
-            state.constraint.as_mut().map(|constraint| constraint.accept(reading.token)).transpose()?;
+            state.lookahead = None;
+            self.unmasked.extend(self.guide.as_ref().map(|_| choice));
         }
         let finish = match finish {
             None => internal::Finish::Unspecified,
             Some(Finish::Stop) => internal::Finish::Stop,
             Some(Finish::Length) => internal::Finish::Length,
         };
-        Ok(Token {
+        Token {
             choice,
             id: reading.token,
             finish: finish.into(),
             logprobs: reading.logprobs.map(|read| Box::new(logprobs(read))),
             entropy: reading.entropy,
             hidden_state: reading.hidden.map(|values| Vector { values }),
-        })
+        }
     }
 
     pub fn close(self, outcome: &Outcome) {
@@ -250,63 +288,4 @@ pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, .. }: Tal
         Outcome::Failed(_) => internal::Outcome::Failed,
     };
     Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens, displaced: false }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use baton_kv::Namespace;
-    use baton_model::SamplingParams;
-    use baton_sched::worker::{ChoiceSpec, JobId};
-
-    use super::*;
-    use crate::inbox::SessionId;
-    use crate::request::Wants;
-
-    /// How many tokens of the prompt and of the answer so far go with a draw.
-    fn tokens_in_a_draw(params: SamplingParams) -> (usize, usize) {
-        let spec = JobSpec {
-            prompt: (0..100).collect(),
-            choices: vec![ChoiceSpec { index: 0, generated: vec![7; 3] }],
-            max_tokens: 9,
-            stop_ids: Vec::new(),
-            tenant: Default::default(),
-            decoded_tokens: 0,
-            priority: 0,
-            root: Namespace::default().root(),
-            media: Vec::new(),
-            rows: 0..0,
-            route: Route::Local,
-            donor_tokens: 0,
-            max_wait: Duration::ZERO,
-        };
-        let request = Request {
-            id: String::new(),
-            traceparent: String::new(),
-            received: std::time::Instant::now(),
-            spec,
-            source: None,
-            adapter: None,
-            images: Vec::new(),
-            grammar: None,
-            params: Arc::new(params),
-            min_tokens: 0,
-            wants: Wants::default(),
-        };
-        let mut leg = Leg::new(Address { session: SessionId(0), leg: 0 }, request, None);
-        leg.start(Vec::new());
-        let chunk =
-            Chunk { job: JobId(1), choice: Some(0), start: 102, tokens: vec![7], pages: vec![], rows: 0..0, draws: 1 };
-        let [Read { pick: Pick::Sample(draw), .. }] = &leg.reads(&chunk).unwrap()[..] else { panic!("no draw") };
-        (draw.prompt.len(), draw.generated.len())
-    }
-
-    #[test]
-    fn a_draw_carries_only_the_tokens_that_its_penalties_read() {
-        let plain = SamplingParams::default;
-        assert_eq!(tokens_in_a_draw(plain()), (0, 0));
-        assert_eq!(tokens_in_a_draw(SamplingParams { presence_penalty: 0.5, ..plain() }), (0, 3));
-        assert_eq!(tokens_in_a_draw(SamplingParams { repetition_penalty: 1.1, ..plain() }), (100, 3));
-    }
 }

@@ -1,96 +1,77 @@
 //! Grammar masks for the coming step.
 //!
-//! Most take microseconds and are made on the engine thread. A job whose masks take longer sits out while another
-//! thread makes them, so that a costly grammar slows only its own request.
+//! Background threads make them all. Most take microseconds, so the step waits a moment. A job whose masks are not back
+//! by then sits out, and a costly grammar slows only its own request.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use baton_sched::worker::{JobId, Outcome};
-use baton_text::Matcher;
 
 use super::Driver;
-use crate::inbox::Input;
+use crate::grammar::{MASK_DEADLINE, Masked};
 
-/// The most that one job's masks may add to a step, give or take one mask.
-const INLINE_BUDGET: Duration = Duration::from_millis(10);
+/// The most that masks may add to a step.
+const MASK_WAIT: Duration = Duration::from_millis(10);
 
-/// A choice's place in its grammar.
-#[derive(Clone)]
-pub struct Constraint {
-    pub matcher: Matcher,
-    /// Made since the last token.
-    ready: Option<Vec<u32>>,
-}
-
-impl Constraint {
-    pub fn new(matcher: Matcher) -> Self {
-        Self { matcher, ready: None }
-    }
-
-    pub fn mask(&mut self) -> baton_text::Result<&[u32]> {
-        let mask = self.ready.take().map_or_else(|| self.matcher.mask(), Ok)?;
-        Ok(self.ready.insert(mask))
-    }
-
-    pub fn accept(&mut self, token: u32) -> baton_text::Result<()> {
-        self.ready = None;
-        self.matcher.accept(token)
-    }
-}
-
-/// Constraints with their masks made, by choice, and how long that took.
-pub type Masked = baton_text::Result<(Vec<(u32, Constraint)>, Duration)>;
+/// The speculator's guesses, by job and choice.
+pub type Guesses = BTreeMap<(JobId, u32), Vec<u32>>;
 
 impl Driver {
-    pub(super) fn make_masks(&mut self) {
-        let mut due = BTreeMap::<JobId, Vec<u32>>::new();
+    /// Takes the guesses of jobs with a grammar, and proposes the drafts that their grammars make of them.
+    pub(super) fn make_masks(&mut self, guesses: &mut Guesses) {
+        let due: Vec<_> = self.legs.iter().filter(|(_, leg)| leg.needs_masks()).map(|(job, _)| *job).collect();
+        due.iter().for_each(|&job| self.order_masks(job, guesses));
+
+        let deadline = Instant::now() + MASK_WAIT;
+        for job in due {
+            while self.legs.get(&job).is_some_and(|leg| leg.awaits_masks() && !leg.costly_grammar) {
+                let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
+                let Ok(input) = self.parts.inputs.recv_timeout(left) else { break };
+                self.handle(input);
+            }
+        }
         for sequence in self.parts.scheduler.decoding() {
-            if self.legs.get(&sequence.job).is_some_and(|leg| leg.request.grammar.is_some()) {
-                due.entry(sequence.job).or_default().push(sequence.choice);
-            }
-        }
-        for (job, choices) in due {
-            if let Err(error) = self.make_masks_of(job, &choices) {
-                self.abort(job, &Outcome::Invalid(error.to_string()));
+            let choice = self.legs.get(&sequence.job).and_then(|leg| leg.choices.get(&sequence.choice));
+            if let Some(lookahead) = choice.and_then(|choice| choice.lookahead.as_ref()) {
+                guesses.insert((sequence.job, sequence.choice), lookahead.draft.clone());
             }
         }
     }
 
-    fn make_masks_of(&mut self, job: JobId, choices: &[u32]) -> baton_text::Result<()> {
-        let Some(leg) = self.legs.get_mut(&job) else { return Ok(()) };
-        let (start, mut costly) = (Instant::now(), Vec::new());
-        for index in choices {
-            let Some(slot) = leg.choices.get_mut(index).map(|choice| &mut choice.constraint) else { continue };
-            if let Some(constraint) = slot.as_mut().filter(|_| !leg.costly_grammar) {
-                constraint.mask()?;
-                leg.costly_grammar = start.elapsed() > INLINE_BUDGET;
-            }
-            costly.extend(slot.take_if(|constraint| constraint.ready.is_none()).map(|taken| (*index, taken)));
-        }
-        if !costly.is_empty() {
-            self.parts.scheduler.set_paused(job, true);
-            let inbox = self.parts.inbox.clone();
-            tokio::task::spawn_blocking(move || {
-                let start = Instant::now();
-                let made = costly.iter_mut().try_for_each(|(_, constraint)| constraint.mask().map(drop));
-                inbox.send(Input::Masked(job, made.map(|()| (costly, start.elapsed()))));
-            });
-        }
-        Ok(())
+    pub(super) fn order_masks(&mut self, job: JobId, guesses: &mut Guesses) {
+        let Some(leg) = self.legs.get_mut(&job) else { return };
+        let Some(follower) = leg.guide.as_mut().and_then(|guide| guide.follower.take()) else { return };
+        let choices = leg.take_advances(|choice| guesses.remove(&(job, choice)).unwrap_or_default());
+        self.parts.scheduler.set_paused(job, true);
+        self.parts.grammars.advance(job, leg.request.key, follower, choices);
     }
 
-    pub(super) fn masked(&mut self, job: JobId, masked: Masked) {
-        match (self.legs.get_mut(&job), masked) {
-            (Some(leg), Ok((constraints, time))) => {
-                leg.costly_grammar = time > INLINE_BUDGET / 2;
-                for (index, constraint) in constraints {
-                    leg.choices.entry(index).and_modify(|choice| choice.constraint = Some(constraint));
-                }
-                self.parts.scheduler.set_paused(job, false);
-            }
-            (_, Err(error)) => self.abort(job, &Outcome::Invalid(error.to_string())),
-            (None, Ok(_)) => {}
+    pub(super) fn masked(&mut self, job: JobId, masked: Result<Box<Masked>, String>) {
+        let now = self.now();
+        let Some(leg) = self.legs.get_mut(&job) else { return };
+        let Masked { follower, lookaheads, processor_time } = match masked {
+            Ok(masked) => *masked,
+            Err(reason) => return self.end(job, Outcome::Invalid(reason)),
+        };
+        // The first masks include the grammar's build, which says nothing about the later ones.
+        leg.costly_grammar = leg.has_started() && processor_time > MASK_WAIT / 2;
+        leg.keep_masks(follower, lookaheads);
+        if !leg.has_started() {
+            self.schedule(job, now);
+        } else if leg.needs_masks() {
+            // In a pipeline, some of its other choices were in a step meanwhile.
+            self.order_masks(job, &mut Guesses::new());
+        } else {
+            self.parts.scheduler.set_paused(job, false);
+        }
+    }
+
+    pub(super) fn end_overdue_masks(&mut self) {
+        let overdue = self.legs.iter().filter(|(_, leg)| leg.guide.as_ref().is_some_and(|guide| guide.is_overdue()));
+        for job in overdue.map(|(job, _)| *job).collect::<Vec<_>>() {
+            let reason = format!("grammar: one token's mask took over {} s of processor time", MASK_DEADLINE.as_secs());
+            self.end(job, Outcome::Invalid(reason));
         }
     }
 }

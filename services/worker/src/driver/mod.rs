@@ -7,6 +7,7 @@ mod masks;
 mod sessions;
 mod steps;
 mod transfers;
+mod vision;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
@@ -16,15 +17,15 @@ use anyhow::{Result, anyhow};
 use baton_model::Engine;
 use baton_sched::StepCost;
 use baton_sched::worker::{JobId, Scheduler};
-use baton_text::GrammarEngine;
 use baton_wire::internal::{CostProfile, Load, Pages, Role, Storage};
 use rustc_hash::FxHashMap;
 
-pub use masks::{Constraint, Masked};
 pub use transfers::Transfers;
 
 use crate::adapters::Adapters;
-use crate::inbox::{Inbox, Input};
+use crate::grammar::Grammars;
+use crate::images::Images;
+use crate::inbox::Input;
 use crate::metrics::Snapshot;
 use crate::speculate::Speculator;
 use crate::status::Status;
@@ -53,12 +54,13 @@ pub struct Parts {
     pub engine: Box<dyn Engine>,
     pub cost: StepCost,
     pub adapters: Adapters,
-    pub grammars: GrammarEngine,
+    pub grammars: Grammars,
+    /// `None` for a model that takes no images.
+    pub images: Option<Images>,
     pub speculator: Option<Speculator>,
     pub transfers: Transfers,
     pub pacing: Pacing,
     pub role: Role,
-    pub inbox: Inbox,
     pub inputs: mpsc::Receiver<Input>,
     pub status: Arc<Status>,
 }
@@ -92,6 +94,8 @@ pub struct Driver {
     last_job: u64,
     submitted: VecDeque<Submitted>,
     last_completion: Instant,
+    /// How far the vision encoder has overrun its turns.
+    encoder_debt: Duration,
     reported_running: usize,
 }
 
@@ -109,6 +113,7 @@ impl Driver {
             last_job: 0,
             submitted: VecDeque::new(),
             last_completion: Instant::now(),
+            encoder_debt: Duration::ZERO,
             reported_running: 0,
         };
         driver.report();
@@ -121,6 +126,7 @@ impl Driver {
             self.take_inputs();
             self.failure.take().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
             self.parts.scheduler.expire(self.now());
+            self.end_overdue_masks();
             self.parts.adapters.sweep(self.parts.engine.as_mut());
             while let Some(step) = self.choose() {
                 // Nothing is reported during a step, and a new job's may be long.
@@ -131,11 +137,14 @@ impl Driver {
             }
             if self.submitted.is_empty() {
                 self.report();
-                self.wait();
+                if !self.encode_images(None)? {
+                    self.wait();
+                }
             } else {
-                self.complete()?;
+                let time = self.complete()?;
                 self.report();
                 self.await_commits();
+                self.encode_images(Some(time))?;
             }
         }
         self.report();

@@ -1,14 +1,17 @@
 //! Turning the scheduler's steps into the engine's, and the engine's readings into the scheduler's tokens.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use baton_model::Reading;
 use baton_sched::StepCost;
-use baton_sched::worker::{JobId, Outcome, Step};
+use baton_sched::worker::{JobId, Step};
+use baton_wire::internal::event;
 
 use super::Driver;
+use super::masks::Guesses;
 use crate::adapters;
 use crate::speculate::Candidate;
 
@@ -29,8 +32,11 @@ pub struct Submitted {
 impl Driver {
     pub(super) fn choose(&mut self) -> Option<Step> {
         if self.parts.scheduler.has_room() {
-            self.make_masks();
-            self.guess();
+            let mut drafts = self.guess();
+            if self.legs.values().any(|leg| leg.guide.is_some()) {
+                self.make_masks(&mut drafts);
+            }
+            drafts.into_iter().for_each(|((job, choice), draft)| self.parts.scheduler.propose(job, choice, draft));
         }
         let affordable = self.parts.pacing.mixed_prefill.as_secs_f64() / self.parts.cost.token;
         self.parts.scheduler.set_mixed_prefill_tokens((affordable as usize).max(LEAST_MIXED_TOKENS));
@@ -40,39 +46,23 @@ impl Driver {
         step
     }
 
-    /// Proposes the tokens that a grammar forces, and otherwise the speculator's guesses.
-    fn guess(&mut self) {
-        let parts = &mut self.parts;
-        let (mut drafts, mut candidates, mut keys) = (Vec::new(), Vec::new(), Vec::new());
-        if parts.speculator.is_none() && self.legs.values().all(|leg| leg.request.grammar.is_none()) {
-            return;
-        }
-        let mut decoding: std::collections::BTreeMap<_, _> =
-            parts.scheduler.decoding().map(|sequence| ((sequence.job, sequence.choice), sequence)).collect();
+    fn guess(&mut self) -> Guesses {
+        let Some(speculator) = &mut self.parts.speculator else { return Guesses::new() };
+        let (mut candidates, mut keys) = (Vec::new(), Vec::new());
+        let mut decoding: BTreeMap<_, _> =
+            self.parts.scheduler.decoding().map(|sequence| ((sequence.job, sequence.choice), sequence)).collect();
         let batch = decoding.len();
         for (&job, leg) in self.legs.iter_mut().filter(|(_, leg)| !leg.costly_grammar) {
-            for (&index, choice) in &mut leg.choices {
+            // A choice that has its masks has its draft too.
+            for (&index, choice) in leg.choices.iter_mut().filter(|(_, choice)| choice.lookahead.is_none()) {
                 let Some(sequence) = decoding.remove(&(job, index)).filter(|it| it.max_draft > 0) else { continue };
-                let forced = choice.constraint.as_mut().map(|it| it.matcher.forced()).unwrap_or_default();
-                if forced.is_empty() {
-                    let (tokens, most) = (sequence.tokens, sequence.max_draft);
-                    let (params, guesser) = (&leg.request.params, &mut choice.guesser);
-                    candidates.push(Candidate { tokens, most, choice: index, params, guesser });
-                    keys.push((job, index, &choice.constraint));
-                } else {
-                    drafts.push((job, index, forced));
-                }
+                let (tokens, most) = (sequence.tokens, sequence.max_draft);
+                let (params, guesser) = (&leg.request.params, &mut choice.guesser);
+                candidates.push(Candidate { tokens, most, choice: index, params, guesser });
+                keys.push((job, index));
             }
         }
-        let guesses = parts.speculator.as_mut().map(|it| it.guess(&mut candidates, batch, &parts.cost));
-        for ((job, index, constraint), mut draft) in keys.into_iter().zip(guesses.unwrap_or_default()) {
-            if let Some(mut ahead) = constraint.as_ref().filter(|_| !draft.is_empty()).map(|it| it.matcher.clone()) {
-                let legal = draft.iter().take_while(|&&token| ahead.accept(token).is_ok() && !ahead.is_finished());
-                draft.truncate(legal.count());
-            }
-            drafts.push((job, index, draft));
-        }
-        drafts.into_iter().for_each(|(job, choice, draft)| parts.scheduler.propose(job, choice, draft));
+        keys.into_iter().zip(speculator.guess(&mut candidates, batch, &self.parts.cost)).collect()
     }
 
     pub(super) fn submit(&mut self, Step { arrived, copies, chunks }: Step) -> Result<()> {
@@ -80,26 +70,18 @@ impl Driver {
         let jobs = chunks.iter().map(|chunk| (chunk.job, chunk.rows.clone())).collect();
         let _adapters = chunks.iter().filter_map(|chunk| self.legs.get(&chunk.job)?.adapter.clone()).collect();
         let mut step = baton_model::Step { arrived, copies, chunks: Vec::with_capacity(chunks.len()) };
+        let hidden = self.parts.engine.info().hidden_size;
         for chunk in chunks {
-            let reads = match self.legs.get_mut(&chunk.job).map(|leg| leg.reads(&chunk)) {
-                Some(Ok(reads)) => reads,
-                Some(Err(error)) => {
-                    self.abort(chunk.job, &Outcome::Invalid(error.to_string()));
-                    Vec::new()
-                }
-                None => Vec::new(),
-            };
             let leg = self.legs.get(&chunk.job);
             let positions = chunk.start..chunk.start + chunk.tokens.len();
-            let images = leg.into_iter().flat_map(|leg| &leg.request.images);
-            let images = images.filter(|it| it.start < positions.end && positions.start < it.start + it.tokens.len());
             step.chunks.push(baton_model::Chunk {
+                sequence: (chunk.job.0, chunk.choice.unwrap_or(0)),
                 adapter: leg.and_then(|leg| Some(leg.adapter.as_ref()?.id)),
-                images: images.cloned().collect(),
+                images: self.parts.images.as_ref().map(|it| it.rows(chunk.job, &positions, hidden)).unwrap_or_default(),
+                reads: leg.map(|leg| leg.reads(&chunk)).unwrap_or_default(),
                 tokens: chunk.tokens,
                 start: chunk.start,
                 pages: chunk.pages,
-                reads,
             });
         }
         let tokens = || step.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
@@ -113,13 +95,16 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) fn complete(&mut self) -> Result<()> {
-        let Some(Submitted { chunks, work, at, refusal, .. }) = self.submitted.pop_front() else { return Ok(()) };
+    /// Returns how long the step took.
+    pub(super) fn complete(&mut self) -> Result<Duration> {
+        let Some(Submitted { chunks, work, at, refusal, .. }) = self.submitted.pop_front() else {
+            return Ok(Duration::ZERO);
+        };
         let mut readings = match refusal.map_or_else(|| self.parts.engine.complete(), Err) {
             Err(error) if !error.is_fatal() => {
                 self.parts.scheduler.fail_step(&error.to_string());
                 self.act(None);
-                return Ok(());
+                return Ok(Duration::ZERO);
             }
             result => result?,
         };
@@ -132,10 +117,13 @@ impl Driver {
             let Some(leg) = self.legs.get_mut(&job) else { continue };
             let prompt_readings = readings.drain(..rows.len());
             rows.zip(prompt_readings).for_each(|(position, reading)| leg.keep_prompt_reading(position, reading));
+            if let Some(readings) = leg.take_prompt_readings() {
+                self.sessions.tell(leg.address, event::Kind::PromptReadings(Box::new(readings)));
+            }
         }
         let tokens = |draws: &Vec<Reading>| draws.iter().map(|reading| reading.token).collect();
         self.parts.scheduler.record(&readings.iter().map(tokens).collect::<Vec<_>>(), self.born.elapsed());
         self.act(Some(&mut readings));
-        Ok(())
+        Ok(time)
     }
 }

@@ -13,6 +13,9 @@ use baton_sched::StepCost;
 
 pub use draft_model::DraftModel;
 
+/// The positions that all sequences together may add to their n-gram indexes in one step.
+const INDEXED_PER_STEP: usize = 1 << 16;
+
 /// One sequence's state, which goes when the sequence does.
 #[derive(Default)]
 pub struct Guesser {
@@ -82,6 +85,11 @@ impl Speculator {
             let guess = cost.token + cost.attention * length as f64;
             Prices { token: cost.step / batch as f64 + guess, guess, fixed: self.fixed }
         };
+        // Each gets an equal part of what is left, so that long prompts do not starve the streams behind them.
+        let (mut left, count) = (INDEXED_PER_STEP, candidates.len());
+        for (place, it) in candidates.iter_mut().enumerate() {
+            left -= it.guesser.index.catch_up(it.tokens, left / (count - place));
+        }
         let repeat =
             |it: &mut Candidate| it.guesser.index.guess(it.tokens, it.most, &mut self.odds, prices(it.tokens.len()));
         let mut guesses: Vec<Vec<u32>> = candidates.iter_mut().map(repeat).collect();
@@ -95,6 +103,19 @@ impl Speculator {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_long_prompts_are_indexed_over_several_steps() {
+        let tokens: Vec<u32> = (0..INDEXED_PER_STEP as u32 / 2).chain([20_000, 20_001]).collect();
+        let (params, mut guessers) = (Arc::default(), [(); 8].map(|()| Guesser::default()));
+        let mut speculator = Speculator::new(None, Some(1));
+        let first_guesses = [(); 3].map(|()| {
+            let candidate = |guesser| Candidate { tokens: &tokens, most: 1, choice: 0, params: &params, guesser };
+            speculator.guess(&mut Vec::from_iter(guessers.iter_mut().map(candidate)), 8, &StepCost::default()).remove(0)
+        });
+        // Each gets 8,192 positions a step.
+        assert_eq!(first_guesses, [vec![], vec![], vec![20_002]]);
+    }
 
     #[test]
     fn guesses_are_made_only_while_they_pay() {

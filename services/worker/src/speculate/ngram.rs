@@ -45,6 +45,16 @@ struct Match {
 }
 
 impl Index {
+    /// Indexes up to `most` more positions, and returns how many. A long prompt is thus taken in over several steps.
+    pub(super) fn catch_up(&mut self, tokens: &[u32], most: usize) -> usize {
+        let ends = self.indexed..tokens.len().min(self.indexed.saturating_add(most));
+        for end in ends.clone() {
+            self.follows.extend(ENDINGS.iter().filter_map(|&length| Some((key(tokens, end, length)?, end as u32))));
+        }
+        self.indexed = ends.end;
+        ends.len()
+    }
+
     pub(super) fn guess(&mut self, tokens: &[u32], most: usize, odds: &mut Odds, prices: Prices) -> Vec<u32> {
         let going_on = self.last.take().and_then(|last| learn(last, tokens, odds));
         self.last =
@@ -55,17 +65,18 @@ impl Index {
         tokens[source..].iter().copied().cycle().take(count).collect()
     }
 
-    fn find(&mut self, tokens: &[u32]) -> Option<Match> {
-        let key = |end: usize, length: usize| Some(FxBuildHasher.hash_one(&tokens[end.checked_sub(length)?..end]));
+    fn find(&self, tokens: &[u32]) -> Option<Match> {
         let target = tokens.len();
-        for end in std::mem::replace(&mut self.indexed, target)..target {
-            self.follows.extend(ENDINGS.iter().filter_map(|&length| Some((key(end, length)?, end as u32))));
-        }
-        let source = ENDINGS.iter().find_map(|&length| self.follows.get(&key(target, length)?))?;
+        let source = ENDINGS.iter().find_map(|&length| self.follows.get(&key(tokens, target, length)?))?;
         let source = *source as usize;
         let pairs = tokens[..source].iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
         Some(Match { source, target, length: pairs.take_while(|(a, b)| a == b).count() })
     }
+}
+
+/// The hash of the `length` tokens before `end`.
+fn key(tokens: &[u32], end: usize, length: usize) -> Option<u64> {
+    Some(FxBuildHasher.hash_one(&tokens[end.checked_sub(length)?..end]))
 }
 
 /// Scores an earlier match against the tokens that came since, and returns it if it still holds.
@@ -88,12 +99,19 @@ mod tests {
 
     const CHEAP: Prices = Prices { token: 1.0, guess: 0.01, fixed: None };
 
+    fn indexed(tokens: &[u32]) -> Index {
+        let mut index = Index::default();
+        index.catch_up(tokens, usize::MAX);
+        index
+    }
+
     #[test]
     fn a_repeat_is_continued_from_its_source() {
         let tokens: Vec<u32> = (10..40).chain(10..22).collect();
-        assert_eq!(Index::default().guess(&tokens, 4, &mut Odds::default(), CHEAP), [22, 23, 24, 25]);
-        assert_eq!(Index::default().guess(&tokens[..30], 4, &mut Odds::default(), CHEAP), [0; 0]);
-        assert_eq!(Index::default().guess(&[1, 2, 1, 2, 1, 2, 1, 2], 3, &mut Odds::default(), CHEAP), [1, 2, 1]);
+        assert_eq!(indexed(&tokens).guess(&tokens, 4, &mut Odds::default(), CHEAP), [22, 23, 24, 25]);
+        assert_eq!(indexed(&tokens[..30]).guess(&tokens[..30], 4, &mut Odds::default(), CHEAP), [0; 0]);
+        let round = [1, 2, 1, 2, 1, 2, 1, 2];
+        assert_eq!(indexed(&round).guess(&round, 3, &mut Odds::default(), CHEAP), [1, 2, 1]);
     }
 
     #[test]
@@ -103,6 +121,7 @@ mod tests {
             (Index::default(), Odds::default(), Vec::new(), Vec::new());
         for fresh in 100..300 {
             tokens.extend([fresh, 1, 2]);
+            index.catch_up(&tokens, 3);
             guessed.push(!index.guess(&tokens, 4, &mut odds, prices).is_empty());
         }
         assert!(guessed[1] && !guessed[150..].contains(&true));

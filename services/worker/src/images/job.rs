@@ -1,0 +1,109 @@
+//! One job's images: where their tiles go, and what it holds of them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_kv::PageName;
+use baton_media::{Processor, Tile, TileRun};
+use baton_model::ImageRows;
+use bytes::Bytes;
+
+use crate::request::{Request, RequestKey};
+
+/// The root of a job's page names covers its cache salt, so a hit tells nobody what another salt has sent.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ImageKey {
+    root: PageName,
+    digest: [u8; 32],
+}
+
+/// An image, and one of its tiles.
+pub type TileKey = (ImageKey, usize);
+
+pub struct JobImages {
+    pub request: RequestKey,
+    pub files: Vec<(ImageKey, Bytes)>,
+    /// By position.
+    runs: Vec<(ImageKey, TileRun)>,
+    /// Which of them the coming chunk may reach.
+    window: Range<usize>,
+    /// Only a job with a place holds embeddings or pixels.
+    pub has_place: bool,
+    embeddings: BTreeMap<TileKey, Arc<[f32]>>,
+    /// Of the image that it wants a tile of.
+    pub pixels: Option<(ImageKey, Arc<[Tile]>)>,
+    /// The scheduler has yet to hear of a change in `embeddings`.
+    pub has_changed: bool,
+}
+
+impl JobImages {
+    pub fn new(request: &Request, processor: &Processor) -> Self {
+        let (mut files, mut runs) = (Vec::new(), Vec::new());
+        for (span, file) in request.spec.media.iter().zip(&request.images) {
+            let key = ImageKey { root: request.spec.root, digest: span.digest };
+            files.push((key, file.clone()));
+            let own = processor.runs(&request.spec.prompt, span.start..span.start + span.length);
+            runs.extend(own.into_iter().map(|run| (key, run)));
+        }
+        runs.sort_by_key(|(_, run)| run.positions.start);
+        let embeddings = BTreeMap::new();
+        Self {
+            request: request.key,
+            files,
+            runs,
+            window: 0..0,
+            has_place: false,
+            embeddings,
+            pixels: None,
+            has_changed: false,
+        }
+    }
+
+    /// Lets go of all that a chunk at `positions` would not need.
+    pub fn move_window(&mut self, positions: Range<usize>) {
+        self.window = self.runs_at(&positions);
+        self.has_place &= self.needs_place();
+        let (runs, before) = (&self.runs[self.window.clone()], self.embeddings.len());
+        self.embeddings.retain(|held, _| runs.iter().any(|(image, run)| (*image, run.tile) == *held));
+        self.pixels.take_if(|(held, _)| runs.iter().all(|(image, _)| image != held));
+        self.has_changed |= self.embeddings.len() < before;
+    }
+
+    fn runs_at(&self, positions: &Range<usize>) -> Range<usize> {
+        let first = self.runs.partition_point(|(_, run)| run.positions.end <= positions.start);
+        first..first + self.runs[first..].partition_point(|(_, run)| run.positions.start < positions.end)
+    }
+
+    pub fn needs_place(&self) -> bool {
+        !self.window.is_empty()
+    }
+
+    /// The first tile that it lacks for the coming chunk.
+    pub fn wanted(&self) -> Option<TileKey> {
+        let mut tiles = self.runs[self.window.clone()].iter().map(|(image, run)| (*image, run.tile));
+        tiles.find(|tile| !self.embeddings.contains_key(tile)).filter(|_| self.has_place)
+    }
+
+    pub fn wants_image(&self, image: ImageKey) -> bool {
+        self.wanted().is_some_and(|tile| tile.0 == image)
+    }
+
+    pub fn keep(&mut self, tile: TileKey, embeddings: Arc<[f32]>) {
+        self.embeddings.insert(tile, embeddings);
+        self.has_changed = true;
+    }
+
+    /// The positions that it has no embeddings for.
+    pub fn unready(&self) -> Vec<Range<usize>> {
+        let lacking = self.runs.iter().filter(|(image, run)| !self.embeddings.contains_key(&(*image, run.tile)));
+        lacking.map(|(_, run)| run.positions.clone()).collect()
+    }
+
+    pub fn rows(&self, positions: &Range<usize>, hidden: usize) -> Vec<ImageRows> {
+        let rows = self.runs[self.runs_at(positions)].iter().filter_map(|(image, run)| {
+            ImageRows::of(run, self.embeddings.get(&(*image, run.tile))?, hidden, positions)
+        });
+        rows.collect()
+    }
+}

@@ -1,0 +1,112 @@
+//! What images cost their own request, and nobody else's.
+
+use std::io::Cursor;
+
+use baton_fixtures::Fixture;
+use baton_tests::{Answer, Ask, Cluster, Model, prompt, single_worker_answers};
+use baton_wire::internal::{self, Job, Outcome, event};
+use baton_wire::v1::Image;
+use image::{GrayImage, ImageFormat};
+
+use crate::readings::run_on;
+
+const PLACEHOLDER: u32 = 256;
+/// Of a square image in the fixture: three by three, and one for the whole.
+const TILES: u64 = 10;
+
+fn model() -> Model {
+    Model::at(Fixture::named("idefics3").folder)
+}
+
+fn png(side: u32, pattern: u8) -> Vec<u8> {
+    let mut pixels = vec![pattern; (side * side) as usize];
+    (0..=255).cycle().zip(&mut pixels).take(10_000).for_each(|(level, pixel)| *pixel = pattern.wrapping_mul(level));
+    let mut file = Cursor::new(Vec::new());
+    GrayImage::from_raw(side, side, pixels).unwrap().write_to(&mut file, ImageFormat::Png).unwrap();
+    file.into_inner()
+}
+
+/// Prompts with different seeds share no page.
+fn about(seed: u64, files: &[Vec<u8>]) -> Ask {
+    let mut ask = Ask::new([prompt(seed, 3), vec![PLACEHOLDER; files.len()]].concat()).tokens(4);
+    ask.0.images = files.iter().map(|file| Image { data: file.clone() }).collect();
+    ask
+}
+
+#[tokio::test]
+async fn large_images_are_decoded_beside_other_requests_until_their_client_leaves() {
+    let cluster = Cluster::start(&model(), &[]).await;
+    let worker = cluster.worker("both", &[]).await;
+    let large = about(1, &[1, 2, 3].map(|pattern| png(4000, pattern)));
+    let others = async {
+        cluster.router.holds_pages(&worker).await;
+        cluster.router.generate_all(&[Ask::new(prompt(2, 8)), about(3, &[png(50, 4)])]).await
+    };
+    tokio::select! {
+        _ = cluster.router.generate(&large) => panic!("the small requests came after it"),
+        _ = others => {}
+    }
+    cluster.router.settle().await;
+    worker.final_thread_time("images").await;
+    assert!(worker.prepared("image").await < 4, "all its images were decoded");
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn equal_images_are_prepared_once_for_each_salt_and_only_where_the_prompt_is_computed() {
+    let cluster = Cluster::split(&model()).await;
+    let (prefill, decode) = cluster.pair(&[]).await;
+    let prepared = async || (prefill.prepared("image").await, prefill.prepared("tile").await);
+    let asks = [1, 2, 3, 4].map(|seed| about(seed, &[png(200, 1)]));
+    cluster.router.generate_all(&asks[..3]).await;
+    let from_cache = cluster.router.generate(&asks[3]).await;
+    assert_eq!(prepared().await, (1, TILES));
+    cluster.router.generate(&asks[3].clone().salted("private")).await.assert_same(&from_cache);
+    assert_eq!(prepared().await, (2, 2 * TILES));
+    assert_eq!(decode.prepared("image").await, 0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_pipeline_of_ranks_encodes_beside_a_stream_and_changes_no_bit() {
+    let asks = [about(1, &[png(60, 1)]), about(2, &[png(70, 2)]), Ask::new(prompt(3, 8))];
+    let expected = single_worker_answers(&model(), &asks).await;
+    let cluster = Cluster::start(&model(), &[]).await;
+    let _worker = cluster.worker("both", &["--tp=2", "--pp=2", "--mixed-prefill-ms=0"]).await;
+    Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn small_chunks_and_preemption_change_no_bit() {
+    // LLaVA's prompt can end in an image, which each choice then needs.
+    let model = Model::at(Fixture::named("llava").folder);
+    let pictured = |seed: u8| about(seed.into(), &[png(60, seed), png(70, 1), png(60, seed)]);
+    let asks: Vec<_> = (1..5).map(|seed| pictured(seed).seeded(1).choices(3).tokens(100)).collect();
+    let expected = single_worker_answers(&model, &asks).await;
+    let cluster = Cluster::start(&model, &[]).await;
+    let worker = cluster.worker("both", &["--max-prefill-tokens=7", "--kv-tokens=320"]).await;
+    Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
+    assert!(worker.probes.metric("baton_worker_preemptions_total").await > 0.0);
+    cluster.finish().await;
+}
+
+/// A router refuses these first, so they go to the worker itself.
+#[tokio::test]
+async fn a_bad_image_fails_only_its_own_job() {
+    let cluster = Cluster::start(&model(), &[]).await;
+    let worker = cluster.worker("both", &["--pp=2"]).await;
+    let bad = [
+        (png(60, 1)[..100].to_vec(), 4, "cannot be decoded"),
+        (png(7072, 0), 4, "50000000 pixels"),
+        (png(60, 1), 4 * TILES as u32 + 1, "too many placeholders"),
+    ];
+    for (file, length, cause) in bad {
+        let images = vec![internal::Image { data: file.into(), start: 0, length }];
+        let job = Job { prompt: vec![PLACEHOLDER; length as usize], images, embedding: true, ..Job::default() };
+        let Some(event::Kind::Ended(ended)) = run_on(&worker, job, true).await.pop() else { panic!("no end") };
+        assert!(ended.outcome() == Outcome::Invalid && ended.message.contains(cause), "{ended:?}");
+    }
+    cluster.router.generate(&about(1, &[png(60, 1)])).await;
+    cluster.finish().await;
+}
