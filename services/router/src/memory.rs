@@ -11,19 +11,28 @@ use prometheus_client::registry::Registry;
 /// A request that holds no more than this may use the part of the budget that larger ones must leave.
 const SMALL_BYTES: usize = 1 << 20;
 /// A request that has used up its credit buys at least this much, so that tokens seldom take the budget's lock.
-const TOP_UP_BYTES: usize = 32 << 10;
+const TOP_UP_BYTES: usize = 16 << 10;
+/// A request is huge if this many of it would fill the budget.
+const HUGE_REQUESTS: usize = 32;
 
-/// How many eighths of the budget may be in use after a payment.
 #[derive(Clone, Copy)]
-struct Ceiling {
-    tenant: usize,
-    everyone: usize,
+enum Stage {
+    Arriving,
+    Answering,
 }
 
-const ARRIVING: Ceiling = Ceiling { tenant: 5, everyone: 6 };
-/// Higher, so that new requests are refused well before one that has begun its answer is cut off.
-const ANSWERING: Ceiling = Ceiling { tenant: 6, everyone: 7 };
-const SMALL: Ceiling = Ceiling { tenant: 7, everyone: 8 };
+/// How many sixteenths of the budget one tenant, and all of them, may hold after a request has grown to `bytes`.
+///
+/// As the budget fills, large requests are refused before small ones, and new ones before an answer is cut off.
+fn ceilings(stage: Stage, bytes: usize, total: usize) -> [usize; 2] {
+    match stage {
+        Stage::Arriving if bytes <= SMALL_BYTES => [13, 15],
+        Stage::Answering if bytes <= SMALL_BYTES => [14, 16],
+        Stage::Arriving => [10, 12],
+        Stage::Answering if bytes > total / HUGE_REQUESTS => [11, 13],
+        Stage::Answering => [12, 14],
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Shortage {
@@ -81,7 +90,7 @@ struct Balance {
 }
 
 impl Account {
-    fn hold(&self, balance: &mut Balance, needed: usize, ceiling: Ceiling) -> Result<(), Shortage> {
+    fn hold(&self, balance: &mut Balance, needed: usize, stage: Stage) -> Result<(), Shortage> {
         let Budget { total, tenants, used } = &*self.budget;
         if needed > total / 2 {
             return Err(Shortage::Never { needed, limit: total / 2 });
@@ -89,8 +98,8 @@ impl Account {
         let mut tenants = tenants.lock();
         let tenant = tenants.get(&self.tenant).unwrap_or(&0) - balance.held + needed;
         let everyone = used.get() as usize - balance.held + needed;
-        let ceiling = if needed <= SMALL_BYTES { SMALL } else { ceiling };
-        if needed > balance.held && (tenant > total / 8 * ceiling.tenant || everyone > total / 8 * ceiling.everyone) {
+        let [most_for_tenant, most] = ceilings(stage, needed, *total).map(|sixteenths| total / 16 * sixteenths);
+        if needed > balance.held && (tenant > most_for_tenant || everyone > most) {
             return Err(Shortage::Now);
         }
         match tenant {
@@ -106,7 +115,7 @@ impl Account {
 impl Drop for Account {
     fn drop(&mut self) {
         // Holding less is never refused.
-        let _ = self.hold(&mut self.balance.lock(), 0, SMALL);
+        let _ = self.hold(&mut self.balance.lock(), 0, Stage::Answering);
     }
 }
 
@@ -121,13 +130,13 @@ impl Charge {
 
     /// Pays for something that is needed before the answer begins.
     pub fn add(&self, bytes: usize) -> Result<(), Shortage> {
-        self.change(|account, balance| account.hold(balance, balance.held.saturating_add(bytes), ARRIVING))
+        self.change(|account, balance| account.hold(balance, balance.held.saturating_add(bytes), Stage::Arriving))
     }
 
     /// Replaces all that was paid so far by what the answer keeps from its start, and `credit` for what it will spend.
     pub fn begin_answer(&self, kept: usize, credit: usize) -> Result<(), Shortage> {
         self.change(|account, balance| {
-            account.hold(balance, kept.saturating_add(credit), ARRIVING)?;
+            account.hold(balance, kept.saturating_add(credit), Stage::Arriving)?;
             balance.credit = credit;
             Ok(())
         })
@@ -138,7 +147,7 @@ impl Charge {
         self.change(|account, balance| {
             if bytes > balance.credit {
                 let more = TOP_UP_BYTES.max(bytes - balance.credit);
-                account.hold(balance, balance.held + more, ANSWERING)?;
+                account.hold(balance, balance.held + more, Stage::Answering)?;
                 balance.credit += more;
             }
             balance.credit -= bytes;
@@ -208,10 +217,10 @@ mod tests {
         let budget = Budget::new(64 * MIB);
         let order = [("a", 2 * MIB), ("b", 2 * MIB), ("a", MIB), ("b", MIB)];
         let open = order.map(|(tenant, bytes)| fill(&budget, tenant, bytes));
-        assert_eq!(open.each_ref().map(Vec::len), [20, 4, 16, 0]);
+        assert_eq!(open.each_ref().map(Vec::len), [20, 4, 12, 0]);
         drop(open);
         let open = ["a", "b"].map(|tenant| fill(&budget, tenant, MIB));
-        assert_eq!(open.each_ref().map(Vec::len), [56, 8]);
+        assert_eq!(open.each_ref().map(Vec::len), [52, 8]);
         drop(open);
         assert_eq!((budget.used.get(), budget.tenants.lock().len()), (0, 0));
     }
@@ -224,9 +233,9 @@ mod tests {
         answer.begin_answer(MIB, MIB).unwrap();
         let _others = fill(&budget, "a", 2 * MIB);
         assert_eq!(answer.add(1), Err(Shortage::Now));
-        let loan = answer.lend(9 * MIB).unwrap();
+        let loan = answer.lend(5 * MIB).unwrap();
         assert_eq!(answer.spend(1), Err(Shortage::Now));
         drop(loan);
-        assert_eq!((answer.spend(9 * MIB), answer.held()), (Ok(()), 10 * MIB));
+        assert_eq!((answer.spend(5 * MIB), answer.held()), (Ok(()), 6 * MIB));
     }
 }

@@ -9,7 +9,7 @@ use super::{Delivery, PROMPTS_AT_ONCE};
 use crate::request::{Prepared, Report, decoded_bytes, limits};
 
 /// For a stream's next write, and the first events that wait for it.
-const FIRST_CREDIT: usize = 24 << 10;
+const FIRST_CREDIT: usize = 8 << 10;
 /// The structures that follow one prompt through the router, and those of one choice.
 const PROMPT_BYTES: usize = 3 << 10;
 const CHOICE_BYTES: usize = 1 << 10;

@@ -169,7 +169,7 @@ async fn an_answer_that_outgrows_its_charge_pays_as_it_goes() {
 
     // Here it is the tokens that wait for the client.
     let unread = served.ask(COMPLETIONS, &open_ended(true)).await;
-    served.wait_until_paid(|bytes| bytes > 8 * MIB - (32 << 10)).await;
+    served.wait_until_paid(|bytes| bytes > 8 * MIB - (16 << 10)).await;
     let last = events(unread).await.pop().unwrap();
     assert!(last["error"]["message"].as_str().unwrap().contains(FLAG), "{last}");
     served.wait_until_paid(|bytes| bytes == 0).await;
