@@ -4,6 +4,7 @@
 
 mod answer;
 mod args;
+mod blocking;
 pub mod cluster;
 mod front;
 mod grpc;

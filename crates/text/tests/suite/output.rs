@@ -133,6 +133,19 @@ fn text_is_held_only_while_it_could_be_a_stop() {
     assert_eq!(released, [Some(Delta::Content("x".into())), None, None, Some(Delta::Content("ab".into())), None]);
 }
 
+/// A parser that read again all that it holds, for each character, would need hours for this.
+#[test]
+fn a_long_run_of_held_text_is_read_once() {
+    let tokenizer = load(&PIECES);
+    let options = OutputOptions { tools: Some(ToolFormat::Llama), ..thinking(false) };
+    let (mut output, mut deltas) = (Output::new(&tokenizer, &[], &options), Vec::new());
+    let text = "\n".repeat(500_000) + "x";
+    for byte in text.bytes() {
+        output.push(3 + u32::from(byte), &mut deltas);
+    }
+    assert!(deltas == [Delta::Content(text)]);
+}
+
 #[test]
 fn a_stop_within_min_tokens_is_text() {
     let ids = b"a.b.c".map(|byte| 3 + u32::from(byte));

@@ -87,7 +87,7 @@ fn tokens_paid_ahead(Prepared { job, report, settings, .. }: &Prepared) -> u32 {
     job.max_tokens.min(TOKENS_PAID_AHEAD.max(job.min_tokens))
 }
 
-fn job_bytes(job: &Job) -> usize {
+pub(super) fn job_bytes(job: &Job) -> usize {
     let scored_ids: usize = job.output_logprobs.iter().chain(&job.prompt_logprobs).map(|it| it.ids.len()).sum();
     let biases = job.sampling.as_ref().map_or(0, |sampling| size_of_val(&*sampling.logit_bias));
     let images: usize = job.images.iter().map(|image| image.data.len()).sum();

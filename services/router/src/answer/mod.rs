@@ -26,8 +26,8 @@ use crate::request::Prepared;
 
 /// How many prompts of a batch are in the cluster at once, so that a large batch cannot overflow a queue by itself.
 const PROMPTS_AT_ONCE: usize = 128;
-/// Submitting a prompt hashes and copies it. After this many tokens, the thread's other tasks get a turn.
-const TOKENS_SUBMITTED_AT_ONCE: u32 = 32 << 10;
+/// Submitting a prompt hashes and copies it. After this many bytes, the thread's other tasks get a turn.
+const BYTES_SUBMITTED_AT_ONCE: usize = 128 << 10;
 
 /// How long the output of a choice is kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -171,14 +171,14 @@ impl Answer {
 
     /// False if it stopped early, and must be called again.
     fn start_waiting_parts(&mut self) -> Result<bool, ApiError> {
-        let mut tokens = 0;
+        let mut bytes = 0;
         while self.active.len() < PROMPTS_AT_ONCE
             && let Some(part) = self.parts.get_mut(self.started)
         {
-            if tokens >= TOKENS_SUBMITTED_AT_ONCE {
+            if bytes >= BYTES_SUBMITTED_AT_ONCE {
                 return Ok(false);
             }
-            tokens += part.prompt_tokens;
+            bytes += part.waiting_bytes();
             let submit = |job| Ok(self.front.cluster.submit(&self.model, job, self.options.clone())?);
             part.start(self.front.tokenizer(self.model.text()), submit)?;
             self.active.push(self.started);

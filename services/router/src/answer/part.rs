@@ -8,7 +8,7 @@ use baton_wire::internal::{Job, Logprobs, Token};
 use futures::StreamExt;
 
 use super::choice::Stopping;
-use super::cost::TokenCost;
+use super::cost::{TokenCost, job_bytes};
 use super::{Choice, Finish};
 use crate::cluster::{Event, Generation, PromptResult, Summary};
 use crate::front::{ApiError, Kind};
@@ -82,6 +82,11 @@ impl Part {
         }
         self.state = State::Running(submit(job)?);
         Ok(())
+    }
+
+    /// The size of its job, until that is submitted.
+    pub(super) fn waiting_bytes(&self) -> usize {
+        if let State::Waiting(waiting) = &self.state { job_bytes(&waiting.0) } else { 0 }
     }
 
     /// Leaves the part ended, and gives its job if that has not been submitted.

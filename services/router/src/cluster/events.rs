@@ -48,6 +48,8 @@ pub struct SubmitOptions {
     pub memory: Charge,
     /// Tells workers which jobs belong to one request; 0 for a job on its own.
     pub request_key: u64,
+    /// The router itself reads the tokens, for a whole reply. If they pile up, that is not the client's doing.
+    pub gathered: bool,
 }
 
 impl SubmitOptions {

@@ -37,6 +37,8 @@ struct Inbox {
     token_bytes: usize,
     /// Pays for the tokens in `events`.
     memory: Charge,
+    /// Only `memory` bounds them.
+    gathered: bool,
     /// When the first token since the last read arrived.
     unread_since: Option<Instant>,
     reader: Option<Waker>,
@@ -74,7 +76,8 @@ impl Mailbox {
 
     pub fn post_token(&self, token: Token, now: Instant) -> Result<(), Refusal> {
         let mut inbox = self.0.lock();
-        let paid = if inbox.token_bytes > MAX_UNREAD_BYTES || now - *inbox.unread_since.get_or_insert(now) > MAX_STALL {
+        let is_behind = inbox.token_bytes > MAX_UNREAD_BYTES && !inbox.gathered;
+        let paid = if is_behind || now - *inbox.unread_since.get_or_insert(now) > MAX_STALL {
             Err(Refusal::Failed("the client fell too far behind in reading the answer".into()))
         } else {
             inbox.memory.spend(SLACK * weight(&token)).map_err(Refusal::from)
@@ -136,7 +139,8 @@ impl Generation {
             continue_trace(&span, &options.traceparent);
             options.traceparent = traceparent(&span);
         }
-        let mailbox = Arc::new(Mailbox(Mutex::new(Inbox { memory: options.memory.clone(), ..Inbox::default() })));
+        let inbox = Inbox { memory: options.memory.clone(), gathered: options.gathered, ..Inbox::default() };
+        let mailbox = Arc::new(Mailbox(Mutex::new(inbox)));
         let flight = Flight::new(job, mailbox.clone(), span.clone(), options);
         let mut generation = Self { cluster: cluster.clone(), model: model.clone(), mailbox, span, job: None };
         generation.job = Some(model.pool.submit(flight)?);
@@ -233,6 +237,16 @@ impl Drop for Generation {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_client_can_fall_too_far_behind() {
+        for (gathered, taken) in [(false, 16), (true, 40)] {
+            let (mailbox, now) = (Mailbox(Mutex::new(Inbox { gathered, ..Inbox::default() })), Instant::now());
+            let state = baton_wire::internal::Vector { values: vec![0.0; 1 << 18] };
+            let token = Token { hidden_state: Some(state), ..Token::default() };
+            assert_eq!((0..40).take_while(|_| mailbox.post_token(token.clone(), now).is_ok()).count(), taken);
+        }
+    }
 
     #[test]
     fn a_reader_may_lag_but_not_stop() {

@@ -144,7 +144,7 @@ impl Session {
         loop {
             has_registered = has_registered || shared.registered.lock().contains(&self.card.id);
             tokio::select! {
-                report = self.reports.message() => {
+                report = self.pulse.receive(self.reports.message()) => {
                     let report = report.map_err(|status| anyhow!(root_cause(&status)))?;
                     self.apply(report.context("it closed the session")?)?;
                     self.pulse.take();

@@ -8,9 +8,9 @@ use axum::response::Response;
 use bytes::Bytes;
 use hyper::body::Frame;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
-use tokio::runtime::{Handle, RuntimeFlavor};
 use tonic::Status;
 
+use crate::blocking::poll_aside;
 use crate::front::ApiError;
 use crate::memory::{Charge, paid_bytes};
 
@@ -46,15 +46,14 @@ pub struct LargeReply;
 
 /// Makes the request pay for each frame of `response` until its client has taken it.
 pub fn metered(response: Response, memory: Charge) -> Response {
-    let can_hand_over = Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread;
-    let blocks = can_hand_over && response.extensions().get::<LargeReply>().is_some();
-    response.map(|body| Body::new(Metered { body, memory, blocks }))
+    let is_large = response.extensions().get::<LargeReply>().is_some();
+    response.map(|body| Body::new(Metered { body, memory, is_large }))
 }
 
 struct Metered {
     body: Body,
     memory: Charge,
-    blocks: bool,
+    is_large: bool,
 }
 
 impl hyper::body::Body for Metered {
@@ -62,10 +61,9 @@ impl hyper::body::Body for Metered {
     type Error = axum::Error;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let Self { body, memory, blocks } = self.get_mut();
-        // tonic encodes a message while its body is polled, so this thread's other tasks first move to another.
-        let mut poll = || Pin::new(&mut *body).poll_frame(context);
-        let frame = ready!(if *blocks { tokio::task::block_in_place(poll) } else { poll() });
+        let Self { body, memory, is_large } = self.get_mut();
+        // tonic encodes a message while its body is polled.
+        let frame = ready!(poll_aside(*is_large, || Pin::new(&mut *body).poll_frame(context)));
         let pay = |frame: Frame<Bytes>| match memory.lend(frame.data_ref().map_or(0, Bytes::len)) {
             Ok(loan) => frame.map_data(|data| paid_bytes(data, loan)),
             Err(shortage) => {

@@ -98,7 +98,7 @@ async fn call(
 ) -> Result<axum::response::Response, ApiError> {
     let (mut head, body) = request.into_parts();
     head.extensions.insert(memory.clone());
-    let mut received = Received::read(front, body, memory).await?;
+    let mut received = Received::read(front, &head.headers, body, memory).await?;
     let is_gzip = head.headers.get("grpc-encoding").is_some_and(|encoding| encoding == "gzip");
     let is_packed = is_gzip && received.size() >= PREFIX_BYTES && received.starts_with(&[1]);
     if is_packed {

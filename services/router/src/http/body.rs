@@ -21,6 +21,8 @@ use crate::request::limits;
 const SMALL_BYTES: usize = 64 << 10;
 /// A body is in memory twice while its buffer grows, and later beside a string of it that is being unescaped.
 const COPIES: usize = 2;
+/// An entry in the map of headers, without its text.
+const HEADER_BYTES: usize = 128;
 
 /// A request's body, and the charge that has paid for it.
 pub struct Received {
@@ -36,9 +38,12 @@ impl FromRequest<Arc<Front>> for Received {
         let (mut head, body) = request.into_parts();
         let memory = head.extensions.remove::<Charge>();
         let memory = memory.ok_or_else(|| ApiError::new(Kind::Internal, "this route takes no body"))?;
-        match is_gzip(&head.headers) {
-            Ok(false) => Self::read(front, body, memory).await,
-            Ok(true) => Box::pin(async { Self::read(front, body, memory).await?.inflate(front, 0).await }).await,
+        let headers = &head.headers;
+        match is_gzip(headers) {
+            Ok(false) => Self::read(front, headers, body, memory).await,
+            Ok(true) => {
+                Box::pin(async { Self::read(front, headers, body, memory).await?.inflate(front, 0).await }).await
+            }
             Err(error) => {
                 discard(body.into_data_stream());
                 Err(error)
@@ -48,13 +53,13 @@ impl FromRequest<Arc<Front>> for Received {
 }
 
 impl Received {
-    pub async fn read(front: &Front, body: Body, memory: Charge) -> Result<Self, ApiError> {
+    pub async fn read(front: &Front, headers: &HeaderMap, body: Body, memory: Charge) -> Result<Self, ApiError> {
         let slow = |_| ApiError::new(Kind::SlowClient, "the body did not arrive within --read-timeout-seconds");
-        timeout(front.args.read_timeout, Self::collect(front, body, memory)).await.map_err(slow)?
+        timeout(front.args.read_timeout, Self::collect(front, headers, body, memory)).await.map_err(slow)?
     }
 
     /// Bytes are paid for as they arrive, so that a client cannot hold memory by announcing them.
-    async fn collect(front: &Front, body: Body, memory: Charge) -> Result<Self, ApiError> {
+    async fn collect(front: &Front, headers: &HeaderMap, body: Body, memory: Charge) -> Result<Self, ApiError> {
         let limit = front.args.max_body_bytes;
         let announced = body.size_hint().lower();
         let mut chunks = body.into_data_stream();
@@ -62,7 +67,8 @@ impl Received {
             if announced > limit as u64 {
                 return Err(too_large(limit));
             }
-            memory.add(limits::REQUEST_BYTES)?;
+            let headers = headers.iter().map(|(name, value)| HEADER_BYTES + name.as_str().len() + value.len());
+            memory.add(limits::REQUEST_BYTES + headers.sum::<usize>())?;
             let mut bytes = Vec::new();
             while let Some(chunk) = chunks.next().await {
                 let chunk = chunk.map_err(|_| ApiError::new(Kind::Invalid, "the body was cut short"))?;

@@ -77,7 +77,7 @@ async fn reply(
     mut caller: Caller,
     bytes: usize,
 ) -> Result<Response, ApiError> {
-    caller.delivery = dialect.delivery();
+    (caller.delivery, caller.options.gathered) = (dialect.delivery(), !dialect.streams());
     let answered = async {
         let mut answer = request.submit(front, caller, bytes).await?;
         answer.admitted().await.map(|()| answer)

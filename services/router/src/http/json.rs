@@ -14,6 +14,9 @@ use crate::front::{ApiError, Kind, MAX_REASON_BYTES, require};
 use crate::memory::Charge;
 use crate::request::{JsonShape, Lenient, OneOrMany, Prompt, limits, whole_number};
 
+/// An unknown name may be as long as the body. While its place is found, errors and paths hold this many copies of it.
+const QUOTED_COPIES: usize = 6;
+
 /// A JSON object whose nesting and number of values are within the limits.
 #[derive(Clone, Copy)]
 pub struct Document<'a> {
@@ -56,6 +59,9 @@ impl<'a> Document<'a> {
             // A number that is too large for its field counts as a syntax error, although the JSON is sound.
             if let Err(error) = serde_json::from_str::<IgnoredAny>(self.text) {
                 return ApiError::new(Kind::Invalid, format_args!("the body is not valid JSON: {error}"));
+            }
+            if let Err(shortage) = self.memory.add(QUOTED_COPIES * self.text.len()) {
+                return shortage.into();
             }
             let (mut json, mut track) = (serde_json::Deserializer::from_str(self.text), Track::new());
             let _ = T::deserialize(Lenient(serde_path_to_error::Deserializer::new(&mut json, &mut track)));

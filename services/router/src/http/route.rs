@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use axum::body::{HttpBody, to_bytes};
 use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::Method;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, MethodRouter, on};
 use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
@@ -15,9 +16,9 @@ use schemars::JsonSchema;
 use super::body::without_body;
 use super::openapi::{Describe, describe};
 use super::origins::check_site;
-use crate::front::{Access, ApiError, Front, Identity, add_rate_limit_headers, log_refusal};
-use crate::memory::Charge;
-use crate::request::REQUEST_ID_HEADER;
+use crate::front::{Access, ApiError, Front, Identity, Kind, add_rate_limit_headers, log_refusal};
+use crate::memory::{Charge, paid_bytes};
+use crate::request::{REQUEST_ID_HEADER, limits};
 
 /// Counts what the cluster's own metrics cannot see: requests refused before they reach it.
 pub type ResponseCounts = Family<ResponseLabels, Counter>;
@@ -54,6 +55,10 @@ impl Route {
             request.extensions_mut().insert(identity.clone());
             let request_id = request.headers().get(REQUEST_ID_HEADER).cloned();
             let mut response = match admit(&front, &identity, request, access) {
+                Ok(request) if request.method() == Method::GET => {
+                    let view = handler.call(request, front.clone()).await;
+                    pay_for_view(&front, &identity, view).await.into_response()
+                }
                 Ok(request) => {
                     // What the handler makes of the body stays paid for until it returns.
                     let _memory = request.extensions().get::<Charge>().cloned();
@@ -96,6 +101,21 @@ impl Route {
     pub fn streams<T: JsonSchema>(self) -> Self {
         Self { may_stream: true, ..self.replies::<T>() }
     }
+}
+
+/// One HTTP/2 connection can ask for thousands of copies of `/metrics` and read none.
+async fn pay_for_view(front: &Front, identity: &Identity, view: Response) -> Result<Response, ApiError> {
+    let bytes = view.body().size_hint().lower() as usize;
+    if bytes <= limits::REQUEST_BYTES {
+        return Ok(view);
+    }
+    let memory = front.view_memory.open(identity.tenant.name.clone());
+    // Even the largest view can be served while no other is waiting.
+    let paid = memory.add(bytes.min(limits::VIEW_BYTES / 2));
+    paid.map_err(|_| ApiError::new(Kind::Overloaded, "too many replies to GET are waiting to be read"))?;
+    let (head, body) = view.into_parts();
+    let body = to_bytes(body, usize::MAX).await.map_err(|error| ApiError::new(Kind::Internal, error))?;
+    Ok(Response::from_parts(head, paid_bytes(body, memory).into()))
 }
 
 fn admit(front: &Front, identity: &Identity, mut request: Request, needed: Access) -> Result<Request, ApiError> {

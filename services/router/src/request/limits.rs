@@ -24,8 +24,10 @@ pub const SALT_BYTES: usize = 1024;
 pub const PINNED_WORKERS: usize = 2;
 /// The grammars and biases of a batch, counted once for each prompt that gets a copy.
 pub const COPIED_BYTES: usize = 64 << 20;
-/// What any request pays for its task and its headers.
+/// What any request pays for its task and its bookkeeping.
 pub const REQUEST_BYTES: usize = 16 << 10;
+/// The replies to GET that wait for their clients. Some need no key, so they stay out of the budget for requests.
+pub const VIEW_BYTES: usize = 64 << 20;
 /// A reply or an event that is larger than this is written on a thread of its own, in pieces of this size.
 pub const PIECE_BYTES: usize = 128 << 10;
 /// Such a thread's stack, and the pieces between it and the socket.

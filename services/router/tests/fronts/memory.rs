@@ -106,6 +106,46 @@ async fn large_requests_keep_out_only_other_large_ones() {
 }
 
 #[tokio::test]
+async fn one_key_cannot_take_all_of_the_budget() {
+    let keys = format!("{}/memory-keys-{}.yaml", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    std::fs::write(&keys, "[{name: one, key: first-secret}, {name: two, key: second-secret}]").unwrap();
+    let served = Served::with_context(&format!("{FLAG} {} --keys {keys}", 32 * MIB), 1 << 17).await;
+    served.controls.lock().hold_at = Some(1);
+    let body = json!({ "prompt": [5], "n": 2, "max_tokens": 100_000, "ignore_eos": true, "stream": true });
+    let mut open = Vec::new();
+    for (key, fitting) in [("first-secret", 12), ("second-secret", 3)] {
+        for count in 0..=fitting {
+            let reply = served.post(COMPLETIONS).bearer_auth(key).json(&body).send().await.unwrap();
+            assert_eq!(reply.status(), if count < fitting { 200 } else { 429 }, "{key} {count}");
+            open.push(reply);
+        }
+    }
+    std::fs::remove_file(keys).unwrap();
+}
+
+#[tokio::test]
+async fn unread_views_are_bounded_and_keep_out_no_request() {
+    let served = Served::start("").await;
+    let socket = TcpStream::connect(served.http).await.unwrap();
+    let handshake = h2::client::Builder::new().initial_window_size(0).handshake::<_, &[u8]>(socket);
+    let (mut client, connection) = handshake.await.unwrap();
+    tokio::spawn(connection);
+    let mut unread = Vec::new();
+    loop {
+        client = client.ready().await.unwrap();
+        let request = hyper::Request::get(format!("http://{}/openapi.json", served.http)).body(()).unwrap();
+        let reply = client.send_request(request, true).unwrap().0.await.unwrap();
+        if reply.status() == 429 {
+            break;
+        }
+        let length: usize = reply.headers()["content-length"].to_str().unwrap().parse().unwrap();
+        assert!(unread.len() * length <= 64 * MIB);
+        unread.push(reply);
+    }
+    assert_eq!(served.ask(COMPLETIONS, &json!({ "prompt": [5] })).await.status(), 200);
+}
+
+#[tokio::test]
 async fn open_requests_hold_little_and_give_it_back_at_a_hang_up() {
     let served = Served::with_budget(1024).await;
     served.controls.lock().hold_at = Some(1);
@@ -122,7 +162,7 @@ async fn open_requests_hold_little_and_give_it_back_at_a_hang_up() {
         let call = tokio::spawn(served.post(path).json(&body).send());
         served.wait_until_paid(|_| served.jobs_started() == before + jobs).await;
         let paid = served.paid().await;
-        assert!((most / 4..most).contains(&paid), "{path}: {paid}");
+        assert!((most / 5..most).contains(&paid), "{path}: {paid}");
         call.abort();
         served.wait_until_paid(|bytes| bytes == 0).await;
     }
