@@ -57,6 +57,10 @@ pub struct CostlyArgs {
     tp: usize,
 }
 
+/// Work that goes on for this many times its bound would spoil the later cases, so the run ends there.
+const RUNAWAY: f64 = 10.0;
+const REPLAY: &str = "to replay, give the --seed above, and the last case's number as --only";
+
 const HEADINGS: [&str; 5] = ["router wait s", "worker wait s", "work after s", "router MiB", "worker MiB"];
 
 /// One for each of [`HEADINGS`].
@@ -104,23 +108,22 @@ async fn play(args: &CostlyArgs, stage: &Stage, case: &mut Case) -> (Figures, Ve
         let outcome = client::send(&stage.cluster.router, case, body.clone()).await;
         outcomes.borrow_mut().push(outcome);
     }));
-    let out_of_patience = async {
-        while stage.seconds() - started < patience {
-            sleep(Duration::from_millis(50)).await;
-        }
-    };
     tokio::select! {
         _ = sent => {}
-        () = out_of_patience => {}
+        () = stage.passes(started + patience) => {}
     }
     let mut outcomes = outcomes.into_inner();
     outcomes.resize_with(clients, || Outcome::HungUp);
 
     let gone = stage.seconds();
-    let waits = bystander.stop().await;
-    stage.falls_quiet().await;
+    // Freeing what the request held could stall others too.
+    sleep(Duration::from_millis(100)).await;
+    let waits = tokio::select! {
+        waits = async { (bystander.stop().await, stage.falls_quiet().await).0 } => waits,
+        () = stage.passes(gone + RUNAWAY * args.after_seconds) => panic!("the work goes on without its client; {REPLAY}"),
+    };
     let after = stage.seconds() - gone;
-    assert!(stage.is_intact(), "a process died or panicked; to replay, give the seed above, and this case as --only");
+    assert!(stage.is_intact(), "a process died or panicked; {REPLAY}");
     stage.releases_everything().await;
     let worker_mib = stage.workers.map(usage::Family::take_peak_mib).into_iter().max().unwrap();
     let figures = [waits.router, waits.worker, after, stage.router.take_peak_mib() as f64, worker_mib as f64];

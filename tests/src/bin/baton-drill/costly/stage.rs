@@ -75,6 +75,13 @@ impl Stage {
         self.router.seconds() + self.workers.iter().map(|worker| worker.seconds()).sum::<f64>()
     }
 
+    /// Resolves when [`seconds`](Self::seconds) reaches `mark`.
+    pub async fn passes(&self, mark: f64) {
+        while self.seconds() < mark {
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
     pub fn is_intact(&self) -> bool {
         let is_well = |process: &Process| process.is_running() && !process.log().contains("panicked at");
         is_well(&self.cluster.router.process) && self.processes.iter().all(|worker| is_well(worker))
