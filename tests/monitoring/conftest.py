@@ -56,7 +56,7 @@ def cluster(start: Start, tmp_path_factory: pytest.TempPathFactory) -> Cluster:
     port, grpc_port = free_ports()
     flags = f"--port {port} --grpc-port {grpc_port} --api-key {API_KEY} --admin-key {ADMIN_KEY}"
     keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
-    keys.write_text(f"- {{name: search, key: {TEAM_KEY}, tokens_per_minute: 100}}")
+    keys.write_text(f"- {{name: 'search <b>\"1\"</b>', key: {TEAM_KEY}, tokens_per_minute: 100}}")
     flags += f" --keys {keys} --open-key-metrics"
     start(str(BINARY), *f"router --etcd {etcd} --disaggregate always --worker-timeout-ms 60000 {flags}".split())
     url = f"http://127.0.0.1:{port}"

@@ -180,7 +180,7 @@ def test_it_shows_what_each_key_has_used(page: Page, cluster: Cluster) -> None:
         assert reply.status_code == status
     log_in(page, ADMIN_KEY)
     cells = page.locator("#usage tr", has_text="search").locator("td")
-    expect(cells).to_have_text(["search", "SmolLM2-135M-Instruct", "2", "1", "2", "0", "3", "202"])
+    expect(cells).to_have_text(['search <b>"1"</b>', "SmolLM2-135M-Instruct", "2", "1", "2", "0", "3", "202"])
     page.get_by_label("Filter requests").fill("search")
     expect(page.locator("#requests .pill")).to_have_text(["rate_limited", "done"])
     assert TEAM_KEY not in page.content()

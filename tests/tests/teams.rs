@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use baton_tests::{Client, Cluster, Etcd, Events, Host, Model, Program, Router, prompt, until};
+use baton_wire::v1::AbortRequest;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -56,7 +57,8 @@ fn short() -> Value {
 
 /// A stream of 1,000 tokens that has begun.
 async fn open(client: &Client, id: &str) -> Events {
-    let body = json!({"prompt": prompt(2, 20), "max_tokens": 1000, "ignore_eos": true, "request_id": id});
+    let mut body = json!({"prompt": prompt(2, 20), "max_tokens": 1000, "ignore_eos": true, "request_id": id});
+    body["cache_salt"] = id.into();
     client.events(COMPLETIONS, &body).await
 }
 
@@ -203,5 +205,35 @@ async fn a_hang_up_gives_back_what_it_did_not_use() {
     assert!(used < 500 && remaining(&a, "tokens").await >= 1100 - used);
     worker.thaw();
     a.post(COMPLETIONS, &json!({"prompt": [5], "n": 2, "max_tokens": 1})).await.ok();
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_key_neither_sees_nor_wakes_another_keys_model_that_has_no_worker() {
+    let file = KeyFile::new(
+        "- {name: a, key: secret-a, models: [mine], max_concurrent_requests: 1}\n- {name: b, key: secret-b}",
+    );
+    let cluster = start(&file, &["--wait-for-workers", "--known-models=mine,theirs"]).await;
+    let (router, a) = (&cluster.router, cluster.router.with_key("secret-a"));
+    let listed = a.get("/v1/models").await;
+    assert!(listed.text.contains("mine") && !listed.text.contains("theirs"), "{listed:?}");
+    assert_eq!(a.get("/v1/models/theirs").await.status, 404);
+    assert_eq!(a.post(COMPLETIONS, &json!({"model": "theirs", "prompt": [5]})).await.status, 404);
+
+    let body = json!({"prompt": [5], "request_id": "held"});
+    let abort = async |key: &str| {
+        let mut call = tonic::Request::new(AbortRequest { request_ids: vec!["held".into()], all: false });
+        call.metadata_mut().insert("authorization", format!("Bearer {key}").parse().unwrap());
+        router.grpc.clone().abort(call).await.unwrap().into_inner().aborted
+    };
+    let (held, ()) = tokio::join!(a.post(COMPLETIONS, &body), async {
+        until("it to be held", async || router.metric("baton_requests_held{model=\"mine\"").await == 1.0).await;
+        assert_eq!(abort("secret-b").await, 0);
+        assert_eq!(a.post(COMPLETIONS, &body).await.status, 429);
+        let refusals = r#"baton_key_requests_total{key="a",model="mine",outcome="rate_limited"}"#;
+        assert_eq!(router.metric(refusals).await, 1.0);
+        assert_eq!(abort("secret-a").await, 1);
+    });
+    assert!(held.text.contains("aborted"), "{held:?}");
     cluster.finish().await;
 }

@@ -98,12 +98,12 @@ impl Front {
             Kind::RateLimited => "rate_limited",
             _ => return,
         };
-        let served = self.resolve(identity, model).ok();
+        let base = identity.models.base_of(&self.cluster, model);
         self.cluster.note_refusal(Refused {
             request_id: request_id.unwrap_or_default(),
             key: &identity.tenant.name,
             model,
-            base: served.as_ref().map(|model| model.info().served_name.as_str()),
+            base: base.as_deref(),
             outcome,
             tokens: error.refused_tokens,
         });

@@ -158,9 +158,9 @@ fn texts(value: &Value) -> Result<Vec<&str>, &'static str> {
 
 fn name(value: &Value) -> Result<String, &'static str> {
     let name = text(value)?;
-    let is_plain = |letter: char| letter.is_alphanumeric() || " -_.:/@+".contains(letter);
-    let is_valid = name.chars().count() <= MAX_NAME_CHARS && name.chars().all(is_plain);
-    is_valid.then(|| name.to_owned()).ok_or("must be at most 64 letters, digits, spaces and `-_.:/@+`")
+    // Round brackets mark the router's own names, and end a name in a private cache's salt.
+    let is_valid = name.chars().count() <= MAX_NAME_CHARS && !name.contains(['(', ')']);
+    is_valid.then(|| name.to_owned()).ok_or("must have at most 64 characters, and no round brackets")
 }
 
 fn keys(value: &Value) -> Result<Vec<Key>, &'static str> {
@@ -228,7 +228,7 @@ mod tests {
             ("- {name: sesame}", "entry 1: `key` is missing"),
             ("- {sesame: a}", "entry 1: `name` is missing"),
             ("- {name: sesame, key: sesame}", "cannot be the key"),
-            ("- {name: (probe), key: sesame}", "`name` must be"),
+            ("- {name: (probe), key: sesame}", "`name` must have"),
             ("- {name: a, key: }", "entry 1 (`a`): `key` is empty"),
             ("- {name: a, key: [sesame, ' ']}", "`key` is empty"),
             ("- {name: a, key: []}", "`key` is empty"),

@@ -33,6 +33,13 @@ impl Models {
         })
     }
 
+    /// The base model that `name` means to this key, also while it has no worker.
+    pub fn base_of(&self, cluster: &Cluster, name: Option<&str>) -> Option<String> {
+        let name = self.choose(cluster, name).ok()?.filter(|name| !name.is_empty());
+        let served = cluster.resolve(name.as_deref()).map(|model| model.info().served_name.clone());
+        served.ok().or_else(|| cluster.base_of(name.as_deref()))
+    }
+
     /// The name to ask the cluster for. A request for a hidden model must neither wait for its workers nor wake them.
     pub fn choose(&self, cluster: &Cluster, name: Option<&str>) -> Result<Option<String>, ApiError> {
         let Some(listed) = &self.0 else { return Ok(name.map(String::from)) };
