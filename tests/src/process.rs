@@ -222,6 +222,13 @@ impl Process {
         .await;
     }
 
+    /// The ids of the processes that it has started and not yet waited for.
+    pub fn children(&self) -> Vec<u32> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let lists = threads.map(|thread| fs::read_to_string(thread.path().join("children")).unwrap_or_default());
+        lists.collect::<String>().split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         let statm = fs::read_to_string(format!("/proc/{}/statm", self.pid())).unwrap();
         statm.split(' ').nth(1).unwrap().parse::<u64>().unwrap() * rustix::param::page_size() as u64

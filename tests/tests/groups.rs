@@ -17,10 +17,7 @@ fn asks(seed: u64) -> Vec<Ask> {
 }
 
 fn ranks_of(worker: &Worker) -> Vec<Pid> {
-    let threads = std::fs::read_dir(format!("/proc/{}/task", worker.pid())).unwrap();
-    let children =
-        threads.map(|thread| std::fs::read_to_string(thread.unwrap().path().join("children")).unwrap_or_default());
-    children.collect::<String>().split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
+    worker.children().into_iter().map(|pid| Pid::from_raw(pid as i32).unwrap()).collect()
 }
 
 fn is_running(pid: &Pid) -> bool {

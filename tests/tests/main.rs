@@ -23,6 +23,7 @@ mod libraries;
 mod overload;
 mod pairing;
 mod phases;
+mod preparation;
 mod readings;
 mod recovery;
 mod reference;

@@ -2,6 +2,7 @@
 
 use std::io::Cursor;
 
+use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgb, RgbImage};
 
 use crate::{Error, Result, container};
@@ -12,6 +13,21 @@ pub const MAX_IMAGE_PIXELS: u64 = 50_000_000;
 const MAX_ASPECT_RATIO: u64 = 200;
 
 pub fn decode(file: &[u8]) -> Result<RgbImage> {
+    let (mut image, orientation) = decode_as_stored(file)?;
+    image.apply_orientation(orientation);
+    Ok(if image.color().has_alpha() { over_white(image) } else { image.into_rgb8() })
+}
+
+/// The width and height of the upright image. It is decoded in full, so that this fails whenever `decode` would.
+pub fn measure(file: &[u8]) -> Result<(u32, u32)> {
+    use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+    Ok(match decode_as_stored(file)? {
+        (image, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH) => (image.height(), image.width()),
+        (image, _) => (image.width(), image.height()),
+    })
+}
+
+fn decode_as_stored(file: &[u8]) -> Result<(DynamicImage, Orientation)> {
     let refuse = |problem: String| Err(Error::Input(problem));
     if file.len() > MAX_IMAGE_BYTES {
         return refuse(format!("the image has {} bytes; the most is {MAX_IMAGE_BYTES}", file.len()));
@@ -34,9 +50,7 @@ pub fn decode(file: &[u8]) -> Result<RgbImage> {
         return refuse("the image cannot be decoded: the JPEG is cut short".into());
     }
     let orientation = container::orientation(&mut decoder, file);
-    let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
-    image.apply_orientation(orientation);
-    Ok(if image.color().has_alpha() { over_white(image) } else { image.into_rgb8() })
+    Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
 }
 
 /// Dropping alpha instead would hide black text on a transparent ground.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use image::RgbImage;
 use image::imageops::{self, FilterType};
 
-use crate::decode::decode;
+use crate::decode::{decode, measure};
 use crate::{Error, Result};
 
 /// In one prompt.
@@ -93,7 +93,20 @@ impl Processor {
         images: &[impl AsRef<[u8]>],
         encode: impl Fn(&str) -> Vec<u32>,
     ) -> Result<Expanded> {
-        let (given, places) = (images.len(), prompt.iter().filter(|token| **token == self.placeholder).count());
+        let size = |(index, file): (usize, &_)| {
+            measure(AsRef::as_ref(file)).map_err(|error| Error::Input(format!("image {index}: {error}")))
+        };
+        self.expand_measured(prompt, &images.iter().enumerate().map(size).collect::<Result<Vec<_>>>()?, encode)
+    }
+
+    /// The same for images whose sizes [`measure`] has given.
+    pub fn expand_measured(
+        &self,
+        prompt: &[u32],
+        sizes: &[(u32, u32)],
+        encode: impl Fn(&str) -> Vec<u32>,
+    ) -> Result<Expanded> {
+        let (given, places) = (sizes.len(), prompt.iter().filter(|token| **token == self.placeholder).count());
         if given > MAX_IMAGES {
             return Err(Error::Input(format!("the request has {given} images; the most is {MAX_IMAGES}")));
         }
@@ -102,10 +115,9 @@ impl Processor {
         }
         let mut texts = prompt.split(|token| *token == self.placeholder);
         let mut expanded = Expanded { tokens: texts.next().unwrap_or_default().to_vec(), spans: Vec::new() };
-        for (index, (file, text)) in images.iter().zip(texts).enumerate() {
-            let image = decode(file.as_ref()).map_err(|error| Error::Input(format!("image {index}: {error}")))?;
+        for (&size, text) in sizes.iter().zip(texts) {
             let start = expanded.tokens.len();
-            for (tiles_before, marker) in self.markers(image.dimensions()).iter().enumerate() {
+            for (tiles_before, marker) in self.markers(size).iter().enumerate() {
                 if tiles_before > 0 {
                     expanded.tokens.extend(std::iter::repeat_n(self.placeholder, self.tokens_per_tile()));
                 }

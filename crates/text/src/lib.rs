@@ -1,6 +1,8 @@
 //! Everything between text and token ids: the tokenizer, chat templates, the pipeline that turns generated ids into
-//! content, reasoning and tool calls, and grammars. Nothing here is async. Encoding, rendering and compiling a grammar
-//! are bounded but can take milliseconds, so callers run large ones on a blocking thread.
+//! content, reasoning and tool calls, and grammars. Nothing here is async.
+//!
+//! Rendering a template, compiling a grammar and encoding a huge text can exhaust the stack or the memory, or go on for
+//! minutes. The router therefore does them in child processes.
 
 mod files;
 mod grammar;
@@ -10,14 +12,14 @@ mod tokenizer;
 
 pub use files::TextFiles;
 pub use grammar::{
-    Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, Tool,
+    Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, SLOW_TOKEN, Tool, TriedGrammar,
 };
 pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
-pub use template::{Chat, ChatTemplate, Rendered};
+pub use template::{Chat, ChatTemplate, Formats, Rendered};
 pub use tokenizer::Tokenizer;
 
 /// Every variant but `Files` is the fault of the request.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize, thiserror::Error)]
 pub enum Error {
     #[error("{file}: {reason}")]
     Files { file: String, reason: String },

@@ -55,6 +55,9 @@ enum Cli {
     /// The process in which a worker tests its GPU's kernels
     #[command(hide = true, name = baton_cuda::CHILD_COMMAND)]
     SelfTest,
+    /// A process in which a router does work of unknown cost
+    #[command(hide = true, name = baton_router::CHILD_COMMAND)]
+    Sandbox,
 }
 
 impl Cli {
@@ -71,8 +74,10 @@ fn command() -> clap::Command {
 fn main() -> ExitCode {
     let (given, harmless) = flags::parse(command());
     let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
-    if matches!(cli, Cli::SelfTest) {
-        baton_cuda::run_child();
+    match cli {
+        Cli::SelfTest => baton_cuda::run_child(),
+        Cli::Sandbox => baton_router::run_child(),
+        _ => {}
     }
     let is_supervised = matches!(&cli, Cli::Worker(worker) if worker.parent.is_some());
     let (name, given) = given.subcommand().expect("one is required");
@@ -124,7 +129,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
             baton_worker::run_rank()
         }
         Cli::Download(args) => hub::download(args).await,
-        Cli::SelfTest => unreachable!("it needs no runtime, and has run"),
+        Cli::SelfTest | Cli::Sandbox => unreachable!("it needs no runtime, and has run"),
     }
 }
 

@@ -12,6 +12,7 @@ mod http;
 mod memory;
 mod quota;
 mod request;
+mod sandbox;
 
 use std::net::SocketAddr;
 
@@ -20,6 +21,7 @@ use baton_wire::Security;
 pub use cluster::{Cluster, Discovery, StaticWorkers};
 pub use front::FrontArgs;
 use front::{Front, Listeners};
+pub use sandbox::{CHILD_COMMAND, run_child};
 use tokio_util::sync::CancellationToken;
 
 #[derive(Clone, Debug, clap::Args)]

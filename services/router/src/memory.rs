@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use crate::cluster::Tenant;
+
 /// A request that holds no more than this may use the part of the budget that larger ones must leave.
 const SMALL_BYTES: usize = 1 << 20;
 /// A request that has used up its credit buys at least this much, so that tokens seldom take the budget's lock.
@@ -66,7 +68,7 @@ impl Budget {
     }
 
     /// The charge of one request, which is nothing so far.
-    pub fn open(self: &Arc<Self>, tenant: Arc<str>) -> Charge {
+    pub fn open(self: &Arc<Self>, tenant: Tenant) -> Charge {
         Charge(Some(Arc::new(Account { budget: self.clone(), tenant, balance: Mutex::default() })))
     }
 }
@@ -78,7 +80,7 @@ pub struct Charge(Option<Arc<Account>>);
 
 struct Account {
     budget: Arc<Budget>,
-    tenant: Arc<str>,
+    tenant: Tenant,
     balance: Mutex<Balance>,
 }
 
@@ -96,15 +98,15 @@ impl Account {
             return Err(Shortage::Never { needed, limit: total / 2 });
         }
         let mut tenants = tenants.lock();
-        let tenant = tenants.get(&self.tenant).unwrap_or(&0) - balance.held + needed;
+        let tenant = tenants.get(&self.tenant.name).unwrap_or(&0) - balance.held + needed;
         let everyone = used.get() as usize - balance.held + needed;
         let [most_for_tenant, most] = ceilings(stage, needed, *total).map(|sixteenths| total / 16 * sixteenths);
         if needed > balance.held && (tenant > most_for_tenant || everyone > most) {
             return Err(Shortage::Now);
         }
         match tenant {
-            0 => tenants.remove(&self.tenant),
-            _ => tenants.insert(self.tenant.clone(), tenant),
+            0 => tenants.remove(&self.tenant.name),
+            _ => tenants.insert(self.tenant.name.clone(), tenant),
         };
         used.set(everyone as i64);
         balance.held = needed;
@@ -122,6 +124,10 @@ impl Drop for Account {
 impl Charge {
     fn change(&self, change: impl FnOnce(&Account, &mut Balance) -> Result<(), Shortage>) -> Result<(), Shortage> {
         self.0.as_ref().map_or(Ok(()), |account| change(account, &mut account.balance.lock()))
+    }
+
+    pub fn tenant(&self) -> Tenant {
+        self.0.as_ref().map_or_else(Tenant::default, |account| account.tenant.clone())
     }
 
     pub fn held(&self) -> usize {

@@ -115,7 +115,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
 fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Result<Generation> {
     let tokenizer = files.check()?;
     // A router may have another template, so this is no reason to stop.
-    if let Err(error) = ChatTemplate::from_files(files) {
+    if let Err(error) = ChatTemplate::check(None, files) {
         tracing::warn!("only routers with a template of their own can serve chats: {error}");
     }
     let overrides = flags.override_generation_config.clone().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::regex_to_lark;
+use regex_syntax::hir::{Hir, HirKind};
 use serde_json::{Value, json};
 
 use super::{Constraint, GrammarSpec, check_size, gbnf, invalid, schema};
@@ -10,6 +11,8 @@ use crate::{Reasoning, Result, Tokenizer};
 /// One space, or a new line and its indent. Given free rein, small models write whitespace until they run out.
 const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
+/// Each may be followed by any of the later ones, so the time to compile them grows with the square of their number.
+const MAX_OPTIONAL_PARTS: usize = 1_000;
 
 pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
     let whitespace = spec.whitespace.as_deref().unwrap_or(JSON_WHITESPACE);
@@ -18,7 +21,7 @@ pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<Top
     let body = match &spec.constraint {
         Constraint::JsonSchema(schema) => lark.json(schema)?,
         Constraint::JsonObject => lark.json(&json!({"type": "object"}))?,
-        Constraint::Regex(pattern) => regex(pattern),
+        Constraint::Regex(pattern) => check_optional_parts(pattern).map(|()| regex(pattern))?,
         Constraint::Choice(choices) => {
             // As one terminal, so that a choice may be the start of another.
             let terminal = format!("CHOICE: {}", one_of(choices.iter().map(|choice| Ok(quote(choice))))?);
@@ -53,6 +56,21 @@ pub(super) fn quote(text: &str) -> String {
 
 pub(super) fn regex(pattern: &str) -> String {
     format!("/(?:{})/", regex_to_lark(pattern, "dw"))
+}
+
+/// A pattern that does not parse is left for llguidance to describe.
+fn check_optional_parts(pattern: &str) -> Result<()> {
+    fn longest_run(part: &Hir) -> usize {
+        let parts = part.kind().subs();
+        let runs = parts.split(|part| part.properties().minimum_len() != Some(0)).map(<[Hir]>::len);
+        let own = runs.filter(|_| matches!(part.kind(), HirKind::Concat(_)));
+        own.chain(parts.iter().map(longest_run)).max().unwrap_or(0)
+    }
+    check_size(pattern.len())?;
+    if regex_syntax::parse(pattern).is_ok_and(|whole| longest_run(&whole) > MAX_OPTIONAL_PARTS) {
+        return Err(invalid(format!("it has more than {MAX_OPTIONAL_PARTS} optional parts in a row")));
+    }
+    Ok(())
 }
 
 pub(super) fn one_of(options: impl IntoIterator<Item = Result<String>>) -> Result<String> {

@@ -7,12 +7,15 @@ mod matcher;
 mod schema;
 mod tags;
 mod tokens;
+mod trial;
 
 use std::sync::{Arc, OnceLock};
 
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+pub use trial::{SLOW_TOKEN, TriedGrammar};
 
 pub use matcher::{Interrupt, Lookahead, Matcher};
 
@@ -26,7 +29,7 @@ const MAX_ERROR_CHARS: usize = 400;
 /// The largest grammar, measured as it is sent to workers.
 pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Constraint {
     JsonSchema(Value),
     JsonObject,
@@ -46,7 +49,7 @@ pub enum Constraint {
 }
 
 /// What an answer may be if it calls no tool.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum NoCall {
     Forbidden,
     /// Any text, which may also come before the calls.
@@ -55,14 +58,14 @@ pub enum NoCall {
     Json(Value),
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Tool {
     pub name: String,
     /// A JSON schema; null for a function that takes nothing.
     pub parameters: Value,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GrammarSpec {
     pub constraint: Constraint,
     /// A regex for the whitespace between JSON tokens, in place of the bounded default. Empty for none.
@@ -117,12 +120,17 @@ impl GrammarEngine {
 
     /// Checks a grammar and serializes it for `matcher`. Blocks.
     pub fn compile(&self, spec: &GrammarSpec) -> Result<String> {
+        let compiled = self.translate(spec)?;
+        // Some grammars show only now that they match nothing or are too costly.
+        self.matcher(&compiled)?.mask()?;
+        Ok(compiled)
+    }
+
+    fn translate(&self, spec: &GrammarSpec) -> Result<String> {
         let tokenizer = self.tokenizer()?;
         let compiled =
             on_compiler_stack(|| serde_json::to_string(&lark::translate(spec, &tokenizer)?).map_err(invalid))?;
         check_size(compiled.len())?;
-        // Some grammars show only now that they match nothing or are too costly.
-        self.matcher(&compiled)?.mask()?;
         Ok(compiled)
     }
 

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 pub(crate) const HERMES_CLOSER: &str = "</tool_call>";
 pub(crate) const MISTRAL_ARGUMENTS: &str = "[ARGS]";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToolFormat {
     /// `<tool_call>{"name": …, "arguments": {…}}</tool_call>`, anywhere in the text. Qwen uses it too.
     Hermes,
@@ -66,7 +68,7 @@ impl fmt::Display for ToolFormat {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReasoningFormat {
     /// `<think>…</think>`: Qwen3, DeepSeek-R1, GLM.
     Think,
@@ -125,7 +127,7 @@ impl fmt::Display for ReasoningFormat {
 }
 
 /// Reasoning that an answer may start with. `ReasoningFormat::after` makes one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reasoning {
     pub format: ReasoningFormat,
     /// The prompt has already opened it.

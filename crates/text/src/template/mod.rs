@@ -6,8 +6,9 @@ mod sources;
 mod tojson;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, OnceLock};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
@@ -16,6 +17,8 @@ use crate::{Error, ReasoningFormat, Result, TextFiles, ToolFormat};
 
 /// Marks where the last message's text ends, whatever the template puts after it. The space shows whether it trims.
 const OPEN_END: &str = "BATON_MESSAGE_CONTINUES_HERE ";
+/// MiniJinja recurses once for each operator in a chain. Only the pages that are touched cost memory.
+const PARSER_STACK_BYTES: usize = 512 << 20;
 
 /// A conversation as an OpenAI client sends it. `render` checks and normalizes the messages.
 #[derive(Debug, Clone, Copy, Default)]
@@ -30,7 +33,7 @@ pub struct Chat<'a> {
     pub kwargs: Option<&'a Map<String, Value>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rendered {
     /// Holds its own special tokens: encode it without adding any.
     pub text: String,
@@ -38,7 +41,28 @@ pub struct Rendered {
     pub images: Vec<String>,
 }
 
-/// Cheap to clone.
+/// The forms of tool call and of reasoning that a template teaches. Finding them does not even parse it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Formats {
+    pub tools: Option<ToolFormat>,
+    pub reasoning: Option<ReasoningFormat>,
+}
+
+impl Formats {
+    pub fn of_source(source: &str) -> Self {
+        Self { tools: ToolFormat::detect(source), reasoning: ReasoningFormat::detect(source) }
+    }
+
+    /// Those of the model's own template.
+    pub fn of_model(files: &TextFiles) -> Self {
+        let sources = sources::templates(files).unwrap_or_default();
+        let of = |name| sources.get(name).map(|source| Self::of_source(source));
+        let plain = of(sources::DEFAULT).unwrap_or_default();
+        Self { tools: of(sources::WITH_TOOLS).unwrap_or(plain).tools, ..plain }
+    }
+}
+
+/// Cheap to clone. Making one parses the template, and runs none of it.
 #[derive(Clone)]
 pub struct ChatTemplate {
     plain: Arc<Compiled>,
@@ -67,12 +91,25 @@ impl ChatTemplate {
         Self::from_sources(&BTreeMap::from([(sources::DEFAULT.into(), source.into())]), files)
     }
 
+    /// Whether the model's template, or one to replace it, parses. Unlike the two above, this cannot overflow the stack.
+    pub fn check(replacement: Option<&str>, files: &TextFiles) -> Result<()> {
+        let parse = || match replacement {
+            Some(source) => Self::from_source(source, files).map(drop),
+            None => Self::from_files(files).map(drop),
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, parse);
+            let thread = thread.map_err(|error| Error::Template(error.to_string()))?;
+            thread.join().unwrap_or_else(|_| Err(Error::Template("the parser failed on it".into())))
+        })
+    }
+
     fn from_sources(sources: &BTreeMap<String, String>, files: &TextFiles) -> Result<Self> {
         let tokens = files.special_tokens()?;
         let compile = |name| sources.get(name).map(|source| Compiled::new(source, &tokens).map(Arc::new)).transpose();
         let plain = compile(sources::DEFAULT)?
             .ok_or_else(|| Error::Template(format!("none of {:?} is named `default`", sources.keys())))?;
-        Ok(Self { with_tools: compile("tool_use")?.unwrap_or_else(|| plain.clone()), plain })
+        Ok(Self { with_tools: compile(sources::WITH_TOOLS)?.unwrap_or_else(|| plain.clone()), plain })
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
@@ -89,34 +126,40 @@ impl ChatTemplate {
         })
     }
 
+    /// Whether the chat's prompt would be the same without its tools.
+    pub fn ignores_tools(&self, chat: &Chat) -> bool {
+        let with_tools_only = Self { plain: self.with_tools.clone(), ..self.clone() };
+        let bare = with_tools_only.render(&Chat { tools: &[], ..*chat });
+        !chat.tools.is_empty() && bare.is_ok() && bare == self.render(chat)
+    }
+
     /// The form of tool call that the template teaches, if it is one we parse.
     pub fn tool_format(&self) -> Option<ToolFormat> {
-        self.with_tools.tool_format
+        self.with_tools.formats.tools
     }
 
     pub fn reasoning_format(&self) -> Option<ReasoningFormat> {
-        self.plain.reasoning_format
+        self.plain.formats.reasoning
     }
 }
 
 struct Compiled {
     jinja: Jinja,
-    habits: Habits,
-    tool_format: Option<ToolFormat>,
-    reasoning_format: Option<ReasoningFormat>,
-    tools_checked: Once,
+    source: String,
+    /// Found on first use, since that runs the template.
+    habits: OnceLock<Habits>,
+    formats: Formats,
 }
 
 impl Compiled {
     fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::new(source, special_tokens)?;
-        let habits = Habits::probe(source, |messages| jinja.render([("messages", &messages)]).ok());
-        let (tool_format, reasoning_format) = (ToolFormat::detect(source), ReasoningFormat::detect(source));
-        Ok(Self { jinja, habits, tool_format, reasoning_format, tools_checked: Once::new() })
+        Ok(Self { jinja, source: source.into(), habits: OnceLock::new(), formats: Formats::of_source(source) })
     }
 
     fn render(&self, chat: &Chat, arguments: Arguments) -> Result<Rendered> {
-        let (mut messages, images) = self.habits.normalize(chat.messages, arguments)?;
+        let probe = || Habits::probe(&self.source, |messages| self.jinja.render([("messages", &messages)]).ok());
+        let (mut messages, images) = self.habits.get_or_init(probe).normalize(chat.messages, arguments)?;
         if chat.continue_final_message {
             messages::final_text(&mut messages)?.push_str(OPEN_END);
         }
@@ -126,17 +169,7 @@ impl Compiled {
         let messages = Value::Array(messages);
         let variables = [("tools", &tools), ("add_generation_prompt", &prompt)].into_iter().chain(kwargs);
         let variables = variables.chain([("messages", &messages)]);
-        let mut text = self.jinja.render(variables.clone())?;
-        if !chat.tools.is_empty() {
-            self.tools_checked.call_once(|| {
-                if self.jinja.render(variables.chain([("tools", &Value::Null)])).is_ok_and(|bare| bare == text) {
-                    tracing::warn!(
-                        "the chat template ignores `tools`, so the model is not told of them; \
-                         give one that lists them with --chat-template"
-                    );
-                }
-            });
-        }
+        let mut text = self.jinja.render(variables)?;
         if chat.continue_final_message {
             let end = text
                 .rfind(OPEN_END.trim_end())

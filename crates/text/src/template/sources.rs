@@ -8,6 +8,7 @@ use crate::files::{TEMPLATE_FOLDER, TOKENIZER_CONFIG};
 use crate::{Error, Result, TextFiles};
 
 pub(super) const DEFAULT: &str = "default";
+pub(super) const WITH_TOOLS: &str = "tool_use";
 
 /// By name. `.jinja` files win over a processor's `chat_template.json`, and that over the configurations.
 pub(super) fn templates(files: &TextFiles) -> Result<BTreeMap<String, String>> {

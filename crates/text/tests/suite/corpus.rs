@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use baton_text::{Constraint, GrammarEngine, TextFiles};
+use baton_text::{Constraint, GrammarEngine, TextFiles, TriedGrammar};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::{Value, json};
@@ -26,8 +26,11 @@ fn answers_are_sampled() {
         let (start, mut rng) = (std::time::Instant::now(), StdRng::seed_from_u64(number as u64));
         let schema = serde_json::from_str::<Value>(line).map_err(|error| error.to_string());
         let names = schema.as_ref().map(names_in).unwrap_or_default();
-        let compile =
-            |schema| engines[1].1.compile(&Constraint::JsonSchema(schema).into()).map_err(|it| it.to_string());
+        let compile = |schema| match engines[1].1.compile_and_try(&Constraint::JsonSchema(schema).into()) {
+            Ok(TriedGrammar { compiled, slow_after: None }) => Ok(compiled),
+            Ok(_) => Err("its masks are too slow".to_owned()),
+            Err(error) => Err(error.to_string()),
+        };
         let (grammar, seconds) = (schema.and_then(compile), start.elapsed().as_secs_f64());
         let mut answers = Vec::new();
         for (((_, engine), sampler), count) in engines.iter().zip(&samplers).zip(counts) {

@@ -285,6 +285,7 @@ fn a_bad_grammar_is_refused_with_its_reason() {
         (Constraint::JsonSchema(json!(7)), "must be an object"),
         (Constraint::Regex("(a".into()), "unclosed"),
         (Constraint::Regex("a".repeat(MAX_GRAMMAR_BYTES)), "larger"),
+        (Constraint::Regex("a?".repeat(60_000)), "1000 optional parts"),
         (Constraint::Choice(Vec::new()), "nothing to choose"),
         (Constraint::Grammar("root ::= absent".into()), "absent"),
         (Constraint::Grammar("root ::= \"a".into()), "missing"),
@@ -296,6 +297,30 @@ fn a_bad_grammar_is_refused_with_its_reason() {
     }
     let without = GrammarEngine::new(&TextFiles::default(), 9, &[]).unwrap();
     assert!(without.compile(&Constraint::JsonObject.into()).unwrap_err().to_string().contains("tokenizer"));
+}
+
+#[test]
+fn a_grammar_that_would_fail_within_an_answer_fails_its_trial() {
+    let explosive = "([a-z ]*[aeiou ][a-z ]{200})+Q";
+    let properties =
+        json!({"free": {"type": "string"}, "far": {"type": "string", "pattern": format!("^{explosive}$")}});
+    let in_schema = json!({"type": "object", "properties": properties, "required": ["free", "far"]});
+    for (constraint, reason) in
+        [(Constraint::Regex(explosive.into()), "would fail at"), (Constraint::JsonSchema(in_schema), "its patterns")]
+    {
+        let spec = constraint.into();
+        assert!(ENGINE.compile(&spec).is_ok());
+        let error = ENGINE.compile_and_try(&spec).unwrap_err().to_string();
+        assert!(error.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn a_trial_finds_where_an_ambiguous_grammar_becomes_slow() {
+    let slow_after = |constraint: Constraint| ENGINE.compile_and_try(&constraint.into()).unwrap().slow_after;
+    assert!(slow_after(Constraint::Grammar("start: s\ns: s s | s s s | /[a-z ]/".into())).is_some());
+    assert_eq!(slow_after(Constraint::Grammar("start: s\ns: s \"+\" s | /[0-9]+/".into())), None);
+    assert_eq!(slow_after(Constraint::JsonSchema(weather())), None);
 }
 
 #[test]

@@ -76,7 +76,7 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
     let files = TextFiles::read(&folders?.model)?;
     if router.front.chat_template.is_none() && !router.front.tokens_only {
         // A worker cannot refuse a broken template, since it does not know whether its routers have another.
-        ChatTemplate::from_files(&files)?;
+        ChatTemplate::check(None, &files)?;
     }
     drop(files);
 

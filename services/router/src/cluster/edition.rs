@@ -52,7 +52,7 @@ impl Editions {
             Some(files) => files,
             None => fetch_text_files(client).await?,
         };
-        let text = Arc::new(tokio::task::spawn_blocking(move || ModelText::new(files, &settings)).await??);
+        let text = Arc::new(tokio::task::spawn_blocking(move || ModelText::new(files)).await??);
         let mut texts = self.texts.lock();
         texts.retain(|(_, text)| text.strong_count() > 0);
         texts.push((key, Arc::downgrade(&text)));

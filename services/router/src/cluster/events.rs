@@ -25,7 +25,13 @@ pub struct Tenant {
 
 impl Default for Tenant {
     fn default() -> Self {
-        Self { name: "default".into(), weight: 1.0 }
+        "default".into()
+    }
+}
+
+impl From<&str> for Tenant {
+    fn from(name: &str) -> Self {
+        Self { name: name.into(), weight: 1.0 }
     }
 }
 

@@ -1,8 +1,9 @@
 //! A model as the fronts see it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
+use baton_text::{Formats, TextFiles, Tokenizer};
 use baton_wire::internal::{Adapter, Model};
 
 use super::offer::Offer;
@@ -64,31 +65,26 @@ impl ServedModel {
 
 /// The model's text files, as a worker sent them, and what is built from them.
 pub struct ModelText {
+    /// No other in this process ever has it.
+    pub id: u64,
     pub files: TextFiles,
     /// `None` for a model that takes only token ids.
     pub tokenizer: Option<Tokenizer>,
-    /// An error here fails only chat requests.
-    pub template: baton_text::Result<Option<ChatTemplate>>,
-    vocab_size: usize,
-    eos_ids: Vec<u32>,
-    grammar: OnceLock<baton_text::Result<GrammarEngine>>,
+    /// Those of its own template.
+    pub formats: Formats,
+    /// Whether a chat has shown if the template leaves out tools.
+    pub tools_checked: AtomicBool,
 }
 
 impl ModelText {
-    pub(super) fn new(files: TextFiles, model: &Model) -> baton_text::Result<Self> {
+    pub(super) fn new(files: TextFiles) -> baton_text::Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             tokenizer: files.has_tokenizer().then(|| Tokenizer::new(&files)).transpose()?,
-            template: ChatTemplate::from_files(&files),
+            formats: Formats::of_model(&files),
             files,
-            vocab_size: model.vocab_size as usize,
-            eos_ids: model.eos_ids.clone(),
-            grammar: OnceLock::new(),
+            tools_checked: AtomicBool::new(false),
         })
-    }
-
-    /// Built on first use, which is slow: call it from a blocking thread.
-    pub fn grammar(&self) -> baton_text::Result<&GrammarEngine> {
-        let build = || GrammarEngine::new(&self.files, self.vocab_size, &self.eos_ids);
-        self.grammar.get_or_init(build).as_ref().map_err(Clone::clone)
     }
 }

@@ -11,6 +11,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::keys::Key;
 use crate::request::Alternatives;
+use crate::sandbox::SandboxArgs;
 
 /// Where the fronts listen, who may call them, and what they accept.
 #[derive(Clone, Debug, clap::Args)]
@@ -106,6 +107,8 @@ pub struct FrontArgs {
     #[arg(long = "shutdown-timeout-seconds", env = "BATON_SHUTDOWN_TIMEOUT_SECONDS")]
     #[arg(default_value = "25", value_name = "SECONDS", value_parser = seconds)]
     pub shutdown_timeout: Duration,
+    #[command(flatten)]
+    pub sandbox: SandboxArgs,
 }
 
 impl FrontArgs {

@@ -91,6 +91,11 @@ impl ApiError {
         Self { refused_tokens, ..self }
     }
 
+    /// Says which part of the field is meant.
+    pub fn about(self, part: impl Display) -> Self {
+        Self { reason: format!("{part}: {}", self.reason), ..self }
+    }
+
     pub fn in_entry(self, entry: usize) -> Self {
         Self { entry: Some(entry), ..self }
     }

@@ -5,6 +5,7 @@ mod connection;
 mod error;
 mod heavy_work;
 mod keys;
+mod lanes;
 mod open_files;
 mod slow_reader;
 mod templates;
@@ -19,9 +20,11 @@ use baton_text::Tokenizer;
 use connection::Port;
 pub(crate) use error::require;
 pub use error::{ApiError, Kind, MAX_REASON_BYTES, log_refusal};
+pub use heavy_work::BRIEF_BYTES;
 use heavy_work::HeavyWork;
 use keys::Keys;
 pub use keys::{Access, Identity, RATE_LIMIT_HEADERS, add_rate_limit_headers};
+pub use lanes::{Lane, Lanes};
 use open_files::OpenFiles;
 use templates::Templates;
 use tokio::net::{TcpListener, TcpSocket};
@@ -32,7 +35,8 @@ use tokio_util::task::TaskTracker;
 
 use crate::cluster::{Cluster, ModelText, Refused, ServedModel};
 use crate::memory::Budget;
-use crate::request::{ImageFetcher, limits};
+use crate::request::{ImageFetcher, Memos, limits};
+use crate::sandbox::Sandbox;
 use crate::{grpc, http};
 
 const LISTEN_BACKLOG: u32 = 4096;
@@ -47,6 +51,8 @@ pub struct Front {
     pub keys: Keys,
     pub templates: Templates,
     pub heavy_work: HeavyWork,
+    pub sandbox: Sandbox,
+    pub memos: Memos,
     pub images: ImageFetcher,
     pub memory: Arc<Budget>,
     pub view_memory: Arc<Budget>,
@@ -67,6 +73,8 @@ impl Front {
         cluster.register_metrics(|registry| memory.register(registry));
         Ok(Arc::new(Self {
             keys: Keys::new(&args, cluster.usage().clone())?,
+            sandbox: Sandbox::new(&args.sandbox, &memory, &cluster),
+            memos: Memos::default(),
             cluster,
             responses,
             templates: Templates::new(&args)?,

@@ -25,7 +25,9 @@ use tonic_health::pb::health_server::HealthServer;
 use crate::front::{Access, ApiError, Front, Kind, add_rate_limit_headers, log_refusal};
 use crate::http::Received;
 use crate::memory::Charge;
-use crate::request::{Prompt, REQUEST_ID_HEADER, admit_tokenizing, limits, pay_for_tokenizing, with_preparer};
+use crate::request::{
+    Preparation, Prompt, REQUEST_ID_HEADER, TOKEN_BYTES, admit_tokenizing, limits, pay_for_tokenizing,
+};
 
 /// A message follows one byte that says whether it is compressed, and four that give its length.
 const PREFIX_BYTES: usize = 5;
@@ -78,7 +80,7 @@ async fn admit(
     let admitted = async {
         identity.access.require(Access::Client)?;
         request.extensions_mut().insert(identity.clone());
-        let memory = front.memory.open(identity.tenant.name.clone());
+        let memory = front.memory.open(identity.tenant.clone());
         Ok::<_, ApiError>(cost::metered(call(&front, request, memory.clone(), next).await?, memory))
     };
     let mut response = admitted.await.unwrap_or_else(|error| Status::from(error).into_http());
@@ -202,21 +204,24 @@ impl Inference for Service {
         let (identity, memory) = (request::identity(&call), request::memory(&call));
         let v1::TokenizeRequest { text, model, add_special_tokens } = call.into_inner();
         let (model, _open) = admit_tokenizing(&self.0, &identity, Some(&model), 1)?;
-        let prompt = Prompt::Text(text);
+        let (bytes, prompt) = (text.len(), Prompt::Text(text));
         pay_for_tokenizing([&prompt], &memory).map_err(ApiError::from)?;
-        let ids = with_preparer(&self.0, &model, true, move |preparer| {
-            preparer.tokenize(prompt, add_special_tokens).map_err(|error| error.respell(|_| "text".into()))
-        });
-        Ok(Response::new(v1::TokenizeResponse { token_ids: ids.await? }))
+        let preparation =
+            Preparation { front: &self.0, model: &model, tenant: &identity.tenant, memory: &memory, bytes };
+        let ids = preparation.tokenize(vec![prompt], add_special_tokens).await;
+        let token_ids = ids.map_err(|error| error.respell(|_| "text".into()))?.remove(0);
+        Ok(Response::new(v1::TokenizeResponse { token_ids }))
     }
 
     async fn detokenize(&self, call: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
         let (identity, memory) = (request::identity(&call), request::memory(&call));
         let v1::DetokenizeRequest { token_ids, model, skip_special_tokens } = call.into_inner();
         let (model, _open) = admit_tokenizing(&self.0, &identity, Some(&model), 1)?;
-        let text = with_preparer(&self.0, &model, true, move |preparer| {
-            preparer.detokenize("token_ids", &token_ids, skip_special_tokens, &memory)
-        });
+        let (bytes, payer) = (TOKEN_BYTES * token_ids.len(), memory.clone());
+        let preparation =
+            Preparation { front: &self.0, model: &model, tenant: &identity.tenant, memory: &memory, bytes };
+        let text = preparation
+            .run(bytes, move |preparer| preparer.detokenize("token_ids", &token_ids, skip_special_tokens, &payer));
         Ok(Response::new(v1::DetokenizeResponse { text: text.await? }))
     }
 }

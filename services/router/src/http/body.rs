@@ -23,6 +23,8 @@ const SMALL_BYTES: usize = 64 << 10;
 const COPIES: usize = 2;
 /// An entry in the map of headers, without its text.
 const HEADER_BYTES: usize = 128;
+/// Deflate cannot pack more than this many bytes into one.
+const MAX_GZIP_RATIO: usize = 1032;
 
 /// A request's body, and the charge that has paid for it.
 pub struct Received {
@@ -87,6 +89,7 @@ impl Received {
     /// Undoes gzip on all but the first `kept` bytes. What comes out has the bounds of a body that was sent plain.
     pub async fn inflate(self, front: &Front, kept: usize) -> Result<Self, ApiError> {
         let (Self { bytes: packed, memory }, limit) = (self, front.args.max_body_bytes);
+        let (tenant, most_bytes) = (memory.tenant(), packed.len() * MAX_GZIP_RATIO);
         let inflate = move || {
             let (head, rest) = packed.split_at(kept.min(packed.len()));
             let (mut bytes, mut decoder) = (head.to_vec(), MultiGzDecoder::new(rest));
@@ -99,7 +102,7 @@ impl Received {
                 }
             }
         };
-        front.heavy_work.run(inflate).await
+        front.heavy_work.run(&tenant, most_bytes, inflate).await
     }
 
     pub fn size(&self) -> usize {
@@ -120,7 +123,7 @@ impl Received {
         if bytes.len() <= SMALL_BYTES {
             return work(bytes, &memory);
         }
-        front.heavy_work.run(move || work(bytes, &memory)).await
+        front.heavy_work.run(&memory.tenant(), bytes.len(), move || work(bytes, &memory)).await
     }
 
     pub async fn parse<T: Send + 'static>(

@@ -125,7 +125,7 @@ fn admit(front: &Front, identity: &Identity, mut request: Request, needed: Acces
     };
     match checked {
         Ok(()) if request.method() != Method::GET => {
-            request.extensions_mut().insert(front.memory.open(identity.tenant.name.clone()));
+            request.extensions_mut().insert(front.memory.open(identity.tenant.clone()));
             Ok(request)
         }
         _ => {

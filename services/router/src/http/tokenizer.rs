@@ -14,8 +14,8 @@ use super::body::{Received, read_fields};
 use super::json::{Document, Prompts};
 use super::lazy::Lazy;
 use super::openai::conversation::read_conversation;
-use crate::front::{ApiError, Front, require};
-use crate::request::{OneOrMany, Prompt, admit_tokenizing, check_batch, limits, pay_for_tokenizing, with_preparer};
+use crate::front::{ApiError, Front};
+use crate::request::{OneOrMany, Preparation, Prompt, TOKEN_BYTES, admit_tokenizing, check_batch, pay_for_tokenizing};
 
 /// Give `prompt` or `messages`.
 #[derive(Deserialize, JsonSchema)]
@@ -72,20 +72,15 @@ pub async fn tokenize(
     Extension(identity): Identified,
     body: Received,
 ) -> Result<Response, ApiError> {
-    let memory = body.memory.clone();
+    let (bytes, memory) = (body.size(), body.memory.clone());
     let (prompts, fields) = body.parse(&front, read_prompts).await?;
     let (model, _open) = admit_tokenizing(&front, &identity, fields.model.as_deref(), prompts.as_slice().len())?;
     pay_for_tokenizing(prompts.as_slice(), &memory)?;
-    let tokens = with_preparer(&front, &model, true, move |preparer| {
-        let (mut total, limit) = (0, limits::TOKENIZED_IN_BATCH.max(preparer.context as usize));
-        prompts.try_map(|prompt| {
-            let ids = preparer.tokenize(prompt, fields.add_special_tokens)?;
-            total += ids.len();
-            require!(total <= limit, "prompt", "the batch has more than {limit} tokens");
-            Ok(ids)
-        })
-    });
-    let (tokens, max_model_len) = (tokens.await?, model.max_length());
+    let preparation = Preparation { front: &front, model: &model, tenant: &identity.tenant, memory: &memory, bytes };
+    let is_batch = matches!(prompts, OneOrMany::Many(_));
+    let mut ids = preparation.tokenize(prompts.into_vec(), fields.add_special_tokens).await?;
+    let tokens = if is_batch { OneOrMany::Many(ids) } else { OneOrMany::One(ids.remove(0)) };
+    let max_model_len = model.max_length();
     let tokenizer = front.tokenizer_for("prompt", model.text())?.clone();
     front.writers.reply(&memory, move |out| {
         let name = |&id: &u32| tokenizer.token_name(id).unwrap_or_default();
@@ -101,13 +96,14 @@ pub async fn detokenize(
     Extension(identity): Identified,
     body: Received,
 ) -> Result<Response, ApiError> {
-    let memory = body.memory.clone();
+    let (bytes, memory) = (body.size(), body.memory.clone());
     let fields: DetokenizeFields = read_fields(&front, body).await?;
     check_batch(fields.tokens.0.as_slice().len()).map_err(|error| error.at("tokens"))?;
     let (model, _open) =
         admit_tokenizing(&front, &identity, fields.model.as_deref(), fields.tokens.0.as_slice().len())?;
     let payer = memory.clone();
-    let reply = with_preparer(&front, &model, true, move |preparer| {
+    let preparation = Preparation { front: &front, model: &model, tenant: &identity.tenant, memory: &memory, bytes };
+    let reply = preparation.run(TOKEN_BYTES * bytes, move |preparer| {
         let decode = |skip_by_default| {
             let skip = fields.skip_special_tokens.unwrap_or(skip_by_default);
             fields.tokens.0.each_ref().try_map(|prompt| match prompt {

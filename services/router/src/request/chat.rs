@@ -1,12 +1,17 @@
 //! Turning a conversation into a prompt, and into what its answer is parsed and constrained by.
 
-use baton_text::{Chat, ChatTemplate, Reasoning, Rendered, ToolFormat};
+use std::sync::atomic::Ordering;
+
+use baton_text::{Reasoning, ToolFormat};
 use serde_json::{Map, Value};
 
+use super::encode::Encoded;
+use super::preparation::Preparation;
 use super::prepare::Preparer;
 use super::tools::{Calling, ToolChoice};
-use super::{limits, text_error};
+use super::{Image, limits, text_error};
 use crate::front::{ApiError, require};
+use crate::sandbox::{ChatTask, Question, RenderedChat, Task};
 
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -41,57 +46,68 @@ pub struct Parsing {
     pub continues_message: bool,
 }
 
-pub struct RenderedChat {
-    pub prompt: Rendered,
-    pub parsing: Parsing,
-    /// `None` if no tool may be called.
-    pub calling: Option<Calling>,
+impl Preparation<'_> {
+    /// Gives the prompt's text, which is yet to be tokenized.
+    pub(super) async fn render(self, chat: Conversation) -> Result<Encoded, ApiError> {
+        let at_fault = if chat.template.is_some() { "chat_template" } else { "messages" };
+        let (reasoning_text, parallel_tool_calls, continues_message) =
+            (chat.reasoning, chat.parallel_tool_calls, chat.continue_final_message);
+        let tools_checked = &self.model.text().tools_checked;
+        let check_tools = !chat.tools.is_empty() && chat.template.is_none() && !tools_checked.load(Ordering::Relaxed);
+        let (question, calling) = self.run(self.bytes, move |preparer| chat.question(preparer, check_tools)).await?;
+        let rendered: RenderedChat =
+            self.ask(at_fault, question).await?.map_err(|error| text_error("messages", error))?;
+        if check_tools && !tools_checked.swap(true, Ordering::Relaxed) && rendered.ignores_tools {
+            tracing::warn!(
+                "the chat template ignores `tools`, so the model is not told of them; \
+                 give one that lists them with --chat-template"
+            );
+        }
+
+        let (args, model) = (&self.front.args, &self.model.info().served_name);
+        // A grammar can hold any model to this form, so forced calls work even where the template teaches none.
+        let format = args.tool_call_parser_of(model).or(rendered.tool_format).unwrap_or(ToolFormat::Hermes);
+        let reasoning_format = args.reasoning_parser_of(model).or(rendered.reasoning_format);
+        let parsing = Parsing {
+            reasoning: reasoning_format.and_then(|format| format.after(&rendered.prompt.text)),
+            reasoning_text,
+            tools: calling.is_some().then_some(format),
+            parallel_tool_calls,
+            continues_message,
+        };
+        Ok(Encoded {
+            text: Some(rendered.prompt.text),
+            images: rendered.prompt.images.into_iter().map(|url| Image::Url(url.into())).collect(),
+            parsing: Some(parsing),
+            calling,
+            ..Encoded::default()
+        })
+    }
 }
 
 impl Conversation {
-    pub(super) fn render(&self, preparer: &Preparer) -> Result<RenderedChat, ApiError> {
+    /// What the sandbox is to render, and the calls that the answer may make, if any.
+    fn question(mut self, preparer: Preparer, check_tools: bool) -> Result<(Question, Option<Calling>), ApiError> {
+        let (args, tokenizer) = (&preparer.front.args, preparer.front.tokenizer_for("messages", preparer.text)?);
         require!(!self.messages.is_empty(), "messages", "must not be empty");
         require!(self.messages.len() <= limits::MESSAGES, "messages", "has more than {} entries", limits::MESSAGES);
         require!(self.tools.len() <= limits::TOOLS, "tools", "has more than {} entries", limits::TOOLS);
         let calling = Calling::new(&self.tools, &self.tool_choice, self.parallel_tool_calls)?;
-        let template = self.template(preparer)?;
-        let mut variables = preparer.front.args.default_chat_template_kwargs.clone().unwrap_or_default();
-        variables.extend(self.template_variables.clone());
-        let chat = Chat {
-            messages: &self.messages,
-            tools: &self.tools,
-            add_generation_prompt: self.add_generation_prompt,
-            continue_final_message: self.continue_final_message,
-            kwargs: Some(&variables),
+        let is_allowed = self.template.is_none() || args.trust_request_chat_template;
+        require!(is_allowed, "chat_template", "needs --trust-request-chat-template");
+        tokenizer.hide_image_markers(&mut self.messages);
+        let mut variables = args.default_chat_template_kwargs.clone().unwrap_or_default();
+        variables.extend(self.template_variables);
+        let Self { template, messages, tools, add_generation_prompt, continue_final_message, .. } = self;
+        let chat = ChatTask {
+            template,
+            messages,
+            tools,
+            add_generation_prompt,
+            continue_final_message,
+            variables,
+            check_tools,
         };
-        let prompt = template.render(&chat).map_err(|error| text_error("messages", error))?;
-
-        let (args, model) = (&preparer.front.args, &preparer.model.served_name);
-        // A grammar can hold any model to this form, so forced calls work even where the template teaches none.
-        let format = args.tool_call_parser_of(model).or(template.tool_format()).unwrap_or(ToolFormat::Hermes);
-        let reasoning_format = args.reasoning_parser_of(model).or(template.reasoning_format());
-        let parsing = Parsing {
-            reasoning: reasoning_format.and_then(|format| format.after(&prompt.text)),
-            reasoning_text: self.reasoning,
-            tools: calling.is_some().then_some(format),
-            parallel_tool_calls: self.parallel_tool_calls,
-            continues_message: self.continue_final_message,
-        };
-        Ok(RenderedChat { prompt, parsing, calling })
-    }
-
-    fn template(&self, preparer: &Preparer) -> Result<ChatTemplate, ApiError> {
-        let Some(source) = &self.template else {
-            let template = preparer.front.templates.of(&preparer.model.served_name, preparer.text);
-            let template = template.map_err(|error| text_error("messages", error))?;
-            let missing = "this model has no chat template; give one with --chat-template";
-            return template.ok_or_else(|| ApiError::invalid("messages", missing));
-        };
-        require!(
-            preparer.front.args.trust_request_chat_template,
-            "chat_template",
-            "needs --trust-request-chat-template"
-        );
-        ChatTemplate::from_source(source, &preparer.text.files).map_err(|error| text_error("chat_template", error))
+        Ok((Question::new(&Task::Render { model: preparer.text.id, chat }, None), calling))
     }
 }

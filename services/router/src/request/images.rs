@@ -14,10 +14,12 @@ use reqwest::{Client, Url, redirect};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::preparation::Preparation;
 use super::prepare::Preparer;
 use super::too_long;
 use crate::front::{ApiError, Kind, require};
 use crate::memory::Charge;
+use crate::sandbox::{Question, Task};
 
 const FIELD: &str = "images";
 const MAX_REDIRECTS: usize = 3;
@@ -41,6 +43,13 @@ impl Image {
     fn remote_url(&self) -> Option<&str> {
         let Self::Url(url) = self else { return None };
         url.starts_with("http").then_some(&**url).filter(|url| url.contains("://"))
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Url(url) => url.len(),
+            Self::File(file) => file.len(),
+        }
     }
 
     fn into_file(self) -> Result<Bytes, ApiError> {
@@ -148,6 +157,27 @@ impl ImageFetcher {
     }
 }
 
+impl Preparation<'_> {
+    /// Turns each image into its file, and returns their sizes. They are decoded in full, so that a damaged one is
+    /// refused before it reaches a worker.
+    pub(super) async fn measure(self, images: &mut [Image]) -> Result<Vec<(u32, u32)>, ApiError> {
+        let mut sizes = Vec::new();
+        for (index, image) in images.iter_mut().enumerate() {
+            let given = image.clone();
+            let unpack = move |_: Preparer| {
+                let file = given.into_file()?;
+                let question = Question::new(&Task::Measure, Some(file.clone()));
+                Ok((file, (question.digest(), question)))
+            };
+            let (file, question) = self.run(image.bytes(), unpack).await?;
+            *image = Image::File(file);
+            let size = self.ask_once(&self.front.memos.image_sizes, FIELD, question).await;
+            sizes.push(size.map_err(|error| error.about(format_args!("image {index}")))?);
+        }
+        Ok(sizes)
+    }
+}
+
 impl Preparer<'_> {
     pub(super) fn image_processor(&self) -> Result<Processor, ApiError> {
         let processor = Processor::from_files(|name| self.text.files.get(name)).map_err(media_error)?;
@@ -159,6 +189,7 @@ impl Preparer<'_> {
         &self,
         prompt: &mut Vec<u32>,
         images: Vec<Image>,
+        sizes: &[(u32, u32)],
     ) -> Result<Vec<internal::Image>, ApiError> {
         if images.is_empty() {
             return Ok(Vec::new());
@@ -167,7 +198,7 @@ impl Preparer<'_> {
         let tokenizer = self.front.tokenizer_for(FIELD, self.text)?;
         let files = images.into_iter().map(Image::into_file).collect::<Result<Vec<_>, _>>()?;
         let encode = |marker: &str| tokenizer.encode(marker, false, marker.len()).unwrap_or_default();
-        let expanded = self.image_processor()?.expand(prompt, &files, encode).map_err(media_error)?;
+        let expanded = self.image_processor()?.expand_measured(prompt, sizes, encode).map_err(media_error)?;
         if expanded.tokens.len() > context {
             return Err(too_long("prompt", context, "the prompt with its images is longer"));
         }

@@ -8,16 +8,17 @@ mod caller;
 mod chat;
 mod cost;
 mod encode;
+mod grammar;
 mod images;
 mod lenient;
 pub mod limits;
 mod one_or_many;
+mod preparation;
 mod prepare;
 mod sampling;
 mod tools;
 
 use std::fmt::Display;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 pub use allowance::admit_tokenizing;
@@ -30,7 +31,8 @@ pub use cost::{JsonShape, decoded_bytes, pay_for_tokenizing};
 pub use images::{Image, ImageFetcher, check_images};
 pub use lenient::{Lenient, whole_number};
 pub use one_or_many::OneOrMany;
-pub use prepare::{Prepared, Preparer};
+pub use preparation::{Memos, Preparation, TOKEN_BYTES};
+pub use prepare::Prepared;
 pub use sampling::{Sampling, check_ids};
 use serde_json::Value;
 pub use tools::ToolChoice;
@@ -39,9 +41,6 @@ use crate::answer::Answer;
 use crate::cluster::{Arrival, ServedModel, SubmitOptions};
 use crate::front::{ApiError, Front, Kind, require};
 use crate::memory::Charge;
-
-/// A request up to this size is prepared in about the time that handing it to another thread would take.
-const LIGHT_REQUEST_BYTES: usize = 4 << 10;
 
 #[derive(Debug, Default)]
 pub struct Request {
@@ -132,13 +131,6 @@ impl Report {
     }
 }
 
-impl Item {
-    fn is_heavy(&self) -> bool {
-        let chat_is_heavy = |chat: &Conversation| chat.template.is_some() || chat.tool_choice.is_enforced(&chat.tools);
-        self.settings.grammar.is_some() || matches!(&self.prompt, Prompt::Chat(chat) if chat_is_heavy(chat))
-    }
-}
-
 /// Call this before building an item for each prompt.
 pub fn check_batch(prompts: usize) -> Result<(), ApiError> {
     require!((1..=limits::PROMPTS).contains(&prompts), "prompt", "a batch must have 1 to {} prompts", limits::PROMPTS);
@@ -181,38 +173,10 @@ impl Request {
         let request_ids = &Vec::from_iter(self.items.iter().map(|item| item.id.as_str()));
         let arrival = Arrival { model: self.model.as_deref(), request_ids, bytes };
         let model = front.cluster.admit(arrival, options).await.map_err(ApiError::of_model)?;
-        let is_heavy = bytes > LIGHT_REQUEST_BYTES || self.items.iter().any(Item::is_heavy);
-        let begun = with_preparer(front, &model, is_heavy, |preparer| {
-            let batch = preparer.encode_all(self.items)?;
-            if batch.iter().any(|(_, encoded)| !encoded.images.is_empty()) {
-                return Ok(ControlFlow::Continue(batch));
-            }
-            preparer.prepare(batch).map(ControlFlow::Break)
-        });
-        let prepared = match begun.await? {
-            ControlFlow::Break(prepared) => prepared,
-            ControlFlow::Continue(mut batch) => {
-                let images = batch.iter_mut().flat_map(|(_, encoded)| &mut encoded.images).collect();
-                Box::pin(front.images.fetch_all(images, &options.memory)).await?;
-                with_preparer(front, &model, true, |preparer| preparer.prepare(batch)).await?
-            }
-        };
+        let preparation = Preparation { front, model: &model, tenant: &options.tenant, memory: &options.memory, bytes };
+        let prepared = preparation.prepare(self.items).await?;
         Ok((model, prepared))
     }
-}
-
-/// Runs `work` here if it is light, and otherwise where it stalls no stream.
-pub async fn with_preparer<T: Send + 'static>(
-    front: &Arc<Front>,
-    model: &ServedModel,
-    is_heavy: bool,
-    work: impl FnOnce(Preparer) -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    if !is_heavy {
-        return work(Preparer::new(front, model));
-    }
-    let (shared, model) = (front.clone(), model.clone());
-    front.heavy_work.run(move || work(Preparer::new(&shared, &model))).await
 }
 
 /// Parses JSON that came inside a string, as schemas do in some dialects.

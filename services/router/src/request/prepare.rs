@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use baton_text::{Constraint, NoCall, OutputOptions, Reasoning, StopTable};
+use baton_text::{Constraint, NoCall, OutputOptions, StopTable};
 use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
 
 use super::encode::Encoded;
-use super::{
-    Alternatives, Grammar, Item, Parsing, ReasoningText, Report, Settings, Text, check_ids, limits, text_error,
-};
+use super::grammar::Enforced;
+use super::{Alternatives, Item, Parsing, ReasoningText, Report, Settings, Text, check_ids, limits};
 use crate::cluster::{ModelText, ServedModel};
 use crate::front::{ApiError, Front, require};
 
@@ -76,24 +75,16 @@ impl<'a> Preparer<'a> {
             "can only be the model's {width}"
         );
 
-        let images = self.place_images(&mut encoded.ids, encoded.images)?;
+        let images = self.place_images(&mut encoded.ids, encoded.images, &encoded.image_sizes)?;
         let prompt_tokens = encoded.ids.len() as u32;
         let (min_tokens, max_tokens) =
             if report.embedding { (0, 0) } else { sampling.length(prompt_tokens, self.context, self.model)? };
         require!(report.prompt_logprobs_from <= prompt_tokens + 1, "prompt_logprobs_start", "is past the prompt's end");
 
         let mut parsing = encoded.parsing;
-        let same_settings = previous.filter(|previous| Arc::ptr_eq(&previous.settings, &settings) && parsing.is_none());
-        let format = parsing.and_then(|parsing| parsing.tools);
-        let given = settings.grammar.as_ref();
-        let calls = encoded.calling.zip(format).and_then(|(calling, format)| calling.grammar(format, given));
-        let enforced = calls.as_ref().or(given);
-        let grammar = match (same_settings, enforced) {
-            (_, None) => String::new(),
-            (Some(previous), _) => previous.job.grammar.clone(),
-            (None, Some(grammar)) => self.compile(grammar, parsing.and_then(|parsing| parsing.reasoning))?,
-        };
-        let constraint = enforced.map(|grammar| &grammar.spec.constraint);
+        let enforced = encoded.grammar.as_ref();
+        let grammar = enforced.map(|grammar| grammar.compiled(max_tokens)).transpose()?.unwrap_or_default();
+        let constraint = enforced.and_then(Enforced::constraint);
         if let (Some(parsing), Some(constraint)) = (&mut parsing, constraint) {
             // Constrained content could look like a call. Only these are meant to hold one.
             parsing
@@ -127,12 +118,6 @@ impl<'a> Preparer<'a> {
         let stops = stop_table(sampling.stops(), previous);
         let text = self.output_options(&settings, stops, report.text, parsing.unwrap_or_default(), constraint)?;
         Ok(Prepared { job, text, parsing, prompt_text: encoded.text.filter(|_| report.prompt), settings, report })
-    }
-
-    fn compile(&self, grammar: &Grammar, reasoning: Option<Reasoning>) -> Result<String, ApiError> {
-        self.front.tokenizer_for(grammar.field, self.text)?;
-        let spec = baton_text::GrammarSpec { reasoning, ..grammar.spec.clone() };
-        self.text.grammar().and_then(|engine| engine.compile(&spec)).map_err(|error| text_error(grammar.field, error))
     }
 
     fn check_logprobs(&self, report: &Report) -> Result<(), ApiError> {

@@ -46,24 +46,13 @@ fn strictness(tool: &Value) -> Option<bool> {
     Option::<bool>::deserialize(Lenient(&tool["function"]["strict"])).ok().map(Option::unwrap_or_default)
 }
 
-impl ToolChoice {
-    /// Whether it takes a grammar even if the request has no other constraint.
-    pub(super) fn is_enforced(&self, tools: &[Value]) -> bool {
-        match self {
-            Self::None => false,
-            Self::Auto => tools.iter().any(is_strict),
-            Self::Required | Self::Named(_) | Self::Allowed { .. } => true,
-        }
-    }
-}
-
 impl Calling {
     /// `None` if there is nothing to call.
     pub(super) fn new(tools: &[Value], choice: &ToolChoice, parallel: bool) -> Result<Option<Self>, ApiError> {
         let names: Vec<&str> = tools.iter().enumerate().map(tool_name).collect::<Result<_, _>>()?;
         let (only, demand) = match choice {
             ToolChoice::None => return Ok(None),
-            ToolChoice::Auto if choice.is_enforced(tools) => (None, Demand::Validity),
+            ToolChoice::Auto if tools.iter().any(is_strict) => (None, Demand::Validity),
             ToolChoice::Auto => (None, Demand::Nothing),
             ToolChoice::Required => (None, Demand::Call),
             ToolChoice::Named(name) => (Some(std::slice::from_ref(name)), Demand::Call),

@@ -34,6 +34,12 @@ struct Flags {
     router: RouterArgs,
 }
 
+#[test]
+#[ignore = "the routers of these tests start it, where they would start `baton sandbox`"]
+fn child() {
+    baton_router::run_child()
+}
+
 /// A router and its one worker, which end with the test's runtime.
 struct Served {
     http: SocketAddr,
@@ -62,7 +68,8 @@ impl Served {
         tokio::spawn(worker.serve(listener, Security::default()));
 
         let flags = format!("router --port 0 --grpc-port 0 --worker-timeout-ms 60000 {flags}");
-        let args = Flags::parse_from(flags.split_whitespace()).router;
+        let mut args = Flags::parse_from(flags.split_whitespace()).router;
+        args.front.sandbox.child_arguments = ["--ignored", "--exact", "fronts::child"].map(String::from).into();
         let (listening, addresses) = oneshot::channel();
         let on_listening = |http, grpc| listening.send((http, grpc)).unwrap();
         let discovery = Discovery::Static(workers);

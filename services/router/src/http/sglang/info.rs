@@ -64,9 +64,10 @@ pub async fn model_info(
 ) -> Result<Json<ModelInfo>, ApiError> {
     let model = front.resolve(&identity, named_model(&uri)?.as_deref())?;
     let info = model.info();
-    let template = front.templates.of(&info.served_name, model.text()).ok().flatten();
-    let reasoning = front.args.reasoning_parser_of(&info.served_name).or_else(|| template.as_ref()?.reasoning_format());
-    let tools = front.args.tool_call_parser_of(&info.served_name).or_else(|| template.as_ref()?.tool_format());
+    let replacement = front.templates.replacement_for(&info.served_name);
+    let formats = replacement.map_or(model.text().formats, |source| baton_text::Formats::of_source(&source));
+    let reasoning = front.args.reasoning_parser_of(&info.served_name).or(formats.reasoning);
+    let tools = front.args.tool_call_parser_of(&info.served_name).or(formats.tools);
     Ok(Json(ModelInfo {
         model_path: info.source.clone(),
         tokenizer_path: info.source.clone(),

@@ -1,0 +1,201 @@
+//! One child, seen from the router, which holds it to the limits of each task.
+//!
+//! The router reads what a running child has used from `/proc`, and so can kill it at once and name the cause. The
+//! kernel's own limits are coarser. They are set a little higher, for when the router itself gets no processor.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::param::{clock_ticks_per_second, page_size};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufStream};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::time::{Instant, sleep};
+
+use super::child::PANICKED;
+use crate::memory::Shortage;
+
+const POLL: Duration = Duration::from_millis(10);
+/// A child that uses no processor time for this long has been stopped by someone.
+const MAX_STANDSTILL: Duration = Duration::from_secs(30);
+/// Addresses that are reserved and mostly never touched: the grammar compiler's stack, and the allocator's arenas.
+const SPARE_ADDRESS_BYTES: u64 = 1 << 30;
+const LOADING: Limits = Limits { processor_time: Duration::from_secs(60), bytes: 8 << 30 };
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub processor_time: Duration,
+    /// On top of what the child's models take.
+    pub bytes: u64,
+}
+
+/// Why a task gave no reply. Its child is of no further use.
+#[derive(Debug)]
+pub enum Failure {
+    OutOfTime,
+    OutOfMemory,
+    /// The stack overflowed, or the kernel refused memory.
+    Aborted,
+    Panicked,
+    /// The memory that it has taken is more than the budget of all requests can spare.
+    Unpaid(Shortage),
+    /// Its client has hung up.
+    Abandoned,
+    /// It is too long for the lane that it has.
+    Postponed,
+    /// The child could not be started, or was ended by something else than its task.
+    Lost(io::Error),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Lost(error)
+    }
+}
+
+/// Dropping it kills the child.
+pub struct Process {
+    child: Child,
+    socket: BufStream<UnixStream>,
+    stat: File,
+    after_loading: Usage,
+    after_last_task: Usage,
+}
+
+impl Process {
+    pub fn start(arguments: &[String]) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        // This path is the running program even after an upgrade has replaced its file.
+        let mut command = Command::new("/proc/self/exe");
+        // Its messages could quote a request. In a group of its own, Ctrl-C leaves it to serve a router that drains.
+        command.arg0("baton").args(arguments).process_group(0).kill_on_drop(true);
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        // These hold the router's keys.
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"BATON_")) {
+            command.env_remove(name);
+        }
+        let child = command.spawn()?;
+        let stat = File::open(format!("/proc/{}/stat", child.id().unwrap_or_default()))?;
+        let (socket, usage) = (BufStream::new(UnixStream::from_std(ours)?), Usage::read(&stat)?);
+        let process = Self { child, socket, stat, after_loading: usage, after_last_task: usage };
+        process.limit(Resource::Core, 0)?;
+        Ok(process)
+    }
+
+    /// Asks a question whose memory is to stay in use.
+    pub async fn load(&mut self, frames: &[&[u8]]) -> io::Result<()> {
+        match self.ask(frames, LOADING, |_, _| Ok(())).await {
+            Ok(_) => self.after_loading = self.after_last_task,
+            Err(Failure::Lost(error)) => return Err(error),
+            Err(failure) => return Err(io::Error::other(format!("it could not load the model ({failure:?})"))),
+        }
+        Ok(())
+    }
+
+    /// What earlier tasks have leaked, or the allocator has kept.
+    pub fn kept_bytes(&self) -> u64 {
+        self.after_last_task.resident_bytes.saturating_sub(self.after_loading.resident_bytes)
+    }
+
+    /// `watch` is told now and then how much processor time and memory the task has taken, and can stop it.
+    pub async fn ask(
+        &mut self,
+        frames: &[impl AsRef<[u8]>],
+        limits: Limits,
+        mut watch: impl FnMut(Duration, u64) -> Result<(), Failure>,
+    ) -> Result<Vec<u8>, Failure> {
+        let (start, loaded) = (self.after_last_task.processor_time, self.after_loading);
+        self.limit(Resource::Cpu, (start + limits.processor_time).as_secs() + 2)?;
+        self.limit(Resource::As, loaded.address_bytes + limits.bytes + SPARE_ADDRESS_BYTES)?;
+        let resident_at_start = self.after_last_task.resident_bytes;
+        let supervise = async {
+            let (mut used, mut last_progress) = (Duration::ZERO, Instant::now());
+            loop {
+                sleep(POLL).await;
+                let usage = Usage::read(&self.stat)?;
+                if usage.processor_time > start + used {
+                    (used, last_progress) = (usage.processor_time - start, Instant::now());
+                }
+                if usage.resident_bytes > loaded.resident_bytes + limits.bytes {
+                    return Err(Failure::OutOfMemory);
+                } else if used > limits.processor_time {
+                    return Err(Failure::OutOfTime);
+                } else if last_progress.elapsed() > MAX_STANDSTILL {
+                    return Err(io::Error::other("it stands still").into());
+                }
+                watch(used, usage.resident_bytes.saturating_sub(resident_at_start))?;
+            }
+        };
+        let converse = async {
+            match exchange(&mut self.socket, frames).await {
+                Ok(reply) => Ok(reply),
+                Err(_) => Err(cause_of_death(&mut self.child).await),
+            }
+        };
+        let reply = tokio::select! { biased; reply = converse => reply, failure = supervise => failure }?;
+        self.after_last_task = Usage::read(&self.stat)?;
+        Ok(reply)
+    }
+
+    fn limit(&self, resource: Resource, most: u64) -> io::Result<()> {
+        let pid = self.child.id().and_then(|id| Pid::from_raw(id as i32)).ok_or(io::ErrorKind::NotFound)?;
+        let maximum = getrlimit(resource).maximum;
+        prlimit(Some(pid), resource, Rlimit { current: Some(most.min(maximum.unwrap_or(most))), maximum })?;
+        Ok(())
+    }
+}
+
+async fn exchange(socket: &mut BufStream<UnixStream>, frames: &[impl AsRef<[u8]>]) -> io::Result<Vec<u8>> {
+    for frame in frames {
+        socket.write_u32(frame.as_ref().len() as u32).await?;
+        socket.write_all(frame.as_ref()).await?;
+    }
+    socket.flush().await?;
+    let mut reply = vec![0; socket.read_u32().await? as usize];
+    socket.read_exact(&mut reply).await?;
+    Ok(reply)
+}
+
+async fn cause_of_death(child: &mut Child) -> Failure {
+    let status = match child.wait().await {
+        Ok(status) => status,
+        Err(error) => return error.into(),
+    };
+    match status.signal().and_then(Signal::from_named_raw) {
+        Some(Signal::XCPU) => Failure::OutOfTime,
+        Some(Signal::ABORT | Signal::SEGV | Signal::BUS) => Failure::Aborted,
+        _ if status.code() == Some(PANICKED) => Failure::Panicked,
+        _ => io::Error::other(format!("it ended with {status}")).into(),
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Usage {
+    processor_time: Duration,
+    address_bytes: u64,
+    resident_bytes: u64,
+}
+
+impl Usage {
+    fn read(stat: &File) -> io::Result<Self> {
+        let mut buffer = [0; 1024];
+        let length = stat.read_at(&mut buffer, 0)?;
+        // The fields are numbered as in proc(5). The second is the name, which may hold spaces.
+        let after_name = buffer[..length].rsplit(|&byte| byte == b')').next().unwrap_or_default();
+        let fields = str::from_utf8(after_name).map_err(io::Error::other)?.split_ascii_whitespace();
+        let field =
+            |number: usize| fields.clone().nth(number - 3).unwrap_or_default().parse::<u64>().map_err(io::Error::other);
+        Ok(Self {
+            processor_time: Duration::from_millis((field(14)? + field(15)?) * 1000 / clock_ticks_per_second()),
+            address_bytes: field(23)?,
+            resident_bytes: field(24)? * page_size() as u64,
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! What the router asks of a child, and what comes back.
+//!
+//! A frame is a length of four bytes, and then that many. A question is a frame with a [`Task`] as JSON, and then one
+//! for each of its attachments. A reply is one frame with a `baton_text::Result` as JSON.
+
+use baton_text::{GrammarSpec, ReasoningFormat, Rendered, Tokenizer, ToolFormat};
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// A chat gets its limits once more for each this many bytes.
+const CHAT_BYTES_PER_SHARE: usize = 16 << 20;
+/// A text gets its limits once for each this many tokens that it may have.
+const TOKENS_PER_SHARE: usize = 1 << 16;
+/// The largest legal image takes 400 MB as 16-bit pixels with alpha.
+const IMAGE_SHARES: usize = 3;
+
+/// `model` is the `ModelText::id` of a model that the child has loaded.
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    /// The files are attached.
+    Load { model: u64, files: Vec<String>, template: Option<String>, vocab_size: usize, eos_ids: Vec<u32> },
+    /// Gives a [`RenderedChat`].
+    Render { model: u64, chat: ChatTask },
+    /// Gives a `TriedGrammar`.
+    Compile { model: u64, spec: GrammarSpec },
+    /// Gives the ids of the attached text.
+    Encode { model: u64, encoding: Encoding },
+    /// Gives the width and height of the attached image.
+    Measure,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ChatTask {
+    /// The request's own.
+    pub template: Option<String>,
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub add_generation_prompt: bool,
+    pub continue_final_message: bool,
+    pub variables: Map<String, Value>,
+    /// Find out whether the template shows the tools, which takes two more renderings.
+    pub check_tools: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RenderedChat {
+    pub prompt: Rendered,
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning_format: Option<ReasoningFormat>,
+    pub ignores_tools: bool,
+}
+
+/// How a text is to be tokenized.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Encoding {
+    pub is_chat: bool,
+    pub add_special: bool,
+    /// The most tokens that it may have.
+    pub limit: usize,
+}
+
+impl Encoding {
+    pub fn apply(self, tokenizer: &Tokenizer, text: &str) -> baton_text::Result<Vec<u32>> {
+        let encode = if self.is_chat { Tokenizer::encode_chat } else { Tokenizer::encode };
+        encode(tokenizer, text, self.add_special, self.limit)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Template,
+    Grammar,
+    Text,
+    Image,
+}
+
+impl Kind {
+    /// Its label in the metrics, and its name in a refusal.
+    pub fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Template => ("template", "rendering the chat template"),
+            Self::Grammar => ("grammar", "compiling the grammar"),
+            Self::Text => ("text", "tokenizing the text"),
+            Self::Image => ("image", "decoding the image"),
+        }
+    }
+}
+
+/// A task that is ready to be sent.
+pub struct Question {
+    pub(super) kind: Kind,
+    /// How many times the limits of the flags it may use.
+    pub(super) shares: u32,
+    pub(super) frames: Vec<Bytes>,
+}
+
+impl Question {
+    /// Takes time in proportion to the task's size, but not the attachment's.
+    pub fn new(task: &Task, attachment: Option<Bytes>) -> Self {
+        let json = task.to_json();
+        let (kind, shares) = match task {
+            Task::Render { .. } => (Kind::Template, 1 + json.len() / CHAT_BYTES_PER_SHARE),
+            Task::Compile { .. } | Task::Load { .. } => (Kind::Grammar, 1),
+            Task::Encode { encoding, .. } => (Kind::Text, encoding.limit.div_ceil(TOKENS_PER_SHARE)),
+            Task::Measure => (Kind::Image, IMAGE_SHARES),
+        };
+        Self { kind, shares: shares as u32, frames: [json.into()].into_iter().chain(attachment).collect() }
+    }
+
+    /// Equal for equal questions. Reads all of it.
+    pub fn digest(&self) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new();
+        self.frames.iter().for_each(|frame| _ = hasher.update(frame));
+        hasher.finalize()
+    }
+}
+
+impl Task {
+    pub(super) fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("a task has only string keys")
+    }
+}
+
+pub fn read_reply<T: DeserializeOwned>(reply: &[u8]) -> baton_text::Result<T> {
+    let unreadable = |error| baton_text::Error::Files { file: "a child's reply".into(), reason: format!("{error}") };
+    serde_json::from_slice(reply).map_err(unreadable)?
+}
