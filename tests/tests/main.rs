@@ -11,6 +11,7 @@ mod doctor;
 mod download;
 mod drain;
 mod etcd;
+mod fairness;
 mod families;
 mod gpudirect;
 mod grammar;

@@ -7,8 +7,8 @@ mod decode;
 mod processor;
 mod settings;
 
-pub use processor::{Expanded, MAX_IMAGES, Processor, Tile, TileRun};
 pub use decode::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, measure};
+pub use processor::{Expanded, MAX_IMAGES, Processor, Tile, TileRun};
 pub use settings::CONFIG_FILES;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -8,4 +8,4 @@ mod tenant;
 pub mod worker;
 
 pub use cost::StepCost;
-pub use tenant::{Tenant, TenantId};
+pub use tenant::{Tenant, TenantId, TenantLoad};

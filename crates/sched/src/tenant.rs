@@ -12,9 +12,9 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    /// A weight that is not a positive number counts as 1.
-    pub fn new(id: TenantId, weight: f64) -> Self {
-        Self { id, weight: if weight > 0.0 && weight.is_finite() { weight } else { 1.0 } }
+    /// A weight that is not a positive number counts as 1, and an extreme one is brought within what sums can carry.
+    pub const fn new(id: TenantId, weight: f64) -> Self {
+        Self { id, weight: if weight > 0.0 { weight.clamp(1e-6, 1e6) } else { 1.0 } }
     }
 
     pub fn named(name: &str, weight: f32) -> Self {
@@ -28,6 +28,14 @@ impl Tenant {
     pub fn weight(&self) -> f64 {
         self.weight
     }
+}
+
+/// One tenant's part of a worker's load.
+#[derive(Clone, Copy, Debug)]
+pub struct TenantLoad {
+    pub tenant: Tenant,
+    pub jobs: u32,
+    pub prefill_backlog: u64,
 }
 
 /// Everyone who has no named key.

@@ -3,10 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use baton_sched::StepCost;
 use baton_sched::placement::{Disaggregate, Policy, Role, Settings};
 use baton_sched::recovery::End;
 use baton_sched::worker::{Limits, WritePolicy};
+use baton_sched::{StepCost, Tenant, TenantId};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -29,6 +29,8 @@ pub struct Coverage {
     pub given_up: u64,
     pub retries: u64,
     pub preemptions: u64,
+    /// Imports that gave their pages to another tenant.
+    pub displaced: u64,
     pub pool_hits: u64,
     pub peer_hits: u64,
     pub storage_hits: u64,
@@ -53,9 +55,12 @@ fn run(seed: u64, bug: Option<Bug>, coverage: &mut Coverage) {
     let moment = |rng: &mut SmallRng| span.mul_f64(rng.random());
     let start = cluster.now();
 
+    let tenant = |id| Tenant::new(TenantId(id), [1.0, 1.0, 4.0, 0.1][id as usize]);
+    let tenants: Vec<Tenant> =
+        pick(rng, &[&[0][..], &[0, 1], &[0, 0, 0, 0, 1], &[0, 1, 2, 3]]).iter().copied().map(tenant).collect();
     let hang_ups = *pick(rng, &[0.0, 0.1, 0.5]);
     for _ in 0..rng.random_range(2..30) {
-        let (time, ask) = (start + moment(rng), random_ask(rng, longest, cluster.asks()));
+        let (time, ask) = (start + moment(rng), random_ask(rng, longest, &tenants, cluster.asks()));
         let choice = (ask.choices > 0 && rng.random()).then(|| rng.random_range(0..ask.choices));
         let request = cluster.ask(time, ask);
         if rng.random_bool(hang_ups) {
@@ -95,6 +100,7 @@ fn judge(cluster: &Cluster, tight_queues: bool, coverage: &mut Coverage) {
             End::GaveUp(_) if record.workers_lost >= 2 => &mut coverage.given_up,
             _ => panic!("request {request} failed: {end:?}"),
         } += 1;
+        coverage.displaced += u64::from(record.displaced);
         coverage.retries += u64::from(record.retries);
     }
     for counters in cluster.counters() {
@@ -176,7 +182,7 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
 }
 
 /// Many prompts repeat part of an earlier request, or continue its answer.
-fn random_ask(rng: &mut SmallRng, longest: usize, earlier: &[Ask]) -> Ask {
+fn random_ask(rng: &mut SmallRng, longest: usize, tenants: &[Tenant], earlier: &[Ask]) -> Ask {
     let length = rng.random_range(1..longest);
     let base = earlier.choose(rng).filter(|_| rng.random_bool(0.7));
     let mut prompt = base.map(|ask| [&ask.prompt[..], &model::answer(ask, 0)].concat()).unwrap_or_default();
@@ -189,7 +195,7 @@ fn random_ask(rng: &mut SmallRng, longest: usize, earlier: &[Ask]) -> Ask {
         read_from: rng.random_bool(0.2).then(|| rng.random_range(0..length)),
         seed: rng.random(),
         salt: *pick(rng, &[0, 0, 0, 1]),
-        tenant: Default::default(),
+        tenant: *pick(rng, tenants),
         priority: *pick(rng, &[0, 0, 0, -1, 1]),
     }
 }

@@ -1,3 +1,5 @@
+mod fairness;
+
 use baton_sim::{Bug, Coverage, check_seed};
 
 fn sweep(seeds: std::ops::Range<u64>) -> Coverage {
@@ -15,6 +17,7 @@ fn a_thousand_seeds_keep_every_promise() {
         seen.refused,
         seen.retries,
         seen.preemptions,
+        seen.displaced,
         seen.pool_hits,
         seen.peer_hits,
         seen.storage_hits,

@@ -12,7 +12,8 @@ mod tokenizer;
 
 pub use files::TextFiles;
 pub use grammar::{
-    Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, SLOW_TOKEN, Tool, TriedGrammar,
+    Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, SLOW_TOKEN, Tool,
+    TriedGrammar,
 };
 pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
 pub use template::{Chat, ChatTemplate, Formats, Rendered};

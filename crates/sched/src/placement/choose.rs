@@ -49,6 +49,11 @@ struct Candidate<'a> {
     /// Tokens that it need not compute, with the donor's if there is one.
     cached: u32,
     donor: Option<Donor>,
+    /// The prefill that goes before the job's first step, and before its prompt's last.
+    wait: f64,
+    backlog: f64,
+    /// Its queue has no place for the job.
+    full: bool,
     fetch: f64,
     compute: f64,
     /// Computing and fetching, weighted by what they cost others.
@@ -64,7 +69,7 @@ impl Candidate<'_> {
     }
 
     fn prompt_ready(&self) -> f64 {
-        self.worker.backlog() + self.fetch + self.compute
+        self.backlog + self.fetch + self.compute
     }
 }
 
@@ -113,8 +118,8 @@ impl Fleet {
             if !demand.open_ended && main.worker.profile.max_length < demand.longest_sequence() {
                 return Err(Unplaced::TooLong { longest: main.worker.profile.max_length });
             }
-            if demand.priority >= 0 && (main.worker.is_full() || choice.refuses_prompt(computer)) {
-                return Err(Unplaced::Overloaded { wait: Duration::from_secs_f64(computer.worker.backlog()) });
+            if demand.priority >= 0 && (main.full || choice.refuses_prompt(computer)) {
+                return Err(Unplaced::Overloaded { wait: Duration::from_secs_f64(computer.wait) });
             }
         }
         Ok(Plan {
@@ -213,13 +218,31 @@ impl<'a> Choice<'a> {
 
         let sequences = worker.sequences().saturating_add(self.demand.choices);
         let tokens = worker.tokens() + u64::from(context);
-        let crowding =
-            f64::max(f64::from(sequences) / f64::from(profile.max_running), tokens as f64 / profile.kv_tokens as f64);
+        let tenant = self.demand.tenant;
+        let crowding = f64::max(
+            (worker.sequences_for(tenant) as f64 + f64::from(self.demand.choices)) / f64::from(profile.max_running),
+            (worker.tokens_for(tenant, context) as f64 + f64::from(context)) / profile.kv_tokens as f64,
+        );
         let step = cost.decode_step(sequences.min(profile.max_running), tokens.min(profile.kv_tokens));
         let answer = self.demand.max_tokens.saturating_sub(self.history.replayed).min(TYPICAL_ANSWER);
         // Past its slots or its pages, a worker serves its sequences in turns.
         let decode = f64::from(answer) * step * crowding.max(1.0);
-        Candidate { worker, cached, donor, fetch, compute, burden, import: transfer(context), step, decode }
+        let (wait, backlog) = (worker.backlog_for(tenant, cost.step), worker.backlog_for(tenant, compute));
+        let full = worker.is_full_for(tenant);
+        Candidate {
+            worker,
+            cached,
+            donor,
+            wait,
+            backlog,
+            full,
+            fetch,
+            compute,
+            burden,
+            import: transfer(context),
+            step,
+            decode,
+        }
     }
 
     /// The worker that gives the tokens, and the one that computes the prompt if that is another.
@@ -309,15 +332,15 @@ impl<'a> Choice<'a> {
             // An equal that would miss the first-token target loses its advantage, so that the others do not idle.
             mixed: wanted.is_some_and(|wanted| {
                 candidate.worker.profile.arithmetic != wanted
-                    || candidate.worker.backlog() > self.settings.first_token_target.as_secs_f64()
+                    || candidate.wait > self.settings.first_token_target.as_secs_f64()
             }),
             ..self.rank(candidate, Side::Prefill)
         };
-        self.best(rank, allowed, |candidate| candidate.worker.backlog() + candidate.burden)
+        self.best(rank, allowed, |candidate| candidate.backlog + candidate.burden)
     }
 
     fn best_local(&self, allowed: impl Fn(&Candidate) -> bool) -> Option<&Candidate<'a>> {
-        let time = |candidate: &Candidate| candidate.worker.backlog() + candidate.burden + candidate.decode;
+        let time = |candidate: &Candidate| candidate.backlog + candidate.burden + candidate.decode;
         self.best(|candidate| self.rank(candidate, Side::Local), allowed, time)
     }
 
@@ -332,8 +355,8 @@ impl<'a> Choice<'a> {
                 // Times are never negative, so their bits sort as they do.
                 Policy::PredictedTime => predicted(candidate).to_bits(),
                 Policy::RoundRobin => 0,
-                Policy::ShortestQueue => candidate.worker.sequences().into(),
-                Policy::FewestTokens => candidate.worker.tokens(),
+                Policy::ShortestQueue => candidate.worker.sequences_for(self.demand.tenant),
+                Policy::FewestTokens => candidate.worker.tokens_for(self.demand.tenant, self.context()),
             };
             (rank(candidate), score, candidate.worker.last_turn)
         };
@@ -348,19 +371,19 @@ impl<'a> Choice<'a> {
             presence: worker.presence,
             other_arithmetic: self.history.arithmetic.is_some_and(|ours| ours != worker.profile.arithmetic),
             other_role: candidate.role() == if side == Side::Prefill { Role::Decode } else { Role::Prefill },
-            refuses: if side == Side::Decode { worker.is_full() } else { self.refuses_prompt(candidate) },
+            refuses: if side == Side::Decode { candidate.full } else { self.refuses_prompt(candidate) },
             avoided: self.history.avoid.contains(&worker.id),
             mixed: false,
         }
     }
 
     fn refuses_prompt(&self, candidate: &Candidate) -> bool {
-        candidate.worker.is_full() || self.is_late(candidate)
+        candidate.full || self.is_late(candidate)
     }
 
-    /// Whether the prefill that is booked on it would outlast the job's patience.
+    /// Whether the prefill that goes before the job would outlast the job's patience.
     fn is_late(&self, candidate: &Candidate) -> bool {
-        candidate.worker.backlog() > self.demand.patience.as_secs_f64()
+        candidate.wait > self.demand.patience.as_secs_f64()
     }
 
     fn pin(&self, side: Side) -> Option<WorkerId> {

@@ -2,27 +2,19 @@
 
 use std::sync::Arc;
 
+use super::load::{Load, Loads};
 use super::{CacheIndex, Demand, History, Links, Plan, Presence, Profile, Settings, Status, WorkerId};
+use crate::{Tenant, TenantId};
 
 /// How many prompts on their way to a worker are remembered, so that a burst with one prefix stays together.
 const MAX_ARRIVING: usize = 8;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Load {
-    legs: u32,
-    /// A leg has one for each choice.
-    sequences: u32,
-    tokens: u64,
-    prefill_tokens: u64,
-    /// Whole microseconds, so that releasing every booking gives exactly zero.
-    prefill_micros: u64,
-}
 
 /// One leg's share of a worker's load. Give it back with [`Fleet::release`].
 #[derive(Debug)]
 #[must_use]
 pub struct Booking {
     worker: WorkerId,
+    tenant: TenantId,
     load: Load,
     names: Option<Arc<[u64]>>,
 }
@@ -42,9 +34,7 @@ pub struct Worker {
     status: Status,
     /// It refused a job because it is stopping, which unlike a cordon is never taken back.
     is_stopping: bool,
-    booked: Load,
-    /// What its last report showed beyond our bookings: other routers' work.
-    foreign: Load,
+    loads: Loads,
     arriving: Vec<Arc<[u64]>>,
     /// Tokens that it was recently given to compute.
     pub(super) intake: u64,
@@ -57,15 +47,7 @@ impl Worker {
     }
 
     pub fn report(&mut self, status: Status) {
-        let prefill_tokens = status.prefill_backlog.saturating_sub(self.booked.prefill_tokens);
-        let legs = status.running.saturating_add(status.waiting).saturating_sub(self.booked.legs);
-        self.foreign = Load {
-            legs,
-            sequences: legs,
-            tokens: status.used_tokens.saturating_sub(self.booked.tokens),
-            prefill_tokens,
-            prefill_micros: (prefill_tokens as f64 * status.cost.token * 1e6) as u64,
-        };
+        self.loads.report(&status);
         self.status = Status { draining: status.draining || self.is_stopping, ..status };
     }
 
@@ -76,25 +58,41 @@ impl Worker {
 
     /// Whether this router has anything open on it.
     pub fn has_bookings(&self) -> bool {
-        self.booked != Load::default()
+        self.loads.has_bookings()
     }
 
     pub fn sequences(&self) -> u32 {
-        self.booked.sequences.saturating_add(self.foreign.sequences)
+        self.loads.total(|load| load.sequences.into()).try_into().unwrap_or(u32::MAX)
     }
 
     pub fn tokens(&self) -> u64 {
-        self.booked.tokens + self.foreign.tokens
+        self.loads.total(|load| load.tokens)
     }
 
-    /// Seconds of prefill ahead of a new prompt.
+    /// Seconds of prefill that it has to do.
     pub fn backlog(&self) -> f64 {
-        self.booked.prefill_micros.saturating_add(self.foreign.prefill_micros) as f64 / 1e6
+        self.loads.total(|load| load.prefill_micros) as f64 / 1e6
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.booked.legs.saturating_add(self.foreign.legs)
-            >= self.profile.max_running.saturating_add(self.profile.max_waiting)
+    /// Seconds of prefill that delay a tenant's new prompt, which itself takes `seconds`.
+    pub(super) fn backlog_for(&self, tenant: Tenant, seconds: f64) -> f64 {
+        self.loads.ahead(tenant, (seconds * 1e6) as u64, |load| load.prefill_micros) as f64 / 1e6
+    }
+
+    /// The sequences that a tenant's new job competes with.
+    pub(super) fn sequences_for(&self, tenant: Tenant) -> u64 {
+        self.loads.ahead(tenant, 1, |load| load.sequences.into())
+    }
+
+    /// The tokens that a tenant's new job competes with, which itself has `tokens`.
+    pub(super) fn tokens_for(&self, tenant: Tenant, tokens: u32) -> u64 {
+        self.loads.ahead(tenant, tokens.into(), |load| load.tokens)
+    }
+
+    /// A full queue still takes a job if it can drop one of a tenant that has more.
+    pub(super) fn is_full_for(&self, tenant: Tenant) -> bool {
+        let places = u64::from(self.profile.max_running) + u64::from(self.profile.max_waiting);
+        self.loads.total(|load| load.legs.into()) >= places && self.loads.would_have_most(tenant.id)
     }
 
     /// Whether it has a free slot, and pages for `tokens` more.
@@ -147,8 +145,7 @@ impl Fleet {
             cache: CacheIndex::new(pages),
             status: Status::default(),
             is_stopping: false,
-            booked: Load::default(),
-            foreign: Load::default(),
+            loads: Loads::default(),
             arriving: Vec::new(),
             intake: 0,
             last_turn: 0,
@@ -197,8 +194,9 @@ impl Fleet {
     /// The leg's prompt is in place: it no longer delays other prompts, and the index now knows its pages.
     pub fn prefilled(&mut self, booking: &mut Booking) {
         let Some(worker) = self.get_mut(booking.worker) else { return };
-        worker.booked.prefill_tokens -= std::mem::take(&mut booking.load.prefill_tokens);
-        worker.booked.prefill_micros -= std::mem::take(&mut booking.load.prefill_micros);
+        let prefill = Load { legs: 0, sequences: 0, tokens: 0, ..booking.load };
+        booking.load -= prefill;
+        worker.loads.release(booking.tenant, prefill);
         if let Some(names) = booking.names.take() {
             worker.arriving.retain(|other| !Arc::ptr_eq(other, &names));
         }
@@ -207,9 +205,7 @@ impl Fleet {
     pub fn release(&mut self, mut booking: Booking) {
         self.prefilled(&mut booking);
         if let Some(worker) = self.get_mut(booking.worker) {
-            worker.booked.legs -= booking.load.legs;
-            worker.booked.sequences -= booking.load.sequences;
-            worker.booked.tokens -= booking.load.tokens;
+            worker.loads.release(booking.tenant, booking.load);
         }
     }
 
@@ -225,18 +221,14 @@ impl Fleet {
             prefill_tokens: (context - from).into(),
             prefill_micros: (worker.status.cost.prefill(from, context).min(1e6) * 1e6) as u64,
         };
-        worker.booked.legs += load.legs;
-        worker.booked.sequences += load.sequences;
-        worker.booked.tokens += load.tokens;
-        worker.booked.prefill_tokens += load.prefill_tokens;
-        worker.booked.prefill_micros += load.prefill_micros;
+        worker.loads.book(demand.tenant, load);
         worker.last_turn = self.turn;
         worker.intake += load.prefill_tokens;
         self.total_intake += load.prefill_tokens;
         let names =
             demand.names.get(worker.profile.arithmetic).filter(|_| worker.arriving.len() < MAX_ARRIVING).cloned();
         worker.arriving.extend(names.clone());
-        Booking { worker: id, load, names }
+        Booking { worker: id, tenant: demand.tenant.id, load, names }
     }
 
     fn position(&self, id: WorkerId) -> Option<usize> {

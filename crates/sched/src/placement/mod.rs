@@ -4,6 +4,7 @@ mod choose;
 mod fleet;
 mod index;
 mod links;
+mod load;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -14,7 +15,7 @@ pub use fleet::{Booking, Fleet, Worker};
 pub use index::CacheIndex;
 pub(crate) use links::{Links, Pair};
 
-use crate::StepCost;
+use crate::{StepCost, Tenant, TenantLoad};
 
 /// One session with one worker. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -85,6 +86,7 @@ pub struct Status {
     /// Seconds for each byte of pages, once it has timed a transfer.
     pub transfer_byte: Option<f64>,
     pub adapters: Vec<u64>,
+    pub tenants: Vec<TenantLoad>,
 }
 
 /// A worker in doubt gets new work only when no other can take it.
@@ -119,6 +121,7 @@ pub struct Demand {
     pub reads_prompt: bool,
     pub adapter: Option<u64>,
     pub pin: Pin,
+    pub tenant: Tenant,
     /// Below 0, the job goes even to a full worker, whose queue then decides.
     pub priority: i32,
     /// How long it may wait before it first runs.

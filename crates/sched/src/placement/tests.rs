@@ -209,6 +209,24 @@ fn what_can_never_fit_or_would_wait_too_long_is_refused() {
 }
 
 #[test]
+fn another_tenants_backlog_refuses_nobody_else_whichever_router_sent_it() {
+    let mut fleet = fleet(settings(), &[Role::Both]);
+    let (busy, first) = (Tenant::named("busy", 1.0), History::default());
+    report(&mut fleet, 0, |status| {
+        (status.running, status.waiting, status.prefill_backlog) = (16, 16, 70_000);
+        status.tenants = vec![TenantLoad { tenant: busy, jobs: 32, prefill_backlog: 70_000 }];
+    });
+    let refusal = Err(Unplaced::Overloaded { wait: Duration::from_secs(70) });
+    assert_eq!(fleet.place(&Demand { tenant: busy, ..demand(1, 10) }, &first), refusal);
+
+    // Beside an equal, the second tenant's own 2 s of prefill take 4.
+    let _booking = dispatch(&mut fleet, &demand(2, 2000));
+    let patient = |seconds| Demand { patience: Duration::from_secs(seconds), ..demand(3, 10) };
+    assert!(fleet.place(&patient(5), &first).is_ok());
+    assert!(matches!(fleet.place(&patient(3), &first), Err(Unplaced::Overloaded { wait }) if wait.as_secs() == 4));
+}
+
+#[test]
 fn a_request_takes_one_place_in_the_queue_however_many_choices_it_has() {
     let mut fleet = fleet(settings(), &[Role::Both]);
     let _booking = dispatch(&mut fleet, &Demand { choices: 128, ..demand(1, 10) });

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Attempt, Cause, End, JobId, LegId, Outcome};
+use crate::TenantId;
 use crate::placement::{Booking, Demand, Fleet, History, Pair, Pin, Unplaced, WorkerId};
 
 /// Workers that may die or fail under a job with no token in between. The job may be what kills them.
@@ -131,6 +132,10 @@ impl Job {
         }
     }
 
+    pub fn tenant(&self) -> TenantId {
+        self.demand.tenant.id
+    }
+
     pub fn is_live(&self, leg: LegId) -> bool {
         self.legs.as_ref().is_some_and(|legs| match &legs.export {
             Some(export) if leg == legs.id.export() => export.booking.is_some(),
@@ -185,6 +190,7 @@ impl Job {
             choices: self.unfinished().map(|choice| (choice.index, choice.generated.clone())).collect(),
             patience: self.deadline.saturating_sub(now).max(least_patience),
             resumed: self.open,
+            decoded_tokens: 0,
         })
     }
 
@@ -226,10 +232,11 @@ impl Job {
             None => Cause::WorkerLost,
             Some(Outcome::Draining) => Cause::Draining,
             Some(Outcome::Cancelled) if legs.moving => Cause::Draining,
-            Some(Outcome::Overloaded) => Cause::Overloaded,
+            Some(Outcome::Overloaded | Outcome::Displaced) => Cause::Overloaded,
             Some(Outcome::RoomFailed | Outcome::Cancelled) if legs.export.is_some() => Cause::RoomFailed,
             Some(_) => Cause::WorkerFailed,
         };
+        self.history.admitted |= outcome == Some(Outcome::Displaced);
         let has_pages = cause == Cause::Draining && !leg.is_export() && legs.main.prefilled;
         self.history.donor = has_pages.then_some(worker);
         if self.open {

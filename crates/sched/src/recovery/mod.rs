@@ -13,10 +13,13 @@ pub use job::WORKER_GRACE;
 use job::{Job, Legs, Verdict};
 use rustc_hash::FxHashMap;
 
+use crate::TenantId;
 use crate::placement::{Demand, Fleet, Plan, Presence, Settings, Unplaced, WorkerId};
 
 /// How often [`Dispatcher::tick`] should be called.
 pub const TICK: Duration = Duration::from_millis(100);
+/// For how many tenants decoded tokens are counted. Beyond that, the counts start again.
+const MAX_TENANTS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(pub u64);
@@ -51,6 +54,8 @@ pub enum Outcome {
     Cancelled,
     Invalid,
     Overloaded,
+    /// It had been admitted, and gave its pages to another tenant.
+    Displaced,
     Draining,
     RoomFailed,
     Failed,
@@ -90,6 +95,8 @@ pub struct Attempt {
     pub patience: Duration,
     /// The client already has the prompt's results.
     pub resumed: bool,
+    /// For the exporter: what decode workers have generated for the job's tenant since an exporter was last told.
+    pub decoded_tokens: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,6 +122,8 @@ pub struct Dispatcher {
     jobs: FxHashMap<JobId, Job>,
     /// Jobs between attempts, and when each may try again.
     parked: Vec<(Duration, JobId)>,
+    /// Each tenant's [`Attempt::decoded_tokens`] so far.
+    decoded: FxHashMap<TenantId, u32>,
     actions: VecDeque<Action>,
     next_job: u64,
 }
@@ -122,7 +131,14 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(settings: Settings) -> Self {
         let fleet = Fleet::new(settings);
-        Self { fleet, jobs: FxHashMap::default(), parked: Vec::new(), actions: VecDeque::new(), next_job: 0 }
+        Self {
+            fleet,
+            jobs: FxHashMap::default(),
+            parked: Vec::new(),
+            decoded: FxHashMap::default(),
+            actions: VecDeque::new(),
+            next_job: 0,
+        }
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
@@ -147,7 +163,7 @@ impl Dispatcher {
     pub fn submit(&mut self, demand: Demand, choices: &[u32], now: Duration) -> Result<JobId, Unplaced> {
         let (id, mut job) = (JobId(self.next_job), Job::new(demand, choices, now));
         match job.start(id, &mut self.fleet, now) {
-            Ok(attempt) => self.actions.push_back(Action::Start(attempt)),
+            Ok(attempt) => self.begin(attempt, job.tenant()),
             Err(Unplaced::NoWorker) if now < job.waits_until => self.parked.push((now, id)),
             Err(unplaced) => return Err(unplaced),
         }
@@ -177,8 +193,13 @@ impl Dispatcher {
 
     /// Records a token, and says whether it is part of the answer.
     pub fn token(&mut self, leg: LegId, choice: u32, token: u32, last: bool) -> bool {
-        !leg.is_export()
-            && self.jobs.get_mut(&leg.job()).is_some_and(|job| job.is_live(leg) && job.accept(choice, token, last))
+        let Some(job) = self.jobs.get_mut(&leg.job()).filter(|job| !leg.is_export() && job.is_live(leg)) else {
+            return false;
+        };
+        if job.legs.as_ref().is_some_and(|legs| legs.pair.is_some()) {
+            self.decoded.entry(job.tenant()).and_modify(|tokens| *tokens = tokens.saturating_add(1));
+        }
+        job.accept(choice, token, last)
     }
 
     pub fn ended(&mut self, leg: LegId, outcome: Outcome, now: Duration) {
@@ -289,10 +310,21 @@ impl Dispatcher {
         }
     }
 
+    fn begin(&mut self, mut attempt: Attempt, tenant: TenantId) {
+        if attempt.plan.exporter.is_some() {
+            if self.decoded.len() > MAX_TENANTS {
+                self.decoded.clear();
+            }
+            attempt.decoded_tokens = self.decoded.insert(tenant, 0).unwrap_or(0);
+        }
+        self.actions.push_back(Action::Start(attempt));
+    }
+
     fn restart(&mut self, id: JobId, now: Duration) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        let tenant = job.tenant();
         match job.start(id, &mut self.fleet, now) {
-            Ok(attempt) => self.actions.push_back(Action::Start(attempt)),
+            Ok(attempt) => self.begin(attempt, tenant),
             Err(Unplaced::NoWorker) if now < job.waits_until => self.parked.push((now, id)),
             Err(unplaced) => self.end(id, End::Unplaced(unplaced)),
         }

@@ -290,3 +290,13 @@ fn a_job_that_will_not_queue_gets_the_time_to_start_only_where_there_is_room() {
     story.actions();
     assert_eq!(story.attempt.patience, Duration::from_millis(1));
 }
+
+#[test]
+fn a_job_that_gives_its_pages_to_another_tenant_is_never_refused_for_it() {
+    let mut story = Story::begin(&TWO_PAIRS, demand(1, 100));
+    for round in 1..=4 {
+        let (last, ended) = (story.attempt.leg, story.end_main(Outcome::Displaced));
+        assert!(!ended.iter().chain(&story.tick(1000 * round)).any(|action| matches!(action, Action::End(..))));
+        assert!(story.attempt.leg != last && story.attempt.plan.exporter.is_some());
+    }
+}

@@ -1,4 +1,4 @@
-//! Who gets pages, and who gives them up.
+//! Giving out pages.
 //!
 //! Pages are taken in one order across the cluster: the importer's, all at once, and then the exporter's.
 
@@ -6,36 +6,57 @@ use std::time::Duration;
 
 use baton_kv::Lease;
 
+use super::claims::Claim;
 use super::job::{Job, Residence, Stage};
 use super::{JobId, Outcome, Route, Scheduler};
 
 /// Pages kept back for each running sequence to grow into, so that admitting one seldom preempts another.
 const HEADROOM_PAGES: usize = 2;
 
+/// Why a sequence got no pages.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shortage {
+    /// The pages that it would hold.
+    pub wanted: usize,
+    /// How many others would have to let go of, unless writes to storage are already doing so.
+    pub missing: usize,
+}
+
 impl Scheduler {
-    /// Gives pages to jobs and preempted sequences in rank order, and stops at the first that must wait.
+    /// Gives pages to jobs and preempted sequences in turn, and stops at the first that must wait.
     pub(super) fn admit(&mut self, now: Duration) {
         loop {
-            let resumable = self.active_jobs().find_map(|job| Some((job.rank, job.next_to_resume()?)));
-            let queued = self.queue.first().map(|&rank| (rank, 0));
-            let Some((rank, index)) = resumable.into_iter().chain(queued).min() else { return };
-            if !self.has_slot(rank.holds_nothing) {
-                return;
+            let export = self.next_claim(true);
+            if export.is_some_and(|claim| self.advance(&claim, now)) {
+                continue;
             }
-            if self.give_pages(rank.id, index) {
-                if self.queue.remove(&rank) {
-                    self.active.insert(rank);
-                    self.start(rank.id, now);
-                }
-            } else if !self.unblock(rank.id) {
+            // An export that must wait holds up its own tenant and those whose turn is later. Nothing but an export ever
+            // holds up an export, or two workers could wait for each other.
+            let may_pass =
+                |claim: &Claim| export.is_none_or(|it| it.tenant != claim.tenant && claim.turn() < it.turn());
+            if !self.next_claim(false).filter(may_pass).is_some_and(|claim| self.advance(&claim, now)) {
                 return;
             }
         }
     }
 
-    fn has_slot(&self, decodes: bool) -> bool {
-        let alike = self.active_jobs().filter(|job| job.is_export() != decodes);
-        alike.map(|job| job.residents().count()).sum::<usize>() < self.limits.max_running
+    /// Grants a claim, or removes something that stands in its way. Returns false if it must wait.
+    fn advance(&mut self, claim: &Claim, now: Duration) -> bool {
+        let &Claim { tenant, rank, index, .. } = claim;
+        if !self.has_slot(claim) {
+            return false;
+        }
+        if let Err(shortage) = self.give_pages(rank.id, index) {
+            return self.unblock(rank.id) || self.reclaim(claim, shortage, now);
+        }
+        if self.queue.remove(&(tenant, rank)) {
+            self.active.insert(rank);
+            self.start(rank.id, now);
+        } else {
+            // A preempted export may find all its pages cached, and then no step would send them.
+            self.send_ready_pages(rank.id, now);
+        }
+        true
     }
 
     /// What running sequences may soon need. An export ignores imports, which may be waiting for it.
@@ -49,10 +70,10 @@ impl Scheduler {
     }
 
     /// Reserves pages for all the tokens of a sequence and one more, starting from the longest prefix at hand.
-    fn give_pages(&mut self, id: JobId, index: usize) -> bool {
+    fn give_pages(&mut self, id: JobId, index: usize) -> Result<(), Shortage> {
         let page_tokens = self.limits.page_tokens;
         let spare = self.headroom(self.jobs[&id].is_export());
-        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        let Some(job) = self.jobs.get_mut(&id) else { return Err(Shortage::default()) };
         job.name_pages(index);
         let mut reusable = job.reusable_pages(index);
         if let (Route::Import(room), Stage::Waiting) = (job.route, job.stage) {
@@ -74,9 +95,9 @@ impl Scheduler {
             None => Residence::new(hit, cached, page_tokens),
         };
         if !self.pool.grow(&mut residence.lease, wanted, spare) {
-            let missing = wanted.saturating_sub(residence.lease.len());
-            self.saves.give_way(self.pool.shortfall(missing + spare), &mut self.outbox);
-            return false;
+            let missing = self.pool.shortfall(wanted.saturating_sub(residence.lease.len()) + spare);
+            let freeing = self.saves.give_way(missing, &mut self.outbox);
+            return Err(Shortage { wanted, missing: if freeing { 0 } else { missing } });
         }
         if job.stage.is_waiting() {
             self.saves.used_again(&sequence.names[..cached / page_tokens], &self.pool);
@@ -85,7 +106,7 @@ impl Scheduler {
         }
         job.sequences[index].residence = Some(residence);
         job.release_trunk();
-        true
+        Ok(())
     }
 
     /// Removes a cause of waiting that time would not remove. Returns whether there was one.
@@ -112,50 +133,5 @@ impl Scheduler {
         }
         job.since = now;
         self.fill(id, now);
-    }
-
-    /// Makes sure that every running sequence has a page for its last token, preempting the least urgent
-    /// ones if need be. Returns false if that has to wait for steps in flight, or for pages on their way back.
-    pub(super) fn make_room(&mut self, now: Duration) -> bool {
-        loop {
-            let (pool, page_tokens) = (&self.pool, self.limits.page_tokens);
-            let short = self.active.iter().any(|rank| {
-                let sequences = self.jobs.get_mut(&rank.id).into_iter().flat_map(|job| &mut job.sequences);
-                sequences.into_iter().any(|sequence| {
-                    let pages = sequence.tokens.len().div_ceil(page_tokens);
-                    let lease = sequence.residence.as_mut().map(|residence| &mut residence.lease);
-                    lease.is_some_and(|lease| lease.len() < pages && !pool.grow(lease, pages, 0))
-                })
-            });
-            if !short {
-                return true;
-            }
-            let freeing =
-                self.saves.give_way(self.pool.shortfall(1).max(1), &mut self.outbox) || self.imports.awaits_fence();
-            if freeing || !self.in_flight.is_empty() || !self.preempt_one(now) {
-                return false;
-            }
-        }
-    }
-
-    /// Takes the pages of the least urgent sequence. Its full pages stay cached, and it resumes from them.
-    fn preempt_one(&mut self, now: Duration) -> bool {
-        let holds = |job: &&Job| job.stage == Stage::Running && !job.is_export() && job.residents().next().is_some();
-        let Some(victim) = self.active_jobs().rev().find(holds).map(|job| job.rank) else { return false };
-        // An import loses the work of its sender, so being younger is not enough to make it yield.
-        let less_urgent = self.active_jobs().rev().take_while(|job| job.rank.priority > victim.priority);
-        let import = less_urgent.filter(|job| !job.is_export()).find_map(|job| self.imports.open(job.stage));
-        if let Some(transfer) = import {
-            self.preempt_import(transfer, now);
-            return true;
-        }
-        let Some(job) = self.jobs.get_mut(&victim.id) else { return false };
-        job.sequences.iter_mut().rev().find_map(|sequence| sequence.residence.take());
-        job.tally.preemptions += 1;
-        self.counters.preemptions += 1;
-        if job.residents().next().is_none() {
-            job.trunk = None;
-        }
-        true
     }
 }

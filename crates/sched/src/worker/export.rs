@@ -50,6 +50,10 @@ impl Exports {
         self.transfers.is_empty()
     }
 
+    pub fn has_sent(&self, transfer: TransferId) -> bool {
+        self.transfers.get(&transfer).is_some_and(|export| !export.sent.is_empty())
+    }
+
     /// Closes the room of a job that ended, unless the room was never that job's.
     pub fn close(&mut self, room: RoomId, job: JobId, outcome: &Outcome, outbox: &mut Outbox) {
         match self.rooms.get(&room) {
@@ -141,7 +145,7 @@ impl Scheduler {
             self.active.insert(job.rank);
             self.commit(id, transfer, now);
         } else {
-            self.queue.insert(job.rank);
+            self.queue.insert((job.tenant, job.rank));
         }
     }
 

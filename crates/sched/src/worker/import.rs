@@ -172,17 +172,16 @@ impl Scheduler {
         }
     }
 
-    /// Stops an import so that more urgent sequences can have its pages. A room cannot be opened again, so its job goes
-    /// back to the router. Any other job is left to be preempted like a running one.
-    pub(super) fn preempt_import(&mut self, transfer: TransferId, now: Duration) {
-        const REASON: &str = "a more urgent request needed its pages";
+    /// Stops an import so that other sequences can have its pages. A room cannot be opened again, so its job goes
+    /// back to the router with `outcome`. Any other job is left to be preempted like a running one.
+    pub(super) fn preempt_import(&mut self, transfer: TransferId, outcome: Outcome, now: Duration) {
         let Some(&Import { job, origin, .. }) = self.imports.transfers.get(&transfer) else { return };
         self.imports.preempted = Some((transfer, now + PREEMPTED_FENCE_WAIT));
         if let Origin::Room { .. } = origin {
             self.counters.preemptions += 1;
-            self.end(job, Outcome::Overloaded(REASON));
+            self.end(job, outcome);
         } else {
-            self.fail_import(transfer, REASON.into());
+            self.fail_import(transfer, outcome.to_string());
         }
     }
 
@@ -211,6 +210,10 @@ impl Scheduler {
                 (gained.end, None)
             }
         };
+        if let Origin::Room { .. } = origin {
+            // Another worker computed them, but it is here that the tenants' prompts are let into the cluster.
+            self.shares.charge(job.tenant, computed - gained.start);
+        }
         job.credit_cached(gained);
         if let Some(residence) = &mut job.sequences[0].residence {
             residence.skip_to(computed);

@@ -7,8 +7,9 @@ use std::time::Duration;
 use baton_kv::{Lease, MediaSpan, PageName};
 
 use super::{ChoiceSpec, Finish, JobId, JobSpec, PrefillReport, Route, Tally, TransferId};
+use crate::TenantId;
 
-/// The order in which jobs get pages and steps.
+/// The order in which one tenant's jobs get pages and steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     /// False for exports, which go first: their importers already hold pages.
@@ -72,6 +73,10 @@ pub(super) struct Sequence {
     pub residence: Option<Residence>,
     /// Guesses at the next tokens, for the next step only.
     pub draft: Vec<u32>,
+    /// For how many steps in a row it could have decoded, and had no place.
+    pub steps_missed: u64,
+    /// How far it had come when it was preempted. Its tenant is not charged for those tokens again.
+    pub paid: usize,
 }
 
 impl Sequence {
@@ -93,6 +98,7 @@ pub(super) struct Trunk {
 }
 
 pub(super) struct Job {
+    pub tenant: TenantId,
     pub rank: Rank,
     pub route: Route,
     pub stage: Stage,
@@ -137,6 +143,8 @@ impl Job {
             names: vec![],
             residence: None,
             draft: vec![],
+            steps_missed: 0,
+            paid: 0,
         };
         let joined = |choice: &ChoiceSpec| [&prompt[..], &choice.generated].concat();
         let sequences = match (route, choices.first()) {
@@ -153,6 +161,7 @@ impl Job {
             }
         };
         Self {
+            tenant: spec.tenant.id,
             rank: Rank { holds_nothing: !matches!(route, Route::Export(_)), priority: spec.priority, id },
             route,
             stage: Stage::Waiting,
@@ -299,6 +308,12 @@ impl Job {
     /// An export whose importer has no pages for it yet. It waits for that worker, and not for this one.
     pub fn awaits_offer(&self) -> bool {
         self.is_export() && self.export.is_none()
+    }
+
+    /// The tokens that its tenant has yet to be charged for before the first is drawn.
+    pub fn owed(&self) -> usize {
+        let (Some(_), Some(first)) = (self.report, self.sequences.first()) else { return 0 };
+        first.tokens.len() - first.residence.as_ref().map_or(0, |residence| residence.scheduled).max(first.paid)
     }
 
     pub fn backlog(&self) -> usize {

@@ -4,16 +4,23 @@
 //! every [`Action`]. Nothing here reads a clock or touches a page's bytes.
 
 mod admit;
+mod claims;
 mod export;
+mod express;
+#[cfg(test)]
+mod fairness_tests;
 mod import;
 mod job;
 mod plan;
+mod preempt;
 mod record;
 mod saves;
+mod shares;
 #[cfg(test)]
 mod storage_tests;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -24,11 +31,17 @@ use baton_kv::{PageId, Pool};
 
 pub use types::*;
 
+use crate::{TenantId, TenantLoad};
 use export::Exports;
+use express::Express;
 use import::Imports;
 use job::{Job, Rank, Stage};
 use record::Flight;
 use saves::Saves;
+use shares::{ByTenant, Shares};
+
+/// How many tenants a worker names in its load.
+const MAX_REPORTED_TENANTS: usize = 64;
 
 /// Actions for the caller, and the source of transfer ids.
 #[derive(Default)]
@@ -53,9 +66,11 @@ pub struct Scheduler {
     pool: Pool,
     jobs: BTreeMap<JobId, Job>,
     /// Jobs that hold no pages and could take them.
-    queue: BTreeSet<Rank>,
+    queue: BTreeSet<(TenantId, Rank)>,
     /// Jobs that have been given pages.
     active: BTreeSet<Rank>,
+    shares: Shares,
+    express: Express,
     imports: Imports,
     exports: Exports,
     saves: Saves,
@@ -76,6 +91,8 @@ impl Scheduler {
             jobs: BTreeMap::new(),
             queue: BTreeSet::new(),
             active: BTreeSet::new(),
+            shares: Shares::default(),
+            express: Express::default(),
             imports: Imports::default(),
             exports: Exports::default(),
             in_flight: VecDeque::new(),
@@ -93,12 +110,15 @@ impl Scheduler {
         if let Err(outcome) = refusal {
             return self.outbox.push(Action::Ended { job: id, outcome, tally: Tally::default() });
         }
+        self.shares.join(spec.tenant);
+        let decoded_tokens = spec.decoded_tokens;
         let job = Job::new(id, spec, self.limits.page_tokens, now);
-        let (rank, route) = (job.rank, job.route);
+        self.classify(&job, decoded_tokens);
+        let (tenant, rank, route) = (job.tenant, job.rank, job.route);
         self.jobs.insert(id, job);
         match route {
             Route::Export(room) => self.expect_offer(id, room, now),
-            Route::Local | Route::Import(_) => _ = self.queue.insert(rank),
+            Route::Local | Route::Import(_) => _ = self.queue.insert((tenant, rank)),
         }
         if self.waiting() > self.limits.max_waiting {
             self.admit(now);
@@ -106,21 +126,28 @@ impl Scheduler {
         }
     }
 
-    /// Ends the least urgent job that holds no pages here or on a peer, if too many wait.
+    /// If too many wait, ends a job of the tenant that has the most waiting: its least urgent that holds no pages on a
+    /// peer. Weights play no part, since a place in the queue is no service.
     fn shed(&mut self) {
         if self.waiting() <= self.limits.max_waiting {
             return;
         }
-        let waiting = self.jobs.values().filter(|job| job.stage.is_waiting());
-        if let Some(rank) = waiting.map(|job| (job.export.is_none(), job.rank.priority, job.rank.id)).max() {
-            self.end(rank.2, Outcome::Overloaded("the queue is full"));
+        let waiting = || self.jobs.values().filter(|job| job.stage.is_waiting());
+        let mut counts = ByTenant::<usize>::new();
+        waiting().for_each(|job| *counts.entry(job.tenant).or_default() += 1);
+        if let Some(job) =
+            waiting().max_by_key(|job| (counts[&job.tenant], job.export.is_none(), job.rank.priority, job.rank.id))
+        {
+            self.end(job.rank.id, Outcome::Overloaded("the queue is full"));
         }
     }
 
     /// Ends a job and lets go of all it holds. Every outcome takes this one path; a second call does nothing.
     pub fn end(&mut self, id: JobId, outcome: Outcome) {
         let Some(job) = self.jobs.remove(&id) else { return };
-        self.queue.remove(&job.rank);
+        self.shares.leave(job.tenant);
+        self.express.remove(id);
+        self.queue.remove(&(job.tenant, job.rank));
         self.active.remove(&job.rank);
         job.sequences.iter().for_each(|sequence| self.saves.finished(sequence, &self.pool));
         if let Stage::Filling(transfer) = job.stage {
@@ -255,14 +282,38 @@ impl Scheduler {
         self.jobs.values().filter(|job| !job.awaits_offer()).map(Job::backlog).sum()
     }
 
-    /// About how many of them the next step will take.
+    /// The tenants with the most jobs.
+    pub fn tenant_loads(&self) -> Vec<TenantLoad> {
+        let mut backlogs = ByTenant::<usize>::new();
+        for job in self.jobs.values().filter(|job| job.report.is_some() && !job.awaits_offer()) {
+            *backlogs.entry(job.tenant).or_default() += job.backlog();
+        }
+        let loads = self.shares.tenants().map(|(tenant, jobs)| {
+            let prefill_backlog = backlogs.get(&tenant.id).map_or(0, |&tokens| tokens as u64);
+            TenantLoad { tenant, jobs: jobs as u32, prefill_backlog }
+        });
+        let mut loads: Vec<TenantLoad> = loads.collect();
+        loads.sort_by_key(|load| std::cmp::Reverse(load.jobs));
+        loads.truncate(MAX_REPORTED_TENANTS);
+        loads
+    }
+
+    /// About how many prompt tokens the next step will take.
     pub fn next_prefill_tokens(&self) -> usize {
         self.prefill_backlog().min(self.prompt_budget())
     }
 
+    /// Inputs are taken only between steps, so steps are short while a stream or an express job may be waiting for one.
     fn prompt_budget(&self) -> usize {
-        let streaming = self.active_jobs().any(|job| job.report.is_none() && job.residents().next().is_some());
-        self.limits.prefill_tokens.min(if streaming { self.limits.mixed_prefill_tokens } else { usize::MAX })
+        let short = !self.express.is_empty() || self.is_streaming();
+        // A quiet tenant may come at any time. Half a step leaves it the other half for its handoff, or for the second step
+        // that a GPU has queued.
+        let most = self.limits.prefill_tokens.div_ceil(if self.shares.has_been_shared() { 2 } else { 1 });
+        most.min(if short { self.limits.mixed_prefill_tokens } else { usize::MAX })
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.active_jobs().any(|job| job.report.is_none() && job.residents().next().is_some())
     }
 
     /// The active jobs, most urgent first.

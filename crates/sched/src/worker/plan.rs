@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::job::Job;
 use super::record::{Flight, FlightChunk};
+use super::shares::ByTenant;
 use super::{Chunk, Decoding, JobId, Limits, Scheduler, Step};
 
 /// A step being put together.
@@ -14,6 +15,10 @@ use super::{Chunk, Decoding, JobId, Limits, Scheduler, Step};
 struct Draft {
     step: Step,
     flight: Flight,
+    /// Prompt pages that this step or one in flight completes.
+    claimed: FxHashSet<PageName>,
+    /// How many sequences each tenant decodes.
+    decodes: ByTenant<usize>,
 }
 
 impl Scheduler {
@@ -63,13 +68,17 @@ impl Scheduler {
         let running: Vec<JobId> = self.active_jobs().filter(|job| job.can_run()).map(|job| job.rank.id).collect();
         running.iter().for_each(|&id| self.adopt_cached_pages(id, now));
 
-        let mut draft = Draft::default();
+        let claimed = self.in_flight.iter().flat_map(|step| &step.claims).copied().collect();
+        let mut draft = Draft { claimed, ..Draft::default() };
         let guesses = self.plan_decodes(&running, &mut draft);
         draft.flight.decodes = !draft.step.chunks.is_empty();
-        self.plan_prompts(&running, &mut draft, self.prompt_budget().min(self.limits.prefill_tokens - guesses));
+        let prefilled = self.plan_prompts(&running, &mut draft, self.limits.prefill_tokens - guesses);
+        self.counters.prefilled += prefilled as u64;
+        self.express.spend(prefilled);
         if draft.step.chunks.is_empty() {
             return None;
         }
+        self.settle_shares();
         for chunk in &draft.step.chunks {
             self.jobs.entry(chunk.job).and_modify(|job| job.note_first_step(now));
         }
@@ -109,34 +118,65 @@ impl Scheduler {
     fn plan_decodes(&mut self, running: &[JobId], draft: &mut Draft) -> usize {
         // With a pipeline, each step takes its share of the sequences so that every stage has work.
         let residents: usize = self.active_jobs().map(|job| job.residents().count()).sum();
-        let share = residents.div_ceil(self.limits.stages);
+        let places = residents.div_ceil(self.limits.stages).min(self.limits.max_running);
+        let mut sequences = Vec::new();
+        for job in running.iter().filter_map(|id| self.jobs.get(id)) {
+            let can_decode = |&index: &usize| job.sequences[index].is_decoding() && job.runnable(index) > 0;
+            sequences.extend((0..job.sequences.len()).filter(can_decode).map(|index| (job.rank.id, index)));
+        }
+        if sequences.len() > if self.shares.is_shared() { places } else { self.limits.max_running } {
+            self.share_places(&mut sequences, places);
+        }
         // Half the prompt budget is always left to prompts.
         let (allowed, mut guesses) = (self.limits.prefill_tokens / 2, 0);
-        for id in running {
-            let Some(job) = self.jobs.get_mut(id) else { continue };
-            for index in 0..job.sequences.len() {
-                let is_ready = job.runnable(index) > 0;
-                let sequence = &mut job.sequences[index];
-                if !is_ready || !sequence.is_decoding() || draft.step.chunks.len() == share {
-                    continue;
-                }
-                let Some(residence) = &mut sequence.residence else { continue };
-                sequence.draft.truncate(allowed - guesses);
-                let pages = (sequence.tokens.len() + sequence.draft.len()).div_ceil(self.limits.page_tokens);
-                // A guess is never worth a preemption.
-                if !self.pool.grow(&mut residence.lease, pages, residents) {
-                    sequence.draft.truncate(residence.lease.len() * self.limits.page_tokens - sequence.tokens.len());
-                }
-                guesses += sequence.draft.len();
-                draft.take(job, index, 1, self.limits.page_tokens);
+        for (id, index) in sequences.into_iter().take(places) {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            let sequence = &mut job.sequences[index];
+            let Some(residence) = &mut sequence.residence else { continue };
+            sequence.steps_missed = 0;
+            sequence.draft.truncate(allowed - guesses);
+            let pages = (sequence.tokens.len() + sequence.draft.len()).div_ceil(self.limits.page_tokens);
+            // A guess is never worth a preemption.
+            if !self.pool.grow(&mut residence.lease, pages, residents) {
+                sequence.draft.truncate(residence.lease.len() * self.limits.page_tokens - sequence.tokens.len());
             }
+            guesses += sequence.draft.len();
+            draft.take(job, index, 1, self.limits.page_tokens);
+            *draft.decodes.entry(job.tenant).or_default() += 1;
+            self.shares.charge(job.tenant, 1);
         }
         guesses
     }
 
-    fn plan_prompts(&mut self, running: &[JobId], draft: &mut Draft, budget: usize) {
+    /// Returns how many prompt tokens it took, which is at most `limit`.
+    fn plan_prompts(&mut self, running: &[JobId], draft: &mut Draft, limit: usize) -> usize {
+        // Express prompts have the step to themselves. They get twice the tokens of its streams, which therefore add
+        // only half to their time.
+        let express: Vec<JobId> = running.iter().copied().filter(|&id| self.express.contains(id)).collect();
+        if !express.is_empty() {
+            let beside_streams = self.limits.mixed_prefill_tokens.max(2 * draft.step.chunks.len());
+            let budget = if self.is_streaming() { beside_streams.min(limit) } else { limit };
+            let taken = self.take_prompts(&express, draft, budget);
+            if taken > 0 {
+                return taken;
+            }
+        }
+        let budget = self.prompt_budget().min(limit);
+        if !self.shares.is_shared() {
+            return self.take_prompts(running, draft, budget);
+        }
+        // What a tenant cannot use goes to the next.
+        let (mut offered, mut taken) = (0, 0);
+        for portion in self.share_prompts(running, &draft.decodes, budget, limit) {
+            offered += portion.tokens;
+            taken += self.take_prompts(&portion.jobs, draft, offered - taken);
+        }
+        taken
+    }
+
+    /// Takes prompt tokens of these jobs in their order, and returns how many.
+    fn take_prompts(&mut self, running: &[JobId], draft: &mut Draft, budget: usize) -> usize {
         let page_tokens = self.limits.page_tokens;
-        let mut claimed: FxHashSet<PageName> = self.in_flight.iter().flat_map(|step| &step.claims).copied().collect();
         let mut left = budget;
         // First, with half the budget, prompts that are nearly done, so that they do not wait behind a long one.
         for short_only in [true, false] {
@@ -152,18 +192,22 @@ impl Scheduler {
                     let pages = residence.scheduled / page_tokens..(residence.scheduled + count) / page_tokens;
                     if job.report.is_some() && !residence.foreign {
                         // Another job is computing this very page: adopt it after that step.
-                        if pages.start < job.reusable_pages(index) && claimed.contains(&sequence.names[pages.start]) {
+                        if pages.start < job.reusable_pages(index)
+                            && draft.claimed.contains(&sequence.names[pages.start])
+                        {
                             continue;
                         }
-                        claimed.extend(&sequence.names[pages.clone()]);
+                        draft.claimed.extend(&sequence.names[pages.clone()]);
                         draft.flight.claims.extend(&sequence.names[pages]);
                     }
+                    self.shares
+                        .charge(job.tenant, count.min((residence.scheduled + count).saturating_sub(sequence.paid)));
                     draft.take(job, index, count, page_tokens);
                     left -= count;
                 }
             }
         }
-        self.counters.prefilled += (budget - left) as u64;
+        budget - left
     }
 }
 

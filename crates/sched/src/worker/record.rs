@@ -79,6 +79,7 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let Some(mut report) = job.report.take() else { return };
         report.prefill = now.saturating_sub(job.since);
+        self.express.remove(id);
         self.outbox.push(Action::Prefilled { job: id, report });
         if let (true, Some(first)) = (job.sequences.len() > 1, &job.sequences[0].residence) {
             let tokens = job.prompt_len - 1;
@@ -107,6 +108,7 @@ impl Scheduler {
         if let Some(residence) = &mut job.sequences[index].residence {
             residence.skip_to(chunk.end + right_guesses);
         }
+        self.shares.charge(job.tenant, right_guesses);
         job.tally.verify_steps += u32::from(!chunk.guesses.is_empty());
         job.tally.accepted_tokens += right_guesses as u32;
         self.counters.drafted += chunk.guesses.len() as u64;

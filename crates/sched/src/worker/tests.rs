@@ -53,7 +53,7 @@ pub fn actions(scheduler: &mut Scheduler) -> Vec<Action> {
     std::iter::from_fn(|| scheduler.next_action()).collect()
 }
 
-fn endings(scheduler: &mut Scheduler) -> Vec<(u64, Outcome)> {
+pub fn endings(scheduler: &mut Scheduler) -> Vec<(u64, Outcome)> {
     let ending = |action| if let Action::Ended { job, outcome, .. } = action { Some((job.0, outcome)) } else { None };
     actions(scheduler).into_iter().filter_map(ending).collect()
 }

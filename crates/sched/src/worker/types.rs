@@ -47,7 +47,8 @@ pub enum WritePolicy {
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub page_tokens: usize,
-    /// Sequences that hold pages. Exports are counted apart, so that imports can never crowd them out.
+    /// The sequences that decode in one step, and the slots for sequences that hold pages. Exports have slots of their
+    /// own, so that imports can never crowd them out.
     pub max_running: usize,
     pub max_waiting: usize,
     /// Prompt tokens in one step.
@@ -151,6 +152,8 @@ pub enum Outcome {
     Cancelled,
     Invalid(String),
     Overloaded(&'static str),
+    /// An import that gave its pages to another tenant. The router sends it again.
+    Displaced,
     Draining,
     RoomFailed(String),
     Failed(String),
@@ -161,6 +164,7 @@ impl fmt::Display for Outcome {
         formatter.write_str(match self {
             Self::Done => "done",
             Self::Cancelled => "cancelled",
+            Self::Displaced => "another tenant needed its pages",
             Self::Draining => "the worker is stopping",
             Self::Overloaded(reason) => reason,
             Self::Invalid(reason) | Self::RoomFailed(reason) | Self::Failed(reason) => reason,

@@ -136,6 +136,7 @@ impl Node {
             cost: self.learned,
             transfer_byte: Some(TRANSFER_BYTE),
             adapters: Vec::new(),
+            tenants: self.scheduler.tenant_loads(),
         }
     }
 }
@@ -392,6 +393,7 @@ fn reported(outcome: &Outcome) -> recovery::Outcome {
         Outcome::Cancelled => recovery::Outcome::Cancelled,
         Outcome::Invalid(reason) => panic!("the router sent an invalid job: {reason}"),
         Outcome::Overloaded(_) => recovery::Outcome::Overloaded,
+        Outcome::Displaced => recovery::Outcome::Displaced,
         Outcome::Draining => recovery::Outcome::Draining,
         Outcome::RoomFailed(_) => recovery::Outcome::RoomFailed,
         Outcome::Failed(_) => recovery::Outcome::Failed,

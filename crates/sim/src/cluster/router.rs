@@ -137,6 +137,7 @@ impl Cluster {
             choices: ask.choices,
             names: vec![names.iter().map(PageName::short).collect()],
             reads_prompt: ask.read_from.is_some(),
+            tenant: ask.tenant,
             priority: ask.priority,
             patience: self.config.patience,
             ..Demand::default()
@@ -226,7 +227,10 @@ impl Cluster {
                 }
                 dispatcher.prefilled(leg);
             }
-            (LegEvent::Ended(outcome), _) => dispatcher.ended(leg, outcome, now),
+            (LegEvent::Ended(outcome), _) => {
+                self.records[flight.request].displaced += u32::from(outcome == Outcome::Displaced);
+                dispatcher.ended(leg, outcome, now);
+            }
         }
     }
 
@@ -277,7 +281,8 @@ impl Cluster {
         self.ended.push(request);
     }
 
-    fn start(&mut self, router: usize, Attempt { leg, plan, room_tokens, choices, patience, resumed }: Attempt) {
+    fn start(&mut self, router: usize, attempt: Attempt) {
+        let Attempt { leg, plan, room_tokens, choices, patience, resumed, decoded_tokens } = attempt;
         let request = self.routers[router].flights[&leg.job()].request;
         let ask = &self.asks[request];
         let node = |worker: WorkerId| self.routers[router].links.get(&worker).map(|&link| self.links[link].node);
@@ -302,6 +307,7 @@ impl Cluster {
         let room = Room { id: RoomId(self.rng.random()), tokens: room_tokens as usize };
         let import = JobSpec { route: Route::Import(room), donor_tokens: 0, ..spec.clone() };
         self.order(router, plan.main, leg, start(import, exporter));
-        self.order(router, exporter_id, leg.export(), start(JobSpec { route: Route::Export(room), ..spec }, donor));
+        let export = JobSpec { route: Route::Export(room), decoded_tokens: decoded_tokens as usize, ..spec };
+        self.order(router, exporter_id, leg.export(), start(export, donor));
     }
 }

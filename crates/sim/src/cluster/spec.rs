@@ -107,12 +107,23 @@ pub struct Record {
     /// Attempts that were given up, and how many of those because a worker was lost.
     pub retries: u32,
     pub workers_lost: u32,
+    /// How many gave their pages to another tenant.
+    pub displaced: u32,
     pub end: Option<(End, Duration)>,
 }
 
 impl Record {
     pub(super) fn new(sent: Duration, ask: &Ask) -> Self {
         let tokens = vec![Vec::new(); ask.choices as usize];
-        Self { sent, tokens, stopped: Vec::new(), cached_tokens: 0, retries: 0, workers_lost: 0, end: None }
+        Self {
+            sent,
+            tokens,
+            stopped: Vec::new(),
+            cached_tokens: 0,
+            retries: 0,
+            workers_lost: 0,
+            displaced: 0,
+            end: None,
+        }
     }
 }

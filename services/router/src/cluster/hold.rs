@@ -3,6 +3,7 @@
 //! They are held before they are tokenized, since the next worker may bring other files.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use baton_sched::recovery::{TICK, WORKER_GRACE};
@@ -34,20 +35,23 @@ struct Entry {
     aborted: bool,
 }
 
-/// By the order of arrival.
 #[derive(Default)]
-pub(super) struct Held(Mutex<BTreeMap<u64, Entry>>);
+pub(super) struct Held {
+    /// By the order of arrival.
+    entries: Mutex<BTreeMap<u64, Entry>>,
+    next_place: AtomicU64,
+}
 
 impl Held {
     /// The prompts that wait for a worker of this model.
     pub fn count(&self, base: &str) -> usize {
-        let entries = self.0.lock();
+        let entries = self.entries.lock();
         entries.values().filter(|entry| entry.base.as_deref() == Some(base)).map(|entry| entry.request_ids.len()).sum()
     }
 
     pub fn abort(&self, matches: impl Fn(&Tenant, &str) -> bool) -> usize {
         let mut count = 0;
-        for entry in self.0.lock().values_mut().filter(|entry| !entry.aborted) {
+        for entry in self.entries.lock().values_mut().filter(|entry| !entry.aborted) {
             let prompts = entry.request_ids.iter().filter(|id| matches(&entry.tenant, id)).count();
             entry.aborted = prompts > 0;
             count += prompts;
@@ -55,13 +59,25 @@ impl Held {
         count
     }
 
+    /// When there is no room, tenants that hold more than this one would lose their newest requests.
     fn enter(&self, arrival: Arrival, tenant: Tenant, base: Option<String>) -> Option<u64> {
-        let mut entries = self.0.lock();
-        let bytes = arrival.bytes + entries.values().map(|entry| entry.bytes).sum::<usize>();
-        if entries.len() >= MAX_HELD || bytes > MAX_HELD_BYTES {
-            return None;
+        let mut entries = self.entries.lock();
+        loop {
+            let bytes = arrival.bytes + entries.values().map(|entry| entry.bytes).sum::<usize>();
+            if entries.len() < MAX_HELD && bytes <= MAX_HELD_BYTES {
+                break;
+            }
+            let size = |entry_bytes| if bytes > MAX_HELD_BYTES { entry_bytes } else { 1 };
+            let mut holdings = BTreeMap::<&str, (usize, u64)>::new();
+            for (&place, entry) in entries.iter() {
+                let (held, newest) = holdings.entry(&entry.tenant.name).or_default();
+                (*held, *newest) = (*held + size(entry.bytes), place);
+            }
+            let own = holdings.get(&*tenant.name).map_or(0, |&(held, _)| held) + size(arrival.bytes);
+            let (_, newest) = holdings.into_values().max().filter(|&(most, _)| most > own)?;
+            entries.remove(&newest);
         }
-        let place = entries.last_key_value().map_or(0, |(last, _)| last + 1);
+        let place = self.next_place.fetch_add(1, Ordering::Relaxed);
         let request_ids = arrival.request_ids.iter().map(|&id| id.to_owned()).collect();
         entries.insert(place, Entry { tenant, base, request_ids, bytes: arrival.bytes, aborted: false });
         Some(place)
@@ -111,6 +127,11 @@ impl Cluster {
     }
 }
 
+fn crowded() -> Refusal {
+    let message = "too many requests are waiting for a worker".into();
+    Refusal::Overloaded { message, retry_after: Duration::from_secs(1) }
+}
+
 impl Wait<'_> {
     async fn run(&mut self, cluster: &Cluster) -> Result<ServedModel, Refusal> {
         let mut patience = self.options.worker_wait(&self.shared.args);
@@ -122,13 +143,12 @@ impl Wait<'_> {
             return self.refuse(Refusal::no_worker());
         }
         self.place = self.shared.held.enter(self.arrival, self.options.tenant.clone(), self.base.clone());
-        let Some(place) = self.place else {
-            let message = "too many requests are waiting for a worker".into();
-            return self.refuse(Refusal::Overloaded { message, retry_after: Duration::from_secs(1) });
-        };
+        let Some(place) = self.place else { return self.refuse(crowded()) };
         while let Some(left) = patience.checked_sub(self.began.elapsed()) {
             sleep(left.min(TICK)).await;
-            if self.shared.held.0.lock()[&place].aborted {
+            let aborted = self.shared.held.entries.lock().get(&place).map(|entry| entry.aborted);
+            let Some(aborted) = aborted else { return self.refuse(crowded()) };
+            if aborted {
                 self.state = State::Ended("aborted");
                 return Err(Refusal::Unavailable("the request was aborted while it waited for a worker".into()));
             }
@@ -149,7 +169,7 @@ impl Wait<'_> {
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
         if let Some(place) = self.place {
-            self.shared.held.0.lock().remove(&place);
+            self.shared.held.entries.lock().remove(&place);
         }
         let outcome = match self.state {
             State::Admitted => return,
@@ -165,5 +185,26 @@ impl Drop for Wait<'_> {
         }
         let model = self.arrival.model.or(self.base.as_deref()).unwrap_or_default();
         self.shared.recent.account(model, self.base.as_deref(), record, &Span::none());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_router_drops_the_newest_request_of_the_tenant_that_holds_the_most() {
+        for (count, bytes) in [(MAX_HELD, 1), (8, MAX_HELD_BYTES / 8)] {
+            let held = Held::default();
+            let enter = |name: &str| {
+                let tenant = Tenant { name: name.into(), weight: 1.0 };
+                held.enter(Arrival { model: None, request_ids: &[], bytes }, tenant, None)
+            };
+            let newest = (0..count).map(|_| enter("busy").unwrap()).max().unwrap();
+            assert_eq!(enter("busy"), None);
+            assert!(enter("quiet").is_some());
+            assert!(!held.entries.lock().contains_key(&newest));
+            assert_eq!(enter("busy"), None);
+        }
     }
 }

@@ -3,12 +3,12 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use baton_sched::StepCost;
 use baton_sched::placement::{self, Profile, Status};
 use baton_sched::recovery::{self, LegId};
+use baton_sched::{StepCost, Tenant, TenantId, TenantLoad};
 use baton_wire::Link;
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{Adapter, Card, Load, Order, Outcome, Role, order};
+use baton_wire::internal::{Adapter, Card, Ended, Load, Order, Outcome, Role, order};
 use tokio::sync::mpsc;
 
 use super::edition::Edition;
@@ -51,6 +51,11 @@ impl Member {
             let times = [cost.step, cost.token, cost.attention, cost.transfer_byte];
             cost.token > 0.0 && times.iter().all(|time| (0.0..1e3).contains(time))
         });
+        let tenants = load.tenants.iter().map(|it| TenantLoad {
+            tenant: Tenant::new(TenantId(it.id), it.weight),
+            jobs: it.jobs,
+            prefill_backlog: it.prefill_backlog,
+        });
         Status {
             role: match load.role() {
                 Role::Prefill => placement::Role::Prefill,
@@ -69,6 +74,7 @@ impl Member {
                 .unwrap_or_default(),
             transfer_byte: cost.map(|cost| cost.transfer_byte).filter(|&time| time > 0.0),
             adapters: load.adapters.iter().map(adapter_key).collect(),
+            tenants: tenants.collect(),
         }
     }
 }
@@ -80,11 +86,12 @@ pub fn adapter_key(adapter: &Adapter) -> u64 {
     hasher.finish()
 }
 
-pub fn outcome(outcome: Outcome) -> recovery::Outcome {
-    match outcome {
+pub fn outcome(ended: &Ended) -> recovery::Outcome {
+    match ended.outcome() {
         Outcome::Done => recovery::Outcome::Done,
         Outcome::Cancelled => recovery::Outcome::Cancelled,
         Outcome::Invalid => recovery::Outcome::Invalid,
+        Outcome::Overloaded if ended.displaced => recovery::Outcome::Displaced,
         Outcome::Overloaded => recovery::Outcome::Overloaded,
         Outcome::Draining => recovery::Outcome::Draining,
         Outcome::RoomFailed => recovery::Outcome::RoomFailed,

@@ -280,6 +280,7 @@ impl Pool {
             reads_prompt: job.prompt_logprobs.is_some() || job.hidden_states,
             adapter: job.adapter.as_ref().map(member::adapter_key),
             pin: Pin::default(),
+            tenant: baton_sched::Tenant::named(&options.tenant.name, options.tenant.weight),
             priority: job.priority,
             patience: options.patience(&self.args).saturating_sub(waited).min(until_deadline),
             worker_wait: if options.pin.is_empty() { worker_wait } else { Duration::ZERO },
@@ -305,7 +306,7 @@ impl Pool {
                 dispatcher.prefilled(leg);
             }
             Some(event::Kind::Ended(ended)) if dispatcher.is_live(leg) => {
-                dispatcher.ended(leg, member::outcome(ended.outcome()), now - self.epoch);
+                dispatcher.ended(leg, member::outcome(&ended), now - self.epoch);
                 flight.ended(ended);
             }
             Some(event::Kind::Aborted(_)) => {
@@ -360,7 +361,7 @@ impl Pool {
     }
 
     fn start(&self, state: &mut State, attempt: Attempt, now: Instant) {
-        let (leg, plan, tokens) = (attempt.leg, attempt.plan, attempt.room_tokens);
+        let Attempt { leg, plan, room_tokens: tokens, decoded_tokens, .. } = attempt;
         let (Some(flight), Some(main)) = (state.flights.get_mut(&leg.job()), state.members.get(&plan.main)) else {
             return;
         };
@@ -380,6 +381,7 @@ impl Pool {
             |peer: &Card| Room { id: id.into(), peer_id: peer.id.clone(), peer_address: peer.address.clone(), tokens };
         let mut export = start.clone();
         (export.route, export.donor) = (Some(start::Route::Export(room(&main.card))), donor);
+        export.decoded_tokens = decoded_tokens;
         start.route = Some(start::Route::Import(room(&exporter.card)));
         main.send(leg, order::Kind::Start(start));
         exporter.send(leg.export(), order::Kind::Start(export));

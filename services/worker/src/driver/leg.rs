@@ -282,10 +282,16 @@ pub fn ended(outcome: &Outcome, Tally { verify_steps, accepted_tokens, .. }: Tal
         Outcome::Done => internal::Outcome::Done,
         Outcome::Cancelled => internal::Outcome::Cancelled,
         Outcome::Invalid(_) => internal::Outcome::Invalid,
-        Outcome::Overloaded(_) => internal::Outcome::Overloaded,
+        Outcome::Overloaded(_) | Outcome::Displaced => internal::Outcome::Overloaded,
         Outcome::Draining => internal::Outcome::Draining,
         Outcome::RoomFailed(_) => internal::Outcome::RoomFailed,
         Outcome::Failed(_) => internal::Outcome::Failed,
     };
-    Ended { outcome: kind.into(), message: outcome.to_string(), verify_steps, accepted_tokens, displaced: false }
+    Ended {
+        outcome: kind.into(),
+        message: outcome.to_string(),
+        verify_steps,
+        accepted_tokens,
+        displaced: *outcome == Outcome::Displaced,
+    }
 }

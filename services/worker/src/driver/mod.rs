@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow};
 use baton_model::Engine;
 use baton_sched::StepCost;
 use baton_sched::worker::{JobId, Scheduler};
-use baton_wire::internal::{CostProfile, Load, Pages, Role, Storage};
+use baton_wire::internal::{CostProfile, Load, Pages, Role, Storage, TenantLoad};
 use rustc_hash::FxHashMap;
 
 pub use transfers::Transfers;
@@ -129,8 +129,8 @@ impl Driver {
             self.end_overdue_masks();
             self.parts.adapters.sweep(self.parts.engine.as_mut());
             while let Some(step) = self.choose() {
-                // Nothing is reported during a step, and a new job's may be long.
-                if self.parts.scheduler.running() > self.reported_running {
+                // Nothing is reported during a step, which may be long, and a first token may be waiting for this news.
+                if self.parts.scheduler.running() > self.reported_running || self.sessions.have_news() {
                     self.report();
                 }
                 self.submit(step)?;
@@ -216,6 +216,12 @@ impl Driver {
         let Parts { scheduler, cost, transfers, adapters, role, .. } = &self.parts;
         let (census, running) = (scheduler.pool().census(), scheduler.running());
         let (running_exports, waiting_exports) = scheduler.exports();
+        let tenants = scheduler.tenant_loads().into_iter().map(|load| TenantLoad {
+            id: load.tenant.id.0,
+            weight: load.tenant.weight(),
+            jobs: load.jobs,
+            prefill_backlog: load.prefill_backlog,
+        });
         Load {
             role: (*role).into(),
             role_epoch: self.role_epoch,
@@ -249,7 +255,7 @@ impl Driver {
             }),
             adapters: adapters.list(),
             adapter_epoch: adapters.epoch(),
-            tenants: Vec::new(),
+            tenants: tenants.collect(),
         }
     }
 

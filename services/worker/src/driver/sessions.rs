@@ -57,6 +57,10 @@ impl Sessions {
         session.events.push(Event { leg, kind: Some(kind) });
     }
 
+    pub fn have_news(&self) -> bool {
+        self.open.values().any(|session| !session.events.is_empty())
+    }
+
     /// Sends what is new, and returns the sessions that could not take it.
     pub fn flush(&mut self, load: Load, pool: &Pool) -> Vec<SessionId> {
         let changes = pool.take_changes();
