@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::io::Write;
-use std::pin::pin;
 
 use baton_tests::{Client, Cluster, Model, Reply, Router, Worker, prompt, until};
 use futures::StreamExt;
@@ -112,7 +111,7 @@ async fn streams_that_hold_every_page_give_way_and_keep_their_answers() {
         let router = &cluster.router;
         let long = async |seed| complete(router, "light", seed, 520, 500).await.ok()["choices"].take();
 
-        let mut backlog = pin!(maybe_done(join_all((0..4).map(long))));
+        let mut backlog = Box::pin(maybe_done(join_all((0..4).map(long))));
         let quiet = async {
             has(router, &worker, 3, 1).await;
             complete(router, "heavy", 9, 1000, 2).await.ok();
@@ -125,9 +124,10 @@ async fn streams_that_hold_every_page_give_way_and_keep_their_answers() {
         }
         worker.thaw();
         (&mut backlog).await;
-        for (seed, answer) in (0..).zip(backlog.take_output().unwrap()) {
+        for (seed, answer) in (0..).zip(backlog.as_mut().take_output().unwrap()) {
             assert_eq!(answer, long(seed).await);
         }
+        drop(backlog);
         cluster.finish().await;
     }
 }

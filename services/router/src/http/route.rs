@@ -109,7 +109,7 @@ async fn pay_for_view(front: &Front, identity: &Identity, view: Response) -> Res
     if bytes <= limits::REQUEST_BYTES {
         return Ok(view);
     }
-    let memory = front.view_memory.open(identity.tenant.name.clone());
+    let memory = front.view_memory.open(identity.tenant.clone());
     // Even the largest view can be served while no other is waiting.
     let paid = memory.add(bytes.min(limits::VIEW_BYTES / 2));
     paid.map_err(|_| ApiError::new(Kind::Overloaded, "too many replies to GET are waiting to be read"))?;
