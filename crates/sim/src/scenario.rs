@@ -56,8 +56,11 @@ fn run(seed: u64, bug: Option<Bug>, coverage: &mut Coverage) {
     let start = cluster.now();
 
     let tenant = |id| Tenant::new(TenantId(id), [1.0, 1.0, 4.0, 0.1][id as usize]);
-    let tenants: Vec<Tenant> =
-        pick(rng, &[&[0][..], &[0, 1], &[0, 0, 0, 0, 1], &[0, 1, 2, 3]]).iter().copied().map(tenant).collect();
+    let tenants: Vec<Tenant> = pick(rng, &[&[0][..], &[0, 1], &[0, 0, 0, 0, 1], &[2, 3], &[0, 1, 2, 3], &[0, 1, 2, 3]])
+        .iter()
+        .copied()
+        .map(tenant)
+        .collect();
     let hang_ups = *pick(rng, &[0.0, 0.1, 0.5]);
     for _ in 0..rng.random_range(2..30) {
         let (time, ask) = (start + moment(rng), random_ask(rng, longest, &tenants, cluster.asks()));

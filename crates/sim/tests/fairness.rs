@@ -145,6 +145,16 @@ impl Run {
         }
     }
 
+    /// Runs until a team's first requests, `count` for each worker that decodes, have a token.
+    fn finish_admitted_of(&mut self, team: usize, count: usize) {
+        let own = self.requests.iter().enumerate().filter(|(_, (owner, _))| *owner == Some(team));
+        for request in Vec::from_iter(own.map(|(request, _)| request).take(count * self.decoders)) {
+            while self.cluster.records()[request].tokens[0].is_empty() {
+                self.step();
+            }
+        }
+    }
+
     /// The tokens of prompts and answers that each team's clients get in the next seconds.
     fn served(&mut self, seconds: f64) -> Vec<f64> {
         let start = self.cluster.now();
@@ -195,6 +205,8 @@ fn saturated_tenants_get_within_a_tenth_of_their_weights() {
     for (setup, teams) in setups().flat_map(|setup| mixes.iter().map(move |teams| (setup, teams))) {
         let mut run = Run::new(setup, 1024);
         teams.iter().for_each(|&team| run.join(team));
+        // The first team finds the cluster idle, and what it is lent then is not taken back.
+        run.finish_admitted_of(0, setup.slots.min(run.plenty));
         run.wait(40.0);
         let served = run.served(120.0);
         let (error, preemptions) =
@@ -258,6 +270,15 @@ fn an_idle_share_is_lent_out_and_earns_no_credit() {
         let served = run.served(60.0);
         assert!(run.share_error(&served) < 0.1, "{setup:?}: {served:?}");
     }
+}
+
+#[test]
+fn a_burst_on_an_idle_cluster_is_not_paid_back() {
+    let mut run = Run::new(Setup { roles: PAIR, routers: 1, slots: 16, kv_tokens: 65_536 }, 1024);
+    [team(1.0, LONG_PROMPTS), team(4.0, LONG_ANSWERS)].into_iter().for_each(|team| run.join(team));
+    run.finish_admitted_of(0, 16);
+    let served = run.served(40.0);
+    assert!(served[0] > 0.8 * served[1] / 4.0, "{served:?}");
 }
 
 #[test]

@@ -51,12 +51,24 @@ impl Scheduler {
         }
         if self.queue.remove(&(tenant, rank)) {
             self.active.insert(rank);
+            self.waive_uncontested_import(rank.id);
             self.start(rank.id, now);
         } else {
             // A preempted export may find all its pages cached, and then no step would send them.
             self.send_ready_pages(rank.id, now);
         }
         true
+    }
+
+    /// An import is charged only when it arrives, which may be long after. If no other tenant wanted its place, it used an
+    /// idle share, and to charge for a whole burst of those would starve its tenant afterwards.
+    fn waive_uncontested_import(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let ends = [self.queue.first(), self.queue.last()];
+        if let (Route::Import(room), true) = (job.route, ends.iter().flatten().all(|(tenant, _)| *tenant == job.tenant))
+        {
+            job.sequences[0].paid = room.tokens;
+        }
     }
 
     /// What running sequences may soon need. An export ignores imports, which may be waiting for it.

@@ -212,7 +212,7 @@ impl Scheduler {
         };
         if let Origin::Room { .. } = origin {
             // Another worker computed them, but it is here that the tenants' prompts are let into the cluster.
-            self.shares.charge(job.tenant, computed - gained.start);
+            self.shares.charge(job.tenant, computed.saturating_sub(gained.start.max(job.sequences[0].paid)));
         }
         job.credit_cached(gained);
         if let Some(residence) = &mut job.sequences[0].residence {

@@ -75,7 +75,7 @@ pub(super) struct Sequence {
     pub draft: Vec<u32>,
     /// For how many steps in a row it could have decoded, and had no place.
     pub steps_missed: u64,
-    /// How far it had come when it was preempted. Its tenant is not charged for those tokens again.
+    /// Its tenant is not charged for the tokens before this position, such as those it had before a preemption.
     pub paid: usize,
 }
 
