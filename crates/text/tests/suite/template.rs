@@ -105,7 +105,7 @@ fn a_template_can_refuse_and_cannot_run_away() {
 #[test]
 fn checking_a_template_neither_runs_it_nor_overflows_the_stack() {
     let cycle = "{% set n=namespace(s=1) %}{% set n.s=n %}{{ n }}";
-    for source in [cycle, &format!("{{{{ x{} }}}}", "+x".repeat(131_000))] {
+    for source in [cycle, &format!("{{{{ x{} }}}}", ".x".repeat(131_000))] {
         assert_eq!(ChatTemplate::check(Some(source), &TextFiles::default()), Ok(()));
     }
     assert!(ChatTemplate::check(Some("{% if %}"), &TextFiles::default()).is_err());

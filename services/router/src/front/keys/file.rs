@@ -133,7 +133,8 @@ type Reader<T> = fn(&Value) -> Result<T, &'static str>;
 
 /// A setting with no value is refused: to take it for an absent one would lift a limit.
 fn optional<T>(settings: &Mapping, setting: &str, read: Reader<T>) -> Result<Option<T>, String> {
-    let read = |value: &Value| if value.is_null() { Err("is empty") } else { read(value) };
+    // Unlike `is_null`, this does not take an unquoted `!key`, which YAML reads as a tag, for nothing.
+    let read = |value: &Value| if matches!(value, Value::Null) { Err("is empty") } else { read(value) };
     settings.get(setting).map(read).transpose().map_err(|cause| format!("`{setting}` {cause}"))
 }
 
