@@ -58,6 +58,7 @@ class Figures:
         self.layer_flops = 2 * layers * hidden * projected
         self.head_flops = 2 * hidden * config["vocab_size"]
         self.position_flops = 4 * layers * heads * head_size
+        self.position_bytes = 4 * layers * config.get("num_key_value_heads", heads) * head_size
 
     def __call__(self, measurement: str, path: str = "tokens_per_s") -> float:
         self.wanted[measurement] = None

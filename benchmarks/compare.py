@@ -19,20 +19,26 @@ from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 
+import cases
 import probes
 import router_probes
-from cases import CASES, MIXED_RUNS, Figures
+from cases import MIXED_RUNS, Figures
+from default_cases import DEFAULT_CASES
 from processes import Json, Server
 from setups import Lab
 
+CASES = DEFAULT_CASES | cases.CASES
 # In the order in which they run on one server: `idle` must see it fresh.
 PROBES: dict[str, Callable[[Lab, Server], Json]] = {
     "idle": probes.idle,
+    "beside_one_worker": probes.beside_one_worker,
     "roofline1": lambda lab, _: probes.roofline(lab, 1),
     "roofline2": lambda lab, _: probes.roofline(lab, 2),
     "decode": probes.decode,
     "prefill": probes.prefill,
     "long_prefill": probes.long_prefill,
+    "long_context": probes.long_context,
+    "beside_int8": probes.beside_int8,
     "batch_decode": probes.batch_decode,
     "mixed": probes.mixed,
     "handoff": probes.handoff,
@@ -47,7 +53,7 @@ PROBES: dict[str, Callable[[Lab, Server], Json]] = {
     "open_streams": router_probes.open_streams,
 }
 # These start what they need. They are named `alone/PROBE`.
-ALONE: dict[str, Callable[[Lab], Json]] = {"from_disk": probes.from_disk, "transfer": probes.transfer}
+ALONE: dict[str, Callable[[Lab], Json]] = {"from_disk": probes.from_disk, "memory": probes.memory, "restart": probes.restart, "transfer": probes.transfer}
 
 
 def existing(text: str) -> Path:
@@ -66,11 +72,15 @@ def arguments() -> argparse.Namespace:
     add("--draft-model", type=existing, help="the folder of a smaller model, for the case `draft`")
     add("--baton", type=existing, default=str(target / "release/baton"))
     add("--llama-server", type=existing, help="llama.cpp's server, built natively")
-    add("--gguf", type=existing, help="the model in BF16, for llama.cpp")
+    add("--ik-server", type=existing, help="ik_llama.cpp's server, built natively")
+    add("--gguf", type=existing, help="the model in 16 bits, for llama.cpp and ik_llama.cpp")
     add("--gguf-q8", type=existing, help="the model in Q8_0, for llama.cpp")
     add("--vllm-python", type=existing, help="a Python that has vLLM's CPU build")
+    add("--openvino-python", type=existing, help="a Python that has openvino-genai")
+    add("--openvino-model", type=existing, help="the model in FP16, for OpenVINO")
     add("--sglang-python", type=existing, help="a Python that has sglang-router")
     add("--mixed-seconds", type=int, default=15, help="how long each mixed load is measured")
+    add("--mixed-rate", type=float, default=1 / 3, help="its long prompts a second, which the cores must keep up with")
     add("--only", nargs="*", default=["*"], metavar="SERVER/PROBE", help="measure only these, as in 'baton*/decode'")
     add("--out", type=Path, default=target / "benchmarks", help="a folder for the results of one model")
     args = parser.parse_args()

@@ -2,15 +2,17 @@
 
 import json
 import math
+import os
 import random
+import signal
 import statistics
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from processes import MODEL_NAME, Json, Server
-from setups import BATON_FLAGS, SPLIT, Lab
+from processes import MODEL_NAME, Json, Server, age_s, free_port, spawn
+from setups import BATON_FLAGS, SINGLE, SPLIT, Lab
 
 PROSE = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
 # After a space, each is one token.
@@ -66,10 +68,20 @@ def long_prefill(lab: Lab, server: Server) -> Json:
     return prefill(lab, server, tokens=4096, requests=2)
 
 
-def decode(lab: Lab, server: Server) -> Json:
-    report = bench(lab, server, "--prompt-tokens 32 --output-tokens 96 --requests 3")
+def stream_rate(report: Json) -> float:
     gaps = report["token_gap_ms"]
-    return {"tokens_per_s": (report["output_tokens"] - report["completed"]) / (gaps["mean"] * gaps["count"]) * 1000}
+    return float((report["output_tokens"] - report["completed"]) / (gaps["mean"] * gaps["count"]) * 1000)
+
+
+def decode(lab: Lab, server: Server) -> Json:
+    """The context is 128 tokens on average."""
+    return {"tokens_per_s": stream_rate(bench(lab, server, "--prompt-tokens 80 --output-tokens 96 --requests 3"))}
+
+
+def long_context(lab: Lab, server: Server) -> Json:
+    report = bench(lab, server, "--prompt-tokens 4096 --output-tokens 64 --requests 1")
+    prefill_per_s = report["prompt_tokens"] / report["first_token_ms"]["p50"] * 1000
+    return {"prefill_per_s": prefill_per_s, "tokens_per_s": stream_rate(report)}
 
 
 def batch_decode(lab: Lab, server: Server) -> Json:
@@ -78,7 +90,7 @@ def batch_decode(lab: Lab, server: Server) -> Json:
 
 
 def mixed(lab: Lab, server: Server) -> Json:
-    return bench(lab, server, f"--load mixed --duration-seconds {lab.mixed_seconds}")
+    return bench(lab, server, f"--load mixed --duration-seconds {lab.mixed_seconds} --rate {lab.mixed_rate}")
 
 
 def idle(_: Lab, server: Server) -> Json:
@@ -96,6 +108,52 @@ def handoff(lab: Lab, split: Server) -> Json:
 
 def decode_rate(server: Server, prompt: str = STORY, **options: object) -> Callable[[], float]:
     return lambda: server.stream(prompt, 64, **options).tokens_per_s
+
+
+def beside_one_worker(lab: Lab, pair: Server) -> Json:
+    with lab.serve(*SINGLE) as single:
+        servers = (pair, single)
+        prompt = paired(7, *(lambda s=s: s.stream(words(512), 2).first_token_ms for s in servers))
+        stream = paired(7, *(lambda s=s: 1000 / s.stream(words(96), 64).tokens_per_s for s in servers))
+    return {"prompt": prompt, "stream": stream}
+
+
+def memory(lab: Lab) -> Json:
+    """The servers run one after the other, or they would share their weights."""
+    figures: Json = {}
+    for name, flags in (("pair_mb", []), ("single_mb", SINGLE)):
+        with lab.serve(*flags) as server:
+            server.stream(words(512), 64)
+            figures[name] = server.pss_mb()
+    return figures
+
+
+def beside_int8(lab: Lab, native: Server) -> Json:
+    with lab.serve("--quantize", "int8") as int8:
+        servers = (int8, native)
+        return {
+            "prefill": paired(7, *(lambda s=s: 512_000 / s.stream(words(512), 1).first_token_ms for s in servers)),
+            "stream": paired(7, *(decode_rate(server, words(96)) for server in servers)),
+        }
+
+
+def restart(lab: Lab) -> Json:
+    """From the start of a lone worker's process until the router can use it, the first time and after a kill."""
+
+    def ready_ms(server: Server, dead: int | None) -> tuple[float, int]:
+        while not (pids := [it["pid"] for it in server.call("/v1/cluster")["workers"] if it["pid"] != dead]):
+            time.sleep(0.005)
+        return 1000 * age_s(pids[0]), pids[0]
+
+    port = free_port()
+    ports = ["--host", "127.0.0.1", "--port", port, "--grpc-port", free_port()]
+    with spawn([lab.baton, "serve", lab.model, *ports, *SINGLE]) as process:
+        server = Server(process, port)
+        while process.poll() is None and not server.is_listening():
+            time.sleep(0.005)
+        cold_ms, pid = ready_ms(server, None)
+        os.kill(pid, signal.SIGKILL)
+        return {"cold_ms": cold_ms, "warm_ms": ready_ms(server, pid)[0]}
 
 
 def sampling(_: Lab, server: Server) -> Json:

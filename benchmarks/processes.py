@@ -29,6 +29,12 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def age_s(pid: int) -> float:
+    """To the clock tick, which is 10 ms."""
+    started_ticks = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started_ticks / os.sysconf("SC_CLK_TCK")
+
+
 @contextlib.contextmanager
 def spawn(command: Sequence[object], variables: Mapping[str, str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a command in a process group that ends with the block, and shows the end of its log on a failure."""
@@ -77,6 +83,10 @@ class Server:
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
+
+    def is_listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def open(self, path: str, body: Json | None = None) -> Any:
         data = None if body is None else json.dumps({"model": MODEL_NAME} | body).encode()

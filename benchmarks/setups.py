@@ -20,6 +20,7 @@ BATON_FLAGS: dict[str, list[object]] = {
     "baton-int8": [*SINGLE, "--threads", 2, "--quantize", "int8"],
     "baton-ngram": [*SINGLE, "--threads", 2, "--speculate", "ngram"],
 }
+LONG_CONTEXT = 4352
 # Milliseconds between the tokens of a mock worker.
 MOCK_PACES = {"instant": 0, "paced": 20, "slow": 1000}
 
@@ -33,11 +34,15 @@ class Lab:
     out: Path
     scratch: Path
     mixed_seconds: int
+    mixed_rate: float
     draft_model: Path | None
     llama_server: Path | None
+    ik_server: Path | None
     gguf: Path | None
     gguf_q8: Path | None
     vllm_python: Path | None
+    openvino_python: Path | None
+    openvino_model: Path | None
     sglang_python: Path | None
 
     def tool(self, name: str) -> Path:
@@ -54,6 +59,10 @@ class Lab:
             return self.serve(*BATON_FLAGS["baton-2t"], "--speculate", self.draft_model)
         if family == "llama" and self.llama_server and (gguf := self.gguf_q8 if variant == "q8" else self.gguf):
             return llama(self.llama_server, gguf, variant)
+        if family == "ik" and self.ik_server and self.gguf:
+            return llama(self.ik_server, self.gguf, variant, "--run-time-repack")
+        if family == "openvino" and self.openvino_python and self.openvino_model:
+            return openvino(self.openvino_python, self.openvino_model, variant)
         if family == "vllm" and self.vllm_python:
             return vllm(self.vllm_python, self.model, variant)
         if family == "router":
@@ -96,14 +105,21 @@ def listening(command: list[object], ready_path: str, variables: dict[str, str] 
         yield server
 
 
-def llama(program: Path, gguf: Path, variant: str) -> AbstractContextManager[Server]:
+def llama(program: Path, gguf: Path, variant: str, *flags: str) -> AbstractContextManager[Server]:
     threads = 1 if variant == "1t" else 2
     # Small batches shorten its stalls under the mixed load, and slow its prefill.
     batches = ["-b", 128, "-ub", 128] if variant == "chunked" else []
-    slots = ["--parallel", 32, "-c", 32 * 1280]
+    slots = ["--parallel", 1, "-c", LONG_CONTEXT] if variant == "long" else ["--parallel", 32, "-c", 32 * 1280]
     return listening(
-        [program, "-m", gguf, "-a", MODEL_NAME, "-t", threads, "-tb", threads, *slots, *batches], "/health"
+        [program, "-m", gguf, "-a", MODEL_NAME, "-t", threads, "-tb", threads, *slots, *batches, *flags], "/health"
     )
+
+
+def openvino(python: Path, model: Path, variant: str) -> AbstractContextManager[Server]:
+    server = Path(__file__).with_name("openvino_server.py")
+    flags = ["--threads", 2, "--step-tokens", 128 if variant == "chunked" else 512]
+    # Its telemetry stays off where this variable is set.
+    return listening([python, server, model, *flags], "/v1/models", {"CI": "true"})
 
 
 def vllm(python: Path, model: Path, variant: str) -> AbstractContextManager[Server]:
@@ -120,7 +136,7 @@ def vllm(python: Path, model: Path, variant: str) -> AbstractContextManager[Serv
     }
     command: list[object] = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += ["--served-model-name", MODEL_NAME, "--dtype", "bfloat16", "--enforce-eager"]
-    command += ["--max-model-len", 2048, "--max-num-seqs", 32]
+    command += ["--max-model-len", LONG_CONTEXT if variant == "long" else 2048, "--max-num-seqs", 32]
     command += ["--max-num-batched-tokens", 128] if variant == "chunked" else []
     return listening(command, "/health", variables)
 

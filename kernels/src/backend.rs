@@ -64,6 +64,17 @@ pub trait Backend: Send {
     /// Stacks the parts' outputs into one matrix. Parts have equal inputs, and may differ in format.
     fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId>;
 
+    /// False while [`load_matrix`](Self::load_matrix) only finds what another engine has packed.
+    fn reads_matrices(&self) -> bool {
+        true
+    }
+
+    /// Called when the model's own matrices are loaded. Returns their fingerprint, which an engine that shares another's
+    /// matrices takes from it.
+    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
+        Ok(fingerprint())
+    }
+
     fn free_matrix(&mut self, matrix: MatrixId);
 
     /// A zeroed buffer that lives as long as the back end.

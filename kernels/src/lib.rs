@@ -15,7 +15,7 @@ mod weights;
 
 pub use backend::{Backend, Broadcast, MatrixId, PageWork, Sequence};
 pub use error::{Error, Result};
-pub use mapped::MappedFile;
+pub use mapped::{FileVersion, MappedFile};
 pub use ops::{Activation, Attention, Epilogue, HeadShape, Norm, NormKind, Outline, Rotary, Routing, Scoring};
 pub use sampling::{Adjustment, Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
 pub use view::{BufferId, View};

@@ -1,27 +1,51 @@
 //! Checkpoint files, read through the page cache without a copy.
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::{Deref, Range};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use memmap2::{Mmap, UncheckedAdvice};
 
 #[derive(Debug)]
-pub struct MappedFile(Mmap);
+pub struct MappedFile {
+    bytes: Mmap,
+    version: FileVersion,
+}
+
+/// Tells a file from every other on its machine, and from itself after a change.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct FileVersion {
+    place: [u64; 2],
+    bytes: u64,
+    /// No program can set the time of the last change back, as it can that of the last write.
+    changed: [i64; 2],
+}
+
+impl From<Metadata> for FileVersion {
+    fn from(file: Metadata) -> Self {
+        Self { place: [file.dev(), file.ino()], bytes: file.len(), changed: [file.ctime(), file.ctime_nsec()] }
+    }
+}
 
 impl MappedFile {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        let file = File::open(path)?;
         // SAFETY: the mapping is only read. As for any program that maps a file, it must not be rewritten meanwhile.
-        unsafe { Mmap::map(&File::open(path)?) }.map(Self)
+        Ok(Self { bytes: unsafe { Mmap::map(&file)? }, version: file.metadata()?.into() })
+    }
+
+    pub fn version(&self) -> FileVersion {
+        self.version
     }
 
     /// Stops counting bytes that have been packed against this process's memory. They stay readable.
     pub fn release(&self, range: Range<usize>) {
-        if range.start < range.end && range.end <= self.0.len() {
+        if range.start < range.end && range.end <= self.bytes.len() {
             // SAFETY: dropped pages of a read-only file mapping come back with the same contents.
-            let _ = unsafe { self.0.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) };
+            let _ = unsafe { self.bytes.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) };
         }
     }
 }
@@ -30,6 +54,6 @@ impl Deref for MappedFile {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }

@@ -150,7 +150,12 @@ fn attention_matches_plain_arithmetic() {
             let output = step(&mut rig, &[], &[(&stream, 0..case.tokens)]);
             let output = rig.put(&output, case.value_dim);
             // With bfloat16 instructions the softmax weights are rounded too.
-            rig.assert_near(output, &expected, if isa == Isa::Avx512Bf16 { 4e-3 } else { 1e-5 }, &format!("{case:?}"));
+            rig.assert_near(
+                output,
+                &expected,
+                if matches!(isa, Isa::Avx512Bf16 | Isa::NeonBf16) { 4e-3 } else { 1e-5 },
+                &format!("{case:?}"),
+            );
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::rig::{Rig, bits, dot, random, seeded, widened};
 
 /// Rows, outputs, inputs. The last is longer than one pass over the inputs.
 const SHAPES: [(usize, usize, usize); 7] =
-    [(1, 9, 7), (1, 211, 130), (2, 100, 64), (3, 17, 33), (8, 48, 256), (45, 115, 97), (11, 50, 4300)];
+    [(1, 9, 7), (1, 211, 130), (2, 100, 64), (3, 17, 33), (8, 48, 256), (53, 115, 97), (11, 50, 4300)];
 
 #[test]
 fn products_match_plain_arithmetic() {
@@ -39,7 +39,7 @@ fn products_match_plain_arithmetic() {
 fn an_output_has_the_same_bits_in_any_batch_slice_and_thread_count() {
     let mut rng = seeded(2);
     for (format, inputs) in FORMATS.into_iter().flat_map(|format| [(format, 150), (format, 2200)]) {
-        let (rows, outputs) = (43, 131);
+        let (rows, outputs) = (55, 131);
         let tensor = Tensor::random(&mut rng, format, outputs, inputs);
         let input: Vec<f32> = (0..rows * inputs).map(|_| rng.random_range(-2.0..2.0)).collect();
         for isa in Isa::available() {

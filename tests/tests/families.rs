@@ -3,7 +3,7 @@
 use std::fs;
 
 use baton_fixtures::{Case, Fixture, Outcome};
-use baton_tests::{Answer, Ask, Model, Router};
+use baton_tests::{Answer, Ask, Cluster, Model, Router};
 use baton_wire::v1::embed_request::Input;
 use baton_wire::v1::{EmbedRequest, Image};
 
@@ -54,9 +54,12 @@ async fn embedding(router: &Router, case: &Case, answer: &Answer) -> Vec<f32> {
     router.grpc.clone().embed(request).await.unwrap().into_inner().embeddings.remove(0).values
 }
 
-/// Sends all of a fixture's cases at once, so that adapters mix in a batch, and then again, to be served from cache.
 pub async fn check(fixture: &Fixture, flags: &[&str]) {
-    let router = serve(fixture, flags).await;
+    check_on(&serve(fixture, flags).await, fixture).await;
+}
+
+/// Sends all of a fixture's cases at once, so that adapters mix in a batch, and then again, to be served from cache.
+async fn check_on(router: &Router, fixture: &Fixture) {
     let plain: Vec<_> = fixture.cases.iter().map(|case| ask(fixture, case)).collect();
     let scoring = |ask: &Ask| ask.clone().scoring_prompt().output(|output| output.hidden_states = true);
     let answers = router.generate_all(&plain.iter().map(scoring).collect::<Vec<_>>()).await;
@@ -66,7 +69,7 @@ pub async fn check(fixture: &Fixture, flags: &[&str]) {
         let logprobs = logprobs(case, answer);
         // The first token of an answer comes from the prefill worker.
         decoded += logprobs.len() - case.prompt_length;
-        outcomes.push(Outcome { logprobs, embedding: embedding(&router, case, answer).await });
+        outcomes.push(Outcome { logprobs, embedding: embedding(router, case, answer).await });
     }
     println!("{}", fixture.judge(&outcomes).unwrap());
     assert!(decoded >= fixture.cases.len(), "{}: only {decoded} decoded tokens were compared", fixture.name);
@@ -86,6 +89,16 @@ async fn every_family_matches_transformers_through_the_split_path() {
     for fixture in Fixture::all() {
         check(&fixture, &[]).await;
     }
+}
+
+/// No process here starts another, so `tests/arm/emulate` can run each under an emulator.
+#[tokio::test]
+async fn separate_workers_match_transformers() {
+    let fixture = Fixture::named("qwen3");
+    let cluster = Cluster::split(&Model::at(&fixture.folder)).await;
+    let _workers = cluster.pair(&[]).await;
+    check_on(&cluster.router, &fixture).await;
+    cluster.finish().await;
 }
 
 #[tokio::test]

@@ -35,6 +35,7 @@ mod security;
 mod self_test;
 mod serve;
 mod several;
+mod sharing;
 mod speculation;
 mod teams;
 mod telemetry;

@@ -9,11 +9,11 @@ use serde_json::json;
 
 use crate::workload::Workload;
 
-async fn pids(serve: &Router) -> Vec<u32> {
+pub async fn pids(serve: &Router) -> Vec<u32> {
     serve.workers().await.iter().map(|worker| worker["pid"].as_u64().unwrap() as u32).collect()
 }
 
-fn signal(pid: u32, signal: Signal) {
+pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 

@@ -4,7 +4,7 @@ use baton_cuda::CudaBackend;
 use baton_kernels::Backend;
 use baton_kernels::cpu::{CpuBackend, Isa};
 
-use crate::{Device, EngineOptions, Error, Result};
+use crate::{Checkpoint, Device, EngineOptions, Error, Result, Shard, sharing};
 
 pub struct Opened {
     pub backend: Box<dyn Backend>,
@@ -15,20 +15,25 @@ pub struct Opened {
     pub warning: Option<String>,
 }
 
-pub fn open(options: &EngineOptions) -> Result<Opened> {
+pub fn open(checkpoint: &Checkpoint, shard: Shard, options: &EngineOptions) -> Result<Opened> {
+    let open_cpu = |warning: Option<String>| {
+        let mut backend = CpuBackend::new(options.threads, options.isa)?;
+        sharing::join_neighbours(&mut backend, checkpoint, shard, options)?;
+        Ok(Opened { backend: Box::new(backend), gpu_bytes: None, warning })
+    };
     match (options.device, options.isa) {
-        (Device::Cpu, _) | (Device::Auto, Some(_)) => open_cpu(options, None),
+        (Device::Cpu, _) | (Device::Auto, Some(_)) => open_cpu(None),
         (Device::Cuda, Some(isa)) => Err(Error::Unsupported(format!("--isa {isa} is for the CPU, not --device cuda"))),
         (Device::Cuda, None) => open_gpu(options)
             .map_err(|error| Error::Unsupported(format!("cannot use --device cuda: {}", with_cure(&error)))),
         (Device::Auto, None) => open_gpu(options).or_else(|error| {
             if !baton_cuda::has_driver() {
                 tracing::info!("using the CPU, because {error}");
-                return open_cpu(options, None);
+                return open_cpu(None);
             }
             let warning = format!("using the CPU, not the GPU: {}", with_cure(&error));
             tracing::warn!("{warning}");
-            open_cpu(options, Some(warning))
+            open_cpu(Some(warning))
         }),
     }
 }
@@ -48,10 +53,6 @@ fn with_cure(error: &baton_kernels::Error) -> String {
         }
         _ => format!("{error}; run `baton doctor`"),
     }
-}
-
-fn open_cpu(options: &EngineOptions, warning: Option<String>) -> Result<Opened> {
-    Ok(Opened { backend: Box::new(CpuBackend::new(options.threads, options.isa)?), gpu_bytes: None, warning })
 }
 
 fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<Opened> {

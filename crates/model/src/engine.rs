@@ -128,13 +128,15 @@ impl DeviceEngine {
             "--max-model-len {max_length} is outside the model's range of 1 to {longest}"
         );
 
-        let device::Opened { mut backend, gpu_bytes, warning } = device::open(options)?;
+        let device::Opened { mut backend, gpu_bytes, warning } = device::open(checkpoint, shard, options)?;
         let batch = Batch::resolve(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
         let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
         let model = Model::load(&mut loader, config, &slice, batch)?;
         let adapters =
             Adapters::new(loader.finish(&config.decoder, &slice)?, slice.layers.clone(), config.decoder.layers);
+
+        let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
         let mut peers = Peers::new(shard, collective);
         // Before the pool is sized, since the link takes device memory.
@@ -155,7 +157,7 @@ impl DeviceEngine {
             device: backend.device(),
             warning,
             arithmetic: backend.arithmetic() + if options.quantize.is_some() { "/int8" } else { "" },
-            weights: checkpoint.fingerprint().to_owned(),
+            weights,
             model_type: config.model_type.clone(),
             architectures: config.architectures.clone(),
             vocab_size: config.decoder.vocab,

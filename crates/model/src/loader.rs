@@ -200,7 +200,8 @@ impl<'a> Loader<'a> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
         let matrix = self.backend.load_matrix(&stored, storage)?;
         // Hashing them while they are mapped saves the fingerprint a second reading.
-        self.mapped.drain(..).for_each(|tensor| _ = tensor.hash_and_release());
+        let were_read = self.backend.reads_matrices();
+        self.mapped.drain(..).filter(|_| were_read).for_each(|tensor| _ = tensor.hash_and_release());
         Ok(matrix)
     }
 

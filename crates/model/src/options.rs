@@ -13,6 +13,10 @@ pub struct EngineOptions {
     pub colocated: usize,
     pub colocated_index: usize,
     pub threads: usize,
+    /// The cores that the colocated engines lend each other. Where they can, that takes the place of `threads`.
+    pub shared_cores: Option<usize>,
+    /// On the CPU, use one copy of the packed weights with the machine's other engines of this model.
+    pub share_weights: bool,
     /// Forces a CPU instruction set instead of the best that the machine has.
     pub isa: Option<Isa>,
     /// How a GPU's kernels are checked, and how long one of them may take there.
@@ -37,6 +41,8 @@ impl Default for EngineOptions {
             colocated: 1,
             colocated_index: 0,
             threads: 1,
+            shared_cores: None,
+            share_weights: false,
             isa: None,
             self_test: SelfTest::Skip,
             self_test_deadline: SelfTest::DEADLINE,
@@ -72,7 +78,7 @@ impl FromStr for Device {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Quantize {
     Int8,
 }

@@ -11,7 +11,7 @@ use crate::config::Decoder;
 use crate::error::ensure;
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shard {
     pub rank: usize,
     pub ranks: usize,

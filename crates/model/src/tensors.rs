@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::thread;
 
-use baton_kernels::{FloatType, Floats, MappedFile};
+use baton_kernels::{FileVersion, FloatType, Floats, MappedFile};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use xxhash_rust::xxh3::xxh3_128;
@@ -120,6 +120,10 @@ impl Tensors {
         }
         self.release();
         hasher.finalize()
+    }
+
+    pub fn file_versions(&self) -> Vec<FileVersion> {
+        self.files.iter().map(MappedFile::version).collect()
     }
 
     /// Drops every mapped page, including the neighbours that the kernel mapped along with those that were read.

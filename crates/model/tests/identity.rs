@@ -2,7 +2,7 @@
 
 use baton_fixtures::{Driver, Fixture, Sequence};
 use baton_model::generated::GeneratedLlama;
-use baton_model::{Checkpoint, EngineOptions, Isa, Quantize, Reading, Shard};
+use baton_model::{Checkpoint, EngineOptions, Isa, Quantize, Reading, Shard, hold_weights};
 use tempfile::TempDir;
 
 use crate::{assert_refused, options, readings, smollm};
@@ -27,6 +27,19 @@ fn chunks_batch_mates_and_threads_change_no_bit_in_any_family() {
         }
         let threaded = readings(&fixture, &EngineOptions { threads: 3, ..options() }).unwrap();
         assert!(threaded == expected, "{} on three threads", fixture.name);
+    }
+}
+
+#[test]
+fn weights_that_another_engine_packed_change_no_bit_and_no_fingerprint() {
+    let sharing = EngineOptions { share_weights: true, ..options() };
+    for fixture in Fixture::all() {
+        let packer = Driver::load(&fixture.folder, &sharing).unwrap();
+        let checkpoint = Checkpoint::open(&fixture.folder).unwrap();
+        assert!(hold_weights(&checkpoint, Shard::WHOLE, None, None).unwrap().is_some(), "{}", fixture.name);
+        assert_eq!(packer.info().weights, checkpoint.fingerprint());
+        assert_eq!(Driver::load(&fixture.folder, &sharing).unwrap().info().weights, checkpoint.fingerprint());
+        assert!(readings(&fixture, &sharing).unwrap() == readings(&fixture, &options()).unwrap(), "{}", fixture.name);
     }
 }
 

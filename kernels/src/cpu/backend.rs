@@ -7,14 +7,16 @@ use baton_kv::{Arena, KvType, PageId, PageLayout};
 
 use super::attention::Attend;
 use super::buffers::{Buffers, Rows};
+use super::cores::{Seat, Work};
 use super::experts::Routes;
 use super::isa::{Detected, Isa};
 use super::matmul::{Finish, Matrix, Product};
-use super::memory::{Scratch, Slabs, with_scratch};
+use super::memory::{Scratch, with_scratch};
 use super::pages::Pages;
 use super::pool::Pool;
 use super::simd::{LANES, Simd, vectorized};
-use super::{pointwise, sampler};
+use super::weight_memory::WeightMemory;
+use super::{SharedFile, pointwise, sampler};
 use crate::backend::gate_in_two_steps;
 use crate::error::require;
 use crate::tile::PAGE_TOKENS;
@@ -33,7 +35,7 @@ pub struct CpuBackend {
     isa: Detected,
     pool: Pool,
     buffers: Buffers,
-    weights: Slabs,
+    weights: WeightMemory,
     matrices: Vec<Option<Matrix>>,
     pages: Option<Pages>,
     routes: Routes,
@@ -50,7 +52,7 @@ impl CpuBackend {
             isa: Detected::new(isa.unwrap_or_else(Isa::best))?,
             pool: Pool::new(threads)?,
             buffers: Buffers::default(),
-            weights: Slabs::default(),
+            weights: WeightMemory::default(),
             matrices: Vec::new(),
             pages: None,
             routes: Routes::default(),
@@ -58,6 +60,18 @@ impl CpuBackend {
             readings: Vec::new(),
             submitted: None,
         })
+    }
+
+    /// Replaces its own threads by the cores that the engines beside it leave.
+    pub fn sit(&mut self, seat: Seat) -> Result<()> {
+        self.pool = Pool::seated(seat)?;
+        Ok(())
+    }
+
+    /// Keeps the matrices that are loaded before [`finish_weights`](Backend::finish_weights) in `file`, where another
+    /// engine may have packed them already. All who open it must load the same ones, in the same order.
+    pub fn share_weights(&mut self, file: SharedFile) {
+        self.weights = WeightMemory::shared(file);
     }
 
     /// Calls `task` on each row of the output, in parallel. Rows first take the values of `initial`, if given.
@@ -123,6 +137,15 @@ impl Backend for CpuBackend {
         Ok(MatrixId(index as u32))
     }
 
+    fn reads_matrices(&self) -> bool {
+        !self.weights.is_packed()
+    }
+
+    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
+        self.pool.end_step();
+        self.weights.finish(fingerprint)
+    }
+
     fn free_matrix(&mut self, matrix: MatrixId) {
         if let Some(slot) = self.matrices.get_mut(matrix.0 as usize) {
             *slot = None;
@@ -140,6 +163,9 @@ impl Backend for CpuBackend {
 
     fn begin(&mut self, work: PageWork) -> Result<()> {
         self.readings.clear();
+        // A sequence that goes on by a token, and perhaps a draft, has a reader waiting for it.
+        let has_streams = work.sequences.iter().any(|it| it.start > 0 && it.tokens <= 1 + PAGE_TOKENS);
+        self.pool.begin_step(if has_streams { Work::Streams } else { Work::Prompts });
         match &mut self.pages {
             Some(pages) => pages.begin(work),
             None if work.sequences.is_empty() && work.copies.is_empty() => Ok(()),
@@ -150,6 +176,7 @@ impl Backend for CpuBackend {
     fn submit(&mut self) -> Result<()> {
         require!(self.submitted.is_none(), "the previous step was not completed");
         self.submitted = Some(std::mem::take(&mut self.readings));
+        self.pool.end_step();
         Ok(())
     }
 

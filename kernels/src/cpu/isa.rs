@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::{Error, Result};
 
-/// From the most widely available to the fastest. Each needs all that the ones before it need.
+/// Those of one architecture go from the most widely available to the fastest, and each needs the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Isa {
     Portable,
@@ -14,10 +14,23 @@ pub enum Isa {
     /// Differs from `Avx512` only for int8 weights.
     Avx512Vnni,
     Avx512Bf16,
+    Neon,
+    /// Differs from `Neon` only for int8 weights.
+    NeonDot,
+    NeonBf16,
 }
 
 impl Isa {
-    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Vnni, Self::Avx512Bf16];
+    pub const ALL: [Self; 8] = [
+        Self::Portable,
+        Self::Avx2,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Avx512Bf16,
+        Self::Neon,
+        Self::NeonDot,
+        Self::NeonBf16,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -26,33 +39,46 @@ impl Isa {
             Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx512Bf16 => "avx512-bf16",
+            Self::Neon => "neon",
+            Self::NeonDot => "neon-dotprod",
+            Self::NeonBf16 => "neon-bf16",
         }
     }
 
     /// Those that this machine runs, the fastest last.
     pub fn available() -> Vec<Self> {
-        Self::ALL.into_iter().take_while(|isa| isa.has_own_features()).collect()
+        let of_this_architecture = Self::ALL.into_iter().filter_map(|isa| Some((isa, isa.has_own_features()?)));
+        of_this_architecture.take_while(|&(_, is_here)| is_here).map(|(isa, _)| isa).collect()
     }
 
     pub fn best() -> Self {
         Self::available().pop().unwrap_or(Self::Portable)
     }
 
-    #[cfg(target_arch = "x86_64")]
-    fn has_own_features(self) -> bool {
+    /// `None` for a set of another architecture.
+    fn has_own_features(self) -> Option<bool> {
+        #[cfg(target_arch = "aarch64")]
+        use std::arch::is_aarch64_feature_detected as has;
+        #[cfg(target_arch = "x86_64")]
         use std::arch::is_x86_feature_detected as has;
-        match self {
+        Some(match self {
             Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c") && has!("popcnt"),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512 => has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512Vnni => has!("avx512vnni"),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => has!("avx512bf16"),
-        }
-    }
-
-    #[cfg(not(target_arch = "x86_64"))]
-    fn has_own_features(self) -> bool {
-        self == Self::Portable
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => has!("neon"),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot => has!("dotprod"),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonBf16 => has!("bf16"),
+            _ => return None,
+        })
     }
 }
 

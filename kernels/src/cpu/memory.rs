@@ -1,6 +1,7 @@
 //! Memory for weights and activations: huge pages, and scratch space for each thread.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -9,7 +10,7 @@ use memmap2::{MmapMut, MmapRaw, UncheckedAdvice};
 use super::simd::{LANES, LINE};
 use crate::{Error, Result};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 const SLAB: usize = 64 << 20;
 /// A multiple of every system's page size.
 const RELEASE_UNIT: usize = 64 << 10;
@@ -18,14 +19,15 @@ const RELEASE_UNIT: usize = 64 << 10;
 #[derive(Default)]
 pub struct Slabs {
     current: Option<Arc<MmapRaw>>,
-    used: usize,
+    /// The part of it that no block has yet.
+    free: Range<usize>,
 }
 
 impl Slabs {
     /// Zeroed bytes that start a cache line.
     pub fn allocate(&mut self, bytes: usize) -> Result<Block> {
         let slab = match &self.current {
-            Some(slab) if bytes <= slab.len() - self.used => slab,
+            Some(slab) if bytes <= self.free.len() => slab,
             _ => {
                 let size = bytes.max(SLAB).checked_next_multiple_of(HUGE_PAGE).unwrap_or(usize::MAX);
                 let memory = MmapMut::map_anon(size.saturating_add(HUGE_PAGE))
@@ -33,12 +35,14 @@ impl Slabs {
                 // Only a hint: without huge pages decoding is slower, not wrong.
                 #[cfg(target_os = "linux")]
                 let _ = memory.advise(memmap2::Advice::HugePage);
-                self.used = memory.as_ptr().align_offset(HUGE_PAGE);
+                let start = memory.as_ptr().align_offset(HUGE_PAGE);
+                // The spare huge page serves only to align, so that where a block goes does not depend on addresses.
+                self.free = start..start + size;
                 self.current.insert(Arc::new(memory.into()))
             }
         };
-        let block = Block { slab: slab.clone(), offset: self.used, bytes };
-        self.used += bytes.next_multiple_of(LINE);
+        let block = Block { slab: slab.clone(), offset: self.free.start, bytes };
+        self.free.start += bytes.next_multiple_of(LINE);
         Ok(block)
     }
 }
@@ -52,6 +56,10 @@ pub struct Block {
 impl Block {
     pub fn start(&self) -> *mut u8 {
         self.slab.as_mut_ptr().wrapping_add(self.offset)
+    }
+
+    pub fn slab(&self) -> &Arc<MmapRaw> {
+        &self.slab
     }
 
     pub fn len(&self) -> usize {

@@ -4,6 +4,7 @@
 mod attention;
 mod backend;
 mod buffers;
+mod cores;
 mod experts;
 mod isa;
 mod matmul;
@@ -13,7 +14,11 @@ mod pointwise;
 mod pool;
 pub mod roofline;
 mod sampler;
+mod shared_file;
 mod simd;
+mod weight_memory;
 
 pub use backend::CpuBackend;
+pub use cores::Seat;
 pub use isa::Isa;
+pub use shared_file::SharedFile;

@@ -1,7 +1,6 @@
 //! Threads that share out an operation's tasks, spin briefly between operations, and sleep when there are none.
 
-use std::cell::UnsafeCell;
-use std::marker::PhantomData;
+use std::cell::{Cell, UnsafeCell};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::cores::{Seat, Work};
 use crate::{Error, Result};
 
 /// Long enough to bridge the gap between two steps.
@@ -27,6 +27,8 @@ struct Shared {
     job: UnsafeCell<(Task<'static>, usize)>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
+    /// How many threads may work, counting the caller.
+    allowed: AtomicUsize,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
@@ -47,11 +49,14 @@ impl Shared {
         }
     }
 
-    fn serve(&self) {
-        let wanted = || self.unclaimed.load(SeqCst) > 0 || self.closing.load(SeqCst);
+    fn serve(&self, index: usize) {
+        let is_allowed = || index < self.allowed.load(SeqCst);
+        let wanted = || is_allowed() && self.unclaimed.load(SeqCst) > 0 || self.closing.load(SeqCst);
         while !self.closing.load(SeqCst) {
-            self.work();
-            if !spin_until(wanted) {
+            if is_allowed() {
+                self.work();
+            }
+            if !spin_until(|| wanted() || !is_allowed()) || !is_allowed() {
                 self.sleepers.fetch_add(1, SeqCst);
                 while !wanted() {
                     thread::park();
@@ -88,8 +93,10 @@ pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
     progress: Arc<AtomicU64>,
-    /// One operation at a time: the pool is not `Sync`, so neither other threads nor tasks can call it.
-    single_caller: PhantomData<UnsafeCell<()>>,
+    /// With a seat, each operation takes as many threads as the engines beside it leave cores.
+    seat: Option<Seat>,
+    /// The cell also keeps the pool from being `Sync`, so neither other threads nor tasks can start an operation.
+    work: Cell<Work>,
 }
 
 impl Pool {
@@ -98,22 +105,47 @@ impl Pool {
             job: UnsafeCell::new((&|_| (), 0)),
             unclaimed: AtomicUsize::new(0),
             unfinished: AtomicUsize::new(0),
+            allowed: AtomicUsize::new(threads),
             sleepers: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, helpers: Vec::new(), progress: Arc::default(), single_caller: PhantomData };
+        let mut pool =
+            Self { shared, helpers: Vec::new(), progress: Arc::default(), seat: None, work: Cell::new(Work::Prompts) };
         for index in 1..threads {
             let shared = pool.shared.clone();
-            let helper = thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.serve());
+            let helper = thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.serve(index));
             pool.helpers
                 .push(helper.map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}")))?);
         }
         Ok(pool)
     }
 
+    pub fn seated(seat: Seat) -> Result<Self> {
+        let mut pool = Self::new(seat.cores())?;
+        pool.seat = Some(seat);
+        Ok(pool)
+    }
+
+    /// As of the last operation.
     pub fn threads(&self) -> usize {
-        self.helpers.len() + 1
+        self.shared.allowed.load(SeqCst)
+    }
+
+    pub fn begin_step(&self, work: Work) {
+        self.work.set(work);
+        self.claim_cores();
+    }
+
+    pub fn end_step(&self) {
+        self.seat.iter().for_each(Seat::rest);
+    }
+
+    fn claim_cores(&self) {
+        let allowed = self.seat.as_ref().map(|seat| seat.claim(self.work.get()));
+        if let Some(allowed) = allowed.filter(|&allowed| allowed != self.threads()) {
+            self.shared.allowed.store(allowed, SeqCst);
+        }
     }
 
     /// Tasks raise this after each large piece of their work. With small pieces, threads would contend for it.
@@ -123,7 +155,8 @@ impl Pool {
 
     /// Runs tasks `0..count`, each once, starting them in order.
     pub fn run(&self, count: usize, task: Task) {
-        if count <= 1 || self.helpers.is_empty() {
+        self.claim_cores();
+        if count <= 1 || self.threads() == 1 {
             return (0..count).for_each(task);
         }
         let shared = &*self.shared;
@@ -131,8 +164,9 @@ impl Pool {
         unsafe { *shared.job.get() = (std::mem::transmute::<Task, Task<'static>>(task), count) };
         shared.unfinished.store(count, SeqCst);
         shared.unclaimed.store(count, SeqCst);
-        if shared.sleepers.load(SeqCst) > 0 {
-            self.helpers.iter().for_each(|helper| helper.thread().unpark());
+        let (allowed, barred) = self.helpers.split_at(self.threads() - 1);
+        if shared.sleepers.load(SeqCst) > barred.len() {
+            allowed.iter().for_each(|helper| helper.thread().unpark());
         }
         shared.work();
         while !spin_until(|| shared.unfinished.load(SeqCst) == 0) {
@@ -143,7 +177,7 @@ impl Pool {
 
     /// Covers `0..count` with a few ranges for each thread, none much shorter than `least`.
     pub fn run_ranges(&self, count: usize, least: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
-        let most = if self.helpers.is_empty() { 1 } else { 4 * self.threads() };
+        let most = if self.threads() == 1 { 1 } else { 4 * self.threads() };
         let tasks = (count / least.max(1)).clamp(1, most);
         self.run(tasks, &|index| task(share(count, tasks, index)));
     }

@@ -71,11 +71,16 @@ impl Probe {
         })
     }
 
-    /// The same for `vpdpbusd`, which multiplies int8 weights, if the instruction set has it.
+    /// The same for the instruction that multiplies int8 weights, if the instruction set has it.
     pub fn int8_peak(&self) -> Option<f64> {
-        const CHAINS: usize = 16;
-        dispatch!(self.isa, V => V::VNNI.then(|| {
-            self.summed_rate(ROUNDS * CHAINS * LANES * 8, &|_| enter!(V, {
+        dispatch!(self.isa, V => V::BYTES.then(|| {
+            if V::WIDE { self.byte_peak::<V, 16>() } else { self.byte_peak::<V, 6>() }
+        }))
+    }
+
+    fn byte_peak<V: Simd, const CHAINS: usize>(&self) -> f64 {
+        self.summed_rate(ROUNDS * CHAINS * LANES * 8, &|_| {
+            enter!(V, {
                 let (mut sums, bytes) = black_box(([V::zero(); CHAINS], V::splat_bits(0x3c00_3c00)));
                 for _ in 0..ROUNDS {
                     for sum in &mut sums {
@@ -83,8 +88,8 @@ impl Probe {
                     }
                 }
                 black_box(sums);
-            }))
-        }))
+            })
+        })
     }
 
     /// Each thread times itself, so one that starts late does not lower the limit.

@@ -90,16 +90,19 @@ pub struct EngineArgs {
     /// auto, cpu or cuda
     #[arg(long, default_value = "auto", help_heading = "Device")]
     pub device: Device,
-    /// Compute threads for each worker [default: its share of the cores]
+    /// Compute threads for each worker [default: its share of the cores, and those that colocated workers leave idle]
     #[arg(long, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub threads: Option<usize>,
+    /// Pack a copy of the weights for each worker, where those on one machine would share one
+    #[arg(long, help_heading = "Device")]
+    pub private_weights: bool,
     /// Split every layer over this many processes, each with a GPU or a share of the threads
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(256), help_heading = "Device")]
     pub tp: usize,
     /// Split the layers into this many pipeline stages
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(64), help_heading = "Device")]
     pub pp: usize,
-    /// Use a lower instruction set than the best: avx512-bf16, avx512, avx2 or portable
+    /// Use a lower instruction set than the best: avx512-vnni, avx512, avx2, neon-dotprod, neon or portable
     #[arg(long, help_heading = "Device")]
     pub isa: Option<Isa>,
     /// How long a GPU kernel may run in the first start's self-test, before it is dropped as hung
@@ -109,7 +112,7 @@ pub struct EngineArgs {
     /// How many workers share this machine's cores, memory and GPUs, when those are not set
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub colocated: usize,
-    /// Which of those workers this is, from 0; they take the GPUs in turn
+    /// Which of those workers this is, from 0; they take the GPUs in turn, and lend each other cores
     #[arg(long, default_value_t = 0, value_name = "I", value_parser = RangedU64ValueParser::<usize>::new().range(0..1024))]
     #[arg(help_heading = "Device")]
     pub colocated_index: usize,

@@ -8,6 +8,7 @@ mod background;
 mod driver;
 mod grammar;
 mod group;
+mod held_weights;
 mod images;
 mod inbox;
 mod machine;
@@ -35,6 +36,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use args::{EngineArgs, WorkerArgs};
 pub use group::run_rank;
+pub use held_weights::HeldWeights;
 pub use machine::{advertised, cores, memory_bytes};
 
 use inbox::Input;

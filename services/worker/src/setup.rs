@@ -141,6 +141,8 @@ pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOpti
         colocated: flags.colocated * ranks,
         colocated_index: flags.colocated_index * ranks,
         threads: (flags.threads.unwrap_or(machine::cores() / flags.colocated) / ranks).max(1),
+        shared_cores: (flags.threads.is_none() && flags.colocated > 1).then(machine::cores),
+        share_weights: !flags.private_weights,
         isa: flags.isa,
         self_test: SelfTest::Child(std::env::current_exe().context("cannot find this program's own file")?),
         self_test_deadline: Duration::from_secs(flags.self_test_seconds.into()),

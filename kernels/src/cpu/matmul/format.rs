@@ -44,6 +44,15 @@ pub type Operand<V> = [V; 2];
 
 pub trait Format {
     const KIND: Kind;
+    /// Tiles read a copy that [`expand`](Self::expand) makes, whose groups have the lines below.
+    const EXPANDS: bool = false;
+    const HEADER_LINES: usize = Self::KIND.header_lines();
+    const BLOCK_LINES: usize = Self::KIND.block_lines();
+
+    /// Rewrites one stored group, which may be short.
+    fn expand<V: Simd>(_stored: &[V], _group: &mut [V]) {
+        unreachable!("guarded by EXPANDS")
+    }
 
     /// The weights of step `4 * n + step`, where `quarter` points at the block's `n`th quarter.
     ///
@@ -77,8 +86,12 @@ pub trait Format {
         pack_floats::<V>(values, packed);
     }
 
+    /// What a group's products are added to.
+    ///
+    /// # Safety
+    /// `header` must point at a group.
     #[inline(always)]
-    fn start<V: Simd>(_note: &Note) -> V {
+    unsafe fn start<V: Simd>(_note: &Note, _header: *const u8) -> V {
         V::zero()
     }
 
@@ -259,7 +272,7 @@ impl Format for Fp8 {
 }
 
 /// A line for each step: four bytes in each lane, each its weight plus 128. A group is one block, and activations are
-/// quantized in the same groups. The integer sums are exact, with or without VNNI.
+/// quantized in the same groups. The integer sums are exact, with or without an instruction for bytes.
 pub struct Int8;
 
 /// The orthogonal Walsh-Hadamard transform of 64 values, which is its own inverse.
@@ -286,27 +299,72 @@ pub fn spread<V: Simd>([a, b, c, d]: [V; 4]) -> [V; 4] {
     vectors
 }
 
-/// Rounds the [`spread`] of up to 64 values to multiples of a scale. Returns the multiples, the scale, and the
-/// multiples' sum.
-#[inline(always)]
-pub fn quantize<V: Simd>(values: &[f32]) -> ([i8; 4 * LANES], f32, f32) {
-    let mut vectors = [V::zero(); 4];
-    for (vector, chunk) in vectors.iter_mut().zip(values.chunks(LANES)) {
-        *vector = V::load(chunk);
+/// A group's values as multiples of one scale.
+pub struct Quantized {
+    /// From -127 to 127.
+    pub multiples: [i16; 4 * LANES],
+    pub scale: f32,
+    total: f32,
+}
+
+impl Quantized {
+    #[inline(always)]
+    pub fn bytes(&self) -> [i8; 4 * LANES] {
+        let mut bytes = [0; 4 * LANES];
+        for (byte, &multiple) in bytes.iter_mut().zip(&self.multiples) {
+            *byte = multiple as i8;
+        }
+        bytes
     }
-    let vectors @ [a, b, c, d] = spread(vectors);
+
+    /// The scale, and the bits of the integer that cancels the weights' offset and any other `excess` of the products.
+    #[inline(always)]
+    pub fn note(&self, excess: i32) -> Note {
+        [self.scale, f32::from_bits((self.total as i32).wrapping_mul(-128).wrapping_sub(excess) as u32)]
+    }
+}
+
+/// Rounds the [`spread`] of up to 64 values.
+#[inline(always)]
+pub fn quantize<V: Simd>(values: &[f32]) -> Quantized {
+    let vectors = match values.first_chunk::<{ 4 * LANES }>() {
+        Some(&whole) => bytemuck::cast(whole),
+        None => {
+            let mut padded = [0.0; 4 * LANES];
+            padded[..values.len()].copy_from_slice(values);
+            bytemuck::cast(padded)
+        }
+    };
+    let vectors @ [a, b, c, d] = spread::<V>(vectors);
     let widest = a.abs().max(b.abs()).max(c.abs().max(d.abs()));
     let scale = (widest.greatest() / 127.0).max(f32::MIN_POSITIVE);
-    let mut total = V::zero();
-    let mut bytes = [0; 4 * LANES];
-    for (vector, bytes) in vectors.into_iter().zip(bytes.as_chunks_mut::<LANES>().0) {
+    let (mut total, mut multiples) = (V::zero(), [0; 4 * LANES]);
+    for (vector, multiples) in vectors.into_iter().zip(multiples.as_chunks_mut::<LANES>().0) {
         let rounded = vector.mul_add(V::splat(scale.recip()), V::splat(ROUNDER));
         total = total + (rounded - V::splat(ROUNDER));
-        for (byte, lane) in bytes.iter_mut().zip(rounded.to_array()) {
-            *byte = lane.to_bits() as i8;
+        for (multiple, lane) in multiples.iter_mut().zip(rounded.to_array()) {
+            *multiple = i16::from(lane.to_bits() as i8);
         }
     }
-    (bytes, scale, total.sum())
+    Quantized { multiples, scale, total: total.sum() }
+}
+
+impl Int8 {
+    /// The first and third byte of each lane in 16 bits each, and then the second and fourth.
+    #[inline(always)]
+    pub fn widen<V: Simd>(bytes: V) -> Operand<V> {
+        let low_bytes = V::splat_bits(0x00ff_00ff);
+        [bytes.and(low_bytes), bytes.shift_right(8).and(low_bytes)]
+    }
+
+    /// Writes activations in the order of [`widen`](Self::widen).
+    #[inline(always)]
+    pub fn store_wide(multiples: &[i16; 4 * LANES], packed: &mut [f32]) {
+        let steps = &mut bytemuck::cast_slice_mut::<_, [i16; 4]>(packed)[..STEPS];
+        for (step, &[a, b, c, d]) in steps.iter_mut().zip(multiples.as_chunks().0) {
+            *step = [a, c, b, d];
+        }
+    }
 }
 
 impl Format for Int8 {
@@ -314,41 +372,35 @@ impl Format for Int8 {
 
     #[inline(always)]
     fn is_native<V: Simd>() -> bool {
-        V::VNNI
+        V::BYTES
     }
 
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
         // SAFETY: a quarter is four lines.
         let bytes = unsafe { V::read(quarter.add(step * LINE)) };
-        let low_bytes = V::splat_bits(0x00ff_00ff);
-        if V::VNNI { [bytes; 2] } else { [bytes.and(low_bytes), bytes.shift_right(8).and(low_bytes)] }
+        if V::BYTES { [bytes; 2] } else { Self::widen(bytes) }
     }
 
-    /// The note is the scale, and the bits of the integer that cancels the weights' offset.
     #[inline(always)]
     fn pack<V: Simd>(values: &[f32], packed: &mut [f32], note: &mut Note) {
-        let (bytes, scale, total) = quantize::<V>(values);
-        *note = [scale, f32::from_bits((total as i32).wrapping_mul(-128) as u32)];
-        if V::VNNI {
-            bytemuck::cast_slice_mut(packed)[..bytes.len()].copy_from_slice(&bytes);
+        let quantized = quantize::<V>(values);
+        *note = quantized.note(0);
+        if V::BYTES {
+            bytemuck::cast_slice_mut(packed)[..4 * LANES].copy_from_slice(&quantized.bytes());
         } else {
-            for (wide, &[a, b, c, d]) in
-                bytemuck::cast_slice_mut::<_, [i16; 4]>(packed).iter_mut().zip(bytes.as_chunks().0)
-            {
-                *wide = [a.into(), c.into(), b.into(), d.into()];
-            }
+            Self::store_wide(&quantized.multiples, packed);
         }
     }
 
     #[inline(always)]
-    fn start<V: Simd>(&[_, correction]: &Note) -> V {
-        V::splat(correction)
+    unsafe fn start<V: Simd>(&[_, correction]: &Note, _header: *const u8) -> V {
+        if V::SIGNED_BYTES { V::zero() } else { V::splat(correction) }
     }
 
     #[inline(always)]
     fn dot<V: Simd>(sum: V, weights: Operand<V>, inputs: Operand<V>) -> V {
-        if V::VNNI {
+        if V::BYTES {
             sum.dot_bytes(weights[0], inputs[0])
         } else {
             sum.dot_i16(weights[0], inputs[0]).dot_i16(weights[1], inputs[1])

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::format::{Format, Kind, Note, STEPS};
 use super::matrix::{PASS_INPUTS, Segment};
-use super::tile::Tile;
+use super::tile::{Tile, expand, group_lines};
 use super::{Finish, Product};
 use crate::Activation;
 use crate::cpu::memory::{Scratch, with_scratch};
@@ -37,8 +37,9 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
     /// Weights that need no unpacking leave registers for two more rows.
     const TALL: bool = match F::KIND {
         Kind::Bf16 => V::BF16,
-        Kind::Int8 => V::VNNI,
-        Kind::Int4 | Kind::Fp8 => false,
+        Kind::Int8 => V::BYTES,
+        Kind::Fp8 => V::BF16 && F::EXPANDS,
+        Kind::Int4 => false,
     };
 
     pub fn new(product: &'a Product, segment: &'a Segment) -> Self {
@@ -160,7 +161,9 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         let ahead_lines = (F::KIND.block_lines() / 4).div_ceil(bands.len());
         let band_sums = if pass_groups < all_groups || self.sides == 2 { self.sides * tile_floats } else { 0 };
         let first_panel = |strip: usize, side: usize| side * self.outputs / LANES + self.panels(strip).0;
-        with_scratch([tile_floats.max(bands.len() * band_sums)], |[sums]| {
+        let expanded_group = if F::EXPANDS { self.width * group_lines::<F>(shape) * LANES } else { 0 };
+        let lengths = [tile_floats.max(bands.len() * band_sums), pass_groups * expanded_group];
+        with_scratch(lengths, |[sums, expanded]| {
             for (strip, side) in strips.flat_map(|strip| (0..self.sides).map(move |side| (strip, side))) {
                 if bands.len() >= LONG_STRIP_BANDS {
                     progress.fetch_add(1, Ordering::Relaxed);
@@ -178,6 +181,10 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                     let groups = first_group..all_groups.min(first_group + pass_groups);
                     let blocks = shape.blocks.min(groups.end * shape.group_blocks) - first_group * shape.group_blocks;
                     let last = groups.end == all_groups && side + 1 == self.sides;
+                    let panels = &self.segment.panels.words()[this * panel_lines * LANES..];
+                    if F::EXPANDS {
+                        expand::<V, F>(shape, panels, groups.clone(), &mut expanded[..groups.len() * expanded_group]);
+                    }
                     for band in bands.clone() {
                         let (inputs, notes) = packed[band * band_floats..].split_at(input_floats);
                         let (rows, mut outputs) = (self.band_rows(band), [std::ptr::null_mut(); TALLEST]);
@@ -188,13 +195,15 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                         let tile = Tile {
                             shape,
                             groups: groups.clone(),
-                            panels: &self.segment.panels.words()[this * panel_lines * LANES..],
+                            panels,
                             panel_step: self.panels(strip).1,
+                            expanded,
                             inputs,
                             notes: notes.as_chunks().0,
                             height: self.height,
                             ahead: lead.wrapping_add(fetched).wrapping_mul(LINE),
                             ahead_lines: if fetched < panel_lines { ahead_lines } else { 0 },
+                            next_band: band_floats * size_of::<f32>(),
                             outputs: if self.bands > 1 { outputs } else { &[] },
                         };
                         fetched += ahead_lines * blocks * STEPS / 4 + groups.len() * F::KIND.header_lines();

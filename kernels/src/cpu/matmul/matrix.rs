@@ -1,12 +1,13 @@
 //! A matrix as the CPU keeps it: runs of outputs of one shape, cut into panels.
 
 use super::format::{Kind, STEPS, spread};
-use super::pack::pack_panel;
+use super::pack::{Row, pack_panel};
 use crate::cpu::isa::Detected;
-use crate::cpu::memory::{Block, Slabs};
+use crate::cpu::memory::Block;
 use crate::cpu::pool::Pool;
 use crate::cpu::simd::LANES;
 use crate::cpu::simd::portable::Lanes;
+use crate::cpu::weight_memory::WeightMemory;
 use crate::error::require;
 use crate::{MatrixPart, Result, Storage, Weights};
 
@@ -92,7 +93,13 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub fn pack(parts: &[MatrixPart], storage: Storage, isa: Detected, pool: &Pool, slabs: &mut Slabs) -> Result<Self> {
+    pub fn pack(
+        parts: &[MatrixPart],
+        storage: Storage,
+        isa: Detected,
+        pool: &Pool,
+        memory: &mut WeightMemory,
+    ) -> Result<Self> {
         require!(!parts.is_empty(), "a matrix needs at least one part");
         let mut matrix = Self { inputs: parts[0].inputs, outputs: 0, segments: Vec::new() };
         let mut shaped = Vec::new();
@@ -105,19 +112,11 @@ impl Matrix {
             let shape = run[0].0.clone();
             let rows: Vec<_> =
                 run.iter().flat_map(|&(_, part)| part.take.clone().map(move |row| (part, row))).collect();
-            let mut panels =
-                slabs.allocate(rows.len().div_ceil(LANES) * shape.panel_lines() * size_of::<[u32; LANES]>())?;
-            let lines = panels.words_mut().as_chunks_mut().0;
-            // Threads take long stretches, or they would all wait for the same huge page to be cleared.
-            let stretch = rows.len().div_ceil(LANES * 2 * pool.threads()).max(1);
-            pool.run_each(
-                lines.chunks_mut(stretch * shape.panel_lines()).zip(rows.chunks(stretch * LANES)),
-                |_, (lines, rows)| {
-                    for (panel, rows) in lines.chunks_mut(shape.panel_lines()).zip(rows.chunks(LANES)) {
-                        pack_panel(isa, &shape, rows, panel);
-                    }
-                },
-            );
+            let bytes = rows.len().div_ceil(LANES) * shape.panel_lines() * size_of::<[u32; LANES]>();
+            let mut panels = memory.allocate(bytes, pool)?;
+            if !memory.is_packed() {
+                pack_panels(&shape, &rows, isa, pool, &mut panels);
+            }
             matrix.segments.push(Segment { shape, first_output: matrix.outputs, outputs: rows.len(), panels });
             matrix.outputs += rows.len();
         }
@@ -156,4 +155,16 @@ impl Matrix {
     pub fn is_dense(&self) -> bool {
         self.segments.iter().all(|segment| matches!(segment.shape.kind, Kind::Bf16 | Kind::Int8))
     }
+}
+
+fn pack_panels(shape: &Shape, rows: &[Row], isa: Detected, pool: &Pool, panels: &mut Block) {
+    let lines = panels.words_mut().as_chunks_mut().0;
+    // Threads take long stretches, or they would all wait for the same huge page to be cleared.
+    let stretch = rows.len().div_ceil(LANES * 2 * pool.threads()).max(1);
+    let stretches = lines.chunks_mut(stretch * shape.panel_lines()).zip(rows.chunks(stretch * LANES));
+    pool.run_each(stretches, |_, (lines, rows)| {
+        for (panel, rows) in lines.chunks_mut(shape.panel_lines()).zip(rows.chunks(LANES)) {
+            pack_panel(isa, shape, rows, panel);
+        }
+    });
 }

@@ -1,5 +1,6 @@
 //! Matrix products: packs the activations, then shares tiles among the threads. No sum is ever split between them.
 
+mod expanded;
 pub mod format;
 mod job;
 mod matrix;
@@ -16,6 +17,9 @@ use super::memory::Scratch;
 use super::pool::Pool;
 use super::simd::{Simd, dispatch};
 use crate::Activation;
+
+/// From this many rows on, expanding a weight once costs less than unpacking it for each band.
+const ROWS_TO_EXPAND: usize = 24;
 
 pub struct Product<'a> {
     pub input: Rows,
@@ -50,7 +54,13 @@ impl Product<'_> {
                 match segment.shape.kind {
                     Kind::Bf16 => Job::<Floats, format::Bf16>::new(self, segment).run(pool, scratch),
                     Kind::Int4 => Job::<Floats, format::Int4>::new(self, segment).run(pool, scratch),
+                    Kind::Fp8 if self.rows() >= ROWS_TO_EXPAND => {
+                        Job::<Floats, expanded::WideFp8>::new(self, segment).run(pool, scratch)
+                    }
                     Kind::Fp8 => Job::<Floats, format::Fp8>::new(self, segment).run(pool, scratch),
+                    Kind::Int8 if const { !V::BYTES } && self.rows() >= 2 * ROWS_TO_EXPAND => {
+                        Job::<V, expanded::PairedInt8>::new(self, segment).run(pool, scratch)
+                    }
                     Kind::Int8 => Job::<V, format::Int8>::new(self, segment).run(pool, scratch),
                 }
             });

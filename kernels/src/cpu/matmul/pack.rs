@@ -69,9 +69,9 @@ fn widen(row: Floats, halves: &mut [f32], values: &mut [f32]) {
 #[inline(always)]
 fn to_int8<V: Simd>(values: &[f32], words: &mut [u32]) {
     for (group, values) in words.chunks_mut(1 + STEPS).zip(values.chunks(4 * STEPS)) {
-        let (bytes, scale, _) = quantize::<V>(values);
-        group[0] = scale.to_bits();
-        for (word, signed) in group[1..].iter_mut().zip(bytemuck::cast::<_, [u32; STEPS]>(bytes)) {
+        let quantized = quantize::<V>(values);
+        group[0] = quantized.scale.to_bits();
+        for (word, signed) in group[1..].iter_mut().zip(bytemuck::cast::<_, [u32; STEPS]>(quantized.bytes())) {
             *word = signed ^ 0x8080_8080;
         }
     }

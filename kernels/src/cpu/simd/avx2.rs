@@ -1,5 +1,6 @@
 //! Two 256-bit registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -37,6 +38,17 @@ macro_rules! operators {
     )*};
 }
 operators!(Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+
+/// Adds `i32` lanes out of the compiler's sight. It would regroup a tile's sums, and then run out of registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn accumulate(mut sum: __m256, more: __m256i) -> __m256 {
+    // SAFETY: it touches only the registers that it names.
+    unsafe {
+        asm!("vpaddd {0}, {0}, {1}", inout(ymm_reg) sum, in(ymm_reg) more, options(pure, nomem, nostack, preserves_flags))
+    };
+    sum
+}
 
 impl YmmPair {
     intrinsics! {
@@ -90,8 +102,10 @@ impl Simd for YmmPair {
             let (low, high) = (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
+        fn add_i16(self, other: Self) -> Self { each!(a = self, b = other => cast(_mm256_add_epi16(cast(a), cast(b)))) }
+        fn sub_i32(self, other: Self) -> Self { each!(a = self, b = other => cast(_mm256_sub_epi32(cast(a), cast(b)))) }
         fn dot_i16(self, a: Self, b: Self) -> Self {
-            each!(sum = self, a = a, b = b => cast(_mm256_add_epi32(cast(sum), _mm256_madd_epi16(cast(a), cast(b)))))
+            each!(sum = self, a = a, b = b => accumulate(sum, _mm256_madd_epi16(cast(a), cast(b))))
         }
         fn load_short(values: &[f32], fill: f32) -> Self {
             let starts = (values.as_ptr(), values.as_ptr().wrapping_add(8));

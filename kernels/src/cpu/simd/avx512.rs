@@ -46,7 +46,7 @@ macro_rules! implement {
         impl Simd for Zmm<$vnni, $bf16> {
             const WIDE: bool = true;
             const BF16: bool = $bf16;
-            const VNNI: bool = $vnni;
+            const BYTES: bool = $vnni;
             type Floats = Zmm<$bf16, $bf16>;
 
             #[inline(always)]
@@ -82,11 +82,13 @@ macro_rules! implement {
                     let spread = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(codes)));
                     Self(_mm512_cvtph_ps(_mm256_and_si256(spread, _mm256_set1_epi16(!0x4000))))
                 }
+                fn add_i16(self, other: Self) -> Self { Self::from_ints(_mm512_add_epi16(self.ints(), other.ints())) }
+                fn sub_i32(self, other: Self) -> Self { Self::from_ints(_mm512_sub_epi32(self.ints(), other.ints())) }
                 fn dot_i16(self, a: Self, b: Self) -> Self {
                     Self::from_ints(_mm512_add_epi32(self.ints(), _mm512_madd_epi16(a.ints(), b.ints())))
                 }
                 fn dot_bytes(self, unsigned: Self, signed: Self) -> Self {
-                    assert!(Self::VNNI);
+                    assert!(Self::BYTES);
                     Self::from_ints(_mm512_dpbusd_epi32(self.ints(), unsigned.ints(), signed.ints()))
                 }
                 fn dot_bf16(self, a: Self, b: Self) -> Self {

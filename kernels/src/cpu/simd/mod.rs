@@ -1,6 +1,6 @@
 //! Sixteen 32-bit lanes, on every instruction set.
 //!
-//! The x86 types are named only by [`dispatch`], which needs a [`Detected`](super::isa::Detected) instruction set.
+//! The types other than the portable one are named only by [`dispatch`], which needs a [`Detected`](super::isa::Detected) instruction set.
 //! That is why their methods can be safe. Code that uses them must be `#[inline(always)]` all the way up to
 //! [`Simd::enter`], closures included, or it is compiled without the instruction set and crawls.
 
@@ -9,6 +9,8 @@ pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -33,6 +35,12 @@ macro_rules! dispatch {
             Isa::Avx512 => simd::dispatch!(@with simd::avx512::Zmm<false, false>, $vector, $body),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => simd::dispatch!(@with simd::avx2::YmmPair, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonBf16 => simd::dispatch!(@with simd::neon::Quad<true, true>, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot => simd::dispatch!(@with simd::neon::Quad<true, false>, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => simd::dispatch!(@with simd::neon::Quad<false, false>, $vector, $body),
             _ => simd::dispatch!(@with simd::portable::Lanes, $vector, $body),
         }
     }};
@@ -85,9 +93,11 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     /// Has [`dot_bf16`](Self::dot_bf16) and [`to_bf16`](Self::to_bf16).
     const BF16: bool = false;
     /// Has [`dot_bytes`](Self::dot_bytes).
-    const VNNI: bool = false;
+    const BYTES: bool = false;
+    /// Its `dot_bytes` takes 128 from each unsigned byte first.
+    const SIGNED_BYTES: bool = false;
 
-    /// The type to use for float work, so that sets which differ only in VNNI share its code.
+    /// The type to use for float work, so that sets which differ only for bytes share its code.
     type Floats: Simd;
 
     /// Runs `body` in a function of its own that is compiled for this instruction set.
@@ -115,12 +125,15 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     /// The values of finite E4M3 codes, over 256.
     fn from_e4m3(codes: [u8; LANES]) -> Self;
 
+    fn add_i16(self, other: Self) -> Self;
+    fn sub_i32(self, other: Self) -> Self;
+
     /// Adds to each `i32` lane the two products of its `i16` halves in `a` and `b`.
     fn dot_i16(self, a: Self, b: Self) -> Self;
 
     /// Adds to each `i32` lane the four products of its bytes.
     fn dot_bytes(self, _unsigned: Self, _signed: Self) -> Self {
-        unreachable!("guarded by VNNI")
+        unreachable!("guarded by BYTES")
     }
 
     /// Adds to each lane the two products of its bfloat16 halves in `a` and `b`.
@@ -158,8 +171,17 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     fn greatest(self) -> f32;
 
     /// For fewer than 16 values.
-    fn load_short(values: &[f32], fill: f32) -> Self;
-    fn store_short(self, values: &mut [f32]);
+    #[inline(always)]
+    fn load_short(values: &[f32], fill: f32) -> Self {
+        let mut lanes = [fill; LANES];
+        lanes[..values.len()].copy_from_slice(values);
+        bytemuck::cast(lanes)
+    }
+
+    #[inline(always)]
+    fn store_short(self, values: &mut [f32]) {
+        values.copy_from_slice(&self.to_array()[..values.len()]);
+    }
 
     /// Moves the lanes of `mask` to the front, in order. The other lanes end up with any values.
     #[inline(always)]
@@ -218,12 +240,17 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
 /// Defines inlined methods whose bodies are intrinsics of the implementing type's instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -233,5 +260,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

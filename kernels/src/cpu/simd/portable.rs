@@ -1,4 +1,4 @@
-//! Plain arrays, which the compiler vectorizes for whatever the target has: NEON on Arm, SSE2 on old x86.
+//! Plain arrays, which the compiler vectorizes for whatever the target has, such as SSE2 on old x86.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -98,13 +98,19 @@ impl Simd for Lanes {
             let moved = Self::from_bits(|i| u32::from(codes[i] & 0x80) << 24 | u32::from(codes[i] & 0x7f) << 20);
             moved * Self::splat((1u128 << 112) as f32)
         }
+        fn add_i16(self, other: Self) -> Self {
+            let [mut sums, other]: [[i16; 2 * LANES]; 2] = bytemuck::cast([self, other]);
+            for (sum, other) in sums.iter_mut().zip(other) {
+                *sum = sum.wrapping_add(other);
+            }
+            bytemuck::cast(sums)
+        }
+        fn sub_i32(self, other: Self) -> Self { Self::from_bits(|i| self.bits(i).wrapping_sub(other.bits(i))) }
         fn dot_i16(self, a: Self, b: Self) -> Self {
             let half = |bits: u32, shift: u32| i32::from((bits >> shift) as i16);
             let product = |i: usize, shift: u32| (half(a.bits(i), shift) * half(b.bits(i), shift)) as u32;
             Self::from_bits(|i| self.bits(i).wrapping_add(product(i, 0)).wrapping_add(product(i, 16)))
         }
-        fn load_short(values: &[f32], fill: f32) -> Self { Self::from_fn(|i| values.get(i).copied().unwrap_or(fill)) }
-        fn store_short(self, values: &mut [f32]) { values.copy_from_slice(&self.0[..values.len()]) }
         fn sum(self) -> f32 { self.reduce(|a, b| a + b) }
         fn greatest(self) -> f32 { self.reduce(f32::max) }
     }

@@ -4,12 +4,13 @@ pub mod child;
 mod supervisor;
 
 use std::ffi::OsString;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use baton_router::{Disaggregate, Discovery, RouterArgs, StaticWorkers};
 use baton_text::{ChatTemplate, TextFiles};
 use baton_wire::{Security, SecurityArgs, TelemetryArgs};
-use baton_worker::EngineArgs;
+use baton_worker::{EngineArgs, HeldWeights};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, value_parser};
 use futures::future::{join_all, try_join_all};
@@ -73,7 +74,8 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
 
     // Downloaded once here; the children then find it in the cache.
     let Some(folders) = stop.run_until_cancelled(worker::folders(&model, &engine)).await else { return Ok(()) };
-    let files = TextFiles::read(&folders?.model)?;
+    let folders = folders?;
+    let files = TextFiles::read(&folders.model)?;
     if router.front.chat_template.is_none() && !router.front.tokens_only {
         // A worker cannot refuse a broken template, since it does not know whether its routers have another.
         ChatTemplate::check(None, &files)?;
@@ -107,7 +109,9 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
     };
     let supervise = async {
         let address = address.await?;
-        let starts = roles.iter().zip(&launches).map(|(role, launch)| Supervisor::start(launch, role, &workers));
+        let weights = Arc::new(HeldWeights::new(&engine, &folders));
+        let starts =
+            roles.iter().zip(&launches).map(|(role, launch)| Supervisor::start(launch, role, &workers, &weights));
         let Some(supervisors) = stop.run_until_cancelled(try_join_all(starts)).await else { return Ok(()) };
         let supervisors = supervisors?;
         let announce = stop.run_until_cancelled(async {

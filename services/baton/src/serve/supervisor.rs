@@ -1,10 +1,12 @@
 //! Keeps one worker of `serve` running.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use baton_router::StaticWorkers;
+use baton_worker::HeldWeights;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -20,17 +22,25 @@ pub struct Supervisor<'a> {
     launch: &'a Launch,
     role: &'a str,
     workers: &'a StaticWorkers,
+    weights: &'a Arc<HeldWeights>,
     child: Child,
     address: SocketAddr,
 }
 
 impl<'a> Supervisor<'a> {
     /// Starts the worker and hands it to the router.
-    pub async fn start(launch: &'a Launch, role: &'a str, workers: &'a StaticWorkers) -> Result<Self> {
+    pub async fn start(
+        launch: &'a Launch,
+        role: &'a str,
+        workers: &'a StaticWorkers,
+        weights: &'a Arc<HeldWeights>,
+    ) -> Result<Self> {
         let mut child = Child::start(launch, role)?;
         let address = child.ready().await?;
+        let held = weights.clone();
+        tokio::task::spawn_blocking(move || held.renew()).await?;
         workers.add(address);
-        Ok(Self { launch, role, workers, child, address })
+        Ok(Self { launch, role, workers, weights, child, address })
     }
 
     /// Restarts the worker whenever it ends before `draining`, and stops it on `stop`.
@@ -58,7 +68,7 @@ impl<'a> Supervisor<'a> {
     async fn successor(&self, backoff: &mut Backoff) -> Self {
         loop {
             sleep(backoff.next_pause()).await;
-            match Self::start(self.launch, self.role, self.workers).await {
+            match Self::start(self.launch, self.role, self.workers, self.weights).await {
                 Ok(successor) => return successor,
                 Err(error) => tracing::error!(role = self.role, "cannot restart a worker: {error:#}"),
             }

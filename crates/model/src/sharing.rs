@@ -1,0 +1,60 @@
+//! What the CPU engines of one machine have in common: packed weights, and cores.
+
+use std::hash::Hash;
+use std::io;
+
+use baton_kernels::FileVersion;
+use baton_kernels::cpu::{CpuBackend, Isa, Seat, SharedFile};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{Checkpoint, EngineOptions, Quantize, Result, Shard};
+
+/// An engine that cannot reach its neighbours works alone, with the same results.
+pub fn join_neighbours(
+    backend: &mut CpuBackend,
+    checkpoint: &Checkpoint,
+    shard: Shard,
+    options: &EngineOptions,
+) -> Result<()> {
+    // The seat comes first, so that while this engine waits for the weights, the one that packs them has its cores.
+    match options.shared_cores.map(|cores| Seat::take(cores, options.colocated, options.colocated_index)) {
+        Some(Ok(seat)) => backend.sit(seat)?,
+        Some(Err(error)) => tracing::warn!("this worker cannot borrow idle cores: {error}"),
+        None => {}
+    }
+    if options.share_weights {
+        match weights_name(checkpoint, shard, options.quantize, options.isa).and_then(|name| SharedFile::open(&name)) {
+            Ok(file) => {
+                tracing::debug!(packed = file.is_finished(), "sharing weights");
+                backend.share_weights(file);
+            }
+            Err(error) => tracing::warn!("this worker cannot share the weights, and packs its own: {error}"),
+        }
+    }
+    Ok(())
+}
+
+/// Keeps the weights that an engine on this machine has packed, if one has, until the result is dropped.
+pub fn hold_weights(
+    checkpoint: &Checkpoint,
+    shard: Shard,
+    quantize: Option<Quantize>,
+    isa: Option<Isa>,
+) -> io::Result<Option<SharedFile>> {
+    SharedFile::join(&weights_name(checkpoint, shard, quantize, isa)?)
+}
+
+/// Covers all that the packed bytes depend on, without reading a tensor. The program's own file is among it, so the
+/// layout may change freely from one build to the next.
+fn weights_name(
+    checkpoint: &Checkpoint,
+    shard: Shard,
+    quantize: Option<Quantize>,
+    isa: Option<Isa>,
+) -> io::Result<String> {
+    let program = FileVersion::from(std::fs::metadata("/proc/self/exe")?);
+    let model = (checkpoint.tensors().file_versions(), &checkpoint.config().canonical);
+    let mut hasher = Xxh3::new();
+    (program, model, shard, quantize, isa.unwrap_or_else(Isa::best).name()).hash(&mut hasher);
+    Ok(format!("weights-{:032x}", hasher.digest128()))
+}
