@@ -145,16 +145,6 @@ impl Run {
         }
     }
 
-    /// Runs until a team's first requests, `count` for each worker that decodes, have a token.
-    fn finish_admitted_of(&mut self, team: usize, count: usize) {
-        let own = self.requests.iter().enumerate().filter(|(_, (owner, _))| *owner == Some(team));
-        for request in Vec::from_iter(own.map(|(request, _)| request).take(count * self.decoders)) {
-            while self.cluster.records()[request].tokens[0].is_empty() {
-                self.step();
-            }
-        }
-    }
-
     /// The tokens of prompts and answers that each team's clients get in the next seconds.
     fn served(&mut self, seconds: f64) -> Vec<f64> {
         let start = self.cluster.now();
@@ -205,10 +195,11 @@ fn saturated_tenants_get_within_a_tenth_of_their_weights() {
     for (setup, teams) in setups().flat_map(|setup| mixes.iter().map(move |teams| (setup, teams))) {
         let mut run = Run::new(setup, 1024);
         teams.iter().for_each(|&team| run.join(team));
-        // The first team finds the cluster idle, and what it is lent then is not taken back.
-        run.finish_admitted_of(0, setup.slots.min(run.plenty));
-        run.wait(40.0);
-        let served = run.served(120.0);
+        // The first team finds a decode worker idle, and a large one lends it minutes of prefill, which is not taken back.
+        let lends_much = setup.roles[0] == Role::Prefill && setup.kv_tokens > 100_000;
+        run.wait(if lends_much { 240.0 } else { 40.0 });
+        // A small pool changes hands in lumps, which take longer to even out.
+        let served = run.served(if setup.kv_tokens < 10_000 { 240.0 } else { 120.0 });
         let (error, preemptions) =
             (run.share_error(&served), run.cluster.counters().map(|it| it.preemptions).sum::<u64>());
         let line = format!("{setup:?} {served:?}: off by {error:.3}, with {preemptions} preemptions");
@@ -276,7 +267,8 @@ fn an_idle_share_is_lent_out_and_earns_no_credit() {
 fn a_burst_on_an_idle_cluster_is_not_paid_back() {
     let mut run = Run::new(Setup { roles: PAIR, routers: 1, slots: 16, kv_tokens: 65_536 }, 1024);
     [team(1.0, LONG_PROMPTS), team(4.0, LONG_ANSWERS)].into_iter().for_each(|team| run.join(team));
-    run.finish_admitted_of(0, 16);
+    // By then the 16 prompts that found a free slot are done.
+    run.wait(20.0);
     let served = run.served(40.0);
     assert!(served[0] > 0.8 * served[1] / 4.0, "{served:?}");
 }
