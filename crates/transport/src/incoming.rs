@@ -5,8 +5,9 @@ use std::ops::Range;
 use baton_kv::PageId;
 
 use crate::TransferError;
+use crate::checksum::checksum;
 use crate::loan::Loan;
-use crate::pages::{Pages, checksum};
+use crate::pages::Pages;
 use crate::protocol::Targets;
 use crate::ucx::Region;
 

@@ -5,6 +5,7 @@
 //! one [`Event`]. No call blocks. Ids are the caller's, one space for both directions, and are not reused.
 
 mod channel;
+mod checksum;
 mod config;
 mod event;
 pub mod exchange;

@@ -5,10 +5,10 @@ use std::time::Instant;
 use baton_kv::PageId;
 
 use crate::TransferError;
+use crate::checksum::checksum;
 use crate::handshake::Link;
 use crate::lane::{Lane, Mark};
 use crate::loan::Loan;
-use crate::pages::checksum;
 use crate::protocol::{Piece, Request, Targets};
 
 enum Phase {

@@ -9,10 +9,6 @@ use baton_kv::{Arena, PageId};
 use crate::TransferError;
 use crate::protocol::MAX_SLOTS;
 
-pub fn checksum(bytes: &[u8]) -> u64 {
-    crc_fast::crc64_nvme(bytes)
-}
-
 /// Refuses a list that is too long, or that names a page outside the arena.
 pub fn check_list(arena: &Arena, pages: &[PageId]) -> Result<(), TransferError> {
     if pages.len() > MAX_SLOTS {

@@ -7,9 +7,9 @@ use baton_kv::PageId;
 
 use super::node::{LONG, Node, Path, eventually};
 use crate::TransferError;
+use crate::checksum::checksum;
 use crate::handshake::{Link, dial};
 use crate::lane::Lane;
-use crate::pages::checksum;
 use crate::protocol::{Piece, Reply, Request, Targets, Ticket};
 use crate::wait::Bell;
 
