@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io::Write;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use baton_tests::{Client, Cluster, Model, Reply, Router, Worker, prompt, until};
 use futures::StreamExt;
 use futures::future::{join_all, maybe_done};
@@ -18,11 +19,15 @@ const KEYS: &str = "
 
 /// A cluster whose workers may stand still for long, and its flags for another router.
 async fn start(flags: &[&str]) -> (Cluster, Vec<String>, NamedTempFile) {
+    start_with(&Model::tiny(), flags).await
+}
+
+async fn start_with(model: &Model, flags: &[&str]) -> (Cluster, Vec<String>, NamedTempFile) {
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(KEYS.as_bytes()).unwrap();
     let common = vec![format!("--keys={}", file.path().display()), "--worker-timeout-ms=60000".into()];
     let all: Vec<&str> = common.iter().map(String::as_str).chain(flags.iter().copied()).collect();
-    let mut cluster = Cluster::start(&Model::tiny(), &all).await;
+    let mut cluster = Cluster::start(model, &all).await;
     cluster.router.client = cluster.router.with_key("secret-ops");
     (cluster, common, file)
 }
@@ -130,4 +135,34 @@ async fn streams_that_hold_every_page_give_way_and_keep_their_answers() {
         drop(backlog);
         cluster.finish().await;
     }
+}
+
+#[tokio::test]
+async fn an_image_gets_past_the_images_of_another_key() {
+    let (cluster, _, _file) = start_with(&crate::images::model(), &[]).await;
+    let (worker, router) = (cluster.worker("both", &[]).await, &cluster.router);
+    let ask = async |key: &str, pattern| {
+        let url = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(crate::images::png(200, pattern)));
+        let content = json!([{"type": "image_url", "image_url": {"url": url}}]);
+        let body = json!({"messages": [{"role": "user", "content": content}], "max_tokens": 1});
+        router.with_key(key).post("/v1/chat/completions", &body).await.ok();
+    };
+    let served = Cell::new(0);
+    let backlog = join_all((1..=60).map(async |pattern| {
+        ask("secret-heavy", pattern).await;
+        served.update(|count| count + 1);
+    }));
+    let quiet = async {
+        until("the backlog", async || router.figure(&worker, "/running").await + served.get() >= 60).await;
+        let before = served.get();
+        ask("secret-light", 0).await;
+        assert!(before < 20 && served.get() < before + 20, "{before} were served before it, and {served:?} by its end");
+    };
+    worker.freeze();
+    tokio::select! {
+        _ = backlog => panic!("the whole backlog was served first"),
+        () = worker.crawl(quiet) => {}
+    }
+    worker.thaw();
+    cluster.finish().await;
 }

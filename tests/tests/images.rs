@@ -14,11 +14,11 @@ const PLACEHOLDER: u32 = 256;
 /// Of a square image in the fixture: three by three, and one for the whole.
 const TILES: u64 = 10;
 
-fn model() -> Model {
+pub fn model() -> Model {
     Model::at(Fixture::named("idefics3").folder)
 }
 
-fn png(side: u32, pattern: u8) -> Vec<u8> {
+pub fn png(side: u32, pattern: u8) -> Vec<u8> {
     let mut pixels = vec![pattern; (side * side) as usize];
     (0..=255).cycle().zip(&mut pixels).take(10_000).for_each(|(level, pixel)| *pixel = pattern.wrapping_mul(level));
     let mut file = Cursor::new(Vec::new());

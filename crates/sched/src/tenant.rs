@@ -1,7 +1,7 @@
 //! Whose work a job is.
 
 /// The same in every process, since workers report their load by it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TenantId(pub u64);
 
 /// Tenants that wait for a worker share its tokens in proportion to their weights.

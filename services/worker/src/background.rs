@@ -1,4 +1,4 @@
-//! Threads for work that grows with a request. Requests take turns, and none can occupy them all.
+//! Threads for work that grows with a request. Tenants take turns, and so do the requests of each.
 
 use std::collections::VecDeque;
 use std::io;
@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use baton_sched::TenantId;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
@@ -29,8 +30,10 @@ struct Queue {
     /// In the order of their turns. Each request has at least one task.
     waiting: VecDeque<(RequestKey, VecDeque<Task>)>,
     running: FxHashMap<RequestKey, usize>,
-    /// The most threads that one request may have.
-    share: usize,
+    /// The most threads that one request may have, and one tenant.
+    request_share: usize,
+    tenant_share: usize,
+    last_tenant: TenantId,
     is_closed: bool,
 }
 
@@ -44,7 +47,13 @@ impl Queue {
     }
 
     fn next_turn(&self) -> Option<usize> {
-        self.waiting.iter().position(|(request, _)| self.running.get(request).is_none_or(|&count| count < self.share))
+        let turns = self.waiting.iter().enumerate().filter_map(|(place, (request, _))| {
+            let of_tenant = self.running.iter().filter(|(other, _)| other.tenant == request.tenant);
+            let threads: usize = of_tenant.map(|(_, count)| count).sum();
+            let may_run = threads < self.tenant_share && self.running.get(request).unwrap_or(&0) < &self.request_share;
+            may_run.then_some((threads, request.tenant <= self.last_tenant, request.tenant, place))
+        });
+        turns.min().map(|(.., place)| place)
     }
 
     fn take(&mut self) -> Option<(RequestKey, Task)> {
@@ -53,6 +62,7 @@ impl Queue {
         if !tasks.is_empty() {
             self.waiting.push_back((request, tasks));
         }
+        self.last_tenant = request.tenant;
         *self.running.entry(request).or_default() += 1;
         Some((request, task))
     }
@@ -64,9 +74,13 @@ impl Queue {
 }
 
 impl Background {
-    /// One request gets a quarter of the threads, and at least one.
+    /// One request gets a quarter of the threads, and at least one. One tenant leaves a quarter to the others.
     pub fn start(name: &str, threads: usize) -> io::Result<Self> {
-        let queue = Mutex::new(Queue { share: (threads / 4).max(1), ..Queue::default() });
+        let queue = Mutex::new(Queue {
+            request_share: (threads / 4).max(1),
+            tenant_share: threads - threads / 4,
+            ..Queue::default()
+        });
         let background = Self(Arc::new(Shared { queue, wake: Condvar::new() }));
         for _ in 0..threads {
             let shared = background.0.clone();
@@ -127,26 +141,46 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_secs(60);
 
+    fn key(tenant: u64, number: u64) -> RequestKey {
+        RequestKey { tenant: TenantId(tenant), number }
+    }
+
     #[test]
-    fn a_request_with_many_stuck_tasks_leaves_threads_for_others() {
+    fn neither_a_request_nor_a_tenant_can_take_every_thread() {
         let (background, gate) = (Background::start("test", 4).unwrap(), Arc::new(Mutex::new(())));
         let (_closed, (started, starts)) = (gate.lock(), mpsc::channel());
-        for request in [1, 1, 1, 1, 1, 2] {
+        for (tenant, request) in [(0, 1), (0, 1), (0, 1), (0, 2), (0, 3), (0, 4), (0, 5), (1, 6)] {
             let (gate, started) = (gate.clone(), started.clone());
-            background.run(RequestKey(request), move || {
+            background.run(key(tenant, request), move || {
                 _ = started.send(request);
                 drop(gate.lock());
                 ControlFlow::Break(())
             });
         }
-        assert_eq!([(); 2].map(|()| starts.recv_timeout(PATIENCE).unwrap()).iter().sum::<u64>(), 3);
+        let mut running = [(); 4].map(|()| starts.recv_timeout(PATIENCE).unwrap());
+        running.sort_unstable();
+        assert_eq!(running, [1, 2, 3, 6]);
+    }
+
+    #[test]
+    fn tenants_take_turns_however_many_requests_each_has() {
+        let mut queue = Queue { request_share: 1, tenant_share: 1, ..Queue::default() };
+        for request in [key(7, 1), key(7, 2), key(7, 3), key(9, 4), key(9, 5)] {
+            queue.tasks_of(request).push_back(Box::new(|| ControlFlow::Break(())));
+        }
+        let order = std::iter::from_fn(|| {
+            let (request, _) = queue.take()?;
+            queue.release(request);
+            Some(request.number)
+        });
+        assert_eq!(Vec::from_iter(order), [1, 4, 2, 5, 3]);
     }
 
     #[test]
     fn a_task_that_never_ends_takes_turns_with_another_request() {
         let (background, (done, wait)) = (Background::start("test", 1).unwrap(), mpsc::channel());
-        background.run(RequestKey(1), || ControlFlow::Continue(()));
-        background.run(RequestKey(2), move || {
+        background.run(key(0, 1), || ControlFlow::Continue(()));
+        background.run(key(0, 2), move || {
             done.send(()).unwrap();
             ControlFlow::Break(())
         });

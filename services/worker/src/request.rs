@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use baton_kv::{MediaSpan, Namespace};
 use baton_model::{EngineInfo, Pooler, SamplingParams, Wanted};
-use baton_sched::Tenant;
 use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
+use baton_sched::{Tenant, TenantId};
 use baton_wire::internal::{self, Adapter, Card, Job, LogprobsWanted, Sampling, Start, start};
 use bytes::Bytes;
 
@@ -23,7 +23,10 @@ pub struct Peer {
 
 /// Equal for the jobs of one client's request, such as the prompts of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestKey(pub u64);
+pub struct RequestKey {
+    pub tenant: TenantId,
+    pub number: u64,
+}
 
 pub struct Request {
     pub id: String,
@@ -149,7 +152,10 @@ impl Request {
         };
         Ok(Self {
             id: job.request_id,
-            key: RequestKey(if start.request_key == 0 { rand::random() } else { start.request_key }),
+            key: RequestKey {
+                tenant: spec.tenant.id,
+                number: if start.request_key == 0 { rand::random() } else { start.request_key },
+            },
             traceparent: start.traceparent,
             received: Instant::now(),
             params: Arc::new(params),

@@ -5,6 +5,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use baton_kv::PageName;
@@ -27,6 +28,8 @@ const CACHED_GRAMMARS: usize = 32;
 struct Grammar {
     text: Arc<str>,
     built: Mutex<Option<Built>>,
+    /// Can be read while a build holds the lock.
+    is_built: AtomicBool,
     engine: GrammarEngine,
     metrics: Metrics,
 }
@@ -46,6 +49,7 @@ impl Grammar {
         let mut fresh = self.engine.matcher(&self.text)?;
         let first = Arc::new(fresh.look_ahead(&[], Limits::MAX_DRAFT)?);
         self.metrics.prepared("grammar");
+        self.is_built.store(true, Ordering::Relaxed);
         Ok(read(slot.insert(Built { fresh, first })))
     }
 }
@@ -113,22 +117,25 @@ pub struct Grammars {
     engine: GrammarEngine,
     /// The root of a job's page names covers its cache salt, so a hit tells nobody what another salt has asked for.
     cache: Recent<(PageName, Arc<str>), Arc<Grammar>>,
-    threads: Background,
+    /// A build may take seconds and cannot be interrupted, so no running stream waits for its thread.
+    builders: Background,
+    maskers: Background,
     inbox: Inbox,
     metrics: Metrics,
 }
 
 impl Grammars {
     pub fn new(engine: GrammarEngine, inbox: Inbox, metrics: Metrics) -> std::io::Result<Self> {
-        let threads = Background::start("masks", crate::cores().clamp(4, 16))?;
-        Ok(Self { engine, cache: Recent::new(CACHED_GRAMMARS), threads, inbox, metrics })
+        let threads = crate::cores().clamp(4, 16);
+        let (builders, maskers) = (Background::start("grammars", threads)?, Background::start("masks", threads)?);
+        Ok(Self { engine, cache: Recent::new(CACHED_GRAMMARS), builders, maskers, inbox, metrics })
     }
 
     pub fn guide(&mut self, root: PageName, text: Arc<str>) -> Guide {
         let key = (root, text.clone());
         let grammar = self.cache.get(&key).unwrap_or_else(|| {
             let (engine, metrics) = (self.engine.clone(), self.metrics.clone());
-            let grammar = Arc::new(Grammar { text, built: Mutex::default(), engine, metrics });
+            let grammar = Arc::new(Grammar { text, built: Mutex::default(), is_built: false.into(), engine, metrics });
             self.cache.insert(key, grammar.clone(), 1);
             grammar
         });
@@ -142,8 +149,9 @@ impl Grammars {
     /// Answers with [`Input::Masked`], unless the job ends first. Other requests get a turn after each choice.
     pub fn advance(&self, job: JobId, request: RequestKey, follower: Follower, mut choices: Vec<Advance>) {
         let inbox = self.inbox.clone();
+        let threads = if follower.grammar.is_built.load(Ordering::Relaxed) { &self.maskers } else { &self.builders };
         let mut work = Some(Box::new(Masked { follower, lookaheads: Vec::new(), processor_time: Duration::ZERO }));
-        self.threads.run(request, move || {
+        threads.run(request, move || {
             let Some(mut masked) = work.take().filter(|masked| !masked.follower.watch.interrupt.is_raised()) else {
                 return ControlFlow::Break(());
             };

@@ -30,6 +30,8 @@ pub struct JobImages {
     window: Range<usize>,
     /// Only a job with a place holds embeddings or pixels.
     pub has_place: bool,
+    /// When the encoder last began a tile for it, counted in tiles.
+    pub last_turn: u64,
     embeddings: BTreeMap<TileKey, Arc<[f32]>>,
     /// Of the image that it wants a tile of.
     pub pixels: Option<(ImageKey, Arc<[Tile]>)>,
@@ -54,6 +56,7 @@ impl JobImages {
             runs,
             window: 0..0,
             has_place: false,
+            last_turn: 0,
             embeddings,
             pixels: None,
             has_changed: false,

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use baton_media::{Processor, Tile};
 use baton_model::{Engine, ImageRows, TileSlice};
+use baton_sched::TenantId;
 use baton_sched::worker::{JobId, Outcome, Scheduler};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -28,8 +29,9 @@ use job::{JobImages, TileKey};
 const CACHE_BYTES: usize = 64 << 20;
 /// The largest image takes most of a gigabyte while it is decoded and scaled.
 const DECODING_THREADS: usize = 2;
-/// Jobs that may hold one image's pixels and one chunk's embeddings, and how many of them one request may have.
+/// Jobs that may hold one image's pixels and one chunk's embeddings, and how many of them a tenant or a request may have.
 const PLACES: usize = 16;
+const PLACES_PER_TENANT: usize = 12;
 const PLACES_PER_REQUEST: usize = 4;
 
 pub struct Images {
@@ -41,8 +43,9 @@ pub struct Images {
     decoding: BTreeMap<ImageKey, DropGuard>,
     /// The tile in the encoder.
     encoding: Option<TileKey>,
-    /// Jobs take turns at the encoder, a tile each.
-    last_turn: JobId,
+    /// Tenants take turns at the encoder, a tile each, and so do the jobs of each.
+    last_tenant: TenantId,
+    turns: u64,
     threads: Background,
     inbox: Inbox,
     metrics: Metrics,
@@ -57,7 +60,8 @@ impl Images {
             embeddings: Recent::new(CACHE_BYTES),
             decoding: BTreeMap::new(),
             encoding: None,
-            last_turn: JobId(0),
+            last_tenant: TenantId::default(),
+            turns: 0,
             threads: Background::start("images", DECODING_THREADS)?,
             inbox,
             metrics,
@@ -109,12 +113,15 @@ impl Images {
 
     fn give_places(&mut self) {
         let mut taken: Vec<_> = self.jobs.values().filter(|job| job.has_place).map(|job| job.request).collect();
-        for job in self.jobs.values_mut().filter(|job| job.needs_place() && !job.has_place) {
-            if taken.len() < PLACES && taken.iter().filter(|&&other| other == job.request).count() < PLACES_PER_REQUEST
-            {
-                job.has_place = true;
-                taken.push(job.request);
-            }
+        while taken.len() < PLACES {
+            let claims = self.jobs.values_mut().filter(|job| job.needs_place() && !job.has_place).filter_map(|job| {
+                let of_tenant = taken.iter().filter(|other| other.tenant == job.request.tenant).count();
+                let of_request = taken.iter().filter(|&&other| other == job.request).count();
+                (of_tenant < PLACES_PER_TENANT && of_request < PLACES_PER_REQUEST).then_some((of_tenant, job))
+            });
+            let Some((_, job)) = claims.min_by_key(|(of_tenant, _)| *of_tenant) else { return };
+            job.has_place = true;
+            taken.push(job.request);
         }
     }
 
@@ -162,7 +169,10 @@ impl Images {
             Some(tile) => (tile, TileSlice::Next),
             None => {
                 let Some((id, tile, pixels)) = self.next_turn() else { return Ok(false) };
-                self.last_turn = id;
+                self.turns += 1;
+                self.jobs
+                    .entry(id)
+                    .and_modify(|job| (job.last_turn, self.last_tenant) = (self.turns, job.request.tenant));
                 let Some(pixels) = pixels.get(tile.1) else {
                     scheduler.end(id, Outcome::Invalid("an image has too many placeholders".into()));
                     return Ok(true);
@@ -184,7 +194,10 @@ impl Images {
 
     fn next_turn(&self) -> Option<(JobId, TileKey, Arc<[Tile]>)> {
         let ready = self.jobs.iter().filter_map(|(&id, job)| Some((id, job.wanted()?, job.pixels.clone()?.1)));
-        ready.min_by_key(|&(id, ..)| (id <= self.last_turn, id))
+        ready.min_by_key(|(id, ..)| {
+            let JobImages { request, last_turn, .. } = self.jobs[id];
+            (request.tenant <= self.last_tenant, request.tenant, last_turn)
+        })
     }
 }
 
