@@ -23,13 +23,16 @@ enum Stage {
     Answering,
 }
 
-/// How many sixteenths of the budget one tenant, and all of them, may hold after a request has grown to `bytes`.
+/// How many sixteenths of the budget one tenant, and all of them, may hold after a request has grown to `bytes`, and its
+/// tenant's requests to `tenant_bytes`.
 ///
-/// As the budget fills, large requests are refused before small ones, and new ones before an answer is cut off.
-fn ceilings(stage: Stage, bytes: usize, total: usize) -> [usize; 2] {
+/// As the budget fills, large requests are refused before small ones, and new ones before an answer is cut off. All the
+/// requests of a tenant that holds little count as small, so no single tenant can shut them out.
+fn ceilings(stage: Stage, bytes: usize, tenant_bytes: usize, total: usize) -> [usize; 2] {
+    let is_small = bytes <= SMALL_BYTES || tenant_bytes <= total / 16;
     match stage {
-        Stage::Arriving if bytes <= SMALL_BYTES => [13, 15],
-        Stage::Answering if bytes <= SMALL_BYTES => [14, 16],
+        Stage::Arriving if is_small => [13, 15],
+        Stage::Answering if is_small => [14, 16],
         Stage::Arriving => [10, 12],
         Stage::Answering if bytes > total / HUGE_REQUESTS => [11, 13],
         Stage::Answering => [12, 14],
@@ -100,7 +103,7 @@ impl Account {
         let mut tenants = tenants.lock();
         let tenant = tenants.get(&self.tenant.name).unwrap_or(&0) - balance.held + needed;
         let everyone = used.get() as usize - balance.held + needed;
-        let [most_for_tenant, most] = ceilings(stage, needed, *total).map(|sixteenths| total / 16 * sixteenths);
+        let [most_for_tenant, most] = ceilings(stage, needed, tenant, *total).map(|sixteenths| total / 16 * sixteenths);
         if needed > balance.held && (tenant > most_for_tenant || everyone > most) {
             return Err(Shortage::Now);
         }
@@ -229,6 +232,13 @@ mod tests {
         assert_eq!(open.each_ref().map(Vec::len), [52, 8]);
         drop(open);
         assert_eq!((budget.used.get(), budget.tenants.lock().len()), (0, 0));
+    }
+
+    #[test]
+    fn a_tenant_that_holds_all_it_can_leaves_room_for_anothers_large_request() {
+        let budget = Budget::new(1024 * MIB);
+        let _hog = [fill(&budget, "a", 30 * MIB), fill(&budget, "a", MIB)];
+        assert_eq!(fill(&budget, "b", 30 * MIB).len(), 2);
     }
 
     #[test]
