@@ -42,7 +42,9 @@ pub struct Entry {
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
     let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8 text")?;
-    let mut document: Value = serde_norway::from_str(text).map_err(|error| syntax_error(&error))?;
+    // YAML takes most JSON, but neither surrogate pairs nor a leading tab.
+    let document = serde_json::from_str(text).or_else(|_| serde_norway::from_str(text));
+    let mut document: Value = document.map_err(|error| syntax_error(&error))?;
     document.apply_merge().map_err(|_| "`<<` must be given an entry, or a list of entries")?;
     let list = match document {
         Value::Sequence(list) if list.len() <= MAX_ENTRIES => list,
@@ -214,6 +216,10 @@ mod tests {
                     \"models\":[\"m\"], \"tokens_per_minute\":1000000, \"weight\":2, \"admin\":true}\n]\n";
         let entries = parse(yaml.as_bytes()).unwrap();
         assert_eq!(entries, parse(json.as_bytes()).unwrap());
+        assert_eq!(
+            parse(b"\t[{\"name\": \"\\ud83d\\ude00\", \"key\": \"a\", \"weight\": 0.5}]").unwrap()[0].name,
+            "\u{1f600}"
+        );
         assert_eq!(entries[0].keys, ["old", "new"].map(|secret| secret.parse().unwrap()));
         assert_eq!((entries[1].limits.tokens_per_minute, entries[1].weight), (Some(1_000_000), 2.0));
         assert_eq!(parse(b"[]").unwrap(), []);
