@@ -142,6 +142,7 @@ async fn a_key_aborts_only_its_own_requests_through_any_router() {
 
     let aborts = async {
         let (near, far, admins) = tokio::join!(open(&a, "near"), open(&a, "far"), open(&a, "admin's"));
+        let twin = open(&there.with_key("secret-a"), "near").await;
         let bystanders = tokio::join!(open(&b, "near"), open(&b, "far"));
         abort(here, "secret-c", "near").await;
         abort(&there, "secret-c", "far").await;
@@ -149,7 +150,7 @@ async fn a_key_aborts_only_its_own_requests_through_any_router() {
         abort(&there, "secret-a", "far").await;
         abort(&there, "secret-ops", "admin's").await;
         assert_eq!(a.post("/abort_request", &json!({"abort_all": true})).await.status, 403);
-        for stream in [near, far, admins] {
+        for stream in [near, twin, far, admins] {
             assert_eq!(finish_reason(stream).await, "abort");
         }
         bystanders

@@ -16,13 +16,9 @@ use super::admin::call;
 pub struct Aborted {
     pub prompts: usize,
     ids: HashSet<String>,
-    rest: Abort,
-}
-
-impl Aborted {
-    pub fn is_complete(&self) -> bool {
-        !self.rest.all && self.rest.request_ids.is_empty() && self.rest.owned_ids.is_empty()
-    }
+    /// Ids need not be unique, so those that were found here go on too.
+    order: Abort,
+    pub found_all: bool,
 }
 
 impl Cluster {
@@ -36,18 +32,17 @@ impl Cluster {
             matches
         });
         let found = found.into_inner();
-        let left = ids.iter().filter(|id| !found.contains(*id)).cloned().collect();
-        let rest = match owner {
-            Some(owner) => Abort { owned_ids: left, owner: owner.to_owned(), ..Abort::default() },
-            None => Abort { request_ids: left, all, ..Abort::default() },
+        let order = match owner {
+            Some(owner) => Abort { owned_ids: ids.to_vec(), owner: owner.to_owned(), ..Abort::default() },
+            None => Abort { request_ids: ids.to_vec(), all, ..Abort::default() },
         };
-        Aborted { prompts, ids: found, rest }
+        Aborted { prompts, found_all: !all && found.len() == wanted.len(), ids: found, order }
     }
 
     /// Has the other routers end the rest, and says how many prompts that was.
     pub async fn abort_elsewhere(&self, here: &Aborted) -> usize {
         let workers = self.workers();
-        let calls = workers.iter().map(|(_, it)| call(&it.card.id, &it.client, Kind::Abort(here.rest.clone())));
+        let calls = workers.iter().map(|(_, it)| call(&it.card.id, &it.client, Kind::Abort(here.order.clone())));
         // A worker that does not answer is about to lose its jobs, and must not fail an abort of those on the others.
         let told = join_all(calls).await.into_iter().flatten().flat_map(|reply| reply.aborted);
         told.filter(|id| !here.ids.contains(id)).count()

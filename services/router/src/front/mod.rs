@@ -42,6 +42,8 @@ use crate::{grpc, http};
 const LISTEN_BACKLOG: u32 = 4096;
 /// How long requests that were aborted at shutdown get to tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long an abort that has found all its ids waits for other routers' requests with the same ones.
+const TWINS_WAIT: Duration = Duration::from_secs(1);
 /// Each of these aborts is a call to every worker.
 const ABORTS_BEING_PASSED_ON: usize = 256;
 
@@ -136,8 +138,11 @@ impl Front {
         let possible: Vec<_> = ids.iter().filter(|id| id.len() <= bytes).cloned().collect();
         let owner = identity.name().filter(|_| self.keys.has_file() && identity.access < Access::Admin);
         let here = self.cluster.abort_here(&possible, all, owner);
-        if here.is_complete() {
-            return Ok(here.prompts);
+        if here.found_all {
+            // Another router seldom has the same ids, so neither a slow worker nor other aborts fail this one.
+            let Ok(_turn) = self.aborts.try_acquire() else { return Ok(here.prompts) };
+            let elsewhere = tokio::time::timeout(TWINS_WAIT, self.cluster.abort_elsewhere(&here)).await;
+            return Ok(here.prompts + elsewhere.unwrap_or(0));
         }
         let busy = |_| ApiError::new(Kind::Overloaded, "too many aborts are being passed on to other routers");
         let _turn = self.aborts.try_acquire().map_err(busy)?;
