@@ -15,6 +15,8 @@ const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"
 pub const EOS_ID: u32 = 258;
 
 const AWQ_GROUP: usize = 128;
+/// The compressed and the rotated dimensions of latent attention, which every published DeepSeek has.
+const LATENT_DIMS: (usize, usize) = (512, 64);
 
 /// ChatML, with tools and tool calls in the Hermes form.
 const CHAT_TEMPLATE: &str = "\
@@ -39,6 +41,8 @@ pub struct GeneratedLlama {
     pub max_length: usize,
     /// Stores the layers' projections in 4 bits, as AWQ does. Their outputs must then be multiples of 8.
     pub awq: bool,
+    /// Has DeepSeek's latent attention, and is written as a DeepSeek with no experts. `kv_heads` must equal `heads`.
+    pub latent: bool,
 }
 
 impl GeneratedLlama {
@@ -55,6 +59,7 @@ impl GeneratedLlama {
             head_dim: 32,
             max_length: 8192,
             awq: false,
+            latent: false,
         }
     }
 
@@ -70,6 +75,16 @@ impl GeneratedLlama {
         });
         if self.awq {
             config["quantization_config"] = json!({"quant_method": "awq", "bits": 4, "group_size": AWQ_GROUP});
+        }
+        if self.latent {
+            let Value::Object(deepseek) = json!({
+                "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "q_lora_rank": null,
+                "kv_lora_rank": LATENT_DIMS.0, "qk_rope_head_dim": LATENT_DIMS.1, "qk_nope_head_dim": self.head_dim,
+                "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers, "num_experts_per_tok": 1,
+            }) else {
+                unreachable!("it is written as an object")
+            };
+            deepseek.into_iter().for_each(|(key, value)| config[key] = value);
         }
         let tokenizer_config = json!({"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE});
         for (name, value) in [("config", config), ("tokenizer", tokenizer()), ("tokenizer_config", tokenizer_config)] {
@@ -87,18 +102,31 @@ impl GeneratedLlama {
             ("model.norm".to_owned(), vec![hidden]),
             ("lm_head".to_owned(), vec![vocab, hidden]),
         ];
-        for layer in 0..self.layers {
-            let parts = [
-                ("input_layernorm", vec![hidden]),
+        let (rank, rotated) = LATENT_DIMS;
+        let projections = if self.latent {
+            vec![
+                ("self_attn.q_proj", vec![queries + self.heads * rotated, hidden]),
+                ("self_attn.kv_a_proj_with_mqa", vec![rank + rotated, hidden]),
+                ("self_attn.kv_a_layernorm", vec![rank]),
+                ("self_attn.kv_b_proj", vec![2 * keys, rank]),
+            ]
+        } else {
+            vec![
                 ("self_attn.q_proj", vec![queries, hidden]),
                 ("self_attn.k_proj", vec![keys, hidden]),
                 ("self_attn.v_proj", vec![keys, hidden]),
+            ]
+        };
+        for layer in 0..self.layers {
+            let parts = [
+                ("input_layernorm", vec![hidden]),
                 ("self_attn.o_proj", vec![hidden, queries]),
                 ("post_attention_layernorm", vec![hidden]),
                 ("mlp.gate_proj", vec![intermediate, hidden]),
                 ("mlp.up_proj", vec![intermediate, hidden]),
                 ("mlp.down_proj", vec![hidden, intermediate]),
             ];
+            let parts = parts.into_iter().chain(projections.clone());
             shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
         }
         let awq = self.awq;

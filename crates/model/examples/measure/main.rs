@@ -12,20 +12,19 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use baton_fixtures::{Driver, Sequence};
 use baton_kernels::cpu::roofline::Probe;
+use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
 use baton_model::{Chunk, Device, Draw, EngineOptions, Isa, KvCapacity, Pick, Quantize, Read, Step};
 use clap::Parser;
 use models::Work;
 
 const PERPLEXITY_WINDOW: usize = 512;
-/// The tokens that each stream has when its decoding is timed.
-const CONTEXT: usize = 32;
 /// Far more than any cache holds.
 const MOST_PROBED_BYTES: usize = 1 << 30;
 
 #[derive(Parser)]
 struct Args {
-    /// Folders, or these names of Llamas with random weights.
+    /// Folders, or the names of models with random weights: these four, and `mla`.
     #[arg(default_values = ["135m", "135m-awq", "3b", "3b-awq"])]
     models: Vec<String>,
     /// Where the named models are written and kept. The four take 10 GB.
@@ -48,6 +47,9 @@ struct Args {
     /// Batch sizes to time decoding at; 0 for none.
     #[arg(long, default_value = "1", value_delimiter = ',')]
     streams: Vec<usize>,
+    /// The tokens that each stream has when its decoding is timed.
+    #[arg(long, default_value_t = 32)]
+    context: usize,
     /// About how long to repeat each measurement. The median is reported.
     #[arg(long, default_value_t = 3.0)]
     seconds: f64,
@@ -70,25 +72,34 @@ fn measure(args: &Args, folder: &Path) -> Result<()> {
     // The counts of work hold for weights as they are stored.
     let has_limits = driver.info().device.starts_with("cpu") && args.quantize.is_none();
     let probe = has_limits.then(|| Probe::new(args.threads, args.isa, work.step_bytes().min(MOST_PROBED_BYTES)));
-    let timer = Timer { probe: probe.transpose()?, seconds: args.seconds, bytes: work.step_bytes() };
+    let timer = Timer { probe: probe.transpose()?, seconds: args.seconds };
+    let token_bytes = driver.info().layout.page_bytes() / PAGE_TOKENS;
 
     for &length in args.prompts.iter().filter(|length| **length > 0) {
         let pass = || prefill(&mut driver, length, &pages(0, length));
-        timer.report(&format!("prefill {length}"), length, work.operations(0, length), pass)?;
+        timer.report(&format!("prefill {length}"), length, [work.operations(0, length), work.step_bytes()], pass)?;
     }
     for &streams in args.streams.iter().filter(|streams| **streams > 0) {
-        let tables: Vec<_> = (0..streams).map(|stream| pages(stream, CONTEXT + 1)).collect();
-        tables.iter().try_for_each(|table| prefill(&mut driver, CONTEXT, table))?;
-        let step =
-            Step { chunks: tables.iter().map(|table| chunk(CONTEXT, 1, table, true)).collect(), ..Step::default() };
+        let tables: Vec<_> = (0..streams).map(|stream| pages(stream, args.context + 1)).collect();
+        tables.iter().try_for_each(|table| prefill(&mut driver, args.context, table))?;
+        let step = Step {
+            chunks: tables.iter().map(|table| chunk(args.context, 1, table, true)).collect(),
+            ..Step::default()
+        };
         let pass = || Ok(driver.step(&step).map(drop)?);
-        timer.report(&format!("decode {streams}"), streams, streams * work.operations(CONTEXT, 1), pass)?;
+        let bytes = work.step_bytes() + streams * args.context * token_bytes;
+        timer.report(
+            &format!("decode {streams}"),
+            streams,
+            [streams * work.operations(args.context, 1), bytes],
+            pass,
+        )?;
     }
     args.text.iter().try_for_each(|file| perplexity(&mut driver, folder, file))
 }
 
 fn load(args: &Args, folder: &Path, work: &Work) -> Result<Driver> {
-    let stream_tokens = args.streams.iter().map(|streams| streams * 2 * CONTEXT);
+    let stream_tokens = args.streams.iter().map(|streams| streams * (args.context + 2 * PAGE_TOKENS));
     let running = args.streams.iter().copied().fold(1, usize::max).min(args.chunk);
     let options = EngineOptions {
         device: args.device,
@@ -115,12 +126,16 @@ fn load(args: &Args, folder: &Path, work: &Work) -> Result<Driver> {
 struct Timer {
     probe: Option<Probe>,
     seconds: f64,
-    /// What a pass reads.
-    bytes: usize,
 }
 
 impl Timer {
-    fn report(&self, name: &str, tokens: usize, operations: usize, mut pass: impl FnMut() -> Result<()>) -> Result<()> {
+    fn report(
+        &self,
+        name: &str,
+        tokens: usize,
+        [operations, bytes]: [usize; 2],
+        mut pass: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
         let limits = || self.probe.as_ref().map_or([f64::NAN; 2], |probe| [probe.float_peak(), probe.read_bandwidth()]);
         let (started, mut samples) = (Instant::now(), [const { Vec::new() }; 3]);
         while samples[0].is_empty() || started.elapsed().as_secs_f64() < self.seconds {
@@ -128,7 +143,7 @@ impl Timer {
             pass()?;
             let (seconds, after) = (start.elapsed().as_secs_f64(), limits());
             let [peak, bandwidth] = [0, 1].map(|limit| before[limit].max(after[limit]));
-            let amounts = [tokens as f64, 100.0 * operations as f64 / peak, 100.0 * self.bytes as f64 / bandwidth];
+            let amounts = [tokens as f64, 100.0 * operations as f64 / peak, 100.0 * bytes as f64 / bandwidth];
             samples.iter_mut().zip(amounts).for_each(|(samples, amount)| samples.push(amount / seconds));
         }
         let [speed, of_peak, of_bandwidth] = samples.map(|mut samples| {
@@ -146,7 +161,7 @@ impl Timer {
 
 /// The page table of one of several sequences of equal length.
 fn pages(sequence: usize, tokens: usize) -> Vec<PageId> {
-    let count = tokens.div_ceil(baton_kernels::tile::PAGE_TOKENS);
+    let count = tokens.div_ceil(PAGE_TOKENS);
     (sequence * count..(sequence + 1) * count).map(|page| PageId(page as u32)).collect()
 }
 

@@ -31,11 +31,25 @@ const LARGE: GeneratedLlama = GeneratedLlama {
     ..SMALL
 };
 
+/// Six layers of DeepSeek-V2-Lite, each with one dense block as large as the experts that a token uses.
+const LATENT: GeneratedLlama = GeneratedLlama {
+    vocab: 22_768,
+    hidden: 2048,
+    intermediate: 11_264,
+    layers: 6,
+    heads: 16,
+    kv_heads: 16,
+    head_dim: 128,
+    latent: true,
+    ..SMALL
+};
+
 /// The folder of a model. One with random weights is written under `generated` unless it is there already.
 pub fn folder(model: &str, generated: &Path) -> Result<PathBuf> {
     let shape = match model.trim_end_matches("-awq") {
         "135m" => SMALL,
         "3b" => LARGE,
+        "mla" => LATENT,
         _ => return Ok(model.into()),
     };
     let (folder, partial) = (generated.join(model), generated.join("partial"));
@@ -49,7 +63,7 @@ pub fn folder(model: &str, generated: &Path) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Counts as for a dense Llama with a 16-bit embedding table, so it overstates a model with experts.
+/// Counts as for a dense model with a 16-bit embedding table, so it overstates a model with experts.
 #[derive(Deserialize)]
 pub struct Work {
     vocab_size: usize,
@@ -59,6 +73,9 @@ pub struct Work {
     num_attention_heads: usize,
     num_key_value_heads: usize,
     head_dim: Option<usize>,
+    kv_lora_rank: Option<usize>,
+    #[serde(default)]
+    qk_rope_head_dim: usize,
     #[serde(default)]
     tie_word_embeddings: bool,
     #[serde(skip)]
@@ -88,9 +105,16 @@ impl Work {
     pub fn operations(&self, start: usize, tokens: usize) -> usize {
         let Self { hidden_size: hidden, num_hidden_layers: layers, num_attention_heads: heads, .. } = *self;
         let head_dim = self.head_dim.unwrap_or(hidden / heads);
-        let before_attention = (heads + 2 * self.num_key_value_heads) * head_dim * hidden;
+        let rotated = self.qk_rope_head_dim;
+        let (before_attention, attended_dims) = match self.kv_lora_rank {
+            Some(rank) => {
+                let projected = heads * (head_dim + rotated) + rank + rotated;
+                (projected * hidden + 2 * heads * head_dim * rank, 2 * rank + rotated)
+            }
+            None => ((heads + 2 * self.num_key_value_heads) * head_dim * hidden, 2 * head_dim),
+        };
         let after_attention = (heads * head_dim + 3 * self.intermediate_size) * hidden;
-        let attention = 2 * (start + 1..=start + tokens).sum::<usize>() * heads * head_dim;
+        let attention = (start + 1..=start + tokens).sum::<usize>() * heads * attended_dims;
         2 * (layers * (tokens * before_attention + attention)
             + ((layers - 1) * tokens + 1) * after_attention
             + self.vocab_size * hidden)

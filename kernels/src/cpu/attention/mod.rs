@@ -15,7 +15,7 @@ use super::matmul::format::{Bf16, Format, pack_floats};
 use super::memory::{Scratch, with_scratch};
 use super::pages::{Pages, Run};
 use super::pool::Pool;
-use super::simd::{LANES, Simd, dispatch, enter};
+use super::simd::{LANES, Simd, dispatch, enter, unrolled};
 use crate::error::require;
 use crate::tile::{PAGE_TOKENS, key_index, value_index};
 use crate::{Attention, Result, View};
@@ -279,6 +279,11 @@ impl<'a> Attend<'a> {
             }
             // SAFETY: both tiles of a page that the step holds, which nothing writes during attention.
             let words = unsafe { std::slice::from_raw_parts(keys[page].cast::<u32>(), layout.head_bytes() / 4) };
+            if latent && padded == value_dim && tokens == PAGE_TOKENS {
+                keys_as_values(words, staged);
+                values[page] = staged.as_ptr().cast();
+                continue;
+            }
             for (token, staged) in (0..).step_by(2).zip(staged.chunks_mut(padded)) {
                 if token >= tokens {
                     staged.fill(0);
@@ -313,5 +318,24 @@ impl<'a> Attend<'a> {
                 }
             }
         },);
+    }
+}
+
+/// Rewrites the leading dimensions of a whole key tile as a value tile. Two tokens' two dimensions stay together in 64
+/// bits, so this turns squares of eight lines, which the compiler does with shuffles.
+#[inline(always)]
+fn keys_as_values(keys: &[u32], values: &mut [u32]) {
+    type Line = [[u16; 4]; PAGE_TOKENS / 2];
+    let (keys, values) = (bytemuck::cast_slice::<_, Line>(keys), bytemuck::cast_slice_mut::<_, Line>(values));
+    let row_lines = values.len() / (PAGE_TOKENS / 2);
+    for (column, square) in keys.as_chunks::<8>().0[..row_lines].iter().enumerate() {
+        unrolled!(pair in PAGE_TOKENS / 2, {
+            let mut line = Line::default();
+            for (place, keys) in line.iter_mut().zip(square) {
+                let [a, b, c, d] = keys[pair];
+                *place = [a, c, b, d];
+            }
+            values[pair * row_lines + column] = line;
+        });
     }
 }
