@@ -71,6 +71,7 @@ pub struct Scheduler {
     active: BTreeSet<Rank>,
     shares: Shares,
     express: Express,
+    deep_prefill_tokens: usize,
     imports: Imports,
     exports: Exports,
     saves: Saves,
@@ -93,6 +94,7 @@ impl Scheduler {
             active: BTreeSet::new(),
             shares: Shares::default(),
             express: Express::default(),
+            deep_prefill_tokens: usize::MAX,
             imports: Imports::default(),
             exports: Exports::default(),
             in_flight: VecDeque::new(),
@@ -267,6 +269,18 @@ impl Scheduler {
         self.limits.mixed_prefill_tokens = tokens.max(1);
     }
 
+    /// Lowers the prompt tokens of a step for prompts that are far along, where each token takes much longer.
+    pub fn set_deep_prefill_tokens(&mut self, tokens: usize) {
+        self.deep_prefill_tokens = tokens.max(1);
+    }
+
+    /// The furthest position from which a prompt would go on in the next step.
+    pub fn deepest_prompt(&self) -> usize {
+        let residents = self.active_jobs().filter(|job| job.can_run()).flat_map(Job::residents);
+        let prompts = residents.filter(|(sequence, _)| !sequence.is_decoding() && sequence.unscheduled() > 0);
+        prompts.map(|(_, residence)| residence.scheduled).max().unwrap_or(0)
+    }
+
     /// Jobs that have no pages yet.
     fn waiting(&self) -> usize {
         self.jobs.len() - self.active.len()
@@ -309,7 +323,7 @@ impl Scheduler {
         // A quiet tenant may come at any time. Half a step leaves it the other half for its handoff, or for the second step
         // that a GPU has queued.
         let most = self.limits.prefill_tokens.div_ceil(if self.shares.has_been_shared() { 2 } else { 1 });
-        most.min(if short { self.limits.mixed_prefill_tokens } else { usize::MAX })
+        most.min(self.deep_prefill_tokens).min(if short { self.limits.mixed_prefill_tokens } else { usize::MAX })
     }
 
     fn is_streaming(&self) -> bool {

@@ -65,7 +65,7 @@ impl Preparation<'_> {
                 _ => Box::pin(self.compile(settings.clone(), encoded)).await?,
             };
             bytes += encoded.grammar.as_ref().map_or(0, |grammar| grammar.tried.compiled.len());
-            require!(bytes <= limits::COPIED_BYTES, "prompt", "too many prompts for constraints this large");
+            require_copies_fit(bytes)?;
             previous = Some((settings, encoded.grammar.clone()));
         }
         Ok(bytes)
@@ -86,4 +86,15 @@ impl Preparation<'_> {
         let Some((field, question, source)) = self.run(self.bytes, write).await? else { return Ok(None) };
         Ok(Some(Enforced { source, tried: self.ask_once(&self.front.memos.grammars, field, question).await? }))
     }
+}
+
+/// Each prompt of a batch gets its own copy of the grammar, the stops and the biases.
+pub(super) fn require_copies_fit(bytes: usize) -> Result<(), ApiError> {
+    let limit = limits::COPIED_BYTES >> 20;
+    require!(
+        bytes <= limits::COPIED_BYTES,
+        "prompt",
+        "too many prompts for constraints this large: their copies pass {limit} MiB"
+    );
+    Ok(())
 }

@@ -180,7 +180,7 @@ impl Totals {
         require!(self.sequences <= limits::SEQUENCES, "n", "times the prompts is more than {}", limits::SEQUENCES);
 
         self.copied_bytes += job.grammar.len() + settings.sampling.copied_bytes();
-        require!(self.copied_bytes <= limits::COPIED_BYTES, "prompt", "too many prompts for constraints this large");
+        super::grammar::require_copies_fit(self.copied_bytes)?;
 
         self.reported_numbers += choices * report.numbers(job.prompt.len() as u32, job.max_tokens, model);
         require!(

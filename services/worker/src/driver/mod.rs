@@ -4,6 +4,7 @@ mod actions;
 mod inputs;
 mod leg;
 mod masks;
+mod pacing;
 mod sessions;
 mod steps;
 mod transfers;
@@ -20,6 +21,7 @@ use baton_sched::worker::{JobId, Scheduler};
 use baton_wire::internal::{CostProfile, Load, Pages, Role, Storage, TenantLoad};
 use rustc_hash::FxHashMap;
 
+pub use pacing::Pacing;
 pub use transfers::Transfers;
 
 use crate::adapters::Adapters;
@@ -43,11 +45,6 @@ const COMMIT_WAIT_SHARE: f64 = 0.05;
 const LINGER: Duration = Duration::from_secs(2);
 /// The most that fences and storage writes may add to a stop.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub struct Pacing {
-    pub mixed_prefill: Duration,
-    pub drain: Duration,
-}
 
 pub struct Parts {
     pub scheduler: Scheduler,

@@ -10,13 +10,10 @@ use baton_sched::StepCost;
 use baton_sched::worker::{JobId, Step};
 use baton_wire::internal::event;
 
-use super::Driver;
 use super::masks::Guesses;
+use super::{Driver, Pacing, Parts};
 use crate::adapters;
 use crate::speculate::Candidate;
-
-/// However slow the machine, a step that decodes also takes this many prompt tokens.
-const LEAST_MIXED_TOKENS: usize = 32;
 
 pub struct Submitted {
     /// Each chunk's job, and the prompt rows that it reads.
@@ -38,8 +35,10 @@ impl Driver {
             }
             drafts.into_iter().for_each(|((job, choice), draft)| self.parts.scheduler.propose(job, choice, draft));
         }
-        let affordable = self.parts.pacing.mixed_prefill.as_secs_f64() / self.parts.cost.token;
-        self.parts.scheduler.set_mixed_prefill_tokens((affordable as usize).max(LEAST_MIXED_TOKENS));
+        let Parts { scheduler, cost, pacing, engine, .. } = &mut self.parts;
+        let (full, position) = (engine.info().max_prefill_tokens, scheduler.deepest_prompt());
+        scheduler.set_mixed_prefill_tokens(pacing.mixed_tokens(cost, position));
+        scheduler.set_deep_prefill_tokens(Pacing::deep_tokens(cost, position, full));
         let step = self.parts.scheduler.plan(self.born.elapsed());
         // Offers go out now, so that their exporters work while this step runs.
         self.act(None);

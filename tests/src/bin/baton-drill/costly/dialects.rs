@@ -130,7 +130,7 @@ impl Speller<'_> {
                 return grpc_body(&v1::DetokenizeRequest { token_ids: ids_of(&texts[0]), ..Default::default() });
             }
         };
-        body["padding"] = vec![json!({}); wish.padding].into();
+        body["unknown_field"] = vec![json!({}); wish.padding].into();
         serde_json::to_vec(&body).unwrap().into()
     }
 
