@@ -71,11 +71,12 @@ impl Format for PairedInt8 {
     fn pack<V: Simd>(values: &[f32], packed: &mut [f32], note: &mut Note) {
         let quantized = quantize::<V>(values);
         Int8::store_wide(&quantized.multiples, packed);
-        let mut own_products = 0;
-        for pair in quantized.multiples.as_chunks::<2>().0 {
-            own_products += i32::from(pair[0]) * i32::from(pair[1]);
+        let mut own_products = V::zero();
+        for pairs in bytemuck::cast::<_, [V; 2]>(quantized.multiples) {
+            own_products = own_products.dot_i16(pairs, pairs.shift_right(16));
         }
-        *note = quantized.note(own_products);
+        // The sum is below 2^24, so it is exact as a float.
+        *note = quantized.note(own_products.int_to_float().sum() as i32);
     }
 
     #[inline(always)]

@@ -227,9 +227,7 @@ impl Format for Int4 {
         for (half, values) in halves.iter_mut().zip([values, values.get(LANES..).unwrap_or_default()]) {
             let rounded = V::load(values).mul_add(per_unit, V::splat(ROUNDER));
             sums = sums + (rounded - V::splat(ROUNDER));
-            for (multiple, lane) in half.iter_mut().zip(rounded.to_array()) {
-                *multiple = lane.to_bits() as i16;
-            }
+            *half = rounded.low_halves();
         }
         *total += sums.sum();
     }
@@ -342,9 +340,7 @@ pub fn quantize<V: Simd>(values: &[f32]) -> Quantized {
     for (vector, multiples) in vectors.into_iter().zip(multiples.as_chunks_mut::<LANES>().0) {
         let rounded = vector.mul_add(V::splat(scale.recip()), V::splat(ROUNDER));
         total = total + (rounded - V::splat(ROUNDER));
-        for (multiple, lane) in multiples.iter_mut().zip(rounded.to_array()) {
-            *multiple = i16::from(lane.to_bits() as i8);
-        }
+        *multiples = rounded.low_halves();
     }
     Quantized { multiples, scale, total: total.sum() }
 }

@@ -15,8 +15,6 @@ use crate::cpu::simd::{LANES, LINE, Simd, enter, math};
 
 /// A strip over this many bands is enough work to count as progress.
 const LONG_STRIP_BANDS: usize = 64;
-/// The lines being fetched ahead of a lone band, over all its panels.
-const LINES_IN_FLIGHT: usize = 96;
 
 const TALLEST: usize = 8;
 
@@ -34,6 +32,8 @@ pub struct Job<'a, V, F> {
 }
 
 impl<'a, V: Simd, F: Format> Job<'a, V, F> {
+    /// The lines being fetched ahead of a lone band, over all its panels. With AVX2 twice as many were 7% slower.
+    const LINES_IN_FLIGHT: usize = if V::WIDE { 96 } else { 48 };
     /// Weights that need no unpacking leave registers for two more rows.
     const TALL: bool = match F::KIND {
         Kind::Bf16 => V::BF16,
@@ -171,7 +171,7 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                 let (this, next) =
                     (first_panel(strip, side), first_panel(strip + (side + 1) / self.sides, (side + 1) % self.sides));
                 let lead = if self.bands == 1 {
-                    LINES_IN_FLIGHT / self.width
+                    Self::LINES_IN_FLIGHT / self.width
                 } else {
                     next.wrapping_sub(this).wrapping_mul(panel_lines)
                 };

@@ -102,6 +102,10 @@ impl Simd for YmmPair {
             let (low, high) = (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
+        fn low_halves(self) -> [i16; LANES] {
+            let Self(low, high) = self.and(Self::splat_bits(0xffff));
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(cast(low), cast(high))))
+        }
         fn add_i16(self, other: Self) -> Self { each!(a = self, b = other => cast(_mm256_add_epi16(cast(a), cast(b)))) }
         fn sub_i32(self, other: Self) -> Self { each!(a = self, b = other => cast(_mm256_sub_epi32(cast(a), cast(b)))) }
         fn dot_i16(self, a: Self, b: Self) -> Self {

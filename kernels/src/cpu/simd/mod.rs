@@ -125,6 +125,16 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     /// The values of finite E4M3 codes, over 256.
     fn from_e4m3(codes: [u8; LANES]) -> Self;
 
+    /// The low 16 bits of each lane.
+    #[inline(always)]
+    fn low_halves(self) -> [i16; LANES] {
+        let mut halves = [0; LANES];
+        for (half, lane) in halves.iter_mut().zip(self.to_array()) {
+            *half = lane.to_bits() as i16;
+        }
+        halves
+    }
+
     fn add_i16(self, other: Self) -> Self;
     fn sub_i32(self, other: Self) -> Self;
 
