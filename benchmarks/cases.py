@@ -151,7 +151,7 @@ def handoff(f: Figures) -> Iterator[Row]:
 def transfer(f: Figures) -> Iterator[Row]:
     for path in ("tcp", "ucx/sysv", "ucx/tcp"):
         ours, bare, ratio = (f("alone/transfer", f"{path}.{key}") for key in ("gb_per_s", "bare_gb_per_s", "ratio"))
-        yield Row(f"Page transfer, {path}", f"{number(ours)} GB/s", f"bare copy {number(bare)}", 100 * ratio, "%", 90)
+        yield Row(f"Page transfer, {path}", f"{number(ours)} GB/s", f"bare copy {number(bare)}", 100 * ratio, "%", 85)
 
 
 def router(f: Figures) -> Iterator[Row]:

@@ -30,7 +30,7 @@ fn views_and_matrices_are_checked() {
     let truncated = MatrixPart::whole(Weights::Dense(Floats::from_f32(&[0.0; 15])), 4, 4);
     assert_refused(rig.load_matrix(&[truncated], Storage::Native), "needs 16 weights, and has 15");
     assert_refused(rig.allocate(1 << 40, 1 << 40), "out of memory");
-    assert_refused("neon".parse::<Isa>(), "portable, avx2");
+    assert_refused("sve".parse::<Isa>(), "portable, avx2");
 }
 
 #[test]

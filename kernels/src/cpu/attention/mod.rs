@@ -104,9 +104,8 @@ impl<'a> Attend<'a> {
                     if item.rows() > ITEM_ROWS / 4 {
                         progress.fetch_add(1, Ordering::Relaxed);
                     }
-                    self.attend::<V>(item, item.spans.clone(), items.get(index + 1), |states| {
-                        self.write::<V>(item, states)
-                    });
+                    let next = items.get(index + 1).map(|next| (next, next.spans.start));
+                    self.attend::<V>(item, item.spans.clone(), next, |states| self.write::<V>(item, states));
                 }
             });
         }
@@ -118,8 +117,13 @@ impl<'a> Attend<'a> {
             items.iter().flat_map(|item| item.spans.clone().map(move |span| (item, span))).map(|(item, span)| {
                 (item, span, rest.split_off_mut(..item.rows() * state).expect("the lengths were summed above"))
             });
-        pool.run_each(pieces, |_, (item, span, kept)| {
-            self.attend::<V>(item, *span..*span + 1, None, |states| kept.copy_from_slice(states));
+        let mut pieces = Vec::from_iter(pieces);
+        pool.run_each(pieces.chunks_mut(spans.div_ceil(3 * pool.threads())), |_, pieces| {
+            for index in 0..pieces.len() {
+                let next = pieces.get(index + 1).map(|&(item, span, _)| (item, span));
+                let (item, span, kept) = &mut pieces[index];
+                self.attend::<V>(item, *span..*span + 1, next, |states| kept.copy_from_slice(states));
+            }
         });
         let mut rest = scratch.floats(floats);
         for item in &items {
@@ -175,8 +179,14 @@ impl<'a> Attend<'a> {
         tiles.iter_mut().zip(addresses).map(|(tile, address)| *tile = address).count()
     }
 
-    /// Hands the rows' merged states over `spans` to `done`.
-    fn attend<V: Simd>(&self, item: &Item, spans: Range<usize>, next: Option<&Item>, done: impl FnOnce(&[f32])) {
+    /// Hands the rows' merged states over `spans` to `done`. It fetches the `next` span of some item meanwhile.
+    fn attend<V: Simd>(
+        &self,
+        item: &Item,
+        spans: Range<usize>,
+        next: Option<(&Item, usize)>,
+        done: impl FnOnce(&[f32]),
+    ) {
         let key_dim = self.pages.layout().key_dim;
         let query_floats = self.query_floats::<V>();
         let (rows, state) = (item.rows(), state_floats(self.value_dim()));
@@ -205,11 +215,7 @@ impl<'a> Attend<'a> {
             let mut space = Workspace { scores, weights, partial };
             for index in spans.clone() {
                 let mut span = enter!(V, self.span(item, index, staging));
-                let next = if index + 1 < spans.end {
-                    Some((item, index + 1))
-                } else {
-                    next.map(|next| (next, next.spans.start))
-                };
+                let next = if index + 1 < spans.end { Some((item, index + 1)) } else { next };
                 if let Some((item, index)) = next {
                     self.find_tiles(item, index, &mut span.next);
                 }
