@@ -56,6 +56,17 @@ fn streams_beyond_the_slots_take_turns_by_weight() {
 }
 
 #[test]
+fn long_streams_take_turns_so_that_a_short_one_has_short_steps() {
+    let mut scheduler = scheduler(1000);
+    (1..=3).for_each(|id| submit(&mut scheduler, id, BUSY, 500, Route::Local));
+    (0..200).for_each(|_| _ = step(&mut scheduler));
+    submit(&mut scheduler, 4, BUSY, 500, Route::Local);
+    (0..4).for_each(|_| _ = step(&mut scheduler));
+    scheduler.set_decode_positions(400);
+    assert_eq!(turns(&mut scheduler, 30), [10, 10, 10, 30]);
+}
+
+#[test]
 fn priority_orders_only_a_tenants_own_jobs() {
     let mut scheduler = scheduler(1000);
     scheduler.limits.max_waiting = 100;

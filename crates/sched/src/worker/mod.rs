@@ -72,6 +72,7 @@ pub struct Scheduler {
     shares: Shares,
     express: Express,
     deep_prefill_tokens: usize,
+    decode_positions: usize,
     imports: Imports,
     exports: Exports,
     saves: Saves,
@@ -95,6 +96,7 @@ impl Scheduler {
             shares: Shares::default(),
             express: Express::default(),
             deep_prefill_tokens: usize::MAX,
+            decode_positions: usize::MAX,
             imports: Imports::default(),
             exports: Exports::default(),
             in_flight: VecDeque::new(),
@@ -272,6 +274,11 @@ impl Scheduler {
     /// Lowers the prompt tokens of a step for prompts that are far along, where each token takes much longer.
     pub fn set_deep_prefill_tokens(&mut self, tokens: usize) {
         self.deep_prefill_tokens = tokens.max(1);
+    }
+
+    /// Bounds the positions that one step's streams attend to. Past it, the longest take turns.
+    pub fn set_decode_positions(&mut self, positions: usize) {
+        self.decode_positions = positions;
     }
 
     /// The furthest position from which a prompt would go on in the next step.

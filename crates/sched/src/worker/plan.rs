@@ -124,6 +124,7 @@ impl Scheduler {
             let can_decode = |&index: &usize| job.sequences[index].is_decoding() && job.runnable(index) > 0;
             sequences.extend((0..job.sequences.len()).filter(can_decode).map(|index| (job.rank.id, index)));
         }
+        self.ration_long_sequences(&mut sequences);
         if sequences.len() > if self.shares.is_shared() { places } else { self.limits.max_running } {
             self.share_places(&mut sequences, places);
         }

@@ -15,6 +15,29 @@ pub(super) struct Portion {
 }
 
 impl Scheduler {
+    /// Leaves out long sequences in turn, if together they would make the step so long that short ones suffer.
+    pub(super) fn ration_long_sequences(&mut self, sequences: &mut Vec<(JobId, usize)>) {
+        let sequence = |&(id, index): &(JobId, usize)| &self.jobs[&id].sequences[index];
+        if sequences.iter().map(|it| sequence(it).tokens.len()).sum::<usize>() <= self.decode_positions {
+            return;
+        }
+        let equal_part = self.decode_positions / sequences.len();
+        let (short, mut long): (Vec<_>, Vec<_>) =
+            sequences.iter().partition(|it| sequence(it).tokens.len() <= equal_part);
+        long.sort_by_key(|it| Reverse(sequence(it).steps_missed));
+        let mut positions: usize = short.iter().map(|it| sequence(it).tokens.len()).sum();
+        let fitting = long.iter().take_while(|it| {
+            positions += sequence(it).tokens.len();
+            positions <= self.decode_positions
+        });
+        let mut left_out = long.split_off(fitting.count().max(1));
+        left_out.sort_unstable();
+        sequences.retain(|it| left_out.binary_search(it).is_err());
+        for (id, index) in left_out {
+            self.jobs.entry(id).and_modify(|job| job.sequences[index].steps_missed += 1);
+        }
+    }
+
     /// Picks `places` of the sequences that could decode. Each tenant gets its share, in which its sequences take turns.
     pub(super) fn share_places(&mut self, sequences: &mut Vec<(JobId, usize)>, places: usize) {
         let mut wants = ByTenant::<usize>::new();

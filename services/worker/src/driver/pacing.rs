@@ -1,4 +1,4 @@
-//! How many prompt tokens a step may take, so that other jobs do not wait long for its end.
+//! How much a step may take, so that other jobs do not wait long for its end.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use baton_sched::StepCost;
 
 /// However slow the machine, a step takes this many prompt tokens.
 const LEAST_TOKENS: usize = 32;
-/// Far into a prompt, a step may take as long as this many full ones at its start, or `SHORT_STEP` if that is longer.
+/// With long sequences, a step may take as long as this many full ones at position 0, or `SHORT_STEP` if that is longer.
 const DEEP_STEPS: f64 = 2.0;
 const SHORT_STEP: Duration = Duration::from_millis(50);
 
@@ -23,8 +23,17 @@ impl Pacing {
 
     /// For any step with a prompt at `position`, where `full` tokens would be allowed at position 0.
     pub(super) fn deep_tokens(cost: &StepCost, position: usize, full: usize) -> usize {
-        tokens_within(SHORT_STEP.as_secs_f64().max(DEEP_STEPS * full as f64 * cost.token), cost, position)
+        tokens_within(longest_step(cost, full), cost, position)
     }
+
+    /// How many positions a step's streams may attend to in all.
+    pub(super) fn decode_positions(cost: &StepCost, full: usize) -> usize {
+        (longest_step(cost, full) / cost.attention) as usize
+    }
+}
+
+fn longest_step(cost: &StepCost, full: usize) -> f64 {
+    SHORT_STEP.as_secs_f64().max(DEEP_STEPS * full as f64 * cost.token)
 }
 
 fn tokens_within(seconds: f64, cost: &StepCost, position: usize) -> usize {

@@ -38,6 +38,7 @@ impl Driver {
         let Parts { scheduler, cost, pacing, engine, .. } = &mut self.parts;
         let (full, position) = (engine.info().max_prefill_tokens, scheduler.deepest_prompt());
         scheduler.set_mixed_prefill_tokens(pacing.mixed_tokens(cost, position));
+        scheduler.set_decode_positions(Pacing::decode_positions(cost, full));
         scheduler.set_deep_prefill_tokens(Pacing::deep_tokens(cost, position, full));
         let step = self.parts.scheduler.plan(self.born.elapsed());
         // Offers go out now, so that their exporters work while this step runs.
