@@ -8,7 +8,7 @@ use crate::options;
 
 /// When the code alters a digest, raise `KERNEL_VERSION` and pin the new names. Only remade fixtures may alter one
 /// under its name.
-const PINNED: [(&str, u64); 10] = [
+const PINNED: [(&str, u64); 18] = [
     ("cpu/portable/x86_64/v2", 0x26f665f99f8f5b75),
     ("cpu/portable/x86_64/v2/int8", 0xffdb30339a045592),
     ("cpu/avx2/x86_64/v2", 0x9c43587ea2eeeef0),
@@ -19,6 +19,14 @@ const PINNED: [(&str, u64); 10] = [
     ("cpu/avx512-vnni/x86_64/v2/int8", 0x603073a9718ecff6),
     ("cpu/avx512-bf16/x86_64/v2", 0xeb21ad8539161abf),
     ("cpu/avx512-bf16/x86_64/v2/int8", 0x201a25d4670cdaef),
+    ("cpu/portable/aarch64/v2", 0x9c43587ea2eeeef0),
+    ("cpu/portable/aarch64/v2/int8", 0x603073a9718ecff6),
+    ("cpu/neon/aarch64/v2", 0x9c43587ea2eeeef0),
+    ("cpu/neon/aarch64/v2/int8", 0x603073a9718ecff6),
+    ("cpu/neon-dotprod/aarch64/v2", 0x9c43587ea2eeeef0),
+    ("cpu/neon-dotprod/aarch64/v2/int8", 0x603073a9718ecff6),
+    ("cpu/neon-bf16/aarch64/v2", 0x1a5398963d5f5c85),
+    ("cpu/neon-bf16/aarch64/v2/int8", 0x946468ad0ea7baeb),
 ];
 
 /// Between them these use every weight format, activation, norm, and kind of attention and of routing.

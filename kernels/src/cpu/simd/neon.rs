@@ -152,7 +152,8 @@ macro_rules! implement {
                 }
                 fn sum(self) -> f32 {
                     let [a, b, c, d] = self.0;
-                    vaddvq_f32(vaddq_f32(vaddq_f32(a, c), vaddq_f32(b, d)))
+                    let four = vaddq_f32(vaddq_f32(a, c), vaddq_f32(b, d));
+                    vaddv_f32(vadd_f32(vget_low_f32(four), vget_high_f32(four)))
                 }
                 fn greatest(self) -> f32 {
                     let [a, b, c, d] = self.0;
