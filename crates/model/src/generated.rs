@@ -80,7 +80,8 @@ impl GeneratedLlama {
             let Value::Object(deepseek) = json!({
                 "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "q_lora_rank": null,
                 "kv_lora_rank": LATENT_DIMS.0, "qk_rope_head_dim": LATENT_DIMS.1, "qk_nope_head_dim": self.head_dim,
-                "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers, "num_experts_per_tok": 1,
+                "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers,
+                "n_routed_experts": 1, "num_experts_per_tok": 1, "moe_intermediate_size": 1,
             }) else {
                 unreachable!("it is written as an object")
             };
