@@ -67,6 +67,15 @@ fn long_streams_take_turns_so_that_a_short_one_has_short_steps() {
 }
 
 #[test]
+fn a_tenants_long_stream_does_not_queue_behind_all_of_anothers() {
+    let mut scheduler = scheduler(1000);
+    (1..=4).for_each(|id| submit(&mut scheduler, id, if id < 4 { BUSY } else { QUIET }, 500, Route::Local));
+    (0..200).for_each(|_| _ = step(&mut scheduler));
+    scheduler.set_decode_positions(560);
+    assert_eq!(turns(&mut scheduler, 30), [10, 10, 10, 30]);
+}
+
+#[test]
 fn priority_orders_only_a_tenants_own_jobs() {
     let mut scheduler = scheduler(1000);
     scheduler.limits.max_waiting = 100;

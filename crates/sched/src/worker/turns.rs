@@ -25,6 +25,16 @@ impl Scheduler {
         let (short, mut long): (Vec<_>, Vec<_>) =
             sequences.iter().partition(|it| sequence(it).tokens.len() <= equal_part);
         long.sort_by_key(|it| Reverse(sequence(it).steps_missed));
+        // Each tenant's first comes before any second, and later ones come sooner with more weight.
+        let mut counts = ByTenant::<usize>::new();
+        let turns = long.iter().map(|&it: &(JobId, usize)| {
+            let tenant = self.jobs[&it.0].tenant;
+            let earlier = *counts.entry(tenant).and_modify(|count| *count += 1).or_default();
+            (earlier as f64 / self.shares.weight(tenant), it)
+        });
+        let mut turns = Vec::from_iter(turns);
+        turns.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut long = Vec::from_iter(turns.into_iter().map(|(_, it)| it));
         let mut positions: usize = short.iter().map(|it| sequence(it).tokens.len()).sum();
         let fitting = long.iter().take_while(|it| {
             positions += sequence(it).tokens.len();
