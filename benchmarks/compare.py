@@ -53,7 +53,12 @@ PROBES: dict[str, Callable[[Lab, Server], Json]] = {
     "open_streams": router_probes.open_streams,
 }
 # These start what they need. They are named `alone/PROBE`.
-ALONE: dict[str, Callable[[Lab], Json]] = {"from_disk": probes.from_disk, "memory": probes.memory, "restart": probes.restart, "transfer": probes.transfer}
+ALONE: dict[str, Callable[[Lab], Json]] = {
+    "from_disk": probes.from_disk,
+    "memory": probes.memory,
+    "restart": probes.restart,
+    "transfer": probes.transfer,
+}
 
 
 def existing(text: str) -> Path:

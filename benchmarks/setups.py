@@ -60,7 +60,7 @@ class Lab:
         if family == "llama" and self.llama_server and (gguf := self.gguf_q8 if variant == "q8" else self.gguf):
             return llama(self.llama_server, gguf, variant)
         if family == "ik" and self.ik_server and self.gguf:
-            return llama(self.ik_server, self.gguf, variant, "--run-time-repack")
+            return llama(self.ik_server, self.gguf, variant, "--run-time-repack", "--log-disable")
         if family == "openvino" and self.openvino_python and self.openvino_model:
             return openvino(self.openvino_python, self.openvino_model, variant)
         if family == "vllm" and self.vllm_python:

@@ -22,6 +22,7 @@ impl HeldWeights {
         let mut models =
             vec![(folders.model.clone(), (0..shape.members()).map(|member| shape.shard(member)).collect())];
         models.extend(folders.draft.clone().map(|draft| (draft, vec![Shard::WHOLE])));
+        models.retain(|_| !flags.private_weights);
         Self { models, quantize: flags.quantize, isa: flags.isa, files: Mutex::default() }
     }
 
