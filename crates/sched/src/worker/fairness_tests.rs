@@ -76,6 +76,17 @@ fn a_tenants_long_stream_does_not_queue_behind_all_of_anothers() {
 }
 
 #[test]
+fn guesses_count_towards_the_positions_of_a_step() {
+    let mut scheduler = scheduler(1000);
+    submit(&mut scheduler, 1, BUSY, 500, Route::Local);
+    (0..100).for_each(|_| _ = step(&mut scheduler));
+    let length = scheduler.decoding().next().unwrap().tokens.len();
+    scheduler.set_decode_positions(3 * length);
+    scheduler.propose(JobId(1), 0, vec![1; 4]);
+    assert_eq!(scheduler.plan(NOW).unwrap().chunks[0].tokens.len(), 3);
+}
+
+#[test]
 fn priority_orders_only_a_tenants_own_jobs() {
     let mut scheduler = scheduler(1000);
     scheduler.limits.max_waiting = 100;

@@ -130,18 +130,23 @@ impl Scheduler {
         }
         // Half the prompt budget is always left to prompts.
         let (allowed, mut guesses) = (self.limits.prefill_tokens / 2, 0);
-        for (id, index) in sequences.into_iter().take(places) {
+        sequences.truncate(places);
+        // A guess attends to as many positions as the token before it.
+        let positions: usize = sequences.iter().map(|(id, index)| self.jobs[id].sequences[*index].tokens.len()).sum();
+        let mut spare_positions = self.decode_positions.saturating_sub(positions);
+        for (id, index) in sequences {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             let sequence = &mut job.sequences[index];
             let Some(residence) = &mut sequence.residence else { continue };
             sequence.steps_missed = 0;
-            sequence.draft.truncate(allowed - guesses);
+            sequence.draft.truncate((allowed - guesses).min(spare_positions / sequence.tokens.len()));
             let pages = (sequence.tokens.len() + sequence.draft.len()).div_ceil(self.limits.page_tokens);
             // A guess is never worth a preemption.
             if !self.pool.grow(&mut residence.lease, pages, residents) {
                 sequence.draft.truncate(residence.lease.len() * self.limits.page_tokens - sequence.tokens.len());
             }
             guesses += sequence.draft.len();
+            spare_positions -= sequence.draft.len() * sequence.tokens.len();
             draft.take(job, index, 1, self.limits.page_tokens);
             *draft.decodes.entry(job.tenant).or_default() += 1;
             self.shares.charge(job.tenant, 1);
