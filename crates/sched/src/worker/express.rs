@@ -52,8 +52,11 @@ impl Scheduler {
         if pending.len() <= MAX_PENDING && ahead < allowance {
             self.express.0.insert(new.rank.id, allowance);
         } else if !pending.is_empty() {
-            // The first jobs of a burst looked quiet. As imports they would keep the privilege for all of a long wait.
-            self.express.0.retain(|job, _| self.jobs[job].tenant != new.tenant || pending.len() <= MAX_PENDING);
+            if pending.len() > MAX_PENDING {
+                // This is a burst, whose first jobs only looked quiet. An import among them would otherwise stay express,
+                // and keep its pages from quiet tenants, for as long as it waits for its prompt.
+                self.express.0.retain(|job, _| self.jobs[job].tenant != new.tenant);
+            }
             self.shares.charge(new.tenant, decoded_tokens);
         }
     }

@@ -1,10 +1,9 @@
 //! Weights that are worth rewriting before many rows use them. Each form gives the same bits as its stored format.
 
-use super::format::Kind;
-use super::format::{Format, Fp8, Int8, Note, Operand, STEPS, pairs, quantize};
+use super::format::{Bf16, Format, Fp8, Int8, Kind, Note, Operand, STEPS, quantize};
 use crate::cpu::simd::{LANES, LINE, Simd};
 
-/// FP8 as bfloat16, in which every code is exact. Converting a code costs as much as multiplying four rows by it.
+/// FP8 as bfloat16, in which every code is exact. Otherwise each band would convert the same codes again.
 pub struct WideFp8;
 
 impl Format for WideFp8 {
@@ -23,8 +22,8 @@ impl Format for WideFp8 {
 
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
-        // SAFETY: a quarter is four lines.
-        pairs(unsafe { V::read(quarter.add(step * LINE)) })
+        // SAFETY: an expanded block is laid out as one of bfloat16.
+        unsafe { Bf16::weights(quarter, step) }
     }
 
     #[inline(always)]

@@ -18,7 +18,8 @@ use super::pool::Pool;
 use super::simd::{Simd, dispatch};
 use crate::Activation;
 
-/// From this many rows on, expanding a weight once costs less than unpacking it for each band.
+/// From this many rows on, FP8 weights are expanded once instead of being unpacked for each band. int8 gains less by
+/// it, and waits for twice as many.
 const ROWS_TO_EXPAND: usize = 24;
 
 pub struct Product<'a> {

@@ -23,7 +23,7 @@ pub struct Tile<'a> {
     /// Fetching starts this many bytes past each panel's start, and takes `ahead_lines` for every four steps.
     pub ahead: usize,
     pub ahead_lines: usize,
-    /// The next band's inputs and notes lie this many bytes further on.
+    /// The next band's notes lie this many bytes further on, and are fetched meanwhile.
     pub next_band: usize,
     /// Rows of outputs that are written next. One is fetched with each block, so that the misses overlap arithmetic.
     pub outputs: &'a [*mut f32],
