@@ -118,7 +118,7 @@ impl<'a> Attend<'a> {
                 (item, span, rest.split_off_mut(..item.rows() * state).expect("the lengths were summed above"))
             });
         let mut pieces = Vec::from_iter(pieces);
-        pool.run_each(pieces.chunks_mut(spans.div_ceil(3 * pool.threads())), |_, pieces| {
+        pool.run_each(pieces.chunks_mut(spans.div_ceil(2 * pool.threads())), |_, pieces| {
             for index in 0..pieces.len() {
                 let next = pieces.get(index + 1).map(|&(item, span, _)| (item, span));
                 let (item, span, kept) = &mut pieces[index];
@@ -252,8 +252,10 @@ impl<'a> Attend<'a> {
                     span.attend::<V, TALLEST_TILE, 4>(queries, visible, fetch_next, space);
                 } else if V::WIDE {
                     span.attend::<V, 3, 4>(queries, visible, fetch_next, space);
-                } else if visible.len() > 2 {
+                } else if visible.len() > 3 {
                     span.attend::<V, 4, 1>(queries, visible, fetch_next, space);
+                } else if visible.len() == 3 {
+                    span.attend::<V, 3, 1>(queries, visible, fetch_next, space);
                 } else {
                     span.attend::<V, 2, 2>(queries, visible, fetch_next, space);
                 }
