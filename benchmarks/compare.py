@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import fnmatch
 import json
+import os
 import resource
 import shutil
 import signal
@@ -122,6 +123,8 @@ def main() -> int:
     args = arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # The peers and the roofline probe are given two threads, whereas the default takes every core that it may use.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     args.out.mkdir(parents=True, exist_ok=True)
     saved = args.out / "results.json"
     results: Json = json.loads(saved.read_text()) if saved.exists() else {"model": str(args.model)}

@@ -13,19 +13,16 @@ def best_peer(f: Figures, measurement: str, path: str = "tokens_per_s") -> tuple
 
 def default(f: Figures) -> Iterator[Row]:
     peak, bandwidth = (f("baton/roofline2", key) for key in ("float_gflop_per_s", "read_gb_per_s"))
-    for tokens, probe, path, variant in (
-        (512, "prefill", "tokens_per_s", "2t"),
-        (4096, "long_context", "prefill_per_s", "long"),
-    ):
+    for tokens, probe, path in ((512, "prefill", "tokens_per_s"), (4096, "long_context", "prefill_per_s")):
         work, ours = f"Prefill {tokens:,}", f(f"baton/{probe}", path)
         yield share(work, ours * f.prefill_gflop(tokens), peak, "GFLOP/s", 85)
-        yield versus(work, ours, best_peer(f, f"{variant}/{probe}", path), at_least=1.5)
-    for tokens, probe, variant in ((128, "decode", "2t"), (4096, "long_context", "long")):
+        yield versus(work, ours, best_peer(f, f"long/{probe}", path), at_least=1.5)
+    for tokens, probe in ((128, "decode"), (4096, "long_context")):
         work, ours = f"One stream at {tokens:,} tokens", f(f"baton/{probe}")
         yield share(work, ours * (f.weight_bytes + tokens * f.position_bytes) / 1e9, bandwidth, "GB/s", 90)
-        yield versus(work, ours, best_peer(f, f"{variant}/{probe}"), at_least=1.3)
+        yield versus(work, ours, best_peer(f, f"long/{probe}"), at_least=1.3)
     lead = 3 if "bf16" in f.results.get("baton/roofline2", {}).get("isa", "") else 1.8
-    yield versus("32 streams", f("baton/batch_decode"), best_peer(f, "2t/batch_decode"), at_least=lead)
+    yield versus("32 streams", f("baton/batch_decode"), best_peer(f, "batch/batch_decode"), at_least=lead)
 
 
 def default_int8(f: Figures) -> Iterator[Row]:
@@ -35,11 +32,12 @@ def default_int8(f: Figures) -> Iterator[Row]:
 
 
 def default_mixed(f: Figures) -> Iterator[Row]:
-    runs = {name: f"{family}-2t" for name, family in PEERS.items()}
+    runs = {name: f"{family}-mixed" for name, family in PEERS.items()}
     runs |= {f"{name}, chunks of 128": f"{family}-chunked" for name, family in PEERS.items()}
     for work, path, unit, pick, target in (
         ("Mixed load, output", "output_tokens_per_s", "tok/s", max, {"at_least": 2.0}),
         ("Mixed load, p99 gap", "token_gap_ms.p99", "ms", min, {"at_most": 0.25}),
+        ("Mixed load, longest gap", "token_gap_ms.max", "ms", min, {}),
         ("Mixed load, first token p50", "first_token_ms.p50", "ms", min, {"at_most": 1.2}),
     ):
         peer = best({name: f(f"{server}/mixed", path) for name, server in runs.items()}, pick)

@@ -21,6 +21,8 @@ BATON_FLAGS: dict[str, list[object]] = {
     "baton-ngram": [*SINGLE, "--threads", 2, "--speculate", "ngram"],
 }
 LONG_CONTEXT = 4352
+# Slots, and the tokens of each. Spare ones slow ik_llama.cpp, so each load gets only what it needs.
+LLAMA_SLOTS = {"long": (1, LONG_CONTEXT), "batch": (32, 256), "mixed": (8, 1280), "chunked": (8, 1280)}
 # Milliseconds between the tokens of a mock worker.
 MOCK_PACES = {"instant": 0, "paced": 20, "slow": 1000}
 
@@ -109,7 +111,8 @@ def llama(program: Path, gguf: Path, variant: str, *flags: str) -> AbstractConte
     threads = 1 if variant == "1t" else 2
     # Small batches shorten its stalls under the mixed load, and slow its prefill.
     batches = ["-b", 128, "-ub", 128] if variant == "chunked" else []
-    slots = ["--parallel", 1, "-c", LONG_CONTEXT] if variant == "long" else ["--parallel", 32, "-c", 32 * 1280]
+    count, context = LLAMA_SLOTS.get(variant, (32, 1280))
+    slots = ["--parallel", count, "-c", count * context]
     return listening(
         [program, "-m", gguf, "-a", MODEL_NAME, "-t", threads, "-tb", threads, *slots, *batches, *flags], "/health"
     )

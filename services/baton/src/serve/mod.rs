@@ -31,7 +31,8 @@ pub struct ServeArgs {
     /// Workers that generate tokens
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     decode: u16,
-    /// Workers that do both. Where a pair would share a GPU and no count is given, there is just one of these
+    /// Workers that do both. For one worker alone, pass `--prefill 0 --decode 0 --both 1`, which is also the default
+    /// where a pair would share a GPU
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     both: u16,
     #[command(flatten)]
