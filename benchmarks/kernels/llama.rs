@@ -167,7 +167,7 @@ impl Llama {
     }
 
     /// Runs `tokens` tokens from `start` on for each page table, and reads each one's last.
-    pub fn step(&mut self, tables: &[&[PageId]], start: usize, tokens: usize, read: &Read) -> Result<()> {
+    pub fn step(&mut self, tables: &[&[PageId]], start: usize, tokens: usize, read: &OutputSpec) -> Result<()> {
         let Self { backend, shape, norm, seconds, .. } = self;
         let (rows, hidden, kv) = (tables.len() * tokens, shape.hidden(), shape.kv_heads * shape.head_dim);
         let [residual, normed, qkv, gate_up, gate, table] =

@@ -11,7 +11,7 @@ use std::time::Instant;
 use baton_kernels::cpu::roofline::Probe;
 use baton_kernels::cpu::{CpuBackend, Isa};
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Draw, Pick, Read, Result, SamplingParams, Wanted};
+use baton_kernels::{LogprobsWanted, OutputSpec, Pick, Result, Sample, SamplingParams};
 use baton_kv::PageId;
 use clap::Parser;
 use llama::{Format, Llama, OPERATIONS, Shape, Size};
@@ -47,7 +47,7 @@ struct Bench {
     shape: Shape,
     format: Format,
     seconds: f64,
-    read: Read,
+    read: OutputSpec,
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -108,8 +108,8 @@ fn main() -> Result<()> {
     let pages = args.prefill.iter().map(|tokens| tokens.div_ceil(PAGE_TOKENS)).fold(decode_pages, usize::max);
     // Every read does the costly things at once: nucleus sampling, and logprobs.
     let params = Arc::new(SamplingParams { temperature: 1.0, top_p: 0.95, ..SamplingParams::default() });
-    let pick = Pick::Sample(Draw { params, ..Draw::default() });
-    let read = Read { pick, logprobs: Some(Wanted { top: 5, ids: Vec::new() }), ..Read::default() };
+    let pick = Pick::Sample(Sample { params, ..Sample::default() });
+    let read = OutputSpec { pick, logprobs: Some(LogprobsWanted { top: 5, ids: Vec::new() }), ..OutputSpec::default() };
     for &format in &args.formats {
         let shape = Shape::new(args.size);
         let llama =

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use baton_sched::placement::{Demand, Fleet, History, Policy, Role, Status};
+use baton_routing::placement::{Demand, Fleet, History, Policy, Role, Status};
 
 use crate::{PAGE_TOKENS, page_name, profile, settings};
 

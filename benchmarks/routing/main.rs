@@ -8,7 +8,7 @@ mod trace;
 use std::error::Error;
 use std::time::Duration;
 
-use baton_sched::placement::{Disaggregate, Policy, Profile, Settings};
+use baton_routing::placement::{Disaggregate, Policy, Profile, Settings};
 
 const PAGE_TOKENS: usize = 16;
 

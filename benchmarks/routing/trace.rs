@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::StepCost;
-use baton_sched::placement::{Booking, Demand, Donor, Fleet, History, Policy, Status, WorkerId};
+use baton_protocol::StepCost;
+use baton_routing::placement::{Booking, Demand, Donor, Fleet, History, Policy, Status, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 

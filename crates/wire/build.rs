@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // Tokens are the commonest event; their optional parts stay out of line.
         .boxed(".baton.internal.Token.logprobs")
         .boxed(".baton.internal.Event.kind.prefilled")
-        .boxed(".baton.internal.Event.kind.prompt_readings")
+        .boxed(".baton.internal.Event.kind.prompt_outputs")
         .boxed(".baton.internal.Order.kind.start")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

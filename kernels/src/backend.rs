@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicU64;
 use baton_kv::{Arena, DevicePool, PageId};
 
 use crate::{
-    Activation, Attention, Epilogue, MatrixPart, Norm, Outline, Read, Reading, Result, Rotary, Routing, Storage, View,
+    Activation, Attention, Epilogue, MatrixPart, Norm, Outline, OutputSpec, Result, Rotary, Routing, RowOutput,
+    Storage, View,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +109,7 @@ pub trait Backend: Send {
 
     /// Waits for the oldest submitted step, and returns its readings in the order they were asked for. The pages that
     /// it wrote are now in the arena.
-    fn complete(&mut self) -> Result<Vec<Reading>>;
+    fn complete(&mut self) -> Result<Vec<RowOutput>>;
 
     /// Copies host values, row after row, into a view.
     fn write(&mut self, values: &[f32], output: View) -> Result<()>;
@@ -209,9 +210,9 @@ pub trait Backend: Send {
     /// Sets each routed row of `output` to the weighted sum of its slots in `input`, taken in slot order.
     fn mix_experts(&mut self, input: View, output: View) -> Result<()>;
 
-    /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`Read::row`].
+    /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`OutputSpec::row`].
     /// `logits` may be `None` if no read [needs them](Read::needs_logits). Both views may be reused at once.
-    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()>;
+    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()>;
 
     /// Equal on two back ends that share one GPU, which therefore cannot be linked.
     fn gpu_identity(&self) -> Option<String> {

@@ -8,15 +8,14 @@ pub mod cpu;
 mod error;
 mod mapped;
 mod ops;
-mod sampling;
 pub mod tile;
 mod view;
 mod weights;
 
 pub use backend::{Backend, Broadcast, MatrixId, PageWork, Sequence};
+pub use baton_protocol::{Adjustment, Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 pub use error::{Error, Result};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{Activation, Attention, Epilogue, HeadShape, Norm, NormKind, Outline, Rotary, Routing, Scoring};
-pub use sampling::{Adjustment, Draw, Logprobs, Pick, Read, Reading, SamplingParams, Wanted};
 pub use view::{BufferId, View};
 pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights, e4m3_to_f32};

@@ -1,24 +1,25 @@
 use std::sync::Arc;
 
-use baton_kernels::{Draw, Pick, Read, Reading, SamplingParams, Wanted};
+use baton_kernels::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 use rand::RngExt;
 
 use crate::rig::{Rig, random, seeded, widened};
 
-fn read(rig: &mut Rig, logits: &[f32], reads: &[Read]) -> Vec<Reading> {
+fn read(rig: &mut Rig, logits: &[f32], reads: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, logits.len());
     rig.read(Some(logits), logits, &reads.iter().map(|read| (0, read)).collect::<Vec<_>>()).unwrap();
     rig.submit().unwrap();
     rig.complete().unwrap()
 }
 
-fn tokens(rig: &mut Rig, logits: &[f32], draws: &[Draw]) -> Vec<u32> {
-    let reads: Vec<_> = draws.iter().map(|draw| Read { pick: Pick::Sample(draw.clone()), ..Read::default() }).collect();
+fn tokens(rig: &mut Rig, logits: &[f32], draws: &[Sample]) -> Vec<u32> {
+    let reads: Vec<_> =
+        draws.iter().map(|draw| OutputSpec { pick: Pick::Sample(draw.clone()), ..OutputSpec::default() }).collect();
     read(rig, logits, &reads).iter().map(|reading| reading.token).collect()
 }
 
-fn draw(params: SamplingParams) -> Draw {
-    Draw { params: Arc::new(params), ..Draw::default() }
+fn draw(params: SamplingParams) -> Sample {
+    Sample { params: Arc::new(params), ..Sample::default() }
 }
 
 /// Each token's chance, by sorting.
@@ -54,7 +55,7 @@ fn a_draw_lands_where_sorting_puts_it() {
             ..SamplingParams::default()
         };
         let chances = chances(&logits, &params);
-        let draws: Vec<_> = (0..50).map(|position| Draw { position, ..draw(params.clone()) }).collect();
+        let draws: Vec<_> = (0..50).map(|position| Sample { position, ..draw(params.clone()) }).collect();
         for mut rig in Rig::all(2) {
             for (draw, token) in draws.iter().zip(tokens(&mut rig, &logits, &draws)) {
                 let (before, chance) = (chances[..token as usize].iter().sum::<f64>(), chances[token as usize]);
@@ -67,10 +68,10 @@ fn a_draw_lands_where_sorting_puts_it() {
 
 #[test]
 fn randomness_is_even_along_seed_choice_and_position() {
-    let along: [fn(u32) -> Draw; 3] = [
+    let along: [fn(u32) -> Sample; 3] = [
         |seed| draw(SamplingParams { seed: seed.into(), ..SamplingParams::default() }),
-        |choice| Draw { choice, ..Draw::default() },
-        |position| Draw { position: position as usize, ..Draw::default() },
+        |choice| Sample { choice, ..Sample::default() },
+        |position| Sample { position: position as usize, ..Sample::default() },
     ];
     for draw in along {
         let mut tenths = [0; 10];
@@ -84,22 +85,24 @@ fn masks_bias_and_penalties_move_the_greedy_choice() {
     let mut logits = vec![-4.0; 70];
     (logits[3], logits[40], logits[69], logits[20]) = (2.0, 2.0, 1.5, -1.0);
     let greedy = SamplingParams::default;
-    let after = |generated: &[u32], params| Draw { generated: generated.to_vec(), ..draw(params) };
-    let repeating =
-        |prompt: &[u32]| Draw { prompt: prompt.into(), ..draw(SamplingParams { repetition_penalty: 5.0, ..greedy() }) };
+    let after = |generated: &[u32], params| Sample { generated: generated.to_vec(), ..draw(params) };
+    let repeating = |prompt: &[u32]| Sample {
+        prompt: prompt.into(),
+        ..draw(SamplingParams { repetition_penalty: 5.0, ..greedy() })
+    };
     let cases = [
         (draw(greedy()), 3),
-        (Draw { banned: vec![3, 1000], ..draw(greedy()) }, 40),
-        (Draw { allowed: Some(vec![1 << 20, 1]), ..draw(greedy()) }, 20),
-        (Draw { allowed: Some(vec![0, 1]), banned: vec![32], ..draw(greedy()) }, 32),
+        (Sample { banned: vec![3, 1000], ..draw(greedy()) }, 40),
+        (Sample { allowed: Some(vec![1 << 20, 1]), ..draw(greedy()) }, 20),
+        (Sample { allowed: Some(vec![0, 1]), banned: vec![32], ..draw(greedy()) }, 32),
         (draw(SamplingParams { logit_bias: vec![(69, 0.6)], ..greedy() }), 69),
         (after(&[3, 3, 40], SamplingParams { frequency_penalty: 0.3, ..greedy() }), 40),
         (after(&[3, 3, 40], SamplingParams { presence_penalty: 0.3, ..greedy() }), 3),
         (after(&[3, 40], SamplingParams { presence_penalty: 0.6, ..greedy() }), 69),
-        (Draw { prompt: [3].into(), ..draw(SamplingParams { presence_penalty: 1.0, ..greedy() }) }, 3),
+        (Sample { prompt: [3].into(), ..draw(SamplingParams { presence_penalty: 1.0, ..greedy() }) }, 3),
         (repeating(&[3, 40]), 69),
-        (Draw { allowed: Some(vec![1 << 20, 1]), ..repeating(&[20]) }, 32),
-        (Draw { banned: vec![40], ..draw(SamplingParams { temperature: 1e-44, ..greedy() }) }, 3),
+        (Sample { allowed: Some(vec![1 << 20, 1]), ..repeating(&[20]) }, 32),
+        (Sample { banned: vec![40], ..draw(SamplingParams { temperature: 1e-44, ..greedy() }) }, 3),
         (after(&[69], SamplingParams { temperature: 1.0, repetition_penalty: 1e-44, ..greedy() }), 69),
     ];
     let (draws, expected): (Vec<_>, Vec<u32>) = cases.into_iter().unzip();
@@ -116,9 +119,9 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
     let mut order: Vec<u32> = (0..1237).collect();
     order.sort_by(|&a, &b| logprob(b).total_cmp(&logprob(a)));
     let biased = draw(SamplingParams { logit_bias: vec![(700, 100.0)], temperature: 0.5, ..SamplingParams::default() });
-    let reads = [(Pick::Sample(biased), 20), (Pick::Given(700), 2000)].map(|(pick, top)| Read {
+    let reads = [(Pick::Sample(biased), 20), (Pick::Given(700), 2000)].map(|(pick, top)| OutputSpec {
         pick,
-        logprobs: Some(Wanted { top, ids: vec![1236] }),
+        logprobs: Some(LogprobsWanted { top, ids: vec![1236] }),
         entropy: true,
         hidden: true,
         row: 0,
@@ -142,8 +145,8 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
 #[test]
 fn logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary() {
     let params = SamplingParams { temperature: 1.0, top_k: 5, top_p: 0.5, ..SamplingParams::default() };
-    let wanted = Some(Wanted { top: 3, ids: vec![] });
-    let reads = [Read { pick: Pick::Sample(draw(params)), logprobs: wanted, ..Read::default() }];
+    let wanted = Some(LogprobsWanted { top: 3, ids: vec![] });
+    let reads = [OutputSpec { pick: Pick::Sample(draw(params)), logprobs: wanted, ..OutputSpec::default() }];
     for mut rig in Rig::all(1) {
         for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
             assert!(read(&mut rig, &[logit; 40], &reads)[0].token < 40);

@@ -6,9 +6,9 @@ use baton_wire::internal::{Job, LogprobsWanted, Order, Orders, Prefilled, Start,
 use futures::{StreamExt, stream};
 
 /// Runs a job as a router would, and returns its events.
-pub async fn run_on(worker: &Worker, job: Job, takes_prompt_readings: bool) -> Vec<event::Kind> {
-    let start = Box::new(Start { job: Some(job), takes_prompt_readings, ..Start::default() });
-    let orders = Orders { orders: vec![Order { leg: 1, kind: Some(order::Kind::Start(start)) }] };
+pub async fn run_on(worker: &Worker, job: Job, takes_prompt_outputs: bool) -> Vec<event::Kind> {
+    let start = Box::new(Start { job: Some(job), takes_prompt_outputs, ..Start::default() });
+    let orders = Orders { orders: vec![Order { assignment: 1, kind: Some(order::Kind::Start(start)) }] };
     let mut client = WorkerClient::connect(format!("http://{}", worker.address)).await.unwrap();
     let mut reports = client.session(stream::iter([orders]).chain(stream::pending())).await.unwrap().into_inner();
     let mut events = Vec::new();
@@ -28,7 +28,7 @@ async fn readings_come_chunk_by_chunk_unless_the_router_is_too_old() {
     let parts = async |in_parts| -> Vec<Box<Prefilled>> {
         let events = run_on(&worker, job.clone(), in_parts).await.into_iter();
         let parts = events.filter_map(|event| match event {
-            event::Kind::PromptReadings(part) | event::Kind::Prefilled(part) => Some(part),
+            event::Kind::PromptOutputs(part) | event::Kind::Prefilled(part) => Some(part),
             _ => None,
         });
         parts.collect()

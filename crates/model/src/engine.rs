@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Reading};
+use baton_kernels::{Backend, RowOutput};
 use baton_kv::{Arena, DevicePool, PageLayout};
 
 use crate::blocks::Peers;
@@ -73,7 +73,7 @@ pub trait Engine: Send {
 
     /// Waits for the oldest step, and returns a reading for each read of each chunk. The pages that it wrote are now in
     /// the arena. In a group every rank of the last stage returns the same readings, and other stages return none.
-    fn complete(&mut self) -> Result<Vec<Vec<Reading>>>;
+    fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>>;
 
     /// Runs a slice of the vision encoder, also while steps are in flight. A tile's last slice gives its embeddings.
     /// In a group only the first stage has the encoder, and other stages do nothing.
@@ -243,7 +243,7 @@ impl Engine for DeviceEngine {
         Ok(())
     }
 
-    fn complete(&mut self) -> Result<Vec<Vec<Reading>>> {
+    fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
         let order = self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
         Ok(order.arrange(self.backend.complete()?))
     }

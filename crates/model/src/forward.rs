@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, PageWork, Read, Reading, Rotary, Sequence, View};
+use baton_kernels::{Backend, Norm, OutputSpec, PageWork, Rotary, RowOutput, Sequence, View};
 
 use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, RotaryTable, Scratch, Slot, VisionTower};
 use crate::config::Config;
@@ -202,7 +202,7 @@ struct Reads<'a> {
 struct Asked<'a> {
     /// An index into [`Reads::rows`].
     row: usize,
-    read: &'a Read,
+    read: &'a OutputSpec,
     /// Which chunk's, and which of its reads.
     place: (usize, usize),
 }
@@ -233,7 +233,7 @@ pub struct ReadOrder {
 }
 
 impl ReadOrder {
-    pub fn arrange(self, readings: Vec<Reading>) -> Vec<Vec<Reading>> {
+    pub fn arrange(self, readings: Vec<RowOutput>) -> Vec<Vec<RowOutput>> {
         let mut placed: Vec<_> = self.places.into_iter().zip(readings).collect();
         placed.sort_by_key(|(place, _)| *place);
         let mut chunks = vec![Vec::new(); self.chunks];

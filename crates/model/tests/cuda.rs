@@ -3,7 +3,7 @@
 use baton_fixtures::{Driver, Fixture, Outcome};
 use baton_kv::PageId;
 use baton_model::generated::GeneratedLlama;
-use baton_model::{Chunk, Device, Draw, EngineOptions, Pick, Read, SelfTest, Step};
+use baton_model::{Chunk, Device, EngineOptions, OutputSpec, Pick, Sample, SelfTest, Step};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -31,7 +31,7 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
 
 /// One token for each of `sequences` sequences.
 fn decode_step(sequences: u32) -> Step {
-    let read = Read { pick: Pick::Sample(Draw::default()), ..Read::default() };
+    let read = OutputSpec { pick: Pick::Sample(Sample::default()), ..OutputSpec::default() };
     let chunk =
         |index| Chunk { tokens: vec![1], pages: vec![PageId(index)], reads: vec![read.clone()], ..Chunk::default() };
     Step { chunks: (0..sequences).map(chunk).collect(), ..Step::default() }

@@ -2,12 +2,12 @@
 
 use baton_fixtures::{Driver, Fixture, Sequence};
 use baton_model::generated::GeneratedLlama;
-use baton_model::{Checkpoint, EngineOptions, Isa, Quantize, Reading, Shard, hold_weights};
+use baton_model::{Checkpoint, EngineOptions, Isa, Quantize, RowOutput, Shard, hold_weights};
 use tempfile::TempDir;
 
 use crate::{assert_refused, options, readings, smollm};
 
-fn one_at_a_time(driver: &mut Driver, sequences: &[Sequence], chunk_tokens: usize) -> Vec<Vec<Reading>> {
+fn one_at_a_time(driver: &mut Driver, sequences: &[Sequence], chunk_tokens: usize) -> Vec<Vec<RowOutput>> {
     sequences.chunks(1).flat_map(|alone| driver.score(alone, chunk_tokens).unwrap()).collect()
 }
 

@@ -15,7 +15,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use baton_fixtures::{Driver, Fixture, Outcome};
-use baton_model::{Device, EngineOptions, KvCapacity, Reading, Result};
+use baton_model::{Device, EngineOptions, KvCapacity, Result, RowOutput};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
@@ -29,7 +29,7 @@ fn smollm() -> PathBuf {
     baton_fixtures::downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "BATON_TEST_MODEL")
 }
 
-fn readings(fixture: &Fixture, options: &EngineOptions) -> Result<Vec<Vec<Reading>>> {
+fn readings(fixture: &Fixture, options: &EngineOptions) -> Result<Vec<Vec<RowOutput>>> {
     fixture.run(&mut Driver::load(&fixture.folder, options)?, 40)
 }
 

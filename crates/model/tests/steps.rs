@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use baton_fixtures::{Driver, Fixture};
 use baton_kv::PageId;
 use baton_model::generated::GeneratedLlama;
-use baton_model::{AdapterId, Checkpoint, Chunk, EngineOptions, Pick, Read, Step, Wanted};
+use baton_model::{AdapterId, Checkpoint, Chunk, EngineOptions, LogprobsWanted, OutputSpec, Pick, Step};
 use tempfile::TempDir;
 
 use crate::{assert_refused, options};
@@ -17,11 +17,11 @@ fn tiny() -> (TempDir, Driver) {
     (folder, driver)
 }
 
-fn score(row: usize, token: u32) -> Read {
-    Read { row, pick: Pick::Given(token), logprobs: Some(Wanted::default()), ..Read::default() }
+fn score(row: usize, token: u32) -> OutputSpec {
+    OutputSpec { row, pick: Pick::Given(token), logprobs: Some(LogprobsWanted::default()), ..OutputSpec::default() }
 }
 
-fn step(tokens: &[u32], start: usize, pages: &[u32], reads: Vec<Read>) -> Step {
+fn step(tokens: &[u32], start: usize, pages: &[u32], reads: Vec<OutputSpec>) -> Step {
     let pages = pages.iter().copied().map(PageId).collect();
     Step { chunks: vec![Chunk { tokens: tokens.to_vec(), start, pages, reads, ..Chunk::default() }], ..Step::default() }
 }

@@ -1,7 +1,7 @@
 //! A model in which every output depends on the KV of every earlier position, as read from the pages.
 
 use baton_kv::PageId;
-use baton_sched::worker::Chunk;
+use baton_sched::Chunk;
 
 use crate::Ask;
 

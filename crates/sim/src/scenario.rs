@@ -3,10 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use baton_sched::placement::{Disaggregate, Policy, Role, Settings};
-use baton_sched::recovery::End;
-use baton_sched::worker::{Limits, WritePolicy};
-use baton_sched::{StepCost, Tenant, TenantId};
+use baton_protocol::{StepCost, TenantId, TenantWeight};
+use baton_routing::placement::{Disaggregate, Policy, Role, Settings};
+use baton_routing::recovery::End;
+use baton_sched::{Limits, WritePolicy};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -55,12 +55,13 @@ fn run(seed: u64, bug: Option<Bug>, coverage: &mut Coverage) {
     let moment = |rng: &mut SmallRng| span.mul_f64(rng.random());
     let start = cluster.now();
 
-    let tenant = |id| Tenant::new(TenantId(id), [1.0, 1.0, 4.0, 0.1][id as usize]);
-    let tenants: Vec<Tenant> = pick(rng, &[&[0][..], &[0, 1], &[0, 0, 0, 0, 1], &[2, 3], &[0, 1, 2, 3], &[0, 1, 2, 3]])
-        .iter()
-        .copied()
-        .map(tenant)
-        .collect();
+    let tenant = |id| TenantWeight::new(TenantId(id), [1.0, 1.0, 4.0, 0.1][id as usize]);
+    let tenants: Vec<TenantWeight> =
+        pick(rng, &[&[0][..], &[0, 1], &[0, 0, 0, 0, 1], &[2, 3], &[0, 1, 2, 3], &[0, 1, 2, 3]])
+            .iter()
+            .copied()
+            .map(tenant)
+            .collect();
     let hang_ups = *pick(rng, &[0.0, 0.1, 0.5]);
     for _ in 0..rng.random_range(2..30) {
         let (time, ask) = (start + moment(rng), random_ask(rng, longest, &tenants, cluster.asks()));
@@ -185,7 +186,7 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
 }
 
 /// Many prompts repeat part of an earlier request, or continue its answer.
-fn random_ask(rng: &mut SmallRng, longest: usize, tenants: &[Tenant], earlier: &[Ask]) -> Ask {
+fn random_ask(rng: &mut SmallRng, longest: usize, tenants: &[TenantWeight], earlier: &[Ask]) -> Ask {
     let length = rng.random_range(1..longest);
     let base = earlier.choose(rng).filter(|_| rng.random_bool(0.7));
     let mut prompt = base.map(|ask| [&ask.prompt[..], &model::answer(ask, 0)].concat()).unwrap_or_default();

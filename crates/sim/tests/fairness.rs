@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use baton_sched::placement::{Disaggregate, Policy, Role, Settings};
-use baton_sched::recovery::End;
-use baton_sched::worker::Limits;
-use baton_sched::{StepCost, Tenant, TenantId};
+use baton_protocol::{StepCost, TenantId, TenantWeight};
+use baton_routing::placement::{Disaggregate, Policy, Role, Settings};
+use baton_routing::recovery::End;
+use baton_sched::Limits;
 use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -13,7 +13,7 @@ use rand::{RngExt, SeedableRng};
 /// About what a small model costs on a CPU.
 const COST: StepCost = StepCost { step: 0.01, token: 1e-3, attention: 0.0 };
 const CHUNK: usize = 512;
-const QUIET: Tenant = Tenant::new(TenantId(99), 1.0);
+const QUIET: TenantWeight = TenantWeight::new(TenantId(99), 1.0);
 
 const ONE: &[Role] = &[Role::Both];
 const TWO: &[Role] = &[Role::Both; 2];
@@ -118,10 +118,10 @@ impl Run {
             self.rng.random_range(prompt * 3 / 4..=prompt * 5 / 4),
             self.rng.random_range(answer * 3 / 4..=answer * 5 / 4),
         );
-        self.send(Some(team), Tenant::new(TenantId(team as u64), weight), shape);
+        self.send(Some(team), TenantWeight::new(TenantId(team as u64), weight), shape);
     }
 
-    fn send(&mut self, team: Option<usize>, tenant: Tenant, (length, max_tokens): Shape) -> usize {
+    fn send(&mut self, team: Option<usize>, tenant: TenantWeight, (length, max_tokens): Shape) -> usize {
         let prompt = vec![self.requests.len() as u32; length].into();
         self.requests.push((team, length));
         self.cluster.ask(self.cluster.now(), Ask { prompt, choices: 1, max_tokens, tenant, ..Ask::default() })

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Code;
 
 use crate::etcd::{EtcdError, in_time};
-use crate::internal::Card;
+use crate::internal::WorkerInfo;
 use crate::{Etcd, SetupError};
 
 const RECORD_VERSION: u32 = 1;
@@ -53,7 +53,7 @@ pub struct Registration {
 impl Etcd {
     /// Announces a worker in the background, and again whenever etcd has lost the record. `on_written` is called
     /// after each time.
-    pub fn register(&self, card: &Card, on_written: impl Fn() + Send + Sync + 'static) -> Registration {
+    pub fn register(&self, card: &WorkerInfo, on_written: impl Fn() + Send + Sync + 'static) -> Registration {
         let member = Member {
             version: RECORD_VERSION,
             id: card.id.clone(),

@@ -1,12 +1,13 @@
 //! What routers and workers share: generated gRPC code, secured connections, discovery and telemetry.
 
-mod card;
+mod convert;
 mod discovery;
 mod etcd;
 mod known_models;
 mod ledger;
 mod link;
 mod lobby;
+mod pairing;
 mod probes;
 mod telemetry;
 mod tls;
@@ -14,13 +15,14 @@ mod watched;
 
 use std::error::Error;
 
-pub use card::{Mismatch, PROTOCOL, check_pairing, check_protocol};
+pub use convert::room_id;
 pub use discovery::{Listing, Member, Registration};
 pub use etcd::{Etcd, EtcdArgs};
 pub use known_models::MODEL_MEMORY;
 pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_reflection};
 pub use lobby::{Lobby, next_connection};
+pub use pairing::{Mismatch, PROTOCOL, check_pairing, check_protocol};
 pub use probes::{Probes, metrics_reply, serve_probes};
 pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};
 pub use tls::front_tls;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, Outline, PageWork, Read,
-    Reading, Result, Rotary, Routing, Storage, View,
+    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, Outline, OutputSpec,
+    PageWork, Result, Rotary, Routing, RowOutput, Storage, View,
 };
 use baton_kv::{Arena, DevicePool};
 
@@ -258,7 +258,7 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
-    fn complete(&mut self) -> Result<Vec<Reading>> {
+    fn complete(&mut self) -> Result<Vec<RowOutput>> {
         let step = self.completed;
         require!(step < self.device.queue.step(), "no step is in flight");
         self.step_ends[step % FRAMES].synchronize()?;
@@ -367,7 +367,7 @@ impl Backend for CudaBackend {
         self.experts.mix(&self.device, input, output)
     }
 
-    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()> {
+    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()> {
         self.reads.read(&mut self.device, logits, hidden, reads)
     }
 

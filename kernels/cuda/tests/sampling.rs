@@ -1,12 +1,12 @@
 use std::sync::Arc;
 
-use baton_kernels::{Draw, Pick, Read, Reading, SamplingParams, Wanted};
+use baton_kernels::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 use rand::RngExt;
 
 use crate::gpu::{assert_near, cpu, cramped_gpu, gpu};
 use crate::rig::{Rig, random, seeded};
 
-fn readings(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[Read]) -> Vec<Reading> {
+fn readings(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, vocabulary);
     rig.read(Some(logits), logits, &reads.iter().map(|read| (read.row, read)).collect::<Vec<_>>()).unwrap();
     rig.submit().unwrap();
@@ -14,7 +14,7 @@ fn readings(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[Read]) -> 
 }
 
 /// What must be equal, and what must be near.
-fn split(reading: &Reading) -> (Vec<u32>, Vec<f32>) {
+fn split(reading: &RowOutput) -> (Vec<u32>, Vec<f32>) {
     let (mut exact, mut near) = (vec![reading.token], vec![1.0]);
     near.extend(reading.entropy.iter().chain(reading.hidden.iter().flatten()));
     if let Some(logprobs) = &reading.logprobs {
@@ -24,7 +24,7 @@ fn split(reading: &Reading) -> (Vec<u32>, Vec<f32>) {
     (exact, near)
 }
 
-fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[Read]) -> Vec<Reading> {
+fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
     let [found, expected] = [gpu(), cpu()].map(|rig| readings(rig, logits, vocabulary, reads));
     assert_eq!(found.len(), reads.len());
     for ((found, expected), read) in found.iter().map(split).zip(expected.iter().map(split)).zip(reads) {
@@ -34,8 +34,8 @@ fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[Read]) -> Vec<Re
     found
 }
 
-fn sample(params: SamplingParams, draw: Draw) -> Read {
-    Read { pick: Pick::Sample(Draw { params: Arc::new(params), ..draw }), ..Read::default() }
+fn sample(params: SamplingParams, draw: Sample) -> OutputSpec {
+    OutputSpec { pick: Pick::Sample(Sample { params: Arc::new(params), ..draw }), ..OutputSpec::default() }
 }
 
 #[test]
@@ -58,10 +58,11 @@ pub fn draws_and_logprobs_match_the_cpu() {
                 logit_bias: [(wanted[0], 9.0)].repeat(usize::from(round.is_multiple_of(5))),
             };
             let allowed = (round % 4 == 1).then(|| (0..vocabulary / 40 + 1).map(|_| rng.random::<u32>() | 1).collect());
-            let drawn = sample(params, Draw { position: round, prompt, generated, allowed, banned, ..Draw::default() });
+            let drawn =
+                sample(params, Sample { position: round, prompt, generated, allowed, banned, ..Sample::default() });
             let pick = [Pick::None, Pick::Given(wanted[1])].get(round % 13).cloned().unwrap_or(drawn.pick);
-            let logprobs = (round % 3 != 2).then(|| Wanted { top: [0, 5, 700][round / 3 % 3], ids: wanted });
-            Read { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round.is_multiple_of(7) }
+            let logprobs = (round % 3 != 2).then(|| LogprobsWanted { top: [0, 5, 700][round / 3 % 3], ids: wanted });
+            OutputSpec { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round.is_multiple_of(7) }
         };
         let reads: Vec<_> = (0..40).map(read).collect();
         let found = compare_readings(&logits, vocabulary, &reads);
@@ -74,10 +75,10 @@ fn extreme_settings_match_the_cpu() {
     let params =
         |temperature, repetition_penalty| SamplingParams { temperature, repetition_penalty, ..Default::default() };
     let reads = [
-        sample(params(1.0, 1.0), Draw { allowed: Some(vec![0, 6]), banned: vec![33, 34], ..Draw::default() }),
-        sample(params(1e-44, 1.0), Draw::default()),
-        sample(params(1e38, 1.0), Draw { banned: (1..70).collect(), ..Draw::default() }),
-        sample(params(1.0, 1e-44), Draw { prompt: (0..70).collect(), banned: vec![1], ..Draw::default() }),
+        sample(params(1.0, 1.0), Sample { allowed: Some(vec![0, 6]), banned: vec![33, 34], ..Sample::default() }),
+        sample(params(1e-44, 1.0), Sample::default()),
+        sample(params(1e38, 1.0), Sample { banned: (1..70).collect(), ..Sample::default() }),
+        sample(params(1.0, 1e-44), Sample { prompt: (0..70).collect(), banned: vec![1], ..Sample::default() }),
     ];
     compare_readings(&random(&mut seeded(2), 70, 4.0), 70, &reads);
 }
@@ -85,7 +86,8 @@ fn extreme_settings_match_the_cpu() {
 #[test]
 fn logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary() {
     let params = SamplingParams { temperature: 1.0, top_k: 5, top_p: 0.5, ..SamplingParams::default() };
-    let reads = [Read { logprobs: Some(Wanted { top: 3, ids: vec![] }), ..sample(params, Draw::default()) }];
+    let reads =
+        [OutputSpec { logprobs: Some(LogprobsWanted { top: 3, ids: vec![] }), ..sample(params, Sample::default()) }];
     for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         for logits in [[logit; 40], std::array::from_fn(|id| if id % 3 == 0 { logit } else { 1.0 })] {
             assert!(readings(gpu(), &logits, 40, &reads)[0].token < 40);

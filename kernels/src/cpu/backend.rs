@@ -21,8 +21,8 @@ use crate::backend::gate_in_two_steps;
 use crate::error::require;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Backend, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Read, Reading, Result,
-    Rotary, Routing, Sequence, Storage, View,
+    Activation, Attention, Backend, Epilogue, Error, MatrixId, MatrixPart, Norm, OutputSpec, PageWork, Result, Rotary,
+    Routing, RowOutput, Sequence, Storage, View,
 };
 
 /// Raise this with any change that alters a result's bits: it keeps pages of different builds apart.
@@ -40,8 +40,8 @@ pub struct CpuBackend {
     pages: Option<Pages>,
     routes: Routes,
     scratch: Scratch,
-    readings: Vec<Reading>,
-    submitted: Option<Vec<Reading>>,
+    readings: Vec<RowOutput>,
+    submitted: Option<Vec<RowOutput>>,
 }
 
 impl CpuBackend {
@@ -180,7 +180,7 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn complete(&mut self) -> Result<Vec<Reading>> {
+    fn complete(&mut self) -> Result<Vec<RowOutput>> {
         self.submitted.take().ok_or_else(|| Error::Invalid("no step was submitted".into()))
     }
 
@@ -405,7 +405,7 @@ impl Backend for CpuBackend {
         })
     }
 
-    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &Read)]) -> Result<()> {
+    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()> {
         for &(row, read) in reads {
             let has_logits = logits.is_some_and(|logits| row < logits.rows && logits.columns > 0);
             require!(has_logits || !read.needs_logits(), "no logits for row {row}");
@@ -413,7 +413,7 @@ impl Backend for CpuBackend {
         }
         let logits = logits.map(|logits| self.buffers.resolve(logits)).transpose()?;
         let (isa, hidden, first) = (self.isa, self.buffers.resolve(hidden)?, self.readings.len());
-        self.readings.resize(first + reads.len(), Reading::default());
+        self.readings.resize(first + reads.len(), RowOutput::default());
         self.pool.run_each(self.readings[first..].iter_mut().zip(reads), |_, (reading, (row, read))| {
             if let Some(logits) = logits.as_ref().filter(|_| read.needs_logits()) {
                 **reading = with_scratch(

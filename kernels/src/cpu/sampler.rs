@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::simd::math::{exp2, greatest};
 use super::simd::{LANES, Simd};
-use crate::{Draw, Logprobs, Pick, Read, Reading};
+use crate::{Logprobs, OutputSpec, Pick, RowOutput, Sample};
 
 const HIDDEN: f32 = f32::NEG_INFINITY;
 
@@ -14,13 +14,13 @@ const STRETCH: usize = 256;
 
 /// Each of the `spaces` is a vector longer than `logits`.
 #[inline(always)]
-pub fn read<V: Simd>(logits: &[f32], read: &Read, spaces: [&mut [f32]; 3]) -> Reading {
+pub fn read<V: Simd>(logits: &[f32], read: &OutputSpec, spaces: [&mut [f32]; 3]) -> RowOutput {
     let token = match &read.pick {
         Pick::None => 0,
         Pick::Given(token) => *token,
         Pick::Sample(draw) => sample::<V>(logits, draw, spaces) as u32,
     };
-    let mut reading = Reading { token, ..Reading::default() };
+    let mut reading = RowOutput { token, ..RowOutput::default() };
     if read.logprobs.is_none() && !read.entropy {
         return reading;
     }
@@ -40,7 +40,7 @@ pub fn read<V: Simd>(logits: &[f32], read: &Read, spaces: [&mut [f32]; 3]) -> Re
     let logprob = |logit: f32| logit - peak - total.ln();
     reading.entropy = read.entropy.then_some(total.ln() - moment.sum() / total);
     if let Some(wanted) = &read.logprobs {
-        let mut top = likeliest::<V>(logits, wanted.top);
+        let mut top = likeliest::<V>(logits, wanted.top as usize);
         top.sort_unstable_by(by_likelihood);
         reading.logprobs = Some(Logprobs {
             logprob: logprob(chosen),
@@ -108,7 +108,7 @@ fn first_greatest<V: Simd>(values: &[f32]) -> usize {
 }
 
 #[inline(always)]
-fn sample<V: Simd>(logits: &[f32], draw: &Draw, [values, first, second]: [&mut [f32]; 3]) -> usize {
+fn sample<V: Simd>(logits: &[f32], draw: &Sample, [values, first, second]: [&mut [f32]; 3]) -> usize {
     let values = &mut values[..logits.len()];
     values.copy_from_slice(logits);
     for adjustment in draw.adjustments(values.len()) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_sched::placement;
+use baton_routing::placement;
 use clap::{Args, ValueEnum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

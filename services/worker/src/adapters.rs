@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::Context;
-use baton_model::{AdapterInfo, Engine};
+use baton_engine::{AdapterInfo, Engine};
 use baton_wire::AdapterLedger;
 use baton_wire::internal::{Adapter, AdapterRecord};
 use tonic::Status;

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use baton_model::{Device, Isa, Quantize, SelfTest};
-use baton_sched::worker::WritePolicy;
+use baton_engine::{Device, Isa, Quantize, SelfTest};
+use baton_sched::WritePolicy;
 use baton_store::RedisUrl;
 use baton_transport::{Kind, PortRange};
 use baton_wire::internal::Role;

@@ -7,8 +7,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use baton_group::{Assignment, Group, LocalRanks, Pass, Shape};
-use baton_model::{Checkpoint, Engine, EngineOptions, Shard};
+use baton_engine::{Checkpoint, Engine, EngineOptions, Shard};
+use baton_engine::{Group, GroupShape, JoinToken, LocalRanks, RankConfig};
 use tokio_util::sync::CancellationToken;
 
 use crate::WorkerArgs;
@@ -19,12 +19,12 @@ use crate::setup::transport_config;
 const STOP_MARGIN: Duration = Duration::from_secs(5);
 
 impl WorkerArgs {
-    fn shape(&self) -> Shape {
-        Shape { ranks: self.engine.tp, stages: self.engine.pp }
+    fn shape(&self) -> GroupShape {
+        GroupShape { ranks: self.engine.tp, stages: self.engine.pp }
     }
 
-    fn pass(&self, secret: &str) -> Pass {
-        Pass::new(secret, self.group_revision.as_deref())
+    fn pass(&self, secret: &str) -> JoinToken {
+        JoinToken::new(secret, self.group_revision.as_deref())
     }
 
     pub(crate) fn is_group(&self) -> bool {
@@ -51,7 +51,7 @@ impl WorkerArgs {
 }
 
 /// The leader has one copy, and each rank its slice. Slices overlap when ranks outnumber KV heads.
-fn pool_copies(checkpoint: &Checkpoint, shape: Shape, local_ranks: usize) -> Result<f64> {
+fn pool_copies(checkpoint: &Checkpoint, shape: GroupShape, local_ranks: usize) -> Result<f64> {
     let page_bytes = |shard| checkpoint.slice(shard).map(|slice| slice.layout.page_bytes());
     let slices = (0..shape.members()).map(|member| page_bytes(shape.shard(member))).collect::<Result<Vec<_>, _>>()?;
     let fullest_host: usize = slices.chunks(local_ranks).map(|host| host.iter().sum()).max().unwrap_or(0);
@@ -61,14 +61,14 @@ fn pool_copies(checkpoint: &Checkpoint, shape: Shape, local_ranks: usize) -> Res
 fn start_ranks(
     args: &WorkerArgs,
     leader: String,
-    pass: Pass,
+    pass: JoinToken,
     model: &Path,
     options: EngineOptions,
 ) -> Result<LocalRanks> {
     let (count, mut command) = (args.local_ranks()?, Command::new(std::env::current_exe()?));
     // Ctrl-C must reach only the worker, which stops its ranks after the last stream.
     command.args(["rank", "--parent", &std::process::id().to_string()]).args(&args.rank_flags).process_group(0);
-    let assignment = |index| Assignment {
+    let assignment = |index| RankConfig {
         leader: leader.clone(),
         pass,
         shape: args.shape(),
@@ -98,7 +98,7 @@ pub fn lead(
             let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
             (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, args.pass(secret))
         }
-        None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, Pass::random()),
+        None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, JoinToken::random()),
     };
     let listener = TcpListener::bind((ip, port)).with_context(|| format!("cannot listen for ranks on port {port}"))?;
     // Ranks listen where they call from, and those of other hosts must reach that address.
@@ -138,9 +138,9 @@ pub fn follow(
 
 /// The body of `baton rank`.
 pub fn run_rank() -> Result<()> {
-    let assignment = Assignment::read(std::io::stdin()).context("only a worker can start a rank")?;
+    let assignment = RankConfig::read(std::io::stdin()).context("only a worker can start a rank")?;
     let reports = assignment.reports;
-    match baton_group::run_rank(assignment) {
+    match baton_engine::run_rank(assignment) {
         Err(error) if !reports => {
             tracing::debug!("{error}");
             std::process::exit(1)
@@ -158,7 +158,7 @@ mod tests {
         let copies = |family: &str, ranks, stages, local_ranks| {
             let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures");
             let checkpoint = Checkpoint::open(fixtures.join(family)).unwrap();
-            pool_copies(&checkpoint, Shape { ranks, stages }, local_ranks).unwrap()
+            pool_copies(&checkpoint, GroupShape { ranks, stages }, local_ranks).unwrap()
         };
         assert_eq!([copies("llama3", 2, 1, 2), copies("llama3", 2, 2, 4), copies("llama3", 4, 1, 4)], [2.0, 2.0, 3.0]);
         // Latent attention has one KV head, which every rank holds.

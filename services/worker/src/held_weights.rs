@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use baton_group::Shape;
-use baton_model::{Checkpoint, Isa, Quantize, Shard, SharedFile, hold_weights};
+use baton_engine::GroupShape;
+use baton_engine::{Checkpoint, Isa, Quantize, Shard, SharedFile, hold_weights};
 use parking_lot::Mutex;
 
 use crate::{EngineArgs, Folders};
@@ -18,7 +18,7 @@ pub struct HeldWeights {
 
 impl HeldWeights {
     pub fn new(flags: &EngineArgs, folders: &Folders) -> Self {
-        let shape = Shape { ranks: flags.tp, stages: flags.pp };
+        let shape = GroupShape { ranks: flags.tp, stages: flags.pp };
         let mut models =
             vec![(folders.model.clone(), (0..shape.members()).map(|member| shape.shard(member)).collect())];
         models.extend(folders.draft.clone().map(|draft| (draft, vec![Shard::WHOLE])));

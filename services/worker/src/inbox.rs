@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use baton_kv::PageName;
 use baton_media::Tile;
-use baton_sched::worker::{JobId, Offer, TransferId};
+use baton_sched::{JobId, Offer, TransferId};
 use baton_wire::internal::{AdminReply, Report, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;

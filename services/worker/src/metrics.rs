@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use baton_sched::worker::Counters;
-use baton_wire::internal::{Card, Load, Role};
+use baton_sched::Counters;
+use baton_wire::internal::{Load, Role, WorkerInfo};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -65,7 +65,7 @@ impl Metrics {
         self.prepared.get_or_create(&vec![("kind", kind.into())]).inc();
     }
 
-    pub fn render(&self, card: Option<&Card>, Snapshot { load, counters, storage }: &Snapshot) -> String {
+    pub fn render(&self, card: Option<&WorkerInfo>, Snapshot { load, counters, storage }: &Snapshot) -> String {
         let mut registry = Registry::with_prefix("baton_worker");
         if let Some(card) = card {
             let info = Family::<Labels, Gauge>::default();

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_sched::worker::TransferId;
+use baton_sched::TransferId;
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{Card, DescribeRequest, PageOffer};
+use baton_wire::internal::{DescribeRequest, PageOffer, WorkerInfo};
 use baton_wire::{Link, Security, root_cause};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -48,14 +48,14 @@ impl Connections {
 
 #[derive(Clone)]
 pub struct Peers {
-    card: Arc<Card>,
+    card: Arc<WorkerInfo>,
     security: Security,
     inbox: Inbox,
     connections: Arc<Mutex<Connections>>,
 }
 
 impl Peers {
-    pub fn new(card: Arc<Card>, security: Security, inbox: Inbox) -> Self {
+    pub fn new(card: Arc<WorkerInfo>, security: Security, inbox: Inbox) -> Self {
         Self { card, security, inbox, connections: Arc::default() }
     }
 
@@ -76,7 +76,7 @@ impl Peers {
         if connection.foreign {
             self.inbox.send(Input::Foreign(transfer));
         }
-        let offer = PageOffer { receiver: Some(Card::clone(&self.card)), sender_id: peer.id.clone(), ..offer };
+        let offer = PageOffer { receiver: Some(WorkerInfo::clone(&self.card)), sender_id: peer.id.clone(), ..offer };
         connection.client.clone().offer(offer).await.map(drop).map_err(|status| root_cause(&status))
     }
 

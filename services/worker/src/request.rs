@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use baton_engine::{EngineInfo, LogprobsWanted, Pooler, SamplingParams};
 use baton_kv::{MediaSpan, Namespace};
-use baton_model::{EngineInfo, Pooler, SamplingParams, Wanted};
-use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
-use baton_sched::{Tenant, TenantId};
-use baton_wire::internal::{self, Adapter, Card, Job, LogprobsWanted, Sampling, Start, start};
+use baton_protocol::{TenantId, TenantWeight};
+use baton_sched::{ChoiceSpec, JobSpec, Room, RoomId, Route};
+use baton_wire::internal::{self, Adapter, Job, Sampling, Start, WorkerInfo, start};
 use bytes::Bytes;
 
 /// The longest wait for pages, whatever the router allows.
@@ -51,9 +51,9 @@ pub struct Request {
 /// What to report besides tokens.
 #[derive(Default)]
 pub struct Wants {
-    pub output_logprobs: Option<Wanted>,
+    pub output_logprobs: Option<LogprobsWanted>,
     /// With the first row to read; a row scores the token after it.
-    pub prompt_logprobs: Option<(usize, Wanted)>,
+    pub prompt_logprobs: Option<(usize, LogprobsWanted)>,
     pub entropy: bool,
     pub hidden_states: bool,
     pub embedding: Option<Pooler>,
@@ -83,12 +83,12 @@ pub fn room_id(bytes: &[u8]) -> Result<RoomId, String> {
 }
 
 impl Request {
-    pub fn new(start: Start, info: &EngineInfo, card: &Card) -> Result<Self, String> {
+    pub fn new(start: Start, info: &EngineInfo, card: &WorkerInfo) -> Result<Self, String> {
         let mut job = start.job.ok_or("the order has no job")?;
         check(&job, info)?;
         let room = |room: &internal::Room| room_id(&room.id).map(|id| Room { id, tokens: room.tokens as usize });
-        let donor_tokens = start.donor.as_ref().map_or(0, |donor| donor.tokens as usize);
-        let donor = start.donor.map(|donor| Peer { id: donor.id, address: donor.address });
+        let donor_tokens = start.prefix_source.as_ref().map_or(0, |donor| donor.tokens as usize);
+        let donor = start.prefix_source.map(|donor| Peer { id: donor.id, address: donor.address });
         let (route, source) = match start.route {
             None => (Route::Local, donor),
             Some(start::Route::Export(export)) => (Route::Export(room(&export)?), donor),
@@ -97,8 +97,10 @@ impl Request {
             }
         };
 
-        let wanted =
-            |wanted: LogprobsWanted| Wanted { top: (wanted.top as usize).min(info.vocab_size), ids: wanted.ids };
+        let wanted = |wanted: internal::LogprobsWanted| LogprobsWanted {
+            top: wanted.top.min(info.vocab_size as u32),
+            ids: wanted.ids,
+        };
         let first_row = job.prompt_logprobs_from.saturating_sub(1) as usize;
         let wants = Wants {
             output_logprobs: job.output_logprobs.map(wanted),
@@ -107,7 +109,7 @@ impl Request {
             hidden_states: job.hidden_states,
             embedding: job.embedding.then(|| Pooler::new(info.pooling, job.prompt.len())),
             unnormalized: job.unnormalized,
-            early_readings: start.takes_prompt_readings,
+            early_readings: start.takes_prompt_outputs,
         };
         let span = |image: &internal::Image| MediaSpan::new(image.start as usize, image.length as usize, &image.data);
         let media: Vec<MediaSpan> = job.images.iter().map(span).collect();
@@ -141,7 +143,9 @@ impl Request {
                 .collect(),
             max_tokens: job.max_tokens as usize,
             stop_ids: job.stop_ids,
-            tenant: start.tenant.map_or_else(Tenant::default, |tenant| Tenant::named(&tenant.name, tenant.weight)),
+            tenant: start
+                .tenant
+                .map_or_else(TenantWeight::default, |tenant| TenantWeight::named(&tenant.name, tenant.weight)),
             decoded_tokens: start.decoded_tokens as usize,
             priority: job.priority,
             root: namespace.root(),

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use baton_engine::EngineInfo;
 use baton_kv::PageName;
-use baton_model::EngineInfo;
-use baton_sched::worker::{Offer, Room};
+use baton_sched::{Offer, Room};
 use baton_text::TextFiles;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::{
-    AdminReply, AdminRequest, Card, DescribeRequest, FilePiece, InspectRequest, Load, OfferReply, Orders, PageOffer,
-    ProbeReply, ProbeRequest, Report, TextFilesRequest, order,
+    AdminReply, AdminRequest, DescribeRequest, FilePiece, InspectRequest, Load, OfferReply, Orders, PageOffer,
+    ProbeReply, ProbeRequest, Report, TextFilesRequest, WorkerInfo, order,
 };
 use baton_wire::{MAX_MESSAGE_BYTES, check_pairing};
 use futures::StreamExt;
@@ -37,7 +37,7 @@ const OPEN_CALLS: usize = 8192;
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
-    card: Arc<Card>,
+    card: Arc<WorkerInfo>,
     info: Arc<EngineInfo>,
     files: TextFiles,
     inbox: Inbox,
@@ -50,7 +50,7 @@ pub struct Service {
 
 impl Service {
     pub fn new(
-        card: Arc<Card>,
+        card: Arc<WorkerInfo>,
         info: EngineInfo,
         files: TextFiles,
         inbox: Inbox,
@@ -61,7 +61,7 @@ impl Service {
         Self { card, info: Arc::new(info), files, inbox, status, prober, orders, calls, last_id: AtomicU64::new(0) }
     }
 
-    pub fn card(&self) -> Arc<Card> {
+    pub fn card(&self) -> Arc<WorkerInfo> {
         self.card.clone()
     }
 
@@ -116,8 +116,8 @@ impl Worker for Service {
     type TextFilesStream = BoxStream<'static, Result<FilePiece, Status>>;
     type SessionStream = BoxStream<'static, Result<Report, Status>>;
 
-    async fn describe(&self, _: tonic::Request<DescribeRequest>) -> Reply<Card> {
-        Ok(Response::new(Card { role: self.status.load().role, ..Card::clone(&self.card) }))
+    async fn describe(&self, _: tonic::Request<DescribeRequest>) -> Reply<WorkerInfo> {
+        Ok(Response::new(WorkerInfo { role: self.status.load().role, ..WorkerInfo::clone(&self.card) }))
     }
 
     async fn text_files(&self, _: tonic::Request<TextFilesRequest>) -> Reply<Self::TextFilesStream> {
@@ -139,9 +139,9 @@ impl Worker for Service {
             while let Ok(Some(Orders { orders })) = incoming.message().await {
                 let checked = orders.into_iter().filter_map(|order| match order.kind? {
                     order::Kind::Start(start) => {
-                        Some((order.leg, Order::Start(Request::new(*start, &info, &card).map(Box::new))))
+                        Some((order.assignment, Order::Start(Request::new(*start, &info, &card).map(Box::new))))
                     }
-                    order::Kind::Cancel(cancel) => Some((order.leg, Order::Cancel { choice: cancel.choice })),
+                    order::Kind::Cancel(cancel) => Some((order.assignment, Order::Cancel { choice: cancel.choice })),
                 });
                 let checked = checked.collect();
                 let Ok(permit) = permits.clone().acquire_owned().await else { break };

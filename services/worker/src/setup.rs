@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use baton_kv::{PageId, Pool};
-use baton_model::{
-    Checkpoint, Chunk, Device, Draw, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, Pick, Read, SelfTest,
-    Step,
+use baton_engine::{
+    Checkpoint, Chunk, Device, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, OutputSpec, Pick, Sample,
+    SelfTest, Step,
 };
-use baton_sched::StepCost;
-use baton_sched::worker::{Limits, Scheduler};
+use baton_kv::{PageId, Pool};
+use baton_protocol::StepCost;
+use baton_sched::{Limits, Scheduler};
 use baton_store::Store;
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{Memory, Transport};
-use baton_wire::internal::{Card, Model, Pairing, SamplingDefaults};
+use baton_wire::internal::{Model, Pairing, SamplingDefaults, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 
 use crate::adapters::Adapters;
@@ -57,7 +57,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     let mut engine = if args.is_group() {
         group::lead(&args, &folders.model, options.clone(), &secret, inbox.clone())?
     } else {
-        baton_model::load(&checkpoint, &options)?
+        baton_engine::load(&checkpoint, &options)?
     };
     let images = checkpoint.image_processor().map(|it| Images::new(it, inbox.clone(), status.metrics().clone()));
     drop(checkpoint);
@@ -185,7 +185,7 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
             max_length: None,
             ..options
         };
-        let mut engine = baton_model::load(&Checkpoint::open(folder)?, &options)?;
+        let mut engine = baton_engine::load(&Checkpoint::open(folder)?, &options)?;
         ensure!(engine.info().has_head, "it has no output head");
         Ok(DraftModel::new(measure(engine.as_mut())?, engine, target.vocab_size))
     };
@@ -196,11 +196,11 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
 fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     let info = engine.info().clone();
     let mut time = |tokens: usize| -> Result<f64> {
-        let pick = if info.has_head { Pick::Sample(Draw::default()) } else { Pick::None };
+        let pick = if info.has_head { Pick::Sample(Sample::default()) } else { Pick::None };
         let chunk = Chunk {
             tokens: vec![0; tokens],
             pages: (0..info.layout.pages_for(tokens) as u32).map(PageId).collect(),
-            reads: vec![Read { row: tokens - 1, pick, hidden: true, ..Read::default() }],
+            reads: vec![OutputSpec { row: tokens - 1, pick, hidden: true, ..OutputSpec::default() }],
             ..Chunk::default()
         };
         let start = Instant::now();
@@ -248,9 +248,9 @@ fn describe(
     info: &EngineInfo,
     generation: &Generation,
     files: &TextFiles,
-) -> Card {
+) -> WorkerInfo {
     let defaults = &generation.defaults;
-    Card {
+    WorkerInfo {
         id: format!("{:016x}", rand::random::<u64>()),
         address: address.to_string(),
         pid: std::process::id(),

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use baton_wire::Probes;
-use baton_wire::internal::{Card, Load};
+use baton_wire::internal::{Load, WorkerInfo};
 use parking_lot::Mutex;
 
 use crate::metrics::{Metrics, Snapshot};
@@ -16,7 +16,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Status {
     /// Empty while the model loads.
-    engine: OnceLock<(Arc<Card>, Arc<AtomicU64>)>,
+    engine: OnceLock<(Arc<WorkerInfo>, Arc<AtomicU64>)>,
     turns: AtomicU64,
     discoverable: AtomicBool,
     /// The pulse when it was last seen to change, and when that was.
@@ -27,7 +27,7 @@ pub struct Status {
 
 impl Status {
     /// From now on, health follows the loop's turns and the engine's `progress` within a step.
-    pub fn watch(self: &Arc<Self>, card: Arc<Card>, progress: Arc<AtomicU64>) {
+    pub fn watch(self: &Arc<Self>, card: Arc<WorkerInfo>, progress: Arc<AtomicU64>) {
         let _ = self.engine.set((card, progress));
         // Sampled steadily, so that the verdict does not depend on how often it is asked for.
         let status = Arc::downgrade(self);

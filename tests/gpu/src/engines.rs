@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use baton_fixtures::{Driver, Fixture, Outcome, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_model::Reading;
+use baton_model::RowOutput;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
@@ -62,7 +62,7 @@ pub fn invariance(setup: &Setup, model: &Path) -> Result<()> {
     Ok(())
 }
 
-fn compare(case: &str, alone: &[Reading], run: impl FnOnce() -> Result<Vec<Vec<Reading>>>) {
+fn compare(case: &str, alone: &[RowOutput], run: impl FnOnce() -> Result<Vec<Vec<RowOutput>>>) {
     report::attempt("invariance", case, || {
         let found = run()?.concat();
         ensure!(found.len() == alone.len(), "{} of {} positions were read", found.len(), alone.len());

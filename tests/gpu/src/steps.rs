@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
-use baton_model::{Checkpoint, Chunk, Draw, Engine, Pick, Read, Reading, Step};
+use baton_model::{Checkpoint, Chunk, Engine, OutputSpec, Pick, RowOutput, Sample, Step};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
@@ -46,7 +46,7 @@ pub fn run_once(setup: &Setup, model: &Path) -> Result<()> {
     Bench::load(setup, model)?.for_each_load(&|engine, _, _, step| require_finite(engine, step))
 }
 
-fn run(engine: &mut dyn Engine, step: &Step) -> Result<Vec<Reading>> {
+fn run(engine: &mut dyn Engine, step: &Step) -> Result<Vec<RowOutput>> {
     engine.submit(step.clone())?;
     Ok(engine.complete()?.concat())
 }
@@ -75,7 +75,11 @@ impl<'a> Bench<'a> {
             tokens: (start..end).map(|_| self.random.random_range(0..self.sizes.model.vocab as u32)).collect(),
             start,
             pages: (stream * pages..(stream + 1) * pages).map(|page| PageId(page as u32)).collect(),
-            reads: vec![Read { row: end - start - 1, pick: Pick::Sample(Draw::default()), ..Read::default() }],
+            reads: vec![OutputSpec {
+                row: end - start - 1,
+                pick: Pick::Sample(Sample::default()),
+                ..OutputSpec::default()
+            }],
             ..Chunk::default()
         }
     }

@@ -7,8 +7,8 @@ use std::thread;
 use baton_kv::PageId;
 use baton_media::{Processor, TileRun};
 use baton_model::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Engine, EngineInfo, EngineOptions, ImageRows, Pick, Read, Reading,
-    Result, Step, TileSlice, Wanted,
+    AdapterId, AdapterInfo, Checkpoint, Chunk, Engine, EngineInfo, EngineOptions, LogprobsWanted, OutputSpec, Pick,
+    Result, RowOutput, Step, TileSlice,
 };
 
 /// Tokens that are all known beforehand.
@@ -78,7 +78,7 @@ impl Driver {
         processor.runs(prompt, span).into_iter().map(encode).collect()
     }
 
-    pub fn step(&mut self, step: &Step) -> Result<Vec<Vec<Reading>>> {
+    pub fn step(&mut self, step: &Step) -> Result<Vec<Vec<RowOutput>>> {
         let run = |engine: &mut Box<dyn Engine>| engine.submit(step.clone()).and_then(|()| engine.complete());
         if let [engine] = &mut self.engines[..] {
             return run(engine);
@@ -87,7 +87,7 @@ impl Driver {
     }
 
     /// Runs the sequences side by side, with prompts cut into chunks, and returns each one's readings.
-    pub fn score(&mut self, sequences: &[Sequence], chunk_tokens: usize) -> Result<Vec<Vec<Reading>>> {
+    pub fn score(&mut self, sequences: &[Sequence], chunk_tokens: usize) -> Result<Vec<Vec<RowOutput>>> {
         // Tables run backwards through the pool, so that code which assumes neighbouring pages fails.
         let needs: Vec<_> =
             sequences.iter().map(|sequence| self.info().layout.pages_for(sequence.tokens.len())).collect();
@@ -119,16 +119,16 @@ impl Driver {
     fn chunk(&self, sequence: &Sequence, start: usize, count: usize, pages: Vec<PageId>) -> Chunk {
         let read = |position: usize| {
             let next = sequence.tokens.get(position + 1).filter(|_| self.info().has_head);
-            Read {
+            OutputSpec {
                 row: position - start,
                 pick: next.map_or(Pick::None, |token| Pick::Given(*token)),
-                logprobs: next.map(|_| Wanted { top: 1, ids: Vec::new() }),
+                logprobs: next.map(|_| LogprobsWanted { top: 1, ids: Vec::new() }),
                 entropy: false,
                 hidden: true,
             }
         };
         let rows = |(run, tile): &(TileRun, Vec<f32>)| {
-            ImageRows::of(run, tile, self.info().hidden_size, &(start..start + count))
+            baton_model::image_rows(run, tile, self.info().hidden_size, &(start..start + count))
         };
         Chunk {
             sequence: (0, 0),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_model::{Reading, Result};
+use baton_model::{Result, RowOutput};
 use serde::Deserialize;
 
 use crate::{Driver, Sequence};
@@ -62,8 +62,8 @@ impl Case {
 
 impl Outcome {
     /// From the readings of [`Fixture::run`].
-    pub fn of(fixture: &Fixture, readings: &[Vec<Reading>]) -> Vec<Self> {
-        let outcome = |(case, readings): (&Case, &Vec<Reading>)| Self {
+    pub fn of(fixture: &Fixture, readings: &[Vec<RowOutput>]) -> Vec<Self> {
+        let outcome = |(case, readings): (&Case, &Vec<RowOutput>)| Self {
             logprobs: readings.iter().filter_map(|reading| Some(reading.logprobs.as_ref()?.logprob)).collect(),
             embedding: readings[case.prompt_length - 1 - case.first_read()].hidden.clone().unwrap(),
         };
@@ -89,7 +89,7 @@ impl Fixture {
     }
 
     /// Runs all cases in one batch, each with its adapter and its image.
-    pub fn run(&self, driver: &mut Driver, chunk_tokens: usize) -> Result<Vec<Vec<Reading>>> {
+    pub fn run(&self, driver: &mut Driver, chunk_tokens: usize) -> Result<Vec<Vec<RowOutput>>> {
         let sequences = self.sequences(driver)?;
         driver.score(&sequences, chunk_tokens)
     }

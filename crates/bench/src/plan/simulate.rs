@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use baton_sched::StepCost;
-use baton_sched::placement::{Disaggregate, Policy, Role, Settings};
-use baton_sched::recovery::End;
-use baton_sched::worker::Limits;
+use baton_protocol::StepCost;
+use baton_routing::placement::{Disaggregate, Policy, Role, Settings};
+use baton_routing::recovery::End;
+use baton_sched::Limits;
 use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
 use serde::Serialize;
 

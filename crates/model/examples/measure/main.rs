@@ -14,7 +14,7 @@ use baton_fixtures::{Driver, Sequence};
 use baton_kernels::cpu::roofline::Probe;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
-use baton_model::{Chunk, Device, Draw, EngineOptions, Isa, KvCapacity, Pick, Quantize, Read, Step};
+use baton_model::{Chunk, Device, EngineOptions, Isa, KvCapacity, OutputSpec, Pick, Quantize, Sample, Step};
 use clap::Parser;
 use models::Work;
 
@@ -166,7 +166,8 @@ fn pages(sequence: usize, tokens: usize) -> Vec<PageId> {
 }
 
 fn chunk(start: usize, count: usize, pages: &[PageId], samples: bool) -> Chunk {
-    let read = samples.then(|| Read { row: count - 1, pick: Pick::Sample(Draw::default()), ..Read::default() });
+    let read =
+        samples.then(|| OutputSpec { row: count - 1, pick: Pick::Sample(Sample::default()), ..OutputSpec::default() });
     let tokens = (start..start + count).map(|position| (position * 7 % 90) as u32).collect();
     Chunk { tokens, start, pages: pages.to_vec(), reads: read.into_iter().collect(), ..Chunk::default() }
 }

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_kv::PageName;
-use baton_sched::recovery::TICK;
-use baton_sched::worker::Counters;
+use baton_routing::recovery::TICK;
+use baton_sched::Counters;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use baton_kv::{CacheChanges, PageId, PageName, Pool};
-use baton_sched::StepCost;
-use baton_sched::placement::{Role, Status};
-use baton_sched::recovery::{self, LegId};
-use baton_sched::worker::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
+use baton_protocol::StepCost;
+use baton_routing::placement::{Role, Status};
+use baton_routing::recovery::{self, LegId};
+use baton_sched::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
 use rand::RngExt;
 
 use super::router::{LegEvent, Report};

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use baton_kv::PageId;
-use baton_sched::worker::{Offer, Room, Source, TransferId};
+use baton_sched::{Offer, Room, Source, TransferId};
 use rand::RngExt;
 
 use super::node::Input;

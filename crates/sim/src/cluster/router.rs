@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_kv::{CacheChanges, Namespace, PageName};
-use baton_sched::balance::Balancer;
-use baton_sched::placement::{Demand, Profile, Status, WorkerId};
-use baton_sched::recovery::{Action, Attempt, Cause, Dispatcher, End, JobId, LegId, Outcome};
-use baton_sched::worker::{ChoiceSpec, JobSpec, Room, RoomId, Route};
+use baton_routing::balance::Balancer;
+use baton_routing::placement::{Demand, Profile, Status, WorkerId};
+use baton_routing::recovery::{Action, Attempt, Cause, Dispatcher, End, JobId, LegId, Outcome};
+use baton_sched::{ChoiceSpec, JobSpec, Room, RoomId, Route};
 use rand::RngExt;
 
 use super::node::{Input, Order, Start};

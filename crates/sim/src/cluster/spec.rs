@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::placement::{Role, Settings};
-use baton_sched::recovery::End;
-use baton_sched::worker::Limits;
-use baton_sched::{StepCost, Tenant};
+use baton_protocol::{StepCost, TenantWeight};
+use baton_routing::placement::{Role, Settings};
+use baton_routing::recovery::End;
+use baton_sched::Limits;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -91,7 +91,7 @@ pub struct Ask {
     pub read_from: Option<usize>,
     pub seed: u64,
     pub salt: u64,
-    pub tenant: Tenant,
+    pub tenant: TenantWeight,
     pub priority: i32,
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_kernels::{Error, Logprobs, Pick, Reading, Result, View};
+use baton_kernels::{Error, Logprobs, Pick, Result, RowOutput, View};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::{Device, NONE};
@@ -38,7 +38,7 @@ struct Sampling {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Read {
+struct OutputSpec {
     uniform: f64,
     row: u32,
     token: u32,
@@ -61,7 +61,7 @@ struct Read {
 /// Reads that are served together.
 #[derive(Default)]
 struct Launch {
-    reads: Vec<Read>,
+    reads: Vec<OutputSpec>,
     words: Vec<u32>,
     result_words: usize,
 }
@@ -75,11 +75,16 @@ impl Launch {
     }
 
     /// Returns where the read's result will lie, in words.
-    fn add(&mut self, row: usize, wish: &baton_kernels::Read, vocabulary: usize) -> Result<Range<usize>> {
+    fn add(&mut self, row: usize, wish: &baton_kernels::OutputSpec, vocabulary: usize) -> Result<Range<usize>> {
         let known = |id: &u32| (*id as usize) < vocabulary;
         let scored = (wish.logprobs.is_some() || wish.entropy).into();
-        let mut read =
-            Read { row: row as u32, mask: NONE, scored, result: self.result_words as u32, ..Read::default() };
+        let mut read = OutputSpec {
+            row: row as u32,
+            mask: NONE,
+            scored,
+            result: self.result_words as u32,
+            ..OutputSpec::default()
+        };
         match &wish.pick {
             Pick::None => {}
             Pick::Given(id) => {
@@ -89,7 +94,7 @@ impl Launch {
             Pick::Sample(draw) => {
                 let baton_kernels::SamplingParams { temperature, top_k, top_p, min_p, .. } = *draw.params;
                 let top_k = if top_k as usize >= vocabulary { 0 } else { top_k };
-                read = Read { token: NONE, uniform: draw.uniform(), temperature, top_k, top_p, min_p, ..read };
+                read = OutputSpec { token: NONE, uniform: draw.uniform(), temperature, top_k, top_p, min_p, ..read };
                 if let Some(mask) = &draw.allowed {
                     (read.mask, read.mask_words) = self.append(mask.iter().copied());
                 }
@@ -103,7 +108,7 @@ impl Launch {
         if let Some(wanted) = &wish.logprobs {
             require!(wanted.ids.iter().all(known), "a token to score is outside the vocabulary of {vocabulary}");
             (read.ids, read.id_count) = self.append(wanted.ids.iter().copied());
-            read.top = wanted.top.min(vocabulary) as u32;
+            read.top = wanted.top.min(vocabulary as u32);
         }
         self.reads.push(read);
         self.result_words += READING_WORDS + (read.id_count + 2 * read.top) as usize;
@@ -154,7 +159,7 @@ struct Inbox {
     memory: PinnedMemory,
     used_words: usize,
     awaited: Vec<Awaited>,
-    readings: Vec<Reading>,
+    readings: Vec<RowOutput>,
 }
 
 impl Inbox {
@@ -187,7 +192,7 @@ impl Inbox {
             let Some((&[token, rank, logprob, entropy], rest)) =
                 awaited.result.and_then(|at| words[at].split_first_chunk())
             else {
-                return Reading { hidden, ..Reading::default() };
+                return RowOutput { hidden, ..RowOutput::default() };
             };
             let logprobs = awaited.scored_ids.map(|ids| {
                 let (ids, top) = rest.split_at(ids);
@@ -195,7 +200,7 @@ impl Inbox {
                 top.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
                 Logprobs { logprob: f32::from_bits(logprob), rank, top, ids: cast_slice(ids).to_vec() }
             });
-            Reading { token, logprobs, entropy: awaited.entropy.then(|| f32::from_bits(entropy)), hidden }
+            RowOutput { token, logprobs, entropy: awaited.entropy.then(|| f32::from_bits(entropy)), hidden }
         }));
     }
 }
@@ -215,7 +220,7 @@ impl Reads {
     }
 
     /// Only once the step's work has finished.
-    pub fn take(&mut self, step: usize) -> Vec<Reading> {
+    pub fn take(&mut self, step: usize) -> Vec<RowOutput> {
         let inbox = &mut self.inboxes[step % FRAMES];
         inbox.collect();
         std::mem::take(&mut inbox.readings)
@@ -226,7 +231,7 @@ impl Reads {
         device: &mut Device,
         logits: Option<View>,
         hidden: View,
-        mut reads: &[(usize, &baton_kernels::Read)],
+        mut reads: &[(usize, &baton_kernels::OutputSpec)],
     ) -> Result<()> {
         let vocabulary = logits.map_or(0, |logits| logits.columns);
         if vocabulary > MAX_VOCABULARY {
@@ -251,7 +256,7 @@ impl Reads {
         device: &mut Device,
         logits: Rows,
         hidden: Rows,
-        reads: &[(usize, &baton_kernels::Read)],
+        reads: &[(usize, &baton_kernels::OutputSpec)],
     ) -> Result<usize> {
         let part_bytes = logits.columns().div_ceil(PART_TOKENS) * PART_BYTES;
         let read_bytes = HISTOGRAM_BYTES + part_bytes + logits.columns() * FLOAT;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use baton_kernels::cpu::{CpuBackend, Isa};
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Draw, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Norm,
-    NormKind, PageWork, Pick, Read, Result, Rotary, Routing, SamplingParams, Scoring, Sequence, Storage, View, Wanted,
-    Weights,
+    Activation, Attention, Backend, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, LogprobsWanted, MatrixId,
+    MatrixPart, Norm, NormKind, OutputSpec, PageWork, Pick, Result, Rotary, Routing, Sample, SamplingParams, Scoring,
+    Sequence, Storage, View, Weights,
 };
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use half::{bf16, f16};
@@ -149,8 +149,8 @@ impl<'a> Scene<'a> {
         self.backend.copy(logits, 8.0, logits)?;
         let reads = [(0.0, 0, 1.0), (1.0, 300, 0.9)].map(|(temperature, top_k, top_p)| {
             let params = Arc::new(SamplingParams { temperature, top_k, top_p, ..SamplingParams::default() });
-            let logprobs = Some(Wanted { top: 2, ids: Vec::new() });
-            Read { pick: Pick::Sample(Draw { params, ..Draw::default() }), logprobs, ..Read::default() }
+            let logprobs = Some(LogprobsWanted { top: 2, ids: Vec::new() });
+            OutputSpec { pick: Pick::Sample(Sample { params, ..Sample::default() }), logprobs, ..OutputSpec::default() }
         });
         self.backend.read(Some(logits), logits, &reads.each_ref().map(|read| (0, read)))?;
         self.backend.submit()?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use baton_transport::{Config, Kind, Probe};
-use baton_wire::internal::{Card, DescribeRequest, ProbeReply, ProbeRequest};
+use baton_wire::internal::{DescribeRequest, ProbeReply, ProbeRequest, WorkerInfo};
 use baton_wire::{Etcd, Member, Security, check_pairing, check_protocol, root_cause};
 use tokio::time::timeout;
 use tonic::{Code, Status};
@@ -52,10 +52,10 @@ pub async fn examine(
 }
 
 /// Routers use only the largest group of a model's workers that can pair. In a tie that may be either.
-fn misfit(card: &Card, cards: &[Card]) -> Option<Finding> {
-    let name = |card: &Card| card.model.as_ref().map(|model| model.served_name.clone());
+fn misfit(card: &WorkerInfo, cards: &[WorkerInfo]) -> Option<Finding> {
+    let name = |card: &WorkerInfo| card.model.as_ref().map(|model| model.served_name.clone());
     let namesakes = || cards.iter().filter(|other| name(other) == name(card));
-    let group = |card: &Card| namesakes().filter(|other| check_pairing(card, other).is_ok()).count();
+    let group = |card: &WorkerInfo| namesakes().filter(|other| check_pairing(card, other).is_ok()).count();
     let mut rivals = namesakes().filter_map(|rival| Some((rival, check_pairing(rival, card).err()?)));
     let (rival, mismatch) = rivals.find(|(rival, _)| group(rival) >= group(card))?;
     let advice = "Routers give work only to the largest group of a model's workers that agree. Finish or undo the \
@@ -68,7 +68,7 @@ async fn measure(
     member: &Member,
     security: &Security,
     args: &TransferArgs,
-    cards: &mut Vec<Card>,
+    cards: &mut Vec<WorkerInfo>,
 ) -> Result<ProbeReply, Finding> {
     let mut client = security.worker_client(&member.address).map_err(|error| unreachable(&error.to_string()))?;
     let card = call(CALL_TIMEOUT, client.describe(DescribeRequest {})).await?;

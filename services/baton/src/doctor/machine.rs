@@ -1,7 +1,7 @@
 //! The checks that need no other process.
 
 use anyhow::Result;
-use baton_model::Isa;
+use baton_engine::Isa;
 use baton_transport::Kind;
 use baton_transport::ucx::{Inventory, Medium, locked_memory_limit};
 use indicatif::HumanBytes;

@@ -10,7 +10,7 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use baton_model::Checkpoint;
+use baton_engine::Checkpoint;
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::MultiProgress;

@@ -127,7 +127,7 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
 
 fn pair_would_share_a_gpu(engine: &EngineArgs) -> bool {
     let wanted = 2 * engine.tp * engine.pp * engine.colocated;
-    (1..wanted).contains(&baton_model::usable_gpus(engine.device, engine.isa))
+    (1..wanted).contains(&baton_engine::usable_gpus(engine.device, engine.isa))
 }
 
 fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Launch> {

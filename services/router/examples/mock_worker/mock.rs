@@ -36,8 +36,8 @@ pub fn answer(job: &Job, choice: u32) -> impl Iterator<Item = u32> + Send + use<
     })
 }
 
-pub fn card(model: &str, role: Role) -> Card {
-    Card {
+pub fn card(model: &str, role: Role) -> WorkerInfo {
+    WorkerInfo {
         id: format!("{:016x}", rand::random::<u64>()),
         pid: std::process::id(),
         role: role.into(),
@@ -79,13 +79,13 @@ pub struct Controls {
 }
 
 pub struct Mock {
-    pub card: Card,
+    pub card: WorkerInfo,
     pub files: TextFiles,
     pub controls: Arc<Mutex<Controls>>,
 }
 
 impl Mock {
-    pub fn new(card: Card, files: TextFiles, mut controls: Controls) -> Self {
+    pub fn new(card: WorkerInfo, files: TextFiles, mut controls: Controls) -> Self {
         controls.load.role = card.role;
         Self { card, files, controls: Arc::new(Mutex::new(controls)) }
     }
@@ -109,7 +109,7 @@ struct Leg {
 }
 
 struct Session {
-    card: Card,
+    card: WorkerInfo,
     controls: Arc<Mutex<Controls>>,
     orders: Streaming<Orders>,
     legs: BTreeMap<u64, Leg>,
@@ -154,26 +154,28 @@ impl Session {
                 controls.starts.iter_mut().for_each(|starts| starts.push((*start).clone()));
                 let refusal = controls.refusals.pop().or(controls.load.draining.then_some(Outcome::Draining));
                 if refusal.is_none() {
-                    self.legs.insert(order.leg, Leg { start, prefilled: false, choices: Vec::new() });
+                    self.legs.insert(order.assignment, Leg { start, prefilled: false, choices: Vec::new() });
                 }
                 refusal
             }
             Some(order::Kind::Cancel(Cancel { choice: Some(index) })) => {
                 self.legs
-                    .get_mut(&order.leg)
+                    .get_mut(&order.assignment)
                     .into_iter()
                     .for_each(|leg| leg.choices.retain(|choice| choice.index != index));
                 None
             }
-            _ => self.legs.remove(&order.leg).map(|_| Outcome::Cancelled),
+            _ => self.legs.remove(&order.assignment).map(|_| Outcome::Cancelled),
         };
-        self.report.events.extend(outcome.map(|outcome| Event { leg: order.leg, kind: Some(ended(outcome)) }));
+        self.report
+            .events
+            .extend(outcome.map(|outcome| Event { assignment: order.assignment, kind: Some(ended(outcome)) }));
     }
 
     fn step(&mut self, controls: &Controls) {
         let (events, mut added) = (&mut self.report.events, Vec::new());
         self.legs.retain(|&id, leg| {
-            let mut emit = |kind| events.push(Event { leg: id, kind: Some(kind) });
+            let mut emit = |kind| events.push(Event { assignment: id, kind: Some(kind) });
             let Some(job) = &leg.start.job else { return false };
             let exports = matches!(leg.start.route, Some(start::Route::Export(_)));
             if exports && controls.hold_exports {
@@ -246,7 +248,7 @@ fn scores(logprob: f32, wanted: &LogprobsWanted) -> Logprobs {
     Logprobs { logprob, rank: 1, top_ids, top_logprobs, id_logprobs: vec![logprob; wanted.ids.len()] }
 }
 
-fn page_names(card: &Card, job: &Job) -> Vec<u64> {
+fn page_names(card: &WorkerInfo, job: &Job) -> Vec<u64> {
     let pairing = card.pairing.clone().unwrap_or_default();
     let (weights, kv_type) = (&pairing.weights, &pairing.kv_type);
     let namespace = Namespace { weights, kv_type, arithmetic: &card.arithmetic, adapter: &[], salt: &job.cache_salt };
@@ -260,7 +262,7 @@ impl Worker for Mock {
     type TextFilesStream = BoxStream<'static, Result<FilePiece, Status>>;
     type SessionStream = BoxStream<'static, Result<Report, Status>>;
 
-    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Card> {
+    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<WorkerInfo> {
         Ok(Response::new(self.card.clone()))
     }
 

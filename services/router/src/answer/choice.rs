@@ -1,7 +1,7 @@
 //! One choice of an answer: its tokens, and the text, reasoning and tool calls that they become.
 
+use baton_protocol::{Logprobs, Token};
 use baton_text::{Delta, Output, StopTable, ToolFormat};
-use baton_wire::internal::{self, Logprobs, Token, Vector};
 use rand::distr::{Alphanumeric, SampleString};
 
 use crate::request::{Parsing, ReasoningText, Sampling};
@@ -36,7 +36,7 @@ pub struct Produced {
     pub ids: Vec<u32>,
     pub logprobs: Vec<Logprobs>,
     pub entropy: Vec<f32>,
-    pub hidden_states: Vec<Vector>,
+    pub hidden_states: Vec<Vec<f32>>,
     pub text: String,
     pub reasoning: String,
     pub calls: Vec<ToolCall>,
@@ -126,23 +126,23 @@ impl Choice {
     }
 
     pub(super) fn accept(&mut self, token: Token, stopping: &Stopping) {
-        let (id, ends) = (token.id, token.finish());
+        let (id, ends) = (token.id, token.finish);
         self.generated += 1;
         self.produced.ids.push(id);
         self.produced.logprobs.extend(token.logprobs.map(|logprobs| *logprobs));
         self.produced.entropy.extend(token.entropy);
         self.produced.hidden_states.extend(token.hidden_state);
 
-        let shown = ends != internal::Finish::Stop || stopping.is_shown;
+        let shown = ends != Some(baton_protocol::Finish::Stop) || stopping.is_shown;
         let pipeline = self.pipeline.as_mut().filter(|_| shown);
         let stop = pipeline.and_then(|pipeline| pipeline.push(id, &mut self.deltas));
         let stop = stop.and_then(|index| stopping.texts.stops().nth(index));
         match (stop, ends) {
             (Some(stop), _) => self.end(Finish::StopText(stop.to_owned())),
-            (None, internal::Finish::Stop) if stopping.ids.contains(&id) => self.end(Finish::StopToken(id)),
-            (None, internal::Finish::Stop) => self.end(Finish::EndOfSequence(id)),
-            (None, internal::Finish::Length) => self.end(Finish::Length),
-            (None, internal::Finish::Unspecified) => self.absorb_deltas(),
+            (None, Some(baton_protocol::Finish::Stop)) if stopping.ids.contains(&id) => self.end(Finish::StopToken(id)),
+            (None, Some(baton_protocol::Finish::Stop)) => self.end(Finish::EndOfSequence(id)),
+            (None, Some(baton_protocol::Finish::Length)) => self.end(Finish::Length),
+            (None, None) => self.absorb_deltas(),
         }
     }
 

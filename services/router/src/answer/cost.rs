@@ -2,8 +2,8 @@
 //!
 //! A list that grows by doubling is counted at twice its length.
 
+use baton_protocol::{Job, LogprobsWanted, ModelInfo};
 use baton_text::Tokenizer;
-use baton_wire::internal::{Job, LogprobsWanted, Model};
 
 use super::{Delivery, PROMPTS_AT_ONCE};
 use crate::request::{Prepared, Report, decoded_bytes, limits};
@@ -27,7 +27,7 @@ pub(super) struct TokenCost {
 }
 
 impl TokenCost {
-    pub fn new(prepared: &Prepared, model: &Model, delivery: Delivery) -> Self {
+    pub fn new(prepared: &Prepared, model: &ModelInfo, delivery: Delivery) -> Self {
         let id = 2 * size_of::<u32>();
         // The parser of tool calls holds up to three copies of a call's text.
         let parser_copies = if prepared.parsing.is_some_and(|parsing| parsing.tools.is_some()) { 6 } else { 0 };
@@ -55,7 +55,7 @@ pub(super) struct Cost {
 }
 
 impl Cost {
-    pub fn of(batch: &[Prepared], model: &Model, tokenizer: Option<&Tokenizer>, delivery: Delivery) -> Self {
+    pub fn of(batch: &[Prepared], model: &ModelInfo, tokenizer: Option<&Tokenizer>, delivery: Delivery) -> Self {
         let sum = |bytes: &dyn Fn(&Prepared) -> usize| batch.iter().map(bytes).sum::<usize>();
         // A job is held once, and a second time for the reply. On its way to two workers it is copied and encoded.
         let mut jobs: Vec<_> = batch.iter().map(|prepared| job_bytes(&prepared.job)).collect();
@@ -89,9 +89,9 @@ fn tokens_paid_ahead(Prepared { job, report, settings, .. }: &Prepared) -> u32 {
 
 pub(super) fn job_bytes(job: &Job) -> usize {
     let scored_ids: usize = job.output_logprobs.iter().chain(&job.prompt_logprobs).map(|it| it.ids.len()).sum();
-    let biases = job.sampling.as_ref().map_or(0, |sampling| size_of_val(&*sampling.logit_bias));
+    let biases = size_of_val(&*job.sampling.logit_bias);
     let images: usize = job.images.iter().map(|image| image.data.len()).sum();
-    let texts = job.grammar.len() + job.cache_salt.len() + job.request_id.len();
+    let texts = job.grammar.as_deref().map_or(0, str::len) + job.cache_salt.len() + job.request_id.len();
     size_of::<u32>() * (job.prompt.len() + job.stop_ids.len() + scored_ids) + biases + images + texts
 }
 
@@ -108,27 +108,27 @@ fn stop_tables(batch: &[Prepared]) -> usize {
 }
 
 /// The bytes of a prompt's scores, hidden states and embedding.
-pub(super) fn prompt_results(report: &Report, prompt_tokens: usize, model: &Model) -> usize {
+pub(super) fn prompt_results(report: &Report, prompt_tokens: usize, model: &ModelInfo) -> usize {
     let scored = prompt_tokens.saturating_sub(report.prompt_logprobs_from as usize);
     scored * scores(&report.prompt_logprobs, model)
         + prompt_tokens * state(report.hidden_states, model)
         + state(report.embedding, model)
 }
 
-fn alternatives(wanted: &LogprobsWanted, model: &Model) -> usize {
+fn alternatives(wanted: &LogprobsWanted, model: &ModelInfo) -> usize {
     wanted.top.min(model.vocab_size) as usize + wanted.ids.len()
 }
 
-fn scores(wanted: &Option<LogprobsWanted>, model: &Model) -> usize {
+fn scores(wanted: &Option<LogprobsWanted>, model: &ModelInfo) -> usize {
     wanted.as_ref().map_or(0, |wanted| 128 + 8 * alternatives(wanted, model))
 }
 
-fn state(is_wanted: bool, model: &Model) -> usize {
+fn state(is_wanted: bool, model: &ModelInfo) -> usize {
     if is_wanted { 32 + size_of::<f32>() * model.hidden_size as usize } else { 0 }
 }
 
 /// A reply is written one choice and one position at a time. This is what the largest of them needs meanwhile.
-fn writing_scratch(prepared: &Prepared, model: &Model, tokenizer: Option<&Tokenizer>) -> usize {
+fn writing_scratch(prepared: &Prepared, model: &ModelInfo, tokenizer: Option<&Tokenizer>) -> usize {
     let Prepared { job, report, prompt_text, .. } = prepared;
     let widest = report.logprobs.iter().chain(&report.prompt_logprobs).map(|wanted| alternatives(wanted, model)).max();
     let echo = match (prompt_text, tokenizer) {

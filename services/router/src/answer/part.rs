@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use baton_protocol::{Job, Logprobs, Token};
 use baton_text::{Output, OutputOptions, Tokenizer};
-use baton_wire::internal::{Job, Logprobs, Token};
 use futures::StreamExt;
 
 use super::choice::Stopping;
@@ -93,7 +93,7 @@ impl Part {
     fn take_job(&mut self) -> Option<(Job, Option<OutputOptions>)> {
         let State::Waiting(waiting) = std::mem::replace(&mut self.state, State::Ended) else { return None };
         if self.report.prompt || self.report.prompt_logprobs.is_some() {
-            self.prompt_ids.clone_from(&waiting.0.prompt);
+            self.prompt_ids = waiting.0.prompt.to_vec();
         }
         Some(*waiting)
     }
@@ -106,7 +106,7 @@ impl Part {
 
     /// Empty unless the prompt was embedded.
     pub fn embedding(&self) -> &[f32] {
-        self.prompt.embedding.as_ref().map_or(&[], |embedding| &embedding.values)
+        self.prompt.embedding.as_deref().unwrap_or_default()
     }
 
     pub(super) fn is_exhausted(&self) -> bool {

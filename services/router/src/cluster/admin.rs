@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::recovery::TICK;
+use baton_routing::recovery::TICK;
 use baton_wire::internal::admin_request::Kind;
 use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::internal::{AdminReply, AdminRequest, FlushCache, Load, Role, SetCordon, SetRole};

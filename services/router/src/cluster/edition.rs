@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use baton_text::TextFiles;
 use baton_wire::Link;
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{Card, Model, TextFilesRequest};
+use baton_wire::internal::{Model, TextFilesRequest, WorkerInfo};
 use parking_lot::Mutex;
 use prost::Message;
 
@@ -22,7 +22,7 @@ pub type EditionKey = [u8; 32];
 
 pub struct Edition {
     pub key: EditionKey,
-    pub model: Model,
+    pub model: baton_protocol::ModelInfo,
     pub text: Arc<ModelText>,
 }
 
@@ -34,13 +34,14 @@ pub(super) struct Editions {
 }
 
 impl Editions {
-    pub async fn of(&self, card: &Card, client: &mut WorkerClient<Link>) -> anyhow::Result<Arc<Edition>> {
+    pub async fn of(&self, card: &WorkerInfo, client: &mut WorkerClient<Link>) -> anyhow::Result<Arc<Edition>> {
         let model = card.model.clone().context("its card has no model")?;
         let fetched = if card.text_digest.is_empty() { Some(fetch_text_files(client).await?) } else { None };
         let digest = fetched.as_ref().map_or_else(|| card.text_digest.clone(), TextFiles::digest);
         // Where a worker keeps the model, what else it calls it and how much of the context it allows is its own affair.
         let settings = Model { source: String::new(), aliases: Vec::new(), max_length: 0, ..model.clone() };
         let key = blake3::hash(&[digest.into_bytes(), settings.encode_to_vec()].concat()).into();
+        let model = model.into();
         if let Some(text) = self.find(key) {
             return Ok(Arc::new(Edition { key, model, text }));
         }

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_sched::placement::Unplaced;
-use baton_wire::internal::{Logprobs, Token, Vector};
+use baton_protocol::{Logprobs, Tenant, Token};
+use baton_routing::placement::Unplaced;
 
 use crate::RoutingArgs;
 use crate::memory::{Charge, Shortage};
@@ -13,27 +13,6 @@ use crate::quota::Reservation;
 
 /// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
 const DEADLINE_SLACK: Duration = Duration::from_millis(100);
-
-/// Whose request it is: the holders of one named key, or everyone who has none.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tenant {
-    /// The key's name, never its secret.
-    pub name: Arc<str>,
-    /// Its share of a busy cluster, relative to the other tenants. Positive and finite.
-    pub weight: f32,
-}
-
-impl Default for Tenant {
-    fn default() -> Self {
-        "default".into()
-    }
-}
-
-impl From<&str> for Tenant {
-    fn from(name: &str) -> Self {
-        Self { name: name.into(), weight: 1.0 }
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct SubmitOptions {
@@ -92,8 +71,8 @@ pub struct PromptResult {
     pub cached_tokens: u32,
     /// From position `max(1, prompt_logprobs_from)` to the end of the prompt.
     pub logprobs: Vec<Logprobs>,
-    pub hidden_states: Vec<Vector>,
-    pub embedding: Option<Vector>,
+    pub hidden_states: Vec<Vec<f32>>,
+    pub embedding: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Debug, Default)]

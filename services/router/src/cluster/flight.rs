@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_sched::placement::WorkerId;
-use baton_sched::recovery::{Attempt, Cause, End, LegId};
-use baton_wire::internal::{Card, Choice, Ended, Job, Prefilled, Start, Tenant, Token};
+use baton_protocol::{Job, Token};
+use baton_routing::placement::WorkerId;
+use baton_routing::recovery::{Attempt, Cause, End, LegId};
+use baton_wire::internal::{self, Choice, Ended, Prefilled, Start, Tenant, WorkerInfo};
 use tracing::Span;
 
 use super::generation::{Mailbox, Stalled};
@@ -34,7 +35,7 @@ pub struct Record {
     /// The prompt's results reached the client.
     pub opened: bool,
     /// The last attempt's computing and decoding workers.
-    pub workers: Option<(Arc<Card>, Arc<Card>)>,
+    pub workers: Option<(Arc<WorkerInfo>, Arc<WorkerInfo>)>,
     pub failovers: Vec<Failover>,
     pub total: Duration,
 }
@@ -61,7 +62,7 @@ pub struct Flight {
     summary: Summary,
     /// What the first attempt found or was expected to find cached. A retry also finds what that attempt computed.
     first_cached: Option<u32>,
-    workers: Option<(Arc<Card>, Arc<Card>)>,
+    workers: Option<(Arc<WorkerInfo>, Arc<WorkerInfo>)>,
     exporter: Option<WorkerId>,
     failovers: Vec<Failover>,
     /// What a worker said when it ended the last leg.
@@ -105,12 +106,18 @@ impl Flight {
     }
 
     /// The order for an attempt, without its route.
-    pub fn start(&mut self, attempt: Attempt, computer: &Arc<Card>, decoder: &Arc<Card>, now: Instant) -> Box<Start> {
+    pub fn start(
+        &mut self,
+        attempt: Attempt,
+        computer: &Arc<WorkerInfo>,
+        decoder: &Arc<WorkerInfo>,
+        now: Instant,
+    ) -> Box<Start> {
         self.count_unplaced_time(now);
         self.exporter = attempt.plan.exporter;
         self.workers = Some((computer.clone(), decoder.clone()));
         self.first_cached.get_or_insert(attempt.plan.cached_tokens);
-        let mut job = self.job.clone();
+        let mut job = internal::Job::from(self.job.clone());
         job.choices = attempt.choices.into_iter().map(|(index, generated)| Choice { index, generated }).collect();
         job.max_tokens = attempt.plan.max_tokens;
         if attempt.resumed {
@@ -125,7 +132,7 @@ impl Flight {
             tenant,
             traceparent: self.options.traceparent.clone(),
             request_key: self.options.request_key,
-            takes_prompt_readings: true,
+            takes_prompt_outputs: true,
             ..Start::default()
         })
     }
@@ -197,9 +204,9 @@ impl Flight {
         // The exporter ran the leading rows.
         for part in export.into_iter().chain(main) {
             prompt.cached_tokens = prompt.cached_tokens.max(part.cached_tokens);
-            prompt.logprobs.extend(part.prompt_logprobs);
-            prompt.hidden_states.extend(part.hidden_states);
-            prompt.embedding = part.embedding.or(prompt.embedding.take());
+            prompt.logprobs.extend(part.prompt_logprobs.into_iter().map(Into::into));
+            prompt.hidden_states.extend(part.hidden_states.into_iter().map(|state| state.values));
+            prompt.embedding = part.embedding.map(|embedding| embedding.values).or(prompt.embedding.take());
             summary.timings.transfer = summary.timings.transfer.max(Duration::from_micros(part.transfer_us));
             summary.transfer_bytes = summary.transfer_bytes.max(part.transfer_bytes);
         }

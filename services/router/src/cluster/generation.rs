@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use baton_sched::recovery::{End, JobId};
-use baton_wire::internal::{Job, Logprobs, Token};
+use baton_protocol::{Job, Logprobs, Token};
+use baton_routing::recovery::{End, JobId};
 use baton_wire::{continue_trace, traceparent, tracing_enabled};
 use futures::Stream;
 use parking_lot::Mutex;
@@ -108,11 +108,10 @@ impl Mailbox {
 }
 
 fn weight(token: &Token) -> usize {
-    let scores =
-        |of: &Logprobs| size_of::<Logprobs>() + 4 * (of.top_ids.len() + of.top_logprobs.len() + of.id_logprobs.len());
+    let scores = |of: &Logprobs| size_of::<Logprobs>() + 4 * (2 * of.top.len() + of.ids.len());
     size_of::<Event>()
         + token.logprobs.as_deref().map_or(0, scores)
-        + token.hidden_state.as_ref().map_or(0, |state| 4 * state.values.len())
+        + token.hidden_state.as_ref().map_or(0, |state| 4 * state.len())
 }
 
 /// One job's events, with failover hidden inside. Dropping it cancels the job.
@@ -242,7 +241,7 @@ mod tests {
     fn only_a_client_can_fall_too_far_behind() {
         for (gathered, taken) in [(false, 16), (true, 40)] {
             let (mailbox, now) = (Mailbox(Mutex::new(Inbox { gathered, ..Inbox::default() })), Instant::now());
-            let state = baton_wire::internal::Vector { values: vec![0.0; 1 << 18] };
+            let state = vec![0.0; 1 << 18];
             let token = Token { hidden_state: Some(state), ..Token::default() };
             assert_eq!((0..40).take_while(|_| mailbox.post_token(token.clone(), now).is_ok()).count(), taken);
         }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use baton_sched::recovery::{TICK, WORKER_GRACE};
+use baton_routing::recovery::{TICK, WORKER_GRACE};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::Span;

@@ -1,21 +1,22 @@
-//! A worker with an open session, and its messages in the terms of `baton_sched`.
+//! A worker with an open session, and its messages in the terms of `baton_routing`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use baton_sched::placement::{self, Profile, Status};
-use baton_sched::recovery::{self, LegId};
-use baton_sched::{StepCost, Tenant, TenantId, TenantLoad};
+use baton_protocol::Adapter;
+use baton_protocol::{StepCost, TenantId, TenantLoad, TenantWeight};
+use baton_routing::placement::{self, Profile, Status};
+use baton_routing::recovery::{self, LegId};
 use baton_wire::Link;
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{Adapter, Card, Ended, Load, Order, Outcome, Role, order};
+use baton_wire::internal::{Ended, Load, Order, Outcome, Role, WorkerInfo, order};
 use tokio::sync::mpsc;
 
 use super::edition::Edition;
 
 #[derive(Clone)]
 pub struct Member {
-    pub card: Arc<Card>,
+    pub card: Arc<WorkerInfo>,
     pub edition: Arc<Edition>,
     pub client: WorkerClient<Link>,
     pub orders: mpsc::UnboundedSender<Order>,
@@ -26,7 +27,7 @@ pub struct Member {
 impl Member {
     pub fn send(&self, leg: LegId, kind: order::Kind) {
         // If the stream is broken, the session is about to say so.
-        let _ = self.orders.send(Order { leg: leg.0, kind: Some(kind) });
+        let _ = self.orders.send(Order { assignment: leg.0, kind: Some(kind) });
     }
 
     pub fn max_length(&self) -> u32 {
@@ -52,7 +53,7 @@ impl Member {
             cost.token > 0.0 && times.iter().all(|time| (0.0..1e3).contains(time))
         });
         let tenants = load.tenants.iter().map(|it| TenantLoad {
-            tenant: Tenant::new(TenantId(it.id), it.weight),
+            tenant: TenantWeight::new(TenantId(it.id), it.weight),
             jobs: it.jobs,
             prefill_backlog: it.prefill_backlog,
         });
@@ -73,7 +74,7 @@ impl Member {
                 .map(|it| StepCost { step: it.step, token: it.token, attention: it.attention })
                 .unwrap_or_default(),
             transfer_byte: cost.map(|cost| cost.transfer_byte).filter(|&time| time > 0.0),
-            adapters: load.adapters.iter().map(adapter_key).collect(),
+            adapters: load.adapters.iter().map(|adapter| adapter_key(&adapter.clone().into())).collect(),
             tenants: tenants.collect(),
         }
     }

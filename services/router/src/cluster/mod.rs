@@ -1,6 +1,6 @@
 //! Everything between the fronts and the workers: discovery, placement and failover.
 //!
-//! The decisions are made in `baton_sched`. This module feeds it, and carries out what it says.
+//! The decisions are made in `baton_routing`. This module feeds it, and carries out what it says.
 
 mod abort;
 mod adapters;
@@ -30,11 +30,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use adapters::Ledgers;
+use baton_protocol::Job;
+pub use baton_protocol::Tenant;
 use baton_wire::Security;
-use baton_wire::internal::Job;
 use catalog::Catalog;
 use edition::Editions;
-pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Tenant, Timings};
+pub use events::{Event, PromptResult, Refusal, SubmitOptions, Summary, Timings};
 pub use generation::Generation;
 pub use hold::Arrival;
 use hold::Held;

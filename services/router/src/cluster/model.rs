@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use baton_protocol::{Adapter, ModelInfo};
 use baton_text::{Formats, TextFiles, Tokenizer};
-use baton_wire::internal::{Adapter, Model};
 
 use super::offer::Offer;
 use super::pool::Pool;
@@ -24,7 +24,7 @@ impl ServedModel {
     }
 
     /// The base model.
-    pub fn info(&self) -> &Model {
+    pub fn info(&self) -> &ModelInfo {
         &self.offer.edition.model
     }
 
@@ -51,7 +51,7 @@ impl ServedModel {
         };
         let has_changed = !std::ptr::eq(old, &**serving) || current != adapter;
         let shape = |pool: &Pool| {
-            let Model { vocab_size, hidden_size, .. } = pool.offer().edition.model;
+            let ModelInfo { vocab_size, hidden_size, .. } = pool.offer().edition.model;
             (pool.pairing.tokenizer.clone(), vocab_size, hidden_size)
         };
         let adapter = current.cloned();

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use baton_protocol::Adapter;
 use baton_wire::AdapterLedger;
-use baton_wire::internal::{Adapter, Role};
+use baton_wire::internal::Role;
 
 use super::edition::Edition;
 use super::member::Member;
@@ -49,7 +50,7 @@ impl Offer {
             accepting: accepting().count(),
             cordoned: members.iter().filter(|member| member.load.cordoned).count(),
             max_length: lengths.max().map_or(edition.model.max_length, |(_, _, length)| length),
-            adapters,
+            adapters: adapters.into_iter().map(Into::into).collect(),
             aliases,
             edition,
             arithmetics: arithmetics.to_vec(),

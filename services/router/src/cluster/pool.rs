@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use baton_kv::{MediaSpan, Namespace};
-use baton_sched::balance::Balancer;
-use baton_sched::placement::{self, Demand, Pin, Presence, Settings, WorkerId};
-use baton_sched::recovery::{Action, Attempt, Dispatcher, JobId, LegId, WORKER_GRACE};
+use baton_routing::balance::Balancer;
+use baton_routing::placement::{self, Demand, Pin, Presence, Settings, WorkerId};
+use baton_routing::recovery::{Action, Attempt, Dispatcher, JobId, LegId, WORKER_GRACE};
 use baton_wire::AdapterLedger;
 use baton_wire::internal::{
-    AdapterRecord, Cancel, Card, Donor, Event, Load, Pairing, Report, Role, Room, SetRole, event, order, start,
+    AdapterRecord, Cancel, Event, Load, Pairing, PrefixSource, Report, Role, Room, SetRole, WorkerInfo, event, order,
+    start,
 };
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
@@ -30,7 +31,7 @@ pub struct Pool {
     /// The served name.
     pub name: String,
     /// The first worker's card. The others pair with it.
-    pub founder: Card,
+    pub founder: WorkerInfo,
     pub metrics: ModelMetrics,
     pub ledger: Ledger,
     pub pairing: Pairing,
@@ -49,7 +50,7 @@ struct State {
 }
 
 impl Pool {
-    pub(super) fn new(shared: &Shared, founder: Card, edition: &Arc<Edition>) -> Self {
+    pub(super) fn new(shared: &Shared, founder: WorkerInfo, edition: &Arc<Edition>) -> Self {
         let (args, pairing) = (&shared.args, founder.pairing.clone().unwrap_or_default());
         let settings = Settings {
             policy: args.policy.into(),
@@ -280,7 +281,7 @@ impl Pool {
             reads_prompt: job.prompt_logprobs.is_some() || job.hidden_states,
             adapter: job.adapter.as_ref().map(member::adapter_key),
             pin: Pin::default(),
-            tenant: baton_sched::Tenant::named(&options.tenant.name, options.tenant.weight),
+            tenant: options.tenant.weighted(),
             priority: job.priority,
             patience: options.patience(&self.args).saturating_sub(waited).min(until_deadline),
             worker_wait: if options.pin.is_empty() { worker_wait } else { Duration::ZERO },
@@ -289,16 +290,16 @@ impl Pool {
 
     /// Says whether the event was a token of an answer.
     fn take_event(&self, state: &mut State, event: Event, now: Instant) -> bool {
-        let (leg, dispatcher) = (LegId(event.leg), &mut state.dispatcher);
+        let (leg, dispatcher) = (LegId(event.assignment), &mut state.dispatcher);
         let Some(flight) = state.flights.get_mut(&leg.job()) else { return false };
         match event.kind {
             Some(event::Kind::Token(token)) if dispatcher.token(leg, token.choice, token.id, token.finish != 0) => {
-                if flight.token(token, now, &self.metrics).is_err() {
+                if flight.token(token.into(), now, &self.metrics).is_err() {
                     dispatcher.cancel(leg.job());
                 }
                 return true;
             }
-            Some(event::Kind::PromptReadings(mut readings)) if dispatcher.is_live(leg) => {
+            Some(event::Kind::PromptOutputs(mut readings)) if dispatcher.is_live(leg) => {
                 flight.prompt_readings(leg, &mut readings);
             }
             Some(event::Kind::Prefilled(prefilled)) if dispatcher.is_live(leg) => {
@@ -368,19 +369,23 @@ impl Pool {
         let exporter = plan.exporter.and_then(|id| state.members.get(&id));
         let donor = plan.donor.and_then(|donor| {
             let card = &state.members.get(&donor.worker)?.card;
-            Some(Donor { id: card.id.clone(), address: card.address.clone(), tokens: donor.tokens })
+            Some(PrefixSource { id: card.id.clone(), address: card.address.clone(), tokens: donor.tokens })
         });
         self.metrics.count_attempt(exporter.is_some(), donor.is_some());
         let mut start = flight.start(attempt, &exporter.unwrap_or(main).card, &main.card, now);
         let Some(exporter) = exporter else {
-            start.donor = donor;
+            start.prefix_source = donor;
             return main.send(leg, order::Kind::Start(start));
         };
         let id: [u8; 16] = rand::random();
-        let room =
-            |peer: &Card| Room { id: id.into(), peer_id: peer.id.clone(), peer_address: peer.address.clone(), tokens };
+        let room = |peer: &WorkerInfo| Room {
+            id: id.into(),
+            peer_id: peer.id.clone(),
+            peer_address: peer.address.clone(),
+            tokens,
+        };
         let mut export = start.clone();
-        (export.route, export.donor) = (Some(start::Route::Export(room(&main.card))), donor);
+        (export.route, export.prefix_source) = (Some(start::Route::Export(room(&main.card))), donor);
         export.decoded_tokens = decoded_tokens;
         start.route = Some(start::Route::Import(room(&exporter.card)));
         main.send(leg, order::Kind::Start(start));

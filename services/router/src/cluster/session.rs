@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use baton_sched::placement::{Presence, WorkerId};
+use baton_routing::placement::{Presence, WorkerId};
 use baton_wire::internal::worker_client::WorkerClient;
-use baton_wire::internal::{Card, DescribeRequest, Orders, Report};
+use baton_wire::internal::{DescribeRequest, Orders, Report, WorkerInfo};
 use baton_wire::{MAX_MESSAGE_BYTES, check_pairing, check_protocol, root_cause};
 use futures::StreamExt;
 use tokio::sync::{mpsc, watch};
@@ -69,7 +69,7 @@ pub(super) async fn attend(shared: Arc<Shared>, address: String, listed: watch::
 struct Session {
     pool: Arc<Pool>,
     worker: WorkerId,
-    card: Arc<Card>,
+    card: Arc<WorkerInfo>,
     reports: Streaming<Report>,
     pulse: Pulse,
     cache_sequence: Option<u64>,
@@ -189,7 +189,7 @@ impl Session {
 }
 
 /// The pool of the workers that `card` pairs with, founded if there is none.
-fn pool_for(shared: &Shared, card: &Card, edition: &Arc<Edition>) -> Arc<Pool> {
+fn pool_for(shared: &Shared, card: &WorkerInfo, edition: &Arc<Edition>) -> Arc<Pool> {
     let name = &edition.model.served_name;
     shared.remember(name, SystemTime::now());
     let mut pools = shared.pools.write();

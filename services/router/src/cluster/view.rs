@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_sched::placement::Presence;
+use baton_routing::placement::Presence;
 use baton_wire::check_pairing;
 use baton_wire::internal::{InspectRequest, Pages, Transfer};
 use futures::future::join_all;

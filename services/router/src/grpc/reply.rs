@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use baton_wire::internal::{self, Logprobs, LogprobsWanted};
+use baton_protocol::{Logprobs, LogprobsWanted};
 use baton_wire::v1::{self, generate_response::MatchedStop};
 use tonic::Status;
 
@@ -110,22 +110,20 @@ fn token_logprobs<'a>(
     positions: impl Iterator<Item = (u32, &'a Logprobs)>,
     wanted: &Option<LogprobsWanted>,
 ) -> Vec<v1::TokenLogprobs> {
-    let pairs = |ids: &[u32], logprobs: &[f32]| {
-        ids.iter().zip(logprobs).map(|(&token_id, &logprob)| v1::Logprob { token_id, logprob }).collect()
-    };
+    let entry = |(token_id, logprob)| v1::Logprob { token_id, logprob };
     let asked = wanted.as_ref().map_or(&[][..], |wanted| &wanted.ids);
     let scored = positions.map(|(token_id, scores)| v1::TokenLogprobs {
         token_id,
         logprob: scores.logprob,
         rank: scores.rank,
-        top: pairs(&scores.top_ids, &scores.top_logprobs),
-        requested: pairs(asked, &scores.id_logprobs),
+        top: scores.top.iter().copied().map(entry).collect(),
+        requested: asked.iter().copied().zip(scores.ids.iter().copied()).map(entry).collect(),
     });
     scored.collect()
 }
 
-fn vectors(states: Vec<internal::Vector>) -> Vec<v1::Vector> {
-    states.into_iter().map(|state| v1::Vector { values: state.values }).collect()
+fn vectors(states: Vec<Vec<f32>>) -> Vec<v1::Vector> {
+    states.into_iter().map(|values| v1::Vector { values }).collect()
 }
 
 fn usage(answer: &Answer) -> v1::Usage {
@@ -151,7 +149,7 @@ pub fn embeddings(mut answer: Answer) -> v1::EmbedResponse {
 
 pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
     let info = model.info();
-    let defaults = info.defaults.unwrap_or_default();
+    let defaults = info.defaults;
     v1::ModelInfo {
         name: model.name().to_owned(),
         source: info.source.clone(),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use baton_protocol::LogprobsWanted;
 use baton_text::{Constraint, GrammarSpec};
-use baton_wire::internal::LogprobsWanted;
 use baton_wire::v1::{self, constraint};
 
 use crate::answer::Delivery;

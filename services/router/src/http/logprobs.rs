@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 
+use baton_protocol::{Logprobs, LogprobsWanted};
 use baton_text::Tokenizer;
-use baton_wire::internal::{Logprobs, LogprobsWanted};
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
@@ -33,8 +33,8 @@ fn alternatives<'a>(
     scores: &'a Logprobs,
     wanted: &'a LogprobsWanted,
 ) -> impl Iterator<Item = (u32, f32, Option<u32>)> + 'a {
-    let top = scores.top_ids.iter().zip(&scores.top_logprobs).zip(1..);
-    let asked = wanted.ids.iter().zip(&scores.id_logprobs).filter(|(id, _)| !scores.top_ids.contains(id));
+    let top = scores.top.iter().map(|(id, logprob)| (id, logprob)).zip(1..);
+    let asked = wanted.ids.iter().zip(&scores.ids).filter(|(id, _)| scores.top.iter().all(|(top, _)| top != *id));
     let top = top.map(|((&id, &logprob), rank)| (id, floored(logprob), Some(rank)));
     top.chain(asked.map(|(&id, &logprob)| (id, floored(logprob), None)))
 }

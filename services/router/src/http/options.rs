@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use baton_wire::internal::LogprobsWanted;
+use baton_protocol::LogprobsWanted;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

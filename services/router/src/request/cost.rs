@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use baton_text::{MAX_GRAMMAR_BYTES, Tokenizer};
-use baton_wire::internal::LogitBias;
 
 use super::{Image, Item, Prompt, limits};
 use crate::memory::{Charge, Shortage};
@@ -75,7 +74,7 @@ fn item_bytes(Item { id, images, settings, report, cache_salt, .. }: &Item) -> u
     let scored_ids: usize = scored.map(|wanted| wanted.ids.len().min(limits::SCORED_IDS)).sum();
     let images = images.iter().map(|image| if let Image::Url(url) = image { url.len() } else { 0 });
     let ids = stop_ids + 2 * scored_ids;
-    ITEM_BYTES + 2 * id.len() + cache_salt.len() + images.sum::<usize>() + biases * size_of::<LogitBias>() + 4 * ids
+    ITEM_BYTES + 2 * id.len() + cache_salt.len() + images.sum::<usize>() + biases * size_of::<(u32, f32)>() + 4 * ids
 }
 
 pub fn pay_for_tokenizing<'a>(prompts: impl IntoIterator<Item = &'a Prompt>, memory: &Charge) -> Result<(), Shortage> {

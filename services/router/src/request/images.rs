@@ -8,7 +8,6 @@ use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use baton_media::{MAX_IMAGE_BYTES, Processor};
-use baton_wire::internal;
 use bytes::Bytes;
 use reqwest::{Client, Url, redirect};
 use tokio::sync::Semaphore;
@@ -190,7 +189,7 @@ impl Preparer<'_> {
         prompt: &mut Vec<u32>,
         images: Vec<Image>,
         sizes: &[(u32, u32)],
-    ) -> Result<Vec<internal::Image>, ApiError> {
+    ) -> Result<Vec<baton_protocol::Image>, ApiError> {
         if images.is_empty() {
             return Ok(Vec::new());
         }
@@ -205,7 +204,7 @@ impl Preparer<'_> {
         *prompt = expanded.tokens;
         let placed = files.into_iter().zip(expanded.spans);
         Ok(placed
-            .map(|(data, span)| internal::Image { data, start: span.start as u32, length: span.len() as u32 })
+            .map(|(data, span)| baton_protocol::Image { data, start: span.start as u32, length: span.len() as u32 })
             .collect())
     }
 }

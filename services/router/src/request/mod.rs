@@ -23,8 +23,8 @@ use std::sync::Arc;
 
 pub use allowance::admit_tokenizing;
 pub use alternatives::Alternatives;
+use baton_protocol::{LogprobsWanted, ModelInfo};
 use baton_text::GrammarSpec;
-use baton_wire::internal::{LogprobsWanted, Model};
 pub use caller::{Caller, REQUEST_ID_HEADER};
 pub use chat::{Conversation, Parsing, ReasoningText};
 pub use cost::{JsonShape, decoded_bytes, pay_for_tokenizing};
@@ -121,7 +121,7 @@ pub enum Text {
 
 impl Report {
     /// The logprobs and hidden-state values reported for one choice. Most replies repeat the prompt's for each.
-    pub fn numbers(&self, prompt_tokens: u32, generated: u32, model: &Model) -> usize {
+    pub fn numbers(&self, prompt_tokens: u32, generated: u32, model: &ModelInfo) -> usize {
         let width = |wanted: &LogprobsWanted| 1 + wanted.top.min(model.vocab_size) as usize + wanted.ids.len();
         let scored = prompt_tokens.saturating_sub(self.prompt_logprobs_from);
         let hidden = if self.hidden_states { model.hidden_size as usize } else { 0 };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use baton_protocol::{Job, JobChoice, LogprobsWanted, ModelInfo};
 use baton_text::{Constraint, NoCall, OutputOptions, StopTable};
-use baton_wire::internal::{Choice, Job, LogprobsWanted, Model};
 
 use super::encode::Encoded;
 use super::grammar::Enforced;
@@ -29,7 +29,7 @@ pub struct Prepared {
 pub struct Preparer<'a> {
     pub front: &'a Front,
     pub text: &'a Arc<ModelText>,
-    pub model: &'a Model,
+    pub model: &'a ModelInfo,
     pub context: u32,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Preparer<'a> {
 
         let mut parsing = encoded.parsing;
         let enforced = encoded.grammar.as_ref();
-        let grammar = enforced.map(|grammar| grammar.compiled(max_tokens)).transpose()?.unwrap_or_default();
+        let grammar = enforced.map(|grammar| grammar.compiled(max_tokens)).transpose()?.map(Arc::from);
         let constraint = enforced.and_then(Enforced::constraint);
         if let (Some(parsing), Some(constraint)) = (&mut parsing, constraint) {
             // Constrained content could look like a call. Only these are meant to hold one.
@@ -95,13 +95,13 @@ impl<'a> Preparer<'a> {
         let choices = if max_tokens == 0 { 0 } else { sampling.choices() as u32 };
         let job = Job {
             request_id: id,
-            prompt: encoded.ids,
-            choices: (0..choices).map(|index| Choice { index, generated: Vec::new() }).collect(),
-            sampling: Some(draw),
+            prompt: encoded.ids.into(),
+            choices: (0..choices).map(|index| JobChoice { index, generated: Vec::new() }).collect(),
+            sampling: draw.into(),
             max_tokens,
             min_tokens,
             open_ended: sampling.max_tokens.is_none() && prompt_tokens + max_tokens == self.context,
-            stop_ids: sampling.stop_ids(self.model, !grammar.is_empty())?,
+            stop_ids: sampling.stop_ids(self.model, grammar.is_some())?,
             grammar,
             output_logprobs: report.logprobs.clone(),
             prompt_logprobs: report.prompt_logprobs.clone(),
@@ -174,12 +174,12 @@ fn stop_table(stops: &[String], previous: Option<&Prepared>) -> StopTable {
 }
 
 impl Totals {
-    fn add(&mut self, Prepared { job, settings, report, .. }: &Prepared, model: &Model) -> Result<(), ApiError> {
+    fn add(&mut self, Prepared { job, settings, report, .. }: &Prepared, model: &ModelInfo) -> Result<(), ApiError> {
         let choices = settings.sampling.choices();
         self.sequences += choices;
         require!(self.sequences <= limits::SEQUENCES, "n", "times the prompts is more than {}", limits::SEQUENCES);
 
-        self.copied_bytes += job.grammar.len() + settings.sampling.copied_bytes();
+        self.copied_bytes += job.grammar.as_deref().map_or(0, str::len) + settings.sampling.copied_bytes();
         super::grammar::require_copies_fit(self.copied_bytes)?;
 
         self.reported_numbers += choices * report.numbers(job.prompt.len() as u32, job.max_tokens, model);

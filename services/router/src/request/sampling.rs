@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use baton_wire::internal;
+use baton_protocol::{ModelInfo, SamplingParams};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -77,7 +77,7 @@ impl Sampling {
 
     /// The bytes that each prompt of a batch takes a copy of.
     pub(super) fn copied_bytes(&self) -> usize {
-        self.logit_bias.as_ref().map_or(0, BTreeMap::len) * size_of::<internal::LogitBias>()
+        self.logit_bias.as_ref().map_or(0, BTreeMap::len) * size_of::<(u32, f32)>()
     }
 
     pub(super) fn check_counts(&self) -> Result<(), ApiError> {
@@ -88,8 +88,8 @@ impl Sampling {
         Ok(())
     }
 
-    pub(super) fn draw(&self, model: &internal::Model) -> Result<internal::Sampling, ApiError> {
-        let defaults = model.defaults.unwrap_or_default();
+    pub(super) fn draw(&self, model: &ModelInfo) -> Result<SamplingParams, ApiError> {
+        let defaults = model.defaults;
         let temperature = self.temperature.or(defaults.temperature).unwrap_or(1.0);
         require!(temperature >= 0.0 && temperature.is_finite(), "temperature", "must be 0 or more");
         let top_p = self.top_p.or(defaults.top_p).unwrap_or(1.0);
@@ -99,7 +99,7 @@ impl Sampling {
         let repetition_penalty = self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0);
         let frequency_penalty = self.frequency_penalty.or(defaults.frequency_penalty).unwrap_or(0.0);
         let presence_penalty = self.presence_penalty.or(defaults.presence_penalty).unwrap_or(0.0);
-        Ok(internal::Sampling {
+        Ok(SamplingParams {
             temperature: if temperature < GREEDY_BELOW { 0.0 } else { temperature },
             top_k: u32::try_from(top_k).ok().filter(|&top_k| top_k < model.vocab_size).unwrap_or(0),
             top_p,
@@ -119,22 +119,21 @@ impl Sampling {
         Ok(seed as u64)
     }
 
-    fn biases(&self, model: &internal::Model) -> Result<Vec<internal::LogitBias>, ApiError> {
+    fn biases(&self, model: &ModelInfo) -> Result<Vec<(u32, f32)>, ApiError> {
         let Some(biases) = &self.logit_bias else { return Ok(Vec::new()) };
         check_ids("logit_bias", biases.keys(), limits::BIASED_IDS, model)?;
-        let bias =
-            |(&id, &bias)| Ok(internal::LogitBias { id, bias: within("logit_bias", bias, -MAX_BIAS..=MAX_BIAS)? });
+        let bias = |(&id, &bias)| Ok((id, within("logit_bias", bias, -MAX_BIAS..=MAX_BIAS)?));
         biases.iter().map(bias).collect()
     }
 
     /// A bias and not a ban, so that a grammar which allows nothing else can still go on.
-    fn suppressions(&self, model: &internal::Model) -> impl Iterator<Item = internal::LogitBias> {
+    fn suppressions(&self, model: &ModelInfo) -> impl Iterator<Item = (u32, f32)> {
         let is_unbiased = |id: &&u32| self.logit_bias.as_ref().is_none_or(|biases| !biases.contains_key(*id));
-        model.suppressed_ids.iter().filter(is_unbiased).map(|&id| internal::LogitBias { id, bias: -MAX_BIAS })
+        model.suppressed_ids.iter().filter(is_unbiased).map(|&id| (id, -MAX_BIAS))
     }
 
     /// A grammar ends by drawing the model's stop id, so `ignore_eos` cannot apply to one.
-    pub(super) fn stop_ids(&self, model: &internal::Model, has_grammar: bool) -> Result<Vec<u32>, ApiError> {
+    pub(super) fn stop_ids(&self, model: &ModelInfo, has_grammar: bool) -> Result<Vec<u32>, ApiError> {
         let requested = self.stop_token_ids.as_deref().unwrap_or_default();
         check_ids("stop_token_ids", requested.iter(), limits::STOP_IDS, model)?;
         let ignore_eos = self.ignore_eos == Some(true) && !has_grammar;
@@ -142,9 +141,9 @@ impl Sampling {
     }
 
     /// The least and the most tokens of a choice.
-    pub(super) fn length(&self, prompt: u32, context: u32, model: &internal::Model) -> Result<(u32, u32), ApiError> {
+    pub(super) fn length(&self, prompt: u32, context: u32, model: &ModelInfo) -> Result<(u32, u32), ApiError> {
         let room = context - prompt;
-        let defaults = [self.default_max_tokens, model.defaults.and_then(|defaults| defaults.max_tokens)];
+        let defaults = [self.default_max_tokens, model.defaults.max_tokens];
         let most = self.max_tokens.unwrap_or_else(|| defaults.into_iter().flatten().fold(room, u32::min).max(1));
         let most = most.min(model.most_tokens.unwrap_or(most));
         if most > room {
@@ -166,7 +165,7 @@ pub fn check_ids<'a>(
     field: &str,
     mut ids: impl ExactSizeIterator<Item = &'a u32>,
     limit: usize,
-    model: &internal::Model,
+    model: &ModelInfo,
 ) -> Result<(), ApiError> {
     require!(ids.len() <= limit, field, "has more than {limit} token ids");
     match ids.find(|&&id| id >= model.vocab_size) {

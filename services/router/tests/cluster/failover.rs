@@ -77,7 +77,7 @@ async fn a_draining_worker_hands_over_its_stream_and_is_the_donor() {
     eventually(async || !router.cluster.ready()).await;
     let heir = router.add(Role::Decode).await;
     reader.finish().await;
-    let donor = heir.starts().remove(0).donor.unwrap();
+    let donor = heir.starts().remove(0).prefix_source.unwrap();
     assert_eq!((&donor.id, donor.tokens), (&draining.id, 32));
 }
 

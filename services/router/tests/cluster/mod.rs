@@ -12,11 +12,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_protocol::{Job, JobChoice, LogprobsWanted};
 use baton_router::cluster::{Event, Generation, PromptResult, Refusal, ServedModel, SubmitOptions, Summary};
 use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
 use baton_text::TextFiles;
 use baton_wire::Security;
-use baton_wire::internal::{Card, Choice, Job, Role, Start};
+use baton_wire::internal::{Role, Start, WorkerInfo};
 use clap::Parser;
 use futures::StreamExt;
 use mock::{Controls, Mock};
@@ -42,11 +43,11 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(card: Card, address: &str) -> Self {
+    fn start(card: WorkerInfo, address: &str) -> Self {
         Self::with_files(card, TextFiles::from_pieces([]), address)
     }
 
-    fn with_files(card: Card, files: TextFiles, address: &str) -> Self {
+    fn with_files(card: WorkerInfo, files: TextFiles, address: &str) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = std::net::TcpListener::bind(address).unwrap();
         listener.set_nonblocking(true).unwrap();
@@ -165,14 +166,14 @@ impl Reader {
     async fn finish(&mut self) -> Summary {
         let summary = self.end().await.unwrap();
         for (choice, tokens) in (0..).zip(&self.tokens) {
-            assert_eq!(*tokens, mock::answer(&self.job, choice).collect::<Vec<_>>());
+            assert_eq!(*tokens, mock::answer(&self.job.clone().into(), choice).collect::<Vec<_>>());
         }
         summary
     }
 }
 
 fn job(prompt_tokens: u32, choices: u32, max_tokens: u32) -> Job {
-    let choices = (0..choices).map(|index| Choice { index, generated: Vec::new() }).collect();
+    let choices = (0..choices).map(|index| JobChoice { index, generated: Vec::new() }).collect();
     Job { request_id: "r".into(), prompt: (0..prompt_tokens).collect(), choices, max_tokens, ..Job::default() }
 }
 

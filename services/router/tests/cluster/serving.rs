@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use baton_wire::internal::start::Route;
-use baton_wire::internal::{LogprobsWanted, Outcome, ProtocolRange};
+use baton_wire::internal::{Outcome, ProtocolRange};
 use futures::FutureExt;
 
 use super::*;
@@ -113,7 +113,7 @@ async fn a_repeated_prompt_follows_its_cache_unless_it_is_pinned() {
 
     let pin = |id: &str| SubmitOptions { pin: vec![id.into()], ..SubmitOptions::default() };
     router.try_submit(&job(2000, 1, 2), pin(&workers[1].id)).unwrap().finish().await;
-    let donor = workers[1].starts().remove(0).donor.unwrap();
+    let donor = workers[1].starts().remove(0).prefix_source.unwrap();
     assert_eq!((&donor.id, donor.tokens), (&workers[0].id, 1984));
     let unknown = router.try_submit(&job(9, 1, 2), pin("nobody")).err();
     assert!(matches!(unknown, Some(Refusal::Invalid { field: Some("worker"), .. })));
@@ -124,7 +124,7 @@ async fn refusals_come_before_any_event() {
     let router = Router::start(&[]);
     assert!(matches!(router.cluster.resolve(Some("m")), Err(Refusal::Unavailable(_))));
     assert!(!router.cluster.ready());
-    let card = Card { max_running: 1, max_waiting: 1, kv_tokens: 64, ..mock::card("m", Role::Both) };
+    let card = WorkerInfo { max_running: 1, max_waiting: 1, kv_tokens: 64, ..mock::card("m", Role::Both) };
     let worker = router.connect(Worker::start(card, "127.0.0.1:0")).await;
     assert!(router.cluster.ready());
     assert_eq!(router.cluster.resolve(None).unwrap().max_length(), 64);
@@ -186,7 +186,7 @@ async fn a_worker_that_cannot_pair_is_refused_by_name_until_it_is_all_there_is()
     eventually(async || router.state_of(&misfit).await.unwrap() == "ready").await;
     router.submit(&job(40, 1, 4)).finish().await;
 
-    let card = Card { protocol: Some(ProtocolRange { oldest: 90, newest: 91 }), ..mock::card("m", Role::Both) };
+    let card = WorkerInfo { protocol: Some(ProtocolRange { oldest: 90, newest: 91 }), ..mock::card("m", Role::Both) };
     let future = Worker::start(card, "127.0.0.1:0");
     router.listed.add(future.address);
     let named = async || router.cluster.view().await.unreachable.iter().any(|it| it.error.contains("protocol differs"));

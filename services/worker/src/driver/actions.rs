@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use baton_model::Reading;
-use baton_sched::worker::{Action, JobId, Outcome, Source, Tally};
+use baton_engine::RowOutput;
+use baton_sched::{Action, JobId, Outcome, Source, Tally};
 use baton_wire::internal::event;
 
 use super::Driver;
@@ -11,7 +11,7 @@ use super::leg::ended;
 
 impl Driver {
     /// `draws` has the readings of the step just recorded, for each chunk.
-    pub(super) fn act(&mut self, mut draws: Option<&mut [Vec<Reading>]>) {
+    pub(super) fn act(&mut self, mut draws: Option<&mut [Vec<RowOutput>]>) {
         while let Some(action) = self.parts.scheduler.next_action() {
             if let (Action::Receive { pages, .. }, Some(device)) = (&action, self.parts.engine.device_pool()) {
                 device.forget(pages);

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use baton_sched::Tenant;
-use baton_sched::worker::{JobId, Outcome, Route, Tally, TransferId};
+use baton_protocol::TenantWeight;
+use baton_sched::{JobId, Outcome, Route, Tally, TransferId};
 use baton_wire::internal::admin_request::Kind as Admin;
 use baton_wire::internal::{Abort, Aborted, AdminReply, Role, event};
 use tonic::Status;
@@ -185,7 +185,7 @@ impl Driver {
     /// Tells the routers that hold these requests to abort them.
     fn pass_on(&mut self, abort: &Abort) -> Vec<String> {
         let ids: HashSet<&String> = abort.request_ids.iter().collect();
-        let (owned_ids, owner) = (HashSet::<_>::from_iter(&abort.owned_ids), Tenant::named(&abort.owner, 1.0).id);
+        let (owned_ids, owner) = (HashSet::<_>::from_iter(&abort.owned_ids), TenantWeight::named(&abort.owner, 1.0).id);
         let is_owned = |request: &Request| request.spec.tenant.id == owner && owned_ids.contains(&request.id);
         let mut aborted = Vec::new();
         for leg in self.legs.values().filter(|leg| abort.all || ids.contains(&leg.request.id) || is_owned(&leg.request))

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use baton_model::{Draw, Logprobs, Pick, Read, Reading};
-use baton_sched::worker::{Chunk, Finish, JobSpec, Limits, Outcome, PrefillReport, Route, Tally};
+use baton_engine::{Logprobs, OutputSpec, Pick, RowOutput, Sample};
+use baton_sched::{Chunk, Finish, JobSpec, Limits, Outcome, PrefillReport, Route, Tally};
 use baton_text::Lookahead;
 use baton_wire::internal::{self, Ended, Prefilled, Token, Vector};
 use baton_wire::{continue_trace, record_phase, tracing_enabled};
@@ -124,13 +124,13 @@ impl Leg {
     }
 
     /// One read for each of the chunk's prompt rows, then one for each draw.
-    pub fn reads(&self, chunk: &Chunk) -> Vec<Read> {
+    pub fn reads(&self, chunk: &Chunk) -> Vec<OutputSpec> {
         let Request { spec, wants, params, min_tokens, penalized_prompt, .. } = &self.request;
         let mut reads = Vec::with_capacity(chunk.rows.len() + chunk.draws);
         for position in chunk.rows.clone() {
             let next = spec.prompt.get(position + 1);
             let scored = wants.prompt_logprobs.as_ref().filter(|(from, _)| position >= *from).zip(next);
-            reads.push(Read {
+            reads.push(OutputSpec {
                 row: position - chunk.start,
                 pick: scored.map_or(Pick::None, |(_, &next)| Pick::Given(next)),
                 logprobs: scored.map(|((_, wanted), _)| wanted.clone()),
@@ -149,7 +149,7 @@ impl Leg {
             let allowed = choice.lookahead.as_ref().map(|lookahead| lookahead.masks[guesses.len()].clone());
             let too_soon = choice.generated.len() + guesses.len() < *min_tokens;
             let can_go_on = too_soon && allowed.as_ref().is_none_or(|mask| allows_other_than(mask, &spec.stop_ids));
-            let draw = Draw {
+            let draw = Sample {
                 params: params.clone(),
                 choice: index,
                 position: chunk.start + row + 1,
@@ -159,12 +159,12 @@ impl Leg {
                 allowed,
             };
             let (logprobs, entropy, hidden) = (wants.output_logprobs.clone(), wants.entropy, wants.hidden_states);
-            reads.push(Read { row, pick: Pick::Sample(draw), logprobs, entropy, hidden });
+            reads.push(OutputSpec { row, pick: Pick::Sample(draw), logprobs, entropy, hidden });
         }
         reads
     }
 
-    pub fn keep_prompt_reading(&mut self, position: usize, reading: Reading) {
+    pub fn keep_prompt_reading(&mut self, position: usize, reading: RowOutput) {
         let wants = &mut self.request.wants;
         self.prefilled.prompt_logprobs.extend(reading.logprobs.map(logprobs));
         let Some(values) = reading.hidden else { return };
@@ -224,7 +224,7 @@ impl Leg {
         }
     }
 
-    pub fn accept(&mut self, choice: u32, reading: Reading, finish: Option<Finish>) -> Token {
+    pub fn accept(&mut self, choice: u32, reading: RowOutput, finish: Option<Finish>) -> Token {
         if finish.is_some() {
             self.choices.remove(&choice);
             self.unmasked.remove(&choice);

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use baton_sched::worker::{JobId, Outcome};
+use baton_sched::{JobId, Outcome};
 
 use super::Driver;
 use crate::grammar::{MASK_DEADLINE, Masked};

@@ -15,9 +15,9 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use baton_model::Engine;
-use baton_sched::StepCost;
-use baton_sched::worker::{JobId, Scheduler};
+use baton_engine::Engine;
+use baton_protocol::StepCost;
+use baton_sched::{JobId, Scheduler};
 use baton_wire::internal::{CostProfile, Load, Pages, Role, Storage, TenantLoad};
 use rustc_hash::FxHashMap;
 

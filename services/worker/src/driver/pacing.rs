@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_sched::StepCost;
+use baton_protocol::StepCost;
 
 /// However slow the machine, a step takes this many prompt tokens.
 const LEAST_TOKENS: usize = 32;

@@ -1,7 +1,7 @@
 //! The routers' streams. Each gets at most one report for each turn of the loop.
 
 use baton_kv::{PageName, Pool};
-use baton_sched::worker::JobId;
+use baton_sched::JobId;
 use baton_wire::internal::{CacheChanges, Event, Load, Report, event};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
@@ -54,7 +54,7 @@ impl Sessions {
         if matches!(kind, event::Kind::Ended(_)) {
             session.jobs.remove(&leg);
         }
-        session.events.push(Event { leg, kind: Some(kind) });
+        session.events.push(Event { assignment: leg, kind: Some(kind) });
     }
 
     pub fn have_news(&self) -> bool {

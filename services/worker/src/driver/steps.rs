@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use baton_model::Reading;
-use baton_sched::StepCost;
-use baton_sched::worker::{JobId, Step};
+use baton_engine::RowOutput;
+use baton_protocol::StepCost;
+use baton_sched::{JobId, Step};
 use baton_wire::internal::event;
 
 use super::masks::Guesses;
@@ -23,7 +23,7 @@ pub struct Submitted {
     work: (f64, f64),
     at: Instant,
     /// Why the engine refused it, if it did.
-    refusal: Option<baton_model::Error>,
+    refusal: Option<baton_engine::Error>,
 }
 
 impl Driver {
@@ -69,12 +69,12 @@ impl Driver {
         let work = StepCost::work(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())));
         let jobs = chunks.iter().map(|chunk| (chunk.job, chunk.rows.clone())).collect();
         let _adapters = chunks.iter().filter_map(|chunk| self.legs.get(&chunk.job)?.adapter.clone()).collect();
-        let mut step = baton_model::Step { arrived, copies, chunks: Vec::with_capacity(chunks.len()) };
+        let mut step = baton_engine::Step { arrived, copies, chunks: Vec::with_capacity(chunks.len()) };
         let hidden = self.parts.engine.info().hidden_size;
         for chunk in chunks {
             let leg = self.legs.get(&chunk.job);
             let positions = chunk.start..chunk.start + chunk.tokens.len();
-            step.chunks.push(baton_model::Chunk {
+            step.chunks.push(baton_engine::Chunk {
                 sequence: (chunk.job.0, chunk.choice.unwrap_or(0)),
                 adapter: leg.and_then(|leg| Some(leg.adapter.as_ref()?.id)),
                 images: self.parts.images.as_ref().map(|it| it.rows(chunk.job, &positions, hidden)).unwrap_or_default(),
@@ -118,10 +118,10 @@ impl Driver {
             let prompt_readings = readings.drain(..rows.len());
             rows.zip(prompt_readings).for_each(|(position, reading)| leg.keep_prompt_reading(position, reading));
             if let Some(readings) = leg.take_prompt_readings() {
-                self.sessions.tell(leg.address, event::Kind::PromptReadings(Box::new(readings)));
+                self.sessions.tell(leg.address, event::Kind::PromptOutputs(Box::new(readings)));
             }
         }
-        let tokens = |draws: &Vec<Reading>| draws.iter().map(|reading| reading.token).collect();
+        let tokens = |draws: &Vec<RowOutput>| draws.iter().map(|reading| reading.token).collect();
         self.parts.scheduler.record(&readings.iter().map(tokens).collect::<Vec<_>>(), self.born.elapsed());
         self.act(Some(&mut readings));
         Ok(time)

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use baton_kv::{PageId, PageName};
-use baton_sched::worker::{JobId, Source, TransferId};
+use baton_sched::{JobId, Source, TransferId};
 use baton_store::Store;
 use baton_transport::{Moved, TransferError, Transport};
 use baton_wire::internal::{PageOffer, Transfer};

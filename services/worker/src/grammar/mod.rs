@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use baton_kv::PageName;
-use baton_sched::worker::{JobId, Limits};
+use baton_sched::{JobId, Limits};
 use baton_text::{GrammarEngine, Lookahead, Matcher};
 use parking_lot::Mutex;
 

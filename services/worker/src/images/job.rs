@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use baton_engine::ImageRows;
 use baton_kv::PageName;
 use baton_media::{Processor, Tile, TileRun};
-use baton_model::ImageRows;
 use bytes::Bytes;
 
 use crate::request::{Request, RequestKey};
@@ -105,7 +105,7 @@ impl JobImages {
 
     pub fn rows(&self, positions: &Range<usize>, hidden: usize) -> Vec<ImageRows> {
         let rows = self.runs[self.runs_at(positions)].iter().filter_map(|(image, run)| {
-            ImageRows::of(run, self.embeddings.get(&(*image, run.tile))?, hidden, positions)
+            baton_engine::image_rows(run, self.embeddings.get(&(*image, run.tile))?, hidden, positions)
         });
         rows.collect()
     }

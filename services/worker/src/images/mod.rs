@@ -10,10 +10,10 @@ use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
+use baton_engine::{Engine, ImageRows, TileSlice};
 use baton_media::{Processor, Tile};
-use baton_model::{Engine, ImageRows, TileSlice};
-use baton_sched::TenantId;
-use baton_sched::worker::{JobId, Outcome, Scheduler};
+use baton_protocol::TenantId;
+use baton_sched::{JobId, Outcome, Scheduler};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use job::ImageKey;
@@ -163,7 +163,7 @@ impl Images {
 
     /// Runs one slice of the vision encoder, and returns whether there was work for it. Call [`follow`](Self::follow)
     /// before each.
-    pub fn encode(&mut self, engine: &mut dyn Engine, scheduler: &mut Scheduler) -> baton_model::Result<bool> {
+    pub fn encode(&mut self, engine: &mut dyn Engine, scheduler: &mut Scheduler) -> baton_engine::Result<bool> {
         let is_wanted = |tile: &TileKey| self.jobs.values().any(|job| job.wanted() == Some(*tile));
         let (tile, slice) = match self.encoding.take().filter(is_wanted) {
             Some(tile) => (tile, TileSlice::Next),

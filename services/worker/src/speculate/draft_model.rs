@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use baton_engine::{Chunk, Engine, OutputSpec, Pick, Sample, Step};
 use baton_kv::{Lease, Pool};
-use baton_model::{Chunk, Draw, Engine, Pick, Read, Step};
-use baton_sched::StepCost;
+use baton_protocol::StepCost;
 
 use super::{Candidate, Prices};
 
@@ -120,7 +120,7 @@ impl DraftModel {
     }
 
     /// One step of the draft model: each sequence catches up, or runs its latest guess.
-    fn run(&mut self, candidates: &mut [Candidate], taken: &[(usize, usize, usize)]) -> baton_model::Result<()> {
+    fn run(&mut self, candidates: &mut [Candidate], taken: &[(usize, usize, usize)]) -> baton_engine::Result<()> {
         let chunk = |&(place, now, count): &(usize, usize, usize)| {
             let Candidate { tokens, choice, params, guesser, .. } = &candidates[place];
             let Context { pages, computed, guessed } = &guesser.draft;
@@ -129,9 +129,13 @@ impl DraftModel {
                 Some(&guess) => (computed + guessed.len() - 1, vec![guess]),
             };
             // With the target's random number, similar distributions give the same token.
-            let draw =
-                Draw { params: (*params).clone(), choice: *choice, position: start + tokens.len(), ..Draw::default() };
-            let read = Read { row: tokens.len() - 1, pick: Pick::Sample(draw), ..Read::default() };
+            let draw = Sample {
+                params: (*params).clone(),
+                choice: *choice,
+                position: start + tokens.len(),
+                ..Sample::default()
+            };
+            let read = OutputSpec { row: tokens.len() - 1, pick: Pick::Sample(draw), ..OutputSpec::default() };
             let pages = pages.as_ref().map_or_else(Vec::new, |lease| lease.pages().to_vec());
             Chunk { tokens, start, pages, reads: Vec::from_iter((count > 0).then_some(read)), ..Chunk::default() }
         };

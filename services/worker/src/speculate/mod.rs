@@ -8,8 +8,8 @@ mod ngram;
 
 use std::sync::Arc;
 
-use baton_model::SamplingParams;
-use baton_sched::StepCost;
+use baton_engine::SamplingParams;
+use baton_protocol::StepCost;
 
 pub use draft_model::DraftModel;
 

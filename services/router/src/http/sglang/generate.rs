@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_wire::internal::LogprobsWanted;
+use baton_protocol::LogprobsWanted;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
+use baton_protocol::{Logprobs, LogprobsWanted};
 use baton_text::Tokenizer;
-use baton_wire::internal::{Logprobs, LogprobsWanted};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -113,9 +113,9 @@ impl<'a> FinishReason<'a> {
 }
 
 fn hidden_states<'a>(part: &'a Part, choice: &'a Choice) -> Lazy<'a, HiddenStates<'a>> {
-    let prompt = HiddenStates::Prompt(Lazy::new(part.prompt.hidden_states.iter().map(|state| &*state.values)));
+    let prompt = HiddenStates::Prompt(Lazy::new(part.prompt.hidden_states.iter().map(|state| &**state)));
     // The first token was drawn from the prompt's last state.
-    let tokens = choice.produced.hidden_states.iter().skip(1).map(|state| HiddenStates::Token(&state.values));
+    let tokens = choice.produced.hidden_states.iter().skip(1).map(|state| HiddenStates::Token(state));
     Lazy::new([prompt].into_iter().chain(tokens))
 }
 
@@ -138,8 +138,10 @@ impl<'a> Lists<'a> {
             Lazy::new(ids.iter().zip(logprobs).map(move |(&id, &logprob)| entry(id, Some(logprob))))
         };
         let scores = positions.clone().map(|(_, scores)| scores);
-        let top = scores.clone().map(move |scores| scores.map(|it| entries(&it.top_ids, &it.top_logprobs)));
-        let asked = scores.map(move |scores| scores.map(|it| entries(&wanted.ids, &it.id_logprobs)));
+        let top = scores.clone().map(move |scores| {
+            scores.map(|it| Lazy::new(it.top.iter().map(move |&(id, logprob)| entry(id, Some(logprob)))))
+        });
+        let asked = scores.map(move |scores| scores.map(|it| entries(&wanted.ids, &it.ids)));
         Self {
             chosen: Lazy::new(positions.map(move |(id, scores)| entry(id, scores.map(|scores| scores.logprob)))),
             top: (wanted.top > 0).then(|| Lazy::new(top)),

@@ -1,0 +1,200 @@
+//! Steps as they travel to ranks. Lists that grow with a sequence are sent as the change since its last step.
+//!
+//! Both sides keep the lists in numbered slots. The leader chooses the slots, and compares contents, so a sequence that
+//! lands in another's slot only costs bytes.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use baton_kv::PageId;
+use baton_model::{Chunk, Pick, Sample, SamplingParams, Step};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct PackedStep {
+    /// Without the parts that `changes` have.
+    step: Step,
+    changes: Vec<ChunkChange>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ChunkChange {
+    slot: usize,
+    pages: Change<PageId>,
+    draws: Vec<DrawChange>,
+}
+
+/// What is absent is as in the slot's last draw.
+#[derive(Serialize, Deserialize)]
+struct DrawChange {
+    params: Option<Arc<SamplingParams>>,
+    prompt: Option<Arc<[u32]>>,
+    generated: Change<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Change<T> {
+    kept: usize,
+    added: Vec<T>,
+}
+
+impl<T: Copy + PartialEq> Change<T> {
+    fn replace(known: &mut Vec<T>, new: Vec<T>) -> Self {
+        // Comparing whole slices is far quicker, and nearly always settles it.
+        let grew = new.starts_with(known);
+        let kept = if grew { known.len() } else { known.iter().zip(&new).take_while(|(a, b)| a == b).count() };
+        *known = new;
+        Self { kept, added: known[kept..].to_vec() }
+    }
+
+    fn apply(self, known: &mut Vec<T>) -> Vec<T> {
+        known.truncate(self.kept);
+        known.extend(self.added);
+        known.clone()
+    }
+}
+
+fn replace_shared<T: PartialEq + ?Sized>(known: &mut Arc<T>, new: Arc<T>) -> Option<Arc<T>> {
+    let old = std::mem::replace(known, new);
+    (!Arc::ptr_eq(&old, known) && old != *known).then(|| known.clone())
+}
+
+#[derive(Default)]
+struct Slot {
+    pages: Vec<PageId>,
+    params: Arc<SamplingParams>,
+    prompt: Arc<[u32]>,
+    generated: Vec<u32>,
+}
+
+fn draws(chunk: &mut Chunk) -> impl Iterator<Item = &mut Sample> {
+    chunk.reads.iter_mut().filter_map(|read| match &mut read.pick {
+        Pick::Sample(draw) => Some(draw),
+        Pick::None | Pick::Given(_) => None,
+    })
+}
+
+/// The leader's side.
+pub struct Packer {
+    slots: Vec<Slot>,
+    /// Each sequence's slot, and the last step that it was in.
+    places: HashMap<(u64, u32), (usize, u64)>,
+    steps: u64,
+}
+
+impl Packer {
+    pub fn new(slots: usize) -> Self {
+        Self { slots: (0..slots.max(1)).map(|_| Slot::default()).collect(), places: HashMap::new(), steps: 0 }
+    }
+
+    pub fn pack(&mut self, mut step: Step) -> PackedStep {
+        self.steps += 1;
+        let change = |chunk: &mut Chunk| {
+            let slot = self.place(chunk.sequence);
+            let known = &mut self.slots[slot];
+            let pages = Change::replace(&mut known.pages, std::mem::take(&mut chunk.pages));
+            let draws = draws(chunk).map(|draw| DrawChange {
+                params: replace_shared(&mut known.params, std::mem::take(&mut draw.params)),
+                prompt: replace_shared(&mut known.prompt, std::mem::take(&mut draw.prompt)),
+                generated: Change::replace(&mut known.generated, std::mem::take(&mut draw.generated)),
+            });
+            ChunkChange { slot, pages, draws: draws.collect() }
+        };
+        let changes = step.chunks.iter_mut().map(change).collect();
+        PackedStep { step, changes }
+    }
+
+    /// Once all slots are taken, a new sequence gets the one that has been idle longest.
+    fn place(&mut self, sequence: (u64, u32)) -> usize {
+        let mut leaving = Some(sequence);
+        if !self.places.contains_key(&sequence) && self.places.len() == self.slots.len() {
+            leaving = self.places.iter().min_by_key(|(_, (_, step))| *step).map(|(idle, _)| *idle);
+        }
+        let slot = leaving.and_then(|key| self.places.remove(&key)).map_or(self.places.len(), |(slot, _)| slot);
+        self.places.insert(sequence, (slot, self.steps));
+        slot
+    }
+}
+
+/// A rank's side. It must see every step, in order.
+#[derive(Default)]
+pub struct Unpacker(HashMap<usize, Slot>);
+
+impl Unpacker {
+    pub fn unpack(&mut self, PackedStep { mut step, changes }: PackedStep) -> Step {
+        for (chunk, change) in step.chunks.iter_mut().zip(changes) {
+            let known = self.0.entry(change.slot).or_default();
+            chunk.pages = change.pages.apply(&mut known.pages);
+            for (draw, change) in draws(chunk).zip(change.draws) {
+                known.params = change.params.unwrap_or_else(|| known.params.clone());
+                known.prompt = change.prompt.unwrap_or_else(|| known.prompt.clone());
+                (draw.params, draw.prompt) = (known.params.clone(), known.prompt.clone());
+                draw.generated = change.generated.apply(&mut known.generated);
+            }
+        }
+        step
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_model::OutputSpec;
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+    use crate::protocol::{Command, encode};
+
+    /// A decode step's chunk, with every penalty.
+    fn chunk(job: u64, prompt: usize, generated: usize) -> Chunk {
+        let logit_bias = vec![(job as u32, 1.0); 100];
+        let draw = Sample {
+            params: Arc::new(SamplingParams { repetition_penalty: 1.1, logit_bias, ..SamplingParams::default() }),
+            prompt: (job as u32..).take(prompt).collect(),
+            generated: (0..generated as u32).map(|token| token * (job as u32 + 1)).collect(),
+            ..Sample::default()
+        };
+        Chunk {
+            sequence: (job, 0),
+            tokens: vec![7],
+            start: prompt + generated - 1,
+            pages: (1000 * (job as u32 % 2 + 1)..).take((prompt + generated).div_ceil(16)).map(PageId).collect(),
+            reads: vec![OutputSpec { pick: Pick::Sample(draw), ..OutputSpec::default() }],
+            ..Chunk::default()
+        }
+    }
+
+    #[test]
+    fn a_decode_step_has_as_many_bytes_after_8000_tokens_as_after_800() {
+        let bytes = |length: usize| {
+            let mut packer = Packer::new(4);
+            let mut send = |generated| {
+                let step =
+                    Step { chunks: vec![chunk(1, length, generated), chunk(2, length, generated)], ..Step::default() };
+                encode(&Command::Step(packer.pack(step)), &[]).unwrap().len()
+            };
+            send(length);
+            (1..=32).map(|more| send(length + more)).sum::<usize>() / 32
+        };
+        let (short, long) = (bytes(800), bytes(8000));
+        println!("{short} and {long} bytes a step");
+        // Numbers take one more byte as they grow.
+        assert!(long <= short + 8 && long < 200, "{short} and {long} bytes a step");
+    }
+
+    #[test]
+    fn steps_arrive_unchanged_when_sequences_shrink_and_outnumber_the_slots() {
+        let (mut packer, mut unpacker, mut random) = (Packer::new(3), Unpacker::default(), StdRng::seed_from_u64(1));
+        for _ in 0..500 {
+            let chunks = (0..random.random_range(0..6)).map(|_| {
+                let mut chunk =
+                    chunk(random.random_range(0..5), random.random_range(39..41), random.random_range(0..40));
+                chunk.pages[random.random_range(0..3)].0 += random.random_range(0..2);
+                chunk.reads = vec![chunk.reads[0].clone(); random.random_range(0..3)];
+                chunk
+            });
+            let step = Step { chunks: chunks.collect(), ..Step::default() };
+            assert_eq!(unpacker.unpack(packer.pack(step.clone())), step);
+        }
+    }
+}

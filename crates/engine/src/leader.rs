@@ -1,0 +1,310 @@
+//! The group as its worker sees it: one engine, which fails as a whole when any rank does.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Instant;
+
+use baton_kv::{Arena, CopyPlan};
+use baton_model::{
+    AdapterId, AdapterInfo, Checkpoint, Engine, EngineInfo, Error, Result, RowOutput, Shard, Step, TileSlice,
+};
+use baton_transport::slices::{gather, scatter};
+use parking_lot::Mutex;
+
+use crate::delta::Packer;
+use crate::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
+use crate::{GroupShape, JoinToken, LocalRanks, lost};
+
+/// What the threads that read from ranks share with the engine's.
+struct Shared {
+    streams: Vec<TcpStream>,
+    /// Held while a command is written, so that no other is written into the middle of it.
+    writing: Mutex<()>,
+    plans: Vec<CopyPlan>,
+    arena: OnceLock<Arc<Arena>>,
+    progress: Arc<AtomicU64>,
+    /// The first failure; the others follow from it.
+    failure: OnceLock<String>,
+    on_failure: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Shared {
+    fn fail(&self, reason: String) -> Error {
+        if self.failure.set(reason).is_ok() {
+            // A write that is stuck on a frozen rank ends only with the shutdown.
+            if let Some(_turn) = self.writing.try_lock_for(PULSE) {
+                self.say_farewell(&Command::Failed(self.failure.wait().clone()));
+            }
+            self.streams.iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+            (self.on_failure)(self.failure.wait());
+        }
+        Error::Peer(self.failure.wait().clone())
+    }
+
+    fn say_farewell(&self, command: &Command) {
+        for stream in &self.streams {
+            let _ = stream.set_write_timeout(Some(PULSE)).and_then(|()| protocol::send(stream, command, &[]));
+        }
+    }
+
+    fn send(&self, members: Range<usize>, command: &Command, payload: &[u8]) -> Result<()> {
+        let frame = protocol::encode(command, payload);
+        let frame = frame.map_err(|error| self.fail(format!("cannot encode a command: {error}")))?;
+        for member in members {
+            let turn = self.writing.lock();
+            let sent = protocol::send_encoded(&self.streams[member], &frame, payload);
+            drop(turn);
+            sent.map_err(|error| self.fail(format!("lost rank {member}: {error}")))?;
+        }
+        Ok(())
+    }
+
+    fn broadcast(&self, command: &Command) -> Result<()> {
+        self.send(0..self.streams.len(), command, &[])
+    }
+
+    /// Reads one rank's replies until it fails. Never blocks otherwise, so ranks can always write.
+    fn listen(&self, member: usize, replies: &mpsc::Sender<Reply>) -> String {
+        let mut progress = 0;
+        loop {
+            match protocol::receive(&self.streams[member]) {
+                Ok((Reply::Pulse(count), _)) => {
+                    self.progress
+                        .fetch_add(count.saturating_sub(std::mem::replace(&mut progress, count)), Ordering::Relaxed);
+                }
+                Ok((Reply::Pages(pages), bytes)) => {
+                    let Some(arena) = self.arena.get() else { return format!("rank {member} spoke out of turn") };
+                    if let Err(error) = scatter(arena, &pages, &self.plans[member], &bytes) {
+                        return format!("rank {member}: {error}");
+                    }
+                }
+                Ok((Reply::Failed(reason), _)) => return format!("rank {member}: {reason}"),
+                Ok((reply, _)) => _ = replies.send(reply),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return format!("rank {member} fell silent"),
+                Err(error) => return format!("lost rank {member}: {error}"),
+            }
+        }
+    }
+}
+
+type Stepped = std::result::Result<Vec<Vec<RowOutput>>, String>;
+
+struct Member {
+    /// At most one for each step in flight, and one more.
+    replies: mpsc::Receiver<Reply>,
+    /// Steps that were answered while the leader was waiting for something else.
+    early: VecDeque<Stepped>,
+}
+
+pub struct Group {
+    info: EngineInfo,
+    arena: Arc<Arena>,
+    shared: Arc<Shared>,
+    members: Vec<Member>,
+    packer: Packer,
+    adapters_loaded: u32,
+    _local: LocalRanks,
+}
+
+impl Group {
+    /// Waits for every rank to join and load. `on_failure` is called once, from any thread, when the group dies.
+    pub fn assemble(
+        checkpoint: &Checkpoint,
+        shape: GroupShape,
+        listener: &TcpListener,
+        pass: JoinToken,
+        mut local: LocalRanks,
+        on_failure: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let whole = checkpoint.slice(Shard::WHOLE)?.layout;
+        let plan =
+            |member| checkpoint.slice(shape.shard(member)).map(|it| CopyPlan::new(&whole, it.layers, it.kv_heads));
+        let shared = Arc::new(Shared {
+            plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
+            streams: admit(shape, listener, pass, &mut local).map_err(|error| lost("the group did not form", error))?,
+            writing: Mutex::default(),
+            arena: OnceLock::new(),
+            progress: Arc::default(),
+            failure: OnceLock::new(),
+            on_failure: Box::new(on_failure),
+        });
+        let listen = |member| {
+            let (shared, (sender, replies)) = (shared.clone(), mpsc::channel());
+            std::thread::spawn(move || shared.fail(shared.listen(member, &sender)));
+            Member { replies, early: VecDeque::new() }
+        };
+        let members: Vec<Member> = (0..shape.members()).map(listen).collect();
+        let loaded = |member: &Member| match member.replies.recv() {
+            Ok(Reply::Loaded(info)) => Ok(*info),
+            _ => Err(shared.fail("a rank spoke out of turn".into())),
+        };
+        let infos = members.iter().map(loaded).collect::<Result<Vec<_>>>()?;
+        let info = combine(&infos, shape).map_err(|reason| shared.fail(reason))?;
+        let info = EngineInfo { layout: whole, ..info };
+        let arena = Arena::new(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
+        let arena = shared.arena.get_or_init(|| Arc::new(arena)).clone();
+        // Exports have as many running places again.
+        let packer = Packer::new(2 * info.max_running);
+        Ok(Self { info, arena, shared, members, packer, adapters_loaded: 0, _local: local })
+    }
+
+    fn next_reply(&self, member: usize) -> Result<Reply> {
+        self.members[member].replies.recv().map_err(|_| self.out_of_turn())
+    }
+
+    /// The reply to a command that is no step. Steps in flight are answered before it.
+    fn reply_past_steps(&mut self, member: usize) -> Result<Reply> {
+        loop {
+            match self.next_reply(member)? {
+                Reply::Stepped(answer) => self.members[member].early.push_back(answer),
+                reply => return Ok(reply),
+            }
+        }
+    }
+
+    /// Yields to the real cause, if there has been one.
+    fn out_of_turn(&self) -> Error {
+        self.shared.fail("a rank spoke out of turn".into())
+    }
+}
+
+/// Takes one connection for each member, and tells them all where the others are.
+fn admit(
+    shape: GroupShape,
+    listener: &TcpListener,
+    pass: JoinToken,
+    local: &mut LocalRanks,
+) -> io::Result<Vec<TcpStream>> {
+    let mut seats: Vec<_> = (0..shape.members()).map(|_| None).collect();
+    let deadline = Instant::now() + JOIN_TIMEOUT;
+    let mut running =
+        || local.ended()?.map_or(Ok(()), |status| Err(io::Error::other(format!("a rank ended ({status})"))));
+    while seats.iter().any(Option::is_none) {
+        let (stream, greeting) = protocol::accept(listener, pass, deadline, &mut running)?;
+        let refusal = match seats.get_mut(greeting.member) {
+            _ if greeting.version != env!("CARGO_PKG_VERSION") => "it runs another version of Baton",
+            Some(seat) if greeting.shape == shape => {
+                // A host that started again takes the place of its earlier self.
+                *seat = Some((stream, greeting.address));
+                continue;
+            }
+            _ => "its --tp and --pp differ",
+        };
+        let _ = protocol::send(&stream, &Command::Refused(refusal.into()), &[]);
+    }
+    let (streams, addresses): (Vec<_>, _) = seats.into_iter().flatten().unzip();
+    let roster = Command::Roster(addresses, JoinToken::random());
+    streams.iter().try_for_each(|stream| protocol::send(stream, &roster, &[]))?;
+    Ok(streams)
+}
+
+/// The group has what all its ranks have.
+fn combine(infos: &[EngineInfo], shape: GroupShape) -> std::result::Result<EngineInfo, String> {
+    let mut all = infos[0].clone();
+    for (member, info) in infos.iter().enumerate() {
+        for (field, ours, theirs) in
+            [("weights", &all.weights, &info.weights), ("arithmetic", &all.arithmetic, &info.arithmetic)]
+        {
+            if ours != theirs {
+                return Err(format!("rank {member} has other {field}: {theirs} instead of {ours}"));
+            }
+        }
+        let limits = |info: &EngineInfo| (info.max_length, info.max_running, info.max_prefill_tokens);
+        if limits(info) != limits(&all) {
+            return Err(format!(
+                "rank {member} has another --max-model-len, --max-running or --max-prefill-tokens; \
+                 on GPUs of different sizes, set the last two"
+            ));
+        }
+        (all.pages, all.resident_pages) = (all.pages.min(info.pages), all.resident_pages.min(info.resident_pages));
+    }
+    let degrees = [("tp", shape.ranks), ("pp", shape.stages)].into_iter().filter(|&(_, count)| count > 1);
+    all.device.extend(degrees.map(|(name, count)| format!("/{name}{count}")));
+    Ok(EngineInfo { depth: shape.stages, stages: shape.stages, ..all })
+}
+
+impl Engine for Group {
+    fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    fn arena(&self) -> Arc<Arena> {
+        self.arena.clone()
+    }
+
+    fn progress(&self) -> Arc<AtomicU64> {
+        self.shared.progress.clone()
+    }
+
+    fn submit(&mut self, step: Step) -> Result<()> {
+        for (member, plan) in self.shared.plans.iter().enumerate() {
+            for pages in step.arrived.chunks(PAGE_BATCH_BYTES.div_ceil(plan.bytes())) {
+                let bytes = gather(&self.arena, pages, plan).map_err(|error| Error::BadStep(error.to_string()))?;
+                self.shared.send(member..member + 1, &Command::Pages(pages.to_vec()), &bytes)?;
+            }
+        }
+        self.shared.broadcast(&Command::Step(self.packer.pack(step)))
+    }
+
+    fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
+        let mut answers = Vec::new();
+        for member in 0..self.members.len() {
+            let early = self.members[member].early.pop_front().map(Reply::Stepped);
+            let Reply::Stepped(answer) = early.map_or_else(|| self.next_reply(member), Ok)? else {
+                return Err(self.out_of_turn());
+            };
+            answers.push(answer);
+        }
+        let readings: std::result::Result<Vec<_>, _> = answers.into_iter().collect();
+        Ok(readings.map_err(Error::BadStep)?.concat())
+    }
+
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
+        let first_stage = 0..self.members.len() / self.info.stages;
+        self.shared.send(first_stage.clone(), &Command::Encode(slice), &[])?;
+        let mut embeddings = None;
+        for member in first_stage {
+            let Reply::Encoded(given) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
+            embeddings = embeddings.or(given);
+        }
+        Ok(embeddings)
+    }
+
+    fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
+        let id = AdapterId(self.adapters_loaded);
+        self.adapters_loaded += 1;
+        self.shared.broadcast(&Command::LoadAdapter(id, folder.to_owned()))?;
+        let mut digests = Vec::new();
+        for member in 0..self.members.len() {
+            let Reply::Adapter(digest) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
+            digests.push(digest);
+        }
+        let agreed = digests.into_iter().collect::<std::result::Result<Vec<_>, _>>().and_then(|digests| {
+            let same = digests.iter().all(|digest| *digest == digests[0]);
+            same.then_some(digests[0]).ok_or_else(|| "the adapter's files differ between the group's hosts".into())
+        });
+        agreed.map(|digest| AdapterInfo { id, digest }).map_err(|reason| {
+            self.unload_adapter(id);
+            Error::Malformed(reason)
+        })
+    }
+
+    fn unload_adapter(&mut self, id: AdapterId) {
+        // A failure has been reported through `on_failure`.
+        let _ = self.shared.broadcast(&Command::UnloadAdapter(id));
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // From here on, a rank that leaves is no failure.
+        if self.shared.failure.set("the group has stopped".into()).is_ok() {
+            self.shared.say_farewell(&Command::Stop);
+        }
+    }
+}

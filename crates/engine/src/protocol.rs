@@ -1,0 +1,148 @@
+//! What the leader and its ranks say to each other. All of them run one version of Baton.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use baton_kv::PageId;
+use baton_model::{AdapterId, EngineInfo, Pick, RowOutput, Step, TileSlice};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::delta::PackedStep;
+use crate::{GroupShape, JoinToken};
+
+/// A rank reports this often, whatever it is doing.
+pub const PULSE: Duration = Duration::from_millis(500);
+/// After this much silence from one rank, the group is dead.
+pub const SILENCE: Duration = Duration::from_secs(10);
+/// How long the hosts of a group wait for each other at the start. Some may still be downloading the model.
+pub const JOIN_TIMEOUT: Duration = Duration::from_secs(1800);
+/// Pages travel in messages of about this size.
+pub const PAGE_BATCH_BYTES: usize = 8 << 20;
+const MAX_GREETING_BYTES: u64 = 1024;
+const MAX_FRAME_BYTES: u64 = 1 << 32;
+
+/// The first message on every connection, to the leader or to another rank.
+#[derive(Serialize, Deserialize)]
+pub struct Greeting {
+    pub version: String,
+    pub pass: JoinToken,
+    pub shape: GroupShape,
+    pub member: usize,
+    /// Where this rank takes connections from the others.
+    pub address: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Command {
+    /// Every rank's address, and the pass for connecting to it.
+    Roster(Vec<SocketAddr>, JoinToken),
+    Refused(String),
+    /// The payload has this rank's part of each page.
+    Pages(Vec<PageId>),
+    Step(PackedStep),
+    LoadAdapter(AdapterId, PathBuf),
+    UnloadAdapter(AdapterId),
+    Stop,
+    /// The group has failed, for this reason.
+    Failed(String),
+    /// For the first stage.
+    Encode(TileSlice),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    /// The engine's progress counter.
+    Pulse(u64),
+    Loaded(Box<EngineInfo>),
+    /// The payload has this rank's part of each page. They precede their step's `Stepped`.
+    Pages(Vec<PageId>),
+    /// Only the last stage's first rank gives readings. An error means that the step was refused.
+    Stepped(Result<Vec<Vec<RowOutput>>, String>),
+    Adapter(Result<[u8; 32], String>),
+    Failed(String),
+    /// Only the first rank gives embeddings.
+    Encoded(Option<Vec<f32>>),
+}
+
+pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {
+    send_encoded(stream, &encode(message, payload)?, payload)
+}
+
+/// All of a frame that comes before its payload.
+pub fn encode(message: &impl Serialize, payload: &[u8]) -> io::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(message, vec![0; 16]).map_err(io::Error::other)?;
+    let lengths = [frame.len() - 16, payload.len()].map(|length| (length as u64).to_le_bytes());
+    frame[..16].copy_from_slice(lengths.as_flattened());
+    Ok(frame)
+}
+
+pub fn send_encoded(mut stream: &TcpStream, frame: &[u8], payload: &[u8]) -> io::Result<()> {
+    stream.write_all(frame)?;
+    stream.write_all(payload)
+}
+
+pub fn receive<T: DeserializeOwned>(stream: &TcpStream) -> io::Result<(T, Vec<u8>)> {
+    receive_at_most(stream, MAX_FRAME_BYTES)
+}
+
+fn receive_at_most<T: DeserializeOwned>(stream: &TcpStream, limit: u64) -> io::Result<(T, Vec<u8>)> {
+    let mut lengths = [[0; 8]; 2];
+    read(stream, lengths.as_flattened_mut())?;
+    let [message, payload] = lengths.map(u64::from_le_bytes);
+    if message.saturating_add(payload) > limit {
+        return Err(io::Error::other("a message is too long"));
+    }
+    let (mut message, mut payload) = (vec![0; message as usize], vec![0; payload as usize]);
+    read(stream, &mut message)?;
+    read(stream, &mut payload)?;
+    Ok((postcard::from_bytes(&message).map_err(io::Error::other)?, payload))
+}
+
+fn read(mut stream: &TcpStream, bytes: &mut [u8]) -> io::Result<()> {
+    stream.read_exact(bytes).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => io::Error::other("its process ended"),
+        _ => error,
+    })
+}
+
+/// Takes the next connection that shows `pass`. `check` is called while waiting, and can end the wait.
+pub fn accept(
+    listener: &TcpListener,
+    pass: JoinToken,
+    deadline: Instant,
+    mut check: impl FnMut() -> io::Result<()>,
+) -> io::Result<(TcpStream, Greeting)> {
+    listener.set_nonblocking(true)?;
+    while Instant::now() < deadline {
+        check()?;
+        let Ok((stream, _)) = listener.accept() else {
+            std::thread::sleep(Duration::from_millis(2));
+            continue;
+        };
+        stream.set_nonblocking(false)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(SILENCE))?;
+        match receive_at_most::<Greeting>(&stream, MAX_GREETING_BYTES) {
+            Ok((greeting, _)) if pass.matches(greeting.pass) => return Ok((stream, greeting)),
+            Ok(_) => _ = send(&stream, &Command::Refused("its cluster secret or --group-revision differs".into()), &[]),
+            Err(_) => {}
+        }
+    }
+    Err(io::ErrorKind::TimedOut.into())
+}
+
+/// The pages that the leader needs after `step`: those that it fills, and the last page of a chunk that may end an
+/// export. A page that a stream is still decoding into is of no use to anyone else.
+pub fn finished_pages(step: &Step, page_tokens: usize) -> Vec<PageId> {
+    let mut pages = Vec::new();
+    for chunk in &step.chunks {
+        let end = chunk.start + chunk.tokens.len();
+        let goes_on = chunk.reads.iter().any(|read| matches!(read.pick, Pick::Sample(_)));
+        let last = if goes_on { end / page_tokens } else { end.div_ceil(page_tokens) };
+        pages.extend(&chunk.pages[chunk.start / page_tokens..last]);
+    }
+    pages
+}

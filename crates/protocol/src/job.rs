@@ -1,0 +1,67 @@
+//! One prompt of a request, as the router has validated it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::output::LogprobsWanted;
+use crate::sampling::SamplingParams;
+
+/// A validated prompt, with every default filled in. Its large parts are shared, so a clone is cheap.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Job {
+    pub request_id: String,
+    pub prompt: Arc<[u32]>,
+    /// The choices that have not finished. A job that only scores or embeds has none.
+    pub choices: Vec<JobChoice>,
+    pub sampling: Arc<SamplingParams>,
+    /// The limit for each choice, counting what it has already generated.
+    pub max_tokens: u32,
+    pub min_tokens: u32,
+    /// The caller set no `max_tokens`, so a worker with a smaller pool will do.
+    pub open_ended: bool,
+    /// Ids that end a choice: the request's, plus the model's unless the request ignores them.
+    pub stop_ids: Vec<u32>,
+    /// A grammar as `baton-text` serializes it.
+    pub grammar: Option<Arc<str>>,
+    pub output_logprobs: Option<LogprobsWanted>,
+    pub prompt_logprobs: Option<LogprobsWanted>,
+    /// The first prompt position to score. Position 0 has no score, so 0 and 1 are alike.
+    pub prompt_logprobs_from: u32,
+    pub entropy: bool,
+    /// Asks for the final hidden state of every prompt token, and the one that each generated token was sampled from.
+    pub hidden_states: bool,
+    /// Asks for the prompt's hidden states, pooled as the checkpoint says.
+    pub embedding: bool,
+    /// The embedding is not scaled to unit length.
+    pub unnormalized: bool,
+    /// Among a tenant's jobs, lower runs sooner.
+    pub priority: i32,
+    pub cache_salt: String,
+    pub adapter: Option<Adapter>,
+    pub images: Vec<Image>,
+}
+
+/// One of the `n` answers to a prompt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct JobChoice {
+    pub index: u32,
+    /// What earlier attempts generated. A worker replays it, and reports only what follows.
+    pub generated: Vec<u32>,
+}
+
+/// A LoRA adapter. A worker whose adapter of this name has other contents refuses the job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Adapter {
+    pub name: String,
+    pub digest: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Image {
+    /// The encoded file.
+    pub data: Bytes,
+    /// With `length`, the span of the prompt that holds the image's placeholder tokens.
+    pub start: u32,
+    pub length: u32,
+}

@@ -1,0 +1,27 @@
+//! The messages that Baton's parts exchange, as plain values.
+//!
+//! A router sends a worker [`Order`]s, each about an [`Assignment`], and gets back [`Report`]s of [`Event`]s. Inside a
+//! worker, the scheduler gives the engine [`Step`]s and gets back [`RowOutput`]s. `baton-wire` turns the first pair
+//! into protobuf and back, and the simulator passes them on as they are.
+
+mod cost;
+mod event;
+mod job;
+mod model;
+mod order;
+mod output;
+mod report;
+mod sampling;
+mod step;
+mod tenant;
+
+pub use cost::StepCost;
+pub use event::{DraftStats, Event, Finish, Outcome, Prefilled, PromptOutputs, Token};
+pub use job::{Adapter, Image, Job, JobChoice};
+pub use model::{ModelInfo, SamplingDefaults};
+pub use order::{Assignment, AssignmentId, Order, Peer, PrefixSource, Room, RoomId, Route};
+pub use output::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput};
+pub use report::{CacheChanges, Load, PageCounts, Report, Role, StorageTotals, TransferTotals};
+pub use sampling::{Adjustment, Sample, SamplingParams};
+pub use step::{AdapterId, AdapterInfo, Chunk, ImageRows, Step, TileSlice};
+pub use tenant::{Tenant, TenantId, TenantLoad, TenantWeight};

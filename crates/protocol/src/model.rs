@@ -1,0 +1,34 @@
+//! What a router needs to know of a model in order to validate requests.
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ModelInfo {
+    pub served_name: String,
+    /// Other names that requests may use.
+    pub aliases: Vec<String>,
+    /// The hub name or folder that the worker was given.
+    pub source: String,
+    pub model_type: String,
+    pub architectures: Vec<String>,
+    pub vocab_size: u32,
+    pub hidden_size: u32,
+    pub max_length: u32,
+    pub eos_ids: Vec<u32>,
+    pub defaults: SamplingDefaults,
+    /// Tokens that are not sampled, unless a request gives them a bias or its grammar allows no other.
+    pub suppressed_ids: Vec<u32>,
+    /// No choice is longer than this, whatever its request says.
+    pub most_tokens: Option<u32>,
+}
+
+/// What the model's generation config sets for requests that are silent.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub max_tokens: Option<u32>,
+}

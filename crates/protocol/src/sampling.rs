@@ -1,0 +1,140 @@
+//! Sampling options, and the parts of sampling that every back end shares.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Applied in this order: masks, bias, penalties, temperature, top-k, top-p, min-p. A token that ties with the last
+/// one that top-k or top-p keeps is kept too. The draw walks the kept tokens by rising id, and takes the first at which
+/// their running mass exceeds [`Sample::uniform`] times their total.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SamplingParams {
+    /// 0 is greedy, with ties going to the lowest id.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    pub repetition_penalty: f32,
+    pub seed: u64,
+    pub logit_bias: Vec<(u32, f32)>,
+}
+
+/// Greedy, with nothing else set.
+impl Default for SamplingParams {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            repetition_penalty: 1.0,
+            seed: 0,
+            logit_bias: Vec::new(),
+        }
+    }
+}
+
+impl SamplingParams {
+    /// Whether a draw needs the tokens so far.
+    pub fn has_penalties(&self) -> bool {
+        self.frequency_penalty != 0.0 || self.presence_penalty != 0.0 || self.repetition_penalty != 1.0
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub params: Arc<SamplingParams>,
+    pub choice: u32,
+    pub position: usize,
+    /// Counts for the repetition penalty only.
+    pub prompt: Arc<[u32]>,
+    /// May be empty without penalties.
+    pub generated: Vec<u32>,
+    /// A grammar's mask: bit `id % 32` of word `id / 32`. Ids past its end are not allowed.
+    pub allowed: Option<Vec<u32>>,
+    pub banned: Vec<u32>,
+}
+
+/// The change that bias, penalties and bans make to one logit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    pub id: u32,
+    pub bias: f32,
+    pub repetition: f32,
+    /// Infinite for a banned token.
+    pub penalty: f32,
+}
+
+impl Adjustment {
+    pub fn apply(&self, logit: f32) -> f32 {
+        let biased = logit + self.bias;
+        let damped = if biased > 0.0 { biased / self.repetition } else { biased * self.repetition };
+        damped - self.penalty
+    }
+}
+
+impl Sample {
+    /// The draw's one random number, in `[0, 1)`: a function of seed, choice and position alone.
+    pub fn uniform(&self) -> f64 {
+        let bits = [u64::from(self.choice), self.position as u64]
+            .into_iter()
+            .fold(split_mix(self.params.seed), |state, word| split_mix(state ^ word));
+        (bits >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    /// One entry for each affected id below `vocabulary`, by rising id.
+    pub fn adjustments(&self, vocabulary: usize) -> Vec<Adjustment> {
+        let params = &*self.params;
+        let known = |id: &u32| (*id as usize) < vocabulary;
+        // Sets of bits, because a long prompt is gone through for every token.
+        let mark = |set: &mut [u64], id: u32| set[id as usize / 64] |= 1 << (id % 64);
+        let mut repeated = vec![0; vocabulary.div_ceil(64)];
+        if params.repetition_penalty != 1.0 {
+            self.prompt.iter().chain(&self.generated).copied().filter(known).for_each(|id| mark(&mut repeated, id));
+        }
+        let mut affected = repeated.clone();
+        let others = params.logit_bias.iter().map(|(id, _)| id).chain(&self.generated).chain(&self.banned);
+        others.copied().filter(known).for_each(|id| mark(&mut affected, id));
+
+        let mut entries = Vec::new();
+        for (word, (mut left, repeated)) in (0..).zip(affected.into_iter().zip(repeated)) {
+            while left != 0 {
+                let bit = left.trailing_zeros();
+                let repetition = if repeated >> bit & 1 == 1 { params.repetition_penalty } else { 1.0 };
+                entries.push(Adjustment { id: 64 * word + bit, bias: 0.0, repetition, penalty: 0.0 });
+                left &= left - 1;
+            }
+        }
+        let mut change = |id: u32, apply: &dyn Fn(&mut Adjustment)| {
+            if let Ok(index) = entries.binary_search_by_key(&id, |entry| entry.id) {
+                apply(&mut entries[index]);
+            }
+        };
+        for &(id, bias) in &params.logit_bias {
+            change(id, &|entry| entry.bias += bias);
+        }
+        let mut generated = self.generated.clone();
+        generated.sort_unstable();
+        for run in generated.chunk_by(|a, b| a == b) {
+            let penalty = params.frequency_penalty * run.len() as f32 + params.presence_penalty;
+            change(run[0], &|entry| entry.penalty = penalty);
+        }
+        for &id in &self.banned {
+            change(id, &|entry| entry.penalty = f32::INFINITY);
+        }
+        entries
+    }
+}
+
+/// One step of SplitMix64.
+fn split_mix(state: u64) -> u64 {
+    let mut z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}

@@ -1,0 +1,12 @@
+//! Turns the messages of `baton-protocol` into protobuf and back. Only this module knows both forms.
+
+mod event;
+mod model;
+mod order;
+mod report;
+
+pub use order::room_id;
+
+fn all<From, To: std::convert::From<From>>(items: Vec<From>) -> Vec<To> {
+    items.into_iter().map(To::from).collect()
+}

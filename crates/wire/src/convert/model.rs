@@ -1,0 +1,34 @@
+//! A model's description, from a worker to a router.
+
+use baton_protocol::{ModelInfo, SamplingDefaults};
+
+use crate::internal as proto;
+
+impl From<proto::Model> for ModelInfo {
+    fn from(model: proto::Model) -> Self {
+        let defaults = model.defaults.unwrap_or_default();
+        Self {
+            served_name: model.served_name,
+            aliases: model.aliases,
+            source: model.source,
+            model_type: model.model_type,
+            architectures: model.architectures,
+            vocab_size: model.vocab_size,
+            hidden_size: model.hidden_size,
+            max_length: model.max_length,
+            eos_ids: model.eos_ids,
+            defaults: SamplingDefaults {
+                temperature: defaults.temperature,
+                top_k: defaults.top_k,
+                top_p: defaults.top_p,
+                min_p: defaults.min_p,
+                repetition_penalty: defaults.repetition_penalty,
+                frequency_penalty: defaults.frequency_penalty,
+                presence_penalty: defaults.presence_penalty,
+                max_tokens: defaults.max_tokens,
+            },
+            suppressed_ids: model.suppressed_ids,
+            most_tokens: model.most_tokens,
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Orders, from a router to a worker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_protocol::{
+    Adapter, Assignment, Image, Job, JobChoice, LogprobsWanted, Order, Peer, PrefixSource, Room, RoomId, Route,
+    SamplingParams, Tenant,
+};
+
+use crate::internal::{self as proto, order, start};
+
+impl From<Order> for order::Kind {
+    fn from(order: Order) -> Self {
+        match order {
+            Order::Start(assignment) => Self::Start(Box::new((*assignment).into())),
+            Order::Cancel { choice } => Self::Cancel(proto::Cancel { choice }),
+        }
+    }
+}
+
+impl From<Assignment> for proto::Start {
+    fn from(assignment: Assignment) -> Self {
+        let room = |room: Room, peer: Peer| proto::Room {
+            id: room.id.0.into(),
+            peer_id: peer.id,
+            peer_address: peer.address,
+            tokens: room.tokens as u32,
+        };
+        let source = |PrefixSource { peer, tokens }| proto::PrefixSource { id: peer.id, address: peer.address, tokens };
+        Self {
+            job: Some(assignment.job.into()),
+            route: match assignment.route {
+                Route::Local => None,
+                Route::Export(export, peer) => Some(start::Route::Export(room(export, peer))),
+                Route::Import(import, peer) => Some(start::Route::Import(room(import, peer))),
+            },
+            prefix_source: assignment.prefix_source.map(source),
+            queue_ms: assignment.queue_timeout.as_millis().try_into().unwrap_or(u32::MAX),
+            traceparent: assignment.traceparent,
+            request_key: assignment.request_key,
+            takes_prompt_outputs: assignment.takes_prompt_outputs,
+            tenant: Some(proto::Tenant { name: assignment.tenant.name.to_string(), weight: assignment.tenant.weight }),
+            decoded_tokens: assignment.decoded_tokens,
+        }
+    }
+}
+
+pub fn room_id(bytes: &[u8]) -> Result<RoomId, String> {
+    bytes.try_into().map(RoomId).map_err(|_| "a room id has 16 bytes".into())
+}
+
+impl TryFrom<proto::Start> for Assignment {
+    type Error = String;
+
+    fn try_from(start: proto::Start) -> Result<Self, String> {
+        let route = |route: fn(Room, Peer) -> Route, room: proto::Room| {
+            let peer = Peer { id: room.peer_id, address: room.peer_address };
+            room_id(&room.id).map(|id| route(Room { id, tokens: room.tokens as usize }, peer))
+        };
+        let source = |proto::PrefixSource { id, address, tokens }| PrefixSource { peer: Peer { id, address }, tokens };
+        let tenant = |proto::Tenant { name, weight }| Tenant { name: name.into(), weight };
+        Ok(Self {
+            job: start.job.ok_or("the order has no job")?.into(),
+            route: match start.route {
+                None => Route::Local,
+                Some(start::Route::Export(room)) => route(Route::Export, room)?,
+                Some(start::Route::Import(room)) => route(Route::Import, room)?,
+            },
+            prefix_source: start.prefix_source.map(source),
+            queue_timeout: Duration::from_millis(start.queue_ms.into()),
+            tenant: start.tenant.map(tenant).unwrap_or_default(),
+            decoded_tokens: start.decoded_tokens,
+            request_key: start.request_key,
+            takes_prompt_outputs: start.takes_prompt_outputs,
+            traceparent: start.traceparent,
+        })
+    }
+}
+
+impl From<Job> for proto::Job {
+    fn from(job: Job) -> Self {
+        let choice = |JobChoice { index, generated }| proto::Choice { index, generated };
+        let wanted = |LogprobsWanted { top, ids }| proto::LogprobsWanted { top, ids };
+        let image = |Image { data, start, length }| proto::Image { data, start, length };
+        Self {
+            request_id: job.request_id,
+            prompt: job.prompt.to_vec(),
+            choices: job.choices.into_iter().map(choice).collect(),
+            sampling: Some((&*job.sampling).into()),
+            max_tokens: job.max_tokens,
+            min_tokens: job.min_tokens,
+            open_ended: job.open_ended,
+            stop_ids: job.stop_ids,
+            grammar: job.grammar.as_deref().unwrap_or_default().into(),
+            output_logprobs: job.output_logprobs.map(wanted),
+            prompt_logprobs: job.prompt_logprobs.map(wanted),
+            prompt_logprobs_from: job.prompt_logprobs_from,
+            entropy: job.entropy,
+            hidden_states: job.hidden_states,
+            embedding: job.embedding,
+            unnormalized: job.unnormalized,
+            priority: job.priority,
+            cache_salt: job.cache_salt,
+            adapter: job.adapter.map(Into::into),
+            images: job.images.into_iter().map(image).collect(),
+        }
+    }
+}
+
+impl From<proto::Job> for Job {
+    fn from(job: proto::Job) -> Self {
+        let choice = |proto::Choice { index, generated }| JobChoice { index, generated };
+        let wanted = |proto::LogprobsWanted { top, ids }| LogprobsWanted { top, ids };
+        let image = |proto::Image { data, start, length }| Image { data, start, length };
+        Self {
+            request_id: job.request_id,
+            prompt: job.prompt.into(),
+            choices: job.choices.into_iter().map(choice).collect(),
+            sampling: Arc::new(job.sampling.map(Into::into).unwrap_or_default()),
+            max_tokens: job.max_tokens,
+            min_tokens: job.min_tokens,
+            open_ended: job.open_ended,
+            stop_ids: job.stop_ids,
+            grammar: if job.grammar.is_empty() { None } else { Some(job.grammar.into()) },
+            output_logprobs: job.output_logprobs.map(wanted),
+            prompt_logprobs: job.prompt_logprobs.map(wanted),
+            prompt_logprobs_from: job.prompt_logprobs_from,
+            entropy: job.entropy,
+            hidden_states: job.hidden_states,
+            embedding: job.embedding,
+            unnormalized: job.unnormalized,
+            priority: job.priority,
+            cache_salt: job.cache_salt,
+            adapter: job.adapter.map(Into::into),
+            images: job.images.into_iter().map(image).collect(),
+        }
+    }
+}
+
+impl From<&SamplingParams> for proto::Sampling {
+    fn from(params: &SamplingParams) -> Self {
+        Self {
+            temperature: params.temperature,
+            top_k: params.top_k,
+            top_p: params.top_p,
+            min_p: params.min_p,
+            frequency_penalty: params.frequency_penalty,
+            presence_penalty: params.presence_penalty,
+            repetition_penalty: params.repetition_penalty,
+            seed: params.seed,
+            logit_bias: params.logit_bias.iter().map(|&(id, bias)| proto::LogitBias { id, bias }).collect(),
+        }
+    }
+}
+
+impl From<proto::Sampling> for SamplingParams {
+    fn from(sampling: proto::Sampling) -> Self {
+        Self {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            frequency_penalty: sampling.frequency_penalty,
+            presence_penalty: sampling.presence_penalty,
+            repetition_penalty: sampling.repetition_penalty,
+            seed: sampling.seed,
+            logit_bias: sampling.logit_bias.iter().map(|entry| (entry.id, entry.bias)).collect(),
+        }
+    }
+}
+
+impl From<Adapter> for proto::Adapter {
+    fn from(Adapter { name, digest }: Adapter) -> Self {
+        Self { name, digest }
+    }
+}
+
+impl From<proto::Adapter> for Adapter {
+    fn from(proto::Adapter { name, digest }: proto::Adapter) -> Self {
+        Self { name, digest }
+    }
+}

@@ -1,0 +1,107 @@
+//! Whether two components may work together.
+
+use crate::internal::{ProtocolRange, Role, WorkerInfo};
+
+/// The versions of the worker protocol that this build speaks.
+pub const PROTOCOL: ProtocolRange = ProtocolRange { oldest: 1, newest: 1 };
+
+/// The first field that keeps two components apart.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field} differs: {theirs} instead of {ours}")]
+pub struct Mismatch {
+    pub field: &'static str,
+    pub ours: String,
+    pub theirs: String,
+}
+
+/// Checks that a peer speaks a protocol version that this build does.
+pub fn check_protocol(theirs: Option<ProtocolRange>) -> Result<(), Mismatch> {
+    overlap(Some(PROTOCOL), theirs)
+}
+
+/// Checks that two workers may exchange pages.
+pub fn check_pairing(ours: &WorkerInfo, theirs: &WorkerInfo) -> Result<(), Mismatch> {
+    overlap(ours.protocol, theirs.protocol)?;
+    let fields = |card: &WorkerInfo| {
+        let pairing = card.pairing.clone().unwrap_or_default();
+        [
+            ("weights", pairing.weights),
+            ("tokenizer", pairing.tokenizer),
+            ("kv_type", pairing.kv_type),
+            ("page_tokens", pairing.page_tokens.to_string()),
+            ("page_bytes", card.page_bytes.to_string()),
+        ]
+    };
+    match fields(ours).into_iter().zip(fields(theirs)).find(|(ours, theirs)| ours != theirs) {
+        Some(((field, ours), (_, theirs))) => Err(Mismatch { field, ours, theirs }),
+        None => Ok(()),
+    }
+}
+
+fn overlap(ours: Option<ProtocolRange>, theirs: Option<ProtocolRange>) -> Result<(), Mismatch> {
+    let (ours, theirs) = (ours.unwrap_or_default(), theirs.unwrap_or_default());
+    if ours.oldest <= theirs.newest && theirs.oldest <= ours.newest {
+        return Ok(());
+    }
+    let show = |range: ProtocolRange| format!("versions {} to {}", range.oldest, range.newest);
+    Err(Mismatch { field: "protocol", ours: show(ours), theirs: show(theirs) })
+}
+
+impl Role {
+    /// The role as flags and JSON spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Both | Self::Unspecified => "both",
+        }
+    }
+}
+
+impl std::str::FromStr for Role {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        [Self::Prefill, Self::Decode, Self::Both]
+            .into_iter()
+            .find(|role| role.name() == name)
+            .ok_or_else(|| "a role is prefill, decode or both".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::internal::Pairing;
+
+    fn card() -> WorkerInfo {
+        let pairing = Pairing { weights: "w".into(), tokenizer: "t".into(), kv_type: "bf16".into(), page_tokens: 16 };
+        WorkerInfo { protocol: Some(PROTOCOL), pairing: Some(pairing), page_bytes: 4096, ..WorkerInfo::default() }
+    }
+
+    fn refused_for(change: impl FnOnce(&mut WorkerInfo)) -> Option<&'static str> {
+        let mut other = card();
+        change(&mut other);
+        check_pairing(&card(), &other).err().map(|mismatch| mismatch.field)
+    }
+
+    #[test]
+    fn a_refusal_names_the_field() {
+        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().weights = "x".into()), Some("weights"));
+        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().tokenizer = "x".into()), Some("tokenizer"));
+        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().kv_type = "f16".into()), Some("kv_type"));
+        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().page_tokens = 32), Some("page_tokens"));
+        assert_eq!(refused_for(|card| card.page_bytes = 1), Some("page_bytes"));
+        assert_eq!(
+            refused_for(|card| card.protocol = Some(ProtocolRange { oldest: 98, newest: 99 })),
+            Some("protocol")
+        );
+        assert_eq!(refused_for(|card| card.protocol = None), Some("protocol"));
+    }
+
+    #[test]
+    fn overlapping_protocols_and_other_arithmetic_pair() {
+        assert_eq!(refused_for(|card| card.protocol = Some(ProtocolRange { oldest: 1, newest: 99 })), None);
+        assert_eq!(refused_for(|card| card.arithmetic = "other".into()), None);
+    }
+}
