@@ -195,7 +195,7 @@ async fn a_write_that_fails_is_counted_and_changes_no_answer() {
 #[tokio::test]
 async fn an_adapters_pages_go_by_its_weights_and_never_by_its_name() {
     let folder = TempDir::new().unwrap();
-    let model = Model::at(concat!(env!("CARGO_MANIFEST_DIR"), "/models/fixtures/llama3"));
+    let model = Model::at(concat!(env!("CARGO_MANIFEST_DIR"), "/../models/fixtures/llama3"));
     let cluster = Cluster::start(&model, &[]).await;
     let turns = [
         ("attention", "tuned", "", 0),

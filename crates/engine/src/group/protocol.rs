@@ -10,8 +10,8 @@ use baton_model::{AdapterId, EngineInfo, Pick, RowOutput, Step, TileSlice};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::delta::PackedStep;
-use crate::{GroupShape, JoinToken};
+use super::delta::PackedStep;
+use super::{GroupShape, JoinToken};
 
 /// A rank reports this often, whatever it is doing.
 pub const PULSE: Duration = Duration::from_millis(500);

@@ -13,10 +13,10 @@ use baton_transport::exchange::RankPaths;
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
-use crate::collective::Links;
-use crate::delta::Unpacker;
-use crate::protocol::{self, Command, Greeting, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply, SILENCE};
-use crate::{JoinToken, RankConfig, lost};
+use super::collective::Links;
+use super::delta::Unpacker;
+use super::protocol::{self, Command, Greeting, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply, SILENCE};
+use super::{JoinToken, RankConfig, lost};
 
 /// Commands read ahead of the one being run. Past it, the leader's writes wait.
 const READ_AHEAD: usize = 64;

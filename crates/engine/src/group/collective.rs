@@ -9,8 +9,8 @@ use std::time::Instant;
 use baton_model::{Collective, Result};
 use baton_transport::exchange::{RankLink, RankPaths, Trade, exchange};
 
-use crate::protocol::{self, Greeting, SILENCE};
-use crate::{GroupShape, lost};
+use super::protocol::{self, Greeting, SILENCE};
+use super::{GroupShape, lost};
 
 pub struct Links {
     shape: GroupShape,

@@ -16,9 +16,9 @@ use baton_model::{
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
-use crate::delta::Packer;
-use crate::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
-use crate::{GroupShape, JoinToken, LocalRanks, lost};
+use super::delta::Packer;
+use super::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
+use super::{GroupShape, JoinToken, LocalRanks, lost};
 
 /// What the threads that read from ranks share with the engine's.
 struct Shared {

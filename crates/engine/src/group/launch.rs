@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::RankConfig;
+use super::RankConfig;
 
 /// How long ranks that were told to stop get before they are killed.
 const GRACE: Duration = Duration::from_secs(1);

@@ -143,7 +143,7 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
-    use crate::protocol::{Command, encode};
+    use crate::group::protocol::{Command, encode};
 
     /// A decode step's chunk, with every penalty.
     fn chunk(job: u64, prompt: usize, generated: usize) -> Chunk {

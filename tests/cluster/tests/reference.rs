@@ -5,7 +5,7 @@ use baton_tests::{Answer, Ask, Cluster, Model};
 use baton_wire::v1::LogprobsOptions;
 use serde::Deserialize;
 
-const REFERENCE: &str = include_str!("../models/reference/smollm2-135m.jsonl");
+const REFERENCE: &str = include_str!("../../models/reference/smollm2-135m.jsonl");
 
 pub const MEAN_ERROR: f32 = 0.02;
 pub const MAX_ERROR: f32 = 0.2;

@@ -1,0 +1,77 @@
+//! A model spread over several processes, which together look like one [`Engine`](baton_model::Engine).
+//!
+//! The leader holds no weights. It gives every step to every rank, and keeps an arena in the whole model's layout
+//! for transports and storage: pages that arrive are cut up for the ranks, and pages that the ranks fill come back.
+
+mod collective;
+mod delta;
+mod launch;
+mod leader;
+mod protocol;
+mod rank;
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use baton_model::{EngineOptions, Error, Shard};
+pub use launch::LocalRanks;
+pub use leader::Group;
+pub use rank::run_rank;
+
+/// `stages` pipeline stages of `ranks` tensor-parallel ranks each. Members are numbered stage by stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupShape {
+    pub ranks: usize,
+    pub stages: usize,
+}
+
+impl GroupShape {
+    pub fn members(self) -> usize {
+        self.ranks * self.stages
+    }
+
+    pub fn shard(self, member: usize) -> Shard {
+        Shard { rank: member % self.ranks, ranks: self.ranks, stage: member / self.ranks, stages: self.stages }
+    }
+}
+
+/// What a rank must show to join. It is derived from the secret, which itself never travels here.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct JoinToken([u8; 32]);
+
+impl JoinToken {
+    pub fn new(secret: &str, revision: Option<&str>) -> Self {
+        let material = revision.map_or(secret.into(), |revision| format!("{secret}\0{revision}"));
+        Self(blake3::derive_key("baton group pass v1", material.as_bytes()))
+    }
+
+    pub fn random() -> Self {
+        Self(rand::random())
+    }
+
+    fn matches(self, other: Self) -> bool {
+        // Hashes compare in constant time.
+        blake3::Hash::from_bytes(self.0) == other.0
+    }
+}
+
+/// All that a rank's process is told when it starts.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RankConfig {
+    /// `host:port`.
+    pub leader: String,
+    pub pass: JoinToken,
+    pub shape: GroupShape,
+    pub member: usize,
+    /// Whether it prints why the group ended. One process on each host does: the leader on its own.
+    pub reports: bool,
+    pub model: PathBuf,
+    pub options: EngineOptions,
+    pub transport: baton_transport::Config,
+}
+
+fn lost(what: impl Display, cause: impl Display) -> Error {
+    Error::Peer(format!("{what}: {cause}"))
+}
