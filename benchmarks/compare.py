@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure Baton beside the peers it is pointed at, and print the table. See docs/performance.md.
+"""Measure Baton beside the peers it is pointed at, and print the table. See docs/reference/performance.md.
 
 Servers run one after another. Results add up in OUT/results.json, so the table can also be filled in pieces.
 """

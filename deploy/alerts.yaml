@@ -1,4 +1,5 @@
-# Prometheus rules for Baton. docs/monitoring.md explains them. The two latency limits are the router's default targets.
+# Prometheus rules for Baton, which docs/operate/monitoring.md explains.
+# The two latency limits are the router's default targets.
 groups:
   - name: baton
     rules:

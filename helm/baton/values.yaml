@@ -43,12 +43,12 @@ modelVolume:
 auth:
   # A Secret with `api-key` and `admin-key`. Empty to generate one, which upgrades keep.
   keysSecret: ""
-  # Keys for teams, with the settings of docs/teams.md. An entry without `key` gets a random one, which upgrades keep.
+  # Keys for teams, as in docs/operate/teams.md. An entry without `key` gets a random one, which upgrades keep.
   # For example: [{name: search, weight: 2, tokens_per_minute: 100000}]
   keys: []
   # Or a Secret of your own, whose `keys.yaml` is such a list.
   namedKeysSecret: ""
-  # A Secret with the credentials between components; docs/operations.md lists its keys. Empty to generate one.
+  # A Secret with the credentials between components; docs/operate/kubernetes.md lists its keys. Empty to generate one.
   internalSecret: ""
 
 # Replaces every pod's security context, which otherwise runs as user and group 10001. On OpenShift, which assigns the

@@ -1,6 +1,6 @@
 //! The operations that a forward pass is made of, and the devices that run them.
 //!
-//! Model code sees only [`Backend`]. `docs/kernels.md` has the data layouts and the rules that keep results
+//! Model code sees only [`Backend`]. `docs/develop/kernels.md` has the data layouts and the rules that keep results
 //! bit-identical.
 
 mod backend;

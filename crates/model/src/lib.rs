@@ -1,6 +1,6 @@
 //! Checkpoints, the forward pass over a [`baton_kernels::Backend`], and the engine that a worker drives.
 //!
-//! `docs/models.md` lists the families and formats.
+//! `docs/use/models.md` lists the families and formats.
 
 mod blocks;
 mod checkpoint;

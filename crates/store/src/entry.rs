@@ -1,4 +1,4 @@
-//! The stored form of a page. `docs/storage.md` describes it; a change needs a new version, and so new keys.
+//! The stored form of a page. `docs/reference/formats.md` describes it. A change needs a new version.
 
 use baton_kv::PageName;
 

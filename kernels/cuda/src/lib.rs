@@ -1,6 +1,6 @@
 //! The [`Backend`](baton_kernels::Backend) for NVIDIA GPUs. NVIDIA's libraries are opened at run time.
 //!
-//! None of this has run on a GPU; `docs/gpu.md` says how it is tested, and how it works.
+//! None of this has run on a GPU; `docs/develop/cuda.md` says how it is tested, and how it works.
 
 /// Returns [`Error::Invalid`](baton_kernels::Error::Invalid) with the formatted message unless the condition holds.
 macro_rules! require {

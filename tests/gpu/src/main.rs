@@ -1,6 +1,6 @@
 //! The checks of `baton-gpu/check` that need Baton's own crates. Each result is a line of JSON on standard output.
 //!
-//! `docs/gpu-check.md` says what they show.
+//! `docs/operate/gpu-check.md` says what they show.
 
 mod attention;
 mod engines;

@@ -1,4 +1,4 @@
-//! What one request may ask for. `docs/limits.md` lists these.
+//! What one request may ask for. `docs/reference/limits.md` lists these.
 
 pub const JSON_DEPTH: usize = 64;
 /// Values in one JSON body.

@@ -1,4 +1,4 @@
-//! The ways in which a legal request can be costly. The numbers are the limits of `docs/limits.md`.
+//! The ways in which a legal request can be costly. The numbers are the limits of `docs/reference/limits.md`.
 
 use std::io::Cursor;
 
