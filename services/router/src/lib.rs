@@ -9,14 +9,13 @@ pub mod cluster;
 mod front;
 mod grpc;
 mod http;
-mod memory;
-mod quota;
 mod request;
 mod sandbox;
 
 use std::net::SocketAddr;
 
 pub use args::{Disaggregate, Policy, RoutingArgs};
+use baton_request::{memory, quota};
 use baton_wire::Security;
 pub use cluster::{Cluster, Discovery, StaticWorkers};
 pub use front::FrontArgs;

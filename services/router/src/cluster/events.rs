@@ -1,59 +1,10 @@
 //! What the fronts give to the cluster with a job, and what they get back.
 
-use std::ops::Range;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use baton_protocol::{Logprobs, Tenant, Token};
+use baton_protocol::{Logprobs, Token};
+use baton_request::Shortage;
 use baton_routing::placement::Unplaced;
-
-use crate::RoutingArgs;
-use crate::memory::{Charge, Shortage};
-use crate::quota::Reservation;
-
-/// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
-const DEADLINE_SLACK: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Debug, Default)]
-pub struct SubmitOptions {
-    pub tenant: Tenant,
-    /// The request's share of its key's limits. A job holds it until it ends, and tells it the tokens that it uses.
-    pub reservation: Option<Arc<Reservation>>,
-    /// Ids of workers to use: at most one to compute the prompt and one to decode. Failover may leave them.
-    pub pin: Vec<String>,
-    /// How long the job may wait before it first runs, also for a worker to start. `--queue-timeout-ms` caps it.
-    pub queue_timeout: Option<Duration>,
-    /// From the call's arrival to its deadline, if it has one.
-    pub call: Option<Range<Instant>>,
-    /// How long the request has already waited for a worker.
-    pub held: Duration,
-    /// The caller's W3C trace context; empty for none.
-    pub traceparent: String,
-    /// What the request has paid for its memory. Tokens that wait for its client are paid from it.
-    pub memory: Charge,
-    /// Tells workers which jobs belong to one request; 0 for a job on its own.
-    pub request_key: u64,
-    /// The router itself reads the tokens, for a whole reply. If they pile up, that is not the client's doing.
-    pub gathered: bool,
-}
-
-impl SubmitOptions {
-    pub(super) fn patience(&self, args: &RoutingArgs) -> Duration {
-        self.queue_timeout.map_or(args.queue_timeout_ms, |timeout| timeout.min(args.queue_timeout_ms))
-    }
-
-    /// How long the request may wait while no worker can take it.
-    pub(super) fn worker_wait(&self, args: &RoutingArgs) -> Duration {
-        if args.wait_for_workers || self.queue_timeout.is_some() { self.patience(args) } else { Duration::ZERO }
-    }
-
-    /// The outcome of a request whose caller hangs up now.
-    pub(super) fn cancellation(&self, now: Instant) -> &'static str {
-        // gRPC rounds a timeout up to three digits.
-        let is_over = |call: &Range<Instant>| now + DEADLINE_SLACK + (call.end - call.start) / 100 >= call.end;
-        if self.call.as_ref().is_some_and(is_over) { "timed_out" } else { "cancelled" }
-    }
-}
 
 /// A job gives one `Prompt`, then tokens, then `Done`. `Failed`, or `Done` after an abort, may come at any point.
 #[derive(Debug)]

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use baton_protocol::{Job, Logprobs, Token};
+use baton_request::Charge;
 use baton_routing::recovery::{End, JobId};
 use baton_wire::{continue_trace, traceparent, tracing_enabled};
 use futures::Stream;
@@ -16,7 +17,6 @@ use tracing::{Span, field};
 
 use super::flight::{Flight, Record};
 use super::{Cluster, Event, Refusal, ServedModel, SubmitOptions};
-use crate::memory::Charge;
 
 /// A session never waits for a client. One that falls this far behind, or reads nothing for this long, is dropped.
 const MAX_UNREAD_BYTES: usize = 16 << 20;

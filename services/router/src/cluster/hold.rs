@@ -134,7 +134,8 @@ fn crowded() -> Refusal {
 
 impl Wait<'_> {
     async fn run(&mut self, cluster: &Cluster) -> Result<ServedModel, Refusal> {
-        let mut patience = self.options.worker_wait(&self.shared.args);
+        let mut patience =
+            self.options.worker_wait(self.shared.args.queue_timeout_ms, self.shared.args.wait_for_workers);
         // What is missing is then an adapter, which is briefly on no worker while it is replaced.
         if self.base.as_ref().is_some_and(|base| self.shared.has_worker(base)) {
             patience = patience.max(WORKER_GRACE);

@@ -252,7 +252,10 @@ impl Pool {
         let waited = now - flight.arrived;
         let until_deadline = options.call.as_ref().map_or(Duration::MAX, |call| call.end - now);
         // The model had a worker a moment ago, so another may be about to take its place.
-        let worker_wait = options.worker_wait(&self.args).saturating_sub(waited).max(WORKER_GRACE);
+        let worker_wait = options
+            .worker_wait(self.args.queue_timeout_ms, self.args.wait_for_workers)
+            .saturating_sub(waited)
+            .max(WORKER_GRACE);
         // The last token is always run, and so is each one whose successor is scored or whose state is wanted.
         let mut reusable = if job.hidden_states { 0 } else { job.prompt.len().saturating_sub(1) };
         if job.prompt_logprobs.is_some() {
@@ -283,7 +286,10 @@ impl Pool {
             pin: Pin::default(),
             tenant: options.tenant.weighted(),
             priority: job.priority,
-            patience: options.patience(&self.args).saturating_sub(waited).min(until_deadline),
+            patience: options
+                .queue_timeout_within(self.args.queue_timeout_ms)
+                .saturating_sub(waited)
+                .min(until_deadline),
             worker_wait: if options.pin.is_empty() { worker_wait } else { Duration::ZERO },
         }
     }

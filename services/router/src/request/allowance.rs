@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{Caller, Item, Prepared, Prompt, Request, limits};
 use crate::cluster::ServedModel;
 use crate::front::{ApiError, Front, Identity, Kind};
-use crate::quota::Reservation;
+use crate::quota::QuotaReservation;
 
 /// What a choice with no `max_tokens` reserves. To reserve its whole context would let few such requests run at once.
 const EXPECTED_TOKENS: u64 = 256;
@@ -32,7 +32,7 @@ impl Request {
     }
 
     /// Picks among the key's models, salts for its cache, and takes its places.
-    fn admit(&mut self, front: &Front, caller: &mut Caller) -> Result<Arc<Reservation>, ApiError> {
+    fn admit(&mut self, front: &Front, caller: &mut Caller) -> Result<Arc<QuotaReservation>, ApiError> {
         let identity = &caller.identity;
         self.model = identity.models.choose(&front.cluster, self.model.as_deref())?;
         if !identity.may_pin && !caller.options.pin.is_empty() {
@@ -66,7 +66,7 @@ impl Item {
 }
 
 /// Reserves the prompts and each choice's `max_tokens`. Choices without one share what that leaves of a minute's tokens.
-fn reserve_tokens(identity: &Identity, reservation: &Reservation, batch: &mut [Prepared]) -> Result<(), ApiError> {
+fn reserve_tokens(identity: &Identity, reservation: &QuotaReservation, batch: &mut [Prepared]) -> Result<(), ApiError> {
     let Some(limit) = identity.quota.tokens_per_minute() else { return Ok(()) };
     let is_stated = |prepared: &Prepared| prepared.settings.sampling.max_tokens.is_some();
     let choices = |prepared: &Prepared| prepared.job.choices.len() as u64;
@@ -90,7 +90,7 @@ pub fn admit_tokenizing(
     identity: &Identity,
     name: Option<&str>,
     prompts: usize,
-) -> Result<(ServedModel, Reservation), ApiError> {
+) -> Result<(ServedModel, QuotaReservation), ApiError> {
     let model = front.resolve(identity, name)?;
     let reservation = identity.quota.admit(prompts as u64, Instant::now()).map_err(ApiError::from);
     Ok((model, reservation.inspect_err(|error| front.note_refusal(identity, error, None, name))?))

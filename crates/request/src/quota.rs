@@ -120,7 +120,7 @@ impl Quota {
     }
 
     /// Takes all of `requests` or none. They count as open until the reservation is dropped.
-    pub fn admit(self: &Arc<Self>, requests: u64, now: Instant) -> Result<Reservation, Exceeded> {
+    pub fn admit(self: &Arc<Self>, requests: u64, now: Instant) -> Result<QuotaReservation, Exceeded> {
         let mut state = self.at(now);
         let refusals = [state.requests.check(Limit::Requests, requests).err(), state.check_open(requests).err()];
         if let Some(worst) = refusals.into_iter().flatten().max_by_key(|it| it.wait.unwrap_or(Duration::MAX)) {
@@ -128,7 +128,7 @@ impl Quota {
         }
         state.requests.spent += requests as f64;
         state.open += requests;
-        Ok(Reservation { quota: self.clone(), requests, tokens: AtomicU64::new(0) })
+        Ok(QuotaReservation { quota: self.clone(), requests, tokens: AtomicU64::new(0) })
     }
 
     fn at(&self, now: Instant) -> MutexGuard<'_, State> {
@@ -144,14 +144,14 @@ impl Quota {
 
 /// One call's share of a quota. Dropping it gives back its places and the tokens that it did not use.
 #[derive(Debug)]
-pub struct Reservation {
+pub struct QuotaReservation {
     quota: Arc<Quota>,
     requests: u64,
     /// Reserved and not yet used. It changes only under the quota's lock.
     tokens: AtomicU64,
 }
 
-impl Reservation {
+impl QuotaReservation {
     /// After a refusal the call's requests do not count either, so that its retry is not refused for them.
     pub fn reserve(&self, tokens: u64, now: Instant) -> Result<(), Exceeded> {
         let mut state = self.quota.at(now);
@@ -174,7 +174,7 @@ impl Reservation {
     }
 }
 
-impl Drop for Reservation {
+impl Drop for QuotaReservation {
     fn drop(&mut self) {
         let mut state = self.quota.0.lock();
         state.open -= self.requests;

@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use baton_protocol::Tenant;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-
-use crate::cluster::Tenant;
 
 /// A request that holds no more than this may use the part of the budget that larger ones must leave.
 const SMALL_BYTES: usize = 1 << 20;
