@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, ensure};
 use baton_kv::{Arena, KvType, Namespace, PageId, PageLayout};
-use baton_store::{Config, Store};
+use baton_store::{Store, StoreConfig};
 use rustix::fs::{Advice, fadvise};
 
 const LAYOUT: PageLayout =
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let url = std::env::args().nth(1).map(|url| url.parse()).transpose().map_err(Error::msg)?;
     let steps = if url.is_some() { &["save", "load"][..] } else { &["save", "load", "load, uncached"] };
-    let config = url.map_or(Config::Folder { path: folder.path().into(), max_bytes: 1 << 30 }, Config::Redis);
+    let config = url.map_or(StoreConfig::Folder { path: folder.path().into(), max_bytes: 1 << 30 }, StoreConfig::Redis);
     let (announce, events) = channel();
     let arena = Arc::new(Arena::new(LAYOUT, LAYOUT.pages_for(TOKENS))?);
     let store = Store::open(config, arena.clone(), move |event| announce.send(event).unwrap_or_default())?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use baton_kv::{Arena, PageId};
-use baton_transport::Config;
+use baton_transport::TransportConfig;
 use baton_transport::ucx::{Context, Endpoint, Header, Inventory, Medium, Worker};
 
 const WINDOW: u64 = 16;
@@ -19,7 +19,7 @@ pub fn with_page<T>(arena: &Arena, page: PageId, work: impl FnOnce(&mut [u8]) ->
 }
 
 fn context(medium: Medium) -> Result<Arc<Context>> {
-    Ok(Arc::new(Context::for_messages(medium, &Inventory::take()?, &Config::default())?))
+    Ok(Arc::new(Context::for_messages(medium, &Inventory::take()?, &TransportConfig::default())?))
 }
 
 /// The socket carries the pages if there is no UCX path, and in any case one byte to say that all have arrived.

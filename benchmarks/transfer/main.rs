@@ -13,7 +13,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use baton_transport::ucx::Medium;
-use baton_transport::{Config, Event, Kind, Moved, Transport};
+use baton_transport::{Moved, TransferEvent, Transport, TransportConfig, TransportKind};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -49,7 +49,7 @@ struct End {
     /// The whole pool, shuffled.
     pages: Vec<PageId>,
     transport: Transport,
-    events: Receiver<Event>,
+    events: Receiver<TransferEvent>,
 }
 
 impl End {
@@ -58,14 +58,17 @@ impl End {
         let mut pages: Vec<_> = (0..PAGES).map(PageId).collect();
         pages.shuffle(&mut StdRng::seed_from_u64(seed.into()));
         pages.iter().for_each(|&page| bare::with_page(&arena, page, |bytes| bytes.fill(seed ^ page.0 as u8)));
-        let config = Config { kind: if medium.is_some() { Kind::Ucx } else { Kind::Tcp }, ..Config::default() };
+        let config = TransportConfig {
+            kind: if medium.is_some() { TransportKind::Ucx } else { TransportKind::Tcp },
+            ..TransportConfig::default()
+        };
         let (announce, events) = channel();
         let transport = Transport::start(config, arena.clone(), move |event| drop(announce.send(event)))?;
         Ok(Self { arena, pages, transport, events })
     }
 
     fn finish(&self) -> Result<Moved> {
-        let (Event::Received { result, .. } | Event::Sent { result, .. }) = self.events.recv()?;
+        let (TransferEvent::Received { result, .. } | TransferEvent::Sent { result, .. }) = self.events.recv()?;
         Ok(result?)
     }
 }

@@ -6,7 +6,7 @@ use crate::PageId;
 
 /// A place for one page in a [`DevicePool`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot(pub u32);
+pub struct DeviceSlot(pub u32);
 
 /// CUDA memory that a network card may read and write in place of the arena.
 ///
@@ -27,15 +27,15 @@ pub trait DevicePool: Send + Sync {
     fn forget(&self, pages: &[PageId]);
 
     /// Lends the page's slot for reading, if it has one and the device has finished writing to it.
-    fn lend(&self, page: PageId) -> Option<Slot>;
+    fn pin(&self, page: PageId) -> Option<DeviceSlot>;
 
     /// Lends a slot for writing, if one is to be had.
-    fn lend_empty(&self) -> Option<Slot>;
+    fn pin_empty(&self) -> Option<DeviceSlot>;
 
     /// Copies slots that were lent for writing to the arena, and waits for that. This also orders the card's writes
     /// before the device's later reads.
-    fn copy_to_arena(&self, copies: &[(Slot, PageId)]) -> io::Result<()>;
+    fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()>;
 
     /// Ends a loan. `filled` names the page that a slot lent for writing now holds, as the arena does.
-    fn give_back(&self, slot: Slot, filled: Option<PageId>);
+    fn unpin(&self, slot: DeviceSlot, filled: Option<PageId>);
 }

@@ -10,10 +10,10 @@ mod pool;
 mod tree;
 
 pub use arena::Arena;
-pub use device::{DevicePool, Slot};
+pub use device::{DevicePool, DeviceSlot};
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
 pub use name::{MediaSpan, Namespace, PageName};
 pub use plan::CopyPlan;
-pub use pool::{Census, Pool};
+pub use pool::{PageCounts, PagePool};
 pub use tree::CacheChanges;

@@ -10,7 +10,7 @@ use crate::{PageId, PageName};
 
 /// How many pages are in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct PageCounts {
     pub total: usize,
     pub free: usize,
     /// Named, held by no one, and evicted when the free pages run out.
@@ -93,12 +93,12 @@ impl Books {
 }
 
 /// A worker's pages, and the prefix cache over those that have names. One thread owns it and its leases.
-pub struct Pool {
+pub struct PagePool {
     books: Rc<RefCell<Books>>,
     capacity: usize,
 }
 
-impl Pool {
+impl PagePool {
     /// At most `capacity` of the `total` pages are held at once; the rest can only be cached.
     pub fn new(total: usize, capacity: usize) -> Self {
         let books = Books {
@@ -118,9 +118,9 @@ impl Pool {
         self.capacity
     }
 
-    pub fn census(&self) -> Census {
+    pub fn counts(&self) -> PageCounts {
         let books = self.books.borrow();
-        Census {
+        PageCounts {
             total: books.pages.len(),
             free: books.free.len(),
             cached: books.evictable.len(),
@@ -129,19 +129,19 @@ impl Pool {
         }
     }
 
-    /// Counts the pages one by one, for checking [`census`](Self::census).
-    pub fn recount(&self) -> Census {
+    /// Counts the pages one by one, for checking [`counts`](Self::counts).
+    pub fn recount(&self) -> PageCounts {
         let books = self.books.borrow();
-        let mut census = Census { total: books.pages.len(), ..Census::default() };
+        let mut counts = PageCounts { total: books.pages.len(), ..PageCounts::default() };
         for (index, page) in books.pages.iter().enumerate() {
             *match page {
-                Page { quarantined: true, .. } => &mut census.quarantined,
-                Page { holders: 1.., .. } => &mut census.in_use,
-                _ if books.tree.name_of(PageId(index as u32)).is_some() => &mut census.cached,
-                _ => &mut census.free,
+                Page { quarantined: true, .. } => &mut counts.quarantined,
+                Page { holders: 1.., .. } => &mut counts.in_use,
+                _ if books.tree.name_of(PageId(index as u32)).is_some() => &mut counts.cached,
+                _ => &mut counts.free,
             } += 1;
         }
-        census
+        counts
     }
 
     /// Leases the longest cached run at the start of `names`, as a sequence's page table.

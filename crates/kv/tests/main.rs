@@ -1,6 +1,6 @@
 use std::collections::{BTreeSet, HashMap};
 
-use baton_kv::{Census, CopyPlan, KvType, Lease, MediaSpan, Namespace, PageLayout, PageName, Pool};
+use baton_kv::{CopyPlan, KvType, Lease, MediaSpan, Namespace, PageCounts, PageLayout, PageName, PagePool};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
@@ -8,7 +8,7 @@ fn names(tokens: &[u32]) -> Vec<PageName> {
     Namespace::default().root().chain(tokens, 1, &[])
 }
 
-fn compute(pool: &Pool, tokens: &[u32]) -> Option<Lease> {
+fn compute(pool: &PagePool, tokens: &[u32]) -> Option<Lease> {
     let names = names(tokens);
     let mut lease = pool.lookup(&names);
     let hit = lease.len();
@@ -17,13 +17,13 @@ fn compute(pool: &Pool, tokens: &[u32]) -> Option<Lease> {
     Some(lease)
 }
 
-fn cached(pool: &Pool, tokens: &[u32]) -> usize {
+fn cached(pool: &PagePool, tokens: &[u32]) -> usize {
     pool.pin(&names(tokens)).len()
 }
 
 #[test]
 fn eviction_takes_the_least_recent_leaf() {
-    let pool = Pool::new(5, 5);
+    let pool = PagePool::new(5, 5);
     compute(&pool, &[1, 2, 3]);
     compute(&pool, &[7, 8]);
     compute(&pool, &[1, 2]);
@@ -33,33 +33,33 @@ fn eviction_takes_the_least_recent_leaf() {
 
 #[test]
 fn growth_is_all_or_nothing() {
-    let pool = Pool::new(8, 4);
+    let pool = PagePool::new(8, 4);
     let mut lease = pool.lookup(&[]);
     assert!(!pool.grow(&mut lease, 5, 0) && !pool.grow(&mut lease, 3, 2));
-    assert_eq!(pool.census().free, 8);
+    assert_eq!(pool.counts().free, 8);
     assert!(pool.grow(&mut lease, 3, 1));
-    assert_eq!(pool.census().free, 5);
+    assert_eq!(pool.counts().free, 5);
 }
 
 #[test]
 fn quarantined_pages_are_not_reused_until_their_transfer_lets_go() {
-    let pool = Pool::new(3, 3);
+    let pool = PagePool::new(3, 3);
     let mut table = pool.lookup(&[]);
     assert!(pool.grow(&mut table, 3, 0));
     let transfer = table.share(1..3);
     transfer.quarantine();
     drop(table);
-    assert_eq!(pool.census(), Census { total: 3, free: 1, cached: 0, in_use: 0, quarantined: 2 });
+    assert_eq!(pool.counts(), PageCounts { total: 3, free: 1, cached: 0, in_use: 0, quarantined: 2 });
     assert!(compute(&pool, &[1, 2]).is_none());
     drop(transfer);
-    assert_eq!(pool.census(), Census { total: 3, free: 3, ..Census::default() });
+    assert_eq!(pool.counts(), PageCounts { total: 3, free: 3, ..PageCounts::default() });
 }
 
 /// Two tokens force shared prefixes. A name must always lead to the page that was written for it.
 #[test]
 fn random_use_keeps_the_books_and_the_change_feed_exact() {
     let rng = &mut SmallRng::seed_from_u64(1);
-    let (pool, mut held) = (Pool::new(24, 20), Vec::new());
+    let (pool, mut held) = (PagePool::new(24, 20), Vec::new());
     let (mut contents, mut reported) = (HashMap::new(), BTreeSet::new());
     for _ in 0..20_000 {
         let tokens: Vec<u32> = (0..rng.random_range(1..8)).map(|_| rng.random_range(0..2)).collect();
@@ -75,7 +75,7 @@ fn random_use_keeps_the_books_and_the_change_feed_exact() {
         if rng.random_bool(0.01) {
             pool.flush();
         }
-        assert_eq!(pool.census(), pool.recount());
+        assert_eq!(pool.counts(), pool.recount());
         if rng.random_bool(0.3) {
             let changes = pool.take_changes();
             assert!(changes.removed.iter().all(|name| reported.remove(name)));

@@ -27,7 +27,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_kv::{PageId, Pool};
+use baton_kv::{PageId, PagePool};
 
 pub use types::*;
 
@@ -63,7 +63,7 @@ impl Outbox {
 
 pub struct Scheduler {
     limits: Limits,
-    pool: Pool,
+    pool: PagePool,
     jobs: BTreeMap<JobId, Job>,
     /// Jobs that hold no pages and could take them.
     queue: BTreeSet<(TenantId, Rank)>,
@@ -85,7 +85,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, pool: Pool) -> Self {
+    pub fn new(limits: Limits, pool: PagePool) -> Self {
         Self {
             saves: Saves::new(limits.storage),
             limits,
@@ -230,7 +230,7 @@ impl Scheduler {
         self.outbox.actions.pop_front()
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &PagePool {
         &self.pool
     }
 

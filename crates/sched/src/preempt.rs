@@ -69,7 +69,7 @@ impl Scheduler {
     /// Takes one sequence's pages for a claim that is within its tenant's share of the pool, from the tenant that is most
     /// over its own. Returns whether it did.
     pub(super) fn reclaim(&mut self, claim: &Claim, shortage: Shortage, now: Duration) -> bool {
-        let on_their_way = self.imports.awaits_fence() && self.pool.census().quarantined >= shortage.missing;
+        let on_their_way = self.imports.awaits_fence() && self.pool.counts().quarantined >= shortage.missing;
         if !self.shares.is_shared() || shortage.missing == 0 || on_their_way {
             return false;
         }

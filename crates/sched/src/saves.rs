@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use baton_kv::{Lease, PageName, Pool};
+use baton_kv::{Lease, PageName, PagePool};
 use rustc_hash::FxHashSet;
 
 use super::job::Sequence;
@@ -48,26 +48,26 @@ impl Saves {
     }
 
     /// Pages that the policy meant to write, and that were evicted first or could not be written.
-    pub fn dropped(&self, pool: &Pool) -> u64 {
+    pub fn dropped(&self, pool: &PagePool) -> u64 {
         self.dropped + if self.policy == Some(WritePolicy::Eviction) { pool.evicted_unstored() } else { 0 }
     }
 
-    fn enqueue(&mut self, names: &[PageName], pool: &Pool) {
+    fn enqueue(&mut self, names: &[PageName], pool: &PagePool) {
         for name in names.iter().filter(|name| pool.mark_stored(name)) {
             self.queue.push_back(*name);
             self.enqueued += 1;
         }
         // The oldest are the likeliest to have been evicted already.
-        self.dropped += self.queue.drain(..self.queue.len().saturating_sub(pool.census().total)).len() as u64;
+        self.dropped += self.queue.drain(..self.queue.len().saturating_sub(pool.counts().total)).len() as u64;
     }
 
-    pub fn published(&mut self, names: &[PageName], pool: &Pool) {
+    pub fn published(&mut self, names: &[PageName], pool: &PagePool) {
         if self.policy == Some(WritePolicy::Through) {
             self.enqueue(names, pool);
         }
     }
 
-    pub fn used_again(&mut self, names: &[PageName], pool: &Pool) {
+    pub fn used_again(&mut self, names: &[PageName], pool: &PagePool) {
         if self.policy == Some(WritePolicy::Hot) {
             self.enqueue(names, pool);
         }
@@ -75,19 +75,19 @@ impl Saves {
 
     /// Storage does not see hits in the pool, so it would evict the hottest prefix first. A sequence's pages are
     /// touched from the last to the first, because an entry is of no use without those before it.
-    pub fn finished(&mut self, sequence: &Sequence, pool: &Pool) {
+    pub fn finished(&mut self, sequence: &Sequence, pool: &PagePool) {
         let Some(residence) = sequence.residence.as_ref().filter(|_| self.policy.is_some()) else { return };
         for name in sequence.names.iter().take(residence.published).rev() {
             if self.to_touch.insert(*name) {
                 self.touches.push_back((self.enqueued, *name));
             }
         }
-        for (_, name) in self.touches.drain(..self.touches.len().saturating_sub(pool.census().total)) {
+        for (_, name) in self.touches.drain(..self.touches.len().saturating_sub(pool.counts().total)) {
             self.to_touch.remove(&name);
         }
     }
 
-    pub fn stopping(&mut self, pool: &Pool) {
+    pub fn stopping(&mut self, pool: &PagePool) {
         self.resume();
         if self.policy == Some(WritePolicy::Eviction) {
             self.enqueue(&pool.names(), pool);
@@ -113,7 +113,7 @@ impl Saves {
         self.giving_way = false;
     }
 
-    pub fn pump(&mut self, pool: &Pool, outbox: &mut Outbox) {
+    pub fn pump(&mut self, pool: &PagePool, outbox: &mut Outbox) {
         if self.policy == Some(WritePolicy::Eviction) && self.queue.is_empty() {
             self.enqueue(&pool.next_evictions(EVICTION_WINDOW.min(pool.capacity() / 2)), pool);
         }
@@ -122,7 +122,7 @@ impl Saves {
     }
 
     /// Writes hold at most a quarter of the pool.
-    fn start_writes(&mut self, pool: &Pool, outbox: &mut Outbox) {
+    fn start_writes(&mut self, pool: &PagePool, outbox: &mut Outbox) {
         let batch_pages = BATCH_PAGES.min(pool.capacity().div_ceil(8));
         let batches = (pool.capacity() / 4 / batch_pages).clamp(2, BATCHES_IN_FLIGHT);
         while !self.giving_way && self.writing.len() < batches && !self.queue.is_empty() {

@@ -94,7 +94,7 @@ fn writes_that_hang_keep_no_job_waiting_and_what_is_lost_is_counted() {
         let mut story = Story::new(16, policy);
         story.frozen = true;
         story.serve(0..49);
-        assert!(story.scheduler.pool().census().in_use > 0, "{policy:?}");
+        assert!(story.scheduler.pool().counts().in_use > 0, "{policy:?}");
         story.serve(100..163);
         assert_eq!(story.scheduler.counters().dropped_pages, 12, "{policy:?}");
     }

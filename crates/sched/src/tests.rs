@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_kv::{Namespace, Pool};
+use baton_kv::{Namespace, PagePool};
 
 use super::*;
 
@@ -20,7 +20,7 @@ pub fn scheduler(pages: usize) -> Scheduler {
         stages: 1,
         storage: None,
     };
-    Scheduler::new(limits, Pool::new(pages, pages))
+    Scheduler::new(limits, PagePool::new(pages, pages))
 }
 
 /// A prompt of 11 tokens that starts at `first`.
@@ -88,7 +88,7 @@ fn a_prompt_that_has_pages_but_no_place_in_a_step_is_still_queued() {
 fn an_export_waits_for_the_offer_and_sends_each_chunk_as_it_is_computed() {
     let mut scheduler = scheduler(8);
     scheduler.submit(JobId(1), spec(0, Route::Export(ROOM)), NOW);
-    assert_eq!((step(&mut scheduler), scheduler.pool().census().in_use), (vec![], 0));
+    assert_eq!((step(&mut scheduler), scheduler.pool().counts().in_use), (vec![], 0));
 
     let transfer = scheduler.offer(Offer { room: ROOM, first_page: 1 }, NOW).unwrap();
     assert_eq!(step(&mut scheduler), [(1, 0, 8)]);
@@ -116,7 +116,7 @@ fn a_short_commit_fails_the_room() {
     let (transfer, pages) = begin_import(&mut scheduler, spec(0, Route::Import(ROOM)));
     scheduler.received(transfer, Ok(pages - 1), NOW);
     assert_eq!(endings(&mut scheduler), [(9, Outcome::RoomFailed("only 2 of 3 pages came".into()))]);
-    assert_eq!(scheduler.pool().census().free, 8);
+    assert_eq!(scheduler.pool().counts().free, 8);
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn pages_of_other_arithmetic_are_never_cached() {
         }
         scheduler.received(transfer, Ok(pages), NOW);
         while !step(&mut scheduler).is_empty() {}
-        assert_eq!(scheduler.pool().census().cached, cached);
+        assert_eq!(scheduler.pool().counts().cached, cached);
     }
 }
 

@@ -7,14 +7,14 @@ use std::str::FromStr;
 use redis::{ConnectionInfo, IntoConnectionInfo};
 
 #[derive(Clone, Debug)]
-pub enum Config {
+pub enum StoreConfig {
     /// A folder, which several workers may share. The least recently used entries go once it exceeds `max_bytes`.
     Folder { path: PathBuf, max_bytes: u64 },
     /// A Redis or Valkey server, whose own `maxmemory` policy evicts.
     Redis(RedisUrl),
 }
 
-impl fmt::Display for Config {
+impl fmt::Display for StoreConfig {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder { path, .. } => path.display().fmt(formatter),

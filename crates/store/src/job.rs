@@ -9,7 +9,7 @@ use baton_kv::{Arena, PageId, PageName};
 use baton_transport::Pages;
 use parking_lot::Mutex;
 
-use crate::{Event, entry};
+use crate::{StoreEvent, entry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
@@ -91,12 +91,12 @@ impl Job {
     }
 
     /// Gives the pages back. Only the first call returns the event.
-    pub fn end(&self) -> Option<Event> {
+    pub fn end(&self) -> Option<StoreEvent> {
         let Loan { done: pages, missing, .. } = self.loan.lock().take()?;
         Some(match self.task {
-            Task::Save => Event::Saved { id: self.id, pages },
-            Task::Touch => Event::Touched { id: self.id, missing },
-            Task::Load => Event::Loaded { id: self.id, pages },
+            Task::Save => StoreEvent::Saved { id: self.id, pages },
+            Task::Touch => StoreEvent::Touched { id: self.id, missing },
+            Task::Load => StoreEvent::Loaded { id: self.id, pages },
         })
     }
 }

@@ -16,7 +16,7 @@ use std::{io, thread};
 use baton_kv::{Arena, PageId, PageName};
 
 use backend::Backend;
-pub use config::{Config, RedisUrl};
+pub use config::{RedisUrl, StoreConfig};
 use folder::Folder;
 use job::{Job, Task, Thread};
 use queue::Queue;
@@ -32,7 +32,7 @@ const LONGEST_LOAD: Duration = Duration::from_secs(3600);
 
 /// Every `save`, `touch` and `load` ends in exactly one event, after which its pages are neither read nor written.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum StoreEvent {
     /// The store has this many leading pages.
     Saved { id: u64, pages: usize },
     /// The entries that were found to be absent, in the order given. A failure leaves the list short.
@@ -43,7 +43,7 @@ pub enum Event {
 
 /// Totals since the start, in pages unless named otherwise.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
+pub struct StoreCounters {
     pub hits: u64,
     pub misses: u64,
     pub written: u64,
@@ -73,23 +73,23 @@ pub struct Store {
 impl Store {
     /// `on_event` must not block. It runs on the store's threads, or within a call that refuses or cancels a job.
     pub fn open(
-        config: Config,
+        config: StoreConfig,
         arena: Arc<Arena>,
-        on_event: impl Fn(Event) + Send + Sync + 'static,
+        on_event: impl Fn(StoreEvent) + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
         let store = Self { queue: Arc::new(Queue::new(Box::new(on_event))), arena };
         store.start_threads(&config).map_err(|cause| OpenError { place: config.to_string(), cause })?;
         Ok(store)
     }
 
-    fn start_threads(&self, config: &Config) -> io::Result<()> {
+    fn start_threads(&self, config: &StoreConfig) -> io::Result<()> {
         let page_bytes = self.arena.layout().page_bytes();
         for kind in [Thread::Writer].into_iter().chain([Thread::Reader; READERS]) {
             let backend: Box<dyn Backend> = match config {
-                Config::Folder { path, max_bytes } => {
+                StoreConfig::Folder { path, max_bytes } => {
                     Box::new(Folder::open(path, *max_bytes, entry::length(page_bytes))?)
                 }
-                Config::Redis(url) => Box::new(Server::new(url.clone(), entry::length(page_bytes))),
+                StoreConfig::Redis(url) => Box::new(Server::new(url.clone(), entry::length(page_bytes))),
             };
             let runner = Runner { queue: self.queue.clone(), backend, page_bytes, place: config.to_string() };
             thread::Builder::new().name("store".into()).spawn(move || runner.run(kind))?;
@@ -119,7 +119,7 @@ impl Store {
         self.queue.push(Job::new(id, Task::Load, pages, deadline, self.arena.clone()));
     }
 
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> StoreCounters {
         *self.queue.counters.lock()
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use crate::job::{Job, Task, Thread};
-use crate::{Counters, Event, READERS};
+use crate::{READERS, StoreCounters, StoreEvent};
 
 /// The jobs of each kind that may wait or run at once.
 pub const MAX_JOBS: usize = 1024;
@@ -33,12 +33,12 @@ impl State {
 pub struct Queue {
     state: Mutex<State>,
     changed: Condvar,
-    pub counters: Mutex<Counters>,
-    on_event: Box<dyn Fn(Event) + Send + Sync>,
+    pub counters: Mutex<StoreCounters>,
+    on_event: Box<dyn Fn(StoreEvent) + Send + Sync>,
 }
 
 impl Queue {
-    pub fn new(on_event: Box<dyn Fn(Event) + Send + Sync>) -> Self {
+    pub fn new(on_event: Box<dyn Fn(StoreEvent) + Send + Sync>) -> Self {
         Self { state: Mutex::default(), changed: Condvar::new(), counters: Mutex::default(), on_event }
     }
 
@@ -92,18 +92,18 @@ impl Queue {
         self.end(job, |_| {});
     }
 
-    fn end(&self, job: &Job, count: impl FnOnce(&mut Counters)) {
+    fn end(&self, job: &Job, count: impl FnOnce(&mut StoreCounters)) {
         self.announce(job, count);
         self.state.lock().jobs.retain(|(other, _)| !std::ptr::eq(&**other, job));
         self.changed.notify_all();
     }
 
     /// Gives a job's event unless it has ended. The counters include the job by then.
-    fn announce(&self, job: &Job, count: impl FnOnce(&mut Counters)) {
+    fn announce(&self, job: &Job, count: impl FnOnce(&mut StoreCounters)) {
         if let Some(event) = job.end() {
             let mut counters = self.counters.lock();
             count(&mut counters);
-            if let Event::Loaded { pages, .. } = event {
+            if let StoreEvent::Loaded { pages, .. } = event {
                 counters.hits += pages as u64;
                 counters.misses += (job.names.len() - pages) as u64;
             }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use baton_kv::{Arena, KvType, PageId, PageLayout, PageName};
-use baton_store::{Config, Event, OpenError, Store};
+use baton_store::{OpenError, Store, StoreConfig, StoreEvent};
 
 /// Only a failing test waits this long.
 pub const LONG: Duration = Duration::from_secs(60);
@@ -57,13 +57,13 @@ impl Pages {
 
 pub struct Client {
     pub store: Store,
-    pub events: Receiver<Event>,
+    pub events: Receiver<StoreEvent>,
     pub arena: Pages,
 }
 
 impl Client {
     /// With zeroed pages.
-    pub fn open(config: Config) -> Result<Self, OpenError> {
+    pub fn open(config: StoreConfig) -> Result<Self, OpenError> {
         let key_dim = PAGE_BYTES / 2;
         let layout = PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::F16 };
         let arena = Arc::new(Arena::new(layout, 256).unwrap());
@@ -75,13 +75,13 @@ impl Client {
     pub fn save(&self, pages: Range<u8>) {
         self.arena.fill(pages.clone());
         self.store.save(1, named(pages));
-        assert!(matches!(self.events.recv_timeout(LONG), Ok(Event::Saved { id: 1, .. })));
+        assert!(matches!(self.events.recv_timeout(LONG), Ok(StoreEvent::Saved { id: 1, .. })));
     }
 
     /// Gives those that are missing.
     pub fn touch(&self, pages: impl Iterator<Item = u8>) -> Vec<u8> {
         self.store.touch(3, pages.map(name).collect());
-        let Ok(Event::Touched { id: 3, missing }) = self.events.recv_timeout(LONG) else { panic!("no event") };
+        let Ok(StoreEvent::Touched { id: 3, missing }) = self.events.recv_timeout(LONG) else { panic!("no event") };
         missing.iter().map(|name| name.0[0]).collect()
     }
 
@@ -95,7 +95,9 @@ impl Client {
     pub fn load_within(&self, pages: Range<u8>, deadline: Duration) -> usize {
         pages.clone().for_each(|page| self.arena.set(page, &[0; PAGE_BYTES]));
         self.store.load(2, named(pages.clone()), deadline);
-        let Ok(Event::Loaded { id: 2, pages: loaded }) = self.events.recv_timeout(2 * LONG) else { panic!("no event") };
+        let Ok(StoreEvent::Loaded { id: 2, pages: loaded }) = self.events.recv_timeout(2 * LONG) else {
+            panic!("no event")
+        };
         for (index, page) in pages.enumerate() {
             assert_eq!(
                 self.arena.page(page),

@@ -1,6 +1,6 @@
 //! What holds for every back end.
 
-use baton_store::{Counters, Event};
+use baton_store::{StoreCounters, StoreEvent};
 
 use crate::client::{LONG, name, named};
 use crate::places::Place;
@@ -33,7 +33,7 @@ fn pages_come_back_after_a_restart_up_to_the_first_miss<P: Place>() {
     drop(writer);
     let reader = place.client();
     assert_eq!([reader.load(0..80), reader.load(70..80), reader.load(75..76), reader.load(0..0)], [70, 0, 1, 0]);
-    assert_eq!(reader.store.counters(), Counters { hits: 71, misses: 20, ..Counters::default() });
+    assert_eq!(reader.store.counters(), StoreCounters { hits: 71, misses: 20, ..StoreCounters::default() });
 }
 
 fn a_page_that_is_present_is_not_written_again<P: Place>() {
@@ -52,7 +52,7 @@ fn a_touch_follows_earlier_saves_and_tells_what_is_missing<P: Place>() {
     let events = [(); 2].map(|()| client.events.recv_timeout(LONG).unwrap());
     assert_eq!(
         events,
-        [Event::Saved { id: 1, pages: 48 }, Event::Touched { id: 2, missing: [50, 1, 0].map(name).into() }]
+        [StoreEvent::Saved { id: 1, pages: 48 }, StoreEvent::Touched { id: 2, missing: [50, 1, 0].map(name).into() }]
     );
 }
 

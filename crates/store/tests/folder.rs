@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
-use baton_store::{Config, Event};
+use baton_store::{StoreConfig, StoreEvent};
 use rustix::fs::{CWD, Mode, mkfifoat};
 
 use crate::client::{Client, ENTRY_BYTES, LONG, PAGE_BYTES, eventually, named};
@@ -123,14 +123,14 @@ fn while_the_disk_hangs_a_cancel_gives_pages_back_and_no_load_waits() {
     make_hang(&folder, 0);
     client.store.save(5, named(0..2));
     client.store.cancel(5);
-    assert_eq!(client.events.try_recv(), Ok(Event::Saved { id: 5, pages: 0 }));
+    assert_eq!(client.events.try_recv(), Ok(StoreEvent::Saved { id: 5, pages: 0 }));
 
     eventually("both readers hang", || {
         client.load_within(0..1, Duration::from_millis(20));
         client.store.counters().refused > 0
     });
     client.store.load(6, named(1..2), LONG);
-    assert_eq!(client.events.try_recv(), Ok(Event::Loaded { id: 6, pages: 0 }));
+    assert_eq!(client.events.try_recv(), Ok(StoreEvent::Loaded { id: 6, pages: 0 }));
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_full_queue_refuses_at_once_and_closing_gives_every_page_back() {
     let client = folder.client();
     make_hang(&folder, 0);
     (0..=1024).for_each(|id| client.store.save(id, named(0..2)));
-    assert_eq!(client.events.recv_timeout(LONG), Ok(Event::Saved { id: 1024, pages: 0 }));
+    assert_eq!(client.events.recv_timeout(LONG), Ok(StoreEvent::Saved { id: 1024, pages: 0 }));
     assert_eq!(client.store.counters().refused, 2);
     assert!(!client.store.close(Duration::from_millis(10)));
     assert_eq!(client.events.try_iter().count(), 1024);
@@ -153,6 +153,6 @@ fn an_unusable_folder_or_cap_is_refused_by_name() {
     let path = folder.root.path().join("file");
     fs::write(&path, "").unwrap();
     let refusal = |config| Client::open(config).err().unwrap().to_string();
-    assert!(refusal(Config::Folder { path: path.clone(), max_bytes: 1 << 20 }).contains(path.to_str().unwrap()));
-    assert!(refusal(Config::Folder { path, max_bytes: ENTRY_BYTES - 1 }).contains("holds no page"));
+    assert!(refusal(StoreConfig::Folder { path: path.clone(), max_bytes: 1 << 20 }).contains(path.to_str().unwrap()));
+    assert!(refusal(StoreConfig::Folder { path, max_bytes: ENTRY_BYTES - 1 }).contains("holds no page"));
 }

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use baton_store::Config;
+use baton_store::StoreConfig;
 use tempfile::TempDir;
 
 use crate::client::{Client, eventually, name};
 
 pub trait Place: Sized {
     fn new() -> Self;
-    fn config(&self) -> Config;
+    fn config(&self) -> StoreConfig;
     fn read(&self, page: u8) -> Vec<u8>;
     fn write(&self, page: u8, entry: &[u8]);
 
@@ -35,8 +35,8 @@ impl Place for Folder {
         Self { root: TempDir::new().unwrap(), max_bytes: 1 << 30 }
     }
 
-    fn config(&self) -> Config {
-        Config::Folder { path: self.root.path().into(), max_bytes: self.max_bytes }
+    fn config(&self) -> StoreConfig {
+        StoreConfig::Folder { path: self.root.path().into(), max_bytes: self.max_bytes }
     }
 
     fn read(&self, page: u8) -> Vec<u8> {
@@ -97,8 +97,8 @@ impl Place for Server {
         server
     }
 
-    fn config(&self) -> Config {
-        Config::Redis(self.url("secret").parse().unwrap())
+    fn config(&self) -> StoreConfig {
+        StoreConfig::Redis(self.url("secret").parse().unwrap())
     }
 
     fn read(&self, page: u8) -> Vec<u8> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_store::{Config, Event, RedisMemory, RedisUrl, check_redis};
+use baton_store::{RedisMemory, RedisUrl, StoreConfig, StoreEvent, check_redis};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::client::{Client, LONG, eventually, name, named};
@@ -48,7 +48,7 @@ fn a_frozen_server_holds_no_page_and_its_late_answers_confuse_nothing() {
     // Were each of a batch's replies waited for in turn, this would end at its deadline, with no timeout seen.
     client.save(8..72);
     client.store.load(4, named(0..4), LONG);
-    assert_eq!(client.events.try_recv(), Ok(Event::Loaded { id: 4, pages: 0 }), "loads no longer wait");
+    assert_eq!(client.events.try_recv(), Ok(StoreEvent::Loaded { id: 4, pages: 0 }), "loads no longer wait");
 
     kill_process(pid, Signal::CONT).unwrap();
     eventually("the store works again", || client.load(4..8) == 4);
@@ -83,11 +83,11 @@ fn a_server_that_evicts_only_keys_that_expire_can_evict_ours() {
 #[test]
 fn a_wrong_password_is_a_count_and_no_password_is_ever_printed() {
     let server = Server::new();
-    let client = Client::open(Config::Redis(server.url("wrong").parse().unwrap())).unwrap();
+    let client = Client::open(StoreConfig::Redis(server.url("wrong").parse().unwrap())).unwrap();
     client.save(0..1);
     assert_eq!(client.store.counters().errors, 1);
 
-    let config = Config::Redis("redis://user:hunter2@localhost:1234/3".parse().unwrap());
+    let config = StoreConfig::Redis("redis://user:hunter2@localhost:1234/3".parse().unwrap());
     let refusal = "http://user:hunter2@localhost".parse::<RedisUrl>().unwrap_err();
     assert!(!format!("{config} {config:?} {refusal}").contains("hunter2"));
     assert!("rediss://localhost".parse::<RedisUrl>().is_err());

@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Config {
-    pub kind: Kind,
+pub struct TransportConfig {
+    pub kind: TransportKind,
     /// The only address listened on.
     pub bind: IpAddr,
     /// The address that tickets tell peers to dial.
@@ -22,10 +22,10 @@ pub struct Config {
     pub patience: Duration,
 }
 
-impl Default for Config {
+impl Default for TransportConfig {
     fn default() -> Self {
         Self {
-            kind: Kind::Auto,
+            kind: TransportKind::Auto,
             bind: Ipv4Addr::LOCALHOST.into(),
             advertise: Ipv4Addr::LOCALHOST.into(),
             ports: None,
@@ -37,7 +37,7 @@ impl Default for Config {
 
 /// The value of `--transport`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum TransportKind {
     /// RDMA where both ends have it, UCX shared memory on one host, and otherwise tcp.
     #[default]
     Auto,
@@ -49,7 +49,7 @@ pub enum Kind {
     Tcp,
 }
 
-impl Kind {
+impl TransportKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -60,7 +60,7 @@ impl Kind {
     }
 }
 
-impl FromStr for Kind {
+impl FromStr for TransportKind {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -69,7 +69,7 @@ impl FromStr for Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for TransportKind {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(self.name())
     }
@@ -107,9 +107,9 @@ mod tests {
     #[test]
     fn flags_parse_and_print_back() {
         for text in ["auto", "rdma", "ucx", "tcp"] {
-            assert_eq!(text.parse::<Kind>().unwrap().to_string(), text);
+            assert_eq!(text.parse::<TransportKind>().unwrap().to_string(), text);
         }
-        assert!("TCP".parse::<Kind>().is_err());
+        assert!("TCP".parse::<TransportKind>().is_err());
         assert_eq!("7000-7015".parse::<PortRange>().unwrap().to_string(), "7000-7015");
         assert_eq!("7000".parse(), Ok(PortRange { first: 7000, last: 7000 }));
         for bad in ["", "0", "0-5", "9-8", "1-65536", "a-b", "1-2-3", "-5"] {

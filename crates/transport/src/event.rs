@@ -9,7 +9,7 @@ use crate::ucx;
 
 /// The end of one transfer. **The event is the fence**: after it nothing reads or writes the transfer's pages.
 #[derive(Debug)]
-pub enum Event {
+pub enum TransferEvent {
     /// `Ok` only if every committed slot arrived and its checksum matches.
     Received { id: u64, result: Result<Moved, TransferError> },
     /// `Ok` only if the receiver said that it has everything.
@@ -78,7 +78,7 @@ pub enum StartError {
     #[error("cannot listen for transfers on {address}: {cause}")]
     Listen { address: String, cause: io::Error },
     #[error("--transport {kind} is not available: {reason}")]
-    Unavailable { kind: crate::Kind, reason: String },
+    Unavailable { kind: crate::TransportKind, reason: String },
     #[error("cannot start the transport: {0}")]
     System(io::Error),
 }

@@ -16,9 +16,9 @@ use subtle::ConstantTimeEq;
 
 use crate::paths::Paths;
 use crate::protocol::{Claim, Identity, Ticket};
-use crate::ucx::{Medium, Memory};
+use crate::ucx::{Medium, PageMemory};
 use crate::wait::Bell;
-use crate::{Config, Event, Moved, TransferError};
+use crate::{Moved, TransferError, TransferEvent, TransportConfig};
 
 /// Links in each direction, each with a thread.
 pub const MAX_LINKS: usize = 512;
@@ -110,25 +110,25 @@ impl Table {
 }
 
 pub struct Hub {
-    pub config: Config,
-    pub memory: Memory,
+    pub config: TransportConfig,
+    pub memory: PageMemory,
     pub identity: Identity,
     media: Vec<Medium>,
     paths: OnceLock<Paths>,
     latest_path: Mutex<Arc<str>>,
     stopping: AtomicBool,
     table: Mutex<Table>,
-    on_event: Box<dyn Fn(Event) + Send + Sync>,
+    on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
 }
 
 impl Hub {
     /// Without `paths`, `media` are started on first use, and tcp remains if that fails.
     pub fn new(
-        config: Config,
-        memory: Memory,
+        config: TransportConfig,
+        memory: PageMemory,
         media: &[Medium],
         paths: Option<Paths>,
-        on_event: Box<dyn Fn(Event) + Send + Sync>,
+        on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
     ) -> Self {
         Self {
             latest_path: Mutex::new(config.kind.name().into()),
@@ -221,8 +221,8 @@ impl Hub {
         let mut table = self.table.lock();
         let event = match table.transfers.get(&id) {
             None => return,
-            Some(Owner::Offered { .. }) => Event::Received { id, result: Err(error) },
-            Some(Owner::Sending(link)) if link.recall(id) => Event::Sent { id, result: Err(error) },
+            Some(Owner::Offered { .. }) => TransferEvent::Received { id, result: Err(error) },
+            Some(Owner::Sending(link)) if link.recall(id) => TransferEvent::Sent { id, result: Err(error) },
             Some(Owner::Sending(link) | Owner::Receiving(link)) => return link.post(Command::Stop { id, error }),
         };
         table.transfers.remove(&id);
@@ -241,7 +241,7 @@ impl Hub {
         }
     }
 
-    pub fn announce(&self, event: Event) {
+    pub fn announce(&self, event: TransferEvent) {
         (self.on_event)(event);
     }
 
@@ -286,10 +286,10 @@ impl Owner {
         matches!(self, Self::Receiving(other) | Self::Sending(other) if Arc::ptr_eq(other, link))
     }
 
-    fn event(&self, id: u64, result: Result<Moved, TransferError>) -> Event {
+    fn event(&self, id: u64, result: Result<Moved, TransferError>) -> TransferEvent {
         match self {
-            Self::Offered { .. } | Self::Receiving(_) => Event::Received { id, result },
-            Self::Sending(_) => Event::Sent { id, result },
+            Self::Offered { .. } | Self::Receiving(_) => TransferEvent::Received { id, result },
+            Self::Sending(_) => TransferEvent::Sent { id, result },
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The receiver calls [`Transport::accept`] and hands the ticket to the sender, which calls [`Transport::open`],
 //! [`Transport::send`] as pages become ready, and [`Transport::commit`]. Each `accept` and each `open` ends in exactly
-//! one [`Event`]. No call blocks. Ids are the caller's, one space for both directions, and are not reused.
+//! one [`TransferEvent`]. No call blocks. Ids are the caller's, one space for both directions, and are not reused.
 
 mod channel;
 mod checksum;
@@ -33,15 +33,15 @@ use std::sync::Arc;
 
 use baton_kv::PageId;
 
-pub use config::{Config, Kind, PortRange};
-pub use event::{Event, Moved, StartError, TransferError};
+pub use config::{PortRange, TransportConfig, TransportKind};
+pub use event::{Moved, StartError, TransferError, TransferEvent};
 use hub::{Command, Hub};
 pub use pages::Pages;
 use paths::Paths;
-pub use probe::Probe;
+pub use probe::TransferProbe;
 use protocol::{Claim, Ticket};
 use ucx::Medium;
-pub use ucx::Memory;
+pub use ucx::PageMemory;
 
 /// Dropping it cancels every transfer, delivers their events and joins its threads.
 pub struct Transport {
@@ -52,26 +52,28 @@ pub struct Transport {
 impl Transport {
     /// `on_event` must not block. It runs on the transport's threads, or within a call that ends a transfer at once.
     pub fn start(
-        config: Config,
-        memory: impl Into<Memory>,
-        on_event: impl Fn(Event) + Send + Sync + 'static,
+        config: TransportConfig,
+        memory: impl Into<PageMemory>,
+        on_event: impl Fn(TransferEvent) + Send + Sync + 'static,
     ) -> Result<Self, StartError> {
         Self::start_with(config.kind.media(), config, memory.into(), Box::new(on_event))
     }
 
     fn start_with(
         media: &[Medium],
-        config: Config,
-        memory: Memory,
-        on_event: Box<dyn Fn(Event) + Send + Sync>,
+        config: TransportConfig,
+        memory: PageMemory,
+        on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
     ) -> Result<Self, StartError> {
         let listener = listener::bind(&config)?;
         let address = SocketAddr::new(config.advertise, listener.local_addr().map_err(StartError::System)?.port());
         let unavailable = |reason| StartError::Unavailable { kind: config.kind, reason };
         let paths = match config.kind {
-            Kind::Tcp if !config.rdma_devices.is_empty() => return Err(unavailable("RDMA devices are named".into())),
-            Kind::Tcp => Some(Paths::tcp_only()),
-            Kind::Auto if config.rdma_devices.is_empty() => {
+            TransportKind::Tcp if !config.rdma_devices.is_empty() => {
+                return Err(unavailable("RDMA devices are named".into()));
+            }
+            TransportKind::Tcp => Some(Paths::tcp_only()),
+            TransportKind::Auto if config.rdma_devices.is_empty() => {
                 // Loading swaps signal handlers for a moment, so it must not race with the rest of start-up.
                 let _ = ucx::library();
                 None
@@ -109,7 +111,7 @@ impl Transport {
         if let Err(error) =
             pages::check_list(&self.hub.memory.arena, &pages).and_then(|()| self.hub.offer(ticket.claim, pages))
         {
-            self.hub.announce(Event::Received { id, result: Err(error) });
+            self.hub.announce(TransferEvent::Received { id, result: Err(error) });
         }
         ticket.to_bytes()
     }
@@ -125,7 +127,7 @@ impl Transport {
             self.hub.open(id, ticket.clone(), move |mailbox| sender::run(&hub, &mailbox, &ticket))
         });
         if let Err(error) = opened {
-            self.hub.announce(Event::Sent { id, result: Err(error) });
+            self.hub.announce(TransferEvent::Sent { id, result: Err(error) });
         }
     }
 

@@ -13,12 +13,12 @@ use crate::channel::moved;
 use crate::hub::Hub;
 use crate::protocol::{Hello, hello};
 use crate::wait::Bell;
-use crate::{Config, StartError, receiver};
+use crate::{StartError, TransportConfig, receiver};
 
 /// Connections that have yet to say hello. One more displaces the oldest, so idle ones cannot lock peers out.
 pub const MAX_STRANGERS: usize = 64;
 
-pub fn bind(config: &Config) -> Result<TcpListener, StartError> {
+pub fn bind(config: &TransportConfig) -> Result<TcpListener, StartError> {
     let bind = |port| TcpListener::bind(SocketAddr::new(config.bind, port));
     let taken = |result: &io::Result<_>| matches!(result, Err(error) if error.kind() == ErrorKind::AddrInUse);
     let (first, last) = config.ports.map_or((0, 0), |ports| (ports.first, ports.last));

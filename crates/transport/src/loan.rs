@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_kv::{DevicePool, PageId, Slot};
+use baton_kv::{DevicePool, DeviceSlot, PageId};
 
 use crate::TransferError;
 
 /// Drop it after the transfer's fence and before its event.
 pub struct Loan {
     pool: Arc<dyn DevicePool>,
-    slots: Vec<(Slot, PageId)>,
+    slots: Vec<(DeviceSlot, PageId)>,
     /// How many leading slots have been written, and verified.
     filled: usize,
 }
@@ -24,14 +24,14 @@ impl Loan {
     pub fn for_writing(pool: &Arc<dyn DevicePool>, pages: &[PageId]) -> Option<Self> {
         let mut loan = Self::new(pool);
         for &page in pages {
-            loan.slots.push((pool.lend_empty()?, page));
+            loan.slots.push((pool.pin_empty()?, page));
         }
         Some(loan)
     }
 
     /// `None` if only the arena has the page.
-    pub fn borrow(&mut self, page: PageId) -> Option<Slot> {
-        self.pool.lend(page).inspect(|&slot| self.slots.push((slot, page)))
+    pub fn borrow(&mut self, page: PageId) -> Option<DeviceSlot> {
+        self.pool.pin(page).inspect(|&slot| self.slots.push((slot, page)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,7 +55,7 @@ impl Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         for (index, &(slot, page)) in self.slots.iter().enumerate() {
-            self.pool.give_back(slot, (index < self.filled).then_some(page));
+            self.pool.unpin(slot, (index < self.filled).then_some(page));
         }
     }
 }

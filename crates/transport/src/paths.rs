@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::protocol::Abilities;
-use crate::ucx::{Context, Inventory, Medium, Memory, Worker};
-use crate::{Config, Kind};
+use crate::ucx::{Context, Inventory, Medium, PageMemory, Worker};
+use crate::{TransportConfig, TransportKind};
 
 /// The most bytes of a page that travel together. `None` is plain tcp.
 pub fn piece_limit(medium: Option<Medium>) -> usize {
@@ -20,7 +20,7 @@ pub struct Paths {
     contexts: Vec<(Medium, Arc<Context>)>,
 }
 
-impl Kind {
+impl TransportKind {
     pub(crate) fn media(self) -> &'static [Medium] {
         match self {
             Self::Auto => &[Medium::Verbs, Medium::SharedMemory],
@@ -38,7 +38,7 @@ impl Paths {
 
     /// Starts those of `media` that work here. Fails if none does, or if RDMA devices were named and cannot be used.
     /// Without `memory`, verbs carry only messages.
-    pub fn with_ucx(config: &Config, media: &[Medium], memory: Option<&Memory>) -> Result<Self, String> {
+    pub fn with_ucx(config: &TransportConfig, media: &[Medium], memory: Option<&PageMemory>) -> Result<Self, String> {
         let inventory = Inventory::take().map_err(|error| error.to_string())?;
         let (mut contexts, mut failures) = (Vec::new(), Vec::new());
         for &medium in media {
@@ -66,7 +66,7 @@ impl Paths {
             return Err(failures.join("; "));
         }
         let abilities = Abilities {
-            tcp: config.kind == Kind::Auto,
+            tcp: config.kind == TransportKind::Auto,
             media: contexts.iter().map(|(medium, _)| *medium).collect(),
             ucx_version: [inventory.version[0], inventory.version[1]],
             host: host(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 
-use crate::{Config, Event, Moved, StartError, TransferError, Transport};
+use crate::{Moved, StartError, TransferError, TransferEvent, Transport, TransportConfig};
 
 /// Pages of 512 KiB. Both ends must agree, so this and `PAGES` are part of the worker protocol.
 const LAYOUT: PageLayout =
@@ -16,16 +16,16 @@ const ROUNDS: usize = 3;
 const ROUND_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Either end of one measurement. Dropping it cancels what is left.
-pub struct Probe {
+pub struct TransferProbe {
     transport: Transport,
-    events: mpsc::Receiver<Event>,
+    events: mpsc::Receiver<TransferEvent>,
 }
 
-impl Probe {
-    /// The longest that [`Probe::send`] waits.
+impl TransferProbe {
+    /// The longest that [`TransferProbe::send`] waits.
     pub const TIMEOUT: Duration = ROUND_TIMEOUT.saturating_mul(ROUNDS as u32);
 
-    pub fn start(config: Config) -> Result<Self, StartError> {
+    pub fn start(config: TransportConfig) -> Result<Self, StartError> {
         let arena = Arena::new(LAYOUT, PAGES as usize).map_err(StartError::System)?;
         // Unwritten memory is one shared page of zeros, which would be read faster than any real pool.
         // SAFETY: the range is the whole mapping, and nothing else has the arena yet.
@@ -56,7 +56,7 @@ impl Probe {
         self.transport.send(id, pages());
         self.transport.commit(id);
         let event = self.events.recv_timeout(ROUND_TIMEOUT).map_err(|_| TransferError::silence(ROUND_TIMEOUT))?;
-        let (Event::Sent { result, .. } | Event::Received { result, .. }) = event;
+        let (TransferEvent::Sent { result, .. } | TransferEvent::Received { result, .. }) = event;
         Ok((result?, start.elapsed()))
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use baton_kernels::Result;
-use baton_kv::{Arena, DevicePool, PageId, Slot};
+use baton_kv::{Arena, DevicePool, DeviceSlot, PageId};
 use parking_lot::Mutex;
 
 use crate::driver::{Address, Context, DeviceMemory, Hardware, PinnedArena, Stream};
@@ -60,22 +60,23 @@ impl DevicePool for Slots {
         pages.iter().for_each(|&page| residency.forget(page));
     }
 
-    fn lend(&self, page: PageId) -> Option<Slot> {
-        self.residency.lock().lend(page).map(Slot)
+    fn pin(&self, page: PageId) -> Option<DeviceSlot> {
+        self.residency.lock().lend(page).map(DeviceSlot)
     }
 
-    fn lend_empty(&self) -> Option<Slot> {
-        self.residency.lock().lend_empty().map(Slot)
+    fn pin_empty(&self) -> Option<DeviceSlot> {
+        self.residency.lock().lend_empty().map(DeviceSlot)
     }
 
-    fn copy_to_arena(&self, copies: &[(Slot, PageId)]) -> io::Result<()> {
-        let copy = |&(slot, page): &(Slot, PageId)| self.arena.download(self.address(slot.0), page, &self.arrivals);
+    fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()> {
+        let copy =
+            |&(slot, page): &(DeviceSlot, PageId)| self.arena.download(self.address(slot.0), page, &self.arrivals);
         let queued = copies.iter().try_for_each(copy);
         // Also after an error, since the pages may then be reused.
         queued.and(self.arrivals.synchronize()).map_err(io::Error::other)
     }
 
-    fn give_back(&self, slot: Slot, filled: Option<PageId>) {
+    fn unpin(&self, slot: DeviceSlot, filled: Option<PageId>) {
         self.residency.lock().give_back(slot.0, filled);
     }
 }

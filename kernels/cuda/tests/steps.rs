@@ -4,7 +4,7 @@ use std::sync::{Barrier, Mutex};
 
 use baton_cuda::Options;
 use baton_kernels::{PageWork, View};
-use baton_kv::{Arena, Slot};
+use baton_kv::{Arena, DeviceSlot};
 use cudarc::driver::result::{self, stream};
 
 use crate::attention::{Chunk, SHORT, TOLERANCE, contents, outputs};
@@ -59,9 +59,9 @@ fn pages_delivered_to_the_pool_reach_the_arena_and_are_not_fetched_again() {
     to.select().unwrap();
     let card = stream::create(stream::StreamKind::NonBlocking).unwrap();
     for &page in &pages {
-        assert_eq!(to.lend(page), None);
-        let (source, target) = (from.lend(page).unwrap(), to.lend_empty().unwrap());
-        let offset = |slot: Slot| u64::from(slot.0) * page_bytes as u64;
+        assert_eq!(to.pin(page), None);
+        let (source, target) = (from.pin(page).unwrap(), to.pin_empty().unwrap());
+        let offset = |slot: DeviceSlot| u64::from(slot.0) * page_bytes as u64;
         // SAFETY: both slots are lent.
         unsafe {
             result::memcpy_dtod_async(to.base() + offset(target), from.base() + offset(source), page_bytes, card)
@@ -69,8 +69,8 @@ fn pages_delivered_to_the_pool_reach_the_arena_and_are_not_fetched_again() {
             stream::synchronize(card).unwrap();
         }
         to.copy_to_arena(&[(target, page)]).unwrap();
-        from.give_back(source, None);
-        to.give_back(target, Some(page));
+        from.unpin(source, None);
+        to.unpin(target, Some(page));
     }
     assert!(contents(&arena) == contents(&computed));
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use baton_engine::{Device, Isa, Quantize, SelfTest};
 use baton_sched::WritePolicy;
 use baton_store::RedisUrl;
-use baton_transport::{Kind, PortRange};
+use baton_transport::{PortRange, TransportKind};
 use baton_wire::internal::Role;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
@@ -141,7 +141,7 @@ pub struct EngineArgs {
 
     /// How pages travel: auto, rdma, ucx or tcp
     #[arg(long, default_value = "auto", help_heading = "Transfer")]
-    pub transport: Kind,
+    pub transport: TransportKind,
     /// The RDMA devices to use, such as mlx5_0:1, separated by commas [default: those nearest to the GPU, or all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Transfer")]
     pub rdma_devices: Vec<String>,

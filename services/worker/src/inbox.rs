@@ -58,8 +58,8 @@ pub enum Input {
     /// The sender of an incoming transfer refused it or is gone.
     PeerFailed(TransferId, String),
     /// With when it happened, since the engine may be in a step.
-    Transport(baton_transport::Event, Instant),
-    Store(baton_store::Event),
+    Transport(baton_transport::TransferEvent, Instant),
+    Store(baton_store::StoreEvent),
     Admin(admin_request::Kind, oneshot::Sender<Result<AdminReply, Status>>),
     /// A rank of the group is gone.
     EngineFailed(String),

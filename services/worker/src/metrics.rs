@@ -17,7 +17,7 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Snapshot {
     pub load: Load,
     pub counters: Counters,
-    pub storage: baton_store::Counters,
+    pub storage: baton_store::StoreCounters,
 }
 
 /// The series that are not part of a [`Snapshot`]. Clones share them.

@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use baton_transport::{Config, Probe};
+use baton_transport::{TransferProbe, TransportConfig};
 use baton_wire::internal::ProbeReply;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
 pub struct Prober {
-    config: Config,
+    config: TransportConfig,
     turn: Arc<Semaphore>,
 }
 
 impl Prober {
-    pub fn new(config: Config) -> Self {
+    pub fn new(config: TransportConfig) -> Self {
         // The worker's own transport may hold the only port of the range, and a sender is not dialled.
-        Self { config: Config { ports: None, ..config }, turn: Arc::new(Semaphore::new(1)) }
+        Self { config: TransportConfig { ports: None, ..config }, turn: Arc::new(Semaphore::new(1)) }
     }
 
     pub async fn send(&self, tickets: Vec<Vec<u8>>) -> Result<ProbeReply, Status> {
@@ -25,7 +25,7 @@ impl Prober {
         let run = move || -> anyhow::Result<ProbeReply> {
             // Held here, because the probe goes on when its caller hangs up.
             let _turn = turn;
-            let (moved, time) = Probe::start(config)?.send(&tickets)?;
+            let (moved, time) = TransferProbe::start(config)?.send(&tickets)?;
             Ok(ProbeReply { transport: moved.path.to_string(), bytes: moved.bytes, seconds: time.as_secs_f64() })
         };
         let outcome = tokio::task::spawn_blocking(run).await.map_err(|error| Status::internal(error.to_string()))?;

@@ -10,12 +10,12 @@ use baton_engine::{
     Checkpoint, Chunk, Device, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, OutputSpec, Pick, Sample,
     SelfTest, Step,
 };
-use baton_kv::{PageId, Pool};
+use baton_kv::{PageId, PagePool};
 use baton_protocol::StepCost;
 use baton_sched::{Limits, Scheduler};
 use baton_store::Store;
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
-use baton_transport::{Memory, Transport};
+use baton_transport::{PageMemory, Transport};
 use baton_wire::internal::{Model, Pairing, SamplingDefaults, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 
@@ -92,7 +92,7 @@ pub fn start(Context { args, folders, address, status, security, secret }: Conte
     let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
     status.watch(card.clone(), engine.progress());
     let driver = Driver::new(Parts {
-        scheduler: Scheduler::new(limits, Pool::new(info.pages, info.resident_pages)),
+        scheduler: Scheduler::new(limits, PagePool::new(info.pages, info.resident_pages)),
         grammars: Grammars::new(grammars, inbox.clone(), status.metrics().clone())?,
         images: images.transpose()?,
         speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
@@ -216,27 +216,29 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
 }
 
-pub fn transport_config(args: &WorkerArgs, advertise: IpAddr) -> baton_transport::Config {
-    baton_transport::Config {
+pub fn transport_config(args: &WorkerArgs, advertise: IpAddr) -> baton_transport::TransportConfig {
+    baton_transport::TransportConfig {
         kind: args.engine.transport,
         bind: args.host,
         advertise,
         ports: args.engine.transfer_ports,
         rdma_devices: args.engine.rdma_devices.clone(),
-        ..baton_transport::Config::default()
+        ..baton_transport::TransportConfig::default()
     }
 }
 
 fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, inbox: Inbox) -> Result<Transport> {
     let (config, memory) =
-        (transport_config(args, address.ip()), Memory { arena: engine.arena(), device: engine.device_pool() });
+        (transport_config(args, address.ip()), PageMemory { arena: engine.arena(), device: engine.device_pool() });
     Ok(Transport::start(config, memory, move |event| inbox.send(Input::Transport(event, Instant::now())))?)
 }
 
 fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<Option<Store>> {
     let config = match (&flags.cache_dir, &flags.cache_redis) {
-        (Some(path), _) => baton_store::Config::Folder { path: path.clone(), max_bytes: flags.cache_dir_size as u64 },
-        (None, Some(url)) => baton_store::Config::Redis(url.clone()),
+        (Some(path), _) => {
+            baton_store::StoreConfig::Folder { path: path.clone(), max_bytes: flags.cache_dir_size as u64 }
+        }
+        (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
     Ok(Some(Store::open(config, engine.arena(), move |event| inbox.send(Input::Store(event)))?))

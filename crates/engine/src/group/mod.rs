@@ -69,7 +69,7 @@ pub struct RankConfig {
     pub reports: bool,
     pub model: PathBuf,
     pub options: EngineOptions,
-    pub transport: baton_transport::Config,
+    pub transport: baton_transport::TransportConfig,
 }
 
 fn lost(what: impl Display, cause: impl Display) -> Error {

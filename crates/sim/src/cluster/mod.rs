@@ -151,9 +151,9 @@ impl Cluster {
     /// What is still held, if anything: a job, a page, a transfer or a booking.
     pub fn leftovers(&self) -> Option<String> {
         let held = self.nodes.iter().enumerate().filter(|(_, node)| node.alive).find_map(|(index, node)| {
-            let census = node.scheduler.pool().census();
-            let clean = node.scheduler.is_idle() && census.in_use + census.quarantined == 0;
-            (!clean).then(|| format!("node {index} has {} jobs and {census:?}", node.scheduler.jobs()))
+            let counts = node.scheduler.pool().counts();
+            let clean = node.scheduler.is_idle() && counts.in_use + counts.quarantined == 0;
+            (!clean).then(|| format!("node {index} has {} jobs and {counts:?}", node.scheduler.jobs()))
         });
         held.or_else(|| self.routers.iter().any(Router::has_bookings).then(|| "a router has load booked".into()))
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use baton_kv::{CacheChanges, PageId, PageName, Pool};
+use baton_kv::{CacheChanges, PageId, PageName, PagePool};
 use baton_protocol::StepCost;
 use baton_routing::placement::{Role, Status};
 use baton_routing::recovery::{self, LegId};
@@ -93,7 +93,7 @@ pub struct Node {
 impl Node {
     pub fn new(spec: &NodeSpec, keep_contents: bool) -> Self {
         Self {
-            scheduler: Scheduler::new(spec.limits, Pool::new(spec.pages, spec.resident_pages)),
+            scheduler: Scheduler::new(spec.limits, PagePool::new(spec.pages, spec.resident_pages)),
             memory: Memory::new(if keep_contents { spec.pages } else { 0 }, spec.limits.page_tokens),
             role: spec.role,
             spec: spec.clone(),
@@ -132,7 +132,7 @@ impl Node {
             waiting: (self.scheduler.jobs() - running) as u32,
             queued: self.scheduler.queued() as u32,
             prefill_backlog: self.scheduler.prefill_backlog() as u64,
-            used_tokens: (self.scheduler.pool().census().in_use * self.spec.limits.page_tokens) as u64,
+            used_tokens: (self.scheduler.pool().counts().in_use * self.spec.limits.page_tokens) as u64,
             cost: self.learned,
             transfer_byte: Some(TRANSFER_BYTE),
             adapters: Vec::new(),
@@ -171,7 +171,7 @@ impl Cluster {
 
         let node = &self.nodes[index];
         if self.config.check {
-            assert_eq!(node.scheduler.pool().census(), node.scheduler.pool().recount(), "node {index}'s pages");
+            assert_eq!(node.scheduler.pool().counts(), node.scheduler.pool().recount(), "node {index}'s pages");
         }
         let poll = node.drain.map(|_| now + LINGER / 4);
         let deadline = node.scheduler.next_deadline().into_iter().chain(poll).min();

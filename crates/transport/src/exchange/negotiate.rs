@@ -13,7 +13,7 @@ use crate::channel::moved;
 use crate::paths::Paths;
 use crate::protocol::{Abilities, decode, encode};
 use crate::ucx::{Endpoint, Medium, Worker};
-use crate::{Config, Kind, StartError};
+use crate::{StartError, TransportConfig, TransportKind};
 
 const PAUSE: Duration = Duration::from_micros(200);
 
@@ -24,13 +24,13 @@ pub struct RankPaths {
 }
 
 impl RankPaths {
-    pub fn new(config: &Config) -> Result<Self, StartError> {
+    pub fn new(config: &TransportConfig) -> Result<Self, StartError> {
         // Shared memory has the least delay. UCX's tcp is left out: it may hold sent bytes until it is next polled.
         let paths = match config.kind {
-            Kind::Tcp => Paths::tcp_only(),
-            Kind::Rdma => Paths::with_ucx(config, &[Medium::Verbs], None)
+            TransportKind::Tcp => Paths::tcp_only(),
+            TransportKind::Rdma => Paths::with_ucx(config, &[Medium::Verbs], None)
                 .map_err(|reason| StartError::Unavailable { kind: config.kind, reason })?,
-            Kind::Auto | Kind::Ucx => {
+            TransportKind::Auto | TransportKind::Ucx => {
                 let paths = Paths::with_ucx(config, &[Medium::SharedMemory, Medium::Verbs], None);
                 let mut paths = paths.unwrap_or_else(|_| Paths::tcp_only());
                 paths.abilities.tcp = true;

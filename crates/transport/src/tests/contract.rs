@@ -11,7 +11,7 @@ use super::node::{Node, PAGE_BYTES, POOL, Path, eventually, ids};
 use crate::TransferError::{Cancelled, Invalid, Link, Refused};
 use crate::protocol::Ticket;
 use crate::ucx::Medium;
-use crate::{Config, Event, PortRange};
+use crate::{PortRange, TransferEvent, TransportConfig};
 
 fn pair(path: Path) -> (Node, Node) {
     (Node::new(path, 1), Node::new(path, 2))
@@ -65,7 +65,7 @@ pub fn many_transfers_cross_in_both_directions(path: Path) {
     }
     for (node, other) in [(&left, 2), (&right, 1)] {
         for _ in 0..32 {
-            let (Event::Received { result, .. } | Event::Sent { result, .. }) = node.event();
+            let (TransferEvent::Received { result, .. } | TransferEvent::Sent { result, .. }) = node.event();
             assert_eq!(result.unwrap().pages, 1);
         }
         assert!((0..16).all(|page| node.holds(16 + page, other, page)));
@@ -170,7 +170,7 @@ pub fn waiting_for_the_caller_is_not_silence(path: Path) {
 pub fn a_receiver_restarted_on_its_port_is_a_new_peer(path: Path) {
     // Below the ports that the kernel hands out, so that nothing else takes the one in question.
     let first = 20_000 + 100 * (std::process::id() % 25 * 4 + path as u32) as u16;
-    let config = Config { ports: Some(PortRange { first, last: first + 99 }), ..path.config() };
+    let config = TransportConfig { ports: Some(PortRange { first, last: first + 99 }), ..path.config() };
     let (sender, old) = (Node::new(path, 1), Node::with(path, config.clone(), 2));
     sender.copy_to(&old, 1, 0..1);
     let (address, stale) = (old.transport.address(), old.transport.accept(2, ids([1])));
@@ -194,14 +194,17 @@ pub fn dropping_a_transport_ends_its_transfers(path: Path) {
     sender.transport.send(2, ids([1]));
     eventually("the first page arrives", || receiver.holds(1, 1, 1));
     drop(receiver.transport);
-    let ends =
-        receiver.events.try_iter().map(|(Event::Received { id, result } | Event::Sent { id, result })| (id, result));
+    let ends = receiver
+        .events
+        .try_iter()
+        .map(|(TransferEvent::Received { id, result } | TransferEvent::Sent { id, result })| (id, result));
     assert_eq!(ends.collect::<BTreeMap<_, _>>(), [(1, Err(Cancelled)), (2, Err(Cancelled))].into());
     assert!(matches!(sender.sent(2), Err(Link(_))));
 }
 
 pub fn ipv6_works(path: Path) {
-    let config = Config { bind: Ipv6Addr::LOCALHOST.into(), advertise: Ipv6Addr::LOCALHOST.into(), ..path.config() };
+    let config =
+        TransportConfig { bind: Ipv6Addr::LOCALHOST.into(), advertise: Ipv6Addr::LOCALHOST.into(), ..path.config() };
     if path == Path::UcxTcp {
         // UCX skips `::1`, and must not listen on another address in its place.
         let refusal = Node::start(&[Medium::Socket], config, 1, PAGE_BYTES).err().unwrap();

@@ -9,7 +9,7 @@ use baton_kv::{Arena, KvType, PageId, PageLayout};
 
 use crate::pages::Pages;
 use crate::ucx::Medium;
-use crate::{Config, Event, Kind, Moved, StartError, TransferError, Transport};
+use crate::{Moved, StartError, TransferError, TransferEvent, Transport, TransportConfig, TransportKind};
 
 /// Only a failing test waits this long.
 pub const LONG: Duration = Duration::from_secs(60);
@@ -35,14 +35,14 @@ impl Path {
         ["tcp", "ucx/sysv", "ucx/tcp", "ucx/rc_"][self as usize]
     }
 
-    pub fn config(self) -> Config {
-        let kind = [Kind::Tcp, Kind::Ucx, Kind::Ucx, Kind::Rdma][self as usize];
-        Config { kind, patience: LONG, ..Config::default() }
+    pub fn config(self) -> TransportConfig {
+        let kind = [TransportKind::Tcp, TransportKind::Ucx, TransportKind::Ucx, TransportKind::Rdma][self as usize];
+        TransportConfig { kind, patience: LONG, ..TransportConfig::default() }
     }
 
     /// For tests that wait out a silence. Verbs are tested on an emulated machine, which is slow.
-    pub fn impatient(self) -> Config {
-        Config { patience: Duration::from_secs(if self == Self::Verbs { 15 } else { 3 }), ..self.config() }
+    pub fn impatient(self) -> TransportConfig {
+        TransportConfig { patience: Duration::from_secs(if self == Self::Verbs { 15 } else { 3 }), ..self.config() }
     }
 
     fn media(self) -> &'static [Medium] {
@@ -64,7 +64,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 
 pub struct Node {
     pub transport: Transport,
-    pub events: Receiver<Event>,
+    pub events: Receiver<TransferEvent>,
     pub pages: Pages,
     mark: u8,
 }
@@ -75,15 +75,15 @@ impl Node {
         Self::with(path, path.config(), mark)
     }
 
-    pub fn with(path: Path, config: Config, mark: u8) -> Self {
+    pub fn with(path: Path, config: TransportConfig, mark: u8) -> Self {
         Self::sized(path, config, mark, PAGE_BYTES)
     }
 
-    pub fn sized(path: Path, config: Config, mark: u8, page_bytes: usize) -> Self {
+    pub fn sized(path: Path, config: TransportConfig, mark: u8, page_bytes: usize) -> Self {
         Self::start(path.media(), config, mark, page_bytes).unwrap()
     }
 
-    pub fn start(media: &[Medium], config: Config, mark: u8, page_bytes: usize) -> Result<Self, StartError> {
+    pub fn start(media: &[Medium], config: TransportConfig, mark: u8, page_bytes: usize) -> Result<Self, StartError> {
         let _ = tracing_subscriber::fmt().with_ansi(false).with_test_writer().try_init();
         let key_dim = page_bytes / 2;
         let layout =
@@ -99,14 +99,14 @@ impl Node {
         Ok(Self { transport, events, pages, mark })
     }
 
-    pub fn event(&self) -> Event {
+    pub fn event(&self) -> TransferEvent {
         self.events.recv_timeout(LONG).expect("an event")
     }
 
     #[track_caller]
     pub fn received(&self, expected: u64) -> Outcome {
         match self.event() {
-            Event::Received { id, result } if id == expected => result,
+            TransferEvent::Received { id, result } if id == expected => result,
             other => panic!("expected the end of receiving {expected}, not {other:?}"),
         }
     }
@@ -114,7 +114,7 @@ impl Node {
     #[track_caller]
     pub fn sent(&self, expected: u64) -> Outcome {
         match self.event() {
-            Event::Sent { id, result } if id == expected => result,
+            TransferEvent::Sent { id, result } if id == expected => result,
             other => panic!("expected the end of sending {expected}, not {other:?}"),
         }
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::node::{Node, POOL, Path, eventually, ids};
 use crate::protocol::{decode, encode};
-use crate::{Event, TransferError};
+use crate::{TransferError, TransferEvent};
 
 const PATH_VARIABLE: &str = "BATON_TEST_PEER_PATH";
 const MARK: u8 = 3;
@@ -54,7 +54,7 @@ fn peer() {
                 Vec::new()
             }
             Order::Await => {
-                let (Event::Received { result, .. } | Event::Sent { result, .. }) = node.event();
+                let (TransferEvent::Received { result, .. } | TransferEvent::Sent { result, .. }) = node.event();
                 result.err().map(|error| error.to_string()).unwrap_or_default().into()
             }
         };
@@ -177,7 +177,7 @@ pub fn a_killed_receiver_fails_its_transfer(path: Path) {
     drop(peer);
     sender.transport.commit(1);
     for _ in 1..=2 {
-        assert!(matches!(sender.event(), Event::Sent { result: Err(TransferError::Link(_)), .. }));
+        assert!(matches!(sender.event(), TransferEvent::Sent { result: Err(TransferError::Link(_)), .. }));
     }
     sender.copy_to(&Node::new(path, 2), 4, 0..2);
 }
@@ -193,7 +193,7 @@ pub fn a_frozen_receiver_holds_no_page_for_long(path: Path) {
     assert!(sender.events.recv_timeout(Duration::from_millis(100)).is_err());
     sender.transport.cancel(1);
     for _ in 1..=2 {
-        assert!(matches!(sender.event(), Event::Sent { result: Err(_), .. }));
+        assert!(matches!(sender.event(), TransferEvent::Sent { result: Err(_), .. }));
     }
 
     peer.signal(Signal::CONT);

@@ -7,14 +7,14 @@ use super::node::{LONG, Node, PAGE_BYTES, Path, ids};
 use crate::listener::MAX_STRANGERS;
 use crate::protocol::hello;
 use crate::ucx::{Inventory, Medium};
-use crate::{Config, Kind, PortRange, StartError, TransferError};
+use crate::{PortRange, StartError, TransferError, TransportConfig, TransportKind};
 
-fn start(config: Config, mark: u8) -> Result<Node, StartError> {
+fn start(config: TransportConfig, mark: u8) -> Result<Node, StartError> {
     Node::start(config.kind.media(), config, mark, PAGE_BYTES)
 }
 
-fn of_kind(kind: Kind, mark: u8) -> Node {
-    start(Config { kind, patience: LONG, ..Config::default() }, mark).unwrap()
+fn of_kind(kind: TransportKind, mark: u8) -> Node {
+    start(TransportConfig { kind, patience: LONG, ..TransportConfig::default() }, mark).unwrap()
 }
 
 fn has_rdma() -> bool {
@@ -25,11 +25,11 @@ fn has_rdma() -> bool {
 fn each_pair_of_kinds_gets_the_best_path_that_both_allow() {
     let best = if has_rdma() { Path::Verbs } else { Path::SharedMemory };
     for (ours, theirs, path) in [
-        (Kind::Auto, Kind::Auto, best),
-        (Kind::Ucx, Kind::Auto, best),
-        (Kind::Ucx, Kind::Ucx, best),
-        (Kind::Auto, Kind::Tcp, Path::Tcp),
-        (Kind::Tcp, Kind::Auto, Path::Tcp),
+        (TransportKind::Auto, TransportKind::Auto, best),
+        (TransportKind::Ucx, TransportKind::Auto, best),
+        (TransportKind::Ucx, TransportKind::Ucx, best),
+        (TransportKind::Auto, TransportKind::Tcp, Path::Tcp),
+        (TransportKind::Tcp, TransportKind::Auto, Path::Tcp),
     ] {
         let moved = of_kind(ours, 1).copy_to(&of_kind(theirs, 2), 1, 0..2);
         assert!(moved.path.starts_with(path.name()), "{ours} to {theirs}: {moved:?}");
@@ -38,7 +38,7 @@ fn each_pair_of_kinds_gets_the_best_path_that_both_allow() {
 
 #[test]
 fn kinds_with_no_path_in_common_say_so() {
-    let (sender, receiver) = (of_kind(Kind::Tcp, 1), of_kind(Kind::Ucx, 2));
+    let (sender, receiver) = (of_kind(TransportKind::Tcp, 1), of_kind(TransportKind::Ucx, 2));
     sender.send_all(1, &receiver.transport.accept(1, ids([0])), 0..1);
     let outcome = sender.sent(1);
     assert!(matches!(&outcome, Err(TransferError::Link(reason)) if reason.contains("we have tcp")), "{outcome:?}");
@@ -46,17 +46,19 @@ fn kinds_with_no_path_in_common_say_so() {
 
 #[test]
 fn auto_takes_tcp_when_ucx_has_nothing_to_offer() {
-    let [sender, receiver] = [1, 2].map(|mark| Node::start(&[], Config::default(), mark, PAGE_BYTES).unwrap());
+    let [sender, receiver] = [1, 2].map(|mark| Node::start(&[], TransportConfig::default(), mark, PAGE_BYTES).unwrap());
     assert_eq!(&*sender.copy_to(&receiver, 1, 0..2).path, "tcp");
 }
 
 #[test]
 fn demanding_rdma_that_is_not_there_fails_at_start() {
-    let error = start(Config { kind: Kind::Rdma, ..Config::default() }, 1).err().map(|error| error.to_string());
+    let error = start(TransportConfig { kind: TransportKind::Rdma, ..TransportConfig::default() }, 1)
+        .err()
+        .map(|error| error.to_string());
     let expected = "--transport rdma is not available: UCX finds no active RDMA device";
     assert_eq!(error.as_ref().map(|error| error.starts_with(expected)), (!has_rdma()).then_some(true), "{error:?}");
-    for kind in [Kind::Auto, Kind::Rdma, Kind::Ucx, Kind::Tcp] {
-        let config = Config { kind, rdma_devices: vec!["absent_0".into()], ..Config::default() };
+    for kind in [TransportKind::Auto, TransportKind::Rdma, TransportKind::Ucx, TransportKind::Tcp] {
+        let config = TransportConfig { kind, rdma_devices: vec!["absent_0".into()], ..TransportConfig::default() };
         assert!(matches!(start(config, 1), Err(StartError::Unavailable { .. })), "{kind}");
     }
 }
@@ -65,7 +67,7 @@ fn demanding_rdma_that_is_not_there_fails_at_start() {
 fn a_busy_port_is_named() {
     let first = Node::new(Path::Tcp, 1);
     let port = first.transport.address().port();
-    let config = Config { ports: Some(PortRange { first: port, last: port }), ..Path::Tcp.config() };
+    let config = TransportConfig { ports: Some(PortRange { first: port, last: port }), ..Path::Tcp.config() };
     assert!(start(config, 2).err().unwrap().to_string().contains(&format!("127.0.0.1, ports {port}-{port}")));
 }
 
@@ -79,7 +81,7 @@ fn the_inventory_lists_loopback_and_shared_memory() {
 
 #[test]
 fn strangers_learn_nothing_and_cannot_crowd_out_a_peer() {
-    let receiver = Node::with(Path::Tcp, Config { patience: 10 * LONG, ..Path::Tcp.config() }, 2);
+    let receiver = Node::with(Path::Tcp, TransportConfig { patience: 10 * LONG, ..Path::Tcp.config() }, 2);
     let connect = || TcpStream::connect(receiver.transport.address()).unwrap();
     let is_shut_out = |mut socket: &TcpStream| {
         socket.set_read_timeout(Some(LONG)).unwrap();

@@ -7,8 +7,8 @@ use baton_ucx_sys::{self as sys, Ucx};
 
 use super::region::Registration;
 use super::settings::{self, Setting};
-use super::{Error, Inventory, Medium, Memory, check, library, printed};
-use crate::Config;
+use super::{Error, Inventory, Medium, PageMemory, check, library, printed};
+use crate::TransportConfig;
 
 pub struct Context {
     pub(super) ucx: &'static Ucx,
@@ -16,7 +16,7 @@ pub struct Context {
     /// By [`Region`](super::Region).
     pub(super) registrations: Vec<Registration>,
     /// What is registered.
-    pub(super) memory: Option<Memory>,
+    pub(super) memory: Option<PageMemory>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, under which UCX locks it.
@@ -25,7 +25,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub fn for_messages(medium: Medium, inventory: &Inventory, config: &Config) -> Result<Self, Error> {
+    pub fn for_messages(medium: Medium, inventory: &Inventory, config: &TransportConfig) -> Result<Self, Error> {
         let settings = match medium {
             Medium::SharedMemory => settings::shared_memory(inventory)?,
             Medium::Socket => settings::socket(inventory, config)?,

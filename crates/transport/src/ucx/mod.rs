@@ -17,7 +17,7 @@ use baton_ucx_sys::{self as sys, Ucx};
 pub use context::Context;
 pub use endpoint::Endpoint;
 pub use inventory::{Inventory, Medium, Resource, locked_memory_limit};
-pub use region::{Memory, Region, Window};
+pub use region::{PageMemory, Region, Window};
 pub use worker::{Header, Worker};
 
 #[derive(Clone, Debug, thiserror::Error)]

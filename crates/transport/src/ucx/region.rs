@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::cards::{card_of, nearest};
 use super::settings::{self, CUDA_TRANSPORT};
 use super::{Context, Error, Inventory, bytes, check, locked_memory_limit, printed};
-use crate::Config;
+use crate::TransportConfig;
 
 /// The first version that can be asked which cards reach CUDA memory.
 const OLDEST_FOR_CUDA: [u32; 3] = [1, 14, 0];
@@ -37,12 +37,12 @@ pub(super) struct Registration {
 
 /// Where a transport's pages are.
 #[derive(Clone)]
-pub struct Memory {
+pub struct PageMemory {
     pub arena: Arc<Arena>,
     pub device: Option<Arc<dyn DevicePool>>,
 }
 
-impl From<Arc<Arena>> for Memory {
+impl From<Arc<Arena>> for PageMemory {
     fn from(arena: Arc<Arena>) -> Self {
         Self { arena, device: None }
     }
@@ -50,7 +50,7 @@ impl From<Arc<Arena>> for Memory {
 
 impl Context {
     /// A context on verbs. It registers the arena, and so pins all of it, and the GPU's pool if the cards reach that.
-    pub fn for_puts(inventory: &Inventory, config: &Config, memory: &Memory) -> Result<Self, Error> {
+    pub fn for_puts(inventory: &Inventory, config: &TransportConfig, memory: &PageMemory) -> Result<Self, Error> {
         let mut cards = inventory.rdma_ports(&config.rdma_devices)?;
         // Cards that were named are all used, since a fabric may join only the cards of one rail.
         if let Some(device) = memory.device.as_ref().filter(|_| config.rdma_devices.is_empty()) {

@@ -4,7 +4,7 @@ use std::ffi::CString;
 
 use super::inventory::interface_at;
 use super::{Error, Inventory, Medium};
-use crate::Config;
+use crate::TransportConfig;
 
 /// Lets UCX tell CUDA memory from the host's. It carries nothing between processes, unlike `cuda_ipc`.
 pub(super) const CUDA_TRANSPORT: &str = "cuda_copy";
@@ -76,7 +76,7 @@ pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) ->
     settings
 }
 
-pub(super) fn verbs_for_messages(inventory: &Inventory, config: &Config) -> Result<Vec<Setting>, Error> {
+pub(super) fn verbs_for_messages(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<Setting>, Error> {
     let mut settings = verbs(inventory, &inventory.rdma_ports(&config.rdma_devices)?, false);
     // Copying a segment costs less than registering it.
     settings.push(Setting::tuned("ZCOPY_THRESH", "inf"));
@@ -96,7 +96,7 @@ pub(super) fn shared_memory(inventory: &Inventory) -> Result<Vec<Setting>, Error
     ])
 }
 
-pub(super) fn socket(inventory: &Inventory, config: &Config) -> Result<Vec<Setting>, Error> {
+pub(super) fn socket(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<Setting>, Error> {
     let address = if config.bind.is_unspecified() { config.advertise } else { config.bind };
     let interface = interface_at(address).filter(|name| inventory.devices(Medium::Socket).contains(&name.as_str()));
     let interface = interface.ok_or_else(|| Error(format!("UCX cannot listen on {address} alone")))?;

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use anyhow::Result;
-use baton_transport::{Config, Kind, Probe};
+use baton_transport::{TransferProbe, TransportConfig, TransportKind};
 use baton_wire::internal::{DescribeRequest, ProbeReply, ProbeRequest, WorkerInfo};
 use baton_wire::{Etcd, Member, Security, check_pairing, check_protocol, root_cause};
 use tokio::time::timeout;
@@ -42,7 +42,7 @@ pub async fn examine(
     // One at a time, so that they do not share this machine's link.
     for member in &members {
         let mut finding = match measure(member, security, args, &mut cards).await {
-            Ok(reply) => judge(&reply, has_rdma && args.transport != Kind::Tcp),
+            Ok(reply) => judge(&reply, has_rdma && args.transport != TransportKind::Tcp),
             Err(finding) => finding,
         };
         finding.seen = format!("{} ({}) at {}: {}", member.id, member.role, member.address, finding.seen);
@@ -77,20 +77,20 @@ async fn measure(
     let probe = listen(member, args).map_err(|error| {
         Finding::new(Problem, error, "Check --host, --advertise, --transport and --transfer-ports on this machine.")
     })?;
-    call(CALL_TIMEOUT + Probe::TIMEOUT, client.probe(ProbeRequest { tickets: probe.tickets() })).await
+    call(CALL_TIMEOUT + TransferProbe::TIMEOUT, client.probe(ProbeRequest { tickets: probe.tickets() })).await
 }
 
-fn listen(member: &Member, args: &TransferArgs) -> Result<Probe> {
+fn listen(member: &Member, args: &TransferArgs) -> Result<TransferProbe> {
     let any = if member.address.starts_with('[') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     let listening = (args.host.unwrap_or(any), 0).into();
     let own = |given| baton_worker::advertised(given, listening, Some(&member.address)).map(|address| address.ip());
-    Ok(Probe::start(Config {
+    Ok(TransferProbe::start(TransportConfig {
         kind: args.transport,
         bind: args.host.map_or_else(|| own(None), Ok)?,
         advertise: own(args.advertise.as_deref())?,
         ports: args.transfer_ports,
         rdma_devices: args.rdma_devices.clone(),
-        ..Config::default()
+        ..TransportConfig::default()
     })?)
 }
 

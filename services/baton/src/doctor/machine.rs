@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use baton_engine::Isa;
-use baton_transport::Kind;
+use baton_transport::TransportKind;
 use baton_transport::ucx::{Inventory, Medium, locked_memory_limit};
 use indicatif::HumanBytes;
 
@@ -56,14 +56,14 @@ fn ucx(inventory: &Inventory) -> Finding {
 }
 
 fn no_ucx(error: &str, args: &TransferArgs) -> Finding {
-    let verdict = if matches!(args.transport, Kind::Rdma | Kind::Ucx) { Problem } else { Note };
+    let verdict = if matches!(args.transport, TransportKind::Rdma | TransportKind::Ucx) { Problem } else { Note };
     let advice = "Only plain tcp can move pages. For shared memory and RDMA, install UCX (Debian: libucx0), \
                   and check UCX_TLS and UCX_NET_DEVICES.";
     Finding::new(verdict, error, advice)
 }
 
-fn rdma(inventory: Option<&Inventory>, transport: Kind, named: &[String]) -> Finding {
-    let verdict = if transport == Kind::Rdma || !named.is_empty() { Problem } else { Note };
+fn rdma(inventory: Option<&Inventory>, transport: TransportKind, named: &[String]) -> Finding {
+    let verdict = if transport == TransportKind::Rdma || !named.is_empty() { Problem } else { Note };
     if let Some(cause) = inventory.and_then(Inventory::unusable_rdma) {
         return Finding::new(verdict, format!("no usable device: {cause}"), "Between machines, pages move over tcp.");
     }
@@ -103,7 +103,7 @@ mod tests {
     fn rdma_devices_are_judged_as_a_worker_would() {
         let verdict = |transport: &str, named: &[String]| {
             let resources = vec![Resource { transport: transport.into(), device: "mlx5_0:1".into() }];
-            rdma(Some(&Inventory { version: [1, 22, 0], resources }), Kind::Auto, named).verdict
+            rdma(Some(&Inventory { version: [1, 22, 0], resources }), TransportKind::Auto, named).verdict
         };
         assert_eq!(
             ["mlx5_0", "mlx5_0:1", "mlx5_1"].map(|name| verdict("rc_mlx5", &[name.into()])),

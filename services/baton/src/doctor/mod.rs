@@ -11,7 +11,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use baton_store::RedisUrl;
-use baton_transport::{Kind, PortRange};
+use baton_transport::{PortRange, TransportKind};
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs};
 use clap::Args;
 
@@ -42,7 +42,7 @@ struct TransferArgs {
     advertise: Option<String>,
     /// How pages travel: auto, rdma, ucx or tcp
     #[arg(long, default_value = "auto")]
-    transport: Kind,
+    transport: TransportKind,
     /// The RDMA devices to use, such as mlx5_0:1, separated by commas [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     rdma_devices: Vec<String>,

@@ -52,7 +52,7 @@ impl Driver {
             }
             Input::Foreign(transfer) => scheduler.mark_foreign(transfer),
             Input::PeerFailed(transfer, reason) => scheduler.fail_import(transfer, reason),
-            Input::Transport(baton_transport::Event::Received { id, result }, _) => {
+            Input::Transport(baton_transport::TransferEvent::Received { id, result }, _) => {
                 let job = transfers.received(TransferId(id), &result);
                 if let (Some(leg), Ok(moved)) = (job.and_then(|job| self.legs.get_mut(&job)), &result) {
                     leg.count_received(moved.bytes);
@@ -63,18 +63,20 @@ impl Driver {
                     now,
                 );
             }
-            Input::Transport(baton_transport::Event::Sent { id, result }, at) => {
+            Input::Transport(baton_transport::TransferEvent::Sent { id, result }, at) => {
                 let job = scheduler.exporter(TransferId(id));
                 if let (Some(leg), Ok(moved)) = (job.and_then(|job| self.legs.get_mut(&job)), &result) {
                     leg.count_sent(moved.bytes);
                 }
                 scheduler.sent(TransferId(id), transfers.sent(TransferId(id), result, at), at - self.born);
             }
-            Input::Store(baton_store::Event::Loaded { id, pages }) => {
+            Input::Store(baton_store::StoreEvent::Loaded { id, pages }) => {
                 scheduler.received(TransferId(id), Ok(pages), now)
             }
-            Input::Store(baton_store::Event::Saved { id, pages }) => scheduler.saved(TransferId(id), pages),
-            Input::Store(baton_store::Event::Touched { id, missing }) => scheduler.touched(TransferId(id), missing),
+            Input::Store(baton_store::StoreEvent::Saved { id, pages }) => scheduler.saved(TransferId(id), pages),
+            Input::Store(baton_store::StoreEvent::Touched { id, missing }) => {
+                scheduler.touched(TransferId(id), missing)
+            }
             Input::Admin(call, reply) => _ = reply.send(self.administer(call)),
             Input::EngineFailed(reason) => self.failure = Some(reason),
             Input::Drain => self.begin_drain(),

@@ -211,7 +211,7 @@ impl Driver {
 
     fn load(&self) -> Load {
         let Parts { scheduler, cost, transfers, adapters, role, .. } = &self.parts;
-        let (census, running) = (scheduler.pool().census(), scheduler.running());
+        let (counts, running) = (scheduler.pool().counts(), scheduler.running());
         let (running_exports, waiting_exports) = scheduler.exports();
         let tenants = scheduler.tenant_loads().into_iter().map(|load| TenantLoad {
             id: load.tenant.id.0,
@@ -231,11 +231,11 @@ impl Driver {
             waiting_exports: waiting_exports as u32,
             prefill_backlog: scheduler.prefill_backlog() as u64,
             pages: Some(Pages {
-                total: census.total as u32,
-                free: census.free as u32,
-                cached: census.cached as u32,
-                in_use: census.in_use as u32,
-                quarantined: census.quarantined as u32,
+                total: counts.total as u32,
+                free: counts.free as u32,
+                cached: counts.cached as u32,
+                in_use: counts.in_use as u32,
+                quarantined: counts.quarantined as u32,
             }),
             transfer: Some(transfers.totals()),
             storage: transfers.has_storage().then(|| transfers.storage()).map(|counters| Storage {

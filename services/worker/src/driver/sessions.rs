@@ -1,6 +1,6 @@
 //! The routers' streams. Each gets at most one report for each turn of the loop.
 
-use baton_kv::{PageName, Pool};
+use baton_kv::{PageName, PagePool};
 use baton_sched::JobId;
 use baton_wire::internal::{CacheChanges, Event, Load, Report, event};
 use rustc_hash::FxHashMap;
@@ -62,7 +62,7 @@ impl Sessions {
     }
 
     /// Sends what is new, and returns the sessions that could not take it.
-    pub fn flush(&mut self, load: Load, pool: &Pool) -> Vec<SessionId> {
+    pub fn flush(&mut self, load: Load, pool: &PagePool) -> Vec<SessionId> {
         let changes = pool.take_changes();
         let load_changed = load != self.reported_load;
         let mut broken = Vec::new();

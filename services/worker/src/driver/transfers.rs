@@ -208,7 +208,7 @@ impl Transfers {
         }
     }
 
-    pub fn storage(&self) -> baton_store::Counters {
+    pub fn storage(&self) -> baton_store::StoreCounters {
         self.store.as_ref().map(Store::counters).unwrap_or_default()
     }
 

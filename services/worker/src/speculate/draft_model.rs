@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use baton_engine::{Chunk, Engine, OutputSpec, Pick, Sample, Step};
-use baton_kv::{Lease, Pool};
+use baton_kv::{Lease, PagePool};
 use baton_protocol::StepCost;
 
 use super::{Candidate, Prices};
@@ -25,7 +25,7 @@ pub struct Context {
 
 pub struct DraftModel {
     engine: Box<dyn Engine>,
-    pool: Pool,
+    pool: PagePool,
     cost: StepCost,
     target_vocabulary: usize,
     /// How often a guess is right.
@@ -40,7 +40,7 @@ impl DraftModel {
     pub const POOL_TOKENS: usize = 1 << 16;
 
     pub fn new(cost: StepCost, engine: Box<dyn Engine>, target_vocabulary: usize) -> Self {
-        let pool = Pool::new(engine.info().pages, engine.info().resident_pages);
+        let pool = PagePool::new(engine.info().pages, engine.info().resident_pages);
         Self { engine, pool, cost, target_vocabulary, chance: 0.7, allowance: 0.0 }
     }
 
