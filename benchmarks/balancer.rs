@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use baton_bench::plan::{Profile, Simulated, Split, simulate};
-use baton_bench::{Arrival, Block, Load, Request, Targets};
+use baton_bench::plan::{CostProfile, Simulated, Split, simulate};
+use baton_bench::{LatencyTargets, LoadRequest, PromptBlock, ScheduledRequest, Workload};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -16,20 +16,20 @@ const PHASES: [(f64, u32, u32); 2] = [(20.0, 1024, 16), (36.0, 128, 192)];
 const PROFILE: &str = r#"{"format": 1, "model": "made up", "max_length": 8192, "kv_tokens": 32768, "step": 0.025,
     "prefill": {"token": 0.002, "attention": 4e-7}, "decode": {"token": 0.0036, "attention": 2e-6}}"#;
 
-fn swinging_load() -> Load {
+fn swinging_load() -> Workload {
     let (mut rng, mut arrivals, mut at) = (StdRng::seed_from_u64(1), Vec::new(), 0.0);
     while at < 4.0 * PHASE_SECONDS {
         let (rate, tokens, output_tokens) = PHASES[(at / PHASE_SECONDS) as usize % 2];
-        let request = Request { prompt: vec![Block { id: arrivals.len() as u64, tokens }], output_tokens };
-        arrivals.push(Arrival { at: Duration::from_secs_f64(at), request });
+        let request = LoadRequest { prompt: vec![PromptBlock { id: arrivals.len() as u64, tokens }], output_tokens };
+        arrivals.push(ScheduledRequest { at: Duration::from_secs_f64(at), request });
         at -= (1.0 - rng.random::<f64>()).ln() / rate;
     }
-    Load { description: "swinging".into(), arrivals, clients: None, window: None }
+    Workload { description: "swinging".into(), arrivals, clients: None, window: None }
 }
 
 fn main() -> anyhow::Result<()> {
-    let (profile, load) = (Profile::parse(PROFILE)?, swinging_load());
-    let targets = Targets { first_token_target_ms: 5000.0, token_gap_target_ms: 100.0 };
+    let (profile, load) = (CostProfile::parse(PROFILE)?, swinging_load());
+    let targets = LatencyTargets { first_token_target_ms: 5000.0, token_gap_target_ms: 100.0 };
     let run = |prefill: u32, balance: bool| {
         let Simulated { report, role_changes: changes, .. } =
             simulate(&profile, &load, Split { prefill, decode: WORKERS - prefill, both: 0 }, targets, balance);

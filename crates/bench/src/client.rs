@@ -8,14 +8,14 @@ use reqwest::{Client, ClientBuilder, RequestBuilder, Response, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Sample, Usage};
+use crate::{ReportedUsage, RequestTiming};
 
 const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: usize = 1 << 20;
 const MAX_ERROR_CHARS: usize = 200;
 
 #[derive(Clone)]
-pub(crate) struct Server {
+pub(crate) struct ServerClient {
     client: Client,
     /// Ends in `/v1/`.
     base: Url,
@@ -26,14 +26,14 @@ pub(crate) struct Server {
 }
 
 #[derive(Deserialize)]
-struct Chunk {
-    choices: Option<Vec<Choice>>,
+struct CompletionChunk {
+    choices: Option<Vec<CompletionChoice>>,
     usage: Option<Value>,
     error: Option<Value>,
 }
 
 #[derive(Deserialize)]
-struct Choice {
+struct CompletionChoice {
     text: Option<String>,
     finish_reason: Option<String>,
 }
@@ -46,7 +46,7 @@ pub fn client_for(url: &Url) -> ClientBuilder {
     if is_local { Client::builder().no_proxy() } else { Client::builder() }
 }
 
-impl Server {
+impl ServerClient {
     pub async fn connect(url: &str, model: Option<String>, api_key: Option<String>, timeout: Duration) -> Result<Self> {
         let with_scheme = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
         let mut base = Url::parse(&with_scheme).with_context(|| format!("{url} is not a URL"))?;
@@ -62,8 +62,8 @@ impl Server {
         };
         let first = || Some(listed.first()?["id"].as_str()?.to_owned());
         server.model = model.or_else(first).context("the server lists no model; name one with --model")?;
-        let card = listed.iter().find(|card| card["id"] == server.model.as_str());
-        let length = |key| card?.pointer(key)?.as_u64()?.try_into().ok();
+        let entry = listed.iter().find(|entry| entry["id"] == server.model.as_str());
+        let length = |key| entry?.pointer(key)?.as_u64()?.try_into().ok();
         server.max_length = ["/max_model_len", "/meta/n_ctx", "/meta/n_ctx_train"].into_iter().find_map(length);
         Ok(server)
     }
@@ -100,15 +100,21 @@ impl Server {
         bail!("{}: {}", response.status(), message(&body))
     }
 
-    /// Fills `sample` as the answer streams, so that what came is kept if this future is dropped. The prompt
+    /// Fills `timing` as the answer streams, so that what came is kept if this future is dropped. The prompt
     /// is text or token ids.
-    pub async fn complete(&self, prompt: Value, max_tokens: u32, start: Instant, sample: &mut Sample) -> Result<()> {
+    pub async fn complete(
+        &self,
+        prompt: Value,
+        max_tokens: u32,
+        start: Instant,
+        timing: &mut RequestTiming,
+    ) -> Result<()> {
         let body = json!({
             "model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
             "stream": true, "stream_options": {"include_usage": true},
         });
         let request = self.client.post(self.base.join("completions")?).timeout(self.timeout).json(&body);
-        sample.sent = start.elapsed().as_secs_f64();
+        timing.sent = start.elapsed().as_secs_f64();
         let mut response = self.send(request).await?;
         let mut unread = Vec::new();
         while let Some(bytes) = response.chunk().await.map_err(cause)? {
@@ -117,9 +123,9 @@ impl Server {
             let whole = unread.iter().rposition(|byte| b"\r\n".contains(byte)).map_or(0, |at| at + 1);
             for line in unread[..whole].split(|byte| b"\r\n".contains(byte)) {
                 match line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) {
-                    Some(b"[DONE]") if sample.chunks.is_empty() => bail!("the stream held no token"),
+                    Some(b"[DONE]") if timing.chunks.is_empty() => bail!("the stream held no token"),
                     Some(b"[DONE]") => return Ok(()),
-                    Some(data) => record(data, now, sample)?,
+                    Some(data) => record(data, now, timing)?,
                     None => {}
                 }
             }
@@ -130,23 +136,24 @@ impl Server {
     }
 }
 
-fn record(data: &[u8], now: f64, sample: &mut Sample) -> Result<()> {
-    let chunk: Chunk = serde_json::from_slice(data).context("the server sent an event that is not a completion")?;
+fn record(data: &[u8], now: f64, timing: &mut RequestTiming) -> Result<()> {
+    let chunk: CompletionChunk =
+        serde_json::from_slice(data).context("the server sent an event that is not a completion")?;
     if let Some(error) = chunk.error {
         bail!(message(&error));
     }
     // A closing chunk with no text is not a token, unless it is all there is.
-    let is_token = |choice: &Choice| {
+    let is_token = |choice: &CompletionChoice| {
         choice.finish_reason.is_none()
             || choice.text.as_ref().is_some_and(|text| !text.is_empty())
-            || sample.chunks.is_empty()
+            || timing.chunks.is_empty()
     };
     if chunk.choices.iter().flatten().any(is_token) {
-        sample.chunks.push(now);
+        timing.chunks.push(now);
     }
     if let Some(usage) = chunk.usage {
         let count = |key| usage.pointer(key).and_then(Value::as_u64).unwrap_or(0);
-        sample.usage = Some(Usage {
+        timing.usage = Some(ReportedUsage {
             prompt_tokens: count("/prompt_tokens"),
             cached_tokens: count("/prompt_tokens_details/cached_tokens"),
             output_tokens: count("/completion_tokens"),

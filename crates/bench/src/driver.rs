@@ -10,17 +10,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::time::{sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use crate::client::Server;
+use crate::client::ServerClient;
 use crate::words::prompt_text;
-use crate::{Block, Clients, Load, Request, Sample};
+use crate::{Clients, LoadRequest, PromptBlock, RequestTiming, Workload};
 
 /// Keeps a client from spinning on a server that refuses at once.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 const PROGRESS_PERIOD: Duration = Duration::from_millis(250);
 
-struct Run<'a> {
-    server: &'a Server,
-    load: &'a Load,
+struct LoadRun<'a> {
+    server: &'a ServerClient,
+    load: &'a Workload,
     salt: u64,
     start: Instant,
     /// Cuts every open request short.
@@ -31,48 +31,60 @@ struct Run<'a> {
 }
 
 /// Returns the samples, and the seconds from the start that are to be measured.
-pub(crate) async fn drive(server: &Server, load: &Load, salt: u64) -> Result<(Vec<Sample>, Range<f64>)> {
+pub(crate) async fn drive(
+    server: &ServerClient,
+    load: &Workload,
+    salt: u64,
+) -> Result<(Vec<RequestTiming>, Range<f64>)> {
     warm_up(server, load).await.with_context(|| format!("a first request to {} failed", server.name()))?;
     let [next_request, ended, failed] = Default::default();
-    let run =
-        Run { server, load, salt, start: Instant::now(), stop: CancellationToken::new(), next_request, ended, failed };
+    let run = LoadRun {
+        server,
+        load,
+        salt,
+        start: Instant::now(),
+        stop: CancellationToken::new(),
+        next_request,
+        ended,
+        failed,
+    };
     let clients = load.clients.iter().flat_map(|clients| (0..clients.count).map(|_| run.client(clients)));
     let work = futures::future::join(run.arrivals(), join_all(clients));
     let bar = run.progress_bar()?;
-    let (mut samples, by_client) = tokio::select! {
-        samples = work => samples,
+    let (mut timings, by_client) = tokio::select! {
+        timings = work => timings,
         never = run.watch(&bar) => never,
     };
     bar.finish_and_clear();
-    samples.extend(by_client.into_iter().flatten());
+    timings.extend(by_client.into_iter().flatten());
     let elapsed = run.start.elapsed();
     let window = load.window.clone().unwrap_or(Duration::ZERO..elapsed);
-    Ok((samples, window.start.min(elapsed).as_secs_f64()..window.end.min(elapsed).as_secs_f64()))
+    Ok((timings, window.start.min(elapsed).as_secs_f64()..window.end.min(elapsed).as_secs_f64()))
 }
 
 /// One unmeasured request of the load's size, which shares no prefix with it.
-async fn warm_up(server: &Server, load: &Load) -> Result<()> {
-    let first = load.samples().next().context("the load holds no request")?;
-    let prompt = prompt_text(&[Block { id: 0, tokens: first.prompt_tokens().min(1024) }], rand::random());
-    server.complete(prompt.into(), first.output_tokens.min(4), Instant::now(), &mut Sample::default()).await
+async fn warm_up(server: &ServerClient, load: &Workload) -> Result<()> {
+    let first = load.representative_requests().next().context("the load holds no request")?;
+    let prompt = prompt_text(&[PromptBlock { id: 0, tokens: first.prompt_tokens().min(1024) }], rand::random());
+    server.complete(prompt.into(), first.output_tokens.min(4), Instant::now(), &mut RequestTiming::default()).await
 }
 
-impl Run<'_> {
+impl LoadRun<'_> {
     /// Each stream is read by a task of its own, so that its times do not include the reading of the others.
-    async fn send(&self, request: &Request, background: bool) -> Sample {
+    async fn send(&self, request: &LoadRequest, background: bool) -> RequestTiming {
         let (server, stop, request) = (self.server.clone(), self.stop.clone(), request.clone());
         let (salt, start) = (self.salt, self.start);
         let reading = tokio::spawn(async move {
-            let mut sample = Sample { background, ..Sample::default() };
+            let mut timing = RequestTiming { background, ..RequestTiming::default() };
             let prompt = prompt_text(&request.prompt, salt);
-            let completing = server.complete(prompt.into(), request.output_tokens, start, &mut sample);
-            sample.outcome = stop.run_until_cancelled(completing).await.map(|end| end.map_err(|e| e.to_string()));
-            sample
+            let completing = server.complete(prompt.into(), request.output_tokens, start, &mut timing);
+            timing.outcome = stop.run_until_cancelled(completing).await.map(|end| end.map_err(|e| e.to_string()));
+            timing
         });
-        let sample = reading.await.expect("reading a stream does not panic");
+        let timing = reading.await.expect("reading a stream does not panic");
         self.ended.fetch_add(1, Ordering::Relaxed);
-        self.failed.fetch_add(matches!(sample.outcome, Some(Err(_))).into(), Ordering::Relaxed);
-        sample
+        self.failed.fetch_add(matches!(timing.outcome, Some(Err(_))).into(), Ordering::Relaxed);
+        timing
     }
 
     /// False if the run was stopped first.
@@ -80,34 +92,34 @@ impl Run<'_> {
         self.stop.run_until_cancelled(sleep_until((self.start + time).into())).await.is_some()
     }
 
-    async fn arrivals(&self) -> Vec<Sample> {
+    async fn arrivals(&self) -> Vec<RequestTiming> {
         // Boxed, so that a request takes room only once its time has come.
         let sending = self.load.arrivals.iter().map(async |arrival| match self.reach(arrival.at).await {
             true => Some(Box::pin(self.send(&arrival.request, false)).await),
             false => None,
         });
-        let samples = join_all(sending).await.into_iter().flatten().collect();
+        let timings = join_all(sending).await.into_iter().flatten().collect();
         if let Some(window) = &self.load.window {
             self.reach(window.end).await;
             self.stop.cancel();
         }
-        samples
+        timings
     }
 
-    async fn client(&self, clients: &Clients) -> Vec<Sample> {
-        let mut samples = Vec::new();
+    async fn client(&self, clients: &Clients) -> Vec<RequestTiming> {
+        let mut timings = Vec::new();
         while !self.stop.is_cancelled() && clients.until.is_none_or(|until| self.start.elapsed() < until) {
             let index = self.next_request.fetch_add(1, Ordering::Relaxed);
             if clients.requests.is_some_and(|requests| index >= requests) {
                 break;
             }
-            let sample = self.send(&clients.request(index), self.load.window.is_some()).await;
-            if matches!(sample.outcome, Some(Err(_))) {
+            let timing = self.send(&clients.request(index), self.load.window.is_some()).await;
+            if matches!(timing.outcome, Some(Err(_))) {
                 sleep(PAUSE_AFTER_FAILURE).await;
             }
-            samples.push(sample);
+            timings.push(timing);
         }
-        samples
+        timings
     }
 
     fn progress_bar(&self) -> Result<ProgressBar> {

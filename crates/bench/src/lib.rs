@@ -18,8 +18,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
 pub use self::client::client_for;
-pub use self::load::{Arrival, Block, Clients, Load, LoadArgs, LoadKind, Request};
-pub use self::report::{Latency, Report, Sample, Targets, Usage};
+pub use self::load::{Clients, LoadArgs, LoadKind, LoadRequest, PromptBlock, ScheduledRequest, Workload};
+pub use self::report::{BenchReport, Latency, LatencyTargets, ReportedUsage, RequestTiming};
 pub use self::trace::Trace;
 
 #[derive(Args, Debug, Clone)]
@@ -60,12 +60,12 @@ pub struct BenchArgs {
     #[command(flatten)]
     pub load: LoadArgs,
     #[command(flatten)]
-    pub targets: Targets,
+    pub targets: LatencyTargets,
 }
 
 /// Fails, after reporting, if no request succeeded.
 pub async fn run(args: BenchArgs) -> Result<()> {
-    let mut reports = args.compare.iter().map(|path| Report::read(path)).collect::<Result<Vec<_>>>()?;
+    let mut reports = args.compare.iter().map(|path| BenchReport::read(path)).collect::<Result<Vec<_>>>()?;
     check_outputs(args.output.as_deref(), args.plot.as_deref())?;
     let measured = match &args.url {
         Some(url) => Some(measure(url, &args).await?),
@@ -89,14 +89,14 @@ pub async fn run(args: BenchArgs) -> Result<()> {
 }
 
 /// Runs the load against `url`. An interrupt ends it early, with the figures so far.
-pub async fn measure(url: &str, args: &BenchArgs) -> Result<Report> {
+pub async fn measure(url: &str, args: &BenchArgs) -> Result<BenchReport> {
     let trace = args.load.read_trace()?;
     let salt = if args.reuse_prompts { args.load.seed } else { rand::random() };
     let timeout = Duration::from_secs(args.request_timeout_seconds.into());
-    let server = client::Server::connect(url, args.model.clone(), args.api_key.clone(), timeout).await?;
+    let server = client::ServerClient::connect(url, args.model.clone(), args.api_key.clone(), timeout).await?;
     let load = args.load.build(trace.as_ref(), args.max_model_len.or(server.max_length))?;
-    let (samples, window) = driver::drive(&server, &load, salt).await?;
-    let mut report = Report::new(&samples, window, args.targets);
+    let (timings, window) = driver::drive(&server, &load, salt).await?;
+    let mut report = BenchReport::new(&timings, window, args.targets);
     report.label = args.label.clone().unwrap_or_else(|| server.name());
     (report.model, report.load) = (server.model, load.description);
     Ok(report)

@@ -82,27 +82,27 @@ pub(crate) fn positive(text: &str) -> Result<f64, String> {
 
 /// Part of a prompt. Blocks with one id hold the same tokens; a shorter one holds the first of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Block {
+pub struct PromptBlock {
     pub id: u64,
     pub tokens: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Request {
-    pub prompt: Vec<Block>,
+pub struct LoadRequest {
+    pub prompt: Vec<PromptBlock>,
     pub output_tokens: u32,
 }
 
-impl Request {
+impl LoadRequest {
     pub fn prompt_tokens(&self) -> u32 {
         self.prompt.iter().map(|block| block.tokens).sum()
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Arrival {
+pub struct ScheduledRequest {
     pub at: Duration,
-    pub request: Request,
+    pub request: LoadRequest,
 }
 
 /// Clients that each send the next request when their last one ends.
@@ -113,36 +113,36 @@ pub struct Clients {
     pub requests: Option<u32>,
     /// None starts a request after this time.
     pub until: Option<Duration>,
-    shape: Shape,
+    shape: RequestShape,
 }
 
 impl Clients {
-    pub fn request(&self, index: u32) -> Request {
+    pub fn request(&self, index: u32) -> LoadRequest {
         self.shape.request(index)
     }
 }
 
 #[derive(Debug, Clone)]
-pub struct Load {
+pub struct Workload {
     pub description: String,
     /// In order of time; each is sent whether or not earlier ones have ended.
-    pub arrivals: Vec<Arrival>,
+    pub arrivals: Vec<ScheduledRequest>,
     pub clients: Option<Clients>,
     /// Set for a mixed load: the time that is measured. The clients are then a background, cut off when it is over and
     /// the arrivals have ended.
     pub window: Option<Range<Duration>>,
 }
 
-impl Load {
+impl Workload {
     /// Every arrival, and one request of the clients, who all send the same lengths.
-    pub(crate) fn samples(&self) -> impl Iterator<Item = Request> {
+    pub(crate) fn representative_requests(&self) -> impl Iterator<Item = LoadRequest> {
         let of_clients = self.clients.iter().map(|clients| clients.request(0));
         self.arrivals.iter().map(|arrival| arrival.request.clone()).chain(of_clients)
     }
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Shape {
+struct RequestShape {
     /// Keeps the blocks of two shapes apart.
     family: u64,
     prefixes: u32,
@@ -151,16 +151,17 @@ struct Shape {
     output_tokens: u32,
 }
 
-impl Shape {
+impl RequestShape {
     fn unshared(family: u64, prompt_tokens: u32, output_tokens: u32) -> Self {
         Self { family, prefixes: 1, prefix_tokens: 0, prompt_tokens, output_tokens }
     }
 
-    fn request(&self, index: u32) -> Request {
-        let prefix = Block { id: (index % self.prefixes).into(), tokens: self.prefix_tokens };
-        let own = Block { id: self.family << 32 | u64::from(index), tokens: self.prompt_tokens - self.prefix_tokens };
+    fn request(&self, index: u32) -> LoadRequest {
+        let prefix = PromptBlock { id: (index % self.prefixes).into(), tokens: self.prefix_tokens };
+        let own =
+            PromptBlock { id: self.family << 32 | u64::from(index), tokens: self.prompt_tokens - self.prefix_tokens };
         let prompt = [prefix, own].into_iter().filter(|block| block.tokens > 0).collect();
-        Request { prompt, output_tokens: self.output_tokens }
+        LoadRequest { prompt, output_tokens: self.output_tokens }
     }
 }
 
@@ -170,7 +171,7 @@ impl LoadArgs {
     }
 
     /// `trace` is what `read_trace` gave, and `max_length` the model's longest sequence, if known.
-    pub fn build(&self, trace: Option<&Trace>, max_length: Option<u32>) -> Result<Load> {
+    pub fn build(&self, trace: Option<&Trace>, max_length: Option<u32>) -> Result<Workload> {
         let shares = self.load == LoadKind::SharedPrefix;
         ensure!(shares || self.prefixes.or(self.prefix_tokens).is_none(), "prefixes need --load shared-prefix");
         if let Some(trace) = trace {
@@ -179,7 +180,7 @@ impl LoadArgs {
         if self.load == LoadKind::Mixed {
             return self.mixed();
         }
-        let mut shape = Shape::unshared(1, self.prompt_tokens.unwrap_or(512), self.output_tokens.unwrap_or(128));
+        let mut shape = RequestShape::unshared(1, self.prompt_tokens.unwrap_or(512), self.output_tokens.unwrap_or(128));
         let mut lengths = format!("{} in, {} out", shape.prompt_tokens, shape.output_tokens);
         if shares {
             shape.prefixes = self.prefixes.unwrap_or(4);
@@ -205,17 +206,17 @@ impl LoadArgs {
                 (format!("{count} at a time, {lengths}"), Vec::new(), Some(clients))
             }
         };
-        Ok(Load { description, arrivals, clients, window: None })
+        Ok(Workload { description, arrivals, clients, window: None })
     }
 
-    fn mixed(&self) -> Result<Load> {
+    fn mixed(&self) -> Result<Workload> {
         ensure!(self.requests.is_none(), "a mixed load takes --duration-seconds, not --requests");
         let (duration, interval) = (self.duration.unwrap_or(45.0), self.rate.map_or(3.0, f64::recip));
-        let long = Shape::unshared(2, self.prompt_tokens.unwrap_or(1024), 16);
+        let long = RequestShape::unshared(2, self.prompt_tokens.unwrap_or(1024), 16);
         let times = (0..).map(|index| f64::from(index) * interval).take_while(|&at| at < duration);
-        let steady = Shape::unshared(1, 32, self.output_tokens.unwrap_or(256));
+        let steady = RequestShape::unshared(1, 32, self.output_tokens.unwrap_or(256));
         let count = self.concurrency.unwrap_or(4);
-        Ok(Load {
+        Ok(Workload {
             description: format!("{count} streams, {} in every {interval:.1} s", long.prompt_tokens),
             arrivals: arrivals(times.map(|at| at + SETTLING.as_secs_f64()), long)?,
             clients: Some(Clients { count, requests: None, until: None, shape: steady }),
@@ -223,7 +224,7 @@ impl LoadArgs {
         })
     }
 
-    fn replay(&self, trace: &Trace, max_length: Option<u32>) -> Result<Load> {
+    fn replay(&self, trace: &Trace, max_length: Option<u32>) -> Result<Workload> {
         let block_tokens = match (self.block_tokens, max_length) {
             (Some(tokens), _) => tokens,
             (None, Some(max_length)) => trace.fitting_block_tokens(max_length)?,
@@ -236,12 +237,12 @@ impl LoadArgs {
             .take_while(|arrival| self.duration.is_none_or(|end| arrival.at.as_secs_f64() < end))
             .collect();
         let description = format!("trace at {speedup}x, {block_tokens} tokens a block");
-        Ok(Load { description, arrivals, clients: None, window: None })
+        Ok(Workload { description, arrivals, clients: None, window: None })
     }
 }
 
-fn arrivals(times: impl Iterator<Item = f64>, shape: Shape) -> Result<Vec<Arrival>> {
-    let arrive = |(at, index)| Arrival { at: Duration::from_secs_f64(at), request: shape.request(index) };
+fn arrivals(times: impl Iterator<Item = f64>, shape: RequestShape) -> Result<Vec<ScheduledRequest>> {
+    let arrive = |(at, index)| ScheduledRequest { at: Duration::from_secs_f64(at), request: shape.request(index) };
     let arrivals: Vec<_> = times.zip(0..=MAX_REQUESTS as u32).map(arrive).collect();
     ensure!(
         arrivals.len() <= MAX_REQUESTS as usize,

@@ -5,12 +5,12 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::Report;
+use crate::BenchReport;
 use crate::table::figure;
 
-type Panel = (&'static str, fn(&Report) -> Option<f64>);
+type PlotPanel = (&'static str, fn(&BenchReport) -> Option<f64>);
 
-const PANELS: [Panel; 8] = [
+const PANELS: [PlotPanel; 8] = [
     ("Output tokens/s (more is better)", |r| Some(r.output_tokens_per_s)),
     ("Goodput, requests/s (more is better)", |r| Some(r.goodput_per_s)),
     ("First token p50, ms", |r| Some(r.first_token_ms?.p50)),
@@ -37,7 +37,7 @@ const VALUE_WIDTH: i32 = 70;
 const CHAR_WIDTH: i32 = 7;
 const MAX_LABEL_CHARS: usize = 32;
 
-pub(crate) fn draw(reports: &[Report]) -> Result<String> {
+pub(crate) fn draw(reports: &[BenchReport]) -> Result<String> {
     let label_width = reports.iter().map(|r| label(r).chars().count() as i32).max().unwrap_or(0) * CHAR_WIDTH + LINE;
     let panel = (label_width + BAR_WIDTH + VALUE_WIDTH, LINE * (reports.len() as i32 + 2));
     let rows = PANELS.len() / 2;
@@ -60,8 +60,8 @@ pub(crate) fn draw(reports: &[Report]) -> Result<String> {
 
 fn draw_panel(
     area: &DrawingArea<SVGBackend, Shift>,
-    (title, value): Panel,
-    reports: &[Report],
+    (title, value): PlotPanel,
+    reports: &[BenchReport],
     left: i32,
 ) -> Result<()> {
     area.draw_text(title, &text(17, HPos::Left), (left, LINE / 2))?;
@@ -77,7 +77,7 @@ fn draw_panel(
     Ok(())
 }
 
-fn label(report: &Report) -> String {
+fn label(report: &BenchReport) -> String {
     report.label.chars().filter(|c| !c.is_control()).take(MAX_LABEL_CHARS).collect()
 }
 

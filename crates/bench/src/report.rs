@@ -17,7 +17,7 @@ const MAX_ERROR_KINDS: usize = 8;
 
 #[derive(Args, Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[command(next_help_heading = "Targets")]
-pub struct Targets {
+pub struct LatencyTargets {
     /// A request counts as goodput only if its first token came within this time
     #[arg(long, default_value_t = 2000.0, value_name = "MS", value_parser = positive)]
     pub first_token_target_ms: f64,
@@ -28,11 +28,11 @@ pub struct Targets {
 
 /// What one request saw, in seconds from the start of the run.
 #[derive(Debug, Clone, Default)]
-pub struct Sample {
+pub struct RequestTiming {
     pub sent: f64,
     /// When each chunk of text came. A server may put several tokens in one.
     pub chunks: Vec<f64>,
-    pub usage: Option<Usage>,
+    pub usage: Option<ReportedUsage>,
     /// `None` if the run ended first.
     pub outcome: Option<Result<(), String>>,
     /// A steady stream of a mixed load. If there are any, gaps are theirs and first-token times are the others'.
@@ -40,7 +40,7 @@ pub struct Sample {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Usage {
+pub struct ReportedUsage {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,
@@ -74,12 +74,12 @@ impl Latency {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct BenchReport {
     pub format: u32,
     pub label: String,
     pub model: String,
     pub load: String,
-    pub targets: Targets,
+    pub targets: LatencyTargets,
     pub seconds: f64,
     pub completed: usize,
     pub failed: usize,
@@ -99,7 +99,7 @@ pub struct Report {
     pub goodput_per_s: f64,
 }
 
-impl Sample {
+impl RequestTiming {
     fn first_token_ms(&self) -> Option<f64> {
         Some(1000.0 * (self.chunks.first()? - self.sent))
     }
@@ -108,47 +108,47 @@ impl Sample {
         self.usage.map_or(self.chunks.len() as u64, |usage| usage.output_tokens)
     }
 
-    pub(crate) fn starts_in_time(&self, targets: Targets) -> bool {
+    pub(crate) fn starts_in_time(&self, targets: LatencyTargets) -> bool {
         self.first_token_ms().is_some_and(|ms| ms <= targets.first_token_target_ms)
     }
 
-    pub(crate) fn streams_in_time(&self, targets: Targets) -> bool {
+    pub(crate) fn streams_in_time(&self, targets: LatencyTargets) -> bool {
         let streaming_ms = self.chunks.first().zip(self.chunks.last()).map_or(0.0, |(a, b)| 1000.0 * (b - a));
         streaming_ms <= targets.token_gap_target_ms * self.output_tokens().saturating_sub(1) as f64
     }
 
-    fn meets(&self, targets: Targets) -> bool {
+    fn meets(&self, targets: LatencyTargets) -> bool {
         self.starts_in_time(targets) && self.streams_in_time(targets)
     }
 }
 
-impl Report {
+impl BenchReport {
     /// Measures the time in `window`. The label, model and load are left for the caller to fill in.
-    pub fn new(samples: &[Sample], window: Range<f64>, targets: Targets) -> Self {
+    pub fn new(timings: &[RequestTiming], window: Range<f64>, targets: LatencyTargets) -> Self {
         let seconds = window.end - window.start;
         let ratio = |part: f64, whole: f64| if part > 0.0 && whole > 0.0 { part / whole } else { 0.0 };
         let inside = |time: &f64| (window.start..=window.end).contains(time);
-        let completed: Vec<_> = samples.iter().filter(|sample| sample.outcome == Some(Ok(()))).collect();
-        let counted = completed.iter().filter(|sample| !sample.background || sample.chunks.last().is_some_and(inside));
-        let usage = || completed.iter().filter_map(|sample| sample.usage);
+        let completed: Vec<_> = timings.iter().filter(|timing| timing.outcome == Some(Ok(()))).collect();
+        let counted = completed.iter().filter(|timing| !timing.background || timing.chunks.last().is_some_and(inside));
+        let usage = || completed.iter().filter_map(|timing| timing.usage);
 
-        let has_background = samples.iter().any(|sample| sample.background);
-        let gaps: Vec<f64> = samples
+        let has_background = timings.iter().any(|timing| timing.background);
+        let gaps: Vec<f64> = timings
             .iter()
-            .filter(|sample| sample.background == has_background)
-            .flat_map(|sample| sample.chunks.windows(2))
+            .filter(|timing| timing.background == has_background)
+            .flat_map(|timing| timing.chunks.windows(2))
             .filter(|pair| pair[1] > window.start && pair[0] < window.end)
             .map(|pair| 1000.0 * (pair[1] - pair[0]))
             .collect();
         let stalled = gaps.iter().filter(|&&gap| gap > targets.token_gap_target_ms).sum();
 
         // A stream that was cut off has no count of its own, so chunks are weighed by the completed ones.
-        let output_tokens: u64 = completed.iter().map(|sample| sample.output_tokens()).sum();
-        let completed_chunks: usize = completed.iter().map(|sample| sample.chunks.len()).sum();
+        let output_tokens: u64 = completed.iter().map(|timing| timing.output_tokens()).sum();
+        let completed_chunks: usize = completed.iter().map(|timing| timing.chunks.len()).sum();
         let tokens_per_chunk = if completed_chunks > 0 { output_tokens as f64 / completed_chunks as f64 } else { 1.0 };
-        let chunks = samples.iter().flat_map(|sample| &sample.chunks).filter(|time| inside(time)).count();
+        let chunks = timings.iter().flat_map(|timing| &timing.chunks).filter(|time| inside(time)).count();
 
-        let errors = count_errors(samples);
+        let errors = count_errors(timings);
         Self {
             format: FORMAT,
             label: String::new(),
@@ -163,13 +163,13 @@ impl Report {
             cached_tokens: usage().map(|usage| usage.cached_tokens).sum(),
             output_tokens,
             first_token_ms: Latency::of(
-                samples.iter().filter(|s| !s.background).filter_map(Sample::first_token_ms).collect(),
+                timings.iter().filter(|s| !s.background).filter_map(RequestTiming::first_token_ms).collect(),
             ),
             stalled_share: ratio(stalled, gaps.iter().sum()),
             token_gap_ms: Latency::of(gaps),
             output_tokens_per_s: ratio(chunks as f64 * tokens_per_chunk, seconds),
             requests_per_s: ratio(counted.clone().count() as f64, seconds),
-            goodput_per_s: ratio(counted.filter(|sample| sample.meets(targets)).count() as f64, seconds),
+            goodput_per_s: ratio(counted.filter(|timing| timing.meets(targets)).count() as f64, seconds),
         }
     }
 
@@ -183,11 +183,11 @@ impl Report {
     }
 }
 
-fn count_errors(samples: &[Sample]) -> BTreeMap<String, usize> {
+fn count_errors(timings: &[RequestTiming]) -> BTreeMap<String, usize> {
     let mut errors = BTreeMap::new();
-    for error in samples.iter().filter_map(|sample| sample.outcome.as_ref()?.as_ref().err()) {
-        let has_room = errors.len() < MAX_ERROR_KINDS || errors.contains_key(error);
-        *errors.entry(if has_room { error.clone() } else { "other errors".into() }).or_default() += 1;
+    for error in timings.iter().filter_map(|timing| timing.outcome.as_ref()?.as_ref().err()) {
+        let has_space = errors.len() < MAX_ERROR_KINDS || errors.contains_key(error);
+        *errors.entry(if has_space { error.clone() } else { "other errors".into() }).or_default() += 1;
     }
     errors
 }

@@ -1,10 +1,10 @@
 //! Reports as a table, one column for each.
 
-use crate::{Latency, Report};
+use crate::{BenchReport, Latency};
 
-type Row = (&'static str, fn(&Report) -> String);
+type TableRow = (&'static str, fn(&BenchReport) -> String);
 
-const ROWS: [Row; 13] = [
+const ROWS: [TableRow; 13] = [
     ("", |r| r.label.clone()),
     ("model", |r| r.model.clone()),
     ("load", |r| r.load.clone()),
@@ -32,7 +32,7 @@ fn percentiles(latency: Option<Latency>) -> String {
     latency.map_or("-".into(), |latency| [latency.p50, latency.p99, latency.max].map(figure).join(" / "))
 }
 
-pub(crate) fn render(reports: &[Report]) -> String {
+pub(crate) fn render(reports: &[BenchReport]) -> String {
     let names = ROWS.map(|(name, _)| name.to_owned());
     let mut lines = vec![String::new(); ROWS.len()];
     for column in std::iter::once(names).chain(reports.iter().map(|report| ROWS.map(|(_, cell)| cell(report)))) {

@@ -8,14 +8,14 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Number;
 
 use crate::load::MAX_TOKENS;
-use crate::{Arrival, Block, Request};
+use crate::{LoadRequest, PromptBlock, ScheduledRequest};
 
 const BLOCK_TOKENS: u32 = 512;
 /// Keeps the ids that are made up for prompts without any away from small ones of either sign.
 const UNSHARED: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Deserialize)]
-struct Record {
+struct TraceRecord {
     /// Milliseconds.
     timestamp: f64,
     #[serde(deserialize_with = "length")]
@@ -49,7 +49,7 @@ fn length<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
 
 /// In order of time, and never empty.
 #[derive(Debug, Clone)]
-pub struct Trace(Vec<Record>);
+pub struct Trace(Vec<TraceRecord>);
 
 impl Trace {
     pub fn read(path: &Path) -> Result<Self> {
@@ -58,7 +58,7 @@ impl Trace {
 
     /// Takes JSON Lines, or one array.
     pub fn parse(text: &str) -> Result<Self> {
-        let mut records: Vec<Record> = if text.trim_start().starts_with('[') {
+        let mut records: Vec<TraceRecord> = if text.trim_start().starts_with('[') {
             serde_json::from_str(text)?
         } else {
             serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>()?
@@ -83,7 +83,7 @@ impl Trace {
     }
 
     /// Prompts and answers shrink alike, by `block_tokens / 512`, and prompts share what they shared.
-    pub fn arrivals(&self, block_tokens: u32, speedup: f64) -> impl Iterator<Item = Arrival> {
+    pub fn arrivals(&self, block_tokens: u32, speedup: f64) -> impl Iterator<Item = ScheduledRequest> {
         self.0.iter().zip(0u64..).map(move |(record, number)| {
             let length = scale(record.input_length, block_tokens);
             let starts = (0..length).step_by(block_tokens as usize);
@@ -92,10 +92,10 @@ impl Trace {
                 None => UNSHARED | number << 16 | index as u64,
             };
             let block =
-                |(index, start): (usize, u32)| Block { id: id(index), tokens: block_tokens.min(length - start) };
-            Arrival {
+                |(index, start): (usize, u32)| PromptBlock { id: id(index), tokens: block_tokens.min(length - start) };
+            ScheduledRequest {
                 at: Duration::from_secs_f64((record.timestamp - self.0[0].timestamp) / 1000.0 / speedup),
-                request: Request {
+                request: LoadRequest {
                     prompt: starts.enumerate().map(block).collect(),
                     output_tokens: scale(record.output_length, block_tokens).max(1),
                 },
@@ -104,7 +104,7 @@ impl Trace {
     }
 }
 
-impl Record {
+impl TraceRecord {
     fn check(&self) -> Result<()> {
         ensure!((0.0..1e14).contains(&self.timestamp), "`timestamp` must be in milliseconds, and not negative");
         ensure!((1..=MAX_TOKENS).contains(&self.input_length.into()), "`input_length` must be 1 to {MAX_TOKENS}");

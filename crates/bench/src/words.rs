@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::Block;
+use crate::PromptBlock;
 
 /// After a space, each is one token in the vocabularies of common models. Reports give the server's own count.
 #[rustfmt::skip]
@@ -16,7 +16,7 @@ const WORDS: [&str; 96] = [
     "work", "long", "here", "life", "under", "day", "same", "know", "last", "great", "old", "year", "water", "house", "light", "small",
 ];
 
-pub(crate) fn prompt_text(blocks: &[Block], salt: u64) -> String {
+pub(crate) fn prompt_text(blocks: &[PromptBlock], salt: u64) -> String {
     let mut text = String::new();
     for block in blocks {
         let mut seed = [0; 32];

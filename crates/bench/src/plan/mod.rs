@@ -11,13 +11,13 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, value_parser};
 
-pub use profile::Profile;
+pub use profile::CostProfile;
 pub use simulate::{Simulated, Split, simulate};
 
-use self::search::{MAX_WORKERS, Plan, Planner, Prediction};
+use self::search::{ClusterPlan, MAX_WORKERS, Planner, Prediction};
 
 use crate::table::figure;
-use crate::{LoadArgs, Targets};
+use crate::{LatencyTargets, LoadArgs};
 
 #[derive(Args, Debug, Clone)]
 #[command(group(ArgGroup::new("costs").required(true)))]
@@ -52,7 +52,7 @@ pub struct PlanArgs {
     #[command(flatten)]
     pub load: LoadArgs,
     #[command(flatten)]
-    pub targets: Targets,
+    pub targets: LatencyTargets,
 }
 
 /// Fails, after reporting, if it was to find a cluster that meets the targets and there is none.
@@ -60,10 +60,10 @@ pub async fn plan(args: PlanArgs) -> Result<()> {
     crate::check_outputs(args.save_profile.as_deref(), args.plot.as_deref())?;
     let trace = args.load.read_trace()?;
     let profile = match (&args.profile, &args.url) {
-        (Some(path), _) => Profile::read(path)?,
+        (Some(path), _) => CostProfile::read(path)?,
         (None, url) => {
             let admin_key = args.admin_key.clone().or(args.api_key.clone());
-            Profile::measure(url.as_deref().unwrap_or_default(), args.api_key.clone(), admin_key).await?
+            CostProfile::measure(url.as_deref().unwrap_or_default(), args.api_key.clone(), admin_key).await?
         }
     };
     if let Some(path) = &args.save_profile {
@@ -84,7 +84,7 @@ pub async fn plan(args: PlanArgs) -> Result<()> {
     Ok(())
 }
 
-fn describe(plan: &Plan, attainment: u8) -> String {
+fn describe(plan: &ClusterPlan, attainment: u8) -> String {
     let mut text = format!("Load: {}\n\n", plan.load);
     text += "prefill  decode  both  goodput/s  on target  tokens/s  first token p99  token gap p99\n";
     for Prediction { split: Split { prefill, decode, both }, attainment, report, .. } in &plan.predictions {

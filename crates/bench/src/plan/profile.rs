@@ -9,8 +9,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::client::Server;
-use crate::{Load, Request, Sample};
+use crate::client::ServerClient;
+use crate::{LoadRequest, RequestTiming, Workload};
 
 /// The version of a saved profile.
 const FORMAT: u32 = 1;
@@ -26,7 +26,7 @@ pub struct Rates {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Profile {
+pub struct CostProfile {
     pub format: u32,
     pub model: String,
     pub max_length: u32,
@@ -38,7 +38,7 @@ pub struct Profile {
     pub decode: Rates,
 }
 
-impl Profile {
+impl CostProfile {
     pub fn read(path: &Path) -> Result<Self> {
         Self::parse(&crate::read_text(path)?).with_context(|| format!("{} is not a usable profile", path.display()))
     }
@@ -55,13 +55,13 @@ impl Profile {
     }
 
     /// How long a request takes on an idle worker, attention aside.
-    pub(super) fn lone_seconds(&self, request: &Request) -> f64 {
+    pub(super) fn lone_seconds(&self, request: &LoadRequest) -> f64 {
         f64::from(request.prompt_tokens()) * self.prefill.token
             + f64::from(request.output_tokens) * (self.step + self.decode.token)
     }
 
-    pub(super) fn check_fits(&self, load: &Load) -> Result<()> {
-        let lengths = load.samples().map(|request| request.prompt_tokens() + request.output_tokens);
+    pub(super) fn check_fits(&self, load: &Workload) -> Result<()> {
+        let lengths = load.representative_requests().map(|request| request.prompt_tokens() + request.output_tokens);
         let longest = lengths.max().context("the load is empty")?;
         let most = self.max_length.min(self.kv_tokens / PAGE_TOKENS * PAGE_TOKENS);
         ensure!(longest <= most, "the load has a request of {longest} tokens, and a worker takes {most}");
@@ -69,7 +69,7 @@ impl Profile {
     }
 
     pub async fn measure(url: &str, api_key: Option<String>, admin_key: Option<String>) -> Result<Self> {
-        let server = Server::connect(url, None, api_key, Duration::from_secs(600)).await?;
+        let server = ServerClient::connect(url, None, api_key, Duration::from_secs(600)).await?;
         let kv_tokens = pool_tokens(&server.cluster_view(admin_key).await.context("cannot read the cluster view")?)?;
         let max_length = server.max_length.context("the server does not say how long a sequence may be")?;
         let long = 1024.min(max_length.min(kv_tokens).saturating_sub(OUTPUT_TOKENS));
@@ -112,11 +112,11 @@ fn pool_tokens(view: &Value) -> Result<u32> {
     Ok((pages * u64::from(PAGE_TOKENS)).min(1 << 26) as u32)
 }
 
-async fn send(server: &Server, prompts: &[Value], output_tokens: u32) -> Result<Vec<Sample>> {
+async fn send(server: &ServerClient, prompts: &[Value], output_tokens: u32) -> Result<Vec<RequestTiming>> {
     let start = Instant::now();
     let one = async |prompt: &Value| {
-        let mut sample = Sample::default();
-        server.complete(prompt.clone(), output_tokens, start, &mut sample).await.map(|()| sample)
+        let mut timing = RequestTiming::default();
+        server.complete(prompt.clone(), output_tokens, start, &mut timing).await.map(|()| timing)
     };
     try_join_all(prompts.iter().map(one)).await.context("a measuring request failed")
 }
@@ -132,20 +132,20 @@ fn median(mut values: Vec<f64>) -> Result<f64> {
 }
 
 /// The time between tokens of so many streams.
-async fn gap(server: &Server, streams: u32, prompt_tokens: u32) -> Result<f64> {
+async fn gap(server: &ServerClient, streams: u32, prompt_tokens: u32) -> Result<f64> {
     let prompts: Vec<Value> = (0..streams).map(|_| fresh_prompt(prompt_tokens)).collect();
     // With their prompts cached, the streams then start together.
     send(server, &prompts, 2).await?;
-    let samples = send(server, &prompts, OUTPUT_TOKENS).await?;
-    Ok(median(samples.iter().flat_map(|sample| sample.chunks.windows(2)).map(|pair| pair[1] - pair[0]).collect())?
+    let timings = send(server, &prompts, OUTPUT_TOKENS).await?;
+    Ok(median(timings.iter().flat_map(|timing| timing.chunks.windows(2)).map(|pair| pair[1] - pair[0]).collect())?
         .max(1e-6))
 }
 
-async fn first_token(server: &Server, prompt_tokens: u32) -> Result<f64> {
+async fn first_token(server: &ServerClient, prompt_tokens: u32) -> Result<f64> {
     let mut times = Vec::new();
     for _ in 0..3 {
-        let sample = send(server, &[fresh_prompt(prompt_tokens)], 2).await?.remove(0);
-        times.extend(sample.chunks.first().map(|first| first - sample.sent));
+        let timing = send(server, &[fresh_prompt(prompt_tokens)], 2).await?.remove(0);
+        times.extend(timing.chunks.first().map(|first| first - timing.sent));
     }
     median(times)
 }

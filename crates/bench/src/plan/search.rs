@@ -4,8 +4,8 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::{Profile, Simulated, Split, simulate};
-use crate::{Latency, Load, LoadArgs, LoadKind, Report, Sample, Targets, Trace};
+use super::{CostProfile, Simulated, Split, simulate};
+use crate::{BenchReport, Latency, LatencyTargets, LoadArgs, LoadKind, RequestTiming, Trace, Workload};
 
 pub(super) const MAX_WORKERS: u32 = 512;
 /// With more workers than this, evenly spaced splits are tried, and then those next to the best.
@@ -30,11 +30,11 @@ pub struct Prediction {
     pub late: f64,
     /// The share whose tokens then come too slowly.
     pub slow: f64,
-    pub report: Report,
+    pub report: BenchReport,
 }
 
 #[derive(Serialize)]
-pub(super) struct Plan {
+pub(super) struct ClusterPlan {
     pub load: String,
     pub best: Split,
     /// Whether it reaches the attainment that was asked for.
@@ -46,9 +46,9 @@ pub(super) struct Plan {
 }
 
 pub(super) struct Planner {
-    profile: Profile,
-    load: Load,
-    targets: Targets,
+    profile: CostProfile,
+    load: Workload,
+    targets: LatencyTargets,
     needed: f64,
     /// How long arrivals must go on to show a steady state.
     steady_seconds: f64,
@@ -58,16 +58,16 @@ pub(super) struct Planner {
 impl Planner {
     /// Unless `args` say how long the load is, it is made long enough to be steady.
     pub fn new(
-        profile: Profile,
+        profile: CostProfile,
         args: &LoadArgs,
         trace: Option<&Trace>,
-        targets: Targets,
+        targets: LatencyTargets,
         needed: f64,
     ) -> Result<Self> {
         let mut load = args.build(trace, Some(profile.max_length))?;
         profile.check_fits(&load)?;
-        let lone_seconds =
-            load.samples().map(|request| profile.lone_seconds(&request)).sum::<f64>() / load.samples().count() as f64;
+        let lone_seconds = load.representative_requests().map(|request| profile.lone_seconds(&request)).sum::<f64>()
+            / load.representative_requests().count() as f64;
         let steady_seconds =
             (STEADY_TARGETS * targets.first_token_target_ms / 1000.0).max(f64::from(STEADY_REQUESTS) * lone_seconds);
         if args.requests.is_none() && args.duration.is_none() && trace.is_none() && args.load != LoadKind::Mixed {
@@ -101,17 +101,17 @@ impl Planner {
         })
     }
 
-    pub fn plan(&self, workers: Option<u32>) -> Plan {
+    pub fn plan(&self, workers: Option<u32>) -> ClusterPlan {
         let predictions = workers.map_or_else(|| self.fewest(), |workers| self.splits(workers));
         self.progress.finish_and_clear();
         let Prediction { split, attainment, late, slow, .. } = *best(&predictions);
-        let Targets { first_token_target_ms, token_gap_target_ms } = self.targets;
+        let LatencyTargets { first_token_target_ms, token_gap_target_ms } = self.targets;
         let misses = [(late, "first-token", first_token_target_ms), (slow, "token-gap", token_gap_target_ms)];
         let misses = misses.into_iter().filter(|&(share, ..)| share > 0.0).map(|(share, target, ms)| {
             format!("{:.0}% of requests miss --{target}-target-ms {ms}", (100.0 * share).ceil())
         });
         let (load, sufficient) = (self.load.description.clone(), attainment >= self.needed);
-        Plan { load, best: split, sufficient, misses: misses.collect(), predictions }
+        ClusterPlan { load, best: split, sufficient, misses: misses.collect(), predictions }
     }
 
     fn predict(&self, split: Split) -> Prediction {
@@ -120,11 +120,11 @@ impl Planner {
         self.progress.inc(1);
         let offered = report.requests_per_s + report.failed as f64 / report.seconds;
         let attainment = if offered > 0.0 { report.goodput_per_s / offered } else { 0.0 };
-        let ended: Vec<&Sample> = samples.iter().filter(|sample| sample.outcome.is_some()).collect();
-        let missing = |meets: fn(&Sample, Targets) -> bool| {
+        let ended: Vec<&RequestTiming> = samples.iter().filter(|sample| sample.outcome.is_some()).collect();
+        let missing = |meets: fn(&RequestTiming, LatencyTargets) -> bool| {
             ended.iter().filter(|sample| !meets(sample, self.targets)).count() as f64 / ended.len().max(1) as f64
         };
-        let (late, slow) = (missing(Sample::starts_in_time), missing(Sample::streams_in_time));
+        let (late, slow) = (missing(RequestTiming::starts_in_time), missing(RequestTiming::streams_in_time));
         Prediction { split, attainment, late, slow, report }
     }
 
@@ -180,7 +180,7 @@ fn best(predictions: &[Prediction]) -> &Prediction {
 /// Whether more workers helped. They stop helping once a request runs as fast as it would alone.
 fn gains(fewer: &[Prediction], more: &[Prediction]) -> bool {
     let [before, after] = [fewer, more].map(|splits| &splits.last().expect("the unsplit workers are there").report);
-    let falls = |latency: fn(&Report) -> Option<Latency>| {
+    let falls = |latency: fn(&BenchReport) -> Option<Latency>| {
         latency(before).zip(latency(after)).is_some_and(|(before, after)| after.mean < 0.98 * before.mean)
     };
     before.failed > 0
@@ -201,14 +201,14 @@ mod tests {
         #[command(flatten)]
         load: LoadArgs,
         #[command(flatten)]
-        targets: Targets,
+        targets: LatencyTargets,
     }
 
     fn planner(flags: &str) -> Planner {
         let Flags { load, targets } = Flags::parse_from(["plan"].into_iter().chain(flags.split(' ')));
         let profile = r#"{"format": 1, "model": "m", "max_length": 4096, "kv_tokens": 65536, "step": 0.01,
             "prefill": {"token": 0.001, "attention": 0}, "decode": {"token": 0.004, "attention": 0}}"#;
-        Planner::new(Profile::parse(profile).unwrap(), &load, None, targets, 0.9).unwrap()
+        Planner::new(CostProfile::parse(profile).unwrap(), &load, None, targets, 0.9).unwrap()
     }
 
     #[test]
@@ -226,7 +226,7 @@ mod tests {
 
     #[test]
     fn the_plan_is_the_fewest_workers_and_its_best_split_leans_to_the_heavy_phase() {
-        let best_split = |plan: &Plan| best(plan.predictions.split_last().unwrap().1).split;
+        let best_split = |plan: &ClusterPlan| best(plan.predictions.split_last().unwrap().1).split;
         let prompts = planner("--load poisson --rate 4 --requests 120 --prompt-tokens 1000 --output-tokens 4");
         let plan = prompts.plan(None);
         assert!(plan.sufficient && best_split(&plan).prefill >= 3 * best_split(&plan).decode, "{:?}", plan.best);
@@ -277,7 +277,7 @@ mod tests {
     #[test]
     fn a_profile_of_a_later_format_or_with_no_speed_is_refused() {
         let good = serde_json::to_string(&planner("--requests 1").profile).unwrap();
-        assert!(Profile::parse(&good.replace(r#""format":1"#, r#""format":2"#)).is_err());
-        assert!(Profile::parse(&good.replace(r#""step":0.01"#, r#""step":-1"#)).is_err());
+        assert!(CostProfile::parse(&good.replace(r#""format":1"#, r#""format":2"#)).is_err());
+        assert!(CostProfile::parse(&good.replace(r#""step":0.01"#, r#""step":-1"#)).is_err());
     }
 }

@@ -9,8 +9,8 @@ use baton_sched::Limits;
 use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
 use serde::Serialize;
 
-use super::profile::{PAGE_TOKENS, Profile};
-use crate::{Load, Report, Request, Sample, Targets, Usage};
+use super::profile::{CostProfile, PAGE_TOKENS};
+use crate::{BenchReport, LatencyTargets, LoadRequest, ReportedUsage, RequestTiming, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Split {
@@ -20,13 +20,19 @@ pub struct Split {
 }
 
 pub struct Simulated {
-    pub report: Report,
-    pub samples: Vec<Sample>,
+    pub report: BenchReport,
+    pub samples: Vec<RequestTiming>,
     pub role_changes: usize,
 }
 
 /// Routers and workers have their default settings.
-pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, balance: bool) -> Simulated {
+pub fn simulate(
+    profile: &CostProfile,
+    load: &Workload,
+    split: Split,
+    targets: LatencyTargets,
+    balance: bool,
+) -> Simulated {
     let mut cluster = Cluster::new(config(profile, split, targets, balance), 0);
     let start = cluster.now();
     let arrivals = load.arrivals.len();
@@ -65,19 +71,19 @@ pub fn simulate(profile: &Profile, load: &Load, split: Split, targets: Targets, 
         }
     }
     let window = load.window.clone().unwrap_or(Duration::ZERO..cluster.now() - start);
-    let sample = |(record, &(from_client, prompt_tokens)): (&Record, &(bool, u32))| Sample {
+    let sample = |(record, &(from_client, prompt_tokens)): (&Record, &(bool, u32))| RequestTiming {
         background: from_client && load.window.is_some(),
         ..sample(record, prompt_tokens, start)
     };
-    let samples: Vec<Sample> = cluster.records().iter().zip(&from_client).map(sample).collect();
-    let report = Report::new(&samples, window.start.as_secs_f64()..window.end.as_secs_f64(), targets);
+    let samples: Vec<RequestTiming> = cluster.records().iter().zip(&from_client).map(sample).collect();
+    let report = BenchReport::new(&samples, window.start.as_secs_f64()..window.end.as_secs_f64(), targets);
     let (label, model, description) = ("simulated".into(), profile.model.clone(), load.description.clone());
-    let report = Report { label, model, load: description, ..report };
+    let report = BenchReport { label, model, load: description, ..report };
     Simulated { report, samples, role_changes: cluster.role_changes() }
 }
 
-fn config(profile: &Profile, split: Split, targets: Targets, balance: bool) -> Config {
-    let Profile { step, prefill, decode, .. } = *profile;
+fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance: bool) -> Config {
+    let CostProfile { step, prefill, decode, .. } = *profile;
     let pages = (profile.kv_tokens / PAGE_TOKENS) as usize;
     let limits = Limits {
         page_tokens: PAGE_TOKENS as usize,
@@ -115,9 +121,9 @@ fn config(profile: &Profile, split: Split, targets: Targets, balance: bool) -> C
     }
 }
 
-fn ask(request: &Request) -> Ask {
+fn ask(request: &LoadRequest) -> Ask {
     // Any run of tokens spells out its block's id, so different blocks share no page.
-    let tokens = |block: &crate::Block| {
+    let tokens = |block: &crate::PromptBlock| {
         let halves = [block.id as u32, (block.id >> 32) as u32];
         halves.into_iter().cycle().take(block.tokens as usize)
     };
@@ -125,12 +131,12 @@ fn ask(request: &Request) -> Ask {
     Ask { prompt, choices: 1, max_tokens: request.output_tokens, ..Ask::default() }
 }
 
-fn sample(record: &Record, prompt_tokens: u32, start: Duration) -> Sample {
+fn sample(record: &Record, prompt_tokens: u32, start: Duration) -> RequestTiming {
     let chunks: Vec<f64> = record.tokens[0].iter().map(|&(_, time)| (time - start).as_secs_f64()).collect();
     let (cached_tokens, output_tokens) = (record.cached_tokens as u64, chunks.len() as u64);
-    Sample {
+    RequestTiming {
         sent: (record.sent - start).as_secs_f64(),
-        usage: Some(Usage { prompt_tokens: prompt_tokens.into(), cached_tokens, output_tokens }),
+        usage: Some(ReportedUsage { prompt_tokens: prompt_tokens.into(), cached_tokens, output_tokens }),
         outcome: record.end.map(|(end, _)| if end == End::Done { Ok(()) } else { Err("refused".into()) }),
         background: false,
         chunks,

@@ -1,4 +1,4 @@
-use baton_bench::{Block, Load, Trace};
+use baton_bench::{PromptBlock, Trace, Workload};
 
 use crate::args;
 
@@ -6,7 +6,7 @@ const TRACE: &str = r#"{"timestamp": 5000, "input_length": 1100.0, "output_lengt
 
 {"timestamp": 1000, "input_length": 1024, "output_length": 256, "hash_ids": [7, 8], "note": "ignored"}"#;
 
-fn build(flags: &str) -> anyhow::Result<Load> {
+fn build(flags: &str) -> anyhow::Result<Workload> {
     args(&format!("url {flags}")).load.build(None, None)
 }
 
@@ -49,7 +49,7 @@ fn flags_that_would_do_nothing_are_refused() {
 fn a_trace_is_sorted_and_scaled_to_the_model() {
     let trace = Trace::parse(TRACE).unwrap();
     let load = args("url --trace file --speedup 2").load.build(Some(&trace), Some(161)).unwrap();
-    let block = |id, tokens| Block { id, tokens };
+    let block = |id, tokens| PromptBlock { id, tokens };
     let seen: Vec<_> =
         load.arrivals.into_iter().map(|a| (a.at.as_secs(), a.request.prompt, a.request.output_tokens)).collect();
     assert_eq!(

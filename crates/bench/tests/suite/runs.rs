@@ -7,8 +7,8 @@ use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use baton_bench::plan::Profile;
-use baton_bench::{Report, measure, run};
+use baton_bench::plan::CostProfile;
+use baton_bench::{BenchReport, measure, run};
 use serde_json::{Value, json};
 
 use crate::args;
@@ -51,7 +51,7 @@ async fn listen(app: Router) -> String {
 
 const DONE: &str = "data: [DONE]\n\n";
 
-async fn bench(url: &str, flags: &str) -> Report {
+async fn bench(url: &str, flags: &str) -> BenchReport {
     measure(url, &args(&format!("{url} --api-key key {flags}"))).await.unwrap()
 }
 
@@ -89,7 +89,7 @@ async fn a_profile_reads_the_cluster_view_under_the_urls_path() {
     let models = async || Json(json!({"data": [{"id": "tiny"}]}));
     let view = async || Json(json!({"workers": [{"role": "decode"}, {"role": "both"}]}));
     let app = Router::new().route("/llm/v1/models", get(models)).route("/llm/v1/cluster", get(view));
-    let error = Profile::measure(&format!("{}/llm", listen(app).await), None, None).await.unwrap_err();
+    let error = CostProfile::measure(&format!("{}/llm", listen(app).await), None, None).await.unwrap_err();
     assert!(error.to_string().ends_with("one worker that decodes, not 2"), "{error:#}");
 }
 
@@ -108,7 +108,7 @@ async fn a_replay_is_saved_and_plotted_beside_another() {
     let line = r#"{"timestamp": 0, "input_length": 512, "output_length": 8, "hash_ids": [1]}"#;
     std::fs::write(&trace, format!("\u{feff}{line}\r\n")).unwrap();
     run(args(&format!("{url} --api-key key --trace {trace} --label <a&b> --output {saved}"))).await.unwrap();
-    assert_eq!(Report::read(saved.as_ref()).unwrap().prompt_tokens, 64);
+    assert_eq!(BenchReport::read(saved.as_ref()).unwrap().prompt_tokens, 64);
 
     run(args(&format!("{url} --api-key key --trace {trace} --label next --compare {saved} --plot {plot}")))
         .await

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use baton_bench::Report;
-use baton_bench::plan::Profile;
+use baton_bench::BenchReport;
+use baton_bench::plan::CostProfile;
 use serde_json::Value;
 
 fn stored(name: &str) -> (PathBuf, Value) {
@@ -15,7 +15,7 @@ fn stored(name: &str) -> (PathBuf, Value) {
 #[test]
 fn a_report_and_a_profile_of_format_1_open_whole() {
     let (path, whole) = stored("report-v1.json");
-    assert_eq!(serde_json::to_value(Report::read(&path).unwrap()).unwrap(), whole);
+    assert_eq!(serde_json::to_value(BenchReport::read(&path).unwrap()).unwrap(), whole);
     let (path, whole) = stored("profile-v1.json");
-    assert_eq!(serde_json::to_value(Profile::read(&path).unwrap()).unwrap(), whole);
+    assert_eq!(serde_json::to_value(CostProfile::read(&path).unwrap()).unwrap(), whole);
 }
