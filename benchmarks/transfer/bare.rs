@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use baton_kv::{Arena, PageId};
 use baton_transport::TransportConfig;
-use baton_transport::ucx::{Context, Endpoint, Header, Inventory, Medium, Worker};
+use baton_transport::ucx::{Inventory, Medium, MessageHeader, UcxContext, UcxEndpoint, UcxWorker};
 
 const WINDOW: u64 = 16;
 
@@ -18,14 +18,14 @@ pub fn with_page<T>(arena: &Arena, page: PageId, work: impl FnOnce(&mut [u8]) ->
     work(unsafe { std::slice::from_raw_parts_mut(start, arena.layout().page_bytes()) })
 }
 
-fn context(medium: Medium) -> Result<Arc<Context>> {
-    Ok(Arc::new(Context::for_messages(medium, &Inventory::take()?, &TransportConfig::default())?))
+fn context(medium: Medium) -> Result<Arc<UcxContext>> {
+    Ok(Arc::new(UcxContext::for_messages(medium, &Inventory::take()?, &TransportConfig::default())?))
 }
 
 /// The socket carries the pages if there is no UCX path, and in any case one byte to say that all have arrived.
 pub struct Sender {
     socket: TcpStream,
-    ucx: Option<(Endpoint, Medium)>,
+    ucx: Option<(UcxEndpoint, Medium)>,
 }
 
 impl Sender {
@@ -35,7 +35,7 @@ impl Sender {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(medium.is_some())?;
         // SAFETY: the address comes from this program's own receiver.
-        let connect = |medium| anyhow::Ok((unsafe { Endpoint::connect(context(medium)?, worker, &[]) }?, medium));
+        let connect = |medium| anyhow::Ok((unsafe { UcxEndpoint::connect(context(medium)?, worker, &[]) }?, medium));
         Ok(Self { socket, ucx: medium.map(connect).transpose()? })
     }
 
@@ -51,7 +51,7 @@ impl Sender {
                         endpoint.progress()?;
                     }
                     // SAFETY: the arena outlives the endpoint, and the sender's pages never change.
-                    unsafe { endpoint.message(Header::default(), piece)? };
+                    unsafe { endpoint.message(MessageHeader::default(), piece)? };
                 }
                 anyhow::Ok(())
             })?;
@@ -65,14 +65,14 @@ impl Sender {
 
 pub struct Receiver {
     socket: TcpStream,
-    worker: Option<Worker>,
+    worker: Option<UcxWorker>,
 }
 
 impl Receiver {
     pub fn listen(medium: Option<Medium>, tell_address: impl FnOnce(&[u8])) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let worker = medium.map(|medium| anyhow::Ok(Worker::new(context(medium)?)?)).transpose()?;
-        let address = worker.as_ref().map(Worker::address).transpose()?.unwrap_or_default();
+        let worker = medium.map(|medium| anyhow::Ok(UcxWorker::new(context(medium)?)?)).transpose()?;
+        let address = worker.as_ref().map(UcxWorker::address).transpose()?.unwrap_or_default();
         tell_address(&[&listener.local_addr()?.port().to_le_bytes()[..], &address].concat());
         Ok(Self { socket: listener.accept()?.0, worker })
     }

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::pool::Books;
+use crate::pool::PoolState;
 use crate::{PageId, PageName};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
+enum LeaseKind {
     /// A sequence's pages from its first on. They become the most recently used when it lets go.
     Table,
     /// Pages that a step, a transfer or a write is touching.
@@ -17,24 +17,24 @@ enum Purpose {
 
 /// Pages that cannot be reused while this lives. Not `Clone`: a second holder is made with [`share`](Self::share).
 pub struct Lease {
-    books: Rc<RefCell<Books>>,
+    state: Rc<RefCell<PoolState>>,
     pages: Vec<PageId>,
-    purpose: Purpose,
+    kind: LeaseKind,
 }
 
 impl Lease {
-    pub(crate) fn table(books: &Rc<RefCell<Books>>, pages: Vec<PageId>) -> Self {
-        Self::new(books, pages, Purpose::Table)
+    pub(crate) fn table(state: &Rc<RefCell<PoolState>>, pages: Vec<PageId>) -> Self {
+        Self::new(state, pages, LeaseKind::Table)
     }
 
-    pub(crate) fn pin(books: &Rc<RefCell<Books>>, pages: Vec<PageId>) -> Self {
-        Self::new(books, pages, Purpose::Pin)
+    pub(crate) fn pin(state: &Rc<RefCell<PoolState>>, pages: Vec<PageId>) -> Self {
+        Self::new(state, pages, LeaseKind::Pin)
     }
 
-    fn new(books: &Rc<RefCell<Books>>, pages: Vec<PageId>, purpose: Purpose) -> Self {
-        let mut open = books.borrow_mut();
+    fn new(state: &Rc<RefCell<PoolState>>, pages: Vec<PageId>, kind: LeaseKind) -> Self {
+        let mut open = state.borrow_mut();
         pages.iter().for_each(|&page| open.hold(page));
-        Self { books: Rc::clone(books), pages, purpose }
+        Self { state: Rc::clone(state), pages, kind }
     }
 
     /// Adds pages that the pool has just taken for this lease.
@@ -56,26 +56,26 @@ impl Lease {
 
     /// How many of these pages have no other holder.
     pub fn unshared(&self) -> usize {
-        let books = self.books.borrow();
-        self.pages.iter().filter(|&&page| books.holders(page) == 1).count()
+        let state = self.state.borrow();
+        self.pages.iter().filter(|&&page| state.holders(page) == 1).count()
     }
 
     /// A second hold on some of these pages, for a step or a transfer.
     pub fn share(&self, range: Range<usize>) -> Self {
-        Self::pin(&self.books, self.pages[range].to_vec())
+        Self::pin(&self.state, self.pages[range].to_vec())
     }
 
     /// A new page table that begins with this one's first `pages` pages.
     pub fn fork(&self, pages: usize) -> Self {
-        Self::table(&self.books, self.pages[..pages].to_vec())
+        Self::table(&self.state, self.pages[..pages].to_vec())
     }
 
     /// Swaps page `index` for the cached page called `name`, if there is one.
     pub fn adopt(&mut self, index: usize, name: &PageName) -> bool {
-        let mut books = self.books.borrow_mut();
-        let Some(cached) = books.tree.find(name) else { return false };
-        books.hold(cached);
-        books.release(std::mem::replace(&mut self.pages[index], cached));
+        let mut state = self.state.borrow_mut();
+        let Some(cached) = state.tree.find(name) else { return false };
+        state.hold(cached);
+        state.release(std::mem::replace(&mut self.pages[index], cached));
         true
     }
 
@@ -85,26 +85,26 @@ impl Lease {
         if self.adopt(index, name) {
             return false;
         }
-        self.books.borrow_mut().tree.insert(*name, self.pages[index]);
+        self.state.borrow_mut().tree.insert(*name, self.pages[index]);
         true
     }
 
     /// Counts these pages as quarantined until their last holder lets go.
     pub fn quarantine(&self) {
-        let mut books = self.books.borrow_mut();
-        self.pages.iter().for_each(|&page| books.quarantine(page));
+        let mut state = self.state.borrow_mut();
+        self.pages.iter().for_each(|&page| state.quarantine(page));
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut books = self.books.borrow_mut();
+        let mut state = self.state.borrow_mut();
         // Last page first, so that a leaf is evicted before its parent.
         for &page in self.pages.iter().rev() {
-            if self.purpose == Purpose::Table {
-                books.touch(page);
+            if self.kind == LeaseKind::Table {
+                state.touch(page);
             }
-            books.release(page);
+            state.release(page);
         }
     }
 }

@@ -35,7 +35,7 @@ impl MediaSpan {
 
 /// Stored entries are found by name, so these values never change.
 #[derive(Clone, Copy)]
-enum Field {
+enum HashedField {
     Weights = 1,
     KvType = 2,
     Arithmetic = 3,
@@ -46,7 +46,7 @@ enum Field {
     Media = 8,
 }
 
-fn absorb(hasher: &mut Hasher, field: Field, bytes: &[u8]) {
+fn absorb(hasher: &mut Hasher, field: HashedField, bytes: &[u8]) {
     hasher.update(&[field as u8]).update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
 }
 
@@ -54,11 +54,11 @@ impl Namespace<'_> {
     /// The parent of a sequence's first page.
     pub fn root(&self) -> PageName {
         let mut hasher = Hasher::new_derive_key("baton page name v1");
-        absorb(&mut hasher, Field::Weights, self.weights.as_bytes());
-        absorb(&mut hasher, Field::KvType, self.kv_type.as_bytes());
-        absorb(&mut hasher, Field::Arithmetic, self.arithmetic.as_bytes());
-        absorb(&mut hasher, Field::Adapter, self.adapter);
-        absorb(&mut hasher, Field::Salt, self.salt.as_bytes());
+        absorb(&mut hasher, HashedField::Weights, self.weights.as_bytes());
+        absorb(&mut hasher, HashedField::KvType, self.kv_type.as_bytes());
+        absorb(&mut hasher, HashedField::Arithmetic, self.arithmetic.as_bytes());
+        absorb(&mut hasher, HashedField::Adapter, self.adapter);
+        absorb(&mut hasher, HashedField::Salt, self.salt.as_bytes());
         PageName(hasher.finalize().into())
     }
 }
@@ -67,13 +67,13 @@ impl PageName {
     /// The name of the page that follows this one and holds `tokens` from position `start`.
     pub fn child(&self, start: usize, tokens: &[u32], media: &[MediaSpan]) -> Self {
         let mut hasher = Hasher::new();
-        absorb(&mut hasher, Field::Parent, &self.0);
+        absorb(&mut hasher, HashedField::Parent, &self.0);
         let token_bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-        absorb(&mut hasher, Field::Tokens, &token_bytes);
+        absorb(&mut hasher, HashedField::Tokens, &token_bytes);
         // Later pages inherit an image through their parent.
         for span in media.iter().filter(|span| (start..start + tokens.len()).contains(&span.start)) {
             let (start, length) = ((span.start as u64).to_le_bytes(), (span.length as u64).to_le_bytes());
-            absorb(&mut hasher, Field::Media, &[&start[..], &length, &span.digest].concat());
+            absorb(&mut hasher, HashedField::Media, &[&start[..], &length, &span.digest].concat());
         }
         Self(hasher.finalize().into())
     }

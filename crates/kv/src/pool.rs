@@ -21,7 +21,7 @@ pub struct PageCounts {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Page {
+struct PageState {
     holders: u32,
     quarantined: bool,
     /// Eviction order; lower goes first.
@@ -29,8 +29,8 @@ struct Page {
 }
 
 /// The state that a pool and its leases share.
-pub(crate) struct Books {
-    pages: Vec<Page>,
+pub(crate) struct PoolState {
+    pages: Vec<PageState>,
     free: Vec<PageId>,
     evictable: BTreeSet<(u64, PageId)>,
     quarantined: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Books {
     pub(crate) tree: PrefixTree,
 }
 
-impl Books {
+impl PoolState {
     fn held(&self) -> usize {
         self.pages.len() - self.free.len() - self.evictable.len()
     }
@@ -94,15 +94,15 @@ impl Books {
 
 /// A worker's pages, and the prefix cache over those that have names. One thread owns it and its leases.
 pub struct PagePool {
-    books: Rc<RefCell<Books>>,
+    state: Rc<RefCell<PoolState>>,
     capacity: usize,
 }
 
 impl PagePool {
     /// At most `capacity` of the `total` pages are held at once; the rest can only be cached.
     pub fn new(total: usize, capacity: usize) -> Self {
-        let books = Books {
-            pages: vec![Page::default(); total],
+        let state = PoolState {
+            pages: vec![PageState::default(); total],
             // Low pages first, so that a lightly used arena touches little memory.
             free: (0..total as u32).rev().map(PageId).collect(),
             evictable: BTreeSet::new(),
@@ -111,7 +111,7 @@ impl PagePool {
             evicted_unstored: 0,
             tree: PrefixTree::new(total),
         };
-        Self { books: Rc::new(RefCell::new(books)), capacity: capacity.min(total) }
+        Self { state: Rc::new(RefCell::new(state)), capacity: capacity.min(total) }
     }
 
     pub fn capacity(&self) -> usize {
@@ -119,25 +119,25 @@ impl PagePool {
     }
 
     pub fn counts(&self) -> PageCounts {
-        let books = self.books.borrow();
+        let state = self.state.borrow();
         PageCounts {
-            total: books.pages.len(),
-            free: books.free.len(),
-            cached: books.evictable.len(),
-            in_use: books.held() - books.quarantined,
-            quarantined: books.quarantined,
+            total: state.pages.len(),
+            free: state.free.len(),
+            cached: state.evictable.len(),
+            in_use: state.held() - state.quarantined,
+            quarantined: state.quarantined,
         }
     }
 
     /// Counts the pages one by one, for checking [`counts`](Self::counts).
     pub fn recount(&self) -> PageCounts {
-        let books = self.books.borrow();
-        let mut counts = PageCounts { total: books.pages.len(), ..PageCounts::default() };
-        for (index, page) in books.pages.iter().enumerate() {
+        let state = self.state.borrow();
+        let mut counts = PageCounts { total: state.pages.len(), ..PageCounts::default() };
+        for (index, page) in state.pages.iter().enumerate() {
             *match page {
-                Page { quarantined: true, .. } => &mut counts.quarantined,
-                Page { holders: 1.., .. } => &mut counts.in_use,
-                _ if books.tree.name_of(PageId(index as u32)).is_some() => &mut counts.cached,
+                PageState { quarantined: true, .. } => &mut counts.quarantined,
+                PageState { holders: 1.., .. } => &mut counts.in_use,
+                _ if state.tree.name_of(PageId(index as u32)).is_some() => &mut counts.cached,
                 _ => &mut counts.free,
             } += 1;
         }
@@ -146,17 +146,17 @@ impl PagePool {
 
     /// Leases the longest cached run at the start of `names`, as a sequence's page table.
     pub fn lookup(&self, names: &[PageName]) -> Lease {
-        Lease::table(&self.books, self.find(names))
+        Lease::table(&self.state, self.find(names))
     }
 
     /// Like [`lookup`](Self::lookup), but does not count as a use, so eviction order stays as it is.
     pub fn pin(&self, names: &[PageName]) -> Lease {
-        Lease::pin(&self.books, self.find(names))
+        Lease::pin(&self.state, self.find(names))
     }
 
     fn find(&self, names: &[PageName]) -> Vec<PageId> {
-        let books = self.books.borrow();
-        names.iter().map_while(|name| books.tree.find(name)).collect()
+        let state = self.state.borrow();
+        names.iter().map_while(|name| state.tree.find(name)).collect()
     }
 
     /// Lengthens `lease` to `pages` pages, evicting as needed, if `spare` more would still be available.
@@ -164,55 +164,55 @@ impl PagePool {
     #[must_use]
     pub fn grow(&self, lease: &mut Lease, pages: usize, spare: usize) -> bool {
         let missing = pages.saturating_sub(lease.len());
-        let mut books = self.books.borrow_mut();
-        if books.held() + missing + spare > self.capacity {
+        let mut state = self.state.borrow_mut();
+        if state.held() + missing + spare > self.capacity {
             return false;
         }
-        lease.append((0..missing).map_while(|_| books.take()));
+        lease.append((0..missing).map_while(|_| state.take()));
         true
     }
 
     /// How many pages must be let go before `pages` more can be held.
     pub fn shortfall(&self, pages: usize) -> usize {
-        (self.books.borrow().held() + pages).saturating_sub(self.capacity)
+        (self.state.borrow().held() + pages).saturating_sub(self.capacity)
     }
 
     /// The names of the next `count` pages to be taken, leaving out the free ones that go first.
     pub fn next_evictions(&self, count: usize) -> Vec<PageName> {
-        let books = self.books.borrow();
-        let oldest = books.evictable.iter().take(count.saturating_sub(books.free.len()));
-        oldest.filter_map(|&(_, id)| books.tree.name_of(id)).collect()
+        let state = self.state.borrow();
+        let oldest = state.evictable.iter().take(count.saturating_sub(state.free.len()));
+        oldest.filter_map(|&(_, id)| state.tree.name_of(id)).collect()
     }
 
     /// Marks a cached page as being in storage, or on its way there. Returns false if it was already, or is not cached.
     pub fn mark_stored(&self, name: &PageName) -> bool {
-        self.books.borrow_mut().tree.set_stored(name, true)
+        self.state.borrow_mut().tree.set_stored(name, true)
     }
 
     /// Takes that mark off. Returns whether there was one.
     pub fn unmark_stored(&self, name: &PageName) -> bool {
-        self.books.borrow_mut().tree.set_stored(name, false)
+        self.state.borrow_mut().tree.set_stored(name, false)
     }
 
     /// How many pages have been evicted without that mark.
     pub fn evicted_unstored(&self) -> u64 {
-        self.books.borrow().evicted_unstored
+        self.state.borrow().evicted_unstored
     }
 
     /// Forgets every name. Pages in use stay with their holders.
     pub fn flush(&self) {
-        let books = &mut *self.books.borrow_mut();
-        books.tree.clear();
-        books.free.extend(std::mem::take(&mut books.evictable).into_iter().map(|(_, id)| id));
+        let state = &mut *self.state.borrow_mut();
+        state.tree.clear();
+        state.free.extend(std::mem::take(&mut state.evictable).into_iter().map(|(_, id)| id));
     }
 
     /// The name of every page that a lookup would find.
     pub fn names(&self) -> Vec<PageName> {
-        self.books.borrow().tree.names().collect()
+        self.state.borrow().tree.names().collect()
     }
 
     /// The names that came and went since the last call.
     pub fn take_changes(&self) -> CacheChanges {
-        self.books.borrow_mut().tree.take_changes()
+        self.state.borrow_mut().tree.take_changes()
     }
 }

@@ -13,14 +13,14 @@ pub struct CacheChanges {
 }
 
 #[derive(Clone, Copy)]
-struct Node {
+struct NamedPage {
     name: PageName,
     stored: bool,
 }
 
 pub(crate) struct PrefixTree {
     pages: FxHashMap<PageName, PageId>,
-    nodes: Vec<Option<Node>>,
+    nodes: Vec<Option<NamedPage>>,
     /// Whether each name that differs from the last report is now present: at most two for each page.
     unreported: FxHashMap<u64, bool>,
 }
@@ -46,7 +46,7 @@ impl PrefixTree {
     pub(crate) fn insert(&mut self, name: PageName, page: PageId) {
         debug_assert!(self.find(&name).is_none() && self.name_of(page).is_none());
         self.pages.insert(name, page);
-        self.nodes[page.index()] = Some(Node { name, stored: false });
+        self.nodes[page.index()] = Some(NamedPage { name, stored: false });
         self.note(name, true);
     }
 

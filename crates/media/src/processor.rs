@@ -14,7 +14,7 @@ pub const MAX_IMAGES: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Processor {
-    pub(crate) layout: Layout,
+    pub(crate) layout: TileLayout,
     pub(crate) placeholder: u32,
     /// The sides of a tile and of a patch, in pixels.
     pub(crate) tile: u32,
@@ -27,7 +27,7 @@ pub struct Processor {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Layout {
+pub(crate) enum TileLayout {
     /// One tile: the middle of the image, once its short side is `shortest`.
     Crop { shortest: u32 },
     /// With its long side at `longest`, the image is stretched to whole tiles and cut up. One more tile shows all of it.
@@ -132,7 +132,7 @@ impl Processor {
     /// The text before, between and after an image's tiles.
     fn markers(&self, size: (u32, u32)) -> Vec<String> {
         const BORDER: &str = "<fake_token_around_image>";
-        let Layout::Grid { longest, split } = self.layout else { return vec![String::new(); 2] };
+        let TileLayout::Grid { longest, split } = self.layout else { return vec![String::new(); 2] };
         let (columns, rows) = self.grid(fit_longest(size, longest), split).unwrap_or_default();
         let mut markers = Vec::new();
         let mut text = String::new();
@@ -178,13 +178,13 @@ impl Processor {
         };
         let cut = |image: &RgbImage, x, y| Tile(imageops::crop_imm(image, x, y, side, side).to_image());
         match self.layout {
-            Layout::Crop { shortest } => {
+            TileLayout::Crop { shortest } => {
                 let short = u64::from(image.width().min(image.height()));
                 let scaled = |pixels: u32| (u64::from(pixels) * u64::from(shortest) / short) as u32;
                 let image = resize(&image, (scaled(image.width()), scaled(image.height())))?;
                 Ok(vec![cut(&image, (image.width() - side) / 2, (image.height() - side) / 2)])
             }
-            Layout::Grid { longest, split } => {
+            TileLayout::Grid { longest, split } => {
                 let mut image = resize(&image, fit_longest(image.dimensions(), longest))?;
                 let mut tiles = Vec::new();
                 if let Some((columns, rows)) = self.grid(image.dimensions(), split) {

@@ -4,7 +4,7 @@ use image::imageops::FilterType;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::processor::Layout;
+use crate::processor::TileLayout;
 use crate::{Error, Processor, Result};
 
 /// The files that [`Processor::from_files`] may ask for.
@@ -13,12 +13,12 @@ pub const CONFIG_FILES: [&str; 3] = ["config.json", "preprocessor_config.json", 
 /// transformers scales no image past this.
 const LONGEST_SIDE: u32 = 4096;
 
-struct Settings {
+struct ConfigFile {
     file: &'static str,
     values: Value,
 }
 
-impl Settings {
+impl ConfigFile {
     fn parse(file: &'static str, bytes: Option<&[u8]>) -> Result<Self> {
         let values = bytes.map(baton_json::parse).transpose();
         let values = values.map_err(|error| Error::Config(format!("{file} is not JSON: {error}")))?;
@@ -59,7 +59,7 @@ impl Settings {
 impl Processor {
     /// `None` for a model that takes no images. `file` gives the contents of those [`CONFIG_FILES`] that exist.
     pub fn from_files<'a>(file: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Option<Self>> {
-        let [model, older, newer] = CONFIG_FILES.map(|name| Settings::parse(name, file(name)));
+        let [model, older, newer] = CONFIG_FILES.map(|name| ConfigFile::parse(name, file(name)));
         let model = model?;
         let read_layout = match model.value("model_type").as_str() {
             Some("idefics3") => grid,
@@ -69,7 +69,7 @@ impl Processor {
         let newer = newer?;
         let images = match newer.value("image_processor") {
             Value::Null => older?,
-            section => Settings { file: newer.file, values: section.clone() },
+            section => ConfigFile { file: newer.file, values: section.clone() },
         };
         for switch in ["do_resize", "do_rescale", "do_normalize"] {
             images.expect(switch, true)?;
@@ -94,21 +94,21 @@ impl Processor {
 }
 
 /// SmolVLM's layout, and how many patches a side make one token.
-fn grid(model: &Settings, images: &Settings, tile: u32) -> Result<(Layout, u32)> {
+fn grid(model: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(TileLayout, u32)> {
     if images.edge("max_image_size", "longest_edge")? != tile {
         return Err(images.refuse("max_image_size"));
     }
     let (longest, split) = (images.edge("size", "longest_edge")?, images.get("do_image_splitting", Some(true))?);
-    Ok((Layout::Grid { longest, split }, model.side("scale_factor", Some(2))?))
+    Ok((TileLayout::Grid { longest, split }, model.side("scale_factor", Some(2))?))
 }
 
 /// LLaVA's layout, in which each patch is a token.
-fn crop(_: &Settings, images: &Settings, tile: u32) -> Result<(Layout, u32)> {
+fn crop(_: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(TileLayout, u32)> {
     images.expect("do_center_crop", true)?;
     images.expect("do_pad", false)?;
     if (images.edge("crop_size", "width")?, images.edge("crop_size", "height")?) != (tile, tile) {
         return Err(images.refuse("crop_size"));
     }
     let shortest = images.edge("size", "shortest_edge")?;
-    if shortest < tile { Err(images.refuse("size")) } else { Ok((Layout::Crop { shortest }, 1)) }
+    if shortest < tile { Err(images.refuse("size")) } else { Ok((TileLayout::Crop { shortest }, 1)) }
 }

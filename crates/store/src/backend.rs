@@ -4,7 +4,7 @@ use std::io;
 
 use baton_kv::PageName;
 
-pub trait Backend: Send {
+pub trait StoreBackend: Send {
     /// Which of these have an entry of the right length. Asking counts as using them.
     fn has(&mut self, names: &[PageName]) -> io::Result<Vec<bool>>;
 

@@ -9,18 +9,18 @@ use std::time::{Duration, Instant, SystemTime};
 use baton_kv::PageName;
 use rustix::fs::{Advice, fadvise};
 
-use crate::backend::Backend;
+use crate::backend::StoreBackend;
 
 /// A frozen worker may hold the ledger for ever.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 
-enum Limit {
+enum EvictionLimit {
     Cap,
     /// What the entries take now is all that they can have.
     FullDisk,
 }
 
-pub struct Folder {
+pub struct FolderBackend {
     root: PathBuf,
     max_bytes: u64,
     entry_bytes: usize,
@@ -29,13 +29,13 @@ pub struct Folder {
     buffer: Vec<u8>,
 }
 
-impl Folder {
+impl FolderBackend {
     pub fn open(path: &Path, max_bytes: u64, entry_bytes: usize) -> io::Result<Self> {
         if max_bytes < entry_bytes as u64 {
             return Err(io::Error::other(format!("a cap of {max_bytes} bytes holds no page of {entry_bytes}")));
         }
         let root = path.join("v1");
-        Ledger::open(&root)?;
+        UsageFile::open(&root)?;
         Ok(Self { root, max_bytes, entry_bytes, audited: false, buffer: Vec::new() })
     }
 
@@ -55,12 +55,12 @@ impl Folder {
 
     /// Counts the entries and, if `incoming` more bytes do not fit, removes the least recently used. It then frees a
     /// tenth of the limit, so that listing the folder costs about ten look-ups for each entry written.
-    fn make_room(&self, incoming: u64, limit: Limit) -> io::Result<u64> {
+    fn make_space(&self, incoming: u64, limit: EvictionLimit) -> io::Result<u64> {
         let mut entries = self.list()?;
         let mut used: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
         let limit = match limit {
-            Limit::Cap => self.max_bytes,
-            Limit::FullDisk => used.min(self.max_bytes),
+            EvictionLimit::Cap => self.max_bytes,
+            EvictionLimit::FullDisk => used.min(self.max_bytes),
         };
         if used + incoming > limit {
             entries.sort_unstable();
@@ -107,7 +107,7 @@ impl Folder {
     }
 }
 
-impl Backend for Folder {
+impl StoreBackend for FolderBackend {
     fn has(&mut self, names: &[PageName]) -> io::Result<Vec<bool>> {
         let whole = |file: File| file.metadata().is_ok_and(|about| about.len() == self.entry_bytes as u64);
         names.iter().map(|name| Ok(self.open_entry(name)?.is_some_and(whole))).collect()
@@ -130,20 +130,20 @@ impl Backend for Folder {
     }
 
     fn set(&mut self, entries: &[(PageName, Vec<u8>)]) -> io::Result<()> {
-        let ledger = Ledger::open(&self.root)?;
-        ledger.lock()?;
+        let usage = UsageFile::open(&self.root)?;
+        usage.lock()?;
         for (name, entry) in entries {
             let bytes = entry.len() as u64;
-            let used = match ledger.read().filter(|used| self.audited && *used <= self.max_bytes - bytes) {
+            let used = match usage.read().filter(|used| self.audited && *used <= self.max_bytes - bytes) {
                 Some(used) => used,
-                None => self.make_room(bytes, Limit::Cap)?,
+                None => self.make_space(bytes, EvictionLimit::Cap)?,
             };
             self.audited = true;
             // Booked first, so that the ledger can only run high, which the next count corrects.
-            let write = |used: u64| ledger.write(used + bytes).and_then(|()| self.publish(name, entry));
+            let write = |used: u64| usage.write(used + bytes).and_then(|()| self.publish(name, entry));
             match write(used) {
                 Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
-                    write(self.make_room(bytes, Limit::FullDisk)?)?;
+                    write(self.make_space(bytes, EvictionLimit::FullDisk)?)?;
                 }
                 outcome => outcome?,
             }
@@ -157,9 +157,9 @@ impl Backend for Folder {
 }
 
 /// The bytes in use, followed by their complement so that damage shows. Closing it releases its lock.
-struct Ledger(File);
+struct UsageFile(File);
 
-impl Ledger {
+impl UsageFile {
     fn open(root: &Path) -> io::Result<Self> {
         make_folder(root)?;
         File::options()

@@ -12,36 +12,36 @@ use parking_lot::Mutex;
 use crate::{StoreEvent, entry};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Task {
+pub enum StoreTask {
     Save,
     Touch,
     Load,
 }
 
-impl Task {
+impl StoreTask {
     /// Touches share the thread of saves, which keeps the two in order.
-    pub fn thread(self) -> Thread {
-        if self == Self::Load { Thread::Reader } else { Thread::Writer }
+    pub fn thread(self) -> StoreThread {
+        if self == Self::Load { StoreThread::Reader } else { StoreThread::Writer }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Thread {
+pub enum StoreThread {
     Writer,
     Reader,
 }
 
-pub struct Job {
+pub struct StoreJob {
     pub id: u64,
-    pub task: Task,
+    pub task: StoreTask,
     pub names: Vec<PageName>,
     pub deadline: Instant,
     pages: Vec<PageId>,
     /// `None` once the pages are the caller's again. The lock holds the event back during a copy.
-    loan: Mutex<Option<Loan>>,
+    progress: Mutex<Option<JobProgress>>,
 }
 
-struct Loan {
+struct JobProgress {
     memory: Pages,
     /// The leading pages that have been loaded or stored.
     done: usize,
@@ -49,42 +49,42 @@ struct Loan {
     missing: Vec<PageName>,
 }
 
-impl Job {
+impl StoreJob {
     /// The list is cut at a page that the arena lacks.
-    pub fn new(id: u64, task: Task, pages: Vec<(PageName, PageId)>, deadline: Instant, arena: Arc<Arena>) -> Self {
+    pub fn new(id: u64, task: StoreTask, pages: Vec<(PageName, PageId)>, deadline: Instant, arena: Arc<Arena>) -> Self {
         let (names, pages) = pages.into_iter().take_while(|(_, page)| page.index() < arena.pages()).unzip();
-        let loan = Loan { memory: Pages::new(arena, usize::MAX), done: 0, missing: Vec::new() };
-        Self { id, task, names, deadline, pages, loan: Mutex::new(Some(loan)) }
+        let progress = JobProgress { memory: Pages::new(arena, usize::MAX), done: 0, missing: Vec::new() };
+        Self { id, task, names, deadline, pages, progress: Mutex::new(Some(progress)) }
     }
 
     pub fn touch(id: u64, names: Vec<PageName>, deadline: Instant, arena: Arc<Arena>) -> Self {
-        Self { names, ..Self::new(id, Task::Touch, Vec::new(), deadline, arena) }
+        Self { names, ..Self::new(id, StoreTask::Touch, Vec::new(), deadline, arena) }
     }
 
     pub fn has_ended(&self) -> bool {
-        self.loan.lock().is_none()
+        self.progress.lock().is_none()
     }
 
     /// Notes that storage has the next `pages` pages, unless the job has ended.
     pub fn note_stored(&self, pages: usize) -> Option<()> {
-        self.loan.lock().as_mut().map(|loan| loan.done += pages)
+        self.progress.lock().as_mut().map(|progress| progress.done += pages)
     }
 
     /// Notes entries that storage lacks, unless the job has ended.
     pub fn note_missing(&self, names: impl Iterator<Item = PageName>) -> Option<()> {
-        self.loan.lock().as_mut().map(|loan| loan.missing.extend(names))
+        self.progress.lock().as_mut().map(|progress| progress.missing.extend(names))
     }
 
     /// The entry for the `index`th page, unless the job has ended.
     pub fn entry(&self, index: usize) -> Option<Vec<u8>> {
-        let loan = self.loan.lock();
-        Some(entry::encode(&self.names[index], loan.as_ref()?.memory.read(self.pages[index])))
+        let progress = self.progress.lock();
+        Some(entry::encode(&self.names[index], progress.as_ref()?.memory.read(self.pages[index])))
     }
 
     /// Fills the next page, unless the job has ended.
     pub fn fill_next(&self, contents: &[u8]) -> Option<()> {
-        let mut loan = self.loan.lock();
-        let Loan { memory, done, .. } = loan.as_mut()?;
+        let mut progress = self.progress.lock();
+        let JobProgress { memory, done, .. } = progress.as_mut()?;
         memory.write(*self.pages.get(*done)?).copy_from_slice(contents);
         *done += 1;
         Some(())
@@ -92,11 +92,11 @@ impl Job {
 
     /// Gives the pages back. Only the first call returns the event.
     pub fn end(&self) -> Option<StoreEvent> {
-        let Loan { done: pages, missing, .. } = self.loan.lock().take()?;
+        let JobProgress { done: pages, missing, .. } = self.progress.lock().take()?;
         Some(match self.task {
-            Task::Save => StoreEvent::Saved { id: self.id, pages },
-            Task::Touch => StoreEvent::Touched { id: self.id, missing },
-            Task::Load => StoreEvent::Loaded { id: self.id, pages },
+            StoreTask::Save => StoreEvent::Saved { id: self.id, pages },
+            StoreTask::Touch => StoreEvent::Touched { id: self.id, missing },
+            StoreTask::Load => StoreEvent::Loaded { id: self.id, pages },
         })
     }
 }

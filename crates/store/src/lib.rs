@@ -6,8 +6,8 @@ mod entry;
 mod folder;
 mod job;
 mod queue;
+mod redis_backend;
 mod runner;
-mod server;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,14 +15,14 @@ use std::{io, thread};
 
 use baton_kv::{Arena, PageId, PageName};
 
-use backend::Backend;
+use backend::StoreBackend;
 pub use config::{RedisUrl, StoreConfig};
-use folder::Folder;
-use job::{Job, Task, Thread};
-use queue::Queue;
-use runner::Runner;
-use server::Server;
-pub use server::{RedisMemory, check_redis};
+use folder::FolderBackend;
+use job::{StoreJob, StoreTask, StoreThread};
+use queue::StoreQueue;
+use redis_backend::RedisBackend;
+pub use redis_backend::{RedisMemory, check_redis};
+use runner::JobRunner;
 
 /// Loads have threads of their own, so that they never wait behind the one that writes.
 const READERS: usize = 2;
@@ -49,7 +49,7 @@ pub struct StoreCounters {
     pub written: u64,
     /// Entries that were truncated, altered or under another's name.
     pub damaged: u64,
-    /// Operations that failed: a full disk, a dead server.
+    /// Operations that failed: a full disk, a dead redis_backend.
     pub errors: u64,
     /// Pages of saves and loads that found their queue full, and of loads that came while storage hung.
     pub refused: u64,
@@ -66,7 +66,7 @@ pub struct OpenError {
 
 /// Dropping it ends every save and load at once.
 pub struct Store {
-    queue: Arc<Queue>,
+    queue: Arc<StoreQueue>,
     arena: Arc<Arena>,
 }
 
@@ -77,21 +77,21 @@ impl Store {
         arena: Arc<Arena>,
         on_event: impl Fn(StoreEvent) + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
-        let store = Self { queue: Arc::new(Queue::new(Box::new(on_event))), arena };
+        let store = Self { queue: Arc::new(StoreQueue::new(Box::new(on_event))), arena };
         store.start_threads(&config).map_err(|cause| OpenError { place: config.to_string(), cause })?;
         Ok(store)
     }
 
     fn start_threads(&self, config: &StoreConfig) -> io::Result<()> {
         let page_bytes = self.arena.layout().page_bytes();
-        for kind in [Thread::Writer].into_iter().chain([Thread::Reader; READERS]) {
-            let backend: Box<dyn Backend> = match config {
+        for kind in [StoreThread::Writer].into_iter().chain([StoreThread::Reader; READERS]) {
+            let backend: Box<dyn StoreBackend> = match config {
                 StoreConfig::Folder { path, max_bytes } => {
-                    Box::new(Folder::open(path, *max_bytes, entry::length(page_bytes))?)
+                    Box::new(FolderBackend::open(path, *max_bytes, entry::length(page_bytes))?)
                 }
-                StoreConfig::Redis(url) => Box::new(Server::new(url.clone(), entry::length(page_bytes))),
+                StoreConfig::Redis(url) => Box::new(RedisBackend::new(url.clone(), entry::length(page_bytes))),
             };
-            let runner = Runner { queue: self.queue.clone(), backend, page_bytes, place: config.to_string() };
+            let runner = JobRunner { queue: self.queue.clone(), backend, page_bytes, place: config.to_string() };
             thread::Builder::new().name("store".into()).spawn(move || runner.run(kind))?;
         }
         let queue = self.queue.clone();
@@ -100,12 +100,12 @@ impl Store {
 
     /// Writes those of the pages that the store lacks. They must not change until the event.
     pub fn save(&self, id: u64, pages: Vec<(PageName, PageId)>) {
-        self.queue.push(Job::new(id, Task::Save, pages, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+        self.queue.push(StoreJob::new(id, StoreTask::Save, pages, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
     }
 
     /// Marks entries as used, in order, after the saves asked for so far.
     pub fn touch(&self, id: u64, names: Vec<PageName>) {
-        self.queue.push(Job::touch(id, names, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+        self.queue.push(StoreJob::touch(id, names, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
     }
 
     /// Ends a job now, if it has not ended.
@@ -116,7 +116,7 @@ impl Store {
     /// Reads pages in order up to the first miss. The event comes by the deadline even if storage hangs.
     pub fn load(&self, id: u64, pages: Vec<(PageName, PageId)>, deadline: Duration) {
         let deadline = Instant::now() + deadline.min(LONGEST_LOAD);
-        self.queue.push(Job::new(id, Task::Load, pages, deadline, self.arena.clone()));
+        self.queue.push(StoreJob::new(id, StoreTask::Load, pages, deadline, self.arena.clone()));
     }
 
     pub fn counters(&self) -> StoreCounters {

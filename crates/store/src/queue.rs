@@ -6,47 +6,47 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::job::{Job, Task, Thread};
+use crate::job::{StoreJob, StoreTask, StoreThread};
 use crate::{READERS, StoreCounters, StoreEvent};
 
 /// The jobs of each kind that may wait or run at once.
 pub const MAX_JOBS: usize = 1024;
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     /// In order of arrival, with whether a thread has taken each.
-    jobs: Vec<(Arc<Job>, bool)>,
+    jobs: Vec<(Arc<StoreJob>, bool)>,
     /// The loads that readers are busy with, which may have ended.
-    reading: Vec<Arc<Job>>,
+    reading: Vec<Arc<StoreJob>>,
     /// A call has timed out, and none has succeeded since.
     timed_out: bool,
     closed: bool,
 }
 
-impl State {
+impl QueueState {
     /// Whether a load would only wait for its deadline.
     fn hangs(&self) -> bool {
         self.timed_out || self.reading.iter().filter(|job| job.has_ended()).count() == READERS
     }
 }
 
-pub struct Queue {
-    state: Mutex<State>,
+pub struct StoreQueue {
+    state: Mutex<QueueState>,
     changed: Condvar,
     pub counters: Mutex<StoreCounters>,
     on_event: Box<dyn Fn(StoreEvent) + Send + Sync>,
 }
 
-impl Queue {
+impl StoreQueue {
     pub fn new(on_event: Box<dyn Fn(StoreEvent) + Send + Sync>) -> Self {
         Self { state: Mutex::default(), changed: Condvar::new(), counters: Mutex::default(), on_event }
     }
 
-    pub fn push(&self, job: Job) {
+    pub fn push(&self, job: StoreJob) {
         let mut state = self.state.lock();
         let job = Arc::new(job);
         let alike = state.jobs.iter().filter(|(other, _)| other.task == job.task).count();
-        let refused = alike >= MAX_JOBS || job.task == Task::Load && state.hangs();
+        let refused = alike >= MAX_JOBS || job.task == StoreTask::Load && state.hangs();
         // A refused load still makes its first call if no other does. That is how storage is found to be back.
         if !refused || alike == 0 {
             state.jobs.push((job.clone(), false));
@@ -66,14 +66,14 @@ impl Queue {
     }
 
     /// Waits for a job for this kind of thread. `None` once the queue is closed.
-    pub fn take(&self, thread: Thread) -> Option<Arc<Job>> {
+    pub fn take(&self, thread: StoreThread) -> Option<Arc<StoreJob>> {
         let mut state = self.state.lock();
         while !state.closed {
             if let Some((job, taken)) = state.jobs.iter_mut().find(|(job, taken)| job.task.thread() == thread && !taken)
             {
                 *taken = true;
                 let job = job.clone();
-                state.reading.extend((thread == Thread::Reader).then(|| job.clone()));
+                state.reading.extend((thread == StoreThread::Reader).then(|| job.clone()));
                 return Some(job);
             }
             self.changed.wait(&mut state);
@@ -82,7 +82,7 @@ impl Queue {
     }
 
     /// A thread is done with the job that it took.
-    pub fn finish(&self, job: &Job, outcome: &io::Result<()>) {
+    pub fn finish(&self, job: &StoreJob, outcome: &io::Result<()>) {
         let mut state = self.state.lock();
         state.reading.retain(|other| !std::ptr::eq(&**other, job));
         state.timed_out =
@@ -92,14 +92,14 @@ impl Queue {
         self.end(job, |_| {});
     }
 
-    fn end(&self, job: &Job, count: impl FnOnce(&mut StoreCounters)) {
+    fn end(&self, job: &StoreJob, count: impl FnOnce(&mut StoreCounters)) {
         self.announce(job, count);
         self.state.lock().jobs.retain(|(other, _)| !std::ptr::eq(&**other, job));
         self.changed.notify_all();
     }
 
     /// Gives a job's event unless it has ended. The counters include the job by then.
-    fn announce(&self, job: &Job, count: impl FnOnce(&mut StoreCounters)) {
+    fn announce(&self, job: &StoreJob, count: impl FnOnce(&mut StoreCounters)) {
         if let Some(event) = job.end() {
             let mut counters = self.counters.lock();
             count(&mut counters);
@@ -122,8 +122,8 @@ impl Queue {
                 Some(job) => {
                     drop(state);
                     self.end(&job, |counters| match job.task {
-                        Task::Load => counters.late += 1,
-                        Task::Save | Task::Touch => counters.errors += 1,
+                        StoreTask::Load => counters.late += 1,
+                        StoreTask::Save | StoreTask::Touch => counters.errors += 1,
                     });
                     state = self.state.lock();
                 }
@@ -133,7 +133,8 @@ impl Queue {
 
     /// Says whether every save ended in time.
     pub fn await_saves(&self, timeout: Duration) -> bool {
-        let saving = |state: &mut State| state.jobs.iter().any(|(job, _)| job.task.thread() == Thread::Writer);
+        let saving =
+            |state: &mut QueueState| state.jobs.iter().any(|(job, _)| job.task.thread() == StoreThread::Writer);
         let mut state = self.state.lock();
         self.changed.wait_while_for(&mut state, saving, timeout);
         !saving(&mut state)
@@ -141,7 +142,7 @@ impl Queue {
 
     /// Ends every job. Threads leave when their current call returns.
     pub fn close(&self) {
-        let left = std::mem::replace(&mut *self.state.lock(), State { closed: true, ..State::default() });
+        let left = std::mem::replace(&mut *self.state.lock(), QueueState { closed: true, ..QueueState::default() });
         self.changed.notify_all();
         for (job, _) in left.jobs {
             self.end(&job, |_| {});

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use baton_kv::PageName;
 
-use crate::backend::Backend;
+use crate::backend::StoreBackend;
 use crate::entry;
-use crate::job::{Job, Task, Thread};
-use crate::queue::Queue;
+use crate::job::{StoreJob, StoreTask, StoreThread};
+use crate::queue::StoreQueue;
 
 /// A batch holds at most this many bytes and pages, but always one page.
 const BATCH_BYTES: usize = 4 << 20;
@@ -17,22 +17,22 @@ const BATCH_PAGES: usize = 32;
 const TOUCH_BATCH_PAGES: usize = 256;
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
-pub struct Runner {
-    pub queue: Arc<Queue>,
-    pub backend: Box<dyn Backend>,
+pub struct JobRunner {
+    pub queue: Arc<StoreQueue>,
+    pub backend: Box<dyn StoreBackend>,
     pub page_bytes: usize,
     /// Where the entries are, for the log.
     pub place: String,
 }
 
-impl Runner {
-    pub fn run(mut self, thread: Thread) {
+impl JobRunner {
+    pub fn run(mut self, thread: StoreThread) {
         let mut warned: Option<Instant> = None;
         while let Some(job) = self.queue.take(thread) {
             let outcome = match job.task {
-                Task::Save => self.save(&job),
-                Task::Touch => self.touch(&job),
-                Task::Load => self.load(&job),
+                StoreTask::Save => self.save(&job),
+                StoreTask::Touch => self.touch(&job),
+                StoreTask::Load => self.load(&job),
             };
             if let Err(error) = &outcome
                 && warned.is_none_or(|warned| warned.elapsed() > WARNING_INTERVAL)
@@ -48,7 +48,7 @@ impl Runner {
         (BATCH_BYTES / self.page_bytes).clamp(1, BATCH_PAGES)
     }
 
-    fn save(&mut self, job: &Job) -> io::Result<()> {
+    fn save(&mut self, job: &StoreJob) -> io::Result<()> {
         let batch = self.batch_pages();
         for (first, names) in (0..).step_by(batch).zip(job.names.chunks(batch)) {
             let present = self.backend.has(names)?;
@@ -64,7 +64,7 @@ impl Runner {
         Ok(())
     }
 
-    fn touch(&mut self, job: &Job) -> io::Result<()> {
+    fn touch(&mut self, job: &StoreJob) -> io::Result<()> {
         for names in job.names.chunks(TOUCH_BATCH_PAGES) {
             let absent = names.iter().zip(self.backend.has(names)?).filter(|(_, present)| !present);
             let Some(()) = job.note_missing(absent.map(|(name, _)| *name)) else { break };
@@ -72,7 +72,7 @@ impl Runner {
         Ok(())
     }
 
-    fn load(&mut self, job: &Job) -> io::Result<()> {
+    fn load(&mut self, job: &StoreJob) -> io::Result<()> {
         for names in job.names.chunks(self.batch_pages()) {
             let mut filled = 0;
             let mut damaged: Option<PageName> = None;

@@ -18,7 +18,7 @@ const MAX_BACKLOG: usize = 4 * MAX_FRAME;
 /// Small, because whatever is read past a piece's frame must be copied again into its page.
 const READ_AHEAD: usize = 1024;
 
-pub struct Channel {
+pub struct FrameChannel {
     socket: TcpStream,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
@@ -26,7 +26,7 @@ pub struct Channel {
     written: usize,
 }
 
-impl Channel {
+impl FrameChannel {
     pub fn new(socket: TcpStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
@@ -121,7 +121,7 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for FrameChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -19,7 +19,7 @@ pub struct TransportConfig {
     /// The RDMA devices to use, such as `mlx5_0:1`; all of them if empty.
     pub rdma_devices: Vec<String>,
     /// How long a peer may stay silent while it owes an answer. Waiting for the caller's next `send` is not timed.
-    pub patience: Duration,
+    pub peer_timeout: Duration,
 }
 
 impl Default for TransportConfig {
@@ -30,7 +30,7 @@ impl Default for TransportConfig {
             advertise: Ipv4Addr::LOCALHOST.into(),
             ports: None,
             rdma_devices: Vec::new(),
-            patience: Duration::from_secs(10),
+            peer_timeout: Duration::from_secs(10),
         }
     }
 }

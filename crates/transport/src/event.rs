@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::pages::Pages;
+use crate::pieces::Pages;
 use crate::ucx;
 
 /// The end of one transfer. **The event is the fence**: after it nothing reads or writes the transfer's pages.

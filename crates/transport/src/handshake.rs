@@ -8,39 +8,39 @@ use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, Socket, Type};
 
 use crate::TransferError;
-use crate::channel::Channel;
-use crate::hub::Hub;
-use crate::lane::Lane;
-use crate::protocol::{Piece, Reply, Request, Ticket, hello};
-use crate::ucx::{Endpoint, Medium, Worker};
-use crate::wait::Bell;
+use crate::channel::FrameChannel;
+use crate::endpoint::SendEndpoint;
+use crate::protocol::{PieceId, ReceiverMessage, SenderMessage, Ticket, hello};
+use crate::table::TransferTable;
+use crate::ucx::{Medium, UcxEndpoint, UcxWorker};
+use crate::wait::ThreadWaker;
 
 /// A connection on which transfers can begin.
-pub struct Link<End> {
-    pub channel: Channel,
+pub struct PeerLink<End> {
+    pub channel: FrameChannel,
     pub end: End,
     pub path: Arc<str>,
 }
 
 /// The receiver's end of a path; `None` on tcp.
-pub type Intake = Option<(Medium, Worker)>;
+pub type Intake = Option<(Medium, UcxWorker)>;
 
 /// The limit on one wait.
-struct Timer<'a> {
-    hub: &'a Hub,
-    bell: &'a Bell,
+struct HandshakeTimer<'a> {
+    table: &'a TransferTable,
+    waker: &'a ThreadWaker,
     started: Instant,
     limit: Duration,
 }
 
-impl<'a> Timer<'a> {
-    fn new(hub: &'a Hub, bell: &'a Bell) -> Self {
-        Self { hub, bell, started: Instant::now(), limit: hub.config.patience }
+impl<'a> HandshakeTimer<'a> {
+    fn new(table: &'a TransferTable, waker: &'a ThreadWaker) -> Self {
+        Self { table, waker, started: Instant::now(), limit: table.config.peer_timeout }
     }
 
     /// The deadline, while it is still worth waiting.
     fn deadline(&self) -> Result<Instant, TransferError> {
-        if self.hub.is_stopping() {
+        if self.table.is_stopping() {
             return Err(TransferError::Cancelled);
         }
         if self.started.elapsed() >= self.limit {
@@ -49,17 +49,17 @@ impl<'a> Timer<'a> {
         Ok(self.started + self.limit)
     }
 
-    fn sleep(&self, channel: &mut Channel, worker: Option<&mut Worker>) -> Result<(), TransferError> {
+    fn sleep(&self, channel: &mut FrameChannel, worker: Option<&mut UcxWorker>) -> Result<(), TransferError> {
         channel.flush()?;
-        self.bell.sleep_on_link(channel, worker, self.started.elapsed(), Some(self.deadline()?));
+        self.waker.sleep_on_link(channel, worker, self.started.elapsed(), Some(self.deadline()?));
         Ok(())
     }
 
     /// The next reply. `Reached` is skipped: here it can only be for a probe that was given up.
-    fn reply(&self, channel: &mut Channel) -> Result<Reply, TransferError> {
+    fn reply(&self, channel: &mut FrameChannel) -> Result<ReceiverMessage, TransferError> {
         loop {
             match channel.receive()? {
-                Some(Reply::Reached) => {}
+                Some(ReceiverMessage::Reached) => {}
                 Some(reply) => return Ok(reply),
                 None => self.sleep(channel, None)?,
             }
@@ -67,22 +67,30 @@ impl<'a> Timer<'a> {
     }
 }
 
-pub fn dial(hub: &Hub, bell: &Bell, ticket: &Ticket) -> Result<Link<Lane>, TransferError> {
-    let ours = &hub.paths().abilities;
-    let mut channel = Channel::new(connect(&Timer::new(hub, bell), ticket)?)?;
+pub fn dial(
+    table: &TransferTable,
+    waker: &ThreadWaker,
+    ticket: &Ticket,
+) -> Result<PeerLink<SendEndpoint>, TransferError> {
+    let ours = &table.paths().abilities;
+    let mut channel = FrameChannel::new(connect(&HandshakeTimer::new(table, waker), ticket)?)?;
     channel.queue_bytes(&hello(&ticket.receiver));
-    let Reply::Welcome(theirs) = Timer::new(hub, bell).reply(&mut channel)? else {
+    let ReceiverMessage::Welcome(theirs) = HandshakeTimer::new(table, waker).reply(&mut channel)? else {
         return Err(TransferError::out_of_turn());
     };
     let mut failures = String::new();
     for medium in ours.media_shared_with(&theirs) {
-        channel.queue(&Request::Propose(medium));
-        let reply = Timer::new(hub, bell).reply(&mut channel)?;
-        match probe(hub, bell, &mut channel, medium, reply) {
+        channel.queue(&SenderMessage::Propose(medium));
+        let reply = HandshakeTimer::new(table, waker).reply(&mut channel)?;
+        match probe(table, waker, &mut channel, medium, reply) {
             Ok((endpoint, transport)) => {
                 let path = ucx_path(&transport)?;
-                channel.queue(&Request::Settle { ucx_transport: Some(transport) });
-                return Ok(Link { channel, end: Lane::new(hub.memory.arena.clone(), Some((medium, endpoint))), path });
+                channel.queue(&SenderMessage::Settle { ucx_transport: Some(transport) });
+                return Ok(PeerLink {
+                    channel,
+                    end: SendEndpoint::new(table.memory.arena.clone(), Some((medium, endpoint))),
+                    path,
+                });
             }
             Err(TransferError::Link(reason)) => {
                 tracing::warn!(peer = %ticket.address, "{medium} does not reach the peer: {reason}");
@@ -95,11 +103,11 @@ pub fn dial(hub: &Hub, bell: &Bell, ticket: &Ticket) -> Result<Link<Lane>, Trans
         let (ours, theirs) = (ours.describe(), theirs.describe());
         return Err(TransferError::Link(format!("no path in common: we have {ours}, and it has {theirs}{failures}")));
     }
-    channel.queue(&Request::Settle { ucx_transport: None });
-    Ok(Link { channel, end: Lane::new(hub.memory.arena.clone(), None), path: "tcp".into() })
+    channel.queue(&SenderMessage::Settle { ucx_transport: None });
+    Ok(PeerLink { channel, end: SendEndpoint::new(table.memory.arena.clone(), None), path: "tcp".into() })
 }
 
-fn connect(timer: &Timer, ticket: &Ticket) -> Result<TcpStream, TransferError> {
+fn connect(timer: &HandshakeTimer, ticket: &Ticket) -> Result<TcpStream, TransferError> {
     let socket = Socket::new(Domain::for_address(ticket.address), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     match socket.connect(&ticket.address.into()) {
@@ -110,40 +118,42 @@ fn connect(timer: &Timer, ticket: &Ticket) -> Result<TcpStream, TransferError> {
         if let Some(error) = socket.take_error()? {
             return Err(error.into());
         }
-        timer.bell.sleep(vec![PollFd::new(&socket, PollFlags::OUT)], Some(timer.deadline()?));
+        timer.waker.sleep(vec![PollFd::new(&socket, PollFlags::OUT)], Some(timer.deadline()?));
     }
     Ok(socket.into())
 }
 
 /// Connects as the receiver's `reply` to a proposal says, and returns UCX's name for the transport that worked.
 fn probe(
-    hub: &Hub,
-    bell: &Bell,
-    channel: &mut Channel,
+    table: &TransferTable,
+    waker: &ThreadWaker,
+    channel: &mut FrameChannel,
     medium: Medium,
-    reply: Reply,
-) -> Result<(Endpoint, String), TransferError> {
-    let mut endpoint = match (reply, hub.paths().context(medium)) {
-        (Reply::Agree { address, windows }, Some(context)) if windows.is_empty() != (medium == Medium::Verbs) => {
+    reply: ReceiverMessage,
+) -> Result<(UcxEndpoint, String), TransferError> {
+    let mut endpoint = match (reply, table.paths().context(medium)) {
+        (ReceiverMessage::Agree { address, windows }, Some(context))
+            if windows.is_empty() != (medium == Medium::Verbs) =>
+        {
             #[allow(unsafe_code)]
             // SAFETY: the ticket's issuer is trusted, and has this version of UCX.
-            let connected = unsafe { Endpoint::connect(context.clone(), &address, &windows) };
+            let connected = unsafe { UcxEndpoint::connect(context.clone(), &address, &windows) };
             connected?
         }
-        (Reply::Decline(reason), _) => return Err(TransferError::Link(reason)),
+        (ReceiverMessage::Decline(reason), _) => return Err(TransferError::Link(reason)),
         _ => return Err(TransferError::out_of_turn()),
     };
     #[allow(unsafe_code)]
     // SAFETY: there is no payload.
     unsafe {
-        endpoint.message(Piece::PROBE.to_header(), &[])?;
+        endpoint.message(PieceId::PROBE.to_header(), &[])?;
     }
     // Gives up while the receiver is still waiting for the next proposal.
-    let timer = Timer { limit: hub.config.patience / 2, ..Timer::new(hub, bell) };
+    let timer = HandshakeTimer { limit: table.config.peer_timeout / 2, ..HandshakeTimer::new(table, waker) };
     loop {
         while endpoint.progress()? {}
         match channel.receive()? {
-            Some(Reply::Reached) => break,
+            Some(ReceiverMessage::Reached) => break,
             Some(_) => return Err(TransferError::out_of_turn()),
             None => timer.sleep(channel, Some(endpoint.worker()))?,
         }
@@ -152,13 +162,17 @@ fn probe(
     Ok((endpoint, transport))
 }
 
-pub fn answer(hub: &Hub, bell: &Bell, socket: TcpStream) -> Result<Link<Intake>, TransferError> {
-    let paths = hub.paths();
-    let mut channel = Channel::new(socket)?;
-    channel.queue(&Reply::Welcome(paths.abilities.clone()));
+pub fn answer(
+    table: &TransferTable,
+    waker: &ThreadWaker,
+    socket: TcpStream,
+) -> Result<PeerLink<Intake>, TransferError> {
+    let paths = table.paths();
+    let mut channel = FrameChannel::new(socket)?;
+    channel.queue(&ReceiverMessage::Welcome(paths.abilities.clone()));
     let mut intake: Intake = None;
     for _ in 0..=Medium::ALL.len() {
-        let timer = Timer::new(hub, bell);
+        let timer = HandshakeTimer::new(table, waker);
         let request = loop {
             if let Some((_, worker)) = &mut intake {
                 let mut reached = false;
@@ -166,7 +180,7 @@ pub fn answer(hub: &Hub, bell: &Bell, socket: TcpStream) -> Result<Link<Intake>,
                     timer.deadline()?;
                 }
                 if reached {
-                    channel.queue(&Reply::Reached);
+                    channel.queue(&ReceiverMessage::Reached);
                 }
             }
             match channel.receive()? {
@@ -175,22 +189,22 @@ pub fn answer(hub: &Hub, bell: &Bell, socket: TcpStream) -> Result<Link<Intake>,
             }
         };
         match request {
-            Request::Propose(medium) => {
+            SenderMessage::Propose(medium) => {
                 let context = paths.context(medium).ok_or_else(TransferError::out_of_turn)?;
                 intake = None;
-                match Worker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker))) {
+                match UcxWorker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker))) {
                     Ok((address, worker)) => {
-                        channel.queue(&Reply::Agree { address, windows: context.windows() });
+                        channel.queue(&ReceiverMessage::Agree { address, windows: context.windows() });
                         intake = Some((medium, worker));
                     }
-                    Err(error) => channel.queue(&Reply::Decline(error.to_string())),
+                    Err(error) => channel.queue(&ReceiverMessage::Decline(error.to_string())),
                 }
             }
-            Request::Settle { ucx_transport: Some(transport) } if intake.is_some() => {
-                return Ok(Link { channel, end: intake, path: ucx_path(&transport)? });
+            SenderMessage::Settle { ucx_transport: Some(transport) } if intake.is_some() => {
+                return Ok(PeerLink { channel, end: intake, path: ucx_path(&transport)? });
             }
-            Request::Settle { ucx_transport: None } if paths.abilities.tcp => {
-                return Ok(Link { channel, end: None, path: "tcp".into() });
+            SenderMessage::Settle { ucx_transport: None } if paths.abilities.tcp => {
+                return Ok(PeerLink { channel, end: None, path: "tcp".into() });
             }
             _ => break,
         }

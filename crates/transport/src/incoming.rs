@@ -6,37 +6,37 @@ use baton_kv::PageId;
 
 use crate::TransferError;
 use crate::checksum::checksum;
-use crate::loan::Loan;
-use crate::pages::Pages;
-use crate::protocol::Targets;
-use crate::ucx::Region;
+use crate::pieces::Pages;
+use crate::pinned::PinnedSlots;
+use crate::protocol::PutTargets;
+use crate::ucx::MemoryRegion;
 
-pub struct Incoming {
+pub struct IncomingTransfer {
     slots: Vec<PageId>,
     /// Set if the sender puts the pages into the GPU's pool, from where they are copied to the slots.
-    loan: Option<Loan>,
+    pinned: Option<PinnedSlots>,
     arrived: Vec<bool>,
     /// Of the leading slots that are whole.
     checksums: Vec<u64>,
     committed: Option<Vec<u64>>,
 }
 
-impl Incoming {
-    pub fn new(slots: Vec<PageId>, loan: Option<Loan>, pages: &Pages) -> Self {
+impl IncomingTransfer {
+    pub fn new(slots: Vec<PageId>, pinned: Option<PinnedSlots>, pages: &Pages) -> Self {
         let arrived = vec![false; slots.len() * pages.pieces_per_page()];
-        Self { slots, loan, arrived, checksums: Vec::new(), committed: None }
+        Self { slots, pinned, arrived, checksums: Vec::new(), committed: None }
     }
 
-    pub fn targets(&self) -> Targets {
-        match &self.loan {
-            Some(loan) => Targets { region: Region::Device, places: loan.slot_numbers() },
-            None => Targets { region: Region::Arena, places: self.slots.iter().map(|page| page.0).collect() },
+    pub fn targets(&self) -> PutTargets {
+        match &self.pinned {
+            Some(pinned) => PutTargets { region: MemoryRegion::Device, places: pinned.slot_numbers() },
+            None => PutTargets { region: MemoryRegion::Arena, places: self.slots.iter().map(|page| page.0).collect() },
         }
     }
 
     /// Ends a transfer that filled so many slots, and says whether they went straight to the GPU.
     pub fn succeed(self, filled: usize) -> bool {
-        self.loan.map(|mut loan| loan.keep(filled)).is_some()
+        self.pinned.map(|mut pinned| pinned.keep(filled)).is_some()
     }
 
     /// Where piece `index` goes. A piece outside the slots, or one that has come before, goes nowhere.
@@ -62,8 +62,8 @@ impl Incoming {
         if !(self.checksums.len() + 1..=self.slots.len()).contains(&slots) {
             return Err(TransferError::Damaged(format!("{slots} slots were placed twice, or were not offered")));
         }
-        if let Some(loan) = &self.loan {
-            loan.copy_to_arena(self.checksums.len()..slots)?;
+        if let Some(pinned) = &self.pinned {
+            pinned.copy_to_arena(self.checksums.len()..slots)?;
         }
         self.record(self.checksums.len() * pages.pieces_per_page()..slots * pages.pieces_per_page(), pages);
         Ok(())

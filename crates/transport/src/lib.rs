@@ -7,22 +7,22 @@
 mod channel;
 mod checksum;
 mod config;
+mod endpoint;
 mod event;
 pub mod exchange;
 mod handshake;
-mod hub;
 mod incoming;
-mod lane;
 mod listener;
-mod loan;
 mod outgoing;
-mod pages;
 mod paths;
+mod pieces;
+mod pinned;
 mod probe;
 mod protocol;
 mod receiver;
 mod sender;
 pub mod slices;
+mod table;
 #[cfg(test)]
 mod tests;
 pub mod ucx;
@@ -35,17 +35,17 @@ use baton_kv::PageId;
 
 pub use config::{PortRange, TransportConfig, TransportKind};
 pub use event::{Moved, StartError, TransferError, TransferEvent};
-use hub::{Command, Hub};
-pub use pages::Pages;
 use paths::Paths;
+pub use pieces::Pages;
 pub use probe::TransferProbe;
-use protocol::{Claim, Ticket};
+use protocol::{OfferClaim, Ticket};
+use table::{LinkCommand, TransferTable};
 use ucx::Medium;
 pub use ucx::PageMemory;
 
 /// Dropping it cancels every transfer, delivers their events and joins its threads.
 pub struct Transport {
-    hub: Arc<Hub>,
+    table: Arc<TransferTable>,
     address: SocketAddr,
 }
 
@@ -80,16 +80,17 @@ impl Transport {
             }
             _ => Some(Paths::with_ucx(&config, media, Some(&memory)).map_err(unavailable)?),
         };
-        let hub = Arc::new(Hub::new(config, memory, media, paths, on_event));
-        let shared = hub.clone();
-        hub.spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.bell))
+        let table = Arc::new(TransferTable::new(config, memory, media, paths, on_event));
+        let shared = table.clone();
+        table
+            .spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.waker))
             .map_err(StartError::System)?;
-        Ok(Self { hub, address })
+        Ok(Self { table, address })
     }
 
     /// The path of the latest transfer; before the first, the configured kind.
     pub fn path(&self) -> Arc<str> {
-        self.hub.latest_path()
+        self.table.latest_path()
     }
 
     /// Where senders connect.
@@ -103,15 +104,15 @@ impl Transport {
     pub fn accept(&self, id: u64, pages: Vec<PageId>) -> Vec<u8> {
         let ticket = Ticket {
             address: self.address,
-            receiver: self.hub.identity,
-            claim: Claim { offer: id, secret: rand::random() },
+            receiver: self.table.identity,
+            claim: OfferClaim { offer: id, secret: rand::random() },
             slots: pages.len(),
-            page_bytes: self.hub.memory.arena.layout().page_bytes(),
+            page_bytes: self.table.memory.arena.layout().page_bytes(),
         };
         if let Err(error) =
-            pages::check_list(&self.hub.memory.arena, &pages).and_then(|()| self.hub.offer(ticket.claim, pages))
+            pieces::check_list(&self.table.memory.arena, &pages).and_then(|()| self.table.offer(ticket.claim, pages))
         {
-            self.hub.announce(TransferEvent::Received { id, result: Err(error) });
+            self.table.announce(TransferEvent::Received { id, result: Err(error) });
         }
         ticket.to_bytes()
     }
@@ -119,39 +120,39 @@ impl Transport {
     /// Starts sending to the ticket's issuer.
     pub fn open(&self, id: u64, ticket: &[u8]) {
         let opened = Ticket::parse(ticket).and_then(|ticket| {
-            let (ours, theirs) = (self.hub.memory.arena.layout().page_bytes(), ticket.page_bytes);
+            let (ours, theirs) = (self.table.memory.arena.layout().page_bytes(), ticket.page_bytes);
             if ours != theirs {
                 return Err(TransferError::Invalid(format!("our pages have {ours} bytes, and the peer's {theirs}")));
             }
-            let hub = self.hub.clone();
-            self.hub.open(id, ticket.clone(), move |mailbox| sender::run(&hub, &mailbox, &ticket))
+            let table = self.table.clone();
+            self.table.open(id, ticket.clone(), move |mailbox| sender::run(&table, &mailbox, &ticket))
         });
         if let Err(error) = opened {
-            self.hub.announce(TransferEvent::Sent { id, result: Err(error) });
+            self.table.announce(TransferEvent::Sent { id, result: Err(error) });
         }
     }
 
     /// Fills the next slots, in order. The pages must not change until the event.
     pub fn send(&self, id: u64, pages: Vec<PageId>) {
-        match pages::check_list(&self.hub.memory.arena, &pages) {
-            Ok(()) => self.hub.forward(id, Command::Send { id, pages }),
-            Err(error) => self.hub.stop(id, error),
+        match pieces::check_list(&self.table.memory.arena, &pages) {
+            Ok(()) => self.table.forward(id, LinkCommand::Send { id, pages }),
+            Err(error) => self.table.stop(id, error),
         }
     }
 
     /// Ends the transfer with the slots sent so far, which may be fewer than were offered, or none.
     pub fn commit(&self, id: u64) {
-        self.hub.forward(id, Command::Commit { id });
+        self.table.forward(id, LinkCommand::Commit { id });
     }
 
     /// Either side; harmless twice or after the event. The event follows with no help from the peer.
     pub fn cancel(&self, id: u64) {
-        self.hub.stop(id, TransferError::Cancelled);
+        self.table.stop(id, TransferError::Cancelled);
     }
 }
 
 impl Drop for Transport {
     fn drop(&mut self) {
-        self.hub.shut_down();
+        self.table.shut_down();
     }
 }

@@ -10,13 +10,13 @@ use rustix::event::{PollFd, PollFlags};
 use subtle::ConstantTimeEq;
 
 use crate::channel::moved;
-use crate::hub::Hub;
 use crate::protocol::{Hello, hello};
-use crate::wait::Bell;
+use crate::table::TransferTable;
+use crate::wait::ThreadWaker;
 use crate::{StartError, TransportConfig, receiver};
 
 /// Connections that have yet to say hello. One more displaces the oldest, so idle ones cannot lock peers out.
-pub const MAX_STRANGERS: usize = 64;
+pub const MAX_PENDING_HELLOS: usize = 64;
 
 pub fn bind(config: &TransportConfig) -> Result<TcpListener, StartError> {
     let bind = |port| TcpListener::bind(SocketAddr::new(config.bind, port));
@@ -31,48 +31,48 @@ pub fn bind(config: &TransportConfig) -> Result<TcpListener, StartError> {
     Ok(listener)
 }
 
-struct Stranger {
+struct PendingHello {
     socket: TcpStream,
     hello: Hello,
     heard: usize,
     deadline: Instant,
 }
 
-pub fn run(hub: &Arc<Hub>, listener: &TcpListener, bell: &Bell) {
+pub fn run(table: &Arc<TransferTable>, listener: &TcpListener, waker: &ThreadWaker) {
     // Starts UCX now, off the caller's thread, so that neither start-up nor the first transfer waits for it.
-    hub.paths();
-    let mut strangers: VecDeque<Stranger> = VecDeque::new();
-    while !hub.is_stopping() {
-        let sockets = strangers.iter().map(|stranger| PollFd::new(&stranger.socket, PollFlags::IN));
+    table.paths();
+    let mut waiting: VecDeque<PendingHello> = VecDeque::new();
+    while !table.is_stopping() {
+        let sockets = waiting.iter().map(|pending| PollFd::new(&pending.socket, PollFlags::IN));
         let watched = sockets.chain([PollFd::new(listener, PollFlags::IN)]).collect();
-        bell.sleep(watched, strangers.front().map(|oldest| oldest.deadline));
+        waker.sleep(watched, waiting.front().map(|oldest| oldest.deadline));
 
-        let deadline = Instant::now() + hub.config.patience;
+        let deadline = Instant::now() + table.config.peer_timeout;
         match listener.accept().and_then(|(socket, _)| socket.set_nonblocking(true).map(|()| socket)) {
-            Ok(socket) => strangers.push_back(Stranger { socket, hello: Hello::default(), heard: 0, deadline }),
+            Ok(socket) => waiting.push_back(PendingHello { socket, hello: Hello::default(), heard: 0, deadline }),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => {
                 tracing::warn!("cannot accept a transfer connection: {error}");
                 // Out of descriptors, the listener stays readable.
-                bell.sleep(Vec::new(), Some(Instant::now() + Duration::from_millis(200)));
+                waker.sleep(Vec::new(), Some(Instant::now() + Duration::from_millis(200)));
             }
         }
-        strangers = strangers.into_iter().filter_map(|stranger| hear(hub, stranger)).collect();
-        if strangers.len() > MAX_STRANGERS {
-            strangers.pop_front();
+        waiting = waiting.into_iter().filter_map(|pending| read_hello(table, pending)).collect();
+        if waiting.len() > MAX_PENDING_HELLOS {
+            waiting.pop_front();
         }
     }
 }
 
 /// Returns the stranger if it may still complete its hello.
-fn hear(hub: &Arc<Hub>, mut stranger: Stranger) -> Option<Stranger> {
-    stranger.heard += moved(stranger.socket.read(&mut stranger.hello[stranger.heard..])).ok()?;
-    if stranger.heard < stranger.hello.len() {
-        return (Instant::now() < stranger.deadline).then_some(stranger);
+fn read_hello(table: &Arc<TransferTable>, mut pending: PendingHello) -> Option<PendingHello> {
+    pending.heard += moved(pending.socket.read(&mut pending.hello[pending.heard..])).ok()?;
+    if pending.heard < pending.hello.len() {
+        return (Instant::now() < pending.deadline).then_some(pending);
     }
-    if bool::from(stranger.hello.ct_eq(&hello(&hub.identity))) {
-        let shared = hub.clone();
-        if let Err(error) = hub.spawn("kv-receive", move |mailbox| receiver::run(&shared, &mailbox, stranger.socket)) {
+    if bool::from(pending.hello.ct_eq(&hello(&table.identity))) {
+        let shared = table.clone();
+        if let Err(error) = table.spawn("kv-receive", move |mailbox| receiver::run(&shared, &mailbox, pending.socket)) {
             tracing::warn!("refused a transfer connection: {error}");
         }
     }

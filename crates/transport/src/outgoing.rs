@@ -6,12 +6,12 @@ use baton_kv::PageId;
 
 use crate::TransferError;
 use crate::checksum::checksum;
-use crate::handshake::Link;
-use crate::lane::{Lane, Mark};
-use crate::loan::Loan;
-use crate::protocol::{Piece, Request, Targets};
+use crate::endpoint::{SendEndpoint, SendMark};
+use crate::handshake::PeerLink;
+use crate::pinned::PinnedSlots;
+use crate::protocol::{PieceId, PutTargets, SenderMessage};
 
-enum Phase {
+enum SendPhase {
     /// The caller may add pages.
     Open,
     /// The caller has committed; the commit leaves once every page has.
@@ -22,36 +22,36 @@ enum Phase {
     Stopping { error: TransferError, deadline: Instant },
 }
 
-pub struct Outgoing {
+pub struct OutgoingTransfer {
     pub id: u64,
     /// Its number on the link.
     transfer: u64,
     slots: usize,
-    phase: Phase,
+    phase: SendPhase,
     /// `None` until the receiver grants the slots. Nothing is sent before: the ticket may have been cancelled.
-    targets: Option<Targets>,
+    targets: Option<PutTargets>,
     pages: Vec<PageId>,
-    loan: Option<Loan>,
+    pinned: Option<PinnedSlots>,
     checksums: Vec<u64>,
     /// Pieces handed to the lane.
     sent: usize,
     /// Pieces that the lane has finished with.
     settled: usize,
     /// When this mark passes, so many pieces are settled.
-    settling: Option<(Mark, usize)>,
+    settling: Option<(SendMark, usize)>,
 }
 
-impl Outgoing {
-    pub fn new(id: u64, transfer: u64, slots: usize, loan: Option<Loan>) -> Self {
+impl OutgoingTransfer {
+    pub fn new(id: u64, transfer: u64, slots: usize, pinned: Option<PinnedSlots>) -> Self {
         let (pages, checksums) = (Vec::new(), Vec::new());
         Self {
             id,
             transfer,
             slots,
-            phase: Phase::Open,
+            phase: SendPhase::Open,
             targets: None,
             pages,
-            loan,
+            pinned,
             checksums,
             sent: 0,
             settled: 0,
@@ -60,7 +60,7 @@ impl Outgoing {
     }
 
     pub fn add(&mut self, pages: Vec<PageId>) -> Result<(), TransferError> {
-        if !matches!(self.phase, Phase::Open) {
+        if !matches!(self.phase, SendPhase::Open) {
             return Err(TransferError::Invalid("pages were sent after the commit".into()));
         }
         if self.pages.len() + pages.len() > self.slots {
@@ -71,57 +71,57 @@ impl Outgoing {
     }
 
     pub fn close(&mut self) {
-        if matches!(self.phase, Phase::Open) {
-            self.phase = Phase::Closing;
+        if matches!(self.phase, SendPhase::Open) {
+            self.phase = SendPhase::Closing;
         }
     }
 
-    pub fn grant(&mut self, targets: Targets) {
+    pub fn grant(&mut self, targets: PutTargets) {
         self.targets.get_or_insert(targets);
     }
 
     pub fn stop(&mut self, error: TransferError, deadline: Instant) {
         if self.stop_deadline().is_none() {
-            self.phase = Phase::Stopping { error, deadline };
+            self.phase = SendPhase::Stopping { error, deadline };
         }
     }
 
     pub fn stop_deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Stopping { deadline, .. } => Some(deadline),
+            SendPhase::Stopping { deadline, .. } => Some(deadline),
             _ => None,
         }
     }
 
     /// The pages committed, once the commit has left.
     pub fn committed(&self) -> Option<usize> {
-        matches!(self.phase, Phase::Committed).then_some(self.pages.len())
+        matches!(self.phase, SendPhase::Committed).then_some(self.pages.len())
     }
 
     /// Gives back what the transfer borrowed from the GPU. Returns its id, and whether there was anything.
     pub fn end(self) -> (u64, bool) {
-        (self.id, self.loan.is_some_and(|loan| !loan.is_empty()))
+        (self.id, self.pinned.is_some_and(|pinned| !pinned.is_empty()))
     }
 
     /// Whether the next move is the receiver's, rather than the caller's.
-    pub fn awaits_peer(&self, lane: &Lane) -> bool {
+    pub fn awaits_peer(&self, endpoint: &SendEndpoint) -> bool {
         self.targets.is_none()
-            || !matches!(self.phase, Phase::Open)
-            || self.settled < self.pages.len() * lane.pages.pieces_per_page()
+            || !matches!(self.phase, SendPhase::Open)
+            || self.settled < self.pages.len() * endpoint.pages.pieces_per_page()
     }
 
     /// Sends pieces while the lane has room, counting them off `budget`.
-    pub fn send(&mut self, link: &mut Link<Lane>, budget: &mut usize) -> Result<(), TransferError> {
-        let (Some(targets), Phase::Open | Phase::Closing) = (&self.targets, &self.phase) else { return Ok(()) };
-        let Link { channel, end: lane, .. } = link;
-        while *budget > 0 && lane.has_room(channel) {
-            let (slot, range) = lane.pages.locate(self.sent);
+    pub fn send(&mut self, link: &mut PeerLink<SendEndpoint>, budget: &mut usize) -> Result<(), TransferError> {
+        let (Some(targets), SendPhase::Open | SendPhase::Closing) = (&self.targets, &self.phase) else { return Ok(()) };
+        let PeerLink { channel, end: endpoint, .. } = link;
+        while *budget > 0 && endpoint.has_space(channel) {
+            let (slot, range) = endpoint.pages.locate(self.sent);
             let Some(&page) = self.pages.get(slot) else { break };
-            let piece = Piece { transfer: self.transfer, index: self.sent as u32 };
-            lane.send(channel, piece, page, self.loan.as_mut(), targets)?;
-            if range.end == lane.pages.page_bytes() {
+            let piece = PieceId { transfer: self.transfer, index: self.sent as u32 };
+            endpoint.send(channel, piece, page, self.pinned.as_mut(), targets)?;
+            if range.end == endpoint.pages.page_bytes() {
                 // After the copy, which has brought the page into the cache.
-                self.checksums.push(checksum(lane.pages.read(page)));
+                self.checksums.push(checksum(endpoint.pages.read(page)));
             }
             self.sent += 1;
             *budget -= 1;
@@ -131,31 +131,31 @@ impl Outgoing {
 
     /// Follows the lane, and commits or aborts when everything sent has settled. Returns the error of a transfer that
     /// has now stopped for good.
-    pub fn settle(&mut self, link: &mut Link<Lane>) -> Result<Option<TransferError>, TransferError> {
-        let Link { channel, end: lane, .. } = link;
+    pub fn settle(&mut self, link: &mut PeerLink<SendEndpoint>) -> Result<Option<TransferError>, TransferError> {
+        let PeerLink { channel, end: endpoint, .. } = link;
         let transfer = self.transfer;
         while self.settled < self.sent {
             let (mark, pieces) = match self.settling {
                 Some(settling) => settling,
-                None => *self.settling.insert((lane.mark()?, self.sent)),
+                None => *self.settling.insert((endpoint.mark()?, self.sent)),
             };
-            if !lane.has_passed(mark) {
+            if !endpoint.has_passed(mark) {
                 return Ok(None);
             }
             (self.settled, self.settling) = (pieces, None);
-            if lane.is_one_sided() {
-                channel.queue(&Request::Placed { transfer, slots: pieces / lane.pages.pieces_per_page() });
+            if endpoint.is_one_sided() {
+                channel.queue(&SenderMessage::Placed { transfer, slots: pieces / endpoint.pages.pieces_per_page() });
             }
         }
         match &self.phase {
-            Phase::Closing
-                if self.targets.is_some() && self.sent == self.pages.len() * lane.pages.pieces_per_page() =>
+            SendPhase::Closing
+                if self.targets.is_some() && self.sent == self.pages.len() * endpoint.pages.pieces_per_page() =>
             {
-                channel.queue(&Request::Commit { transfer, checksums: std::mem::take(&mut self.checksums) });
-                self.phase = Phase::Committed;
+                channel.queue(&SenderMessage::Commit { transfer, checksums: std::mem::take(&mut self.checksums) });
+                self.phase = SendPhase::Committed;
             }
-            Phase::Stopping { error, .. } => {
-                channel.queue(&Request::Abort { transfer });
+            SendPhase::Stopping { error, .. } => {
+                channel.queue(&SenderMessage::Abort { transfer });
                 return Ok(Some(error.clone()));
             }
             _ => {}

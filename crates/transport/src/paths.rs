@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::protocol::Abilities;
-use crate::ucx::{Context, Inventory, Medium, PageMemory, Worker};
+use crate::ucx::{Inventory, Medium, PageMemory, UcxContext, UcxWorker};
 use crate::{TransportConfig, TransportKind};
 
 /// The most bytes of a page that travel together. `None` is plain tcp.
@@ -17,7 +17,7 @@ pub fn piece_limit(medium: Option<Medium>) -> usize {
 
 pub struct Paths {
     pub abilities: Abilities,
-    contexts: Vec<(Medium, Arc<Context>)>,
+    contexts: Vec<(Medium, Arc<UcxContext>)>,
 }
 
 impl TransportKind {
@@ -43,11 +43,11 @@ impl Paths {
         let (mut contexts, mut failures) = (Vec::new(), Vec::new());
         for &medium in media {
             let context = match (medium, memory) {
-                (Medium::Verbs, Some(memory)) => Context::for_puts(&inventory, config, memory),
-                _ => Context::for_messages(medium, &inventory, config),
+                (Medium::Verbs, Some(memory)) => UcxContext::for_puts(&inventory, config, memory),
+                _ => UcxContext::for_messages(medium, &inventory, config),
             };
             // A worker opens the devices, so trying one now finds what would otherwise fail the first transfer.
-            match context.map(Arc::new).and_then(|context| Worker::new(context.clone()).map(|_| context)) {
+            match context.map(Arc::new).and_then(|context| UcxWorker::new(context.clone()).map(|_| context)) {
                 Ok(context) => contexts.push((medium, context)),
                 Err(error) if medium == Medium::Verbs && !config.rdma_devices.is_empty() => {
                     return Err(error.to_string());
@@ -74,7 +74,7 @@ impl Paths {
         Ok(Self { abilities, contexts })
     }
 
-    pub fn context(&self, medium: Medium) -> Option<&Arc<Context>> {
+    pub fn context(&self, medium: Medium) -> Option<&Arc<UcxContext>> {
         self.contexts.iter().find(|(other, _)| *other == medium).map(|(_, context)| context)
     }
 }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::TransferError;
-use crate::ucx::{Header, Medium, Region, Window};
+use crate::ucx::{Medium, MemoryRegion, MessageHeader, RemoteWindow};
 
 const VERSION: u8 = 1;
 const MAGIC: &[u8; 7] = b"BATONKV";
@@ -16,12 +16,12 @@ const MAGIC: &[u8; 7] = b"BATONKV";
 pub const MAX_SLOTS: usize = 1 << 18;
 
 /// Names one run of a receiver. Only its tickets reveal it, so it also admits a peer to a link.
-pub type Identity = [u8; 16];
+pub type ReceiverId = [u8; 16];
 
 /// The first bytes on a connection. Their length is fixed, so a stranger can make us buffer no more.
 pub type Hello = [u8; 24];
 
-pub fn hello(receiver: &Identity) -> Hello {
+pub fn hello(receiver: &ReceiverId) -> Hello {
     let mut hello = [VERSION; 24];
     hello[..7].copy_from_slice(MAGIC);
     hello[8..].copy_from_slice(receiver);
@@ -30,7 +30,7 @@ pub fn hello(receiver: &Identity) -> Hello {
 
 /// The right to fill one offer's slots, once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Claim {
+pub struct OfferClaim {
     pub offer: u64,
     pub secret: [u8; 16],
 }
@@ -38,8 +38,8 @@ pub struct Claim {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub address: SocketAddr,
-    pub receiver: Identity,
-    pub claim: Claim,
+    pub receiver: ReceiverId,
+    pub claim: OfferClaim,
     pub slots: usize,
     pub page_bytes: usize,
 }
@@ -60,23 +60,23 @@ impl Ticket {
 
 /// The `index`th piece of a transfer, counting through its slots in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Piece {
+pub struct PieceId {
     pub transfer: u64,
     pub index: u32,
 }
 
-impl Piece {
+impl PieceId {
     /// Sent over a new UCX connection to test it. Transfers are numbered from 1.
     pub const PROBE: Self = Self { transfer: 0, index: 0 };
 
-    pub fn to_header(self) -> Header {
-        let mut header = Header::default();
+    pub fn to_header(self) -> MessageHeader {
+        let mut header = MessageHeader::default();
         header[..8].copy_from_slice(&self.transfer.to_le_bytes());
         header[8..].copy_from_slice(&self.index.to_le_bytes());
         header
     }
 
-    pub fn from_header(header: &Header) -> Self {
+    pub fn from_header(header: &MessageHeader) -> Self {
         let [transfer @ .., a, b, c, d] = *header;
         Self { transfer: u64::from_le_bytes(transfer), index: u32::from_le_bytes([a, b, c, d]) }
     }
@@ -95,7 +95,7 @@ pub struct Abilities {
 
 /// From the sender. It numbers the transfers of a link, and never reuses a number.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Request {
+pub enum SenderMessage {
     Propose(Medium),
     /// Ends the handshake: over the latest proposal, under UCX's name for it, or else over tcp.
     Settle {
@@ -103,12 +103,12 @@ pub enum Request {
     },
     Open {
         transfer: u64,
-        claim: Claim,
+        claim: OfferClaim,
     },
     /// Gives up a ticket without opening it.
-    Withdraw(Claim),
+    Withdraw(OfferClaim),
     /// On tcp, followed by the piece's bytes.
-    Piece(Piece),
+    Piece(PieceId),
     /// On verbs: this many leading slots have been written and flushed.
     Placed {
         transfer: u64,
@@ -127,12 +127,12 @@ pub enum Request {
 
 /// From the receiver.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reply {
+pub enum ReceiverMessage {
     Welcome(Abilities),
     Agree {
         address: Vec<u8>,
-        /// By [`Region`], on verbs.
-        windows: Vec<Window>,
+        /// By [`MemoryRegion`], on verbs.
+        windows: Vec<RemoteWindow>,
     },
     Decline(String),
     /// The probe arrived.
@@ -140,7 +140,7 @@ pub enum Reply {
     /// The sender may begin.
     Grant {
         transfer: u64,
-        targets: Targets,
+        targets: PutTargets,
     },
     Done {
         transfer: u64,
@@ -152,15 +152,15 @@ pub enum Reply {
     },
 }
 
-impl Reply {
+impl ReceiverMessage {
     /// Bytes are still arriving. No transfer has this number, so every version of the sender takes it as a sign of life.
     pub const HEARTBEAT: Self = Self::Done { transfer: 0 };
 }
 
 /// Where puts go. Empty on the other paths.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Targets {
-    pub region: Region,
+pub struct PutTargets {
+    pub region: MemoryRegion,
     /// For each slot of the transfer, its index in the region.
     pub places: Vec<u32>,
 }

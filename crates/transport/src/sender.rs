@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::handshake::{Link, dial};
-use crate::hub::{Command, Hub, Mailbox};
-use crate::lane::Lane;
-use crate::outgoing::Outgoing;
-use crate::protocol::{Reply, Request, Ticket};
+use crate::endpoint::SendEndpoint;
+use crate::handshake::{PeerLink, dial};
+use crate::outgoing::OutgoingTransfer;
+use crate::protocol::{ReceiverMessage, SenderMessage, Ticket};
+use crate::table::{LinkCommand, LinkMailbox, TransferTable};
 use crate::{Moved, TransferError};
 
 /// Pieces sent, or replies read, between two looks at the mailbox.
@@ -16,68 +16,68 @@ const TURN: usize = 16;
 /// An unused link is closed after this long.
 const IDLE_LIFE: Duration = Duration::from_secs(600);
 
-pub fn run(hub: &Hub, mailbox: &Arc<Mailbox>, first: &Ticket) {
+pub fn run(table: &TransferTable, mailbox: &Arc<LinkMailbox>, first: &Ticket) {
     // The sender is dropped before its transfers end, and that is their fence.
-    let ended = dial(hub, &mailbox.bell, first).and_then(|link| {
+    let ended = dial(table, &mailbox.waker, first).and_then(|link| {
         tracing::info!(peer = %first.address, path = %link.path, "sending pages");
-        Sender { hub, mailbox, link, transfers: BTreeMap::new(), numbered: 0, stirred: Instant::now() }.serve()
+        Sender { table, mailbox, link, transfers: BTreeMap::new(), numbered: 0, last_activity: Instant::now() }.serve()
     });
     match ended {
         Ok(()) => {}
         Err(TransferError::Link(reason)) => {
-            hub.link_ended(mailbox, &TransferError::Link(format!("{}: {reason}", first.address)));
+            table.link_ended(mailbox, &TransferError::Link(format!("{}: {reason}", first.address)));
         }
-        Err(error) => hub.link_ended(mailbox, &error),
+        Err(error) => table.link_ended(mailbox, &error),
     }
 }
 
 struct Sender<'a> {
-    hub: &'a Hub,
-    mailbox: &'a Arc<Mailbox>,
+    table: &'a TransferTable,
+    mailbox: &'a Arc<LinkMailbox>,
     /// Dropped before the transfers, whose loans it may still read.
-    link: Link<Lane>,
+    link: PeerLink<SendEndpoint>,
     /// By their number on the link, so the oldest is served first.
-    transfers: BTreeMap<u64, Outgoing>,
+    transfers: BTreeMap<u64, OutgoingTransfer>,
     numbered: u64,
     /// When the peer last took or said something, or began to owe us that.
-    stirred: Instant,
+    last_activity: Instant,
 }
 
 impl Sender<'_> {
     /// Returns `Ok` when the link has retired for lack of use.
     fn serve(mut self) -> Result<(), TransferError> {
-        let patience = self.hub.config.patience;
-        while !self.hub.is_stopping() {
+        let peer_timeout = self.table.config.peer_timeout;
+        while !self.table.is_stopping() {
             let was_owed = self.is_owed();
             let commands = self.mailbox.take();
             let commanded = !commands.is_empty();
-            commands.into_iter().for_each(|command| self.obey(command));
+            commands.into_iter().for_each(|command| self.apply(command));
             let advanced = self.read_replies()? | self.link.end.progress()? | self.send()?;
             let wrote = self.link.channel.flush()?;
 
             let now = Instant::now();
             if advanced || (commanded && !was_owed) {
-                self.stirred = now;
+                self.last_activity = now;
             }
-            let stop_deadline = self.transfers.values().filter_map(Outgoing::stop_deadline).min();
+            let stop_deadline = self.transfers.values().filter_map(OutgoingTransfer::stop_deadline).min();
             if stop_deadline.is_some_and(|deadline| deadline <= now) {
-                return Err(TransferError::silence(self.hub.grace()));
+                return Err(TransferError::silence(self.table.grace()));
             }
             if advanced || commanded || wrote {
                 continue;
             }
             let owed = self.is_owed();
-            let deadline = self.stirred + if owed { patience } else { IDLE_LIFE };
+            let deadline = self.last_activity + if owed { peer_timeout } else { IDLE_LIFE };
             if deadline > now {
                 let deadline = stop_deadline.map_or(deadline, |stop| stop.min(deadline));
-                let Link { channel, end: lane, .. } = &mut self.link;
-                self.mailbox.bell.sleep_on_link(channel, lane.worker(), now - self.stirred, Some(deadline));
+                let PeerLink { channel, end: endpoint, .. } = &mut self.link;
+                self.mailbox.waker.sleep_on_link(channel, endpoint.worker(), now - self.last_activity, Some(deadline));
             } else if owed {
-                return Err(TransferError::silence(patience));
-            } else if self.hub.retire(self.mailbox) {
+                return Err(TransferError::silence(peer_timeout));
+            } else if self.table.retire(self.mailbox) {
                 return Ok(());
             } else {
-                self.stirred = now;
+                self.last_activity = now;
             }
         }
         Err(TransferError::Cancelled)
@@ -87,27 +87,27 @@ impl Sender<'_> {
         self.transfers.values().any(|transfer| transfer.awaits_peer(&self.link.end))
     }
 
-    fn obey(&mut self, command: Command) {
-        let deadline = Instant::now() + self.hub.grace();
+    fn apply(&mut self, command: LinkCommand) {
+        let deadline = Instant::now() + self.table.grace();
         match command {
-            Command::Open { id, ticket } => {
+            LinkCommand::Open { id, ticket } => {
                 self.numbered += 1;
-                self.link.channel.queue(&Request::Open { transfer: self.numbered, claim: ticket.claim });
-                let transfer = Outgoing::new(id, self.numbered, ticket.slots, self.link.end.loan());
+                self.link.channel.queue(&SenderMessage::Open { transfer: self.numbered, claim: ticket.claim });
+                let transfer = OutgoingTransfer::new(id, self.numbered, ticket.slots, self.link.end.pinned());
                 self.transfers.insert(self.numbered, transfer);
             }
-            Command::Withdraw(claim) => self.link.channel.queue(&Request::Withdraw(claim)),
-            Command::Send { id, pages } => self.with(id, |transfer| {
+            LinkCommand::Withdraw(claim) => self.link.channel.queue(&SenderMessage::Withdraw(claim)),
+            LinkCommand::Send { id, pages } => self.with(id, |transfer| {
                 if let Err(error) = transfer.add(pages) {
                     transfer.stop(error, deadline);
                 }
             }),
-            Command::Commit { id } => self.with(id, Outgoing::close),
-            Command::Stop { id, error } => self.with(id, |transfer| transfer.stop(error, deadline)),
+            LinkCommand::Commit { id } => self.with(id, OutgoingTransfer::close),
+            LinkCommand::Stop { id, error } => self.with(id, |transfer| transfer.stop(error, deadline)),
         }
     }
 
-    fn with(&mut self, id: u64, change: impl FnOnce(&mut Outgoing)) {
+    fn with(&mut self, id: u64, change: impl FnOnce(&mut OutgoingTransfer)) {
         if let Some(transfer) = self.transfers.values_mut().find(|transfer| transfer.id == id) {
             change(transfer);
         }
@@ -118,23 +118,23 @@ impl Sender<'_> {
         for count in 0..TURN {
             match self.link.channel.receive()? {
                 None => return Ok(count > 0),
-                Some(Reply::Grant { transfer, targets }) => {
+                Some(ReceiverMessage::Grant { transfer, targets }) => {
                     if let Some(transfer) = self.transfers.get_mut(&transfer) {
                         transfer.grant(targets);
                     }
                 }
-                Some(Reply::Reject { transfer, reason }) => {
+                Some(ReceiverMessage::Reject { transfer, reason }) => {
                     if let Some(transfer) = self.transfers.get_mut(&transfer) {
                         let reason = reason.chars().filter(|letter| !letter.is_control()).take(200).collect();
-                        transfer.stop(TransferError::Refused(reason), Instant::now() + self.hub.grace());
+                        transfer.stop(TransferError::Refused(reason), Instant::now() + self.table.grace());
                     }
                 }
-                Some(Reply::Done { transfer }) => {
-                    if let Some(pages) = self.transfers.get(&transfer).and_then(Outgoing::committed)
+                Some(ReceiverMessage::Done { transfer }) => {
+                    if let Some(pages) = self.transfers.get(&transfer).and_then(OutgoingTransfer::committed)
                         && let Some(done) = self.transfers.remove(&transfer)
                     {
                         let (id, on_device) = done.end();
-                        self.hub.finish(id, Ok(Moved::new(pages, &self.link.end.pages, &self.link.path, on_device)));
+                        self.table.finish(id, Ok(Moved::new(pages, &self.link.end.pages, &self.link.path, on_device)));
                     }
                 }
                 Some(_) => return Err(TransferError::out_of_turn()),
@@ -152,8 +152,8 @@ impl Sender<'_> {
             stopped.extend(transfer.settle(&mut self.link)?.map(|error| (number, error)));
         }
         for (number, error) in stopped {
-            if let Some((id, _)) = self.transfers.remove(&number).map(Outgoing::end) {
-                self.hub.finish(id, Err(error));
+            if let Some((id, _)) = self.transfers.remove(&number).map(OutgoingTransfer::end) {
+                self.table.finish(id, Err(error));
             }
         }
         Ok(budget < TURN)

@@ -6,7 +6,7 @@ use std::ops::Range;
 use baton_kv::{Arena, CopyPlan, PageId};
 
 use crate::TransferError;
-use crate::pages::check_list;
+use crate::pieces::check_list;
 
 /// Each run of each page, as an address and a length within the arena.
 fn runs<'a>(

@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use crate::channel::Channel;
-use crate::ucx::Worker;
+use crate::channel::FrameChannel;
+use crate::ucx::UcxWorker;
 
 /// Wakes one thread.
-pub struct Bell(OwnedFd);
+pub struct ThreadWaker(OwnedFd);
 
-impl Bell {
+impl ThreadWaker {
     pub fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         // Fails only when the counter is full, and then the bell is ringing already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
@@ -27,7 +27,8 @@ impl Bell {
         watched.push(PollFd::new(&self.0, PollFlags::IN));
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        if poll(&mut watched, timeout.as_ref()).is_ok() && watched.last().is_some_and(|bell| !bell.revents().is_empty())
+        if poll(&mut watched, timeout.as_ref()).is_ok()
+            && watched.last().is_some_and(|waker| !waker.revents().is_empty())
         {
             let _ = rustix::io::read(&self.0, &mut [0; 8]);
         }
@@ -36,8 +37,8 @@ impl Bell {
     /// Sleeps until a link may have work. `quiet_for` is how long it has had none.
     pub fn sleep_on_link(
         &self,
-        channel: &Channel,
-        worker: Option<&mut Worker>,
+        channel: &FrameChannel,
+        worker: Option<&mut UcxWorker>,
         quiet_for: Duration,
         mut deadline: Option<Instant>,
     ) {
@@ -46,7 +47,7 @@ impl Bell {
         }
         let writable = if channel.has_backlog() { PollFlags::OUT } else { PollFlags::empty() };
         let mut watched = vec![PollFd::new(channel, PollFlags::IN | writable)];
-        match worker.map(Worker::arm) {
+        match worker.map(UcxWorker::arm) {
             Some(Some(descriptor)) => watched.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN)),
             Some(None) => deadline = Some(Instant::now() + nap(quiet_for)),
             None => {}

@@ -26,7 +26,7 @@ const MAX_LISTING_BYTES: usize = 64 << 20;
 
 /// A worker's record, stored as JSON under `PREFIX/workers/ID`. Routers ask the worker itself for the rest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
+pub struct WorkerRecord {
     pub version: u32,
     pub id: String,
     pub address: String,
@@ -38,7 +38,7 @@ pub struct Member {
 /// The registered workers, as last seen.
 #[derive(Clone, Debug, Default)]
 pub struct Listing {
-    pub members: Vec<Member>,
+    pub members: Vec<WorkerRecord>,
     /// Why the list is not being kept current, while that is so.
     pub outage: Option<String>,
 }
@@ -53,13 +53,13 @@ pub struct Registration {
 impl Etcd {
     /// Announces a worker in the background, and again whenever etcd has lost the record. `on_written` is called
     /// after each time.
-    pub fn register(&self, card: &WorkerInfo, on_written: impl Fn() + Send + Sync + 'static) -> Registration {
-        let member = Member {
+    pub fn register(&self, info: &WorkerInfo, on_written: impl Fn() + Send + Sync + 'static) -> Registration {
+        let member = WorkerRecord {
             version: RECORD_VERSION,
-            id: card.id.clone(),
-            address: card.address.clone(),
-            model: card.model.as_ref().map(|model| model.served_name.clone()).unwrap_or_default(),
-            role: card.role().name().to_owned(),
+            id: info.id.clone(),
+            address: info.address.clone(),
+            model: info.model.as_ref().map(|model| model.served_name.clone()).unwrap_or_default(),
+            role: info.role().name().to_owned(),
         };
         let key = format!("{}{}", self.folder(), member.id);
         let (etcd, own_key, record) = (self.clone(), key.clone(), serde_json::json!(member).to_string());
@@ -109,7 +109,7 @@ impl Etcd {
     }
 
     /// The registered workers right now.
-    pub async fn members(&self) -> Result<Vec<Member>, SetupError> {
+    pub async fn members(&self) -> Result<Vec<WorkerRecord>, SetupError> {
         let listing = self.first_answer(|client| self.list(client)).await;
         let (_, listing) = listing.map_err(|error| SetupError(format!("etcd: {error}")))?;
         Ok(listing.kvs().iter().filter_map(parse).map(|(_, member)| member).collect())
@@ -164,7 +164,7 @@ impl Etcd {
     }
 
     async fn follow(&self, view: &watch::Sender<Listing>, outage: &mut Outage) -> Result<Infallible, EtcdError> {
-        let show = |members: &BTreeMap<Vec<u8>, Member>| {
+        let show = |members: &BTreeMap<Vec<u8>, WorkerRecord>| {
             view.send_replace(Listing { members: members.values().cloned().collect(), outage: None });
         };
         let (mut client, mut listing) = self.first_answer(|client| self.list(client)).await?;
@@ -214,8 +214,8 @@ impl Drop for Registration {
     }
 }
 
-fn parse(entry: &KeyValue) -> Option<(Vec<u8>, Member)> {
-    match serde_json::from_slice::<Member>(entry.value()) {
+fn parse(entry: &KeyValue) -> Option<(Vec<u8>, WorkerRecord)> {
+    match serde_json::from_slice::<WorkerRecord>(entry.value()) {
         Ok(member) if member.version == RECORD_VERSION => Some((entry.key().to_vec(), member)),
         _ => {
             tracing::warn!(key = ?String::from_utf8_lossy(entry.key()), "ignoring an unreadable record in etcd");

@@ -20,7 +20,7 @@ const MAX_MODELS: i64 = 4096;
 
 /// Stored as JSON under `PREFIX/models/NAME`, with no lease.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct ModelRecord {
     version: u32,
     name: String,
     /// When a worker last wrote it, in seconds since 1970.
@@ -34,7 +34,7 @@ impl Etcd {
         let list = |mut client: Client| async move { client.get(self.model_key(""), options()).await };
         let (_, listing) = self.first_answer(list).await.map_err(|error| SetupError(format!("etcd: {error}")))?;
         let parse = |entry: &KeyValue| {
-            let record = serde_json::from_slice::<Record>(entry.value()).ok()?;
+            let record = serde_json::from_slice::<ModelRecord>(entry.value()).ok()?;
             let seen = SystemTime::UNIX_EPOCH + Duration::from_secs(record.seen.into());
             (record.version == RECORD_VERSION && SystemTime::now() < seen + MODEL_MEMORY).then_some((record.name, seen))
         };
@@ -46,7 +46,8 @@ impl Etcd {
         registered.notified().await;
         loop {
             let seen = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
-            let record = &serde_json::json!(Record { version: RECORD_VERSION, name: name.into(), seen }).to_string();
+            let record =
+                &serde_json::json!(ModelRecord { version: RECORD_VERSION, name: name.into(), seen }).to_string();
             let put = |mut client: Client| async move { client.put(self.model_key(name), &**record, None).await };
             // Outages are logged by the upkeep of the worker's own record.
             let pause = if self.first_answer(put).await.is_ok() { RENEWAL_INTERVAL } else { RETRY_INTERVAL };

@@ -16,7 +16,7 @@ mod watched;
 use std::error::Error;
 
 pub use convert::room_id;
-pub use discovery::{Listing, Member, Registration};
+pub use discovery::{Listing, Registration, WorkerRecord};
 pub use etcd::{Etcd, EtcdArgs};
 pub use known_models::MODEL_MEMORY;
 pub use ledger::AdapterLedger;

@@ -62,13 +62,13 @@ impl std::fmt::Debug for SecurityArgs {
 }
 
 /// A connection to a worker that presents the cluster secret. Cheap to clone.
-pub type Link = InterceptedService<Channel, Present>;
+pub type Link = InterceptedService<Channel, SecretInterceptor>;
 
 /// Adds the secret to each call.
 #[derive(Clone)]
-pub struct Present(Option<BinaryMetadataValue>);
+pub struct SecretInterceptor(Option<BinaryMetadataValue>);
 
-impl Interceptor for Present {
+impl Interceptor for SecretInterceptor {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         if let Some(secret) = &self.0 {
             request.metadata_mut().insert_bin(SECRET_HEADER, secret.clone());
@@ -120,7 +120,7 @@ impl Security {
                 }))
             }
         };
-        Ok(InterceptedService::new(channel, Present(self.secret.clone())))
+        Ok(InterceptedService::new(channel, SecretInterceptor(self.secret.clone())))
     }
 
     /// [`connect`](Self::connect), as a client of the worker service.

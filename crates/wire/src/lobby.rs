@@ -16,10 +16,10 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// A bounded set of connections that always admits one more, by closing the oldest. Dropping it closes them all.
 pub struct Lobby {
     capacity: usize,
-    guests: VecDeque<Guest>,
+    connections: VecDeque<Admitted>,
 }
 
-struct Guest {
+struct Admitted {
     arrived: Instant,
     /// Dropping this closes the connection.
     stay: oneshot::Sender<()>,
@@ -28,14 +28,14 @@ struct Guest {
 
 impl Lobby {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, guests: VecDeque::new() }
+        Self { capacity, connections: VecDeque::new() }
     }
 
     /// Runs `connection` as a task, once the file of the one that it displaces is closed.
     pub async fn admit(&mut self, connection: impl Future<Output = ()> + Send + 'static) {
-        self.guests.retain(|guest| !guest.task.is_finished());
-        if self.guests.len() >= self.capacity
-            && let Some(Guest { arrived, stay, task }) = self.guests.pop_front()
+        self.connections.retain(|admitted| !admitted.task.is_finished());
+        if self.connections.len() >= self.capacity
+            && let Some(Admitted { arrived, stay, task }) = self.connections.pop_front()
         {
             if arrived.elapsed() < GRACE {
                 sleep_until(arrived + GRACE).await;
@@ -52,7 +52,7 @@ impl Lobby {
                 _ = leave => {}
             }
         });
-        self.guests.push_back(Guest { arrived: Instant::now(), stay, task });
+        self.connections.push_back(Admitted { arrived: Instant::now(), stay, task });
     }
 }
 

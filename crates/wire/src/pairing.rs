@@ -22,14 +22,14 @@ pub fn check_protocol(theirs: Option<ProtocolRange>) -> Result<(), Mismatch> {
 /// Checks that two workers may exchange pages.
 pub fn check_pairing(ours: &WorkerInfo, theirs: &WorkerInfo) -> Result<(), Mismatch> {
     overlap(ours.protocol, theirs.protocol)?;
-    let fields = |card: &WorkerInfo| {
-        let pairing = card.pairing.clone().unwrap_or_default();
+    let fields = |info: &WorkerInfo| {
+        let pairing = info.pairing.clone().unwrap_or_default();
         [
             ("weights", pairing.weights),
             ("tokenizer", pairing.tokenizer),
             ("kv_type", pairing.kv_type),
             ("page_tokens", pairing.page_tokens.to_string()),
-            ("page_bytes", card.page_bytes.to_string()),
+            ("page_bytes", info.page_bytes.to_string()),
         ]
     };
     match fields(ours).into_iter().zip(fields(theirs)).find(|(ours, theirs)| ours != theirs) {
@@ -74,34 +74,34 @@ mod tests {
     use super::*;
     use crate::internal::Pairing;
 
-    fn card() -> WorkerInfo {
+    fn info() -> WorkerInfo {
         let pairing = Pairing { weights: "w".into(), tokenizer: "t".into(), kv_type: "bf16".into(), page_tokens: 16 };
         WorkerInfo { protocol: Some(PROTOCOL), pairing: Some(pairing), page_bytes: 4096, ..WorkerInfo::default() }
     }
 
     fn refused_for(change: impl FnOnce(&mut WorkerInfo)) -> Option<&'static str> {
-        let mut other = card();
+        let mut other = info();
         change(&mut other);
-        check_pairing(&card(), &other).err().map(|mismatch| mismatch.field)
+        check_pairing(&info(), &other).err().map(|mismatch| mismatch.field)
     }
 
     #[test]
     fn a_refusal_names_the_field() {
-        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().weights = "x".into()), Some("weights"));
-        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().tokenizer = "x".into()), Some("tokenizer"));
-        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().kv_type = "f16".into()), Some("kv_type"));
-        assert_eq!(refused_for(|card| card.pairing.as_mut().unwrap().page_tokens = 32), Some("page_tokens"));
-        assert_eq!(refused_for(|card| card.page_bytes = 1), Some("page_bytes"));
+        assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().weights = "x".into()), Some("weights"));
+        assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().tokenizer = "x".into()), Some("tokenizer"));
+        assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().kv_type = "f16".into()), Some("kv_type"));
+        assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().page_tokens = 32), Some("page_tokens"));
+        assert_eq!(refused_for(|info| info.page_bytes = 1), Some("page_bytes"));
         assert_eq!(
-            refused_for(|card| card.protocol = Some(ProtocolRange { oldest: 98, newest: 99 })),
+            refused_for(|info| info.protocol = Some(ProtocolRange { oldest: 98, newest: 99 })),
             Some("protocol")
         );
-        assert_eq!(refused_for(|card| card.protocol = None), Some("protocol"));
+        assert_eq!(refused_for(|info| info.protocol = None), Some("protocol"));
     }
 
     #[test]
     fn overlapping_protocols_and_other_arithmetic_pair() {
-        assert_eq!(refused_for(|card| card.protocol = Some(ProtocolRange { oldest: 1, newest: 99 })), None);
-        assert_eq!(refused_for(|card| card.arithmetic = "other".into()), None);
+        assert_eq!(refused_for(|info| info.protocol = Some(ProtocolRange { oldest: 1, newest: 99 })), None);
+        assert_eq!(refused_for(|info| info.arithmetic = "other".into()), None);
     }
 }

@@ -26,14 +26,14 @@ pub trait Probes: Send + Sync + 'static {
     fn metrics(&self) -> String;
 }
 
-type Shared = State<Arc<dyn Probes>>;
+type ProbeState = State<Arc<dyn Probes>>;
 
 /// Serves until the future is dropped.
 pub async fn serve_probes(listener: TcpListener, probes: Arc<dyn Probes>) {
     let routes = Router::new()
-        .route("/health", get(async |State(probes): Shared| verdict(probes.healthy(), "the engine is stuck\n")))
-        .route("/ready", get(async |State(probes): Shared| verdict(probes.ready(), "not ready\n")))
-        .route("/metrics", get(async |State(probes): Shared| metrics_reply(&probes.metrics())));
+        .route("/health", get(async |State(probes): ProbeState| verdict(probes.healthy(), "the engine is stuck\n")))
+        .route("/ready", get(async |State(probes): ProbeState| verdict(probes.ready(), "not ready\n")))
+        .route("/metrics", get(async |State(probes): ProbeState| metrics_reply(&probes.metrics())));
     let service = TowerToHyperService::new(routes.with_state(probes));
     let mut lobby = Lobby::new(CONNECTIONS);
     loop {

@@ -69,7 +69,7 @@ impl Telemetry {
             LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).boxed(),
         };
         let export = |url: &str| provider(url, args.trace_ratio, service);
-        let (provider, complaint) = match &args.otlp_endpoint {
+        let (provider, export_error) = match &args.otlp_endpoint {
             Some(url) => (Some(export(url).map_err(|cause| SetupError(format!("--otlp-endpoint: {cause}")))?), None),
             // These variables are often set for a whole host, so a receiver that cannot be used stops nothing.
             None => match standard_endpoint(variable).and_then(|url| url.as_deref().map(export).transpose()) {
@@ -86,7 +86,7 @@ impl Telemetry {
         });
         let subscriber = tracing_subscriber::registry().with(logs.with_filter(filter)).with(traces);
         subscriber.try_init().map_err(|error| SetupError::new("logging", &error))?;
-        if let Some(cause) = complaint {
+        if let Some(cause) = export_error {
             tracing::warn!("no traces are sent to the receiver that the OTEL_EXPORTER_OTLP variables name: {cause}");
         }
         Ok(Self(provider))

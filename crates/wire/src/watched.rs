@@ -15,9 +15,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A value that is made again whenever its files change. Clones share it, and the watching ends with the last one.
-pub struct Watched<T>(Arc<RwLock<Loaded<T>>>);
+pub struct Watched<T>(Arc<RwLock<WatchedState<T>>>);
 
-struct Loaded<T> {
+struct WatchedState<T> {
     value: Arc<T>,
     refusal: Option<String>,
 }
@@ -36,9 +36,9 @@ impl<T: Send + Sync + 'static> Watched<T> {
         files: [(&'static str, &Path); N],
         mut parse: impl FnMut([&[u8]; N]) -> Result<T, String> + Send + 'static,
     ) -> Result<Self, SetupError> {
-        let files = Files::open(files);
+        let files = WatchedFiles::open(files);
         let value = files.parse(&mut parse).map_err(SetupError)?;
-        let watched = Self(Arc::new(RwLock::new(Loaded { value: Arc::new(value), refusal: None })));
+        let watched = Self(Arc::new(RwLock::new(WatchedState { value: Arc::new(value), refusal: None })));
         let shared = Arc::downgrade(&watched.0);
         let thread = std::thread::Builder::new().name("watch-files".into());
         thread.spawn(move || follow(files, parse, &shared)).map_err(|error| SetupError::new("a thread", &error))?;
@@ -57,9 +57,9 @@ impl<T: Send + Sync + 'static> Watched<T> {
 }
 
 fn follow<T, const N: usize>(
-    mut files: Files<N>,
+    mut files: WatchedFiles<N>,
     mut parse: impl FnMut([&[u8]; N]) -> Result<T, String>,
-    shared: &Weak<RwLock<Loaded<T>>>,
+    shared: &Weak<RwLock<WatchedState<T>>>,
 ) {
     let flags = files.names.each_ref().map(|(flag, _)| *flag).join(", ");
     loop {
@@ -70,7 +70,8 @@ fn follow<T, const N: usize>(
         }
         match files.parse(&mut parse) {
             Ok(value) => {
-                let _old = std::mem::replace(&mut *shared.write(), Loaded { value: Arc::new(value), refusal: None });
+                let _old =
+                    std::mem::replace(&mut *shared.write(), WatchedState { value: Arc::new(value), refusal: None });
                 tracing::info!("reloaded {flags}");
             }
             Err(cause) => {
@@ -82,15 +83,15 @@ fn follow<T, const N: usize>(
 }
 
 /// A file's bytes, or why they could not be read.
-type Contents = Result<Vec<u8>, String>;
+type FileContents = Result<Vec<u8>, String>;
 
-struct Files<const N: usize> {
+struct WatchedFiles<const N: usize> {
     names: [(&'static str, PathBuf); N],
-    last_look: [Contents; N],
-    settled: [Contents; N],
+    last_look: [FileContents; N],
+    settled: [FileContents; N],
 }
 
-impl<const N: usize> Files<N> {
+impl<const N: usize> WatchedFiles<N> {
     fn open(names: [(&'static str, &Path); N]) -> Self {
         let settled = names.map(|(flag, path)| read(flag, path));
         Self { names: names.map(|(flag, path)| (flag, path.to_owned())), last_look: settled.clone(), settled }
@@ -98,7 +99,7 @@ impl<const N: usize> Files<N> {
 
     /// Reports a change once, when two looks in a row agree on it: the first half of a file often parses too.
     fn have_changed(&mut self) -> bool {
-        let look: [Contents; N] = std::array::from_fn(|index| {
+        let look: [FileContents; N] = std::array::from_fn(|index| {
             let (flag, path) = &self.names[index];
             // A pipe, such as a shell's `<(...)`, can be read only once.
             let is_pipe = path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
@@ -122,7 +123,7 @@ impl<const N: usize> Files<N> {
     }
 }
 
-fn read(flag: &str, path: &Path) -> Contents {
+fn read(flag: &str, path: &Path) -> FileContents {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
         Ok(length) if length as u64 > MAX_FILE_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
@@ -140,7 +141,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("keys");
         std::fs::write(&path, "old").unwrap();
-        let mut files = Files::open([("--keys", &path)]);
+        let mut files = WatchedFiles::open([("--keys", &path)]);
         assert!(!files.have_changed());
         for part in ["", "\u{feff}ne", "\u{feff}new"] {
             std::fs::write(&path, part).unwrap();

@@ -23,7 +23,7 @@ impl WorkerArgs {
         GroupShape { ranks: self.engine.tp, stages: self.engine.pp }
     }
 
-    fn pass(&self, secret: &str) -> JoinToken {
+    fn token(&self, secret: &str) -> JoinToken {
         JoinToken::new(secret, self.group_revision.as_deref())
     }
 
@@ -61,7 +61,7 @@ fn pool_copies(checkpoint: &Checkpoint, shape: GroupShape, local_ranks: usize) -
 fn start_ranks(
     args: &WorkerArgs,
     leader: String,
-    pass: JoinToken,
+    token: JoinToken,
     model: &Path,
     options: EngineOptions,
 ) -> Result<LocalRanks> {
@@ -70,7 +70,7 @@ fn start_ranks(
     command.args(["rank", "--parent", &std::process::id().to_string()]).args(&args.rank_flags).process_group(0);
     let assignment = |index| RankConfig {
         leader: leader.clone(),
-        pass,
+        token,
         shape: args.shape(),
         member: args.group_index * count + index,
         reports: args.group_index > 0 && index == 0,
@@ -93,10 +93,10 @@ pub fn lead(
     let (checkpoint, shape) = (Checkpoint::open(model)?, args.shape());
     // A shape that cannot work is refused before anything starts.
     checkpoint.slice(shape.shard(0))?;
-    let (ip, port, pass) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
+    let (ip, port, token) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
         Some(leader) => {
             let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-            (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, args.pass(secret))
+            (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, args.token(secret))
         }
         None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, JoinToken::random()),
     };
@@ -106,9 +106,9 @@ pub fn lead(
         Some(leader) if args.group_hosts > 1 => leader.clone(),
         _ => listener.local_addr()?.to_string(),
     };
-    let ranks = start_ranks(args, leader, pass, model, options)?;
+    let ranks = start_ranks(args, leader, token, model, options)?;
     let on_failure = move |reason: &str| inbox.send(Input::EngineFailed(reason.into()));
-    Ok(Box::new(Group::assemble(&checkpoint, shape, &listener, pass, ranks, on_failure)?))
+    Ok(Box::new(Group::assemble(&checkpoint, shape, &listener, token, ranks, on_failure)?))
 }
 
 /// Runs this host's ranks until the leader stops them, or one of them fails.
@@ -121,7 +121,7 @@ pub fn follow(
 ) -> Result<()> {
     let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
     tracing::info!(leader, index = args.group_index, "joining a group");
-    let mut ranks = start_ranks(args, leader, args.pass(secret), model, options)?;
+    let mut ranks = start_ranks(args, leader, args.token(secret), model, options)?;
     let mut deadline = None;
     loop {
         if let Some(status) = ranks.ended()? {

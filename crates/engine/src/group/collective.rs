@@ -9,10 +9,10 @@ use std::time::Instant;
 use baton_model::{Collective, Result};
 use baton_transport::exchange::{RankLink, RankPaths, Trade, exchange};
 
-use super::protocol::{self, Greeting, SILENCE};
+use super::protocol::{self, Greeting, SILENCE_TIMEOUT};
 use super::{GroupShape, lost};
 
-pub struct Links {
+pub struct RankLinks {
     shape: GroupShape,
     member: usize,
     /// By member number.
@@ -20,7 +20,7 @@ pub struct Links {
     own_part: Vec<u8>,
 }
 
-impl Links {
+impl RankLinks {
     /// Dials the lower members that this one works with, and takes calls from the higher ones.
     pub fn connect(
         greeting: &Greeting,
@@ -34,13 +34,13 @@ impl Links {
         };
         let mut sockets = BTreeMap::new();
         for other in (0..member).filter(related) {
-            let stream = TcpStream::connect_timeout(&roster[other], SILENCE)?;
+            let stream = TcpStream::connect_timeout(&roster[other], SILENCE_TIMEOUT)?;
             protocol::send(&stream, greeting, &[])?;
             sockets.insert(other, stream);
         }
-        let deadline = Instant::now() + 3 * SILENCE;
+        let deadline = Instant::now() + 3 * SILENCE_TIMEOUT;
         while (member..shape.members()).filter(related).any(|other| !sockets.contains_key(&other)) {
-            let (stream, theirs) = protocol::accept(listener, greeting.pass, deadline, || Ok(()))?;
+            let (stream, theirs) = protocol::accept(listener, greeting.token, deadline, || Ok(()))?;
             sockets.insert(theirs.member, stream);
         }
         // Every rank goes in rising order, so no two wait for each other.
@@ -61,7 +61,7 @@ fn trade(trades: &mut [Trade]) -> Result<()> {
     exchange(trades).map_err(|error| lost("lost another rank", error))
 }
 
-impl Collective for Links {
+impl Collective for RankLinks {
     fn all_gather(&mut self, bytes: &mut [u8], parts: &[Range<usize>]) -> Result<()> {
         let first = self.member - self.member % self.shape.ranks;
         self.own_part.clear();

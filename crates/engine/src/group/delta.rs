@@ -21,12 +21,12 @@ pub struct PackedStep {
 struct ChunkChange {
     slot: usize,
     pages: Change<PageId>,
-    draws: Vec<DrawChange>,
+    samples: Vec<SampleChange>,
 }
 
 /// What is absent is as in the slot's last draw.
 #[derive(Serialize, Deserialize)]
-struct DrawChange {
+struct SampleChange {
     params: Option<Arc<SamplingParams>>,
     prompt: Option<Arc<[u32]>>,
     generated: Change<u32>,
@@ -60,23 +60,23 @@ fn replace_shared<T: PartialEq + ?Sized>(known: &mut Arc<T>, new: Arc<T>) -> Opt
 }
 
 #[derive(Default)]
-struct Slot {
+struct KnownLists {
     pages: Vec<PageId>,
     params: Arc<SamplingParams>,
     prompt: Arc<[u32]>,
     generated: Vec<u32>,
 }
 
-fn draws(chunk: &mut Chunk) -> impl Iterator<Item = &mut Sample> {
+fn samples(chunk: &mut Chunk) -> impl Iterator<Item = &mut Sample> {
     chunk.reads.iter_mut().filter_map(|read| match &mut read.pick {
-        Pick::Sample(draw) => Some(draw),
+        Pick::Sample(sample) => Some(sample),
         Pick::None | Pick::Given(_) => None,
     })
 }
 
 /// The leader's side.
 pub struct Packer {
-    slots: Vec<Slot>,
+    slots: Vec<KnownLists>,
     /// Each sequence's slot, and the last step that it was in.
     places: HashMap<(u64, u32), (usize, u64)>,
     steps: u64,
@@ -84,7 +84,7 @@ pub struct Packer {
 
 impl Packer {
     pub fn new(slots: usize) -> Self {
-        Self { slots: (0..slots.max(1)).map(|_| Slot::default()).collect(), places: HashMap::new(), steps: 0 }
+        Self { slots: (0..slots.max(1)).map(|_| KnownLists::default()).collect(), places: HashMap::new(), steps: 0 }
     }
 
     pub fn pack(&mut self, mut step: Step) -> PackedStep {
@@ -93,12 +93,12 @@ impl Packer {
             let slot = self.place(chunk.sequence);
             let known = &mut self.slots[slot];
             let pages = Change::replace(&mut known.pages, std::mem::take(&mut chunk.pages));
-            let draws = draws(chunk).map(|draw| DrawChange {
-                params: replace_shared(&mut known.params, std::mem::take(&mut draw.params)),
-                prompt: replace_shared(&mut known.prompt, std::mem::take(&mut draw.prompt)),
-                generated: Change::replace(&mut known.generated, std::mem::take(&mut draw.generated)),
+            let samples = samples(chunk).map(|sample| SampleChange {
+                params: replace_shared(&mut known.params, std::mem::take(&mut sample.params)),
+                prompt: replace_shared(&mut known.prompt, std::mem::take(&mut sample.prompt)),
+                generated: Change::replace(&mut known.generated, std::mem::take(&mut sample.generated)),
             });
-            ChunkChange { slot, pages, draws: draws.collect() }
+            ChunkChange { slot, pages, samples: samples.collect() }
         };
         let changes = step.chunks.iter_mut().map(change).collect();
         PackedStep { step, changes }
@@ -118,18 +118,18 @@ impl Packer {
 
 /// A rank's side. It must see every step, in order.
 #[derive(Default)]
-pub struct Unpacker(HashMap<usize, Slot>);
+pub struct Unpacker(HashMap<usize, KnownLists>);
 
 impl Unpacker {
     pub fn unpack(&mut self, PackedStep { mut step, changes }: PackedStep) -> Step {
         for (chunk, change) in step.chunks.iter_mut().zip(changes) {
             let known = self.0.entry(change.slot).or_default();
             chunk.pages = change.pages.apply(&mut known.pages);
-            for (draw, change) in draws(chunk).zip(change.draws) {
+            for (sample, change) in samples(chunk).zip(change.samples) {
                 known.params = change.params.unwrap_or_else(|| known.params.clone());
                 known.prompt = change.prompt.unwrap_or_else(|| known.prompt.clone());
-                (draw.params, draw.prompt) = (known.params.clone(), known.prompt.clone());
-                draw.generated = change.generated.apply(&mut known.generated);
+                (sample.params, sample.prompt) = (known.params.clone(), known.prompt.clone());
+                sample.generated = change.generated.apply(&mut known.generated);
             }
         }
         step
@@ -143,12 +143,12 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
-    use crate::group::protocol::{Command, encode};
+    use crate::group::protocol::{LeaderCommand, encode};
 
     /// A decode step's chunk, with every penalty.
     fn chunk(job: u64, prompt: usize, generated: usize) -> Chunk {
         let logit_bias = vec![(job as u32, 1.0); 100];
-        let draw = Sample {
+        let sample = Sample {
             params: Arc::new(SamplingParams { repetition_penalty: 1.1, logit_bias, ..SamplingParams::default() }),
             prompt: (job as u32..).take(prompt).collect(),
             generated: (0..generated as u32).map(|token| token * (job as u32 + 1)).collect(),
@@ -159,7 +159,7 @@ mod tests {
             tokens: vec![7],
             start: prompt + generated - 1,
             pages: (1000 * (job as u32 % 2 + 1)..).take((prompt + generated).div_ceil(16)).map(PageId).collect(),
-            reads: vec![OutputSpec { pick: Pick::Sample(draw), ..OutputSpec::default() }],
+            reads: vec![OutputSpec { pick: Pick::Sample(sample), ..OutputSpec::default() }],
             ..Chunk::default()
         }
     }
@@ -171,7 +171,7 @@ mod tests {
             let mut send = |generated| {
                 let step =
                     Step { chunks: vec![chunk(1, length, generated), chunk(2, length, generated)], ..Step::default() };
-                encode(&Command::Step(packer.pack(step)), &[]).unwrap().len()
+                encode(&LeaderCommand::Step(packer.pack(step)), &[]).unwrap().len()
             };
             send(length);
             (1..=32).map(|more| send(length + more)).sum::<usize>() / 32

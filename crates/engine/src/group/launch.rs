@@ -14,13 +14,13 @@ pub struct LocalRanks(Vec<Child>);
 
 impl LocalRanks {
     /// Starts `command` for each assignment, and writes that to its standard input.
-    pub fn start(command: &mut Command, assignments: impl Iterator<Item = RankConfig>) -> io::Result<Self> {
+    pub fn start(command: &mut Command, configs: impl Iterator<Item = RankConfig>) -> io::Result<Self> {
         let mut ranks = Self(Vec::new());
-        for assignment in assignments {
+        for config in configs {
             let mut child = command.stdin(Stdio::piped()).spawn()?;
             let input = child.stdin.take();
             ranks.0.push(child);
-            let bytes = postcard::to_stdvec(&assignment).map_err(io::Error::other)?;
+            let bytes = postcard::to_stdvec(&config).map_err(io::Error::other)?;
             input.map_or(Ok(()), |mut input| input.write_all(&bytes))?;
         }
         Ok(ranks)

@@ -17,11 +17,11 @@ use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
 use super::delta::Packer;
-use super::protocol::{self, Command, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply};
+use super::protocol::{self, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply};
 use super::{GroupShape, JoinToken, LocalRanks, lost};
 
 /// What the threads that read from ranks share with the engine's.
-struct Shared {
+struct LeaderShared {
     streams: Vec<TcpStream>,
     /// Held while a command is written, so that no other is written into the middle of it.
     writing: Mutex<()>,
@@ -33,12 +33,12 @@ struct Shared {
     on_failure: Box<dyn Fn(&str) + Send + Sync>,
 }
 
-impl Shared {
+impl LeaderShared {
     fn fail(&self, reason: String) -> Error {
         if self.failure.set(reason).is_ok() {
             // A write that is stuck on a frozen rank ends only with the shutdown.
-            if let Some(_turn) = self.writing.try_lock_for(PULSE) {
-                self.say_farewell(&Command::Failed(self.failure.wait().clone()));
+            if let Some(_turn) = self.writing.try_lock_for(HEARTBEAT_INTERVAL) {
+                self.send_last(&LeaderCommand::Failed(self.failure.wait().clone()));
             }
             self.streams.iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
             (self.on_failure)(self.failure.wait());
@@ -46,13 +46,14 @@ impl Shared {
         Error::Peer(self.failure.wait().clone())
     }
 
-    fn say_farewell(&self, command: &Command) {
+    fn send_last(&self, command: &LeaderCommand) {
         for stream in &self.streams {
-            let _ = stream.set_write_timeout(Some(PULSE)).and_then(|()| protocol::send(stream, command, &[]));
+            let _ =
+                stream.set_write_timeout(Some(HEARTBEAT_INTERVAL)).and_then(|()| protocol::send(stream, command, &[]));
         }
     }
 
-    fn send(&self, members: Range<usize>, command: &Command, payload: &[u8]) -> Result<()> {
+    fn send(&self, members: Range<usize>, command: &LeaderCommand, payload: &[u8]) -> Result<()> {
         let frame = protocol::encode(command, payload);
         let frame = frame.map_err(|error| self.fail(format!("cannot encode a command: {error}")))?;
         for member in members {
@@ -64,26 +65,26 @@ impl Shared {
         Ok(())
     }
 
-    fn broadcast(&self, command: &Command) -> Result<()> {
+    fn broadcast(&self, command: &LeaderCommand) -> Result<()> {
         self.send(0..self.streams.len(), command, &[])
     }
 
     /// Reads one rank's replies until it fails. Never blocks otherwise, so ranks can always write.
-    fn listen(&self, member: usize, replies: &mpsc::Sender<Reply>) -> String {
+    fn listen(&self, member: usize, replies: &mpsc::Sender<RankReply>) -> String {
         let mut progress = 0;
         loop {
             match protocol::receive(&self.streams[member]) {
-                Ok((Reply::Pulse(count), _)) => {
+                Ok((RankReply::Heartbeat(count), _)) => {
                     self.progress
                         .fetch_add(count.saturating_sub(std::mem::replace(&mut progress, count)), Ordering::Relaxed);
                 }
-                Ok((Reply::Pages(pages), bytes)) => {
+                Ok((RankReply::Pages(pages), bytes)) => {
                     let Some(arena) = self.arena.get() else { return format!("rank {member} spoke out of turn") };
                     if let Err(error) = scatter(arena, &pages, &self.plans[member], &bytes) {
                         return format!("rank {member}: {error}");
                     }
                 }
-                Ok((Reply::Failed(reason), _)) => return format!("rank {member}: {reason}"),
+                Ok((RankReply::Failed(reason), _)) => return format!("rank {member}: {reason}"),
                 Ok((reply, _)) => _ = replies.send(reply),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return format!("rank {member} fell silent"),
                 Err(error) => return format!("lost rank {member}: {error}"),
@@ -92,20 +93,20 @@ impl Shared {
     }
 }
 
-type Stepped = std::result::Result<Vec<Vec<RowOutput>>, String>;
+type StepOutcome = std::result::Result<Vec<Vec<RowOutput>>, String>;
 
-struct Member {
+struct MemberReplies {
     /// At most one for each step in flight, and one more.
-    replies: mpsc::Receiver<Reply>,
+    replies: mpsc::Receiver<RankReply>,
     /// Steps that were answered while the leader was waiting for something else.
-    early: VecDeque<Stepped>,
+    early: VecDeque<StepOutcome>,
 }
 
 pub struct Group {
     info: EngineInfo,
     arena: Arc<Arena>,
-    shared: Arc<Shared>,
-    members: Vec<Member>,
+    shared: Arc<LeaderShared>,
+    members: Vec<MemberReplies>,
     packer: Packer,
     adapters_loaded: u32,
     _local: LocalRanks,
@@ -117,16 +118,17 @@ impl Group {
         checkpoint: &Checkpoint,
         shape: GroupShape,
         listener: &TcpListener,
-        pass: JoinToken,
+        token: JoinToken,
         mut local: LocalRanks,
         on_failure: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Self> {
         let whole = checkpoint.slice(Shard::WHOLE)?.layout;
         let plan =
             |member| checkpoint.slice(shape.shard(member)).map(|it| CopyPlan::new(&whole, it.layers, it.kv_heads));
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(LeaderShared {
             plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
-            streams: admit(shape, listener, pass, &mut local).map_err(|error| lost("the group did not form", error))?,
+            streams: admit(shape, listener, token, &mut local)
+                .map_err(|error| lost("the group did not form", error))?,
             writing: Mutex::default(),
             arena: OnceLock::new(),
             progress: Arc::default(),
@@ -136,11 +138,11 @@ impl Group {
         let listen = |member| {
             let (shared, (sender, replies)) = (shared.clone(), mpsc::channel());
             std::thread::spawn(move || shared.fail(shared.listen(member, &sender)));
-            Member { replies, early: VecDeque::new() }
+            MemberReplies { replies, early: VecDeque::new() }
         };
-        let members: Vec<Member> = (0..shape.members()).map(listen).collect();
-        let loaded = |member: &Member| match member.replies.recv() {
-            Ok(Reply::Loaded(info)) => Ok(*info),
+        let members: Vec<MemberReplies> = (0..shape.members()).map(listen).collect();
+        let loaded = |member: &MemberReplies| match member.replies.recv() {
+            Ok(RankReply::Loaded(info)) => Ok(*info),
             _ => Err(shared.fail("a rank spoke out of turn".into())),
         };
         let infos = members.iter().map(loaded).collect::<Result<Vec<_>>>()?;
@@ -153,15 +155,15 @@ impl Group {
         Ok(Self { info, arena, shared, members, packer, adapters_loaded: 0, _local: local })
     }
 
-    fn next_reply(&self, member: usize) -> Result<Reply> {
+    fn next_reply(&self, member: usize) -> Result<RankReply> {
         self.members[member].replies.recv().map_err(|_| self.out_of_turn())
     }
 
     /// The reply to a command that is no step. Steps in flight are answered before it.
-    fn reply_past_steps(&mut self, member: usize) -> Result<Reply> {
+    fn reply_past_steps(&mut self, member: usize) -> Result<RankReply> {
         loop {
             match self.next_reply(member)? {
-                Reply::Stepped(answer) => self.members[member].early.push_back(answer),
+                RankReply::Stepped(answer) => self.members[member].early.push_back(answer),
                 reply => return Ok(reply),
             }
         }
@@ -177,28 +179,28 @@ impl Group {
 fn admit(
     shape: GroupShape,
     listener: &TcpListener,
-    pass: JoinToken,
+    token: JoinToken,
     local: &mut LocalRanks,
 ) -> io::Result<Vec<TcpStream>> {
-    let mut seats: Vec<_> = (0..shape.members()).map(|_| None).collect();
+    let mut joined: Vec<_> = (0..shape.members()).map(|_| None).collect();
     let deadline = Instant::now() + JOIN_TIMEOUT;
     let mut running =
         || local.ended()?.map_or(Ok(()), |status| Err(io::Error::other(format!("a rank ended ({status})"))));
-    while seats.iter().any(Option::is_none) {
-        let (stream, greeting) = protocol::accept(listener, pass, deadline, &mut running)?;
-        let refusal = match seats.get_mut(greeting.member) {
+    while joined.iter().any(Option::is_none) {
+        let (stream, greeting) = protocol::accept(listener, token, deadline, &mut running)?;
+        let refusal = match joined.get_mut(greeting.member) {
             _ if greeting.version != env!("CARGO_PKG_VERSION") => "it runs another version of Baton",
-            Some(seat) if greeting.shape == shape => {
+            Some(place) if greeting.shape == shape => {
                 // A host that started again takes the place of its earlier self.
-                *seat = Some((stream, greeting.address));
+                *place = Some((stream, greeting.address));
                 continue;
             }
             _ => "its --tp and --pp differ",
         };
-        let _ = protocol::send(&stream, &Command::Refused(refusal.into()), &[]);
+        let _ = protocol::send(&stream, &LeaderCommand::Refused(refusal.into()), &[]);
     }
-    let (streams, addresses): (Vec<_>, _) = seats.into_iter().flatten().unzip();
-    let roster = Command::Roster(addresses, JoinToken::random());
+    let (streams, addresses): (Vec<_>, _) = joined.into_iter().flatten().unzip();
+    let roster = LeaderCommand::Roster(addresses, JoinToken::random());
     streams.iter().try_for_each(|stream| protocol::send(stream, &roster, &[]))?;
     Ok(streams)
 }
@@ -245,31 +247,31 @@ impl Engine for Group {
         for (member, plan) in self.shared.plans.iter().enumerate() {
             for pages in step.arrived.chunks(PAGE_BATCH_BYTES.div_ceil(plan.bytes())) {
                 let bytes = gather(&self.arena, pages, plan).map_err(|error| Error::BadStep(error.to_string()))?;
-                self.shared.send(member..member + 1, &Command::Pages(pages.to_vec()), &bytes)?;
+                self.shared.send(member..member + 1, &LeaderCommand::Pages(pages.to_vec()), &bytes)?;
             }
         }
-        self.shared.broadcast(&Command::Step(self.packer.pack(step)))
+        self.shared.broadcast(&LeaderCommand::Step(self.packer.pack(step)))
     }
 
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
         let mut answers = Vec::new();
         for member in 0..self.members.len() {
-            let early = self.members[member].early.pop_front().map(Reply::Stepped);
-            let Reply::Stepped(answer) = early.map_or_else(|| self.next_reply(member), Ok)? else {
+            let early = self.members[member].early.pop_front().map(RankReply::Stepped);
+            let RankReply::Stepped(answer) = early.map_or_else(|| self.next_reply(member), Ok)? else {
                 return Err(self.out_of_turn());
             };
             answers.push(answer);
         }
-        let readings: std::result::Result<Vec<_>, _> = answers.into_iter().collect();
-        Ok(readings.map_err(Error::BadStep)?.concat())
+        let outputs: std::result::Result<Vec<_>, _> = answers.into_iter().collect();
+        Ok(outputs.map_err(Error::BadStep)?.concat())
     }
 
     fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
         let first_stage = 0..self.members.len() / self.info.stages;
-        self.shared.send(first_stage.clone(), &Command::Encode(slice), &[])?;
+        self.shared.send(first_stage.clone(), &LeaderCommand::Encode(slice), &[])?;
         let mut embeddings = None;
         for member in first_stage {
-            let Reply::Encoded(given) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
+            let RankReply::Encoded(given) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
             embeddings = embeddings.or(given);
         }
         Ok(embeddings)
@@ -278,10 +280,10 @@ impl Engine for Group {
     fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
         let id = AdapterId(self.adapters_loaded);
         self.adapters_loaded += 1;
-        self.shared.broadcast(&Command::LoadAdapter(id, folder.to_owned()))?;
+        self.shared.broadcast(&LeaderCommand::LoadAdapter(id, folder.to_owned()))?;
         let mut digests = Vec::new();
         for member in 0..self.members.len() {
-            let Reply::Adapter(digest) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
+            let RankReply::Adapter(digest) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
             digests.push(digest);
         }
         let agreed = digests.into_iter().collect::<std::result::Result<Vec<_>, _>>().and_then(|digests| {
@@ -296,7 +298,7 @@ impl Engine for Group {
 
     fn unload_adapter(&mut self, id: AdapterId) {
         // A failure has been reported through `on_failure`.
-        let _ = self.shared.broadcast(&Command::UnloadAdapter(id));
+        let _ = self.shared.broadcast(&LeaderCommand::UnloadAdapter(id));
     }
 }
 
@@ -304,7 +306,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         // From here on, a rank that leaves is no failure.
         if self.shared.failure.set("the group has stopped".into()).is_ok() {
-            self.shared.say_farewell(&Command::Stop);
+            self.shared.send_last(&LeaderCommand::Stop);
         }
     }
 }

@@ -62,7 +62,7 @@ impl JoinToken {
 pub struct RankConfig {
     /// `host:port`.
     pub leader: String,
-    pub pass: JoinToken,
+    pub token: JoinToken,
     pub shape: GroupShape,
     pub member: usize,
     /// Whether it prints why the group ended. One process on each host does: the leader on its own.

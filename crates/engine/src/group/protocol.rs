@@ -14,9 +14,9 @@ use super::delta::PackedStep;
 use super::{GroupShape, JoinToken};
 
 /// A rank reports this often, whatever it is doing.
-pub const PULSE: Duration = Duration::from_millis(500);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// After this much silence from one rank, the group is dead.
-pub const SILENCE: Duration = Duration::from_secs(10);
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the hosts of a group wait for each other at the start. Some may still be downloading the model.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Pages travel in messages of about this size.
@@ -28,7 +28,7 @@ const MAX_FRAME_BYTES: u64 = 1 << 32;
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
     pub version: String,
-    pub pass: JoinToken,
+    pub token: JoinToken,
     pub shape: GroupShape,
     pub member: usize,
     /// Where this rank takes connections from the others.
@@ -36,7 +36,7 @@ pub struct Greeting {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Command {
+pub enum LeaderCommand {
     /// Every rank's address, and the pass for connecting to it.
     Roster(Vec<SocketAddr>, JoinToken),
     Refused(String),
@@ -53,11 +53,11 @@ pub enum Command {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Reply {
+pub enum RankReply {
     /// The engine's progress counter.
-    Pulse(u64),
+    Heartbeat(u64),
     Loaded(Box<EngineInfo>),
-    /// The payload has this rank's part of each page. They precede their step's `Stepped`.
+    /// The payload has this rank's part of each page. They precede their step's `StepOutcome`.
     Pages(Vec<PageId>),
     /// Only the last stage's first rank gives readings. An error means that the step was refused.
     Stepped(Result<Vec<Vec<RowOutput>>, String>),
@@ -108,10 +108,10 @@ fn read(mut stream: &TcpStream, bytes: &mut [u8]) -> io::Result<()> {
     })
 }
 
-/// Takes the next connection that shows `pass`. `check` is called while waiting, and can end the wait.
+/// Takes the next connection that shows `token`. `check` is called while waiting, and can end the wait.
 pub fn accept(
     listener: &TcpListener,
-    pass: JoinToken,
+    token: JoinToken,
     deadline: Instant,
     mut check: impl FnMut() -> io::Result<()>,
 ) -> io::Result<(TcpStream, Greeting)> {
@@ -124,10 +124,12 @@ pub fn accept(
         };
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(SILENCE))?;
+        stream.set_read_timeout(Some(SILENCE_TIMEOUT))?;
         match receive_at_most::<Greeting>(&stream, MAX_GREETING_BYTES) {
-            Ok((greeting, _)) if pass.matches(greeting.pass) => return Ok((stream, greeting)),
-            Ok(_) => _ = send(&stream, &Command::Refused("its cluster secret or --group-revision differs".into()), &[]),
+            Ok((greeting, _)) if token.matches(greeting.token) => return Ok((stream, greeting)),
+            Ok(_) => {
+                _ = send(&stream, &LeaderCommand::Refused("its cluster secret or --group-revision differs".into()), &[])
+            }
             Err(_) => {}
         }
     }

@@ -13,9 +13,11 @@ use baton_transport::exchange::RankPaths;
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
-use super::collective::Links;
+use super::collective::RankLinks;
 use super::delta::Unpacker;
-use super::protocol::{self, Command, Greeting, JOIN_TIMEOUT, PAGE_BATCH_BYTES, PULSE, Reply, SILENCE};
+use super::protocol::{
+    self, Greeting, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply, SILENCE_TIMEOUT,
+};
 use super::{JoinToken, RankConfig, lost};
 
 /// Commands read ahead of the one being run. Past it, the leader's writes wait.
@@ -25,7 +27,7 @@ const READ_AHEAD: usize = 64;
 struct Replies(Mutex<TcpStream>);
 
 impl Replies {
-    fn send(&self, reply: &Reply, payload: &[u8]) -> Result<()> {
+    fn send(&self, reply: &RankReply, payload: &[u8]) -> Result<()> {
         protocol::send(&self.0.lock(), reply, payload).map_err(leader_lost)
     }
 }
@@ -35,8 +37,8 @@ fn leader_lost(error: io::Error) -> Error {
 }
 
 /// Returns when the leader stops or is lost, even if a step is still stuck on another rank. End the process then.
-pub fn run_rank(assignment: RankConfig) -> Result<()> {
-    let Seat { leader, greeting, listener, roster, pass } = join(&assignment)?;
+pub fn run_rank(config: RankConfig) -> Result<()> {
+    let JoinedGroup { leader, greeting, listener, roster, token } = join(&config)?;
     let replies = Arc::new(Replies(Mutex::new(leader.try_clone().map_err(leader_lost)?)));
     let progress = Arc::new(OnceLock::<Arc<AtomicU64>>::new());
     let (commands, queue) = mpsc::sync_channel(READ_AHEAD);
@@ -45,31 +47,31 @@ pub fn run_rank(assignment: RankConfig) -> Result<()> {
     let (their_replies, their_progress) = (replies.clone(), progress.clone());
     std::thread::spawn(move || {
         let work = std::panic::AssertUnwindSafe(|| {
-            let paths = RankPaths::new(&assignment.transport).map_err(|error| Error::Peer(error.to_string()))?;
-            let links = Links::connect(&Greeting { pass, ..greeting }, &listener, &roster, &paths);
+            let paths = RankPaths::new(&config.transport).map_err(|error| Error::Peer(error.to_string()))?;
+            let links = RankLinks::connect(&Greeting { token, ..greeting }, &listener, &roster, &paths);
             let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
-            let shard = assignment.shape.shard(assignment.member);
-            let checkpoint = Checkpoint::open(&assignment.model)?;
-            let engine = baton_model::load_shard(&checkpoint, &assignment.options, shard, Box::new(links))?;
+            let shard = config.shape.shard(config.member);
+            let checkpoint = Checkpoint::open(&config.model)?;
+            let engine = baton_model::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
             their_progress.get_or_init(|| engine.progress());
-            their_replies.send(&Reply::Loaded(Box::new(engine.info().clone())), &[])?;
+            their_replies.send(&RankReply::Loaded(Box::new(engine.info().clone())), &[])?;
             let kv_heads = |rank| checkpoint.slice(Shard { rank, ..shard }).map(|slice| slice.kv_heads);
             let returns_pages = shard.rank == 0 || kv_heads(shard.rank - 1)? != kv_heads(shard.rank)?;
             let (adapters, unpacker) = (HashMap::new(), Unpacker::default());
-            let mut rank = Rank { engine, shard, returns_pages, adapters, unpacker, replies: &their_replies };
-            queue.iter().try_for_each(|(command, payload): (Command, Vec<u8>)| rank.obey(command, &payload))
+            let mut rank = RankRunner { engine, shard, returns_pages, adapters, unpacker, replies: &their_replies };
+            queue.iter().try_for_each(|(command, payload): (LeaderCommand, Vec<u8>)| rank.handle(command, &payload))
         });
         let outcome = std::panic::catch_unwind(work).unwrap_or_else(|_| Err(Error::Peer("it panicked".into())));
         if let Err(error) = outcome {
             // The leader says why, once, and then stops every rank.
-            let _ = their_replies.send(&Reply::Failed(error.to_string()), &[]);
+            let _ = their_replies.send(&RankReply::Failed(error.to_string()), &[]);
         }
     });
     std::thread::spawn(move || {
         let outcome = loop {
             match protocol::receive(&leader) {
-                Ok((Command::Stop, _)) => break Ok(()),
-                Ok((Command::Failed(reason), _)) => break Err(lost("the group has failed", reason)),
+                Ok((LeaderCommand::Stop, _)) => break Ok(()),
+                Ok((LeaderCommand::Failed(reason), _)) => break Err(lost("the group has failed", reason)),
                 Ok(command) => _ = commands.send(command),
                 Err(error) => break Err(leader_lost(error)),
             }
@@ -77,34 +79,35 @@ pub fn run_rank(assignment: RankConfig) -> Result<()> {
         finish.send(outcome)
     });
     loop {
-        let pulse = replies.send(&Reply::Pulse(progress.get().map_or(0, |count| count.load(Ordering::Relaxed))), &[]);
+        let heartbeat =
+            replies.send(&RankReply::Heartbeat(progress.get().map_or(0, |count| count.load(Ordering::Relaxed))), &[]);
         // A leader that has said stop no longer listens.
-        if let Ok(outcome) = finished.recv_timeout(PULSE) {
+        if let Ok(outcome) = finished.recv_timeout(HEARTBEAT_INTERVAL) {
             return outcome;
         }
-        pulse?;
+        heartbeat?;
     }
 }
 
 /// A place in a group that has formed.
-struct Seat {
+struct JoinedGroup {
     leader: TcpStream,
     greeting: Greeting,
     listener: TcpListener,
     roster: Vec<SocketAddr>,
-    pass: JoinToken,
+    token: JoinToken,
 }
 
 /// Asks until a leader admits this rank. One that refuses it may be about to be replaced: an upgrade goes host by
 /// host, and moves on only while the new ones stay up.
-fn join(assignment: &RankConfig) -> Result<Seat> {
+fn join(config: &RankConfig) -> Result<JoinedGroup> {
     let (deadline, mut said) = (Instant::now() + JOIN_TIMEOUT, String::new());
     loop {
-        let error = match TcpStream::connect(&assignment.leader) {
-            Ok(leader) => match ask(assignment, leader) {
-                Ok(seat) => return Ok(seat),
+        let error = match TcpStream::connect(&config.leader) {
+            Ok(leader) => match ask(config, leader) {
+                Ok(place) => return Ok(place),
                 Err(error) => {
-                    if assignment.reports && said != error.to_string() {
+                    if config.reports && said != error.to_string() {
                         said = error.to_string();
                         tracing::warn!("{said}; trying again");
                     }
@@ -114,7 +117,7 @@ fn join(assignment: &RankConfig) -> Result<Seat> {
             // The leader's host may start later, and its name may not resolve until then.
             Err(error) => {
                 let is_hopeless = error.kind() == io::ErrorKind::InvalidInput;
-                let error = lost(format_args!("cannot reach {}", assignment.leader), error);
+                let error = lost(format_args!("cannot reach {}", config.leader), error);
                 if is_hopeless {
                     return Err(error);
                 }
@@ -124,32 +127,32 @@ fn join(assignment: &RankConfig) -> Result<Seat> {
         if Instant::now() >= deadline {
             return Err(error);
         }
-        std::thread::sleep(PULSE);
+        std::thread::sleep(HEARTBEAT_INTERVAL);
     }
 }
 
-fn ask(assignment: &RankConfig, leader: TcpStream) -> Result<Seat> {
-    let (greeting, listener) = greet(assignment, &leader).map_err(leader_lost)?;
+fn ask(config: &RankConfig, leader: TcpStream) -> Result<JoinedGroup> {
+    let (greeting, listener) = greet(config, &leader).map_err(leader_lost)?;
     match protocol::receive(&leader).map_err(leader_lost)?.0 {
-        Command::Roster(roster, pass) => Ok(Seat { leader, greeting, listener, roster, pass }),
-        Command::Refused(reason) => Err(lost("the group's leader refused this rank", reason)),
+        LeaderCommand::Roster(roster, token) => Ok(JoinedGroup { leader, greeting, listener, roster, token }),
+        LeaderCommand::Refused(reason) => Err(lost("the group's leader refused this rank", reason)),
         _ => Err(lost("the leader", "it spoke out of turn")),
     }
 }
 
-fn greet(assignment: &RankConfig, leader: &TcpStream) -> io::Result<(Greeting, TcpListener)> {
+fn greet(config: &RankConfig, leader: &TcpStream) -> io::Result<(Greeting, TcpListener)> {
     leader.set_nodelay(true)?;
     // Unanswered pulses then show that the leader's host is gone.
-    socket2::SockRef::from(leader).set_tcp_user_timeout(Some(3 * SILENCE))?;
+    socket2::SockRef::from(leader).set_tcp_user_timeout(Some(3 * SILENCE_TIMEOUT))?;
     let listener = TcpListener::bind((leader.local_addr()?.ip(), 0))?;
-    let RankConfig { pass, shape, member, .. } = *assignment;
+    let RankConfig { token, shape, member, .. } = *config;
     let greeting =
-        Greeting { version: env!("CARGO_PKG_VERSION").into(), pass, shape, member, address: listener.local_addr()? };
+        Greeting { version: env!("CARGO_PKG_VERSION").into(), token, shape, member, address: listener.local_addr()? };
     protocol::send(leader, &greeting, &[])?;
     Ok((greeting, listener))
 }
 
-struct Rank<'a> {
+struct RankRunner<'a> {
     engine: Box<dyn Engine>,
     shard: Shard,
     /// Ranks that share a KV head fill the same bytes, so only the first of them sends those to the leader.
@@ -160,31 +163,31 @@ struct Rank<'a> {
     replies: &'a Replies,
 }
 
-impl Rank<'_> {
-    fn obey(&mut self, command: Command, payload: &[u8]) -> Result<()> {
+impl RankRunner<'_> {
+    fn handle(&mut self, command: LeaderCommand, payload: &[u8]) -> Result<()> {
         match command {
-            Command::Pages(pages) => {
+            LeaderCommand::Pages(pages) => {
                 let plan = CopyPlan::whole(&self.engine.info().layout);
                 scatter(&self.engine.arena(), &pages, &plan, payload).map_err(|error| lost("bad pages", error))
             }
-            Command::Step(packed) => {
+            LeaderCommand::Step(packed) => {
                 let step = self.unpacker.unpack(packed);
                 self.step(step)
             }
-            Command::Encode(slice) => {
+            LeaderCommand::Encode(slice) => {
                 let embeddings = self.engine.encode(slice)?;
-                self.replies.send(&Reply::Encoded(embeddings.filter(|_| self.shard.rank == 0)), &[])
+                self.replies.send(&RankReply::Encoded(embeddings.filter(|_| self.shard.rank == 0)), &[])
             }
-            Command::LoadAdapter(id, folder) => {
+            LeaderCommand::LoadAdapter(id, folder) => {
                 let loaded = self.engine.load_adapter(&folder).inspect(|info| _ = self.adapters.insert(id, info.id));
                 self.replies
-                    .send(&Reply::Adapter(loaded.map(|info| info.digest).map_err(|error| error.to_string())), &[])
+                    .send(&RankReply::Adapter(loaded.map(|info| info.digest).map_err(|error| error.to_string())), &[])
             }
-            Command::UnloadAdapter(id) => {
+            LeaderCommand::UnloadAdapter(id) => {
                 self.adapters.remove(&id).into_iter().for_each(|own| self.engine.unload_adapter(own));
                 Ok(())
             }
-            Command::Roster(..) | Command::Refused(_) | Command::Stop | Command::Failed(_) => {
+            LeaderCommand::Roster(..) | LeaderCommand::Refused(_) | LeaderCommand::Stop | LeaderCommand::Failed(_) => {
                 Err(lost("the leader", "it spoke out of turn"))
             }
         }
@@ -198,15 +201,17 @@ impl Rank<'_> {
         let finished =
             if self.returns_pages { protocol::finished_pages(&step, layout.page_tokens) } else { Vec::new() };
         match self.engine.submit(step) {
-            Err(error) if !error.is_fatal() => return self.replies.send(&Reply::Stepped(Err(error.to_string())), &[]),
+            Err(error) if !error.is_fatal() => {
+                return self.replies.send(&RankReply::Stepped(Err(error.to_string())), &[]);
+            }
             result => result?,
         }
-        let readings = self.engine.complete()?;
+        let outputs = self.engine.complete()?;
         for pages in finished.chunks(PAGE_BATCH_BYTES.div_ceil(layout.page_bytes())) {
             let bytes = gather(&self.engine.arena(), pages, &CopyPlan::whole(&layout));
-            self.replies.send(&Reply::Pages(pages.to_vec()), &bytes.map_err(|error| lost("bad pages", error))?)?;
+            self.replies.send(&RankReply::Pages(pages.to_vec()), &bytes.map_err(|error| lost("bad pages", error))?)?;
         }
         let speaks = self.shard.is_last_stage() && self.shard.rank == 0;
-        self.replies.send(&Reply::Stepped(Ok(if speaks { readings } else { Vec::new() })), &[])
+        self.replies.send(&RankReply::Stepped(Ok(if speaks { outputs } else { Vec::new() })), &[])
     }
 }

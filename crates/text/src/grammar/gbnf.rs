@@ -9,7 +9,7 @@ use super::lark::quote;
 use crate::Result;
 
 #[derive(PartialEq)]
-enum Piece {
+enum GbnfToken {
     Name(String),
     Defines,
     /// An atom or an operator, already in Lark.
@@ -24,11 +24,12 @@ pub(super) fn is_gbnf(text: &str) -> bool {
 
 pub(super) fn to_lark(text: &str) -> Result<String> {
     let pieces = scan(text)?;
-    let starts: Vec<usize> = (1..pieces.len()).filter(|&at| pieces[at] == Piece::Defines).map(|at| at - 1).collect();
+    let starts: Vec<usize> =
+        (1..pieces.len()).filter(|&at| pieces[at] == GbnfToken::Defines).map(|at| at - 1).collect();
     let (mut numbers, mut bodies) = (HashMap::new(), Vec::new());
     for (number, &start) in starts.iter().enumerate() {
         let end = starts.get(number + 1).copied().unwrap_or(pieces.len());
-        let (Piece::Name(name), Some(body), 0) = (&pieces[start], pieces.get(start + 2..end), starts[0]) else {
+        let (GbnfToken::Name(name), Some(body), 0) = (&pieces[start], pieces.get(start + 2..end), starts[0]) else {
             return Err(invalid("a rule must start with its name and `::=`"));
         };
         if numbers.insert(name.as_str(), number).is_some() {
@@ -37,8 +38,10 @@ pub(super) fn to_lark(text: &str) -> Result<String> {
         bodies.push(body);
     }
     let number = |name: &str| numbers.get(name).copied().ok_or_else(|| invalid(format!("there is no rule `{name}`")));
-    let uses = |body: &&[Piece]| {
-        body.iter().filter_map(|piece| if let Piece::Name(name) = piece { Some(number(name)) } else { None }).collect()
+    let uses = |body: &&[GbnfToken]| {
+        body.iter()
+            .filter_map(|piece| if let GbnfToken::Name(name) = piece { Some(number(name)) } else { None })
+            .collect()
     };
     let regular = regular_rules(&bodies.iter().map(uses).collect::<Result<Vec<_>>>()?);
     // Lark takes upper-case names as terminals, which it compiles to automata: exact, and far faster than parsing.
@@ -50,10 +53,10 @@ pub(super) fn to_lark(text: &str) -> Result<String> {
         lark += &format!("{}: \"\"", lark_name(rule));
         for piece in *body {
             lark += &match piece {
-                Piece::Name(name) => format!(" {}", lark_name(number(name)?)),
-                Piece::Lark(text) if text == "(" || text == "|" => format!(" {text} \"\""),
-                Piece::Lark(text) => format!(" {text}"),
-                Piece::Defines => return Err(invalid("`::=` must follow a rule's name")),
+                GbnfToken::Name(name) => format!(" {}", lark_name(number(name)?)),
+                GbnfToken::Lark(text) if text == "(" || text == "|" => format!(" {text} \"\""),
+                GbnfToken::Lark(text) => format!(" {text}"),
+                GbnfToken::Defines => return Err(invalid("`::=` must follow a rule's name")),
             };
         }
         lark.push('\n');
@@ -78,7 +81,7 @@ fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     unsettled.iter().map(|&count| count == 0).collect()
 }
 
-fn scan(text: &str) -> Result<Vec<Piece>> {
+fn scan(text: &str) -> Result<Vec<GbnfToken>> {
     let is_name = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
     let (mut pieces, mut chars) = (Vec::new(), text.chars().peekable());
     while let Some(c) = chars.next() {
@@ -88,20 +91,20 @@ fn scan(text: &str) -> Result<Vec<Piece>> {
                 continue;
             }
             _ if c.is_whitespace() => continue,
-            ':' if chars.next() == Some(':') && chars.next() == Some('=') => Piece::Defines,
-            '(' | ')' | '|' | '*' | '+' | '?' => Piece::Lark(c.into()),
-            '.' => Piece::Lark("/(?s:.)/".into()),
-            '"' | '\'' => Piece::Lark(quote(&delimited(&mut chars, c)?.iter().map(|(c, _)| c).collect::<String>())),
-            '[' => Piece::Lark(class(&delimited(&mut chars, ']')?)),
+            ':' if chars.next() == Some(':') && chars.next() == Some('=') => GbnfToken::Defines,
+            '(' | ')' | '|' | '*' | '+' | '?' => GbnfToken::Lark(c.into()),
+            '.' => GbnfToken::Lark("/(?s:.)/".into()),
+            '"' | '\'' => GbnfToken::Lark(quote(&delimited(&mut chars, c)?.iter().map(|(c, _)| c).collect::<String>())),
+            '[' => GbnfToken::Lark(class(&delimited(&mut chars, ']')?)),
             '{' => {
                 let count: String = delimited(&mut chars, '}')?.iter().map(|(c, _)| c).filter(|c| **c != ' ').collect();
                 if !count.chars().all(|c| c.is_ascii_digit() || c == ',') {
                     return Err(invalid(format!("`{{{count}}}` is not a number of repetitions")));
                 }
-                Piece::Lark(format!("{{{}{count}}}", if count.starts_with(',') { "0" } else { "" }))
+                GbnfToken::Lark(format!("{{{}{count}}}", if count.starts_with(',') { "0" } else { "" }))
             }
             _ if is_name(&c) => {
-                Piece::Name(std::iter::once(c).chain(std::iter::from_fn(|| chars.next_if(is_name))).collect())
+                GbnfToken::Name(std::iter::once(c).chain(std::iter::from_fn(|| chars.next_if(is_name))).collect())
             }
             _ => return Err(invalid(format!("unexpected `{c}`"))),
         });

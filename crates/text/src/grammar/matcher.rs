@@ -75,8 +75,8 @@ impl Matcher {
         if self.is_finished() && ends() { Ok(()) } else { self.parser.consume_token(token).map_err(invalid) }
     }
 
-    /// Drafts up to `most` tokens: those that the grammar forces, and otherwise the leading `guesses` that it allows.
-    pub fn look_ahead(&mut self, guesses: &[u32], most: usize) -> Result<Lookahead> {
+    /// Drafts up to `most` tokens: those that the grammar forces, and otherwise the leading `proposed` that it allows.
+    pub fn look_ahead(&mut self, proposed: &[u32], most: usize) -> Result<Lookahead> {
         let (mut forced, mask) = self.next()?;
         let is_forcing = forced.is_some();
         let mut found = Lookahead { draft: Vec::new(), masks: vec![mask] };
@@ -86,7 +86,7 @@ impl Matcher {
         for place in 0..most {
             let mask = &found.masks[place];
             let allowed = |id: &u32| mask.get(*id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1);
-            let token = if is_forcing { forced } else { guesses.get(place).copied() };
+            let token = if is_forcing { forced } else { proposed.get(place).copied() };
             let Some(token) = token.filter(allowed) else { break };
             let ahead = ahead.get_or_insert_with(|| self.clone());
             // A failure counts only if the answer really gets there.

@@ -32,7 +32,7 @@ pub(super) fn factory(tokenizer: Tokenizer, vocab_size: usize, eos_ids: &[u32]) 
     if eos_ids.len() > 1 {
         trie = trie.with_eos_tokens(eos_ids);
     }
-    let tokens: TokEnv = Arc::new(Tokens { tokenizer, trie });
+    let tokens: TokEnv = Arc::new(GrammarTokenizer { tokenizer, trie });
     let mut factory = ParserFactory::new_simple(&tokens).map_err(invalid)?;
     let limits = factory.quiet().limits_mut();
     // Verbose errors quote what was generated, which must stay out of logs.
@@ -42,12 +42,12 @@ pub(super) fn factory(tokenizer: Tokenizer, vocab_size: usize, eos_ids: &[u32]) 
     Ok(factory)
 }
 
-struct Tokens {
+struct GrammarTokenizer {
     tokenizer: Tokenizer,
     trie: TokTrie,
 }
 
-impl Tokens {
+impl GrammarTokenizer {
     /// The tokenizer's own ids for `text`, if they spell exactly that.
     fn exact(&self, lead: &str, text: &str) -> Option<Vec<u32>> {
         let encode = |text: &str| self.tokenizer.encode(text, false, usize::MAX).ok();
@@ -57,7 +57,7 @@ impl Tokens {
     }
 }
 
-impl TokenizerEnv for Tokens {
+impl TokenizerEnv for GrammarTokenizer {
     fn tok_trie(&self) -> &TokTrie {
         &self.trie
     }

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 const TOKENS: u32 = 128;
 /// The processor time after which a grammar that has shown no fault is trusted.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TRIAL_TIME: Duration = Duration::from_millis(500);
 /// A large grammar has a slow token now and then. An ambiguous one, from some point on, has only those.
 const SLOW_TOKENS_IN_A_ROW: u32 = 8;
 pub const SLOW_TOKEN: Duration = Duration::from_millis(50);
@@ -35,7 +35,7 @@ impl GrammarEngine {
     pub fn compile_and_try(&self, spec: &GrammarSpec) -> Result<TriedGrammar> {
         let compiled = self.translate(spec)?;
         let matcher = self.matcher(&compiled)?;
-        let end = processor_time() + PATIENCE;
+        let end = processor_time() + TRIAL_TIME;
         let slow_after = self.write_answer(matcher, end)?;
         // One answer visits few of a schema's strings, so each doubtful pattern gets an answer of its own.
         let mut patterns = BTreeSet::new();

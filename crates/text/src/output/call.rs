@@ -6,36 +6,36 @@ use super::{Delta, emit};
 const MAX_HEAD_BYTES: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Progress {
+pub(super) enum CallProgress {
     More,
     Done,
     /// The character cannot be part of a call, and was not taken.
     Broken,
 }
 
-pub(super) struct Call {
+pub(super) struct CallParser {
     index: usize,
     /// With no mark before it, an object with a name but no arguments is an ordinary JSON answer.
     marked: bool,
-    state: State,
+    state: CallState,
     name: Option<String>,
     /// Arguments not yet sent; `None` until they begin.
     arguments: Option<String>,
     announced: bool,
 }
 
-enum State {
+enum CallState {
     /// Mistral's name, written before the arguments and outside JSON.
     Head(String),
     BeforeKey,
-    Key(Json),
-    Colon(Field),
-    Value(Field, Json),
+    Key(JsonScanner),
+    Colon(CallField),
+    Value(CallField, JsonScanner),
     AfterValue,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Field {
+enum CallField {
     Name,
     Arguments,
     /// Arguments that follow a head, and so end the call.
@@ -43,15 +43,15 @@ enum Field {
     Other,
 }
 
-impl Call {
+impl CallParser {
     /// After the opening brace of `{"name": …, "arguments": …}`.
     pub fn object(index: usize, marked: bool) -> Self {
-        Self { index, marked, state: State::BeforeKey, name: None, arguments: None, announced: false }
+        Self { index, marked, state: CallState::BeforeKey, name: None, arguments: None, announced: false }
     }
 
     /// Before the name in `name[ARGS]{…}`.
     pub fn headed(index: usize) -> Self {
-        Self { state: State::Head(String::new()), ..Self::object(index, true) }
+        Self { state: CallState::Head(String::new()), ..Self::object(index, true) }
     }
 
     pub fn name(&self) -> Option<&String> {
@@ -63,9 +63,9 @@ impl Call {
         self.announced
     }
 
-    pub fn push(&mut self, c: char, deltas: &mut Vec<Delta>) -> Progress {
+    pub fn push(&mut self, c: char, deltas: &mut Vec<Delta>) -> CallProgress {
         let progress = self.read(c);
-        if progress == Progress::Done && self.marked {
+        if progress == CallProgress::Done && self.marked {
             self.arguments.get_or_insert_with(|| "{}".into());
         }
         if let (Some(name), Some(arguments)) = (&self.name, &mut self.arguments) {
@@ -77,63 +77,63 @@ impl Call {
         progress
     }
 
-    fn read(&mut self, c: char) -> Progress {
+    fn read(&mut self, c: char) -> CallProgress {
         match (&mut self.state, c) {
-            (State::Head(head), '{') => {
+            (CallState::Head(head), '{') => {
                 let name = head.split('[').next().unwrap_or_default().trim_end();
                 if name.is_empty() || name.contains(char::is_whitespace) {
-                    return Progress::Broken;
+                    return CallProgress::Broken;
                 }
                 self.name = Some(name.into());
-                self.state = State::Value(Field::BareArguments, Json::default());
+                self.state = CallState::Value(CallField::BareArguments, JsonScanner::default());
                 return self.read(c);
             }
-            (State::Head(head), _) if head.len() < MAX_HEAD_BYTES => head.push(c),
-            (State::Key(key), _) => {
-                if key.push(c) == Progress::Done {
-                    self.state = State::Colon(match key.string().as_deref() {
-                        Some("name") if self.name.is_none() => Field::Name,
-                        Some("arguments" | "parameters") if self.arguments.is_none() => Field::Arguments,
-                        _ => Field::Other,
+            (CallState::Head(head), _) if head.len() < MAX_HEAD_BYTES => head.push(c),
+            (CallState::Key(key), _) => {
+                if key.push(c) == CallProgress::Done {
+                    self.state = CallState::Colon(match key.string().as_deref() {
+                        Some("name") if self.name.is_none() => CallField::Name,
+                        Some("arguments" | "parameters") if self.arguments.is_none() => CallField::Arguments,
+                        _ => CallField::Other,
                     });
                 }
             }
-            (State::Value(..), _) => return self.read_value(c),
-            (State::Head(_), _) => return Progress::Broken,
+            (CallState::Value(..), _) => return self.read_value(c),
+            (CallState::Head(_), _) => return CallProgress::Broken,
             (_, _) if c.is_whitespace() => {}
-            (State::BeforeKey, '"') => {
-                self.state = State::Key(Json::default());
+            (CallState::BeforeKey, '"') => {
+                self.state = CallState::Key(JsonScanner::default());
                 return self.read(c);
             }
-            (State::Colon(field), ':') => self.state = State::Value(*field, Json::default()),
-            (State::AfterValue, ',') => self.state = State::BeforeKey,
-            (State::BeforeKey | State::AfterValue, '}') => return Progress::Done,
-            _ => return Progress::Broken,
+            (CallState::Colon(field), ':') => self.state = CallState::Value(*field, JsonScanner::default()),
+            (CallState::AfterValue, ',') => self.state = CallState::BeforeKey,
+            (CallState::BeforeKey | CallState::AfterValue, '}') => return CallProgress::Done,
+            _ => return CallProgress::Broken,
         }
-        Progress::More
+        CallProgress::More
     }
 
-    fn read_value(&mut self, c: char) -> Progress {
-        let State::Value(field, value) = &mut self.state else { return Progress::Broken };
+    fn read_value(&mut self, c: char) -> CallProgress {
+        let CallState::Value(field, value) = &mut self.state else { return CallProgress::Broken };
         let (field, progress) = (*field, value.push(c));
-        let is_arguments = matches!(field, Field::Arguments | Field::BareArguments);
+        let is_arguments = matches!(field, CallField::Arguments | CallField::BareArguments);
         if is_arguments && value.is_container() {
-            self.arguments.get_or_insert_default().extend((progress != Progress::Broken).then_some(c));
-        } else if progress != Progress::More && is_arguments {
+            self.arguments.get_or_insert_default().extend((progress != CallProgress::Broken).then_some(c));
+        } else if progress != CallProgress::More && is_arguments {
             // Some models quote their arguments, or write null for none.
             let quoted = value.string().filter(|text| !text.is_empty());
             self.arguments = quoted.or_else(|| (self.marked || value.text == "null").then(|| "{}".into()));
-        } else if progress != Progress::More && field == Field::Name {
+        } else if progress != CallProgress::More && field == CallField::Name {
             self.name = value.string().filter(|name| !name.is_empty());
         }
         match progress {
-            Progress::More => Progress::More,
-            _ if field == Field::BareArguments => progress,
-            Progress::Broken if value.is_container() || value.text.is_empty() => Progress::Broken,
+            CallProgress::More => CallProgress::More,
+            _ if field == CallField::BareArguments => progress,
+            CallProgress::Broken if value.is_container() || value.text.is_empty() => CallProgress::Broken,
             _ => {
-                self.state = State::AfterValue;
+                self.state = CallState::AfterValue;
                 // Only the character after a number or a literal shows that it has ended.
-                if progress == Progress::Broken { self.read(c) } else { Progress::More }
+                if progress == CallProgress::Broken { self.read(c) } else { CallProgress::More }
             }
         }
     }
@@ -141,32 +141,32 @@ impl Call {
 
 /// Finds the end of one JSON value, without judging what is inside.
 #[derive(Default)]
-struct Json {
+struct JsonScanner {
     text: String,
     depth: usize,
     in_string: bool,
     escaped: bool,
 }
 
-impl Json {
-    fn push(&mut self, c: char) -> Progress {
+impl JsonScanner {
+    fn push(&mut self, c: char) -> CallProgress {
         let mut closes = false;
         match c {
             _ if self.escaped => self.escaped = false,
             '\\' if self.in_string => self.escaped = true,
             '"' if self.in_string => (self.in_string, closes) = (false, true),
             _ if self.in_string => {}
-            _ if self.text.is_empty() && c.is_whitespace() => return Progress::More,
+            _ if self.text.is_empty() && c.is_whitespace() => return CallProgress::More,
             '"' if self.depth > 0 || self.text.is_empty() => self.in_string = true,
             '{' | '[' if self.depth > 0 || self.text.is_empty() => self.depth += 1,
             '}' | ']' if self.depth > 0 => (self.depth, closes) = (self.depth - 1, true),
             // A closing tag ends arguments that lack a brace.
-            '<' => return Progress::Broken,
+            '<' => return CallProgress::Broken,
             _ if self.depth > 0 || c.is_ascii_alphanumeric() || "+-.".contains(c) => {}
-            _ => return Progress::Broken,
+            _ => return CallProgress::Broken,
         }
         self.text.push(c);
-        if closes && self.depth == 0 { Progress::Done } else { Progress::More }
+        if closes && self.depth == 0 { CallProgress::Done } else { CallProgress::More }
     }
 
     fn is_container(&self) -> bool {

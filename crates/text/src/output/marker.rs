@@ -1,10 +1,10 @@
 /// Watches a text for a short marker, holding back what could be its start.
-pub(super) struct Marker {
+pub(super) struct MarkerMatcher {
     marker: &'static str,
     held: String,
 }
 
-impl Marker {
+impl MarkerMatcher {
     pub fn new(marker: &'static str) -> Self {
         Self { marker, held: String::new() }
     }

@@ -13,8 +13,8 @@ use std::sync::Arc;
 pub(crate) use self::format::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
 pub use self::format::{Reasoning, ReasoningFormat, ToolFormat};
 use self::reasoning::ReasoningParser;
+use self::stops::StopMatcher;
 pub use self::stops::StopTable;
-use self::stops::Stops;
 use self::tools::ToolParser;
 use crate::Tokenizer;
 
@@ -75,7 +75,7 @@ pub struct Output {
     drop_space: bool,
     /// The start of a character whose end has not come.
     partial: Vec<u8>,
-    stops: Stops,
+    stops: StopMatcher,
     reasoning: Option<ReasoningParser>,
     tools: Option<ToolParser>,
     min_tokens: usize,
@@ -96,7 +96,7 @@ impl Output {
             markers: reasoning_markers.chain(tool_markers).filter_map(|name| tokenizer.special_id(name)).collect(),
             drop_space: tokenizer.drops_first_space() && starts_text && !options.keep_first_space,
             partial: Vec::new(),
-            stops: Stops::new(&options.stops, options.keep_stop),
+            stops: StopMatcher::new(&options.stops, options.keep_stop),
             reasoning: options.reasoning.map(ReasoningParser::new),
             tools: options.tools.map(|format| ToolParser::new(format, options.calls_or_json.clone())),
             min_tokens: options.min_tokens,

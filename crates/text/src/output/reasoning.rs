@@ -1,21 +1,21 @@
 //! Splits off the reasoning with which an answer starts. Whitespace after either mark is dropped.
 
-use super::marker::Marker;
+use super::marker::MarkerMatcher;
 use super::{Delta, Reasoning, emit};
 
 pub(super) struct ReasoningParser {
     reasoning: Reasoning,
-    state: State,
+    state: ReasoningState,
     after_mark: bool,
 }
 
-enum State {
+enum ReasoningState {
     /// Holds whitespace and what could be the opener. A model may repeat one that the prompt already has.
     Start {
         blank: String,
         seen: String,
     },
-    Inside(Marker),
+    Inside(MarkerMatcher),
     Content,
 }
 
@@ -23,16 +23,16 @@ impl ReasoningParser {
     pub fn new(reasoning: Reasoning) -> Self {
         Self {
             reasoning,
-            state: State::Start { blank: String::new(), seen: String::new() },
+            state: ReasoningState::Start { blank: String::new(), seen: String::new() },
             after_mark: reasoning.open,
         }
     }
 
     pub fn is_inside(&self) -> bool {
         match self.state {
-            State::Start { .. } => self.reasoning.open,
-            State::Inside(_) => true,
-            State::Content => false,
+            ReasoningState::Start { .. } => self.reasoning.open,
+            ReasoningState::Inside(_) => true,
+            ReasoningState::Content => false,
         }
     }
 
@@ -43,8 +43,8 @@ impl ReasoningParser {
             self.after_mark &= c.is_whitespace();
             match &mut self.state {
                 _ if self.after_mark => {}
-                State::Start { blank, seen } if seen.is_empty() && c.is_whitespace() => blank.push(c),
-                State::Start { seen, .. } => {
+                ReasoningState::Start { blank, seen } if seen.is_empty() && c.is_whitespace() => blank.push(c),
+                ReasoningState::Start { seen, .. } => {
                     seen.push(c);
                     let (seen, opener) = (seen.as_str(), self.reasoning.format.opener());
                     if seen == opener {
@@ -53,14 +53,14 @@ impl ReasoningParser {
                         content += &self.leave_start(deltas);
                     }
                 }
-                State::Inside(closer) => {
+                ReasoningState::Inside(closer) => {
                     let mut passed = String::new();
                     if closer.push(c, &mut passed) {
-                        (self.state, self.after_mark) = (State::Content, true);
+                        (self.state, self.after_mark) = (ReasoningState::Content, true);
                     }
                     emit(deltas, Delta::Reasoning(passed));
                 }
-                State::Content => content.push(c),
+                ReasoningState::Content => content.push(c),
             }
         }
         content
@@ -69,21 +69,21 @@ impl ReasoningParser {
     /// Returns the content that was held back.
     pub fn finish(&mut self, deltas: &mut Vec<Delta>) -> String {
         let content = self.leave_start(deltas);
-        if let State::Inside(closer) = &mut self.state {
+        if let ReasoningState::Inside(closer) = &mut self.state {
             emit(deltas, Delta::Reasoning(closer.finish()));
         }
         content
     }
 
-    fn inside(&self) -> State {
-        State::Inside(Marker::new(self.reasoning.format.closer()))
+    fn inside(&self) -> ReasoningState {
+        ReasoningState::Inside(MarkerMatcher::new(self.reasoning.format.closer()))
     }
 
     /// No opener came: what was held is read again as what the prompt left open.
     fn leave_start(&mut self, deltas: &mut Vec<Delta>) -> String {
-        let State::Start { blank, seen } = &mut self.state else { return String::new() };
+        let ReasoningState::Start { blank, seen } = &mut self.state else { return String::new() };
         let held = std::mem::take(blank) + seen;
-        self.state = if self.reasoning.open { self.inside() } else { State::Content };
+        self.state = if self.reasoning.open { self.inside() } else { ReasoningState::Content };
         self.push(&held, deltas)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 /// The stop strings of a request, ready to be searched for. Clones share them.
 #[derive(Debug, Clone, Default)]
-pub struct StopTable(Arc<[Search]>);
+pub struct StopTable(Arc<[StopSearch]>);
 
 impl StopTable {
     pub fn stops(&self) -> impl Iterator<Item = &str> {
@@ -17,7 +17,7 @@ impl StopTable {
 
     /// The memory that all its clones take together.
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|search| size_of::<Search>() + search.stop.len() + size_of_val(&*search.borders)).sum()
+        self.0.iter().map(|search| size_of::<StopSearch>() + search.stop.len() + size_of_val(&*search.borders)).sum()
     }
 
     /// The most that an `Output` holds in order to search with it.
@@ -29,11 +29,11 @@ impl StopTable {
 
 impl<S: AsRef<str>> FromIterator<S> for StopTable {
     fn from_iter<I: IntoIterator<Item = S>>(stops: I) -> Self {
-        Self(stops.into_iter().map(|stop| Search::new(stop.as_ref())).collect())
+        Self(stops.into_iter().map(|stop| StopSearch::new(stop.as_ref())).collect())
     }
 }
 
-pub(super) struct Stops {
+pub(super) struct StopMatcher {
     table: StopTable,
     /// For each stop, how many of its first bytes the text ends with.
     progress: Vec<u32>,
@@ -43,7 +43,7 @@ pub(super) struct Stops {
     matched: Option<usize>,
 }
 
-impl Stops {
+impl StopMatcher {
     pub fn new(table: &StopTable, keep: bool) -> Self {
         Self { table: table.clone(), progress: vec![0; table.0.len()], keep, held: Vec::new(), matched: None }
     }
@@ -97,13 +97,13 @@ impl Stops {
 
 /// Knuth-Morris-Pratt, for a constant cost per byte however long the stop.
 #[derive(Debug)]
-struct Search {
+struct StopSearch {
     stop: Box<str>,
     /// For each prefix of the stop, the length of its longest proper suffix that is also a prefix.
     borders: Box<[u32]>,
 }
 
-impl Search {
+impl StopSearch {
     fn new(stop: &str) -> Self {
         let (mut search, mut progress) = (Self { stop: stop.into(), borders: vec![0; stop.len()].into() }, 0);
         for (end, byte) in stop.bytes().enumerate().skip(1) {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::call::{Call, Progress};
-use super::marker::Marker;
+use super::call::{CallParser, CallProgress};
+use super::marker::MarkerMatcher;
 use super::{Delta, HERMES_CLOSER, ToolFormat, emit};
 
 pub(super) struct ToolParser {
     format: ToolFormat,
-    state: State,
+    state: ToolState,
     /// Dropped if a call comes of it, and content otherwise.
     held: String,
     calls: usize,
@@ -16,13 +16,13 @@ pub(super) struct ToolParser {
     calls_or_json: Option<Arc<[String]>>,
 }
 
-enum State {
+enum ToolState {
     /// Llama may begin with a call that has no mark.
     Start,
-    Text(Marker),
+    Text(MarkerMatcher),
     /// After the opener.
     Opened,
-    Call(Call),
+    Call(CallParser),
     /// After a call: its closer, a separator or another call may follow.
     Between,
     /// The JSON that was given in place of calls.
@@ -31,7 +31,11 @@ enum State {
 
 impl ToolParser {
     pub fn new(format: ToolFormat, calls_or_json: Option<Arc<[String]>>) -> Self {
-        let state = if format == ToolFormat::Llama { State::Start } else { State::Text(Marker::new(format.opener())) };
+        let state = if format == ToolFormat::Llama {
+            ToolState::Start
+        } else {
+            ToolState::Text(MarkerMatcher::new(format.opener()))
+        };
         Self { format, state, held: String::new(), calls: 0, calls_or_json }
     }
 
@@ -42,11 +46,11 @@ impl ToolParser {
     pub fn push(&mut self, c: char, deltas: &mut Vec<Delta>) {
         let mistral = self.format == ToolFormat::Mistral;
         match &mut self.state {
-            State::Text(opener) => {
+            ToolState::Text(opener) => {
                 let mut passed = String::new();
                 if opener.push(c, &mut passed) {
                     self.held += self.format.opener();
-                    self.state = State::Opened;
+                    self.state = ToolState::Opened;
                 } else if self.calls_or_json.is_some() && !passed.trim_start().is_empty() {
                     self.held += &(passed + &opener.finish());
                     self.resume_text(None, deltas);
@@ -60,34 +64,34 @@ impl ToolParser {
                     self.held += &passed[visible..];
                 }
             }
-            State::Answer => emit(deltas, Delta::Content(c.into())),
-            State::Call(_) => self.push_call(c, deltas),
-            State::Between => self.push_between(c, deltas),
+            ToolState::Answer => emit(deltas, Delta::Content(c.into())),
+            ToolState::Call(_) => self.push_call(c, deltas),
+            ToolState::Between => self.push_between(c, deltas),
             _ if c.is_whitespace() => self.held.push(c),
-            State::Opened if c == '[' && mistral => self.held.push(c),
+            ToolState::Opened if c == '[' && mistral => self.held.push(c),
             state if c == '{' => {
-                *state = State::Call(Call::object(self.calls, matches!(state, State::Opened)));
+                *state = ToolState::Call(CallParser::object(self.calls, matches!(state, ToolState::Opened)));
                 self.held.push(c);
             }
-            State::Opened if mistral => {
-                self.state = State::Call(Call::headed(self.calls));
+            ToolState::Opened if mistral => {
+                self.state = ToolState::Call(CallParser::headed(self.calls));
                 self.push(c, deltas);
             }
-            State::Start | State::Opened => self.resume_text(Some(c), deltas),
+            ToolState::Start | ToolState::Opened => self.resume_text(Some(c), deltas),
         }
     }
 
     pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
         match &mut self.state {
-            State::Text(opener) => self.held += &opener.finish(),
-            State::Between => self.held.clear(),
+            ToolState::Text(opener) => self.held += &opener.finish(),
+            ToolState::Between => self.held.clear(),
             _ => {}
         }
         self.release(deltas);
     }
 
     fn push_call(&mut self, c: char, deltas: &mut Vec<Delta>) {
-        let State::Call(call) = &mut self.state else { return };
+        let ToolState::Call(call) = &mut self.state else { return };
         let (was_announced, had_name) = (call.is_announced(), call.name().is_some());
         let mut made = Vec::new();
         let progress = call.push(c, &mut made);
@@ -99,17 +103,17 @@ impl ToolParser {
         if call.is_announced() {
             self.calls += usize::from(!was_announced);
             self.held.clear();
-            if progress != Progress::More {
-                self.state = State::Between;
+            if progress != CallProgress::More {
+                self.state = ToolState::Between;
             }
-            if progress == Progress::Broken {
+            if progress == CallProgress::Broken {
                 self.push(c, deltas);
             }
-        } else if progress == Progress::Broken {
+        } else if progress == CallProgress::Broken {
             self.resume_text(Some(c), deltas);
         } else {
             self.held.push(c);
-            if progress == Progress::Done {
+            if progress == CallProgress::Done {
                 self.resume_text(None, deltas);
             }
         }
@@ -121,7 +125,7 @@ impl ToolParser {
         }
         self.held.push(c);
         if self.held == "{" {
-            self.state = State::Call(Call::object(self.calls, false));
+            self.state = ToolState::Call(CallParser::object(self.calls, false));
         } else if self.held == HERMES_CLOSER {
             self.held.clear();
         } else if !HERMES_CLOSER.starts_with(&self.held) {
@@ -135,8 +139,8 @@ impl ToolParser {
             self.release(deltas);
         }
         self.state = match self.calls_or_json {
-            Some(_) => State::Answer,
-            None => State::Text(Marker::new(self.format.opener())),
+            Some(_) => ToolState::Answer,
+            None => ToolState::Text(MarkerMatcher::new(self.format.opener())),
         };
         unread.into_iter().for_each(|c| self.push(c, deltas));
     }

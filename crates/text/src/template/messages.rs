@@ -6,7 +6,7 @@ use crate::{Error, Result};
 
 /// How the arguments of earlier tool calls reach the template.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Arguments {
+pub(super) enum ArgumentForm {
     Parsed,
     Text,
     /// As `Parsed`, but those that are no object, having been cut short, become an empty one.
@@ -14,7 +14,7 @@ pub(super) enum Arguments {
 }
 
 /// What a template can read.
-pub(super) struct Habits {
+pub(super) struct TemplateSupport {
     strings: bool,
     parts: bool,
     /// It tests for null content itself. Any other would print `None`, or fail.
@@ -30,7 +30,7 @@ fn text_part(text: &str) -> Value {
     json!({"type": "text", "text": text})
 }
 
-impl Habits {
+impl TemplateSupport {
     /// Renders one message each way, and sees which comes out as plain text.
     pub fn probe(source: &str, render: impl Fn(Value) -> Option<String>) -> Self {
         const PROBE: &str = "zq7probe";
@@ -48,7 +48,7 @@ impl Habits {
     }
 
     /// Returns the messages and the URLs of their images.
-    pub fn normalize(&self, messages: &[Value], arguments: Arguments) -> Result<(Vec<Value>, Vec<String>)> {
+    pub fn normalize(&self, messages: &[Value], arguments: ArgumentForm) -> Result<(Vec<Value>, Vec<String>)> {
         if messages.is_empty() {
             return Err(invalid("messages", "must not be empty"));
         }
@@ -111,7 +111,7 @@ impl Habits {
     }
 }
 
-fn normalize_calls(message: &mut Map<String, Value>, arguments: Arguments, field: &str) -> Result<()> {
+fn normalize_calls(message: &mut Map<String, Value>, arguments: ArgumentForm, field: &str) -> Result<()> {
     let Some(calls) = message.get_mut("tool_calls") else { return Ok(()) };
     let calls = calls.as_array_mut().ok_or_else(|| invalid(format!("{field}.tool_calls"), "must be a list"))?;
     for (index, call) in calls.iter_mut().enumerate() {
@@ -124,9 +124,11 @@ fn normalize_calls(message: &mut Map<String, Value>, arguments: Arguments, field
         }
         match (arguments, given.as_str()) {
             // A call that was cut short is not JSON; it stays text, so that the conversation can go on.
-            (Arguments::Parsed, Some(text)) => *given = serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
-            (Arguments::Objects, Some(text)) => *given = Value::Object(serde_json::from_str(text).unwrap_or_default()),
-            (Arguments::Text, None) => *given = json!(given.to_string()),
+            (ArgumentForm::Parsed, Some(text)) => *given = serde_json::from_str(text).unwrap_or_else(|_| json!(text)),
+            (ArgumentForm::Objects, Some(text)) => {
+                *given = Value::Object(serde_json::from_str(text).unwrap_or_default())
+            }
+            (ArgumentForm::Text, None) => *given = json!(given.to_string()),
             _ => {}
         }
     }

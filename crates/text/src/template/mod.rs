@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use self::jinja::Jinja;
-use self::messages::{Arguments, Habits};
+use self::messages::{ArgumentForm, TemplateSupport};
 use crate::{Error, ReasoningFormat, Result, TextFiles, ToolFormat};
 
 /// Marks where the last message's text ends, whatever the template puts after it. The space shows whether it trims.
@@ -65,9 +65,9 @@ impl Formats {
 /// Cheap to clone. Making one parses the template, and runs none of it.
 #[derive(Clone)]
 pub struct ChatTemplate {
-    plain: Arc<Compiled>,
+    plain: Arc<ParsedTemplate>,
     /// Some models keep a second template for requests with tools.
-    with_tools: Arc<Compiled>,
+    with_tools: Arc<ParsedTemplate>,
 }
 
 impl ChatTemplate {
@@ -106,7 +106,8 @@ impl ChatTemplate {
 
     fn from_sources(sources: &BTreeMap<String, String>, files: &TextFiles) -> Result<Self> {
         let tokens = files.special_tokens()?;
-        let compile = |name| sources.get(name).map(|source| Compiled::new(source, &tokens).map(Arc::new)).transpose();
+        let compile =
+            |name| sources.get(name).map(|source| ParsedTemplate::new(source, &tokens).map(Arc::new)).transpose();
         let plain = compile(sources::DEFAULT)?
             .ok_or_else(|| Error::Template(format!("none of {:?} is named `default`", sources.keys())))?;
         Ok(Self { with_tools: compile(sources::WITH_TOOLS)?.unwrap_or_else(|| plain.clone()), plain })
@@ -115,11 +116,11 @@ impl ChatTemplate {
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
         let template = if chat.tools.is_empty() { &self.plain } else { &self.with_tools };
         // Most templates take a call's arguments as an object, but some add them to a string.
-        template.render(chat, Arguments::Parsed).or_else(|error| {
+        template.render(chat, ArgumentForm::Parsed).or_else(|error| {
             let has_calls = chat.messages.iter().any(|message| message["tool_calls"].is_array());
             match error {
-                Error::Template(_) if has_calls => (template.render(chat, Arguments::Text))
-                    .or_else(|_| template.render(chat, Arguments::Objects))
+                Error::Template(_) if has_calls => (template.render(chat, ArgumentForm::Text))
+                    .or_else(|_| template.render(chat, ArgumentForm::Objects))
                     .map_err(|_| error),
                 _ => Err(error),
             }
@@ -143,23 +144,24 @@ impl ChatTemplate {
     }
 }
 
-struct Compiled {
+struct ParsedTemplate {
     jinja: Jinja,
     source: String,
     /// Found on first use, since that runs the template.
-    habits: OnceLock<Habits>,
+    support: OnceLock<TemplateSupport>,
     formats: Formats,
 }
 
-impl Compiled {
+impl ParsedTemplate {
     fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::new(source, special_tokens)?;
-        Ok(Self { jinja, source: source.into(), habits: OnceLock::new(), formats: Formats::of_source(source) })
+        Ok(Self { jinja, source: source.into(), support: OnceLock::new(), formats: Formats::of_source(source) })
     }
 
-    fn render(&self, chat: &Chat, arguments: Arguments) -> Result<Rendered> {
-        let probe = || Habits::probe(&self.source, |messages| self.jinja.render([("messages", &messages)]).ok());
-        let (mut messages, images) = self.habits.get_or_init(probe).normalize(chat.messages, arguments)?;
+    fn render(&self, chat: &Chat, arguments: ArgumentForm) -> Result<Rendered> {
+        let probe =
+            || TemplateSupport::probe(&self.source, |messages| self.jinja.render([("messages", &messages)]).ok());
+        let (mut messages, images) = self.support.get_or_init(probe).normalize(chat.messages, arguments)?;
         if chat.continue_final_message {
             messages::final_text(&mut messages)?.push_str(OPEN_END);
         }

@@ -21,12 +21,12 @@ pub(super) fn tojson(state: &State, value: &Value, ascii: Option<bool>, options:
     let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ascii).unwrap_or(false);
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
-    let mut writer = Writer { state, indent, comma, colon, ascii, sort_keys, out: String::new(), paid: 0 };
+    let mut writer = JsonWriter { state, indent, comma, colon, ascii, sort_keys, out: String::new(), paid: 0 };
     writer.value(value, 0)?;
     Ok(writer.out)
 }
 
-struct Writer<'a, 'template, 'env> {
+struct JsonWriter<'a, 'template, 'env> {
     state: &'a State<'template, 'env>,
     indent: Option<String>,
     comma: String,
@@ -38,7 +38,7 @@ struct Writer<'a, 'template, 'env> {
     paid: usize,
 }
 
-impl Writer<'_, '_, '_> {
+impl JsonWriter<'_, '_, '_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         self.charge()?;
         match value.kind() {

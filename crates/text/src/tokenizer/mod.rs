@@ -26,9 +26,9 @@ const WINDOW_SLACK: usize = 32;
 
 /// Cheap to clone.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Loaded>);
+pub struct Tokenizer(Arc<TokenizerParts>);
 
-struct Loaded {
+struct TokenizerParts {
     encoder: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
     words: Option<WordCache>,
@@ -58,7 +58,7 @@ impl Tokenizer {
         let at = framed.get_special_tokens_mask().iter().position(|&special| special == 0);
         let at = at.ok_or_else(|| Error::file(TOKENIZER, "its post-processor drops the prompt"))?;
         let special_tokens = files.special_tokens()?;
-        Ok(Self(Arc::new(Loaded {
+        Ok(Self(Arc::new(TokenizerParts {
             eos_id: special_tokens.get("eos_token").and_then(|name| encoder.token_to_id(name.as_str()?)),
             image_marker: ImageMarker::of(files, &encoder)?,
             before: framed.get_ids()[..at].to_vec(),

@@ -6,14 +6,14 @@ use std::io::{self, Read};
 
 use rustix::event::{PollFd, PollFlags};
 
-use crate::ucx::{Endpoint, Header, Medium, Worker};
+use crate::ucx::{Medium, MessageHeader, UcxEndpoint, UcxWorker};
 
 /// Messages in flight.
 const WINDOW: u64 = 16;
 
 pub struct Duplex {
-    endpoint: Endpoint,
-    intake: Worker,
+    endpoint: UcxEndpoint,
+    intake: UcxWorker,
     message_limit: usize,
     written: u64,
     arrived: u64,
@@ -22,14 +22,14 @@ pub struct Duplex {
 }
 
 /// A message's header is its place in the stream.
-fn header(offset: u64) -> Header {
-    let mut header = Header::default();
+fn header(offset: u64) -> MessageHeader {
+    let mut header = MessageHeader::default();
     header[..8].copy_from_slice(&offset.to_le_bytes());
     header
 }
 
 impl Duplex {
-    pub fn new(medium: Medium, endpoint: Endpoint, intake: Worker) -> Self {
+    pub fn new(medium: Medium, endpoint: UcxEndpoint, intake: UcxWorker) -> Self {
         Self { endpoint, intake, message_limit: medium.message_limit(), written: 0, arrived: 0, early: VecDeque::new() }
     }
 
@@ -42,8 +42,8 @@ impl Duplex {
     /// # Safety
     /// They must stay valid and unchanged until this is idle or dropped.
     pub unsafe fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (room, start) = (WINDOW - (self.endpoint.issued() - self.endpoint.retired()), self.written);
-        for piece in bytes.chunks(self.message_limit).take(room as usize) {
+        let (space, start) = (WINDOW - (self.endpoint.issued() - self.endpoint.retired()), self.written);
+        for piece in bytes.chunks(self.message_limit).take(space as usize) {
             // SAFETY: the caller's promise.
             unsafe { self.endpoint.message(header(self.written), piece) }.map_err(io::Error::other)?;
             self.written += piece.len() as u64;
@@ -78,7 +78,7 @@ impl Duplex {
     }
 
     /// Serves both workers, and keeps what arrives for later. An error shows at the next use.
-    pub fn stir(&mut self) {
+    pub fn serve_workers(&mut self) {
         let _ = self.progress().and_then(|_| self.take_in(&mut []));
     }
 

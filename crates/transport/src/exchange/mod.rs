@@ -94,19 +94,19 @@ pub fn exchange(trades: &mut [Trade]) -> io::Result<()> {
 }
 
 fn carry_out(trades: &mut [Trade]) -> io::Result<()> {
-    let mut stirred = Instant::now();
+    let mut last_activity = Instant::now();
     loop {
         for trade in trades.iter_mut().filter(|trade| !trade.is_done()) {
             if trade.advance()? {
-                stirred = Instant::now();
+                last_activity = Instant::now();
             }
         }
         if trades.iter().all(Trade::is_done) {
             return Ok(());
-        } else if stirred.elapsed() < SPIN {
+        } else if last_activity.elapsed() < SPIN {
             std::thread::yield_now();
         } else {
-            sleep(trades, stirred.elapsed())?;
+            sleep(trades, last_activity.elapsed())?;
         }
     }
 }

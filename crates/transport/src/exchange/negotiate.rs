@@ -12,7 +12,7 @@ use super::duplex::Duplex;
 use crate::channel::moved;
 use crate::paths::Paths;
 use crate::protocol::{Abilities, decode, encode};
-use crate::ucx::{Endpoint, Medium, Worker};
+use crate::ucx::{Medium, UcxEndpoint, UcxWorker};
 use crate::{StartError, TransportConfig, TransportKind};
 
 const PAUSE: Duration = Duration::from_micros(200);
@@ -20,7 +20,7 @@ const PAUSE: Duration = Duration::from_micros(200);
 /// The paths that this process has to other ranks.
 pub struct RankPaths {
     paths: Paths,
-    patience: Duration,
+    peer_timeout: Duration,
 }
 
 impl RankPaths {
@@ -37,7 +37,7 @@ impl RankPaths {
                 paths
             }
         };
-        Ok(Self { paths, patience: config.patience })
+        Ok(Self { paths, peer_timeout: config.peer_timeout })
     }
 
     /// Blocks until the rank at the other end, which must be trusted, has done the same. Up to `links_before`
@@ -46,7 +46,7 @@ impl RankPaths {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
         let ours = &self.paths.abilities;
-        let theirs: Abilities = swap(&socket, ours, self.patience * (3 + links_before as u32), || {})?;
+        let theirs: Abilities = swap(&socket, ours, self.peer_timeout * (3 + links_before as u32), || {})?;
         for medium in ours.media_shared_with(&theirs) {
             match self.try_medium(&socket, medium)? {
                 Ok(duplex) => return Ok(RankLink { socket, ucx: Some(duplex) }),
@@ -63,17 +63,19 @@ impl RankPaths {
     /// The inner error leaves the socket fit for another try, and both ranks get one.
     fn try_medium(&self, socket: &TcpStream, medium: Medium) -> io::Result<io::Result<Duplex>> {
         let context = self.paths.context(medium).ok_or(ErrorKind::Unsupported)?;
-        let intake = Worker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker)));
-        let address = swap(socket, &intake.as_ref().ok().map(|(address, _)| address.clone()), self.patience, || {})?;
+        let intake = UcxWorker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker)));
+        let address =
+            swap(socket, &intake.as_ref().ok().map(|(address, _)| address.clone()), self.peer_timeout, || {})?;
         let mut duplex = intake.map_err(io::Error::other).and_then(|(_, intake)| {
             let address = address.ok_or_else(|| io::Error::other("it cannot open its end"))?;
             #[allow(unsafe_code)]
             // SAFETY: the other rank is trusted, and has this version of UCX.
-            let endpoint = unsafe { Endpoint::connect(context.clone(), &address, &[]) }.map_err(io::Error::other)?;
+            let endpoint = unsafe { UcxEndpoint::connect(context.clone(), &address, &[]) }.map_err(io::Error::other)?;
             self.probe(Duplex::new(medium, endpoint, intake))
         });
         // The other rank's probe may still need this one's workers.
-        let works = swap(socket, &duplex.is_ok(), self.patience, || duplex.iter_mut().for_each(Duplex::stir))?;
+        let works =
+            swap(socket, &duplex.is_ok(), self.peer_timeout, || duplex.iter_mut().for_each(Duplex::serve_workers))?;
         Ok(duplex.and_then(|duplex| works.then_some(duplex).ok_or_else(|| io::Error::other("it heard nothing"))))
     }
 
@@ -84,12 +86,12 @@ impl RankPaths {
         unsafe {
             duplex.write(b"?")?;
         }
-        let (deadline, mut heard) = (Instant::now() + self.patience / 2, false);
+        let (deadline, mut heard) = (Instant::now() + self.peer_timeout / 2, false);
         while !(heard && duplex.is_idle()) {
             pause(deadline)?;
             duplex.progress()?;
             if heard {
-                duplex.stir();
+                duplex.serve_workers();
             } else {
                 heard = duplex.read(&mut [0])? > 0;
             }

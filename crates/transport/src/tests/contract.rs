@@ -158,10 +158,10 @@ pub fn a_callers_mistake_is_an_error(path: Path) {
 }
 
 pub fn waiting_for_the_caller_is_not_silence(path: Path) {
-    let [sender, receiver] = [1, 2].map(|mark| Node::with(path, path.impatient(), mark));
+    let [sender, receiver] = [1, 2].map(|mark| Node::with(path, path.with_short_timeout(), mark));
     sender.transport.open(1, &receiver.transport.accept(1, ids(0..2)));
     sender.transport.send(1, ids([0]));
-    assert!(sender.events.recv_timeout(path.impatient().patience.mul_f32(1.2)).is_err());
+    assert!(sender.events.recv_timeout(path.with_short_timeout().peer_timeout.mul_f32(1.2)).is_err());
     sender.transport.send(1, ids([1]));
     sender.transport.commit(1);
     assert_eq!(receiver.received(1).unwrap().pages, 2);

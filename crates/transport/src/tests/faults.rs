@@ -5,18 +5,18 @@ use std::time::Duration;
 use super::node::{LONG, Node, PAGE_BYTES, POOL, Path, eventually, ids};
 use super::rogue::{MARK, Rogue, TRANSFER};
 use crate::TransferError;
-use crate::protocol::{Piece, Reply, Request, Ticket};
+use crate::protocol::{PieceId, ReceiverMessage, SenderMessage, Ticket};
 
 /// Offers slots 0 to 3 to a rogue, and expects the transfer to be found damaged for `cause`.
 fn expect_damage(path: Path, cause: &str, misbehave: impl FnOnce(&mut Rogue)) {
-    let receiver = Node::with(path, path.impatient(), 2);
+    let receiver = Node::with(path, path.with_short_timeout(), 2);
     let mut rogue = Rogue::open(path, &receiver.transport.accept(1, ids(0..4)));
     misbehave(&mut rogue);
-    assert!(matches!(rogue.hear(), Reply::Reject { transfer: TRANSFER, .. }));
+    assert!(matches!(rogue.hear(), ReceiverMessage::Reject { transfer: TRANSFER, .. }));
     if path == Path::Verbs {
         assert!(receiver.events.try_recv().is_err(), "the pages are held while the sender can still put");
     }
-    rogue.say(&Request::Abort { transfer: TRANSFER });
+    rogue.say(&SenderMessage::Abort { transfer: TRANSFER });
     let outcome = receiver.received(1);
     assert!(matches!(&outcome, Err(TransferError::Damaged(reason)) if reason.contains(cause)), "{outcome:?}");
     assert!(receiver.is_untouched(4..POOL));
@@ -70,7 +70,7 @@ pub fn a_slot_that_was_not_offered_is_refused(path: Path) {
 
 /// The sender never hears of the cancel, and writes on after the slots have a new owner.
 pub fn a_late_write_lands_nowhere(path: Path) {
-    let receiver = Node::with(path, path.impatient(), 2);
+    let receiver = Node::with(path, path.with_short_timeout(), 2);
     let mut rogue = Rogue::open(path, &receiver.transport.accept(1, ids(0..4)));
     rogue.write(rogue.pieces(0..1)).unwrap();
     eventually("a timely write lands", || receiver.holds(0, MARK, 0));
@@ -86,8 +86,8 @@ pub fn a_late_write_lands_nowhere(path: Path) {
     if late.is_ok() {
         // A later transfer over the same link shows that the late pieces have been dealt with.
         let claim = Ticket::parse(&receiver.transport.accept(3, ids([9]))).unwrap().claim;
-        rogue.say(&Request::Open { transfer: 2, claim });
-        while !matches!(rogue.hear(), Reply::Grant { .. }) {}
+        rogue.say(&SenderMessage::Open { transfer: 2, claim });
+        while !matches!(rogue.hear(), ReceiverMessage::Grant { .. }) {}
         rogue.transfer = 2;
         rogue.write(rogue.pieces(0..1)).unwrap();
         rogue.commit(rogue.checksums(1));
@@ -101,7 +101,11 @@ fn on_tcp_a_cancel_fences_a_piece_that_has_half_arrived() {
     let mut receiver = Node::new(Path::Tcp, 2);
     let mut rogue = Rogue::open(Path::Tcp, &receiver.transport.accept(1, ids([0])));
     let (page, half) = (ids([0])[0], vec![255; PAGE_BYTES / 2]);
-    rogue.link.channel.send_with_payload(&Request::Piece(Piece { transfer: TRANSFER, index: 0 }), &half).unwrap();
+    rogue
+        .link
+        .channel
+        .send_with_payload(&SenderMessage::Piece(PieceId { transfer: TRANSFER, index: 0 }), &half)
+        .unwrap();
     rogue.drain();
     eventually("half arrives", || receiver.pages.read(page).starts_with(&half));
     receiver.transport.cancel(1);
@@ -110,15 +114,15 @@ fn on_tcp_a_cancel_fences_a_piece_that_has_half_arrived() {
 
     rogue.link.channel.queue_bytes(&half);
     let claim = Ticket::parse(&receiver.transport.accept(2, ids([1]))).unwrap().claim;
-    rogue.say(&Request::Withdraw(claim));
+    rogue.say(&SenderMessage::Withdraw(claim));
     assert!(matches!(receiver.received(2), Err(TransferError::Refused(_))), "the stream is still in step");
     assert!(receiver.pages.read(page) == vec![0; PAGE_BYTES]);
 }
 
 #[test]
 fn on_tcp_a_sender_that_stalls_within_a_piece_is_dropped() {
-    let receiver = Node::with(Path::Tcp, Path::Tcp.impatient(), 2);
+    let receiver = Node::with(Path::Tcp, Path::Tcp.with_short_timeout(), 2);
     let mut rogue = Rogue::open(Path::Tcp, &receiver.transport.accept(1, ids([0])));
-    rogue.say(&Request::Piece(Piece { transfer: TRANSFER, index: 0 }));
+    rogue.say(&SenderMessage::Piece(PieceId { transfer: TRANSFER, index: 0 }));
     assert!(matches!(receiver.received(1), Err(TransferError::Link(_))));
 }

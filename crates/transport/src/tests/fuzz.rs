@@ -11,10 +11,12 @@ use super::node::{Node, POOL, Path, ids};
 use super::rogue::{Rogue, TRANSFER};
 use crate::TransferError;
 use crate::channel::MAX_FRAME;
-use crate::protocol::{Abilities, Claim, MAX_SLOTS, Piece, Reply, Request, Targets, Ticket, decode, encode};
-use crate::ucx::{Medium, Region, Window};
+use crate::protocol::{
+    Abilities, MAX_SLOTS, OfferClaim, PieceId, PutTargets, ReceiverMessage, SenderMessage, Ticket, decode, encode,
+};
+use crate::ucx::{Medium, MemoryRegion, RemoteWindow};
 
-const CLAIM: Claim = Claim { offer: 300, secret: [7; 16] };
+const CLAIM: OfferClaim = OfferClaim { offer: 300, secret: [7; 16] };
 
 fn seeds(default: u64) -> impl Iterator<Item = (u64, StdRng)> {
     let rounds = std::env::var("BATON_FUZZ_ROUNDS").map_or(default, |rounds| rounds.parse().unwrap());
@@ -35,18 +37,18 @@ fn mutate(mut bytes: Vec<u8>, random: &mut StdRng) -> Vec<u8> {
     bytes
 }
 
-fn any_request(random: &mut StdRng) -> Request {
+fn any_request(random: &mut StdRng) -> SenderMessage {
     let transfer = if random.random_bool(0.8) { TRANSFER } else { random.random_range(0..4) };
     let number = if random.random_bool(0.9) { random.random_range(0..6) } else { random.random() };
     match random.random_range(0..24) {
-        0 => Request::Propose(Medium::Verbs),
-        1 => Request::Settle { ucx_transport: Some("rc_verbs".into()) },
-        2 => Request::Open { transfer, claim: CLAIM },
-        3 => Request::Withdraw(CLAIM),
-        4 => Request::Placed { transfer, slots: number as usize },
-        5 => Request::Abort { transfer },
-        6 | 7 => Request::Commit { transfer, checksums: (0..=number % 6).map(|_| random.random()).collect() },
-        _ => Request::Piece(Piece { transfer, index: number }),
+        0 => SenderMessage::Propose(Medium::Verbs),
+        1 => SenderMessage::Settle { ucx_transport: Some("rc_verbs".into()) },
+        2 => SenderMessage::Open { transfer, claim: CLAIM },
+        3 => SenderMessage::Withdraw(CLAIM),
+        4 => SenderMessage::Placed { transfer, slots: number as usize },
+        5 => SenderMessage::Abort { transfer },
+        6 | 7 => SenderMessage::Commit { transfer, checksums: (0..=number % 6).map(|_| random.random()).collect() },
+        _ => SenderMessage::Piece(PieceId { transfer, index: number }),
     }
 }
 
@@ -62,10 +64,18 @@ fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(message: &T, ra
 #[test]
 fn damaged_frames_and_tickets_parse_soundly_or_not_at_all() {
     let replies = [
-        Reply::Welcome(Abilities { tcp: true, media: Medium::ALL.into(), ucx_version: [1, 13], host: "host".into() }),
-        Reply::Agree { address: vec![1; 40], windows: vec![Window { base: 1 << 40, key: vec![2; 9] }] },
-        Reply::Grant { transfer: 9, targets: Targets { region: Region::Device, places: vec![0, 70_000] } },
-        Reply::Reject { transfer: 9, reason: "naïve".into() },
+        ReceiverMessage::Welcome(Abilities {
+            tcp: true,
+            media: Medium::ALL.into(),
+            ucx_version: [1, 13],
+            host: "host".into(),
+        }),
+        ReceiverMessage::Agree { address: vec![1; 40], windows: vec![RemoteWindow { base: 1 << 40, key: vec![2; 9] }] },
+        ReceiverMessage::Grant {
+            transfer: 9,
+            targets: PutTargets { region: MemoryRegion::Device, places: vec![0, 70_000] },
+        },
+        ReceiverMessage::Reject { transfer: 9, reason: "naïve".into() },
     ];
     let address = "[::1]:7000".parse().unwrap();
     let ticket = Ticket { address, receiver: [1; 16], claim: CLAIM, slots: MAX_SLOTS, page_bytes: 368_640 };
@@ -94,7 +104,7 @@ fn whatever_a_sender_says_on_tcp_it_writes_only_its_slots() {
         for _ in 0..random.random_range(1..12) {
             let request = any_request(&mut random);
             let body = encode(&request, Vec::new());
-            let payload = vec![0xee; if matches!(request, Request::Piece(_)) { PAGE_BYTES } else { 0 }];
+            let payload = vec![0xee; if matches!(request, SenderMessage::Piece(_)) { PAGE_BYTES } else { 0 }];
             let frame = [&(body.len() as u32).to_le_bytes()[..], &body, &payload].concat();
             rogue.link.channel.queue_bytes(&if random.random_bool(0.15) { mutate(frame, &mut random) } else { frame });
         }
@@ -108,7 +118,7 @@ fn whatever_a_sender_says_on_tcp_it_writes_only_its_slots() {
 
 #[test]
 fn the_largest_commit_fits_a_frame_and_a_longer_frame_is_refused_unread() {
-    let largest = Request::Commit { transfer: u64::MAX, checksums: vec![u64::MAX; MAX_SLOTS] };
+    let largest = SenderMessage::Commit { transfer: u64::MAX, checksums: vec![u64::MAX; MAX_SLOTS] };
     assert!(encode(&largest, Vec::new()).len() <= MAX_FRAME);
 
     let receiver = Node::new(Path::Tcp, 2);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 
-use crate::pages::Pages;
+use crate::pieces::Pages;
 use crate::ucx::Medium;
 use crate::{Moved, StartError, TransferError, TransferEvent, Transport, TransportConfig, TransportKind};
 
@@ -37,12 +37,12 @@ impl Path {
 
     pub fn config(self) -> TransportConfig {
         let kind = [TransportKind::Tcp, TransportKind::Ucx, TransportKind::Ucx, TransportKind::Rdma][self as usize];
-        TransportConfig { kind, patience: LONG, ..TransportConfig::default() }
+        TransportConfig { kind, peer_timeout: LONG, ..TransportConfig::default() }
     }
 
     /// For tests that wait out a silence. Verbs are tested on an emulated machine, which is slow.
-    pub fn impatient(self) -> TransportConfig {
-        TransportConfig { patience: Duration::from_secs(if self == Self::Verbs { 15 } else { 3 }), ..self.config() }
+    pub fn with_short_timeout(self) -> TransportConfig {
+        TransportConfig { peer_timeout: Duration::from_secs(if self == Self::Verbs { 15 } else { 3 }), ..self.config() }
     }
 
     fn media(self) -> &'static [Medium] {

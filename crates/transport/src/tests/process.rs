@@ -145,7 +145,7 @@ impl Drop for Peer {
 }
 
 pub fn a_frozen_sender_thaws_after_its_slots_were_reused(path: Path) {
-    let receiver = Node::with(path, path.impatient(), 2);
+    let receiver = Node::with(path, path.with_short_timeout(), 2);
     let mut peer = Peer::writing_to(path, &receiver);
     peer.signal(Signal::STOP);
     receiver.transport.cancel(1);
@@ -184,7 +184,7 @@ pub fn a_killed_receiver_fails_its_transfer(path: Path) {
 
 /// One transfer is cancelled with its pages stuck in the path; the other is left to notice the silence.
 pub fn a_frozen_receiver_holds_no_page_for_long(path: Path) {
-    let sender = Node::with(path, path.impatient(), 1);
+    let sender = Node::with(path, path.with_short_timeout(), 1);
     let mut peer = Peer::receiving_from(path, &sender);
     assert!(peer.order(Order::Await).is_empty());
     peer.signal(Signal::STOP);

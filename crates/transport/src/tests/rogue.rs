@@ -8,20 +8,20 @@ use baton_kv::PageId;
 use super::node::{LONG, Node, Path, eventually};
 use crate::TransferError;
 use crate::checksum::checksum;
-use crate::handshake::{Link, dial};
-use crate::lane::Lane;
-use crate::protocol::{Piece, Reply, Request, Targets, Ticket};
-use crate::wait::Bell;
+use crate::endpoint::SendEndpoint;
+use crate::handshake::{PeerLink, dial};
+use crate::protocol::{PieceId, PutTargets, ReceiverMessage, SenderMessage, Ticket};
+use crate::wait::ThreadWaker;
 
 /// The number of the transfer that it opens first.
 pub const TRANSFER: u64 = 1;
 pub const MARK: u8 = 66;
 
 pub struct Rogue {
-    pub link: Link<Lane>,
+    pub link: PeerLink<SendEndpoint>,
     /// The transfer that it writes to and commits.
     pub transfer: u64,
-    targets: Targets,
+    targets: PutTargets,
     _node: Node,
 }
 
@@ -30,14 +30,14 @@ impl Rogue {
     pub fn open(path: Path, ticket: &[u8]) -> Self {
         let ticket = Ticket::parse(ticket).unwrap();
         let node = Node::sized(path, path.config(), MARK, ticket.page_bytes);
-        let link = dial(&node.transport.hub, &Bell::new().unwrap(), &ticket).unwrap();
-        let mut rogue = Self { link, transfer: TRANSFER, targets: Targets::default(), _node: node };
-        rogue.say(&Request::Open { transfer: TRANSFER, claim: ticket.claim });
-        let Reply::Grant { targets, .. } = rogue.hear() else { panic!("the ticket was refused") };
+        let link = dial(&node.transport.table, &ThreadWaker::new().unwrap(), &ticket).unwrap();
+        let mut rogue = Self { link, transfer: TRANSFER, targets: PutTargets::default(), _node: node };
+        rogue.say(&SenderMessage::Open { transfer: TRANSFER, claim: ticket.claim });
+        let ReceiverMessage::Grant { targets, .. } = rogue.hear() else { panic!("the ticket was refused") };
         Self { targets, ..rogue }
     }
 
-    pub fn say(&mut self, request: &Request) {
+    pub fn say(&mut self, request: &SenderMessage) {
         self.link.channel.queue(request);
         self.drain();
     }
@@ -48,10 +48,10 @@ impl Rogue {
         eventually("the receiver reads", || channel.flush().is_err() || !channel.has_backlog());
     }
 
-    pub fn hear(&mut self) -> Reply {
+    pub fn hear(&mut self) -> ReceiverMessage {
         let mut reply = None;
         eventually("a reply", || {
-            reply = self.link.channel.receive().unwrap().filter(|reply| *reply != Reply::HEARTBEAT);
+            reply = self.link.channel.receive().unwrap().filter(|reply| *reply != ReceiverMessage::HEARTBEAT);
             reply.is_some()
         });
         reply.unwrap()
@@ -74,19 +74,19 @@ impl Rogue {
         pieces: impl IntoIterator<Item = u32>,
     ) -> Result<(), TransferError> {
         let started = Instant::now();
-        let Link { channel, end: lane, .. } = &mut self.link;
+        let PeerLink { channel, end: endpoint, .. } = &mut self.link;
         for index in pieces {
-            let page = PageId(lane.pages.locate(index as usize).0 as u32);
-            lane.send(channel, Piece { transfer: self.transfer, index }, page, None, &self.targets)?;
+            let page = PageId(endpoint.pages.locate(index as usize).0 as u32);
+            endpoint.send(channel, PieceId { transfer: self.transfer, index }, page, None, &self.targets)?;
         }
-        let mark = lane.mark()?;
+        let mark = endpoint.mark()?;
         let mut outcome = Ok(false);
         eventually("the pieces leave", || {
-            outcome = channel.flush().map_err(Into::into).and_then(|_| lane.progress());
+            outcome = channel.flush().map_err(Into::into).and_then(|_| endpoint.progress());
             if started.elapsed() > limit {
                 outcome = Err(TransferError::silence(limit));
             }
-            outcome.is_err() || (lane.has_passed(mark) && !channel.has_backlog())
+            outcome.is_err() || (endpoint.has_passed(mark) && !channel.has_backlog())
         });
         outcome.map(drop)
     }
@@ -94,7 +94,7 @@ impl Rogue {
     /// On verbs, claims to have written this many slots.
     pub fn report(&mut self, slots: usize) {
         if self.link.end.is_one_sided() {
-            self.say(&Request::Placed { transfer: self.transfer, slots });
+            self.say(&SenderMessage::Placed { transfer: self.transfer, slots });
         }
     }
 
@@ -103,6 +103,6 @@ impl Rogue {
     }
 
     pub fn commit(&mut self, checksums: Vec<u64>) {
-        self.say(&Request::Commit { transfer: self.transfer, checksums });
+        self.say(&SenderMessage::Commit { transfer: self.transfer, checksums });
     }
 }

@@ -38,8 +38,8 @@ fn throttle(target: SocketAddr, pause_per_chunk: Duration) -> SocketAddr {
 
 #[test]
 fn a_transfer_may_outlast_the_limit_on_silence_while_bytes_arrive() {
-    let config = Path::Tcp.impatient();
-    let pause = (config.patience * 3 / 2) / (PAGE_BYTES / CHUNK_BYTES) as u32;
+    let config = Path::Tcp.with_short_timeout();
+    let pause = (config.peer_timeout * 3 / 2) / (PAGE_BYTES / CHUNK_BYTES) as u32;
     let [sender, receiver] = [1, 2].map(|mark| Node::with(Path::Tcp, config.clone(), mark));
     let ticket = Ticket::parse(&receiver.transport.accept(1, ids([0]))).unwrap();
     sender.send_all(1, &Ticket { address: throttle(ticket.address, pause), ..ticket }.to_bytes(), 0..1);

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use super::node::{LONG, Node, PAGE_BYTES, Path, ids};
-use crate::listener::MAX_STRANGERS;
+use crate::listener::MAX_PENDING_HELLOS;
 use crate::protocol::hello;
 use crate::ucx::{Inventory, Medium};
 use crate::{PortRange, StartError, TransferError, TransportConfig, TransportKind};
@@ -14,7 +14,7 @@ fn start(config: TransportConfig, mark: u8) -> Result<Node, StartError> {
 }
 
 fn of_kind(kind: TransportKind, mark: u8) -> Node {
-    start(TransportConfig { kind, patience: LONG, ..TransportConfig::default() }, mark).unwrap()
+    start(TransportConfig { kind, peer_timeout: LONG, ..TransportConfig::default() }, mark).unwrap()
 }
 
 fn has_rdma() -> bool {
@@ -81,7 +81,7 @@ fn the_inventory_lists_loopback_and_shared_memory() {
 
 #[test]
 fn strangers_learn_nothing_and_cannot_crowd_out_a_peer() {
-    let receiver = Node::with(Path::Tcp, TransportConfig { patience: 10 * LONG, ..Path::Tcp.config() }, 2);
+    let receiver = Node::with(Path::Tcp, TransportConfig { peer_timeout: 10 * LONG, ..Path::Tcp.config() }, 2);
     let connect = || TcpStream::connect(receiver.transport.address()).unwrap();
     let is_shut_out = |mut socket: &TcpStream| {
         socket.set_read_timeout(Some(LONG)).unwrap();
@@ -91,7 +91,7 @@ fn strangers_learn_nothing_and_cannot_crowd_out_a_peer() {
     guesser.write_all(&hello(&[0; 16])).unwrap();
     assert!(is_shut_out(&guesser));
 
-    let idlers: Vec<_> = (0..MAX_STRANGERS + 1).map(|_| connect()).collect();
+    let idlers: Vec<_> = (0..MAX_PENDING_HELLOS + 1).map(|_| connect()).collect();
     assert!(is_shut_out(&idlers[0]));
     Node::new(Path::Tcp, 1).copy_to(&receiver, 1, 0..2);
 }

@@ -5,26 +5,26 @@ use std::ptr;
 
 use baton_ucx_sys::{self as sys, Ucx};
 
-use super::region::Registration;
-use super::settings::{self, Setting};
+use super::region::MemoryRegistration;
+use super::settings::{self, UcxSetting};
 use super::{Error, Inventory, Medium, PageMemory, check, library, printed};
 use crate::TransportConfig;
 
-pub struct Context {
+pub struct UcxContext {
     pub(super) ucx: &'static Ucx,
     pub(super) handle: sys::ucp_context_h,
-    /// By [`Region`](super::Region).
-    pub(super) registrations: Vec<Registration>,
+    /// By [`MemoryRegion`](super::MemoryRegion).
+    pub(super) registrations: Vec<MemoryRegistration>,
     /// What is registered.
     pub(super) memory: Option<PageMemory>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, under which UCX locks it.
-unsafe impl Send for Context {}
+unsafe impl Send for UcxContext {}
 // SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Sync for UcxContext {}
 
-impl Context {
+impl UcxContext {
     pub fn for_messages(medium: Medium, inventory: &Inventory, config: &TransportConfig) -> Result<Self, Error> {
         let settings = match medium {
             Medium::SharedMemory => settings::shared_memory(inventory)?,
@@ -34,7 +34,7 @@ impl Context {
         Self::with_settings(sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP, &settings)
     }
 
-    pub(super) fn with_settings(features: u64, settings: &[Setting]) -> Result<Self, Error> {
+    pub(super) fn with_settings(features: u64, settings: &[UcxSetting]) -> Result<Self, Error> {
         let ucx = library()?;
         let params = sys::ucp_params_t {
             field_mask: sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -44,11 +44,11 @@ impl Context {
         };
         let mut common = vec![
             // The control connection watches the peer.
-            Setting::fixed("KEEPALIVE_INTERVAL", "inf"),
+            UcxSetting::fixed("KEEPALIVE_INTERVAL", "inf"),
         ];
         if features & sys::UCP_FEATURE_RMA == 0 {
             // The registration cache patches `mmap` for the whole process, and only RDMA gains from it.
-            common.push(Setting::fixed("RCACHE_ENABLE", "n"));
+            common.push(UcxSetting::fixed("RCACHE_ENABLE", "n"));
         }
         let (mut config, mut handle) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the configuration is used between its reading and its release, and the strings outlive their calls.
@@ -77,7 +77,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for UcxContext {
     fn drop(&mut self) {
         // SAFETY: workers hold the context, so none is left.
         unsafe {

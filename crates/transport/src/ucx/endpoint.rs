@@ -10,42 +10,42 @@ use std::sync::Arc;
 use baton_ucx_sys as sys;
 
 use super::worker::MESSAGE_ID;
-use super::{Context, Error, Header, Medium, Region, Window, Worker, check, printed};
+use super::{Error, Medium, MemoryRegion, MessageHeader, RemoteWindow, UcxContext, UcxWorker, check, printed};
 
 unsafe extern "C" fn on_failure(cell: *mut c_void, _endpoint: sys::ucp_ep_h, status: sys::ucs_status_t) {
     // SAFETY: `cell` is the endpoint's status cell, which outlives its worker.
     unsafe { *cell.cast::<sys::ucs_status_t>() = status };
 }
 
-struct Operation {
+struct UcxOperation {
     /// Null if it finished at once.
     request: *mut c_void,
-    _header: Option<Rc<Header>>,
+    _header: Option<Rc<MessageHeader>>,
 }
 
 /// Operations are numbered from 1 and retire in order. Once it is dropped, no source is read.
-pub struct Endpoint {
+pub struct UcxEndpoint {
     // Dropped first: UCX may use the fields below until the worker is gone.
-    worker: Worker,
+    worker: UcxWorker,
     handle: sys::ucp_ep_h,
     /// The key and the base address of each of the peer's regions.
     windows: Vec<(sys::ucp_rkey_h, u64)>,
     status: Rc<Cell<sys::ucs_status_t>>,
-    operations: VecDeque<Operation>,
+    operations: VecDeque<UcxOperation>,
     retired: u64,
 }
 
 // SAFETY: everything here belongs to the worker, which may move, and no `Rc` is ever cloned.
-unsafe impl Send for Endpoint {}
+unsafe impl Send for UcxEndpoint {}
 
-impl Endpoint {
+impl UcxEndpoint {
     /// # Safety
-    /// UCX reads `address` and the windows' keys without a bound. They must be what [`Worker::address`] and
-    /// [`Context::windows`] gave, under this version of UCX.
-    pub unsafe fn connect(context: Arc<Context>, address: &[u8], windows: &[Window]) -> Result<Self, Error> {
+    /// UCX reads `address` and the windows' keys without a bound. They must be what [`UcxWorker::address`] and
+    /// [`UcxContext::windows`] gave, under this version of UCX.
+    pub unsafe fn connect(context: Arc<UcxContext>, address: &[u8], windows: &[RemoteWindow]) -> Result<Self, Error> {
         let ucx = context.ucx;
         let status = Rc::new(Cell::new(sys::UCS_OK));
-        let worker = Worker::new(context)?;
+        let worker = UcxWorker::new(context)?;
         let params = sys::ucp_ep_params_t {
             field_mask: sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -84,7 +84,7 @@ impl Endpoint {
     ///
     /// # Safety
     /// `payload` must stay valid and unchanged until the operation retires or the endpoint is dropped.
-    pub unsafe fn message(&mut self, header: Header, payload: &[u8]) -> Result<(), Error> {
+    pub unsafe fn message(&mut self, header: MessageHeader, payload: &[u8]) -> Result<(), Error> {
         let header = Rc::new(header);
         let params = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
@@ -99,13 +99,18 @@ impl Endpoint {
         self.track(request, Some(header))
     }
 
-    /// Writes into the peer's memory. Each place is a region and an offset in it. Only a later [`Endpoint::flush`]
+    /// Writes into the peer's memory. Each place is a region and an offset in it. Only a later [`UcxEndpoint::flush`]
     /// shows that the bytes arrived.
     ///
     /// # Safety
     /// The bytes must lie within `from`'s region, and stay unchanged until the operation retires or the endpoint is
     /// dropped.
-    pub unsafe fn put(&mut self, from: (Region, u64), to: (Region, u64), length: usize) -> Result<(), Error> {
+    pub unsafe fn put(
+        &mut self,
+        from: (MemoryRegion, u64),
+        to: (MemoryRegion, u64),
+        length: usize,
+    ) -> Result<(), Error> {
         let context = &self.worker.context;
         let (Some(source), Some(&(key, base))) =
             (context.registrations.get(from.0 as usize), self.windows.get(to.0 as usize))
@@ -116,8 +121,8 @@ impl Endpoint {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
             memh: source.handle,
             memory_type: match from.0 {
-                Region::Arena => sys::UCS_MEMORY_TYPE_HOST,
-                Region::Device => sys::UCS_MEMORY_TYPE_CUDA,
+                MemoryRegion::Arena => sys::UCS_MEMORY_TYPE_HOST,
+                MemoryRegion::Device => sys::UCS_MEMORY_TYPE_CUDA,
             },
             ..Default::default()
         };
@@ -149,7 +154,7 @@ impl Endpoint {
         let ucx = self.worker.context.ucx;
         let mut busy = self.worker.progress(|_, _| {});
         check(ucx, self.status.get(), "keep the connection")?;
-        while let Some(&Operation { request, .. }) = self.operations.front() {
+        while let Some(&UcxOperation { request, .. }) = self.operations.front() {
             if !request.is_null() {
                 // SAFETY: a request of ours, which is freed once, as it leaves the queue.
                 unsafe {
@@ -167,23 +172,23 @@ impl Endpoint {
         Ok(busy)
     }
 
-    pub fn context(&self) -> &Context {
+    pub fn context(&self) -> &UcxContext {
         &self.worker.context
     }
 
     /// Only for sleeping on. Replacing it would free the handle that this endpoint uses.
-    pub(crate) fn worker(&mut self) -> &mut Worker {
+    pub(crate) fn worker(&mut self) -> &mut UcxWorker {
         &mut self.worker
     }
 
-    fn track(&mut self, request: sys::ucs_status_ptr_t, header: Option<Rc<Header>>) -> Result<(), Error> {
+    fn track(&mut self, request: sys::ucs_status_ptr_t, header: Option<Rc<MessageHeader>>) -> Result<(), Error> {
         check(self.worker.context.ucx, sys::ucs_ptr_status(request), "send")?;
-        self.operations.push_back(Operation { request, _header: header });
+        self.operations.push_back(UcxOperation { request, _header: header });
         Ok(())
     }
 }
 
-impl Drop for Endpoint {
+impl Drop for UcxEndpoint {
     fn drop(&mut self) {
         /// A forced close needs nothing from the peer, only a few turns to cancel what is queued.
         const TURNS: usize = 10_000;

@@ -6,7 +6,7 @@ use std::{ffi::CStr, fmt, ptr};
 use rustix::process::{Resource as Limit, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Error, library};
+use super::{Error, UcxContext, library};
 
 /// A family of UCX transports, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ pub struct Inventory {
 impl Inventory {
     /// Loads UCX and asks it. Opens no port.
     pub fn take() -> Result<Self, Error> {
-        let description = Context::with_settings(baton_ucx_sys::UCP_FEATURE_AM, &[])?.describe();
+        let description = UcxContext::with_settings(baton_ucx_sys::UCP_FEATURE_AM, &[])?.describe();
         Ok(Self { version: library()?.version(), resources: parse_resources(&description) })
     }
 

@@ -1,10 +1,10 @@
 //! Owning wrappers around UCX. Public for the benchmark's bare copies and for `baton doctor`.
 #![allow(unsafe_code)]
 
-mod cards;
 mod context;
 mod endpoint;
 mod inventory;
+mod nics;
 mod region;
 mod settings;
 mod worker;
@@ -14,11 +14,11 @@ use std::sync::Once;
 
 use baton_ucx_sys::{self as sys, Ucx};
 
-pub use context::Context;
-pub use endpoint::Endpoint;
+pub use context::UcxContext;
+pub use endpoint::UcxEndpoint;
 pub use inventory::{Inventory, Medium, Resource, locked_memory_limit};
-pub use region::{PageMemory, Region, Window};
-pub use worker::{Header, Worker};
+pub use region::{MemoryRegion, PageMemory, RemoteWindow};
+pub use worker::{MessageHeader, UcxWorker};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]

@@ -7,9 +7,9 @@ use baton_kv::{Arena, DevicePool};
 use baton_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
 
-use super::cards::{card_of, nearest};
+use super::nics::{nearest, nic_of};
 use super::settings::{self, CUDA_TRANSPORT};
-use super::{Context, Error, Inventory, bytes, check, locked_memory_limit, printed};
+use super::{Error, Inventory, UcxContext, bytes, check, locked_memory_limit, printed};
 use crate::TransportConfig;
 
 /// The first version that can be asked which cards reach CUDA memory.
@@ -17,7 +17,7 @@ const OLDEST_FOR_CUDA: [u32; 3] = [1, 14, 0];
 
 /// In the order of their registration.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Region {
+pub enum MemoryRegion {
     #[default]
     Arena,
     Device,
@@ -25,14 +25,14 @@ pub enum Region {
 
 /// What a peer needs to put into a region.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
+pub struct RemoteWindow {
     pub base: u64,
     pub key: Vec<u8>,
 }
 
-pub(super) struct Registration {
+pub(super) struct MemoryRegistration {
     pub(super) handle: sys::ucp_mem_h,
-    pub(super) window: Window,
+    pub(super) window: RemoteWindow,
 }
 
 /// Where a transport's pages are.
@@ -48,18 +48,18 @@ impl From<Arc<Arena>> for PageMemory {
     }
 }
 
-impl Context {
+impl UcxContext {
     /// A context on verbs. It registers the arena, and so pins all of it, and the GPU's pool if the cards reach that.
     pub fn for_puts(inventory: &Inventory, config: &TransportConfig, memory: &PageMemory) -> Result<Self, Error> {
-        let mut cards = inventory.rdma_ports(&config.rdma_devices)?;
+        let mut nics = inventory.rdma_ports(&config.rdma_devices)?;
         // Cards that were named are all used, since a fabric may join only the cards of one rail.
         if let Some(device) = memory.device.as_ref().filter(|_| config.rdma_devices.is_empty()) {
-            cards = nearest(cards, device.pci_address()?);
+            nics = nearest(nics, device.pci_address()?);
         }
-        tracing::info!(cards = %cards.join(","), "chose RDMA cards");
+        tracing::info!(nics = %nics.join(","), "chose RDMA cards");
         let knows_cuda = inventory.version >= OLDEST_FOR_CUDA && inventory.has(CUDA_TRANSPORT);
         let features = sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP | sys::UCP_FEATURE_RMA;
-        let settings = settings::verbs(inventory, &cards, knows_cuda && memory.device.is_some());
+        let settings = settings::verbs(inventory, &nics, knows_cuda && memory.device.is_some());
         let mut context = Self::with_settings(features, &settings)?;
         context.memory = Some(memory.arena.clone().into());
 
@@ -70,7 +70,7 @@ impl Context {
 
         let Some(device) = &memory.device else { return Ok(context) };
         let registered = match knows_cuda {
-            true => context.register_device(device.as_ref(), &cards),
+            true => context.register_device(device.as_ref(), &nics),
             false => Err(Error("GPUDirect needs UCX 1.14 or later, built with CUDA".into())),
         };
         match registered {
@@ -80,8 +80,8 @@ impl Context {
         Ok(context)
     }
 
-    /// By [`Region`]. Empty unless the context is for puts.
-    pub fn windows(&self) -> Vec<Window> {
+    /// By [`MemoryRegion`]. Empty unless the context is for puts.
+    pub fn windows(&self) -> Vec<RemoteWindow> {
         self.registrations.iter().map(|registration| registration.window.clone()).collect()
     }
 
@@ -91,13 +91,13 @@ impl Context {
     }
 
     /// UCX would also accept memory that no card reaches, and then emulate puts: slowly, and past our fences.
-    fn register_device(&mut self, device: &dyn DevicePool, cards: &[&str]) -> Result<(), Error> {
+    fn register_device(&mut self, device: &dyn DevicePool, nics: &[&str]) -> Result<(), Error> {
         device.select()?;
         // SAFETY: a live context and an open stream. UCX allocates the memory that it describes, and frees it.
         let trial =
             printed(|stream| unsafe { (self.ucx.ucp_mem_print_info)(c"64k,cuda".as_ptr(), self.handle, stream) });
-        if let Some(card) = cards.iter().find(|card| !is_registered_on(card, &trial)) {
-            return Err(Error(format!("{card} cannot reach GPU memory without nvidia-peermem or dma-buf")));
+        if let Some(nic) = nics.iter().find(|nic| !is_registered_on(nic, &trial)) {
+            return Err(Error(format!("{nic} cannot reach GPU memory without nvidia-peermem or dma-buf")));
         }
         self.register(device.base(), device.bytes(), sys::UCS_MEMORY_TYPE_CUDA, "register the GPU's KV pool")
     }
@@ -124,15 +124,15 @@ impl Context {
             (ucx.ucp_rkey_buffer_release)(packed);
             key
         };
-        self.registrations.push(Registration { handle, window: Window { base, key } });
+        self.registrations.push(MemoryRegistration { handle, window: RemoteWindow { base, key } });
         Ok(())
     }
 }
 
 /// Reads a line such as `#  registered on: mlx5_0 cuda_cpy`, which names cards without their ports.
-fn is_registered_on(card: &str, description: &str) -> bool {
+fn is_registered_on(nic: &str, description: &str) -> bool {
     let domains = description.lines().find_map(|line| Some(line.split_once("registered on:")?.1));
-    domains.is_some_and(|domains| domains.split_whitespace().any(|domain| domain == card_of(card)))
+    domains.is_some_and(|domains| domains.split_whitespace().any(|domain| domain == nic_of(nic)))
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::TransportConfig;
 /// Lets UCX tell CUDA memory from the host's. It carries nothing between processes, unlike `cuda_ipc`.
 pub(super) const CUDA_TRANSPORT: &str = "cuda_copy";
 /// Room for a message's headers, so that one piece is one segment and needs no reassembly.
-const HEADER_ROOM: usize = 256;
+const HEADER_BYTES: usize = 256;
 /// Segments in a shared-memory queue.
 const QUEUE_SEGMENTS: usize = 32;
 /// The cards over which one link spreads its puts. UCX's own default is one.
@@ -30,13 +30,13 @@ impl Medium {
 }
 
 /// The variable `UCX_{name}`, set for one context.
-pub(super) struct Setting {
+pub(super) struct UcxSetting {
     pub(super) name: &'static str,
     /// `None` leaves it to the environment.
     value: Option<String>,
 }
 
-impl Setting {
+impl UcxSetting {
     pub(super) fn fixed(name: &'static str, value: impl ToString) -> Self {
         Self { name, value: Some(value.to_string()) }
     }
@@ -54,7 +54,7 @@ impl Setting {
     }
 }
 
-pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) -> Vec<Setting> {
+pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) -> Vec<UcxSetting> {
     // Connections are set up over `ud`.
     let transports = inventory.resources.iter().map(|resource| resource.transport.as_str());
     let mut transports: Vec<&str> =
@@ -63,54 +63,54 @@ pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) ->
     transports.dedup();
     transports.extend(with_cuda.then_some(CUDA_TRANSPORT));
     let mut settings = vec![
-        Setting::fixed("TLS", transports.join(",")),
-        Setting::fixed("NET_DEVICES", devices.join(",")),
+        UcxSetting::fixed("TLS", transports.join(",")),
+        UcxSetting::fixed("NET_DEVICES", devices.join(",")),
         // Every link has a worker of its own, and few messages in flight.
-        Setting::tuned("IB_RX_QUEUE_LEN", 256),
+        UcxSetting::tuned("IB_RX_QUEUE_LEN", 256),
         // With this check UCX 1.13 hangs while connecting over a RoCE device that has an IPv4 address.
-        Setting::tuned("UD_ETH_DGID_CHECK", "n"),
+        UcxSetting::tuned("UD_ETH_DGID_CHECK", "n"),
     ];
     if devices.len() > 1 && inventory.version >= OLDEST_FOR_RAILS {
-        settings.push(Setting::tuned("MAX_RMA_RAILS", RAILS));
+        settings.push(UcxSetting::tuned("MAX_RMA_RAILS", RAILS));
     }
     settings
 }
 
-pub(super) fn verbs_for_messages(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<Setting>, Error> {
+pub(super) fn verbs_for_messages(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<UcxSetting>, Error> {
     let mut settings = verbs(inventory, &inventory.rdma_ports(&config.rdma_devices)?, false);
     // Copying a segment costs less than registering it.
-    settings.push(Setting::tuned("ZCOPY_THRESH", "inf"));
+    settings.push(UcxSetting::tuned("ZCOPY_THRESH", "inf"));
     Ok(settings)
 }
 
-pub(super) fn shared_memory(inventory: &Inventory) -> Result<Vec<Setting>, Error> {
+pub(super) fn shared_memory(inventory: &Inventory) -> Result<Vec<UcxSetting>, Error> {
     // `posix` comes second because containers keep /dev/shm small. `cma` would let the peer write our memory.
     let transport = ["sysv", "posix"].into_iter().find(|name| inventory.has(name));
     let transport = transport.ok_or_else(|| Error("UCX has no shared-memory transport".into()))?;
     Ok(vec![
-        Setting::fixed("TLS", transport),
-        Setting::fixed("MM_ERROR_HANDLING", "y"),
-        Setting::fixed("MM_SEG_SIZE", Medium::SharedMemory.message_limit() + HEADER_ROOM),
-        Setting::fixed("MM_FIFO_SIZE", QUEUE_SEGMENTS),
-        Setting::tuned("MM_RX_BUFS_GROW", QUEUE_SEGMENTS + 2),
+        UcxSetting::fixed("TLS", transport),
+        UcxSetting::fixed("MM_ERROR_HANDLING", "y"),
+        UcxSetting::fixed("MM_SEG_SIZE", Medium::SharedMemory.message_limit() + HEADER_BYTES),
+        UcxSetting::fixed("MM_FIFO_SIZE", QUEUE_SEGMENTS),
+        UcxSetting::tuned("MM_RX_BUFS_GROW", QUEUE_SEGMENTS + 2),
     ])
 }
 
-pub(super) fn socket(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<Setting>, Error> {
+pub(super) fn socket(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<UcxSetting>, Error> {
     let address = if config.bind.is_unspecified() { config.advertise } else { config.bind };
     let interface = interface_at(address).filter(|name| inventory.devices(Medium::Socket).contains(&name.as_str()));
     let interface = interface.ok_or_else(|| Error(format!("UCX cannot listen on {address} alone")))?;
-    let segment = Medium::Socket.message_limit() + HEADER_ROOM;
+    let segment = Medium::Socket.message_limit() + HEADER_BYTES;
     let mut settings = vec![
-        Setting::fixed("TLS", "tcp"),
-        Setting::fixed("NET_DEVICES", interface),
-        Setting::fixed("TCP_AF_PRIO", if address.is_ipv4() { "inet" } else { "inet6" }),
-        Setting::fixed("TCP_CONN_NB", "y"),
-        Setting::fixed("TCP_PUT_ENABLE", "n"),
-        Setting::tuned("TCP_TX_SEG_SIZE", segment),
-        Setting::tuned("TCP_RX_SEG_SIZE", segment),
+        UcxSetting::fixed("TLS", "tcp"),
+        UcxSetting::fixed("NET_DEVICES", interface),
+        UcxSetting::fixed("TCP_AF_PRIO", if address.is_ipv4() { "inet" } else { "inet6" }),
+        UcxSetting::fixed("TCP_CONN_NB", "y"),
+        UcxSetting::fixed("TCP_PUT_ENABLE", "n"),
+        UcxSetting::tuned("TCP_TX_SEG_SIZE", segment),
+        UcxSetting::tuned("TCP_RX_SEG_SIZE", segment),
     ];
-    settings.extend(config.ports.map(|ports| Setting::fixed("TCP_PORT_RANGE", ports)));
+    settings.extend(config.ports.map(|ports| UcxSetting::fixed("TCP_PORT_RANGE", ports)));
     Ok(settings)
 }
 

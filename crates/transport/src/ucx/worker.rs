@@ -10,28 +10,28 @@ use std::sync::Arc;
 
 use baton_ucx_sys as sys;
 
-use super::{Context, Error, bytes, check};
+use super::{Error, UcxContext, bytes, check};
 
 pub(super) const MESSAGE_ID: c_uint = 1;
 
-pub type Header = [u8; 12];
+pub type MessageHeader = [u8; 12];
 
-type Handler<'a> = &'a mut dyn FnMut(&Header, &[u8]);
+type MessageHandler<'a> = &'a mut dyn FnMut(&MessageHeader, &[u8]);
 
 /// The receiving end. Once it is dropped, no write that was sent to it can land.
-pub struct Worker {
+pub struct UcxWorker {
     pub(super) handle: sys::ucp_worker_h,
     descriptor: i32,
-    /// Points to a [`Handler`] during [`Worker::progress`], and is null otherwise.
+    /// Points to a [`MessageHandler`] during [`UcxWorker::progress`], and is null otherwise.
     handler: Rc<Cell<*mut c_void>>,
-    pub(super) context: Arc<Context>,
+    pub(super) context: Arc<UcxContext>,
 }
 
 // SAFETY: a serialized worker may be used by any one thread at a time, and the `Rc` is never cloned.
-unsafe impl Send for Worker {}
+unsafe impl Send for UcxWorker {}
 
-impl Worker {
-    pub fn new(context: Arc<Context>) -> Result<Self, Error> {
+impl UcxWorker {
+    pub fn new(context: Arc<UcxContext>) -> Result<Self, Error> {
         let ucx = context.ucx;
         if let Some(device) = context.device() {
             device.select()?;
@@ -76,8 +76,8 @@ impl Worker {
     }
 
     /// Does the work that is due, hands over each message that has arrived, and says whether there was any work.
-    pub fn progress(&mut self, mut on_message: impl FnMut(&Header, &[u8])) -> bool {
-        let mut handler: Handler = &mut on_message;
+    pub fn progress(&mut self, mut on_message: impl FnMut(&MessageHeader, &[u8])) -> bool {
+        let mut handler: MessageHandler = &mut on_message;
         self.handler.set((&raw mut handler).cast());
         // SAFETY: a live worker, used by one thread at a time.
         let events = unsafe { (self.context.ucx.ucp_worker_progress)(self.handle) };
@@ -95,7 +95,7 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl Drop for UcxWorker {
     fn drop(&mut self) {
         // SAFETY: nothing uses the handle afterwards.
         unsafe { (self.context.ucx.ucp_worker_destroy)(self.handle) };
@@ -114,7 +114,7 @@ unsafe extern "C" fn on_message(
     unsafe {
         // A rendezvous would let the sender, or a later call, write the bytes. Our senders never ask for one.
         let eager = (*param).recv_attr & sys::UCP_AM_RECV_ATTR_FLAG_RNDV == 0;
-        if let Some(handler) = (*cell.cast::<*mut Handler>()).as_mut()
+        if let Some(handler) = (*cell.cast::<*mut MessageHandler>()).as_mut()
             && let Ok(header) = bytes(header, header_length).try_into()
             && eager
         {

@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::signal::ctrl_c;
 
-use super::{Router, printable};
+use super::{RouterClient, printable};
 
 #[derive(Args)]
 pub struct ChatArgs {
     #[command(flatten)]
-    router: Router,
+    router: RouterClient,
     /// The model to talk to, if the router serves several
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -79,8 +79,8 @@ fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-async fn take_turn(args: &ChatArgs, messages: &[Value]) -> Result<Answer> {
-    let mut answer = Answer { asked: Instant::now(), first_token: None, text: String::new(), tokens: None };
+async fn take_turn(args: &ChatArgs, messages: &[Value]) -> Result<ChatAnswer> {
+    let mut answer = ChatAnswer { asked: Instant::now(), first_token: None, text: String::new(), tokens: None };
     let outcome = tokio::select! {
         outcome = stream(args, messages, &mut answer) => outcome,
         _ = ctrl_c() => Ok(()),
@@ -91,7 +91,7 @@ async fn take_turn(args: &ChatArgs, messages: &[Value]) -> Result<Answer> {
     outcome.map(|()| answer)
 }
 
-async fn stream(args: &ChatArgs, messages: &[Value], answer: &mut Answer) -> Result<()> {
+async fn stream(args: &ChatArgs, messages: &[Value], answer: &mut ChatAnswer) -> Result<()> {
     let body = json!({
         "model": args.model,
         "messages": messages,
@@ -117,14 +117,14 @@ async fn stream(args: &ChatArgs, messages: &[Value], answer: &mut Answer) -> Res
     bail!("the router broke off")
 }
 
-struct Answer {
+struct ChatAnswer {
     asked: Instant,
     first_token: Option<Duration>,
     text: String,
     tokens: Option<u64>,
 }
 
-impl Answer {
+impl ChatAnswer {
     fn show(&mut self, event: &Value) -> Result<()> {
         if let Some(message) = event["error"]["message"].as_str() {
             bail!("{}", printable(message));

@@ -13,7 +13,7 @@ use serde_json::Value;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
-pub struct Router {
+pub struct RouterClient {
     /// The router's HTTP address
     #[arg(default_value = "http://127.0.0.1:8000", value_parser = parse_url)]
     url: Url,
@@ -22,7 +22,7 @@ pub struct Router {
     api_key: Option<String>,
 }
 
-impl Router {
+impl RouterClient {
     fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         let client = baton_bench::client_for(&self.url).connect_timeout(CONNECT_TIMEOUT).build()?;
         let base = self.url.as_str().trim_end_matches('/').trim_end_matches("/v1");
@@ -73,7 +73,7 @@ mod tests {
     #[test]
     fn an_address_may_omit_the_scheme_or_end_in_v1() {
         for url in ["localhost:9", "http://localhost:9/", "http://localhost:9/v1"] {
-            let router = Router { url: parse_url(url).unwrap(), api_key: None };
+            let router = RouterClient { url: parse_url(url).unwrap(), api_key: None };
             let request = router.request(Method::GET, "/v1/models").unwrap().build().unwrap();
             assert_eq!(request.url().as_str(), "http://localhost:9/v1/models");
         }

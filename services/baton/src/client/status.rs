@@ -10,7 +10,7 @@ use indicatif::HumanBytes;
 use reqwest::Method;
 use serde_json::Value;
 
-use super::{Router, printable};
+use super::{RouterClient, printable};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -49,7 +49,7 @@ const USAGE_COLUMNS: [Column<KeyUsage>; 8] = [
 #[derive(Args)]
 pub struct StatusArgs {
     #[command(flatten)]
-    router: Router,
+    router: RouterClient,
     /// The router's --admin-key, or an admin key of its --keys [default: the API key]
     #[arg(long, value_name = "KEY")]
     admin_key: Option<String>,

@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 use baton_transport::{TransferProbe, TransportConfig, TransportKind};
 use baton_wire::internal::{DescribeRequest, ProbeReply, ProbeRequest, WorkerInfo};
-use baton_wire::{Etcd, Member, Security, check_pairing, check_protocol, root_cause};
+use baton_wire::{Etcd, Security, WorkerRecord, check_pairing, check_protocol, root_cause};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-use super::Verdict::{Note, Problem};
-use super::{Finding, Report, TransferArgs};
+use super::Severity::{Note, Problem};
+use super::{CheckResult, DoctorReport, TransferArgs};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -20,67 +20,67 @@ pub async fn examine(
     security: &Security,
     args: &TransferArgs,
     has_rdma: bool,
-    report: &mut Report,
+    report: &mut DoctorReport,
 ) -> Result<()> {
     let Some(etcd) = etcd else {
         let advice = "Give --etcd to check it and each of its workers. `baton serve` needs none.";
-        return report.add("etcd", Finding::new(Note, "not checked", advice));
+        return report.add("etcd", CheckResult::new(Note, "not checked", advice));
     };
     let members = match etcd.members().await {
         Ok(members) => members,
         Err(error) => {
             let advice = "Check --etcd and its credentials, and that most of etcd's members are up.";
-            return report.add("etcd", Finding::new(Problem, error, advice));
+            return report.add("etcd", CheckResult::new(Problem, error, advice));
         }
     };
     if members.is_empty() {
         let advice = "Start a worker, or check --etcd-prefix. A worker registers once its model is loaded.";
-        return report.add("etcd", Finding::new(Note, "answers, and lists no worker", advice));
+        return report.add("etcd", CheckResult::new(Note, "answers, and lists no worker", advice));
     }
-    report.add("etcd", Finding::good(format!("answers; workers listed: {}", members.len())))?;
-    let mut cards = Vec::new();
+    report.add("etcd", CheckResult::good(format!("answers; workers listed: {}", members.len())))?;
+    let mut infos = Vec::new();
     // One at a time, so that they do not share this machine's link.
     for member in &members {
-        let mut finding = match measure(member, security, args, &mut cards).await {
+        let mut finding = match measure(member, security, args, &mut infos).await {
             Ok(reply) => judge(&reply, has_rdma && args.transport != TransportKind::Tcp),
             Err(finding) => finding,
         };
         finding.seen = format!("{} ({}) at {}: {}", member.id, member.role, member.address, finding.seen);
         report.add("worker", finding)?;
     }
-    cards.iter().filter_map(|card| misfit(card, &cards)).try_for_each(|finding| report.add("pairing", finding))
+    infos.iter().filter_map(|info| pairing_problem(info, &infos)).try_for_each(|finding| report.add("pairing", finding))
 }
 
 /// Routers use only the largest group of a model's workers that can pair. In a tie that may be either.
-fn misfit(card: &WorkerInfo, cards: &[WorkerInfo]) -> Option<Finding> {
-    let name = |card: &WorkerInfo| card.model.as_ref().map(|model| model.served_name.clone());
-    let namesakes = || cards.iter().filter(|other| name(other) == name(card));
-    let group = |card: &WorkerInfo| namesakes().filter(|other| check_pairing(card, other).is_ok()).count();
-    let mut rivals = namesakes().filter_map(|rival| Some((rival, check_pairing(rival, card).err()?)));
-    let (rival, mismatch) = rivals.find(|(rival, _)| group(rival) >= group(card))?;
+fn pairing_problem(info: &WorkerInfo, infos: &[WorkerInfo]) -> Option<CheckResult> {
+    let name = |info: &WorkerInfo| info.model.as_ref().map(|model| model.served_name.clone());
+    let same_model = || infos.iter().filter(|other| name(other) == name(info));
+    let group = |info: &WorkerInfo| same_model().filter(|other| check_pairing(info, other).is_ok()).count();
+    let mut rivals = same_model().filter_map(|rival| Some((rival, check_pairing(rival, info).err()?)));
+    let (rival, mismatch) = rivals.find(|(rival, _)| group(rival) >= group(info))?;
     let advice = "Routers give work only to the largest group of a model's workers that agree. Finish or undo the \
                   rollout, or give this worker another --served-model-name.";
-    Some(Finding::new(Problem, format!("{} cannot pair with {}: {mismatch}", card.id, rival.id), advice))
+    Some(CheckResult::new(Problem, format!("{} cannot pair with {}: {mismatch}", info.id, rival.id), advice))
 }
 
-/// Adds the worker's card to `cards` if it gives one.
+/// Adds the worker's card to `infos` if it gives one.
 async fn measure(
-    member: &Member,
+    member: &WorkerRecord,
     security: &Security,
     args: &TransferArgs,
-    cards: &mut Vec<WorkerInfo>,
-) -> Result<ProbeReply, Finding> {
+    infos: &mut Vec<WorkerInfo>,
+) -> Result<ProbeReply, CheckResult> {
     let mut client = security.worker_client(&member.address).map_err(|error| unreachable(&error.to_string()))?;
-    let card = call(CALL_TIMEOUT, client.describe(DescribeRequest {})).await?;
-    check_protocol(card.protocol).map_err(|error| Finding::new(Problem, error, "Run the same release on both."))?;
-    cards.push(card);
+    let info = call(CALL_TIMEOUT, client.describe(DescribeRequest {})).await?;
+    check_protocol(info.protocol).map_err(|error| CheckResult::new(Problem, error, "Run the same release on both."))?;
+    infos.push(info);
     let probe = listen(member, args).map_err(|error| {
-        Finding::new(Problem, error, "Check --host, --advertise, --transport and --transfer-ports on this machine.")
+        CheckResult::new(Problem, error, "Check --host, --advertise, --transport and --transfer-ports on this machine.")
     })?;
     call(CALL_TIMEOUT + TransferProbe::TIMEOUT, client.probe(ProbeRequest { tickets: probe.tickets() })).await
 }
 
-fn listen(member: &Member, args: &TransferArgs) -> Result<TransferProbe> {
+fn listen(member: &WorkerRecord, args: &TransferArgs) -> Result<TransferProbe> {
     let any = if member.address.starts_with('[') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     let listening = (args.host.unwrap_or(any), 0).into();
     let own = |given| baton_worker::advertised(given, listening, Some(&member.address)).map(|address| address.ip());
@@ -97,35 +97,35 @@ fn listen(member: &Member, args: &TransferArgs) -> Result<TransferProbe> {
 async fn call<T>(
     limit: Duration,
     call: impl Future<Output = Result<tonic::Response<T>, Status>>,
-) -> Result<T, Finding> {
+) -> Result<T, CheckResult> {
     let outcome = timeout(limit, call).await.map_err(|_| unreachable(&format!("no answer within {limit:?}")))?;
     outcome.map(tonic::Response::into_inner).map_err(|status| {
         let cause = root_cause(&status);
         match status.code() {
-            Code::Unauthenticated => Finding::new(Problem, cause, "Give the workers' --cluster-secret."),
-            Code::ResourceExhausted => Finding::new(Note, cause, "Run the doctor again in a moment."),
+            Code::Unauthenticated => CheckResult::new(Problem, cause, "Give the workers' --cluster-secret."),
+            Code::ResourceExhausted => CheckResult::new(Note, cause, "Run the doctor again in a moment."),
             Code::Aborted => {
                 let advice = "The worker must be able to connect to this machine: check --advertise, open \
                               --transfer-ports in the firewall, and give both ends a --transport that they share.";
-                Finding::new(Problem, format!("answers, but cannot send pages here: {cause}"), advice)
+                CheckResult::new(Problem, format!("answers, but cannot send pages here: {cause}"), advice)
             }
             _ => unreachable(&cause),
         }
     })
 }
 
-fn unreachable(cause: &str) -> Finding {
+fn unreachable(cause: &str) -> CheckResult {
     let advice = "Check that it runs, that its --advertise address is right and open in the firewall, and that \
                   both ends have the --cluster-ca settings or neither.";
-    Finding::new(Problem, format!("cannot be reached: {cause}"), advice)
+    CheckResult::new(Problem, format!("cannot be reached: {cause}"), advice)
 }
 
-fn judge(reply: &ProbeReply, could_use_rdma: bool) -> Finding {
+fn judge(reply: &ProbeReply, could_use_rdma: bool) -> CheckResult {
     let seen = format!("{:.2} GB/s over {}", reply.bytes as f64 / reply.seconds / 1e9, reply.transport);
     if could_use_rdma && reply.transport.ends_with("tcp") {
         let advice = "This machine has RDMA, but the transfer did not use it. Run the doctor on the worker's machine; \
                       both need one UCX version, one fabric and enough locked memory.";
-        return Finding::new(Note, seen, advice);
+        return CheckResult::new(Note, seen, advice);
     }
-    Finding::good(seen)
+    CheckResult::good(seen)
 }

@@ -5,46 +5,46 @@ use baton_cuda::Gpu;
 use baton_cuda::libraries::{self, Kind};
 use indicatif::HumanBytes;
 
-use super::Verdict::{Note, Problem};
-use super::{Finding, Report};
+use super::Severity::{Note, Problem};
+use super::{CheckResult, DoctorReport};
 
 const USES_THE_CPU: &str = "Workers here will use the CPU.";
 
-pub fn examine(report: &mut Report) -> Result<()> {
+pub fn examine(report: &mut DoctorReport) -> Result<()> {
     let driver = match baton_cuda::find_driver() {
         Ok(driver) => driver,
         Err(error) if baton_cuda::has_driver() => {
-            return report.add("cuda", Finding::new(Problem, error, USES_THE_CPU));
+            return report.add("cuda", CheckResult::new(Problem, error, USES_THE_CPU));
         }
         Err(error) => {
             let advice =
                 format!("{USES_THE_CPU} A GPU needs driver 525 or later, and in a container NVIDIA's runtime.");
-            return report.add("cuda", Finding::new(Note, error, advice));
+            return report.add("cuda", CheckResult::new(Note, error, advice));
         }
     };
     let (major, minor) = driver.version;
-    report.add("cuda", Finding::good(format!("a driver for CUDA {major}.{minor}")))?;
-    for (subject, kind, verdict, without_it) in [
+    report.add("cuda", CheckResult::good(format!("a driver for CUDA {major}.{minor}")))?;
+    for (subject, kind, severity, without_it) in [
         ("nvrtc", Kind::Nvrtc, Problem, USES_THE_CPU),
         ("cublaslt", Kind::CublasLt, Note, "Baton's own kernels will compute every product."),
         ("nccl", Kind::Nccl, Note, "Only --tp has a use for it."),
     ] {
         let finding = match libraries::open(kind) {
-            Ok(found) => Finding::good(format!("{} at {}", found.version, found.path.display())),
-            Err(error) => Finding::new(verdict, error, without_it),
+            Ok(found) => CheckResult::good(format!("{} at {}", found.version, found.path.display())),
+            Err(error) => CheckResult::new(severity, error, without_it),
         };
         report.add(subject, finding)?;
     }
     driver.gpus.iter().enumerate().try_for_each(|(index, found)| report.add(&format!("gpu {index}"), gpu(found)))
 }
 
-fn gpu(gpu: &Gpu) -> Finding {
+fn gpu(gpu: &Gpu) -> CheckResult {
     // A missing NVRTC has been reported.
     let compiles = || libraries::open(Kind::Nvrtc).map_or(Ok(()), |_| gpu.check_compiler());
     match gpu.check().and_then(|()| compiles()) {
         Ok(()) => {
-            Finding::good(format!("{}, sm_{}, {}", gpu.name, gpu.capability, HumanBytes(gpu.memory_bytes as u64)))
+            CheckResult::good(format!("{}, sm_{}, {}", gpu.name, gpu.capability, HumanBytes(gpu.memory_bytes as u64)))
         }
-        Err(error) => Finding::new(Problem, error, "A worker that is given this GPU will use the CPU."),
+        Err(error) => CheckResult::new(Problem, error, "A worker that is given this GPU will use the CPU."),
     }
 }

@@ -52,43 +52,43 @@ struct TransferArgs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verdict {
+enum Severity {
     Good,
     /// Baton works, but could be faster.
     Note,
     Problem,
 }
 
-struct Finding {
-    verdict: Verdict,
+struct CheckResult {
+    severity: Severity,
     seen: String,
     advice: Option<String>,
 }
 
-impl Finding {
+impl CheckResult {
     fn good(seen: impl Display) -> Self {
-        Self { verdict: Verdict::Good, seen: seen.to_string(), advice: None }
+        Self { severity: Severity::Good, seen: seen.to_string(), advice: None }
     }
 
-    fn new(verdict: Verdict, seen: impl Display, advice: impl Display) -> Self {
-        Self { verdict, seen: seen.to_string(), advice: Some(advice.to_string()) }
+    fn new(severity: Severity, seen: impl Display, advice: impl Display) -> Self {
+        Self { severity, seen: seen.to_string(), advice: Some(advice.to_string()) }
     }
 }
 
 /// Prints findings as they come, since a dead worker takes seconds to give up on.
 #[derive(Default)]
-struct Report {
+struct DoctorReport {
     problems: usize,
 }
 
-impl Report {
-    fn add(&mut self, subject: &str, Finding { verdict, seen, advice }: Finding) -> Result<()> {
-        let mark = match verdict {
-            Verdict::Good => "ok",
-            Verdict::Note => "note",
-            Verdict::Problem => "PROBLEM",
+impl DoctorReport {
+    fn add(&mut self, subject: &str, CheckResult { severity, seen, advice }: CheckResult) -> Result<()> {
+        let mark = match severity {
+            Severity::Good => "ok",
+            Severity::Note => "note",
+            Severity::Problem => "PROBLEM",
         };
-        self.problems += usize::from(verdict == Verdict::Problem);
+        self.problems += usize::from(severity == Severity::Problem);
         writeln!(stdout(), "{mark:8} {subject:14} {}", printable(&seen).replace('\n', " "))?;
         Ok(advice.map_or(Ok(()), |advice| writeln!(stdout(), "{:23} -> {}", "", printable(&advice)))?)
     }
@@ -96,7 +96,7 @@ impl Report {
 
 pub async fn run(DoctorArgs { transfer, etcd, security, cache_redis }: DoctorArgs) -> Result<()> {
     let (etcd, security) = (Etcd::new(&etcd)?, Security::load(&security)?);
-    let mut report = Report::default();
+    let mut report = DoctorReport::default();
     let has_rdma = machine::examine(&transfer, &mut report)?;
     cuda::examine(&mut report)?;
     if let Some(url) = cache_redis {

@@ -7,7 +7,7 @@ use std::ffi::{OsStr, OsString};
 use clap::Command;
 use clap::error::{ContextKind, ErrorKind};
 
-use super::config::Setting;
+use super::config::FlagSetting;
 use super::counterparts::{self, Harmless};
 use super::{has_flag, nearest};
 
@@ -25,13 +25,13 @@ pub struct Screened {
 }
 
 /// Reads `--name`, `--name=value`, and vLLM's `--under_scores` and `-tp`. A negative number is no flag.
-fn as_flag(word: &OsStr) -> Option<Setting> {
+fn as_flag(word: &OsStr) -> Option<FlagSetting> {
     let text = word.to_str()?.strip_prefix('-')?.trim_start_matches('-');
     let (name, value) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value.into())));
     name.starts_with(char::is_alphabetic).then(|| (name.replace('_', "-"), value))
 }
 
-fn as_word((name, value): Setting) -> OsString {
+fn as_word((name, value): FlagSetting) -> OsString {
     value.map_or(format!("--{name}"), |value| format!("--{name}={value}")).into()
 }
 
@@ -44,7 +44,7 @@ pub fn value_of(words: &[OsString], flag: &str) -> Option<OsString> {
 }
 
 /// Puts before `words` the settings that they do not make themselves.
-pub fn with_settings(words: Vec<OsString>, settings: Vec<Setting>) -> Vec<OsString> {
+pub fn with_settings(words: Vec<OsString>, settings: Vec<FlagSetting>) -> Vec<OsString> {
     let given: Vec<String> = words.iter().filter_map(|word| Some(as_flag(word)?.0)).collect();
     settings.into_iter().filter(|(name, _)| !given.contains(name)).map(as_word).chain(words).collect()
 }

@@ -9,9 +9,15 @@ use aws_lc_rs::digest;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use reqwest::StatusCode;
 
-use super::remote::{Failure, Listed, Remote, is_hash};
+use super::remote::{HubFailure, ListedFile, Remote, is_hash};
 
-pub async fn fetch(remote: &Remote, commit: &str, file: &Listed, blob: PathBuf, bars: &MultiProgress) -> Result<()> {
+pub async fn fetch(
+    remote: &Remote,
+    commit: &str,
+    file: &ListedFile,
+    blob: PathBuf,
+    bars: &MultiProgress,
+) -> Result<()> {
     // Hashing all weights again would take minutes, and an error page in their place has another size.
     let has_size = fs::metadata(&blob).is_ok_and(|found| found.len() == file.size);
     if has_size && (file.is_large() || has_hash(&blob, file).await?) {
@@ -19,25 +25,31 @@ pub async fn fetch(remote: &Remote, commit: &str, file: &Listed, blob: PathBuf, 
     }
     if !is_hash(file.hash()) {
         // A gated model's hashes are hidden from those who may not fetch it, and the refusal says more.
-        if let Err(Failure::Final(refusal)) = remote.open(commit, &file.path, 0).await {
+        if let Err(HubFailure::Final(refusal)) = remote.open(commit, &file.path, 0).await {
             return Err(refusal);
         }
         return Err(anyhow!("the hub lists no hash for {} of {}", file.path, remote.name));
     }
 
-    let (draft, bar) = (blob.with_extension("baton-incomplete"), progress_bar(file, bars));
+    let (partial, bar) = (blob.with_extension("baton-incomplete"), progress_bar(file, bars));
     let (mut failures, mut furthest) = (0, 0);
-    while let Err(failure) = receive(remote, commit, file, &draft, &bar).await {
+    while let Err(failure) = receive(remote, commit, file, &partial, &bar).await {
         failures = if bar.position() > furthest { 1 } else { failures + 1 };
         furthest = furthest.max(bar.position());
         remote.recover(failure, failures).await?;
     }
-    fs::rename(&draft, &blob).with_context(|| format!("cannot write {}", blob.display()))
+    fs::rename(&partial, &blob).with_context(|| format!("cannot write {}", blob.display()))
 }
 
-async fn receive(remote: &Remote, commit: &str, file: &Listed, draft: &Path, bar: &ProgressBar) -> Result<(), Failure> {
-    let unwritable = |error: io::Error| Failure::Final(anyhow!("cannot write {}: {error}", draft.display()));
-    let mut output = File::options().create(true).append(true).open(draft).map_err(unwritable)?;
+async fn receive(
+    remote: &Remote,
+    commit: &str,
+    file: &ListedFile,
+    partial: &Path,
+    bar: &ProgressBar,
+) -> Result<(), HubFailure> {
+    let unwritable = |error: io::Error| HubFailure::Final(anyhow!("cannot write {}: {error}", partial.display()));
+    let mut output = File::options().create(true).append(true).open(partial).map_err(unwritable)?;
     bar.set_position(output.metadata().map_err(unwritable)?.len());
     if bar.position() < file.size {
         let mut response = remote.open(commit, &file.path, bar.position()).await?;
@@ -52,14 +64,14 @@ async fn receive(remote: &Remote, commit: &str, file: &Listed, draft: &Path, bar
             bar.inc(chunk.len() as u64);
         }
     }
-    if !has_hash(draft, file).await.map_err(Failure::Final)? {
-        fs::remove_file(draft).map_err(unwritable)?;
-        return Err(Failure::Passing(anyhow!("{} arrived with another hash than the hub lists", file.path), None));
+    if !has_hash(partial, file).await.map_err(HubFailure::Final)? {
+        fs::remove_file(partial).map_err(unwritable)?;
+        return Err(HubFailure::Transient(anyhow!("{} arrived with another hash than the hub lists", file.path), None));
     }
     output.sync_all().map_err(unwritable)
 }
 
-async fn has_hash(path: &Path, file: &Listed) -> Result<bool> {
+async fn has_hash(path: &Path, file: &ListedFile) -> Result<bool> {
     let mut hash =
         digest::Context::new(if file.is_large() { &digest::SHA256 } else { &digest::SHA1_FOR_LEGACY_USE_ONLY });
     if !file.is_large() {
@@ -78,7 +90,7 @@ async fn has_hash(path: &Path, file: &Listed) -> Result<bool> {
 }
 
 /// A bar on a terminal, and elsewhere a log line for a large file.
-fn progress_bar(file: &Listed, bars: &MultiProgress) -> ProgressBar {
+fn progress_bar(file: &ListedFile, bars: &MultiProgress) -> ProgressBar {
     if bars.is_hidden() && file.is_large() {
         tracing::info!(file = file.path, bytes = file.size, "downloading");
     }

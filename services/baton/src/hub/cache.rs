@@ -19,12 +19,12 @@ pub fn home() -> Option<PathBuf> {
     variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
 }
 
-pub struct Cache {
+pub struct HubCache {
     folder: PathBuf,
     lock: PathBuf,
 }
 
-impl Cache {
+impl HubCache {
     pub fn of(model: &str) -> Result<Self> {
         let root = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
         let root = root.or_else(|| Some(home()?.join("hub"))).context("there is no home folder: set HF_HOME")?;
@@ -54,7 +54,7 @@ impl Cache {
 
     pub fn link(&self, commit: &str, path: &str, hash: &str) -> Result<()> {
         let blob = format!("{}blobs/{hash}", "../".repeat(1 + path.split('/').count()));
-        self.replace(&self.snapshot(commit).join(path), |draft| symlink(blob, draft))
+        self.replace(&self.snapshot(commit).join(path), |partial| symlink(blob, partial))
     }
 
     pub fn is_complete(&self, commit: &str, small_files: &[&str]) -> bool {
@@ -64,17 +64,17 @@ impl Cache {
 
     pub fn complete(&self, revision: &str, commit: &str, small_files: &[&str]) -> Result<()> {
         if revision != commit {
-            self.replace(&self.folder.join("refs").join(revision), |draft| fs::write(draft, commit))?;
+            self.replace(&self.folder.join("refs").join(revision), |partial| fs::write(partial, commit))?;
         }
-        self.replace(&self.folder.join(MARKS).join(commit), |draft| fs::write(draft, small_files.join("\n")))
+        self.replace(&self.folder.join(MARKS).join(commit), |partial| fs::write(partial, small_files.join("\n")))
     }
 
     /// In one step, since readers take no lock.
     fn replace(&self, path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-        let draft = self.folder.join(".baton-draft");
-        let _ = fs::remove_file(&draft);
-        let written = create_folder_of(path).and_then(|()| write(&draft));
-        written.and_then(|()| fs::rename(&draft, path)).with_context(|| self.cannot_write())
+        let partial = self.folder.join(".baton-draft");
+        let _ = fs::remove_file(&partial);
+        let written = create_folder_of(path).and_then(|()| write(&partial));
+        written.and_then(|()| fs::rename(&partial, path)).with_context(|| self.cannot_write())
     }
 
     fn cannot_write(&self) -> String {

@@ -16,8 +16,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::MultiProgress;
 use serde::Deserialize;
 
-use self::cache::Cache;
-use self::remote::{Listed, Patience, Remote};
+use self::cache::HubCache;
+use self::remote::{ListedFile, Remote, RetryPolicy};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -70,17 +70,17 @@ pub async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
     let revision = revision.unwrap_or("main");
     ensure!(revision.split('/').all(is_name_part), "--revision {revision:?} is not a branch, tag or commit");
 
-    let cache = Cache::of(model)?;
+    let cache = HubCache::of(model)?;
     let commit = cache.commit(revision);
     let snapshot = cache.snapshot(&commit);
     if !has_weights(&snapshot) {
         ensure!(!is_set("HF_HUB_OFFLINE"), "model {model} is not in the cache, and HF_HUB_OFFLINE is set");
-        return fetch(&cache, &Remote::new(model, Patience::Retry)?, revision).await;
+        return fetch(&cache, &Remote::new(model, RetryPolicy::Retry)?, revision).await;
     }
     // Other programs fetch only the files that they need, so the hub is asked once for what may be missing.
     if !cache.is_complete(&commit, &SMALL_FILES)
         && !is_set("HF_HUB_OFFLINE")
-        && let Err(error) = fetch(&cache, &Remote::new(model, Patience::Once)?, &commit).await
+        && let Err(error) = fetch(&cache, &Remote::new(model, RetryPolicy::Once)?, &commit).await
     {
         crate::process::warn(format!("using the cached files of {model}, which may not be all of them: {error:#}"));
     }
@@ -114,7 +114,7 @@ fn has_weights(snapshot: &Path) -> bool {
     has(CONFIG) && (has(WEIGHTS) || shards(snapshot).is_ok_and(|shards| shards.iter().all(|shard| has(shard))))
 }
 
-async fn fetch(cache: &Cache, remote: &Remote, revision: &str) -> Result<PathBuf> {
+async fn fetch(cache: &HubCache, remote: &Remote, revision: &str) -> Result<PathBuf> {
     let (_lock, name) = (cache.lock().await?, &remote.name);
     // The branch may move during a long download; the commit does not.
     let commit = remote.commit(revision).await?;
@@ -138,7 +138,7 @@ async fn fetch(cache: &Cache, remote: &Remote, revision: &str) -> Result<PathBuf
     Ok(snapshot)
 }
 
-async fn fetch_files(cache: &Cache, remote: &Remote, commit: &str, files: Vec<&Listed>) -> Result<()> {
+async fn fetch_files(cache: &HubCache, remote: &Remote, commit: &str, files: Vec<&ListedFile>) -> Result<()> {
     // Files with equal contents share a blob, which only one download may write.
     let by_blob: BTreeMap<_, _> = files.iter().map(|file| (file.hash(), *file)).collect();
     let bars = MultiProgress::new();

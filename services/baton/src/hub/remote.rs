@@ -23,7 +23,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_PAGES: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
+pub enum RetryPolicy {
     Retry,
     /// For a model that can start without the hub.
     Once,
@@ -31,19 +31,19 @@ pub enum Patience {
 
 /// A file or folder of a commit.
 #[derive(Deserialize)]
-pub struct Listed {
+pub struct ListedFile {
     pub path: String,
     pub size: u64,
     oid: String,
-    lfs: Option<Large>,
+    lfs: Option<LargeFile>,
 }
 
 #[derive(Deserialize)]
-struct Large {
+struct LargeFile {
     oid: String,
 }
 
-impl Listed {
+impl ListedFile {
     /// The SHA-256 of a large file, or git's hash of a small one.
     pub fn hash(&self) -> &str {
         self.lfs.as_ref().map_or(&self.oid, |large| &large.oid)
@@ -54,16 +54,16 @@ impl Listed {
     }
 }
 
-pub enum Failure {
+pub enum HubFailure {
     /// Another attempt may succeed, after the pause that the hub asks for, if any.
-    Passing(anyhow::Error, Option<Duration>),
+    Transient(anyhow::Error, Option<Duration>),
     Final(anyhow::Error),
 }
 
-impl From<reqwest::Error> for Failure {
+impl From<reqwest::Error> for HubFailure {
     /// The address is left out, since a redirected one carries a signature.
     fn from(error: reqwest::Error) -> Self {
-        Self::Passing(error.without_url().into(), None)
+        Self::Transient(error.without_url().into(), None)
     }
 }
 
@@ -72,11 +72,11 @@ pub struct Remote {
     endpoint: Url,
     token: Option<String>,
     client: Client,
-    patience: Patience,
+    retry_policy: RetryPolicy,
 }
 
 impl Remote {
-    pub fn new(name: &str, patience: Patience) -> Result<Self> {
+    pub fn new(name: &str, retry_policy: RetryPolicy) -> Result<Self> {
         let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = Url::parse(&format!("{}/", endpoint.trim_end_matches('/'))).context("HF_ENDPOINT is no URL")?;
@@ -95,7 +95,7 @@ impl Remote {
             endpoint,
             token,
             client: client.context("cannot set up the hub's client")?,
-            patience,
+            retry_policy,
         })
     }
 
@@ -111,11 +111,11 @@ impl Remote {
         Ok(sha)
     }
 
-    pub async fn list(&self, commit: &str) -> Result<Vec<Listed>> {
+    pub async fn list(&self, commit: &str) -> Result<Vec<ListedFile>> {
         let mut url = self.endpoint.join(&format!("api/models/{}/tree/{commit}?recursive=true", self.name))?;
         let mut files = Vec::new();
         for _ in 0..MOST_PAGES {
-            let (page, next): (Vec<Listed>, _) = self.json(&url, &format!("commit {commit}")).await?;
+            let (page, next): (Vec<ListedFile>, _) = self.json(&url, &format!("commit {commit}")).await?;
             files.extend(page);
             let Some(next) = next else { return Ok(files) };
             // A mirror may pass on the hub's own address, and the token must go to no other host.
@@ -125,18 +125,18 @@ impl Remote {
     }
 
     /// A file from the given byte on, or all of it if the reply's status is not 206.
-    pub async fn open(&self, commit: &str, path: &str, start: u64) -> Result<Response, Failure> {
+    pub async fn open(&self, commit: &str, path: &str, start: u64) -> Result<Response, HubFailure> {
         let url = self.endpoint.join(&format!("{}/resolve/{commit}/{path}", self.name));
-        self.get(&url.map_err(|error| Failure::Final(error.into()))?, start, path).await
+        self.get(&url.map_err(|error| HubFailure::Final(error.into()))?, start, path).await
     }
 
     /// Pauses before another attempt, or gives up. `failures` counts those since the last progress.
-    pub async fn recover(&self, failure: Failure, failures: u32) -> Result<()> {
+    pub async fn recover(&self, failure: HubFailure, failures: u32) -> Result<()> {
         let (error, asked) = match failure {
-            Failure::Final(error) => return Err(error),
-            Failure::Passing(error, asked) => (error, asked),
+            HubFailure::Final(error) => return Err(error),
+            HubFailure::Transient(error, asked) => (error, asked),
         };
-        if self.patience == Patience::Once || failures >= ATTEMPTS {
+        if self.retry_policy == RetryPolicy::Once || failures >= ATTEMPTS {
             let hub = self.endpoint.host_str().unwrap_or_default();
             return Err(error.context(format!("cannot download model {} from {hub}", self.name)));
         }
@@ -154,8 +154,8 @@ impl Remote {
                 let next = header(&response, LINK.as_str()).and_then(next_page);
                 Ok((response.json().await?, next))
             };
-            let limit = if self.patience == Patience::Once { CONNECT_TIMEOUT } else { LONGEST_PAUSE };
-            let late = |_| Err(Failure::Passing(anyhow!("there was no answer in {limit:?}"), None));
+            let limit = if self.retry_policy == RetryPolicy::Once { CONNECT_TIMEOUT } else { LONGEST_PAUSE };
+            let late = |_| Err(HubFailure::Transient(anyhow!("there was no answer in {limit:?}"), None));
             tokio::time::timeout(limit, call).await.unwrap_or_else(late)
         };
         let mut failures = 0;
@@ -168,7 +168,7 @@ impl Remote {
         }
     }
 
-    async fn get(&self, url: &Url, start: u64, wanted: &str) -> Result<Response, Failure> {
+    async fn get(&self, url: &Url, start: u64, wanted: &str) -> Result<Response, HubFailure> {
         let mut request = self.client.get(url.clone());
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
@@ -180,14 +180,14 @@ impl Remote {
         Err(match response.status() {
             StatusCode::OK | StatusCode::PARTIAL_CONTENT => return Ok(response),
             StatusCode::NOT_FOUND => {
-                Failure::Final(anyhow!("model {name} is not a folder, and the hub has no {wanted}"))
+                HubFailure::Final(anyhow!("model {name} is not a folder, and the hub has no {wanted}"))
             }
             // The hub answers alike for what is missing and for what is private.
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Failure::Final(anyhow!(
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => HubFailure::Final(anyhow!(
                 "model {name} is not a folder, and the hub refused it: check the name, accept the model's terms, or set \
                  HF_TOKEN; the token that `hf auth login` saves may have expired"
             )),
-            status => Failure::Passing(anyhow!("the hub answered {status}"), asked_pause(&response)),
+            status => HubFailure::Transient(anyhow!("the hub answered {status}"), asked_pause(&response)),
         })
     }
 }

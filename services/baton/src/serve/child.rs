@@ -19,9 +19,9 @@ const READY: &str = "baton-ready ";
 const ALIVE: &str = "baton-alive";
 const FAILED: &str = "baton-failed ";
 
-const PULSE: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// A child that has not said it is healthy for this long is frozen or stuck, and is replaced.
-const SILENCE: Duration = Duration::from_secs(20);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// In the child: have the kernel kill this process when `parent` ends, even if this one is frozen by then.
 pub fn end_with(parent: i32) -> Result<()> {
@@ -37,7 +37,7 @@ pub fn report_ready(address: SocketAddr) {
 pub async fn report_health(probes: Arc<dyn Probes>) {
     // A closed pipe means that the parent has gone, and this process with it.
     while !probes.healthy() || writeln!(std::io::stdout(), "{ALIVE}").is_ok() {
-        tokio::time::sleep(PULSE).await;
+        tokio::time::sleep(HEARTBEAT_INTERVAL).await;
     }
 }
 
@@ -47,21 +47,21 @@ pub fn report_failure(message: &str) {
 }
 
 /// How to start a worker. Settings travel as variables, which other users cannot read as they can a command line.
-pub struct Launch {
+pub struct WorkerLaunch {
     pub program: PathBuf,
     /// Variables that mean something else to `serve` than to a worker, such as `BATON_PORT`.
     pub unset: Vec<OsString>,
     pub variables: Vec<(OsString, OsString)>,
 }
 
-pub struct Child {
+pub struct WorkerProcess {
     process: tokio::process::Child,
     output: Lines<BufReader<ChildStdout>>,
 }
 
-impl Child {
+impl WorkerProcess {
     /// Call on the main thread: the kernel ties the child's life to the thread that started it.
-    pub fn start(launch: &Launch, role: &str) -> Result<Self> {
+    pub fn start(launch: &WorkerLaunch, role: &str) -> Result<Self> {
         let mut command = Command::new(&launch.program);
         command.args(["worker", "--role", role, "--parent", &std::process::id().to_string()]);
         for name in &launch.unset {
@@ -86,7 +86,7 @@ impl Child {
     pub async fn ended(&mut self) -> Result<ExitStatus> {
         tokio::select! {
             biased;
-            Err(error) = next_report(&mut self.output, SILENCE) => Err(error),
+            Err(error) = next_report(&mut self.output, SILENCE_TIMEOUT) => Err(error),
             status = self.process.wait() => Ok(status?),
         }
     }
@@ -105,9 +105,9 @@ impl Child {
     }
 }
 
-async fn next_report(output: &mut Lines<BufReader<ChildStdout>>, patience: Duration) -> Result<Option<SocketAddr>> {
+async fn next_report(output: &mut Lines<BufReader<ChildStdout>>, timeout: Duration) -> Result<Option<SocketAddr>> {
     while let Some(line) =
-        tokio::time::timeout(patience, output.next_line()).await.context("it is frozen or stuck")??
+        tokio::time::timeout(timeout, output.next_line()).await.context("it is frozen or stuck")??
     {
         if let Some(address) = line.strip_prefix(READY) {
             return Ok(Some(address.parse()?));

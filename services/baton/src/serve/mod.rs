@@ -17,7 +17,7 @@ use futures::future::{join_all, try_join_all};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use self::child::Launch;
+use self::child::WorkerLaunch;
 use self::supervisor::Supervisor;
 use crate::{flags, worker};
 
@@ -130,7 +130,7 @@ fn pair_would_share_a_gpu(engine: &EngineArgs) -> bool {
     (1..wanted).contains(&baton_engine::usable_gpus(engine.device, engine.isa))
 }
 
-fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Launch> {
+fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString)>) -> Result<WorkerLaunch> {
     let shared = flags::with_variables(SharedArgs::augment_args(Command::new("shared")));
     let mut variables = flags::as_variables(shared.get_arguments(), given);
     variables.extend(ours);
@@ -138,5 +138,5 @@ fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString
     let command = crate::command();
     let worker = command.find_subcommand("worker").expect("it is a subcommand");
     let unset = worker.get_arguments().filter_map(|arg| Some(arg.get_env()?.to_owned())).collect();
-    Ok(Launch { program: std::env::current_exe()?, unset, variables })
+    Ok(WorkerLaunch { program: std::env::current_exe()?, unset, variables })
 }

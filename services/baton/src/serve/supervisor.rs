@@ -10,7 +10,7 @@ use baton_worker::HeldWeights;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::child::{Child, Launch};
+use super::child::{WorkerLaunch, WorkerProcess};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// Also how long a worker must live for its earlier deaths to be forgotten.
@@ -19,23 +19,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Supervisor<'a> {
-    launch: &'a Launch,
+    launch: &'a WorkerLaunch,
     role: &'a str,
     workers: &'a StaticWorkers,
     weights: &'a Arc<HeldWeights>,
-    child: Child,
+    child: WorkerProcess,
     address: SocketAddr,
 }
 
 impl<'a> Supervisor<'a> {
     /// Starts the worker and hands it to the router.
     pub async fn start(
-        launch: &'a Launch,
+        launch: &'a WorkerLaunch,
         role: &'a str,
         workers: &'a StaticWorkers,
         weights: &'a Arc<HeldWeights>,
     ) -> Result<Self> {
-        let mut child = Child::start(launch, role)?;
+        let mut child = WorkerProcess::start(launch, role)?;
         let address = child.ready().await?;
         let held = weights.clone();
         tokio::task::spawn_blocking(move || held.renew()).await?;

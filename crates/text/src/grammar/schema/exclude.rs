@@ -3,13 +3,13 @@
 use serde_json::Value;
 
 use super::keep::is_same;
-use super::rule::{ANYTHING, Members, NOTHING, Name, Rule, RuleId, Type};
-use super::shape::{Bound, List, Number, Object, Shape, Size, is_multiple};
+use super::rule::{ANYTHING, JsonType, Members, NOTHING, Name, Rule, RuleId};
+use super::shape::{Bound, ListShape, NumberShape, ObjectShape, SizeRange, ValueShape, is_multiple};
 use super::solver::Solver;
 use crate::Result;
 
 impl Solver {
-    pub fn exclude(&mut self, shape: Shape, id: RuleId) -> Result<Vec<Shape>> {
+    pub fn exclude(&mut self, shape: ValueShape, id: RuleId) -> Result<Vec<ValueShape>> {
         let rule = self.rules.get(id);
         if rule.subject().is_some_and(|subject| subject != shape.json_type()) {
             return Ok(Vec::new());
@@ -31,54 +31,58 @@ impl Solver {
             }
             (Rule::Refused(_, reason), _) => return Err(self.rules.refusal(id, reason)),
             (Rule::Types(types), shape) if shape.is_among(types) => Vec::new(),
-            (Rule::Types(types), Shape::Number(_)) if types.contains(&Type::Integer) => self.left_out(id),
+            (Rule::Types(types), ValueShape::Number(_)) if types.contains(&JsonType::Integer) => self.left_out(id),
             (Rule::Types(_), shape) => vec![shape],
             (Rule::Values(values), shape) => self.other_than(shape, values, id)?,
-            (rule, Shape::Constant(value)) => {
-                Vec::from_iter((!self.obeys(&value, rule)).then_some(Shape::Constant(value)))
+            (rule, ValueShape::Constant(value)) => {
+                Vec::from_iter((!self.satisfies(&value, rule)).then_some(ValueShape::Constant(value)))
             }
             (Rule::Size(_, size), shape) => {
                 let sized: Result<Vec<_>> = size.outside().map(|size| self.sized(shape.clone(), size)).collect();
                 sized?.into_iter().flatten().collect()
             }
-            (Rule::Minimum(bound), Shape::Number(it)) => Vec::from_iter(it.below(bound.opposite()).map(Shape::Number)),
-            (Rule::Maximum(bound), Shape::Number(it)) => Vec::from_iter(it.above(bound.opposite()).map(Shape::Number)),
-            (&Rule::MultipleOf(of), Shape::Number(it)) if it.multiples.iter().any(|&own| is_multiple(own, of)) => {
+            (Rule::Minimum(bound), ValueShape::Number(it)) => {
+                Vec::from_iter(it.below(bound.opposite()).map(ValueShape::Number))
+            }
+            (Rule::Maximum(bound), ValueShape::Number(it)) => {
+                Vec::from_iter(it.above(bound.opposite()).map(ValueShape::Number))
+            }
+            (&Rule::MultipleOf(of), ValueShape::Number(it)) if it.multiples.iter().any(|&own| is_multiple(own, of)) => {
                 Vec::new()
             }
-            (&Rule::Pattern(pattern), Shape::Text(text)) => {
-                Vec::from_iter(self.with_pattern(text, pattern, false).map(Shape::Text))
+            (&Rule::Pattern(pattern), ValueShape::Text(text)) => {
+                Vec::from_iter(self.with_pattern(text, pattern, false).map(ValueShape::Text))
             }
-            (&Rule::Item(index, item), Shape::List(list)) => Vec::from_iter(self.break_item(list, index, item)?),
-            (&Rule::ItemsFrom(start, item), Shape::List(list)) => {
+            (&Rule::Item(index, item), ValueShape::List(list)) => Vec::from_iter(self.break_item(list, index, item)?),
+            (&Rule::ItemsFrom(start, item), ValueShape::List(list)) => {
                 // The item could also be any later one.
                 let last = start.max(list.first.len());
                 let ways: Result<Vec<_>> = (start..=last).map(|at| self.break_item(list.clone(), at, item)).collect();
                 self.spend((last - start) * last, id)?;
                 ways?.into_iter().flatten().collect()
             }
-            (Rule::Required(names), Shape::Object(object)) => {
+            (Rule::Required(names), ValueShape::Object(object)) => {
                 let ways: Result<Vec<_>> = names.iter().map(|name| self.without(object.clone(), name)).collect();
                 ways?.into_iter().flatten().collect()
             }
-            (Rule::Members(members), Shape::Object(object)) => self.break_members(&object, members, id)?,
+            (Rule::Members(members), ValueShape::Object(object)) => self.break_members(&object, members, id)?,
             _ => self.left_out(id),
         })
     }
 
-    fn left_out(&mut self, id: RuleId) -> Vec<Shape> {
+    fn left_out(&mut self, id: RuleId) -> Vec<ValueShape> {
         self.gap = Some(id);
         Vec::new()
     }
 
-    fn break_all(&mut self, shape: Shape, options: &[RuleId]) -> Result<Vec<Shape>> {
+    fn break_all(&mut self, shape: ValueShape, options: &[RuleId]) -> Result<Vec<ValueShape>> {
         options.iter().try_fold(vec![shape], |shapes, &option| self.each(shapes, option, Self::exclude))
     }
 
-    fn break_any(&mut self, shape: Shape, id: RuleId) -> Result<Vec<Shape>> {
+    fn break_any(&mut self, shape: ValueShape, id: RuleId) -> Result<Vec<ValueShape>> {
         let parts = self.rules.parts(id);
         self.spend(4 * parts.len(), id)?;
-        if let Shape::Object(object) = &shape
+        if let ValueShape::Object(object) = &shape
             && let Some(apart) = self.tell_apart(object, &parts)?
         {
             return Ok(vec![apart]);
@@ -88,11 +92,11 @@ impl Solver {
 
     /// The usual ways in which one object differs from another: by a tag, or by a key that only the other has. Each
     /// keeps all that the object declares, and spares a search that would multiply its shapes.
-    fn tell_apart(&mut self, object: &Object, parts: &[RuleId]) -> Result<Option<Shape>> {
+    fn tell_apart(&mut self, object: &ObjectShape, parts: &[RuleId]) -> Result<Option<ValueShape>> {
         let mut foreign = None;
         for &part in parts {
             let differs = match &*self.rules.get(part) {
-                Rule::Types(types) => !types.contains(&Type::Object),
+                Rule::Types(types) => !types.contains(&JsonType::Object),
                 Rule::Members(members) => self.has_other_tag(object, members)?,
                 Rule::Required(names) => {
                     let mut lacks = false;
@@ -106,20 +110,20 @@ impl Solver {
                 _ => false,
             };
             if differs {
-                return Ok(Some(Shape::Object(object.clone())));
+                return Ok(Some(ValueShape::Object(object.clone())));
             }
         }
         foreign.map_or(Ok(None), |name| self.without(object.clone(), &name))
     }
 
-    fn has_other_tag(&mut self, object: &Object, members: &Members) -> Result<bool> {
+    fn has_other_tag(&mut self, object: &ObjectShape, members: &Members) -> Result<bool> {
         for key in object.keys.iter().filter(|key| key.required) {
             let demand = self.rules.member(members, &key.name);
             if demand == NOTHING {
                 return Ok(true);
             }
             let Some(own) = self.expand(key.value)?.filter(|_| demand != ANYTHING) else { continue };
-            if own.shapes.iter().all(|shape| matches!(shape, Shape::Constant(_)))
+            if own.shapes.iter().all(|shape| matches!(shape, ValueShape::Constant(_)))
                 && self.each(own.shapes.clone(), demand, Self::exclude)? == own.shapes
             {
                 return Ok(true);
@@ -128,17 +132,17 @@ impl Solver {
         Ok(false)
     }
 
-    fn value_of(&mut self, object: &Object, name: &str) -> Result<RuleId> {
+    fn value_of(&mut self, object: &ObjectShape, name: &str) -> Result<RuleId> {
         object.position(name).map_or_else(|| self.unlisted(object, name), |position| Ok(object.keys[position].value))
     }
 
-    fn without(&mut self, mut object: Object, name: &Name) -> Result<Option<Shape>> {
+    fn without(&mut self, mut object: ObjectShape, name: &Name) -> Result<Option<ValueShape>> {
         self.spend(object.keys.len(), ANYTHING)?;
         if self.value_of(&object, name)? != NOTHING {
             self.key(&mut object, name)?.value = NOTHING;
         }
         let is_required = object.position(name).is_some_and(|position| object.keys[position].required);
-        Ok((!is_required).then_some(Shape::Object(object)))
+        Ok((!is_required).then_some(ValueShape::Object(object)))
     }
 
     /// The rule for the values of `own` that break `demand`, if there are any. It is `own` if they all do.
@@ -152,16 +156,16 @@ impl Solver {
         Ok(Some(if expansions.is_some_and(|(own, narrowed)| own.shapes == narrowed.shapes) { own } else { narrowed }))
     }
 
-    fn break_item(&mut self, mut list: List, index: usize, demand: RuleId) -> Result<Option<Shape>> {
+    fn break_item(&mut self, mut list: ListShape, index: usize, demand: RuleId) -> Result<Option<ValueShape>> {
         let Some(item) = self.breaking(list.item(index), demand)? else { return Ok(None) };
         if item != list.item(index) {
             list.spell_out(index + 1);
             list.first[index] = item;
         }
-        self.sized(Shape::List(list), Size::at_least(index + 1))
+        self.sized(ValueShape::List(list), SizeRange::at_least(index + 1))
     }
 
-    fn break_members(&mut self, object: &Object, members: &Members, id: RuleId) -> Result<Vec<Shape>> {
+    fn break_members(&mut self, object: &ObjectShape, members: &Members, id: RuleId) -> Result<Vec<ValueShape>> {
         let own: Vec<Name> = object.keys.iter().map(|key| key.name.clone()).collect();
         let mut ways = Vec::new();
         // A key that the object does not declare is a last resort.
@@ -174,7 +178,7 @@ impl Solver {
                 let key = self.key(&mut way, name)?;
                 (key.value, key.required) = (value, true);
                 if way == *object {
-                    return Ok(vec![Shape::Object(way)]);
+                    return Ok(vec![ValueShape::Object(way)]);
                 }
                 ways.extend(self.unless_impossible(way)?);
             }
@@ -186,22 +190,22 @@ impl Solver {
         Ok(if limits_others && !object.members.contains(&id) { self.left_out(id) } else { Vec::new() })
     }
 
-    fn other_than(&mut self, shape: Shape, values: &[Value], id: RuleId) -> Result<Vec<Shape>> {
+    fn other_than(&mut self, shape: ValueShape, values: &[Value], id: RuleId) -> Result<Vec<ValueShape>> {
         self.spend(values.len(), id)?;
         Ok(match shape {
-            Shape::Constant(constant) if values.iter().any(|value| is_same(value, &constant)) => Vec::new(),
-            Shape::Text(text) if values.iter().any(Value::is_string) => {
+            ValueShape::Constant(constant) if values.iter().any(|value| is_same(value, &constant)) => Vec::new(),
+            ValueShape::Text(text) if values.iter().any(Value::is_string) => {
                 let listed = self.rules.patterns.listing(values.iter().filter_map(Value::as_str));
-                Vec::from_iter(self.with_pattern(text, listed, false).map(Shape::Text))
+                Vec::from_iter(self.with_pattern(text, listed, false).map(ValueShape::Text))
             }
-            Shape::Number(number) => between(number, values).into_iter().map(Shape::Number).collect(),
+            ValueShape::Number(number) => between(number, values).into_iter().map(ValueShape::Number).collect(),
             shape => vec![shape],
         })
     }
 }
 
 /// The stretches that are left of a range when the values are taken out.
-fn between(number: Number, values: &[Value]) -> Vec<Number> {
+fn between(number: NumberShape, values: &[Value]) -> Vec<NumberShape> {
     let mut holes: Vec<f64> = values.iter().filter_map(Value::as_f64).filter(|&hole| number.contains(hole)).collect();
     holes.sort_by(f64::total_cmp);
     let (mut stretches, mut rest) = (Vec::new(), Some(number));

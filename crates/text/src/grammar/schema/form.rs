@@ -4,7 +4,7 @@ use llguidance::derivre::RegexAst;
 use serde_json::{Map, Value, json};
 
 use super::rule::RuleId;
-use super::shape::{Bound, Key, List, Number, Shape, Size, Text};
+use super::shape::{Bound, ListShape, NumberShape, ObjectKey, SizeRange, TextShape, ValueShape};
 use super::solver::Solver;
 use crate::Result;
 
@@ -15,41 +15,45 @@ const LARGEST_EXACT: f64 = (1u64 << 53) as f64;
 /// How many lists of distinct items are written out.
 const MAX_LISTS: usize = 512;
 
-pub enum Form {
+pub enum ValueForm {
     Constant(Value),
     /// The schema of a number or a string.
     Scalar(Value),
-    List(List),
+    List(ListShape),
     Object(ObjectForm),
 }
 
 #[derive(Clone)]
 pub struct ObjectForm {
     /// Either it is not limited, or all the keys are required.
-    pub size: Size,
-    pub keys: Vec<Key>,
+    pub size: SizeRange,
+    pub keys: Vec<ObjectKey>,
     /// Any other keys, by patterns of which no two overlap.
     pub others: Vec<(String, RuleId)>,
 }
 
 impl Solver {
-    pub fn forms(&mut self, shape: &Shape, id: RuleId) -> Result<Vec<Form>> {
+    pub fn forms(&mut self, shape: &ValueShape, id: RuleId) -> Result<Vec<ValueForm>> {
         let scalar = match shape {
-            Shape::Constant(value) => {
+            ValueShape::Constant(value) => {
                 if value.as_number().and_then(|it| it.as_i128()).is_some_and(|it| it != it as f64 as i64 as i128) {
                     return Err(self.rules.refusal(id, format!("the constant {value} has too many digits")));
                 }
-                return Ok(vec![Form::Constant(value.clone())]);
+                return Ok(vec![ValueForm::Constant(value.clone())]);
             }
-            Shape::Number(number) => number_schema(number).ok_or("the bounds are too large to be enforced"),
-            Shape::Text(text) => self.text_schema(text).ok_or("the patterns are too complex to be enforced together"),
-            Shape::List(list) => return self.list_forms(list),
-            Shape::Object(object) => return Ok(self.object_forms(object, id)?.into_iter().map(Form::Object).collect()),
+            ValueShape::Number(number) => number_schema(number).ok_or("the bounds are too large to be enforced"),
+            ValueShape::Text(text) => {
+                self.text_schema(text).ok_or("the patterns are too complex to be enforced together")
+            }
+            ValueShape::List(list) => return self.list_forms(list),
+            ValueShape::Object(object) => {
+                return Ok(self.object_forms(object, id)?.into_iter().map(ValueForm::Object).collect());
+            }
         };
-        Ok(vec![Form::Scalar(scalar.map_err(|reason| self.rules.refusal(id, reason))?)])
+        Ok(vec![ValueForm::Scalar(scalar.map_err(|reason| self.rules.refusal(id, reason))?)])
     }
 
-    fn text_schema(&mut self, text: &Text) -> Option<Value> {
+    fn text_schema(&mut self, text: &TextShape) -> Option<Value> {
         let mut demands: Vec<_> = text.formats.iter().map(|format| ("format", json!(format))).collect();
         let mut languages: Vec<_> =
             text.patterns.iter().map(|&(id, side)| self.rules.patterns.side(id, side)).collect();
@@ -65,11 +69,14 @@ impl Solver {
         Some(schema)
     }
 
-    fn list_forms(&mut self, list: &List) -> Result<Vec<Form>> {
-        let Some(unique) = list.unique.filter(|_| list.size.max > 1) else { return Ok(vec![Form::List(list.clone())]) };
+    fn list_forms(&mut self, list: &ListShape) -> Result<Vec<ValueForm>> {
+        let Some(unique) = list.unique.filter(|_| list.size.max > 1) else {
+            return Ok(vec![ValueForm::List(list.clone())]);
+        };
         // A grammar has no memory, so the lists are written out.
         let items = self.expand(list.rest)?.filter(|_| list.first.is_empty()).and_then(|items| {
-            let constant = |shape: &Shape| if let Shape::Constant(value) = shape { Some(value.clone()) } else { None };
+            let constant =
+                |shape: &ValueShape| if let ValueShape::Constant(value) = shape { Some(value.clone()) } else { None };
             items.shapes.iter().map(constant).collect::<Option<Vec<_>>>()
         });
         let lists = items.and_then(|items| {
@@ -78,7 +85,11 @@ impl Solver {
         let reason = "`uniqueItems` can be enforced only for an `enum` of up to 9 items; use a list in place of a set";
         let lists = lists.ok_or_else(|| self.rules.refusal(unique, reason))?;
         self.spend(8 * lists.len(), unique)?;
-        Ok(lists.into_iter().filter(|it| list.size.contains(it.len())).map(|it| Form::Constant(it.into())).collect())
+        Ok(lists
+            .into_iter()
+            .filter(|it| list.size.contains(it.len()))
+            .map(|it| ValueForm::Constant(it.into()))
+            .collect())
     }
 }
 
@@ -97,7 +108,7 @@ fn distinct_lists(items: &[Value], most: usize, in_order: bool) -> Option<Vec<Ve
     Some(lists.iter().map(|list| list.iter().map(|&item| items[item].clone()).collect()).collect())
 }
 
-pub fn with_size(mut schema: Value, size: Size, of: &str) -> Value {
+pub fn with_size(mut schema: Value, size: SizeRange, of: &str) -> Value {
     if size.min > 0 {
         schema[format!("min{of}")] = size.min.into();
     }
@@ -122,7 +133,7 @@ fn demand_all(schema: &mut Value, demands: Vec<(&str, Value)>) {
     }
 }
 
-fn number_schema(number: &Number) -> Option<Value> {
+fn number_schema(number: &NumberShape) -> Option<Value> {
     let mut schema = json!({"type": if number.integer { "integer" } else { "number" }});
     let is_narrow = number.minimum.zip(number.maximum).is_some_and(|(low, high)| high.value - low.value < 1.0);
     let mut demands: Vec<_> = number.multiples.iter().map(|of| ("multipleOf", json!(of))).collect();

@@ -1,6 +1,6 @@
 //! The values of `format` that are enforced. The standard makes any other an annotation.
 
-pub enum Format {
+pub enum StringFormat {
     /// llguidance has a pattern for it.
     Known(&'static str),
     Pattern(String),
@@ -17,7 +17,7 @@ const TIME: &str =
 const OCTET: &str = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])";
 const HEX: &str = "[0-9a-fA-F]";
 
-pub fn find(name: &str) -> Option<Format> {
+pub fn find(name: &str) -> Option<StringFormat> {
     let uuid = |version: &str, variant: &str| {
         format!("{HEX}{{8}}-{HEX}{{4}}-{version}{HEX}{{3}}-{variant}{HEX}{{3}}-{HEX}{{12}}")
     };
@@ -33,8 +33,8 @@ pub fn find(name: &str) -> Option<Format> {
             return ["duration", "email", "hostname", "ipv6", "uri"]
                 .into_iter()
                 .find(|it| *it == name)
-                .map(Format::Known);
+                .map(StringFormat::Known);
         }
     };
-    Some(Format::Pattern(format!("^{pattern}$")))
+    Some(StringFormat::Pattern(format!("^{pattern}$")))
 }

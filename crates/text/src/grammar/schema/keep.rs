@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::rule::{ANYTHING, Members, NOTHING, Name, Rule, RuleId, Type};
-use super::shape::{List, Number, Object, Shape, Size, is_multiple};
+use super::rule::{ANYTHING, JsonType, Members, NOTHING, Name, Rule, RuleId};
+use super::shape::{ListShape, NumberShape, ObjectShape, SizeRange, ValueShape, is_multiple};
 use super::solver::Solver;
 use crate::Result;
 
@@ -17,7 +17,7 @@ pub fn is_same(first: &Value, second: &Value) -> bool {
 }
 
 impl Solver {
-    pub fn keep(&mut self, shape: Shape, id: RuleId) -> Result<Vec<Shape>> {
+    pub fn keep(&mut self, shape: ValueShape, id: RuleId) -> Result<Vec<ValueShape>> {
         let rule = self.rules.get(id);
         if rule.subject().is_some_and(|subject| subject != shape.json_type()) {
             return Ok(vec![shape]);
@@ -35,42 +35,46 @@ impl Solver {
             (Rule::Refused(_, reason), _) => return Err(self.rules.refusal(id, reason)),
             (Rule::Values(values), shape) => return self.among(shape, values, id),
             (Rule::Types(types), shape) if shape.is_among(types) => Some(shape),
-            (Rule::Types(types), Shape::Number(number)) if types.contains(&Type::Integer) => {
-                Number { integer: true, ..number }.unless_empty().map(Shape::Number)
+            (Rule::Types(types), ValueShape::Number(number)) if types.contains(&JsonType::Integer) => {
+                NumberShape { integer: true, ..number }.unless_empty().map(ValueShape::Number)
             }
             (Rule::Types(_), _) => None,
-            (rule, Shape::Constant(value)) => self.obeys(&value, rule).then_some(Shape::Constant(value)),
+            (rule, ValueShape::Constant(value)) => self.satisfies(&value, rule).then_some(ValueShape::Constant(value)),
             (&Rule::Size(_, size), shape) => self.sized(shape, size)?,
-            (&Rule::Minimum(bound), Shape::Number(number)) => number.above(bound).map(Shape::Number),
-            (&Rule::Maximum(bound), Shape::Number(number)) => number.below(bound).map(Shape::Number),
-            (&Rule::MultipleOf(of), Shape::Number(mut number)) => {
+            (&Rule::Minimum(bound), ValueShape::Number(number)) => number.above(bound).map(ValueShape::Number),
+            (&Rule::Maximum(bound), ValueShape::Number(number)) => number.below(bound).map(ValueShape::Number),
+            (&Rule::MultipleOf(of), ValueShape::Number(mut number)) => {
                 add(&mut number.multiples, of);
                 if !have_a_small_product(&number.multiples) {
                     return Err(self.rules.refusal(id, "its `multipleOf` values together have too many digits"));
                 }
-                Some(Shape::Number(number))
+                Some(ValueShape::Number(number))
             }
-            (&Rule::Pattern(pattern), Shape::Text(text)) => self.with_pattern(text, pattern, true).map(Shape::Text),
-            (&Rule::Format(format), Shape::Text(mut text)) => {
+            (&Rule::Pattern(pattern), ValueShape::Text(text)) => {
+                self.with_pattern(text, pattern, true).map(ValueShape::Text)
+            }
+            (&Rule::Format(format), ValueShape::Text(mut text)) => {
                 add(&mut text.formats, format);
-                Some(Shape::Text(text))
+                Some(ValueShape::Text(text))
             }
-            (&Rule::Item(index, item), Shape::List(mut list)) => {
+            (&Rule::Item(index, item), ValueShape::List(mut list)) => {
                 list.spell_out(index + 1);
                 list.first[index] = self.rules.both(list.first[index], item);
-                Some(Shape::List(list))
+                Some(ValueShape::List(list))
             }
-            (&Rule::ItemsFrom(start, item), Shape::List(mut list)) => {
+            (&Rule::ItemsFrom(start, item), ValueShape::List(mut list)) => {
                 list.spell_out(start);
                 for rule in list.first[start..].iter_mut().chain([&mut list.rest]) {
                     *rule = self.rules.both(*rule, item);
                 }
-                Some(Shape::List(list))
+                Some(ValueShape::List(list))
             }
-            (Rule::Unique, Shape::List(list)) => Some(Shape::List(List { unique: list.unique.or(Some(id)), ..list })),
-            (Rule::Members(members), Shape::Object(object)) => self.with_members(object, members, id)?,
-            (&Rule::Names(names), Shape::Object(object)) => self.with_names(object, names)?,
-            (Rule::Required(names), Shape::Object(mut object)) => {
+            (Rule::Unique, ValueShape::List(list)) => {
+                Some(ValueShape::List(ListShape { unique: list.unique.or(Some(id)), ..list }))
+            }
+            (Rule::Members(members), ValueShape::Object(object)) => self.with_members(object, members, id)?,
+            (&Rule::Names(names), ValueShape::Object(object)) => self.with_names(object, names)?,
+            (Rule::Required(names), ValueShape::Object(mut object)) => {
                 for name in names {
                     self.key(&mut object, name)?.required = true;
                 }
@@ -84,11 +88,11 @@ impl Solver {
     /// What is left of the shape under at least one of the options.
     pub fn union(
         &mut self,
-        shape: &Shape,
+        shape: &ValueShape,
         options: &[RuleId],
         id: RuleId,
-        apply: fn(&mut Self, Shape, RuleId) -> Result<Vec<Shape>>,
-    ) -> Result<Vec<Shape>> {
+        apply: fn(&mut Self, ValueShape, RuleId) -> Result<Vec<ValueShape>>,
+    ) -> Result<Vec<ValueShape>> {
         let mut all = Vec::new();
         for &option in options {
             let shapes = self.each([shape.clone()], option, apply)?;
@@ -100,7 +104,7 @@ impl Solver {
         self.distinct(all, id)
     }
 
-    fn exactly_one(&mut self, shape: &Shape, options: &[RuleId], id: RuleId) -> Result<Vec<Shape>> {
+    fn exactly_one(&mut self, shape: &ValueShape, options: &[RuleId], id: RuleId) -> Result<Vec<ValueShape>> {
         // A long list of titled constants is common, and comparing each with every other would take too long.
         if let Some(values) = self.distinct_strings(options) {
             return self.among(shape.clone(), &values, id);
@@ -129,7 +133,7 @@ impl Solver {
         for &option in options {
             let parts: Vec<_> = self.rules.parts(option).into_iter().map(|part| self.rules.get(part)).collect();
             let mut parts =
-                parts.iter().filter(|part| !matches!(&***part, Rule::Types(types) if *types == [Type::String]));
+                parts.iter().filter(|part| !matches!(&***part, Rule::Types(types) if *types == [JsonType::String]));
             let (Rule::Values(values), None) = (&**parts.next()?, parts.next()) else { return None };
             strings.extend(values.iter().cloned());
         }
@@ -137,27 +141,27 @@ impl Solver {
         (distinct.len() == strings.len()).then_some(strings)
     }
 
-    fn among(&mut self, shape: Shape, values: &[Value], id: RuleId) -> Result<Vec<Shape>> {
+    fn among(&mut self, shape: ValueShape, values: &[Value], id: RuleId) -> Result<Vec<ValueShape>> {
         self.spend(values.len(), id)?;
         let mut kept = Vec::new();
         for value in values {
             let fits = match (&shape, value) {
-                (Shape::Constant(constant), value) if is_same(constant, value) => return Ok(vec![shape]),
-                (Shape::Number(number), value) => value.as_f64().is_some_and(|value| number.contains(value)),
-                (Shape::Text(text), Value::String(value)) => {
+                (ValueShape::Constant(constant), value) if is_same(constant, value) => return Ok(vec![shape]),
+                (ValueShape::Number(number), value) => value.as_f64().is_some_and(|value| number.contains(value)),
+                (ValueShape::Text(text), Value::String(value)) => {
                     let mut patterns = text.patterns.iter();
                     text.size.contains(value.chars().count())
                         && patterns.all(|&(pattern, matching)| self.rules.patterns.matches(pattern, value) == matching)
                 }
                 _ => false,
             };
-            kept.extend(fits.then(|| Shape::Constant(value.clone())));
+            kept.extend(fits.then(|| ValueShape::Constant(value.clone())));
         }
         Ok(kept)
     }
 
     /// For the rules about numbers and strings. A listed value is taken to have its format.
-    pub fn obeys(&mut self, value: &Value, rule: &Rule) -> bool {
+    pub fn satisfies(&mut self, value: &Value, rule: &Rule) -> bool {
         let (number, text) = (value.as_f64().unwrap_or_default(), value.as_str().unwrap_or_default());
         match *rule {
             Rule::Minimum(bound) => bound.is_below(number),
@@ -169,26 +173,26 @@ impl Solver {
         }
     }
 
-    pub fn sized(&mut self, mut shape: Shape, size: Size) -> Result<Option<Shape>> {
+    pub fn sized(&mut self, mut shape: ValueShape, size: SizeRange) -> Result<Option<ValueShape>> {
         let own = match &mut shape {
-            Shape::Text(text) => &mut text.size,
-            Shape::List(list) => &mut list.size,
-            Shape::Object(object) => &mut object.size,
+            ValueShape::Text(text) => &mut text.size,
+            ValueShape::List(list) => &mut list.size,
+            ValueShape::Object(object) => &mut object.size,
             _ => return Ok(Some(shape)),
         };
         let Some(narrowed) = own.within(size) else { return Ok(None) };
         *own = narrowed;
         match shape {
-            Shape::Object(object) => self.unless_impossible(object),
-            Shape::Text(text) if !text.patterns.is_empty() => {
+            ValueShape::Object(object) => self.unless_impossible(object),
+            ValueShape::Text(text) if !text.patterns.is_empty() => {
                 let language = self.rules.patterns.of(&text);
-                Ok((!self.rules.patterns.is_empty(&language)).then_some(Shape::Text(text)))
+                Ok((!self.rules.patterns.is_empty(&language)).then_some(ValueShape::Text(text)))
             }
             shape => Ok(Some(shape)),
         }
     }
 
-    fn with_members(&mut self, mut object: Object, members: &Members, id: RuleId) -> Result<Option<Shape>> {
+    fn with_members(&mut self, mut object: ObjectShape, members: &Members, id: RuleId) -> Result<Option<ValueShape>> {
         for name in &members.order {
             self.place(&mut object, name)?;
         }
@@ -204,15 +208,15 @@ impl Solver {
         self.unless_impossible(object)
     }
 
-    fn with_names(&mut self, mut object: Object, names: RuleId) -> Result<Option<Shape>> {
+    fn with_names(&mut self, mut object: ObjectShape, names: RuleId) -> Result<Option<ValueShape>> {
         object.names = self.rules.both(object.names, names);
         for key in &mut object.keys {
             if !self.is_name(&key.name, names)? {
                 key.value = NOTHING;
             }
         }
-        for shape in self.each(Shape::all(), object.names, Self::keep)? {
-            if let Shape::Constant(Value::String(name)) = shape {
+        for shape in self.each(ValueShape::all(), object.names, Self::keep)? {
+            if let ValueShape::Constant(Value::String(name)) = shape {
                 self.place(&mut object, &name.into())?;
             }
         }
@@ -220,7 +224,7 @@ impl Solver {
     }
 
     /// Puts the key last, unless it has its place.
-    fn place(&mut self, object: &mut Object, name: &Name) -> Result<()> {
+    fn place(&mut self, object: &mut ObjectShape, name: &Name) -> Result<()> {
         if !std::mem::replace(&mut self.key(object, name)?.placed, true)
             && let Some(position) = object.position(name)
         {

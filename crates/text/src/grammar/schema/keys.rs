@@ -4,7 +4,7 @@ use llguidance::derivre::RegexAst;
 
 use super::form::ObjectForm;
 use super::rule::{ANYTHING, NOTHING, Rule, RuleId};
-use super::shape::{Object, Shape, Size, Text};
+use super::shape::{ObjectShape, SizeRange, TextShape, ValueShape};
 use super::solver::{MAX_SHAPES, Solver};
 use crate::Result;
 
@@ -19,14 +19,14 @@ const MAX_COUNTED_KEYS: usize = 5;
 
 /// Keys whose values all obey one rule.
 #[derive(Clone)]
-struct Region {
-    names: Text,
+struct KeyRegion {
+    names: TextShape,
     value: RuleId,
     /// It is made by one of the `patternProperties` of the `Members` being applied.
     matched: bool,
 }
 
-impl Region {
+impl KeyRegion {
     /// The schema says nothing of these keys.
     fn is_undeclared(&self) -> bool {
         self.value == ANYTHING && self.names.patterns.iter().all(|&(_, matching)| !matching)
@@ -34,10 +34,10 @@ impl Region {
 }
 
 impl Solver {
-    pub fn object_forms(&mut self, object: &Object, id: RuleId) -> Result<Vec<ObjectForm>> {
+    pub fn object_forms(&mut self, object: &ObjectShape, id: RuleId) -> Result<Vec<ObjectForm>> {
         let mut others: Vec<(String, RuleId)> = Vec::new();
         let mut regions = self.regions(object, id)?;
-        regions.sort_by_key(Region::is_undeclared);
+        regions.sort_by_key(KeyRegion::is_undeclared);
         for region in regions {
             let pattern = if self.is_empty(region.value)? { None } else { self.key_pattern(&region, object, id)? };
             let Some(pattern) = pattern else { continue };
@@ -52,10 +52,12 @@ impl Solver {
         self.counted(ObjectForm { size: object.size, keys: object.keys.clone(), others }, id)
     }
 
-    fn regions(&mut self, object: &Object, id: RuleId) -> Result<Vec<Region>> {
-        let texts = self.each([Shape::Text(Text::default())], object.names, Self::keep)?;
-        let mut texts = texts.into_iter().filter_map(|shape| if let Shape::Text(it) = shape { Some(it) } else { None });
-        let mut regions = Vec::from_iter(texts.next().map(|names| Region { names, value: ANYTHING, matched: false }));
+    fn regions(&mut self, object: &ObjectShape, id: RuleId) -> Result<Vec<KeyRegion>> {
+        let texts = self.each([ValueShape::Text(TextShape::default())], object.names, Self::keep)?;
+        let mut texts =
+            texts.into_iter().filter_map(|shape| if let ValueShape::Text(it) = shape { Some(it) } else { None });
+        let mut regions =
+            Vec::from_iter(texts.next().map(|names| KeyRegion { names, value: ANYTHING, matched: false }));
         if texts.next().is_some() || regions.iter().any(|region| !region.names.formats.is_empty()) {
             return Err(self.rules.refusal(object.names, "these alternatives or formats cannot be enforced for keys"));
         }
@@ -65,9 +67,9 @@ impl Solver {
                 for region in std::mem::take(&mut regions) {
                     let inside = self.with_pattern(region.names.clone(), pattern, true);
                     let value = self.rules.both(region.value, value);
-                    regions.extend(inside.map(|names| Region { names, value, matched: true }));
+                    regions.extend(inside.map(|names| KeyRegion { names, value, matched: true }));
                     let outside = self.with_pattern(region.names.clone(), pattern, false);
-                    regions.extend(outside.map(|names| Region { names, ..region }));
+                    regions.extend(outside.map(|names| KeyRegion { names, ..region }));
                     self.spend(1, id)?;
                 }
                 if regions.len() > MAX_REGIONS {
@@ -85,8 +87,8 @@ impl Solver {
     }
 
     /// `None` if the listed keys leave the region no other: a comma would then lead nowhere.
-    fn key_pattern(&mut self, region: &Region, object: &Object, id: RuleId) -> Result<Option<String>> {
-        let is_everything = region.names == Text::default();
+    fn key_pattern(&mut self, region: &KeyRegion, object: &ObjectShape, id: RuleId) -> Result<Option<String>> {
+        let is_everything = region.names == TextShape::default();
         if is_everything && (object.keys.is_empty() || region.value == ANYTHING) {
             return Ok(Some(ANY_KEY.into()));
         }
@@ -138,13 +140,13 @@ impl Solver {
                 form.others.clear();
             }
             let max = if all_fit && form.others.is_empty() { usize::MAX } else { form.size.max };
-            form.size = Size { min: if required < form.size.min { form.size.min } else { 0 }, max };
+            form.size = SizeRange { min: if required < form.size.min { form.size.min } else { 0 }, max };
             if required == form.size.max {
                 optional.iter().for_each(|&at| form.keys[at].value = NOTHING);
-                forms.push(ObjectForm { size: Size::default(), ..form });
+                forms.push(ObjectForm { size: SizeRange::default(), ..form });
             } else if form.others.is_empty() && required + optional.len() < form.size.min {
                 continue;
-            } else if let Some(&first) = optional.first().filter(|_| form.size != Size::default()) {
+            } else if let Some(&first) = optional.first().filter(|_| form.size != SizeRange::default()) {
                 let mut absent = form.clone();
                 (absent.keys[first].value, form.keys[first].required) = (NOTHING, true);
                 pending.extend([absent, form]);

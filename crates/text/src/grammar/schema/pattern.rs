@@ -7,7 +7,7 @@ use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use llguidance::regex_to_lark;
 
 use super::automaton;
-use super::shape::{Size, Text};
+use super::shape::{SizeRange, TextShape};
 
 /// In units of one easy test for emptiness.
 pub const MAX_WORK: usize = 10_000;
@@ -101,10 +101,10 @@ impl Patterns {
     }
 
     /// All but its formats.
-    pub fn of(&self, text: &Text) -> RegexAst {
-        let Size { min, max } = text.size;
+    pub fn of(&self, text: &TextShape) -> RegexAst {
+        let SizeRange { min, max } = text.size;
         let max = u32::try_from(max).map(|max| max.to_string()).unwrap_or_default();
-        let sized = (text.size != Size::default()).then(|| RegexAst::Regex(format!("(?s:.{{{min},{max}}})")));
+        let sized = (text.size != SizeRange::default()).then(|| RegexAst::Regex(format!("(?s:.{{{min},{max}}})")));
         let sides = text.patterns.iter().map(|&(id, matching)| self.side(id, matching));
         let mut parts: Vec<_> = sides.chain(sized).collect();
         if parts.len() > 1 { RegexAst::And(parts) } else { parts.pop().unwrap_or_else(any_text) }

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value};
 
-use super::formats::{self, Format};
-use super::rule::{ANYTHING, Members, NOTHING, Name, Rule, RuleId, Rules, Type};
-use super::shape::{Bound, Size};
+use super::formats::{self, StringFormat};
+use super::rule::{ANYTHING, JsonType, Members, NOTHING, Name, Rule, RuleId, Rules};
+use super::shape::{Bound, SizeRange};
 use crate::Result;
 use crate::grammar::invalid;
 
@@ -16,7 +16,7 @@ const MAX_PATH_BYTES: usize = 200;
 const MAX_CONTAINED: usize = 64;
 
 /// A keyword's rule, or what is wrong with it.
-type Reading = std::result::Result<Rule, String>;
+type RuleOrReason = std::result::Result<Rule, String>;
 
 pub fn read(schema: &Value) -> Result<(Rules, RuleId)> {
     let draft = Draft::default().detect(schema).unwrap_or_default();
@@ -27,24 +27,24 @@ pub fn read(schema: &Value) -> Result<(Rules, RuleId)> {
     let uri = resource.id().filter(|id| !id.is_empty()).unwrap_or(DEFAULT_URI).to_owned();
     let registry = Registry::options().draft(draft).build([(&uri, resource)]).map_err(invalid)?;
     let root = registry.try_resolver(&uri).and_then(|resolver| resolver.lookup("#")).map_err(invalid)?;
-    let mut reader = Reader { rules: Rules::new(), draft, read: HashMap::new() };
-    let root = reader.target(root.contents(), &Place { resolver: root.resolver().clone(), path: "#".into() });
+    let mut reader = SchemaReader { rules: Rules::new(), draft, read: HashMap::new() };
+    let root = reader.target(root.contents(), &SchemaPlace { resolver: root.resolver().clone(), path: "#".into() });
     Ok((reader.rules, root))
 }
 
-struct Reader {
+struct SchemaReader {
     rules: Rules,
     draft: Draft,
     /// By address, since many references may lead to one schema.
     read: HashMap<*const Value, RuleId>,
 }
 
-struct Place<'a> {
+struct SchemaPlace<'a> {
     resolver: Resolver<'a>,
     path: Name,
 }
 
-impl Place<'_> {
+impl SchemaPlace<'_> {
     fn child(&self, step: impl std::fmt::Display) -> Self {
         Self { resolver: self.resolver.clone(), path: shortened(&format!("{}/{step}", self.path)) }
     }
@@ -57,18 +57,18 @@ fn shortened(path: &str) -> Name {
     }
 }
 
-fn subject(keyword: &str) -> Option<Type> {
+fn subject(keyword: &str) -> Option<JsonType> {
     Some(match keyword {
-        "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" => Type::Number,
-        "minLength" | "maxLength" | "pattern" | "format" => Type::String,
+        "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" => JsonType::Number,
+        "minLength" | "maxLength" | "pattern" | "format" => JsonType::String,
         "items" | "prefixItems" | "minItems" | "maxItems" | "uniqueItems" | "contains" | "unevaluatedItems" => {
-            Type::Array
+            JsonType::Array
         }
         "properties" | "patternProperties" | "additionalProperties" | "unevaluatedProperties" | "propertyNames" => {
-            Type::Object
+            JsonType::Object
         }
         "required" | "minProperties" | "maxProperties" | "dependencies" | "dependentRequired" | "dependentSchemas" => {
-            Type::Object
+            JsonType::Object
         }
         _ => return None,
     })
@@ -84,32 +84,32 @@ fn names(value: &Value) -> std::result::Result<Vec<Name>, String> {
     names.ok_or_else(|| "must be a list of strings".into())
 }
 
-fn types(value: &Value) -> Reading {
+fn types(value: &Value) -> RuleOrReason {
     let named = |name: &Value| match name.as_str() {
-        Some("null") => Ok(Type::Null),
-        Some("boolean") => Ok(Type::Boolean),
-        Some("integer") => Ok(Type::Integer),
-        Some("number") => Ok(Type::Number),
-        Some("string") => Ok(Type::String),
-        Some("array") => Ok(Type::Array),
-        Some("object") => Ok(Type::Object),
+        Some("null") => Ok(JsonType::Null),
+        Some("boolean") => Ok(JsonType::Boolean),
+        Some("integer") => Ok(JsonType::Integer),
+        Some("number") => Ok(JsonType::Number),
+        Some("string") => Ok(JsonType::String),
+        Some("array") => Ok(JsonType::Array),
+        Some("object") => Ok(JsonType::Object),
         _ => Err(format!("cannot be {name}")),
     };
     let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     names.iter().map(named).collect::<std::result::Result<_, _>>().map(Rule::Types)
 }
 
-impl Reader {
-    fn schema(&mut self, schema: &Value, place: &Place) -> RuleId {
+impl SchemaReader {
+    fn schema(&mut self, schema: &Value, place: &SchemaPlace) -> RuleId {
         match place.resolver.in_subresource(self.draft.create_resource_ref(schema)) {
-            Ok(resolver) => self.target(schema, &Place { resolver, path: place.path.clone() }),
+            Ok(resolver) => self.target(schema, &SchemaPlace { resolver, path: place.path.clone() }),
             // An id that is no URI matters only to references, which then fail by themselves.
             Err(_) => self.target(schema, place),
         }
     }
 
     /// A schema whose own id `place` has taken into account.
-    fn target(&mut self, schema: &Value, place: &Place) -> RuleId {
+    fn target(&mut self, schema: &Value, place: &SchemaPlace) -> RuleId {
         let fields = match schema {
             _ if let Some(&id) = self.read.get(&std::ptr::from_ref(schema)) => return id,
             Value::Bool(true) => return ANYTHING,
@@ -122,9 +122,8 @@ impl Reader {
         let reference_only = self.draft <= Draft::Draft7 && fields.contains_key("$ref");
         let mut parts = Vec::new();
         for (keyword, value) in fields {
-            let Some(reading) = self.keyword(keyword, value, fields, place).transpose() else { continue };
-            let rule =
-                reading.unwrap_or_else(|reason| Rule::Refused(subject(keyword), format!("`{keyword}` {reason}")));
+            let Some(rule) = self.keyword(keyword, value, fields, place).transpose() else { continue };
+            let rule = rule.unwrap_or_else(|reason| Rule::Refused(subject(keyword), format!("`{keyword}` {reason}")));
             let part = self.rules.add(rule, &place.path);
             let doubtful = match keyword.as_str() {
                 "$ref" => false,
@@ -155,18 +154,18 @@ impl Reader {
         keyword: &str,
         value: &Value,
         fields: &Map<String, Value>,
-        place: &Place,
+        place: &SchemaPlace,
     ) -> std::result::Result<Option<Rule>, String> {
         let has = |keyword: &str| fields.contains_key(keyword);
         let bound = |exclusive| value.as_f64().map(|value| Bound { value, exclusive }).ok_or("must be a number");
         let is_set = |keyword: &str| fields.get(keyword).is_some_and(|value| *value == true);
-        let sized = subject(keyword).unwrap_or(Type::Null);
+        let sized = subject(keyword).unwrap_or(JsonType::Null);
         let at = || place.child(keyword);
         Ok(Some(match keyword {
             "$ref" => {
                 let reference = value.as_str().ok_or("must be a string")?;
                 let target = place.resolver.lookup(reference).map_err(|error| format!("leads nowhere: {error}"))?;
-                let place = Place { resolver: target.resolver().clone(), path: shortened(reference) };
+                let place = SchemaPlace { resolver: target.resolver().clone(), path: shortened(reference) };
                 Rule::All(vec![self.target(target.contents(), &place)])
             }
             "allOf" => Rule::All(self.schemas(value, &at())?),
@@ -187,12 +186,12 @@ impl Reader {
             "exclusiveMinimum" if !value.is_boolean() => Rule::Minimum(bound(true)?),
             "exclusiveMaximum" if !value.is_boolean() => Rule::Maximum(bound(true)?),
             "multipleOf" => Rule::MultipleOf(value.as_f64().filter(|of| *of > 0.0).ok_or("must be above 0")?),
-            "minLength" | "minItems" | "minProperties" => Rule::Size(sized, Size::at_least(count(value)?)),
-            "maxLength" | "maxItems" | "maxProperties" => Rule::Size(sized, Size::at_most(count(value)?)),
+            "minLength" | "minItems" | "minProperties" => Rule::Size(sized, SizeRange::at_least(count(value)?)),
+            "maxLength" | "maxItems" | "maxProperties" => Rule::Size(sized, SizeRange::at_most(count(value)?)),
             "pattern" => Rule::Pattern(self.rules.patterns.search(value.as_str().ok_or("must be a string")?)?),
             "format" => match value.as_str().and_then(formats::find) {
-                Some(Format::Known(name)) => Rule::Format(name),
-                Some(Format::Pattern(pattern)) => Rule::Pattern(self.rules.patterns.search(&pattern)?),
+                Some(StringFormat::Known(name)) => Rule::Format(name),
+                Some(StringFormat::Pattern(pattern)) => Rule::Pattern(self.rules.patterns.search(&pattern)?),
                 None => return Ok(None),
             },
             "items" if value.is_array() => self.tuple(value, fields.get("additionalItems"), &at())?,
@@ -219,7 +218,7 @@ impl Reader {
         }))
     }
 
-    fn schemas(&mut self, list: &Value, place: &Place) -> std::result::Result<Vec<RuleId>, String> {
+    fn schemas(&mut self, list: &Value, place: &SchemaPlace) -> std::result::Result<Vec<RuleId>, String> {
         let list = list.as_array().ok_or("must be a list")?;
         Ok(list.iter().enumerate().map(|(index, schema)| self.schema(schema, &place.child(index))).collect())
     }
@@ -228,11 +227,11 @@ impl Reader {
         Rule::All(rules.into_iter().map(|rule| self.rules.add(rule, path)).collect())
     }
 
-    fn field(&mut self, fields: &Map<String, Value>, keyword: &str, place: &Place) -> RuleId {
+    fn field(&mut self, fields: &Map<String, Value>, keyword: &str, place: &SchemaPlace) -> RuleId {
         fields.get(keyword).map_or(ANYTHING, |schema| self.schema(schema, &place.child(keyword)))
     }
 
-    fn condition(&mut self, test: &Value, fields: &Map<String, Value>, place: &Place) -> Rule {
+    fn condition(&mut self, test: &Value, fields: &Map<String, Value>, place: &SchemaPlace) -> Rule {
         let test = self.schema(test, &place.child("if"));
         let cases = [(test, "then"), (self.rules.not(test), "else")].map(|(case, keyword)| {
             let outcome = self.field(fields, keyword, place);
@@ -256,13 +255,13 @@ impl Reader {
             };
             let mut parts = Vec::new();
             if let Value::Array(items) = value {
-                parts.push(Rule::Types(vec![Type::Array]));
-                parts.push(Rule::Size(Type::Array, Size { min: items.len(), max: items.len() }));
+                parts.push(Rule::Types(vec![JsonType::Array]));
+                parts.push(Rule::Size(JsonType::Array, SizeRange { min: items.len(), max: items.len() }));
                 parts.extend(items.iter().enumerate().map(|(index, item)| Rule::Item(index, exactly(item))));
             } else if let Value::Object(fields) = value {
                 let order: Vec<Name> = fields.keys().map(|name| name.as_str().into()).collect();
                 let named = order.iter().cloned().zip(fields.values().map(exactly)).collect();
-                parts.extend([Rule::Types(vec![Type::Object]), Rule::Required(order.clone())]);
+                parts.extend([Rule::Types(vec![JsonType::Object]), Rule::Required(order.clone())]);
                 parts.push(Rule::Members(Members { order, named, patterns: Vec::new(), others: NOTHING }));
             }
             let rule = self.all(parts, path);
@@ -271,14 +270,14 @@ impl Reader {
         Rule::Any(options)
     }
 
-    fn tuple(&mut self, first: &Value, rest: Option<&Value>, place: &Place) -> Reading {
+    fn tuple(&mut self, first: &Value, rest: Option<&Value>, place: &SchemaPlace) -> RuleOrReason {
         let first = self.schemas(first, place)?;
         let rest = rest.map(|rest| Rule::ItemsFrom(first.len(), self.schema(rest, place)));
         let items = first.into_iter().enumerate().map(|(index, item)| Rule::Item(index, item));
         Ok(self.all(items.chain(rest), &place.path))
     }
 
-    fn contains(&mut self, item: &Value, fields: &Map<String, Value>, place: &Place) -> Reading {
+    fn contains(&mut self, item: &Value, fields: &Map<String, Value>, place: &SchemaPlace) -> RuleOrReason {
         let (item, least) = (self.schema(item, place), fields.get("minContains").map_or(Ok(1), count)?);
         if fields.contains_key("maxContains") || least > MAX_CONTAINED {
             return Err(format!(
@@ -288,15 +287,15 @@ impl Reader {
         if least != 1 {
             // Having them first is only one way to contain them, so an array that does not may still be valid.
             let first = (0..least).map(|index| Rule::Item(index, item));
-            let rule = self.all(first.chain([Rule::Size(Type::Array, Size::at_least(least))]), &place.path);
+            let rule = self.all(first.chain([Rule::Size(JsonType::Array, SizeRange::at_least(least))]), &place.path);
             return Ok(Rule::Doubtful(self.rules.add(rule, &place.path)));
         }
         let none = Rule::ItemsFrom(0, self.rules.not(item));
-        let lacking = self.all([Rule::Types(vec![Type::Array]), none], &place.path);
+        let lacking = self.all([Rule::Types(vec![JsonType::Array]), none], &place.path);
         Ok(Rule::Not(self.rules.add(lacking, &place.path)))
     }
 
-    fn members(&mut self, fields: &Map<String, Value>, place: &Place) -> Reading {
+    fn members(&mut self, fields: &Map<String, Value>, place: &SchemaPlace) -> RuleOrReason {
         let entries = |keyword| match fields.get(keyword).map(Value::as_object) {
             Some(None) => Err(format!("cannot be read, as `{keyword}` is not an object")),
             entries => Ok(entries.flatten().into_iter().flatten()),
@@ -317,14 +316,14 @@ impl Reader {
         Ok(Rule::Members(members))
     }
 
-    fn dependencies(&mut self, dependencies: &Value, place: &Place) -> Reading {
+    fn dependencies(&mut self, dependencies: &Value, place: &SchemaPlace) -> RuleOrReason {
         let mut all = Vec::new();
         for (name, demand) in dependencies.as_object().ok_or("must be an object")? {
             let demand = match demand {
                 Value::Array(_) => self.rules.add(Rule::Required(names(demand)?), &place.path),
                 schema => self.schema(schema, &place.child(name)),
             };
-            let present = [Rule::Types(vec![Type::Object]), Rule::Required(vec![name.as_str().into()])];
+            let present = [Rule::Types(vec![JsonType::Object]), Rule::Required(vec![name.as_str().into()])];
             let present = self.all(present, &place.path);
             let present = self.rules.add(present, &place.path);
             all.push(Rule::Any(vec![self.rules.not(present), demand]));
@@ -333,7 +332,7 @@ impl Reader {
     }
 
     /// Which keys count as evaluated is known in advance only if no alternative declares any.
-    fn unevaluated(&mut self, others: &Value, fields: &Map<String, Value>, place: &Place) -> Reading {
+    fn unevaluated(&mut self, others: &Value, fields: &Map<String, Value>, place: &SchemaPlace) -> RuleOrReason {
         if ["anyOf", "oneOf", "if", "dependentSchemas"].iter().any(|keyword| fields.contains_key(*keyword)) {
             return Err("cannot be enforced beside alternatives".into());
         }

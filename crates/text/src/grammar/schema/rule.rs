@@ -7,7 +7,7 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::pattern::{PatternId, Patterns};
-use super::shape::{Bound, Size};
+use super::shape::{Bound, SizeRange};
 use crate::Error;
 use crate::grammar::invalid;
 
@@ -18,7 +18,7 @@ pub const ANYTHING: RuleId = 0;
 pub const NOTHING: RuleId = 1;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Type {
+pub enum JsonType {
     Null,
     Boolean,
     Integer,
@@ -35,14 +35,14 @@ pub enum Rule {
     Not(RuleId),
     /// Some validators check it and some do not. So an answer must obey it, and cannot count on breaking it.
     Doubtful(RuleId),
-    Types(Vec<Type>),
+    Types(Vec<JsonType>),
     /// None is an array or an object.
     Values(Vec<Value>),
     Minimum(Bound),
     Maximum(Bound),
     MultipleOf(f64),
     /// The number of characters, items or keys.
-    Size(Type, Size),
+    Size(JsonType, SizeRange),
     Pattern(PatternId),
     /// One that llguidance knows.
     Format(&'static str),
@@ -53,7 +53,7 @@ pub enum Rule {
     Required(Vec<Name>),
     Names(RuleId),
     /// The schema is refused, for this reason, if a value of the type can occur here.
-    Refused(Option<Type>, String),
+    Refused(Option<JsonType>, String),
 }
 
 pub struct Members {
@@ -65,12 +65,12 @@ pub struct Members {
 
 impl Rule {
     /// Values of any other type obey it.
-    pub fn subject(&self) -> Option<Type> {
+    pub fn subject(&self) -> Option<JsonType> {
         match self {
-            Self::Minimum(_) | Self::Maximum(_) | Self::MultipleOf(_) => Some(Type::Number),
-            Self::Pattern(_) | Self::Format(_) => Some(Type::String),
-            Self::Item(..) | Self::ItemsFrom(..) | Self::Unique => Some(Type::Array),
-            Self::Members(_) | Self::Required(_) | Self::Names(_) => Some(Type::Object),
+            Self::Minimum(_) | Self::Maximum(_) | Self::MultipleOf(_) => Some(JsonType::Number),
+            Self::Pattern(_) | Self::Format(_) => Some(JsonType::String),
+            Self::Item(..) | Self::ItemsFrom(..) | Self::Unique => Some(JsonType::Array),
+            Self::Members(_) | Self::Required(_) | Self::Names(_) => Some(JsonType::Object),
             Self::Size(subject, _) => Some(*subject),
             Self::Refused(subject, _) => *subject,
             _ => None,
@@ -168,15 +168,15 @@ impl Rules {
                 _ => parts.push(id),
             }
         }
-        parts.sort_by_key(|&id| self.rank(id));
+        parts.sort_by_key(|&id| self.order(id));
         parts
     }
 
-    fn rank(&self, id: RuleId) -> u8 {
+    fn order(&self, id: RuleId) -> u8 {
         match *self.rules[id].0 {
             Rule::Types(_) | Rule::Values(_) => 0,
             Rule::Members(_) => 1,
-            Rule::Doubtful(inner) => self.rank(inner),
+            Rule::Doubtful(inner) => self.order(inner),
             Rule::Any(_) | Rule::One(_) => 3,
             Rule::Not(_) => 4,
             Rule::Refused(..) => 5,

@@ -3,16 +3,16 @@
 use serde_json::Value;
 
 use super::pattern::PatternId;
-use super::rule::{ANYTHING, Name, RuleId, Type};
+use super::rule::{ANYTHING, JsonType, Name, RuleId};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Shape {
+pub enum ValueShape {
     /// Not an array or an object.
     Constant(Value),
-    Number(Number),
-    Text(Text),
-    List(List),
-    Object(Object),
+    Number(NumberShape),
+    Text(TextShape),
+    List(ListShape),
+    Object(ObjectShape),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +22,7 @@ pub struct Bound {
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Number {
+pub struct NumberShape {
     pub integer: bool,
     pub minimum: Option<Bound>,
     pub maximum: Option<Bound>,
@@ -30,9 +30,9 @@ pub struct Number {
 }
 
 /// JSON has no NaN.
-impl Eq for Number {}
+impl Eq for NumberShape {}
 
-impl std::hash::Hash for Number {
+impl std::hash::Hash for NumberShape {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         [self.minimum, self.maximum].map(|bound| bound.map(|bound| bound.value as i64)).hash(state);
     }
@@ -40,22 +40,22 @@ impl std::hash::Hash for Number {
 
 /// Both ends are included.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Size {
+pub struct SizeRange {
     pub min: usize,
     pub max: usize,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Text {
-    pub size: Size,
+pub struct TextShape {
+    pub size: SizeRange,
     /// Each pattern, and whether it must match or must not.
     pub patterns: Vec<(PatternId, bool)>,
     pub formats: Vec<&'static str>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct List {
-    pub size: Size,
+pub struct ListShape {
+    pub size: SizeRange,
     pub first: Vec<RuleId>,
     pub rest: RuleId,
     /// The rule that forbids equal items.
@@ -63,16 +63,16 @@ pub struct List {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Object {
-    pub size: Size,
-    pub keys: Vec<Key>,
+pub struct ObjectShape {
+    pub size: SizeRange,
+    pub keys: Vec<ObjectKey>,
     /// The `Members` rules, which decide about any other key.
     pub members: Vec<RuleId>,
     pub names: RuleId,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct ObjectKey {
     pub name: Name,
     pub value: RuleId,
     pub required: bool,
@@ -80,39 +80,44 @@ pub struct Key {
     pub placed: bool,
 }
 
-impl Shape {
+impl ValueShape {
     pub fn all() -> Vec<Self> {
         vec![
             Self::Constant(Value::Null),
             Self::Constant(true.into()),
             Self::Constant(false.into()),
-            Self::Number(Number::default()),
-            Self::Text(Text::default()),
-            Self::List(List { size: Size::default(), first: Vec::new(), rest: ANYTHING, unique: None }),
-            Self::Object(Object { size: Size::default(), keys: Vec::new(), members: Vec::new(), names: ANYTHING }),
+            Self::Number(NumberShape::default()),
+            Self::Text(TextShape::default()),
+            Self::List(ListShape { size: SizeRange::default(), first: Vec::new(), rest: ANYTHING, unique: None }),
+            Self::Object(ObjectShape {
+                size: SizeRange::default(),
+                keys: Vec::new(),
+                members: Vec::new(),
+                names: ANYTHING,
+            }),
         ]
     }
 
     /// Integers count as numbers.
-    pub fn json_type(&self) -> Type {
+    pub fn json_type(&self) -> JsonType {
         match self {
-            Self::Constant(Value::Null) => Type::Null,
-            Self::Constant(Value::Bool(_)) => Type::Boolean,
-            Self::Constant(Value::Number(_)) | Self::Number(_) => Type::Number,
-            Self::Constant(_) | Self::Text(_) => Type::String,
-            Self::List(_) => Type::Array,
-            Self::Object(_) => Type::Object,
+            Self::Constant(Value::Null) => JsonType::Null,
+            Self::Constant(Value::Bool(_)) => JsonType::Boolean,
+            Self::Constant(Value::Number(_)) | Self::Number(_) => JsonType::Number,
+            Self::Constant(_) | Self::Text(_) => JsonType::String,
+            Self::List(_) => JsonType::Array,
+            Self::Object(_) => JsonType::Object,
         }
     }
 
     /// Whether all of its values have one of the types.
-    pub fn is_among(&self, types: &[Type]) -> bool {
+    pub fn is_among(&self, types: &[JsonType]) -> bool {
         let integer = match self {
             Self::Constant(value) => value.as_f64().is_some_and(|number| number.fract() == 0.0),
             Self::Number(number) => number.integer,
             _ => false,
         };
-        types.contains(&self.json_type()) || integer && types.contains(&Type::Integer)
+        types.contains(&self.json_type()) || integer && types.contains(&JsonType::Integer)
     }
 
     /// What copying or comparing it costs.
@@ -147,7 +152,7 @@ pub fn is_multiple(number: f64, of: f64) -> bool {
     (times - times.round()).abs() <= times.abs() * 4.0 * f64::EPSILON
 }
 
-impl Number {
+impl NumberShape {
     pub fn above(mut self, bound: Bound) -> Option<Self> {
         if self.minimum.is_none_or(|old| old.is_below(bound.value)) {
             self.minimum = Some(bound);
@@ -180,13 +185,13 @@ impl Number {
     }
 }
 
-impl Default for Size {
+impl Default for SizeRange {
     fn default() -> Self {
         Self::at_least(0)
     }
 }
 
-impl Size {
+impl SizeRange {
     pub fn at_least(min: usize) -> Self {
         Self { min, max: usize::MAX }
     }
@@ -213,7 +218,7 @@ impl Size {
     }
 }
 
-impl List {
+impl ListShape {
     pub fn item(&self, index: usize) -> RuleId {
         self.first.get(index).copied().unwrap_or(self.rest)
     }
@@ -224,7 +229,7 @@ impl List {
     }
 }
 
-impl Object {
+impl ObjectShape {
     pub fn position(&self, name: &str) -> Option<usize> {
         self.keys.iter().position(|key| *key.name == *name)
     }

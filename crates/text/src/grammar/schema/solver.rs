@@ -7,7 +7,7 @@ use llguidance::derivre::RegexAst;
 
 use super::pattern::{MAX_WORK, PatternId};
 use super::rule::{ANYTHING, NOTHING, Name, Rule, RuleId, Rules};
-use super::shape::{Key, Object, Shape, Text};
+use super::shape::{ObjectKey, ObjectShape, TextShape, ValueShape};
 use crate::Result;
 
 /// About a second. A step is the copying of one key.
@@ -22,7 +22,7 @@ const MAX_LOOK_DEPTH: usize = 400;
 pub const MAX_SHAPES: usize = 512;
 
 pub struct Expansion {
-    pub shapes: Vec<Shape>,
+    pub shapes: Vec<ValueShape>,
     /// A rule under which valid values were left out.
     pub gap: Option<RuleId>,
 }
@@ -50,7 +50,7 @@ impl Solver {
             None => self.expansions.insert(id, None),
         };
         let outer_gap = self.gap.take();
-        let shapes = self.each(Shape::all(), id, Self::keep)?;
+        let shapes = self.each(ValueShape::all(), id, Self::keep)?;
         let expansion = Some(Rc::new(Expansion { shapes, gap: std::mem::replace(&mut self.gap, outer_gap) }));
         self.expansions.insert(id, expansion.clone());
         Ok(expansion)
@@ -78,10 +78,10 @@ impl Solver {
     /// Applies a rule to each of the shapes. Every recursion passes through here.
     pub fn each(
         &mut self,
-        shapes: impl IntoIterator<Item = Shape>,
+        shapes: impl IntoIterator<Item = ValueShape>,
         id: RuleId,
-        apply: fn(&mut Self, Shape, RuleId) -> Result<Vec<Shape>>,
-    ) -> Result<Vec<Shape>> {
+        apply: fn(&mut Self, ValueShape, RuleId) -> Result<Vec<ValueShape>>,
+    ) -> Result<Vec<ValueShape>> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             return Err(self.rules.refusal(id, "references lead in a circle, or nest too deeply"));
@@ -96,24 +96,24 @@ impl Solver {
         if sources > 1 { self.distinct(all, id) } else { Ok(all) }
     }
 
-    pub fn distinct(&mut self, mut shapes: Vec<Shape>, id: RuleId) -> Result<Vec<Shape>> {
-        self.spend(shapes.iter().map(Shape::weight).sum(), id)?;
+    pub fn distinct(&mut self, mut shapes: Vec<ValueShape>, id: RuleId) -> Result<Vec<ValueShape>> {
+        self.spend(shapes.iter().map(ValueShape::weight).sum(), id)?;
         let mut seen = HashSet::new();
         let is_new: Vec<bool> = shapes.iter().map(|shape| seen.insert(shape)).collect();
         let mut is_new = is_new.into_iter();
         shapes.retain(|_| is_new.next() == Some(true));
-        if shapes.iter().filter(|shape| !matches!(shape, Shape::Constant(_))).count() > MAX_SHAPES {
+        if shapes.iter().filter(|shape| !matches!(shape, ValueShape::Constant(_))).count() > MAX_SHAPES {
             return Err(self.rules.refusal(id, format!("the value has more than {MAX_SHAPES} alternatives")));
         }
         Ok(shapes)
     }
 
     /// The text, if any is left, with one more pattern that it must match or must not.
-    pub fn with_pattern(&mut self, mut text: Text, pattern: PatternId, matching: bool) -> Option<Text> {
+    pub fn with_pattern(&mut self, mut text: TextShape, pattern: PatternId, matching: bool) -> Option<TextShape> {
         if text.patterns.contains(&(pattern, matching)) {
             return Some(text);
         }
-        let is_first = text == Text::default();
+        let is_first = text == TextShape::default();
         let mut is_empty_with = |matching| {
             let language =
                 RegexAst::And(vec![self.rules.patterns.of(&text), self.rules.patterns.side(pattern, matching)]);
@@ -131,7 +131,7 @@ impl Solver {
     }
 
     /// What the object demands of a key that it does not list.
-    pub fn unlisted(&mut self, object: &Object, name: &str) -> Result<RuleId> {
+    pub fn unlisted(&mut self, object: &ObjectShape, name: &str) -> Result<RuleId> {
         let mut value = if self.is_name(name, object.names)? { ANYTHING } else { NOTHING };
         for &id in &object.members {
             if let Rule::Members(members) = &*self.rules.get(id) {
@@ -144,26 +144,26 @@ impl Solver {
     }
 
     pub fn is_name(&mut self, name: &str, names: RuleId) -> Result<bool> {
-        Ok(names == ANYTHING || !self.each([Shape::Constant(name.into())], names, Self::keep)?.is_empty())
+        Ok(names == ANYTHING || !self.each([ValueShape::Constant(name.into())], names, Self::keep)?.is_empty())
     }
 
     /// Lists the key if need be.
-    pub fn key<'a>(&mut self, object: &'a mut Object, name: &Name) -> Result<&'a mut Key> {
+    pub fn key<'a>(&mut self, object: &'a mut ObjectShape, name: &Name) -> Result<&'a mut ObjectKey> {
         self.spend(object.keys.len() / 4, ANYTHING)?;
         let position = object.position(name).unwrap_or(object.keys.len());
         if position == object.keys.len() {
             let value = self.unlisted(object, name)?;
-            object.keys.push(Key { name: name.clone(), value, required: false, placed: false });
+            object.keys.push(ObjectKey { name: name.clone(), value, required: false, placed: false });
         }
         Ok(&mut object.keys[position])
     }
 
-    pub fn unless_impossible(&mut self, object: Object) -> Result<Option<Shape>> {
+    pub fn unless_impossible(&mut self, object: ObjectShape) -> Result<Option<ValueShape>> {
         for key in object.keys.iter().filter(|key| key.required) {
             if self.is_empty(key.value)? {
                 return Ok(None);
             }
         }
-        Ok((object.required() <= object.size.max).then_some(Shape::Object(object)))
+        Ok((object.required() <= object.size.max).then_some(ValueShape::Object(object)))
     }
 }

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
-use super::form::{Form, ObjectForm, with_size};
+use super::form::{ObjectForm, ValueForm, with_size};
 use super::keys::ANY_KEY;
 use super::rule::{ANYTHING, NOTHING, RuleId};
-use super::shape::{List, Shape};
+use super::shape::{ListShape, ValueShape};
 use super::solver::Solver;
 use crate::Result;
 
@@ -37,7 +37,7 @@ pub fn write(solver: &mut Solver, root: RuleId) -> Result<Value> {
         }
     }
 
-    let mut writer = Writer {
+    let mut writer = SchemaWriter {
         finite: free.clone(),
         free,
         forms: &forms,
@@ -67,9 +67,9 @@ pub fn write(solver: &mut Solver, root: RuleId) -> Result<Value> {
 }
 
 /// `None` if any value will do.
-fn forms_of(solver: &mut Solver, id: RuleId) -> Result<Option<Vec<Form>>> {
+fn forms_of(solver: &mut Solver, id: RuleId) -> Result<Option<Vec<ValueForm>>> {
     let expansion = solver.expand(id)?.ok_or_else(|| solver.rules.refusal(id, "the schema is too complex"))?;
-    if id == ANYTHING || expansion.shapes == Shape::all() {
+    if id == ANYTHING || expansion.shapes == ValueShape::all() {
         return Ok(None);
     }
     if let Some(gap) = expansion.gap.filter(|_| expansion.shapes.is_empty()) {
@@ -82,8 +82,8 @@ fn forms_of(solver: &mut Solver, id: RuleId) -> Result<Option<Vec<Form>>> {
         forms.extend(solver.forms(shape, id)?);
         solver.spend(shape.weight(), id)?;
     }
-    let optional = |form: &Form| match form {
-        Form::Object(object) => object.keys.iter().filter(|key| !key.required && key.value != NOTHING).count(),
+    let optional = |form: &ValueForm| match form {
+        ValueForm::Object(object) => object.keys.iter().filter(|key| !key.required && key.value != NOTHING).count(),
         _ => 0,
     };
     if forms.iter().map(optional).sum::<usize>() > MAX_OPTIONAL_KEYS {
@@ -94,18 +94,18 @@ fn forms_of(solver: &mut Solver, id: RuleId) -> Result<Option<Vec<Form>>> {
     Ok(Some(forms))
 }
 
-fn parts(form: &Form) -> Vec<RuleId> {
+fn parts(form: &ValueForm) -> Vec<RuleId> {
     match form {
-        Form::Constant(_) | Form::Scalar(_) => Vec::new(),
-        Form::List(list) => list.first.iter().copied().chain([list.rest]).collect(),
-        Form::Object(object) => {
+        ValueForm::Constant(_) | ValueForm::Scalar(_) => Vec::new(),
+        ValueForm::List(list) => list.first.iter().copied().chain([list.rest]).collect(),
+        ValueForm::Object(object) => {
             object.keys.iter().map(|key| key.value).chain(object.others.iter().map(|&(_, value)| value)).collect()
         }
     }
 }
 
-struct Writer<'a> {
-    forms: &'a BTreeMap<RuleId, Vec<Form>>,
+struct SchemaWriter<'a> {
+    forms: &'a BTreeMap<RuleId, Vec<ValueForm>>,
     users: &'a HashMap<RuleId, Vec<RuleId>>,
     /// The rules that any value obeys.
     free: HashSet<RuleId>,
@@ -116,14 +116,14 @@ struct Writer<'a> {
     shared: Map<String, Value>,
 }
 
-impl Writer<'_> {
-    fn can_finish(&self, form: &Form) -> bool {
+impl SchemaWriter<'_> {
+    fn can_finish(&self, form: &ValueForm) -> bool {
         match form {
-            Form::Constant(_) | Form::Scalar(_) => true,
-            Form::List(list) => {
+            ValueForm::Constant(_) | ValueForm::Scalar(_) => true,
+            ValueForm::List(list) => {
                 (0..list.size.min.min(list.first.len() + 1)).all(|at| self.finite.contains(&list.item(at)))
             }
-            Form::Object(object) => {
+            ValueForm::Object(object) => {
                 object.keys.iter().all(|key| !key.required || self.finite.contains(&key.value))
                     && (object.size.min == 0 || object.others.iter().any(|(_, value)| self.finite.contains(value)))
             }
@@ -161,13 +161,13 @@ impl Writer<'_> {
         for form in &self.forms[&id] {
             let schema = match form {
                 _ if !self.can_finish(form) => continue,
-                Form::Constant(value) => {
+                ValueForm::Constant(value) => {
                     constants.push(value);
                     continue;
                 }
-                Form::Scalar(schema) => schema.clone(),
-                Form::List(list) => self.list(list, depth),
-                Form::Object(object) => self.object(object, depth),
+                ValueForm::Scalar(schema) => schema.clone(),
+                ValueForm::List(list) => self.list(list, depth),
+                ValueForm::Object(object) => self.object(object, depth),
             };
             match schema.as_object() {
                 Some(fields) if fields.len() == 1 => types.push(schema["type"].clone()),
@@ -179,7 +179,7 @@ impl Writer<'_> {
         if options.len() == 1 { options.remove(0) } else { json!({"anyOf": options}) }
     }
 
-    fn list(&mut self, list: &List, depth: usize) -> Value {
+    fn list(&mut self, list: &ListShape, depth: usize) -> Value {
         let mut schema = with_size(json!({"type": "array"}), list.size, "Items");
         if !list.first.is_empty() {
             schema["prefixItems"] = list.first.iter().map(|&item| self.part(item, depth)).collect();

@@ -7,7 +7,7 @@ use baton_kv::PageName;
 use redis::{Client, Connection, FromRedisValue, InfoDict, Pipeline, RedisResult};
 
 use crate::RedisUrl;
-use crate::backend::Backend;
+use crate::backend::StoreBackend;
 
 /// For connecting, and for each read and write.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -16,7 +16,7 @@ const BACK_OFF: Duration = Duration::from_secs(1);
 /// Hosted servers default to `volatile-lru`, which evicts only keys that expire.
 const EXPIRY_SECONDS: u64 = 30 * 24 * 3600;
 
-pub struct Server {
+pub struct RedisBackend {
     url: RedisUrl,
     entry_bytes: usize,
     connection: Option<Connection>,
@@ -27,7 +27,7 @@ fn key(name: &PageName) -> String {
     format!("baton:page:v1:{name}")
 }
 
-impl Server {
+impl RedisBackend {
     /// Connects on first use: a server that is down at the start is a miss like any other.
     pub fn new(url: RedisUrl, entry_bytes: usize) -> Self {
         Self { url, entry_bytes, connection: None, lost: None }
@@ -77,7 +77,7 @@ fn exchange<T: FromRedisValue>(connection: &mut Connection, commands: &Pipeline)
     (0..commands.len()).map(|_| Ok(T::from_redis_value(connection.recv_response()?.extract_error()?)?)).collect()
 }
 
-impl Backend for Server {
+impl StoreBackend for RedisBackend {
     fn has(&mut self, names: &[PageName]) -> io::Result<Vec<bool>> {
         let mut commands = redis::pipe();
         for name in names {
@@ -126,7 +126,7 @@ pub fn check_redis(url: RedisUrl) -> io::Result<Option<RedisMemory>> {
     let mut name = PageName([0; 32]);
     name.0[..16].copy_from_slice(&SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_le_bytes());
     let trial = b"a trial entry";
-    let (mut server, mut read) = (Server::new(url, trial.len()), Vec::new());
+    let (mut server, mut read) = (RedisBackend::new(url, trial.len()), Vec::new());
     server.set(&[(name, trial.to_vec())])?;
     let found = server.has(&[name])?;
     server.get(&[name], &mut |entry| {

@@ -8,25 +8,25 @@ use baton_kv::{DevicePool, DeviceSlot, PageId};
 use crate::TransferError;
 
 /// Drop it after the transfer's fence and before its event.
-pub struct Loan {
+pub struct PinnedSlots {
     pool: Arc<dyn DevicePool>,
     slots: Vec<(DeviceSlot, PageId)>,
     /// How many leading slots have been written, and verified.
     filled: usize,
 }
 
-impl Loan {
+impl PinnedSlots {
     pub fn new(pool: &Arc<dyn DevicePool>) -> Self {
         Self { pool: pool.clone(), slots: Vec::new(), filled: 0 }
     }
 
     /// An empty slot for each of `pages`, or none at all.
     pub fn for_writing(pool: &Arc<dyn DevicePool>, pages: &[PageId]) -> Option<Self> {
-        let mut loan = Self::new(pool);
+        let mut pinned = Self::new(pool);
         for &page in pages {
-            loan.slots.push((pool.pin_empty()?, page));
+            pinned.slots.push((pool.pin_empty()?, page));
         }
-        Some(loan)
+        Some(pinned)
     }
 
     /// `None` if only the arena has the page.
@@ -52,7 +52,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for PinnedSlots {
     fn drop(&mut self) {
         for (index, &(slot, page)) in self.slots.iter().enumerate() {
             self.pool.unpin(slot, (index < self.filled).then_some(page));

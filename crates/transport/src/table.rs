@@ -15,15 +15,15 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
 use crate::paths::Paths;
-use crate::protocol::{Claim, Identity, Ticket};
+use crate::protocol::{OfferClaim, ReceiverId, Ticket};
 use crate::ucx::{Medium, PageMemory};
-use crate::wait::Bell;
+use crate::wait::ThreadWaker;
 use crate::{Moved, TransferError, TransferEvent, TransportConfig};
 
 /// Links in each direction, each with a thread.
 pub const MAX_LINKS: usize = 512;
 
-pub enum Command {
+pub enum LinkCommand {
     Open {
         id: u64,
         ticket: Ticket,
@@ -41,35 +41,35 @@ pub enum Command {
         error: TransferError,
     },
     /// Tells the receiver of a transfer that ended before its link took it.
-    Withdraw(Claim),
+    Withdraw(OfferClaim),
 }
 
 /// The commands that one link has yet to take.
-pub struct Mailbox {
-    pub bell: Bell,
-    commands: Mutex<Vec<Command>>,
+pub struct LinkMailbox {
+    pub waker: ThreadWaker,
+    commands: Mutex<Vec<LinkCommand>>,
 }
 
-impl Mailbox {
+impl LinkMailbox {
     pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { bell: Bell::new()?, commands: Mutex::default() }))
+        Ok(Arc::new(Self { waker: ThreadWaker::new()?, commands: Mutex::default() }))
     }
 
-    pub fn take(&self) -> Vec<Command> {
+    pub fn take(&self) -> Vec<LinkCommand> {
         std::mem::take(&mut self.commands.lock())
     }
 
-    fn post(&self, command: Command) {
+    fn post(&self, command: LinkCommand) {
         self.commands.lock().push(command);
-        self.bell.ring();
+        self.waker.wake();
     }
 
     /// Takes back a transfer that the link has not seen yet, so that cancelling never waits for a handshake.
-    fn recall(&self, id: u64) -> bool {
+    fn withdraw(&self, id: u64) -> bool {
         let mut commands = self.commands.lock();
         commands.iter_mut().any(|command| match command {
-            Command::Open { id: other, ticket } if *other == id => {
-                *command = Command::Withdraw(ticket.claim);
+            LinkCommand::Open { id: other, ticket } if *other == id => {
+                *command = LinkCommand::Withdraw(ticket.claim);
                 true
             }
             _ => false,
@@ -77,31 +77,35 @@ impl Mailbox {
     }
 }
 
-enum Owner {
+enum TransferOwner {
     /// Accepted, and not yet claimed by a sender.
     Offered {
         secret: [u8; 16],
         pages: Vec<PageId>,
     },
-    Receiving(Arc<Mailbox>),
-    Sending(Arc<Mailbox>),
+    Receiving(Arc<LinkMailbox>),
+    Sending(Arc<LinkMailbox>),
 }
 
 #[derive(Default)]
-struct Table {
-    transfers: HashMap<u64, Owner>,
+struct TableEntries {
+    transfers: HashMap<u64, TransferOwner>,
     /// Links to receivers. A restarted receiver has a new identity, and so gets a new link.
-    outbound: HashMap<Identity, Arc<Mailbox>>,
-    threads: Vec<(Arc<Mailbox>, JoinHandle<()>)>,
+    outbound: HashMap<ReceiverId, Arc<LinkMailbox>>,
+    threads: Vec<(Arc<LinkMailbox>, JoinHandle<()>)>,
 }
 
-impl Table {
-    fn spawn(&mut self, name: &str, run: impl FnOnce(Arc<Mailbox>) + Send + 'static) -> io::Result<Arc<Mailbox>> {
+impl TableEntries {
+    fn spawn(
+        &mut self,
+        name: &str,
+        run: impl FnOnce(Arc<LinkMailbox>) + Send + 'static,
+    ) -> io::Result<Arc<LinkMailbox>> {
         self.threads.retain(|(_, thread)| !thread.is_finished());
         if self.threads.iter().filter(|(_, thread)| thread.thread().name() == Some(name)).count() >= MAX_LINKS {
             return Err(io::Error::other(format!("already linked to {MAX_LINKS} peers")));
         }
-        let mailbox = Mailbox::new()?;
+        let mailbox = LinkMailbox::new()?;
         let theirs = mailbox.clone();
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || run(theirs))?;
         self.threads.push((mailbox.clone(), thread));
@@ -109,19 +113,19 @@ impl Table {
     }
 }
 
-pub struct Hub {
+pub struct TransferTable {
     pub config: TransportConfig,
     pub memory: PageMemory,
-    pub identity: Identity,
+    pub identity: ReceiverId,
     media: Vec<Medium>,
     paths: OnceLock<Paths>,
     latest_path: Mutex<Arc<str>>,
     stopping: AtomicBool,
-    table: Mutex<Table>,
+    entries: Mutex<TableEntries>,
     on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
 }
 
-impl Hub {
+impl TransferTable {
     /// Without `paths`, `media` are started on first use, and tcp remains if that fails.
     pub fn new(
         config: TransportConfig,
@@ -138,7 +142,7 @@ impl Hub {
             media: media.into(),
             paths: paths.map_or_else(OnceLock::new, OnceLock::from),
             stopping: AtomicBool::new(false),
-            table: Mutex::default(),
+            entries: Mutex::default(),
             on_event,
         }
     }
@@ -158,36 +162,36 @@ impl Hub {
 
     /// How long a stopped transfer waits for its writes to settle before its link is cut.
     pub fn grace(&self) -> Duration {
-        self.config.patience / 5
+        self.config.peer_timeout / 5
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Relaxed)
     }
 
-    /// Starts a thread that [`Hub::shut_down`] wakes and joins.
-    pub fn spawn(&self, name: &str, run: impl FnOnce(Arc<Mailbox>) + Send + 'static) -> io::Result<()> {
-        let mut table = self.table.lock();
+    /// Starts a thread that [`TransferTable::shut_down`] wakes and joins.
+    pub fn spawn(&self, name: &str, run: impl FnOnce(Arc<LinkMailbox>) + Send + 'static) -> io::Result<()> {
+        let mut entries = self.entries.lock();
         if self.is_stopping() {
             return Err(io::Error::other("the transport is stopping"));
         }
-        table.spawn(name, run).map(drop)
+        entries.spawn(name, run).map(drop)
     }
 
-    pub fn offer(&self, claim: Claim, pages: Vec<PageId>) -> Result<(), TransferError> {
-        let mut table = self.table.lock();
-        require_unused(&table, claim.offer)?;
-        table.transfers.insert(claim.offer, Owner::Offered { secret: claim.secret, pages });
+    pub fn offer(&self, claim: OfferClaim, pages: Vec<PageId>) -> Result<(), TransferError> {
+        let mut entries = self.entries.lock();
+        require_unused(&entries, claim.offer)?;
+        entries.transfers.insert(claim.offer, TransferOwner::Offered { secret: claim.secret, pages });
         Ok(())
     }
 
     /// Hands an offer's pages to the link that shows its secret.
-    pub fn claim(&self, claim: &Claim, link: &Arc<Mailbox>) -> Option<Vec<PageId>> {
-        let mut table = self.table.lock();
-        let owner = table.transfers.get_mut(&claim.offer)?;
-        let Owner::Offered { secret, pages } = owner else { return None };
+    pub fn claim(&self, claim: &OfferClaim, link: &Arc<LinkMailbox>) -> Option<Vec<PageId>> {
+        let mut entries = self.entries.lock();
+        let owner = entries.transfers.get_mut(&claim.offer)?;
+        let TransferOwner::Offered { secret, pages } = owner else { return None };
         let pages = bool::from(secret.ct_eq(&claim.secret)).then(|| std::mem::take(pages))?;
-        *owner = Owner::Receiving(link.clone());
+        *owner = TransferOwner::Receiving(link.clone());
         Some(pages)
     }
 
@@ -196,37 +200,39 @@ impl Hub {
         &self,
         id: u64,
         ticket: Ticket,
-        run: impl FnOnce(Arc<Mailbox>) + Send + 'static,
+        run: impl FnOnce(Arc<LinkMailbox>) + Send + 'static,
     ) -> Result<(), TransferError> {
-        let mut table = self.table.lock();
-        require_unused(&table, id)?;
-        let link = match table.outbound.get(&ticket.receiver) {
+        let mut entries = self.entries.lock();
+        require_unused(&entries, id)?;
+        let link = match entries.outbound.get(&ticket.receiver) {
             Some(link) => link.clone(),
-            None => table.spawn("kv-send", run).map_err(|error| TransferError::Link(error.to_string()))?,
+            None => entries.spawn("kv-send", run).map_err(|error| TransferError::Link(error.to_string()))?,
         };
-        table.outbound.insert(ticket.receiver, link.clone());
-        link.post(Command::Open { id, ticket });
-        table.transfers.insert(id, Owner::Sending(link));
+        entries.outbound.insert(ticket.receiver, link.clone());
+        link.post(LinkCommand::Open { id, ticket });
+        entries.transfers.insert(id, TransferOwner::Sending(link));
         Ok(())
     }
 
     /// Passes a command to the link that sends transfer `id`, if it has not ended.
-    pub fn forward(&self, id: u64, command: Command) {
-        if let Some(Owner::Sending(link)) = self.table.lock().transfers.get(&id) {
+    pub fn forward(&self, id: u64, command: LinkCommand) {
+        if let Some(TransferOwner::Sending(link)) = self.entries.lock().transfers.get(&id) {
             link.post(command);
         }
     }
 
     pub fn stop(&self, id: u64, error: TransferError) {
-        let mut table = self.table.lock();
-        let event = match table.transfers.get(&id) {
+        let mut entries = self.entries.lock();
+        let event = match entries.transfers.get(&id) {
             None => return,
-            Some(Owner::Offered { .. }) => TransferEvent::Received { id, result: Err(error) },
-            Some(Owner::Sending(link)) if link.recall(id) => TransferEvent::Sent { id, result: Err(error) },
-            Some(Owner::Sending(link) | Owner::Receiving(link)) => return link.post(Command::Stop { id, error }),
+            Some(TransferOwner::Offered { .. }) => TransferEvent::Received { id, result: Err(error) },
+            Some(TransferOwner::Sending(link)) if link.withdraw(id) => TransferEvent::Sent { id, result: Err(error) },
+            Some(TransferOwner::Sending(link) | TransferOwner::Receiving(link)) => {
+                return link.post(LinkCommand::Stop { id, error });
+            }
         };
-        table.transfers.remove(&id);
-        drop(table);
+        entries.transfers.remove(&id);
+        drop(entries);
         self.announce(event);
     }
 
@@ -235,7 +241,7 @@ impl Hub {
         if let Ok(moved) = &result {
             *self.latest_path.lock() = moved.path.clone();
         }
-        let owner = self.table.lock().transfers.remove(&id);
+        let owner = self.entries.lock().transfers.remove(&id);
         if let Some(owner) = owner {
             self.announce(owner.event(id, result));
         }
@@ -246,19 +252,19 @@ impl Hub {
     }
 
     /// Forgets an outbound link unless it has transfers, and says whether it did.
-    pub fn retire(&self, link: &Arc<Mailbox>) -> bool {
-        let mut table = self.table.lock();
-        let idle = !table.transfers.values().any(|owner| owner.is(link));
-        table.outbound.retain(|_, other| !(idle && Arc::ptr_eq(other, link)));
+    pub fn retire(&self, link: &Arc<LinkMailbox>) -> bool {
+        let mut entries = self.entries.lock();
+        let idle = !entries.transfers.values().any(|owner| owner.is(link));
+        entries.outbound.retain(|_, other| !(idle && Arc::ptr_eq(other, link)));
         idle
     }
 
     /// Ends every transfer of a link whose connections are already destroyed.
-    pub fn link_ended(&self, link: &Arc<Mailbox>, error: &TransferError) {
-        let mut table = self.table.lock();
-        table.outbound.retain(|_, other| !Arc::ptr_eq(other, link));
-        let ended: Vec<_> = table.transfers.extract_if(|_, owner| owner.is(link)).collect();
-        drop(table);
+    pub fn link_ended(&self, link: &Arc<LinkMailbox>, error: &TransferError) {
+        let mut entries = self.entries.lock();
+        entries.outbound.retain(|_, other| !Arc::ptr_eq(other, link));
+        let ended: Vec<_> = entries.transfers.extract_if(|_, owner| owner.is(link)).collect();
+        drop(entries);
         if !ended.is_empty() && !self.is_stopping() {
             tracing::warn!(transfers = ended.len(), "{error}");
         }
@@ -269,20 +275,20 @@ impl Hub {
 
     pub fn shut_down(&self) {
         self.stopping.store(true, Ordering::Relaxed);
-        let threads = std::mem::take(&mut self.table.lock().threads);
-        threads.iter().for_each(|(mailbox, _)| mailbox.bell.ring());
+        let threads = std::mem::take(&mut self.entries.lock().threads);
+        threads.iter().for_each(|(mailbox, _)| mailbox.waker.wake());
         for (_, thread) in threads {
             let _ = thread.join();
         }
-        let left = std::mem::take(&mut self.table.lock().transfers);
+        let left = std::mem::take(&mut self.entries.lock().transfers);
         for (id, owner) in left {
             self.announce(owner.event(id, Err(TransferError::Cancelled)));
         }
     }
 }
 
-impl Owner {
-    fn is(&self, link: &Arc<Mailbox>) -> bool {
+impl TransferOwner {
+    fn is(&self, link: &Arc<LinkMailbox>) -> bool {
         matches!(self, Self::Receiving(other) | Self::Sending(other) if Arc::ptr_eq(other, link))
     }
 
@@ -294,6 +300,6 @@ impl Owner {
     }
 }
 
-fn require_unused(table: &Table, id: u64) -> Result<(), TransferError> {
-    if table.transfers.contains_key(&id) { Err(TransferError::Invalid(format!("id {id} is in use"))) } else { Ok(()) }
+fn require_unused(entries: &TableEntries, id: u64) -> Result<(), TransferError> {
+    if entries.transfers.contains_key(&id) { Err(TransferError::Invalid(format!("id {id} is in use"))) } else { Ok(()) }
 }

@@ -14,7 +14,7 @@ impl Inventory {
             let cause = self.unusable_rdma().map(|cause| format!(": {cause}")).unwrap_or_default();
             return Err(Error(format!("UCX finds no active RDMA device{cause}")));
         }
-        let names = |name: &str, port: &str| port == name || card_of(port) == name;
+        let names = |name: &str, port: &str| port == name || nic_of(port) == name;
         if let Some(unknown) = named.iter().find(|name| !ports.iter().any(|port| names(name, port))) {
             return Err(Error(format!("there is no RDMA device {unknown:?}; UCX finds {}", ports.join(", "))));
         }
@@ -31,13 +31,13 @@ impl Inventory {
         if !self.devices(Medium::Verbs).is_empty() {
             return None;
         }
-        let cards: Vec<_> = sysfs.join("class/infiniband").read_dir().into_iter().flatten().flatten().collect();
+        let nics: Vec<_> = sysfs.join("class/infiniband").read_dir().into_iter().flatten().flatten().collect();
         // UCX before 1.19 does not list `srd`.
-        let is_efa = |card: PathBuf| card.join("device/driver").read_link().is_ok_and(|driver| driver.ends_with("efa"));
-        if self.has("srd") || cards.iter().map(|card| card.path()).any(is_efa) {
+        let is_efa = |nic: PathBuf| nic.join("device/driver").read_link().is_ok_and(|driver| driver.ends_with("efa"));
+        if self.has("srd") || nics.iter().map(|nic| nic.path()).any(is_efa) {
             return Some("AWS's EFA offers SRD, and Baton needs reliable connections (RC)".into());
         }
-        let mut names: Vec<_> = cards.iter().map(|card| card.file_name().to_string_lossy().into_owned()).collect();
+        let mut names: Vec<_> = nics.iter().map(|nic| nic.file_name().to_string_lossy().into_owned()).collect();
         names.sort_unstable();
         (!names.is_empty()).then(|| {
             format!(
@@ -49,8 +49,8 @@ impl Inventory {
     }
 }
 
-pub(super) fn card_of(port: &str) -> &str {
-    port.split_once(':').map_or(port, |(card, _)| card)
+pub(super) fn nic_of(port: &str) -> &str {
+    port.split_once(':').map_or(port, |(nic, _)| nic)
 }
 
 /// The ports whose cards are nearest to a GPU. Where the machine's layout does not tell them apart, that is all of them.
@@ -63,10 +63,10 @@ fn nearest_in<'a>(sysfs: &Path, mut ports: Vec<&'a str>, [domain, bus, slot]: [u
     let numa_node = |device: &Path| std::fs::read_to_string(device.join("numa_node")).ok();
     // A device's real path lists the bridges above it, so shared bridges are a shared prefix.
     let closeness = |port: &str| {
-        let card = sysfs.join("class/infiniband").join(card_of(port)).join("device").canonicalize().ok()?;
+        let nic = sysfs.join("class/infiniband").join(nic_of(port)).join("device").canonicalize().ok()?;
         let gpu = gpu.canonicalize().ok()?;
-        let shared = card.components().zip(gpu.components()).take_while(|(ours, theirs)| ours == theirs).count();
-        Some((shared, numa_node(&card) == numa_node(&gpu)))
+        let shared = nic.components().zip(gpu.components()).take_while(|(ours, theirs)| ours == theirs).count();
+        Some((shared, numa_node(&nic) == numa_node(&gpu)))
     };
     let best = ports.iter().map(|port| closeness(port)).max().flatten();
     ports.retain(|port| closeness(port) == best);
@@ -88,10 +88,10 @@ mod tests {
     }
 
     /// Adds a PCI device below `devices`, which is an RDMA card if it has a name.
-    fn plug(sysfs: &Path, path: &str, numa_node: u8, card: Option<&str>) -> PathBuf {
+    fn plug(sysfs: &Path, path: &str, numa_node: u8, nic: Option<&str>) -> PathBuf {
         let device = sysfs.join("devices").join(path);
-        let link = match card {
-            Some(card) => sysfs.join("class/infiniband").join(card).join("device"),
+        let link = match nic {
+            Some(nic) => sysfs.join("class/infiniband").join(nic).join("device"),
             None => sysfs.join("bus/pci/devices").join(device.file_name().unwrap()),
         };
         fs::create_dir_all(&device).unwrap();
@@ -121,9 +121,9 @@ mod tests {
         let cause = |inventory: &Inventory| inventory.unusable_in(sysfs.path());
         assert_eq!(cause(&nothing), None);
         assert!(cause(&inventory(&[("srd", "rdmap0s6:1")])).unwrap().contains("EFA"));
-        let card = plug(sysfs.path(), "pci0000:00/0000:00:06.0", 0, Some("rdmap0s6"));
+        let nic = plug(sysfs.path(), "pci0000:00/0000:00:06.0", 0, Some("rdmap0s6"));
         assert!(cause(&nothing).unwrap().starts_with("the kernel has rdmap0s6,"));
-        symlink("../../../bus/pci/drivers/efa", card.join("driver")).unwrap();
+        symlink("../../../bus/pci/drivers/efa", nic.join("driver")).unwrap();
         assert!(cause(&nothing).unwrap().contains("EFA"));
         assert_eq!(cause(&inventory(&[("rc_verbs", "mlx5_0:1"), ("srd", "rdmap0s6:1")])), None);
     }
@@ -131,7 +131,7 @@ mod tests {
     #[test]
     fn a_gpu_gets_the_cards_on_its_switch_or_else_on_its_socket() {
         let sysfs = tempfile::tempdir().unwrap();
-        for (path, numa_node, card) in [
+        for (path, numa_node, nic) in [
             ("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:1a:00.0", 0, None),
             ("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:01.0/0000:1b:00.0", 0, Some("mlx5_0")),
             ("pci0000:10/0000:10:02.0/0000:1c:00.0", 0, Some("mlx5_1")),
@@ -139,7 +139,7 @@ mod tests {
             ("pci0000:90/0000:90:01.0/0000:91:00.0", 1, Some("mlx5_2")),
             ("pci0000:a0/0000:a0:01.0/0000:a1:00.0", 1, Some("mlx5_3")),
         ] {
-            plug(sysfs.path(), path, numa_node, card);
+            plug(sysfs.path(), path, numa_node, nic);
         }
         let ports = ["mlx5_0:1", "mlx5_1:1", "mlx5_2:1", "mlx5_3:1", "rxe0:1"];
         let nearest = |bus| nearest_in(sysfs.path(), ports.into(), [0, bus, 0]);
