@@ -207,7 +207,7 @@ impl DeviceEngine {
             Ok(())
         };
         chunk.tokens.iter().try_for_each(known)?;
-        for read in &chunk.reads {
+        for read in &chunk.outputs {
             ensure!(read.row < chunk.tokens.len(), BadStep, "a read names row {}, past its chunk", read.row);
             ensure!(has_head || !read.needs_logits(), BadStep, "this model has no output head: it only embeds");
             if let crate::Pick::Given(id) = &read.pick {

@@ -211,7 +211,7 @@ impl<'a> Reads<'a> {
     fn new(step: &'a Step, is_last_stage: bool) -> Self {
         let mut by_row = Vec::new();
         for (index, (chunk, first_row)) in with_rows(step).enumerate().filter(|_| is_last_stage) {
-            let reads = chunk.reads.iter().enumerate();
+            let reads = chunk.outputs.iter().enumerate();
             by_row.extend(reads.map(|(place, read)| Asked { row: first_row + read.row, read, place: (index, place) }));
         }
         by_row.sort_by_key(|asked| asked.row);

@@ -33,7 +33,7 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
 fn decode_step(sequences: u32) -> Step {
     let read = OutputSpec { pick: Pick::Sample(Sample::default()), ..OutputSpec::default() };
     let chunk =
-        |index| Chunk { tokens: vec![1], pages: vec![PageId(index)], reads: vec![read.clone()], ..Chunk::default() };
+        |index| Chunk { tokens: vec![1], pages: vec![PageId(index)], outputs: vec![read.clone()], ..Chunk::default() };
     Step { chunks: (0..sequences).map(chunk).collect(), ..Step::default() }
 }
 

@@ -21,9 +21,12 @@ fn score(row: usize, token: u32) -> OutputSpec {
     OutputSpec { row, pick: Pick::Given(token), logprobs: Some(LogprobsWanted::default()), ..OutputSpec::default() }
 }
 
-fn step(tokens: &[u32], start: usize, pages: &[u32], reads: Vec<OutputSpec>) -> Step {
+fn step(tokens: &[u32], start: usize, pages: &[u32], outputs: Vec<OutputSpec>) -> Step {
     let pages = pages.iter().copied().map(PageId).collect();
-    Step { chunks: vec![Chunk { tokens: tokens.to_vec(), start, pages, reads, ..Chunk::default() }], ..Step::default() }
+    Step {
+        chunks: vec![Chunk { tokens: tokens.to_vec(), start, pages, outputs, ..Chunk::default() }],
+        ..Step::default()
+    }
 }
 
 #[test]

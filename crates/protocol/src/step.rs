@@ -27,7 +27,7 @@ pub struct Chunk {
     pub pages: Vec<PageId>,
     pub adapter: Option<AdapterId>,
     pub images: Vec<ImageRows>,
-    pub reads: Vec<OutputSpec>,
+    pub outputs: Vec<OutputSpec>,
 }
 
 /// Embeddings from the vision encoder, which take the place of some consecutive tokens' own.

@@ -200,7 +200,7 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
         let chunk = Chunk {
             tokens: vec![0; tokens],
             pages: (0..info.layout.pages_for(tokens) as u32).map(PageId).collect(),
-            reads: vec![OutputSpec { row: tokens - 1, pick, hidden: true, ..OutputSpec::default() }],
+            outputs: vec![OutputSpec { row: tokens - 1, pick, hidden: true, ..OutputSpec::default() }],
             ..Chunk::default()
         };
         let start = Instant::now();

@@ -53,7 +53,7 @@ fn run(engine: &mut dyn Engine, step: &Step) -> Result<Vec<RowOutput>> {
 
 fn require_finite(engine: &mut dyn Engine, step: &Step) -> Result<()> {
     let mut step = step.clone();
-    step.chunks.iter_mut().for_each(|chunk| chunk.reads[0].hidden = true);
+    step.chunks.iter_mut().for_each(|chunk| chunk.outputs[0].hidden = true);
     let states: Vec<_> = run(engine, &step)?.into_iter().filter_map(|reading| reading.hidden).collect();
     let finite = states.iter().filter(|state| state.iter().all(|value| value.is_finite())).count();
     ensure!(finite == step.chunks.len(), "only {finite} of {} streams have finite outputs", step.chunks.len());
@@ -75,7 +75,7 @@ impl<'a> Bench<'a> {
             tokens: (start..end).map(|_| self.random.random_range(0..self.sizes.model.vocab as u32)).collect(),
             start,
             pages: (stream * pages..(stream + 1) * pages).map(|page| PageId(page as u32)).collect(),
-            reads: vec![OutputSpec {
+            outputs: vec![OutputSpec {
                 row: end - start - 1,
                 pick: Pick::Sample(Sample::default()),
                 ..OutputSpec::default()

@@ -137,7 +137,7 @@ impl Driver {
             pages,
             adapter: sequence.adapter,
             images: sequence.images.iter().filter_map(rows).collect(),
-            reads: (start.max(sequence.first_read)..start + count).map(read).collect(),
+            outputs: (start.max(sequence.first_read)..start + count).map(read).collect(),
         }
     }
 }

@@ -68,7 +68,7 @@ struct KnownLists {
 }
 
 fn samples(chunk: &mut Chunk) -> impl Iterator<Item = &mut Sample> {
-    chunk.reads.iter_mut().filter_map(|read| match &mut read.pick {
+    chunk.outputs.iter_mut().filter_map(|read| match &mut read.pick {
         Pick::Sample(sample) => Some(sample),
         Pick::None | Pick::Given(_) => None,
     })
@@ -159,7 +159,7 @@ mod tests {
             tokens: vec![7],
             start: prompt + generated - 1,
             pages: (1000 * (job as u32 % 2 + 1)..).take((prompt + generated).div_ceil(16)).map(PageId).collect(),
-            reads: vec![OutputSpec { pick: Pick::Sample(sample), ..OutputSpec::default() }],
+            outputs: vec![OutputSpec { pick: Pick::Sample(sample), ..OutputSpec::default() }],
             ..Chunk::default()
         }
     }
@@ -190,7 +190,7 @@ mod tests {
                 let mut chunk =
                     chunk(random.random_range(0..5), random.random_range(39..41), random.random_range(0..40));
                 chunk.pages[random.random_range(0..3)].0 += random.random_range(0..2);
-                chunk.reads = vec![chunk.reads[0].clone(); random.random_range(0..3)];
+                chunk.outputs = vec![chunk.outputs[0].clone(); random.random_range(0..3)];
                 chunk
             });
             let step = Step { chunks: chunks.collect(), ..Step::default() };

@@ -142,7 +142,7 @@ pub fn finished_pages(step: &Step, page_tokens: usize) -> Vec<PageId> {
     let mut pages = Vec::new();
     for chunk in &step.chunks {
         let end = chunk.start + chunk.tokens.len();
-        let goes_on = chunk.reads.iter().any(|read| matches!(read.pick, Pick::Sample(_)));
+        let goes_on = chunk.outputs.iter().any(|read| matches!(read.pick, Pick::Sample(_)));
         let last = if goes_on { end / page_tokens } else { end.div_ceil(page_tokens) };
         pages.extend(&chunk.pages[chunk.start / page_tokens..last]);
     }

@@ -78,7 +78,7 @@ impl Driver {
                 sequence: (chunk.job.0, chunk.choice.unwrap_or(0)),
                 adapter: leg.and_then(|leg| Some(leg.adapter.as_ref()?.id)),
                 images: self.parts.images.as_ref().map(|it| it.rows(chunk.job, &positions, hidden)).unwrap_or_default(),
-                reads: leg.map(|leg| leg.reads(&chunk)).unwrap_or_default(),
+                outputs: leg.map(|leg| leg.reads(&chunk)).unwrap_or_default(),
                 tokens: chunk.tokens,
                 start: chunk.start,
                 pages: chunk.pages,

@@ -137,7 +137,7 @@ impl DraftModel {
             };
             let read = OutputSpec { row: tokens.len() - 1, pick: Pick::Sample(draw), ..OutputSpec::default() };
             let pages = pages.as_ref().map_or_else(Vec::new, |lease| lease.pages().to_vec());
-            Chunk { tokens, start, pages, reads: Vec::from_iter((count > 0).then_some(read)), ..Chunk::default() }
+            Chunk { tokens, start, pages, outputs: Vec::from_iter((count > 0).then_some(read)), ..Chunk::default() }
         };
         let chunks: Vec<Chunk> = taken.iter().map(chunk).collect();
         let work = StepCost::work(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())));
