@@ -6,6 +6,7 @@ use std::time::Instant;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::*;
 use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_protocol::OutputSpec;
 use clap::ValueEnum;
 use half::bf16;
 use rand::rngs::StdRng;

@@ -8,11 +8,12 @@ mod llama;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kernels::cpu::roofline::Probe;
-use baton_kernels::cpu::{CpuBackend, Isa};
+use baton_cpu::roofline::Probe;
+use baton_cpu::{CpuBackend, Isa};
+use baton_kernels::Result;
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{LogprobsWanted, OutputSpec, Pick, Result, Sample, SamplingParams};
 use baton_kv::PageId;
+use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
 use clap::Parser;
 use llama::{Format, Llama, OPERATIONS, Shape, Size};
 

@@ -1,7 +1,7 @@
 //! Measures this machine's read bandwidth and peak arithmetic, and prints them as one line of JSON.
 
-use baton_kernels::cpu::Isa;
-use baton_kernels::cpu::roofline::Probe;
+use baton_cpu::Isa;
+use baton_cpu::roofline::Probe;
 use clap::Parser;
 
 #[derive(Parser)]

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
+use baton_cpu::roofline::Probe;
 use baton_fixtures::{Driver, Sequence};
-use baton_kernels::cpu::roofline::Probe;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
 use baton_model::{Chunk, Device, EngineOptions, Isa, KvCapacity, OutputSpec, Pick, Quantize, Sample, Step};

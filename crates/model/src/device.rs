@@ -1,8 +1,8 @@
 //! The choice of a back end.
 
-use baton_cuda::CudaBackend;
+use baton_cpu::{CpuBackend, Isa, reference_backend};
+use baton_cuda::SelfTestOptions;
 use baton_kernels::Backend;
-use baton_kernels::cpu::{CpuBackend, Isa};
 
 use crate::{Checkpoint, Device, EngineOptions, Error, Result, Shard, sharing};
 
@@ -44,6 +44,11 @@ pub fn usable_gpus(device: Device, isa: Option<Isa>) -> usize {
     found.map_or(0, |found| found.gpus.iter().filter(|gpu| gpu.check().is_ok()).count())
 }
 
+/// Runs the hidden command that a worker starts to test its GPU in a process of its own.
+pub fn run_gpu_self_test() -> ! {
+    baton_cuda::run_child(reference_backend)
+}
+
 fn with_cure(error: &baton_kernels::Error) -> String {
     match error {
         // These name their own.
@@ -58,13 +63,13 @@ fn with_cure(error: &baton_kernels::Error) -> String {
 fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<Opened> {
     let gpus = baton_cuda::probe()?.gpus;
     let (gpu, sharers) = seat(options.colocated_index, options.colocated, gpus.len());
-    let backend = CudaBackend::new(&baton_cuda::Options {
-        gpu,
-        memory_share: 1.0 / sharers as f64,
-        self_test: options.self_test.clone(),
-        self_test_deadline: options.self_test_deadline,
-        ..Default::default()
-    })?;
+    let cuda = baton_cuda::Options { gpu, memory_share: 1.0 / sharers as f64, ..Default::default() };
+    let test = SelfTestOptions {
+        mode: options.self_test.clone(),
+        deadline: options.self_test_deadline,
+        reference: reference_backend,
+    };
+    let backend = baton_cuda::open_with_self_test(&cuda, test)?;
     let (_, most_sharers) = seat(0, options.colocated, gpus.len());
     Ok(Opened { backend: Box::new(backend), gpu_bytes: Some(gpus[gpu].memory_bytes / most_sharers), warning: None })
 }

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, RowOutput};
+use baton_kernels::Backend;
 use baton_kv::{Arena, DevicePool, PageLayout};
+use baton_protocol::RowOutput;
 
 use crate::blocks::Peers;
 use crate::error::ensure;

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, OutputSpec, PageWork, Rotary, RowOutput, Sequence, View};
+use baton_kernels::{Backend, Norm, PageWork, Rotary, Sequence, View};
+use baton_protocol::{OutputSpec, RowOutput};
 
 use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, RotaryTable, Scratch, Slot, VisionTower};
 use crate::config::Config;

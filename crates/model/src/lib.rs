@@ -20,13 +20,13 @@ mod sharing;
 mod sizing;
 mod tensors;
 
+pub use baton_cpu::{Isa, SharedFile};
 pub use baton_cuda::SelfTest;
-pub use baton_kernels::cpu::{Isa, SharedFile};
-pub use baton_kernels::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 pub use baton_protocol::{AdapterId, AdapterInfo, Chunk, ImageRows, Step, TileSlice};
+pub use baton_protocol::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 pub use checkpoint::Checkpoint;
 pub use config::{Generation, SamplingDefaults};
-pub use device::usable_gpus;
+pub use device::{run_gpu_self_test, usable_gpus};
 pub use engine::{Engine, EngineInfo, load, load_shard};
 pub use error::{Error, Result};
 pub use image_rows::image_rows;

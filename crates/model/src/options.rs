@@ -3,8 +3,8 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use baton_cpu::Isa;
 use baton_cuda::SelfTest;
-use baton_kernels::cpu::Isa;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineOptions {

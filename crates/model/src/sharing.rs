@@ -3,8 +3,8 @@
 use std::hash::Hash;
 use std::io;
 
+use baton_cpu::{CpuBackend, Isa, Seat, SharedFile};
 use baton_kernels::FileVersion;
-use baton_kernels::cpu::{CpuBackend, Isa, Seat, SharedFile};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Checkpoint, EngineOptions, Quantize, Result, Shard};

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, Outline, OutputSpec,
-    PageWork, Result, Rotary, Routing, RowOutput, Storage, View,
+    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, Outline, PageWork, Result,
+    Rotary, Routing, Storage, View, require,
 };
 use baton_kv::{Arena, DevicePool};
+use baton_protocol::{OutputSpec, RowOutput};
 
+use crate::Finding;
 use crate::buffers::Buffers;
+use crate::compile;
 use crate::driver::{Communicator, Context, CublasLt, DeviceMemory, Event, Gpu, Hardware, Module, probe};
 use crate::kernels::Kernels;
 use crate::matrices::Matrices;
@@ -23,7 +25,6 @@ use crate::ops::reads::Reads;
 use crate::pool::Pool;
 use crate::queue::{DEPTH, FRAMES, Queue, Scratch};
 use crate::variants::Variants;
-use crate::{Finding, SelfTest, compile, self_test};
 
 /// Rises when a change to the host code, such as to packing, changes results. The kernels are hashed.
 const ARITHMETIC_VERSION: u32 = 2;
@@ -42,9 +43,6 @@ pub struct Options {
     pub cache: Option<PathBuf>,
     /// The size of each staging buffer and list. By default 1/1024 of the GPU's memory, from 1 to 16 MiB.
     pub staging_bytes: Option<usize>,
-    pub self_test: SelfTest,
-    /// How long the self-test's child may spend on one trial of a variant.
-    pub self_test_deadline: Duration,
     /// The only [variants](CudaBackend::variants) to use, with `cublaslt` for cuBLASLt. By default all may be.
     pub variants: Option<Vec<String>>,
 }
@@ -57,19 +55,16 @@ impl Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            gpu: 0,
-            memory_share: 1.0,
-            cache: compile::default_cache(),
-            staging_bytes: None,
-            self_test: SelfTest::default(),
-            self_test_deadline: SelfTest::DEADLINE,
-            variants: None,
-        }
+        Self { gpu: 0, memory_share: 1.0, cache: compile::default_cache(), staging_bytes: None, variants: None }
     }
 }
 
+/// Checks and chooses the kernels for a model.
+pub(crate) type PrepareHook = Arc<dyn Fn(&mut CudaBackend, &Outline) -> Result<()> + Send + Sync>;
+
 pub struct CudaBackend {
+    /// The self-test, if one was asked for. It runs on back ends of its own, so it lies above this module.
+    pub(crate) on_prepare: Option<PrepareHook>,
     pub(crate) options: Options,
     pub(crate) gpu: Gpu,
     pub(crate) driver: (u32, u32),
@@ -92,7 +87,7 @@ pub struct CudaBackend {
 }
 
 impl CudaBackend {
-    /// Fails with one line that says what is missing.
+    /// Opens the GPU with no self-test. An error says in one line what is missing.
     pub fn new(options: &Options) -> Result<Self> {
         let mut found = probe()?;
         let ordinal = options.gpu;
@@ -114,6 +109,7 @@ impl CudaBackend {
         let arrivals = DeviceMemory::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
         queue.stream.fill(arrivals.address(), arrivals.bytes(), 0)?;
         Ok(Self {
+            on_prepare: None,
             options: options.clone(),
             driver: found.driver,
             findings: Vec::new(),
@@ -217,7 +213,7 @@ impl Backend for CudaBackend {
 
     fn prepare(&mut self, outline: &Outline) -> Result<()> {
         self.settle()?;
-        self_test::prepare(self, outline)
+        self.on_prepare.clone().map_or(Ok(()), |self_test| self_test(self, outline))
     }
 
     fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{BufferId, Error, Result, View};
+use baton_kernels::{BufferId, Error, Result, View, require};
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, DeviceMemory};

@@ -2,15 +2,6 @@
 //!
 //! None of this has run on a GPU; `docs/develop/cuda.md` says how it is tested, and how it works.
 
-/// Returns [`Error::Invalid`](baton_kernels::Error::Invalid) with the formatted message unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err(baton_kernels::Error::Invalid(format!($($message)+)));
-        }
-    };
-}
-
 mod backend;
 mod buffers;
 mod compile;
@@ -31,4 +22,6 @@ pub use compile::{Compiled, SOURCES_VARIABLE, cached, compile};
 pub use driver::profile::{KernelTime, profile};
 pub use driver::{Driver, find_driver, has_driver, libraries};
 pub use driver::{Gpu, Probe, probe};
-pub use self_test::{CHILD_COMMAND, Finding, SelfTest, Verdict, run_child};
+pub use self_test::{
+    CHILD_COMMAND, Finding, OpenReference, SelfTest, SelfTestOptions, Verdict, open_with_self_test, run_child,
+};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_kernels::{Error, MatrixId, MatrixPart, Result, Storage};
+use baton_kernels::{Error, MatrixId, MatrixPart, Result, Storage, require};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result};
+use baton_kernels::{Error, PageWork, Result, require};
 use baton_kv::{Arena, DevicePool, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 

@@ -154,7 +154,7 @@ impl Case {
         rig.rotate_and_store(0, None, queries, keys, (!self.latent).then_some(values)).unwrap();
         rig.rotate_and_store(1, Some(rotary), queries, keys, (!self.latent).then_some(values)).unwrap();
         rig.attend(queries, &self.settings, output).unwrap();
-        let read = baton_kernels::OutputSpec { hidden: true, ..Default::default() };
+        let read = baton_protocol::OutputSpec { hidden: true, ..Default::default() };
         rig.read(None, output, &(0..output.rows).map(|row| (row, &read)).collect::<Vec<_>>()).unwrap();
     }
 

@@ -1,7 +1,7 @@
 //! Opens the back end under test, and compares it with the CPU's.
 
+use baton_cpu::Isa;
 use baton_cuda::{CudaBackend, Options};
-use baton_kernels::cpu::Isa;
 
 use crate::rig::Rig;
 

@@ -3,10 +3,10 @@
 #![allow(unsafe_code)] // The tests look at raw pages.
 
 #[allow(dead_code)] // Shared with the CPU kernels' tests.
-#[path = "../../tests/checkpoint.rs"]
+#[path = "../../cpu/tests/checkpoint.rs"]
 mod checkpoint;
 #[allow(dead_code)] // Likewise.
-#[path = "../../tests/rig.rs"]
+#[path = "../../cpu/tests/rig.rs"]
 mod rig;
 
 mod attention;

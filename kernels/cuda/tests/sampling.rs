@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use baton_kernels::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
+use baton_protocol::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 use rand::RngExt;
 
 use crate::gpu::{assert_near, cpu, cramped_gpu, gpu};

@@ -1,6 +1,6 @@
 //! The self-test within one process. The cluster tests plant faults for its child.
 
-use baton_cuda::{CudaBackend, Options, SelfTest, Verdict, profile};
+use baton_cuda::{CudaBackend, Options, SelfTest, SelfTestOptions, Verdict, open_with_self_test, profile};
 use baton_kernels::{Activation, Backend, Epilogue, HeadShape, MatrixId, MatrixPart, Outline, Storage};
 
 use crate::checkpoint::{FORMATS, Tensor};
@@ -15,9 +15,10 @@ fn outline() -> Outline {
 }
 
 /// A dense matrix, a ragged slice of it, and a 4-bit one.
-fn prepared(options: &Options) -> (CudaBackend, Vec<MatrixId>) {
+fn prepared(options: &Options, mode: SelfTest) -> (CudaBackend, Vec<MatrixId>) {
     let [dense, int4] = [0, 4].map(|format| Tensor::random(&mut seeded(1), FORMATS[format], OUTPUTS, INPUTS));
-    let mut backend = CudaBackend::new(options).unwrap();
+    let test = SelfTestOptions { mode, deadline: SelfTest::DEADLINE, reference: baton_cpu::reference_backend };
+    let mut backend = open_with_self_test(options, test).unwrap();
     let parts = [dense.part(), MatrixPart { take: 5..42, ..dense.part() }, int4.part()];
     let matrices = parts.map(|part| backend.load_matrix(&[part], Storage::Native).unwrap());
     backend.prepare(&outline()).unwrap();
@@ -52,12 +53,12 @@ fn products((backend, matrices): (CudaBackend, Vec<MatrixId>)) -> Vec<u32> {
 
 #[test]
 fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
-    let tested = Options { self_test: SelfTest::InProcess, ..options() };
+    let tested = options();
     // The name of the findings' file depends on the list of variants, so a new list starts afresh.
     let unique = tempfile::tempdir().unwrap().path().display().to_string();
     let all = CudaBackend::new(&tested).unwrap().variants().into_iter().chain(["cublaslt", &unique]).map(String::from);
     let tested = Options { variants: Some(all.collect()), ..tested };
-    let (first, kernels) = profile(|| prepared(&tested)).unwrap();
+    let (first, kernels) = profile(|| prepared(&tested, SelfTest::InProcess)).unwrap();
     assert!(kernels.iter().any(|kernel| kernel.name == "find_difference"));
 
     let verdicts = |prefix: &str| {
@@ -74,19 +75,21 @@ fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
     // What the model has no use for is not tested, and so is not used.
     assert!(first.0.variants().iter().all(|name| !name.contains("fp8")));
 
-    let (again, kernels) = profile(|| prepared(&tested)).unwrap();
+    let (again, kernels) = profile(|| prepared(&tested, SelfTest::InProcess)).unwrap();
     assert!(kernels.is_empty(), "the second start ran {kernels:?}");
     assert_eq!(again.0.variants(), first.0.variants());
-    assert!(products(again) == products(prepared(&Options { variants: Some(Vec::new()), ..options() })));
+    assert!(
+        products(again) == products(prepared(&Options { variants: Some(Vec::new()), ..options() }, SelfTest::Skip))
+    );
 }
 
 #[test]
 fn cublaslt_alone_gives_the_defining_bits_at_any_row_count_and_slice() {
     let only =
         |names: &[&str]| Options { variants: Some(names.iter().map(|name| name.to_string()).collect()), ..options() };
-    let expected = products(prepared(&only(&[])));
+    let expected = products(prepared(&only(&[]), SelfTest::Skip));
     for staging_bytes in [None, Some(1024)] {
-        let backend = prepared(&Options { self_test: SelfTest::InProcess, staging_bytes, ..only(&["cublaslt"]) });
+        let backend = prepared(&Options { staging_bytes, ..only(&["cublaslt"]) }, SelfTest::InProcess);
         let (found, kernels) = profile(|| products(backend)).unwrap();
         assert!(found == expected);
         assert!(kernels.iter().any(|kernel| kernel.name == "cublaslt"), "{kernels:?}");

@@ -75,7 +75,7 @@ fn main() -> ExitCode {
     let (given, harmless) = flags::parse(command());
     let cli = Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
     match cli {
-        Cli::SelfTest => baton_cuda::run_child(),
+        Cli::SelfTest => baton_engine::run_gpu_self_test(),
         Cli::Sandbox => baton_router::run_child(),
         _ => {}
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_cuda::{CudaBackend, Options, SelfTest};
+use baton_cuda::{CudaBackend, Options, SelfTest, SelfTestOptions};
 use baton_kernels::{HeadShape, Outline};
 use baton_model::generated::GeneratedLlama;
 use baton_model::{Device, EngineOptions, KvCapacity};
@@ -78,7 +78,12 @@ impl Setup {
     }
 
     pub fn backend(&self) -> Result<CudaBackend> {
-        Ok(CudaBackend::new(&Options { self_test: self.self_test(), ..Options::default() })?)
+        let test = SelfTestOptions {
+            mode: self.self_test(),
+            deadline: SelfTest::DEADLINE,
+            reference: baton_cpu::reference_backend,
+        };
+        Ok(baton_cuda::open_with_self_test(&Options::default(), test)?)
     }
 
     pub fn outline(&self, attention: Vec<HeadShape>) -> Outline {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
-use baton_kernels::{Error, Result};
+use baton_kernels::{Error, Result, require};
 use baton_kv::{Arena, PageId};
 use cudarc::driver::sys;
 use parking_lot::Mutex;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{HeadShape, Result, View};
+use baton_kernels::{HeadShape, Result, View, require};
 use baton_kv::{KvType, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_kernels::{Activation, Epilogue, Error, Result, View};
+use baton_kernels::{Activation, Epilogue, Error, Result, View, require};
 
 use super::Device;
 use super::matmul::Product;

@@ -1,6 +1,6 @@
 //! Mixtures of experts. The host never learns the choice, so it launches for as many tiles as there could be.
 
-use baton_kernels::{Error, Result, Scoring, View};
+use baton_kernels::{Error, Result, Scoring, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::Device;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Result, View};
+use baton_kernels::{Result, View, require};
 use bytemuck::cast_slice;
 
 use super::Device;

@@ -1,6 +1,6 @@
 //! Products by Baton's own kernels, and lookups in a table of embeddings.
 
-use baton_kernels::{Error, Result, View};
+use baton_kernels::{Error, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::Device;

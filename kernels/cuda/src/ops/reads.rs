@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_kernels::{Error, Logprobs, Pick, Result, RowOutput, View};
+use baton_kernels::{Error, Result, View, require};
+use baton_protocol::{Logprobs, Pick, RowOutput};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::{Device, NONE};
@@ -75,7 +76,7 @@ impl Launch {
     }
 
     /// Returns where the read's result will lie, in words.
-    fn add(&mut self, row: usize, wish: &baton_kernels::OutputSpec, vocabulary: usize) -> Result<Range<usize>> {
+    fn add(&mut self, row: usize, wish: &baton_protocol::OutputSpec, vocabulary: usize) -> Result<Range<usize>> {
         let known = |id: &u32| (*id as usize) < vocabulary;
         let scored = (wish.logprobs.is_some() || wish.entropy).into();
         let mut read = OutputSpec {
@@ -92,7 +93,7 @@ impl Launch {
                 read.token = *id;
             }
             Pick::Sample(draw) => {
-                let baton_kernels::SamplingParams { temperature, top_k, top_p, min_p, .. } = *draw.params;
+                let baton_protocol::SamplingParams { temperature, top_k, top_p, min_p, .. } = *draw.params;
                 let top_k = if top_k as usize >= vocabulary { 0 } else { top_k };
                 read = OutputSpec { token: NONE, uniform: draw.uniform(), temperature, top_k, top_p, min_p, ..read };
                 if let Some(mask) = &draw.allowed {
@@ -231,7 +232,7 @@ impl Reads {
         device: &mut Device,
         logits: Option<View>,
         hidden: View,
-        mut reads: &[(usize, &baton_kernels::OutputSpec)],
+        mut reads: &[(usize, &baton_protocol::OutputSpec)],
     ) -> Result<()> {
         let vocabulary = logits.map_or(0, |logits| logits.columns);
         if vocabulary > MAX_VOCABULARY {
@@ -256,7 +257,7 @@ impl Reads {
         device: &mut Device,
         logits: Rows,
         hidden: Rows,
-        reads: &[(usize, &baton_kernels::OutputSpec)],
+        reads: &[(usize, &baton_protocol::OutputSpec)],
     ) -> Result<usize> {
         let part_bytes = logits.columns().div_ceil(PART_TOKENS) * PART_BYTES;
         let read_bytes = HISTOGRAM_BYTES + part_bytes + logits.columns() * FLOAT;

@@ -1,6 +1,6 @@
 //! Copies, norms and activations.
 
-use baton_kernels::{NormKind, Result, View};
+use baton_kernels::{NormKind, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::Device;

@@ -1,6 +1,6 @@
 //! Normalizing and rotating heads, and storing keys and values in their pages, in one launch.
 
-use baton_kernels::{Error, Result, View};
+use baton_kernels::{Error, Result, View, require};
 use baton_kv::PageLayout;
 use bytemuck::{Pod, Zeroable};
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::CHILD_COMMAND;
 use super::record::{Finding, Record, Subject, Verdict};
-use super::tester::{self, Event, Tester};
+use super::tester::{self, Event, OpenReference, Tester};
 use crate::Options;
 
 /// NVIDIA's libraries may print too, so the child's own lines are marked.
@@ -33,7 +33,7 @@ struct Request {
 }
 
 /// The child's whole work. It reads its request from standard input, and never returns.
-pub fn run_child() -> ! {
+pub fn run_child(reference: OpenReference) -> ! {
     let mut report = |event: Event| {
         // A closed pipe means that the parent has gone.
         let _ = writeln!(io::stdout(), "{MARK}{}", serde_json::to_string(&event).expect("an event is plain data"));
@@ -48,27 +48,35 @@ pub fn run_child() -> ! {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(1)
     });
-    let failure = match Tester::open(&Options { gpu, cache, variants, ..Options::default() }, &dropped, &mut report) {
-        Ok(mut tester) => tester.run(&subjects).err().map(|error| Event::Failed(error.to_string())),
-        Err(error) => Some(Event::CannotOpen(error.to_string())),
-    };
+    let failure =
+        match Tester::open(&Options { gpu, cache, variants, ..Options::default() }, reference, &dropped, &mut report) {
+            Ok(mut tester) => tester.run(&subjects).err().map(|error| Event::Failed(error.to_string())),
+            Err(error) => Some(Event::CannotOpen(error.to_string())),
+        };
     failure.map(report);
     process::exit(0)
 }
 
 /// Tests what the record lacks. Each child but the last drops a variant, which bounds their number.
-pub(super) fn supervise(program: &Path, options: &Options, subjects: &[Subject], record: &mut Record) -> Result<()> {
+pub(super) fn supervise(
+    program: &Path,
+    options: &Options,
+    deadline: Duration,
+    reference: OpenReference,
+    subjects: &[Subject],
+    record: &mut Record,
+) -> Result<()> {
     while let missing = record.missing(subjects)
         && !missing.is_empty()
     {
         let dropped = record.dropped.iter().map(|finding| finding.variant.clone()).collect();
-        let Options { gpu, cache, variants, self_test_deadline, .. } = options.clone();
+        let Options { gpu, cache, variants, .. } = options.clone();
         let started = Running::start(program, &Request { gpu, cache, variants, subjects: missing, dropped });
         let mut child = started.map_err(|error| failed(format_args!("cannot start {}: {error}", program.display())))?;
-        if let Some(reason) = child.follow(record, subjects, self_test_deadline)? {
+        if let Some(reason) = child.follow(record, subjects, deadline)? {
             tracing::warn!("the kernels are tested in this process, since a second cannot use the GPU: {reason}");
             drop(child);
-            return tester::run_here(options, subjects, record);
+            return tester::run_here(options, reference, subjects, record);
         }
     }
     Ok(())

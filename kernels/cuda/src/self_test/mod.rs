@@ -11,6 +11,7 @@ mod scenes;
 mod tester;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_kernels::{Outline, Result};
@@ -18,10 +19,11 @@ use baton_kernels::{Outline, Result};
 pub use self::child::run_child;
 pub use self::record::{Finding, Verdict};
 use self::record::{Record, Subject};
+pub use self::tester::OpenReference;
 use crate::driver::CublasLt;
 use crate::matrices::Form;
 use crate::pack::Format;
-use crate::{CudaBackend, compile};
+use crate::{CudaBackend, Options, compile};
 
 /// The command with which a child is started.
 pub const CHILD_COMMAND: &str = "gpu-self-test";
@@ -42,6 +44,23 @@ impl SelfTest {
     pub const DEADLINE: Duration = Duration::from_secs(30);
 }
 
+#[derive(Clone, Debug)]
+pub struct SelfTestOptions {
+    pub mode: SelfTest,
+    /// How long the child may spend on one trial of a variant.
+    pub deadline: Duration,
+    pub reference: OpenReference,
+}
+
+/// Opens a back end that runs the self-test when it is [prepared](baton_kernels::Backend::prepare).
+pub fn open_with_self_test(options: &Options, test: SelfTestOptions) -> Result<CudaBackend> {
+    let mut backend = CudaBackend::new(options)?;
+    if !matches!(test.mode, SelfTest::Skip) {
+        backend.on_prepare = Some(Arc::new(move |backend, outline| prepare(backend, outline, &test)));
+    }
+    Ok(backend)
+}
+
 /// The most rows that a matrix is tested with: enough to fill the GPU, in a small part of its memory.
 fn most_rows(backend: &CudaBackend, outline: &Outline, form: Form) -> usize {
     let useful = outline.step_rows.min(16 * backend.device.hardware.multiprocessors).next_power_of_two();
@@ -50,10 +69,7 @@ fn most_rows(backend: &CudaBackend, outline: &Outline, form: Form) -> usize {
 }
 
 /// Tests what the cache does not cover, and has the back end use what passed.
-pub(crate) fn prepare(backend: &mut CudaBackend, outline: &Outline) -> Result<()> {
-    if matches!(backend.options.self_test, SelfTest::Skip) {
-        return Ok(());
-    }
+fn prepare(backend: &mut CudaBackend, outline: &Outline, test: &SelfTestOptions) -> Result<()> {
     let forms: Vec<Form> = backend.matrices.bands().map(|band| band.form).collect();
     // Adapters are in bfloat16, and may be loaded at any time.
     let formats = [Format::Bf16].into_iter().chain(forms.iter().map(|form| form.format)).map(Subject::Format);
@@ -72,9 +88,11 @@ pub(crate) fn prepare(backend: &mut CudaBackend, outline: &Outline) -> Result<()
     if !record.missing(&subjects).is_empty() {
         tracing::info!("testing the kernels on {}, once for each shape of model", backend.gpu.name);
         let started = Instant::now();
-        match &backend.options.self_test {
-            SelfTest::Child(program) => child::supervise(program, &backend.options, &subjects, &mut record)?,
-            _ => tester::run_here(&backend.options, &subjects, &mut record)?,
+        match &test.mode {
+            SelfTest::Child(program) => {
+                child::supervise(program, &backend.options, test.deadline, test.reference, &subjects, &mut record)?
+            }
+            _ => tester::run_here(&backend.options, test.reference, &subjects, &mut record)?,
         }
         tracing::info!("the kernels' self-test took {:.1} s", started.elapsed().as_secs_f64());
         file.as_deref().inspect(|file| record.write(file));

@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use baton_kernels::cpu::{CpuBackend, Isa};
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, LogprobsWanted, MatrixId,
-    MatrixPart, Norm, NormKind, OutputSpec, PageWork, Pick, Result, Rotary, Routing, Sample, SamplingParams, Scoring,
-    Sequence, Storage, View, Weights,
+    Activation, Attention, Backend, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Norm,
+    NormKind, PageWork, Result, Rotary, Routing, Scoring, Sequence, Storage, View, Weights,
 };
 use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
 use half::{bf16, f16};
 
 use super::record::Verdict;
@@ -171,7 +170,7 @@ impl<'a> Scene<'a> {
 fn define(tester: &mut Tester, script: impl Fn(&mut Scene) -> Result<()>) -> Result<Results> {
     tester.device().variants.retain(|_| false);
     let found = Scene::play(&mut tester.backend, &script)?;
-    let expected = Scene::play(&mut CpuBackend::new(1, Some(Isa::Portable))?, &script)?;
+    let expected = Scene::play((tester.reference)()?.as_mut(), &script)?;
     for ((operation, found), (_, expected)) in found.iter().zip(&expected) {
         let bound = TOLERANCE * expected.iter().fold(0.0, |widest, value| value.abs().max(widest));
         let is_near = |(found, expected): &(&f32, &f32)| (**found - **expected).abs() <= bound;

@@ -1,10 +1,10 @@
 //! Goes through the subjects on a back end of its own, and says what it is doing.
 
-use baton_kernels::{Error, Result};
+use baton_kernels::{Backend, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::record::{Finding, Record, Subject, Verdict};
-use super::{SelfTest, attention, products, scenes};
+use super::{attention, products, scenes};
 use crate::buffers::Rows;
 use crate::driver::{Address, Algorithm, CublasLt, DeviceMemory, Shape};
 use crate::kernels::parameters;
@@ -28,7 +28,11 @@ pub(super) enum Event {
     Failed(String),
 }
 
+/// Opens the back end that the defining kernels are compared with, which is the CPU's.
+pub type OpenReference = fn() -> Result<Box<dyn Backend>>;
+
 pub(super) struct Tester<'a> {
+    pub reference: OpenReference,
     pub backend: CudaBackend,
     /// Those that have not been dropped.
     pub variants: Variants,
@@ -49,8 +53,13 @@ pub(super) struct Pattern(pub u32, pub u32);
 pub(super) const ACTIVATIONS: Pattern = Pattern(0x81ff_81ff, 0x3e00_3e00);
 
 impl<'a> Tester<'a> {
-    pub fn open(options: &Options, dropped: &[String], report: &'a mut dyn FnMut(Event)) -> Result<Self> {
-        let backend = CudaBackend::new(&Options { self_test: SelfTest::Skip, ..options.clone() })?;
+    pub fn open(
+        options: &Options,
+        reference: OpenReference,
+        dropped: &[String],
+        report: &'a mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        let backend = CudaBackend::new(options)?;
         let is_kept = |name: &str| dropped.iter().all(|dropped| dropped != name);
         let mut variants = backend.device.variants.clone();
         variants.retain(is_kept);
@@ -58,7 +67,17 @@ impl<'a> Tester<'a> {
         backend.device.queue.stream.fill(flag.address(), flag.bytes(), 0)?;
         let may_use_cublas = is_kept(CublasLt::NAME) && options.allows(CublasLt::NAME) && CublasLt::version().is_ok();
         let (subject, findings) = (Subject::Operations, Vec::new());
-        Ok(Self { backend, variants, cublas_reference: None, may_use_cublas, subject, findings, flag, report })
+        Ok(Self {
+            reference,
+            backend,
+            variants,
+            cublas_reference: None,
+            may_use_cublas,
+            subject,
+            findings,
+            flag,
+            report,
+        })
     }
 
     pub fn run(&mut self, subjects: &[Subject]) -> Result<()> {
@@ -142,7 +161,12 @@ impl<'a> Tester<'a> {
 }
 
 /// Tests what the record lacks, in this process.
-pub(super) fn run_here(options: &Options, subjects: &[Subject], record: &mut Record) -> Result<()> {
+pub(super) fn run_here(
+    options: &Options,
+    reference: OpenReference,
+    subjects: &[Subject],
+    record: &mut Record,
+) -> Result<()> {
     let (missing, dropped) = (record.missing(subjects), record.dropped.iter().map(|finding| finding.variant.clone()));
     let dropped: Vec<_> = dropped.collect();
     let mut report = |event| {
@@ -150,5 +174,5 @@ pub(super) fn run_here(options: &Options, subjects: &[Subject], record: &mut Rec
             record.add(subject, findings, cublas_reference);
         }
     };
-    Tester::open(options, &dropped, &mut report)?.run(&missing)
+    Tester::open(options, reference, &dropped, &mut report)?.run(&missing)
 }

@@ -1,0 +1,245 @@
+//! What a device does for a model.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use baton_kv::{Arena, DevicePool, PageId};
+use baton_protocol::{OutputSpec, RowOutput};
+
+use crate::{Activation, Attention, Epilogue, MatrixPart, Norm, Outline, Result, Rotary, Routing, Storage, View};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixId(pub u32);
+
+/// Consecutive tokens of one sequence. A step's rows are its sequences' tokens, in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequence<'a> {
+    /// The position of the first token.
+    pub start: usize,
+    pub tokens: usize,
+    /// The page table from position 0.
+    pub pages: &'a [PageId],
+}
+
+/// What a step does to pages, in this order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PageWork<'a> {
+    /// Written into the arena from outside since the last step.
+    pub arrived: &'a [PageId],
+    /// From, to.
+    pub copies: &'a [(PageId, PageId)],
+    pub sequences: &'a [Sequence<'a>],
+}
+
+pub type Broadcast<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
+
+/// A device with its weights, activations and KV pages.
+///
+/// Operations take effect in the order of their calls, but perhaps later. A step is [`begin`](Self::begin), any
+/// operations, then [`submit`](Self::submit); operations that use no pages also work outside one.
+///
+/// An output value depends only on its own row's inputs: never on the other rows, on the other outputs that its matrix
+/// holds, or on the number of threads. An output must not overlap an input unless the operation says so. Operands
+/// that do not fit give an error.
+pub trait Backend: Send {
+    /// Such as `cpu/avx512-bf16`.
+    fn device(&self) -> String;
+
+    /// Equal on two back ends only if they give the same bits for the same calls.
+    fn arithmetic(&self) -> String;
+
+    /// How many steps may be submitted and not yet completed.
+    fn depth(&self) -> usize;
+
+    /// A counter that the back end raises during long operations, so that they are not taken for a hang.
+    fn progress(&self) -> Arc<AtomicU64> {
+        Arc::default()
+    }
+
+    /// Free bytes on the device, or `None` if it computes in host memory.
+    fn free_memory(&self) -> Result<Option<usize>>;
+
+    /// Stacks the parts' outputs into one matrix. Parts have equal inputs, and may differ in format.
+    fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId>;
+
+    /// False while [`load_matrix`](Self::load_matrix) only finds what another engine has packed.
+    fn reads_matrices(&self) -> bool {
+        true
+    }
+
+    /// Called when the model's own matrices are loaded. Returns their fingerprint, which an engine that shares another's
+    /// matrices takes from it.
+    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
+        Ok(fingerprint())
+    }
+
+    fn free_matrix(&mut self, matrix: MatrixId);
+
+    /// A zeroed buffer that lives as long as the back end.
+    fn allocate(&mut self, rows: usize, columns: usize) -> Result<View>;
+
+    /// A one-row buffer holding `values`: a norm's weight, or a bias.
+    fn constant(&mut self, values: &[f32]) -> Result<View> {
+        let view = self.allocate(1, values.len())?;
+        self.write(values, view)?;
+        Ok(view)
+    }
+
+    /// Called once, when the model's matrices are loaded: checks the kernels on these shapes, and chooses among them.
+    /// The [`arithmetic`](Self::arithmetic) is final only afterwards.
+    fn prepare(&mut self, _outline: &Outline) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
+    fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()>;
+
+    /// The attached pool, if it is on a device that a network card may reach.
+    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
+        None
+    }
+
+    /// Brings pages up to date, and plans attention for all layers.
+    fn begin(&mut self, work: PageWork) -> Result<()>;
+
+    fn submit(&mut self) -> Result<()>;
+
+    /// Waits for the oldest submitted step, and returns its readings in the order they were asked for. The pages that
+    /// it wrote are now in the arena.
+    fn complete(&mut self) -> Result<Vec<RowOutput>>;
+
+    /// Copies host values, row after row, into a view.
+    fn write(&mut self, values: &[f32], output: View) -> Result<()>;
+
+    /// Waits for all earlier operations, and copies a view to the host, row after row.
+    fn fetch(&mut self, input: View, values: &mut [f32]) -> Result<()>;
+
+    /// `output = input * scale`. The two may be the same view.
+    fn copy(&mut self, input: View, scale: f32, output: View) -> Result<()>;
+
+    /// `output += input * scale`.
+    fn add(&mut self, input: View, scale: f32, output: View) -> Result<()>;
+
+    /// `output *= input`, where `input` has one column.
+    fn scale_rows(&mut self, input: View, output: View) -> Result<()>;
+
+    /// `output[i] = input[rows[i]]`.
+    fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()>;
+
+    /// `output[rows[i]] += input[i] * scale`, for distinct `rows`.
+    fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()>;
+
+    /// `output[i] = table[ids[i]] * scale`. The table is a dense matrix, so a tied head is stored once.
+    fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()>;
+
+    /// The input may be the same view as the output.
+    fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()>;
+
+    /// Adds `delta`, normalized, to `residual`, then normalizes that into `next`'s view. It may overwrite `delta`.
+    fn add_normalized(&mut self, delta: View, norm: &Norm, residual: View, next: Option<(&Norm, View)>) -> Result<()> {
+        self.norm(delta, norm, delta)?;
+        self.add(delta, 1.0, residual)?;
+        next.map_or(Ok(()), |(norm, normed)| self.norm(residual, norm, normed))
+    }
+
+    /// `input` times the matrix's transpose.
+    fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()>;
+
+    /// Multiplies each head by a matrix of its own. Both views are cut into equal heads, of which the matrices take and
+    /// fill the leading columns. `shape` is each matrix's outputs and inputs.
+    fn head_matmul(&mut self, input: View, heads: &[MatrixId], shape: [usize; 2], output: View) -> Result<()> {
+        let ([outputs, inputs], count) = (shape, heads.len());
+        heads.iter().enumerate().try_for_each(|(head, &matrix)| {
+            self.matmul(input.head(head, count, inputs), matrix, Epilogue::STORE, output.head(head, count, outputs))
+        })
+    }
+
+    /// `output = activation(input)`, times `up` if given. The input may be the same view as the output.
+    fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()>;
+
+    /// [`matmul`](Self::matmul) by gate outputs stacked on as many up outputs, then [`activate`](Self::activate). A back
+    /// end that fuses the two gives the same bits, and may leave `projected` untouched.
+    fn gated_matmul(
+        &mut self,
+        input: View,
+        matrix: MatrixId,
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        gate_in_two_steps(self, input, matrix, activation, projected, output)
+    }
+
+    /// Rotates queries in place, and stores rotated keys, and values, at the step's positions. It may overwrite `keys`.
+    /// Every view has the step's rows; query and key heads are `key_dim` wide. Latent attention has no values.
+    fn rotate_and_store(
+        &mut self,
+        layer: usize,
+        rotary: Option<Rotary>,
+        queries: View,
+        keys: View,
+        values: Option<View>,
+    ) -> Result<()>;
+
+    /// [`rotate_and_store`](Self::rotate_and_store), after one norm of each query head and another of each key head.
+    fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
+        let [queries, keys, values] = qkv;
+        self.norm(queries, &norms[0], queries)?;
+        self.norm(keys, &norms[1], keys)?;
+        self.rotate_and_store(layer, Some(rotary), queries, keys, Some(values))
+    }
+
+    /// Attends the step's rows to their pages. An output head is `value_dim` wide; with latent attention it is
+    /// `output.columns / heads` wide, and the values are that many leading dimensions of the keys.
+    fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()>;
+
+    /// Attends every row to every row, without pages: one image in a vision encoder. All views have one shape.
+    fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()>;
+
+    /// Chooses experts for each row of router logits. The choice stays on the device until the next call. Row `r`'s
+    /// choices, best first, are slots `r * top_k..(r + 1) * top_k`.
+    fn route(&mut self, logits: View, routing: &Routing) -> Result<()>;
+
+    /// Multiplies each slot by its expert, with slots grouped by expert. `output` has a row for each slot; `input`
+    /// has one for each slot, or one for each routed row.
+    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()>;
+
+    /// Sets each routed row of `output` to the weighted sum of its slots in `input`, taken in slot order.
+    fn mix_experts(&mut self, input: View, output: View) -> Result<()>;
+
+    /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`OutputSpec::row`].
+    /// `logits` may be `None` if no read [needs them](Read::needs_logits). Both views may be reused at once.
+    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()>;
+
+    /// Equal on two back ends that share one GPU, which therefore cannot be linked.
+    fn gpu_identity(&self) -> Option<String> {
+        None
+    }
+
+    /// Links the devices of a tensor-parallel group, and tells whether it did. If not, the ranks gather through the
+    /// host. `broadcast` replaces its argument with rank 0's.
+    fn join(&mut self, _rank: usize, _ranks: usize, _broadcast: Broadcast) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Among linked devices: rank `r` comes with columns `parts[r]` of the view, and every rank leaves with all parts.
+    fn all_gather(&mut self, _view: View, _parts: &[Range<usize>]) -> Result<()> {
+        Err(crate::Error::Unsupported(format!("{} is linked to no other device", self.device())))
+    }
+}
+
+/// The unfused [`Backend::gated_matmul`], for back ends that can fuse only some matrices.
+pub fn gate_in_two_steps(
+    backend: &mut (impl Backend + ?Sized),
+    input: View,
+    matrix: MatrixId,
+    activation: Activation,
+    projected: View,
+    output: View,
+) -> Result<()> {
+    backend.matmul(input, matrix, Epilogue::STORE, projected)?;
+    let [gate, up] =
+        [0..projected.columns / 2, projected.columns / 2..projected.columns].map(|half| projected.columns(half));
+    backend.activate(gate, activation, Some(up), output)
+}

@@ -1,0 +1,19 @@
+//! The operations that a forward pass is made of, and the devices that run them.
+//!
+//! Model code sees only [`Backend`]. `docs/develop/kernels.md` has the data layouts and the rules that keep results
+//! bit-identical.
+
+mod backend;
+mod error;
+mod mapped;
+mod ops;
+pub mod tile;
+mod view;
+mod weights;
+
+pub use backend::{Backend, Broadcast, MatrixId, PageWork, Sequence, gate_in_two_steps};
+pub use error::{Error, Result};
+pub use mapped::{FileVersion, MappedFile};
+pub use ops::{Activation, Attention, Epilogue, HeadShape, Norm, NormKind, Outline, Rotary, Routing, Scoring};
+pub use view::{BufferId, View};
+pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights, e4m3_to_f32};

@@ -1,0 +1,244 @@
+//! Matrices as checkpoints store them: little-endian bytes at any alignment.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use crate::{Result, require};
+
+/// How a back end keeps dense weights. Quantized checkpoints stay in their own format either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Storage {
+    /// 16 bits.
+    #[default]
+    Native,
+    Int8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FloatType {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl FloatType {
+    #[inline]
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Floats<'a> {
+    pub kind: FloatType,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Floats<'a> {
+    pub fn from_f32(values: &'a [f32]) -> Self {
+        Self { kind: FloatType::F32, bytes: bytemuck::cast_slice(values) }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.kind.bytes()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> f32 {
+        let half = || [self.bytes[2 * index], self.bytes[2 * index + 1]];
+        match self.kind {
+            FloatType::Bf16 => bf16::from_le_bytes(half()).to_f32(),
+            FloatType::F16 => f16::from_le_bytes(half()).to_f32(),
+            FloatType::F32 => f32::from_bits(word(self.bytes, index)),
+        }
+    }
+
+    pub fn to_vec(&self) -> Vec<f32> {
+        (0..self.len()).map(|index| self.get(index)).collect()
+    }
+}
+
+#[inline]
+fn word(bytes: &[u8], index: usize) -> u32 {
+    bytemuck::pod_read_unaligned::<u32>(&bytes[4 * index..4 * index + 4]).to_le()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Int4Packing {
+    /// AWQ's GEMM layout: `qweight` is `[inputs][outputs / 8]` words, whose nibbles hold outputs 0 2 4 6 1 3 5 7.
+    Awq,
+    /// `qweight` is `[inputs / 8][outputs]` words. Zero points are stored less one, which is subtracted from a whole
+    /// word at once: a zero point of 0 borrows from its neighbour.
+    Gptq,
+    /// GPTQ with zero points stored as they are.
+    GptqV2,
+}
+
+/// `weight = (code - zero) * scale`, with a zero and a scale for each output and group of inputs.
+#[derive(Clone, Copy, Debug)]
+pub struct Int4<'a> {
+    pub packing: Int4Packing,
+    pub qweight: &'a [u8],
+    /// `[groups][outputs / 8]` words.
+    pub qzeros: &'a [u8],
+    /// `[groups][outputs]`.
+    pub scales: Floats<'a>,
+    pub group_size: usize,
+    /// GPTQ's `g_idx`: a 32-bit group number for each input.
+    pub input_groups: Option<&'a [u8]>,
+}
+
+impl Int4<'_> {
+    /// Where in a word of eight outputs each one lies.
+    #[inline(always)]
+    fn shifts(&self) -> [u32; 8] {
+        if self.packing == Int4Packing::Awq { [0, 16, 4, 20, 8, 24, 12, 28] } else { [0, 4, 8, 12, 16, 20, 24, 28] }
+    }
+
+    /// `outputs` is the whole tensor's count, here and below.
+    #[inline]
+    pub fn code(&self, outputs: usize, output: usize, input: usize) -> u8 {
+        let (index, shift) = match self.packing {
+            Int4Packing::Awq => (input * outputs.div_ceil(8) + output / 8, self.shifts()[output % 8]),
+            _ => (input / 8 * outputs + output, input as u32 % 8 * 4),
+        };
+        (word(self.qweight, index) >> shift) as u8 & 15
+    }
+
+    /// The [`code`](Self::code) of outputs `8 * eighth..8 * eighth + 8`. Those past the last output have any value.
+    #[inline(always)]
+    pub fn eight_codes(&self, outputs: usize, eighth: usize, input: usize) -> [u32; 8] {
+        let (mut words, shifts) = if self.packing == Int4Packing::Awq {
+            ([word(self.qweight, input * outputs.div_ceil(8) + eighth); 8], self.shifts())
+        } else {
+            let (rest, mut words) = (&self.qweight[4 * (input / 8 * outputs + 8 * eighth)..], [0; 8]);
+            match rest.first_chunk::<32>() {
+                Some(whole) => words = bytemuck::cast(*whole),
+                None => bytemuck::bytes_of_mut(&mut words)[..rest.len()].copy_from_slice(rest),
+            }
+            (words, [input as u32 % 8 * 4; 8])
+        };
+        for (word, shift) in words.iter_mut().zip(shifts) {
+            *word = *word >> shift & 15;
+        }
+        words
+    }
+
+    #[inline]
+    pub fn zero(&self, outputs: usize, output: usize, group: usize) -> u8 {
+        let ones = if self.packing == Int4Packing::Gptq { 0x1111_1111 } else { 0 };
+        let zeros = word(self.qzeros, group * outputs.div_ceil(8) + output / 8).wrapping_add(ones);
+        (zeros >> self.shifts()[output % 8]) as u8 & 15
+    }
+
+    #[inline]
+    pub fn scale(&self, outputs: usize, output: usize, group: usize) -> f32 {
+        self.scales.get(group * outputs + output)
+    }
+
+    #[inline]
+    pub fn group(&self, input: usize) -> usize {
+        self.input_groups.map_or(input / self.group_size, |groups| word(groups, input) as usize)
+    }
+}
+
+/// `weight = e4m3(code) * scale`, with a scale for each block.
+#[derive(Clone, Copy, Debug)]
+pub struct Fp8<'a> {
+    /// `[outputs][inputs]`.
+    pub codes: &'a [u8],
+    /// `[output blocks][input blocks]`; the last of each may be short.
+    pub scales: Floats<'a>,
+    pub block_outputs: usize,
+    pub block_inputs: usize,
+}
+
+impl Fp8<'_> {
+    #[inline]
+    pub fn scale(&self, inputs: usize, output: usize, input: usize) -> f32 {
+        self.scales.get(output / self.block_outputs * inputs.div_ceil(self.block_inputs) + input / self.block_inputs)
+    }
+}
+
+/// The value of a finite E4M3 code. Its bits, moved into a half's fields, are the value over 256.
+pub fn e4m3_to_f32(code: u8) -> f32 {
+    let code = u16::from(code);
+    f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32() * 256.0
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Weights<'a> {
+    /// `[outputs][inputs]`.
+    Dense(Floats<'a>),
+    Int4(Int4<'a>),
+    Fp8(Fp8<'a>),
+}
+
+/// Some outputs of one stored tensor. Only their bytes are read.
+#[derive(Clone, Debug)]
+pub struct MatrixPart<'a> {
+    pub weights: Weights<'a>,
+    /// The whole tensor's shape.
+    pub outputs: usize,
+    pub inputs: usize,
+    pub take: Range<usize>,
+}
+
+impl<'a> MatrixPart<'a> {
+    pub fn whole(weights: Weights<'a>, outputs: usize, inputs: usize) -> Self {
+        Self { weights, outputs, inputs, take: 0..outputs }
+    }
+
+    /// Checks that the bytes match the shape, after which no accessor can go out of bounds.
+    pub fn validate(&self) -> Result<()> {
+        let Self { outputs, inputs, ref take, .. } = *self;
+        require!(inputs > 0 && take.start <= take.end && take.end <= outputs, "outputs {take:?} of {outputs}x{inputs}");
+        let sized = |name: &str, found: usize, expected: usize| {
+            require!(found == expected, "a {outputs}x{inputs} matrix needs {expected} {name}, and has {found}");
+            Ok(())
+        };
+        match self.weights {
+            Weights::Dense(values) => sized("weights", values.len(), outputs * inputs),
+            Weights::Int4(int4) => {
+                require!(int4.group_size > 0, "the quantization group size is 0");
+                let groups = inputs.div_ceil(int4.group_size);
+                let words = match int4.packing {
+                    Int4Packing::Awq => inputs * outputs.div_ceil(8),
+                    _ => inputs.div_ceil(8) * outputs,
+                };
+                sized("bytes of qweight", int4.qweight.len(), 4 * words)?;
+                sized("bytes of qzeros", int4.qzeros.len(), 4 * groups * outputs.div_ceil(8))?;
+                sized("scales", int4.scales.len(), groups * outputs)?;
+                sized("bytes of g_idx", int4.input_groups.map_or(4 * inputs, <[u8]>::len), 4 * inputs)?;
+                require!((0..inputs).all(|input| int4.group(input) < groups), "g_idx names a group past {groups}");
+                Ok(())
+            }
+            Weights::Fp8(fp8) => {
+                require!(fp8.block_outputs > 0 && fp8.block_inputs > 0, "the quantization block size is 0");
+                sized("weights", fp8.codes.len(), outputs * inputs)?;
+                let blocks = outputs.div_ceil(fp8.block_outputs) * inputs.div_ceil(fp8.block_inputs);
+                sized("scales", fp8.scales.len(), blocks)
+            }
+        }
+    }
+
+    /// One weight's value; `output` counts from the start of the whole tensor.
+    pub fn weight(&self, output: usize, input: usize) -> f32 {
+        let Self { outputs, inputs, .. } = *self;
+        match self.weights {
+            Weights::Dense(values) => values.get(output * inputs + input),
+            Weights::Int4(int4) => {
+                let group = int4.group(input);
+                let steps = f32::from(int4.code(outputs, output, input)) - f32::from(int4.zero(outputs, output, group));
+                steps * int4.scale(outputs, output, group)
+            }
+            Weights::Fp8(fp8) => e4m3_to_f32(fp8.codes[output * inputs + input]) * fp8.scale(inputs, output, input),
+        }
+    }
+}

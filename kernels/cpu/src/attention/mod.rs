@@ -1,0 +1,348 @@
+//! Paged attention. Keys are cut into spans at fixed positions; each span is attended on its own, and the results are
+//! merged from left to right. A row's result is thus the same in any chunk and on any number of threads.
+
+mod span;
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
+use baton_kernels::{Attention, Result, View, require};
+use baton_kv::PageLayout;
+use span::{SPAN_KEYS, SPAN_PAGES, Span, Workspace, clear, merge, state_floats};
+
+use crate::buffers::{Buffers, Rows};
+use crate::isa::Detected;
+use crate::matmul::format::{Bf16, Format, pack_floats};
+use crate::memory::{Scratch, with_scratch};
+use crate::pages::{Pages, Run};
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd, dispatch, enter, unrolled};
+
+/// Query rows that share each span while it is in cache.
+const ITEM_ROWS: usize = 192;
+const TALLEST_TILE: usize = 6;
+
+pub struct Attend<'a> {
+    pages: &'a Pages,
+    settings: &'a Attention,
+    causal: bool,
+    queries: Rows,
+    output: Rows,
+    heads: usize,
+}
+
+/// Some tokens of one sequence, with the query heads that share one KV head. Its rows are `[token][head]`.
+struct Item<'a> {
+    run: &'a Run,
+    tokens: Range<usize>,
+    kv_head: usize,
+    heads: Range<usize>,
+    spans: Range<usize>,
+}
+
+impl Item<'_> {
+    fn rows(&self) -> usize {
+        self.tokens.len() * self.heads.len()
+    }
+
+    /// Each row's token within the run, and its head.
+    fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.tokens.clone().flat_map(|token| self.heads.clone().map(move |head| (token, head)))
+    }
+}
+
+impl<'a> Attend<'a> {
+    pub fn new(
+        pages: &'a Pages,
+        settings: &'a Attention,
+        buffers: &Buffers,
+        queries: View,
+        output: View,
+    ) -> Result<Self> {
+        let &PageLayout { kv_heads, key_dim, value_dim, .. } = pages.layout();
+        let Attention { group, first_head, scale, window, soft_cap, .. } = *settings;
+        let (rows, heads) = (pages.rows(), queries.columns / key_dim);
+        require!(
+            heads > 0 && first_head + heads <= kv_heads * group,
+            "{heads} query heads for {kv_heads} KV heads in {settings:?}"
+        );
+        require!(
+            scale > 0.0 && window != Some(0) && soft_cap.is_none_or(|cap| cap > 0.0),
+            "cannot attend with {settings:?}"
+        );
+        let value_dim = if value_dim == 0 { (output.columns / heads).clamp(1, key_dim) } else { value_dim };
+        require!(
+            [output.rows, output.columns] == [rows, heads * value_dim],
+            "{output:?} for {rows} rows of {heads} heads"
+        );
+        let queries = buffers.input(queries, [rows, heads * key_dim], output)?;
+        Ok(Self { pages, settings, causal: true, queries, output: buffers.resolve(output)?, heads })
+    }
+
+    /// Lets tokens see later ones too.
+    pub fn in_both_directions(self) -> Self {
+        Self { causal: false, ..self }
+    }
+
+    pub fn run(&self, isa: Detected, pool: &Pool, scratch: &mut Scratch) {
+        dispatch!(isa, V => self.run_with::<<V as Simd>::Floats>(pool, scratch));
+    }
+
+    fn run_with<V: Simd>(&self, pool: &Pool, scratch: &mut Scratch) {
+        let items = self.items();
+        let state = state_floats(self.value_dim());
+        let spans: usize = items.iter().map(|item| item.spans.len()).sum();
+        let few_rows = items.iter().all(|item| item.rows() <= ITEM_ROWS / 4);
+        if pool.threads() == 1 || items.len() >= 4 * pool.threads() || spans == items.len() || !few_rows {
+            // A thread takes several items in a row, so that it can fetch the next one's pages meanwhile.
+            let together = if pool.threads() == 1 { items.len() } else { items.len() / (8 * pool.threads()) };
+            let progress = pool.progress();
+            return pool.run_each(items.chunks(together.max(1)), |_, items| {
+                for (index, item) in items.iter().enumerate() {
+                    if item.rows() > ITEM_ROWS / 4 {
+                        progress.fetch_add(1, Ordering::Relaxed);
+                    }
+                    let next = items.get(index + 1).map(|next| (next, next.spans.start));
+                    self.attend::<V>(item, item.spans.clone(), next, |states| self.write::<V>(item, states));
+                }
+            });
+        }
+
+        // Too few items to keep the threads busy, as when one long sequence decodes: share out their spans.
+        let floats = items.iter().map(|item| item.spans.len() * item.rows() * state).sum();
+        let mut rest = scratch.floats(floats);
+        let pieces =
+            items.iter().flat_map(|item| item.spans.clone().map(move |span| (item, span))).map(|(item, span)| {
+                (item, span, rest.split_off_mut(..item.rows() * state).expect("the lengths were summed above"))
+            });
+        let mut pieces = Vec::from_iter(pieces);
+        pool.run_each(pieces.chunks_mut(spans.div_ceil(2 * pool.threads())), |_, pieces| {
+            for index in 0..pieces.len() {
+                let next = pieces.get(index + 1).map(|&(item, span, _)| (item, span));
+                let (item, span, kept) = &mut pieces[index];
+                self.attend::<V>(item, *span..*span + 1, next, |states| kept.copy_from_slice(states));
+            }
+        });
+        let mut rest = scratch.floats(floats);
+        for item in &items {
+            let kept = rest.split_off_mut(..item.spans.len() * item.rows() * state).expect("as above");
+            let (states, later) = kept.split_at_mut(item.rows() * state);
+            enter!(V, {
+                for (row, later) in later.chunks(state).enumerate() {
+                    merge::<V>(&mut states[row % item.rows() * state..][..state], later);
+                }
+            },);
+            self.write::<V>(item, states);
+        }
+    }
+
+    fn value_dim(&self) -> usize {
+        self.output.columns / self.heads
+    }
+
+    fn query_floats<V: Simd>(&self) -> usize {
+        (self.pages.layout().key_dim / 2).next_multiple_of(LANES) * Bf16::step_floats::<V>()
+    }
+
+    /// The positions that a run's token sees.
+    #[inline(always)]
+    fn visible(&self, run: &Run, token: usize) -> Range<usize> {
+        let end = if self.causal { run.start + token + 1 } else { run.end() };
+        self.settings.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    /// Within a run, the costliest come first.
+    fn items(&self) -> Vec<Item<'a>> {
+        let Attention { group, first_head, .. } = *self.settings;
+        let item_tokens = (ITEM_ROWS / group).max(1);
+        let mut items = Vec::new();
+        for run in &self.pages.runs {
+            for kv_head in first_head / group..(first_head + self.heads).div_ceil(group) {
+                let heads =
+                    (kv_head * group).saturating_sub(first_head)..self.heads.min((kv_head + 1) * group - first_head);
+                for first in (0..run.tokens).step_by(item_tokens).rev() {
+                    let tokens = first..run.tokens.min(first + item_tokens);
+                    let keys = self.visible(run, first).start..self.visible(run, tokens.end - 1).end;
+                    let spans = keys.start / SPAN_KEYS..keys.end.div_ceil(SPAN_KEYS);
+                    items.push(Item { run, tokens, kv_head, heads: heads.clone(), spans });
+                }
+            }
+        }
+        items
+    }
+
+    /// Sets the key tiles of the span's pages, and returns how many pages it has.
+    fn find_tiles(&self, item: &Item, span: usize, tiles: &mut [*const u8; SPAN_PAGES]) -> usize {
+        let addresses = self.pages.tiles_from(item.run, span * SPAN_PAGES, self.settings.layer, item.kv_head);
+        tiles.iter_mut().zip(addresses).map(|(tile, address)| *tile = address).count()
+    }
+
+    /// Hands the rows' merged states over `spans` to `done`. It fetches the `next` span of some item meanwhile.
+    fn attend<V: Simd>(
+        &self,
+        item: &Item,
+        spans: Range<usize>,
+        next: Option<(&Item, usize)>,
+        done: impl FnOnce(&[f32]),
+    ) {
+        let key_dim = self.pages.layout().key_dim;
+        let query_floats = self.query_floats::<V>();
+        let (rows, state) = (item.rows(), state_floats(self.value_dim()));
+        let lengths = [
+            (rows + TALLEST_TILE) * query_floats,
+            rows * state,
+            SPAN_KEYS / 2 * (state - LANES),
+            TALLEST_TILE * SPAN_KEYS,
+            TALLEST_TILE * SPAN_KEYS,
+            TALLEST_TILE * state,
+        ];
+        with_scratch(lengths, |[queries, states, staging, scores, weights, partial]| {
+            enter!(V, {
+                for ((token, head), packed) in item.places().zip(queries.chunks_mut(query_floats)) {
+                    let query = &self.queries.get(item.run.first_row + token)[head * key_dim..][..key_dim];
+                    for (values, packed) in
+                        query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16::step_floats::<V>()))
+                    {
+                        pack_floats::<V>(values, packed);
+                    }
+                }
+            },);
+            queries[rows * query_floats..].fill(0.0);
+            partial.fill(0.0);
+            states.chunks_mut(state).for_each(clear);
+            let mut space = Workspace { scores, weights, partial };
+            for index in spans.clone() {
+                let mut span = enter!(V, self.span(item, index, staging));
+                let next = if index + 1 < spans.end { Some((item, index + 1)) } else { next };
+                if let Some((item, index)) = next {
+                    self.find_tiles(item, index, &mut span.next);
+                }
+                self.attend_span::<V>(item, index, &span, queries, states, &mut space);
+            }
+            done(states);
+        });
+    }
+
+    fn attend_span<V: Simd>(
+        &self,
+        item: &Item,
+        index: usize,
+        span: &Span,
+        queries: &[f32],
+        states: &mut [f32],
+        space: &mut Workspace,
+    ) {
+        let (rows, state) = (item.rows(), state_floats(self.value_dim()));
+        let height = if V::WIDE { TALLEST_TILE } else { 4 };
+        let within = |position: usize| position.saturating_sub(index * SPAN_KEYS).min(SPAN_KEYS);
+        let mut places = item.places();
+        for (first, states) in (0..).step_by(height).zip(states.chunks_mut(height * state)) {
+            let mut visible = [const { 0..0 }; TALLEST_TILE];
+            let visible = &mut visible[..height.min(rows - first)];
+            for (visible, (token, _)) in visible.iter_mut().zip(&mut places) {
+                let keys = self.visible(item.run, token);
+                *visible = within(keys.start)..within(keys.end);
+            }
+            let (queries, fetch_next) = (&queries[first * self.query_floats::<V>()..], first == 0);
+            // SAFETY: visible keys lie within the run's pages, which `span` holds; `queries` has a spare tile of rows.
+            unsafe {
+                if V::WIDE && visible.len() > 3 {
+                    span.attend::<V, TALLEST_TILE, 4>(queries, visible, fetch_next, space);
+                } else if V::WIDE {
+                    span.attend::<V, 3, 4>(queries, visible, fetch_next, space);
+                } else if visible.len() > 3 {
+                    span.attend::<V, 4, 1>(queries, visible, fetch_next, space);
+                } else if visible.len() == 3 {
+                    span.attend::<V, 3, 1>(queries, visible, fetch_next, space);
+                } else {
+                    span.attend::<V, 2, 2>(queries, visible, fetch_next, space);
+                }
+            }
+            enter!(V, {
+                for (state, later) in states.chunks_mut(state).zip(space.partial.chunks(state)) {
+                    merge::<V>(state, later);
+                }
+            },);
+        }
+    }
+
+    /// Finds a span's tiles. Values that cannot be multiplied where they lie are rewritten into `staging`: latent or
+    /// ragged ones, and the last page, whose stale tail could turn a weight of 0 into NaN.
+    #[inline(always)]
+    fn span(&self, item: &Item, index: usize, staging: &mut [f32]) -> Span {
+        let layout = self.pages.layout();
+        let (value_dim, latent) = (self.value_dim(), layout.value_dim == 0);
+        let padded = value_dim.next_multiple_of(LANES);
+        // Spare entries point at something harmless to prefetch.
+        let mut keys = [staging.as_ptr().cast(); SPAN_PAGES];
+        let pages = self.find_tiles(item, index, &mut keys);
+        let mut values = keys.map(|tile| tile.wrapping_add(layout.key_tile_bytes()));
+        let staged_tiles = bytemuck::cast_slice_mut::<_, u32>(staging).chunks_mut(PAGE_TOKENS / 2 * padded);
+        for (page, staged) in staged_tiles.enumerate().take(pages) {
+            let tokens = PAGE_TOKENS.min(item.run.end() - index * SPAN_KEYS - page * PAGE_TOKENS);
+            if !latent && padded == value_dim && tokens == PAGE_TOKENS {
+                continue;
+            }
+            // SAFETY: both tiles of a page that the step holds, which nothing writes during attention.
+            let words = unsafe { std::slice::from_raw_parts(keys[page].cast::<u32>(), layout.head_bytes() / 4) };
+            if latent && padded == value_dim && tokens == PAGE_TOKENS {
+                keys_as_values(words, staged);
+                values[page] = staged.as_ptr().cast();
+                continue;
+            }
+            for (token, staged) in (0..).step_by(2).zip(staged.chunks_mut(padded)) {
+                if token >= tokens {
+                    staged.fill(0);
+                    continue;
+                }
+                let live = if token + 1 < tokens { u32::MAX } else { 0xffff };
+                if latent {
+                    for (dim, staged) in (0..value_dim).step_by(2).zip(staged.as_chunks_mut().0) {
+                        let (even, odd) = (words[key_index(token, dim) / 2], words[key_index(token + 1, dim) / 2]);
+                        *staged = [(even & 0xffff | odd << 16) & live, (even >> 16 | odd & !0xffff) & live];
+                    }
+                } else {
+                    let row = &words[layout.key_tile_bytes() / 4 + value_index(token, 0, value_dim) / 2..][..value_dim];
+                    staged.iter_mut().zip(row).for_each(|(staged, word)| *staged = word & live);
+                }
+            }
+            values[page] = staged.as_ptr().cast();
+        }
+        let Attention { scale, soft_cap, .. } = *self.settings;
+        Span { keys, values, next: keys, key_pairs: layout.key_dim / 2, value_vectors: padded / LANES, scale, soft_cap }
+    }
+
+    fn write<V: Simd>(&self, item: &Item, states: &[f32]) {
+        let value_dim = self.value_dim();
+        enter!(V, {
+            for ((token, head), state) in item.places().zip(states.chunks(state_floats(value_dim))) {
+                // SAFETY: each token and head belongs to one item, which one thread writes.
+                let output = unsafe { self.output.part_mut(item.run.first_row + token, head * value_dim, value_dim) };
+                let factor = V::splat(state[1].recip());
+                for (output, sum) in output.chunks_mut(LANES).zip(state[LANES..].chunks(LANES)) {
+                    (V::load(sum) * factor).store(output);
+                }
+            }
+        },);
+    }
+}
+
+/// Rewrites the leading dimensions of a whole key tile as a value tile. Two tokens' two dimensions stay together in 64
+/// bits, so this turns squares of eight lines, which the compiler does with shuffles.
+#[inline(always)]
+fn keys_as_values(keys: &[u32], values: &mut [u32]) {
+    type Line = [[u16; 4]; PAGE_TOKENS / 2];
+    let (keys, values) = (bytemuck::cast_slice::<_, Line>(keys), bytemuck::cast_slice_mut::<_, Line>(values));
+    let row_lines = values.len() / (PAGE_TOKENS / 2);
+    for (column, square) in keys.as_chunks::<8>().0[..row_lines].iter().enumerate() {
+        unrolled!(pair in PAGE_TOKENS / 2, {
+            let mut line = Line::default();
+            for (place, keys) in line.iter_mut().zip(square) {
+                let [a, b, c, d] = keys[pair];
+                *place = [a, c, b, d];
+            }
+            values[pair * row_lines + column] = line;
+        });
+    }
+}

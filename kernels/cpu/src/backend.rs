@@ -1,0 +1,432 @@
+//! Checks each operation's operands, then runs its kernel at once.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kernels::{
+    Activation, Attention, Backend, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Result, Rotary, Routing,
+    Sequence, Storage, View, gate_in_two_steps, require,
+};
+use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_protocol::{OutputSpec, RowOutput};
+
+use crate::attention::Attend;
+use crate::buffers::{Buffers, Rows};
+use crate::cores::{Seat, Work};
+use crate::experts::Routes;
+use crate::isa::{Detected, Isa};
+use crate::matmul::{Finish, Matrix, Product};
+use crate::memory::{Scratch, with_scratch};
+use crate::pages::Pages;
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd, vectorized};
+use crate::weight_memory::WeightMemory;
+use crate::{SharedFile, pointwise, sampler};
+
+/// Raise this with any change that alters a result's bits: it keeps pages of different builds apart.
+const KERNEL_VERSION: u32 = 2;
+
+/// Fewer floats than this are not worth handing to another thread.
+const TASK_FLOATS: usize = 8192;
+
+pub struct CpuBackend {
+    isa: Detected,
+    pool: Pool,
+    buffers: Buffers,
+    weights: WeightMemory,
+    matrices: Vec<Option<Matrix>>,
+    pages: Option<Pages>,
+    routes: Routes,
+    scratch: Scratch,
+    readings: Vec<RowOutput>,
+    submitted: Option<Vec<RowOutput>>,
+}
+
+impl CpuBackend {
+    /// `threads` counts the caller's. Without `isa`, the fastest that the machine has is used.
+    pub fn new(threads: usize, isa: Option<Isa>) -> Result<Self> {
+        require!(threads > 0, "the CPU back end needs at least one thread");
+        Ok(Self {
+            isa: Detected::new(isa.unwrap_or_else(Isa::best))?,
+            pool: Pool::new(threads)?,
+            buffers: Buffers::default(),
+            weights: WeightMemory::default(),
+            matrices: Vec::new(),
+            pages: None,
+            routes: Routes::default(),
+            scratch: Scratch::default(),
+            readings: Vec::new(),
+            submitted: None,
+        })
+    }
+
+    /// Replaces its own threads by the cores that the engines beside it leave.
+    pub fn sit(&mut self, seat: Seat) -> Result<()> {
+        self.pool = Pool::seated(seat)?;
+        Ok(())
+    }
+
+    /// Keeps the matrices that are loaded before [`finish_weights`](Backend::finish_weights) in `file`, where another
+    /// engine may have packed them already. All who open it must load the same ones, in the same order.
+    pub fn share_weights(&mut self, file: SharedFile) {
+        self.weights = WeightMemory::shared(file);
+    }
+
+    /// Calls `task` on each row of the output, in parallel. Rows first take the values of `initial`, if given.
+    fn each_row(&self, initial: Option<Rows>, output: View, task: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Result<()> {
+        let output = self.buffers.resolve(output)?;
+        self.pool.run_ranges(output.count, TASK_FLOATS / output.columns.max(1), &|rows| {
+            for row in rows {
+                // SAFETY: each row is in one range, and no input overlaps the output.
+                let values = unsafe { output.get_mut(row) };
+                if let Some(initial) = &initial {
+                    values.copy_from_slice(initial.get(row));
+                }
+                task(row, values);
+            }
+        });
+        Ok(())
+    }
+}
+
+fn find(matrices: &[Option<Matrix>], id: MatrixId) -> Result<&Matrix> {
+    matrices.get(id.0 as usize).and_then(Option::as_ref).ok_or_else(|| Error::Invalid(format!("no matrix {}", id.0)))
+}
+
+fn pages_with(pages: &Option<Pages>, layer: usize) -> Result<&Pages> {
+    let pages = pages.as_ref().filter(|pages| layer < pages.layout().layers);
+    pages.ok_or_else(|| Error::Invalid(format!("no pages for layer {layer}")))
+}
+
+fn check_indices(indices: &[u32], limit: usize, expected: usize) -> Result<()> {
+    require!(indices.len() == expected, "{} indices for {expected} rows", indices.len());
+    let outside = indices.iter().find(|&&index| index as usize >= limit);
+    outside.map_or(Ok(()), |index| Err(Error::Invalid(format!("index {index} is outside a table of {limit} rows"))))
+}
+
+impl Backend for CpuBackend {
+    fn device(&self) -> String {
+        format!("cpu/{}", self.isa.isa())
+    }
+
+    fn progress(&self) -> Arc<AtomicU64> {
+        self.pool.progress().clone()
+    }
+
+    fn arithmetic(&self) -> String {
+        format!("{}/{}/v{KERNEL_VERSION}", self.device(), std::env::consts::ARCH)
+    }
+
+    fn depth(&self) -> usize {
+        1
+    }
+
+    fn free_memory(&self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId> {
+        let matrix = Matrix::pack(parts, storage, self.isa, &self.pool, &mut self.weights)?;
+        let index = self.matrices.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.matrices.push(None);
+            self.matrices.len() - 1
+        });
+        self.matrices[index] = Some(matrix);
+        Ok(MatrixId(index as u32))
+    }
+
+    fn reads_matrices(&self) -> bool {
+        !self.weights.is_packed()
+    }
+
+    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
+        self.pool.end_step();
+        self.weights.finish(fingerprint)
+    }
+
+    fn free_matrix(&mut self, matrix: MatrixId) {
+        if let Some(slot) = self.matrices.get_mut(matrix.0 as usize) {
+            *slot = None;
+        }
+    }
+
+    fn allocate(&mut self, rows: usize, columns: usize) -> Result<View> {
+        self.buffers.allocate(rows, columns)
+    }
+
+    fn attach(&mut self, arena: Arc<Arena>, _resident_pages: usize) -> Result<()> {
+        self.pages = Some(Pages::new(arena)?);
+        Ok(())
+    }
+
+    fn begin(&mut self, work: PageWork) -> Result<()> {
+        self.readings.clear();
+        // A sequence that goes on by a token, and perhaps a draft, has a reader waiting for it.
+        let has_streams = work.sequences.iter().any(|it| it.start > 0 && it.tokens <= 1 + PAGE_TOKENS);
+        self.pool.begin_step(if has_streams { Work::Streams } else { Work::Prompts });
+        match &mut self.pages {
+            Some(pages) => pages.begin(work),
+            None if work.sequences.is_empty() && work.copies.is_empty() => Ok(()),
+            None => Err(Error::Invalid("no pages are attached".into())),
+        }
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        require!(self.submitted.is_none(), "the previous step was not completed");
+        self.submitted = Some(std::mem::take(&mut self.readings));
+        self.pool.end_step();
+        Ok(())
+    }
+
+    fn complete(&mut self) -> Result<Vec<RowOutput>> {
+        self.submitted.take().ok_or_else(|| Error::Invalid("no step was submitted".into()))
+    }
+
+    fn write(&mut self, values: &[f32], output: View) -> Result<()> {
+        require!(values.len() == output.len(), "{} values for {output:?}", values.len());
+        self.each_row(None, output, &|row, output| {
+            output.copy_from_slice(&values[row * output.len()..][..output.len()])
+        })
+    }
+
+    fn fetch(&mut self, input: View, values: &mut [f32]) -> Result<()> {
+        require!(values.len() == input.len(), "room for {} values of {input:?}", values.len());
+        let input = self.buffers.resolve(input)?;
+        values
+            .chunks_mut(input.columns.max(1))
+            .enumerate()
+            .for_each(|(row, values)| values.copy_from_slice(input.get(row)));
+        Ok(())
+    }
+
+    fn copy(&mut self, input: View, scale: f32, output: View) -> Result<()> {
+        self.each_row(self.buffers.input_unless_output(input, output)?, output, &|_, row| pointwise::scale(row, scale))
+    }
+
+    fn add(&mut self, input: View, scale: f32, output: View) -> Result<()> {
+        let (isa, input) = (self.isa, self.buffers.input(input, [output.rows, output.columns], output)?);
+        self.each_row(
+            None,
+            output,
+            &|row, output| vectorized!(isa, V => pointwise::add::<V>(input.get(row), scale, output)),
+        )
+    }
+
+    fn scale_rows(&mut self, input: View, output: View) -> Result<()> {
+        let factors = self.buffers.input(input, [output.rows, 1], output)?;
+        self.each_row(None, output, &|row, output| pointwise::scale(output, factors.get(row)[0]))
+    }
+
+    fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()> {
+        check_indices(rows, input.rows, output.rows)?;
+        let input = self.buffers.input(input, [input.rows, output.columns], output)?;
+        self.each_row(None, output, &|row, output| output.copy_from_slice(input.get(rows[row] as usize)))
+    }
+
+    fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()> {
+        check_indices(rows, output.rows, input.rows)?;
+        let input = self.buffers.input(input, [input.rows, output.columns], output)?;
+        let output = self.buffers.resolve(output)?;
+        vectorized!(self.isa, V => for (index, &row) in rows.iter().enumerate() {
+            // SAFETY: one row at a time, and the input does not overlap it.
+            pointwise::add::<V>(input.get(index), scale, unsafe { output.get_mut(row as usize) });
+        });
+        Ok(())
+    }
+
+    fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()> {
+        let table = find(&self.matrices, table)?;
+        require!(table.is_dense(), "an embedding table cannot come from a quantized checkpoint");
+        require!(table.inputs == output.columns, "embeddings of {} values for {output:?}", table.inputs);
+        check_indices(ids, table.outputs, output.rows)?;
+        self.each_row(None, output, &|row, output| table.unpack_row(ids[row] as usize, scale, output))
+    }
+
+    fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()> {
+        require!(norm.width > 0 && output.columns.is_multiple_of(norm.width), "runs of {} in {output:?}", norm.width);
+        let shape = [1, if norm.weight.columns == norm.width { norm.width } else { output.columns }];
+        let (isa, weight) = (self.isa, self.buffers.input(norm.weight, shape, output)?);
+        let bias = self.buffers.optional_input(norm.bias, shape, output)?;
+        self.each_row(self.buffers.input_unless_output(input, output)?, output, &|_, row| {
+            let bias = bias.as_ref().map(|bias| bias.get(0));
+            vectorized!(isa, V => pointwise::normalize::<V>(row, norm, weight.get(0), bias));
+        })
+    }
+
+    fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()> {
+        let matrix = find(&self.matrices, matrix)?;
+        require!(matrix.outputs == output.columns, "{} outputs for {output:?}", matrix.outputs);
+        let product = Product {
+            input: self.buffers.input(input, [output.rows, matrix.inputs], output)?,
+            output: self.buffers.resolve(output)?,
+            chosen: None,
+            finish: Finish::Linear {
+                bias: self.buffers.optional_input(epilogue.bias, [1, matrix.outputs], output)?,
+                scale: epilogue.scale,
+                accumulate: epilogue.accumulate,
+            },
+        };
+        product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+        Ok(())
+    }
+
+    fn gated_matmul(
+        &mut self,
+        input: View,
+        id: MatrixId,
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        let matrix = find(&self.matrices, id)?;
+        require!(matrix.outputs == 2 * output.columns, "{} gate and up outputs for {output:?}", matrix.outputs);
+        if !matrix.splits_in_halves() {
+            return gate_in_two_steps(self, input, id, activation, projected, output);
+        }
+        let input = self.buffers.input(input, [output.rows, matrix.inputs], output)?;
+        let product =
+            Product { input, output: self.buffers.resolve(output)?, chosen: None, finish: Finish::Gated(activation) };
+        product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+        Ok(())
+    }
+
+    fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()> {
+        let (isa, input) = (self.isa, self.buffers.input_unless_output(input, output)?);
+        let up = self.buffers.optional_input(up, [output.rows, output.columns], output)?;
+        self.each_row(None, output, &|row, output| {
+            let [input, up] = [&input, &up].map(|rows| rows.as_ref().map(|rows| rows.get(row)));
+            vectorized!(isa, V => pointwise::activate::<V>(input, activation, up, output));
+        })
+    }
+
+    fn rotate_and_store(
+        &mut self,
+        layer: usize,
+        rotary: Option<Rotary>,
+        queries: View,
+        keys: View,
+        values: Option<View>,
+    ) -> Result<()> {
+        let (isa, pages) = (self.isa, pages_with(&self.pages, layer)?);
+        let (rows, &PageLayout { kv_heads, key_dim, value_dim, .. }) = (pages.rows(), pages.layout());
+        require!(queries.rows == rows && queries.columns.is_multiple_of(key_dim), "{queries:?} for {rows} rows");
+        require!(values.is_some() == (value_dim > 0), "values do not match pages with {value_dim} value dimensions");
+        let beside_both = |view: View, columns: usize| {
+            self.buffers.input(view, [rows, columns], keys).and(self.buffers.input(view, [rows, columns], queries))
+        };
+        let values = values.map(|values| beside_both(values, kv_heads * value_dim)).transpose()?;
+        let table = rotary.map(|Rotary { table, start, .. }| {
+            let fits = table.columns.is_multiple_of(2) && start + table.columns <= key_dim;
+            require!(fits, "cannot rotate {} dimensions from {start} of {key_dim}", table.columns);
+            beside_both(table, table.columns)
+        });
+        let rotation = table.transpose()?.zip(rotary);
+        let keys = self.buffers.input(keys, [rows, kv_heads * key_dim], queries)?;
+        self.each_row(None, queries, &|row, queries| {
+            // SAFETY: each row has one task, and no other operand overlaps the keys.
+            let keys = unsafe { keys.get_mut(row) };
+            vectorized!(isa, V => {
+                if let Some((table, rotary)) = &rotation {
+                    for head in queries.chunks_mut(key_dim).chain(keys.chunks_mut(key_dim)) {
+                        pointwise::rotate(&mut head[rotary.start..], table.get(row), rotary.interleaved);
+                    }
+                }
+                pages.store(row, layer, keys, values.as_ref().map_or(&[], |values| values.get(row)));
+            });
+        })
+    }
+
+    fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
+        let pages = pages_with(&self.pages, attention.layer)?;
+        let attend = Attend::new(pages, attention, &self.buffers, queries, output)?;
+        attend.run(self.isa, &self.pool, &mut self.scratch);
+        Ok(())
+    }
+
+    fn attend_all(&mut self, [queries, keys, values]: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
+        require!(heads > 0 && output.columns.is_multiple_of(heads), "{heads} heads in {output:?}");
+        let (tokens, dim) = (output.rows, output.columns / heads);
+        let shape = [tokens, output.columns];
+        let (keys, values) = (self.buffers.input(keys, shape, output)?, self.buffers.input(values, shape, output)?);
+        // The paged kernel serves here too, over pages that last for this call.
+        let kv_type = KvType::Bf16;
+        let layout =
+            PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: heads, key_dim: dim, value_dim: dim, kv_type };
+        let table: Vec<_> = (0..layout.pages_for(tokens) as u32).map(PageId).collect();
+        let arena = Arena::new(layout, table.len()).map_err(|error| Error::OutOfMemory(error.to_string()))?;
+        let mut pages = Pages::new(Arc::new(arena))?;
+        pages.begin(PageWork { sequences: &[Sequence { start: 0, tokens, pages: &table }], ..PageWork::default() })?;
+        self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
+            rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
+        });
+        let attention = Attention { layer: 0, group: 1, first_head: 0, scale, window: None, soft_cap: None };
+        let attend = Attend::new(&pages, &attention, &self.buffers, queries, output)?;
+        attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);
+        Ok(())
+    }
+
+    fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {
+        let bias = self.buffers.optional_input(routing.bias, [1, logits.columns], logits)?;
+        let logits = self.buffers.resolve(logits)?;
+        self.routes = Routes::new(routing, logits.columns)?;
+        for row in 0..logits.count {
+            self.routes.add_row(logits.get(row), routing, bias.as_ref().map(|bias| bias.get(0)));
+        }
+        Ok(())
+    }
+
+    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()> {
+        let (routes, slots) = (&self.routes, self.routes.slots.len());
+        require!(experts.len() == routes.experts, "{} matrices for {} experts", experts.len(), routes.experts);
+        require!(output.rows == slots, "{output:?} for {slots} slots");
+        let (rows, slots_per_input) = if input.rows == slots { (slots, 1) } else { (routes.rows(), routes.top_k) };
+        for (&expert, chosen) in experts.iter().zip(routes.by_expert(slots_per_input)) {
+            let matrix = find(&self.matrices, expert)?;
+            require!(matrix.outputs == output.columns, "{} outputs for {output:?}", matrix.outputs);
+            let (input, output) =
+                (self.buffers.input(input, [rows, matrix.inputs], output)?, self.buffers.resolve(output)?);
+            let product = Product { input, output, chosen: Some(&chosen), finish: Finish::STORE };
+            product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+        }
+        Ok(())
+    }
+
+    fn mix_experts(&mut self, input: View, output: View) -> Result<()> {
+        let (isa, routes) = (self.isa, &self.routes);
+        require!(output.rows == routes.rows(), "{output:?} for {} routed rows", routes.rows());
+        let input = self.buffers.input(input, [routes.slots.len(), output.columns], output)?;
+        self.each_row(None, output, &|row, output| {
+            output.fill(0.0);
+            vectorized!(isa, V => for slot in row * routes.top_k..(row + 1) * routes.top_k {
+                pointwise::add::<V>(input.get(slot), routes.slots[slot].1, output);
+            });
+        })
+    }
+
+    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()> {
+        for &(row, read) in reads {
+            let has_logits = logits.is_some_and(|logits| row < logits.rows && logits.columns > 0);
+            require!(has_logits || !read.needs_logits(), "no logits for row {row}");
+            require!(row < hidden.rows || !read.hidden, "no hidden state for row {row}");
+        }
+        let logits = logits.map(|logits| self.buffers.resolve(logits)).transpose()?;
+        let (isa, hidden, first) = (self.isa, self.buffers.resolve(hidden)?, self.readings.len());
+        self.readings.resize(first + reads.len(), RowOutput::default());
+        self.pool.run_each(self.readings[first..].iter_mut().zip(reads), |_, (reading, (row, read))| {
+            if let Some(logits) = logits.as_ref().filter(|_| read.needs_logits()) {
+                **reading = with_scratch(
+                    [logits.columns + LANES; 3],
+                    |spaces| vectorized!(isa, V => sampler::read::<V>(logits.get(*row), read, spaces)),
+                );
+            }
+            reading.hidden = read.hidden.then(|| hidden.get(*row).to_vec());
+        });
+        Ok(())
+    }
+}
+
+/// Opens the back end that a GPU's self-test compares with. It is portable, so its results are the same on every host.
+pub fn reference_backend() -> Result<Box<dyn Backend>> {
+    Ok(Box::new(CpuBackend::new(1, Some(Isa::Portable))?))
+}

@@ -1,0 +1,96 @@
+//! Weights that are worth rewriting before many rows use them. Each form gives the same bits as its stored format.
+
+use super::format::{Bf16, Format, Fp8, Int8, Kind, Note, Operand, STEPS, quantize};
+use crate::simd::{LANES, LINE, Simd};
+
+/// FP8 as bfloat16, in which every code is exact. Otherwise each band would convert the same codes again.
+pub struct WideFp8;
+
+impl Format for WideFp8 {
+    const KIND: Kind = Kind::Fp8;
+    const EXPANDS: bool = true;
+    const BLOCK_LINES: usize = STEPS;
+
+    #[inline(always)]
+    fn expand<V: Simd>(stored: &[V], group: &mut [V]) {
+        group[0] = stored[0];
+        for (line, &[even, odd]) in group[1..].iter_mut().zip(bytemuck::cast_slice::<_, [[u8; LANES]; 2]>(&stored[1..]))
+        {
+            *line = V::from_e4m3(even).shift_right(16).or(V::from_e4m3(odd));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
+        // SAFETY: an expanded block is laid out as one of bfloat16.
+        unsafe { Bf16::weights(quarter, step) }
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, header: V, note: &Note, sum: V) -> V {
+        Fp8::finish(products, header, note, sum)
+    }
+}
+
+/// int8 for a set with no instruction for bytes, by Winograd's inner product, which takes half the multiplications:
+///
+/// `w0 * x0 + w1 * x1 = (w0 + x1) * (w1 + x0) - w0 * w1 - x0 * x1`
+///
+/// The last two terms are summed once for each group: the weights' into a second header line, and the row's into its note.
+pub struct PairedInt8;
+
+impl Format for PairedInt8 {
+    const KIND: Kind = Kind::Int8;
+    const EXPANDS: bool = true;
+    const HEADER_LINES: usize = 2;
+    const BLOCK_LINES: usize = 2 * STEPS;
+
+    #[inline(always)]
+    fn is_native<V: Simd>() -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn expand<V: Simd>(stored: &[V], group: &mut [V]) {
+        let mut own_products = V::zero();
+        for (lines, &bytes) in group[2..].as_chunks_mut().0.iter_mut().zip(&stored[1..]) {
+            *lines = Int8::widen(bytes);
+            own_products = own_products.dot_i16(lines[0], lines[1]);
+        }
+        (group[0], group[1]) = (stored[0], own_products);
+    }
+
+    #[inline(always)]
+    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
+        // SAFETY: a quarter is eight lines.
+        unsafe { [V::read(quarter.add(2 * step * LINE)), V::read(quarter.add((2 * step + 1) * LINE))] }
+    }
+
+    #[inline(always)]
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], note: &mut Note) {
+        let quantized = quantize::<V>(values);
+        Int8::store_wide(&quantized.multiples, packed);
+        let mut own_products = V::zero();
+        for pairs in bytemuck::cast::<_, [V; 2]>(quantized.multiples) {
+            own_products = own_products.dot_i16(pairs, pairs.shift_right(16));
+        }
+        // The sum is below 2^24, so it is exact as a float.
+        *note = quantized.note(own_products.int_to_float().sum() as i32);
+    }
+
+    #[inline(always)]
+    unsafe fn start<V: Simd>(&[_, correction]: &Note, header: *const u8) -> V {
+        // SAFETY: the caller's promise.
+        V::splat(correction).sub_i32(unsafe { V::read(header.add(LINE)) })
+    }
+
+    #[inline(always)]
+    fn dot<V: Simd>(sum: V, weights: Operand<V>, inputs: Operand<V>) -> V {
+        sum.dot_i16(weights[0].add_i16(inputs[1]), weights[1].add_i16(inputs[0]))
+    }
+
+    #[inline(always)]
+    fn finish<V: Simd>(products: V, header: V, note: &Note, sum: V) -> V {
+        Int8::finish(products, header, note, sum)
+    }
+}

@@ -1,0 +1,228 @@
+//! Tokens and logprobs from a row of logits, in a few vector passes and with no sort of the vocabulary.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use baton_protocol::{Logprobs, OutputSpec, Pick, RowOutput, Sample};
+
+use crate::simd::math::{exp2, greatest};
+use crate::simd::{LANES, Simd};
+
+const HIDDEN: f32 = f32::NEG_INFINITY;
+
+/// The draw finds its stretch of this many tokens by vector sums, and walks only that one.
+const STRETCH: usize = 256;
+
+/// Each of the `spaces` is a vector longer than `logits`.
+#[inline(always)]
+pub fn read<V: Simd>(logits: &[f32], read: &OutputSpec, spaces: [&mut [f32]; 3]) -> RowOutput {
+    let token = match &read.pick {
+        Pick::None => 0,
+        Pick::Given(token) => *token,
+        Pick::Sample(draw) => sample::<V>(logits, draw, spaces) as u32,
+    };
+    let mut reading = RowOutput { token, ..RowOutput::default() };
+    if read.logprobs.is_none() && !read.entropy {
+        return reading;
+    }
+
+    let logit = |id: u32| logits.get(id as usize).copied().unwrap_or(HIDDEN);
+    let (peak, chosen) = (greatest::<V>(logits), logit(token));
+    let (mut total, mut moment, mut likelier) = (V::zero(), V::zero(), 0);
+    for chunk in logits.chunks(LANES) {
+        let values = V::load_or(chunk, HIDDEN);
+        let below = (values - V::splat(peak)).max(V::splat(-1000.0));
+        let weight = exp2(below * V::splat(LOG2_E));
+        total = total + weight;
+        moment = weight.mul_add(below, moment);
+        likelier += values.at_least(V::splat(chosen.next_up())).count_ones();
+    }
+    let total = total.sum();
+    let logprob = |logit: f32| logit - peak - total.ln();
+    reading.entropy = read.entropy.then_some(total.ln() - moment.sum() / total);
+    if let Some(wanted) = &read.logprobs {
+        let mut top = likeliest::<V>(logits, wanted.top as usize);
+        top.sort_unstable_by(by_likelihood);
+        reading.logprobs = Some(Logprobs {
+            logprob: logprob(chosen),
+            rank: likelier + 1,
+            top: top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect(),
+            ids: wanted.ids.iter().map(|&id| logprob(logit(id))).collect(),
+        });
+    }
+    reading
+}
+
+fn by_likelihood(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+/// The indices of a mask's set bits.
+#[inline(always)]
+fn lanes(mut mask: u16) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
+        mask &= mask - 1;
+        Some(lane)
+    })
+}
+
+/// The `count` greatest values with their ids, in no order. Most vectors fall below the floor so far, and are skipped.
+#[inline(always)]
+fn likeliest<V: Simd>(values: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let count = count.min(values.len());
+    let mut found = Vec::new();
+    if count == 0 {
+        return found;
+    }
+    let trim = |found: &mut Vec<(u32, f32)>| {
+        let last = found.select_nth_unstable_by(count - 1, by_likelihood).1.1;
+        found.truncate(count);
+        last
+    };
+    let mut floor = HIDDEN;
+    for (index, chunk) in values.chunks(LANES).enumerate() {
+        let mask = V::load_or(chunk, f32::NAN).at_least(V::splat(floor));
+        if mask != 0 {
+            found.extend(lanes(mask).map(|lane| ((index * LANES + lane) as u32, chunk[lane])));
+            if found.len() >= 2 * count + LANES {
+                floor = trim(&mut found).next_up();
+            }
+        }
+    }
+    if found.len() > count {
+        trim(&mut found);
+    }
+    found
+}
+
+/// The lowest id of the greatest value.
+#[inline(always)]
+fn first_greatest<V: Simd>(values: &[f32]) -> usize {
+    let peak = V::splat(greatest::<V>(values));
+    for (index, chunk) in values.chunks(LANES).enumerate() {
+        if let Some(lane) = lanes(V::load_or(chunk, f32::NAN).at_least(peak)).next() {
+            return index * LANES + lane;
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn sample<V: Simd>(logits: &[f32], draw: &Sample, [values, first, second]: [&mut [f32]; 3]) -> usize {
+    let values = &mut values[..logits.len()];
+    values.copy_from_slice(logits);
+    for adjustment in draw.adjustments(values.len()) {
+        let value = &mut values[adjustment.id as usize];
+        // An extreme penalty may overflow, and must neither hide a token nor outweigh a ban.
+        *value = if adjustment.penalty == f32::INFINITY { HIDDEN } else { adjustment.apply(*value).clamp(-1e37, 1e37) };
+    }
+    if let Some(allowed) = &draw.allowed {
+        for (index, values) in values.chunks_mut(32).enumerate() {
+            let word = allowed.get(index).copied().unwrap_or(0);
+            for (bit, value) in values.iter_mut().enumerate() {
+                *value = if word >> bit & 1 == 1 { *value } else { HIDDEN };
+            }
+        }
+    }
+    let params = &*draw.params;
+    let peak = greatest::<V>(values);
+    if peak == HIDDEN {
+        // Bans left nothing. The grammar outranks them, since a token outside it could not be accepted.
+        let allowed =
+            |id: &usize| draw.allowed.iter().all(|mask| mask.get(id / 32).is_some_and(|w| w >> (id % 32) & 1 == 1));
+        return (0..values.len()).find(allowed).unwrap_or(0);
+    }
+    if params.temperature <= 0.0 {
+        return first_greatest::<V>(values);
+    }
+
+    if (1..values.len()).contains(&(params.top_k as usize)) {
+        let cut = likeliest::<V>(values, params.top_k as usize).iter().map(|top| top.1).fold(peak, f32::min);
+        values.iter_mut().for_each(|value| *value = if *value >= cut { *value } else { HIDDEN });
+    }
+    let sharpness = V::splat((LOG2_E / params.temperature).clamp(f32::MIN_POSITIVE, f32::MAX));
+    for chunk in values.chunks_mut(LANES) {
+        exp2((V::load(chunk) - V::splat(peak)) * sharpness).store(chunk);
+    }
+    // The likeliest token now weighs 1, and the other two filters are floors on weights.
+    let floor = if params.top_p < 1.0 { nucleus_floor::<V>(values, params.top_p, [first, second]) } else { 0.0 };
+    walk::<V>(values, floor.max(params.min_p).min(1.0), draw.uniform())
+}
+
+#[inline(always)]
+fn mass<V: Simd>(weights: &[f32], floor: f32) -> f32 {
+    let mut total = V::zero();
+    for chunk in weights.chunks(LANES) {
+        total = total + V::load(chunk).keep_at_least(V::splat(floor));
+    }
+    total.sum()
+}
+
+/// The highest floor that keeps `top_p` of the mass. As in quickselect, each round tries one of the remaining weights,
+/// and keeps only those on the side where the answer lies. `spaces` are a vector longer than `weights`.
+#[inline(always)]
+fn nucleus_floor<V: Simd>(weights: &[f32], top_p: f32, spaces: [&mut [f32]; 2]) -> f32 {
+    let total = mass::<V>(weights, 0.0);
+    let [mut candidates, mut spare] = spaces;
+    // All the weights below this one together could not fill the part that is left out.
+    let mut floor = (total * (1.0 - top_p) / weights.len() as f32).max(f32::MIN_POSITIVE);
+    let mut count = select::<V>(weights, floor..f32::INFINITY, candidates);
+    let mut missing = total * top_p;
+    while count > 0 {
+        let tried = candidates[count * 5 / 13];
+        let found = mass::<V>(&candidates[..count], tried);
+        let side = if found >= missing {
+            floor = tried;
+            tried.next_up()..f32::INFINITY
+        } else {
+            missing -= found;
+            0.0..tried
+        };
+        count = select::<V>(&candidates[..count], side, spare);
+        std::mem::swap(&mut candidates, &mut spare);
+    }
+    floor
+}
+
+/// Copies the values within `range`, and counts them.
+#[inline(always)]
+fn select<V: Simd>(values: &[f32], range: Range<f32>, selected: &mut [f32]) -> usize {
+    let mut count = 0;
+    for chunk in values.chunks(LANES) {
+        let chunk = V::load_or(chunk, f32::NAN);
+        let mask = chunk.at_least(V::splat(range.start)) & !chunk.at_least(V::splat(range.end));
+        if V::WIDE || mask != 0 {
+            chunk.compress(mask).store(&mut selected[count..count + LANES]);
+            count += mask.count_ones() as usize;
+        }
+    }
+    count
+}
+
+/// The first id at which the running mass of the weights from `floor` up exceeds `uniform` times their total.
+#[inline(always)]
+fn walk<V: Simd>(weights: &[f32], floor: f32, uniform: f64) -> usize {
+    let mut masses = Vec::with_capacity(weights.len().div_ceil(STRETCH));
+    for stretch in weights.chunks(STRETCH) {
+        masses.push(f64::from(mass::<V>(stretch, floor)));
+    }
+    let mut remaining = uniform * masses.iter().sum::<f64>();
+    let start = STRETCH * spend(masses.into_iter(), &mut remaining);
+    let kept = weights[start..].iter().take(STRETCH).map(|&weight| if weight >= floor { weight.into() } else { 0.0 });
+    start + spend(kept, &mut remaining)
+}
+
+/// Subtracts masses until one exceeds what remains. If rounding leaves some over, the last one above 0 takes it.
+fn spend(masses: impl Iterator<Item = f64>, remaining: &mut f64) -> usize {
+    let mut last = 0;
+    for (index, mass) in masses.enumerate().filter(|&(_, mass)| mass > 0.0) {
+        if *remaining < mass {
+            return index;
+        }
+        *remaining -= mass;
+        last = index;
+    }
+    *remaining = f64::INFINITY;
+    last
+}

@@ -1,0 +1,121 @@
+//! Where packed weights lie: in a file that a model's engines share, and otherwise in this process's own memory.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use baton_kernels::{Error, Result, require};
+use memmap2::MmapRaw;
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
+
+use crate::SharedFile;
+use crate::memory::{Block, HUGE_PAGE, Slabs};
+use crate::pool::Pool;
+
+#[derive(Default)]
+pub struct WeightMemory {
+    own: Slabs,
+    /// Set from the start of a shared load to its end.
+    loading: Option<SharedLoad>,
+    /// Kept for the engines that start later.
+    _loaded: Option<SharedFile>,
+}
+
+/// Every engine that has the file's name asks for the same blocks in the same order, so the file needs no index. It is
+/// their slabs, and then the maker's label.
+struct SharedLoad {
+    file: SharedFile,
+    is_packed: bool,
+    slabs: Slabs,
+    /// Each slab, and its part that shows the file.
+    mapped: Vec<(Arc<MmapRaw>, std::ops::Range<usize>)>,
+    length: u64,
+}
+
+impl WeightMemory {
+    /// The blocks until [`finish`](Self::finish) lie in `file`.
+    pub fn shared(file: SharedFile) -> Self {
+        let (is_packed, slabs) = (file.is_finished(), Slabs::default());
+        Self { loading: Some(SharedLoad { file, is_packed, slabs, mapped: Vec::new(), length: 0 }), ..Self::default() }
+    }
+
+    /// Whether new blocks hold their weights already. They are then read-only.
+    pub fn is_packed(&self) -> bool {
+        self.loading.as_ref().is_some_and(|load| load.is_packed)
+    }
+
+    pub fn allocate(&mut self, bytes: usize, pool: &Pool) -> Result<Block> {
+        let Some(load) = &mut self.loading else { return self.own.allocate(bytes) };
+        let block = load.slabs.allocate(bytes)?;
+        if load.mapped.last().is_none_or(|(slab, _)| !Arc::ptr_eq(slab, block.slab())) {
+            load.show_file(&block).map_err(failure)?;
+        }
+        // A huge page that starts before the block was made for the block before.
+        let first = block.start() as usize + block.start().align_offset(HUGE_PAGE);
+        let pages = (block.start() as usize + bytes).saturating_sub(first).div_ceil(HUGE_PAGE);
+        // SAFETY: slabs show whole huge pages of the file.
+        pool.run(pages, &|page| unsafe { make_huge((first + page * HUGE_PAGE) as *mut u8) });
+        Ok(block)
+    }
+
+    /// Ends a shared load. The engine that packed the weights gives them `label`, and the others get it back.
+    pub fn finish(&mut self, label: impl FnOnce() -> String) -> Result<String> {
+        let Some(SharedLoad { file, is_packed, mapped, length, .. }) = self.loading.take() else { return Ok(label()) };
+        let shared = self._loaded.insert(file);
+        if is_packed {
+            let rest = shared.file().metadata().map_err(failure)?.len().saturating_sub(length);
+            require!(rest < HUGE_PAGE as u64, "the shared weights are larger than this model's");
+            let mut label = vec![0; rest as usize];
+            shared.file().read_exact_at(&mut label, length).map_err(failure)?;
+            return Ok(String::from_utf8_lossy(&label).into_owned());
+        }
+        for (slab, shown) in mapped {
+            // SAFETY: the range lies in the slab, and nothing writes to a packed matrix.
+            unsafe { mprotect(slab.as_mut_ptr().add(shown.start).cast(), shown.len(), MprotectFlags::READ) }
+                .map_err(|error| failure(error.into()))?;
+        }
+        let label = label();
+        shared.file().write_all_at(label.as_bytes(), length).and_then(|()| shared.finish()).map_err(failure)?;
+        Ok(label)
+    }
+}
+
+impl SharedLoad {
+    /// Lays the next part of the file over a new slab, from its first block on.
+    fn show_file(&mut self, first: &Block) -> io::Result<()> {
+        let (slab, file) = (first.slab(), self.file.file());
+        let start = first.start() as usize - slab.as_ptr() as usize;
+        let bytes = slab.len() - HUGE_PAGE;
+        let end = self.length + bytes as u64;
+        if !self.is_packed {
+            file.set_len(end)?;
+        } else if file.metadata()?.len() < end {
+            return Err(io::Error::other("they are smaller than this model's"));
+        }
+        let access = if self.is_packed { ProtFlags::READ } else { ProtFlags::READ | ProtFlags::WRITE };
+        // SAFETY: the range lies in the slab, which nothing has used yet, and which unmaps it when it goes.
+        unsafe { mmap(first.start().cast(), bytes, access, MapFlags::SHARED | MapFlags::FIXED, file, self.length)? };
+        // Only a hint, as for any slab.
+        let _ = slab.advise(memmap2::Advice::HugePage);
+        self.mapped.push((slab.clone(), start..start + bytes));
+        self.length = end;
+        Ok(())
+    }
+}
+
+/// Most systems give shared memory no huge pages unless each is asked for, which Linux allows since 6.1.
+///
+/// # Safety
+/// `page` must start a huge page's worth of a mapped file.
+unsafe fn make_huge(page: *mut u8) {
+    const MADV_COLLAPSE: libc::c_int = 25;
+    // SAFETY: the caller's promise; neither call changes the contents. The kernel collapses no range that is all holes.
+    unsafe {
+        page.read_volatile();
+        libc::madvise(page.cast(), HUGE_PAGE, MADV_COLLAPSE);
+    }
+}
+
+fn failure(error: io::Error) -> Error {
+    Error::Device(format!("cannot use the shared weights: {error}; --private-weights does without them"))
+}

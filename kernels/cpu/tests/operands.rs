@@ -1,0 +1,53 @@
+//! Operands that do not fit are refused before any memory is touched.
+
+use std::sync::Arc;
+
+use baton_cpu::Isa;
+use baton_kernels::{Epilogue, Floats, MatrixPart, PageWork, Result, Sequence, Storage, View, Weights};
+use baton_kv::{Arena, KvType, PageId, PageLayout};
+
+use crate::rig::Rig;
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T>, cause: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(cause), "{message}");
+}
+
+#[test]
+fn views_and_matrices_are_checked() {
+    let mut rig = Rig::new(Isa::best(), 1);
+    let (matrix, all) = (rig.dense(&[1.0; 16], 4, Storage::Native), rig.allocate(2, 8).unwrap());
+    let (left, right) = (all.columns(0..4), all.columns(4..8));
+    rig.matmul(left, matrix, Epilogue::STORE, right).unwrap();
+    assert_refused(rig.matmul(left, matrix, Epilogue::STORE, all.columns(3..7)), "overlaps");
+    assert_refused(rig.matmul(left.rows(0..1), matrix, Epilogue::STORE, right), "expected 2x4");
+    assert_refused(rig.matmul(left, matrix, Epilogue::STORE, all.columns(4..7)), "4 outputs");
+    assert_refused(rig.copy(View { offset: 5, ..right }, 1.0, left), "leaves its buffer");
+    assert_refused(rig.embed(matrix, &[0, 4], 1.0, left), "index 4");
+    rig.free_matrix(matrix);
+    assert_refused(rig.matmul(left, matrix, Epilogue::STORE, right), "no matrix");
+    let truncated = MatrixPart::whole(Weights::Dense(Floats::from_f32(&[0.0; 15])), 4, 4);
+    assert_refused(rig.load_matrix(&[truncated], Storage::Native), "needs 16 weights, and has 15");
+    assert_refused(rig.allocate(1 << 40, 1 << 40), "out of memory");
+    assert_refused("sve".parse::<Isa>(), "portable, avx2");
+}
+
+#[test]
+fn page_tables_are_checked() {
+    let mut rig = Rig::new(Isa::best(), 1);
+    let layout =
+        PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
+    let mut attach = |layout| rig.attach(Arc::new(Arena::new(layout, 2).unwrap()), 2);
+    assert_refused(attach(PageLayout { kv_type: KvType::F16, ..layout }), "bf16");
+    attach(layout).unwrap();
+    let mut begin = |tokens, page| {
+        rig.begin(PageWork {
+            sequences: &[Sequence { start: 0, tokens, pages: &[PageId(page)] }],
+            ..PageWork::default()
+        })
+    };
+    begin(16, 1).unwrap();
+    assert_refused(begin(17, 1), "17 tokens do not fit");
+    assert_refused(begin(16, 2), "page 2 is outside");
+}
