@@ -11,10 +11,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use baton_cpu::roofline::Probe;
+use baton_engine::{Device, EngineOptions, Isa, KvCapacity, Quantize};
 use baton_fixtures::{Driver, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
-use baton_model::{Chunk, Device, EngineOptions, Isa, KvCapacity, OutputSpec, Pick, Quantize, Sample, Step};
+use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step};
 use clap::Parser;
 use models::Work;
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use baton_model::generated::GeneratedLlama;
+use baton_fixtures::generated::GeneratedLlama;
 use serde::Deserialize;
 
 /// The shape of SmolLM2-135M.

@@ -1,11 +1,23 @@
-//! What a worker runs its steps on: one device, or a group of ranks.
+//! An [`Engine`] runs a worker's steps, on one device or on a group of ranks.
 
+mod device;
+mod engine;
 mod group;
+mod options;
+mod sharing;
+mod single;
+mod sizing;
 
-pub use baton_model::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Device, Engine, EngineInfo, EngineOptions, Error, Generation, ImageRows,
-    Isa, KvCapacity, Logprobs, LogprobsWanted, OutputSpec, Pick, Pooler, Pooling, Quantize, Result, RowOutput, Sample,
-    SamplingDefaults, SamplingParams, SelfTest, Shard, SharedFile, Step, TileSlice, hold_weights, image_rows, load,
-    run_gpu_self_test, usable_gpus,
+pub use baton_cpu::{Isa, SharedFile};
+pub use baton_cuda::SelfTest;
+pub use baton_model::{Checkpoint, Collective, Error, Generation, Pooler, Pooling, Result, Shard, image_rows};
+pub use baton_protocol::{
+    AdapterId, AdapterInfo, Chunk, ImageRows, Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample,
+    SamplingDefaults, SamplingParams, Step, TileSlice,
 };
+pub use device::{run_gpu_self_test, usable_gpus};
+pub use engine::{Engine, EngineInfo};
 pub use group::{Group, GroupShape, JoinToken, LocalRanks, RankConfig, run_rank};
+pub use options::{Device, EngineOptions, KvCapacity, Quantize};
+pub use sharing::hold_weights;
+pub use single::{load, load_shard};

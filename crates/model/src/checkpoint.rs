@@ -3,11 +3,14 @@
 use std::path::Path;
 use std::sync::OnceLock;
 
+use baton_kernels::FileVersion;
+
 use crate::config::Config;
-use crate::error::ensure;
-use crate::lora::ADAPTER_CONFIG;
+use crate::ensure;
 use crate::tensors::Tensors;
 use crate::{Result, Shard, Slice};
+
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -55,8 +58,12 @@ impl Checkpoint {
         Slice::new(&self.config.decoder, shard)
     }
 
-    pub(crate) fn config(&self) -> &Config {
+    pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn file_versions(&self) -> Vec<FileVersion> {
+        self.tensors.file_versions()
     }
 
     pub(crate) fn tensors(&self) -> &Tensors {

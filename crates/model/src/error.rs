@@ -35,6 +35,7 @@ impl Error {
 }
 
 /// Returns the given kind of error, with the formatted message, unless the condition holds.
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $kind:ident, $($message:tt)+) => {
         let holds: bool = $condition;
@@ -43,4 +44,3 @@ macro_rules! ensure {
         }
     };
 }
-pub(crate) use ensure;

@@ -1,23 +1,41 @@
 //! One step through a shard's layers.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, PageWork, Rotary, Sequence, View};
-use baton_protocol::{OutputSpec, RowOutput};
+use baton_kernels::{Backend, Norm, PageWork, Rotary, Sequence, Storage, View};
+use baton_protocol::{AdapterId, AdapterInfo, Step, TileSlice};
 
-use crate::blocks::{Buffer, Embedding, Head, Layer, Pass, Peers, RotaryTable, Scratch, Slot, VisionTower};
-use crate::config::Config;
+use crate::blocks::{Embedding, Head, Layer, Pass, Peers, RotaryTable, VisionTower};
+use crate::config::Decoder;
 use crate::loader::Loader;
 use crate::lora::{Adapter, Adapters, LARGEST_RANK};
-use crate::sizing::Batch;
-use crate::{AdapterId, Chunk, Result, Slice, Step, TileSlice};
+use crate::outputs::{ReadOrder, Reads, with_rows};
+use crate::scratch::{Buffer, Scratch, Slot};
+use crate::{Checkpoint, Collective, Result, Shard, Slice};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
 const LOGIT_ROWS: usize = 64;
 
+/// The most that one step may hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub running: usize,
+    pub prefill_tokens: usize,
+}
+
+impl Batch {
+    pub fn tokens(self) -> usize {
+        self.running + self.prefill_tokens
+    }
+}
+
+/// One shard of a model, loaded on a back end. Every call must be given that same back end.
 pub struct Model {
+    peers: Peers,
+    adapters: Adapters,
     stack: Stack,
     /// On the first stage of a model that takes images.
     tower: Option<VisionTower>,
@@ -42,62 +60,60 @@ struct Stack {
 }
 
 impl Model {
-    pub fn load(loader: &mut Loader, config: &Config, slice: &Slice, batch: Batch) -> Result<Self> {
-        let (model, shard) = (&config.decoder, loader.shard);
+    pub fn load(
+        checkpoint: &Checkpoint,
+        backend: &mut dyn Backend,
+        shard: Shard,
+        storage: Storage,
+        batch: Batch,
+    ) -> Result<Self> {
+        let (config, slice) = (checkpoint.config(), checkpoint.slice(shard)?);
+        let mut loader = Loader::new(checkpoint, backend, shard, storage)?;
         loader.rows = batch.tokens();
-        // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
-        let is_gpu = loader.backend.free_memory()?.is_some();
-        let logit_rows = LOGIT_ROWS.max(if is_gpu { batch.running } else { 0 }).min(batch.tokens());
-        // The largest tensors go first, while little else is in memory.
-        let embedding = shard.is_first_stage().then(|| Embedding::load(loader, model)).transpose()?;
-        let has_head = shard.is_last_stage() && model.has_head;
-        let head = has_head.then(|| Head::load(loader, model, embedding.as_ref(), logit_rows)).transpose()?;
-        let norm_name = format!("{}norm", loader.prefix);
-        let stack = Stack {
-            embedding,
-            layers: slice
-                .layers
-                .clone()
-                .map(|index| Layer::load(loader, model, slice, index))
-                .collect::<Result<_>>()?,
-            final_norm: shard.is_last_stage().then(|| loader.norm(&norm_name, model.hidden, model.norm)).transpose()?,
-            head,
-            logit_rows,
-            rotary_table: RotaryTable::new(model.rope.clone()),
-            rotary: loader.buffer(Slot::Rotary, model.rope.dims()),
-            residual: loader.buffer(Slot::Residual, model.hidden),
-            narrowed: loader.buffer(Slot::Narrowed, model.hidden),
-        };
+        let stack = Stack::load(&mut loader, &config.decoder, &slice, batch)?;
         let low_rank = loader.buffer(Slot::LowRank, LARGEST_RANK).bf16();
-        let vision = config.vision.as_ref().filter(|_| shard.is_first_stage());
-        let tower = vision.map(|vision| VisionTower::load(loader, vision, model.hidden)).transpose()?;
+        let tower = match &config.vision {
+            Some(vision) if shard.is_first_stage() => {
+                Some(VisionTower::load(&mut loader, vision, config.decoder.hidden)?)
+            }
+            _ => None,
+        };
         loader.prepare(batch.tokens())?;
-        Ok(Self { stack, tower, scratch: loader.scratch()?, low_rank, progress: loader.backend.progress() })
+        let scratch = loader.scratch()?;
+        let targets = loader.finish(&config.decoder, &slice)?;
+        let adapters = Adapters::new(targets, slice.layers, config.decoder.layers);
+        Ok(Self { peers: Peers::new(shard), adapters, stack, tower, scratch, low_rank, progress: backend.progress() })
+    }
+
+    /// Connects this shard to the rest of its group. It blocks until every rank of the stage has called it.
+    pub fn link(&mut self, backend: &mut dyn Backend, collective: Box<dyn Collective>) -> Result<()> {
+        self.peers.link(backend, collective)
+    }
+
+    pub fn load_adapter(&mut self, backend: &mut dyn Backend, folder: &Path) -> Result<AdapterInfo> {
+        self.adapters.load(backend, folder)
+    }
+
+    pub fn unload_adapter(&mut self, backend: &mut dyn Backend, id: AdapterId) {
+        self.adapters.unload(backend, id);
+    }
+
+    pub fn has_adapter(&self, id: AdapterId) -> bool {
+        self.adapters.get(id).is_some()
     }
 
     pub fn progress(&self) -> Arc<AtomicU64> {
         self.progress.clone()
     }
 
-    pub fn encode(
-        &mut self,
-        backend: &mut dyn Backend,
-        peers: &mut Peers,
-        slice: &TileSlice,
-    ) -> Result<Option<Vec<f32>>> {
-        let Self { tower: Some(tower), scratch, low_rank, progress, .. } = self else { return Ok(None) };
+    pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
+        let Self { tower: Some(tower), peers, scratch, low_rank, progress, .. } = self else { return Ok(None) };
         tower.encode(&mut Pass { backend, peers, scratch, progress, low_rank: *low_rank, adapted: Vec::new() }, slice)
     }
 
     /// Submits a checked step to the back end.
-    pub fn run(
-        &mut self,
-        backend: &mut dyn Backend,
-        peers: &mut Peers,
-        adapters: &Adapters,
-        step: &Step,
-    ) -> Result<ReadOrder> {
-        let Self { scratch, low_rank, progress, .. } = self;
+    pub fn run(&mut self, backend: &mut dyn Backend, step: &Step) -> Result<ReadOrder> {
+        let Self { peers, adapters, scratch, low_rank, progress, .. } = self;
         let mut pass = Pass { backend, peers, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
         let sequences = step.chunks.iter().map(|chunk| Sequence {
             start: chunk.start,
@@ -111,11 +127,41 @@ impl Model {
             self.stack.run(&mut pass, step, adapters, &reads)?;
         }
         pass.backend.submit()?;
-        Ok(ReadOrder { chunks: step.chunks.len(), places: reads.by_row.iter().map(|asked| asked.place).collect() })
+        Ok(reads.order(step.chunks.len()))
     }
 }
 
 impl Stack {
+    fn load(loader: &mut Loader, model: &Decoder, slice: &Slice, batch: Batch) -> Result<Self> {
+        // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
+        let is_gpu = loader.backend.free_memory()?.is_some();
+        let logit_rows = LOGIT_ROWS.max(if is_gpu { batch.running } else { 0 }).min(batch.tokens());
+        // The largest tensors go first, while little else is in memory.
+        let (mut embedding, mut head, mut final_norm) = (None, None, None);
+        if loader.shard.is_first_stage() {
+            embedding = Some(Embedding::load(loader, model)?);
+        }
+        if loader.shard.is_last_stage() && model.has_head {
+            head = Some(Head::load(loader, model, embedding.as_ref(), logit_rows)?);
+        }
+        let layers =
+            slice.layers.clone().map(|index| Layer::load(loader, model, slice, index)).collect::<Result<_>>()?;
+        if loader.shard.is_last_stage() {
+            final_norm = Some(loader.norm(&format!("{}norm", loader.prefix), model.hidden, model.norm)?);
+        }
+        Ok(Self {
+            embedding,
+            layers,
+            final_norm,
+            head,
+            logit_rows,
+            rotary_table: RotaryTable::new(model.rope.clone()),
+            rotary: loader.buffer(Slot::Rotary, model.rope.dims()),
+            residual: loader.buffer(Slot::Residual, model.hidden),
+            narrowed: loader.buffer(Slot::Narrowed, model.hidden),
+        })
+    }
+
     fn run<'a>(&self, pass: &mut Pass<'a>, step: &Step, adapters: &'a Adapters, reads: &Reads) -> Result<()> {
         let tokens: Vec<u32> = step.chunks.iter().flat_map(|chunk| &chunk.tokens).copied().collect();
         let row_adapters = step.chunks.iter().flat_map(|chunk| chunk.tokens.iter().map(|_| chunk.adapter));
@@ -179,11 +225,6 @@ impl Stack {
     }
 }
 
-/// Each chunk with its first row in the step.
-fn with_rows(step: &Step) -> impl Iterator<Item = (&Chunk, usize)> {
-    step.chunks.iter().scan(0, |next, chunk| Some((chunk, std::mem::replace(next, *next + chunk.tokens.len()))))
-}
-
 fn adapted_runs<'a>(rows: &[Option<AdapterId>], adapters: &'a Adapters) -> Vec<(Range<usize>, &'a Adapter)> {
     let mut end = 0;
     let runs = rows.chunk_by(|a, b| a == b).filter_map(|run| {
@@ -191,56 +232,4 @@ fn adapted_runs<'a>(rows: &[Option<AdapterId>], adapters: &'a Adapters) -> Vec<(
         Some((end - run.len()..end, adapters.get(run[0]?)?))
     });
     runs.collect()
-}
-
-/// A step's reads, in the order of their rows.
-struct Reads<'a> {
-    /// The distinct rows of the step that are read.
-    rows: Vec<u32>,
-    by_row: Vec<Asked<'a>>,
-}
-
-struct Asked<'a> {
-    /// An index into [`Reads::rows`].
-    row: usize,
-    read: &'a OutputSpec,
-    /// Which chunk's, and which of its reads.
-    place: (usize, usize),
-}
-
-impl<'a> Reads<'a> {
-    fn new(step: &'a Step, is_last_stage: bool) -> Self {
-        let mut by_row = Vec::new();
-        for (index, (chunk, first_row)) in with_rows(step).enumerate().filter(|_| is_last_stage) {
-            let reads = chunk.outputs.iter().enumerate();
-            by_row.extend(reads.map(|(place, read)| Asked { row: first_row + read.row, read, place: (index, place) }));
-        }
-        by_row.sort_by_key(|asked| asked.row);
-        let mut rows = Vec::new();
-        for asked in &mut by_row {
-            if rows.last() != Some(&(asked.row as u32)) {
-                rows.push(asked.row as u32);
-            }
-            asked.row = rows.len() - 1;
-        }
-        Self { rows, by_row }
-    }
-}
-
-/// Where each of the back end's readings belongs.
-pub struct ReadOrder {
-    chunks: usize,
-    places: Vec<(usize, usize)>,
-}
-
-impl ReadOrder {
-    pub fn arrange(self, readings: Vec<RowOutput>) -> Vec<Vec<RowOutput>> {
-        let mut placed: Vec<_> = self.places.into_iter().zip(readings).collect();
-        placed.sort_by_key(|(place, _)| *place);
-        let mut chunks = vec![Vec::new(); self.chunks];
-        for ((chunk, _), reading) in placed {
-            chunks[chunk].push(reading);
-        }
-        chunks
-    }
 }

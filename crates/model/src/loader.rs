@@ -8,12 +8,11 @@ use baton_kernels::{
 };
 use safetensors::Dtype;
 
-use crate::blocks::{Buffer, Linear, Scratch, ScratchPlan, Slot};
 use crate::config::{Decoder, NormStyle, Quantization};
-use crate::error::ensure;
-use crate::lora::Target;
+use crate::ensure;
+use crate::scratch::{Buffer, Scratch, ScratchPlan, Slot};
 use crate::tensors::{Tensor, Tensors};
-use crate::{Checkpoint, Error, Quantize, Result, Shard, Slice};
+use crate::{Checkpoint, Error, Result, Shard, Slice};
 
 /// Where published checkpoints keep the decoder.
 const DECODER_PREFIXES: [&str; 5] =
@@ -40,6 +39,23 @@ impl Part {
     }
 }
 
+/// A projection, or this rank's outputs of one.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    pub matrix: MatrixId,
+    pub bias: Option<View>,
+    pub outputs: usize,
+}
+
+/// A stored projection that adapters may update, and where this shard computes it.
+pub struct Target {
+    /// Named from `layers.` on.
+    pub part: Part,
+    pub inputs: usize,
+    pub matrix: MatrixId,
+    pub first_column: usize,
+}
+
 pub struct Loader<'a> {
     pub backend: &'a mut dyn Backend,
     pub shard: Shard,
@@ -64,15 +80,15 @@ impl<'a> Loader<'a> {
         checkpoint: &'a Checkpoint,
         backend: &'a mut dyn Backend,
         shard: Shard,
-        quantize: Option<Quantize>,
+        storage: Storage,
     ) -> Result<Self> {
         let quantization = checkpoint.config().quantization;
-        let twice = quantize.is_some() && quantization.is_some();
+        let twice = storage != Storage::Native && quantization.is_some();
         ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
         let mut loader = Self {
             backend,
             shard,
-            storage: quantize.map_or(Storage::Native, |Quantize::Int8| Storage::Int8),
+            storage,
             prefix: "",
             rows: 0,
             tensors: checkpoint.tensors(),

@@ -5,14 +5,15 @@ use std::ops::Range;
 use std::path::Path;
 
 use baton_kernels::{Backend, MatrixId, MatrixPart, Storage, Weights};
+use baton_protocol::{AdapterId, AdapterInfo};
 
+use crate::checkpoint::ADAPTER_CONFIG;
 use crate::config::Fields;
-use crate::error::ensure;
-use crate::loader::{Part, layer_of};
+use crate::ensure;
+use crate::loader::{Target, layer_of};
 use crate::tensors::{Tensor, Tensors};
-use crate::{AdapterId, AdapterInfo, Error, Result};
+use crate::{Error, Result};
 
-pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const LARGEST_RANK: usize = 512;
 
 /// PEFT's variants that compute something other than a plain low-rank update.
@@ -34,15 +35,6 @@ const UNSUPPORTED_SETTINGS: [&str; 13] = [
 
 /// The named initializations that leave the base weights alone. PiSSA, OLoRA, LoftQ and others train against changed ones.
 const PLAIN_INITIALIZATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
-
-/// A stored projection that adapters may update, and where this shard computes it.
-pub struct Target {
-    /// Named from `layers.` on.
-    pub part: Part,
-    pub inputs: usize,
-    pub matrix: MatrixId,
-    pub first_column: usize,
-}
 
 /// `output[columns] += up(down(input)) * scale`.
 pub struct Update {

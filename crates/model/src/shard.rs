@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::config::Decoder;
-use crate::error::ensure;
+use crate::ensure;
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::config::Fields;
-use crate::error::ensure;
+use crate::ensure;
 use crate::{Error, Result};
 
 /// Contents are hashed, and their pages dropped, in pieces of this size.

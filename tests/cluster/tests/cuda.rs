@@ -2,7 +2,7 @@
 
 use baton_cuda_stand_in::real_gpu;
 use baton_fixtures::Fixture;
-use baton_model::generated::GeneratedLlama;
+use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Program, Router, prompt, single_worker, single_worker_answers};
 
 use crate::command_line::{fails_with, serve};

@@ -1,6 +1,6 @@
 //! Tensor and pipeline parallelism, with every rank a process.
 
-use baton_model::generated::GeneratedLlama;
+use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Ask, Cluster, Host, Model, Port, Worker, prompt, single_worker_answers, until};
 use rustix::process::{Pid, Signal, kill_process};
 

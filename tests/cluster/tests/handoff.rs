@@ -1,6 +1,6 @@
 //! What crosses from prefill to decode, and what is left behind.
 
-use baton_model::generated::EOS_ID;
+use baton_fixtures::generated::EOS_ID;
 use baton_tests::{Answer, Ask, Cluster, Model, Router, Worker, prompt, single_worker_answers, until};
 use baton_wire::v1::FinishReason;
 use baton_wire::v1::constraint::Kind;

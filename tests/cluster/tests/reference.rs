@@ -1,6 +1,6 @@
 //! The split path against transformers in float32, on every instruction set that this machine has.
 
-use baton_model::Isa;
+use baton_engine::Isa;
 use baton_tests::{Answer, Ask, Cluster, Model};
 use baton_wire::v1::LogprobsOptions;
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use baton_model::generated::GeneratedLlama;
+use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Ask, Host, Model, Program, Router, prompt, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use baton_fixtures::{Driver, Fixture, Outcome, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_model::RowOutput;
+use baton_protocol::RowOutput;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;

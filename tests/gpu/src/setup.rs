@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_cuda::{CudaBackend, Options, SelfTest, SelfTestOptions};
+use baton_engine::{Device, EngineOptions, KvCapacity};
+use baton_fixtures::generated::GeneratedLlama;
 use baton_kernels::{HeadShape, Outline};
-use baton_model::generated::GeneratedLlama;
-use baton_model::{Device, EngineOptions, KvCapacity};
 use serde::Deserialize;
 
 #[derive(clap::Args)]

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use baton_engine::{Checkpoint, Engine};
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::PageId;
-use baton_model::{Checkpoint, Chunk, Engine, OutputSpec, Pick, RowOutput, Sample, Step};
+use baton_protocol::{Chunk, OutputSpec, Pick, RowOutput, Sample, Step};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
@@ -64,7 +65,7 @@ impl<'a> Bench<'a> {
     fn load(setup: &'a Setup, model: &Path) -> Result<Self> {
         let sizes = &setup.sizes;
         let decoding = sizes.most_streams() * sizes.context.next_multiple_of(PAGE_TOKENS);
-        let engine = baton_model::load(&Checkpoint::open(model)?, &setup.engine_options(decoding.max(sizes.prefill)))?;
+        let engine = baton_engine::load(&Checkpoint::open(model)?, &setup.engine_options(decoding.max(sizes.prefill)))?;
         Ok(Self { engine, sizes, random: StdRng::seed_from_u64(0) })
     }
 

@@ -4,12 +4,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::thread;
 
+use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result};
 use baton_kv::PageId;
 use baton_media::{Processor, TileRun};
-use baton_model::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Engine, EngineInfo, EngineOptions, LogprobsWanted, OutputSpec, Pick,
-    Result, RowOutput, Step, TileSlice,
-};
+use baton_protocol::{AdapterId, AdapterInfo, Chunk, LogprobsWanted, OutputSpec, Pick, RowOutput, Step, TileSlice};
 
 /// Tokens that are all known beforehand.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +30,7 @@ pub struct Driver {
 impl Driver {
     pub fn load(folder: &Path, options: &EngineOptions) -> Result<Self> {
         let checkpoint = Checkpoint::open(folder)?;
-        Ok(Self { engines: vec![baton_model::load(&checkpoint, options)?], processor: checkpoint.image_processor() })
+        Ok(Self { engines: vec![baton_engine::load(&checkpoint, options)?], processor: checkpoint.image_processor() })
     }
 
     pub fn group(folder: &Path, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
@@ -41,7 +39,7 @@ impl Driver {
         let load = |links: crate::threads::Channels| {
             let colocated_index = links.shard.stage * ranks + links.shard.rank;
             let options = EngineOptions { colocated: ranks * stages, colocated_index, ..options.clone() };
-            baton_model::load_shard(&checkpoint, &options, links.shard, Box::new(links))
+            baton_engine::load_shard(&checkpoint, &options, links.shard, Box::new(links))
         };
         Ok(Self { engines: on_threads(members, load)?, processor: checkpoint.image_processor() })
     }
@@ -128,7 +126,7 @@ impl Driver {
             }
         };
         let rows = |(run, tile): &(TileRun, Vec<f32>)| {
-            baton_model::image_rows(run, tile, self.info().hidden_size, &(start..start + count))
+            baton_engine::image_rows(run, tile, self.info().hidden_size, &(start..start + count))
         };
         Chunk {
             sequence: (0, 0),

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_model::{Result, RowOutput};
+use baton_engine::Result;
+use baton_protocol::RowOutput;
 use serde::Deserialize;
 
 use crate::{Driver, Sequence};

@@ -10,6 +10,7 @@
 
 mod driver;
 mod fixture;
+pub mod generated;
 mod threads;
 
 use std::env;

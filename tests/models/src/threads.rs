@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use baton_model::{Collective, Error, Result, Shard};
+use baton_engine::{Collective, Error, Result, Shard};
 
 /// After this, a peer counts as hung.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use baton_kv::PageId;
-use baton_model::{Chunk, Pick, Sample, SamplingParams, Step};
+use baton_protocol::{Chunk, Pick, Sample, SamplingParams, Step};
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -138,7 +138,7 @@ impl Unpacker {
 
 #[cfg(test)]
 mod tests {
-    use baton_model::OutputSpec;
+    use baton_protocol::OutputSpec;
     use rand::rngs::StdRng;
     use rand::{RngExt, SeedableRng};
 

@@ -10,15 +10,15 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 use baton_kv::{Arena, CopyPlan};
-use baton_model::{
-    AdapterId, AdapterInfo, Checkpoint, Engine, EngineInfo, Error, Result, RowOutput, Shard, Step, TileSlice,
-};
+use baton_model::{Checkpoint, Error, Result, Shard};
+use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
 use super::delta::Packer;
 use super::protocol::{self, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply};
 use super::{GroupShape, JoinToken, LocalRanks, lost};
+use crate::{Engine, EngineInfo};
 
 /// What the threads that read from ranks share with the engine's.
 struct LeaderShared {

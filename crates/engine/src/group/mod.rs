@@ -1,4 +1,4 @@
-//! A model spread over several processes, which together look like one [`Engine`](baton_model::Engine).
+//! A model spread over several processes, which together look like one [`Engine`](crate::Engine).
 //!
 //! The leader holds no weights. It gives every step to every rank, and keeps an arena in the whole model's layout
 //! for transports and storage: pages that arrive are cut up for the ranks, and pages that the ranks fill come back.
@@ -15,7 +15,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use baton_model::{EngineOptions, Error, Shard};
+use baton_model::{Error, Shard};
+
+use crate::EngineOptions;
 pub use launch::LocalRanks;
 pub use leader::Group;
 pub use rank::run_rank;

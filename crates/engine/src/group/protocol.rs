@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use baton_kv::PageId;
-use baton_model::{AdapterId, EngineInfo, Pick, RowOutput, Step, TileSlice};
+use baton_protocol::{AdapterId, Pick, RowOutput, Step, TileSlice};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::delta::PackedStep;
 use super::{GroupShape, JoinToken};
+use crate::EngineInfo;
 
 /// A rank reports this often, whatever it is doing.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);

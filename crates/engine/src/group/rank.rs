@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 use baton_kv::CopyPlan;
-use baton_model::{AdapterId, Checkpoint, Engine, Error, Result, Shard, Step};
+use baton_model::{Checkpoint, Error, Result, Shard};
+use baton_protocol::{AdapterId, Step};
 use baton_transport::exchange::RankPaths;
 use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
@@ -19,6 +20,7 @@ use super::protocol::{
     self, Greeting, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply, SILENCE_TIMEOUT,
 };
 use super::{JoinToken, RankConfig, lost};
+use crate::Engine;
 
 /// Commands read ahead of the one being run. Past it, the leader's writes wait.
 const READ_AHEAD: usize = 64;
@@ -52,7 +54,7 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
             let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
             let shard = config.shape.shard(config.member);
             let checkpoint = Checkpoint::open(&config.model)?;
-            let engine = baton_model::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
+            let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
             their_progress.get_or_init(|| engine.progress());
             their_replies.send(&RankReply::Loaded(Box::new(engine.info().clone())), &[])?;
             let kv_heads = |rank| checkpoint.slice(Shard { rank, ..shard }).map(|slice| slice.kv_heads);

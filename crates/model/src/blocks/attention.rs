@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use baton_kernels::{Norm, Rotary, View};
 
-use super::{Buffer, Linear, Pass, Slot};
+use super::Pass;
 use crate::config::{Decoder, HeadNorm};
-use crate::loader::{Loader, Part};
+use crate::loader::{Linear, Loader, Part};
+use crate::scratch::{Buffer, Slot};
 use crate::{Result, Slice};
 
 pub struct GroupedAttention {

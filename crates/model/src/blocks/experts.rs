@@ -3,10 +3,11 @@
 use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
 
 use super::mlp::{Mlp, activate};
-use super::{Buffer, Join, Pass, Slot};
+use super::{Join, Pass};
 use crate::Result;
 use crate::config::{Decoder, Experts, SharedExpert};
 use crate::loader::{Loader, Part};
+use crate::scratch::{Buffer, Slot};
 
 pub struct Mixture {
     router: MatrixId,

@@ -5,9 +5,10 @@
 
 use baton_kernels::{Attention, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
 
-use super::{Buffer, Linear, Pass, Slot};
+use super::Pass;
 use crate::config::{Decoder, Latent, NormStyle};
-use crate::loader::{Loader, Part};
+use crate::loader::{Linear, Loader, Part};
+use crate::scratch::{Buffer, Slot};
 use crate::{Result, Slice};
 
 /// The norms inside the block ignore `rms_norm_eps`.

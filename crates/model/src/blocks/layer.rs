@@ -8,9 +8,10 @@ use super::attention::GroupedAttention;
 use super::experts::Mixture;
 use super::latent::LatentAttention;
 use super::mlp::Mlp;
-use super::{Buffer, Join, Linear, Pass, Slot};
+use super::{Join, Pass};
 use crate::config::{Decoder, Residual};
-use crate::loader::Loader;
+use crate::loader::{Linear, Loader};
+use crate::scratch::{Buffer, Slot};
 use crate::{Result, Shard, Slice};
 
 enum Heads {

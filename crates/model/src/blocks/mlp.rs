@@ -2,10 +2,11 @@
 
 use baton_kernels::{Activation, View};
 
-use super::{Buffer, Join, Linear, Pass, Slot};
+use super::{Join, Pass};
 use crate::Result;
 use crate::config::Decoder;
-use crate::loader::{Loader, Part};
+use crate::loader::{Linear, Loader, Part};
+use crate::scratch::{Buffer, Slot};
 
 pub struct Mlp {
     /// The gate's outputs, followed by the up projection's if there is one.

@@ -11,14 +11,12 @@ mod mlp;
 mod pass;
 mod peers;
 mod rotary;
-mod scratch;
 mod tower;
 mod vocabulary;
 
 pub use layer::Layer;
-pub use pass::{Join, Linear, Pass};
+pub use pass::{Join, Pass};
 pub use peers::Peers;
 pub use rotary::RotaryTable;
-pub use scratch::{Buffer, Scratch, ScratchPlan, Slot};
 pub use tower::VisionTower;
 pub use vocabulary::{Embedding, Head};

@@ -3,20 +3,13 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use baton_kernels::{Backend, Epilogue, MatrixId, Norm, View};
+use baton_kernels::{Backend, Epilogue, Norm, View};
 
-use super::{Buffer, Peers, Scratch};
+use super::Peers;
 use crate::Result;
 use crate::lora::Adapter;
+use crate::scratch::{Buffer, Scratch};
 use crate::shard::share;
-
-/// A projection, or this rank's outputs of one.
-#[derive(Clone, Copy, Debug)]
-pub struct Linear {
-    pub matrix: MatrixId,
-    pub bias: Option<View>,
-    pub outputs: usize,
-}
 
 /// What a block does with the values already in its output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

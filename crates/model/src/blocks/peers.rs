@@ -16,14 +16,17 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(shard: Shard, collective: Option<Box<dyn Collective>>) -> Self {
-        Self { shard, collective, linked: false, staging: Vec::new() }
+    pub fn new(shard: Shard) -> Self {
+        Self { shard, collective: None, linked: false, staging: Vec::new() }
     }
 
     /// Checks that the ranks compute alike, and links their devices if the back end can.
-    pub fn link(&mut self, backend: &mut dyn Backend) -> Result<()> {
+    pub fn link(&mut self, backend: &mut dyn Backend, collective: Box<dyn Collective>) -> Result<()> {
         let Shard { rank, ranks, .. } = self.shard;
-        let Some(collective) = self.collective.as_deref_mut().filter(|_| ranks > 1) else { return Ok(()) };
+        let collective = self.collective.insert(collective);
+        if ranks == 1 {
+            return Ok(());
+        }
         let mut gather = |own: &[u8]| {
             let parts: Vec<_> = (0..ranks).map(|rank| rank * own.len()..(rank + 1) * own.len()).collect();
             let mut all = own.repeat(ranks);

@@ -3,14 +3,16 @@
 use std::ops::Range;
 
 use baton_kernels::{HeadShape, Norm, View};
+use baton_protocol::TileSlice;
 
 use super::mlp::Mlp;
-use super::{Buffer, Join, Linear, Pass, Slot};
+use super::{Join, Pass};
 use crate::config::{Tower, Vision};
-use crate::error::ensure;
-use crate::loader::{Loader, Part};
+use crate::ensure;
+use crate::loader::{Linear, Loader, Part};
+use crate::scratch::{Buffer, Slot};
 use crate::shard::share;
-use crate::{Error, Result, TileSlice};
+use crate::{Error, Result};
 
 /// Where published checkpoints keep the tower.
 const TOWER_PREFIXES: [&str; 5] = [

@@ -2,10 +2,11 @@
 
 use baton_kernels::{Activation, Epilogue, MatrixId, Storage, View};
 
-use super::{Buffer, Pass, Slot};
+use super::Pass;
 use crate::Result;
 use crate::config::Decoder;
 use crate::loader::Loader;
+use crate::scratch::{Buffer, Slot};
 
 fn table_name(loader: &Loader) -> String {
     format!("{}embed_tokens", loader.prefix)

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::Fields;
 use super::fields::read_json;
-use crate::error::ensure;
+use crate::ensure;
 use crate::{Error, Pooling, Result};
 
 const MODULES: &str = "modules.json";

@@ -3,7 +3,7 @@
 use baton_kernels::{Activation, Routing, Scoring};
 
 use super::{Decoder, Experts, Fields, HeadNorm, Latent, NormStyle, Residual, SharedExpert, activation};
-use crate::error::ensure;
+use crate::ensure;
 use crate::{Error, Result};
 
 struct Family {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::ensure;
+use crate::ensure;
 use crate::{Error, Result};
 
 /// Far above any real dimension, and small enough that products of sizes cannot overflow.

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use baton_protocol::SamplingDefaults;
 use serde_json::{Map, Value};
 
 use super::{Config, Fields};
@@ -65,19 +66,6 @@ const UNCHOSEN_MAX_LENGTH: usize = 20;
 
 /// A `top_p` that keeps only the likeliest token, which is what 0 means to transformers.
 const LEAST_TOP_P: f32 = 1e-9;
-
-/// What a request gets for the sampling values that it leaves out.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct SamplingDefaults {
-    pub temperature: Option<f32>,
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub frequency_penalty: Option<f32>,
-    pub presence_penalty: Option<f32>,
-    pub max_tokens: Option<u32>,
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {

@@ -16,7 +16,7 @@ use baton_kernels::Activation;
 pub use decoder::{Decoder, Experts, HeadNorm, Latent, NormStyle, Residual, SharedExpert};
 pub use embedding::Embedding;
 pub use fields::Fields;
-pub use generation::{Generation, SamplingDefaults};
+pub use generation::Generation;
 pub use quantization::Quantization;
 pub use rotary::Rope;
 pub use vision::{Tower, Vision};

@@ -7,7 +7,7 @@ use baton_kernels::Activation;
 use baton_media::Processor;
 
 use super::{Fields, NormStyle, activation};
-use crate::error::ensure;
+use crate::ensure;
 use crate::{Error, Result};
 
 pub const MODEL_TYPES: [&str; 2] = ["idefics3", "llava"];

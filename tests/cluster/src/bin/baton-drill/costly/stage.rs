@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use baton_model::generated::GeneratedLlama;
+use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Cluster, Model, Process, Worker};
 use serde_json::Value;
 use tempfile::TempDir;

@@ -3,8 +3,9 @@
 use baton_cpu::{CpuBackend, Isa, reference_backend};
 use baton_cuda::SelfTestOptions;
 use baton_kernels::Backend;
+use baton_model::{Checkpoint, Error, Result, Shard};
 
-use crate::{Checkpoint, Device, EngineOptions, Error, Result, Shard, sharing};
+use crate::{Device, EngineOptions, sharing};
 
 pub struct Opened {
     pub backend: Box<dyn Backend>,

@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use baton_engine::{Checkpoint, EngineOptions, KvCapacity, Quantize};
+use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture};
-use baton_model::generated::GeneratedLlama;
-use baton_model::{Checkpoint, EngineOptions, KvCapacity, Quantize};
 use safetensors::Dtype;
 use serde_json::json;
 use tempfile::TempDir;

@@ -1,7 +1,7 @@
 //! Every family and format against transformers, and proof that the comparison would notice a missing feature.
 
+use baton_engine::{EngineOptions, Isa};
 use baton_fixtures::Fixture;
-use baton_model::{EngineOptions, Isa};
 use serde_json::{Value, json};
 
 use crate::{Altered, options, readings, verdict};

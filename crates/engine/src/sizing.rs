@@ -1,41 +1,28 @@
 //! How large an engine's steps and its KV pool are, where the options leave that to the device.
 
 use baton_kv::PageLayout;
+use baton_model::{Batch, Result, ensure};
 
-use crate::error::ensure;
-use crate::{EngineOptions, KvCapacity, Result};
+use crate::options::{EngineOptions, KvCapacity};
 
 /// A tiny model would otherwise get millions of pages, whose books alone cost memory and start-up time.
 const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
 const MOST_AUTO_GPU_PAGES: usize = 1 << 19;
 
-/// What one step may hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Batch {
-    pub running: usize,
-    pub prefill_tokens: usize,
-}
+const CPU_BATCH: Batch = Batch { running: 128, prefill_tokens: 512 };
+/// The limits for an engine with at least so many GiB of GPU memory. Activations and logits take memory in proportion.
+const GPU_BATCHES: [(usize, Batch); 3] = [
+    (60, Batch { running: 512, prefill_tokens: 8192 }),
+    (30, Batch { running: 256, prefill_tokens: 4096 }),
+    (10, Batch { running: 256, prefill_tokens: 2048 }),
+];
 
-impl Batch {
-    const ON_CPU: Self = Self { running: 128, prefill_tokens: 512 };
-    /// By the GiB of GPU memory that an engine has. Activations and logits take memory in proportion.
-    const ON_GPU: [(usize, Self); 3] = [
-        (60, Self { running: 512, prefill_tokens: 8192 }),
-        (30, Self { running: 256, prefill_tokens: 4096 }),
-        (10, Self { running: 256, prefill_tokens: 2048 }),
-    ];
-
-    pub fn resolve(options: &EngineOptions, gpu_bytes: Option<usize>) -> Self {
-        let row = Self::ON_GPU.into_iter().find(|&(least, _)| gpu_bytes.is_some_and(|bytes| bytes >> 30 >= least));
-        let default = row.map_or(Self::ON_CPU, |(_, batch)| batch);
-        Self {
-            running: options.max_running.unwrap_or(default.running),
-            prefill_tokens: options.max_prefill_tokens.unwrap_or(default.prefill_tokens),
-        }
-    }
-
-    pub fn tokens(self) -> usize {
-        self.running + self.prefill_tokens
+pub fn batch_limits(options: &EngineOptions, gpu_bytes: Option<usize>) -> Batch {
+    let row = GPU_BATCHES.into_iter().find(|&(least, _)| gpu_bytes.is_some_and(|bytes| bytes >> 30 >= least));
+    let default = row.map_or(CPU_BATCH, |(_, batch)| batch);
+    Batch {
+        running: options.max_running.unwrap_or(default.running),
+        prefill_tokens: options.max_prefill_tokens.unwrap_or(default.prefill_tokens),
     }
 }
 
@@ -85,7 +72,7 @@ mod tests {
     #[test]
     fn batches_grow_with_the_gpu_unless_they_are_given() {
         let sizes = |options: &EngineOptions, mebibytes: Option<usize>| {
-            let batch = Batch::resolve(options, mebibytes.map(|size| size << 20));
+            let batch = batch_limits(options, mebibytes.map(|size| size << 20));
             (batch.running, batch.prefill_tokens)
         };
         let devices = [None, Some(2048), Some(23_028), Some(40_960), Some(81_559)];

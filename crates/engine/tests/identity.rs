@@ -1,8 +1,9 @@
 //! A token depends only on its prefix: not on chunks, batch mates, threads, ranks or stages.
 
+use baton_engine::{Checkpoint, EngineOptions, Isa, Quantize, Shard, hold_weights};
+use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture, Sequence};
-use baton_model::generated::GeneratedLlama;
-use baton_model::{Checkpoint, EngineOptions, Isa, Quantize, RowOutput, Shard, hold_weights};
+use baton_protocol::RowOutput;
 use tempfile::TempDir;
 
 use crate::{assert_refused, options, readings, smollm};

@@ -14,8 +14,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use baton_engine::{Device, EngineOptions, KvCapacity, Result};
 use baton_fixtures::{Driver, Fixture, Outcome};
-use baton_model::{Device, EngineOptions, KvCapacity, Result, RowOutput};
+use baton_protocol::RowOutput;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;

@@ -1,6 +1,7 @@
 //! The generation config, and what an operator lays over it.
 
-use baton_model::{Generation, Result, SamplingDefaults};
+use baton_engine::{Generation, Result};
+use baton_protocol::SamplingDefaults;
 use serde_json::{Value, json};
 
 use crate::{Altered, assert_refused};

@@ -1,7 +1,8 @@
 //! SmolLM2-135M-Instruct against transformers in float32.
 
+use baton_engine::{EngineOptions, Isa, Quantize};
 use baton_fixtures::{Driver, Sequence};
-use baton_model::{EngineOptions, Isa, Logprobs, Quantize};
+use baton_protocol::Logprobs;
 use serde::Deserialize;
 
 use crate::{options, smollm};

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering;
 
+use baton_engine::{Checkpoint, EngineOptions};
+use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture};
 use baton_kv::PageId;
-use baton_model::generated::GeneratedLlama;
-use baton_model::{AdapterId, Checkpoint, Chunk, EngineOptions, LogprobsWanted, OutputSpec, Pick, Step};
+use baton_protocol::{AdapterId, Chunk, LogprobsWanted, OutputSpec, Pick, Step};
 use tempfile::TempDir;
 
 use crate::{assert_refused, options};
@@ -46,7 +47,7 @@ fn progress_shows_within_the_layers_of_a_long_step() {
     let folder = TempDir::new().unwrap();
     GeneratedLlama::tiny(1).write(folder.path()).unwrap();
     let options = EngineOptions { threads: 1, max_prefill_tokens: Some(2048), ..options() };
-    let mut engine = baton_model::load(&Checkpoint::open(folder.path()).unwrap(), &options).unwrap();
+    let mut engine = baton_engine::load(&Checkpoint::open(folder.path()).unwrap(), &options).unwrap();
     let [short, long, longer] = [1, 1024, 2048].map(|tokens| {
         let before = engine.progress().load(Ordering::Relaxed);
         engine.submit(step(&vec![1; tokens], 0, &Vec::from_iter(0..128), Vec::new())).unwrap();
@@ -109,6 +110,6 @@ fn unloading_an_adapter_leaves_the_others_alone() {
 fn the_generated_tokenizer_spells_any_text_in_bytes() {
     let tokenizer = tokenizers::Tokenizer::from_file(tiny().0.path().join("tokenizer.json")).unwrap();
     let ids = tokenizer.encode("a é\n<|im_end|>", false).unwrap().get_ids().to_vec();
-    assert_eq!(ids, [97, 32, 0xc3, 0xa9, 10, baton_model::generated::EOS_ID]);
+    assert_eq!(ids, [97, 32, 0xc3, 0xa9, 10, baton_fixtures::generated::EOS_ID]);
     assert_eq!(tokenizer.decode(&ids, true).unwrap(), "a é\n");
 }

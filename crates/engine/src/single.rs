@@ -1,91 +1,19 @@
-//! A loaded model with its pages, which runs steps.
+//! The engine for one device, which holds a whole model or one shard of it.
 
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::Backend;
-use baton_kv::{Arena, DevicePool, PageLayout};
-use baton_protocol::RowOutput;
+use baton_kernels::{Backend, Storage};
+use baton_kv::{Arena, DevicePool};
+use baton_model::{Checkpoint, Collective, Error, Model, ReadOrder, Result, Shard, ensure};
+use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileSlice};
 
-use crate::blocks::Peers;
-use crate::error::ensure;
-use crate::forward::{Model, ReadOrder};
-use crate::loader::Loader;
-use crate::lora::Adapters;
-use crate::sizing::{Batch, pool_size};
-use crate::{
-    AdapterId, AdapterInfo, Checkpoint, Chunk, Collective, EngineOptions, Error, Pooling, Result, Shard, Slice, Step,
-    TileSlice, device,
-};
-
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct EngineInfo {
-    /// Of [`Engine::arena`].
-    pub layout: PageLayout,
-    /// In the arena.
-    pub pages: usize,
-    /// How many pages may be in use at once; the rest only cache.
-    pub resident_pages: usize,
-    /// Such as `cpu/avx512-bf16`.
-    pub device: String,
-    /// Why this is not the device that the machine seems meant for, and what to do.
-    pub warning: Option<String>,
-    /// Engines with equal `weights` and `arithmetic` give the same bits.
-    pub arithmetic: String,
-    /// See [`Checkpoint::fingerprint`].
-    pub weights: String,
-    pub model_type: String,
-    pub architectures: Vec<String>,
-    pub vocab_size: usize,
-    pub hidden_size: usize,
-    pub max_length: usize,
-    pub max_running: usize,
-    pub max_prefill_tokens: usize,
-    /// The sum of those two.
-    pub max_step_tokens: usize,
-    pub pooling: Pooling,
-    /// False for an embedding checkpoint with no output head, whose reads may ask only for hidden states.
-    pub has_head: bool,
-    pub takes_images: bool,
-    /// How many steps may be in flight.
-    pub depth: usize,
-    /// How many of them compute at the same time.
-    pub stages: usize,
-}
-
-pub trait Engine: Send {
-    fn info(&self) -> &EngineInfo;
-
-    fn arena(&self) -> Arc<Arena>;
-
-    /// The GPU's copy of the arena's pages, if one GPU in this process holds them whole.
-    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
-        None
-    }
-
-    /// Rises at least once a layer, and on the CPU also within long operations.
-    fn progress(&self) -> Arc<AtomicU64>;
-
-    /// Starts a step, and on the CPU runs all of it. After an error the step is not in flight; see
-    /// [`Error::is_fatal`].
-    fn submit(&mut self, step: Step) -> Result<()>;
-
-    /// Waits for the oldest step, and returns a reading for each read of each chunk. The pages that it wrote are now in
-    /// the arena. In a group every rank of the last stage returns the same readings, and other stages return none.
-    fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>>;
-
-    /// Runs a slice of the vision encoder, also while steps are in flight. A tile's last slice gives its embeddings.
-    /// In a group only the first stage has the encoder, and other stages do nothing.
-    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>>;
-
-    /// Loads a PEFT LoRA adapter. An error leaves the engine as it was.
-    fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo>;
-
-    /// No step in flight may use the adapter.
-    fn unload_adapter(&mut self, id: AdapterId);
-}
+use crate::device;
+use crate::engine::{Engine, EngineInfo};
+use crate::options::{EngineOptions, Quantize};
+use crate::sizing::{batch_limits, pool_size};
 
 /// Loads the whole model on one device.
 pub fn load(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Box<dyn Engine>> {
@@ -106,9 +34,7 @@ struct DeviceEngine {
     info: EngineInfo,
     backend: Box<dyn Backend>,
     arena: Arc<Arena>,
-    peers: Peers,
     model: Model,
-    adapters: Adapters,
     in_flight: VecDeque<ReadOrder>,
 }
 
@@ -130,20 +56,18 @@ impl DeviceEngine {
         );
 
         let device::Opened { mut backend, gpu_bytes, warning } = device::open(checkpoint, shard, options)?;
-        let batch = Batch::resolve(options, gpu_bytes);
+        let batch = batch_limits(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
-        let mut loader = Loader::new(checkpoint, backend.as_mut(), shard, options.quantize)?;
-        let model = Model::load(&mut loader, config, &slice, batch)?;
-        let adapters =
-            Adapters::new(loader.finish(&config.decoder, &slice)?, slice.layers.clone(), config.decoder.layers);
-
+        let storage = options.quantize.map_or(Storage::Native, |Quantize::Int8| Storage::Int8);
+        let mut model = Model::load(checkpoint, backend.as_mut(), shard, storage, batch)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
-        let mut peers = Peers::new(shard, collective);
         // Before the pool is sized, since the link takes device memory.
-        peers.link(backend.as_mut())?;
+        if let Some(collective) = collective {
+            model.link(backend.as_mut(), collective)?;
+        }
 
-        let whole = Slice::new(&config.decoder, Shard::WHOLE)?.layout;
+        let whole = checkpoint.slice(Shard::WHOLE)?.layout;
         let running_pages = batch.running.saturating_mul(whole.pages_for(max_length));
         let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
         let arena = Arena::new(slice.layout, pages)
@@ -173,7 +97,7 @@ impl DeviceEngine {
             depth: backend.depth(),
             stages: 1,
         };
-        Ok(Self { info, backend, arena, peers, model, adapters, in_flight: VecDeque::new() })
+        Ok(Self { info, backend, arena, model, in_flight: VecDeque::new() })
     }
 
     /// Depends only on the step, so that the members of a group all take it or all refuse it.
@@ -201,7 +125,7 @@ impl DeviceEngine {
             ensure!(fits, BadStep, "an image's embeddings do not fit their chunk");
         }
         if let Some(id) = chunk.adapter {
-            ensure!(self.adapters.get(id).is_some(), BadStep, "adapter {} is not loaded", id.0);
+            ensure!(self.model.has_adapter(id), BadStep, "adapter {} is not loaded", id.0);
         }
         let known = |id: &u32| {
             ensure!((*id as usize) < vocab_size, BadStep, "token id {id} is outside the vocabulary of {vocab_size}");
@@ -211,7 +135,7 @@ impl DeviceEngine {
         for read in &chunk.outputs {
             ensure!(read.row < chunk.tokens.len(), BadStep, "a read names row {}, past its chunk", read.row);
             ensure!(has_head || !read.needs_logits(), BadStep, "this model has no output head: it only embeds");
-            if let crate::Pick::Given(id) = &read.pick {
+            if let Pick::Given(id) = &read.pick {
                 known(id)?;
             }
             read.logprobs.iter().flat_map(|wanted| &wanted.ids).try_for_each(known)?;
@@ -239,7 +163,7 @@ impl Engine for DeviceEngine {
 
     fn submit(&mut self, step: Step) -> Result<()> {
         self.check(&step)?;
-        let order = self.model.run(self.backend.as_mut(), &mut self.peers, &self.adapters, &step)?;
+        let order = self.model.run(self.backend.as_mut(), &step)?;
         self.in_flight.push_back(order);
         Ok(())
     }
@@ -251,14 +175,14 @@ impl Engine for DeviceEngine {
 
     fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
         ensure!(self.info.takes_images, BadStep, "this model takes no images");
-        self.model.encode(self.backend.as_mut(), &mut self.peers, &slice)
+        self.model.encode(self.backend.as_mut(), &slice)
     }
 
     fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo> {
-        self.adapters.load(self.backend.as_mut(), folder)
+        self.model.load_adapter(self.backend.as_mut(), folder)
     }
 
     fn unload_adapter(&mut self, id: AdapterId) {
-        self.adapters.unload(self.backend.as_mut(), id);
+        self.model.unload_adapter(self.backend.as_mut(), id);
     }
 }

@@ -1,6 +1,6 @@
 //! The files that sentence-transformers saves beside a model.
 
-use baton_model::Pooling;
+use baton_engine::Pooling;
 use serde_json::{Value, json};
 
 use crate::{Altered, assert_refused};

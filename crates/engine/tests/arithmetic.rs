@@ -1,7 +1,7 @@
 //! An arithmetic's name is part of every page's name, so one name must always mean the same bits.
 
+use baton_engine::{EngineOptions, Isa, Quantize};
 use baton_fixtures::{Driver, Fixture};
-use baton_model::{EngineOptions, Isa, Quantize};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::options;

@@ -1,9 +1,10 @@
 //! Engines on the CUDA back end: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
 
+use baton_engine::{Device, EngineOptions, SelfTest};
+use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture, Outcome};
 use baton_kv::PageId;
-use baton_model::generated::GeneratedLlama;
-use baton_model::{Chunk, Device, EngineOptions, OutputSpec, Pick, Sample, SelfTest, Step};
+use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step};
 use serde_json::json;
 use tempfile::TempDir;
 

@@ -5,9 +5,10 @@ use std::io;
 
 use baton_cpu::{CpuBackend, Isa, Seat, SharedFile};
 use baton_kernels::FileVersion;
+use baton_model::{Checkpoint, Result, Shard};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Checkpoint, EngineOptions, Quantize, Result, Shard};
+use crate::{EngineOptions, Quantize};
 
 /// An engine that cannot reach its neighbours works alone, with the same results.
 pub fn join_neighbours(
@@ -53,7 +54,7 @@ fn weights_name(
     isa: Option<Isa>,
 ) -> io::Result<String> {
     let program = FileVersion::from(std::fs::metadata("/proc/self/exe")?);
-    let model = (checkpoint.tensors().file_versions(), &checkpoint.config().canonical);
+    let model = (checkpoint.file_versions(), &checkpoint.config().canonical);
     let mut hasher = Xxh3::new();
     (program, model, shard, quantize, isa.unwrap_or_else(Isa::best).name()).hash(&mut hasher);
     Ok(format!("weights-{:032x}", hasher.digest128()))

@@ -3,10 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use baton_engine::{EngineOptions, KvCapacity};
 use baton_fixtures::{Driver, Fixture, Outcome};
 use baton_kv::PageId;
 use baton_media::{CONFIG_FILES, Processor};
-use baton_model::{Chunk, EngineOptions, ImageRows, KvCapacity, Step};
+use baton_protocol::{Chunk, ImageRows, Step};
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 

@@ -1,7 +1,7 @@
 //! The settings that quantized checkpoints are published with.
 
+use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture, Sequence};
-use baton_model::generated::GeneratedLlama;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
