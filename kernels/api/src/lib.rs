@@ -16,4 +16,4 @@ pub use error::{Error, Result};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{Activation, Attention, Epilogue, HeadShape, Norm, NormKind, Outline, Rotary, Routing, Scoring};
 pub use view::{BufferId, View};
-pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights, e4m3_to_f32};
+pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights, e4m3_to_f32};

@@ -190,6 +190,9 @@ pub struct MatrixPart<'a> {
     pub take: Range<usize>,
 }
 
+/// A stored tensor, and the index of one of its outputs.
+pub type StoredRow<'a> = (&'a MatrixPart<'a>, usize);
+
 impl<'a> MatrixPart<'a> {
     pub fn whole(weights: Weights<'a>, outputs: usize, inputs: usize) -> Self {
         Self { weights, outputs, inputs, take: 0..outputs }

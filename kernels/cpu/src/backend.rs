@@ -16,7 +16,7 @@ use crate::buffers::{Buffers, Rows};
 use crate::cores::{Seat, Work};
 use crate::experts::Routes;
 use crate::isa::{Detected, Isa};
-use crate::matmul::{Finish, Matrix, Product};
+use crate::matmul::{Finish, Matrix, Product, matmul};
 use crate::memory::{Scratch, with_scratch};
 use crate::pages::Pages;
 use crate::pool::Pool;
@@ -267,7 +267,7 @@ impl Backend for CpuBackend {
                 accumulate: epilogue.accumulate,
             },
         };
-        product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+        matmul(&product, matrix, self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
 
@@ -287,7 +287,7 @@ impl Backend for CpuBackend {
         let input = self.buffers.input(input, [output.rows, matrix.inputs], output)?;
         let product =
             Product { input, output: self.buffers.resolve(output)?, chosen: None, finish: Finish::Gated(activation) };
-        product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+        matmul(&product, matrix, self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
 
@@ -387,7 +387,7 @@ impl Backend for CpuBackend {
             let (input, output) =
                 (self.buffers.input(input, [rows, matrix.inputs], output)?, self.buffers.resolve(output)?);
             let product = Product { input, output, chosen: Some(&chosen), finish: Finish::STORE };
-            product.run(matrix, self.isa, &self.pool, &mut self.scratch);
+            matmul(&product, matrix, self.isa, &self.pool, &mut self.scratch);
         }
         Ok(())
     }

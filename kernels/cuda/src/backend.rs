@@ -15,13 +15,14 @@ use baton_protocol::{OutputSpec, RowOutput};
 use crate::Finding;
 use crate::buffers::Buffers;
 use crate::compile;
+use crate::device::Device;
 use crate::driver::{Communicator, Context, CublasLt, DeviceMemory, Event, Gpu, Hardware, Module, probe};
 use crate::kernels::Kernels;
 use crate::matrices::Matrices;
-use crate::ops::Device;
 use crate::ops::attention::Tasks;
 use crate::ops::experts::Experts;
 use crate::ops::reads::Reads;
+use crate::ops::{attention, dense, gather, matmul, rows, store};
 use crate::pool::Pool;
 use crate::queue::{DEPTH, FRAMES, Queue, Scratch};
 use crate::variants::Variants;
@@ -264,47 +265,47 @@ impl Backend for CudaBackend {
     }
 
     fn write(&mut self, values: &[f32], output: View) -> Result<()> {
-        self.device.write(values, output)
+        rows::write(&mut self.device, values, output)
     }
 
     fn fetch(&mut self, input: View, values: &mut [f32]) -> Result<()> {
-        self.device.fetch(input, values)
+        rows::fetch(&mut self.device, input, values)
     }
 
     fn copy(&mut self, input: View, scale: f32, output: View) -> Result<()> {
-        self.device.move_rows((input, None), (output, None), scale, false)
+        rows::move_rows(&mut self.device, (input, None), (output, None), scale, false)
     }
 
     fn add(&mut self, input: View, scale: f32, output: View) -> Result<()> {
-        self.device.move_rows((input, None), (output, None), scale, true)
+        rows::move_rows(&mut self.device, (input, None), (output, None), scale, true)
     }
 
     fn scale_rows(&mut self, input: View, output: View) -> Result<()> {
-        self.device.scale_rows(input, output)
+        rows::scale_rows(&self.device, input, output)
     }
 
     fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()> {
-        self.device.move_rows((input, Some(rows)), (output, None), 1.0, false)
+        rows::move_rows(&mut self.device, (input, Some(rows)), (output, None), 1.0, false)
     }
 
     fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()> {
-        self.device.move_rows((input, None), (output, Some(rows)), scale, true)
+        rows::move_rows(&mut self.device, (input, None), (output, Some(rows)), scale, true)
     }
 
     fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()> {
-        self.device.embed(self.matrices.get(table)?, ids, scale, output)
+        matmul::embed(&mut self.device, self.matrices.get(table)?, ids, scale, output)
     }
 
     fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()> {
-        self.device.norm(input, norm, output)
+        rows::norm(&self.device, input, norm, output)
     }
 
     fn add_normalized(&mut self, delta: View, norm: &Norm, residual: View, next: Option<(&Norm, View)>) -> Result<()> {
-        self.device.add_normalized(delta, norm, residual, next)
+        rows::add_normalized(&self.device, delta, norm, residual, next)
     }
 
     fn head_matmul(&mut self, input: View, heads: &[MatrixId], shape: [usize; 2], output: View) -> Result<()> {
-        self.device.head_matmul(input, &self.matrices.get_all(heads)?, shape, output)
+        matmul::head_matmul(&mut self.device, input, &self.matrices.get_all(heads)?, shape, output)
     }
 
     fn gated_matmul(
@@ -315,15 +316,15 @@ impl Backend for CudaBackend {
         projected: View,
         output: View,
     ) -> Result<()> {
-        self.device.gated_matmul(input, self.matrices.get(matrix)?, activation, projected, output)
+        dense::gated_matmul(&mut self.device, input, self.matrices.get(matrix)?, activation, projected, output)
     }
 
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()> {
-        self.device.matmul(input, self.matrices.get(matrix)?, epilogue, output)
+        dense::matmul(&mut self.device, input, self.matrices.get(matrix)?, epilogue, output)
     }
 
     fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()> {
-        self.device.activate(input, activation, up, output)
+        rows::activate(&self.device, input, activation, up, output)
     }
 
     fn rotate_and_store(
@@ -335,12 +336,12 @@ impl Backend for CudaBackend {
         values: Option<View>,
     ) -> Result<()> {
         let pool = planned(&mut self.pool, self.building)?;
-        self.device.rotate_and_store(pool, layer, None, rotary, [queries, keys], values)
+        store::rotate_and_store(&self.device, pool, layer, None, rotary, [queries, keys], values)
     }
 
     fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
         let pool = planned(&mut self.pool, self.building)?;
-        self.device.rotate_and_store(pool, layer, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
+        store::rotate_and_store(&self.device, pool, layer, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
@@ -348,7 +349,7 @@ impl Backend for CudaBackend {
     }
 
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
-        self.device.attend_all(qkv, heads, scale, output)
+        attention::attend_all(&mut self.device, qkv, heads, scale, output)
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {
@@ -380,6 +381,6 @@ impl Backend for CudaBackend {
 
     fn all_gather(&mut self, view: View, parts: &[Range<usize>]) -> Result<()> {
         let group = self.group.as_ref().ok_or_else(|| Error::Invalid("this GPU has joined no group".into()))?;
-        self.device.all_gather(group, view, parts)
+        gather::all_gather(&mut self.device, group, view, parts)
     }
 }

@@ -1,13 +1,10 @@
-//! The kernels that have no variants, by name, and the shapes of their launches.
+//! The kernels that have no variants, by name.
 
 use std::sync::Arc;
 
 use baton_kernels::Result;
 
-use crate::driver::{Function, Module, Shape};
-
-pub(crate) const WARP: usize = 32;
-const BLOCK: usize = 256;
+use crate::driver::{Function, Module};
 
 macro_rules! kernels {
     ($($name:ident),+ $(,)?) => {
@@ -37,19 +34,3 @@ macro_rules! parameters {
     ($($value:expr),+ $(,)?) => { $crate::driver::Parameters::default()$(.with($value))+ };
 }
 pub(crate) use parameters;
-
-impl Shape {
-    /// Blocks whose threads loop over `items`.
-    pub fn looping(grid: [usize; 2], items: usize) -> Self {
-        Self::fixed(grid, items.next_multiple_of(WARP).clamp(WARP, BLOCK))
-    }
-
-    /// A thread for each eight columns of each row.
-    pub fn octets(rows: usize, columns: usize) -> Self {
-        Self::looping([rows, columns.div_ceil(8 * BLOCK)], columns.div_ceil(8))
-    }
-
-    pub fn fixed([x, y]: [usize; 2], threads: usize) -> Self {
-        Self { grid: [x, y, 1], threads, shared_bytes: 0 }
-    }
-}

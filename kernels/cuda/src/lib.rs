@@ -5,7 +5,9 @@
 mod backend;
 mod buffers;
 mod compile;
+mod device;
 mod driver;
+mod findings;
 mod kernels;
 mod matrices;
 mod ops;
@@ -21,7 +23,6 @@ pub use backend::{CudaBackend, Options};
 pub use compile::{Compiled, SOURCES_VARIABLE, cached, compile};
 pub use driver::profile::{KernelTime, profile};
 pub use driver::{Driver, find_driver, has_driver, libraries};
-pub use driver::{Gpu, Probe, probe};
-pub use self_test::{
-    CHILD_COMMAND, Finding, OpenReference, SelfTest, SelfTestOptions, Verdict, open_with_self_test, run_child,
-};
+pub use driver::{Gpu, Probe, check_compiler, probe};
+pub use findings::{Finding, Verdict};
+pub use self_test::{CHILD_COMMAND, OpenReference, SelfTest, SelfTestOptions, open_with_self_test, run_child};

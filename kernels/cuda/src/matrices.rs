@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::buffers::FLOAT;
 use crate::driver::{Address, Context, DeviceMemory};
-use crate::ops::dense::Pinned;
-use crate::pack::{Format, Packing};
+use crate::pack::{Format, Packing, pack};
 use crate::queue::Queue;
+use crate::variants::Pinned;
 
 /// Bounds the host memory that loading a matrix takes.
 const PACKED_AT_ONCE_BYTES: usize = 32 << 20;
@@ -103,7 +103,7 @@ impl Band {
         let batch = (PACKED_AT_ONCE_BYTES / packing.output_bytes()).max(1).next_multiple_of(8);
         for start in (0..padded).step_by(batch) {
             let ((codes, scales), to) =
-                (packing.pack(parts, start..padded.min(start + batch)), form.skip(matrix, start));
+                (pack(packing, parts, start..padded.min(start + batch)), form.skip(matrix, start));
             queue.upload(&codes, to.codes)?;
             queue.upload(&scales, to.scales)?;
         }

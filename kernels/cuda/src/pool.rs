@@ -221,7 +221,7 @@ impl Pool {
         let shape = Shape::looping([self.plan.written_pages, heads], self.layout.head_bytes() / 8);
         self.outbound.follow(&queue.stream, &self.handover)?;
         let parameters = parameters![self.layer(layers.start)?, arena, self.plan.written];
-        self.outbound.launch(&kernels.write_back, shape, parameters)
+        kernels.write_back.launch(&self.outbound, shape, parameters)
     }
 
     /// Records the moment at which the step has been computed, and its pages are in the arena.

@@ -43,7 +43,7 @@ impl Queue {
     }
 
     pub fn launch(&self, kernel: &Function, shape: Shape, parameters: Parameters) -> Result<()> {
-        self.stream.launch(kernel, shape, parameters)
+        kernel.launch(&self.stream, shape, parameters)
     }
 
     /// Waits for everything queued, which frees the staging buffer.

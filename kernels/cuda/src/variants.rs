@@ -7,8 +7,7 @@ use std::sync::Arc;
 use baton_kernels::{Error, HeadShape, Result};
 
 use crate::compile;
-use crate::driver::{Function, Hardware, Module};
-use crate::kernels::WARP;
+use crate::driver::{Function, Hardware, Module, WARP};
 use crate::pack::{Format, STEP};
 
 const FORMATS: [Format; 4] = [Format::Bf16, Format::Int8, Format::Int4, Format::Fp8];
@@ -23,6 +22,28 @@ pub(crate) struct Tiling {
     pub threads: usize,
     pub shared_bytes: usize,
     pub fuses_gate: bool,
+}
+
+/// The fastest kernels that passed the self-test for one form of matrix.
+pub(crate) struct Pinned {
+    /// By rising rows. There is at least one.
+    pub buckets: Vec<Bucket>,
+    /// cuBLASLt has other bits than Baton's kernels, so every row must go through it.
+    pub needs_cublas: bool,
+}
+
+pub(crate) struct Bucket {
+    /// The most rows that it serves.
+    pub rows: usize,
+    pub tiling: Arc<Tiling>,
+    /// For float32 and for bfloat16 outputs, where cuBLASLt is to be used.
+    pub algorithms: [Option<Algorithm>; 2],
+}
+
+impl Pinned {
+    pub fn bucket(&self, rows: usize) -> &Bucket {
+        &self.buckets[self.buckets.partition_point(|bucket| bucket.rows < rows).min(self.buckets.len() - 1)]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

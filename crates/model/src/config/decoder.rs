@@ -2,7 +2,7 @@
 
 use baton_kernels::{Activation, NormKind, Routing};
 
-use super::{Fields, Rope, activation};
+use super::{Fields, Rope};
 use crate::Result;
 
 /// Far above any real model, and a bound on what is allocated before the tensors are seen.
@@ -161,7 +161,7 @@ impl Decoder {
             attention_cap: None,
             windows: vec![None; layers],
             intermediate: fields.size("intermediate_size")?,
-            activation: activation(fields, "hidden_act")?,
+            activation: fields.activation("hidden_act")?,
             mlp_bias: false,
             fused_gate_up: false,
             experts: None,

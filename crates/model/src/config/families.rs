@@ -2,7 +2,7 @@
 
 use baton_kernels::{Activation, Routing, Scoring};
 
-use super::{Decoder, Experts, Fields, HeadNorm, Latent, NormStyle, Residual, SharedExpert, activation};
+use super::{Decoder, Experts, Fields, HeadNorm, Latent, NormStyle, Residual, SharedExpert};
 use crate::ensure;
 use crate::{Error, Result};
 
@@ -146,7 +146,7 @@ fn gemma(fields: &Fields, model: &mut Decoder) -> Result<()> {
 
 fn gemma2(fields: &Fields, model: &mut Decoder) -> Result<()> {
     gemma(fields, model)?;
-    model.activation = activation(fields, "hidden_activation")?;
+    model.activation = fields.activation("hidden_activation")?;
     model.residual = Residual::Sandwich {
         after_attention: "post_attention_layernorm",
         before_mlp: "pre_feedforward_layernorm",

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use baton_kernels::Activation;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -98,6 +99,16 @@ impl Fields {
 
     pub fn positive(&self, key: &str) -> Result<f32> {
         self.optional_positive(key)?.ok_or_else(|| self.invalid(key, "is missing"))
+    }
+
+    pub fn activation(&self, key: &str) -> Result<Activation> {
+        match self.required::<String>(key)?.as_str() {
+            "silu" | "swish" => Ok(Activation::Silu),
+            "gelu" => Ok(Activation::Gelu),
+            "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+            "quick_gelu" => Ok(Activation::QuickGelu),
+            _ => Err(self.unsupported(key)),
+        }
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>> {

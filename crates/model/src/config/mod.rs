@@ -5,72 +5,16 @@ mod embedding;
 mod families;
 mod fields;
 mod generation;
+mod model;
 mod quantization;
 mod rotary;
 mod vision;
-
-use std::path::Path;
-
-use baton_kernels::Activation;
 
 pub use decoder::{Decoder, Experts, HeadNorm, Latent, NormStyle, Residual, SharedExpert};
 pub use embedding::Embedding;
 pub use fields::Fields;
 pub use generation::Generation;
+pub use model::Config;
 pub use quantization::Quantization;
 pub use rotary::Rope;
 pub use vision::{Tower, Vision};
-
-use crate::Result;
-
-#[derive(Debug)]
-pub struct Config {
-    pub model_type: String,
-    pub architectures: Vec<String>,
-    pub decoder: Decoder,
-    pub vision: Option<Vision>,
-    pub quantization: Option<Quantization>,
-    pub embedding: Embedding,
-    /// Only those that `config.json` names.
-    pub eos_ids: Vec<u32>,
-    /// Every setting that shapes the model's outputs, as text for the fingerprint.
-    pub canonical: String,
-}
-
-impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let top = Fields::read(folder, "config.json")?;
-        let architectures: Vec<String> = top.optional("architectures")?.unwrap_or_default();
-        let mut canonical = top.canonical();
-        let vision = Vision::read(&top, &architectures, folder, &mut canonical)?;
-        let (text, decoder) = if vision.is_some() {
-            let text = top.required_section("text_config")?.with_defaults(r#"{"model_type": "llama"}"#);
-            let mut decoder = families::describe(&text, &[])?;
-            decoder.tied |= top.flag("tie_word_embeddings")?;
-            (text, decoder)
-        } else {
-            (top.clone(), families::describe(&top, &architectures)?)
-        };
-
-        Ok(Self {
-            model_type: top.required("model_type")?,
-            architectures,
-            decoder,
-            vision,
-            quantization: top.section("quantization_config")?.as_ref().map(Quantization::read).transpose()?,
-            embedding: Embedding::read(folder)?,
-            eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
-            canonical,
-        })
-    }
-}
-
-fn activation(fields: &Fields, key: &str) -> Result<Activation> {
-    match fields.required::<String>(key)?.as_str() {
-        "silu" | "swish" => Ok(Activation::Silu),
-        "gelu" => Ok(Activation::Gelu),
-        "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
-        "quick_gelu" => Ok(Activation::QuickGelu),
-        _ => Err(fields.unsupported(key)),
-    }
-}

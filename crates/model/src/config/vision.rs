@@ -6,7 +6,7 @@ use std::path::Path;
 use baton_kernels::Activation;
 use baton_media::Processor;
 
-use super::{Fields, NormStyle, activation};
+use super::{Fields, NormStyle};
 use crate::ensure;
 use crate::{Error, Result};
 
@@ -75,7 +75,7 @@ impl Vision {
         }
         let processor = Processor::from_files(|name| files.get(name).map(String::as_bytes))
             .map_err(|error| Error::Unsupported(error.to_string()))?;
-        let (intermediate, activation) = (fields.size("intermediate_size")?, activation(&fields, "hidden_act")?);
+        let (intermediate, activation) = (fields.size("intermediate_size")?, fields.activation("hidden_act")?);
         let norm = NormStyle::layer(fields.positive("layer_norm_eps")?);
         Ok(processor.map(|processor| Self { processor, tower, hidden, intermediate, layers, heads, norm, activation }))
     }
@@ -94,7 +94,7 @@ fn clip(top: &Fields, tower: &Fields, stored_layers: usize) -> Result<(Tower, us
         Err(_) => None,
     };
     let tower = Tower::Clip {
-        projector_activation: activation(&top, "projector_hidden_act")?,
+        projector_activation: top.activation("projector_hidden_act")?,
         projector_bias: top.flag("multimodal_projector_bias")?,
     };
     Ok((tower, layers.ok_or_else(|| top.unsupported("vision_feature_layer"))?))

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use baton_kernels::Activation;
 
 use super::format::{Format, Kind, Note, STEPS};
-use super::matrix::{PASS_INPUTS, Segment};
+use super::matrix::Segment;
+use super::shape::PASS_INPUTS;
 use super::tile::{Tile, expand, group_lines};
 use super::{Finish, Product};
 use crate::memory::{Scratch, with_scratch};

@@ -1,22 +1,19 @@
 //! Writes one panel from a checkpoint's bytes, in the layouts that [`format`](super::format) reads.
 
-use baton_kernels::{FloatType, Floats, MatrixPart, Weights};
+use baton_kernels::{FloatType, Floats, StoredRow, Weights};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::format::{Kind, STEPS, quantize};
-use super::matrix::Shape;
+use super::shape::Shape;
 use crate::isa::Detected;
 use crate::memory::with_scratch;
 use crate::simd::{LANES, LINE, Simd, prefetch, vectorized};
 
-/// One output of a stored tensor.
-pub type Row<'a> = (&'a MatrixPart<'a>, usize);
-
 type Panel = [[u32; LANES]];
 
 /// Fills a zeroed panel with up to 16 rows of this shape.
-pub fn pack_panel(isa: Detected, shape: &Shape, rows: &[Row], panel: &mut Panel) {
+pub fn pack_panel(isa: Detected, shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
     match shape.kind {
         Kind::Bf16 | Kind::Int8 => pack_dense(isa, shape.kind, rows, panel),
         Kind::Int4 => vectorized!(isa, V => pack_int4(shape, rows, panel)),
@@ -24,7 +21,7 @@ pub fn pack_panel(isa: Detected, shape: &Shape, rows: &[Row], panel: &mut Panel)
     }
 }
 
-fn pack_dense(isa: Detected, kind: Kind, rows: &[Row], panel: &mut Panel) {
+fn pack_dense(isa: Detected, kind: Kind, rows: &[StoredRow], panel: &mut Panel) {
     let (inputs, lines) = (rows[0].0.inputs, panel.len());
     with_scratch([inputs, inputs, LANES * lines], |[halves, values, converted]| {
         let mut lanes: [&[u8]; LANES] = Default::default();
@@ -100,9 +97,9 @@ fn interleave(lanes: &[&[u8]; LANES], panel: &mut Panel) {
 }
 
 #[inline(always)]
-fn pack_int4(shape: &Shape, rows: &[Row], panel: &mut Panel) {
+fn pack_int4(shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
     // Checkpoints keep eight neighbouring outputs together, so those are read together.
-    let together = |a: &Row, b: &Row| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1 && a.1 / 8 == b.1 / 8;
+    let together = |a: &StoredRow, b: &StoredRow| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1 && a.1 / 8 == b.1 / 8;
     for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
         let mut lanes = 0..0;
         for run in rows.chunk_by(together) {
@@ -130,7 +127,7 @@ fn pack_int4(shape: &Shape, rows: &[Row], panel: &mut Panel) {
     }
 }
 
-fn pack_fp8(shape: &Shape, rows: &[Row], panel: &mut Panel) {
+fn pack_fp8(shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
     for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
         for (lane, &(part, output)) in rows.iter().enumerate() {
             let Weights::Fp8(fp8) = part.weights else { unreachable!("the shape is that of FP8 weights") };

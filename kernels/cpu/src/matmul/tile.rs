@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::format::{Format, Kind, Note, STEPS, multiply};
-use super::matrix::Shape;
+use super::shape::Shape;
 use crate::simd::{LINE, Simd, enter, prefetch, unrolled};
 
 pub struct Tile<'a> {

@@ -6,7 +6,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::{LANES, Simd, intrinsics, math};
+use super::math;
+use super::vector::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]

@@ -6,7 +6,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::{LANES, Simd, intrinsics};
+use super::math;
+use super::vector::{LANES, Simd, intrinsics};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -87,6 +88,11 @@ macro_rules! implement {
                 }
                 // SAFETY: only `dispatch` names this type, and only once these features were detected.
                 unsafe { compiled(body) }
+            }
+
+            #[inline(always)]
+            fn coarse_exp2(self) -> Self {
+                math::exp2(self)
             }
 
             intrinsics! {

@@ -4,7 +4,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, math};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -111,6 +111,7 @@ impl Simd for Lanes {
             let product = |i: usize, shift: u32| (half(a.bits(i), shift) * half(b.bits(i), shift)) as u32;
             Self::from_bits(|i| self.bits(i).wrapping_add(product(i, 0)).wrapping_add(product(i, 16)))
         }
+        fn coarse_exp2(self) -> Self { math::exp2(self) }
         fn sum(self) -> f32 { self.reduce(|a, b| a + b) }
         fn greatest(self) -> f32 { self.reduce(f32::max) }
     }

@@ -9,7 +9,7 @@ use baton_kernels::{Error, Result};
 use libloading::Library;
 use libloading::os::unix;
 
-use super::{nvrtc, places, probe};
+use super::{gpus, places};
 
 /// The major versions of CUDA that Baton works with, the newest first.
 const MAJORS: [u32; 2] = [13, 12];
@@ -79,7 +79,7 @@ pub fn open(kind: Kind) -> Result<&'static Loaded> {
 
 fn search(kind: Kind) -> Result<Loaded, String> {
     // Compiling needs no driver, and then any version will do.
-    let newest = probe::driver_version().map_or(MAJORS[0], |(major, _)| major);
+    let newest = gpus::driver_version().map_or(MAJORS[0], |(major, _)| major);
     let majors: Vec<u32> = MAJORS.into_iter().filter(|&major| major <= newest).collect();
     let files = kind.files(&majors);
     let by_name = [libc::RTLD_NOLOAD, 0].into_iter().flat_map(|flags| files.iter().map(move |file| (file, flags)));
@@ -90,7 +90,7 @@ fn search(kind: Kind) -> Result<Loaded, String> {
     let (mut outdated, mut damage) = (None, None);
     for (file, flags) in by_name.chain(by_path.filter(|path| path.is_file()).map(|path| (path, 0))) {
         match load(kind, &file, flags) {
-            Ok(loaded) if kind != Kind::Nvrtc || nvrtc::knows_every_gpu(&loaded.library) => return Ok(loaded),
+            Ok(loaded) if kind != Kind::Nvrtc || knows_every_gpu(&loaded.library) => return Ok(loaded),
             Ok(loaded) => _ = outdated.get_or_insert(loaded),
             Err(error) if file.is_absolute() => _ = damage.get_or_insert(cause(&error)),
             Err(_) => {}
@@ -101,6 +101,24 @@ fn search(kind: Kind) -> Result<Loaded, String> {
         let (name, requirement) = (kind.name(), kind.requirement(majors[0]));
         format!("{name} is not installed ({damage}); run `pip install {requirement}`, or set CUDA_HOME to a toolkit")
     })
+}
+
+/// Whether this build of NVRTC can compile for each GPU that Baton could use.
+fn knows_every_gpu(library: &Library) -> bool {
+    let Ok(driver) = gpus::find_driver() else { return true };
+    // SAFETY: the types are those in nvrtc.h, and the list has the length that NVRTC asked for.
+    let known = unsafe {
+        let call = |name: &[u8]| library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name);
+        let (Ok(count), Ok(list)) = (call(b"nvrtcGetNumSupportedArchs"), call(b"nvrtcGetSupportedArchs")) else {
+            return false;
+        };
+        let mut length = 0;
+        count(&mut length);
+        let mut known = vec![0; length as usize];
+        list(known.as_mut_ptr());
+        known
+    };
+    driver.gpus.iter().all(|gpu| gpu.check().is_err() || known.contains(&(gpu.capability as c_int)))
 }
 
 /// The loader's own words, which name the file or the symbol.

@@ -6,24 +6,10 @@ use std::sync::Arc;
 
 use baton_kernels::Result;
 use baton_kv::{Arena, PageId};
-use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
 use super::pinning::Pinning;
-use super::{Context, Doing, Handle, Stream};
-
-/// An address as kernels see it. The default is null.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub(crate) struct Address(pub u64);
-
-impl std::ops::Add<usize> for Address {
-    type Output = Self;
-
-    fn add(self, bytes: usize) -> Self {
-        Self(self.0 + bytes as u64)
-    }
-}
+use super::{Address, Context, Doing, Handle, Stream};
 
 fn mebibytes(bytes: usize) -> usize {
     bytes.div_ceil(1 << 20)

@@ -8,7 +8,6 @@ use baton_kernels::{Error, Result};
 use libloading::Library;
 
 use super::libraries::{self, Kind};
-use super::probe::find_driver;
 
 type Text = *const c_char;
 type Size = unsafe extern "C" fn(*mut c_void, *mut usize) -> c_int;
@@ -57,24 +56,6 @@ impl Nvrtc {
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 { Ok(()) } else { Err(Error::Device(format!("NVRTC failed with {}", self.reason(status)))) }
     }
-}
-
-/// Whether this build of NVRTC can compile for each GPU that Baton could use.
-pub(super) fn knows_every_gpu(library: &Library) -> bool {
-    let Ok(driver) = find_driver() else { return true };
-    // SAFETY: the types are those in nvrtc.h, and the list has the length that NVRTC asked for.
-    let known = unsafe {
-        let call = |name: &[u8]| library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(name);
-        let (Ok(count), Ok(list)) = (call(b"nvrtcGetNumSupportedArchs"), call(b"nvrtcGetSupportedArchs")) else {
-            return false;
-        };
-        let mut length = 0;
-        count(&mut length);
-        let mut known = vec![0; length as usize];
-        list(known.as_mut_ptr());
-        known
-    };
-    driver.gpus.iter().all(|gpu| gpu.check().is_err() || known.contains(&(gpu.capability as c_int)))
 }
 
 pub fn version() -> Result<(u32, u32)> {

@@ -8,9 +8,9 @@ use baton_kernels::{HeadShape, Result, View, require};
 use baton_kv::{KvType, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::store::{Projections, Rotary};
-use super::{Device, NONE};
+use super::store::{Projections, Rotary, store};
 use crate::buffers::Rows;
+use crate::device::{Device, NONE};
 use crate::driver::{Address, Shape};
 use crate::kernels::parameters;
 use crate::pool::{Layer, Pool, Run};
@@ -137,7 +137,7 @@ impl Tasks {
         let [mut decode, mut prefill] =
             [Phase::Decode, Phase::Prefill].map(|phase| Launch::new(device.variants.attention(shape, phase)));
         let kv_heads = pool.layout.kv_heads;
-        let most_partials = device.most_partials(&decode.kernel, kv_heads);
+        let most_partials = most_partials(device, &decode.kernel, kv_heads);
         let mut runs = pool.plan.runs.clone();
         runs.sort_by_key(|run| Reverse(run.start + run.tokens));
         for run in runs {
@@ -185,60 +185,58 @@ impl Tasks {
             soft_cap: settings.soft_cap.unwrap_or(0.0),
             ..Attention::new([queries, output], shape, (pool.layer(settings.layer)?, kv_heads), pool.plan.page_tables)
         };
-        self.planned.insert((shape, launches)).1.iter().try_for_each(|launch| device.run_tasks(launch, attention))
+        self.planned.insert((shape, launches)).1.iter().try_for_each(|launch| run_tasks(device, launch, attention))
     }
 }
 
-impl Device {
-    /// How many segments' results the workspace holds.
-    pub fn most_partials(&self, kernel: &AttentionKernel, kv_heads: usize) -> usize {
-        let counted = self.arrivals.bytes() / size_of::<u32>() / (kv_heads * kernel.warps);
-        self.workspace.bytes().checked_div(kv_heads * kernel.partial_bytes).unwrap_or(0).min(counted)
-    }
+/// How many segments' results the workspace holds.
+pub fn most_partials(device: &Device, kernel: &AttentionKernel, kv_heads: usize) -> usize {
+    let counted = device.arrivals.bytes() / size_of::<u32>() / (kv_heads * kernel.warps);
+    device.workspace.bytes().checked_div(kv_heads * kernel.partial_bytes).unwrap_or(0).min(counted)
+}
 
-    fn run_tasks(&mut self, launch: &Launch, attention: Attention) -> Result<()> {
-        let (partials, arrivals) = (self.workspace.reserve(&mut self.queue, 0)?, self.arrivals.address());
-        let AttentionKernel { function, output_dim, threads, shared_bytes, .. } = &*launch.kernel;
-        let blocks = launch.tasks.len() * attention.kv_heads as usize;
-        let grid = [blocks, (attention.output_dim as usize).div_ceil(*output_dim), 1];
-        let parameters = parameters![Attention { tasks: launch.staged, partials, arrivals, ..attention }];
-        self.queue.launch(function, Shape { grid, threads: *threads, shared_bytes: *shared_bytes }, parameters)
-    }
+fn run_tasks(device: &mut Device, launch: &Launch, attention: Attention) -> Result<()> {
+    let (partials, arrivals) = (device.workspace.reserve(&mut device.queue, 0)?, device.arrivals.address());
+    let AttentionKernel { function, output_dim, threads, shared_bytes, .. } = &*launch.kernel;
+    let blocks = launch.tasks.len() * attention.kv_heads as usize;
+    let grid = [blocks, (attention.output_dim as usize).div_ceil(*output_dim), 1];
+    let parameters = parameters![Attention { tasks: launch.staged, partials, arrivals, ..attention }];
+    device.queue.launch(function, Shape { grid, threads: *threads, shared_bytes: *shared_bytes }, parameters)
+}
 
-    /// Runs tasks that are used once.
-    pub fn attend_once(&mut self, mut launch: Launch, attention: Attention) -> Result<()> {
-        [launch.staged] = self.arguments.stage(&mut self.queue, [cast_slice(&launch.tasks)])?;
-        self.run_tasks(&launch, attention)
-    }
+/// Runs tasks that are used once.
+pub fn attend_once(device: &mut Device, mut launch: Launch, attention: Attention) -> Result<()> {
+    [launch.staged] = device.arguments.stage(&mut device.queue, [cast_slice(&launch.tasks)])?;
+    run_tasks(device, &launch, attention)
+}
 
-    /// Puts the keys and values in temporary pages, where the paged kernel can read them.
-    pub fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
-        let (View { rows, columns, .. }, dim) = (output, output.columns / heads.max(1));
-        require!(dim > 0 && dim % 2 == 0 && heads * dim == columns, "{columns} columns are not {heads} even heads");
-        let [queries, keys, values, output] =
-            [qkv[0], qkv[1], qkv[2], output].map(|view| self.buffers.shaped(view, rows, columns));
-        let whole = [queries?, keys?, values?, output?];
-        let shape = HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: 1 };
-        let mut launch = Launch::new(self.variants.attention(shape, Phase::Prefill));
-        launch.add(Run { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1, 0);
-        // Serves both as the rows' places and as the page table.
-        let counting: Vec<u32> = (0..rows as u32).collect();
-        let [tasks, counting] =
-            self.arguments.stage(&mut self.queue, [cast_slice(&launch.tasks), cast_slice(&counting)])?;
-        launch.staged = tasks;
+/// Puts the keys and values in temporary pages, where the paged kernel can read them.
+pub fn attend_all(device: &mut Device, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
+    let (View { rows, columns, .. }, dim) = (output, output.columns / heads.max(1));
+    require!(dim > 0 && dim % 2 == 0 && heads * dim == columns, "{columns} columns are not {heads} even heads");
+    let [queries, keys, values, output] =
+        [qkv[0], qkv[1], qkv[2], output].map(|view| device.buffers.shaped(view, rows, columns));
+    let whole = [queries?, keys?, values?, output?];
+    let shape = HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: 1 };
+    let mut launch = Launch::new(device.variants.attention(shape, Phase::Prefill));
+    launch.add(Run { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1, 0);
+    // Serves both as the rows' places and as the page table.
+    let counting: Vec<u32> = (0..rows as u32).collect();
+    let [tasks, counting] =
+        device.arguments.stage(&mut device.queue, [cast_slice(&launch.tasks), cast_slice(&counting)])?;
+    launch.staged = tasks;
 
-        let (page_tokens, kv_type) = (PAGE_TOKENS, KvType::Bf16);
-        let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: dim, value_dim: dim, kv_type };
-        let (at_once, pages) =
-            self.workspace.batch(&mut self.queue, heads, layout.pages_for(rows) * layout.page_bytes())?;
-        for first in (0..heads).step_by(at_once) {
-            let kv_heads = at_once.min(heads - first);
-            let [queries, keys, values, output] = whole.map(|all| all.slice(first * dim..(first + kv_heads) * dim));
-            let layer = Layer::new(pages, &PageLayout { kv_heads, ..layout }, 0);
-            self.store(Projections::unrotated(keys, values), rows, Rotary::default(), layer, counting)?;
-            let attention = Attention::new([queries, output], shape, (layer, kv_heads), counting);
-            self.run_tasks(&launch, Attention { causal: 0, scale, ..attention })?;
-        }
-        Ok(())
+    let (page_tokens, kv_type) = (PAGE_TOKENS, KvType::Bf16);
+    let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: dim, value_dim: dim, kv_type };
+    let (at_once, pages) =
+        device.workspace.batch(&mut device.queue, heads, layout.pages_for(rows) * layout.page_bytes())?;
+    for first in (0..heads).step_by(at_once) {
+        let kv_heads = at_once.min(heads - first);
+        let [queries, keys, values, output] = whole.map(|all| all.slice(first * dim..(first + kv_heads) * dim));
+        let layer = Layer::new(pages, &PageLayout { kv_heads, ..layout }, 0);
+        store(device, Projections::unrotated(keys, values), rows, Rotary::default(), layer, counting)?;
+        let attention = Attention::new([queries, output], shape, (layer, kv_heads), counting);
+        run_tasks(device, &launch, Attention { causal: 0, scale, ..attention })?;
     }
+    Ok(())
 }

@@ -4,36 +4,15 @@ use std::sync::Arc;
 
 use baton_kernels::{Activation, Epilogue, Error, Result, View, require};
 
-use super::Device;
-use super::matmul::Product;
+use super::matmul::{Product, multiply, pack_input};
+use super::rows::activate;
 use crate::buffers::{FLOAT, Rows};
+use crate::device::Device;
 use crate::driver::{Algorithm, Gemm, Shape};
 use crate::kernels::parameters;
 use crate::matrices::{Band, Form, Weights};
 use crate::pack::STEP;
-use crate::variants::Tiling;
-
-/// The fastest kernels that passed the self-test for one form of matrix.
-pub(crate) struct Pinned {
-    /// By rising rows. There is at least one.
-    pub buckets: Vec<Bucket>,
-    /// cuBLASLt has other bits than Baton's kernels, so every row must go through it.
-    pub needs_cublas: bool,
-}
-
-pub(crate) struct Bucket {
-    /// The most rows that it serves.
-    pub rows: usize,
-    pub tiling: Arc<Tiling>,
-    /// For float32 and for bfloat16 outputs, where cuBLASLt is to be used.
-    pub algorithms: [Option<Algorithm>; 2],
-}
-
-impl Pinned {
-    fn bucket(&self, rows: usize) -> &Bucket {
-        &self.buckets[self.buckets.partition_point(|bucket| bucket.rows < rows).min(self.buckets.len() - 1)]
-    }
-}
+use crate::variants::{Pinned, Tiling};
 
 /// The product as cuBLASLt is given it. The input must be plain, and the output aligned.
 pub(crate) fn gemm(product: &Product, form: Form) -> Gemm {
@@ -52,113 +31,111 @@ pub(crate) fn gemm(product: &Product, form: Form) -> Gemm {
     }
 }
 
-impl Device {
-    pub fn matmul(&mut self, input: View, weights: &Weights, end: Epilogue, output: View) -> Result<()> {
-        let rows = output.rows;
-        let (input, output) =
-            (self.buffers.shaped(input, rows, weights.inputs)?, self.buffers.shaped(output, rows, weights.outputs)?);
-        let bias = self.buffers.optional(end.bias, 1, weights.outputs)?;
-        for band in &weights.bands {
-            let product = Product {
-                bias: if end.bias.is_some() { bias.slice(band.outputs()) } else { bias },
-                scale: end.scale,
-                accumulate: end.accumulate.into(),
-                ..Product::new(input, rows, band.form, band.matrix, output.slice(band.outputs()))
-            };
-            // Adding a bias after cuBLASLt would take a second launch, so Baton's own kernel takes such products.
-            // A matrix has its bias in every call, so its rows never mix the two kernels' bits.
-            match band.pinned.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
-                Some(pinned) => self.multiply_in_buckets(pinned, band.form, product)?,
-                None => self.multiply(&self.tiling(band, rows), product)?,
-            }
+pub fn matmul(device: &mut Device, input: View, weights: &Weights, end: Epilogue, output: View) -> Result<()> {
+    let rows = output.rows;
+    let (input, output) =
+        (device.buffers.shaped(input, rows, weights.inputs)?, device.buffers.shaped(output, rows, weights.outputs)?);
+    let bias = device.buffers.optional(end.bias, 1, weights.outputs)?;
+    for band in &weights.bands {
+        let product = Product {
+            bias: if end.bias.is_some() { bias.slice(band.outputs()) } else { bias },
+            scale: end.scale,
+            accumulate: end.accumulate.into(),
+            ..Product::new(input, rows, band.form, band.matrix, output.slice(band.outputs()))
+        };
+        // Adding a bias after cuBLASLt would take a second launch, so Baton's own kernel takes such products.
+        // A matrix has its bias in every call, so its rows never mix the two kernels' bits.
+        match band.pinned.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
+            Some(pinned) => multiply_in_buckets(device, pinned, band.form, product)?,
+            None => multiply(device, &choose_tiling(device, band, rows), product)?,
         }
-        Ok(())
+    }
+    Ok(())
+}
+
+/// Takes one launch, unless cuBLASLt multiplies or the halves do not begin at whole tiles.
+pub fn gated_matmul(
+    device: &mut Device,
+    input: View,
+    weights: &Weights,
+    activation: Activation,
+    projected: View,
+    output: View,
+) -> Result<()> {
+    let (rows, half) = (output.rows, output.columns);
+    require!(weights.outputs == 2 * half, "{} gate and up outputs for {output:?}", weights.outputs);
+    if let [band] = &weights.bands[..]
+        && let tiling = choose_tiling(device, band, rows)
+        && tiling.fuses_gate
+        && half.is_multiple_of(8)
+        && !uses_cublas(band, rows)
+    {
+        let (input, output) = (device.buffers.shaped(input, rows, weights.inputs)?, device.buffers.rows(output)?);
+        let product = Product {
+            is_gated: 1,
+            rounds_gate: projected.is_bf16.into(),
+            activation: activation.into(),
+            ..Product::new(input, rows, band.form, band.matrix, output)
+        };
+        return multiply(device, &tiling, product);
+    }
+    matmul(device, input, weights, Epilogue::STORE, projected)?;
+    activate(device, projected.columns(0..half), activation, Some(projected.columns(half..2 * half)), output)
+}
+
+fn choose_tiling(device: &Device, band: &Band, rows: usize) -> Arc<Tiling> {
+    let pinned = band.pinned.as_ref().map(|pinned| pinned.bucket(rows).tiling.clone());
+    pinned.unwrap_or_else(|| device.variants.tiling(band.form.format, rows))
+}
+
+/// cuBLASLt never gets more rows at once than the self-test has tried.
+fn multiply_in_buckets(device: &mut Device, pinned: &Pinned, form: Form, product: Product) -> Result<()> {
+    let (rows, mut first) = (product.rows as usize, 0);
+    while first < rows {
+        let count = (rows - first).min(pinned.bucket(rows).rows);
+        first += multiply_some(device, pinned, form, product.part(first, count))?;
+    }
+    Ok(())
+}
+
+/// Multiplies as many of the rows as the workspace allows, and returns their number.
+fn multiply_some(device: &mut Device, pinned: &Pinned, form: Form, product: Product) -> Result<usize> {
+    let (is_bf16, wanted) = (product.output.is_bf16(), product.rows as usize);
+    let is_plain = product.scale == 1.0 && !(is_bf16 && product.accumulate != 0);
+    let mut is_direct = is_plain && product.output.is_aligned();
+    is_direct &= pinned.bucket(wanted).algorithms[usize::from(is_bf16)].is_some();
+    let outputs = form.outputs.next_multiple_of(8);
+    let packed_bytes = if product.has_plain_input() { 0 } else { product.packed_bytes() };
+    let sum_bytes = if is_direct { 0 } else { outputs * FLOAT };
+    let (rows, workspace) = device.workspace.batch(&mut device.queue, wanted, packed_bytes + sum_bytes)?;
+    if rows < wanted {
+        return multiply_some(device, pinned, form, product.part(0, rows));
     }
 
-    /// Takes one launch, unless cuBLASLt multiplies or the halves do not begin at whole tiles.
-    pub fn gated_matmul(
-        &mut self,
-        input: View,
-        weights: &Weights,
-        activation: Activation,
-        projected: View,
-        output: View,
-    ) -> Result<()> {
-        let (rows, half) = (output.rows, output.columns);
-        require!(weights.outputs == 2 * half, "{} gate and up outputs for {output:?}", weights.outputs);
-        if let [band] = &weights.bands[..]
-            && let tiling = self.tiling(band, rows)
-            && tiling.fuses_gate
-            && half.is_multiple_of(8)
-            && !uses_cublas(band, rows)
-        {
-            let (input, output) = (self.buffers.shaped(input, rows, weights.inputs)?, self.buffers.rows(output)?);
-            let product = Product {
-                is_gated: 1,
-                rounds_gate: projected.is_bf16.into(),
-                activation: activation.into(),
-                ..Product::new(input, rows, band.form, band.matrix, output)
-            };
-            return self.multiply(&tiling, product);
+    let bucket = pinned.bucket(rows);
+    if let Some(algorithm) = bucket.algorithms[usize::from(is_direct && is_bf16)] {
+        let whole = Product { tile_rows: product.rows, ..product };
+        let mut plain = if packed_bytes > 0 { pack_input(device, whole, rows, workspace)? } else { whole };
+        if !is_direct {
+            (plain.output, plain.accumulate) = (Rows::dense(workspace + rows * packed_bytes, outputs, false), 0);
         }
-        self.matmul(input, weights, Epilogue::STORE, projected)?;
-        self.activate(projected.columns(0..half), activation, Some(projected.columns(half..2 * half)), output)
-    }
-
-    fn tiling(&self, band: &Band, rows: usize) -> Arc<Tiling> {
-        let pinned = band.pinned.as_ref().map(|pinned| pinned.bucket(rows).tiling.clone());
-        pinned.unwrap_or_else(|| self.variants.tiling(band.form.format, rows))
-    }
-
-    /// cuBLASLt never gets more rows at once than the self-test has tried.
-    fn multiply_in_buckets(&mut self, pinned: &Pinned, form: Form, product: Product) -> Result<()> {
-        let (rows, mut first) = (product.rows as usize, 0);
-        while first < rows {
-            let count = (rows - first).min(pinned.bucket(rows).rows);
-            first += self.multiply_some(pinned, form, product.part(first, count))?;
+        if run_cublas(device, algorithm, &gemm(&plain, form))? {
+            let shape = Shape::octets(if is_direct { 0 } else { rows }, outputs);
+            device.queue.launch(&device.kernels.finish_product, shape, parameters![product, plain.output])?;
+            return Ok(rows);
         }
-        Ok(())
     }
-
-    /// Multiplies as many of the rows as the workspace allows, and returns their number.
-    fn multiply_some(&mut self, pinned: &Pinned, form: Form, product: Product) -> Result<usize> {
-        let (is_bf16, wanted) = (product.output.is_bf16(), product.rows as usize);
-        let is_plain = product.scale == 1.0 && !(is_bf16 && product.accumulate != 0);
-        let mut is_direct = is_plain && product.output.is_aligned();
-        is_direct &= pinned.bucket(wanted).algorithms[usize::from(is_bf16)].is_some();
-        let outputs = form.outputs.next_multiple_of(8);
-        let packed_bytes = if product.has_plain_input() { 0 } else { product.packed_bytes() };
-        let sum_bytes = if is_direct { 0 } else { outputs * FLOAT };
-        let (rows, workspace) = self.workspace.batch(&mut self.queue, wanted, packed_bytes + sum_bytes)?;
-        if rows < wanted {
-            return self.multiply_some(pinned, form, product.part(0, rows));
-        }
-
-        let bucket = pinned.bucket(rows);
-        if let Some(algorithm) = bucket.algorithms[usize::from(is_direct && is_bf16)] {
-            let whole = Product { tile_rows: product.rows, ..product };
-            let mut plain = if packed_bytes > 0 { self.pack_input(whole, rows, workspace)? } else { whole };
-            if !is_direct {
-                (plain.output, plain.accumulate) = (Rows::dense(workspace + rows * packed_bytes, outputs, false), 0);
-            }
-            if self.run_cublas(algorithm, &gemm(&plain, form))? {
-                let shape = Shape::octets(if is_direct { 0 } else { rows }, outputs);
-                self.queue.launch(&self.kernels.finish_product, shape, parameters![product, plain.output])?;
-                return Ok(rows);
-            }
-        }
-        if pinned.needs_cublas {
-            return Err(Error::Device(format!(
-                "cuBLASLt refuses {rows} rows of a product that it passed the self-test with"
-            )));
-        }
-        self.multiply(&bucket.tiling, product).map(|()| rows)
+    if pinned.needs_cublas {
+        return Err(Error::Device(format!(
+            "cuBLASLt refuses {rows} rows of a product that it passed the self-test with"
+        )));
     }
+    multiply(device, &bucket.tiling, product).map(|()| rows)
+}
 
-    /// Returns false if the algorithm does not support these operands.
-    pub fn run_cublas(&self, algorithm: Algorithm, gemm: &Gemm) -> Result<bool> {
-        self.cublas.as_ref().map_or(Ok(false), |cublas| cublas.multiply(algorithm, gemm, &self.queue.stream))
-    }
+/// Returns false if the algorithm does not support these operands.
+pub fn run_cublas(device: &Device, algorithm: Algorithm, gemm: &Gemm) -> Result<bool> {
+    device.cublas.as_ref().map_or(Ok(false), |cublas| cublas.multiply(algorithm, gemm, &device.queue.stream))
 }
 
 fn uses_cublas(band: &Band, rows: usize) -> bool {

@@ -3,8 +3,8 @@
 use baton_kernels::{Error, Result, Scoring, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::Device;
-use super::matmul::{Product, TILE_BYTES};
+use super::matmul::{Product, TILE_BYTES, multiply_tiles};
+use crate::device::Device;
 use crate::driver::{Address, Shape};
 use crate::kernels::parameters;
 use crate::matrices::Weights;
@@ -130,7 +130,7 @@ impl Experts {
                 slots_per_row: slots_per_row as u32,
                 ..Product::new(input, 0, band.form, band.matrix, output.slice(band.outputs()))
             };
-            device.multiply_tiles(&tiling, product, choice.tile_count(tiling.rows), is_reordered)?;
+            multiply_tiles(device, &tiling, product, choice.tile_count(tiling.rows), is_reordered)?;
         }
         Ok(())
     }

@@ -5,42 +5,41 @@ use std::ops::Range;
 use baton_kernels::{Result, View, require};
 use bytemuck::cast_slice;
 
-use super::Device;
+use super::rows::copy_rows;
 use crate::buffers::{Rows, element_bytes};
+use crate::device::Device;
 use crate::driver::{Communicator, Shape};
 use crate::kernels::parameters;
 
 /// Every rank must cut the rows alike, whatever the size of its own workspace.
 const BATCH_BYTES: usize = 32 << 20;
 
-impl Device {
-    /// NCCL takes equal, contiguous parts, so each rank's columns are padded to the widest.
-    pub fn all_gather(&mut self, group: &Communicator, view: View, parts: &[Range<usize>]) -> Result<()> {
-        let inside = parts.iter().all(|part| part.start <= part.end && part.end <= view.columns);
-        require!(inside && parts.len() == group.ranks, "{parts:?} are not {} parts of {view:?}", group.ranks);
-        let widest = parts.iter().map(Range::len).max().unwrap_or(0).max(1);
-        let (whole, part_bytes) = (self.buffers.rows(view)?, widest * element_bytes(view.is_bf16));
-        let is_even = parts.iter().enumerate().all(|(rank, part)| *part == (rank * widest..(rank + 1) * widest));
-        if is_even && view.rows == 1 {
-            return group.all_gather(whole.data, part_bytes, &self.queue.stream);
-        }
-        let mut bounds = Default::default();
-        if !is_even {
-            let list: Vec<_> = parts.iter().map(|part| [part.start as u32, part.end as u32]).collect();
-            [bounds] = self.arguments.stage(&mut self.queue, [cast_slice(&list)])?;
-        }
-        let batch = (BATCH_BYTES / (group.ranks * part_bytes)).min(view.rows).max(1);
-        let staged = self.workspace.reserve(&mut self.queue, batch * group.ranks * part_bytes)?;
-        let (staged, own) = (Rows::dense(staged, widest, view.is_bf16), parts[group.rank].clone());
-
-        for first in (0..view.rows).step_by(batch) {
-            let (rows, whole) = (batch.min(view.rows - first), whole.skip(first));
-            self.copy_rows(whole.slice(own.clone()), staged.skip(group.rank * rows).slice(0..own.len()), rows)?;
-            group.all_gather(staged.data, rows * part_bytes, &self.queue.stream)?;
-            let mut shape = Shape::octets(rows, widest);
-            shape.grid[2] = group.ranks;
-            self.queue.launch(&self.kernels.place_parts, shape, parameters![staged, bounds, whole])?;
-        }
-        Ok(())
+/// NCCL takes equal, contiguous parts, so each rank's columns are padded to the widest.
+pub fn all_gather(device: &mut Device, group: &Communicator, view: View, parts: &[Range<usize>]) -> Result<()> {
+    let inside = parts.iter().all(|part| part.start <= part.end && part.end <= view.columns);
+    require!(inside && parts.len() == group.ranks, "{parts:?} are not {} parts of {view:?}", group.ranks);
+    let widest = parts.iter().map(Range::len).max().unwrap_or(0).max(1);
+    let (whole, part_bytes) = (device.buffers.rows(view)?, widest * element_bytes(view.is_bf16));
+    let is_even = parts.iter().enumerate().all(|(rank, part)| *part == (rank * widest..(rank + 1) * widest));
+    if is_even && view.rows == 1 {
+        return group.all_gather(whole.data, part_bytes, &device.queue.stream);
     }
+    let mut bounds = Default::default();
+    if !is_even {
+        let list: Vec<_> = parts.iter().map(|part| [part.start as u32, part.end as u32]).collect();
+        [bounds] = device.arguments.stage(&mut device.queue, [cast_slice(&list)])?;
+    }
+    let batch = (BATCH_BYTES / (group.ranks * part_bytes)).min(view.rows).max(1);
+    let staged = device.workspace.reserve(&mut device.queue, batch * group.ranks * part_bytes)?;
+    let (staged, own) = (Rows::dense(staged, widest, view.is_bf16), parts[group.rank].clone());
+
+    for first in (0..view.rows).step_by(batch) {
+        let (rows, whole) = (batch.min(view.rows - first), whole.skip(first));
+        copy_rows(device, whole.slice(own.clone()), staged.skip(group.rank * rows).slice(0..own.len()), rows)?;
+        group.all_gather(staged.data, rows * part_bytes, &device.queue.stream)?;
+        let mut shape = Shape::octets(rows, widest);
+        shape.grid[2] = group.ranks;
+        device.queue.launch(&device.kernels.place_parts, shape, parameters![staged, bounds, whole])?;
+    }
+    Ok(())
 }

@@ -3,9 +3,9 @@
 use baton_kernels::{Error, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::Device;
 use super::rows::Activation;
 use crate::buffers::Rows;
+use crate::device::Device;
 use crate::driver::{self, Address};
 use crate::kernels::parameters;
 use crate::matrices::{Form, Matrix, Shape, Weights};
@@ -64,94 +64,96 @@ impl Product {
     }
 }
 
-impl Device {
-    /// Packs the input of `rows` rows of tiles, and returns the product that reads them from there.
-    pub(super) fn pack_input(&self, product: Product, rows: usize, to: Address) -> Result<Product> {
-        let columns = product.packed_bytes() / 2;
-        let shape = driver::Shape::looping([rows, 1], columns / 8);
-        self.queue.launch(&self.kernels.pack_input, shape, parameters![product, to])?;
-        Ok(Product { input: Rows::dense(to, columns, true), is_packed: 1, ..product })
-    }
+/// Packs the input of `rows` rows of tiles, and returns the product that reads them from there.
+pub(super) fn pack_input(device: &Device, product: Product, rows: usize, to: Address) -> Result<Product> {
+    let columns = product.packed_bytes() / 2;
+    let shape = driver::Shape::looping([rows, 1], columns / 8);
+    device.queue.launch(&device.kernels.pack_input, shape, parameters![product, to])?;
+    Ok(Product { input: Rows::dense(to, columns, true), is_packed: 1, ..product })
+}
 
-    fn launch_product(&self, tiling: &Tiling, product: Product, tiles: usize, heads: usize) -> Result<()> {
-        let grid = [tiles, (product.shape.outputs as usize).div_ceil(tiling.outputs), heads];
-        let shape = driver::Shape { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes };
-        self.queue.launch(&tiling.function, shape, parameters![Product { tile_rows: tiling.rows as u32, ..product }])
-    }
+fn launch_product(device: &Device, tiling: &Tiling, product: Product, tiles: usize, heads: usize) -> Result<()> {
+    let grid = [tiles, (product.shape.outputs as usize).div_ceil(tiling.outputs), heads];
+    let shape = driver::Shape { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes };
+    device.queue.launch(&tiling.function, shape, parameters![Product { tile_rows: tiling.rows as u32, ..product }])
+}
 
-    /// Multiplies consecutive rows.
-    pub fn multiply(&mut self, tiling: &Tiling, product: Product) -> Result<()> {
-        let tiles = (product.rows as usize).div_ceil(tiling.rows);
-        self.multiply_tiles(tiling, product, tiles, product.matrix.is_reordered())
-    }
+/// Multiplies consecutive rows.
+pub fn multiply(device: &mut Device, tiling: &Tiling, product: Product) -> Result<()> {
+    let tiles = (product.rows as usize).div_ceil(tiling.rows);
+    multiply_tiles(device, tiling, product, tiles, product.matrix.is_reordered())
+}
 
-    pub(super) fn multiply_tiles(
-        &mut self,
-        tiling: &Tiling,
-        product: Product,
-        tiles: usize,
-        is_reordered: bool,
-    ) -> Result<()> {
-        if product.has_plain_input() && !is_reordered {
-            return self.launch_product(tiling, product, tiles, 1);
-        }
-        let product = Product { tile_rows: tiling.rows as u32, ..product };
-        let (at_once, packed) = self.workspace.batch(&mut self.queue, tiles, tiling.rows * product.packed_bytes())?;
-        for first in (0..tiles).step_by(at_once) {
-            let count = at_once.min(tiles - first);
-            let (part, rows) = if product.tiles == Address::default() {
-                let part = product.part(first * tiling.rows, count * tiling.rows);
-                (part, part.rows as usize)
-            } else {
-                (Product { tiles: product.tiles + first * TILE_BYTES, ..product }, count * tiling.rows)
-            };
-            self.launch_product(tiling, self.pack_input(part, rows, packed)?, count, 1)?;
-        }
-        Ok(())
+pub(super) fn multiply_tiles(
+    device: &mut Device,
+    tiling: &Tiling,
+    product: Product,
+    tiles: usize,
+    is_reordered: bool,
+) -> Result<()> {
+    if product.has_plain_input() && !is_reordered {
+        return launch_product(device, tiling, product, tiles, 1);
     }
+    let product = Product { tile_rows: tiling.rows as u32, ..product };
+    let (at_once, packed) = device.workspace.batch(&mut device.queue, tiles, tiling.rows * product.packed_bytes())?;
+    for first in (0..tiles).step_by(at_once) {
+        let count = at_once.min(tiles - first);
+        let (part, rows) = if product.tiles == Address::default() {
+            let part = product.part(first * tiling.rows, count * tiling.rows);
+            (part, part.rows as usize)
+        } else {
+            (Product { tiles: product.tiles + first * TILE_BYTES, ..product }, count * tiling.rows)
+        };
+        launch_product(device, tiling, pack_input(device, part, rows, packed)?, count, 1)?;
+    }
+    Ok(())
+}
 
-    /// Takes one launch if the heads are packed alike and their inputs are plain.
-    pub fn head_matmul(&mut self, input: View, heads: &[&Weights], shape: [usize; 2], output: View) -> Result<()> {
-        let ([outputs, inputs], count, rows) = (shape, heads.len(), output.rows);
-        require!(count > 0 && heads.iter().all(|head| [head.outputs, head.inputs] == shape), "a head is not {shape:?}");
-        let (head_inputs, head_outputs) = (input.columns / count, output.columns / count);
-        require!(inputs <= head_inputs && outputs <= head_outputs, "{shape:?} does not fit {input:?} and {output:?}");
-        let (input, output) = (self.buffers.shaped(input, rows, input.columns)?, self.buffers.rows(output)?);
-        let is_plain =
-            |head: &&Weights| head.is_like(heads[0]) && !head.bands.iter().any(|band| band.matrix.is_reordered());
-        for (head, weights) in heads.iter().enumerate() {
-            for band in &weights.bands {
-                let source = input.slice(head * head_inputs..head * head_inputs + inputs);
-                let target = output.slice(head * head_outputs..output.columns()).slice(band.outputs());
-                let product = Product::new(source, rows, band.form, band.matrix, target);
-                let tiling = self.variants.tiling(band.form.format, rows);
-                let takes_all =
-                    head == 0 && weights.bands.len() == 1 && product.has_plain_input() && head_inputs % 8 == 0;
-                if takes_all && heads.iter().all(is_plain) {
-                    let matrices: Vec<_> = heads.iter().map(|head| head.bands[0].matrix).collect();
-                    let [matrices] = self.arguments.stage(&mut self.queue, [cast_slice(&matrices)])?;
-                    let (head_inputs, head_outputs) = (head_inputs as u32, head_outputs as u32);
-                    let product = Product { matrices, head_inputs, head_outputs, ..product };
-                    return self.launch_product(&tiling, product, rows.div_ceil(tiling.rows), count);
-                }
-                self.multiply(&tiling, product)?;
+/// Takes one launch if the heads are packed alike and their inputs are plain.
+pub fn head_matmul(
+    device: &mut Device,
+    input: View,
+    heads: &[&Weights],
+    shape: [usize; 2],
+    output: View,
+) -> Result<()> {
+    let ([outputs, inputs], count, rows) = (shape, heads.len(), output.rows);
+    require!(count > 0 && heads.iter().all(|head| [head.outputs, head.inputs] == shape), "a head is not {shape:?}");
+    let (head_inputs, head_outputs) = (input.columns / count, output.columns / count);
+    require!(inputs <= head_inputs && outputs <= head_outputs, "{shape:?} does not fit {input:?} and {output:?}");
+    let (input, output) = (device.buffers.shaped(input, rows, input.columns)?, device.buffers.rows(output)?);
+    let is_plain =
+        |head: &&Weights| head.is_like(heads[0]) && !head.bands.iter().any(|band| band.matrix.is_reordered());
+    for (head, weights) in heads.iter().enumerate() {
+        for band in &weights.bands {
+            let source = input.slice(head * head_inputs..head * head_inputs + inputs);
+            let target = output.slice(head * head_outputs..output.columns()).slice(band.outputs());
+            let product = Product::new(source, rows, band.form, band.matrix, target);
+            let tiling = device.variants.tiling(band.form.format, rows);
+            let takes_all = head == 0 && weights.bands.len() == 1 && product.has_plain_input() && head_inputs % 8 == 0;
+            if takes_all && heads.iter().all(is_plain) {
+                let matrices: Vec<_> = heads.iter().map(|head| head.bands[0].matrix).collect();
+                let [matrices] = device.arguments.stage(&mut device.queue, [cast_slice(&matrices)])?;
+                let (head_inputs, head_outputs) = (head_inputs as u32, head_outputs as u32);
+                let product = Product { matrices, head_inputs, head_outputs, ..product };
+                return launch_product(device, &tiling, product, rows.div_ceil(tiling.rows), count);
             }
+            multiply(device, &tiling, product)?;
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    pub fn embed(&mut self, table: &Weights, ids: &[u32], scale: f32, output: View) -> Result<()> {
-        let target = self.buffers.shaped(output, ids.len(), table.inputs)?;
-        require!(ids.iter().all(|&id| (id as usize) < table.outputs), "an id is past the table's {}", table.outputs);
-        let [ids] = self.arguments.stage(&mut self.queue, [cast_slice(ids)])?;
-        for band in &table.bands {
-            if !matches!(band.form.format, Format::Bf16 | Format::Int8) {
-                return Err(Error::Unsupported("an embedding table must be dense".into()));
-            }
-            let parameters =
-                parameters![band.matrix, band.form.shape(), ids, target, band.outputs().start as u32, scale];
-            self.queue.launch(&self.kernels.embed, driver::Shape::octets(output.rows, output.columns), parameters)?;
+pub fn embed(device: &mut Device, table: &Weights, ids: &[u32], scale: f32, output: View) -> Result<()> {
+    let target = device.buffers.shaped(output, ids.len(), table.inputs)?;
+    require!(ids.iter().all(|&id| (id as usize) < table.outputs), "an id is past the table's {}", table.outputs);
+    let [ids] = device.arguments.stage(&mut device.queue, [cast_slice(ids)])?;
+    for band in &table.bands {
+        if !matches!(band.form.format, Format::Bf16 | Format::Int8) {
+            return Err(Error::Unsupported("an embedding table must be dense".into()));
         }
-        Ok(())
+        let parameters = parameters![band.matrix, band.form.shape(), ids, target, band.outputs().start as u32, scale];
+        device.queue.launch(&device.kernels.embed, driver::Shape::octets(output.rows, output.columns), parameters)?;
     }
+    Ok(())
 }

@@ -7,8 +7,8 @@ use baton_kernels::{Error, Result, View, require};
 use baton_protocol::{Logprobs, Pick, RowOutput};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::{Device, NONE};
 use crate::buffers::{FLOAT, Rows};
+use crate::device::{Device, NONE};
 use crate::driver::{Address, Context, PinnedMemory, Shape};
 use crate::kernels::parameters;
 use crate::queue::{FRAMES, Queue, Scratch};

@@ -4,11 +4,11 @@ use baton_kernels::{Error, Result, View, require};
 use baton_kv::PageLayout;
 use bytemuck::{Pod, Zeroable};
 
-use super::Device;
-use super::rows::Norm;
+use super::rows::{Norm, norm_of};
 use crate::buffers::Rows;
-use crate::driver::{Address, Shape};
-use crate::kernels::{WARP, parameters};
+use crate::device::Device;
+use crate::driver::{Address, Shape, WARP};
+use crate::kernels::parameters;
 use crate::pool::{Layer, Pool};
 
 /// As in `device/pages.cu`.
@@ -39,60 +39,58 @@ impl Projections {
     }
 }
 
-impl Device {
-    pub fn rotate_and_store(
-        &self,
-        pool: &mut Pool,
-        layer: usize,
-        norms: Option<&[baton_kernels::Norm; 2]>,
-        rotary: Option<baton_kernels::Rotary>,
-        [queries, keys]: [View; 2],
-        values: Option<View>,
-    ) -> Result<()> {
-        let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.plan.rows);
-        require!(values.is_some() == (value_dim > 0), "values must be given exactly if pages hold them");
-        let rotary = rotary.map_or(Ok(Rotary::default()), |baton_kernels::Rotary { table, start, interleaved }| {
-            require!(table.columns % 2 == 0 && start + table.columns <= key_dim, "{rotary:?} does not fit a head");
-            let table = self.buffers.shaped(table, rows, table.columns)?.float32()?;
-            Ok(Rotary { table, start: start as u32, interleaved: interleaved.into() })
-        })?;
-        let mut projections = Projections {
-            queries: self.buffers.shaped(queries, rows, queries.columns / key_dim * key_dim)?,
-            keys: self.buffers.shaped(keys, rows, kv_heads * key_dim)?,
-            values: self.buffers.optional(values, rows, kv_heads * value_dim)?,
-            ..Projections::default()
-        };
-        if let Some(norms) = norms {
-            require!(norms.iter().all(|norm| norm.width == key_dim), "a head's norm is not {key_dim} wide");
-            projections.norms = [self.norm_of(&norms[0], queries.columns)?, self.norm_of(&norms[1], keys.columns)?];
-        }
-        self.store(projections, rows, rotary, pool.layer(layer)?, pool.plan.places)?;
-        pool.stored(&self.queue, &self.kernels, layer)
+pub fn rotate_and_store(
+    device: &Device,
+    pool: &mut Pool,
+    layer: usize,
+    norms: Option<&[baton_kernels::Norm; 2]>,
+    rotary: Option<baton_kernels::Rotary>,
+    [queries, keys]: [View; 2],
+    values: Option<View>,
+) -> Result<()> {
+    let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.plan.rows);
+    require!(values.is_some() == (value_dim > 0), "values must be given exactly if pages hold them");
+    let rotary = rotary.map_or(Ok(Rotary::default()), |baton_kernels::Rotary { table, start, interleaved }| {
+        require!(table.columns % 2 == 0 && start + table.columns <= key_dim, "{rotary:?} does not fit a head");
+        let table = device.buffers.shaped(table, rows, table.columns)?.float32()?;
+        Ok(Rotary { table, start: start as u32, interleaved: interleaved.into() })
+    })?;
+    let mut projections = Projections {
+        queries: device.buffers.shaped(queries, rows, queries.columns / key_dim * key_dim)?,
+        keys: device.buffers.shaped(keys, rows, kv_heads * key_dim)?,
+        values: device.buffers.optional(values, rows, kv_heads * value_dim)?,
+        ..Projections::default()
+    };
+    if let Some(norms) = norms {
+        require!(norms.iter().all(|norm| norm.width == key_dim), "a head's norm is not {key_dim} wide");
+        projections.norms = [norm_of(device, &norms[0], queries.columns)?, norm_of(device, &norms[1], keys.columns)?];
     }
+    store(device, projections, rows, rotary, pool.layer(layer)?, pool.plan.places)?;
+    pool.stored(&device.queue, &device.kernels, layer)
+}
 
-    pub(super) fn store(
-        &self,
-        mut heads: Projections,
-        rows: usize,
-        rotary: Rotary,
-        layer: Layer,
-        places: Address,
-    ) -> Result<()> {
-        let (key_dim, value_dim) = (layer.key_dim as usize, (layer.value_dim as usize).max(1));
-        if key_dim.max(value_dim) > 8 * STORE_THREADS {
-            return Err(Error::Unsupported(format!(
-                "the CUDA kernels take heads of {} dimensions at most",
-                8 * STORE_THREADS
-            )));
-        }
-        // For queries, keys and values: the heads, and the threads that each needs.
-        let needs = [(heads.queries, key_dim), (heads.keys, key_dim), (heads.values, value_dim)]
-            .map(|(rows, dims)| (rows.columns() / dims, dims.div_ceil(8)));
-        let threads = needs.iter().map(|(heads, each)| heads * each).max().unwrap_or(0);
-        let threads = threads.next_multiple_of(WARP).clamp(WARP, STORE_THREADS);
-        let blocks = needs.map(|(heads, each)| heads.div_ceil((threads / each).max(1)));
-        (heads.query_blocks, heads.key_blocks) = (blocks[0] as u32, blocks[1] as u32);
-        let shape = Shape::fixed([rows, blocks.iter().sum()], threads);
-        self.queue.launch(&self.kernels.rotate_and_store, shape, parameters![heads, rotary, layer, places])
+pub(super) fn store(
+    device: &Device,
+    mut heads: Projections,
+    rows: usize,
+    rotary: Rotary,
+    layer: Layer,
+    places: Address,
+) -> Result<()> {
+    let (key_dim, value_dim) = (layer.key_dim as usize, (layer.value_dim as usize).max(1));
+    if key_dim.max(value_dim) > 8 * STORE_THREADS {
+        return Err(Error::Unsupported(format!(
+            "the CUDA kernels take heads of {} dimensions at most",
+            8 * STORE_THREADS
+        )));
     }
+    // For queries, keys and values: the heads, and the threads that each needs.
+    let needs = [(heads.queries, key_dim), (heads.keys, key_dim), (heads.values, value_dim)]
+        .map(|(rows, dims)| (rows.columns() / dims, dims.div_ceil(8)));
+    let threads = needs.iter().map(|(heads, each)| heads * each).max().unwrap_or(0);
+    let threads = threads.next_multiple_of(WARP).clamp(WARP, STORE_THREADS);
+    let blocks = needs.map(|(heads, each)| heads.div_ceil((threads / each).max(1)));
+    (heads.query_blocks, heads.key_blocks) = (blocks[0] as u32, blocks[1] as u32);
+    let shape = Shape::fixed([rows, blocks.iter().sum()], threads);
+    device.queue.launch(&device.kernels.rotate_and_store, shape, parameters![heads, rotary, layer, places])
 }

@@ -1,8 +1,8 @@
 //! Packs 4-bit weights a word at a time. Checkpoints keep eight neighbouring outputs together, so those go together.
 
-use baton_kernels::{Int4, Int4Packing, Weights};
+use baton_kernels::{Int4, Int4Packing, StoredRow, Weights};
 
-use super::{Packing, Row, STEP, place};
+use super::layout::{Packing, STEP, place};
 
 /// How many runs of outputs go through the inputs side by side, so that each line of the checkpoint is read once.
 const RUNS_AT_ONCE: usize = 16;
@@ -13,13 +13,13 @@ type Step = [[u32; 8]; 8];
 /// Outputs that share the checkpoint's words.
 struct Run<'a> {
     int4: Int4<'a>,
-    rows: &'a [Row<'a>],
+    rows: &'a [StoredRow<'a>],
     /// Where its first output goes.
     index: usize,
 }
 
-pub(super) fn pack(packing: &Packing, rows: &[Row], codes: &mut [u8], scales: &mut [u32]) {
-    let together = |a: &Row, b: &Row| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1 && a.1 / 8 == b.1 / 8;
+pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scales: &mut [u32]) {
+    let together = |a: &StoredRow, b: &StoredRow| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1 && a.1 / 8 == b.1 / 8;
     let mut next = 0;
     let runs = rows.chunk_by(together).map(|rows| {
         let Weights::Int4(int4) = rows[0].0.weights else { unreachable!("the format is that of 4-bit weights") };

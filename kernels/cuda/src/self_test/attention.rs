@@ -6,11 +6,11 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{HeadShape, Result};
 use baton_kv::{KvType, PageLayout};
 
-use super::record::Verdict;
 use super::tester::{ACTIVATIONS, Tester};
 use crate::buffers::{FLOAT, Rows};
 use crate::driver::DeviceMemory;
-use crate::ops::attention::{Attention, Launch};
+use crate::findings::Verdict;
+use crate::ops::attention::{Attention, Launch, attend_once, most_partials};
 use crate::pool::{Layer, Run};
 use crate::variants::{AttentionKernel, Phase};
 
@@ -77,11 +77,11 @@ impl Bench {
         attention.scale = 2.0 / (shape.key_dim as f32).sqrt();
         SETTINGS[setting](&mut attention);
         // Only a run that is cut into pieces has its keys split too, so both ways are tried.
-        let most_partials = if runs.len() > 1 { tester.device().most_partials(kernel, layout.kv_heads) } else { 0 };
+        let most_partials = if runs.len() > 1 { most_partials(tester.device(), kernel, layout.kv_heads) } else { 0 };
         let mut launch = Launch::new(kernel.clone());
         runs.iter().for_each(|&run| launch.add(run, shape.group, most_partials));
         tester.spoil(output, self.chunk.tokens)?;
-        tester.device().attend_once(launch, attention)
+        attend_once(tester.device(), launch, attention)
     }
 
     fn passes(&self, tester: &mut Tester, kernel: &Arc<AttentionKernel>) -> Result<bool> {

@@ -11,11 +11,14 @@ use std::time::Duration;
 use baton_kernels::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::CHILD_COMMAND;
-use super::record::{Finding, Record, Subject, Verdict};
-use super::tester::{self, Event, OpenReference, Tester};
+use super::record::{Record, Subject};
+use super::suite;
+use super::tester::{Event, OpenReference, Tester};
 use crate::Options;
+use crate::findings::{Finding, Verdict};
 
+/// The command with which a child is started.
+pub const CHILD_COMMAND: &str = "gpu-self-test";
 /// NVIDIA's libraries may print too, so the child's own lines are marked.
 const MARK: &str = "baton-self-test ";
 /// Opening the GPU, compiling and the defining kernels get this many of a variant's deadlines.
@@ -50,7 +53,7 @@ pub fn run_child(reference: OpenReference) -> ! {
     });
     let failure =
         match Tester::open(&Options { gpu, cache, variants, ..Options::default() }, reference, &dropped, &mut report) {
-            Ok(mut tester) => tester.run(&subjects).err().map(|error| Event::Failed(error.to_string())),
+            Ok(mut tester) => suite::run(&mut tester, &subjects).err().map(|error| Event::Failed(error.to_string())),
             Err(error) => Some(Event::CannotOpen(error.to_string())),
         };
     failure.map(report);
@@ -76,7 +79,7 @@ pub(super) fn supervise(
         if let Some(reason) = child.follow(record, subjects, deadline)? {
             tracing::warn!("the kernels are tested in this process, since a second cannot use the GPU: {reason}");
             drop(child);
-            return tester::run_here(options, reference, subjects, record);
+            return suite::run_here(options, reference, subjects, record);
         }
     }
     Ok(())

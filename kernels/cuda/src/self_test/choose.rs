@@ -6,13 +6,13 @@ use std::sync::Arc;
 use baton_kernels::Result;
 
 use super::products::buckets;
-use super::record::{Finding, Record, Subject, Verdict};
+use super::record::{Record, Subject};
 use crate::CudaBackend;
 use crate::driver::CublasLt;
+use crate::findings::{Finding, Verdict};
 use crate::matrices::Form;
-use crate::ops::dense::{Bucket, Pinned};
 use crate::pack::Format;
-use crate::variants::Variants;
+use crate::variants::{Bucket, Pinned, Variants};
 
 pub(super) fn apply(
     backend: &mut CudaBackend,

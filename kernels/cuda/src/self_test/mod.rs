@@ -8,6 +8,7 @@ mod choose;
 mod products;
 mod record;
 mod scenes;
+mod suite;
 mod tester;
 
 use std::path::PathBuf;
@@ -16,17 +17,14 @@ use std::time::{Duration, Instant};
 
 use baton_kernels::{Outline, Result};
 
-pub use self::child::run_child;
-pub use self::record::{Finding, Verdict};
+pub use self::child::{CHILD_COMMAND, run_child};
 use self::record::{Record, Subject};
 pub use self::tester::OpenReference;
 use crate::driver::CublasLt;
+use crate::findings::Finding;
 use crate::matrices::Form;
 use crate::pack::Format;
 use crate::{CudaBackend, Options, compile};
-
-/// The command with which a child is started.
-pub const CHILD_COMMAND: &str = "gpu-self-test";
 
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub enum SelfTest {
@@ -92,7 +90,7 @@ fn prepare(backend: &mut CudaBackend, outline: &Outline, test: &SelfTestOptions)
             SelfTest::Child(program) => {
                 child::supervise(program, &backend.options, test.deadline, test.reference, &subjects, &mut record)?
             }
-            _ => tester::run_here(&backend.options, test.reference, &subjects, &mut record)?,
+            _ => suite::run_here(&backend.options, test.reference, &subjects, &mut record)?,
         }
         tracing::info!("the kernels' self-test took {:.1} s", started.elapsed().as_secs_f64());
         file.as_deref().inspect(|file| record.write(file));

@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 
 use baton_kernels::Result;
 
-use super::record::Verdict;
 use super::tester::{ACTIVATIONS, Pattern, Tester};
 use crate::buffers::{FLOAT, Rows};
 use crate::driver::profile::profile;
 use crate::driver::{Algorithm, CublasLt, DeviceMemory};
+use crate::findings::Verdict;
 use crate::matrices::{Form, Matrix};
-use crate::ops::dense::gemm;
-use crate::ops::matmul::Product;
+use crate::ops::dense::{gemm, run_cublas};
+use crate::ops::matmul::{Product, multiply};
+use crate::ops::rows::{copy_rows, copy_scaled};
 use crate::pack::{Format, STEP};
 use crate::variants::Tiling;
 
@@ -92,9 +93,9 @@ impl Bench {
         let ends = |rows: Rows| [rows.slice(0..1), rows.slice(last..last + 1)];
         let weights = ends(Rows::dense(self.matrix.codes, self.form.steps * STEP, true));
         let inputs = ends(self.input.skip(1).every_other());
-        device.copy_rows(weights[0], weights[1], self.form.outputs)?;
-        device.copy_scaled(inputs[0], (1 << 20) as f32, inputs[0], self.rows / 2)?;
-        device.copy_scaled(inputs[0], -1.0, inputs[1], self.rows / 2)
+        copy_rows(device, weights[0], weights[1], self.form.outputs)?;
+        copy_scaled(device, inputs[0], (1 << 20) as f32, inputs[0], self.rows / 2)?;
+        copy_scaled(device, inputs[0], -1.0, inputs[1], self.rows / 2)
     }
 
     /// Makes a method's result the one that others must give.
@@ -115,8 +116,8 @@ impl Bench {
 
     fn run(&self, tester: &mut Tester, method: &Method, product: Product) -> Result<bool> {
         match method {
-            Method::Own(tiling) => tester.device().multiply(tiling, product).map(|()| true),
-            Method::Cublas(algorithm) => tester.device().run_cublas(*algorithm, &gemm(&product, self.form)),
+            Method::Own(tiling) => multiply(tester.device(), tiling, product).map(|()| true),
+            Method::Cublas(algorithm) => run_cublas(tester.device(), *algorithm, &gemm(&product, self.form)),
         }
     }
 
@@ -130,7 +131,7 @@ impl Bench {
         if product.accumulate != 0 {
             // The sum of two equal results is exact, unless the kernel starts its own sum from the old one.
             self.run(tester, method, product)?;
-            tester.device().copy_scaled(output, 0.5, output, rows)?;
+            copy_scaled(tester.device(), output, 0.5, output, rows)?;
         }
         let expected = self.expected.skip(self.rows - rows).slice(first_output..first_output + output.columns());
         tester.compare(output, expected, rows, 0.0).map(|()| true)

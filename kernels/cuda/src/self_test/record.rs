@@ -8,6 +8,7 @@ use baton_kernels::HeadShape;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Algorithm;
+use crate::findings::{Finding, Verdict};
 use crate::matrices::Form;
 use crate::pack::Format;
 use crate::{CudaBackend, compile};
@@ -42,63 +43,6 @@ impl Display for Subject {
                 let kind = if value_dim == 0 { "latent attention" } else { "attention" };
                 write!(out, "{kind} from {key_dim} to {output_dim} dimensions, in groups of {group}")
             }
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
-    /// It gave the defining kernel's bits at every row count, chunk and slice that was tried.
-    Equal,
-    /// cuBLASLt rounds otherwise than the defining kernel, and this algorithm agrees with its others.
-    Consistent,
-    Differs,
-    Faulted,
-    Hung,
-    /// cuBLASLt refused some of the operands.
-    Unavailable,
-}
-
-impl Display for Verdict {
-    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
-        out.write_str(match self {
-            Self::Equal | Self::Consistent => "passed",
-            Self::Differs => "gave wrong results",
-            Self::Faulted => "faulted",
-            Self::Hung => "hung",
-            Self::Unavailable => "could not run",
-        })
-    }
-}
-
-/// How one variant did.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
-    pub subject: String,
-    pub variant: String,
-    /// The most rows that it was given.
-    pub rows: usize,
-    pub verdict: Verdict,
-    /// For that many rows, if it was timed.
-    pub seconds: Option<f64>,
-    /// What the driver said, if it faulted.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cause: Option<String>,
-    /// cuBLASLt's algorithm, and whether its output was bfloat16.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) cublas: Option<(Algorithm, bool)>,
-}
-
-impl Finding {
-    pub(super) fn new(subject: Subject, variant: &str, rows: usize, verdict: Verdict) -> Self {
-        Self {
-            subject: subject.to_string(),
-            variant: variant.into(),
-            rows,
-            verdict,
-            seconds: None,
-            cause: None,
-            cublas: None,
         }
     }
 }

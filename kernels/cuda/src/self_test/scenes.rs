@@ -11,8 +11,8 @@ use baton_kv::{Arena, KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
 use half::{bf16, f16};
 
-use super::record::Verdict;
 use super::tester::Tester;
+use crate::findings::Verdict;
 use crate::pack::Format;
 
 /// How far from the CPU's a value may lie, as a share of the largest. The two round their operands differently.

@@ -3,12 +3,12 @@
 use baton_kernels::{Backend, Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::record::{Finding, Record, Subject, Verdict};
-use super::{attention, products, scenes};
+use super::record::Subject;
 use crate::buffers::Rows;
+use crate::device::Device;
 use crate::driver::{Address, Algorithm, CublasLt, DeviceMemory, Shape};
+use crate::findings::{Finding, Verdict};
 use crate::kernels::parameters;
-use crate::ops::Device;
 use crate::variants::Variants;
 use crate::{CudaBackend, Options};
 
@@ -80,19 +80,14 @@ impl<'a> Tester<'a> {
         })
     }
 
-    pub fn run(&mut self, subjects: &[Subject]) -> Result<()> {
-        for &subject in subjects {
-            self.subject = subject;
-            match subject {
-                Subject::Operations => scenes::test_operations(self)?,
-                Subject::Format(format) => scenes::test_format(self, format)?,
-                Subject::Product { form, rows } => products::test(self, form, rows)?,
-                Subject::Attention(shape) => attention::test(self, shape)?,
-            }
-            let (findings, cublas_reference) = (std::mem::take(&mut self.findings), self.cublas_reference.flatten());
-            (self.report)(Event::Done { subject, findings, cublas_reference });
-        }
-        Ok(())
+    pub fn begin(&mut self, subject: Subject) {
+        self.subject = subject;
+    }
+
+    /// Reports the findings of the subject that was begun last.
+    pub fn finish(&mut self) {
+        let (findings, cublas_reference) = (std::mem::take(&mut self.findings), self.cublas_reference.flatten());
+        (self.report)(Event::Done { subject: self.subject, findings, cublas_reference });
     }
 
     pub fn device(&mut self) -> &mut Device {
@@ -158,21 +153,4 @@ impl<'a> Tester<'a> {
         self.device().queue.stream.fill(address, flag.len(), 0)?;
         Ok(flag == [0; 4])
     }
-}
-
-/// Tests what the record lacks, in this process.
-pub(super) fn run_here(
-    options: &Options,
-    reference: OpenReference,
-    subjects: &[Subject],
-    record: &mut Record,
-) -> Result<()> {
-    let (missing, dropped) = (record.missing(subjects), record.dropped.iter().map(|finding| finding.variant.clone()));
-    let dropped: Vec<_> = dropped.collect();
-    let mut report = |event| {
-        if let Event::Done { subject, findings, cublas_reference } = event {
-            record.add(subject, findings, cublas_reference);
-        }
-    };
-    Tester::open(options, reference, &dropped, &mut report)?.run(&missing)
 }

@@ -40,7 +40,7 @@ pub fn examine(report: &mut DoctorReport) -> Result<()> {
 
 fn gpu(gpu: &Gpu) -> CheckResult {
     // A missing NVRTC has been reported.
-    let compiles = || libraries::open(Kind::Nvrtc).map_or(Ok(()), |_| gpu.check_compiler());
+    let compiles = || libraries::open(Kind::Nvrtc).map_or(Ok(()), |_| baton_cuda::check_compiler(gpu));
     match gpu.check().and_then(|()| compiles()) {
         Ok(()) => {
             CheckResult::good(format!("{}, sm_{}, {}", gpu.name, gpu.capability, HumanBytes(gpu.memory_bytes as u64)))

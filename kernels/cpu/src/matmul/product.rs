@@ -1,0 +1,40 @@
+//! The operands of one matrix product, and what is done with its sums.
+
+use baton_kernels::Activation;
+
+use crate::buffers::Rows;
+
+pub struct Product<'a> {
+    pub input: Rows,
+    pub output: Rows,
+    /// The input and output row of each product, where it is not all rows in order. Output rows are distinct.
+    pub chosen: Option<&'a [(u32, u32)]>,
+    pub finish: Finish,
+}
+
+/// What becomes of the sums.
+#[derive(Clone, Copy)]
+pub enum Finish {
+    Linear {
+        bias: Option<Rows>,
+        scale: f32,
+        accumulate: bool,
+    },
+    /// The first half of the matrix gates the second. It must [split in halves](super::Matrix::splits_in_halves).
+    Gated(Activation),
+}
+
+impl Finish {
+    pub const STORE: Self = Self::Linear { bias: None, scale: 1.0, accumulate: false };
+}
+
+impl Product<'_> {
+    pub fn rows(&self) -> usize {
+        self.chosen.map_or(self.input.count, <[_]>::len)
+    }
+
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> (usize, usize) {
+        self.chosen.map_or((index, index), |chosen| (chosen[index].0 as usize, chosen[index].1 as usize))
+    }
+}

@@ -1,0 +1,72 @@
+//! How a panel of weights is cut into groups and blocks along its inputs.
+
+use baton_kernels::{MatrixPart, Storage, Weights};
+
+use super::format::Kind;
+
+/// The inputs that a tile covers before the next tile runs, which keeps its panels in the second-level cache.
+pub const PASS_INPUTS: usize = 2048;
+
+/// How a panel is cut along its inputs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shape {
+    pub kind: Kind,
+    pub blocks: usize,
+    /// The last group may have fewer.
+    pub group_blocks: usize,
+    /// The input at each packed position, or `None` for padding. Set only where a checkpoint's groups are scattered
+    /// or are not whole blocks.
+    pub order: Option<Vec<Option<u32>>>,
+}
+
+impl Shape {
+    pub fn of(part: &MatrixPart, storage: Storage) -> Self {
+        let plain = |kind: Kind, group_inputs: usize| Self {
+            kind,
+            blocks: part.inputs.div_ceil(kind.block_inputs()),
+            group_blocks: group_inputs / kind.block_inputs(),
+            order: None,
+        };
+        let grouped = |kind: Kind, group_of: &dyn Fn(usize) -> usize| {
+            let mut groups = vec![Vec::new(); (0..part.inputs).map(group_of).max().unwrap_or(0) + 1];
+            (0..part.inputs).for_each(|input| groups[group_of(input)].push(Some(input as u32)));
+            let size = groups.iter().map(Vec::len).max().unwrap_or(1).next_multiple_of(kind.block_inputs());
+            groups.iter_mut().for_each(|group| group.resize(size, None));
+            let order = groups.concat();
+            if (0..part.inputs).all(|input| order[input] == Some(input as u32)) {
+                return plain(kind, size);
+            }
+            Self { blocks: order.len() / kind.block_inputs(), order: Some(order), ..plain(kind, size) }
+        };
+        match (part.weights, storage) {
+            (Weights::Dense(_), Storage::Native) => plain(Kind::Bf16, PASS_INPUTS),
+            (Weights::Dense(_), Storage::Int8) => plain(Kind::Int8, Kind::Int8.block_inputs()),
+            (Weights::Int4(int4), _) => grouped(Kind::Int4, &|input| int4.group(input)),
+            (Weights::Fp8(fp8), _) => grouped(Kind::Fp8, &|input| input / fp8.block_inputs),
+        }
+    }
+
+    pub fn groups(&self) -> usize {
+        self.blocks.div_ceil(self.group_blocks)
+    }
+
+    pub fn group_inputs(&self) -> usize {
+        self.group_blocks * self.kind.block_inputs()
+    }
+
+    pub fn group_lines(&self) -> usize {
+        self.kind.header_lines() + self.group_blocks * self.kind.block_lines()
+    }
+
+    pub fn panel_lines(&self) -> usize {
+        self.groups() * self.kind.header_lines() + self.blocks * self.kind.block_lines()
+    }
+
+    #[inline(always)]
+    pub fn input_at(&self, position: usize, inputs: usize) -> Option<usize> {
+        match &self.order {
+            Some(order) => order[position].map(|input| input as usize),
+            None => (position < inputs).then_some(position),
+        }
+    }
+}

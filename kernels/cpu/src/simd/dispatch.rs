@@ -1,0 +1,40 @@
+//! Chooses the vector type of a detected instruction set.
+
+/// Evaluates `$body` with `$vector` naming the instruction set's vector type.
+macro_rules! dispatch {
+    ($detected:expr, $vector:ident => $body:expr) => {{
+        use $crate::{Isa, simd};
+        match $detected.isa() {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => simd::dispatch!(@with simd::avx512::Zmm<true, true>, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => simd::dispatch!(@with simd::avx512::Zmm<true, false>, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => simd::dispatch!(@with simd::avx512::Zmm<false, false>, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => simd::dispatch!(@with simd::avx2::YmmPair, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonBf16 => simd::dispatch!(@with simd::neon::Quad<true, true>, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot => simd::dispatch!(@with simd::neon::Quad<true, false>, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => simd::dispatch!(@with simd::neon::Quad<false, false>, $vector, $body),
+            _ => simd::dispatch!(@with simd::portable::Lanes, $vector, $body),
+        }
+    }};
+    (@with $type:ty, $vector:ident, $body:expr) => {{
+        type $vector = $type;
+        $body
+    }};
+}
+
+/// Like [`dispatch`], for a body that does vector work itself, and none with bytes.
+macro_rules! vectorized {
+    ($detected:expr, $vector:ident => $body:expr) => {
+        $crate::simd::dispatch!($detected, Any => {
+            type $vector = <Any as Simd>::Floats;
+            $crate::simd::enter!($vector, $body)
+        })
+    };
+}
+pub(crate) use {dispatch, vectorized};

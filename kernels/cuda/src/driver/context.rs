@@ -1,0 +1,49 @@
+//! The context through which a process uses one GPU.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use baton_kernels::Result;
+use cudarc::driver::{result, sys};
+
+use super::{Doing, Gpu, Handle};
+
+/// A device's primary context.
+pub(crate) struct Context {
+    pub(super) device: sys::CUdevice,
+    handle: Handle<sys::CUctx_st>,
+}
+
+impl Context {
+    /// A [`Gpu`] exists only once the driver is loaded and initialized.
+    pub fn open(gpu: &Gpu) -> Result<Arc<Self>> {
+        let mut handle = null_mut();
+        // SAFETY: the device came from `cuDeviceGet`, and the call writes one handle.
+        unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, gpu.device) }.doing(format_args!("open {}", gpu.name))?;
+        Ok(Arc::new(Self { device: gpu.device, handle: Handle(handle) }))
+    }
+
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained until `self` is dropped.
+        unsafe { sys::cuCtxSetCurrent(self.handle.0) }.doing("select the GPU")
+    }
+
+    /// For destructors. Their errors repeat one that has been reported, since a failed context stays failed.
+    pub(super) fn release(&self, call: impl FnOnce() -> sys::CUresult) {
+        if self.bind().is_ok() {
+            call();
+        }
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.bind()?;
+        Ok(result::mem_get_info().doing("measure free memory")?.0)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this balances the retain in `open`, and every other handle holds the context alive.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}

@@ -1,0 +1,49 @@
+//! The raw values that calls to the driver take and give: statuses, handles and device addresses.
+
+use baton_kernels::{Error, Result};
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::{DriverError, sys};
+
+/// Names what was being done when the driver refused.
+pub(super) trait Doing<T> {
+    fn doing(self, what: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T> Doing<T> for Result<T, DriverError> {
+    fn doing(self, what: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|error| {
+            if error.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+                return Error::OutOfMemory(format!("CUDA cannot {what}"));
+            }
+            let reason = error.error_string().map_or("unknown error".into(), |text| text.to_string_lossy());
+            Error::Device(format!("CUDA cannot {what}: {reason} (error {})", error.0 as u32))
+        })
+    }
+}
+
+impl Doing<()> for sys::CUresult {
+    fn doing(self, what: impl std::fmt::Display) -> Result<()> {
+        self.result().doing(what)
+    }
+}
+
+/// A driver object's address.
+pub(super) struct Handle<T>(pub *mut T);
+
+// SAFETY: the driver is thread-safe, and its objects belong to a context rather than to a thread.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// An address as kernels see it. The default is null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Address(pub u64);
+
+impl std::ops::Add<usize> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}

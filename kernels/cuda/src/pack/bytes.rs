@@ -1,0 +1,51 @@
+//! Packs 8-bit weights: FP8 as the checkpoint has it, and int8 quantized here.
+
+use baton_kernels::{StoredRow, Weights};
+
+use super::layout::{INT8_GROUP, Packing, STEP, place};
+
+pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scales: &mut [u32]) {
+    let (mut row_codes, mut row_scales) = (vec![0; packing.output_bytes()], vec![0.0; packing.groups]);
+    for (index, &row) in rows.iter().enumerate() {
+        encode(packing, row, &mut row_codes, &mut row_scales);
+        for (step, in_order) in row_codes.as_chunks::<STEP>().0.iter().enumerate() {
+            let pairs: [u16; 32] = bytemuck::cast(*in_order);
+            let by_lane: [u16; 32] = std::array::from_fn(|place| pairs[place % 8 * 4 + place / 8]);
+            codes.as_chunks_mut::<STEP>().0[place(index, step, packing.steps)] = bytemuck::cast(by_lane);
+        }
+        for (group, scale) in row_scales.iter().enumerate() {
+            scales[place(index, group, packing.groups)] = scale.to_bits();
+        }
+    }
+}
+
+/// One output's codes by packed column, and its scales by group.
+fn encode(packing: &Packing, (part, output): StoredRow, codes: &mut [u8], scales: &mut [f32]) {
+    let (inputs, first) = (part.inputs, output * part.inputs);
+    match part.weights {
+        Weights::Dense(values) => {
+            let row: Vec<f32> = (first..first + inputs).map(|index| values.get(index)).collect();
+            for ((group, codes), scale) in row.chunks(INT8_GROUP).zip(codes.chunks_mut(INT8_GROUP)).zip(scales) {
+                *scale = (group.iter().fold(0.0, |top, weight| weight.abs().max(top)) / 127.0).max(f32::MIN_POSITIVE);
+                for (weight, code) in group.iter().zip(codes) {
+                    *code = (weight / *scale + 128.5) as u8;
+                }
+            }
+        }
+        Weights::Fp8(fp8) => {
+            let row = &fp8.codes[first..][..inputs];
+            match &packing.order {
+                None => codes[..inputs].copy_from_slice(row),
+                Some(order) => {
+                    for (code, &input) in codes.iter_mut().zip(order) {
+                        *code = row.get(input as usize).copied().unwrap_or(0);
+                    }
+                }
+            }
+            for (group, scale) in scales.iter_mut().enumerate() {
+                *scale = fp8.scale(inputs, output, group * fp8.block_inputs);
+            }
+        }
+        Weights::Int4(_) => unreachable!("4-bit weights have a format of their own"),
+    }
+}
