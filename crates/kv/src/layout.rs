@@ -15,7 +15,6 @@ impl PageId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvType {
     Bf16,
-    F16,
 }
 
 impl KvType {
@@ -26,7 +25,6 @@ impl KvType {
     pub fn name(self) -> &'static str {
         match self {
             Self::Bf16 => "bf16",
-            Self::F16 => "f16",
         }
     }
 }

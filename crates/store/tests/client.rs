@@ -65,7 +65,8 @@ impl Client {
     /// With zeroed pages.
     pub fn open(config: StoreConfig) -> Result<Self, OpenError> {
         let key_dim = PAGE_BYTES / 2;
-        let layout = PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::F16 };
+        let layout =
+            PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };
         let arena = Arc::new(Arena::new(layout, 256).unwrap());
         let (announce, events) = channel();
         let store = Store::open(config, arena.clone(), move |event| announce.send(event).unwrap_or_default())?;

@@ -127,9 +127,6 @@ pub trait Backend: Send {
     /// `output[i] = input[rows[i]]`.
     fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()>;
 
-    /// `output[rows[i]] += input[i] * scale`, for distinct `rows`.
-    fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()>;
-
     /// `output[i] = table[ids[i]] * scale`. The table is a dense matrix, so a tied head is stored once.
     fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()>;
 

@@ -58,14 +58,12 @@ pub struct Rotary {
     pub interleaved: bool,
 }
 
-/// Causal attention over a layer's pages. Query head `h` reads KV head `(first_head + h) / group`.
+/// Causal attention over a layer's pages. Query head `h` reads KV head `h / group`.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub layer: usize,
     /// Query heads for each KV head.
     pub group: usize,
-    /// 0, unless a tensor-parallel slice starts in the middle of a group.
-    pub first_head: usize,
     pub scale: f32,
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,

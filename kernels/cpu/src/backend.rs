@@ -224,17 +224,6 @@ impl Backend for CpuBackend {
         self.each_row(None, output, &|row, output| output.copy_from_slice(input.get(rows[row] as usize)))
     }
 
-    fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()> {
-        check_indices(rows, output.rows, input.rows)?;
-        let input = self.buffers.input(input, [input.rows, output.columns], output)?;
-        let output = self.buffers.resolve(output)?;
-        vectorized!(self.isa, V => for (index, &row) in rows.iter().enumerate() {
-            // SAFETY: one row at a time, and the input does not overlap it.
-            pointwise::add::<V>(input.get(index), scale, unsafe { output.get_mut(row as usize) });
-        });
-        Ok(())
-    }
-
     fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()> {
         let table = find(&self.matrices, table)?;
         require!(table.is_dense(), "an embedding table cannot come from a quantized checkpoint");
@@ -360,7 +349,7 @@ impl Backend for CpuBackend {
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
             rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
         });
-        let attention = Attention { layer: 0, group: 1, first_head: 0, scale, window: None, soft_cap: None };
+        let attention = Attention { layer: 0, group: 1, scale, window: None, soft_cap: None };
         let attend = Attend::new(&pages, &attention, &self.buffers, queries, output)?;
         attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);
         Ok(())

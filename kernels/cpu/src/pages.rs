@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
 use baton_kernels::{Error, PageWork, Result, require};
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{Arena, PageId, PageLayout};
 
 /// A sequence's share of the step.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ pub struct Pages {
 impl Pages {
     pub fn new(arena: Arc<Arena>) -> Result<Self> {
         let layout = arena.layout();
-        if layout.page_tokens != PAGE_TOKENS || layout.kv_type != KvType::Bf16 || layout.key_dim % 2 == 1 {
+        if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 {
             let needs = format!("{PAGE_TOKENS} tokens of bf16 with an even key width");
             return Err(Error::Unsupported(format!("pages must hold {needs}, unlike {layout:?}")));
         }

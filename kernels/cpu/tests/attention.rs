@@ -21,7 +21,7 @@ struct Case {
     settings: Attention,
 }
 
-const SETTINGS: Attention = Attention { layer: 1, group: 3, first_head: 0, scale: 0.3, window: None, soft_cap: None };
+const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.3, window: None, soft_cap: None };
 const PLAIN: Case = Case { tokens: 531, heads: 6, key_dim: 64, value_dim: 64, latent: false, settings: SETTINGS };
 const CASES: [Case; 5] = [
     PLAIN,
@@ -46,7 +46,7 @@ const CASES: [Case; 5] = [
         latent: true,
         settings: Attention { group: 5, ..SETTINGS },
     },
-    Case { tokens: 77, heads: 4, settings: Attention { first_head: 2, ..SETTINGS }, ..PLAIN },
+    Case { tokens: 77, heads: 4, ..PLAIN },
 ];
 
 /// One sequence's queries, keys and values, and the pages that it is given.
@@ -58,7 +58,7 @@ struct Stream {
 
 impl Case {
     fn layout(&self) -> PageLayout {
-        let kv_heads = (self.settings.first_head + self.heads).div_ceil(self.settings.group);
+        let kv_heads = self.heads.div_ceil(self.settings.group);
         let value_dim = if self.latent { 0 } else { self.value_dim };
         PageLayout {
             page_tokens: PAGE_TOKENS,
@@ -104,7 +104,7 @@ impl Stream {
         let mut output = vec![0.0; tokens * heads * value_dim];
         for (index, (query, output)) in queries.chunks(key_dim).zip(output.chunks_mut(value_dim)).enumerate() {
             let end = if causal { index / heads + 1 } else { tokens };
-            let kv_head = (settings.first_head + index % heads) / settings.group;
+            let kv_head = index % heads / settings.group;
             let mut total = 0.0;
             for token in end.saturating_sub(settings.window.unwrap_or(end))..end {
                 let key = &keys[token * key_width + kv_head * key_dim..];

@@ -74,14 +74,14 @@ fn activations_match_their_definitions_wherever_a_value_lies() {
 }
 
 #[test]
-fn rows_are_gathered_scaled_and_scattered() {
+fn rows_are_gathered_scaled_and_added() {
     for mut rig in Rig::all(1) {
         let (table, picked) = (rig.put(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], 2), rig.blank(2, 2));
         rig.gather(table, &[2, 0], picked).unwrap();
         assert_eq!(rig.get(picked), [5.0, 6.0, 1.0, 2.0]);
         let factors = rig.put(&[2.0, -1.0], 1);
         rig.scale_rows(factors, picked).unwrap();
-        rig.scatter_add(picked, &[1, 2], 0.5, table).unwrap();
+        rig.add(picked, 0.5, table.rows(1..3)).unwrap();
         assert_eq!(rig.get(table), [1.0, 2.0, 8.0, 10.0, 4.5, 5.0]);
         rig.add(table.columns(0..1), 2.0, table.columns(1..2)).unwrap();
         rig.copy(table.rows(0..1), 3.0, table.rows(2..3)).unwrap();

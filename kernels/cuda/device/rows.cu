@@ -1,16 +1,15 @@
 // Operations on rows of activations. Unless a kernel says otherwise, the grid is (rows, blocks of columns).
 #include "activation.cuh"
 
-// Copies or adds. Either list of rows may be null, which stands for 0, 1, 2 and so on.
-KERNEL(move_rows, 256, Rows input, const u32* from, Rows output, const u32* to, float scale, u32 accumulate) {
+// Copies or adds the input rows that `from` lists. If it is null, they are 0, 1, 2 and so on.
+KERNEL(move_rows, 256, Rows input, const u32* from, Rows output, float scale, u32 accumulate) {
     u32 column = grid_column(), end = output.columns;
     if (column >= end) return;
-    u32 target = to ? to[blockIdx.x] : blockIdx.x;
     Octet values = input.load(from ? from[blockIdx.x] : blockIdx.x, column, end);
-    Octet old = accumulate ? output.load(target, column, end) : Octet{};
+    Octet old = accumulate ? output.load(blockIdx.x, column, end) : Octet{};
 #pragma unroll
     for (u32 i = 0; i < 8; i++) values[i] = accumulate ? old[i] + values[i] * scale : values[i] * scale;
-    output.store(target, column, end, values);
+    output.store(blockIdx.x, column, end, values);
 }
 
 // Puts the parts of an all-gather, each of `gridDim.x` rows, in their columns. Part z has `bounds[2z]..bounds[2z + 1]`,

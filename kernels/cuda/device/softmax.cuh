@@ -31,9 +31,8 @@ struct Attention {
     float4* partials;
     // How many segments have left their result. They are zero between launches.
     u32* arrivals;
-    u32 kv_heads, heads, group, first_head, output_dim, causal, window;
+    u32 kv_heads, heads, group, output_dim, causal, window;
     float scale, soft_cap;
-    u32 padding;
 
     DEVICE Task task() const { return tasks[blockIdx.x / kv_heads]; }
     DEVICE u32 kv_head() const { return blockIdx.x % kv_heads; }
@@ -54,7 +53,7 @@ struct Attention {
     };
     DEVICE Place place(Task task, u32 query) const {
         u32 token = (task.first_query + query) / group;
-        u32 head = kv_head() * group + (task.first_query + query) % group - first_head;
+        u32 head = kv_head() * group + (task.first_query + query) % group;
         return {task.first_row + token, head, token < task.tokens && head < heads};
     }
 };

@@ -273,11 +273,11 @@ impl Backend for CudaBackend {
     }
 
     fn copy(&mut self, input: View, scale: f32, output: View) -> Result<()> {
-        rows::move_rows(&mut self.device, (input, None), (output, None), scale, false)
+        rows::combine(&self.device, input, Epilogue { scale, ..Epilogue::STORE }, output)
     }
 
     fn add(&mut self, input: View, scale: f32, output: View) -> Result<()> {
-        rows::move_rows(&mut self.device, (input, None), (output, None), scale, true)
+        rows::combine(&self.device, input, Epilogue { scale, ..Epilogue::ADD }, output)
     }
 
     fn scale_rows(&mut self, input: View, output: View) -> Result<()> {
@@ -285,11 +285,7 @@ impl Backend for CudaBackend {
     }
 
     fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()> {
-        rows::move_rows(&mut self.device, (input, Some(rows)), (output, None), 1.0, false)
-    }
-
-    fn scatter_add(&mut self, input: View, rows: &[u32], scale: f32, output: View) -> Result<()> {
-        rows::move_rows(&mut self.device, (input, None), (output, Some(rows)), scale, true)
+        rows::gather(&mut self.device, input, rows, output)
     }
 
     fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()> {

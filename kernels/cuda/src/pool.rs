@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Error, PageWork, Result, require};
-use baton_kv::{Arena, DevicePool, KvType, PageId, PageLayout};
+use baton_kv::{Arena, DevicePool, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use crate::driver::{Address, Event, Shape, Stream};
@@ -91,7 +91,7 @@ impl Pool {
     pub fn new(queue: &Queue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
         let (layout, context) = (*arena.layout(), &queue.context);
         let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
-        if layout.page_tokens != PAGE_TOKENS || layout.kv_type != KvType::Bf16 || !even {
+        if layout.page_tokens != PAGE_TOKENS || !even {
             return Err(Error::Unsupported(format!("the CUDA kernels cannot use pages of {layout:?}")));
         }
         Ok(Self {

@@ -26,7 +26,7 @@ pub struct Case {
     pub kernels: &'static str,
 }
 
-const SETTINGS: Attention = Attention { layer: 1, group: 3, first_head: 0, scale: 0.2, window: None, soft_cap: None };
+const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.2, window: None, soft_cap: None };
 pub const SHORT: Case = Case {
     tokens: 53,
     heads: 6,
@@ -58,7 +58,7 @@ pub const CASES: [Case; 6] = [
         settings: Attention { group: 19, ..SETTINGS },
         kernels: "latent",
     },
-    Case { heads: 4, output_dim: 80, settings: Attention { first_head: 2, ..SETTINGS }, kernels: "_128", ..SHORT },
+    Case { heads: 4, output_dim: 80, kernels: "_128", ..SHORT },
 ];
 /// Heads that fill their kernels or nearly, over two segments.
 pub const WIDE_CASES: [Case; 3] = [
@@ -91,7 +91,7 @@ pub struct Chunk {
 
 impl Case {
     fn layout(&self) -> PageLayout {
-        let (kv_heads, key_dim) = ((self.settings.first_head + self.heads).div_ceil(self.settings.group), self.key_dim);
+        let (kv_heads, key_dim) = (self.heads.div_ceil(self.settings.group), self.key_dim);
         let value_dim = if self.latent { 0 } else { self.output_dim };
         PageLayout { page_tokens: PAGE_TOKENS, layers: 2, kv_heads, key_dim, value_dim, kv_type: KvType::Bf16 }
     }

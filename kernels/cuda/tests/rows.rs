@@ -77,13 +77,14 @@ fn activations_match_the_cpu() {
 }
 
 #[test]
-fn copies_sums_and_scatters_match_the_cpu() {
+fn copies_sums_and_gathers_match_the_cpu() {
     compare("rows", 0.0, |rig| {
         let rng = &mut seeded(3);
         let (table, picked) = (rig.put(&random(rng, 7 * 259, 1.0), 259), rig.blank(3, 259));
         rig.gather(table, &[6, 0, 6], picked).unwrap();
         rig.scale_rows(table.rows(1..4).columns(9..10), picked).unwrap();
-        rig.scatter_add(picked, &[5, 1, 2], 0.5, table).unwrap();
+        rig.add(picked.rows(0..1), 0.5, table.rows(5..6)).unwrap();
+        rig.add(picked.rows(1..3), 0.5, table.rows(1..3)).unwrap();
         rig.add(table.columns(0..100), -2.0, table.columns(150..250)).unwrap();
         rig.copy(table.rows(0..2), 4.0, table.rows(3..5)).unwrap();
         rig.copy(table.rows(0..0), 1.0, picked.rows(0..0)).unwrap();

@@ -78,7 +78,6 @@ impl Layer {
             attention: Attention {
                 layer: index - slice.layers.start,
                 group,
-                first_head: 0,
                 scale: model.attention_scale,
                 window: model.windows[index],
                 soft_cap: model.attention_cap,

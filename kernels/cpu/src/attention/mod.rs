@@ -61,10 +61,10 @@ impl<'a> Attend<'a> {
         output: View,
     ) -> Result<Self> {
         let &PageLayout { kv_heads, key_dim, value_dim, .. } = pages.layout();
-        let Attention { group, first_head, scale, window, soft_cap, .. } = *settings;
+        let Attention { group, scale, window, soft_cap, .. } = *settings;
         let (rows, heads) = (pages.rows(), queries.columns / key_dim);
         require!(
-            heads > 0 && first_head + heads <= kv_heads * group,
+            heads > 0 && heads <= kv_heads.saturating_mul(group),
             "{heads} query heads for {kv_heads} KV heads in {settings:?}"
         );
         require!(
@@ -154,13 +154,12 @@ impl<'a> Attend<'a> {
 
     /// Within a run, the costliest come first.
     fn items(&self) -> Vec<Item<'a>> {
-        let Attention { group, first_head, .. } = *self.settings;
+        let group = self.settings.group;
         let item_tokens = (ITEM_ROWS / group).max(1);
         let mut items = Vec::new();
         for run in &self.pages.runs {
-            for kv_head in first_head / group..(first_head + self.heads).div_ceil(group) {
-                let heads =
-                    (kv_head * group).saturating_sub(first_head)..self.heads.min((kv_head + 1) * group - first_head);
+            for kv_head in 0..self.heads.div_ceil(group) {
+                let heads = kv_head * group..self.heads.min((kv_head + 1) * group);
                 for first in (0..run.tokens).step_by(item_tokens).rev() {
                     let tokens = first..run.tokens.min(first + item_tokens);
                     let keys = self.visible(run, first).start..self.visible(run, tokens.end - 1).end;

@@ -30,15 +30,15 @@ macro_rules! each {
     };
 }
 
-/// Defines a function for an instruction that stable Rust has no intrinsic for. `first` is read, and then replaced.
+/// Defines a function for an instruction that stable Rust has no intrinsic for. It adds to `sum`.
 macro_rules! instruction {
-    ($name:ident, $feature:literal, $($line:literal),+) => {
+    ($name:ident, $feature:literal, $line:literal) => {
         #[target_feature(enable = $feature)]
         #[inline]
-        fn $name(mut first: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        fn $name(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
             // SAFETY: it touches only the registers that it names.
-            unsafe { asm!($($line),+, inout(vreg) first, in(vreg) a, in(vreg) b, options(pure, nomem, nostack)) };
-            first
+            unsafe { asm!($line, inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack)) };
+            sum
         }
     };
 }

@@ -47,13 +47,11 @@ pub(crate) struct Attention {
     kv_heads: u32,
     heads: u32,
     group: u32,
-    first_head: u32,
     output_dim: u32,
     pub causal: u32,
     pub window: u32,
     pub scale: f32,
     pub soft_cap: f32,
-    padding: u32,
 }
 
 impl Attention {
@@ -164,9 +162,9 @@ impl Tasks {
         output: View,
     ) -> Result<()> {
         let PageLayout { kv_heads, key_dim, value_dim, .. } = pool.layout;
-        let baton_kernels::Attention { group, first_head, .. } = *settings;
+        let group = settings.group;
         let heads = queries.columns / key_dim;
-        require!(heads > 0 && first_head + heads <= kv_heads * group, "{heads} query heads do not fit {settings:?}");
+        require!(heads > 0 && heads <= kv_heads * group, "{heads} query heads do not fit {settings:?}");
         require!(settings.window != Some(0), "the attention window is empty");
         let output_dim = if value_dim == 0 { (output.columns / heads).min(key_dim) } else { value_dim };
         require!(output_dim > 0 && output_dim % 2 == 0, "an output head cannot be {output_dim} wide");
@@ -179,7 +177,6 @@ impl Tasks {
             _ => self.plan(device, pool, shape)?,
         };
         let attention = Attention {
-            first_head: first_head as u32,
             window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),

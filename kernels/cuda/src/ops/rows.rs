@@ -1,6 +1,6 @@
 //! Copies, norms and activations.
 
-use baton_kernels::{NormKind, Result, View, require};
+use baton_kernels::{Epilogue, NormKind, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use crate::buffers::{FLOAT, Rows};
@@ -54,9 +54,26 @@ pub fn copy_rows(device: &Device, input: Rows, output: Rows, rows: usize) -> Res
 }
 
 pub fn copy_scaled(device: &Device, input: Rows, scale: f32, output: Rows, rows: usize) -> Result<()> {
-    let in_order = Address::default();
-    let parameters = parameters![input, in_order, output, in_order, scale, 0u32];
+    move_rows(device, input, Address::default(), Epilogue { scale, ..Epilogue::STORE }, output, rows)
+}
+
+/// Copies or adds the input rows that are listed at `from`, or the leading ones if that is null.
+fn move_rows(device: &Device, input: Rows, from: Address, end: Epilogue, output: Rows, rows: usize) -> Result<()> {
+    let parameters = parameters![input, from, output, end.scale, u32::from(end.accumulate)];
     device.queue.launch(&device.kernels.move_rows, Shape::octets(rows, output.columns()), parameters)
+}
+
+/// Copies or adds one view to another. The epilogue has no bias.
+pub fn combine(device: &Device, input: View, end: Epilogue, output: View) -> Result<()> {
+    let source = device.buffers.shaped(input, output.rows, output.columns)?;
+    move_rows(device, source, Address::default(), end, device.buffers.rows(output)?, output.rows)
+}
+
+pub fn gather(device: &mut Device, input: View, rows: &[u32], output: View) -> Result<()> {
+    require!(rows.iter().all(|&row| (row as usize) < input.rows), "a row is past {input:?}");
+    let (source, target) = (device.buffers.rows(input)?, device.buffers.shaped(output, rows.len(), input.columns)?);
+    let [from] = device.arguments.stage(&mut device.queue, [cast_slice(rows)])?;
+    move_rows(device, source, from, Epilogue::STORE, target, rows.len())
 }
 
 pub fn write(device: &mut Device, values: &[f32], output: View) -> Result<()> {
@@ -95,28 +112,6 @@ pub fn fetch(device: &mut Device, input: View, values: &mut [f32]) -> Result<()>
         device.queue.download(staged, cast_slice_mut(values))?;
     }
     Ok(())
-}
-
-/// Copies or adds rows. Each side is a view, and perhaps a list of its rows.
-pub fn move_rows(
-    device: &mut Device,
-    (input, from): (View, Option<&[u32]>),
-    (output, to): (View, Option<&[u32]>),
-    scale: f32,
-    accumulate: bool,
-) -> Result<()> {
-    let count = |view: View, list: Option<&[u32]>| list.map_or(view.rows, <[u32]>::len);
-    let rows = count(input, from);
-    require!(rows == count(output, to) && input.columns == output.columns, "{input:?} does not fit {output:?}");
-    for (view, list) in [(input, from), (output, to)] {
-        require!(list.unwrap_or_default().iter().all(|&row| (row as usize) < view.rows), "a row is past {view:?}");
-    }
-    let staged =
-        device.arguments.stage(&mut device.queue, [from, to].map(|list| cast_slice(list.unwrap_or_default())))?;
-    let [from, to] = [from.and(Some(staged[0])), to.and(Some(staged[1]))].map(Option::unwrap_or_default);
-    let (source, target) = (device.buffers.rows(input)?, device.buffers.rows(output)?);
-    let parameters = parameters![source, from, target, to, scale, u32::from(accumulate)];
-    device.queue.launch(&device.kernels.move_rows, Shape::octets(rows, output.columns), parameters)
 }
 
 pub fn scale_rows(device: &Device, input: View, output: View) -> Result<()> {

@@ -133,7 +133,7 @@ impl<'a> Scene<'a> {
         let qkv @ [queries, ..] = [0..2 * dim, 2 * dim..3 * dim, 3 * dim..4 * dim].map(|part| qkv.columns(part));
         let rotary = Rotary { table: self.view(tokens, dim, false)?, start: 0, interleaved: false };
         let norms = [self.norm(dim)?, self.norm(dim)?];
-        let attention = Attention { layer: 0, group: 2, first_head: 0, scale: 1.0, window: None, soft_cap: None };
+        let attention = Attention { layer: 0, group: 2, scale: 1.0, window: None, soft_cap: None };
         self.backend
             .begin(PageWork { sequences: &[Sequence { start: 0, tokens, pages: &pages }], ..PageWork::default() })?;
         self.backend.norm_and_store(0, &norms, rotary, qkv)?;
