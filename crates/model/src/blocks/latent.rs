@@ -49,9 +49,13 @@ impl LatentAttention {
         let expand = loader.stored(&expand, kv_rank)?;
         let (mut to_latent, mut to_value) = (Vec::new(), Vec::new());
         for first_key in slice.heads.clone().map(|head| head * (plain_dim + value_dim)) {
-            let transposed: Vec<f32> = (0..kv_rank * plain_dim)
-                .map(|index| expand.weight(first_key + index % plain_dim, index / plain_dim))
-                .collect();
+            let mut transposed = vec![0.0; kv_rank * plain_dim];
+            // Weights that another engine has packed need only the right shape.
+            if loader.backend.reads_matrices() {
+                for (index, weight) in transposed.iter_mut().enumerate() {
+                    *weight = expand.weight(first_key + index % plain_dim, index / plain_dim);
+                }
+            }
             let keys = MatrixPart::whole(Weights::Dense(Floats::from_f32(&transposed)), kv_rank, plain_dim);
             let values = MatrixPart { take: first_key + plain_dim..first_key + plain_dim + value_dim, ..expand };
             to_latent.push(loader.backend.load_matrix(&[keys], Storage::Native)?);
