@@ -24,7 +24,7 @@ pub fn join_neighbours(
         None => {}
     }
     if options.share_weights {
-        match weights_name(checkpoint, shard, options.quantize, options.isa).and_then(|name| SharedFile::open(&name)) {
+        match weights_key(checkpoint, shard, options.quantize, options.isa).and_then(SharedFile::open_weights) {
             Ok(file) => {
                 tracing::debug!(packed = file.is_finished(), "sharing weights");
                 backend.share_weights(file);
@@ -42,20 +42,20 @@ pub fn hold_weights(
     quantize: Option<Quantize>,
     isa: Option<Isa>,
 ) -> io::Result<Option<SharedFile>> {
-    SharedFile::join(&weights_name(checkpoint, shard, quantize, isa)?)
+    SharedFile::join_weights(weights_key(checkpoint, shard, quantize, isa)?)
 }
 
 /// Covers all that the packed bytes depend on, without reading a tensor. The program's own file is among it, so the
 /// layout may change freely from one build to the next.
-fn weights_name(
+fn weights_key(
     checkpoint: &Checkpoint,
     shard: Shard,
     quantize: Option<Quantize>,
     isa: Option<Isa>,
-) -> io::Result<String> {
+) -> io::Result<u128> {
     let program = FileVersion::from(std::fs::metadata("/proc/self/exe")?);
     let model = (checkpoint.file_versions(), &checkpoint.config().canonical);
     let mut hasher = Xxh3::new();
     (program, model, shard, quantize, isa.unwrap_or_else(Isa::best).name()).hash(&mut hasher);
-    Ok(format!("weights-{:032x}", hasher.digest128()))
+    Ok(hasher.digest128())
 }

@@ -69,8 +69,10 @@ impl Tensors {
             .split_first_chunk()
             .and_then(|(length, rest)| rest.get(..usize::try_from(u64::from_le_bytes(*length)).ok()?))
             .ok_or_else(|| damaged("is truncated, or is not a safetensors file"))?;
+        // The parser trusts text that it has checked once, so it gets a copy, which no other process can change.
+        let header = header.to_vec();
         let metadata: Metadata =
-            serde_json::from_slice(header).map_err(|error| damaged(&format!("has a damaged header: {error}")))?;
+            serde_json::from_slice(&header).map_err(|error| damaged(&format!("has a damaged header: {error}")))?;
         let data_start = size_of::<u64>() + header.len();
         let needed = data_start.saturating_add(metadata.data_len());
         if file.len() < needed {

@@ -7,7 +7,10 @@ use std::sync::atomic::AtomicU64;
 use baton_kv::{Arena, DevicePool, PageId};
 use baton_protocol::{OutputSpec, RowOutput};
 
-use crate::{Activation, Attention, Epilogue, MatrixPart, Norm, Outline, Result, Rotary, Routing, Storage, View};
+use crate::tile::PAGE_TOKENS;
+use crate::{
+    Activation, Attention, Epilogue, MatrixPart, Norm, Outline, Result, Rotary, Routing, Storage, View, require,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixId(pub u32);
@@ -20,6 +23,15 @@ pub struct Sequence<'a> {
     pub tokens: usize,
     /// The page table from position 0.
     pub pages: &'a [PageId],
+}
+
+impl<'a> Sequence<'a> {
+    /// Returns the pages through the one with the last token, or an error if the block table is too short.
+    pub fn used_pages(&self) -> Result<&'a [PageId]> {
+        let (end, pages) = (self.start.saturating_add(self.tokens), self.pages.len());
+        require!(end.div_ceil(PAGE_TOKENS) <= pages, "{end} tokens do not fit in {pages} pages");
+        Ok(&self.pages[..end.div_ceil(PAGE_TOKENS)])
+    }
 }
 
 /// What a step does to pages, in this order.

@@ -57,17 +57,17 @@ impl View {
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.rows * self.columns
+        self.rows.saturating_mul(self.columns)
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.rows == 0 || self.columns == 0
     }
 
-    /// The floats from the first to the last, gaps included.
+    /// Counts the floats from the first to the last, gaps included. It saturates, so that bounds checks can rely on it.
     #[inline]
     pub fn span(&self) -> usize {
-        if self.is_empty() { 0 } else { (self.rows - 1) * self.stride + self.columns }
+        if self.is_empty() { 0 } else { (self.rows - 1).saturating_mul(self.stride).saturating_add(self.columns) }
     }
 }

@@ -19,9 +19,11 @@ impl Buffers {
     pub fn resolve(&self, view: View) -> Result<Rows> {
         let block = self.blocks.get(view.buffer.0 as usize);
         let block = block.ok_or_else(|| Error::Invalid(format!("no buffer for {view:?}")))?;
-        let last_row = view.rows.saturating_sub(1).saturating_mul(view.stride);
-        let end = view.offset.saturating_add(last_row).saturating_add(view.columns);
-        require!(view.is_empty() || end <= block.len() / 4, "{view:?} leaves its buffer");
+        if view.is_empty() {
+            // An empty view may have any offset and stride, but even an empty slice needs a valid address.
+            return Ok(Rows { start: block.start().cast(), count: view.rows, columns: view.columns, stride: 0 });
+        }
+        require!(view.offset.saturating_add(view.span()) <= block.len() / 4, "{view:?} leaves its buffer");
         require!(view.rows <= 1 || view.columns <= view.stride, "the rows of {view:?} overlap");
         let start = block.start().cast::<f32>().wrapping_add(view.offset);
         Ok(Rows { start, count: view.rows, columns: view.columns, stride: view.stride })

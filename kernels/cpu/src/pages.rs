@@ -58,14 +58,14 @@ impl Pages {
             self.arena.page(page).ok_or_else(|| Error::Invalid(format!("page {} is outside the arena", page.0)))
         };
         for sequence in work.sequences {
-            let (end, pages) = (sequence.start + sequence.tokens, sequence.pages.len());
-            require!(end.div_ceil(PAGE_TOKENS) <= pages, "{end} tokens do not fit in {pages} pages");
-            let table = &sequence.pages[..end.div_ceil(PAGE_TOKENS)];
+            let table = sequence.used_pages()?;
             table.iter().try_for_each(|&page| address(page).map(drop))?;
             let (start, tokens) = (sequence.start, sequence.tokens);
             self.runs.push(Run { first_row: self.slots.len(), start, tokens, table: self.tables.len() });
             self.tables.extend(table);
-            self.slots.extend((start..end).map(|position| (table[position / PAGE_TOKENS], position % PAGE_TOKENS)));
+            self.slots.extend(
+                (start..start + tokens).map(|position| (table[position / PAGE_TOKENS], position % PAGE_TOKENS)),
+            );
         }
         for &(from, to) in work.copies {
             // SAFETY: both are whole pages of the arena, and the step holds their leases.

@@ -44,9 +44,20 @@ enum Answer {
 }
 
 impl SharedFile {
+    /// Opens the file for the packed weights that `key` identifies. No other names are public, so that a caller cannot
+    /// have one file serve as weights and as something writable.
+    pub fn open_weights(key: u128) -> io::Result<Self> {
+        Self::open(&weights_name(key))
+    }
+
+    /// Joins the file for those weights if an engine has finished packing them.
+    pub fn join_weights(key: u128) -> io::Result<Option<Self>> {
+        Self::join(&weights_name(key))
+    }
+
     /// Joins the file of that name, or else makes an empty one. Others wait for a new file until it is
     /// [finished](Self::finish) or dropped.
-    pub fn open(name: &str) -> io::Result<Self> {
+    pub(crate) fn open(name: &str) -> io::Result<Self> {
         // Growing a file past this limit would end the process with a signal.
         if getrlimit(Resource::Fsize).current.is_some() {
             return Err(io::Error::other("the size of this process's files is limited"));
@@ -73,7 +84,7 @@ impl SharedFile {
     }
 
     /// Joins the file of that name if there is a finished one.
-    pub fn join(name: &str) -> io::Result<Option<Self>> {
+    fn join(name: &str) -> io::Result<Option<Self>> {
         match ask(&address(name))? {
             Answer::Here(held) => Self::hold(held).map(Some),
             Answer::Nobody | Answer::NotYet => Ok(None),
@@ -144,6 +155,10 @@ impl Held {
         }
         Ok(())
     }
+}
+
+fn weights_name(key: u128) -> String {
+    format!("weights-{key:032x}")
 }
 
 fn address(name: &str) -> String {

@@ -24,6 +24,8 @@ fn views_and_matrices_are_checked() {
     assert_refused(rig.matmul(left.rows(0..1), matrix, Epilogue::STORE, right), "expected 2x4");
     assert_refused(rig.matmul(left, matrix, Epilogue::STORE, all.columns(4..7)), "4 outputs");
     assert_refused(rig.copy(View { offset: 5, ..right }, 1.0, left), "leaves its buffer");
+    let wrapping = View { rows: 1 << 32, columns: 1 << 32, stride: 1 << 32, ..all };
+    assert_refused(rig.copy(wrapping, 1.0, wrapping), "leaves its buffer");
     assert_refused(rig.embed(matrix, &[0, 4], 1.0, left), "index 4");
     rig.free_matrix(matrix);
     assert_refused(rig.matmul(left, matrix, Epilogue::STORE, right), "no matrix");
@@ -50,4 +52,6 @@ fn page_tables_are_checked() {
     begin(16, 1).unwrap();
     assert_refused(begin(17, 1), "17 tokens do not fit");
     assert_refused(begin(16, 2), "page 2 is outside");
+    let wrapping = Sequence { start: usize::MAX, tokens: 2, pages: &[PageId(0)] };
+    assert_refused(rig.begin(PageWork { sequences: &[wrapping], ..PageWork::default() }), "do not fit");
 }

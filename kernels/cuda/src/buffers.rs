@@ -91,7 +91,7 @@ impl Buffers {
     pub fn rows(&self, view: View) -> Result<Rows> {
         let outside = || Error::Invalid(format!("{view:?} lies outside its buffer"));
         let memory = self.0.get(view.buffer.0 as usize).ok_or_else(outside)?;
-        let fits = view.is_empty() || (view.offset + view.span()) * FLOAT <= memory.bytes();
+        let fits = view.is_empty() || view.offset.saturating_add(view.span()) <= memory.bytes() / FLOAT;
         match (u32::try_from(view.stride), u32::try_from(view.columns)) {
             (Ok(stride), Ok(columns)) if fits => {
                 let data = memory.address() + view.offset * element_bytes(view.is_bf16);

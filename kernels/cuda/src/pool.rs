@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result, require};
+use baton_kernels::{Error, PageWork, Result, Sequence, require};
 use baton_kv::{Arena, DevicePool, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
@@ -132,15 +132,9 @@ impl Pool {
     /// Checks the work, and keeps the step's resident pages from being evicted to make room for its others.
     fn hold_resident(&mut self, work: PageWork, step: usize) -> Result<()> {
         let mut residency = self.slots.residency.lock();
-        let (layout, pages) = (self.layout, residency.pages());
-        for sequence in work.sequences {
-            let end = sequence.start + sequence.tokens;
-            require!(layout.pages_for(end) <= sequence.pages.len(), "{end} tokens need more pages");
-        }
-        let used = || {
-            let read = work.sequences.iter().flat_map(|one| &one.pages[..layout.pages_for(one.start + one.tokens)]);
-            read.chain(work.copies.iter().flat_map(|(from, to)| [from, to]))
-        };
+        let pages = residency.pages();
+        let tables = work.sequences.iter().map(Sequence::used_pages).collect::<Result<Vec<_>>>()?;
+        let used = || tables.iter().copied().flatten().chain(work.copies.iter().flat_map(|(from, to)| [from, to]));
         for page in used().chain(work.arrived) {
             require!(page.index() < pages, "page {} is outside the arena of {pages}", page.0);
         }
@@ -174,7 +168,7 @@ impl Pool {
         for sequence in work.sequences.iter().filter(|sequence| sequence.tokens > 0) {
             let (start, tokens) = (sequence.start, sequence.tokens);
             runs.push(Run { first_row: places.len(), start, tokens, page_table: tables.len() });
-            for (index, &page) in sequence.pages[..self.layout.pages_for(start + tokens)].iter().enumerate() {
+            for (index, &page) in sequence.used_pages()?.iter().enumerate() {
                 let within = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS) as u32;
                 let (first, end) = (within(start), within(start + tokens));
                 let writes = match (end - first) as usize {
