@@ -177,7 +177,7 @@ impl Llama {
             [0..hidden, hidden..hidden + kv, hidden + kv..qkv.columns].map(|range| qkv.columns(range));
         let rotary = Some(Rotary { table, start: 0, interleaved: false });
 
-        let sequences: Vec<_> = tables.iter().map(|&pages| Sequence { start, tokens, pages }).collect();
+        let sequences: Vec<_> = tables.iter().map(|&pages| SequenceRows { start, tokens, pages }).collect();
         backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
         let ids: Vec<_> = (start..start + rows).map(|index| (index * 7919 % VOCABULARY) as u32).collect();
         backend.embed(self.head, &ids, 1.0, residual)?;
@@ -209,7 +209,7 @@ impl Llama {
         timed("matmul", backend.matmul(last, self.head, Epilogue { scale: 4.0, ..Epilogue::STORE }, logits))?;
         timed(
             "sampling",
-            backend.read(Some(logits), last, &(0..tables.len()).map(|row| (row, read)).collect::<Vec<_>>()),
+            backend.compute_outputs(Some(logits), last, &(0..tables.len()).map(|row| (row, read)).collect::<Vec<_>>()),
         )?;
         backend.submit()?;
         backend.complete().map(drop)

@@ -8,7 +8,7 @@ mod llama;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_cpu::roofline::Probe;
+use baton_cpu::roofline::Roofline;
 use baton_cpu::{CpuBackend, Isa};
 use baton_kernels::Result;
 use baton_kernels::tile::PAGE_TOKENS;
@@ -44,7 +44,7 @@ struct Args {
 
 struct Bench {
     llama: Llama,
-    probe: Probe,
+    probe: Roofline,
     shape: Shape,
     format: Format,
     seconds: f64,
@@ -115,7 +115,7 @@ fn main() -> Result<()> {
         let shape = Shape::new(args.size);
         let llama =
             Llama::new(Box::new(CpuBackend::new(args.threads, args.isa)?), Shape::new(args.size), format, pages)?;
-        let probe = Probe::new(args.threads, args.isa, shape.weight_bytes(format) as usize)?;
+        let probe = Roofline::new(args.threads, args.isa, shape.weight_bytes(format) as usize)?;
         let isa = args.isa.unwrap_or_else(Isa::best);
         println!("\n{format:?} on {isa}, {} threads; packed in {:.2} s", args.threads, llama.load_seconds);
         let operations = OPERATIONS.map(|name| format!("{name:>11}")).concat();

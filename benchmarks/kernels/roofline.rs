@@ -1,7 +1,7 @@
 //! Measures this machine's read bandwidth and peak arithmetic, and prints them as one line of JSON.
 
 use baton_cpu::Isa;
-use baton_cpu::roofline::Probe;
+use baton_cpu::roofline::Roofline;
 use clap::Parser;
 
 #[derive(Parser)]
@@ -25,7 +25,7 @@ fn median(sample: impl Fn() -> Option<f64>) -> Option<f64> {
 
 fn main() -> baton_kernels::Result<()> {
     let args = Args::parse();
-    let probe = Probe::new(args.threads, args.isa, args.megabytes * 1_000_000)?;
+    let probe = Roofline::new(args.threads, args.isa, args.megabytes * 1_000_000)?;
     let limits = serde_json::json!({
         "isa": args.isa.unwrap_or_else(Isa::best).name(),
         "threads": args.threads,

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use baton_cpu::roofline::Probe;
+use baton_cpu::roofline::Roofline;
 use baton_engine::{Device, EngineOptions, Isa, KvCapacity, Quantize};
 use baton_fixtures::{Driver, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
@@ -72,7 +72,7 @@ fn measure(args: &Args, folder: &Path) -> Result<()> {
     let mut driver = load(args, folder, &work)?;
     // The counts of work hold for weights as they are stored.
     let has_limits = driver.info().device.starts_with("cpu") && args.quantize.is_none();
-    let probe = has_limits.then(|| Probe::new(args.threads, args.isa, work.step_bytes().min(MOST_PROBED_BYTES)));
+    let probe = has_limits.then(|| Roofline::new(args.threads, args.isa, work.step_bytes().min(MOST_PROBED_BYTES)));
     let timer = Timer { probe: probe.transpose()?, seconds: args.seconds };
     let token_bytes = driver.info().layout.page_bytes() / PAGE_TOKENS;
 
@@ -125,7 +125,7 @@ fn load(args: &Args, folder: &Path, work: &Work) -> Result<Driver> {
 }
 
 struct Timer {
-    probe: Option<Probe>,
+    probe: Option<Roofline>,
     seconds: f64,
 }
 
@@ -189,8 +189,8 @@ fn perplexity(driver: &mut Driver, folder: &Path, file: &Path) -> Result<()> {
     let mut logprobs = Vec::new();
     for window in encoding.get_ids().chunks(PERPLEXITY_WINDOW) {
         let sequence = Sequence { tokens: window.to_vec(), prompt_length: window.len(), ..Sequence::default() };
-        let readings = driver.score(&[sequence], PERPLEXITY_WINDOW)?.concat();
-        logprobs.extend(readings.into_iter().filter_map(|reading| Some(f64::from(reading.logprobs?.logprob))));
+        let outputs = driver.score(&[sequence], PERPLEXITY_WINDOW)?.concat();
+        logprobs.extend(outputs.into_iter().filter_map(|output| Some(f64::from(output.logprobs?.logprob))));
     }
     let perplexity = (-logprobs.iter().sum::<f64>() / logprobs.len() as f64).exp();
     println!("  perplexity over {} tokens: {perplexity:.4}", logprobs.len());

@@ -7,7 +7,7 @@ use baton_model::{Checkpoint, Error, Result, Shard};
 
 use crate::{Device, EngineOptions, sharing};
 
-pub struct Opened {
+pub struct OpenedDevice {
     pub backend: Box<dyn Backend>,
     /// The GPU memory that an engine can count on. It is the same for all that are colocated on GPUs of one kind, so
     /// that the ranks of a group derive the same sizes from it.
@@ -16,23 +16,23 @@ pub struct Opened {
     pub warning: Option<String>,
 }
 
-pub fn open(checkpoint: &Checkpoint, shard: Shard, options: &EngineOptions) -> Result<Opened> {
+pub fn open(checkpoint: &Checkpoint, shard: Shard, options: &EngineOptions) -> Result<OpenedDevice> {
     let open_cpu = |warning: Option<String>| {
         let mut backend = CpuBackend::new(options.threads, options.isa)?;
         sharing::join_neighbours(&mut backend, checkpoint, shard, options)?;
-        Ok(Opened { backend: Box::new(backend), gpu_bytes: None, warning })
+        Ok(OpenedDevice { backend: Box::new(backend), gpu_bytes: None, warning })
     };
     match (options.device, options.isa) {
         (Device::Cpu, _) | (Device::Auto, Some(_)) => open_cpu(None),
         (Device::Cuda, Some(isa)) => Err(Error::Unsupported(format!("--isa {isa} is for the CPU, not --device cuda"))),
         (Device::Cuda, None) => open_gpu(options)
-            .map_err(|error| Error::Unsupported(format!("cannot use --device cuda: {}", with_cure(&error)))),
+            .map_err(|error| Error::Unsupported(format!("cannot use --device cuda: {}", with_remedy(&error)))),
         (Device::Auto, None) => open_gpu(options).or_else(|error| {
             if !baton_cuda::has_driver() {
                 tracing::info!("using the CPU, because {error}");
                 return open_cpu(None);
             }
-            let warning = format!("using the CPU, not the GPU: {}", with_cure(&error));
+            let warning = format!("using the CPU, not the GPU: {}", with_remedy(&error));
             tracing::warn!("{warning}");
             open_cpu(Some(warning))
         }),
@@ -50,7 +50,7 @@ pub fn run_gpu_self_test() -> ! {
     baton_cuda::run_child(reference_backend)
 }
 
-fn with_cure(error: &baton_kernels::Error) -> String {
+fn with_remedy(error: &baton_kernels::Error) -> String {
     match error {
         // These name their own.
         baton_kernels::Error::Unsupported(_) => error.to_string(),
@@ -61,22 +61,26 @@ fn with_cure(error: &baton_kernels::Error) -> String {
     }
 }
 
-fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<Opened> {
+fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<OpenedDevice> {
     let gpus = baton_cuda::probe()?.gpus;
-    let (gpu, sharers) = seat(options.colocated_index, options.colocated, gpus.len());
-    let cuda = baton_cuda::Options { gpu, memory_share: 1.0 / sharers as f64, ..Default::default() };
+    let (gpu, sharers) = assign_gpu(options.colocated_index, options.colocated, gpus.len());
+    let cuda = baton_cuda::CudaOptions { gpu, memory_share: 1.0 / sharers as f64, ..Default::default() };
     let test = SelfTestOptions {
         mode: options.self_test.clone(),
         deadline: options.self_test_deadline,
         reference: reference_backend,
     };
     let backend = baton_cuda::open_with_self_test(&cuda, test)?;
-    let (_, most_sharers) = seat(0, options.colocated, gpus.len());
-    Ok(Opened { backend: Box::new(backend), gpu_bytes: Some(gpus[gpu].memory_bytes / most_sharers), warning: None })
+    let (_, most_sharers) = assign_gpu(0, options.colocated, gpus.len());
+    Ok(OpenedDevice {
+        backend: Box::new(backend),
+        gpu_bytes: Some(gpus[gpu].memory_bytes / most_sharers),
+        warning: None,
+    })
 }
 
 /// Deals a machine's GPUs out to its engines in turn. Returns this engine's, and how many engines share it.
-fn seat(index: usize, engines: usize, gpus: usize) -> (usize, usize) {
+fn assign_gpu(index: usize, engines: usize, gpus: usize) -> (usize, usize) {
     (index % gpus, (index % gpus..engines).step_by(gpus).count().max(1))
 }
 
@@ -86,8 +90,8 @@ mod tests {
 
     #[test]
     fn engines_are_spread_over_the_gpus() {
-        assert_eq!([0, 1].map(|engine| seat(engine, 2, 1)), [(0, 2), (0, 2)]);
-        assert_eq!([0, 1, 2].map(|engine| seat(engine, 3, 2)), [(0, 2), (1, 1), (0, 2)]);
-        assert_eq!([2, 3].map(|engine| seat(engine, 4, 8)), [(2, 1), (3, 1)]);
+        assert_eq!([0, 1].map(|engine| assign_gpu(engine, 2, 1)), [(0, 2), (0, 2)]);
+        assert_eq!([0, 1, 2].map(|engine| assign_gpu(engine, 3, 2)), [(0, 2), (1, 1), (0, 2)]);
+        assert_eq!([2, 3].map(|engine| assign_gpu(engine, 4, 8)), [(2, 1), (3, 1)]);
     }
 }

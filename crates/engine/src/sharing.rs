@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::io;
 
-use baton_cpu::{CpuBackend, Isa, Seat, SharedFile};
+use baton_cpu::{CoreShare, CpuBackend, Isa, SharedFile};
 use baton_kernels::FileVersion;
 use baton_model::{Checkpoint, Result, Shard};
 use xxhash_rust::xxh3::Xxh3;
@@ -18,8 +18,8 @@ pub fn join_neighbours(
     options: &EngineOptions,
 ) -> Result<()> {
     // The seat comes first, so that while this engine waits for the weights, the one that packs them has its cores.
-    match options.shared_cores.map(|cores| Seat::take(cores, options.colocated, options.colocated_index)) {
-        Some(Ok(seat)) => backend.sit(seat)?,
+    match options.shared_cores.map(|cores| CoreShare::take(cores, options.colocated, options.colocated_index)) {
+        Some(Ok(share)) => backend.share_cores(share)?,
         Some(Err(error)) => tracing::warn!("this worker cannot borrow idle cores: {error}"),
         None => {}
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Storage};
 use baton_kv::{Arena, DevicePool};
-use baton_model::{Checkpoint, Collective, Error, Model, ReadOrder, Result, Shard, ensure};
+use baton_model::{Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileSlice};
 
 use crate::device;
@@ -34,8 +34,8 @@ struct DeviceEngine {
     info: EngineInfo,
     backend: Box<dyn Backend>,
     arena: Arc<Arena>,
-    model: Model,
-    in_flight: VecDeque<ReadOrder>,
+    model: LoadedModel,
+    in_flight: VecDeque<OutputOrder>,
 }
 
 impl DeviceEngine {
@@ -55,11 +55,11 @@ impl DeviceEngine {
             "--max-model-len {max_length} is outside the model's range of 1 to {longest}"
         );
 
-        let device::Opened { mut backend, gpu_bytes, warning } = device::open(checkpoint, shard, options)?;
+        let device::OpenedDevice { mut backend, gpu_bytes, warning } = device::open(checkpoint, shard, options)?;
         let batch = batch_limits(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
         let storage = options.quantize.map_or(Storage::Native, |Quantize::Int8| Storage::Int8);
-        let mut model = Model::load(checkpoint, backend.as_mut(), shard, storage, batch)?;
+        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, batch)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
         // Before the pool is sized, since the link takes device memory.
@@ -120,8 +120,8 @@ impl DeviceEngine {
         ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
         ensure!(layout.pages_for(end) <= chunk.pages.len(), BadStep, "{end} tokens need more pages");
         for image in &chunk.images {
-            let room = chunk.tokens.len().saturating_sub(image.row) * hidden_size;
-            let fits = image.values.len().is_multiple_of(hidden_size) && (1..=room).contains(&image.values.len());
+            let capacity = chunk.tokens.len().saturating_sub(image.row) * hidden_size;
+            let fits = image.values.len().is_multiple_of(hidden_size) && (1..=capacity).contains(&image.values.len());
             ensure!(fits, BadStep, "an image's embeddings do not fit their chunk");
         }
         if let Some(id) = chunk.adapter {
@@ -132,13 +132,13 @@ impl DeviceEngine {
             Ok(())
         };
         chunk.tokens.iter().try_for_each(known)?;
-        for read in &chunk.outputs {
-            ensure!(read.row < chunk.tokens.len(), BadStep, "a read names row {}, past its chunk", read.row);
-            ensure!(has_head || !read.needs_logits(), BadStep, "this model has no output head: it only embeds");
-            if let Pick::Given(id) = &read.pick {
+        for spec in &chunk.outputs {
+            ensure!(spec.row < chunk.tokens.len(), BadStep, "a read names row {}, past its chunk", spec.row);
+            ensure!(has_head || !spec.needs_logits(), BadStep, "this model has no output head: it only embeds");
+            if let Pick::Given(id) = &spec.pick {
                 known(id)?;
             }
-            read.logprobs.iter().flat_map(|wanted| &wanted.ids).try_for_each(known)?;
+            spec.logprobs.iter().flat_map(|wanted| &wanted.ids).try_for_each(known)?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! How large an engine's steps and its KV pool are, where the options leave that to the device.
 
 use baton_kv::PageLayout;
-use baton_model::{Batch, Result, ensure};
+use baton_model::{BatchLimits, Result, ensure};
 
 use crate::options::{EngineOptions, KvCapacity};
 
@@ -9,18 +9,18 @@ use crate::options::{EngineOptions, KvCapacity};
 const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
 const MOST_AUTO_GPU_PAGES: usize = 1 << 19;
 
-const CPU_BATCH: Batch = Batch { running: 128, prefill_tokens: 512 };
+const CPU_BATCH: BatchLimits = BatchLimits { running: 128, prefill_tokens: 512 };
 /// The limits for an engine with at least so many GiB of GPU memory. Activations and logits take memory in proportion.
-const GPU_BATCHES: [(usize, Batch); 3] = [
-    (60, Batch { running: 512, prefill_tokens: 8192 }),
-    (30, Batch { running: 256, prefill_tokens: 4096 }),
-    (10, Batch { running: 256, prefill_tokens: 2048 }),
+const GPU_BATCHES: [(usize, BatchLimits); 3] = [
+    (60, BatchLimits { running: 512, prefill_tokens: 8192 }),
+    (30, BatchLimits { running: 256, prefill_tokens: 4096 }),
+    (10, BatchLimits { running: 256, prefill_tokens: 2048 }),
 ];
 
-pub fn batch_limits(options: &EngineOptions, gpu_bytes: Option<usize>) -> Batch {
+pub fn batch_limits(options: &EngineOptions, gpu_bytes: Option<usize>) -> BatchLimits {
     let row = GPU_BATCHES.into_iter().find(|&(least, _)| gpu_bytes.is_some_and(|bytes| bytes >> 30 >= least));
     let default = row.map_or(CPU_BATCH, |(_, batch)| batch);
-    Batch {
+    BatchLimits {
         running: options.max_running.unwrap_or(default.running),
         prefill_tokens: options.max_prefill_tokens.unwrap_or(default.prefill_tokens),
     }

@@ -40,8 +40,8 @@ fn digest(fixtures: &str, options: &EngineOptions) -> (String, u64) {
     for fixture in fixtures.split_whitespace().map(Fixture::named) {
         let mut driver = Driver::load(&fixture.folder, options).unwrap();
         name.clone_from(&driver.info().arithmetic);
-        for reading in fixture.run(&mut driver, 40).unwrap().into_iter().flatten() {
-            let values = reading.hidden.unwrap().into_iter().chain(reading.logprobs.map(|read| read.logprob));
+        for output in fixture.run(&mut driver, 40).unwrap().into_iter().flatten() {
+            let values = output.hidden.unwrap().into_iter().chain(output.logprobs.map(|read| read.logprob));
             values.for_each(|value| hasher.update(&value.to_le_bytes()));
         }
     }

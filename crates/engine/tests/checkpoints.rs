@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{Altered, assert_refused, options, readings};
+use crate::{Altered, assert_refused, options, outputs};
 
 const WEIGHTS: &str = "model.safetensors";
 const ADAPTER: &str = "adapter_config.json";
@@ -125,7 +125,7 @@ fn the_fingerprint_covers_a_large_tensor_and_is_the_same_after_loading() {
 #[test]
 fn files_as_editors_and_other_tools_leave_them_give_the_same_bits() {
     let assert_same = |altered: Altered, name: &str| {
-        let [found, expected] = [Fixture::at(altered.path()), Fixture::named(name)].map(|at| readings(&at, &options()));
+        let [found, expected] = [Fixture::at(altered.path()), Fixture::named(name)].map(|at| outputs(&at, &options()));
         assert!(found.unwrap() == expected.unwrap(), "{name}");
     };
     let by_python = |bytes: Vec<u8>| ["\u{feff}{\"unused\": -Infinity,\r\n".as_bytes(), &bytes[1..]].concat();

@@ -21,11 +21,11 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
     let options = options();
     let has_two_gpus = baton_cuda::probe().unwrap().gpus.len() >= 2;
     for fixture in Fixture::all() {
-        let readings = crate::readings(&fixture, &options).unwrap();
-        println!("{}", fixture.judge(&Outcome::of(&fixture, &readings)).unwrap());
+        let outputs = crate::outputs(&fixture, &options).unwrap();
+        println!("{}", fixture.judge(&Outcome::of(&fixture, &outputs)).unwrap());
         if has_two_gpus {
             let mut group = Driver::group(&fixture.folder, &options, 2, 1).unwrap();
-            assert!(fixture.run(&mut group, 150).unwrap() == readings, "{} at tp 2", fixture.name);
+            assert!(fixture.run(&mut group, 150).unwrap() == outputs, "{} at tp 2", fixture.name);
         }
     }
 }
@@ -110,7 +110,7 @@ fn stand_in_a_step_allocates_nothing_and_synchronizes_once() {
         let mut sequences = fixture.sequences(&mut driver).unwrap();
         for sequence in &mut sequences {
             sequence.tokens.truncate(22);
-            (sequence.prompt_length, sequence.first_read) = (20, 0);
+            (sequence.prompt_length, sequence.first_output) = (20, 0);
         }
         let before = stand_in.counters();
         // Two chunks of the prompt, then two tokens.

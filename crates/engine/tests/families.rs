@@ -4,7 +4,7 @@ use baton_engine::{EngineOptions, Isa};
 use baton_fixtures::Fixture;
 use serde_json::{Value, json};
 
-use crate::{Altered, options, readings, verdict};
+use crate::{Altered, options, outputs, verdict};
 
 #[test]
 fn every_fixture_matches_transformers_on_every_instruction_set() {
@@ -103,7 +103,7 @@ fn respell(config: &mut Value) {
 fn the_old_spelling_of_a_configuration_gives_the_same_bits() {
     for fixture in Fixture::all() {
         let old = Altered::of(&fixture.folder).json("config.json", respell);
-        let same = readings(&Fixture::at(old.path()), &options()).unwrap() == readings(&fixture, &options()).unwrap();
+        let same = outputs(&Fixture::at(old.path()), &options()).unwrap() == outputs(&fixture, &options()).unwrap();
         assert!(same, "{}", fixture.name);
     }
 }
@@ -117,7 +117,7 @@ fn an_embedding_checkpoint_without_a_head_gives_the_same_hidden_states() {
     });
     assert!(!bare.load().unwrap().info().has_head);
     let hidden = |fixture: &Fixture| -> Vec<_> {
-        readings(fixture, &options()).unwrap().concat().into_iter().map(|reading| reading.hidden.unwrap()).collect()
+        outputs(fixture, &options()).unwrap().concat().into_iter().map(|output| output.hidden.unwrap()).collect()
     };
     assert_eq!(hidden(&Fixture::at(bare.path())), hidden(&Fixture::named("mistral")));
 }

@@ -6,7 +6,7 @@ use baton_fixtures::{Driver, Fixture, Sequence};
 use baton_protocol::RowOutput;
 use tempfile::TempDir;
 
-use crate::{assert_refused, options, readings, smollm};
+use crate::{assert_refused, options, outputs, smollm};
 
 fn one_at_a_time(driver: &mut Driver, sequences: &[Sequence], chunk_tokens: usize) -> Vec<Vec<RowOutput>> {
     sequences.chunks(1).flat_map(|alone| driver.score(alone, chunk_tokens).unwrap()).collect()
@@ -26,7 +26,7 @@ fn chunks_batch_mates_and_threads_change_no_bit_in_any_family() {
         for chunk_tokens in [1, 7, 33] {
             assert!(driver.score(&sequences, chunk_tokens).unwrap() == expected, "{} by {chunk_tokens}", fixture.name);
         }
-        let threaded = readings(&fixture, &EngineOptions { threads: 3, ..options() }).unwrap();
+        let threaded = outputs(&fixture, &EngineOptions { threads: 3, ..options() }).unwrap();
         assert!(threaded == expected, "{} on three threads", fixture.name);
     }
 }
@@ -40,7 +40,7 @@ fn weights_that_another_engine_packed_change_no_bit_and_no_fingerprint() {
         assert!(hold_weights(&checkpoint, Shard::WHOLE, None, None).unwrap().is_some(), "{}", fixture.name);
         assert_eq!(packer.info().weights, checkpoint.fingerprint());
         assert_eq!(Driver::load(&fixture.folder, &sharing).unwrap().info().weights, checkpoint.fingerprint());
-        assert!(readings(&fixture, &sharing).unwrap() == readings(&fixture, &options()).unwrap(), "{}", fixture.name);
+        assert!(outputs(&fixture, &sharing).unwrap() == outputs(&fixture, &options()).unwrap(), "{}", fixture.name);
     }
 }
 
@@ -50,9 +50,9 @@ fn rows_that_are_not_read_change_no_bit() {
         let mut driver = Driver::group(&fixture.folder, &options(), 2, 1).unwrap();
         let mut sequences = fixture.sequences(&mut driver).unwrap();
         let mut expected = driver.score(&sequences, 20).unwrap();
-        for (sequence, readings) in sequences.iter_mut().zip(&mut expected) {
-            sequence.first_read = sequence.prompt_length - 2;
-            readings.drain(..sequence.first_read);
+        for (sequence, outputs) in sequences.iter_mut().zip(&mut expected) {
+            sequence.first_output = sequence.prompt_length - 2;
+            outputs.drain(..sequence.first_output);
         }
         assert!(driver.score(&sequences, 20).unwrap() == expected, "{}", fixture.name);
     }
@@ -74,7 +74,7 @@ fn a_real_model_gives_the_same_bits_however_it_is_run() {
 #[test]
 fn ranks_and_stages_change_no_bit_in_any_family() {
     for fixture in Fixture::all() {
-        let expected = readings(&fixture, &options()).unwrap();
+        let expected = outputs(&fixture, &options()).unwrap();
         let has_tower = fixture.cases[0].image.is_some();
         for (ranks, stages) in [(2, 1), (3, 1), (4, 2), (1, 2)].into_iter().filter(|group| !has_tower || group.0 <= 2) {
             let mut group = Driver::group(&fixture.folder, &options(), ranks, stages).unwrap();

@@ -74,9 +74,9 @@ fn smolvlm_answers_as_transformers_does() {
     assert_expands_as_transformers_does(model.path(), &fixture);
 
     let options = EngineOptions { kv: KvCapacity::Tokens(2048 * fixture.cases.len()), ..options() };
-    let readings = fixture.run(&mut Driver::load(model.path(), &options).unwrap(), 100).unwrap();
-    println!("{}", fixture.judge(&Outcome::of(&fixture, &readings)).unwrap());
-    let scores: Vec<_> = readings.iter().flatten().filter_map(|reading| reading.logprobs.as_ref()).collect();
+    let outputs = fixture.run(&mut Driver::load(model.path(), &options).unwrap(), 100).unwrap();
+    println!("{}", fixture.judge(&Outcome::of(&fixture, &outputs)).unwrap());
+    let scores: Vec<_> = outputs.iter().flatten().filter_map(|output| output.logprobs.as_ref()).collect();
     println!("{} of {} greedy tokens agree", scores.iter().filter(|score| score.rank == 1).count(), scores.len());
     assert!(scores.iter().all(|score| score.top[0].1 - score.logprob <= 0.15));
 }

@@ -30,13 +30,13 @@ fn smollm() -> PathBuf {
     baton_fixtures::downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "BATON_TEST_MODEL")
 }
 
-fn readings(fixture: &Fixture, options: &EngineOptions) -> Result<Vec<Vec<RowOutput>>> {
+fn outputs(fixture: &Fixture, options: &EngineOptions) -> Result<Vec<Vec<RowOutput>>> {
     fixture.run(&mut Driver::load(&fixture.folder, options)?, 40)
 }
 
 fn verdict(fixture: &Fixture, options: &EngineOptions) -> Result<String, String> {
-    let readings = readings(fixture, options).unwrap_or_else(|error| panic!("{}: {error}", fixture.name));
-    fixture.judge(&Outcome::of(fixture, &readings))
+    let outputs = outputs(fixture, options).unwrap_or_else(|error| panic!("{}: {error}", fixture.name));
+    fixture.judge(&Outcome::of(fixture, &outputs))
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use baton_fixtures::{Driver, Fixture, Sequence};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Altered, assert_refused, options, readings};
+use crate::{Altered, assert_refused, options, outputs};
 
 const WEIGHTS: &str = "model.safetensors";
 
@@ -17,7 +17,7 @@ fn with_settings(fixture: &str, settings: &Value) -> Altered {
 
 #[track_caller]
 fn assert_same_bits(altered: &Altered, fixture: &str) {
-    let [found, expected] = [Fixture::at(altered.path()), Fixture::named(fixture)].map(|at| readings(&at, &options()));
+    let [found, expected] = [Fixture::at(altered.path()), Fixture::named(fixture)].map(|at| outputs(&at, &options()));
     assert!(found.unwrap() == expected.unwrap(), "{fixture}");
 }
 

@@ -33,12 +33,12 @@ fn score(cases: &[Case], options: &EngineOptions, with_prompts: bool) -> Vec<Vec
     let sequence = |case: &Case| Sequence {
         tokens: [&case.prompt_ids[..], &case.output_ids].concat(),
         prompt_length: case.prompt_ids.len(),
-        first_read: if with_prompts { 0 } else { case.prompt_ids.len() - 1 },
+        first_output: if with_prompts { 0 } else { case.prompt_ids.len() - 1 },
         ..Sequence::default()
     };
     let sequences: Vec<_> = cases.iter().map(sequence).collect();
-    let readings = Driver::load(&smollm(), options).unwrap().score(&sequences, 256).unwrap();
-    readings.into_iter().map(|case| case.into_iter().filter_map(|reading| reading.logprobs).collect()).collect()
+    let outputs = Driver::load(&smollm(), options).unwrap().score(&sequences, 256).unwrap();
+    outputs.into_iter().map(|case| case.into_iter().filter_map(|output| output.logprobs).collect()).collect()
 }
 
 pub fn assert_within_bounds(device: &str, longest_prompt: usize, options: &EngineOptions) {

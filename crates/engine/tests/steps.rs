@@ -37,8 +37,8 @@ fn readings_come_back_in_the_order_asked() {
     let reads: Vec<_> = (0..400).map(|index| score(index * 77 % 200, index as u32 % 259)).collect();
     let together = driver.step(&step(&tokens, 0, &pages, reads.clone())).unwrap().remove(0);
     assert_eq!(together.len(), reads.len());
-    for (read, reading) in reads.into_iter().zip(together).step_by(37) {
-        assert_eq!(driver.step(&step(&tokens, 0, &pages, vec![read])).unwrap(), [[reading]]);
+    for (read, output) in reads.into_iter().zip(together).step_by(37) {
+        assert_eq!(driver.step(&step(&tokens, 0, &pages, vec![read])).unwrap(), [[output]]);
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use baton_kernels::FileVersion;
 
-use crate::config::Config;
+use crate::config::ModelConfig;
 use crate::ensure;
 use crate::tensors::Tensors;
 use crate::{Result, Shard, Slice};
@@ -14,7 +14,7 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 #[derive(Debug)]
 pub struct Checkpoint {
-    config: Config,
+    config: ModelConfig,
     tensors: Tensors,
     fingerprint: OnceLock<String>,
 }
@@ -34,13 +34,13 @@ impl Checkpoint {
             // transformers would apply it without being asked.
             tracing::warn!("the adapter in the model's folder is not applied to the model; {advice}");
         }
-        let config = Config::read(folder)?;
+        let config = ModelConfig::read(folder)?;
         Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new() })
     }
 
     /// The part of [`open`](Self::open) that needs only the JSON files, to refuse a model before its download.
     pub fn check_config(folder: impl AsRef<Path>) -> Result<()> {
-        Config::read(folder.as_ref()).map(drop)
+        ModelConfig::read(folder.as_ref()).map(drop)
     }
 
     /// A hash of the configuration and of all tensors. The first call reads every tensor.
@@ -58,7 +58,7 @@ impl Checkpoint {
         Slice::new(&self.config.decoder, shard)
     }
 
-    pub fn config(&self) -> &Config {
+    pub fn config(&self) -> &ModelConfig {
         &self.config
     }
 

@@ -5,15 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, PageWork, Rotary, Sequence, Storage, View};
+use baton_kernels::{Backend, Norm, PageWork, Rotary, SequenceRows, Storage, View};
 use baton_protocol::{AdapterId, AdapterInfo, Step, TileSlice};
 
-use crate::blocks::{Embedding, Head, Layer, Pass, Peers, RotaryTable, VisionTower};
-use crate::config::Decoder;
-use crate::loader::Loader;
-use crate::lora::{Adapter, Adapters, LARGEST_RANK};
-use crate::outputs::{ReadOrder, Reads, with_rows};
-use crate::scratch::{Buffer, Scratch, Slot};
+use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTable, ShardLinks, TokenEmbedding, VisionEncoder};
+use crate::config::DecoderConfig;
+use crate::loader::WeightLoader;
+use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
+use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
+use crate::scratch::{ModelScratch, ScratchBuffer, ScratchSlot};
 use crate::{Checkpoint, Collective, Result, Shard, Slice};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
@@ -21,73 +21,81 @@ const LOGIT_ROWS: usize = 64;
 
 /// The most that one step may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Batch {
+pub struct BatchLimits {
     pub running: usize,
     pub prefill_tokens: usize,
 }
 
-impl Batch {
+impl BatchLimits {
     pub fn tokens(self) -> usize {
         self.running + self.prefill_tokens
     }
 }
 
 /// One shard of a model, loaded on a back end. Every call must be given that same back end.
-pub struct Model {
-    peers: Peers,
-    adapters: Adapters,
-    stack: Stack,
+pub struct LoadedModel {
+    links: ShardLinks,
+    adapters: LoraSet,
+    stack: DecoderStack,
     /// On the first stage of a model that takes images.
-    tower: Option<VisionTower>,
-    scratch: Scratch,
-    low_rank: Buffer,
+    encoder: Option<VisionEncoder>,
+    scratch: ModelScratch,
+    low_rank: ScratchBuffer,
     progress: Arc<AtomicU64>,
 }
 
 /// The decoder's blocks that this stage holds.
-struct Stack {
+struct DecoderStack {
     /// On the first stage.
-    embedding: Option<Embedding>,
-    layers: Vec<Layer>,
+    embedding: Option<TokenEmbedding>,
+    layers: Vec<DecoderLayer>,
     /// On the last stage.
     final_norm: Option<Norm>,
-    head: Option<Head>,
+    head: Option<LmHead>,
     logit_rows: usize,
     rotary_table: RotaryTable,
-    rotary: Buffer,
-    residual: Buffer,
-    narrowed: Buffer,
+    rotary: ScratchBuffer,
+    residual: ScratchBuffer,
+    narrowed: ScratchBuffer,
 }
 
-impl Model {
+impl LoadedModel {
     pub fn load(
         checkpoint: &Checkpoint,
         backend: &mut dyn Backend,
         shard: Shard,
         storage: Storage,
-        batch: Batch,
+        batch: BatchLimits,
     ) -> Result<Self> {
         let (config, slice) = (checkpoint.config(), checkpoint.slice(shard)?);
-        let mut loader = Loader::new(checkpoint, backend, shard, storage)?;
+        let mut loader = WeightLoader::new(checkpoint, backend, shard, storage)?;
         loader.rows = batch.tokens();
-        let stack = Stack::load(&mut loader, &config.decoder, &slice, batch)?;
-        let low_rank = loader.buffer(Slot::LowRank, LARGEST_RANK).bf16();
-        let tower = match &config.vision {
+        let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch)?;
+        let low_rank = loader.buffer(ScratchSlot::LowRank, LARGEST_RANK).bf16();
+        let encoder = match &config.vision {
             Some(vision) if shard.is_first_stage() => {
-                Some(VisionTower::load(&mut loader, vision, config.decoder.hidden)?)
+                Some(VisionEncoder::load(&mut loader, vision, config.decoder.hidden)?)
             }
             _ => None,
         };
         loader.prepare(batch.tokens())?;
         let scratch = loader.scratch()?;
         let targets = loader.finish(&config.decoder, &slice)?;
-        let adapters = Adapters::new(targets, slice.layers, config.decoder.layers);
-        Ok(Self { peers: Peers::new(shard), adapters, stack, tower, scratch, low_rank, progress: backend.progress() })
+        let adapters = LoraSet::new(targets, slice.layers, config.decoder.layers);
+        Ok(Self {
+            links: ShardLinks::new(shard),
+            adapters,
+            stack,
+            encoder,
+            scratch,
+            low_rank,
+            progress: backend.progress(),
+        })
     }
 
     /// Connects this shard to the rest of its group. It blocks until every rank of the stage has called it.
     pub fn link(&mut self, backend: &mut dyn Backend, collective: Box<dyn Collective>) -> Result<()> {
-        self.peers.link(backend, collective)
+        self.links.link(backend, collective)
     }
 
     pub fn load_adapter(&mut self, backend: &mut dyn Backend, folder: &Path) -> Result<AdapterInfo> {
@@ -107,45 +115,48 @@ impl Model {
     }
 
     pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
-        let Self { tower: Some(tower), peers, scratch, low_rank, progress, .. } = self else { return Ok(None) };
-        tower.encode(&mut Pass { backend, peers, scratch, progress, low_rank: *low_rank, adapted: Vec::new() }, slice)
+        let Self { encoder: Some(encoder), links, scratch, low_rank, progress, .. } = self else { return Ok(None) };
+        encoder.encode(
+            &mut ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() },
+            slice,
+        )
     }
 
     /// Submits a checked step to the back end.
-    pub fn run(&mut self, backend: &mut dyn Backend, step: &Step) -> Result<ReadOrder> {
-        let Self { peers, adapters, scratch, low_rank, progress, .. } = self;
-        let mut pass = Pass { backend, peers, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
-        let sequences = step.chunks.iter().map(|chunk| Sequence {
+    pub fn run(&mut self, backend: &mut dyn Backend, step: &Step) -> Result<OutputOrder> {
+        let Self { links, adapters, scratch, low_rank, progress, .. } = self;
+        let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
+        let sequences = step.chunks.iter().map(|chunk| SequenceRows {
             start: chunk.start,
             tokens: chunk.tokens.len(),
             pages: &chunk.pages,
         });
         let sequences: Vec<_> = sequences.collect();
         pass.backend.begin(PageWork { arrived: &step.arrived, copies: &step.copies, sequences: &sequences })?;
-        let reads = Reads::new(step, pass.peers.shard.is_last_stage());
+        let wanted = WantedOutputs::new(step, pass.links.shard.is_last_stage());
         if !step.chunks.is_empty() {
-            self.stack.run(&mut pass, step, adapters, &reads)?;
+            self.stack.run(&mut pass, step, adapters, &wanted)?;
         }
         pass.backend.submit()?;
-        Ok(reads.order(step.chunks.len()))
+        Ok(wanted.order(step.chunks.len()))
     }
 }
 
-impl Stack {
-    fn load(loader: &mut Loader, model: &Decoder, slice: &Slice, batch: Batch) -> Result<Self> {
+impl DecoderStack {
+    fn load(loader: &mut WeightLoader, model: &DecoderConfig, slice: &Slice, batch: BatchLimits) -> Result<Self> {
         // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
         let is_gpu = loader.backend.free_memory()?.is_some();
         let logit_rows = LOGIT_ROWS.max(if is_gpu { batch.running } else { 0 }).min(batch.tokens());
         // The largest tensors go first, while little else is in memory.
         let (mut embedding, mut head, mut final_norm) = (None, None, None);
         if loader.shard.is_first_stage() {
-            embedding = Some(Embedding::load(loader, model)?);
+            embedding = Some(TokenEmbedding::load(loader, model)?);
         }
         if loader.shard.is_last_stage() && model.has_head {
-            head = Some(Head::load(loader, model, embedding.as_ref(), logit_rows)?);
+            head = Some(LmHead::load(loader, model, embedding.as_ref(), logit_rows)?);
         }
         let layers =
-            slice.layers.clone().map(|index| Layer::load(loader, model, slice, index)).collect::<Result<_>>()?;
+            slice.layers.clone().map(|index| DecoderLayer::load(loader, model, slice, index)).collect::<Result<_>>()?;
         if loader.shard.is_last_stage() {
             final_norm = Some(loader.norm(&format!("{}norm", loader.prefix), model.hidden, model.norm)?);
         }
@@ -156,13 +167,19 @@ impl Stack {
             head,
             logit_rows,
             rotary_table: RotaryTable::new(model.rope.clone()),
-            rotary: loader.buffer(Slot::Rotary, model.rope.dims()),
-            residual: loader.buffer(Slot::Residual, model.hidden),
-            narrowed: loader.buffer(Slot::Narrowed, model.hidden),
+            rotary: loader.buffer(ScratchSlot::Rotary, model.rope.dims()),
+            residual: loader.buffer(ScratchSlot::Residual, model.hidden),
+            narrowed: loader.buffer(ScratchSlot::Narrowed, model.hidden),
         })
     }
 
-    fn run<'a>(&self, pass: &mut Pass<'a>, step: &Step, adapters: &'a Adapters, reads: &Reads) -> Result<()> {
+    fn run<'a>(
+        &self,
+        pass: &mut ForwardPass<'a>,
+        step: &Step,
+        adapters: &'a LoraSet,
+        wanted: &WantedOutputs,
+    ) -> Result<()> {
         let tokens: Vec<u32> = step.chunks.iter().flat_map(|chunk| &chunk.tokens).copied().collect();
         let row_adapters = step.chunks.iter().flat_map(|chunk| chunk.tokens.iter().map(|_| chunk.adapter));
         let row_adapters: Vec<_> = row_adapters.collect();
@@ -171,7 +188,7 @@ impl Stack {
         let mut residual = pass.view(self.residual, tokens.len());
         match &self.embedding {
             Some(embedding) => embedding.run(pass, &tokens, residual)?,
-            None => pass.peers.receive(pass.backend, residual)?,
+            None => pass.links.receive(pass.backend, residual)?,
         }
         for (chunk, first_row) in with_rows(step).filter(|_| self.embedding.is_some()) {
             for image in &chunk.images {
@@ -190,7 +207,7 @@ impl Stack {
             let queries = layer.store(pass, normed, rotary)?;
             // Once the model's last keys and values are stored, only the rows that are read matter.
             let is_last = self.final_norm.is_some() && index + 1 == self.layers.len();
-            let only = (is_last && reads.rows.len() < residual.rows).then_some(reads.rows.as_slice());
+            let only = (is_last && wanted.rows.len() < residual.rows).then_some(wanted.rows.as_slice());
             if let Some(rows) = only {
                 if rows.is_empty() {
                     return Ok(());
@@ -205,27 +222,27 @@ impl Stack {
             normed = layer.finish(pass, attended, residual, self.layers.get(index + 1))?;
         }
 
-        let Some(final_norm) = &self.final_norm else { return pass.peers.send(pass.backend, residual) };
+        let Some(final_norm) = &self.final_norm else { return pass.links.send(pass.backend, residual) };
         pass.backend.norm(residual, final_norm, residual)?;
-        self.read(pass, residual, reads)
+        self.compute_outputs(pass, residual, wanted)
     }
 
-    /// `hidden` has a row for each of `reads.rows`.
-    fn read(&self, pass: &mut Pass, hidden: View, reads: &Reads) -> Result<()> {
-        for batch in reads.by_row.chunk_by(|a, b| a.row / self.logit_rows == b.row / self.logit_rows) {
+    /// `hidden` has a row for each of `wanted.rows`.
+    fn compute_outputs(&self, pass: &mut ForwardPass, hidden: View, wanted: &WantedOutputs) -> Result<()> {
+        for batch in wanted.by_row.chunk_by(|a, b| a.row / self.logit_rows == b.row / self.logit_rows) {
             pass.note_progress();
             let first = batch[0].row;
             let hidden = hidden.rows(first..batch[batch.len() - 1].row + 1);
-            let head = self.head.as_ref().filter(|_| batch.iter().any(|asked| asked.read.needs_logits()));
+            let head = self.head.as_ref().filter(|_| batch.iter().any(|output| output.spec.needs_logits()));
             let logits = head.map(|head| head.run(pass, hidden)).transpose()?;
-            let batch: Vec<_> = batch.iter().map(|asked| (asked.row - first, asked.read)).collect();
-            pass.backend.read(logits, hidden, &batch)?;
+            let batch: Vec<_> = batch.iter().map(|output| (output.row - first, output.spec)).collect();
+            pass.backend.compute_outputs(logits, hidden, &batch)?;
         }
         Ok(())
     }
 }
 
-fn adapted_runs<'a>(rows: &[Option<AdapterId>], adapters: &'a Adapters) -> Vec<(Range<usize>, &'a Adapter)> {
+fn adapted_runs<'a>(rows: &[Option<AdapterId>], adapters: &'a LoraSet) -> Vec<(Range<usize>, &'a LoraWeights)> {
     let mut end = 0;
     let runs = rows.chunk_by(|a, b| a == b).filter_map(|run| {
         end += run.len();

@@ -17,10 +17,10 @@ mod shard;
 mod tensors;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Config, Generation};
+pub use config::{Generation, ModelConfig};
 pub use error::{Error, Result};
-pub use forward::{Batch, Model};
+pub use forward::{BatchLimits, LoadedModel};
 pub use image_rows::image_rows;
-pub use outputs::ReadOrder;
+pub use outputs::OutputOrder;
 pub use pooling::{Pooler, Pooling};
 pub use shard::{Collective, Shard, Slice};

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use baton_kernels::{
-    Backend, Fp8, HeadShape, Int4, Int4Packing, MatrixId, MatrixPart, Norm, Outline, Storage, View, Weights,
+    Backend, Fp8, HeadShape, Int4, Int4Packing, MatrixId, MatrixPart, ModelShapes, Norm, Storage, View, Weights,
 };
 use safetensors::Dtype;
 
-use crate::config::{Decoder, NormStyle, Quantization};
+use crate::config::{DecoderConfig, NormStyle, Quantization};
 use crate::ensure;
-use crate::scratch::{Buffer, Scratch, ScratchPlan, Slot};
+use crate::scratch::{ModelScratch, ScratchBuffer, ScratchPlan, ScratchSlot};
 use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Error, Result, Shard, Slice};
 
@@ -20,7 +20,7 @@ const DECODER_PREFIXES: [&str; 5] =
 
 /// Some outputs of one stored projection.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct ProjectionPart {
     /// Without `.weight`.
     pub name: String,
     /// All that it has.
@@ -28,7 +28,7 @@ pub struct Part {
     pub take: Range<usize>,
 }
 
-impl Part {
+impl ProjectionPart {
     pub fn whole(name: String, outputs: usize) -> Self {
         Self { name, outputs, take: 0..outputs }
     }
@@ -48,15 +48,15 @@ pub struct Linear {
 }
 
 /// A stored projection that adapters may update, and where this shard computes it.
-pub struct Target {
+pub struct AdapterTarget {
     /// Named from `layers.` on.
-    pub part: Part,
+    pub part: ProjectionPart,
     pub inputs: usize,
     pub matrix: MatrixId,
     pub first_column: usize,
 }
 
-pub struct Loader<'a> {
+pub struct WeightLoader<'a> {
     pub backend: &'a mut dyn Backend,
     pub shard: Shard,
     /// For the projections that `--quantize` applies to.
@@ -70,12 +70,12 @@ pub struct Loader<'a> {
     used: HashSet<&'a str>,
     /// Read since the last matrix was packed.
     mapped: Vec<Tensor<'a>>,
-    targets: Vec<Target>,
+    targets: Vec<AdapterTarget>,
     scratch: ScratchPlan,
     attention: Vec<HeadShape>,
 }
 
-impl<'a> Loader<'a> {
+impl<'a> WeightLoader<'a> {
     pub fn new(
         checkpoint: &'a Checkpoint,
         backend: &'a mut dyn Backend,
@@ -144,15 +144,15 @@ impl<'a> Loader<'a> {
     }
 
     /// This rank's share of a projection's outputs.
-    pub fn share(&self, name: String, outputs: usize) -> Result<Part> {
+    pub fn share(&self, name: String, outputs: usize) -> Result<ProjectionPart> {
         let ranks = self.shard.ranks;
         ensure!(ranks <= outputs, Unsupported, "--tp {ranks} is more than the {outputs} outputs of {name}");
-        Ok(Part { name, outputs, take: self.shard.share(outputs) })
+        Ok(ProjectionPart { name, outputs, take: self.shard.share(outputs) })
     }
 
     /// A projection as it is stored. A quantized checkpoint keeps some of them dense.
-    pub fn stored(&mut self, part: &Part, inputs: usize) -> Result<MatrixPart<'a>> {
-        let Part { name, outputs, take } = part.clone();
+    pub fn stored(&mut self, part: &ProjectionPart, inputs: usize) -> Result<MatrixPart<'a>> {
+        let ProjectionPart { name, outputs, take } = part.clone();
         ensure!(
             self.quantization.is_some() || self.find(&format!("{name}.qweight")).is_none(),
             Malformed,
@@ -188,7 +188,7 @@ impl<'a> Loader<'a> {
     /// The layouts have equally many bytes, so only the shapes can show that a checkpoint names the wrong one.
     fn int4(
         &mut self,
-        part: &Part,
+        part: &ProjectionPart,
         inputs: usize,
         packing: Int4Packing,
         group_size: usize,
@@ -212,7 +212,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Stacks the parts' outputs into one matrix.
-    pub fn matrix(&mut self, parts: &[Part], inputs: usize, storage: Storage) -> Result<MatrixId> {
+    pub fn matrix(&mut self, parts: &[ProjectionPart], inputs: usize, storage: Storage) -> Result<MatrixId> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
         let matrix = self.backend.load_matrix(&stored, storage)?;
         // Hashing them while they are mapped saves the fingerprint a second reading.
@@ -222,7 +222,7 @@ impl<'a> Loader<'a> {
     }
 
     /// A [`matrix`](Self::matrix) with its bias, which adapters may target.
-    pub fn linear(&mut self, parts: &[Part], inputs: usize, has_bias: bool) -> Result<Linear> {
+    pub fn linear(&mut self, parts: &[ProjectionPart], inputs: usize, has_bias: bool) -> Result<Linear> {
         let matrix = self.matrix(parts, inputs, self.storage)?;
         let (mut bias, mut outputs) = (Vec::new(), 0);
         for part in parts {
@@ -230,8 +230,8 @@ impl<'a> Loader<'a> {
                 bias.extend(&self.values(&format!("{}.bias", part.name), &[part.outputs])?[part.take.clone()]);
             }
             if let Some(module) = part.name.strip_prefix(self.prefix).filter(|name| name.starts_with("layers.")) {
-                let part = Part { name: module.to_owned(), ..part.clone() };
-                self.targets.push(Target { part, inputs, matrix, first_column: outputs });
+                let part = ProjectionPart { name: module.to_owned(), ..part.clone() };
+                self.targets.push(AdapterTarget { part, inputs, matrix, first_column: outputs });
             }
             outputs += part.take.len();
         }
@@ -244,7 +244,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Reserves room in a slot for activations of this width.
-    pub fn buffer(&mut self, slot: Slot, columns: usize) -> Buffer {
+    pub fn buffer(&mut self, slot: ScratchSlot, columns: usize) -> ScratchBuffer {
         self.scratch.reserve(slot, self.rows, columns)
     }
 
@@ -257,16 +257,16 @@ impl<'a> Loader<'a> {
 
     /// Has the back end check and choose its kernels for all that has been loaded.
     pub fn prepare(&mut self, step_rows: usize) -> Result<()> {
-        Ok(self.backend.prepare(&Outline { step_rows, attention: self.attention.clone() })?)
+        Ok(self.backend.prepare(&ModelShapes { step_rows, attention: self.attention.clone() })?)
     }
 
     /// Allocates what has been reserved.
-    pub fn scratch(&mut self) -> Result<Scratch> {
+    pub fn scratch(&mut self) -> Result<ModelScratch> {
         self.scratch.allocate(self.backend)
     }
 
     /// Refuses a layer with a tensor that nothing read: the model then computes something that we do not.
-    pub fn finish(self, model: &Decoder, slice: &Slice) -> Result<Vec<Target>> {
+    pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<Vec<AdapterTarget>> {
         let stored_layers = model.layers.saturating_add(model.draft_layers);
         for tensor in self.tensors.iter().filter(|tensor| !self.used.contains(tensor.name)) {
             let name = tensor.name;

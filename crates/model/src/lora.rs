@@ -8,9 +8,9 @@ use baton_kernels::{Backend, MatrixId, MatrixPart, Storage, Weights};
 use baton_protocol::{AdapterId, AdapterInfo};
 
 use crate::checkpoint::ADAPTER_CONFIG;
-use crate::config::Fields;
+use crate::config::ConfigFields;
 use crate::ensure;
-use crate::loader::{Target, layer_of};
+use crate::loader::{AdapterTarget, layer_of};
 use crate::tensors::{Tensor, Tensors};
 use crate::{Error, Result};
 
@@ -37,7 +37,7 @@ const UNSUPPORTED_SETTINGS: [&str; 13] = [
 const PLAIN_INITIALIZATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 /// `output[columns] += up(down(input)) * scale`.
-pub struct Update {
+pub struct LoraUpdate {
     pub down: MatrixId,
     pub up: MatrixId,
     pub rank: usize,
@@ -46,14 +46,14 @@ pub struct Update {
 }
 
 #[derive(Default)]
-pub struct Adapter {
+pub struct LoraWeights {
     /// By the number of the matrix that they update.
-    updates: HashMap<u32, Vec<Update>>,
+    updates: HashMap<u32, Vec<LoraUpdate>>,
     matrices: Vec<MatrixId>,
 }
 
-impl Adapter {
-    pub fn updates(&self, matrix: MatrixId) -> &[Update] {
+impl LoraWeights {
+    pub fn updates(&self, matrix: MatrixId) -> &[LoraUpdate] {
         self.updates.get(&matrix.0).map_or(&[], Vec::as_slice)
     }
 
@@ -76,20 +76,20 @@ impl Adapter {
     }
 }
 
-pub struct Adapters {
-    targets: Vec<Target>,
+pub struct LoraSet {
+    targets: Vec<AdapterTarget>,
     own_layers: Range<usize>,
     all_layers: usize,
-    loaded: HashMap<AdapterId, Adapter>,
+    loaded: HashMap<AdapterId, LoraWeights>,
     next_id: u32,
 }
 
-impl Adapters {
-    pub fn new(targets: Vec<Target>, own_layers: Range<usize>, all_layers: usize) -> Self {
+impl LoraSet {
+    pub fn new(targets: Vec<AdapterTarget>, own_layers: Range<usize>, all_layers: usize) -> Self {
         Self { targets, own_layers, all_layers, loaded: HashMap::new(), next_id: 0 }
     }
 
-    pub fn get(&self, id: AdapterId) -> Option<&Adapter> {
+    pub fn get(&self, id: AdapterId) -> Option<&LoraWeights> {
         self.loaded.get(&id)
     }
 
@@ -98,7 +98,7 @@ impl Adapters {
         let id = AdapterId(self.next_id);
         self.next_id += 1;
 
-        let config = Fields::read(folder, ADAPTER_CONFIG)?;
+        let config = ConfigFields::read(folder, ADAPTER_CONFIG)?;
         config.only("peft_type", "LORA")?;
         config.only("bias", "none")?;
         config.unset(&UNSUPPORTED_SETTINGS)?;
@@ -116,7 +116,7 @@ impl Adapters {
         let tensors = Tensors::open(folder, "adapter_model")?;
         ensure!(tensors.iter().next().is_some(), Malformed, "the adapter has no tensors");
 
-        let mut adapter = Adapter::default();
+        let mut adapter = LoraWeights::default();
         let added = tensors.iter().try_for_each(|tensor| self.add(backend, &mut adapter, &tensors, tensor, scale));
         if let Err(error) = added {
             adapter.free(backend);
@@ -131,7 +131,7 @@ impl Adapters {
     fn add(
         &self,
         backend: &mut dyn Backend,
-        adapter: &mut Adapter,
+        adapter: &mut LoraWeights,
         tensors: &Tensors,
         tensor: Tensor,
         scale: impl Fn(usize) -> f32,
@@ -152,11 +152,17 @@ impl Adapters {
         ensure!((1..=LARGEST_RANK).contains(&rank), Unsupported, "{name} has rank {rank}; the most is {LARGEST_RANK}");
 
         let down = adapter.pack(backend, tensor, [rank, inputs], 0..rank)?;
-        for Target { part, matrix, first_column, .. } in targets {
+        for AdapterTarget { part, matrix, first_column, .. } in targets {
             let second = tensors.get(&format!("{path}.lora_B.weight"))?;
             let up = adapter.pack(backend, second, [part.outputs, rank], part.take.clone())?;
             let columns = *first_column..first_column + part.take.len();
-            adapter.updates.entry(matrix.0).or_default().push(Update { down, up, rank, scale: scale(rank), columns });
+            adapter.updates.entry(matrix.0).or_default().push(LoraUpdate {
+                down,
+                up,
+                rank,
+                scale: scale(rank),
+                columns,
+            });
         }
         Ok(())
     }

@@ -8,59 +8,63 @@ pub fn with_rows(step: &Step) -> impl Iterator<Item = (&Chunk, usize)> {
 }
 
 /// A step's reads, in the order of their rows.
-pub struct Reads<'a> {
+pub struct WantedOutputs<'a> {
     /// The distinct rows of the step that are read.
     pub rows: Vec<u32>,
-    pub by_row: Vec<Asked<'a>>,
+    pub by_row: Vec<WantedOutput<'a>>,
 }
 
-pub struct Asked<'a> {
-    /// An index into [`Reads::rows`].
+pub struct WantedOutput<'a> {
+    /// An index into [`WantedOutputs::rows`].
     pub row: usize,
-    pub read: &'a OutputSpec,
+    pub spec: &'a OutputSpec,
     /// Which chunk's, and which of its reads.
     place: (usize, usize),
 }
 
-impl<'a> Reads<'a> {
+impl<'a> WantedOutputs<'a> {
     pub fn new(step: &'a Step, is_last_stage: bool) -> Self {
         let mut by_row = Vec::new();
         if !is_last_stage {
             return Self { rows: Vec::new(), by_row };
         }
         for (index, (chunk, first_row)) in with_rows(step).enumerate() {
-            let reads = chunk.outputs.iter().enumerate();
-            by_row.extend(reads.map(|(place, read)| Asked { row: first_row + read.row, read, place: (index, place) }));
+            let wanted = chunk.outputs.iter().enumerate();
+            by_row.extend(wanted.map(|(place, spec)| WantedOutput {
+                row: first_row + spec.row,
+                spec,
+                place: (index, place),
+            }));
         }
-        by_row.sort_by_key(|asked| asked.row);
+        by_row.sort_by_key(|output| output.row);
         let mut rows = Vec::new();
-        for asked in &mut by_row {
-            if rows.last() != Some(&(asked.row as u32)) {
-                rows.push(asked.row as u32);
+        for output in &mut by_row {
+            if rows.last() != Some(&(output.row as u32)) {
+                rows.push(output.row as u32);
             }
-            asked.row = rows.len() - 1;
+            output.row = rows.len() - 1;
         }
         Self { rows, by_row }
     }
 
-    pub fn order(&self, chunks: usize) -> ReadOrder {
-        ReadOrder { chunks, places: self.by_row.iter().map(|asked| asked.place).collect() }
+    pub fn order(&self, chunks: usize) -> OutputOrder {
+        OutputOrder { chunks, places: self.by_row.iter().map(|output| output.place).collect() }
     }
 }
 
 /// Where each of the back end's readings belongs.
-pub struct ReadOrder {
+pub struct OutputOrder {
     chunks: usize,
     places: Vec<(usize, usize)>,
 }
 
-impl ReadOrder {
-    pub fn arrange(self, readings: Vec<RowOutput>) -> Vec<Vec<RowOutput>> {
-        let mut placed: Vec<_> = self.places.into_iter().zip(readings).collect();
+impl OutputOrder {
+    pub fn arrange(self, outputs: Vec<RowOutput>) -> Vec<Vec<RowOutput>> {
+        let mut placed: Vec<_> = self.places.into_iter().zip(outputs).collect();
         placed.sort_by_key(|(place, _)| *place);
         let mut chunks = vec![Vec::new(); self.chunks];
-        for ((chunk, _), reading) in placed {
-            chunks[chunk].push(reading);
+        for ((chunk, _), output) in placed {
+            chunks[chunk].push(output);
         }
         chunks
     }

@@ -6,7 +6,7 @@ use crate::Result;
 
 /// Buffers in one slot share memory, so a block keeps values that are alive together in different slots.
 #[derive(Clone, Copy, Debug)]
-pub enum Slot {
+pub enum ScratchSlot {
     Residual,
     /// The residual stream of the rows that are read.
     Narrowed,
@@ -30,16 +30,16 @@ pub enum Slot {
     Logits,
 }
 
-const SLOTS: usize = Slot::Logits as usize + 1;
+const SLOTS: usize = ScratchSlot::Logits as usize + 1;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Buffer {
-    slot: Slot,
+pub struct ScratchBuffer {
+    slot: ScratchSlot,
     pub columns: usize,
     is_bf16: bool,
 }
 
-impl Buffer {
+impl ScratchBuffer {
     /// For values that lose nothing, or no more than in transformers' bfloat16, if a GPU keeps them in 16 bits.
     pub fn bf16(self) -> Self {
         Self { is_bf16: true, ..self }
@@ -51,21 +51,21 @@ impl Buffer {
 pub struct ScratchPlan([usize; SLOTS]);
 
 impl ScratchPlan {
-    pub fn reserve(&mut self, slot: Slot, rows: usize, columns: usize) -> Buffer {
+    pub fn reserve(&mut self, slot: ScratchSlot, rows: usize, columns: usize) -> ScratchBuffer {
         let floats = &mut self.0[slot as usize];
         *floats = rows.saturating_mul(columns).max(*floats);
-        Buffer { slot, columns, is_bf16: false }
+        ScratchBuffer { slot, columns, is_bf16: false }
     }
 
-    pub fn allocate(&self, backend: &mut dyn Backend) -> Result<Scratch> {
-        Ok(Scratch(self.0.iter().map(|floats| backend.allocate(1, (*floats).max(1))).collect::<Result<_, _>>()?))
+    pub fn allocate(&self, backend: &mut dyn Backend) -> Result<ModelScratch> {
+        Ok(ModelScratch(self.0.iter().map(|floats| backend.allocate(1, (*floats).max(1))).collect::<Result<_, _>>()?))
     }
 }
 
-pub struct Scratch(Vec<View>);
+pub struct ModelScratch(Vec<View>);
 
-impl Scratch {
-    pub fn view(&self, buffer: Buffer, rows: usize) -> View {
+impl ModelScratch {
+    pub fn view(&self, buffer: ScratchBuffer, rows: usize) -> View {
         View { is_bf16: buffer.is_bf16, ..self.0[buffer.slot as usize].reshape(rows, buffer.columns) }
     }
 }

@@ -7,7 +7,7 @@ use baton_kv::{KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::config::Decoder;
+use crate::config::DecoderConfig;
 use crate::ensure;
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
@@ -58,10 +58,10 @@ pub struct Slice {
 }
 
 impl Slice {
-    pub(crate) fn new(model: &Decoder, shard: Shard) -> Result<Self> {
+    pub(crate) fn new(model: &DecoderConfig, shard: Shard) -> Result<Self> {
         let Shard { rank, ranks, stage, stages } = shard;
         ensure!(rank < ranks && stage < stages, Unsupported, "a group has no member {shard:?}");
-        let Decoder { layers, heads, kv_heads, .. } = *model;
+        let DecoderConfig { layers, heads, kv_heads, .. } = *model;
         ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
         ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the model's {heads} attention heads");
 

@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::config::Fields;
+use crate::config::ConfigFields;
 use crate::ensure;
 use crate::{Error, Result};
 
@@ -22,11 +22,11 @@ const PIECES_WORTH_A_THREAD: usize = 2;
 #[derive(Debug, Default)]
 pub struct Tensors {
     files: Vec<MappedFile>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, TensorEntry>,
 }
 
 #[derive(Debug)]
-struct Entry {
+struct TensorEntry {
     file: usize,
     range: Range<usize>,
     dtype: Dtype,
@@ -39,7 +39,7 @@ struct Entry {
 pub struct Tensor<'a> {
     pub name: &'a str,
     file: &'a MappedFile,
-    entry: &'a Entry,
+    entry: &'a TensorEntry,
 }
 
 impl Tensors {
@@ -48,7 +48,7 @@ impl Tensors {
         let (single, index_name) = (format!("{stem}.safetensors"), format!("{stem}.safetensors.index.json"));
         let names: BTreeSet<String> = if folder.join(&single).exists() {
             [single].into()
-        } else if let Some(index) = Fields::read_optional(folder, &index_name)? {
+        } else if let Some(index) = ConfigFields::read_optional(folder, &index_name)? {
             index.required::<BTreeMap<String, String>>("weight_map")?.into_values().collect()
         } else {
             let folder = folder.display();
@@ -84,13 +84,13 @@ impl Tensors {
             }
             let range = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
             let (file, shape) = (self.files.len(), info.shape.clone());
-            self.entries.insert(name, Entry { file, range, dtype: info.dtype, shape, hashes: OnceLock::new() });
+            self.entries.insert(name, TensorEntry { file, range, dtype: info.dtype, shape, hashes: OnceLock::new() });
         }
         self.files.push(file);
         Ok(())
     }
 
-    fn tensor<'a>(&'a self, (name, entry): (&'a String, &'a Entry)) -> Tensor<'a> {
+    fn tensor<'a>(&'a self, (name, entry): (&'a String, &'a TensorEntry)) -> Tensor<'a> {
         Tensor { name, file: &self.files[entry.file], entry }
     }
 

@@ -9,7 +9,7 @@ use baton_protocol::{OutputSpec, RowOutput};
 
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Epilogue, MatrixPart, Norm, Outline, Result, Rotary, Routing, Storage, View, require,
+    Activation, Attention, Epilogue, MatrixPart, ModelShapes, Norm, Result, Rotary, Routing, Storage, View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct MatrixId(pub u32);
 
 /// Consecutive tokens of one sequence. A step's rows are its sequences' tokens, in order.
 #[derive(Clone, Copy, Debug)]
-pub struct Sequence<'a> {
+pub struct SequenceRows<'a> {
     /// The position of the first token.
     pub start: usize,
     pub tokens: usize,
@@ -25,7 +25,7 @@ pub struct Sequence<'a> {
     pub pages: &'a [PageId],
 }
 
-impl<'a> Sequence<'a> {
+impl<'a> SequenceRows<'a> {
     /// Returns the pages through the one with the last token, or an error if the block table is too short.
     pub fn used_pages(&self) -> Result<&'a [PageId]> {
         let (end, pages) = (self.start.saturating_add(self.tokens), self.pages.len());
@@ -41,7 +41,7 @@ pub struct PageWork<'a> {
     pub arrived: &'a [PageId],
     /// From, to.
     pub copies: &'a [(PageId, PageId)],
-    pub sequences: &'a [Sequence<'a>],
+    pub sequences: &'a [SequenceRows<'a>],
 }
 
 pub type Broadcast<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
@@ -100,7 +100,7 @@ pub trait Backend: Send {
 
     /// Called once, when the model's matrices are loaded: checks the kernels on these shapes, and chooses among them.
     /// The [`arithmetic`](Self::arithmetic) is final only afterwards.
-    fn prepare(&mut self, _outline: &Outline) -> Result<()> {
+    fn prepare(&mut self, _outline: &ModelShapes) -> Result<()> {
         Ok(())
     }
 
@@ -218,8 +218,8 @@ pub trait Backend: Send {
     fn mix_experts(&mut self, input: View, output: View) -> Result<()>;
 
     /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`OutputSpec::row`].
-    /// `logits` may be `None` if no read [needs them](Read::needs_logits). Both views may be reused at once.
-    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()>;
+    /// `logits` may be `None` if no read [needs them](OutputSpec::needs_logits). Both views may be reused at once.
+    fn compute_outputs(&mut self, logits: Option<View>, hidden: View, specs: &[(usize, &OutputSpec)]) -> Result<()>;
 
     /// Equal on two back ends that share one GPU, which therefore cannot be linked.
     fn gpu_identity(&self) -> Option<String> {

@@ -11,9 +11,11 @@ pub mod tile;
 mod view;
 mod weights;
 
-pub use backend::{Backend, Broadcast, MatrixId, PageWork, Sequence, gate_in_two_steps};
+pub use backend::{Backend, Broadcast, MatrixId, PageWork, SequenceRows, gate_in_two_steps};
 pub use error::{Error, Result};
 pub use mapped::{FileVersion, MappedFile};
-pub use ops::{Activation, Attention, Epilogue, HeadShape, Norm, NormKind, Outline, Rotary, Routing, Scoring};
+pub use ops::{
+    Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary, Routing,
+};
 pub use view::{BufferId, View};
 pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights, e4m3_to_f32};

@@ -72,7 +72,7 @@ pub struct Attention {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scoring {
+pub enum ExpertScoring {
     Softmax,
     Sigmoid,
 }
@@ -80,7 +80,7 @@ pub enum Scoring {
 /// How router logits become a choice of experts. Ties go to the lowest index.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
-    pub scoring: Scoring,
+    pub scoring: ExpertScoring,
     pub top_k: usize,
     /// One row, added to the scores for choosing but not for weighting.
     pub bias: Option<View>,
@@ -107,7 +107,7 @@ pub struct HeadShape {
 
 /// What a model will ask of its back end, besides products with the matrices that it has loaded.
 #[derive(Clone, Debug, Default)]
-pub struct Outline {
+pub struct ModelShapes {
     /// The most rows in a step.
     pub step_rows: usize,
     pub attention: Vec<HeadShape>,

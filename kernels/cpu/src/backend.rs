@@ -6,21 +6,21 @@ use std::sync::atomic::AtomicU64;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
     Activation, Attention, Backend, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Result, Rotary, Routing,
-    Sequence, Storage, View, gate_in_two_steps, require,
+    SequenceRows, Storage, View, gate_in_two_steps, require,
 };
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
 
-use crate::attention::Attend;
-use crate::buffers::{Buffers, Rows};
-use crate::cores::{Seat, Work};
-use crate::experts::Routes;
-use crate::isa::{Detected, Isa};
-use crate::matmul::{Finish, Matrix, Product, matmul};
-use crate::memory::{Scratch, with_scratch};
-use crate::pages::Pages;
-use crate::pool::Pool;
+use crate::attention::PagedAttention;
+use crate::buffers::{CpuBuffers, CpuRows};
+use crate::cores::{CoreShare, CoreUse};
+use crate::isa::{DetectedIsa, Isa};
+use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul};
+use crate::memory::{CpuScratch, with_scratch};
+use crate::moe::ExpertRoutes;
+use crate::pages::StepPages;
 use crate::simd::{LANES, Simd, vectorized};
+use crate::thread_pool::ThreadPool;
 use crate::weight_memory::WeightMemory;
 use crate::{SharedFile, pointwise, sampler};
 
@@ -31,15 +31,15 @@ const KERNEL_VERSION: u32 = 2;
 const TASK_FLOATS: usize = 8192;
 
 pub struct CpuBackend {
-    isa: Detected,
-    pool: Pool,
-    buffers: Buffers,
+    isa: DetectedIsa,
+    pool: ThreadPool,
+    buffers: CpuBuffers,
     weights: WeightMemory,
-    matrices: Vec<Option<Matrix>>,
-    pages: Option<Pages>,
-    routes: Routes,
-    scratch: Scratch,
-    readings: Vec<RowOutput>,
+    matrices: Vec<Option<PackedMatrix>>,
+    pages: Option<StepPages>,
+    routes: ExpertRoutes,
+    scratch: CpuScratch,
+    outputs: Vec<RowOutput>,
     submitted: Option<Vec<RowOutput>>,
 }
 
@@ -48,22 +48,22 @@ impl CpuBackend {
     pub fn new(threads: usize, isa: Option<Isa>) -> Result<Self> {
         require!(threads > 0, "the CPU back end needs at least one thread");
         Ok(Self {
-            isa: Detected::new(isa.unwrap_or_else(Isa::best))?,
-            pool: Pool::new(threads)?,
-            buffers: Buffers::default(),
+            isa: DetectedIsa::new(isa.unwrap_or_else(Isa::best))?,
+            pool: ThreadPool::new(threads)?,
+            buffers: CpuBuffers::default(),
             weights: WeightMemory::default(),
             matrices: Vec::new(),
             pages: None,
-            routes: Routes::default(),
-            scratch: Scratch::default(),
-            readings: Vec::new(),
+            routes: ExpertRoutes::default(),
+            scratch: CpuScratch::default(),
+            outputs: Vec::new(),
             submitted: None,
         })
     }
 
     /// Replaces its own threads by the cores that the engines beside it leave.
-    pub fn sit(&mut self, seat: Seat) -> Result<()> {
-        self.pool = Pool::seated(seat)?;
+    pub fn share_cores(&mut self, core_share: CoreShare) -> Result<()> {
+        self.pool = ThreadPool::with_core_share(core_share)?;
         Ok(())
     }
 
@@ -74,7 +74,12 @@ impl CpuBackend {
     }
 
     /// Calls `task` on each row of the output, in parallel. Rows first take the values of `initial`, if given.
-    fn each_row(&self, initial: Option<Rows>, output: View, task: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Result<()> {
+    fn each_row(
+        &self,
+        initial: Option<CpuRows>,
+        output: View,
+        task: &(dyn Fn(usize, &mut [f32]) + Sync),
+    ) -> Result<()> {
         let output = self.buffers.resolve(output)?;
         self.pool.run_ranges(output.count, TASK_FLOATS / output.columns.max(1), &|rows| {
             for row in rows {
@@ -90,11 +95,11 @@ impl CpuBackend {
     }
 }
 
-fn find(matrices: &[Option<Matrix>], id: MatrixId) -> Result<&Matrix> {
+fn find(matrices: &[Option<PackedMatrix>], id: MatrixId) -> Result<&PackedMatrix> {
     matrices.get(id.0 as usize).and_then(Option::as_ref).ok_or_else(|| Error::Invalid(format!("no matrix {}", id.0)))
 }
 
-fn pages_with(pages: &Option<Pages>, layer: usize) -> Result<&Pages> {
+fn pages_with(pages: &Option<StepPages>, layer: usize) -> Result<&StepPages> {
     let pages = pages.as_ref().filter(|pages| layer < pages.layout().layers);
     pages.ok_or_else(|| Error::Invalid(format!("no pages for layer {layer}")))
 }
@@ -127,7 +132,7 @@ impl Backend for CpuBackend {
     }
 
     fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId> {
-        let matrix = Matrix::pack(parts, storage, self.isa, &self.pool, &mut self.weights)?;
+        let matrix = PackedMatrix::pack(parts, storage, self.isa, &self.pool, &mut self.weights)?;
         let index = self.matrices.iter().position(Option::is_none).unwrap_or_else(|| {
             self.matrices.push(None);
             self.matrices.len() - 1
@@ -156,15 +161,15 @@ impl Backend for CpuBackend {
     }
 
     fn attach(&mut self, arena: Arc<Arena>, _resident_pages: usize) -> Result<()> {
-        self.pages = Some(Pages::new(arena)?);
+        self.pages = Some(StepPages::new(arena)?);
         Ok(())
     }
 
     fn begin(&mut self, work: PageWork) -> Result<()> {
-        self.readings.clear();
+        self.outputs.clear();
         // A sequence that goes on by a token, and perhaps a draft, has a reader waiting for it.
         let has_streams = work.sequences.iter().any(|it| it.start > 0 && it.tokens <= 1 + PAGE_TOKENS);
-        self.pool.begin_step(if has_streams { Work::Streams } else { Work::Prompts });
+        self.pool.begin_step(if has_streams { CoreUse::Streams } else { CoreUse::Prompts });
         match &mut self.pages {
             Some(pages) => pages.begin(work),
             None if work.sequences.is_empty() && work.copies.is_empty() => Ok(()),
@@ -174,7 +179,7 @@ impl Backend for CpuBackend {
 
     fn submit(&mut self) -> Result<()> {
         require!(self.submitted.is_none(), "the previous step was not completed");
-        self.submitted = Some(std::mem::take(&mut self.readings));
+        self.submitted = Some(std::mem::take(&mut self.outputs));
         self.pool.end_step();
         Ok(())
     }
@@ -246,11 +251,11 @@ impl Backend for CpuBackend {
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()> {
         let matrix = find(&self.matrices, matrix)?;
         require!(matrix.outputs == output.columns, "{} outputs for {output:?}", matrix.outputs);
-        let product = Product {
+        let product = CpuProduct {
             input: self.buffers.input(input, [output.rows, matrix.inputs], output)?,
             output: self.buffers.resolve(output)?,
             chosen: None,
-            finish: Finish::Linear {
+            finish: ProductEnd::Linear {
                 bias: self.buffers.optional_input(epilogue.bias, [1, matrix.outputs], output)?,
                 scale: epilogue.scale,
                 accumulate: epilogue.accumulate,
@@ -274,8 +279,12 @@ impl Backend for CpuBackend {
             return gate_in_two_steps(self, input, id, activation, projected, output);
         }
         let input = self.buffers.input(input, [output.rows, matrix.inputs], output)?;
-        let product =
-            Product { input, output: self.buffers.resolve(output)?, chosen: None, finish: Finish::Gated(activation) };
+        let product = CpuProduct {
+            input,
+            output: self.buffers.resolve(output)?,
+            chosen: None,
+            finish: ProductEnd::Gated(activation),
+        };
         matmul(&product, matrix, self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
@@ -328,7 +337,7 @@ impl Backend for CpuBackend {
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
         let pages = pages_with(&self.pages, attention.layer)?;
-        let attend = Attend::new(pages, attention, &self.buffers, queries, output)?;
+        let attend = PagedAttention::new(pages, attention, &self.buffers, queries, output)?;
         attend.run(self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
@@ -344,13 +353,16 @@ impl Backend for CpuBackend {
             PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: heads, key_dim: dim, value_dim: dim, kv_type };
         let table: Vec<_> = (0..layout.pages_for(tokens) as u32).map(PageId).collect();
         let arena = Arena::new(layout, table.len()).map_err(|error| Error::OutOfMemory(error.to_string()))?;
-        let mut pages = Pages::new(Arc::new(arena))?;
-        pages.begin(PageWork { sequences: &[Sequence { start: 0, tokens, pages: &table }], ..PageWork::default() })?;
+        let mut pages = StepPages::new(Arc::new(arena))?;
+        pages.begin(PageWork {
+            sequences: &[SequenceRows { start: 0, tokens, pages: &table }],
+            ..PageWork::default()
+        })?;
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
             rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
         });
         let attention = Attention { layer: 0, group: 1, scale, window: None, soft_cap: None };
-        let attend = Attend::new(&pages, &attention, &self.buffers, queries, output)?;
+        let attend = PagedAttention::new(&pages, &attention, &self.buffers, queries, output)?;
         attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
@@ -358,7 +370,7 @@ impl Backend for CpuBackend {
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {
         let bias = self.buffers.optional_input(routing.bias, [1, logits.columns], logits)?;
         let logits = self.buffers.resolve(logits)?;
-        self.routes = Routes::new(routing, logits.columns)?;
+        self.routes = ExpertRoutes::new(routing, logits.columns)?;
         for row in 0..logits.count {
             self.routes.add_row(logits.get(row), routing, bias.as_ref().map(|bias| bias.get(0)));
         }
@@ -375,7 +387,7 @@ impl Backend for CpuBackend {
             require!(matrix.outputs == output.columns, "{} outputs for {output:?}", matrix.outputs);
             let (input, output) =
                 (self.buffers.input(input, [rows, matrix.inputs], output)?, self.buffers.resolve(output)?);
-            let product = Product { input, output, chosen: Some(&chosen), finish: Finish::STORE };
+            let product = CpuProduct { input, output, chosen: Some(&chosen), finish: ProductEnd::STORE };
             matmul(&product, matrix, self.isa, &self.pool, &mut self.scratch);
         }
         Ok(())
@@ -393,23 +405,23 @@ impl Backend for CpuBackend {
         })
     }
 
-    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()> {
-        for &(row, read) in reads {
+    fn compute_outputs(&mut self, logits: Option<View>, hidden: View, specs: &[(usize, &OutputSpec)]) -> Result<()> {
+        for &(row, spec) in specs {
             let has_logits = logits.is_some_and(|logits| row < logits.rows && logits.columns > 0);
-            require!(has_logits || !read.needs_logits(), "no logits for row {row}");
-            require!(row < hidden.rows || !read.hidden, "no hidden state for row {row}");
+            require!(has_logits || !spec.needs_logits(), "no logits for row {row}");
+            require!(row < hidden.rows || !spec.hidden, "no hidden state for row {row}");
         }
         let logits = logits.map(|logits| self.buffers.resolve(logits)).transpose()?;
-        let (isa, hidden, first) = (self.isa, self.buffers.resolve(hidden)?, self.readings.len());
-        self.readings.resize(first + reads.len(), RowOutput::default());
-        self.pool.run_each(self.readings[first..].iter_mut().zip(reads), |_, (reading, (row, read))| {
-            if let Some(logits) = logits.as_ref().filter(|_| read.needs_logits()) {
-                **reading = with_scratch(
+        let (isa, hidden, first) = (self.isa, self.buffers.resolve(hidden)?, self.outputs.len());
+        self.outputs.resize(first + specs.len(), RowOutput::default());
+        self.pool.run_each(self.outputs[first..].iter_mut().zip(specs), |_, (output, (row, spec))| {
+            if let Some(logits) = logits.as_ref().filter(|_| spec.needs_logits()) {
+                **output = with_scratch(
                     [logits.columns + LANES; 3],
-                    |spaces| vectorized!(isa, V => sampler::read::<V>(logits.get(*row), read, spaces)),
+                    |spaces| vectorized!(isa, V => sampler::row_output::<V>(logits.get(*row), spec, spaces)),
                 );
             }
-            reading.hidden = read.hidden.then(|| hidden.get(*row).to_vec());
+            output.hidden = spec.hidden.then(|| hidden.get(*row).to_vec());
         });
         Ok(())
     }

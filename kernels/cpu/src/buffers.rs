@@ -2,47 +2,47 @@
 
 use baton_kernels::{BufferId, Error, Result, View, require};
 
-use crate::memory::{Block, Slabs};
+use crate::memory::{SlabBlock, Slabs};
 
 #[derive(Default)]
-pub struct Buffers {
+pub struct CpuBuffers {
     slabs: Slabs,
-    blocks: Vec<Block>,
+    blocks: Vec<SlabBlock>,
 }
 
-impl Buffers {
+impl CpuBuffers {
     pub fn allocate(&mut self, rows: usize, columns: usize) -> Result<View> {
         self.blocks.push(self.slabs.allocate(rows.saturating_mul(columns).saturating_mul(4))?);
         Ok(View::whole(BufferId(self.blocks.len() as u32 - 1), rows, columns))
     }
 
-    pub fn resolve(&self, view: View) -> Result<Rows> {
+    pub fn resolve(&self, view: View) -> Result<CpuRows> {
         let block = self.blocks.get(view.buffer.0 as usize);
         let block = block.ok_or_else(|| Error::Invalid(format!("no buffer for {view:?}")))?;
         if view.is_empty() {
             // An empty view may have any offset and stride, but even an empty slice needs a valid address.
-            return Ok(Rows { start: block.start().cast(), count: view.rows, columns: view.columns, stride: 0 });
+            return Ok(CpuRows { start: block.start().cast(), count: view.rows, columns: view.columns, stride: 0 });
         }
         require!(view.offset.saturating_add(view.span()) <= block.len() / 4, "{view:?} leaves its buffer");
         require!(view.rows <= 1 || view.columns <= view.stride, "the rows of {view:?} overlap");
         let start = block.start().cast::<f32>().wrapping_add(view.offset);
-        Ok(Rows { start, count: view.rows, columns: view.columns, stride: view.stride })
+        Ok(CpuRows { start, count: view.rows, columns: view.columns, stride: view.stride })
     }
 
     /// Resolves an operand that must have this shape and stay clear of the operation's output.
-    pub fn input(&self, view: View, [rows, columns]: [usize; 2], output: View) -> Result<Rows> {
+    pub fn input(&self, view: View, [rows, columns]: [usize; 2], output: View) -> Result<CpuRows> {
         require!([view.rows, view.columns] == [rows, columns], "expected {rows}x{columns} values, got {view:?}");
         let resolved = self.resolve(view)?;
         require!(!overlap(view, output), "{view:?} overlaps the output {output:?}");
         Ok(resolved)
     }
 
-    pub fn optional_input(&self, view: Option<View>, shape: [usize; 2], output: View) -> Result<Option<Rows>> {
+    pub fn optional_input(&self, view: Option<View>, shape: [usize; 2], output: View) -> Result<Option<CpuRows>> {
         view.map(|view| self.input(view, shape, output)).transpose()
     }
 
     /// Resolves an operand that is shaped like the output, or `None` if it is the output.
-    pub fn input_unless_output(&self, view: View, output: View) -> Result<Option<Rows>> {
+    pub fn input_unless_output(&self, view: View, output: View) -> Result<Option<CpuRows>> {
         self.optional_input((view != output).then_some(view), [output.rows, output.columns], output)
     }
 }
@@ -60,7 +60,7 @@ fn overlap(a: View, b: View) -> bool {
 
 /// A checked view, for the length of one operation. No input overlaps that operation's output.
 #[derive(Clone, Copy)]
-pub struct Rows {
+pub struct CpuRows {
     start: *mut f32,
     pub count: usize,
     pub columns: usize,
@@ -68,9 +68,9 @@ pub struct Rows {
 }
 
 // SAFETY: writing needs `unsafe`, and the writers keep threads apart.
-unsafe impl Sync for Rows {}
+unsafe impl Sync for CpuRows {}
 
-impl Rows {
+impl CpuRows {
     #[inline(always)]
     pub fn get(&self, row: usize) -> &[f32] {
         assert!(row < self.count);

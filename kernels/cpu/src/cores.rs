@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_millis(1);
 
 /// What an engine is computing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Work {
+pub(crate) enum CoreUse {
     Prompts,
     Streams,
 }
@@ -30,18 +30,18 @@ enum Neighbour {
     /// It never came to this board. It may be busy where we cannot see it, so its share is left alone.
     Unseen,
     Idle,
-    Busy(Work),
+    Busy(CoreUse),
 }
 
 /// One engine's place among the `engines` that share `cores`.
-pub struct Seat {
+pub struct CoreShare {
     board: MmapRaw,
     index: usize,
     cores: usize,
     _file: SharedFile,
 }
 
-impl Seat {
+impl CoreShare {
     pub fn take(cores: usize, engines: usize, index: usize) -> io::Result<Self> {
         if index >= engines {
             return Err(io::Error::other(format!("there is no seat {index} among {engines}")));
@@ -54,9 +54,9 @@ impl Seat {
             file.file().set_len((engines * size_of::<AtomicU64>()) as u64)?;
             file.finish()?;
         }
-        let seat = Self { board: MmapRaw::map_raw(file.file())?, index, cores, _file: file };
-        seat.rest();
-        Ok(seat)
+        let core_share = Self { board: MmapRaw::map_raw(file.file())?, index, cores, _file: file };
+        core_share.rest();
+        Ok(core_share)
     }
 
     pub(crate) fn cores(&self) -> usize {
@@ -64,12 +64,12 @@ impl Seat {
     }
 
     /// Says that this engine is busy, and returns how many threads it may use for now.
-    pub(crate) fn claim(&self, work: Work) -> usize {
+    pub(crate) fn claim(&self, work: CoreUse) -> usize {
         let (now, claims) = (micros(Duration::ZERO), self.claims());
         let half_over = now + CLAIM.as_micros() as u64 / 2;
         // Writing seldom keeps the board in every reader's cache.
         if read(claims[self.index].load(Relaxed), half_over) != Neighbour::Busy(work) {
-            claims[self.index].store(micros(CLAIM) << 1 | u64::from(work == Work::Streams), Relaxed);
+            claims[self.index].store(micros(CLAIM) << 1 | u64::from(work == CoreUse::Streams), Relaxed);
         }
         divide(self.cores, claims.iter().map(|claim| read(claim.load(Relaxed), now)), self.index, work)
     }
@@ -97,30 +97,30 @@ fn read(claim: u64, now: u64) -> Neighbour {
     match claim {
         0 => Neighbour::Unseen,
         _ if claim >> 1 <= now => Neighbour::Idle,
-        _ => Neighbour::Busy(if claim & 1 == 1 { Work::Streams } else { Work::Prompts }),
+        _ => Neighbour::Busy(if claim & 1 == 1 { CoreUse::Streams } else { CoreUse::Prompts }),
     }
 }
 
 /// Each busy engine keeps its equal share. The other cores go to those with streams, and to prompts if there are none.
-fn divide(cores: usize, board: impl ExactSizeIterator<Item = Neighbour>, own: usize, work: Work) -> usize {
+fn divide(cores: usize, board: impl ExactSizeIterator<Item = Neighbour>, own: usize, work: CoreUse) -> usize {
     let share = (cores / board.len()).max(1);
     let (mut taken, mut alike, mut alike_before, mut streams) = (share, 1, 0, false);
     for (index, neighbour) in board.enumerate().filter(|&(index, it)| index != own && it != Neighbour::Idle) {
         taken += share;
-        streams |= neighbour == Neighbour::Busy(Work::Streams);
+        streams |= neighbour == Neighbour::Busy(CoreUse::Streams);
         if neighbour == Neighbour::Busy(work) {
             alike += 1;
             alike_before += usize::from(index < own);
         }
     }
-    let spare = if streams && work == Work::Prompts { 0 } else { cores.saturating_sub(taken) };
+    let spare = if streams && work == CoreUse::Prompts { 0 } else { cores.saturating_sub(taken) };
     share + spare / alike + usize::from(alike_before < spare % alike)
 }
 
 #[cfg(test)]
 mod tests {
+    use super::CoreUse::{Prompts, Streams};
     use super::Neighbour::{Busy, Idle, Unseen};
-    use super::Work::{Prompts, Streams};
     use super::*;
 
     fn threads(cores: usize, board: &[Neighbour]) -> Vec<usize> {
@@ -143,9 +143,9 @@ mod tests {
     fn a_claim_is_seen_at_once_and_runs_out() {
         // No real engine has this many cores, so the board is the test's own.
         let cores = 2 * (100_000 + std::process::id() as usize);
-        let first = Seat::take(cores, 2, 0).unwrap();
+        let first = CoreShare::take(cores, 2, 0).unwrap();
         assert_eq!(first.claim(Prompts), cores / 2);
-        let second = Seat::take(cores, 2, 1).unwrap();
+        let second = CoreShare::take(cores, 2, 1).unwrap();
         second.claim(Streams);
         let claim = first.claims()[1].load(Relaxed);
         assert_eq!([0, micros(CLAIM)].map(|now| read(claim, now)), [Busy(Streams), Idle]);

@@ -103,9 +103,9 @@ impl FromStr for Isa {
 
 /// An instruction set that this machine was seen to have, which is what makes its kernels safe to call.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Detected(Isa);
+pub(crate) struct DetectedIsa(Isa);
 
-impl Detected {
+impl DetectedIsa {
     pub fn new(isa: Isa) -> Result<Self> {
         let available = Isa::available();
         if available.contains(&isa) {

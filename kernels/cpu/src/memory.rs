@@ -25,7 +25,7 @@ pub struct Slabs {
 
 impl Slabs {
     /// Zeroed bytes that start a cache line.
-    pub fn allocate(&mut self, bytes: usize) -> Result<Block> {
+    pub fn allocate(&mut self, bytes: usize) -> Result<SlabBlock> {
         let slab = match &self.current {
             Some(slab) if bytes <= self.free.len() => slab,
             _ => {
@@ -41,19 +41,19 @@ impl Slabs {
                 self.current.insert(Arc::new(memory.into()))
             }
         };
-        let block = Block { slab: slab.clone(), offset: self.free.start, bytes };
+        let block = SlabBlock { slab: slab.clone(), offset: self.free.start, bytes };
         self.free.start += bytes.next_multiple_of(LINE);
         Ok(block)
     }
 }
 
-pub struct Block {
+pub struct SlabBlock {
     slab: Arc<MmapRaw>,
     offset: usize,
     bytes: usize,
 }
 
-impl Block {
+impl SlabBlock {
     pub fn start(&self) -> *mut u8 {
         self.slab.as_mut_ptr().wrapping_add(self.offset)
     }
@@ -77,7 +77,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for SlabBlock {
     /// The slab lives as long as any of its blocks, so an unloaded adapter returns its memory itself.
     fn drop(&mut self) {
         let start = self.offset.next_multiple_of(RELEASE_UNIT);
@@ -91,17 +91,17 @@ impl Drop for Block {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([f32; LANES]);
+struct CacheLine([f32; LANES]);
 
 /// Reusable space that starts a cache line. It grows to the largest request, and keeps stale values.
 #[derive(Default)]
-pub struct Scratch(Vec<Line>);
+pub struct CpuScratch(Vec<CacheLine>);
 
-impl Scratch {
+impl CpuScratch {
     pub fn floats(&mut self, count: usize) -> &mut [f32] {
         let lines = count.div_ceil(LANES);
         if self.0.len() < lines {
-            self.0.resize(lines, Line::zeroed());
+            self.0.resize(lines, CacheLine::zeroed());
         }
         &mut bytemuck::cast_slice_mut(&mut self.0)[..count]
     }
@@ -109,7 +109,7 @@ impl Scratch {
 
 /// Lends this thread's scratch space, cut into slices of the given lengths that each start a cache line.
 pub fn with_scratch<const N: usize, R>(lengths: [usize; N], body: impl FnOnce([&mut [f32]; N]) -> R) -> R {
-    thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+    thread_local!(static SCRATCH: RefCell<CpuScratch> = RefCell::default());
     SCRATCH.with_borrow_mut(|scratch| {
         let mut rest = scratch.floats(lengths.iter().map(|length| length.next_multiple_of(LANES)).sum());
         body(lengths.map(|length| {

@@ -8,30 +8,30 @@ use baton_kv::{Arena, PageId, PageLayout};
 
 /// A sequence's share of the step.
 #[derive(Clone, Copy)]
-pub struct Run {
+pub struct SequenceRun {
     pub first_row: usize,
     pub start: usize,
     pub tokens: usize,
-    /// Where its page table begins in [`Pages::tables`].
+    /// Where its page table begins in [`StepPages::tables`].
     table: usize,
 }
 
-impl Run {
+impl SequenceRun {
     pub fn end(&self) -> usize {
         self.start + self.tokens
     }
 }
 
-pub struct Pages {
+pub struct StepPages {
     arena: Arc<Arena>,
-    pub runs: Vec<Run>,
+    pub runs: Vec<SequenceRun>,
     /// Checked against the arena.
     tables: Vec<PageId>,
     /// Each row's page, and its token within it.
     slots: Vec<(PageId, usize)>,
 }
 
-impl Pages {
+impl StepPages {
     pub fn new(arena: Arc<Arena>) -> Result<Self> {
         let layout = arena.layout();
         if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 {
@@ -61,7 +61,7 @@ impl Pages {
             let table = sequence.used_pages()?;
             table.iter().try_for_each(|&page| address(page).map(drop))?;
             let (start, tokens) = (sequence.start, sequence.tokens);
-            self.runs.push(Run { first_row: self.slots.len(), start, tokens, table: self.tables.len() });
+            self.runs.push(SequenceRun { first_row: self.slots.len(), start, tokens, table: self.tables.len() });
             self.tables.extend(table);
             self.slots.extend(
                 (start..start + tokens).map(|position| (table[position / PAGE_TOKENS], position % PAGE_TOKENS)),
@@ -83,7 +83,7 @@ impl Pages {
     /// The key tile, then the value tile, of one head in each of a run's pages from `first_page` on.
     pub fn tiles_from(
         &self,
-        run: &Run,
+        run: &SequenceRun,
         first_page: usize,
         layer: usize,
         head: usize,

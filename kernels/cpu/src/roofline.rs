@@ -5,27 +5,27 @@ use std::time::Instant;
 
 use baton_kernels::{Result, require};
 
-use crate::isa::{Detected, Isa};
-use crate::memory::{Block, Slabs};
-use crate::pool::{Pool, share};
+use crate::isa::{DetectedIsa, Isa};
+use crate::memory::{SlabBlock, Slabs};
 use crate::simd::{LANES, Simd, dispatch, enter, vectorized};
+use crate::thread_pool::{ThreadPool, share};
 
 const ROUNDS: usize = 2_000_000;
 
 /// Each method takes one sample of some milliseconds. Machines are noisy: take the median of several.
-pub struct Probe {
-    isa: Detected,
-    pool: Pool,
-    memory: Block,
+pub struct Roofline {
+    isa: DetectedIsa,
+    pool: ThreadPool,
+    memory: SlabBlock,
 }
 
-impl Probe {
+impl Roofline {
     /// `bytes` is how much memory a read covers; caches flatter anything smaller than a model's weights.
     pub fn new(threads: usize, isa: Option<Isa>, bytes: usize) -> Result<Self> {
         require!(threads > 0 && bytes > 0, "the probe needs a thread and some memory");
         let mut memory = Slabs::default().allocate(bytes)?;
         memory.words_mut().iter_mut().zip(0u32..).for_each(|(word, index)| *word = index.wrapping_mul(0x9e37_79b9));
-        Ok(Self { isa: Detected::new(isa.unwrap_or_else(Isa::best))?, pool: Pool::new(threads)?, memory })
+        Ok(Self { isa: DetectedIsa::new(isa.unwrap_or_else(Isa::best))?, pool: ThreadPool::new(threads)?, memory })
     }
 
     /// Bytes per second from huge pages, with each thread reading eight streams, which is faster than one.

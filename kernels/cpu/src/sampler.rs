@@ -8,29 +8,29 @@ use baton_protocol::{Logprobs, OutputSpec, Pick, RowOutput, Sample};
 use crate::simd::math::{exp2, greatest};
 use crate::simd::{LANES, Simd};
 
-const HIDDEN: f32 = f32::NEG_INFINITY;
+const MASKED: f32 = f32::NEG_INFINITY;
 
 /// The draw finds its stretch of this many tokens by vector sums, and walks only that one.
 const STRETCH: usize = 256;
 
-/// Each of the `spaces` is a vector longer than `logits`.
+/// Each of the `scratch` is a vector longer than `logits`.
 #[inline(always)]
-pub fn read<V: Simd>(logits: &[f32], read: &OutputSpec, spaces: [&mut [f32]; 3]) -> RowOutput {
-    let token = match &read.pick {
+pub fn row_output<V: Simd>(logits: &[f32], spec: &OutputSpec, scratch: [&mut [f32]; 3]) -> RowOutput {
+    let token = match &spec.pick {
         Pick::None => 0,
         Pick::Given(token) => *token,
-        Pick::Sample(draw) => sample::<V>(logits, draw, spaces) as u32,
+        Pick::Sample(sample) => sample_token::<V>(logits, sample, scratch) as u32,
     };
-    let mut reading = RowOutput { token, ..RowOutput::default() };
-    if read.logprobs.is_none() && !read.entropy {
-        return reading;
+    let mut output = RowOutput { token, ..RowOutput::default() };
+    if spec.logprobs.is_none() && !spec.entropy {
+        return output;
     }
 
-    let logit = |id: u32| logits.get(id as usize).copied().unwrap_or(HIDDEN);
+    let logit = |id: u32| logits.get(id as usize).copied().unwrap_or(MASKED);
     let (peak, chosen) = (greatest::<V>(logits), logit(token));
     let (mut total, mut moment, mut likelier) = (V::zero(), V::zero(), 0);
     for chunk in logits.chunks(LANES) {
-        let values = V::load_or(chunk, HIDDEN);
+        let values = V::load_or(chunk, MASKED);
         let below = (values - V::splat(peak)).max(V::splat(-1000.0));
         let weight = exp2(below * V::splat(LOG2_E));
         total = total + weight;
@@ -39,18 +39,18 @@ pub fn read<V: Simd>(logits: &[f32], read: &OutputSpec, spaces: [&mut [f32]; 3])
     }
     let total = total.sum();
     let logprob = |logit: f32| logit - peak - total.ln();
-    reading.entropy = read.entropy.then_some(total.ln() - moment.sum() / total);
-    if let Some(wanted) = &read.logprobs {
+    output.entropy = spec.entropy.then_some(total.ln() - moment.sum() / total);
+    if let Some(wanted) = &spec.logprobs {
         let mut top = likeliest::<V>(logits, wanted.top as usize);
         top.sort_unstable_by(by_likelihood);
-        reading.logprobs = Some(Logprobs {
+        output.logprobs = Some(Logprobs {
             logprob: logprob(chosen),
             rank: likelier + 1,
             top: top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect(),
             ids: wanted.ids.iter().map(|&id| logprob(logit(id))).collect(),
         });
     }
-    reading
+    output
 }
 
 fn by_likelihood(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
@@ -80,7 +80,7 @@ fn likeliest<V: Simd>(values: &[f32], count: usize) -> Vec<(u32, f32)> {
         found.truncate(count);
         last
     };
-    let mut floor = HIDDEN;
+    let mut floor = MASKED;
     for (index, chunk) in values.chunks(LANES).enumerate() {
         let mask = V::load_or(chunk, f32::NAN).at_least(V::splat(floor));
         if mask != 0 {
@@ -109,28 +109,28 @@ fn first_greatest<V: Simd>(values: &[f32]) -> usize {
 }
 
 #[inline(always)]
-fn sample<V: Simd>(logits: &[f32], draw: &Sample, [values, first, second]: [&mut [f32]; 3]) -> usize {
+fn sample_token<V: Simd>(logits: &[f32], sample: &Sample, [values, first, second]: [&mut [f32]; 3]) -> usize {
     let values = &mut values[..logits.len()];
     values.copy_from_slice(logits);
-    for adjustment in draw.adjustments(values.len()) {
+    for adjustment in sample.adjustments(values.len()) {
         let value = &mut values[adjustment.id as usize];
         // An extreme penalty may overflow, and must neither hide a token nor outweigh a ban.
-        *value = if adjustment.penalty == f32::INFINITY { HIDDEN } else { adjustment.apply(*value).clamp(-1e37, 1e37) };
+        *value = if adjustment.penalty == f32::INFINITY { MASKED } else { adjustment.apply(*value).clamp(-1e37, 1e37) };
     }
-    if let Some(allowed) = &draw.allowed {
+    if let Some(allowed) = &sample.allowed {
         for (index, values) in values.chunks_mut(32).enumerate() {
             let word = allowed.get(index).copied().unwrap_or(0);
             for (bit, value) in values.iter_mut().enumerate() {
-                *value = if word >> bit & 1 == 1 { *value } else { HIDDEN };
+                *value = if word >> bit & 1 == 1 { *value } else { MASKED };
             }
         }
     }
-    let params = &*draw.params;
+    let params = &*sample.params;
     let peak = greatest::<V>(values);
-    if peak == HIDDEN {
+    if peak == MASKED {
         // Bans left nothing. The grammar outranks them, since a token outside it could not be accepted.
         let allowed =
-            |id: &usize| draw.allowed.iter().all(|mask| mask.get(id / 32).is_some_and(|w| w >> (id % 32) & 1 == 1));
+            |id: &usize| sample.allowed.iter().all(|mask| mask.get(id / 32).is_some_and(|w| w >> (id % 32) & 1 == 1));
         return (0..values.len()).find(allowed).unwrap_or(0);
     }
     if params.temperature <= 0.0 {
@@ -139,7 +139,7 @@ fn sample<V: Simd>(logits: &[f32], draw: &Sample, [values, first, second]: [&mut
 
     if (1..values.len()).contains(&(params.top_k as usize)) {
         let cut = likeliest::<V>(values, params.top_k as usize).iter().map(|top| top.1).fold(peak, f32::min);
-        values.iter_mut().for_each(|value| *value = if *value >= cut { *value } else { HIDDEN });
+        values.iter_mut().for_each(|value| *value = if *value >= cut { *value } else { MASKED });
     }
     let sharpness = V::splat((LOG2_E / params.temperature).clamp(f32::MIN_POSITIVE, f32::MAX));
     for chunk in values.chunks_mut(LANES) {
@@ -147,7 +147,7 @@ fn sample<V: Simd>(logits: &[f32], draw: &Sample, [values, first, second]: [&mut
     }
     // The likeliest token now weighs 1, and the other two filters are floors on weights.
     let floor = if params.top_p < 1.0 { nucleus_floor::<V>(values, params.top_p, [first, second]) } else { 0.0 };
-    walk::<V>(values, floor.max(params.min_p).min(1.0), draw.uniform())
+    walk::<V>(values, floor.max(params.min_p).min(1.0), sample.uniform())
 }
 
 #[inline(always)]
@@ -160,11 +160,11 @@ fn mass<V: Simd>(weights: &[f32], floor: f32) -> f32 {
 }
 
 /// The highest floor that keeps `top_p` of the mass. As in quickselect, each round tries one of the remaining weights,
-/// and keeps only those on the side where the answer lies. `spaces` are a vector longer than `weights`.
+/// and keeps only those on the side where the answer lies. `scratch` are a vector longer than `weights`.
 #[inline(always)]
-fn nucleus_floor<V: Simd>(weights: &[f32], top_p: f32, spaces: [&mut [f32]; 2]) -> f32 {
+fn nucleus_floor<V: Simd>(weights: &[f32], top_p: f32, scratch: [&mut [f32]; 2]) -> f32 {
     let total = mass::<V>(weights, 0.0);
-    let [mut candidates, mut spare] = spaces;
+    let [mut candidates, mut spare] = scratch;
     // All the weights below this one together could not fill the part that is left out.
     let mut floor = (total * (1.0 - top_p) / weights.len() as f32).max(f32::MIN_POSITIVE);
     let mut count = select::<V>(weights, floor..f32::INFINITY, candidates);

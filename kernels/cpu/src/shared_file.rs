@@ -22,25 +22,25 @@ use rustix::net::{
 use rustix::process::{Resource, geteuid, getrlimit};
 
 /// Holders that give no answer for this long are taken to be frozen.
-const PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(5);
 
 pub struct SharedFile {
-    held: Arc<Held>,
+    held: Arc<HeldFile>,
     /// Closing the stream ends the thread.
-    handing_out: Option<(UnixStream, JoinHandle<()>)>,
+    server: Option<(UnixStream, JoinHandle<()>)>,
 }
 
-struct Held {
+struct HeldFile {
     file: File,
     listener: UnixListener,
 }
 
-enum Answer {
+enum HolderReply {
     Nobody,
     /// Its maker is alive, and has not finished it.
     NotYet,
-    Here(Held),
+    Here(HeldFile),
 }
 
 impl SharedFile {
@@ -64,30 +64,30 @@ impl SharedFile {
         }
         let address = address(name);
         let mut answered = Instant::now();
-        while answered.elapsed() < PATIENCE {
+        while answered.elapsed() < REPLY_TIMEOUT {
             match UnixListener::bind_addr(&SocketAddr::from_abstract_name(&address)?) {
                 Ok(listener) => {
                     let file = memfd_create(&address, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into();
-                    return Self::hold(Held { file, listener });
+                    return Self::hold(HeldFile { file, listener });
                 }
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) => return Err(error),
             }
             match ask(&address)? {
-                Answer::Nobody => {}
-                Answer::NotYet => answered = Instant::now(),
-                Answer::Here(held) => return Self::hold(held),
+                HolderReply::Nobody => {}
+                HolderReply::NotYet => answered = Instant::now(),
+                HolderReply::Here(held) => return Self::hold(held),
             }
             thread::sleep(PAUSE);
         }
-        Err(silence())
+        Err(timed_out())
     }
 
     /// Joins the file of that name if there is a finished one.
     fn join(name: &str) -> io::Result<Option<Self>> {
         match ask(&address(name))? {
-            Answer::Here(held) => Self::hold(held).map(Some),
-            Answer::Nobody | Answer::NotYet => Ok(None),
+            HolderReply::Here(held) => Self::hold(held).map(Some),
+            HolderReply::Nobody | HolderReply::NotYet => Ok(None),
         }
     }
 
@@ -104,33 +104,33 @@ impl SharedFile {
         Ok(fcntl_add_seals(self.file(), SealFlags::GROW | SealFlags::SHRINK)?)
     }
 
-    fn hold(held: Held) -> io::Result<Self> {
+    fn hold(held: HeldFile) -> io::Result<Self> {
         // Every holder wakes for a connection, and only one gets it.
         held.listener.set_nonblocking(true)?;
         let (held, (open, closed)) = (Arc::new(held), UnixStream::pair()?);
         let thread = thread::Builder::new().name("shared-file".into()).spawn({
             let held = held.clone();
-            move || held.hand_out_until(&closed)
+            move || held.serve_until(&closed)
         })?;
-        Ok(Self { held, handing_out: Some((open, thread)) })
+        Ok(Self { held, server: Some((open, thread)) })
     }
 }
 
 impl Drop for SharedFile {
     fn drop(&mut self) {
-        if let Some((open, thread)) = self.handing_out.take() {
+        if let Some((open, thread)) = self.server.take() {
             drop(open);
             let _ = thread.join();
         }
     }
 }
 
-impl Held {
+impl HeldFile {
     fn is_finished(&self) -> bool {
         fcntl_get_seals(&self.file).is_ok_and(|seals| seals.contains(SealFlags::GROW))
     }
 
-    fn hand_out_until(&self, closed: &UnixStream) {
+    fn serve_until(&self, closed: &UnixStream) {
         loop {
             let mut events = [PollFd::new(closed, PollFlags::IN), PollFd::new(&self.listener, PollFlags::IN)];
             if poll(&mut events, None).is_ok() && !events[0].revents().is_empty() {
@@ -138,13 +138,13 @@ impl Held {
             }
             match self.listener.accept() {
                 // A caller that gets nothing asks again, or does without.
-                Ok((caller, _)) => _ = self.hand_to(&caller),
+                Ok((caller, _)) => _ = self.send_to(&caller),
                 Err(_) => thread::sleep(PAUSE),
             }
         }
     }
 
-    fn hand_to(&self, caller: &UnixStream) -> io::Result<()> {
+    fn send_to(&self, caller: &UnixStream) -> io::Result<()> {
         require_same_user(caller)?;
         if self.is_finished() {
             let files = [self.file.as_fd(), self.listener.as_fd()];
@@ -165,8 +165,8 @@ fn address(name: &str) -> String {
     format!("baton-{}-{name}", geteuid().as_raw())
 }
 
-fn silence() -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, format!("its holders gave no answer for {PATIENCE:?}"))
+fn timed_out() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("its holders gave no answer for {REPLY_TIMEOUT:?}"))
 }
 
 /// An abstract socket has no permissions, so any user can connect to it, or take its name first.
@@ -178,12 +178,12 @@ fn require_same_user(peer: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn ask(address: &str) -> io::Result<Answer> {
+fn ask(address: &str) -> io::Result<HolderReply> {
     let holder =
         UnixStream::from(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?);
     // The timeout for writing also bounds the wait to connect.
-    holder.set_write_timeout(Some(PATIENCE))?;
-    holder.set_read_timeout(Some(PATIENCE))?;
+    holder.set_write_timeout(Some(REPLY_TIMEOUT))?;
+    holder.set_read_timeout(Some(REPLY_TIMEOUT))?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut exchange = || {
@@ -192,13 +192,13 @@ fn ask(address: &str) -> io::Result<Answer> {
         io::Result::Ok(net::recvmsg(&holder, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?)
     };
     match exchange() {
-        Ok(received) if received.bytes == 0 => return Ok(Answer::NotYet),
+        Ok(received) if received.bytes == 0 => return Ok(HolderReply::NotYet),
         Ok(_) => {}
         Err(error) => {
             use io::ErrorKind::{ConnectionRefused, ConnectionReset, Interrupted, WouldBlock};
             return match error.kind() {
-                ConnectionRefused | ConnectionReset | Interrupted => Ok(Answer::Nobody),
-                WouldBlock => Err(silence()),
+                ConnectionRefused | ConnectionReset | Interrupted => Ok(HolderReply::Nobody),
+                WouldBlock => Err(timed_out()),
                 _ => Err(error),
             };
         }
@@ -208,7 +208,7 @@ fn ask(address: &str) -> io::Result<Answer> {
         _ => Vec::new(),
     };
     let [file, listener] = files.try_into().map_err(|_| io::Error::other("too many files are open"))?;
-    Ok(Answer::Here(Held { file: OwnedFd::into(file), listener: OwnedFd::into(listener) }))
+    Ok(HolderReply::Here(HeldFile { file: OwnedFd::into(file), listener: OwnedFd::into(listener) }))
 }
 
 #[cfg(test)]

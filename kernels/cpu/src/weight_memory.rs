@@ -9,8 +9,8 @@ use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
 
 use crate::SharedFile;
-use crate::memory::{Block, HUGE_PAGE, Slabs};
-use crate::pool::Pool;
+use crate::memory::{HUGE_PAGE, SlabBlock, Slabs};
+use crate::thread_pool::ThreadPool;
 
 #[derive(Default)]
 pub struct WeightMemory {
@@ -44,11 +44,11 @@ impl WeightMemory {
         self.loading.as_ref().is_some_and(|load| load.is_packed)
     }
 
-    pub fn allocate(&mut self, bytes: usize, pool: &Pool) -> Result<Block> {
+    pub fn allocate(&mut self, bytes: usize, pool: &ThreadPool) -> Result<SlabBlock> {
         let Some(load) = &mut self.loading else { return self.own.allocate(bytes) };
         let block = load.slabs.allocate(bytes)?;
         if load.mapped.last().is_none_or(|(slab, _)| !Arc::ptr_eq(slab, block.slab())) {
-            load.show_file(&block).map_err(failure)?;
+            load.map_file(&block).map_err(failure)?;
         }
         // A huge page that starts before the block was made for the block before.
         let first = block.start() as usize + block.start().align_offset(HUGE_PAGE);
@@ -69,9 +69,9 @@ impl WeightMemory {
             shared.file().read_exact_at(&mut label, length).map_err(failure)?;
             return Ok(String::from_utf8_lossy(&label).into_owned());
         }
-        for (slab, shown) in mapped {
+        for (slab, range) in mapped {
             // SAFETY: the range lies in the slab, and nothing writes to a packed matrix.
-            unsafe { mprotect(slab.as_mut_ptr().add(shown.start).cast(), shown.len(), MprotectFlags::READ) }
+            unsafe { mprotect(slab.as_mut_ptr().add(range.start).cast(), range.len(), MprotectFlags::READ) }
                 .map_err(|error| failure(error.into()))?;
         }
         let label = label();
@@ -82,7 +82,7 @@ impl WeightMemory {
 
 impl SharedLoad {
     /// Lays the next part of the file over a new slab, from its first block on.
-    fn show_file(&mut self, first: &Block) -> io::Result<()> {
+    fn map_file(&mut self, first: &SlabBlock) -> io::Result<()> {
         let (slab, file) = (first.slab(), self.file.file());
         let start = first.start() as usize - slab.as_ptr() as usize;
         let bytes = slab.len() - HUGE_PAGE;

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use baton_cpu::Isa;
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
-use baton_kernels::{Attention, PageWork, Rotary, Sequence};
+use baton_kernels::{Attention, PageWork, Rotary, SequenceRows};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use half::bf16;
 use rand::RngExt;
@@ -125,7 +125,7 @@ fn step(rig: &mut Rig, copies: &[(PageId, PageId)], chunks: &[(&Stream, Range<us
     let sequence = |(stream, range): &(&'_ Stream, Range<usize>)| (range.start, range.len(), stream.pages.clone());
     let sequences: Vec<_> = chunks.iter().map(sequence).collect();
     let sequences: Vec<_> =
-        sequences.iter().map(|&(start, tokens, ref pages)| Sequence { start, tokens, pages }).collect();
+        sequences.iter().map(|&(start, tokens, ref pages)| SequenceRows { start, tokens, pages }).collect();
     rig.begin(PageWork { arrived: &[], copies, sequences: &sequences }).unwrap();
     let [queries, keys, values] = [0, 1, 2].map(|plane| {
         let width = case.widths()[plane];
@@ -242,7 +242,7 @@ fn rotary_turns_the_chosen_pairs_of_queries_and_keys() {
     let table = random(&mut seeded(8), rows * 2 * pairs, 1.0);
     for (interleaved, mut rig) in [false, true].into_iter().flat_map(|order| Rig::all(1).map(move |rig| (order, rig))) {
         PLAIN.attach(&mut rig);
-        let sequences = &[Sequence { start: 0, tokens: rows, pages: &stream.pages }];
+        let sequences = &[SequenceRows { start: 0, tokens: rows, pages: &stream.pages }];
         rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
         let views = [0, 1, 2].map(|plane| rig.put(&stream.qkv[plane], PLAIN.widths()[plane]));
         let rotary = Rotary { table: rig.put(&table, 2 * pairs), start, interleaved };

@@ -1,10 +1,10 @@
 use baton_cpu::Isa;
-use baton_kernels::{Epilogue, Routing, Scoring, Storage};
+use baton_kernels::{Epilogue, ExpertScoring, Routing, Storage};
 
 use crate::rig::{Rig, bits, random, seeded};
 
 const TWO_OF_SIX: Routing = Routing {
-    scoring: Scoring::Softmax,
+    scoring: ExpertScoring::Softmax,
     top_k: 2,
     bias: None,
     groups: 1,
@@ -35,7 +35,7 @@ fn routing_follows_each_setting() {
     assert_weights(rig, shares, Routing { groups: 3, ..TWO_OF_SIX }, [0.1, 0.3, 0.0, 0.0, 0.0, 0.0]);
 
     let odds = [0.9, 0.1, 0.6, 0.5, 0.3, 0.2f32].map(|p| (p / (1.0 - p)).ln());
-    let sigmoid = Routing { scoring: Scoring::Sigmoid, groups: 3, group_score_experts: 2, ..TWO_OF_SIX };
+    let sigmoid = Routing { scoring: ExpertScoring::Sigmoid, groups: 3, group_score_experts: 2, ..TWO_OF_SIX };
     assert_weights(rig, odds, sigmoid, [0.0, 0.0, 0.6, 0.5, 0.0, 0.0]);
     let bias = Some(rig.put(&[0.0, 0.0, 0.0, 0.0, 1.0, 0.0], 6));
     assert_weights(rig, odds, Routing { bias, ..sigmoid }, [0.0, 0.0, 0.0, 0.0, 0.3, 0.2]);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_cpu::Isa;
-use baton_kernels::{Epilogue, Floats, MatrixPart, PageWork, Result, Sequence, Storage, View, Weights};
+use baton_kernels::{Epilogue, Floats, MatrixPart, PageWork, Result, SequenceRows, Storage, View, Weights};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 
 use crate::rig::Rig;
@@ -45,13 +45,13 @@ fn page_tables_are_checked() {
     attach(layout).unwrap();
     let mut begin = |tokens, page| {
         rig.begin(PageWork {
-            sequences: &[Sequence { start: 0, tokens, pages: &[PageId(page)] }],
+            sequences: &[SequenceRows { start: 0, tokens, pages: &[PageId(page)] }],
             ..PageWork::default()
         })
     };
     begin(16, 1).unwrap();
     assert_refused(begin(17, 1), "17 tokens do not fit");
     assert_refused(begin(16, 2), "page 2 is outside");
-    let wrapping = Sequence { start: usize::MAX, tokens: 2, pages: &[PageId(0)] };
+    let wrapping = SequenceRows { start: usize::MAX, tokens: 2, pages: &[PageId(0)] };
     assert_refused(rig.begin(PageWork { sequences: &[wrapping], ..PageWork::default() }), "do not fit");
 }

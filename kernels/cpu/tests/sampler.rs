@@ -7,7 +7,7 @@ use crate::rig::{Rig, random, seeded, widened};
 
 fn read(rig: &mut Rig, logits: &[f32], reads: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, logits.len());
-    rig.read(Some(logits), logits, &reads.iter().map(|read| (0, read)).collect::<Vec<_>>()).unwrap();
+    rig.compute_outputs(Some(logits), logits, &reads.iter().map(|read| (0, read)).collect::<Vec<_>>()).unwrap();
     rig.submit().unwrap();
     rig.complete().unwrap()
 }

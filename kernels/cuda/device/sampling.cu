@@ -1,7 +1,7 @@
 // Draws tokens and scores them, so that logits stay on the device.
 //
-// The vocabulary is cut into parts, and the grid is (reads, parts). A launch leaves its findings for the next, and the
-// host makes only the launches that some read needs. Probabilities are summed as integers, so in any order.
+// The vocabulary is cut into parts, and the grid is (specs, parts). A launch leaves its findings for the next, and the
+// host makes only the launches that some spec needs. Probabilities are summed as integers, so in any order.
 #include "common.cuh"
 
 constexpr u32 SAMPLING_THREADS = 256, SAMPLING_WARPS = SAMPLING_THREADS / WARP, PART_TOKENS = 4096;
@@ -18,10 +18,10 @@ struct Adjustment {
 };
 
 // `mask`, `adjustments` and `ids` are offsets into the launch's words, and `result` is one into its results.
-struct Read {
+struct OutputSpec {
     double uniform;
     u32 row;
-    // NONE to draw one.
+    // NONE to sample one.
     u32 token;
     // A `top_k` of 0 is no limit.
     float temperature, top_p, min_p;
@@ -32,12 +32,12 @@ struct Read {
 };
 
 // Followed by a logprob for each wanted id, then the likeliest (id, logprob) pairs in no order.
-struct Reading {
+struct Result {
     u32 token, rank;
     float logprob, entropy;
 };
 
-// What is known of one part of a read's row.
+// What is known of one part of a spec's row.
 struct Part {
     // Of the adjusted logits.
     u64 best_key, mass;
@@ -48,21 +48,21 @@ struct Part {
 };
 
 struct Sampling {
-    // `scratch` has a row for each read, for its adjusted logits.
+    // `scratch` has a row for each spec, for its adjusted logits.
     Rows logits, scratch;
-    const Read* reads;
+    const OutputSpec* specs;
     const u32* words;
     u32* results;
     Part* all_parts;
     u64* all_histograms;
 
-    DEVICE const Read& read() const { return reads[blockIdx.x]; }
-    DEVICE const float* plain() const { return logits.floats(read().row); }
-    DEVICE const float* adjusted() const { return read().is_adjusted() ? scratch.floats(blockIdx.x) : plain(); }
+    DEVICE const OutputSpec& spec() const { return specs[blockIdx.x]; }
+    DEVICE const float* plain() const { return logits.floats(spec().row); }
+    DEVICE const float* adjusted() const { return spec().is_adjusted() ? scratch.floats(blockIdx.x) : plain(); }
     DEVICE u32 part_count() const { return (logits.columns + PART_TOKENS - 1) / PART_TOKENS; }
     DEVICE Part* parts() const { return all_parts + blockIdx.x * part_count(); }
     DEVICE u64* histogram(u32 index) const { return all_histograms + (blockIdx.x * HISTOGRAMS + index) * DIGITS; }
-    DEVICE Reading* reading() const { return reinterpret_cast<Reading*>(results + read().result); }
+    DEVICE Result* result() const { return reinterpret_cast<Result*>(results + spec().result); }
 
     // Visits this thread's tokens of the block's part. Their loads do not wait for each other.
     template <class Visit> DEVICE void each_token(const float* values, Visit visit) const {
@@ -110,7 +110,7 @@ struct Distribution {
     float top, temperature, lowest_share = 0.f;
     u32 lowest_key = sort_key(-EXTREME);
 
-    DEVICE Distribution(const Sampling& sampling) : temperature(sampling.read().temperature) {
+    DEVICE Distribution(const Sampling& sampling) : temperature(sampling.spec().temperature) {
         for (u32 part = lane(); part < sampling.part_count(); part += WARP)
             best_key = max(best_key, sampling.parts()[part].best_key);
         best_key = warp_reduce(best_key, Max{}), top = from_sort_key(best_key >> ID_BITS);
@@ -122,20 +122,20 @@ struct Distribution {
     }
 
     DEVICE void apply_top_k(const Sampling& sampling) {
-        u32 top_k = sampling.read().top_k;
+        u32 top_k = sampling.spec().top_k;
         if (top_k > 0) lowest_key = max(lowest_key, u32(threshold(sampling.histogram(TOP_K), 4, top_k)));
     }
     // The first histogram holds the whole mass.
     DEVICE u64 top_p_digits(const Sampling& sampling, u32 digits) const {
         u64 total = 0;
         for (u32 digit = lane(); digits > 0 && digit < DIGITS; digit += WARP) total += sampling.histogram(TOP_P)[digit];
-        u64 wanted = u64(ceil(double(sampling.read().top_p) * double(warp_reduce(total, Sum{}))));
+        u64 wanted = u64(ceil(double(sampling.spec().top_p) * double(warp_reduce(total, Sum{}))));
         return threshold(sampling.histogram(TOP_P), digits, max(u64(1), wanted));
     }
     DEVICE void apply_all(const Sampling& sampling) {
         apply_top_k(sampling);
-        if (sampling.read().top_p < 1.f) lowest_key = u32(top_p_digits(sampling, 4));
-        lowest_share = fminf(sampling.read().min_p, 1.f);
+        if (sampling.spec().top_p < 1.f) lowest_key = u32(top_p_digits(sampling, 4));
+        lowest_share = fminf(sampling.spec().min_p, 1.f);
     }
 };
 
@@ -160,16 +160,16 @@ struct Normalizer {
 };
 
 DEVICE void adjust(const Sampling& sampling) {
-    const Read& read = sampling.read();
+    const OutputSpec& spec = sampling.spec();
     const u32* words = sampling.words;
     float* adjusted = sampling.scratch.floats(blockIdx.x);
     sampling.each_token(sampling.plain(), [&](u32 id, float logit) {
-        bool allowed = read.mask == NONE || (id / 32 < read.mask_words && words[read.mask + id / 32] >> id % 32 & 1);
+        bool allowed = spec.mask == NONE || (id / 32 < spec.mask_words && words[spec.mask + id / 32] >> id % 32 & 1);
         adjusted[id] = allowed ? logit : -infinity();
     });
     __syncthreads();
-    for (u32 i = threadIdx.x; i < read.adjustment_count; i += blockDim.x) {
-        Adjustment change = reinterpret_cast<const Adjustment*>(words + read.adjustments)[i];
+    for (u32 i = threadIdx.x; i < spec.adjustment_count; i += blockDim.x) {
+        Adjustment change = reinterpret_cast<const Adjustment*>(words + spec.adjustments)[i];
         if (change.id / PART_TOKENS != blockIdx.y || adjusted[change.id] == -infinity()) continue;
         float biased = adjusted[change.id] + change.bias;
         float value = (biased > 0.f ? biased / change.repetition : biased * change.repetition) - change.penalty;
@@ -181,13 +181,13 @@ DEVICE void adjust(const Sampling& sampling) {
 // Applies masks and penalties, and sums up each part.
 KERNEL(scan_logits, SAMPLING_THREADS, Sampling sampling) {
     Part part = {0, 0, -infinity()};
-    if (sampling.read().token == NONE) {
-        if (sampling.read().is_adjusted()) adjust(sampling);
+    if (sampling.spec().token == NONE) {
+        if (sampling.spec().is_adjusted()) adjust(sampling);
         sampling.each_token(sampling.adjusted(),
                             [&](u32 id, float value) { part.best_key = max(part.best_key, unique_key(id, value)); });
         part.best_key = block_reduce(part.best_key, Max{});
     }
-    if (sampling.read().scored) {
+    if (sampling.spec().scored) {
         sampling.each_token(sampling.plain(), [&](u32, float logit) { part.top = fmaxf(part.top, logit); });
         part.top = block_reduce(part.top, Max{});
         sampling.each_token(sampling.plain(), [&](u32, float logit) {
@@ -204,18 +204,18 @@ KERNEL(count_digit, SAMPLING_THREADS, Sampling sampling, Search search, u32 digi
     // Several columns, so that a warp's additions seldom collide.
     constexpr u32 COLUMNS = 16;
     __shared__ u64 counts[COLUMNS][DIGITS + 1];
-    const Read& read = sampling.read();
+    const OutputSpec& spec = sampling.spec();
     Distribution distribution(sampling);
-    bool is_drawn = read.token == NONE && !distribution.is_greedy();
+    bool is_sampled = spec.token == NONE && !distribution.is_greedy();
     u64 prefix;
     if (search == TOP_LOGPROBS) {
-        if (read.top == 0) return;
-        prefix = threshold(sampling.histogram(search), digit, read.top);
+        if (spec.top == 0) return;
+        prefix = threshold(sampling.histogram(search), digit, spec.top);
     } else if (search == TOP_K) {
-        if (!is_drawn || read.top_k == 0) return;
-        prefix = threshold(sampling.histogram(search), digit, read.top_k);
+        if (!is_sampled || spec.top_k == 0) return;
+        prefix = threshold(sampling.histogram(search), digit, spec.top_k);
     } else {
-        if (!is_drawn || !(read.top_p < 1.f)) return;
+        if (!is_sampled || !(spec.top_p < 1.f)) return;
         distribution.apply_top_k(sampling);
         prefix = distribution.top_p_digits(sampling, digit);
     }
@@ -238,7 +238,7 @@ KERNEL(count_digit, SAMPLING_THREADS, Sampling sampling, Search search, u32 digi
 // Finds the mass that the filters leave in each part.
 KERNEL(weigh_logits, SAMPLING_THREADS, Sampling sampling) {
     Distribution distribution(sampling);
-    if (sampling.read().token != NONE || distribution.is_greedy()) return;
+    if (sampling.spec().token != NONE || distribution.is_greedy()) return;
     distribution.apply_all(sampling);
     u64 mass = 0;
     sampling.each_token(sampling.adjusted(), [&](u32, float value) { mass += distribution.mass(value); });
@@ -246,14 +246,14 @@ KERNEL(weigh_logits, SAMPLING_THREADS, Sampling sampling) {
     if (threadIdx.x == 0) sampling.parts()[blockIdx.y].mass = mass;
 }
 
-// The first id at which the running mass exceeds the read's random share of the total.
-DEVICE u32 draw(const Sampling& sampling, const Distribution& distribution) {
+// The first id at which the running mass exceeds the spec's random share of the total.
+DEVICE u32 sample(const Sampling& sampling, const Distribution& distribution) {
     __shared__ u64 of_warp[SAMPLING_WARPS];
     const Part* parts = sampling.parts();
     const float* values = sampling.adjusted();
     u64 total = 0;
     for (u32 part = 0; part < sampling.part_count(); part++) total += parts[part].mass;
-    u64 target = min(total - 1, u64(sampling.read().uniform * double(total)));
+    u64 target = min(total - 1, u64(sampling.spec().uniform * double(total)));
     u32 part = 0;
     for (; part + 1 < sampling.part_count() && parts[part].mass <= target; part++) target -= parts[part].mass;
 
@@ -273,47 +273,47 @@ DEVICE u32 draw(const Sampling& sampling, const Distribution& distribution) {
     return first;
 }
 
-// Writes the reading, but for what `rank_logits` adds. Grid: reads.
+// Writes the result, but for what `rank_logits` adds. Grid: specs.
 KERNEL(pick_token, SAMPLING_THREADS, Sampling sampling) {
-    const Read& read = sampling.read();
-    Reading reading = {read.token, read.scored};
-    if (read.token == NONE) {
+    const OutputSpec& spec = sampling.spec();
+    Result result = {spec.token, spec.scored};
+    if (spec.token == NONE) {
         Distribution distribution(sampling);
         if (distribution.is_greedy()) {
-            reading.token = ID_MASK - (distribution.best_key & ID_MASK);
+            result.token = ID_MASK - (distribution.best_key & ID_MASK);
         } else {
             distribution.apply_all(sampling);
-            reading.token = draw(sampling, distribution);
+            result.token = sample(sampling, distribution);
         }
     }
-    if (read.scored) {
+    if (spec.scored) {
         Normalizer normalizer(sampling);
         const float* logits = sampling.plain();
-        reading.logprob = normalizer.logprob(logits[reading.token]), reading.entropy = normalizer.entropy;
-        float* wanted = reinterpret_cast<float*>(sampling.reading() + 1);
-        for (u32 i = threadIdx.x; i < read.id_count; i += blockDim.x)
-            wanted[i] = normalizer.logprob(logits[sampling.words[read.ids + i]]);
+        result.logprob = normalizer.logprob(logits[result.token]), result.entropy = normalizer.entropy;
+        float* wanted = reinterpret_cast<float*>(sampling.result() + 1);
+        for (u32 i = threadIdx.x; i < spec.id_count; i += blockDim.x)
+            wanted[i] = normalizer.logprob(logits[sampling.words[spec.ids + i]]);
     }
-    if (threadIdx.x == 0) *sampling.reading() = reading;
+    if (threadIdx.x == 0) *sampling.result() = result;
 }
 
 // Counts the tokens that are likelier than the picked one, and lists the likeliest.
 KERNEL(rank_logits, SAMPLING_THREADS, Sampling sampling) {
-    const Read& read = sampling.read();
-    if (!read.scored) return;
+    const OutputSpec& spec = sampling.spec();
+    if (!spec.scored) return;
     Normalizer normalizer(sampling);
-    Reading* reading = sampling.reading();
+    Result* result = sampling.result();
     u64 lowest_key =
-        read.top > 0 ? threshold(sampling.histogram(TOP_LOGPROBS), HISTOGRAMS - TOP_LOGPROBS, read.top) : ~u64(0);
-    float picked = sampling.plain()[reading->token];
+        spec.top > 0 ? threshold(sampling.histogram(TOP_LOGPROBS), HISTOGRAMS - TOP_LOGPROBS, spec.top) : ~u64(0);
+    float picked = sampling.plain()[result->token];
     u32 likelier = 0;
     sampling.each_token(sampling.plain(), [&](u32 id, float logit) {
         likelier += logit > picked;
         if (unique_key(id, logit) < lowest_key) return;
         u32* pair =
-            reinterpret_cast<u32*>(reading + 1) + read.id_count + 2 * atomicAdd(&sampling.parts()[0].listed, 1u);
+            reinterpret_cast<u32*>(result + 1) + spec.id_count + 2 * atomicAdd(&sampling.parts()[0].listed, 1u);
         pair[0] = id, pair[1] = __float_as_uint(normalizer.logprob(logit));
     });
     likelier = warp_reduce(likelier, Sum{});
-    if (lane() == 0 && likelier > 0) atomicAdd(&reading->rank, likelier);
+    if (lane() == 0 && likelier > 0) atomicAdd(&result->rank, likelier);
 }

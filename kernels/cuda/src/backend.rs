@@ -6,25 +6,25 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, Norm, Outline, PageWork, Result,
-    Rotary, Routing, Storage, View, require,
+    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, ModelShapes, Norm, PageWork,
+    Result, Rotary, Routing, Storage, View, require,
 };
 use baton_kv::{Arena, DevicePool};
 use baton_protocol::{OutputSpec, RowOutput};
 
-use crate::Finding;
-use crate::buffers::Buffers;
+use crate::VariantFinding;
+use crate::buffers::DeviceBuffers;
 use crate::compile;
-use crate::device::Device;
-use crate::driver::{Communicator, Context, CublasLt, DeviceMemory, Event, Gpu, Hardware, Module, probe};
+use crate::device::CudaDevice;
+use crate::driver::{Communicator, CublasLt, CudaContext, CudaEvent, CudaModule, DeviceMemory, Gpu, Hardware, probe};
 use crate::kernels::Kernels;
 use crate::matrices::Matrices;
-use crate::ops::attention::Tasks;
-use crate::ops::experts::Experts;
-use crate::ops::reads::Reads;
-use crate::ops::{attention, dense, gather, matmul, rows, store};
-use crate::pool::Pool;
-use crate::queue::{DEPTH, FRAMES, Queue, Scratch};
+use crate::ops::attention::AttentionPlan;
+use crate::ops::experts::ExpertState;
+use crate::ops::outputs::StepOutputs;
+use crate::ops::{all_gather, attention, dense, matmul, rows, store};
+use crate::pool::GpuPagePool;
+use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
 use crate::variants::Variants;
 
 /// Rises when a change to the host code, such as to packing, changes results. The kernels are hashed.
@@ -35,8 +35,8 @@ const WORKSPACE_FACTOR: usize = 8;
 const CUBLAS_WORKSPACE_FACTOR: usize = 2;
 
 #[derive(Clone, Debug)]
-pub struct Options {
-    /// An index into [`Probe::gpus`](crate::Probe::gpus).
+pub struct CudaOptions {
+    /// An index into [`CudaInstallation::gpus`](crate::CudaInstallation::gpus).
     pub gpu: usize,
     /// The part of the GPU's memory to count as this back end's own, when it reports how much is free.
     pub memory_share: f64,
@@ -48,40 +48,40 @@ pub struct Options {
     pub variants: Option<Vec<String>>,
 }
 
-impl Options {
+impl CudaOptions {
     pub(crate) fn allows(&self, variant: &str) -> bool {
         self.variants.as_ref().is_none_or(|allowed| allowed.iter().any(|name| name == variant))
     }
 }
 
-impl Default for Options {
+impl Default for CudaOptions {
     fn default() -> Self {
         Self { gpu: 0, memory_share: 1.0, cache: compile::default_cache(), staging_bytes: None, variants: None }
     }
 }
 
 /// Checks and chooses the kernels for a model.
-pub(crate) type PrepareHook = Arc<dyn Fn(&mut CudaBackend, &Outline) -> Result<()> + Send + Sync>;
+pub(crate) type PrepareHook = Arc<dyn Fn(&mut CudaBackend, &ModelShapes) -> Result<()> + Send + Sync>;
 
 pub struct CudaBackend {
     /// The self-test, if one was asked for. It runs on back ends of its own, so it lies above this module.
     pub(crate) on_prepare: Option<PrepareHook>,
-    pub(crate) options: Options,
+    pub(crate) options: CudaOptions,
     pub(crate) gpu: Gpu,
     pub(crate) driver: (u32, u32),
     pub(crate) arithmetic: String,
-    pub(crate) findings: Vec<Finding>,
+    pub(crate) findings: Vec<VariantFinding>,
     memory_budget: usize,
     staging_bytes: usize,
-    pub(crate) device: Device,
+    pub(crate) device: CudaDevice,
     pub(crate) matrices: Matrices,
-    experts: Experts,
-    tasks: Tasks,
-    reads: Reads,
-    pool: Option<Pool>,
+    experts: ExpertState,
+    tasks: AttentionPlan,
+    outputs: StepOutputs,
+    pool: Option<GpuPagePool>,
     group: Option<Communicator>,
     /// By frame.
-    step_ends: Vec<Event>,
+    step_ends: Vec<CudaEvent>,
     completed: usize,
     /// Between `begin` and `submit`.
     building: bool,
@@ -89,23 +89,23 @@ pub struct CudaBackend {
 
 impl CudaBackend {
     /// Opens the GPU with no self-test. An error says in one line what is missing.
-    pub fn new(options: &Options) -> Result<Self> {
+    pub fn new(options: &CudaOptions) -> Result<Self> {
         let mut found = probe()?;
         let ordinal = options.gpu;
         require!(ordinal < found.gpus.len(), "there is no GPU {ordinal} among {}", found.gpus.len());
         let gpu = found.gpus.swap_remove(ordinal);
         gpu.check()?;
-        let context = Context::open(&gpu)?;
+        let context = CudaContext::open(&gpu)?;
         let (hardware, fingerprint) = (Hardware::of(&context)?, compile::fingerprint(gpu.capability)?);
         let units = compile::cached(gpu.capability, options.cache.as_deref())?;
-        let modules = units.iter().map(|unit| Ok((unit.name, Module::load(&context, &unit.cubin)?)));
+        let modules = units.iter().map(|unit| Ok((unit.name, CudaModule::load(&context, &unit.cubin)?)));
         let modules = modules.collect::<Result<HashMap<_, _>>>()?;
         let mut variants = Variants::find(|unit| &modules[unit], &hardware)?;
         variants.retain(|name| options.allows(name));
 
         let staging_bytes = options.staging_bytes.unwrap_or((gpu.memory_bytes >> 30).clamp(1, 16) << 20);
-        let lists = || Scratch::new(&context, staging_bytes);
-        let queue = Queue::new(&context, staging_bytes)?;
+        let lists = || DeviceScratch::new(&context, staging_bytes);
+        let queue = ComputeQueue::new(&context, staging_bytes)?;
         // A count for each 2 KiB of the workspace is more than its partial results can need.
         let arrivals = DeviceMemory::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
         queue.stream.fill(arrivals.address(), arrivals.bytes(), 0)?;
@@ -118,24 +118,24 @@ impl CudaBackend {
             memory_budget: (gpu.memory_bytes as f64 * options.memory_share) as usize,
             gpu,
             staging_bytes,
-            device: Device {
+            device: CudaDevice {
                 queue,
                 kernels: Kernels::find(&modules["basic"])?,
                 variants,
                 hardware,
                 cublas: None,
                 arrivals,
-                buffers: Buffers::default(),
+                buffers: DeviceBuffers::default(),
                 arguments: lists()?,
-                workspace: Scratch::new(&context, WORKSPACE_FACTOR * staging_bytes)?,
+                workspace: DeviceScratch::new(&context, WORKSPACE_FACTOR * staging_bytes)?,
             },
             matrices: Matrices::default(),
-            experts: Experts::new(lists()?),
-            tasks: Tasks::new(lists()?),
-            reads: Reads::new(&context, staging_bytes)?,
+            experts: ExpertState::new(lists()?),
+            tasks: AttentionPlan::new(lists()?),
+            outputs: StepOutputs::new(&context, staging_bytes)?,
             pool: None,
             group: None,
-            step_ends: (0..FRAMES).map(|_| Event::new(&context)).collect::<Result<_>>()?,
+            step_ends: (0..FRAMES).map(|_| CudaEvent::new(&context)).collect::<Result<_>>()?,
             completed: 0,
             building: false,
         })
@@ -147,7 +147,7 @@ impl CudaBackend {
     }
 
     /// What the self-test found for the subjects of the last [`prepare`](Backend::prepare).
-    pub fn findings(&self) -> &[Finding] {
+    pub fn findings(&self) -> &[VariantFinding] {
         &self.findings
     }
 
@@ -163,12 +163,12 @@ impl CudaBackend {
     fn settle(&mut self) -> Result<()> {
         let drained = self.device.queue.drain();
         let abandoned = self.pool.as_mut().map_or(Ok(()), |pool| pool.abandon(&self.device.queue));
-        drained.and(abandoned).map(|()| drop(self.reads.take(self.device.queue.step())))
+        drained.and(abandoned).map(|()| drop(self.outputs.take(self.device.queue.step())))
     }
 }
 
 /// The pool, with the plan of the step being built.
-fn planned(pool: &mut Option<Pool>, building: bool) -> Result<&mut Pool> {
+fn planned(pool: &mut Option<GpuPagePool>, building: bool) -> Result<&mut GpuPagePool> {
     pool.as_mut().filter(|_| building).ok_or_else(|| Error::Invalid("pages are used outside a step".into()))
 }
 
@@ -212,21 +212,21 @@ impl Backend for CudaBackend {
         self.device.buffers.allocate(&self.device.queue, rows, columns)
     }
 
-    fn prepare(&mut self, outline: &Outline) -> Result<()> {
+    fn prepare(&mut self, shapes: &ModelShapes) -> Result<()> {
         self.settle()?;
-        self.on_prepare.clone().map_or(Ok(()), |self_test| self_test(self, outline))
+        self.on_prepare.clone().map_or(Ok(()), |self_test| self_test(self, shapes))
     }
 
     fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()> {
         // This also keeps the copies of the weights out of the first step.
         self.settle()?;
         self.pool = None;
-        self.pool = Some(Pool::new(&self.device.queue, arena, resident_pages, self.staging_bytes)?);
+        self.pool = Some(GpuPagePool::new(&self.device.queue, arena, resident_pages, self.staging_bytes)?);
         Ok(())
     }
 
     fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
-        self.pool.as_ref().map(Pool::shared)
+        self.pool.as_ref().map(GpuPagePool::shared)
     }
 
     fn begin(&mut self, work: PageWork) -> Result<()> {
@@ -247,7 +247,7 @@ impl Backend for CudaBackend {
         if !self.building {
             self.begin(PageWork::default())?;
         }
-        let Device { queue, kernels, .. } = &mut self.device;
+        let CudaDevice { queue, kernels, .. } = &mut self.device;
         let end = &self.step_ends[queue.frame()];
         self.pool.as_mut().map_or_else(|| queue.stream.record(end), |pool| pool.record_end(queue, kernels, end))?;
         queue.next_step();
@@ -261,7 +261,7 @@ impl Backend for CudaBackend {
         self.step_ends[step % FRAMES].synchronize()?;
         self.completed += 1;
         self.pool.iter_mut().for_each(|pool| pool.complete(step));
-        Ok(self.reads.take(step))
+        Ok(self.outputs.take(step))
     }
 
     fn write(&mut self, values: &[f32], output: View) -> Result<()> {
@@ -360,8 +360,8 @@ impl Backend for CudaBackend {
         self.experts.mix(&self.device, input, output)
     }
 
-    fn read(&mut self, logits: Option<View>, hidden: View, reads: &[(usize, &OutputSpec)]) -> Result<()> {
-        self.reads.read(&mut self.device, logits, hidden, reads)
+    fn compute_outputs(&mut self, logits: Option<View>, hidden: View, specs: &[(usize, &OutputSpec)]) -> Result<()> {
+        self.outputs.compute(&mut self.device, logits, hidden, specs)
     }
 
     /// NCCL too tells GPUs apart by their host and their PCI address.
@@ -377,6 +377,6 @@ impl Backend for CudaBackend {
 
     fn all_gather(&mut self, view: View, parts: &[Range<usize>]) -> Result<()> {
         let group = self.group.as_ref().ok_or_else(|| Error::Invalid("this GPU has joined no group".into()))?;
-        gather::all_gather(&mut self.device, group, view, parts)
+        all_gather::all_gather(&mut self.device, group, view, parts)
     }
 }

@@ -5,24 +5,24 @@ use std::ops::Range;
 use baton_kernels::{BufferId, Error, Result, View, require};
 use bytemuck::{Pod, Zeroable};
 
-use crate::driver::{Address, DeviceMemory};
-use crate::queue::Queue;
+use crate::driver::{DeviceAddress, DeviceMemory};
+use crate::queue::ComputeQueue;
 
 pub(crate) const FLOAT: usize = size_of::<f32>();
 
 /// The default stands for an absent operand.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Rows {
-    pub data: Address,
+pub(crate) struct GpuRows {
+    pub data: DeviceAddress,
     stride: u32,
     columns: u32,
     is_bf16: u32,
     padding: u32,
 }
 
-impl Rows {
-    pub fn dense(data: Address, columns: usize, is_bf16: bool) -> Self {
+impl GpuRows {
+    pub fn dense(data: DeviceAddress, columns: usize, is_bf16: bool) -> Self {
         Self { data, stride: columns as u32, columns: columns as u32, is_bf16: is_bf16.into(), padding: 0 }
     }
 
@@ -73,10 +73,10 @@ pub(crate) fn element_bytes(is_bf16: bool) -> usize {
 }
 
 #[derive(Default)]
-pub(crate) struct Buffers(Vec<DeviceMemory>);
+pub(crate) struct DeviceBuffers(Vec<DeviceMemory>);
 
-impl Buffers {
-    pub fn allocate(&mut self, queue: &Queue, rows: usize, columns: usize) -> Result<View> {
+impl DeviceBuffers {
+    pub fn allocate(&mut self, queue: &ComputeQueue, rows: usize, columns: usize) -> Result<View> {
         let memory =
             DeviceMemory::new(&queue.context, rows.saturating_mul(columns).saturating_mul(FLOAT), "activations")?;
         queue.stream.fill(memory.address(), memory.bytes(), 0)?;
@@ -88,26 +88,26 @@ impl Buffers {
         self.0.iter().map(DeviceMemory::bytes).sum()
     }
 
-    pub fn rows(&self, view: View) -> Result<Rows> {
+    pub fn rows(&self, view: View) -> Result<GpuRows> {
         let outside = || Error::Invalid(format!("{view:?} lies outside its buffer"));
         let memory = self.0.get(view.buffer.0 as usize).ok_or_else(outside)?;
         let fits = view.is_empty() || view.offset.saturating_add(view.span()) <= memory.bytes() / FLOAT;
         match (u32::try_from(view.stride), u32::try_from(view.columns)) {
             (Ok(stride), Ok(columns)) if fits => {
                 let data = memory.address() + view.offset * element_bytes(view.is_bf16);
-                Ok(Rows { data, stride, columns, is_bf16: view.is_bf16.into(), padding: 0 })
+                Ok(GpuRows { data, stride, columns, is_bf16: view.is_bf16.into(), padding: 0 })
             }
             _ => Err(outside()),
         }
     }
 
     /// A view that must have this shape.
-    pub fn shaped(&self, view: View, rows: usize, columns: usize) -> Result<Rows> {
+    pub fn shaped(&self, view: View, rows: usize, columns: usize) -> Result<GpuRows> {
         require!((view.rows, view.columns) == (rows, columns), "{view:?} is not {rows}x{columns}");
         self.rows(view)
     }
 
-    pub fn optional(&self, view: Option<View>, rows: usize, columns: usize) -> Result<Rows> {
-        view.map_or(Ok(Rows::default()), |view| self.shaped(view, rows, columns))
+    pub fn optional(&self, view: Option<View>, rows: usize, columns: usize) -> Result<GpuRows> {
+        view.map_or(Ok(GpuRows::default()), |view| self.shaped(view, rows, columns))
     }
 }

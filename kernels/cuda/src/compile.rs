@@ -19,13 +19,13 @@ pub const SOURCES_VARIABLE: &str = "BATON_KERNEL_SOURCES";
 /// The translation units, which are compiled side by side.
 const UNITS: [&str; 6] = ["attention", "basic", "matmul_bf16", "matmul_fp8", "matmul_int4", "matmul_int8"];
 
-type Source = (&'static str, &'static str);
+type SourceFile = (&'static str, &'static str);
 
 macro_rules! sources {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../device/", $name)))),+] };
 }
 
-const EMBEDDED: &[Source] = sources![
+const EMBEDDED: &[SourceFile] = sources![
     "activation.cuh",
     "attention.cu",
     "basic.cu",
@@ -47,10 +47,10 @@ const EMBEDDED: &[Source] = sources![
     "weights.cuh"
 ];
 
-fn sources() -> Result<&'static [Source]> {
-    static REPLACED: OnceLock<Result<Vec<Source>, String>> = OnceLock::new();
+fn sources() -> Result<&'static [SourceFile]> {
+    static REPLACED: OnceLock<Result<Vec<SourceFile>, String>> = OnceLock::new();
     let Some(folder) = variable(SOURCES_VARIABLE) else { return Ok(EMBEDDED) };
-    let read = |&(name, _): &Source| {
+    let read = |&(name, _): &SourceFile| {
         let path = folder.join(name);
         let text = fs::read_to_string(&path).and_then(|text| match text.contains('\0') {
             true => Err(io::Error::other("it is not text")),
@@ -72,7 +72,7 @@ pub(crate) fn source(unit: &str) -> Result<&'static str> {
 }
 
 /// One unit's machine code.
-pub struct Compiled {
+pub struct CompiledUnit {
     pub name: &'static str,
     pub cubin: Vec<u8>,
     /// Lists each kernel's registers and spills. It is empty if the cubin came from the cache.
@@ -85,16 +85,16 @@ fn options(capability: u32) -> Vec<String> {
     fixed.into_iter().map(String::from).chain([format!("--gpu-architecture=sm_{capability}")]).collect()
 }
 
-fn compile_unit(name: &'static str, capability: u32) -> Result<Compiled> {
+fn compile_unit(name: &'static str, capability: u32) -> Result<CompiledUnit> {
     let mut files = sources()?.to_vec();
     files.sort_by_key(|(file, _)| file.strip_suffix(".cu") != Some(name));
     let mut options = options(capability);
     // A hit in NVRTC's own cache would come with no log.
     options.extend(nvrtc::can_skip_cache().then(|| "--no-cache".to_owned()));
-    nvrtc::compile(&files, &options).map(|(cubin, log)| Compiled { name, cubin, log })
+    nvrtc::compile(&files, &options).map(|(cubin, log)| CompiledUnit { name, cubin, log })
 }
 
-fn each_unit(work: impl Fn(&'static str) -> Result<Compiled> + Sync) -> Result<Vec<Compiled>> {
+fn each_unit(work: impl Fn(&'static str) -> Result<CompiledUnit> + Sync) -> Result<Vec<CompiledUnit>> {
     let work = &work;
     thread::scope(|scope| {
         let running = UNITS.map(|name| scope.spawn(move || work(name)));
@@ -103,7 +103,7 @@ fn each_unit(work: impl Fn(&'static str) -> Result<Compiled> + Sync) -> Result<V
 }
 
 /// Compiles every kernel for a [compute capability](crate::Gpu::capability). Needs NVRTC, but no driver.
-pub fn compile(capability: u32) -> Result<Vec<Compiled>> {
+pub fn compile(capability: u32) -> Result<Vec<CompiledUnit>> {
     each_unit(|name| compile_unit(name, capability))
 }
 
@@ -122,17 +122,17 @@ pub(crate) fn default_cache() -> Option<PathBuf> {
 }
 
 /// [`compile`], through a cache. One that is missing, damaged or read-only costs only the time to compile.
-pub fn cached(capability: u32, cache: Option<&Path>) -> Result<Vec<Compiled>> {
+pub fn cached(capability: u32, cache: Option<&Path>) -> Result<Vec<CompiledUnit>> {
     let Some(folder) = cache else { return compile(capability) };
     let stem = format!("v{CACHE_VERSION}-sm_{capability}-{}", &fingerprint(capability)?.to_hex()[..32]);
-    let _turn = take_turn(&folder.join(&stem));
+    let _lock = lock_entry(&folder.join(&stem));
     each_unit(|name| {
         let file = folder.join(format!("{stem}-{name}.cubin"));
         let stored = fs::read(&file).unwrap_or_default();
         if let Some((checksum, cubin)) = stored.split_first_chunk::<OUT_LEN>()
             && blake3::hash(cubin) == *checksum
         {
-            return Ok(Compiled { name, cubin: cubin.to_vec(), log: String::new() });
+            return Ok(CompiledUnit { name, cubin: cubin.to_vec(), log: String::new() });
         }
         tracing::info!("compiling the CUDA kernels of {name}.cu for sm_{capability}");
         let compiled = compile_unit(name, capability)?;
@@ -143,7 +143,7 @@ pub fn cached(capability: u32, cache: Option<&Path>) -> Result<Vec<Compiled>> {
 
 /// Waits until no other process fills this part of the cache, so that workers which start together do the work once.
 /// The turn ends with the file, or with its process.
-pub(crate) fn take_turn(entry: &Path) -> Option<fs::File> {
+pub(crate) fn lock_entry(entry: &Path) -> Option<fs::File> {
     fs::create_dir_all(entry.parent()?).ok()?;
     let file = fs::File::create(entry.with_extension("lock")).ok()?;
     file.lock().ok().map(|()| file)
@@ -152,9 +152,9 @@ pub(crate) fn take_turn(entry: &Path) -> Option<fs::File> {
 /// Replaces a file of the cache at once, or warns.
 pub(crate) fn store(file: &Path, bytes: &[u8]) {
     let write = || -> io::Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
-        draft.write_all(bytes)?;
-        draft.persist(file)?;
+        let mut temporary = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
+        temporary.write_all(bytes)?;
+        temporary.persist(file)?;
         Ok(())
     };
     if let Err(error) = write() {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::driver::Algorithm;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum VariantVerdict {
     /// It gave the defining kernel's bits at every row count, chunk and slice that was tried.
     Equal,
     /// cuBLASLt rounds otherwise than the defining kernel, and this algorithm agrees with its others.
@@ -19,7 +19,7 @@ pub enum Verdict {
     Unavailable,
 }
 
-impl Display for Verdict {
+impl Display for VariantVerdict {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         out.write_str(match self {
             Self::Equal | Self::Consistent => "passed",
@@ -33,12 +33,12 @@ impl Display for Verdict {
 
 /// How one variant did.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
+pub struct VariantFinding {
     pub subject: String,
     pub variant: String,
     /// The most rows that it was given.
     pub rows: usize,
-    pub verdict: Verdict,
+    pub verdict: VariantVerdict,
     /// For that many rows, if it was timed.
     pub seconds: Option<f64>,
     /// What the driver said, if it faulted.
@@ -49,8 +49,8 @@ pub struct Finding {
     pub(crate) cublas: Option<(Algorithm, bool)>,
 }
 
-impl Finding {
-    pub(crate) fn new(subject: impl Display, variant: &str, rows: usize, verdict: Verdict) -> Self {
+impl VariantFinding {
+    pub(crate) fn new(subject: impl Display, variant: &str, rows: usize, verdict: VariantVerdict) -> Self {
         Self {
             subject: subject.to_string(),
             variant: variant.into(),

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use baton_kernels::Result;
 
-use crate::driver::{Function, Module};
+use crate::driver::{CudaFunction, CudaModule};
 
 macro_rules! kernels {
     ($($name:ident),+ $(,)?) => {
         pub(crate) struct Kernels {
-            $(pub $name: Function),+
+            $(pub $name: CudaFunction),+
         }
 
         impl Kernels {
-            pub fn find(module: &Arc<Module>) -> Result<Arc<Self>> {
+            pub fn find(module: &Arc<CudaModule>) -> Result<Arc<Self>> {
                 Ok(Arc::new(Self { $($name: module.function(stringify!($name))?),+ }))
             }
         }
@@ -31,6 +31,6 @@ kernels! {
 
 /// Lists a kernel's parameters, in the order and with the types of its declaration.
 macro_rules! parameters {
-    ($($value:expr),+ $(,)?) => { $crate::driver::Parameters::default()$(.with($value))+ };
+    ($($value:expr),+ $(,)?) => { $crate::driver::KernelParameters::default()$(.with($value))+ };
 }
 pub(crate) use parameters;

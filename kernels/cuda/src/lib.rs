@@ -19,10 +19,10 @@ mod self_test;
 mod slots;
 mod variants;
 
-pub use backend::{CudaBackend, Options};
-pub use compile::{Compiled, SOURCES_VARIABLE, cached, compile};
+pub use backend::{CudaBackend, CudaOptions};
+pub use compile::{CompiledUnit, SOURCES_VARIABLE, cached, compile};
 pub use driver::profile::{KernelTime, profile};
-pub use driver::{Driver, find_driver, has_driver, libraries};
-pub use driver::{Gpu, Probe, check_compiler, probe};
-pub use findings::{Finding, Verdict};
+pub use driver::{CudaDriver, find_driver, has_driver, libraries};
+pub use driver::{CudaInstallation, Gpu, check_compiler, probe};
+pub use findings::{VariantFinding, VariantVerdict};
 pub use self_test::{CHILD_COMMAND, OpenReference, SelfTest, SelfTestOptions, open_with_self_test, run_child};

@@ -8,32 +8,32 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use crate::buffers::FLOAT;
-use crate::driver::{Address, Context, DeviceMemory};
-use crate::pack::{Format, Packing, pack};
-use crate::queue::Queue;
-use crate::variants::Pinned;
+use crate::driver::{CudaContext, DeviceAddress, DeviceMemory};
+use crate::pack::{Packing, WeightFormat, pack};
+use crate::queue::ComputeQueue;
+use crate::variants::KernelChoice;
 
 /// Bounds the host memory that loading a matrix takes.
 const PACKED_AT_ONCE_BYTES: usize = 32 << 20;
 
-/// Its twin is in `device/weights.cuh`, as is `Shape`'s.
+/// Its twin is in `device/weights.cuh`, as is `GpuShape`'s.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Matrix {
-    pub codes: Address,
-    pub scales: Address,
-    order: Address,
+pub(crate) struct GpuMatrix {
+    pub codes: DeviceAddress,
+    pub scales: DeviceAddress,
+    order: DeviceAddress,
 }
 
-impl Matrix {
+impl GpuMatrix {
     pub fn is_reordered(self) -> bool {
-        self.order != Address::default()
+        self.order != DeviceAddress::default()
     }
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Shape {
+pub(crate) struct GpuShape {
     format: u32,
     pub outputs: u32,
     pub steps: u32,
@@ -43,8 +43,8 @@ pub(crate) struct Shape {
 
 /// All that decides which kernel suits a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Form {
-    pub format: Format,
+pub(crate) struct MatrixForm {
+    pub format: WeightFormat,
     pub outputs: usize,
     pub steps: usize,
     pub half_steps_per_group: usize,
@@ -53,11 +53,11 @@ pub(crate) struct Form {
     pub inputs: usize,
 }
 
-impl Form {
-    pub fn shape(self) -> Shape {
+impl MatrixForm {
+    pub fn shape(self) -> GpuShape {
         let [outputs, steps, half_steps_per_group, groups] =
             [self.outputs, self.steps, self.half_steps_per_group, self.groups].map(|count| count as u32);
-        Shape { format: self.format as u32, outputs, steps, half_steps_per_group, groups }
+        GpuShape { format: self.format as u32, outputs, steps, half_steps_per_group, groups }
     }
 
     /// The bytes of codes and of scales for this many outputs.
@@ -66,37 +66,37 @@ impl Form {
     }
 
     /// Room for the codes, the scales and `order_bytes`.
-    pub fn allocate(self, context: &Arc<Context>, order_bytes: usize) -> Result<(DeviceMemory, Matrix)> {
+    pub fn allocate(self, context: &Arc<CudaContext>, order_bytes: usize) -> Result<(DeviceMemory, GpuMatrix)> {
         let [code_bytes, scale_bytes] = self.bytes(self.outputs);
         let memory = DeviceMemory::new(context, code_bytes + scale_bytes + order_bytes, "weights")?;
         let (codes, scales) = (memory.address(), memory.address() + code_bytes);
-        let order = if order_bytes == 0 { Address::default() } else { scales + scale_bytes };
-        Ok((memory, Matrix { codes, scales, order }))
+        let order = if order_bytes == 0 { DeviceAddress::default() } else { scales + scale_bytes };
+        Ok((memory, GpuMatrix { codes, scales, order }))
     }
 
     /// The outputs of `matrix` from a multiple of eight on.
-    pub fn skip(self, matrix: Matrix, outputs: usize) -> Matrix {
+    pub fn skip(self, matrix: GpuMatrix, outputs: usize) -> GpuMatrix {
         let [code_bytes, scale_bytes] = self.bytes(outputs);
-        Matrix { codes: matrix.codes + code_bytes, scales: matrix.scales + scale_bytes, ..matrix }
+        GpuMatrix { codes: matrix.codes + code_bytes, scales: matrix.scales + scale_bytes, ..matrix }
     }
 }
 
 /// Consecutive outputs that are packed alike.
-pub(crate) struct Band {
+pub(crate) struct MatrixBand {
     first: usize,
-    pub form: Form,
-    pub matrix: Matrix,
+    pub form: MatrixForm,
+    pub matrix: GpuMatrix,
     /// The self-test's choice of kernels. A matrix that was loaded later has none.
-    pub pinned: Option<Arc<Pinned>>,
+    pub choice: Option<Arc<KernelChoice>>,
     memory: DeviceMemory,
 }
 
-impl Band {
-    fn load(queue: &mut Queue, parts: &[MatrixPart], packing: &Packing, first: usize) -> Result<Self> {
+impl MatrixBand {
+    fn load(queue: &mut ComputeQueue, parts: &[MatrixPart], packing: &Packing, first: usize) -> Result<Self> {
         let &Packing { format, steps, half_steps_per_group, groups, .. } = packing;
         let order = packing.order.as_deref().unwrap_or_default();
         let (outputs, inputs) = (parts.iter().map(|part| part.take.len()).sum(), parts[0].inputs.max(order.len()));
-        let form = Form { format, outputs, steps, half_steps_per_group, groups, inputs };
+        let form = MatrixForm { format, outputs, steps, half_steps_per_group, groups, inputs };
         let (memory, matrix) = form.allocate(&queue.context, size_of_val(order))?;
 
         let padded = outputs.next_multiple_of(8);
@@ -108,7 +108,7 @@ impl Band {
             queue.upload(&scales, to.scales)?;
         }
         queue.upload(order, matrix.order)?;
-        Ok(Self { first, form, matrix, pinned: None, memory })
+        Ok(Self { first, form, matrix, choice: None, memory })
     }
 
     /// Its place among the matrix's outputs.
@@ -117,20 +117,25 @@ impl Band {
     }
 }
 
-pub(crate) struct Weights {
+pub(crate) struct DeviceWeights {
     pub inputs: usize,
     pub outputs: usize,
-    pub bands: Vec<Band>,
+    pub bands: Vec<MatrixBand>,
 }
 
-impl Weights {
+impl DeviceWeights {
     /// Whether one launch can serve both.
     pub fn is_like(&self, other: &Self) -> bool {
-        let form = |band: &Band| band.form;
+        let form = |band: &MatrixBand| band.form;
         self.inputs == other.inputs && self.bands.iter().map(form).eq(other.bands.iter().map(form))
     }
 
-    fn load(queue: &mut Queue, parts: &[MatrixPart], storage: Storage, bands: &mut Vec<Band>) -> Result<Self> {
+    fn load(
+        queue: &mut ComputeQueue,
+        parts: &[MatrixPart],
+        storage: Storage,
+        bands: &mut Vec<MatrixBand>,
+    ) -> Result<Self> {
         let inputs = parts.first().map_or(0, |part| part.inputs);
         require!(
             inputs > 0 && parts.iter().all(|part| part.inputs == inputs),
@@ -142,7 +147,7 @@ impl Weights {
         for alike in packings.chunk_by(|a, b| a == b) {
             let parts = rest.split_off(..alike.len()).expect("every part has a packing");
             if parts.iter().any(|part| !part.take.is_empty()) {
-                let band = Band::load(queue, parts, &alike[0], outputs)?;
+                let band = MatrixBand::load(queue, parts, &alike[0], outputs)?;
                 outputs += band.form.outputs;
                 bands.push(band);
             }
@@ -152,19 +157,19 @@ impl Weights {
 }
 
 #[derive(Default)]
-pub(crate) struct Matrices(Vec<Option<Weights>>);
+pub(crate) struct Matrices(Vec<Option<DeviceWeights>>);
 
 impl Matrices {
-    pub fn load(&mut self, queue: &mut Queue, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId> {
+    pub fn load(&mut self, queue: &mut ComputeQueue, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId> {
         // After a failure, the bands so far must outlive the copies that are queued for them.
         let mut bands = Vec::new();
         let weights =
-            Weights::load(queue, parts, storage, &mut bands).or_else(|error| queue.drain().and(Err(error)))?;
+            DeviceWeights::load(queue, parts, storage, &mut bands).or_else(|error| queue.drain().and(Err(error)))?;
         self.0.push(Some(weights));
         Ok(MatrixId(self.0.len() as u32 - 1))
     }
 
-    pub fn free(&mut self, queue: &mut Queue, matrix: MatrixId) {
+    pub fn free(&mut self, queue: &mut ComputeQueue, matrix: MatrixId) {
         // If the device has failed, the next step reports it.
         let _ = queue.drain();
         if let Some(entry) = self.0.get_mut(matrix.0 as usize) {
@@ -172,16 +177,16 @@ impl Matrices {
         }
     }
 
-    pub fn get(&self, matrix: MatrixId) -> Result<&Weights> {
+    pub fn get(&self, matrix: MatrixId) -> Result<&DeviceWeights> {
         let found = self.0.get(matrix.0 as usize).and_then(Option::as_ref);
         found.ok_or_else(|| Error::Invalid(format!("{matrix:?} is not loaded")))
     }
 
-    pub fn get_all(&self, matrices: &[MatrixId]) -> Result<Vec<&Weights>> {
+    pub fn get_all(&self, matrices: &[MatrixId]) -> Result<Vec<&DeviceWeights>> {
         matrices.iter().map(|&matrix| self.get(matrix)).collect()
     }
 
-    pub fn bands(&mut self) -> impl Iterator<Item = &mut Band> {
+    pub fn bands(&mut self) -> impl Iterator<Item = &mut MatrixBand> {
         self.0.iter_mut().flatten().flat_map(|weights| &mut weights.bands)
     }
 

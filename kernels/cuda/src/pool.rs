@@ -7,29 +7,29 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result, Sequence, require};
+use baton_kernels::{Error, PageWork, Result, SequenceRows, require};
 use baton_kv::{Arena, DevicePool, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use crate::driver::{Address, Event, Shape, Stream};
+use crate::driver::{CudaEvent, CudaStream, DeviceAddress, LaunchShape};
 use crate::kernels::{Kernels, parameters};
-use crate::queue::{FRAMES, Queue, Scratch};
-use crate::slots::Slots;
+use crate::queue::{ComputeQueue, DeviceScratch, FRAMES};
+use crate::slots::PoolMemory;
 
 /// Launches in a step that write pages to the arena. A model with under two layers for each has only one.
 const WRITE_BACKS: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Layer {
-    data: Address,
+pub(crate) struct GpuLayer {
+    data: DeviceAddress,
     page_stride: u64,
     pub key_dim: u32,
     pub value_dim: u32,
 }
 
-impl Layer {
-    pub fn new(pages: Address, layout: &PageLayout, layer: usize) -> Self {
+impl GpuLayer {
+    pub fn new(pages: DeviceAddress, layout: &PageLayout, layer: usize) -> Self {
         let (key_dim, value_dim) = (layout.key_dim as u32, layout.value_dim as u32);
         Self { data: pages + layer * layout.layer_bytes(), page_stride: layout.page_bytes() as u64, key_dim, value_dim }
     }
@@ -37,7 +37,7 @@ impl Layer {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Written {
+struct GpuWritten {
     pool_page: u32,
     arena_page: u32,
     first: u32,
@@ -54,41 +54,41 @@ enum Writes {
 
 /// One sequence's share of a step.
 #[derive(Clone, Copy)]
-pub(crate) struct Run {
+pub(crate) struct GpuRun {
     pub first_row: usize,
     pub start: usize,
     pub tokens: usize,
-    /// Where its pages start in [`Plan::page_tables`].
+    /// Where its pages start in [`PagePlan::page_tables`].
     pub page_table: usize,
 }
 
 /// Where a step's tokens lie in the pool.
 #[derive(Default)]
-pub(crate) struct Plan {
-    pub runs: Vec<Run>,
+pub(crate) struct PagePlan {
+    pub runs: Vec<GpuRun>,
     pub rows: usize,
-    pub page_tables: Address,
+    pub page_tables: DeviceAddress,
     /// For each row, its slot times 16 plus its token in the page.
-    pub places: Address,
-    written: Address,
+    pub places: DeviceAddress,
+    written: DeviceAddress,
     written_pages: usize,
     /// Layers whose new tokens have not been sent to the arena.
     unsent: Range<usize>,
 }
 
-pub(crate) struct Pool {
+pub(crate) struct GpuPagePool {
     pub layout: PageLayout,
-    pub plan: Plan,
-    slots: Arc<Slots>,
-    inbound: Stream,
-    outbound: Stream,
-    handover: Event,
+    pub plan: PagePlan,
+    slots: Arc<PoolMemory>,
+    inbound: CudaStream,
+    outbound: CudaStream,
+    handover: CudaEvent,
     /// One for each frame, because the outbound stream still reads a step's lists while the next step computes.
-    lists: Vec<Scratch>,
+    lists: Vec<DeviceScratch>,
 }
 
-impl Pool {
-    pub fn new(queue: &Queue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
+impl GpuPagePool {
+    pub fn new(queue: &ComputeQueue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
         let (layout, context) = (*arena.layout(), &queue.context);
         let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
         if layout.page_tokens != PAGE_TOKENS || !even {
@@ -96,18 +96,18 @@ impl Pool {
         }
         Ok(Self {
             layout,
-            plan: Plan::default(),
-            lists: (0..FRAMES).map(|_| Scratch::new(context, list_bytes)).collect::<Result<_>>()?,
-            slots: Arc::new(Slots::new(context, arena, slots)?),
-            inbound: Stream::new(context)?,
-            outbound: Stream::new(context)?,
-            handover: Event::new(context)?,
+            plan: PagePlan::default(),
+            lists: (0..FRAMES).map(|_| DeviceScratch::new(context, list_bytes)).collect::<Result<_>>()?,
+            slots: Arc::new(PoolMemory::new(context, arena, slots)?),
+            inbound: CudaStream::new(context)?,
+            outbound: CudaStream::new(context)?,
+            handover: CudaEvent::new(context)?,
         })
     }
 
-    pub fn layer(&self, layer: usize) -> Result<Layer> {
+    pub fn layer(&self, layer: usize) -> Result<GpuLayer> {
         require!(layer < self.layout.layers, "there is no layer {layer} among {}", self.layout.layers);
-        Ok(Layer::new(self.slots.address(0), &self.layout, layer))
+        Ok(GpuLayer::new(self.slots.address(0), &self.layout, layer))
     }
 
     pub fn shared(&self) -> Arc<dyn DevicePool> {
@@ -116,7 +116,7 @@ impl Pool {
 
     /// Holds the page's slot for the step. A page that had none is fetched, unless all of it will be overwritten.
     fn slot(&self, page: PageId, step: usize, writes: Writes) -> Result<u32> {
-        self.slots.arena.reach(page)?;
+        self.slots.arena.ensure_pinned(page)?;
         let mut residency = self.slots.residency.lock();
         if let Some(slot) = residency.hold(page, step, writes != Writes::Nothing) {
             return Ok(slot);
@@ -133,7 +133,7 @@ impl Pool {
     fn hold_resident(&mut self, work: PageWork, step: usize) -> Result<()> {
         let mut residency = self.slots.residency.lock();
         let pages = residency.pages();
-        let tables = work.sequences.iter().map(Sequence::used_pages).collect::<Result<Vec<_>>>()?;
+        let tables = work.sequences.iter().map(SequenceRows::used_pages).collect::<Result<Vec<_>>>()?;
         let used = || tables.iter().copied().flatten().chain(work.copies.iter().flat_map(|(from, to)| [from, to]));
         for page in used().chain(work.arrived) {
             require!(page.index() < pages, "page {} is outside the arena of {pages}", page.0);
@@ -145,7 +145,7 @@ impl Pool {
         Ok(())
     }
 
-    pub fn begin(&mut self, queue: &mut Queue, work: PageWork) -> Result<()> {
+    pub fn begin(&mut self, queue: &mut ComputeQueue, work: PageWork) -> Result<()> {
         let step = queue.step();
         self.hold_resident(work, step)?;
         let mut copies = Vec::new();
@@ -163,11 +163,11 @@ impl Pool {
         Ok(())
     }
 
-    fn plan(&mut self, queue: &mut Queue, work: PageWork) -> Result<()> {
+    fn plan(&mut self, queue: &mut ComputeQueue, work: PageWork) -> Result<()> {
         let (mut runs, mut tables, mut places, mut written) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for sequence in work.sequences.iter().filter(|sequence| sequence.tokens > 0) {
             let (start, tokens) = (sequence.start, sequence.tokens);
-            runs.push(Run { first_row: places.len(), start, tokens, page_table: tables.len() });
+            runs.push(GpuRun { first_row: places.len(), start, tokens, page_table: tables.len() });
             for (index, &page) in sequence.used_pages()?.iter().enumerate() {
                 let within = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS) as u32;
                 let (first, end) = (within(start), within(start + tokens));
@@ -180,19 +180,19 @@ impl Pool {
                 tables.push(slot);
                 if first < end {
                     places.extend((first..end).map(|token| slot * PAGE_TOKENS as u32 + token));
-                    written.push(Written { pool_page: slot, arena_page: page.0, first, end });
+                    written.push(GpuWritten { pool_page: slot, arena_page: page.0, first, end });
                 }
             }
         }
         let (rows, written_pages) = (places.len(), written.len());
         let lists = [cast_slice(&tables), cast_slice(&places), cast_slice(&written)];
         let [page_tables, places, written] = self.lists[queue.frame()].stage(queue, lists)?;
-        self.plan = Plan { runs, rows, page_tables, places, written, written_pages, unsent: 0..0 };
+        self.plan = PagePlan { runs, rows, page_tables, places, written, written_pages, unsent: 0..0 };
         Ok(())
     }
 
     /// Notes that the step's tokens have been stored in a layer, and sends them to the arena when enough have gathered.
-    pub fn stored(&mut self, queue: &Queue, kernels: &Kernels, layer: usize) -> Result<()> {
+    pub fn stored(&mut self, queue: &ComputeQueue, kernels: &Kernels, layer: usize) -> Result<()> {
         if self.plan.unsent.end != layer {
             self.write_back(queue, kernels)?;
             self.plan.unsent.start = layer;
@@ -204,22 +204,22 @@ impl Pool {
         if ends_piece { self.write_back(queue, kernels) } else { Ok(()) }
     }
 
-    fn write_back(&mut self, queue: &Queue, kernels: &Kernels) -> Result<()> {
+    fn write_back(&mut self, queue: &ComputeQueue, kernels: &Kernels) -> Result<()> {
         let layers = self.plan.unsent.clone();
         if layers.is_empty() {
             return Ok(());
         }
         self.plan.unsent.start = layers.end;
-        let arena = Layer::new(self.slots.arena.address(), &self.layout, layers.start);
+        let arena = GpuLayer::new(self.slots.arena.address(), &self.layout, layers.start);
         let heads = layers.len() * self.layout.kv_heads;
-        let shape = Shape::looping([self.plan.written_pages, heads], self.layout.head_bytes() / 8);
+        let shape = LaunchShape::looping([self.plan.written_pages, heads], self.layout.head_bytes() / 8);
         self.outbound.follow(&queue.stream, &self.handover)?;
         let parameters = parameters![self.layer(layers.start)?, arena, self.plan.written];
         kernels.write_back.launch(&self.outbound, shape, parameters)
     }
 
     /// Records the moment at which the step has been computed, and its pages are in the arena.
-    pub fn record_end(&mut self, queue: &Queue, kernels: &Kernels, end: &Event) -> Result<()> {
+    pub fn record_end(&mut self, queue: &ComputeQueue, kernels: &Kernels, end: &CudaEvent) -> Result<()> {
         self.write_back(queue, kernels)?;
         self.outbound.follow(&queue.stream, &self.handover)?;
         self.outbound.record(end)
@@ -230,8 +230,8 @@ impl Pool {
     }
 
     /// Waits until nothing touches the arena, and forgets the pages of the step being built.
-    pub fn abandon(&mut self, queue: &Queue) -> Result<()> {
-        self.plan = Plan::default();
+    pub fn abandon(&mut self, queue: &ComputeQueue) -> Result<()> {
+        self.plan = PagePlan::default();
         let quiet = self.inbound.synchronize().and(self.outbound.synchronize());
         // Only now, because a transfer may take a freed slot at once.
         self.slots.residency.lock().abandon(queue.step());

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use baton_kernels::Result;
 use bytemuck::Pod;
 
-use crate::driver::{Address, Context, DeviceMemory, Function, Parameters, PinnedMemory, Shape, Stream};
+use crate::driver::{
+    CudaContext, CudaFunction, CudaStream, DeviceAddress, DeviceMemory, KernelParameters, LaunchShape, PinnedMemory,
+};
 
 /// Steps in flight.
 pub(crate) const DEPTH: usize = 2;
@@ -14,19 +16,19 @@ pub(crate) const FRAMES: usize = DEPTH + 1;
 
 const ALIGNMENT: usize = 16;
 
-pub(crate) struct Queue {
-    pub context: Arc<Context>,
-    pub stream: Stream,
+pub(crate) struct ComputeQueue {
+    pub context: Arc<CudaContext>,
+    pub stream: CudaStream,
     /// Steps submitted so far, which is also the number of the step being built.
     submitted: usize,
     staging: Vec<PinnedMemory>,
     staged: usize,
 }
 
-impl Queue {
-    pub fn new(context: &Arc<Context>, staging_bytes: usize) -> Result<Self> {
+impl ComputeQueue {
+    pub fn new(context: &Arc<CudaContext>, staging_bytes: usize) -> Result<Self> {
         let staging = (0..FRAMES).map(|_| PinnedMemory::new(context, staging_bytes)).collect::<Result<_>>()?;
-        Ok(Self { context: context.clone(), stream: Stream::new(context)?, submitted: 0, staging, staged: 0 })
+        Ok(Self { context: context.clone(), stream: CudaStream::new(context)?, submitted: 0, staging, staged: 0 })
     }
 
     pub fn step(&self) -> usize {
@@ -42,7 +44,7 @@ impl Queue {
         self.staged = 0;
     }
 
-    pub fn launch(&self, kernel: &Function, shape: Shape, parameters: Parameters) -> Result<()> {
+    pub fn launch(&self, kernel: &CudaFunction, shape: LaunchShape, parameters: KernelParameters) -> Result<()> {
         kernel.launch(&self.stream, shape, parameters)
     }
 
@@ -54,7 +56,7 @@ impl Queue {
     }
 
     /// Waits only if this step has filled its staging buffer.
-    pub fn upload<T: Pod>(&mut self, values: &[T], mut to: Address) -> Result<()> {
+    pub fn upload<T: Pod>(&mut self, values: &[T], mut to: DeviceAddress) -> Result<()> {
         let frame = self.frame();
         let capacity = self.staging[frame].bytes();
         for piece in bytemuck::cast_slice::<T, u8>(values).chunks(capacity) {
@@ -69,7 +71,7 @@ impl Queue {
     }
 
     /// Always waits.
-    pub fn download(&mut self, mut from: Address, bytes: &mut [u8]) -> Result<()> {
+    pub fn download(&mut self, mut from: DeviceAddress, bytes: &mut [u8]) -> Result<()> {
         let frame = self.frame();
         for piece in bytes.chunks_mut(self.staging[frame].bytes()) {
             // The stream has read what was staged by the time this copy overwrites it.
@@ -85,10 +87,10 @@ impl Queue {
 /// Device memory that one operation after another uses, in the compute stream's order.
 ///
 /// It is sized at start for any ordinary step. A larger need makes it grow, once, rather than fail.
-pub(crate) struct Scratch(DeviceMemory);
+pub(crate) struct DeviceScratch(DeviceMemory);
 
-impl Scratch {
-    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+impl DeviceScratch {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
         DeviceMemory::new(context, bytes, "working space").map(Self)
     }
 
@@ -97,12 +99,17 @@ impl Scratch {
     }
 
     /// How many of `items` to take at a time, at `item_bytes` each, and where they go.
-    pub fn batch(&mut self, queue: &mut Queue, items: usize, item_bytes: usize) -> Result<(usize, Address)> {
+    pub fn batch(
+        &mut self,
+        queue: &mut ComputeQueue,
+        items: usize,
+        item_bytes: usize,
+    ) -> Result<(usize, DeviceAddress)> {
         let address = self.reserve(queue, item_bytes)?;
         Ok(((self.bytes() / item_bytes.max(1)).min(items).max(1), address))
     }
 
-    pub fn reserve(&mut self, queue: &mut Queue, bytes: usize) -> Result<Address> {
+    pub fn reserve(&mut self, queue: &mut ComputeQueue, bytes: usize) -> Result<DeviceAddress> {
         if bytes > self.bytes() {
             queue.drain()?;
             *self = Self::new(&queue.context, bytes.next_power_of_two())?;
@@ -111,7 +118,7 @@ impl Scratch {
     }
 
     /// Uploads the lists one after another, in place of what was here.
-    pub fn stage<const N: usize>(&mut self, queue: &mut Queue, lists: [&[u8]; N]) -> Result<[Address; N]> {
+    pub fn stage<const N: usize>(&mut self, queue: &mut ComputeQueue, lists: [&[u8]; N]) -> Result<[DeviceAddress; N]> {
         let padded = |list: &[u8]| list.len().next_multiple_of(ALIGNMENT);
         let mut next = self.reserve(queue, lists.map(padded).iter().sum())?;
         let mut addresses = [next; N];

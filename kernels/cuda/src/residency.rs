@@ -3,14 +3,14 @@
 use baton_kv::PageId;
 
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct SlotState {
     page: Option<PageId>,
     /// One more than the last step that used it.
     busy_until: usize,
     /// One more than the last step that filled it or wrote to it.
     changing_until: usize,
     /// Transfers that read or write it.
-    loans: u32,
+    pins: u32,
     /// A transfer wrote the page here, and no step has yet been told that it arrived.
     delivered: bool,
     /// Used since the clock hand last passed.
@@ -20,7 +20,7 @@ struct Slot {
 /// The arena has every completed write, so any slot that no step in flight and no transfer uses may be given away.
 pub(crate) struct Residency {
     slot_of_page: Vec<Option<u32>>,
-    slots: Vec<Slot>,
+    slots: Vec<SlotState>,
     free: Vec<u32>,
     hand: usize,
     /// Steps before this one have completed.
@@ -30,7 +30,7 @@ pub(crate) struct Residency {
 impl Residency {
     pub fn new(pages: usize, slots: usize) -> Self {
         let free = (0..slots as u32).rev().collect();
-        Self { slot_of_page: vec![None; pages], slots: vec![Slot::default(); slots], free, hand: 0, completed: 0 }
+        Self { slot_of_page: vec![None; pages], slots: vec![SlotState::default(); slots], free, hand: 0, completed: 0 }
     }
 
     pub fn pages(&self) -> usize {
@@ -88,16 +88,16 @@ impl Residency {
     pub fn lend(&mut self, page: PageId) -> Option<u32> {
         let number = (*self.slot_of_page.get(page.index())?)?;
         let slot = Some(&mut self.slots[number as usize]).filter(|slot| slot.changing_until <= self.completed)?;
-        slot.loans += 1;
+        slot.pins += 1;
         Some(number)
     }
 
     pub fn lend_empty(&mut self) -> Option<u32> {
-        self.take().inspect(|&slot| self.slots[slot as usize].loans = 1)
+        self.take().inspect(|&slot| self.slots[slot as usize].pins = 1)
     }
 
     pub fn give_back(&mut self, slot: u32, filled: Option<PageId>) {
-        self.slots[slot as usize].loans -= 1;
+        self.slots[slot as usize].pins -= 1;
         if let Some(page) = filled {
             self.forget(page);
             self.assign(page, slot);
@@ -108,13 +108,13 @@ impl Residency {
 
     fn assign(&mut self, page: PageId, slot: u32) {
         self.slot_of_page[page.index()] = Some(slot);
-        self.slots[slot as usize] = Slot { page: Some(page), recent: true, ..Slot::default() };
+        self.slots[slot as usize] = SlotState { page: Some(page), recent: true, ..SlotState::default() };
     }
 
     /// An empty slot that a step still uses is left for the clock hand to find.
     fn free_if_unused(&mut self, number: u32) {
         let slot = &self.slots[number as usize];
-        if slot.page.is_none() && slot.loans == 0 && slot.busy_until <= self.completed {
+        if slot.page.is_none() && slot.pins == 0 && slot.busy_until <= self.completed {
             self.free.push(number);
         }
     }
@@ -132,7 +132,7 @@ impl Residency {
         for _ in 0..2 * self.slots.len() {
             self.hand = (self.hand + 1) % self.slots.len();
             let slot = &mut self.slots[self.hand];
-            if slot.busy_until <= self.completed && slot.loans == 0 && !std::mem::take(&mut slot.recent) {
+            if slot.busy_until <= self.completed && slot.pins == 0 && !std::mem::take(&mut slot.recent) {
                 return Some(self.hand as u32);
             }
         }

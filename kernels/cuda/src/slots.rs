@@ -7,38 +7,38 @@ use baton_kernels::Result;
 use baton_kv::{Arena, DevicePool, DeviceSlot, PageId};
 use parking_lot::Mutex;
 
-use crate::driver::{Address, Context, DeviceMemory, Hardware, PinnedArena, Stream};
+use crate::driver::{CudaContext, CudaStream, DeviceAddress, DeviceMemory, Hardware, PinnedArena};
 use crate::residency::Residency;
 
-pub(crate) struct Slots {
+pub(crate) struct PoolMemory {
     pub arena: PinnedArena,
     pub residency: Mutex<Residency>,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
     memory: DeviceMemory,
     page_bytes: usize,
     /// For pages that a network card has written. No step waits for it, nor it for a step.
-    arrivals: Stream,
+    arrivals: CudaStream,
 }
 
-impl Slots {
-    pub fn new(context: &Arc<Context>, arena: Arc<Arena>, slots: usize) -> Result<Self> {
+impl PoolMemory {
+    pub fn new(context: &Arc<CudaContext>, arena: Arc<Arena>, slots: usize) -> Result<Self> {
         let (slots, page_bytes) = (slots.min(arena.pages()), arena.layout().page_bytes());
         Ok(Self {
             memory: DeviceMemory::new(context, slots * page_bytes, "the KV pool")?,
             residency: Mutex::new(Residency::new(arena.pages(), slots)),
             arena: PinnedArena::new(context, arena)?,
-            arrivals: Stream::new(context)?,
+            arrivals: CudaStream::new(context)?,
             context: context.clone(),
             page_bytes,
         })
     }
 
-    pub fn address(&self, slot: u32) -> Address {
+    pub fn address(&self, slot: u32) -> DeviceAddress {
         self.memory.address() + slot as usize * self.page_bytes
     }
 }
 
-impl DevicePool for Slots {
+impl DevicePool for PoolMemory {
     fn base(&self) -> u64 {
         self.memory.address().0
     }

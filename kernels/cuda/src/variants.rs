@@ -7,16 +7,16 @@ use std::sync::Arc;
 use baton_kernels::{Error, HeadShape, Result};
 
 use crate::compile;
-use crate::driver::{Function, Hardware, Module, WARP};
-use crate::pack::{Format, STEP};
+use crate::driver::{Algorithm, CudaFunction, CudaModule, Hardware, WARP};
+use crate::pack::{STEP, WeightFormat};
 
-const FORMATS: [Format; 4] = [Format::Bf16, Format::Int8, Format::Int4, Format::Fp8];
+const FORMATS: [WeightFormat; 4] = [WeightFormat::Bf16, WeightFormat::Int8, WeightFormat::Int4, WeightFormat::Fp8];
 
 /// A kernel for products, and the part of the output that one of its blocks computes.
 pub(crate) struct Tiling {
-    pub function: Function,
+    pub function: CudaFunction,
     /// `None` for the defining kernel, which takes all.
-    pub format: Option<Format>,
+    pub format: Option<WeightFormat>,
     pub rows: usize,
     pub outputs: usize,
     pub threads: usize,
@@ -25,14 +25,14 @@ pub(crate) struct Tiling {
 }
 
 /// The fastest kernels that passed the self-test for one form of matrix.
-pub(crate) struct Pinned {
+pub(crate) struct KernelChoice {
     /// By rising rows. There is at least one.
-    pub buckets: Vec<Bucket>,
+    pub buckets: Vec<RowBucket>,
     /// cuBLASLt has other bits than Baton's kernels, so every row must go through it.
     pub needs_cublas: bool,
 }
 
-pub(crate) struct Bucket {
+pub(crate) struct RowBucket {
     /// The most rows that it serves.
     pub rows: usize,
     pub tiling: Arc<Tiling>,
@@ -40,21 +40,21 @@ pub(crate) struct Bucket {
     pub algorithms: [Option<Algorithm>; 2],
 }
 
-impl Pinned {
-    pub fn bucket(&self, rows: usize) -> &Bucket {
+impl KernelChoice {
+    pub fn bucket(&self, rows: usize) -> &RowBucket {
         &self.buckets[self.buckets.partition_point(|bucket| bucket.rows < rows).min(self.buckets.len() - 1)]
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub(crate) enum AttentionPhase {
     Decode,
     Prefill,
 }
 
 pub(crate) struct AttentionKernel {
-    pub function: Function,
-    pub phase: Phase,
+    pub function: CudaFunction,
+    pub phase: AttentionPhase,
     is_latent: bool,
     key_dim: usize,
     /// What one block computes: so many dimensions for so many queries.
@@ -97,14 +97,14 @@ fn declarations<const N: usize>(unit: &str, name: &str) -> Result<Vec<(&'static 
         .collect()
 }
 
-fn ring_bytes(format: Format, rows: usize, outputs: usize, steps: usize) -> usize {
-    let scale_bytes = if format == Format::Bf16 { 0 } else { 8 };
+fn ring_bytes(format: WeightFormat, rows: usize, outputs: usize, steps: usize) -> usize {
+    let scale_bytes = if format == WeightFormat::Bf16 { 0 } else { 8 };
     steps * (rows * 2 * STEP + outputs * (format.step_bytes() + scale_bytes))
 }
 
 impl Variants {
     /// Leaves out those that need more shared memory than the GPU has. `module` gives a unit's.
-    pub fn find<'a>(module: impl Fn(&str) -> &'a Arc<Module>, hardware: &Hardware) -> Result<Self> {
+    pub fn find<'a>(module: impl Fn(&str) -> &'a Arc<CudaModule>, hardware: &Hardware) -> Result<Self> {
         let function = |unit: &str, name, shared_bytes| {
             if shared_bytes > hardware.shared_bytes {
                 tracing::debug!("this GPU has too little shared memory for the kernel {name}");
@@ -129,8 +129,8 @@ impl Variants {
             let exchanged_bytes = if team_warps > 1 { queries * 64 * 4 } else { 0 };
             let shared_bytes = (slots * 64 + queries) * key_dim * 2 + exchanged_bytes;
             let (phase, partial_bytes) = match teams {
-                1 => (Phase::Decode, (warps + output_dim / 8) * WARP * 16),
-                _ => (Phase::Prefill, 0),
+                1 => (AttentionPhase::Decode, (warps + output_dim / 8) * WARP * 16),
+                _ => (AttentionPhase::Prefill, 0),
             };
             let (is_latent, threads) = (latent == "true", warps * WARP);
             attention.extend(function("attention", name, shared_bytes)?.map(|function| {
@@ -160,7 +160,7 @@ impl Variants {
         };
         let defining_attention = AttentionKernel {
             function: module("basic").function("attend_defining")?,
-            phase: Phase::Prefill,
+            phase: AttentionPhase::Prefill,
             is_latent: false,
             key_dim: usize::MAX,
             output_dim: 32,
@@ -188,23 +188,27 @@ impl Variants {
         self.attention.retain(|kernel| keep(kernel.function.name));
     }
 
-    pub fn tilings_for(&self, format: Format) -> impl Iterator<Item = &Arc<Tiling>> {
+    pub fn tilings_for(&self, format: WeightFormat) -> impl Iterator<Item = &Arc<Tiling>> {
         self.tilings.iter().filter(move |tiling| tiling.format == Some(format))
     }
 
     /// The smallest tile that holds the rows, and so reads each weight once, or else the largest.
-    pub fn tiling(&self, format: Format, rows: usize) -> Arc<Tiling> {
+    pub fn tiling(&self, format: WeightFormat, rows: usize) -> Arc<Tiling> {
         let holding = self.tilings_for(format).find(|tiling| tiling.rows >= rows);
         holding.or_else(|| self.tilings_for(format).last()).unwrap_or(&self.defining_product).clone()
     }
 
     /// The variants that can serve a phase, best first.
-    pub fn attention_for(&self, shape: HeadShape, phase: Phase) -> impl Iterator<Item = &Arc<AttentionKernel>> {
+    pub fn attention_for(
+        &self,
+        shape: HeadShape,
+        phase: AttentionPhase,
+    ) -> impl Iterator<Item = &Arc<AttentionKernel>> {
         self.attention.iter().filter(move |kernel| kernel.phase == phase && kernel.serves(shape))
     }
 
     /// Either phase's kernel can stand in for the other's.
-    pub fn attention(&self, shape: HeadShape, phase: Phase) -> Arc<AttentionKernel> {
+    pub fn attention(&self, shape: HeadShape, phase: AttentionPhase) -> Arc<AttentionKernel> {
         let other = || self.attention.iter().find(|kernel| kernel.serves(shape));
         self.attention_for(shape, phase).next().or_else(other).unwrap_or(&self.defining_attention).clone()
     }

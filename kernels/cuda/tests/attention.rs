@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, Norm, NormKind, PageWork, Rotary, Sequence, View};
+use baton_kernels::{Attention, Norm, NormKind, PageWork, Rotary, SequenceRows, View};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use rand::RngExt;
 
@@ -138,7 +138,11 @@ impl Case {
     pub fn attend(&self, rig: &mut Rig, buffer: View, work: PageWork, chunks: &[Chunk]) {
         let sequences: Vec<_> = chunks
             .iter()
-            .map(|Chunk { positions, pages, .. }| Sequence { start: positions.start, tokens: positions.len(), pages })
+            .map(|Chunk { positions, pages, .. }| SequenceRows {
+                start: positions.start,
+                tokens: positions.len(),
+                pages,
+            })
             .collect();
         rig.begin(PageWork { sequences: &sequences, ..work }).unwrap();
         let seeds = chunks.iter().flat_map(|chunk| chunk.positions.clone().map(|at| chunk.text << 32 | at as u64));
@@ -155,7 +159,7 @@ impl Case {
         rig.rotate_and_store(1, Some(rotary), queries, keys, (!self.latent).then_some(values)).unwrap();
         rig.attend(queries, &self.settings, output).unwrap();
         let read = baton_protocol::OutputSpec { hidden: true, ..Default::default() };
-        rig.read(None, output, &(0..output.rows).map(|row| (row, &read)).collect::<Vec<_>>()).unwrap();
+        rig.compute_outputs(None, output, &(0..output.rows).map(|row| (row, &read)).collect::<Vec<_>>()).unwrap();
     }
 
     pub fn step(&self, rig: &mut Rig, work: PageWork, chunks: &[Chunk]) -> Vec<f32> {
@@ -213,7 +217,7 @@ pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
                     bias: None,
                 }
             });
-            let sequences = &[Sequence { start: 0, tokens: case.tokens, pages: &chunk.pages }];
+            let sequences = &[SequenceRows { start: 0, tokens: case.tokens, pages: &chunk.pages }];
             rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
             rig.norm_and_store(1, &norms, Rotary { table, start: 2, interleaved: false }, [queries, keys, values])
                 .unwrap();

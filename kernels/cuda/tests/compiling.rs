@@ -1,6 +1,6 @@
 use std::fs;
 
-use baton_cuda::Options;
+use baton_cuda::CudaOptions;
 
 use crate::gpu::{gpu, open, options};
 
@@ -14,7 +14,7 @@ fn a_gpu_that_nvrtc_does_not_know_is_one_line() {
 #[test]
 fn cached_kernels_are_reused_unless_damaged() {
     let (folder, shared) = (tempfile::tempdir().unwrap(), options());
-    let own = Options { cache: Some(folder.path().into()), ..options() };
+    let own = CudaOptions { cache: Some(folder.path().into()), ..options() };
     let arithmetic = gpu().arithmetic();
     let fingerprint = arithmetic.rsplit('/').next().unwrap();
     let files = fs::read_dir(shared.cache.unwrap()).unwrap().flatten();

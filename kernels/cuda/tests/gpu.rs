@@ -1,16 +1,16 @@
 //! Opens the back end under test, and compares it with the CPU's.
 
 use baton_cpu::Isa;
-use baton_cuda::{CudaBackend, Options};
+use baton_cuda::{CudaBackend, CudaOptions};
 
 use crate::rig::Rig;
 
-pub fn options() -> Options {
+pub fn options() -> CudaOptions {
     baton_cuda_stand_in::load();
-    Options { cache: Some(baton_cuda_stand_in::folder().join("baton/kernels")), ..Options::default() }
+    CudaOptions { cache: Some(baton_cuda_stand_in::folder().join("baton/kernels")), ..CudaOptions::default() }
 }
 
-pub fn open(options: &Options) -> Rig {
+pub fn open(options: &CudaOptions) -> Rig {
     Rig(Box::new(CudaBackend::new(options).unwrap()))
 }
 
@@ -20,7 +20,7 @@ pub fn gpu() -> Rig {
 
 /// With buffers so small that operations go in batches, wait for room, and make the buffers grow.
 pub fn cramped_gpu() -> Rig {
-    open(&Options { staging_bytes: Some(1024), ..options() })
+    open(&CudaOptions { staging_bytes: Some(1024), ..options() })
 }
 
 pub fn cpu() -> Rig {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::Command;
 
-use baton_cuda::Compiled;
+use baton_cuda::CompiledUnit;
 
 use crate::gpu::options;
 
 /// Each kernel's instructions and labels, a line each.
-fn disassemble(unit: &Compiled) -> BTreeMap<String, Vec<String>> {
+fn disassemble(unit: &CompiledUnit) -> BTreeMap<String, Vec<String>> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(&unit.cubin).unwrap();
     let output = Command::new(baton_cuda_stand_in::nvdisasm()).arg("--print-code").arg(file.path()).output().unwrap();
@@ -58,7 +58,7 @@ fn check_hot_loop(name: &str, code: &[String]) -> Result<(), String> {
     checks.into_iter().try_for_each(|(holds, problem)| if holds { Ok(()) } else { Err(problem.into()) })
 }
 
-fn check(units: &[Compiled]) {
+fn check(units: &[CompiledUnit]) {
     let kernels: BTreeMap<_, _> = units.iter().flat_map(disassemble).collect();
     let is_variant =
         |name: &str| (name.starts_with("matmul_") || name.starts_with("attend_")) && !name.ends_with("defining");
@@ -84,7 +84,7 @@ fn check(units: &[Compiled]) {
 fn sm_90_is_pipelined_and_the_compiler_reports_no_spill() {
     options();
     let units = baton_cuda::compile(90).unwrap();
-    for Compiled { log, .. } in &units {
+    for CompiledUnit { log, .. } in &units {
         let kernels = log.matches("for 'sm_90'").count();
         let clean = log.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads").count();
         assert!(kernels >= 5 && clean == kernels && !log.contains("warning"), "{log}");

@@ -1,4 +1,4 @@
-use baton_kernels::{Epilogue, FloatType, Floats, Int4Packing, MatrixPart, Routing, Scoring, Storage, Weights};
+use baton_kernels::{Epilogue, ExpertScoring, FloatType, Floats, Int4Packing, MatrixPart, Routing, Storage, Weights};
 use rand::RngExt;
 
 use crate::checkpoint::{FORMATS, Format, Tensor};
@@ -113,7 +113,7 @@ fn embeddings_match_the_cpu() {
 
 #[test]
 pub fn experts_match_the_cpu() {
-    let (scoring, group_score_experts) = (Scoring::Softmax, 1);
+    let (scoring, group_score_experts) = (ExpertScoring::Softmax, 1);
     let plain = Routing {
         scoring,
         top_k: 2,
@@ -125,8 +125,14 @@ pub fn experts_match_the_cpu() {
         scale: 1.0,
     };
     let by_best = Routing { top_k: 3, groups: 35, top_groups: 4, normalize: true, ..plain };
-    let by_two =
-        Routing { scoring: Scoring::Sigmoid, groups: 7, top_groups: 2, group_score_experts: 2, scale: 2.5, ..by_best };
+    let by_two = Routing {
+        scoring: ExpertScoring::Sigmoid,
+        groups: 7,
+        top_groups: 2,
+        group_score_experts: 2,
+        scale: 2.5,
+        ..by_best
+    };
     for case @ (rows, count, routing, format) in [
         (1, 5, plain, FORMATS[0]),
         (290, 3, plain, FORMATS[5]),
@@ -142,7 +148,7 @@ pub fn experts_match_the_cpu() {
             // Coarse, so that there are ties.
             let logits: Vec<_> = (0..rows * count).map(|_| rng.random_range(-12..12) as f32 / 4.0).collect();
             let (logits, input) = (rig.put(&logits, count), rig.put(&random(rng, rows * 40, 1.0), 40));
-            let bias = (routing.scoring == Scoring::Sigmoid).then(|| rig.put(&random(rng, count, 0.5), count));
+            let bias = (routing.scoring == ExpertScoring::Sigmoid).then(|| rig.put(&random(rng, count, 0.5), count));
             let slots = rows * routing.top_k;
             let (inner, outer, mixed) = (rig.blank(slots, 21), rig.blank(slots, 18), rig.blank(rows, 18));
             rig.route(logits, &Routing { bias, ..routing }).unwrap();

@@ -8,7 +8,7 @@ use crate::rig::{Rig, random, seeded};
 
 fn readings(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, vocabulary);
-    rig.read(Some(logits), logits, &reads.iter().map(|read| (read.row, read)).collect::<Vec<_>>()).unwrap();
+    rig.compute_outputs(Some(logits), logits, &reads.iter().map(|read| (read.row, read)).collect::<Vec<_>>()).unwrap();
     rig.submit().unwrap();
     rig.complete().unwrap()
 }

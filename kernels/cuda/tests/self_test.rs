@@ -1,7 +1,7 @@
 //! The self-test within one process. The cluster tests plant faults for its child.
 
-use baton_cuda::{CudaBackend, Options, SelfTest, SelfTestOptions, Verdict, open_with_self_test, profile};
-use baton_kernels::{Activation, Backend, Epilogue, HeadShape, MatrixId, MatrixPart, Outline, Storage};
+use baton_cuda::{CudaBackend, CudaOptions, SelfTest, SelfTestOptions, VariantVerdict, open_with_self_test, profile};
+use baton_kernels::{Activation, Backend, Epilogue, HeadShape, MatrixId, MatrixPart, ModelShapes, Storage};
 
 use crate::checkpoint::{FORMATS, Tensor};
 use crate::gpu::options;
@@ -10,18 +10,18 @@ use crate::rig::{Rig, bits, random, seeded};
 const INPUTS: usize = 200;
 const OUTPUTS: usize = 96;
 
-fn outline() -> Outline {
-    Outline { step_rows: 64, attention: vec![HeadShape { key_dim: 32, value_dim: 32, output_dim: 32, group: 4 }] }
+fn shapes() -> ModelShapes {
+    ModelShapes { step_rows: 64, attention: vec![HeadShape { key_dim: 32, value_dim: 32, output_dim: 32, group: 4 }] }
 }
 
 /// A dense matrix, a ragged slice of it, and a 4-bit one.
-fn prepared(options: &Options, mode: SelfTest) -> (CudaBackend, Vec<MatrixId>) {
+fn prepared(options: &CudaOptions, mode: SelfTest) -> (CudaBackend, Vec<MatrixId>) {
     let [dense, int4] = [0, 4].map(|format| Tensor::random(&mut seeded(1), FORMATS[format], OUTPUTS, INPUTS));
     let test = SelfTestOptions { mode, deadline: SelfTest::DEADLINE, reference: baton_cpu::reference_backend };
     let mut backend = open_with_self_test(options, test).unwrap();
     let parts = [dense.part(), MatrixPart { take: 5..42, ..dense.part() }, int4.part()];
     let matrices = parts.map(|part| backend.load_matrix(&[part], Storage::Native).unwrap());
-    backend.prepare(&outline()).unwrap();
+    backend.prepare(&shapes()).unwrap();
     (backend, matrices.into())
 }
 
@@ -57,7 +57,7 @@ fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
     // The name of the findings' file depends on the list of variants, so a new list starts afresh.
     let unique = tempfile::tempdir().unwrap().path().display().to_string();
     let all = CudaBackend::new(&tested).unwrap().variants().into_iter().chain(["cublaslt", &unique]).map(String::from);
-    let tested = Options { variants: Some(all.collect()), ..tested };
+    let tested = CudaOptions { variants: Some(all.collect()), ..tested };
     let (first, kernels) = profile(|| prepared(&tested, SelfTest::InProcess)).unwrap();
     assert!(kernels.iter().any(|kernel| kernel.name == "find_difference"));
 
@@ -67,11 +67,11 @@ fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
     };
     for prefix in ["matmul_bf16", "matmul_int4", "attend_decode", "attend_prefill"] {
         assert!(
-            !verdicts(prefix).is_empty() && verdicts(prefix).iter().all(|&verdict| verdict == Verdict::Equal),
+            !verdicts(prefix).is_empty() && verdicts(prefix).iter().all(|&verdict| verdict == VariantVerdict::Equal),
             "{prefix}"
         );
     }
-    assert!(verdicts("cublaslt").contains(&Verdict::Equal), "{:#?}", first.0.findings());
+    assert!(verdicts("cublaslt").contains(&VariantVerdict::Equal), "{:#?}", first.0.findings());
     // What the model has no use for is not tested, and so is not used.
     assert!(first.0.variants().iter().all(|name| !name.contains("fp8")));
 
@@ -79,17 +79,19 @@ fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
     assert!(kernels.is_empty(), "the second start ran {kernels:?}");
     assert_eq!(again.0.variants(), first.0.variants());
     assert!(
-        products(again) == products(prepared(&Options { variants: Some(Vec::new()), ..options() }, SelfTest::Skip))
+        products(again) == products(prepared(&CudaOptions { variants: Some(Vec::new()), ..options() }, SelfTest::Skip))
     );
 }
 
 #[test]
 fn cublaslt_alone_gives_the_defining_bits_at_any_row_count_and_slice() {
-    let only =
-        |names: &[&str]| Options { variants: Some(names.iter().map(|name| name.to_string()).collect()), ..options() };
+    let only = |names: &[&str]| CudaOptions {
+        variants: Some(names.iter().map(|name| name.to_string()).collect()),
+        ..options()
+    };
     let expected = products(prepared(&only(&[]), SelfTest::Skip));
     for staging_bytes in [None, Some(1024)] {
-        let backend = prepared(&Options { staging_bytes, ..only(&["cublaslt"]) }, SelfTest::InProcess);
+        let backend = prepared(&CudaOptions { staging_bytes, ..only(&["cublaslt"]) }, SelfTest::InProcess);
         let (found, kernels) = profile(|| products(backend)).unwrap();
         assert!(found == expected);
         assert!(kernels.iter().any(|kernel| kernel.name == "cublaslt"), "{kernels:?}");

@@ -2,7 +2,7 @@
 
 use std::sync::{Barrier, Mutex};
 
-use baton_cuda::Options;
+use baton_cuda::CudaOptions;
 use baton_kernels::{PageWork, View};
 use baton_kv::{Arena, DeviceSlot};
 use cudarc::driver::result::{self, stream};
@@ -102,7 +102,7 @@ fn a_step_that_the_pool_cannot_hold_is_refused_and_leaves_no_trace() {
     SHORT.attach(&mut rig, 2);
     let expected = SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(0, 0..20)]);
     SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(1, 0..32)]);
-    let sequences = &[baton_kernels::Sequence { start: 0, tokens: 48, pages: &chunk.pages }];
+    let sequences = &[baton_kernels::SequenceRows { start: 0, tokens: 48, pages: &chunk.pages }];
     assert!(rig.begin(PageWork { sequences, ..NO_WORK }).unwrap_err().to_string().contains("more pages than"));
     assert!(expected.ends_with(&SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(0, 19..20)])));
 }
@@ -137,7 +137,7 @@ fn steps_in_flight_allocate_nothing_and_synchronize_once_each() {
 
 #[test]
 fn free_memory_stays_within_the_share() {
-    let mut rig = open(&Options { memory_share: 0.25, ..options() });
+    let mut rig = open(&CudaOptions { memory_share: 0.25, ..options() });
     let (total, before) = (baton_cuda::probe().unwrap().gpus[0].memory_bytes, rig.free_memory().unwrap().unwrap());
     assert!((total / 8..total / 4).contains(&before));
     rig.allocate(1000, 1000).unwrap();
@@ -151,7 +151,7 @@ fn ranks_gather_columns_in_either_type() {
     let (id, turn) = (Mutex::new(Vec::new()), Barrier::new(ranks));
     let (ragged, even) = ([0..21_001, 21_001..21_008, 21_008..21_008], [0..20, 20..40, 40..60]);
     let run = |rank: usize| {
-        let mut rig = open(&Options { gpu: rank, ..options.clone() });
+        let mut rig = open(&CudaOptions { gpu: rank, ..options.clone() });
         let mut broadcast = |bytes: &mut [u8]| {
             if rank == 0 {
                 *id.lock().unwrap() = bytes.to_vec();

@@ -1,7 +1,7 @@
 //! Every fast variant gives its defining kernel's bits.
 
-use baton_cuda::{CudaBackend, Options, profile};
-use baton_kernels::{Activation, Epilogue, MatrixPart, Routing, Scoring};
+use baton_cuda::{CudaBackend, CudaOptions, profile};
+use baton_kernels::{Activation, Epilogue, ExpertScoring, MatrixPart, Routing};
 
 use crate::attention::{CASES, Case, WIDE_CASES};
 use crate::checkpoint::{FORMATS, Format, Tensor};
@@ -10,7 +10,7 @@ use crate::rig::{Rig, bits, random, seeded};
 
 fn only(variants: &[&str]) -> Rig {
     let variants = Some(variants.iter().map(|name| name.to_string()).collect());
-    open(&Options { variants, staging_bytes: Some(64 << 10), ..options() })
+    open(&CudaOptions { variants, staging_bytes: Some(64 << 10), ..options() })
 }
 
 pub fn named(prefix: &str) -> Vec<&'static str> {
@@ -69,7 +69,7 @@ fn experts_and_heads(rig: &mut Rig, tensor: &Tensor) -> Vec<f32> {
         (rig.allocate(rows, 3 * inputs + 24).unwrap().bf16(), rig.allocate(rows, 3 * outputs + 3).unwrap());
     rig.write(&random(rng, input.len(), 1.0), input).unwrap();
     rig.head_matmul(input, &matrices, [outputs, inputs], by_head).unwrap();
-    let (scoring, groups, top_groups, group_score_experts) = (Scoring::Softmax, 1, 1, 1);
+    let (scoring, groups, top_groups, group_score_experts) = (ExpertScoring::Softmax, 1, 1, 1);
     let routing = Routing {
         scoring,
         top_k: 2,

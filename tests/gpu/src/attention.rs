@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, Backend, HeadShape, PageWork, Sequence};
+use baton_kernels::{Attention, Backend, HeadShape, PageWork, SequenceRows};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use serde_json::json;
 
@@ -51,15 +51,17 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     };
     let pages: Vec<_> = (0..(streams * layout.pages_for(length)) as u32).map(PageId).collect();
     let tables = || pages.chunks(layout.pages_for(length));
-    backend.prepare(&setup.outline(vec![shape]))?;
+    backend.prepare(&setup.shapes(vec![shape]))?;
     backend.attach(Arc::new(Arena::new(layout, pages.len())?), pages.len())?;
 
     let queries = random_rows(&mut backend, length.max(streams), kv_heads * group * key_dim)?;
     let keys = random_rows(&mut backend, length, kv_heads * key_dim)?;
     let values = (value_dim > 0).then(|| random_rows(&mut backend, length, kv_heads * value_dim)).transpose()?;
     for pages in tables() {
-        backend
-            .begin(PageWork { sequences: &[Sequence { start: 0, tokens: length, pages }], ..PageWork::default() })?;
+        backend.begin(PageWork {
+            sequences: &[SequenceRows { start: 0, tokens: length, pages }],
+            ..PageWork::default()
+        })?;
         for layer in 0..layout.layers {
             backend.rotate_and_store(layer, None, queries.rows(0..length), keys, values)?;
         }
@@ -70,7 +72,7 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     let queries = queries.rows(0..streams * rows);
     let output = backend.allocate(queries.rows, kv_heads * group * output_dim)?.bf16();
     let scale = (key_dim as f32).sqrt().recip();
-    let sequences: Vec<_> = tables().map(|pages| Sequence { start: length - rows, tokens: rows, pages }).collect();
+    let sequences: Vec<_> = tables().map(|pages| SequenceRows { start: length - rows, tokens: rows, pages }).collect();
     backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
     let round = seconds_a_round(sizes, |rounds| {
         for layer in (0..layout.layers).cycle().take(rounds * layout.layers) {

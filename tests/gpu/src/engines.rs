@@ -26,8 +26,8 @@ pub fn accuracy(setup: &Setup, folders: &[PathBuf]) -> Result<()> {
         report::attempt("accuracy", &name, || {
             let fixture = Fixture::at(folder);
             let options = setup.engine_options(pool_tokens(fixture.cases.iter().map(|case| case.tokens.len())));
-            let readings = fixture.run(&mut Driver::load(folder, &options)?, setup.sizes.prefill)?;
-            match fixture.judge(&Outcome::of(&fixture, &readings)) {
+            let outputs = fixture.run(&mut Driver::load(folder, &options)?, setup.sizes.prefill)?;
+            match fixture.judge(&Outcome::of(&fixture, &outputs)) {
                 Ok(errors) => report::judged("accuracy", true, json!({"case": name, "errors": errors})),
                 Err(errors) => report::judged("accuracy", false, json!({"case": name, "reason": errors})),
             }

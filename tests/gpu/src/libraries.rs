@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use baton_cuda::Options;
+use baton_cuda::CudaOptions;
 use baton_kernels::Backend;
 use serde_json::json;
 
@@ -22,7 +22,7 @@ pub fn compile(folder: &Path) -> Result<()> {
                "count": found.gpus.len(), "driver": found.driver, "nvrtc": found.nvrtc}),
     );
     let start = Instant::now();
-    let units = baton_cuda::cached(gpu.capability, Options::default().cache.as_deref())?;
+    let units = baton_cuda::cached(gpu.capability, CudaOptions::default().cache.as_deref())?;
     let seconds = start.elapsed().as_secs_f64();
     for unit in &units {
         eprint!("{}", unit.log);

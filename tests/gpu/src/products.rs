@@ -21,7 +21,7 @@ fn time_format(setup: &Setup, format: Format) -> Result<()> {
     let layer = matrices::load_layer(&mut backend, sizes.model, format, sizes.rotation_bytes)?;
     let seconds: f64 = layer.iter().map(|matrix| matrix.load_seconds).sum();
     report::measured("layer load", json!({"format": format.name(), "seconds": seconds}));
-    backend.prepare(&setup.outline(Vec::new()))?;
+    backend.prepare(&setup.shapes(Vec::new()))?;
 
     for matrix in layer {
         let input = random_rows(&mut backend, sizes.prefill, matrix.inputs)?;

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_cuda::{CudaBackend, Options, SelfTest, SelfTestOptions};
+use baton_cuda::{CudaBackend, CudaOptions, SelfTest, SelfTestOptions};
 use baton_engine::{Device, EngineOptions, KvCapacity};
 use baton_fixtures::generated::GeneratedLlama;
-use baton_kernels::{HeadShape, Outline};
+use baton_kernels::{HeadShape, ModelShapes};
 use serde::Deserialize;
 
 #[derive(clap::Args)]
@@ -83,11 +83,11 @@ impl Setup {
             deadline: SelfTest::DEADLINE,
             reference: baton_cpu::reference_backend,
         };
-        Ok(baton_cuda::open_with_self_test(&Options::default(), test)?)
+        Ok(baton_cuda::open_with_self_test(&CudaOptions::default(), test)?)
     }
 
-    pub fn outline(&self, attention: Vec<HeadShape>) -> Outline {
-        Outline { step_rows: self.sizes.prefill, attention }
+    pub fn shapes(&self, attention: Vec<HeadShape>) -> ModelShapes {
+        ModelShapes { step_rows: self.sizes.prefill, attention }
     }
 
     pub fn engine_options(&self, kv_tokens: usize) -> EngineOptions {

@@ -55,7 +55,7 @@ fn run(engine: &mut dyn Engine, step: &Step) -> Result<Vec<RowOutput>> {
 fn require_finite(engine: &mut dyn Engine, step: &Step) -> Result<()> {
     let mut step = step.clone();
     step.chunks.iter_mut().for_each(|chunk| chunk.outputs[0].hidden = true);
-    let states: Vec<_> = run(engine, &step)?.into_iter().filter_map(|reading| reading.hidden).collect();
+    let states: Vec<_> = run(engine, &step)?.into_iter().filter_map(|output| output.hidden).collect();
     let finite = states.iter().filter(|state| state.iter().all(|value| value.is_finite())).count();
     ensure!(finite == step.chunks.len(), "only {finite} of {} streams have finite outputs", step.chunks.len());
     Ok(())

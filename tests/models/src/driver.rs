@@ -16,7 +16,7 @@ pub struct Sequence {
     /// Later tokens run one at a time, as in decoding.
     pub prompt_length: usize,
     /// From this position on, each is read: its hidden state, and its score for the token that follows.
-    pub first_read: usize,
+    pub first_output: usize,
     pub adapter: Option<AdapterId>,
     /// With the embeddings of each run's tile.
     pub images: Vec<(TileRun, Vec<f32>)>,
@@ -92,7 +92,7 @@ impl Driver {
         let mut free = (0..needs.iter().sum::<usize>() as u32).rev().map(PageId);
         let tables: Vec<Vec<_>> = needs.into_iter().map(|count| free.by_ref().take(count).collect()).collect();
         let mut done = vec![0; sequences.len()];
-        let mut readings = vec![Vec::new(); sequences.len()];
+        let mut outputs = vec![Vec::new(); sequences.len()];
         loop {
             let (mut step, mut owners, mut room) = (Step::default(), Vec::new(), self.info().max_step_tokens);
             for (index, sequence) in sequences.iter().enumerate() {
@@ -106,10 +106,10 @@ impl Driver {
                 }
             }
             if owners.is_empty() {
-                return Ok(readings);
+                return Ok(outputs);
             }
             for (owner, read) in owners.into_iter().zip(self.step(&step)?) {
-                readings[owner].extend(read);
+                outputs[owner].extend(read);
             }
         }
     }
@@ -135,7 +135,7 @@ impl Driver {
             pages,
             adapter: sequence.adapter,
             images: sequence.images.iter().filter_map(rows).collect(),
-            outputs: (start.max(sequence.first_read)..start + count).map(read).collect(),
+            outputs: (start.max(sequence.first_output)..start + count).map(read).collect(),
         }
     }
 }

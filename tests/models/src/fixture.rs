@@ -56,19 +56,19 @@ pub struct Outcome {
 
 impl Case {
     /// The position whose reading gives the first of the logprobs.
-    pub fn first_read(&self) -> usize {
+    pub fn first_output(&self) -> usize {
         self.tokens.len() - 1 - self.logprobs.len()
     }
 }
 
 impl Outcome {
     /// From the readings of [`Fixture::run`].
-    pub fn of(fixture: &Fixture, readings: &[Vec<RowOutput>]) -> Vec<Self> {
-        let outcome = |(case, readings): (&Case, &Vec<RowOutput>)| Self {
-            logprobs: readings.iter().filter_map(|reading| Some(reading.logprobs.as_ref()?.logprob)).collect(),
-            embedding: readings[case.prompt_length - 1 - case.first_read()].hidden.clone().unwrap(),
+    pub fn of(fixture: &Fixture, outputs: &[Vec<RowOutput>]) -> Vec<Self> {
+        let outcome = |(case, outputs): (&Case, &Vec<RowOutput>)| Self {
+            logprobs: outputs.iter().filter_map(|output| Some(output.logprobs.as_ref()?.logprob)).collect(),
+            embedding: outputs[case.prompt_length - 1 - case.first_output()].hidden.clone().unwrap(),
         };
-        fixture.cases.iter().zip(readings).map(outcome).collect()
+        fixture.cases.iter().zip(outputs).map(outcome).collect()
     }
 }
 
@@ -105,7 +105,7 @@ impl Fixture {
             Ok(Sequence {
                 tokens: case.tokens.clone(),
                 prompt_length: case.prompt_length,
-                first_read: case.first_read(),
+                first_output: case.first_output(),
                 adapter: adapter.transpose()?.map(|adapter| adapter.id),
                 images: image.transpose()?.unwrap_or_default(),
             })
@@ -119,7 +119,7 @@ impl Fixture {
         let (mut errors, mut embedding) = (Vec::new(), Vec::new());
         for (case, outcome) in self.cases.iter().zip(outcomes) {
             assert!(
-                outcome.logprobs.len() + case.first_read() >= case.prompt_length,
+                outcome.logprobs.len() + case.first_output() >= case.prompt_length,
                 "{}: too few logprobs",
                 self.name
             );

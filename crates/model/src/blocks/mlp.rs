@@ -2,27 +2,27 @@
 
 use baton_kernels::{Activation, View};
 
-use super::{Join, Pass};
+use super::{ForwardPass, WriteMode};
 use crate::Result;
-use crate::config::Decoder;
-use crate::loader::{Linear, Loader, Part};
-use crate::scratch::{Buffer, Slot};
+use crate::config::DecoderConfig;
+use crate::loader::{Linear, ProjectionPart, WeightLoader};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 
 pub struct Mlp {
     /// The gate's outputs, followed by the up projection's if there is one.
     first: Linear,
     activation: Activation,
     last: Linear,
-    projected: Buffer,
-    activated: Buffer,
+    projected: ScratchBuffer,
+    activated: ScratchBuffer,
 }
 
 impl Mlp {
     /// A decoder's gated block.
-    pub fn gated(loader: &mut Loader, name: &str, model: &Decoder, intermediate: usize) -> Result<Self> {
+    pub fn gated(loader: &mut WeightLoader, name: &str, model: &DecoderConfig, intermediate: usize) -> Result<Self> {
         let parts = if model.fused_gate_up {
-            let Part { name, take, .. } = loader.share(format!("{name}.gate_up_proj"), intermediate)?;
-            [0, intermediate].map(|offset| Part {
+            let ProjectionPart { name, take, .. } = loader.share(format!("{name}.gate_up_proj"), intermediate)?;
+            [0, intermediate].map(|offset| ProjectionPart {
                 name: name.clone(),
                 outputs: 2 * intermediate,
                 take: offset + take.start..offset + take.end,
@@ -40,7 +40,7 @@ impl Mlp {
 
     /// A block with no gate. `widths` are those of its input, its middle and its output.
     pub fn plain(
-        loader: &mut Loader,
+        loader: &mut WeightLoader,
         [first, last]: [String; 2],
         widths: [usize; 3],
         activation: Activation,
@@ -51,33 +51,45 @@ impl Mlp {
         Ok(Self::new(loader, first, activation, last, widths[1]))
     }
 
-    fn new(loader: &mut Loader, first: Linear, activation: Activation, last: Linear, intermediate: usize) -> Self {
-        let projected = loader.buffer(Slot::Projected, first.outputs).bf16();
-        Self { first, activation, last, projected, activated: loader.buffer(Slot::Activated, intermediate).bf16() }
+    fn new(
+        loader: &mut WeightLoader,
+        first: Linear,
+        activation: Activation,
+        last: Linear,
+        intermediate: usize,
+    ) -> Self {
+        let projected = loader.buffer(ScratchSlot::Projected, first.outputs).bf16();
+        Self {
+            first,
+            activation,
+            last,
+            projected,
+            activated: loader.buffer(ScratchSlot::Activated, intermediate).bf16(),
+        }
     }
 
-    pub fn run(&self, pass: &mut Pass, input: View, join: Join, output: View) -> Result<()> {
-        self.run_own(pass, input, join, pass.own(output))?;
+    pub fn run(&self, pass: &mut ForwardPass, input: View, mode: WriteMode, output: View) -> Result<()> {
+        self.run_own(pass, input, mode, pass.own(output))?;
         pass.gather_shares(output)
     }
 
     /// Computes only this rank's share of the output.
-    pub fn run_own(&self, pass: &mut Pass, input: View, join: Join, own_output: View) -> Result<()> {
+    pub fn run_own(&self, pass: &mut ForwardPass, input: View, mode: WriteMode, own_output: View) -> Result<()> {
         let (projected, activated) = (pass.view(self.projected, input.rows), pass.view(self.activated, input.rows));
         let own = pass.own(activated);
         if projected.columns > own.columns && self.first.bias.is_none() && pass.adapted.is_empty() {
             pass.backend.gated_matmul(input, self.first.matrix, self.activation, projected, own)?;
             pass.gather_shares(activated)?;
         } else {
-            pass.project(input, &self.first, Join::Replace, projected)?;
+            pass.project(input, &self.first, WriteMode::Replace, projected)?;
             activate(pass, projected, self.activation, activated)?;
         }
-        pass.project(activated, &self.last, join, own_output)
+        pass.project(activated, &self.last, mode, own_output)
     }
 }
 
 /// Activates this rank's share, gated if `projected` is twice as wide as that, and gathers all shares.
-pub fn activate(pass: &mut Pass, projected: View, activation: Activation, output: View) -> Result<()> {
+pub fn activate(pass: &mut ForwardPass, projected: View, activation: Activation, output: View) -> Result<()> {
     let own = pass.own(output);
     let up = (projected.columns > own.columns).then(|| projected.columns(own.columns..projected.columns));
     pass.backend.activate(projected.columns(0..own.columns), activation, up, own)?;

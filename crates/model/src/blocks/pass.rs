@@ -5,32 +5,32 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use baton_kernels::{Backend, Epilogue, Norm, View};
 
-use super::Peers;
+use super::ShardLinks;
 use crate::Result;
-use crate::lora::Adapter;
-use crate::scratch::{Buffer, Scratch};
+use crate::lora::LoraWeights;
+use crate::scratch::{ModelScratch, ScratchBuffer};
 use crate::shard::share;
 
 /// What a block does with the values already in its output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Join {
+pub enum WriteMode {
     Replace,
     Add,
 }
 
-pub struct Pass<'a> {
+pub struct ForwardPass<'a> {
     pub backend: &'a mut dyn Backend,
-    pub peers: &'a mut Peers,
-    pub scratch: &'a Scratch,
+    pub links: &'a mut ShardLinks,
+    pub scratch: &'a ModelScratch,
     pub progress: &'a AtomicU64,
     /// Holds the output of an adapter's first factor.
-    pub low_rank: Buffer,
+    pub low_rank: ScratchBuffer,
     /// The runs of rows that have an adapter.
-    pub adapted: Vec<(Range<usize>, &'a Adapter)>,
+    pub adapted: Vec<(Range<usize>, &'a LoraWeights)>,
 }
 
-impl Pass<'_> {
-    pub fn view(&self, buffer: Buffer, rows: usize) -> View {
+impl ForwardPass<'_> {
+    pub fn view(&self, buffer: ScratchBuffer, rows: usize) -> View {
         self.scratch.view(buffer, rows)
     }
 
@@ -40,25 +40,25 @@ impl Pass<'_> {
 
     /// This rank's share of a view's columns.
     pub fn own(&self, view: View) -> View {
-        view.columns(self.peers.shard.share(view.columns))
+        view.columns(self.links.shard.share(view.columns))
     }
 
     /// Completes a view of which each rank has computed its [own](Self::own) share.
     pub fn gather_shares(&mut self, view: View) -> Result<()> {
-        let ranks = self.peers.shard.ranks;
+        let ranks = self.links.shard.ranks;
         let columns: Vec<_> = (0..ranks).map(|rank| share(view.columns, rank, ranks)).collect();
-        self.peers.all_gather(self.backend, view, &columns)
+        self.links.all_gather(self.backend, view, &columns)
     }
 
-    pub fn norm(&mut self, input: View, norm: &Norm, buffer: Buffer) -> Result<View> {
+    pub fn norm(&mut self, input: View, norm: &Norm, buffer: ScratchBuffer) -> Result<View> {
         let output = self.view(buffer, input.rows);
         self.backend.norm(input, norm, output)?;
         Ok(output)
     }
 
     /// Applies a projection, and each row's adapter to it.
-    pub fn project(&mut self, input: View, linear: &Linear, join: Join, output: View) -> Result<()> {
-        let epilogue = Epilogue { bias: linear.bias, scale: 1.0, accumulate: join == Join::Add };
+    pub fn project(&mut self, input: View, linear: &Linear, mode: WriteMode, output: View) -> Result<()> {
+        let epilogue = Epilogue { bias: linear.bias, scale: 1.0, accumulate: mode == WriteMode::Add };
         self.backend.matmul(input, linear.matrix, epilogue, output)?;
         for (rows, adapter) in &self.adapted {
             for update in adapter.updates(linear.matrix) {
@@ -71,15 +71,15 @@ impl Pass<'_> {
         Ok(())
     }
 
-    pub fn project_into(&mut self, input: View, linear: &Linear, buffer: Buffer) -> Result<View> {
+    pub fn project_into(&mut self, input: View, linear: &Linear, buffer: ScratchBuffer) -> Result<View> {
         let output = self.view(buffer, input.rows);
-        self.project(input, linear, Join::Replace, output)?;
+        self.project(input, linear, WriteMode::Replace, output)?;
         Ok(output)
     }
 
     /// Applies a projection whose outputs are shared out among the ranks, and gives every rank all of them.
-    pub fn project_shared(&mut self, input: View, linear: &Linear, join: Join, output: View) -> Result<()> {
-        self.project(input, linear, join, self.own(output))?;
+    pub fn project_shared(&mut self, input: View, linear: &Linear, mode: WriteMode, output: View) -> Result<()> {
+        self.project(input, linear, mode, self.own(output))?;
         self.gather_shares(output)
     }
 }

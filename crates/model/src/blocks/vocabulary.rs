@@ -2,43 +2,43 @@
 
 use baton_kernels::{Activation, Epilogue, MatrixId, Storage, View};
 
-use super::Pass;
+use super::ForwardPass;
 use crate::Result;
-use crate::config::Decoder;
-use crate::loader::Loader;
-use crate::scratch::{Buffer, Slot};
+use crate::config::DecoderConfig;
+use crate::loader::WeightLoader;
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 
-fn table_name(loader: &Loader) -> String {
+fn table_name(loader: &WeightLoader) -> String {
     format!("{}embed_tokens", loader.prefix)
 }
 
 /// The tensor that the head reads. A stored head that differs from the table wins over `tie_word_embeddings`.
-fn head_name(loader: &Loader, model: &Decoder) -> String {
+fn head_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
     let own = format!("{}lm_head", loader.prefix_of("lm_head.weight", &["", "language_model."]));
     let [head, table] = [&own, &table_name(loader)].map(|name| loader.find(&format!("{name}.weight")));
     let differs = || head.zip(table).is_some_and(|(head, table)| head.hash_and_release() != table.hash_and_release());
     if model.tied && !differs() { table_name(loader) } else { own }
 }
 
-pub struct Embedding {
+pub struct TokenEmbedding {
     table: MatrixId,
     vocab: usize,
     scale: f32,
     /// Every rank's candidate for a row, side by side.
-    candidates: Buffer,
+    candidates: ScratchBuffer,
 }
 
-impl Embedding {
-    pub fn load(loader: &mut Loader, model: &Decoder) -> Result<Self> {
+impl TokenEmbedding {
+    pub fn load(loader: &mut WeightLoader, model: &DecoderConfig) -> Result<Self> {
         // A tied table is stored as the head is, on whichever stage.
         let storage = if head_name(loader, model) == table_name(loader) { loader.storage } else { Storage::Native };
         let table = loader.matrix(&[loader.share(table_name(loader), model.vocab)?], model.hidden, storage)?;
-        let candidates = loader.buffer(Slot::Projected, loader.shard.ranks * model.hidden);
+        let candidates = loader.buffer(ScratchSlot::Projected, loader.shard.ranks * model.hidden);
         Ok(Self { table, vocab: model.vocab, scale: model.embedding_scale, candidates })
     }
 
-    pub fn run(&self, pass: &mut Pass, tokens: &[u32], output: View) -> Result<()> {
-        let shard = pass.peers.shard;
+    pub fn run(&self, pass: &mut ForwardPass, tokens: &[u32], output: View) -> Result<()> {
+        let shard = pass.links.shard;
         if shard.ranks == 1 {
             return Ok(pass.backend.embed(self.table, tokens, self.scale, output)?);
         }
@@ -57,15 +57,20 @@ impl Embedding {
     }
 }
 
-pub struct Head {
+pub struct LmHead {
     matrix: MatrixId,
     scale: f32,
     cap: Option<f32>,
-    logits: Buffer,
+    logits: ScratchBuffer,
 }
 
-impl Head {
-    pub fn load(loader: &mut Loader, model: &Decoder, embedding: Option<&Embedding>, rows: usize) -> Result<Self> {
+impl LmHead {
+    pub fn load(
+        loader: &mut WeightLoader,
+        model: &DecoderConfig,
+        embedding: Option<&TokenEmbedding>,
+        rows: usize,
+    ) -> Result<Self> {
         let name = head_name(loader, model);
         let matrix = match embedding {
             Some(embedding) if name == table_name(loader) => embedding.table,
@@ -73,13 +78,13 @@ impl Head {
         };
         let step_rows = loader.rows;
         loader.rows = rows;
-        let logits = loader.buffer(Slot::Logits, model.vocab);
+        let logits = loader.buffer(ScratchSlot::Logits, model.vocab);
         loader.rows = step_rows;
         Ok(Self { matrix, scale: model.logit_scale, cap: model.logit_cap, logits })
     }
 
     /// The logits of at most as many rows as it was loaded for.
-    pub fn run(&self, pass: &mut Pass, hidden: View) -> Result<View> {
+    pub fn run(&self, pass: &mut ForwardPass, hidden: View) -> Result<View> {
         let logits = pass.view(self.logits, hidden.rows);
         let own = pass.own(logits);
         pass.backend.matmul(hidden, self.matrix, Epilogue { scale: self.scale, ..Epilogue::STORE }, own)?;

@@ -2,14 +2,14 @@
 
 use baton_kernels::{Activation, NormKind, Routing};
 
-use super::{Fields, Rope};
+use super::{ConfigFields, Rope};
 use crate::Result;
 
 /// Far above any real model, and a bound on what is allocated before the tensors are seen.
 const MOST_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug)]
-pub struct Decoder {
+pub struct DecoderConfig {
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
@@ -25,7 +25,7 @@ pub struct Decoder {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub head_norm: Option<HeadNorm>,
-    pub latent: Option<Latent>,
+    pub mla: Option<MlaShape>,
     pub rope: Rope,
     pub attention_scale: f32,
     pub attention_cap: Option<f32>,
@@ -37,7 +37,7 @@ pub struct Decoder {
     pub mlp_bias: bool,
     /// The gate and up projections are stored as one tensor.
     pub fused_gate_up: bool,
-    pub experts: Option<Experts>,
+    pub experts: Option<MoeConfig>,
 
     pub embedding_scale: f32,
     pub tied: bool,
@@ -92,7 +92,7 @@ pub enum HeadNorm {
 
 /// DeepSeek's attention, whose keys and values are projections of one short cached vector.
 #[derive(Clone, Copy, Debug)]
-pub struct Latent {
+pub struct MlaShape {
     pub query_rank: Option<usize>,
     pub kv_rank: usize,
     /// The part of a key head that is not rotated.
@@ -101,7 +101,7 @@ pub struct Latent {
 }
 
 #[derive(Clone, Debug)]
-pub struct Experts {
+pub struct MoeConfig {
     pub count: usize,
     pub intermediate: usize,
     /// Without its bias, which is a tensor.
@@ -124,9 +124,9 @@ pub struct SharedExpert {
     pub gated: bool,
 }
 
-impl Decoder {
+impl DecoderConfig {
     /// The settings that all families spell alike, and otherwise a Llama without biases.
-    pub(super) fn read(fields: &Fields) -> Result<Self> {
+    pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
         fields.unset(&["use_bidirectional_attention", "rope_interleaved", "add_cross_attention", "clip_qkv"])?;
         fields.only("is_causal", true)?;
         let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
@@ -155,7 +155,7 @@ impl Decoder {
             qkv_bias: false,
             output_bias: false,
             head_norm: None,
-            latent: None,
+            mla: None,
             rope,
             attention_scale: (head_dim as f32).powf(-0.5),
             attention_cap: None,
@@ -175,6 +175,6 @@ impl Decoder {
 
     /// The widths of a cached key and value.
     pub fn cached_dims(&self) -> (usize, usize) {
-        self.latent.map_or((self.head_dim, self.head_dim), |latent| (latent.kv_rank + self.rope.dims(), 0))
+        self.mla.map_or((self.head_dim, self.head_dim), |mla| (mla.kv_rank + self.rope.dims(), 0))
     }
 }

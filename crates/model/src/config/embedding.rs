@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::Fields;
+use super::ConfigFields;
 use super::fields::read_json;
 use crate::ensure;
 use crate::{Error, Pooling, Result};
@@ -22,44 +22,46 @@ const MODES: [(&str, &str, Pooling); 6] = [
 ];
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Embedding {
+pub struct EmbeddingConfig {
     pub pooling: Pooling,
     /// Where sentence-transformers cuts a text off.
     pub max_length: Option<usize>,
 }
 
 #[derive(Deserialize)]
-struct Module {
+struct SentenceModule {
     path: String,
     #[serde(rename = "type")]
     class: String,
 }
 
-impl Embedding {
+impl EmbeddingConfig {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         if !folder.join(MODULES).exists() {
             return Ok(Self::default());
         }
         let mut embedding = Self::default();
-        for Module { path, class } in read_json::<Vec<Module>>(&folder.join(MODULES), "a list of modules")? {
+        for SentenceModule { path, class } in
+            read_json::<Vec<SentenceModule>>(&folder.join(MODULES), "a list of modules")?
+        {
             // The classes have moved between packages of the library.
             match class.strip_prefix("sentence_transformers.").and_then(|class| class.rsplit('.').next()) {
                 Some("Transformer" | "Normalize") => {}
                 Some("Pooling") => {
                     ensure!(!path.contains('/') && path != "..", Malformed, "{MODULES} names the path {path:?}");
                     let name = Path::new(&path).join("config.json");
-                    embedding.pooling = pooling(&Fields::read(folder, &name.to_string_lossy())?)?;
+                    embedding.pooling = pooling(&ConfigFields::read(folder, &name.to_string_lossy())?)?;
                 }
                 _ => return Err(Error::Unsupported(format!("{MODULES}: module {class:?} is not supported"))),
             }
         }
-        if let Some(input) = Fields::read_optional(folder, "sentence_bert_config.json")? {
+        if let Some(input) = ConfigFields::read_optional(folder, "sentence_bert_config.json")? {
             input.unset(&["do_lower_case", "processing_kwargs", "query_expansion"])?;
             // With this modality, the library passes every text through the chat template.
             input.section("modality_config")?.map(|modalities| modalities.unset(&["message"])).transpose()?;
             embedding.max_length = input.optional("max_seq_length").unwrap_or_default();
         }
-        if let Some(model) = Fields::read_optional(folder, "config_sentence_transformers.json")? {
+        if let Some(model) = ConfigFields::read_optional(folder, "config_sentence_transformers.json")? {
             model.unset(&["truncate_dim"])?;
             if let Some(name) = model.optional::<String>("default_prompt_name")? {
                 let is_empty = model.required_section("prompts")?.only(&name, "").is_ok();
@@ -70,7 +72,7 @@ impl Embedding {
     }
 }
 
-fn pooling(fields: &Fields) -> Result<Pooling> {
+fn pooling(fields: &ConfigFields) -> Result<Pooling> {
     let mut names: Vec<String> = fields.one_or_many("pooling_mode")?;
     if names.is_empty() {
         for (name, switch, _) in MODES {

@@ -1,18 +1,18 @@
 //! Each decoder family, as what sets it apart from Llama.
 
-use baton_kernels::{Activation, Routing, Scoring};
+use baton_kernels::{Activation, ExpertScoring, Routing};
 
-use super::{Decoder, Experts, Fields, HeadNorm, Latent, NormStyle, Residual, SharedExpert};
+use super::{ConfigFields, DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Residual, SharedExpert};
 use crate::ensure;
 use crate::{Error, Result};
 
-struct Family {
+struct DecoderFamily {
     model_type: &'static str,
     /// What its architectures' names begin with.
     class: &'static str,
     /// What transformers assumes for keys that published configurations leave out, where it differs from Llama.
     defaults: &'static str,
-    describe: fn(&Fields, &mut Decoder) -> Result<()>,
+    describe: fn(&ConfigFields, &mut DecoderConfig) -> Result<()>,
 }
 
 const LLAMA_DEFAULTS: &str = r#"{
@@ -24,24 +24,24 @@ const LLAMA_DEFAULTS: &str = r#"{
 const GLM_DEFAULTS: &str =
     r#"{"head_dim": 128, "partial_rotary_factor": 0.5, "attention_bias": true, "rms_norm_eps": 1.5625e-7}"#;
 
-const FAMILIES: &[Family] = &[
-    Family { model_type: "llama", class: "Llama", defaults: "{}", describe: llama },
-    Family {
+const FAMILIES: &[DecoderFamily] = &[
+    DecoderFamily { model_type: "llama", class: "Llama", defaults: "{}", describe: llama },
+    DecoderFamily {
         model_type: "mistral",
         class: "Mistral",
         defaults: r#"{"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072,
                       "sliding_window": 4096}"#,
         describe: mistral,
     },
-    Family { model_type: "qwen2", class: "Qwen2", defaults: "{}", describe: qwen2 },
-    Family { model_type: "qwen3", class: "Qwen3", defaults: r#"{"head_dim": 128}"#, describe: qwen3 },
-    Family {
+    DecoderFamily { model_type: "qwen2", class: "Qwen2", defaults: "{}", describe: qwen2 },
+    DecoderFamily { model_type: "qwen3", class: "Qwen3", defaults: r#"{"head_dim": 128}"#, describe: qwen3 },
+    DecoderFamily {
         model_type: "gemma",
         class: "Gemma",
         defaults: r#"{"head_dim": 256, "tie_word_embeddings": true, "hidden_act": "gelu_pytorch_tanh"}"#,
         describe: gemma,
     },
-    Family {
+    DecoderFamily {
         model_type: "gemma2",
         class: "Gemma2",
         defaults: r#"{"head_dim": 256, "tie_word_embeddings": true, "hidden_activation": "gelu_pytorch_tanh",
@@ -49,36 +49,41 @@ const FAMILIES: &[Family] = &[
                       "final_logit_softcapping": 30}"#,
         describe: gemma2,
     },
-    Family {
+    DecoderFamily {
         model_type: "stablelm",
         class: "StableLm",
         defaults: r#"{"partial_rotary_factor": 0.25, "layer_norm_eps": 1e-5}"#,
         describe: stablelm,
     },
-    Family {
+    DecoderFamily {
         model_type: "cohere",
         class: "Cohere",
         defaults: r#"{"rope_theta": 500000, "layer_norm_eps": 1e-5, "logit_scale": 0.0625,
                       "tie_word_embeddings": true}"#,
         describe: cohere,
     },
-    Family { model_type: "glm", class: "Glm", defaults: GLM_DEFAULTS, describe: glm },
-    Family { model_type: "glm4", class: "Glm4", defaults: GLM_DEFAULTS, describe: glm4 },
-    Family {
+    DecoderFamily { model_type: "glm", class: "Glm", defaults: GLM_DEFAULTS, describe: glm },
+    DecoderFamily { model_type: "glm4", class: "Glm4", defaults: GLM_DEFAULTS, describe: glm4 },
+    DecoderFamily {
         model_type: "mixtral",
         class: "Mixtral",
         defaults: r#"{"rope_theta": 1000000, "rms_norm_eps": 1e-5}"#,
         describe: mixtral,
     },
-    Family { model_type: "qwen2_moe", class: "Qwen2Moe", defaults: r#"{"qkv_bias": true}"#, describe: qwen2_moe },
-    Family { model_type: "qwen3_moe", class: "Qwen3Moe", defaults: "{}", describe: qwen3_moe },
-    Family {
+    DecoderFamily {
+        model_type: "qwen2_moe",
+        class: "Qwen2Moe",
+        defaults: r#"{"qkv_bias": true}"#,
+        describe: qwen2_moe,
+    },
+    DecoderFamily { model_type: "qwen3_moe", class: "Qwen3Moe", defaults: "{}", describe: qwen3_moe },
+    DecoderFamily {
         model_type: "deepseek_v2",
         class: "DeepseekV2",
         defaults: r#"{"topk_method": "greedy", "routed_scaling_factor": 1, "q_lora_rank": 1536}"#,
         describe: deepseek_v2,
     },
-    Family {
+    DecoderFamily {
         model_type: "deepseek_v3",
         class: "DeepseekV3",
         defaults: r#"{"routed_scaling_factor": 2.5, "q_lora_rank": 1536, "norm_topk_prob": true,
@@ -87,7 +92,7 @@ const FAMILIES: &[Family] = &[
     },
 ];
 
-pub fn describe(fields: &Fields, architectures: &[String]) -> Result<Decoder> {
+pub fn describe(fields: &ConfigFields, architectures: &[String]) -> Result<DecoderConfig> {
     let model_type: String = fields.required("model_type")?;
     let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
         let name = architectures.first().unwrap_or(&model_type);
@@ -104,7 +109,7 @@ pub fn describe(fields: &Fields, architectures: &[String]) -> Result<Decoder> {
         headless = task == Some("Model");
     }
     let fields = fields.clone().with_defaults(family.defaults).with_defaults(LLAMA_DEFAULTS);
-    let mut model = Decoder::read(&fields)?;
+    let mut model = DecoderConfig::read(&fields)?;
     (family.describe)(&fields, &mut model)?;
     model.has_head = model.tied || !headless;
     if let Some(kinds) = fields.optional::<Vec<String>>("layer_types")? {
@@ -113,28 +118,28 @@ pub fn describe(fields: &Fields, architectures: &[String]) -> Result<Decoder> {
     Ok(model)
 }
 
-fn llama(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn llama(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.mlp_bias = fields.flag("mlp_bias")?;
     attention_bias(fields, model)
 }
 
-fn mistral(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn mistral(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     slide(fields, model, |_| true)
 }
 
-fn qwen2(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn qwen2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.qkv_bias = true;
     let full_layers = fields.optional("max_window_layers")?.unwrap_or(28);
     qwen_slide(fields, model, |layer| layer >= full_layers)
 }
 
-fn qwen3(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn qwen3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     qwen2(fields, model)?;
     model.head_norm = Some(HeadNorm::Shared);
     attention_bias(fields, model)
 }
 
-fn gemma(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn gemma(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.norm.offset = 1.0;
     model.embedding_scale = (model.hidden as f32).sqrt();
     // The first releases say "gelu" and were trained with the tanh form.
@@ -144,7 +149,7 @@ fn gemma(fields: &Fields, model: &mut Decoder) -> Result<()> {
     attention_bias(fields, model)
 }
 
-fn gemma2(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn gemma2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     gemma(fields, model)?;
     model.activation = fields.activation("hidden_activation")?;
     model.residual = Residual::Sandwich {
@@ -158,7 +163,7 @@ fn gemma2(fields: &Fields, model: &mut Decoder) -> Result<()> {
     slide(fields, model, |layer| layer % 2 == 0)
 }
 
-fn stablelm(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn stablelm(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.norm = NormStyle::layer(fields.positive("layer_norm_eps")?);
     model.qkv_bias = fields.flag("use_qkv_bias")?;
     model.head_norm = fields.flag("qk_layernorm")?.then_some(HeadNorm::Listed);
@@ -168,7 +173,7 @@ fn stablelm(fields: &Fields, model: &mut Decoder) -> Result<()> {
     Ok(())
 }
 
-fn cohere(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn cohere(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.norm = NormStyle { bias: false, ..NormStyle::layer(fields.positive("layer_norm_eps")?) };
     model.residual = Residual::Parallel;
     model.head_norm = fields.flag("use_qk_norm")?.then_some(HeadNorm::Stacked);
@@ -177,14 +182,14 @@ fn cohere(fields: &Fields, model: &mut Decoder) -> Result<()> {
     attention_bias(fields, model)
 }
 
-fn glm(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn glm(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.qkv_bias = fields.flag("attention_bias")?;
     model.rope.interleaved = true;
     model.fused_gate_up = true;
     Ok(())
 }
 
-fn glm4(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn glm4(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.residual = Residual::Sandwich {
         after_attention: "post_self_attn_layernorm",
         before_mlp: "post_attention_layernorm",
@@ -193,7 +198,7 @@ fn glm4(fields: &Fields, model: &mut Decoder) -> Result<()> {
     glm(fields, model)
 }
 
-fn mixtral(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn mixtral(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     let mut experts = experts(fields, ["num_local_experts", "num_experts"], "intermediate_size", model.layers)?;
     experts.routing.normalize = true;
     (experts.block_name, experts.projection_names) = ("block_sparse_moe", ["w1", "w3", "w2"]);
@@ -201,24 +206,24 @@ fn mixtral(fields: &Fields, model: &mut Decoder) -> Result<()> {
     mistral(fields, model)
 }
 
-fn qwen2_moe(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn qwen2_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     // Versions of transformers disagree on which layers would slide.
     fields.unset(&["use_sliding_window"])?;
     model.qkv_bias = fields.flag("qkv_bias")?;
     let intermediate = fields.size("shared_expert_intermediate_size")?;
     let shared = Some(SharedExpert { name: "shared_expert", intermediate, gated: true });
-    model.experts = Some(Experts { shared, ..qwen_experts(fields, model.layers)? });
+    model.experts = Some(MoeConfig { shared, ..qwen_experts(fields, model.layers)? });
     Ok(())
 }
 
-fn qwen3_moe(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn qwen3_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.head_norm = Some(HeadNorm::Shared);
     model.experts = Some(qwen_experts(fields, model.layers)?);
     attention_bias(fields, model)?;
     qwen_slide(fields, model, |_| true)
 }
 
-fn deepseek_v2(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn deepseek_v2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     fields.only("scoring_func", "softmax")?;
     // DeepSeek's own code and transformers disagree on what it does.
     fields.unset(&["norm_topk_prob"])?;
@@ -232,11 +237,11 @@ fn deepseek_v2(fields: &Fields, model: &mut Decoder) -> Result<()> {
     Ok(())
 }
 
-fn deepseek_v3(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn deepseek_v3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     fields.only("scoring_func", "sigmoid")?;
     fields.only("topk_method", "noaux_tc")?;
     let mut experts = deepseek(fields, model)?;
-    experts.routing.scoring = Scoring::Sigmoid;
+    experts.routing.scoring = ExpertScoring::Sigmoid;
     experts.selection_bias = true;
     limit_to_groups(fields, &mut experts, 2)?;
     model.experts = Some(experts);
@@ -244,18 +249,18 @@ fn deepseek_v3(fields: &Fields, model: &mut Decoder) -> Result<()> {
 }
 
 /// Sets up latent attention, and returns the experts as far as both versions agree.
-fn deepseek(fields: &Fields, model: &mut Decoder) -> Result<Experts> {
+fn deepseek(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<MoeConfig> {
     fields.unset(&["attention_bias", "mlp_bias"])?;
     fields.only("moe_layer_freq", 1)?;
-    let latent = Latent {
+    let mla = MlaShape {
         query_rank: fields.optional_size("q_lora_rank")?,
         kv_rank: fields.size("kv_lora_rank")?,
         plain_dim: fields.size("qk_nope_head_dim")?,
         value_dim: fields.size("v_head_dim")?,
     };
-    model.latent = Some(latent);
+    model.mla = Some(mla);
     model.kv_heads = 1;
-    model.head_dim = latent.plain_dim + model.rope.dims();
+    model.head_dim = mla.plain_dim + model.rope.dims();
     model.attention_scale = (model.head_dim as f32).powf(-0.5) * model.rope.score_correction;
     model.rope.interleaved = fields.optional("rope_interleave")?.unwrap_or(true);
 
@@ -271,24 +276,24 @@ fn deepseek(fields: &Fields, model: &mut Decoder) -> Result<Experts> {
     Ok(experts)
 }
 
-fn attention_bias(fields: &Fields, model: &mut Decoder) -> Result<()> {
+fn attention_bias(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.qkv_bias = fields.flag("attention_bias")?;
     model.output_bias = model.qkv_bias;
     Ok(())
 }
 
-fn slide(fields: &Fields, model: &mut Decoder, slides: impl Fn(usize) -> bool) -> Result<()> {
+fn slide(fields: &ConfigFields, model: &mut DecoderConfig, slides: impl Fn(usize) -> bool) -> Result<()> {
     let window = fields.optional_size("sliding_window")?;
     model.windows = (0..model.layers).map(|layer| window.filter(|_| slides(layer))).collect();
     Ok(())
 }
 
-fn qwen_slide(fields: &Fields, model: &mut Decoder, slides: impl Fn(usize) -> bool) -> Result<()> {
+fn qwen_slide(fields: &ConfigFields, model: &mut DecoderConfig, slides: impl Fn(usize) -> bool) -> Result<()> {
     if fields.flag("use_sliding_window")? { slide(fields, model, slides) } else { Ok(()) }
 }
 
 /// Newer configurations list each layer's kind of attention, which overrides the family's pattern.
-fn list_windows(fields: &Fields, model: &mut Decoder, kinds: &[String]) -> Result<()> {
+fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig, kinds: &[String]) -> Result<()> {
     if kinds.len() != model.layers {
         return Err(fields.invalid("layer_types", "must have an entry for each layer"));
     }
@@ -303,13 +308,13 @@ fn list_windows(fields: &Fields, model: &mut Decoder, kinds: &[String]) -> Resul
 }
 
 /// Softmax routing in every layer, with no shared expert.
-fn experts(fields: &Fields, count_keys: [&str; 2], size_key: &str, layers: usize) -> Result<Experts> {
+fn experts(fields: &ConfigFields, count_keys: [&str; 2], size_key: &str, layers: usize) -> Result<MoeConfig> {
     let (count, top_k) = (fields.size(fields.spelling(count_keys))?, fields.size("num_experts_per_tok")?);
     if top_k > count {
         return Err(fields.invalid("num_experts_per_tok", "is more than the number of experts"));
     }
     let routing = Routing {
-        scoring: Scoring::Softmax,
+        scoring: ExpertScoring::Softmax,
         top_k,
         bias: None,
         groups: 1,
@@ -318,7 +323,7 @@ fn experts(fields: &Fields, count_keys: [&str; 2], size_key: &str, layers: usize
         normalize: fields.flag("norm_topk_prob")?,
         scale: 1.0,
     };
-    Ok(Experts {
+    Ok(MoeConfig {
         count,
         intermediate: fields.size(size_key)?,
         routing,
@@ -330,14 +335,14 @@ fn experts(fields: &Fields, count_keys: [&str; 2], size_key: &str, layers: usize
     })
 }
 
-fn qwen_experts(fields: &Fields, layers: usize) -> Result<Experts> {
+fn qwen_experts(fields: &ConfigFields, layers: usize) -> Result<MoeConfig> {
     let step = fields.optional_size("decoder_sparse_step")?.unwrap_or(1);
     let dense: Vec<usize> = fields.optional("mlp_only_layers")?.unwrap_or_default();
     let sparse = (0..layers).map(|layer| (layer + 1) % step == 0 && !dense.contains(&layer)).collect();
-    Ok(Experts { sparse, ..experts(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size", layers)? })
+    Ok(MoeConfig { sparse, ..experts(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size", layers)? })
 }
 
-fn limit_to_groups(fields: &Fields, experts: &mut Experts, group_score_experts: usize) -> Result<()> {
+fn limit_to_groups(fields: &ConfigFields, experts: &mut MoeConfig, group_score_experts: usize) -> Result<()> {
     let (groups, top_groups) = (fields.size("n_group")?, fields.size("topk_group")?);
     let group_size = experts.count / groups;
     if !experts.count.is_multiple_of(groups) || group_size < group_score_experts {

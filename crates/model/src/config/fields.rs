@@ -14,13 +14,13 @@ use crate::{Error, Result};
 const LARGEST_SIZE: usize = 1 << 24;
 
 #[derive(Clone, Debug)]
-pub struct Fields {
+pub struct ConfigFields {
     /// What precedes a key in messages, such as `config.json: text_config.`.
     place: String,
     values: Map<String, Value>,
 }
 
-impl Fields {
+impl ConfigFields {
     /// `source` is what messages call the place that the values came from.
     pub fn new(source: &str, values: Map<String, Value>) -> Self {
         Self { place: format!("{source}: "), values }

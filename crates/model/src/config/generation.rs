@@ -6,7 +6,7 @@ use std::path::Path;
 use baton_protocol::SamplingDefaults;
 use serde_json::{Map, Value};
 
-use super::{Config, Fields};
+use super::{ConfigFields, ModelConfig};
 use crate::{Error, Result};
 
 const FLAG: &str = "--override-generation-config";
@@ -86,13 +86,13 @@ impl Generation {
         tokenizer_eos: Option<u32>,
         special_id: impl Fn(&str) -> Option<u32>,
     ) -> Result<Self> {
-        let config = Config::read(folder)?;
-        let given = Fields::new(FLAG, overrides.clone());
+        let config = ModelConfig::read(folder)?;
+        let given = ConfigFields::new(FLAG, overrides.clone());
         given.unset_except(is_known)?;
         // Older checkpoints keep these settings in `config.json`, where transformers then looks for them.
-        let saved = Fields::read_optional(folder, "generation_config.json")?;
-        let saved = saved.map_or_else(|| Fields::read(folder, "config.json"), Ok)?;
-        let settings = Settings { given, saved };
+        let saved = ConfigFields::read_optional(folder, "generation_config.json")?;
+        let saved = saved.map_or_else(|| ConfigFields::read(folder, "config.json"), Ok)?;
+        let settings = GenerationSources { given, saved };
         settings.refuse_unimplemented().map_err(with_remedy)?;
         settings.warn_of_max_length(config.decoder.max_length)?;
 
@@ -114,14 +114,14 @@ impl Generation {
     }
 }
 
-struct Settings {
-    given: Fields,
-    saved: Fields,
+struct GenerationSources {
+    given: ConfigFields,
+    saved: ConfigFields,
 }
 
-impl Settings {
+impl GenerationSources {
     /// The source that decides a key. A null from the operator unsets what the checkpoint says.
-    fn of(&self, key: &str) -> &Fields {
+    fn of(&self, key: &str) -> &ConfigFields {
         if self.given.has(key) { &self.given } else { &self.saved }
     }
 
@@ -186,7 +186,7 @@ fn is_known(key: &str) -> bool {
     APPLIED.contains(&key) || NEUTRAL_UNSET.contains(&key) || NEUTRAL_AT.iter().any(|(name, _)| *name == key)
 }
 
-fn token_count(fields: &Fields) -> Result<Option<u32>> {
+fn token_count(fields: &ConfigFields) -> Result<Option<u32>> {
     match fields.optional("max_new_tokens")? {
         Some(0) => Err(fields.unsupported("max_new_tokens")),
         count => Ok(count),

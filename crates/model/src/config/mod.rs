@@ -10,11 +10,11 @@ mod quantization;
 mod rotary;
 mod vision;
 
-pub use decoder::{Decoder, Experts, HeadNorm, Latent, NormStyle, Residual, SharedExpert};
-pub use embedding::Embedding;
-pub use fields::Fields;
+pub use decoder::{DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Residual, SharedExpert};
+pub use embedding::EmbeddingConfig;
+pub use fields::ConfigFields;
 pub use generation::Generation;
-pub use model::Config;
+pub use model::ModelConfig;
 pub use quantization::Quantization;
 pub use rotary::Rope;
-pub use vision::{Tower, Vision};
+pub use vision::{EncoderKind, VisionConfig};

@@ -2,29 +2,29 @@
 
 use std::path::Path;
 
-use super::{Decoder, Embedding, Fields, Quantization, Vision, families};
+use super::{ConfigFields, DecoderConfig, EmbeddingConfig, Quantization, VisionConfig, families};
 use crate::Result;
 
 #[derive(Debug)]
-pub struct Config {
+pub struct ModelConfig {
     pub model_type: String,
     pub architectures: Vec<String>,
-    pub decoder: Decoder,
-    pub vision: Option<Vision>,
+    pub decoder: DecoderConfig,
+    pub vision: Option<VisionConfig>,
     pub quantization: Option<Quantization>,
-    pub embedding: Embedding,
+    pub embedding: EmbeddingConfig,
     /// Only those that `config.json` names.
     pub eos_ids: Vec<u32>,
     /// Every setting that shapes the model's outputs, as text for the fingerprint.
     pub canonical: String,
 }
 
-impl Config {
+impl ModelConfig {
     pub fn read(folder: &Path) -> Result<Self> {
-        let top = Fields::read(folder, "config.json")?;
+        let top = ConfigFields::read(folder, "config.json")?;
         let architectures: Vec<String> = top.optional("architectures")?.unwrap_or_default();
         let mut canonical = top.canonical();
-        let vision = Vision::read(&top, &architectures, folder, &mut canonical)?;
+        let vision = VisionConfig::read(&top, &architectures, folder, &mut canonical)?;
         let (text, decoder) = if vision.is_some() {
             let text = top.required_section("text_config")?.with_defaults(r#"{"model_type": "llama"}"#);
             let mut decoder = families::describe(&text, &[])?;
@@ -40,7 +40,7 @@ impl Config {
             decoder,
             vision,
             quantization: top.section("quantization_config")?.as_ref().map(Quantization::read).transpose()?,
-            embedding: Embedding::read(folder)?,
+            embedding: EmbeddingConfig::read(folder)?,
             eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,
         })

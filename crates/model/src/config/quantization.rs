@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use baton_kernels::Int4Packing;
 use serde::de::IgnoredAny;
 
-use super::Fields;
+use super::ConfigFields;
 use crate::Result;
 
 /// Settings that a reader can ignore, as AutoAWQ, AutoGPTQ, GPTQModel and transformers spell them. Any that is neither
@@ -43,7 +43,7 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    pub(super) fn read(fields: &Fields) -> Result<Self> {
+    pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
         let (quantization, understood) = match lowercase(fields, "quant_method")?.as_deref() {
             Some("awq") => (int4(fields, &[("gemm", Int4Packing::Awq)])?, INT4_SETTINGS),
             Some("gptq") => {
@@ -59,7 +59,7 @@ impl Quantization {
     }
 }
 
-fn lowercase(fields: &Fields, key: &str) -> Result<Option<String>> {
+fn lowercase(fields: &ConfigFields, key: &str) -> Result<Option<String>> {
     Ok(fields.optional::<String>(key)?.map(|name| name.to_lowercase()))
 }
 
@@ -67,7 +67,7 @@ const INT4_SETTINGS: &str =
     "act_bits backend bits checkpoint_format data_type desc_act dynamic format group_size pack_dtype version";
 
 /// `formats` are the method's layouts by name, the usual one first.
-fn int4(fields: &Fields, formats: &[(&str, Int4Packing)]) -> Result<Quantization> {
+fn int4(fields: &ConfigFields, formats: &[(&str, Int4Packing)]) -> Result<Quantization> {
     fields.only("bits", 4)?;
     fields.only("act_bits", 16)?;
     fields.only("data_type", "int")?;
@@ -98,7 +98,7 @@ fn int4(fields: &Fields, formats: &[(&str, Int4Packing)]) -> Result<Quantization
 
 const FP8_SETTINGS: &str = "activation_scheme expert_dtype fmt weight_block_size";
 
-fn fp8(fields: &Fields) -> Result<Quantization> {
+fn fp8(fields: &ConfigFields) -> Result<Quantization> {
     fields.only("fmt", "e4m3").or_else(|_| fields.only("fmt", "float8_e4m3fn"))?;
     fields.only("activation_scheme", "dynamic")?;
     fields.only("expert_dtype", "fp8")?;

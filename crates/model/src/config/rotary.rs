@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use super::Fields;
+use super::ConfigFields;
 use crate::Result;
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ pub struct Rope {
 
 impl Rope {
     /// Reads `rope_scaling` beside `rope_theta`, or the `rope_parameters` that replaced them.
-    pub(super) fn read(fields: &Fields, head_dim: usize) -> Result<Self> {
+    pub(super) fn read(fields: &ConfigFields, head_dim: usize) -> Result<Self> {
         let section = fields.section(fields.spelling(["rope_scaling", "rope_parameters"]))?;
         let newer = fields.section("rope_parameters")?;
         let setting = |key: &str| {
@@ -65,7 +65,7 @@ impl Rope {
         }
     }
 
-    fn llama3(&mut self, scaling: &Fields) -> Result<()> {
+    fn llama3(&mut self, scaling: &ConfigFields) -> Result<()> {
         let (low, high) = (scaling.positive("low_freq_factor")?, scaling.positive("high_freq_factor")?);
         let context = scaling.size("original_max_position_embeddings")? as f32;
         let width = (high - low).max(f32::MIN_POSITIVE);
@@ -73,7 +73,7 @@ impl Rope {
         Ok(())
     }
 
-    fn yarn(&mut self, scaling: &Fields, theta: f32, max_length: usize) -> Result<()> {
+    fn yarn(&mut self, scaling: &ConfigFields, theta: f32, max_length: usize) -> Result<()> {
         let context = scaling.optional_size("original_max_position_embeddings")?.unwrap_or(max_length) as f32;
         let factor = scaling.optional_positive("factor")?.unwrap_or(max_length as f32 / context);
         let nonzero = |key: &str| scaling.optional::<f32>(key).map(|value| value.filter(|value| *value != 0.0));

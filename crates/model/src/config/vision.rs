@@ -6,7 +6,7 @@ use std::path::Path;
 use baton_kernels::Activation;
 use baton_media::Processor;
 
-use super::{Fields, NormStyle};
+use super::{ConfigFields, NormStyle};
 use crate::ensure;
 use crate::{Error, Result};
 
@@ -18,9 +18,9 @@ const SIGLIP_DEFAULTS: &str = r#"{"hidden_act": "gelu_pytorch_tanh", "layer_norm
     "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16}"#;
 
 #[derive(Clone, Debug)]
-pub struct Vision {
+pub struct VisionConfig {
     pub processor: Processor,
-    pub tower: Tower,
+    pub encoder: EncoderKind,
     pub hidden: usize,
     pub intermediate: usize,
     /// How many layers run, which may be fewer than the checkpoint has.
@@ -31,17 +31,17 @@ pub struct Vision {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Tower {
+pub enum EncoderKind {
     /// LLaVA: a class token and a norm before the layers, and a two-layer projector after them.
     Clip { projector_activation: Activation, projector_bias: bool },
     /// SmolVLM: a norm after the layers, then each square of patches is projected to one token.
     Siglip,
 }
 
-impl Vision {
+impl VisionConfig {
     /// `None` for a model of text alone. Appends the preprocessing settings to `canonical`.
     pub(super) fn read(
-        top: &Fields,
+        top: &ConfigFields,
         architectures: &[String],
         folder: &Path,
         canonical: &mut String,
@@ -62,12 +62,12 @@ impl Vision {
             return Err(fields.invalid("num_attention_heads", "must divide hidden_size"));
         }
         let stored_layers = fields.size("num_hidden_layers")?;
-        let (tower, layers) =
-            if class == "Llava" { clip(top, &fields, stored_layers)? } else { (Tower::Siglip, stored_layers) };
+        let (encoder, layers) =
+            if class == "Llava" { clip(top, &fields, stored_layers)? } else { (EncoderKind::Siglip, stored_layers) };
 
         let mut files = HashMap::new();
         for name in baton_media::CONFIG_FILES {
-            if let Some(file) = Fields::read_optional(folder, name)? {
+            if let Some(file) = ConfigFields::read_optional(folder, name)? {
                 let text = file.canonical();
                 canonical.push_str(&text);
                 files.insert(name, text);
@@ -77,12 +77,21 @@ impl Vision {
             .map_err(|error| Error::Unsupported(error.to_string()))?;
         let (intermediate, activation) = (fields.size("intermediate_size")?, fields.activation("hidden_act")?);
         let norm = NormStyle::layer(fields.positive("layer_norm_eps")?);
-        Ok(processor.map(|processor| Self { processor, tower, hidden, intermediate, layers, heads, norm, activation }))
+        Ok(processor.map(|processor| Self {
+            processor,
+            encoder,
+            hidden,
+            intermediate,
+            layers,
+            heads,
+            norm,
+            activation,
+        }))
     }
 }
 
-fn clip(top: &Fields, tower: &Fields, stored_layers: usize) -> Result<(Tower, usize)> {
-    tower.only("model_type", "clip_vision_model")?;
+fn clip(top: &ConfigFields, encoder: &ConfigFields, stored_layers: usize) -> Result<(EncoderKind, usize)> {
+    encoder.only("model_type", "clip_vision_model")?;
     let top = top.clone().with_defaults(
         r#"{"vision_feature_layer": -2, "projector_hidden_act": "gelu", "multimodal_projector_bias": true}"#,
     );
@@ -93,9 +102,9 @@ fn clip(top: &Fields, tower: &Fields, stored_layers: usize) -> Result<(Tower, us
         Ok(index) => (stored_layers + 1).checked_add_signed(index),
         Err(_) => None,
     };
-    let tower = Tower::Clip {
+    let encoder = EncoderKind::Clip {
         projector_activation: top.activation("projector_hidden_act")?,
         projector_bias: top.flag("multimodal_projector_bias")?,
     };
-    Ok((tower, layers.ok_or_else(|| top.unsupported("vision_feature_layer"))?))
+    Ok((encoder, layers.ok_or_else(|| top.unsupported("vision_feature_layer"))?))
 }

@@ -9,54 +9,54 @@ use std::sync::atomic::Ordering;
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
 use baton_kernels::{Attention, Result, View, require};
 use baton_kv::PageLayout;
-use span::{SPAN_KEYS, SPAN_PAGES, Span, Workspace, clear, merge, state_floats};
+use span::{KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, clear, merge, state_floats};
 
-use crate::buffers::{Buffers, Rows};
-use crate::isa::Detected;
-use crate::matmul::format::{Bf16, Format, pack_floats};
-use crate::memory::{Scratch, with_scratch};
-use crate::pages::{Pages, Run};
-use crate::pool::Pool;
+use crate::buffers::{CpuBuffers, CpuRows};
+use crate::isa::DetectedIsa;
+use crate::matmul::format::{Bf16Panel, PanelFormat, pack_floats};
+use crate::memory::{CpuScratch, with_scratch};
+use crate::pages::{SequenceRun, StepPages};
 use crate::simd::{LANES, Simd, dispatch, enter, unrolled};
+use crate::thread_pool::ThreadPool;
 
 /// Query rows that share each span while it is in cache.
 const ITEM_ROWS: usize = 192;
 const TALLEST_TILE: usize = 6;
 
-pub struct Attend<'a> {
-    pages: &'a Pages,
+pub struct PagedAttention<'a> {
+    pages: &'a StepPages,
     settings: &'a Attention,
     causal: bool,
-    queries: Rows,
-    output: Rows,
+    queries: CpuRows,
+    output: CpuRows,
     heads: usize,
 }
 
 /// Some tokens of one sequence, with the query heads that share one KV head. Its rows are `[token][head]`.
-struct Item<'a> {
-    run: &'a Run,
+struct AttentionItem<'a> {
+    run: &'a SequenceRun,
     tokens: Range<usize>,
     kv_head: usize,
     heads: Range<usize>,
     spans: Range<usize>,
 }
 
-impl Item<'_> {
+impl AttentionItem<'_> {
     fn rows(&self) -> usize {
         self.tokens.len() * self.heads.len()
     }
 
     /// Each row's token within the run, and its head.
-    fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+    fn places(&self) -> impl Iterator<AttentionItem = (usize, usize)> {
         self.tokens.clone().flat_map(|token| self.heads.clone().map(move |head| (token, head)))
     }
 }
 
-impl<'a> Attend<'a> {
+impl<'a> PagedAttention<'a> {
     pub fn new(
-        pages: &'a Pages,
+        pages: &'a StepPages,
         settings: &'a Attention,
-        buffers: &Buffers,
+        buffers: &CpuBuffers,
         queries: View,
         output: View,
     ) -> Result<Self> {
@@ -85,11 +85,11 @@ impl<'a> Attend<'a> {
         Self { causal: false, ..self }
     }
 
-    pub fn run(&self, isa: Detected, pool: &Pool, scratch: &mut Scratch) {
+    pub fn run(&self, isa: DetectedIsa, pool: &ThreadPool, scratch: &mut CpuScratch) {
         dispatch!(isa, V => self.run_with::<<V as Simd>::Floats>(pool, scratch));
     }
 
-    fn run_with<V: Simd>(&self, pool: &Pool, scratch: &mut Scratch) {
+    fn run_with<V: Simd>(&self, pool: &ThreadPool, scratch: &mut CpuScratch) {
         let items = self.items();
         let state = state_floats(self.value_dim());
         let spans: usize = items.iter().map(|item| item.spans.len()).sum();
@@ -142,18 +142,18 @@ impl<'a> Attend<'a> {
     }
 
     fn query_floats<V: Simd>(&self) -> usize {
-        (self.pages.layout().key_dim / 2).next_multiple_of(LANES) * Bf16::step_floats::<V>()
+        (self.pages.layout().key_dim / 2).next_multiple_of(LANES) * Bf16Panel::step_floats::<V>()
     }
 
     /// The positions that a run's token sees.
     #[inline(always)]
-    fn visible(&self, run: &Run, token: usize) -> Range<usize> {
+    fn visible(&self, run: &SequenceRun, token: usize) -> Range<usize> {
         let end = if self.causal { run.start + token + 1 } else { run.end() };
         self.settings.window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
     /// Within a run, the costliest come first.
-    fn items(&self) -> Vec<Item<'a>> {
+    fn items(&self) -> Vec<AttentionItem<'a>> {
         let group = self.settings.group;
         let item_tokens = (ITEM_ROWS / group).max(1);
         let mut items = Vec::new();
@@ -164,7 +164,7 @@ impl<'a> Attend<'a> {
                     let tokens = first..run.tokens.min(first + item_tokens);
                     let keys = self.visible(run, first).start..self.visible(run, tokens.end - 1).end;
                     let spans = keys.start / SPAN_KEYS..keys.end.div_ceil(SPAN_KEYS);
-                    items.push(Item { run, tokens, kv_head, heads: heads.clone(), spans });
+                    items.push(AttentionItem { run, tokens, kv_head, heads: heads.clone(), spans });
                 }
             }
         }
@@ -172,7 +172,7 @@ impl<'a> Attend<'a> {
     }
 
     /// Sets the key tiles of the span's pages, and returns how many pages it has.
-    fn find_tiles(&self, item: &Item, span: usize, tiles: &mut [*const u8; SPAN_PAGES]) -> usize {
+    fn find_tiles(&self, item: &AttentionItem, span: usize, tiles: &mut [*const u8; SPAN_PAGES]) -> usize {
         let addresses = self.pages.tiles_from(item.run, span * SPAN_PAGES, self.settings.layer, item.kv_head);
         tiles.iter_mut().zip(addresses).map(|(tile, address)| *tile = address).count()
     }
@@ -180,9 +180,9 @@ impl<'a> Attend<'a> {
     /// Hands the rows' merged states over `spans` to `done`. It fetches the `next` span of some item meanwhile.
     fn attend<V: Simd>(
         &self,
-        item: &Item,
+        item: &AttentionItem,
         spans: Range<usize>,
-        next: Option<(&Item, usize)>,
+        next: Option<(&AttentionItem, usize)>,
         done: impl FnOnce(&[f32]),
     ) {
         let key_dim = self.pages.layout().key_dim;
@@ -201,7 +201,7 @@ impl<'a> Attend<'a> {
                 for ((token, head), packed) in item.places().zip(queries.chunks_mut(query_floats)) {
                     let query = &self.queries.get(item.run.first_row + token)[head * key_dim..][..key_dim];
                     for (values, packed) in
-                        query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16::step_floats::<V>()))
+                        query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16Panel::step_floats::<V>()))
                     {
                         pack_floats::<V>(values, packed);
                     }
@@ -210,7 +210,7 @@ impl<'a> Attend<'a> {
             queries[rows * query_floats..].fill(0.0);
             partial.fill(0.0);
             states.chunks_mut(state).for_each(clear);
-            let mut space = Workspace { scores, weights, partial };
+            let mut space = SpanScratch { scores, weights, partial };
             for index in spans.clone() {
                 let mut span = enter!(V, self.span(item, index, staging));
                 let next = if index + 1 < spans.end { Some((item, index + 1)) } else { next };
@@ -225,12 +225,12 @@ impl<'a> Attend<'a> {
 
     fn attend_span<V: Simd>(
         &self,
-        item: &Item,
+        item: &AttentionItem,
         index: usize,
-        span: &Span,
+        span: &KeySpan,
         queries: &[f32],
         states: &mut [f32],
-        space: &mut Workspace,
+        space: &mut SpanScratch,
     ) {
         let (rows, state) = (item.rows(), state_floats(self.value_dim()));
         let height = if V::WIDE { TALLEST_TILE } else { 4 };
@@ -269,7 +269,7 @@ impl<'a> Attend<'a> {
     /// Finds a span's tiles. Values that cannot be multiplied where they lie are rewritten into `staging`: latent or
     /// ragged ones, and the last page, whose stale tail could turn a weight of 0 into NaN.
     #[inline(always)]
-    fn span(&self, item: &Item, index: usize, staging: &mut [f32]) -> Span {
+    fn span(&self, item: &AttentionItem, index: usize, staging: &mut [f32]) -> KeySpan {
         let layout = self.pages.layout();
         let (value_dim, latent) = (self.value_dim(), layout.value_dim == 0);
         let padded = value_dim.next_multiple_of(LANES);
@@ -309,10 +309,18 @@ impl<'a> Attend<'a> {
             values[page] = staged.as_ptr().cast();
         }
         let Attention { scale, soft_cap, .. } = *self.settings;
-        Span { keys, values, next: keys, key_pairs: layout.key_dim / 2, value_vectors: padded / LANES, scale, soft_cap }
+        KeySpan {
+            keys,
+            values,
+            next: keys,
+            key_pairs: layout.key_dim / 2,
+            value_vectors: padded / LANES,
+            scale,
+            soft_cap,
+        }
     }
 
-    fn write<V: Simd>(&self, item: &Item, states: &[f32]) {
+    fn write<V: Simd>(&self, item: &AttentionItem, states: &[f32]) {
         let value_dim = self.value_dim();
         enter!(V, {
             for ((token, head), state) in item.places().zip(states.chunks(state_floats(value_dim))) {
@@ -331,12 +339,12 @@ impl<'a> Attend<'a> {
 /// bits, so this turns squares of eight lines, which the compiler does with shuffles.
 #[inline(always)]
 fn keys_as_values(keys: &[u32], values: &mut [u32]) {
-    type Line = [[u16; 4]; PAGE_TOKENS / 2];
-    let (keys, values) = (bytemuck::cast_slice::<_, Line>(keys), bytemuck::cast_slice_mut::<_, Line>(values));
+    type PairLine = [[u16; 4]; PAGE_TOKENS / 2];
+    let (keys, values) = (bytemuck::cast_slice::<_, PairLine>(keys), bytemuck::cast_slice_mut::<_, PairLine>(values));
     let row_lines = values.len() / (PAGE_TOKENS / 2);
     for (column, square) in keys.as_chunks::<8>().0[..row_lines].iter().enumerate() {
         unrolled!(pair in PAGE_TOKENS / 2, {
-            let mut line = Line::default();
+            let mut line = PairLine::default();
             for (place, keys) in line.iter_mut().zip(square) {
                 let [a, b, c, d] = keys[pair];
                 *place = [a, c, b, d];

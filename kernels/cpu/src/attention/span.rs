@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use baton_kernels::tile::PAGE_TOKENS;
 
-use crate::matmul::format::{Bf16, Format, multiply, pairs, store_floats};
+use crate::matmul::format::{Bf16Panel, PanelFormat, multiply, pairs, store_floats};
 use crate::simd::math::{exp2, soft_cap};
 use crate::simd::{LANES, LINE, Simd, enter, prefetch};
 
@@ -39,7 +39,7 @@ pub fn merge<V: Simd>(state: &mut [f32], later: &[f32]) {
 }
 
 /// Addresses of tiles, each valid for as long as the span is used.
-pub struct Span {
+pub struct KeySpan {
     pub keys: [*const u8; SPAN_PAGES],
     /// Rows of `value_vectors` lines, with no stale values.
     pub values: [*const u8; SPAN_PAGES],
@@ -51,7 +51,7 @@ pub struct Span {
     pub soft_cap: Option<f32>,
 }
 
-pub struct Workspace<'a> {
+pub struct SpanScratch<'a> {
     /// `SPAN_KEYS` for each row, twice.
     pub scores: &'a mut [f32],
     pub weights: &'a mut [f32],
@@ -59,7 +59,7 @@ pub struct Workspace<'a> {
     pub partial: &'a mut [f32],
 }
 
-impl Span {
+impl KeySpan {
     /// Attends up to `R` rows, each to its `visible` keys of the span. With `fetch_next`, also starts loading the next span.
     ///
     /// # Safety
@@ -70,7 +70,7 @@ impl Span {
         queries: &[f32],
         visible: &[Range<usize>],
         fetch_next: bool,
-        space: &mut Workspace,
+        space: &mut SpanScratch,
     ) {
         let seen = || visible.iter().filter(|keys| !keys.is_empty());
         let first = seen().map(|keys| keys.start / PAGE_TOKENS).min().unwrap_or(0);
@@ -98,7 +98,7 @@ impl Span {
         fetch_next: bool,
         scores: &mut [f32],
     ) {
-        let step_floats = Bf16::step_floats::<V>();
+        let step_floats = Bf16Panel::step_floats::<V>();
         let query_floats = self.key_pairs.next_multiple_of(LANES) * step_floats;
         assert!(queries.len() >= R * query_floats);
         let scores = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<SPAN_PAGES>().0[..R];
@@ -121,7 +121,12 @@ impl Span {
                 }
                 // SAFETY: asserted above.
                 unsafe {
-                    multiply::<V, Bf16, R, P>(&mut sums, tiles, queries.as_ptr().add(pair * step_floats), query_floats)
+                    multiply::<V, Bf16Panel, R, P>(
+                        &mut sums,
+                        tiles,
+                        queries.as_ptr().add(pair * step_floats),
+                        query_floats,
+                    )
                 };
             }
             for row in 0..R {
@@ -163,7 +168,7 @@ impl Span {
         }
         let peak = peak.greatest() * scale;
         let mut total = V::zero();
-        let step_floats = Bf16::step_floats::<V>();
+        let step_floats = Bf16Panel::step_floats::<V>();
         let weights = weights[covered.start / 2 * step_floats..].chunks_exact_mut(LANES * step_floats);
         for ([low, high], weights) in scores.iter().zip(weights) {
             let low = V::load(low).mul_add(V::splat(scale), V::splat(-peak)).coarse_exp2();
@@ -182,7 +187,7 @@ impl Span {
         fetch_next: bool,
         partial: &mut [f32],
     ) {
-        let (vectors, step_floats) = (self.value_vectors, Bf16::step_floats::<V>());
+        let (vectors, step_floats) = (self.value_vectors, Bf16Panel::step_floats::<V>());
         assert!(weights.len() >= R * SPAN_KEYS && pages.end <= SPAN_PAGES);
         let partial = &mut partial.as_chunks_mut::<LANES>().0[..R * (1 + vectors)];
         for first in (0..vectors).step_by(P) {
@@ -204,7 +209,7 @@ impl Span {
                     }
                     let step = (page * PAGE_TOKENS / 2 + pair) * step_floats;
                     // SAFETY: asserted above.
-                    unsafe { multiply::<V, Bf16, R, P>(&mut sums, tiles, weights.as_ptr().add(step), SPAN_KEYS) };
+                    unsafe { multiply::<V, Bf16Panel, R, P>(&mut sums, tiles, weights.as_ptr().add(step), SPAN_KEYS) };
                 }
             }
             for row in 0..R {

@@ -1,13 +1,13 @@
 //! Weights that are worth rewriting before many rows use them. Each form gives the same bits as its stored format.
 
-use super::format::{Bf16, Format, Fp8, Int8, Kind, Note, Operand, STEPS, quantize};
+use super::format::{Bf16Panel, Fp8Panel, GroupStats, Int8Panel, Operand, PanelFormat, PanelKind, STEPS, quantize};
 use crate::simd::{LANES, LINE, Simd};
 
 /// FP8 as bfloat16, in which every code is exact. Otherwise each band would convert the same codes again.
 pub struct WideFp8;
 
-impl Format for WideFp8 {
-    const KIND: Kind = Kind::Fp8;
+impl PanelFormat for WideFp8 {
+    const KIND: PanelKind = PanelKind::Fp8;
     const EXPANDS: bool = true;
     const BLOCK_LINES: usize = STEPS;
 
@@ -23,12 +23,12 @@ impl Format for WideFp8 {
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
         // SAFETY: an expanded block is laid out as one of bfloat16.
-        unsafe { Bf16::weights(quarter, step) }
+        unsafe { Bf16Panel::weights(quarter, step) }
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, note: &Note, sum: V) -> V {
-        Fp8::finish(products, header, note, sum)
+    fn finish<V: Simd>(products: V, header: V, stats: &GroupStats, sum: V) -> V {
+        Fp8Panel::finish(products, header, stats, sum)
     }
 }
 
@@ -39,8 +39,8 @@ impl Format for WideFp8 {
 /// The last two terms are summed once for each group: the weights' into a second header line, and the row's into its note.
 pub struct PairedInt8;
 
-impl Format for PairedInt8 {
-    const KIND: Kind = Kind::Int8;
+impl PanelFormat for PairedInt8 {
+    const KIND: PanelKind = PanelKind::Int8;
     const EXPANDS: bool = true;
     const HEADER_LINES: usize = 2;
     const BLOCK_LINES: usize = 2 * STEPS;
@@ -54,7 +54,7 @@ impl Format for PairedInt8 {
     fn expand<V: Simd>(stored: &[V], group: &mut [V]) {
         let mut own_products = V::zero();
         for (lines, &bytes) in group[2..].as_chunks_mut().0.iter_mut().zip(&stored[1..]) {
-            *lines = Int8::widen(bytes);
+            *lines = Int8Panel::widen(bytes);
             own_products = own_products.dot_i16(lines[0], lines[1]);
         }
         (group[0], group[1]) = (stored[0], own_products);
@@ -67,19 +67,19 @@ impl Format for PairedInt8 {
     }
 
     #[inline(always)]
-    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], note: &mut Note) {
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], stats: &mut GroupStats) {
         let quantized = quantize::<V>(values);
-        Int8::store_wide(&quantized.multiples, packed);
+        Int8Panel::store_wide(&quantized.multiples, packed);
         let mut own_products = V::zero();
         for pairs in bytemuck::cast::<_, [V; 2]>(quantized.multiples) {
             own_products = own_products.dot_i16(pairs, pairs.shift_right(16));
         }
         // The sum is below 2^24, so it is exact as a float.
-        *note = quantized.note(own_products.int_to_float().sum() as i32);
+        *stats = quantized.stats(own_products.int_to_float().sum() as i32);
     }
 
     #[inline(always)]
-    unsafe fn start<V: Simd>(&[_, correction]: &Note, header: *const u8) -> V {
+    unsafe fn start<V: Simd>(&[_, correction]: &GroupStats, header: *const u8) -> V {
         // SAFETY: the caller's promise.
         V::splat(correction).sub_i32(unsafe { V::read(header.add(LINE)) })
     }
@@ -90,7 +90,7 @@ impl Format for PairedInt8 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, note: &Note, sum: V) -> V {
-        Int8::finish(products, header, note, sum)
+    fn finish<V: Simd>(products: V, header: V, stats: &GroupStats, sum: V) -> V {
+        Int8Panel::finish(products, header, stats, sum)
     }
 }

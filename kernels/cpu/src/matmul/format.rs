@@ -9,17 +9,17 @@ use crate::simd::{LANES, LINE, Simd};
 pub const STEPS: usize = 16;
 
 /// What a format needs to know about one row's activations in one group.
-pub type Note = [f32; 2];
+pub type GroupStats = [f32; 2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum PanelKind {
     Bf16,
     Int8,
     Int4,
     Fp8,
 }
 
-impl Kind {
+impl PanelKind {
     pub const fn block_inputs(self) -> usize {
         if matches!(self, Self::Int8) { 4 * STEPS } else { 2 * STEPS }
     }
@@ -42,8 +42,8 @@ impl Kind {
 /// element is widened and takes twice the space.
 pub type Operand<V> = [V; 2];
 
-pub trait Format {
-    const KIND: Kind;
+pub trait PanelFormat {
+    const KIND: PanelKind;
     /// Tiles read a copy that [`expand`](Self::expand) makes, whose groups have the lines below.
     const EXPANDS: bool = false;
     const HEADER_LINES: usize = Self::KIND.header_lines();
@@ -61,7 +61,7 @@ pub trait Format {
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V>;
 
     /// Adds a group's `products` to `sum`.
-    fn finish<V: Simd>(products: V, header: V, note: &Note, sum: V) -> V;
+    fn finish<V: Simd>(products: V, header: V, stats: &GroupStats, sum: V) -> V;
 
     #[inline(always)]
     fn is_native<V: Simd>() -> bool {
@@ -76,13 +76,13 @@ pub trait Format {
 
     /// A group's note before its blocks are packed.
     #[inline(always)]
-    fn first_note<V: Simd>(_values: &[f32]) -> Note {
-        Note::default()
+    fn initial_stats<V: Simd>(_values: &[f32]) -> GroupStats {
+        GroupStats::default()
     }
 
     /// Converts one block of activations, which may be short, and adds to its group's note.
     #[inline(always)]
-    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], _note: &mut Note) {
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], _stats: &mut GroupStats) {
         pack_floats::<V>(values, packed);
     }
 
@@ -91,7 +91,7 @@ pub trait Format {
     /// # Safety
     /// `header` must point at a group.
     #[inline(always)]
-    unsafe fn start<V: Simd>(_note: &Note, _header: *const u8) -> V {
+    unsafe fn start<V: Simd>(_stats: &GroupStats, _header: *const u8) -> V {
         V::zero()
     }
 
@@ -110,7 +110,7 @@ pub trait Format {
 /// # Safety
 /// `inputs` must point at a step of packed activations for each of `R` rows, `row_stride` floats apart.
 #[inline(always)]
-pub unsafe fn multiply<V: Simd, F: Format, const R: usize, const P: usize>(
+pub unsafe fn multiply<V: Simd, F: PanelFormat, const R: usize, const P: usize>(
     sums: &mut [[V; P]; R],
     weights: [Operand<V>; P],
     inputs: *const f32,
@@ -155,10 +155,10 @@ pub fn store_floats<V: Simd>(low: V, high: V, packed: &mut [f32]) -> V {
 }
 
 /// A line for each step: two bfloat16 in each lane.
-pub struct Bf16;
+pub struct Bf16Panel;
 
-impl Format for Bf16 {
-    const KIND: Kind = Kind::Bf16;
+impl PanelFormat for Bf16Panel {
+    const KIND: PanelKind = PanelKind::Bf16;
 
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
@@ -167,7 +167,7 @@ impl Format for Bf16 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, _header: V, _note: &Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, _header: V, _stats: &GroupStats, sum: V) -> V {
         sum + products
     }
 }
@@ -178,15 +178,15 @@ impl Format for Bf16 {
 /// Widening each code to a float would cost more than reading it from memory. So codes are multiplied in pairs of 16
 /// bits: as bfloat16 if there is an instruction for that, and otherwise as integers, by activations in fixed point. The
 /// note is the unit of that fixed point, and the activations' sum.
-pub struct Int4;
+pub struct Int4Panel;
 
-impl Int4 {
+impl Int4Panel {
     /// This many products of a code and 16 bits cannot overflow 32 bits.
     const SAFE_SUM: usize = 4096;
 }
 
-impl Format for Int4 {
-    const KIND: Kind = Kind::Int4;
+impl PanelFormat for Int4Panel {
+    const KIND: PanelKind = PanelKind::Int4;
 
     #[inline(always)]
     fn is_native<V: Simd>() -> bool {
@@ -203,9 +203,9 @@ impl Format for Int4 {
 
     /// The unit is a power of two, so scaling adds no rounding of its own.
     #[inline(always)]
-    fn first_note<V: Simd>(values: &[f32]) -> Note {
+    fn initial_stats<V: Simd>(values: &[f32]) -> GroupStats {
         if V::BF16 {
-            return Note::default();
+            return GroupStats::default();
         }
         let mut widest = V::zero();
         for chunk in values.chunks(LANES) {
@@ -217,7 +217,7 @@ impl Format for Int4 {
     }
 
     #[inline(always)]
-    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], [unit, total]: &mut Note) {
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], [unit, total]: &mut GroupStats) {
         if V::BF16 {
             *total += pack_floats::<V>(values, packed).sum();
             return;
@@ -238,7 +238,7 @@ impl Format for Int4 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, &[unit, total]: &Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, header: V, &[unit, total]: &GroupStats, sum: V) -> V {
         let (zero, scale) = (header.and(V::splat_bits(15)), header.and(V::splat_bits(!15)));
         if V::BF16 {
             zero.shift_left(16).or(V::splat(128.0)).mul_add(V::splat(-total), products).mul_add(scale, sum)
@@ -249,10 +249,10 @@ impl Format for Int4 {
 }
 
 /// Half a line for each step: the 16 outputs' codes for one input, then for the next. The header is 256 times the scales.
-pub struct Fp8;
+pub struct Fp8Panel;
 
-impl Format for Fp8 {
-    const KIND: Kind = Kind::Fp8;
+impl PanelFormat for Fp8Panel {
+    const KIND: PanelKind = PanelKind::Fp8;
 
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
@@ -264,14 +264,14 @@ impl Format for Fp8 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, _note: &Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, header: V, _stats: &GroupStats, sum: V) -> V {
         products.mul_add(header, sum)
     }
 }
 
 /// A line for each step: four bytes in each lane, each its weight plus 128. A group is one block, and activations are
 /// quantized in the same groups. The integer sums are exact, with or without an instruction for bytes.
-pub struct Int8;
+pub struct Int8Panel;
 
 /// The orthogonal Walsh-Hadamard transform of 64 values, which is its own inverse.
 ///
@@ -317,7 +317,7 @@ impl Quantized {
 
     /// The scale, and the bits of the integer that cancels the weights' offset and any other `excess` of the products.
     #[inline(always)]
-    pub fn note(&self, excess: i32) -> Note {
+    pub fn stats(&self, excess: i32) -> GroupStats {
         [self.scale, f32::from_bits((self.total as i32).wrapping_mul(-128).wrapping_sub(excess) as u32)]
     }
 }
@@ -345,7 +345,7 @@ pub fn quantize<V: Simd>(values: &[f32]) -> Quantized {
     Quantized { multiples, scale, total: total.sum() }
 }
 
-impl Int8 {
+impl Int8Panel {
     /// The first and third byte of each lane in 16 bits each, and then the second and fourth.
     #[inline(always)]
     pub fn widen<V: Simd>(bytes: V) -> Operand<V> {
@@ -363,8 +363,8 @@ impl Int8 {
     }
 }
 
-impl Format for Int8 {
-    const KIND: Kind = Kind::Int8;
+impl PanelFormat for Int8Panel {
+    const KIND: PanelKind = PanelKind::Int8;
 
     #[inline(always)]
     fn is_native<V: Simd>() -> bool {
@@ -379,9 +379,9 @@ impl Format for Int8 {
     }
 
     #[inline(always)]
-    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], note: &mut Note) {
+    fn pack<V: Simd>(values: &[f32], packed: &mut [f32], stats: &mut GroupStats) {
         let quantized = quantize::<V>(values);
-        *note = quantized.note(0);
+        *stats = quantized.stats(0);
         if V::BYTES {
             bytemuck::cast_slice_mut(packed)[..4 * LANES].copy_from_slice(&quantized.bytes());
         } else {
@@ -390,7 +390,7 @@ impl Format for Int8 {
     }
 
     #[inline(always)]
-    unsafe fn start<V: Simd>(&[_, correction]: &Note, _header: *const u8) -> V {
+    unsafe fn start<V: Simd>(&[_, correction]: &GroupStats, _header: *const u8) -> V {
         if V::SIGNED_BYTES { V::zero() } else { V::splat(correction) }
     }
 
@@ -404,7 +404,7 @@ impl Format for Int8 {
     }
 
     #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, &[scale, _]: &Note, sum: V) -> V {
+    fn finish<V: Simd>(products: V, header: V, &[scale, _]: &GroupStats, sum: V) -> V {
         products.int_to_float().mul_add(header * V::splat(scale), sum)
     }
 }

@@ -2,36 +2,36 @@
 
 use baton_kernels::{MatrixPart, Result, Storage, StoredRow, require};
 
-use super::format::{Kind, STEPS, spread};
+use super::format::{PanelKind, STEPS, spread};
 use super::pack::pack_panel;
-use super::shape::Shape;
-use crate::isa::Detected;
-use crate::memory::Block;
-use crate::pool::Pool;
+use super::shape::PanelShape;
+use crate::isa::DetectedIsa;
+use crate::memory::SlabBlock;
 use crate::simd::LANES;
-use crate::simd::portable::Lanes;
+use crate::simd::portable::PortableVector;
+use crate::thread_pool::ThreadPool;
 use crate::weight_memory::WeightMemory;
 
 /// Consecutive outputs of one shape.
-pub struct Segment {
-    pub shape: Shape,
+pub struct PanelSegment {
+    pub shape: PanelShape,
     pub first_output: usize,
     pub outputs: usize,
-    pub panels: Block,
+    pub panels: SlabBlock,
 }
 
-pub struct Matrix {
+pub struct PackedMatrix {
     pub inputs: usize,
     pub outputs: usize,
-    pub segments: Vec<Segment>,
+    pub segments: Vec<PanelSegment>,
 }
 
-impl Matrix {
+impl PackedMatrix {
     pub fn pack(
         parts: &[MatrixPart],
         storage: Storage,
-        isa: Detected,
-        pool: &Pool,
+        isa: DetectedIsa,
+        pool: &ThreadPool,
         memory: &mut WeightMemory,
     ) -> Result<Self> {
         require!(!parts.is_empty(), "a matrix needs at least one part");
@@ -40,7 +40,7 @@ impl Matrix {
         for part in parts {
             part.validate()?;
             require!(part.inputs == matrix.inputs, "cannot stack {} inputs on {}", part.inputs, matrix.inputs);
-            shaped.push((Shape::of(part, storage), part));
+            shaped.push((PanelShape::of(part, storage), part));
         }
         for run in shaped.chunk_by(|a, b| a.0 == b.0) {
             let shape = run[0].0.clone();
@@ -51,7 +51,7 @@ impl Matrix {
             if !memory.is_packed() {
                 pack_panels(&shape, &rows, isa, pool, &mut panels);
             }
-            matrix.segments.push(Segment { shape, first_output: matrix.outputs, outputs: rows.len(), panels });
+            matrix.segments.push(PanelSegment { shape, first_output: matrix.outputs, outputs: rows.len(), panels });
             matrix.outputs += rows.len();
         }
         Ok(matrix)
@@ -63,7 +63,7 @@ impl Matrix {
         let (shape, output) = (&segment.shape, output - segment.first_output);
         let lines = &segment.panels.words().as_chunks::<LANES>().0[output / LANES * shape.panel_lines()..];
         let word = |line: usize| lines[line][output % LANES];
-        if shape.kind != Kind::Int8 {
+        if shape.kind != PanelKind::Int8 {
             for (input, value) in values.iter_mut().enumerate() {
                 *value = f32::from_bits(word(input / 2) >> (input % 2 * 16) << 16) * scale;
             }
@@ -75,7 +75,7 @@ impl Matrix {
                 let byte = word(header + 1 + place / 4).to_le_bytes()[place % 4];
                 (f32::from(byte) - 128.0) * f32::from_bits(word(header)) * scale
             });
-            let weights: [f32; 4 * STEPS] = bytemuck::cast(spread::<Lanes>(bytemuck::cast(stored)));
+            let weights: [f32; 4 * STEPS] = bytemuck::cast(spread::<PortableVector>(bytemuck::cast(stored)));
             values.copy_from_slice(&weights[..values.len()]);
         }
     }
@@ -87,11 +87,11 @@ impl Matrix {
 
     /// Whether it came from unquantized weights, which [`unpack_row`](Self::unpack_row) needs.
     pub fn is_dense(&self) -> bool {
-        self.segments.iter().all(|segment| matches!(segment.shape.kind, Kind::Bf16 | Kind::Int8))
+        self.segments.iter().all(|segment| matches!(segment.shape.kind, PanelKind::Bf16 | PanelKind::Int8))
     }
 }
 
-fn pack_panels(shape: &Shape, rows: &[StoredRow], isa: Detected, pool: &Pool, panels: &mut Block) {
+fn pack_panels(shape: &PanelShape, rows: &[StoredRow], isa: DetectedIsa, pool: &ThreadPool, panels: &mut SlabBlock) {
     let lines = panels.words_mut().as_chunks_mut().0;
     // Threads take long stretches, or they would all wait for the same huge page to be cleared.
     let stretch = rows.len().div_ceil(LANES * 2 * pool.threads()).max(1);

@@ -4,24 +4,24 @@ use baton_kernels::{FloatType, Floats, StoredRow, Weights};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::format::{Kind, STEPS, quantize};
-use super::shape::Shape;
-use crate::isa::Detected;
+use super::format::{PanelKind, STEPS, quantize};
+use super::shape::PanelShape;
+use crate::isa::DetectedIsa;
 use crate::memory::with_scratch;
 use crate::simd::{LANES, LINE, Simd, prefetch, vectorized};
 
-type Panel = [[u32; LANES]];
+type PanelLines = [[u32; LANES]];
 
 /// Fills a zeroed panel with up to 16 rows of this shape.
-pub fn pack_panel(isa: Detected, shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
+pub fn pack_panel(isa: DetectedIsa, shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
     match shape.kind {
-        Kind::Bf16 | Kind::Int8 => pack_dense(isa, shape.kind, rows, panel),
-        Kind::Int4 => vectorized!(isa, V => pack_int4(shape, rows, panel)),
-        Kind::Fp8 => pack_fp8(shape, rows, panel),
+        PanelKind::Bf16 | PanelKind::Int8 => pack_dense(isa, shape.kind, rows, panel),
+        PanelKind::Int4 => vectorized!(isa, V => pack_int4(shape, rows, panel)),
+        PanelKind::Fp8 => pack_fp8(shape, rows, panel),
     }
 }
 
-fn pack_dense(isa: Detected, kind: Kind, rows: &[StoredRow], panel: &mut Panel) {
+fn pack_dense(isa: DetectedIsa, kind: PanelKind, rows: &[StoredRow], panel: &mut PanelLines) {
     let (inputs, lines) = (rows[0].0.inputs, panel.len());
     with_scratch([inputs, inputs, LANES * lines], |[halves, values, converted]| {
         let mut lanes: [&[u8]; LANES] = Default::default();
@@ -29,7 +29,7 @@ fn pack_dense(isa: Detected, kind: Kind, rows: &[StoredRow], panel: &mut Panel) 
             let Weights::Dense(all) = part.weights else { unreachable!("the shape is that of dense weights") };
             let length = inputs * all.kind.bytes();
             let row = Floats { bytes: &all.bytes[output * length..][..length], ..all };
-            *lane = if kind == Kind::Int8 {
+            *lane = if kind == PanelKind::Int8 {
                 widen(row, halves, values);
                 vectorized!(isa, V => to_int8::<V>(values, bytemuck::cast_slice_mut(words)));
                 bytemuck::cast_slice(words)
@@ -76,7 +76,7 @@ fn to_int8<V: Simd>(values: &[f32], words: &mut [u32]) {
 
 /// Puts word `n` of each lane's bytes in line `n`. It goes a square at a time, so that each cache line is visited once.
 #[inline(always)]
-fn interleave(lanes: &[&[u8]; LANES], panel: &mut Panel) {
+fn interleave(lanes: &[&[u8]; LANES], panel: &mut PanelLines) {
     for (index, lines) in panel.chunks_mut(LANES).enumerate() {
         let mut square = [[0u32; LANES]; LANES];
         for (words, bytes) in square.iter_mut().zip(lanes) {
@@ -97,7 +97,7 @@ fn interleave(lanes: &[&[u8]; LANES], panel: &mut Panel) {
 }
 
 #[inline(always)]
-fn pack_int4(shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
+fn pack_int4(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
     // Checkpoints keep eight neighbouring outputs together, so those are read together.
     let together = |a: &StoredRow, b: &StoredRow| std::ptr::eq(a.0, b.0) && a.1 + 1 == b.1 && a.1 / 8 == b.1 / 8;
     for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
@@ -127,7 +127,7 @@ fn pack_int4(shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
     }
 }
 
-fn pack_fp8(shape: &Shape, rows: &[StoredRow], panel: &mut Panel) {
+fn pack_fp8(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
     for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
         for (lane, &(part, output)) in rows.iter().enumerate() {
             let Weights::Fp8(fp8) = part.weights else { unreachable!("the shape is that of FP8 weights") };

@@ -2,33 +2,33 @@
 
 use baton_kernels::Activation;
 
-use crate::buffers::Rows;
+use crate::buffers::CpuRows;
 
-pub struct Product<'a> {
-    pub input: Rows,
-    pub output: Rows,
+pub struct CpuProduct<'a> {
+    pub input: CpuRows,
+    pub output: CpuRows,
     /// The input and output row of each product, where it is not all rows in order. Output rows are distinct.
     pub chosen: Option<&'a [(u32, u32)]>,
-    pub finish: Finish,
+    pub finish: ProductEnd,
 }
 
 /// What becomes of the sums.
 #[derive(Clone, Copy)]
-pub enum Finish {
+pub enum ProductEnd {
     Linear {
-        bias: Option<Rows>,
+        bias: Option<CpuRows>,
         scale: f32,
         accumulate: bool,
     },
-    /// The first half of the matrix gates the second. It must [split in halves](super::Matrix::splits_in_halves).
+    /// The first half of the matrix gates the second. It must [split in halves](super::PackedMatrix::splits_in_halves).
     Gated(Activation),
 }
 
-impl Finish {
+impl ProductEnd {
     pub const STORE: Self = Self::Linear { bias: None, scale: 1.0, accumulate: false };
 }
 
-impl Product<'_> {
+impl CpuProduct<'_> {
     pub fn rows(&self) -> usize {
         self.chosen.map_or(self.input.count, <[_]>::len)
     }

@@ -2,15 +2,15 @@
 
 use baton_kernels::{MatrixPart, Storage, Weights};
 
-use super::format::Kind;
+use super::format::PanelKind;
 
 /// The inputs that a tile covers before the next tile runs, which keeps its panels in the second-level cache.
-pub const PASS_INPUTS: usize = 2048;
+pub const SWEEP_INPUTS: usize = 2048;
 
 /// How a panel is cut along its inputs.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Shape {
-    pub kind: Kind,
+pub struct PanelShape {
+    pub kind: PanelKind,
     pub blocks: usize,
     /// The last group may have fewer.
     pub group_blocks: usize,
@@ -19,15 +19,15 @@ pub struct Shape {
     pub order: Option<Vec<Option<u32>>>,
 }
 
-impl Shape {
+impl PanelShape {
     pub fn of(part: &MatrixPart, storage: Storage) -> Self {
-        let plain = |kind: Kind, group_inputs: usize| Self {
+        let plain = |kind: PanelKind, group_inputs: usize| Self {
             kind,
             blocks: part.inputs.div_ceil(kind.block_inputs()),
             group_blocks: group_inputs / kind.block_inputs(),
             order: None,
         };
-        let grouped = |kind: Kind, group_of: &dyn Fn(usize) -> usize| {
+        let grouped = |kind: PanelKind, group_of: &dyn Fn(usize) -> usize| {
             let mut groups = vec![Vec::new(); (0..part.inputs).map(group_of).max().unwrap_or(0) + 1];
             (0..part.inputs).for_each(|input| groups[group_of(input)].push(Some(input as u32)));
             let size = groups.iter().map(Vec::len).max().unwrap_or(1).next_multiple_of(kind.block_inputs());
@@ -39,10 +39,10 @@ impl Shape {
             Self { blocks: order.len() / kind.block_inputs(), order: Some(order), ..plain(kind, size) }
         };
         match (part.weights, storage) {
-            (Weights::Dense(_), Storage::Native) => plain(Kind::Bf16, PASS_INPUTS),
-            (Weights::Dense(_), Storage::Int8) => plain(Kind::Int8, Kind::Int8.block_inputs()),
-            (Weights::Int4(int4), _) => grouped(Kind::Int4, &|input| int4.group(input)),
-            (Weights::Fp8(fp8), _) => grouped(Kind::Fp8, &|input| input / fp8.block_inputs),
+            (Weights::Dense(_), Storage::Native) => plain(PanelKind::Bf16, SWEEP_INPUTS),
+            (Weights::Dense(_), Storage::Int8) => plain(PanelKind::Int8, PanelKind::Int8.block_inputs()),
+            (Weights::Int4(int4), _) => grouped(PanelKind::Int4, &|input| int4.group(input)),
+            (Weights::Fp8(fp8), _) => grouped(PanelKind::Fp8, &|input| input / fp8.block_inputs),
         }
     }
 

@@ -2,23 +2,23 @@
 
 use std::ops::Range;
 
-use super::format::{Format, Kind, Note, STEPS, multiply};
-use super::shape::Shape;
+use super::format::{GroupStats, PanelFormat, PanelKind, STEPS, multiply};
+use super::shape::PanelShape;
 use crate::simd::{LINE, Simd, enter, prefetch, unrolled};
 
-pub struct Tile<'a> {
-    pub shape: &'a Shape,
+pub struct ProductTile<'a> {
+    pub shape: &'a PanelShape,
     pub groups: Range<usize>,
     /// From the tile's first panel to the end of the segment. A tile that overhangs repeats the last panel.
     pub panels: &'a [u32],
     /// How many panels apart the tile's own lie.
     pub panel_step: usize,
-    /// For a format that [expands](Format::EXPANDS): the groups of one panel after another, as [`expand`] wrote them.
+    /// For a format that [expands](PanelFormat::EXPANDS): the groups of one panel after another, as [`expand`] wrote them.
     pub expanded: &'a [f32],
     /// Packed activations, as `[block][row][step]`, and their notes, as `[group][row]`.
     pub inputs: &'a [f32],
-    pub notes: &'a [Note],
-    /// The rows that `inputs` and `notes` have room for.
+    pub group_stats: &'a [GroupStats],
+    /// The rows that `inputs` and `group_stats` have room for.
     pub height: usize,
     /// Fetching starts this many bytes past each panel's start, and takes `ahead_lines` for every four steps.
     pub ahead: usize,
@@ -30,19 +30,19 @@ pub struct Tile<'a> {
 }
 
 /// The lines of one group, as the tile reads it.
-pub fn group_lines<F: Format>(shape: &Shape) -> usize {
+pub fn group_lines<F: PanelFormat>(shape: &PanelShape) -> usize {
     F::HEADER_LINES + shape.group_blocks * F::BLOCK_LINES
 }
 
 /// One of a tile's panels, as it is stored.
 #[inline(always)]
-fn stored_panel<'a>(shape: &Shape, panels: &'a [u32], index: usize) -> &'a [u32] {
+fn stored_panel<'a>(shape: &PanelShape, panels: &'a [u32], index: usize) -> &'a [u32] {
     let panel_words = shape.panel_lines() * LINE / 4;
     &panels[(panels.len() - panel_words).min(index * panel_words)..][..panel_words]
 }
 
 /// Rewrites some groups of neighbouring panels, as many as `expanded` has room for.
-pub fn expand<V: Simd, F: Format>(shape: &Shape, panels: &[u32], groups: Range<usize>, expanded: &mut [f32]) {
+pub fn expand<V: Simd, F: PanelFormat>(shape: &PanelShape, panels: &[u32], groups: Range<usize>, expanded: &mut [f32]) {
     let expanded = bytemuck::cast_slice_mut::<_, V>(expanded).chunks_mut(groups.len() * group_lines::<F>(shape));
     enter!(V, {
         for (index, expanded) in expanded.enumerate() {
@@ -54,16 +54,16 @@ pub fn expand<V: Simd, F: Format>(shape: &Shape, panels: &[u32], groups: Range<u
     });
 }
 
-impl Tile<'_> {
+impl ProductTile<'_> {
     /// Adds the groups' products to `sums`, which is `[row][panel]`. Group 0 starts them afresh.
     #[inline(always)]
-    pub fn run<V: Simd, F: Format, const R: usize, const P: usize>(&self, sums: &mut [f32]) {
+    pub fn run<V: Simd, F: PanelFormat, const R: usize, const P: usize>(&self, sums: &mut [f32]) {
         let shape = self.shape;
         let (row_floats, group_floats) = (STEPS * F::step_floats::<V>(), group_lines::<F>(shape) * LINE / 4);
         assert!(F::KIND == shape.kind && R <= self.height && self.groups.start < self.groups.end);
         assert!((self.groups.end - 1) * shape.group_blocks < shape.blocks);
         assert!(self.inputs.len() >= shape.blocks * self.height * row_floats);
-        assert!(self.notes.len() >= self.groups.end * self.height);
+        assert!(self.group_stats.len() >= self.groups.end * self.height);
         let stored: [*const u8; P] =
             std::array::from_fn(|panel| stored_panel(shape, self.panels, panel * self.panel_step).as_ptr().cast());
         let first_groups: [*const u8; P] = std::array::from_fn(|panel| {
@@ -80,7 +80,7 @@ impl Tile<'_> {
     }
 
     #[inline(always)]
-    unsafe fn run_unchecked<V: Simd, F: Format, const R: usize, const P: usize>(
+    unsafe fn run_unchecked<V: Simd, F: PanelFormat, const R: usize, const P: usize>(
         &self,
         stored: [*const u8; P],
         panels: [*const u8; P],
@@ -100,27 +100,27 @@ impl Tile<'_> {
         }
         let first_block = self.groups.start * shape.group_blocks;
         let mut inputs = self.inputs.as_ptr().wrapping_add(first_block * height * row_floats);
-        let mut notes = self.notes.as_ptr().wrapping_add(self.groups.start * height);
+        let mut group_stats = self.group_stats.as_ptr().wrapping_add(self.groups.start * height);
         let (mut outputs, mut offset, mut blocks_left) = (self.outputs.iter(), 0, shape.blocks - first_block);
         for group in self.groups.clone() {
             // SAFETY: the caller's promise.
-            let group_notes = unsafe { &*notes.cast::<[Note; R]>() };
+            let row_stats = unsafe { &*group_stats.cast::<[GroupStats; R]>() };
             let (header, mut products) = (offset, [[V::zero(); P]; R]);
             for row in 0..R {
                 for panel in 0..P {
                     // SAFETY: the group's header.
-                    products[row][panel] = unsafe { F::start(&group_notes[row], panels[panel].add(header)) };
+                    products[row][panel] = unsafe { F::start(&row_stats[row], panels[panel].add(header)) };
                 }
             }
             if F::HEADER_LINES > 0 {
-                prefetch(notes.cast::<u8>().wrapping_add(next_band));
+                prefetch(group_stats.cast::<u8>().wrapping_add(next_band));
                 if ahead_lines > 0 {
                     fetch();
                 }
             }
             offset += F::HEADER_LINES * LINE;
             // A constant count takes this loop away.
-            let blocks = if F::KIND == Kind::Int8 { 1 } else { blocks_left.min(shape.group_blocks) };
+            let blocks = if F::KIND == PanelKind::Int8 { 1 } else { blocks_left.min(shape.group_blocks) };
             for _ in 0..blocks {
                 if let Some(row) = outputs.next() {
                     (0..P).for_each(|panel| prefetch(row.cast::<u8>().wrapping_add(panel * LINE)));
@@ -151,10 +151,10 @@ impl Tile<'_> {
                 let header = unsafe { V::read(panels[panel].add(header)) };
                 unrolled!(row in R, {
                     let sum = if F::HEADER_LINES == 0 && group == 0 { V::zero() } else { sums[row][panel] };
-                    sums[row][panel] = F::finish(products[row][panel], header, &group_notes[row], sum);
+                    sums[row][panel] = F::finish(products[row][panel], header, &row_stats[row], sum);
                 });
             });
-            (notes, blocks_left) = (notes.wrapping_add(height), blocks_left - blocks);
+            (group_stats, blocks_left) = (group_stats.wrapping_add(height), blocks_left - blocks);
         }
     }
 }

@@ -3,23 +3,23 @@
 /// Evaluates `$body` with `$vector` naming the instruction set's vector type.
 macro_rules! dispatch {
     ($detected:expr, $vector:ident => $body:expr) => {{
-        use $crate::{Isa, simd};
+        use $crate::Isa;
         match $detected.isa() {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bf16 => simd::dispatch!(@with simd::avx512::Zmm<true, true>, $vector, $body),
+            Isa::Avx512Bf16 => $crate::simd::dispatch!(@with $crate::simd::avx512::Zmm<true, true>, $vector, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni => simd::dispatch!(@with simd::avx512::Zmm<true, false>, $vector, $body),
+            Isa::Avx512Vnni => $crate::simd::dispatch!(@with $crate::simd::avx512::Zmm<true, false>, $vector, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 => simd::dispatch!(@with simd::avx512::Zmm<false, false>, $vector, $body),
+            Isa::Avx512 => $crate::simd::dispatch!(@with $crate::simd::avx512::Zmm<false, false>, $vector, $body),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => simd::dispatch!(@with simd::avx2::YmmPair, $vector, $body),
+            Isa::Avx2 => $crate::simd::dispatch!(@with $crate::simd::avx2::YmmPair, $vector, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::NeonBf16 => simd::dispatch!(@with simd::neon::Quad<true, true>, $vector, $body),
+            Isa::NeonBf16 => $crate::simd::dispatch!(@with $crate::simd::neon::Quad<true, true>, $vector, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::NeonDot => simd::dispatch!(@with simd::neon::Quad<true, false>, $vector, $body),
+            Isa::NeonDot => $crate::simd::dispatch!(@with $crate::simd::neon::Quad<true, false>, $vector, $body),
             #[cfg(target_arch = "aarch64")]
-            Isa::Neon => simd::dispatch!(@with simd::neon::Quad<false, false>, $vector, $body),
-            _ => simd::dispatch!(@with simd::portable::Lanes, $vector, $body),
+            Isa::Neon => $crate::simd::dispatch!(@with $crate::simd::neon::Quad<false, false>, $vector, $body),
+            _ => $crate::simd::dispatch!(@with $crate::simd::portable::PortableVector, $vector, $body),
         }
     }};
     (@with $type:ty, $vector:ident, $body:expr) => {{

@@ -8,9 +8,9 @@ use super::{LANES, Simd, math};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Lanes([f32; LANES]);
+pub struct PortableVector([f32; LANES]);
 
-impl Lanes {
+impl PortableVector {
     #[inline(always)]
     fn from_fn(lane: impl Fn(usize) -> f32) -> Self {
         let mut lanes = [0.0; LANES];
@@ -43,7 +43,7 @@ impl Lanes {
 
 macro_rules! operators {
     ($($operator:ident $method:ident),*) => {$(
-        impl $operator for Lanes {
+        impl $operator for PortableVector {
             type Output = Self;
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
@@ -58,7 +58,7 @@ macro_rules! inlined {
     ($($method:item)*) => { $(#[inline(always)] $method)* };
 }
 
-impl Simd for Lanes {
+impl Simd for PortableVector {
     type Floats = Self;
 
     #[inline(never)]

@@ -6,26 +6,27 @@ use std::sync::Arc;
 use baton_kernels::Result;
 use cudarc::driver::{result, sys};
 
-use super::{Doing, Gpu, Handle};
+use super::{DriverHandle, DriverResult, Gpu};
 
 /// A device's primary context.
-pub(crate) struct Context {
+pub(crate) struct CudaContext {
     pub(super) device: sys::CUdevice,
-    handle: Handle<sys::CUctx_st>,
+    handle: DriverHandle<sys::CUctx_st>,
 }
 
-impl Context {
+impl CudaContext {
     /// A [`Gpu`] exists only once the driver is loaded and initialized.
     pub fn open(gpu: &Gpu) -> Result<Arc<Self>> {
         let mut handle = null_mut();
         // SAFETY: the device came from `cuDeviceGet`, and the call writes one handle.
-        unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, gpu.device) }.doing(format_args!("open {}", gpu.name))?;
-        Ok(Arc::new(Self { device: gpu.device, handle: Handle(handle) }))
+        unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, gpu.device) }
+            .or_cannot(format_args!("open {}", gpu.name))?;
+        Ok(Arc::new(Self { device: gpu.device, handle: DriverHandle(handle) }))
     }
 
     pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { sys::cuCtxSetCurrent(self.handle.0) }.doing("select the GPU")
+        unsafe { sys::cuCtxSetCurrent(self.handle.0) }.or_cannot("select the GPU")
     }
 
     /// For destructors. Their errors repeat one that has been reported, since a failed context stays failed.
@@ -37,11 +38,11 @@ impl Context {
 
     pub fn free_bytes(&self) -> Result<usize> {
         self.bind()?;
-        Ok(result::mem_get_info().doing("measure free memory")?.0)
+        Ok(result::mem_get_info().or_cannot("measure free memory")?.0)
     }
 }
 
-impl Drop for Context {
+impl Drop for CudaContext {
     fn drop(&mut self) {
         // SAFETY: this balances the retain in `open`, and every other handle holds the context alive.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };

@@ -12,8 +12,8 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::CUstream;
 use serde::{Deserialize, Serialize};
 
-use super::libraries::{self, Kind};
-use super::{Address, Context, DeviceMemory, Handle, Stream, profile};
+use super::libraries::{self, LibraryKind};
+use super::{CudaContext, CudaStream, DeviceAddress, DeviceMemory, DriverHandle, profile};
 
 const CUDA_R_32F: c_int = 0;
 const CUDA_R_16BF: c_int = 14;
@@ -33,24 +33,24 @@ const ALIGNMENT_BYTES: u32 = 16;
 /// How many of its suggestions are asked for.
 const SUGGESTIONS: usize = 8;
 
-type Object = *mut c_void;
-type Destroy = unsafe extern "C" fn(Object) -> c_int;
-type SetAttribute = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> c_int;
+type CublasObject = *mut c_void;
+type Destroy = unsafe extern "C" fn(CublasObject) -> c_int;
+type SetAttribute = unsafe extern "C" fn(CublasObject, c_int, *const c_void, usize) -> c_int;
 type Suggest = unsafe extern "C" fn(
-    Object,
-    Object,
-    Object,
-    Object,
-    Object,
-    Object,
-    Object,
+    CublasObject,
+    CublasObject,
+    CublasObject,
+    CublasObject,
+    CublasObject,
+    CublasObject,
+    CublasObject,
     c_int,
     *mut Suggestion,
     *mut c_int,
 ) -> c_int;
 #[rustfmt::skip]
 type Matmul = unsafe extern "C" fn(
-    Object, Object, *const f32, u64, Object, u64, Object, *const f32, u64, Object, u64, Object,
+    CublasObject, CublasObject, *const f32, u64, CublasObject, u64, CublasObject, *const f32, u64, CublasObject, u64, CublasObject,
     *const Algorithm, u64, usize, CUstream,
 ) -> c_int;
 
@@ -78,11 +78,11 @@ struct Suggestion {
 /// Row-major operands. Strides count elements.
 #[derive(Clone, Copy)]
 pub(crate) struct Gemm {
-    pub weights: Address,
+    pub weights: DeviceAddress,
     pub weight_stride: usize,
-    pub input: Address,
+    pub input: DeviceAddress,
     pub input_stride: usize,
-    pub output: Address,
+    pub output: DeviceAddress,
     pub output_stride: usize,
     pub rows: usize,
     pub outputs: usize,
@@ -92,16 +92,16 @@ pub(crate) struct Gemm {
     pub accumulate: bool,
 }
 
-struct Calls {
+struct CublasCalls {
     status_string: unsafe extern "C" fn(c_int) -> *const c_char,
-    create: unsafe extern "C" fn(*mut Object) -> c_int,
+    create: unsafe extern "C" fn(*mut CublasObject) -> c_int,
     destroy: Destroy,
-    create_operation: unsafe extern "C" fn(*mut Object, c_int, c_int) -> c_int,
+    create_operation: unsafe extern "C" fn(*mut CublasObject, c_int, c_int) -> c_int,
     set_operation: SetAttribute,
     destroy_operation: Destroy,
-    create_layout: unsafe extern "C" fn(*mut Object, c_int, u64, u64, i64) -> c_int,
+    create_layout: unsafe extern "C" fn(*mut CublasObject, c_int, u64, u64, i64) -> c_int,
     destroy_layout: Destroy,
-    create_preference: unsafe extern "C" fn(*mut Object) -> c_int,
+    create_preference: unsafe extern "C" fn(*mut CublasObject) -> c_int,
     set_preference: SetAttribute,
     destroy_preference: Destroy,
     suggest: Suggest,
@@ -109,7 +109,7 @@ struct Calls {
     matmul: Matmul,
 }
 
-impl Calls {
+impl CublasCalls {
     fn find(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
         // SAFETY: the types are those in cublasLt.h, and the library is never unloaded.
         unsafe {
@@ -142,15 +142,15 @@ impl Calls {
     }
 
     /// `create` writes an object that `destroy` frees.
-    fn own(&self, destroy: Destroy, create: impl FnOnce(*mut Object) -> c_int) -> Result<Owned> {
+    fn own(&self, destroy: Destroy, create: impl FnOnce(*mut CublasObject) -> c_int) -> Result<CublasOwned> {
         let mut object = null_mut();
         self.check(create(&mut object), "start or describe a product")?;
-        Ok(Owned { handle: Handle(object), destroy })
+        Ok(CublasOwned { handle: DriverHandle(object), destroy })
     }
 
     /// # Safety
     /// `set` belongs to the object's type, and `T` is the attribute's.
-    unsafe fn set<T>(&self, set: SetAttribute, object: &Owned, attribute: c_int, value: T) -> Result<()> {
+    unsafe fn set<T>(&self, set: SetAttribute, object: &CublasOwned, attribute: c_int, value: T) -> Result<()> {
         // SAFETY: by the caller's promise. The value is copied.
         self.check(
             unsafe { set(object.handle.0, attribute, (&raw const value).cast(), size_of::<T>()) },
@@ -159,12 +159,12 @@ impl Calls {
     }
 }
 
-struct Owned {
-    handle: Handle<c_void>,
+struct CublasOwned {
+    handle: DriverHandle<c_void>,
     destroy: Destroy,
 }
 
-impl Drop for Owned {
+impl Drop for CublasOwned {
     fn drop(&mut self) {
         // SAFETY: the object is freed once, by the call that belongs to it.
         unsafe { (self.destroy)(self.handle.0) };
@@ -172,9 +172,9 @@ impl Drop for Owned {
 }
 
 pub(crate) struct CublasLt {
-    calls: Calls,
-    handle: Owned,
-    operation: Owned,
+    calls: CublasCalls,
+    handle: CublasOwned,
+    operation: CublasOwned,
     workspace: DeviceMemory,
 }
 
@@ -184,11 +184,11 @@ impl CublasLt {
 
     /// The installed version, or why there is none.
     pub fn version() -> Result<&'static str> {
-        libraries::open(Kind::CublasLt).map(|loaded| loaded.version.as_str())
+        libraries::open(LibraryKind::CublasLt).map(|loaded| loaded.version.as_str())
     }
 
-    pub fn open(context: &Arc<Context>, workspace_bytes: usize) -> Result<Self> {
-        let calls = Calls::find(&libraries::open(Kind::CublasLt)?.library)
+    pub fn open(context: &Arc<CudaContext>, workspace_bytes: usize) -> Result<Self> {
+        let calls = CublasCalls::find(&libraries::open(LibraryKind::CublasLt)?.library)
             .map_err(|error| Error::Unsupported(format!("cuBLASLt lacks a call: {}", libraries::cause(&error))))?;
         let workspace = DeviceMemory::new(context, workspace_bytes, "cuBLASLt")?;
         // SAFETY: each call writes one object, the first for the context that the allocation has made current. The
@@ -203,7 +203,7 @@ impl CublasLt {
     }
 
     /// Of the weights, the input and the output.
-    fn layouts(&self, gemm: &Gemm) -> Result<[Owned; 3]> {
+    fn layouts(&self, gemm: &Gemm) -> Result<[CublasOwned; 3]> {
         let layout = |kind, width: usize, count: usize, stride: usize| {
             // SAFETY: the call writes one object.
             let create =
@@ -218,21 +218,21 @@ impl CublasLt {
     }
 
     /// The algorithms that it expects to be fastest, best first, of those that do not split the inputs.
-    pub fn suggest(&self, gemm: &Gemm, stream: &Stream) -> Result<Vec<Algorithm>> {
+    pub fn suggest(&self, gemm: &Gemm, stream: &CudaStream) -> Result<Vec<Algorithm>> {
         let (calls, layouts) = (&self.calls, self.layouts(gemm)?);
         let [a, b, d] = layouts.each_ref().map(|layout| layout.handle.0);
         let (mut suggestions, mut count) = ([Suggestion::zeroed(); SUGGESTIONS], 0);
         stream.bind()?;
         // SAFETY: the attributes have these types, the objects are alive, and the list is as long as the call is told.
         let status = unsafe {
-            let wishes = calls.own(calls.destroy_preference, |object| (calls.create_preference)(object))?;
-            calls.set(calls.set_preference, &wishes, PREF_MAX_WORKSPACE_BYTES, self.workspace.bytes() as u64)?;
-            calls.set(calls.set_preference, &wishes, PREF_REDUCTION_SCHEME_MASK, REDUCTION_SCHEME_NONE)?;
+            let preference = calls.own(calls.destroy_preference, |object| (calls.create_preference)(object))?;
+            calls.set(calls.set_preference, &preference, PREF_MAX_WORKSPACE_BYTES, self.workspace.bytes() as u64)?;
+            calls.set(calls.set_preference, &preference, PREF_REDUCTION_SCHEME_MASK, REDUCTION_SCHEME_NONE)?;
             for attribute in PREF_MIN_ALIGNMENT_BYTES {
-                calls.set(calls.set_preference, &wishes, attribute, ALIGNMENT_BYTES)?;
+                calls.set(calls.set_preference, &preference, attribute, ALIGNMENT_BYTES)?;
             }
             let (handle, operation, list) = (self.handle.handle.0, self.operation.handle.0, suggestions.as_mut_ptr());
-            (calls.suggest)(handle, operation, a, b, d, d, wishes.handle.0, SUGGESTIONS as c_int, list, &mut count)
+            (calls.suggest)(handle, operation, a, b, d, d, preference.handle.0, SUGGESTIONS as c_int, list, &mut count)
         };
         if status == STATUS_NOT_SUPPORTED {
             return Ok(Vec::new());
@@ -253,7 +253,7 @@ impl CublasLt {
     }
 
     /// Returns false, with nothing queued, if the algorithm does not support these operands.
-    pub fn multiply(&self, algorithm: Algorithm, gemm: &Gemm, stream: &Stream) -> Result<bool> {
+    pub fn multiply(&self, algorithm: Algorithm, gemm: &Gemm, stream: &CudaStream) -> Result<bool> {
         let layouts = self.layouts(gemm)?;
         let [a, b, d] = layouts.each_ref().map(|layout| layout.handle.0);
         let (alpha, beta, raw_stream) = (1.0, f32::from(gemm.accumulate), stream.bind()?);

@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 };
 use cudarc::driver::{result, sys};
 
-use super::Doing;
+use super::DriverResult;
 
 /// The first with bfloat16 tensor cores.
 const OLDEST_CAPABILITY: u32 = 80;
@@ -38,7 +38,7 @@ impl Gpu {
 
 /// NVIDIA's driver, which may lack the libraries to go with it.
 #[derive(Clone, Debug)]
-pub struct Driver {
+pub struct CudaDriver {
     /// The newest CUDA that it supports, as (major, minor).
     pub version: (u32, u32),
     /// At least one, in the driver's order.
@@ -68,7 +68,7 @@ pub(super) fn driver_version() -> Result<(u32, u32)> {
     }
     let mut version = 0;
     // SAFETY: the call writes one integer, and is allowed before `cuInit`.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.doing("tell its version")?;
+    unsafe { sys::cuDriverGetVersion(&mut version) }.or_cannot("tell its version")?;
     match (version as u32 / 1000, version as u32 % 1000 / 10) {
         (major, minor) if major < OLDEST_CUDA => Err(Error::Unsupported(format!(
             "the NVIDIA driver is for CUDA {major}.{minor}; install driver 525 or later, for CUDA {OLDEST_CUDA}"
@@ -78,17 +78,17 @@ pub(super) fn driver_version() -> Result<(u32, u32)> {
 }
 
 /// Starts the driver and lists its GPUs.
-pub fn find_driver() -> Result<Driver> {
+pub fn find_driver() -> Result<CudaDriver> {
     let version = driver_version()?;
     let unseen = |cause: String| {
         Error::Unsupported(format!("{cause}; check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists the GPU"))
     };
-    result::init().doing("start").map_err(|error| unseen(error.to_string()))?;
-    let gpus = (0..result::device::get_count().doing("count GPUs")?).map(describe).collect::<Result<Vec<_>>>()?;
+    result::init().or_cannot("start").map_err(|error| unseen(error.to_string()))?;
+    let gpus = (0..result::device::get_count().or_cannot("count GPUs")?).map(describe).collect::<Result<Vec<_>>>()?;
     if gpus.is_empty() {
         return Err(unseen("the NVIDIA driver sees no GPU".into()));
     }
-    Ok(Driver { version, gpus })
+    Ok(CudaDriver { version, gpus })
 }
 
 fn describe(ordinal: i32) -> Result<Gpu> {
@@ -106,5 +106,5 @@ fn describe(ordinal: i32) -> Result<Gpu> {
             device,
         })
     };
-    query().doing(format_args!("describe GPU {ordinal}"))
+    query().or_cannot(format_args!("describe GPU {ordinal}"))
 }

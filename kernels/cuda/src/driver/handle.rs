@@ -5,12 +5,12 @@ use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{DriverError, sys};
 
 /// Names what was being done when the driver refused.
-pub(super) trait Doing<T> {
-    fn doing(self, what: impl std::fmt::Display) -> Result<T>;
+pub(super) trait DriverResult<T> {
+    fn or_cannot(self, what: impl std::fmt::Display) -> Result<T>;
 }
 
-impl<T> Doing<T> for Result<T, DriverError> {
-    fn doing(self, what: impl std::fmt::Display) -> Result<T> {
+impl<T> DriverResult<T> for Result<T, DriverError> {
+    fn or_cannot(self, what: impl std::fmt::Display) -> Result<T> {
         self.map_err(|error| {
             if error.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
                 return Error::OutOfMemory(format!("CUDA cannot {what}"));
@@ -21,26 +21,26 @@ impl<T> Doing<T> for Result<T, DriverError> {
     }
 }
 
-impl Doing<()> for sys::CUresult {
-    fn doing(self, what: impl std::fmt::Display) -> Result<()> {
-        self.result().doing(what)
+impl DriverResult<()> for sys::CUresult {
+    fn or_cannot(self, what: impl std::fmt::Display) -> Result<()> {
+        self.result().or_cannot(what)
     }
 }
 
 /// A driver object's address.
-pub(super) struct Handle<T>(pub *mut T);
+pub(super) struct DriverHandle<T>(pub *mut T);
 
 // SAFETY: the driver is thread-safe, and its objects belong to a context rather than to a thread.
-unsafe impl<T> Send for Handle<T> {}
+unsafe impl<T> Send for DriverHandle<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
+unsafe impl<T> Sync for DriverHandle<T> {}
 
 /// An address as kernels see it. The default is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
-pub(crate) struct Address(pub u64);
+pub(crate) struct DeviceAddress(pub u64);
 
-impl std::ops::Add<usize> for Address {
+impl std::ops::Add<usize> for DeviceAddress {
     type Output = Self;
 
     fn add(self, bytes: usize) -> Self {

@@ -4,7 +4,7 @@ use baton_kernels::Result;
 use cudarc::driver::result;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 
-use super::{Context, Doing};
+use super::{CudaContext, DriverResult};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Hardware {
@@ -17,11 +17,11 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    pub fn of(context: &Context) -> Result<Self> {
+    pub fn of(context: &CudaContext) -> Result<Self> {
         let read = |attribute: CUdevice_attribute| {
             // SAFETY: the device came from `cuDeviceGet`.
             let value = unsafe { result::device::get_attribute(context.device, attribute) };
-            value.map(|value| value as usize).doing("describe the GPU")
+            value.map(|value| value as usize).or_cannot("describe the GPU")
         };
         Ok(Self {
             multiprocessors: read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,

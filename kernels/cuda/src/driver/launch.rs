@@ -8,52 +8,52 @@ use baton_kernels::Result;
 use bytemuck::Pod;
 use cudarc::driver::sys;
 
-use super::{Context, Doing, Handle, Stream, profile};
+use super::{CudaContext, CudaStream, DriverHandle, DriverResult, profile};
 
 pub(crate) const WARP: usize = 32;
 const BLOCK: usize = 256;
 
-pub(crate) struct Module {
-    context: Arc<Context>,
-    handle: Handle<sys::CUmod_st>,
+pub(crate) struct CudaModule {
+    context: Arc<CudaContext>,
+    handle: DriverHandle<sys::CUmod_st>,
 }
 
-impl Module {
+impl CudaModule {
     /// `cubin` is NVRTC's output, whole.
-    pub fn load(context: &Arc<Context>, cubin: &[u8]) -> Result<Arc<Self>> {
+    pub fn load(context: &Arc<CudaContext>, cubin: &[u8]) -> Result<Arc<Self>> {
         context.bind()?;
         let mut handle = null_mut();
         // SAFETY: a cubin states its own size, and the driver copies it.
-        unsafe { sys::cuModuleLoadData(&mut handle, cubin.as_ptr().cast()) }.doing("load the kernels")?;
-        Ok(Arc::new(Self { context: context.clone(), handle: Handle(handle) }))
+        unsafe { sys::cuModuleLoadData(&mut handle, cubin.as_ptr().cast()) }.or_cannot("load the kernels")?;
+        Ok(Arc::new(Self { context: context.clone(), handle: DriverHandle(handle) }))
     }
 
-    pub fn function(self: &Arc<Self>, name: &'static str) -> Result<Function> {
+    pub fn function(self: &Arc<Self>, name: &'static str) -> Result<CudaFunction> {
         self.context.bind()?;
         let (mut handle, terminated) = (null_mut(), CString::new(name).expect("kernel names hold no NUL"));
         // SAFETY: the module is alive, and the call writes one handle.
         unsafe { sys::cuModuleGetFunction(&mut handle, self.handle.0, terminated.as_ptr()) }
-            .doing(format_args!("find the kernel {name}"))?;
-        Ok(Function { name, handle: Handle(handle), module: self.clone() })
+            .or_cannot(format_args!("find the kernel {name}"))?;
+        Ok(CudaFunction { name, handle: DriverHandle(handle), module: self.clone() })
     }
 }
 
-impl Drop for Module {
+impl Drop for CudaModule {
     fn drop(&mut self) {
         // SAFETY: the module is unloaded once, after its last function is gone.
         self.context.release(|| unsafe { sys::cuModuleUnload(self.handle.0) });
     }
 }
 
-pub(crate) struct Function {
+pub(crate) struct CudaFunction {
     pub name: &'static str,
-    handle: Handle<sys::CUfunc_st>,
-    module: Arc<Module>,
+    handle: DriverHandle<sys::CUfunc_st>,
+    module: Arc<CudaModule>,
 }
 
-impl Function {
+impl CudaFunction {
     /// Does nothing for an empty grid.
-    pub fn launch(&self, stream: &Stream, shape: Shape, mut parameters: Parameters) -> Result<()> {
+    pub fn launch(&self, stream: &CudaStream, shape: LaunchShape, mut parameters: KernelParameters) -> Result<()> {
         let [x, y, z] = shape.grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
         if x == 0 || y == 0 || z == 0 {
             return Ok(());
@@ -72,7 +72,7 @@ impl Function {
             // SAFETY: the parameters are copied before the call returns. The only host memory that a kernel is given
             // is the arena, at pages that its step holds.
             unsafe { sys::cuLaunchKernel(kernel, x, y, z, threads, 1, 1, shared, raw_stream, null_mut(), extra) }
-                .doing(format_args!("launch {}", self.name))
+                .or_cannot(format_args!("launch {}", self.name))
         })
     }
 
@@ -82,18 +82,18 @@ impl Function {
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is alive.
         unsafe { sys::cuFuncSetAttribute(self.handle.0, attribute, bytes as i32) }
-            .doing(format_args!("give {} its shared memory", self.name))
+            .or_cannot(format_args!("give {} its shared memory", self.name))
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct LaunchShape {
     pub grid: [usize; 3],
     pub threads: usize,
     pub shared_bytes: usize,
 }
 
-impl Shape {
+impl LaunchShape {
     /// Blocks whose threads loop over `items`.
     pub fn looping(grid: [usize; 2], items: usize) -> Self {
         Self::fixed(grid, items.next_multiple_of(WARP).clamp(WARP, BLOCK))
@@ -110,18 +110,18 @@ impl Shape {
 }
 
 /// A kernel's parameters, each at the next multiple of its alignment.
-pub(crate) struct Parameters {
+pub(crate) struct KernelParameters {
     words: [u64; 48],
     bytes: usize,
 }
 
-impl Default for Parameters {
+impl Default for KernelParameters {
     fn default() -> Self {
         Self { words: [0; 48], bytes: 0 }
     }
 }
 
-impl Parameters {
+impl KernelParameters {
     pub fn with<T: Pod>(mut self, value: T) -> Self {
         let start = self.bytes.next_multiple_of(align_of::<T>());
         self.bytes = start + size_of::<T>();

@@ -15,20 +15,20 @@ use super::{gpus, places};
 const MAJORS: [u32; 2] = [13, 12];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum LibraryKind {
     Nvrtc,
     Nccl,
     CublasLt,
 }
 
-pub struct Loaded {
+pub struct LoadedLibrary {
     pub library: Library,
     pub path: PathBuf,
     /// As the library itself reports it.
     pub version: String,
 }
 
-impl Kind {
+impl LibraryKind {
     fn name(self) -> &'static str {
         match self {
             Self::Nvrtc => "NVRTC",
@@ -72,12 +72,12 @@ impl Kind {
 }
 
 /// Searches at the first call for each kind. The error says in one line how to get the library.
-pub fn open(kind: Kind) -> Result<&'static Loaded> {
-    static OPENED: [OnceLock<Result<Loaded, String>>; 3] = [const { OnceLock::new() }; 3];
+pub fn open(kind: LibraryKind) -> Result<&'static LoadedLibrary> {
+    static OPENED: [OnceLock<Result<LoadedLibrary, String>>; 3] = [const { OnceLock::new() }; 3];
     OPENED[kind as usize].get_or_init(|| search(kind)).as_ref().map_err(|reason| Error::Unsupported(reason.clone()))
 }
 
-fn search(kind: Kind) -> Result<Loaded, String> {
+fn search(kind: LibraryKind) -> Result<LoadedLibrary, String> {
     // Compiling needs no driver, and then any version will do.
     let newest = gpus::driver_version().map_or(MAJORS[0], |(major, _)| major);
     let majors: Vec<u32> = MAJORS.into_iter().filter(|&major| major <= newest).collect();
@@ -90,7 +90,7 @@ fn search(kind: Kind) -> Result<Loaded, String> {
     let (mut outdated, mut damage) = (None, None);
     for (file, flags) in by_name.chain(by_path.filter(|path| path.is_file()).map(|path| (path, 0))) {
         match load(kind, &file, flags) {
-            Ok(loaded) if kind != Kind::Nvrtc || knows_every_gpu(&loaded.library) => return Ok(loaded),
+            Ok(loaded) if kind != LibraryKind::Nvrtc || knows_every_gpu(&loaded.library) => return Ok(loaded),
             Ok(loaded) => _ = outdated.get_or_insert(loaded),
             Err(error) if file.is_absolute() => _ = damage.get_or_insert(cause(&error)),
             Err(_) => {}
@@ -126,17 +126,17 @@ pub(super) fn cause(error: &dyn std::error::Error) -> String {
     error.source().unwrap_or(error).to_string()
 }
 
-fn load(kind: Kind, file: &Path, flags: c_int) -> Result<Loaded, libloading::Error> {
+fn load(kind: LibraryKind, file: &Path, flags: c_int) -> Result<LoadedLibrary, libloading::Error> {
     let library = open_for_good(file, flags)?;
     // SAFETY: the symbol is not called.
     let symbol = unsafe { *library.get::<*const c_void>(kind.version_call())? };
     let (path, version) = (file_of(symbol).unwrap_or_else(|| file.into()), version(kind, &library)?);
-    if kind == Kind::Nvrtc {
+    if kind == LibraryKind::Nvrtc {
         // NVRTC asks for this by name when it compiles, which finds it off the loader's path only if it is open. If it
         // lies elsewhere, NVRTC finds it or says so.
         let _ = open_for_good(&path.with_file_name(format!("libnvrtc-builtins.so.{version}")), 0);
     }
-    Ok(Loaded { library, path, version })
+    Ok(LoadedLibrary { library, path, version })
 }
 
 /// The library stays loaded when its handle is dropped.
@@ -154,21 +154,21 @@ fn file_of(symbol: *const c_void) -> Option<PathBuf> {
     }
 }
 
-fn version(kind: Kind, library: &Library) -> Result<String, libloading::Error> {
+fn version(kind: LibraryKind, library: &Library) -> Result<String, libloading::Error> {
     let dotted = |code: usize| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100);
     let (call, mut first, mut second) = (kind.version_call(), 0, 0);
     // SAFETY: the types are those in nvrtc.h, nccl.h and cublasLt.h, and none of the calls needs a GPU.
     unsafe {
         Ok(match kind {
-            Kind::Nvrtc => {
+            LibraryKind::Nvrtc => {
                 library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>(call)?(&mut first, &mut second);
                 format!("{first}.{second}")
             }
-            Kind::Nccl => {
+            LibraryKind::Nccl => {
                 library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(call)?(&mut first);
                 dotted(first as usize)
             }
-            Kind::CublasLt => dotted(library.get::<unsafe extern "C" fn() -> usize>(call)?()),
+            LibraryKind::CublasLt => dotted(library.get::<unsafe extern "C" fn() -> usize>(call)?()),
         })
     }
 }

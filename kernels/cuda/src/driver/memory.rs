@@ -9,7 +9,7 @@ use baton_kv::{Arena, PageId};
 use cudarc::driver::sys;
 
 use super::pinning::Pinning;
-use super::{Address, Context, Doing, Handle, Stream};
+use super::{CudaContext, CudaStream, DeviceAddress, DriverHandle, DriverResult};
 
 fn mebibytes(bytes: usize) -> usize {
     bytes.div_ceil(1 << 20)
@@ -17,25 +17,25 @@ fn mebibytes(bytes: usize) -> usize {
 
 /// Its owner drops it only when no queued work uses it.
 pub(crate) struct DeviceMemory {
-    context: Arc<Context>,
-    address: Address,
+    context: Arc<CudaContext>,
+    address: DeviceAddress,
     bytes: usize,
 }
 
 impl DeviceMemory {
-    pub fn new(context: &Arc<Context>, bytes: usize, purpose: &str) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize, purpose: &str) -> Result<Self> {
         context.bind()?;
-        let mut address = Address::default();
+        let mut address = DeviceAddress::default();
         // SAFETY: the call writes one address. It refuses a size of 0.
         let status = unsafe { sys::cuMemAlloc_v2(&mut address.0, bytes.max(1)) };
         if status != sys::CUresult::CUDA_SUCCESS {
             let (wanted, free) = (mebibytes(bytes), context.free_bytes()? >> 20);
-            status.doing(format_args!("allocate {wanted} MiB for {purpose}, with {free} MiB free on the GPU"))?;
+            status.or_cannot(format_args!("allocate {wanted} MiB for {purpose}, with {free} MiB free on the GPU"))?;
         }
         Ok(Self { context: context.clone(), address, bytes })
     }
 
-    pub fn address(&self) -> Address {
+    pub fn address(&self) -> DeviceAddress {
         self.address
     }
 
@@ -53,21 +53,21 @@ impl Drop for DeviceMemory {
 
 /// Page-locked staging. Its owner leaves a range alone while a queued copy uses it.
 pub(crate) struct PinnedMemory {
-    context: Arc<Context>,
-    start: Handle<u8>,
+    context: Arc<CudaContext>,
+    start: DriverHandle<u8>,
     bytes: usize,
 }
 
 impl PinnedMemory {
-    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
         context.bind()?;
         let mut start = null_mut();
         // SAFETY: the call writes one address, from which `bytes` may then be written.
         unsafe {
-            sys::cuMemHostAlloc(&mut start, bytes, 0).doing(format_args!("pin {} MiB", mebibytes(bytes)))?;
+            sys::cuMemHostAlloc(&mut start, bytes, 0).or_cannot(format_args!("pin {} MiB", mebibytes(bytes)))?;
             start.cast::<u8>().write_bytes(0, bytes);
         }
-        Ok(Self { context: context.clone(), start: Handle(start.cast()), bytes })
+        Ok(Self { context: context.clone(), start: DriverHandle(start.cast()), bytes })
     }
 
     pub fn bytes(&self) -> usize {
@@ -85,19 +85,19 @@ impl PinnedMemory {
     }
 
     /// Stages `bytes` at `offset`, and queues their copy to the device.
-    pub fn upload(&mut self, offset: usize, bytes: &[u8], to: Address, stream: &Stream) -> Result<()> {
+    pub fn upload(&mut self, offset: usize, bytes: &[u8], to: DeviceAddress, stream: &CudaStream) -> Result<()> {
         let staged = self.at(&(offset..offset + bytes.len()));
         // SAFETY: the range is checked, and no queued copy uses it.
         unsafe {
             staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-            sys::cuMemcpyHtoDAsync_v2(to.0, staged.cast(), bytes.len(), stream.bind()?).doing("copy to the GPU")
+            sys::cuMemcpyHtoDAsync_v2(to.0, staged.cast(), bytes.len(), stream.bind()?).or_cannot("copy to the GPU")
         }
     }
 
-    pub fn download(&mut self, from: Address, to: Range<usize>, stream: &Stream) -> Result<()> {
+    pub fn download(&mut self, from: DeviceAddress, to: Range<usize>, stream: &CudaStream) -> Result<()> {
         // SAFETY: the range is checked, and is read only after the stream has been waited for.
         unsafe { sys::cuMemcpyDtoHAsync_v2(self.at(&to).cast(), from.0, to.len(), stream.bind()?) }
-            .doing("copy from the GPU")
+            .or_cannot("copy from the GPU")
     }
 }
 
@@ -115,34 +115,36 @@ pub(crate) struct PinnedArena {
 }
 
 impl PinnedArena {
-    pub fn new(context: &Arc<Context>, arena: Arc<Arena>) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, arena: Arc<Arena>) -> Result<Self> {
         Ok(Self { pinning: Pinning::new(context, &arena)?, arena })
     }
 
-    /// A kernel may touch only the pages that have been [reached](Self::reach).
-    pub fn address(&self) -> Address {
+    /// A kernel may touch only the pages that have been [reached](Self::ensure_pinned).
+    pub fn address(&self) -> DeviceAddress {
         self.pinning.address()
     }
 
     /// Pins the page, unless it is pinned.
-    pub fn reach(&self, page: PageId) -> Result<()> {
-        self.pinning.reach(page)
+    pub fn ensure_pinned(&self, page: PageId) -> Result<()> {
+        self.pinning.ensure_pinned(page)
     }
 
     fn page(&self, page: PageId) -> Result<(*mut u8, usize)> {
-        self.reach(page)?;
+        self.ensure_pinned(page)?;
         Ok((self.arena.page(page).expect("it has been reached"), self.arena.layout().page_bytes()))
     }
 
-    pub fn upload(&self, page: PageId, to: Address, stream: &Stream) -> Result<()> {
+    pub fn upload(&self, page: PageId, to: DeviceAddress, stream: &CudaStream) -> Result<()> {
         let (from, bytes) = self.page(page)?;
         // SAFETY: the page lies in the arena, and its lease is held until the copy has been waited for.
-        unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.bind()?) }.doing("copy a page to the GPU")
+        unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.bind()?) }
+            .or_cannot("copy a page to the GPU")
     }
 
-    pub fn download(&self, from: Address, page: PageId, stream: &Stream) -> Result<()> {
+    pub fn download(&self, from: DeviceAddress, page: PageId, stream: &CudaStream) -> Result<()> {
         let (to, bytes) = self.page(page)?;
         // SAFETY: as in `upload`.
-        unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.bind()?) }.doing("copy a page from the GPU")
+        unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.bind()?) }
+            .or_cannot("copy a page from the GPU")
     }
 }

@@ -8,8 +8,8 @@ use baton_kernels::{Broadcast, Error, Result};
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclDataType_t, ncclUniqueId};
 
-use super::libraries::{self, Kind};
-use super::{Address, Context, Handle, Stream};
+use super::libraries::{self, LibraryKind};
+use super::{CudaContext, CudaStream, DeviceAddress, DriverHandle};
 
 pub(super) struct Nccl {
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
@@ -45,7 +45,7 @@ impl Nccl {
 
 pub(super) fn library() -> Result<&'static Nccl> {
     static NCCL: OnceLock<Result<Nccl, libloading::Error>> = OnceLock::new();
-    let library = &libraries::open(Kind::Nccl)?.library;
+    let library = &libraries::open(LibraryKind::Nccl)?.library;
     let damaged = |error: &libloading::Error| {
         Error::Unsupported(format!("NCCL is damaged ({}); install it again", libraries::cause(error)))
     };
@@ -54,15 +54,15 @@ pub(super) fn library() -> Result<&'static Nccl> {
 
 pub(crate) struct Communicator {
     nccl: &'static Nccl,
-    context: Arc<Context>,
-    handle: Handle<c_void>,
+    context: Arc<CudaContext>,
+    handle: DriverHandle<c_void>,
     pub rank: usize,
     pub ranks: usize,
 }
 
 impl Communicator {
     /// Blocks until every rank has joined. `broadcast` replaces its argument with rank 0's.
-    pub fn join(context: &Arc<Context>, rank: usize, ranks: usize, broadcast: Broadcast) -> Result<Self> {
+    pub fn join(context: &Arc<CudaContext>, rank: usize, ranks: usize, broadcast: Broadcast) -> Result<Self> {
         let nccl = library()?;
         context.bind()?;
         let mut id = ncclUniqueId { internal: [0; 128] };
@@ -75,11 +75,11 @@ impl Communicator {
         // SAFETY: the call writes one handle, for the device of the current context.
         let status = unsafe { (nccl.init_rank)(&mut handle, ranks as c_int, id, rank as c_int) };
         nccl.check(status, "join the group, in which each rank needs a GPU of its own")?;
-        Ok(Self { nccl, context: context.clone(), handle: Handle(handle), rank, ranks })
+        Ok(Self { nccl, context: context.clone(), handle: DriverHandle(handle), rank, ranks })
     }
 
     /// In place: `parts` holds `bytes_per_rank` for each rank, of which this rank's are filled in.
-    pub fn all_gather(&self, parts: Address, bytes_per_rank: usize, stream: &Stream) -> Result<()> {
+    pub fn all_gather(&self, parts: DeviceAddress, bytes_per_rank: usize, stream: &CudaStream) -> Result<()> {
         let (own, kind) = (parts + self.rank * bytes_per_rank, ncclDataType_t::ncclUint8);
         // SAFETY: only device memory is touched.
         let status =

@@ -7,26 +7,26 @@ use std::sync::OnceLock;
 use baton_kernels::{Error, Result};
 use libloading::Library;
 
-use super::libraries::{self, Kind};
+use super::libraries::{self, LibraryKind};
 
-type Text = *const c_char;
-type Size = unsafe extern "C" fn(*mut c_void, *mut usize) -> c_int;
-type Fetch = unsafe extern "C" fn(*mut c_void, *mut u8) -> c_int;
+type CText = *const c_char;
+type SizeCall = unsafe extern "C" fn(*mut c_void, *mut usize) -> c_int;
+type FetchCall = unsafe extern "C" fn(*mut c_void, *mut u8) -> c_int;
 
 struct Nvrtc {
     version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int,
-    error_string: unsafe extern "C" fn(c_int) -> Text,
-    create: unsafe extern "C" fn(*mut *mut c_void, Text, Text, c_int, *const Text, *const Text) -> c_int,
+    error_string: unsafe extern "C" fn(c_int) -> CText,
+    create: unsafe extern "C" fn(*mut *mut c_void, CText, CText, c_int, *const CText, *const CText) -> c_int,
     destroy: unsafe extern "C" fn(*mut *mut c_void) -> c_int,
-    compile: unsafe extern "C" fn(*mut c_void, c_int, *const Text) -> c_int,
-    log: (Size, Fetch),
-    cubin: (Size, Fetch),
+    compile: unsafe extern "C" fn(*mut c_void, c_int, *const CText) -> c_int,
+    log: (SizeCall, FetchCall),
+    cubin: (SizeCall, FetchCall),
 }
 
 impl Nvrtc {
     fn get() -> Result<&'static Self> {
         static NVRTC: OnceLock<Result<Nvrtc, libloading::Error>> = OnceLock::new();
-        let library = &libraries::open(Kind::Nvrtc)?.library;
+        let library = &libraries::open(LibraryKind::Nvrtc)?.library;
         let damaged = |error: &libloading::Error| {
             Error::Unsupported(format!("NVRTC is damaged ({}); install it again", libraries::cause(error)))
         };
@@ -70,13 +70,13 @@ pub fn can_skip_cache() -> bool {
     version().is_ok_and(|version| version >= (12, 9))
 }
 
-struct Program {
+struct NvrtcProgram {
     nvrtc: &'static Nvrtc,
     handle: *mut c_void,
 }
 
-impl Program {
-    fn output(&self, (size, fetch): (Size, Fetch)) -> Result<Vec<u8>> {
+impl NvrtcProgram {
+    fn output(&self, (size, fetch): (SizeCall, FetchCall)) -> Result<Vec<u8>> {
         let mut length = 0;
         // SAFETY: the program is alive, and the call writes one integer.
         self.nvrtc.check(unsafe { size(self.handle, &mut length) })?;
@@ -86,7 +86,7 @@ impl Program {
     }
 }
 
-impl Drop for Program {
+impl Drop for NvrtcProgram {
     fn drop(&mut self) {
         // SAFETY: the program was created and is destroyed once.
         unsafe { (self.nvrtc.destroy)(&mut self.handle) };
@@ -98,16 +98,16 @@ pub fn compile(files: &[(&str, &str)], options: &[String]) -> Result<(Vec<u8>, S
     let nvrtc = Nvrtc::get()?;
     let terminated = |text: &str| CString::new(text).expect("sources and options hold no NUL");
     let files: Vec<_> = files.iter().map(|(name, text)| (terminated(name), terminated(text))).collect();
-    let (names, texts): (Vec<Text>, Vec<_>) = files.iter().map(|file| (file.0.as_ptr(), file.1.as_ptr())).unzip();
+    let (names, texts): (Vec<CText>, Vec<_>) = files.iter().map(|file| (file.0.as_ptr(), file.1.as_ptr())).unzip();
     let (mut handle, headers) = (null_mut(), files.len() as c_int - 1);
     // SAFETY: both lists have `headers` strings after their first, which outlive the program.
     nvrtc.check(unsafe {
         (nvrtc.create)(&mut handle, texts[0], names[0], headers, texts[1..].as_ptr(), names[1..].as_ptr())
     })?;
-    let program = Program { nvrtc, handle };
+    let program = NvrtcProgram { nvrtc, handle };
 
     let options: Vec<_> = options.iter().map(|option| terminated(option)).collect();
-    let pointers: Vec<Text> = options.iter().map(|option| option.as_ptr()).collect();
+    let pointers: Vec<CText> = options.iter().map(|option| option.as_ptr()).collect();
     // SAFETY: the program is alive, and so are the options.
     let status = unsafe { (nvrtc.compile)(program.handle, pointers.len() as c_int, pointers.as_ptr()) };
     let log = String::from_utf8_lossy(&program.output(nvrtc.log).unwrap_or_default()).replace('\0', "");

@@ -10,7 +10,7 @@ use baton_kv::{Arena, PageId};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
-use super::{Address, Context, Doing};
+use super::{CudaContext, DeviceAddress, DriverResult};
 
 /// Other calls to the driver may wait while it pins one chunk.
 const CHUNK_BYTES: usize = 32 << 20;
@@ -19,30 +19,30 @@ const AHEAD_TOKENS: usize = 16 << 10;
 const MOST_AHEAD_BYTES: usize = 2 << 30;
 
 /// The part of an arena that is pinned.
-struct Chunks {
-    context: Arc<Context>,
+struct PinnedChunks {
+    context: Arc<CudaContext>,
     arena: Arc<Arena>,
     chunk_pages: usize,
     /// Of the arena's first byte, for kernels.
-    address: Address,
-    /// In pages. It rises only under `turn`.
+    address: DeviceAddress,
+    /// In pages. It rises only under `extending`.
     pinned: AtomicUsize,
     /// In pages: how far the background thread should pin.
     goal: AtomicUsize,
-    turn: Mutex<()>,
+    extending: Mutex<()>,
 }
 
-impl Chunks {
+impl PinnedChunks {
     /// Pins the first chunk.
-    fn new(context: &Arc<Context>, arena: &Arc<Arena>, chunk_pages: usize) -> Result<Self> {
+    fn new(context: &Arc<CudaContext>, arena: &Arc<Arena>, chunk_pages: usize) -> Result<Self> {
         let mut chunks = Self {
             context: context.clone(),
             arena: arena.clone(),
             chunk_pages,
-            address: Address::default(),
+            address: DeviceAddress::default(),
             pinned: AtomicUsize::new(0),
             goal: AtomicUsize::new(0),
-            turn: Mutex::new(()),
+            extending: Mutex::new(()),
         };
         let (address, end) = chunks.register(0)?;
         (chunks.address, *chunks.pinned.get_mut()) = (address, end);
@@ -54,18 +54,19 @@ impl Chunks {
     }
 
     /// Returns where kernels see the chunk that starts at page `first`, and the page at which it ends.
-    fn register(&self, first: usize) -> Result<(Address, usize)> {
+    fn register(&self, first: usize) -> Result<(DeviceAddress, usize)> {
         let end = self.arena.pages().min(first + self.chunk_pages);
         // The driver would otherwise take the page faults, while it holds its lock.
         self.arena.populate(&(first as u32..end as u32).map(PageId).collect::<Vec<_>>());
         self.context.bind()?;
-        let (start, mut address) = (self.arena.base().wrapping_add(self.offset(first)).cast(), Address::default());
+        let (start, mut address) =
+            (self.arena.base().wrapping_add(self.offset(first)).cast(), DeviceAddress::default());
         // SAFETY: the chunk lies in the arena, whose mapping is kept until it is unregistered.
         unsafe { sys::cuMemHostRegister_v2(start, self.offset(end - first), sys::CU_MEMHOSTREGISTER_DEVICEMAP) }
-            .doing(format_args!("pin {} MiB of host memory for KV pages", self.offset(end).div_ceil(1 << 20)))?;
+            .or_cannot(format_args!("pin {} MiB of host memory for KV pages", self.offset(end).div_ceil(1 << 20)))?;
         // SAFETY: the memory is registered, and the call writes one address.
         let mapped = unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address.0, start, 0) };
-        mapped.doing("map the host's KV pages").inspect_err(|_| self.unregister(first)).map(|()| (address, end))
+        mapped.or_cannot("map the host's KV pages").inspect_err(|_| self.unregister(first)).map(|()| (address, end))
     }
 
     fn unregister(&self, first: usize) {
@@ -77,7 +78,7 @@ impl Chunks {
     /// Pins until `pages()` are pinned.
     fn extend(&self, pages: impl Fn() -> usize) -> Result<()> {
         while self.pinned.load(Ordering::Acquire) < pages() {
-            let turn = self.turn.lock();
+            let extending = self.extending.lock();
             let first = self.pinned.load(Ordering::Acquire);
             if first < pages() {
                 let (address, end) = self.register(first)?;
@@ -88,33 +89,33 @@ impl Chunks {
                 self.pinned.store(end, Ordering::Release);
             }
             // A step that waits must not have to wait for all that the background thread wants.
-            parking_lot::MutexGuard::unlock_fair(turn);
+            parking_lot::MutexGuard::unlock_fair(extending);
         }
         Ok(())
     }
 }
 
-impl Drop for Chunks {
+impl Drop for PinnedChunks {
     fn drop(&mut self) {
         (0..self.pinned.load(Ordering::Acquire)).step_by(self.chunk_pages).for_each(|first| self.unregister(first));
     }
 }
 
 pub(super) struct Pinning {
-    chunks: Arc<Chunks>,
+    chunks: Arc<PinnedChunks>,
     ahead_pages: usize,
     /// Wakes the thread that pins ahead, and ends it when dropped.
     background: Option<(SyncSender<()>, JoinHandle<()>)>,
 }
 
 impl Pinning {
-    pub fn new(context: &Arc<Context>, arena: &Arc<Arena>) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, arena: &Arc<Arena>) -> Result<Self> {
         let layout = arena.layout();
-        let mut chunks = Chunks::new(context, arena, chunk_pages(layout.page_bytes()))?;
+        let mut chunks = PinnedChunks::new(context, arena, chunk_pages(layout.page_bytes()))?;
         // Kernels address the arena from one base. Chunks follow each other only where the GPU uses host addresses.
         if chunks.address.0 != arena.base() as u64 {
             drop(chunks);
-            chunks = Chunks::new(context, arena, arena.pages())?;
+            chunks = PinnedChunks::new(context, arena, arena.pages())?;
         }
         let (chunks, (wake, woken)) = (Arc::new(chunks), mpsc::sync_channel(1));
         let theirs = chunks.clone();
@@ -130,12 +131,12 @@ impl Pinning {
         Ok(Self { chunks, ahead_pages, background: Some((wake, thread)) })
     }
 
-    pub fn address(&self) -> Address {
+    pub fn address(&self) -> DeviceAddress {
         self.chunks.address
     }
 
     /// Returns once the page is pinned, which it usually is already.
-    pub fn reach(&self, page: PageId) -> Result<()> {
+    pub fn ensure_pinned(&self, page: PageId) -> Result<()> {
         let (chunks, pages) = (&self.chunks, self.chunks.arena.pages());
         require!(page.index() < pages, "page {} is outside the arena of {pages}", page.0);
         let goal = pages.min(page.index() + 1 + self.ahead_pages);
@@ -176,7 +177,7 @@ mod tests {
     #[test]
     fn an_arena_is_pinned_as_far_as_it_is_used_and_a_bounded_way_ahead() {
         baton_cuda_stand_in::load();
-        let context = Context::open(&crate::probe().unwrap().gpus[0]).unwrap();
+        let context = CudaContext::open(&crate::probe().unwrap().gpus[0]).unwrap();
         // Pages that are no multiple of the system's.
         let layout =
             PageLayout { layers: 3, kv_heads: 3, key_dim: 34, value_dim: 34, page_tokens: 16, kv_type: KvType::Bf16 };
@@ -192,7 +193,7 @@ mod tests {
         let mut pinning = Pinning::new(&context, &arena).unwrap();
         assert!(is_pinned(chunk - 1) && !is_pinned(chunk));
         let used = 2 * chunk - 1;
-        pinning.reach(PageId(used as u32)).unwrap();
+        pinning.ensure_pinned(PageId(used as u32)).unwrap();
         assert!((0..=used).all(is_pinned));
 
         let (wake, thread) = pinning.background.take().unwrap();
@@ -201,7 +202,7 @@ mod tests {
         let ahead = used + pinning.ahead_pages;
         assert!(is_pinned(ahead) && !is_pinned(ahead + chunk));
 
-        assert!(pinning.reach(PageId(40_000)).is_err());
+        assert!(pinning.ensure_pinned(PageId(40_000)).is_err());
         drop(pinning);
         assert!(!(0..=ahead).any(is_pinned));
     }

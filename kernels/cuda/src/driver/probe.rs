@@ -2,18 +2,18 @@
 
 use baton_kernels::Result;
 
-use super::{Driver, Gpu, find_driver, nccl, nvrtc};
+use super::{CudaDriver, Gpu, find_driver, nccl, nvrtc};
 
 /// A usable CUDA installation. Versions are (major, minor).
 #[derive(Clone, Debug)]
-pub struct Probe {
+pub struct CudaInstallation {
     pub driver: (u32, u32),
     pub nvrtc: (u32, u32),
     /// At least one, in the driver's order.
     pub gpus: Vec<Gpu>,
 }
 
-impl Probe {
+impl CudaInstallation {
     /// Why tensor parallelism cannot use NCCL, if so.
     pub fn check_nccl(&self) -> Result<()> {
         nccl::library().map(drop)
@@ -21,9 +21,9 @@ impl Probe {
 }
 
 /// Lists the GPUs without opening them, or says in one line what is missing and what to do.
-pub fn probe() -> Result<Probe> {
-    let Driver { version, gpus } = find_driver()?;
-    Ok(Probe { driver: version, nvrtc: nvrtc::version()?, gpus })
+pub fn probe() -> Result<CudaInstallation> {
+    let CudaDriver { version, gpus } = find_driver()?;
+    Ok(CudaInstallation { driver: version, nvrtc: nvrtc::version()?, gpus })
 }
 
 /// Why NVRTC cannot compile for this GPU, if so.

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use baton_kernels::Result;
 use serde::Serialize;
 
-use super::{Event, Stream};
+use super::{CudaEvent, CudaStream};
 
 /// All launches of one kernel.
 #[derive(Clone, Debug, Serialize)]
@@ -16,11 +16,11 @@ pub struct KernelTime {
 }
 
 /// A kernel's name, and the events before and after it.
-type Launch = (&'static str, [Event; 2]);
+type TimedLaunch = (&'static str, [CudaEvent; 2]);
 
 thread_local! {
     /// Present only within [`profile`].
-    static LAUNCHES: RefCell<Option<Vec<Launch>>> = const { RefCell::new(None) };
+    static LAUNCHES: RefCell<Option<Vec<TimedLaunch>>> = const { RefCell::new(None) };
 }
 
 /// Times each launch that this thread makes within `work`, and lists the kernels in the order of their first launch.
@@ -39,11 +39,11 @@ pub fn profile<T>(work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
     Ok((result, kernels))
 }
 
-pub(super) fn launch<T>(stream: &Stream, name: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(super) fn launch<T>(stream: &CudaStream, name: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
     if LAUNCHES.with_borrow(Option::is_none) {
         return call();
     }
-    let events = [Event::timed(&stream.context)?, Event::timed(&stream.context)?];
+    let events = [CudaEvent::timed(&stream.context)?, CudaEvent::timed(&stream.context)?];
     stream.record(&events[0])?;
     let result = call()?;
     stream.record(&events[1])?;

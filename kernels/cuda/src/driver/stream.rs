@@ -6,21 +6,21 @@ use std::sync::Arc;
 use baton_kernels::Result;
 use cudarc::driver::sys::{self, CUevent_flags, CUstream_flags};
 
-use super::{Address, Context, Doing, Handle};
+use super::{CudaContext, DeviceAddress, DriverHandle, DriverResult};
 
-pub(crate) struct Stream {
-    pub(super) context: Arc<Context>,
-    handle: Handle<sys::CUstream_st>,
+pub(crate) struct CudaStream {
+    pub(super) context: Arc<CudaContext>,
+    handle: DriverHandle<sys::CUstream_st>,
 }
 
-impl Stream {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+impl CudaStream {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         context.bind()?;
         let mut handle = null_mut();
         // SAFETY: the call writes one handle.
         unsafe { sys::cuStreamCreate(&mut handle, CUstream_flags::CU_STREAM_NON_BLOCKING as u32) }
-            .doing("create a stream")?;
-        Ok(Self { context: context.clone(), handle: Handle(handle) })
+            .or_cannot("create a stream")?;
+        Ok(Self { context: context.clone(), handle: DriverHandle(handle) })
     }
 
     pub(super) fn bind(&self) -> Result<sys::CUstream> {
@@ -29,59 +29,59 @@ impl Stream {
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        unsafe { sys::cuStreamSynchronize(self.bind()?) }.doing("finish its work")
+        unsafe { sys::cuStreamSynchronize(self.bind()?) }.or_cannot("finish its work")
     }
 
-    pub fn record(&self, event: &Event) -> Result<()> {
+    pub fn record(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both are alive, in one context.
-        unsafe { sys::cuEventRecord(event.handle.0, self.bind()?) }.doing("record an event")
+        unsafe { sys::cuEventRecord(event.handle.0, self.bind()?) }.or_cannot("record an event")
     }
 
     /// Holds later work back until `other` has done all that it now has. The event may be reused at once.
-    pub fn follow(&self, other: &Self, event: &Event) -> Result<()> {
+    pub fn follow(&self, other: &Self, event: &CudaEvent) -> Result<()> {
         other.record(event)?;
         // SAFETY: both are alive.
-        unsafe { sys::cuStreamWaitEvent(self.bind()?, event.handle.0, 0) }.doing("order two streams")
+        unsafe { sys::cuStreamWaitEvent(self.bind()?, event.handle.0, 0) }.or_cannot("order two streams")
     }
 
-    pub fn fill(&self, address: Address, bytes: usize, byte: u8) -> Result<()> {
+    pub fn fill(&self, address: DeviceAddress, bytes: usize, byte: u8) -> Result<()> {
         // SAFETY: only device memory is touched.
-        unsafe { sys::cuMemsetD8Async(address.0, byte, bytes, self.bind()?) }.doing("clear memory")
+        unsafe { sys::cuMemsetD8Async(address.0, byte, bytes, self.bind()?) }.or_cannot("clear memory")
     }
 
-    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+    pub fn copy(&self, from: DeviceAddress, to: DeviceAddress, bytes: usize) -> Result<()> {
         // SAFETY: only device memory is touched.
-        unsafe { sys::cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, self.bind()?) }.doing("copy within the GPU")
+        unsafe { sys::cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, self.bind()?) }.or_cannot("copy within the GPU")
     }
 }
 
-impl Drop for Stream {
+impl Drop for CudaStream {
     fn drop(&mut self) {
         // SAFETY: the stream is destroyed once.
         self.context.release(|| unsafe { sys::cuStreamDestroy_v2(self.handle.0) });
     }
 }
 
-pub(crate) struct Event {
-    context: Arc<Context>,
-    handle: Handle<sys::CUevent_st>,
+pub(crate) struct CudaEvent {
+    context: Arc<CudaContext>,
+    handle: DriverHandle<sys::CUevent_st>,
 }
 
-impl Event {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+impl CudaEvent {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         Self::with_flags(context, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    pub(super) fn timed(context: &Arc<Context>) -> Result<Self> {
+    pub(super) fn timed(context: &Arc<CudaContext>) -> Result<Self> {
         Self::with_flags(context, CUevent_flags::CU_EVENT_DEFAULT)
     }
 
-    fn with_flags(context: &Arc<Context>, flags: CUevent_flags) -> Result<Self> {
+    fn with_flags(context: &Arc<CudaContext>, flags: CUevent_flags) -> Result<Self> {
         context.bind()?;
         let mut handle = null_mut();
         // SAFETY: the call writes one handle.
-        unsafe { sys::cuEventCreate(&mut handle, flags as u32) }.doing("create an event")?;
-        Ok(Self { context: context.clone(), handle: Handle(handle) })
+        unsafe { sys::cuEventCreate(&mut handle, flags as u32) }.or_cannot("create an event")?;
+        Ok(Self { context: context.clone(), handle: DriverHandle(handle) })
     }
 
     /// Waits for this event. Both are [timed](Self::timed), and have been recorded.
@@ -89,18 +89,19 @@ impl Event {
         self.synchronize()?;
         let mut milliseconds = 0.0;
         // SAFETY: both events are alive, and the call writes one float.
-        unsafe { sys::cuEventElapsedTime(&mut milliseconds, start.handle.0, self.handle.0) }.doing("time a kernel")?;
+        unsafe { sys::cuEventElapsedTime(&mut milliseconds, start.handle.0, self.handle.0) }
+            .or_cannot("time a kernel")?;
         Ok(f64::from(milliseconds) / 1e3)
     }
 
     pub fn synchronize(&self) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the event is alive.
-        unsafe { sys::cuEventSynchronize(self.handle.0) }.doing("finish a step")
+        unsafe { sys::cuEventSynchronize(self.handle.0) }.or_cannot("finish a step")
     }
 }
 
-impl Drop for Event {
+impl Drop for CudaEvent {
     fn drop(&mut self) {
         // SAFETY: the event is destroyed once.
         self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });

@@ -4,18 +4,18 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{HeadShape, Result, View, require};
+use baton_kernels::{Attention, HeadShape, Result, View, require};
 use baton_kv::{KvType, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::store::{Projections, Rotary, store};
-use crate::buffers::Rows;
-use crate::device::{Device, NONE};
-use crate::driver::{Address, Shape};
+use super::store::{GpuProjections, GpuRotary, store};
+use crate::buffers::GpuRows;
+use crate::device::{CudaDevice, NONE};
+use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
-use crate::pool::{Layer, Pool, Run};
-use crate::queue::Scratch;
-use crate::variants::{AttentionKernel, Phase};
+use crate::pool::{GpuLayer, GpuPagePool, GpuRun};
+use crate::queue::DeviceScratch;
+use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// As in `device/softmax.cuh`.
 const SEGMENT_TOKENS: usize = 256;
@@ -24,7 +24,7 @@ const MOST_DECODE_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Task {
+struct GpuTask {
     first_row: u32,
     start: u32,
     tokens: u32,
@@ -36,14 +36,14 @@ struct Task {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Attention {
-    queries: Rows,
-    output: Rows,
-    layer: Layer,
-    tasks: Address,
-    page_tables: Address,
-    partials: Address,
-    arrivals: Address,
+pub(crate) struct GpuAttention {
+    queries: GpuRows,
+    output: GpuRows,
+    layer: GpuLayer,
+    tasks: DeviceAddress,
+    page_tables: DeviceAddress,
+    partials: DeviceAddress,
+    arrivals: DeviceAddress,
     kv_heads: u32,
     heads: u32,
     group: u32,
@@ -54,9 +54,14 @@ pub(crate) struct Attention {
     pub soft_cap: f32,
 }
 
-impl Attention {
+impl GpuAttention {
     /// Causal, with no window or cap, and a scale of 1.
-    pub fn new([queries, output]: [Rows; 2], shape: HeadShape, pages: (Layer, usize), page_tables: Address) -> Self {
+    pub fn new(
+        [queries, output]: [GpuRows; 2],
+        shape: HeadShape,
+        pages: (GpuLayer, usize),
+        page_tables: DeviceAddress,
+    ) -> Self {
         let counts = [pages.1, queries.columns() / shape.key_dim, shape.group, shape.output_dim];
         let [kv_heads, heads, group, output_dim] = counts.map(|count| count as u32);
         let (layer, causal, window, scale) = (pages.0, 1, NONE, 1.0);
@@ -78,26 +83,26 @@ impl Attention {
 }
 
 /// One kernel's tasks.
-pub(crate) struct Launch {
+pub(crate) struct AttentionLaunch {
     kernel: Arc<AttentionKernel>,
-    tasks: Vec<Task>,
+    tasks: Vec<GpuTask>,
     partials: usize,
-    staged: Address,
+    staged: DeviceAddress,
 }
 
-impl Launch {
+impl AttentionLaunch {
     pub fn new(kernel: Arc<AttentionKernel>) -> Self {
-        Self { kernel, tasks: Vec::new(), partials: 0, staged: Address::default() }
+        Self { kernel, tasks: Vec::new(), partials: 0, staged: DeviceAddress::default() }
     }
 
     /// Gives each segment a block while there is room for `most_partials` results, which affects speed alone.
-    pub fn add(&mut self, run: Run, group: usize, most_partials: usize) {
+    pub fn add(&mut self, run: GpuRun, group: usize, most_partials: usize) {
         let segments = (run.start + run.tokens).div_ceil(SEGMENT_TOKENS);
         let [first_row, start, tokens, page_table] =
             [run.first_row, run.start, run.tokens, run.page_table].map(|n| n as u32);
         // The last queries see the most keys, so they start first.
         for first_query in (0..tokens * group as u32).step_by(self.kernel.queries).rev() {
-            let task = Task {
+            let task = GpuTask {
                 first_row,
                 start,
                 tokens,
@@ -107,7 +112,7 @@ impl Launch {
                 partial: self.partials as u32,
             };
             if segments > 1 && self.partials + segments <= most_partials {
-                self.tasks.extend((0..segments as u32).map(|segment| Task { segment, ..task }));
+                self.tasks.extend((0..segments as u32).map(|segment| GpuTask { segment, ..task }));
                 self.partials += segments;
             } else {
                 self.tasks.push(task);
@@ -117,13 +122,13 @@ impl Launch {
 }
 
 /// A step's launches, which its layers share.
-pub(crate) struct Tasks {
-    lists: Scratch,
-    planned: Option<(HeadShape, [Launch; 2])>,
+pub(crate) struct AttentionPlan {
+    lists: DeviceScratch,
+    planned: Option<(HeadShape, [AttentionLaunch; 2])>,
 }
 
-impl Tasks {
-    pub fn new(lists: Scratch) -> Self {
+impl AttentionPlan {
+    pub fn new(lists: DeviceScratch) -> Self {
         Self { lists, planned: None }
     }
 
@@ -131,9 +136,9 @@ impl Tasks {
         self.planned = None;
     }
 
-    fn plan(&mut self, device: &mut Device, pool: &Pool, shape: HeadShape) -> Result<[Launch; 2]> {
-        let [mut decode, mut prefill] =
-            [Phase::Decode, Phase::Prefill].map(|phase| Launch::new(device.variants.attention(shape, phase)));
+    fn plan(&mut self, device: &mut CudaDevice, pool: &GpuPagePool, shape: HeadShape) -> Result<[AttentionLaunch; 2]> {
+        let [mut decode, mut prefill] = [AttentionPhase::Decode, AttentionPhase::Prefill]
+            .map(|phase| AttentionLaunch::new(device.variants.attention(shape, phase)));
         let kv_heads = pool.layout.kv_heads;
         let most_partials = most_partials(device, &decode.kernel, kv_heads);
         let mut runs = pool.plan.runs.clone();
@@ -155,10 +160,10 @@ impl Tasks {
 
     pub fn attend(
         &mut self,
-        device: &mut Device,
-        pool: &Pool,
+        device: &mut CudaDevice,
+        pool: &GpuPagePool,
         queries: View,
-        settings: &baton_kernels::Attention,
+        settings: &Attention,
         output: View,
     ) -> Result<()> {
         let PageLayout { kv_heads, key_dim, value_dim, .. } = pool.layout;
@@ -176,47 +181,52 @@ impl Tasks {
             Some((planned, launches)) if planned == shape => launches,
             _ => self.plan(device, pool, shape)?,
         };
-        let attention = Attention {
+        let attention = GpuAttention {
             window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),
-            ..Attention::new([queries, output], shape, (pool.layer(settings.layer)?, kv_heads), pool.plan.page_tables)
+            ..GpuAttention::new(
+                [queries, output],
+                shape,
+                (pool.layer(settings.layer)?, kv_heads),
+                pool.plan.page_tables,
+            )
         };
         self.planned.insert((shape, launches)).1.iter().try_for_each(|launch| run_tasks(device, launch, attention))
     }
 }
 
 /// How many segments' results the workspace holds.
-pub fn most_partials(device: &Device, kernel: &AttentionKernel, kv_heads: usize) -> usize {
+pub fn most_partials(device: &CudaDevice, kernel: &AttentionKernel, kv_heads: usize) -> usize {
     let counted = device.arrivals.bytes() / size_of::<u32>() / (kv_heads * kernel.warps);
     device.workspace.bytes().checked_div(kv_heads * kernel.partial_bytes).unwrap_or(0).min(counted)
 }
 
-fn run_tasks(device: &mut Device, launch: &Launch, attention: Attention) -> Result<()> {
+fn run_tasks(device: &mut CudaDevice, launch: &AttentionLaunch, attention: GpuAttention) -> Result<()> {
     let (partials, arrivals) = (device.workspace.reserve(&mut device.queue, 0)?, device.arrivals.address());
     let AttentionKernel { function, output_dim, threads, shared_bytes, .. } = &*launch.kernel;
     let blocks = launch.tasks.len() * attention.kv_heads as usize;
     let grid = [blocks, (attention.output_dim as usize).div_ceil(*output_dim), 1];
-    let parameters = parameters![Attention { tasks: launch.staged, partials, arrivals, ..attention }];
-    device.queue.launch(function, Shape { grid, threads: *threads, shared_bytes: *shared_bytes }, parameters)
+    let parameters = parameters![GpuAttention { tasks: launch.staged, partials, arrivals, ..attention }];
+    device.queue.launch(function, LaunchShape { grid, threads: *threads, shared_bytes: *shared_bytes }, parameters)
 }
 
 /// Runs tasks that are used once.
-pub fn attend_once(device: &mut Device, mut launch: Launch, attention: Attention) -> Result<()> {
+pub fn attend_once(device: &mut CudaDevice, mut launch: AttentionLaunch, attention: GpuAttention) -> Result<()> {
     [launch.staged] = device.arguments.stage(&mut device.queue, [cast_slice(&launch.tasks)])?;
     run_tasks(device, &launch, attention)
 }
 
 /// Puts the keys and values in temporary pages, where the paged kernel can read them.
-pub fn attend_all(device: &mut Device, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
+pub fn attend_all(device: &mut CudaDevice, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
     let (View { rows, columns, .. }, dim) = (output, output.columns / heads.max(1));
     require!(dim > 0 && dim % 2 == 0 && heads * dim == columns, "{columns} columns are not {heads} even heads");
     let [queries, keys, values, output] =
         [qkv[0], qkv[1], qkv[2], output].map(|view| device.buffers.shaped(view, rows, columns));
     let whole = [queries?, keys?, values?, output?];
     let shape = HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: 1 };
-    let mut launch = Launch::new(device.variants.attention(shape, Phase::Prefill));
-    launch.add(Run { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1, 0);
+    let mut launch = AttentionLaunch::new(device.variants.attention(shape, AttentionPhase::Prefill));
+    launch.add(GpuRun { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1, 0);
     // Serves both as the rows' places and as the page table.
     let counting: Vec<u32> = (0..rows as u32).collect();
     let [tasks, counting] =
@@ -230,10 +240,10 @@ pub fn attend_all(device: &mut Device, qkv: [View; 3], heads: usize, scale: f32,
     for first in (0..heads).step_by(at_once) {
         let kv_heads = at_once.min(heads - first);
         let [queries, keys, values, output] = whole.map(|all| all.slice(first * dim..(first + kv_heads) * dim));
-        let layer = Layer::new(pages, &PageLayout { kv_heads, ..layout }, 0);
-        store(device, Projections::unrotated(keys, values), rows, Rotary::default(), layer, counting)?;
-        let attention = Attention::new([queries, output], shape, (layer, kv_heads), counting);
-        run_tasks(device, &launch, Attention { causal: 0, scale, ..attention })?;
+        let layer = GpuLayer::new(pages, &PageLayout { kv_heads, ..layout }, 0);
+        store(device, GpuProjections::unrotated(keys, values), rows, GpuRotary::default(), layer, counting)?;
+        let attention = GpuAttention::new([queries, output], shape, (layer, kv_heads), counting);
+        run_tasks(device, &launch, GpuAttention { causal: 0, scale, ..attention })?;
     }
     Ok(())
 }

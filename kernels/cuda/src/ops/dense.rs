@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use baton_kernels::{Activation, Epilogue, Error, Result, View, require};
 
-use super::matmul::{Product, multiply, pack_input};
+use super::matmul::{GpuProduct, multiply, pack_input};
 use super::rows::activate;
-use crate::buffers::{FLOAT, Rows};
-use crate::device::Device;
-use crate::driver::{Algorithm, Gemm, Shape};
+use crate::buffers::{FLOAT, GpuRows};
+use crate::device::CudaDevice;
+use crate::driver::{Algorithm, Gemm, LaunchShape};
 use crate::kernels::parameters;
-use crate::matrices::{Band, Form, Weights};
+use crate::matrices::{DeviceWeights, MatrixBand, MatrixForm};
 use crate::pack::STEP;
-use crate::variants::{Pinned, Tiling};
+use crate::variants::{KernelChoice, Tiling};
 
 /// The product as cuBLASLt is given it. The input must be plain, and the output aligned.
-pub(crate) fn gemm(product: &Product, form: Form) -> Gemm {
+pub(crate) fn gemm(product: &GpuProduct, form: MatrixForm) -> Gemm {
     Gemm {
         weights: product.matrix.codes,
         weight_stride: form.steps * STEP,
@@ -31,22 +31,28 @@ pub(crate) fn gemm(product: &Product, form: Form) -> Gemm {
     }
 }
 
-pub fn matmul(device: &mut Device, input: View, weights: &Weights, end: Epilogue, output: View) -> Result<()> {
+pub fn matmul(
+    device: &mut CudaDevice,
+    input: View,
+    weights: &DeviceWeights,
+    end: Epilogue,
+    output: View,
+) -> Result<()> {
     let rows = output.rows;
     let (input, output) =
         (device.buffers.shaped(input, rows, weights.inputs)?, device.buffers.shaped(output, rows, weights.outputs)?);
     let bias = device.buffers.optional(end.bias, 1, weights.outputs)?;
     for band in &weights.bands {
-        let product = Product {
+        let product = GpuProduct {
             bias: if end.bias.is_some() { bias.slice(band.outputs()) } else { bias },
             scale: end.scale,
             accumulate: end.accumulate.into(),
-            ..Product::new(input, rows, band.form, band.matrix, output.slice(band.outputs()))
+            ..GpuProduct::new(input, rows, band.form, band.matrix, output.slice(band.outputs()))
         };
         // Adding a bias after cuBLASLt would take a second launch, so Baton's own kernel takes such products.
         // A matrix has its bias in every call, so its rows never mix the two kernels' bits.
-        match band.pinned.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
-            Some(pinned) => multiply_in_buckets(device, pinned, band.form, product)?,
+        match band.choice.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
+            Some(choice) => multiply_in_buckets(device, choice, band.form, product)?,
             None => multiply(device, &choose_tiling(device, band, rows), product)?,
         }
     }
@@ -55,9 +61,9 @@ pub fn matmul(device: &mut Device, input: View, weights: &Weights, end: Epilogue
 
 /// Takes one launch, unless cuBLASLt multiplies or the halves do not begin at whole tiles.
 pub fn gated_matmul(
-    device: &mut Device,
+    device: &mut CudaDevice,
     input: View,
-    weights: &Weights,
+    weights: &DeviceWeights,
     activation: Activation,
     projected: View,
     output: View,
@@ -71,11 +77,11 @@ pub fn gated_matmul(
         && !uses_cublas(band, rows)
     {
         let (input, output) = (device.buffers.shaped(input, rows, weights.inputs)?, device.buffers.rows(output)?);
-        let product = Product {
+        let product = GpuProduct {
             is_gated: 1,
             rounds_gate: projected.is_bf16.into(),
             activation: activation.into(),
-            ..Product::new(input, rows, band.form, band.matrix, output)
+            ..GpuProduct::new(input, rows, band.form, band.matrix, output)
         };
         return multiply(device, &tiling, product);
     }
@@ -83,49 +89,59 @@ pub fn gated_matmul(
     activate(device, projected.columns(0..half), activation, Some(projected.columns(half..2 * half)), output)
 }
 
-fn choose_tiling(device: &Device, band: &Band, rows: usize) -> Arc<Tiling> {
-    let pinned = band.pinned.as_ref().map(|pinned| pinned.bucket(rows).tiling.clone());
-    pinned.unwrap_or_else(|| device.variants.tiling(band.form.format, rows))
+fn choose_tiling(device: &CudaDevice, band: &MatrixBand, rows: usize) -> Arc<Tiling> {
+    let choice = band.choice.as_ref().map(|choice| choice.bucket(rows).tiling.clone());
+    choice.unwrap_or_else(|| device.variants.tiling(band.form.format, rows))
 }
 
 /// cuBLASLt never gets more rows at once than the self-test has tried.
-fn multiply_in_buckets(device: &mut Device, pinned: &Pinned, form: Form, product: Product) -> Result<()> {
+fn multiply_in_buckets(
+    device: &mut CudaDevice,
+    choice: &KernelChoice,
+    form: MatrixForm,
+    product: GpuProduct,
+) -> Result<()> {
     let (rows, mut first) = (product.rows as usize, 0);
     while first < rows {
-        let count = (rows - first).min(pinned.bucket(rows).rows);
-        first += multiply_some(device, pinned, form, product.part(first, count))?;
+        let count = (rows - first).min(choice.bucket(rows).rows);
+        first += multiply_some(device, choice, form, product.part(first, count))?;
     }
     Ok(())
 }
 
 /// Multiplies as many of the rows as the workspace allows, and returns their number.
-fn multiply_some(device: &mut Device, pinned: &Pinned, form: Form, product: Product) -> Result<usize> {
+fn multiply_some(
+    device: &mut CudaDevice,
+    choice: &KernelChoice,
+    form: MatrixForm,
+    product: GpuProduct,
+) -> Result<usize> {
     let (is_bf16, wanted) = (product.output.is_bf16(), product.rows as usize);
     let is_plain = product.scale == 1.0 && !(is_bf16 && product.accumulate != 0);
     let mut is_direct = is_plain && product.output.is_aligned();
-    is_direct &= pinned.bucket(wanted).algorithms[usize::from(is_bf16)].is_some();
+    is_direct &= choice.bucket(wanted).algorithms[usize::from(is_bf16)].is_some();
     let outputs = form.outputs.next_multiple_of(8);
     let packed_bytes = if product.has_plain_input() { 0 } else { product.packed_bytes() };
     let sum_bytes = if is_direct { 0 } else { outputs * FLOAT };
     let (rows, workspace) = device.workspace.batch(&mut device.queue, wanted, packed_bytes + sum_bytes)?;
     if rows < wanted {
-        return multiply_some(device, pinned, form, product.part(0, rows));
+        return multiply_some(device, choice, form, product.part(0, rows));
     }
 
-    let bucket = pinned.bucket(rows);
+    let bucket = choice.bucket(rows);
     if let Some(algorithm) = bucket.algorithms[usize::from(is_direct && is_bf16)] {
-        let whole = Product { tile_rows: product.rows, ..product };
+        let whole = GpuProduct { tile_rows: product.rows, ..product };
         let mut plain = if packed_bytes > 0 { pack_input(device, whole, rows, workspace)? } else { whole };
         if !is_direct {
-            (plain.output, plain.accumulate) = (Rows::dense(workspace + rows * packed_bytes, outputs, false), 0);
+            (plain.output, plain.accumulate) = (GpuRows::dense(workspace + rows * packed_bytes, outputs, false), 0);
         }
         if run_cublas(device, algorithm, &gemm(&plain, form))? {
-            let shape = Shape::octets(if is_direct { 0 } else { rows }, outputs);
+            let shape = LaunchShape::octets(if is_direct { 0 } else { rows }, outputs);
             device.queue.launch(&device.kernels.finish_product, shape, parameters![product, plain.output])?;
             return Ok(rows);
         }
     }
-    if pinned.needs_cublas {
+    if choice.needs_cublas {
         return Err(Error::Device(format!(
             "cuBLASLt refuses {rows} rows of a product that it passed the self-test with"
         )));
@@ -134,10 +150,10 @@ fn multiply_some(device: &mut Device, pinned: &Pinned, form: Form, product: Prod
 }
 
 /// Returns false if the algorithm does not support these operands.
-pub fn run_cublas(device: &Device, algorithm: Algorithm, gemm: &Gemm) -> Result<bool> {
+pub fn run_cublas(device: &CudaDevice, algorithm: Algorithm, gemm: &Gemm) -> Result<bool> {
     device.cublas.as_ref().map_or(Ok(false), |cublas| cublas.multiply(algorithm, gemm, &device.queue.stream))
 }
 
-fn uses_cublas(band: &Band, rows: usize) -> bool {
-    band.pinned.as_ref().is_some_and(|pinned| pinned.bucket(rows).algorithms != [None; 2])
+fn uses_cublas(band: &MatrixBand, rows: usize) -> bool {
+    band.choice.as_ref().is_some_and(|choice| choice.bucket(rows).algorithms != [None; 2])
 }

@@ -1,14 +1,14 @@
 //! Mixtures of experts. The host never learns the choice, so it launches for as many tiles as there could be.
 
-use baton_kernels::{Error, Result, Scoring, View, require};
+use baton_kernels::{Error, ExpertScoring, Result, Routing, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::matmul::{Product, TILE_BYTES, multiply_tiles};
-use crate::device::Device;
-use crate::driver::{Address, Shape};
+use super::matmul::{GpuProduct, TILE_BYTES, multiply_tiles};
+use crate::device::CudaDevice;
+use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
-use crate::matrices::Weights;
-use crate::queue::Scratch;
+use crate::matrices::DeviceWeights;
+use crate::queue::DeviceScratch;
 
 /// As in `device/experts.cu`.
 const MAX_EXPERTS: usize = 1024;
@@ -17,8 +17,8 @@ const FEWEST_TILE_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Routing {
-    bias: Address,
+struct GpuRouting {
+    bias: DeviceAddress,
     use_sigmoid: u32,
     top_k: u32,
     groups: u32,
@@ -31,19 +31,19 @@ struct Routing {
 
 /// The latest choice.
 #[derive(Clone, Copy)]
-struct Choice {
+struct ExpertChoice {
     rows: usize,
     top_k: usize,
     experts: usize,
     /// The size of the tiles that the slots have been cut into, or 0.
     tile_rows: usize,
-    chosen: Address,
-    weights: Address,
-    sorted: Address,
-    tiles: Address,
+    chosen: DeviceAddress,
+    weights: DeviceAddress,
+    sorted: DeviceAddress,
+    tiles: DeviceAddress,
 }
 
-impl Choice {
+impl ExpertChoice {
     /// The most tiles that the slots can fill.
     fn tile_count(&self, tile_rows: usize) -> usize {
         let slots = self.rows * self.top_k;
@@ -51,32 +51,32 @@ impl Choice {
     }
 }
 
-pub(crate) struct Experts {
-    lists: Scratch,
-    choice: Option<Choice>,
+pub(crate) struct ExpertState {
+    lists: DeviceScratch,
+    choice: Option<ExpertChoice>,
 }
 
-impl Experts {
-    pub fn new(lists: Scratch) -> Self {
+impl ExpertState {
+    pub fn new(lists: DeviceScratch) -> Self {
         Self { lists, choice: None }
     }
 
-    fn choice(&self) -> Result<Choice> {
+    fn choice(&self) -> Result<ExpertChoice> {
         self.choice.ok_or_else(|| Error::Invalid("no experts have been chosen".into()))
     }
 
-    pub fn route(&mut self, device: &mut Device, logits: View, routing: &baton_kernels::Routing) -> Result<()> {
+    pub fn route(&mut self, device: &mut CudaDevice, logits: View, routing: &Routing) -> Result<()> {
         let (rows, experts) = (logits.rows, logits.columns);
-        let baton_kernels::Routing { top_k, groups, top_groups, .. } = *routing;
+        let Routing { top_k, groups, top_groups, .. } = *routing;
         if experts > MAX_EXPERTS {
             return Err(Error::Unsupported(format!("the CUDA kernels take {MAX_EXPERTS} experts, not {experts}")));
         }
         require!(groups > 0 && experts % groups == 0, "{experts} experts do not form {groups} groups");
         let eligible = if groups == 1 { experts } else { experts / groups * top_groups.min(groups) };
         require!((1..=eligible).contains(&top_k), "cannot choose {top_k} of {eligible} experts");
-        let settings = Routing {
+        let settings = GpuRouting {
             bias: device.buffers.optional(routing.bias, 1, experts)?.float32()?.data,
-            use_sigmoid: (routing.scoring == Scoring::Sigmoid).into(),
+            use_sigmoid: (routing.scoring == ExpertScoring::Sigmoid).into(),
             top_k: top_k as u32,
             groups: groups as u32,
             top_groups: top_groups as u32,
@@ -91,22 +91,28 @@ impl Experts {
         let chosen = self.lists.reserve(&mut device.queue, 3 * list_bytes + most_tiles * TILE_BYTES)?;
         let [weights, sorted, tiles] = [1, 2, 3].map(|list| chosen + list * list_bytes);
         let parameters = parameters![device.buffers.rows(logits)?.float32()?, settings, chosen, weights];
-        self.choice = Some(Choice { rows, top_k, experts, tile_rows: 0, chosen, weights, sorted, tiles });
-        device.queue.launch(&device.kernels.route, Shape::looping([rows, 1], experts), parameters)
+        self.choice = Some(ExpertChoice { rows, top_k, experts, tile_rows: 0, chosen, weights, sorted, tiles });
+        device.queue.launch(&device.kernels.route, LaunchShape::looping([rows, 1], experts), parameters)
     }
 
     /// Sorts the slots into tiles of this size, unless the product before had the same.
-    fn group(&mut self, device: &Device, tile_rows: usize) -> Result<()> {
+    fn group(&mut self, device: &CudaDevice, tile_rows: usize) -> Result<()> {
         let Some(choice) = self.choice.as_mut().filter(|choice| choice.tile_rows != tile_rows) else { return Ok(()) };
         choice.tile_rows = tile_rows;
         let slots = choice.rows * choice.top_k;
         let counts = [slots, choice.experts, tile_rows, choice.tile_count(tile_rows)].map(|count| count as u32);
         let parameters = parameters![choice.chosen, choice.sorted, choice.tiles, counts];
-        device.queue.launch(&device.kernels.group_slots, Shape::looping([1, 1], slots), parameters)
+        device.queue.launch(&device.kernels.group_slots, LaunchShape::looping([1, 1], slots), parameters)
     }
 
-    pub fn matmul(&mut self, device: &mut Device, input: View, experts: &[&Weights], output: View) -> Result<()> {
-        let choice @ Choice { rows, top_k, .. } = self.choice()?;
+    pub fn matmul(
+        &mut self,
+        device: &mut CudaDevice,
+        input: View,
+        experts: &[&DeviceWeights],
+        output: View,
+    ) -> Result<()> {
+        let choice @ ExpertChoice { rows, top_k, .. } = self.choice()?;
         require!(experts.len() == choice.experts, "{} matrices for {} experts", experts.len(), choice.experts);
         let first = experts[0];
         if !experts.iter().all(|expert| expert.is_like(first)) {
@@ -123,23 +129,23 @@ impl Experts {
             let matrices: Vec<_> = experts.iter().map(|expert| expert.bands[index].matrix).collect();
             let is_reordered = matrices.iter().any(|matrix| matrix.is_reordered());
             let [matrices] = device.arguments.stage(&mut device.queue, [cast_slice(&matrices)])?;
-            let product = Product {
+            let product = GpuProduct {
                 matrices,
                 tiles: choice.tiles,
                 slots: choice.sorted,
                 slots_per_row: slots_per_row as u32,
-                ..Product::new(input, 0, band.form, band.matrix, output.slice(band.outputs()))
+                ..GpuProduct::new(input, 0, band.form, band.matrix, output.slice(band.outputs()))
             };
             multiply_tiles(device, &tiling, product, choice.tile_count(tiling.rows), is_reordered)?;
         }
         Ok(())
     }
 
-    pub fn mix(&self, device: &Device, input: View, output: View) -> Result<()> {
-        let Choice { rows, top_k, weights, .. } = self.choice()?;
+    pub fn mix(&self, device: &CudaDevice, input: View, output: View) -> Result<()> {
+        let ExpertChoice { rows, top_k, weights, .. } = self.choice()?;
         let source = device.buffers.shaped(input, rows * top_k, output.columns)?;
         let parameters =
             parameters![source, weights, device.buffers.shaped(output, rows, input.columns)?, top_k as u32];
-        device.queue.launch(&device.kernels.mix_experts, Shape::octets(rows, output.columns), parameters)
+        device.queue.launch(&device.kernels.mix_experts, LaunchShape::octets(rows, output.columns), parameters)
     }
 }

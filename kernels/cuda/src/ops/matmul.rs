@@ -3,13 +3,13 @@
 use baton_kernels::{Error, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::rows::Activation;
-use crate::buffers::Rows;
-use crate::device::Device;
-use crate::driver::{self, Address};
+use super::rows::GpuActivation;
+use crate::buffers::GpuRows;
+use crate::device::CudaDevice;
+use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
-use crate::matrices::{Form, Matrix, Shape, Weights};
-use crate::pack::{Format, STEP};
+use crate::matrices::{DeviceWeights, GpuMatrix, GpuShape, MatrixForm};
+use crate::pack::{STEP, WeightFormat};
 use crate::variants::Tiling;
 
 /// Of a `Tile` in `device/common.cuh`.
@@ -17,15 +17,15 @@ pub(super) const TILE_BYTES: usize = 12;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Product {
-    pub input: Rows,
-    pub output: Rows,
-    pub bias: Rows,
-    pub matrix: Matrix,
-    pub matrices: Address,
-    pub tiles: Address,
-    pub slots: Address,
-    pub shape: Shape,
+pub(crate) struct GpuProduct {
+    pub input: GpuRows,
+    pub output: GpuRows,
+    pub bias: GpuRows,
+    pub matrix: GpuMatrix,
+    pub matrices: DeviceAddress,
+    pub tiles: DeviceAddress,
+    pub slots: DeviceAddress,
+    pub shape: GpuShape,
     pub rows: u32,
     pub tile_rows: u32,
     pub slots_per_row: u32,
@@ -36,13 +36,13 @@ pub(crate) struct Product {
     pub accumulate: u32,
     pub is_gated: u32,
     pub rounds_gate: u32,
-    pub activation: Activation,
+    pub activation: GpuActivation,
     pub padding: u32,
 }
 
-impl Product {
+impl GpuProduct {
     /// One that stores plain sums.
-    pub fn new(input: Rows, rows: usize, form: Form, matrix: Matrix, output: Rows) -> Self {
+    pub fn new(input: GpuRows, rows: usize, form: MatrixForm, matrix: GpuMatrix, output: GpuRows) -> Self {
         let (shape, rows) = (form.shape(), rows as u32);
         Self { input, output, matrix, shape, rows, slots_per_row: 1, scale: 1.0, ..Self::default() }
     }
@@ -65,44 +65,49 @@ impl Product {
 }
 
 /// Packs the input of `rows` rows of tiles, and returns the product that reads them from there.
-pub(super) fn pack_input(device: &Device, product: Product, rows: usize, to: Address) -> Result<Product> {
+pub(super) fn pack_input(
+    device: &CudaDevice,
+    product: GpuProduct,
+    rows: usize,
+    to: DeviceAddress,
+) -> Result<GpuProduct> {
     let columns = product.packed_bytes() / 2;
-    let shape = driver::Shape::looping([rows, 1], columns / 8);
+    let shape = LaunchShape::looping([rows, 1], columns / 8);
     device.queue.launch(&device.kernels.pack_input, shape, parameters![product, to])?;
-    Ok(Product { input: Rows::dense(to, columns, true), is_packed: 1, ..product })
+    Ok(GpuProduct { input: GpuRows::dense(to, columns, true), is_packed: 1, ..product })
 }
 
-fn launch_product(device: &Device, tiling: &Tiling, product: Product, tiles: usize, heads: usize) -> Result<()> {
+fn launch_product(device: &CudaDevice, tiling: &Tiling, product: GpuProduct, tiles: usize, heads: usize) -> Result<()> {
     let grid = [tiles, (product.shape.outputs as usize).div_ceil(tiling.outputs), heads];
-    let shape = driver::Shape { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes };
-    device.queue.launch(&tiling.function, shape, parameters![Product { tile_rows: tiling.rows as u32, ..product }])
+    let shape = LaunchShape { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes };
+    device.queue.launch(&tiling.function, shape, parameters![GpuProduct { tile_rows: tiling.rows as u32, ..product }])
 }
 
 /// Multiplies consecutive rows.
-pub fn multiply(device: &mut Device, tiling: &Tiling, product: Product) -> Result<()> {
+pub fn multiply(device: &mut CudaDevice, tiling: &Tiling, product: GpuProduct) -> Result<()> {
     let tiles = (product.rows as usize).div_ceil(tiling.rows);
     multiply_tiles(device, tiling, product, tiles, product.matrix.is_reordered())
 }
 
 pub(super) fn multiply_tiles(
-    device: &mut Device,
+    device: &mut CudaDevice,
     tiling: &Tiling,
-    product: Product,
+    product: GpuProduct,
     tiles: usize,
     is_reordered: bool,
 ) -> Result<()> {
     if product.has_plain_input() && !is_reordered {
         return launch_product(device, tiling, product, tiles, 1);
     }
-    let product = Product { tile_rows: tiling.rows as u32, ..product };
+    let product = GpuProduct { tile_rows: tiling.rows as u32, ..product };
     let (at_once, packed) = device.workspace.batch(&mut device.queue, tiles, tiling.rows * product.packed_bytes())?;
     for first in (0..tiles).step_by(at_once) {
         let count = at_once.min(tiles - first);
-        let (part, rows) = if product.tiles == Address::default() {
+        let (part, rows) = if product.tiles == DeviceAddress::default() {
             let part = product.part(first * tiling.rows, count * tiling.rows);
             (part, part.rows as usize)
         } else {
-            (Product { tiles: product.tiles + first * TILE_BYTES, ..product }, count * tiling.rows)
+            (GpuProduct { tiles: product.tiles + first * TILE_BYTES, ..product }, count * tiling.rows)
         };
         launch_product(device, tiling, pack_input(device, part, rows, packed)?, count, 1)?;
     }
@@ -111,9 +116,9 @@ pub(super) fn multiply_tiles(
 
 /// Takes one launch if the heads are packed alike and their inputs are plain.
 pub fn head_matmul(
-    device: &mut Device,
+    device: &mut CudaDevice,
     input: View,
-    heads: &[&Weights],
+    heads: &[&DeviceWeights],
     shape: [usize; 2],
     output: View,
 ) -> Result<()> {
@@ -123,19 +128,19 @@ pub fn head_matmul(
     require!(inputs <= head_inputs && outputs <= head_outputs, "{shape:?} does not fit {input:?} and {output:?}");
     let (input, output) = (device.buffers.shaped(input, rows, input.columns)?, device.buffers.rows(output)?);
     let is_plain =
-        |head: &&Weights| head.is_like(heads[0]) && !head.bands.iter().any(|band| band.matrix.is_reordered());
+        |head: &&DeviceWeights| head.is_like(heads[0]) && !head.bands.iter().any(|band| band.matrix.is_reordered());
     for (head, weights) in heads.iter().enumerate() {
         for band in &weights.bands {
             let source = input.slice(head * head_inputs..head * head_inputs + inputs);
             let target = output.slice(head * head_outputs..output.columns()).slice(band.outputs());
-            let product = Product::new(source, rows, band.form, band.matrix, target);
+            let product = GpuProduct::new(source, rows, band.form, band.matrix, target);
             let tiling = device.variants.tiling(band.form.format, rows);
             let takes_all = head == 0 && weights.bands.len() == 1 && product.has_plain_input() && head_inputs % 8 == 0;
             if takes_all && heads.iter().all(is_plain) {
                 let matrices: Vec<_> = heads.iter().map(|head| head.bands[0].matrix).collect();
                 let [matrices] = device.arguments.stage(&mut device.queue, [cast_slice(&matrices)])?;
                 let (head_inputs, head_outputs) = (head_inputs as u32, head_outputs as u32);
-                let product = Product { matrices, head_inputs, head_outputs, ..product };
+                let product = GpuProduct { matrices, head_inputs, head_outputs, ..product };
                 return launch_product(device, &tiling, product, rows.div_ceil(tiling.rows), count);
             }
             multiply(device, &tiling, product)?;
@@ -144,16 +149,16 @@ pub fn head_matmul(
     Ok(())
 }
 
-pub fn embed(device: &mut Device, table: &Weights, ids: &[u32], scale: f32, output: View) -> Result<()> {
+pub fn embed(device: &mut CudaDevice, table: &DeviceWeights, ids: &[u32], scale: f32, output: View) -> Result<()> {
     let target = device.buffers.shaped(output, ids.len(), table.inputs)?;
     require!(ids.iter().all(|&id| (id as usize) < table.outputs), "an id is past the table's {}", table.outputs);
     let [ids] = device.arguments.stage(&mut device.queue, [cast_slice(ids)])?;
     for band in &table.bands {
-        if !matches!(band.form.format, Format::Bf16 | Format::Int8) {
+        if !matches!(band.form.format, WeightFormat::Bf16 | WeightFormat::Int8) {
             return Err(Error::Unsupported("an embedding table must be dense".into()));
         }
         let parameters = parameters![band.matrix, band.form.shape(), ids, target, band.outputs().start as u32, scale];
-        device.queue.launch(&device.kernels.embed, driver::Shape::octets(output.rows, output.columns), parameters)?;
+        device.queue.launch(&device.kernels.embed, LaunchShape::octets(output.rows, output.columns), parameters)?;
     }
     Ok(())
 }

@@ -2,11 +2,11 @@
 //!
 //! A `#[repr(C)]` struct has a twin of the same name in `device/`.
 
+pub(crate) mod all_gather;
 pub(crate) mod attention;
 pub(crate) mod dense;
 pub(crate) mod experts;
-pub(crate) mod gather;
 pub(crate) mod matmul;
-pub(crate) mod reads;
+pub(crate) mod outputs;
 pub(crate) mod rows;
 pub(crate) mod store;

@@ -1,65 +1,65 @@
 //! Normalizing and rotating heads, and storing keys and values in their pages, in one launch.
 
-use baton_kernels::{Error, Result, View, require};
+use baton_kernels::{Error, Norm, Result, Rotary, View, require};
 use baton_kv::PageLayout;
 use bytemuck::{Pod, Zeroable};
 
-use super::rows::{Norm, norm_of};
-use crate::buffers::Rows;
-use crate::device::Device;
-use crate::driver::{Address, Shape, WARP};
+use super::rows::{GpuNorm, norm_of};
+use crate::buffers::GpuRows;
+use crate::device::CudaDevice;
+use crate::driver::{DeviceAddress, LaunchShape, WARP};
 use crate::kernels::parameters;
-use crate::pool::{Layer, Pool};
+use crate::pool::{GpuLayer, GpuPagePool};
 
 /// As in `device/pages.cu`.
 const STORE_THREADS: usize = 256;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Rotary {
-    table: Rows,
+pub(super) struct GpuRotary {
+    table: GpuRows,
     start: u32,
     interleaved: u32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Projections {
-    queries: Rows,
-    keys: Rows,
-    values: Rows,
-    norms: [Norm; 2],
+pub(super) struct GpuProjections {
+    queries: GpuRows,
+    keys: GpuRows,
+    values: GpuRows,
+    norms: [GpuNorm; 2],
     query_blocks: u32,
     key_blocks: u32,
 }
 
-impl Projections {
-    pub fn unrotated(keys: Rows, values: Rows) -> Self {
+impl GpuProjections {
+    pub fn unrotated(keys: GpuRows, values: GpuRows) -> Self {
         Self { keys, values, ..Self::default() }
     }
 }
 
 pub fn rotate_and_store(
-    device: &Device,
-    pool: &mut Pool,
+    device: &CudaDevice,
+    pool: &mut GpuPagePool,
     layer: usize,
-    norms: Option<&[baton_kernels::Norm; 2]>,
-    rotary: Option<baton_kernels::Rotary>,
+    norms: Option<&[Norm; 2]>,
+    rotary: Option<Rotary>,
     [queries, keys]: [View; 2],
     values: Option<View>,
 ) -> Result<()> {
     let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.plan.rows);
     require!(values.is_some() == (value_dim > 0), "values must be given exactly if pages hold them");
-    let rotary = rotary.map_or(Ok(Rotary::default()), |baton_kernels::Rotary { table, start, interleaved }| {
+    let rotary = rotary.map_or(Ok(GpuRotary::default()), |Rotary { table, start, interleaved }| {
         require!(table.columns % 2 == 0 && start + table.columns <= key_dim, "{rotary:?} does not fit a head");
         let table = device.buffers.shaped(table, rows, table.columns)?.float32()?;
-        Ok(Rotary { table, start: start as u32, interleaved: interleaved.into() })
+        Ok(GpuRotary { table, start: start as u32, interleaved: interleaved.into() })
     })?;
-    let mut projections = Projections {
+    let mut projections = GpuProjections {
         queries: device.buffers.shaped(queries, rows, queries.columns / key_dim * key_dim)?,
         keys: device.buffers.shaped(keys, rows, kv_heads * key_dim)?,
         values: device.buffers.optional(values, rows, kv_heads * value_dim)?,
-        ..Projections::default()
+        ..GpuProjections::default()
     };
     if let Some(norms) = norms {
         require!(norms.iter().all(|norm| norm.width == key_dim), "a head's norm is not {key_dim} wide");
@@ -70,12 +70,12 @@ pub fn rotate_and_store(
 }
 
 pub(super) fn store(
-    device: &Device,
-    mut heads: Projections,
+    device: &CudaDevice,
+    mut heads: GpuProjections,
     rows: usize,
-    rotary: Rotary,
-    layer: Layer,
-    places: Address,
+    rotary: GpuRotary,
+    layer: GpuLayer,
+    places: DeviceAddress,
 ) -> Result<()> {
     let (key_dim, value_dim) = (layer.key_dim as usize, (layer.value_dim as usize).max(1));
     if key_dim.max(value_dim) > 8 * STORE_THREADS {
@@ -91,6 +91,6 @@ pub(super) fn store(
     let threads = threads.next_multiple_of(WARP).clamp(WARP, STORE_THREADS);
     let blocks = needs.map(|(heads, each)| heads.div_ceil((threads / each).max(1)));
     (heads.query_blocks, heads.key_blocks) = (blocks[0] as u32, blocks[1] as u32);
-    let shape = Shape::fixed([rows, blocks.iter().sum()], threads);
+    let shape = LaunchShape::fixed([rows, blocks.iter().sum()], threads);
     device.queue.launch(&device.kernels.rotate_and_store, shape, parameters![heads, rotary, layer, places])
 }

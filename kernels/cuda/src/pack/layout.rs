@@ -12,14 +12,14 @@ const NO_INPUT: u32 = u32::MAX;
 
 /// In the order of its twin in the kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Format {
+pub(crate) enum WeightFormat {
     Bf16,
     Int8,
     Int4,
     Fp8,
 }
 
-impl Format {
+impl WeightFormat {
     /// Of one output.
     pub fn step_bytes(self) -> usize {
         match self {
@@ -42,7 +42,7 @@ impl Format {
 /// How a part's inputs are packed. Neighbouring parts that agree on it share one launch.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Packing {
-    pub format: Format,
+    pub format: WeightFormat,
     pub steps: usize,
     pub half_steps_per_group: usize,
     /// Scales for each output.
@@ -54,22 +54,29 @@ pub(crate) struct Packing {
 impl Packing {
     pub fn of(part: &MatrixPart, storage: Storage) -> Result<Self> {
         match (part.weights, storage) {
-            (Weights::Dense(_), Storage::Native) => Self::grouped(Format::Bf16, part.inputs, part.inputs, |_| 0),
+            (Weights::Dense(_), Storage::Native) => Self::grouped(WeightFormat::Bf16, part.inputs, part.inputs, |_| 0),
             (Weights::Dense(_), Storage::Int8) => {
-                Self::grouped(Format::Int8, part.inputs, INT8_GROUP, |input| input / INT8_GROUP)
+                Self::grouped(WeightFormat::Int8, part.inputs, INT8_GROUP, |input| input / INT8_GROUP)
             }
-            (Weights::Int4(int4), _) => Self::grouped(Format::Int4, part.inputs, int4.group_size, |i| int4.group(i)),
+            (Weights::Int4(int4), _) => {
+                Self::grouped(WeightFormat::Int4, part.inputs, int4.group_size, |i| int4.group(i))
+            }
             (Weights::Fp8(fp8), _) => {
-                Self::grouped(Format::Fp8, part.inputs, fp8.block_inputs, |i| i / fp8.block_inputs)
+                Self::grouped(WeightFormat::Fp8, part.inputs, fp8.block_inputs, |i| i / fp8.block_inputs)
             }
         }
     }
 
-    fn grouped(format: Format, inputs: usize, group_size: usize, group_of: impl Fn(usize) -> usize) -> Result<Self> {
+    fn grouped(
+        format: WeightFormat,
+        inputs: usize,
+        group_size: usize,
+        group_of: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
         let (groups, half_steps_per_group) = (inputs.div_ceil(group_size), group_size.min(inputs).div_ceil(HALF_STEP));
         let columns = half_steps_per_group * HALF_STEP;
-        if format == Format::Bf16 || (0..inputs).all(|input| group_of(input) == input / columns) {
-            let groups = if format == Format::Bf16 { 0 } else { groups };
+        if format == WeightFormat::Bf16 || (0..inputs).all(|input| group_of(input) == input / columns) {
+            let groups = if format == WeightFormat::Bf16 { 0 } else { groups };
             return Ok(Self { format, steps: inputs.div_ceil(STEP), half_steps_per_group, groups, order: None });
         }
         let steps = (groups * columns).div_ceil(STEP);

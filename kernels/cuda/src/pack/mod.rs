@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use baton_kernels::{FloatType, MatrixPart, StoredRow, Weights};
 use half::bf16;
-pub(crate) use layout::{Format, Packing, STEP};
+pub(crate) use layout::{Packing, STEP, WeightFormat};
 
 /// Packs a multiple of eight outputs of the stacked parts, on all cores. Outputs past their end are zero.
 pub fn pack(packing: &Packing, parts: &[MatrixPart], outputs: Range<usize>) -> (Vec<u8>, Vec<u32>) {
@@ -25,9 +25,9 @@ pub fn pack(packing: &Packing, parts: &[MatrixPart], outputs: Range<usize>) -> (
             let stacked = parts.iter().flat_map(|part| part.take.clone().map(move |output| (part, output)));
             let rows: Vec<StoredRow> = stacked.skip(first).take(count).collect();
             scope.spawn(move || match packing.format {
-                Format::Bf16 => rows.iter().zip(codes.chunks_mut(packing.output_bytes())).for_each(round),
-                Format::Int4 => nibbles::pack(packing, &rows, codes, scales),
-                Format::Int8 | Format::Fp8 => bytes::pack(packing, &rows, codes, scales),
+                WeightFormat::Bf16 => rows.iter().zip(codes.chunks_mut(packing.output_bytes())).for_each(round),
+                WeightFormat::Int4 => nibbles::pack(packing, &rows, codes, scales),
+                WeightFormat::Int8 | WeightFormat::Fp8 => bytes::pack(packing, &rows, codes, scales),
             });
         }
     });

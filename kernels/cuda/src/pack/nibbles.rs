@@ -8,10 +8,10 @@ use super::layout::{Packing, STEP, place};
 const RUNS_AT_ONCE: usize = 16;
 
 /// One step of eight outputs: for each output, two words for each of its four lanes.
-type Step = [[u32; 8]; 8];
+type NibbleStep = [[u32; 8]; 8];
 
 /// Outputs that share the checkpoint's words.
-struct Run<'a> {
+struct OutputRun<'a> {
     int4: Int4<'a>,
     rows: &'a [StoredRow<'a>],
     /// Where its first output goes.
@@ -24,7 +24,7 @@ pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scal
     let runs = rows.chunk_by(together).map(|rows| {
         let Weights::Int4(int4) = rows[0].0.weights else { unreachable!("the format is that of 4-bit weights") };
         next += rows.len();
-        Run { int4, rows, index: next - rows.len() }
+        OutputRun { int4, rows, index: next - rows.len() }
     });
     let codes = codes.as_chunks_mut::<{ STEP / 2 }>().0;
     for runs in runs.collect::<Vec<_>>().chunks(RUNS_AT_ONCE) {
@@ -40,7 +40,7 @@ pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scal
             }
         }
         for group in 0..packing.groups {
-            for Run { int4, rows, index } in runs {
+            for OutputRun { int4, rows, index } in runs {
                 for (index, &(part, output)) in (*index..).zip(*rows) {
                     let scale = split(int4.scale(part.outputs, output, group));
                     scales[place(index, group, packing.groups)] =
@@ -63,12 +63,12 @@ const fn column(word: usize, nibble: usize) -> usize {
     word % 2 * 32 + nibble % 4 * 8 + word / 2 * 2 + nibble / 4
 }
 
-impl Run<'_> {
+impl OutputRun<'_> {
     /// `is_whole` says that the inputs are consecutive, from a multiple of 64.
-    fn step(&self, inputs: &[usize; STEP], is_whole: bool) -> Step {
+    fn step(&self, inputs: &[usize; STEP], is_whole: bool) -> NibbleStep {
         let (part, first) = self.rows[0];
         let (words, eighth) = (self.int4.qweight.as_chunks::<4>().0, first / 8);
-        let mut step = Step::default();
+        let mut step = NibbleStep::default();
         if self.int4.packing == Int4Packing::Awq {
             let across = part.outputs.div_ceil(8);
             for (nibble, row) in step.iter_mut().enumerate() {
@@ -114,7 +114,7 @@ fn exchange<const N: usize>(rows: &mut [[u32; 8]; N], [upper, lower]: [usize; 2]
 
 /// In each column of words, nibble `n` of row `r` changes places with nibble `r` of row `n`.
 #[inline(always)]
-fn transpose_nibbles(rows: &mut Step) {
+fn transpose_nibbles(rows: &mut NibbleStep) {
     for (distance, mask) in [(4, 0x0000_ffff), (2, 0x00ff_00ff), (1, 0x0f0f_0f0f)] {
         for index in 0..4 {
             let row = index / distance * 2 * distance + index % distance;

@@ -7,22 +7,22 @@ use baton_kernels::{HeadShape, Result};
 use baton_kv::{KvType, PageLayout};
 
 use super::tester::{ACTIVATIONS, Tester};
-use crate::buffers::{FLOAT, Rows};
+use crate::buffers::{FLOAT, GpuRows};
 use crate::driver::DeviceMemory;
-use crate::findings::Verdict;
-use crate::ops::attention::{Attention, Launch, attend_once, most_partials};
-use crate::pool::{Layer, Run};
-use crate::variants::{AttentionKernel, Phase};
+use crate::findings::VariantVerdict;
+use crate::ops::attention::{AttentionLaunch, GpuAttention, attend_once, most_partials};
+use crate::pool::{GpuLayer, GpuRun};
+use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// These tokens are also tried as decode steps. They cross from one segment to the next.
 const SINGLE_TOKENS: usize = 8;
 /// Plain, with a window and a cap, and as an encoder.
-const SETTINGS: [fn(&mut Attention); 3] = [|_| {}, |it| (it.window, it.soft_cap) = (101, 3.0), |it| it.causal = 0];
+const SETTINGS: [fn(&mut GpuAttention); 3] = [|_| {}, |it| (it.window, it.soft_cap) = (101, 3.0), |it| it.causal = 0];
 
-struct Bench {
+struct AttentionCase {
     shape: HeadShape,
     layout: PageLayout,
-    chunk: Run,
+    chunk: GpuRun,
     pages: DeviceMemory,
     page_table: DeviceMemory,
     queries: DeviceMemory,
@@ -30,17 +30,17 @@ struct Bench {
     outputs: DeviceMemory,
 }
 
-impl Bench {
+impl AttentionCase {
     fn new(tester: &mut Tester, shape: HeadShape) -> Result<Self> {
         // A larger GPU gets more work, so that its blocks run side by side.
         let size = 1 + tester.device().hardware.multiprocessors / 16;
         let tokens = (150 * size).div_ceil(shape.group).max(SINGLE_TOKENS + 1);
-        let chunk = Run { first_row: 0, start: 256 * size - SINGLE_TOKENS / 2, tokens, page_table: 0 };
+        let chunk = GpuRun { first_row: 0, start: 256 * size - SINGLE_TOKENS / 2, tokens, page_table: 0 };
         let HeadShape { key_dim, value_dim, output_dim, group } = shape;
         let (page_tokens, kv_heads, kv_type) = (PAGE_TOKENS, 1 + size, KvType::Bf16);
         let layout = PageLayout { page_tokens, layers: 1, kv_heads, key_dim, value_dim, kv_type };
         let table: Vec<u32> = (0..layout.pages_for(chunk.start + tokens) as u32).rev().collect();
-        let bench = Self {
+        let case = Self {
             shape,
             layout,
             chunk,
@@ -49,46 +49,46 @@ impl Bench {
             queries: tester.allocate(tokens * kv_heads * group * key_dim * 2)?,
             outputs: tester.allocate((SETTINGS.len() + 1) * tokens * kv_heads * group * output_dim * FLOAT)?,
         };
-        tester.device().queue.upload(&table, bench.page_table.address())?;
-        tester.fill_random(bench.pages.address(), bench.pages.bytes(), 4, ACTIVATIONS)?;
-        tester.fill_random(bench.queries.address(), bench.queries.bytes(), 5, ACTIVATIONS)?;
+        tester.device().queue.upload(&table, case.page_table.address())?;
+        tester.fill_random(case.pages.address(), case.pages.bytes(), 4, ACTIVATIONS)?;
+        tester.fill_random(case.queries.address(), case.queries.bytes(), 5, ACTIVATIONS)?;
         let defining = tester.variants.defining_attention.clone();
-        (0..SETTINGS.len()).try_for_each(|setting| bench.attend(tester, &defining, &[chunk], setting, setting))?;
-        Ok(bench)
+        (0..SETTINGS.len()).try_for_each(|setting| case.attend(tester, &defining, &[chunk], setting, setting))?;
+        Ok(case)
     }
 
-    fn output(&self, index: usize) -> Rows {
+    fn output(&self, index: usize) -> GpuRows {
         let columns = self.layout.kv_heads * self.shape.group * self.shape.output_dim;
-        Rows::dense(self.outputs.address(), columns, false).skip(index * self.chunk.tokens)
+        GpuRows::dense(self.outputs.address(), columns, false).skip(index * self.chunk.tokens)
     }
 
     fn attend(
         &self,
         tester: &mut Tester,
         kernel: &Arc<AttentionKernel>,
-        runs: &[Run],
+        runs: &[GpuRun],
         setting: usize,
         output: usize,
     ) -> Result<()> {
         let (shape, layout, output) = (self.shape, self.layout, self.output(output));
-        let queries = Rows::dense(self.queries.address(), layout.kv_heads * shape.group * shape.key_dim, true);
-        let pages = (Layer::new(self.pages.address(), &layout, 0), layout.kv_heads);
-        let mut attention = Attention::new([queries, output], shape, pages, self.page_table.address());
+        let queries = GpuRows::dense(self.queries.address(), layout.kv_heads * shape.group * shape.key_dim, true);
+        let pages = (GpuLayer::new(self.pages.address(), &layout, 0), layout.kv_heads);
+        let mut attention = GpuAttention::new([queries, output], shape, pages, self.page_table.address());
         attention.scale = 2.0 / (shape.key_dim as f32).sqrt();
         SETTINGS[setting](&mut attention);
         // Only a run that is cut into pieces has its keys split too, so both ways are tried.
         let most_partials = if runs.len() > 1 { most_partials(tester.device(), kernel, layout.kv_heads) } else { 0 };
-        let mut launch = Launch::new(kernel.clone());
+        let mut launch = AttentionLaunch::new(kernel.clone());
         runs.iter().for_each(|&run| launch.add(run, shape.group, most_partials));
         tester.spoil(output, self.chunk.tokens)?;
         attend_once(tester.device(), launch, attention)
     }
 
     fn passes(&self, tester: &mut Tester, kernel: &Arc<AttentionKernel>) -> Result<bool> {
-        let Run { start, tokens, .. } = self.chunk;
+        let GpuRun { start, tokens, .. } = self.chunk;
         let piece = |first_row| {
             let tokens = if first_row < SINGLE_TOKENS { 1 } else { tokens - first_row };
-            Run { first_row, start: start + first_row, tokens, page_table: 0 }
+            GpuRun { first_row, start: start + first_row, tokens, page_table: 0 }
         };
         let (whole, pieces): (_, Vec<_>) = ([self.chunk], (0..=SINGLE_TOKENS).map(piece).collect());
         for (runs, setting) in [(&whole[..], 0), (&whole, 2), (&pieces, 0), (&pieces, 1)] {
@@ -101,12 +101,12 @@ impl Bench {
 
 /// Goes through each phase's variants, best first, until one passes.
 pub(super) fn test(tester: &mut Tester, shape: HeadShape) -> Result<()> {
-    let bench = Bench::new(tester, shape)?;
-    for phase in [Phase::Decode, Phase::Prefill] {
+    let case = AttentionCase::new(tester, shape)?;
+    for phase in [AttentionPhase::Decode, AttentionPhase::Prefill] {
         for kernel in tester.variants.attention_for(shape, phase).cloned().collect::<Vec<_>>() {
-            let (name, rows) = (kernel.function.name, bench.chunk.tokens);
-            let passes = tester.trying(name, rows, |tester| bench.passes(tester, &kernel))?;
-            tester.found(name, rows, if passes { Verdict::Equal } else { Verdict::Differs });
+            let (name, rows) = (kernel.function.name, case.chunk.tokens);
+            let passes = tester.trying(name, rows, |tester| case.passes(tester, &kernel))?;
+            tester.found(name, rows, if passes { VariantVerdict::Equal } else { VariantVerdict::Differs });
             if passes {
                 break;
             }

@@ -11,11 +11,11 @@ use std::time::Duration;
 use baton_kernels::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::record::{Record, Subject};
+use super::record::{SelfTestRecord, Subject};
 use super::suite;
-use super::tester::{Event, OpenReference, Tester};
-use crate::Options;
-use crate::findings::{Finding, Verdict};
+use super::tester::{OpenReference, TestEvent, Tester};
+use crate::CudaOptions;
+use crate::findings::{VariantFinding, VariantVerdict};
 
 /// The command with which a child is started.
 pub const CHILD_COMMAND: &str = "gpu-self-test";
@@ -27,7 +27,7 @@ const DEADLINES_TO_PREPARE: u32 = 20;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
-struct Request {
+struct ChildRequest {
     gpu: usize,
     cache: Option<PathBuf>,
     variants: Option<Vec<String>>,
@@ -37,12 +37,12 @@ struct Request {
 
 /// The child's whole work. It reads its request from standard input, and never returns.
 pub fn run_child(reference: OpenReference) -> ! {
-    let mut report = |event: Event| {
+    let mut report = |event: TestEvent| {
         // A closed pipe means that the parent has gone.
         let _ = writeln!(io::stdout(), "{MARK}{}", serde_json::to_string(&event).expect("an event is plain data"));
     };
     let line = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-    let Ok(Request { gpu, cache, variants, subjects, dropped }) = serde_json::from_str(&line) else {
+    let Ok(ChildRequest { gpu, cache, variants, subjects, dropped }) = serde_json::from_str(&line) else {
         eprintln!("error: only a worker can start the self-test");
         process::exit(2)
     };
@@ -51,11 +51,15 @@ pub fn run_child(reference: OpenReference) -> ! {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(1)
     });
-    let failure =
-        match Tester::open(&Options { gpu, cache, variants, ..Options::default() }, reference, &dropped, &mut report) {
-            Ok(mut tester) => suite::run(&mut tester, &subjects).err().map(|error| Event::Failed(error.to_string())),
-            Err(error) => Some(Event::CannotOpen(error.to_string())),
-        };
+    let failure = match Tester::open(
+        &CudaOptions { gpu, cache, variants, ..CudaOptions::default() },
+        reference,
+        &dropped,
+        &mut report,
+    ) {
+        Ok(mut tester) => suite::run(&mut tester, &subjects).err().map(|error| TestEvent::Failed(error.to_string())),
+        Err(error) => Some(TestEvent::CannotOpen(error.to_string())),
+    };
     failure.map(report);
     process::exit(0)
 }
@@ -63,18 +67,18 @@ pub fn run_child(reference: OpenReference) -> ! {
 /// Tests what the record lacks. Each child but the last drops a variant, which bounds their number.
 pub(super) fn supervise(
     program: &Path,
-    options: &Options,
+    options: &CudaOptions,
     deadline: Duration,
     reference: OpenReference,
     subjects: &[Subject],
-    record: &mut Record,
+    record: &mut SelfTestRecord,
 ) -> Result<()> {
     while let missing = record.missing(subjects)
         && !missing.is_empty()
     {
         let dropped = record.dropped.iter().map(|finding| finding.variant.clone()).collect();
-        let Options { gpu, cache, variants, .. } = options.clone();
-        let started = Running::start(program, &Request { gpu, cache, variants, subjects: missing, dropped });
+        let CudaOptions { gpu, cache, variants, .. } = options.clone();
+        let started = RunningChild::start(program, &ChildRequest { gpu, cache, variants, subjects: missing, dropped });
         let mut child = started.map_err(|error| failed(format_args!("cannot start {}: {error}", program.display())))?;
         if let Some(reason) = child.follow(record, subjects, deadline)? {
             tracing::warn!("the kernels are tested in this process, since a second cannot use the GPU: {reason}");
@@ -89,13 +93,13 @@ fn failed(cause: impl std::fmt::Display) -> Error {
     Error::Device(format!("the GPU's self-test failed: {cause}"))
 }
 
-struct Running {
+struct RunningChild {
     process: Child,
-    events: mpsc::Receiver<Event>,
+    events: mpsc::Receiver<TestEvent>,
 }
 
-impl Running {
-    fn start(program: &Path, request: &Request) -> io::Result<Self> {
+impl RunningChild {
+    fn start(program: &Path, request: &ChildRequest) -> io::Result<Self> {
         let mut process =
             Command::new(program).arg(CHILD_COMMAND).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (output, (sender, events)) = (process.stdout.take().expect("it is piped"), mpsc::sync_channel(16));
@@ -111,38 +115,43 @@ impl Running {
     }
 
     /// Returns when all is tested or a variant has been dropped, or with the reason why the child has no GPU.
-    fn follow(&mut self, record: &mut Record, subjects: &[Subject], deadline: Duration) -> Result<Option<String>> {
-        let mut trying: Option<Finding> = None;
+    fn follow(
+        &mut self,
+        record: &mut SelfTestRecord,
+        subjects: &[Subject],
+        deadline: Duration,
+    ) -> Result<Option<String>> {
+        let mut trying: Option<VariantFinding> = None;
         while !record.missing(subjects).is_empty() {
             let timeout = if trying.is_some() { deadline } else { deadline * DEADLINES_TO_PREPARE };
             let (verdict, cause) = match self.events.recv_timeout(timeout) {
-                Ok(Event::Trying(finding)) => {
+                Ok(TestEvent::Trying(finding)) => {
                     trying = Some(finding);
                     continue;
                 }
-                Ok(Event::Idle) => {
+                Ok(TestEvent::Idle) => {
                     trying = None;
                     continue;
                 }
-                Ok(Event::Done { subject, findings, cublas_reference }) => {
+                Ok(TestEvent::Done { subject, findings, cublas_reference }) => {
                     record.add(subject, findings, cublas_reference);
                     continue;
                 }
-                Ok(Event::CannotOpen(reason)) => return Ok(Some(reason)),
-                Ok(Event::Failed(cause)) => (Verdict::Faulted, cause),
-                Err(RecvTimeoutError::Disconnected) => (Verdict::Faulted, "its process died".into()),
-                Err(RecvTimeoutError::Timeout) => (Verdict::Hung, format!("it was silent for {timeout:?}")),
+                Ok(TestEvent::CannotOpen(reason)) => return Ok(Some(reason)),
+                Ok(TestEvent::Failed(cause)) => (VariantVerdict::Faulted, cause),
+                Err(RecvTimeoutError::Disconnected) => (VariantVerdict::Faulted, "its process died".into()),
+                Err(RecvTimeoutError::Timeout) => (VariantVerdict::Hung, format!("it was silent for {timeout:?}")),
             };
             let culprit =
                 trying.filter(|finding| !record.is_dropped(&finding.variant)).ok_or_else(|| failed(&cause))?;
-            record.dropped.push(Finding { verdict, cause: Some(cause), ..culprit });
+            record.dropped.push(VariantFinding { verdict, cause: Some(cause), ..culprit });
             break;
         }
         Ok(None)
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningChild {
     /// The child's memory on the GPU is free only once it has gone.
     fn drop(&mut self) {
         const POLL: Duration = Duration::from_millis(5);

@@ -15,16 +15,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_kernels::{Outline, Result};
+use baton_kernels::{ModelShapes, Result};
 
 pub use self::child::{CHILD_COMMAND, run_child};
-use self::record::{Record, Subject};
+use self::record::{SelfTestRecord, Subject};
 pub use self::tester::OpenReference;
 use crate::driver::CublasLt;
-use crate::findings::Finding;
-use crate::matrices::Form;
-use crate::pack::Format;
-use crate::{CudaBackend, Options, compile};
+use crate::findings::VariantFinding;
+use crate::matrices::MatrixForm;
+use crate::pack::WeightFormat;
+use crate::{CudaBackend, CudaOptions, compile};
 
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub enum SelfTest {
@@ -51,38 +51,38 @@ pub struct SelfTestOptions {
 }
 
 /// Opens a back end that runs the self-test when it is [prepared](baton_kernels::Backend::prepare).
-pub fn open_with_self_test(options: &Options, test: SelfTestOptions) -> Result<CudaBackend> {
+pub fn open_with_self_test(options: &CudaOptions, test: SelfTestOptions) -> Result<CudaBackend> {
     let mut backend = CudaBackend::new(options)?;
     if !matches!(test.mode, SelfTest::Skip) {
-        backend.on_prepare = Some(Arc::new(move |backend, outline| prepare(backend, outline, &test)));
+        backend.on_prepare = Some(Arc::new(move |backend, shapes| prepare(backend, shapes, &test)));
     }
     Ok(backend)
 }
 
 /// The most rows that a matrix is tested with: enough to fill the GPU, in a small part of its memory.
-fn most_rows(backend: &CudaBackend, outline: &Outline, form: Form) -> usize {
-    let useful = outline.step_rows.min(16 * backend.device.hardware.multiprocessors).next_power_of_two();
+fn most_rows(backend: &CudaBackend, shapes: &ModelShapes, form: MatrixForm) -> usize {
+    let useful = shapes.step_rows.min(16 * backend.device.hardware.multiprocessors).next_power_of_two();
     let affordable = backend.gpu.memory_bytes / 128 / (form.outputs * size_of::<f32>());
     useful.min(1 << affordable.max(1).ilog2()).max(64)
 }
 
 /// Tests what the cache does not cover, and has the back end use what passed.
-fn prepare(backend: &mut CudaBackend, outline: &Outline, test: &SelfTestOptions) -> Result<()> {
-    let forms: Vec<Form> = backend.matrices.bands().map(|band| band.form).collect();
+fn prepare(backend: &mut CudaBackend, shapes: &ModelShapes, test: &SelfTestOptions) -> Result<()> {
+    let forms: Vec<MatrixForm> = backend.matrices.bands().map(|band| band.form).collect();
     // Adapters are in bfloat16, and may be loaded at any time.
-    let formats = [Format::Bf16].into_iter().chain(forms.iter().map(|form| form.format)).map(Subject::Format);
-    let products = forms.iter().map(|&form| Subject::Product { form, rows: most_rows(backend, outline, form) });
+    let formats = [WeightFormat::Bf16].into_iter().chain(forms.iter().map(|form| form.format)).map(Subject::Format);
+    let products = forms.iter().map(|&form| Subject::Product { form, rows: most_rows(backend, shapes, form) });
     let mut subjects = vec![Subject::Operations];
-    for subject in formats.chain(outline.attention.iter().copied().map(Subject::Attention)).chain(products) {
+    for subject in formats.chain(shapes.attention.iter().copied().map(Subject::Attention)).chain(products) {
         if !subjects.contains(&subject) {
             subjects.push(subject);
         }
     }
 
     let cublas = CublasLt::version().inspect_err(|error| tracing::warn!("dense products will be slower: {error}")).ok();
-    let file = backend.options.cache.as_ref().map(|folder| folder.join(Record::file_name(backend, cublas)));
-    let turn = file.as_deref().and_then(compile::take_turn);
-    let mut record = file.as_deref().and_then(Record::read).unwrap_or_default();
+    let file = backend.options.cache.as_ref().map(|folder| folder.join(SelfTestRecord::file_name(backend, cublas)));
+    let lock = file.as_deref().and_then(compile::lock_entry);
+    let mut record = file.as_deref().and_then(SelfTestRecord::read).unwrap_or_default();
     if !record.missing(&subjects).is_empty() {
         tracing::info!("testing the kernels on {}, once for each shape of model", backend.gpu.name);
         let started = Instant::now();
@@ -95,8 +95,8 @@ fn prepare(backend: &mut CudaBackend, outline: &Outline, test: &SelfTestOptions)
         tracing::info!("the kernels' self-test took {:.1} s", started.elapsed().as_secs_f64());
         file.as_deref().inspect(|file| record.write(file));
     }
-    drop(turn);
-    for Finding { variant, verdict, subject, cause, .. } in &record.dropped {
+    drop(lock);
+    for VariantFinding { variant, verdict, subject, cause, .. } in &record.dropped {
         let cause = cause.as_ref().map(|cause| format!(" ({cause})")).unwrap_or_default();
         let retry = file.as_ref().map(|file| format!("; delete {} to test it again", file.display()));
         tracing::warn!(

@@ -6,23 +6,23 @@ use std::time::{Duration, Instant};
 
 use baton_kernels::Result;
 
-use super::tester::{ACTIVATIONS, Pattern, Tester};
-use crate::buffers::{FLOAT, Rows};
+use super::tester::{ACTIVATIONS, BitPattern, Tester};
+use crate::buffers::{FLOAT, GpuRows};
 use crate::driver::profile::profile;
 use crate::driver::{Algorithm, CublasLt, DeviceMemory};
-use crate::findings::Verdict;
-use crate::matrices::{Form, Matrix};
+use crate::findings::VariantVerdict;
+use crate::matrices::{GpuMatrix, MatrixForm};
 use crate::ops::dense::{gemm, run_cublas};
-use crate::ops::matmul::{Product, multiply};
+use crate::ops::matmul::{GpuProduct, multiply};
 use crate::ops::rows::{copy_rows, copy_scaled};
-use crate::pack::{Format, STEP};
+use crate::pack::{STEP, WeightFormat};
 use crate::variants::Tiling;
 
 /// Pairs of bfloat16 from 1/128 to 1/8, of either sign.
-const WEIGHTS: Pattern = Pattern(0x81ff_81ff, 0x3c00_3c00);
-const CODES: Pattern = Pattern(u32::MAX, 0);
+const WEIGHTS: BitPattern = BitPattern(0x81ff_81ff, 0x3c00_3c00);
+const CODES: BitPattern = BitPattern(u32::MAX, 0);
 /// About 1/100 as a float32, and also as a 4-bit weight's scale with its remainder and zero point.
-const SCALES: Pattern = Pattern(0x007f_007f, 0x3c00_3700);
+const SCALES: BitPattern = BitPattern(0x007f_007f, 0x3c00_3700);
 
 /// For so long, one algorithm of cuBLASLt is tried at further row counts of its bucket.
 const SWEEP_TIME: Duration = Duration::from_millis(250);
@@ -45,53 +45,58 @@ fn row_counts(bucket: usize) -> Vec<usize> {
 }
 
 #[derive(Clone)]
-enum Method {
+enum ProductMethod {
     Own(Arc<Tiling>),
     Cublas(Algorithm),
 }
 
 /// Random operands, and the product that they should give.
-struct Bench {
-    form: Form,
-    matrix: Matrix,
+struct ProductCase {
+    form: MatrixForm,
+    matrix: GpuMatrix,
     rows: usize,
-    input: Rows,
-    expected: Rows,
+    input: GpuRows,
+    expected: GpuRows,
     found: DeviceMemory,
     _others: [DeviceMemory; 3],
 }
 
-impl Bench {
-    fn new(tester: &mut Tester, form: Form, rows: usize) -> Result<Self> {
+impl ProductCase {
+    fn new(tester: &mut Tester, form: MatrixForm, rows: usize) -> Result<Self> {
         let (inputs, outputs) = (form.inputs.next_multiple_of(8), form.outputs.next_multiple_of(8));
         let (weights, matrix) = form.allocate(&tester.device().queue.context, 0)?;
         let [input, expected, found] =
             [2 * inputs, FLOAT * outputs, FLOAT * outputs].map(|bytes| tester.allocate(rows * bytes));
         let (input, expected, found, [code_bytes, scale_bytes]) = (input?, expected?, found?, form.bytes(outputs));
-        tester.fill_random(matrix.codes, code_bytes, 1, if form.format == Format::Bf16 { WEIGHTS } else { CODES })?;
+        tester.fill_random(
+            matrix.codes,
+            code_bytes,
+            1,
+            if form.format == WeightFormat::Bf16 { WEIGHTS } else { CODES },
+        )?;
         tester.fill_random(matrix.scales, scale_bytes, 2, SCALES)?;
         tester.fill_random(input.address(), input.bytes(), 3, ACTIVATIONS)?;
-        let bench = Self {
+        let case = Self {
             form,
             matrix,
             rows,
-            input: Rows::dense(input.address(), inputs, true),
-            expected: Rows::dense(expected.address(), outputs, false),
+            input: GpuRows::dense(input.address(), inputs, true),
+            expected: GpuRows::dense(expected.address(), outputs, false),
             found,
             _others: [weights, input, expected],
         };
-        if form.format == Format::Bf16 {
-            bench.magnify_rounding(tester)?;
+        if form.format == WeightFormat::Bf16 {
+            case.magnify_rounding(tester)?;
         }
-        bench.expect(tester, &Method::Own(tester.variants.defining_product.clone())).map(|_| bench)
+        case.expect(tester, &ProductMethod::Own(tester.variants.defining_product.clone())).map(|_| case)
     }
 
     /// An output in bfloat16 would hide nearly every difference in how its sum was rounded. So in the odd rows the first
     /// product is huge and the last cancels it, which leaves the rounding of every step between in the leading digits.
     fn magnify_rounding(&self, tester: &mut Tester) -> Result<()> {
         let (device, last) = (tester.device(), self.input.columns() - 1);
-        let ends = |rows: Rows| [rows.slice(0..1), rows.slice(last..last + 1)];
-        let weights = ends(Rows::dense(self.matrix.codes, self.form.steps * STEP, true));
+        let ends = |rows: GpuRows| [rows.slice(0..1), rows.slice(last..last + 1)];
+        let weights = ends(GpuRows::dense(self.matrix.codes, self.form.steps * STEP, true));
         let inputs = ends(self.input.skip(1).every_other());
         copy_rows(device, weights[0], weights[1], self.form.outputs)?;
         copy_scaled(device, inputs[0], (1 << 20) as f32, inputs[0], self.rows / 2)?;
@@ -99,33 +104,40 @@ impl Bench {
     }
 
     /// Makes a method's result the one that others must give.
-    fn expect(&self, tester: &mut Tester, method: &Method) -> Result<bool> {
+    fn expect(&self, tester: &mut Tester, method: &ProductMethod) -> Result<bool> {
         self.run(
             tester,
             method,
-            Product { output: self.expected, ..self.product(self.rows, 0..self.form.outputs, false) },
+            GpuProduct { output: self.expected, ..self.product(self.rows, 0..self.form.outputs, false) },
         )
     }
 
     /// Of the last rows, so that a row's place in its batch changes with their number.
-    fn product(&self, rows: usize, outputs: Range<usize>, is_bf16: bool) -> Product {
-        let output = Rows::dense(self.found.address(), self.expected.columns(), is_bf16).slice(0..outputs.len());
-        let (form, matrix) = (Form { outputs: outputs.len(), ..self.form }, self.form.skip(self.matrix, outputs.start));
-        Product::new(self.input.skip(self.rows - rows), rows, form, matrix, output)
+    fn product(&self, rows: usize, outputs: Range<usize>, is_bf16: bool) -> GpuProduct {
+        let output = GpuRows::dense(self.found.address(), self.expected.columns(), is_bf16).slice(0..outputs.len());
+        let (form, matrix) =
+            (MatrixForm { outputs: outputs.len(), ..self.form }, self.form.skip(self.matrix, outputs.start));
+        GpuProduct::new(self.input.skip(self.rows - rows), rows, form, matrix, output)
     }
 
-    fn run(&self, tester: &mut Tester, method: &Method, product: Product) -> Result<bool> {
+    fn run(&self, tester: &mut Tester, method: &ProductMethod, product: GpuProduct) -> Result<bool> {
         match method {
-            Method::Own(tiling) => multiply(tester.device(), tiling, product).map(|()| true),
-            Method::Cublas(algorithm) => run_cublas(tester.device(), *algorithm, &gemm(&product, self.form)),
+            ProductMethod::Own(tiling) => multiply(tester.device(), tiling, product).map(|()| true),
+            ProductMethod::Cublas(algorithm) => run_cublas(tester.device(), *algorithm, &gemm(&product, self.form)),
         }
     }
 
     /// Queues a product and its comparison. Returns false if it was refused.
-    fn check(&self, tester: &mut Tester, method: &Method, product: Product, first_output: usize) -> Result<bool> {
+    fn check(
+        &self,
+        tester: &mut Tester,
+        method: &ProductMethod,
+        product: GpuProduct,
+        first_output: usize,
+    ) -> Result<bool> {
         let (rows, output) = (product.rows as usize, product.output);
         tester.spoil(output, rows)?;
-        if !self.run(tester, method, Product { accumulate: 0, ..product })? {
+        if !self.run(tester, method, GpuProduct { accumulate: 0, ..product })? {
             return Ok(false);
         }
         if product.accumulate != 0 {
@@ -141,11 +153,11 @@ impl Bench {
     fn verify(
         &self,
         tester: &mut Tester,
-        method: &Method,
+        method: &ProductMethod,
         bucket: usize,
         is_bf16: bool,
         time: Duration,
-    ) -> Result<Verdict> {
+    ) -> Result<VariantVerdict> {
         let (outputs, started) = (self.form.outputs, Instant::now());
         let first = outputs / 24 * 8;
         let mut ran =
@@ -156,20 +168,24 @@ impl Bench {
             }
             for (place, &rows) in counts.iter().enumerate() {
                 let accumulate = (!is_bf16 && place == 1).into();
-                ran &=
-                    self.check(tester, method, Product { accumulate, ..self.product(rows, 0..outputs, is_bf16) }, 0)?;
+                ran &= self.check(
+                    tester,
+                    method,
+                    GpuProduct { accumulate, ..self.product(rows, 0..outputs, is_bf16) },
+                    0,
+                )?;
             }
             match (tester.all_matched()?, ran) {
-                (false, _) => return Ok(Verdict::Differs),
-                (true, false) => return Ok(Verdict::Unavailable),
+                (false, _) => return Ok(VariantVerdict::Differs),
+                (true, false) => return Ok(VariantVerdict::Unavailable),
                 (true, true) => {}
             }
         }
-        Ok(Verdict::Equal)
+        Ok(VariantVerdict::Equal)
     }
 
     /// The best of a few runs, each with the weights out of the cache, as they are in a step.
-    fn time(&self, tester: &mut Tester, method: &Method, rows: usize, is_bf16: bool) -> Result<f64> {
+    fn time(&self, tester: &mut Tester, method: &ProductMethod, rows: usize, is_bf16: bool) -> Result<f64> {
         let mut best = f64::INFINITY;
         for _ in 0..TIMINGS {
             let device = tester.device();
@@ -190,7 +206,8 @@ impl Bench {
 
     /// Whether an algorithm gives the expected result, or with `roughly` one that differs only by rounding.
     fn matches(&self, tester: &mut Tester, algorithm: Algorithm, roughly: bool) -> Result<bool> {
-        let (method, product) = (Method::Cublas(algorithm), self.product(self.rows, 0..self.form.outputs, false));
+        let (method, product) =
+            (ProductMethod::Cublas(algorithm), self.product(self.rows, 0..self.form.outputs, false));
         let ran = self.check(tester, &method, product, 0)?;
         let is_equal = tester.all_matched()?;
         if is_equal || !ran || !roughly {
@@ -202,40 +219,46 @@ impl Bench {
     }
 }
 
-pub(super) fn test(tester: &mut Tester, form: Form, rows: usize) -> Result<()> {
-    let bench = Bench::new(tester, form, rows)?;
+pub(super) fn test(tester: &mut Tester, form: MatrixForm, rows: usize) -> Result<()> {
+    let case = ProductCase::new(tester, form, rows)?;
     for bucket in buckets(rows) {
         let is_plausible = |tiling: &&Arc<Tiling>| 4 * tiling.rows >= bucket.min(256) && tiling.rows <= 2 * bucket;
         for tiling in tester.variants.tilings_for(form.format).filter(is_plausible).cloned().collect::<Vec<_>>() {
-            let (name, method) = (tiling.function.name, Method::Own(tiling));
+            let (name, method) = (tiling.function.name, ProductMethod::Own(tiling));
             let (verdict, seconds) = tester.trying(name, bucket, |tester| {
                 Ok((
-                    bench.verify(tester, &method, bucket, false, Duration::ZERO)?,
-                    bench.time(tester, &method, bucket, false)?,
+                    case.verify(tester, &method, bucket, false, Duration::ZERO)?,
+                    case.time(tester, &method, bucket, false)?,
                 ))
             })?;
             tester.found(name, bucket, verdict).seconds = Some(seconds);
         }
     }
-    if form.format == Format::Bf16 && tester.may_use_cublas { test_cublas(tester, &bench) } else { Ok(()) }
+    if form.format == WeightFormat::Bf16 && tester.may_use_cublas { test_cublas(tester, &case) } else { Ok(()) }
 }
 
 /// `None` if a leading algorithm has the defining kernel's bits. Otherwise the first that is right but for its rounding.
 fn find_reference(tester: &mut Tester) -> Result<Option<Algorithm>> {
     // A product that fills the GPU, and is the same for every model.
     let rows = (16 * tester.device().hardware.multiprocessors).next_power_of_two().min(2048);
-    let (format, steps) = (Format::Bf16, (rows / 8).min(64));
-    let probe =
-        Form { format, outputs: 2 * rows, steps, half_steps_per_group: 2 * steps, groups: 0, inputs: steps * STEP };
-    let bench = Bench::new(tester, probe, rows)?;
-    tester.trying(CublasLt::NAME, bench.rows, |tester| {
+    let (format, steps) = (WeightFormat::Bf16, (rows / 8).min(64));
+    let probe = MatrixForm {
+        format,
+        outputs: 2 * rows,
+        steps,
+        half_steps_per_group: 2 * steps,
+        groups: 0,
+        inputs: steps * STEP,
+    };
+    let case = ProductCase::new(tester, probe, rows)?;
+    tester.trying(CublasLt::NAME, case.rows, |tester| {
         tester.backend.open_cublas()?;
         let mut reference = None;
-        for algorithm in bench.suggestions(tester, bench.rows, false)?.into_iter().take(LEADING_SUGGESTIONS) {
-            if bench.matches(tester, algorithm, false)? {
+        for algorithm in case.suggestions(tester, case.rows, false)?.into_iter().take(LEADING_SUGGESTIONS) {
+            if case.matches(tester, algorithm, false)? {
                 return Ok(None);
             }
-            if reference.is_none() && bench.matches(tester, algorithm, true)? {
+            if reference.is_none() && case.matches(tester, algorithm, true)? {
                 reference = Some(algorithm);
             }
         }
@@ -243,7 +266,7 @@ fn find_reference(tester: &mut Tester) -> Result<Option<Algorithm>> {
     })
 }
 
-fn test_cublas(tester: &mut Tester, bench: &Bench) -> Result<()> {
+fn test_cublas(tester: &mut Tester, case: &ProductCase) -> Result<()> {
     let reference = match tester.cublas_reference {
         Some(known) => known,
         None => find_reference(tester)?,
@@ -251,31 +274,32 @@ fn test_cublas(tester: &mut Tester, bench: &Bench) -> Result<()> {
     tester.cublas_reference = Some(reference);
     if let Some(algorithm) = reference {
         let adopt = |tester: &mut Tester| {
-            Ok(bench.matches(tester, algorithm, true)? && bench.expect(tester, &Method::Cublas(algorithm))?)
+            Ok(case.matches(tester, algorithm, true)? && case.expect(tester, &ProductMethod::Cublas(algorithm))?)
         };
-        if !tester.trying(CublasLt::NAME, bench.rows, adopt)? {
+        if !tester.trying(CublasLt::NAME, case.rows, adopt)? {
             return Ok(());
         }
     }
     for is_bf16 in [false, true] {
         // For few rows it may suggest only kernels that split sums, so the last bucket's winner competes too.
         let mut winner = reference.filter(|_| !is_bf16);
-        for bucket in buckets(bench.rows).rev() {
+        for bucket in buckets(case.rows).rev() {
             let mut algorithms =
-                tester.trying(CublasLt::NAME, bucket, |tester| bench.suggestions(tester, bucket, is_bf16))?;
+                tester.trying(CublasLt::NAME, bucket, |tester| case.suggestions(tester, bucket, is_bf16))?;
             algorithms.extend(winner.filter(|winner| !algorithms.contains(winner)));
             let mut timed = Vec::new();
             for algorithm in algorithms {
-                let time = |tester: &mut Tester| bench.time(tester, &Method::Cublas(algorithm), bucket, is_bf16);
+                let time = |tester: &mut Tester| case.time(tester, &ProductMethod::Cublas(algorithm), bucket, is_bf16);
                 timed.push((tester.trying(CublasLt::NAME, bucket, time)?, algorithm));
             }
             timed.sort_by(|a, b| a.0.total_cmp(&b.0));
             for (seconds, algorithm) in timed.into_iter().filter(|(seconds, _)| seconds.is_finite()) {
-                let verify =
-                    |tester: &mut Tester| bench.verify(tester, &Method::Cublas(algorithm), bucket, is_bf16, SWEEP_TIME);
+                let verify = |tester: &mut Tester| {
+                    case.verify(tester, &ProductMethod::Cublas(algorithm), bucket, is_bf16, SWEEP_TIME)
+                };
                 let verdict = tester.trying(CublasLt::NAME, bucket, verify)?;
-                let passed = verdict == Verdict::Equal;
-                let verdict = if passed && reference.is_some() { Verdict::Consistent } else { verdict };
+                let passed = verdict == VariantVerdict::Equal;
+                let verdict = if passed && reference.is_some() { VariantVerdict::Consistent } else { verdict };
                 let finding = tester.found(&algorithm.name(), bucket, verdict);
                 (finding.seconds, finding.cublas) = (Some(seconds), Some((algorithm, is_bf16)));
                 if passed {

@@ -8,9 +8,9 @@ use baton_kernels::HeadShape;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Algorithm;
-use crate::findings::{Finding, Verdict};
-use crate::matrices::Form;
-use crate::pack::Format;
+use crate::findings::{VariantFinding, VariantVerdict};
+use crate::matrices::MatrixForm;
+use crate::pack::WeightFormat;
 use crate::{CudaBackend, compile};
 
 /// Of the file. It is part of the name, so another version's file is never read.
@@ -21,10 +21,10 @@ pub(super) enum Subject {
     /// The kernels with no variants, and the one that defines attention, against the CPU.
     Operations,
     /// Every use of a product: the defining kernel against the CPU, and each variant against that.
-    Format(Format),
+    Format(WeightFormat),
     /// One of the model's matrices, with up to so many rows.
     Product {
-        form: Form,
+        form: MatrixForm,
         rows: usize,
     },
     Attention(HeadShape),
@@ -35,7 +35,7 @@ impl Display for Subject {
         match *self {
             Self::Operations => write!(out, "basic operations"),
             Self::Format(format) => write!(out, "{} products", format.name()),
-            Self::Product { form: Form { format, outputs, inputs, groups, .. }, rows } => {
+            Self::Product { form: MatrixForm { format, outputs, inputs, groups, .. }, rows } => {
                 let groups = if groups > 0 { format!(" in {groups} groups") } else { String::new() };
                 write!(out, "a {} matrix of {outputs}x{inputs}{groups}, up to {rows} rows", format.name())
             }
@@ -49,16 +49,16 @@ impl Display for Subject {
 
 /// All that is known of one kind of GPU, with these kernels and libraries.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct SelfTestRecord {
     /// By the name of each subject whose test has finished.
-    subjects: BTreeMap<String, Vec<Finding>>,
+    subjects: BTreeMap<String, Vec<VariantFinding>>,
     /// Variants that are used for nothing, whatever else they passed.
-    pub dropped: Vec<Finding>,
-    /// What [`Verdict::Consistent`] algorithms agree with.
+    pub dropped: Vec<VariantFinding>,
+    /// What [`VariantVerdict::Consistent`] algorithms agree with.
     pub cublas_reference: Option<Algorithm>,
 }
 
-impl Record {
+impl SelfTestRecord {
     pub fn file_name(backend: &CudaBackend, cublas: Option<&str>) -> String {
         let hardware = &backend.device.hardware;
         let gpu = (&backend.gpu.name, hardware.multiprocessors, hardware.shared_bytes, backend.driver);
@@ -79,7 +79,7 @@ impl Record {
         subjects.iter().copied().filter(|subject| !self.subjects.contains_key(&subject.to_string())).collect()
     }
 
-    pub fn findings(&self, subject: Subject) -> &[Finding] {
+    pub fn findings(&self, subject: Subject) -> &[VariantFinding] {
         self.subjects.get(&subject.to_string()).map_or(&[], Vec::as_slice)
     }
 
@@ -88,9 +88,10 @@ impl Record {
     }
 
     /// It is usual for some of cuBLASLt's algorithms to differ, but one of Baton's own kernels that does is broken.
-    pub fn add(&mut self, subject: Subject, findings: Vec<Finding>, cublas_reference: Option<Algorithm>) {
-        let (wrong, others) =
-            findings.into_iter().partition(|finding| finding.verdict == Verdict::Differs && finding.cublas.is_none());
+    pub fn add(&mut self, subject: Subject, findings: Vec<VariantFinding>, cublas_reference: Option<Algorithm>) {
+        let (wrong, others) = findings
+            .into_iter()
+            .partition(|finding| finding.verdict == VariantVerdict::Differs && finding.cublas.is_none());
         self.subjects.insert(subject.to_string(), others);
         self.dropped.extend::<Vec<_>>(wrong);
         self.cublas_reference = cublas_reference.or(self.cublas_reference);

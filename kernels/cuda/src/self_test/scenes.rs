@@ -4,32 +4,32 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Norm,
-    NormKind, PageWork, Result, Rotary, Routing, Scoring, Sequence, Storage, View, Weights,
+    Activation, Attention, Backend, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing, MatrixId,
+    MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, SequenceRows, Storage, View, Weights,
 };
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
 use half::{bf16, f16};
 
 use super::tester::Tester;
-use crate::findings::Verdict;
-use crate::pack::Format;
+use crate::findings::VariantVerdict;
+use crate::pack::WeightFormat;
 
 /// How far from the CPU's a value may lie, as a share of the largest. The two round their operands differently.
 const TOLERANCE: f32 = 0.03;
 const ROWS: usize = 21;
 
 /// What each operation gave.
-type Results = Vec<(&'static str, Vec<f32>)>;
+type SceneResults = Vec<(&'static str, Vec<f32>)>;
 
 struct Scene<'a> {
     backend: &'a mut dyn Backend,
     random: blake3::OutputReader,
-    results: Results,
+    results: SceneResults,
 }
 
 impl<'a> Scene<'a> {
-    fn play(backend: &'a mut dyn Backend, script: impl Fn(&mut Scene) -> Result<()>) -> Result<Results> {
+    fn play(backend: &'a mut dyn Backend, script: impl Fn(&mut Scene) -> Result<()>) -> Result<SceneResults> {
         let mut scene = Self { backend, random: blake3::Hasher::new().finalize_xof(), results: Vec::new() };
         script(&mut scene).map(|()| scene.results)
     }
@@ -57,7 +57,7 @@ impl<'a> Scene<'a> {
         Ok(())
     }
 
-    fn matrix(&mut self, format: Format, outputs: usize, inputs: usize) -> Result<MatrixId> {
+    fn matrix(&mut self, format: WeightFormat, outputs: usize, inputs: usize) -> Result<MatrixId> {
         let (dense, groups) = (self.values(outputs * inputs), inputs.div_ceil(32));
         let scale = |value: f32| f16::from_f32((2.0 + value) / 23.0).to_f32();
         let scales: Vec<_> = self.values(groups * outputs).into_iter().map(scale).collect();
@@ -65,18 +65,18 @@ impl<'a> Scene<'a> {
         let bytes: Vec<_> = self.bytes(outputs * inputs).into_iter().map(|byte| byte & !0x40).collect();
         let (scales, zeros) = (Floats::from_f32(&scales), &bytes[bytes.len() - groups * outputs / 2..]);
         let weights = match format {
-            Format::Bf16 | Format::Int8 => Weights::Dense(Floats::from_f32(&dense)),
-            Format::Fp8 => Weights::Fp8(Fp8 { codes: &bytes, scales, block_outputs: 1, block_inputs: 32 }),
-            Format::Int4 => {
+            WeightFormat::Bf16 | WeightFormat::Int8 => Weights::Dense(Floats::from_f32(&dense)),
+            WeightFormat::Fp8 => Weights::Fp8(Fp8 { codes: &bytes, scales, block_outputs: 1, block_inputs: 32 }),
+            WeightFormat::Int4 => {
                 let (packing, qweight) = (Int4Packing::Awq, &bytes[..outputs * inputs / 2]);
                 Weights::Int4(Int4 { packing, qweight, qzeros: zeros, scales, group_size: 32, input_groups: None })
             }
         };
-        let storage = if format == Format::Int8 { Storage::Int8 } else { Storage::Native };
+        let storage = if format == WeightFormat::Int8 { Storage::Int8 } else { Storage::Native };
         self.backend.load_matrix(&[MatrixPart::whole(weights, outputs, inputs)], storage)
     }
 
-    fn products(&mut self, format: Format) -> Result<()> {
+    fn products(&mut self, format: WeightFormat) -> Result<()> {
         let ([outputs, inputs], top_k) = ([48, 136], 2);
         let matrices = (0..3).map(|_| self.matrix(format, outputs, inputs)).collect::<Result<Vec<_>>>()?;
         let (input, unrounded) = (self.view(ROWS, 3 * inputs, true)?, self.view(ROWS, inputs, false)?);
@@ -93,7 +93,7 @@ impl<'a> Scene<'a> {
         self.keep("products by head", by_head)?;
 
         let (logits, slots) = (self.view(ROWS, matrices.len(), false)?, self.view(ROWS * top_k, outputs, false)?);
-        let (scoring, groups, top_groups, group_score_experts) = (Scoring::Softmax, 1, 1, 1);
+        let (scoring, groups, top_groups, group_score_experts) = (ExpertScoring::Softmax, 1, 1, 1);
         let routing = Routing {
             scoring,
             top_k,
@@ -115,7 +115,7 @@ impl<'a> Scene<'a> {
     }
 
     fn rows(&mut self) -> Result<()> {
-        let (table, residual) = (self.matrix(Format::Bf16, 16, 520)?, self.view(3, 520, false)?);
+        let (table, residual) = (self.matrix(WeightFormat::Bf16, 16, 520)?, self.view(3, 520, false)?);
         self.backend.embed(table, &[15, 0, 7], 2.0, residual)?;
         let (norm, delta, normed) = (self.norm(520)?, self.view(3, 520, false)?, self.view(3, 520, true)?);
         self.backend.norm(delta, &norm, delta)?;
@@ -134,8 +134,10 @@ impl<'a> Scene<'a> {
         let rotary = Rotary { table: self.view(tokens, dim, false)?, start: 0, interleaved: false };
         let norms = [self.norm(dim)?, self.norm(dim)?];
         let attention = Attention { layer: 0, group: 2, scale: 1.0, window: None, soft_cap: None };
-        self.backend
-            .begin(PageWork { sequences: &[Sequence { start: 0, tokens, pages: &pages }], ..PageWork::default() })?;
+        self.backend.begin(PageWork {
+            sequences: &[SequenceRows { start: 0, tokens, pages: &pages }],
+            ..PageWork::default()
+        })?;
         self.backend.norm_and_store(0, &norms, rotary, qkv)?;
         self.backend.attend(queries, &attention, output)?;
         self.backend.submit()?;
@@ -146,16 +148,16 @@ impl<'a> Scene<'a> {
     fn sampling(&mut self) -> Result<()> {
         let logits = self.view(1, 5000, false)?;
         self.backend.copy(logits, 8.0, logits)?;
-        let reads = [(0.0, 0, 1.0), (1.0, 300, 0.9)].map(|(temperature, top_k, top_p)| {
+        let specs = [(0.0, 0, 1.0), (1.0, 300, 0.9)].map(|(temperature, top_k, top_p)| {
             let params = Arc::new(SamplingParams { temperature, top_k, top_p, ..SamplingParams::default() });
             let logprobs = Some(LogprobsWanted { top: 2, ids: Vec::new() });
             OutputSpec { pick: Pick::Sample(Sample { params, ..Sample::default() }), logprobs, ..OutputSpec::default() }
         });
-        self.backend.read(Some(logits), logits, &reads.each_ref().map(|read| (0, read)))?;
+        self.backend.compute_outputs(Some(logits), logits, &specs.each_ref().map(|spec| (0, spec)))?;
         self.backend.submit()?;
-        for reading in self.backend.complete()? {
-            let top = reading.logprobs.iter().flat_map(|logprobs| &logprobs.top);
-            let tokens = top.clone().map(|(id, _)| *id).chain([reading.token]);
+        for output in self.backend.complete()? {
+            let top = output.logprobs.iter().flat_map(|logprobs| &logprobs.top);
+            let tokens = top.clone().map(|(id, _)| *id).chain([output.token]);
             // Digit by digit, each on its own, so that no tolerance hides another token.
             self.results.extend(
                 tokens.flat_map(|id| [id % 16, id / 16 % 16, id / 256]).map(|digit| ("sampling", vec![digit as f32])),
@@ -167,7 +169,7 @@ impl<'a> Scene<'a> {
 }
 
 /// Returns what the defining kernels give, if the CPU agrees with it.
-fn define(tester: &mut Tester, script: impl Fn(&mut Scene) -> Result<()>) -> Result<Results> {
+fn define(tester: &mut Tester, script: impl Fn(&mut Scene) -> Result<()>) -> Result<SceneResults> {
     tester.device().variants.retain(|_| false);
     let found = Scene::play(&mut tester.backend, &script)?;
     let expected = Scene::play((tester.reference)()?.as_mut(), &script)?;
@@ -189,14 +191,14 @@ pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
     define(tester, |scene| scene.rows().and_then(|()| scene.attention()).and_then(|()| scene.sampling())).map(drop)
 }
 
-pub(super) fn test_format(tester: &mut Tester, format: Format) -> Result<()> {
+pub(super) fn test_format(tester: &mut Tester, format: WeightFormat) -> Result<()> {
     let script = |scene: &mut Scene| scene.products(format);
     let expected = define(tester, script)?;
     for tiling in tester.variants.tilings_for(format).cloned().collect::<Vec<_>>() {
         let name = tiling.function.name;
         tester.device().variants.tilings = vec![tiling];
         let found = tester.trying(name, ROWS, |tester| Scene::play(&mut tester.backend, script))?;
-        tester.found(name, ROWS, if found == expected { Verdict::Equal } else { Verdict::Differs });
+        tester.found(name, ROWS, if found == expected { VariantVerdict::Equal } else { VariantVerdict::Differs });
     }
     Ok(())
 }

@@ -2,10 +2,10 @@
 
 use baton_kernels::Result;
 
-use super::record::{Record, Subject};
-use super::tester::{Event, OpenReference, Tester};
+use super::record::{SelfTestRecord, Subject};
+use super::tester::{OpenReference, TestEvent, Tester};
 use super::{attention, products, scenes};
-use crate::Options;
+use crate::CudaOptions;
 
 pub(super) fn run(tester: &mut Tester, subjects: &[Subject]) -> Result<()> {
     for &subject in subjects {
@@ -23,15 +23,15 @@ pub(super) fn run(tester: &mut Tester, subjects: &[Subject]) -> Result<()> {
 
 /// Tests what the record lacks, in this process.
 pub(super) fn run_here(
-    options: &Options,
+    options: &CudaOptions,
     reference: OpenReference,
     subjects: &[Subject],
-    record: &mut Record,
+    record: &mut SelfTestRecord,
 ) -> Result<()> {
     let (missing, dropped) = (record.missing(subjects), record.dropped.iter().map(|finding| finding.variant.clone()));
     let dropped: Vec<_> = dropped.collect();
     let mut report = |event| {
-        if let Event::Done { subject, findings, cublas_reference } = event {
+        if let TestEvent::Done { subject, findings, cublas_reference } = event {
             record.add(subject, findings, cublas_reference);
         }
     };

@@ -4,23 +4,23 @@ use baton_kernels::{Backend, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::record::Subject;
-use crate::buffers::Rows;
-use crate::device::Device;
-use crate::driver::{Address, Algorithm, CublasLt, DeviceMemory, Shape};
-use crate::findings::{Finding, Verdict};
+use crate::buffers::GpuRows;
+use crate::device::CudaDevice;
+use crate::driver::{Algorithm, CublasLt, DeviceAddress, DeviceMemory, LaunchShape};
+use crate::findings::{VariantFinding, VariantVerdict};
 use crate::kernels::parameters;
 use crate::variants::Variants;
-use crate::{CudaBackend, Options};
+use crate::{CudaBackend, CudaOptions};
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Event {
+pub(super) enum TestEvent {
     /// If the process now dies or falls silent, this variant is to blame.
-    Trying(Finding),
+    Trying(VariantFinding),
     /// No variant is being tried.
     Idle,
     Done {
         subject: Subject,
-        findings: Vec<Finding>,
+        findings: Vec<VariantFinding>,
         cublas_reference: Option<Algorithm>,
     },
     /// The GPU admits no second process.
@@ -40,24 +40,24 @@ pub(super) struct Tester<'a> {
     pub cublas_reference: Option<Option<Algorithm>>,
     pub may_use_cublas: bool,
     subject: Subject,
-    findings: Vec<Finding>,
+    findings: Vec<VariantFinding>,
     flag: DeviceMemory,
-    report: &'a mut dyn FnMut(Event),
+    report: &'a mut dyn FnMut(TestEvent),
 }
 
 /// The bits of random words that vary, and those that are set.
 #[derive(Clone, Copy)]
-pub(super) struct Pattern(pub u32, pub u32);
+pub(super) struct BitPattern(pub u32, pub u32);
 
 /// Pairs of bfloat16 from 1/8 to 2, of either sign.
-pub(super) const ACTIVATIONS: Pattern = Pattern(0x81ff_81ff, 0x3e00_3e00);
+pub(super) const ACTIVATIONS: BitPattern = BitPattern(0x81ff_81ff, 0x3e00_3e00);
 
 impl<'a> Tester<'a> {
     pub fn open(
-        options: &Options,
+        options: &CudaOptions,
         reference: OpenReference,
         dropped: &[String],
-        report: &'a mut dyn FnMut(Event),
+        report: &'a mut dyn FnMut(TestEvent),
     ) -> Result<Self> {
         let backend = CudaBackend::new(options)?;
         let is_kept = |name: &str| dropped.iter().all(|dropped| dropped != name);
@@ -87,30 +87,30 @@ impl<'a> Tester<'a> {
     /// Reports the findings of the subject that was begun last.
     pub fn finish(&mut self) {
         let (findings, cublas_reference) = (std::mem::take(&mut self.findings), self.cublas_reference.flatten());
-        (self.report)(Event::Done { subject: self.subject, findings, cublas_reference });
+        (self.report)(TestEvent::Done { subject: self.subject, findings, cublas_reference });
     }
 
-    pub fn device(&mut self) -> &mut Device {
+    pub fn device(&mut self) -> &mut CudaDevice {
         &mut self.backend.device
     }
 
     /// Runs `work`, which may fault or hang because of this variant.
     pub fn trying<T>(&mut self, variant: &str, rows: usize, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.device().queue.drain()?;
-        (self.report)(Event::Trying(Finding::new(self.subject, variant, rows, Verdict::Faulted)));
+        (self.report)(TestEvent::Trying(VariantFinding::new(self.subject, variant, rows, VariantVerdict::Faulted)));
         let result = work(self).and_then(|result| self.device().queue.drain().map(|()| result));
         // Memory that has run out is no variant's fault.
         if matches!(result, Ok(_) | Err(Error::OutOfMemory(_))) {
-            (self.report)(Event::Idle);
+            (self.report)(TestEvent::Idle);
         }
         result
     }
 
-    pub fn found(&mut self, variant: &str, rows: usize, verdict: Verdict) -> &mut Finding {
-        if verdict == Verdict::Differs {
+    pub fn found(&mut self, variant: &str, rows: usize, verdict: VariantVerdict) -> &mut VariantFinding {
+        if verdict == VariantVerdict::Differs {
             self.variants.retain(|name| name != variant);
         }
-        self.findings.push(Finding::new(self.subject, variant, rows, verdict));
+        self.findings.push(VariantFinding::new(self.subject, variant, rows, verdict));
         self.findings.last_mut().expect("one was just added")
     }
 
@@ -118,16 +118,16 @@ impl<'a> Tester<'a> {
         DeviceMemory::new(&self.backend.device.queue.context, bytes, "the self-test")
     }
 
-    fn whole_gpu(&self, items: usize) -> Shape {
-        Shape::looping([4 * self.backend.device.hardware.multiprocessors, 1], items)
+    fn whole_gpu(&self, items: usize) -> LaunchShape {
+        LaunchShape::looping([4 * self.backend.device.hardware.multiprocessors, 1], items)
     }
 
     pub fn fill_random(
         &self,
-        address: Address,
+        address: DeviceAddress,
         bytes: usize,
         seed: u32,
-        Pattern(varied, fixed): Pattern,
+        BitPattern(varied, fixed): BitPattern,
     ) -> Result<()> {
         let (device, words) = (&self.backend.device, bytes / size_of::<u32>());
         let parameters = parameters![address, words as u64, seed, varied, fixed];
@@ -135,12 +135,12 @@ impl<'a> Tester<'a> {
     }
 
     /// Fills rows with NaN, so that a kernel which leaves some out is caught.
-    pub fn spoil(&self, rows: Rows, count: usize) -> Result<()> {
+    pub fn spoil(&self, rows: GpuRows, count: usize) -> Result<()> {
         self.backend.device.queue.stream.fill(rows.data, count * rows.stride_bytes(), 0xff)
     }
 
     /// Queues a comparison, whose result [`all_matched`](Self::all_matched) includes.
-    pub fn compare(&self, found: Rows, expected: Rows, rows: usize, tolerance: f32) -> Result<()> {
+    pub fn compare(&self, found: GpuRows, expected: GpuRows, rows: usize, tolerance: f32) -> Result<()> {
         let (device, shape) = (&self.backend.device, self.whole_gpu(found.columns().div_ceil(8)));
         let parameters = parameters![found, expected, rows as u32, tolerance, self.flag.address()];
         device.queue.launch(&device.kernels.find_difference, shape, parameters)

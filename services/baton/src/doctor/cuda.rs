@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use baton_cuda::Gpu;
-use baton_cuda::libraries::{self, Kind};
+use baton_cuda::libraries::{self, LibraryKind};
 use indicatif::HumanBytes;
 
 use super::Severity::{Note, Problem};
@@ -25,9 +25,9 @@ pub fn examine(report: &mut DoctorReport) -> Result<()> {
     let (major, minor) = driver.version;
     report.add("cuda", CheckResult::good(format!("a driver for CUDA {major}.{minor}")))?;
     for (subject, kind, severity, without_it) in [
-        ("nvrtc", Kind::Nvrtc, Problem, USES_THE_CPU),
-        ("cublaslt", Kind::CublasLt, Note, "Baton's own kernels will compute every product."),
-        ("nccl", Kind::Nccl, Note, "Only --tp has a use for it."),
+        ("nvrtc", LibraryKind::Nvrtc, Problem, USES_THE_CPU),
+        ("cublaslt", LibraryKind::CublasLt, Note, "Baton's own kernels will compute every product."),
+        ("nccl", LibraryKind::Nccl, Note, "Only --tp has a use for it."),
     ] {
         let finding = match libraries::open(kind) {
             Ok(found) => CheckResult::good(format!("{} at {}", found.version, found.path.display())),
@@ -40,7 +40,7 @@ pub fn examine(report: &mut DoctorReport) -> Result<()> {
 
 fn gpu(gpu: &Gpu) -> CheckResult {
     // A missing NVRTC has been reported.
-    let compiles = || libraries::open(Kind::Nvrtc).map_or(Ok(()), |_| baton_cuda::check_compiler(gpu));
+    let compiles = || libraries::open(LibraryKind::Nvrtc).map_or(Ok(()), |_| baton_cuda::check_compiler(gpu));
     match gpu.check().and_then(|()| compiles()) {
         Ok(()) => {
             CheckResult::good(format!("{}, sm_{}, {}", gpu.name, gpu.capability, HumanBytes(gpu.memory_bytes as u64)))

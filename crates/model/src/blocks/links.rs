@@ -7,7 +7,7 @@ use baton_kernels::{Backend, View};
 
 use crate::{Collective, Error, Result, Shard};
 
-pub struct Peers {
+pub struct ShardLinks {
     pub shard: Shard,
     collective: Option<Box<dyn Collective>>,
     /// The ranks' devices gather among themselves.
@@ -15,7 +15,7 @@ pub struct Peers {
     staging: Vec<f32>,
 }
 
-impl Peers {
+impl ShardLinks {
     pub fn new(shard: Shard) -> Self {
         Self { shard, collective: None, linked: false, staging: Vec::new() }
     }

@@ -3,13 +3,13 @@
 use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
 
 use super::mlp::{Mlp, activate};
-use super::{Join, Pass};
+use super::{ForwardPass, WriteMode};
 use crate::Result;
-use crate::config::{Decoder, Experts, SharedExpert};
-use crate::loader::{Loader, Part};
-use crate::scratch::{Buffer, Slot};
+use crate::config::{DecoderConfig, MoeConfig, SharedExpert};
+use crate::loader::{ProjectionPart, WeightLoader};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 
-pub struct Mixture {
+pub struct MoeBlock {
     router: MatrixId,
     routing: Routing,
     gate_up: Vec<MatrixId>,
@@ -17,20 +17,21 @@ pub struct Mixture {
     down: Vec<MatrixId>,
     shared: Option<Mlp>,
     shared_gate: Option<MatrixId>,
-    logits: Buffer,
+    logits: ScratchBuffer,
     /// These three hold a row's choices side by side.
-    projected: Buffer,
-    activated: Buffer,
-    outputs: Buffer,
-    mixed: Buffer,
+    projected: ScratchBuffer,
+    activated: ScratchBuffer,
+    outputs: ScratchBuffer,
+    mixed: ScratchBuffer,
 }
 
-impl Mixture {
-    pub fn load(loader: &mut Loader, layer: &str, model: &Decoder, experts: &Experts) -> Result<Self> {
+impl MoeBlock {
+    pub fn load(loader: &mut WeightLoader, layer: &str, model: &DecoderConfig, experts: &MoeConfig) -> Result<Self> {
         let name = format!("{layer}.{}", experts.block_name);
-        let Experts { count, intermediate, mut routing, .. } = *experts;
+        let MoeConfig { count, intermediate, mut routing, .. } = *experts;
         // A small error in the router picks another expert, so it is never quantized.
-        let router = loader.matrix(&[Part::whole(format!("{name}.gate"), count)], model.hidden, Storage::Native)?;
+        let router =
+            loader.matrix(&[ProjectionPart::whole(format!("{name}.gate"), count)], model.hidden, Storage::Native)?;
         if experts.selection_bias {
             let bias = loader.values(&format!("{name}.gate.e_score_correction_bias"), &[count])?;
             routing.bias = Some(loader.constant(&bias)?);
@@ -45,7 +46,7 @@ impl Mixture {
         let (mut shared, mut shared_gate) = (None, None);
         if let Some(SharedExpert { name: shared_name, intermediate, gated }) = experts.shared {
             shared = Some(Mlp::gated(loader, &format!("{name}.{shared_name}"), model, intermediate)?);
-            let gate = [Part::whole(format!("{name}.{shared_name}_gate"), 1)];
+            let gate = [ProjectionPart::whole(format!("{name}.{shared_name}_gate"), 1)];
             shared_gate = gated.then(|| loader.matrix(&gate, model.hidden, Storage::Native)).transpose()?;
         }
         let (own_hidden, own_middle) = (loader.shard.share(model.hidden).len(), loader.shard.share(intermediate).len());
@@ -57,15 +58,15 @@ impl Mixture {
             down,
             shared,
             shared_gate,
-            logits: loader.buffer(Slot::Small, count),
-            projected: loader.buffer(Slot::Projected, routing.top_k * 2 * own_middle).bf16(),
-            activated: loader.buffer(Slot::Activated, routing.top_k * intermediate).bf16(),
-            outputs: loader.buffer(Slot::Wide, routing.top_k * own_hidden),
-            mixed: loader.buffer(Slot::Mixed, own_hidden),
+            logits: loader.buffer(ScratchSlot::Small, count),
+            projected: loader.buffer(ScratchSlot::Projected, routing.top_k * 2 * own_middle).bf16(),
+            activated: loader.buffer(ScratchSlot::Activated, routing.top_k * intermediate).bf16(),
+            outputs: loader.buffer(ScratchSlot::Wide, routing.top_k * own_hidden),
+            mixed: loader.buffer(ScratchSlot::Mixed, own_hidden),
         })
     }
 
-    pub fn run(&self, pass: &mut Pass, input: View, join: Join, output: View) -> Result<()> {
+    pub fn run(&self, pass: &mut ForwardPass, input: View, mode: WriteMode, output: View) -> Result<()> {
         let (rows, top_k) = (input.rows, self.routing.top_k);
         let [projected, activated, outputs] = [self.projected, self.activated, self.outputs]
             .map(|buffer| pass.view(buffer, rows).reshape(rows * top_k, buffer.columns / top_k));
@@ -80,7 +81,7 @@ impl Mixture {
 
         if let Some(shared) = &self.shared {
             let shared_output = outputs.reshape(rows, mixed.columns);
-            shared.run_own(pass, input, Join::Replace, shared_output)?;
+            shared.run_own(pass, input, WriteMode::Replace, shared_output)?;
             if let Some(gate) = self.shared_gate {
                 let weights = logits.reshape(rows, 1);
                 pass.backend.matmul(input, gate, Epilogue::STORE, weights)?;
@@ -90,9 +91,9 @@ impl Mixture {
             pass.backend.add(shared_output, 1.0, mixed)?;
         }
         let own = pass.own(output);
-        match join {
-            Join::Replace => pass.backend.copy(mixed, 1.0, own)?,
-            Join::Add => pass.backend.add(mixed, 1.0, own)?,
+        match mode {
+            WriteMode::Replace => pass.backend.copy(mixed, 1.0, own)?,
+            WriteMode::Add => pass.backend.add(mixed, 1.0, own)?,
         }
         pass.gather_shares(output)
     }

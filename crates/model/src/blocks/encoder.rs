@@ -6,16 +6,16 @@ use baton_kernels::{HeadShape, Norm, View};
 use baton_protocol::TileSlice;
 
 use super::mlp::Mlp;
-use super::{Join, Pass};
-use crate::config::{Tower, Vision};
+use super::{ForwardPass, WriteMode};
+use crate::config::{EncoderKind, VisionConfig};
 use crate::ensure;
-use crate::loader::{Linear, Loader, Part};
-use crate::scratch::{Buffer, Slot};
+use crate::loader::{Linear, ProjectionPart, WeightLoader};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::shard::share;
 use crate::{Error, Result};
 
 /// Where published checkpoints keep the tower.
-const TOWER_PREFIXES: [&str; 5] = [
+const ENCODER_PREFIXES: [&str; 5] = [
     "model.vision_model.",
     "vision_tower.vision_model.",
     "model.vision_tower.vision_model.",
@@ -23,27 +23,27 @@ const TOWER_PREFIXES: [&str; 5] = [
     "model.vision_tower.",
 ];
 
-pub struct VisionTower {
+pub struct VisionEncoder {
     patch_embedding: Linear,
     /// A row for each patch, after the class token's if there is one.
     positions: View,
-    layers: Vec<TowerLayer>,
+    layers: Vec<EncoderLayer>,
     own_heads: usize,
     head_columns: Vec<Range<usize>>,
-    ends: Ends,
+    ends: EncoderEnds,
     /// How many tokens a tile becomes.
     tokens: usize,
-    patches: Buffer,
-    residual: Buffer,
-    normed: Buffer,
-    projected: Buffer,
-    attended: Buffer,
-    output: Buffer,
+    patches: ScratchBuffer,
+    residual: ScratchBuffer,
+    normed: ScratchBuffer,
+    projected: ScratchBuffer,
+    attended: ScratchBuffer,
+    output: ScratchBuffer,
     /// How many halves of layers the tile under way has been through.
     halves_done: Option<usize>,
 }
 
-struct TowerLayer {
+struct EncoderLayer {
     before_attention: Norm,
     qkv: Linear,
     output: Linear,
@@ -52,7 +52,7 @@ struct TowerLayer {
 }
 
 /// What surrounds the layers.
-enum Ends {
+enum EncoderEnds {
     Clip {
         first_norm: Norm,
         projector: Mlp,
@@ -65,13 +65,13 @@ enum Ends {
     },
 }
 
-impl VisionTower {
-    pub fn load(loader: &mut Loader, vision: &Vision, text_hidden: usize) -> Result<Self> {
-        let Vision { hidden, heads, ref processor, .. } = *vision;
+impl VisionEncoder {
+    pub fn load(loader: &mut WeightLoader, vision: &VisionConfig, text_hidden: usize) -> Result<Self> {
+        let VisionConfig { hidden, heads, ref processor, .. } = *vision;
         let ranks = loader.shard.ranks;
         ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the vision encoder's {heads} attention heads");
-        let prefix = loader.prefix_of("embeddings.patch_embedding.weight", &TOWER_PREFIXES);
-        let is_clip = matches!(vision.tower, Tower::Clip { .. });
+        let prefix = loader.prefix_of("embeddings.patch_embedding.weight", &ENCODER_PREFIXES);
+        let is_clip = matches!(vision.encoder, EncoderKind::Clip { .. });
         let rows = processor.patches_per_side().pow(2) + usize::from(is_clip);
         loader.rows = rows;
 
@@ -82,7 +82,7 @@ impl VisionTower {
         }
         let (embedding, patch_values) = (format!("{prefix}embeddings.patch_embedding"), processor.patch_values());
         let layers = (0..vision.layers)
-            .map(|index| TowerLayer::load(loader, &format!("{prefix}encoder.layers.{index}"), vision));
+            .map(|index| EncoderLayer::load(loader, &format!("{prefix}encoder.layers.{index}"), vision));
         let layers = layers.collect::<Result<_>>()?;
         let (own_heads, head_dim) = (loader.shard.share(heads).len(), hidden / heads);
         loader.attends(HeadShape { key_dim: head_dim, value_dim: head_dim, output_dim: head_dim, group: 1 });
@@ -93,20 +93,20 @@ impl VisionTower {
             layers,
             own_heads,
             head_columns: (0..ranks).map(columns_of).collect(),
-            ends: Ends::load(loader, prefix, vision, text_hidden)?,
+            ends: EncoderEnds::load(loader, prefix, vision, text_hidden)?,
             tokens: processor.tokens_per_tile(),
-            patches: loader.buffer(Slot::Projected, patch_values),
-            residual: loader.buffer(Slot::Tile, hidden),
-            normed: loader.buffer(Slot::Normed, hidden).bf16(),
-            projected: loader.buffer(Slot::Projected, 3 * own_heads * head_dim).bf16(),
-            attended: loader.buffer(Slot::Activated, hidden).bf16(),
-            output: loader.buffer(Slot::Delta, text_hidden),
+            patches: loader.buffer(ScratchSlot::Projected, patch_values),
+            residual: loader.buffer(ScratchSlot::Tile, hidden),
+            normed: loader.buffer(ScratchSlot::Normed, hidden).bf16(),
+            projected: loader.buffer(ScratchSlot::Projected, 3 * own_heads * head_dim).bf16(),
+            attended: loader.buffer(ScratchSlot::Activated, hidden).bf16(),
+            output: loader.buffer(ScratchSlot::Delta, text_hidden),
             halves_done: None,
         })
     }
 
     /// The last slice of a tile gives the embeddings of its tokens, row after row. It overwrites the decoder's buffers.
-    pub fn encode(&mut self, pass: &mut Pass, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
+    pub fn encode(&mut self, pass: &mut ForwardPass, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
         pass.note_progress();
         let residual = pass.view(self.residual, self.positions.rows);
         if let TileSlice::First(patches) = slice {
@@ -120,7 +120,7 @@ impl VisionTower {
             self.attend(pass, layer, residual)?;
         } else {
             let normed = pass.norm(residual, &layer.before_mlp, self.normed)?;
-            layer.mlp.run(pass, normed, Join::Add, residual)?;
+            layer.mlp.run(pass, normed, WriteMode::Add, residual)?;
         }
         self.halves_done = Some(done + 1);
         Ok(None)
@@ -128,31 +128,33 @@ impl VisionTower {
 
     /// All rows but the class token's.
     fn patch_rows(&self, residual: View) -> View {
-        residual.rows(usize::from(matches!(self.ends, Ends::Clip { .. }))..residual.rows)
+        residual.rows(usize::from(matches!(self.ends, EncoderEnds::Clip { .. }))..residual.rows)
     }
 
-    fn embed(&self, pass: &mut Pass, patch_values: &[f32], residual: View) -> Result<()> {
+    fn embed(&self, pass: &mut ForwardPass, patch_values: &[f32], residual: View) -> Result<()> {
         let of_patches = self.patch_rows(residual);
         let patches = pass.view(self.patches, of_patches.rows);
         ensure!(patch_values.len() == patches.len(), BadStep, "a tile has {} values", patches.len());
         pass.backend.write(patch_values, patches)?;
         pass.backend.copy(self.positions, 1.0, residual)?;
-        pass.project_shared(patches, &self.patch_embedding, Join::Add, of_patches)?;
-        if let Ends::Clip { first_norm, .. } = &self.ends {
+        pass.project_shared(patches, &self.patch_embedding, WriteMode::Add, of_patches)?;
+        if let EncoderEnds::Clip { first_norm, .. } = &self.ends {
             pass.backend.norm(residual, first_norm, residual)?;
         }
         Ok(())
     }
 
-    fn project(&self, pass: &mut Pass, residual: View) -> Result<Vec<f32>> {
+    fn project(&self, pass: &mut ForwardPass, residual: View) -> Result<Vec<f32>> {
         let output = pass.view(self.output, self.tokens);
         match &self.ends {
-            Ends::Clip { projector, .. } => projector.run(pass, self.patch_rows(residual), Join::Replace, output)?,
-            Ends::Siglip { last_norm, order, projection } => {
+            EncoderEnds::Clip { projector, .. } => {
+                projector.run(pass, self.patch_rows(residual), WriteMode::Replace, output)?
+            }
+            EncoderEnds::Siglip { last_norm, order, projection } => {
                 let normed = pass.norm(residual, last_norm, self.normed)?;
                 pass.backend.gather(normed, order, residual)?;
                 let squares = residual.reshape(self.tokens, residual.len() / self.tokens);
-                pass.project_shared(squares, projection, Join::Replace, output)?;
+                pass.project_shared(squares, projection, WriteMode::Replace, output)?;
             }
         }
         let mut embeddings = vec![0.0; output.len()];
@@ -160,25 +162,26 @@ impl VisionTower {
         Ok(embeddings)
     }
 
-    fn attend(&self, pass: &mut Pass, layer: &TowerLayer, residual: View) -> Result<()> {
+    fn attend(&self, pass: &mut ForwardPass, layer: &EncoderLayer, residual: View) -> Result<()> {
         let normed = pass.norm(residual, &layer.before_attention, self.normed)?;
         let projected = pass.project_into(normed, &layer.qkv, self.projected)?;
         let attended = pass.view(self.attended, residual.rows);
-        let own = attended.columns(self.head_columns[pass.peers.shard.rank].clone());
+        let own = attended.columns(self.head_columns[pass.links.shard.rank].clone());
         let qkv = [0, 1, 2].map(|index| projected.columns(index * own.columns..(index + 1) * own.columns));
         let scale = ((own.columns / self.own_heads) as f32).powf(-0.5);
         pass.backend.attend_all(qkv, self.own_heads, scale, own)?;
-        pass.peers.all_gather(pass.backend, attended, &self.head_columns)?;
-        pass.project_shared(attended, &layer.output, Join::Add, residual)
+        pass.links.all_gather(pass.backend, attended, &self.head_columns)?;
+        pass.project_shared(attended, &layer.output, WriteMode::Add, residual)
     }
 }
 
-impl TowerLayer {
-    fn load(loader: &mut Loader, name: &str, vision: &Vision) -> Result<Self> {
-        let Vision { hidden, intermediate, heads, norm, activation, .. } = *vision;
+impl EncoderLayer {
+    fn load(loader: &mut WeightLoader, name: &str, vision: &VisionConfig) -> Result<Self> {
+        let VisionConfig { hidden, intermediate, heads, norm, activation, .. } = *vision;
         let own_heads = loader.shard.share(heads);
-        let qkv = ["q", "k", "v"]
-            .map(|part| Part::heads(format!("{name}.self_attn.{part}_proj"), heads, &own_heads, hidden / heads));
+        let qkv = ["q", "k", "v"].map(|part| {
+            ProjectionPart::heads(format!("{name}.self_attn.{part}_proj"), heads, &own_heads, hidden / heads)
+        });
         let mlp_names = ["fc1", "fc2"].map(|part| format!("{name}.mlp.{part}"));
         Ok(Self {
             before_attention: loader.norm(&format!("{name}.layer_norm1"), hidden, norm)?,
@@ -190,10 +193,10 @@ impl TowerLayer {
     }
 }
 
-impl Ends {
-    fn load(loader: &mut Loader, prefix: &str, vision: &Vision, text_hidden: usize) -> Result<Self> {
-        let Vision { hidden, norm, ref processor, .. } = *vision;
-        if let Tower::Clip { projector_activation, projector_bias } = vision.tower {
+impl EncoderEnds {
+    fn load(loader: &mut WeightLoader, prefix: &str, vision: &VisionConfig, text_hidden: usize) -> Result<Self> {
+        let VisionConfig { hidden, norm, ref processor, .. } = *vision;
+        if let EncoderKind::Clip { projector_activation, projector_bias } = vision.encoder {
             let projector = loader.prefix_of("multi_modal_projector.linear_1.weight", &["", "model."]);
             let names = [1, 2].map(|index| format!("{projector}multi_modal_projector.linear_{index}"));
             let widths = [hidden, text_hidden, text_hidden];

@@ -1,9 +1,9 @@
 //! Which experts each row goes to.
 
-use baton_kernels::{Result, Routing, Scoring, require};
+use baton_kernels::{ExpertScoring, Result, Routing, require};
 
 #[derive(Default)]
-pub struct Routes {
+pub struct ExpertRoutes {
     pub top_k: usize,
     pub experts: usize,
     /// Each slot's expert and weight.
@@ -22,7 +22,7 @@ fn best(values: &[f32], count: usize) -> Vec<usize> {
     indices
 }
 
-impl Routes {
+impl ExpertRoutes {
     pub fn new(routing: &Routing, experts: usize) -> Result<Self> {
         let Routing { top_k, groups, top_groups, .. } = *routing;
         require!(groups > 0 && experts.is_multiple_of(groups), "{experts} experts do not form {groups} equal groups");
@@ -37,8 +37,8 @@ impl Routes {
 
     pub fn add_row(&mut self, logits: &[f32], routing: &Routing, bias: Option<&[f32]>) {
         let scores: Vec<f32> = match routing.scoring {
-            Scoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
-            Scoring::Softmax => {
+            ExpertScoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+            ExpertScoring::Softmax => {
                 let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
                 let weights: Vec<f32> = logits.iter().map(|logit| (logit - peak).exp()).collect();
                 let total: f32 = weights.iter().sum();

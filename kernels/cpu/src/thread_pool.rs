@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use baton_kernels::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::cores::{Seat, Work};
+use crate::cores::{CoreShare, CoreUse};
 
 /// Long enough to bridge the gap between two steps.
 const SPIN_TIME: Duration = Duration::from_micros(300);
@@ -20,11 +20,11 @@ const SPIN_TIME: Duration = Duration::from_micros(300);
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 const SPINS_PER_CLOCK_READ: usize = 50;
 
-type Task<'a> = &'a (dyn Fn(usize) + Sync);
+type ThreadTask<'a> = &'a (dyn Fn(usize) + Sync);
 
-struct Shared {
+struct ThreadPoolState {
     /// The task function, and how many tasks there are. Read only by a thread that holds an unfinished task.
-    job: UnsafeCell<(Task<'static>, usize)>,
+    operation: UnsafeCell<(ThreadTask<'static>, usize)>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
     /// How many threads may work, counting the caller.
@@ -34,14 +34,14 @@ struct Shared {
     closing: AtomicBool,
 }
 
-// SAFETY: `job` is written only while no task is unfinished, and read only while one is.
-unsafe impl Sync for Shared {}
+// SAFETY: `operation` is written only while no task is unfinished, and read only while one is.
+unsafe impl Sync for ThreadPoolState {}
 
-impl Shared {
+impl ThreadPoolState {
     fn work(&self) {
         while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
             // SAFETY: this thread holds a task, so `run` has set the job and is still waiting.
-            let (task, count) = unsafe { *self.job.get() };
+            let (task, count) = unsafe { *self.operation.get() };
             if catch_unwind(AssertUnwindSafe(|| task(count - left))).is_err() {
                 self.panicked.store(true, SeqCst);
             }
@@ -89,20 +89,20 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 
 /// The caller works too, and waits only for tasks that another thread has claimed. A helper that gets no CPU time
 /// therefore delays nothing.
-pub struct Pool {
-    shared: Arc<Shared>,
+pub struct ThreadPool {
+    shared: Arc<ThreadPoolState>,
     helpers: Vec<JoinHandle<()>>,
     progress: Arc<AtomicU64>,
     /// With a seat, each operation takes as many threads as the engines beside it leave cores.
-    seat: Option<Seat>,
+    core_share: Option<CoreShare>,
     /// The cell also keeps the pool from being `Sync`, so neither other threads nor tasks can start an operation.
-    work: Cell<Work>,
+    work: Cell<CoreUse>,
 }
 
-impl Pool {
+impl ThreadPool {
     pub fn new(threads: usize) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            job: UnsafeCell::new((&|_| (), 0)),
+        let shared = Arc::new(ThreadPoolState {
+            operation: UnsafeCell::new((&|_| (), 0)),
             unclaimed: AtomicUsize::new(0),
             unfinished: AtomicUsize::new(0),
             allowed: AtomicUsize::new(threads),
@@ -110,8 +110,13 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
-        let mut pool =
-            Self { shared, helpers: Vec::new(), progress: Arc::default(), seat: None, work: Cell::new(Work::Prompts) };
+        let mut pool = Self {
+            shared,
+            helpers: Vec::new(),
+            progress: Arc::default(),
+            core_share: None,
+            work: Cell::new(CoreUse::Prompts),
+        };
         for index in 1..threads {
             let shared = pool.shared.clone();
             let helper = thread::Builder::new().name(format!("kernel-{index}")).spawn(move || shared.serve(index));
@@ -121,9 +126,9 @@ impl Pool {
         Ok(pool)
     }
 
-    pub fn seated(seat: Seat) -> Result<Self> {
-        let mut pool = Self::new(seat.cores())?;
-        pool.seat = Some(seat);
+    pub fn with_core_share(core_share: CoreShare) -> Result<Self> {
+        let mut pool = Self::new(core_share.cores())?;
+        pool.core_share = Some(core_share);
         Ok(pool)
     }
 
@@ -132,17 +137,17 @@ impl Pool {
         self.shared.allowed.load(SeqCst)
     }
 
-    pub fn begin_step(&self, work: Work) {
+    pub fn begin_step(&self, work: CoreUse) {
         self.work.set(work);
         self.claim_cores();
     }
 
     pub fn end_step(&self) {
-        self.seat.iter().for_each(Seat::rest);
+        self.core_share.iter().for_each(CoreShare::rest);
     }
 
     fn claim_cores(&self) {
-        let allowed = self.seat.as_ref().map(|seat| seat.claim(self.work.get()));
+        let allowed = self.core_share.as_ref().map(|core_share| core_share.claim(self.work.get()));
         if let Some(allowed) = allowed.filter(|&allowed| allowed != self.threads()) {
             self.shared.allowed.store(allowed, SeqCst);
         }
@@ -154,14 +159,14 @@ impl Pool {
     }
 
     /// Runs tasks `0..count`, each once, starting them in order.
-    pub fn run(&self, count: usize, task: Task) {
+    pub fn run(&self, count: usize, task: ThreadTask) {
         self.claim_cores();
         if count <= 1 || self.threads() == 1 {
             return (0..count).for_each(task);
         }
         let shared = &*self.shared;
         // SAFETY: no task is unfinished, so nobody reads the job; and this call outlasts every use of `task`.
-        unsafe { *shared.job.get() = (std::mem::transmute::<Task, Task<'static>>(task), count) };
+        unsafe { *shared.operation.get() = (std::mem::transmute::<ThreadTask, ThreadTask<'static>>(task), count) };
         shared.unfinished.store(count, SeqCst);
         shared.unclaimed.store(count, SeqCst);
         let (allowed, barred) = self.helpers.split_at(self.threads() - 1);
@@ -194,7 +199,7 @@ pub fn share(count: usize, parts: usize, index: usize) -> Range<usize> {
     count * index / parts..count * (index + 1) / parts
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
         for helper in self.helpers.drain(..) {
@@ -210,7 +215,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_with_more_threads_than_cores() {
-        let pool = Pool::new(9).unwrap();
+        let pool = ThreadPool::new(9).unwrap();
         for count in (0..2000).map(|round| round % 23) {
             let mut runs = vec![0; count];
             pool.run_each(runs.iter_mut(), |index, runs| **runs += index + 1);
@@ -220,7 +225,7 @@ mod tests {
 
     #[test]
     fn idle_helpers_sleep_and_wake_for_work() {
-        let pool = Pool::new(3).unwrap();
+        let pool = ThreadPool::new(3).unwrap();
         let deadline = Instant::now() + Duration::from_secs(60);
         let wait_for = |counter: &AtomicUsize, value: usize| {
             while counter.load(SeqCst) != value {
@@ -239,7 +244,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let pool = Pool::new(2).unwrap();
+        let pool = ThreadPool::new(2).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|index| assert_ne!(index, 5)))).is_err());
         pool.run(8, &|_| ());
     }

@@ -4,26 +4,26 @@ use std::ops::Range;
 
 use baton_kernels::{Norm, Rotary, View};
 
-use super::Pass;
-use crate::config::{Decoder, HeadNorm};
-use crate::loader::{Linear, Loader, Part};
-use crate::scratch::{Buffer, Slot};
+use super::ForwardPass;
+use crate::config::{DecoderConfig, HeadNorm};
+use crate::loader::{Linear, ProjectionPart, WeightLoader};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Slice};
 
-pub struct GroupedAttention {
+pub struct GqaAttention {
     qkv: Linear,
     /// For queries and for keys.
     head_norms: Option<[Norm; 2]>,
     query_columns: usize,
-    projected: Buffer,
+    projected: ScratchBuffer,
 }
 
-impl GroupedAttention {
-    pub fn load(loader: &mut Loader, name: &str, model: &Decoder, slice: &Slice) -> Result<Self> {
+impl GqaAttention {
+    pub fn load(loader: &mut WeightLoader, name: &str, model: &DecoderConfig, slice: &Slice) -> Result<Self> {
         let parts = [
-            Part::heads(format!("{name}.q_proj"), model.heads, &slice.heads, model.head_dim),
-            Part::heads(format!("{name}.k_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
-            Part::heads(format!("{name}.v_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
+            ProjectionPart::heads(format!("{name}.q_proj"), model.heads, &slice.heads, model.head_dim),
+            ProjectionPart::heads(format!("{name}.k_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
+            ProjectionPart::heads(format!("{name}.v_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
         ];
         let qkv = loader.linear(&parts, model.hidden, model.qkv_bias)?;
         let head_norms = match model.head_norm {
@@ -33,12 +33,12 @@ impl GroupedAttention {
             ]),
             None => None,
         };
-        let projected = loader.buffer(Slot::Projected, qkv.outputs).bf16();
+        let projected = loader.buffer(ScratchSlot::Projected, qkv.outputs).bf16();
         Ok(Self { qkv, head_norms, query_columns: parts[0].take.len(), projected })
     }
 
     /// Stores the rows' keys and values, and returns their queries.
-    pub fn store(&self, pass: &mut Pass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
+    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
         let qkv = pass.project_into(input, &self.qkv, self.projected)?;
         let values_start = self.query_columns.midpoint(qkv.columns);
         let queries = qkv.columns(0..self.query_columns);
@@ -54,9 +54,9 @@ impl GroupedAttention {
 
 /// The norm for `columns` of a projection with `heads` heads.
 fn head_norm(
-    loader: &mut Loader,
+    loader: &mut WeightLoader,
     name: &str,
-    model: &Decoder,
+    model: &DecoderConfig,
     stored: HeadNorm,
     heads: usize,
     columns: Range<usize>,

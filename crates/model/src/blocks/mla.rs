@@ -5,47 +5,53 @@
 
 use baton_kernels::{Attention, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
 
-use super::Pass;
-use crate::config::{Decoder, Latent, NormStyle};
-use crate::loader::{Linear, Loader, Part};
-use crate::scratch::{Buffer, Slot};
+use super::ForwardPass;
+use crate::config::{DecoderConfig, MlaShape, NormStyle};
+use crate::loader::{Linear, ProjectionPart, WeightLoader};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Slice};
 
 /// The norms inside the block ignore `rms_norm_eps`.
 const INNER_EPSILON: f32 = 1e-6;
 
-pub struct LatentAttention {
-    shape: Latent,
-    compress_query: Option<(Linear, Norm, Buffer)>,
+pub struct MlaAttention {
+    shape: MlaShape,
+    compress_query: Option<(Linear, Norm, ScratchBuffer)>,
     query: Linear,
     compress: Linear,
     norm: Norm,
     /// For each head: from a query's plain part to the compressed space, and from that space to a value.
     to_latent: Vec<MatrixId>,
     to_value: Vec<MatrixId>,
-    projected: Buffer,
-    keys: Buffer,
-    queries: Buffer,
-    attended: Buffer,
+    projected: ScratchBuffer,
+    keys: ScratchBuffer,
+    queries: ScratchBuffer,
+    attended: ScratchBuffer,
 }
 
-impl LatentAttention {
-    pub fn load(loader: &mut Loader, name: &str, model: &Decoder, shape: Latent, slice: &Slice) -> Result<Self> {
-        let Latent { query_rank, kv_rank, plain_dim, value_dim } = shape;
+impl MlaAttention {
+    pub fn load(
+        loader: &mut WeightLoader,
+        name: &str,
+        model: &DecoderConfig,
+        shape: MlaShape,
+        slice: &Slice,
+    ) -> Result<Self> {
+        let MlaShape { query_rank, kv_rank, plain_dim, value_dim } = shape;
         let (key_dim, style) = (model.cached_dims().0, NormStyle::rms(INNER_EPSILON));
         let compress_query = match query_rank {
             Some(rank) => Some((
-                loader.linear(&[Part::whole(format!("{name}.q_a_proj"), rank)], model.hidden, false)?,
+                loader.linear(&[ProjectionPart::whole(format!("{name}.q_a_proj"), rank)], model.hidden, false)?,
                 loader.norm(&format!("{name}.q_a_layernorm"), rank, style)?,
-                loader.buffer(Slot::Activated, rank),
+                loader.buffer(ScratchSlot::Activated, rank),
             )),
             None => None,
         };
         let query_name = format!("{name}.{}", if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
-        let query = Part::heads(query_name, model.heads, &slice.heads, model.head_dim);
+        let query = ProjectionPart::heads(query_name, model.heads, &slice.heads, model.head_dim);
         let query = loader.linear(&[query], query_rank.unwrap_or(model.hidden), false)?;
 
-        let expand = Part::whole(format!("{name}.kv_b_proj"), model.heads * (plain_dim + value_dim));
+        let expand = ProjectionPart::whole(format!("{name}.kv_b_proj"), model.heads * (plain_dim + value_dim));
         let expand = loader.stored(&expand, kv_rank)?;
         let (mut to_latent, mut to_value) = (Vec::new(), Vec::new());
         for first_key in slice.heads.clone().map(|head| head * (plain_dim + value_dim)) {
@@ -66,23 +72,23 @@ impl LatentAttention {
             compress_query,
             query,
             compress: loader.linear(
-                &[Part::whole(format!("{name}.kv_a_proj_with_mqa"), key_dim)],
+                &[ProjectionPart::whole(format!("{name}.kv_a_proj_with_mqa"), key_dim)],
                 model.hidden,
                 false,
             )?,
             norm: loader.norm(&format!("{name}.kv_a_layernorm"), kv_rank, style)?,
-            projected: loader.buffer(Slot::Projected, query.outputs).bf16(),
-            keys: loader.buffer(Slot::Small, key_dim),
-            queries: loader.buffer(Slot::Wide, slice.heads.len() * key_dim).bf16(),
-            attended: loader.buffer(Slot::Mixed, slice.heads.len() * kv_rank).bf16(),
+            projected: loader.buffer(ScratchSlot::Projected, query.outputs).bf16(),
+            keys: loader.buffer(ScratchSlot::Small, key_dim),
+            queries: loader.buffer(ScratchSlot::Wide, slice.heads.len() * key_dim).bf16(),
+            attended: loader.buffer(ScratchSlot::Mixed, slice.heads.len() * kv_rank).bf16(),
             to_latent,
             to_value,
         })
     }
 
     /// Stores the rows' compressed keys, and returns their queries in the same space.
-    pub fn store(&self, pass: &mut Pass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
-        let Latent { kv_rank, plain_dim, .. } = self.shape;
+    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
+        let MlaShape { kv_rank, plain_dim, .. } = self.shape;
         let keys = pass.project_into(input, &self.compress, self.keys)?;
         pass.backend.norm(keys.columns(0..kv_rank), &self.norm, keys.columns(0..kv_rank))?;
 
@@ -101,7 +107,7 @@ impl LatentAttention {
         Ok(queries)
     }
 
-    pub fn attend(&self, pass: &mut Pass, queries: View, attention: &Attention, output: View) -> Result<()> {
+    pub fn attend(&self, pass: &mut ForwardPass, queries: View, attention: &Attention, output: View) -> Result<()> {
         let attended = pass.view(self.attended, queries.rows);
         pass.backend.attend(queries, attention, attended)?;
         Ok(pass.backend.head_matmul(attended, &self.to_value, [self.shape.value_dim, self.shape.kv_rank], output)?)

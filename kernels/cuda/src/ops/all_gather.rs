@@ -6,16 +6,16 @@ use baton_kernels::{Result, View, require};
 use bytemuck::cast_slice;
 
 use super::rows::copy_rows;
-use crate::buffers::{Rows, element_bytes};
-use crate::device::Device;
-use crate::driver::{Communicator, Shape};
+use crate::buffers::{GpuRows, element_bytes};
+use crate::device::CudaDevice;
+use crate::driver::{Communicator, LaunchShape};
 use crate::kernels::parameters;
 
 /// Every rank must cut the rows alike, whatever the size of its own workspace.
 const BATCH_BYTES: usize = 32 << 20;
 
 /// NCCL takes equal, contiguous parts, so each rank's columns are padded to the widest.
-pub fn all_gather(device: &mut Device, group: &Communicator, view: View, parts: &[Range<usize>]) -> Result<()> {
+pub fn all_gather(device: &mut CudaDevice, group: &Communicator, view: View, parts: &[Range<usize>]) -> Result<()> {
     let inside = parts.iter().all(|part| part.start <= part.end && part.end <= view.columns);
     require!(inside && parts.len() == group.ranks, "{parts:?} are not {} parts of {view:?}", group.ranks);
     let widest = parts.iter().map(Range::len).max().unwrap_or(0).max(1);
@@ -31,13 +31,13 @@ pub fn all_gather(device: &mut Device, group: &Communicator, view: View, parts: 
     }
     let batch = (BATCH_BYTES / (group.ranks * part_bytes)).min(view.rows).max(1);
     let staged = device.workspace.reserve(&mut device.queue, batch * group.ranks * part_bytes)?;
-    let (staged, own) = (Rows::dense(staged, widest, view.is_bf16), parts[group.rank].clone());
+    let (staged, own) = (GpuRows::dense(staged, widest, view.is_bf16), parts[group.rank].clone());
 
     for first in (0..view.rows).step_by(batch) {
         let (rows, whole) = (batch.min(view.rows - first), whole.skip(first));
         copy_rows(device, whole.slice(own.clone()), staged.skip(group.rank * rows).slice(0..own.len()), rows)?;
         group.all_gather(staged.data, rows * part_bytes, &device.queue.stream)?;
-        let mut shape = Shape::octets(rows, widest);
+        let mut shape = LaunchShape::octets(rows, widest);
         shape.grid[2] = group.ranks;
         device.queue.launch(&device.kernels.place_parts, shape, parameters![staged, bounds, whole])?;
     }

@@ -6,23 +6,23 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use baton_kernels::Activation;
 
-use super::format::{Format, Kind, Note, STEPS};
-use super::matrix::Segment;
-use super::shape::PASS_INPUTS;
-use super::tile::{Tile, expand, group_lines};
-use super::{Finish, Product};
-use crate::memory::{Scratch, with_scratch};
-use crate::pool::{Pool, share};
+use super::format::{GroupStats, PanelFormat, PanelKind, STEPS};
+use super::matrix::PanelSegment;
+use super::shape::SWEEP_INPUTS;
+use super::tile::{ProductTile, expand, group_lines};
+use super::{CpuProduct, ProductEnd};
+use crate::memory::{CpuScratch, with_scratch};
 use crate::simd::{LANES, LINE, Simd, enter, math};
+use crate::thread_pool::{ThreadPool, share};
 
 /// A strip over this many bands is enough work to count as progress.
 const LONG_STRIP_BANDS: usize = 64;
 
 const TALLEST: usize = 8;
 
-pub struct Job<'a, V, F> {
-    product: &'a Product<'a>,
-    segment: &'a Segment,
+pub struct SegmentProduct<'a, V, F> {
+    product: &'a CpuProduct<'a>,
+    segment: &'a PanelSegment,
     height: usize,
     width: usize,
     bands: usize,
@@ -33,18 +33,18 @@ pub struct Job<'a, V, F> {
     types: PhantomData<fn(V, F)>,
 }
 
-impl<'a, V: Simd, F: Format> Job<'a, V, F> {
+impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
     /// The lines being fetched ahead of a lone band, over all its panels. With AVX2 twice as many were 7% slower.
     const LINES_IN_FLIGHT: usize = if V::WIDE { 96 } else { 48 };
     /// Weights that need no unpacking leave registers for two more rows.
     const TALL: bool = match F::KIND {
-        Kind::Bf16 => V::BF16,
-        Kind::Int8 => V::BYTES,
-        Kind::Fp8 => V::BF16 && F::EXPANDS,
-        Kind::Int4 => false,
+        PanelKind::Bf16 => V::BF16,
+        PanelKind::Int8 => V::BYTES,
+        PanelKind::Fp8 => V::BF16 && F::EXPANDS,
+        PanelKind::Int4 => false,
     };
 
-    pub fn new(product: &'a Product, segment: &'a Segment) -> Self {
+    pub fn new(product: &'a CpuProduct, segment: &'a PanelSegment) -> Self {
         // Few rows take more panels, so that there are still enough independent sums to hide latency.
         let (height, width) = match (V::WIDE, product.rows()) {
             (true, rows @ 1..=2) => (rows, 6),
@@ -52,14 +52,14 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
             (false, 1) => (1, 3),
             (false, _) => (4, 1),
         };
-        let sides = if matches!(product.finish, Finish::Gated(_)) { 2 } else { 1 };
+        let sides = if matches!(product.finish, ProductEnd::Gated(_)) { 2 } else { 1 };
         let (bands, outputs) = (product.rows().div_ceil(height), segment.outputs / sides);
         assert!(segment.first_output + outputs <= product.output.columns);
         let strips = outputs.div_ceil(width * LANES);
         Self { product, segment, height, width, bands, sides, outputs, strips, types: PhantomData }
     }
 
-    fn run_tile(&self, tile: &Tile, rows: usize, sums: &mut [f32]) {
+    fn run_tile(&self, tile: &ProductTile, rows: usize, sums: &mut [f32]) {
         if V::WIDE {
             match (self.height, rows) {
                 (1, _) => tile.run::<V, F, 1, 6>(sums),
@@ -97,7 +97,7 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         if self.bands == 1 { (strip, self.strips) } else { (strip * self.width, 1) }
     }
 
-    pub fn run(&self, pool: &Pool, scratch: &mut Scratch) {
+    pub fn run(&self, pool: &ThreadPool, scratch: &mut CpuScratch) {
         let Self { bands, strips, .. } = *self;
         let packed = scratch.floats(bands * self.band_floats());
         let together = bands.div_ceil(2 * pool.threads()).max(4);
@@ -125,30 +125,30 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                 if self.band_rows(band).len() < self.height {
                     packed.fill(0.0);
                 }
-                let (inputs, notes) = packed.split_at_mut(self.band_input_floats());
+                let (inputs, group_stats) = packed.split_at_mut(self.band_input_floats());
                 for (row, index) in self.band_rows(band).enumerate() {
                     let values = self.product.input.get(self.product.row(index).0);
                     for (value, input) in reordered.iter_mut().zip(order) {
                         *value = input.map_or(0.0, |input| values[input as usize]);
                     }
                     let values = if order.is_empty() { values } else { &*reordered };
-                    enter!(V, self.pack_row(values, row, inputs, notes.as_chunks_mut().0));
+                    enter!(V, self.pack_row(values, row, inputs, group_stats.as_chunks_mut().0));
                 }
             }
         });
     }
 
     #[inline(always)]
-    fn pack_row(&self, values: &[f32], row: usize, inputs: &mut [f32], notes: &mut [Note]) {
+    fn pack_row(&self, values: &[f32], row: usize, inputs: &mut [f32], group_stats: &mut [GroupStats]) {
         let (row_floats, block_inputs) = (STEPS * F::step_floats::<V>(), F::KIND.block_inputs());
         let mut start = row * row_floats;
         for (group, values) in values.chunks(self.segment.shape.group_inputs()).enumerate() {
-            let mut note = F::first_note::<V>(values);
+            let mut stats = F::initial_stats::<V>(values);
             for values in values.chunks(block_inputs) {
-                F::pack::<V>(values, &mut inputs[start..][..row_floats], &mut note);
+                F::pack::<V>(values, &mut inputs[start..][..row_floats], &mut stats);
                 start += self.height * row_floats;
             }
-            notes[group * self.height + row] = note;
+            group_stats[group * self.height + row] = stats;
         }
     }
 
@@ -157,14 +157,14 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
         let (all_groups, panel_lines) = (shape.groups(), shape.panel_lines());
         let (band_floats, input_floats) = (self.band_floats(), self.band_input_floats());
         // A lone band uses each weight once, so it has nothing to keep in cache.
-        let pass_blocks = if self.bands == 1 { shape.blocks } else { PASS_INPUTS / F::KIND.block_inputs() };
-        let pass_groups = pass_blocks.div_ceil(shape.group_blocks);
+        let sweep_blocks = if self.bands == 1 { shape.blocks } else { SWEEP_INPUTS / F::KIND.block_inputs() };
+        let sweep_groups = sweep_blocks.div_ceil(shape.group_blocks);
         // The tiles of one strip share the fetching of the next, so that memory and arithmetic overlap.
         let ahead_lines = (F::KIND.block_lines() / 4).div_ceil(bands.len());
-        let band_sums = if pass_groups < all_groups || self.sides == 2 { self.sides * tile_floats } else { 0 };
+        let band_sums = if sweep_groups < all_groups || self.sides == 2 { self.sides * tile_floats } else { 0 };
         let first_panel = |strip: usize, side: usize| side * self.outputs / LANES + self.panels(strip).0;
         let expanded_group = if F::EXPANDS { self.width * group_lines::<F>(shape) * LANES } else { 0 };
-        let lengths = [tile_floats.max(bands.len() * band_sums), pass_groups * expanded_group];
+        let lengths = [tile_floats.max(bands.len() * band_sums), sweep_groups * expanded_group];
         with_scratch(lengths, |[sums, expanded]| {
             for (strip, side) in strips.flat_map(|strip| (0..self.sides).map(move |side| (strip, side))) {
                 if bands.len() >= LONG_STRIP_BANDS {
@@ -179,8 +179,8 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                 };
                 let column = self.segment.first_output + self.panels(strip).0 * LANES;
                 let mut fetched = 0;
-                for first_group in (0..all_groups).step_by(pass_groups) {
-                    let groups = first_group..all_groups.min(first_group + pass_groups);
+                for first_group in (0..all_groups).step_by(sweep_groups) {
+                    let groups = first_group..all_groups.min(first_group + sweep_groups);
                     let blocks = shape.blocks.min(groups.end * shape.group_blocks) - first_group * shape.group_blocks;
                     let last = groups.end == all_groups && side + 1 == self.sides;
                     let panels = &self.segment.panels.words()[this * panel_lines * LANES..];
@@ -188,20 +188,20 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
                         expand::<V, F>(shape, panels, groups.clone(), &mut expanded[..groups.len() * expanded_group]);
                     }
                     for band in bands.clone() {
-                        let (inputs, notes) = packed[band * band_floats..].split_at(input_floats);
+                        let (inputs, group_stats) = packed[band * band_floats..].split_at(input_floats);
                         let (rows, mut outputs) = (self.band_rows(band), [std::ptr::null_mut(); TALLEST]);
                         let outputs = &mut outputs[..if last { rows.len() } else { 0 }];
                         for (output, index) in outputs.iter_mut().zip(rows.clone()) {
                             *output = self.product.output.address(self.product.row(index).1).wrapping_add(column);
                         }
-                        let tile = Tile {
+                        let tile = ProductTile {
                             shape,
                             groups: groups.clone(),
                             panels,
                             panel_step: self.panels(strip).1,
                             expanded,
                             inputs,
-                            notes: notes.as_chunks().0,
+                            group_stats: group_stats.as_chunks().0,
                             height: self.height,
                             ahead: lead.wrapping_add(fetched).wrapping_mul(LINE),
                             ahead_lines: if fetched < panel_lines { ahead_lines } else { 0 },
@@ -247,9 +247,9 @@ impl<'a, V: Simd, F: Format> Job<'a, V, F> {
     fn write(&self, sums: &[[f32; LANES]], strip: usize, rows: &[*mut f32]) {
         match self.product.finish {
             // The usual activation gets a loop of its own, with no choice left inside it.
-            Finish::Gated(Activation::Silu) => self.write_gated(sums, strip, rows, Activation::Silu),
-            Finish::Gated(activation) => self.write_gated(sums, strip, rows, activation),
-            Finish::Linear { bias, scale, accumulate } => {
+            ProductEnd::Gated(Activation::Silu) => self.write_gated(sums, strip, rows, Activation::Silu),
+            ProductEnd::Gated(activation) => self.write_gated(sums, strip, rows, activation),
+            ProductEnd::Linear { bias, scale, accumulate } => {
                 let bias = bias.as_ref().map(|bias| bias.get(0));
                 self.each_output(
                     strip,
