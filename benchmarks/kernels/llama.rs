@@ -1,4 +1,4 @@
-//! A Llama-shaped forward pass over random weights, with a clock on each kind of operation.
+//! Runs a Llama-shaped forward pass over random weights, and times each kind of operation.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -57,7 +57,7 @@ impl Shape {
         self.heads * self.head_dim
     }
 
-    /// A layer's matrices, as outputs and inputs.
+    /// Lists a layer's matrices, as outputs and inputs.
     fn matrices(&self) -> [(usize, usize); 4] {
         let (hidden, qkv) = (self.hidden(), (self.heads + 2 * self.kv_heads) * self.head_dim);
         [(qkv, hidden), (hidden, hidden), (2 * self.intermediate, hidden), (hidden, self.intermediate)]
@@ -81,7 +81,7 @@ impl Shape {
         (tokens * self.layers * self.kv_heads * self.head_dim * 4) as f64
     }
 
-    /// Useful operations for one sequence's chunk: the layers, causal attention, and the head once.
+    /// Returns useful operations for one sequence's chunk: the layers, causal attention, and the head once.
     pub fn operations(&self, start: usize, tokens: usize) -> f64 {
         let keys: usize = (start + 1..=start + tokens).sum();
         2.0 * (tokens * self.layer_weights() + (2 * keys * self.layers + VOCABULARY) * self.hidden()) as f64
@@ -94,7 +94,8 @@ pub struct Llama {
     layers: Vec<[MatrixId; 4]>,
     head: MatrixId,
     norm: Norm,
-    /// Residual, normed, QKV, gate and up, gated, rotary table, logits.
+    /// The buffers hold the residual, the normed rows, QKV, gate and up, the gated rows, the rotary table and the
+    /// logits.
     buffers: [View; 7],
     pub load_seconds: f64,
     pub seconds: [f64; OPERATIONS.len()],
@@ -167,7 +168,7 @@ impl Llama {
         self.backend.begin(PageWork { copies, ..PageWork::default() })
     }
 
-    /// Runs `tokens` tokens from `start` on for each page table, and reads each one's last.
+    /// Runs `tokens` tokens from `start` on for each block table, and computes an output for each one's last.
     pub fn step(&mut self, tables: &[&[PageId]], start: usize, tokens: usize, read: &OutputSpec) -> Result<()> {
         let Self { backend, shape, norm, seconds, .. } = self;
         let (rows, hidden, kv) = (tables.len() * tokens, shape.hidden(), shape.kv_heads * shape.head_dim);

@@ -65,7 +65,7 @@ impl Bench {
             .try_for_each(|start| self.llama.step(tables, start, chunk.min(end - start), &self.read))
     }
 
-    /// Peak operations and bytes read, each per second.
+    /// Returns peak operations and bytes read, each per second.
     fn limits(&self) -> [f64; 2] {
         let int8_peak = if self.format == Format::Int8 { self.probe.int8_peak() } else { None };
         [int8_peak.unwrap_or_else(|| self.probe.float_peak()), self.probe.read_bandwidth()]
@@ -76,7 +76,7 @@ impl Bench {
         let pages: Vec<_> = (0..(sequences * length) as u32).map(PageId).collect();
         let tables: Vec<_> = pages.chunks(length).collect();
         self.advance(&tables[..1], 0, start + tokens.min(Llama::MOST_ROWS))?;
-        // Also maps every page, so that no pass pays for page faults.
+        // This also maps every page, so that no pass pays for page faults.
         let filled = (start + tokens.min(Llama::MOST_ROWS)).div_ceil(PAGE_TOKENS);
         let copies: Vec<_> = pages[filled..].iter().map(|&page| (pages[page.index() % filled], page)).collect();
         self.llama.copy_pages(&copies)?;
@@ -107,7 +107,7 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let decode_pages = Llama::MOST_SEQUENCES * (args.context + 1).div_ceil(PAGE_TOKENS);
     let pages = args.prefill.iter().map(|tokens| tokens.div_ceil(PAGE_TOKENS)).fold(decode_pages, usize::max);
-    // Every read does the costly things at once: nucleus sampling, and logprobs.
+    // Every output does both costly things at once: nucleus sampling, and logprobs.
     let params = Arc::new(SamplingParams { temperature: 1.0, top_p: 0.95, ..SamplingParams::default() });
     let pick = Pick::Sample(Sample { params, ..Sample::default() });
     let read = OutputSpec { pick, logprobs: Some(LogprobsWanted { top: 5, ids: Vec::new() }), ..OutputSpec::default() };

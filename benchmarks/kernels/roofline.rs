@@ -16,7 +16,7 @@ struct Args {
     megabytes: usize,
 }
 
-/// In billions.
+/// Returns the median of several samples, in billions.
 fn median(sample: impl Fn() -> Option<f64>) -> Option<f64> {
     let mut samples = (0..31).map(|_| sample()).collect::<Option<Vec<_>>>()?;
     samples.sort_by(f64::total_cmp);

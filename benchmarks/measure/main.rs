@@ -20,7 +20,7 @@ use clap::Parser;
 use models::Work;
 
 const PERPLEXITY_WINDOW: usize = 512;
-/// Far more than any cache holds.
+/// This is far more than any cache holds.
 const MOST_PROBED_BYTES: usize = 1 << 30;
 
 #[derive(Parser)]
@@ -160,7 +160,7 @@ impl Timer {
     }
 }
 
-/// The page table of one of several sequences of equal length.
+/// Returns the block table of one of several sequences of equal length.
 fn pages(sequence: usize, tokens: usize) -> Vec<PageId> {
     let count = tokens.div_ceil(PAGE_TOKENS);
     (sequence * count..(sequence + 1) * count).map(|page| PageId(page as u32)).collect()

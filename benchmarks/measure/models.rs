@@ -1,4 +1,4 @@
-//! The checkpoints to measure, and the work that their steps take.
+//! Lists the checkpoints to measure, and counts the work that their steps take.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -44,7 +44,7 @@ const LATENT: GeneratedLlama = GeneratedLlama {
     ..SMALL
 };
 
-/// The folder of a model. One with random weights is written under `generated` unless it is there already.
+/// Returns the folder of a model. One with random weights is written under `generated` unless it is there already.
 pub fn folder(model: &str, generated: &Path) -> Result<PathBuf> {
     let shape = match model.trim_end_matches("-awq") {
         "135m" => SMALL,
@@ -96,12 +96,13 @@ impl Work {
         Ok(work)
     }
 
-    /// The weights that a step reads: all but an embedding table that is not also the head.
+    /// Returns the weights that a step reads: all but an embedding table that is not also the head.
     pub fn step_bytes(&self) -> usize {
         self.file_bytes - if self.tie_word_embeddings { 0 } else { 2 * self.vocab_size * self.hidden_size }
     }
 
-    /// For `tokens` tokens from `start` on. Only the last of them goes past the last layer's attention.
+    /// Counts the operations for `tokens` tokens from `start` on. Only the last of them goes past the last layer's
+    /// attention.
     pub fn operations(&self, start: usize, tokens: usize) -> usize {
         let Self { hidden_size: hidden, num_hidden_layers: layers, num_attention_heads: heads, .. } = *self;
         let head_dim = self.head_dim.unwrap_or(hidden / heads);

@@ -1,4 +1,4 @@
-//! The choice of a back end.
+//! Chooses and opens an engine's back end.
 
 use baton_cpu::{CpuBackend, Isa, reference_backend};
 use baton_cuda::SelfTestOptions;
@@ -12,7 +12,7 @@ pub struct OpenedDevice {
     /// The GPU memory that an engine can count on. It is the same for all that are colocated on GPUs of one kind, so
     /// that the ranks of a group derive the same sizes from it.
     pub gpu_bytes: Option<usize>,
-    /// Why the CPU was taken although NVIDIA's driver is there, and what to do.
+    /// This says why the CPU was taken although NVIDIA's driver is there, and what to do about it.
     pub warning: Option<String>,
 }
 
@@ -39,7 +39,7 @@ pub fn open(checkpoint: &Checkpoint, shard: Shard, options: &EngineOptions) -> R
     }
 }
 
-/// How many GPUs the engines on this machine will take in turn, as far as can be told without opening one.
+/// Returns how many GPUs the engines on this machine will take in turn, as far as can be told without opening one.
 pub fn usable_gpus(device: Device, isa: Option<Isa>) -> usize {
     let found = (device != Device::Cpu && isa.is_none()).then(baton_cuda::probe).and_then(Result::ok);
     found.map_or(0, |found| found.gpus.iter().filter(|gpu| gpu.check().is_ok()).count())
@@ -52,7 +52,7 @@ pub fn run_gpu_self_test() -> ! {
 
 fn with_remedy(error: &baton_kernels::Error) -> String {
     match error {
-        // These name their own.
+        // These errors already say what to do.
         baton_kernels::Error::Unsupported(_) => error.to_string(),
         baton_kernels::Error::OutOfMemory(_) => {
             format!("{error}; free the GPU's memory, whose users `nvidia-smi` lists")
@@ -79,7 +79,7 @@ fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<OpenedDevice> {
     })
 }
 
-/// Deals a machine's GPUs out to its engines in turn. Returns this engine's, and how many engines share it.
+/// Deals a machine's GPUs out to its engines in turn. Returns this engine's GPU, and how many engines share it.
 fn assign_gpu(index: usize, engines: usize, gpus: usize) -> (usize, usize) {
     (index % gpus, (index % gpus..engines).step_by(gpus).count().max(1))
 }

@@ -1,4 +1,4 @@
-//! The interface through which a worker runs steps.
+//! Defines the interface through which a worker runs steps.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,19 +10,19 @@ use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineInfo {
-    /// Of [`Engine::arena`].
+    /// The pages of [`Engine::arena`] have this layout.
     pub layout: PageLayout,
-    /// In the arena.
+    /// The arena has this many pages.
     pub pages: usize,
-    /// How many pages may be in use at once; the rest only cache.
+    /// This many pages may be in use at once. The rest only serve as a cache.
     pub resident_pages: usize,
-    /// Such as `cpu/avx512-bf16`.
+    /// The device's name, such as `cpu/avx512-bf16`.
     pub device: String,
-    /// Why this is not the device that the machine seems meant for, and what to do.
+    /// This says why the device is not the one that the machine seems meant for, and what to do about it.
     pub warning: Option<String>,
     /// Engines with equal `weights` and `arithmetic` give the same bits.
     pub arithmetic: String,
-    /// See [`Checkpoint::fingerprint`].
+    /// This is the checkpoint's [fingerprint](baton_model::Checkpoint::fingerprint).
     pub weights: String,
     pub model_type: String,
     pub architectures: Vec<String>,
@@ -31,15 +31,15 @@ pub struct EngineInfo {
     pub max_length: usize,
     pub max_running: usize,
     pub max_prefill_tokens: usize,
-    /// The sum of those two.
+    /// This is the sum of `max_running` and `max_prefill_tokens`.
     pub max_step_tokens: usize,
     pub pooling: Pooling,
-    /// False for an embedding checkpoint with no output head, whose reads may ask only for hidden states.
+    /// An embedding checkpoint has no output head, so its steps may ask only for hidden states.
     pub has_head: bool,
     pub takes_images: bool,
-    /// How many steps may be in flight.
+    /// This many steps may be in flight.
     pub depth: usize,
-    /// How many of them compute at the same time.
+    /// This many of the steps in flight compute at the same time.
     pub stages: usize,
 }
 
@@ -48,20 +48,20 @@ pub trait Engine: Send {
 
     fn arena(&self) -> Arc<Arena>;
 
-    /// The GPU's copy of the arena's pages, if one GPU in this process holds them whole.
+    /// Returns the GPU's copy of the arena's pages, if one GPU in this process holds them whole.
     fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
         None
     }
 
-    /// Rises at least once a layer, and on the CPU also within long operations.
+    /// Returns a counter that rises at least once a layer, and on the CPU also within long operations.
     fn progress(&self) -> Arc<AtomicU64>;
 
     /// Starts a step, and on the CPU runs all of it. After an error the step is not in flight; see
-    /// [`Error::is_fatal`].
+    /// [`is_fatal`](baton_model::Error::is_fatal).
     fn submit(&mut self, step: Step) -> Result<()>;
 
-    /// Waits for the oldest step, and returns a reading for each read of each chunk. The pages that it wrote are now in
-    /// the arena. In a group every rank of the last stage returns the same readings, and other stages return none.
+    /// Waits for the oldest step, and returns the outputs that each chunk asked for. The pages that it wrote are now in
+    /// the arena. In a group every rank of the last stage returns the same outputs, and other stages return none.
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>>;
 
     /// Runs a slice of the vision encoder, also while steps are in flight. A tile's last slice gives its embeddings.

@@ -1,4 +1,4 @@
-//! How an engine is set up.
+//! Defines the options that an engine is set up with.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -9,28 +9,30 @@ use baton_cuda::SelfTest;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineOptions {
     pub device: Device,
-    /// How many engines, whole or ranks, share this machine's GPUs, and which of them this is.
+    /// This many engines, whole or ranks, share this machine's GPUs. This one is number `colocated_index`.
     pub colocated: usize,
     pub colocated_index: usize,
     pub threads: usize,
-    /// The cores that the colocated engines lend each other. Where they can, that takes the place of `threads`.
+    /// The colocated engines divide this many cores among those that are busy. Where they can, that takes the place of
+    /// `threads`.
     pub shared_cores: Option<usize>,
-    /// On the CPU, use one copy of the packed weights with the machine's other engines of this model.
+    /// On the CPU, the machine's engines of one model then use a single copy of the packed weights.
     pub share_weights: bool,
     /// Forces a CPU instruction set instead of the best that the machine has.
     pub isa: Option<Isa>,
-    /// How a GPU's kernels are checked, and how long one of them may take there.
+    /// These two say how a GPU's kernels are checked, and how long one of them may take there.
     pub self_test: SelfTest,
     pub self_test_deadline: Duration,
     pub quantize: Option<Quantize>,
     pub kv: KvCapacity,
-    /// Host memory for cached pages beyond a GPU's own pool. A CPU engine, whose pool is host memory, refuses it.
+    /// This much host memory caches pages beyond a GPU's own. A CPU engine refuses it, since its pages are in host
+    /// memory anyway.
     pub host_tier_bytes: usize,
     /// The most sequences in one step. `None` takes what suits the device.
     pub max_running: Option<usize>,
     /// The most tokens in one step, beyond one for each of `max_running`. `None` takes what suits the device.
     pub max_prefill_tokens: Option<usize>,
-    /// A limit on sequences that is lower than the model's own.
+    /// This limits sequences to fewer tokens than the model allows.
     pub max_length: Option<usize>,
 }
 
@@ -58,7 +60,7 @@ impl Default for EngineOptions {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Device {
-    /// A GPU if one works, and otherwise the CPU.
+    /// Takes a GPU if one works, and otherwise the CPU.
     #[default]
     Auto,
     Cpu,
@@ -94,13 +96,13 @@ impl FromStr for Quantize {
 /// The size of the KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvCapacity {
-    /// `host_bytes` on the CPU. On a GPU most of its free memory, but no more than could be of use, nor than
-    /// `pinned_bytes`, since the host keeps a copy of its pages.
+    /// On the CPU this takes `host_bytes`. On a GPU it takes most of the free memory, but no more than could be of use.
+    /// The host keeps a copy of the GPU's pages, so it also takes no more than `pinned_bytes`.
     Auto {
         host_bytes: usize,
         pinned_bytes: usize,
     },
     Tokens(usize),
-    /// Counted in the whole model's pages, so that the ranks of a group agree.
+    /// The bytes are counted in the whole model's pages, so that the ranks of a group agree.
     Bytes(usize),
 }

@@ -1,4 +1,4 @@
-//! What the CPU engines of one machine have in common: packed weights, and cores.
+//! Lets the CPU engines of one machine share their packed weights and their cores.
 
 use std::hash::Hash;
 use std::io;
@@ -17,7 +17,7 @@ pub fn join_neighbours(
     shard: Shard,
     options: &EngineOptions,
 ) -> Result<()> {
-    // The seat comes first, so that while this engine waits for the weights, the one that packs them has its cores.
+    // The cores come first, so that while this engine waits for the weights, the one that packs them can use its cores.
     match options.shared_cores.map(|cores| CoreShare::take(cores, options.colocated, options.colocated_index)) {
         Some(Ok(share)) => backend.share_cores(share)?,
         Some(Err(error)) => tracing::warn!("this worker cannot borrow idle cores: {error}"),
@@ -45,7 +45,7 @@ pub fn hold_weights(
     SharedFile::join_weights(weights_key(checkpoint, shard, quantize, isa)?)
 }
 
-/// Covers all that the packed bytes depend on, without reading a tensor. The program's own file is among it, so the
+/// Hashes all that the packed bytes depend on, without reading a tensor. That includes the program's own file, so the
 /// layout may change freely from one build to the next.
 fn weights_key(
     checkpoint: &Checkpoint,

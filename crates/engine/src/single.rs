@@ -1,4 +1,4 @@
-//! The engine for one device, which holds a whole model or one shard of it.
+//! Implements the engine for one device, which holds a whole model or one shard of it.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -62,7 +62,7 @@ impl DeviceEngine {
         let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, batch)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
-        // Before the pool is sized, since the link takes device memory.
+        // The link takes device memory, so it is made before the page pool is sized.
         if let Some(collective) = collective {
             model.link(backend.as_mut(), collective)?;
         }
@@ -100,7 +100,7 @@ impl DeviceEngine {
         Ok(Self { info, backend, arena, model, in_flight: VecDeque::new() })
     }
 
-    /// Depends only on the step, so that the members of a group all take it or all refuse it.
+    /// The result depends only on the step, so that the members of a group all take it or all refuse it.
     fn check(&self, step: &Step) -> Result<()> {
         let EngineInfo { pages, max_step_tokens, depth, .. } = self.info;
         ensure!(self.in_flight.len() < depth, BadStep, "{depth} steps are already in flight");
@@ -133,7 +133,7 @@ impl DeviceEngine {
         };
         chunk.tokens.iter().try_for_each(known)?;
         for spec in &chunk.outputs {
-            ensure!(spec.row < chunk.tokens.len(), BadStep, "a read names row {}, past its chunk", spec.row);
+            ensure!(spec.row < chunk.tokens.len(), BadStep, "an output names row {}, past its chunk", spec.row);
             ensure!(has_head || !spec.needs_logits(), BadStep, "this model has no output head: it only embeds");
             if let Pick::Given(id) = &spec.pick {
                 known(id)?;

@@ -1,16 +1,17 @@
-//! How large an engine's steps and its KV pool are, where the options leave that to the device.
+//! Sizes an engine's steps and its page pool, where the options leave that to the device.
 
 use baton_kv::PageLayout;
 use baton_model::{BatchLimits, Result, ensure};
 
 use crate::options::{EngineOptions, KvCapacity};
 
-/// A tiny model would otherwise get millions of pages, whose books alone cost memory and start-up time.
+/// A tiny model would otherwise get millions of pages, whose bookkeeping alone costs memory and start-up time.
 const MOST_AUTO_HOST_PAGES: usize = 1 << 16;
 const MOST_AUTO_GPU_PAGES: usize = 1 << 19;
 
 const CPU_BATCH: BatchLimits = BatchLimits { running: 128, prefill_tokens: 512 };
-/// The limits for an engine with at least so many GiB of GPU memory. Activations and logits take memory in proportion.
+/// Each row gives the limits for an engine with at least that many GiB of GPU memory. Activations and logits take
+/// memory in proportion.
 const GPU_BATCHES: [(usize, BatchLimits); 3] = [
     (60, BatchLimits { running: 512, prefill_tokens: 8192 }),
     (30, BatchLimits { running: 256, prefill_tokens: 4096 }),
@@ -26,8 +27,8 @@ pub fn batch_limits(options: &EngineOptions, gpu_bytes: Option<usize>) -> BatchL
     }
 }
 
-/// The pages in the arena, and how many of them the device holds. `running_pages` is the most that running sequences
-/// could ever hold.
+/// Returns how many pages the arena has, and how many of them the device holds. `running_pages` is the most that
+/// running sequences could ever hold.
 pub fn pool_size(
     options: &EngineOptions,
     whole: &PageLayout,
@@ -39,7 +40,7 @@ pub fn pool_size(
         (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
         (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
         (KvCapacity::Auto { pinned_bytes, .. }, Some(free)) => {
-            // With few or short sequences, the prefix cache still gets as much room as on a CPU.
+            // With few or short sequences, the prefix cache still gets as many pages as on a CPU.
             let useful = running_pages.clamp(MOST_AUTO_HOST_PAGES, MOST_AUTO_GPU_PAGES);
             let (on_device, on_host) =
                 (useful.min(free / 10 * 9 / own.page_bytes()), pinned_bytes / whole.page_bytes());

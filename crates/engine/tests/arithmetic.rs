@@ -34,7 +34,7 @@ const NATIVE: &str = "awq cohere deepseek_v2 deepseek_v3_fp8 gemma2 gptq_act_ord
                       llava mixtral qwen2_moe qwen3 stablelm";
 const INT8: &str = "llama3 deepseek_v3";
 
-/// The arithmetic's name, and a hash of every hidden state and logprob of the fixtures.
+/// Returns the arithmetic's name, and a hash of every hidden state and logprob of the fixtures.
 fn digest(fixtures: &str, options: &EngineOptions) -> (String, u64) {
     let (mut name, mut hasher) = (String::new(), Xxh3::new());
     for fixture in fixtures.split_whitespace().map(Fixture::named) {

@@ -1,4 +1,4 @@
-//! What is refused at load, and what a checkpoint says about itself.
+//! Tests what is refused at load, and what a checkpoint says about itself.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Engines on the CUDA back end: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
+//! Tests engines on the CUDA back end, through the stand-in driver or on a GPU with `BATON_TEST_GPU=1`.
 
 use baton_engine::{Device, EngineOptions, SelfTest};
 use baton_fixtures::generated::GeneratedLlama;
@@ -30,7 +30,7 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
     }
 }
 
-/// One token for each of `sequences` sequences.
+/// Makes a step with one token for each of `sequences` sequences.
 fn decode_step(sequences: u32) -> Step {
     let read = OutputSpec { pick: Pick::Sample(Sample::default()), ..OutputSpec::default() };
     let chunk =
@@ -38,7 +38,7 @@ fn decode_step(sequences: u32) -> Step {
     Step { chunks: (0..sequences).map(chunk).collect(), ..Step::default() }
 }
 
-/// A fixture whose first layer is there so many times.
+/// Makes a fixture that repeats its first layer `layers` times.
 fn with_layers(name: &str, layers: usize) -> Altered {
     let config = json!({"num_hidden_layers": layers, "layer_types": null});
     Altered::fixture(name).set("config.json", config).tensors("model.safetensors", |tensors| {
@@ -60,7 +60,7 @@ fn with_layers(name: &str, layers: usize) -> Altered {
 
 #[test]
 fn a_dense_layer_takes_at_most_nine_launches() {
-    // With biases, with norms of heads, with norms on both sides of a block, and in 4 bits.
+    // These have biases, norms of heads, norms on both sides of a block, and 4-bit weights.
     for name in ["llama3", "qwen2", "qwen3", "gemma2", "awq"] {
         for self_test in [SelfTest::Skip, SelfTest::InProcess] {
             let launches = |layers| {
@@ -113,7 +113,7 @@ fn stand_in_a_step_allocates_nothing_and_synchronizes_once() {
             (sequence.prompt_length, sequence.first_output) = (20, 0);
         }
         let before = stand_in.counters();
-        // Two chunks of the prompt, then two tokens.
+        // This runs two chunks of the prompt, and then two tokens.
         driver.score(&sequences, 10).unwrap();
         let after = stand_in.counters();
         let counts = (after.allocations - before.allocations, after.synchronizations - before.synchronizations);

@@ -1,4 +1,4 @@
-//! The files that sentence-transformers saves beside a model.
+//! Tests the files that sentence-transformers saves beside a model.
 
 use baton_engine::Pooling;
 use serde_json::{Value, json};

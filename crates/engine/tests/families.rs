@@ -1,4 +1,4 @@
-//! Every family and format against transformers, and proof that the comparison would notice a missing feature.
+//! Compares every family and format with transformers, and shows that the comparison would notice a missing feature.
 
 use baton_engine::{EngineOptions, Isa};
 use baton_fixtures::Fixture;
@@ -86,7 +86,7 @@ fn a_dropped_adapter_fails_the_comparison() {
     }
 }
 
-/// As transformers 4 saved it, which is how nearly all checkpoints are published.
+/// Rewrites a configuration as transformers 4 saved it, which is how nearly all checkpoints are published.
 fn respell(config: &mut Value) {
     let config = config.as_object_mut().unwrap();
     let Some(Value::Object(mut rope)) = config.remove("rope_parameters") else { return };

@@ -1,4 +1,4 @@
-//! The generation config, and what an operator lays over it.
+//! Tests the generation config, and an operator's overrides of it.
 
 use baton_engine::{Generation, Result};
 use baton_protocol::SamplingDefaults;

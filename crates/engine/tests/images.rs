@@ -1,4 +1,4 @@
-//! Pictures: their tokens against transformers' processors, and a real vision model.
+//! Compares pictures' tokens with transformers' processors, and runs a real vision model.
 
 use std::fs;
 use std::path::{Path, PathBuf};

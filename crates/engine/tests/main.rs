@@ -1,3 +1,5 @@
+//! Tests whole engines on real and generated checkpoints.
+
 mod arithmetic;
 mod checkpoints;
 mod cuda;

@@ -1,4 +1,4 @@
-//! The settings that quantized checkpoints are published with.
+//! Tests the settings that quantized checkpoints are published with.
 
 use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture, Sequence};

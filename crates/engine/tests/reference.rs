@@ -1,4 +1,4 @@
-//! SmolLM2-135M-Instruct against transformers in float32.
+//! Compares SmolLM2-135M-Instruct with transformers in float32.
 
 use baton_engine::{EngineOptions, Isa, Quantize};
 use baton_fixtures::{Driver, Sequence};
@@ -28,7 +28,7 @@ fn cases(longest_prompt: usize) -> Vec<Case> {
     cases.filter(|case| case.prompt_ids.len() <= longest_prompt).collect()
 }
 
-/// The scores of each case's reference output, and perhaps of its prompt before that.
+/// Returns the scores of each case's reference output, and perhaps of its prompt before that.
 fn score(cases: &[Case], options: &EngineOptions, with_prompts: bool) -> Vec<Vec<Logprobs>> {
     let sequence = |case: &Case| Sequence {
         tokens: [&case.prompt_ids[..], &case.output_ids].concat(),

@@ -1,4 +1,4 @@
-//! The engine's contract with its worker.
+//! Tests the engine's contract with its worker.
 
 use std::sync::atomic::Ordering;
 

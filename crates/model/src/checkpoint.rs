@@ -1,4 +1,4 @@
-//! A model's folder, checked but not loaded.
+//! Opens and checks a model's folder, without loading its weights.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -38,22 +38,24 @@ impl Checkpoint {
         Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new() })
     }
 
-    /// The part of [`open`](Self::open) that needs only the JSON files, to refuse a model before its download.
+    /// Does the part of [`open`](Self::open) that needs only the JSON files, so that a model can be refused before its
+    /// download.
     pub fn check_config(folder: impl AsRef<Path>) -> Result<()> {
         ModelConfig::read(folder.as_ref()).map(drop)
     }
 
-    /// A hash of the configuration and of all tensors. The first call reads every tensor.
+    /// Returns a hash of the configuration and of all tensors. The first call reads every tensor.
     pub fn fingerprint(&self) -> &str {
         self.fingerprint.get_or_init(|| self.tensors.digest(&self.config.canonical).to_hex()[..32].to_owned())
     }
 
-    /// `None` for a model that takes no images.
+    /// Returns `None` for a model that takes no images.
     pub fn image_processor(&self) -> Option<baton_media::Processor> {
         self.config.vision.as_ref().map(|vision| vision.processor.clone())
     }
 
-    /// What a shard would hold, or why the model cannot be cut that way. [`Shard::WHOLE`] gives the model's own layout.
+    /// Returns what a shard would hold, or why the model cannot be cut that way. [`Shard::WHOLE`] gives the model's own
+    /// layout.
     pub fn slice(&self, shard: Shard) -> Result<Slice> {
         Slice::new(&self.config.decoder, shard)
     }

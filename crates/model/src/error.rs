@@ -1,3 +1,5 @@
+//! Defines the errors of loading and running a model.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -7,13 +9,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("cannot access {}: {reason}", path.display())]
     File { path: PathBuf, reason: io::Error },
-    /// A checkpoint or adapter that is damaged, or contradicts itself.
+    /// A checkpoint or adapter is damaged, or contradicts itself.
     #[error("{0}")]
     Malformed(String),
-    /// An architecture, a setting or an option that cannot be run.
+    /// An architecture, a setting or an option cannot be run.
     #[error("{0}")]
     Unsupported(String),
-    /// A step that was refused before any of it ran.
+    /// A step was refused before any of it ran.
     #[error("{0}")]
     BadStep(String),
     /// Another rank of the group is gone or out of step.
@@ -24,7 +26,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether an engine whose step gave this error is unfit for further steps.
+    /// Tells whether an engine whose step gave this error is unfit for further steps.
     pub fn is_fatal(&self) -> bool {
         !matches!(self, Self::BadStep(_))
     }

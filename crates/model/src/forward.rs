@@ -1,4 +1,4 @@
-//! One step through a shard's layers.
+//! Loads one shard of a model, and runs steps through its layers.
 
 use std::ops::Range;
 use std::path::Path;
@@ -37,7 +37,7 @@ pub struct LoadedModel {
     links: ShardLinks,
     adapters: LoraSet,
     stack: DecoderStack,
-    /// On the first stage of a model that takes images.
+    /// Only the first stage of a model that takes images has the encoder.
     encoder: Option<VisionEncoder>,
     scratch: ModelScratch,
     low_rank: ScratchBuffer,
@@ -46,10 +46,10 @@ pub struct LoadedModel {
 
 /// The decoder's blocks that this stage holds.
 struct DecoderStack {
-    /// On the first stage.
+    /// Only the first stage has the embedding.
     embedding: Option<TokenEmbedding>,
     layers: Vec<DecoderLayer>,
-    /// On the last stage.
+    /// Only the last stage has the final norm and the head.
     final_norm: Option<Norm>,
     head: Option<LmHead>,
     logit_rows: usize,
@@ -205,7 +205,7 @@ impl DecoderStack {
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             let queries = layer.store(pass, normed, rotary)?;
-            // Once the model's last keys and values are stored, only the rows that are read matter.
+            // Once the model's last keys and values are stored, only the rows that give outputs matter.
             let is_last = self.final_norm.is_some() && index + 1 == self.layers.len();
             let only = (is_last && wanted.rows.len() < residual.rows).then_some(wanted.rows.as_slice());
             if let Some(rows) = only {

@@ -14,16 +14,16 @@ use crate::scratch::{ModelScratch, ScratchBuffer, ScratchPlan, ScratchSlot};
 use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Error, Result, Shard, Slice};
 
-/// Where published checkpoints keep the decoder.
+/// Published checkpoints keep the decoder under one of these prefixes.
 const DECODER_PREFIXES: [&str; 5] =
     ["model.", "", "model.text_model.", "language_model.model.", "model.language_model."];
 
 /// Some outputs of one stored projection.
 #[derive(Clone, Debug)]
 pub struct ProjectionPart {
-    /// Without `.weight`.
+    /// The name lacks the final `.weight`.
     pub name: String,
-    /// All that it has.
+    /// The whole projection has this many outputs.
     pub outputs: usize,
     pub take: Range<usize>,
 }
@@ -33,7 +33,7 @@ impl ProjectionPart {
         Self { name, outputs, take: 0..outputs }
     }
 
-    /// The outputs of some of its `all` heads.
+    /// Takes the outputs of some of the projection's `all` heads.
     pub fn heads(name: String, all: usize, heads: &Range<usize>, width: usize) -> Self {
         Self { name, outputs: all * width, take: heads.start * width..heads.end * width }
     }
@@ -49,7 +49,7 @@ pub struct Linear {
 
 /// A stored projection that adapters may update, and where this shard computes it.
 pub struct AdapterTarget {
-    /// Named from `layers.` on.
+    /// The part's name starts at `layers.`, without the checkpoint's prefix.
     pub part: ProjectionPart,
     pub inputs: usize,
     pub matrix: MatrixId,
@@ -59,16 +59,16 @@ pub struct AdapterTarget {
 pub struct WeightLoader<'a> {
     pub backend: &'a mut dyn Backend,
     pub shard: Shard,
-    /// For the projections that `--quantize` applies to.
+    /// The projections that `--quantize` applies to are stored this way.
     pub storage: Storage,
-    /// What the names of the decoder's tensors begin with.
+    /// The names of the decoder's tensors begin with this.
     pub prefix: &'static str,
-    /// The most rows that the blocks being loaded will see.
+    /// The blocks being loaded will see at most this many rows.
     pub rows: usize,
     tensors: &'a Tensors,
     quantization: Option<Quantization>,
     used: HashSet<&'a str>,
-    /// Read since the last matrix was packed.
+    /// These tensors have been read since the last matrix was packed.
     mapped: Vec<Tensor<'a>>,
     targets: Vec<AdapterTarget>,
     scratch: ScratchPlan,
@@ -103,7 +103,7 @@ impl<'a> WeightLoader<'a> {
         Ok(loader)
     }
 
-    /// The first prefix under which the tensor exists, or else the first, which an error will then name.
+    /// Returns the first prefix under which the tensor exists, or else the first, which an error will then name.
     pub fn prefix_of(&self, name: &str, prefixes: &[&'static str]) -> &'static str {
         prefixes.iter().find(|prefix| self.find(&format!("{prefix}{name}")).is_some()).unwrap_or(&prefixes[0])
     }
@@ -137,20 +137,20 @@ impl<'a> WeightLoader<'a> {
         Ok(norm)
     }
 
-    /// A norm with no bias over each run of `width` columns.
+    /// Loads a norm with no bias over each run of `width` columns.
     pub fn norm_of(&mut self, mut weight: Vec<f32>, width: usize, style: NormStyle) -> Result<Norm> {
         weight.iter_mut().for_each(|value| *value += style.offset);
         Ok(Norm { kind: style.kind, width, epsilon: style.epsilon, weight: self.constant(&weight)?, bias: None })
     }
 
-    /// This rank's share of a projection's outputs.
+    /// Returns this rank's share of a projection's outputs.
     pub fn share(&self, name: String, outputs: usize) -> Result<ProjectionPart> {
         let ranks = self.shard.ranks;
         ensure!(ranks <= outputs, Unsupported, "--tp {ranks} is more than the {outputs} outputs of {name}");
         Ok(ProjectionPart { name, outputs, take: self.shard.share(outputs) })
     }
 
-    /// A projection as it is stored. A quantized checkpoint keeps some of them dense.
+    /// Finds a projection as it is stored. A quantized checkpoint keeps some of them dense.
     pub fn stored(&mut self, part: &ProjectionPart, inputs: usize) -> Result<MatrixPart<'a>> {
         let ProjectionPart { name, outputs, take } = part.clone();
         ensure!(
@@ -215,13 +215,13 @@ impl<'a> WeightLoader<'a> {
     pub fn matrix(&mut self, parts: &[ProjectionPart], inputs: usize, storage: Storage) -> Result<MatrixId> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
         let matrix = self.backend.load_matrix(&stored, storage)?;
-        // Hashing them while they are mapped saves the fingerprint a second reading.
+        // Hashing the tensors while they are mapped saves the fingerprint from reading them again.
         let were_read = self.backend.reads_matrices();
         self.mapped.drain(..).filter(|_| were_read).for_each(|tensor| _ = tensor.hash_and_release());
         Ok(matrix)
     }
 
-    /// A [`matrix`](Self::matrix) with its bias, which adapters may target.
+    /// Loads a [`matrix`](Self::matrix) with its bias, and lets adapters target it.
     pub fn linear(&mut self, parts: &[ProjectionPart], inputs: usize, has_bias: bool) -> Result<Linear> {
         let matrix = self.matrix(parts, inputs, self.storage)?;
         let (mut bias, mut outputs) = (Vec::new(), 0);
@@ -238,12 +238,12 @@ impl<'a> WeightLoader<'a> {
         Ok(Linear { matrix, bias: has_bias.then(|| self.constant(&bias)).transpose()?, outputs })
     }
 
-    /// A [`linear`](Self::linear) for this rank's share of the outputs.
+    /// Loads a [`linear`](Self::linear) for this rank's share of the outputs.
     pub fn shared_linear(&mut self, name: String, inputs: usize, outputs: usize, has_bias: bool) -> Result<Linear> {
         self.linear(&[self.share(name, outputs)?], inputs, has_bias)
     }
 
-    /// Reserves room in a slot for activations of this width.
+    /// Reserves scratch memory in a slot for activations of this width.
     pub fn buffer(&mut self, slot: ScratchSlot, columns: usize) -> ScratchBuffer {
         self.scratch.reserve(slot, self.rows, columns)
     }
@@ -265,7 +265,8 @@ impl<'a> WeightLoader<'a> {
         self.scratch.allocate(self.backend)
     }
 
-    /// Refuses a layer with a tensor that nothing read: the model then computes something that we do not.
+    /// Returns the targets for adapters. It refuses a layer with a tensor that nothing read, because the model would
+    /// then compute something that Baton does not.
     pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<Vec<AdapterTarget>> {
         let stored_layers = model.layers.saturating_add(model.draft_layers);
         for tensor in self.tensors.iter().filter(|tensor| !self.used.contains(tensor.name)) {
@@ -285,7 +286,7 @@ impl<'a> WeightLoader<'a> {
     }
 }
 
-/// The N of a name that begins `layers.N.`.
+/// Returns the N of a name that begins `layers.N.`.
 pub fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("layers.")?.split_once('.')?.0.parse().ok()
 }

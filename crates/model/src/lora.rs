@@ -1,4 +1,4 @@
-//! PEFT's LoRA adapters: low-rank updates that each row of a step may add to the decoder's projections.
+//! Loads PEFT's LoRA adapters, which are low-rank updates that each row of a step may add to the decoder's projections.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 pub const LARGEST_RANK: usize = 512;
 
-/// PEFT's variants that compute something other than a plain low-rank update.
+/// These variants of PEFT compute something other than a plain low-rank update.
 const UNSUPPORTED_SETTINGS: [&str; 13] = [
     "use_dora",
     "use_qalora",
@@ -33,10 +33,10 @@ const UNSUPPORTED_SETTINGS: [&str; 13] = [
     "kasa_config",
 ];
 
-/// The named initializations that leave the base weights alone. PiSSA, OLoRA, LoftQ and others train against changed ones.
+/// These initializations leave the base weights alone. PiSSA, OLoRA, LoftQ and others train against changed ones.
 const PLAIN_INITIALIZATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-/// `output[columns] += up(down(input)) * scale`.
+/// An update computes `output[columns] += up(down(input)) * scale`.
 pub struct LoraUpdate {
     pub down: MatrixId,
     pub up: MatrixId,
@@ -47,7 +47,7 @@ pub struct LoraUpdate {
 
 #[derive(Default)]
 pub struct LoraWeights {
-    /// By the number of the matrix that they update.
+    /// The updates are listed by the number of the matrix that they apply to.
     updates: HashMap<u32, Vec<LoraUpdate>>,
     matrices: Vec<MatrixId>,
 }
@@ -94,7 +94,7 @@ impl LoraSet {
     }
 
     pub fn load(&mut self, backend: &mut dyn Backend, folder: &Path) -> Result<AdapterInfo> {
-        // Failures count too, since one stage may refuse an adapter that another takes.
+        // A failed load uses up an id too, since one stage may refuse an adapter that another takes.
         let id = AdapterId(self.next_id);
         self.next_id += 1;
 

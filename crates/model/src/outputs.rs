@@ -2,14 +2,14 @@
 
 use baton_protocol::{Chunk, OutputSpec, RowOutput, Step};
 
-/// Each chunk with its first row in the step.
+/// Lists each chunk with its first row in the step.
 pub fn with_rows(step: &Step) -> impl Iterator<Item = (&Chunk, usize)> {
     step.chunks.iter().scan(0, |next, chunk| Some((chunk, std::mem::replace(next, *next + chunk.tokens.len()))))
 }
 
-/// A step's reads, in the order of their rows.
+/// The outputs that a step asks for, in the order of their rows.
 pub struct WantedOutputs<'a> {
-    /// The distinct rows of the step that are read.
+    /// These are the distinct rows of the step that give outputs.
     pub rows: Vec<u32>,
     pub by_row: Vec<WantedOutput<'a>>,
 }
@@ -18,7 +18,7 @@ pub struct WantedOutput<'a> {
     /// An index into [`WantedOutputs::rows`].
     pub row: usize,
     pub spec: &'a OutputSpec,
-    /// Which chunk's, and which of its reads.
+    /// This is the chunk's index, and the output's index within that chunk.
     place: (usize, usize),
 }
 
@@ -52,7 +52,7 @@ impl<'a> WantedOutputs<'a> {
     }
 }
 
-/// Where each of the back end's readings belongs.
+/// Remembers which chunk each of the back end's outputs belongs to.
 pub struct OutputOrder {
     chunks: usize,
     places: Vec<(usize, usize)>,

@@ -1,4 +1,4 @@
-//! From the final hidden states of a prompt's tokens to one embedding.
+//! Pools the final hidden states of a prompt's tokens into one embedding.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ pub enum Pooling {
     First,
     Max,
     Mean,
-    /// The sum, over the square root of the number of tokens.
+    /// The sum is divided by the square root of the number of tokens.
     SumOverRoot,
     /// Each token weighs as much as its position, counted from 1.
     WeightedMean,
@@ -28,7 +28,7 @@ impl Pooler {
         Self { pooling, tokens, pooled: Vec::new() }
     }
 
-    /// The positions whose states are needed.
+    /// Returns the positions whose states are needed.
     pub fn positions(&self) -> Range<usize> {
         match self.pooling {
             Pooling::Last => self.tokens.saturating_sub(1)..self.tokens,
@@ -37,7 +37,8 @@ impl Pooler {
         }
     }
 
-    /// Takes the states in order, and returns the embedding, not yet normalized, with the last one that it needs.
+    /// Takes the states in order. With the last one that it needs, it returns the embedding, which is not yet
+    /// normalized.
     pub fn add(&mut self, position: usize, state: &[f32]) -> Option<Vec<f32>> {
         let (positions, count) = (self.positions(), self.tokens as f64);
         if !positions.contains(&position) {

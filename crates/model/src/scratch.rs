@@ -1,4 +1,4 @@
-//! Activation buffers: reserved while blocks load, allocated once, and shared by all layers.
+//! Plans the activation buffers. They are reserved while blocks load, allocated once, and shared by all layers.
 
 use baton_kernels::{Backend, View};
 
@@ -8,7 +8,7 @@ use crate::Result;
 #[derive(Clone, Copy, Debug)]
 pub enum ScratchSlot {
     Residual,
-    /// The residual stream of the rows that are read.
+    /// The residual stream of the rows that give outputs.
     Narrowed,
     Normed,
     /// A block's output before it joins the residual stream.
@@ -19,11 +19,11 @@ pub enum ScratchSlot {
     Activated,
     Rotary,
     LowRank,
-    /// Latent attention's keys, or the router's logits.
+    /// MLA's keys, or the router's logits.
     Small,
-    /// Latent attention's queries, or the experts' outputs.
+    /// MLA's queries, or the experts' outputs.
     Wide,
-    /// Latent attention's outputs, or the experts' weighted sum.
+    /// MLA's outputs, or the experts' weighted sum.
     Mixed,
     /// The vision encoder's residual stream, which must outlast the steps between its slices.
     Tile,
@@ -40,7 +40,7 @@ pub struct ScratchBuffer {
 }
 
 impl ScratchBuffer {
-    /// For values that lose nothing, or no more than in transformers' bfloat16, if a GPU keeps them in 16 bits.
+    /// Lets a GPU keep the values in 16 bits. Use it where that loses no more than transformers does in bfloat16.
     pub fn bf16(self) -> Self {
         Self { is_bf16: true, ..self }
     }

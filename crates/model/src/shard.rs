@@ -1,4 +1,4 @@
-//! Which part of a model each rank of a group holds, and what the ranks need of each other.
+//! Says which part of a model each rank of a group holds, and what the ranks need of each other.
 
 use std::ops::Range;
 
@@ -30,18 +30,18 @@ impl Shard {
         self.stage + 1 == self.stages
     }
 
-    /// This rank's share of `count` outputs.
+    /// Returns this rank's share of `count` outputs.
     pub(crate) fn share(&self, count: usize) -> Range<usize> {
         share(count, self.rank, self.ranks)
     }
 }
 
-/// Part `index` of `count` items cut into `parts` runs, whose lengths differ by at most one.
+/// Cuts `count` items into `parts` runs whose lengths differ by at most one, and returns run `index`.
 pub(crate) fn share(count: usize, index: usize, parts: usize) -> Range<usize> {
     count * index / parts..count * (index + 1) / parts
 }
 
-/// Which [`share`] holds an item.
+/// Returns the index of the [`share`] that holds an item.
 pub(crate) fn owner(count: usize, item: usize, parts: usize) -> usize {
     ((item + 1) * parts - 1) / count
 }
@@ -53,7 +53,7 @@ pub struct Slice {
     pub heads: Range<usize>,
     /// With more ranks than KV heads, several ranks hold the same head and write the same bytes.
     pub kv_heads: Range<usize>,
-    /// Of the shard's own arena, which holds just these layers and KV heads.
+    /// This is the layout of the shard's own arena, which holds just these layers and KV heads.
     pub layout: PageLayout,
 }
 
@@ -94,10 +94,11 @@ impl Slice {
 ///
 /// Every member is given every step, in the same order, so calls match up without tags.
 pub trait Collective: Send {
-    /// Among the ranks of this stage: rank `r` comes with `bytes[parts[r]]`, and every rank leaves with all parts.
+    /// Gathers among the ranks of this stage. Rank `r` comes with `bytes[parts[r]]`, and every rank leaves with all
+    /// parts.
     fn all_gather(&mut self, bytes: &mut [u8], parts: &[Range<usize>]) -> Result<()>;
 
-    /// To the same rank of the next stage.
+    /// Sends to the same rank of the next stage.
     fn send(&mut self, bytes: &[u8]) -> Result<()>;
 
     /// Fills `bytes` from one `send` of the same rank of the previous stage.

@@ -1,4 +1,4 @@
-//! The tensors in a folder's safetensors files.
+//! Finds, checks and hashes the tensors in a folder's safetensors files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -31,7 +31,7 @@ struct TensorEntry {
     range: Range<usize>,
     dtype: Dtype,
     shape: Vec<usize>,
-    /// Of each piece.
+    /// Each piece of the contents has a hash.
     hashes: OnceLock<Vec<u128>>,
 }
 
@@ -94,7 +94,7 @@ impl Tensors {
         Tensor { name, file: &self.files[entry.file], entry }
     }
 
-    /// By name.
+    /// Lists the tensors in the order of their names.
     pub fn iter(&self) -> impl Iterator<Item = Tensor<'_>> {
         self.entries.iter().map(|entry| self.tensor(entry))
     }
@@ -107,7 +107,7 @@ impl Tensors {
         self.find(name).ok_or_else(|| Error::Malformed(format!("tensor {name} is missing")))
     }
 
-    /// A hash of `settings` and of every tensor's name, type, shape and contents, however they are sharded.
+    /// Returns a hash of `settings` and of every tensor's name, type, shape and contents, however they are sharded.
     ///
     /// Contents go through XXH3, which runs at memory speed: it guards against mix-ups, not against forgery.
     pub fn digest(&self, settings: &str) -> blake3::Hash {

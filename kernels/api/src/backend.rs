@@ -1,4 +1,4 @@
-//! What a device does for a model.
+//! Defines the trait through which a model computes on a device.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct SequenceRows<'a> {
     /// The position of the first token.
     pub start: usize,
     pub tokens: usize,
-    /// The page table from position 0.
+    /// The sequence's block table, from position 0.
     pub pages: &'a [PageId],
 }
 
@@ -34,12 +34,12 @@ impl<'a> SequenceRows<'a> {
     }
 }
 
-/// What a step does to pages, in this order.
+/// The work that a step does on pages, in the order of these fields.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PageWork<'a> {
-    /// Written into the arena from outside since the last step.
+    /// These pages were written into the arena from outside since the last step.
     pub arrived: &'a [PageId],
-    /// From, to.
+    /// Each pair copies its first page to its second.
     pub copies: &'a [(PageId, PageId)],
     pub sequences: &'a [SequenceRows<'a>],
 }
@@ -55,59 +55,60 @@ pub type Broadcast<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
 /// holds, or on the number of threads. An output must not overlap an input unless the operation says so. Operands
 /// that do not fit give an error.
 pub trait Backend: Send {
-    /// Such as `cpu/avx512-bf16`.
+    /// Names the device, for example `cpu/avx512-bf16`.
     fn device(&self) -> String;
 
-    /// Equal on two back ends only if they give the same bits for the same calls.
+    /// Names the arithmetic. Two back ends give the same name only if they give the same bits for the same calls.
     fn arithmetic(&self) -> String;
 
-    /// How many steps may be submitted and not yet completed.
+    /// Returns how many steps may be submitted and not yet completed.
     fn depth(&self) -> usize;
 
-    /// A counter that the back end raises during long operations, so that they are not taken for a hang.
+    /// Returns a counter that the back end raises during long operations, so that they are not taken for a hang.
     fn progress(&self) -> Arc<AtomicU64> {
         Arc::default()
     }
 
-    /// Free bytes on the device, or `None` if it computes in host memory.
+    /// Returns the free bytes on the device, or `None` if it computes in host memory.
     fn free_memory(&self) -> Result<Option<usize>>;
 
     /// Stacks the parts' outputs into one matrix. Parts have equal inputs, and may differ in format.
     fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId>;
 
-    /// False while [`load_matrix`](Self::load_matrix) only finds what another engine has packed.
+    /// Tells whether [`load_matrix`](Self::load_matrix) reads its parts. It does not while it only finds what another
+    /// engine has packed.
     fn reads_matrices(&self) -> bool {
         true
     }
 
-    /// Called when the model's own matrices are loaded. Returns their fingerprint, which an engine that shares another's
-    /// matrices takes from it.
+    /// Ends the loading of the model's own matrices, and returns their fingerprint. An engine that shares another's
+    /// matrices takes the fingerprint from it, and so need not read the checkpoint.
     fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
         Ok(fingerprint())
     }
 
     fn free_matrix(&mut self, matrix: MatrixId);
 
-    /// A zeroed buffer that lives as long as the back end.
+    /// Allocates a zeroed buffer that lives as long as the back end.
     fn allocate(&mut self, rows: usize, columns: usize) -> Result<View>;
 
-    /// A one-row buffer holding `values`: a norm's weight, or a bias.
+    /// Allocates a one-row buffer that holds `values`, such as a norm's weight or a bias.
     fn constant(&mut self, values: &[f32]) -> Result<View> {
         let view = self.allocate(1, values.len())?;
         self.write(values, view)?;
         Ok(view)
     }
 
-    /// Called once, when the model's matrices are loaded: checks the kernels on these shapes, and chooses among them.
-    /// The [`arithmetic`](Self::arithmetic) is final only afterwards.
-    fn prepare(&mut self, _outline: &ModelShapes) -> Result<()> {
+    /// Checks the kernels on the model's shapes, and chooses among them. Call it once, after the model's matrices are
+    /// loaded. The [`arithmetic`](Self::arithmetic) is final only afterwards.
+    fn prepare(&mut self, _shapes: &ModelShapes) -> Result<()> {
         Ok(())
     }
 
     /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
     fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()>;
 
-    /// The attached pool, if it is on a device that a network card may reach.
+    /// Returns the device's copy of the pages, if a NIC may reach it.
     fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
         None
     }
@@ -117,8 +118,8 @@ pub trait Backend: Send {
 
     fn submit(&mut self) -> Result<()>;
 
-    /// Waits for the oldest submitted step, and returns its readings in the order they were asked for. The pages that
-    /// it wrote are now in the arena.
+    /// Waits for the oldest submitted step, and returns its outputs in the order they were asked for. The pages that it
+    /// wrote are now in the arena.
     fn complete(&mut self) -> Result<Vec<RowOutput>>;
 
     /// Copies host values, row after row, into a view.
@@ -127,22 +128,22 @@ pub trait Backend: Send {
     /// Waits for all earlier operations, and copies a view to the host, row after row.
     fn fetch(&mut self, input: View, values: &mut [f32]) -> Result<()>;
 
-    /// `output = input * scale`. The two may be the same view.
+    /// Computes `output = input * scale`. The two may be the same view.
     fn copy(&mut self, input: View, scale: f32, output: View) -> Result<()>;
 
-    /// `output += input * scale`.
+    /// Computes `output += input * scale`.
     fn add(&mut self, input: View, scale: f32, output: View) -> Result<()>;
 
-    /// `output *= input`, where `input` has one column.
+    /// Computes `output *= input`, where `input` has one column.
     fn scale_rows(&mut self, input: View, output: View) -> Result<()>;
 
-    /// `output[i] = input[rows[i]]`.
+    /// Computes `output[i] = input[rows[i]]`.
     fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()>;
 
-    /// `output[i] = table[ids[i]] * scale`. The table is a dense matrix, so a tied head is stored once.
+    /// Computes `output[i] = table[ids[i]] * scale`. The table is a dense matrix, so a tied head is stored once.
     fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()>;
 
-    /// The input may be the same view as the output.
+    /// Normalizes each row. The input may be the same view as the output.
     fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()>;
 
     /// Adds `delta`, normalized, to `residual`, then normalizes that into `next`'s view. It may overwrite `delta`.
@@ -152,7 +153,7 @@ pub trait Backend: Send {
         next.map_or(Ok(()), |(norm, normed)| self.norm(residual, norm, normed))
     }
 
-    /// `input` times the matrix's transpose.
+    /// Multiplies `input` by the matrix's transpose.
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()>;
 
     /// Multiplies each head by a matrix of its own. Both views are cut into equal heads, of which the matrices take and
@@ -164,11 +165,12 @@ pub trait Backend: Send {
         })
     }
 
-    /// `output = activation(input)`, times `up` if given. The input may be the same view as the output.
+    /// Computes `output = activation(input)`, times `up` if given. The input may be the same view as the output.
     fn activate(&mut self, input: View, activation: Activation, up: Option<View>, output: View) -> Result<()>;
 
-    /// [`matmul`](Self::matmul) by gate outputs stacked on as many up outputs, then [`activate`](Self::activate). A back
-    /// end that fuses the two gives the same bits, and may leave `projected` untouched.
+    /// Multiplies by a matrix whose gate outputs are stacked on as many up outputs, and then
+    /// [activates](Self::activate) them. A back end that fuses the two gives the same bits, and may leave `projected`
+    /// untouched.
     fn gated_matmul(
         &mut self,
         input: View,
@@ -181,7 +183,7 @@ pub trait Backend: Send {
     }
 
     /// Rotates queries in place, and stores rotated keys, and values, at the step's positions. It may overwrite `keys`.
-    /// Every view has the step's rows; query and key heads are `key_dim` wide. Latent attention has no values.
+    /// Every view has the step's rows; query and key heads are `key_dim` wide. MLA has no values.
     fn rotate_and_store(
         &mut self,
         layer: usize,
@@ -191,7 +193,7 @@ pub trait Backend: Send {
         values: Option<View>,
     ) -> Result<()>;
 
-    /// [`rotate_and_store`](Self::rotate_and_store), after one norm of each query head and another of each key head.
+    /// Normalizes each query head and each key head, and then does [`rotate_and_store`](Self::rotate_and_store).
     fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
         let [queries, keys, values] = qkv;
         self.norm(queries, &norms[0], queries)?;
@@ -199,11 +201,11 @@ pub trait Backend: Send {
         self.rotate_and_store(layer, Some(rotary), queries, keys, Some(values))
     }
 
-    /// Attends the step's rows to their pages. An output head is `value_dim` wide; with latent attention it is
-    /// `output.columns / heads` wide, and the values are that many leading dimensions of the keys.
+    /// Attends the step's rows to their pages. An output head is `value_dim` wide; with MLA it is `output.columns /
+    /// heads` wide, and the values are that many leading dimensions of the keys.
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()>;
 
-    /// Attends every row to every row, without pages: one image in a vision encoder. All views have one shape.
+    /// Attends every row to every row without pages, as a vision encoder does for one image. All views have one shape.
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()>;
 
     /// Chooses experts for each row of router logits. The choice stays on the device until the next call. Row `r`'s
@@ -217,11 +219,12 @@ pub trait Backend: Send {
     /// Sets each routed row of `output` to the weighted sum of its slots in `input`, taken in slot order.
     fn mix_experts(&mut self, input: View, output: View) -> Result<()>;
 
-    /// Adds readings to the step. Each read comes with its row in the two views, which replaces [`OutputSpec::row`].
-    /// `logits` may be `None` if no read [needs them](OutputSpec::needs_logits). Both views may be reused at once.
+    /// Samples and scores rows, for [`complete`](Self::complete) to return. Each spec comes with its row in the two
+    /// views, which replaces [`OutputSpec::row`]. `logits` may be `None` if no spec [needs
+    /// them](OutputSpec::needs_logits). Both views may be reused at once.
     fn compute_outputs(&mut self, logits: Option<View>, hidden: View, specs: &[(usize, &OutputSpec)]) -> Result<()>;
 
-    /// Equal on two back ends that share one GPU, which therefore cannot be linked.
+    /// Identifies the GPU, so that ranks can tell that they share one and cannot be linked.
     fn gpu_identity(&self) -> Option<String> {
         None
     }
@@ -232,13 +235,14 @@ pub trait Backend: Send {
         Ok(false)
     }
 
-    /// Among linked devices: rank `r` comes with columns `parts[r]` of the view, and every rank leaves with all parts.
+    /// Gathers among linked devices. Rank `r` comes with columns `parts[r]` of the view, and every rank leaves with all
+    /// parts.
     fn all_gather(&mut self, _view: View, _parts: &[Range<usize>]) -> Result<()> {
         Err(crate::Error::Unsupported(format!("{} is linked to no other device", self.device())))
     }
 }
 
-/// The unfused [`Backend::gated_matmul`], for back ends that can fuse only some matrices.
+/// Does [`Backend::gated_matmul`] unfused, for back ends that can fuse only some matrices.
 pub fn gate_in_two_steps(
     backend: &mut (impl Backend + ?Sized),
     input: View,

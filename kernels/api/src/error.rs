@@ -1,8 +1,10 @@
+//! Defines the errors that back ends give.
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Operands that do not fit each other, or an index outside its table.
+    /// The operands do not fit each other, or an index is outside its table.
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]

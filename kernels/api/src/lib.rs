@@ -1,4 +1,4 @@
-//! The operations that a forward pass is made of, and the devices that run them.
+//! Defines the operations that a forward pass is made of. `baton-cpu` and `baton-cuda` implement them.
 //!
 //! Model code sees only [`Backend`]. `docs/develop/kernels.md` has the data layouts and the rules that keep results
 //! bit-identical.

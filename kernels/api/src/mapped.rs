@@ -1,4 +1,4 @@
-//! Checkpoint files, read through the page cache without a copy.
+//! Maps checkpoint files, so that they are read through the page cache without a copy.
 #![allow(unsafe_code)]
 
 use std::fs::{File, Metadata};
@@ -20,7 +20,7 @@ pub struct MappedFile {
 pub struct FileVersion {
     place: [u64; 2],
     bytes: u64,
-    /// No program can set the time of the last change back, as it can that of the last write.
+    /// This is the inode's change time, which no program can set back as it can the modification time.
     changed: [i64; 2],
 }
 
@@ -33,7 +33,9 @@ impl From<Metadata> for FileVersion {
 impl MappedFile {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let file = File::open(path)?;
-        // SAFETY: the mapping is only read. As for any program that maps a file, it must not be rewritten meanwhile.
+        // SAFETY: the mapping is only read. No program can stop another from rewriting a mapped file, so that is left
+        // to the operator. Its bytes are only ever taken as numbers, and indices made from them are checked where they
+        // are used.
         Ok(Self { bytes: unsafe { Mmap::map(&file)? }, version: file.metadata()?.into() })
     }
 
@@ -41,7 +43,7 @@ impl MappedFile {
         self.version
     }
 
-    /// Stops counting bytes that have been packed against this process's memory. They stay readable.
+    /// Drops a range's pages from this process's resident memory. The bytes stay readable.
     pub fn release(&self, range: Range<usize>) {
         if range.start < range.end && range.end <= self.bytes.len() {
             // SAFETY: dropped pages of a read-only file mapping come back with the same contents.

@@ -1,11 +1,11 @@
-//! The settings of the operations in [`Backend`](crate::Backend).
+//! Defines the settings of the operations in [`Backend`](crate::Backend).
 
 use crate::View;
 
-/// How a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
+/// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
 #[derive(Clone, Copy, Debug)]
 pub struct Epilogue {
-    /// One row, as wide as the output.
+    /// The bias is one row, as wide as the output.
     pub bias: Option<View>,
     pub scale: f32,
     pub accumulate: bool,
@@ -29,16 +29,16 @@ pub struct Norm {
     pub kind: NormKind,
     pub width: usize,
     pub epsilon: f32,
-    /// One row: `width` columns that all runs share, or as many columns as the input.
+    /// The weight is one row. It has `width` columns that all runs share, or as many columns as the input.
     pub weight: View,
-    /// Shaped like `weight`.
+    /// The bias is shaped like `weight`.
     pub bias: Option<View>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
-    /// The exact form, with `erf`.
+    /// This is the exact form, with `erf`.
     Gelu,
     GeluTanh,
     /// `x * sigmoid(1.702 x)`.
@@ -51,10 +51,11 @@ pub enum Activation {
 /// Rotates dimensions `start..start + table.columns` of every head.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotary {
-    /// A row for each row of the step: the cosine of each pair's angle, then the sine of each.
+    /// The table has a row for each row of the step, with the cosine of each pair's angle and then the sine of each.
     pub table: View,
     pub start: usize,
-    /// Pairs are neighbours. Otherwise pair `i` is dimension `i` of each half of the rotated range.
+    /// If set, a pair is two neighbouring dimensions. Otherwise pair `i` is dimension `i` of each half of the rotated
+    /// range.
     pub interleaved: bool,
 }
 
@@ -62,12 +63,12 @@ pub struct Rotary {
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub layer: usize,
-    /// Query heads for each KV head.
+    /// This many query heads share each KV head.
     pub group: usize,
     pub scale: f32,
-    /// How many keys a query sees, its own included.
+    /// A query sees this many keys, its own included.
     pub window: Option<usize>,
-    /// Applied to scaled scores.
+    /// The cap is applied after the scale.
     pub soft_cap: Option<f32>,
 }
 
@@ -82,14 +83,14 @@ pub enum ExpertScoring {
 pub struct Routing {
     pub scoring: ExpertScoring,
     pub top_k: usize,
-    /// One row, added to the scores for choosing but not for weighting.
+    /// This row is added to the scores for choosing experts, but not for weighting them.
     pub bias: Option<View>,
     /// Experts form this many equal groups (1 for no limit) and come only from the best `top_groups`.
     pub groups: usize,
     pub top_groups: usize,
-    /// A group's score is the sum of its best this many: 1 in DeepSeek-V2, 2 in V3.
+    /// A group's score is the sum of this many of its best experts' scores: 1 in DeepSeek-V2, and 2 in V3.
     pub group_score_experts: usize,
-    /// Divide the chosen weights by their sum, before `scale`.
+    /// If set, the chosen weights are divided by their sum before `scale` is applied.
     pub normalize: bool,
     pub scale: f32,
 }
@@ -98,17 +99,17 @@ pub struct Routing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct HeadShape {
     pub key_dim: usize,
-    /// 0 for latent attention.
+    /// This is 0 for MLA, whose keys also serve as values.
     pub value_dim: usize,
     pub output_dim: usize,
-    /// Query heads for each KV head.
+    /// This many query heads share each KV head.
     pub group: usize,
 }
 
 /// What a model will ask of its back end, besides products with the matrices that it has loaded.
 #[derive(Clone, Debug, Default)]
 pub struct ModelShapes {
-    /// The most rows in a step.
+    /// No step has more rows than this.
     pub step_rows: usize,
     pub attention: Vec<HeadShape>,
 }

@@ -1,4 +1,4 @@
-//! Windows into activation buffers.
+//! Describes the operands of operations, as windows into activation buffers.
 
 use std::ops::Range;
 
@@ -40,14 +40,14 @@ impl View {
         Self { offset: self.offset + range.start, columns: range.len(), ..self }
     }
 
-    /// The leading `columns` of one of `heads` equal parts.
+    /// Returns the leading `columns` of one of `heads` equal parts.
     #[track_caller]
     pub fn head(self, head: usize, heads: usize, columns: usize) -> Self {
         let first = head * (self.columns / heads);
         self.columns(first..first + columns)
     }
 
-    /// The leading floats of a view without gaps, in another shape.
+    /// Views the leading floats in another shape. The view must have no gaps between its rows.
     #[track_caller]
     pub fn reshape(self, rows: usize, columns: usize) -> Self {
         let fits = self.span() == self.len() && rows * columns <= self.len();

@@ -1,4 +1,4 @@
-//! Matrices as checkpoints store them: little-endian bytes at any alignment.
+//! Reads matrices as checkpoints store them, which is in little-endian bytes at any alignment.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use crate::{Result, require};
 /// How a back end keeps dense weights. Quantized checkpoints stay in their own format either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Storage {
-    /// 16 bits.
+    /// The weights are kept in bfloat16.
     #[default]
     Native,
     Int8,
@@ -73,8 +73,8 @@ fn word(bytes: &[u8], index: usize) -> u32 {
 pub enum Int4Packing {
     /// AWQ's GEMM layout: `qweight` is `[inputs][outputs / 8]` words, whose nibbles hold outputs 0 2 4 6 1 3 5 7.
     Awq,
-    /// `qweight` is `[inputs / 8][outputs]` words. Zero points are stored less one, which is subtracted from a whole
-    /// word at once: a zero point of 0 borrows from its neighbour.
+    /// `qweight` is `[inputs / 8][outputs]` words. Each zero point is stored minus one. GPTQ subtracts those ones from
+    /// a whole word at once, so a zero point of 0 borrows from its neighbour.
     Gptq,
     /// GPTQ with zero points stored as they are.
     GptqV2,
@@ -85,9 +85,9 @@ pub enum Int4Packing {
 pub struct Int4<'a> {
     pub packing: Int4Packing,
     pub qweight: &'a [u8],
-    /// `[groups][outputs / 8]` words.
+    /// The zero points are `[groups][outputs / 8]` words.
     pub qzeros: &'a [u8],
-    /// `[groups][outputs]`.
+    /// The scales are `[groups][outputs]`.
     pub scales: Floats<'a>,
     pub group_size: usize,
     /// GPTQ's `g_idx`: a 32-bit group number for each input.
@@ -95,13 +95,13 @@ pub struct Int4<'a> {
 }
 
 impl Int4<'_> {
-    /// Where in a word of eight outputs each one lies.
+    /// Returns the bit position of each of the eight outputs that share a word.
     #[inline(always)]
     fn shifts(&self) -> [u32; 8] {
         if self.packing == Int4Packing::Awq { [0, 16, 4, 20, 8, 24, 12, 28] } else { [0, 4, 8, 12, 16, 20, 24, 28] }
     }
 
-    /// `outputs` is the whole tensor's count, here and below.
+    /// Returns one weight's 4-bit code. Here and below, `outputs` is the whole tensor's count.
     #[inline]
     pub fn code(&self, outputs: usize, output: usize, input: usize) -> u8 {
         let (index, shift) = match self.packing {
@@ -111,7 +111,8 @@ impl Int4<'_> {
         (word(self.qweight, index) >> shift) as u8 & 15
     }
 
-    /// The [`code`](Self::code) of outputs `8 * eighth..8 * eighth + 8`. Those past the last output have any value.
+    /// Returns the [`code`](Self::code) of outputs `8 * eighth..8 * eighth + 8`. Those past the last output have any
+    /// value.
     #[inline(always)]
     pub fn eight_codes(&self, outputs: usize, eighth: usize, input: usize) -> [u32; 8] {
         let (mut words, shifts) = if self.packing == Int4Packing::Awq {
@@ -151,9 +152,9 @@ impl Int4<'_> {
 /// `weight = e4m3(code) * scale`, with a scale for each block.
 #[derive(Clone, Copy, Debug)]
 pub struct Fp8<'a> {
-    /// `[outputs][inputs]`.
+    /// The codes are `[outputs][inputs]`.
     pub codes: &'a [u8],
-    /// `[output blocks][input blocks]`; the last of each may be short.
+    /// The scales are `[output blocks][input blocks]`. The last block in each direction may be short.
     pub scales: Floats<'a>,
     pub block_outputs: usize,
     pub block_inputs: usize,
@@ -166,7 +167,7 @@ impl Fp8<'_> {
     }
 }
 
-/// The value of a finite E4M3 code. Its bits, moved into a half's fields, are the value over 256.
+/// Returns the value of a finite E4M3 code. Its bits, moved into a half's fields, are the value over 256.
 pub fn e4m3_to_f32(code: u8) -> f32 {
     let code = u16::from(code);
     f16::from_bits((code & 0x80) << 8 | (code & 0x7f) << 7).to_f32() * 256.0
@@ -174,7 +175,7 @@ pub fn e4m3_to_f32(code: u8) -> f32 {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Weights<'a> {
-    /// `[outputs][inputs]`.
+    /// The values are `[outputs][inputs]`.
     Dense(Floats<'a>),
     Int4(Int4<'a>),
     Fp8(Fp8<'a>),
@@ -184,7 +185,7 @@ pub enum Weights<'a> {
 #[derive(Clone, Debug)]
 pub struct MatrixPart<'a> {
     pub weights: Weights<'a>,
-    /// The whole tensor's shape.
+    /// `outputs` and `inputs` are the whole tensor's shape.
     pub outputs: usize,
     pub inputs: usize,
     pub take: Range<usize>,
@@ -231,7 +232,7 @@ impl<'a> MatrixPart<'a> {
         }
     }
 
-    /// One weight's value; `output` counts from the start of the whole tensor.
+    /// Returns one weight's value. `output` counts from the start of the whole tensor.
     pub fn weight(&self, output: usize, input: usize) -> f32 {
         let Self { outputs, inputs, .. } = *self;
         match self.weights {

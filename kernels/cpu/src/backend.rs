@@ -1,4 +1,4 @@
-//! Checks each operation's operands, then runs its kernel at once.
+//! Implements [`Backend`] for the CPU. Each operation checks its operands, and then runs its kernel at once.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -44,7 +44,7 @@ pub struct CpuBackend {
 }
 
 impl CpuBackend {
-    /// `threads` counts the caller's. Without `isa`, the fastest that the machine has is used.
+    /// `threads` includes the calling thread. Without `isa`, the fastest instruction set that the machine has is used.
     pub fn new(threads: usize, isa: Option<Isa>) -> Result<Self> {
         require!(threads > 0, "the CPU back end needs at least one thread");
         Ok(Self {
@@ -61,7 +61,7 @@ impl CpuBackend {
         })
     }
 
-    /// Replaces its own threads by the cores that the engines beside it leave.
+    /// Replaces the fixed number of threads with as many as the other engines on this machine leave cores for.
     pub fn share_cores(&mut self, core_share: CoreShare) -> Result<()> {
         self.pool = ThreadPool::with_core_share(core_share)?;
         Ok(())
@@ -167,7 +167,7 @@ impl Backend for CpuBackend {
 
     fn begin(&mut self, work: PageWork) -> Result<()> {
         self.outputs.clear();
-        // A sequence that goes on by a token, and perhaps a draft, has a reader waiting for it.
+        // A sequence that goes on by one token, and perhaps some draft tokens, has a client waiting for it.
         let has_streams = work.sequences.iter().any(|it| it.start > 0 && it.tokens <= 1 + PAGE_TOKENS);
         self.pool.begin_step(if has_streams { CoreUse::Streams } else { CoreUse::Prompts });
         match &mut self.pages {
@@ -196,7 +196,7 @@ impl Backend for CpuBackend {
     }
 
     fn fetch(&mut self, input: View, values: &mut [f32]) -> Result<()> {
-        require!(values.len() == input.len(), "room for {} values of {input:?}", values.len());
+        require!(values.len() == input.len(), "{} values for {input:?}", values.len());
         let input = self.buffers.resolve(input)?;
         values
             .chunks_mut(input.columns.max(1))

@@ -1,4 +1,4 @@
-//! Activation buffers, and the checks that turn a [`View`] into addresses.
+//! Owns the activation buffers, and turns a [`View`] into addresses after checking it.
 
 use baton_kernels::{BufferId, Error, Result, View, require};
 
@@ -47,7 +47,8 @@ impl CpuBuffers {
     }
 }
 
-/// Exact for views that are apart, or are columns of the same rows; other interleavings count as overlapping.
+/// Tells whether two views may share memory. The answer is exact for views that lie apart or are columns of the same
+/// rows. Other interleavings count as overlapping.
 fn overlap(a: View, b: View) -> bool {
     let (first, second) = if a.offset <= b.offset { (a, b) } else { (b, a) };
     let distance = second.offset - first.offset;
@@ -78,7 +79,7 @@ impl CpuRows {
         unsafe { std::slice::from_raw_parts(self.start.wrapping_add(row * self.stride), self.columns) }
     }
 
-    /// Where a row's `columns` floats lie.
+    /// Returns where a row's `columns` floats lie.
     #[inline(always)]
     pub fn address(&self, row: usize) -> *mut f32 {
         assert!(row < self.count);
@@ -90,7 +91,7 @@ impl CpuRows {
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn get_mut(&self, row: usize) -> &mut [f32] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that nothing else uses the row.
         unsafe { self.part_mut(row, 0, self.columns) }
     }
 
@@ -100,7 +101,7 @@ impl CpuRows {
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn part_mut(&self, row: usize, column: usize, length: usize) -> &mut [f32] {
         assert!(row < self.count && column + length <= self.columns);
-        // SAFETY: `resolve` checked the bounds; the rest is the caller's promise.
+        // SAFETY: `resolve` checked the bounds, and the caller promises that nothing else uses these columns.
         unsafe { std::slice::from_raw_parts_mut(self.start.wrapping_add(row * self.stride + column), length) }
     }
 }

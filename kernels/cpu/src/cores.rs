@@ -1,7 +1,7 @@
 //! Divides a machine's cores among the engines that are computing right now.
 //!
-//! Each engine has a seat on a board in shared memory, where it writes until when it is busy. A claim that is not renewed
-//! runs out, so an engine that dies or freezes holds no core.
+//! Each engine has an entry on a board in shared memory, where it writes until when it is busy. A claim that is not
+//! renewed runs out, so an engine that dies or freezes holds no core.
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -13,9 +13,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::SharedFile;
 
-/// How long a claim lasts. Every operation renews it.
+/// A claim lasts this long. Every operation renews it.
 const CLAIM: Duration = Duration::from_millis(500);
-/// Long enough to bridge the gap between two steps.
+/// A claim outlasts its step by this long, which bridges the gap to the next step.
 const LINGER: Duration = Duration::from_millis(1);
 
 /// What an engine is computing.
@@ -27,13 +27,13 @@ pub(crate) enum CoreUse {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Neighbour {
-    /// It never came to this board. It may be busy where we cannot see it, so its share is left alone.
+    /// This engine has never written to the board. It may be busy where we cannot see it, so its share is left alone.
     Unseen,
     Idle,
     Busy(CoreUse),
 }
 
-/// One engine's place among the `engines` that share `cores`.
+/// One engine's entry on the board of the engines that share some cores.
 pub struct CoreShare {
     board: MmapRaw,
     index: usize,
@@ -44,9 +44,9 @@ pub struct CoreShare {
 impl CoreShare {
     pub fn take(cores: usize, engines: usize, index: usize) -> io::Result<Self> {
         if index >= engines {
-            return Err(io::Error::other(format!("there is no seat {index} among {engines}")));
+            return Err(io::Error::other(format!("there is no engine {index} among {engines}")));
         }
-        // Engines that are pinned to different cores have nothing to lend each other.
+        // Engines that are pinned to different cores cannot share any, so they get different boards.
         let allowed = rustix::thread::sched_getaffinity(None)?;
         let first_core = (0..rustix::thread::CpuSet::MAX_CPU).find(|&core| allowed.is_set(core)).unwrap_or(0);
         let file = SharedFile::open(&format!("cores-v1-{first_core}-{cores}-{engines}"))?;
@@ -67,7 +67,7 @@ impl CoreShare {
     pub(crate) fn claim(&self, work: CoreUse) -> usize {
         let (now, claims) = (micros(Duration::ZERO), self.claims());
         let half_over = now + CLAIM.as_micros() as u64 / 2;
-        // Writing seldom keeps the board in every reader's cache.
+        // The claim is renewed only when half of it is over, which keeps the board in every reader's cache.
         if read(claims[self.index].load(Relaxed), half_over) != Neighbour::Busy(work) {
             claims[self.index].store(micros(CLAIM) << 1 | u64::from(work == CoreUse::Streams), Relaxed);
         }
@@ -86,13 +86,13 @@ impl CoreShare {
     }
 }
 
-/// A time on the clock that all of a machine's processes share.
+/// Returns a time on the clock that all of a machine's processes share.
 fn micros(from_now: Duration) -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000 + from_now.as_micros() as u64
 }
 
-/// A claim is the time at which it ends, above one bit that says whether it is for streams.
+/// Decodes a claim. Its lowest bit says whether it is for streams, and the others are the time at which it ends.
 fn read(claim: u64, now: u64) -> Neighbour {
     match claim {
         0 => Neighbour::Unseen,

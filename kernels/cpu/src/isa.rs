@@ -1,11 +1,11 @@
-//! Instruction sets, and which of them this machine has.
+//! Names the instruction sets, and detects which of them this machine has.
 
 use std::fmt;
 use std::str::FromStr;
 
 use baton_kernels::{Error, Result};
 
-/// Those of one architecture go from the most widely available to the fastest, and each needs the ones before it.
+/// The sets of one architecture are listed from the most widely available to the fastest. Each needs those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Isa {
     Portable,
@@ -45,7 +45,7 @@ impl Isa {
         }
     }
 
-    /// Those that this machine runs, the fastest last.
+    /// Lists the sets that this machine runs, with the fastest last.
     pub fn available() -> Vec<Self> {
         let of_this_architecture = Self::ALL.into_iter().filter_map(|isa| Some((isa, isa.has_own_features()?)));
         of_this_architecture.take_while(|&(_, is_here)| is_here).map(|(isa, _)| isa).collect()
@@ -55,7 +55,7 @@ impl Isa {
         Self::available().pop().unwrap_or(Self::Portable)
     }
 
-    /// `None` for a set of another architecture.
+    /// Tells whether this machine has the features that the set adds. Returns `None` for a set of another architecture.
     fn has_own_features(self) -> Option<bool> {
         #[cfg(target_arch = "aarch64")]
         use std::arch::is_aarch64_feature_detected as has;

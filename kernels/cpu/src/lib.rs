@@ -1,4 +1,5 @@
-//! The CPU back end: each kernel is written once over a 16-lane vector type, and compiled for every instruction set.
+//! Runs a forward pass on the CPU. Each kernel is written once over a 16-lane vector type, and compiled for every
+//! instruction set.
 #![allow(unsafe_code)]
 
 mod attention;

@@ -1,4 +1,4 @@
-//! Memory for weights and activations: huge pages, and scratch space for each thread.
+//! Allocates huge pages for weights and activations, and scratch space for each thread.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -12,19 +12,19 @@ use crate::simd::{LANES, LINE};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 const SLAB: usize = 64 << 20;
-/// A multiple of every system's page size.
+/// Memory is returned to the system in units of this size, which is a multiple of every system's page size.
 const RELEASE_UNIT: usize = 64 << 10;
 
 /// Cuts blocks from large mappings, so that matrices smaller than a huge page still lie on one, back to back.
 #[derive(Default)]
 pub struct Slabs {
     current: Option<Arc<MmapRaw>>,
-    /// The part of it that no block has yet.
+    /// This part of the current slab belongs to no block yet.
     free: Range<usize>,
 }
 
 impl Slabs {
-    /// Zeroed bytes that start a cache line.
+    /// Allocates zeroed bytes that start at a cache line.
     pub fn allocate(&mut self, bytes: usize) -> Result<SlabBlock> {
         let slab = match &self.current {
             Some(slab) if bytes <= self.free.len() => slab,
@@ -32,7 +32,7 @@ impl Slabs {
                 let size = bytes.max(SLAB).checked_next_multiple_of(HUGE_PAGE).unwrap_or(usize::MAX);
                 let memory = MmapMut::map_anon(size.saturating_add(HUGE_PAGE))
                     .map_err(|error| Error::OutOfMemory(format!("cannot map {bytes} bytes: {error}")))?;
-                // Only a hint: without huge pages decoding is slower, not wrong.
+                // This is only a hint: without huge pages, decoding is slower but still right.
                 #[cfg(target_os = "linux")]
                 let _ = memory.advise(memmap2::Advice::HugePage);
                 let start = memory.as_ptr().align_offset(HUGE_PAGE);
@@ -72,7 +72,7 @@ impl SlabBlock {
     }
 
     pub fn words_mut(&mut self) -> &mut [u32] {
-        // SAFETY: as above.
+        // SAFETY: the block is aligned and owns these bytes, and it is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start().cast(), self.bytes / 4) }
     }
 }
@@ -107,7 +107,7 @@ impl CpuScratch {
     }
 }
 
-/// Lends this thread's scratch space, cut into slices of the given lengths that each start a cache line.
+/// Gives `body` this thread's scratch space, cut into slices of the given lengths that each start at a cache line.
 pub fn with_scratch<const N: usize, R>(lengths: [usize; N], body: impl FnOnce([&mut [f32]; N]) -> R) -> R {
     thread_local!(static SCRATCH: RefCell<CpuScratch> = RefCell::default());
     SCRATCH.with_borrow_mut(|scratch| {

@@ -1,4 +1,4 @@
-//! Which experts each row goes to.
+//! Chooses the experts of each row in a MoE layer.
 
 use baton_kernels::{ExpertScoring, Result, Routing, require};
 
@@ -10,7 +10,7 @@ pub struct ExpertRoutes {
     pub slots: Vec<(usize, f32)>,
 }
 
-/// The indices of the greatest values, best first; ties go to the lowest.
+/// Returns the indices of the greatest values, best first; ties go to the lowest.
 fn best(values: &[f32], count: usize) -> Vec<usize> {
     let mut indices: Vec<usize> = (0..values.len()).collect();
     let order = |a: &usize, b: &usize| values[*b].total_cmp(&values[*a]).then(a.cmp(b));
@@ -60,7 +60,7 @@ impl ExpertRoutes {
         self.slots.extend(chosen.into_iter().map(|expert| (expert, scores[expert] / total * routing.scale)));
     }
 
-    /// For each expert, the input row and the slot of each of its products.
+    /// Lists, for each expert, the input row and the slot of each of its products.
     pub fn by_expert(&self, slots_per_input: usize) -> Vec<Vec<(u32, u32)>> {
         let mut products = vec![Vec::new(); self.experts];
         for (slot, &(expert, _)) in self.slots.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! The KV pages of the current step.
+//! Tracks where the current step's keys and values lie in the arena.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub struct SequenceRun {
     pub first_row: usize,
     pub start: usize,
     pub tokens: usize,
-    /// Where its page table begins in [`StepPages::tables`].
+    /// Its block table begins at this index of [`StepPages::tables`].
     table: usize,
 }
 
@@ -25,7 +25,7 @@ impl SequenceRun {
 pub struct StepPages {
     arena: Arc<Arena>,
     pub runs: Vec<SequenceRun>,
-    /// Checked against the arena.
+    /// These are the runs' block tables, whose pages have been checked against the arena.
     tables: Vec<PageId>,
     /// Each row's page, and its token within it.
     slots: Vec<(PageId, usize)>,
@@ -80,7 +80,7 @@ impl StepPages {
         self.arena.base().wrapping_add(page.index() * layout.page_bytes() + layout.head_range(layer, head).start)
     }
 
-    /// The key tile, then the value tile, of one head in each of a run's pages from `first_page` on.
+    /// Returns the key tile, then the value tile, of one head in each of a run's pages from `first_page` on.
     pub fn tiles_from(
         &self,
         run: &SequenceRun,
@@ -92,7 +92,7 @@ impl StepPages {
         table.iter().skip(first_page).map(move |&page| self.tiles(page, layer, head).cast_const())
     }
 
-    /// Stores all heads of one row. `values` is empty for latent attention.
+    /// Stores all heads of one row. `values` is empty for MLA.
     #[inline(always)]
     pub fn store(&self, row: usize, layer: usize, keys: &[f32], values: &[f32]) {
         let &PageLayout { kv_heads, key_dim, value_dim, .. } = self.layout();
@@ -101,18 +101,18 @@ impl StepPages {
             let key_tile = self.tiles(page, layer, head).cast::<u16>();
             let value_tile = key_tile.wrapping_add(PAGE_TOKENS * key_dim);
             for (pair, &[even, odd]) in keys[head * key_dim..][..key_dim].as_chunks().0.iter().enumerate() {
-                // SAFETY: within the tile, and only this row writes this token's elements.
+                // SAFETY: the index lies within the tile, and only this row writes this token's elements.
                 unsafe { key_tile.add(key_index(token, 2 * pair)).cast::<[u16; 2]>().write([round(even), round(odd)]) };
             }
             for (dim, &value) in values[head * value_dim..][..value_dim].iter().enumerate() {
-                // SAFETY: as above.
+                // SAFETY: the same holds for the value tile.
                 unsafe { value_tile.add(value_index(token, dim, value_dim)).write(round(value)) };
             }
         }
     }
 }
 
-/// To the nearest bfloat16, ties to even, without the branches of a general conversion.
+/// Rounds to the nearest bfloat16, with ties to even. It avoids the branches of a general conversion.
 #[inline(always)]
 fn round(value: f32) -> u16 {
     let bits = value.to_bits();

@@ -1,10 +1,10 @@
-//! Operations on one row at a time.
+//! Holds the kernels that work on one row at a time.
 
 use baton_kernels::{Activation, Norm, NormKind};
 
 use crate::simd::{LANES, Simd, math};
 
-/// `output += input * scale`.
+/// Computes `output += input * scale`.
 #[inline(always)]
 pub fn add<V: Simd>(input: &[f32], scale: f32, output: &mut [f32]) {
     for (input, output) in input.chunks(LANES).zip(output.chunks_mut(LANES)) {
@@ -45,7 +45,7 @@ pub fn normalize<V: Simd>(row: &mut [f32], norm: &Norm, weight: &[f32], bias: Op
     }
 }
 
-/// Without `input`, works in place.
+/// Applies an activation. Without `input` it works in place.
 #[inline(always)]
 pub fn activate<V: Simd>(input: Option<&[f32]>, activation: Activation, up: Option<&[f32]>, output: &mut [f32]) {
     for (index, output) in output.chunks_mut(LANES).enumerate() {

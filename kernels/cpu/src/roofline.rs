@@ -1,4 +1,4 @@
-//! What the machine can do at best: the limits that kernel speeds are stated against.
+//! Measures the machine's peak bandwidth and arithmetic, which kernel speeds are stated against.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -20,7 +20,7 @@ pub struct Roofline {
 }
 
 impl Roofline {
-    /// `bytes` is how much memory a read covers; caches flatter anything smaller than a model's weights.
+    /// `bytes` is how much memory a read covers. With less than a model's weights, caches would flatter the result.
     pub fn new(threads: usize, isa: Option<Isa>, bytes: usize) -> Result<Self> {
         require!(threads > 0 && bytes > 0, "the probe needs a thread and some memory");
         let mut memory = Slabs::default().allocate(bytes)?;
@@ -28,7 +28,7 @@ impl Roofline {
         Ok(Self { isa: DetectedIsa::new(isa.unwrap_or_else(Isa::best))?, pool: ThreadPool::new(threads)?, memory })
     }
 
-    /// Bytes per second from huge pages, with each thread reading eight streams, which is faster than one.
+    /// Measures the bytes read per second from huge pages. Each thread reads eight streams, which is faster than one.
     pub fn read_bandwidth(&self) -> f64 {
         const STREAMS: usize = 8;
         let (isa, threads) = (self.isa, self.pool.threads());
@@ -49,8 +49,8 @@ impl Roofline {
         })
     }
 
-    /// Operations per second of the instruction that multiplies 16-bit weights, with every operand in a register:
-    /// `vdpbf16ps`, or else the 32-bit multiply-add.
+    /// Measures the operations per second of the instruction that multiplies 16-bit weights, with every operand in a
+    /// register. That is `vdpbf16ps`, or else the 32-bit multiply-add.
     pub fn float_peak(&self) -> f64 {
         dispatch!(self.isa, V => if V::WIDE { self.peak::<V, 16>() } else { self.peak::<V, 6>() })
     }
@@ -71,7 +71,7 @@ impl Roofline {
         })
     }
 
-    /// The same for the instruction that multiplies int8 weights, if the instruction set has it.
+    /// Measures the same for the instruction that multiplies int8 weights, if the instruction set has one.
     pub fn int8_peak(&self) -> Option<f64> {
         dispatch!(self.isa, V => V::BYTES.then(|| {
             if V::WIDE { self.byte_peak::<V, 16>() } else { self.byte_peak::<V, 6>() }

@@ -1,4 +1,4 @@
-//! Tokens and logprobs from a row of logits, in a few vector passes and with no sort of the vocabulary.
+//! Samples a token and computes logprobs from a row of logits, in a few vector sweeps that never sort the vocabulary.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -10,10 +10,10 @@ use crate::simd::{LANES, Simd};
 
 const MASKED: f32 = f32::NEG_INFINITY;
 
-/// The draw finds its stretch of this many tokens by vector sums, and walks only that one.
+/// Sampling finds the right stretch of this many tokens by vector sums, and walks only that one token by token.
 const STRETCH: usize = 256;
 
-/// Each of the `scratch` is a vector longer than `logits`.
+/// Computes all that `spec` asks for but the hidden state. Each slice of `scratch` is one vector longer than `logits`.
 #[inline(always)]
 pub fn row_output<V: Simd>(logits: &[f32], spec: &OutputSpec, scratch: [&mut [f32]; 3]) -> RowOutput {
     let token = match &spec.pick {
@@ -57,7 +57,7 @@ fn by_likelihood(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-/// The indices of a mask's set bits.
+/// Returns the indices of a mask's set bits.
 #[inline(always)]
 fn lanes(mut mask: u16) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -67,7 +67,8 @@ fn lanes(mut mask: u16) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The `count` greatest values with their ids, in no order. Most vectors fall below the floor so far, and are skipped.
+/// Returns the `count` greatest values with their ids, in no order. Most vectors fall below the floor so far, and are
+/// skipped.
 #[inline(always)]
 fn likeliest<V: Simd>(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     let count = count.min(values.len());
@@ -96,7 +97,7 @@ fn likeliest<V: Simd>(values: &[f32], count: usize) -> Vec<(u32, f32)> {
     found
 }
 
-/// The lowest id of the greatest value.
+/// Returns the lowest id of the greatest value.
 #[inline(always)]
 fn first_greatest<V: Simd>(values: &[f32]) -> usize {
     let peak = V::splat(greatest::<V>(values));
@@ -159,8 +160,9 @@ fn mass<V: Simd>(weights: &[f32], floor: f32) -> f32 {
     total.sum()
 }
 
-/// The highest floor that keeps `top_p` of the mass. As in quickselect, each round tries one of the remaining weights,
-/// and keeps only those on the side where the answer lies. `scratch` are a vector longer than `weights`.
+/// Finds the highest floor that keeps `top_p` of the mass. As in quickselect, each round tries one of the remaining
+/// weights, and keeps only those on the side where the answer lies. Each slice of `scratch` is one vector longer than
+/// `weights`.
 #[inline(always)]
 fn nucleus_floor<V: Simd>(weights: &[f32], top_p: f32, scratch: [&mut [f32]; 2]) -> f32 {
     let total = mass::<V>(weights, 0.0);
@@ -200,7 +202,7 @@ fn select<V: Simd>(values: &[f32], range: Range<f32>, selected: &mut [f32]) -> u
     count
 }
 
-/// The first id at which the running mass of the weights from `floor` up exceeds `uniform` times their total.
+/// Returns the first id at which the running mass of the weights from `floor` up exceeds `uniform` times their total.
 #[inline(always)]
 fn walk<V: Simd>(weights: &[f32], floor: f32, uniform: f64) -> usize {
     let mut masses = Vec::with_capacity(weights.len().div_ceil(STRETCH));

@@ -1,7 +1,7 @@
-//! A file in memory that one user's processes on a machine find by its name.
+//! Shares a file in memory among one user's processes on a machine, which find it by its name.
 //!
-//! The name is an abstract Unix socket. Whoever holds the file also holds that socket, and hands both to each process that
-//! connects. So the file outlives its maker, goes with its last holder, and leaves nothing to clean up.
+//! The name is an abstract Unix socket. Whoever holds the file also holds that socket, and hands both to each process
+//! that connects. So the file outlives its maker, goes with its last holder, and leaves nothing to clean up.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -38,7 +38,7 @@ struct HeldFile {
 
 enum HolderReply {
     Nobody,
-    /// Its maker is alive, and has not finished it.
+    /// The file's maker is alive, but has not finished it.
     NotYet,
     Here(HeldFile),
 }

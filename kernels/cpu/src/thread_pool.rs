@@ -1,4 +1,4 @@
-//! Threads that share out an operation's tasks, spin briefly between operations, and sleep when there are none.
+//! Runs an operation's tasks on threads that spin briefly between operations, and sleep when there are none.
 
 use std::cell::{Cell, UnsafeCell};
 use std::ops::Range;
@@ -14,20 +14,21 @@ use parking_lot::Mutex;
 
 use crate::cores::{CoreShare, CoreUse};
 
-/// Long enough to bridge the gap between two steps.
+/// An idle thread spins for this long, which bridges the gap between two steps.
 const SPIN_TIME: Duration = Duration::from_micros(300);
-/// Longer than the gaps between a step's operations, where giving up the core would cost a whole time slice.
+/// A spinning thread yields only after this long. In the short gaps between a step's operations, giving up the core
+/// would cost a whole time slice.
 const YIELD_AFTER: Duration = Duration::from_micros(50);
 const SPINS_PER_CLOCK_READ: usize = 50;
 
 type ThreadTask<'a> = &'a (dyn Fn(usize) + Sync);
 
 struct ThreadPoolState {
-    /// The task function, and how many tasks there are. Read only by a thread that holds an unfinished task.
+    /// This is the task function and the number of tasks. Only a thread that holds an unfinished task reads it.
     operation: UnsafeCell<(ThreadTask<'static>, usize)>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
-    /// How many threads may work, counting the caller.
+    /// This many threads may work, counting the caller.
     allowed: AtomicUsize,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
@@ -40,7 +41,7 @@ unsafe impl Sync for ThreadPoolState {}
 impl ThreadPoolState {
     fn work(&self) {
         while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
-            // SAFETY: this thread holds a task, so `run` has set the job and is still waiting.
+            // SAFETY: this thread holds a task, so `run` has set the operation and is still waiting.
             let (task, count) = unsafe { *self.operation.get() };
             if catch_unwind(AssertUnwindSafe(|| task(count - left))).is_err() {
                 self.panicked.store(true, SeqCst);
@@ -67,7 +68,8 @@ impl ThreadPoolState {
     }
 }
 
-/// Gives up after [`SPIN_TIME`]. Yielding lets a thread with real work have the core when there are too few.
+/// Spins until `done`, or returns false after [`SPIN_TIME`]. Yielding lets a thread with real work have the core when
+/// there are too few.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     let mut started = None;
     loop {
@@ -93,7 +95,7 @@ pub struct ThreadPool {
     shared: Arc<ThreadPoolState>,
     helpers: Vec<JoinHandle<()>>,
     progress: Arc<AtomicU64>,
-    /// With a seat, each operation takes as many threads as the engines beside it leave cores.
+    /// If this is set, each operation takes as many threads as the other engines leave cores.
     core_share: Option<CoreShare>,
     /// The cell also keeps the pool from being `Sync`, so neither other threads nor tasks can start an operation.
     work: Cell<CoreUse>,
@@ -132,7 +134,7 @@ impl ThreadPool {
         Ok(pool)
     }
 
-    /// As of the last operation.
+    /// Returns how many threads the last operation was allowed.
     pub fn threads(&self) -> usize {
         self.shared.allowed.load(SeqCst)
     }
@@ -165,7 +167,7 @@ impl ThreadPool {
             return (0..count).for_each(task);
         }
         let shared = &*self.shared;
-        // SAFETY: no task is unfinished, so nobody reads the job; and this call outlasts every use of `task`.
+        // SAFETY: no task is unfinished, so nobody reads the operation, and this call outlasts every use of `task`.
         unsafe { *shared.operation.get() = (std::mem::transmute::<ThreadTask, ThreadTask<'static>>(task), count) };
         shared.unfinished.store(count, SeqCst);
         shared.unclaimed.store(count, SeqCst);
@@ -194,7 +196,7 @@ impl ThreadPool {
     }
 }
 
-/// Part `index` of `0..count` cut into nearly equal `parts`.
+/// Cuts `0..count` into nearly equal `parts`, and returns part `index`.
 pub fn share(count: usize, parts: usize, index: usize) -> Range<usize> {
     count * index / parts..count * (index + 1) / parts
 }

@@ -1,4 +1,4 @@
-//! Where packed weights lie: in a file that a model's engines share, and otherwise in this process's own memory.
+//! Allocates memory for packed weights: in a file that a model's engines share, or else in this process's own memory.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -15,31 +15,31 @@ use crate::thread_pool::ThreadPool;
 #[derive(Default)]
 pub struct WeightMemory {
     own: Slabs,
-    /// Set from the start of a shared load to its end.
+    /// This is set from the start of a shared load to its end.
     loading: Option<SharedLoad>,
-    /// Kept for the engines that start later.
+    /// The file is held open for the engines that start later.
     _loaded: Option<SharedFile>,
 }
 
-/// Every engine that has the file's name asks for the same blocks in the same order, so the file needs no index. It is
-/// their slabs, and then the maker's label.
+/// Every engine that has the file's name asks for the same blocks in the same order, so the file needs no index. It
+/// holds their slabs, and then the maker's label.
 struct SharedLoad {
     file: SharedFile,
     is_packed: bool,
     slabs: Slabs,
-    /// Each slab, and its part that shows the file.
+    /// This lists each slab with the range of it that maps the file.
     mapped: Vec<(Arc<MmapRaw>, std::ops::Range<usize>)>,
     length: u64,
 }
 
 impl WeightMemory {
-    /// The blocks until [`finish`](Self::finish) lie in `file`.
+    /// Puts all blocks until [`finish`](Self::finish) in `file`.
     pub fn shared(file: SharedFile) -> Self {
         let (is_packed, slabs) = (file.is_finished(), Slabs::default());
         Self { loading: Some(SharedLoad { file, is_packed, slabs, mapped: Vec::new(), length: 0 }), ..Self::default() }
     }
 
-    /// Whether new blocks hold their weights already. They are then read-only.
+    /// Tells whether new blocks hold their weights already. They are then read-only.
     pub fn is_packed(&self) -> bool {
         self.loading.as_ref().is_some_and(|load| load.is_packed)
     }
@@ -53,7 +53,7 @@ impl WeightMemory {
         // A huge page that starts before the block was made for the block before.
         let first = block.start() as usize + block.start().align_offset(HUGE_PAGE);
         let pages = (block.start() as usize + bytes).saturating_sub(first).div_ceil(HUGE_PAGE);
-        // SAFETY: slabs show whole huge pages of the file.
+        // SAFETY: slabs map whole huge pages of the file.
         pool.run(pages, &|page| unsafe { make_huge((first + page * HUGE_PAGE) as *mut u8) });
         Ok(block)
     }
@@ -81,7 +81,7 @@ impl WeightMemory {
 }
 
 impl SharedLoad {
-    /// Lays the next part of the file over a new slab, from its first block on.
+    /// Maps the next part of the file over a new slab, from its first block on.
     fn map_file(&mut self, first: &SlabBlock) -> io::Result<()> {
         let (slab, file) = (first.slab(), self.file.file());
         let start = first.start() as usize - slab.as_ptr() as usize;
@@ -95,7 +95,7 @@ impl SharedLoad {
         let access = if self.is_packed { ProtFlags::READ } else { ProtFlags::READ | ProtFlags::WRITE };
         // SAFETY: the range lies in the slab, which nothing has used yet, and which unmaps it when it goes.
         unsafe { mmap(first.start().cast(), bytes, access, MapFlags::SHARED | MapFlags::FIXED, file, self.length)? };
-        // Only a hint, as for any slab.
+        // Huge pages are only a hint here too.
         let _ = slab.advise(memmap2::Advice::HugePage);
         self.mapped.push((slab.clone(), start..start + bytes));
         self.length = end;
@@ -109,7 +109,8 @@ impl SharedLoad {
 /// `page` must start a huge page's worth of a mapped file.
 unsafe fn make_huge(page: *mut u8) {
     const MADV_COLLAPSE: libc::c_int = 25;
-    // SAFETY: the caller's promise; neither call changes the contents. The kernel collapses no range that is all holes.
+    // SAFETY: the caller promises the range, and neither call changes its contents. The read is needed because Linux
+    // collapses no range that is all holes.
     unsafe {
         page.read_volatile();
         libc::madvise(page.cast(), HUGE_PAGE, MADV_COLLAPSE);

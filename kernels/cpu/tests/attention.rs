@@ -1,3 +1,5 @@
+//! Tests paged attention against a plain softmax.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -90,7 +92,7 @@ impl Case {
     /// Attaches pages that an earlier user left full of NaN.
     fn attach(&self, rig: &mut Rig) -> Arc<Arena> {
         let arena = Arc::new(Arena::new(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap());
-        // SAFETY: the whole arena, which nothing else uses yet.
+        // SAFETY: the range is the whole arena, which nothing else uses yet.
         unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
         rig.attach(arena.clone(), arena.pages()).unwrap();
         arena
@@ -211,7 +213,7 @@ fn a_chunk_writes_only_its_own_positions_in_the_documented_order() {
             expected[tiles + key_index(token % 16, column % 64)] = stored(1);
             expected[tiles + 16 * 64 + value_index(token % 16, column % 64, 64)] = stored(2);
         }
-        // SAFETY: the whole arena, and the step is over.
+        // SAFETY: the range is the whole arena, and the step is over.
         assert!(unsafe { std::slice::from_raw_parts(arena.base().cast::<u16>(), expected.len()) } == expected);
     }
 }

@@ -1,4 +1,4 @@
-//! Random matrices in each format that checkpoints use, with the weights that they stand for.
+//! Makes random matrices in each format that checkpoints use, with the weights that they stand for.
 
 use baton_kernels::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, Weights};
 use half::{bf16, f16};
@@ -62,7 +62,7 @@ impl Tensor {
             Format::Int4 { packing, group, shuffled } => tensor.fill_int4(rng, packing, group, shuffled),
             Format::Fp8 { block } => {
                 tensor.scales = random(rng, outputs.div_ceil(block) * inputs.div_ceil(block), 1.0);
-                // Whole rows of small codes, so that large ones cannot hide a wrong subnormal.
+                // Some whole rows get small codes, so that large ones cannot hide a wrong subnormal.
                 let limit = |index: usize| if (index / inputs).is_multiple_of(2) { 127 } else { 12 };
                 tensor.bytes =
                     (0..outputs * inputs).map(|i| rng.random_range(0..limit(i)) | rng.random::<u8>() & 128).collect();

@@ -1,3 +1,5 @@
+//! Tests the routing and mixing of experts.
+
 use baton_cpu::Isa;
 use baton_kernels::{Epilogue, ExpertScoring, Routing, Storage};
 

@@ -1,4 +1,4 @@
-//! Every CPU kernel, on every instruction set of this machine: against plain arithmetic in `f64`, and bit for bit
+//! Tests every CPU kernel on every instruction set of this machine: against plain arithmetic in `f64`, and bit for bit
 //! against itself under other batches, chunks, slices and threads.
 
 #![allow(unsafe_code)] // The attention tests look at raw pages.

@@ -1,3 +1,5 @@
+//! Tests products and embeddings in every weight format.
+
 use baton_cpu::Isa;
 use baton_kernels::{Activation, Epilogue, Floats, Int4, Int4Packing, MatrixPart, Storage, Weights};
 use rand::RngExt;
@@ -5,7 +7,7 @@ use rand::RngExt;
 use crate::checkpoint::{FORMATS, Tensor};
 use crate::rig::{Rig, bits, dot, random, seeded, widened};
 
-/// Rows, outputs, inputs. The last is longer than one pass over the inputs.
+/// Each shape is rows, outputs and inputs. The last is longer than one sweep over the inputs.
 const SHAPES: [(usize, usize, usize); 7] =
     [(1, 9, 7), (1, 211, 130), (2, 100, 64), (3, 17, 33), (8, 48, 256), (53, 115, 97), (11, 50, 4300)];
 
@@ -76,7 +78,7 @@ fn the_largest_codes_and_activations_overflow_no_sum_in_one_long_group() {
         let matrix = rig.load_matrix(&[MatrixPart::whole(Weights::Int4(weights), 8, inputs)], Storage::Native).unwrap();
         let (input, output) = (rig.put(&vec![value; inputs], inputs), rig.blank(1, 8));
         rig.matmul(input, matrix, Epilogue::STORE, output).unwrap();
-        // As loose as bfloat16, to which one instruction set rounds the activations.
+        // The tolerance is that of bfloat16, to which one instruction set rounds the activations.
         rig.assert_near(output, &[15.0 * inputs as f64 * f64::from(value); 8], 1e-2, &value.to_string());
     }
 }

@@ -1,3 +1,5 @@
+//! Tests norms, activations and copies.
+
 use std::f64::consts::PI;
 
 use baton_kernels::{Activation, Norm, NormKind};

@@ -1,4 +1,4 @@
-//! A back end with shorthands for moving values in and out.
+//! Wraps a back end with shorthands for moving values in and out.
 
 use std::ops::{Deref, DerefMut};
 
@@ -15,7 +15,7 @@ impl Rig {
         Self(Box::new(CpuBackend::new(threads, Some(isa)).unwrap()))
     }
 
-    /// One for each instruction set.
+    /// Makes a rig for each instruction set.
     pub fn all(threads: usize) -> impl Iterator<Item = Self> {
         Isa::available().into_iter().map(move |isa| Self::new(isa, threads))
     }

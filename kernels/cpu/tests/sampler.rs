@@ -1,3 +1,5 @@
+//! Tests sampling and logprobs against a sorted vocabulary.
+
 use std::sync::Arc;
 
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
@@ -15,14 +17,14 @@ fn read(rig: &mut Rig, logits: &[f32], reads: &[OutputSpec]) -> Vec<RowOutput> {
 fn tokens(rig: &mut Rig, logits: &[f32], draws: &[Sample]) -> Vec<u32> {
     let reads: Vec<_> =
         draws.iter().map(|draw| OutputSpec { pick: Pick::Sample(draw.clone()), ..OutputSpec::default() }).collect();
-    read(rig, logits, &reads).iter().map(|reading| reading.token).collect()
+    read(rig, logits, &reads).iter().map(|output| output.token).collect()
 }
 
 fn draw(params: SamplingParams) -> Sample {
     Sample { params: Arc::new(params), ..Sample::default() }
 }
 
-/// Each token's chance, by sorting.
+/// Returns each token's chance, by sorting.
 fn chances(logits: &[f32], params: &SamplingParams) -> Vec<f64> {
     let weights: Vec<f64> = widened(logits).iter().map(|logit| (logit / f64::from(params.temperature)).exp()).collect();
     let mut sorted = weights.clone();
@@ -127,14 +129,14 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
         row: 0,
     });
     for mut rig in Rig::all(1) {
-        for (reading, top) in read(&mut rig, &logits, &reads).into_iter().zip([20, 1237]) {
+        for (output, top) in read(&mut rig, &logits, &reads).into_iter().zip([20, 1237]) {
             let near =
                 |found: f32, expected: f64| assert!((f64::from(found) - expected).abs() < 1e-5, "{found} {expected}");
-            let found = reading.logprobs.unwrap();
-            assert_eq!((reading.token, reading.hidden.as_ref()), (700, Some(&logits)));
+            let found = output.logprobs.unwrap();
+            assert_eq!((output.token, output.hidden.as_ref()), (700, Some(&logits)));
             near(found.logprob, logprob(700));
             near(found.ids[0], logprob(1236));
-            near(reading.entropy.unwrap(), -order.iter().map(|&id| logprob(id).exp() * logprob(id)).sum::<f64>());
+            near(output.entropy.unwrap(), -order.iter().map(|&id| logprob(id).exp() * logprob(id)).sum::<f64>());
             assert_eq!(found.rank as usize, 1 + logits.iter().filter(|&&logit| logit > logits[700]).count());
             assert_eq!(found.top.iter().map(|top| top.0).collect::<Vec<_>>(), order[..top]);
             found.top.iter().for_each(|&(id, value)| near(value, logprob(id)));

@@ -1,4 +1,4 @@
-// The activation functions, which both `activate` and a product's gate apply.
+// Defines the activation functions, which both `activate` and a product's gate apply.
 #pragma once
 #include "common.cuh"
 

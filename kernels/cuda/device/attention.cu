@@ -1,15 +1,16 @@
-// Paged attention, with keys and values passing through a ring of tiles in shared memory.
+// Computes paged attention, with keys and values passing through a ring of tiles in shared memory.
 //
 // A team of TEAM_WARPS warps works on 16 queries: each warp scores some of a step's pages, and sums some of the values'
 // dimensions. Decoding has one team in a block, and a block for each segment. Prefill has many teams in a block, which
-// share each tile. Heads narrower than KEY_DIM and VALUE_DIM are filled up with zeros. In latent attention the values
-// are the leading dimensions of the keys, so a step has one tile instead of two.
+// share each tile. Heads narrower than KEY_DIM and VALUE_DIM are filled up with zeros. In MLA the values are the
+// leading dimensions of the keys, so a step has one tile instead of two.
 #include "softmax.cuh"
 
 template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u32 SLOTS> struct Attend {
     static constexpr u32 THREADS = TEAMS * TEAM_WARPS * WARP, STEP_TILES = LATENT ? 1 : 2;
     static constexpr u32 WARP_PAGES = STEP_PAGES / TEAM_WARPS, WARP_BLOCKS = VALUE_DIM / 32 / TEAM_WARPS;
-    // Shared memory is the ring, the queries, and the scores that a team's warps exchange, in 16-byte chunks.
+    // Shared memory holds the ring, the queries, and the scores that a team's warps exchange. Sizes count 16-byte
+    // chunks.
     static constexpr u32 PAGE_CHUNKS = KEY_DIM * 2, TILE_CHUNKS = STEP_PAGES * PAGE_CHUNKS, QUERY_CHUNKS = KEY_DIM / 8;
     static constexpr u32 QUERIES_AT = SLOTS * TILE_CHUNKS, SCORES_AT = QUERIES_AT + TEAMS * 16 * QUERY_CHUNKS;
 
@@ -25,7 +26,8 @@ template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
     static DEVICE u32 key_place(u32 chunk) { return chunk ^ (chunk / 8 % 2 * 6); }
     static DEVICE u32 value_place(u32 pair, u32 chunk) { return pair * (VALUE_DIM / 4) + (chunk ^ (pair & 6)); }
 
-    // The tiles of a run of steps, in order. Tokens past `last_key` are stale and may be NaN, so they become zeros.
+    // The ring holds the tiles of a run of steps, in order. Tokens past `last_key` are stale and may be NaN, so they
+    // become zeros.
     struct Ring {
         const Attention& attention;
         Task task;
@@ -162,7 +164,7 @@ template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
         }
     }
 
-    // Where a lane's scores of one page wait for the rest of its team.
+    // Returns where a lane's scores of one page wait for the rest of its team.
     static DEVICE float4& exchanged(u32 page, u32 tile) {
         return reinterpret_cast<float4*>(dynamic_shared() +
                                          SCORES_AT)[((team() * STEP_PAGES + page) * 2 + tile) * WARP + lane()];

@@ -1,4 +1,5 @@
-// The unit of all the kernels that have no variants. No unit needs a CUDA header, so NVRTC alone can compile them.
+// Gathers all the kernels that have no variants into one unit. No unit needs a CUDA header, so NVRTC alone can compile
+// them.
 #include "defining.cu"
 #include "experts.cu"
 #include "operands.cu"

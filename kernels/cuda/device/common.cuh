@@ -1,4 +1,4 @@
-// Types and reductions that several kernels use. A struct that is a parameter has a twin in the host code.
+// Defines the types and reductions that several kernels use. The host mirrors each struct that is a parameter.
 #pragma once
 #include "intrinsics.cuh"
 
@@ -31,7 +31,7 @@ struct Rows {
     u32 stride, columns, is_bf16, padding;
 
     DEVICE char* address(u32 row, u32 column) const { return data + ((u64(row) * stride + column) << (2 - is_bf16)); }
-    // Only for rows that the host has checked to be float32.
+    // This is only for rows that the host has checked to be float32.
     DEVICE float* floats(u32 row) const { return reinterpret_cast<float*>(data) + u64(row) * stride; }
 
     DEVICE float get(u32 row, u32 column) const {
@@ -127,19 +127,19 @@ struct Layer {
     DEVICE char* head(u32 page, u32 head) const { return data + page * page_stride + head * head_bytes(); }
 };
 
-// Rows that share an expert: `count` entries of the slots sorted by expert, from `first`.
+// A tile of rows that share an expert. They are `count` entries, from `first` on, of the slots sorted by expert.
 struct Tile {
     u32 expert, first, count;
 };
 
 DEVICE u32 lane() { return threadIdx.x % WARP; }
 DEVICE u32 warp() { return threadIdx.x / WARP; }
-// The first of this thread's eight columns, in a grid of (rows, blocks of columns).
+// Returns the first of this thread's eight columns, in a grid of (rows, blocks of columns).
 DEVICE u32 grid_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * 8; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
 
-// An integer that sorts as the float does, with NaN as low as minus infinity.
+// Returns an integer that sorts as the float does, with NaN as low as minus infinity.
 DEVICE u32 sort_key(float value) {
     u32 bits = __float_as_uint(value == value ? value + 0.f : -infinity());
     return bits >> 31 ? ~bits : bits | 0x80000000;
@@ -155,10 +155,10 @@ struct Max {
     template <class T> DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
-// Where chunk `chunk` of a row of 16-byte chunks lies in shared memory, so that eight rows share no bank.
+// Returns where chunk `chunk` of a row of 16-byte chunks lies in shared memory, so that eight rows share no bank.
 DEVICE u32 swizzled(u32 row, u32 chunks_per_row, u32 chunk) { return row * chunks_per_row + (chunk ^ row % 8); }
 
-// Over each run of LANES lanes, all of which get the result.
+// Reduces over each run of LANES lanes, all of which get the result.
 template <u32 LANES = WARP, class T, class Op> DEVICE T warp_reduce(T value, Op op) {
 #pragma unroll
     for (u32 distance = LANES / 2; distance > 0; distance /= 2) {
@@ -167,7 +167,7 @@ template <u32 LANES = WARP, class T, class Op> DEVICE T warp_reduce(T value, Op 
     return value;
 }
 
-// In an order that depends only on the block's size. Every thread gets the result.
+// Reduces over the block, in an order that depends only on its size. Every thread gets the result.
 template <class T, class Op> DEVICE T block_reduce(T value, Op op) {
     __shared__ T of_warp[WARP];
     value = warp_reduce(value, op);

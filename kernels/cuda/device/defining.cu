@@ -1,6 +1,8 @@
-// The kernels that define products and attention, and what the self-test needs to hold the fast variants to their bits.
+// Holds the kernels that define products and attention, and those with which the self-test compares the fast variants
+// to them.
 //
-// They read every operand straight from global memory, take any shape, and serve wherever no fast variant can.
+// The defining kernels read every operand straight from global memory, take any shape, and serve wherever no fast
+// variant can.
 #include "product.cuh"
 #include "softmax.cuh"
 

@@ -1,4 +1,4 @@
-// Choosing experts, grouping slots by expert, and mixing the experts' outputs.
+// Chooses experts, groups slots by expert, and mixes the experts' outputs.
 #include "common.cuh"
 
 constexpr u32 MAX_EXPERTS = 1024;
@@ -10,7 +10,7 @@ struct Routing {
     u32 padding;
 };
 
-// How many of the keys beat key `index`. Ties go to the lowest index, so no two ranks are equal.
+// Counts the keys that beat key `index`. Ties go to the lowest index, so no two counts are equal.
 DEVICE u32 rank_among(const u32* keys, u32 count, u32 index) {
     u32 rank = 0;
     for (u32 other = 0; other < count; other++) {
@@ -39,7 +39,7 @@ DEVICE void keep_best_groups(u32* keys, u32 experts, Routing routing) {
     __syncthreads();
 }
 
-// Grid: rows.
+// Chooses the experts of one row. Grid: rows.
 KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
     __shared__ float scores[MAX_EXPERTS], best[MAX_EXPERTS];
     __shared__ u32 keys[MAX_EXPERTS];
@@ -72,8 +72,8 @@ KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
     }
 }
 
-// Sorts the slots by expert and cuts them into tiles; the tiles left over are empty. One block.
-// The order within an expert depends on timing, which no output does.
+// Sorts the slots by expert and cuts them into tiles, in one block. The tiles left over are empty. The order within an
+// expert depends on timing, but no output depends on that order.
 KERNEL(group_slots, 256, const u32* chosen, u32* sorted, Tile* tiles, u32 slots, u32 experts, u32 tile_rows,
        u32 tile_count) {
     __shared__ u32 counts[MAX_EXPERTS], next[MAX_EXPERTS];
@@ -95,7 +95,7 @@ KERNEL(group_slots, 256, const u32* chosen, u32* sorted, Tile* tiles, u32 slots,
     for (u32 slot = threadIdx.x; slot < slots; slot += blockDim.x) sorted[atomicAdd(&next[chosen[slot]], 1u)] = slot;
 }
 
-// Grid: (rows, blocks of columns).
+// Sums each row's slots by their weights. Grid: (rows, blocks of columns).
 KERNEL(mix_experts, 256, Rows input, const float* weights, Rows output, u32 top_k) {
     u32 column = grid_column();
     if (column >= output.columns) return;

@@ -1,4 +1,4 @@
-// All that only a GPU's compiler understands. The stand-in driver has its own version of this file.
+// Holds all that only a GPU's compiler understands. The stand-in driver has its own version of this file.
 #ifndef BATON_INTRINSICS
 #define BATON_INTRINSICS
 
@@ -17,14 +17,14 @@ DEVICE unsigned to_bf16_pair(float low, float high) {
     return pair;
 }
 
-// a * b + c for both halves of bfloat16 pairs, rounded once.
+// Computes a * b + c for both halves of bfloat16 pairs, rounded once.
 DEVICE unsigned fma_bf16_pair(unsigned a, unsigned b, unsigned c) {
     unsigned pair;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
 }
 
-// 2^x in one instruction. It is exactly 1 at 0, and 0 far below.
+// Computes 2^x in one instruction. It is exactly 1 at 0, and 0 far below.
 DEVICE float fast_exp2(float x) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

@@ -1,4 +1,4 @@
-// Products on tensor cores, with both operands passing through a ring of stages in shared memory.
+// Computes products on tensor cores, with both operands passing through a ring of stages in shared memory.
 //
 // A block computes ROWS x OUTPUTS, and its warps form a grid of ROW_WARPS x OUTPUT_WARPS over that. A stage holds STEPS
 // steps of 64 inputs. The weights are the narrow operand of `mma`, so that a few rows still spread over many warps.
@@ -26,14 +26,15 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
     static_assert(SCALE_CHUNKS <= THREADS, "a thread copies at most one chunk of scales");
     static_assert(STAGES >= 2 && ROWS * SUMS_STRIDE <= STAGES * STAGE_CHUNKS * 4, "the sums fit in the ring");
 
-    // Which eight outputs of the matrix are the block's `index`th. Past the end the last are repeated, and not stored.
+    // Returns which eight outputs of the matrix are the block's `index`th. Past the end the last eight are repeated,
+    // and not stored.
     static DEVICE u32 eight(const Product& product, u32 index) {
         u32 first_up = index < EIGHTS / 2 ? 0 : product.shape.outputs / 16;
         u32 gated = first_up + blockIdx.y * (EIGHTS / 2) + index % (EIGHTS / 2);
         return min(product.is_gated ? gated : blockIdx.y * EIGHTS + index, product.shape.last_eight());
     }
 
-    // What one thread copies into each stage.
+    // Tracks what one thread copies into each stage.
     struct Loader {
         const uint4 *inputs, *codes;
         const u32* scales;
@@ -83,7 +84,7 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
         }
     };
 
-    // This lane's weights of eight outputs, for half of one of the stage's steps.
+    // Returns this lane's weights of eight outputs, for half of one of the stage's steps.
     static DEVICE uint4 weights(const uint4* stage, u32 eight, u32 step, u32 half) {
         const uint4* codes = stage + CODES_AT;
         if constexpr (FORMAT == BF16) {
@@ -133,7 +134,8 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
         }
     }
 
-    // Going through shared memory gives each thread neighbouring outputs, and a gate the values of another warp.
+    // The sums go through shared memory, which gives each thread neighbouring outputs and lets a gate see another
+    // warp's values.
     static DEVICE void finish(const Product& product, Tile tile, Sums& sums) {
         float* staged = reinterpret_cast<float*>(dynamic_shared());
 #pragma unroll

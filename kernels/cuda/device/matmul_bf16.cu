@@ -1,4 +1,4 @@
-// The variants of the product with bfloat16 weights. See matmul.cuh for the numbers.
+// Lists the variants of the product with bfloat16 weights. matmul.cuh explains the numbers.
 #include "matmul.cuh"
 
 MATMUL(matmul_bf16_8x32, BF16, 8, 32, 1, 4, 4, 4)

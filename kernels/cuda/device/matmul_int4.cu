@@ -1,4 +1,4 @@
-// The variants of the product with 4-bit weights. See matmul.cuh for the numbers.
+// Lists the variants of the product with 4-bit weights. matmul.cuh explains the numbers.
 #include "matmul.cuh"
 
 MATMUL(matmul_int4_8x32, INT4, 8, 32, 1, 4, 8, 4)

@@ -1,4 +1,4 @@
-// The variants of the product with int8 weights. See matmul.cuh for the numbers.
+// Lists the variants of the product with int8 weights. matmul.cuh explains the numbers.
 #include "matmul.cuh"
 
 MATMUL(matmul_int8_8x32, INT8, 8, 32, 1, 4, 4, 5)

@@ -1,4 +1,4 @@
-// What comes before and after a product, and the lookup in a table of embeddings.
+// Prepares a product's input, finishes its output, and looks up embeddings.
 #include "product.cuh"
 
 // Rounds input rows to bfloat16, in the order of the packed columns. Grid: the rows of all tiles.
@@ -23,7 +23,7 @@ KERNEL(pack_input, 256, Product product, uint4* packed) {
     }
 }
 
-// Takes sums that cuBLASLt could not put in the output itself. Grid: (rows, blocks of columns).
+// Applies the epilogue to sums that cuBLASLt could not put in the output itself. Grid: (rows, blocks of columns).
 KERNEL(finish_product, 256, Product product, Rows sums) {
     u32 column = grid_column(), end = product.shape.outputs;
     if (column < end) product.finish(blockIdx.x, column, sums.load(blockIdx.x, column, end));

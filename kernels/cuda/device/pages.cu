@@ -1,4 +1,4 @@
-// Writing keys and values: into the device's pool, and from there into the host's arena.
+// Writes keys and values into the device's pool, and from there into the host's arena.
 #include "common.cuh"
 
 constexpr u32 STORE_THREADS = 256;
@@ -102,7 +102,7 @@ KERNEL(rotate_and_store, STORE_THREADS, Projections rows, Rotary rotary, Layer l
     }
 }
 
-// Tokens `first..end` of a page.
+// A step wrote tokens `first..end` of this page.
 struct Written {
     u32 pool_page, arena_page, first, end;
 };

@@ -1,4 +1,4 @@
-// What a product with a weight matrix is given, and how its sums reach the output.
+// Defines what a product with a weight matrix is given, and how its sums reach the output.
 //
 // Every kernel gives an output one float32 accumulator, and feeds it groups of 16 inputs in rising order. So neither
 // the tile, nor the batch, nor the slice of the matrix can change a bit.
@@ -8,20 +8,20 @@
 
 // Grid: (tiles of rows, blocks of outputs, heads).
 struct Product {
-    // bfloat16 in aligned rows of a multiple of 8 columns, except for `pack_input`.
+    // The input is bfloat16, in aligned rows of a multiple of 8 columns. Only `pack_input` takes any other.
     Rows input;
     Rows output, bias;
     Matrix matrix;
-    // If not null, the matrix of each expert or of each head.
+    // If this is not null, it has the matrix of each expert or of each head.
     const Matrix* matrices;
-    // If not null, rows are slots, grouped by expert.
+    // If this is not null, the rows are slots, grouped by expert.
     const Tile* tiles;
     const u32* slots;
     Shape shape;
     u32 rows, tile_rows, slots_per_row;
     // The input has been through `pack_input`, and so has the rows of one tile after another.
     u32 is_packed;
-    // How far apart the heads' columns lie.
+    // The heads' columns lie this far apart.
     u32 head_inputs, head_outputs;
     float scale;
     u32 accumulate;

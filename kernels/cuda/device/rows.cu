@@ -1,4 +1,4 @@
-// Operations on rows of activations. Unless a kernel says otherwise, the grid is (rows, blocks of columns).
+// Holds the operations on rows of activations. Unless a kernel says otherwise, the grid is (rows, blocks of columns).
 #include "activation.cuh"
 
 // Copies or adds the input rows that `from` lists. If it is null, they are 0, 1, 2 and so on.
@@ -62,7 +62,7 @@ DEVICE void normalize_run(Rows input, const Norm& norm, Rows output, bool accumu
     }
 }
 
-// Grid: (rows, runs of the norm's width).
+// Normalizes one run of columns. Grid: (rows, runs of the norm's width).
 KERNEL(normalize, 512, Rows input, Norm norm, Rows output) { normalize_run(input, norm, output, false); }
 
 // Adds a block's normalized output to the residual stream, and normalizes that for the next block. A thread reads only

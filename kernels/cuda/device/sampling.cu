@@ -1,15 +1,18 @@
-// Draws tokens and scores them, so that logits stay on the device.
+// Samples tokens and scores them, so that logits stay on the device.
 //
 // The vocabulary is cut into parts, and the grid is (specs, parts). A launch leaves its findings for the next, and the
-// host makes only the launches that some spec needs. Probabilities are summed as integers, so in any order.
+// host makes only the launches that some spec needs. Probabilities are summed as integers, so their order does not
+// matter.
 #include "common.cuh"
 
 constexpr u32 SAMPLING_THREADS = 256, SAMPLING_WARPS = SAMPLING_THREADS / WARP, PART_TOKENS = 4096;
 constexpr u32 DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS, ID_BITS = 24, ID_MASK = (1 << ID_BITS) - 1;
-// No penalty outweighs a ban, and no ban the grammar: if bans leave nothing, a token that it allows is taken.
+// These values keep any penalty from outweighing a ban, and any ban from outweighing the grammar. If bans leave
+// nothing, a token that the grammar allows is taken.
 constexpr float EXTREME = 1e37f, BANNED = -2 * EXTREME;
 
-// A threshold is found a digit of its key at a time, and each digit has a histogram. These are the first of each.
+// A threshold is found one digit of its key at a time, and each digit has a histogram. These are the indices of each
+// search's first histogram.
 enum Search : u32 { TOP_K = 0, TOP_P = 4, TOP_LOGPROBS = 8, HISTOGRAMS = 15 };
 
 struct Adjustment {
@@ -21,7 +24,7 @@ struct Adjustment {
 struct OutputSpec {
     double uniform;
     u32 row;
-    // NONE to sample one.
+    // This is the token to score, or NONE to sample one.
     u32 token;
     // A `top_k` of 0 is no limit.
     float temperature, top_p, min_p;
@@ -31,7 +34,7 @@ struct OutputSpec {
     DEVICE bool is_adjusted() const { return mask != NONE || adjustment_count > 0; }
 };
 
-// Followed by a logprob for each wanted id, then the likeliest (id, logprob) pairs in no order.
+// A result is followed by a logprob for each wanted id, and then by the likeliest (id, logprob) pairs in no order.
 struct Result {
     u32 token, rank;
     float logprob, entropy;
@@ -39,11 +42,11 @@ struct Result {
 
 // What is known of one part of a spec's row.
 struct Part {
-    // Of the adjusted logits.
+    // These two describe the adjusted logits.
     u64 best_key, mass;
-    // Of the plain ones: their maximum, the sum of exp(x - top), and that sum weighted by x - top.
+    // These describe the raw logits: their maximum, the sum of exp(x - top), and that sum weighted by x - top.
     float top, sum, moment;
-    // In part 0, how many of the likeliest tokens have been listed.
+    // In part 0, this counts the likeliest tokens that have been listed.
     u32 listed;
 };
 
@@ -78,10 +81,11 @@ struct Sampling {
     }
 };
 
-// Sorts as the value does, then by falling id.
+// Returns a key that sorts as the value does, and then by falling id.
 DEVICE u64 unique_key(u32 id, float value) { return u64(sort_key(value)) << ID_BITS | (ID_MASK - id); }
 
-// The first digits of the highest key at and above which the weights add up to `wanted`. Every warp finds it alone.
+// Finds the highest key at and above which the weights add up to `wanted`, and returns its first digits. Every warp
+// finds it alone.
 DEVICE u64 threshold(const u64* histograms, u32 digits, u64 wanted) {
     constexpr u32 LANE_DIGITS = DIGITS / WARP;
     u64 prefix = 0;
@@ -104,7 +108,7 @@ DEVICE u64 threshold(const u64* histograms, u32 digits, u64 wanted) {
     return prefix;
 }
 
-// The distribution that a token is drawn from, narrowed by one filter after another.
+// The distribution that a token is sampled from, narrowed by one filter after another.
 struct Distribution {
     u64 best_key = 0;
     float top, temperature, lowest_share = 0.f;
@@ -139,7 +143,7 @@ struct Distribution {
     }
 };
 
-// Of the plain logits: what turns one into a logprob, and their entropy.
+// Turns raw logits into logprobs, and gives their entropy.
 struct Normalizer {
     float top = -infinity(), log_sum, entropy;
 
@@ -201,7 +205,7 @@ KERNEL(scan_logits, SAMPLING_THREADS, Sampling sampling) {
 
 // Fills the histogram of a search's next digit, from the keys that have the digits found so far.
 KERNEL(count_digit, SAMPLING_THREADS, Sampling sampling, Search search, u32 digit) {
-    // Several columns, so that a warp's additions seldom collide.
+    // The counts are spread over several columns, so that a warp's additions seldom collide.
     constexpr u32 COLUMNS = 16;
     __shared__ u64 counts[COLUMNS][DIGITS + 1];
     const OutputSpec& spec = sampling.spec();
@@ -246,7 +250,7 @@ KERNEL(weigh_logits, SAMPLING_THREADS, Sampling sampling) {
     if (threadIdx.x == 0) sampling.parts()[blockIdx.y].mass = mass;
 }
 
-// The first id at which the running mass exceeds the spec's random share of the total.
+// Returns the first id at which the running mass exceeds the spec's random share of the total.
 DEVICE u32 sample(const Sampling& sampling, const Distribution& distribution) {
     __shared__ u64 of_warp[SAMPLING_WARPS];
     const Part* parts = sampling.parts();
@@ -273,7 +277,7 @@ DEVICE u32 sample(const Sampling& sampling, const Distribution& distribution) {
     return first;
 }
 
-// Writes the result, but for what `rank_logits` adds. Grid: specs.
+// Writes the result, except for what `rank_logits` adds. Grid: specs.
 KERNEL(pick_token, SAMPLING_THREADS, Sampling sampling) {
     const OutputSpec& spec = sampling.spec();
     Result result = {spec.token, spec.scored};

@@ -1,4 +1,4 @@
-// The arithmetic of paged attention, which every attention kernel shares.
+// Defines the arithmetic of paged attention, which every attention kernel shares.
 //
 // The queries that share a KV head are numbered token * group + head, and a warp works on 16 of them. Keys are taken in
 // steps of 64 at absolute positions, with an online softmax that starts afresh at every multiple of 256. These segments
@@ -9,16 +9,16 @@
 #include "common.cuh"
 
 constexpr u32 STEP_PAGES = 4, STEP_KEYS = STEP_PAGES * PAGE_TOKENS, SEGMENT_STEPS = 4;
-// Below any score. It is finite so that the difference of two empty maxima is 0.
+// This lies below any score. It is finite so that the difference of two empty maxima is 0.
 constexpr float LOWEST = -1e30f;
 constexpr float LOG2_E = 1.44269504f;
 
 // A block's queries, all of one sequence.
 struct Task {
-    u32 first_row, start, tokens, page_table, first_query;
-    // The one segment to go through, or NONE for all.
+    u32 first_row, start, tokens, block_table, first_query;
+    // The block goes through only this segment, or through all if it is NONE.
     u32 segment;
-    // Where the result of these queries' segment 0 is left, if each segment has a block.
+    // If each segment has a block, the result of these queries' segment 0 is left at this index.
     u32 partial;
 };
 
@@ -27,9 +27,9 @@ struct Attention {
     Rows queries, output;
     Layer layer;
     const Task* tasks;
-    const u32* page_tables;
+    const u32* block_tables;
     float4* partials;
-    // How many segments have left their result. They are zero between launches.
+    // These count the segments that have left their result. They are zero between launches.
     u32* arrivals;
     u32 kv_heads, heads, group, output_dim, causal, window;
     float scale, soft_cap;
@@ -37,16 +37,16 @@ struct Attention {
     DEVICE Task task() const { return tasks[blockIdx.x / kv_heads]; }
     DEVICE u32 kv_head() const { return blockIdx.x % kv_heads; }
     DEVICE const char* page(Task task, u32 index) const {
-        return layer.head(page_tables[task.page_table + index], kv_head());
+        return layer.head(block_tables[task.block_table + index], kv_head());
     }
 
-    // The last key that one of the task's queries sees.
+    // Returns the last key that one of the task's queries sees.
     DEVICE u32 position(Task task, u32 query) const {
         return task.start + (causal ? min((task.first_query + query) / group, task.tokens - 1) : task.tokens - 1);
     }
     DEVICE u32 first_key(u32 position) const { return position - min(position, window - 1); }
 
-    // A query is absent past the sequence's end, or if its head is on another rank.
+    // A query is absent if it lies past the sequence's end or past the last head.
     struct Place {
         u32 row, head;
         bool present;

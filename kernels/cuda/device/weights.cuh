@@ -1,4 +1,4 @@
-// How weight matrices lie in memory, and what each stored weight stands for.
+// Defines how weight matrices lie in memory, and what each stored weight stands for.
 //
 // Outputs are padded to a multiple of 8, and inputs to whole steps of 64. BF16 is row-major, as cuBLASLt needs it. The
 // other formats are [8 outputs][step][lane], where lane 4g + t holds what `mma` wants of it: for output g, the pairs of
@@ -14,10 +14,10 @@ enum Format : u32 { BF16, INT8, INT4, FP8 };
 
 struct Matrix {
     const uint4* codes;
-    // [8 outputs][group][output]. A float32, except for INT4: there the upper half is the scale's first bfloat16, the
-    // next 12 bits begin a bfloat16 with the remainder, and the last 4 are the zero point.
+    // The scales are [8 outputs][group][output]. Each is a float32, except for INT4: there the upper half is the
+    // scale's first bfloat16, the next 12 bits begin a bfloat16 with the remainder, and the last 4 are the zero point.
     const u32* scales;
-    // The input that each packed column stands for, or NONE. Null if they are in order.
+    // This lists the input that each packed column stands for, or NONE. It is null if the inputs are in order.
     const u32* order;
 };
 
@@ -26,13 +26,13 @@ struct Shape {
     u32 outputs, steps, half_steps_per_group, groups;
 
     DEVICE u32 last_eight() const { return (outputs - 1) / 8; }
-    // Where the eight outputs' scales begin.
+    // Returns where the eight outputs' scales begin.
     DEVICE u32 scales(u32 eight, u32 half_step) const {
         return (eight * groups + min(half_step / half_steps_per_group, groups - 1)) * 8;
     }
 };
 
-// `code` minus `zero`, without the slow conversion from integers.
+// Returns `code` minus `zero`, without the slow conversion from integers.
 DEVICE float difference(u32 code, u32 zero) {
     return __uint_as_float(0x4b000000 | code) - __uint_as_float(0x4b000000 | zero);
 }
@@ -44,7 +44,7 @@ DEVICE float decode_byte(Format format, u32 word, u32 byte, u32 scale) {
     return __uint_as_float(bits) * 0x1p120f * __uint_as_float(scale);
 }
 
-// Two neighbouring weights of an output, from the even column `column`, as bfloat16. This defines every format.
+// Returns two neighbouring weights of an output, from the even column `column`, as bfloat16. This defines every format.
 DEVICE u32 weight_pair(Matrix matrix, Shape shape, u32 output, u32 column) {
     const u32* words = reinterpret_cast<const u32*>(matrix.codes);
     if (shape.format == BF16) return words[(u64(output) * shape.steps * STEP + column) / 2];
@@ -60,8 +60,8 @@ DEVICE u32 weight_pair(Matrix matrix, Shape shape, u32 output, u32 column) {
     return to_bf16_pair(difference(codes & 15, scale & 15) * factor, difference(codes >> 16 & 15, scale & 15) * factor);
 }
 
-// A lane's four pairs of half a step, from 4-bit codes. Only the last operation rounds, so each is what `weight_pair`
-// gives.
+// Returns a lane's four pairs of half a step, from 4-bit codes. Only the last operation rounds, so each is what
+// `weight_pair` gives.
 DEVICE uint4 decode_nibbles(u32 codes, u32 scale) {
     // The bfloat16 of 128 has a last place of 1, so a code in its low bits adds to it.
     constexpr u32 PLUS_128 = 0x43004300, MINUS_128 = 0xc300c300, ONES = 0x3f803f80, MINUS_ZEROS = 0x80008000;
@@ -74,7 +74,7 @@ DEVICE uint4 decode_nibbles(u32 codes, u32 scale) {
     return {pair(0), pair(4), pair(8), pair(12)};
 }
 
-// The same from 8-bit codes.
+// Returns a lane's four pairs of half a step, from 8-bit codes.
 DEVICE uint4 decode_bytes(Format format, u32 first, u32 second, u32 scale) {
     auto pair = [=](u32 word, u32 byte) {
         return to_bf16_pair(decode_byte(format, word, byte, scale), decode_byte(format, word, byte + 1, scale));

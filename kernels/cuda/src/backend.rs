@@ -1,4 +1,4 @@
-//! One GPU as a [`Backend`].
+//! Implements [`Backend`] for one GPU.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -27,11 +27,12 @@ use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
 use crate::variants::Variants;
 
-/// Rises when a change to the host code, such as to packing, changes results. The kernels are hashed.
+/// Raise this when a change to the host code, such as to packing, changes results. Changes to the kernels need nothing,
+/// because their sources are hashed.
 const ARITHMETIC_VERSION: u32 = 2;
-/// The workspace's size, in staging buffers.
+/// The workspace is as large as this many staging buffers.
 const WORKSPACE_FACTOR: usize = 8;
-/// cuBLASLt's own. On a large GPU that is the 32 MiB which NVIDIA recommends for Hopper.
+/// cuBLASLt's workspace is as large as this many. On a large GPU that is the 32 MiB which NVIDIA recommends for Hopper.
 const CUBLAS_WORKSPACE_FACTOR: usize = 2;
 
 #[derive(Clone, Debug)]
@@ -42,9 +43,10 @@ pub struct CudaOptions {
     pub memory_share: f64,
     /// Where compiled kernels and the self-test's findings are kept.
     pub cache: Option<PathBuf>,
-    /// The size of each staging buffer and list. By default 1/1024 of the GPU's memory, from 1 to 16 MiB.
+    /// Each staging buffer and list has this size. The default is 1/1024 of the GPU's memory, from 1 to 16 MiB.
     pub staging_bytes: Option<usize>,
-    /// The only [variants](CudaBackend::variants) to use, with `cublaslt` for cuBLASLt. By default all may be.
+    /// Only these [variants](CudaBackend::variants) are used, where `cublaslt` stands for cuBLASLt. By default all may
+    /// be.
     pub variants: Option<Vec<String>>,
 }
 
@@ -64,7 +66,7 @@ impl Default for CudaOptions {
 pub(crate) type PrepareHook = Arc<dyn Fn(&mut CudaBackend, &ModelShapes) -> Result<()> + Send + Sync>;
 
 pub struct CudaBackend {
-    /// The self-test, if one was asked for. It runs on back ends of its own, so it lies above this module.
+    /// The self-test sets this hook. It is not called directly, because it opens back ends of its own.
     pub(crate) on_prepare: Option<PrepareHook>,
     pub(crate) options: CudaOptions,
     pub(crate) gpu: Gpu,
@@ -80,10 +82,10 @@ pub struct CudaBackend {
     outputs: StepOutputs,
     pool: Option<GpuPagePool>,
     group: Option<Communicator>,
-    /// By frame.
+    /// Each frame has an event that marks the end of its step.
     step_ends: Vec<CudaEvent>,
     completed: usize,
-    /// Between `begin` and `submit`.
+    /// This is true between `begin` and `submit`.
     building: bool,
 }
 
@@ -141,12 +143,12 @@ impl CudaBackend {
         })
     }
 
-    /// The names of the fast kernels that may be used.
+    /// Returns the names of the fast kernels that may be used.
     pub fn variants(&self) -> Vec<&'static str> {
         self.device.variants.names().collect()
     }
 
-    /// What the self-test found for the subjects of the last [`prepare`](Backend::prepare).
+    /// Returns what the self-test found for the subjects of the last [`prepare`](Backend::prepare).
     pub fn findings(&self) -> &[VariantFinding] {
         &self.findings
     }
@@ -167,7 +169,7 @@ impl CudaBackend {
     }
 }
 
-/// The pool, with the plan of the step being built.
+/// Returns the page pool, which has a plan only while a step is being built.
 fn planned(pool: &mut Option<GpuPagePool>, building: bool) -> Result<&mut GpuPagePool> {
     pool.as_mut().filter(|_| building).ok_or_else(|| Error::Invalid("pages are used outside a step".into()))
 }
@@ -194,7 +196,7 @@ impl Backend for CudaBackend {
     }
 
     fn free_memory(&self) -> Result<Option<usize>> {
-        // Arguments, experts, tasks and results have a list each. The pool's lists are still to come.
+        // Arguments, experts, tasks and results have a list each. The page pool's lists are not allocated yet.
         let (held, to_come) = ((WORKSPACE_FACTOR + 4) * self.staging_bytes, FRAMES * self.staging_bytes);
         let unspent = self.memory_budget.saturating_sub(held + self.matrices.bytes() + self.device.buffers.bytes());
         Ok(Some(self.device.queue.context.free_bytes()?.min(unspent).saturating_sub(to_come)))

@@ -1,4 +1,4 @@
-//! Activation buffers, and views of them as kernels take them.
+//! Owns the activation buffers, and turns views of them into the form that kernels take.
 
 use std::ops::Range;
 
@@ -42,7 +42,7 @@ impl GpuRows {
         self.stride() * element_bytes(self.is_bf16())
     }
 
-    /// Whether every row consists of whole, aligned octets, as asynchronous copies and cuBLASLt need.
+    /// Tells whether every row consists of whole, aligned octets, as asynchronous copies and cuBLASLt need.
     pub fn is_aligned(self) -> bool {
         self.data.0.is_multiple_of(16) && self.stride.is_multiple_of(8) && self.columns.is_multiple_of(8)
     }
@@ -56,12 +56,12 @@ impl GpuRows {
         Self { data: self.data + rows * self.stride_bytes(), ..self }
     }
 
-    /// Rows 0, 2, 4 and so on.
+    /// Returns rows 0, 2, 4 and so on.
     pub fn every_other(self) -> Self {
         Self { stride: 2 * self.stride, ..self }
     }
 
-    /// For kernels that take nothing else.
+    /// Refuses bfloat16 rows, for the kernels that take only float32.
     pub fn float32(self) -> Result<Self> {
         require!(!self.is_bf16(), "this operand cannot be bfloat16");
         Ok(self)
@@ -101,7 +101,7 @@ impl DeviceBuffers {
         }
     }
 
-    /// A view that must have this shape.
+    /// Resolves a view that must have this shape.
     pub fn shaped(&self, view: View, rows: usize, columns: usize) -> Result<GpuRows> {
         require!((view.rows, view.columns) == (rows, columns), "{view:?} is not {rows}x{columns}");
         self.rows(view)

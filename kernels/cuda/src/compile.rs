@@ -1,4 +1,4 @@
-//! The embedded kernel sources, compiled for one GPU and cached on disk.
+//! Compiles the embedded kernel sources for one GPU, and caches the result on disk.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use blake3::{Hash, Hasher, OUT_LEN};
 
 use crate::driver::nvrtc;
 
-/// Of a cache file, which is the BLAKE3 hash of a cubin, then the cubin.
+/// This is the version of a cache file's format, which is the BLAKE3 hash of a cubin and then the cubin.
 const CACHE_VERSION: u32 = 1;
 
 /// Names a folder whose files replace the embedded ones, so that a kernel can be changed on a host without cargo.
@@ -65,7 +65,7 @@ fn sources() -> Result<&'static [SourceFile]> {
         .map_err(|error| Error::Invalid(error.clone()))
 }
 
-/// The text of a unit's own file.
+/// Returns the text of a unit's own file.
 pub(crate) fn source(unit: &str) -> Result<&'static str> {
     let found = sources()?.iter().find(|(name, _)| name.strip_suffix(".cu") == Some(unit));
     Ok(found.expect("every unit has a file").1)
@@ -75,12 +75,13 @@ pub(crate) fn source(unit: &str) -> Result<&'static str> {
 pub struct CompiledUnit {
     pub name: &'static str,
     pub cubin: Vec<u8>,
-    /// Lists each kernel's registers and spills. It is empty if the cubin came from the cache.
+    /// The log lists each kernel's registers and spills. It is empty if the cubin came from the cache.
     pub log: String,
 }
 
 fn options(capability: u32) -> Vec<String> {
-    // Left to itself, the compiler could fuse a product and a sum in one kernel and not in its twin.
+    // Left to itself, the compiler could fuse a product and a sum in one kernel but not in another that must give the
+    // same bits.
     let fixed = ["--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ptxas-options=--verbose"];
     fixed.into_iter().map(String::from).chain([format!("--gpu-architecture=sm_{capability}")]).collect()
 }
@@ -107,7 +108,7 @@ pub fn compile(capability: u32) -> Result<Vec<CompiledUnit>> {
     each_unit(|name| compile_unit(name, capability))
 }
 
-/// Covers all that decides the machine code.
+/// Hashes all that decides the machine code.
 pub(crate) fn fingerprint(capability: u32) -> Result<Hash> {
     let all = (nvrtc::version()?, options(capability), sources()?);
     Ok(Hasher::new().update(format!("{all:?}").as_bytes()).finalize())
@@ -121,7 +122,7 @@ pub(crate) fn default_cache() -> Option<PathBuf> {
     Some(variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?.join("baton/kernels"))
 }
 
-/// [`compile`], through a cache. One that is missing, damaged or read-only costs only the time to compile.
+/// Does [`compile`] through a cache. A cache that is missing, damaged or read-only costs only the time to compile.
 pub fn cached(capability: u32, cache: Option<&Path>) -> Result<Vec<CompiledUnit>> {
     let Some(folder) = cache else { return compile(capability) };
     let stem = format!("v{CACHE_VERSION}-sm_{capability}-{}", &fingerprint(capability)?.to_hex()[..32]);
@@ -142,14 +143,14 @@ pub fn cached(capability: u32, cache: Option<&Path>) -> Result<Vec<CompiledUnit>
 }
 
 /// Waits until no other process fills this part of the cache, so that workers which start together do the work once.
-/// The turn ends with the file, or with its process.
+/// The lock is released when the file is dropped or its process ends.
 pub(crate) fn lock_entry(entry: &Path) -> Option<fs::File> {
     fs::create_dir_all(entry.parent()?).ok()?;
     let file = fs::File::create(entry.with_extension("lock")).ok()?;
     file.lock().ok().map(|()| file)
 }
 
-/// Replaces a file of the cache at once, or warns.
+/// Replaces a file of the cache atomically, or warns.
 pub(crate) fn store(file: &Path, bytes: &[u8]) {
     let write = || -> io::Result<()> {
         let mut temporary = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;

@@ -1,4 +1,4 @@
-//! What the self-test found out about each kernel variant.
+//! Describes what the self-test found out about each kernel variant.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -10,7 +10,7 @@ use crate::driver::Algorithm;
 pub enum VariantVerdict {
     /// It gave the defining kernel's bits at every row count, chunk and slice that was tried.
     Equal,
-    /// cuBLASLt rounds otherwise than the defining kernel, and this algorithm agrees with its others.
+    /// cuBLASLt rounds differently from the defining kernel, but this algorithm agrees with cuBLASLt's others.
     Consistent,
     Differs,
     Faulted,
@@ -36,12 +36,12 @@ impl Display for VariantVerdict {
 pub struct VariantFinding {
     pub subject: String,
     pub variant: String,
-    /// The most rows that it was given.
+    /// The variant was given at most this many rows.
     pub rows: usize,
     pub verdict: VariantVerdict,
-    /// For that many rows, if it was timed.
+    /// This is its time for that many rows, if it was timed.
     pub seconds: Option<f64>,
-    /// What the driver said, if it faulted.
+    /// This is what the driver said, if the variant faulted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
     /// cuBLASLt's algorithm, and whether its output was bfloat16.

@@ -1,4 +1,4 @@
-//! The kernels that have no variants, by name.
+//! Finds the kernels that have no variants by their names.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The [`Backend`](baton_kernels::Backend) for NVIDIA GPUs. NVIDIA's libraries are opened at run time.
+//! Implements the [`Backend`](baton_kernels::Backend) for NVIDIA GPUs. NVIDIA's libraries are opened at run time.
 //!
 //! None of this has run on a GPU; `docs/develop/cuda.md` says how it is tested, and how it works.
 

@@ -1,4 +1,4 @@
-//! Weight matrices on the device.
+//! Loads weight matrices onto the device.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::variants::KernelChoice;
 /// Bounds the host memory that loading a matrix takes.
 const PACKED_AT_ONCE_BYTES: usize = 32 << 20;
 
-/// Its twin is in `device/weights.cuh`, as is `GpuShape`'s.
+/// This and `GpuShape` mirror structs in `device/weights.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct GpuMatrix {
@@ -49,7 +49,7 @@ pub(crate) struct MatrixForm {
     pub steps: usize,
     pub half_steps_per_group: usize,
     pub groups: usize,
-    /// The columns of the input. If they were reordered, those of the packed input.
+    /// The input has this many columns. If they were reordered, the packed input's are counted.
     pub inputs: usize,
 }
 
@@ -60,12 +60,12 @@ impl MatrixForm {
         GpuShape { format: self.format as u32, outputs, steps, half_steps_per_group, groups }
     }
 
-    /// The bytes of codes and of scales for this many outputs.
+    /// Returns the bytes of codes and of scales for this many outputs.
     pub fn bytes(self, outputs: usize) -> [usize; 2] {
         [self.steps * self.format.step_bytes(), self.groups * FLOAT].map(|bytes| outputs.next_multiple_of(8) * bytes)
     }
 
-    /// Room for the codes, the scales and `order_bytes`.
+    /// Allocates the codes, the scales and `order_bytes` more.
     pub fn allocate(self, context: &Arc<CudaContext>, order_bytes: usize) -> Result<(DeviceMemory, GpuMatrix)> {
         let [code_bytes, scale_bytes] = self.bytes(self.outputs);
         let memory = DeviceMemory::new(context, code_bytes + scale_bytes + order_bytes, "weights")?;
@@ -74,7 +74,7 @@ impl MatrixForm {
         Ok((memory, GpuMatrix { codes, scales, order }))
     }
 
-    /// The outputs of `matrix` from a multiple of eight on.
+    /// Skips the matrix's first `outputs` outputs, which must be a multiple of eight.
     pub fn skip(self, matrix: GpuMatrix, outputs: usize) -> GpuMatrix {
         let [code_bytes, scale_bytes] = self.bytes(outputs);
         GpuMatrix { codes: matrix.codes + code_bytes, scales: matrix.scales + scale_bytes, ..matrix }
@@ -86,7 +86,7 @@ pub(crate) struct MatrixBand {
     first: usize,
     pub form: MatrixForm,
     pub matrix: GpuMatrix,
-    /// The self-test's choice of kernels. A matrix that was loaded later has none.
+    /// The self-test chose these kernels. A matrix that was loaded after it has none.
     pub choice: Option<Arc<KernelChoice>>,
     memory: DeviceMemory,
 }
@@ -111,7 +111,7 @@ impl MatrixBand {
         Ok(Self { first, form, matrix, choice: None, memory })
     }
 
-    /// Its place among the matrix's outputs.
+    /// Returns its place among the matrix's outputs.
     pub fn outputs(&self) -> Range<usize> {
         self.first..self.first + self.form.outputs
     }
@@ -124,7 +124,7 @@ pub(crate) struct DeviceWeights {
 }
 
 impl DeviceWeights {
-    /// Whether one launch can serve both.
+    /// Tells whether one launch can serve both.
     pub fn is_like(&self, other: &Self) -> bool {
         let form = |band: &MatrixBand| band.form;
         self.inputs == other.inputs && self.bands.iter().map(form).eq(other.bands.iter().map(form))

@@ -1,7 +1,7 @@
-//! The device's pool of KV pages: a write-through cache of the host's arena.
+//! Keeps KV pages on the device, as a write-through cache of the host's arena.
 //!
-//! Pages come in on one stream before a step computes, and what it writes goes out on another, a quarter of the
-//! layers at a time, while the later layers compute.
+//! Pages come in on one stream before a step computes, and what it writes goes out on another, a quarter of the layers
+//! at a time, while the later layers compute.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::kernels::{Kernels, parameters};
 use crate::queue::{ComputeQueue, DeviceScratch, FRAMES};
 use crate::slots::PoolMemory;
 
-/// Launches in a step that write pages to the arena. A model with under two layers for each has only one.
+/// A step writes its pages to the arena in this many launches. A model with under two layers for each uses only one.
 const WRITE_BACKS: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -58,8 +58,8 @@ pub(crate) struct GpuRun {
     pub first_row: usize,
     pub start: usize,
     pub tokens: usize,
-    /// Where its pages start in [`PagePlan::page_tables`].
-    pub page_table: usize,
+    /// Its block table starts at this index of [`PagePlan::block_tables`].
+    pub block_table: usize,
 }
 
 /// Where a step's tokens lie in the pool.
@@ -67,12 +67,12 @@ pub(crate) struct GpuRun {
 pub(crate) struct PagePlan {
     pub runs: Vec<GpuRun>,
     pub rows: usize,
-    pub page_tables: DeviceAddress,
-    /// For each row, its slot times 16 plus its token in the page.
+    pub block_tables: DeviceAddress,
+    /// Each row's place is its slot times 16, plus its token in the page.
     pub places: DeviceAddress,
     written: DeviceAddress,
     written_pages: usize,
-    /// Layers whose new tokens have not been sent to the arena.
+    /// These layers' new tokens have not been sent to the arena yet.
     unsent: Range<usize>,
 }
 
@@ -83,7 +83,8 @@ pub(crate) struct GpuPagePool {
     inbound: CudaStream,
     outbound: CudaStream,
     handover: CudaEvent,
-    /// One for each frame, because the outbound stream still reads a step's lists while the next step computes.
+    /// Each frame has its own lists, because the outbound stream still reads a step's lists while the next step
+    /// computes.
     lists: Vec<DeviceScratch>,
 }
 
@@ -129,7 +130,7 @@ impl GpuPagePool {
         Ok(slot)
     }
 
-    /// Checks the work, and keeps the step's resident pages from being evicted to make room for its others.
+    /// Checks the work, and keeps the step's resident pages from being evicted for its other pages.
     fn hold_resident(&mut self, work: PageWork, step: usize) -> Result<()> {
         let mut residency = self.slots.residency.lock();
         let pages = residency.pages();
@@ -167,7 +168,7 @@ impl GpuPagePool {
         let (mut runs, mut tables, mut places, mut written) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for sequence in work.sequences.iter().filter(|sequence| sequence.tokens > 0) {
             let (start, tokens) = (sequence.start, sequence.tokens);
-            runs.push(GpuRun { first_row: places.len(), start, tokens, page_table: tables.len() });
+            runs.push(GpuRun { first_row: places.len(), start, tokens, block_table: tables.len() });
             for (index, &page) in sequence.used_pages()?.iter().enumerate() {
                 let within = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS) as u32;
                 let (first, end) = (within(start), within(start + tokens));
@@ -186,8 +187,8 @@ impl GpuPagePool {
         }
         let (rows, written_pages) = (places.len(), written.len());
         let lists = [cast_slice(&tables), cast_slice(&places), cast_slice(&written)];
-        let [page_tables, places, written] = self.lists[queue.frame()].stage(queue, lists)?;
-        self.plan = PagePlan { runs, rows, page_tables, places, written, written_pages, unsent: 0..0 };
+        let [block_tables, places, written] = self.lists[queue.frame()].stage(queue, lists)?;
+        self.plan = PagePlan { runs, rows, block_tables, places, written, written_pages, unsent: 0..0 };
         Ok(())
     }
 
@@ -233,7 +234,7 @@ impl GpuPagePool {
     pub fn abandon(&mut self, queue: &ComputeQueue) -> Result<()> {
         self.plan = PagePlan::default();
         let quiet = self.inbound.synchronize().and(self.outbound.synchronize());
-        // Only now, because a transfer may take a freed slot at once.
+        // The slots are freed only now, because a transfer may take a freed slot at once.
         self.slots.residency.lock().abandon(queue.step());
         quiet
     }

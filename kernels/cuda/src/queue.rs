@@ -1,4 +1,4 @@
-//! The compute stream, and how data from the host gets onto it.
+//! Owns the compute stream, and stages data between it and the host.
 
 use std::sync::Arc;
 
@@ -9,9 +9,10 @@ use crate::driver::{
     CudaContext, CudaFunction, CudaStream, DeviceAddress, DeviceMemory, KernelParameters, LaunchShape, PinnedMemory,
 };
 
-/// Steps in flight.
+/// This many steps may be in flight.
 pub(crate) const DEPTH: usize = 2;
-/// What the host fills for a step exists once for each step in flight, and once for the step being built.
+/// A frame is the memory that the host fills for one step. There is one for each step in flight, and one for the step
+/// being built.
 pub(crate) const FRAMES: usize = DEPTH + 1;
 
 const ALIGNMENT: usize = 16;
@@ -19,7 +20,7 @@ const ALIGNMENT: usize = 16;
 pub(crate) struct ComputeQueue {
     pub context: Arc<CudaContext>,
     pub stream: CudaStream,
-    /// Steps submitted so far, which is also the number of the step being built.
+    /// This counts the submitted steps, so it is also the number of the step being built.
     submitted: usize,
     staging: Vec<PinnedMemory>,
     staged: usize,
@@ -55,7 +56,7 @@ impl ComputeQueue {
         Ok(())
     }
 
-    /// Waits only if this step has filled its staging buffer.
+    /// Queues a copy to the device. It waits only if this step has filled its staging buffer.
     pub fn upload<T: Pod>(&mut self, values: &[T], mut to: DeviceAddress) -> Result<()> {
         let frame = self.frame();
         let capacity = self.staging[frame].bytes();
@@ -70,7 +71,7 @@ impl ComputeQueue {
         Ok(())
     }
 
-    /// Always waits.
+    /// Copies from the device, and waits for that.
     pub fn download(&mut self, mut from: DeviceAddress, bytes: &mut [u8]) -> Result<()> {
         let frame = self.frame();
         for piece in bytes.chunks_mut(self.staging[frame].bytes()) {
@@ -98,7 +99,7 @@ impl DeviceScratch {
         self.0.bytes()
     }
 
-    /// How many of `items` to take at a time, at `item_bytes` each, and where they go.
+    /// Returns how many of `items` fit at a time, at `item_bytes` each, and the address at which they go.
     pub fn batch(
         &mut self,
         queue: &mut ComputeQueue,

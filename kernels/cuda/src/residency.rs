@@ -1,19 +1,19 @@
-//! Which of the arena's pages the device's pool holds, and in which slots.
+//! Tracks which of the arena's pages the device holds, and in which slots.
 
 use baton_kv::PageId;
 
 #[derive(Clone, Copy, Default)]
 struct SlotState {
     page: Option<PageId>,
-    /// One more than the last step that used it.
+    /// This is one more than the last step that used the slot.
     busy_until: usize,
-    /// One more than the last step that filled it or wrote to it.
+    /// This is one more than the last step that filled the slot or wrote to it.
     changing_until: usize,
-    /// Transfers that read or write it.
+    /// This many transfers are reading or writing the slot.
     pins: u32,
     /// A transfer wrote the page here, and no step has yet been told that it arrived.
     delivered: bool,
-    /// Used since the clock hand last passed.
+    /// The slot has been used since the clock hand last passed it.
     recent: bool,
 }
 
@@ -41,7 +41,7 @@ impl Residency {
         self.completed = step + 1;
     }
 
-    /// The page's slot, if it has one, which it then keeps until the step completes.
+    /// Returns the page's slot, if it has one, which it then keeps until the step completes.
     pub fn hold(&mut self, page: PageId, step: usize, writes: bool) -> Option<u32> {
         let number = self.slot_of_page[page.index()]?;
         let slot = &mut self.slots[number as usize];
@@ -59,7 +59,8 @@ impl Residency {
         self.hold(page, step, true)
     }
 
-    /// The page was written from outside: into the arena, unless a transfer delivered it here.
+    /// Notes that a page was written from outside. That makes the device's copy stale, unless a transfer delivered the
+    /// page here.
     pub fn arrived(&mut self, page: PageId) {
         let Some(slot) = self.slot_of_page[page.index()] else { return };
         if !std::mem::take(&mut self.slots[slot as usize].delivered) {
@@ -67,7 +68,7 @@ impl Residency {
         }
     }
 
-    /// The device's copy is out of date.
+    /// Drops the device's copy of a page, which is out of date.
     pub fn forget(&mut self, page: PageId) {
         let Some(slot) = self.slot_of_page.get_mut(page.index()).and_then(Option::take) else { return };
         self.slots[slot as usize].page = None;

@@ -1,4 +1,4 @@
-//! The memory of the device's pool, which steps share with transfers.
+//! Owns the memory of the device's page pool, which steps share with transfers.
 
 use std::io;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub(crate) struct PoolMemory {
     context: Arc<CudaContext>,
     memory: DeviceMemory,
     page_bytes: usize,
-    /// For pages that a network card has written. No step waits for it, nor it for a step.
+    /// This stream copies the pages that a NIC has written. No step waits for it, and it waits for no step.
     arrivals: CudaStream,
 }
 
@@ -72,7 +72,7 @@ impl DevicePool for PoolMemory {
         let copy =
             |&(slot, page): &(DeviceSlot, PageId)| self.arena.download(self.address(slot.0), page, &self.arrivals);
         let queued = copies.iter().try_for_each(copy);
-        // Also after an error, since the pages may then be reused.
+        // It waits even after an error, since the pages may then be reused.
         queued.and(self.arrivals.synchronize()).map_err(io::Error::other)
     }
 

@@ -1,4 +1,4 @@
-//! The fast variants of products and attention, and the rules of thumb that choose among them.
+//! Lists the fast variants of products and attention, and the rules of thumb that choose among them.
 //!
 //! Their sizes are read from the kernels' sources, so that they are written down once.
 
@@ -15,7 +15,7 @@ const FORMATS: [WeightFormat; 4] = [WeightFormat::Bf16, WeightFormat::Int8, Weig
 /// A kernel for products, and the part of the output that one of its blocks computes.
 pub(crate) struct Tiling {
     pub function: CudaFunction,
-    /// `None` for the defining kernel, which takes all.
+    /// This is `None` for the defining kernel, which takes every format.
     pub format: Option<WeightFormat>,
     pub rows: usize,
     pub outputs: usize,
@@ -26,17 +26,17 @@ pub(crate) struct Tiling {
 
 /// The fastest kernels that passed the self-test for one form of matrix.
 pub(crate) struct KernelChoice {
-    /// By rising rows. There is at least one.
+    /// The buckets are sorted by rows, and there is at least one.
     pub buckets: Vec<RowBucket>,
-    /// cuBLASLt has other bits than Baton's kernels, so every row must go through it.
+    /// If set, cuBLASLt rounds differently from Baton's kernels, so every row must go through it.
     pub needs_cublas: bool,
 }
 
 pub(crate) struct RowBucket {
-    /// The most rows that it serves.
+    /// The bucket serves at most this many rows.
     pub rows: usize,
     pub tiling: Arc<Tiling>,
-    /// For float32 and for bfloat16 outputs, where cuBLASLt is to be used.
+    /// Where cuBLASLt is to be used, these are its algorithms for float32 and for bfloat16 outputs.
     pub algorithms: [Option<Algorithm>; 2],
 }
 
@@ -57,13 +57,13 @@ pub(crate) struct AttentionKernel {
     pub phase: AttentionPhase,
     is_latent: bool,
     key_dim: usize,
-    /// What one block computes: so many dimensions for so many queries.
+    /// One block computes `output_dim` dimensions for `queries` queries.
     pub output_dim: usize,
     pub queries: usize,
     pub warps: usize,
     pub threads: usize,
     pub shared_bytes: usize,
-    /// Of a block's result for one segment, or 0 if it cannot leave one.
+    /// A block's result for one segment has this size, which is 0 if the kernel cannot leave one.
     pub partial_bytes: usize,
 }
 
@@ -77,14 +77,14 @@ impl AttentionKernel {
 
 #[derive(Clone)]
 pub(crate) struct Variants {
-    /// By rising size, within a format or a phase.
+    /// The variants of one format or phase are sorted by rising size.
     pub tilings: Vec<Arc<Tiling>>,
     attention: Vec<Arc<AttentionKernel>>,
     pub defining_product: Arc<Tiling>,
     pub defining_attention: Arc<AttentionKernel>,
 }
 
-/// The name, the word and the numbers of each use of a macro in a unit.
+/// Parses each use of a macro in a unit into the kernel's name, the second argument, and the numbers that follow.
 fn declarations<const N: usize>(unit: &str, name: &str) -> Result<Vec<(&'static str, &'static str, [usize; N])>> {
     let uses =
         compile::source(unit)?.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('(')?.strip_suffix(')'));
@@ -103,7 +103,8 @@ fn ring_bytes(format: WeightFormat, rows: usize, outputs: usize, steps: usize) -
 }
 
 impl Variants {
-    /// Leaves out those that need more shared memory than the GPU has. `module` gives a unit's.
+    /// Finds the variants, except those that need more shared memory than the GPU has. `module` looks up a unit's
+    /// module.
     pub fn find<'a>(module: impl Fn(&str) -> &'a Arc<CudaModule>, hardware: &Hardware) -> Result<Self> {
         let function = |unit: &str, name, shared_bytes| {
             if shared_bytes > hardware.shared_bytes {
@@ -192,13 +193,13 @@ impl Variants {
         self.tilings.iter().filter(move |tiling| tiling.format == Some(format))
     }
 
-    /// The smallest tile that holds the rows, and so reads each weight once, or else the largest.
+    /// Returns the smallest tile that holds the rows, and so reads each weight once, or else the largest.
     pub fn tiling(&self, format: WeightFormat, rows: usize) -> Arc<Tiling> {
         let holding = self.tilings_for(format).find(|tiling| tiling.rows >= rows);
         holding.or_else(|| self.tilings_for(format).last()).unwrap_or(&self.defining_product).clone()
     }
 
-    /// The variants that can serve a phase, best first.
+    /// Lists the variants that can serve a phase, best first.
     pub fn attention_for(
         &self,
         shape: HeadShape,

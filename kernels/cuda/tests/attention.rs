@@ -1,3 +1,5 @@
+//! Compares paged attention with the CPU.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -103,7 +105,7 @@ impl Case {
     /// Attaches an arena for three texts, which an earlier user left full of NaN.
     pub fn attach(&self, rig: &mut Rig, resident_pages: usize) -> Arc<Arena> {
         let arena = Arc::new(Arena::new(self.layout(), 3 * self.pages()).unwrap());
-        // SAFETY: the whole arena, which nothing else uses yet.
+        // SAFETY: the range is the whole arena, which nothing else uses yet.
         unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
         rig.attach(arena.clone(), resident_pages).unwrap();
         arena
@@ -134,7 +136,7 @@ impl Case {
         rig.allocate(rows, self.widths().iter().sum()).unwrap()
     }
 
-    /// Begins a step and attends in it, asking for each output row as a reading.
+    /// Begins a step and attends in it, asking for each output row as a hidden state.
     pub fn attend(&self, rig: &mut Rig, buffer: View, work: PageWork, chunks: &[Chunk]) {
         let sequences: Vec<_> = chunks
             .iter()
@@ -169,7 +171,7 @@ impl Case {
         outputs(rig)
     }
 
-    /// Text 0 in one chunk.
+    /// Runs text 0 in one chunk.
     pub fn whole(&self, rig: &mut Rig) -> (Vec<f32>, Arc<Arena>) {
         let arena = self.attach(rig, self.pages());
         (self.step(rig, PageWork::default(), &[self.chunk(0, 0..self.tokens)]), arena)
@@ -177,11 +179,11 @@ impl Case {
 }
 
 pub fn outputs(rig: &mut Rig) -> Vec<f32> {
-    rig.complete().unwrap().into_iter().flat_map(|reading| reading.hidden.unwrap()).collect()
+    rig.complete().unwrap().into_iter().flat_map(|output| output.hidden.unwrap()).collect()
 }
 
 pub fn contents(arena: &Arena) -> Vec<u8> {
-    // SAFETY: the whole arena; tests look at it between steps.
+    // SAFETY: the range is the whole arena, and tests look at it only between steps.
     unsafe { std::slice::from_raw_parts(arena.base(), arena.bytes()) }.to_vec()
 }
 

@@ -1,3 +1,5 @@
+//! Compiles the kernels with NVRTC.
+
 use std::fs;
 
 use baton_cuda::CudaOptions;

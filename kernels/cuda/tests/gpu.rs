@@ -18,7 +18,7 @@ pub fn gpu() -> Rig {
     open(&options())
 }
 
-/// With buffers so small that operations go in batches, wait for room, and make the buffers grow.
+/// Opens a GPU with buffers so small that operations go in batches, wait for each other, and make the buffers grow.
 pub fn cramped_gpu() -> Rig {
     open(&CudaOptions { staging_bytes: Some(1024), ..options() })
 }

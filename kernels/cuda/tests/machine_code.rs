@@ -1,4 +1,4 @@
-//! What can be seen of the kernels' speed without a GPU: the instructions that NVIDIA's compiler makes of them.
+//! Checks what can be seen of the kernels' speed without a GPU: the instructions that NVIDIA's compiler makes of them.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -8,7 +8,7 @@ use baton_cuda::CompiledUnit;
 
 use crate::gpu::options;
 
-/// Each kernel's instructions and labels, a line each.
+/// Returns each kernel's instructions and labels, a line each.
 fn disassemble(unit: &CompiledUnit) -> BTreeMap<String, Vec<String>> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(&unit.cubin).unwrap();
@@ -26,7 +26,7 @@ fn count(code: &[String], opcode: &str) -> usize {
     code.iter().filter(|line| line.split_whitespace().take(2).any(|word| word.starts_with(opcode))).count()
 }
 
-/// The shortest loop that both starts copies and multiplies.
+/// Returns the shortest loop that both starts copies and multiplies.
 fn hot_loop(code: &[String]) -> Option<&[String]> {
     let loops = code.iter().enumerate().filter(|(_, line)| line.contains("BRA")).filter_map(|(end, line)| {
         let label = format!("{}:", line.split_once("`(")?.1.split_once(')')?.0);

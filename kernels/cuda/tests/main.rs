@@ -1,4 +1,5 @@
-//! The CUDA back end against the portable CPU one: through the stand-in driver, or on a GPU with `BATON_TEST_GPU=1`.
+//! Compares the CUDA back end with the portable CPU one, through the stand-in driver or on a GPU with
+//! `BATON_TEST_GPU=1`.
 
 #![allow(unsafe_code)] // The tests look at raw pages.
 

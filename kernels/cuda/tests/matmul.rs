@@ -1,3 +1,5 @@
+//! Compares products, embeddings and experts with the CPU.
+
 use baton_kernels::{Epilogue, ExpertScoring, FloatType, Floats, Int4Packing, MatrixPart, Routing, Storage, Weights};
 use rand::RngExt;
 
@@ -145,7 +147,7 @@ pub fn experts_match_the_cpu() {
                 let tensors = (0..count).map(|_| Tensor::random(rng, format, outputs, inputs));
                 tensors.map(|tensor| rig.load_matrix(&[tensor.part()], Storage::Native).unwrap()).collect::<Vec<_>>()
             });
-            // Coarse, so that there are ties.
+            // The logits are coarse, so that there are ties.
             let logits: Vec<_> = (0..rows * count).map(|_| rng.random_range(-12..12) as f32 / 4.0).collect();
             let (logits, input) = (rig.put(&logits, count), rig.put(&random(rng, rows * 40, 1.0), 40));
             let bias = (routing.scoring == ExpertScoring::Sigmoid).then(|| rig.put(&random(rng, count, 0.5), count));

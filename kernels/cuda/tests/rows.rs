@@ -1,3 +1,5 @@
+//! Compares norms, activations and copies with the CPU.
+
 use baton_kernels::{Activation, Norm, NormKind};
 
 use crate::gpu::{compare, cramped_gpu, gpu};

@@ -1,3 +1,5 @@
+//! Compares sampling and logprobs with the CPU.
+
 use std::sync::Arc;
 
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
@@ -6,18 +8,18 @@ use rand::RngExt;
 use crate::gpu::{assert_near, cpu, cramped_gpu, gpu};
 use crate::rig::{Rig, random, seeded};
 
-fn readings(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
+fn outputs(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, vocabulary);
     rig.compute_outputs(Some(logits), logits, &reads.iter().map(|read| (read.row, read)).collect::<Vec<_>>()).unwrap();
     rig.submit().unwrap();
     rig.complete().unwrap()
 }
 
-/// What must be equal, and what must be near.
-fn split(reading: &RowOutput) -> (Vec<u32>, Vec<f32>) {
-    let (mut exact, mut near) = (vec![reading.token], vec![1.0]);
-    near.extend(reading.entropy.iter().chain(reading.hidden.iter().flatten()));
-    if let Some(logprobs) = &reading.logprobs {
+/// Splits an output into what must be equal and what must be near.
+fn split(output: &RowOutput) -> (Vec<u32>, Vec<f32>) {
+    let (mut exact, mut near) = (vec![output.token], vec![1.0]);
+    near.extend(output.entropy.iter().chain(output.hidden.iter().flatten()));
+    if let Some(logprobs) = &output.logprobs {
         exact.extend(logprobs.top.iter().map(|top| top.0).chain([logprobs.rank]));
         near.extend(logprobs.top.iter().map(|top| top.1).chain([logprobs.logprob]).chain(logprobs.ids.clone()));
     }
@@ -25,7 +27,7 @@ fn split(reading: &RowOutput) -> (Vec<u32>, Vec<f32>) {
 }
 
 fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
-    let [found, expected] = [gpu(), cpu()].map(|rig| readings(rig, logits, vocabulary, reads));
+    let [found, expected] = [gpu(), cpu()].map(|rig| outputs(rig, logits, vocabulary, reads));
     assert_eq!(found.len(), reads.len());
     for ((found, expected), read) in found.iter().map(split).zip(expected.iter().map(split)).zip(reads) {
         assert_eq!(found.0, expected.0, "{read:?}");
@@ -66,7 +68,7 @@ pub fn draws_and_logprobs_match_the_cpu() {
         };
         let reads: Vec<_> = (0..40).map(read).collect();
         let found = compare_readings(&logits, vocabulary, &reads);
-        assert!(found[..12] == readings(cramped_gpu(), &logits, vocabulary, &reads[..12]));
+        assert!(found[..12] == outputs(cramped_gpu(), &logits, vocabulary, &reads[..12]));
     }
 }
 
@@ -90,7 +92,7 @@ fn logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary() {
         [OutputSpec { logprobs: Some(LogprobsWanted { top: 3, ids: vec![] }), ..sample(params, Sample::default()) }];
     for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         for logits in [[logit; 40], std::array::from_fn(|id| if id % 3 == 0 { logit } else { 1.0 })] {
-            assert!(readings(gpu(), &logits, 40, &reads)[0].token < 40);
+            assert!(outputs(gpu(), &logits, 40, &reads)[0].token < 40);
         }
     }
 }

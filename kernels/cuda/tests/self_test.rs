@@ -1,4 +1,4 @@
-//! The self-test within one process. The cluster tests plant faults for its child.
+//! Runs the self-test within one process. The cluster tests plant faults for its child.
 
 use baton_cuda::{CudaBackend, CudaOptions, SelfTest, SelfTestOptions, VariantVerdict, open_with_self_test, profile};
 use baton_kernels::{Activation, Backend, Epilogue, HeadShape, MatrixId, MatrixPart, ModelShapes, Storage};
@@ -14,7 +14,7 @@ fn shapes() -> ModelShapes {
     ModelShapes { step_rows: 64, attention: vec![HeadShape { key_dim: 32, value_dim: 32, output_dim: 32, group: 4 }] }
 }
 
-/// A dense matrix, a ragged slice of it, and a 4-bit one.
+/// Loads a dense matrix, a ragged slice of it and a 4-bit one, and prepares the back end.
 fn prepared(options: &CudaOptions, mode: SelfTest) -> (CudaBackend, Vec<MatrixId>) {
     let [dense, int4] = [0, 4].map(|format| Tensor::random(&mut seeded(1), FORMATS[format], OUTPUTS, INPUTS));
     let test = SelfTestOptions { mode, deadline: SelfTest::DEADLINE, reference: baton_cpu::reference_backend };

@@ -1,4 +1,4 @@
-//! The pool as a cache of the arena, steps in flight, and groups.
+//! Tests the device's pages as a cache of the arena, steps in flight, and groups.
 
 use std::sync::{Barrier, Mutex};
 
@@ -15,7 +15,7 @@ const NO_WORK: PageWork = PageWork { arrived: &[], copies: &[], sequences: &[] }
 
 fn overwrite(arena: &Arena, bytes: &[u8]) {
     assert_eq!(bytes.len(), arena.bytes());
-    // SAFETY: the whole arena, between steps.
+    // SAFETY: the range is the whole arena, and no step is running.
     unsafe { arena.base().copy_from(bytes.as_ptr(), bytes.len()) };
 }
 

@@ -1,4 +1,4 @@
-// What the stand-in's other libraries need of its driver.
+// Declares what the stand-in's other libraries need of its driver.
 #pragma once
 
 #include <cstddef>
@@ -14,10 +14,10 @@ EXPORT int enqueue(void* stream, std::function<int()> work);
 // Within queued work: lets other threads use the device while `wait` runs. Device memory is closed meanwhile.
 EXPORT void step_aside(const std::function<void()>& wait);
 
-// Runs `pin` with device memory open. A network card that it registers the memory with keeps its access afterwards.
+// Runs `pin` with device memory open. A NIC that it registers the memory with keeps its access afterwards.
 EXPORT void expose(const std::function<void()>& pin);
 
-// The calling thread's device, or -1.
+// Returns the calling thread's device, or -1.
 EXPORT int current_device();
 
 // Within queued work: whether the range lies inside one device allocation.

@@ -1,4 +1,4 @@
-// The driver calls that only UCX's CUDA module makes, so that a real UCX can register the stand-in's memory.
+// Implements the driver calls that only UCX's CUDA module makes, so that a real UCX can register the stand-in's memory.
 #include <vector>
 
 #include "state.h"

@@ -1,5 +1,5 @@
-// The product's kernels, compiled for the CPU. This file takes the place of intrinsics.cuh and of CUDA's built-ins.
-// It has no variables of its own that start as zero, so its .bss section is the kernels' shared memory.
+// Compiles the product's kernels for the CPU. This file takes the place of intrinsics.cuh and of CUDA's built-ins. It
+// has no variables of its own that start as zero, so its .bss section is the kernels' shared memory.
 #include <algorithm>
 #include <array>
 #include <cmath>

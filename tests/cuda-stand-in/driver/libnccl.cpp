@@ -20,7 +20,7 @@ enum Status { SUCCESS = 0, CUDA_ERROR = 1, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 
 constexpr int UINT8 = 1, CUDA_LAUNCH_FAILED = 719, MAX_RANKS = 8;
 constexpr size_t PIECE_BYTES = 1 << 20;
 // Real NCCL would wait for ever; a test should fail instead.
-constexpr std::chrono::seconds PATIENCE{120};
+constexpr std::chrono::seconds TIMEOUT{120};
 
 struct UniqueId {
     char name[128];
@@ -43,7 +43,7 @@ struct Communicator {
     bool wait_for_all() {
         meeting->arrivals++;
         round++;
-        auto deadline = std::chrono::steady_clock::now() + PATIENCE;
+        auto deadline = std::chrono::steady_clock::now() + TIMEOUT;
         while (meeting->arrivals < round * ranks) {
             if (std::chrono::steady_clock::now() > deadline) return false;
             std::this_thread::sleep_for(std::chrono::microseconds(50));
@@ -55,7 +55,7 @@ struct Communicator {
         if (!stand_in::on_device(from, bytes) || !stand_in::on_device(to, bytes * ranks)) return false;
         for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
             size_t piece = std::min(PIECE_BYTES, bytes - done);
-            // Two sets by turns: a rank can be at most one round ahead of the slowest.
+            // Two sets are used by turns, since a rank can be at most one round ahead of the slowest.
             auto& pieces = meeting->pieces[round % 2];
             size_t* sizes = meeting->bytes[round % 2];
             std::memcpy(pieces[rank], from + done, piece);

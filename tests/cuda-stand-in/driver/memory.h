@@ -1,4 +1,4 @@
-// Device and pinned allocations. The caller holds the driver's lock.
+// Tracks device and pinned allocations. The caller holds the driver's lock.
 #pragma once
 
 #include <sys/mman.h>
@@ -13,7 +13,7 @@ public:
     // Sealed memory faults when it is touched, except between `open` and `close`.
     explicit Allocations(bool sealed) : sealed(sealed) {}
 
-    // Full of NaN patterns, and followed closely by a page that faults.
+    // The memory is full of NaN patterns, and is followed closely by a page that faults.
     void* allocate(size_t bytes) {
         size_t mapped = round_up(bytes, PAGE);
         void* pages = mmap(nullptr, mapped + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -27,7 +27,7 @@ public:
         return address;
     }
 
-    // Memory that the caller owns. False if it overlaps what is already here.
+    // Adds memory that the caller owns. Returns false if it overlaps what is already here.
     bool adopt(void* address, size_t bytes) {
         char* start = static_cast<char*>(address);
         auto next = blocks.lower_bound(start);
@@ -46,7 +46,7 @@ public:
         return true;
     }
 
-    // The allocation in which the range lies, or an empty one at null.
+    // Returns the allocation in which the range lies, or an empty one at null.
     std::span<const char> around(const void* address, size_t bytes) const {
         const char* start = static_cast<const char*>(address);
         auto block = blocks.upper_bound(start);

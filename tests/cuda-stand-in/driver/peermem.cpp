@@ -1,5 +1,5 @@
-// Preloaded in place of NVIDIA's nvidia-peermem module: an RDMA device may pin device memory, which the host still
-// cannot touch.
+// This is preloaded in place of NVIDIA's nvidia-peermem module, so that an RDMA device may pin device memory, which the
+// host still cannot touch.
 #include <dlfcn.h>
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// Schedules a block's threads as fibers, and implements their barriers and asynchronous copies.
 #include "simt.h"
 
 #include <algorithm>
@@ -33,7 +34,7 @@ namespace {
 
 constexpr unsigned MAX_THREADS = 1024;
 constexpr unsigned SAVED_REGISTERS = 6;
-// Not a power of two, so that the stacks' tops fall in different cache sets.
+// The size is not a power of two, so that the stacks' tops fall in different cache sets.
 constexpr size_t STACK_BYTES = (32 << 10) + 320;
 constexpr int POISON = 0xff;
 
@@ -138,7 +139,7 @@ bool run(const Kernel& to_run, const Launch& with) {
     kernel = &to_run, launch = &with, gridDim = with.grid, blockDim = with.block, diverged = strayed = false;
     std::memset(__start_device_shared, POISON, __stop_device_shared - __start_device_shared);
     std::memset(shared, POISON, with.dynamic_shared_bytes + 16);
-    // Last block first: a GPU promises no order.
+    // The last block goes first, since a GPU promises no order.
     for (blockIdx.z = gridDim.z; blockIdx.z-- > 0;) {
         for (blockIdx.y = gridDim.y; blockIdx.y-- > 0;) {
             for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {

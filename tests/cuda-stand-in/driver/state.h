@@ -1,4 +1,4 @@
-// What the stand-in driver's calls share: streams, memory and the lock over both.
+// Holds what the stand-in driver's calls share: streams, memory and the lock over both.
 #pragma once
 
 #include <chrono>
@@ -44,12 +44,12 @@ struct Event {
     std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
-// Per thread, as are the faults, so that tests do not see each other's.
+// The counters are per thread, as are the faults, so that tests do not see each other's.
 struct Counters {
     uint64_t allocations, synchronizations, launches, stream_waits, bytes_to_device, bytes_to_host;
 };
 inline thread_local Counters counters;
-// By the size of the allocation that they came from.
+// The bytes are counted by the size of the allocation that they came from.
 inline thread_local std::map<uint64_t, uint64_t> streamed_bytes;
 inline thread_local bool copies_land_early;
 inline thread_local std::string removed_barrier;
@@ -67,7 +67,7 @@ inline long setting(const char* name, long fallback) {
     return value ? std::atol(value) : fallback;
 }
 
-// Whether a variable's list, separated by commas, has the name.
+// Tells whether a variable's list, separated by commas, has the name.
 inline bool is_listed(const char* variable, const std::string& name) {
     const char* list = std::getenv(variable);
     return list && (',' + std::string(list) + ',').find(',' + name + ',') != std::string::npos;

@@ -1,4 +1,4 @@
-// How the stand-in's tensor cores round, which its `mma` and its cuBLASLt share.
+// Defines how the stand-in's tensor cores round, which its `mma` and its cuBLASLt share.
 #pragma once
 
 #include <cstdint>

@@ -14,13 +14,13 @@ pub fn real_gpu() -> bool {
     std::env::var_os("BATON_TEST_GPU").is_some_and(|value| value == "1")
 }
 
-/// A folder under the running test's target folder, for the stand-in and for compiled kernels.
+/// Returns a folder under the running test's target folder, for the stand-in and for compiled kernels.
 pub fn folder() -> PathBuf {
     let test = std::env::current_exe().expect("a test has a path");
     test.ancestors().nth(3).expect("tests run from target/PROFILE/deps").join("cuda")
 }
 
-/// The folder of NVRTC and the stand-in's libraries, brought up to date.
+/// Returns the folder of NVRTC and the stand-in's libraries, brought up to date.
 pub fn libraries() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
@@ -31,7 +31,7 @@ pub fn libraries() -> &'static Path {
     })
 }
 
-/// A folder into which pip has installed NVIDIA's wheel of NVRTC for CUDA 12 or 13.
+/// Returns a folder into which pip has installed NVIDIA's wheel of NVRTC for CUDA 12 or 13.
 pub fn nvrtc_wheel(major: u32) -> PathBuf {
     let (script, libraries) = (concat!(env!("CARGO_MANIFEST_DIR"), "/fetch-nvrtc.sh"), folder().join("lib"));
     let status = Command::new(script).arg(&libraries).arg(major.to_string()).status();
@@ -39,7 +39,7 @@ pub fn nvrtc_wheel(major: u32) -> PathBuf {
     libraries.join(format!("nvrtc-{major}"))
 }
 
-/// NVIDIA's disassembler, from its wheel.
+/// Returns nVIDIA's disassembler, from its wheel.
 pub fn nvdisasm() -> PathBuf {
     let (script, libraries) = (concat!(env!("CARGO_MANIFEST_DIR"), "/fetch-nvdisasm.sh"), folder().join("lib"));
     let status = Command::new(script).arg(&libraries).status();
@@ -47,7 +47,7 @@ pub fn nvdisasm() -> PathBuf {
     libraries.join("nvdisasm")
 }
 
-/// The variables with which a child process finds the driver, and shares the tests' compiled kernels.
+/// Returns the variables with which a child process finds the driver, and shares the tests' compiled kernels.
 pub fn environment() -> Vec<(&'static str, OsString)> {
     let mut variables = vec![("XDG_CACHE_HOME", folder().into())];
     if !real_gpu() {
@@ -63,7 +63,7 @@ pub fn environment() -> Vec<(&'static str, OsString)> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Counters {
-    /// Of device or pinned memory.
+    /// This counts allocations of both device and pinned memory.
     pub allocations: u64,
     /// Waits by the host.
     pub synchronizations: u64,
@@ -93,7 +93,7 @@ impl StandIn {
     /// # Safety
     /// `T` is the type of the control's one parameter.
     unsafe fn control<T>(&self, name: &str, argument: T) {
-        // SAFETY: by the caller's promise.
+        // SAFETY: the caller promises the parameter's type.
         unsafe { self.driver.get::<unsafe extern "C" fn(T) -> c_int>(name.as_bytes()).expect(name)(argument) };
     }
 
@@ -104,7 +104,7 @@ impl StandIn {
         counters
     }
 
-    /// What products and asynchronous copies have read from the allocations of this size.
+    /// Returns what products and asynchronous copies have read from the allocations of this size.
     pub fn streamed_bytes(&self, allocation_bytes: usize) -> usize {
         let mut size_then_bytes = allocation_bytes as u64;
         // SAFETY: the control reads and overwrites one integer.

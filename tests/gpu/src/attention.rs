@@ -1,4 +1,4 @@
-//! The speed of one layer's attention, for a whole prompt and for decoding streams.
+//! Times one layer's attention, for a whole prompt and for decoding streams.
 
 use std::sync::Arc;
 

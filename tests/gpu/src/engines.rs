@@ -1,4 +1,4 @@
-//! The answers of whole engines: against transformers, and against themselves.
+//! Compares the answers of whole engines with transformers, and with themselves.
 
 use std::path::{Path, PathBuf};
 

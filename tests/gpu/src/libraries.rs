@@ -1,4 +1,4 @@
-//! Whether NVRTC and NCCL work here.
+//! Checks whether NVRTC and NCCL work here.
 
 use std::fs;
 use std::path::Path;

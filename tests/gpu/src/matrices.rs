@@ -1,4 +1,4 @@
-//! A layer's matrices with random weights, in each format.
+//! Makes a layer's matrices with random weights, in each format.
 
 use std::time::Instant;
 
@@ -46,7 +46,7 @@ pub struct Matrix {
     pub outputs: usize,
     pub inputs: usize,
     pub copies: Vec<MatrixId>,
-    /// For one copy.
+    /// Loading one copy took this long.
     pub load_seconds: f64,
 }
 

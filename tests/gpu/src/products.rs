@@ -1,4 +1,4 @@
-//! The speed of products, for each format, matrix and number of rows.
+//! Times products for each format, matrix and number of rows.
 
 use anyhow::Result;
 use baton_kernels::{Backend, Epilogue};

@@ -1,4 +1,4 @@
-//! Results, as the driver reads them.
+//! Prints results in the form that the driver reads.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -21,7 +21,7 @@ pub fn judged(check: &str, passed: bool, details: Value) {
     print(check, if passed { "passed" } else { "failed" }, details);
 }
 
-/// For a check that needs something which this machine lacks.
+/// Reports that a check needs something which this machine lacks.
 pub fn lacking(check: &str, reason: &str) {
     print(check, "skipped", json!({"reason": reason, "lacking": true}));
 }

@@ -1,4 +1,4 @@
-//! The sizes that the driver chose, and back ends and engines to suit them.
+//! Reads the sizes that the driver chose, and opens back ends and engines to suit them.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! The speed of an engine's steps, with no scheduler or server around it.
+//! Times an engine's steps, with no scheduler or server around it.
 
 use std::path::Path;
 use std::time::Instant;

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::setup::Sizes;
 
-/// The median time of one round. `run` does the given number of rounds, and waits for them.
+/// Returns the median time of one round. `run` does the given number of rounds, and waits for them.
 pub fn seconds_a_round(sizes: &Sizes, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     let mut time = |rounds: usize| {
         let start = Instant::now();
@@ -32,7 +32,8 @@ pub fn wait_for(backend: &mut dyn Backend, output: View) -> Result<()> {
     Ok(())
 }
 
-/// A bfloat16 buffer of values from -1 to 1. On zeros a GPU draws less power, and runs faster than it would in use.
+/// Returns a bfloat16 buffer of values from -1 to 1. On zeros a GPU draws less power, and runs faster than it would in
+/// use.
 pub fn random_rows(backend: &mut dyn Backend, rows: usize, columns: usize) -> Result<View> {
     let view = backend.allocate(rows, columns)?.bf16();
     let mut random = StdRng::seed_from_u64(view.buffer.0.into());

@@ -1,4 +1,4 @@
-//! What the self-test finds on the model's shapes.
+//! Reports what the self-test finds on the model's shapes.
 
 use std::time::Instant;
 

@@ -15,10 +15,10 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// Later tokens run one at a time, as in decoding.
     pub prompt_length: usize,
-    /// From this position on, each is read: its hidden state, and its score for the token that follows.
+    /// Every position from this one on gives an output: its hidden state, and its score for the token that follows.
     pub first_output: usize,
     pub adapter: Option<AdapterId>,
-    /// With the embeddings of each run's tile.
+    /// Each run comes with the embeddings of its tile.
     pub images: Vec<(TileRun, Vec<f32>)>,
 }
 
@@ -56,8 +56,8 @@ impl Driver {
         self.engines.iter_mut().for_each(|engine| engine.unload_adapter(id));
     }
 
-    /// The embeddings of the image that stands at `span` of a prompt. A step runs after each slice of the encoder, as
-    /// on a busy worker, and overwrites the first page.
+    /// Returns the embeddings of the image that stands at `span` of a prompt. A step runs after each slice of the
+    /// encoder, as on a busy worker, and overwrites the first page.
     pub fn encode(&mut self, file: &[u8], prompt: &[u32], span: Range<usize>) -> Result<Vec<(TileRun, Vec<f32>)>> {
         let processor = self.processor.clone().expect("the model takes no images");
         let tiles = processor.tiles(file, || true).unwrap();
@@ -84,7 +84,7 @@ impl Driver {
         Ok(on_threads(&mut self.engines, run)?.pop().unwrap_or_default())
     }
 
-    /// Runs the sequences side by side, with prompts cut into chunks, and returns each one's readings.
+    /// Runs the sequences side by side, with prompts cut into chunks, and returns each one's outputs.
     pub fn score(&mut self, sequences: &[Sequence], chunk_tokens: usize) -> Result<Vec<Vec<RowOutput>>> {
         // Tables run backwards through the pool, so that code which assumes neighbouring pages fails.
         let needs: Vec<_> =

@@ -1,4 +1,4 @@
-//! A checkpoint with what transformers computes from it. `make.py` describes the fields.
+//! Reads a checkpoint with what transformers computes from it. `make.py` describes the fields.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ pub struct Fixture {
 pub struct Case {
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
-    /// Of the last tokens.
+    /// These are the logprobs of the last tokens.
     pub logprobs: Vec<f32>,
     pub embedding: Vec<f32>,
     pub adapter: Option<String>,
@@ -48,21 +48,21 @@ struct Errors {
 /// What Baton computed for a case.
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    /// Lined up with [`Case::logprobs`]. They may stop early.
+    /// These line up with [`Case::logprobs`], but may stop early.
     pub logprobs: Vec<f32>,
-    /// At any length.
+    /// The embedding need not be normalized.
     pub embedding: Vec<f32>,
 }
 
 impl Case {
-    /// The position whose reading gives the first of the logprobs.
+    /// Returns the position whose output gives the first of the logprobs.
     pub fn first_output(&self) -> usize {
         self.tokens.len() - 1 - self.logprobs.len()
     }
 }
 
 impl Outcome {
-    /// From the readings of [`Fixture::run`].
+    /// Makes the outcomes from the outputs of [`Fixture::run`].
     pub fn of(fixture: &Fixture, outputs: &[Vec<RowOutput>]) -> Vec<Self> {
         let outcome = |(case, outputs): (&Case, &Vec<RowOutput>)| Self {
             logprobs: outputs.iter().filter_map(|output| Some(output.logprobs.as_ref()?.logprob)).collect(),

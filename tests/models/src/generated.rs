@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 /// They follow the 256 byte tokens, whose ids are their bytes.
 const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 
-/// `<|im_end|>`.
+/// This is the id of `<|im_end|>`.
 pub const EOS_ID: u32 = 258;
 
 const AWQ_GROUP: usize = 128;
@@ -30,7 +30,7 @@ const CHAT_TEMPLATE: &str = "\
 #[derive(Clone, Copy, Debug)]
 pub struct GeneratedLlama {
     pub seed: u64,
-    /// At least 259, which is what the tokenizer has.
+    /// This must be at least 259, which is what the tokenizer has.
     pub vocab: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -41,7 +41,7 @@ pub struct GeneratedLlama {
     pub max_length: usize,
     /// Stores the layers' projections in 4 bits, as AWQ does. Their outputs must then be multiples of 8.
     pub awq: bool,
-    /// Has DeepSeek's latent attention, and is written as a DeepSeek with no experts. `kv_heads` must equal `heads`.
+    /// If set, the model has MLA, and is written as a DeepSeek with no experts. `kv_heads` must equal `heads`.
     pub latent: bool,
 }
 

@@ -1,10 +1,10 @@
-//! The checkpoints in `fixtures/`, and the means to run them on an engine without a cluster.
+//! Runs the checkpoints in `fixtures/` on an engine without a cluster.
 //!
 //! ```text
 //! for fixture in Fixture::all() {
 //!     let mut driver = Driver::group(&fixture.folder, &EngineOptions::default(), 2, 1)?;
-//!     let readings = fixture.run(&mut driver, 40)?;
-//!     fixture.judge(&Outcome::of(&fixture, &readings))?;
+//!     let outputs = fixture.run(&mut driver, 40)?;
+//!     fixture.judge(&Outcome::of(&fixture, &outputs))?;
 //! }
 //! ```
 
@@ -19,12 +19,12 @@ use std::path::PathBuf;
 pub use driver::{Driver, Sequence};
 pub use fixture::{Case, CaseImage, Fixture, Outcome};
 
-/// A file or folder beside the fixtures.
+/// Returns a file or folder beside the fixtures.
 pub fn path(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(name)
 }
 
-/// The folder in `variable`, or else the model's in the Hugging Face cache. Panics if it is in neither.
+/// Returns the folder in `variable`, or else the model's in the Hugging Face cache. Panics if it is in neither.
 pub fn downloaded(model: &str, variable: &str) -> PathBuf {
     let folder = |name: &str| env::var_os(name).map(PathBuf::from);
     let cached = || {

@@ -1,4 +1,4 @@
-//! A group whose members are threads of one process.
+//! Connects a group whose members are threads of one process.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use baton_engine::{Collective, Error, Result, Shard};
 
 /// After this, a peer counts as hung.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A stage and a rank.
 type Member = (usize, usize);
@@ -19,7 +19,7 @@ pub struct Channels {
     from: HashMap<Member, Receiver<Vec<u8>>>,
 }
 
-/// Stage by stage, rank by rank.
+/// Returns the members' links, stage by stage and rank by rank.
 pub fn connect(ranks: usize, stages: usize) -> Vec<Channels> {
     let shards = (0..stages).flat_map(|stage| (0..ranks).map(move |rank| Shard { rank, ranks, stage, stages }));
     let mut group: Vec<_> = shards.map(|shard| Channels { shard, to: HashMap::new(), from: HashMap::new() }).collect();
@@ -39,7 +39,7 @@ impl Channels {
     }
 
     fn take(&self, peer: Member, bytes: &mut [u8]) -> Result<()> {
-        let message = self.from[&peer].recv_timeout(PATIENCE);
+        let message = self.from[&peer].recv_timeout(TIMEOUT);
         bytes.copy_from_slice(&message.map_err(|error| Error::Peer(format!("{peer:?}: {error}")))?);
         Ok(())
     }

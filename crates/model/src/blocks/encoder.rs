@@ -1,4 +1,4 @@
-//! A vision transformer, and the projection of its output into the decoder's residual stream.
+//! Runs a vision encoder, and projects its output into the decoder's residual stream.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::shard::share;
 use crate::{Error, Result};
 
-/// Where published checkpoints keep the tower.
+/// Published checkpoints keep the vision encoder under one of these prefixes.
 const ENCODER_PREFIXES: [&str; 5] = [
     "model.vision_model.",
     "vision_tower.vision_model.",
@@ -25,13 +25,13 @@ const ENCODER_PREFIXES: [&str; 5] = [
 
 pub struct VisionEncoder {
     patch_embedding: Linear,
-    /// A row for each patch, after the class token's if there is one.
+    /// The position embeddings have a row for each patch, after the class token's if there is one.
     positions: View,
     layers: Vec<EncoderLayer>,
     own_heads: usize,
     head_columns: Vec<Range<usize>>,
     ends: EncoderEnds,
-    /// How many tokens a tile becomes.
+    /// A tile becomes this many tokens.
     tokens: usize,
     patches: ScratchBuffer,
     residual: ScratchBuffer,
@@ -39,7 +39,7 @@ pub struct VisionEncoder {
     projected: ScratchBuffer,
     attended: ScratchBuffer,
     output: ScratchBuffer,
-    /// How many halves of layers the tile under way has been through.
+    /// The tile under way has been through this many half layers.
     halves_done: Option<usize>,
 }
 
@@ -51,7 +51,7 @@ struct EncoderLayer {
     mlp: Mlp,
 }
 
-/// What surrounds the layers.
+/// The blocks before and after the encoder's layers.
 enum EncoderEnds {
     Clip {
         first_norm: Norm,
@@ -105,7 +105,8 @@ impl VisionEncoder {
         })
     }
 
-    /// The last slice of a tile gives the embeddings of its tokens, row after row. It overwrites the decoder's buffers.
+    /// Runs one slice, which overwrites the decoder's buffers. A tile's last slice returns the embeddings of its
+    /// tokens, row after row.
     pub fn encode(&mut self, pass: &mut ForwardPass, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
         pass.note_progress();
         let residual = pass.view(self.residual, self.positions.rows);
@@ -126,7 +127,7 @@ impl VisionEncoder {
         Ok(None)
     }
 
-    /// All rows but the class token's.
+    /// Returns all rows but the class token's.
     fn patch_rows(&self, residual: View) -> View {
         residual.rows(usize::from(matches!(self.ends, EncoderEnds::Clip { .. }))..residual.rows)
     }

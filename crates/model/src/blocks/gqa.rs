@@ -1,4 +1,4 @@
-//! Attention whose query heads share keys and values in groups.
+//! Implements grouped-query attention (GQA), whose query heads share keys and values in groups.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::{Result, Slice};
 
 pub struct GqaAttention {
     qkv: Linear,
-    /// For queries and for keys.
+    /// The first norm is for queries, and the second for keys.
     head_norms: Option<[Norm; 2]>,
     query_columns: usize,
     projected: ScratchBuffer,
@@ -52,7 +52,7 @@ impl GqaAttention {
     }
 }
 
-/// The norm for `columns` of a projection with `heads` heads.
+/// Loads the norm for `columns` of a projection with `heads` heads.
 fn head_norm(
     loader: &mut WeightLoader,
     name: &str,

@@ -1,4 +1,5 @@
-//! One decoder layer, in three parts, because the last layer needs only the first for rows that nobody reads.
+//! Runs one decoder layer. It has three parts (store, attend and finish), because in the last layer a row that gives no
+//! output needs only the first.
 
 use std::ops::Range;
 
@@ -28,11 +29,11 @@ pub struct DecoderLayer {
     input_norm: Norm,
     heads: AttentionBlock,
     attention: Attention,
-    /// Each rank's columns of the attention output.
+    /// This lists each rank's columns of the attention output.
     head_columns: Vec<Range<usize>>,
     output: Linear,
     after_attention: Option<Norm>,
-    /// `None` if the feed-forward block reads what attention read.
+    /// This is `None` if the feed-forward block takes the same input as attention.
     before_mlp: Option<Norm>,
     feed_forward: FeedForward,
     after_mlp: Option<Norm>,
@@ -98,7 +99,7 @@ impl DecoderLayer {
         })
     }
 
-    /// The first layer's input. The others get theirs from the layer before.
+    /// Computes the first layer's input. The other layers get theirs from the layer before.
     pub fn normalize(&self, pass: &mut ForwardPass, residual: View) -> Result<View> {
         pass.norm(residual, &self.input_norm, self.normed)
     }

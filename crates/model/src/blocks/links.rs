@@ -1,4 +1,4 @@
-//! Activations on their way between the members of a group.
+//! Moves activations between the members of a group.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use crate::{Collective, Error, Result, Shard};
 pub struct ShardLinks {
     pub shard: Shard,
     collective: Option<Box<dyn Collective>>,
-    /// The ranks' devices gather among themselves.
+    /// If set, the ranks' devices gather among themselves and not through the host.
     linked: bool,
     staging: Vec<f32>,
 }

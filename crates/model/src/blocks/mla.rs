@@ -1,4 +1,4 @@
-//! DeepSeek's latent attention.
+//! Implements DeepSeek's multi-head latent attention (MLA).
 //!
 //! Only the compressed vector and the rotated key are cached. The projection that would expand them is applied to the
 //! queries before attention and to its outputs afterwards, for prompts too, so that a token has one way to be computed.
@@ -20,7 +20,8 @@ pub struct MlaAttention {
     query: Linear,
     compress: Linear,
     norm: Norm,
-    /// For each head: from a query's plain part to the compressed space, and from that space to a value.
+    /// Each head has a matrix from its query's unrotated part to the compressed space, and one from that space to its
+    /// value.
     to_latent: Vec<MatrixId>,
     to_value: Vec<MatrixId>,
     projected: ScratchBuffer,

@@ -1,4 +1,4 @@
-//! Two projections around an activation.
+//! Implements the feed-forward block, which is two projections around an activation.
 
 use baton_kernels::{Activation, View};
 
@@ -9,7 +9,7 @@ use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 
 pub struct Mlp {
-    /// The gate's outputs, followed by the up projection's if there is one.
+    /// This projection has the gate's outputs, followed by the up projection's if there is one.
     first: Linear,
     activation: Activation,
     last: Linear,
@@ -18,7 +18,7 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    /// A decoder's gated block.
+    /// Loads a decoder's gated block.
     pub fn gated(loader: &mut WeightLoader, name: &str, model: &DecoderConfig, intermediate: usize) -> Result<Self> {
         let parts = if model.fused_gate_up {
             let ProjectionPart { name, take, .. } = loader.share(format!("{name}.gate_up_proj"), intermediate)?;
@@ -38,7 +38,7 @@ impl Mlp {
         Ok(Self::new(loader, first, model.activation, last, intermediate))
     }
 
-    /// A block with no gate. `widths` are those of its input, its middle and its output.
+    /// Loads a block with no gate. `widths` are those of its input, its middle and its output.
     pub fn plain(
         loader: &mut WeightLoader,
         [first, last]: [String; 2],

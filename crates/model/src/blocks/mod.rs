@@ -1,4 +1,4 @@
-//! The blocks that all families are built from.
+//! Holds the blocks that all families are built from.
 //!
 //! Each block cuts its own slice of the weights. Every projection is split by outputs and its results are gathered, so
 //! no sum crosses ranks and the bits do not depend on their number.

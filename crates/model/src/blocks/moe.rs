@@ -1,4 +1,4 @@
-//! A mixture of experts. Every rank holds its share of each expert's outputs.
+//! Implements a mixture of experts (MoE). Every rank holds its share of each expert's outputs.
 
 use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
 

@@ -1,4 +1,4 @@
-//! What blocks work with during one step.
+//! Gives the blocks what they work with during one forward pass.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,7 +25,7 @@ pub struct ForwardPass<'a> {
     pub progress: &'a AtomicU64,
     /// Holds the output of an adapter's first factor.
     pub low_rank: ScratchBuffer,
-    /// The runs of rows that have an adapter.
+    /// This lists the runs of rows that have an adapter.
     pub adapted: Vec<(Range<usize>, &'a LoraWeights)>,
 }
 
@@ -38,7 +38,7 @@ impl ForwardPass<'_> {
         self.progress.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// This rank's share of a view's columns.
+    /// Returns this rank's share of a view's columns.
     pub fn own(&self, view: View) -> View {
         view.columns(self.links.shard.share(view.columns))
     }

@@ -1,4 +1,5 @@
-//! The rotary encoding's rows for a step. Computing them anew would hold up a GPU for milliseconds on a long prompt.
+//! Caches the rotary encoding's rows. Computing them for each step would hold up a GPU for milliseconds on a long
+//! prompt.
 
 use std::sync::OnceLock;
 
@@ -19,7 +20,7 @@ impl RotaryTable {
         Self { rope, blocks: vec![OnceLock::new(); KEPT_POSITIONS / BLOCK_POSITIONS] }
     }
 
-    /// A row for each position, with the same bits as [`Rope::table`] gives.
+    /// Returns a row for each position, with the same bits as [`Rope::table`] gives.
     pub fn rows(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
         let (dims, mut rows) = (self.rope.dims(), Vec::new());
         for position in positions {

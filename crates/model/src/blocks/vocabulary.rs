@@ -1,4 +1,4 @@
-//! From tokens to the residual stream, and from there to logits. Each rank holds a share of the vocabulary.
+//! Turns tokens into the residual stream, and that into logits. Each rank holds a share of the vocabulary.
 
 use baton_kernels::{Activation, Epilogue, MatrixId, Storage, View};
 
@@ -12,7 +12,7 @@ fn table_name(loader: &WeightLoader) -> String {
     format!("{}embed_tokens", loader.prefix)
 }
 
-/// The tensor that the head reads. A stored head that differs from the table wins over `tie_word_embeddings`.
+/// Names the tensor that the head reads. A stored head that differs from the table wins over `tie_word_embeddings`.
 fn head_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
     let own = format!("{}lm_head", loader.prefix_of("lm_head.weight", &["", "language_model."]));
     let [head, table] = [&own, &table_name(loader)].map(|name| loader.find(&format!("{name}.weight")));
@@ -24,13 +24,13 @@ pub struct TokenEmbedding {
     table: MatrixId,
     vocab: usize,
     scale: f32,
-    /// Every rank's candidate for a row, side by side.
+    /// This holds every rank's candidate embedding for a row, side by side.
     candidates: ScratchBuffer,
 }
 
 impl TokenEmbedding {
     pub fn load(loader: &mut WeightLoader, model: &DecoderConfig) -> Result<Self> {
-        // A tied table is stored as the head is, on whichever stage.
+        // A tied table is quantized like the head, even if the head is on another stage.
         let storage = if head_name(loader, model) == table_name(loader) { loader.storage } else { Storage::Native };
         let table = loader.matrix(&[loader.share(table_name(loader), model.vocab)?], model.hidden, storage)?;
         let candidates = loader.buffer(ScratchSlot::Projected, loader.shard.ranks * model.hidden);
@@ -83,7 +83,7 @@ impl LmHead {
         Ok(Self { matrix, scale: model.logit_scale, cap: model.logit_cap, logits })
     }
 
-    /// The logits of at most as many rows as it was loaded for.
+    /// Computes logits, for at most as many rows as the head was loaded for.
     pub fn run(&self, pass: &mut ForwardPass, hidden: View) -> Result<View> {
         let logits = pass.view(self.logits, hidden.rows);
         let own = pass.own(logits);

@@ -1,11 +1,11 @@
-//! The one description that every decoder family is brought into.
+//! Defines the one description that every decoder family is translated into.
 
 use baton_kernels::{Activation, NormKind, Routing};
 
 use super::{ConfigFields, Rope};
 use crate::Result;
 
-/// Far above any real model, and a bound on what is allocated before the tensors are seen.
+/// This is far above any real model, and bounds what is allocated before the tensors are seen.
 const MOST_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug)]
@@ -13,7 +13,7 @@ pub struct DecoderConfig {
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
-    /// Stored after the others to predict further tokens, and not run.
+    /// This many layers for multi-token prediction are stored after the others. They are not run.
     pub draft_layers: usize,
     pub max_length: usize,
     pub norm: NormStyle,
@@ -29,7 +29,7 @@ pub struct DecoderConfig {
     pub rope: Rope,
     pub attention_scale: f32,
     pub attention_cap: Option<f32>,
-    /// For each layer, how many keys a query sees.
+    /// In each layer, a query sees at most this many keys.
     pub windows: Vec<Option<usize>>,
 
     pub intermediate: usize,
@@ -51,7 +51,7 @@ pub struct NormStyle {
     pub kind: NormKind,
     pub epsilon: f32,
     pub bias: bool,
-    /// Added to the stored weights.
+    /// The offset is added to the stored weights.
     pub offset: f32,
 }
 
@@ -71,7 +71,7 @@ pub enum Residual {
     Sequential,
     /// Both read the same normalized input.
     Parallel,
-    /// Each one's output is normalized too. The fields name the norms.
+    /// Each block's output is normalized too. The fields name the norms.
     Sandwich {
         after_attention: &'static str,
         before_mlp: &'static str,
@@ -90,12 +90,12 @@ pub enum HeadNorm {
     Listed,
 }
 
-/// DeepSeek's attention, whose keys and values are projections of one short cached vector.
+/// The sizes of MLA, whose keys and values are projections of one short cached vector.
 #[derive(Clone, Copy, Debug)]
 pub struct MlaShape {
     pub query_rank: Option<usize>,
     pub kv_rank: usize,
-    /// The part of a key head that is not rotated.
+    /// This many dimensions of a key head are not rotated.
     pub plain_dim: usize,
     pub value_dim: usize,
 }
@@ -104,14 +104,14 @@ pub struct MlaShape {
 pub struct MoeConfig {
     pub count: usize,
     pub intermediate: usize,
-    /// Without its bias, which is a tensor.
+    /// The routing's bias is a tensor, so it is set only when the layer is loaded.
     pub routing: Routing,
     pub selection_bias: bool,
     pub shared: Option<SharedExpert>,
-    /// For each layer, whether it has experts instead of one feed-forward block.
+    /// This says for each layer whether it has experts instead of one feed-forward block.
     pub sparse: Vec<bool>,
     pub block_name: &'static str,
-    /// Gate, up and down.
+    /// These name the gate, up and down projections.
     pub projection_names: [&'static str; 3],
 }
 
@@ -120,12 +120,12 @@ pub struct MoeConfig {
 pub struct SharedExpert {
     pub name: &'static str,
     pub intermediate: usize,
-    /// Weighted by a sigmoid of the input.
+    /// If set, its output is weighted by a sigmoid of the input.
     pub gated: bool,
 }
 
 impl DecoderConfig {
-    /// The settings that all families spell alike, and otherwise a Llama without biases.
+    /// Reads the settings that all families spell alike. The others are set as for a Llama without biases.
     pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
         fields.unset(&["use_bidirectional_attention", "rope_interleaved", "add_cross_attention", "clip_qkv"])?;
         fields.only("is_causal", true)?;
@@ -173,7 +173,7 @@ impl DecoderConfig {
         })
     }
 
-    /// The widths of a cached key and value.
+    /// Returns the widths of a cached key and value.
     pub fn cached_dims(&self) -> (usize, usize) {
         self.mla.map_or((self.head_dim, self.head_dim), |mla| (mla.kv_rank + self.rope.dims(), 0))
     }

@@ -1,4 +1,4 @@
-//! What the files of sentence-transformers say about a checkpoint's embeddings.
+//! Reads what the files of sentence-transformers say about a checkpoint's embeddings.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use crate::{Error, Pooling, Result};
 
 const MODULES: &str = "modules.json";
 
-/// Each mode's name, and the switch that stood for it in older files.
+/// This lists each mode's name, and the switch that stood for it in older files.
 const MODES: [(&str, &str, Pooling); 6] = [
     ("lasttoken", "pooling_mode_lasttoken", Pooling::Last),
     ("cls", "pooling_mode_cls_token", Pooling::First),
@@ -24,7 +24,7 @@ const MODES: [(&str, &str, Pooling); 6] = [
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EmbeddingConfig {
     pub pooling: Pooling,
-    /// Where sentence-transformers cuts a text off.
+    /// sentence-transformers cuts a text off after this many tokens.
     pub max_length: Option<usize>,
 }
 

@@ -1,4 +1,4 @@
-//! Each decoder family, as what sets it apart from Llama.
+//! Describes each decoder family by what sets it apart from Llama.
 
 use baton_kernels::{Activation, ExpertScoring, Routing};
 
@@ -8,9 +8,10 @@ use crate::{Error, Result};
 
 struct DecoderFamily {
     model_type: &'static str,
-    /// What its architectures' names begin with.
+    /// The names of its architectures begin with this.
     class: &'static str,
-    /// What transformers assumes for keys that published configurations leave out, where it differs from Llama.
+    /// transformers assumes these values for keys that a configuration leaves out. Only those that differ from Llama's
+    /// are listed.
     defaults: &'static str,
     describe: fn(&ConfigFields, &mut DecoderConfig) -> Result<()>,
 }
@@ -248,7 +249,7 @@ fn deepseek_v3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     Ok(())
 }
 
-/// Sets up latent attention, and returns the experts as far as both versions agree.
+/// Sets up MLA, and returns the MoE settings that DeepSeek-V2 and V3 have in common.
 fn deepseek(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<MoeConfig> {
     fields.unset(&["attention_bias", "mlp_bias"])?;
     fields.only("moe_layer_freq", 1)?;
@@ -307,7 +308,7 @@ fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig, kinds: &[Strin
     Ok(())
 }
 
-/// Softmax routing in every layer, with no shared expert.
+/// Reads MoE settings with softmax routing in every layer and no shared expert.
 fn experts(fields: &ConfigFields, count_keys: [&str; 2], size_key: &str, layers: usize) -> Result<MoeConfig> {
     let (count, top_k) = (fields.size(fields.spelling(count_keys))?, fields.size("num_experts_per_tok")?);
     if top_k > count {

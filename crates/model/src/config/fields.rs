@@ -1,4 +1,4 @@
-//! Typed access to a JSON configuration, with errors that name the file and the key.
+//! Gives typed access to a JSON configuration, with errors that name the file and the key.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -10,12 +10,12 @@ use serde_json::{Map, Value};
 use crate::ensure;
 use crate::{Error, Result};
 
-/// Far above any real dimension, and small enough that products of sizes cannot overflow.
+/// This is far above any real dimension, and small enough that products of sizes cannot overflow.
 const LARGEST_SIZE: usize = 1 << 24;
 
 #[derive(Clone, Debug)]
 pub struct ConfigFields {
-    /// What precedes a key in messages, such as `config.json: text_config.`.
+    /// Messages put this before a key, for example `config.json: text_config.`.
     place: String,
     values: Map<String, Value>,
 }
@@ -46,19 +46,19 @@ impl ConfigFields {
         self
     }
 
-    /// Also if it is null.
+    /// Tells whether the key is present, even if its value is null.
     pub fn has(&self, key: &str) -> bool {
         self.values.contains_key(key)
     }
 
-    /// `None` for an absent key and for null.
+    /// Returns `None` for an absent key and for null.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.values.get(key) else { return Ok(None) };
         serde_json::from_value(with_integers(value))
             .map_err(|error| Error::Malformed(format!("{}{key}: {error}", self.place)))
     }
 
-    /// A list, in which a single item may stand alone.
+    /// Reads a list, or a single item in place of one.
     pub fn one_or_many<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
         match self.values.get(key) {
             Some(Value::Array(_)) => self.required(key),
@@ -119,7 +119,7 @@ impl ConfigFields {
         self.section(key)?.ok_or_else(|| self.invalid(key, "is missing"))
     }
 
-    /// The first of a setting's spellings that is present, or else the first.
+    /// Returns the first of a setting's spellings that is present, or else the first.
     pub fn spelling<'a>(&self, keys: [&'a str; 2]) -> &'a str {
         keys.into_iter().find(|key| self.values.get(*key).is_some_and(|value| !value.is_null())).unwrap_or(keys[0])
     }
@@ -146,7 +146,7 @@ impl ConfigFields {
         Ok(())
     }
 
-    /// [`unset`](Self::unset) for every setting but the known ones.
+    /// Applies [`unset`](Self::unset) to every setting but the known ones.
     pub fn unset_except(&self, is_known: impl Fn(&str) -> bool) -> Result<()> {
         self.unset(&self.values.keys().map(String::as_str).filter(|key| !is_known(key)).collect::<Vec<_>>())
     }
@@ -160,7 +160,7 @@ impl ConfigFields {
         Error::Malformed(format!("{}{key} {problem}", self.place))
     }
 
-    /// The settings as text, whatever their order and wherever and by whichever version they were saved.
+    /// Returns the settings as text, whatever their order and wherever and by whichever version they were saved.
     pub fn canonical(&self) -> String {
         let mut values = self.values.clone();
         values.retain(|key, _| !matches!(key.as_str(), "_name_or_path" | "transformers_version"));

@@ -1,4 +1,5 @@
-//! How a model's authors, and its operator, want its answers drawn and ended.
+//! Reads the generation config, which says how a model's answers are sampled and ended, and applies the operator's
+//! overrides.
 
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -28,7 +29,7 @@ const APPLIED: [&str; 14] = [
     "top_p",
 ];
 
-/// Settings of transformers that are not implemented, each with the number at which it does nothing.
+/// These settings of transformers are not implemented. Each comes with the number at which it does nothing.
 const NEUTRAL_AT: [(&str, u32); 13] = [
     ("encoder_no_repeat_ngram_size", 0),
     ("encoder_repetition_penalty", 1),
@@ -45,7 +46,7 @@ const NEUTRAL_AT: [(&str, u32); 13] = [
     ("typical_p", 1),
 ];
 
-/// The others that are not implemented, which do nothing while they are unset.
+/// These settings are not implemented either, and do nothing while they are unset.
 const NEUTRAL_UNSET: [&str; 12] = [
     "begin_suppress_tokens",
     "constraints",
@@ -61,16 +62,16 @@ const NEUTRAL_UNSET: [&str; 12] = [
     "watermarking_config",
 ];
 
-/// What transformers writes for `max_length` when nobody chose one.
+/// transformers writes this for `max_length` when nobody chose one.
 const UNCHOSEN_MAX_LENGTH: usize = 20;
 
-/// A `top_p` that keeps only the likeliest token, which is what 0 means to transformers.
+/// This `top_p` keeps only the likeliest token, which is what 0 means to transformers.
 const LEAST_TOP_P: f32 = 1e-9;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {
     pub eos_ids: Vec<u32>,
-    /// Tokens that are not drawn.
+    /// These tokens are never sampled.
     pub suppressed_ids: Vec<u32>,
     pub defaults: SamplingDefaults,
     /// The operator's bound on every answer. A checkpoint's own `max_new_tokens` is only a default.
@@ -120,7 +121,7 @@ struct GenerationSources {
 }
 
 impl GenerationSources {
-    /// The source that decides a key. A null from the operator unsets what the checkpoint says.
+    /// Returns the source that decides a key. A null from the operator unsets what the checkpoint says.
     fn of(&self, key: &str) -> &ConfigFields {
         if self.given.has(key) { &self.given } else { &self.saved }
     }

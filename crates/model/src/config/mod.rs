@@ -1,4 +1,4 @@
-//! What a checkpoint's JSON files say, checked and in one spelling.
+//! Reads and checks a checkpoint's JSON files, and brings their many spellings into one.
 
 mod decoder;
 mod embedding;

@@ -1,4 +1,4 @@
-//! The settings of a whole model, gathered from all of a checkpoint's JSON files.
+//! Gathers the settings of a whole model from all of a checkpoint's JSON files.
 
 use std::path::Path;
 
@@ -13,9 +13,9 @@ pub struct ModelConfig {
     pub vision: Option<VisionConfig>,
     pub quantization: Option<Quantization>,
     pub embedding: EmbeddingConfig,
-    /// Only those that `config.json` names.
+    /// These are only the ids that `config.json` names.
     pub eos_ids: Vec<u32>,
-    /// Every setting that shapes the model's outputs, as text for the fingerprint.
+    /// This text has every setting that shapes the model's outputs, for the fingerprint.
     pub canonical: String,
 }
 

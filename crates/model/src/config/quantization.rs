@@ -1,4 +1,4 @@
-//! The quantized checkpoint formats that can be read.
+//! Reads the settings of quantized checkpoints, and refuses the formats that cannot be run.
 
 use std::collections::BTreeMap;
 
@@ -8,21 +8,22 @@ use serde::de::IgnoredAny;
 use super::ConfigFields;
 use crate::Result;
 
-/// Settings that a reader can ignore, as AutoAWQ, AutoGPTQ, GPTQModel and transformers spell them. Any that is neither
-/// here nor read below is refused: GPTQModel's `rotation`, for one, changes the arithmetic and leaves no other trace.
+/// These settings can be ignored. They are listed as AutoAWQ, AutoGPTQ, GPTQModel and transformers spell them. Any that
+/// is neither here nor read below is refused: GPTQModel's `rotation`, for one, changes the arithmetic and leaves no
+/// other trace.
 const HARMLESS_SETTINGS: [&str; 4] = [
-    // How the weights were calibrated.
+    // These say how the weights were calibrated.
     "act_group_aware batch_size cache_block_outputs damp_auto_increment damp_percent dataset meta method \
      model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block pack_impl pad_token_id \
      static_groups tokenizer true_sequential",
-    // The same, from AutoRound. What it says of activations counts only if `act_bits` does.
+    // AutoRound's calibration settings follow. What it says of activations counts only if `act_bits` does.
     "act_data_type act_dynamic act_group_size act_sym amp autoround_version enable_minmax_tuning \
      enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters low_cpu_mem_usage \
      low_gpu_mem_usage lr minmax_lr nsamples provider scale_dtype seqlen",
-    // Which kernels another library should use.
+    // These say which kernels another library should use.
     "dequantize disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse \
      use_cuda_fp16 use_exllama",
-    // What the tensors show by themselves.
+    // The tensors show these by themselves.
     "block_name_to_quantize ignored_layers lm_head modules_in_block_to_quantize modules_to_convert \
      modules_to_not_convert scale_fmt sym to_quant_block_names zero_point",
 ];
@@ -31,7 +32,7 @@ const HARMLESS_SETTINGS: [&str; 4] = [
 pub enum Quantization {
     Int4 {
         packing: Int4Packing,
-        /// Without one, all inputs form one group.
+        /// Without a group size, all inputs form one group.
         group_size: Option<usize>,
         /// A group's inputs need not be neighbours, so `g_idx` must be there.
         scattered: bool,

@@ -1,4 +1,4 @@
-//! Rotary position encoding and the ways to stretch it over longer contexts.
+//! Computes the rotary position encoding, and the ways to stretch it over longer contexts.
 
 use std::f32::consts::TAU;
 
@@ -7,15 +7,15 @@ use crate::Result;
 
 #[derive(Clone, Debug)]
 pub struct Rope {
-    /// Radians a position, for each pair of dimensions.
+    /// Each pair of dimensions turns by this many radians for each position.
     frequencies: Vec<f32>,
-    /// Multiplies cosines and sines.
+    /// The cosines and sines are multiplied by this.
     amplitude: f32,
     /// Pairs are neighbouring dimensions, not the two halves of a head.
     pub interleaved: bool,
-    /// The context that YaRN stretches to, which configurations often leave unstated; otherwise 0.
+    /// YaRN stretches the context to this length, which configurations often leave unstated. It is 0 without YaRN.
     pub stretched_length: usize,
-    /// What DeepSeek multiplies attention scores by under YaRN.
+    /// Under YaRN, DeepSeek multiplies attention scores by this.
     pub score_correction: f32,
 }
 
@@ -102,12 +102,12 @@ impl Rope {
         Ok(())
     }
 
-    /// How many dimensions of a head rotate.
+    /// Returns how many dimensions of a head rotate.
     pub fn dims(&self) -> usize {
         2 * self.frequencies.len()
     }
 
-    /// A row for each position: each pair's cosine, then each pair's sine.
+    /// Returns a row for each position: each pair's cosine, then each pair's sine.
     pub fn table(&self, positions: impl Iterator<Item = usize>) -> Vec<f32> {
         let mut table = Vec::new();
         for position in positions {

@@ -1,4 +1,4 @@
-//! The image encoders that feed a decoder.
+//! Reads the settings of the vision encoders that feed a decoder.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -23,7 +23,7 @@ pub struct VisionConfig {
     pub encoder: EncoderKind,
     pub hidden: usize,
     pub intermediate: usize,
-    /// How many layers run, which may be fewer than the checkpoint has.
+    /// This many layers run, which may be fewer than the checkpoint has.
     pub layers: usize,
     pub heads: usize,
     pub norm: NormStyle,
@@ -32,14 +32,14 @@ pub struct VisionConfig {
 
 #[derive(Clone, Copy, Debug)]
 pub enum EncoderKind {
-    /// LLaVA: a class token and a norm before the layers, and a two-layer projector after them.
+    /// LLaVA has a class token and a norm before the layers, and a two-layer projector after them.
     Clip { projector_activation: Activation, projector_bias: bool },
-    /// SmolVLM: a norm after the layers, then each square of patches is projected to one token.
+    /// SmolVLM has a norm after the layers, and then projects each square of patches to one token.
     Siglip,
 }
 
 impl VisionConfig {
-    /// `None` for a model of text alone. Appends the preprocessing settings to `canonical`.
+    /// Returns `None` for a model of text alone. Otherwise it also appends the preprocessing settings to `canonical`.
     pub(super) fn read(
         top: &ConfigFields,
         architectures: &[String],
@@ -96,7 +96,7 @@ fn clip(top: &ConfigFields, encoder: &ConfigFields, stored_layers: usize) -> Res
         r#"{"vision_feature_layer": -2, "projector_hidden_act": "gelu", "multimodal_projector_bias": true}"#,
     );
     top.only("vision_feature_select_strategy", "default")?;
-    // It indexes the embeddings followed by each layer's output, from the end if negative.
+    // The setting is an index into the embeddings followed by each layer's output. A negative one counts from the end.
     let layers = match top.required::<isize>("vision_feature_layer") {
         Ok(index @ 0..) => Some(index.unsigned_abs()).filter(|layers| *layers <= stored_layers),
         Ok(index) => (stored_layers + 1).checked_add_signed(index),

@@ -1,5 +1,5 @@
-//! Paged attention. Keys are cut into spans at fixed positions; each span is attended on its own, and the results are
-//! merged from left to right. A row's result is thus the same in any chunk and on any number of threads.
+//! Computes paged attention. Keys are cut into spans at fixed positions; each span is attended on its own, and the
+//! results are merged from left to right. A row's result is thus the same in any chunk and on any number of threads.
 
 mod span;
 
@@ -19,7 +19,7 @@ use crate::pages::{SequenceRun, StepPages};
 use crate::simd::{LANES, Simd, dispatch, enter, unrolled};
 use crate::thread_pool::ThreadPool;
 
-/// Query rows that share each span while it is in cache.
+/// This many query rows share each span while it is in cache.
 const ITEM_ROWS: usize = 192;
 const TALLEST_TILE: usize = 6;
 
@@ -46,8 +46,8 @@ impl AttentionItem<'_> {
         self.tokens.len() * self.heads.len()
     }
 
-    /// Each row's token within the run, and its head.
-    fn places(&self) -> impl Iterator<AttentionItem = (usize, usize)> {
+    /// Lists each row's token within the run, and its head.
+    fn places(&self) -> impl Iterator<Item = (usize, usize)> {
         self.tokens.clone().flat_map(|token| self.heads.clone().map(move |head| (token, head)))
     }
 }
@@ -109,7 +109,8 @@ impl<'a> PagedAttention<'a> {
             });
         }
 
-        // Too few items to keep the threads busy, as when one long sequence decodes: share out their spans.
+        // There are too few items to keep the threads busy, as when one long sequence decodes, so their spans are
+        // shared out.
         let floats = items.iter().map(|item| item.spans.len() * item.rows() * state).sum();
         let mut rest = scratch.floats(floats);
         let pieces =
@@ -145,14 +146,14 @@ impl<'a> PagedAttention<'a> {
         (self.pages.layout().key_dim / 2).next_multiple_of(LANES) * Bf16Panel::step_floats::<V>()
     }
 
-    /// The positions that a run's token sees.
+    /// Returns the positions that a run's token sees.
     #[inline(always)]
     fn visible(&self, run: &SequenceRun, token: usize) -> Range<usize> {
         let end = if self.causal { run.start + token + 1 } else { run.end() };
         self.settings.window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
-    /// Within a run, the costliest come first.
+    /// Cuts the step into items. Within a run the costliest come first, so that the threads finish together.
     fn items(&self) -> Vec<AttentionItem<'a>> {
         let group = self.settings.group;
         let item_tokens = (ITEM_ROWS / group).max(1);
@@ -177,7 +178,8 @@ impl<'a> PagedAttention<'a> {
         tiles.iter_mut().zip(addresses).map(|(tile, address)| *tile = address).count()
     }
 
-    /// Hands the rows' merged states over `spans` to `done`. It fetches the `next` span of some item meanwhile.
+    /// Merges the rows' states over `spans`, and hands them to `done`. Meanwhile it prefetches the `next` span of some
+    /// item.
     fn attend<V: Simd>(
         &self,
         item: &AttentionItem,
@@ -266,8 +268,9 @@ impl<'a> PagedAttention<'a> {
         }
     }
 
-    /// Finds a span's tiles. Values that cannot be multiplied where they lie are rewritten into `staging`: latent or
-    /// ragged ones, and the last page, whose stale tail could turn a weight of 0 into NaN.
+    /// Finds a span's tiles. Values that cannot be multiplied where they lie are rewritten into `staging`. That applies
+    /// to MLA, to widths that are not whole vectors, and to the last page, whose stale tail could turn a weight of 0
+    /// into NaN.
     #[inline(always)]
     fn span(&self, item: &AttentionItem, index: usize, staging: &mut [f32]) -> KeySpan {
         let layout = self.pages.layout();
@@ -283,7 +286,7 @@ impl<'a> PagedAttention<'a> {
             if !latent && padded == value_dim && tokens == PAGE_TOKENS {
                 continue;
             }
-            // SAFETY: both tiles of a page that the step holds, which nothing writes during attention.
+            // SAFETY: these are the two tiles of a page that the step holds, and nothing writes to it during attention.
             let words = unsafe { std::slice::from_raw_parts(keys[page].cast::<u32>(), layout.head_bytes() / 4) };
             if latent && padded == value_dim && tokens == PAGE_TOKENS {
                 keys_as_values(words, staged);
@@ -335,8 +338,8 @@ impl<'a> PagedAttention<'a> {
     }
 }
 
-/// Rewrites the leading dimensions of a whole key tile as a value tile. Two tokens' two dimensions stay together in 64
-/// bits, so this turns squares of eight lines, which the compiler does with shuffles.
+/// Rewrites the leading dimensions of a whole key tile as a value tile. Two dimensions of two tokens stay together in
+/// 64 bits, so this transposes squares of eight lines, which the compiler does with shuffles.
 #[inline(always)]
 fn keys_as_values(keys: &[u32], values: &mut [u32]) {
     type PairLine = [[u16; 4]; PAGE_TOKENS / 2];

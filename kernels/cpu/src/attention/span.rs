@@ -1,4 +1,4 @@
-//! Attention of a few query rows over one span of keys.
+//! Attends a few query rows to one span of keys.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -13,8 +13,8 @@ use crate::simd::{LANES, LINE, Simd, enter, prefetch};
 pub const SPAN_KEYS: usize = 256;
 pub const SPAN_PAGES: usize = SPAN_KEYS / PAGE_TOKENS;
 
-/// A row's attention so far: a line that holds `[peak, total]`, then the weighted sum of values. Weights are
-/// `2^(score - peak)`, and `total` is their sum.
+/// Returns the size of a row's state. A state is a line that holds `[peak, total]`, and then the weighted sum of values
+/// so far. Weights are `2^(score - peak)`, and `total` is their sum.
 pub fn state_floats(value_dim: usize) -> usize {
     LANES + value_dim.next_multiple_of(LANES)
 }
@@ -41,9 +41,9 @@ pub fn merge<V: Simd>(state: &mut [f32], later: &[f32]) {
 /// Addresses of tiles, each valid for as long as the span is used.
 pub struct KeySpan {
     pub keys: [*const u8; SPAN_PAGES],
-    /// Rows of `value_vectors` lines, with no stale values.
+    /// A value tile has rows of `value_vectors` lines, and no stale values.
     pub values: [*const u8; SPAN_PAGES],
-    /// The key tiles of the span that comes next, which value tiles follow.
+    /// These are the key tiles of the next span, for prefetching. Each one's value tile lies right after it.
     pub next: [*const u8; SPAN_PAGES],
     pub key_pairs: usize,
     pub value_vectors: usize,
@@ -52,10 +52,10 @@ pub struct KeySpan {
 }
 
 pub struct SpanScratch<'a> {
-    /// `SPAN_KEYS` for each row, twice.
+    /// `scores` and `weights` each hold `SPAN_KEYS` floats for each row.
     pub scores: &'a mut [f32],
     pub weights: &'a mut [f32],
-    /// A state for each row, which receives the result.
+    /// This receives the result, which is a state for each row.
     pub partial: &'a mut [f32],
 }
 
@@ -76,7 +76,7 @@ impl KeySpan {
         let first = seen().map(|keys| keys.start / PAGE_TOKENS).min().unwrap_or(0);
         let pages = first..seen().map(|keys| keys.end.div_ceil(PAGE_TOKENS)).max().unwrap_or(0);
         let state = LANES + self.value_vectors * LANES;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the tiles are readable.
         enter!(V, unsafe { self.score::<V, R, P>(queries, pages.clone(), fetch_next, space.scores) },);
         enter!(V, {
             for (row, keys) in visible.iter().enumerate() {
@@ -86,7 +86,7 @@ impl KeySpan {
                 space.partial[row * state..][..2].copy_from_slice(&header);
             }
         },);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the tiles are readable.
         enter!(V, unsafe { self.sum_values::<V, R, P>(space.weights, pages, fetch_next, space.partial) },);
     }
 
@@ -119,7 +119,7 @@ impl KeySpan {
                 if fetch_next {
                     next.iter().for_each(|tile| prefetch(tile.wrapping_add(pair * LINE)));
                 }
-                // SAFETY: asserted above.
+                // SAFETY: the length of `queries` was asserted above.
                 unsafe {
                     multiply::<V, Bf16Panel, R, P>(
                         &mut sums,
@@ -208,7 +208,7 @@ impl KeySpan {
                         }
                     }
                     let step = (page * PAGE_TOKENS / 2 + pair) * step_floats;
-                    // SAFETY: asserted above.
+                    // SAFETY: the length of `weights` was asserted above.
                     unsafe { multiply::<V, Bf16Panel, R, P>(&mut sums, tiles, weights.as_ptr().add(step), SPAN_KEYS) };
                 }
             }

@@ -1,9 +1,9 @@
-//! Weights that are worth rewriting before many rows use them. Each form gives the same bits as its stored format.
+//! Rewrites weights into faster forms before many rows use them. Each form gives the same bits as its stored format.
 
 use super::format::{Bf16Panel, Fp8Panel, GroupStats, Int8Panel, Operand, PanelFormat, PanelKind, STEPS, quantize};
 use crate::simd::{LANES, LINE, Simd};
 
-/// FP8 as bfloat16, in which every code is exact. Otherwise each band would convert the same codes again.
+/// FP8 rewritten as bfloat16, in which every code is exact. Otherwise each band would convert the same codes again.
 pub struct WideFp8;
 
 impl PanelFormat for WideFp8 {
@@ -32,11 +32,13 @@ impl PanelFormat for WideFp8 {
     }
 }
 
-/// int8 for a set with no instruction for bytes, by Winograd's inner product, which takes half the multiplications:
+/// Multiplies int8 on a set with no instruction for bytes, by Winograd's inner product, which takes half the
+/// multiplications:
 ///
 /// `w0 * x0 + w1 * x1 = (w0 + x1) * (w1 + x0) - w0 * w1 - x0 * x1`
 ///
-/// The last two terms are summed once for each group: the weights' into a second header line, and the row's into its note.
+/// The last two terms are summed once for each group: the weights' into a second header line, and the row's into its
+/// stats.
 pub struct PairedInt8;
 
 impl PanelFormat for PairedInt8 {
@@ -80,7 +82,7 @@ impl PanelFormat for PairedInt8 {
 
     #[inline(always)]
     unsafe fn start<V: Simd>(&[_, correction]: &GroupStats, header: *const u8) -> V {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises a group, and an expanded group has two header lines.
         V::splat(correction).sub_i32(unsafe { V::read(header.add(LINE)) })
     }
 

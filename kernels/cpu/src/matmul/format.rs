@@ -1,7 +1,8 @@
-//! Weight formats: how each lies in a panel, and the arithmetic of one step along the inputs.
+//! Defines how each weight format lies in a panel, and how one step along the inputs is multiplied.
 //!
-//! A panel holds 16 outputs, one in each lane, so an output is one chain of operations whatever surrounds it. Along
-//! the inputs a panel is groups, each with its own scale; a group is blocks; and a block is 16 steps.
+//! A panel holds 16 outputs, one in each lane, so an output's chain of operations does not depend on its neighbours.
+//! Along the inputs a panel is cut into groups, each with its own scale. A group consists of blocks, and a block of 16
+//! steps.
 
 use crate::simd::math::ROUNDER;
 use crate::simd::{LANES, LINE, Simd};
@@ -38,13 +39,13 @@ impl PanelKind {
     }
 }
 
-/// A step's weights or activations. With a native instruction the first vector is all of it; without one, each
-/// element is widened and takes twice the space.
+/// A step's weights or activations. With a native instruction they fit in the first vector. Without one, each element
+/// is widened and takes twice the space.
 pub type Operand<V> = [V; 2];
 
 pub trait PanelFormat {
     const KIND: PanelKind;
-    /// Tiles read a copy that [`expand`](Self::expand) makes, whose groups have the lines below.
+    /// If set, tiles read a copy that [`expand`](Self::expand) makes. The two constants below then describe that copy.
     const EXPANDS: bool = false;
     const HEADER_LINES: usize = Self::KIND.header_lines();
     const BLOCK_LINES: usize = Self::KIND.block_lines();
@@ -54,7 +55,7 @@ pub trait PanelFormat {
         unreachable!("guarded by EXPANDS")
     }
 
-    /// The weights of step `4 * n + step`, where `quarter` points at the block's `n`th quarter.
+    /// Returns the weights of step `4 * n + step`, where `quarter` points at the block's `n`th quarter.
     ///
     /// # Safety
     /// `quarter` must point at a quarter of a block.
@@ -68,25 +69,25 @@ pub trait PanelFormat {
         V::BF16
     }
 
-    /// The floats of space that one row's activations take for one step.
+    /// Returns how many floats one row's packed activations take for one step.
     #[inline(always)]
     fn step_floats<V: Simd>() -> usize {
         if Self::is_native::<V>() { 1 } else { 2 }
     }
 
-    /// A group's note before its blocks are packed.
+    /// Returns a group's stats as they are before its blocks are packed.
     #[inline(always)]
     fn initial_stats<V: Simd>(_values: &[f32]) -> GroupStats {
         GroupStats::default()
     }
 
-    /// Converts one block of activations, which may be short, and adds to its group's note.
+    /// Converts one block of activations, which may be short, and adds to its group's stats.
     #[inline(always)]
     fn pack<V: Simd>(values: &[f32], packed: &mut [f32], _stats: &mut GroupStats) {
         pack_floats::<V>(values, packed);
     }
 
-    /// What a group's products are added to.
+    /// Returns the value that a group's products are added to.
     ///
     /// # Safety
     /// `header` must point at a group.
@@ -105,7 +106,7 @@ pub trait PanelFormat {
     }
 }
 
-/// One step of the tile routine that matmul and attention share: every row times every panel.
+/// Multiplies every row by every panel for one step. Matmul and attention share this routine.
 ///
 /// # Safety
 /// `inputs` must point at a step of packed activations for each of `R` rows, `row_stride` floats apart.
@@ -117,7 +118,7 @@ pub unsafe fn multiply<V: Simd, F: PanelFormat, const R: usize, const P: usize>(
     row_stride: usize,
 ) {
     for (row, sums) in sums.iter_mut().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises a step of activations for this row.
         let inputs = unsafe {
             let first = inputs.add(row * row_stride);
             [V::splat(*first), V::splat(*first.add(F::step_floats::<V>() - 1))]
@@ -128,7 +129,7 @@ pub unsafe fn multiply<V: Simd, F: PanelFormat, const R: usize, const P: usize>(
     }
 }
 
-/// Takes lanes of two bfloat16 each.
+/// Turns lanes of two bfloat16 each into an operand.
 #[inline(always)]
 pub fn pairs<V: Simd>(bits: V) -> Operand<V> {
     if V::BF16 { [bits; 2] } else { [bits.shift_left(16), bits.and(V::splat_bits(0xffff_0000))] }
@@ -154,7 +155,7 @@ pub fn store_floats<V: Simd>(low: V, high: V, packed: &mut [f32]) -> V {
     }
 }
 
-/// A line for each step: two bfloat16 in each lane.
+/// A step is one line, with two bfloat16 in each lane.
 pub struct Bf16Panel;
 
 impl PanelFormat for Bf16Panel {
@@ -172,12 +173,12 @@ impl PanelFormat for Bf16Panel {
     }
 }
 
-/// A line for four steps: step `s` is nibble `s` of each half of a lane. The header's lanes are scales whose lowest
+/// One line holds four steps. Step `s` is nibble `s` of each half of a lane. The header's lanes are scales whose lowest
 /// four bits are the zero point.
 ///
 /// Widening each code to a float would cost more than reading it from memory. So codes are multiplied in pairs of 16
 /// bits: as bfloat16 if there is an instruction for that, and otherwise as integers, by activations in fixed point. The
-/// note is the unit of that fixed point, and the activations' sum.
+/// stats are the unit of that fixed point, and the activations' sum.
 pub struct Int4Panel;
 
 impl Int4Panel {
@@ -193,7 +194,7 @@ impl PanelFormat for Int4Panel {
         true
     }
 
-    /// A nibble under the exponent of 128 is the bfloat16 `128 + code`. `finish` takes the offset out again.
+    /// A nibble in the low bits of the bfloat16 128 makes it `128 + code`. `finish` takes the offset out again.
     #[inline(always)]
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
         // SAFETY: a quarter is one line.
@@ -248,7 +249,8 @@ impl PanelFormat for Int4Panel {
     }
 }
 
-/// Half a line for each step: the 16 outputs' codes for one input, then for the next. The header is 256 times the scales.
+/// A step is half a line: the 16 outputs' codes for one input, and then for the next. The header holds 256 times the
+/// scales.
 pub struct Fp8Panel;
 
 impl PanelFormat for Fp8Panel {
@@ -269,11 +271,11 @@ impl PanelFormat for Fp8Panel {
     }
 }
 
-/// A line for each step: four bytes in each lane, each its weight plus 128. A group is one block, and activations are
-/// quantized in the same groups. The integer sums are exact, with or without an instruction for bytes.
+/// A step is one line, with four bytes in each lane. Each byte is its weight plus 128. A group is one block, and
+/// activations are quantized in the same groups. The integer sums are exact, with or without an instruction for bytes.
 pub struct Int8Panel;
 
-/// The orthogonal Walsh-Hadamard transform of 64 values, which is its own inverse.
+/// Applies the orthogonal Walsh-Hadamard transform to 64 values. It is its own inverse.
 ///
 /// It spreads an outlier over its group, where it would otherwise set the scale and round the rest to nothing. Weights
 /// and activations both go through it, so their product stays the same.
@@ -299,7 +301,7 @@ pub fn spread<V: Simd>([a, b, c, d]: [V; 4]) -> [V; 4] {
 
 /// A group's values as multiples of one scale.
 pub struct Quantized {
-    /// From -127 to 127.
+    /// These range from -127 to 127.
     pub multiples: [i16; 4 * LANES],
     pub scale: f32,
     total: f32,
@@ -315,7 +317,8 @@ impl Quantized {
         bytes
     }
 
-    /// The scale, and the bits of the integer that cancels the weights' offset and any other `excess` of the products.
+    /// Returns the scale, and the bits of the integer that cancels the weights' offset and any other `excess` of the
+    /// products.
     #[inline(always)]
     pub fn stats(&self, excess: i32) -> GroupStats {
         [self.scale, f32::from_bits((self.total as i32).wrapping_mul(-128).wrapping_sub(excess) as u32)]
@@ -346,7 +349,7 @@ pub fn quantize<V: Simd>(values: &[f32]) -> Quantized {
 }
 
 impl Int8Panel {
-    /// The first and third byte of each lane in 16 bits each, and then the second and fourth.
+    /// Widens bytes to 16 bits. The first vector gets each lane's first and third byte, and the second gets the others.
     #[inline(always)]
     pub fn widen<V: Simd>(bytes: V) -> Operand<V> {
         let low_bytes = V::splat_bits(0x00ff_00ff);

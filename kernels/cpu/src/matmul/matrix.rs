@@ -1,4 +1,4 @@
-//! A matrix as the CPU keeps it: runs of outputs of one shape, cut into panels.
+//! Holds a matrix as the CPU multiplies it: in segments of outputs that have one shape, each cut into panels.
 
 use baton_kernels::{MatrixPart, Result, Storage, StoredRow, require};
 
@@ -80,12 +80,12 @@ impl PackedMatrix {
         }
     }
 
-    /// Whether its two halves are whole panels of one shape.
+    /// Tells whether its two halves are whole panels of one shape.
     pub fn splits_in_halves(&self) -> bool {
         self.segments.len() == 1 && self.outputs.is_multiple_of(2 * LANES)
     }
 
-    /// Whether it came from unquantized weights, which [`unpack_row`](Self::unpack_row) needs.
+    /// Tells whether it came from unquantized weights, which [`unpack_row`](Self::unpack_row) needs.
     pub fn is_dense(&self) -> bool {
         self.segments.iter().all(|segment| matches!(segment.shape.kind, PanelKind::Bf16 | PanelKind::Int8))
     }

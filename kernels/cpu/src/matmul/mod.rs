@@ -1,4 +1,5 @@
-//! Matrix products: packs the activations, then shares tiles among the threads. No sum is ever split between them.
+//! Multiplies matrices. It packs the activations and then shares tiles among the threads, so no sum is split between
+//! them.
 
 mod expanded;
 pub mod format;
@@ -20,10 +21,10 @@ use crate::simd::{Simd, dispatch};
 use crate::thread_pool::ThreadPool;
 
 /// From this many rows on, FP8 weights are expanded once instead of being unpacked for each band. int8 gains less by
-/// it, and waits for twice as many.
+/// it, so it is expanded only from twice as many rows.
 const ROWS_TO_EXPAND: usize = 24;
 
-/// The operands' widths must match the matrix.
+/// Computes a product. The operands' widths must match the matrix.
 pub fn matmul(
     product: &CpuProduct,
     matrix: &PackedMatrix,

@@ -81,7 +81,8 @@ fn interleave(lanes: &[&[u8]; LANES], panel: &mut PanelLines) {
         let mut square = [[0u32; LANES]; LANES];
         for (words, bytes) in square.iter_mut().zip(lanes) {
             let rest = bytes.get(index * LINE..).unwrap_or_default();
-            // The same place in the next panel: the processor's own prefetcher stops at each small page.
+            // This fetches the same place in the next panel, because the processor's own prefetcher stops at each small
+            // page.
             prefetch(rest.as_ptr().wrapping_add(LANES * bytes.len()));
             match rest.first_chunk::<LINE>() {
                 Some(whole) => *words = bytemuck::cast(*whole),

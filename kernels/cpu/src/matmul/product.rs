@@ -1,4 +1,4 @@
-//! The operands of one matrix product, and what is done with its sums.
+//! Describes the operands of one matrix product, and what is done with its sums.
 
 use baton_kernels::Activation;
 
@@ -7,7 +7,7 @@ use crate::buffers::CpuRows;
 pub struct CpuProduct<'a> {
     pub input: CpuRows,
     pub output: CpuRows,
-    /// The input and output row of each product, where it is not all rows in order. Output rows are distinct.
+    /// If only some rows are multiplied, this lists the input and output row of each. Output rows are distinct.
     pub chosen: Option<&'a [(u32, u32)]>,
     pub finish: ProductEnd,
 }

@@ -26,7 +26,7 @@ pub struct SegmentProduct<'a, V, F> {
     height: usize,
     width: usize,
     bands: usize,
-    /// 2 if each output needs a gate's sum and an up's. `outputs` and `strips` are those of one side.
+    /// This is 2 if each output needs both a gate sum and an up sum. `outputs` and `strips` count those of one side.
     sides: usize,
     outputs: usize,
     strips: usize,
@@ -34,7 +34,8 @@ pub struct SegmentProduct<'a, V, F> {
 }
 
 impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
-    /// The lines being fetched ahead of a lone band, over all its panels. With AVX2 twice as many were 7% slower.
+    /// This many lines are prefetched ahead of a lone band, over all its panels. With AVX2 twice as many were 7%
+    /// slower.
     const LINES_IN_FLIGHT: usize = if V::WIDE { 96 } else { 48 };
     /// Weights that need no unpacking leave registers for two more rows.
     const TALL: bool = match F::KIND {
@@ -81,7 +82,7 @@ impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
         self.segment.shape.blocks * self.height * STEPS * F::step_floats::<V>()
     }
 
-    /// A band's packed activations, then its notes.
+    /// Returns the size of a band's packed activations together with their stats.
     fn band_floats(&self) -> usize {
         self.band_input_floats() + (self.segment.shape.groups() * self.height * 2).next_multiple_of(LANES)
     }
@@ -90,8 +91,8 @@ impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
         band * self.height..self.product.rows().min((band + 1) * self.height)
     }
 
-    /// A strip's first panel, and the distance between its panels. A lone band is bound by memory, so its panels lie
-    /// far apart and each continues where the last strip's ended: that makes a few long streams.
+    /// Returns a strip's first panel, and the distance between its panels. A lone band is bound by memory, so its
+    /// panels lie far apart and each continues where the last strip's ended: that makes a few long streams.
     #[inline(always)]
     fn panels(&self, strip: usize) -> (usize, usize) {
         if self.bands == 1 { (strip, self.strips) } else { (strip * self.width, 1) }

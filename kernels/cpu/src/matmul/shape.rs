@@ -1,21 +1,20 @@
-//! How a panel of weights is cut into groups and blocks along its inputs.
+//! Describes how a panel of weights is cut into groups and blocks along its inputs.
 
 use baton_kernels::{MatrixPart, Storage, Weights};
 
 use super::format::PanelKind;
 
-/// The inputs that a tile covers before the next tile runs, which keeps its panels in the second-level cache.
+/// A tile covers this many inputs before the next tile runs, which keeps its panels in the second-level cache.
 pub const SWEEP_INPUTS: usize = 2048;
 
-/// How a panel is cut along its inputs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PanelShape {
     pub kind: PanelKind,
     pub blocks: usize,
-    /// The last group may have fewer.
+    /// A group has this many blocks, but the last may have fewer.
     pub group_blocks: usize,
-    /// The input at each packed position, or `None` for padding. Set only where a checkpoint's groups are scattered
-    /// or are not whole blocks.
+    /// This lists the input at each packed position, with `None` for padding. It is set only where a checkpoint's
+    /// groups are scattered or are not whole blocks.
     pub order: Option<Vec<Option<u32>>>,
 }
 

@@ -1,4 +1,4 @@
-//! The innermost loop of matmul: a few rows times a few panels, with every sum in a register.
+//! Holds the innermost loop of matmul, which multiplies a few rows by a few panels with every sum in a register.
 
 use std::ops::Range;
 
@@ -9,39 +9,39 @@ use crate::simd::{LINE, Simd, enter, prefetch, unrolled};
 pub struct ProductTile<'a> {
     pub shape: &'a PanelShape,
     pub groups: Range<usize>,
-    /// From the tile's first panel to the end of the segment. A tile that overhangs repeats the last panel.
+    /// These reach from the tile's first panel to the end of the segment. A tile that overhangs repeats the last panel.
     pub panels: &'a [u32],
-    /// How many panels apart the tile's own lie.
+    /// The tile's own panels lie this many panels apart.
     pub panel_step: usize,
-    /// For a format that [expands](PanelFormat::EXPANDS): the groups of one panel after another, as [`expand`] wrote them.
+    /// If the format [expands](PanelFormat::EXPANDS), this holds what [`expand`] wrote, panel after panel.
     pub expanded: &'a [f32],
-    /// Packed activations, as `[block][row][step]`, and their notes, as `[group][row]`.
+    /// The packed activations are `[block][row][step]`, and their stats are `[group][row]`.
     pub inputs: &'a [f32],
     pub group_stats: &'a [GroupStats],
-    /// The rows that `inputs` and `group_stats` have room for.
+    /// `inputs` and `group_stats` are laid out for this many rows.
     pub height: usize,
     /// Fetching starts this many bytes past each panel's start, and takes `ahead_lines` for every four steps.
     pub ahead: usize,
     pub ahead_lines: usize,
-    /// The next band's notes lie this many bytes further on, and are fetched meanwhile.
+    /// The next band's stats lie this many bytes further on, and are fetched meanwhile.
     pub next_band: usize,
-    /// Rows of outputs that are written next. One is fetched with each block, so that the misses overlap arithmetic.
+    /// These output rows are written next. One is prefetched with each block, so that the misses overlap arithmetic.
     pub outputs: &'a [*mut f32],
 }
 
-/// The lines of one group, as the tile reads it.
+/// Returns the lines of one group, as the tile reads it.
 pub fn group_lines<F: PanelFormat>(shape: &PanelShape) -> usize {
     F::HEADER_LINES + shape.group_blocks * F::BLOCK_LINES
 }
 
-/// One of a tile's panels, as it is stored.
+/// Returns one of a tile's panels, as it is stored.
 #[inline(always)]
 fn stored_panel<'a>(shape: &PanelShape, panels: &'a [u32], index: usize) -> &'a [u32] {
     let panel_words = shape.panel_lines() * LINE / 4;
     &panels[(panels.len() - panel_words).min(index * panel_words)..][..panel_words]
 }
 
-/// Rewrites some groups of neighbouring panels, as many as `expanded` has room for.
+/// Rewrites some groups of neighbouring panels, as many as `expanded` can hold.
 pub fn expand<V: Simd, F: PanelFormat>(shape: &PanelShape, panels: &[u32], groups: Range<usize>, expanded: &mut [f32]) {
     let expanded = bytemuck::cast_slice_mut::<_, V>(expanded).chunks_mut(groups.len() * group_lines::<F>(shape));
     enter!(V, {
@@ -75,7 +75,7 @@ impl ProductTile<'_> {
             }
         });
         let sums = &mut bytemuck::cast_slice_mut::<_, V>(sums).as_chunks_mut::<P>().0[..R];
-        // SAFETY: the assertions cover every group of every panel, and every block and note of the inputs.
+        // SAFETY: the assertions cover every group of every panel, and all blocks and stats of the inputs.
         enter!(V, unsafe { self.run_unchecked::<V, F, R, P>(stored, first_groups, sums) },);
     }
 
@@ -103,12 +103,12 @@ impl ProductTile<'_> {
         let mut group_stats = self.group_stats.as_ptr().wrapping_add(self.groups.start * height);
         let (mut outputs, mut offset, mut blocks_left) = (self.outputs.iter(), 0, shape.blocks - first_block);
         for group in self.groups.clone() {
-            // SAFETY: the caller's promise.
+            // SAFETY: `run` asserted that there are stats for every row of this group.
             let row_stats = unsafe { &*group_stats.cast::<[GroupStats; R]>() };
             let (header, mut products) = (offset, [[V::zero(); P]; R]);
             for row in 0..R {
                 for panel in 0..P {
-                    // SAFETY: the group's header.
+                    // SAFETY: `header` is the offset of this group's first line.
                     products[row][panel] = unsafe { F::start(&row_stats[row], panels[panel].add(header)) };
                 }
             }
@@ -119,7 +119,7 @@ impl ProductTile<'_> {
                 }
             }
             offset += F::HEADER_LINES * LINE;
-            // A constant count takes this loop away.
+            // An int8 group is always one block, and saying so lets the compiler remove the loop.
             let blocks = if F::KIND == PanelKind::Int8 { 1 } else { blocks_left.min(shape.group_blocks) };
             for _ in 0..blocks {
                 if let Some(row) = outputs.next() {
@@ -134,7 +134,7 @@ impl ProductTile<'_> {
                     let inputs = inputs.wrapping_add(4 * quarter * step_floats);
                     unrolled!(step in 4, {
                         let mut weights = [[V::zero(); 2]; P];
-                        // SAFETY: the caller's promise.
+                        // SAFETY: `run` asserted that this block lies within the panels and the inputs.
                         unsafe {
                             for panel in 0..P {
                                 weights[panel] = F::weights(panels[panel].add(offset), step);
@@ -147,7 +147,7 @@ impl ProductTile<'_> {
                 inputs = inputs.wrapping_add(height * row_floats);
             }
             unrolled!(panel in P, {
-                // SAFETY: the group's first line, which a format without headers ignores.
+                // SAFETY: this is the group's first line, which a format without headers ignores.
                 let header = unsafe { V::read(panels[panel].add(header)) };
                 unrolled!(row in R, {
                     let sum = if F::HEADER_LINES == 0 && group == 0 { V::zero() } else { sums[row][panel] };

@@ -1,4 +1,4 @@
-//! Two 256-bit registers.
+//! Implements the vector type for AVX2, as two 256-bit registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -40,7 +40,7 @@ macro_rules! operators {
 }
 operators!(Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
-/// Adds `i32` lanes out of the compiler's sight. It would regroup a tile's sums, and then run out of registers.
+/// Adds `i32` lanes in assembly. The compiler would otherwise regroup a tile's sums, and then run out of registers.
 #[target_feature(enable = "avx2")]
 #[inline]
 fn accumulate(mut sum: __m256, more: __m256i) -> __m256 {

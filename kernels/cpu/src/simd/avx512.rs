@@ -1,4 +1,4 @@
-//! One 512-bit register.
+//! Implements the vector type for AVX-512, as one 512-bit register.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -13,9 +13,9 @@ use super::vector::{LANES, Simd, intrinsics};
 #[repr(transparent)]
 pub struct Zmm<const VNNI: bool, const BF16: bool>(__m512);
 
-// SAFETY: sixteen floats, with no padding.
+// SAFETY: the type is sixteen floats, with no padding.
 unsafe impl<const VNNI: bool, const BF16: bool> Zeroable for Zmm<VNNI, BF16> {}
-// SAFETY: as above.
+// SAFETY: the type is sixteen floats, with no padding.
 unsafe impl<const VNNI: bool, const BF16: bool> Pod for Zmm<VNNI, BF16> {}
 
 impl<const VNNI: bool, const BF16: bool> Zmm<VNNI, BF16> {
@@ -26,7 +26,7 @@ impl<const VNNI: bool, const BF16: bool> Zmm<VNNI, BF16> {
     }
 }
 
-/// A mask that stays within a slice of this length.
+/// Returns a mask that stays within a slice of this length.
 #[inline(always)]
 fn leading(length: usize) -> u16 {
     (1 << (length % LANES)) - 1
@@ -111,7 +111,7 @@ macro_rules! implement {
                     if !Self::BF16 {
                         return math::exp2(self);
                     }
-                    // A minimax fit on [0, 1]; scaling supplies the power of the integer part.
+                    // The polynomial is a minimax fit on [0, 1], and scaling supplies the power of the integer part.
                     let fraction = Self(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
                     let power = math::polynomial(fraction, &[0.077_067_04, 0.227_645, 0.695_116_8, 1.0]);
                     Self(_mm512_scalef_ps(power.0, self.0))

@@ -28,7 +28,7 @@ macro_rules! dispatch {
     }};
 }
 
-/// Like [`dispatch`], for a body that does vector work itself, and none with bytes.
+/// Dispatches and enters in one, for a body that does vector work itself and multiplies no bytes.
 macro_rules! vectorized {
     ($detected:expr, $vector:ident => $body:expr) => {
         $crate::simd::dispatch!($detected, Any => {

@@ -1,4 +1,5 @@
-//! Functions of whole vectors. Tails are padded to a vector, so a value never depends on its place in a row.
+//! Computes elementary functions on whole vectors. Tails are padded to a vector, so a value never depends on its place
+//! in a row.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
@@ -9,13 +10,13 @@ use super::{LANES, Simd};
 /// Adding this to a small float leaves its nearest integer in the low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
-/// `2^x` for `x` up to 127, within 2e-7. Exactly 1 at 0, and exactly 0 from -127 down and for NaN.
+/// Returns `2^x` for `x` up to 127, within 2e-7. It is exactly 1 at 0, and exactly 0 from -127 down and for NaN.
 #[inline(always)]
 pub fn exp2<V: Simd>(x: V) -> V {
     let x = x.max(V::splat(-127.0));
     let biased = x + V::splat(ROUNDER + 127.0);
     let fraction = x - (biased - V::splat(ROUNDER + 127.0));
-    // A minimax fit on [-0.5, 0.5].
+    // The series is a minimax fit on [-0.5, 0.5].
     let series = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2 - 2e-7, 1.0];
     polynomial(fraction, &series) * biased.shift_left(23)
 }
@@ -30,7 +31,7 @@ pub fn polynomial<V: Simd>(x: V, coefficients: &[f32]) -> V {
     value
 }
 
-/// `numerator * sigmoid(x * slope)`.
+/// Returns `numerator * sigmoid(x * slope)`.
 #[inline(always)]
 fn times_sigmoid<V: Simd>(numerator: V, x: V, slope: f32) -> V {
     numerator / (V::splat(1.0) + exp2((x * V::splat(-slope * LOG2_E)).min(V::splat(100.0))))
@@ -41,7 +42,7 @@ pub fn soft_cap<V: Simd>(x: V, cap: f32) -> V {
     times_sigmoid(V::splat(2.0 * cap), x, 2.0 / cap) - V::splat(cap)
 }
 
-/// With the complementary error function of Abramowitz and Stegun, formula 7.1.26.
+/// Computes GELU with the complementary error function of Abramowitz and Stegun, formula 7.1.26.
 #[inline(always)]
 fn gelu<V: Simd>(x: V) -> V {
     let z = x.abs() * V::splat(FRAC_1_SQRT_2);
@@ -63,7 +64,7 @@ pub fn activate<V: Simd>(x: V, activation: Activation) -> V {
     }
 }
 
-/// The greatest value that is not NaN, or minus infinity.
+/// Returns the greatest value that is not NaN, or minus infinity.
 #[inline(always)]
 pub fn greatest<V: Simd>(values: &[f32]) -> f32 {
     let mut best = V::splat(f32::NEG_INFINITY);

@@ -1,8 +1,9 @@
-//! Sixteen 32-bit lanes, on every instruction set.
+//! Provides a vector of sixteen 32-bit lanes on every instruction set.
 //!
-//! The types other than the portable one are named only by [`dispatch`], which needs a [`DetectedIsa`](crate::isa::DetectedIsa) instruction set.
-//! That is why their methods can be safe. Code that uses them must be `#[inline(always)]` all the way up to
-//! [`Simd::enter`], closures included, or it is compiled without the instruction set and crawls.
+//! The types other than the portable one are named only by [`dispatch`], which needs a
+//! [`DetectedIsa`](crate::isa::DetectedIsa) instruction set. That is why their methods can be safe. Code that uses them
+//! must be `#[inline(always)]` all the way up to [`Simd::enter`], closures included, or it is compiled without the
+//! instruction set and is very slow.
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;

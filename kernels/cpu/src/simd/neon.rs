@@ -1,4 +1,4 @@
-//! Four 128-bit registers.
+//! Implements the vector type for NEON, as four 128-bit registers.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -13,9 +13,9 @@ use super::vector::{LANES, Simd, intrinsics};
 #[repr(transparent)]
 pub struct Quad<const DOT: bool, const BF16: bool>([float32x4_t; 4]);
 
-// SAFETY: sixteen floats, with no padding.
+// SAFETY: the type is sixteen floats, with no padding.
 unsafe impl<const DOT: bool, const BF16: bool> Zeroable for Quad<DOT, BF16> {}
-// SAFETY: as above.
+// SAFETY: the type is sixteen floats, with no padding.
 unsafe impl<const DOT: bool, const BF16: bool> Pod for Quad<DOT, BF16> {}
 
 /// Applies an expression to each of the four registers of the named vectors, which it may read as any type.

@@ -1,4 +1,4 @@
-//! Plain arrays, which the compiler vectorizes for whatever the target has, such as SSE2 on old x86.
+//! Implements the vector type as a plain array, which the compiler vectorizes for whatever the target has.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -69,7 +69,7 @@ impl Simd for PortableVector {
     inlined! {
         fn splat(value: f32) -> Self { Self([value; LANES]) }
         fn mul_add(self, factor: Self, addend: Self) -> Self {
-            // Elsewhere a fused multiply-add may be a library call.
+            // On other targets a fused multiply-add may be a slow library call.
             if cfg!(target_arch = "aarch64") {
                 Self::from_fn(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))
             } else {

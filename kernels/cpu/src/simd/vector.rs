@@ -1,4 +1,4 @@
-//! The operations that every vector type has, and the macros that kernels are written with.
+//! Defines the operations that every vector type has, and the macros that kernels are written with.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 pub const LANES: usize = 16;
 
-/// The bytes of one vector, and of one cache line.
+/// One vector has this many bytes, and so has one cache line.
 pub const LINE: usize = 64;
 
 /// Evaluates `$body` in a function compiled for `$vector`'s instruction set.
@@ -19,7 +19,7 @@ macro_rules! enter {
     };
 }
 
-/// A loop of at most 8 rounds, spelled out. An array stays in registers only if every index into it is a constant, and
+/// Spells out a loop of at most 8 rounds. An array stays in registers only if every index into it is a constant, and
 /// the compiler does not unroll long bodies itself.
 macro_rules! unrolled {
     ($index:ident in $count:expr, $body:block) => {
@@ -40,11 +40,11 @@ pub(crate) use {enter, unrolled};
 pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     /// The register file holds 32 of these vectors, rather than 8.
     const WIDE: bool = false;
-    /// Has [`dot_bf16`](Self::dot_bf16) and [`to_bf16`](Self::to_bf16).
+    /// The set has [`dot_bf16`](Self::dot_bf16) and [`to_bf16`](Self::to_bf16).
     const BF16: bool = false;
-    /// Has [`dot_bytes`](Self::dot_bytes).
+    /// The set has [`dot_bytes`](Self::dot_bytes).
     const BYTES: bool = false;
-    /// Its `dot_bytes` takes 128 from each unsigned byte first.
+    /// The set's `dot_bytes` subtracts 128 from each unsigned byte first.
     const SIGNED_BYTES: bool = false;
 
     /// The type to use for float work, so that sets which differ only for bytes share its code.
@@ -54,11 +54,11 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     fn enter<R>(body: impl FnOnce() -> R) -> R;
 
     fn splat(value: f32) -> Self;
-    /// `self * factor + addend`.
+    /// Returns `self * factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `other` where either is NaN.
+    /// Returns the greater lanes, and `other`'s where either is NaN.
     fn max(self, other: Self) -> Self;
-    /// `other` where either is NaN.
+    /// Returns the lesser lanes, and `other`'s where either is NaN.
     fn min(self, other: Self) -> Self;
     /// Bit `i` is set if lane `i` is at least `floor`'s.
     fn at_least(self, floor: Self) -> u16;
@@ -72,10 +72,10 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
 
     /// Converts lanes that hold `i32`.
     fn int_to_float(self) -> Self;
-    /// The values of finite E4M3 codes, over 256.
+    /// Returns the values of finite E4M3 codes, over 256.
     fn from_e4m3(codes: [u8; LANES]) -> Self;
 
-    /// The low 16 bits of each lane.
+    /// Returns the low 16 bits of each lane.
     #[inline(always)]
     fn low_halves(self) -> [i16; LANES] {
         let mut halves = [0; LANES];
@@ -126,11 +126,11 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
         bytemuck::cast(self)
     }
 
-    /// The sum of the lanes, in a fixed order.
+    /// Returns the sum of the lanes, in a fixed order.
     fn sum(self) -> f32;
     fn greatest(self) -> f32;
 
-    /// For fewer than 16 values.
+    /// Loads fewer than 16 values, and puts `fill` in the other lanes.
     #[inline(always)]
     fn load_short(values: &[f32], fill: f32) -> Self {
         let mut lanes = [fill; LANES];
@@ -154,10 +154,10 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
         bytemuck::cast(kept)
     }
 
-    /// `2^x` for a result that is about to be rounded to bfloat16: within 1e-4. Minus infinity gives exactly 0.
+    /// Returns `2^x` within 1e-4, for a result that is about to be rounded to bfloat16. Minus infinity gives exactly 0.
     fn coarse_exp2(self) -> Self;
 
-    /// The first 16 values, with `fill` in place of any that are missing.
+    /// Returns the first 16 values, with `fill` in place of any that are missing.
     #[inline(always)]
     fn load_or(values: &[f32], fill: f32) -> Self {
         match values.first_chunk::<LANES>() {
@@ -184,7 +184,7 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     /// `source` must have 64 readable bytes.
     #[inline(always)]
     unsafe fn read(source: *const u8) -> Self {
-        // SAFETY: the caller's promise; any bits are a vector.
+        // SAFETY: the caller promises the bytes, and any bits are a valid vector.
         unsafe { source.cast::<Self>().read_unaligned() }
     }
 }

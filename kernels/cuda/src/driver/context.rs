@@ -1,4 +1,4 @@
-//! The context through which a process uses one GPU.
+//! Opens the context through which a process uses one GPU.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -29,7 +29,8 @@ impl CudaContext {
         unsafe { sys::cuCtxSetCurrent(self.handle.0) }.or_cannot("select the GPU")
     }
 
-    /// For destructors. Their errors repeat one that has been reported, since a failed context stays failed.
+    /// Makes a destructor's call. Its error is ignored: a failed context stays failed, so that has been reported
+    /// already.
     pub(super) fn release(&self, call: impl FnOnce() -> sys::CUresult) {
         if self.bind().is_ok() {
             call();

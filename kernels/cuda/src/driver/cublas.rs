@@ -1,5 +1,5 @@
-//! cuBLASLt's products of bfloat16 matrices, with algorithms that never split a sum. Names and numbers are those of
-//! `cublasLt.h`.
+//! Multiplies bfloat16 matrices through cuBLASLt, with algorithms that never split a sum. Names and numbers are those
+//! of `cublasLt.h`.
 //!
 //! cuBLASLt is column-major, so Baton's `output = input * weights^T` is its `D = A^T * B`, with the weights as A.
 
@@ -28,9 +28,9 @@ const REDUCTION_SCHEME_NONE: u32 = 0;
 const STATUS_INVALID_VALUE: c_int = 7;
 const STATUS_NOT_SUPPORTED: c_int = 15;
 
-/// What every operand's rows are aligned to.
+/// Every operand's rows are aligned to this many bytes.
 const ALIGNMENT_BYTES: u32 = 16;
-/// How many of its suggestions are asked for.
+/// cuBLASLt is asked to suggest this many algorithms.
 const SUGGESTIONS: usize = 8;
 
 type CublasObject = *mut c_void;
@@ -87,7 +87,7 @@ pub(crate) struct Gemm {
     pub rows: usize,
     pub outputs: usize,
     pub inputs: usize,
-    /// Of the output, which is otherwise float32.
+    /// If this is not set, the output is float32.
     pub is_bf16: bool,
     pub accumulate: bool,
 }
@@ -151,7 +151,7 @@ impl CublasCalls {
     /// # Safety
     /// `set` belongs to the object's type, and `T` is the attribute's.
     unsafe fn set<T>(&self, set: SetAttribute, object: &CublasOwned, attribute: c_int, value: T) -> Result<()> {
-        // SAFETY: by the caller's promise. The value is copied.
+        // SAFETY: the caller promises that the types match, and the value is copied.
         self.check(
             unsafe { set(object.handle.0, attribute, (&raw const value).cast(), size_of::<T>()) },
             "take a setting",
@@ -179,10 +179,10 @@ pub(crate) struct CublasLt {
 }
 
 impl CublasLt {
-    /// What the names of its algorithms begin with.
+    /// The names of its algorithms begin with this.
     pub const NAME: &str = "cublaslt";
 
-    /// The installed version, or why there is none.
+    /// Returns the installed version, or why there is none.
     pub fn version() -> Result<&'static str> {
         libraries::open(LibraryKind::CublasLt).map(|loaded| loaded.version.as_str())
     }
@@ -202,7 +202,7 @@ impl CublasLt {
         }
     }
 
-    /// Of the weights, the input and the output.
+    /// Describes the weights, the input and the output to cuBLASLt.
     fn layouts(&self, gemm: &Gemm) -> Result<[CublasOwned; 3]> {
         let layout = |kind, width: usize, count: usize, stride: usize| {
             // SAFETY: the call writes one object.
@@ -217,7 +217,7 @@ impl CublasLt {
         ])
     }
 
-    /// The algorithms that it expects to be fastest, best first, of those that do not split the inputs.
+    /// Returns the algorithms that it expects to be fastest, best first, of those that do not split the inputs.
     pub fn suggest(&self, gemm: &Gemm, stream: &CudaStream) -> Result<Vec<Algorithm>> {
         let (calls, layouts) = (&self.calls, self.layouts(gemm)?);
         let [a, b, d] = layouts.each_ref().map(|layout| layout.handle.0);
@@ -242,7 +242,7 @@ impl CublasLt {
         Ok(usable.map(|suggestion| suggestion.algorithm).filter(|algorithm| !self.splits_inputs(algorithm)).collect())
     }
 
-    /// An algorithm that does not say is left to the self-test.
+    /// Tells whether an algorithm splits its sums. One that does not say is left to the self-test.
     fn splits_inputs(&self, algorithm: &Algorithm) -> bool {
         let (mut splits, mut written) = (1i32, 0);
         // SAFETY: the attribute is an `int32_t`, and the call also writes one size.

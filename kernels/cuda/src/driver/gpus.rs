@@ -10,21 +10,21 @@ use cudarc::driver::{result, sys};
 
 use super::DriverResult;
 
-/// The first with bfloat16 tensor cores.
+/// This is the first compute capability with bfloat16 tensor cores.
 const OLDEST_CAPABILITY: u32 = 80;
 const OLDEST_CUDA: u32 = 12;
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub name: String,
-    /// Major times 10, plus minor: 89 for `sm_89`.
+    /// This is the major version times 10 plus the minor, such as 89 for `sm_89`.
     pub capability: u32,
     pub memory_bytes: usize,
     pub(super) device: sys::CUdevice,
 }
 
 impl Gpu {
-    /// Why the kernels cannot run on this GPU, if so.
+    /// Fails with the reason if the kernels cannot run on this GPU.
     pub fn check(&self) -> Result<()> {
         if self.capability >= OLDEST_CAPABILITY {
             return Ok(());
@@ -41,11 +41,11 @@ impl Gpu {
 pub struct CudaDriver {
     /// The newest CUDA that it supports, as (major, minor).
     pub version: (u32, u32),
-    /// At least one, in the driver's order.
+    /// There is at least one GPU, and they are in the driver's order.
     pub gpus: Vec<Gpu>,
 }
 
-/// Whether there is any sign of NVIDIA's driver, usable or not.
+/// Tells whether there is any sign of NVIDIA's driver, usable or not.
 pub fn has_driver() -> bool {
     has_library() || Path::new("/dev/nvidiactl").exists()
 }

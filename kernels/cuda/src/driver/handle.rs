@@ -1,10 +1,10 @@
-//! The raw values that calls to the driver take and give: statuses, handles and device addresses.
+//! Defines the raw values that calls to the driver take and give: statuses, handles and device addresses.
 
 use baton_kernels::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{DriverError, sys};
 
-/// Names what was being done when the driver refused.
+/// Turns the driver's refusal into an error that says what could not be done.
 pub(super) trait DriverResult<T> {
     fn or_cannot(self, what: impl std::fmt::Display) -> Result<T>;
 }
@@ -32,7 +32,7 @@ pub(super) struct DriverHandle<T>(pub *mut T);
 
 // SAFETY: the driver is thread-safe, and its objects belong to a context rather than to a thread.
 unsafe impl<T> Send for DriverHandle<T> {}
-// SAFETY: as above.
+// SAFETY: the driver is thread-safe.
 unsafe impl<T> Sync for DriverHandle<T> {}
 
 /// An address as kernels see it. The default is null.

@@ -1,4 +1,4 @@
-//! The sizes of a GPU that launches are fitted to.
+//! Reads the sizes of a GPU that launches are fitted to.
 
 use baton_kernels::Result;
 use cudarc::driver::result;
@@ -9,10 +9,10 @@ use super::{CudaContext, DriverResult};
 #[derive(Clone, Debug)]
 pub(crate) struct Hardware {
     pub multiprocessors: usize,
-    /// The most that one block can be given.
+    /// One block can be given at most this much shared memory.
     pub shared_bytes: usize,
     pub l2_bytes: usize,
-    /// Unique within a host.
+    /// The address is unique within a host.
     pub pci_address: [usize; 3],
 }
 

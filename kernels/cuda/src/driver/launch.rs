@@ -19,7 +19,7 @@ pub(crate) struct CudaModule {
 }
 
 impl CudaModule {
-    /// `cubin` is NVRTC's output, whole.
+    /// `cubin` must be NVRTC's whole output.
     pub fn load(context: &Arc<CudaContext>, cubin: &[u8]) -> Result<Arc<Self>> {
         context.bind()?;
         let mut handle = null_mut();
@@ -52,7 +52,7 @@ pub(crate) struct CudaFunction {
 }
 
 impl CudaFunction {
-    /// Does nothing for an empty grid.
+    /// Queues the kernel on a stream. It does nothing for an empty grid.
     pub fn launch(&self, stream: &CudaStream, shape: LaunchShape, mut parameters: KernelParameters) -> Result<()> {
         let [x, y, z] = shape.grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
         if x == 0 || y == 0 || z == 0 {
@@ -76,7 +76,7 @@ impl CudaFunction {
         })
     }
 
-    /// Without this, a launch may have only 48 KiB.
+    /// Raises the kernel's limit on shared memory, which is otherwise 48 KiB.
     pub fn allow_shared_bytes(&self, bytes: usize) -> Result<()> {
         self.module.context.bind()?;
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -94,12 +94,12 @@ pub(crate) struct LaunchShape {
 }
 
 impl LaunchShape {
-    /// Blocks whose threads loop over `items`.
+    /// Makes blocks whose threads loop over `items`.
     pub fn looping(grid: [usize; 2], items: usize) -> Self {
         Self::fixed(grid, items.next_multiple_of(WARP).clamp(WARP, BLOCK))
     }
 
-    /// A thread for each eight columns of each row.
+    /// Makes a thread for each eight columns of each row.
     pub fn octets(rows: usize, columns: usize) -> Self {
         Self::looping([rows, columns.div_ceil(8 * BLOCK)], columns.div_ceil(8))
     }

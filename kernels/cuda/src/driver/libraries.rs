@@ -24,7 +24,7 @@ pub enum LibraryKind {
 pub struct LoadedLibrary {
     pub library: Library,
     pub path: PathBuf,
-    /// As the library itself reports it.
+    /// This is the version that the library itself reports.
     pub version: String,
 }
 
@@ -103,7 +103,7 @@ fn search(kind: LibraryKind) -> Result<LoadedLibrary, String> {
     })
 }
 
-/// Whether this build of NVRTC can compile for each GPU that Baton could use.
+/// Tells whether this build of NVRTC can compile for each GPU that Baton could use.
 fn knows_every_gpu(library: &Library) -> bool {
     let Ok(driver) = gpus::find_driver() else { return true };
     // SAFETY: the types are those in nvrtc.h, and the list has the length that NVRTC asked for.
@@ -121,7 +121,7 @@ fn knows_every_gpu(library: &Library) -> bool {
     driver.gpus.iter().all(|gpu| gpu.check().is_err() || known.contains(&(gpu.capability as c_int)))
 }
 
-/// The loader's own words, which name the file or the symbol.
+/// Returns the loader's own words, which name the file or the symbol.
 pub(super) fn cause(error: &dyn std::error::Error) -> String {
     error.source().unwrap_or(error).to_string()
 }
@@ -132,8 +132,8 @@ fn load(kind: LibraryKind, file: &Path, flags: c_int) -> Result<LoadedLibrary, l
     let symbol = unsafe { *library.get::<*const c_void>(kind.version_call())? };
     let (path, version) = (file_of(symbol).unwrap_or_else(|| file.into()), version(kind, &library)?);
     if kind == LibraryKind::Nvrtc {
-        // NVRTC asks for this by name when it compiles, which finds it off the loader's path only if it is open. If it
-        // lies elsewhere, NVRTC finds it or says so.
+        // NVRTC asks for this library by name when it compiles. Off the loader's path, that finds it only if it is
+        // already open. If it lies elsewhere, NVRTC finds it or says so.
         let _ = open_for_good(&path.with_file_name(format!("libnvrtc-builtins.so.{version}")), 0);
     }
     Ok(LoadedLibrary { library, path, version })

@@ -1,4 +1,4 @@
-//! Device memory, and host memory that the device can reach.
+//! Allocates device memory, and host memory that the device can reach.
 
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -15,7 +15,7 @@ fn mebibytes(bytes: usize) -> usize {
     bytes.div_ceil(1 << 20)
 }
 
-/// Its owner drops it only when no queued work uses it.
+/// An allocation on the GPU. Its owner drops it only when no queued work uses it.
 pub(crate) struct DeviceMemory {
     context: Arc<CudaContext>,
     address: DeviceAddress,
@@ -51,7 +51,7 @@ impl Drop for DeviceMemory {
     }
 }
 
-/// Page-locked staging. Its owner leaves a range alone while a queued copy uses it.
+/// Page-locked host memory for staging. Its owner leaves a range alone while a queued copy uses it.
 pub(crate) struct PinnedMemory {
     context: Arc<CudaContext>,
     start: DriverHandle<u8>,
@@ -119,12 +119,11 @@ impl PinnedArena {
         Ok(Self { pinning: Pinning::new(context, &arena)?, arena })
     }
 
-    /// A kernel may touch only the pages that have been [reached](Self::ensure_pinned).
+    /// Returns where kernels see the arena. They may touch only the pages that have been [pinned](Self::ensure_pinned).
     pub fn address(&self) -> DeviceAddress {
         self.pinning.address()
     }
 
-    /// Pins the page, unless it is pinned.
     pub fn ensure_pinned(&self, page: PageId) -> Result<()> {
         self.pinning.ensure_pinned(page)
     }
@@ -143,7 +142,7 @@ impl PinnedArena {
 
     pub fn download(&self, from: DeviceAddress, page: PageId, stream: &CudaStream) -> Result<()> {
         let (to, bytes) = self.page(page)?;
-        // SAFETY: as in `upload`.
+        // SAFETY: the page lies in the arena, and its lease is held until the copy has been waited for.
         unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.bind()?) }
             .or_cannot("copy a page from the GPU")
     }

@@ -1,4 +1,4 @@
-//! Owning handles over the CUDA driver. Every call to NVIDIA's libraries is in this folder.
+//! Wraps the CUDA driver in handles that own its objects. Every call to NVIDIA's libraries is in this folder.
 //!
 //! Handles make their context current before each call, so they may move between threads.
 #![allow(unsafe_code)]

@@ -1,4 +1,4 @@
-//! NCCL's all-gather.
+//! Gathers among the ranks of a group through NCCL.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -78,7 +78,7 @@ impl Communicator {
         Ok(Self { nccl, context: context.clone(), handle: DriverHandle(handle), rank, ranks })
     }
 
-    /// In place: `parts` holds `bytes_per_rank` for each rank, of which this rank's are filled in.
+    /// Gathers in place. `parts` holds `bytes_per_rank` for each rank, of which this rank's are filled in.
     pub fn all_gather(&self, parts: DeviceAddress, bytes_per_rank: usize, stream: &CudaStream) -> Result<()> {
         let (own, kind) = (parts + self.rank * bytes_per_rank, ncclDataType_t::ncclUint8);
         // SAFETY: only device memory is touched.
@@ -89,7 +89,7 @@ impl Communicator {
 }
 
 impl Drop for Communicator {
-    /// Aborts rather than destroys, which would wait for ranks that may be dead.
+    /// Aborts the communicator, because destroying it would wait for ranks that may be dead.
     fn drop(&mut self) {
         if self.context.bind().is_ok() {
             // SAFETY: the communicator is freed once.

@@ -1,4 +1,4 @@
-//! NVIDIA's run-time compiler.
+//! Calls NVRTC, which is NVIDIA's run-time compiler.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -65,7 +65,8 @@ pub fn version() -> Result<(u32, u32)> {
     Ok((major as u32, minor as u32))
 }
 
-/// Whether NVRTC takes `--no-cache`. The versions that do keep a cache, and a hit in it comes without ptxas's report.
+/// Tells whether NVRTC takes `--no-cache`. The versions that do keep a cache, and a hit in it comes without ptxas's
+/// report.
 pub fn can_skip_cache() -> bool {
     version().is_ok_and(|version| version >= (12, 9))
 }

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 
 use super::{CudaContext, DeviceAddress, DriverResult};
 
-/// Other calls to the driver may wait while it pins one chunk.
+/// The arena is pinned in chunks of this size, because other calls to the driver may wait while it pins one.
 const CHUNK_BYTES: usize = 32 << 20;
-/// How far pinning runs ahead of use: two of the largest default steps, unless that is more than `MOST_AHEAD_BYTES`.
+/// Pinning runs this far ahead of use, which is two of the largest default steps, but at most `MOST_AHEAD_BYTES`.
 const AHEAD_TOKENS: usize = 16 << 10;
 const MOST_AHEAD_BYTES: usize = 2 << 30;
 
@@ -23,11 +23,11 @@ struct PinnedChunks {
     context: Arc<CudaContext>,
     arena: Arc<Arena>,
     chunk_pages: usize,
-    /// Of the arena's first byte, for kernels.
+    /// Kernels see the arena's first byte at this address.
     address: DeviceAddress,
-    /// In pages. It rises only under `extending`.
+    /// This many pages are pinned. The count rises only while `extending` is locked.
     pinned: AtomicUsize,
-    /// In pages: how far the background thread should pin.
+    /// The background thread should pin this many pages.
     goal: AtomicUsize,
     extending: Mutex<()>,
 }
@@ -75,7 +75,7 @@ impl PinnedChunks {
         self.context.release(|| unsafe { sys::cuMemHostUnregister(start.cast()) });
     }
 
-    /// Pins until `pages()` are pinned.
+    /// Pins chunks until `pages()` pages are pinned.
     fn extend(&self, pages: impl Fn() -> usize) -> Result<()> {
         while self.pinned.load(Ordering::Acquire) < pages() {
             let extending = self.extending.lock();
@@ -88,7 +88,7 @@ impl PinnedChunks {
                 }
                 self.pinned.store(end, Ordering::Release);
             }
-            // A step that waits must not have to wait for all that the background thread wants.
+            // Unlocking fairly lets a waiting step go before the background thread pins its next chunk.
             parking_lot::MutexGuard::unlock_fair(extending);
         }
         Ok(())
@@ -178,7 +178,7 @@ mod tests {
     fn an_arena_is_pinned_as_far_as_it_is_used_and_a_bounded_way_ahead() {
         baton_cuda_stand_in::load();
         let context = CudaContext::open(&crate::probe().unwrap().gpus[0]).unwrap();
-        // Pages that are no multiple of the system's.
+        // These pages are no multiple of the system's.
         let layout =
             PageLayout { layers: 3, kv_heads: 3, key_dim: 34, value_dim: 34, page_tokens: 16, kv_type: KvType::Bf16 };
         let (arena, chunk) = (Arc::new(Arena::new(layout, 40_000).unwrap()), chunk_pages(layout.page_bytes()));

@@ -1,4 +1,4 @@
-//! The folders in which NVIDIA's libraries may lie, when they are not on the loader's path.
+//! Lists the folders in which NVIDIA's libraries may lie when they are not on the loader's path.
 
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +11,7 @@ use std::{env, fs, iter, thread};
 const PYTHON_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_PYTHON_BYTES: u64 = 1 << 16;
 
-/// The most specific first. Python is asked only if the iterator gets that far.
+/// Lists the most specific folders first. Python is asked only if the iterator gets that far.
 ///
 /// A wheel for CUDA 12 has a folder of its own, named by `wheel`. From 13 on most wheels share one, such as `cu13`.
 pub(super) fn folders(wheel: &'static str, majors: &[u32]) -> impl Iterator<Item = PathBuf> {
@@ -28,7 +28,7 @@ pub(super) fn folders(wheel: &'static str, majors: &[u32]) -> impl Iterator<Item
     chosen.chain(installed).chain(system).chain(python)
 }
 
-/// The folder above the program's, as `/usr/local` is for `/usr/local/bin/baton`.
+/// Returns the folder above the program's, as `/usr/local` is for `/usr/local/bin/baton`.
 fn own_prefix() -> Option<PathBuf> {
     let prefix = env::current_exe().ok()?.ancestors().nth(2)?.to_owned();
     // Above a program that was unpacked in /tmp, any user could leave a library.
@@ -40,7 +40,7 @@ fn toolkit(root: &Path) -> Vec<PathBuf> {
     [root.join("lib64"), root.join("lib")].into_iter().chain(targets).collect()
 }
 
-/// Where pip puts packages under a prefix. The first two are for `pip install --target`.
+/// Lists where pip puts packages under a prefix. The first two are for `pip install --target`.
 fn sites(prefix: &Path) -> Vec<PathBuf> {
     let pythons = ["lib", "lib64"].into_iter().flat_map(|lib| entries(&prefix.join(lib), "python3"));
     let packages = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
@@ -61,7 +61,7 @@ fn is_named(path: &Path, start: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
-/// Those whose names begin with `start`, in order.
+/// Lists a folder's entries whose names begin with `start`, in order.
 fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut found: Vec<_> = all.filter(|path| is_named(path, start)).collect();
@@ -69,7 +69,8 @@ fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
     found
 }
 
-/// Where `python3` would import PyTorch and its wheels from, and the prefix in which conda keeps their libraries.
+/// Returns where `python3` would import PyTorch and its wheels from, and the prefix in which conda keeps their
+/// libraries.
 fn python_paths() -> &'static [PathBuf] {
     static PATHS: OnceLock<Vec<PathBuf>> = OnceLock::new();
     PATHS.get_or_init(|| {
@@ -89,7 +90,7 @@ fn ask_python() -> Option<String> {
         let _ = output.read_to_string(&mut printed).map(|_| sender.send(printed));
     });
     let printed = answer.recv_timeout(PYTHON_TIMEOUT).ok();
-    // It has usually ended by now.
+    // Python has usually ended by now.
     let _ = python.kill().and_then(|()| python.wait());
     printed
 }

@@ -9,12 +9,12 @@ use super::{CudaDriver, Gpu, find_driver, nccl, nvrtc};
 pub struct CudaInstallation {
     pub driver: (u32, u32),
     pub nvrtc: (u32, u32),
-    /// At least one, in the driver's order.
+    /// There is at least one GPU, and they are in the driver's order.
     pub gpus: Vec<Gpu>,
 }
 
 impl CudaInstallation {
-    /// Why tensor parallelism cannot use NCCL, if so.
+    /// Fails with the reason if tensor parallelism cannot use NCCL.
     pub fn check_nccl(&self) -> Result<()> {
         nccl::library().map(drop)
     }
@@ -26,10 +26,10 @@ pub fn probe() -> Result<CudaInstallation> {
     Ok(CudaInstallation { driver: version, nvrtc: nvrtc::version()?, gpus })
 }
 
-/// Why NVRTC cannot compile for this GPU, if so.
+/// Fails with the reason if NVRTC cannot compile for this GPU.
 pub fn check_compiler(gpu: &Gpu) -> Result<()> {
     let mut options = vec![format!("--gpu-architecture=sm_{}", gpu.capability)];
-    // An answer from NVRTC's cache would show nothing.
+    // An answer from NVRTC's cache would not show that the compiler works.
     options.extend(nvrtc::can_skip_cache().then(|| "--no-cache".into()));
     nvrtc::compile(&[("trial.cu", "__global__ void trial() {}")], &options).map(drop)
 }

@@ -19,7 +19,7 @@ pub struct KernelTime {
 type TimedLaunch = (&'static str, [CudaEvent; 2]);
 
 thread_local! {
-    /// Present only within [`profile`].
+    /// This is `Some` only within [`profile`].
     static LAUNCHES: RefCell<Option<Vec<TimedLaunch>>> = const { RefCell::new(None) };
 }
 

@@ -1,4 +1,4 @@
-//! Streams of work on the GPU, and the events that order them.
+//! Wraps the GPU's streams, and the events that order them.
 
 use std::ptr::null_mut;
 use std::sync::Arc;

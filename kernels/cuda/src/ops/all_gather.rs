@@ -1,4 +1,4 @@
-//! All-gather among tensor-parallel ranks.
+//! Gathers a view's columns among tensor-parallel ranks.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! Cutting attention into tasks for blocks, and launching them.
+//! Cuts attention into tasks for blocks, and launches them.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -17,9 +17,9 @@ use crate::pool::{GpuLayer, GpuPagePool, GpuRun};
 use crate::queue::DeviceScratch;
 use crate::variants::{AttentionKernel, AttentionPhase};
 
-/// As in `device/softmax.cuh`.
+/// This must match `device/softmax.cuh`.
 const SEGMENT_TOKENS: usize = 256;
-/// A run of more tokens than this is a prompt's.
+/// A run of more tokens than this is treated as a prompt.
 const MOST_DECODE_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,7 +28,7 @@ struct GpuTask {
     first_row: u32,
     start: u32,
     tokens: u32,
-    page_table: u32,
+    block_table: u32,
     first_query: u32,
     segment: u32,
     partial: u32,
@@ -41,7 +41,7 @@ pub(crate) struct GpuAttention {
     output: GpuRows,
     layer: GpuLayer,
     tasks: DeviceAddress,
-    page_tables: DeviceAddress,
+    block_tables: DeviceAddress,
     partials: DeviceAddress,
     arrivals: DeviceAddress,
     kv_heads: u32,
@@ -55,12 +55,12 @@ pub(crate) struct GpuAttention {
 }
 
 impl GpuAttention {
-    /// Causal, with no window or cap, and a scale of 1.
+    /// Makes causal attention with no window or cap, and a scale of 1.
     pub fn new(
         [queries, output]: [GpuRows; 2],
         shape: HeadShape,
         pages: (GpuLayer, usize),
-        page_tables: DeviceAddress,
+        block_tables: DeviceAddress,
     ) -> Self {
         let counts = [pages.1, queries.columns() / shape.key_dim, shape.group, shape.output_dim];
         let [kv_heads, heads, group, output_dim] = counts.map(|count| count as u32);
@@ -69,7 +69,7 @@ impl GpuAttention {
             queries,
             output,
             layer,
-            page_tables,
+            block_tables,
             kv_heads,
             heads,
             group,
@@ -95,18 +95,18 @@ impl AttentionLaunch {
         Self { kernel, tasks: Vec::new(), partials: 0, staged: DeviceAddress::default() }
     }
 
-    /// Gives each segment a block while there is room for `most_partials` results, which affects speed alone.
+    /// Adds a run's tasks. Each segment gets its own block while `most_partials` results fit, which affects only speed.
     pub fn add(&mut self, run: GpuRun, group: usize, most_partials: usize) {
         let segments = (run.start + run.tokens).div_ceil(SEGMENT_TOKENS);
-        let [first_row, start, tokens, page_table] =
-            [run.first_row, run.start, run.tokens, run.page_table].map(|n| n as u32);
+        let [first_row, start, tokens, block_table] =
+            [run.first_row, run.start, run.tokens, run.block_table].map(|n| n as u32);
         // The last queries see the most keys, so they start first.
         for first_query in (0..tokens * group as u32).step_by(self.kernel.queries).rev() {
             let task = GpuTask {
                 first_row,
                 start,
                 tokens,
-                page_table,
+                block_table,
                 first_query,
                 segment: NONE,
                 partial: self.partials as u32,
@@ -189,14 +189,14 @@ impl AttentionPlan {
                 [queries, output],
                 shape,
                 (pool.layer(settings.layer)?, kv_heads),
-                pool.plan.page_tables,
+                pool.plan.block_tables,
             )
         };
         self.planned.insert((shape, launches)).1.iter().try_for_each(|launch| run_tasks(device, launch, attention))
     }
 }
 
-/// How many segments' results the workspace holds.
+/// Returns how many segments' results the workspace holds.
 pub fn most_partials(device: &CudaDevice, kernel: &AttentionKernel, kv_heads: usize) -> usize {
     let counted = device.arrivals.bytes() / size_of::<u32>() / (kv_heads * kernel.warps);
     device.workspace.bytes().checked_div(kv_heads * kernel.partial_bytes).unwrap_or(0).min(counted)
@@ -226,8 +226,8 @@ pub fn attend_all(device: &mut CudaDevice, qkv: [View; 3], heads: usize, scale: 
     let whole = [queries?, keys?, values?, output?];
     let shape = HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: 1 };
     let mut launch = AttentionLaunch::new(device.variants.attention(shape, AttentionPhase::Prefill));
-    launch.add(GpuRun { first_row: 0, start: 0, tokens: rows, page_table: 0 }, 1, 0);
-    // Serves both as the rows' places and as the page table.
+    launch.add(GpuRun { first_row: 0, start: 0, tokens: rows, block_table: 0 }, 1, 0);
+    // This list serves both as the rows' places and as the block table.
     let counting: Vec<u32> = (0..rows as u32).collect();
     let [tasks, counting] =
         device.arguments.stage(&mut device.queue, [cast_slice(&launch.tasks), cast_slice(&counting)])?;

@@ -1,4 +1,4 @@
-//! Products of consecutive rows with one matrix, each by cuBLASLt or by the kernel that was chosen for it.
+//! Multiplies consecutive rows by one matrix, through cuBLASLt or the kernel that was chosen for it.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::matrices::{DeviceWeights, MatrixBand, MatrixForm};
 use crate::pack::STEP;
 use crate::variants::{KernelChoice, Tiling};
 
-/// The product as cuBLASLt is given it. The input must be plain, and the output aligned.
+/// Describes a product as cuBLASLt takes it. The input must be plain, and the output aligned.
 pub(crate) fn gemm(product: &GpuProduct, form: MatrixForm) -> Gemm {
     Gemm {
         weights: product.matrix.codes,
@@ -59,7 +59,7 @@ pub fn matmul(
     Ok(())
 }
 
-/// Takes one launch, unless cuBLASLt multiplies or the halves do not begin at whole tiles.
+/// This takes one launch, unless cuBLASLt multiplies or the halves do not begin at whole tiles.
 pub fn gated_matmul(
     device: &mut CudaDevice,
     input: View,

@@ -1,4 +1,5 @@
-//! Mixtures of experts. The host never learns the choice, so it launches for as many tiles as there could be.
+//! Runs MoE layers. The host never learns which experts were chosen, so it launches for as many tiles as there could
+//! be.
 
 use baton_kernels::{Error, ExpertScoring, Result, Routing, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
@@ -10,7 +11,7 @@ use crate::kernels::parameters;
 use crate::matrices::DeviceWeights;
 use crate::queue::DeviceScratch;
 
-/// As in `device/experts.cu`.
+/// This must match `device/experts.cu`.
 const MAX_EXPERTS: usize = 1024;
 /// No variant has smaller tiles.
 const FEWEST_TILE_ROWS: usize = 8;
@@ -29,13 +30,13 @@ struct GpuRouting {
     padding: u32,
 }
 
-/// The latest choice.
+/// The experts that the last call of `route` chose, which stay on the device.
 #[derive(Clone, Copy)]
 struct ExpertChoice {
     rows: usize,
     top_k: usize,
     experts: usize,
-    /// The size of the tiles that the slots have been cut into, or 0.
+    /// The slots have been cut into tiles of this size. It is 0 until they are cut.
     tile_rows: usize,
     chosen: DeviceAddress,
     weights: DeviceAddress,
@@ -44,7 +45,7 @@ struct ExpertChoice {
 }
 
 impl ExpertChoice {
-    /// The most tiles that the slots can fill.
+    /// Returns the most tiles that the slots can fill.
     fn tile_count(&self, tile_rows: usize) -> usize {
         let slots = self.rows * self.top_k;
         slots / tile_rows + self.experts.min(slots)
@@ -123,7 +124,7 @@ impl ExpertState {
         let output = device.buffers.shaped(output, rows * top_k, first.outputs)?;
 
         for (index, band) in first.bands.iter().enumerate() {
-            // Experts are chosen unevenly, so a tile has room for twice the mean.
+            // Experts are chosen unevenly, so a tile is sized for twice the mean number of rows.
             let tiling = device.variants.tiling(band.form.format, rows.min(2 * rows * top_k / experts.len()));
             self.group(device, tiling.rows)?;
             let matrices: Vec<_> = experts.iter().map(|expert| expert.bands[index].matrix).collect();

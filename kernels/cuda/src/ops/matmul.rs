@@ -1,4 +1,4 @@
-//! Products by Baton's own kernels, and lookups in a table of embeddings.
+//! Multiplies with Baton's own kernels, and looks up embeddings.
 
 use baton_kernels::{Error, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
@@ -12,7 +12,7 @@ use crate::matrices::{DeviceWeights, GpuMatrix, GpuShape, MatrixForm};
 use crate::pack::{STEP, WeightFormat};
 use crate::variants::Tiling;
 
-/// Of a `Tile` in `device/common.cuh`.
+/// This is the size of a `Tile` in `device/common.cuh`.
 pub(super) const TILE_BYTES: usize = 12;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -41,24 +41,24 @@ pub(crate) struct GpuProduct {
 }
 
 impl GpuProduct {
-    /// One that stores plain sums.
+    /// Makes a product that stores its plain sums.
     pub fn new(input: GpuRows, rows: usize, form: MatrixForm, matrix: GpuMatrix, output: GpuRows) -> Self {
         let (shape, rows) = (form.shape(), rows as u32);
         Self { input, output, matrix, shape, rows, slots_per_row: 1, scale: 1.0, ..Self::default() }
     }
 
-    /// At most `count` of its consecutive rows.
+    /// Narrows the product to at most `count` consecutive rows.
     pub fn part(self, first: usize, count: usize) -> Self {
         let rows = (self.rows as usize - first).min(count) as u32;
         Self { input: self.input.skip(first), output: self.output.skip(first), rows, ..self }
     }
 
-    /// Whether kernels and cuBLASLt can take the input as it is.
+    /// Tells whether kernels and cuBLASLt can take the input as it is.
     pub fn has_plain_input(&self) -> bool {
         self.input.is_bf16() && self.input.is_aligned()
     }
 
-    /// Of one input row, once packed.
+    /// Returns the size of one input row once it is packed.
     pub fn packed_bytes(&self) -> usize {
         self.shape.steps as usize * STEP * 2
     }
@@ -114,7 +114,7 @@ pub(super) fn multiply_tiles(
     Ok(())
 }
 
-/// Takes one launch if the heads are packed alike and their inputs are plain.
+/// This takes one launch if the heads are packed alike and their inputs are plain.
 pub fn head_matmul(
     device: &mut CudaDevice,
     input: View,

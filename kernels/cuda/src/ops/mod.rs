@@ -1,6 +1,6 @@
-//! The host's side of each operation: it checks the operands, stages lists and launches kernels.
+//! Holds the host's side of each operation, which checks the operands, stages lists and launches kernels.
 //!
-//! A `#[repr(C)]` struct has a twin of the same name in `device/`.
+//! A `#[repr(C)]` struct such as `GpuNorm` mirrors the one in `device/` that has its name without `Gpu`.
 
 pub(crate) mod all_gather;
 pub(crate) mod attention;

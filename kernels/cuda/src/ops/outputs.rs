@@ -1,4 +1,4 @@
-//! Sampling and scoring on the device, and bringing the readings back.
+//! Samples and scores on the device, and brings the outputs back to the host.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,14 +13,14 @@ use crate::driver::{CudaContext, DeviceAddress, LaunchShape, PinnedMemory};
 use crate::kernels::parameters;
 use crate::queue::{ComputeQueue, DeviceScratch, FRAMES};
 
-/// These are as in `device/sampling.cu`.
+/// These constants must match `device/sampling.cu`.
 const THREADS: usize = 256;
 const PART_TOKENS: usize = 4096;
 const MAX_VOCABULARY: usize = 1 << 24;
 const RESULT_WORDS: usize = 4;
 const PART_BYTES: usize = 32;
 const HISTOGRAM_BYTES: usize = 15 * 256 * size_of::<u64>();
-/// Each search's histograms, one for each digit of its key.
+/// These ranges are each search's histograms, one for each digit of its key.
 const TOP_K: Range<u32> = 0..4;
 const TOP_P: Range<u32> = 4..8;
 const TOP_LOGPROBS: Range<u32> = 8..15;
@@ -59,7 +59,7 @@ struct GpuOutputSpec {
     padding: u32,
 }
 
-/// Reads that are served together.
+/// The specs that one series of launches serves together.
 #[derive(Default)]
 struct SamplingLaunch {
     specs: Vec<GpuOutputSpec>,
@@ -68,14 +68,14 @@ struct SamplingLaunch {
 }
 
 impl SamplingLaunch {
-    /// The offset and length of the added words.
+    /// Adds words to the launch, and returns their offset and length.
     fn append(&mut self, words: impl IntoIterator<Item = u32>) -> (u32, u32) {
         let start = self.words.len();
         self.words.extend(words);
         (start as u32, (self.words.len() - start) as u32)
     }
 
-    /// Returns where the read's result will lie, in words.
+    /// Adds a spec, and returns where its result will lie, in words.
     fn add(&mut self, row: usize, spec: &OutputSpec, vocabulary: usize) -> Result<Range<usize>> {
         let known = |id: &u32| (*id as usize) < vocabulary;
         let scored = (spec.logprobs.is_some() || spec.entropy).into();
@@ -95,8 +95,15 @@ impl SamplingLaunch {
             Pick::Sample(sample) => {
                 let baton_protocol::SamplingParams { temperature, top_k, top_p, min_p, .. } = *sample.params;
                 let top_k = if top_k as usize >= vocabulary { 0 } else { top_k };
-                gpu_spec =
-                    GpuOutputSpec { token: NONE, uniform: sample.uniform(), temperature, top_k, top_p, min_p, ..gpu_spec };
+                gpu_spec = GpuOutputSpec {
+                    token: NONE,
+                    uniform: sample.uniform(),
+                    temperature,
+                    top_k,
+                    top_p,
+                    min_p,
+                    ..gpu_spec
+                };
                 if let Some(mask) = &sample.allowed {
                     (gpu_spec.mask, gpu_spec.mask_words) = self.append(mask.iter().copied());
                 }
@@ -117,7 +124,7 @@ impl SamplingLaunch {
         Ok(gpu_spec.result as usize..self.result_words)
     }
 
-    /// Queues only the kernels that some read needs: two, if all are greedy.
+    /// Queues only the kernels that some spec needs. If all are greedy, that is two.
     fn run(&self, device: &CudaDevice, sampling: GpuSampling) -> Result<()> {
         let (queue, kernels, specs) = (&device.queue, &device.kernels, self.specs.len());
         let by_part = LaunchShape::fixed([specs, sampling.logits.columns().div_ceil(PART_TOKENS)], THREADS);
@@ -147,16 +154,16 @@ impl SamplingLaunch {
     }
 }
 
-/// A reading on its way. The ranges count words of the inbox.
+/// An output that is being copied to the host. The ranges count words of its [`OutputBuffer`].
 struct PendingOutput {
     result: Option<Range<usize>>,
-    /// How many ids were to be scored, if logprobs were asked for.
+    /// If logprobs were asked for, this many ids were to be scored.
     scored_ids: Option<usize>,
     entropy: bool,
     hidden: Option<Range<usize>>,
 }
 
-/// Where one step's readings arrive.
+/// The pinned memory in which one step's outputs arrive.
 struct OutputBuffer {
     memory: PinnedMemory,
     used_words: usize,
@@ -165,7 +172,7 @@ struct OutputBuffer {
 }
 
 impl OutputBuffer {
-    /// Waits only if this step has filled its inbox.
+    /// Makes sure that `words` more fit. It waits for the GPU only if this step has filled the buffer.
     fn reserve(&mut self, queue: &mut ComputeQueue, words: usize) -> Result<()> {
         if (self.used_words + words) * FLOAT > self.memory.bytes() {
             queue.drain()?;
@@ -186,7 +193,7 @@ impl OutputBuffer {
         Ok(place)
     }
 
-    /// Only once the copies have finished.
+    /// Decodes the pending outputs. Their copies must have finished.
     fn collect(&mut self) {
         let words: &[u32] = cast_slice(self.memory.get(0..std::mem::take(&mut self.used_words) * FLOAT));
         self.outputs.extend(self.pending.drain(..).map(|pending| {
@@ -224,7 +231,7 @@ impl StepOutputs {
         })
     }
 
-    /// Only once the step's work has finished.
+    /// Returns a step's outputs. Its work must have finished.
     pub fn take(&mut self, step: usize) -> Vec<RowOutput> {
         let buffer = &mut self.buffers[step % FRAMES];
         buffer.collect();
@@ -255,7 +262,7 @@ impl StepOutputs {
         Ok(())
     }
 
-    /// Takes as many reads as the buffers hold, and returns their number.
+    /// Serves as many specs as the buffers hold, and returns their number.
     fn compute_some(
         &mut self,
         device: &mut CudaDevice,
@@ -268,7 +275,7 @@ impl StepOutputs {
         let (at_once, histograms) = device.workspace.batch(&mut device.queue, specs.len(), spec_bytes)?;
         let parts = histograms + at_once * HISTOGRAM_BYTES;
         let scratch = GpuRows::dense(parts + at_once * part_bytes, logits.columns(), false);
-        // Half, so that the read that passes the mark fits too.
+        // The mark is half the capacity, so that the spec that passes it still fits.
         let enough_words = self.results.bytes().min(device.arguments.bytes()) / FLOAT / 2;
         let (mut launch, mut places, mut hidden_words) = (SamplingLaunch::default(), Vec::new(), 0);
         for &(row, spec) in &specs[..at_once] {

@@ -1,4 +1,4 @@
-//! Copies, norms and activations.
+//! Launches the kernels for copies, norms and activations.
 
 use baton_kernels::{Activation, Epilogue, Norm, NormKind, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};

@@ -1,4 +1,4 @@
-//! Normalizing and rotating heads, and storing keys and values in their pages, in one launch.
+//! Normalizes and rotates heads, and stores keys and values in their pages, all in one launch.
 
 use baton_kernels::{Error, Norm, Result, Rotary, View, require};
 use baton_kv::PageLayout;
@@ -11,7 +11,7 @@ use crate::driver::{DeviceAddress, LaunchShape, WARP};
 use crate::kernels::parameters;
 use crate::pool::{GpuLayer, GpuPagePool};
 
-/// As in `device/pages.cu`.
+/// This must match `device/pages.cu`.
 const STORE_THREADS: usize = 256;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -84,7 +84,7 @@ pub(super) fn store(
             8 * STORE_THREADS
         )));
     }
-    // For queries, keys and values: the heads, and the threads that each needs.
+    // Queries, keys and values each have a number of heads, and a number of threads that a head needs.
     let needs = [(heads.queries, key_dim), (heads.keys, key_dim), (heads.values, value_dim)]
         .map(|(rows, dims)| (rows.columns() / dims, dims.div_ceil(8)));
     let threads = needs.iter().map(|(heads, each)| heads * each).max().unwrap_or(0);

@@ -19,7 +19,7 @@ pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scal
     }
 }
 
-/// One output's codes by packed column, and its scales by group.
+/// Writes one output's codes by packed column, and its scales by group.
 fn encode(packing: &Packing, (part, output): StoredRow, codes: &mut [u8], scales: &mut [f32]) {
     let (inputs, first) = (part.inputs, output * part.inputs);
     match part.weights {

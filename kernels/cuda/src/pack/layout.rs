@@ -1,16 +1,16 @@
-//! The formats of weights on the GPU, and how a matrix's inputs are laid out in them.
+//! Defines the formats of weights on the GPU, and how a matrix's inputs are laid out in them.
 
 use baton_kernels::{Error, MatrixPart, Result, Storage, Weights};
 use serde::{Deserialize, Serialize};
 
-/// These two are as in `device/weights.cuh`.
+/// These two constants must match `device/weights.cuh`.
 pub(crate) const STEP: usize = 64;
 const HALF_STEP: usize = 32;
 pub(super) const INT8_GROUP: usize = 128;
 /// Marks a packed column that is only padding.
 const NO_INPUT: u32 = u32::MAX;
 
-/// In the order of its twin in the kernels.
+/// The variants are in the order of `Format` in `device/weights.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum WeightFormat {
     Bf16,
@@ -20,7 +20,7 @@ pub(crate) enum WeightFormat {
 }
 
 impl WeightFormat {
-    /// Of one output.
+    /// Returns the bytes that one step of one output takes.
     pub fn step_bytes(self) -> usize {
         match self {
             Self::Bf16 => 2 * STEP,
@@ -45,9 +45,9 @@ pub(crate) struct Packing {
     pub format: WeightFormat,
     pub steps: usize,
     pub half_steps_per_group: usize,
-    /// Scales for each output.
+    /// Each output has this many scales.
     pub groups: usize,
-    /// The input of each packed column, if groups had to be brought together or padded to whole steps.
+    /// This lists the input of each packed column, if groups had to be brought together or padded to whole steps.
     pub order: Option<Vec<u32>>,
 }
 
@@ -96,13 +96,13 @@ impl Packing {
         self.steps * self.format.step_bytes()
     }
 
-    /// The input that a packed column stands for. For padding it is past the last.
+    /// Returns the input that a packed column stands for. For padding it is past the last.
     pub(super) fn input(&self, column: usize) -> usize {
         self.order.as_ref().map_or(column, |order| order[column] as usize)
     }
 }
 
-/// Where an output's step or scale lies, in the order `[8 outputs][item][output]`.
+/// Returns where an output's step or scale lies, in the order `[8 outputs][item][output]`.
 pub(super) fn place(output: usize, item: usize, items: usize) -> usize {
     (output / 8 * items + item) * 8 + output % 8
 }

@@ -4,7 +4,7 @@ use baton_kernels::{Int4, Int4Packing, StoredRow, Weights};
 
 use super::layout::{Packing, STEP, place};
 
-/// How many runs of outputs go through the inputs side by side, so that each line of the checkpoint is read once.
+/// This many runs of outputs go through the inputs side by side, so that each line of the checkpoint is read once.
 const RUNS_AT_ONCE: usize = 16;
 
 /// One step of eight outputs: for each output, two words for each of its four lanes.
@@ -14,7 +14,7 @@ type NibbleStep = [[u32; 8]; 8];
 struct OutputRun<'a> {
     int4: Int4<'a>,
     rows: &'a [StoredRow<'a>],
-    /// Where its first output goes.
+    /// The run's first output is packed at this index.
     index: usize,
 }
 
@@ -29,7 +29,7 @@ pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scal
     let codes = codes.as_chunks_mut::<{ STEP / 2 }>().0;
     for runs in runs.collect::<Vec<_>>().chunks(RUNS_AT_ONCE) {
         for step in 0..packing.steps {
-            // Padding repeats the last input's codes, and meets only zeros.
+            // Padding repeats the last input's codes, which are only ever multiplied by zeros.
             let inputs = std::array::from_fn(|column| packing.input(step * STEP + column).min(rows[0].0.inputs - 1));
             let is_whole = packing.order.is_none() && (step + 1) * STEP <= rows[0].0.inputs;
             for run in runs {
@@ -51,14 +51,14 @@ pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scal
     }
 }
 
-/// A scale as a bfloat16 and the first 12 bits of another, whose sum is exact for any 16-bit scale.
+/// Splits a scale into a bfloat16 and the first 12 bits of another, whose sum is exact for any 16-bit scale.
 fn split(scale: f32) -> u32 {
     let high = scale.to_bits() & 0xffff_0000;
     let remainder = (scale - f32::from_bits(high)).to_bits();
     high | remainder.wrapping_add(1 << 19) >> 16 & 0xfff0
 }
 
-/// The column within a step that belongs in a nibble of one of an output's eight words.
+/// Returns the column within a step that belongs in a nibble of one of an output's eight words.
 const fn column(word: usize, nibble: usize) -> usize {
     word % 2 * 32 + nibble % 4 * 8 + word / 2 * 2 + nibble / 4
 }
@@ -123,7 +123,7 @@ fn transpose_nibbles(rows: &mut NibbleStep) {
     }
 }
 
-/// From four GPTQ words, each with one pair for every lane, to a word for each lane.
+/// Turns four GPTQ words, each with one pair for every lane, into a word for each lane.
 #[inline(always)]
 fn spread_pairs(mut rows: [[u32; 8]; 4]) -> [[u32; 8]; 4] {
     for (pair, shift, mask) in

@@ -16,7 +16,7 @@ use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// These tokens are also tried as decode steps. They cross from one segment to the next.
 const SINGLE_TOKENS: usize = 8;
-/// Plain, with a window and a cap, and as an encoder.
+/// The kernels are tried plain, with a window and a cap, and as an encoder.
 const SETTINGS: [fn(&mut GpuAttention); 3] = [|_| {}, |it| (it.window, it.soft_cap) = (101, 3.0), |it| it.causal = 0];
 
 struct AttentionCase {
@@ -24,9 +24,9 @@ struct AttentionCase {
     layout: PageLayout,
     chunk: GpuRun,
     pages: DeviceMemory,
-    page_table: DeviceMemory,
+    block_table: DeviceMemory,
     queries: DeviceMemory,
-    /// The defining kernel's for each setting, and then a variant's.
+    /// This holds the defining kernel's output for each setting, and then a variant's.
     outputs: DeviceMemory,
 }
 
@@ -35,7 +35,7 @@ impl AttentionCase {
         // A larger GPU gets more work, so that its blocks run side by side.
         let size = 1 + tester.device().hardware.multiprocessors / 16;
         let tokens = (150 * size).div_ceil(shape.group).max(SINGLE_TOKENS + 1);
-        let chunk = GpuRun { first_row: 0, start: 256 * size - SINGLE_TOKENS / 2, tokens, page_table: 0 };
+        let chunk = GpuRun { first_row: 0, start: 256 * size - SINGLE_TOKENS / 2, tokens, block_table: 0 };
         let HeadShape { key_dim, value_dim, output_dim, group } = shape;
         let (page_tokens, kv_heads, kv_type) = (PAGE_TOKENS, 1 + size, KvType::Bf16);
         let layout = PageLayout { page_tokens, layers: 1, kv_heads, key_dim, value_dim, kv_type };
@@ -45,11 +45,11 @@ impl AttentionCase {
             layout,
             chunk,
             pages: tester.allocate(table.len() * layout.page_bytes())?,
-            page_table: tester.allocate(size_of_val(&table[..]))?,
+            block_table: tester.allocate(size_of_val(&table[..]))?,
             queries: tester.allocate(tokens * kv_heads * group * key_dim * 2)?,
             outputs: tester.allocate((SETTINGS.len() + 1) * tokens * kv_heads * group * output_dim * FLOAT)?,
         };
-        tester.device().queue.upload(&table, case.page_table.address())?;
+        tester.device().queue.upload(&table, case.block_table.address())?;
         tester.fill_random(case.pages.address(), case.pages.bytes(), 4, ACTIVATIONS)?;
         tester.fill_random(case.queries.address(), case.queries.bytes(), 5, ACTIVATIONS)?;
         let defining = tester.variants.defining_attention.clone();
@@ -73,7 +73,7 @@ impl AttentionCase {
         let (shape, layout, output) = (self.shape, self.layout, self.output(output));
         let queries = GpuRows::dense(self.queries.address(), layout.kv_heads * shape.group * shape.key_dim, true);
         let pages = (GpuLayer::new(self.pages.address(), &layout, 0), layout.kv_heads);
-        let mut attention = GpuAttention::new([queries, output], shape, pages, self.page_table.address());
+        let mut attention = GpuAttention::new([queries, output], shape, pages, self.block_table.address());
         attention.scale = 2.0 / (shape.key_dim as f32).sqrt();
         SETTINGS[setting](&mut attention);
         // Only a run that is cut into pieces has its keys split too, so both ways are tried.
@@ -88,7 +88,7 @@ impl AttentionCase {
         let GpuRun { start, tokens, .. } = self.chunk;
         let piece = |first_row| {
             let tokens = if first_row < SINGLE_TOKENS { 1 } else { tokens - first_row };
-            GpuRun { first_row, start: start + first_row, tokens, page_table: 0 }
+            GpuRun { first_row, start: start + first_row, tokens, block_table: 0 }
         };
         let (whole, pieces): (_, Vec<_>) = ([self.chunk], (0..=SINGLE_TOKENS).map(piece).collect());
         for (runs, setting) in [(&whole[..], 0), (&whole, 2), (&pieces, 0), (&pieces, 1)] {

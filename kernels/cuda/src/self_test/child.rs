@@ -1,5 +1,5 @@
-//! The self-test in a child process, seen from both ends. A fault ruins a CUDA context and a wrong barrier hangs, so the
-//! parent notes which variant was running, and starts another child without it.
+//! Runs the self-test in a child process, and holds the code of both sides. A fault ruins a CUDA context and a wrong
+//! barrier hangs, so the parent notes which variant was running, and starts another child without it.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -21,9 +21,9 @@ use crate::findings::{VariantFinding, VariantVerdict};
 pub const CHILD_COMMAND: &str = "gpu-self-test";
 /// NVIDIA's libraries may print too, so the child's own lines are marked.
 const MARK: &str = "baton-self-test ";
-/// Opening the GPU, compiling and the defining kernels get this many of a variant's deadlines.
+/// Opening the GPU, compiling and running the defining kernels may take this many times a variant's deadline.
 const DEADLINES_TO_PREPARE: u32 = 20;
-/// How long a killed child may take to leave the GPU.
+/// A killed child may take this long to leave the GPU.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
@@ -35,7 +35,7 @@ struct ChildRequest {
     dropped: Vec<String>,
 }
 
-/// The child's whole work. It reads its request from standard input, and never returns.
+/// Does the child's whole work. It reads its request from standard input, and never returns.
 pub fn run_child(reference: OpenReference) -> ! {
     let mut report = |event: TestEvent| {
         // A closed pipe means that the parent has gone.

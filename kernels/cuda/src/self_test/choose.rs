@@ -1,4 +1,4 @@
-//! From the self-test's findings to the kernels that a back end uses.
+//! Turns the self-test's findings into the choice of kernels that a back end uses.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -32,7 +32,7 @@ pub(super) fn apply(
             _ => None,
         })
     };
-    // With bits of its own, cuBLASLt takes every row of every dense matrix, or none.
+    // If cuBLASLt rounds differently from Baton's kernels, it must take every row of every dense matrix, or none.
     let covers = |(form, rows, findings): (MatrixForm, usize, &[VariantFinding])| {
         form.format != WeightFormat::Bf16
             || buckets(rows).all(|rows| fastest_cublas(findings, rows, VariantVerdict::Consistent)[0].is_some())
@@ -76,7 +76,7 @@ fn fastest<'a>(
         .min_by(|a, b| seconds(a).total_cmp(&seconds(b)))
 }
 
-/// For float32 and for bfloat16 outputs.
+/// Returns the fastest algorithm for float32 outputs, and that for bfloat16 outputs.
 fn fastest_cublas(findings: &[VariantFinding], rows: usize, verdict: VariantVerdict) -> [Option<&VariantFinding>; 2] {
     [false, true].map(|wanted| {
         fastest(
@@ -87,7 +87,7 @@ fn fastest_cublas(findings: &[VariantFinding], rows: usize, verdict: VariantVerd
     })
 }
 
-/// `cublas_verdict` is what an algorithm needs in order to be used, if any may be.
+/// Chooses a kernel for each bucket. A cuBLASLt algorithm is used only if it has the verdict `cublas_verdict`.
 fn choose(
     variants: &Variants,
     form: MatrixForm,

@@ -1,6 +1,6 @@
-//! Holds every fast kernel to the bits of a simple defining one, on the model's shapes, and picks the fastest.
+//! Checks on the model's shapes that every fast kernel gives the bits of a simple defining one, and picks the fastest.
 //!
-//! The defining kernels are in turn held to the CPU's results. What was found is cached for each kind of GPU.
+//! The defining kernels are in turn compared with a reference back end. The findings are cached for each kind of GPU.
 
 mod attention;
 mod child;
@@ -31,14 +31,14 @@ pub enum SelfTest {
     /// Trusts Baton's own kernels, chooses them by a rule of thumb, and leaves cuBLASLt alone.
     #[default]
     Skip,
-    /// A kernel that faults or hangs takes the process with it.
+    /// Tests in this process, so a kernel that faults or hangs takes the process with it.
     InProcess,
-    /// A program that calls [`run_child`] when it is given [`CHILD_COMMAND`].
+    /// Tests in a child. The program must call [`run_child`] when it is given [`CHILD_COMMAND`].
     Child(PathBuf),
 }
 
 impl SelfTest {
-    /// How long one variant may take by default, before it counts as hung.
+    /// By default, a variant counts as hung after this long.
     pub const DEADLINE: Duration = Duration::from_secs(30);
 }
 
@@ -59,7 +59,7 @@ pub fn open_with_self_test(options: &CudaOptions, test: SelfTestOptions) -> Resu
     Ok(backend)
 }
 
-/// The most rows that a matrix is tested with: enough to fill the GPU, in a small part of its memory.
+/// Returns the most rows that a matrix is tested with: enough to fill the GPU, in a small part of its memory.
 fn most_rows(backend: &CudaBackend, shapes: &ModelShapes, form: MatrixForm) -> usize {
     let useful = shapes.step_rows.min(16 * backend.device.hardware.multiprocessors).next_power_of_two();
     let affordable = backend.gpu.memory_bytes / 128 / (form.outputs * size_of::<f32>());

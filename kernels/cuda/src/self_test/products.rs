@@ -18,25 +18,25 @@ use crate::ops::rows::{copy_rows, copy_scaled};
 use crate::pack::{STEP, WeightFormat};
 use crate::variants::Tiling;
 
-/// Pairs of bfloat16 from 1/128 to 1/8, of either sign.
+/// This pattern gives pairs of bfloat16 from 1/128 to 1/8, of either sign.
 const WEIGHTS: BitPattern = BitPattern(0x81ff_81ff, 0x3c00_3c00);
 const CODES: BitPattern = BitPattern(u32::MAX, 0);
-/// About 1/100 as a float32, and also as a 4-bit weight's scale with its remainder and zero point.
+/// This pattern gives about 1/100, both as a float32 and as a 4-bit weight's scale with its remainder and zero point.
 const SCALES: BitPattern = BitPattern(0x007f_007f, 0x3c00_3700);
 
-/// For so long, one algorithm of cuBLASLt is tried at further row counts of its bucket.
+/// One algorithm of cuBLASLt is tried at further row counts of its bucket for this long.
 const SWEEP_TIME: Duration = Duration::from_millis(250);
 const TIMINGS: usize = 3;
 /// cuBLASLt counts as having the defining kernel's bits only if one of this many first suggestions has them. Further down
 /// its list come kernels for older GPUs, which may have those bits but are no faster than Baton's own.
 const LEADING_SUGGESTIONS: usize = 3;
 
-/// The most rows in each bucket.
+/// Returns the most rows in each bucket.
 pub(super) fn buckets(most_rows: usize) -> impl DoubleEndedIterator<Item = usize> {
     (3..=most_rows.ilog2()).map(|power| 1 << power)
 }
 
-/// A bucket's row counts: both ends, and then the others in a scattered order.
+/// Lists a bucket's row counts, with both ends first and the others in a scattered order.
 fn row_counts(bucket: usize) -> Vec<usize> {
     let count = if bucket == 8 { 8 } else { bucket / 2 };
     let mut counts: Vec<_> = (0..count).map(|index| bucket - index * 613 % count).collect();
@@ -112,7 +112,7 @@ impl ProductCase {
         )
     }
 
-    /// Of the last rows, so that a row's place in its batch changes with their number.
+    /// Makes a product of the last `rows` rows, so that a row's place in its batch changes with their number.
     fn product(&self, rows: usize, outputs: Range<usize>, is_bf16: bool) -> GpuProduct {
         let output = GpuRows::dense(self.found.address(), self.expected.columns(), is_bf16).slice(0..outputs.len());
         let (form, matrix) =
@@ -184,7 +184,7 @@ impl ProductCase {
         Ok(VariantVerdict::Equal)
     }
 
-    /// The best of a few runs, each with the weights out of the cache, as they are in a step.
+    /// Returns the best time of a few runs. Each finds the weights out of the cache, as a step does.
     fn time(&self, tester: &mut Tester, method: &ProductMethod, rows: usize, is_bf16: bool) -> Result<f64> {
         let mut best = f64::INFINITY;
         for _ in 0..TIMINGS {
@@ -204,7 +204,7 @@ impl ProductCase {
         device.cublas.as_ref().map_or(Ok(Vec::new()), |cublas| cublas.suggest(&gemm, &device.queue.stream))
     }
 
-    /// Whether an algorithm gives the expected result, or with `roughly` one that differs only by rounding.
+    /// Tells whether an algorithm gives the expected result, or with `roughly` one that differs only by rounding.
     fn matches(&self, tester: &mut Tester, algorithm: Algorithm, roughly: bool) -> Result<bool> {
         let (method, product) =
             (ProductMethod::Cublas(algorithm), self.product(self.rows, 0..self.form.outputs, false));
@@ -237,9 +237,10 @@ pub(super) fn test(tester: &mut Tester, form: MatrixForm, rows: usize) -> Result
     if form.format == WeightFormat::Bf16 && tester.may_use_cublas { test_cublas(tester, &case) } else { Ok(()) }
 }
 
-/// `None` if a leading algorithm has the defining kernel's bits. Otherwise the first that is right but for its rounding.
+/// Returns `None` if a leading algorithm has the defining kernel's bits. Otherwise it returns the first that is right
+/// but for its rounding.
 fn find_reference(tester: &mut Tester) -> Result<Option<Algorithm>> {
-    // A product that fills the GPU, and is the same for every model.
+    // This product fills the GPU, and is the same for every model.
     let rows = (16 * tester.device().hardware.multiprocessors).next_power_of_two().min(2048);
     let (format, steps) = (WeightFormat::Bf16, (rows / 8).min(64));
     let probe = MatrixForm {

@@ -1,4 +1,4 @@
-//! What the self-test tests, what it finds, and the file that keeps its findings.
+//! Names the subjects that the self-test tests, and keeps its findings in a file.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
@@ -13,16 +13,16 @@ use crate::matrices::MatrixForm;
 use crate::pack::WeightFormat;
 use crate::{CudaBackend, compile};
 
-/// Of the file. It is part of the name, so another version's file is never read.
+/// The file's version is part of its name, so another version's file is never read.
 const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Subject {
-    /// The kernels with no variants, and the one that defines attention, against the CPU.
+    /// Compares the kernels with no variants, and the one that defines attention, with the CPU.
     Operations,
-    /// Every use of a product: the defining kernel against the CPU, and each variant against that.
+    /// Compares the defining product with the CPU in each of its uses, and each variant with the defining product.
     Format(WeightFormat),
-    /// One of the model's matrices, with up to so many rows.
+    /// Tests and times the kernels for one of the model's matrices, with up to `rows` rows.
     Product {
         form: MatrixForm,
         rows: usize,
@@ -50,11 +50,11 @@ impl Display for Subject {
 /// All that is known of one kind of GPU, with these kernels and libraries.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SelfTestRecord {
-    /// By the name of each subject whose test has finished.
+    /// The findings are listed by the name of each subject whose test has finished.
     subjects: BTreeMap<String, Vec<VariantFinding>>,
-    /// Variants that are used for nothing, whatever else they passed.
+    /// These variants are never used, whatever else they passed.
     pub dropped: Vec<VariantFinding>,
-    /// What [`VariantVerdict::Consistent`] algorithms agree with.
+    /// [`VariantVerdict::Consistent`] algorithms agree with this one.
     pub cublas_reference: Option<Algorithm>,
 }
 

@@ -1,4 +1,4 @@
-//! Small pieces of a forward pass, which any back end can run, and their comparison with the CPU's results.
+//! Runs small pieces of a forward pass on the GPU and on the reference back end, and compares the results.
 
 use std::sync::Arc;
 
@@ -15,11 +15,11 @@ use super::tester::Tester;
 use crate::findings::VariantVerdict;
 use crate::pack::WeightFormat;
 
-/// How far from the CPU's a value may lie, as a share of the largest. The two round their operands differently.
+/// A value may differ from the CPU's by this share of the largest, because the two round their operands differently.
 const TOLERANCE: f32 = 0.03;
 const ROWS: usize = 21;
 
-/// What each operation gave.
+/// The name of each operation, with the values that it gave.
 type SceneResults = Vec<(&'static str, Vec<f32>)>;
 
 struct Scene<'a> {
@@ -40,7 +40,7 @@ impl<'a> Scene<'a> {
         bytes
     }
 
-    /// Within ±1, and exact in bfloat16.
+    /// Returns random values within ±1 that are exact in bfloat16.
     fn values(&mut self, count: usize) -> Vec<f32> {
         self.bytes(count).into_iter().map(|byte| bf16::from_f32(f32::from(byte) / 128.0 - 1.0).to_f32()).collect()
     }
@@ -158,7 +158,7 @@ impl<'a> Scene<'a> {
         for output in self.backend.complete()? {
             let top = output.logprobs.iter().flat_map(|logprobs| &logprobs.top);
             let tokens = top.clone().map(|(id, _)| *id).chain([output.token]);
-            // Digit by digit, each on its own, so that no tolerance hides another token.
+            // Each digit of an id is compared on its own, so that the tolerance cannot hide a different token.
             self.results.extend(
                 tokens.flat_map(|id| [id % 16, id / 16 % 16, id / 256]).map(|digit| ("sampling", vec![digit as f32])),
             );

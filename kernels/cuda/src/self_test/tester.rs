@@ -1,4 +1,4 @@
-//! Goes through the subjects on a back end of its own, and says what it is doing.
+//! Holds what the tests share: a back end of their own, comparisons on the device, and reports of what is being tried.
 
 use baton_kernels::{Backend, Error, Result};
 use serde::{Deserialize, Serialize};
@@ -34,9 +34,10 @@ pub type OpenReference = fn() -> Result<Box<dyn Backend>>;
 pub(super) struct Tester<'a> {
     pub reference: OpenReference,
     pub backend: CudaBackend,
-    /// Those that have not been dropped.
+    /// These are the variants that have not been dropped.
     pub variants: Variants,
-    /// `None` until it is known whether cuBLASLt has the defining kernel's bits. If not, the algorithm that sets its own.
+    /// The outer `None` means that cuBLASLt has not been probed yet. The inner is `None` if it has the defining
+    /// kernel's bits, and otherwise the algorithm that its others must agree with.
     pub cublas_reference: Option<Option<Algorithm>>,
     pub may_use_cublas: bool,
     subject: Subject,
@@ -45,11 +46,11 @@ pub(super) struct Tester<'a> {
     report: &'a mut dyn FnMut(TestEvent),
 }
 
-/// The bits of random words that vary, and those that are set.
+/// Masks for random words: the bits that vary, and the bits that are always set.
 #[derive(Clone, Copy)]
 pub(super) struct BitPattern(pub u32, pub u32);
 
-/// Pairs of bfloat16 from 1/8 to 2, of either sign.
+/// This pattern gives pairs of bfloat16 from 1/8 to 2, of either sign.
 pub(super) const ACTIVATIONS: BitPattern = BitPattern(0x81ff_81ff, 0x3e00_3e00);
 
 impl<'a> Tester<'a> {
@@ -146,7 +147,7 @@ impl<'a> Tester<'a> {
         device.queue.launch(&device.kernels.find_difference, shape, parameters)
     }
 
-    /// Whether all comparisons since the last call found their values within the tolerance.
+    /// Tells whether all comparisons since the last call found their values within the tolerance.
     pub fn all_matched(&mut self) -> Result<bool> {
         let (mut flag, address) = ([0; size_of::<u32>()], self.flag.address());
         self.device().queue.download(address, &mut flag)?;
