@@ -41,8 +41,10 @@ pub fn open(checkpoint: &Checkpoint, shard: Shard, options: &EngineOptions) -> R
 
 /// Returns how many GPUs the engines on this machine will take in turn, as far as can be told without opening one.
 pub fn usable_gpus(device: Device, isa: Option<Isa>) -> usize {
-    let found = (device != Device::Cpu && isa.is_none()).then(baton_cuda::probe).and_then(Result::ok);
-    found.map_or(0, |found| found.gpus.iter().filter(|gpu| gpu.check().is_ok()).count())
+    if device == Device::Cpu || isa.is_some() {
+        return 0;
+    }
+    baton_cuda::probe().map_or(0, |found| found.gpus.iter().filter(|gpu| gpu.check().is_ok()).count())
 }
 
 /// Runs the hidden command that a worker starts to test its GPU in a process of its own.

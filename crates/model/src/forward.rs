@@ -187,15 +187,11 @@ impl DecoderStack {
 
         let mut residual = pass.view(self.residual, tokens.len());
         match &self.embedding {
-            Some(embedding) => embedding.run(pass, &tokens, residual)?,
-            None => pass.links.receive(pass.backend, residual)?,
-        }
-        for (chunk, first_row) in with_rows(step).filter(|_| self.embedding.is_some()) {
-            for image in &chunk.images {
-                let first = first_row + image.row;
-                pass.backend
-                    .write(&image.values, residual.rows(first..first + image.values.len() / residual.columns))?;
+            Some(embedding) => {
+                embedding.run(pass, &tokens, residual)?;
+                write_images(pass, step, residual)?;
             }
+            None => pass.links.receive(pass.backend, residual)?,
         }
         let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
         let table = pass.view(self.rotary, tokens.len());
@@ -233,8 +229,11 @@ impl DecoderStack {
             pass.note_progress();
             let first = batch[0].row;
             let hidden = hidden.rows(first..batch[batch.len() - 1].row + 1);
-            let head = self.head.as_ref().filter(|_| batch.iter().any(|output| output.spec.needs_logits()));
-            let logits = head.map(|head| head.run(pass, hidden)).transpose()?;
+            let needs_logits = batch.iter().any(|output| output.spec.needs_logits());
+            let logits = match &self.head {
+                Some(head) if needs_logits => Some(head.run(pass, hidden)?),
+                _ => None,
+            };
             let batch: Vec<_> = batch.iter().map(|output| (output.row - first, output.spec)).collect();
             pass.backend.compute_outputs(logits, hidden, &batch)?;
         }
@@ -242,6 +241,18 @@ impl DecoderStack {
     }
 }
 
+/// Replaces the embeddings of image tokens with the vision encoder's.
+fn write_images(pass: &mut ForwardPass, step: &Step, residual: View) -> Result<()> {
+    for (chunk, first_row) in with_rows(step) {
+        for image in &chunk.images {
+            let first = first_row + image.row;
+            pass.backend.write(&image.values, residual.rows(first..first + image.values.len() / residual.columns))?;
+        }
+    }
+    Ok(())
+}
+
+/// Groups consecutive rows that have the same adapter, and leaves out those that have none.
 fn adapted_runs<'a>(rows: &[Option<AdapterId>], adapters: &'a LoraSet) -> Vec<(Range<usize>, &'a LoraWeights)> {
     let mut end = 0;
     let runs = rows.chunk_by(|a, b| a == b).filter_map(|run| {

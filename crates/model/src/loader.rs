@@ -207,7 +207,7 @@ impl<'a> WeightLoader<'a> {
             qzeros: tensor("qzeros", &[groups, outputs.div_ceil(8)])?.words()?,
             scales: tensor("scales", &[groups, outputs])?.floats()?,
             group_size,
-            input_groups: has_order.then(|| tensor("g_idx", &[inputs])?.words()).transpose()?,
+            input_groups: if has_order { Some(tensor("g_idx", &[inputs])?.words()?) } else { None },
         })
     }
 
@@ -216,8 +216,12 @@ impl<'a> WeightLoader<'a> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
         let matrix = self.backend.load_matrix(&stored, storage)?;
         // Hashing the tensors while they are mapped saves the fingerprint from reading them again.
-        let were_read = self.backend.reads_matrices();
-        self.mapped.drain(..).filter(|_| were_read).for_each(|tensor| _ = tensor.hash_and_release());
+        if self.backend.reads_matrices() {
+            for tensor in &self.mapped {
+                tensor.hash_and_release();
+            }
+        }
+        self.mapped.clear();
         Ok(matrix)
     }
 
@@ -235,7 +239,7 @@ impl<'a> WeightLoader<'a> {
             }
             outputs += part.take.len();
         }
-        Ok(Linear { matrix, bias: has_bias.then(|| self.constant(&bias)).transpose()?, outputs })
+        Ok(Linear { matrix, bias: if has_bias { Some(self.constant(&bias)?) } else { None }, outputs })
     }
 
     /// Loads a [`linear`](Self::linear) for this rank's share of the outputs.

@@ -415,7 +415,9 @@ impl Backend for CpuBackend {
         let (isa, hidden, first) = (self.isa, self.buffers.resolve(hidden)?, self.outputs.len());
         self.outputs.resize(first + specs.len(), RowOutput::default());
         self.pool.run_each(self.outputs[first..].iter_mut().zip(specs), |_, (output, (row, spec))| {
-            if let Some(logits) = logits.as_ref().filter(|_| spec.needs_logits()) {
+            if let Some(logits) = &logits
+                && spec.needs_logits()
+            {
                 **output = with_scratch(
                     [logits.columns + LANES; 3],
                     |spaces| vectorized!(isa, V => sampler::row_output::<V>(logits.get(*row), spec, spaces)),

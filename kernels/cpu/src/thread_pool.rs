@@ -145,12 +145,15 @@ impl ThreadPool {
     }
 
     pub fn end_step(&self) {
-        self.core_share.iter().for_each(CoreShare::rest);
+        if let Some(core_share) = &self.core_share {
+            core_share.rest();
+        }
     }
 
     fn claim_cores(&self) {
-        let allowed = self.core_share.as_ref().map(|core_share| core_share.claim(self.work.get()));
-        if let Some(allowed) = allowed.filter(|&allowed| allowed != self.threads()) {
+        let Some(core_share) = &self.core_share else { return };
+        let allowed = core_share.claim(self.work.get());
+        if allowed != self.threads() {
             self.shared.allowed.store(allowed, SeqCst);
         }
     }

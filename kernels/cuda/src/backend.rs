@@ -171,7 +171,10 @@ impl CudaBackend {
 
 /// Returns the page pool, which has a plan only while a step is being built.
 fn planned(pool: &mut Option<GpuPagePool>, building: bool) -> Result<&mut GpuPagePool> {
-    pool.as_mut().filter(|_| building).ok_or_else(|| Error::Invalid("pages are used outside a step".into()))
+    match pool {
+        Some(pool) if building => Ok(pool),
+        _ => Err(Error::Invalid("pages are used outside a step".into())),
+    }
 }
 
 impl Drop for CudaBackend {
@@ -251,7 +254,10 @@ impl Backend for CudaBackend {
         }
         let CudaDevice { queue, kernels, .. } = &mut self.device;
         let end = &self.step_ends[queue.frame()];
-        self.pool.as_mut().map_or_else(|| queue.stream.record(end), |pool| pool.record_end(queue, kernels, end))?;
+        match &mut self.pool {
+            Some(pool) => pool.record_end(queue, kernels, end)?,
+            None => queue.stream.record(end)?,
+        }
         queue.next_step();
         self.building = false;
         Ok(())
@@ -262,7 +268,9 @@ impl Backend for CudaBackend {
         require!(step < self.device.queue.step(), "no step is in flight");
         self.step_ends[step % FRAMES].synchronize()?;
         self.completed += 1;
-        self.pool.iter_mut().for_each(|pool| pool.complete(step));
+        if let Some(pool) = &mut self.pool {
+            pool.complete(step);
+        }
         Ok(self.outputs.take(step))
     }
 

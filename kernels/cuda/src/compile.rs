@@ -1,5 +1,6 @@
 //! Compiles the embedded kernel sources for one GPU, and caches the result on disk.
 
+use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -52,12 +53,12 @@ fn sources() -> Result<&'static [SourceFile]> {
     let Some(folder) = variable(SOURCES_VARIABLE) else { return Ok(EMBEDDED) };
     let read = |&(name, _): &SourceFile| {
         let path = folder.join(name);
-        let text = fs::read_to_string(&path).and_then(|text| match text.contains('\0') {
-            true => Err(io::Error::other("it is not text")),
-            false => Ok(&*text.leak()),
-        });
-        text.map(|text| (name, text))
-            .map_err(|error| format!("{SOURCES_VARIABLE}: cannot read {}: {error}", path.display()))
+        let failed = |reason: &dyn Display| format!("{SOURCES_VARIABLE}: cannot read {}: {reason}", path.display());
+        match fs::read_to_string(&path) {
+            Ok(text) if text.contains('\0') => Err(failed(&"it is not text")),
+            Ok(text) => Ok((name, &*text.leak())),
+            Err(error) => Err(failed(&error)),
+        }
     };
     REPLACED
         .get_or_init(|| EMBEDDED.iter().map(read).collect())
@@ -91,7 +92,9 @@ fn compile_unit(name: &'static str, capability: u32) -> Result<CompiledUnit> {
     files.sort_by_key(|(file, _)| file.strip_suffix(".cu") != Some(name));
     let mut options = options(capability);
     // A hit in NVRTC's own cache would come with no log.
-    options.extend(nvrtc::can_skip_cache().then(|| "--no-cache".to_owned()));
+    if nvrtc::can_skip_cache() {
+        options.push("--no-cache".into());
+    }
     nvrtc::compile(&files, &options).map(|(cubin, log)| CompiledUnit { name, cubin, log })
 }
 

@@ -79,7 +79,9 @@ impl Residency {
     pub fn abandon(&mut self, step: usize) {
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
-            if let Some(page) = slot.page.filter(|_| slot.busy_until > step) {
+            if let Some(page) = slot.page
+                && slot.busy_until > step
+            {
                 slot.busy_until = 0;
                 self.forget(page);
             }
@@ -88,13 +90,18 @@ impl Residency {
 
     pub fn lend(&mut self, page: PageId) -> Option<u32> {
         let number = (*self.slot_of_page.get(page.index())?)?;
-        let slot = Some(&mut self.slots[number as usize]).filter(|slot| slot.changing_until <= self.completed)?;
+        let slot = &mut self.slots[number as usize];
+        if slot.changing_until > self.completed {
+            return None;
+        }
         slot.pins += 1;
         Some(number)
     }
 
     pub fn lend_empty(&mut self) -> Option<u32> {
-        self.take().inspect(|&slot| self.slots[slot as usize].pins = 1)
+        let slot = self.take()?;
+        self.slots[slot as usize].pins = 1;
+        Some(slot)
     }
 
     pub fn give_back(&mut self, slot: u32, filled: Option<PageId>) {

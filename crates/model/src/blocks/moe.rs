@@ -46,8 +46,10 @@ impl MoeBlock {
         let (mut shared, mut shared_gate) = (None, None);
         if let Some(SharedExpert { name: shared_name, intermediate, gated }) = experts.shared {
             shared = Some(Mlp::gated(loader, &format!("{name}.{shared_name}"), model, intermediate)?);
-            let gate = [ProjectionPart::whole(format!("{name}.{shared_name}_gate"), 1)];
-            shared_gate = gated.then(|| loader.matrix(&gate, model.hidden, Storage::Native)).transpose()?;
+            if gated {
+                let gate = [ProjectionPart::whole(format!("{name}.{shared_name}_gate"), 1)];
+                shared_gate = Some(loader.matrix(&gate, model.hidden, Storage::Native)?);
+            }
         }
         let (own_hidden, own_middle) = (loader.shard.share(model.hidden).len(), loader.shard.share(intermediate).len());
         Ok(Self {

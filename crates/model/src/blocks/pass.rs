@@ -7,6 +7,7 @@ use baton_kernels::{Backend, Epilogue, Norm, View};
 
 use super::ShardLinks;
 use crate::Result;
+use crate::loader::Linear;
 use crate::lora::LoraWeights;
 use crate::scratch::{ModelScratch, ScratchBuffer};
 use crate::shard::share;

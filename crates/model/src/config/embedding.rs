@@ -58,7 +58,9 @@ impl EmbeddingConfig {
         if let Some(input) = ConfigFields::read_optional(folder, "sentence_bert_config.json")? {
             input.unset(&["do_lower_case", "processing_kwargs", "query_expansion"])?;
             // With this modality, the library passes every text through the chat template.
-            input.section("modality_config")?.map(|modalities| modalities.unset(&["message"])).transpose()?;
+            if let Some(modalities) = input.section("modality_config")? {
+                modalities.unset(&["message"])?;
+            }
             embedding.max_length = input.optional("max_seq_length").unwrap_or_default();
         }
         if let Some(model) = ConfigFields::read_optional(folder, "config_sentence_transformers.json")? {
@@ -76,7 +78,9 @@ fn pooling(fields: &ConfigFields) -> Result<Pooling> {
     let mut names: Vec<String> = fields.one_or_many("pooling_mode")?;
     if names.is_empty() {
         for (name, switch, _) in MODES {
-            names.extend(fields.flag(switch)?.then(|| name.to_owned()));
+            if fields.flag(switch)? {
+                names.push(name.to_owned());
+            }
         }
     }
     let mode = match &names[..] {

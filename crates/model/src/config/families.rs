@@ -285,7 +285,7 @@ fn attention_bias(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()
 
 fn slide(fields: &ConfigFields, model: &mut DecoderConfig, slides: impl Fn(usize) -> bool) -> Result<()> {
     let window = fields.optional_size("sliding_window")?;
-    model.windows = (0..model.layers).map(|layer| window.filter(|_| slides(layer))).collect();
+    model.windows = (0..model.layers).map(|layer| if slides(layer) { window } else { None }).collect();
     Ok(())
 }
 

@@ -98,9 +98,9 @@ fn clip(top: &ConfigFields, encoder: &ConfigFields, stored_layers: usize) -> Res
     top.only("vision_feature_select_strategy", "default")?;
     // The setting is an index into the embeddings followed by each layer's output. A negative one counts from the end.
     let layers = match top.required::<isize>("vision_feature_layer") {
-        Ok(index @ 0..) => Some(index.unsigned_abs()).filter(|layers| *layers <= stored_layers),
-        Ok(index) => (stored_layers + 1).checked_add_signed(index),
-        Err(_) => None,
+        Ok(index @ 0..) if index.unsigned_abs() <= stored_layers => Some(index.unsigned_abs()),
+        Ok(index @ ..0) => (stored_layers + 1).checked_add_signed(index),
+        _ => None,
     };
     let encoder = EncoderKind::Clip {
         projector_activation: top.activation("projector_hidden_act")?,

@@ -57,12 +57,11 @@ fn has_library() -> bool {
 
 pub(super) fn driver_version() -> Result<(u32, u32)> {
     if !has_library() {
-        let reason = match has_driver() {
-            true => {
-                "the NVIDIA driver's libcuda.so.1 was not found; install it, or give the container NVIDIA's runtime \
+        let reason = if has_driver() {
+            "the NVIDIA driver's libcuda.so.1 was not found; install it, or give the container NVIDIA's runtime \
                  with the capability `compute`"
-            }
-            false => "no NVIDIA driver is installed (libcuda.so.1 was not found)",
+        } else {
+            "no NVIDIA driver is installed (libcuda.so.1 was not found)"
         };
         return Err(Error::Unsupported(reason.into()));
     }

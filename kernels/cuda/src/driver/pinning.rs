@@ -145,7 +145,9 @@ impl Pinning {
         }
         chunks.goal.fetch_max(goal, Ordering::Relaxed);
         // If the channel is full, the thread is about to wake.
-        self.background.iter().for_each(|(wake, _)| _ = wake.try_send(()));
+        if let Some((wake, _)) = &self.background {
+            let _ = wake.try_send(());
+        }
         chunks.extend(|| page.index() + 1)
     }
 }

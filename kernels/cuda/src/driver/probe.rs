@@ -30,6 +30,8 @@ pub fn probe() -> Result<CudaInstallation> {
 pub fn check_compiler(gpu: &Gpu) -> Result<()> {
     let mut options = vec![format!("--gpu-architecture=sm_{}", gpu.capability)];
     // An answer from NVRTC's cache would not show that the compiler works.
-    options.extend(nvrtc::can_skip_cache().then(|| "--no-cache".into()));
+    if nvrtc::can_skip_cache() {
+        options.push("--no-cache".into());
+    }
     nvrtc::compile(&[("trial.cu", "__global__ void trial() {}")], &options).map(drop)
 }

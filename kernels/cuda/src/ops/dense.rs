@@ -51,9 +51,11 @@ pub fn matmul(
         };
         // Adding a bias after cuBLASLt would take a second launch, so Baton's own kernel takes such products.
         // A matrix has its bias in every call, so its rows never mix the two kernels' bits.
-        match band.choice.as_deref().filter(|_| end.bias.is_none() && uses_cublas(band, rows)) {
-            Some(choice) => multiply_in_buckets(device, choice, band.form, product)?,
-            None => multiply(device, &choose_tiling(device, band, rows), product)?,
+        match band.choice.as_deref() {
+            Some(choice) if end.bias.is_none() && uses_cublas(band, rows) => {
+                multiply_in_buckets(device, choice, band.form, product)?
+            }
+            _ => multiply(device, &choose_tiling(device, band, rows), product)?,
         }
     }
     Ok(())

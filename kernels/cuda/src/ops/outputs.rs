@@ -279,7 +279,7 @@ impl StepOutputs {
         let enough_words = self.results.bytes().min(device.arguments.bytes()) / FLOAT / 2;
         let (mut launch, mut places, mut hidden_words) = (SamplingLaunch::default(), Vec::new(), 0);
         for &(row, spec) in &specs[..at_once] {
-            places.push(spec.needs_logits().then(|| launch.add(row, spec, logits.columns())).transpose()?);
+            places.push(if spec.needs_logits() { Some(launch.add(row, spec, logits.columns())?) } else { None });
             hidden_words += if spec.hidden { hidden.columns() } else { 0 };
             if launch.words.len().max(launch.result_words + hidden_words) >= enough_words {
                 break;
@@ -300,7 +300,7 @@ impl StepOutputs {
         let (first, taken) = (buffer.receive(queue, results, launch.result_words)?.start, places.len());
         for (&(row, spec), place) in specs.iter().zip(places) {
             let hidden =
-                spec.hidden.then(|| buffer.receive(queue, hidden.skip(row).data, hidden.columns())).transpose()?;
+                if spec.hidden { Some(buffer.receive(queue, hidden.skip(row).data, hidden.columns())?) } else { None };
             let result = place.map(|place| first + place.start..first + place.end);
             let scored_ids = spec.logprobs.as_ref().map(|wanted| wanted.ids.len());
             buffer.pending.push(PendingOutput { result, scored_ids, entropy: spec.entropy, hidden });

@@ -60,7 +60,9 @@ pub fn run_child(reference: OpenReference) -> ! {
         Ok(mut tester) => suite::run(&mut tester, &subjects).err().map(|error| TestEvent::Failed(error.to_string())),
         Err(error) => Some(TestEvent::CannotOpen(error.to_string())),
     };
-    failure.map(report);
+    if let Some(failure) = failure {
+        report(failure);
+    }
     process::exit(0)
 }
 

@@ -106,7 +106,7 @@ fn choose(
         RowBucket {
             rows,
             tiling: own.and_then(tiling_of).cloned().unwrap_or_else(|| variants.tiling(form.format, rows)),
-            algorithms: cublas.map(|finding| Some(finding.filter(|_| wins)?.cublas?.0)),
+            algorithms: if wins { cublas.map(|finding| Some(finding?.cublas?.0)) } else { [None; 2] },
         }
     };
     KernelChoice { buckets: buckets(most_rows).map(bucket).collect(), needs_cublas }

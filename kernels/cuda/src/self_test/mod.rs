@@ -93,7 +93,9 @@ fn prepare(backend: &mut CudaBackend, shapes: &ModelShapes, test: &SelfTestOptio
             _ => suite::run_here(&backend.options, test.reference, &subjects, &mut record)?,
         }
         tracing::info!("the kernels' self-test took {:.1} s", started.elapsed().as_secs_f64());
-        file.as_deref().inspect(|file| record.write(file));
+        if let Some(file) = &file {
+            record.write(file);
+        }
     }
     drop(lock);
     for VariantFinding { variant, verdict, subject, cause, .. } in &record.dropped {

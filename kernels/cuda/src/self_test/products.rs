@@ -283,7 +283,7 @@ fn test_cublas(tester: &mut Tester, case: &ProductCase) -> Result<()> {
     }
     for is_bf16 in [false, true] {
         // For few rows it may suggest only kernels that split sums, so the last bucket's winner competes too.
-        let mut winner = reference.filter(|_| !is_bf16);
+        let mut winner = if is_bf16 { None } else { reference };
         for bucket in buckets(case.rows).rev() {
             let mut algorithms =
                 tester.trying(CublasLt::NAME, bucket, |tester| case.suggestions(tester, bucket, is_bf16))?;
