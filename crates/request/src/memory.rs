@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_protocol::Tenant;
+use baton_routing::Refusal;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
@@ -47,6 +49,15 @@ pub enum Shortage {
     Never { needed: usize, limit: usize },
     #[error("other requests hold too much of the router's memory (--request-memory-bytes)")]
     Now,
+}
+
+impl From<Shortage> for Refusal {
+    fn from(shortage: Shortage) -> Self {
+        match shortage {
+            Shortage::Never { .. } => Self::TooLarge(shortage.to_string()),
+            Shortage::Now => Self::Overloaded { message: shortage.to_string(), retry_after: Duration::from_secs(1) },
+        }
+    }
 }
 
 pub struct Budget {

@@ -96,7 +96,11 @@ pub fn lead(
     let (ip, port, token) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
         Some(leader) => {
             let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-            (args.host, port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?, args.token(secret))
+            (
+                args.host,
+                port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?,
+                args.token(secret),
+            )
         }
         None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, JoinToken::random()),
     };

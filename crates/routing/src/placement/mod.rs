@@ -181,6 +181,24 @@ pub enum Unplaced {
     },
 }
 
+impl From<Unplaced> for crate::Refusal {
+    fn from(unplaced: Unplaced) -> Self {
+        match unplaced {
+            Unplaced::NoWorker => Self::no_worker(),
+            Unplaced::TooLong { longest } => Self::Invalid {
+                field: Some("max_tokens"),
+                message: format!(
+                    "the prompt and max_tokens together exceed the {longest} tokens that the worker can hold"
+                ),
+            },
+            Unplaced::Overloaded { wait } => Self::overloaded(
+                "the queue is full, or longer than this request may wait",
+                wait.clamp(Duration::from_secs(1), Duration::from_secs(30)),
+            ),
+        }
+    }
+}
+
 impl Demand {
     /// With one token to give, the prefill worker gives it.
     fn decodes(&self) -> bool {

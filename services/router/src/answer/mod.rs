@@ -12,6 +12,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use baton_routing::JobSummary;
 use baton_text::Tokenizer;
 pub use choice::{Choice, Finish, Produced, ToolCall};
 use cost::{Cost, TokenCost};
@@ -19,7 +20,7 @@ pub use part::Part;
 use tokio::task::{coop, yield_now};
 pub use usage::{Timings, Usage};
 
-use crate::cluster::{ServedModel, SubmitOptions, Summary};
+use crate::cluster::{ServedModel, SubmitOptions};
 use crate::front::{ApiError, Front};
 use crate::memory::Charge;
 use crate::request::Prepared;
@@ -195,7 +196,7 @@ impl Answer {
     fn spread_abort(&mut self, ended: usize) {
         if self.parts[ended].summary.as_ref().is_some_and(|summary| summary.aborted) {
             for waiting in self.parts[self.started..].iter_mut().filter(|part| part.summary.is_none()) {
-                waiting.end(Box::new(Summary { aborted: true, ..Summary::default() }));
+                waiting.end(Box::new(JobSummary { aborted: true, ..JobSummary::default() }));
             }
         }
     }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use baton_protocol::{Job, Logprobs, Token};
+use baton_routing::{JobEvent, JobSummary, PromptResult};
 use baton_text::{Output, OutputOptions, Tokenizer};
 use futures::StreamExt;
 
 use super::choice::Stopping;
 use super::cost::{TokenCost, job_bytes};
 use super::{Choice, Finish};
-use crate::cluster::{Event, Generation, PromptResult, Summary};
+use crate::cluster::Generation;
 use crate::front::{ApiError, Kind};
 use crate::memory::Charge;
 use crate::request::{Prepared, Report};
@@ -27,7 +28,7 @@ pub struct Part {
     /// The number of its first choice among those of all parts.
     pub first_index: usize,
     /// Set when the job has ended.
-    pub summary: Option<Box<Summary>>,
+    pub summary: Option<Box<JobSummary>>,
     pub skips_special_tokens: bool,
     stopping: Stopping,
     token_cost: TokenCost,
@@ -132,18 +133,18 @@ impl Part {
                 return Poll::Ready(self.closing.pop().ok_or_else(broken));
             };
             match ready!(generation.poll_next_unpin(context)).ok_or_else(broken)? {
-                Event::Prompt(prompt) => self.prompt = *prompt,
-                Event::Token(token) => {
+                JobEvent::Prompt(prompt) => self.prompt = *prompt,
+                JobEvent::Token(token) => {
                     memory.spend(self.token_cost.of(tokenizer.map_or(0, |it| it.token_bytes(token.id).len())))?;
                     if let Some(choice) = self.accept(token) {
                         return Poll::Ready(Ok(choice));
                     }
                 }
-                Event::Done(summary) if summary.aborted && self.report.embedding && self.embedding().is_empty() => {
+                JobEvent::Done(summary) if summary.aborted && self.report.embedding && self.embedding().is_empty() => {
                     return Poll::Ready(Err(ApiError::new(Kind::Unavailable, "the request was aborted")));
                 }
-                Event::Done(summary) => self.end(summary),
-                Event::Failed(refusal) => return Poll::Ready(Err(refusal.into())),
+                JobEvent::Done(summary) => self.end(summary),
+                JobEvent::Failed(refusal) => return Poll::Ready(Err(refusal.into())),
             }
         }
     }
@@ -167,7 +168,7 @@ impl Part {
     }
 
     /// A choice that is still open was aborted, or had no tokens to generate.
-    pub(super) fn end(&mut self, summary: Box<Summary>) {
+    pub(super) fn end(&mut self, summary: Box<JobSummary>) {
         for (index, choice) in self.choices.iter_mut().enumerate().rev().filter(|(_, choice)| choice.finish.is_none()) {
             choice.end(if summary.aborted { Finish::Abort } else { Finish::Length });
             self.closing.push(index);

@@ -11,7 +11,7 @@ use tracing::Span;
 
 use super::generation::{Mailbox, Stalled};
 use super::metrics::ModelMetrics;
-use super::{Event, Failover, PromptResult, Refusal, ServedModel, SubmitOptions, Summary};
+use super::{Failover, JobEvent, JobSummary, PromptResult, Refusal, ServedModel, SubmitOptions};
 
 /// How many of a job's failovers are kept on its record.
 const FAILOVERS_KEPT: usize = 8;
@@ -25,7 +25,7 @@ pub struct Record {
     /// The tenant's name.
     pub key: Arc<str>,
     pub outcome: &'static str,
-    pub summary: Summary,
+    pub summary: JobSummary,
     pub prompt_tokens: u32,
     pub generated_tokens: u32,
     /// What it asked for, if it was turned away for load or for its key's limits.
@@ -59,7 +59,7 @@ pub struct Flight {
     span: Span,
     /// `None` once the job is open.
     held: Option<Held>,
-    summary: Summary,
+    summary: JobSummary,
     /// What the first attempt found or was expected to find cached. A retry also finds what that attempt computed.
     first_cached: Option<u32>,
     workers: Option<(Arc<WorkerInfo>, Arc<WorkerInfo>)>,
@@ -89,7 +89,7 @@ impl Flight {
             options,
             arrived,
             held: Some(Held::default()),
-            summary: Summary::default(),
+            summary: JobSummary::default(),
             first_cached: None,
             workers: None,
             exporter: None,
@@ -214,7 +214,7 @@ impl Flight {
             prompt.cached_tokens = prompt.cached_tokens.min(self.first_cached.unwrap_or(0));
         }
         summary.cached_tokens = prompt.cached_tokens;
-        self.mailbox.post(Event::Prompt(prompt));
+        self.mailbox.post(JobEvent::Prompt(prompt));
         for token in tokens {
             // If these fill the mailbox, the next token finds out.
             let _ = self.deliver(token, now);
@@ -269,7 +269,7 @@ impl Flight {
     }
 
     pub fn fail(self: Box<Self>, refusal: Refusal, now: Instant) {
-        self.close(refusal.outcome(), Some(refusal), now);
+        self.close(refusal.label(), Some(refusal), now);
     }
 
     fn spend(&self, tokens: usize, now: Instant) {
@@ -317,7 +317,7 @@ impl Flight {
         if let Some(first) = self.first_token {
             (timings.first_token, timings.decode) = (start_up, self.last_token - first);
         }
-        let last = refusal.map_or_else(|| Event::Done(Box::new(self.summary.clone())), Event::Failed);
+        let last = refusal.map_or_else(|| JobEvent::Done(Box::new(self.summary.clone())), JobEvent::Failed);
         let record = Record {
             request_id: self.job.request_id,
             key: self.options.tenant.name,

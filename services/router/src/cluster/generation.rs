@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tracing::{Span, field};
 
 use super::flight::{Flight, Record};
-use super::{Cluster, Event, Refusal, ServedModel, SubmitOptions};
+use super::{Cluster, JobEvent, Refusal, ServedModel, SubmitOptions};
 
 /// A session never waits for a client. One that falls this far behind, or reads nothing for this long, is dropped.
 const MAX_UNREAD_BYTES: usize = 16 << 20;
@@ -33,7 +33,7 @@ pub(super) struct Mailbox(Mutex<Inbox>);
 
 #[derive(Default)]
 struct Inbox {
-    events: VecDeque<Event>,
+    events: VecDeque<JobEvent>,
     token_bytes: usize,
     /// Pays for the tokens in `events`.
     memory: Charge,
@@ -49,15 +49,15 @@ struct Inbox {
 }
 
 impl Inbox {
-    fn push(&mut self, event: Event) -> Option<Waker> {
+    fn push(&mut self, event: JobEvent) -> Option<Waker> {
         self.events.push_back(event);
         self.reader.take()
     }
 
-    fn pop(&mut self) -> Option<Event> {
+    fn pop(&mut self) -> Option<JobEvent> {
         let event = self.events.pop_front()?;
         self.unread_since = None;
-        if let Event::Token(token) = &event {
+        if let JobEvent::Token(token) = &event {
             self.token_bytes -= weight(token);
             self.memory.refund(SLACK * weight(token));
         }
@@ -69,7 +69,7 @@ impl Inbox {
 }
 
 impl Mailbox {
-    pub fn post(&self, event: Event) {
+    pub fn post(&self, event: JobEvent) {
         let reader = self.0.lock().push(event);
         reader.into_iter().for_each(Waker::wake);
     }
@@ -87,7 +87,7 @@ impl Mailbox {
             return paid;
         }
         inbox.token_bytes += weight(&token);
-        let reader = inbox.push(Event::Token(token));
+        let reader = inbox.push(JobEvent::Token(token));
         drop(inbox);
         reader.into_iter().for_each(Waker::wake);
         Ok(())
@@ -101,7 +101,7 @@ impl Mailbox {
         reader.into_iter().for_each(Waker::wake);
     }
 
-    pub fn close(&self, last: Event, record: Box<Record>) {
+    pub fn close(&self, last: JobEvent, record: Box<Record>) {
         self.0.lock().record = Some(record);
         self.post(last);
     }
@@ -109,7 +109,7 @@ impl Mailbox {
 
 fn weight(token: &Token) -> usize {
     let scores = |of: &Logprobs| size_of::<Logprobs>() + 4 * (2 * of.top.len() + of.ids.len());
-    size_of::<Event>()
+    size_of::<JobEvent>()
         + token.logprobs.as_deref().map_or(0, scores)
         + token.hidden_state.as_ref().map_or(0, |state| 4 * state.len())
 }
@@ -151,7 +151,7 @@ impl Generation {
         poll_fn(|context| {
             let mut inbox = self.mailbox.0.lock();
             match inbox.events.front() {
-                Some(Event::Failed(refusal)) => Poll::Ready(Err(refusal.clone())),
+                Some(JobEvent::Failed(refusal)) => Poll::Ready(Err(refusal.clone())),
                 None if self.job.is_some() => {
                     inbox.reader = Some(context.waker().clone());
                     let redirected = inbox.redirected.take();
@@ -181,7 +181,7 @@ impl Generation {
         }
     }
 
-    fn take(&mut self, reader: &Waker) -> Option<Event> {
+    fn take(&mut self, reader: &Waker) -> Option<JobEvent> {
         let mut inbox = self.mailbox.0.lock();
         let Some(event) = inbox.pop() else {
             inbox.reader = Some(reader.clone());
@@ -191,7 +191,7 @@ impl Generation {
             return None;
         };
         drop(inbox);
-        if matches!(event, Event::Done(_) | Event::Failed(_)) {
+        if matches!(event, JobEvent::Done(_) | JobEvent::Failed(_)) {
             self.job = None;
             self.account();
         }
@@ -210,9 +210,9 @@ impl Generation {
 }
 
 impl Stream for Generation {
-    type Item = Event;
+    type Item = JobEvent;
 
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<JobEvent>> {
         if self.job.is_none() {
             return Poll::Ready(None);
         }

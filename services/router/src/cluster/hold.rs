@@ -128,8 +128,7 @@ impl Cluster {
 }
 
 fn crowded() -> Refusal {
-    let message = "too many requests are waiting for a worker".into();
-    Refusal::Overloaded { message, retry_after: Duration::from_secs(1) }
+    Refusal::overloaded("too many requests are waiting for a worker", Duration::from_secs(1))
 }
 
 impl Wait<'_> {
@@ -162,7 +161,7 @@ impl Wait<'_> {
     }
 
     fn refuse(&mut self, refusal: Refusal) -> Result<ServedModel, Refusal> {
-        self.state = State::Ended(refusal.outcome());
+        self.state = State::Ended(refusal.label());
         Err(refusal)
     }
 }

@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 
 use axum::http::{HeaderValue, StatusCode};
+use baton_routing::Refusal;
 
-use crate::cluster::Refusal;
 use crate::memory::Shortage;
 use crate::request::limits::REQUEST_ID_BYTES;
 
@@ -148,7 +148,7 @@ impl From<Refusal> for ApiError {
             }
             Refusal::Unavailable(message) => Self::new(Kind::Unavailable, message),
             Refusal::Failed(message) => Self::new(Kind::Internal, message),
-            Refusal::Memory(shortage) => shortage.into(),
+            Refusal::TooLarge(message) => Self::new(Kind::TooLarge, message),
         }
     }
 }

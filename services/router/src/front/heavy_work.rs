@@ -3,9 +3,10 @@
 
 use std::num::NonZero;
 
+use baton_protocol::Tenant;
+
 use super::error::{ApiError, Kind};
 use super::lanes::Lanes;
-use crate::cluster::Tenant;
 
 const MAX_WAITING: usize = 1024;
 const MIN_LANES: usize = 4;

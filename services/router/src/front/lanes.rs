@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use baton_protocol::Tenant;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::error::{ApiError, Kind};
-use crate::cluster::Tenant;
 
 /// A free lane goes to the waiting tenant that holds the fewest for its weight. A tenant's turns go alternately to its
 /// oldest and its newest work, so that nothing starves, and yet a newcomer does not wait for the whole of a burst.

@@ -4,12 +4,13 @@
 
 use std::sync::Arc;
 
+use baton_protocol::Tenant;
 use baton_text::TriedGrammar;
 use serde::de::DeserializeOwned;
 
 use super::prepare::{Prepared, Preparer};
 use super::{Item, text_error};
-use crate::cluster::{ServedModel, Tenant};
+use crate::cluster::ServedModel;
 use crate::front::{ApiError, BRIEF_BYTES, Front, Kind};
 use crate::memory::Charge;
 use crate::sandbox::{Job, Memo, Question, read_reply};

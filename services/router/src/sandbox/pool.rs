@@ -8,6 +8,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use baton_protocol::Tenant;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -18,7 +19,7 @@ use super::SandboxArgs;
 use super::child::STACK_BYTES;
 use super::process::{Failure, Limits, Process};
 use super::task::{self, Question, Task};
-use crate::cluster::{ServedModel, Tenant};
+use crate::cluster::ServedModel;
 use crate::front::{ApiError, Kind, Lane, Lanes};
 use crate::memory::Budget;
 

@@ -7,7 +7,7 @@ use futures::FutureExt;
 
 use super::*;
 
-async fn ask(router: &Router, model: &str, mut options: SubmitOptions) -> Result<Summary, Refusal> {
+async fn ask(router: &Router, model: &str, mut options: SubmitOptions) -> Result<JobSummary, Refusal> {
     let arrival = Arrival { model: Some(model), request_ids: &["r"], bytes: 1 };
     let model = router.cluster.admit(arrival, &mut options).await?;
     Ok(router.submit_to(&model, &job(40, 1, 4), options)?.finish().await)

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::{Job, JobChoice, LogprobsWanted};
-use baton_router::cluster::{Event, Generation, PromptResult, Refusal, ServedModel, SubmitOptions, Summary};
+use baton_router::cluster::{Generation, ServedModel, SubmitOptions};
 use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
+use baton_routing::{JobEvent, JobSummary, PromptResult, Refusal};
 use baton_text::TextFiles;
 use baton_wire::Security;
 use baton_wire::internal::{Role, Start, WorkerInfo};
@@ -135,15 +136,15 @@ struct Reader {
 }
 
 impl Reader {
-    async fn step(&mut self) -> Option<Result<Summary, Refusal>> {
+    async fn step(&mut self) -> Option<Result<JobSummary, Refusal>> {
         match timeout(PATIENCE, self.generation.next()).await.unwrap().unwrap() {
-            Event::Prompt(prompt) => assert!(self.prompt.replace(prompt).is_none(), "a second prompt"),
-            Event::Token(token) => {
+            JobEvent::Prompt(prompt) => assert!(self.prompt.replace(prompt).is_none(), "a second prompt"),
+            JobEvent::Token(token) => {
                 assert!(self.prompt.is_some(), "a token before the prompt");
                 self.tokens[token.choice as usize].push(token.id);
             }
-            Event::Done(summary) => return Some(Ok(*summary)),
-            Event::Failed(refusal) => return Some(Err(refusal)),
+            JobEvent::Done(summary) => return Some(Ok(*summary)),
+            JobEvent::Failed(refusal) => return Some(Err(refusal)),
         }
         None
     }
@@ -154,7 +155,7 @@ impl Reader {
         }
     }
 
-    async fn end(&mut self) -> Result<Summary, Refusal> {
+    async fn end(&mut self) -> Result<JobSummary, Refusal> {
         loop {
             if let Some(end) = self.step().await {
                 return end;
@@ -163,7 +164,7 @@ impl Reader {
     }
 
     /// Reads to the end, and checks that the answer is the undisturbed one.
-    async fn finish(&mut self) -> Summary {
+    async fn finish(&mut self) -> JobSummary {
         let summary = self.end().await.unwrap();
         for (choice, tokens) in (0..).zip(&self.tokens) {
             assert_eq!(*tokens, mock::answer(&self.job.clone().into(), choice).collect::<Vec<_>>());

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use baton_protocol::Tenant;
+
 use super::models::Models;
-use crate::cluster::Tenant;
 use crate::front::{ApiError, Kind};
 use crate::quota::Quota;
 

@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use axum::http::HeaderMap;
+use baton_protocol::Tenant;
 use baton_wire::Watched;
 use file::Entry;
 use identity::PROBE_NAME;
@@ -24,7 +25,7 @@ pub use rate_limits::{RATE_LIMIT_HEADERS, add_rate_limit_headers};
 pub use secret::Key;
 
 use super::FrontArgs;
-use crate::cluster::{Tenant, UsageByKey};
+use crate::cluster::UsageByKey;
 use crate::quota::Quota;
 
 type Identities = HashMap<Key, Arc<Identity>>;

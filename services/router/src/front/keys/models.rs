@@ -1,6 +1,8 @@
 //! The models that a key may use. To that key the others do not exist.
 
-use crate::cluster::{Cluster, Refusal, ServedModel};
+use baton_routing::Refusal;
+
+use crate::cluster::{Cluster, ServedModel};
 use crate::front::ApiError;
 
 /// Names of models and adapters, and `MODEL:*` for all of a model's adapters. `None` is every model.
