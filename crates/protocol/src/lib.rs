@@ -4,6 +4,8 @@
 //! worker, the scheduler gives the engine [`Step`]s and gets back [`RowOutput`]s. `baton-wire` turns the first pair
 //! into protobuf and back, and the simulator passes them on as they are.
 
+mod adapters;
+mod admin;
 mod cost;
 mod event;
 mod job;
@@ -14,7 +16,10 @@ mod report;
 mod sampling;
 mod step;
 mod tenant;
+mod worker;
 
+pub use adapters::{AdapterRecord, AdapterRegistry};
+pub use admin::{AbortScope, AdminCall, AdminReply};
 pub use cost::StepCost;
 pub use event::{DraftStats, Event, Finish, Outcome, Prefilled, PromptOutputs, Token};
 pub use job::{Adapter, Image, Job, JobChoice};
@@ -25,3 +30,4 @@ pub use report::{CacheChanges, Load, PageCounts, Report, Role, StorageTotals, Tr
 pub use sampling::{Adjustment, Sample, SamplingParams};
 pub use step::{AdapterId, AdapterInfo, Chunk, ImageRows, Step, TileSlice};
 pub use tenant::{Tenant, TenantId, TenantLoad, TenantWeight};
+pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};

@@ -22,7 +22,7 @@ pub use known_models::MODEL_MEMORY;
 pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_reflection};
 pub use lobby::{Lobby, next_connection};
-pub use pairing::{Mismatch, PROTOCOL, check_pairing, check_protocol};
+pub use pairing::{PROTOCOL, check_pairing, check_protocol};
 pub use probes::{Probes, metrics_reply, serve_probes};
 pub use telemetry::{LogFormat, Telemetry, TelemetryArgs, continue_trace, record_phase, traceparent, tracing_enabled};
 pub use tls::front_tls;

@@ -1,50 +1,20 @@
 //! Whether two components may work together.
 
+use baton_protocol::{Mismatch, Pairing};
+
 use crate::internal::{ProtocolRange, Role, WorkerInfo};
 
 /// The versions of the worker protocol that this build speaks.
 pub const PROTOCOL: ProtocolRange = ProtocolRange { oldest: 1, newest: 1 };
 
-/// The first field that keeps two components apart.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{field} differs: {theirs} instead of {ours}")]
-pub struct Mismatch {
-    pub field: &'static str,
-    pub ours: String,
-    pub theirs: String,
-}
-
 /// Checks that a peer speaks a protocol version that this build does.
 pub fn check_protocol(theirs: Option<ProtocolRange>) -> Result<(), Mismatch> {
-    overlap(Some(PROTOCOL), theirs)
+    baton_protocol::ProtocolRange::from(PROTOCOL).check(theirs.unwrap_or_default().into())
 }
 
 /// Checks that two workers may exchange pages.
 pub fn check_pairing(ours: &WorkerInfo, theirs: &WorkerInfo) -> Result<(), Mismatch> {
-    overlap(ours.protocol, theirs.protocol)?;
-    let fields = |info: &WorkerInfo| {
-        let pairing = info.pairing.clone().unwrap_or_default();
-        [
-            ("weights", pairing.weights),
-            ("tokenizer", pairing.tokenizer),
-            ("kv_type", pairing.kv_type),
-            ("page_tokens", pairing.page_tokens.to_string()),
-            ("page_bytes", info.page_bytes.to_string()),
-        ]
-    };
-    match fields(ours).into_iter().zip(fields(theirs)).find(|(ours, theirs)| ours != theirs) {
-        Some(((field, ours), (_, theirs))) => Err(Mismatch { field, ours, theirs }),
-        None => Ok(()),
-    }
-}
-
-fn overlap(ours: Option<ProtocolRange>, theirs: Option<ProtocolRange>) -> Result<(), Mismatch> {
-    let (ours, theirs) = (ours.unwrap_or_default(), theirs.unwrap_or_default());
-    if ours.oldest <= theirs.newest && theirs.oldest <= ours.newest {
-        return Ok(());
-    }
-    let show = |range: ProtocolRange| format!("versions {} to {}", range.oldest, range.newest);
-    Err(Mismatch { field: "protocol", ours: show(ours), theirs: show(theirs) })
+    Pairing::from(ours).check(&theirs.into())
 }
 
 impl Role {

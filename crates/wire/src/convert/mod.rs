@@ -1,9 +1,11 @@
 //! Turns the messages of `baton-protocol` into protobuf and back. Only this module knows both forms.
 
+mod admin;
 mod event;
 mod model;
 mod order;
 mod report;
+mod worker;
 
 pub use order::room_id;
 
