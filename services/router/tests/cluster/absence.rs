@@ -22,7 +22,7 @@ async fn a_model_without_workers_stays_known_and_holds_the_requests_that_ask() {
     let router = Router::start(&[]);
     drop(router.add(Role::Both).await);
     eventually(async || !router.cluster.ready()).await;
-    let _other = router.connect(Worker::start(mock::card("other", Role::Both), "127.0.0.1:0")).await;
+    let _other = router.connect(Worker::start(mock::worker_info("other", Role::Both), "127.0.0.1:0")).await;
     router.assert_metric(r#"baton_workers{model="m",role="both"} 0.0"#);
     let at_once = ask(&router, "m", SubmitOptions::default()).now_or_never();
     assert!(matches!(at_once, Some(Err(Refusal::Unavailable(_)))));
@@ -37,9 +37,9 @@ async fn a_model_without_workers_stays_known_and_holds_the_requests_that_ask() {
         router.assert_metric(r#"baton_requests_open{model="m"} 1.0"#);
         router.assert_metric(r#"vllm:num_requests_waiting{model_name="m"} 1.0"#);
         assert_eq!(router.cluster.view().await.absent_models[0].held, 1);
-        let mut card = mock::card("m", Role::Both);
-        card.pairing.as_mut().unwrap().weights = "new".into();
-        let worker = Worker::start(card, "127.0.0.1:0");
+        let mut info = mock::worker_info("m", Role::Both);
+        info.pairing.as_mut().unwrap().weights = "new".into();
+        let worker = Worker::start(info, "127.0.0.1:0");
         (seen.elapsed(), router.connect(worker).await)
     };
     let (summary, (waited, worker)) = tokio::join!(ask(&router, "m", waiting(PATIENCE)), scale_up);
@@ -76,9 +76,9 @@ async fn a_held_request_can_be_aborted_cancelled_or_turned_away() {
 #[tokio::test]
 async fn a_request_by_another_name_is_demand_for_the_base_model() {
     let router = Router::start(&[]);
-    let mut card = mock::card("m", Role::Both);
-    card.model.as_mut().unwrap().aliases = vec!["alias".into()];
-    let worker = router.connect(Worker::start(card, "127.0.0.1:0")).await;
+    let mut info = mock::worker_info("m", Role::Both);
+    info.model.as_mut().unwrap().aliases = vec!["alias".into()];
+    let worker = router.connect(Worker::start(info, "127.0.0.1:0")).await;
     router.cluster.load_adapter(None, "poet", "v1").await.unwrap();
     let names = ["alias", "poet", "m:poet"];
     for name in names {

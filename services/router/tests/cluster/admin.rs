@@ -60,7 +60,7 @@ async fn a_router_that_missed_an_unloading_does_not_bring_the_adapter_back() {
     let old = current.connect(stale.add(Role::Both).await).await;
     stale.cluster.load_adapter(None, "poet", "v1").await.unwrap();
     let new = current.add(Role::Both).await;
-    eventually(async || new.controls().ledger.is_loaded("poet") && serves(&current, "poet")).await;
+    eventually(async || new.controls().registry.is_loaded("poet") && serves(&current, "poet")).await;
     drop(old);
     eventually(async || current.cluster.view().await.workers.len() == 1).await;
     current.cluster.unload_adapter("poet").await.unwrap();
@@ -78,9 +78,9 @@ async fn a_worker_that_cannot_load_an_adapter_serves_the_base_model_and_tries_ag
     drop(old);
     eventually(async || !router.cluster.ready()).await;
     // Founding another model's pool drops the empty one.
-    let _other = router.connect(Worker::start(mock::card("other", Role::Both), "127.0.0.1:0")).await;
+    let _other = router.connect(Worker::start(mock::worker_info("other", Role::Both), "127.0.0.1:0")).await;
 
-    let new = Worker::start(mock::card("m", Role::Both), "127.0.0.1:0");
+    let new = Worker::start(mock::worker_info("m", Role::Both), "127.0.0.1:0");
     new.controls().lacks_adapter_files = true;
     let new = router.connect(new).await;
     assert!(serves(&router, "m"));

@@ -57,7 +57,7 @@ async fn slow_link(listener: TcpListener, worker: SocketAddr) -> std::io::Result
 #[tokio::test]
 async fn a_report_that_outlasts_the_worker_timeout_is_not_silence() {
     let router = Router::start(&["--worker-timeout-ms", "1500"]);
-    let mut worker = Worker::start(mock::card("m", Role::Both), "127.0.0.1:0");
+    let mut worker = Worker::start(mock::worker_info("m", Role::Both), "127.0.0.1:0");
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = std::mem::replace(&mut worker.address, listener.local_addr().unwrap());
     tokio::spawn(slow_link(listener, address));
@@ -87,7 +87,7 @@ async fn a_new_worker_at_an_old_address_is_a_new_worker() {
     let old = router.add(Role::Both).await;
     let address = old.address.to_string();
     drop(old);
-    let new = router.connect(Worker::start(mock::card("m", Role::Both), &address)).await;
+    let new = router.connect(Worker::start(mock::worker_info("m", Role::Both), &address)).await;
     router.submit(&job(40, 1, 4)).finish().await;
     assert_eq!((router.cluster.view().await.workers.len(), new.starts().len()), (1, 1));
 }

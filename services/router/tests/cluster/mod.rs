@@ -3,8 +3,6 @@
 mod absence;
 mod admin;
 mod failover;
-#[path = "../../examples/mock_worker/mock.rs"]
-pub mod mock;
 mod rollout;
 mod serving;
 
@@ -12,6 +10,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_mock_worker::{self as mock, Controls, Mock};
 use baton_protocol::{Job, JobChoice, LogprobsWanted};
 use baton_router::cluster::{Generation, ServedModel, SubmitOptions};
 use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
@@ -21,7 +20,6 @@ use baton_wire::Security;
 use baton_wire::internal::{Role, Start, WorkerInfo};
 use clap::Parser;
 use futures::StreamExt;
-use mock::{Controls, Mock};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
@@ -44,17 +42,17 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(card: WorkerInfo, address: &str) -> Self {
-        Self::with_files(card, TextFiles::from_pieces([]), address)
+    fn start(info: WorkerInfo, address: &str) -> Self {
+        Self::with_files(info, TextFiles::from_pieces([]), address)
     }
 
-    fn with_files(card: WorkerInfo, files: TextFiles, address: &str) -> Self {
+    fn with_files(info: WorkerInfo, files: TextFiles, address: &str) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = std::net::TcpListener::bind(address).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let (id, address) = (card.id.clone(), listener.local_addr().unwrap());
+        let (id, address) = (info.id.clone(), listener.local_addr().unwrap());
         let controls = Controls { starts: Some(Vec::new()), ..Controls::default() };
-        let mock = Mock::new(card, files, controls);
+        let mock = Mock::new(info, files, controls);
         let controls = mock.controls.clone();
         runtime.spawn(async { mock.serve(listener.try_into().unwrap(), Security::default()).await });
         Self { id, address, controls, runtime: Some(runtime) }
@@ -92,7 +90,7 @@ impl Router {
     }
 
     async fn add(&self, role: Role) -> Worker {
-        self.connect(Worker::start(mock::card("m", role), "127.0.0.1:0")).await
+        self.connect(Worker::start(mock::worker_info("m", role), "127.0.0.1:0")).await
     }
 
     async fn connect(&self, worker: Worker) -> Worker {

@@ -3,9 +3,9 @@
 use super::*;
 
 fn with_template(template: &str, eos: u32) -> Worker {
-    let mut card = mock::card("m", Role::Both);
-    card.model.as_mut().unwrap().eos_ids = vec![eos];
-    Worker::with_files(card, TextFiles::from_pieces([("chat_template.jinja".into(), template.into())]), "127.0.0.1:0")
+    let mut info = mock::worker_info("m", Role::Both);
+    info.model.as_mut().unwrap().eos_ids = vec![eos];
+    Worker::with_files(info, TextFiles::from_pieces([("chat_template.jinja".into(), template.into())]), "127.0.0.1:0")
 }
 
 fn settings(router: &Router) -> Option<(Vec<u8>, u32)> {
@@ -40,10 +40,10 @@ async fn a_request_caught_by_a_change_of_weights_runs_on_the_new_ones_if_its_tok
     for same_tokenizer in [true, false] {
         let router = Router::start(&[]);
         let old = router.add(Role::Both).await;
-        let mut card = mock::card("m", Role::Both);
-        let pairing = card.pairing.as_mut().unwrap();
+        let mut info = mock::worker_info("m", Role::Both);
+        let pairing = info.pairing.as_mut().unwrap();
         *(if same_tokenizer { &mut pairing.weights } else { &mut pairing.tokenizer }) = "new".into();
-        let new = router.connect(Worker::start(card, "127.0.0.1:0")).await;
+        let new = router.connect(Worker::start(info, "127.0.0.1:0")).await;
         router.assert_metric(r#"baton_workers_refused{model="m"} 1.0"#);
 
         let resolved = router.cluster.resolve(None).unwrap();

@@ -124,8 +124,8 @@ async fn refusals_come_before_any_event() {
     let router = Router::start(&[]);
     assert!(matches!(router.cluster.resolve(Some("m")), Err(Refusal::Unavailable(_))));
     assert!(!router.cluster.ready());
-    let card = WorkerInfo { max_running: 1, max_waiting: 1, kv_tokens: 64, ..mock::card("m", Role::Both) };
-    let worker = router.connect(Worker::start(card, "127.0.0.1:0")).await;
+    let info = WorkerInfo { max_running: 1, max_waiting: 1, kv_tokens: 64, ..mock::worker_info("m", Role::Both) };
+    let worker = router.connect(Worker::start(info, "127.0.0.1:0")).await;
     assert!(router.cluster.ready());
     assert_eq!(router.cluster.resolve(None).unwrap().max_length(), 64);
     let refusal = |job| router.try_submit(&job, SubmitOptions::default()).err();
@@ -159,7 +159,7 @@ async fn gateways_count_each_request_once_wherever_it_runs() {
 async fn several_models_are_kept_apart_also_over_ipv6() {
     let router = Router::start(&[]);
     let _first = router.add(Role::Both).await;
-    let second = router.connect(Worker::start(mock::card("other", Role::Both), "[::1]:0")).await;
+    let second = router.connect(Worker::start(mock::worker_info("other", Role::Both), "[::1]:0")).await;
     assert!(matches!(router.cluster.resolve(None), Err(Refusal::Invalid { field: Some("model"), .. })));
     assert!(matches!(router.cluster.resolve(Some("third")), Err(Refusal::NotFound(_))));
     let model = router.cluster.resolve(Some("other")).unwrap();
@@ -174,9 +174,9 @@ async fn several_models_are_kept_apart_also_over_ipv6() {
 async fn a_worker_that_cannot_pair_is_refused_by_name_until_it_is_all_there_is() {
     let router = Router::start(ALWAYS);
     let decode = router.add(Role::Decode).await;
-    let mut card = mock::card("m", Role::Prefill);
-    card.pairing.as_mut().unwrap().kv_type = "f16".into();
-    let misfit = router.connect(Worker::start(card, "127.0.0.1:0")).await;
+    let mut info = mock::worker_info("m", Role::Prefill);
+    info.pairing.as_mut().unwrap().kv_type = "f16".into();
+    let misfit = router.connect(Worker::start(info, "127.0.0.1:0")).await;
     let view = router.cluster.view().await.workers.remove(1);
     assert_eq!((&*view.state, view.reason.as_deref()), ("refused", Some("kv_type differs: f16 instead of bf16")));
     router.submit(&job(40, 1, 4)).finish().await;
@@ -186,8 +186,9 @@ async fn a_worker_that_cannot_pair_is_refused_by_name_until_it_is_all_there_is()
     eventually(async || router.state_of(&misfit).await.unwrap() == "ready").await;
     router.submit(&job(40, 1, 4)).finish().await;
 
-    let card = WorkerInfo { protocol: Some(ProtocolRange { oldest: 90, newest: 91 }), ..mock::card("m", Role::Both) };
-    let future = Worker::start(card, "127.0.0.1:0");
+    let info =
+        WorkerInfo { protocol: Some(ProtocolRange { oldest: 90, newest: 91 }), ..mock::worker_info("m", Role::Both) };
+    let future = Worker::start(info, "127.0.0.1:0");
     router.listed.add(future.address);
     let named = async || router.cluster.view().await.unreachable.iter().any(|it| it.error.contains("protocol differs"));
     eventually(named).await;

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_mock_worker::{self as mock, Controls, Mock};
 use baton_router::{Discovery, RouterArgs, StaticWorkers};
 use baton_text::TextFiles;
 use baton_wire::Security;
@@ -21,8 +22,6 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
-
-use crate::cluster::mock::{self, Controls, Mock};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const VOCABULARY: u32 = 2048;
@@ -54,7 +53,7 @@ impl Served {
     }
 
     async fn with_context(flags: &str, context: u32) -> Self {
-        let mut card = mock::card("m", Role::Both);
+        let mut card = mock::worker_info("m", Role::Both);
         let model = card.model.as_mut().unwrap();
         (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, context, vec![2]);
         model.hidden_size = 64;

@@ -1,16 +1,14 @@
 //! A worker that answers at once, to measure the router alone.
 
-mod mock;
-
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use baton_mock_worker::{Controls, Mock, worker_info};
 use baton_text::TextFiles;
 use baton_wire::internal::Role;
 use baton_wire::{Etcd, EtcdArgs, Security};
 use clap::Parser;
-use mock::{Controls, Mock};
 use tokio::net::TcpListener;
 
 /// Registers in etcd as a worker, and answers every request with `max_tokens` made-up tokens
@@ -33,9 +31,9 @@ struct Args {
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let mut card = mock::card(&args.served_model_name, args.role);
-    card.address = listener.local_addr()?.to_string();
-    let _registration = Etcd::new(&args.etcd)?.context("--etcd is required")?.register(&card, || ());
+    let mut info = worker_info(&args.served_model_name, args.role);
+    info.address = listener.local_addr()?.to_string();
+    let _registration = Etcd::new(&args.etcd)?.context("--etcd is required")?.register(&info, || ());
     let controls = Controls { pace: Duration::from_millis(args.token_gap_ms), ..Controls::default() };
-    Ok(Mock::new(card, TextFiles::read(&args.folder)?, controls).serve(listener, Security::default()).await?)
+    Ok(Mock::new(info, TextFiles::read(&args.folder)?, controls).serve(listener, Security::default()).await?)
 }

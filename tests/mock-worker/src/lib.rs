@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::Namespace;
+use baton_protocol::AdapterRegistry;
 use baton_text::TextFiles;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::*;
-use baton_wire::{AdapterLedger, MAX_MESSAGE_BYTES, PROTOCOL, Security, SetupError};
+use baton_wire::{MAX_MESSAGE_BYTES, PROTOCOL, Security, SetupError};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use parking_lot::Mutex;
@@ -36,7 +37,7 @@ pub fn answer(job: &Job, choice: u32) -> impl Iterator<Item = u32> + Send + use<
     })
 }
 
-pub fn card(model: &str, role: Role) -> WorkerInfo {
+pub fn worker_info(model: &str, role: Role) -> WorkerInfo {
     WorkerInfo {
         id: format!("{:016x}", rand::random::<u64>()),
         pid: std::process::id(),
@@ -71,7 +72,7 @@ pub struct Controls {
     pub caching: bool,
     /// The next legs end at once, like this.
     pub refusals: Vec<Outcome>,
-    pub ledger: AdapterLedger,
+    pub registry: AdapterRegistry,
     /// No adapter can be loaded.
     pub lacks_adapter_files: bool,
     /// If present, every start is added.
@@ -79,15 +80,15 @@ pub struct Controls {
 }
 
 pub struct Mock {
-    pub card: WorkerInfo,
+    pub info: WorkerInfo,
     pub files: TextFiles,
     pub controls: Arc<Mutex<Controls>>,
 }
 
 impl Mock {
-    pub fn new(card: WorkerInfo, files: TextFiles, mut controls: Controls) -> Self {
-        controls.load.role = card.role;
-        Self { card, files, controls: Arc::new(Mutex::new(controls)) }
+    pub fn new(info: WorkerInfo, files: TextFiles, mut controls: Controls) -> Self {
+        controls.load.role = info.role;
+        Self { info, files, controls: Arc::new(Mutex::new(controls)) }
     }
 
     pub async fn serve(self, listener: TcpListener, security: Security) -> Result<(), SetupError> {
@@ -109,7 +110,7 @@ struct Leg {
 }
 
 struct Session {
-    card: WorkerInfo,
+    info: WorkerInfo,
     controls: Arc<Mutex<Controls>>,
     orders: Streaming<Orders>,
     legs: BTreeMap<u64, Leg>,
@@ -191,7 +192,7 @@ impl Session {
                 };
                 leg.choices.extend(job.choices.iter().filter(|_| !exports).map(resume));
                 if controls.caching {
-                    added.extend(page_names(&self.card, job));
+                    added.extend(page_names(&self.info, job));
                 }
             }
             leg.choices.retain_mut(|choice| {
@@ -248,10 +249,10 @@ fn scores(logprob: f32, wanted: &LogprobsWanted) -> Logprobs {
     Logprobs { logprob, rank: 1, top_ids, top_logprobs, id_logprobs: vec![logprob; wanted.ids.len()] }
 }
 
-fn page_names(card: &WorkerInfo, job: &Job) -> Vec<u64> {
-    let pairing = card.pairing.clone().unwrap_or_default();
+fn page_names(info: &WorkerInfo, job: &Job) -> Vec<u64> {
+    let pairing = info.pairing.clone().unwrap_or_default();
     let (weights, kv_type) = (&pairing.weights, &pairing.kv_type);
-    let namespace = Namespace { weights, kv_type, arithmetic: &card.arithmetic, adapter: &[], salt: &job.cache_salt };
+    let namespace = Namespace { weights, kv_type, arithmetic: &info.arithmetic, adapter: &[], salt: &job.cache_salt };
     namespace.root().chain(&job.prompt, PAGE_TOKENS, &[]).iter().map(|name| name.short()).collect()
 }
 
@@ -263,7 +264,7 @@ impl Worker for Mock {
     type SessionStream = BoxStream<'static, Result<Report, Status>>;
 
     async fn describe(&self, _: Request<DescribeRequest>) -> Reply<WorkerInfo> {
-        Ok(Response::new(self.card.clone()))
+        Ok(Response::new(self.info.clone()))
     }
 
     async fn text_files(&self, _: Request<TextFilesRequest>) -> Reply<Self::TextFilesStream> {
@@ -274,7 +275,7 @@ impl Worker for Mock {
 
     async fn session(&self, request: Request<Streaming<Orders>>) -> Reply<Self::SessionStream> {
         let session = Session {
-            card: self.card.clone(),
+            info: self.info.clone(),
             controls: self.controls.clone(),
             orders: request.into_inner(),
             legs: BTreeMap::new(),
@@ -292,7 +293,7 @@ impl Worker for Mock {
 
     async fn administer(&self, request: Request<AdminRequest>) -> Reply<AdminReply> {
         let mut controls = self.controls.lock();
-        let Controls { load, ledger, lacks_adapter_files, .. } = &mut *controls;
+        let Controls { load, registry, lacks_adapter_files, .. } = &mut *controls;
         match request.into_inner().kind {
             Some(admin_request::Kind::SetRole(SetRole { role, if_epoch })) => {
                 if if_epoch.is_some_and(|epoch| epoch != load.role_epoch) {
@@ -300,19 +301,19 @@ impl Worker for Mock {
                 }
                 (load.role, load.role_epoch) = (role, load.role_epoch + 1);
             }
-            Some(admin_request::Kind::SetAdapter(record)) if ledger.is_news(&record) => {
+            Some(admin_request::Kind::SetAdapter(record)) if registry.is_news(&record.clone().into()) => {
                 if *lacks_adapter_files && record.path.is_some() {
                     return Err(Status::invalid_argument("no such folder"));
                 }
                 // An adapter's contents are its path.
-                ledger.insert(AdapterRecord { digest: record.path().into(), ..record });
-                let loaded = ledger.records().filter(|record| record.path.is_some());
+                registry.insert(AdapterRecord { digest: record.path().into(), ..record }.into());
+                let loaded = registry.records().filter(|record| record.path.is_some());
                 load.adapters = loaded.map(|it| Adapter { name: it.name.clone(), digest: it.digest.clone() }).collect();
                 load.adapter_epoch += 1;
             }
             _ => {}
         }
-        let adapter_records = ledger.records().cloned().collect();
+        let adapter_records = registry.records().cloned().map(Into::into).collect();
         Ok(Response::new(AdminReply { load: Some(load.clone()), adapter_records, aborted: Vec::new() }))
     }
 
