@@ -8,9 +8,9 @@ use crate::PageId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceSlot(pub u32);
 
-/// CUDA memory that a network card may read and write in place of the arena.
+/// CUDA memory that a NIC may read and write in place of the arena.
 ///
-/// A lent slot is neither written by the device nor given to another page. Callers hold the pages' leases.
+/// A pinned slot is neither written by the device nor given to another page. Callers hold the pages' leases.
 pub trait DevicePool: Send + Sync {
     /// The device address of slot 0. Slots are as large as pages, and lie end to end.
     fn base(&self) -> u64;
@@ -26,16 +26,16 @@ pub trait DevicePool: Send + Sync {
     /// Drops the device's copies. Call it before anything but the device writes to these pages.
     fn forget(&self, pages: &[PageId]);
 
-    /// Lends the page's slot for reading, if it has one and the device has finished writing to it.
+    /// Pins the page's slot for reading, if it has one and the device has finished writing to it.
     fn pin(&self, page: PageId) -> Option<DeviceSlot>;
 
-    /// Lends a slot for writing, if one is to be had.
+    /// Pins an empty slot for writing, if there is one.
     fn pin_empty(&self) -> Option<DeviceSlot>;
 
-    /// Copies slots that were lent for writing to the arena, and waits for that. This also orders the card's writes
+    /// Copies slots that were pinned for writing to the arena, and waits for that. This also orders the NIC's writes
     /// before the device's later reads.
     fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()>;
 
-    /// Ends a loan. `filled` names the page that a slot lent for writing now holds, as the arena does.
+    /// Ends a pin. If the slot was pinned for writing and now holds a page as the arena does, `filled` names that page.
     fn unpin(&self, slot: DeviceSlot, filled: Option<PageId>);
 }

@@ -29,14 +29,14 @@ impl KvType {
     }
 }
 
-/// The shape of one page. The order inside a tile is the kernels' business.
+/// The shape of one page. The kernels choose the order of the bytes inside a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PageLayout {
     pub page_tokens: usize,
     pub layers: usize,
     pub kv_heads: usize,
     pub key_dim: usize,
-    /// 0 for latent attention, whose one plane serves as both keys and values.
+    /// This is 0 for MLA, whose one plane serves as both keys and values.
     pub value_dim: usize,
     pub kv_type: KvType,
 }
@@ -46,7 +46,7 @@ impl PageLayout {
         self.page_tokens * self.key_dim * self.kv_type.bytes()
     }
 
-    /// One head of one layer: its key tile, then its value tile.
+    /// The size of one head of one layer, which is its key tile followed by its value tile.
     pub fn head_bytes(&self) -> usize {
         self.page_tokens * (self.key_dim + self.value_dim) * self.kv_type.bytes()
     }

@@ -1,21 +1,21 @@
-//! A hold on pages. Dropping it is the only way to give them back.
+//! A lease keeps pages from being reused. Dropping it is the only way to give them back.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::pool::PoolState;
+use crate::state::PoolState;
 use crate::{PageId, PageName};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LeaseKind {
-    /// A sequence's pages from its first on. They become the most recently used when it lets go.
+    /// A sequence's block table. Its pages become the most recently used when the lease is dropped.
     Table,
-    /// Pages that a step, a transfer or a write is touching.
+    /// Pages that a step, a transfer or a save is using. This does not change the order of eviction.
     Pin,
 }
 
-/// Pages that cannot be reused while this lives. Not `Clone`: a second holder is made with [`share`](Self::share).
+/// Pages that cannot be reused while this lives. It is not `Clone`: [`share`](Self::share) makes a second holder.
 pub struct Lease {
     state: Rc<RefCell<PoolState>>,
     pages: Vec<PageId>,
@@ -32,8 +32,10 @@ impl Lease {
     }
 
     fn new(state: &Rc<RefCell<PoolState>>, pages: Vec<PageId>, kind: LeaseKind) -> Self {
-        let mut open = state.borrow_mut();
-        pages.iter().for_each(|&page| open.hold(page));
+        let mut pool = state.borrow_mut();
+        for &page in &pages {
+            pool.hold(page);
+        }
         Self { state: Rc::clone(state), pages, kind }
     }
 
@@ -65,7 +67,7 @@ impl Lease {
         Self::pin(&self.state, self.pages[range].to_vec())
     }
 
-    /// A new page table that begins with this one's first `pages` pages.
+    /// A new block table that begins with this one's first `pages` pages.
     pub fn fork(&self, pages: usize) -> Self {
         Self::table(&self.state, self.pages[..pages].to_vec())
     }
@@ -79,8 +81,8 @@ impl Lease {
         true
     }
 
-    /// Enters the full page `index` in the prefix cache. If its twin got there first, this lease
-    /// moves to the twin and the result is false.
+    /// Enters the full page `index` in the prefix cache. If another page has that name already, this lease moves to
+    /// that page and returns false.
     pub fn publish(&mut self, index: usize, name: &PageName) -> bool {
         if self.adopt(index, name) {
             return false;
@@ -92,14 +94,16 @@ impl Lease {
     /// Counts these pages as quarantined until their last holder lets go.
     pub fn quarantine(&self) {
         let mut state = self.state.borrow_mut();
-        self.pages.iter().for_each(|&page| state.quarantine(page));
+        for &page in &self.pages {
+            state.quarantine(page);
+        }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = self.state.borrow_mut();
-        // Last page first, so that a leaf is evicted before its parent.
+        // The last page goes first, so that a leaf is evicted before its parent.
         for &page in self.pages.iter().rev() {
             if self.kind == LeaseKind::Table {
                 state.touch(page);

@@ -7,13 +7,15 @@ mod lease;
 mod name;
 mod plan;
 mod pool;
+mod state;
 mod tree;
 
-pub use arena::Arena;
+pub use arena::{Arena, PageAccessError, PageReadGuard, PageWriteGuard};
 pub use device::{DevicePool, DeviceSlot};
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
 pub use name::{MediaSpan, Namespace, PageName};
 pub use plan::CopyPlan;
-pub use pool::{PageCounts, PagePool};
+pub use pool::PagePool;
+pub use state::PageCounts;
 pub use tree::CacheChanges;

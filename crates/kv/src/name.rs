@@ -14,7 +14,7 @@ pub struct Namespace<'a> {
     pub weights: &'a str,
     pub kv_type: &'a str,
     pub arithmetic: &'a str,
-    /// The digest of the adapter's contents; empty for none.
+    /// The digest of the adapter's contents, which is empty if there is no adapter.
     pub adapter: &'a [u8],
     pub salt: &'a str,
 }
@@ -33,7 +33,7 @@ impl MediaSpan {
     }
 }
 
-/// Stored entries are found by name, so these values never change.
+/// The tag that is hashed before each input. Stored entries are found by name, so these values must never change.
 #[derive(Clone, Copy)]
 enum HashedField {
     Weights = 1,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::PageLayout;
 
-/// Runs of bytes in the whole page. Laid end to end, they are the rank's page.
+/// The runs of bytes in the whole page that, laid end to end, are the rank's page.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CopyPlan(Vec<Range<usize>>);
 
@@ -20,16 +20,27 @@ impl CopyPlan {
         Self(runs)
     }
 
-    /// All of a page, in one run.
-    pub fn whole(layout: &PageLayout) -> Self {
-        Self::new(layout, 0..layout.layers, 0..layout.kv_heads)
-    }
-
     pub fn runs(&self) -> &[Range<usize>] {
         &self.0
     }
 
     pub fn bytes(&self) -> usize {
         self.0.iter().map(Range::len).sum()
+    }
+
+    /// Appends the rank's part of `page` to `part`.
+    pub fn gather(&self, page: &[u8], part: &mut Vec<u8>) {
+        for run in &self.0 {
+            part.extend_from_slice(&page[run.clone()]);
+        }
+    }
+
+    /// Copies the rank's `part`, which has [`bytes`](Self::bytes) bytes, to its places in `page`.
+    pub fn scatter(&self, mut part: &[u8], page: &mut [u8]) {
+        for run in &self.0 {
+            let bytes;
+            (bytes, part) = part.split_at(run.len());
+            page[run.clone()].copy_from_slice(bytes);
+        }
     }
 }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{PageId, PageName};
 
-/// Short names that entered and left the cache. None is in both lists.
+/// The short names that entered and left the cache. No name is in both lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CacheChanges {
     pub added: Vec<u64>,
@@ -21,7 +21,8 @@ struct NamedPage {
 pub(crate) struct PrefixTree {
     pages: FxHashMap<PageName, PageId>,
     nodes: Vec<Option<NamedPage>>,
-    /// Whether each name that differs from the last report is now present: at most two for each page.
+    /// For each name whose presence has changed since the last report, whether it is present now. There are at most two
+    /// for each page.
     unreported: FxHashMap<u64, bool>,
 }
 
@@ -58,10 +59,12 @@ impl PrefixTree {
     }
 
     pub(crate) fn clear(&mut self) {
-        (0..self.nodes.len() as u32).for_each(|index| self.remove(PageId(index)));
+        for index in 0..self.nodes.len() as u32 {
+            self.remove(PageId(index));
+        }
     }
 
-    /// Returns whether that changed anything.
+    /// Sets whether a cached page is in storage, and returns whether that changed anything.
     pub(crate) fn set_stored(&mut self, name: &PageName, stored: bool) -> bool {
         let node = self.find(name).and_then(|page| self.nodes[page.index()].as_mut());
         node.is_some_and(|node| std::mem::replace(&mut node.stored, stored) != stored)
@@ -81,7 +84,11 @@ impl PrefixTree {
     pub(crate) fn take_changes(&mut self) -> CacheChanges {
         let mut changes = CacheChanges::default();
         for (name, present) in std::mem::take(&mut self.unreported) {
-            if present { &mut changes.added } else { &mut changes.removed }.push(name);
+            if present {
+                changes.added.push(name);
+            } else {
+                changes.removed.push(name);
+            }
         }
         changes
     }

@@ -1,6 +1,10 @@
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
-use baton_kv::{CopyPlan, KvType, Lease, MediaSpan, Namespace, PageCounts, PageLayout, PageName, PagePool};
+use baton_kv::PageAccessError::{Busy, Missing};
+use baton_kv::{
+    Arena, CopyPlan, KvType, Lease, MediaSpan, Namespace, PageCounts, PageId, PageLayout, PageName, PagePool,
+};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
@@ -57,7 +61,7 @@ fn quarantined_pages_are_not_reused_until_their_transfer_lets_go() {
 
 /// Two tokens force shared prefixes. A name must always lead to the page that was written for it.
 #[test]
-fn random_use_keeps_the_books_and_the_change_feed_exact() {
+fn random_use_keeps_the_counts_and_the_change_feed_exact() {
     let rng = &mut SmallRng::seed_from_u64(1);
     let (pool, mut held) = (PagePool::new(24, 20), Vec::new());
     let (mut contents, mut reported) = (HashMap::new(), BTreeSet::new());
@@ -125,6 +129,56 @@ fn a_copy_plan_equals_a_bytewise_copy() {
             let plan = CopyPlan::new(&whole, layers.clone(), heads.clone());
             assert!(plan.runs().iter().cloned().flatten().eq((0..whole.page_bytes()).filter(held)));
             assert_eq!(plan.runs().len(), if heads.len() == 4 { 1 } else { layers.len() });
+
+            let page: Vec<u8> = (0..whole.page_bytes()).map(|byte| (byte % 251 + 1) as u8).collect();
+            let (mut part, mut copy) = (Vec::new(), vec![0; page.len()]);
+            plan.gather(&page, &mut part);
+            plan.scatter(&part, &mut copy);
+            assert!((0..page.len()).all(|byte| copy[byte] == if held(&byte) { page[byte] } else { 0 }));
         }
     }
+}
+
+fn arena(pages: usize) -> Arc<Arena> {
+    let layout =
+        PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
+    Arc::new(Arena::new(layout, pages).unwrap())
+}
+
+#[test]
+fn a_page_has_many_readers_or_one_writer() {
+    let (arena, [page, neighbour, outside]) = (arena(2), [0, 1, 2].map(PageId));
+    let mut writer = arena.write(page).unwrap();
+    writer.fill(7);
+    assert_eq!([arena.read(page).err(), arena.write(page).err()], [Some(Busy(page)); 2]);
+    assert!(arena.write(neighbour).unwrap().iter().all(|&byte| byte == 0));
+    drop(writer);
+
+    let [first, second] = [(); 2].map(|()| arena.read(page).unwrap());
+    drop(first);
+    assert_eq!(arena.write(page).err(), Some(Busy(page)));
+    assert_eq!(*second, [7; 512]);
+    drop(second);
+    assert!(arena.write(page).is_ok());
+    assert_eq!([arena.read(outside).err(), arena.write(outside).err()], [Some(Missing(outside)); 2]);
+}
+
+#[test]
+fn threads_that_race_for_a_page_never_see_it_half_written() {
+    let arena = &arena(1);
+    std::thread::scope(|threads| {
+        for mark in 1..=3 {
+            threads.spawn(move || {
+                for _ in 0..20_000 {
+                    if let Ok(mut page) = arena.write(PageId(0)) {
+                        page.fill(mark);
+                    }
+                    if let Ok(page) = arena.read(PageId(0)) {
+                        assert!(page.iter().all(|&byte| byte == page[0]));
+                    }
+                }
+            });
+        }
+    });
+    assert!(arena.write(PageId(0)).is_ok());
 }
