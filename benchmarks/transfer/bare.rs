@@ -8,18 +8,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use baton_kv::{Arena, PageId};
 use baton_transport::TransportConfig;
-use baton_transport::ucx::{Inventory, Medium, MessageHeader, UcxContext, UcxEndpoint, UcxWorker};
+use baton_transport::ucx::{Inventory, Medium, MessageHeader, UcxContext, UcxEndpoint, UcxWorker, message_context};
 
 const WINDOW: u64 = 16;
 
-pub fn with_page<T>(arena: &Arena, page: PageId, work: impl FnOnce(&mut [u8]) -> T) -> T {
-    let start = arena.page(page).expect("a page of the pool");
-    // SAFETY: the page lies in the arena, and passes do not overlap.
-    work(unsafe { std::slice::from_raw_parts_mut(start, arena.layout().page_bytes()) })
-}
-
 fn context(medium: Medium) -> Result<Arc<UcxContext>> {
-    Ok(Arc::new(UcxContext::for_messages(medium, &Inventory::take()?, &TransportConfig::default())?))
+    Ok(Arc::new(message_context(medium, &Inventory::take()?, &TransportConfig::default())?))
 }
 
 /// The socket carries the pages if there is no UCX path, and in any case one byte to say that all have arrived.
@@ -39,22 +33,21 @@ impl Sender {
         Ok(Self { socket, ucx: medium.map(connect).transpose()? })
     }
 
-    pub fn send(&mut self, arena: &Arena, pages: &[PageId]) -> Result<()> {
+    pub fn send(&mut self, arena: &Arc<Arena>, pages: &[PageId]) -> Result<()> {
         let Some((endpoint, medium)) = &mut self.ucx else {
-            pages.iter().try_for_each(|&page| with_page(arena, page, |bytes| self.socket.write_all(bytes)))?;
+            for &page in pages {
+                self.socket.write_all(&arena.read(page)?)?;
+            }
             return Ok(self.socket.read_exact(&mut [0])?);
         };
         for &page in pages {
-            with_page(arena, page, |bytes| {
-                for piece in bytes.chunks(medium.message_limit()) {
-                    while endpoint.issued() - endpoint.retired() >= WINDOW {
-                        endpoint.progress()?;
-                    }
-                    // SAFETY: the arena outlives the endpoint, and the sender's pages never change.
-                    unsafe { endpoint.message(MessageHeader::default(), piece)? };
+            for piece in arena.read(page)?.chunks(medium.message_limit()) {
+                while endpoint.issued() - endpoint.retired() >= WINDOW {
+                    endpoint.progress()?;
                 }
-                anyhow::Ok(())
-            })?;
+                // SAFETY: the arena outlives the endpoint, and the sender's pages never change.
+                unsafe { endpoint.message(MessageHeader::default(), piece)? };
+            }
         }
         while self.socket.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             endpoint.progress()?;
@@ -77,18 +70,20 @@ impl Receiver {
         Ok(Self { socket: listener.accept()?.0, worker })
     }
 
-    pub fn receive(&mut self, arena: &Arena, pages: &[PageId]) -> Result<()> {
+    pub fn receive(&mut self, arena: &Arc<Arena>, pages: &[PageId]) -> Result<()> {
         if let Some(worker) = &mut self.worker {
             let (page_bytes, mut done) = (arena.layout().page_bytes(), 0);
             while done < pages.len() * page_bytes {
                 worker.progress(|_, piece| {
                     let (page, start) = (pages[done / page_bytes], done % page_bytes);
-                    with_page(arena, page, |bytes| bytes[start..][..piece.len()].copy_from_slice(piece));
+                    arena.write(page).expect("passes do not overlap")[start..][..piece.len()].copy_from_slice(piece);
                     done += piece.len();
                 });
             }
         } else {
-            pages.iter().try_for_each(|&page| with_page(arena, page, |bytes| self.socket.read_exact(bytes)))?;
+            for &page in pages {
+                self.socket.read_exact(&mut arena.write(page)?)?;
+            }
         }
         Ok(self.socket.write_all(&[0])?)
     }

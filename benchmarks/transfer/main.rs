@@ -57,7 +57,9 @@ impl End {
         let arena = Arc::new(Arena::new(LAYOUT, PAGES as usize)?);
         let mut pages: Vec<_> = (0..PAGES).map(PageId).collect();
         pages.shuffle(&mut StdRng::seed_from_u64(seed.into()));
-        pages.iter().for_each(|&page| bare::with_page(&arena, page, |bytes| bytes.fill(seed ^ page.0 as u8)));
+        for &page in &pages {
+            arena.write(page)?.fill(seed ^ page.0 as u8);
+        }
         let config = TransportConfig {
             kind: if medium.is_some() { TransportKind::Ucx } else { TransportKind::Tcp },
             ..TransportConfig::default()

@@ -1,11 +1,11 @@
-//! What a place must do to hold entries. Every thread has a back end of its own, and calls may block.
+//! The interface to a place that holds entries. Every thread has a back end of its own, and calls may block.
 
 use std::io;
 
 use baton_kv::PageName;
 
 pub trait StoreBackend: Send {
-    /// Which of these have an entry of the right length. Asking counts as using them.
+    /// Says which of these names have an entry of the right length. Asking counts as using them.
     fn has(&mut self, names: &[PageName]) -> io::Result<Vec<bool>>;
 
     /// Shows entries to `take` in order, until one is absent or `take` returns false. Of an entry that is too long, only

@@ -23,7 +23,7 @@ impl fmt::Display for StoreConfig {
     }
 }
 
-/// `redis://[user:password@]host[:port][/database]`, or `unix:///path`. Prints without its credentials.
+/// A URL such as `redis://[user:password@]host[:port][/database]` or `unix:///path`. It prints without its credentials.
 #[derive(Clone)]
 pub struct RedisUrl(pub(crate) ConnectionInfo);
 

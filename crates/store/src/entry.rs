@@ -1,4 +1,5 @@
-//! The stored form of a page. `docs/reference/formats.md` describes it. A change needs a new version.
+//! The stored form of a page, as `docs/reference/formats.md` describes it. A change needs a new version, and so new
+//! keys.
 
 use baton_kv::PageName;
 
@@ -22,7 +23,7 @@ pub fn encode(name: &PageName, page: &[u8]) -> Vec<u8> {
     entry
 }
 
-/// The page, if `entry` is intact and is the one asked for.
+/// Returns the page, if `entry` is intact and has the name that was asked for.
 pub fn decode<'a>(entry: &'a [u8], name: &PageName, page_bytes: usize) -> Option<&'a [u8]> {
     let (body, checksum) = entry.split_last_chunk::<CHECKSUM_BYTES>()?;
     let page = body.strip_prefix(&header(name, page_bytes)[..])?;

@@ -1,4 +1,5 @@
-//! Entries as files. Readers take no lock; writers, of any process, take turns at the ledger that keeps the size cap.
+//! Keeps entries as files. Readers take no lock. Writers, of any process, lock the usage file that enforces the size
+//! cap.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
@@ -11,20 +12,28 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::backend::StoreBackend;
 
-/// A frozen worker may hold the ledger for ever.
+/// The wait is bounded, since a frozen worker may hold the lock for ever.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 
 enum EvictionLimit {
     Cap,
-    /// What the entries take now is all that they can have.
+    /// The disk is full, so the entries may take no more than they do now.
     FullDisk,
+}
+
+/// The order of the fields sorts the least recently used first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct EntryFile {
+    last_use: SystemTime,
+    bytes: u64,
+    path: PathBuf,
 }
 
 pub struct FolderBackend {
     root: PathBuf,
     max_bytes: u64,
     entry_bytes: usize,
-    /// Whether the ledger has been compared with the files since this process started.
+    /// Whether the usage file has been compared with the entries since this process started.
     audited: bool,
     buffer: Vec<u8>,
 }
@@ -47,24 +56,25 @@ impl FolderBackend {
     fn open_entry(&self, name: &PageName) -> io::Result<Option<File>> {
         let file = unless_absent(File::open(self.path(name)))?;
         if let Some(file) = &file {
-            // Marks it as recently used. Only its owner may, and others just leave it to age.
+            // This marks the entry as recently used. Only the file's owner may do so, and other users leave it to age.
             let _ = file.set_modified(SystemTime::now());
         }
         Ok(file)
     }
 
-    /// Counts the entries and, if `incoming` more bytes do not fit, removes the least recently used. It then frees a
-    /// tenth of the limit, so that listing the folder costs about ten look-ups for each entry written.
+    /// Counts the entries' bytes and, if `incoming` more do not fit, removes the least recently used. Returns the bytes
+    /// that are left. It frees a tenth of the limit, so that listing the folder costs about ten look-ups for each entry
+    /// written.
     fn make_space(&self, incoming: u64, limit: EvictionLimit) -> io::Result<u64> {
         let mut entries = self.list()?;
-        let mut used: u64 = entries.iter().map(|(_, bytes, _)| bytes).sum();
+        let mut used: u64 = entries.iter().map(|entry| entry.bytes).sum();
         let limit = match limit {
             EvictionLimit::Cap => self.max_bytes,
             EvictionLimit::FullDisk => used.min(self.max_bytes),
         };
         if used + incoming > limit {
             entries.sort_unstable();
-            for (_, bytes, path) in entries {
+            for EntryFile { bytes, path, .. } in entries {
                 if used + incoming <= limit - limit / 10 {
                     break;
                 }
@@ -75,8 +85,8 @@ impl FolderBackend {
         Ok(used)
     }
 
-    /// Each entry's last use, size and path. Files that are not ours are neither counted nor removed.
-    fn list(&self) -> io::Result<Vec<(SystemTime, u64, PathBuf)>> {
+    /// Lists the entries. Files that are not ours are neither counted nor removed.
+    fn list(&self) -> io::Result<Vec<EntryFile>> {
         let mut entries = Vec::new();
         for shard in 0..=u8::MAX {
             for file in unless_absent(fs::read_dir(self.root.join(format!("{shard:02x}"))))?.into_iter().flatten() {
@@ -84,7 +94,7 @@ impl FolderBackend {
                 let name = file.file_name();
                 let ours = name.len() == 64 && name.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit);
                 if let Some(about) = unless_absent(file.metadata())?.filter(|about| ours && about.is_file()) {
-                    entries.push((about.modified()?, about.len(), file.path()));
+                    entries.push(EntryFile { last_use: about.modified()?, bytes: about.len(), path: file.path() });
                 }
             }
         }
@@ -92,11 +102,12 @@ impl FolderBackend {
     }
 
     fn publish(&self, name: &PageName, entry: &[u8]) -> io::Result<()> {
-        // The ledger's lock makes one name enough, so a crash leaves at most one stray file, and not for long.
+        // Writers hold the usage file's lock, so one temporary name is enough, and the next write removes what a crash
+        // left.
         let (incoming, path) = (self.root.join("incoming"), self.path(name));
         unless_absent(fs::remove_file(&incoming))?;
         let mut file = File::options().write(true).create_new(true).mode(0o660).open(&incoming)?;
-        // No fsync: an entry torn by a power cut fails its checksum.
+        // There is no fsync, since an entry that a power cut tears fails its checksum.
         let published = file
             .write_all(entry)
             // The kernel's own stamp is too coarse to order entries.
@@ -116,7 +127,7 @@ impl StoreBackend for FolderBackend {
     fn get(&mut self, names: &[PageName], take: &mut dyn FnMut(&[u8]) -> bool) -> io::Result<()> {
         let files: Vec<_> = names.iter().map_while(|name| self.open_entry(name).transpose()).collect();
         for file in files.iter().flatten() {
-            // Only a hint: the disk then reads the whole batch at once.
+            // With this hint, the disk reads the whole batch at once.
             let _ = fadvise(file, 0, None, Advice::WillNeed);
         }
         self.buffer.resize(self.entry_bytes + 1, 0);
@@ -139,7 +150,7 @@ impl StoreBackend for FolderBackend {
                 None => self.make_space(bytes, EvictionLimit::Cap)?,
             };
             self.audited = true;
-            // Booked first, so that the ledger can only run high, which the next count corrects.
+            // The usage is written first, so that a crash can only leave it too high, which the next count corrects.
             let write = |used: u64| usage.write(used + bytes).and_then(|()| self.publish(name, entry));
             match write(used) {
                 Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
@@ -156,7 +167,8 @@ impl StoreBackend for FolderBackend {
     }
 }
 
-/// The bytes in use, followed by their complement so that damage shows. Closing it releases its lock.
+/// The file that holds the number of bytes in use, followed by its complement so that damage shows. Closing it releases
+/// its lock.
 struct UsageFile(File);
 
 impl UsageFile {

@@ -1,12 +1,11 @@
-//! One save, touch or load, and the only code that touches its pages.
+//! One save, touch or load, with the guards on its pages.
 //!
-//! Storage is read and written through buffers of our own. A job can thus end at its deadline while a call hangs.
+//! Back ends read and write buffers of their own, never the pages. A job can thus end at its deadline while a call
+//! hangs.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kv::{Arena, PageId, PageName};
-use baton_transport::Pages;
+use baton_kv::{PageName, PageReadGuard, PageWriteGuard};
 use parking_lot::Mutex;
 
 use crate::{StoreEvent, entry};
@@ -31,72 +30,86 @@ pub enum StoreThread {
     Reader,
 }
 
+/// What a job does, with a guard for each of its pages.
+pub enum JobPages {
+    Save(Vec<PageReadGuard>),
+    Touch,
+    Load(Vec<PageWriteGuard>),
+}
+
 pub struct StoreJob {
     pub id: u64,
     pub task: StoreTask,
     pub names: Vec<PageName>,
     pub deadline: Instant,
-    pages: Vec<PageId>,
-    /// `None` once the pages are the caller's again. The lock holds the event back during a copy.
+    /// This is `None` once the job has ended. Its lock holds the event back while a page is being copied.
     progress: Mutex<Option<JobProgress>>,
 }
 
 struct JobProgress {
-    memory: Pages,
-    /// The leading pages that have been loaded or stored.
+    pages: JobPages,
+    /// How many leading pages have been loaded or stored.
     done: usize,
-    /// What a touch did not find.
+    /// The entries that a touch did not find.
     missing: Vec<PageName>,
 }
 
+/// Each method that returns a `bool` or an `Option` gives false or `None` once the job has ended.
 impl StoreJob {
-    /// The list is cut at a page that the arena lacks.
-    pub fn new(id: u64, task: StoreTask, pages: Vec<(PageName, PageId)>, deadline: Instant, arena: Arc<Arena>) -> Self {
-        let (names, pages) = pages.into_iter().take_while(|(_, page)| page.index() < arena.pages()).unzip();
-        let progress = JobProgress { memory: Pages::new(arena, usize::MAX), done: 0, missing: Vec::new() };
-        Self { id, task, names, deadline, pages, progress: Mutex::new(Some(progress)) }
+    pub fn new(id: u64, names: Vec<PageName>, pages: JobPages, deadline: Instant) -> Self {
+        let task = match pages {
+            JobPages::Save(_) => StoreTask::Save,
+            JobPages::Touch => StoreTask::Touch,
+            JobPages::Load(_) => StoreTask::Load,
+        };
+        let progress = JobProgress { pages, done: 0, missing: Vec::new() };
+        Self { id, task, names, deadline, progress: Mutex::new(Some(progress)) }
     }
 
-    pub fn touch(id: u64, names: Vec<PageName>, deadline: Instant, arena: Arc<Arena>) -> Self {
-        Self { names, ..Self::new(id, StoreTask::Touch, Vec::new(), deadline, arena) }
+    pub fn is_running(&self) -> bool {
+        self.progress.lock().is_some()
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.progress.lock().is_none()
+    /// Notes that storage has the next `pages` pages.
+    pub fn note_stored(&self, pages: usize) -> bool {
+        let Some(progress) = &mut *self.progress.lock() else { return false };
+        progress.done += pages;
+        true
     }
 
-    /// Notes that storage has the next `pages` pages, unless the job has ended.
-    pub fn note_stored(&self, pages: usize) -> Option<()> {
-        self.progress.lock().as_mut().map(|progress| progress.done += pages)
+    /// Notes entries that storage lacks.
+    pub fn note_missing(&self, names: impl Iterator<Item = PageName>) -> bool {
+        let Some(progress) = &mut *self.progress.lock() else { return false };
+        progress.missing.extend(names);
+        true
     }
 
-    /// Notes entries that storage lacks, unless the job has ended.
-    pub fn note_missing(&self, names: impl Iterator<Item = PageName>) -> Option<()> {
-        self.progress.lock().as_mut().map(|progress| progress.missing.extend(names))
-    }
-
-    /// The entry for the `index`th page, unless the job has ended.
+    /// Encodes the entry for the `index`th page of a save.
     pub fn entry(&self, index: usize) -> Option<Vec<u8>> {
-        let progress = self.progress.lock();
-        Some(entry::encode(&self.names[index], progress.as_ref()?.memory.read(self.pages[index])))
+        let Some(JobProgress { pages: JobPages::Save(pages), .. }) = &*self.progress.lock() else { return None };
+        Some(entry::encode(&self.names[index], &pages[index]))
     }
 
-    /// Fills the next page, unless the job has ended.
-    pub fn fill_next(&self, contents: &[u8]) -> Option<()> {
-        let mut progress = self.progress.lock();
-        let JobProgress { memory, done, .. } = progress.as_mut()?;
-        memory.write(*self.pages.get(*done)?).copy_from_slice(contents);
+    /// Fills the next page of a load.
+    pub fn fill_next(&self, contents: &[u8]) -> bool {
+        let Some(JobProgress { pages: JobPages::Load(pages), done, .. }) = &mut *self.progress.lock() else {
+            return false;
+        };
+        pages[*done].copy_from_slice(contents);
         *done += 1;
-        Some(())
+        true
     }
 
-    /// Gives the pages back. Only the first call returns the event.
+    /// Drops the guards, and returns the job's event.
     pub fn end(&self) -> Option<StoreEvent> {
-        let JobProgress { done: pages, missing, .. } = self.progress.lock().take()?;
+        // The lock is held until the guards are gone, so that nobody sees the job ended while it still has them.
+        let mut progress = self.progress.lock();
+        let JobProgress { pages, done, missing } = progress.take()?;
+        drop(pages);
         Some(match self.task {
-            StoreTask::Save => StoreEvent::Saved { id: self.id, pages },
+            StoreTask::Save => StoreEvent::Saved { id: self.id, pages: done },
             StoreTask::Touch => StoreEvent::Touched { id: self.id, missing },
-            StoreTask::Load => StoreEvent::Loaded { id: self.id, pages },
+            StoreTask::Load => StoreEvent::Loaded { id: self.id, pages: done },
         })
     }
 }

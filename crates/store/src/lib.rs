@@ -1,8 +1,9 @@
-//! The storage tier: pages kept by name in a folder or in Redis. No call but `close` blocks, and any doubt is a miss.
+//! The storage tier keeps pages by name, in a folder or in Redis. No call but `close` blocks, and any doubt is a miss.
 
 mod backend;
 mod config;
 mod entry;
+mod event;
 mod folder;
 mod job;
 mod queue;
@@ -13,49 +14,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use baton_kv::{Arena, PageId, PageName};
+use baton_kv::{Arena, PageAccessError, PageId, PageName};
 
 use backend::StoreBackend;
 pub use config::{RedisUrl, StoreConfig};
+pub use event::{StoreCounters, StoreEvent};
 use folder::FolderBackend;
-use job::{StoreJob, StoreTask, StoreThread};
-use queue::StoreQueue;
+use job::{JobPages, StoreJob, StoreThread};
+use queue::{READERS, StoreQueue};
 use redis_backend::RedisBackend;
 pub use redis_backend::{RedisMemory, check_redis};
 use runner::JobRunner;
 
-/// Loads have threads of their own, so that they never wait behind the one that writes.
-const READERS: usize = 2;
 /// A save gives its pages back after this long, even if the disk hangs.
 const SAVE_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_LOAD: Duration = Duration::from_secs(3600);
-
-/// Every `save`, `touch` and `load` ends in exactly one event, after which its pages are neither read nor written.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum StoreEvent {
-    /// The store has this many leading pages.
-    Saved { id: u64, pages: usize },
-    /// The entries that were found to be absent, in the order given. A failure leaves the list short.
-    Touched { id: u64, missing: Vec<PageName> },
-    /// This many leading pages are in place. The others are unchanged.
-    Loaded { id: u64, pages: usize },
-}
-
-/// Totals since the start, in pages unless named otherwise.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StoreCounters {
-    pub hits: u64,
-    pub misses: u64,
-    pub written: u64,
-    /// Entries that were truncated, altered or under another's name.
-    pub damaged: u64,
-    /// Operations that failed: a full disk, a dead redis_backend.
-    pub errors: u64,
-    /// Pages of saves and loads that found their queue full, and of loads that came while storage hung.
-    pub refused: u64,
-    /// Loads that their deadline cut short.
-    pub late: u64,
-}
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use the page store {place}: {cause}")]
@@ -98,14 +71,15 @@ impl Store {
         thread::Builder::new().name("store-deadlines".into()).spawn(move || queue.watch()).map(drop)
     }
 
-    /// Writes those of the pages that the store lacks. They must not change until the event.
+    /// Writes those of the pages that the store lacks. It holds read guards on them until the event.
     pub fn save(&self, id: u64, pages: Vec<(PageName, PageId)>) {
-        self.queue.push(StoreJob::new(id, StoreTask::Save, pages, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+        let (names, guards) = self.guard(pages, Arena::read);
+        self.queue.push(StoreJob::new(id, names, JobPages::Save(guards), Instant::now() + SAVE_DEADLINE));
     }
 
     /// Marks entries as used, in order, after the saves asked for so far.
     pub fn touch(&self, id: u64, names: Vec<PageName>) {
-        self.queue.push(StoreJob::touch(id, names, Instant::now() + SAVE_DEADLINE, self.arena.clone()));
+        self.queue.push(StoreJob::new(id, names, JobPages::Touch, Instant::now() + SAVE_DEADLINE));
     }
 
     /// Ends a job now, if it has not ended.
@@ -113,10 +87,32 @@ impl Store {
         self.queue.cancel(id);
     }
 
-    /// Reads pages in order up to the first miss. The event comes by the deadline even if storage hangs.
+    /// Reads pages in order up to the first miss. It takes write guards on them now, and holds those until the event,
+    /// which comes by the deadline even if storage hangs.
     pub fn load(&self, id: u64, pages: Vec<(PageName, PageId)>, deadline: Duration) {
-        let deadline = Instant::now() + deadline.min(LONGEST_LOAD);
-        self.queue.push(StoreJob::new(id, StoreTask::Load, pages, deadline, self.arena.clone()));
+        let (names, guards) = self.guard(pages, Arena::write);
+        self.queue.push(StoreJob::new(id, names, JobPages::Load(guards), Instant::now() + deadline.min(LONGEST_LOAD)));
+    }
+
+    /// Takes a guard on each page. A page that is refused counts as an error, and the job stops before it.
+    fn guard<Guard>(
+        &self,
+        pages: Vec<(PageName, PageId)>,
+        take: fn(&Arc<Arena>, PageId) -> Result<Guard, PageAccessError>,
+    ) -> (Vec<PageName>, Vec<Guard>) {
+        let (mut names, mut guards) = (Vec::new(), Vec::new());
+        for (name, page) in pages {
+            match take(&self.arena, page) {
+                Ok(guard) => guards.push(guard),
+                Err(error) => {
+                    tracing::warn!("the page store was given a page that it cannot use: {error}");
+                    self.queue.counters.lock().errors += 1;
+                    break;
+                }
+            }
+            names.push(name);
+        }
+        (names, guards)
     }
 
     pub fn counters(&self) -> StoreCounters {

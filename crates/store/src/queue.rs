@@ -1,4 +1,4 @@
-//! The jobs that have not ended, their deadlines, and the counters.
+//! Holds the jobs that have not ended, ends them at their deadlines, and keeps the counters.
 
 use std::io;
 use std::sync::Arc;
@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use crate::job::{StoreJob, StoreTask, StoreThread};
-use crate::{READERS, StoreCounters, StoreEvent};
+use crate::{StoreCounters, StoreEvent};
 
-/// The jobs of each kind that may wait or run at once.
-pub const MAX_JOBS: usize = 1024;
+/// Loads have threads of their own, so that they never wait behind the one that writes.
+pub const READERS: usize = 2;
+/// How many jobs of each kind may wait or run at once.
+const MAX_JOBS: usize = 1024;
 
 #[derive(Default)]
 struct QueueState {
-    /// In order of arrival, with whether a thread has taken each.
+    /// The jobs in order of arrival, each with whether a thread has taken it.
     jobs: Vec<(Arc<StoreJob>, bool)>,
     /// The loads that readers are busy with, which may have ended.
     reading: Vec<Arc<StoreJob>>,
@@ -26,7 +28,7 @@ struct QueueState {
 impl QueueState {
     /// Whether a load would only wait for its deadline.
     fn hangs(&self) -> bool {
-        self.timed_out || self.reading.iter().filter(|job| job.has_ended()).count() == READERS
+        self.timed_out || self.reading.iter().filter(|job| !job.is_running()).count() == READERS
     }
 }
 
@@ -65,7 +67,7 @@ impl StoreQueue {
         }
     }
 
-    /// Waits for a job for this kind of thread. `None` once the queue is closed.
+    /// Waits for a job for this kind of thread. Returns `None` once the queue is closed.
     pub fn take(&self, thread: StoreThread) -> Option<Arc<StoreJob>> {
         let mut state = self.state.lock();
         while !state.closed {
@@ -73,7 +75,9 @@ impl StoreQueue {
             {
                 *taken = true;
                 let job = job.clone();
-                state.reading.extend((thread == StoreThread::Reader).then(|| job.clone()));
+                if thread == StoreThread::Reader {
+                    state.reading.push(job.clone());
+                }
                 return Some(job);
             }
             self.changed.wait(&mut state);
@@ -81,7 +85,7 @@ impl StoreQueue {
         None
     }
 
-    /// A thread is done with the job that it took.
+    /// Ends the job that a thread took, and notes whether storage is hanging.
     pub fn finish(&self, job: &StoreJob, outcome: &io::Result<()>) {
         let mut state = self.state.lock();
         state.reading.retain(|other| !std::ptr::eq(&**other, job));
@@ -131,7 +135,7 @@ impl StoreQueue {
         }
     }
 
-    /// Says whether every save ended in time.
+    /// Waits for the saves and touches, and says whether they all ended in time.
     pub fn await_saves(&self, timeout: Duration) -> bool {
         let saving =
             |state: &mut QueueState| state.jobs.iter().any(|(job, _)| job.task.thread() == StoreThread::Writer);

@@ -1,4 +1,4 @@
-//! Entries as string values in Redis or Valkey, one round trip for each batch.
+//! Keeps entries as string values in Redis or Valkey, with one round trip for each batch.
 
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
@@ -9,7 +9,7 @@ use redis::{Client, Connection, FromRedisValue, InfoDict, Pipeline, RedisResult}
 use crate::RedisUrl;
 use crate::backend::StoreBackend;
 
-/// For connecting, and for each read and write.
+/// This bounds connecting, and each read and write.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// After losing the server, calls fail at once for this long.
 const BACK_OFF: Duration = Duration::from_secs(1);
@@ -52,7 +52,7 @@ impl RedisBackend {
         let is_fresh = kept.is_none();
         let outcome = kept.map_or_else(|| self.connect(), Ok).and_then(|mut connection| {
             let answer = exchange(&mut connection, commands)?;
-            // Kept only after a success: an answer that comes late would be taken for the next one.
+            // The connection is kept only after a success, since a late answer would be taken for the next one.
             self.connection = Some(connection);
             Ok(answer)
         });
@@ -61,17 +61,18 @@ impl RedisBackend {
             Err(error) if !is_fresh && error.is_io_error() && !error.is_timeout() => self.query(commands),
             Err(error) => {
                 self.lost = error.is_io_error().then(Instant::now);
-                Err(match error.is_timeout() {
-                    true => io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {TIMEOUT:?}")),
-                    false => io::Error::other(error),
-                })
+                if error.is_timeout() {
+                    return Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {TIMEOUT:?}")));
+                }
+                Err(io::Error::other(error))
             }
             Ok(answer) => Ok(answer),
         }
     }
 }
 
-/// Stops at the first failure. `Pipeline::query` goes on, and waits out the timeout once for each reply.
+/// Sends the commands, and stops at the first failure. `Pipeline::query` would go on, and wait out the timeout for each
+/// reply.
 fn exchange<T: FromRedisValue>(connection: &mut Connection, commands: &Pipeline) -> RedisResult<Vec<T>> {
     connection.send_packed_command(&commands.get_packed_pipeline())?;
     (0..commands.len()).map(|_| Ok(T::from_redis_value(connection.recv_response()?.extract_error()?)?)).collect()
@@ -116,7 +117,7 @@ impl StoreBackend for RedisBackend {
 /// What a server does when it is full.
 #[derive(Debug, PartialEq, Eq)]
 pub struct RedisMemory {
-    /// Its `maxmemory`, where 0 is no limit.
+    /// The server's `maxmemory`, where 0 means no limit.
     pub max_bytes: u64,
     pub policy: String,
 }

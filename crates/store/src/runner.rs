@@ -59,7 +59,9 @@ impl JobRunner {
                 self.backend.set(&entries)?;
                 self.queue.counters.lock().written += entries.len() as u64;
             }
-            let Some(()) = job.note_stored(names.len()) else { break };
+            if !job.note_stored(names.len()) {
+                break;
+            }
         }
         Ok(())
     }
@@ -67,7 +69,9 @@ impl JobRunner {
     fn touch(&mut self, job: &StoreJob) -> io::Result<()> {
         for names in job.names.chunks(TOUCH_BATCH_PAGES) {
             let absent = names.iter().zip(self.backend.has(names)?).filter(|(_, present)| !present);
-            let Some(()) = job.note_missing(absent.map(|(name, _)| *name)) else { break };
+            if !job.note_missing(absent.map(|(name, _)| *name)) {
+                break;
+            }
         }
         Ok(())
     }
@@ -78,9 +82,13 @@ impl JobRunner {
             let mut damaged: Option<PageName> = None;
             self.backend.get(names, &mut |entry| {
                 let Some(name) = names.get(filled) else { return false };
-                let page = entry::decode(entry, name, self.page_bytes);
-                damaged = page.is_none().then_some(*name);
-                page.and_then(|page| job.fill_next(page)).inspect(|()| filled += 1).is_some()
+                let Some(page) = entry::decode(entry, name, self.page_bytes) else {
+                    damaged = Some(*name);
+                    return false;
+                };
+                let goes_on = job.fill_next(page);
+                filled += usize::from(goes_on);
+                goes_on
             })?;
             if let Some(name) = damaged {
                 self.queue.counters.lock().damaged += 1;

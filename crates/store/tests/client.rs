@@ -35,7 +35,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-pub struct Pages(Arc<Arena>);
+pub struct Pages(pub Arc<Arena>);
 
 impl Pages {
     pub fn fill(&self, pages: Range<u8>) {
@@ -43,15 +43,11 @@ impl Pages {
     }
 
     pub fn page(&self, page: u8) -> Vec<u8> {
-        self.memory().read(PageId(page.into())).to_vec()
+        self.0.read(PageId(page.into())).unwrap().to_vec()
     }
 
     fn set(&self, page: u8, bytes: &[u8]) {
-        self.memory().write(PageId(page.into())).copy_from_slice(bytes);
-    }
-
-    fn memory(&self) -> baton_transport::Pages {
-        baton_transport::Pages::new(self.0.clone(), PAGE_BYTES)
+        self.0.write(PageId(page.into())).unwrap().copy_from_slice(bytes);
     }
 }
 

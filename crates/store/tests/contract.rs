@@ -1,5 +1,6 @@
 //! What holds for every back end.
 
+use baton_kv::PageId;
 use baton_store::{StoreCounters, StoreEvent};
 
 use crate::client::{LONG, name, named};
@@ -21,6 +22,7 @@ in_every_place! {
     a_page_that_is_present_is_not_written_again,
     a_touch_follows_earlier_saves_and_tells_what_is_missing,
     a_clean_stop_finishes_queued_writes,
+    a_job_stops_before_a_page_that_is_in_use,
     a_damaged_entry_is_a_miss_and_a_count_and_is_then_mended,
     the_version_1_entry_still_opens_and_is_what_we_write,
 }
@@ -95,4 +97,18 @@ fn the_version_1_entry_still_opens_and_is_what_we_write<P: Place>() {
     assert_eq!(old.client().load(0xab..0xac), 1);
     new.client().save(0xab..0xac);
     assert_eq!(new.read(0xab), entry);
+}
+
+fn a_job_stops_before_a_page_that_is_in_use<P: Place>() {
+    let place = P::new();
+    let client = place.client();
+    client.save(0..4);
+    let reader = client.arena.0.read(PageId(2)).unwrap();
+    client.store.load(1, named(0..4), LONG);
+    assert_eq!(client.events.recv_timeout(LONG), Ok(StoreEvent::Loaded { id: 1, pages: 2 }));
+    drop(reader);
+    let _writer = client.arena.0.write(PageId(1)).unwrap();
+    client.store.save(2, named(0..4));
+    assert_eq!(client.events.recv_timeout(LONG), Ok(StoreEvent::Saved { id: 2, pages: 1 }));
+    assert_eq!(client.store.counters().errors, 2);
 }

@@ -11,11 +11,11 @@ use socket2::{SockRef, TcpKeepalive};
 
 use crate::protocol;
 
-/// Holds the commit of the largest transfer.
+/// A frame of this size holds the commit of the largest transfer.
 pub const MAX_FRAME: usize = 4 << 20;
 /// A peer that leaves this much unread is dropped.
 const MAX_BACKLOG: usize = 4 * MAX_FRAME;
-/// Small, because whatever is read past a piece's frame must be copied again into its page.
+/// This is small, because whatever is read past a piece's frame must be copied again into its page.
 const READ_AHEAD: usize = 1024;
 
 pub struct FrameChannel {
@@ -30,7 +30,7 @@ impl FrameChannel {
     pub fn new(socket: TcpStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
-        // Ends idle links to hosts that vanished.
+        // Keepalives end idle links to hosts that have vanished.
         let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
         Ok(Self { socket, inbox: Vec::new(), outbox: Vec::new(), written: 0 })

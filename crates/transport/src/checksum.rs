@@ -1,4 +1,4 @@
-//! The CRC-64/NVME of a page, which both ends of a transfer compute.
+//! Computes the CRC-64/NVME of a page, as both ends of a transfer do.
 #![allow(unsafe_code)]
 
 pub fn checksum(bytes: &[u8]) -> u64 {

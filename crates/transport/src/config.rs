@@ -14,9 +14,9 @@ pub struct TransportConfig {
     pub bind: IpAddr,
     /// The address that tickets tell peers to dial.
     pub advertise: IpAddr,
-    /// The ports to listen on; any free ones if `None`.
+    /// The ports to listen on. With `None`, any free port is used.
     pub ports: Option<PortRange>,
-    /// The RDMA devices to use, such as `mlx5_0:1`; all of them if empty.
+    /// The RDMA devices to use, such as `mlx5_0:1`. If the list is empty, all are used.
     pub rdma_devices: Vec<String>,
     /// How long a peer may stay silent while it owes an answer. Waiting for the caller's next `send` is not timed.
     pub peer_timeout: Duration,
@@ -41,11 +41,11 @@ pub enum TransportKind {
     /// RDMA where both ends have it, UCX shared memory on one host, and otherwise tcp.
     #[default]
     Auto,
-    /// Verbs or nothing.
+    /// RDMA, with no fallback.
     Rdma,
-    /// The best that UCX has.
+    /// The best medium that UCX has, down to its own tcp.
     Ucx,
-    /// Plain sockets; UCX is never loaded.
+    /// Plain sockets. UCX is never loaded.
     Tcp,
 }
 

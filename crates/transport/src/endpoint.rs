@@ -1,46 +1,44 @@
-//! The sender's end of a path: the only place where paths differ in how a piece leaves.
+//! The sender's end of a path. Paths differ in how a piece leaves, and only this file knows how.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
-use baton_kv::{Arena, PageId};
+use baton_kv::PageReadGuard;
 
 use crate::TransferError;
 use crate::channel::FrameChannel;
-use crate::paths::piece_limit;
-use crate::pieces::Pages;
+
+use crate::pieces::PieceLayout;
 use crate::pinned::PinnedSlots;
 use crate::protocol::{PieceId, PutTargets, SenderMessage};
 use crate::ucx::{Medium, MemoryRegion, UcxEndpoint, UcxWorker};
 
-/// UCX operations in flight on one link.
+/// The most UCX operations in flight on one link.
 const WINDOW: u64 = 16;
 
 pub struct SendEndpoint {
     carrier: Carrier,
-    pub pages: Pages,
+    pub layout: PieceLayout,
 }
 
 enum Carrier {
-    /// Over the control connection.
+    /// Pieces follow their frames on the control connection.
     Stream,
     Messages(UcxEndpoint),
     Puts(UcxEndpoint),
 }
 
-/// Stands for everything sent before it was taken.
+/// A mark stands for everything that was sent before it was taken.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SendMark(u64);
 
 impl SendEndpoint {
-    pub fn new(arena: Arc<Arena>, ucx: Option<(Medium, UcxEndpoint)>) -> Self {
-        let pages = Pages::new(arena, piece_limit(ucx.as_ref().map(|(medium, _)| *medium)));
+    pub fn new(page_bytes: usize, ucx: Option<(Medium, UcxEndpoint)>) -> Self {
+        let layout = PieceLayout::new(page_bytes, ucx.as_ref().map(|(medium, _)| *medium));
         let carrier = match ucx {
             None => Carrier::Stream,
             Some((Medium::Verbs, endpoint)) => Carrier::Puts(endpoint),
             Some((_, endpoint)) => Carrier::Messages(endpoint),
         };
-        Self { carrier, pages }
+        Self { carrier, layout }
     }
 
     /// Whether the receiver learns of a piece only by being told.
@@ -48,7 +46,7 @@ impl SendEndpoint {
         matches!(self.carrier, Carrier::Puts(_))
     }
 
-    /// An empty loan, if pages can leave straight from the GPU.
+    /// An empty set of pinned slots, if pages can leave straight from the GPU.
     pub fn pinned(&self) -> Option<PinnedSlots> {
         let Carrier::Puts(endpoint) = &self.carrier else { return None };
         endpoint.context().device().map(PinnedSlots::new)
@@ -61,28 +59,34 @@ impl SendEndpoint {
         }
     }
 
-    /// Sends a piece of `page`. The page and the loan must be kept until a later mark has passed or the lane is dropped.
-    pub fn send(
+    /// Sends a piece of `page`.
+    ///
+    /// # Safety
+    /// `page` must be of the arena that this link's transport was started with. UCX reads it after this call, so it and
+    /// `pinned` must be kept until a later mark has passed or this endpoint is dropped.
+    pub unsafe fn send(
         &mut self,
         channel: &mut FrameChannel,
         piece: PieceId,
-        page: PageId,
+        page: &PageReadGuard,
         pinned: Option<&mut PinnedSlots>,
         targets: &PutTargets,
     ) -> Result<(), TransferError> {
-        let (slot, range) = self.pages.locate(piece.index as usize);
-        let payload = &self.pages.read(page)[range];
+        let (slot, range) = self.layout.locate(piece.index as usize);
+        let payload = &page[range];
         match &mut self.carrier {
             Carrier::Stream => channel.send_with_payload(&SenderMessage::Piece(piece), payload)?,
-            // SAFETY: `pages` keeps the arena mapped for longer than the endpoint lives, and the page stays lent.
+            // SAFETY: the caller keeps the guard for as long as UCX may read the page.
             Carrier::Messages(endpoint) => unsafe { endpoint.message(piece.to_header(), payload)? },
             Carrier::Puts(endpoint) => {
                 let target = *targets.places.get(slot).ok_or_else(TransferError::out_of_turn)?;
-                let lent = pinned.and_then(|pinned| pinned.borrow(page));
-                let (region, source) =
-                    lent.map_or((MemoryRegion::Arena, page.0), |slot| (MemoryRegion::Device, slot.0));
+                let (region, source) = match pinned.and_then(|pinned| pinned.pin_for_reading(page.page())) {
+                    Some(slot) => (MemoryRegion::Device, slot.0),
+                    None => (MemoryRegion::Arena, page.page().0),
+                };
                 let offset = |place: u32| u64::from(place) * payload.len() as u64;
-                // SAFETY: a put is a whole page, which is lent, in memory that the context registered and keeps.
+                // SAFETY: a put is a whole page of memory that the context registered, and the caller keeps its guard
+                // and pin.
                 unsafe { endpoint.put((region, offset(source)), (targets.region, offset(target)), payload.len())? }
             }
         }

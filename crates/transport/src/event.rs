@@ -1,18 +1,20 @@
-//! How transfers end.
+//! The events with which transfers end, and the transport's errors.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::pieces::Pages;
+use baton_kv::PageAccessError;
+
 use crate::ucx;
 
-/// The end of one transfer. **The event is the fence**: after it nothing reads or writes the transfer's pages.
+/// The end of one transfer. The event is the fence: after it, nothing reads or writes the transfer's pages, and their
+/// guards are gone.
 #[derive(Debug)]
 pub enum TransferEvent {
-    /// `Ok` only if every committed slot arrived and its checksum matches.
+    /// The result is `Ok` only if every committed slot arrived and its checksum matches.
     Received { id: u64, result: Result<Moved, TransferError> },
-    /// `Ok` only if the receiver said that it has everything.
+    /// The result is `Ok` only if the receiver said that it has everything.
     Sent { id: u64, result: Result<Moved, TransferError> },
 }
 
@@ -27,9 +29,9 @@ pub struct Moved {
 }
 
 impl Moved {
-    pub(crate) fn new(count: usize, pages: &Pages, path: &Arc<str>, on_device: bool) -> Self {
+    pub(crate) fn new(count: usize, page_bytes: usize, path: &Arc<str>, on_device: bool) -> Self {
         let path = if on_device { format!("{path}+cuda").into() } else { path.clone() };
-        Self { pages: count, bytes: (count * pages.page_bytes()) as u64, path }
+        Self { pages: count, bytes: (count * page_bytes) as u64, path }
     }
 }
 
@@ -37,7 +39,7 @@ impl Moved {
 pub enum TransferError {
     #[error("the transfer was cancelled")]
     Cancelled,
-    /// The caller's own mistake, or a damaged ticket.
+    /// The ticket is damaged, or the caller made a mistake, such as naming a page that another transfer is writing.
     #[error("invalid transfer: {0}")]
     Invalid(String),
     /// The peer cancelled or refused this transfer, or found it incomplete.
@@ -64,6 +66,12 @@ impl TransferError {
 impl From<io::Error> for TransferError {
     fn from(error: io::Error) -> Self {
         Self::Link(error.to_string())
+    }
+}
+
+impl From<PageAccessError> for TransferError {
+    fn from(error: PageAccessError) -> Self {
+        Self::Invalid(error.to_string())
     }
 }
 

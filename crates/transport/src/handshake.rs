@@ -22,7 +22,7 @@ pub struct PeerLink<End> {
     pub path: Arc<str>,
 }
 
-/// The receiver's end of a path; `None` on tcp.
+/// The receiver's end of a path, which is `None` on plain tcp.
 pub type Intake = Option<(Medium, UcxWorker)>;
 
 /// The limit on one wait.
@@ -38,7 +38,7 @@ impl<'a> HandshakeTimer<'a> {
         Self { table, waker, started: Instant::now(), limit: table.config.peer_timeout }
     }
 
-    /// The deadline, while it is still worth waiting.
+    /// Returns the deadline, or an error once it has passed or the transport is stopping.
     fn deadline(&self) -> Result<Instant, TransferError> {
         if self.table.is_stopping() {
             return Err(TransferError::Cancelled);
@@ -55,7 +55,7 @@ impl<'a> HandshakeTimer<'a> {
         Ok(())
     }
 
-    /// The next reply. `Reached` is skipped: here it can only be for a probe that was given up.
+    /// Waits for the next reply. It skips `Reached`, which here can only answer a probe that was given up.
     fn reply(&self, channel: &mut FrameChannel) -> Result<ReceiverMessage, TransferError> {
         loop {
             match channel.receive()? {
@@ -67,6 +67,7 @@ impl<'a> HandshakeTimer<'a> {
     }
 }
 
+/// Makes a link as the sender.
 pub fn dial(
     table: &TransferTable,
     waker: &ThreadWaker,
@@ -88,7 +89,7 @@ pub fn dial(
                 channel.queue(&SenderMessage::Settle { ucx_transport: Some(transport) });
                 return Ok(PeerLink {
                     channel,
-                    end: SendEndpoint::new(table.memory.arena.clone(), Some((medium, endpoint))),
+                    end: SendEndpoint::new(table.page_bytes(), Some((medium, endpoint))),
                     path,
                 });
             }
@@ -104,7 +105,7 @@ pub fn dial(
         return Err(TransferError::Link(format!("no path in common: we have {ours}, and it has {theirs}{failures}")));
     }
     channel.queue(&SenderMessage::Settle { ucx_transport: None });
-    Ok(PeerLink { channel, end: SendEndpoint::new(table.memory.arena.clone(), None), path: "tcp".into() })
+    Ok(PeerLink { channel, end: SendEndpoint::new(table.page_bytes(), None), path: "tcp".into() })
 }
 
 fn connect(timer: &HandshakeTimer, ticket: &Ticket) -> Result<TcpStream, TransferError> {
@@ -148,7 +149,7 @@ fn probe(
     unsafe {
         endpoint.message(PieceId::PROBE.to_header(), &[])?;
     }
-    // Gives up while the receiver is still waiting for the next proposal.
+    // The shorter limit makes the sender give up while the receiver is still waiting for the next proposal.
     let timer = HandshakeTimer { limit: table.config.peer_timeout / 2, ..HandshakeTimer::new(table, waker) };
     loop {
         while endpoint.progress()? {}
@@ -162,6 +163,7 @@ fn probe(
     Ok((endpoint, transport))
 }
 
+/// Makes a link as the receiver.
 pub fn answer(
     table: &TransferTable,
     waker: &ThreadWaker,
@@ -215,5 +217,5 @@ pub fn answer(
 /// The name ends up in metrics and logs, so a peer may not choose it freely.
 fn ucx_path(transport: &str) -> Result<Arc<str>, TransferError> {
     let plain = transport.len() <= 16 && transport.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    plain.then(|| format!("ucx/{transport}").into()).ok_or_else(TransferError::out_of_turn)
+    if plain { Ok(format!("ucx/{transport}").into()) } else { Err(TransferError::out_of_turn()) }
 }

@@ -21,7 +21,6 @@ mod probe;
 mod protocol;
 mod receiver;
 mod sender;
-pub mod slices;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -35,8 +34,9 @@ use baton_kv::PageId;
 
 pub use config::{PortRange, TransportConfig, TransportKind};
 pub use event::{Moved, StartError, TransferError, TransferEvent};
-use paths::Paths;
-pub use pieces::Pages;
+use incoming::OfferedSlots;
+use paths::{Paths, media_of};
+
 pub use probe::TransferProbe;
 use protocol::{OfferClaim, Ticket};
 use table::{LinkCommand, TransferTable};
@@ -56,7 +56,7 @@ impl Transport {
         memory: impl Into<PageMemory>,
         on_event: impl Fn(TransferEvent) + Send + Sync + 'static,
     ) -> Result<Self, StartError> {
-        Self::start_with(config.kind.media(), config, memory.into(), Box::new(on_event))
+        Self::start_with(media_of(config.kind), config, memory.into(), Box::new(on_event))
     }
 
     fn start_with(
@@ -74,7 +74,7 @@ impl Transport {
             }
             TransportKind::Tcp => Some(Paths::tcp_only()),
             TransportKind::Auto if config.rdma_devices.is_empty() => {
-                // Loading swaps signal handlers for a moment, so it must not race with the rest of start-up.
+                // Loading UCX swaps signal handlers for a moment, so it must not race with the rest of start-up.
                 let _ = ucx::library();
                 None
             }
@@ -88,7 +88,7 @@ impl Transport {
         Ok(Self { table, address })
     }
 
-    /// The path of the latest transfer; before the first, the configured kind.
+    /// The path of the latest transfer. Before the first, it is the configured kind.
     pub fn path(&self) -> Arc<str> {
         self.table.latest_path()
     }
@@ -98,7 +98,8 @@ impl Transport {
         self.address
     }
 
-    /// Returns a ticket that lets one sender fill these slots. It holds a secret: keep it out of logs.
+    /// Takes write guards on `pages`, and returns a ticket that lets one sender fill them. The ticket holds a secret:
+    /// keep it out of logs.
     ///
     /// A sender that never connects, or that pauses between pages, is not timed here: the caller cancels.
     pub fn accept(&self, id: u64, pages: Vec<PageId>) -> Vec<u8> {
@@ -107,11 +108,10 @@ impl Transport {
             receiver: self.table.identity,
             claim: OfferClaim { offer: id, secret: rand::random() },
             slots: pages.len(),
-            page_bytes: self.table.memory.arena.layout().page_bytes(),
+            page_bytes: self.table.page_bytes(),
         };
-        if let Err(error) =
-            pieces::check_list(&self.table.memory.arena, &pages).and_then(|()| self.table.offer(ticket.claim, pages))
-        {
+        let slots = OfferedSlots::new(&self.table.memory.arena, pages);
+        if let Err(error) = slots.and_then(|slots| self.table.offer(ticket.claim, slots)) {
             self.table.announce(TransferEvent::Received { id, result: Err(error) });
         }
         ticket.to_bytes()
@@ -120,7 +120,7 @@ impl Transport {
     /// Starts sending to the ticket's issuer.
     pub fn open(&self, id: u64, ticket: &[u8]) {
         let opened = Ticket::parse(ticket).and_then(|ticket| {
-            let (ours, theirs) = (self.table.memory.arena.layout().page_bytes(), ticket.page_bytes);
+            let (ours, theirs) = (self.table.page_bytes(), ticket.page_bytes);
             if ours != theirs {
                 return Err(TransferError::Invalid(format!("our pages have {ours} bytes, and the peer's {theirs}")));
             }
@@ -132,12 +132,10 @@ impl Transport {
         }
     }
 
-    /// Fills the next slots, in order. The pages must not change until the event.
+    /// Fills the next slots, in order. The pages must not change until the event, and get read guards when their turn
+    /// comes.
     pub fn send(&self, id: u64, pages: Vec<PageId>) {
-        match pieces::check_list(&self.table.memory.arena, &pages) {
-            Ok(()) => self.table.forward(id, LinkCommand::Send { id, pages }),
-            Err(error) => self.table.stop(id, error),
-        }
+        self.table.forward(id, LinkCommand::Send { id, pages });
     }
 
     /// Ends the transfer with the slots sent so far, which may be fewer than were offered, or none.
@@ -145,7 +143,8 @@ impl Transport {
         self.table.forward(id, LinkCommand::Commit { id });
     }
 
-    /// Either side; harmless twice or after the event. The event follows with no help from the peer.
+    /// Cancels a transfer on either side. Doing so twice, or after the event, is harmless. The event follows with no
+    /// help from the peer.
     pub fn cancel(&self, id: u64) {
         self.table.stop(id, TransferError::Cancelled);
     }

@@ -15,7 +15,7 @@ use crate::table::TransferTable;
 use crate::wait::ThreadWaker;
 use crate::{StartError, TransportConfig, receiver};
 
-/// Connections that have yet to say hello. One more displaces the oldest, so idle ones cannot lock peers out.
+/// The most connections that have yet to say hello. One more displaces the oldest, so idle ones cannot lock peers out.
 pub const MAX_PENDING_HELLOS: usize = 64;
 
 pub fn bind(config: &TransportConfig) -> Result<TcpListener, StartError> {
@@ -39,7 +39,7 @@ struct PendingHello {
 }
 
 pub fn run(table: &Arc<TransferTable>, listener: &TcpListener, waker: &ThreadWaker) {
-    // Starts UCX now, off the caller's thread, so that neither start-up nor the first transfer waits for it.
+    // UCX starts here, off the caller's thread, so that neither start-up nor the first transfer waits for it.
     table.paths();
     let mut waiting: VecDeque<PendingHello> = VecDeque::new();
     while !table.is_stopping() {
@@ -53,7 +53,7 @@ pub fn run(table: &Arc<TransferTable>, listener: &TcpListener, waker: &ThreadWak
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => {
                 tracing::warn!("cannot accept a transfer connection: {error}");
-                // Out of descriptors, the listener stays readable.
+                // When the process is out of descriptors the listener stays readable, so the loop would spin.
                 waker.sleep(Vec::new(), Some(Instant::now() + Duration::from_millis(200)));
             }
         }
@@ -64,7 +64,7 @@ pub fn run(table: &Arc<TransferTable>, listener: &TcpListener, waker: &ThreadWak
     }
 }
 
-/// Returns the stranger if it may still complete its hello.
+/// Reads more of a hello. Returns the connection if its hello is incomplete and it still has time.
 fn read_hello(table: &Arc<TransferTable>, mut pending: PendingHello) -> Option<PendingHello> {
     pending.heard += moved(pending.socket.read(&mut pending.hello[pending.heard..])).ok()?;
     if pending.heard < pending.hello.len() {

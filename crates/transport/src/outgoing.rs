@@ -1,8 +1,9 @@
 //! One transfer, as its sender sees it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kv::PageId;
+use baton_kv::{Arena, PageId, PageReadGuard};
 
 use crate::TransferError;
 use crate::checksum::checksum;
@@ -16,28 +17,30 @@ enum SendPhase {
     Open,
     /// The caller has committed; the commit leaves once every page has.
     Closing,
-    /// Waiting for the receiver's verdict.
+    /// The commit has left, and the receiver has yet to answer.
     Committed,
-    /// Waiting until nothing reads the pages. Past the deadline the link is cut.
+    /// The transfer has failed, and waits until nothing reads its pages. Past the deadline the link is cut.
     Stopping { error: TransferError, deadline: Instant },
 }
 
 pub struct OutgoingTransfer {
     pub id: u64,
-    /// Its number on the link.
+    /// The transfer's number on the link.
     transfer: u64,
     slots: usize,
     phase: SendPhase,
-    /// `None` until the receiver grants the slots. Nothing is sent before: the ticket may have been cancelled.
+    /// This is `None` until the receiver grants the slots. Nothing is sent before that, since the ticket may have been
+    /// cancelled.
     targets: Option<PutTargets>,
-    pages: Vec<PageId>,
+    /// The guards are held until the transfer ends, since UCX and the NIC read the pages in their own time.
+    pages: Vec<PageReadGuard>,
     pinned: Option<PinnedSlots>,
     checksums: Vec<u64>,
-    /// Pieces handed to the lane.
+    /// How many pieces have been handed to the endpoint.
     sent: usize,
-    /// Pieces that the lane has finished with.
+    /// How many pieces the endpoint has finished with.
     settled: usize,
-    /// When this mark passes, so many pieces are settled.
+    /// A mark, and how many pieces are settled once it has passed.
     settling: Option<(SendMark, usize)>,
 }
 
@@ -59,14 +62,16 @@ impl OutgoingTransfer {
         }
     }
 
-    pub fn add(&mut self, pages: Vec<PageId>) -> Result<(), TransferError> {
+    pub fn add(&mut self, arena: &Arc<Arena>, pages: Vec<PageId>) -> Result<(), TransferError> {
         if !matches!(self.phase, SendPhase::Open) {
             return Err(TransferError::Invalid("pages were sent after the commit".into()));
         }
         if self.pages.len() + pages.len() > self.slots {
             return Err(TransferError::Invalid(format!("more pages were sent than the {} offered", self.slots)));
         }
-        self.pages.extend(pages);
+        for page in pages {
+            self.pages.push(arena.read(page)?);
+        }
         Ok(())
     }
 
@@ -98,7 +103,7 @@ impl OutgoingTransfer {
         matches!(self.phase, SendPhase::Committed).then_some(self.pages.len())
     }
 
-    /// Gives back what the transfer borrowed from the GPU. Returns its id, and whether there was anything.
+    /// Drops the guards and pins. Returns the transfer's id, and whether any page left straight from the GPU.
     pub fn end(self) -> (u64, bool) {
         (self.id, self.pinned.is_some_and(|pinned| !pinned.is_empty()))
     }
@@ -107,21 +112,26 @@ impl OutgoingTransfer {
     pub fn awaits_peer(&self, endpoint: &SendEndpoint) -> bool {
         self.targets.is_none()
             || !matches!(self.phase, SendPhase::Open)
-            || self.settled < self.pages.len() * endpoint.pages.pieces_per_page()
+            || self.settled < self.pages.len() * endpoint.layout.pieces_per_page()
     }
 
-    /// Sends pieces while the lane has room, counting them off `budget`.
+    /// Sends pieces while the endpoint takes them, counting them off `budget`.
     pub fn send(&mut self, link: &mut PeerLink<SendEndpoint>, budget: &mut usize) -> Result<(), TransferError> {
         let (Some(targets), SendPhase::Open | SendPhase::Closing) = (&self.targets, &self.phase) else { return Ok(()) };
         let PeerLink { channel, end: endpoint, .. } = link;
         while *budget > 0 && endpoint.has_space(channel) {
-            let (slot, range) = endpoint.pages.locate(self.sent);
-            let Some(&page) = self.pages.get(slot) else { break };
+            let (slot, range) = endpoint.layout.locate(self.sent);
+            let Some(page) = self.pages.get(slot) else { break };
             let piece = PieceId { transfer: self.transfer, index: self.sent as u32 };
-            endpoint.send(channel, piece, page, self.pinned.as_mut(), targets)?;
-            if range.end == endpoint.pages.page_bytes() {
-                // After the copy, which has brought the page into the cache.
-                self.checksums.push(checksum(endpoint.pages.read(page)));
+            #[allow(unsafe_code)]
+            // SAFETY: the guard is of the transport's arena. The link drops this transfer only once `settle` has seen a
+            // later mark pass, or after the endpoint.
+            unsafe {
+                endpoint.send(channel, piece, page, self.pinned.as_mut(), targets)?;
+            }
+            if range.end == endpoint.layout.page_bytes() {
+                // The checksum comes after the copy, which has brought the page into the processor's cache.
+                self.checksums.push(checksum(page));
             }
             self.sent += 1;
             *budget -= 1;
@@ -129,8 +139,8 @@ impl OutgoingTransfer {
         Ok(())
     }
 
-    /// Follows the lane, and commits or aborts when everything sent has settled. Returns the error of a transfer that
-    /// has now stopped for good.
+    /// Notes what the endpoint has finished with, and commits or aborts once that is everything. Returns the error of a
+    /// transfer that has now stopped for good.
     pub fn settle(&mut self, link: &mut PeerLink<SendEndpoint>) -> Result<Option<TransferError>, TransferError> {
         let PeerLink { channel, end: endpoint, .. } = link;
         let transfer = self.transfer;
@@ -144,12 +154,12 @@ impl OutgoingTransfer {
             }
             (self.settled, self.settling) = (pieces, None);
             if endpoint.is_one_sided() {
-                channel.queue(&SenderMessage::Placed { transfer, slots: pieces / endpoint.pages.pieces_per_page() });
+                channel.queue(&SenderMessage::Placed { transfer, slots: pieces / endpoint.layout.pieces_per_page() });
             }
         }
         match &self.phase {
             SendPhase::Closing
-                if self.targets.is_some() && self.sent == self.pages.len() * endpoint.pages.pieces_per_page() =>
+                if self.targets.is_some() && self.sent == self.pages.len() * endpoint.layout.pieces_per_page() =>
             {
                 channel.queue(&SenderMessage::Commit { transfer, checksums: std::mem::take(&mut self.checksums) });
                 self.phase = SendPhase::Committed;

@@ -1,33 +1,23 @@
-//! Which paths this process has, and which of them to try with a peer.
+//! Starts the paths that this process has: plain tcp, and a UCX context for each medium that works.
 
 use std::sync::Arc;
 
 use crate::protocol::Abilities;
-use crate::ucx::{Inventory, Medium, PageMemory, UcxContext, UcxWorker};
+use crate::ucx::{Inventory, Medium, PageMemory, UcxContext, UcxWorker, message_context, put_context};
 use crate::{TransportConfig, TransportKind};
-
-/// The most bytes of a page that travel together. `None` is plain tcp.
-pub fn piece_limit(medium: Option<Medium>) -> usize {
-    match medium {
-        None => 512 << 10,
-        Some(Medium::Verbs) => usize::MAX,
-        Some(medium) => medium.message_limit(),
-    }
-}
 
 pub struct Paths {
     pub abilities: Abilities,
     contexts: Vec<(Medium, Arc<UcxContext>)>,
 }
 
-impl TransportKind {
-    pub(crate) fn media(self) -> &'static [Medium] {
-        match self {
-            Self::Auto => &[Medium::Verbs, Medium::SharedMemory],
-            Self::Rdma => &[Medium::Verbs],
-            Self::Ucx => &Medium::ALL,
-            Self::Tcp => &[],
-        }
+/// The UCX media that a kind of transport may use, best first.
+pub fn media_of(kind: TransportKind) -> &'static [Medium] {
+    match kind {
+        TransportKind::Auto => &[Medium::Verbs, Medium::SharedMemory],
+        TransportKind::Rdma => &[Medium::Verbs],
+        TransportKind::Ucx => &Medium::ALL,
+        TransportKind::Tcp => &[],
     }
 }
 
@@ -43,8 +33,8 @@ impl Paths {
         let (mut contexts, mut failures) = (Vec::new(), Vec::new());
         for &medium in media {
             let context = match (medium, memory) {
-                (Medium::Verbs, Some(memory)) => UcxContext::for_puts(&inventory, config, memory),
-                _ => UcxContext::for_messages(medium, &inventory, config),
+                (Medium::Verbs, Some(memory)) => put_context(&inventory, config, memory),
+                _ => message_context(medium, &inventory, config),
             };
             // A worker opens the devices, so trying one now finds what would otherwise fail the first transfer.
             match context.map(Arc::new).and_then(|context| UcxWorker::new(context.clone()).map(|_| context)) {
@@ -79,25 +69,8 @@ impl Paths {
     }
 }
 
-impl Abilities {
-    /// The media worth trying with `peer`, best first.
-    pub fn media_shared_with(&self, peer: &Self) -> Vec<Medium> {
-        let usable = |medium: &Medium| {
-            self.ucx_version == peer.ucx_version
-                && peer.media.contains(medium)
-                && (*medium != Medium::SharedMemory || self.host == peer.host)
-        };
-        self.media.iter().copied().filter(usable).collect()
-    }
-
-    pub fn describe(&self) -> String {
-        let [major, minor] = self.ucx_version;
-        let media = self.media.iter().map(|medium| format!("{medium} (UCX {major}.{minor})"));
-        media.chain(self.tcp.then(|| "tcp".into())).collect::<Vec<_>>().join(", ")
-    }
-}
-
-/// The kernel's run, the IPC namespace and the user: containers on one machine usually cannot share memory.
+/// Names the boot, the IPC namespace and the user. All must match to share memory, which containers on one machine
+/// usually cannot.
 fn host() -> String {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::read_link("/proc/self/ns/ipc").unwrap_or_default();

@@ -1,65 +1,40 @@
-//! The arena as a link sees it: pages cut into pieces.
-#![allow(unsafe_code)]
+//! Cuts pages into the pieces in which they travel. Both ends of a link must cut them alike.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use baton_kv::{Arena, PageId};
+use crate::ucx::Medium;
 
-use crate::TransferError;
-use crate::protocol::MAX_SLOTS;
+const TCP_PIECE_BYTES: usize = 512 << 10;
 
-/// Refuses a list that is too long, or that names a page outside the arena.
-pub fn check_list(arena: &Arena, pages: &[PageId]) -> Result<(), TransferError> {
-    if pages.len() > MAX_SLOTS {
-        return Err(TransferError::Invalid(format!("{} pages exceed the limit of {MAX_SLOTS}", pages.len())));
-    }
-    match pages.iter().find(|page| page.index() >= arena.pages()) {
-        Some(page) => Err(TransferError::Invalid(format!("page {} is outside the pool", page.0))),
-        None => Ok(()),
-    }
-}
-
-/// Use it only on pages of a transfer whose event is still to come: until then the caller has lent them to us.
-pub struct Pages {
-    arena: Arc<Arena>,
+#[derive(Clone, Copy)]
+pub struct PieceLayout {
     page_bytes: usize,
     piece_bytes: usize,
 }
 
-impl Pages {
-    /// Cuts pages into near-equal pieces of at most `piece_limit` bytes.
-    pub fn new(arena: Arc<Arena>, piece_limit: usize) -> Self {
-        let page_bytes = arena.layout().page_bytes();
-        let piece_bytes = page_bytes.div_ceil(page_bytes.div_ceil(piece_limit));
-        Self { arena, page_bytes, piece_bytes }
+impl PieceLayout {
+    /// Makes pieces of nearly equal size, as large as the medium allows. With no medium, the link is plain tcp.
+    pub fn new(page_bytes: usize, medium: Option<Medium>) -> Self {
+        let limit = match medium {
+            None => TCP_PIECE_BYTES,
+            // A put carries a whole page.
+            Some(Medium::Verbs) => page_bytes,
+            Some(medium) => medium.message_limit(),
+        };
+        Self { page_bytes, piece_bytes: page_bytes.div_ceil(page_bytes.div_ceil(limit)) }
     }
 
-    pub fn page_bytes(&self) -> usize {
+    pub fn page_bytes(self) -> usize {
         self.page_bytes
     }
 
-    pub fn pieces_per_page(&self) -> usize {
+    pub fn pieces_per_page(self) -> usize {
         self.page_bytes.div_ceil(self.piece_bytes)
     }
 
-    /// The slot that a transfer's `index`th piece belongs to, and its place in that page.
-    pub fn locate(&self, index: usize) -> (usize, Range<usize>) {
+    /// The slot that a transfer's `index`th piece belongs to, and the piece's place in that page.
+    pub fn locate(self, index: usize) -> (usize, Range<usize>) {
         let start = index % self.pieces_per_page() * self.piece_bytes;
         (index / self.pieces_per_page(), start..self.page_bytes.min(start + self.piece_bytes))
-    }
-
-    pub fn read(&self, page: PageId) -> &[u8] {
-        // SAFETY: the page lies in the arena, and nobody writes a page that is lent for sending or fully received.
-        unsafe { std::slice::from_raw_parts(self.start(page), self.page_bytes) }
-    }
-
-    pub fn write(&mut self, page: PageId) -> &mut [u8] {
-        // SAFETY: the page lies in the arena, and nobody else touches a page that is lent for receiving.
-        unsafe { std::slice::from_raw_parts_mut(self.start(page), self.page_bytes) }
-    }
-
-    fn start(&self, page: PageId) -> *mut u8 {
-        self.arena.page(page).expect("pages are checked as they are lent")
     }
 }

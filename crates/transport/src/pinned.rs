@@ -7,7 +7,7 @@ use baton_kv::{DevicePool, DeviceSlot, PageId};
 
 use crate::TransferError;
 
-/// Drop it after the transfer's fence and before its event.
+/// Drop this after the transfer's fence and before its event.
 pub struct PinnedSlots {
     pool: Arc<dyn DevicePool>,
     slots: Vec<(DeviceSlot, PageId)>,
@@ -20,7 +20,7 @@ impl PinnedSlots {
         Self { pool: pool.clone(), slots: Vec::new(), filled: 0 }
     }
 
-    /// An empty slot for each of `pages`, or none at all.
+    /// Pins an empty slot for each of `pages`, or none at all.
     pub fn for_writing(pool: &Arc<dyn DevicePool>, pages: &[PageId]) -> Option<Self> {
         let mut pinned = Self::new(pool);
         for &page in pages {
@@ -29,8 +29,8 @@ impl PinnedSlots {
         Some(pinned)
     }
 
-    /// `None` if only the arena has the page.
-    pub fn borrow(&mut self, page: PageId) -> Option<DeviceSlot> {
+    /// Returns `None` if only the arena has the page.
+    pub fn pin_for_reading(&mut self, page: PageId) -> Option<DeviceSlot> {
         self.pool.pin(page).inspect(|&slot| self.slots.push((slot, page)))
     }
 
@@ -46,7 +46,7 @@ impl PinnedSlots {
         self.pool.copy_to_arena(&self.slots[slots]).map_err(|error| TransferError::Damaged(error.to_string()))
     }
 
-    /// Leaves so many leading slots to the device as its copies of their pages.
+    /// Leaves the first `filled` slots to the device, as its copies of their pages.
     pub fn keep(&mut self, filled: usize) {
         self.filled = filled;
     }

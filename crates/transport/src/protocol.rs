@@ -18,7 +18,7 @@ pub const MAX_SLOTS: usize = 1 << 18;
 /// Names one run of a receiver. Only its tickets reveal it, so it also admits a peer to a link.
 pub type ReceiverId = [u8; 16];
 
-/// The first bytes on a connection. Their length is fixed, so a stranger can make us buffer no more.
+/// The first bytes on a connection. Their length is fixed, so an unknown peer cannot make us buffer more.
 pub type Hello = [u8; 24];
 
 pub fn hello(receiver: &ReceiverId) -> Hello {
@@ -66,7 +66,7 @@ pub struct PieceId {
 }
 
 impl PieceId {
-    /// Sent over a new UCX connection to test it. Transfers are numbered from 1.
+    /// This is sent over a new UCX connection to test it. Real transfers are numbered from 1.
     pub const PROBE: Self = Self { transfer: 0, index: 0 };
 
     pub fn to_header(self) -> MessageHeader {
@@ -87,17 +87,36 @@ impl PieceId {
 pub struct Abilities {
     pub tcp: bool,
     pub media: Vec<Medium>,
-    /// Major and minor. Different versions of UCX do not reliably understand each other.
+    /// UCX's major and minor version. Different versions do not reliably understand each other.
     pub ucx_version: [u32; 2],
-    /// Equal for processes that can share memory.
+    /// This is equal for processes that can share memory.
     pub host: String,
 }
 
-/// From the sender. It numbers the transfers of a link, and never reuses a number.
+impl Abilities {
+    /// The media worth trying with `peer`, best first.
+    pub fn media_shared_with(&self, peer: &Self) -> Vec<Medium> {
+        let usable = |medium: &Medium| {
+            self.ucx_version == peer.ucx_version
+                && peer.media.contains(medium)
+                && (*medium != Medium::SharedMemory || self.host == peer.host)
+        };
+        self.media.iter().copied().filter(usable).collect()
+    }
+
+    pub fn describe(&self) -> String {
+        let [major, minor] = self.ucx_version;
+        let media = self.media.iter().map(|medium| format!("{medium} (UCX {major}.{minor})"));
+        media.chain(self.tcp.then(|| "tcp".into())).collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// What the sender says. It numbers the transfers of a link, and never reuses a number.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SenderMessage {
     Propose(Medium),
-    /// Ends the handshake: over the latest proposal, under UCX's name for it, or else over tcp.
+    /// Ends the handshake. With UCX's name for a transport it accepts the latest proposal, and without one it chooses
+    /// tcp.
     Settle {
         ucx_transport: Option<String>,
     },
@@ -107,14 +126,14 @@ pub enum SenderMessage {
     },
     /// Gives up a ticket without opening it.
     Withdraw(OfferClaim),
-    /// On tcp, followed by the piece's bytes.
+    /// This is used on tcp, where the piece's bytes follow it.
     Piece(PieceId),
-    /// On verbs: this many leading slots have been written and flushed.
+    /// This is used on verbs, to say that this many leading slots have been written and flushed.
     Placed {
         transfer: u64,
         slots: usize,
     },
-    /// One checksum for each slot filled.
+    /// Ends the transfer, with a checksum for each slot that was filled.
     Commit {
         transfer: u64,
         checksums: Vec<u64>,
@@ -125,13 +144,13 @@ pub enum SenderMessage {
     },
 }
 
-/// From the receiver.
+/// What the receiver says.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReceiverMessage {
     Welcome(Abilities),
     Agree {
         address: Vec<u8>,
-        /// By [`MemoryRegion`], on verbs.
+        /// On verbs, there is a window for each [`MemoryRegion`].
         windows: Vec<RemoteWindow>,
     },
     Decline(String),
@@ -157,7 +176,7 @@ impl ReceiverMessage {
     pub const HEARTBEAT: Self = Self::Done { transfer: 0 };
 }
 
-/// Where puts go. Empty on the other paths.
+/// Where puts go. It is empty on the paths that have none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PutTargets {
     pub region: MemoryRegion,
@@ -170,7 +189,10 @@ pub fn encode(message: &impl Serialize, buffer: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(message, buffer).expect("plain data always fits a growing buffer")
 }
 
-/// `None` unless `bytes` is exactly one message.
+/// Returns `None` unless `bytes` is exactly one message.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    postcard::take_from_bytes(bytes).ok().and_then(|(message, rest)| rest.is_empty().then_some(message))
+    match postcard::take_from_bytes(bytes) {
+        Ok((message, [])) => Some(message),
+        _ => None,
+    }
 }

@@ -11,30 +11,31 @@ use std::time::Instant;
 use crate::channel::FrameChannel;
 use crate::handshake::{Intake, PeerLink, answer};
 use crate::incoming::IncomingTransfer;
-use crate::paths::piece_limit;
-use crate::pieces::Pages;
+
+use crate::pieces::PieceLayout;
 use crate::pinned::PinnedSlots;
 use crate::protocol::{OfferClaim, PieceId, PutTargets, ReceiverMessage, SenderMessage};
 use crate::table::{LinkCommand, LinkMailbox, TransferTable};
 use crate::ucx::Medium;
 use crate::{Moved, TransferError};
 
-/// Reads between two looks at the mailbox.
+/// The most reads between two looks at the mailbox.
 const TURN: usize = 32;
-/// Heartbeats within the time for which a sender bears silence.
+/// How many heartbeats are sent within a sender's timeout.
 const HEARTBEATS: u32 = 10;
 
 pub fn run(table: &TransferTable, mailbox: &Arc<LinkMailbox>, socket: TcpStream) {
     let error = match answer(table, &mailbox.waker, socket) {
-        Ok(PeerLink { channel, end: mut intake, path }) => {
+        Ok(PeerLink { channel, end: intake, path }) => {
             let medium = intake.as_ref().map(|(medium, _)| *medium);
-            let pages = Pages::new(table.memory.arena.clone(), piece_limit(medium));
+            let layout = PieceLayout::new(table.page_bytes(), medium);
             let (transfers, stopping) = Default::default();
             let mut receiver =
-                Receiver { table, mailbox, channel, path, medium, pages, transfers, stopping, arriving: None };
+                ReceivingLink { table, mailbox, channel, path, medium, layout, transfers, stopping, arriving: None };
+            // Dropping the intake fences the transfers that are left. It is bound after them so that it is dropped before
+            // their guards and pinned slots are, even in a panic.
+            let mut intake = intake;
             let Err(error) = receiver.serve(&mut intake);
-            // The fence for every transfer that is left, which must come before their loans end.
-            drop(intake);
             error
         }
         Err(error) => error,
@@ -50,21 +51,21 @@ struct UnfencedTransfer {
     incoming: IncomingTransfer,
 }
 
-struct Receiver<'a> {
+struct ReceivingLink<'a> {
     table: &'a TransferTable,
     mailbox: &'a Arc<LinkMailbox>,
     channel: FrameChannel,
     path: Arc<str>,
     medium: Option<Medium>,
-    pages: Pages,
-    /// By their number on the link, with the caller's id.
+    layout: PieceLayout,
+    /// The transfers by their number on the link, each with the caller's id.
     transfers: HashMap<u64, (u64, IncomingTransfer)>,
     stopping: HashMap<u64, UnfencedTransfer>,
-    /// On tcp: the piece whose bytes come next, and how many of them have been read.
+    /// On tcp, the piece whose bytes come next and how many of them have been read.
     arriving: Option<(PieceId, usize)>,
 }
 
-impl Receiver<'_> {
+impl ReceivingLink<'_> {
     fn serve(&mut self, intake: &mut Intake) -> Result<std::convert::Infallible, TransferError> {
         let peer_timeout = self.table.config.peer_timeout;
         let mut worker = intake.as_mut().map(|(_, worker)| worker);
@@ -82,7 +83,8 @@ impl Receiver<'_> {
                 advanced |= worker.progress(|header, bytes| self.place_message(PieceId::from_header(header), bytes));
             }
             let now = Instant::now();
-            // Buffers on the way can hold more than a slow link carries before the sender gives up.
+            // Buffers on the way can hold more than a slow link carries within the timeout, so the sender must hear of
+            // progress.
             if advanced && now >= next_heartbeat {
                 self.channel.queue(&ReceiverMessage::HEARTBEAT);
                 next_heartbeat = now + peer_timeout / HEARTBEATS;
@@ -117,7 +119,13 @@ impl Receiver<'_> {
         for count in 0..TURN {
             let more = match self.arriving {
                 Some((piece, done)) => self.read_piece(piece, done)?,
-                None => self.channel.receive()?.map(|request| self.handle(request)).transpose()?.is_some(),
+                None => match self.channel.receive()? {
+                    Some(message) => {
+                        self.handle(message)?;
+                        true
+                    }
+                    None => false,
+                },
             };
             if !more {
                 return Ok(count > 0 || self.channel.is_midway() != was_midway);
@@ -126,8 +134,8 @@ impl Receiver<'_> {
         Ok(true)
     }
 
-    fn handle(&mut self, request: SenderMessage) -> Result<(), TransferError> {
-        match (request, self.medium) {
+    fn handle(&mut self, message: SenderMessage) -> Result<(), TransferError> {
+        match (message, self.medium) {
             (SenderMessage::Open { transfer, claim }, _) => self.open(transfer, &claim)?,
             (SenderMessage::Withdraw(claim), _) => {
                 if self.table.claim(&claim, self.mailbox).is_some() {
@@ -136,13 +144,16 @@ impl Receiver<'_> {
             }
             (SenderMessage::Piece(piece), None) => self.arriving = Some((piece, 0)),
             (SenderMessage::Placed { transfer, slots }, Some(Medium::Verbs)) => {
-                self.update(transfer, |incoming, pages| incoming.record_placed(slots, pages));
+                self.update(transfer, |incoming| incoming.record_placed(slots));
             }
-            (SenderMessage::Commit { transfer, checksums }, medium) => self.update(transfer, |incoming, _| {
+            (SenderMessage::Commit { transfer, checksums }, medium) => self.update(transfer, |incoming| {
                 incoming.commit(checksums)?;
                 // Active messages take another way than the commit, which can overtake them.
                 let ordered = matches!(medium, None | Some(Medium::Verbs));
-                incoming.shortfall().filter(|_| ordered).map_or(Ok(()), Err)
+                match incoming.shortfall() {
+                    Some(error) if ordered => Err(error),
+                    _ => Ok(()),
+                }
             }),
             (SenderMessage::Abort { transfer }, _) => {
                 if let Some((id, incoming)) = self.transfers.remove(&transfer) {
@@ -168,8 +179,8 @@ impl Receiver<'_> {
             return Ok(());
         };
         let device = self.medium.and_then(|medium| self.table.paths().context(medium)?.device());
-        let pinned = device.and_then(|device| PinnedSlots::for_writing(device, &slots));
-        let incoming = IncomingTransfer::new(slots, pinned, &self.pages);
+        let pinned = device.and_then(|device| PinnedSlots::for_writing(device, slots.pages()));
+        let incoming = IncomingTransfer::new(self.layout, slots, pinned);
         let targets = if self.medium == Some(Medium::Verbs) { incoming.targets() } else { PutTargets::default() };
         self.channel.queue(&ReceiverMessage::Grant { transfer, targets });
         self.transfers.insert(transfer, (claim.offer, incoming));
@@ -179,9 +190,9 @@ impl Receiver<'_> {
     /// Reads more of a piece straight into its page, or discards it if its transfer has ended meanwhile.
     fn read_piece(&mut self, piece: PieceId, done: usize) -> Result<bool, TransferError> {
         let index = piece.index as usize;
-        let left = self.pages.locate(index).1.len() - done;
-        let count = match self.transfers.get(&piece.transfer).map(|(_, it)| it.place_of(index, &self.pages)) {
-            Some(Ok((page, range))) => self.channel.read_payload(&mut self.pages.write(page)[range][done..])?,
+        let left = self.layout.locate(index).1.len() - done;
+        let count = match self.transfers.get_mut(&piece.transfer).map(|(_, incoming)| incoming.place_of(index)) {
+            Some(Ok(place)) => self.channel.read_payload(&mut place[done..])?,
             Some(Err(error)) => {
                 self.fail(piece.transfer, error);
                 return Ok(true);
@@ -190,8 +201,8 @@ impl Receiver<'_> {
         };
         self.arriving = (count < left).then_some((piece, done + count));
         if count == left {
-            self.update(piece.transfer, |incoming, pages| {
-                incoming.record(index..index + 1, pages);
+            self.update(piece.transfer, |incoming| {
+                incoming.record(index..index + 1);
                 Ok(())
             });
         }
@@ -200,30 +211,26 @@ impl Receiver<'_> {
 
     fn place_message(&mut self, piece: PieceId, bytes: &[u8]) {
         let index = piece.index as usize;
-        self.update(piece.transfer, |incoming, pages| {
-            let (page, range) = incoming.place_of(index, pages)?;
-            if bytes.len() != range.len() {
-                return Err(TransferError::Damaged(format!("a piece has {} bytes, not {}", bytes.len(), range.len())));
+        self.update(piece.transfer, |incoming| {
+            let place = incoming.place_of(index)?;
+            if bytes.len() != place.len() {
+                return Err(TransferError::Damaged(format!("a piece has {} bytes, not {}", bytes.len(), place.len())));
             }
-            pages.write(page)[range].copy_from_slice(bytes);
-            incoming.record(index..index + 1, pages);
+            place.copy_from_slice(bytes);
+            incoming.record(index..index + 1);
             Ok(())
         });
     }
 
-    /// Changes a transfer, unless it has ended, and ends it if that decides it.
-    fn update(
-        &mut self,
-        transfer: u64,
-        change: impl FnOnce(&mut IncomingTransfer, &mut Pages) -> Result<(), TransferError>,
-    ) {
+    /// Applies `change` to a transfer that has not ended, and ends the transfer if it is now complete or has failed.
+    fn update(&mut self, transfer: u64, change: impl FnOnce(&mut IncomingTransfer) -> Result<(), TransferError>) {
         let Some(&mut (id, ref mut incoming)) = self.transfers.get_mut(&transfer) else { return };
-        match change(incoming, &mut self.pages).and_then(|()| incoming.verdict()) {
+        match change(incoming).and_then(|()| incoming.verdict()) {
             Ok(None) => {}
             Ok(Some(pages)) => {
                 let on_device = self.transfers.remove(&transfer).is_some_and(|(_, incoming)| incoming.succeed(pages));
                 self.channel.queue(&ReceiverMessage::Done { transfer });
-                self.table.finish(id, Ok(Moved::new(pages, &self.pages, &self.path, on_device)));
+                self.table.finish(id, Ok(Moved::new(pages, self.layout.page_bytes(), &self.path, on_device)));
             }
             Err(error) => self.fail(transfer, error),
         }
@@ -240,7 +247,7 @@ impl Receiver<'_> {
         }
     }
 
-    /// For a transfer that is fenced. Its loan ends before the caller may reuse its pages.
+    /// Ends a transfer that is fenced. Its guards and pins are dropped before the caller may reuse its pages.
     fn end(&self, id: u64, incoming: IncomingTransfer, error: TransferError) {
         drop(incoming);
         self.table.finish(id, Err(error));

@@ -11,16 +11,17 @@ use crate::protocol::{ReceiverMessage, SenderMessage, Ticket};
 use crate::table::{LinkCommand, LinkMailbox, TransferTable};
 use crate::{Moved, TransferError};
 
-/// Pieces sent, or replies read, between two looks at the mailbox.
+/// The most pieces sent, or replies read, between two looks at the mailbox.
 const TURN: usize = 16;
 /// An unused link is closed after this long.
 const IDLE_LIFE: Duration = Duration::from_secs(600);
 
 pub fn run(table: &TransferTable, mailbox: &Arc<LinkMailbox>, first: &Ticket) {
-    // The sender is dropped before its transfers end, and that is their fence.
+    // The link is dropped before its transfers are announced as ended, and that is their fence.
     let ended = dial(table, &mailbox.waker, first).and_then(|link| {
         tracing::info!(peer = %first.address, path = %link.path, "sending pages");
-        Sender { table, mailbox, link, transfers: BTreeMap::new(), numbered: 0, last_activity: Instant::now() }.serve()
+        SendingLink { table, mailbox, link, transfers: BTreeMap::new(), last_number: 0, last_activity: Instant::now() }
+            .serve()
     });
     match ended {
         Ok(()) => {}
@@ -31,19 +32,19 @@ pub fn run(table: &TransferTable, mailbox: &Arc<LinkMailbox>, first: &Ticket) {
     }
 }
 
-struct Sender<'a> {
+struct SendingLink<'a> {
     table: &'a TransferTable,
     mailbox: &'a Arc<LinkMailbox>,
-    /// Dropped before the transfers, whose loans it may still read.
+    /// This must be dropped before `transfers`, since UCX may read their pages until then.
     link: PeerLink<SendEndpoint>,
-    /// By their number on the link, so the oldest is served first.
+    /// The transfers by their number on the link, so that the oldest is served first.
     transfers: BTreeMap<u64, OutgoingTransfer>,
-    numbered: u64,
-    /// When the peer last took or said something, or began to owe us that.
+    last_number: u64,
+    /// When the peer last took or said something, or when we began to wait for it.
     last_activity: Instant,
 }
 
-impl Sender<'_> {
+impl SendingLink<'_> {
     /// Returns `Ok` when the link has retired for lack of use.
     fn serve(mut self) -> Result<(), TransferError> {
         let peer_timeout = self.table.config.peer_timeout;
@@ -51,7 +52,9 @@ impl Sender<'_> {
             let was_owed = self.is_owed();
             let commands = self.mailbox.take();
             let commanded = !commands.is_empty();
-            commands.into_iter().for_each(|command| self.apply(command));
+            for command in commands {
+                self.apply(command);
+            }
             let advanced = self.read_replies()? | self.link.end.progress()? | self.send()?;
             let wrote = self.link.channel.flush()?;
 
@@ -88,17 +91,18 @@ impl Sender<'_> {
     }
 
     fn apply(&mut self, command: LinkCommand) {
-        let deadline = Instant::now() + self.table.grace();
+        let table = self.table;
+        let deadline = Instant::now() + table.grace();
         match command {
             LinkCommand::Open { id, ticket } => {
-                self.numbered += 1;
-                self.link.channel.queue(&SenderMessage::Open { transfer: self.numbered, claim: ticket.claim });
-                let transfer = OutgoingTransfer::new(id, self.numbered, ticket.slots, self.link.end.pinned());
-                self.transfers.insert(self.numbered, transfer);
+                self.last_number += 1;
+                self.link.channel.queue(&SenderMessage::Open { transfer: self.last_number, claim: ticket.claim });
+                let transfer = OutgoingTransfer::new(id, self.last_number, ticket.slots, self.link.end.pinned());
+                self.transfers.insert(self.last_number, transfer);
             }
             LinkCommand::Withdraw(claim) => self.link.channel.queue(&SenderMessage::Withdraw(claim)),
             LinkCommand::Send { id, pages } => self.with(id, |transfer| {
-                if let Err(error) = transfer.add(pages) {
+                if let Err(error) = transfer.add(&table.memory.arena, pages) {
                     transfer.stop(error, deadline);
                 }
             }),
@@ -113,7 +117,7 @@ impl Sender<'_> {
         }
     }
 
-    /// Says whether there were any. Replies about a transfer that has ended are expected, and ignored.
+    /// Reads replies, and says whether there were any. Those about a transfer that has ended are expected, and ignored.
     fn read_replies(&mut self) -> Result<bool, TransferError> {
         for count in 0..TURN {
             match self.link.channel.receive()? {
@@ -134,7 +138,8 @@ impl Sender<'_> {
                         && let Some(done) = self.transfers.remove(&transfer)
                     {
                         let (id, on_device) = done.end();
-                        self.table.finish(id, Ok(Moved::new(pages, &self.link.end.pages, &self.link.path, on_device)));
+                        self.table
+                            .finish(id, Ok(Moved::new(pages, self.table.page_bytes(), &self.link.path, on_device)));
                     }
                 }
                 Some(_) => return Err(TransferError::out_of_turn()),
@@ -149,7 +154,9 @@ impl Sender<'_> {
         let mut stopped = Vec::new();
         for (&number, transfer) in &mut self.transfers {
             transfer.send(&mut self.link, &mut budget)?;
-            stopped.extend(transfer.settle(&mut self.link)?.map(|error| (number, error)));
+            if let Some(error) = transfer.settle(&mut self.link)? {
+                stopped.push((number, error));
+            }
         }
         for (number, error) in stopped {
             if let Some((id, _)) = self.transfers.remove(&number).map(OutgoingTransfer::end) {

@@ -1,7 +1,7 @@
-//! What the caller and the transport's threads share.
+//! The table of transfers and links that the caller and the transport's threads share.
 //!
-//! A transfer has one owner at a time: this table until a link takes it, then that link's thread. Only the owner touches
-//! its pages, and only the owner announces its end.
+//! A transfer has one owner at a time: this table until a link takes it, then that link's thread. Only the owner holds
+//! the guards on its pages, and only the owner announces its end.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,14 +14,15 @@ use baton_kv::PageId;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
+use crate::incoming::OfferedSlots;
 use crate::paths::Paths;
 use crate::protocol::{OfferClaim, ReceiverId, Ticket};
 use crate::ucx::{Medium, PageMemory};
 use crate::wait::ThreadWaker;
 use crate::{Moved, TransferError, TransferEvent, TransportConfig};
 
-/// Links in each direction, each with a thread.
-pub const MAX_LINKS: usize = 512;
+/// The most links in each direction. Each has a thread.
+const MAX_LINKS: usize = 512;
 
 pub enum LinkCommand {
     Open {
@@ -67,21 +68,23 @@ impl LinkMailbox {
     /// Takes back a transfer that the link has not seen yet, so that cancelling never waits for a handshake.
     fn withdraw(&self, id: u64) -> bool {
         let mut commands = self.commands.lock();
-        commands.iter_mut().any(|command| match command {
-            LinkCommand::Open { id: other, ticket } if *other == id => {
+        for command in commands.iter_mut() {
+            if let LinkCommand::Open { id: other, ticket } = command
+                && *other == id
+            {
                 *command = LinkCommand::Withdraw(ticket.claim);
-                true
+                return true;
             }
-            _ => false,
-        })
+        }
+        false
     }
 }
 
 enum TransferOwner {
-    /// Accepted, and not yet claimed by a sender.
+    /// The transfer has been accepted, and no sender has claimed it yet.
     Offered {
         secret: [u8; 16],
-        pages: Vec<PageId>,
+        slots: OfferedSlots,
     },
     Receiving(Arc<LinkMailbox>),
     Sending(Arc<LinkMailbox>),
@@ -90,7 +93,7 @@ enum TransferOwner {
 #[derive(Default)]
 struct TableEntries {
     transfers: HashMap<u64, TransferOwner>,
-    /// Links to receivers. A restarted receiver has a new identity, and so gets a new link.
+    /// The link to each receiver. A restarted receiver has a new identity, and so gets a new link.
     outbound: HashMap<ReceiverId, Arc<LinkMailbox>>,
     threads: Vec<(Arc<LinkMailbox>, JoinHandle<()>)>,
 }
@@ -156,6 +159,10 @@ impl TransferTable {
         })
     }
 
+    pub fn page_bytes(&self) -> usize {
+        self.memory.arena.layout().page_bytes()
+    }
+
     pub fn latest_path(&self) -> Arc<str> {
         self.latest_path.lock().clone()
     }
@@ -178,24 +185,27 @@ impl TransferTable {
         entries.spawn(name, run).map(drop)
     }
 
-    pub fn offer(&self, claim: OfferClaim, pages: Vec<PageId>) -> Result<(), TransferError> {
+    pub fn offer(&self, claim: OfferClaim, slots: OfferedSlots) -> Result<(), TransferError> {
         let mut entries = self.entries.lock();
         require_unused(&entries, claim.offer)?;
-        entries.transfers.insert(claim.offer, TransferOwner::Offered { secret: claim.secret, pages });
+        entries.transfers.insert(claim.offer, TransferOwner::Offered { secret: claim.secret, slots });
         Ok(())
     }
 
     /// Hands an offer's pages to the link that shows its secret.
-    pub fn claim(&self, claim: &OfferClaim, link: &Arc<LinkMailbox>) -> Option<Vec<PageId>> {
+    pub fn claim(&self, claim: &OfferClaim, link: &Arc<LinkMailbox>) -> Option<OfferedSlots> {
         let mut entries = self.entries.lock();
         let owner = entries.transfers.get_mut(&claim.offer)?;
-        let TransferOwner::Offered { secret, pages } = owner else { return None };
-        let pages = bool::from(secret.ct_eq(&claim.secret)).then(|| std::mem::take(pages))?;
+        let TransferOwner::Offered { secret, slots } = owner else { return None };
+        if !bool::from(secret.ct_eq(&claim.secret)) {
+            return None;
+        }
+        let slots = std::mem::take(slots);
         *owner = TransferOwner::Receiving(link.clone());
-        Some(pages)
+        Some(slots)
     }
 
-    /// Gives a transfer to the link to its receiver, which `run` serves if there is none yet.
+    /// Gives a transfer to the link that reaches its receiver. If there is no such link yet, `run` becomes its thread.
     pub fn open(
         &self,
         id: u64,
@@ -236,14 +246,14 @@ impl TransferTable {
         self.announce(event);
     }
 
-    /// Ends a transfer that a link owns. Nothing may touch its pages afterwards.
+    /// Ends a transfer that a link owns. The link must have dropped its guards.
     pub fn finish(&self, id: u64, result: Result<Moved, TransferError>) {
         if let Ok(moved) = &result {
             *self.latest_path.lock() = moved.path.clone();
         }
         let owner = self.entries.lock().transfers.remove(&id);
         if let Some(owner) = owner {
-            self.announce(owner.event(id, result));
+            self.announce(owner.into_event(id, result));
         }
     }
 
@@ -255,7 +265,9 @@ impl TransferTable {
     pub fn retire(&self, link: &Arc<LinkMailbox>) -> bool {
         let mut entries = self.entries.lock();
         let idle = !entries.transfers.values().any(|owner| owner.is(link));
-        entries.outbound.retain(|_, other| !(idle && Arc::ptr_eq(other, link)));
+        if idle {
+            entries.outbound.retain(|_, other| !Arc::ptr_eq(other, link));
+        }
         idle
     }
 
@@ -269,20 +281,22 @@ impl TransferTable {
             tracing::warn!(transfers = ended.len(), "{error}");
         }
         for (id, owner) in ended {
-            self.announce(owner.event(id, Err(error.clone())));
+            self.announce(owner.into_event(id, Err(error.clone())));
         }
     }
 
     pub fn shut_down(&self) {
         self.stopping.store(true, Ordering::Relaxed);
         let threads = std::mem::take(&mut self.entries.lock().threads);
-        threads.iter().for_each(|(mailbox, _)| mailbox.waker.wake());
+        for (mailbox, _) in &threads {
+            mailbox.waker.wake();
+        }
         for (_, thread) in threads {
             let _ = thread.join();
         }
         let left = std::mem::take(&mut self.entries.lock().transfers);
         for (id, owner) in left {
-            self.announce(owner.event(id, Err(TransferError::Cancelled)));
+            self.announce(owner.into_event(id, Err(TransferError::Cancelled)));
         }
     }
 }
@@ -292,7 +306,8 @@ impl TransferOwner {
         matches!(self, Self::Receiving(other) | Self::Sending(other) if Arc::ptr_eq(other, link))
     }
 
-    fn event(&self, id: u64, result: Result<Moved, TransferError>) -> TransferEvent {
+    /// Consumes the owner, so that the guards of an offer are dropped before its event is announced.
+    fn into_event(self, id: u64, result: Result<Moved, TransferError>) -> TransferEvent {
         match self {
             Self::Offered { .. } | Self::Receiving(_) => TransferEvent::Received { id, result },
             Self::Sending(_) => TransferEvent::Sent { id, result },

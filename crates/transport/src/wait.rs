@@ -1,4 +1,4 @@
-//! How a transport thread sleeps.
+//! Puts a transport's thread to sleep until it has work.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -18,11 +18,11 @@ impl ThreadWaker {
     }
 
     pub fn wake(&self) {
-        // Fails only when the counter is full, and then the bell is ringing already.
+        // This fails only when the counter is full, and then the thread is being woken already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Sleeps until the bell rings, one of `watched` is ready or the deadline passes. It may return early.
+    /// Sleeps until it is woken, one of `watched` is ready or the deadline passes. It may return early.
     pub fn sleep<'a>(&'a self, mut watched: Vec<PollFd<'a>>, deadline: Option<Instant>) {
         watched.push(PollFd::new(&self.0, PollFlags::IN));
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -56,8 +56,8 @@ impl ThreadWaker {
     }
 }
 
-/// UCX has no event for room in a shared-memory queue. Spinning would take a core from the model, so a thread naps,
-/// and for longer as the peer stays away.
+/// How long to sleep when UCX has no event to wait for, as with a full shared-memory queue. Spinning would take a core
+/// from the model, so a thread naps, and for longer as the peer stays away.
 pub fn nap(quiet_for: Duration) -> Duration {
     (quiet_for / 4).min(LONGEST_NAP)
 }

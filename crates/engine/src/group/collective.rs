@@ -15,13 +15,13 @@ use super::{GroupShape, lost};
 pub struct RankLinks {
     shape: GroupShape,
     member: usize,
-    /// By member number.
+    /// The link to each member, by its number.
     links: BTreeMap<usize, RankLink>,
     own_part: Vec<u8>,
 }
 
 impl RankLinks {
-    /// Dials the lower members that this one works with, and takes calls from the higher ones.
+    /// Connects to the lower-numbered members that this one works with, and accepts connections from the higher ones.
     pub fn connect(
         greeting: &Greeting,
         listener: &TcpListener,

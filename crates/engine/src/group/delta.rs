@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub struct PackedStep {
-    /// Without the parts that `changes` have.
+    /// The step, less the lists that `changes` describe.
     step: Step,
     changes: Vec<ChunkChange>,
 }
@@ -24,7 +24,7 @@ struct ChunkChange {
     samples: Vec<SampleChange>,
 }
 
-/// What is absent is as in the slot's last draw.
+/// A field that is `None` is the same as in the slot's last sample.
 #[derive(Serialize, Deserialize)]
 struct SampleChange {
     params: Option<Arc<SamplingParams>>,
@@ -32,6 +32,7 @@ struct SampleChange {
     generated: Change<u32>,
 }
 
+/// A list, given as how much of the known list is kept and what is added to that.
 #[derive(Serialize, Deserialize)]
 struct Change<T> {
     kept: usize,
@@ -54,11 +55,13 @@ impl<T: Copy + PartialEq> Change<T> {
     }
 }
 
+/// Stores `new`, and returns it if it differs from what was known.
 fn replace_shared<T: PartialEq + ?Sized>(known: &mut Arc<T>, new: Arc<T>) -> Option<Arc<T>> {
     let old = std::mem::replace(known, new);
-    (!Arc::ptr_eq(&old, known) && old != *known).then(|| known.clone())
+    if Arc::ptr_eq(&old, known) || old == *known { None } else { Some(known.clone()) }
 }
 
+/// What both sides know of the sequence in one slot.
 #[derive(Default)]
 struct KnownLists {
     pages: Vec<PageId>,
@@ -74,7 +77,7 @@ fn samples(chunk: &mut Chunk) -> impl Iterator<Item = &mut Sample> {
     })
 }
 
-/// The leader's side.
+/// Packs steps on the leader.
 pub struct Packer {
     slots: Vec<KnownLists>,
     /// Each sequence's slot, and the last step that it was in.
@@ -106,17 +109,22 @@ impl Packer {
 
     /// Once all slots are taken, a new sequence gets the one that has been idle longest.
     fn place(&mut self, sequence: (u64, u32)) -> usize {
-        let mut leaving = Some(sequence);
-        if !self.places.contains_key(&sequence) && self.places.len() == self.slots.len() {
-            leaving = self.places.iter().min_by_key(|(_, (_, step))| *step).map(|(idle, _)| *idle);
-        }
-        let slot = leaving.and_then(|key| self.places.remove(&key)).map_or(self.places.len(), |(slot, _)| slot);
+        let slot = match self.places.get(&sequence) {
+            Some(&(slot, _)) => slot,
+            None if self.places.len() < self.slots.len() => self.places.len(),
+            None => {
+                let (&idle, &(slot, _)) =
+                    self.places.iter().min_by_key(|(_, (_, step))| *step).expect("there is a slot");
+                self.places.remove(&idle);
+                slot
+            }
+        };
         self.places.insert(sequence, (slot, self.steps));
         slot
     }
 }
 
-/// A rank's side. It must see every step, in order.
+/// Unpacks steps on a rank. It must see every step, in order.
 #[derive(Default)]
 pub struct Unpacker(HashMap<usize, KnownLists>);
 

@@ -1,10 +1,14 @@
-//! The ranks that run on this host, as child processes.
+//! Starts the ranks that run on this host as child processes, and ends them.
 
 use std::io::{self, Read, Write};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use super::RankConfig;
+use serde::{Deserialize, Serialize};
+
+use super::{GroupShape, JoinToken};
+use crate::EngineOptions;
 
 /// How long ranks that were told to stop get before they are killed.
 const GRACE: Duration = Duration::from_secs(1);
@@ -13,7 +17,7 @@ const GRACE: Duration = Duration::from_secs(1);
 pub struct LocalRanks(Vec<Child>);
 
 impl LocalRanks {
-    /// Starts `command` for each assignment, and writes that to its standard input.
+    /// Starts `command` once for each config, and writes the config to its standard input.
     pub fn start(command: &mut Command, configs: impl Iterator<Item = RankConfig>) -> io::Result<Self> {
         let mut ranks = Self(Vec::new());
         for config in configs {
@@ -21,12 +25,14 @@ impl LocalRanks {
             let input = child.stdin.take();
             ranks.0.push(child);
             let bytes = postcard::to_stdvec(&config).map_err(io::Error::other)?;
-            input.map_or(Ok(()), |mut input| input.write_all(&bytes))?;
+            if let Some(mut input) = input {
+                input.write_all(&bytes)?;
+            }
         }
         Ok(ranks)
     }
 
-    /// How the first rank to end did so.
+    /// The exit status of a rank that has ended, if any has.
     pub fn ended(&mut self) -> io::Result<Option<ExitStatus>> {
         self.0.iter_mut().find_map(|child| child.try_wait().transpose()).transpose()
     }
@@ -46,8 +52,24 @@ impl Drop for LocalRanks {
     }
 }
 
+/// All that a rank's process is told when it starts.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RankConfig {
+    /// The leader's address, as `host:port`.
+    pub leader: String,
+    pub token: JoinToken,
+    pub shape: GroupShape,
+    pub member: usize,
+    /// Whether this rank prints why the group ended. One process on each host does so, and on the leader's host that is
+    /// the leader.
+    pub reports: bool,
+    pub model: PathBuf,
+    pub options: EngineOptions,
+    pub transport: baton_transport::TransportConfig,
+}
+
 impl RankConfig {
-    /// In the rank's process: what [`LocalRanks::start`] wrote.
+    /// Reads, in the rank's process, what [`LocalRanks::start`] wrote.
     pub fn read(mut input: impl Read) -> io::Result<Self> {
         let mut bytes = Vec::new();
         input.read_to_end(&mut bytes)?;

@@ -12,10 +12,10 @@ use std::time::Instant;
 use baton_kv::{Arena, CopyPlan};
 use baton_model::{Checkpoint, Error, Result, Shard};
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
-use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
 use super::delta::Packer;
+use super::mirror::PageMirror;
 use super::protocol::{self, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply};
 use super::{GroupShape, JoinToken, LocalRanks, lost};
 use crate::{Engine, EngineInfo};
@@ -23,12 +23,13 @@ use crate::{Engine, EngineInfo};
 /// What the threads that read from ranks share with the engine's.
 struct LeaderShared {
     streams: Vec<TcpStream>,
-    /// Held while a command is written, so that no other is written into the middle of it.
+    /// This is held while a command is written, so that no other is written into the middle of it.
     writing: Mutex<()>,
     plans: Vec<CopyPlan>,
-    arena: OnceLock<Arc<Arena>>,
+    /// This is set once the ranks have said how many pages they have.
+    mirror: OnceLock<PageMirror>,
     progress: Arc<AtomicU64>,
-    /// The first failure; the others follow from it.
+    /// Only the first failure is kept, since the others follow from it.
     failure: OnceLock<String>,
     on_failure: Box<dyn Fn(&str) + Send + Sync>,
 }
@@ -40,12 +41,15 @@ impl LeaderShared {
             if let Some(_turn) = self.writing.try_lock_for(HEARTBEAT_INTERVAL) {
                 self.send_last(&LeaderCommand::Failed(self.failure.wait().clone()));
             }
-            self.streams.iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+            for stream in &self.streams {
+                let _ = stream.shutdown(Shutdown::Both);
+            }
             (self.on_failure)(self.failure.wait());
         }
         Error::Peer(self.failure.wait().clone())
     }
 
+    /// Sends every rank its last command, without waiting long for one that is frozen.
     fn send_last(&self, command: &LeaderCommand) {
         for stream in &self.streams {
             let _ =
@@ -69,18 +73,19 @@ impl LeaderShared {
         self.send(0..self.streams.len(), command, &[])
     }
 
-    /// Reads one rank's replies until it fails. Never blocks otherwise, so ranks can always write.
+    /// Reads one rank's replies until it fails, and returns the reason. It waits for nothing else, so ranks can always
+    /// write.
     fn listen(&self, member: usize, replies: &mpsc::Sender<RankReply>) -> String {
         let mut progress = 0;
         loop {
             match protocol::receive(&self.streams[member]) {
                 Ok((RankReply::Heartbeat(count), _)) => {
-                    self.progress
-                        .fetch_add(count.saturating_sub(std::mem::replace(&mut progress, count)), Ordering::Relaxed);
+                    self.progress.fetch_add(count.saturating_sub(progress), Ordering::Relaxed);
+                    progress = count;
                 }
                 Ok((RankReply::Pages(pages), bytes)) => {
-                    let Some(arena) = self.arena.get() else { return format!("rank {member} spoke out of turn") };
-                    if let Err(error) = scatter(arena, &pages, &self.plans[member], &bytes) {
+                    let Some(mirror) = self.mirror.get() else { return format!("rank {member} spoke out of turn") };
+                    if let Err(error) = mirror.scatter(&pages, &self.plans[member], &bytes) {
                         return format!("rank {member}: {error}");
                     }
                 }
@@ -96,7 +101,7 @@ impl LeaderShared {
 type StepOutcome = std::result::Result<Vec<Vec<RowOutput>>, String>;
 
 struct MemberReplies {
-    /// At most one for each step in flight, and one more.
+    /// This holds at most one reply for each step in flight, and one more.
     replies: mpsc::Receiver<RankReply>,
     /// Steps that were answered while the leader was waiting for something else.
     early: VecDeque<StepOutcome>,
@@ -130,7 +135,7 @@ impl Group {
             streams: admit(shape, listener, token, &mut local)
                 .map_err(|error| lost("the group did not form", error))?,
             writing: Mutex::default(),
-            arena: OnceLock::new(),
+            mirror: OnceLock::new(),
             progress: Arc::default(),
             failure: OnceLock::new(),
             on_failure: Box::new(on_failure),
@@ -149,8 +154,9 @@ impl Group {
         let info = combine(&infos, shape).map_err(|reason| shared.fail(reason))?;
         let info = EngineInfo { layout: whole, ..info };
         let arena = Arena::new(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
-        let arena = shared.arena.get_or_init(|| Arc::new(arena)).clone();
-        // Exports have as many running places again.
+        let arena = Arc::new(arena);
+        shared.mirror.get_or_init(|| PageMirror::new(arena.clone()));
+        // Exports have `max_running` places of their own, so twice as many sequences can run.
         let packer = Packer::new(2 * info.max_running);
         Ok(Self { info, arena, shared, members, packer, adapters_loaded: 0, _local: local })
     }
@@ -159,7 +165,7 @@ impl Group {
         self.members[member].replies.recv().map_err(|_| self.out_of_turn())
     }
 
-    /// The reply to a command that is no step. Steps in flight are answered before it.
+    /// Waits for the reply to a command other than a step. The replies of steps in flight come first, and are kept.
     fn reply_past_steps(&mut self, member: usize) -> Result<RankReply> {
         loop {
             match self.next_reply(member)? {
@@ -169,7 +175,7 @@ impl Group {
         }
     }
 
-    /// Yields to the real cause, if there has been one.
+    /// Fails the group for an unexpected reply. If it has failed already, the error gives that earlier reason.
     fn out_of_turn(&self) -> Error {
         self.shared.fail("a rank spoke out of turn".into())
     }
@@ -205,7 +211,7 @@ fn admit(
     Ok(streams)
 }
 
-/// The group has what all its ranks have.
+/// Describes the group from its ranks. They must agree, and the group has as many pages as the rank with the fewest.
 fn combine(infos: &[EngineInfo], shape: GroupShape) -> std::result::Result<EngineInfo, String> {
     let mut all = infos[0].clone();
     for (member, info) in infos.iter().enumerate() {
@@ -246,8 +252,9 @@ impl Engine for Group {
     fn submit(&mut self, step: Step) -> Result<()> {
         for (member, plan) in self.shared.plans.iter().enumerate() {
             for pages in step.arrived.chunks(PAGE_BATCH_BYTES.div_ceil(plan.bytes())) {
-                let bytes = gather(&self.arena, pages, plan).map_err(|error| Error::BadStep(error.to_string()))?;
-                self.shared.send(member..member + 1, &LeaderCommand::Pages(pages.to_vec()), &bytes)?;
+                let gathered = self.shared.mirror.wait().gather(pages, plan);
+                let (pages, bytes) = gathered.map_err(|error| Error::BadStep(error.to_string()))?;
+                self.shared.send(member..member + 1, &LeaderCommand::Pages(pages), &bytes)?;
             }
         }
         self.shared.broadcast(&LeaderCommand::Step(self.packer.pack(step)))
@@ -256,9 +263,12 @@ impl Engine for Group {
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
         let mut answers = Vec::new();
         for member in 0..self.members.len() {
-            let early = self.members[member].early.pop_front().map(RankReply::Stepped);
-            let RankReply::Stepped(answer) = early.map_or_else(|| self.next_reply(member), Ok)? else {
-                return Err(self.out_of_turn());
+            let answer = match self.members[member].early.pop_front() {
+                Some(answer) => answer,
+                None => match self.next_reply(member)? {
+                    RankReply::Stepped(answer) => answer,
+                    _ => return Err(self.out_of_turn()),
+                },
             };
             answers.push(answer);
         }
@@ -288,7 +298,7 @@ impl Engine for Group {
         }
         let agreed = digests.into_iter().collect::<std::result::Result<Vec<_>, _>>().and_then(|digests| {
             let same = digests.iter().all(|digest| *digest == digests[0]);
-            same.then_some(digests[0]).ok_or_else(|| "the adapter's files differ between the group's hosts".into())
+            if same { Ok(digests[0]) } else { Err("the adapter's files differ between the group's hosts".into()) }
         });
         agreed.map(|digest| AdapterInfo { id, digest }).map_err(|reason| {
             self.unload_adapter(id);

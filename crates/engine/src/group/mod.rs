@@ -7,18 +7,16 @@ mod collective;
 mod delta;
 mod launch;
 mod leader;
+mod mirror;
 mod protocol;
 mod rank;
 
 use std::fmt::Display;
-use std::path::PathBuf;
-
-use serde::{Deserialize, Serialize};
 
 use baton_model::{Error, Shard};
+use serde::{Deserialize, Serialize};
 
-use crate::EngineOptions;
-pub use launch::LocalRanks;
+pub use launch::{LocalRanks, RankConfig};
 pub use leader::Group;
 pub use rank::run_rank;
 
@@ -39,7 +37,7 @@ impl GroupShape {
     }
 }
 
-/// What a rank must show to join. It is derived from the secret, which itself never travels here.
+/// What a rank must show to join. It is derived from the cluster secret, so that the secret itself is never sent.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct JoinToken([u8; 32]);
 
@@ -57,21 +55,6 @@ impl JoinToken {
         // Hashes compare in constant time.
         blake3::Hash::from_bytes(self.0) == other.0
     }
-}
-
-/// All that a rank's process is told when it starts.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RankConfig {
-    /// `host:port`.
-    pub leader: String,
-    pub token: JoinToken,
-    pub shape: GroupShape,
-    pub member: usize,
-    /// Whether it prints why the group ended. One process on each host does: the leader on its own.
-    pub reports: bool,
-    pub model: PathBuf,
-    pub options: EngineOptions,
-    pub transport: baton_transport::TransportConfig,
 }
 
 fn lost(what: impl Display, cause: impl Display) -> Error {

@@ -38,7 +38,7 @@ pub struct Greeting {
 
 #[derive(Serialize, Deserialize)]
 pub enum LeaderCommand {
-    /// Every rank's address, and the pass for connecting to it.
+    /// Every rank's address, and the token with which ranks connect to each other.
     Roster(Vec<SocketAddr>, JoinToken),
     Refused(String),
     /// The payload has this rank's part of each page.
@@ -49,7 +49,7 @@ pub enum LeaderCommand {
     Stop,
     /// The group has failed, for this reason.
     Failed(String),
-    /// For the first stage.
+    /// Runs a slice of the vision encoder. Only the first stage gets it.
     Encode(TileSlice),
 }
 
@@ -58,9 +58,9 @@ pub enum RankReply {
     /// The engine's progress counter.
     Heartbeat(u64),
     Loaded(Box<EngineInfo>),
-    /// The payload has this rank's part of each page. They precede their step's `StepOutcome`.
+    /// The payload has this rank's part of each page. These come before their step's `Stepped`.
     Pages(Vec<PageId>),
-    /// Only the last stage's first rank gives readings. An error means that the step was refused.
+    /// Only the last stage's first rank gives outputs. An error means that the step was refused.
     Stepped(Result<Vec<Vec<RowOutput>>, String>),
     Adapter(Result<[u8; 32], String>),
     Failed(String),
@@ -72,7 +72,7 @@ pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io:
     send_encoded(stream, &encode(message, payload)?, payload)
 }
 
-/// All of a frame that comes before its payload.
+/// Encodes all of a frame that comes before its payload.
 pub fn encode(message: &impl Serialize, payload: &[u8]) -> io::Result<Vec<u8>> {
     let mut frame = postcard::to_extend(message, vec![0; 16]).map_err(io::Error::other)?;
     let lengths = [frame.len() - 16, payload.len()].map(|length| (length as u64).to_le_bytes());
@@ -148,4 +148,16 @@ pub fn finished_pages(step: &Step, page_tokens: usize) -> Vec<PageId> {
         pages.extend(&chunk.pages[chunk.start / page_tokens..last]);
     }
     pages
+}
+
+/// Pairs each page of a `Pages` message with its `part_bytes` of the payload.
+pub fn split_payload<'a>(
+    pages: &'a [PageId],
+    payload: &'a [u8],
+    part_bytes: usize,
+) -> Result<impl Iterator<Item = (PageId, &'a [u8])>, String> {
+    if payload.len() != pages.len() * part_bytes {
+        return Err(format!("{} bytes came for {} pages", payload.len(), pages.len()));
+    }
+    Ok(pages.iter().copied().zip(payload.chunks_exact(part_bytes)))
 }

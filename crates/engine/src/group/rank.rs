@@ -1,17 +1,16 @@
 //! One rank's process: it loads its slice of the model, and runs the leader's steps.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
-use baton_kv::CopyPlan;
 use baton_model::{Checkpoint, Error, Result, Shard};
 use baton_protocol::{AdapterId, Step};
 use baton_transport::exchange::RankPaths;
-use baton_transport::slices::{gather, scatter};
 use parking_lot::Mutex;
 
 use super::collective::RankLinks;
@@ -22,7 +21,7 @@ use super::protocol::{
 use super::{JoinToken, RankConfig, lost};
 use crate::Engine;
 
-/// Commands read ahead of the one being run. Past it, the leader's writes wait.
+/// How many commands are read ahead of the one being run. Beyond that, the leader's writes wait.
 const READ_AHEAD: usize = 64;
 
 /// The connection to the leader, for the threads that write to it.
@@ -32,6 +31,10 @@ impl Replies {
     fn send(&self, reply: &RankReply, payload: &[u8]) -> Result<()> {
         protocol::send(&self.0.lock(), reply, payload).map_err(leader_lost)
     }
+}
+
+fn bad_pages(error: impl Display) -> Error {
+    lost("bad pages", error)
 }
 
 fn leader_lost(error: io::Error) -> Error {
@@ -83,7 +86,7 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
     loop {
         let heartbeat =
             replies.send(&RankReply::Heartbeat(progress.get().map_or(0, |count| count.load(Ordering::Relaxed))), &[]);
-        // A leader that has said stop no longer listens.
+        // The outcome comes first, since a heartbeat fails once the leader has said to stop.
         if let Ok(outcome) = finished.recv_timeout(HEARTBEAT_INTERVAL) {
             return outcome;
         }
@@ -91,7 +94,7 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
     }
 }
 
-/// A place in a group that has formed.
+/// What a rank has once its group has formed.
 struct JoinedGroup {
     leader: TcpStream,
     greeting: Greeting,
@@ -144,7 +147,7 @@ fn ask(config: &RankConfig, leader: TcpStream) -> Result<JoinedGroup> {
 
 fn greet(config: &RankConfig, leader: &TcpStream) -> io::Result<(Greeting, TcpListener)> {
     leader.set_nodelay(true)?;
-    // Unanswered pulses then show that the leader's host is gone.
+    // With this timeout, unacknowledged heartbeats show that the leader's host is gone.
     socket2::SockRef::from(leader).set_tcp_user_timeout(Some(3 * SILENCE_TIMEOUT))?;
     let listener = TcpListener::bind((leader.local_addr()?.ip(), 0))?;
     let RankConfig { token, shape, member, .. } = *config;
@@ -159,7 +162,7 @@ struct RankRunner<'a> {
     shard: Shard,
     /// Ranks that share a KV head fill the same bytes, so only the first of them sends those to the leader.
     returns_pages: bool,
-    /// The leader's ids, and this engine's.
+    /// This engine's id for each of the leader's adapter ids.
     adapters: HashMap<AdapterId, AdapterId>,
     unpacker: Unpacker,
     replies: &'a Replies,
@@ -169,8 +172,12 @@ impl RankRunner<'_> {
     fn handle(&mut self, command: LeaderCommand, payload: &[u8]) -> Result<()> {
         match command {
             LeaderCommand::Pages(pages) => {
-                let plan = CopyPlan::whole(&self.engine.info().layout);
-                scatter(&self.engine.arena(), &pages, &plan, payload).map_err(|error| lost("bad pages", error))
+                let arena = self.engine.arena();
+                let parts = protocol::split_payload(&pages, payload, arena.layout().page_bytes());
+                for (page, part) in parts.map_err(bad_pages)? {
+                    arena.write(page).map_err(bad_pages)?.copy_from_slice(part);
+                }
+                Ok(())
             }
             LeaderCommand::Step(packed) => {
                 let step = self.unpacker.unpack(packed);
@@ -178,7 +185,7 @@ impl RankRunner<'_> {
             }
             LeaderCommand::Encode(slice) => {
                 let embeddings = self.engine.encode(slice)?;
-                self.replies.send(&RankReply::Encoded(embeddings.filter(|_| self.shard.rank == 0)), &[])
+                self.replies.send(&RankReply::Encoded(if self.shard.rank == 0 { embeddings } else { None }), &[])
             }
             LeaderCommand::LoadAdapter(id, folder) => {
                 let loaded = self.engine.load_adapter(&folder).inspect(|info| _ = self.adapters.insert(id, info.id));
@@ -186,7 +193,9 @@ impl RankRunner<'_> {
                     .send(&RankReply::Adapter(loaded.map(|info| info.digest).map_err(|error| error.to_string())), &[])
             }
             LeaderCommand::UnloadAdapter(id) => {
-                self.adapters.remove(&id).into_iter().for_each(|own| self.engine.unload_adapter(own));
+                if let Some(own) = self.adapters.remove(&id) {
+                    self.engine.unload_adapter(own);
+                }
                 Ok(())
             }
             LeaderCommand::Roster(..) | LeaderCommand::Refused(_) | LeaderCommand::Stop | LeaderCommand::Failed(_) => {
@@ -210,10 +219,13 @@ impl RankRunner<'_> {
         }
         let outputs = self.engine.complete()?;
         for pages in finished.chunks(PAGE_BATCH_BYTES.div_ceil(layout.page_bytes())) {
-            let bytes = gather(&self.engine.arena(), pages, &CopyPlan::whole(&layout));
-            self.replies.send(&RankReply::Pages(pages.to_vec()), &bytes.map_err(|error| lost("bad pages", error))?)?;
+            let (arena, mut bytes) = (self.engine.arena(), Vec::with_capacity(pages.len() * layout.page_bytes()));
+            for &page in pages {
+                bytes.extend_from_slice(&arena.read(page).map_err(bad_pages)?);
+            }
+            self.replies.send(&RankReply::Pages(pages.to_vec()), &bytes)?;
         }
-        let speaks = self.shard.is_last_stage() && self.shard.rank == 0;
-        self.replies.send(&RankReply::Stepped(Ok(if speaks { outputs } else { Vec::new() })), &[])
+        let gives_outputs = self.shard.is_last_stage() && self.shard.rank == 0;
+        self.replies.send(&RankReply::Stepped(Ok(if gives_outputs { outputs } else { Vec::new() })), &[])
     }
 }

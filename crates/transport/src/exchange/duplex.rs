@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::ucx::{Medium, MessageHeader, UcxEndpoint, UcxWorker};
 
-/// Messages in flight.
+/// The most messages in flight.
 const WINDOW: u64 = 16;
 
 pub struct Duplex {
@@ -17,11 +17,12 @@ pub struct Duplex {
     message_limit: usize,
     written: u64,
     arrived: u64,
-    /// Bytes that came before they were asked for: at most what one turn of the intake delivers.
+    /// The bytes that came before they were asked for. There are at most as many as one call of the intake's `progress`
+    /// delivers.
     early: VecDeque<u8>,
 }
 
-/// A message's header is its place in the stream.
+/// A message's header is its offset in the stream.
 fn header(offset: u64) -> MessageHeader {
     let mut header = MessageHeader::default();
     header[..8].copy_from_slice(&offset.to_le_bytes());
@@ -37,14 +38,14 @@ impl Duplex {
         self.endpoint.transport()
     }
 
-    /// Takes as many leading bytes as there is room for, and returns their number.
+    /// Takes as many leading bytes as the window allows, and returns their number.
     ///
     /// # Safety
     /// They must stay valid and unchanged until this is idle or dropped.
     pub unsafe fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let (space, start) = (WINDOW - (self.endpoint.issued() - self.endpoint.retired()), self.written);
         for piece in bytes.chunks(self.message_limit).take(space as usize) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps the bytes valid and unchanged.
             unsafe { self.endpoint.message(header(self.written), piece) }.map_err(io::Error::other)?;
             self.written += piece.len() as u64;
         }
@@ -72,7 +73,7 @@ impl Duplex {
         if in_order { Ok(filled) } else { Err(io::Error::other("UCX lost or reordered a message")) }
     }
 
-    /// Moves what was written on, and says whether there was any work.
+    /// Lets UCX go on sending, and says whether there was any work.
     pub fn progress(&mut self) -> io::Result<bool> {
         self.endpoint.progress().map_err(io::Error::other)
     }
@@ -87,10 +88,11 @@ impl Duplex {
         self.endpoint.issued() == self.endpoint.retired()
     }
 
-    /// Lists what wakes a reader. False if there is work that gives no sign, as room to write does not.
+    /// Adds what wakes a reader to `watched`. Returns false if some work wakes no descriptor, as waiting to write does
+    /// not.
     pub fn watch<'a>(&'a mut self, reading: bool, watched: &mut Vec<PollFd<'a>>) -> bool {
         let quiet = self.is_idle() && self.early.is_empty();
-        let armed = reading.then(|| self.intake.arm()).flatten();
+        let armed = if reading { self.intake.arm() } else { None };
         watched.extend(armed.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)));
         quiet && armed.is_some()
     }

@@ -19,13 +19,13 @@ const SPIN: Duration = Duration::from_micros(200);
 
 /// A stream of bytes to and from another rank. It has no timeout: the group ends every rank when one falls silent.
 pub struct RankLink {
-    /// Carries the bytes if UCX does not, and otherwise only shows that the peer is gone.
+    /// The socket carries the bytes if UCX does not. Otherwise it only shows when the peer is gone.
     socket: TcpStream,
     ucx: Option<Duplex>,
 }
 
 impl RankLink {
-    /// Such as `tcp` or `ucx/sysv`.
+    /// The path's name, such as `tcp` or `ucx/sysv`.
     pub fn path(&self) -> String {
         let transport = self.ucx.as_ref().and_then(Duplex::transport);
         transport.map_or("tcp".into(), |transport| format!("ucx/{transport}"))
@@ -40,7 +40,7 @@ pub struct Trade<'a> {
 }
 
 impl Trade<'_> {
-    /// Says whether anything moved.
+    /// Writes and reads what it can without waiting, and says whether anything moved.
     fn advance(&mut self) -> io::Result<bool> {
         let RankLink { socket, ucx } = &mut *self.link;
         let (written, read, busy) = match ucx {
@@ -64,7 +64,7 @@ impl Trade<'_> {
         self.outgoing.is_empty() && self.incoming.is_empty() && self.link.ucx.as_ref().is_none_or(Duplex::is_idle)
     }
 
-    /// Lists what to sleep on. False if some of the work gives no sign, and must be polled.
+    /// Adds what to sleep on to `watched`. Returns false if some of the work wakes no descriptor, and must be polled.
     fn watch<'a>(&'a mut self, watched: &mut Vec<PollFd<'a>>) -> io::Result<bool> {
         let RankLink { socket, ucx } = &mut *self.link;
         let Some(duplex) = ucx else {
@@ -116,7 +116,7 @@ fn sleep(trades: &mut [Trade], quiet_for: Duration) -> io::Result<()> {
     for trade in trades.iter_mut().filter(|trade| !trade.is_done()) {
         signalled &= trade.watch(&mut watched)?;
     }
-    let timeout = Timespec::try_from(nap(quiet_for)).ok().filter(|_| !signalled);
+    let timeout = if signalled { None } else { Timespec::try_from(nap(quiet_for)).ok() };
     rustix::io::retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
     Ok(())
 }

@@ -60,7 +60,7 @@ impl RankPaths {
         Ok(RankLink { socket, ucx: None })
     }
 
-    /// The inner error leaves the socket fit for another try, and both ranks get one.
+    /// Tries one medium. After an inner error, which both ranks get together, the socket is still fit for another try.
     fn try_medium(&self, socket: &TcpStream, medium: Medium) -> io::Result<io::Result<Duplex>> {
         let context = self.paths.context(medium).ok_or(ErrorKind::Unsupported)?;
         let intake = UcxWorker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker)));
@@ -74,9 +74,15 @@ impl RankPaths {
             self.probe(Duplex::new(medium, endpoint, intake))
         });
         // The other rank's probe may still need this one's workers.
-        let works =
-            swap(socket, &duplex.is_ok(), self.peer_timeout, || duplex.iter_mut().for_each(Duplex::serve_workers))?;
-        Ok(duplex.and_then(|duplex| works.then_some(duplex).ok_or_else(|| io::Error::other("it heard nothing"))))
+        let works = swap(socket, &duplex.is_ok(), self.peer_timeout, || {
+            if let Ok(duplex) = &mut duplex {
+                duplex.serve_workers();
+            }
+        })?;
+        if duplex.is_ok() && !works {
+            return Ok(Err(io::Error::other("it heard nothing")));
+        }
+        Ok(duplex)
     }
 
     /// Sends one byte and waits for one.

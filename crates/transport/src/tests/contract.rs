@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
+use baton_kv::PageId;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -100,7 +101,7 @@ pub fn a_cancel_on_either_side_ends_both_and_spares_the_link(path: Path) {
 }
 
 pub fn cancels_at_random_moments_give_one_event_each(path: Path) {
-    let (sender, mut receiver) = pair(path);
+    let (sender, receiver) = pair(path);
     let mut random = StdRng::seed_from_u64(7);
     for id in 0..60 {
         let first = random.random_range(0..POOL - 8);
@@ -109,10 +110,10 @@ pub fn cancels_at_random_moments_give_one_event_each(path: Path) {
         [&sender, &receiver][random.random_range(0..2)].transport.cancel(id);
         let received = receiver.received(id);
         assert!(received.is_err() || (0..8).all(|slot| receiver.holds(slot, 1, first + slot)));
-        ids(0..8).into_iter().for_each(|page| receiver.pages.write(page).fill(0));
+        ids(0..8).into_iter().for_each(|page| receiver.arena.write(page).unwrap().fill(0));
         assert!(sender.sent(id).is_err() || received.is_ok());
         let zeros = vec![0; PAGE_BYTES];
-        assert!(ids(0..8).into_iter().all(|page| receiver.pages.read(page) == zeros), "a write passed the fence");
+        assert!((0..8).all(|page| receiver.peek(page) == zeros), "a write passed the fence");
     }
     sender.copy_to(&receiver, 60, 0..8);
 }
@@ -155,6 +156,26 @@ pub fn a_callers_mistake_is_an_error(path: Path) {
         assert!(matches!(sender.sent(id), Err(Invalid(_))));
     }
     assert!(receiver.is_untouched(0..POOL));
+}
+
+pub fn a_page_is_never_written_while_another_transfer_has_it(path: Path) {
+    let (sender, receiver) = pair(path);
+    let ticket = receiver.transport.accept(1, ids(0..2));
+    receiver.transport.accept(2, ids([2, 1]));
+    assert!(matches!(receiver.received(2), Err(Invalid(reason)) if reason.contains("page 1 is in use")));
+    receiver.send_all(3, &sender.transport.accept(3, ids([9])), 0..1);
+    assert!(matches!(receiver.sent(3), Err(Invalid(_))) && sender.received(3).is_err());
+
+    sender.transport.open(1, &ticket);
+    sender.transport.send(1, ids([5]));
+    eventually("the page arrives", || receiver.holds(0, 1, 5));
+    assert!(sender.arena.write(PageId(5)).is_err());
+    sender.copy_to(&receiver, 4, 5..6);
+    sender.transport.commit(1);
+    assert!(sender.sent(1).is_ok() && receiver.received(1).is_ok());
+    for node in [sender, receiver] {
+        assert!((0..POOL).all(|page| node.arena.write(PageId(page)).is_ok()), "a guard outlived its event");
+    }
 }
 
 pub fn waiting_for_the_caller_is_not_silence(path: Path) {

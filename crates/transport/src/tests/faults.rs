@@ -79,7 +79,7 @@ pub fn a_late_write_lands_nowhere(path: Path) {
     let owner = Node::new(path, 1);
     owner.copy_to(&receiver, 2, 0..4);
 
-    // A card that puts to a closed connection gets no answer, and keeps trying for a minute.
+    // A NIC that puts to a closed connection gets no answer, and keeps trying for a minute.
     let limit = if path == Path::Verbs { Duration::from_secs(3) } else { LONG / 2 };
     let late = rogue.write_within(limit, rogue.pieces(1..4));
     assert_eq!(late.is_err(), path == Path::Verbs, "only on verbs is the link cut: {late:?}");
@@ -98,7 +98,7 @@ pub fn a_late_write_lands_nowhere(path: Path) {
 
 #[test]
 fn on_tcp_a_cancel_fences_a_piece_that_has_half_arrived() {
-    let mut receiver = Node::new(Path::Tcp, 2);
+    let receiver = Node::new(Path::Tcp, 2);
     let mut rogue = Rogue::open(Path::Tcp, &receiver.transport.accept(1, ids([0])));
     let (page, half) = (ids([0])[0], vec![255; PAGE_BYTES / 2]);
     rogue
@@ -107,16 +107,16 @@ fn on_tcp_a_cancel_fences_a_piece_that_has_half_arrived() {
         .send_with_payload(&SenderMessage::Piece(PieceId { transfer: TRANSFER, index: 0 }), &half)
         .unwrap();
     rogue.drain();
-    eventually("half arrives", || receiver.pages.read(page).starts_with(&half));
+    eventually("half arrives", || receiver.peek(0).starts_with(&half));
     receiver.transport.cancel(1);
     assert_eq!(receiver.received(1), Err(TransferError::Cancelled));
-    receiver.pages.write(page).fill(0);
+    receiver.arena.write(page).unwrap().fill(0);
 
     rogue.link.channel.queue_bytes(&half);
     let claim = Ticket::parse(&receiver.transport.accept(2, ids([1]))).unwrap().claim;
     rogue.say(&SenderMessage::Withdraw(claim));
     assert!(matches!(receiver.received(2), Err(TransferError::Refused(_))), "the stream is still in step");
-    assert!(receiver.pages.read(page) == vec![0; PAGE_BYTES]);
+    assert!(receiver.peek(0) == vec![0; PAGE_BYTES]);
 }
 
 #[test]

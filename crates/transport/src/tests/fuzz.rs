@@ -96,7 +96,7 @@ fn damaged_frames_and_tickets_parse_soundly_or_not_at_all() {
 fn whatever_a_sender_says_on_tcp_it_writes_only_its_slots() {
     const PAGE_BYTES: usize = 64;
     let receiver = Node::sized(Path::Tcp, Path::Tcp.config(), 2, PAGE_BYTES);
-    // Another room's slots lie right beside the rogue's.
+    // Another transfer's slots lie right beside the rogue's.
     receiver.transport.accept(CLAIM.offer, ids(8..12));
     for (seed, mut random) in seeds(200) {
         let id = 1000 + seed;

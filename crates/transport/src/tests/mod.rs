@@ -1,4 +1,7 @@
 //! One contract, run on every path. The tests under `verbs` need an RDMA device: see `tests/softroce`.
+//!
+//! These are unit tests because they forge tickets and frames, and choose UCX's medium, none of which the crate
+//! exports.
 
 mod contract;
 mod faults;
@@ -41,6 +44,7 @@ on_every_path! {
     contract::cancels_at_random_moments_give_one_event_each,
     contract::a_ticket_works_once_and_only_with_its_secret,
     contract::a_callers_mistake_is_an_error,
+    contract::a_page_is_never_written_while_another_transfer_has_it,
     contract::waiting_for_the_caller_is_not_silence,
     contract::a_receiver_restarted_on_its_port_is_a_new_peer,
     contract::dropping_a_transport_ends_its_transfers,

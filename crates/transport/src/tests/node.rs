@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 
-use crate::pieces::Pages;
 use crate::ucx::Medium;
 use crate::{Moved, StartError, TransferError, TransferEvent, Transport, TransportConfig, TransportKind};
 
@@ -30,7 +29,7 @@ pub enum Path {
 impl Path {
     pub const ALL: [Self; 4] = [Self::Tcp, Self::SharedMemory, Self::UcxTcp, Self::Verbs];
 
-    /// The name, or on real cards its start.
+    /// The name, or on real NICs its start.
     pub fn name(self) -> &'static str {
         ["tcp", "ucx/sysv", "ucx/tcp", "ucx/rc_"][self as usize]
     }
@@ -65,7 +64,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Node {
     pub transport: Transport,
     pub events: Receiver<TransferEvent>,
-    pub pages: Pages,
+    pub arena: Arc<Arena>,
     mark: u8,
 }
 
@@ -89,14 +88,18 @@ impl Node {
         let layout =
             PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };
         let arena = Arc::new(Arena::new(layout, POOL as usize).unwrap());
-        let mut pages = Pages::new(arena.clone(), usize::MAX);
+
         for page in 0..POOL {
-            pages.write(PageId(page)).copy_from_slice(&contents(mark, page, page_bytes));
+            arena.write(PageId(page)).unwrap().copy_from_slice(&contents(mark, page, page_bytes));
         }
         let (announce, events) = channel();
-        let transport =
-            Transport::start_with(media, config, arena.into(), Box::new(move |event| drop(announce.send(event))))?;
-        Ok(Self { transport, events, pages, mark })
+        let transport = Transport::start_with(
+            media,
+            config,
+            arena.clone().into(),
+            Box::new(move |event| drop(announce.send(event))),
+        )?;
+        Ok(Self { transport, events, arena, mark })
     }
 
     pub fn event(&self) -> TransferEvent {
@@ -137,7 +140,15 @@ impl Node {
 
     /// Whether `page` holds what page `source` of the node with `mark` began with.
     pub fn holds(&self, page: u32, mark: u8, source: u32) -> bool {
-        self.pages.read(PageId(page)) == contents(mark, source, self.pages.page_bytes())
+        self.peek(page) == contents(mark, source, self.arena.layout().page_bytes())
+    }
+
+    /// Copies a page past its guards, so that a test can watch a transfer that is under way.
+    #[allow(unsafe_code)]
+    pub fn peek(&self, page: u32) -> Vec<u8> {
+        // SAFETY: the page lies in the arena. A write may race with the copy, which tests allow for by looking again.
+        unsafe { std::slice::from_raw_parts(self.arena.page(PageId(page)).unwrap(), self.arena.layout().page_bytes()) }
+            .to_vec()
     }
 
     pub fn is_untouched(&self, pages: impl IntoIterator<Item = u32>) -> bool {

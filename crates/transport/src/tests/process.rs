@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
+use baton_kv::PageId;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 
@@ -17,16 +18,19 @@ const MARK: u8 = 3;
 /// Slots of a transfer that is still under way when its first page has landed. They repeat, to keep the pool small.
 const MANY: u32 = 2_000;
 
-fn many_pages() -> Vec<baton_kv::PageId> {
-    ids((0..MANY).map(|slot| slot % POOL))
+/// No transfer of many pages has this one, which leaves it to another transfer at the same time.
+const SPARE: u32 = POOL - 1;
+
+fn many_pages() -> Vec<PageId> {
+    ids((0..MANY).map(|slot| slot % SPARE))
 }
 
 #[derive(Serialize, Deserialize)]
 enum Order {
     /// Answers with the ticket.
-    Accept { id: u64 },
+    Accept { id: u64, pages: Vec<PageId> },
     /// Opens and sends, but does not commit.
-    Send { id: u64, ticket: Vec<u8>, pages: u32 },
+    Send { id: u64, ticket: Vec<u8>, pages: Vec<PageId> },
     /// Answers with the next event's error, or with nothing for a success.
     Await,
 }
@@ -47,10 +51,10 @@ fn peer() {
     let node = Node::new(Path::ALL[path.parse::<usize>().unwrap()], MARK);
     for line in std::io::stdin().lines() {
         let answer = match decode(&from_line(&line.unwrap())).unwrap() {
-            Order::Accept { id } => node.transport.accept(id, many_pages()),
+            Order::Accept { id, pages } => node.transport.accept(id, pages),
             Order::Send { id, ticket, pages } => {
                 node.transport.open(id, &ticket);
-                node.transport.send(id, many_pages()[..pages as usize].into());
+                node.transport.send(id, pages);
                 Vec::new()
             }
             Order::Await => {
@@ -88,7 +92,7 @@ impl Peer {
     /// Returns when the peer is in the middle of writing transfer 1.
     fn writing_to(path: Path, receiver: &Node) -> Self {
         let mut peer = Self::start(path);
-        peer.order(Order::Send { id: 1, ticket: receiver.transport.accept(1, many_pages()), pages: MANY });
+        peer.order(Order::Send { id: 1, ticket: receiver.transport.accept(1, many_pages()), pages: many_pages() });
         eventually("the first page lands", || receiver.holds(0, MARK, 0));
         peer
     }
@@ -96,8 +100,8 @@ impl Peer {
     /// Returns when the peer has granted transfers 1 and 2 to `sender`.
     fn receiving_from(path: Path, sender: &Node) -> Self {
         let mut peer = Self::start(path);
-        for id in 1..=3 {
-            sender.transport.open(id, &peer.order(Order::Accept { id }));
+        for (id, pages) in [(1, many_pages()), (2, Vec::new()), (3, Vec::new())] {
+            sender.transport.open(id, &peer.order(Order::Accept { id, pages }));
         }
         sender.transport.commit(3);
         sender.sent(3).unwrap();
@@ -155,19 +159,19 @@ pub fn a_frozen_sender_thaws_after_its_slots_were_reused(path: Path) {
     peer.signal(Signal::CONT);
     assert!(!peer.order(Order::Await).is_empty(), "the sender learns that it failed");
     // Whatever it had queued is ahead of this.
-    peer.order(Order::Send { id: 2, ticket: receiver.transport.accept(3, ids([0])), pages: 1 });
+    peer.order(Order::Send { id: 2, ticket: receiver.transport.accept(3, ids([0])), pages: ids([0]) });
     eventually("the thawed sender works again", || receiver.holds(0, MARK, 0));
     assert!((1..POOL).all(|page| receiver.holds(page, 1, page)));
 }
 
 pub fn a_killed_sender_fails_its_transfer_alone(path: Path) {
     let (bystander, receiver) = (Node::new(path, 1), Node::new(path, 2));
-    bystander.transport.open(2, &receiver.transport.accept(2, ids([5])));
+    bystander.transport.open(2, &receiver.transport.accept(2, ids([SPARE])));
     drop(Peer::writing_to(path, &receiver));
     assert!(matches!(receiver.received(1), Err(TransferError::Link(_))));
     bystander.transport.send(2, ids([7]));
     bystander.transport.commit(2);
-    assert!(receiver.received(2).is_ok() && receiver.holds(5, 1, 7));
+    assert!(receiver.received(2).is_ok() && receiver.holds(SPARE, 1, 7));
 }
 
 pub fn a_killed_receiver_fails_its_transfer(path: Path) {
@@ -204,8 +208,8 @@ pub fn a_frozen_receiver_holds_no_page_for_long(path: Path) {
 pub fn an_idle_link_sleeps_and_listens_only_where_told(path: Path) {
     let node = Node::new(path, 1);
     let mut peer = Peer::receiving_from(path, &node);
-    peer.order(Order::Send { id: 9, ticket: node.transport.accept(9, ids(0..2)), pages: 1 });
-    eventually("the page lands", || node.holds(0, MARK, 0));
+    peer.order(Order::Send { id: 9, ticket: node.transport.accept(9, ids(0..2)), pages: ids([SPARE]) });
+    eventually("the page lands", || node.holds(0, MARK, SPARE));
 
     // On verbs, UCX's own timers tick.
     let allowed = if path == Path::Verbs { 100 } else { 0 };

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use baton_kv::PageId;
+use baton_kv::{PageId, PageReadGuard};
 
-use super::node::{LONG, Node, Path, eventually};
+use super::node::{LONG, Node, POOL, Path, eventually};
 use crate::TransferError;
 use crate::checksum::checksum;
 use crate::endpoint::SendEndpoint;
@@ -22,6 +22,8 @@ pub struct Rogue {
     /// The transfer that it writes to and commits.
     pub transfer: u64,
     targets: PutTargets,
+    /// This comes after `link`, so that UCX has stopped reading when the guards are dropped.
+    pages: Vec<PageReadGuard>,
     _node: Node,
 }
 
@@ -31,7 +33,8 @@ impl Rogue {
         let ticket = Ticket::parse(ticket).unwrap();
         let node = Node::sized(path, path.config(), MARK, ticket.page_bytes);
         let link = dial(&node.transport.table, &ThreadWaker::new().unwrap(), &ticket).unwrap();
-        let mut rogue = Self { link, transfer: TRANSFER, targets: PutTargets::default(), _node: node };
+        let pages = (0..POOL).map(|page| node.arena.read(PageId(page)).unwrap()).collect();
+        let mut rogue = Self { link, pages, transfer: TRANSFER, targets: PutTargets::default(), _node: node };
         rogue.say(&SenderMessage::Open { transfer: TRANSFER, claim: ticket.claim });
         let ReceiverMessage::Grant { targets, .. } = rogue.hear() else { panic!("the ticket was refused") };
         Self { targets, ..rogue }
@@ -59,7 +62,7 @@ impl Rogue {
 
     /// The pieces of these slots.
     pub fn pieces(&self, slots: Range<u32>) -> Range<u32> {
-        let per_page = self.link.end.pages.pieces_per_page() as u32;
+        let per_page = self.link.end.layout.pieces_per_page() as u32;
         slots.start * per_page..slots.end * per_page
     }
 
@@ -76,8 +79,12 @@ impl Rogue {
         let started = Instant::now();
         let PeerLink { channel, end: endpoint, .. } = &mut self.link;
         for index in pieces {
-            let page = PageId(endpoint.pages.locate(index as usize).0 as u32);
-            endpoint.send(channel, PieceId { transfer: self.transfer, index }, page, None, &self.targets)?;
+            let page = &self.pages[endpoint.layout.locate(index as usize).0];
+            #[allow(unsafe_code)]
+            // SAFETY: the guards are of this link's arena, and outlive the link.
+            unsafe {
+                endpoint.send(channel, PieceId { transfer: self.transfer, index }, page, None, &self.targets)?;
+            }
         }
         let mark = endpoint.mark()?;
         let mut outcome = Ok(false);
@@ -99,7 +106,7 @@ impl Rogue {
     }
 
     pub fn checksums(&self, slots: u32) -> Vec<u64> {
-        (0..slots).map(|page| checksum(self.link.end.pages.read(PageId(page)))).collect()
+        (0..slots).map(|page| checksum(&self.pages[page as usize])).collect()
     }
 
     pub fn commit(&mut self, checksums: Vec<u64>) {

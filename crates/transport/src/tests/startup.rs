@@ -5,12 +5,13 @@ use std::net::TcpStream;
 
 use super::node::{LONG, Node, PAGE_BYTES, Path, ids};
 use crate::listener::MAX_PENDING_HELLOS;
+use crate::paths::media_of;
 use crate::protocol::hello;
 use crate::ucx::{Inventory, Medium};
 use crate::{PortRange, StartError, TransferError, TransportConfig, TransportKind};
 
 fn start(config: TransportConfig, mark: u8) -> Result<Node, StartError> {
-    Node::start(config.kind.media(), config, mark, PAGE_BYTES)
+    Node::start(media_of(config.kind), config, mark, PAGE_BYTES)
 }
 
 fn of_kind(kind: TransportKind, mark: u8) -> Node {

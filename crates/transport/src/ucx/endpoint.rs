@@ -7,8 +7,7 @@ use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use baton_ucx_sys as sys;
-
+use super::sys;
 use super::worker::MESSAGE_ID;
 use super::{Error, Medium, MemoryRegion, MessageHeader, RemoteWindow, UcxContext, UcxWorker, check, printed};
 
@@ -18,14 +17,14 @@ unsafe extern "C" fn on_failure(cell: *mut c_void, _endpoint: sys::ucp_ep_h, sta
 }
 
 struct UcxOperation {
-    /// Null if it finished at once.
+    /// This is null if the operation finished at once.
     request: *mut c_void,
     _header: Option<Rc<MessageHeader>>,
 }
 
 /// Operations are numbered from 1 and retire in order. Once it is dropped, no source is read.
 pub struct UcxEndpoint {
-    // Dropped first: UCX may use the fields below until the worker is gone.
+    // This is dropped first, since UCX may use the fields below until the worker is gone.
     worker: UcxWorker,
     handle: sys::ucp_ep_h,
     /// The key and the base address of each of the peer's regions.
@@ -40,8 +39,8 @@ unsafe impl Send for UcxEndpoint {}
 
 impl UcxEndpoint {
     /// # Safety
-    /// UCX reads `address` and the windows' keys without a bound. They must be what [`UcxWorker::address`] and
-    /// [`UcxContext::windows`] gave, under this version of UCX.
+    /// UCX reads `address` and the windows' keys without a bound. They must be what a peer's [`UcxWorker`] and
+    /// [`UcxContext`] gave, under this version of UCX.
     pub unsafe fn connect(context: Arc<UcxContext>, address: &[u8], windows: &[RemoteWindow]) -> Result<Self, Error> {
         let ucx = context.ucx;
         let status = Rc::new(Cell::new(sys::UCS_OK));
@@ -71,7 +70,7 @@ impl UcxEndpoint {
     }
 
     /// UCX's name for the transport that this endpoint really uses, such as `rc_verbs`.
-    pub fn transport(&self) -> Option<String> {
+    pub(crate) fn transport(&self) -> Option<String> {
         // SAFETY: a live endpoint and an open stream.
         let text = printed(|stream| unsafe { (self.worker.context.ucx.ucp_ep_print_info)(self.handle, stream) });
         // A lane reads `#  lane[0]:  0:rc_verbs/rxe0:1.0 md[0] ...`.
@@ -105,7 +104,7 @@ impl UcxEndpoint {
     /// # Safety
     /// The bytes must lie within `from`'s region, and stay unchanged until the operation retires or the endpoint is
     /// dropped.
-    pub unsafe fn put(
+    pub(crate) unsafe fn put(
         &mut self,
         from: (MemoryRegion, u64),
         to: (MemoryRegion, u64),
@@ -127,14 +126,14 @@ impl UcxEndpoint {
             ..Default::default()
         };
         let (payload, target) = ((source.window.base + from.1) as *const c_void, base.wrapping_add(to.1));
-        // SAFETY: the caller keeps the payload, and the peer's card checks the target against the key.
+        // SAFETY: the caller keeps the payload, and the peer's NIC checks the target against the key.
         let request = unsafe { (context.ucx.ucp_put_nbx)(self.handle, payload, length, target, key, &params) };
         self.track(request, None)
     }
 
-    /// An operation that retires when the peer has acknowledged every earlier put. A card may acknowledge a moment
+    /// Adds an operation that retires when the peer has acknowledged every earlier put. A NIC may acknowledge a moment
     /// before its host can see the bytes, which the receiver's checksums then catch.
-    pub fn flush(&mut self) -> Result<(), Error> {
+    pub(crate) fn flush(&mut self) -> Result<(), Error> {
         // SAFETY: a live endpoint.
         let request = unsafe { (self.worker.context.ucx.ucp_ep_flush_nbx)(self.handle, &Default::default()) };
         self.track(request, None)
@@ -172,11 +171,11 @@ impl UcxEndpoint {
         Ok(busy)
     }
 
-    pub fn context(&self) -> &UcxContext {
+    pub(crate) fn context(&self) -> &UcxContext {
         &self.worker.context
     }
 
-    /// Only for sleeping on. Replacing it would free the handle that this endpoint uses.
+    /// The worker, only to sleep on. Replacing it would free the handle that this endpoint uses.
     pub(crate) fn worker(&mut self) -> &mut UcxWorker {
         &mut self.worker
     }

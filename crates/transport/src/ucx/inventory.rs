@@ -1,46 +1,14 @@
 //! What UCX can do on this machine.
 
+use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr};
-use std::{ffi::CStr, fmt, ptr};
+use std::path::Path;
+use std::ptr;
 
 use rustix::process::{Resource as Limit, getrlimit};
-use serde::{Deserialize, Serialize};
 
-use super::{Error, UcxContext, library};
-
-/// A family of UCX transports, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Medium {
-    /// Reliable RDMA connections: the only medium on which the sender writes the pages itself.
-    Verbs,
-    SharedMemory,
-    /// UCX's own tcp.
-    Socket,
-}
-
-impl Medium {
-    pub const ALL: [Self; 3] = [Self::Verbs, Self::SharedMemory, Self::Socket];
-
-    pub(super) fn of(transport: &str) -> Option<Self> {
-        match transport {
-            "sysv" | "posix" => Some(Self::SharedMemory),
-            "tcp" => Some(Self::Socket),
-            // Not `rc_gda`, with which a GPU's kernels drive the card.
-            "rc_verbs" | "rc_mlx5" => Some(Self::Verbs),
-            _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Medium {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Verbs => "RDMA",
-            Self::SharedMemory => "UCX shared memory",
-            Self::Socket => "UCX tcp",
-        })
-    }
-}
+use super::nics::{SYSFS, is_efa, kernel_nics, nic_of};
+use super::{Error, Medium, UcxContext, library, sys};
 
 /// One transport on one device, such as `rc_verbs` on `mlx5_0:1`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +18,7 @@ pub struct Resource {
 }
 
 impl Resource {
-    /// `None` for transports that carry no pages.
+    /// Returns `None` for a transport that carries no pages.
     pub fn medium(&self) -> Option<Medium> {
         Medium::of(&self.transport)
     }
@@ -58,16 +26,16 @@ impl Resource {
 
 #[derive(Clone, Debug)]
 pub struct Inventory {
-    /// Major, minor and release.
+    /// UCX's major, minor and release numbers.
     pub version: [u32; 3],
-    /// Those that `UCX_TLS` and `UCX_NET_DEVICES` allow.
+    /// The resources that `UCX_TLS` and `UCX_NET_DEVICES` allow.
     pub resources: Vec<Resource>,
 }
 
 impl Inventory {
-    /// Loads UCX and asks it. Opens no port.
+    /// Loads UCX and asks what it has. This opens no port.
     pub fn take() -> Result<Self, Error> {
-        let description = UcxContext::with_settings(baton_ucx_sys::UCP_FEATURE_AM, &[])?.describe();
+        let description = UcxContext::with_settings(sys::UCP_FEATURE_AM, &[])?.describe();
         Ok(Self { version: library()?.version(), resources: parse_resources(&description) })
     }
 
@@ -83,9 +51,49 @@ impl Inventory {
         devices.dedup();
         devices
     }
+
+    /// The ports that `named` asks for, such as `mlx5_0:1`. A NIC's name stands for all its ports, and an empty list
+    /// for all NICs.
+    pub fn rdma_ports(&self, named: &[String]) -> Result<Vec<&str>, Error> {
+        let mut ports = self.devices(Medium::Verbs);
+        if ports.is_empty() {
+            let cause = self.unusable_rdma().map(|cause| format!(": {cause}")).unwrap_or_default();
+            return Err(Error(format!("UCX finds no active RDMA device{cause}")));
+        }
+        let names = |name: &str, port: &str| port == name || nic_of(port) == name;
+        if let Some(unknown) = named.iter().find(|name| !ports.iter().any(|port| names(name, port))) {
+            return Err(Error(format!("there is no RDMA device {unknown:?}; UCX finds {}", ports.join(", "))));
+        }
+        ports.retain(|port| named.is_empty() || named.iter().any(|name| names(name, port)));
+        Ok(ports)
+    }
+
+    /// Why this machine's RDMA NICs carry no pages, if it has some and none does.
+    pub fn unusable_rdma(&self) -> Option<String> {
+        self.unusable_in(Path::new(SYSFS))
+    }
+
+    pub(super) fn unusable_in(&self, sysfs: &Path) -> Option<String> {
+        if !self.devices(Medium::Verbs).is_empty() {
+            return None;
+        }
+        let names = kernel_nics(sysfs);
+        // UCX before 1.19 does not list `srd`.
+        if self.has("srd") || names.iter().any(|nic| is_efa(sysfs, nic)) {
+            return Some("AWS's EFA offers SRD, and Baton needs reliable connections (RC)".into());
+        }
+        if names.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "the kernel has {}, which needs an active port, its verbs library, /dev/infiniband, and on RoCE an \
+                 interface on the card",
+            names.join(", ")
+        ))
+    }
 }
 
-/// The bytes that this process may pin, which for RDMA must cover the KV pool; `None` if unlimited.
+/// The bytes that this process may pin, or `None` if there is no limit. For RDMA they must cover the KV pool.
 pub fn locked_memory_limit() -> Option<u64> {
     getrlimit(Limit::Memlock).current
 }

@@ -1,23 +1,31 @@
-//! Owning wrappers around UCX. Public for the benchmark's bare copies and for `baton doctor`.
+//! Owning wrappers around UCX.
+//!
+//! `baton doctor` reads the inventory, and the transfer benchmark sends bare messages. What can reach an arena, namely
+//! registration and puts, stays private to this crate.
 #![allow(unsafe_code)]
 
 mod context;
 mod endpoint;
 mod inventory;
+mod medium;
 mod nics;
 mod region;
 mod settings;
+mod sys;
 mod worker;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Once;
 
-use baton_ucx_sys::{self as sys, Ucx};
+use self::sys::Ucx;
 
 pub use context::UcxContext;
 pub use endpoint::UcxEndpoint;
-pub use inventory::{Inventory, Medium, Resource, locked_memory_limit};
+pub use inventory::{Inventory, Resource, locked_memory_limit};
+pub use medium::Medium;
 pub use region::{MemoryRegion, PageMemory, RemoteWindow};
+pub use settings::message_context;
+pub(crate) use settings::put_context;
 pub use worker::{MessageHeader, UcxWorker};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -68,7 +76,7 @@ fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
 /// # Safety
 /// Unless `length` is 0, `start` must point to that many bytes, which outlive the result.
 unsafe fn bytes<'a>(start: *const c_void, length: usize) -> &'a [u8] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that the bytes are there.
     if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), length) } }
 }
 
@@ -94,7 +102,7 @@ unsafe extern "C" fn log(
         // Some settings are given in two spellings, of which each version knows one.
         _ if message.starts_with("invalid configuration") => tracing::debug!(target: "ucx", "{message}"),
         _ if level <= sys::UCS_LOG_LEVEL_WARN => tracing::warn!(target: "ucx", "{message}"),
-        // Only reached when `UCX_LOG_LEVEL` asks for more.
+        // UCX logs at these levels only if `UCX_LOG_LEVEL` asks for them.
         _ => tracing::info!(target: "ucx", "{message}"),
     }
     sys::UCS_LOG_FUNC_RC_STOP

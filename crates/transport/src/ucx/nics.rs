@@ -1,59 +1,27 @@
-//! Which RDMA cards to use, and why there may be none.
+//! What the kernel says of this machine's RDMA NICs, and which of them are nearest to a GPU.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::{Error, Inventory, Medium};
+pub(super) const SYSFS: &str = "/sys";
 
-const SYSFS: &str = "/sys";
+/// The names of the RDMA NICs that the kernel has, in order.
+pub(super) fn kernel_nics(sysfs: &Path) -> Vec<String> {
+    let nics = sysfs.join("class/infiniband").read_dir().into_iter().flatten().flatten();
+    let mut names: Vec<_> = nics.map(|nic| nic.file_name().to_string_lossy().into_owned()).collect();
+    names.sort_unstable();
+    names
+}
 
-impl Inventory {
-    /// The ports that `named` asks for, such as `mlx5_0:1`. A card stands for its ports, and no name for all cards.
-    pub fn rdma_ports(&self, named: &[String]) -> Result<Vec<&str>, Error> {
-        let mut ports = self.devices(Medium::Verbs);
-        if ports.is_empty() {
-            let cause = self.unusable_rdma().map(|cause| format!(": {cause}")).unwrap_or_default();
-            return Err(Error(format!("UCX finds no active RDMA device{cause}")));
-        }
-        let names = |name: &str, port: &str| port == name || nic_of(port) == name;
-        if let Some(unknown) = named.iter().find(|name| !ports.iter().any(|port| names(name, port))) {
-            return Err(Error(format!("there is no RDMA device {unknown:?}; UCX finds {}", ports.join(", "))));
-        }
-        ports.retain(|port| named.is_empty() || named.iter().any(|name| names(name, port)));
-        Ok(ports)
-    }
-
-    /// Why this machine's RDMA cards carry no pages, if it has some and none does.
-    pub fn unusable_rdma(&self) -> Option<String> {
-        self.unusable_in(Path::new(SYSFS))
-    }
-
-    fn unusable_in(&self, sysfs: &Path) -> Option<String> {
-        if !self.devices(Medium::Verbs).is_empty() {
-            return None;
-        }
-        let nics: Vec<_> = sysfs.join("class/infiniband").read_dir().into_iter().flatten().flatten().collect();
-        // UCX before 1.19 does not list `srd`.
-        let is_efa = |nic: PathBuf| nic.join("device/driver").read_link().is_ok_and(|driver| driver.ends_with("efa"));
-        if self.has("srd") || nics.iter().map(|nic| nic.path()).any(is_efa) {
-            return Some("AWS's EFA offers SRD, and Baton needs reliable connections (RC)".into());
-        }
-        let mut names: Vec<_> = nics.iter().map(|nic| nic.file_name().to_string_lossy().into_owned()).collect();
-        names.sort_unstable();
-        (!names.is_empty()).then(|| {
-            format!(
-                "the kernel has {}, which needs an active port, its verbs library, /dev/infiniband, and on RoCE an \
-                 interface on the card",
-                names.join(", ")
-            )
-        })
-    }
+pub(super) fn is_efa(sysfs: &Path, nic: &str) -> bool {
+    let driver = sysfs.join("class/infiniband").join(nic).join("device/driver");
+    driver.read_link().is_ok_and(|driver| driver.ends_with("efa"))
 }
 
 pub(super) fn nic_of(port: &str) -> &str {
     port.split_once(':').map_or(port, |(nic, _)| nic)
 }
 
-/// The ports whose cards are nearest to a GPU. Where the machine's layout does not tell them apart, that is all of them.
+/// The ports whose NICs are nearest to a GPU. Where the machine's layout does not tell them apart, that is all of them.
 pub(super) fn nearest(ports: Vec<&str>, gpu: [usize; 3]) -> Vec<&str> {
     nearest_in(Path::new(SYSFS), ports, gpu)
 }
@@ -77,8 +45,9 @@ fn nearest_in<'a>(sysfs: &Path, mut ports: Vec<&'a str>, [domain, bus, slot]: [u
 mod tests {
     use std::fs;
     use std::os::unix::fs::symlink;
+    use std::path::PathBuf;
 
-    use super::super::Resource;
+    use super::super::{Inventory, Resource};
     use super::*;
 
     fn inventory(resources: &[(&str, &str)]) -> Inventory {
@@ -87,7 +56,7 @@ mod tests {
         Inventory { version: [1, 22, 0], resources: resources.iter().map(resource).collect() }
     }
 
-    /// Adds a PCI device below `devices`, which is an RDMA card if it has a name.
+    /// Adds a PCI device below `devices`, which is an RDMA NIC if it has a name.
     fn plug(sysfs: &Path, path: &str, numa_node: u8, nic: Option<&str>) -> PathBuf {
         let device = sysfs.join("devices").join(path);
         let link = match nic {
@@ -102,7 +71,7 @@ mod tests {
     }
 
     #[test]
-    fn a_card_is_named_with_or_without_its_port_and_gpu_initiated_rdma_is_no_card() {
+    fn a_nic_is_named_with_or_without_its_port_and_gpu_initiated_rdma_is_no_nic() {
         let inventory = inventory(&[
             ("rc_verbs", "mlx5_1:1"),
             ("rc_mlx5", "mlx5_1:2"),
@@ -116,7 +85,7 @@ mod tests {
     }
 
     #[test]
-    fn cards_that_cannot_be_used_are_explained() {
+    fn nics_that_cannot_be_used_are_explained() {
         let (sysfs, nothing) = (tempfile::tempdir().unwrap(), inventory(&[("tcp", "lo")]));
         let cause = |inventory: &Inventory| inventory.unusable_in(sysfs.path());
         assert_eq!(cause(&nothing), None);
@@ -129,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_gets_the_cards_on_its_switch_or_else_on_its_socket() {
+    fn a_gpu_gets_the_nics_on_its_switch_or_else_on_its_socket() {
         let sysfs = tempfile::tempdir().unwrap();
         for (path, numa_node, nic) in [
             ("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:00.0/0000:1a:00.0", 0, None),

@@ -1,67 +1,79 @@
-//! The UCX settings that keep a context to one medium.
+//! Starts UCX contexts, with the settings that keep each to one medium.
 
-use std::ffi::CString;
-
+use super::context::UcxSetting;
 use super::inventory::interface_at;
-use super::{Error, Inventory, Medium};
+use super::nics::nearest;
+use super::{Error, Inventory, Medium, PageMemory, UcxContext, locked_memory_limit, sys};
 use crate::TransportConfig;
 
-/// Lets UCX tell CUDA memory from the host's. It carries nothing between processes, unlike `cuda_ipc`.
-pub(super) const CUDA_TRANSPORT: &str = "cuda_copy";
-/// Room for a message's headers, so that one piece is one segment and needs no reassembly.
+/// This transport lets UCX tell CUDA memory from the host's. It carries nothing between processes, unlike `cuda_ipc`.
+const CUDA_TRANSPORT: &str = "cuda_copy";
+/// A segment has this much space for a message's headers, so that one piece is one segment and needs no reassembly.
 const HEADER_BYTES: usize = 256;
-/// Segments in a shared-memory queue.
+/// The number of segments in a shared-memory queue.
 const QUEUE_SEGMENTS: usize = 32;
-/// The cards over which one link spreads its puts. UCX's own default is one.
+/// The number of NICs over which one link spreads its puts. UCX's own default is one.
 const RAILS: usize = 2;
 const OLDEST_FOR_RAILS: [u32; 3] = [1, 16, 0];
+/// The first version that can be asked which NICs reach CUDA memory.
+const OLDEST_FOR_CUDA: [u32; 3] = [1, 14, 0];
 
-impl Medium {
-    /// The most bytes that one message carries.
-    pub fn message_limit(self) -> usize {
-        match self {
-            // One of UCX's segments, as on the other media.
-            Self::Verbs => 8000,
-            // A queue entry holds its length in 16 bits, and UCX does not check that a segment fits.
-            Self::SharedMemory => 63 << 10,
-            Self::Socket => 512 << 10,
+/// Starts a context that carries only active messages.
+pub fn message_context(medium: Medium, inventory: &Inventory, config: &TransportConfig) -> Result<UcxContext, Error> {
+    let settings = match medium {
+        Medium::SharedMemory => shared_memory(inventory)?,
+        Medium::Socket => socket(inventory, config)?,
+        Medium::Verbs => verbs_for_messages(inventory, config)?,
+    };
+    UcxContext::with_settings(sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP, &settings)
+}
+
+/// Starts a context on verbs. It registers the arena, and the GPU's pool too if the NICs can reach that.
+pub(crate) fn put_context(
+    inventory: &Inventory,
+    config: &TransportConfig,
+    memory: &PageMemory,
+) -> Result<UcxContext, Error> {
+    let mut nics = inventory.rdma_ports(&config.rdma_devices)?;
+    // NICs that were named are all used, since a fabric may join only the NICs of one rail.
+    if let Some(device) = &memory.device
+        && config.rdma_devices.is_empty()
+    {
+        nics = nearest(nics, device.pci_address()?);
+    }
+    tracing::info!(nics = %nics.join(","), "chose RDMA NICs");
+    let knows_cuda = inventory.version >= OLDEST_FOR_CUDA && inventory.has(CUDA_TRANSPORT);
+    let features = sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP | sys::UCP_FEATURE_RMA;
+    let settings = verbs(inventory, &nics, knows_cuda && memory.device.is_some());
+    let mut context = UcxContext::with_settings(features, &settings)?;
+
+    let limit = locked_memory_limit().map_or("unlimited".into(), |limit| format!("{limit} bytes"));
+    let action = format!("pin the KV pool of {} bytes (the locked-memory limit is {limit})", memory.arena.bytes());
+    context.register_arena(&memory.arena, &action)?;
+
+    if let Some(device) = &memory.device {
+        let registered = if knows_cuda {
+            context.register_device(device, &nics)
+        } else {
+            Err(Error("GPUDirect needs UCX 1.14 or later, built with CUDA".into()))
+        };
+        if let Err(reason) = registered {
+            tracing::info!("RDMA will pass pages through host memory: {reason}");
         }
     }
+    Ok(context)
 }
 
-/// The variable `UCX_{name}`, set for one context.
-pub(super) struct UcxSetting {
-    pub(super) name: &'static str,
-    /// `None` leaves it to the environment.
-    value: Option<String>,
-}
-
-impl UcxSetting {
-    pub(super) fn fixed(name: &'static str, value: impl ToString) -> Self {
-        Self { name, value: Some(value.to_string()) }
-    }
-
-    /// A value that the user's own variable overrides.
-    fn tuned(name: &'static str, value: impl ToString) -> Self {
-        Self { name, value: std::env::var_os(format!("UCX_{name}")).is_none().then(|| value.to_string()) }
-    }
-
-    /// UCX 1.13 wants tcp's settings without their prefix, and later versions want the prefix.
-    pub(super) fn spellings(&self) -> impl Iterator<Item = (CString, CString)> {
-        let short = self.name.strip_prefix("TCP_");
-        let names = short.into_iter().chain([self.name]);
-        names.filter_map(|name| Some((CString::new(name).ok()?, CString::new(self.value.clone()?).ok()?)))
-    }
-}
-
-pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) -> Vec<UcxSetting> {
+fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) -> Vec<UcxSetting> {
     // Connections are set up over `ud`.
     let transports = inventory.resources.iter().map(|resource| resource.transport.as_str());
     let mut transports: Vec<&str> =
         transports.filter(|name| Medium::of(name) == Some(Medium::Verbs) || name.starts_with("ud_")).collect();
     transports.sort_unstable();
     transports.dedup();
-    transports.extend(with_cuda.then_some(CUDA_TRANSPORT));
+    if with_cuda {
+        transports.push(CUDA_TRANSPORT);
+    }
     let mut settings = vec![
         UcxSetting::fixed("TLS", transports.join(",")),
         UcxSetting::fixed("NET_DEVICES", devices.join(",")),
@@ -76,14 +88,14 @@ pub(super) fn verbs(inventory: &Inventory, devices: &[&str], with_cuda: bool) ->
     settings
 }
 
-pub(super) fn verbs_for_messages(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<UcxSetting>, Error> {
+fn verbs_for_messages(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<UcxSetting>, Error> {
     let mut settings = verbs(inventory, &inventory.rdma_ports(&config.rdma_devices)?, false);
     // Copying a segment costs less than registering it.
     settings.push(UcxSetting::tuned("ZCOPY_THRESH", "inf"));
     Ok(settings)
 }
 
-pub(super) fn shared_memory(inventory: &Inventory) -> Result<Vec<UcxSetting>, Error> {
+fn shared_memory(inventory: &Inventory) -> Result<Vec<UcxSetting>, Error> {
     // `posix` comes second because containers keep /dev/shm small. `cma` would let the peer write our memory.
     let transport = ["sysv", "posix"].into_iter().find(|name| inventory.has(name));
     let transport = transport.ok_or_else(|| Error("UCX has no shared-memory transport".into()))?;
@@ -96,7 +108,7 @@ pub(super) fn shared_memory(inventory: &Inventory) -> Result<Vec<UcxSetting>, Er
     ])
 }
 
-pub(super) fn socket(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<UcxSetting>, Error> {
+fn socket(inventory: &Inventory, config: &TransportConfig) -> Result<Vec<UcxSetting>, Error> {
     let address = if config.bind.is_unspecified() { config.advertise } else { config.bind };
     let interface = interface_at(address).filter(|name| inventory.devices(Medium::Socket).contains(&name.as_str()));
     let interface = interface.ok_or_else(|| Error(format!("UCX cannot listen on {address} alone")))?;
@@ -120,7 +132,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn verbs_leave_out_gpu_initiated_rdma_and_use_two_cards_where_ucx_can() {
+    fn verbs_leave_out_gpu_initiated_rdma_and_use_two_nics_where_ucx_can() {
         let resources =
             ["rc_gda", "rc_mlx5", "ud_mlx5"].map(|name| Resource { transport: name.into(), device: "a:1".into() });
         let value = |name, minor, devices: &[&str]| {

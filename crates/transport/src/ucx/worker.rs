@@ -8,8 +8,7 @@ use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use baton_ucx_sys as sys;
-
+use super::sys;
 use super::{Error, UcxContext, bytes, check};
 
 pub(super) const MESSAGE_ID: c_uint = 1;
@@ -22,7 +21,7 @@ type MessageHandler<'a> = &'a mut dyn FnMut(&MessageHeader, &[u8]);
 pub struct UcxWorker {
     pub(super) handle: sys::ucp_worker_h,
     descriptor: i32,
-    /// Points to a [`MessageHandler`] during [`UcxWorker::progress`], and is null otherwise.
+    /// This points to a [`MessageHandler`] during [`UcxWorker::progress`], and is null otherwise.
     handler: Rc<Cell<*mut c_void>>,
     pub(super) context: Arc<UcxContext>,
 }
@@ -86,7 +85,7 @@ impl UcxWorker {
     }
 
     /// A descriptor that becomes readable when there is work, or `None` if UCX wants to be polled.
-    pub fn arm(&mut self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn arm(&mut self) -> Option<BorrowedFd<'_>> {
         // SAFETY: a live worker, which owns the descriptor.
         unsafe {
             let armed = (self.context.ucx.ucp_worker_arm)(self.handle) == sys::UCS_OK;

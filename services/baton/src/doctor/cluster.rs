@@ -74,17 +74,17 @@ async fn measure(
     let info = call(CALL_TIMEOUT, client.describe(DescribeRequest {})).await?;
     check_protocol(info.protocol).map_err(|error| CheckResult::new(Problem, error, "Run the same release on both."))?;
     infos.push(info);
-    let probe = listen(member, args).map_err(|error| {
+    let (_probe, tickets) = listen(member, args).map_err(|error| {
         CheckResult::new(Problem, error, "Check --host, --advertise, --transport and --transfer-ports on this machine.")
     })?;
-    call(CALL_TIMEOUT + TransferProbe::TIMEOUT, client.probe(ProbeRequest { tickets: probe.tickets() })).await
+    call(CALL_TIMEOUT + TransferProbe::TIMEOUT, client.probe(ProbeRequest { tickets })).await
 }
 
-fn listen(member: &WorkerRecord, args: &TransferArgs) -> Result<TransferProbe> {
+fn listen(member: &WorkerRecord, args: &TransferArgs) -> Result<(TransferProbe, Vec<Vec<u8>>)> {
     let any = if member.address.starts_with('[') { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     let listening = (args.host.unwrap_or(any), 0).into();
     let own = |given| baton_worker::advertised(given, listening, Some(&member.address)).map(|address| address.ip());
-    Ok(TransferProbe::start(TransportConfig {
+    Ok(TransferProbe::listen(TransportConfig {
         kind: args.transport,
         bind: args.host.map_or_else(|| own(None), Ok)?,
         advertise: own(args.advertise.as_deref())?,

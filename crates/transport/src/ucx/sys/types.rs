@@ -49,7 +49,7 @@ macro_rules! constants {
 constants! {
     UCS_OK: ucs_status_t = 0;
     UCS_INPROGRESS: ucs_status_t = 1;
-    UCS_ERR_BUSY: ucs_status_t = -15;
+
     UCS_ERR_LAST: ucs_status_t = -100;
     UCS_LOG_LEVEL_FATAL: c_uint = 0;
     UCS_LOG_LEVEL_WARN: c_uint = 2;
@@ -214,6 +214,6 @@ mod tests {
     #[test]
     fn a_status_pointer_has_three_meanings() {
         let status = |value: isize| ucs_ptr_status(value as ucs_status_ptr_t);
-        assert_eq!([status(0), status(-15), status(0x7000_0000)], [UCS_OK, UCS_ERR_BUSY, UCS_INPROGRESS]);
+        assert_eq!([status(0), status(-15), status(0x7000_0000)], [UCS_OK, -15, UCS_INPROGRESS]);
     }
 }

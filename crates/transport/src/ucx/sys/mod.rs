@@ -1,5 +1,4 @@
 //! Bindings to the part of UCX that Baton uses. The library is opened at run time, so a binary starts without it.
-#![allow(unsafe_code)]
 
 mod types;
 
@@ -83,7 +82,7 @@ impl Ucx {
         UCX.get_or_init(|| Self::open("libucp.so.0")).as_ref().map_err(Clone::clone)
     }
 
-    /// Major, minor and release.
+    /// UCX's major, minor and release numbers.
     pub fn version(&self) -> [c_uint; 3] {
         let [mut major, mut minor, mut release] = [0; 3];
         // SAFETY: three valid places to write.
@@ -124,6 +123,14 @@ mod tests {
 
     #[test]
     fn loading_leaves_the_signal_handlers_alone() {
+        // Other tests load UCX too, so this one runs again in a process of its own.
+        if std::env::var_os("BATON_TEST_ALONE").is_none() {
+            let name = "ucx::sys::tests::loading_leaves_the_signal_handlers_alone";
+            let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+            let output = alone.args(["--exact", name]).env("BATON_TEST_ALONE", "1").output().unwrap();
+            let text = String::from_utf8_lossy(&output.stdout);
+            return assert!(output.status.success() && text.contains("1 passed"), "{text}");
+        }
         let before = handlers();
         assert_eq!(Ucx::get().unwrap().version()[0], 1);
         assert_eq!(handlers(), before);
