@@ -2,77 +2,37 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::ErrorKind;
-use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Result};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Holds one `NAME.jinja` for each template but the default.
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
-/// Cheap to clone. Any file may be missing: a model without a tokenizer still serves token ids.
+/// The contents of each file, by name. It is cheap to clone.
 #[derive(Clone, Default)]
-pub struct TextFiles {
+pub struct RawFiles {
     files: Arc<BTreeMap<String, Vec<u8>>>,
-    /// Parsed once for all who use these files.
-    pub(crate) tokenizer: Arc<OnceLock<Result<Tokenizer>>>,
 }
 
-impl fmt::Debug for TextFiles {
+impl fmt::Debug for RawFiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list().entries(self.files.keys()).finish()
     }
 }
 
-impl TextFiles {
-    /// What `read` looks for, beside the templates in `additional_chat_templates/`.
-    pub const NAMES: [&str; 8] = [
-        TOKENIZER,
-        TOKENIZER_CONFIG,
-        "special_tokens_map.json",
-        "chat_template.jinja",
-        "chat_template.json",
-        "config.json",
-        "preprocessor_config.json",
-        "processor_config.json",
-    ];
-
-    pub fn read(folder: &Path) -> Result<Self> {
-        let templates = std::fs::read_dir(folder.join(TEMPLATE_FOLDER))
-            .into_iter()
-            .flatten()
-            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-            .filter(|name| name.ends_with(".jinja") && !name.starts_with('.'))
-            .map(|name| format!("{TEMPLATE_FOLDER}/{name}"));
-        let mut pieces = Vec::new();
-        for name in Self::NAMES.map(String::from).into_iter().chain(templates) {
-            let path = folder.join(&name);
-            match std::fs::read(&path) {
-                Ok(bytes) => pieces.push((name, bytes)),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Err(Error::file(path.display(), error)),
-            }
-        }
-        Ok(Self::from_pieces(pieces))
-    }
-
+impl RawFiles {
     /// Pieces with one name are joined in order.
-    pub fn from_pieces(pieces: impl IntoIterator<Item = (String, Vec<u8>)>) -> Self {
+    pub(crate) fn from_pieces(pieces: impl IntoIterator<Item = (String, Vec<u8>)>) -> Self {
         let mut files = BTreeMap::<String, Vec<u8>>::new();
         for (name, bytes) in pieces {
             files.entry(name).or_default().extend(bytes);
         }
-        Self { files: Arc::new(files), tokenizer: Arc::default() }
-    }
-
-    /// The same files, for a tokenizer that is to be dropped with them, or that holds them itself.
-    pub fn without_tokenizer_cache(&self) -> Self {
-        Self { files: self.files.clone(), tokenizer: Arc::default() }
+        Self { files: Arc::new(files) }
     }
 
     /// Each whole file, by name.
@@ -119,21 +79,6 @@ impl TextFiles {
             .filter(|(name, _)| name.ends_with("_token"))
             .filter_map(|(name, token)| Some((name.clone(), token.get("content").unwrap_or(token).as_str()?.into())))
             .collect())
-    }
-
-    /// Parses every file but the templates, so that a damaged one is named at the start. The tokenizer that it returns
-    /// is not kept with these files.
-    pub fn check(&self) -> Result<Option<Tokenizer>> {
-        for name in Self::NAMES.into_iter().filter(|name| name.ends_with(".json") && *name != TOKENIZER) {
-            self.json(name)?;
-        }
-        if !self.has_tokenizer() && self.get(TOKENIZER_CONFIG).is_some() {
-            tracing::warn!(
-                "the model has no {TOKENIZER}, so it takes only token ids; transformers writes one with \
-                 AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-            );
-        }
-        self.has_tokenizer().then(|| Tokenizer::new(&self.without_tokenizer_cache())).transpose()
     }
 
     /// Without the byte order mark that Windows editors add.

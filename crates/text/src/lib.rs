@@ -8,15 +8,17 @@ mod files;
 mod grammar;
 mod output;
 mod template;
+mod text_files;
 mod tokenizer;
 
-pub use files::TextFiles;
+pub use files::RawFiles;
 pub use grammar::{
     Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, SLOW_TOKEN, Tool,
     TriedGrammar,
 };
 pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
 pub use template::{Chat, ChatTemplate, Formats, Rendered};
+pub use text_files::TextFiles;
 pub use tokenizer::Tokenizer;
 
 /// Every variant but `Files` is the fault of the request.

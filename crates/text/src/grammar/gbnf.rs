@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use super::invalid;
-use super::lark::quote;
+use super::quote::quote;
+use super::refusal::invalid;
 use crate::Result;
 
 #[derive(PartialEq)]
@@ -68,14 +68,18 @@ pub(super) fn to_lark(text: &str) -> Result<String> {
 fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     let mut users = vec![Vec::new(); uses.len()];
     for (user, used) in uses.iter().enumerate() {
-        used.iter().for_each(|&rule| users[rule].push(user));
+        for &rule in used {
+            users[rule].push(user);
+        }
     }
     let mut unsettled: Vec<usize> = uses.iter().map(Vec::len).collect();
     let mut settled: Vec<usize> = (0..uses.len()).filter(|&rule| unsettled[rule] == 0).collect();
     while let Some(rule) = settled.pop() {
         for &user in &users[rule] {
             unsettled[user] -= 1;
-            settled.extend((unsettled[user] == 0).then_some(user));
+            if unsettled[user] == 0 {
+                settled.push(user);
+            }
         }
     }
     unsettled.iter().map(|&count| count == 0).collect()

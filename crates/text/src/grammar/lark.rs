@@ -1,43 +1,14 @@
 //! Writes a constraint in llguidance's dialect of Lark.
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use llguidance::regex_to_lark;
-use regex_syntax::hir::{Hir, HirKind};
 use serde_json::{Value, json};
 
-use super::{Constraint, GrammarSpec, check_size, gbnf, invalid, schema};
+use super::quote::quote;
+use super::refusal::{check_size, invalid};
+use super::{gbnf, schema};
 use crate::{Reasoning, Result, Tokenizer};
 
-/// One space, or a new line and its indent. Given free rein, small models write whitespace until they run out.
-const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
-/// Each may be followed by any of the later ones, so the time to compile them grows with the square of their number.
-const MAX_OPTIONAL_PARTS: usize = 1_000;
-
-pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
-    let whitespace = spec.whitespace.as_deref().unwrap_or(JSON_WHITESPACE);
-    let mut lark = Lark { tokenizer, whitespace, rules: Vec::new(), grammars: Vec::new(), bytes: 0, steps: 0 };
-    let reasoning = spec.reasoning.map(|reasoning| lark.reasoning(reasoning)).unwrap_or_default();
-    let body = match &spec.constraint {
-        Constraint::JsonSchema(schema) => lark.json(schema)?,
-        Constraint::JsonObject => lark.json(&json!({"type": "object"}))?,
-        Constraint::Regex(pattern) => check_optional_parts(pattern).map(|()| regex(pattern))?,
-        Constraint::Choice(choices) => {
-            // As one terminal, so that a choice may be the start of another.
-            let terminal = format!("CHOICE: {}", one_of(choices.iter().map(|choice| Ok(quote(choice))))?);
-            lark.rules.push(terminal);
-            "CHOICE".into()
-        }
-        Constraint::Grammar(text) => lark.grammar(text)?,
-        Constraint::StructuralTag(tag) => lark.structural_tag(tag)?,
-        Constraint::ToolCalls { format, tools, parallel, instead } => {
-            lark.tool_calls(*format, tools, *parallel, instead)?
-        }
-    };
-    let start = GrammarWithLexer::from_lark(format!("start: {reasoning} {body}\n{}\n", lark.rules.join("\n")));
-    lark.grammars.insert(0, start);
-    Ok(TopLevelGrammar { grammars: lark.grammars, max_tokens: None })
-}
 
 /// A grammar being written. Its methods return expressions, and keep the rules that those refer to.
 pub(super) struct Lark<'a> {
@@ -50,29 +21,6 @@ pub(super) struct Lark<'a> {
     pub steps: usize,
 }
 
-pub(super) fn quote(text: &str) -> String {
-    json!(text).to_string().replace('\x7f', "\\u007f")
-}
-
-pub(super) fn regex(pattern: &str) -> String {
-    format!("/(?:{})/", regex_to_lark(pattern, "dw"))
-}
-
-/// A pattern that does not parse is left for llguidance to describe.
-fn check_optional_parts(pattern: &str) -> Result<()> {
-    fn longest_run(part: &Hir) -> usize {
-        let parts = part.kind().subs();
-        let runs = parts.split(|part| part.properties().minimum_len() != Some(0)).map(<[Hir]>::len);
-        let own = runs.filter(|_| matches!(part.kind(), HirKind::Concat(_)));
-        own.chain(parts.iter().map(longest_run)).max().unwrap_or(0)
-    }
-    check_size(pattern.len())?;
-    if regex_syntax::parse(pattern).is_ok_and(|whole| longest_run(&whole) > MAX_OPTIONAL_PARTS) {
-        return Err(invalid(format!("it has more than {MAX_OPTIONAL_PARTS} optional parts in a row")));
-    }
-    Ok(())
-}
-
 pub(super) fn one_of(options: impl IntoIterator<Item = Result<String>>) -> Result<String> {
     let options = options.into_iter().collect::<Result<Vec<_>>>()?;
     if options.is_empty() {
@@ -81,7 +29,23 @@ pub(super) fn one_of(options: impl IntoIterator<Item = Result<String>>) -> Resul
     Ok(format!("({})", options.join(" | ")))
 }
 
-impl Lark<'_> {
+impl<'a> Lark<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, whitespace: &'a str) -> Self {
+        Self { tokenizer, whitespace, rules: Vec::new(), grammars: Vec::new(), bytes: 0, steps: 0 }
+    }
+
+    /// Returns the whole grammar, which begins with the expression `start`.
+    pub fn finish(mut self, start: &str) -> TopLevelGrammar {
+        self.grammars.insert(0, GrammarWithLexer::from_lark(format!("start: {start}\n{}\n", self.rules.join("\n"))));
+        TopLevelGrammar { grammars: self.grammars, max_tokens: None }
+    }
+
+    /// The choices become one terminal, so that one of them may be the start of another.
+    pub fn choice(&mut self, choices: &[String]) -> Result<String> {
+        self.rules.push(format!("CHOICE: {}", one_of(choices.iter().map(|choice| Ok(quote(choice))))?));
+        Ok("CHOICE".into())
+    }
+
     pub fn rule(&mut self, attributes: &str, body: &str) -> String {
         let name = format!("r{}", self.rules.len());
         self.rules.push(format!("{name}{attributes}: {body}"));
@@ -148,7 +112,7 @@ impl Lark<'_> {
         })
     }
 
-    fn reasoning(&mut self, reasoning: Reasoning) -> String {
+    pub fn reasoning(&mut self, reasoning: Reasoning) -> String {
         let rest = format!(r"{} /\n{{0,2}}/", self.until(reasoning.format.closer()));
         let opener = reasoning.format.opener();
         match self.first_special(opener) {

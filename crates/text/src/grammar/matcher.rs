@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llguidance::{CancellationHandle, TokenParser};
 use parking_lot::Mutex;
 
-use super::{MAX_GRAMMAR_BYTES, invalid};
+use super::refusal::{MAX_GRAMMAR_BYTES, invalid};
 use crate::Result;
 
 /// The parser works out all the text that is forced, and keeps a state for each byte. Any literal fits.
@@ -45,7 +45,9 @@ impl Interrupt {
     pub fn raise(&self) {
         let mut state = self.0.lock();
         state.is_raised = true;
-        state.running.iter().for_each(CancellationHandle::cancel);
+        if let Some(running) = &state.running {
+            running.cancel();
+        }
     }
 
     pub fn is_raised(&self) -> bool {

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::lark::{ANY_TEXT, Lark, one_of, regex};
-use super::{check_size, invalid};
+use super::lark::{ANY_TEXT, Lark, one_of};
+use super::quote::regex;
+use super::refusal::{check_size, invalid};
 use crate::Result;
 
 const MAX_TRIGGERS: usize = 64;
@@ -23,97 +24,94 @@ fn list<'a>(format: &'a Value, key: &str) -> Result<&'a Vec<Value>> {
     format[key].as_array().ok_or_else(|| invalid(format!("structural tag: `{key}` must be a list")))
 }
 
-impl Lark<'_> {
-    pub fn structural_tag(&mut self, tag: &Value) -> Result<String> {
-        check_size(tag.to_string().len())?;
-        if let Some(format) = tag.get("format") {
-            return self.format(format, Then::End);
+pub fn structural_tag(lark: &mut Lark, tag: &Value) -> Result<String> {
+    check_size(tag.to_string().len())?;
+    if let Some(format) = tag.get("format") {
+        return any_format(lark, format, Then::End);
+    }
+    let upgrade = |structure: &Value| {
+        let content = json!({"type": "json_schema", "json_schema": structure.get("schema").unwrap_or(&json!({}))});
+        json!({"begin": structure["begin"], "content": content, "end": structure["end"]})
+    };
+    let tags: Vec<_> = list(tag, "structures")?.iter().map(upgrade).collect();
+    triggered(lark, &json!({"triggers": tag["triggers"], "tags": tags}), Then::End)
+}
+
+fn any_format(lark: &mut Lark, format: &Value, then: Then) -> Result<String> {
+    let body = match text(format, "type")? {
+        "const_string" => lark.literal(text(format, "value")?),
+        "json_schema" if format.get("style").is_none_or(|style| style == "json") => {
+            lark.json(&format["json_schema"])?
         }
-        let upgrade = |structure: &Value| {
-            let content = json!({"type": "json_schema", "json_schema": structure.get("schema").unwrap_or(&json!({}))});
-            json!({"begin": structure["begin"], "content": content, "end": structure["end"]})
+        "regex" => regex(text(format, "pattern")?),
+        "grammar" => lark.grammar(text(format, "grammar")?)?,
+        "any_text" => last_text(format, then)?,
+        "or" => one_of(list(format, "elements")?.iter().map(|element| any_format(lark, element, then)))?,
+        "sequence" => {
+            let elements = list(format, "elements")?;
+            let after = |index| if index + 1 == elements.len() { then } else { Then::More };
+            let parts = elements.iter().enumerate().map(|(index, element)| any_format(lark, element, after(index)));
+            format!("\"\" {}", parts.collect::<Result<Vec<_>>>()?.join(" "))
+        }
+        "tag" => one_tag(lark, format, 0)?,
+        "triggered_tags" => triggered(lark, format, then)?,
+        "tags_with_separator" => {
+            let tag = any_tag(lark, format)?;
+            let separator = lark.literal(text(format, "separator")?);
+            let more = if format["stop_after_first"] == true { String::new() } else { format!("({separator} {tag})*") };
+            format!("({tag} {more}){}", if format["at_least_one"] == true { "" } else { "?" })
+        }
+        other => return Err(invalid(format!("structural tag: this `{other}` format is not supported"))),
+    };
+    Ok(lark.rule("", &body))
+}
+
+fn last_text(format: &Value, then: Then) -> Result<String> {
+    refuse_excludes(format)?;
+    match then {
+        Then::End => Ok(ANY_TEXT.into()),
+        Then::More => Err(invalid("structural tag: free text must be the content of a tag, or come last")),
+    }
+}
+
+/// A tag, less the first `skip` bytes of its beginning.
+fn one_tag(lark: &mut Lark, tag: &Value, skip: usize) -> Result<String> {
+    let (begin, end) = (lark.literal(&text(tag, "begin")?[skip..]), text(tag, "end")?);
+    if tag["content"]["type"] == "any_text" && !end.is_empty() {
+        refuse_excludes(&tag["content"])?;
+        return Ok(format!("{begin} {}", lark.until(end)));
+    }
+    Ok(format!("{begin} {} {}", any_format(lark, &tag["content"], Then::More)?, lark.literal(end)))
+}
+
+fn any_tag(lark: &mut Lark, format: &Value) -> Result<String> {
+    let tags = one_of(list(format, "tags")?.iter().map(|tag| one_tag(lark, tag, 0)))?;
+    Ok(lark.rule("", &tags))
+}
+
+fn triggered(lark: &mut Lark, format: &Value, then: Then) -> Result<String> {
+    let (at_least_one, only_one) = (format["at_least_one"] == true, format["stop_after_first"] == true);
+    let first = if at_least_one { any_tag(lark, format)? } else { String::new() };
+    if at_least_one && only_one {
+        return Ok(first);
+    }
+    let triggers: Vec<&str> = list(format, "triggers")?.iter().filter_map(Value::as_str).collect();
+    if triggers.len() > MAX_TRIGGERS {
+        return Err(invalid(format!("structural tag: more than {MAX_TRIGGERS} triggers")));
+    }
+    let spans = one_of(list(format, "tags")?.iter().map(|tag| {
+        let begin = text(tag, "begin")?;
+        let trigger = triggers.iter().find(|trigger| !trigger.is_empty() && begin.starts_with(**trigger));
+        let trigger = trigger.ok_or_else(|| invalid(format!("structural tag: no trigger starts `{begin}`")))?;
+        // A trigger may be only the start of a special token's name.
+        let length = match lark.first_special(begin) {
+            Some((0, length, _)) => length.max(trigger.len()),
+            _ => trigger.len(),
         };
-        let tags: Vec<_> = list(tag, "structures")?.iter().map(upgrade).collect();
-        self.triggered(&json!({"triggers": tag["triggers"], "tags": tags}), Then::End)
-    }
-
-    fn format(&mut self, format: &Value, then: Then) -> Result<String> {
-        let body = match text(format, "type")? {
-            "const_string" => self.literal(text(format, "value")?),
-            "json_schema" if format.get("style").is_none_or(|style| style == "json") => {
-                self.json(&format["json_schema"])?
-            }
-            "regex" => regex(text(format, "pattern")?),
-            "grammar" => self.grammar(text(format, "grammar")?)?,
-            "any_text" => self.last_text(format, then)?,
-            "or" => one_of(list(format, "elements")?.iter().map(|element| self.format(element, then)))?,
-            "sequence" => {
-                let elements = list(format, "elements")?;
-                let after = |index| if index + 1 == elements.len() { then } else { Then::More };
-                let parts = elements.iter().enumerate().map(|(index, element)| self.format(element, after(index)));
-                format!("\"\" {}", parts.collect::<Result<Vec<_>>>()?.join(" "))
-            }
-            "tag" => self.tag(format, 0)?,
-            "triggered_tags" => self.triggered(format, then)?,
-            "tags_with_separator" => {
-                let tag = self.any_tag(format)?;
-                let separator = self.literal(text(format, "separator")?);
-                let more =
-                    if format["stop_after_first"] == true { String::new() } else { format!("({separator} {tag})*") };
-                format!("({tag} {more}){}", if format["at_least_one"] == true { "" } else { "?" })
-            }
-            other => return Err(invalid(format!("structural tag: this `{other}` format is not supported"))),
-        };
-        Ok(self.rule("", &body))
-    }
-
-    fn last_text(&self, format: &Value, then: Then) -> Result<String> {
-        refuse_excludes(format)?;
-        match then {
-            Then::End => Ok(ANY_TEXT.into()),
-            Then::More => Err(invalid("structural tag: free text must be the content of a tag, or come last")),
-        }
-    }
-
-    /// A tag, less the first `skip` bytes of its beginning.
-    fn tag(&mut self, tag: &Value, skip: usize) -> Result<String> {
-        let (begin, end) = (self.literal(&text(tag, "begin")?[skip..]), text(tag, "end")?);
-        if tag["content"]["type"] == "any_text" && !end.is_empty() {
-            refuse_excludes(&tag["content"])?;
-            return Ok(format!("{begin} {}", self.until(end)));
-        }
-        Ok(format!("{begin} {} {}", self.format(&tag["content"], Then::More)?, self.literal(end)))
-    }
-
-    fn any_tag(&mut self, format: &Value) -> Result<String> {
-        let tags = one_of(list(format, "tags")?.iter().map(|tag| self.tag(tag, 0)))?;
-        Ok(self.rule("", &tags))
-    }
-
-    fn triggered(&mut self, format: &Value, then: Then) -> Result<String> {
-        let (at_least_one, only_one) = (format["at_least_one"] == true, format["stop_after_first"] == true);
-        let first = if at_least_one { self.any_tag(format)? } else { String::new() };
-        if at_least_one && only_one {
-            return Ok(first);
-        }
-        let triggers: Vec<&str> = list(format, "triggers")?.iter().filter_map(Value::as_str).collect();
-        if triggers.len() > MAX_TRIGGERS {
-            return Err(invalid(format!("structural tag: more than {MAX_TRIGGERS} triggers")));
-        }
-        let spans = one_of(list(format, "tags")?.iter().map(|tag| {
-            let begin = text(tag, "begin")?;
-            let trigger = triggers.iter().find(|trigger| !trigger.is_empty() && begin.starts_with(**trigger));
-            let trigger = trigger.ok_or_else(|| invalid(format!("structural tag: no trigger starts `{begin}`")))?;
-            // A trigger may be only the start of a special token's name.
-            let length = match self.first_special(begin) {
-                Some((0, length, _)) => length.max(trigger.len()),
-                _ => trigger.len(),
-            };
-            Ok(format!("{} {}", self.until(&begin[..length]), self.tag(tag, length)?))
-        }))?;
-        let rest = self.last_text(format, then)?;
-        Ok(if only_one { format!("({spans} | {rest})") } else { format!("{first} {spans}* {rest}") })
-    }
+        Ok(format!("{} {}", lark.until(&begin[..length]), one_tag(lark, tag, length)?))
+    }))?;
+    let rest = last_text(format, then)?;
+    Ok(if only_one { format!("({spans} | {rest})") } else { format!("{first} {spans}* {rest}") })
 }
 
 fn refuse_excludes(format: &Value) -> Result<()> {

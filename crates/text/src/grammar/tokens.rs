@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
-use super::invalid;
+use super::refusal::invalid;
 use crate::{Result, Tokenizer};
 
 /// Put before a text, it takes the space that SentencePiece adds to the first word.

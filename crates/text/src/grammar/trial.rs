@@ -9,7 +9,8 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{GrammarEngine, GrammarSpec, Matcher, invalid};
+use super::Matcher;
+use super::refusal::invalid;
 use crate::{Error, Result};
 
 const TOKENS: u32 = 128;
@@ -30,11 +31,15 @@ pub struct TriedGrammar {
     pub slow_after: Option<u32>,
 }
 
-impl GrammarEngine {
-    /// Like [`compile`](Self::compile), but also refuses a grammar under which a trial answer ends in an error.
-    pub fn compile_and_try(&self, spec: &GrammarSpec) -> Result<TriedGrammar> {
-        let compiled = self.translate(spec)?;
-        let matcher = self.matcher(&compiled)?;
+pub(super) struct Trial<'a> {
+    pub vocab_size: u32,
+    pub eos_ids: &'a [u32],
+}
+
+impl Trial<'_> {
+    /// `build` makes the matcher for a compiled grammar.
+    pub fn run(&self, compiled: String, build: impl Fn(&str) -> Result<Matcher>) -> Result<TriedGrammar> {
+        let matcher = build(&compiled)?;
         let end = processor_time() + TRIAL_TIME;
         let slow_after = self.write_answer(matcher, end)?;
         // One answer visits few of a schema's strings, so each doubtful pattern gets an answer of its own.
@@ -44,7 +49,7 @@ impl GrammarEngine {
         for pattern in patterns.into_iter().take_while(|_| processor_time() < end) {
             let alone = TopLevelGrammar::from_json_schema(json!({"type": "string", "pattern": pattern}));
             // The whole grammar did compile, so a part that cannot do so alone is no fault of the schema.
-            if let Ok(matcher) = self.matcher(&json!(alone).to_string()) {
+            if let Ok(matcher) = build(&json!(alone).to_string()) {
                 self.write_answer(matcher, end).map_err(|error| explain("one of its patterns is too costly", error))?;
             }
         }
@@ -72,7 +77,7 @@ impl GrammarEngine {
 
     /// An allowed token that does not end the answer. The choice is scattered, but the same on every router.
     fn pick(&self, mask: &[u32], position: u32) -> Option<u32> {
-        let size = self.vocab_size as u32;
+        let size = self.vocab_size;
         let start = position.wrapping_mul(0x9E37_79B9) % size;
         let is_allowed = |id: &u32| mask[*id as usize / 32] >> (id % 32) & 1 == 1 && !self.eos_ids.contains(id);
         (start..size).chain(0..start).find(is_allowed)

@@ -44,14 +44,19 @@ enum CallField {
 }
 
 impl CallParser {
-    /// After the opening brace of `{"name": …, "arguments": …}`.
-    pub fn object(index: usize, marked: bool) -> Self {
-        Self { index, marked, state: CallState::BeforeKey, name: None, arguments: None, announced: false }
+    /// Starts after the opening brace of `{"name": …, "arguments": …}`, where a mark has said that a call follows.
+    pub fn marked(index: usize) -> Self {
+        Self { index, marked: true, state: CallState::BeforeKey, name: None, arguments: None, announced: false }
+    }
+
+    /// Starts after an opening brace that had no mark before it.
+    pub fn unmarked(index: usize) -> Self {
+        Self { marked: false, ..Self::marked(index) }
     }
 
     /// Before the name in `name[ARGS]{…}`.
     pub fn headed(index: usize) -> Self {
-        Self { state: CallState::Head(String::new()), ..Self::object(index, true) }
+        Self { state: CallState::Head(String::new()), ..Self::marked(index) }
     }
 
     pub fn name(&self) -> Option<&String> {
@@ -118,7 +123,10 @@ impl CallParser {
         let (field, progress) = (*field, value.push(c));
         let is_arguments = matches!(field, CallField::Arguments | CallField::BareArguments);
         if is_arguments && value.is_container() {
-            self.arguments.get_or_insert_default().extend((progress != CallProgress::Broken).then_some(c));
+            let arguments = self.arguments.get_or_insert_default();
+            if progress != CallProgress::Broken {
+                arguments.push(c);
+            }
         } else if progress != CallProgress::More && is_arguments {
             // Some models quote their arguments, or write null for none.
             let quoted = value.string().filter(|text| !text.is_empty());

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) const HERMES_CLOSER: &str = "</tool_call>";
-pub(crate) const MISTRAL_ARGUMENTS: &str = "[ARGS]";
+use super::tool_syntax::{HermesSyntax, LlamaSyntax, MistralSyntax, ToolSyntax};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToolFormat {
@@ -19,29 +18,20 @@ pub enum ToolFormat {
 }
 
 impl ToolFormat {
-    pub(crate) fn detect(template: &str) -> Option<Self> {
-        let has = |text| template.contains(text);
-        if has("[TOOL_CALLS]") {
-            Some(Self::Mistral)
-        } else if has("<tool_call>") {
-            // Some models put XML or plain lines between the same tags.
-            (!has("<function=") && !has("<arg_key>")).then_some(Self::Hermes)
-        } else {
-            (has("<|python_tag|>") || has("<|start_header_id|>") && has("\"parameters\"")).then_some(Self::Llama)
+    pub(super) fn syntax(self) -> &'static dyn ToolSyntax {
+        match self {
+            Self::Hermes => &HermesSyntax,
+            Self::Llama => &LlamaSyntax,
+            Self::Mistral => &MistralSyntax,
         }
     }
 
-    /// Every mark of the format, starting with the one that opens a call.
-    pub(crate) fn markers(self) -> &'static [&'static str] {
-        match self {
-            Self::Hermes => &["<tool_call>", HERMES_CLOSER],
-            Self::Llama => &["<|python_tag|>"],
-            Self::Mistral => &["[TOOL_CALLS]", "[CALL_ID]", MISTRAL_ARGUMENTS],
-        }
+    pub(crate) fn detect(template: &str) -> Option<Self> {
+        [Self::Mistral, Self::Hermes, Self::Llama].into_iter().find(|format| format.syntax().is_taught_by(template))
     }
 
     pub(crate) fn opener(self) -> &'static str {
-        self.markers()[0]
+        self.syntax().markers()[0]
     }
 }
 
@@ -101,7 +91,10 @@ impl ReasoningFormat {
     /// to turn it off.
     pub fn after(self, prompt: &str) -> Option<Reasoning> {
         let prompt = prompt.trim_end();
-        (!prompt.ends_with(self.closer())).then(|| Reasoning { format: self, open: prompt.ends_with(self.opener()) })
+        if prompt.ends_with(self.closer()) {
+            return None;
+        }
+        Some(Reasoning { format: self, open: prompt.ends_with(self.opener()) })
     }
 }
 

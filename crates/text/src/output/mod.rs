@@ -2,19 +2,23 @@
 //! decides byte by byte or character by character, so the result cannot depend on where tokens begin and end.
 
 mod call;
+mod delta;
 mod format;
 mod marker;
 mod reasoning;
 mod stops;
+mod tool_syntax;
 mod tools;
 
 use std::sync::Arc;
 
-pub(crate) use self::format::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
+pub use self::delta::Delta;
+use self::delta::emit;
 pub use self::format::{Reasoning, ReasoningFormat, ToolFormat};
 use self::reasoning::ReasoningParser;
 use self::stops::StopMatcher;
 pub use self::stops::StopTable;
+pub(crate) use self::tool_syntax::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
 use self::tools::ToolParser;
 use crate::Tokenizer;
 
@@ -35,35 +39,6 @@ pub struct OutputOptions {
     pub tools: Option<ToolFormat>,
     /// Set when the text is either calls of these tools or a JSON answer, in which nothing is then taken for a call.
     pub calls_or_json: Option<Arc<[String]>>,
-}
-
-/// A piece of an answer. Its text is never empty.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Delta {
-    Content(String),
-    Reasoning(String),
-    /// A call begins. Indexes count from 0; the caller makes up its id.
-    ToolCall {
-        index: usize,
-        name: String,
-    },
-    /// More of that call's arguments, as JSON text.
-    ToolArguments {
-        index: usize,
-        text: String,
-    },
-}
-
-/// Appends a delta, joining it to the last one if they are of a kind.
-fn emit(deltas: &mut Vec<Delta>, delta: Delta) {
-    use Delta::{Content, Reasoning, ToolArguments};
-    match (deltas.last_mut(), delta) {
-        (_, Content(text) | Reasoning(text) | ToolArguments { text, .. }) if text.is_empty() => {}
-        (Some(Content(last)), Content(text))
-        | (Some(Reasoning(last)), Reasoning(text))
-        | (Some(ToolArguments { text: last, .. }), ToolArguments { text, .. }) => last.push_str(&text),
-        (_, delta) => deltas.push(delta),
-    }
 }
 
 /// Turns one choice's ids into deltas. An unstreamed answer is these deltas joined.
@@ -88,7 +63,7 @@ impl Output {
     /// it, and none for a new chat message.
     pub fn new(tokenizer: &Tokenizer, prompt: &[u32], options: &OutputOptions) -> Self {
         let reasoning_markers = options.reasoning.into_iter().flat_map(|r| [r.format.opener(), r.format.closer()]);
-        let tool_markers = options.tools.into_iter().flat_map(ToolFormat::markers).copied();
+        let tool_markers = options.tools.into_iter().flat_map(|format| format.syntax().markers()).copied();
         let starts_text = prompt.iter().all(|&id| tokenizer.is_special(id));
         Self {
             tokenizer: tokenizer.clone(),

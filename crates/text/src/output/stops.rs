@@ -67,7 +67,9 @@ impl StopMatcher {
             for byte in c.encode_utf8(&mut [0; 4]).bytes() {
                 let searches = self.table.0.iter().zip(&mut self.progress).enumerate();
                 let ended = searches.filter_map(|(i, (search, progress))| Some((i, search.advance(progress, byte)?)));
-                if let Some((index, length)) = ended.max_by_key(|&(_, length)| length).filter(|_| armed) {
+                if let Some((index, length)) = ended.max_by_key(|&(_, length)| length)
+                    && armed
+                {
                     self.matched = Some(index);
                     let text = self.release(length);
                     self.held.clear();
@@ -85,12 +87,13 @@ impl StopMatcher {
     /// All that is held but its last `bytes`, which are or may be a stop.
     fn release(&mut self, bytes: usize) -> String {
         let mut left = if self.keep { 0 } else { bytes };
-        let withheld = self
-            .held
-            .iter()
-            .rev()
-            .take_while(|(c, _)| left.checked_sub(c.len_utf8()).map(|fewer| left = fewer).is_some());
-        let end = self.held.len() - withheld.count();
+        let mut end = self.held.len();
+        while let Some((c, _)) = self.held[..end].last()
+            && c.len_utf8() <= left
+        {
+            left -= c.len_utf8();
+            end -= 1;
+        }
         self.held.drain(..end).filter_map(|(c, shown)| shown.then_some(c)).collect()
     }
 }
@@ -120,9 +123,10 @@ impl StopSearch {
             *progress = self.borders[*progress as usize - 1];
         }
         *progress += u32::from(*stop.get(*progress as usize)? == byte);
-        (*progress as usize == stop.len()).then(|| {
-            *progress = self.borders[stop.len() - 1];
-            stop.len()
-        })
+        if (*progress as usize) < stop.len() {
+            return None;
+        }
+        *progress = self.borders[stop.len() - 1];
+        Some(stop.len())
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::call::{CallParser, CallProgress};
 use super::marker::MarkerMatcher;
+use super::tool_syntax::Opening;
 use super::{Delta, HERMES_CLOSER, ToolFormat, emit};
 
 pub(super) struct ToolParser {
@@ -31,7 +32,7 @@ enum ToolState {
 
 impl ToolParser {
     pub fn new(format: ToolFormat, calls_or_json: Option<Arc<[String]>>) -> Self {
-        let state = if format == ToolFormat::Llama {
+        let state = if format.syntax().starts_unmarked() {
             ToolState::Start
         } else {
             ToolState::Text(MarkerMatcher::new(format.opener()))
@@ -44,7 +45,6 @@ impl ToolParser {
     }
 
     pub fn push(&mut self, c: char, deltas: &mut Vec<Delta>) {
-        let mistral = self.format == ToolFormat::Mistral;
         match &mut self.state {
             ToolState::Text(opener) => {
                 let mut passed = String::new();
@@ -68,16 +68,23 @@ impl ToolParser {
             ToolState::Call(_) => self.push_call(c, deltas),
             ToolState::Between => self.push_between(c, deltas),
             _ if c.is_whitespace() => self.held.push(c),
-            ToolState::Opened if c == '[' && mistral => self.held.push(c),
-            state if c == '{' => {
-                *state = ToolState::Call(CallParser::object(self.calls, matches!(state, ToolState::Opened)));
+            ToolState::Start if c == '{' => {
+                self.state = ToolState::Call(CallParser::unmarked(self.calls));
                 self.held.push(c);
             }
-            ToolState::Opened if mistral => {
-                self.state = ToolState::Call(CallParser::headed(self.calls));
-                self.push(c, deltas);
-            }
-            ToolState::Start | ToolState::Opened => self.resume_text(Some(c), deltas),
+            ToolState::Start => self.resume_text(Some(c), deltas),
+            ToolState::Opened => match self.format.syntax().after_opener(c) {
+                Opening::Punctuation => self.held.push(c),
+                Opening::Object => {
+                    self.state = ToolState::Call(CallParser::marked(self.calls));
+                    self.held.push(c);
+                }
+                Opening::Headed => {
+                    self.state = ToolState::Call(CallParser::headed(self.calls));
+                    self.push(c, deltas);
+                }
+                Opening::NotACall => self.resume_text(Some(c), deltas),
+            },
         }
     }
 
@@ -95,11 +102,15 @@ impl ToolParser {
         let (was_announced, had_name) = (call.is_announced(), call.name().is_some());
         let mut made = Vec::new();
         let progress = call.push(c, &mut made);
-        let new_name = call.name().filter(|_| !had_name);
-        if self.calls_or_json.as_ref().zip(new_name).is_some_and(|(tools, name)| !tools.contains(name)) {
+        if !had_name
+            && let (Some(name), Some(tools)) = (call.name(), &self.calls_or_json)
+            && !tools.contains(name)
+        {
             return self.resume_text(Some(c), deltas);
         }
-        made.into_iter().for_each(|delta| emit(deltas, delta));
+        for delta in made {
+            emit(deltas, delta);
+        }
         if call.is_announced() {
             self.calls += usize::from(!was_announced);
             self.held.clear();
@@ -125,7 +136,7 @@ impl ToolParser {
         }
         self.held.push(c);
         if self.held == "{" {
-            self.state = ToolState::Call(CallParser::object(self.calls, false));
+            self.state = ToolState::Call(CallParser::unmarked(self.calls));
         } else if self.held == HERMES_CLOSER {
             self.held.clear();
         } else if !HERMES_CLOSER.starts_with(&self.held) {
@@ -142,7 +153,9 @@ impl ToolParser {
             Some(_) => ToolState::Answer,
             None => ToolState::Text(MarkerMatcher::new(self.format.opener())),
         };
-        unread.into_iter().for_each(|c| self.push(c, deltas));
+        for c in unread {
+            self.push(c, deltas);
+        }
     }
 
     fn release(&mut self, deltas: &mut Vec<Delta>) {

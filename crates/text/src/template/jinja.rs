@@ -5,7 +5,7 @@ use minijinja::value::{Value, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, State};
 use serde_json::{Map, Value as Json};
 
-use super::tojson::{float, tojson};
+use super::tojson::{failure, float, tojson};
 use crate::{Error, Result};
 
 const NAME: &str = "template";
@@ -57,10 +57,6 @@ impl Jinja {
         let context = Value::from_pairs(variables.into_iter().map(|(name, value)| (name, convert(value))));
         self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(describe)
     }
-}
-
-pub(super) fn failure(message: impl ToString) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
 fn describe(error: minijinja::Error) -> Error {

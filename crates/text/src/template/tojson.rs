@@ -1,9 +1,7 @@
 //! The `tojson` of transformers, which is Python's `json.dumps` to the byte.
 
 use minijinja::value::{Kwargs, Value, ValueKind};
-use minijinja::{Error, State};
-
-use super::jinja::failure;
+use minijinja::{Error, ErrorKind, State};
 
 const MAX_DEPTH: usize = 160;
 const MAX_INDENT: usize = 64;
@@ -84,8 +82,11 @@ impl JsonWriter<'_, '_, '_> {
     }
 
     fn new_line(&mut self, depth: usize) -> Result<(), Error> {
-        self.out.extend(self.indent.is_some().then_some('\n'));
-        for _ in 0..self.indent.as_ref().map_or(0, |_| depth) {
+        if self.indent.is_none() {
+            return Ok(());
+        }
+        self.out.push('\n');
+        for _ in 0..depth {
             self.out.extend(self.indent.as_deref());
             self.charge()?;
         }
@@ -115,4 +116,8 @@ pub(super) fn float(number: f64) -> String {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }
+}
+
+pub(super) fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }

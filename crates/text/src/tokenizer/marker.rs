@@ -1,31 +1,25 @@
 //! Keeps a vision model's image token, such as `<image>`, plain text where a user wrote it.
 
-use std::sync::OnceLock;
-
 use serde_json::Value;
 
-use super::Tokenizer;
 use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
-use crate::{Result, TextFiles};
+use crate::{RawFiles, Result};
 
 /// Stands for the user's marker while the template is rendered, and for the template's while the text is encoded.
 const STAND_IN: &str = "BATON_IMAGE_MARKER_STANDS_HERE";
 
 pub(super) struct ImageMarker {
     text: String,
-    files: TextFiles,
-    /// The model's tokenizer with its image token renamed to the stand-in, so that the marker's text is ordinary to it.
-    /// Cutting the text around the marker would not do: SentencePiece adds a space to each piece.
-    renamed: OnceLock<Result<Tokenizer>>,
+    files: RawFiles,
 }
 
 impl ImageMarker {
     /// `None` for a model that takes no images.
-    pub fn of(files: &TextFiles, encoder: &tokenizers::Tokenizer) -> Result<Option<Self>> {
+    pub fn of(files: &RawFiles, encoder: &tokenizers::Tokenizer) -> Result<Option<Self>> {
         let config = files.json("config.json")?;
         let id = config["image_token_id"].as_u64().or(config["image_token_index"].as_u64());
         let text = id.and_then(|id| encoder.id_to_token(id.try_into().ok()?)).filter(|text| !text.is_empty());
-        Ok(text.map(|text| Self { text, files: files.without_tokenizer_cache(), renamed: OnceLock::new() }))
+        Ok(text.map(|text| Self { text, files: files.clone() }))
     }
 
     pub fn hide(&self, value: &mut Value) {
@@ -43,23 +37,25 @@ impl ImageMarker {
         rendered.replace(STAND_IN, &self.text)
     }
 
-    /// The tokenizer and the text that together encode `rendered`, if anything in it was hidden.
-    pub fn for_encoding(&self, rendered: &str) -> Result<Option<(&Tokenizer, String)>> {
+    /// If anything in `rendered` was hidden, the text that the tokenizer of [`renamed_files`](Self::renamed_files) is
+    /// to encode in its place.
+    pub fn for_encoding(&self, rendered: &str) -> Option<String> {
         if !rendered.contains(STAND_IN) {
-            return Ok(None);
+            return None;
         }
-        let renamed = self.renamed.get_or_init(|| self.rename()).as_ref().map_err(Clone::clone)?;
         let pieces: Vec<_> = rendered.split(STAND_IN).map(|piece| piece.replace(&self.text, STAND_IN)).collect();
-        Ok(Some((renamed, pieces.join(&self.text))))
+        Some(pieces.join(&self.text))
     }
 
-    fn rename(&self) -> Result<Tokenizer> {
+    /// The tokenizer's files with its image token renamed to the stand-in, so that the marker's text is ordinary to it.
+    /// Cutting the text around the marker would not do: SentencePiece adds a space to each piece.
+    pub fn renamed_files(&self) -> Result<RawFiles> {
         let [old, new] = [self.text.as_str(), STAND_IN].map(|name| Value::from(name).to_string());
         let mut pieces = Vec::new();
         for name in [TOKENIZER, TOKENIZER_CONFIG] {
             // Written anew, so that the name is spelled with the same escapes as in `old`.
             pieces.push((name.to_owned(), self.files.json(name)?.to_string().replace(&old, &new).into_bytes()));
         }
-        Tokenizer::new(&TextFiles::from_pieces(pieces))
+        Ok(RawFiles::from_pieces(pieces))
     }
 }

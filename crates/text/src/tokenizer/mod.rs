@@ -1,11 +1,12 @@
 //! Text to ids and back, over the model's `tokenizer.json`.
 
 mod marker;
+mod steps;
 mod vocabulary;
 mod words;
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 use tokenizers::models::bpe::BPE;
@@ -17,7 +18,7 @@ use self::marker::ImageMarker;
 use self::vocabulary::Vocabulary;
 use self::words::WordCache;
 use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
-use crate::{Error, Result, TextFiles};
+use crate::{Error, RawFiles, Result};
 
 /// A long text is first counted in windows of this many bytes, to stop as soon as it is over the limit.
 const WINDOW: usize = 16 << 10;
@@ -37,15 +38,12 @@ struct TokenizerParts {
     after: Vec<u32>,
     eos_id: Option<u32>,
     image_marker: Option<ImageMarker>,
+    /// The tokenizer for chats in which a user wrote the image marker. It is loaded when the first one comes.
+    renamed: OnceLock<Result<Tokenizer>>,
 }
 
 impl Tokenizer {
-    /// Fails if `files` has no tokenizer.
-    pub fn new(files: &TextFiles) -> Result<Self> {
-        files.tokenizer.get_or_init(|| Self::load(files)).clone()
-    }
-
-    fn load(files: &TextFiles) -> Result<Self> {
+    pub(crate) fn load(files: &RawFiles) -> Result<Self> {
         let broken = |error| Error::file(TOKENIZER, error);
         let json = files.text(TOKENIZER)?.ok_or_else(|| Error::file(TOKENIZER, "the model has none"))?;
         let mut encoder = parse(json).map_err(|error| unreadable(files, error))?;
@@ -61,6 +59,7 @@ impl Tokenizer {
         Ok(Self(Arc::new(TokenizerParts {
             eos_id: special_tokens.get("eos_token").and_then(|name| encoder.token_to_id(name.as_str()?)),
             image_marker: ImageMarker::of(files, &encoder)?,
+            renamed: OnceLock::new(),
             before: framed.get_ids()[..at].to_vec(),
             after: framed.get_ids()[at + 1..].to_vec(),
             vocabulary: Vocabulary::new(&encoder)?,
@@ -91,7 +90,9 @@ impl Tokenizer {
     /// the image tokens that the template wrote then stand for images.
     pub fn hide_image_markers(&self, messages: &mut [Value]) {
         if let Some(marker) = &self.0.image_marker {
-            messages.iter_mut().for_each(|message| marker.hide(message));
+            for message in messages {
+                marker.hide(message);
+            }
         }
     }
 
@@ -104,10 +105,13 @@ impl Tokenizer {
     }
 
     pub fn encode_chat(&self, rendered: &str, add_special: bool, limit: usize) -> Result<Vec<u32>> {
-        match self.0.image_marker.as_ref().map(|marker| marker.for_encoding(rendered)).transpose()?.flatten() {
-            Some((tokenizer, text)) => tokenizer.encode(&text, add_special, limit),
-            None => self.encode(rendered, add_special, limit),
+        if let Some(marker) = &self.0.image_marker
+            && let Some(text) = marker.for_encoding(rendered)
+        {
+            let renamed = self.0.renamed.get_or_init(|| Self::load(&marker.renamed_files()?));
+            return renamed.as_ref().map_err(Clone::clone)?.encode(&text, add_special, limit);
         }
+        self.encode(rendered, add_special, limit)
     }
 
     fn encode_piece(&self, piece: &str, limit: usize, ids: &mut Vec<u32>) -> Result<()> {
@@ -182,7 +186,7 @@ fn parse(json: &str) -> serde_json::Result<tokenizers::Tokenizer> {
 }
 
 /// A file of another format fails as bad syntax, which would mislead.
-fn unreadable(files: &TextFiles, error: serde_json::Error) -> Error {
+fn unreadable(files: &RawFiles, error: serde_json::Error) -> Error {
     match files.json(TOKENIZER).as_ref().map(|file| &file["version"]) {
         Ok(version) if !version.is_null() && version != "1.0" => Error::file(
             TOKENIZER,
@@ -206,14 +210,4 @@ fn add_configured_tokens(encoder: &mut tokenizers::Tokenizer, config: &Value) ->
         encoder.add_tokens(missing.into_iter().map(|(_, token)| token))?;
     }
     Ok(())
-}
-
-/// The steps of one stage of a tokenizer, with sequences flattened. Their fields are reachable only as JSON.
-fn steps(stage: Value) -> Vec<Value> {
-    let nested = ["normalizers", "pretokenizers", "decoders"].iter().find_map(|key| stage[key].as_array());
-    match nested {
-        Some(nested) => nested.iter().cloned().flat_map(steps).collect(),
-        None if stage.is_null() => Vec::new(),
-        None => vec![stage],
-    }
 }

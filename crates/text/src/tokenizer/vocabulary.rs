@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::steps;
+use super::steps::steps;
 use crate::files::TOKENIZER;
 use crate::{Error, Result};
 
@@ -99,7 +99,9 @@ impl Spelling {
         } else if let Some(byte) = fallback_byte(name).filter(|_| self.byte_fallback) {
             bytes.push(byte);
         } else {
-            bytes.extend(self.spaced.then_some(b' '));
+            if self.spaced {
+                bytes.push(b' ');
+            }
             bytes.extend(self.replacements.iter().fold(name.to_owned(), |name, (a, b)| name.replace(a, b)).bytes());
         }
     }

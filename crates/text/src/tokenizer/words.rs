@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use parking_lot::RwLock;
 use serde_json::{Value, json};
 
-use super::steps;
+use super::steps::steps;
 use crate::{Error, Result};
 
 /// With these two bounds the cache stays under about 10 MB. When full it starts again.

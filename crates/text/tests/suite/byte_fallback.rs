@@ -219,5 +219,5 @@ fn forced_text_comes_in_pieces_and_not_in_bytes() {
 fn a_decoder_that_strips_each_token_is_refused() {
     let strip = json!({"type": "Strip", "content": " ", "start": 1, "stop": 0});
     let files = build(Value::Null, Value::Null, &[strip, json!({"type": "Fuse"})], &[]);
-    assert!(Tokenizer::new(&files).err().unwrap().to_string().contains("Strip"));
+    assert!(files.tokenizer().err().unwrap().to_string().contains("Strip"));
 }

@@ -50,7 +50,7 @@ static PIECES: LazyLock<TextFiles> = LazyLock::new(|| {
 });
 
 fn load(files: &TextFiles) -> Tokenizer {
-    Tokenizer::new(files).unwrap()
+    files.tokenizer().unwrap()
 }
 
 fn encode(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {

@@ -1,4 +1,4 @@
-use baton_text::{Error, TextFiles, Tokenizer};
+use baton_text::{Error, TextFiles};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use serde_json::json;
@@ -153,6 +153,6 @@ fn a_missing_or_broken_tokenizer_is_named() {
     let empty = TextFiles::read(tempfile::tempdir().unwrap().path()).unwrap();
     assert!(!empty.has_tokenizer());
     for files in [empty, files([("tokenizer.json", "{\"model\": ".into())])] {
-        assert!(Tokenizer::new(&files).err().unwrap().to_string().starts_with("tokenizer.json: "));
+        assert!(files.tokenizer().err().unwrap().to_string().starts_with("tokenizer.json: "));
     }
 }

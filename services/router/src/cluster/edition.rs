@@ -37,7 +37,7 @@ impl Editions {
     pub async fn of(&self, card: &WorkerInfo, client: &mut WorkerClient<Link>) -> anyhow::Result<Arc<Edition>> {
         let model = card.model.clone().context("its card has no model")?;
         let fetched = if card.text_digest.is_empty() { Some(fetch_text_files(client).await?) } else { None };
-        let digest = fetched.as_ref().map_or_else(|| card.text_digest.clone(), TextFiles::digest);
+        let digest = fetched.as_ref().map_or_else(|| card.text_digest.clone(), |files| files.digest());
         // Where a worker keeps the model, what else it calls it and how much of the context it allows is its own affair.
         let settings = Model { source: String::new(), aliases: Vec::new(), max_length: 0, ..model.clone() };
         let key = blake3::hash(&[digest.into_bytes(), settings.encode_to_vec()].concat()).into();

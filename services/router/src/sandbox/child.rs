@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::{fs, process, thread};
 
-use baton_text::{Chat, ChatTemplate, Constraint, Error, GrammarEngine, Result, TextFiles, Tokenizer};
+use baton_text::{Chat, ChatTemplate, Constraint, Error, GrammarEngine, Result, TextFiles};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 
@@ -77,7 +77,7 @@ fn answer(input: &mut impl Read, models: &mut HashMap<u64, Model>) -> io::Result
         }
         Task::Encode { model, encoding } => {
             let text = String::from_utf8(read_frame(input)?).map_err(io::Error::other)?;
-            reply(Tokenizer::new(&models[&model].files).and_then(|tokenizer| encoding.apply(&tokenizer, &text)))
+            reply(models[&model].files.tokenizer().and_then(|tokenizer| encoding.apply(&tokenizer, &text)))
         }
         Task::Measure => {
             let refusal = |error| Error::Message { field: "images".into(), reason: format!("{error}") };

@@ -4,10 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Write;
 
-use llguidance::derivre::RegexAst;
+use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, Hir, HirKind};
 
-use super::pattern::{any_text, compile};
+/// For deciding whether a language is empty: a few milliseconds.
+pub const FUEL: u64 = 50_000;
 
 const MAX_STATES: usize = 2_000;
 const MAX_COST: u64 = 1_000_000;
@@ -85,7 +86,9 @@ impl Automaton {
                     classes.entry(target).or_default().push((first, last));
                 }
             }
-            classes.into_iter().for_each(|(target, runs)| automaton.connect(number, target, class(&runs)));
+            for (target, runs) in classes {
+                automaton.connect(number, target, class(&runs));
+            }
             if regex.is_accepting(state) {
                 automaton.connect(number, END, String::new());
             }
@@ -116,7 +119,9 @@ impl Automaton {
             let repeated = self.targets[state].remove(&state).map(|it| format!("(?:{it})*")).unwrap_or_default();
             let (sources, targets) =
                 (std::mem::take(&mut self.sources[state]), std::mem::take(&mut self.targets[state]));
-            targets.keys().for_each(|&to| _ = self.sources[to].remove(&state));
+            for &to in targets.keys() {
+                self.sources[to].remove(&state);
+            }
             for from in sources.into_iter().filter(|&from| from != state) {
                 let entry = self.targets[from].remove(&state)?;
                 for (&to, exit) in &targets {
@@ -174,4 +179,14 @@ fn class(runs: &[(char, char)]) -> String {
         others if others.len() < members.len() => format!("[^{others}]"),
         _ => format!("[{members}]"),
     }
+}
+
+pub fn any_text() -> RegexAst {
+    RegexAst::Regex("(?s:.*)".into())
+}
+
+pub fn compile(language: &RegexAst) -> Option<Regex> {
+    let mut builder = RegexBuilder::new();
+    let expression = builder.mk(language).ok()?;
+    builder.into_regex_limited(expression, FUEL).ok()
 }

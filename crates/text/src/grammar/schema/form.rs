@@ -3,9 +3,10 @@
 use llguidance::derivre::RegexAst;
 use serde_json::{Map, Value, json};
 
-use super::rule::RuleId;
-use super::shape::{Bound, ListShape, NumberShape, ObjectKey, SizeRange, TextShape, ValueShape};
+use super::keys::{ObjectForm, object_forms};
+use super::shape::{Bound, ListShape, NumberShape, SizeRange, TextShape, ValueShape};
 use super::solver::Solver;
+use super::terms::RuleId;
 use crate::Result;
 
 /// llguidance holds a bound's whole part in 64 bits.
@@ -23,81 +24,70 @@ pub enum ValueForm {
     Object(ObjectForm),
 }
 
-#[derive(Clone)]
-pub struct ObjectForm {
-    /// Either it is not limited, or all the keys are required.
-    pub size: SizeRange,
-    pub keys: Vec<ObjectKey>,
-    /// Any other keys, by patterns of which no two overlap.
-    pub others: Vec<(String, RuleId)>,
+pub fn forms(solver: &mut Solver, shape: &ValueShape, id: RuleId) -> Result<Vec<ValueForm>> {
+    let scalar = match shape {
+        ValueShape::Constant(value) => {
+            if value.as_number().and_then(|it| it.as_i128()).is_some_and(|it| it != it as f64 as i64 as i128) {
+                return Err(solver.rules.refusal(id, format!("the constant {value} has too many digits")));
+            }
+            return Ok(vec![ValueForm::Constant(value.clone())]);
+        }
+        ValueShape::Number(number) => number_schema(number).ok_or("the bounds are too large to be enforced"),
+        ValueShape::Text(text) => {
+            text_schema(solver, text).ok_or("the patterns are too complex to be enforced together")
+        }
+        ValueShape::List(list) => return list_forms(solver, list),
+        ValueShape::Object(object) => {
+            return Ok(object_forms(solver, object, id)?.into_iter().map(ValueForm::Object).collect());
+        }
+    };
+    Ok(vec![ValueForm::Scalar(scalar.map_err(|reason| solver.rules.refusal(id, reason))?)])
 }
 
-impl Solver {
-    pub fn forms(&mut self, shape: &ValueShape, id: RuleId) -> Result<Vec<ValueForm>> {
-        let scalar = match shape {
-            ValueShape::Constant(value) => {
-                if value.as_number().and_then(|it| it.as_i128()).is_some_and(|it| it != it as f64 as i64 as i128) {
-                    return Err(self.rules.refusal(id, format!("the constant {value} has too many digits")));
-                }
-                return Ok(vec![ValueForm::Constant(value.clone())]);
-            }
-            ValueShape::Number(number) => number_schema(number).ok_or("the bounds are too large to be enforced"),
-            ValueShape::Text(text) => {
-                self.text_schema(text).ok_or("the patterns are too complex to be enforced together")
-            }
-            ValueShape::List(list) => return self.list_forms(list),
-            ValueShape::Object(object) => {
-                return Ok(self.object_forms(object, id)?.into_iter().map(ValueForm::Object).collect());
-            }
-        };
-        Ok(vec![ValueForm::Scalar(scalar.map_err(|reason| self.rules.refusal(id, reason))?)])
-    }
-
-    fn text_schema(&mut self, text: &TextShape) -> Option<Value> {
-        let mut demands: Vec<_> = text.formats.iter().map(|format| ("format", json!(format))).collect();
-        let mut languages: Vec<_> =
-            text.patterns.iter().map(|&(id, side)| self.rules.patterns.side(id, side)).collect();
-        while let Some(language) = languages.pop() {
-            match language {
-                // Apart, they stay small.
-                RegexAst::And(parts) => languages.extend(parts),
-                _ => demands.push(("pattern", self.rules.patterns.write(&language)?.into())),
-            }
+fn text_schema(solver: &mut Solver, text: &TextShape) -> Option<Value> {
+    let mut demands: Vec<_> = text.formats.iter().map(|format| ("format", json!(format))).collect();
+    let mut languages: Vec<_> = text.patterns.iter().map(|&(id, side)| solver.rules.patterns.side(id, side)).collect();
+    while let Some(language) = languages.pop() {
+        match language {
+            // Apart, they stay small.
+            RegexAst::And(parts) => languages.extend(parts),
+            _ => demands.push(("pattern", solver.rules.patterns.write(&language)?.into())),
         }
-        let mut schema = with_size(json!({"type": "string"}), text.size, "Length");
-        demand_all(&mut schema, demands);
-        Some(schema)
     }
+    let mut schema = with_size(json!({"type": "string"}), text.size, "Length");
+    demand_all(&mut schema, demands);
+    Some(schema)
+}
 
-    fn list_forms(&mut self, list: &ListShape) -> Result<Vec<ValueForm>> {
-        let Some(unique) = list.unique.filter(|_| list.size.max > 1) else {
-            return Ok(vec![ValueForm::List(list.clone())]);
-        };
-        // A grammar has no memory, so the lists are written out.
-        let items = self.expand(list.rest)?.filter(|_| list.first.is_empty()).and_then(|items| {
-            let constant =
-                |shape: &ValueShape| if let ValueShape::Constant(value) = shape { Some(value.clone()) } else { None };
-            items.shapes.iter().map(constant).collect::<Option<Vec<_>>>()
-        });
-        let lists = items.and_then(|items| {
-            distinct_lists(&items, list.size.max, false).or_else(|| distinct_lists(&items, list.size.max, true))
-        });
-        let reason = "`uniqueItems` can be enforced only for an `enum` of up to 9 items; use a list in place of a set";
-        let lists = lists.ok_or_else(|| self.rules.refusal(unique, reason))?;
-        self.spend(8 * lists.len(), unique)?;
-        Ok(lists
-            .into_iter()
-            .filter(|it| list.size.contains(it.len()))
-            .map(|it| ValueForm::Constant(it.into()))
-            .collect())
-    }
+fn list_forms(solver: &mut Solver, list: &ListShape) -> Result<Vec<ValueForm>> {
+    let unique = match list.unique {
+        Some(unique) if list.size.max > 1 => unique,
+        _ => return Ok(vec![ValueForm::List(list.clone())]),
+    };
+    // A grammar has no memory, so the lists are written out.
+    let constant =
+        |shape: &ValueShape| if let ValueShape::Constant(value) = shape { Some(value.clone()) } else { None };
+    let items: Option<Vec<_>> = match solver.expand(list.rest)? {
+        Some(items) if list.first.is_empty() => items.shapes.iter().map(constant).collect(),
+        _ => None,
+    };
+    let lists = items.and_then(|items| {
+        distinct_lists(&items, list.size.max, false).or_else(|| distinct_lists(&items, list.size.max, true))
+    });
+    let reason = "`uniqueItems` can be enforced only for an `enum` of up to 9 items; use a list in place of a set";
+    let lists = lists.ok_or_else(|| solver.rules.refusal(unique, reason))?;
+    solver.spend(8 * lists.len(), unique)?;
+    Ok(lists.into_iter().filter(|it| list.size.contains(it.len())).map(|it| ValueForm::Constant(it.into())).collect())
 }
 
 /// The lists of up to `most` of the items, in any order or only in the given one. `None` if there are too many.
 fn distinct_lists(items: &[Value], most: usize, in_order: bool) -> Option<Vec<Vec<Value>>> {
     let (mut lists, mut done) = (vec![Vec::<usize>::new()], 0);
     while let Some(list) = lists.get(done).filter(|list| list.len() < most).cloned() {
-        let start = list.last().filter(|_| in_order).map_or(0, |last| last + 1);
+        let start = match list.last() {
+            Some(last) if in_order => last + 1,
+            _ => 0,
+        };
         lists
             .extend((start..items.len()).filter(|item| !list.contains(item)).map(|item| [&list[..], &[item]].concat()));
         if lists.len() > MAX_LISTS {

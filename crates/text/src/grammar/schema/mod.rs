@@ -7,22 +7,21 @@
 //! puts each in llguidance's terms. `write` drops the forms that could never be finished, and writes the others.
 
 mod automaton;
-mod exclude;
 mod form;
 mod formats;
-mod keep;
 mod keys;
 mod pattern;
 mod read;
 mod rule;
 mod shape;
 mod solver;
+mod terms;
 mod write;
 
 use serde_json::Value;
 
-use super::invalid;
 use crate::Result;
+use crate::grammar::refusal::invalid;
 
 /// Descriptions and examples are most of a large schema, and are not sent on.
 const MAX_SOURCE_BYTES: usize = 2 << 20;

@@ -6,13 +6,12 @@ use fancy_regex::{Assertion, Expr, LookAround};
 use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use llguidance::regex_to_lark;
 
-use super::automaton;
+use super::automaton::{self, FUEL, any_text, compile};
 use super::shape::{SizeRange, TextShape};
+use super::terms::PatternId;
 
 /// In units of one easy test for emptiness.
 pub const MAX_WORK: usize = 10_000;
-/// For deciding whether a language is empty: a few milliseconds.
-const FUEL: u64 = 50_000;
 /// Somewhat less than llguidance spends on two of an object's `patternProperties`.
 const LIBRARY_FUEL: u64 = 9_000;
 /// Alternatives each get a copy of what follows them, so a translation can grow fast.
@@ -20,7 +19,6 @@ const MAX_TRANSLATED_PARTS: usize = 2_000;
 const WORD: &str = "[0-9A-Za-z_]";
 const NOT_WORD: &str = "[^0-9A-Za-z_]";
 
-pub type PatternId = usize;
 type Translation = Result<RegexAst, &'static str>;
 
 #[derive(Default)]
@@ -29,16 +27,6 @@ pub struct Patterns {
     ids: HashMap<String, PatternId>,
     matchers: HashMap<PatternId, Regex>,
     work: usize,
-}
-
-pub fn any_text() -> RegexAst {
-    RegexAst::Regex("(?s:.*)".into())
-}
-
-pub fn compile(language: &RegexAst) -> Option<Regex> {
-    let mut builder = RegexBuilder::new();
-    let expression = builder.mk(language).ok()?;
-    builder.into_regex_limited(expression, FUEL).ok()
 }
 
 fn parsing_work(language: &RegexAst) -> usize {
@@ -108,6 +96,27 @@ impl Patterns {
         let sides = text.patterns.iter().map(|&(id, matching)| self.side(id, matching));
         let mut parts: Vec<_> = sides.chain(sized).collect();
         if parts.len() > 1 { RegexAst::And(parts) } else { parts.pop().unwrap_or_else(any_text) }
+    }
+
+    /// The text, if any is left, with one more pattern that it must match or must not.
+    pub fn narrow(&mut self, mut text: TextShape, pattern: PatternId, matching: bool) -> Option<TextShape> {
+        if text.patterns.contains(&(pattern, matching)) {
+            return Some(text);
+        }
+        let is_first = text == TextShape::default();
+        let mut is_empty_with = |matching| {
+            let language = RegexAst::And(vec![self.of(&text), self.side(pattern, matching)]);
+            self.is_empty(&language)
+        };
+        if !(is_first && matching) {
+            if is_empty_with(matching) {
+                return None;
+            } else if is_empty_with(!matching) {
+                return Some(text);
+            }
+        }
+        text.patterns.push((pattern, matching));
+        Some(text)
     }
 
     /// False if that is too hard to tell.

@@ -6,10 +6,11 @@ use referencing::{Draft, Registry, Resolver};
 use serde_json::{Map, Value};
 
 use super::formats::{self, StringFormat};
-use super::rule::{ANYTHING, JsonType, Members, NOTHING, Name, Rule, RuleId, Rules};
+use super::rule::{Members, Rule, Rules};
 use super::shape::{Bound, SizeRange};
+use super::terms::{ANYTHING, JsonType, NOTHING, Name, RuleId};
 use crate::Result;
-use crate::grammar::invalid;
+use crate::grammar::refusal::invalid;
 
 const DEFAULT_URI: &str = "json-schema:///";
 const MAX_PATH_BYTES: usize = 200;

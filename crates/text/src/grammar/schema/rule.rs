@@ -6,27 +6,11 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::pattern::{PatternId, Patterns};
-use super::shape::{Bound, SizeRange};
+use super::pattern::Patterns;
+use super::shape::{Bound, SizeRange, is_multiple};
+use super::terms::{ANYTHING, JsonType, NOTHING, Name, PatternId, RuleId};
 use crate::Error;
-use crate::grammar::invalid;
-
-pub type RuleId = usize;
-pub type Name = Rc<str>;
-
-pub const ANYTHING: RuleId = 0;
-pub const NOTHING: RuleId = 1;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum JsonType {
-    Null,
-    Boolean,
-    Integer,
-    Number,
-    String,
-    Array,
-    Object,
-}
+use crate::grammar::refusal::invalid;
 
 pub enum Rule {
     All(Vec<RuleId>),
@@ -156,6 +140,33 @@ impl Rules {
             }
         }
         rule.unwrap_or(members.others)
+    }
+
+    /// The strings of options that each list some and say nothing more, if no two list the same.
+    pub fn distinct_strings(&self, options: &[RuleId]) -> Option<Vec<Value>> {
+        let mut strings = Vec::new();
+        for &option in options {
+            let parts: Vec<_> = self.parts(option).into_iter().map(|part| self.get(part)).collect();
+            let mut parts =
+                parts.iter().filter(|part| !matches!(&***part, Rule::Types(types) if *types == [JsonType::String]));
+            let (Rule::Values(values), None) = (&**parts.next()?, parts.next()) else { return None };
+            strings.extend(values.iter().cloned());
+        }
+        let distinct: HashSet<&str> = strings.iter().filter_map(Value::as_str).collect();
+        (distinct.len() == strings.len()).then_some(strings)
+    }
+
+    /// For the rules about numbers and strings. A listed value is taken to have its format.
+    pub fn satisfies(&mut self, value: &Value, rule: &Rule) -> bool {
+        let (number, text) = (value.as_f64().unwrap_or_default(), value.as_str().unwrap_or_default());
+        match *rule {
+            Rule::Minimum(bound) => bound.is_below(number),
+            Rule::Maximum(bound) => bound.is_above(number),
+            Rule::MultipleOf(of) => is_multiple(number, of),
+            Rule::Size(_, size) => size.contains(text.chars().count()),
+            Rule::Pattern(pattern) => self.patterns.matches(pattern, text),
+            _ => true,
+        }
     }
 
     /// The rules that must all hold for `id` to. Those that declare keys come first, as the others build on them.

@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::pattern::PatternId;
-use super::rule::{ANYTHING, JsonType, Name, RuleId};
+use super::terms::{ANYTHING, JsonType, Name, PatternId, RuleId};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum ValueShape {
@@ -209,7 +208,8 @@ impl SizeRange {
     }
 
     pub fn within(self, other: Self) -> Option<Self> {
-        Some(Self { min: self.min.max(other.min), max: self.max.min(other.max) }).filter(|size| size.min <= size.max)
+        let (min, max) = (self.min.max(other.min), self.max.min(other.max));
+        (min <= max).then_some(Self { min, max })
     }
 
     pub fn outside(self) -> impl Iterator<Item = Self> {
@@ -237,4 +237,30 @@ impl ObjectShape {
     pub fn required(&self) -> usize {
         self.keys.iter().filter(|key| key.required).count()
     }
+}
+
+pub fn is_same(first: &Value, second: &Value) -> bool {
+    first == second || (first.is_f64() || second.is_f64()) && first.as_f64() == second.as_f64()
+}
+
+/// llguidance multiplies them in 32 bits, after shifting all of them by the most decimals that one has.
+pub fn have_a_small_product(multiples: &[f64]) -> bool {
+    let decimals =
+        multiples.iter().map(|of| of.to_string().split_once('.').map_or(0, |(_, digits)| digits.len())).max();
+    let shift = 10_f64.powi(decimals.unwrap_or(0) as i32);
+    multiples.len() < 2 || multiples.iter().map(|of| of * shift).product::<f64>() <= f64::from(u32::MAX)
+}
+
+/// The stretches that are left of a range when the values are taken out.
+pub fn between(number: NumberShape, values: &[Value]) -> Vec<NumberShape> {
+    let mut holes: Vec<f64> = values.iter().filter_map(Value::as_f64).filter(|&hole| number.contains(hole)).collect();
+    holes.sort_by(f64::total_cmp);
+    let (mut stretches, mut rest) = (Vec::new(), Some(number));
+    for value in holes {
+        let hole = Bound { value, exclusive: true };
+        stretches.extend(rest.clone().and_then(|rest| rest.below(hole)));
+        rest = rest.and_then(|rest| rest.above(hole));
+    }
+    stretches.extend(rest);
+    stretches
 }

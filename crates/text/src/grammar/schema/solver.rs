@@ -3,11 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use llguidance::derivre::RegexAst;
+use serde_json::Value;
 
-use super::pattern::{MAX_WORK, PatternId};
-use super::rule::{ANYTHING, NOTHING, Name, Rule, RuleId, Rules};
-use super::shape::{ObjectKey, ObjectShape, TextShape, ValueShape};
+use super::pattern::MAX_WORK;
+use super::rule::{Members, Rule, Rules};
+use super::shape::{
+    ListShape, NumberShape, ObjectKey, ObjectShape, SizeRange, ValueShape, between, have_a_small_product, is_multiple,
+    is_same,
+};
+use super::terms::{ANYTHING, JsonType, NOTHING, Name, RuleId};
 use crate::Result;
 
 /// About a second. A step is the copying of one key.
@@ -21,6 +25,9 @@ const MAX_LOOK_DEPTH: usize = 400;
 /// For one value. Constants do not count.
 pub const MAX_SHAPES: usize = 512;
 
+/// How many ways to fit one alternative of a `oneOf`, and no other, are kept for each of its shapes.
+const MAX_WAYS: usize = 24;
+
 pub struct Expansion {
     pub shapes: Vec<ValueShape>,
     /// A rule under which valid values were left out.
@@ -32,7 +39,7 @@ pub struct Solver {
     /// `None` while a rule is being expanded.
     expansions: HashMap<RuleId, Option<Rc<Expansion>>>,
     /// That of the expansion under way.
-    pub gap: Option<RuleId>,
+    gap: Option<RuleId>,
     steps: usize,
     depth: usize,
 }
@@ -96,7 +103,7 @@ impl Solver {
         if sources > 1 { self.distinct(all, id) } else { Ok(all) }
     }
 
-    pub fn distinct(&mut self, mut shapes: Vec<ValueShape>, id: RuleId) -> Result<Vec<ValueShape>> {
+    fn distinct(&mut self, mut shapes: Vec<ValueShape>, id: RuleId) -> Result<Vec<ValueShape>> {
         self.spend(shapes.iter().map(ValueShape::weight).sum(), id)?;
         let mut seen = HashSet::new();
         let is_new: Vec<bool> = shapes.iter().map(|shape| seen.insert(shape)).collect();
@@ -108,30 +115,8 @@ impl Solver {
         Ok(shapes)
     }
 
-    /// The text, if any is left, with one more pattern that it must match or must not.
-    pub fn with_pattern(&mut self, mut text: TextShape, pattern: PatternId, matching: bool) -> Option<TextShape> {
-        if text.patterns.contains(&(pattern, matching)) {
-            return Some(text);
-        }
-        let is_first = text == TextShape::default();
-        let mut is_empty_with = |matching| {
-            let language =
-                RegexAst::And(vec![self.rules.patterns.of(&text), self.rules.patterns.side(pattern, matching)]);
-            self.rules.patterns.is_empty(&language)
-        };
-        if !(is_first && matching) {
-            if is_empty_with(matching) {
-                return None;
-            } else if is_empty_with(!matching) {
-                return Some(text);
-            }
-        }
-        text.patterns.push((pattern, matching));
-        Some(text)
-    }
-
     /// What the object demands of a key that it does not list.
-    pub fn unlisted(&mut self, object: &ObjectShape, name: &str) -> Result<RuleId> {
+    fn unlisted(&mut self, object: &ObjectShape, name: &str) -> Result<RuleId> {
         let mut value = if self.is_name(name, object.names)? { ANYTHING } else { NOTHING };
         for &id in &object.members {
             if let Rule::Members(members) = &*self.rules.get(id) {
@@ -143,12 +128,12 @@ impl Solver {
         Ok(value)
     }
 
-    pub fn is_name(&mut self, name: &str, names: RuleId) -> Result<bool> {
+    fn is_name(&mut self, name: &str, names: RuleId) -> Result<bool> {
         Ok(names == ANYTHING || !self.each([ValueShape::Constant(name.into())], names, Self::keep)?.is_empty())
     }
 
     /// Lists the key if need be.
-    pub fn key<'a>(&mut self, object: &'a mut ObjectShape, name: &Name) -> Result<&'a mut ObjectKey> {
+    fn key<'a>(&mut self, object: &'a mut ObjectShape, name: &Name) -> Result<&'a mut ObjectKey> {
         self.spend(object.keys.len() / 4, ANYTHING)?;
         let position = object.position(name).unwrap_or(object.keys.len());
         if position == object.keys.len() {
@@ -158,12 +143,419 @@ impl Solver {
         Ok(&mut object.keys[position])
     }
 
-    pub fn unless_impossible(&mut self, object: ObjectShape) -> Result<Option<ValueShape>> {
+    fn unless_impossible(&mut self, object: ObjectShape) -> Result<Option<ValueShape>> {
         for key in object.keys.iter().filter(|key| key.required) {
             if self.is_empty(key.value)? {
                 return Ok(None);
             }
         }
         Ok((object.required() <= object.size.max).then_some(ValueShape::Object(object)))
+    }
+}
+
+/// The methods that keep the parts of a shape that satisfy a rule.
+impl Solver {
+    pub fn keep(&mut self, shape: ValueShape, id: RuleId) -> Result<Vec<ValueShape>> {
+        let rule = self.rules.get(id);
+        if rule.subject().is_some_and(|subject| subject != shape.json_type()) {
+            return Ok(vec![shape]);
+        }
+        let kept = match (&*rule, shape) {
+            (Rule::All(_), shape) => {
+                let parts = self.rules.parts(id);
+                self.spend(4 * parts.len(), id)?;
+                return parts.into_iter().try_fold(vec![shape], |shapes, part| self.each(shapes, part, Self::keep));
+            }
+            (Rule::Any(options), shape) => return self.union(&shape, options, id, Self::keep),
+            (Rule::One(options), shape) => return self.exactly_one(&shape, options, id),
+            (&Rule::Not(inner), shape) => return self.each([shape], inner, Self::exclude),
+            (&Rule::Doubtful(inner), shape) => return self.each([shape], inner, Self::keep),
+            (Rule::Refused(_, reason), _) => return Err(self.rules.refusal(id, reason)),
+            (Rule::Values(values), shape) => return self.among(shape, values, id),
+            (Rule::Types(types), shape) if shape.is_among(types) => Some(shape),
+            (Rule::Types(types), ValueShape::Number(number)) if types.contains(&JsonType::Integer) => {
+                NumberShape { integer: true, ..number }.unless_empty().map(ValueShape::Number)
+            }
+            (Rule::Types(_), _) => None,
+            (rule, ValueShape::Constant(value)) => {
+                self.rules.satisfies(&value, rule).then_some(ValueShape::Constant(value))
+            }
+            (&Rule::Size(_, size), shape) => self.sized(shape, size)?,
+            (&Rule::Minimum(bound), ValueShape::Number(number)) => number.above(bound).map(ValueShape::Number),
+            (&Rule::Maximum(bound), ValueShape::Number(number)) => number.below(bound).map(ValueShape::Number),
+            (&Rule::MultipleOf(of), ValueShape::Number(mut number)) => {
+                add(&mut number.multiples, of);
+                if !have_a_small_product(&number.multiples) {
+                    return Err(self.rules.refusal(id, "its `multipleOf` values together have too many digits"));
+                }
+                Some(ValueShape::Number(number))
+            }
+            (&Rule::Pattern(pattern), ValueShape::Text(text)) => {
+                self.rules.patterns.narrow(text, pattern, true).map(ValueShape::Text)
+            }
+            (&Rule::Format(format), ValueShape::Text(mut text)) => {
+                add(&mut text.formats, format);
+                Some(ValueShape::Text(text))
+            }
+            (&Rule::Item(index, item), ValueShape::List(mut list)) => {
+                list.spell_out(index + 1);
+                list.first[index] = self.rules.both(list.first[index], item);
+                Some(ValueShape::List(list))
+            }
+            (&Rule::ItemsFrom(start, item), ValueShape::List(mut list)) => {
+                list.spell_out(start);
+                for rule in list.first[start..].iter_mut().chain([&mut list.rest]) {
+                    *rule = self.rules.both(*rule, item);
+                }
+                Some(ValueShape::List(list))
+            }
+            (Rule::Unique, ValueShape::List(list)) => {
+                Some(ValueShape::List(ListShape { unique: list.unique.or(Some(id)), ..list }))
+            }
+            (Rule::Members(members), ValueShape::Object(object)) => self.with_members(object, members, id)?,
+            (&Rule::Names(names), ValueShape::Object(object)) => self.with_names(object, names)?,
+            (Rule::Required(names), ValueShape::Object(mut object)) => {
+                for name in names {
+                    self.key(&mut object, name)?.required = true;
+                }
+                self.unless_impossible(object)?
+            }
+            (_, shape) => Some(shape),
+        };
+        Ok(Vec::from_iter(kept))
+    }
+
+    /// What is left of the shape under at least one of the options.
+    fn union(
+        &mut self,
+        shape: &ValueShape,
+        options: &[RuleId],
+        id: RuleId,
+        apply: fn(&mut Self, ValueShape, RuleId) -> Result<Vec<ValueShape>>,
+    ) -> Result<Vec<ValueShape>> {
+        let mut all = Vec::new();
+        for &option in options {
+            let shapes = self.each([shape.clone()], option, apply)?;
+            if shapes.contains(shape) {
+                return Ok(vec![shape.clone()]);
+            }
+            all.extend(shapes);
+        }
+        self.distinct(all, id)
+    }
+
+    fn exactly_one(&mut self, shape: &ValueShape, options: &[RuleId], id: RuleId) -> Result<Vec<ValueShape>> {
+        // A long list of titled constants is common, and comparing each with every other would take too long.
+        if let Some(values) = self.rules.distinct_strings(options) {
+            return self.among(shape.clone(), &values, id);
+        }
+        let mut all = Vec::new();
+        for (index, &option) in options.iter().enumerate() {
+            for fitting in self.each([shape.clone()], option, Self::keep)? {
+                let mut ways = vec![fitting];
+                for (_, &other) in options.iter().enumerate().filter(|(other, _)| *other != index) {
+                    ways = self.each(ways, other, Self::exclude)?;
+                    if ways.len() > MAX_WAYS {
+                        ways.truncate(MAX_WAYS);
+                        self.gap = Some(id);
+                    }
+                    self.spend(1, id)?;
+                }
+                all.extend(ways);
+            }
+        }
+        self.distinct(all, id)
+    }
+
+    fn among(&mut self, shape: ValueShape, values: &[Value], id: RuleId) -> Result<Vec<ValueShape>> {
+        self.spend(values.len(), id)?;
+        let mut kept = Vec::new();
+        for value in values {
+            let fits = match (&shape, value) {
+                (ValueShape::Constant(constant), value) if is_same(constant, value) => return Ok(vec![shape]),
+                (ValueShape::Number(number), value) => value.as_f64().is_some_and(|value| number.contains(value)),
+                (ValueShape::Text(text), Value::String(value)) => {
+                    let mut patterns = text.patterns.iter();
+                    text.size.contains(value.chars().count())
+                        && patterns.all(|&(pattern, matching)| self.rules.patterns.matches(pattern, value) == matching)
+                }
+                _ => false,
+            };
+            if fits {
+                kept.push(ValueShape::Constant(value.clone()));
+            }
+        }
+        Ok(kept)
+    }
+
+    fn sized(&mut self, mut shape: ValueShape, size: SizeRange) -> Result<Option<ValueShape>> {
+        let own = match &mut shape {
+            ValueShape::Text(text) => &mut text.size,
+            ValueShape::List(list) => &mut list.size,
+            ValueShape::Object(object) => &mut object.size,
+            _ => return Ok(Some(shape)),
+        };
+        let Some(narrowed) = own.within(size) else { return Ok(None) };
+        *own = narrowed;
+        match shape {
+            ValueShape::Object(object) => self.unless_impossible(object),
+            ValueShape::Text(text) if !text.patterns.is_empty() => {
+                let language = self.rules.patterns.of(&text);
+                Ok((!self.rules.patterns.is_empty(&language)).then_some(ValueShape::Text(text)))
+            }
+            shape => Ok(Some(shape)),
+        }
+    }
+
+    fn with_members(&mut self, mut object: ObjectShape, members: &Members, id: RuleId) -> Result<Option<ValueShape>> {
+        for name in &members.order {
+            self.place(&mut object, name)?;
+        }
+        self.spend(object.keys.len() * (1 + members.patterns.len()), id)?;
+        for key in &mut object.keys {
+            let demand = self.rules.member(members, &key.name);
+            key.value = self.rules.both(key.value, demand);
+        }
+        // A rule that says nothing of other keys is in the listed ones now.
+        if !members.patterns.is_empty() || members.others != ANYTHING {
+            add(&mut object.members, id);
+        }
+        self.unless_impossible(object)
+    }
+
+    fn with_names(&mut self, mut object: ObjectShape, names: RuleId) -> Result<Option<ValueShape>> {
+        object.names = self.rules.both(object.names, names);
+        for key in &mut object.keys {
+            if !self.is_name(&key.name, names)? {
+                key.value = NOTHING;
+            }
+        }
+        for shape in self.each(ValueShape::all(), object.names, Self::keep)? {
+            if let ValueShape::Constant(Value::String(name)) = shape {
+                self.place(&mut object, &name.into())?;
+            }
+        }
+        self.unless_impossible(object)
+    }
+
+    /// Puts the key last, unless it has its place.
+    fn place(&mut self, object: &mut ObjectShape, name: &Name) -> Result<()> {
+        if !std::mem::replace(&mut self.key(object, name)?.placed, true)
+            && let Some(position) = object.position(name)
+        {
+            object.keys[position..].rotate_left(1);
+        }
+        Ok(())
+    }
+}
+
+/// The methods that keep the parts of a shape that break a rule. `not`, `oneOf`, `if`, `contains` and dependencies all
+/// come to this.
+impl Solver {
+    fn exclude(&mut self, shape: ValueShape, id: RuleId) -> Result<Vec<ValueShape>> {
+        let rule = self.rules.get(id);
+        if rule.subject().is_some_and(|subject| subject != shape.json_type()) {
+            return Ok(Vec::new());
+        }
+        Ok(match (&*rule, shape) {
+            (Rule::All(_), shape) => self.break_any(shape, id)?,
+            (Rule::Any(options), shape) => self.break_all(shape, options)?,
+            (Rule::One(options), shape) => {
+                // Values that fit two options break it too.
+                self.gap = Some(id);
+                self.break_all(shape, options)?
+            }
+            (&Rule::Not(inner), shape) => self.each([shape], inner, Self::keep)?,
+            (&Rule::Doubtful(inner), shape) => {
+                if !self.each([shape], inner, Self::exclude)?.is_empty() {
+                    self.gap = Some(id);
+                }
+                Vec::new()
+            }
+            (Rule::Refused(_, reason), _) => return Err(self.rules.refusal(id, reason)),
+            (Rule::Types(types), shape) if shape.is_among(types) => Vec::new(),
+            (Rule::Types(types), ValueShape::Number(_)) if types.contains(&JsonType::Integer) => self.left_out(id),
+            (Rule::Types(_), shape) => vec![shape],
+            (Rule::Values(values), shape) => self.other_than(shape, values, id)?,
+            (rule, ValueShape::Constant(value)) => {
+                if self.rules.satisfies(&value, rule) {
+                    Vec::new()
+                } else {
+                    vec![ValueShape::Constant(value)]
+                }
+            }
+            (Rule::Size(_, size), shape) => {
+                let sized: Result<Vec<_>> = size.outside().map(|size| self.sized(shape.clone(), size)).collect();
+                sized?.into_iter().flatten().collect()
+            }
+            (Rule::Minimum(bound), ValueShape::Number(it)) => {
+                Vec::from_iter(it.below(bound.opposite()).map(ValueShape::Number))
+            }
+            (Rule::Maximum(bound), ValueShape::Number(it)) => {
+                Vec::from_iter(it.above(bound.opposite()).map(ValueShape::Number))
+            }
+            (&Rule::MultipleOf(of), ValueShape::Number(it)) if it.multiples.iter().any(|&own| is_multiple(own, of)) => {
+                Vec::new()
+            }
+            (&Rule::Pattern(pattern), ValueShape::Text(text)) => {
+                Vec::from_iter(self.rules.patterns.narrow(text, pattern, false).map(ValueShape::Text))
+            }
+            (&Rule::Item(index, item), ValueShape::List(list)) => Vec::from_iter(self.break_item(list, index, item)?),
+            (&Rule::ItemsFrom(start, item), ValueShape::List(list)) => {
+                // The item could also be any later one.
+                let last = start.max(list.first.len());
+                let ways: Result<Vec<_>> = (start..=last).map(|at| self.break_item(list.clone(), at, item)).collect();
+                self.spend((last - start) * last, id)?;
+                ways?.into_iter().flatten().collect()
+            }
+            (Rule::Required(names), ValueShape::Object(object)) => {
+                let ways: Result<Vec<_>> = names.iter().map(|name| self.without(object.clone(), name)).collect();
+                ways?.into_iter().flatten().collect()
+            }
+            (Rule::Members(members), ValueShape::Object(object)) => self.break_members(&object, members, id)?,
+            _ => self.left_out(id),
+        })
+    }
+
+    fn left_out(&mut self, id: RuleId) -> Vec<ValueShape> {
+        self.gap = Some(id);
+        Vec::new()
+    }
+
+    fn break_all(&mut self, shape: ValueShape, options: &[RuleId]) -> Result<Vec<ValueShape>> {
+        options.iter().try_fold(vec![shape], |shapes, &option| self.each(shapes, option, Self::exclude))
+    }
+
+    fn break_any(&mut self, shape: ValueShape, id: RuleId) -> Result<Vec<ValueShape>> {
+        let parts = self.rules.parts(id);
+        self.spend(4 * parts.len(), id)?;
+        if let ValueShape::Object(object) = &shape
+            && let Some(apart) = self.tell_apart(object, &parts)?
+        {
+            return Ok(vec![apart]);
+        }
+        self.union(&shape, &parts, id, Self::exclude)
+    }
+
+    /// The usual ways in which one object differs from another: by a tag, or by a key that only the other has. Each
+    /// keeps all that the object declares, and spares a search that would multiply its shapes.
+    fn tell_apart(&mut self, object: &ObjectShape, parts: &[RuleId]) -> Result<Option<ValueShape>> {
+        let mut foreign = None;
+        for &part in parts {
+            let differs = match &*self.rules.get(part) {
+                Rule::Types(types) => !types.contains(&JsonType::Object),
+                Rule::Members(members) => self.has_other_tag(object, members)?,
+                Rule::Required(names) => {
+                    let mut lacks = false;
+                    self.spend(names.len() * object.keys.len() / 4, part)?;
+                    for name in names {
+                        lacks |= self.value_of(object, name)? == NOTHING;
+                        if foreign.is_none() && object.position(name).is_none() {
+                            foreign = Some(name.clone());
+                        }
+                    }
+                    lacks
+                }
+                _ => false,
+            };
+            if differs {
+                return Ok(Some(ValueShape::Object(object.clone())));
+            }
+        }
+        foreign.map_or(Ok(None), |name| self.without(object.clone(), &name))
+    }
+
+    fn has_other_tag(&mut self, object: &ObjectShape, members: &Members) -> Result<bool> {
+        for key in object.keys.iter().filter(|key| key.required) {
+            let demand = self.rules.member(members, &key.name);
+            if demand == NOTHING {
+                return Ok(true);
+            }
+            let Some(own) = self.expand(key.value)? else { continue };
+            if demand != ANYTHING
+                && own.shapes.iter().all(|shape| matches!(shape, ValueShape::Constant(_)))
+                && self.each(own.shapes.clone(), demand, Self::exclude)? == own.shapes
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn value_of(&mut self, object: &ObjectShape, name: &str) -> Result<RuleId> {
+        object.position(name).map_or_else(|| self.unlisted(object, name), |position| Ok(object.keys[position].value))
+    }
+
+    fn without(&mut self, mut object: ObjectShape, name: &Name) -> Result<Option<ValueShape>> {
+        self.spend(object.keys.len(), ANYTHING)?;
+        if self.value_of(&object, name)? != NOTHING {
+            self.key(&mut object, name)?.value = NOTHING;
+        }
+        let is_required = object.position(name).is_some_and(|position| object.keys[position].required);
+        Ok((!is_required).then_some(ValueShape::Object(object)))
+    }
+
+    /// The rule for the values of `own` that break `demand`, if there are any. It is `own` if they all do.
+    fn breaking(&mut self, own: RuleId, demand: RuleId) -> Result<Option<RuleId>> {
+        let negation = self.rules.not(demand);
+        let narrowed = self.rules.both(own, negation);
+        if own == demand || self.is_empty(narrowed)? {
+            return Ok(None);
+        }
+        let expansions = self.expand(own)?.zip(self.expand(narrowed)?);
+        Ok(Some(if expansions.is_some_and(|(own, narrowed)| own.shapes == narrowed.shapes) { own } else { narrowed }))
+    }
+
+    fn break_item(&mut self, mut list: ListShape, index: usize, demand: RuleId) -> Result<Option<ValueShape>> {
+        let Some(item) = self.breaking(list.item(index), demand)? else { return Ok(None) };
+        if item != list.item(index) {
+            list.spell_out(index + 1);
+            list.first[index] = item;
+        }
+        self.sized(ValueShape::List(list), SizeRange::at_least(index + 1))
+    }
+
+    fn break_members(&mut self, object: &ObjectShape, members: &Members, id: RuleId) -> Result<Vec<ValueShape>> {
+        let own: Vec<Name> = object.keys.iter().map(|key| key.name.clone()).collect();
+        let mut ways = Vec::new();
+        // A key that the object does not declare is a last resort.
+        for names in [&own, &members.order] {
+            for name in names {
+                let (own, demand) = (self.value_of(object, name)?, self.rules.member(members, name));
+                self.spend(2 * object.keys.len(), id)?;
+                let Some(value) = self.breaking(own, demand)? else { continue };
+                let mut way = object.clone();
+                let key = self.key(&mut way, name)?;
+                (key.value, key.required) = (value, true);
+                if way == *object {
+                    return Ok(vec![ValueShape::Object(way)]);
+                }
+                ways.extend(self.unless_impossible(way)?);
+            }
+            if !ways.is_empty() {
+                return Ok(ways);
+            }
+        }
+        let limits_others = members.others != ANYTHING || !members.patterns.is_empty();
+        Ok(if limits_others && !object.members.contains(&id) { self.left_out(id) } else { Vec::new() })
+    }
+
+    fn other_than(&mut self, shape: ValueShape, values: &[Value], id: RuleId) -> Result<Vec<ValueShape>> {
+        self.spend(values.len(), id)?;
+        Ok(match shape {
+            ValueShape::Constant(constant) if values.iter().any(|value| is_same(value, &constant)) => Vec::new(),
+            ValueShape::Text(text) if values.iter().any(Value::is_string) => {
+                let listed = self.rules.patterns.listing(values.iter().filter_map(Value::as_str));
+                Vec::from_iter(self.rules.patterns.narrow(text, listed, false).map(ValueShape::Text))
+            }
+            ValueShape::Number(number) => between(number, values).into_iter().map(ValueShape::Number).collect(),
+            shape => vec![shape],
+        })
+    }
+}
+
+fn add<T: PartialEq>(list: &mut Vec<T>, item: T) {
+    if !list.contains(&item) {
+        list.push(item);
     }
 }

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
-use super::form::{ObjectForm, ValueForm, with_size};
-use super::keys::ANY_KEY;
-use super::rule::{ANYTHING, NOTHING, RuleId};
+use super::form::{self, ValueForm, with_size};
+use super::keys::{ANY_KEY, ObjectForm};
 use super::shape::{ListShape, ValueShape};
 use super::solver::Solver;
+use super::terms::{ANYTHING, NOTHING, RuleId};
 use crate::Result;
 
 /// Over all the alternatives of one value. The parser tracks each key that may come next.
@@ -72,14 +72,16 @@ fn forms_of(solver: &mut Solver, id: RuleId) -> Result<Option<Vec<ValueForm>>> {
     if id == ANYTHING || expansion.shapes == ValueShape::all() {
         return Ok(None);
     }
-    if let Some(gap) = expansion.gap.filter(|_| expansion.shapes.is_empty()) {
+    if let Some(gap) = expansion.gap
+        && expansion.shapes.is_empty()
+    {
         return Err(solver
             .rules
             .refusal(gap, "`oneOf`, `not` or `if` needs a value that breaks this, and no grammar can"));
     }
     let mut forms = Vec::new();
     for shape in &expansion.shapes {
-        forms.extend(solver.forms(shape, id)?);
+        forms.extend(form::forms(solver, shape, id)?);
         solver.spend(shape.weight(), id)?;
     }
     let optional = |form: &ValueForm| match form {
@@ -174,8 +176,12 @@ impl SchemaWriter<'_> {
                 _ => options.push(schema),
             }
         }
-        options.extend((!constants.is_empty()).then(|| json!({"enum": constants})));
-        options.extend((!types.is_empty()).then(|| json!({"type": types})));
+        if !constants.is_empty() {
+            options.push(json!({"enum": constants}));
+        }
+        if !types.is_empty() {
+            options.push(json!({"type": types}));
+        }
         if options.len() == 1 { options.remove(0) } else { json!({"anyOf": options}) }
     }
 

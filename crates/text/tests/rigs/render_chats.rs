@@ -4,7 +4,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-use baton_text::{Chat, ChatTemplate, TextFiles, Tokenizer};
+use baton_text::{Chat, ChatTemplate, TextFiles};
 use serde_json::{Value, json};
 
 fn render(files: &TextFiles, case: &Value) -> Result<Value, Box<dyn Error>> {
@@ -20,7 +20,7 @@ fn render(files: &TextFiles, case: &Value) -> Result<Value, Box<dyn Error>> {
         continue_final_message: case["continue_final_message"] == true,
         kwargs: case["kwargs"].as_object(),
     })?;
-    Ok(json!({"ids": Tokenizer::new(files)?.encode(&rendered.text, false, usize::MAX)?, "text": rendered.text}))
+    Ok(json!({"ids": files.tokenizer()?.encode(&rendered.text, false, usize::MAX)?, "text": rendered.text}))
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -1,0 +1,50 @@
+//! Turns a constraint, with any reasoning before it, into one llguidance grammar.
+
+use llguidance::api::TopLevelGrammar;
+use regex_syntax::hir::{Hir, HirKind};
+use serde_json::json;
+
+use super::calls::tool_calls;
+use super::lark::Lark;
+use super::quote::regex;
+use super::refusal::{check_size, invalid};
+use super::tags::structural_tag;
+use super::{Constraint, GrammarSpec};
+use crate::{Result, Tokenizer};
+
+/// One space, or a new line and its indent. Given free rein, small models write whitespace until they run out.
+const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
+/// Each may be followed by any of the later ones, so the time to compile them grows with the square of their number.
+const MAX_OPTIONAL_PARTS: usize = 1_000;
+
+pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
+    let mut lark = Lark::new(tokenizer, spec.whitespace.as_deref().unwrap_or(JSON_WHITESPACE));
+    let reasoning = spec.reasoning.map(|reasoning| lark.reasoning(reasoning)).unwrap_or_default();
+    let body = match &spec.constraint {
+        Constraint::JsonSchema(schema) => lark.json(schema)?,
+        Constraint::JsonObject => lark.json(&json!({"type": "object"}))?,
+        Constraint::Regex(pattern) => check_optional_parts(pattern).map(|()| regex(pattern))?,
+        Constraint::Choice(choices) => lark.choice(choices)?,
+        Constraint::Grammar(text) => lark.grammar(text)?,
+        Constraint::StructuralTag(tag) => structural_tag(&mut lark, tag)?,
+        Constraint::ToolCalls { format, tools, parallel, instead } => {
+            tool_calls(&mut lark, *format, tools, *parallel, instead)?
+        }
+    };
+    Ok(lark.finish(&format!("{reasoning} {body}")))
+}
+
+/// A pattern that does not parse is left for llguidance to describe.
+fn check_optional_parts(pattern: &str) -> Result<()> {
+    fn longest_run(part: &Hir) -> usize {
+        let parts = part.kind().subs();
+        let runs = parts.split(|part| part.properties().minimum_len() != Some(0)).map(<[Hir]>::len);
+        let own = runs.filter(|_| matches!(part.kind(), HirKind::Concat(_)));
+        own.chain(parts.iter().map(longest_run)).max().unwrap_or(0)
+    }
+    check_size(pattern.len())?;
+    if regex_syntax::parse(pattern).is_ok_and(|whole| longest_run(&whole) > MAX_OPTIONAL_PARTS) {
+        return Err(invalid(format!("it has more than {MAX_OPTIONAL_PARTS} optional parts in a row")));
+    }
+    Ok(())
+}
