@@ -94,9 +94,8 @@ impl LoadRun<'_> {
 
     async fn arrivals(&self) -> Vec<RequestTiming> {
         // Boxed, so that a request takes room only once its time has come.
-        let sending = self.load.arrivals.iter().map(async |arrival| match self.reach(arrival.at).await {
-            true => Some(Box::pin(self.send(&arrival.request, false)).await),
-            false => None,
+        let sending = self.load.arrivals.iter().map(async |arrival| {
+            if self.reach(arrival.at).await { Some(Box::pin(self.send(&arrival.request, false)).await) } else { None }
         });
         let timings = join_all(sending).await.into_iter().flatten().collect();
         if let Some(window) = &self.load.window {

@@ -2,7 +2,9 @@
 
 mod client;
 mod driver;
+mod files;
 mod load;
+mod load_args;
 pub mod plan;
 mod plot;
 mod report;
@@ -11,14 +13,16 @@ mod trace;
 mod words;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 
 pub use self::client::client_for;
-pub use self::load::{Clients, LoadArgs, LoadKind, LoadRequest, PromptBlock, ScheduledRequest, Workload};
+use self::files::{check_outputs, write};
+pub use self::load::{Clients, LoadRequest, PromptBlock, ScheduledRequest, Workload};
+pub use self::load_args::{LoadArgs, LoadKind};
 pub use self::report::{BenchReport, Latency, LatencyTargets, ReportedUsage, RequestTiming};
 pub use self::trace::Trace;
 
@@ -100,26 +104,4 @@ pub async fn measure(url: &str, args: &BenchArgs) -> Result<BenchReport> {
     report.label = args.label.clone().unwrap_or_else(|| server.name());
     (report.model, report.load) = (server.model, load.description);
     Ok(report)
-}
-
-/// Whatever can be wrong with the files is found before a long run, not after it.
-fn check_outputs(json: Option<&Path>, plot: Option<&Path>) -> Result<()> {
-    ensure!(plot.is_none_or(|path| path.extension().is_some_and(|e| e == "svg")), "--plot must end in .svg");
-    for path in json.into_iter().chain(plot) {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        ensure!(folder.is_dir(), "cannot write {}: there is no folder {}", path.display(), folder.display());
-    }
-    Ok(())
-}
-
-fn write(path: &Path, text: String) -> Result<()> {
-    std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// A UTF-8 file, less the byte order mark that Windows tools add.
-fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.with_context(|| format!("{} is not UTF-8 text; unpack it or save it as UTF-8", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

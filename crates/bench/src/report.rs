@@ -179,7 +179,7 @@ impl BenchReport {
             ensure!(saved["format"] == FORMAT, "its `format` is {}, and this version reads {FORMAT}", saved["format"]);
             Ok(serde_json::from_value(saved)?)
         };
-        parse(&crate::read_text(path)?).with_context(|| format!("{} is not a saved run", path.display()))
+        parse(&crate::files::read_text(path)?).with_context(|| format!("{} is not a saved run", path.display()))
     }
 }
 

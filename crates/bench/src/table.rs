@@ -37,7 +37,9 @@ pub(crate) fn render(reports: &[BenchReport]) -> String {
     let mut lines = vec![String::new(); ROWS.len()];
     for column in std::iter::once(names).chain(reports.iter().map(|report| ROWS.map(|(_, cell)| cell(report)))) {
         let width = column.iter().map(|cell| cell.chars().count()).max().unwrap_or(0) + 3;
-        lines.iter_mut().zip(column).for_each(|(line, cell)| *line += &format!("{cell:width$}"));
+        for (line, cell) in lines.iter_mut().zip(column) {
+            *line += &format!("{cell:width$}");
+        }
     }
     for report in reports {
         lines.extend(report.errors.iter().map(|(error, count)| format!("{}: {count} failed: {error}", report.label)));

@@ -43,8 +43,10 @@ impl TryFrom<Number> for HashId {
 /// Takes `512.0` too, as pandas writes a column that was scaled.
 fn length<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     let number = f64::deserialize(input)?;
-    let whole = Some(number as u32).filter(|&whole| f64::from(whole) == number);
-    whole.ok_or_else(|| serde::de::Error::custom(format!("{number} is not a number of tokens")))
+    if f64::from(number as u32) != number {
+        return Err(serde::de::Error::custom(format!("{number} is not a number of tokens")));
+    }
+    Ok(number as u32)
 }
 
 /// In order of time, and never empty.
@@ -53,7 +55,8 @@ pub struct Trace(Vec<TraceRecord>);
 
 impl Trace {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&crate::read_text(path)?).with_context(|| format!("{} is not a usable trace", path.display()))
+        Self::parse(&crate::files::read_text(path)?)
+            .with_context(|| format!("{} is not a usable trace", path.display()))
     }
 
     /// Takes JSON Lines, or one array.

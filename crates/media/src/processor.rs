@@ -5,8 +5,10 @@ use std::ops::Range;
 
 use image::RgbImage;
 use image::imageops::{self, FilterType};
+use serde_json::Value;
 
 use crate::decode::{decode, measure};
+use crate::settings::{CONFIG_FILES, ConfigFile};
 use crate::{Error, Result};
 
 /// In one prompt.
@@ -14,20 +16,20 @@ pub const MAX_IMAGES: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Processor {
-    pub(crate) layout: TileLayout,
-    pub(crate) placeholder: u32,
+    layout: TileLayout,
+    placeholder: u32,
     /// The sides of a tile and of a patch, in pixels.
-    pub(crate) tile: u32,
-    pub(crate) patch: u32,
-    pub(crate) merged: u32,
-    pub(crate) filter: FilterType,
-    pub(crate) rescale: f32,
-    pub(crate) mean: [f32; 3],
-    pub(crate) deviation: [f32; 3],
+    tile: u32,
+    patch: u32,
+    merged: u32,
+    filter: FilterType,
+    rescale: f32,
+    mean: [f32; 3],
+    deviation: [f32; 3],
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum TileLayout {
+enum TileLayout {
     /// One tile: the middle of the image, once its short side is `shortest`.
     Crop { shortest: u32 },
     /// With its long side at `longest`, the image is stretched to whole tiles and cut up. One more tile shows all of it.
@@ -61,6 +63,41 @@ pub struct TileRun {
 }
 
 impl Processor {
+    /// `None` for a model that takes no images. `file` gives the contents of those [`CONFIG_FILES`] that exist.
+    pub fn from_files<'a>(file: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Option<Self>> {
+        let [model, older, newer] = CONFIG_FILES.map(|name| ConfigFile::parse(name, file(name)));
+        let model = model?;
+        let read_layout = match model.value("model_type").as_str() {
+            Some("idefics3") => read_grid,
+            Some("llava") => read_crop,
+            _ => return Ok(None),
+        };
+        let newer = newer?;
+        let images = match newer.value("image_processor") {
+            Value::Null => older?,
+            section => newer.part(section),
+        };
+        for switch in ["do_resize", "do_rescale", "do_normalize"] {
+            images.expect(switch, true)?;
+        }
+        let tile = model.side("vision_config.image_size", Some(224))?;
+        let patch = model.side("vision_config.patch_size", Some(32))?;
+        let (layout, merged) = read_layout(&model, &images, tile)?;
+        if !tile.is_multiple_of(patch * merged) {
+            return Err(model.refuse("vision_config.patch_size"));
+        }
+        let placeholder = model.get("image_token_id", model.get("image_token_index", None).ok())?;
+        let filter = match images.get("resample", None)? {
+            1 => FilterType::Lanczos3,
+            2 => FilterType::Triangle,
+            3 => FilterType::CatmullRom,
+            _ => return Err(images.refuse("resample")),
+        };
+        let rescale = images.get("rescale_factor", Some(1.0 / 255.0))?;
+        let (mean, deviation) = (images.get("image_mean", None)?, images.get("image_std", None)?);
+        Ok(Some(Self { layout, placeholder, tile, patch, merged, filter, rescale, mean, deviation }))
+    }
+
     /// The token whose embedding an image replaces.
     pub fn placeholder(&self) -> u32 {
         self.placeholder
@@ -173,8 +210,10 @@ impl Processor {
         let image = decode(file)?;
         let side = self.tile;
         let resize = |image: &RgbImage, (width, height)| {
-            let scaled = is_wanted().then(|| imageops::resize(image, width, height, self.filter));
-            scaled.ok_or_else(|| Error::Input("the image is no longer wanted".into()))
+            if !is_wanted() {
+                return Err(Error::Input("the image is no longer wanted".into()));
+            }
+            Ok(imageops::resize(image, width, height, self.filter))
         };
         let cut = |image: &RgbImage, x, y| Tile(imageops::crop_imm(image, x, y, side, side).to_image());
         match self.layout {
@@ -222,4 +261,24 @@ fn fit_longest((width, height): (u32, u32), longest: u32) -> (u32, u32) {
     } else {
         (even(f64::from(longest) * ratio), longest)
     }
+}
+
+/// SmolVLM's layout, and how many patches a side make one token.
+fn read_grid(model: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(TileLayout, u32)> {
+    if images.edge("max_image_size", "longest_edge")? != tile {
+        return Err(images.refuse("max_image_size"));
+    }
+    let (longest, split) = (images.edge("size", "longest_edge")?, images.get("do_image_splitting", Some(true))?);
+    Ok((TileLayout::Grid { longest, split }, model.side("scale_factor", Some(2))?))
+}
+
+/// LLaVA's layout, in which each patch is a token.
+fn read_crop(_: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(TileLayout, u32)> {
+    images.expect("do_center_crop", true)?;
+    images.expect("do_pad", false)?;
+    if (images.edge("crop_size", "width")?, images.edge("crop_size", "height")?) != (tile, tile) {
+        return Err(images.refuse("crop_size"));
+    }
+    let shortest = images.edge("size", "shortest_edge")?;
+    if shortest < tile { Err(images.refuse("size")) } else { Ok((TileLayout::Crop { shortest }, 1)) }
 }

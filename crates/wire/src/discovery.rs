@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use etcd_client::{Client, Error, EventType, GetOptions, GetResponse, KeyValue, PutOptions, WatchOptions};
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,10 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Code;
 
-use crate::etcd::{EtcdError, in_time};
+use crate::etcd::{EtcdClient, EtcdError, in_time};
 use crate::internal::WorkerInfo;
-use crate::{Etcd, SetupError};
+use crate::known_models::{keep_model_known, known_models};
+use crate::{EtcdArgs, SetupError};
 
 const RECORD_VERSION: u32 = 1;
 const LEASE_SECONDS: i64 = 6;
@@ -50,7 +51,27 @@ pub struct Registration {
     upkeep: JoinHandle<()>,
 }
 
+/// A cluster's records in etcd.
+#[derive(Clone)]
+pub struct Etcd {
+    client: EtcdClient,
+}
+
 impl Etcd {
+    /// Checks the settings without connecting. Returns `None` if no URL was given.
+    pub fn new(args: &EtcdArgs) -> Result<Option<Self>, SetupError> {
+        Ok(EtcdClient::new(args)?.map(|client| Self { client }))
+    }
+
+    pub fn urls(&self) -> &[String] {
+        self.client.urls()
+    }
+
+    /// Each model that has had a worker within [`MODEL_MEMORY`](crate::MODEL_MEMORY), and when it last had one.
+    pub async fn known_models(&self) -> Result<Vec<(String, SystemTime)>, SetupError> {
+        known_models(&self.client).await
+    }
+
     /// Announces a worker in the background, and again whenever etcd has lost the record. `on_written` is called
     /// after each time.
     pub fn register(&self, info: &WorkerInfo, on_written: impl Fn() + Send + Sync + 'static) -> Registration {
@@ -79,7 +100,7 @@ impl Etcd {
             };
             tokio::select! {
                 () = keep => {}
-                _ = etcd.keep_model_known(&member.model, &registered) => {}
+                _ = keep_model_known(&etcd.client, &member.model, &registered) => {}
             }
         });
         Registration { etcd: self.clone(), key, upkeep }
@@ -110,13 +131,13 @@ impl Etcd {
 
     /// The registered workers right now.
     pub async fn members(&self) -> Result<Vec<WorkerRecord>, SetupError> {
-        let listing = self.first_answer(|client| self.list(client)).await;
+        let listing = self.client.first_answer(|client| self.list(client)).await;
         let (_, listing) = listing.map_err(|error| SetupError(format!("etcd: {error}")))?;
         Ok(listing.kvs().iter().filter_map(parse).map(|(_, member)| member).collect())
     }
 
     fn folder(&self) -> String {
-        format!("{}/workers/", self.prefix())
+        format!("{}/workers/", self.client.prefix())
     }
 
     async fn keep_record(
@@ -127,7 +148,7 @@ impl Etcd {
         outage: &mut Outage,
     ) -> Result<Infallible, EtcdError> {
         let grant = |mut client: Client| async move { client.lease_grant(LEASE_SECONDS, None).await };
-        let (mut client, lease) = self.first_answer(grant).await?;
+        let (mut client, lease) = self.client.first_answer(grant).await?;
         let leased = || Some(PutOptions::new().with_lease(lease.id()));
         in_time(client.put(key, record, leased())).await?;
         on_written();
@@ -167,7 +188,7 @@ impl Etcd {
         let show = |members: &BTreeMap<Vec<u8>, WorkerRecord>| {
             view.send_replace(Listing { members: members.values().cloned().collect(), outage: None });
         };
-        let (mut client, mut listing) = self.first_answer(|client| self.list(client)).await?;
+        let (mut client, mut listing) = self.client.first_answer(|client| self.list(client)).await?;
         loop {
             let mut members = listing.kvs().iter().filter_map(parse).collect();
             show(&members);
@@ -201,7 +222,7 @@ impl Registration {
     pub async fn withdraw(self) {
         self.upkeep.abort();
         let key = &*self.key;
-        let delete = self.etcd.first_answer(|mut client| async move { client.delete(key, None).await });
+        let delete = self.etcd.client.first_answer(|mut client| async move { client.delete(key, None).await });
         if !matches!(timeout(WITHDRAW_TIMEOUT, delete).await, Ok(Ok(_))) {
             tracing::warn!("could not deregister from etcd; the record will lapse");
         }

@@ -67,7 +67,7 @@ impl From<Error> for EtcdError {
 }
 
 #[derive(Clone)]
-pub struct Etcd {
+pub(crate) struct EtcdClient {
     urls: Vec<String>,
     options: ConnectOptions,
     tls: Option<Watched<TlsOptions>>,
@@ -76,7 +76,7 @@ pub struct Etcd {
     prefix: String,
 }
 
-impl Etcd {
+impl EtcdClient {
     /// Checks the settings without connecting. `None` when no URL was given.
     pub fn new(args: &EtcdArgs) -> Result<Option<Self>, SetupError> {
         let scheme = if args.etcd_ca.is_some() { "https" } else { "http" };
@@ -97,7 +97,10 @@ impl Etcd {
         let tls = args.etcd_ca.as_deref().map(|ca| etcd_tls(ca, identity)).transpose()?;
         let login = args.etcd_user.clone().zip(args.etcd_password.clone());
         let prefix = args.etcd_prefix.trim_end_matches('/').to_owned();
-        Ok((!args.etcd.is_empty()).then(|| Self { urls: args.etcd.clone(), options, tls, login, prefix }))
+        if args.etcd.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self { urls: args.etcd.clone(), options, tls, login, prefix }))
     }
 
     pub fn urls(&self) -> &[String] {

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::{Etcd, SetupError};
+use crate::SetupError;
+use crate::etcd::EtcdClient;
 
 /// How long a model stays known after its last worker.
 pub const MODEL_MEMORY: Duration = Duration::from_secs(24 * 3600);
@@ -27,35 +28,32 @@ struct ModelRecord {
     seen: u32,
 }
 
-impl Etcd {
-    /// Each model that has had a worker within [`MODEL_MEMORY`], and when.
-    pub async fn known_models(&self) -> Result<Vec<(String, SystemTime)>, SetupError> {
-        let options = || Some(GetOptions::new().with_prefix().with_limit(MAX_MODELS));
-        let list = |mut client: Client| async move { client.get(self.model_key(""), options()).await };
-        let (_, listing) = self.first_answer(list).await.map_err(|error| SetupError(format!("etcd: {error}")))?;
-        let parse = |entry: &KeyValue| {
-            let record = serde_json::from_slice::<ModelRecord>(entry.value()).ok()?;
-            let seen = SystemTime::UNIX_EPOCH + Duration::from_secs(record.seen.into());
-            (record.version == RECORD_VERSION && SystemTime::now() < seen + MODEL_MEMORY).then_some((record.name, seen))
-        };
-        Ok(listing.kvs().iter().filter_map(parse).collect())
-    }
+/// Each model that has had a worker within [`MODEL_MEMORY`], and when.
+pub(crate) async fn known_models(etcd: &EtcdClient) -> Result<Vec<(String, SystemTime)>, SetupError> {
+    let options = || Some(GetOptions::new().with_prefix().with_limit(MAX_MODELS));
+    let list = |mut client: Client| async move { client.get(model_key(etcd, ""), options()).await };
+    let (_, listing) = etcd.first_answer(list).await.map_err(|error| SetupError(format!("etcd: {error}")))?;
+    let parse = |entry: &KeyValue| {
+        let record = serde_json::from_slice::<ModelRecord>(entry.value()).ok()?;
+        let seen = SystemTime::UNIX_EPOCH + Duration::from_secs(record.seen.into());
+        (record.version == RECORD_VERSION && SystemTime::now() < seen + MODEL_MEMORY).then_some((record.name, seen))
+    };
+    Ok(listing.kvs().iter().filter_map(parse).collect())
+}
 
-    /// Writes the model's record every hour, and whenever the worker has `registered`, as it does after a wipe.
-    pub(crate) async fn keep_model_known(&self, name: &str, registered: &Notify) -> Infallible {
-        registered.notified().await;
-        loop {
-            let seen = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
-            let record =
-                &serde_json::json!(ModelRecord { version: RECORD_VERSION, name: name.into(), seen }).to_string();
-            let put = |mut client: Client| async move { client.put(self.model_key(name), &**record, None).await };
-            // Outages are logged by the upkeep of the worker's own record.
-            let pause = if self.first_answer(put).await.is_ok() { RENEWAL_INTERVAL } else { RETRY_INTERVAL };
-            let _ = timeout(pause, registered.notified()).await;
-        }
+/// Writes the model's record every hour, and whenever the worker has `registered`, as it does after a wipe.
+pub(crate) async fn keep_model_known(etcd: &EtcdClient, name: &str, registered: &Notify) -> Infallible {
+    registered.notified().await;
+    loop {
+        let seen = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
+        let record = &serde_json::json!(ModelRecord { version: RECORD_VERSION, name: name.into(), seen }).to_string();
+        let put = |mut client: Client| async move { client.put(model_key(etcd, name), &**record, None).await };
+        // Outages are logged by the upkeep of the worker's own record.
+        let pause = if etcd.first_answer(put).await.is_ok() { RENEWAL_INTERVAL } else { RETRY_INTERVAL };
+        let _ = timeout(pause, registered.notified()).await;
     }
+}
 
-    fn model_key(&self, name: &str) -> String {
-        format!("{}/models/{name}", self.prefix())
-    }
+fn model_key(etcd: &EtcdClient, name: &str) -> String {
+    format!("{}/models/{name}", etcd.prefix())
 }

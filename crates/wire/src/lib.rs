@@ -16,8 +16,8 @@ mod watched;
 use std::error::Error;
 
 pub use convert::room_id;
-pub use discovery::{Listing, Registration, WorkerRecord};
-pub use etcd::{Etcd, EtcdArgs};
+pub use discovery::{Etcd, Listing, Registration, WorkerRecord};
+pub use etcd::EtcdArgs;
 pub use known_models::MODEL_MEMORY;
 pub use ledger::AdapterLedger;
 pub use link::{Link, MAX_MESSAGE_BYTES, Security, SecurityArgs, add_reflection};
@@ -31,6 +31,28 @@ pub use watched::Watched;
 /// The protocol between routers and workers, and among workers.
 pub mod internal {
     tonic::include_proto!("baton.internal");
+
+    impl Role {
+        /// The role as flags and JSON spell it.
+        pub fn name(self) -> &'static str {
+            match self {
+                Self::Prefill => "prefill",
+                Self::Decode => "decode",
+                Self::Both | Self::Unspecified => "both",
+            }
+        }
+    }
+
+    impl std::str::FromStr for Role {
+        type Err = String;
+
+        fn from_str(name: &str) -> Result<Self, String> {
+            [Self::Prefill, Self::Decode, Self::Both]
+                .into_iter()
+                .find(|role| role.name() == name)
+                .ok_or_else(|| "a role is prefill, decode or both".to_owned())
+        }
+    }
 }
 
 /// The public gRPC interface.

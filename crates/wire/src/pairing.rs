@@ -2,7 +2,7 @@
 
 use baton_protocol::{Mismatch, Pairing};
 
-use crate::internal::{ProtocolRange, Role, WorkerInfo};
+use crate::internal::{ProtocolRange, WorkerInfo};
 
 /// The versions of the worker protocol that this build speaks.
 pub const PROTOCOL: ProtocolRange = ProtocolRange { oldest: 1, newest: 1 };
@@ -15,28 +15,6 @@ pub fn check_protocol(theirs: Option<ProtocolRange>) -> Result<(), Mismatch> {
 /// Checks that two workers may exchange pages.
 pub fn check_pairing(ours: &WorkerInfo, theirs: &WorkerInfo) -> Result<(), Mismatch> {
     Pairing::from(ours).check(&theirs.into())
-}
-
-impl Role {
-    /// The role as flags and JSON spell it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-            Self::Both | Self::Unspecified => "both",
-        }
-    }
-}
-
-impl std::str::FromStr for Role {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        [Self::Prefill, Self::Decode, Self::Both]
-            .into_iter()
-            .find(|role| role.name() == name)
-            .ok_or_else(|| "a role is prefill, decode or both".to_owned())
-    }
 }
 
 #[cfg(test)]

@@ -126,7 +126,10 @@ fn standard_endpoint(variable: impl Fn(&str) -> Option<String>) -> Result<Option
     };
     let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     let exported = variable("OTEL_TRACES_EXPORTER").is_none_or(|names| names.to_lowercase().contains("otlp"));
-    match (otlp("ENDPOINT").filter(|_| exported && !disabled), otlp("PROTOCOL")) {
+    if disabled || !exported {
+        return Ok(None);
+    }
+    match (otlp("ENDPOINT"), otlp("PROTOCOL")) {
         (Some(_), Some(protocol)) if !protocol.eq_ignore_ascii_case("grpc") => {
             Err(format!("its protocol is {protocol:?}, and only grpc is supported"))
         }
@@ -175,7 +178,9 @@ pub fn traceparent(span: &Span) -> String {
 
 /// Adds a child span for a phase that is already over.
 pub fn record_phase(parent: &Span, name: &'static str, start: SystemTime, duration: Duration) {
-    if let Some(tracer) = TRACER.get().filter(|_| !parent.is_disabled()) {
+    if let Some(tracer) = TRACER.get()
+        && !parent.is_disabled()
+    {
         let builder = SpanBuilder::from_name(name).with_start_time(start);
         builder.start_with_context(tracer, &parent.context()).end_with_timestamp(start + duration);
     }

@@ -57,7 +57,7 @@ pub struct PlanArgs {
 
 /// Fails, after reporting, if it was to find a cluster that meets the targets and there is none.
 pub async fn plan(args: PlanArgs) -> Result<()> {
-    crate::check_outputs(args.save_profile.as_deref(), args.plot.as_deref())?;
+    crate::files::check_outputs(args.save_profile.as_deref(), args.plot.as_deref())?;
     let trace = args.load.read_trace()?;
     let profile = match (&args.profile, &args.url) {
         (Some(path), _) => CostProfile::read(path)?,
@@ -67,7 +67,7 @@ pub async fn plan(args: PlanArgs) -> Result<()> {
         }
     };
     if let Some(path) = &args.save_profile {
-        crate::write(path, serde_json::to_string_pretty(&profile)?)?;
+        crate::files::write(path, serde_json::to_string_pretty(&profile)?)?;
     }
     let planner = Planner::new(profile, &args.load, trace.as_ref(), args.targets, f64::from(args.attainment) / 100.0)?;
     if let Some(warning) = planner.warning() {
@@ -78,7 +78,7 @@ pub async fn plan(args: PlanArgs) -> Result<()> {
     let text = if args.json { serde_json::to_string_pretty(&plan)? } else { describe(&plan, args.attainment) };
     writeln!(std::io::stdout(), "{text}")?;
     if let Some(path) = &args.plot {
-        crate::write(path, plot::draw(&plan.load, &plan.predictions)?)?;
+        crate::files::write(path, plot::draw(&plan.load, &plan.predictions)?)?;
     }
     ensure!(plan.sufficient || args.workers.is_some(), "no cluster meets the targets: {}", plan.misses.join(", and "));
     Ok(())

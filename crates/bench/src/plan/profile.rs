@@ -40,7 +40,8 @@ pub struct CostProfile {
 
 impl CostProfile {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&crate::read_text(path)?).with_context(|| format!("{} is not a usable profile", path.display()))
+        Self::parse(&crate::files::read_text(path)?)
+            .with_context(|| format!("{} is not a usable profile", path.display()))
     }
 
     pub fn parse(text: &str) -> Result<Self> {

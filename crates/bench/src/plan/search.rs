@@ -92,13 +92,14 @@ impl Planner {
 
     /// Says so if queues have too little time to build.
     pub fn warning(&self) -> Option<String> {
-        let seconds = self.load.arrivals.last().filter(|_| self.load.window.is_none())?.at.as_secs_f64();
-        (seconds < self.steady_seconds / 2.0).then(|| {
-            format!(
-                "the load lasts {seconds:.0} s, so this plan is for a burst; a steady rate needs about {:.0} s of it",
-                self.steady_seconds
-            )
-        })
+        let seconds = self.load.arrivals.last()?.at.as_secs_f64();
+        if self.load.window.is_some() || seconds >= self.steady_seconds / 2.0 {
+            return None;
+        }
+        Some(format!(
+            "the load lasts {seconds:.0} s, so this plan is for a burst; a steady rate needs about {:.0} s of it",
+            self.steady_seconds
+        ))
     }
 
     pub fn plan(&self, workers: Option<u32>) -> ClusterPlan {
