@@ -114,7 +114,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
     }
     process::raise_open_file_limit();
     match cli {
-        Cli::Serve(args) => serve::run(*args, given, process::stop_on_signal()?).await,
+        Cli::Serve(args) => serve::run(*args, &command(), given, process::stop_on_signal()?).await,
         Cli::Router(args) => router::run(*args, process::stop_on_signal()?).await,
         Cli::Worker(args) => worker::run(*args, process::stop_on_signal()?).await,
         Cli::Chat(args) => client::chat::run(args).await,

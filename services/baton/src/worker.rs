@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs, TelemetryArgs};
-use baton_worker::{EngineArgs, Folders, Membership, WorkerArgs};
+use baton_worker::{Membership, WorkerArgs};
 use clap::{Args, ValueEnum};
 use tokio_util::sync::CancellationToken;
 
@@ -40,7 +40,9 @@ pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> 
     let secret = security.cluster_secret.clone().unwrap_or_default();
     let membership = Membership { security: Security::load(&security)?, secret, etcd };
 
-    let Some(folders) = stop.run_until_cancelled(folders(&worker.model, &worker.engine)).await else { return Ok(()) };
+    let Some(folders) = stop.run_until_cancelled(hub::folders(&worker.model, &worker.engine)).await else {
+        return Ok(());
+    };
     let on_ready = |address, probes| {
         if parent.is_some() {
             child::report_ready(address);
@@ -48,14 +50,4 @@ pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> 
         }
     };
     baton_worker::run(worker, folders?, membership, on_ready, stop).await
-}
-
-/// Finds the model and its draft model, downloading them if need be.
-pub async fn folders(model: &str, engine: &EngineArgs) -> Result<Folders> {
-    let model = hub::resolve(model, engine.revision.as_deref()).await?;
-    let draft = match engine.draft_model() {
-        Some(draft) => Some(hub::resolve(draft, None).await.context("--speculate")?),
-        None => None,
-    };
-    Ok(Folders { model, draft })
 }

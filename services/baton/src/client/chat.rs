@@ -59,7 +59,7 @@ pub async fn run(args: ChatArgs) -> Result<()> {
                 messages.push(message("user", text));
                 match take_turn(&args, &messages).await {
                     Ok(answer) => {
-                        if let (true, Some(summary)) = (interactive, answer.summary()) {
+                        if interactive && let Some(summary) = answer.summary() {
                             eprintln!("{summary}");
                         }
                         messages.push(message("assistant", &answer.text));

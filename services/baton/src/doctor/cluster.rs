@@ -10,8 +10,9 @@ use baton_wire::{Etcd, Security, WorkerRecord, check_pairing, check_protocol, ro
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-use super::Severity::{Note, Problem};
-use super::{CheckResult, DoctorReport, TransferArgs};
+use super::args::TransferArgs;
+use super::report::Severity::{Note, Problem};
+use super::report::{CheckResult, DoctorReport};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -5,8 +5,8 @@ use baton_cuda::Gpu;
 use baton_cuda::libraries::{self, LibraryKind};
 use indicatif::HumanBytes;
 
-use super::Severity::{Note, Problem};
-use super::{CheckResult, DoctorReport};
+use super::report::Severity::{Note, Problem};
+use super::report::{CheckResult, DoctorReport};
 
 const USES_THE_CPU: &str = "Workers here will use the CPU.";
 

@@ -6,8 +6,9 @@ use baton_transport::TransportKind;
 use baton_transport::ucx::{Inventory, Medium, locked_memory_limit};
 use indicatif::HumanBytes;
 
-use super::Severity::{Note, Problem};
-use super::{CheckResult, DoctorReport, TransferArgs};
+use super::args::TransferArgs;
+use super::report::Severity::{Note, Problem};
+use super::report::{CheckResult, DoctorReport};
 
 /// Too little for the smallest useful models and their pages.
 const SCANT_MEMORY: u64 = 2 << 30;
@@ -108,7 +109,7 @@ fn locked_memory(limit: Option<u64>, memory: Option<u64>, has_rdma: bool) -> Che
 mod tests {
     use baton_transport::ucx::Resource;
 
-    use super::super::Severity::Good;
+    use super::super::report::Severity::Good;
     use super::*;
 
     #[test]

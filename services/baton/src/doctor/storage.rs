@@ -2,8 +2,8 @@
 
 use baton_store::{RedisMemory, RedisUrl, check_redis};
 
-use super::CheckResult;
-use super::Severity::{Note, Problem};
+use super::report::CheckResult;
+use super::report::Severity::{Note, Problem};
 
 const EVICTION_ADVICE: &str = "Give the server a maxmemory, and set maxmemory-policy to allkeys-lru.";
 

@@ -9,7 +9,7 @@ use clap::error::{ContextKind, ErrorKind};
 
 use super::config::FlagSetting;
 use super::counterparts::{self, Harmless};
-use super::{has_flag, nearest};
+use super::names::{has_flag, nearest};
 
 /// How alike a flag must be to one of ours, from 0 to 1, to count as a slip of the hand.
 const LIKENESS: f64 = 0.75;
@@ -62,19 +62,21 @@ pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Scr
             }
             Some((name, value)) if let Some(arg) = ours(&name) => {
                 let mut next_value = || words.next_if(|next| next != "--" && as_flag(next).is_none());
-                let separate_value =
-                    (value.is_none() && arg.get_action().takes_values()).then(&mut next_value).flatten();
+                let needs_value = value.is_none() && arg.get_action().takes_values();
                 screened.words.push(as_word((name.clone(), value)));
-                screened.words.extend(separate_value);
+                if needs_value {
+                    screened.words.extend(next_value());
+                }
                 // vLLM separates a list by spaces. Until the model has been named, the next word could be that.
-                while let Some(more) =
-                    (has_positional && arg.get_value_delimiter().is_some()).then(&mut next_value).flatten()
+                while has_positional
+                    && arg.get_value_delimiter().is_some()
+                    && let Some(more) = next_value()
                 {
                     screened.words.extend([as_word((name.clone(), None)), more]);
                 }
             }
             Some((name, value)) => {
-                let harmless = counterparts::harmless(&name).filter(|_| is_server);
+                let harmless = if is_server { counterparts::harmless(&name) } else { None };
                 let takes_next = |next: &OsString| harmless != Some(Harmless::Switch) && as_flag(next).is_none();
                 let value = value.or_else(|| Some(words.next_if(takes_next)?.to_string_lossy().into_owned()));
                 if harmless.is_some_and(|harmless| harmless.with(value.as_deref())) {
@@ -111,7 +113,9 @@ pub fn bad_values(running: &Command, words: &[OsString]) -> Vec<(String, String)
 }
 
 fn advice(command: &Command, running: &Command, typed: &str) -> String {
-    if let Some(advice) = counterparts::advice(typed).filter(|_| has_flag(running, "config")) {
+    if let Some(advice) = counterparts::advice(typed)
+        && has_flag(running, "config")
+    {
         return advice.into();
     }
     let flag = counterparts::flag(typed).unwrap_or(typed);

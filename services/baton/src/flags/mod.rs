@@ -3,6 +3,9 @@
 mod config;
 mod counterparts;
 mod line;
+mod names;
+#[cfg(test)]
+mod reference;
 mod strays;
 
 use std::env;
@@ -14,13 +17,8 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, Error, value_parser};
 
+use self::names::{has_flag, variable_name};
 pub use self::strays::Strays;
-
-const PREFIX: &str = "BATON_";
-
-fn variable_name(flag: &str) -> String {
-    format!("{PREFIX}{}", flag.replace('-', "_").to_uppercase())
-}
 
 /// Gives each argument of each subcommand its variable. Hidden ones pass between Baton's own processes, and get none.
 pub fn with_variables(command: Command) -> Command {
@@ -56,7 +54,9 @@ pub fn parse(mut command: Command) -> (ArgMatches, Vec<String>) {
     };
     let mut given = words.split_off(2);
     let file = line::value_of(&given, "config").or_else(|| env::var_os(variable_name("config")));
-    if let Some(file) = file.filter(|_| has_flag(&running, "config")) {
+    if let Some(file) = file
+        && has_flag(&running, "config")
+    {
         let settings =
             config::apply(Path::new(&file), &mut running).unwrap_or_else(|error| refuse(format!("{error:#}")));
         given = line::with_settings(given, settings);
@@ -66,8 +66,8 @@ pub fn parse(mut command: Command) -> (ArgMatches, Vec<String>) {
     let screened = line::screen(&command, &running, given);
     let parsed = command.try_get_matches_from_mut(words.iter().chain(&screened.words));
     if !screened.unknown.is_empty() || parsed.is_err() {
-        let (has_unknown, mistakes) =
-            (!screened.unknown.is_empty(), [screened.unknown, line::bad_values(&running, &screened.words)].concat());
+        let has_unknown = !screened.unknown.is_empty();
+        let mistakes = [screened.unknown, line::bad_values(&running, &screened.words)].concat();
         if has_unknown || mistakes.len() > 1 {
             let width = mistakes.iter().map(|(flag, _)| flag.len()).max().unwrap_or(0);
             let lines: String = mistakes.iter().map(|(flag, advice)| format!("\n  {flag:width$}  {advice}")).collect();
@@ -83,16 +83,6 @@ pub fn parse(mut command: Command) -> (ArgMatches, Vec<String>) {
 
 fn refuse(message: String) -> ! {
     Error::raw(ErrorKind::UnknownArgument, message + "\n").exit()
-}
-
-fn has_flag(command: &Command, name: &str) -> bool {
-    command.get_arguments().any(|arg| arg.get_long() == Some(name) && !arg.is_hide_set())
-}
-
-/// The last of the names most like `typed`, if it is at least so alike, from 0 to 1.
-fn nearest<'a>(typed: &str, names: impl Iterator<Item = &'a str>, least: f64) -> Option<&'a str> {
-    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(typed, name);
-    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|best| likeness(best) >= least)
 }
 
 /// Names the variable that a bad value came from, in place of the value, which may hold a password.

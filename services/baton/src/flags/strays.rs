@@ -4,7 +4,8 @@ use std::fmt;
 
 use clap::Command;
 
-use super::{PREFIX, counterparts, nearest, variable_name};
+use super::counterparts;
+use super::names::{PREFIX, nearest, variable_name};
 
 /// How alike two names must be, from 0 to 1, for one to be offered in place of the other.
 const LIKENESS: f64 = 0.6;
@@ -26,7 +27,10 @@ pub struct Unknown {
 impl fmt::Display for Unknown {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} is not a setting, and is ignored", self.name.escape_debug())?;
-        self.meant.iter().try_for_each(|meant| write!(formatter, "; did you mean {meant}?"))
+        match &self.meant {
+            Some(meant) => write!(formatter, "; did you mean {meant}?"),
+            None => Ok(()),
+        }
     }
 }
 

@@ -14,6 +14,10 @@ pub fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+pub fn is_set(variable: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
+}
+
 pub fn home() -> Option<PathBuf> {
     let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
     variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))

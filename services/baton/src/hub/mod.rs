@@ -11,12 +11,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use baton_engine::Checkpoint;
+use baton_worker::{EngineArgs, Folders};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::MultiProgress;
 use serde::Deserialize;
 
-use self::cache::HubCache;
+use self::cache::{HubCache, is_set};
 use self::remote::{ListedFile, Remote, RetryPolicy};
 
 const CONFIG: &str = "config.json";
@@ -59,8 +60,18 @@ pub async fn download(args: DownloadArgs) -> Result<()> {
     Ok(writeln!(stdout(), "{}", folder.display())?)
 }
 
+/// Finds the model and its draft model, downloading them if need be.
+pub async fn folders(model: &str, engine: &EngineArgs) -> Result<Folders> {
+    let model = resolve(model, engine.revision.as_deref()).await?;
+    let draft = match engine.draft_model() {
+        Some(draft) => Some(resolve(draft, None).await.context("--speculate")?),
+        None => None,
+    };
+    Ok(Folders { model, draft })
+}
+
 /// The folder that holds `model`, which is a folder itself or a hub name. A cached model needs no network.
-pub async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
         ensure!(revision.is_none(), "--revision applies to hub names, and {model:?} is a folder");
         return Ok(model.into());
@@ -94,10 +105,6 @@ fn is_hub_name(name: &str) -> bool {
 fn is_name_part(part: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     !part.is_empty() && !part.starts_with('.') && part.chars().all(is_allowed)
-}
-
-fn is_set(variable: &str) -> bool {
-    std::env::var(variable).is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
 }
 
 fn is_small_file(path: &str) -> bool {

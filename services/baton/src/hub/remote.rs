@@ -9,7 +9,7 @@ use reqwest::{Client, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{cache, is_set};
+use super::cache::{self, is_set};
 
 /// How often a call is made while it gains nothing. The pauses between double.
 const ATTEMPTS: u32 = 5;
@@ -209,6 +209,6 @@ fn next_page(links: &str) -> Option<Url> {
 fn asked_pause(response: &Response) -> Option<Duration> {
     let is_limited = response.status() == StatusCode::TOO_MANY_REQUESTS;
     let window = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
-    let seconds = header(response, RETRY_AFTER.as_str()).or_else(|| window().filter(|_| is_limited))?;
+    let seconds = header(response, RETRY_AFTER.as_str()).or_else(|| if is_limited { window() } else { None })?;
     seconds.trim().parse().ok().map(Duration::from_secs)
 }

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::child::WorkerLaunch;
 use self::supervisor::Supervisor;
-use crate::{flags, worker};
+use crate::{flags, hub};
 
 #[derive(Args)]
 pub struct ServeArgs {
@@ -58,7 +58,8 @@ impl ServeArgs {
     }
 }
 
-pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
+/// `baton` is the whole command line's definition, and `given` what the user gave to `serve`.
+pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
     let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
     let mut counts = vec![("prefill", prefill), ("decode", decode), ("both", both)];
     let is_chosen = router.routing.disaggregate == Disaggregate::Always
@@ -74,7 +75,7 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
     ensure!(!roles.is_empty(), "--prefill, --decode and --both are all 0, so there would be no worker");
 
     // Downloaded once here; the children then find it in the cache.
-    let Some(folders) = stop.run_until_cancelled(worker::folders(&model, &engine)).await else { return Ok(()) };
+    let Some(folders) = stop.run_until_cancelled(hub::folders(&model, &engine)).await else { return Ok(()) };
     let folders = folders?;
     let files = TextFiles::read(&folders.model)?;
     if router.front.chat_template.is_none() && !router.front.tokens_only {
@@ -92,7 +93,7 @@ pub async fn run(args: ServeArgs, given: &ArgMatches, stop: CancellationToken) -
             ("BATON_COLOCATED", (engine.colocated * roles.len()).to_string()),
             ("BATON_COLOCATED_INDEX", (engine.colocated_index * roles.len() + index).to_string()),
         ];
-        launch(given, ours.map(|(name, value)| (name.into(), value.into())))
+        launch(baton, given, ours.map(|(name, value)| (name.into(), value.into())))
     };
     let launches = (0..roles.len()).map(launch_for).collect::<Result<Vec<_>>>()?;
 
@@ -130,13 +131,16 @@ fn pair_would_share_a_gpu(engine: &EngineArgs) -> bool {
     (1..wanted).contains(&baton_engine::usable_gpus(engine.device, engine.isa))
 }
 
-fn launch(given: &ArgMatches, ours: impl IntoIterator<Item = (OsString, OsString)>) -> Result<WorkerLaunch> {
+fn launch(
+    baton: &Command,
+    given: &ArgMatches,
+    ours: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<WorkerLaunch> {
     let shared = flags::with_variables(SharedArgs::augment_args(Command::new("shared")));
     let mut variables = flags::as_variables(shared.get_arguments(), given);
     variables.extend(ours);
 
-    let command = crate::command();
-    let worker = command.find_subcommand("worker").expect("it is a subcommand");
+    let worker = baton.find_subcommand("worker").expect("it is a subcommand");
     let unset = worker.get_arguments().filter_map(|arg| Some(arg.get_env()?.to_owned())).collect();
     Ok(WorkerLaunch { program: std::env::current_exe()?, unset, variables })
 }
