@@ -17,7 +17,7 @@ const MAX_ERROR_CHARS: usize = 200;
 #[derive(Clone)]
 pub(crate) struct ServerClient {
     client: Client,
-    /// Ends in `/v1/`.
+    /// This ends in `/v1/`.
     base: Url,
     api_key: Option<String>,
     timeout: Duration,
@@ -38,7 +38,8 @@ struct CompletionChoice {
     finish_reason: Option<String>,
 }
 
-/// A proxy would take an address of this machine for one of its own, and would see the key.
+/// A client that uses no proxy for a local server. A proxy would take an address of this machine for one of its own,
+/// and would see the key.
 pub fn client_for(url: &Url) -> ClientBuilder {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let is_local =
@@ -52,7 +53,8 @@ impl ServerClient {
         let mut base = Url::parse(&with_scheme).with_context(|| format!("{url} is not a URL"))?;
         let path = base.path().trim_end_matches('/').trim_end_matches("/completions").trim_end_matches("/v1");
         base.set_path(&format!("{path}/v1/"));
-        // A fresh connection for each request: reusing one that the server has just closed would count as its failure.
+        // Each request gets a fresh connection, since reusing one that the server has just closed would count as its
+        // failure.
         let client = client_for(&base).connect_timeout(LISTING_TIMEOUT).pool_max_idle_per_host(0).build()?;
         let mut server = Self { client, base, api_key, timeout, model: String::new(), max_length: None };
 
@@ -68,7 +70,7 @@ impl ServerClient {
         Ok(server)
     }
 
-    /// Without any password that the URL holds.
+    /// The server's address, without any password that the URL holds.
     pub fn name(&self) -> String {
         self.base.origin().ascii_serialization()
     }
@@ -77,7 +79,7 @@ impl ServerClient {
         Ok(self.get("models").await?["data"].as_array().cloned().unwrap_or_default())
     }
 
-    /// Baton's `/v1/cluster`.
+    /// Fetches Baton's `/v1/cluster`.
     pub async fn cluster_view(&self, admin_key: Option<String>) -> Result<Value> {
         Self { api_key: admin_key, ..self.clone() }.get("cluster").await
     }

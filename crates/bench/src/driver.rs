@@ -1,4 +1,4 @@
-//! Sends a load on time and collects a sample for each request.
+//! Sends a load on time, and collects the timing of each request.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -30,7 +30,7 @@ struct LoadRun<'a> {
     failed: AtomicU32,
 }
 
-/// Returns the samples, and the seconds from the start that are to be measured.
+/// Returns the timings, and the seconds from the start that are to be measured.
 pub(crate) async fn drive(
     server: &ServerClient,
     load: &Workload,
@@ -62,7 +62,7 @@ pub(crate) async fn drive(
     Ok((timings, window.start.min(elapsed).as_secs_f64()..window.end.min(elapsed).as_secs_f64()))
 }
 
-/// One unmeasured request of the load's size, which shares no prefix with it.
+/// Sends one unmeasured request of the load's size, which shares no prefix with it.
 async fn warm_up(server: &ServerClient, load: &Workload) -> Result<()> {
     let first = load.representative_requests().next().context("the load holds no request")?;
     let prompt = prompt_text(&[PromptBlock { id: 0, tokens: first.prompt_tokens().min(1024) }], rand::random());
@@ -87,13 +87,13 @@ impl LoadRun<'_> {
         timing
     }
 
-    /// False if the run was stopped first.
+    /// Waits until `time`. Returns false if the run was stopped first.
     async fn reach(&self, time: Duration) -> bool {
         self.stop.run_until_cancelled(sleep_until((self.start + time).into())).await.is_some()
     }
 
     async fn arrivals(&self) -> Vec<RequestTiming> {
-        // Boxed, so that a request takes room only once its time has come.
+        // The future is boxed, so that a request takes memory only once its time has come.
         let sending = self.load.arrivals.iter().map(async |arrival| {
             if self.reach(arrival.at).await { Some(Box::pin(self.send(&arrival.request, false)).await) } else { None }
         });

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-/// Whatever can be wrong with the files is found before a long run, not after it.
+/// Checks the output paths, so that a mistake is found before a long run and not after it.
 pub(crate) fn check_outputs(json: Option<&Path>, plot: Option<&Path>) -> Result<()> {
     ensure!(plot.is_none_or(|path| path.extension().is_some_and(|e| e == "svg")), "--plot must end in .svg");
     for path in json.into_iter().chain(plot) {
@@ -18,7 +18,7 @@ pub(crate) fn write(path: &Path, text: String) -> Result<()> {
     std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A UTF-8 file, less the byte order mark that Windows tools add.
+/// Reads a UTF-8 file, less the byte order mark that Windows tools add.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));

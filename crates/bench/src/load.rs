@@ -10,7 +10,7 @@ pub(crate) fn positive(text: &str) -> Result<f64, String> {
     number.ok_or_else(|| "expected a number from 0.000001 to 1000000000".into())
 }
 
-/// Part of a prompt. Blocks with one id hold the same tokens; a shorter one holds the first of them.
+/// A part of a prompt. Blocks with one id hold the same tokens, and a shorter one holds the first of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PromptBlock {
     pub id: u64,
@@ -39,9 +39,9 @@ pub struct ScheduledRequest {
 #[derive(Debug, Clone)]
 pub struct Clients {
     pub count: u32,
-    /// Among all of them.
+    /// How many requests the clients send in all.
     pub requests: Option<u32>,
-    /// None starts a request after this time.
+    /// No client starts a request after this time.
     pub until: Option<Duration>,
     pub(crate) shape: RequestShape,
 }
@@ -55,11 +55,11 @@ impl Clients {
 #[derive(Debug, Clone)]
 pub struct Workload {
     pub description: String,
-    /// In order of time; each is sent whether or not earlier ones have ended.
+    /// These are in order of time. Each is sent whether or not earlier ones have ended.
     pub arrivals: Vec<ScheduledRequest>,
     pub clients: Option<Clients>,
-    /// Set for a mixed load: the time that is measured. The clients are then a background, cut off when it is over and
-    /// the arrivals have ended.
+    /// For a mixed load, the time that is measured. The clients are then a background, cut off when that time is over
+    /// and the arrivals have ended.
     pub window: Option<Range<Duration>>,
 }
 
@@ -73,7 +73,7 @@ impl Workload {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct RequestShape {
-    /// Keeps the blocks of two shapes apart.
+    /// This keeps the block ids of two shapes apart.
     pub family: u64,
     pub prefixes: u32,
     pub prefix_tokens: u32,

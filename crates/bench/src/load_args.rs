@@ -79,7 +79,8 @@ impl LoadArgs {
         self.trace.as_deref().map(Trace::read).transpose()
     }
 
-    /// `trace` is what `read_trace` gave, and `max_length` the model's longest sequence, if known.
+    /// Builds the load. `trace` is what `read_trace` gave, and `max_length` is the model's longest sequence, if that is
+    /// known.
     pub fn build(&self, trace: Option<&Trace>, max_length: Option<u32>) -> Result<Workload> {
         let shares = self.load == LoadKind::SharedPrefix;
         ensure!(shares || self.prefixes.or(self.prefix_tokens).is_none(), "prefixes need --load shared-prefix");

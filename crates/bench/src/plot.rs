@@ -1,4 +1,4 @@
-//! Reports as an SVG: a panel for each figure, and in it a bar for each run.
+//! Draws reports as an SVG, with a panel for each figure and in it a bar for each run.
 
 use anyhow::Result;
 use plotters::coord::Shift;

@@ -33,9 +33,10 @@ pub struct RequestTiming {
     /// When each chunk of text came. A server may put several tokens in one.
     pub chunks: Vec<f64>,
     pub usage: Option<ReportedUsage>,
-    /// `None` if the run ended first.
+    /// This is `None` if the run ended before the request did.
     pub outcome: Option<Result<(), String>>,
-    /// A steady stream of a mixed load. If there are any, gaps are theirs and first-token times are the others'.
+    /// Whether this is a steady stream of a mixed load. If there are any, ITL is measured on them and TTFT on the other
+    /// requests.
     pub background: bool,
 }
 
@@ -46,7 +47,7 @@ pub struct ReportedUsage {
     pub output_tokens: u64,
 }
 
-/// Milliseconds. Percentiles are by nearest rank.
+/// A distribution of times, in milliseconds. Percentiles are by the nearest-rank method.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Latency {
     pub count: usize,

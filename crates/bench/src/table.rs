@@ -1,4 +1,4 @@
-//! Reports as a table, one column for each.
+//! Prints reports as a table, with one column for each.
 
 use crate::{BenchReport, Latency};
 
@@ -22,7 +22,7 @@ const ROWS: [TableRow; 13] = [
     }),
 ];
 
-/// About three significant digits.
+/// Prints a number with about three significant digits.
 pub(crate) fn figure(value: f64) -> String {
     let decimals = [100.0, 10.0].iter().filter(|&&bound| value < bound && value != 0.0).count();
     format!("{value:.decimals$}")

@@ -11,12 +11,13 @@ use crate::load::MAX_TOKENS;
 use crate::{LoadRequest, PromptBlock, ScheduledRequest};
 
 const BLOCK_TOKENS: u32 = 512;
-/// Keeps the ids that are made up for prompts without any away from small ones of either sign.
+/// Block ids that are made up for prompts without hashes have this bit, which keeps them away from small hashes of
+/// either sign.
 const UNSHARED: u64 = 1 << 62;
 
 #[derive(Debug, Clone, Deserialize)]
 struct TraceRecord {
-    /// Milliseconds.
+    /// The time of arrival, in milliseconds.
     timestamp: f64,
     #[serde(deserialize_with = "length")]
     input_length: u32,
@@ -49,7 +50,7 @@ fn length<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     Ok(number as u32)
 }
 
-/// In order of time, and never empty.
+/// A trace's requests are in order of time, and there is at least one.
 #[derive(Debug, Clone)]
 pub struct Trace(Vec<TraceRecord>);
 
@@ -74,7 +75,7 @@ impl Trace {
         Ok(Self(records))
     }
 
-    /// The largest block with which every request fits, up to the trace's own.
+    /// The largest block size with which every request fits, up to the trace's own.
     pub fn fitting_block_tokens(&self, max_length: u32) -> Result<u32> {
         // One token is left for a BOS.
         let fits =

@@ -5,7 +5,8 @@ use rand::{RngExt, SeedableRng};
 
 use crate::PromptBlock;
 
-/// After a space, each is one token in the vocabularies of common models. Reports give the server's own count.
+/// After a space, each of these words is one token in the vocabularies of common models. Reports give the server's own
+/// count.
 #[rustfmt::skip]
 const WORDS: [&str; 96] = [
     "the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by", "on", "not",

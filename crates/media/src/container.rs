@@ -1,11 +1,12 @@
-//! What the decoders pass over in an image's file: where it ends, and some of the places that hold its orientation.
+//! Finds what the decoders pass over in an image's file: where it ends, and some of the places that hold its
+//! orientation.
 
 use image::ImageDecoder;
 use image::metadata::Orientation;
 
 const PNG_SIGNATURE: &[u8] = b"\x89PNG\r\n\x1a\n";
 
-/// Looks where Pillow looks: in EXIF, and failing that in XMP.
+/// Finds the orientation where Pillow looks for it: in EXIF, and failing that in XMP.
 pub fn orientation(decoder: &mut impl ImageDecoder, file: &[u8]) -> Orientation {
     let early_exif = decoder.exif_metadata().ok().flatten();
     let exif = early_exif.as_deref().or_else(|| png_exif(file));
@@ -15,7 +16,7 @@ pub fn orientation(decoder: &mut impl ImageDecoder, file: &[u8]) -> Orientation 
         .unwrap_or(Orientation::NoTransforms)
 }
 
-/// The decoder reports this chunk only if it comes before the pixels.
+/// Finds a PNG's EXIF chunk, which the decoder reports only if it comes before the pixels.
 fn png_exif(file: &[u8]) -> Option<&[u8]> {
     let mut chunks = file.strip_prefix(PNG_SIGNATURE)?;
     loop {
@@ -43,7 +44,7 @@ pub fn jpeg_is_whole(file: &[u8]) -> bool {
     while let Some(start) = rest.iter().position(|&byte| byte == 0xff) {
         let length = match rest[start + 1..] {
             [0xd9, ..] => return true,
-            // Stuffing, padding, and the markers that stand alone.
+            // These are byte stuffing, padding, and the markers that have no segment.
             [0x00 | 0x01 | 0xd0..=0xd8 | 0xff, ..] => 1,
             // A segment is skipped whole, since it may hold a thumbnail with an end marker of its own.
             [_, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),

@@ -1,4 +1,4 @@
-//! From an untrusted file to upright RGB pixels.
+//! Decodes an untrusted file into upright RGB pixels.
 
 use std::io::Cursor;
 
@@ -53,7 +53,7 @@ fn decode_as_stored(file: &[u8]) -> Result<(DynamicImage, Orientation)> {
     Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
 }
 
-/// Dropping alpha instead would hide black text on a transparent ground.
+/// Lays the image over white. Dropping alpha instead would hide black text on a transparent ground.
 fn over_white(image: DynamicImage) -> RgbImage {
     let image = image.into_rgba8();
     RgbImage::from_fn(image.width(), image.height(), |x, y| {

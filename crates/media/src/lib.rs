@@ -1,4 +1,4 @@
-//! Images on their way into a model: decoding, cutting into tiles, and the tokens that stand for them.
+//! Prepares images for a model: decodes them, cuts them into tiles, and makes the tokens that stand for them.
 //!
 //! Nothing here needs weights, so a router and a worker reach the same token counts from the same files.
 

@@ -11,7 +11,7 @@ use crate::decode::{decode, measure};
 use crate::settings::{CONFIG_FILES, ConfigFile};
 use crate::{Error, Result};
 
-/// In one prompt.
+/// The most images in one prompt.
 pub const MAX_IMAGES: usize = 32;
 
 #[derive(Clone, Debug)]
@@ -30,7 +30,7 @@ pub struct Processor {
 
 #[derive(Clone, Copy, Debug)]
 enum TileLayout {
-    /// One tile: the middle of the image, once its short side is `shortest`.
+    /// The image is scaled until its short side is `shortest`, and its middle is the one tile.
     Crop { shortest: u32 },
     /// With its long side at `longest`, the image is stretched to whole tiles and cut up. One more tile shows all of it.
     Grid { longest: u32, split: bool },
@@ -63,7 +63,7 @@ pub struct TileRun {
 }
 
 impl Processor {
-    /// `None` for a model that takes no images. `file` gives the contents of those [`CONFIG_FILES`] that exist.
+    /// Returns `None` for a model that takes no images. `file` gives the contents of those [`CONFIG_FILES`] that exist.
     pub fn from_files<'a>(file: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Option<Self>> {
         let [model, older, newer] = CONFIG_FILES.map(|name| ConfigFile::parse(name, file(name)));
         let model = model?;
@@ -205,7 +205,8 @@ impl Processor {
         runs.collect()
     }
 
-    /// In the order of their tokens. `is_wanted` is asked before each scaling, and can end the work.
+    /// Decodes an image and cuts its tiles, in the order of their tokens. `is_wanted` is asked before each scaling, and
+    /// can end the work.
     pub fn tiles(&self, file: &[u8], is_wanted: impl Fn() -> bool) -> Result<Vec<Tile>> {
         let image = decode(file)?;
         let side = self.tile;
@@ -263,7 +264,7 @@ fn fit_longest((width, height): (u32, u32), longest: u32) -> (u32, u32) {
     }
 }
 
-/// SmolVLM's layout, and how many patches a side make one token.
+/// Reads SmolVLM's layout, and the side in patches of the square that makes one token.
 fn read_grid(model: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(TileLayout, u32)> {
     if images.edge("max_image_size", "longest_edge")? != tile {
         return Err(images.refuse("max_image_size"));
@@ -272,7 +273,7 @@ fn read_grid(model: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(Tile
     Ok((TileLayout::Grid { longest, split }, model.side("scale_factor", Some(2))?))
 }
 
-/// LLaVA's layout, in which each patch is a token.
+/// Reads LLaVA's layout, in which each patch is a token.
 fn read_crop(_: &ConfigFile, images: &ConfigFile, tile: u32) -> Result<(TileLayout, u32)> {
     images.expect("do_center_crop", true)?;
     images.expect("do_pad", false)?;

@@ -1,4 +1,4 @@
-//! Reads a [`Processor`] from the files that transformers saves.
+//! Reads settings from the JSON files that transformers saves, with errors that name the file and the key.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -28,7 +28,7 @@ impl ConfigFile {
         Self { file: self.file, values: values.clone() }
     }
 
-    /// `key` may be a path with dots.
+    /// Looks up `key`, which may be a path with dots.
     pub fn value(&self, key: &str) -> &Value {
         key.split('.').fold(&self.values, |value, part| &value[part])
     }
@@ -44,7 +44,7 @@ impl ConfigFile {
         }
     }
 
-    /// Refuses a switch that is set the other way.
+    /// Refuses a switch whose value is not the `implemented` one.
     pub fn expect(&self, key: &str, implemented: bool) -> Result<()> {
         if self.get(key, Some(implemented))? == implemented { Ok(()) } else { Err(self.refuse(key)) }
     }
@@ -54,7 +54,7 @@ impl ConfigFile {
         if (1..=LONGEST_SIDE).contains(&side) { Ok(side) } else { Err(self.refuse(key)) }
     }
 
-    /// Older files give a bare number where newer ones give an object.
+    /// Reads a side in pixels. Older files give a bare number where newer ones give an object with `member` in it.
     pub fn edge(&self, key: &str, member: &str) -> Result<u32> {
         if self.value(key).is_number() { self.side(key, None) } else { self.side(&format!("{key}.{member}"), None) }
     }

@@ -1,4 +1,4 @@
-//! The files of a model folder that a router needs, held in memory so that a worker can send them.
+//! Reads the contents of a model's text files, once they are in memory.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-/// Holds one `NAME.jinja` for each template but the default.
+/// This folder holds one `NAME.jinja` for each template but the default.
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
 /// The contents of each file, by name. It is cheap to clone.
@@ -35,7 +35,7 @@ impl RawFiles {
         Self { files: Arc::new(files) }
     }
 
-    /// Each whole file, by name.
+    /// The name and the contents of each file.
     pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
         self.files.iter().map(|(name, bytes)| (name.as_str(), bytes.as_slice()))
     }
@@ -48,12 +48,13 @@ impl RawFiles {
         self.files.contains_key(TOKENIZER)
     }
 
-    /// Equal when token ids mean the same. Templates are left out: they do not change what a page holds.
+    /// A hash that is equal for models whose token ids mean the same. Templates are left out: they do not change what a
+    /// page holds.
     pub fn fingerprint(&self) -> String {
         self.get(TOKENIZER).map_or_else(|| "none".into(), |bytes| blake3::hash(bytes).to_hex()[..32].into())
     }
 
-    /// Equal when all the files are. Empty ones are left out, as they are when a worker sends its files.
+    /// A hash of all the files. Empty ones are left out, as they are when a worker sends its files.
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         for (name, bytes) in self.files().filter(|(_, bytes)| !bytes.is_empty()) {
@@ -68,10 +69,11 @@ impl RawFiles {
             .map_or(Ok(Value::Null), |text| baton_json::parse(text.as_bytes()).map_err(|e| Error::file(name, e)))
     }
 
-    /// `bos_token` and its like.
+    /// The named special tokens, such as `bos_token`.
     pub(crate) fn special_tokens(&self) -> Result<Map<String, Value>> {
         let (config, map) = (self.json(TOKENIZER_CONFIG)?, self.json("special_tokens_map.json")?);
-        // The separate file is the older form; it wins only over a configuration of its own age.
+        // `special_tokens_map.json` is the older form. It wins only over a configuration that is as old, which has no
+        // `added_tokens_decoder`.
         let layers = if config["added_tokens_decoder"].is_null() { [&config, &map] } else { [&map, &config] };
         let entries =
             layers.into_iter().chain([&config["extra_special_tokens"]]).filter_map(Value::as_object).flatten();
@@ -81,7 +83,7 @@ impl RawFiles {
             .collect())
     }
 
-    /// Without the byte order mark that Windows editors add.
+    /// A file's text, without the byte order mark that Windows editors add.
     pub(crate) fn text(&self, name: &str) -> Result<Option<&str>> {
         let Some(bytes) = self.get(name) else { return Ok(None) };
         match std::str::from_utf8(bytes) {

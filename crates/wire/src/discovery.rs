@@ -1,4 +1,5 @@
-//! Who is alive, according to etcd. It is only a hint: nothing here is on the path of a request.
+//! Registers workers in etcd, and lists those that are alive. The list is only a hint: nothing here is on the path of a
+//! request.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -18,9 +19,10 @@ use crate::{EtcdArgs, SetupError};
 
 const RECORD_VERSION: u32 = 1;
 const LEASE_SECONDS: i64 = 6;
-/// From the start of one attempt to the next, so that a connection that had been working is replaced at once.
+/// This counts from the start of one try to the next, so that a connection that had been working is replaced at once.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-/// A watch can stay silent for ever, as after a wipe that moved the revision backwards.
+/// The list is fetched anew this often, since a watch can stay silent for ever, as after a wipe that moved the revision
+/// backwards.
 const RELIST_INTERVAL: Duration = Duration::from_secs(15);
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_LISTING_BYTES: usize = 64 << 20;
@@ -32,7 +34,7 @@ pub struct WorkerRecord {
     pub id: String,
     pub address: String,
     pub model: String,
-    /// The role it started with.
+    /// The role that the worker started with.
     pub role: String,
 }
 

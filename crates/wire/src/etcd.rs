@@ -1,4 +1,4 @@
-//! Reaching etcd: its settings, logging in, and finding a member that answers.
+//! Connects to etcd: reads its settings, logs in, and finds a member that answers.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use crate::tls::etcd_tls;
 use crate::{SetupError, Watched, root_cause};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long a member has to itself before the next is asked too. Waiting out a frozen one would outlast a lease.
+/// How long one member is waited for before the next is asked too. Waiting out a frozen one would outlast a lease.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// etcd tells this refusal from others only by its text.
 const AUTHENTICATION_IS_OFF: &str = "etcdserver: authentication is not enabled";
@@ -77,7 +77,7 @@ pub(crate) struct EtcdClient {
 }
 
 impl EtcdClient {
-    /// Checks the settings without connecting. `None` when no URL was given.
+    /// Checks the settings without connecting. Returns `None` if no URL was given.
     pub fn new(args: &EtcdArgs) -> Result<Option<Self>, SetupError> {
         let scheme = if args.etcd_ca.is_some() { "https" } else { "http" };
         for url in &args.etcd {

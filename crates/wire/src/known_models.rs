@@ -19,7 +19,7 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_MODELS: i64 = 4096;
 
-/// Stored as JSON under `PREFIX/models/NAME`, with no lease.
+/// A model's record, stored as JSON under `PREFIX/models/NAME` with no lease.
 #[derive(Serialize, Deserialize)]
 struct ModelRecord {
     version: u32,
@@ -28,7 +28,6 @@ struct ModelRecord {
     seen: u32,
 }
 
-/// Each model that has had a worker within [`MODEL_MEMORY`], and when.
 pub(crate) async fn known_models(etcd: &EtcdClient) -> Result<Vec<(String, SystemTime)>, SetupError> {
     let options = || Some(GetOptions::new().with_prefix().with_limit(MAX_MODELS));
     let list = |mut client: Client| async move { client.get(model_key(etcd, ""), options()).await };
@@ -48,7 +47,7 @@ pub(crate) async fn keep_model_known(etcd: &EtcdClient, name: &str, registered: 
         let seen = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
         let record = &serde_json::json!(ModelRecord { version: RECORD_VERSION, name: name.into(), seen }).to_string();
         let put = |mut client: Client| async move { client.put(model_key(etcd, name), &**record, None).await };
-        // Outages are logged by the upkeep of the worker's own record.
+        // An outage is not logged here, since the task that keeps the worker's own record logs it.
         let pause = if etcd.first_answer(put).await.is_ok() { RENEWAL_INTERVAL } else { RETRY_INTERVAL };
         let _ = timeout(pause, registered.notified()).await;
     }

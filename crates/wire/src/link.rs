@@ -1,4 +1,5 @@
-//! gRPC between Baton's own components: limits, keepalives, the cluster secret and mutual TLS.
+//! Makes gRPC clients and servers for Baton's own components, with limits, keepalives, the cluster secret and mutual
+//! TLS.
 
 use std::io;
 use std::path::PathBuf;
@@ -61,7 +62,7 @@ impl std::fmt::Debug for SecurityArgs {
     }
 }
 
-/// A connection to a worker that presents the cluster secret. Cheap to clone.
+/// A connection to a worker, which presents the cluster secret. It is cheap to clone.
 pub type Link = InterceptedService<Channel, SecretInterceptor>;
 
 /// Adds the secret to each call.
@@ -123,7 +124,7 @@ impl Security {
         Ok(InterceptedService::new(channel, SecretInterceptor(self.secret.clone())))
     }
 
-    /// [`connect`](Self::connect), as a client of the worker service.
+    /// Connects as [`connect`](Self::connect) does, and returns a client of the worker service.
     pub fn worker_client(&self, address: &str) -> Result<WorkerClient<Link>, SetupError> {
         Ok(WorkerClient::new(self.connect(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
     }

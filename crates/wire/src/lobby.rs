@@ -1,4 +1,4 @@
-//! Accepting connections so that idle ones cannot keep a liveness probe out.
+//! Accepts connections in such a way that idle ones cannot keep a liveness probe out.
 
 use std::collections::VecDeque;
 use std::io;

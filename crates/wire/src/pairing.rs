@@ -1,4 +1,4 @@
-//! Whether two components may work together.
+//! Checks whether two components may work together.
 
 use baton_protocol::{Mismatch, Pairing};
 

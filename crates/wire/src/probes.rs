@@ -14,15 +14,15 @@ use tokio::net::TcpListener;
 
 use crate::{Lobby, next_connection};
 
-/// Few enough to leave the worker its files under any usual limit.
+/// So few connections leave the worker enough open files under any usual limit.
 const CONNECTIONS: usize = 128;
 
 /// What the port reports. Each answer must come at once.
 pub trait Probes: Send + Sync + 'static {
-    /// The engine loop is advancing. Load, peers and etcd have no say.
+    /// Whether the engine's loop is advancing. This does not depend on load, peers or etcd.
     fn healthy(&self) -> bool;
     fn ready(&self) -> bool;
-    /// OpenMetrics text.
+    /// The metrics, as OpenMetrics text.
     fn metrics(&self) -> String;
 }
 

@@ -1,4 +1,4 @@
-//! Logs on standard error, and traces over OTLP.
+//! Writes logs to standard error, and sends traces over OTLP.
 
 use std::collections::HashMap;
 use std::env;
@@ -101,7 +101,8 @@ impl Drop for Telemetry {
     }
 }
 
-/// `EnvFilter` would take any unknown word for a module's name, and silence all else. Python's level names are known too.
+/// Parses `--log-level`, which also takes Python's level names. `EnvFilter` alone would take any unknown word for a
+/// module's name, and silence all else.
 fn log_filter(text: &str) -> Result<EnvFilter, SetupError> {
     let directive = |part| match str::trim(part) {
         part if part.eq_ignore_ascii_case("warning") => Ok("warn"),
@@ -167,7 +168,7 @@ pub fn continue_trace(span: &Span, traceparent: &str) {
     }
 }
 
-/// The `traceparent` under which another process continues `span`; empty when tracing is off.
+/// The `traceparent` under which another process continues `span`. It is empty when tracing is off.
 pub fn traceparent(span: &Span) -> String {
     let mut carrier = HashMap::new();
     if tracing_enabled() {

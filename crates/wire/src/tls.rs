@@ -21,7 +21,7 @@ const HTTP2: &[u8] = b"h2";
 /// A file and the flag that names it.
 type Named<'a> = (&'static str, &'a Path);
 
-/// For the router's HTTP and gRPC ports.
+/// The TLS settings for the router's HTTP and gRPC ports.
 pub fn front_tls(cert: &Path, key: &Path) -> Result<Watched<ServerConfig>, SetupError> {
     let files = [("--tls-cert", cert), ("--tls-key", key)];
     let names = files.map(describe);
@@ -31,7 +31,7 @@ pub fn front_tls(cert: &Path, key: &Path) -> Result<Watched<ServerConfig>, Setup
     })
 }
 
-/// For etcd's client, whose certificate and key are optional.
+/// The TLS settings for etcd's client, whose `own` certificate and key are optional.
 pub(crate) fn etcd_tls(ca: &Path, own: Option<(&Path, &Path)>) -> Result<Watched<TlsOptions>, SetupError> {
     let ca = ("--etcd-ca", ca);
     let ca_name = describe(ca);
@@ -128,7 +128,7 @@ fn certificates(name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, 
     all.map_err(|error| bad_pem(name, "certificate", &error))
 }
 
-/// The parser's own messages can quote the file, which may hold a private key.
+/// Describes a bad PEM file. The parser's own messages can quote the file, which may hold a private key.
 fn bad_pem(name: &str, wanted: &str, error: &pem::Error) -> String {
     match error {
         pem::Error::NoItemsFound => format!("{name}: not a PEM file with a {wanted}"),

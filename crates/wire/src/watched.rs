@@ -97,7 +97,8 @@ impl<const N: usize> WatchedFiles<N> {
         Self { names: names.map(|(flag, path)| (flag, path.to_owned())), last_look: settled.clone(), settled }
     }
 
-    /// Reports a change once, when two looks in a row agree on it: the first half of a file often parses too.
+    /// Reports a change once, when two reads in a row agree on it. The first half of a file that is being written often
+    /// parses too.
     fn have_changed(&mut self) -> bool {
         let look: [FileContents; N] = std::array::from_fn(|index| {
             let (flag, path) = &self.names[index];

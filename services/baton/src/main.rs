@@ -105,7 +105,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
         Cli::Rank { telemetry, .. } => Some(Telemetry::start(telemetry, "baton-worker")?),
         _ => None,
     };
-    // A child's parent has the same environment, and has spoken.
+    // A child's parent has the same environment, and has reported on it already.
     if !cli.is_child() {
         report_strays(name);
     }

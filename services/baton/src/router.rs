@@ -1,4 +1,4 @@
-//! `baton router`.
+//! Runs `baton router`, a router that finds its workers in etcd.
 
 use anyhow::{Context, Result};
 use baton_router::{Discovery, RouterArgs};

@@ -1,4 +1,4 @@
-//! `baton worker`.
+//! Runs `baton worker`, on its own or as a child of `baton serve`.
 
 use anyhow::{Context, Result, ensure};
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs, TelemetryArgs};

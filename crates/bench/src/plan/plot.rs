@@ -1,4 +1,4 @@
-//! Goodput against the split, as an SVG.
+//! Draws goodput against the split, as an SVG.
 
 use anyhow::Result;
 use plotters::prelude::*;

@@ -33,7 +33,7 @@ pub struct CostProfile {
     pub kv_tokens: u32,
     /// Seconds that every step takes.
     pub step: f64,
-    /// With the handoff, since it is taken from first-token times.
+    /// These include the handoff, since they are taken from TTFT.
     pub prefill: Rates,
     pub decode: Rates,
 }
@@ -104,7 +104,7 @@ impl CostProfile {
     }
 }
 
-/// The pool of the cluster's one decoding worker.
+/// The size in tokens of the page pool of the cluster's one decoding worker.
 fn pool_tokens(view: &Value) -> Result<u32> {
     let decoding: Vec<&Value> =
         view["workers"].as_array().into_iter().flatten().filter(|it| it["role"] != "prefill").collect();
@@ -122,7 +122,8 @@ async fn send(server: &ServerClient, prompts: &[Value], output_tokens: u32) -> R
     try_join_all(prompts.iter().map(one)).await.context("a measuring request failed")
 }
 
-/// Token ids, since the length of a text depends on the tokenizer. Every vocabulary has these, and none marks an image.
+/// A random prompt of token ids, since the length of a text depends on the tokenizer. Every vocabulary has these ids,
+/// and none marks an image.
 fn fresh_prompt(tokens: u32) -> Value {
     (0..tokens).map(|_| rand::random_range(64..128)).collect::<Vec<u32>>().into()
 }
@@ -132,7 +133,7 @@ fn median(mut values: Vec<f64>) -> Result<f64> {
     values.get(values.len() / 2).copied().context("the server streamed too little to measure")
 }
 
-/// The time between tokens of so many streams.
+/// The median ITL of so many streams at once.
 async fn gap(server: &ServerClient, streams: u32, prompt_tokens: u32) -> Result<f64> {
     let prompts: Vec<Value> = (0..streams).map(|_| fresh_prompt(prompt_tokens)).collect();
     // With their prompts cached, the streams then start together.

@@ -10,8 +10,8 @@ use crate::{BenchReport, Latency, LatencyTargets, LoadArgs, LoadKind, RequestTim
 pub(super) const MAX_WORKERS: u32 = 512;
 /// With more workers than this, evenly spaced splits are tried, and then those next to the best.
 const SPLITS_TRIED: u32 = 12;
-/// A load is steady once it has lasted this many first-token targets. A cluster that is 4% short has by then built up a
-/// queue that misses the target.
+/// A load is steady once it has lasted this many TTFT targets. A cluster that is 4% short has by then built up a queue
+/// that misses the target.
 const STEADY_TARGETS: f64 = 30.0;
 /// It must also have lasted this many whole requests, so that the streams have long reached their full number.
 const STEADY_REQUESTS: u32 = 10;
@@ -41,7 +41,7 @@ pub(super) struct ClusterPlan {
     pub sufficient: bool,
     /// The targets that some of its requests miss, in words.
     pub misses: Vec<String>,
-    /// By rising number of prefill workers, and last the same workers unsplit.
+    /// These go by rising number of prefill workers. The last is of the same workers unsplit.
     pub predictions: Vec<Prediction>,
 }
 
@@ -90,7 +90,7 @@ impl Planner {
         })
     }
 
-    /// Says so if queues have too little time to build.
+    /// Warns if the load is too short for queues to build.
     pub fn warning(&self) -> Option<String> {
         let seconds = self.load.arrivals.last()?.at.as_secs_f64();
         if self.load.window.is_some() || seconds >= self.steady_seconds / 2.0 {
@@ -172,7 +172,7 @@ impl Planner {
     }
 }
 
-/// Attainment first: a split that refuses most requests can still have a short run, and so a high rate.
+/// Attainment counts first, since a split that refuses most requests can still have a short run, and so a high rate.
 fn best(predictions: &[Prediction]) -> &Prediction {
     let score = |it: &Prediction| (it.attainment, it.report.goodput_per_s, -it.late - it.slow);
     predictions.iter().fold(&predictions[0], |best, next| if score(next) > score(best) { next } else { best })

@@ -1,4 +1,4 @@
-//! Tool calls, and what may be written in their place.
+//! Writes the grammar of tool calls, and of what an answer may be in their place.
 
 use serde_json::{Value, json};
 
@@ -59,7 +59,8 @@ pub fn tool_calls(
     })
 }
 
-/// The parser also takes a special token's name for the opener if the model spells it out.
+/// Matches `text` up to the opener of a call. The output parser takes a special token's name for the opener also if the
+/// model spells it out.
 fn until_opener(lark: &mut Lark, text: &str, opener: &str) -> String {
     let spelled = lark.rule("[lazy]", &format!("{text} {}", quote(opener)));
     match lark.first_special(opener) {
@@ -68,10 +69,11 @@ fn until_opener(lark: &mut Lark, text: &str, opener: &str) -> String {
     }
 }
 
-/// Both may start with a brace, and a lexer cannot follow two grammars at once. So they become one schema.
+/// Matches a Llama call or a JSON answer. Both may start with a brace, and a lexer cannot follow two grammars at once,
+/// so they become one schema.
 fn bare_call_or_answer(lark: &mut Lark, tools: &[Tool], arguments: Vec<Value>, answer: &Value) -> Result<String> {
     let embedded = |mut schema: Value, name: String| {
-        // Its references are relative to it.
+        // With an id of its own, the embedded schema's references stay relative to it.
         schema["$id"] = format!("json-schema:///{name}").into();
         schema
     };

@@ -22,7 +22,7 @@ fn on_compiler_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result
     })
 }
 
-/// Cheap to make and to clone: its tables are built on first use, which takes a few hundred milliseconds.
+/// An engine is cheap to make and to clone. Its tables are built on first use, which takes a few hundred milliseconds.
 #[derive(Clone)]
 pub struct GrammarEngine {
     files: TextFiles,
@@ -40,7 +40,7 @@ impl GrammarEngine {
         Ok(Self { files: files.clone(), vocab_size, eos_ids: eos_ids.to_vec(), factory: Arc::default() })
     }
 
-    /// Checks a grammar and serializes it for `matcher`. Blocks.
+    /// Checks a grammar and serializes it for [`matcher`](Self::matcher). This blocks.
     pub fn compile(&self, spec: &GrammarSpec) -> Result<String> {
         let compiled = self.translate(spec)?;
         // Some grammars show only now that they match nothing or are too costly.
@@ -61,7 +61,7 @@ impl GrammarEngine {
         Ok(compiled)
     }
 
-    /// Blocks.
+    /// Builds the matcher for a compiled grammar. This blocks.
     pub fn matcher(&self, compiled: &str) -> Result<Matcher> {
         let grammar: TopLevelGrammar = serde_json::from_str(compiled).map_err(invalid)?;
         let factory = self.factory.get_or_init(|| tokens::factory(self.tokenizer()?, self.vocab_size, &self.eos_ids));

@@ -1,4 +1,4 @@
-//! GBNF, the EBNF of llama.cpp and XGrammar, rewritten as Lark.
+//! Rewrites GBNF, the EBNF of llama.cpp and XGrammar, as Lark.
 
 use std::collections::HashMap;
 use std::iter::Peekable;
@@ -139,7 +139,8 @@ fn escape(chars: &mut Peekable<Chars>) -> Option<char> {
     char::from_u32(u32::from_str_radix(&chars.take(digits).collect::<String>(), 16).ok()?)
 }
 
-/// Members are written by number, since a regex class gives meaning to more characters than GBNF does.
+/// Writes a character class. Its members are written by number, since a regex class gives meaning to more characters
+/// than GBNF does.
 fn class(members: &[(char, bool)]) -> String {
     let (negation, mut rest) = members.strip_prefix(&[('^', false)]).map_or(("", members), |rest| ("^", rest));
     let mut ranges = String::new();

@@ -1,4 +1,4 @@
-//! Writes a constraint in llguidance's dialect of Lark.
+//! Builds a grammar in llguidance's dialect of Lark.
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ pub(super) struct Lark<'a> {
     rules: Vec<String>,
     grammars: Vec<GrammarWithLexer>,
     bytes: usize,
-    /// Spent on simplifying schemas.
+    /// The steps spent on simplifying schemas, which share one limit.
     pub steps: usize,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Lark<'a> {
         self.simple_json(simple)
     }
 
-    /// A schema that is simplified already.
+    /// Matches a schema that has been simplified already.
     pub fn simple_json(&mut self, mut schema: Value) -> Result<String> {
         schema["x-guidance"] = match self.whitespace {
             "" => json!({"whitespace_flexible": false}),
@@ -81,7 +81,7 @@ impl<'a> Lark<'a> {
         self.nested(GrammarWithLexer::from_lark(lark), text.len())
     }
 
-    /// Exactly `text`, in which the name of a special token stands for that token.
+    /// Matches exactly `text`, in which the name of a special token stands for that token.
     pub fn literal(&self, text: &str) -> String {
         let (mut items, mut rest) = (Vec::new(), text);
         while let Some((at, length, id)) = self.first_special(rest) {
@@ -92,7 +92,7 @@ impl<'a> Lark<'a> {
         items.join(" ")
     }
 
-    /// Any text, up to and including the first `end`.
+    /// Matches any text, up to and including the first `end`.
     pub fn until(&mut self, end: &str) -> String {
         match self.first_special(end) {
             Some((at, ..)) => format!("{ANY_TEXT} {}", self.literal(&end[at..])),
@@ -103,7 +103,7 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// Its offset, length and id.
+    /// The offset, length and id of the first special token's name in `text`.
     pub fn first_special(&self, text: &str) -> Option<(usize, usize, u32)> {
         const MAX_NAME_BYTES: usize = 64;
         text.match_indices(['<', '[']).find_map(|(at, _)| {
@@ -118,7 +118,7 @@ impl<'a> Lark<'a> {
         match self.first_special(opener) {
             _ if reasoning.open => rest,
             Some(_) => format!("({} {rest})?", self.literal(opener)),
-            // Free text that may come in its place would otherwise swallow the opener.
+            // Without the lazy rule, free text that may come in place of the reasoning would swallow the opener.
             None => format!("({} {rest})?", self.rule("[lazy]", &quote(opener))),
         }
     }

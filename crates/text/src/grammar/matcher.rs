@@ -1,4 +1,4 @@
-//! Following a grammar, token by token.
+//! Follows a grammar, token by token.
 
 use std::sync::Arc;
 
@@ -37,7 +37,7 @@ pub struct Interrupt(Arc<Mutex<Interruption>>);
 #[derive(Default)]
 struct Interruption {
     is_raised: bool,
-    /// Of the matcher that ran last. The library gives each clone a handle of its own.
+    /// The handle of the matcher that ran last. The library gives each clone a handle of its own.
     running: Option<CancellationHandle>,
 }
 
@@ -60,13 +60,13 @@ impl Matcher {
         Self { parser: llguidance::Matcher::new(Ok(parser)), words: vocab_size.div_ceil(32), interrupt: None }
     }
 
-    /// A copy with a lexer of its own. It and its clones obey `interrupt`.
+    /// Makes a copy with a lexer of its own. `interrupt` stops that copy and its clones.
     pub fn detach(&self, interrupt: &Interrupt) -> Self {
         let parser = self.parser.deep_clone().into_cancellable();
         Self { parser, words: self.words, interrupt: Some(interrupt.clone()) }
     }
 
-    /// Bit `id % 32` of word `id / 32` is set if `id` may come next.
+    /// The allowed tokens: bit `id % 32` of word `id / 32` is set if `id` may come next.
     pub fn mask(&mut self) -> Result<Vec<u32>> {
         self.next().map(|(_, mask)| mask)
     }
@@ -77,7 +77,8 @@ impl Matcher {
         if self.is_finished() && ends() { Ok(()) } else { self.parser.consume_token(token).map_err(invalid) }
     }
 
-    /// Drafts up to `most` tokens: those that the grammar forces, and otherwise the leading `proposed` that it allows.
+    /// Drafts up to `most` tokens: those that the grammar forces, and otherwise as many leading `proposed` ones as it
+    /// allows.
     pub fn look_ahead(&mut self, proposed: &[u32], most: usize) -> Result<Lookahead> {
         let (mut forced, mask) = self.next()?;
         let is_forcing = forced.is_some();
@@ -100,7 +101,7 @@ impl Matcher {
         Ok(found)
     }
 
-    /// Nothing but an end-of-sequence token could follow.
+    /// Whether nothing but an end-of-sequence token could follow.
     pub fn is_finished(&self) -> bool {
         self.parser.is_stopped() && !self.parser.is_error()
     }

@@ -11,7 +11,7 @@ pub enum Constraint {
     JsonObject,
     Regex(String),
     Choice(Vec<String>),
-    /// GBNF, EBNF or Lark.
+    /// A grammar in GBNF, EBNF or Lark.
     Grammar(String),
     /// `{"structures": [{"begin", "schema", "end"}], "triggers": […]}`, or `{"format": {…}}`.
     StructuralTag(Value),
@@ -37,14 +37,15 @@ pub enum NoCall {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Tool {
     pub name: String,
-    /// A JSON schema; null for a function that takes nothing.
+    /// A JSON schema, or null for a function that takes nothing.
     pub parameters: Value,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GrammarSpec {
     pub constraint: Constraint,
-    /// A regex for the whitespace between JSON tokens, in place of the bounded default. Empty for none.
+    /// A regex for the whitespace between JSON tokens, in place of the bounded default. An empty one allows no
+    /// whitespace.
     pub whitespace: Option<String>,
     /// Reasoning that may come first, unconstrained.
     pub reasoning: Option<Reasoning>,

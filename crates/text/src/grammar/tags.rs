@@ -74,7 +74,7 @@ fn last_text(format: &Value, then: Then) -> Result<String> {
     }
 }
 
-/// A tag, less the first `skip` bytes of its beginning.
+/// Matches a tag, less the first `skip` bytes of its beginning.
 fn one_tag(lark: &mut Lark, tag: &Value, skip: usize) -> Result<String> {
     let (begin, end) = (lark.literal(&text(tag, "begin")?[skip..]), text(tag, "end")?);
     if tag["content"]["type"] == "any_text" && !end.is_empty() {

@@ -1,4 +1,4 @@
-//! Our tokenizer as llguidance sees it.
+//! Presents our tokenizer to llguidance.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use llguidance::toktrie::{INVALID_TOKEN, TokEnv, TokRxInfo, TokTrie, TokenizerEn
 use super::refusal::invalid;
 use crate::{Result, Tokenizer};
 
-/// Put before a text, it takes the space that SentencePiece adds to the first word.
+/// When this is put before a text, it takes the space that SentencePiece adds to the first word.
 const LEAD: &str = "\u{2}";
-/// The parser holds a few items for each key that may come next. These leave room for the most that a schema may
+/// The parser holds a few items for each key that may come next. These limits allow for the most keys that a schema may
 /// have, since reaching them would end an answer that has begun.
 const MAX_ITEMS_IN_ROW: usize = 40_000;
 const MAX_ITEMS_IN_STEP: usize = 500_000;

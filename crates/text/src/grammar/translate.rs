@@ -12,9 +12,11 @@ use super::tags::structural_tag;
 use super::{Constraint, GrammarSpec};
 use crate::{Result, Tokenizer};
 
-/// One space, or a new line and its indent. Given free rein, small models write whitespace until they run out.
+/// Between JSON tokens there may be one space, or a new line and its indent. With no limit, small models write
+/// whitespace until they run out of tokens.
 const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,20}";
-/// Each may be followed by any of the later ones, so the time to compile them grows with the square of their number.
+/// Each optional part of a regex may be followed by any later one, so the time to compile a run of them grows with its
+/// square.
 const MAX_OPTIONAL_PARTS: usize = 1_000;
 
 pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
@@ -34,7 +36,7 @@ pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<Top
     Ok(lark.finish(&format!("{reasoning} {body}")))
 }
 
-/// A pattern that does not parse is left for llguidance to describe.
+/// Refuses a regex with too many optional parts in a row. One that does not parse is left for llguidance to describe.
 fn check_optional_parts(pattern: &str) -> Result<()> {
     fn longest_run(part: &Hir) -> usize {
         let parts = part.kind().subs();

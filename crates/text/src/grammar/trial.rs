@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const TOKENS: u32 = 128;
 /// The processor time after which a grammar that has shown no fault is trusted.
 const TRIAL_TIME: Duration = Duration::from_millis(500);
-/// A large grammar has a slow token now and then. An ambiguous one, from some point on, has only those.
+/// A large grammar has a slow token now and then. From some point on, an ambiguous one has only slow tokens.
 const SLOW_TOKENS_IN_A_ROW: u32 = 8;
 pub const SLOW_TOKEN: Duration = Duration::from_millis(50);
 /// A shorter pattern without a counted repetition has a small automaton.
@@ -27,7 +27,7 @@ const PLAIN_PATTERN_BYTES: usize = 64;
 pub struct TriedGrammar {
     /// What `GrammarEngine::matcher` takes.
     pub compiled: String,
-    /// The length of answer by which every token took longer than [`SLOW_TOKEN`], if the trial came to one.
+    /// If every token came to take longer than [`SLOW_TOKEN`], the length of the trial answer by then.
     pub slow_after: Option<u32>,
 }
 
@@ -75,7 +75,7 @@ impl Trial<'_> {
         Ok(None)
     }
 
-    /// An allowed token that does not end the answer. The choice is scattered, but the same on every router.
+    /// Picks an allowed token that does not end the answer. The choice is scattered, but the same on every router.
     fn pick(&self, mask: &[u32], position: u32) -> Option<u32> {
         let size = self.vocab_size;
         let start = position.wrapping_mul(0x9E37_79B9) % size;

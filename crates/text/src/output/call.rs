@@ -2,7 +2,7 @@
 
 use super::{Delta, emit};
 
-/// A bound on Mistral's `name[CALL_ID]id[ARGS]`.
+/// The longest head of a Mistral call, which is `name[CALL_ID]id[ARGS]`.
 const MAX_HEAD_BYTES: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,11 +15,12 @@ pub(super) enum CallProgress {
 
 pub(super) struct CallParser {
     index: usize,
-    /// With no mark before it, an object with a name but no arguments is an ordinary JSON answer.
+    /// Whether a mark came before the call. Without one, an object with a name but no arguments is an ordinary JSON
+    /// answer.
     marked: bool,
     state: CallState,
     name: Option<String>,
-    /// Arguments not yet sent; `None` until they begin.
+    /// The arguments that have not been sent yet. This is `None` until they begin.
     arguments: Option<String>,
     announced: bool,
 }
@@ -54,7 +55,7 @@ impl CallParser {
         Self { marked: false, ..Self::marked(index) }
     }
 
-    /// Before the name in `name[ARGS]{…}`.
+    /// Starts before the name in `name[ARGS]{…}`.
     pub fn headed(index: usize) -> Self {
         Self { state: CallState::Head(String::new()), ..Self::marked(index) }
     }
@@ -63,7 +64,7 @@ impl CallParser {
         self.name.as_ref()
     }
 
-    /// Until then, the text may still turn out to be content.
+    /// Whether the call's first delta has been given. Until then, the text may still turn out to be content.
     pub fn is_announced(&self) -> bool {
         self.announced
     }

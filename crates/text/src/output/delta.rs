@@ -17,7 +17,7 @@ pub enum Delta {
     },
 }
 
-/// Appends a delta, joining it to the last one if they are of a kind.
+/// Appends a delta, joining it to the last one if both are of the same kind.
 pub(super) fn emit(deltas: &mut Vec<Delta>, delta: Delta) {
     use Delta::{Content, Reasoning, ToolArguments};
     match (deltas.last_mut(), delta) {

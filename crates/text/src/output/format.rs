@@ -60,7 +60,7 @@ impl fmt::Display for ToolFormat {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReasoningFormat {
-    /// `<think>…</think>`: Qwen3, DeepSeek-R1, GLM.
+    /// `<think>…</think>`, as Qwen3, DeepSeek-R1 and GLM write it.
     Think,
     /// `[THINK]…[/THINK]`.
     Mistral,
@@ -87,8 +87,8 @@ impl ReasoningFormat {
         }
     }
 
-    /// Where the answer to a rendered `prompt` starts: some templates open the reasoning themselves, and some close it
-    /// to turn it off.
+    /// The reasoning that may begin the answer to a rendered `prompt`. Some templates open the reasoning themselves,
+    /// and some close it to turn it off.
     pub fn after(self, prompt: &str) -> Option<Reasoning> {
         let prompt = prompt.trim_end();
         if prompt.ends_with(self.closer()) {

@@ -1,3 +1,5 @@
+//! Finds a marker in text that arrives a character at a time.
+
 /// Watches a text for a short marker, holding back what could be its start.
 pub(super) struct MarkerMatcher {
     marker: &'static str,
@@ -9,7 +11,7 @@ impl MarkerMatcher {
         Self { marker, held: String::new() }
     }
 
-    /// True if `c` completes the marker. Whatever turns out not to be part of it goes to `passed`.
+    /// Returns true if `c` completes the marker. Whatever turns out not to be part of it goes to `passed`.
     pub fn push(&mut self, c: char, passed: &mut String) -> bool {
         self.held.push(c);
         while !self.marker.starts_with(&self.held) {

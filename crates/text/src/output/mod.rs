@@ -26,8 +26,8 @@ use crate::Tokenizer;
 pub struct OutputOptions {
     /// Show special tokens (`skip_special_tokens: false`).
     pub keep_special: bool,
-    /// The first token's space is text even where a SentencePiece decoder would drop it: a grammar counted it, or the
-    /// answer continues a message.
+    /// Keep the first token's space even where a SentencePiece decoder would drop it, because a grammar counted it or
+    /// the answer continues a message.
     pub keep_first_space: bool,
     pub stops: StopTable,
     /// Leave the stop string in the text.
@@ -35,9 +35,10 @@ pub struct OutputOptions {
     /// A stop string that ends within this many tokens is ordinary text.
     pub min_tokens: usize,
     pub reasoning: Option<Reasoning>,
-    /// Set when the request has tools and `tool_choice` is not `none`.
+    /// This is set when the request has tools and `tool_choice` is not `none`.
     pub tools: Option<ToolFormat>,
-    /// Set when the text is either calls of these tools or a JSON answer, in which nothing is then taken for a call.
+    /// This is set when the text is either calls of these tools or a JSON answer. Nothing inside such an answer is
+    /// taken for a call.
     pub calls_or_json: Option<Arc<[String]>>,
 }
 

@@ -10,7 +10,8 @@ pub(super) struct ReasoningParser {
 }
 
 enum ReasoningState {
-    /// Holds whitespace and what could be the opener. A model may repeat one that the prompt already has.
+    /// This state holds whitespace and what could be the opener. A model may repeat an opener that the prompt already
+    /// has.
     Start {
         blank: String,
         seen: String,
@@ -79,7 +80,8 @@ impl ReasoningParser {
         ReasoningState::Inside(MarkerMatcher::new(self.reasoning.format.closer()))
     }
 
-    /// No opener came: what was held is read again as what the prompt left open.
+    /// Called when no opener came. What was held is read again, as reasoning if the prompt left that open and otherwise
+    /// as content.
     fn leave_start(&mut self, deltas: &mut Vec<Delta>) -> String {
         let ReasoningState::Start { blank, seen } = &mut self.state else { return String::new() };
         let held = std::mem::take(blank) + seen;

@@ -1,4 +1,4 @@
-//! Stop strings. Text is held back only while it could be the start of one.
+//! Finds stop strings. Text is held back only while it could be the start of one.
 
 use std::sync::Arc;
 
@@ -84,7 +84,7 @@ impl StopMatcher {
         self.release(0)
     }
 
-    /// All that is held but its last `bytes`, which are or may be a stop.
+    /// Releases all that is held but its last `bytes`, which are or may be a stop.
     fn release(&mut self, bytes: usize) -> String {
         let mut left = if self.keep { 0 } else { bytes };
         let mut end = self.held.len();
@@ -98,7 +98,7 @@ impl StopMatcher {
     }
 }
 
-/// Knuth-Morris-Pratt, for a constant cost per byte however long the stop.
+/// A Knuth-Morris-Pratt search, which has a constant cost for each byte however long the stop is.
 #[derive(Debug)]
 struct StopSearch {
     stop: Box<str>,

@@ -10,23 +10,23 @@ use super::{Delta, HERMES_CLOSER, ToolFormat, emit};
 pub(super) struct ToolParser {
     format: ToolFormat,
     state: ToolState,
-    /// Dropped if a call comes of it, and content otherwise.
+    /// Text that is dropped if a call comes of it, and is content otherwise.
     held: String,
     calls: usize,
-    /// The tools' names, if a text that does not start with a call of one holds no call at all.
+    /// The tools' names, if the text is either calls of them or a JSON answer.
     calls_or_json: Option<Arc<[String]>>,
 }
 
 enum ToolState {
-    /// Llama may begin with a call that has no mark.
+    /// Nothing visible has come, in a format whose first call needs no mark.
     Start,
     Text(MarkerMatcher),
-    /// After the opener.
+    /// The opener has come, and the call has not begun.
     Opened,
     Call(CallParser),
-    /// After a call: its closer, a separator or another call may follow.
+    /// A call has ended. Its closer, a separator or another call may follow.
     Between,
-    /// The JSON that was given in place of calls.
+    /// The text is the JSON answer that was allowed in place of calls.
     Answer,
 }
 
@@ -55,7 +55,7 @@ impl ToolParser {
                     self.held += &(passed + &opener.finish());
                     self.resume_text(None, deltas);
                 } else {
-                    // Whitespace waits: before a call it is only layout.
+                    // Trailing whitespace is held back, since before a call it is only layout.
                     let visible = passed.trim_end().len();
                     if visible > 0 {
                         self.held += &passed[..visible];

@@ -1,4 +1,4 @@
-//! MiniJinja, set up like the Jinja environment of transformers.
+//! Sets up MiniJinja to behave like the Jinja environment of transformers.
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Value, ValueKind};
@@ -12,7 +12,7 @@ const NAME: &str = "template";
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// One unit pays for an instruction or for 64 bytes of data, so this bounds both time and memory.
 const FUEL: u64 = 2_000_000;
-/// Low enough for the stack of any thread.
+/// This is low enough for the stack of any thread.
 const MAX_RECURSION: usize = 200;
 
 pub(super) struct Jinja(Environment<'static>);
@@ -33,7 +33,7 @@ impl Jinja {
         env.add_filter("string", |state: &State, value: &Value| minijinja::filters::string(state, &spell_float(value)));
         env.add_filter("tojson", tojson);
         env.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
-        // In UTC, so that every router renders the same prompt.
+        // The time is in UTC, so that every router renders the same prompt.
         env.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC))
                 .map_err(failure)
@@ -69,7 +69,7 @@ fn describe(error: minijinja::Error) -> Error {
     Error::Template(error.line().map_or_else(|| reason.clone(), |line| format!("{reason} (line {line})")))
 }
 
-/// MiniJinja would write `1e-07` in full.
+/// Spells a float as Python does. MiniJinja would write `1e-07` in full.
 fn spell_float(value: &Value) -> Value {
     match (value.is_number() && !value.is_integer()).then(|| f64::try_from(value.clone())) {
         Some(Ok(number)) => float(number).into(),

@@ -9,15 +9,15 @@ use crate::{Error, Result};
 pub(super) enum ArgumentForm {
     Parsed,
     Text,
-    /// As `Parsed`, but those that are no object, having been cut short, become an empty one.
+    /// This is like `Parsed`, but arguments that were cut short and are no object become an empty one.
     Objects,
 }
 
-/// What a template can read.
+/// The forms of message that a template can read.
 pub(super) struct TemplateSupport {
     strings: bool,
     parts: bool,
-    /// It tests for null content itself. Any other would print `None`, or fail.
+    /// Whether the template tests for null content itself. Any other would print `None`, or fail.
     null_content: bool,
     developer_role: bool,
 }

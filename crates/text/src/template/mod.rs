@@ -24,10 +24,10 @@ const PARSER_STACK_BYTES: usize = 512 << 20;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Chat<'a> {
     pub messages: &'a [Value],
-    /// Each `{"type": "function", "function": {…}}`.
+    /// Each tool is `{"type": "function", "function": {…}}`.
     pub tools: &'a [Value],
     pub add_generation_prompt: bool,
-    /// Leave the last message open. Overrides `add_generation_prompt`.
+    /// Leave the last message open. This overrides `add_generation_prompt`.
     pub continue_final_message: bool,
     /// More variables for the template, such as `enable_thinking` and `documents`.
     pub kwargs: Option<&'a Map<String, Value>>,
@@ -35,7 +35,7 @@ pub struct Chat<'a> {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rendered {
-    /// Holds its own special tokens: encode it without adding any.
+    /// The text has its own special tokens, so encode it without adding any.
     pub text: String,
     /// The URL of each image part, in order. The text has the template's placeholder for each.
     pub images: Vec<String>,
@@ -53,7 +53,7 @@ impl Formats {
         Self { tools: ToolFormat::detect(source), reasoning: ReasoningFormat::detect(source) }
     }
 
-    /// Those of the model's own template.
+    /// The formats of the model's own template.
     pub fn of_model(files: &TextFiles) -> Self {
         let sources = sources::templates(files).unwrap_or_default();
         let of = |name| sources.get(name).map(|source| Self::of_source(source));
@@ -62,7 +62,7 @@ impl Formats {
     }
 }
 
-/// Cheap to clone. Making one parses the template, and runs none of it.
+/// A parsed template, which is cheap to clone. Making one runs none of it.
 #[derive(Clone)]
 pub struct ChatTemplate {
     plain: Arc<ParsedTemplate>,
@@ -85,13 +85,14 @@ impl ChatTemplate {
         })
     }
 
-    /// Another template, with the model's special tokens.
+    /// Parses another template than the model's, with the model's special tokens.
     pub fn from_source(source: &str, files: &TextFiles) -> Result<Self> {
         let source = source.trim_start_matches('\u{feff}');
         Self::from_sources(&BTreeMap::from([(sources::DEFAULT.into(), source.into())]), files)
     }
 
-    /// Whether the model's template, or one to replace it, parses. Unlike the two above, this cannot overflow the stack.
+    /// Checks that the model's template, or one to replace it, parses. Unlike the constructors, this cannot overflow
+    /// the stack.
     pub fn check(replacement: Option<&str>, files: &TextFiles) -> Result<()> {
         let parse = || match replacement {
             Some(source) => Self::from_source(source, files).map(drop),
@@ -147,7 +148,7 @@ impl ChatTemplate {
 struct ParsedTemplate {
     jinja: Jinja,
     source: String,
-    /// Found on first use, since that runs the template.
+    /// This is found on first use, since finding it runs the template.
     support: OnceLock<TemplateSupport>,
     formats: Formats,
 }

@@ -1,4 +1,4 @@
-//! Where a model folder keeps its templates.
+//! Finds the templates among a model's files.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use crate::{Error, Result, TextFiles};
 pub(super) const DEFAULT: &str = "default";
 pub(super) const WITH_TOOLS: &str = "tool_use";
 
-/// By name. `.jinja` files win over a processor's `chat_template.json`, and that over the configurations.
+/// The sources of the templates, by name. `.jinja` files win over a processor's `chat_template.json`, and that over the
+/// configurations.
 pub(super) fn templates(files: &TextFiles) -> Result<BTreeMap<String, String>> {
     let mut found = BTreeMap::new();
     for file in ["chat_template.json", "processor_config.json", TOKENIZER_CONFIG] {

@@ -32,7 +32,8 @@ struct JsonWriter<'a, 'template, 'env> {
     ascii: bool,
     sort_keys: bool,
     out: String,
-    /// Fuel is charged while writing: a small value that shares its parts can have an enormous text.
+    /// The fuel charged so far. It is charged while writing, since a small value that shares its parts can have an
+    /// enormous text.
     paid: usize,
 }
 

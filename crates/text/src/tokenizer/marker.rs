@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
 use crate::{RawFiles, Result};
 
-/// Stands for the user's marker while the template is rendered, and for the template's while the text is encoded.
+/// This stands for the user's marker while the template is rendered, and for the template's while the text is encoded.
 const STAND_IN: &str = "BATON_IMAGE_MARKER_STANDS_HERE";
 
 pub(super) struct ImageMarker {
@@ -14,7 +14,7 @@ pub(super) struct ImageMarker {
 }
 
 impl ImageMarker {
-    /// `None` for a model that takes no images.
+    /// Returns `None` for a model that takes no images.
     pub fn of(files: &RawFiles, encoder: &tokenizers::Tokenizer) -> Result<Option<Self>> {
         let config = files.json("config.json")?;
         let id = config["image_token_id"].as_u64().or(config["image_token_index"].as_u64());
@@ -53,7 +53,7 @@ impl ImageMarker {
         let [old, new] = [self.text.as_str(), STAND_IN].map(|name| Value::from(name).to_string());
         let mut pieces = Vec::new();
         for name in [TOKENIZER, TOKENIZER_CONFIG] {
-            // Written anew, so that the name is spelled with the same escapes as in `old`.
+            // The JSON is written anew, so that the name is spelled with the same escapes as in `old`.
             pieces.push((name.to_owned(), self.files.json(name)?.to_string().replace(&old, &new).into_bytes()));
         }
         Ok(RawFiles::from_pieces(pieces))

@@ -1,4 +1,4 @@
-//! Text to ids and back, over the model's `tokenizer.json`.
+//! Turns text into ids and back, with the model's `tokenizer.json`.
 
 mod marker;
 mod steps;
@@ -22,10 +22,10 @@ use crate::{Error, RawFiles, Result};
 
 /// A long text is first counted in windows of this many bytes, to stop as soon as it is over the limit.
 const WINDOW: usize = 16 << 10;
-/// More tokens than a cut between two windows could add.
+/// This is more tokens than a cut between two windows could add.
 const WINDOW_SLACK: usize = 32;
 
-/// Cheap to clone.
+/// A tokenizer is cheap to clone.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<TokenizerParts>);
 
@@ -142,7 +142,7 @@ impl Tokenizer {
         self.0.vocabulary.bytes(id)
     }
 
-    /// The same as a string (OpenAI's `token`).
+    /// The text that a token adds, as a string (OpenAI's `token`).
     pub fn token_text(&self, id: u32) -> Cow<'_, str> {
         String::from_utf8_lossy(self.token_bytes(id))
     }
@@ -173,7 +173,7 @@ impl Tokenizer {
         self.token_id(name).filter(|&id| self.is_special(id))
     }
 
-    /// SentencePiece models put a space before the first word, and take it off when decoding.
+    /// Whether decoding drops a leading space. SentencePiece models put one before the first word when encoding.
     pub(crate) fn drops_first_space(&self) -> bool {
         self.0.vocabulary.drops_first_space
     }
@@ -185,7 +185,7 @@ fn parse(json: &str) -> serde_json::Result<tokenizers::Tokenizer> {
     serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| serde_json::from_str(json))
 }
 
-/// A file of another format fails as bad syntax, which would mislead.
+/// Explains why the tokenizer did not parse. A file of a later format fails as bad syntax, which would mislead.
 fn unreadable(files: &RawFiles, error: serde_json::Error) -> Error {
     match files.json(TOKENIZER).as_ref().map(|file| &file["version"]) {
         Ok(version) if !version.is_null() && version != "1.0" => Error::file(

@@ -6,7 +6,7 @@ use super::steps::steps;
 use crate::files::TOKENIZER;
 use crate::{Error, Result};
 
-/// Far above any real vocabulary; keeps a stray id from sizing the table.
+/// This is far above any real vocabulary, and keeps a stray id from sizing the table.
 const MAX_TOKENS: u32 = 1 << 22;
 
 pub(super) struct Vocabulary {

@@ -1,5 +1,5 @@
-//! Encoding word by word from a cache. The library tracks offsets through every stage, which would otherwise be most
-//! of what a router spends on a request.
+//! Encodes word by word from a cache. The library tracks offsets through every stage, which would otherwise be most of
+//! what a router spends on a request.
 
 use std::collections::HashMap;
 
@@ -13,8 +13,8 @@ use crate::{Error, Result};
 const MAX_WORDS: usize = 50_000;
 const MAX_WORD_BYTES: usize = 48;
 
-/// Split patterns none of whose matches runs from a visible character into a space: Llama 3's (also GLM's and
-/// StableLM's) and Qwen's.
+/// The split patterns of Llama 3 (also GLM and StableLM) and of Qwen. No match of theirs runs from a visible character
+/// into a space.
 const WORD_PATTERNS: [&str; 2] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -24,7 +24,7 @@ const WORD_PATTERNS: [&str; 2] = [
 pub(super) struct WordCache(RwLock<HashMap<Box<str>, Box<[u32]>>>);
 
 impl WordCache {
-    /// Only for a tokenizer that is known to encode each of `words(text)` without regard to the others.
+    /// Returns a cache only for a tokenizer that is known to encode each of `words(text)` without regard to the others.
     pub fn for_encoder(encoder: &tokenizers::Tokenizer) -> Option<Self> {
         let splits_words = |step: &Value| match step["type"].as_str() {
             Some("ByteLevel") => step["use_regex"] == true,

@@ -28,7 +28,7 @@ impl RouterClient {
         let base = self.url.as_str().trim_end_matches('/').trim_end_matches("/v1");
         let request = client.request(method, format!("{base}{path}"));
         Ok(match &self.api_key {
-            // As the router does: a key read from a file often ends in a newline.
+            // The key is trimmed as the router trims its own, since one read from a file often ends in a newline.
             Some(key) => request.bearer_auth(key.trim()),
             None => request,
         })

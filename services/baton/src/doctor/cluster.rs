@@ -40,7 +40,7 @@ pub async fn examine(
     }
     report.add("etcd", CheckResult::good(format!("answers; workers listed: {}", members.len())))?;
     let mut infos = Vec::new();
-    // One at a time, so that they do not share this machine's link.
+    // Workers are measured one at a time, so that they do not share this machine's link.
     for member in &members {
         let mut finding = match measure(member, security, args, &mut infos).await {
             Ok(reply) => judge(&reply, has_rdma && args.transport != TransportKind::Tcp),
@@ -52,7 +52,8 @@ pub async fn examine(
     infos.iter().filter_map(|info| pairing_problem(info, &infos)).try_for_each(|finding| report.add("pairing", finding))
 }
 
-/// Routers use only the largest group of a model's workers that can pair. In a tie that may be either.
+/// Reports a worker that routers may leave out. They use only the largest group of a model's workers that can pair, and
+/// in a tie that may be either.
 fn pairing_problem(info: &WorkerInfo, infos: &[WorkerInfo]) -> Option<CheckResult> {
     let name = |info: &WorkerInfo| info.model.as_ref().map(|model| model.served_name.clone());
     let same_model = || infos.iter().filter(|other| name(other) == name(info));
@@ -64,7 +65,7 @@ fn pairing_problem(info: &WorkerInfo, infos: &[WorkerInfo]) -> Option<CheckResul
     Some(CheckResult::new(Problem, format!("{} cannot pair with {}: {mismatch}", info.id, rival.id), advice))
 }
 
-/// Adds the worker's card to `infos` if it gives one.
+/// Has a worker send pages to this machine. Adds its info to `infos` if it gives any.
 async fn measure(
     member: &WorkerRecord,
     security: &Security,

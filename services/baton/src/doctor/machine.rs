@@ -10,7 +10,7 @@ use super::args::TransferArgs;
 use super::report::Severity::{Note, Problem};
 use super::report::{CheckResult, DoctorReport};
 
-/// Too little for the smallest useful models and their pages.
+/// Less than this is too little for the smallest useful models and their pages.
 const SCANT_MEMORY: u64 = 2 << 30;
 
 /// Returns whether this machine has an RDMA device.

@@ -19,7 +19,8 @@ enum ConfigValue {
     List(Vec<String>),
 }
 
-/// Returns the file's flags. What no flag could say, it changes in `running`: the model, and switches that are off.
+/// Returns the file's flags. Two things cannot be said as flags, so it changes `running` for them: the model, and
+/// switches that are off.
 pub fn apply(path: &Path, running: &mut Command) -> Result<Vec<FlagSetting>> {
     let entries = std::fs::read_to_string(path).map_err(anyhow::Error::from).and_then(|text| parse(&text));
     let mut settings = Vec::new();

@@ -33,12 +33,12 @@ const COUNTERPARTS: &[(&[&str], &str)] = &[
     (&["max-concurrency"], "concurrency"),
 ];
 
-/// Baton's flag for the job of `foreign`. Both are without their dashes.
+/// Baton's flag that does what `foreign` does. Both are without their dashes.
 pub fn flag(foreign: &str) -> Option<&'static str> {
     COUNTERPARTS.iter().find(|(names, _)| names.contains(&foreign)).map(|&(_, ours)| ours)
 }
 
-/// With which values a flag changes no answer, and asks for nothing that Baton would not do anyway.
+/// The values with which another server's flag changes no answer, and asks for nothing that Baton would not do anyway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Harmless {
     Switch,

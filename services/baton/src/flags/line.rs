@@ -1,5 +1,5 @@
-//! A command line before clap sees it. Clap stops at the first flag that it does not know, and one that was written for
-//! another server has many.
+//! Screens a command line before clap sees it. Clap stops at the first flag that it does not know, and a line that was
+//! written for another server has many.
 
 use std::error::Error;
 use std::ffi::{OsStr, OsString};
@@ -11,7 +11,7 @@ use super::config::FlagSetting;
 use super::counterparts::{self, Harmless};
 use super::names::{has_flag, nearest};
 
-/// How alike a flag must be to one of ours, from 0 to 1, to count as a slip of the hand.
+/// How alike a flag must be to one of ours, from 0 to 1, to count as a typing mistake.
 const LIKENESS: f64 = 0.75;
 
 #[derive(Debug, Default)]
@@ -43,7 +43,7 @@ pub fn value_of(words: &[OsString], flag: &str) -> Option<OsString> {
     })
 }
 
-/// Puts before `words` the settings that they do not make themselves.
+/// Puts the settings before `words`, but for those flags that `words` give themselves.
 pub fn with_settings(words: Vec<OsString>, settings: Vec<FlagSetting>) -> Vec<OsString> {
     let given: Vec<String> = words.iter().filter_map(|word| Some(as_flag(word)?.0)).collect();
     settings.into_iter().filter(|(name, _)| !given.contains(name)).map(as_word).chain(words).collect()

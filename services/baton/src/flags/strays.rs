@@ -35,10 +35,10 @@ impl fmt::Display for Unknown {
 }
 
 impl Strays {
-    /// Among the names and values of `environment`, for the subcommand `running`.
+    /// Finds the variables of `environment` that the subcommand `running` does not read.
     pub fn find(command: &Command, running: &str, environment: impl Iterator<Item = (String, String)>) -> Self {
         let own: Vec<&str> = command.find_subcommand(running).into_iter().flat_map(variables).collect();
-        // Its own come last again, and so win a tie for the nearest name.
+        // The running command's variables are listed again at the end, so that they win a tie for the nearest name.
         let all: Vec<&str> = command.get_subcommands().flat_map(variables).chain(own.iter().copied()).collect();
         let mut strays = Self::default();
         for (name, value) in environment {

@@ -18,7 +18,8 @@ pub async fn fetch(
     blob: PathBuf,
     bars: &MultiProgress,
 ) -> Result<()> {
-    // Hashing all weights again would take minutes, and an error page in their place has another size.
+    // For a large file the size is enough. Hashing all weights again would take minutes, and an error page in their
+    // place has another size.
     let has_size = fs::metadata(&blob).is_ok_and(|found| found.len() == file.size);
     if has_size && (file.is_large() || has_hash(&blob, file).await?) {
         return Ok(());
@@ -89,7 +90,7 @@ async fn has_hash(path: &Path, file: &ListedFile) -> Result<bool> {
     Ok(found == file.hash())
 }
 
-/// A bar on a terminal, and elsewhere a log line for a large file.
+/// Shows a bar on a terminal. Elsewhere it logs a line if the file is large.
 fn progress_bar(file: &ListedFile, bars: &MultiProgress) -> ProgressBar {
     if bars.is_hidden() && file.is_large() {
         tracing::info!(file = file.path, bytes = file.size, "downloading");

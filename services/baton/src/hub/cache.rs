@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// Holds a file for each commit that Baton has completed, which lists the small files that it looked for.
+/// This folder holds a file for each commit that Baton has completed, which lists the small files that it looked for.
 const MARKS: &str = ".baton-v1";
 
 pub fn variable(name: &str) -> Option<PathBuf> {
@@ -49,7 +49,8 @@ impl HubCache {
         self.folder.join("blobs").join(hash)
     }
 
-    /// Workers that start together take turns. The holder's own timeouts bound the wait.
+    /// Locks the model's folder, so that workers that start together take turns. The holder's own timeouts bound the
+    /// wait.
     pub async fn lock(&self) -> Result<File> {
         let file = fs::create_dir_all(self.folder.join("blobs")).and_then(|()| create_folder_of(&self.lock));
         let file = file.and_then(|()| File::create(&self.lock)).with_context(|| self.cannot_write())?;
@@ -73,7 +74,7 @@ impl HubCache {
         self.replace(&self.folder.join(MARKS).join(commit), |partial| fs::write(partial, small_files.join("\n")))
     }
 
-    /// In one step, since readers take no lock.
+    /// Replaces a file in one step, since readers take no lock.
     fn replace(&self, path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
         let partial = self.folder.join(".baton-draft");
         let _ = fs::remove_file(&partial);

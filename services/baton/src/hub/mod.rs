@@ -54,7 +54,7 @@ pub struct DownloadArgs {
     revision: Option<String>,
 }
 
-/// `baton download`.
+/// Runs `baton download`.
 pub async fn download(args: DownloadArgs) -> Result<()> {
     let folder = resolve(&args.model, args.revision.as_deref()).await?;
     Ok(writeln!(stdout(), "{}", folder.display())?)
@@ -132,7 +132,7 @@ async fn fetch(cache: &HubCache, remote: &Remote, revision: &str) -> Result<Path
     };
     find(CONFIG)?;
     fetch_files(cache, remote, &commit, listing.iter().filter(|file| is_small_file(&file.path)).collect()).await?;
-    // Before gigabytes are fetched for a model that we cannot run.
+    // This is checked first, so that gigabytes are not fetched for a model that we cannot run.
     Checkpoint::check_config(&snapshot).with_context(|| format!("cannot serve {name}"))?;
 
     // Like transformers, and like the loader, this prefers the single file to an index that was left beside it.

@@ -11,13 +11,13 @@ use serde::de::DeserializeOwned;
 
 use super::cache::{self, is_set};
 
-/// How often a call is made while it gains nothing. The pauses between double.
+/// How often a call is tried while it makes no progress. The pause doubles each time.
 const ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub counts calls in windows of five minutes.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// For a connection that falls silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
+/// How long a connection may be silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// A page lists up to 1,000 files.
 const MOST_PAGES: usize = 100;
@@ -25,7 +25,7 @@ const MOST_PAGES: usize = 100;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RetryPolicy {
     Retry,
-    /// For a model that can start without the hub.
+    /// One try is enough for a model that can start without the hub.
     Once,
 }
 
@@ -124,7 +124,7 @@ impl Remote {
         Err(anyhow!("model {} lists its files on more than {MOST_PAGES} pages", self.name))
     }
 
-    /// A file from the given byte on, or all of it if the reply's status is not 206.
+    /// Asks for a file from byte `start` on. If the reply's status is not 206, it has the whole file.
     pub async fn open(&self, commit: &str, path: &str, start: u64) -> Result<Response, HubFailure> {
         let url = self.endpoint.join(&format!("{}/resolve/{commit}/{path}", self.name));
         self.get(&url.map_err(|error| HubFailure::Final(error.into()))?, start, path).await
@@ -146,7 +146,7 @@ impl Remote {
         Ok(())
     }
 
-    /// Also returns the next page's address.
+    /// Fetches JSON, with retries. Also returns the next page's address.
     async fn json<T: DeserializeOwned>(&self, url: &Url, wanted: &str) -> Result<(T, Option<Url>)> {
         let attempt = async || {
             let call = async {

@@ -23,7 +23,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// A child that has not said it is healthy for this long is frozen or stuck, and is replaced.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// In the child: have the kernel kill this process when `parent` ends, even if this one is frozen by then.
+/// Called in the child. It has the kernel kill this process when `parent` ends, even if this one is frozen by then.
 pub fn end_with(parent: i32) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).context("cannot tie this worker to `baton serve`")?;
     ensure!(getppid() == Pid::from_raw(parent), "`baton serve` has already ended");
@@ -91,7 +91,7 @@ impl WorkerProcess {
         }
     }
 
-    /// Does nothing if it has ended.
+    /// Kills the process, unless it has ended.
     pub async fn kill(&mut self) {
         let _ = self.process.kill().await;
     }

@@ -74,7 +74,7 @@ pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: Can
     let roles: Vec<&str> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
     ensure!(!roles.is_empty(), "--prefill, --decode and --both are all 0, so there would be no worker");
 
-    // Downloaded once here; the children then find it in the cache.
+    // The model is downloaded once here, and the children then find it in the cache.
     let Some(folders) = stop.run_until_cancelled(hub::folders(&model, &engine)).await else { return Ok(()) };
     let folders = folders?;
     let files = TextFiles::read(&folders.model)?;
@@ -84,7 +84,7 @@ pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: Can
     }
     drop(files);
 
-    // Loopback ports are open to every user of the machine.
+    // There is always a secret, since loopback ports are open to every user of the machine.
     let secret = security.cluster_secret.get_or_insert_with(|| format!("{:032x}", rand::random::<u128>()));
     let launch_for = |index: usize| {
         let ours = [

@@ -7,7 +7,7 @@ use std::fmt::Write;
 use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, Hir, HirKind};
 
-/// For deciding whether a language is empty: a few milliseconds.
+/// The effort allowed for deciding whether a language is empty, which is a few milliseconds.
 pub const FUEL: u64 = 50_000;
 
 const MAX_STATES: usize = 2_000;
@@ -16,7 +16,7 @@ const MAX_REGEX_BYTES: usize = 48 << 10;
 const FIRST_SURROGATE: u32 = 0xD800;
 const AFTER_SURROGATES: u32 = 0xE000;
 
-/// `None` if it would be too large.
+/// Returns `None` if the regex would be too large.
 pub fn to_regex(language: &RegexAst, work: &mut usize) -> Option<String> {
     let mut join = |parts: &[RegexAst], separator| {
         Some(parts.iter().map(|part| to_regex(part, work)).collect::<Option<Vec<_>>>()?.join(separator))
@@ -49,7 +49,7 @@ fn find_edges(language: &RegexAst, edges: &mut BTreeSet<u32>) -> Option<()> {
     language.get_args().iter().try_for_each(|part| find_edges(part, edges))
 }
 
-/// Its edges are regexes, each of which can be joined to another as it is.
+/// An automaton whose edges are regexes, written so that any two can be joined without brackets.
 #[derive(Default)]
 struct Automaton {
     targets: Vec<BTreeMap<usize, String>>,

@@ -13,9 +13,10 @@ use crate::Result;
 const LARGEST_BOUND: f64 = 9e18;
 /// From here on, a double does not hold every integer.
 const LARGEST_EXACT: f64 = (1u64 << 53) as f64;
-/// How many lists of distinct items are written out.
+/// The most lists of distinct items that are written out.
 const MAX_LISTS: usize = 512;
 
+/// A set of values that llguidance can follow exactly.
 pub enum ValueForm {
     Constant(Value),
     /// The schema of a number or a string.
@@ -80,7 +81,7 @@ fn list_forms(solver: &mut Solver, list: &ListShape) -> Result<Vec<ValueForm>> {
     Ok(lists.into_iter().filter(|it| list.size.contains(it.len())).map(|it| ValueForm::Constant(it.into())).collect())
 }
 
-/// The lists of up to `most` of the items, in any order or only in the given one. `None` if there are too many.
+/// The lists of up to `most` of the items, in any order or only in the given one. Returns `None` if there are too many.
 fn distinct_lists(items: &[Value], most: usize, in_order: bool) -> Option<Vec<Vec<Value>>> {
     let (mut lists, mut done) = (vec![Vec::<usize>::new()], 0);
     while let Some(list) = lists.get(done).filter(|list| list.len() < most).cloned() {
@@ -109,6 +110,7 @@ pub fn with_size(mut schema: Value, size: SizeRange, of: &str) -> Value {
     schema
 }
 
+/// Adds keywords to a schema. One that is there already goes under `allOf`.
 fn demand_all(schema: &mut Value, demands: Vec<(&str, Value)>) {
     let mut repeated = Vec::new();
     for (keyword, value) in demands {

@@ -27,7 +27,7 @@ pub fn find(name: &str) -> Option<StringFormat> {
         "date-time" => format!("{DATE}[tT]{TIME}"),
         "ipv4" => format!(r"{OCTET}(?:\.{OCTET}){{3}}"),
         "uuid" => uuid(HEX, HEX),
-        // These are pydantic's.
+        // pydantic writes these formats.
         "uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid6" | "uuid7" | "uuid8" => uuid(&name[4..], "[89abAB]"),
         _ => {
             return ["duration", "email", "hostname", "ipv6", "uri"]

@@ -19,24 +19,24 @@ const MAX_COUNTED_KEYS: usize = 5;
 
 #[derive(Clone)]
 pub struct ObjectForm {
-    /// Either it is not limited, or all the keys are required.
+    /// The number of keys. It is limited only where all the listed keys are required.
     pub size: SizeRange,
     pub keys: Vec<ObjectKey>,
-    /// Any other keys, by patterns of which no two overlap.
+    /// The patterns for any other keys, of which no two overlap, each with the rule for its values.
     pub others: Vec<(String, RuleId)>,
 }
 
-/// Keys whose values all obey one rule.
+/// A set of keys whose values must all satisfy one rule.
 #[derive(Clone)]
 struct KeyRegion {
     names: TextShape,
     value: RuleId,
-    /// It is made by one of the `patternProperties` of the `Members` being applied.
+    /// Whether one of the `patternProperties` of the `Members` being applied matches these keys.
     matched: bool,
 }
 
 impl KeyRegion {
-    /// The schema says nothing of these keys.
+    /// Whether the schema says nothing of these keys.
     fn is_undeclared(&self) -> bool {
         self.value == ANYTHING && self.names.patterns.iter().all(|&(_, matching)| !matching)
     }
@@ -93,7 +93,8 @@ fn regions(solver: &mut Solver, object: &ObjectShape, id: RuleId) -> Result<Vec<
     Ok(regions)
 }
 
-/// `None` if the listed keys leave the region no other: a comma would then lead nowhere.
+/// The pattern for a region's keys. Returns `None` if all of them are listed keys, since a comma would then lead
+/// nowhere.
 fn key_pattern(solver: &mut Solver, region: &KeyRegion, object: &ObjectShape, id: RuleId) -> Result<Option<String>> {
     let is_everything = region.names == TextShape::default();
     if is_everything && (object.keys.is_empty() || region.value == ANYTHING) {

@@ -10,9 +10,9 @@ use super::automaton::{self, FUEL, any_text, compile};
 use super::shape::{SizeRange, TextShape};
 use super::terms::PatternId;
 
-/// In units of one easy test for emptiness.
+/// The most work on a schema's patterns, in units of one easy test for emptiness.
 pub const MAX_WORK: usize = 10_000;
-/// Somewhat less than llguidance spends on two of an object's `patternProperties`.
+/// This is somewhat less than llguidance spends on telling two of an object's `patternProperties` apart.
 const LIBRARY_FUEL: u64 = 9_000;
 /// Alternatives each get a copy of what follows them, so a translation can grow fast.
 const MAX_TRANSLATED_PARTS: usize = 2_000;
@@ -40,7 +40,7 @@ fn parsing_work(language: &RegexAst) -> usize {
 }
 
 impl Patterns {
-    /// The strings in which a pattern is found.
+    /// Adds the language of the strings in which `pattern` is found.
     pub fn search(&mut self, pattern: &str) -> Result<PatternId, String> {
         if let Some(&id) = self.ids.get(pattern) {
             return Ok(id);
@@ -65,7 +65,7 @@ impl Patterns {
         Ok(self.languages.len() - 1)
     }
 
-    /// Exactly these strings.
+    /// Adds the language of exactly these strings.
     pub fn listing<'a>(&mut self, strings: impl Iterator<Item = &'a str>) -> PatternId {
         let options: Vec<String> = strings.map(regex_syntax::escape).collect();
         let source = format!("^(?:{})$", options.join("|"));
@@ -88,7 +88,7 @@ impl Patterns {
         if matching { language } else { not(language) }
     }
 
-    /// All but its formats.
+    /// The language of a text shape, leaving out its formats.
     pub fn of(&self, text: &TextShape) -> RegexAst {
         let SizeRange { min, max } = text.size;
         let max = u32::try_from(max).map(|max| max.to_string()).unwrap_or_default();
@@ -98,7 +98,7 @@ impl Patterns {
         if parts.len() > 1 { RegexAst::And(parts) } else { parts.pop().unwrap_or_else(any_text) }
     }
 
-    /// The text, if any is left, with one more pattern that it must match or must not.
+    /// Narrows a text shape by one more pattern that it must match or must not. Returns `None` if no string is left.
     pub fn narrow(&mut self, mut text: TextShape, pattern: PatternId, matching: bool) -> Option<TextShape> {
         if text.patterns.contains(&(pattern, matching)) {
             return Some(text);
@@ -119,7 +119,7 @@ impl Patterns {
         Some(text)
     }
 
-    /// False if that is too hard to tell.
+    /// Whether a language is empty. Returns false if that is too hard to tell.
     pub fn is_empty(&mut self, language: &RegexAst) -> bool {
         self.compile(&RegexAst::And(vec![any_text(), language.clone()])).is_some_and(|mut regex| regex.always_empty())
     }
@@ -161,7 +161,7 @@ fn from_javascript(pattern: &str) -> String {
         match c {
             '\\' if let Some(bracket) = chars.next_if(|next| "<>".contains(*next)) => source.push(bracket),
             '\\' => source.extend([c].into_iter().chain(chars.next())),
-            // A class such as `[:alpha:]` is Rust's.
+            // A class such as `[:alpha:]` keeps the meaning that it has in Rust.
             '[' if in_class && chars.peek() == Some(&':') && chars.clone().nth(1).is_some_and(char::is_alphabetic) => {
                 source.extend([c].into_iter().chain(chars.by_ref().take_while(|c| *c != ']')).chain([']']));
             }
@@ -207,7 +207,7 @@ enum Before {
     Unknown,
 }
 
-/// The expression's source, unless it looks at more than it matches.
+/// The expression's source, unless it has look-around, assertions or other parts that are not plain matching.
 fn plain(expression: &Expr) -> Option<String> {
     fn is_plain(expression: &Expr) -> bool {
         match expression {
@@ -224,6 +224,7 @@ fn plain(expression: &Expr) -> Option<String> {
     })
 }
 
+/// What is known of the last character once `expression` has matched.
 fn after(expression: &Expr, before: Before) -> Before {
     let source = match expression {
         Expr::Assertion(_) | Expr::LookAround(..) => return before,

@@ -36,7 +36,8 @@ pub fn read(schema: &Value) -> Result<(Rules, RuleId)> {
 struct SchemaReader {
     rules: Rules,
     draft: Draft,
-    /// By address, since many references may lead to one schema.
+    /// The rule of each schema that has been read. The key is its address, since many references may lead to one
+    /// schema.
     read: HashMap<*const Value, RuleId>,
 }
 
@@ -58,6 +59,7 @@ fn shortened(path: &str) -> Name {
     }
 }
 
+/// The type of value that a keyword applies to, unless it applies to all.
 fn subject(keyword: &str) -> Option<JsonType> {
     Some(match keyword {
         "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" => JsonType::Number,
@@ -109,7 +111,7 @@ impl SchemaReader {
         }
     }
 
-    /// A schema whose own id `place` has taken into account.
+    /// Reads a schema whose own `$id` has already been applied to `place`.
     fn target(&mut self, schema: &Value, place: &SchemaPlace) -> RuleId {
         let fields = match schema {
             _ if let Some(&id) = self.read.get(&std::ptr::from_ref(schema)) => return id,
@@ -286,7 +288,8 @@ impl SchemaReader {
             ));
         }
         if least != 1 {
-            // Having them first is only one way to contain them, so an array that does not may still be valid.
+            // Putting the items first is only one way to contain them, so an array that breaks this rule may still be
+            // valid.
             let first = (0..least).map(|index| Rule::Item(index, item));
             let rule = self.all(first.chain([Rule::Size(JsonType::Array, SizeRange::at_least(least))]), &place.path);
             return Ok(Rule::Doubtful(self.rules.add(rule, &place.path)));

@@ -17,10 +17,10 @@ pub enum Rule {
     Any(Vec<RuleId>),
     One(Vec<RuleId>),
     Not(RuleId),
-    /// Some validators check it and some do not. So an answer must obey it, and cannot count on breaking it.
+    /// A rule that some validators check and some do not. An answer must satisfy it, and cannot count on breaking it.
     Doubtful(RuleId),
     Types(Vec<JsonType>),
-    /// None is an array or an object.
+    /// The allowed values, none of which is an array or an object.
     Values(Vec<Value>),
     Minimum(Bound),
     Maximum(Bound),
@@ -28,7 +28,7 @@ pub enum Rule {
     /// The number of characters, items or keys.
     Size(JsonType, SizeRange),
     Pattern(PatternId),
-    /// One that llguidance knows.
+    /// A format that llguidance knows.
     Format(&'static str),
     Item(usize, RuleId),
     ItemsFrom(usize, RuleId),
@@ -48,7 +48,7 @@ pub struct Members {
 }
 
 impl Rule {
-    /// Values of any other type obey it.
+    /// The type that the rule is about. Values of any other type satisfy it.
     pub fn subject(&self) -> Option<JsonType> {
         match self {
             Self::Minimum(_) | Self::Maximum(_) | Self::MultipleOf(_) => Some(JsonType::Number),
@@ -63,7 +63,7 @@ impl Rule {
 }
 
 pub struct Rules {
-    /// Each with its place in the schema.
+    /// Each rule with its path in the schema.
     rules: Vec<(Rc<Rule>, Name)>,
     /// Equal combinations get equal ids, so that a recursive schema leads to only so many.
     conjunctions: HashMap<Vec<RuleId>, RuleId>,
@@ -142,7 +142,7 @@ impl Rules {
         rule.unwrap_or(members.others)
     }
 
-    /// The strings of options that each list some and say nothing more, if no two list the same.
+    /// If each option only lists strings, and no two list the same, returns all those strings.
     pub fn distinct_strings(&self, options: &[RuleId]) -> Option<Vec<Value>> {
         let mut strings = Vec::new();
         for &option in options {
@@ -156,7 +156,7 @@ impl Rules {
         (distinct.len() == strings.len()).then_some(strings)
     }
 
-    /// For the rules about numbers and strings. A listed value is taken to have its format.
+    /// Whether a constant satisfies a rule about numbers or strings. A listed value is taken to have its format.
     pub fn satisfies(&mut self, value: &Value, rule: &Rule) -> bool {
         let (number, text) = (value.as_f64().unwrap_or_default(), value.as_str().unwrap_or_default());
         match *rule {

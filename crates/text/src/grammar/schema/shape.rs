@@ -6,7 +6,7 @@ use super::terms::{ANYTHING, JsonType, Name, PatternId, RuleId};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum ValueShape {
-    /// Not an array or an object.
+    /// One value, which is not an array or an object.
     Constant(Value),
     Number(NumberShape),
     Text(TextShape),
@@ -28,7 +28,7 @@ pub struct NumberShape {
     pub multiples: Vec<f64>,
 }
 
-/// JSON has no NaN.
+/// Equality is total here, since JSON has no NaN.
 impl Eq for NumberShape {}
 
 impl std::hash::Hash for NumberShape {
@@ -37,7 +37,7 @@ impl std::hash::Hash for NumberShape {
     }
 }
 
-/// Both ends are included.
+/// A range of lengths, with both ends included.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SizeRange {
     pub min: usize,
@@ -75,7 +75,7 @@ pub struct ObjectKey {
     pub name: Name,
     pub value: RuleId,
     pub required: bool,
-    /// It is among some `properties`, which give it its place.
+    /// Whether some `properties` list the key, and so fix its place in the order.
     pub placed: bool,
 }
 
@@ -97,7 +97,7 @@ impl ValueShape {
         ]
     }
 
-    /// Integers count as numbers.
+    /// The type of its values. Integers count as numbers.
     pub fn json_type(&self) -> JsonType {
         match self {
             Self::Constant(Value::Null) => JsonType::Null,
@@ -243,7 +243,8 @@ pub fn is_same(first: &Value, second: &Value) -> bool {
     first == second || (first.is_f64() || second.is_f64()) && first.as_f64() == second.as_f64()
 }
 
-/// llguidance multiplies them in 32 bits, after shifting all of them by the most decimals that one has.
+/// Whether llguidance can combine these `multipleOf` values. It multiplies them in 32 bits, after shifting all of them
+/// by the most decimals that one has.
 pub fn have_a_small_product(multiples: &[f64]) -> bool {
     let decimals =
         multiples.iter().map(|of| of.to_string().split_once('.').map_or(0, |(_, digits)| digits.len())).max();

@@ -1,4 +1,6 @@
-//! Finds the shapes of each rule once, within a bound on the work.
+//! Finds the shapes that a value may have under each rule, once for each rule and within a bound on the work.
+//!
+//! `keep` narrows a shape to what satisfies a rule, and `exclude` to what breaks it. Each calls the other at a `not`.
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -14,7 +16,7 @@ use super::shape::{
 use super::terms::{ANYTHING, JsonType, NOTHING, Name, RuleId};
 use crate::Result;
 
-/// About a second. A step is the copying of one key.
+/// These take about a second. A step is the copying of one key.
 const MAX_STEPS: usize = 20_000_000;
 /// What applying a rule costs, besides the copying.
 const RULE_STEPS: usize = 8;
@@ -22,7 +24,7 @@ const PATTERN_STEPS: usize = MAX_STEPS / MAX_WORK;
 const MAX_DEPTH: usize = 2_000;
 /// Looking further into a value than this is left to `write`.
 const MAX_LOOK_DEPTH: usize = 400;
-/// For one value. Constants do not count.
+/// The most shapes for one value. Constants do not count.
 pub const MAX_SHAPES: usize = 512;
 
 /// How many ways to fit one alternative of a `oneOf`, and no other, are kept for each of its shapes.
@@ -36,9 +38,9 @@ pub struct Expansion {
 
 pub struct Solver {
     pub rules: Rules,
-    /// `None` while a rule is being expanded.
+    /// An entry is `None` while its rule is being expanded.
     expansions: HashMap<RuleId, Option<Rc<Expansion>>>,
-    /// That of the expansion under way.
+    /// The `gap` of the expansion that is under way.
     gap: Option<RuleId>,
     steps: usize,
     depth: usize,
@@ -49,7 +51,8 @@ impl Solver {
         Self { rules, expansions: HashMap::new(), gap: None, steps, depth: 0 }
     }
 
-    /// `None` if the answer is not known yet, as for a value that contains one like itself.
+    /// Finds the shapes of a rule. Returns `None` if they are not known yet, as for a value that contains one like
+    /// itself.
     pub fn expand(&mut self, id: RuleId) -> Result<Option<Rc<Expansion>>> {
         match self.expansions.get(&id) {
             Some(known) => return Ok(known.clone()),
@@ -132,7 +135,7 @@ impl Solver {
         Ok(names == ANYTHING || !self.each([ValueShape::Constant(name.into())], names, Self::keep)?.is_empty())
     }
 
-    /// Lists the key if need be.
+    /// Finds a key of the object, and first adds it to the list if it is not there.
     fn key<'a>(&mut self, object: &'a mut ObjectShape, name: &Name) -> Result<&'a mut ObjectKey> {
         self.spend(object.keys.len() / 4, ANYTHING)?;
         let position = object.position(name).unwrap_or(object.keys.len());
@@ -338,7 +341,7 @@ impl Solver {
         self.unless_impossible(object)
     }
 
-    /// Puts the key last, unless it has its place.
+    /// Moves the key to the end, unless earlier `properties` have fixed its place.
     fn place(&mut self, object: &mut ObjectShape, name: &Name) -> Result<()> {
         if !std::mem::replace(&mut self.key(object, name)?.placed, true)
             && let Some(position) = object.position(name)
@@ -402,7 +405,7 @@ impl Solver {
             }
             (&Rule::Item(index, item), ValueShape::List(list)) => Vec::from_iter(self.break_item(list, index, item)?),
             (&Rule::ItemsFrom(start, item), ValueShape::List(list)) => {
-                // The item could also be any later one.
+                // The item that breaks the rule could also be any later one.
                 let last = start.max(list.first.len());
                 let ways: Result<Vec<_>> = (start..=last).map(|at| self.break_item(list.clone(), at, item)).collect();
                 self.spend((last - start) * last, id)?;
@@ -417,6 +420,7 @@ impl Solver {
         })
     }
 
+    /// Gives up on the values that break a rule, and records that in `gap`.
     fn left_out(&mut self, id: RuleId) -> Vec<ValueShape> {
         self.gap = Some(id);
         Vec::new()
@@ -437,8 +441,8 @@ impl Solver {
         self.union(&shape, &parts, id, Self::exclude)
     }
 
-    /// The usual ways in which one object differs from another: by a tag, or by a key that only the other has. Each
-    /// keeps all that the object declares, and spares a search that would multiply its shapes.
+    /// Tries the usual ways in which one object differs from another: by a tag, or by a key that only the other has.
+    /// Each keeps all that the object declares, and spares a search that would multiply its shapes.
     fn tell_apart(&mut self, object: &ObjectShape, parts: &[RuleId]) -> Result<Option<ValueShape>> {
         let mut foreign = None;
         for &part in parts {

@@ -11,7 +11,7 @@ use super::solver::Solver;
 use super::terms::{ANYTHING, NOTHING, RuleId};
 use crate::Result;
 
-/// Over all the alternatives of one value. The parser tracks each key that may come next.
+/// The most optional keys over all the alternatives of one value. The parser tracks each key that may come next.
 const MAX_OPTIONAL_KEYS: usize = 4_000;
 /// Workers read JSON only to a depth of 128.
 const MAX_INLINE_DEPTH: usize = 16;
@@ -66,7 +66,7 @@ pub fn write(solver: &mut Solver, root: RuleId) -> Result<Value> {
     Ok(schema)
 }
 
-/// `None` if any value will do.
+/// The forms of a rule, or `None` if any value will do.
 fn forms_of(solver: &mut Solver, id: RuleId) -> Result<Option<Vec<ValueForm>>> {
     let expansion = solver.expand(id)?.ok_or_else(|| solver.rules.refusal(id, "the schema is too complex"))?;
     if id == ANYTHING || expansion.shapes == ValueShape::all() {
@@ -109,9 +109,9 @@ fn parts(form: &ValueForm) -> Vec<RuleId> {
 struct SchemaWriter<'a> {
     forms: &'a BTreeMap<RuleId, Vec<ValueForm>>,
     users: &'a HashMap<RuleId, Vec<RuleId>>,
-    /// The rules that any value obeys.
+    /// The rules that every value satisfies.
     free: HashSet<RuleId>,
-    /// The rules that some value obeys. One that requires itself would never let an answer end.
+    /// The rules that some finite value satisfies. One that requires itself would never let an answer end.
     finite: HashSet<RuleId>,
     /// What stands for each rule that is used more than once.
     written: HashMap<RuleId, Value>,
