@@ -1,8 +1,10 @@
-//! The time to place and book one 100,000-token prompt among 1,000 workers with full caches, after hashing.
+//! Measures the time to place and reserve one 100,000-token prompt among 1,000 workers with full caches, after hashing.
 
 use std::time::{Duration, Instant};
 
-use baton_routing::placement::{Demand, Fleet, History, Policy, Role, Status};
+use baton_protocol::{CacheChanges, Load, Role};
+use baton_routing::Policy;
+use baton_routing::placement::{AttemptHistory, Demand, Fleet, place};
 
 use crate::{PAGE_TOKENS, page_name, profile, settings};
 
@@ -31,34 +33,35 @@ fn measure(scene: &str, held: impl Fn(usize, usize) -> usize) {
             max_tokens: 256,
             choices: 1,
             names: vec![(0..PROMPT_PAGES - 1).map(|page| page_name(prompt, page)).collect()],
-            patience: Duration::MAX,
+            queue_timeout: Duration::MAX,
             ..Demand::default()
         })
         .collect();
     let (mut fleet, pages) = (Fleet::new(settings(Policy::PredictedTime)), 28_000);
     for worker in 0..WORKERS {
         let role = if worker % 2 == 0 { Role::Prefill } else { Role::Decode };
-        let id = fleet.add(profile(pages), Status { role, running: worker as u32 % 17, ..Status::default() }, pages);
-        let cache = &mut fleet.get_mut(id).expect("just added").cache;
+        let id = fleet.add(profile(pages), Load { role, running: worker as u32 % 17, ..Load::default() });
+        let mut cache = |added| fleet.update_cache(id, &CacheChanges { added, ..CacheChanges::default() });
         for (prompt, demand) in demands.iter().enumerate() {
-            cache.apply(false, &[], &demand.names[0][..held(worker, prompt)]);
+            cache(demand.names[0][..held(worker, prompt)].to_vec());
         }
-        let others: Vec<_> = (0..pages).map(|page| page_name(100 + worker as u64, page)).collect();
-        cache.apply(false, &[], &others);
+        cache((0..pages).map(|page| page_name(100 + worker as u64, page)).collect());
     }
 
-    let first = History::default();
+    let first = AttemptHistory::default();
     let mut times: Vec<_> = (demands.iter().cycle().take(DECISIONS))
         .map(|demand| {
             let start = Instant::now();
-            let plan = fleet.place(demand, &first).expect("the fleet is idle");
-            let (main, export) = fleet.book(&plan, demand, &first);
+            let placement = place(&fleet, demand, &first).expect("the fleet is idle");
+            let (main, export) = fleet.reserve(&placement, demand);
             let time = start.elapsed();
-            export.into_iter().chain([main]).for_each(|booking| fleet.release(booking));
+            for reservation in [main].into_iter().chain(export) {
+                fleet.release(reservation);
+            }
             time
         })
         .collect();
     times.sort();
-    let indexed: usize = fleet.workers().iter().map(|worker| worker.cache.pages()).sum();
+    let indexed: usize = fleet.workers().iter().map(|worker| worker.cache().pages()).sum();
     println!("| {scene} | {indexed} | {:.0?} | {:.0?} |", times[DECISIONS / 2], times[DECISIONS * 99 / 100]);
 }

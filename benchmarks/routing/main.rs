@@ -1,4 +1,4 @@
-//! The router's production placement code against simulated workers.
+//! Runs the router's production placement code against simulated workers.
 //!
 //! `scripts/example routing` times one decision. Given a Mooncake trace, it replays that.
 
@@ -8,13 +8,14 @@ mod trace;
 use std::error::Error;
 use std::time::Duration;
 
-use baton_routing::placement::{Disaggregate, Policy, Profile, Settings};
+use baton_routing::placement::WorkerProfile;
+use baton_routing::{Disaggregate, Policy, RoutingSettings};
 
 const PAGE_TOKENS: usize = 16;
 
-/// The router's defaults, with the pages of an 8B model.
-fn settings(policy: Policy) -> Settings {
-    Settings {
+/// These are the router's defaults, with the pages of an 8B model.
+fn settings(policy: Policy) -> RoutingSettings {
+    RoutingSettings {
         policy,
         disaggregate: Disaggregate::Auto,
         first_token_target: Duration::from_secs(2),
@@ -24,12 +25,12 @@ fn settings(policy: Policy) -> Settings {
     }
 }
 
-fn profile(pages: usize) -> Profile {
+fn profile(pages: usize) -> WorkerProfile {
     let kv_tokens = (pages * PAGE_TOKENS) as u64;
-    Profile { order: 0, arithmetic: 0, max_length: u32::MAX, kv_tokens, max_running: 256, max_waiting: 4096 }
+    WorkerProfile { max_length: u32::MAX, kv_tokens, max_running: 256, max_waiting: 4096, ..WorkerProfile::default() }
 }
 
-/// Stands in for the name of a page within a numbered run of tokens.
+/// This stands in for the name of a page within a numbered run of tokens.
 fn page_name(run: u64, page: usize) -> u64 {
     let mixed = (run << 24 | page as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     (mixed ^ mixed >> 32).wrapping_mul(0xD6E8_FEB8_6659_FD93)

@@ -1,4 +1,4 @@
-//! Cache hits and balance on a trace, for four workers whose caches together hold a quarter of its distinct tokens.
+//! Measures cache hits and balance on a trace, for four workers whose caches hold a quarter of its distinct tokens.
 //!
 //! A worker computes prompts one at a time, in order, and keeps pages by least recent use. Answers hold a slot but no
 //! pages. The ideal is one such cache of the whole size, which sees each prompt at its arrival.
@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::StepCost;
-use baton_routing::placement::{Booking, Demand, Donor, Fleet, History, Policy, Status, WorkerId};
+use baton_protocol::{CacheChanges, Load, StepCost};
+use baton_routing::placement::{AttemptHistory, Demand, Fleet, LoadReservation, PrefixHolder, place};
+use baton_routing::{Policy, WorkerId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Deserialize;
 
@@ -17,7 +18,7 @@ use crate::{PAGE_TOKENS, page_name, profile, settings};
 const WORKERS: usize = 4;
 const BLOCK_PAGES: usize = 512 / PAGE_TOKENS;
 const STEP: f64 = 0.01;
-/// Five gigabytes a second, and a link too slow to be worth using.
+/// One network carries five gigabytes a second, and the other is too slow to be worth using.
 const LINKS: [(&str, f64); 2] = [("predicted-time", 2e-10), ("predicted-time, no fetching", 1e-6)];
 
 #[derive(Deserialize)]
@@ -42,7 +43,7 @@ impl Request {
             max_tokens: line.output_length,
             choices: 1,
             names: vec![names.take(pages).collect()],
-            patience: Duration::from_secs(1 << 30),
+            queue_timeout: Duration::from_secs(1 << 30),
             ..Demand::default()
         };
         Self { arrival: line.timestamp / 1e3, demand }
@@ -57,7 +58,7 @@ impl Request {
 struct Cache {
     capacity: usize,
     last_use: FxHashMap<u64, u64>,
-    /// Every use, oldest first. Only a page's last one counts.
+    /// This lists every use, oldest first. Only a page's last one counts.
     uses: VecDeque<(u64, u64)>,
     clock: u64,
 }
@@ -89,15 +90,15 @@ impl Cache {
 #[derive(Default)]
 struct Worker<'a> {
     cache: Cache,
-    /// The first is being computed.
-    queue: VecDeque<(&'a Request, Option<Donor>, Booking)>,
+    /// The first prompt is the one being computed.
+    queue: VecDeque<(&'a Request, Option<PrefixHolder>, LoadReservation)>,
     requests: u64,
     computed_tokens: u64,
 }
 
 enum Due {
     Prefill(usize),
-    Answer(Booking),
+    Answer(LoadReservation),
 }
 
 struct Replay<'a> {
@@ -105,7 +106,7 @@ struct Replay<'a> {
     cost: StepCost,
     transfer_byte: f64,
     workers: Vec<Worker<'a>>,
-    /// By microsecond, then in the order of planning.
+    /// Entries are ordered by microsecond, and then in the order of planning.
     agenda: BTreeMap<(u64, usize), Due>,
     planned: usize,
     hit_pages: usize,
@@ -117,11 +118,7 @@ impl<'a> Replay<'a> {
     fn run(requests: &'a [Request], policy: Policy, cost: StepCost, transfer_byte: f64, capacity: usize) -> Self {
         let mut fleet = Fleet::new(settings(policy));
         let worker = |_| {
-            fleet.add(
-                profile(capacity),
-                Status { cost, transfer_byte: Some(transfer_byte), ..Status::default() },
-                capacity,
-            );
+            fleet.add(profile(capacity), Load { cost, transfer_byte: Some(transfer_byte), ..Load::default() });
             Worker { cache: Cache { capacity, ..Cache::default() }, ..Worker::default() }
         };
         let workers = (0..WORKERS).map(worker).collect();
@@ -139,10 +136,11 @@ impl<'a> Replay<'a> {
         };
         for request in requests {
             replay.advance(request.arrival);
-            let plan = replay.fleet.place(&request.demand, &History::default()).expect("queues are long enough");
-            let (booking, _) = replay.fleet.book(&plan, &request.demand, &History::default());
-            let index = plan.main.0 as usize;
-            replay.workers[index].queue.push_back((request, plan.donor, booking));
+            let placement =
+                place(&replay.fleet, &request.demand, &AttemptHistory::default()).expect("queues are long enough");
+            let (reservation, _) = replay.fleet.reserve(&placement, &request.demand);
+            let index = placement.main.0 as usize;
+            replay.workers[index].queue.push_back((request, placement.prefix_source, reservation));
             if replay.workers[index].queue.len() == 1 {
                 replay.begin_prefill(index, request.arrival);
             }
@@ -160,34 +158,35 @@ impl<'a> Replay<'a> {
         while let Some(entry) = self.agenda.first_entry().filter(|entry| entry.key().0 as f64 <= until * 1e6) {
             match entry.remove_entry() {
                 ((micros, _), Due::Prefill(index)) => self.end_prefill(index, micros as f64 / 1e6),
-                (_, Due::Answer(booking)) => self.fleet.release(booking),
+                (_, Due::Answer(reservation)) => self.fleet.release(reservation),
             }
         }
     }
 
     fn begin_prefill(&mut self, index: usize, now: f64) {
-        let Some(&(request, donor, _)) = self.workers[index].queue.front() else { return };
+        let Some(&(request, source, _)) = self.workers[index].queue.front() else { return };
         let own = self.workers[index].cache.overlap(request.names());
-        let offered = |donor: Donor| &request.names()[..donor.tokens as usize / PAGE_TOKENS];
+        let offered = |source: PrefixHolder| &request.names()[..source.tokens as usize / PAGE_TOKENS];
         let held =
-            donor.map_or(own, |donor| own.max(self.workers[donor.worker.0 as usize].cache.overlap(offered(donor))));
+            source.map_or(own, |source| own.max(self.workers[source.worker.0 as usize].cache.overlap(offered(source))));
         self.hit_pages += held;
         self.fetched_pages += held - own;
         let (from, to) = ((held * PAGE_TOKENS) as u32, request.demand.prompt_tokens);
         self.workers[index].requests += 1;
         self.workers[index].computed_tokens += u64::from(to - from);
-        let fetch = (held - own) as f64 * self.fleet.settings.page_bytes as f64 * self.transfer_byte;
+        let fetch = (held - own) as f64 * self.fleet.settings().page_bytes as f64 * self.transfer_byte;
         self.plan(now + STEP + fetch + self.cost.prefill(from, to), Due::Prefill(index));
     }
 
     fn end_prefill(&mut self, index: usize, now: f64) {
-        let (request, _, mut booking) = self.workers[index].queue.pop_front().expect("it was computing one");
+        let (request, _, mut reservation) = self.workers[index].queue.pop_front().expect("it was computing one");
         let evicted = self.workers[index].cache.keep(request.names());
         let kept = &request.names()[..self.workers[index].cache.overlap(request.names())];
-        self.fleet.get_mut(WorkerId(index as u64)).expect("none leaves").cache.apply(false, &evicted, kept);
-        self.fleet.prefilled(&mut booking);
+        let changes = CacheChanges { removed: evicted, added: kept.to_vec(), ..CacheChanges::default() };
+        self.fleet.update_cache(WorkerId(index as u64), &changes);
+        self.fleet.prefilled(&mut reservation);
         self.first_token_sum += now - request.arrival;
-        self.plan(now + STEP * f64::from(request.demand.max_tokens), Due::Answer(booking));
+        self.plan(now + STEP * f64::from(request.demand.max_tokens), Due::Answer(reservation));
         self.begin_prefill(index, now);
     }
 
@@ -221,7 +220,7 @@ pub fn run(trace: &str) -> serde_json::Result<()> {
 
     let span = requests.last().map_or(0.0, |request| request.arrival);
     for utilization in [0.1, 0.5, 0.8] {
-        // The speed at which the workers would be this busy if nothing were cached.
+        // At this speed the workers would be this busy if nothing were cached.
         let token = utilization * span * WORKERS as f64 / (pages * PAGE_TOKENS) as f64;
         let predicted = LINKS.map(|(name, link)| (name, Policy::PredictedTime, link));
         for (name, policy, transfer_byte) in

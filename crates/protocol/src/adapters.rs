@@ -44,6 +44,13 @@ impl AdapterRegistry {
         self.0.get(&record.name).is_none_or(|known| (known.version, &known.digest) < (record.version, &record.digest))
     }
 
+    /// Gives the records that `other` needs in order to catch up. Those that unload come first, to free their places.
+    pub fn missing_from(&self, other: &Self) -> Vec<AdapterRecord> {
+        let mut missing: Vec<_> = self.records().filter(|record| other.is_news(record)).cloned().collect();
+        missing.sort_by_key(|record| record.path.is_some());
+        missing
+    }
+
     /// Takes `record` if it is news, and says whether it was.
     pub fn insert(&mut self, record: AdapterRecord) -> bool {
         if !self.is_news(&record) {

@@ -1,20 +1,18 @@
 //! Moves workers between the prefill and decode roles as the load changes.
 //!
 //! It reads only what workers report, so all routers see the same thing. They pick the same workers, a change names
-//! the epoch that it expects, and each router pauses after any change that it sees: several act as one.
+//! the epoch that it expects, and each router pauses after any change that it sees, so several
+//! routers act as one.
 
 use std::time::Duration;
 
-use crate::placement::{Disaggregate, Fleet, Role, Worker, WorkerId};
+use baton_protocol::Role;
 
-/// The time over which demand is averaged.
-const SMOOTHING: Duration = Duration::from_secs(2);
-/// How long a change must be called for without a break.
-const CONVICTION: Duration = Duration::from_millis(1500);
-/// The pause after any role change, for its effect to show.
-const SETTLING: Duration = Duration::from_secs(3);
-/// The pause before a change in the opposite direction.
-const REVERSAL: Duration = Duration::from_secs(10);
+use crate::ids::WorkerId;
+use crate::limits::{DEMAND_SMOOTHING, ROLE_CHANGE_DELAY, ROLE_CHANGE_PAUSE, ROLE_REVERSAL_PAUSE};
+use crate::placement::{Fleet, WorkerState};
+use crate::settings::Disaggregate;
+
 /// A role gets more workers only when its own are this busy.
 const STRAINED: f64 = 0.8;
 /// The giving role must end up at most this busy, as a share of how busy the other role was.
@@ -37,26 +35,26 @@ pub struct Balancer {
     observed: Option<Duration>,
     /// Each worker's role at the last look.
     roles: Vec<(WorkerId, Role)>,
-    /// Since when which role has needed more workers.
+    /// The role that needs more workers, and since when it has.
     wanted: Option<(Duration, Role)>,
-    /// When a worker last changed, and to what.
+    /// When a worker last changed its role, and to which.
     changed: Option<(Duration, Role)>,
 }
 
 impl Balancer {
-    /// Call several times a second.
+    /// Gives the changes to make now. It should be called several times a second.
     pub fn observe(&mut self, fleet: &Fleet, now: Duration) -> Vec<RoleChange> {
         self.note_changes(fleet, now);
         let members = |role| {
-            let active = |worker: &&Worker| worker.status().role == role && !worker.status().draining;
+            let active = |worker: &&WorkerState| worker.role() == role && !worker.is_draining();
             fleet.workers().iter().filter(active).collect::<Vec<_>>()
         };
         let (prefill, decode) = (members(Role::Prefill), members(Role::Decode));
         let elapsed = self.observed.replace(now).map_or(Duration::ZERO, |then| now.saturating_sub(then));
-        let weight = 1.0 - (-elapsed.div_duration_f64(SMOOTHING)).exp();
+        let weight = 1.0 - (-elapsed.div_duration_f64(DEMAND_SMOOTHING)).exp();
         // With no prefill worker left, the prompts are on the decode workers.
-        let stand_ins = prefill.is_empty() && fleet.settings.disaggregate != Disaggregate::Never;
-        let computers = if stand_ins { &decode } else { &prefill };
+        let decoders_prefill = prefill.is_empty() && fleet.settings().disaggregate != Disaggregate::Never;
+        let computers = if decoders_prefill { &decode } else { &prefill };
         let prefill_now: f64 = computers.iter().map(|worker| prefill_demand(fleet, worker)).sum();
         // A worker that just became a prefill worker still has its streams.
         let decode_now: f64 = prefill.iter().chain(&decode).map(|worker| decode_demand(fleet, worker)).sum();
@@ -71,32 +69,37 @@ impl Balancer {
         } else {
             (Role::Decode, to_decode.min(surplus(decode_now, decode.len(), prefill_now, prefill.len())), prefill)
         };
-        let pausing = |(then, last): (Duration, Role)| now < then + if last == role { SETTLING } else { REVERSAL };
+        let pausing = |(then, last): (Duration, Role)| {
+            now < then + if last == role { ROLE_CHANGE_PAUSE } else { ROLE_REVERSAL_PAUSE }
+        };
         let since = self.wanted.filter(|&(_, wanted)| wanted == role).map_or(now, |(since, _)| since);
         self.wanted = (count > 0).then_some((since, role));
-        if count == 0 || now < since + CONVICTION || self.changed.is_some_and(pausing) {
+        if count == 0 || now < since + ROLE_CHANGE_DELAY || self.changed.is_some_and(pausing) {
             return Vec::new();
         }
         self.changed = Some((now, role));
-        // Prefill workers gather at the low end of the order, so the same few workers go back and forth.
-        givers.sort_unstable_by_key(
-            |worker| if role == Role::Prefill { worker.profile.order } else { !worker.profile.order },
-        );
-        let change = |worker: &&Worker| RoleChange { worker: worker.id, role, if_epoch: worker.status().role_epoch };
-        givers[..count].iter().map(change).collect()
+        // Prefill workers gather at the low end of the ids, so the same few workers go back and forth.
+        givers.sort_unstable_by_key(|worker| &worker.profile().peer.id);
+        if role == Role::Decode {
+            givers.reverse();
+        }
+        givers.retain(|worker| worker.profile().capabilities.admin);
+        let change =
+            |worker: &&WorkerState| RoleChange { worker: worker.id(), role, if_epoch: worker.load().role_epoch };
+        givers.iter().take(count).map(change).collect()
     }
 
     fn note_changes(&mut self, fleet: &Fleet, now: Duration) {
-        let role_of = |id| fleet.get(id).map(|worker| worker.status().role);
+        let role_of = |id| fleet.get(id).map(|worker| worker.role());
         if let Some(role) = self.roles.iter().find_map(|&(id, before)| role_of(id).filter(|&role| role != before)) {
             self.changed = Some((now, role));
         }
         self.roles.clear();
-        self.roles.extend(fleet.workers().iter().map(|worker| (worker.id, worker.status().role)));
+        self.roles.extend(fleet.workers().iter().map(|worker| (worker.id(), worker.role())));
     }
 }
 
-/// How many of the givers should join the takers. Once those are strained, the two roles are made about equally
+/// Says how many of the givers should join the takers. Once those are strained, the two roles are made about equally
 /// busy: relief for just the present demand would trail a rising one while the givers sat idle.
 fn surplus(taker_demand: f64, takers: usize, giver_demand: f64, givers: usize) -> usize {
     let strain = |moved: usize| taker_demand / (takers + moved) as f64;
@@ -106,34 +109,35 @@ fn surplus(taker_demand: f64, takers: usize, giver_demand: f64, givers: usize) -
     if strain(0) > STRAINED { (1..=most).take_while(helps).count() } else { 0 }
 }
 
-/// One worker if it is busy, and one more for each first-token target that its queue would take.
-fn prefill_demand(fleet: &Fleet, worker: &Worker) -> f64 {
-    let status = worker.status();
-    let queue = status.prefill_backlog as f64 * status.cost.token;
-    f64::from(status.prefill_backlog > 0) + queue / fleet.settings.first_token_target.as_secs_f64()
+/// A worker counts as one if it is busy, plus one for each TTFT target that its queue would take.
+fn prefill_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
+    let load = worker.load();
+    let queue = load.prefill_backlog as f64 * load.cost.token;
+    f64::from(load.prefill_backlog > 0) + queue / fleet.settings().first_token_target.as_secs_f64()
 }
 
-/// The largest share that its streams take of its slots, its pages, or the token-gap target.
-fn decode_demand(fleet: &Fleet, worker: &Worker) -> f64 {
-    let (status, profile) = (worker.status(), &worker.profile);
+/// A worker counts as the largest share that its streams take of its slots, its pages, or the ITL target.
+fn decode_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
+    let (load, profile) = (worker.load(), worker.profile());
     // Jobs that wait for their prompt hold pages too, but they are the prefill workers' queue.
-    let open = f64::from(status.running) + f64::from(status.waiting);
-    let streams_share = f64::from(status.running) / (open - f64::from(status.queued)).max(1.0);
-    let tokens = status.used_tokens as f64 * streams_share;
-    let allowance = (fleet.settings.token_gap_target.as_secs_f64() - status.cost.step).max(status.cost.step);
-    let gap = (status.cost.decode_step(status.running, tokens as u64) - status.cost.step) / allowance;
-    let room = f64::max(f64::from(status.running) / f64::from(profile.max_running), tokens / profile.kv_tokens as f64);
-    // A worker that has no room for its next job is full, even if the pages left over are many.
-    let room = if status.queued > 0 && status.role == Role::Decode { room.max(streams_share) } else { room };
-    let queued = if room > STRAINED && status.role == Role::Decode { open / f64::from(status.running) } else { 1.0 };
-    gap.max(room) * queued
+    let open = f64::from(load.running) + f64::from(load.waiting);
+    let streams_share = f64::from(load.running) / (open - f64::from(load.queued)).max(1.0);
+    let tokens = f64::from(load.pages.in_use) * f64::from(fleet.settings().page_tokens) * streams_share;
+    let allowance = (fleet.settings().token_gap_target.as_secs_f64() - load.cost.step).max(load.cost.step);
+    let gap = (load.cost.decode_step(load.running, tokens as u64) - load.cost.step) / allowance;
+    let capacity =
+        f64::max(f64::from(load.running) / f64::from(profile.max_running), tokens / profile.kv_tokens as f64);
+    // A worker that has no space for its next job is full, even if the pages left over are many.
+    let capacity = if load.queued > 0 && load.role == Role::Decode { capacity.max(streams_share) } else { capacity };
+    let queued = if capacity > STRAINED && load.role == Role::Decode { open / f64::from(load.running) } else { 1.0 };
+    gap.max(capacity) * queued
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::limits::TICK;
     use crate::placement::tests::{fleet, report, settings};
-    use crate::recovery::TICK;
 
     /// Eight workers that share a load evenly, under some routers' balancers.
     struct Scene {
@@ -150,7 +154,7 @@ mod tests {
         }
 
         fn count(&self, role: Role) -> u32 {
-            self.fleet.workers().iter().filter(|worker| worker.status().role == role).count() as u32
+            self.fleet.workers().iter().filter(|worker| worker.role() == role).count() as u32
         }
 
         /// Gives the number of role changes.
@@ -160,18 +164,18 @@ mod tests {
                 self.now += TICK;
                 let (prefill, decode) = (self.count(Role::Prefill), self.count(Role::Decode));
                 for id in 0..8 {
-                    report(&mut self.fleet, id, |status| {
-                        let decodes = status.role == Role::Decode;
-                        status.prefill_backlog = if decodes { 0 } else { backlog / u64::from(prefill) };
-                        status.running = if decodes { streams / decode } else { 0 };
+                    report(&mut self.fleet, id, |load| {
+                        let decodes = load.role == Role::Decode;
+                        load.prefill_backlog = if decodes { 0 } else { backlog / u64::from(prefill) };
+                        load.running = if decodes { streams / decode } else { 0 };
                     });
                 }
                 let wanted: Vec<_> =
                     self.balancers.iter_mut().flat_map(|one| one.observe(&self.fleet, self.now)).collect();
                 for change in wanted {
-                    report(&mut self.fleet, change.worker.0, |status| {
-                        if status.role_epoch == change.if_epoch {
-                            (status.role, status.role_epoch) = (change.role, status.role_epoch + 1);
+                    report(&mut self.fleet, change.worker.0, |load| {
+                        if load.role_epoch == change.if_epoch {
+                            (load.role, load.role_epoch) = (change.role, load.role_epoch + 1);
                             changes += 1;
                         }
                     });
@@ -193,7 +197,7 @@ mod tests {
     #[test]
     fn a_lost_prefill_role_is_filled_again() {
         let (mut fleet, mut balancer) = (fleet(settings(), &[Role::Decode; 3]), Balancer::default());
-        report(&mut fleet, 2, |status| status.prefill_backlog = 500);
+        report(&mut fleet, 2, |load| load.prefill_backlog = 500);
         let changes: Vec<_> = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick)).collect();
         assert_eq!(changes, [RoleChange { worker: WorkerId(0), role: Role::Prefill, if_epoch: 0 }]);
     }
@@ -205,10 +209,10 @@ mod tests {
             let roles = [Role::Prefill, Role::Prefill, Role::Decode, Role::Decode];
             let (mut fleet, mut balancer) = (fleet(settings(), &roles), Balancer::default());
             for id in 0..2 {
-                report(&mut fleet, id, |status| status.prefill_backlog = prefill_backlog);
-                report(&mut fleet, id + 2, |status| {
-                    (status.running, status.waiting, status.queued) = (running, 22 - running, 20);
-                    status.used_tokens = 48_000;
+                report(&mut fleet, id, |load| load.prefill_backlog = prefill_backlog);
+                report(&mut fleet, id + 2, |load| {
+                    (load.running, load.waiting, load.queued) = (running, 22 - running, 20);
+                    load.pages.in_use = 3000;
                 });
             }
             let changes = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick));

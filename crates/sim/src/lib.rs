@@ -9,5 +9,5 @@ mod model;
 mod scenario;
 mod timeline;
 
-pub use cluster::{Ask, Bug, Cluster, Config, Fault, Hazards, NodeSpec, Record};
+pub use cluster::{Ask, Bug, Cluster, Config, End, Fault, Hazards, NodeSpec, Record};
 pub use scenario::{Coverage, check_seed};

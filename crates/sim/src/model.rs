@@ -14,7 +14,7 @@ fn mix(state: u64, word: u64) -> u64 {
 
 /// The output of one position, from which the next token is drawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State(u64);
+pub struct State(pub u64);
 
 impl State {
     fn first(ask: &Ask) -> Self {

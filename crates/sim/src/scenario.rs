@@ -3,16 +3,15 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use baton_protocol::{StepCost, TenantId, TenantWeight};
-use baton_routing::placement::{Disaggregate, Policy, Role, Settings};
-use baton_routing::recovery::End;
+use baton_protocol::{Role, StepCost, TenantId, TenantWeight};
+use baton_routing::{Disaggregate, Policy, RoutingSettings};
 use baton_sched::{Limits, WritePolicy};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::model::{self, VOCABULARY};
-use crate::{Ask, Bug, Cluster, Config, Fault, Hazards, NodeSpec};
+use crate::{Ask, Bug, Cluster, Config, End, Fault, Hazards, NodeSpec};
 
 /// Longer than any freeze, and shorter than the timeouts that would hide a deadlock.
 const HANG: Duration = Duration::from_secs(30);
@@ -100,8 +99,8 @@ fn judge(cluster: &Cluster, tight_queues: bool, coverage: &mut Coverage) {
         *match end {
             End::Done => &mut coverage.answered,
             End::Cancelled => &mut coverage.cancelled,
-            End::Unplaced(_) if tight_queues && record.tokens.iter().all(Vec::is_empty) => &mut coverage.refused,
-            End::GaveUp(_) if record.workers_lost >= 2 => &mut coverage.given_up,
+            End::Refused if tight_queues && record.tokens.iter().all(Vec::is_empty) => &mut coverage.refused,
+            End::GaveUp if record.workers_lost >= 2 => &mut coverage.given_up,
             _ => panic!("request {request} failed: {end:?}"),
         } += 1;
         coverage.displaced += u64::from(record.displaced);
@@ -155,7 +154,7 @@ fn random_config(rng: &mut SmallRng, longest: usize) -> Config {
     Config {
         nodes: (0..count).map(node).collect(),
         routers: rng.random_range(1..=2),
-        settings: Settings {
+        settings: RoutingSettings {
             policy: *pick(
                 rng,
                 &[Policy::PredictedTime, Policy::RoundRobin, Policy::ShortestQueue, Policy::FewestTokens],

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use baton_protocol::{StepCost, TenantId, TenantWeight};
-use baton_routing::placement::{Disaggregate, Policy, Role, Settings};
-use baton_routing::recovery::End;
+use baton_protocol::{Role, StepCost, TenantId, TenantWeight};
+use baton_routing::{Disaggregate, Policy, RoutingSettings};
 use baton_sched::Limits;
-use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
+use baton_sim::{Ask, Cluster, Config, End, Hazards, NodeSpec, Record};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
@@ -85,7 +84,7 @@ impl Run {
         let config = Config {
             nodes: roles.iter().map(node).collect(),
             routers,
-            settings: Settings {
+            settings: RoutingSettings {
                 policy: Policy::PredictedTime,
                 disaggregate: if roles[0] == Role::Both { Disaggregate::Auto } else { Disaggregate::Always },
                 first_token_target: Duration::from_secs(2),

@@ -2,51 +2,8 @@
 
 use std::time::Duration;
 
-use baton_routing::placement;
-use clap::{Args, ValueEnum};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Disaggregate {
-    /// Split, unless the decode worker can compute the prompt within the token-gap target
-    Auto,
-    /// Split whenever two workers can
-    Always,
-    /// The decode worker computes the prompt
-    Never,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Policy {
-    /// The lowest predicted time, from cache overlap and booked load
-    PredictedTime,
-    /// Each worker in turn
-    RoundRobin,
-    /// The fewest open requests
-    ShortestQueue,
-    /// The fewest tokens held or waiting
-    FewestTokens,
-}
-
-impl From<Disaggregate> for placement::Disaggregate {
-    fn from(flag: Disaggregate) -> Self {
-        match flag {
-            Disaggregate::Auto => Self::Auto,
-            Disaggregate::Always => Self::Always,
-            Disaggregate::Never => Self::Never,
-        }
-    }
-}
-
-impl From<Policy> for placement::Policy {
-    fn from(flag: Policy) -> Self {
-        match flag {
-            Policy::PredictedTime => Self::PredictedTime,
-            Policy::RoundRobin => Self::RoundRobin,
-            Policy::ShortestQueue => Self::ShortestQueue,
-            Policy::FewestTokens => Self::FewestTokens,
-        }
-    }
-}
+use baton_routing::{Disaggregate, Policy};
+use clap::Args;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Routing")]
@@ -76,7 +33,7 @@ pub struct RoutingArgs {
     #[arg(long, env = "BATON_KNOWN_MODELS", value_delimiter = ',', value_name = "LIST", value_parser = served_name)]
     pub known_models: Vec<String>,
     /// Resume a worker's streams elsewhere once it has been silent this long
-    #[arg(long, env = "BATON_WORKER_TIMEOUT_MS", default_value = "3000", value_name = "MS", value_parser = silence)]
+    #[arg(long, env = "BATON_WORKER_TIMEOUT_MS", default_value = "3000", value_name = "MS", value_parser = worker_timeout)]
     pub worker_timeout_ms: Duration,
 }
 
@@ -88,11 +45,16 @@ fn millis(text: &str) -> Result<Duration, String> {
 }
 
 fn served_name(text: &str) -> Result<String, &'static str> {
-    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a model's name cannot be empty")
+    match text.trim() {
+        "" => Err("a model's name cannot be empty"),
+        name => Ok(name.to_owned()),
+    }
 }
 
-fn silence(text: &str) -> Result<Duration, String> {
-    Some(millis(text)?)
-        .filter(|timeout| *timeout >= Duration::from_millis(1500))
-        .ok_or_else(|| "an idle worker reports every 500 ms, so this must be at least 1500".to_owned())
+fn worker_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = millis(text)?;
+    if timeout < Duration::from_millis(1500) {
+        return Err("an idle worker reports every 500 ms, so this must be at least 1500".to_owned());
+    }
+    Ok(timeout)
 }

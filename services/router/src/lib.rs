@@ -14,8 +14,9 @@ mod sandbox;
 
 use std::net::SocketAddr;
 
-pub use args::{Disaggregate, Policy, RoutingArgs};
+pub use args::RoutingArgs;
 use baton_request::{memory, quota};
+pub use baton_routing::Disaggregate;
 use baton_wire::Security;
 pub use cluster::{Cluster, Discovery, StaticWorkers};
 pub use front::FrontArgs;

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use baton_protocol::StepCost;
-use baton_routing::placement::{Disaggregate, Policy, Role, Settings};
-use baton_routing::recovery::End;
+use baton_protocol::{Role, StepCost};
+use baton_routing::{Disaggregate, Policy, RoutingSettings};
 use baton_sched::Limits;
-use baton_sim::{Ask, Cluster, Config, Hazards, NodeSpec, Record};
+use baton_sim::{Ask, Cluster, Config, End, Hazards, NodeSpec, Record};
 use serde::Serialize;
 
 use super::profile::{CostProfile, PAGE_TOKENS};
@@ -102,7 +101,7 @@ fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance:
     Config {
         nodes: roles.into_iter().flat_map(|(role, count)| vec![node(role); count as usize]).collect(),
         routers: 1,
-        settings: Settings {
+        settings: RoutingSettings {
             policy: Policy::PredictedTime,
             disaggregate: Disaggregate::Auto,
             first_token_target: Duration::from_secs_f64(targets.first_token_target_ms / 1000.0),

@@ -1,10 +1,12 @@
 //! The pages that one worker has cached.
 
+use baton_protocol::CacheChanges;
 use rustc_hash::FxHashSet;
 
+/// A search gives the exact overlap of this many of the best holders.
 const EXACT_HOLDERS: usize = 16;
 
-/// Short page names, at most `capacity` of them. A slot takes 9 bytes, and the table is at worst 7/32 full, so a page
+/// It holds at most `capacity` short page names. A slot takes 9 bytes, and the table is at worst 7/32 full, so a page
 /// costs between 10 and 42 bytes.
 #[derive(Debug)]
 pub struct CacheIndex {
@@ -18,14 +20,14 @@ impl CacheIndex {
     }
 
     /// Applies one of the worker's messages. Names past the capacity are dropped, which only hides hits.
-    pub fn apply(&mut self, reset: bool, removed: &[u64], added: &[u64]) {
-        if reset {
+    pub fn apply(&mut self, changes: &CacheChanges) {
+        if changes.reset {
             self.names.clear();
         }
-        for name in removed {
+        for name in &changes.removed {
             self.names.remove(name);
         }
-        for &name in added {
+        for &name in &changes.added {
             if self.names.len() < self.capacity {
                 self.names.insert(name);
             }
@@ -50,14 +52,15 @@ impl CacheIndex {
 /// Looks one prompt up in many indexes. Each probe misses the processor's cache, so only a worker that may be among
 /// the best holders is bisected. Any other is credited with the prefix that those seen so far share, if it has that.
 #[derive(Default)]
-pub(super) struct Search {
+pub(super) struct OverlapSearch {
     /// The longest overlaps so far, longest first.
     best: Vec<usize>,
+    /// The shortest overlap so far that is not zero.
     shared: Option<usize>,
 }
 
-impl Search {
-    /// Never more than the true overlap, and exact for the [`EXACT_HOLDERS`] longest.
+impl OverlapSearch {
+    /// The result is never more than the true overlap, and is exact for the [`EXACT_HOLDERS`] longest.
     pub fn overlap(&mut self, index: &CacheIndex, chain: &[u64]) -> usize {
         let known = match self.best.get(EXACT_HOLDERS - 1) {
             None => 0,
@@ -78,13 +81,17 @@ impl Search {
 mod tests {
     use super::*;
 
+    fn changes(removed: &[u64], added: &[u64]) -> CacheChanges {
+        CacheChanges { removed: removed.into(), added: added.into(), ..CacheChanges::default() }
+    }
+
     #[test]
     fn a_search_is_exact_for_the_best_holders_and_never_too_high() {
         let chain: Vec<u64> = (1000..1100).collect();
-        let mut search = Search::default();
+        let mut search = OverlapSearch::default();
         for held in (0..=100).map(|worker| worker * 37 % 101) {
             let mut index = CacheIndex::new(128);
-            index.apply(false, &[], &chain[..held]);
+            index.apply(&changes(&[], &chain[..held]));
             assert_eq!(index.overlap(&chain), held);
             let found = search.overlap(&index, &chain);
             assert!(if held + EXACT_HOLDERS > 100 { found == held } else { found <= held }, "{found} of {held}");
@@ -94,11 +101,11 @@ mod tests {
     #[test]
     fn changes_apply_in_order_and_within_the_bound() {
         let mut index = CacheIndex::new(3);
-        index.apply(false, &[], &[1, 2, 3, 4]);
+        index.apply(&changes(&[], &[1, 2, 3, 4]));
         assert_eq!(index.overlap(&[1, 2, 3, 4]), 3);
-        index.apply(false, &[2, 3], &[2]);
+        index.apply(&changes(&[2, 3], &[2]));
         assert_eq!(index.overlap(&[1, 2, 3, 4]), 2);
-        index.apply(true, &[], &[9]);
+        index.apply(&CacheChanges { reset: true, ..changes(&[], &[9]) });
         assert_eq!(index.pages(), 1);
     }
 }

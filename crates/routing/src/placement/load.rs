@@ -2,25 +2,23 @@
 
 use std::ops::{AddAssign, SubAssign};
 
+use baton_protocol::{Load, TenantId, TenantWeight};
 use rustc_hash::FxHashMap;
 
-use super::Status;
-use baton_protocol::{TenantId, TenantWeight};
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Load {
-    pub legs: u32,
-    /// A leg has one for each choice.
+pub(super) struct Workload {
+    pub assignments: u32,
+    /// An assignment has one sequence for each choice.
     pub sequences: u32,
     pub tokens: u64,
     pub prefill_tokens: u64,
-    /// Whole microseconds, so that releasing every booking gives exactly zero.
+    /// This is in whole microseconds, so that releasing every reservation gives exactly zero.
     pub prefill_micros: u64,
 }
 
-impl AddAssign for Load {
+impl AddAssign for Workload {
     fn add_assign(&mut self, other: Self) {
-        self.legs += other.legs;
+        self.assignments += other.assignments;
         self.sequences += other.sequences;
         self.tokens += other.tokens;
         self.prefill_tokens += other.prefill_tokens;
@@ -28,9 +26,9 @@ impl AddAssign for Load {
     }
 }
 
-impl SubAssign for Load {
+impl SubAssign for Workload {
     fn sub_assign(&mut self, other: Self) {
-        self.legs -= other.legs;
+        self.assignments -= other.assignments;
         self.sequences -= other.sequences;
         self.tokens -= other.tokens;
         self.prefill_tokens -= other.prefill_tokens;
@@ -38,89 +36,92 @@ impl SubAssign for Load {
     }
 }
 
+/// A worker's work, divided by who sent it.
 #[derive(Debug, Default)]
-struct Account {
-    booked: Load,
-    /// What the worker's last report showed beyond our bookings: other routers' work.
-    foreign: Load,
+struct SharedWorkload {
+    reserved: Workload,
+    /// This is what the worker's last report showed beyond this router's reservations.
+    other_routers: Workload,
 }
 
-impl Account {
-    fn sum(&self, measure: impl Fn(&Load) -> u64) -> u64 {
-        measure(&self.booked).saturating_add(measure(&self.foreign))
+impl SharedWorkload {
+    fn sum(&self, measure: impl Fn(&Workload) -> u64) -> u64 {
+        measure(&self.reserved).saturating_add(measure(&self.other_routers))
     }
 
-    fn report(&mut self, legs: u32, prefill_tokens: u64, token_seconds: f64) {
-        let legs = legs.saturating_sub(self.booked.legs);
-        let prefill_tokens = prefill_tokens.saturating_sub(self.booked.prefill_tokens);
+    fn report(&mut self, assignments: u32, prefill_tokens: u64, token_seconds: f64) {
+        let assignments = assignments.saturating_sub(self.reserved.assignments);
+        let prefill_tokens = prefill_tokens.saturating_sub(self.reserved.prefill_tokens);
         let prefill_micros = (prefill_tokens as f64 * token_seconds * 1e6) as u64;
-        self.foreign = Load { legs, sequences: legs, tokens: 0, prefill_tokens, prefill_micros };
+        self.other_routers =
+            Workload { assignments, sequences: assignments, tokens: 0, prefill_tokens, prefill_micros };
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Loads {
-    total: Account,
+pub(super) struct WorkloadByTenant {
+    total: SharedWorkload,
     /// The tenants that have work on the worker, with their weights.
-    tenants: FxHashMap<TenantId, (f64, Account)>,
+    tenants: FxHashMap<TenantId, (f64, SharedWorkload)>,
 }
 
-impl Loads {
-    pub fn report(&mut self, status: &Status) {
-        self.total.report(status.running.saturating_add(status.waiting), status.prefill_backlog, status.cost.token);
-        self.total.foreign.tokens = status.used_tokens.saturating_sub(self.total.booked.tokens);
-        let tokens_each = self.total.foreign.tokens / u64::from(self.total.foreign.legs.max(1));
-        self.tenants.retain(|_, (_, account)| {
-            account.foreign = Load::default();
-            account.booked.legs > 0
+impl WorkloadByTenant {
+    pub fn report(&mut self, load: &Load, page_tokens: u32) {
+        self.total.report(load.running.saturating_add(load.waiting), load.prefill_backlog, load.cost.token);
+        let used_tokens = u64::from(load.pages.in_use) * u64::from(page_tokens);
+        self.total.other_routers.tokens = used_tokens.saturating_sub(self.total.reserved.tokens);
+        let tokens_each = self.total.other_routers.tokens / u64::from(self.total.other_routers.assignments.max(1));
+        self.tenants.retain(|_, (_, shared)| {
+            shared.other_routers = Workload::default();
+            shared.reserved.assignments > 0
         });
-        for load in &status.tenants {
-            let account = self.account(load.tenant);
-            account.report(load.jobs, load.prefill_backlog, status.cost.token);
-            account.foreign.tokens = tokens_each.saturating_mul(account.foreign.legs.into());
+        for part in &load.tenants {
+            let shared = self.of_tenant(part.tenant);
+            shared.report(part.jobs, part.prefill_backlog, load.cost.token);
+            shared.other_routers.tokens = tokens_each.saturating_mul(shared.other_routers.assignments.into());
         }
     }
 
-    fn account(&mut self, tenant: TenantWeight) -> &mut Account {
-        let (weight, account) = self.tenants.entry(tenant.id).or_default();
+    fn of_tenant(&mut self, tenant: TenantWeight) -> &mut SharedWorkload {
+        let (weight, shared) = self.tenants.entry(tenant.id).or_default();
         *weight = tenant.weight();
-        account
+        shared
     }
 
-    pub fn book(&mut self, tenant: TenantWeight, load: Load) {
-        self.total.booked += load;
-        self.account(tenant).booked += load;
+    pub fn reserve(&mut self, tenant: TenantWeight, work: Workload) {
+        self.total.reserved += work;
+        self.of_tenant(tenant).reserved += work;
     }
 
-    pub fn release(&mut self, tenant: TenantId, load: Load) {
-        self.total.booked -= load;
-        self.tenants.entry(tenant).and_modify(|(_, account)| account.booked -= load);
+    pub fn release(&mut self, tenant: TenantId, work: Workload) {
+        self.total.reserved -= work;
+        self.tenants.entry(tenant).and_modify(|(_, shared)| shared.reserved -= work);
     }
 
-    pub fn has_bookings(&self) -> bool {
-        self.total.booked != Load::default()
+    pub fn has_reservations(&self) -> bool {
+        self.total.reserved != Workload::default()
     }
 
-    pub fn total(&self, measure: impl Fn(&Load) -> u64) -> u64 {
+    pub fn total(&self, measure: impl Fn(&Workload) -> u64) -> u64 {
         self.total.sum(measure)
     }
 
-    /// The other tenants' weights and amounts.
-    fn others(&self, tenant: TenantId, measure: impl Fn(&Load) -> u64) -> impl Iterator<Item = (f64, u64)> {
+    /// Gives the other tenants' weights and amounts.
+    fn others(&self, tenant: TenantId, measure: impl Fn(&Workload) -> u64) -> impl Iterator<Item = (f64, u64)> {
         let others = self.tenants.iter().filter(move |(id, _)| **id != tenant);
-        others.map(move |(_, (weight, account))| (*weight, account.sum(&measure)))
+        others.map(move |(_, (weight, shared))| (*weight, shared.sum(&measure)))
     }
 
     /// Work of no known tenant counts as this one's: a worker that names none serves all jobs in one order.
-    fn own(&self, tenant: TenantId, measure: impl Fn(&Load) -> u64 + Copy) -> u64 {
+    fn own(&self, tenant: TenantId, measure: impl Fn(&Workload) -> u64 + Copy) -> u64 {
         let others = self.others(tenant, measure).fold(0u64, |sum, (_, amount)| sum.saturating_add(amount));
-        let known = self.tenants.get(&tenant).map_or(0, |(_, account)| account.sum(measure));
+        let known = self.tenants.get(&tenant).map_or(0, |(_, shared)| shared.sum(measure));
         self.total(measure).saturating_sub(others).max(known)
     }
 
-    /// What a tenant's next job competes with: all of the tenant's own work, and of each other's what is served in the
-    /// meantime, plus up to `extra`.
-    pub fn ahead(&self, tenant: TenantWeight, extra: u64, measure: impl Fn(&Load) -> u64 + Copy) -> u64 {
+    /// Gives what a tenant's next job competes with. That is all of the tenant's own work, and of each other tenant's
+    /// work the fair share that is served in the meantime, plus up to `extra`.
+    pub fn ahead(&self, tenant: TenantWeight, extra: u64, measure: impl Fn(&Workload) -> u64 + Copy) -> u64 {
         let own = self.own(tenant.id, measure);
         self.others(tenant.id, measure).fold(own, |sum, (weight, amount)| {
             let meanwhile = (own as f64 * weight / tenant.weight()) as u64;
@@ -130,8 +131,8 @@ impl Loads {
 
     /// Whether, with one more job, no tenant would have more jobs here than this one.
     pub fn would_have_most(&self, tenant: TenantId) -> bool {
-        let legs = |load: &Load| u64::from(load.legs);
-        let own = self.own(tenant, legs);
-        self.others(tenant, legs).all(|(_, other)| other <= own + 1)
+        let assignments = |work: &Workload| u64::from(work.assignments);
+        let own = self.own(tenant, assignments);
+        self.others(tenant, assignments).all(|(_, other)| other <= own + 1)
     }
 }

@@ -1,11 +1,16 @@
+//! Short stories about placement, and the fleets that other tests share.
+
+use std::time::Duration;
+
+use baton_protocol::{Adapter, CacheChanges, Load, Peer, Role, StepCost, TenantLoad, TenantWeight};
+
 use super::*;
+use crate::{Disaggregate, Policy, RoutingSettings, WorkerId};
 
-const COST: StepCost = StepCost { step: 0.02, token: 1e-3, attention: 1e-8 };
-const PROFILE: Profile =
-    Profile { order: 0, arithmetic: 0, max_length: 8192, kv_tokens: 65_536, max_running: 16, max_waiting: 16 };
+pub const COST: StepCost = StepCost { step: 0.02, token: 1e-3, attention: 1e-8 };
 
-pub fn settings() -> Settings {
-    Settings {
+pub fn settings() -> RoutingSettings {
+    RoutingSettings {
         policy: Policy::PredictedTime,
         disaggregate: Disaggregate::Auto,
         first_token_target: Duration::from_secs(2),
@@ -15,13 +20,20 @@ pub fn settings() -> Settings {
     }
 }
 
-pub fn join(fleet: &mut Fleet, role: Role, change: impl FnOnce(&mut Profile)) -> WorkerId {
-    let mut profile = Profile { order: fleet.workers().len() as u64, ..PROFILE };
+fn join(fleet: &mut Fleet, role: Role, change: impl FnOnce(&mut WorkerProfile)) -> WorkerId {
+    let mut profile = WorkerProfile {
+        peer: Peer { id: fleet.workers().len().to_string(), ..Peer::default() },
+        max_length: 8192,
+        kv_tokens: 65_536,
+        max_running: 16,
+        max_waiting: 16,
+        ..WorkerProfile::default()
+    };
     change(&mut profile);
-    fleet.add(profile, Status { role, cost: COST, ..Status::default() }, 4096)
+    fleet.add(profile, Load { role, cost: COST, ..Load::default() })
 }
 
-pub fn fleet(settings: Settings, roles: &[Role]) -> Fleet {
+pub fn fleet(settings: RoutingSettings, roles: &[Role]) -> Fleet {
     let mut fleet = Fleet::new(settings);
     for &role in roles {
         join(&mut fleet, role, |_| {});
@@ -30,40 +42,39 @@ pub fn fleet(settings: Settings, roles: &[Role]) -> Fleet {
 }
 
 /// Prompts with one `topic` share their prefix.
-pub fn demand(topic: u64, prompt_tokens: u32) -> Demand {
+fn demand(topic: u64, prompt_tokens: u32) -> Demand {
     let names = (0..u64::from(prompt_tokens - 1) / 16).map(|page| topic << 32 | page).collect();
-    let patience = Duration::from_secs(60);
-    Demand { prompt_tokens, max_tokens: 32, choices: 1, names: vec![names], patience, ..Demand::default() }
+    let queue_timeout = Duration::from_secs(60);
+    Demand { prompt_tokens, max_tokens: 32, choices: 1, names: vec![names], queue_timeout, ..Demand::default() }
 }
 
-pub fn report(fleet: &mut Fleet, worker: u64, change: impl FnOnce(&mut Status)) {
-    let worker = fleet.get_mut(WorkerId(worker)).unwrap();
-    let mut status = worker.status().clone();
-    change(&mut status);
-    worker.report(status);
+pub fn report(fleet: &mut Fleet, worker: u64, change: impl FnOnce(&mut Load)) {
+    let mut load = fleet.get(WorkerId(worker)).unwrap().load().clone();
+    change(&mut load);
+    fleet.update_load(WorkerId(worker), load);
 }
 
 fn cache(fleet: &mut Fleet, worker: u64, demand: &Demand) {
-    fleet.get_mut(WorkerId(worker)).unwrap().cache.apply(false, &[], &demand.names[0]);
+    fleet.update_cache(WorkerId(worker), &CacheChanges { added: demand.names[0].to_vec(), ..CacheChanges::default() });
 }
 
-fn plan(fleet: &Fleet, demand: &Demand) -> Plan {
-    fleet.place(demand, &History::default()).unwrap()
+fn placement(fleet: &Fleet, demand: &Demand) -> Placement {
+    place(fleet, demand, &AttemptHistory::default()).unwrap()
 }
 
-/// The main worker and the exporter.
+/// Gives the main worker and the exporter.
 fn route(fleet: &Fleet, demand: &Demand) -> (u64, Option<u64>) {
-    let plan = plan(fleet, demand);
-    (plan.main.0, plan.exporter.map(|worker| worker.0))
+    let placement = placement(fleet, demand);
+    (placement.main.0, placement.exporter.map(|worker| worker.0))
 }
 
-fn dispatch(fleet: &mut Fleet, demand: &Demand) -> Booking {
-    let plan = plan(fleet, demand);
-    fleet.book(&plan, demand, &History::default()).0
+fn dispatch(fleet: &mut Fleet, demand: &Demand) -> LoadReservation {
+    let placement = placement(fleet, demand);
+    fleet.reserve(&placement, demand).0
 }
 
 fn with_mode(disaggregate: Disaggregate, roles: &[Role]) -> Fleet {
-    fleet(Settings { disaggregate, ..settings() }, roles)
+    fleet(RoutingSettings { disaggregate, ..settings() }, roles)
 }
 
 const SPLIT: [Role; 2] = [Role::Prefill, Role::Decode];
@@ -105,12 +116,15 @@ fn the_next_turn_fetches_the_last_answer_from_the_decode_worker() {
     let mut fleet = fleet(settings(), &[Role::Prefill, Role::Decode, Role::Decode]);
     cache(&mut fleet, 0, &demand(1, 500));
     cache(&mut fleet, 2, &demand(1, 1025));
-    let plan = plan(&fleet, &demand(1, 1500));
-    assert_eq!((plan.main, plan.exporter), (WorkerId(2), Some(WorkerId(0))));
-    assert_eq!((plan.donor, plan.cached_tokens), (Some(Donor { worker: WorkerId(2), tokens: 1024 }), 1024));
+    let placement = placement(&fleet, &demand(1, 1500));
+    assert_eq!((placement.main, placement.exporter), (WorkerId(2), Some(WorkerId(0))));
+    assert_eq!(
+        (placement.prefix_source, placement.cached_tokens),
+        (Some(PrefixHolder { worker: WorkerId(2), tokens: 1024 }), 1024)
+    );
 
-    report(&mut fleet, 0, |status| status.transfer_byte = Some(1e-6));
-    assert_eq!(self::plan(&fleet, &demand(1, 1500)).donor, None, "computing beats a slow link");
+    report(&mut fleet, 0, |load| load.transfer_byte = Some(1e-6));
+    assert_eq!(self::placement(&fleet, &demand(1, 1500)).prefix_source, None, "computing beats a slow link");
 }
 
 #[test]
@@ -118,10 +132,10 @@ fn a_prompt_goes_to_its_cache_until_the_queue_there_is_too_long() {
     let mut fleet = fleet(settings(), &[Role::Both; 3]);
     cache(&mut fleet, 1, &demand(7, 2000));
     assert_eq!(route(&fleet, &demand(7, 2100)), (1, None));
-    report(&mut fleet, 1, |status| status.prefill_backlog = 20_000);
-    let plan = plan(&fleet, &demand(7, 2100));
-    assert_ne!(plan.main, WorkerId(1));
-    assert_eq!(plan.donor.map(|donor| donor.worker), Some(WorkerId(1)));
+    report(&mut fleet, 1, |load| load.prefill_backlog = 20_000);
+    let placement = placement(&fleet, &demand(7, 2100));
+    assert_ne!(placement.main, WorkerId(1));
+    assert_eq!(placement.prefix_source.map(|source| source.worker), Some(WorkerId(1)));
 }
 
 #[test]
@@ -137,9 +151,9 @@ fn a_burst_is_spread_unless_it_shares_a_prefix() {
 #[test]
 fn the_simple_policies_do_what_they_say() {
     let picks = |policy| {
-        let mut fleet = fleet(Settings { policy, ..settings() }, &[Role::Both; 2]);
-        report(&mut fleet, 0, |status| (status.running, status.used_tokens) = (3, 100));
-        report(&mut fleet, 1, |status| (status.running, status.used_tokens) = (1, 5000));
+        let mut fleet = fleet(RoutingSettings { policy, ..settings() }, &[Role::Both; 2]);
+        report(&mut fleet, 0, |load| (load.running, load.pages.in_use) = (3, 6));
+        report(&mut fleet, 1, |load| (load.running, load.pages.in_use) = (1, 312));
         [1, 2].map(|topic| dispatch(&mut fleet, &demand(topic, 100)).worker().0)
     };
     assert_eq!(picks(Policy::RoundRobin), [0, 1]);
@@ -153,21 +167,21 @@ fn pins_win_over_cache_and_load() {
     cache(&mut fleet, 0, &demand(1, 2000));
     cache(&mut fleet, 2, &demand(1, 2000));
     let pinned = |prefill: Option<u64>, decode: Option<u64>| Demand {
-        pin: Pin { prefill: prefill.map(WorkerId), decode: decode.map(WorkerId) },
+        pins: PinnedWorkers { prefill: prefill.map(WorkerId), decode: decode.map(WorkerId) },
         ..demand(1, 2000)
     };
     assert_eq!(route(&fleet, &pinned(Some(1), Some(3))), (3, Some(1)));
     assert_eq!(route(&fleet, &pinned(Some(1), None)), (2, Some(1)));
     assert_eq!(route(&fleet, &pinned(None, Some(3))).0, 3);
-    report(&mut fleet, 3, |status| status.draining = true);
-    assert_eq!(fleet.place(&pinned(None, Some(3)), &History::default()), Err(Unplaced::NoWorker));
+    report(&mut fleet, 3, |load| load.draining = true);
+    assert_eq!(place(&fleet, &pinned(None, Some(3)), &AttemptHistory::default()), Err(Unplaced::NoWorker));
 }
 
 #[test]
 fn either_role_stands_in_for_the_other() {
     for (gone, left) in [(0, 1), (1, 0)] {
         let mut fleet = with_mode(Disaggregate::Always, &SPLIT);
-        fleet.get_mut(WorkerId(gone)).unwrap().presence = Presence::Quiet;
+        fleet.set_presence(WorkerId(gone), Presence::Quiet);
         assert_eq!(route(&fleet, &demand(1, 2000)), (left, None));
         fleet.remove(WorkerId(gone));
         assert_eq!(route(&fleet, &demand(1, 2000)), (left, None));
@@ -178,7 +192,7 @@ fn either_role_stands_in_for_the_other() {
 fn an_unlisted_worker_is_the_last_resort() {
     let mut fleet = fleet(settings(), &[Role::Both; 2]);
     cache(&mut fleet, 0, &demand(1, 2000));
-    fleet.get_mut(WorkerId(0)).unwrap().presence = Presence::Unlisted;
+    fleet.set_presence(WorkerId(0), Presence::Unlisted);
     assert_eq!(route(&fleet, &demand(1, 2000)), (1, None));
     fleet.remove(WorkerId(1));
     assert_eq!(route(&fleet, &demand(1, 2000)), (0, None));
@@ -187,63 +201,64 @@ fn an_unlisted_worker_is_the_last_resort() {
 #[test]
 fn adapters_go_only_where_they_are_loaded() {
     let mut fleet = fleet(settings(), &[Role::Both; 2]);
-    let demand = Demand { adapter: Some(5), ..demand(1, 100) };
-    assert_eq!(fleet.place(&demand, &History::default()), Err(Unplaced::NoWorker));
-    report(&mut fleet, 1, |status| status.adapters = vec![5]);
+    let adapter = Adapter { name: "poet".into(), digest: vec![5] };
+    let demand = Demand { adapter: Some(adapter.clone()), ..demand(1, 100) };
+    assert_eq!(place(&fleet, &demand, &AttemptHistory::default()), Err(Unplaced::NoWorker));
+    report(&mut fleet, 1, |load| load.adapters = vec![adapter]);
     assert_eq!(route(&fleet, &demand), (1, None));
 }
 
 #[test]
 fn what_can_never_fit_or_would_wait_too_long_is_refused() {
     let mut fleet = fleet(settings(), &[Role::Both]);
-    let first = History::default();
-    assert_eq!(plan(&fleet, &demand(1, 8160)).max_tokens, 32);
-    assert_eq!(fleet.place(&demand(1, 8161), &first), Err(Unplaced::TooLong { longest: 8192 }));
+    let first = AttemptHistory::default();
+    assert_eq!(placement(&fleet, &demand(1, 8160)).max_tokens, 32);
+    assert_eq!(place(&fleet, &demand(1, 8161), &first), Err(Unplaced::TooLong { longest: 8192 }));
 
-    report(&mut fleet, 0, |status| status.prefill_backlog = 70_000);
-    assert_eq!(fleet.place(&demand(1, 10), &first), Err(Unplaced::Overloaded { wait: Duration::from_secs(70) }));
-    report(&mut fleet, 0, |status| (status.prefill_backlog, status.running, status.waiting) = (0, 16, 16));
-    assert!(matches!(fleet.place(&demand(1, 10), &first), Err(Unplaced::Overloaded { .. })));
-    assert!(fleet.place(&Demand { priority: -1, ..demand(1, 10) }, &first).is_ok());
-    assert!(fleet.place(&demand(1, 10), &History { admitted: true, ..first }).is_ok());
+    report(&mut fleet, 0, |load| load.prefill_backlog = 70_000);
+    assert_eq!(place(&fleet, &demand(1, 10), &first), Err(Unplaced::Overloaded { wait: Duration::from_secs(70) }));
+    report(&mut fleet, 0, |load| (load.prefill_backlog, load.running, load.waiting) = (0, 16, 16));
+    assert!(matches!(place(&fleet, &demand(1, 10), &first), Err(Unplaced::Overloaded { .. })));
+    assert!(place(&fleet, &Demand { priority: -1, ..demand(1, 10) }, &first).is_ok());
+    assert!(place(&fleet, &demand(1, 10), &AttemptHistory { admitted: true, ..first }).is_ok());
 }
 
 #[test]
 fn another_tenants_backlog_refuses_nobody_else_whichever_router_sent_it() {
     let mut fleet = fleet(settings(), &[Role::Both]);
-    let (busy, first) = (TenantWeight::named("busy", 1.0), History::default());
-    report(&mut fleet, 0, |status| {
-        (status.running, status.waiting, status.prefill_backlog) = (16, 16, 70_000);
-        status.tenants = vec![TenantLoad { tenant: busy, jobs: 32, prefill_backlog: 70_000 }];
+    let (busy, first) = (TenantWeight::named("busy", 1.0), AttemptHistory::default());
+    report(&mut fleet, 0, |load| {
+        (load.running, load.waiting, load.prefill_backlog) = (16, 16, 70_000);
+        load.tenants = vec![TenantLoad { tenant: busy, jobs: 32, prefill_backlog: 70_000 }];
     });
     let refusal = Err(Unplaced::Overloaded { wait: Duration::from_secs(70) });
-    assert_eq!(fleet.place(&Demand { tenant: busy, ..demand(1, 10) }, &first), refusal);
+    assert_eq!(place(&fleet, &Demand { tenant: busy, ..demand(1, 10) }, &first), refusal);
 
     // Beside an equal, the second tenant's own 2 s of prefill take 4.
-    let _booking = dispatch(&mut fleet, &demand(2, 2000));
-    let patient = |seconds| Demand { patience: Duration::from_secs(seconds), ..demand(3, 10) };
-    assert!(fleet.place(&patient(5), &first).is_ok());
-    assert!(matches!(fleet.place(&patient(3), &first), Err(Unplaced::Overloaded { wait }) if wait.as_secs() == 4));
+    let _reservation = dispatch(&mut fleet, &demand(2, 2000));
+    let patient = |seconds| Demand { queue_timeout: Duration::from_secs(seconds), ..demand(3, 10) };
+    assert!(place(&fleet, &patient(5), &first).is_ok());
+    assert!(matches!(place(&fleet, &patient(3), &first), Err(Unplaced::Overloaded { wait }) if wait.as_secs() == 4));
 }
 
 #[test]
 fn a_request_takes_one_place_in_the_queue_however_many_choices_it_has() {
     let mut fleet = fleet(settings(), &[Role::Both]);
-    let _booking = dispatch(&mut fleet, &Demand { choices: 128, ..demand(1, 10) });
+    let _reservation = dispatch(&mut fleet, &Demand { choices: 128, ..demand(1, 10) });
     assert_eq!(route(&fleet, &demand(2, 10)), (0, None));
 }
 
 #[test]
 fn a_prompt_that_cannot_wait_leaves_its_cache_for_an_idle_worker() {
     for policy in [Policy::PredictedTime, Policy::RoundRobin, Policy::ShortestQueue, Policy::FewestTokens] {
-        let hurried = Demand { patience: Duration::from_millis(10), ..demand(1, 2000) };
+        let hurried = Demand { queue_timeout: Duration::from_millis(10), ..demand(1, 2000) };
         for (roles, disaggregate, expected) in [
             (&[Role::Both, Role::Both][..], Disaggregate::Auto, (1, None)),
             (&[Role::Prefill, Role::Prefill, Role::Decode], Disaggregate::Always, (2, Some(1))),
         ] {
-            let mut fleet = fleet(Settings { policy, disaggregate, ..settings() }, roles);
+            let mut fleet = fleet(RoutingSettings { policy, disaggregate, ..settings() }, roles);
             cache(&mut fleet, 0, &hurried);
-            report(&mut fleet, 0, |status| status.prefill_backlog = 20);
+            report(&mut fleet, 0, |load| load.prefill_backlog = 20);
             assert_eq!(route(&fleet, &hurried), expected, "{policy:?}");
         }
     }
@@ -255,11 +270,24 @@ fn a_handoff_stays_within_one_arithmetic_while_its_workers_keep_up() {
     for (role, arithmetic) in [(Role::Prefill, 0), (Role::Prefill, 1), (Role::Decode, 2), (Role::Decode, 1)] {
         join(&mut fleet, role, |profile| profile.arithmetic = arithmetic);
     }
-    report(&mut fleet, 1, |status| status.prefill_backlog = 1000);
-    report(&mut fleet, 3, |status| status.running = 15);
+    report(&mut fleet, 1, |load| load.prefill_backlog = 1000);
+    report(&mut fleet, 3, |load| load.running = 15);
     assert_eq!(route(&fleet, &demand(1, 500)), (3, Some(1)));
-    report(&mut fleet, 1, |status| status.prefill_backlog = 3000);
+    report(&mut fleet, 1, |load| load.prefill_backlog = 3000);
     assert_eq!(route(&fleet, &demand(1, 500)), (3, Some(0)));
-    report(&mut fleet, 3, |status| status.running = 16);
+    report(&mut fleet, 3, |load| load.running = 16);
     assert_eq!(route(&fleet, &demand(1, 500)), (2, Some(0)));
+}
+
+#[test]
+fn a_worker_that_cannot_transfer_pages_neither_pairs_nor_fetches_nor_is_fetched_from() {
+    for lacking in [0, 1] {
+        let mut fleet = with_mode(Disaggregate::Always, &[]);
+        for (position, role) in SPLIT.into_iter().enumerate() {
+            join(&mut fleet, role, |profile| profile.capabilities.transfers = position != lacking);
+        }
+        cache(&mut fleet, 0, &demand(1, 2000));
+        assert_eq!(route(&fleet, &demand(1, 2100)), (1, None));
+        assert_eq!(placement(&fleet, &demand(1, 2100)).prefix_source, None);
+    }
 }

@@ -9,12 +9,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_kv::PageName;
-use baton_routing::recovery::TICK;
+use baton_routing::limits::TICK;
 use baton_sched::Counters;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-pub use spec::{Ask, Bug, Config, Fault, Hazards, NodeSpec, Record};
+pub use spec::{Ask, Bug, Config, End, Fault, Hazards, NodeSpec, Record};
 
 use crate::timeline::Timeline;
 use node::{Input, Node};
@@ -73,7 +73,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(config: Config, seed: u64) -> Self {
         let mut cluster = Self {
-            routers: (0..config.routers).map(|_| Router::new(&config)).collect(),
+            routers: (0..config.routers).map(|router| Router::new(&config, seed << 8 | router as u64)).collect(),
             places: vec![0; config.nodes.len()],
             config,
             timeline: Timeline::new(),

@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use baton_kv::{CacheChanges, PageId, PageName, PagePool};
-use baton_protocol::StepCost;
-use baton_routing::placement::{Role, Status};
-use baton_routing::recovery::{self, LegId};
+use baton_protocol::{self as protocol, AssignmentId as LegId, Load, PageCounts, Role, StepCost};
 use baton_sched::{Action, Chunk, JobId, JobSpec, Outcome, Route, Scheduler, Source, Step, TransferId};
 use rand::RngExt;
 
@@ -122,9 +120,9 @@ impl Node {
         }
     }
 
-    fn status(&self) -> Status {
+    fn status(&self) -> Load {
         let running = self.scheduler.running();
-        Status {
+        Load {
             role: self.role,
             role_epoch: self.role_epoch,
             draining: self.scheduler.is_draining(),
@@ -132,11 +130,16 @@ impl Node {
             waiting: (self.scheduler.jobs() - running) as u32,
             queued: self.scheduler.queued() as u32,
             prefill_backlog: self.scheduler.prefill_backlog() as u64,
-            used_tokens: (self.scheduler.pool().counts().in_use * self.spec.limits.page_tokens) as u64,
+            pages: PageCounts {
+                total: self.spec.pages as u32,
+                in_use: self.scheduler.pool().counts().in_use as u32,
+                ..PageCounts::default()
+            },
             cost: self.learned,
             transfer_byte: Some(TRANSFER_BYTE),
             adapters: Vec::new(),
             tenants: self.scheduler.tenant_loads(),
+            ..Load::default()
         }
     }
 }
@@ -387,15 +390,15 @@ impl Cluster {
     }
 }
 
-fn reported(outcome: &Outcome) -> recovery::Outcome {
+fn reported(outcome: &Outcome) -> protocol::Outcome {
     match outcome {
-        Outcome::Done => recovery::Outcome::Done,
-        Outcome::Cancelled => recovery::Outcome::Cancelled,
+        Outcome::Done => protocol::Outcome::Done,
+        Outcome::Cancelled => protocol::Outcome::Cancelled,
         Outcome::Invalid(reason) => panic!("the router sent an invalid job: {reason}"),
-        Outcome::Overloaded(_) => recovery::Outcome::Overloaded,
-        Outcome::Displaced => recovery::Outcome::Displaced,
-        Outcome::Draining => recovery::Outcome::Draining,
-        Outcome::RoomFailed(_) => recovery::Outcome::RoomFailed,
-        Outcome::Failed(_) => recovery::Outcome::Failed,
+        Outcome::Overloaded(reason) => protocol::Outcome::Overloaded(reason.to_string()),
+        Outcome::Displaced => protocol::Outcome::Displaced,
+        Outcome::Draining => protocol::Outcome::Draining,
+        Outcome::RoomFailed(reason) => protocol::Outcome::RoomFailed(reason.to_string()),
+        Outcome::Failed(reason) => protocol::Outcome::Failed(reason.to_string()),
     }
 }

@@ -3,15 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use baton_kv::{CacheChanges, Namespace, PageName};
-use baton_routing::balance::Balancer;
-use baton_routing::placement::{Demand, Profile, Status, WorkerId};
-use baton_routing::recovery::{Action, Attempt, Cause, Dispatcher, End, JobId, LegId, Outcome};
+use baton_kv::{CacheChanges, Namespace};
+use baton_protocol::{
+    self as protocol, Assignment, AssignmentId, Finish, Job, JobChoice, Load, ModelInfo, Outcome, Peer, Prefilled,
+    PromptOutputs, Tenant, Token, WorkerInfo,
+};
+use baton_routing::{
+    Balancer, Dispatcher, Ending, FailoverCause, JobId, JobTerms, PromptResult, Refusal, RoutedJob, RouterAction,
+    WorkerId, WorkerState,
+};
 use baton_sched::{ChoiceSpec, JobSpec, Room, RoomId, Route};
-use rand::RngExt;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
 
 use super::node::{Input, Order, Start};
-use super::{Ask, Cluster, Config, Event};
+use super::{Cluster, Config, End, Event};
 use crate::model::{self, State};
 
 const RECONNECT: Duration = Duration::from_millis(200);
@@ -24,8 +30,8 @@ pub enum LegEvent {
 }
 
 pub struct Report {
-    pub events: Vec<(LegId, LegEvent)>,
-    pub status: Status,
+    pub events: Vec<(AssignmentId, LegEvent)>,
+    pub status: Load,
     pub cache: CacheChanges,
 }
 
@@ -40,32 +46,18 @@ pub struct Link {
     last_report: Duration,
 }
 
-/// What has come for a job whose prompt results are not complete yet.
-#[derive(Default)]
-struct Held {
-    exported_rows: Vec<State>,
-    rows: Vec<State>,
-    cached_tokens: usize,
-    tokens: Vec<(u32, u32)>,
-}
-
-struct Flight {
-    request: usize,
-    /// `None` once the job is open.
-    held: Option<Held>,
-}
-
 pub struct Router {
     dispatcher: Dispatcher,
-    balancer: Option<Balancer>,
     links: BTreeMap<WorkerId, usize>,
-    flights: BTreeMap<JobId, Flight>,
+    /// Each job's request, and whether its client has the prompt's result.
+    requests: BTreeMap<JobId, (usize, bool)>,
 }
 
 impl Router {
-    pub fn new(config: &Config) -> Self {
-        let (dispatcher, balancer) = (Dispatcher::new(config.settings), config.balance.then(Balancer::default));
-        Self { dispatcher, balancer, links: BTreeMap::new(), flights: BTreeMap::new() }
+    pub fn new(config: &Config, seed: u64) -> Self {
+        let dispatcher =
+            Dispatcher::new(config.settings, config.balance.then(Balancer::default), StdRng::seed_from_u64(seed));
+        Self { dispatcher, links: BTreeMap::new(), requests: BTreeMap::new() }
     }
 
     pub fn workers(&self) -> usize {
@@ -73,12 +65,13 @@ impl Router {
     }
 
     pub fn has_bookings(&self) -> bool {
-        self.dispatcher.open_jobs() > 0 || self.dispatcher.fleet.workers().iter().any(|worker| worker.has_bookings())
+        self.dispatcher.open_jobs() > 0 || self.dispatcher.fleet().workers().iter().any(WorkerState::has_reservations)
     }
 }
 
-fn root(ask: &Ask) -> PageName {
-    Namespace { salt: &ask.salt.to_string(), ..Namespace::default() }.root()
+/// Carries a row through the router's core as a hidden state.
+fn as_floats(state: &State) -> Vec<f32> {
+    state.0.to_le_bytes().map(f32::from).into()
 }
 
 impl Cluster {
@@ -98,7 +91,7 @@ impl Cluster {
         let (router, node) = (link.router, link.node);
         if let Some(worker) = link.worker {
             self.routers[router].links.remove(&worker);
-            self.routers[router].dispatcher.lose_worker(worker, self.timeline.now());
+            self.routers[router].dispatcher.remove_worker(worker, self.timeline.now());
             self.dispatch(router);
         }
         self.send(index, Input::Closed(index));
@@ -119,7 +112,7 @@ impl Cluster {
         self.timeline.at(link.last_report, Event::Report(index, report));
     }
 
-    fn order(&mut self, router: usize, worker: WorkerId, leg: LegId, order: Order) {
+    fn order(&mut self, router: usize, worker: WorkerId, leg: AssignmentId, order: Order) {
         let Some(&link) = self.routers[router].links.get(&worker) else { return };
         if self.happens(self.config.hazards.duplicate) {
             self.send(link, Input::Order(link, leg, order.clone()));
@@ -128,53 +121,47 @@ impl Cluster {
     }
 
     pub(super) fn arrive(&mut self, request: usize) {
-        let (ask, router, now) = (&self.asks[request], request % self.routers.len(), self.now());
-        let reusable = ask.read_from.unwrap_or(usize::MAX).min(ask.prompt.len() - 1);
-        let names = root(ask).chain(&ask.prompt[..reusable], self.config.settings.page_tokens as usize, &[]);
-        let demand = Demand {
-            prompt_tokens: ask.prompt.len() as u32,
+        let (ask, index, now) = (&self.asks[request], request % self.routers.len(), self.now());
+        let job = Job {
+            prompt: ask.prompt.clone(),
+            choices: (0..ask.choices).map(|index| JobChoice { index, generated: Vec::new() }).collect(),
             max_tokens: ask.max_tokens,
-            choices: ask.choices,
-            names: vec![names.iter().map(PageName::short).collect()],
-            reads_prompt: ask.read_from.is_some(),
-            tenant: ask.tenant,
+            prompt_logprobs: ask.read_from.map(|_| Default::default()),
+            prompt_logprobs_from: ask.read_from.map_or(0, |from| from as u32 + 1),
             priority: ask.priority,
-            patience: self.config.patience,
-            ..Demand::default()
+            cache_salt: ask.salt.to_string(),
+            ..Job::default()
         };
+        let tenant = Tenant { name: ask.tenant.id.0.to_string().into(), weight: ask.tenant.weight() as f32 };
+        let terms = JobTerms { tenant, arrived: now, queue_timeout: self.config.patience, ..JobTerms::default() };
         if self.open_requests == 0 {
             self.progressed = now;
         }
         self.open_requests += 1;
-        match self.routers[router].dispatcher.submit(demand, &Vec::from_iter(0..ask.choices), now) {
-            Ok(job) => _ = self.routers[router].flights.insert(job, Flight { request, held: Some(Held::default()) }),
-            Err(unplaced) => self.finish(request, End::Unplaced(unplaced)),
-        }
-        self.dispatch(router);
+        let router = &mut self.routers[index];
+        let id = router.dispatcher.submit(RoutedJob::new(job, terms, router.dispatcher.page_namer()), now);
+        router.requests.insert(id, (request, false));
+        self.dispatch(index);
     }
 
     pub(super) fn cancel(&mut self, request: usize, choice: Option<u32>) {
-        let index = request % self.routers.len();
+        let (index, now) = (request % self.routers.len(), self.now());
         let router = &mut self.routers[index];
-        let Some((&job, flight)) = router.flights.iter().find(|(_, flight)| flight.request == request) else { return };
+        let Some((&job, &(_, is_open))) = router.requests.iter().find(|(_, (other, _))| *other == request) else {
+            return;
+        };
         match choice {
             // A stop string needs text, and there is none yet.
-            Some(_) if flight.held.is_some() => return,
-            Some(choice) => router.dispatcher.cancel_choice(job, choice),
-            None => router.dispatcher.cancel(job),
+            Some(_) if !is_open => return,
+            Some(choice) => router.dispatcher.cancel_choice(job, choice, now),
+            None => router.dispatcher.cancel(job, now),
         }
         self.records[request].stopped.extend(choice);
         self.dispatch(index);
     }
 
     pub(super) fn tick(&mut self, index: usize) {
-        let (router, now) = (&mut self.routers[index], self.timeline.now());
-        router.dispatcher.tick(now);
-        let changes = router.balancer.as_mut().map(|balancer| balancer.observe(&router.dispatcher.fleet, now));
-        for change in changes.unwrap_or_default() {
-            let node = self.links[self.routers[index].links[&change.worker]].node;
-            self.post(node, Input::SetRole(change.role, Some(change.if_epoch)));
-        }
+        self.routers[index].dispatcher.tick(self.timeline.now());
         self.dispatch(index);
     }
 
@@ -184,93 +171,110 @@ impl Cluster {
             return;
         }
         let (number, router) = (link.router, &mut self.routers[link.router]);
-        let id = *link.worker.get_or_insert_with(|| {
+        let worker = *link.worker.get_or_insert_with(|| {
             let spec = &self.nodes[link.node].spec;
-            let kv_tokens = spec.resident_pages * spec.limits.page_tokens;
-            let profile = Profile {
-                order: link.node as u64,
-                arithmetic: 0,
-                max_length: kv_tokens as u32,
-                kv_tokens: kv_tokens as u64,
+            let info = WorkerInfo {
+                id: format!("{:08}", link.node),
+                model: ModelInfo { max_length: u32::MAX, ..ModelInfo::default() },
+                kv_tokens: (spec.resident_pages * spec.limits.page_tokens) as u64,
                 max_running: spec.limits.max_running as u32,
                 max_waiting: spec.limits.max_waiting as u32,
+                ..WorkerInfo::default()
             };
-            let id = router.dispatcher.fleet.add(profile, status.clone(), spec.pages);
+            let id = router.dispatcher.add_worker(&info, status.clone());
             router.links.insert(id, index);
             id
         });
-        if let Some(worker) = router.dispatcher.fleet.get_mut(id) {
-            worker.cache.apply(false, &cache.removed, &cache.added);
-        }
-        for (leg, event) in events {
-            self.take_event(number, leg, event);
-            self.dispatch(number);
-        }
-        if let Some(worker) = self.routers[number].dispatcher.fleet.get_mut(id) {
-            worker.report(status);
-        }
-    }
-
-    fn take_event(&mut self, router: usize, leg: LegId, event: LegEvent) {
-        let (Router { dispatcher, flights, .. }, now) = (&mut self.routers[router], self.timeline.now());
-        let Some(flight) = flights.get_mut(&leg.job()).filter(|_| dispatcher.is_live(leg)) else { return };
-        match (event, &mut flight.held) {
-            (LegEvent::Token { choice, id, last }, _) if !dispatcher.token(leg, choice, id, last) => {}
-            (LegEvent::Token { choice, id, .. }, Some(held)) => held.tokens.push((choice, id)),
-            (LegEvent::Token { choice, id, .. }, None) => {
-                self.records[flight.request].tokens[choice as usize].push((id, now))
-            }
-            (LegEvent::Prefilled { cached_tokens, rows }, held) => {
-                if let Some(held) = held {
-                    held.cached_tokens += cached_tokens;
-                    *if leg.is_export() { &mut held.exported_rows } else { &mut held.rows } = rows;
+        let convert = |(id, event)| {
+            let event = match event {
+                LegEvent::Prefilled { cached_tokens, rows } => protocol::Event::Prefilled(Box::new(Prefilled {
+                    cached_tokens: cached_tokens as u32,
+                    outputs: PromptOutputs {
+                        hidden_states: rows.iter().map(as_floats).collect(),
+                        ..Default::default()
+                    },
+                    ..Prefilled::default()
+                })),
+                LegEvent::Token { choice, id, last } => protocol::Event::Token(Token {
+                    choice,
+                    id,
+                    finish: last.then_some(Finish::Stop),
+                    ..Token::default()
+                }),
+                LegEvent::Ended(outcome) => {
+                    if let (Outcome::Displaced, Some(&(request, _))) = (&outcome, router.requests.get(&JobId::of(id))) {
+                        self.records[request].displaced += 1;
+                    }
+                    protocol::Event::Ended(outcome, Default::default())
                 }
-                dispatcher.prefilled(leg);
-            }
-            (LegEvent::Ended(outcome), _) => {
-                self.records[flight.request].displaced += u32::from(outcome == Outcome::Displaced);
-                dispatcher.ended(leg, outcome, now);
-            }
-        }
+            };
+            (id, event)
+        };
+        let events = events.into_iter().map(convert).collect();
+        let cache = protocol::CacheChanges { added: cache.added, removed: cache.removed, ..Default::default() };
+        let report = protocol::Report { events, load: Some(status), cache: Some(cache) };
+        router.dispatcher.report(worker, report, self.timeline.now());
+        self.dispatch(number);
     }
 
     fn dispatch(&mut self, router: usize) {
         while let Some(action) = self.routers[router].dispatcher.next_action() {
-            let flights = &mut self.routers[router].flights;
+            let (requests, now) = (&mut self.routers[router].requests, self.timeline.now());
             match action {
-                Action::Start(attempt) => self.start(router, attempt),
-                Action::Cancel { worker, leg, choice } => self.order(router, worker, leg, Order::Cancel(choice)),
-                Action::Open(job) => {
-                    let flight = flights.get_mut(&job).expect("only a live job opens");
-                    let (request, held) = (flight.request, flight.held.take().expect("a job opens once"));
-                    self.open(request, held);
+                RouterAction::Order { worker, assignment, order } => {
+                    let order = match order {
+                        protocol::Order::Start(start) => {
+                            let request = requests[&JobId::of(assignment)].0;
+                            Order::Start(Box::new(self.start(request, *start)))
+                        }
+                        protocol::Order::Cancel { choice } => Order::Cancel(choice),
+                    };
+                    self.order(router, worker, assignment, order);
                 }
-                Action::Retry(job, cause, _) => {
-                    let flight = flights.get_mut(&job).expect("only a live job is retried");
-                    flight.held = flight.held.take().map(|_| Held::default());
-                    self.records[flight.request].retries += 1;
-                    self.records[flight.request].workers_lost += u32::from(cause == Cause::WorkerLost);
+                RouterAction::SetRole(change) => {
+                    let node = self.links[self.routers[router].links[&change.worker]].node;
+                    self.post(node, Input::SetRole(change.role, Some(change.if_epoch)));
                 }
-                Action::End(job, end) => {
-                    let flight = flights.remove(&job).expect("a job ends once");
-                    self.finish(flight.request, end);
+                RouterAction::Prompt(job, prompt) => {
+                    let (request, is_open) = requests.get_mut(&job).expect("only a live job opens");
+                    assert!(!std::mem::replace(is_open, true), "request {request} opened twice");
+                    let request = *request;
+                    self.open(request, &prompt);
+                }
+                RouterAction::Token { job, token, .. } => {
+                    self.records[requests[&job].0].tokens[token.choice as usize].push((token.id, now));
+                }
+                RouterAction::Failover { job, failover, .. } => {
+                    let record = &mut self.records[requests[&job].0];
+                    record.retries += 1;
+                    record.workers_lost += u32::from(failover.cause == FailoverCause::WorkerLost);
+                }
+                RouterAction::End(job, ending, _) => {
+                    let (request, _) = requests.remove(&job).expect("a job ends once");
+                    self.finish(request, ending);
                 }
             }
         }
     }
 
-    fn open(&mut self, request: usize, held: Held) {
-        let (ask, record, now) = (&self.asks[request], &mut self.records[request], self.timeline.now());
+    fn open(&mut self, request: usize, prompt: &PromptResult) {
+        let (ask, cached_tokens) = (&self.asks[request], prompt.cached_tokens as usize);
         if self.config.check {
             let wanted = &model::prompt_states(ask)[ask.read_from.unwrap_or(ask.prompt.len())..];
-            assert!([held.exported_rows, held.rows].concat() == wanted, "request {request} got wrong prompt outputs");
-            assert!(held.cached_tokens <= ask.prompt.len(), "request {request} has more cached tokens than tokens");
+            let is_right = prompt.hidden_states.iter().cloned().eq(wanted.iter().map(as_floats));
+            assert!(is_right, "request {request} got wrong prompt outputs");
+            assert!(cached_tokens <= ask.prompt.len(), "request {request} has more cached tokens than tokens");
         }
-        record.cached_tokens = held.cached_tokens;
-        held.tokens.into_iter().for_each(|(choice, id)| record.tokens[choice as usize].push((id, now)));
+        self.records[request].cached_tokens = cached_tokens;
     }
 
-    fn finish(&mut self, request: usize, end: End) {
+    fn finish(&mut self, request: usize, ending: Ending) {
+        let end = match ending {
+            Ending::Done => End::Done,
+            Ending::Cancelled | Ending::Aborted => End::Cancelled,
+            Ending::Failed(Refusal::Failed(_)) => End::GaveUp,
+            Ending::Failed(_) => End::Refused,
+        };
         let earlier = self.records[request].end.replace((end, self.timeline.now()));
         assert!(earlier.is_none(), "request {request} ended twice");
         self.open_requests -= 1;
@@ -281,33 +285,32 @@ impl Cluster {
         self.ended.push(request);
     }
 
-    fn start(&mut self, router: usize, attempt: Attempt) {
-        let Attempt { leg, plan, room_tokens, choices, patience, resumed, decoded_tokens } = attempt;
-        let request = self.routers[router].flights[&leg.job()].request;
-        let ask = &self.asks[request];
-        let node = |worker: WorkerId| self.routers[router].links.get(&worker).map(|&link| self.links[link].node);
-        let (exporter, donor) = (plan.exporter.and_then(node), plan.donor.and_then(|donor| node(donor.worker)));
-        let spec = JobSpec {
-            prompt: ask.prompt.clone(),
-            choices: choices.into_iter().map(|(index, generated)| ChoiceSpec { index, generated }).collect(),
-            max_tokens: plan.max_tokens as usize,
-            stop_ids: ask.stop_ids.clone(),
-            tenant: ask.tenant,
-            decoded_tokens: 0,
-            priority: ask.priority - i32::from(resumed),
-            root: root(ask),
-            media: Vec::new(),
-            rows: ask.read_from.filter(|_| !resumed).map_or(0..0, |from| from..ask.prompt.len()),
-            route: Route::Local,
-            donor_tokens: plan.donor.filter(|_| donor.is_some()).map_or(0, |donor| donor.tokens as usize),
-            max_wait: patience,
+    fn start(&self, request: usize, assignment: Assignment) -> Start {
+        let Assignment { job, prefix_source, .. } = assignment;
+        let node = |peer: &Peer| peer.id.parse().ok();
+        let room = |room: protocol::Room| Room { id: RoomId(room.id.0), tokens: room.tokens };
+        let fetch_from = prefix_source.as_ref().and_then(|source| node(&source.peer));
+        let (route, source) = match assignment.route {
+            protocol::Route::Local => (Route::Local, fetch_from),
+            protocol::Route::Export(export, _) => (Route::Export(room(export)), fetch_from),
+            protocol::Route::Import(import, peer) => (Route::Import(room(import)), node(&peer)),
         };
-        let start = |spec, source| Order::Start(Box::new(Start { request, spec, source }));
-        let Some(exporter_id) = plan.exporter else { return self.order(router, plan.main, leg, start(spec, donor)) };
-        let room = Room { id: RoomId(self.rng.random()), tokens: room_tokens as usize };
-        let import = JobSpec { route: Route::Import(room), donor_tokens: 0, ..spec.clone() };
-        self.order(router, plan.main, leg, start(import, exporter));
-        let export = JobSpec { route: Route::Export(room), decoded_tokens: decoded_tokens as usize, ..spec };
-        self.order(router, exporter_id, leg.export(), start(export, donor));
+        let choice = |JobChoice { index, generated }| ChoiceSpec { index, generated };
+        let spec = JobSpec {
+            rows: job.prompt_logprobs.map_or(0..0, |_| job.prompt_logprobs_from as usize - 1..job.prompt.len()),
+            prompt: job.prompt,
+            choices: job.choices.into_iter().map(choice).collect(),
+            max_tokens: job.max_tokens as usize,
+            stop_ids: self.asks[request].stop_ids.clone(),
+            tenant: assignment.tenant.weighted(),
+            decoded_tokens: assignment.decoded_tokens as usize,
+            priority: job.priority,
+            root: Namespace { salt: &job.cache_salt, ..Namespace::default() }.root(),
+            media: Vec::new(),
+            route,
+            donor_tokens: prefix_source.map_or(0, |source| source.tokens as usize),
+            max_wait: assignment.queue_timeout,
+        };
+        Start { request, spec, source }
     }
 }

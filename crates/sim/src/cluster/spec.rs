@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{StepCost, TenantWeight};
-use baton_routing::placement::{Role, Settings};
-use baton_routing::recovery::End;
+use baton_protocol::{Role, StepCost, TenantWeight};
+use baton_routing::RoutingSettings;
 use baton_sched::Limits;
 
 #[derive(Clone, Debug)]
@@ -13,7 +12,7 @@ pub struct Config {
     pub nodes: Vec<NodeSpec>,
     /// Requests go to them in turn.
     pub routers: usize,
-    pub settings: Settings,
+    pub settings: RoutingSettings,
     pub balance: bool,
     /// How long a request may wait in a queue.
     pub patience: Duration,
@@ -93,6 +92,14 @@ pub struct Ask {
     pub salt: u64,
     pub tenant: TenantWeight,
     pub priority: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Done,
+    Cancelled,
+    Refused,
+    GaveUp,
 }
 
 /// What a client saw.

@@ -1,69 +1,108 @@
-//! The models that this router knows by name, whether or not they have a worker now.
+//! What the model name in a request means, whether or not that model has a worker now.
+//!
+//! A name is a served name, an adapter's name, a later name of `--served-model-name`, or SGLang's `MODEL:ADAPTER`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use baton_routing::Refusal;
 use baton_wire::MODEL_MEMORY;
 use parking_lot::Mutex;
 
-use super::offer::Offer;
-use super::{Pool, Shared};
+use super::metrics::RouterMetrics;
+use super::model::ServedModel;
+use super::worker_sets::WorkerSets;
 
-struct Known {
-    /// When it last had a worker.
+struct CatalogEntry {
+    /// When the model last had a worker.
     seen: SystemTime,
     /// The aliases and adapters that it had then.
     other_names: Vec<String>,
 }
 
-#[derive(Default)]
-pub(super) struct Catalog(Mutex<BTreeMap<String, Known>>);
-
-impl Catalog {
-    pub fn names(&self) -> Vec<String> {
-        self.0.lock().keys().cloned().collect()
-    }
+pub struct Catalog {
+    sets: Arc<WorkerSets>,
+    metrics: Arc<RouterMetrics>,
+    /// The names of `--known-models`, which are never forgotten.
+    declared: Vec<String>,
+    entries: Mutex<BTreeMap<String, CatalogEntry>>,
 }
 
-impl Shared {
-    pub(super) fn remember(&self, name: &str, seen: SystemTime) {
-        let mut catalog = self.catalog.0.lock();
-        if let Some(known) = catalog.get_mut(name) {
-            known.seen = known.seen.max(seen);
+impl Catalog {
+    pub fn new(sets: Arc<WorkerSets>, metrics: Arc<RouterMetrics>, declared: Vec<String>) -> Self {
+        let catalog = Self { sets, metrics, declared, entries: Mutex::default() };
+        for name in &catalog.declared {
+            catalog.remember(name, SystemTime::UNIX_EPOCH);
+        }
+        catalog
+    }
+
+    /// Lists the served names of all known models.
+    pub fn names(&self) -> Vec<String> {
+        self.entries.lock().keys().cloned().collect()
+    }
+
+    pub fn declared_but_absent(&self) -> Vec<String> {
+        let (serving, mut names) = (self.sets.serving(), self.names());
+        names.retain(|name| self.declared.contains(name) && serving.iter().all(|set| set.name != *name));
+        names
+    }
+
+    pub fn has_worker(&self, base: &str) -> bool {
+        self.sets.has_worker(base)
+    }
+
+    pub fn remember(&self, name: &str, seen: SystemTime) {
+        let mut entries = self.entries.lock();
+        if let Some(entry) = entries.get_mut(name) {
+            entry.seen = entry.seen.max(seen);
         } else {
+            // This makes the model's series, so that they show as zeros before its first request.
             self.metrics.for_model(name);
-            catalog.insert(name.to_owned(), Known { seen, other_names: Vec::new() });
+            entries.insert(name.to_owned(), CatalogEntry { seen, other_names: Vec::new() });
         }
     }
 
-    /// Notes what is served now, and forgets what has not been for long.
-    pub(super) fn update_catalog(&self) {
+    /// Notes what is served now, and forgets what has not been served for long.
+    pub fn update(&self) {
         let now = SystemTime::now();
-        for pool in self.serving_pools() {
-            self.remember(&pool.name, now);
-            let Offer { accepting: 1.., adapters, aliases, .. } = &*pool.offer() else { continue };
-            let names = || adapters.iter().map(|adapter| &adapter.name).chain(aliases);
-            if let Some(known) = self.catalog.0.lock().get_mut(&pool.name).filter(|it| !names().eq(&it.other_names)) {
-                known.other_names = names().cloned().collect();
+        for set in self.sets.serving() {
+            self.remember(&set.name, now);
+            let info = set.info();
+            let names = || info.adapters.iter().map(|adapter| &adapter.name).chain(&info.aliases);
+            if info.accepting > 0
+                && let Some(entry) = self.entries.lock().get_mut(&set.name)
+                && !names().eq(&entry.other_names)
+            {
+                entry.other_names = names().cloned().collect();
             }
         }
-        let stays = |name: &String, known: &mut Known| now < known.seen + MODEL_MEMORY || self.is_declared(name);
-        self.catalog.0.lock().retain(stays);
+        self.entries.lock().retain(|name, entry| now < entry.seen + MODEL_MEMORY || self.declared.contains(name));
     }
 
-    pub(super) fn is_declared(&self, name: &String) -> bool {
-        self.args.known_models.contains(name)
+    /// The name may be left out, or empty, while one base model is served.
+    pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
+        let refusal = match self.resolve_own_name(name) {
+            Ok(model) => return Ok(model),
+            Err(refusal) => refusal,
+        };
+        let Some(name) = name else { return Err(refusal) };
+        if let Some(set) = self.sets.all().iter().find(|set| set.info().aliases.contains(name)) {
+            return self.resolve_own_name(Some(&set.name));
+        }
+        let is_named = |model: &ServedModel| {
+            let base = model.adapter().and_then(|adapter| name.strip_suffix(&adapter.name)?.strip_suffix(':'));
+            model.base_names().any(|other| base == Some(other))
+        };
+        self.sets.models().into_iter().find(is_named).ok_or(refusal)
     }
 
-    pub(super) fn has_worker(&self, base: &str) -> bool {
-        self.pools.read().iter().any(|pool| pool.name == base && pool.offer().accepting > 0)
-    }
-
-    /// The base model that a request for `name` needs workers of, if that is known.
-    pub(super) fn base_of(&self, name: Option<&str>) -> Option<String> {
+    /// Gives the base model that a request for `name` needs workers of, if that is known.
+    pub fn base_of(&self, name: Option<&str>) -> Option<String> {
         let Some(name) = name else {
-            let names = if self.args.known_models.is_empty() { &self.catalog.names() } else { &self.args.known_models };
-            return names.first().filter(|_| names.len() == 1).cloned();
+            let names = if self.declared.is_empty() { &self.names() } else { &self.declared };
+            return if let [only] = &names[..] { Some(only.clone()) } else { None };
         };
         self.owner_of(name).or_else(|| {
             let (base, adapter) = name.rsplit_once(':')?;
@@ -71,16 +110,41 @@ impl Shared {
         })
     }
 
+    fn resolve_own_name(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
+        let mut models = self.sets.models();
+        // A base model's name always means the base model.
+        models.sort_by_key(|model| model.adapter.is_some());
+        let list = |models: &[ServedModel]| models.iter().map(ServedModel::name).collect::<Vec<_>>().join(", ");
+        let Some(name) = name.filter(|name| !name.is_empty()) else {
+            if models.get(1).is_some_and(|second| second.adapter.is_none()) {
+                let message = format!("several models are served, so name one of: {}", list(&models));
+                return Err(Refusal::Invalid { field: Some("model"), message });
+            }
+            return models.into_iter().next().ok_or_else(Refusal::no_worker);
+        };
+        if let Some(position) = models.iter().position(|model| model.name() == name) {
+            return Ok(models.swap_remove(position));
+        }
+        // A router that has no model yet cannot tell a wrong name, unless it was given the right ones.
+        if (models.is_empty() && self.declared.is_empty()) || self.base_of(Some(name)).is_some() {
+            return Err(Refusal::no_worker());
+        }
+        let served = list(&models);
+        Err(Refusal::NotFound(format!("the model `{name:.200}` does not exist; this cluster serves: {served}")))
+    }
+
+    /// Gives the base model that has this served name, alias or adapter, or that had it when its last worker left.
     fn owner_of(&self, name: &str) -> Option<String> {
-        if self.catalog.0.lock().contains_key(name) {
+        if self.entries.lock().contains_key(name) {
             return Some(name.to_owned());
         }
-        let owns = |pool: &Pool| pool.offer().aliases.contains(name) || pool.ledger.borrow().is_loaded(name);
-        if let Some(pool) = self.pools.read().iter().find(|pool| owns(pool)) {
-            return Some(pool.name.clone());
+        for set in self.sets.all() {
+            if set.info().aliases.contains(name) || set.registry.borrow().is_loaded(name) {
+                return Some(set.name.clone());
+            }
         }
-        let catalog = self.catalog.0.lock();
-        let mut owners = catalog.iter().filter(|(_, known)| known.other_names.iter().any(|other| other == name));
+        let entries = self.entries.lock();
+        let mut owners = entries.iter().filter(|(_, entry)| entry.other_names.iter().any(|other| other == name));
         owners.find(|(base, _)| !self.has_worker(base)).map(|(base, _)| base.clone())
     }
 }

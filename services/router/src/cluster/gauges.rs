@@ -4,58 +4,64 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::SystemTime;
 
-use baton_wire::internal::{Load, Role};
+use baton_protocol::{Load, Role};
+use baton_routing::Dispatcher;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use super::catalog::Catalog;
+use super::hold::HeldRequests;
 use super::metrics::Labels;
-use super::{Pool, Shared};
+use super::reachability::Reachability;
+use super::worker_set::WorkerSet;
+use super::worker_sets::WorkerSets;
 
-type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
+type GaugeFamily = Family<Labels, Gauge<f64, AtomicU64>>;
 
-pub(super) fn read(shared: &Shared) -> Registry {
-    let mut snapshot = Snapshot::default();
-    let (pools, serving) = (shared.pools.read().clone(), shared.serving_pools());
+pub fn read(sets: &WorkerSets, catalog: &Catalog, held: &HeldRequests, reachability: &Reachability) -> Registry {
+    let mut scrape = Scrape::default();
+    let (all, serving) = (sets.all(), sets.serving());
     // A model that has no workers shows zeros.
-    for name in shared.catalog.names() {
-        let serving = serving.iter().find(|pool| pool.name == name);
-        let namesakes = || pools.iter().filter(|pool| pool.name == name);
-        let refused = namesakes().filter(|pool| serving.is_some_and(|serving| !Arc::ptr_eq(pool, serving)));
-        let refused: usize = refused.map(|pool| pool.offer().accepting).sum();
-        let held = shared.held.count(&name) + namesakes().map(|pool| pool.unplaced_jobs()).sum::<usize>();
-        let open = shared.held.count(&name) + namesakes().map(|pool| pool.open_jobs()).sum::<usize>();
-        let indexed = serving.map_or(0, |pool| pool.indexed_pages());
+    for name in catalog.names() {
+        let serving = serving.iter().find(|set| set.name == name);
+        let (mut open, mut waiting, mut refused) = (held.count(&name), held.count(&name), 0);
+        for set in all.iter().filter(|set| set.name == name) {
+            open += set.read(Dispatcher::open_jobs);
+            waiting += set.read(Dispatcher::unplaced_jobs);
+            if serving.is_some_and(|serving| !Arc::ptr_eq(set, serving)) {
+                refused += set.info().accepting;
+            }
+        }
+        let indexed = serving.map_or(0, |set| set.read(indexed_pages));
         for (series, help, value) in [
             ("baton_requests_open", "Prompts that this router has under way", open),
-            ("baton_requests_held", "Prompts that wait on this router for a worker", held),
+            ("baton_requests_held", "Prompts that wait on this router for a worker", waiting),
             ("baton_cache_index_pages", "Cached pages that this router knows of", indexed),
             ("baton_workers_refused", "Workers that cannot pair with those that serve their model", refused),
         ] {
-            snapshot.set(series, help, &vec![("model", name.clone())], value as f64);
+            scrape.set(series, help, &vec![("model", name.clone())], value as f64);
         }
-        let members = serving.iter().flat_map(|pool| pool.members());
-        let loads: Vec<Load> = members.map(|(member, _)| member.load).collect();
-        snapshot.add_roles(&name, &loads);
-        snapshot.add_for_gateways(&name, serving.map(Arc::as_ref), &loads, held);
+        let loads: Vec<Load> = serving.into_iter().flat_map(WorkerSet::members).map(|member| member.load).collect();
+        scrape.add_roles(&name, &loads);
+        scrape.add_for_gateways(&name, serving.map(Arc::as_ref), &loads, waiting);
     }
-    let unreachable = shared.unreachable.lock().len() as f64;
-    snapshot.set(
-        "baton_workers_unreachable",
-        "Listed workers that this router cannot use",
-        &Labels::new(),
-        unreachable,
-    );
-    snapshot.registry
+    let unreachable = reachability.errors().len() as f64;
+    scrape.set("baton_workers_unreachable", "Listed workers that this router cannot use", &Labels::new(), unreachable);
+    scrape.registry
+}
+
+fn indexed_pages(dispatcher: &Dispatcher) -> usize {
+    dispatcher.fleet().workers().iter().map(|worker| worker.cache().pages()).sum()
 }
 
 #[derive(Default)]
-struct Snapshot {
+struct Scrape {
     registry: Registry,
-    families: Vec<(&'static str, Gauges)>,
+    families: Vec<(&'static str, GaugeFamily)>,
 }
 
-impl Snapshot {
+impl Scrape {
     fn set(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) {
         let known = self.families.iter().position(|(known, _)| *known == name);
         let position = known.unwrap_or_else(|| {
@@ -71,7 +77,7 @@ impl Snapshot {
         for role in [Role::Prefill, Role::Decode, Role::Both] {
             let labels = vec![("model", name.to_owned()), ("role", role.name().to_owned())];
             let mut gauge = |name, help, value: &dyn Fn(&Load) -> f64| {
-                self.set(name, help, &labels, sum(loads, |load| load.role() == role, value))
+                self.set(name, help, &labels, sum(loads, |load| load.role == role, value))
             };
             gauge("baton_workers", "Workers that take requests", &|load| (!load.draining).into());
             gauge("baton_workers_cordoned", "Workers that an admin call took out", &|load| load.cordoned.into());
@@ -83,23 +89,23 @@ impl Snapshot {
         }
     }
 
-    /// Gateways see the cluster as one vLLM server. A split request counts once, on its decode worker.
-    fn add_for_gateways(&mut self, name: &str, pool: Option<&Pool>, loads: &[Load], held: usize) {
-        let splits = loads.iter().any(|load| load.role() != Role::Prefill);
-        let decoding = |value: &dyn Fn(&Load) -> f64| sum(loads, |load| !splits || load.role() != Role::Prefill, value);
+    /// Gateways see the cluster as one vLLM server. A disaggregated request counts once, on its decode worker.
+    fn add_for_gateways(&mut self, name: &str, set: Option<&WorkerSet>, loads: &[Load], held: usize) {
+        let splits = loads.iter().any(|load| load.role != Role::Prefill);
+        let decoding = |value: &dyn Fn(&Load) -> f64| sum(loads, |load| !splits || load.role != Role::Prefill, value);
         let model = vec![("model_name", name.to_owned())];
-        let pages = decoding(&|load| load.pages.unwrap_or_default().total.into());
-        let used = decoding(&|load| load.pages.unwrap_or_default().in_use.into());
+        let pages = decoding(&|load| load.pages.total.into());
+        let used = decoding(&|load| load.pages.in_use.into());
         let running = sum(loads, |_| true, |load| load.running.saturating_sub(load.running_exports).into());
         let waiting = sum(loads, |_| true, |load| load.waiting.saturating_sub(load.waiting_exports).into());
         self.set("vllm:num_requests_running", "Requests running", &model, running);
         self.set("vllm:num_requests_waiting", "Requests waiting", &model, waiting + held as f64);
         self.set("vllm:kv_cache_usage_perc", "The share of pages in use, from 0 to 1", &model, used / pages.max(1.0));
-        let Some(pool) = pool else { return };
-        let page_tokens = pool.pairing.page_tokens;
+        let Some(set) = set else { return };
+        let page_tokens = set.pairing.page_tokens;
         let sizes = [model, vec![("block_size", page_tokens.to_string()), ("num_gpu_blocks", pages.to_string())]];
         self.set("vllm:cache_config_info", "The size and number of pages", &sizes.concat(), 1.0);
-        let adapters: Vec<_> = pool.offer().adapters.iter().map(|adapter| adapter.name.clone()).collect();
+        let adapters: Vec<_> = set.info().adapters.iter().map(|adapter| adapter.name.clone()).collect();
         if !adapters.is_empty() {
             let labels = vec![
                 ("max_lora", adapters.len().to_string()),

@@ -1,18 +1,25 @@
-//! Requests whose model has no worker: refused at once, or held until one comes.
+//! A request whose model has no worker is refused at once, or held until one comes.
 //!
-//! They are held before they are tokenized, since the next worker may bring other files.
+//! It is held before it is tokenized, since the next worker may bring other files.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use baton_routing::recovery::{TICK, WORKER_GRACE};
+use baton_protocol::Tenant;
+use baton_request::SubmitOptions;
+use baton_routing::limits::{TICK, WORKER_GRACE};
+use baton_routing::{JobRecord, Refusal};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::Span;
 
-use super::flight::Record;
-use super::{Cluster, Refusal, ServedModel, Shared, SubmitOptions, Tenant};
+use super::catalog::Catalog;
+use super::metrics::RouterMetrics;
+use super::model::ServedModel;
+use super::recent::RequestLog;
+use crate::args::RoutingArgs;
 
 const MAX_HELD: usize = 4096;
 /// A held request keeps its body, which counts against the budget that the other models' requests need too.
@@ -22,12 +29,12 @@ const MAX_HELD_BYTES: usize = 32 << 20;
 #[derive(Clone, Copy)]
 pub struct Arrival<'a> {
     pub model: Option<&'a str>,
-    /// One for each prompt.
+    /// There is one for each prompt.
     pub request_ids: &'a [&'a str],
     pub bytes: usize,
 }
 
-struct Entry {
+struct HeldRequest {
     tenant: Tenant,
     base: Option<String>,
     request_ids: Vec<String>,
@@ -36,20 +43,20 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Held {
-    /// By the order of arrival.
-    entries: Mutex<BTreeMap<u64, Entry>>,
+pub struct HeldRequests {
+    /// The key is a request's place in the order of arrival.
+    entries: Mutex<BTreeMap<u64, HeldRequest>>,
     next_place: AtomicU64,
 }
 
-impl Held {
-    /// The prompts that wait for a worker of this model.
+impl HeldRequests {
+    /// Counts the prompts that wait for a worker of this model.
     pub fn count(&self, base: &str) -> usize {
         let entries = self.entries.lock();
         entries.values().filter(|entry| entry.base.as_deref() == Some(base)).map(|entry| entry.request_ids.len()).sum()
     }
 
-    pub fn abort(&self, matches: impl Fn(&Tenant, &str) -> bool) -> usize {
+    pub fn abort(&self, mut matches: impl FnMut(&Tenant, &str) -> bool) -> usize {
         let mut count = 0;
         for entry in self.entries.lock().values_mut().filter(|entry| !entry.aborted) {
             let prompts = entry.request_ids.iter().filter(|id| matches(&entry.tenant, id)).count();
@@ -59,7 +66,7 @@ impl Held {
         count
     }
 
-    /// When there is no room, tenants that hold more than this one would lose their newest requests.
+    /// Gives the request a place. If none is free, tenants that hold more than this one lose their newest requests.
     fn enter(&self, arrival: Arrival, tenant: Tenant, base: Option<String>) -> Option<u64> {
         let mut entries = self.entries.lock();
         loop {
@@ -79,112 +86,131 @@ impl Held {
         }
         let place = self.next_place.fetch_add(1, Ordering::Relaxed);
         let request_ids = arrival.request_ids.iter().map(|&id| id.to_owned()).collect();
-        entries.insert(place, Entry { tenant, base, request_ids, bytes: arrival.bytes, aborted: false });
+        entries.insert(place, HeldRequest { tenant, base, request_ids, bytes: arrival.bytes, aborted: false });
         Some(place)
     }
 }
 
-/// Dropping it gives up the request's place, and accounts for a request that goes no further.
-struct Wait<'a> {
-    shared: &'a Shared,
-    arrival: Arrival<'a>,
-    options: &'a SubmitOptions,
-    base: Option<String>,
-    began: Instant,
-    place: Option<u64>,
-    state: State,
+pub struct Admission {
+    args: RoutingArgs,
+    catalog: Arc<Catalog>,
+    metrics: Arc<RouterMetrics>,
+    log: Arc<RequestLog>,
+    held: HeldRequests,
 }
 
-enum State {
-    Waiting,
-    Admitted,
-    Ended(&'static str),
-}
+impl Admission {
+    pub fn new(args: RoutingArgs, catalog: Arc<Catalog>, metrics: Arc<RouterMetrics>, log: Arc<RequestLog>) -> Self {
+        Self { args, catalog, metrics, log, held: HeldRequests::default() }
+    }
 
-impl Cluster {
-    /// Like [`resolve`](Self::resolve), but waits for a worker if the request may, and notes in `options` how long.
+    pub fn held(&self) -> &HeldRequests {
+        &self.held
+    }
+
     pub async fn admit(&self, arrival: Arrival<'_>, options: &mut SubmitOptions) -> Result<ServedModel, Refusal> {
         let arrival = Arrival { model: arrival.model.filter(|name| !name.is_empty()), ..arrival };
         if let Some(verdict) = self.verdict(arrival.model) {
             return verdict;
         }
-        let (shared, began) = (&*self.shared, Instant::now());
-        let base = shared.base_of(arrival.model);
-        let mut wait = Wait { shared, arrival, options, base, began, place: None, state: State::Waiting };
-        let verdict = wait.run(self).await;
+        let (base, began) = (self.catalog.base_of(arrival.model), Instant::now());
+        let mut wait = WorkerWait { admission: self, arrival, options, base, began, place: None, end: None };
+        let verdict = wait.run().await;
         drop(wait);
         options.held = began.elapsed();
         verdict
     }
 
-    /// `None` while the model lacks a worker.
+    /// Gives `None` while the model lacks a worker.
     fn verdict(&self, name: Option<&str>) -> Option<Result<ServedModel, Refusal>> {
-        match self.resolve(name) {
-            Ok(model) => (model.pool.offer().accepting > 0).then_some(Ok(model)),
+        match self.catalog.resolve(name) {
+            Ok(model) if model.set.info().accepting == 0 => None,
             Err(Refusal::Unavailable(_)) => None,
-            Err(refusal) => Some(Err(refusal)),
+            verdict => Some(verdict),
         }
     }
+}
+
+/// Dropping it gives up the request's place, and accounts for a request that goes no further.
+struct WorkerWait<'a> {
+    admission: &'a Admission,
+    arrival: Arrival<'a>,
+    options: &'a SubmitOptions,
+    base: Option<String>,
+    began: Instant,
+    place: Option<u64>,
+    /// This is still `None` at the drop if the client hung up.
+    end: Option<WaitEnd>,
+}
+
+enum WaitEnd {
+    Admitted,
+    /// The request went no further, with this outcome.
+    Refused(&'static str),
 }
 
 fn crowded() -> Refusal {
     Refusal::overloaded("too many requests are waiting for a worker", Duration::from_secs(1))
 }
 
-impl Wait<'_> {
-    async fn run(&mut self, cluster: &Cluster) -> Result<ServedModel, Refusal> {
-        let mut patience =
-            self.options.worker_wait(self.shared.args.queue_timeout_ms, self.shared.args.wait_for_workers);
-        // What is missing is then an adapter, which is briefly on no worker while it is replaced.
-        if self.base.as_ref().is_some_and(|base| self.shared.has_worker(base)) {
-            patience = patience.max(WORKER_GRACE);
+impl WorkerWait<'_> {
+    async fn run(&mut self) -> Result<ServedModel, Refusal> {
+        let Admission { args, catalog, held, .. } = self.admission;
+        let mut timeout = self.options.worker_wait(args.queue_timeout_ms, args.wait_for_workers);
+        // If the base model has workers, an adapter is missing, as it briefly is while it is replaced.
+        if self.base.as_ref().is_some_and(|base| catalog.has_worker(base)) {
+            timeout = timeout.max(WORKER_GRACE);
         }
-        if patience.is_zero() {
+        if timeout.is_zero() {
             return self.refuse(Refusal::no_worker());
         }
-        self.place = self.shared.held.enter(self.arrival, self.options.tenant.clone(), self.base.clone());
+        self.place = held.enter(self.arrival, self.options.tenant.clone(), self.base.clone());
         let Some(place) = self.place else { return self.refuse(crowded()) };
-        while let Some(left) = patience.checked_sub(self.began.elapsed()) {
+        while let Some(left) = timeout.checked_sub(self.began.elapsed()) {
             sleep(left.min(TICK)).await;
-            let aborted = self.shared.held.entries.lock().get(&place).map(|entry| entry.aborted);
+            let aborted = held.entries.lock().get(&place).map(|entry| entry.aborted);
             let Some(aborted) = aborted else { return self.refuse(crowded()) };
             if aborted {
-                self.state = State::Ended("aborted");
+                self.end = Some(WaitEnd::Refused("aborted"));
                 return Err(Refusal::Unavailable("the request was aborted while it waited for a worker".into()));
             }
-            if let Some(verdict) = cluster.verdict(self.arrival.model) {
-                self.state = State::Admitted;
+            if let Some(verdict) = self.admission.verdict(self.arrival.model) {
+                self.end = Some(WaitEnd::Admitted);
                 return verdict;
             }
         }
-        self.refuse(Refusal::Unavailable(format!("no worker became available in {} ms", patience.as_millis())))
+        self.refuse(Refusal::Unavailable(format!("no worker became available in {} ms", timeout.as_millis())))
     }
 
     fn refuse(&mut self, refusal: Refusal) -> Result<ServedModel, Refusal> {
-        self.state = State::Ended(refusal.label());
+        self.end = Some(WaitEnd::Refused(refusal.label()));
         Err(refusal)
     }
 }
 
-impl Drop for Wait<'_> {
+impl Drop for WorkerWait<'_> {
     fn drop(&mut self) {
+        let Admission { metrics, log, held, .. } = self.admission;
         if let Some(place) = self.place {
-            self.shared.held.entries.lock().remove(&place);
+            held.entries.lock().remove(&place);
         }
-        let outcome = match self.state {
-            State::Admitted => return,
-            State::Waiting => self.options.cancellation(Instant::now()),
-            State::Ended(outcome) => outcome,
+        let outcome = match self.end {
+            Some(WaitEnd::Admitted) => return,
+            Some(WaitEnd::Refused(outcome)) => outcome,
+            None => self.options.cancellation(Instant::now()),
         };
-        let request_id = self.arrival.request_ids.first().copied().unwrap_or_default().to_owned();
-        let key = self.options.tenant.name.clone();
-        let mut record = Record { request_id, key, outcome, total: self.began.elapsed(), ..Record::default() };
+        let mut record = JobRecord {
+            request_id: self.arrival.request_ids.first().copied().unwrap_or_default().to_owned(),
+            tenant: self.options.tenant.name.clone(),
+            total: self.began.elapsed(),
+            ..JobRecord::default()
+        };
         record.summary.timings.queue = record.total;
         if let Some(base) = &self.base {
-            self.shared.metrics.for_model(base).count_request(&record);
+            metrics.for_model(base).count_request(outcome, &record);
         }
         let model = self.arrival.model.or(self.base.as_deref()).unwrap_or_default();
-        self.shared.recent.account(model, self.base.as_deref(), record, &Span::none());
+        log.account(model, self.base.as_deref(), outcome, record, &Span::none());
     }
 }
 
@@ -195,7 +221,7 @@ mod tests {
     #[test]
     fn a_full_router_drops_the_newest_request_of_the_tenant_that_holds_the_most() {
         for (count, bytes) in [(MAX_HELD, 1), (8, MAX_HELD_BYTES / 8)] {
-            let held = Held::default();
+            let held = HeldRequests::default();
             let enter = |name: &str| {
                 let tenant = Tenant { name: name.into(), weight: 1.0 };
                 held.enter(Arrival { model: None, request_ids: &[], bytes }, tenant, None)

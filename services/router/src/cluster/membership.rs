@@ -1,4 +1,4 @@
-//! Where workers' addresses come from. Each gets one task that keeps a session with it.
+//! Where workers' addresses come from. Each address gets one task that keeps a connection to it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
@@ -13,7 +13,8 @@ use tokio::time::sleep;
 use tokio_stream::wrappers::WatchStream;
 use tokio_util::sync::CancellationToken;
 
-use super::{Shared, session};
+use super::catalog::Catalog;
+use super::connection::Connector;
 
 /// A running router also learns of models from their workers, so this need not be short.
 const MODELS_INTERVAL: Duration = Duration::from_secs(60);
@@ -25,7 +26,7 @@ pub enum Discovery {
 }
 
 impl Discovery {
-    /// How many workers make the cluster ready, and whom to tell.
+    /// Gives how many workers make the cluster ready, and the token to cancel once they do.
     pub(super) fn readiness(&self) -> (usize, CancellationToken) {
         match self {
             Self::Etcd(_) => (1, CancellationToken::new()),
@@ -34,7 +35,7 @@ impl Discovery {
     }
 }
 
-/// Worker addresses that a supervisor adds and removes. Cheap to clone.
+/// Worker addresses that a supervisor adds and removes. It is cheap to clone.
 #[derive(Clone)]
 pub struct StaticWorkers {
     expected: usize,
@@ -62,34 +63,37 @@ impl StaticWorkers {
     }
 }
 
-async fn learn_models(shared: Arc<Shared>, etcd: Etcd) {
+async fn learn_models(catalog: Arc<Catalog>, etcd: Etcd) {
     loop {
         let models = etcd.known_models().await;
-        models.iter().flatten().for_each(|(name, seen)| shared.remember(name, *seen));
+        for (name, seen) in models.iter().flatten() {
+            catalog.remember(name, *seen);
+        }
         sleep(if models.is_ok() { MODELS_INTERVAL } else { MODELS_RETRY }).await;
     }
 }
 
-pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
+pub(super) async fn follow(connector: Arc<Connector>, discovery: Discovery) {
+    let mut tasks = JoinSet::new();
     let mut listings = match &discovery {
         Discovery::Static(workers) => WatchStream::new(workers.addresses.subscribe()).boxed(),
         Discovery::Etcd(etcd) => {
-            shared.spawn(learn_models(shared.clone(), (**etcd).clone()));
+            tasks.spawn(learn_models(connector.catalog.clone(), (**etcd).clone()));
             let listings = WatchStream::new(etcd.watch()).map(|listing| {
-                *shared.discovery_error.lock() = listing.outage;
-                *shared.registered.lock() = listing.members.iter().map(|member| member.id.clone()).collect();
+                let ids = listing.members.iter().map(|member| member.id.clone()).collect();
+                connector.reachability.set_listing(ids, listing.outage);
                 listing.members.into_iter().map(|member| member.address).collect()
             });
             listings.boxed()
         }
     };
-    // Each task watches whether its address is listed, and ends some time after it no longer is.
-    let (mut tasks, mut flags) = (JoinSet::new(), HashMap::<String, watch::Sender<bool>>::new());
+    // Each connection's task watches whether its address is listed, and ends some time after it no longer is.
+    let mut flags = HashMap::<String, watch::Sender<bool>>::new();
     let mut listed = BTreeSet::new();
     loop {
         tokio::select! {
             Some(listing) = listings.next() => listed = listing,
-            // Its address may have come back just as it ended.
+            // A task's address may have come back just as the task ended.
             Some(_) = tasks.join_next() => {}
             else => return,
         }
@@ -97,7 +101,7 @@ pub(super) async fn follow(shared: Arc<Shared>, discovery: Discovery) {
         for address in &listed {
             flags.entry(address.clone()).or_insert_with(|| {
                 let (flag, is_listed) = watch::channel(true);
-                tasks.spawn(session::attend(shared.clone(), address.clone(), is_listed));
+                tasks.spawn(connector.clone().keep_connected(address.clone(), is_listed));
                 flag
             });
         }

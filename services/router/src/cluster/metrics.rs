@@ -1,5 +1,7 @@
 //! The router's Prometheus counters and histograms.
 
+use baton_protocol::{Assignment, Route};
+use baton_routing::{FailoverCause, JobRecord, JobTimings};
 use parking_lot::Mutex;
 use prometheus_client::encoding::text::{encode, encode_registry};
 use prometheus_client::metrics::counter::Counter;
@@ -7,29 +9,26 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::flight::{CAUSES, Record, cause_name};
-use super::{Cluster, gauges};
-
 const OUTCOMES: [&str; 8] =
     ["done", "cancelled", "timed_out", "aborted", "invalid", "overloaded", "unavailable", "failed"];
 const PHASES: [&str; 7] = ["queue", "prefill", "transfer", "other", "first_token", "decode", "total"];
 
 pub type Labels = Vec<(&'static str, String)>;
-type Counters = Family<Labels, Counter>;
-type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+type CounterFamily = Family<Labels, Counter>;
+type HistogramFamily = Family<Labels, Histogram, fn() -> Histogram>;
 
-pub struct Metrics {
+pub struct RouterMetrics {
     registry: Mutex<Registry>,
-    requests: Counters,
-    attempts: Counters,
-    peer_fetches: Counters,
-    failovers: Counters,
-    prompt_tokens: Counters,
-    cached_tokens: Counters,
-    generated_tokens: Counters,
-    role_changes: Counters,
-    phases: Histograms,
-    token_gap: Histograms,
+    requests: CounterFamily,
+    attempts: CounterFamily,
+    peer_fetches: CounterFamily,
+    failovers: CounterFamily,
+    prompt_tokens: CounterFamily,
+    cached_tokens: CounterFamily,
+    generated_tokens: CounterFamily,
+    role_changes: CounterFamily,
+    phases: HistogramFamily,
+    token_gap: HistogramFamily,
 }
 
 /// One model's series, looked up once. They exist from the start, so that a first increase shows as one.
@@ -38,20 +37,20 @@ pub struct ModelMetrics {
     pub token_gap: Histogram,
     pub role_changes: Counter,
     requests: [(&'static str, Counter); OUTCOMES.len()],
-    failovers: [(&'static str, Counter); CAUSES.len()],
-    /// Local, then split.
-    attempts: [Counter; 2],
+    failovers: [(&'static str, Counter); FailoverCause::ALL.len()],
+    local_attempts: Counter,
+    split_attempts: Counter,
     peer_fetches: Counter,
     prompt_tokens: Counter,
     cached_tokens: Counter,
     phases: [Histogram; PHASES.len()],
 }
 
-impl Metrics {
+impl RouterMetrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("baton");
         let mut counters = |name, help| {
-            let family = Counters::default();
+            let family = CounterFamily::default();
             registry.register(name, help, family.clone());
             family
         };
@@ -73,6 +72,19 @@ impl Metrics {
         Self { registry: Mutex::new(registry), ..metrics }
     }
 
+    pub fn register(&self, register: impl FnOnce(&mut Registry)) {
+        register(&mut self.registry.lock());
+    }
+
+    /// Gives these series and then the `gauges`, as OpenMetrics text.
+    pub fn encode(&self, gauges: &Registry) -> String {
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry.lock())
+            .and_then(|()| encode(&mut text, gauges))
+            .expect("writing to a string cannot fail");
+        text
+    }
+
     pub fn for_model(&self, name: &str) -> ModelMetrics {
         let model = vec![("model", name.to_owned())];
         let with = |label, value: &str| [&model[..], &[(label, value.to_owned())]].concat();
@@ -81,10 +93,11 @@ impl Metrics {
             token_gap: self.token_gap.get_or_create_owned(&model),
             role_changes: self.role_changes.get_or_create_owned(&model),
             requests: OUTCOMES.map(|outcome| (outcome, self.requests.get_or_create_owned(&with("outcome", outcome)))),
-            failovers: CAUSES
-                .map(cause_name)
+            failovers: FailoverCause::ALL
+                .map(FailoverCause::label)
                 .map(|cause| (cause, self.failovers.get_or_create_owned(&with("cause", cause)))),
-            attempts: ["local", "split"].map(|how| self.attempts.get_or_create_owned(&with("placement", how))),
+            local_attempts: self.attempts.get_or_create_owned(&with("placement", "local")),
+            split_attempts: self.attempts.get_or_create_owned(&with("placement", "split")),
             peer_fetches: self.peer_fetches.get_or_create_owned(&model),
             prompt_tokens: self.prompt_tokens.get_or_create_owned(&model),
             cached_tokens: self.cached_tokens.get_or_create_owned(&model),
@@ -94,27 +107,33 @@ impl Metrics {
 }
 
 impl ModelMetrics {
-    pub fn count_attempt(&self, split: bool, has_donor: bool) {
-        self.attempts[usize::from(split)].inc();
-        self.peer_fetches.inc_by(has_donor.into());
+    /// An attempt is counted by the one of its assignments that computes the prompt.
+    pub fn count_assignment(&self, assignment: &Assignment) {
+        match assignment.route {
+            Route::Local => self.local_attempts.inc(),
+            Route::Export(..) => self.split_attempts.inc(),
+            Route::Import(..) => return,
+        };
+        self.peer_fetches.inc_by(assignment.prefix_source.is_some().into());
     }
 
     pub fn count_failover(&self, cause: &str) {
         increase(&self.failovers, cause);
     }
 
-    pub fn count_request(&self, record: &Record) {
-        increase(&self.requests, record.outcome);
-        if record.opened {
-            self.prompt_tokens.inc_by(record.prompt_tokens.into());
-            self.cached_tokens.inc_by(record.summary.cached_tokens.into());
-            let timings = &record.summary.timings;
-            // A phase that a request did not have would only drag the quantiles to zero.
-            let times =
-                [timings.prefill, timings.transfer, timings.other, timings.first_token, timings.decode, record.total];
-            let times = [Some(timings.queue)].into_iter().chain(times.map(|time| (!time.is_zero()).then_some(time)));
-            for (histogram, time) in self.phases.iter().zip(times) {
-                time.into_iter().for_each(|time| histogram.observe(time.as_secs_f64()));
+    pub fn count_request(&self, outcome: &str, record: &JobRecord) {
+        increase(&self.requests, outcome);
+        if !record.opened {
+            return;
+        }
+        self.prompt_tokens.inc_by(record.prompt_tokens.into());
+        self.cached_tokens.inc_by(record.summary.cached_tokens.into());
+        let JobTimings { queue, prefill, transfer, other, first_token, decode, .. } = record.summary.timings;
+        let times = [queue, prefill, transfer, other, first_token, decode, record.total];
+        for ((phase, histogram), time) in PHASES.into_iter().zip(&self.phases).zip(times) {
+            // A phase that a request did not have would only drag the quantiles to zero, but every request queues.
+            if !time.is_zero() || phase == "queue" {
+                histogram.observe(time.as_secs_f64());
             }
         }
     }
@@ -123,22 +142,5 @@ impl ModelMetrics {
 fn increase(counters: &[(&str, Counter)], label: &str) {
     if let Some((_, counter)) = counters.iter().find(|(name, _)| *name == label) {
         counter.inc();
-    }
-}
-
-impl Cluster {
-    /// Adds a front's own metrics. Their names get the prefix `baton_`.
-    pub fn register_metrics(&self, register: impl FnOnce(&mut Registry)) {
-        register(&mut self.shared.metrics.registry.lock());
-    }
-
-    /// Every series, as OpenMetrics text.
-    pub fn metrics(&self) -> String {
-        let gauges = gauges::read(&self.shared);
-        let mut text = String::new();
-        encode_registry(&mut text, &self.shared.metrics.registry.lock())
-            .and_then(|()| encode(&mut text, &gauges))
-            .expect("writing to a string cannot fail");
-        text
     }
 }

@@ -1,228 +1,244 @@
-//! Everything between the fronts and the workers: discovery, placement and failover.
+//! Everything between the fronts and the workers: discovery, connections, and the way of a job's events to its client.
 //!
-//! The decisions are made in `baton_routing`. This module feeds it, and carries out what it says.
+//! The decisions about a job are made in `baton_routing`. This module feeds that core, and carries out what it says.
+//! A job goes from [`Cluster::submit`] through `generation` and `worker_set` to a [`WorkerLink`]. Its events come back
+//! through `connection`, `worker_set` and `mailbox`.
 
 mod abort;
 mod adapters;
 mod admin;
 mod catalog;
-mod edition;
-mod flight;
+mod connection;
 mod gauges;
 mod generation;
+mod grpc_link;
 mod hold;
-mod member;
+mod link;
+mod mailbox;
 mod membership;
 mod metrics;
 mod model;
-mod names;
-mod offer;
-mod pool;
-mod pulse;
+mod model_settings;
+mod reachability;
 mod recent;
-mod session;
+mod set_info;
+mod ticks;
 mod usage;
 mod view;
+mod worker;
+mod worker_set;
+mod worker_sets;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use adapters::Ledgers;
-use baton_protocol::Job;
-use baton_protocol::Tenant;
+pub use abort::Aborted;
+use adapters::IfLoaded;
+use baton_protocol::{AbortScope, AdminCall, Job, Role};
 pub use baton_request::{ModelText, SubmitOptions};
-use baton_routing::{JobEvent, JobSummary, PromptResult, Refusal};
+use baton_routing::Refusal;
 use baton_wire::Security;
 use catalog::Catalog;
-use edition::Editions;
+use connection::Connector;
 pub use generation::Generation;
+use generation::Submitter;
+use grpc_link::GrpcLink;
+use hold::Admission;
 pub use hold::Arrival;
-use hold::Held;
+pub use link::{AdminCallError, Heartbeat, OpenLink, OrderQueue, ReportStream, WorkerDescription, WorkerLink};
 pub use membership::{Discovery, StaticWorkers};
-use metrics::Metrics;
+use metrics::RouterMetrics;
 pub use model::ServedModel;
-use parking_lot::{Mutex, RwLock};
-use pool::Pool;
-use recent::Recent;
-pub use recent::{Failover, RecentRequest, Refused};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use model_settings::SettingsLoader;
+use prometheus_client::registry::Registry;
+use reachability::Reachability;
+use recent::RequestLog;
+pub use recent::{FailoverView, RecentRequest, Refused};
+use tokio_util::sync::CancellationToken;
 pub use usage::{KeyUsage, UsageByKey};
 pub use view::{AbsentModel, ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
+use worker_sets::WorkerSets;
 
-use crate::RoutingArgs;
+use crate::args::RoutingArgs;
 
-/// The workers, as one service. Cheap to clone.
+/// The workers, as one service. It is cheap to clone, and only passes each call on to the part that owns the state.
 #[derive(Clone)]
 pub struct Cluster {
-    shared: Arc<Shared>,
-    _running: Arc<DropGuard>,
-}
-
-struct Shared {
-    args: RoutingArgs,
-    security: Security,
-    /// How many workers make the cluster ready.
-    expected: usize,
-    became_ready: CancellationToken,
-    /// Oldest first. Several share a name when their workers cannot pair.
-    pools: RwLock<Vec<Arc<Pool>>>,
-    editions: Editions,
-    catalog: Catalog,
-    held: Held,
-    /// Why the list of workers is not being kept current.
-    discovery_error: Mutex<Option<String>>,
-    /// The ids of the workers that etcd lists.
-    registered: Mutex<BTreeSet<String>>,
-    /// By address, why there is no session.
-    unreachable: Mutex<BTreeMap<String, String>>,
-    ledgers: Ledgers,
-    metrics: Metrics,
-    recent: Recent,
-    stop: CancellationToken,
-}
-
-impl Shared {
-    /// For each name, the pool with the most workers that take jobs. A rolling change of weights switches over halfway.
-    fn serving_pools(&self) -> Vec<Arc<Pool>> {
-        let strength = |pool: &Pool| (pool.offer().accepting, pool.offer().workers);
-        let mut serving: Vec<Arc<Pool>> = Vec::new();
-        for pool in self.pools.read().iter().filter(|pool| pool.offer().workers > 0) {
-            match serving.iter_mut().find(|other| other.name == pool.name) {
-                Some(other) if strength(pool) > strength(other) => *other = pool.clone(),
-                Some(_) => {}
-                None => serving.push(pool.clone()),
-            }
-        }
-        serving
-    }
-
-    /// Cordoned workers count, or a load balancer would cut off the call that takes the last one back.
-    fn is_ready(&self) -> bool {
-        let offers = self.serving_pools().into_iter().map(|pool| pool.offer());
-        offers.map(|offer| offer.accepting + offer.cordoned).sum::<usize>() >= self.expected
-    }
-
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.stop.clone().run_until_cancelled_owned(task));
-    }
+    sets: Arc<WorkerSets>,
+    catalog: Arc<Catalog>,
+    admission: Arc<Admission>,
+    submitter: Arc<Submitter>,
+    reachability: Arc<Reachability>,
+    metrics: Arc<RouterMetrics>,
+    log: Arc<RequestLog>,
+    /// This many workers make the cluster ready.
+    needed_workers: usize,
 }
 
 impl Cluster {
     /// Starts following `discovery`, until the last clone and the last [`Generation`] are dropped.
     pub fn start(args: &RoutingArgs, security: Security, discovery: Discovery) -> Self {
-        let (expected, became_ready) = discovery.readiness();
-        let shared = Arc::new(Shared {
-            args: args.clone(),
-            security,
-            expected,
+        Self::with_links(args, Box::new(move |address| GrpcLink::open(&security, address)), discovery)
+    }
+
+    /// Starts like [`start`](Self::start), but reaches workers through the links that `open_link` makes.
+    pub fn with_links(args: &RoutingArgs, open_link: OpenLink, discovery: Discovery) -> Self {
+        let metrics = Arc::new(RouterMetrics::new());
+        let log = Arc::<RequestLog>::default();
+        let reachability = Arc::<Reachability>::default();
+        let sets = Arc::new(WorkerSets::new(args.clone(), metrics.clone()));
+        let catalog = Arc::new(Catalog::new(sets.clone(), metrics.clone(), args.known_models.clone()));
+        let (expected_workers, became_ready) = discovery.readiness();
+        let connector = Connector {
+            open_link,
+            sets: sets.clone(),
+            catalog: catalog.clone(),
+            reachability: reachability.clone(),
+            settings: SettingsLoader::default(),
+            worker_timeout: args.worker_timeout_ms,
+            expected_workers,
             became_ready,
-            pools: RwLock::default(),
-            editions: Editions::default(),
-            catalog: Catalog::default(),
-            held: Held::default(),
-            discovery_error: Mutex::default(),
-            registered: Mutex::default(),
-            unreachable: Mutex::default(),
-            ledgers: Ledgers::default(),
-            metrics: Metrics::new(),
-            recent: Recent::default(),
-            stop: CancellationToken::new(),
-        });
-        args.known_models.iter().for_each(|name| shared.remember(name, SystemTime::UNIX_EPOCH));
-        shared.spawn(membership::follow(shared.clone(), discovery));
-        shared.spawn(admin::keep_time(shared.clone()));
-        Self { _running: Arc::new(shared.stop.clone().drop_guard()), shared }
+        };
+        let stop = CancellationToken::new();
+        tokio::spawn(stop.clone().run_until_cancelled_owned(membership::follow(Arc::new(connector), discovery)));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(ticks::run(sets.clone(), catalog.clone())));
+        let submitter =
+            Submitter { args: args.clone(), sets: sets.clone(), log: log.clone(), _running: stop.drop_guard() };
+        Self {
+            admission: Arc::new(Admission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone())),
+            submitter: Arc::new(submitter),
+            // A router that holds requests must get them even with no worker, or nothing would show the demand.
+            needed_workers: if args.wait_for_workers { 0 } else { expected_workers },
+            sets,
+            catalog,
+            reachability,
+            metrics,
+            log,
+        }
     }
 
-    /// A router that holds requests must get them even with no worker, or nothing would show the demand.
     pub fn ready(&self) -> bool {
-        self.shared.args.wait_for_workers || self.shared.is_ready()
+        self.sets.usable_workers() >= self.needed_workers
     }
 
-    /// What most likely keeps the cluster from being ready.
+    /// Says what most likely keeps the cluster from being ready.
     pub fn unready_cause(&self) -> String {
-        if let Some(error) = &*self.shared.discovery_error.lock() {
-            return format!("cannot reach etcd: {error}");
-        }
-        match self.shared.unreachable.lock().len() {
-            0 => "waiting for workers".into(),
-            count => format!("cannot use {count} of the listed workers; `baton status` says why"),
+        match (self.reachability.discovery_error(), self.reachability.errors().len()) {
+            (Some(error), _) => format!("cannot reach etcd: {error}"),
+            (None, 0) => "waiting for workers".into(),
+            (None, count) => format!("cannot use {count} of the listed workers; `baton status` says why"),
         }
     }
 
-    /// Those of `--known-models` that have no worker.
-    pub fn declared_but_absent(&self) -> Vec<String> {
-        let serving = self.shared.serving_pools();
-        let is_absent = |name: &String| self.shared.is_declared(name) && serving.iter().all(|pool| pool.name != *name);
-        self.shared.catalog.names().into_iter().filter(is_absent).collect()
-    }
-
-    /// Each model that has a worker, followed by its adapters.
+    /// Lists each model that has a worker, followed by its adapters.
     pub fn models(&self) -> Vec<ServedModel> {
-        let mut models = Vec::new();
-        for pool in self.shared.serving_pools() {
-            let offer = pool.offer();
-            let adapters = [None].into_iter().chain(offer.adapters.iter().cloned().map(Some));
-            models.extend(adapters.map(|adapter| ServedModel { pool: pool.clone(), adapter, offer: offer.clone() }));
-        }
-        models
+        self.sets.models()
+    }
+
+    /// Lists the models of `--known-models` that have no worker.
+    pub fn declared_but_absent(&self) -> Vec<String> {
+        self.catalog.declared_but_absent()
     }
 
     /// The name may be left out, or empty, while one base model is served.
     pub fn resolve(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
-        let other_name = || self.resolve_other_name(name?);
-        self.resolve_own_name(name).or_else(|refusal| other_name().unwrap_or(Err(refusal)))
+        self.catalog.resolve(name)
     }
 
-    fn resolve_own_name(&self, name: Option<&str>) -> Result<ServedModel, Refusal> {
-        let mut models = self.models();
-        // A base model's name always means the base model.
-        models.sort_by_key(|model| model.adapter.is_some());
-        let names = |models: &[ServedModel]| models.iter().map(ServedModel::name).collect::<Vec<_>>().join(", ");
-        let Some(name) = name.filter(|name| !name.is_empty()) else {
-            if models.get(1).is_some_and(|second| second.adapter.is_none()) {
-                let message = format!("several models are served, so name one of: {}", names(&models));
-                return Err(Refusal::Invalid { field: Some("model"), message });
-            }
-            return models.into_iter().next().ok_or_else(Refusal::no_worker);
-        };
-        if let Some(position) = models.iter().position(|model| model.name() == name) {
-            return Ok(models.swap_remove(position));
-        }
-        // A router that has no model yet cannot tell a wrong name, unless it was given the right ones.
-        if (models.is_empty() && self.shared.args.known_models.is_empty()) || self.shared.base_of(Some(name)).is_some()
-        {
-            return Err(Refusal::no_worker());
-        }
-        Err(Refusal::NotFound(format!(
-            "the model `{name:.200}` does not exist; this cluster serves: {}",
-            names(&models)
-        )))
-    }
-
-    /// The base model that a request for `name` needs workers of, if that is known.
+    /// Gives the base model that a request for `name` needs workers of, if that is known.
     pub fn base_of(&self, name: Option<&str>) -> Option<String> {
-        self.shared.base_of(name)
+        self.catalog.base_of(name)
     }
 
-    /// Places the job and sends it, or refuses it at once.
-    pub fn submit(&self, model: &ServedModel, mut job: Job, options: SubmitOptions) -> Result<Generation, Refusal> {
-        job.adapter = model.adapter.clone();
-        Generation::begin(self, model, job, options)
+    /// Resolves the request's model, but waits for a worker if the request may, and notes in `options` how long.
+    pub async fn admit(&self, arrival: Arrival<'_>, options: &mut SubmitOptions) -> Result<ServedModel, Refusal> {
+        self.admission.admit(arrival, options).await
     }
 
-    /// Ends this router's jobs with that request id, and says how many there were.
-    pub fn abort(&self, request_id: &str) -> usize {
-        self.abort_where(|_, id| id == request_id)
+    /// Places the job and sends it, or refuses it at once. The job gets the model's adapter.
+    pub fn submit(&self, model: &ServedModel, job: Job, options: SubmitOptions) -> Result<Generation, Refusal> {
+        Generation::begin(self.submitter.clone(), model.clone(), job, options)
     }
 
+    /// Ends this router's jobs that have one of `ids`, or with `all` every one. With an `owner`, only that tenant's.
+    pub fn abort_here(&self, ids: &[String], all: bool, owner: Option<&str>) -> Aborted {
+        let scope = AbortScope { request_ids: ids.to_vec(), all, owner: owner.map(String::from) };
+        abort::abort_here(&self.sets, self.admission.held(), scope)
+    }
+
+    /// Has the other routers end the rest, and says how many prompts that was.
+    pub async fn abort_elsewhere(&self, here: &Aborted) -> usize {
+        abort::abort_elsewhere(&self.sets, here).await
+    }
+
+    /// Ends all of this router's jobs, and says how many there were.
     pub fn abort_all(&self) -> usize {
-        self.abort_where(|_, _| true)
+        self.abort_here(&[], true, None).prompts
     }
 
-    fn abort_where(&self, matches: impl Fn(&Tenant, &str) -> bool) -> usize {
-        let pools = self.shared.pools.read().clone();
-        pools.iter().map(|pool| pool.abort(&matches)).sum::<usize>() + self.shared.held.abort(&matches)
+    /// Flushes the workers of `model`, or without one every worker.
+    pub async fn flush_cache(&self, model: Option<&ServedModel>) -> Result<(), Refusal> {
+        let mut members = self.sets.members();
+        members.retain(|member| model.is_none_or(|model| model.set.name == member.set.name));
+        admin::administer_all(&members, AdminCall::FlushCache).await
+    }
+
+    pub async fn set_role(&self, worker_id: &str, role: Role) -> Result<(), Refusal> {
+        admin::change_role(&admin::find_worker(&self.sets, worker_id)?, role, None).await
+    }
+
+    /// The worker keeps the state, so every router learns of it.
+    pub async fn set_cordon(&self, worker_id: &str, cordoned: bool) -> Result<(), Refusal> {
+        admin::administer(&admin::find_worker(&self.sets, worker_id)?, AdminCall::SetCordon(cordoned)).await?;
+        tracing::info!(worker = worker_id, cordoned, "cordon changed");
+        Ok(())
+    }
+
+    /// Loads the adapter on every worker of the base `model`, or on none. `path` is relative to their adapter folder.
+    pub async fn load_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
+        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, IfLoaded::Refuse).await
+    }
+
+    /// Loads the adapter in place of any other of that name, with no gap between the two.
+    pub async fn replace_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
+        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, IfLoaded::Replace).await
+    }
+
+    pub async fn unload_adapter(&self, name: &str) -> Result<(), Refusal> {
+        adapters::unload(&self.sets, name).await
+    }
+
+    /// Asks every worker for its load, and waits a second at most.
+    pub async fn view(&self) -> ClusterView {
+        ClusterView {
+            workers: view::workers(&self.sets).await,
+            unreachable: view::unreachable(&self.reachability),
+            absent_models: view::absent_models(&self.catalog, self.admission.held()),
+            discovery_error: self.reachability.discovery_error(),
+            usage: self.usage().rows(),
+            keys_error: None,
+        }
+    }
+
+    /// Adds a front's own metrics. Their names get the prefix `baton_`.
+    pub fn register_metrics(&self, register: impl FnOnce(&mut Registry)) {
+        self.metrics.register(register);
+    }
+
+    /// Gives every series, as OpenMetrics text.
+    pub fn metrics(&self) -> String {
+        self.metrics.encode(&gauges::read(&self.sets, &self.catalog, self.admission.held(), &self.reachability))
+    }
+
+    pub fn note_refusal(&self, refused: Refused) {
+        self.log.note_refusal(refused);
+    }
+
+    pub fn usage(&self) -> &Arc<UsageByKey> {
+        self.log.usage()
+    }
+
+    /// The newest request comes first.
+    pub fn recent_requests(&self) -> Vec<RecentRequest> {
+        self.log.recent()
     }
 }

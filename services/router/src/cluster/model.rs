@@ -1,63 +1,70 @@
 //! A model as the fronts see it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use baton_protocol::{Adapter, ModelInfo};
 use baton_request::ModelText;
 
-use super::offer::Offer;
-use super::pool::Pool;
+use super::set_info::WorkerSetInfo;
+use super::worker_set::WorkerSet;
 
-/// A base model or one of its adapters. Cheap to clone; resolve it anew for each request.
+/// A base model or one of its adapters. It is cheap to clone, but goes stale, so resolve it anew for each request.
 #[derive(Clone)]
 pub struct ServedModel {
-    pub(super) pool: Arc<Pool>,
+    pub(super) set: Arc<WorkerSet>,
+    pub(super) set_info: Arc<WorkerSetInfo>,
     pub(super) adapter: Option<Adapter>,
-    pub(super) offer: Arc<Offer>,
 }
 
 impl ServedModel {
-    /// What clients call it.
+    /// The name by which clients ask for it.
     pub fn name(&self) -> &str {
         self.adapter.as_ref().map_or(&self.info().served_name, |adapter| &adapter.name)
     }
 
-    /// The base model.
+    /// An adapter has no aliases.
+    pub fn aliases(&self) -> BTreeSet<String> {
+        if self.adapter.is_some() { BTreeSet::new() } else { self.set_info.aliases.clone() }
+    }
+
+    /// The base model's served name and aliases.
+    pub fn base_names(&self) -> impl Iterator<Item = &String> {
+        [&self.info().served_name].into_iter().chain(&self.set_info.aliases)
+    }
+
+    /// This describes the base model, even for an adapter.
     pub fn info(&self) -> &ModelInfo {
-        &self.offer.edition.model
+        &self.set_info.settings.model
     }
 
     pub fn text(&self) -> &Arc<ModelText> {
-        &self.offer.edition.text
+        &self.set_info.settings.text
     }
 
-    /// `submit` puts this in the job.
     pub fn adapter(&self) -> Option<&Adapter> {
         self.adapter.as_ref()
     }
 
-    /// The longest prompt plus answer that both the context and a decode worker's pool can hold.
+    /// The longest prompt plus answer that both the context and a decode worker's page pool can hold.
     pub fn max_length(&self) -> u32 {
-        self.offer.max_length
+        self.set_info.max_length
     }
 
-    /// What has taken the place of `adapter` on `old`, if `serving` has workers that can run a job prepared for it.
-    pub(super) fn successor(old: &Pool, adapter: Option<&Adapter>, serving: &Arc<Pool>) -> Option<Self> {
-        let offer = serving.offer();
+    /// Gives what has taken the place of `adapter` on `old`, if `serving` can run a job that was prepared for that.
+    pub(super) fn successor(old: &WorkerSet, adapter: Option<&Adapter>, serving: &Arc<WorkerSet>) -> Option<Self> {
+        let set_info = serving.info();
         let current = match adapter {
-            Some(adapter) => Some(offer.adapters.iter().find(|other| other.name == adapter.name)?),
+            Some(adapter) => Some(set_info.adapter(&adapter.name)?.clone()),
             None => None,
         };
-        let has_changed = !std::ptr::eq(old, &**serving) || current != adapter;
-        let shape = |pool: &Pool| {
-            let ModelInfo { vocab_size, hidden_size, .. } = pool.offer().edition.model;
-            (pool.pairing.tokenizer.clone(), vocab_size, hidden_size)
-        };
-        let adapter = current.cloned();
-        (has_changed && offer.accepting > 0 && shape(old) == shape(serving)).then(|| Self {
-            pool: serving.clone(),
-            adapter,
-            offer,
-        })
+        let has_changed = !std::ptr::eq(old, &**serving) || current.as_ref() != adapter;
+        let (before, after) = (&old.info().settings.model, &set_info.settings.model);
+        let tokens_fit = old.pairing.tokenizer == serving.pairing.tokenizer
+            && (before.vocab_size, before.hidden_size) == (after.vocab_size, after.hidden_size);
+        if !has_changed || !tokens_fit || set_info.accepting == 0 {
+            return None;
+        }
+        Some(Self { set: serving.clone(), set_info, adapter: current })
     }
 }

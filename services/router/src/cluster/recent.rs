@@ -4,16 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use baton_routing::{Failover, JobRecord};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tracing::Span;
 
-use super::flight::Record;
-use super::{Cluster, UsageByKey};
+use super::usage::UsageByKey;
 
 const RECENT_REQUESTS: usize = 256;
-/// A refused request's id and model are whatever its client sent.
+/// A refused request's id and model are whatever its client sent, so they are cut to this length.
 const MAX_NAME_CHARS: usize = 256;
 
 /// A request that has ended. It holds none of the request's text.
@@ -37,11 +37,11 @@ pub struct RecentRequest {
     pub refused_tokens: u64,
     pub transfer_bytes: u64,
     pub failovers: u32,
-    /// The first 8 of them.
-    pub failed_over_from: Vec<Failover>,
+    /// The first 8 failovers.
+    pub failed_over_from: Vec<FailoverView>,
     /// With `prefill_ms`, `transfer_ms` and `other_ms`, it adds up to `first_token_ms`.
     pub queue_ms: f64,
-    /// The part of `queue_ms` in which a split request's decode worker had no room for it.
+    /// The part of `queue_ms` in which a split request's decode worker had no space for it.
     pub decode_queue_ms: f64,
     pub prefill_ms: f64,
     pub transfer_ms: f64,
@@ -54,7 +54,8 @@ pub struct RecentRequest {
 
 /// An attempt that was given up for another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Failover {
+#[schemars(rename = "Failover")]
+pub struct FailoverView {
     pub worker: String,
     /// `worker_lost`, `worker_failed`, `handoff_failed`, `overloaded` or `draining`.
     pub cause: String,
@@ -64,7 +65,7 @@ pub struct Failover {
 pub struct Refused<'a> {
     pub request_id: &'a str,
     pub key: &'a Arc<str>,
-    /// As the client gave it.
+    /// The name as the client gave it.
     pub model: Option<&'a str>,
     /// The served model that this means, if any.
     pub base: Option<&'a str>,
@@ -73,33 +74,32 @@ pub struct Refused<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Recent {
+pub struct RequestLog {
     requests: Mutex<VecDeque<RecentRequest>>,
     usage: Arc<UsageByKey>,
 }
 
 impl RecentRequest {
-    fn new(model: &str, record: Record) -> Self {
+    fn new(model: &str, outcome: &str, record: JobRecord) -> Self {
         let (summary, timings) = (&record.summary, &record.summary.timings);
         let millis = |time: Duration| time.as_micros() as f64 / 1e3;
-        let (prefill_worker, decode_worker) =
-            record.workers.map(|(one, other)| (one.id.clone(), other.id.clone())).unwrap_or_default();
+        let view = |Failover { worker, cause }| FailoverView { worker, cause: cause.label().to_owned() };
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
             request_id: record.request_id.chars().take(MAX_NAME_CHARS).collect(),
-            key: record.key.to_string(),
+            key: record.tenant.to_string(),
             model: model.chars().take(MAX_NAME_CHARS).collect(),
-            outcome: record.outcome.to_owned(),
+            outcome: outcome.to_owned(),
             started_at_ms: since_1970.saturating_sub(record.total).as_millis() as u64,
-            prefill_worker,
-            decode_worker,
+            prefill_worker: record.prefill_worker,
+            decode_worker: record.decode_worker,
             prompt_tokens: record.prompt_tokens,
             cached_tokens: summary.cached_tokens,
             generated_tokens: record.generated_tokens,
             refused_tokens: record.refused_tokens,
             transfer_bytes: summary.transfer_bytes,
             failovers: summary.failovers,
-            failed_over_from: record.failovers,
+            failed_over_from: record.failovers.into_iter().map(view).collect(),
             queue_ms: millis(timings.queue),
             decode_queue_ms: millis(timings.decode_queue),
             prefill_ms: millis(timings.prefill),
@@ -112,12 +112,11 @@ impl RecentRequest {
     }
 }
 
-impl Recent {
+impl RequestLog {
     /// `base` is the served model that `model` means, if any.
-    pub fn account(&self, model: &str, base: Option<&str>, record: Record, span: &Span) {
-        self.usage.count(base, &record);
-        let outcome = record.outcome;
-        let request = RecentRequest::new(model, record);
+    pub fn account(&self, model: &str, base: Option<&str>, outcome: &str, record: JobRecord, span: &Span) {
+        self.usage.count(base, outcome, &record);
+        let request = RecentRequest::new(model, outcome, record);
         if matches!(outcome, "failed" | "unavailable") {
             span.record("otel.status_code", "error");
         }
@@ -147,37 +146,30 @@ impl Recent {
         self.push(request);
     }
 
-    fn push(&self, request: RecentRequest) {
-        let mut recent = self.requests.lock();
-        recent.truncate(RECENT_REQUESTS - 1);
-        recent.push_front(request);
-    }
-}
-
-impl Cluster {
     pub fn note_refusal(&self, Refused { request_id, key, model, base, outcome, tokens }: Refused) {
-        let (request_id, key, recent) = (request_id.to_owned(), key.clone(), &self.shared.recent);
-        let record = Record { request_id, key, outcome, refused_tokens: tokens, ..Record::default() };
+        let (request_id, tenant) = (request_id.to_owned(), key.clone());
+        let record = JobRecord { request_id, tenant, refused_tokens: tokens, ..JobRecord::default() };
         if outcome == "invalid" {
-            // What it gives as its model may be any text, which must stay out of the log.
-            recent.usage.count(base, &record);
-            recent.push(RecentRequest::new(model.unwrap_or_default(), record));
+            // What an invalid request gives as its model may be any text, which must stay out of the log.
+            self.usage.count(base, outcome, &record);
+            self.push(RecentRequest::new(model.unwrap_or_default(), outcome, record));
         } else {
-            recent.account(
-                model.filter(|name| !name.is_empty()).or(base).unwrap_or_default(),
-                base,
-                record,
-                &Span::none(),
-            );
+            let model = model.filter(|name| !name.is_empty()).or(base).unwrap_or_default();
+            self.account(model, base, outcome, record, &Span::none());
         }
     }
 
     pub fn usage(&self) -> &Arc<UsageByKey> {
-        &self.shared.recent.usage
+        &self.usage
     }
 
-    /// Newest first.
-    pub fn recent_requests(&self) -> Vec<RecentRequest> {
-        self.shared.recent.requests.lock().iter().cloned().collect()
+    pub fn recent(&self) -> Vec<RecentRequest> {
+        self.requests.lock().iter().cloned().collect()
+    }
+
+    fn push(&self, request: RecentRequest) {
+        let mut recent = self.requests.lock();
+        recent.truncate(RECENT_REQUESTS - 1);
+        recent.push_front(request);
     }
 }

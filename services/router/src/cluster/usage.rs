@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use baton_protocol::Tenant;
+use baton_routing::JobRecord;
 use parking_lot::Mutex;
 use prometheus_client::encoding::text::encode_registry;
 use prometheus_client::metrics::counter::Counter;
@@ -11,13 +13,11 @@ use prometheus_client::registry::Registry;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Tenant;
-use super::flight::Record;
 use super::metrics::Labels;
 
-/// Stands for the keys that were removed while their requests ran, so that only the keys of today have series.
+/// This stands for the keys that were removed while their requests ran, so that only current keys have series.
 const REMOVED_KEY: &str = "(removed)";
-/// Stands for whatever clients give as a model's name that is not one.
+/// This stands for any name that a client gives and that no model has.
 const UNKNOWN_MODEL: &str = "(unknown)";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -28,7 +28,7 @@ pub struct KeyUsage {
     pub model: String,
     /// The prompts that have ended, by outcome.
     pub requests: BTreeMap<String, u64>,
-    /// Those that were turned away for load or for the key's limits.
+    /// The prompts that were turned away for load or for the key's limits.
     pub refused_requests: u64,
     pub prompt_tokens: u64,
     /// The part of `prompt_tokens` that no worker had to compute.
@@ -38,20 +38,20 @@ pub struct KeyUsage {
 }
 
 impl KeyUsage {
-    /// Whether it is of an entry of the key file.
+    /// Whether the row belongs to an entry of the key file.
     pub fn is_of_named_key(&self) -> bool {
         *self.key != *Tenant::default().name && !self.key.starts_with('(')
     }
 }
 
 #[derive(Default)]
-pub struct UsageByKey(Mutex<Table>);
+pub struct UsageByKey(Mutex<UsageTable>);
 
 #[derive(Default)]
-struct Table {
-    /// The names of the keys that exist. `None` without a key file.
+struct UsageTable {
+    /// The names of the keys that exist. It is `None` without a key file.
     names: Option<HashSet<Arc<str>>>,
-    /// For each key, a row for each model.
+    /// Each key has a row for each model.
     rows: BTreeMap<Arc<str>, Vec<KeyUsage>>,
 }
 
@@ -63,30 +63,30 @@ impl UsageByKey {
         table.names = Some(names);
     }
 
-    pub(super) fn count(&self, base: Option<&str>, record: &Record) {
+    pub(super) fn count(&self, base: Option<&str>, outcome: &str, record: &JobRecord) {
         let (mut table, model) = (self.0.lock(), base.unwrap_or(UNKNOWN_MODEL));
-        let exists = table.names.as_ref().is_none_or(|names| names.contains(&record.key));
-        let key = if exists { record.key.clone() } else { REMOVED_KEY.into() };
+        let exists = table.names.as_ref().is_none_or(|names| names.contains(&record.tenant));
+        let key = if exists { record.tenant.clone() } else { REMOVED_KEY.into() };
         let rows = table.rows.entry(key.clone()).or_default();
         let position = rows.iter().position(|row| row.model == model).unwrap_or_else(|| {
             rows.push(KeyUsage { key: key.to_string(), model: model.to_owned(), ..KeyUsage::default() });
             rows.len() - 1
         });
         let row = &mut rows[position];
-        *row.requests.entry(record.outcome.to_owned()).or_default() += 1;
-        row.refused_requests += u64::from(matches!(record.outcome, "rate_limited" | "overloaded" | "unavailable"));
+        *row.requests.entry(outcome.to_owned()).or_default() += 1;
+        row.refused_requests += u64::from(matches!(outcome, "rate_limited" | "overloaded" | "unavailable"));
         row.prompt_tokens += if record.used_prompt { record.prompt_tokens.into() } else { 0 };
         row.cached_tokens += u64::from(record.summary.cached_tokens);
         row.generated_tokens += u64::from(record.generated_tokens);
         row.refused_tokens = row.refused_tokens.saturating_add(record.refused_tokens);
     }
 
-    /// In the order of the keys' names.
+    /// The rows come in the order of the keys' names.
     pub fn rows(&self) -> Vec<KeyUsage> {
         self.0.lock().rows.values().flatten().cloned().collect()
     }
 
-    /// The series of the keys whose names pass `is_shown`, as OpenMetrics text.
+    /// Gives the series of the keys whose names pass `is_shown`, as OpenMetrics text.
     pub fn metrics(&self, is_shown: impl Fn(&str) -> bool) -> String {
         let mut registry = Registry::with_prefix("baton_key");
         let [requests, prompt, cached, generated, refused] = [

@@ -3,16 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_routing::placement::Presence;
-use baton_wire::check_pairing;
-use baton_wire::internal::{InspectRequest, Pages, Transfer};
+use baton_protocol::{PageCounts, TransferTotals};
+use baton_routing::Presence;
 use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::member::Member;
-use super::{Cluster, KeyUsage, Pool};
+use super::catalog::Catalog;
+use super::hold::HeldRequests;
+use super::reachability::Reachability;
+use super::usage::KeyUsage;
+use super::worker_set::{SetMember, WorkerSet};
+use super::worker_sets::WorkerSets;
 
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(1);
 const OUTVOTED: &str = "its chat template or generation settings are not used, because other workers' differ";
@@ -20,7 +23,7 @@ const OUTVOTED: &str = "its chat template or generation settings are not used, b
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterView {
     pub workers: Vec<WorkerView>,
-    /// Workers that discovery lists, but with which the router has no session.
+    /// Workers that discovery lists, but to which the router has no connection.
     pub unreachable: Vec<Unreachable>,
     /// Models that are known, but have no worker that takes requests.
     #[serde(default)]
@@ -57,7 +60,7 @@ pub struct WorkerView {
     pub pid: u32,
     pub model: String,
     pub device: String,
-    /// Such as why it does not use its machine's GPU, and what to do.
+    /// What its operator should know, such as why it does not use its machine's GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
     pub version: String,
@@ -65,7 +68,7 @@ pub struct WorkerView {
     pub waiting: u32,
     pub pages: PagesView,
     pub transfer: TransferView,
-    /// Absent without a storage tier.
+    /// This is absent without a storage tier.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage: Option<StorageView>,
     pub adapters: Vec<String>,
@@ -92,7 +95,7 @@ pub struct TransferView {
 pub struct StorageView {
     pub pages_loaded: u64,
     pub pages_written: u64,
-    /// Evicted before they were written, or their write failed.
+    /// Pages that were evicted before they were written, or whose write failed.
     pub pages_dropped: u64,
     pub failures: u64,
 }
@@ -103,36 +106,29 @@ pub struct Unreachable {
     pub error: String,
 }
 
-impl Cluster {
-    /// Asks every worker, and waits a second at most.
-    pub async fn view(&self) -> ClusterView {
-        let (pools, serving) = (self.shared.pools.read().clone(), self.shared.serving_pools());
-        let workers = pools.iter().flat_map(|pool| {
-            let rival = serving.iter().find(|other| other.name == pool.name);
-            let rival = rival.filter(|other| !Arc::ptr_eq(other, pool));
-            pool.members().into_iter().map(move |(member, presence)| inspect(pool, rival, member, presence))
-        });
-        let workers = join_all(workers.collect::<Vec<_>>()).await;
-        let unreachable = self.shared.unreachable.lock().clone().into_iter();
-        let absent = self.shared.catalog.names().into_iter().filter(|name| !self.shared.has_worker(name));
-        let discovery_error = self.shared.discovery_error.lock().clone();
-        ClusterView {
-            workers,
-            absent_models: absent.map(|name| AbsentModel { held: self.shared.held.count(&name), name }).collect(),
-            discovery_error,
-            usage: self.usage().rows(),
-            keys_error: None,
-            unreachable: unreachable.map(|(address, error)| Unreachable { address, error }).collect(),
-        }
-    }
+pub(super) fn unreachable(reachability: &Reachability) -> Vec<Unreachable> {
+    reachability.errors().into_iter().map(|(address, error)| Unreachable { address, error }).collect()
 }
 
-/// `rival` is the pool that serves the worker's model, if its own does not.
-async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, presence: Presence) -> WorkerView {
-    let live = timeout(INSPECT_TIMEOUT, member.client.inspect(InspectRequest {})).await.ok().and_then(Result::ok);
-    let answered = live.is_some();
-    let (card, load) = (&member.card, live.map_or(member.load, |reply| reply.into_inner()));
-    let reason = rival.and_then(|rival| check_pairing(&rival.founder, card).err()).map(|mismatch| mismatch.to_string());
+pub(super) fn absent_models(catalog: &Catalog, held: &HeldRequests) -> Vec<AbsentModel> {
+    let absent = catalog.names().into_iter().filter(|name| !catalog.has_worker(name));
+    absent.map(|name| AbsentModel { held: held.count(&name), name }).collect()
+}
+
+pub(super) async fn workers(sets: &WorkerSets) -> Vec<WorkerView> {
+    let serving = sets.serving();
+    join_all(sets.members().into_iter().map(|member| inspect(member, &serving))).await
+}
+
+async fn inspect(member: SetMember, serving: &[Arc<WorkerSet>]) -> WorkerView {
+    let SetMember { set, worker, presence, load: last_load, .. } = member;
+    let (load, answered) = match timeout(INSPECT_TIMEOUT, worker.link.inspect()).await {
+        Ok(Ok(load)) => (load, true),
+        _ => (last_load, false),
+    };
+    let info = &worker.info;
+    let rival = serving.iter().find(|other| other.name == set.name && !Arc::ptr_eq(other, &set));
+    let reason = rival.and_then(|rival| rival.pairing.check(&info.pairing).err()).map(|mismatch| mismatch.to_string());
     let state = match presence {
         _ if !answered => "unresponsive",
         _ if load.cordoned => "cordoned",
@@ -142,23 +138,26 @@ async fn inspect(pool: &Pool, rival: Option<&Arc<Pool>>, mut member: Member, pre
         Presence::Unlisted => "unlisted",
         Presence::Present => "ready",
     };
-    let is_outvoted = !load.draining && member.edition.key != pool.offer().edition.key;
-    let warnings = [card.warning.as_str(), if is_outvoted { OUTVOTED } else { "" }];
-    let warning = Vec::from_iter(warnings.into_iter().filter(|warning| !warning.is_empty())).join("; ");
-    let role = load.role().name().into();
-    let Pages { total, free, cached, in_use, quarantined, .. } = load.pages.unwrap_or_default();
-    let Transfer { transport, bytes_sent, bytes_received, .. } = load.transfer.unwrap_or_default();
+    let is_outvoted = !load.draining && worker.settings.key != set.info().settings.key;
+    let warning = match (info.warning.as_str(), is_outvoted) {
+        ("", false) => None,
+        ("", true) => Some(OUTVOTED.to_owned()),
+        (own, false) => Some(own.to_owned()),
+        (own, true) => Some(format!("{own}; {OUTVOTED}")),
+    };
+    let PageCounts { total, free, cached, in_use, quarantined } = load.pages;
+    let TransferTotals { transport, bytes_sent, bytes_received } = load.transfer;
     WorkerView {
-        id: card.id.clone(),
-        role,
+        id: info.id.clone(),
+        role: load.role.name().into(),
         state: state.into(),
         reason,
-        address: card.address.clone(),
-        pid: card.pid,
-        model: pool.name.clone(),
-        device: card.device.clone(),
-        warning: Some(warning).filter(|warning| !warning.is_empty()),
-        version: card.version.clone(),
+        address: info.address.clone(),
+        pid: info.pid,
+        model: set.name.clone(),
+        device: info.device.clone(),
+        warning,
+        version: info.version.clone(),
         running: load.running,
         waiting: load.waiting,
         pages: PagesView { total, free, cached, in_use, quarantined },

@@ -6,7 +6,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::Uri;
 use axum::{Extension, Json};
-use baton_wire::internal::Role;
+use baton_protocol::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -29,7 +29,7 @@ async fn a_model_without_workers_stays_known_and_holds_the_requests_that_ask() {
     assert!(matches!(ask(&router, "m", waiting(Duration::from_millis(20))).await, Err(Refusal::Unavailable(_))));
     router.assert_metric(r#"baton_requests_total{model="m",outcome="unavailable"} 2"#);
     assert!(router.cluster.recent_requests()[0].queue_ms >= 20.0);
-    assert!(matches!(ask(&router, "third", waiting(PATIENCE)).await, Err(Refusal::NotFound(_))));
+    assert!(matches!(ask(&router, "third", waiting(TIMEOUT)).await, Err(Refusal::NotFound(_))));
 
     let scale_up = async {
         router.shows(r#"baton_requests_held{model="m"} 1.0"#).await;
@@ -42,9 +42,9 @@ async fn a_model_without_workers_stays_known_and_holds_the_requests_that_ask() {
         let worker = Worker::start(info, "127.0.0.1:0");
         (seen.elapsed(), router.connect(worker).await)
     };
-    let (summary, (waited, worker)) = tokio::join!(ask(&router, "m", waiting(PATIENCE)), scale_up);
+    let (summary, (waited, worker)) = tokio::join!(ask(&router, "m", waiting(TIMEOUT)), scale_up);
     assert!(summary.unwrap().timings.queue >= waited);
-    assert!(Duration::from_millis(worker.starts()[0].queue_ms.into()) <= PATIENCE - waited);
+    assert!(Duration::from_millis(worker.starts()[0].queue_ms.into()) <= TIMEOUT - waited);
     router.assert_metric(r#"baton_requests_held{model="m"} 0.0"#);
 }
 
@@ -54,13 +54,13 @@ async fn a_held_request_can_be_aborted_cancelled_or_turned_away() {
     assert_eq!(router.cluster.declared_but_absent(), ["m"]);
     let abort = async {
         router.shows(r#"baton_requests_held{model="m"} 1.0"#).await;
-        router.cluster.abort("r")
+        router.abort("r")
     };
     let (verdict, aborted) = tokio::join!(ask(&router, "m", SubmitOptions::default()), abort);
     assert!(matches!((verdict, aborted), (Err(Refusal::Unavailable(_)), 1)));
 
     let now = Instant::now();
-    for deadline in [now + 10 * PATIENCE, now] {
+    for deadline in [now + 10 * TIMEOUT, now] {
         let options = SubmitOptions { call: Some(now..deadline), ..SubmitOptions::default() };
         assert!(ask(&router, "m", options).now_or_never().is_none());
     }

@@ -1,13 +1,15 @@
+//! Changing roles and adapters through the cluster.
+
 use super::*;
 
 #[tokio::test]
 async fn a_role_change_applies_to_the_very_next_request() {
     let router = Router::start(ALWAYS);
     let workers = [router.add(Role::Decode).await, router.add(Role::Decode).await];
-    router.cluster.set_role(&workers[1].id, Role::Prefill).await.unwrap();
+    router.cluster.set_role(&workers[1].id, Role::Prefill.into()).await.unwrap();
     router.submit(&job(40, 1, 4)).finish().await;
     assert_eq!(router.cluster.recent_requests()[0].prefill_worker, workers[1].id);
-    assert!(matches!(router.cluster.set_role("nobody", Role::Both).await, Err(Refusal::NotFound(_))));
+    assert!(matches!(router.cluster.set_role("nobody", Role::Both.into()).await, Err(Refusal::NotFound(_))));
 }
 
 #[tokio::test]
@@ -77,7 +79,7 @@ async fn a_worker_that_cannot_load_an_adapter_serves_the_base_model_and_tries_ag
     router.cluster.load_adapter(None, "poet", "v1").await.unwrap();
     drop(old);
     eventually(async || !router.cluster.ready()).await;
-    // Founding another model's pool drops the empty one.
+    // Making another model's worker set drops the empty one.
     let _other = router.connect(Worker::start(mock::worker_info("other", Role::Both), "127.0.0.1:0")).await;
 
     let new = Worker::start(mock::worker_info("m", Role::Both), "127.0.0.1:0");

@@ -1,11 +1,13 @@
-use baton_router::cluster::Failover;
+//! Streams whose workers die, freeze, drain or leave discovery.
+
+use baton_router::cluster::FailoverView;
 use baton_wire::internal::Outcome;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
-/// A stream that has given three tokens of each choice on the returned worker, and stands still.
+/// Gives a stream that has had three tokens of each choice on the returned worker, and stands still.
 async fn held_stream(router: &Router, choices: u32) -> (Worker, Reader) {
     let decode = router.add(Role::Decode).await;
     decode.controls().hold_at = Some(3);
@@ -19,7 +21,7 @@ async fn a_killed_decode_workers_stream_ends_on_the_prefill_worker() {
     let router = Router::start(ALWAYS);
     let prefill = router.add(Role::Prefill).await;
     let (decode, mut reader) = held_stream(&router, 2).await;
-    let lost = Failover { worker: decode.id.clone(), cause: "worker_lost".into() };
+    let lost = FailoverView { worker: decode.id.clone(), cause: "worker_lost".into() };
     drop(decode);
     assert_eq!(reader.finish().await.failovers, 1);
     assert_eq!(router.cluster.recent_requests()[0].failed_over_from, [lost]);
@@ -70,15 +72,15 @@ async fn a_report_that_outlasts_the_worker_timeout_is_not_silence() {
 }
 
 #[tokio::test]
-async fn a_draining_worker_hands_over_its_stream_and_is_the_donor() {
+async fn a_draining_worker_hands_over_its_stream_and_is_the_prefix_source() {
     let router = Router::start(&[]);
     let (draining, mut reader) = held_stream(&router, 1).await;
     draining.controls().load.draining = true;
     eventually(async || !router.cluster.ready()).await;
-    let heir = router.add(Role::Decode).await;
+    let successor = router.add(Role::Decode).await;
     reader.finish().await;
-    let donor = heir.starts().remove(0).prefix_source.unwrap();
-    assert_eq!((&donor.id, donor.tokens), (&draining.id, 32));
+    let source = successor.starts().remove(0).prefix_source.unwrap();
+    assert_eq!((&source.id, source.tokens), (&draining.id, 32));
 }
 
 #[tokio::test]

@@ -1,8 +1,9 @@
-//! The router's core against mock workers, over real gRPC.
+//! The router's cluster against mock workers, over real gRPC.
 
 mod absence;
 mod admin;
 mod failover;
+mod link;
 mod rollout;
 mod serving;
 
@@ -24,7 +25,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const ALWAYS: &[&str] = &["--disaggregate", "always"];
 
 #[derive(Parser)]
@@ -75,6 +76,12 @@ impl Drop for Worker {
     }
 }
 
+fn routing_args(flags: &[&str]) -> RoutingArgs {
+    // A loaded machine must not make a worker look frozen.
+    let lenient = if flags.contains(&"--worker-timeout-ms") { &[][..] } else { &["--worker-timeout-ms", "30000"] };
+    Flags::parse_from([&["router"], lenient, flags].concat()).routing
+}
+
 struct Router {
     cluster: Cluster,
     listed: StaticWorkers,
@@ -82,11 +89,11 @@ struct Router {
 
 impl Router {
     fn start(flags: &[&str]) -> Self {
-        // A loaded machine must not make a worker look frozen.
-        let patient = if flags.contains(&"--worker-timeout-ms") { &[][..] } else { &["--worker-timeout-ms", "30000"] };
-        let args = Flags::parse_from([&["router"], patient, flags].concat()).routing;
         let listed = StaticWorkers::new(1);
-        Self { cluster: Cluster::start(&args, Security::default(), Discovery::Static(listed.clone())), listed }
+        Self {
+            cluster: Cluster::start(&routing_args(flags), Security::default(), Discovery::Static(listed.clone())),
+            listed,
+        }
     }
 
     async fn add(&self, role: Role) -> Worker {
@@ -116,6 +123,10 @@ impl Router {
         self.try_submit(job, SubmitOptions::default()).unwrap()
     }
 
+    fn abort(&self, request_id: &str) -> usize {
+        self.cluster.abort_here(&[request_id.into()], false, None).prompts
+    }
+
     async fn shows(&self, line: &str) {
         eventually(async || self.cluster.metrics().lines().any(|other| other == line)).await;
     }
@@ -135,7 +146,7 @@ struct Reader {
 
 impl Reader {
     async fn step(&mut self) -> Option<Result<JobSummary, Refusal>> {
-        match timeout(PATIENCE, self.generation.next()).await.unwrap().unwrap() {
+        match timeout(TIMEOUT, self.generation.next()).await.unwrap().unwrap() {
             JobEvent::Prompt(prompt) => assert!(self.prompt.replace(prompt).is_none(), "a second prompt"),
             JobEvent::Token(token) => {
                 assert!(self.prompt.is_some(), "a token before the prompt");
@@ -182,5 +193,5 @@ async fn eventually(condition: impl AsyncFn() -> bool) {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, poll).await.expect("the condition never held");
+    timeout(TIMEOUT, poll).await.expect("the condition never held");
 }

@@ -1,3 +1,5 @@
+//! Placing, joining, stopping and refusing jobs while all workers are healthy.
+
 use std::collections::HashSet;
 
 use baton_wire::internal::start::Route;
@@ -7,7 +9,7 @@ use futures::FutureExt;
 use super::*;
 
 #[tokio::test]
-async fn both_legs_share_a_room_and_name_each_other() {
+async fn both_assignments_share_a_room_and_name_each_other() {
     let router = Router::start(ALWAYS);
     let (prefill, decode) = (router.add(Role::Prefill).await, router.add(Role::Decode).await);
     let summary = router.submit(&job(40, 3, 5)).finish().await;
@@ -25,7 +27,7 @@ async fn both_legs_share_a_room_and_name_each_other() {
     router.assert_metric(r#"baton_workers{model="m",role="decode"} 1.0"#);
 }
 
-/// On one worker, since tokens that overtake an exporter's report are held, and have no gaps.
+/// This uses one worker, since tokens that overtake an exporter's report are held, and have no gaps.
 #[tokio::test]
 async fn gaps_are_counted_in_the_first_choice() {
     let router = Router::start(ALWAYS);
@@ -77,7 +79,7 @@ async fn dropping_aborting_and_stopping_a_choice_all_reach_the_workers() {
     prefill.controls().hold_exports = false;
     let mut reader = router.submit(&job(40, 1, 9));
     reader.read(2).await;
-    assert_eq!((router.cluster.abort("other"), router.cluster.abort("r")), (0, 1));
+    assert_eq!((router.abort("other"), router.abort("r")), (0, 1));
     assert!(reader.end().await.unwrap().aborted);
 
     let mut reader = router.submit(&job(40, 2, 9));
@@ -113,8 +115,8 @@ async fn a_repeated_prompt_follows_its_cache_unless_it_is_pinned() {
 
     let pin = |id: &str| SubmitOptions { pin: vec![id.into()], ..SubmitOptions::default() };
     router.try_submit(&job(2000, 1, 2), pin(&workers[1].id)).unwrap().finish().await;
-    let donor = workers[1].starts().remove(0).prefix_source.unwrap();
-    assert_eq!((&donor.id, donor.tokens), (&workers[0].id, 1984));
+    let source = workers[1].starts().remove(0).prefix_source.unwrap();
+    assert_eq!((&source.id, source.tokens), (&workers[0].id, 1984));
     let unknown = router.try_submit(&job(9, 1, 2), pin("nobody")).err();
     assert!(matches!(unknown, Some(Refusal::Invalid { field: Some("worker"), .. })));
 }

@@ -1,0 +1,454 @@
+//! One job, from its arrival to its end. All that the router knows of it is in a [`RoutedJob`].
+//!
+//! A job goes through one attempt after another. It *opens* once every assignment of an attempt has reported on the
+//! prompt. Until then its client has been sent nothing, tokens are held back, and a retry starts from scratch. From then
+//! on tokens are passed on as they come, and a retry resumes after them.
+
+mod attempt;
+mod choices;
+mod recorder;
+mod recovery;
+mod surroundings;
+
+use std::time::Duration;
+
+use attempt::{Attempt, SentAssignment};
+use baton_protocol::{
+    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, PrefixSource, Room, Route, Tenant, Token,
+};
+use choices::Choices;
+use recorder::Recorder;
+use recovery::{AttemptFailure, Recovery, RetryDecision};
+pub(crate) use surroundings::Surroundings;
+
+use crate::action::RouterAction;
+use crate::client::Refusal;
+use crate::ids::{JobId, WorkerId};
+use crate::limits::{MAX_FAILOVERS_TO_MOVE, WORKER_GRACE};
+use crate::page_names::PageNamer;
+use crate::placement::{AttemptHistory, Demand, PinnedWorkers, Placement, Unplaced, place};
+use crate::planted::RouterBug;
+use crate::record::{Ending, Failover, FailoverCause, JobRecord};
+
+/// Whose a job is, and how long it may wait. All times are on the dispatcher's clock.
+#[derive(Clone, Debug, Default)]
+pub struct JobTerms {
+    pub tenant: Tenant,
+    /// The ids of at most two workers to use. A failover may leave them.
+    pub pins: Vec<String>,
+    /// The job's timeouts and timings count from here.
+    pub arrived: Duration,
+    /// How long the job may wait before it first runs.
+    pub queue_timeout: Duration,
+    /// How long it may wait while no worker can take it.
+    pub worker_wait: Duration,
+    /// When its caller will hang up, if that is known.
+    pub deadline: Option<Duration>,
+    /// These two are passed on in each [`Assignment`].
+    pub traceparent: String,
+    pub request_key: u64,
+}
+
+/// What the dispatcher must do with a job after it has taken an input.
+#[must_use]
+pub(crate) enum JobStatus {
+    Running,
+    /// It is on no worker, and wants to be started again at this time.
+    Parked(Duration),
+    Ended(Ending),
+}
+
+#[derive(Debug)]
+pub struct RoutedJob {
+    /// Its choices have been moved to `choices`.
+    job: Job,
+    terms: JobTerms,
+    demand: Demand,
+    choices: Choices,
+    /// This is `None` between attempts.
+    attempt: Option<Attempt>,
+    is_open: bool,
+    recovery: Recovery,
+    recorder: Recorder,
+}
+
+impl RoutedJob {
+    /// This hashes the prompt, so it should not be called under a lock.
+    pub fn new(mut job: Job, terms: JobTerms, namer: &PageNamer) -> Box<Self> {
+        let demand = Demand {
+            prompt_tokens: job.prompt.len() as u32,
+            max_tokens: job.max_tokens,
+            open_ended: job.open_ended,
+            names: namer.names(&job),
+            adapter: job.adapter.clone(),
+            tenant: terms.tenant.weighted(),
+            priority: job.priority,
+            ..Demand::default()
+        };
+        let recorder = Recorder::new(&job, &terms.tenant, terms.arrived);
+        let choices = Choices::new(std::mem::take(&mut job.choices));
+        let recovery = Recovery::default();
+        Box::new(Self { job, terms, demand, choices, attempt: None, is_open: false, recovery, recorder })
+    }
+
+    /// Readies a withdrawn job for other workers, or for another version of its adapter. This hashes the prompt again.
+    pub fn redirect(&mut self, adapter: Option<Adapter>, namer: &PageNamer) {
+        self.terms.pins.clear();
+        self.demand.adapter.clone_from(&adapter);
+        self.job.adapter = adapter;
+        self.demand.names = namer.names(&self.job);
+    }
+
+    /// Gives the record of a job that is in no dispatcher.
+    pub fn into_record(self, ending: &Ending, now: Duration) -> Box<JobRecord> {
+        Box::new(self.recorder.finish(ending, now))
+    }
+
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.job.adapter.as_ref()
+    }
+
+    pub fn tenant(&self) -> &Tenant {
+        &self.terms.tenant
+    }
+
+    pub fn request_id(&self) -> &str {
+        &self.job.request_id
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(crate) fn may_be_withdrawn(&self) -> bool {
+        !self.is_open && self.recorder.failovers() <= MAX_FAILOVERS_TO_MOVE
+    }
+
+    pub(crate) fn assignment_on(&self, worker: WorkerId) -> Option<AssignmentId> {
+        let mut assignments = self.attempt.as_ref()?.assignments();
+        Some(assignments.find(|assignment| assignment.worker == worker && assignment.is_running())?.id)
+    }
+
+    /// The worker that is generating tokens for the client, if any is.
+    pub(crate) fn streaming_worker(&self) -> Option<WorkerId> {
+        let main = &self.attempt.as_ref()?.main;
+        (self.is_open && main.is_running() && !self.choices.are_complete()).then_some(main.worker)
+    }
+
+    /// Sets the job's timeouts from what is left of its terms, and starts its first attempt.
+    pub(crate) fn enter(&mut self, id: JobId, around: &mut Surroundings, now: Duration) -> JobStatus {
+        let terms = &self.terms;
+        self.demand.pins = match around.fleet.resolve_pins(&terms.pins) {
+            Ok(pins) => pins,
+            Err(message) => return failed(Refusal::Invalid { field: Some("worker"), message }),
+        };
+        let waited = now.saturating_sub(terms.arrived);
+        let until_deadline = terms.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_sub(now));
+        self.demand.queue_timeout = terms.queue_timeout.saturating_sub(waited).min(until_deadline);
+        let worker_wait = if terms.pins.is_empty() {
+            terms.worker_wait.saturating_sub(waited).max(WORKER_GRACE)
+        } else {
+            Duration::ZERO
+        };
+        self.recovery = Recovery::new(self.demand.queue_timeout, worker_wait, now);
+        self.start(id, around, now)
+    }
+
+    /// Places the next attempt and sends its orders.
+    pub(crate) fn start(&mut self, id: JobId, around: &mut Surroundings, now: Duration) -> JobStatus {
+        self.count_remaining_work();
+        let placement = match place(&around.fleet, &self.demand, self.recovery.history()) {
+            Ok(placement) => placement,
+            Err(Unplaced::NoWorker) if self.recovery.may_wait_for_worker(now) => return JobStatus::Parked(now),
+            Err(unplaced) => return failed(unplaced.into()),
+        };
+        let (main_reservation, export_reservation) = around.fleet.reserve(&placement, &self.demand);
+        let peer = |worker| around.fleet.profile(worker).peer.clone();
+        let (decoder, computer) = (peer(placement.main), peer(placement.exporter.unwrap_or(placement.main)));
+        let prefix_source =
+            placement.prefix_source.map(|holder| PrefixSource { peer: peer(holder.worker), tokens: holder.tokens });
+        self.recorder.placed(&computer.id, &decoder.id, placement.cached_tokens, now);
+
+        let number = self.recovery.begin_attempt();
+        let main = SentAssignment::new(id.main_assignment(number), decoder.id.clone(), main_reservation);
+        let export = export_reservation
+            .map(|reservation| SentAssignment::new(id.export_assignment(number), computer.id.clone(), reservation));
+        let mut assignment = self.assignment(&placement, now);
+        if export.is_some() {
+            // The importer runs the last token itself, to sample the next one.
+            let room = Room { id: around.new_room_id(), tokens: self.demand.context_tokens() as usize - 1 };
+            let import = Assignment { route: Route::Import(room, computer), ..assignment.clone() };
+            around.order(main.worker, main.id, Order::Start(Box::new(import)));
+            assignment.route = Route::Export(room, decoder);
+            assignment.decoded_tokens = around.take_decoded_tokens(self.demand.tenant.id);
+        }
+        assignment.prefix_source = prefix_source;
+        let computing = export.as_ref().unwrap_or(&main);
+        around.order(computing.worker, computing.id, Order::Start(Box::new(assignment)));
+
+        let arithmetic = around.fleet.profile(placement.main).arithmetic;
+        self.attempt =
+            Some(Attempt { main, export, began: now, arithmetic, held_tokens: Vec::new(), is_moving: false });
+        JobStatus::Running
+    }
+
+    /// Takes a token from a worker, and says whether it is part of the answer.
+    pub(crate) fn token(&mut self, from: AssignmentId, token: Token, around: &mut Surroundings, now: Duration) -> bool {
+        let Some(attempt) = &mut self.attempt else { return false };
+        let is_current = attempt.main.id == from && attempt.main.is_running();
+        if !is_current && !RouterBug::BelievesOldAttempt.is_planted() {
+            return false;
+        }
+        if attempt.export.is_some() {
+            around.count_decoded_token(self.demand.tenant.id);
+        }
+        if !self.choices.push(&token) {
+            return false;
+        }
+        if self.is_open {
+            self.recovery.advanced();
+            let gap = self.recorder.token(token.choice, now);
+            around.actions.push_back(RouterAction::Token { job: JobId::of(from), token, gap });
+        } else {
+            attempt.held_tokens.push(token);
+        }
+        true
+    }
+
+    /// Takes any other event from a worker. Those of an assignment that the job has left behind are ignored.
+    pub(crate) fn event(
+        &mut self,
+        from: AssignmentId,
+        event: Event,
+        around: &mut Surroundings,
+        now: Duration,
+    ) -> JobStatus {
+        match (event, self.attempt.as_mut().and_then(|attempt| attempt.running(from))) {
+            (Event::Aborted, _) => JobStatus::Ended(Ending::Aborted),
+            (Event::Token(_), _) | (_, None) => JobStatus::Running,
+            (Event::PromptOutputs(outputs), Some(assignment)) => {
+                // A resumed job's worker repeats the hidden states, which the client already has.
+                if !self.is_open {
+                    assignment.add_outputs(*outputs);
+                }
+                JobStatus::Running
+            }
+            (Event::Prefilled(prefilled), Some(assignment)) => {
+                assignment.set_prefilled(prefilled, &mut around.fleet);
+                if let Some(pair) = self.attempt.as_ref().and_then(Attempt::pair) {
+                    around.fleet.cut_pairs.worked(pair);
+                }
+                self.advance(JobId::of(from), around, now)
+            }
+            (Event::Ended(outcome, drafts), Some(assignment)) => {
+                if outcome == Outcome::Draining {
+                    around.fleet.mark_stopping(assignment.worker);
+                }
+                self.recorder.add_drafts(drafts);
+                self.assignment_ended(from, Some(outcome), around, now)
+            }
+        }
+    }
+
+    /// Decides what follows the end of an assignment. Without an outcome, its worker was lost.
+    pub(crate) fn assignment_ended(
+        &mut self,
+        ended: AssignmentId,
+        outcome: Option<Outcome>,
+        around: &mut Surroundings,
+        now: Duration,
+    ) -> JobStatus {
+        let Some(attempt) = &mut self.attempt else { return JobStatus::Running };
+        let (is_main, main_has_prefilled) = (attempt.main.id == ended, attempt.main.has_prefilled());
+        let Some(assignment) = attempt.running(ended) else { return JobStatus::Running };
+        assignment.end(&mut around.fleet);
+        let has_done_its_part = if is_main {
+            self.choices.are_complete() && (main_has_prefilled || self.is_open)
+        } else {
+            // Once the importer has the pages, only the exporter's prompt outputs could still be missed.
+            let wants_outputs = self.job.prompt_logprobs.is_some() || self.job.hidden_states;
+            if main_has_prefilled && (self.is_open || !wants_outputs) {
+                assignment.waive_prefilled();
+            }
+            assignment.has_prefilled()
+        };
+        if has_done_its_part {
+            return self.advance(JobId::of(ended), around, now);
+        }
+        let cause = match &outcome {
+            // A grammar that fails in mid-answer would fail on every worker.
+            Some(Outcome::Invalid(reason)) if !self.is_open || main_has_prefilled => {
+                return failed(Refusal::Invalid { field: None, message: reason.clone() });
+            }
+            None => FailoverCause::WorkerLost,
+            Some(Outcome::Draining) => FailoverCause::Draining,
+            Some(Outcome::Cancelled) if attempt.is_moving => FailoverCause::Draining,
+            Some(Outcome::Overloaded(_) | Outcome::Displaced) => FailoverCause::Overloaded,
+            Some(Outcome::RoomFailed(_) | Outcome::Cancelled) if attempt.export.is_some() => FailoverCause::RoomFailed,
+            Some(_) => FailoverCause::WorkerFailed,
+        };
+        self.fail_over(ended, cause, outcome, around, now)
+    }
+
+    pub(crate) fn stop_choice(&mut self, index: u32, around: &mut Surroundings) -> JobStatus {
+        if !self.choices.stop(index) {
+            return JobStatus::Running;
+        }
+        let main = self.attempt.as_ref().map(|attempt| &attempt.main).filter(|main| main.is_running());
+        match (main, self.choices.are_complete()) {
+            (Some(main), false) => around.order(main.worker, main.id, Order::Cancel { choice: Some(index) }),
+            // The job ends with its assignment, whose last event carries the counts of draft tokens.
+            (Some(main), true) if self.is_open => around.order(main.worker, main.id, Order::Cancel { choice: None }),
+            (_, true) => return JobStatus::Ended(Ending::Done),
+            (None, false) => {}
+        }
+        JobStatus::Running
+    }
+
+    /// Cancels the main assignment if another worker can take all of the job. It resumes there once the assignment has
+    /// ended, because by then the old worker has published its pages.
+    pub(crate) fn try_to_move(&mut self, around: &mut Surroundings) {
+        self.count_remaining_work();
+        let Some(attempt) = self.attempt.as_mut().filter(|attempt| !attempt.is_moving) else { return };
+        self.demand.pins = PinnedWorkers::default();
+        let history = AttemptHistory {
+            prefix_source: Some(attempt.main.worker),
+            admitted: true,
+            arithmetic: Some(attempt.arithmetic),
+            ..self.recovery.history().clone()
+        };
+        // Finishing where it is beats a shorter or a different answer elsewhere.
+        if let Ok(placement) = place(&around.fleet, &self.demand, &history)
+            && placement.max_tokens == self.demand.max_tokens
+            && around.fleet.profile(placement.main).arithmetic == attempt.arithmetic
+        {
+            attempt.is_moving = true;
+            around.order(attempt.main.worker, attempt.main.id, Order::Cancel { choice: None });
+        }
+    }
+
+    /// Cancels what still runs of the current attempt, and releases its reservations.
+    pub(crate) fn abandon_attempt(&mut self, around: &mut Surroundings) {
+        let Some(Attempt { mut main, export, .. }) = self.attempt.take() else { return };
+        if main.is_running() {
+            around.order(main.worker, main.id, Order::Cancel { choice: None });
+        }
+        main.end(&mut around.fleet);
+        if let Some(mut export) = export {
+            // An export that has delivered its pages ends by itself.
+            if export.is_running() && !export.has_prefilled() {
+                around.order(export.worker, export.id, Order::Cancel { choice: None });
+            }
+            export.end(&mut around.fleet);
+        }
+    }
+
+    /// Opens the job once every assignment has reported on the prompt, and ends it once the main one has ended.
+    fn advance(&mut self, id: JobId, around: &mut Surroundings, now: Duration) -> JobStatus {
+        let Some(attempt) = &mut self.attempt else { return JobStatus::Running };
+        if attempt.assignments().all(SentAssignment::has_prefilled)
+            && let Some(main) = attempt.main.take_prefilled()
+        {
+            let export = attempt.export.as_mut().and_then(SentAssignment::take_prefilled);
+            if !self.is_open {
+                self.is_open = true;
+                around.actions.push_back(RouterAction::Prompt(id, Box::new(self.recorder.open(export, main, now))));
+                for token in std::mem::take(&mut attempt.held_tokens) {
+                    self.recorder.token(token.choice, now);
+                    around.actions.push_back(RouterAction::Token { job: id, token, gap: None });
+                }
+            }
+        }
+        if self.is_open && !attempt.main.is_running() { JobStatus::Ended(Ending::Done) } else { JobStatus::Running }
+    }
+
+    /// Gives up the current attempt, whose assignment `ended` has failed, and starts another if the job may have one.
+    fn fail_over(
+        &mut self,
+        ended: AssignmentId,
+        cause: FailoverCause,
+        outcome: Option<Outcome>,
+        around: &mut Surroundings,
+        now: Duration,
+    ) -> JobStatus {
+        let Some(attempt) = &self.attempt else { return JobStatus::Running };
+        let (id, main) = (JobId::of(ended), &attempt.main);
+        let (reporter, partner) = match &attempt.export {
+            Some(export) if export.id == ended => (export, main),
+            export => (main, export.as_ref().unwrap_or(main)),
+        };
+        // A broken handoff is reported by the end that is left, so the record blames the other one. That does not prove
+        // which end was at fault, and trying another exporter is the cheaper guess.
+        let is_handoff = cause == FailoverCause::RoomFailed;
+        let culprit = if is_handoff { partner } else { reporter };
+        let suspect = attempt.export.as_ref().filter(|export| is_handoff && export.is_running()).unwrap_or(reporter);
+        let has_pages = cause == FailoverCause::Draining && main.id == ended && main.has_prefilled();
+        let failure = AttemptFailure {
+            cause,
+            suspect: suspect.worker,
+            prefix_source: has_pages.then_some(main.worker),
+            sent_arithmetic: self.is_open.then_some(attempt.arithmetic),
+            was_displaced: outcome == Some(Outcome::Displaced),
+        };
+        let detail = match outcome {
+            None | Some(Outcome::Done) => String::new(),
+            Some(outcome) => outcome.to_string(),
+        };
+        let pause = match self.recovery.decide(&failure, &self.demand, now) {
+            RetryDecision::After(pause) => pause,
+            RetryDecision::Overloaded => return failed(Unplaced::Overloaded { wait: Duration::ZERO }.into()),
+            RetryDecision::GiveUp => {
+                let attempts = self.recorder.failovers() + 1;
+                let reason = if detail.is_empty() { cause.label() } else { &detail };
+                let message = format!("the request failed in {attempts} attempts, last with: {reason}");
+                return failed(Refusal::Failed(message));
+            }
+        };
+
+        if is_handoff && let Some(pair) = attempt.pair() {
+            around.fleet.cut_pairs.failed(pair, attempt.began, now);
+        }
+        let failover = Failover { worker: culprit.worker_name.clone(), cause };
+        self.recorder.failover(failover.clone(), attempt.export.as_ref().and_then(SentAssignment::cached_tokens), now);
+        self.abandon_attempt(around);
+        let request_id = self.job.request_id.clone();
+        around.actions.push_back(RouterAction::Failover { job: id, request_id, failover, detail });
+        if !self.is_open && !RouterBug::KeepsHeldTokens.is_planted() {
+            self.choices.restart();
+        } else if RouterBug::ForgetsLastToken.is_planted() {
+            self.choices.forget_one_token();
+        }
+        self.demand.pins = PinnedWorkers::default();
+        if pause.is_zero() { self.start(id, around, now) } else { JobStatus::Parked(now + pause) }
+    }
+
+    fn count_remaining_work(&mut self) {
+        self.demand.choices = self.choices.unfinished().count() as u32;
+        self.demand.replayed_tokens = self.choices.replayed_tokens();
+    }
+
+    /// What every worker of an attempt is told, whatever its route.
+    fn assignment(&self, placement: &Placement, now: Duration) -> Assignment {
+        let choices = self.choices.unfinished().cloned().collect();
+        let mut job = Job { choices, max_tokens: placement.max_tokens, ..self.job.clone() };
+        if self.is_open {
+            // The client already has the prompt's result, and is watching a stream that has stalled.
+            job.prompt_logprobs = None;
+            job.embedding = false;
+            job.priority = job.priority.saturating_sub(1);
+        }
+        Assignment {
+            job,
+            queue_timeout: self.recovery.queue_timeout(placement, now),
+            tenant: self.terms.tenant.clone(),
+            request_key: self.terms.request_key,
+            takes_prompt_outputs: true,
+            traceparent: self.terms.traceparent.clone(),
+            ..Assignment::default()
+        }
+    }
+}
+
+fn failed(refusal: Refusal) -> JobStatus {
+    JobStatus::Ended(Ending::Failed(refusal))
+}

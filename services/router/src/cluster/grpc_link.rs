@@ -1,0 +1,129 @@
+//! The link to one of Baton's own workers. No other part of the router knows the workers' protobuf messages.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
+
+use anyhow::{Context as _, anyhow, ensure};
+use async_trait::async_trait;
+use baton_protocol::{AdminCall, AdminReply, AssignmentId, Load, Order, Report};
+use baton_text::TextFiles;
+use baton_wire::internal::worker_client::WorkerClient;
+use baton_wire::{Link, MAX_MESSAGE_BYTES, Security, check_protocol, internal as proto, root_cause};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use hyper::body::{Body, Frame};
+use prost::Message;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use super::link::{AdminCallError, Heartbeat, OrderQueue, ReportStream, WorkerDescription, WorkerLink, promptly};
+use crate::blocking::poll_aside;
+
+const ORDERS_PER_MESSAGE: usize = 64;
+const MAX_TEXT_BYTES: usize = 256 << 20;
+/// Decoding a report of more than this many bytes would hold up the thread's other tasks.
+const LARGE_REPORT_BYTES: usize = 256 << 10;
+
+pub struct GrpcLink(Link);
+
+impl GrpcLink {
+    pub fn open(security: &Security, address: &str) -> anyhow::Result<Arc<dyn WorkerLink>> {
+        Ok(Arc::new(Self(security.connect(address)?)))
+    }
+
+    fn client(&self) -> WorkerClient<Link> {
+        WorkerClient::new(self.0.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+}
+
+#[async_trait]
+impl WorkerLink for GrpcLink {
+    async fn describe(&self) -> anyhow::Result<WorkerDescription> {
+        let info = self.client().describe(proto::DescribeRequest {}).await.map_err(cause)?.into_inner();
+        check_protocol(info.protocol)?;
+        let model = info.model.clone().context("it does not describe its model")?;
+        // Workers may differ in where they keep the model, what else they call it and how much context they allow.
+        let settings = proto::Model { source: String::new(), aliases: Vec::new(), max_length: 0, ..model };
+        Ok(WorkerDescription { info: info.into(), generation_settings: settings.encode_to_vec() })
+    }
+
+    async fn text_files(&self) -> anyhow::Result<TextFiles> {
+        let reply = promptly(self.client().text_files(proto::TextFilesRequest {})).await?;
+        let (mut stream, mut pieces, mut bytes) = (reply.map_err(cause)?.into_inner(), Vec::new(), 0);
+        while let Some(piece) = promptly(stream.message()).await?.map_err(cause)? {
+            bytes += piece.name.len() + piece.data.len() + 1;
+            ensure!(bytes <= MAX_TEXT_BYTES, "they are larger than {MAX_TEXT_BYTES} bytes");
+            pieces.push((piece.name, piece.data));
+        }
+        Ok(TextFiles::from_pieces(pieces))
+    }
+
+    async fn connect(&self, orders: OrderQueue, heartbeat: Heartbeat) -> anyhow::Result<ReportStream> {
+        let batches = UnboundedReceiverStream::new(orders).ready_chunks(ORDERS_PER_MESSAGE).map(encode_orders);
+        let report_bytes = Arc::new(AtomicUsize::new(0));
+        let watched = self.0.clone().map_response({
+            let bytes = report_bytes.clone();
+            move |response: hyper::Response<_>| response.map(|body| ReportBody { body, heartbeat, bytes })
+        });
+        let mut client = WorkerClient::new(watched).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let messages = client.session(batches).await.map_err(cause)?.into_inner();
+        let mut reports = messages.map(|message| message.map(Report::from).map_err(cause));
+        let poll_report = move |context: &mut Context| {
+            // A report is decoded in the poll that brings its last bytes.
+            let is_large = report_bytes.load(Ordering::Relaxed) > LARGE_REPORT_BYTES;
+            let report = ready!(poll_aside(is_large, || reports.poll_next_unpin(context)));
+            report_bytes.store(0, Ordering::Relaxed);
+            Poll::Ready(report)
+        };
+        Ok(stream::poll_fn(poll_report).boxed())
+    }
+
+    async fn inspect(&self) -> anyhow::Result<Load> {
+        Ok(self.client().inspect(proto::InspectRequest {}).await.map_err(cause)?.into_inner().into())
+    }
+
+    async fn administer(&self, call: AdminCall) -> Result<AdminReply, AdminCallError> {
+        match self.client().administer(proto::AdminRequest::from(call)).await {
+            Ok(reply) => Ok(reply.into_inner().into()),
+            Err(status) => Err(match status.code() {
+                Code::InvalidArgument | Code::FailedPrecondition => AdminCallError::Rejected(root_cause(&status)),
+                Code::Internal => AdminCallError::Failed(root_cause(&status)),
+                _ => AdminCallError::Unreachable(root_cause(&status)),
+            }),
+        }
+    }
+}
+
+fn encode_orders(orders: Vec<(AssignmentId, Order)>) -> proto::Orders {
+    let encode = |(id, order): (AssignmentId, Order)| proto::Order { assignment: id.0, kind: Some(order.into()) };
+    proto::Orders { orders: orders.into_iter().map(encode).collect() }
+}
+
+fn cause(status: Status) -> anyhow::Error {
+    anyhow!(root_cause(&status))
+}
+
+/// The body of the report stream. Each piece of it counts as a heartbeat.
+struct ReportBody<B> {
+    body: B,
+    heartbeat: Heartbeat,
+    /// The bytes that have come since the last whole report.
+    bytes: Arc<AtomicUsize>,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Body for ReportBody<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        self.heartbeat.beat();
+        if let Some(Ok(frame)) = &frame {
+            self.bytes.fetch_add(frame.data_ref().map_or(0, Bytes::len), Ordering::Relaxed);
+        }
+        Poll::Ready(frame)
+    }
+}

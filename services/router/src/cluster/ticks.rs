@@ -1,0 +1,41 @@
+//! The task that lets time pass for every worker set.
+
+use std::sync::Arc;
+
+use baton_routing::limits::TICK;
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::admin::change_role;
+use super::catalog::Catalog;
+use super::model::ServedModel;
+use super::worker_sets::WorkerSets;
+
+pub async fn run(sets: Arc<WorkerSets>, catalog: Arc<Catalog>) {
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut role_changes = JoinSet::new();
+    loop {
+        ticks.tick().await;
+        while role_changes.try_join_next().is_some() {}
+        catalog.update();
+        let serving = sets.serving();
+        for set in sets.all() {
+            // A job that found no worker may run on new weights, or on a new version of its adapter.
+            if let Some(serving) = serving.iter().find(|other| other.name == set.name) {
+                set.withdraw(|job| ServedModel::successor(&set, job.adapter(), serving).is_some());
+            }
+            for change in set.tick() {
+                let Some(member) = set.members().into_iter().find(|member| member.id == change.worker) else {
+                    continue;
+                };
+                role_changes.spawn(async move {
+                    // A refusal most likely means that another router was first.
+                    if let Err(refusal) = change_role(&member, change.role, Some(change.if_epoch)).await {
+                        tracing::debug!("the balancer's change was refused: {refusal}");
+                    }
+                });
+            }
+        }
+    }
+}

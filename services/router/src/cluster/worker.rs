@@ -1,0 +1,39 @@
+//! A worker that has described itself, and the way to call it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_protocol::{AdminCall, AdminReply, WorkerInfo};
+use baton_routing::Refusal;
+use tokio::time::timeout;
+
+use super::link::{AdminCallError, WorkerLink};
+use super::model_settings::ModelSettings;
+
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
+const ADAPTER_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct RemoteWorker {
+    pub info: WorkerInfo,
+    pub settings: Arc<ModelSettings>,
+    pub link: Arc<dyn WorkerLink>,
+}
+
+impl RemoteWorker {
+    pub async fn call(&self, call: AdminCall) -> Result<AdminReply, Refusal> {
+        let id = &self.info.id;
+        let invalid = |reason: &str| Refusal::Invalid { field: None, message: format!("worker {id}: {reason}") };
+        if !self.info.capabilities.admin {
+            return Err(invalid("it takes no admin calls"));
+        }
+        let limit = if matches!(call, AdminCall::SetAdapter(_)) { ADAPTER_TIMEOUT } else { ADMIN_TIMEOUT };
+        let Ok(reply) = timeout(limit, self.link.administer(call)).await else {
+            return Err(Refusal::Unavailable(format!("worker {id} did not answer")));
+        };
+        reply.map_err(|error| match error {
+            AdminCallError::Rejected(reason) => invalid(&reason),
+            AdminCallError::Failed(reason) => Refusal::Failed(format!("worker {id}: {reason}")),
+            AdminCallError::Unreachable(reason) => Refusal::Unavailable(format!("worker {id}: {reason}")),
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! The workers of one model that can pair with each other: a [`Dispatcher`], and the I/O that it asks for.
+//!
+//! One lock guards it all. It is taken once for each report, which holds a whole step's tokens. Nothing waits under it,
+//! and prompts are hashed before it is taken and encoded after it is released.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use baton_protocol::{AdapterRecord, AdapterRegistry, AssignmentId, Load, Order, Pairing, Report};
+use baton_routing::{
+    Balancer, Dispatcher, Fleet, JobId, Presence, RoleChange, RoutedJob, RouterAction, RoutingSettings, WorkerId,
+};
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+use tokio::sync::{mpsc, watch};
+
+use super::mailbox::Mailbox;
+use super::metrics::ModelMetrics;
+use super::set_info::WorkerSetInfo;
+use super::worker::RemoteWorker;
+use crate::args::RoutingArgs;
+
+/// This router's copy of a model's adapter records. Clones share it, and receivers learn of each change.
+pub type SharedRegistry = watch::Sender<AdapterRegistry>;
+pub type OrderSender = mpsc::UnboundedSender<(AssignmentId, Order)>;
+
+pub struct WorkerSet {
+    /// The model's served name.
+    pub name: String,
+    /// The first worker's pairing, which the others must match.
+    pub pairing: Pairing,
+    pub metrics: ModelMetrics,
+    pub registry: SharedRegistry,
+    /// The dispatcher's times count from here. It is the same for all sets, since jobs can move between them.
+    epoch: Instant,
+    info: RwLock<Arc<WorkerSetInfo>>,
+    state: Mutex<WorkerSetState>,
+}
+
+struct WorkerSetState {
+    dispatcher: Dispatcher,
+    workers: FxHashMap<WorkerId, (Arc<RemoteWorker>, OrderSender)>,
+    mailboxes: FxHashMap<JobId, Arc<Mailbox>>,
+    /// The balancer's changes wait here for [`WorkerSet::tick`] to return them.
+    role_changes: Vec<RoleChange>,
+}
+
+/// One worker of a set, as it was at some moment.
+pub struct SetMember {
+    pub set: Arc<WorkerSet>,
+    pub id: WorkerId,
+    pub worker: Arc<RemoteWorker>,
+    pub load: Load,
+    pub presence: Presence,
+}
+
+impl WorkerSet {
+    /// Makes an empty set for workers that pair with `first`.
+    pub fn new(
+        first: &RemoteWorker,
+        args: &RoutingArgs,
+        metrics: ModelMetrics,
+        registry: SharedRegistry,
+        epoch: Instant,
+    ) -> Self {
+        let pairing = first.info.pairing.clone();
+        let settings = RoutingSettings {
+            policy: args.policy,
+            disaggregate: args.disaggregate,
+            first_token_target: args.first_token_target_ms,
+            token_gap_target: args.token_gap_target_ms,
+            page_tokens: pairing.page_tokens,
+            page_bytes: pairing.page_bytes,
+        };
+        let dispatcher = Dispatcher::new(settings, args.balance.then(Balancer::default), rand::make_rng());
+        let info = WorkerSetInfo::new(&[], &AdapterRegistry::default(), dispatcher.page_namer(), &first.settings);
+        let state = WorkerSetState {
+            dispatcher,
+            workers: FxHashMap::default(),
+            mailboxes: FxHashMap::default(),
+            role_changes: Vec::new(),
+        };
+        let name = first.info.model.served_name.clone();
+        Self { name, pairing, metrics, registry, epoch, info: RwLock::new(Arc::new(info)), state: Mutex::new(state) }
+    }
+
+    pub fn info(&self) -> Arc<WorkerSetInfo> {
+        self.info.read().clone()
+    }
+
+    /// Gives a moment on the dispatcher's clock.
+    pub fn time(&self, moment: Instant) -> Duration {
+        moment.saturating_duration_since(self.epoch)
+    }
+
+    /// Looks at the dispatcher, under the lock.
+    pub fn read<T>(&self, read: impl FnOnce(&Dispatcher) -> T) -> T {
+        read(&self.state.lock().dispatcher)
+    }
+
+    /// Lists the workers in the order in which they joined.
+    pub fn members(self: &Arc<Self>) -> Vec<SetMember> {
+        let state = self.state.lock();
+        let members = state.dispatcher.fleet().workers().iter().map(|worker| SetMember {
+            set: self.clone(),
+            id: worker.id(),
+            worker: state.workers[&worker.id()].0.clone(),
+            load: worker.load().clone(),
+            presence: worker.presence(),
+        });
+        members.collect()
+    }
+
+    pub fn join(&self, worker: Arc<RemoteWorker>, load: Load, orders: OrderSender) -> anyhow::Result<WorkerId> {
+        let mut state = self.state.lock();
+        let is_new = state.dispatcher.fleet().find(&worker.info.id).is_none();
+        ensure!(is_new, "it is already connected under another address");
+        let id = state.dispatcher.add_worker(&worker.info, load);
+        state.workers.insert(id, (worker, orders));
+        self.publish_info(&state);
+        Ok(id)
+    }
+
+    pub fn leave(&self, worker: WorkerId) {
+        self.update(|state, now| {
+            state.workers.remove(&worker);
+            state.dispatcher.remove_worker(worker, now);
+            self.publish_info(state);
+        });
+    }
+
+    pub fn set_presence(&self, worker: WorkerId, presence: Presence) {
+        self.update(|state, _| state.dispatcher.set_presence(worker, presence));
+    }
+
+    pub fn report(&self, worker: WorkerId, report: Report) {
+        self.update(|state, now| {
+            let changes_info = changes_info(state.dispatcher.fleet(), worker, &report);
+            self.metrics.generated_tokens.inc_by(state.dispatcher.report(worker, report, now));
+            if changes_info {
+                self.publish_info(state);
+            }
+        });
+    }
+
+    /// Enters adapter calls in the registry. From then on the set offers only the adapters that the registry allows.
+    pub fn record_adapters<'a>(&self, records: impl IntoIterator<Item = &'a AdapterRecord>) {
+        for record in records {
+            self.registry.send_if_modified(|registry| registry.insert(record.clone()));
+        }
+        self.publish_info(&self.state.lock());
+    }
+
+    /// Gives `None` if the job was refused at once. Its mailbox then has the reason.
+    pub fn submit(&self, job: Box<RoutedJob>, mailbox: Arc<Mailbox>) -> Option<JobId> {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let id = state.dispatcher.submit(job, self.time(now));
+        state.mailboxes.insert(id, mailbox);
+        self.act(&mut state, now);
+        state.mailboxes.contains_key(&id).then_some(id)
+    }
+
+    pub fn cancel(&self, job: JobId) {
+        self.update(|state, now| state.dispatcher.cancel(job, now));
+    }
+
+    pub fn cancel_choice(&self, job: JobId, choice: u32) {
+        self.update(|state, now| state.dispatcher.cancel_choice(job, choice, now));
+    }
+
+    pub fn abort(&self, matches: impl FnMut(&RoutedJob) -> bool) -> usize {
+        self.update(|state, now| state.dispatcher.abort(matches, now))
+    }
+
+    /// Sends the matching jobs that found no worker back to their clients' tasks, which submit them anew.
+    pub fn withdraw(&self, matches: impl Fn(&RoutedJob) -> bool) {
+        let mut state = self.state.lock();
+        for (id, job) in state.dispatcher.withdraw(matches) {
+            if let Some(mailbox) = state.mailboxes.remove(&id) {
+                mailbox.post_withdrawn(job);
+            }
+        }
+    }
+
+    /// Lets time pass, and gives the role changes that the balancer wants.
+    pub fn tick(&self) -> Vec<RoleChange> {
+        self.update(|state, now| state.dispatcher.tick(now));
+        std::mem::take(&mut self.state.lock().role_changes)
+    }
+
+    /// Gives the dispatcher an input with the time, and carries out what it decides.
+    fn update<T>(&self, input: impl FnOnce(&mut WorkerSetState, Duration) -> T) -> T {
+        // The clock is read under the lock, so that the dispatcher never sees time run backwards.
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let result = input(&mut state, self.time(now));
+        self.act(&mut state, now);
+        result
+    }
+
+    fn act(&self, state: &mut WorkerSetState, now: Instant) {
+        while let Some(action) = state.dispatcher.next_action() {
+            match action {
+                RouterAction::Order { worker, assignment, order } => {
+                    if let Order::Start(assignment) = &order {
+                        self.metrics.count_assignment(assignment);
+                    }
+                    // If the queue is closed, the worker's connection is about to say so.
+                    let _ = state.workers[&worker].1.send((assignment, order));
+                }
+                RouterAction::SetRole(change) => state.role_changes.push(change),
+                RouterAction::Prompt(job, prompt) => state.mailboxes[&job].post_prompt(prompt, now),
+                RouterAction::Token { job, token, gap } => {
+                    if let Some(gap) = gap {
+                        self.metrics.token_gap.observe(gap.as_secs_f64());
+                    }
+                    if !state.mailboxes[&job].post_token(token, now) {
+                        state.dispatcher.cancel(job, self.time(now));
+                    }
+                }
+                RouterAction::Failover { job, request_id, failover, detail } => {
+                    let (span, worker, cause) = (&state.mailboxes[&job].span, failover.worker, failover.cause.label());
+                    self.metrics.count_failover(cause);
+                    tracing::info!(parent: span, request_id, worker, cause, detail, "failover");
+                }
+                RouterAction::End(job, ending, record) => {
+                    if let Some(mailbox) = state.mailboxes.remove(&job) {
+                        mailbox.post_end(ending, record, now);
+                    }
+                }
+            }
+        }
+    }
+
+    fn publish_info(&self, state: &WorkerSetState) {
+        let (dispatcher, last) = (&state.dispatcher, self.info());
+        let workers =
+            dispatcher.fleet().workers().iter().map(|worker| (&*state.workers[&worker.id()].0, worker.load()));
+        let info = WorkerSetInfo::new(
+            &Vec::from_iter(workers),
+            &self.registry.borrow(),
+            dispatcher.page_namer(),
+            &last.settings,
+        );
+        if info.settings.key != last.settings.key {
+            tracing::info!(model = self.name, "now using another chat template or other generation settings");
+        }
+        *self.info.write() = Arc::new(info);
+    }
+}
+
+fn changes_info(fleet: &Fleet, worker: WorkerId, report: &Report) -> bool {
+    match (fleet.get(worker), &report.load) {
+        (Some(worker), Some(load)) => WorkerSetInfo::is_changed_by(worker.load(), load),
+        _ => false,
+    }
+}
