@@ -29,12 +29,12 @@ SHARED_NAMES = {"Error", "Result"}
 
 ModulePath = tuple[str, ...]
 
-NOISE = re.compile(r'//[^\n]*|r(#+)".*?"\1|"(?:\\.|[^"\\])*"|\'(?:\\.|[^\'\\])\'', re.S)
-INLINE_TESTS = re.compile(r"^#\[cfg\(test\)\]\n(?:pub\S* )?mod \w+ \{.*?^\}", re.S | re.M)
-DECLARATION = re.compile(r"^((?:#\[.*\]\n)*)(?:pub\S* )?mod (\w+);", re.M)
-USE = re.compile(r"^\s*(pub\S* )?use ([^;]+);", re.M)
-TYPE = re.compile(r"^(?:pub\S* )?(?:unsafe )?(?:struct|enum|trait|union|type) (\w+)", re.M)
-INHERENT_IMPL = re.compile(r"^impl(?:<[^{]*?>)? (\w+)(?:<[^{]*>)? \{", re.M)
+NOISE = re.compile(r'//[^\n]*|r(#+)".*?"\1|"(?:\\.|[^"\\])*"|\'(?:\\.|[^\'\\])\'', re.DOTALL)
+INLINE_TESTS = re.compile(r"^#\[cfg\(test\)\]\n(?:pub\S* )?mod \w+ \{.*?^\}", re.DOTALL | re.MULTILINE)
+DECLARATION = re.compile(r"^((?:#\[.*\]\n)*)(?:pub\S* )?mod (\w+);", re.MULTILINE)
+USE = re.compile(r"^\s*(pub\S* )?use ([^;]+);", re.MULTILINE)
+TYPE = re.compile(r"^(?:pub\S* )?(?:unsafe )?(?:struct|enum|trait|union|type) (\w+)", re.MULTILINE)
+INHERENT_IMPL = re.compile(r"^impl(?:<[^{]*?>)? (\w+)(?:<[^{]*>)? \{", re.MULTILINE)
 
 
 @dataclass

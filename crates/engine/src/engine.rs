@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kv::{Arena, DevicePool, PageLayout};
-use baton_model::{Pooling, Result};
+use baton_model::Result;
+use baton_protocol::Pooling;
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]

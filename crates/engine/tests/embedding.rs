@@ -1,6 +1,6 @@
 //! Tests the files that sentence-transformers saves beside a model.
 
-use baton_engine::Pooling;
+use baton_protocol::Pooling;
 use serde_json::{Value, json};
 
 use crate::{Altered, assert_refused};

@@ -3,7 +3,7 @@
 /// How far one step moves the estimate towards its own time.
 const LEARNING_RATE: f64 = 0.15;
 
-/// Seconds. A step takes `step`, plus `token` for each token, plus `attention` for each position a token attends to.
+/// In seconds, a step takes `step`, plus `token` for each token, plus `attention` for each position a token attends to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepCost {
     pub step: f64,
@@ -11,7 +11,7 @@ pub struct StepCost {
     pub attention: f64,
 }
 
-/// Stands in until a worker has measured itself. It errs on the fast side, so that nothing is refused on a guess.
+/// The default stands in until a worker has measured itself. It errs on the fast side, so that nothing is refused on a guess.
 impl Default for StepCost {
     fn default() -> Self {
         Self { step: 5e-3, token: 1e-4, attention: 0.0 }
@@ -36,7 +36,7 @@ impl StepCost {
         (to - from) * (self.token + self.attention * (to + from) / 2.0)
     }
 
-    /// One step for `sequences` that hold `tokens` between them.
+    /// Predicts one step for `sequences` that hold `tokens` between them.
     pub fn decode_step(&self, sequences: u32, tokens: u64) -> f64 {
         self.predict((sequences.into(), tokens as f64))
     }

@@ -39,7 +39,7 @@ impl PromptOutputs {
 pub struct Prefilled {
     /// Prompt tokens that nobody computed for this job. An import reports 0.
     pub cached_tokens: u32,
-    /// Those that were not sent ahead.
+    /// The outputs that were not sent ahead.
     pub outputs: PromptOutputs,
     pub queue: Duration,
     pub prefill: Duration,
@@ -52,9 +52,9 @@ pub struct Prefilled {
 pub struct Token {
     pub choice: u32,
     pub id: u32,
-    /// Set on a choice's last token.
+    /// This is set on a choice's last token.
     pub finish: Option<Finish>,
-    /// Boxed, because tokens are the commonest event and most have none.
+    /// This is boxed, because tokens are the commonest event and most have none.
     pub logprobs: Option<Box<Logprobs>>,
     pub entropy: Option<f32>,
     pub hidden_state: Option<Vec<f32>>,

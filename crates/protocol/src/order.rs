@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::job::Job;
 use crate::tenant::Tenant;
 
-/// Chosen by the router, and never reused on one connection.
+/// The router chooses it, and never reuses it on one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct AssignmentId(pub u64);
 
@@ -28,13 +28,13 @@ pub struct Assignment {
     /// How long the job may still wait before it first runs. Zero leaves that to the worker's own bound.
     pub queue_timeout: Duration,
     pub tenant: Tenant,
-    /// On an export: what decode workers have generated for the tenant since this router last said so.
+    /// On an export, this is what decode workers have generated for the tenant since this router last said so.
     pub decoded_tokens: u32,
-    /// Equal for the jobs of one request, which share its part of a worker's background threads. 0 for a lone job.
+    /// The jobs of one request have the same key, and share its part of a worker's background threads. A lone job has 0.
     pub request_key: u64,
     /// The router understands [`Event::PromptOutputs`](crate::Event::PromptOutputs), which older releases do not.
     pub takes_prompt_outputs: bool,
-    /// W3C trace context.
+    /// The W3C trace context.
     pub traceparent: String,
 }
 
@@ -49,7 +49,7 @@ pub enum Route {
     Import(Room, Peer),
 }
 
-/// 16 random bytes, new for each attempt. Only the router and the two workers know them.
+/// A room's id is random, and new for each attempt. Only the router and the two workers know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RoomId(pub [u8; 16]);
 

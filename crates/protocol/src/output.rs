@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::sampling::Sample;
 
+/// Which token a row's output is about.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Pick {
-    /// No token; the reading's is 0.
+    /// There is no token, and the output's is 0.
     #[default]
     None,
-    /// Score this token.
+    /// This token is scored.
     Given(u32),
     Sample(Sample),
 }
@@ -18,13 +19,13 @@ pub enum Pick {
 pub struct LogprobsWanted {
     /// How many of the likeliest tokens to list.
     pub top: u32,
-    /// Also score these.
+    /// These tokens are scored too.
     pub ids: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OutputSpec {
-    /// Within its chunk. Several reads may share a row.
+    /// The row counts from the start of its chunk. Several outputs may share one.
     pub row: usize,
     pub pick: Pick,
     pub logprobs: Option<LogprobsWanted>,
@@ -38,15 +39,15 @@ impl OutputSpec {
     }
 }
 
-/// Taken from the raw logits: before masks, bias, penalties and temperature.
+/// These are taken from the raw logits, before masks, bias, penalties and temperature.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Logprobs {
     pub logprob: f32,
-    /// 1 plus the number of likelier tokens.
+    /// This is 1 plus the number of likelier tokens.
     pub rank: u32,
-    /// Likeliest first; ties by rising id.
+    /// The likeliest token comes first, and ties go by rising id.
     pub top: Vec<(u32, f32)>,
-    /// One for each of [`LogprobsWanted::ids`].
+    /// There is one for each of [`LogprobsWanted::ids`].
     pub ids: Vec<f32>,
 }
 
@@ -54,7 +55,7 @@ pub struct Logprobs {
 pub struct RowOutput {
     pub token: u32,
     pub logprobs: Option<Logprobs>,
-    /// Of the raw distribution, in nats.
+    /// The entropy of the raw distribution, in nats.
     pub entropy: Option<f32>,
     pub hidden: Option<Vec<f32>>,
 }

@@ -1,5 +1,7 @@
 //! What a worker tells each router after a step.
 
+use baton_kv::PageCounts;
+
 use crate::cost::StepCost;
 use crate::event::Event;
 use crate::job::Adapter;
@@ -10,7 +12,7 @@ use crate::tenant::TenantLoad;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
     pub events: Vec<(AssignmentId, Event)>,
-    /// Present in the first report, and whenever it has changed.
+    /// The load is in the first report, and whenever it has changed.
     pub load: Option<Load>,
     pub cache: Option<CacheChanges>,
 }
@@ -38,7 +40,7 @@ impl Role {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Load {
     pub role: Role,
-    /// Rises with every role change and cordon.
+    /// This rises with every role change and cordon.
     pub role_epoch: u64,
     /// The worker is stopping or cordoned, so routers give it no jobs and move its streams.
     pub draining: bool,
@@ -61,19 +63,10 @@ pub struct Load {
     /// The measured time to send one byte, in seconds. `None` before the first transfer.
     pub transfer_byte: Option<f64>,
     pub adapters: Vec<Adapter>,
-    /// Rises with every adapter that is loaded or unloaded.
+    /// This rises with every adapter that is loaded or unloaded.
     pub adapter_epoch: u64,
     /// The tenants with the most jobs here, 64 at most.
     pub tenants: Vec<TenantLoad>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PageCounts {
-    pub total: u32,
-    pub free: u32,
-    pub cached: u32,
-    pub in_use: u32,
-    pub quarantined: u32,
 }
 
 /// Totals since the worker started.

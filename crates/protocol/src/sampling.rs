@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// Applied in this order: masks, bias, penalties, temperature, top-k, top-p, min-p. A token that ties with the last
-/// one that top-k or top-p keeps is kept too. The draw walks the kept tokens by rising id, and takes the first at which
+/// These apply in this order: masks, bias, penalties, temperature, top-k, top-p, min-p. A token that ties with the last
+/// one that top-k or top-p keeps is kept too. Sampling walks the kept tokens by rising id, and takes the first at which
 /// their running mass exceeds [`Sample::uniform`] times their total.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SamplingParams {
@@ -22,7 +22,7 @@ pub struct SamplingParams {
     pub logit_bias: Vec<(u32, f32)>,
 }
 
-/// Greedy, with nothing else set.
+/// The default is greedy, with nothing else set.
 impl Default for SamplingParams {
     fn default() -> Self {
         Self {
@@ -40,20 +40,30 @@ impl Default for SamplingParams {
 }
 
 impl SamplingParams {
-    /// Whether a draw needs the tokens so far.
+    /// Whether the kernels can work with these values. The router's own bounds are narrower.
+    pub fn is_in_range(&self) -> bool {
+        let numbers = [self.temperature, self.frequency_penalty, self.presence_penalty, self.repetition_penalty];
+        numbers.iter().chain(self.logit_bias.iter().map(|(_, bias)| bias)).all(|number| number.is_finite())
+            && [self.top_p, self.min_p].iter().all(|share| (0.0..=1.0).contains(share))
+            && self.temperature >= 0.0
+            && self.repetition_penalty > 0.0
+    }
+
+    /// Whether sampling needs the tokens so far.
     pub fn has_penalties(&self) -> bool {
         self.frequency_penalty != 0.0 || self.presence_penalty != 0.0 || self.repetition_penalty != 1.0
     }
 }
 
+/// All that the sampling of one token depends on, beside the logits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     pub params: Arc<SamplingParams>,
     pub choice: u32,
     pub position: usize,
-    /// Counts for the repetition penalty only.
+    /// Only the repetition penalty counts these tokens.
     pub prompt: Arc<[u32]>,
-    /// May be empty without penalties.
+    /// This may be left empty if there are no penalties.
     pub generated: Vec<u32>,
     /// A grammar's mask: bit `id % 32` of word `id / 32`. Ids past its end are not allowed.
     pub allowed: Option<Vec<u32>>,
@@ -66,7 +76,7 @@ pub struct Adjustment {
     pub id: u32,
     pub bias: f32,
     pub repetition: f32,
-    /// Infinite for a banned token.
+    /// This is infinite for a banned token.
     pub penalty: f32,
 }
 
@@ -79,7 +89,7 @@ impl Adjustment {
 }
 
 impl Sample {
-    /// The draw's one random number, in `[0, 1)`: a function of seed, choice and position alone.
+    /// The sample's one random number, in `[0, 1)`. It is a function of seed, choice and position alone.
     pub fn uniform(&self) -> f64 {
         let bits = [u64::from(self.choice), self.position as u64]
             .into_iter()
@@ -87,11 +97,11 @@ impl Sample {
         (bits >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// One entry for each affected id below `vocabulary`, by rising id.
+    /// Gives one entry for each affected id below `vocabulary`, by rising id.
     pub fn adjustments(&self, vocabulary: usize) -> Vec<Adjustment> {
         let params = &*self.params;
         let known = |id: &u32| (*id as usize) < vocabulary;
-        // Sets of bits, because a long prompt is gone through for every token.
+        // These are sets of bits, because a long prompt is gone through for every token.
         let mark = |set: &mut [u64], id: u32| set[id as usize / 64] |= 1 << (id % 64);
         let mut repeated = vec![0; vocabulary.div_ceil(64)];
         if params.repetition_penalty != 1.0 {

@@ -7,23 +7,22 @@ use crate::output::OutputSpec;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Step {
-    /// Pages written into the arena from outside since the last step.
+    /// The pages that a peer or storage has written since the last step.
     pub arrived: Vec<PageId>,
-    /// Pages to copy (from, to) before any chunk runs.
+    /// The pages to copy before any chunk runs, each as (from, to).
     pub copies: Vec<(PageId, PageId)>,
-    /// May be empty.
     pub chunks: Vec<Chunk>,
 }
 
 /// Consecutive tokens of one sequence. A chunk writes only its own positions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chunk {
-    /// Equal for the chunks of one sequence, so that a group sends its ranks only what has changed. It affects no result.
+    /// The worker's job and its choice. This affects no result, but lets a group send its ranks only what has changed.
     pub sequence: (u64, u32),
     pub tokens: Vec<u32>,
     /// The position of the first token.
     pub start: usize,
-    /// The sequence's page table from position 0, at least through the last token.
+    /// The sequence's block table from position 0, at least through the last token.
     pub pages: Vec<PageId>,
     pub adapter: Option<AdapterId>,
     pub images: Vec<ImageRows>,
@@ -33,7 +32,7 @@ pub struct Chunk {
 /// Embeddings from the vision encoder, which take the place of some consecutive tokens' own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageRows {
-    /// The first, within its chunk.
+    /// The first row that they replace, counted from the start of the chunk.
     pub row: usize,
     pub values: Vec<f32>,
 }
@@ -47,12 +46,12 @@ pub enum TileSlice {
 }
 
 /// Counts an engine's loaded adapters, so ranks that load the same adapters in the same order agree.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct AdapterId(pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AdapterInfo {
     pub id: AdapterId,
-    /// Of the adapter's configuration and tensors.
+    /// The hash of the adapter's configuration and tensors.
     pub digest: [u8; 32],
 }

@@ -29,7 +29,7 @@ impl From<&str> for Tenant {
     }
 }
 
-/// The same in every process, since workers report their load by it.
+/// A hash of the tenant's name. It is the same in every process, since workers report their load by it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TenantId(pub u64);
 
@@ -47,7 +47,7 @@ impl TenantWeight {
     }
 
     pub fn named(name: &str, weight: f32) -> Self {
-        // FNV-1a, because the standard library's hash may differ between two releases that meet in an upgrade.
+        // This is FNV-1a, because the standard library's hash may differ between two releases that meet in an upgrade.
         let hash = name
             .bytes()
             .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
@@ -67,7 +67,7 @@ pub struct TenantLoad {
     pub prefill_backlog: u64,
 }
 
-/// Everyone who has no named key.
+/// The default tenant is everyone who has no named key.
 impl Default for TenantWeight {
     fn default() -> Self {
         Self::named("default", 1.0)

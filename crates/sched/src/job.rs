@@ -1,215 +1,163 @@
-//! A job and its sequences, one for each choice.
+//! All that a worker knows of one job.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_kv::{Lease, MediaSpan, PageName};
+use baton_kv::{Lease, PageName};
+use baton_protocol::{AdapterInfo, DraftStats, Event, JobChoice, Outcome, Prefilled, Route, TenantId};
 
-use super::{ChoiceSpec, Finish, JobId, JobSpec, PrefillReport, Route, Tally, TransferId};
-use baton_protocol::TenantId;
+use crate::action::{Outbox, WorkerAction};
+use crate::grammar::{GrammarState, MaskBatch};
+use crate::ids::{Address, TransferId, WorkerJobId};
+use crate::planted::WorkerBug;
+use crate::prompt_reader::PromptReader;
+use crate::sequence::{BlockTable, ChoiceSequence};
+use crate::spec::JobSpec;
 
-/// The order in which one tenant's jobs get pages and steps.
+/// The order in which one tenant's jobs get pages and steps. Lower goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank {
-    /// False for exports, which go first: their importers already hold pages.
-    pub holds_nothing: bool,
+pub struct Urgency {
+    pub class: JobClass,
     pub priority: i32,
-    pub id: JobId,
+    pub id: WorkerJobId,
+}
+
+/// Exports go before other jobs, because their importers already hold pages for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum JobClass {
+    Export,
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// Holds no pages: it is in the queue, or is an export whose offer has not come.
+pub enum JobStage {
+    /// It holds no pages. It waits for its first masks, for its importer's offer, or in the queue.
     Waiting,
-    /// Its pages are being filled from outside.
+    /// Its pages are being filled by a peer or from storage.
     Filling(TransferId),
     Running,
-    /// An export that sent its last page at this time.
+    /// An export sent its last page at this time, and waits for the acknowledgement.
     Committed(Duration),
 }
 
-impl Stage {
-    pub fn is_waiting(self) -> bool {
-        self == Self::Waiting
-    }
+/// What a job keeps until its prompt is in place.
+pub struct PendingPrefill {
+    /// What the router will be told.
+    pub report: Prefilled,
+    /// When the current phase began: first the wait for pages, and then the prefill.
+    phase_start: Duration,
+    /// Since when the prompt has been ready for its first step.
+    ready_since: Option<Duration>,
 }
 
-/// A sequence's pages, and how far they are filled.
-pub(super) struct Residence {
-    pub lease: Lease,
-    /// Tokens whose KV is in place.
-    pub computed: usize,
-    /// Tokens whose KV is in place or in a step in flight.
-    pub scheduled: usize,
-    /// Leading pages that have been offered to the prefix cache.
-    pub published: usize,
-    /// Set once pages from other arithmetic are in the table: neither they nor their children get names.
-    pub foreign: bool,
-    /// The trunk's partial page, to be copied into this table by its first step.
-    pub copy_from: Option<Lease>,
-}
-
-impl Residence {
-    pub fn new(lease: Lease, computed: usize, page_tokens: usize) -> Self {
-        let published = computed / page_tokens;
-        Self { lease, computed, scheduled: computed, published, foreign: false, copy_from: None }
-    }
-
-    /// Takes `tokens` as in place, with no step in flight.
-    pub fn skip_to(&mut self, tokens: usize) {
-        (self.computed, self.scheduled) = (tokens, tokens);
-    }
-}
-
-pub(super) struct Sequence {
-    pub choice: Option<u32>,
-    /// The prompt, then what has been generated.
-    pub tokens: Vec<u32>,
-    /// Set for later choices until they are given pages, so that a job in the queue holds its prompt only once.
-    lacks_prompt: bool,
-    /// The names of the full pages of `tokens`, as far as they have been needed.
-    pub names: Vec<PageName>,
-    pub residence: Option<Residence>,
-    /// Guesses at the next tokens, for the next step only.
-    pub draft: Vec<u32>,
-    /// For how many steps in a row it could have decoded, and had no place.
-    pub steps_missed: u64,
-    /// Its tenant is not charged for the tokens before this position, such as those it had before a preemption.
-    pub paid: usize,
-}
-
-impl Sequence {
-    /// Tokens that no step has taken yet.
-    pub fn unscheduled(&self) -> usize {
-        self.residence.as_ref().map_or(0, |residence| self.tokens.len() - residence.scheduled)
-    }
-
-    pub fn is_decoding(&self) -> bool {
-        self.choice.is_some() && self.unscheduled() == 1
-    }
-}
-
-/// The KV that a job's choices share, kept until each has taken its own view of it.
-pub(super) struct Trunk {
+/// The prompt's KV, which is kept until every choice has a block table that starts with it.
+pub struct SharedPrompt {
     pub lease: Lease,
     pub tokens: usize,
-    pub foreign: bool,
+    pub is_foreign: bool,
 }
 
-pub(super) struct Job {
-    pub tenant: TenantId,
-    pub rank: Rank,
-    pub route: Route,
-    pub stage: Stage,
-    /// The first one computes the prompt; the others wait for it.
-    pub sequences: Vec<Sequence>,
-    pub trunk: Option<Trunk>,
-    prompt: Arc<[u32]>,
-    pub prompt_len: usize,
-    pub max_tokens: usize,
-    stop_ids: Vec<u32>,
-    root: PageName,
-    media: Vec<MediaSpan>,
-    page_tokens: usize,
-    /// Wanted rows that no step has taken yet.
-    pub unread: Range<usize>,
-    pub donor_tokens: usize,
+pub struct JobState {
+    pub id: WorkerJobId,
+    pub address: Address,
+    pub spec: Arc<JobSpec>,
+    /// Holding this keeps the adapter loaded.
+    pub adapter: Option<Rc<AdapterInfo>>,
+    pub stage: JobStage,
+    pub queue_deadline: Duration,
+    /// The first one computes the prompt, and the others wait for it.
+    pub sequences: Vec<ChoiceSequence>,
+    pub shared_prompt: Option<SharedPrompt>,
+    /// `None` once the router has been told that the prompt is in place.
+    pub prefill: Option<PendingPrefill>,
+    pub reader: PromptReader,
+    pub grammar: Option<GrammarState>,
     /// The transfer that an export's offer opened.
     pub export: Option<TransferId>,
-    /// Set until `Prefilled` has been reported.
-    pub report: Option<PrefillReport>,
-    /// When the job came; once it has pages, when it got them.
-    pub since: Duration,
-    /// Since when its prompt has been ready for its first step.
-    pub ready_since: Option<Duration>,
-    pub queue_deadline: Duration,
-    pub tally: Tally,
-    /// The first choice was cancelled while the others still needed it to compute the prompt.
-    pub first_cancelled: bool,
-    /// Keeps its pages, but is in no step.
-    pub paused: bool,
-    /// Prompt positions that cannot be run yet, in order.
+    /// The prompt positions whose images are not encoded yet, in order.
     pub unready: Vec<Range<usize>>,
+    pub drafts: DraftStats,
+    pub has_generated: bool,
+    pub preemptions: u32,
+    /// The first choice was cancelled while the others still needed it to compute the prompt.
+    pub first_is_cancelled: bool,
+    page_tokens: usize,
 }
 
-impl Job {
-    pub fn new(id: JobId, spec: JobSpec, page_tokens: usize, now: Duration) -> Self {
-        let JobSpec { prompt, choices, route, rows, .. } = spec;
-        let sequence = |choice, tokens| Sequence {
-            choice,
-            tokens,
-            lacks_prompt: false,
-            names: vec![],
-            residence: None,
-            draft: vec![],
-            steps_missed: 0,
-            paid: 0,
-        };
-        let joined = |choice: &ChoiceSpec| [&prompt[..], &choice.generated].concat();
-        let sequences = match (route, choices.first()) {
-            (Route::Export(room), first) => {
-                let mut tokens = first.map_or_else(|| prompt.to_vec(), joined);
-                tokens.truncate(room.tokens);
-                vec![sequence(None, tokens)]
-            }
-            (_, None) => vec![sequence(None, prompt.to_vec())],
-            (_, Some(first)) => {
-                let later =
-                    |it: &ChoiceSpec| Sequence { lacks_prompt: true, ..sequence(Some(it.index), it.generated.clone()) };
-                [sequence(Some(first.index), joined(first))].into_iter().chain(choices[1..].iter().map(later)).collect()
-            }
-        };
+impl JobState {
+    pub fn new(id: WorkerJobId, address: Address, spec: Arc<JobSpec>, page_tokens: usize, received: Duration) -> Self {
         Self {
-            tenant: spec.tenant.id,
-            rank: Rank { holds_nothing: !matches!(route, Route::Export(_)), priority: spec.priority, id },
-            route,
-            stage: Stage::Waiting,
-            sequences,
-            trunk: None,
-            prompt_len: prompt.len(),
-            prompt,
-            max_tokens: spec.max_tokens,
-            stop_ids: spec.stop_ids,
-            root: spec.root,
-            media: spec.media,
-            page_tokens,
-            unread: match route {
-                Route::Local => rows,
-                Route::Export(room) => rows.start..rows.end.min(room.tokens),
-                Route::Import(room) => rows.start.max(room.tokens)..rows.end,
-            },
-            donor_tokens: spec.donor_tokens,
+            id,
+            address,
+            adapter: None,
+            stage: JobStage::Waiting,
+            queue_deadline: Duration::MAX,
+            sequences: first_sequences(&spec),
+            shared_prompt: None,
+            prefill: Some(PendingPrefill { report: Prefilled::default(), phase_start: received, ready_since: None }),
+            reader: PromptReader::new(&spec),
+            grammar: spec.job().grammar.as_ref().map(|_| GrammarState::default()),
             export: None,
-            report: Some(PrefillReport::default()),
-            since: now,
-            ready_since: None,
-            queue_deadline: now + spec.max_wait,
-            tally: Tally::default(),
-            first_cancelled: false,
-            paused: false,
             unready: Vec::new(),
+            drafts: DraftStats::default(),
+            has_generated: false,
+            preemptions: 0,
+            first_is_cancelled: false,
+            page_tokens,
+            spec,
         }
+    }
+
+    pub fn tenant(&self) -> TenantId {
+        self.spec.tenant.id
+    }
+
+    pub fn urgency(&self) -> Urgency {
+        Urgency { class: self.class(), priority: self.spec.job().priority, id: self.id }
+    }
+
+    pub fn class(&self) -> JobClass {
+        if self.is_export() { JobClass::Export } else { JobClass::Other }
     }
 
     pub fn is_export(&self) -> bool {
-        matches!(self.route, Route::Export(_))
+        matches!(self.spec.route(), Route::Export(..))
     }
 
+    /// An export whose importer has no pages for it yet waits for that worker, and not for this one.
+    pub fn awaits_offer(&self) -> bool {
+        self.is_export() && self.export.is_none()
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        self.prefill.is_some()
+    }
+
+    /// A job that lacks masks is paused: it keeps its pages, but is left out of steps.
     pub fn can_run(&self) -> bool {
-        self.stage == Stage::Running && !self.paused
-    }
-
-    /// The wait for a place in a step is queueing too, not prefill.
-    pub fn note_first_step(&mut self, now: Duration) {
-        if let (Some(ready), Some(report)) = (self.ready_since.take(), &mut self.report) {
-            report.queued += now.saturating_sub(ready);
-            self.since += now.saturating_sub(ready);
-        }
+        let has_masks = self.grammar.is_none() || self.sequences.iter().all(|sequence| sequence.masks.is_some());
+        self.stage == JobStage::Running && (has_masks || WorkerBug::MasksNotAwaited.is_planted())
     }
 
     pub fn find(&self, choice: Option<u32>) -> Option<usize> {
         self.sequences.iter().position(|sequence| sequence.choice == choice)
+    }
+
+    /// The sequences that hold pages.
+    pub fn residents(&self) -> impl Iterator<Item = (&ChoiceSequence, &BlockTable)> {
+        self.sequences.iter().filter_map(|sequence| Some((sequence, sequence.table.as_ref()?)))
+    }
+
+    pub fn holds_pages(&self) -> bool {
+        self.residents().next().is_some()
+    }
+
+    /// The first sequence that should be given pages: one that was preempted, or a choice that has yet to start.
+    pub fn next_to_resume(&self) -> Option<usize> {
+        let allowed = if self.is_prefilling() { 1 } else { usize::MAX };
+        self.sequences.iter().take(allowed).position(|sequence| sequence.table.is_none())
     }
 
     /// How many of the unscheduled tokens of sequence `index` can be run now.
@@ -220,106 +168,231 @@ impl Job {
         sequence.unscheduled().min(gap.map_or(usize::MAX, |gap| gap.start.saturating_sub(start)))
     }
 
-    /// Gives a later choice the prompt, and the names that another has worked out for its pages.
-    fn prepend_prompt(&mut self, index: usize) {
-        let known =
-            self.sequences.iter().map(|other| &other.names[..]).max_by_key(|names| names.len()).unwrap_or_default();
-        let names = known[..known.len().min(self.prompt_len / self.page_tokens)].to_vec();
-        let sequence = &mut self.sequences[index];
-        (sequence.tokens, sequence.names) = ([&self.prompt[..], &sequence.tokens].concat(), names);
-        sequence.lacks_prompt = false;
+    /// How many leading pages of sequence `index` may come from a cache rather than be run.
+    pub fn reusable_pages(&self, index: usize) -> usize {
+        // The last token is run for its output, for which only an export has no use.
+        let tokens = self.sequences[index].tokens.len() - usize::from(!self.is_export());
+        tokens.min(self.reader.first_unread().unwrap_or(usize::MAX)) / self.page_tokens
+    }
+
+    /// The most pages that `sequence` can ever need.
+    pub fn final_pages(&self, sequence: &ChoiceSequence) -> usize {
+        let job = self.spec.job();
+        let tokens = if sequence.choice.is_some() { job.prompt.len() + job.max_tokens as usize - 1 } else { 0 };
+        tokens.max(sequence.tokens.len()).div_ceil(self.page_tokens)
+    }
+
+    fn prefilling_sequence(&self) -> Option<&ChoiceSequence> {
+        if self.is_prefilling() { self.sequences.first() } else { None }
+    }
+
+    /// The prompt tokens that its tenant has yet to be charged for.
+    pub fn owed(&self) -> usize {
+        let Some(first) = self.prefilling_sequence() else { return 0 };
+        first.tokens.len() - first.table.as_ref().map_or(0, |table| table.scheduled).max(first.paid)
+    }
+
+    /// The prompt tokens that this worker has yet to compute.
+    pub fn backlog(&self) -> usize {
+        let Some(first) = self.prefilling_sequence() else { return 0 };
+        let computed = first.table.as_ref().map_or(0, |table| table.computed);
+        let imported = if let Route::Import(room, _) = self.spec.route() { room.tokens } else { 0 };
+        first.tokens.len().saturating_sub(computed.max(imported))
     }
 
     /// Names every full page of sequence `index`. This comes before it is given any.
     pub fn name_pages(&mut self, index: usize) {
-        if self.sequences[index].lacks_prompt {
+        if self.sequences[index].prompt_tokens == 0 {
             self.prepend_prompt(index);
         }
-        let Sequence { tokens, names, .. } = &mut self.sequences[index];
+        let ChoiceSequence { tokens, names, .. } = &mut self.sequences[index];
         for page in names.len()..tokens.len() / self.page_tokens {
             let start = page * self.page_tokens;
-            let parent = names.last().unwrap_or(&self.root);
-            names.push(parent.child(start, &tokens[start..start + self.page_tokens], &self.media));
+            let parent = names.last().unwrap_or(&self.spec.root);
+            names.push(parent.child(start, &tokens[start..start + self.page_tokens], &self.spec.media));
         }
     }
 
-    /// How many leading pages of sequence `index` may come from a cache rather than be run.
-    pub fn reusable_pages(&self, index: usize) -> usize {
-        // Only an export has no use for its last token's output.
-        let tokens = self.sequences[index].tokens.len() - usize::from(!self.is_export());
-        let first_wanted = if self.unread.is_empty() { usize::MAX } else { self.unread.start };
-        tokens.min(first_wanted) / self.page_tokens
+    /// Gives a later choice the prompt, and the names that another choice has worked out for its pages.
+    fn prepend_prompt(&mut self, index: usize) {
+        let prompt = &self.spec.job().prompt;
+        let known = self.sequences.iter().map(|other| &other.names[..]).max_by_key(|names| names.len());
+        let names = known.unwrap_or_default().iter().take(prompt.len() / self.page_tokens).copied().collect();
+        let sequence = &mut self.sequences[index];
+        sequence.tokens = [prompt, &sequence.tokens[..]].concat();
+        (sequence.prompt_tokens, sequence.names) = (prompt.len(), names);
     }
 
-    /// The most pages that `sequence` can ever need.
-    pub fn final_pages(&self, sequence: &Sequence) -> usize {
-        let tokens = if sequence.choice.is_some() { self.prompt_len + self.max_tokens - 1 } else { 0 };
-        tokens.max(sequence.tokens.len()).div_ceil(self.page_tokens)
+    /// Enters the newly filled pages of sequence `index` in the prefix cache, and gives the names that are new to it.
+    pub fn publish(&mut self, index: usize) -> Vec<PageName> {
+        self.name_pages(index);
+        let sequence = &mut self.sequences[index];
+        let Some(table) = sequence.table.as_mut().filter(|table| !table.is_foreign) else { return Vec::new() };
+        let full = table.computed / self.page_tokens;
+        let filled = std::mem::replace(&mut table.published, full)..full;
+        filled
+            .filter(|&page| table.lease.publish(page, &sequence.names[page]))
+            .map(|page| sequence.names[page])
+            .collect()
     }
 
-    /// Counts the prompt's share of `tokens`, which came from a cache, towards the job's report.
+    /// Skips the prompt's pages that another job has computed since this one was admitted, and says how many tokens.
+    pub fn adopt_cached_pages(&mut self) -> usize {
+        if !self.is_prefilling() {
+            return 0;
+        }
+        let (reusable, sequence) = (self.reusable_pages(0), &mut self.sequences[0]);
+        let Some(table) = &mut sequence.table else { return 0 };
+        if table.computed < table.scheduled || table.is_foreign {
+            return 0;
+        }
+        let before = table.computed;
+        for page in before / self.page_tokens..reusable.min(sequence.names.len()) {
+            if !table.lease.adopt(page, &sequence.names[page]) {
+                break;
+            }
+            table.skip_to((page + 1) * self.page_tokens);
+            table.published = page + 1;
+        }
+        let gained = before..table.computed;
+        self.credit_cached(gained.clone());
+        gained.len()
+    }
+
+    /// Counts the prompt's share of `tokens`, which came from a cache, in the job's report.
     pub fn credit_cached(&mut self, tokens: Range<usize>) {
-        if let (Some(report), Route::Local | Route::Export(_)) = (&mut self.report, self.route) {
-            // After a preemption the cache holds what this very job computed.
-            if self.tally.preemptions == 0 {
-                report.cached_tokens += tokens.end.min(self.prompt_len).saturating_sub(tokens.start);
+        // After a preemption, the cache holds what this very job computed.
+        if let (Some(prefill), Route::Local | Route::Export(..), 0) =
+            (&mut self.prefill, self.spec.route(), self.preemptions)
+        {
+            let in_prompt = tokens.end.min(self.spec.job().prompt.len()).saturating_sub(tokens.start);
+            prefill.report.cached_tokens += in_prompt as u32;
+        }
+    }
+
+    /// Ends the wait for pages.
+    pub fn note_admission(&mut self, now: Duration) {
+        if let Some(prefill) = &mut self.prefill {
+            prefill.report.queue = now.saturating_sub(std::mem::replace(&mut prefill.phase_start, now));
+        }
+    }
+
+    /// Its pages have all that can be had without computing, so it may be in steps.
+    pub fn begin_running(&mut self, now: Duration) {
+        self.stage = JobStage::Running;
+        if let (Some(prefill), Route::Local | Route::Export(..)) = (&mut self.prefill, self.spec.route()) {
+            prefill.ready_since = Some(now);
+        }
+    }
+
+    /// The wait for a first step counts as queueing too, and not as prefill.
+    pub fn note_step(&mut self, now: Duration) {
+        if let Some(prefill) = &mut self.prefill
+            && let Some(ready) = prefill.ready_since.take()
+        {
+            prefill.report.queue += now.saturating_sub(ready);
+            prefill.phase_start += now.saturating_sub(ready);
+        }
+    }
+
+    /// Tells the router that the prompt is in place. It was computed by `computed_at`, and transferred after that.
+    pub fn report_prefilled(&mut self, computed_at: Duration, now: Duration, outbox: &mut Outbox) {
+        let Some(PendingPrefill { report, phase_start, .. }) = self.prefill.take() else { return };
+        let (prefill, transfer) = (computed_at.saturating_sub(phase_start), now.saturating_sub(computed_at));
+        outbox.push(WorkerAction::Prefilled { job: self.id, queue: report.queue, prefill, transfer });
+        let report = Prefilled { prefill, transfer, outputs: self.reader.take_rest(), ..report };
+        outbox.tell(self.address, Event::Prefilled(Box::new(report)));
+    }
+
+    /// Lets the other choices start from the first one's pages. Each runs the prompt's last token for itself.
+    pub fn share_prompt(&mut self) {
+        if let [ChoiceSequence { table: Some(first), .. }, _, ..] = &self.sequences[..] {
+            let tokens = self.spec.job().prompt.len() - 1;
+            let lease = first.lease.fork(tokens.div_ceil(self.page_tokens));
+            self.shared_prompt = Some(SharedPrompt { lease, tokens, is_foreign: first.is_foreign });
+        }
+    }
+
+    /// Lets the shared prompt go once no choice is waiting for it.
+    pub fn release_shared_prompt(&mut self) {
+        if self.sequences.iter().all(|sequence| sequence.table.is_some()) {
+            self.shared_prompt = None;
+        }
+    }
+
+    /// Takes the pages of the last sequence that has any. Its full pages stay cached, and it resumes from them.
+    pub fn preempt(&mut self) {
+        if let Some(sequence) = self.sequences.iter_mut().rfind(|sequence| sequence.table.is_some()) {
+            sequence.paid = sequence.table.take().map_or(0, |table| table.computed).max(sequence.paid);
+        }
+        self.preemptions += 1;
+        if !self.holds_pages() {
+            self.shared_prompt = None;
+        }
+    }
+
+    /// Ends one choice, and says whether it was the last. The job must then be ended, which frees that one's pages.
+    pub fn cancel_choice(&mut self, choice: u32) -> bool {
+        let Some(index) = self.find(Some(choice)) else { return false };
+        let is_cancelled = |other: usize| other == index || other == 0 && self.first_is_cancelled;
+        if (0..self.sequences.len()).all(is_cancelled) {
+            return true;
+        }
+        if index == 0 && self.is_prefilling() {
+            self.first_is_cancelled = true;
+        } else {
+            self.sequences.remove(index);
+        }
+        self.release_shared_prompt();
+        false
+    }
+
+    /// Asks the shell for the masks that its choices lack. Only one request is out at a time.
+    pub fn order_masks(&mut self, now: Duration, outbox: &mut Outbox) {
+        let Some(grammar) = self.grammar.as_mut().filter(|grammar| !grammar.is_awaiting_masks()) else { return };
+        let requests: Vec<_> =
+            self.sequences.iter_mut().filter_map(|sequence| sequence.request_masks(&self.spec)).collect();
+        if !requests.is_empty() {
+            grammar.note_order(now);
+            outbox.push(WorkerAction::MakeMasks(self.id, requests));
+        }
+    }
+
+    pub fn take_masks(&mut self, batch: MaskBatch) {
+        let Some(grammar) = &mut self.grammar else { return };
+        grammar.note_masks(batch.processor_time);
+        for (choice, masks) in batch.choices {
+            if let Some(index) = self.find(Some(choice)) {
+                self.sequences[index].masks = Some(masks);
             }
         }
     }
 
-    /// Appends a drawn token to sequence `index`, and says whether that ends it.
-    pub fn accept(&mut self, index: usize, token: u32) -> Option<Finish> {
-        let tokens = &mut self.sequences[index].tokens;
-        tokens.push(token);
-        if self.stop_ids.contains(&token) {
-            Some(Finish::Stop)
-        } else {
-            (tokens.len() - self.prompt_len >= self.max_tokens).then_some(Finish::Length)
-        }
+    /// Tells the router and the shell that the job is over. Dropping it gives back its pages and its adapter.
+    pub fn finish(self, outcome: Outcome, outbox: &mut Outbox) {
+        outbox.tell(self.address, Event::Ended(outcome.clone(), self.drafts));
+        outbox.push(WorkerAction::Ended { job: self.id, spec: self.spec, outcome, has_generated: self.has_generated });
     }
+}
 
-    /// Removes a choice that is not the job's last.
-    pub fn remove_choice(&mut self, choice: u32) {
-        match self.find(Some(choice)) {
-            Some(0) if self.report.is_some() => self.first_cancelled = true,
-            Some(index) => drop(self.sequences.remove(index)),
-            None => {}
-        }
-        self.release_trunk();
+fn first_sequences(spec: &JobSpec) -> Vec<ChoiceSequence> {
+    let job = spec.job();
+    let generated = job.choices.first().map_or(&[][..], |choice| &choice.generated);
+    let mut first = ChoiceSequence {
+        tokens: [&job.prompt, generated].concat(),
+        prompt_tokens: job.prompt.len(),
+        ..ChoiceSequence::default()
+    };
+    if let Route::Export(room, _) = spec.route() {
+        first.tokens.truncate(room.tokens);
+        first.prompt_tokens = first.prompt_tokens.min(room.tokens);
+        return vec![first];
     }
-
-    /// Lets the trunk go once no choice is waiting for it.
-    pub fn release_trunk(&mut self) {
-        if self.sequences.iter().all(|sequence| sequence.residence.is_some()) {
-            self.trunk = None;
-        }
-    }
-
-    /// The first sequence that should be given pages: one that was preempted, or a choice yet to start.
-    pub fn next_to_resume(&self) -> Option<usize> {
-        let allowed = if self.report.is_some() { 1 } else { usize::MAX };
-        self.sequences.iter().take(allowed).position(|sequence| sequence.residence.is_none())
-    }
-
-    pub fn residents(&self) -> impl Iterator<Item = (&Sequence, &Residence)> {
-        self.sequences.iter().filter_map(|sequence| Some((sequence, sequence.residence.as_ref()?)))
-    }
-
-    /// An export whose importer has no pages for it yet. It waits for that worker, and not for this one.
-    pub fn awaits_offer(&self) -> bool {
-        self.is_export() && self.export.is_none()
-    }
-
-    /// The tokens that its tenant has yet to be charged for before the first is drawn.
-    pub fn owed(&self) -> usize {
-        let (Some(_), Some(first)) = (self.report, self.sequences.first()) else { return 0 };
-        first.tokens.len() - first.residence.as_ref().map_or(0, |residence| residence.scheduled).max(first.paid)
-    }
-
-    pub fn backlog(&self) -> usize {
-        let (Some(_), Some(first)) = (self.report, self.sequences.first()) else { return 0 };
-        let computed = first.residence.as_ref().map_or(0, |residence| residence.computed);
-        let imported = if let Route::Import(room) = self.route { room.tokens } else { 0 };
-        first.tokens.len().saturating_sub(computed.max(imported))
-    }
+    first.choice = job.choices.first().map(|choice| choice.index);
+    let later = |choice: &JobChoice| ChoiceSequence {
+        choice: Some(choice.index),
+        tokens: choice.generated.clone(),
+        ..ChoiceSequence::default()
+    };
+    [first].into_iter().chain(job.choices.iter().skip(1).map(later)).collect()
 }

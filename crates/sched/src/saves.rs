@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 use baton_kv::{Lease, PageName, PagePool};
 use rustc_hash::FxHashSet;
 
-use super::job::Sequence;
-use super::{Action, Outbox, Scheduler, TransferId, WritePolicy};
+use crate::action::{Outbox, WorkerAction};
+use crate::ids::TransferId;
+use crate::limits::WritePolicy;
+use crate::sequence::ChoiceSequence;
 
 const BATCH_PAGES: usize = 64;
 /// Answers are taken only between steps, so these must hold the pages of a GPU's largest step.
@@ -15,21 +17,21 @@ const TOUCH_PAGES: usize = 4096;
 /// How far ahead of eviction [`WritePolicy::Eviction`] writes, in pages.
 const EVICTION_WINDOW: usize = 256;
 
-struct Batch {
+struct WriteBatch {
     pages: Vec<(PageName, Lease)>,
     /// It was cancelled to free its pages, so what it leaves unwritten is queued again.
     cancelled: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Saves {
+pub struct Saves {
     policy: Option<WritePolicy>,
-    /// At most as many as the pool has pages.
+    /// The pages to write. There are at most as many as the pool has.
     queue: VecDeque<PageName>,
     /// How many names have ever joined the end of the queue.
     enqueued: usize,
-    writing: BTreeMap<TransferId, Batch>,
-    /// Names to touch, as many at most. Each has the value of `enqueued` when it came, and waits for those writes.
+    writing: BTreeMap<TransferId, WriteBatch>,
+    /// The pages to touch, under the same bound. Each has the value of `enqueued` when it came, and waits for those writes.
     touches: VecDeque<(usize, PageName)>,
     to_touch: FxHashSet<PageName>,
     touching: Option<TransferId>,
@@ -75,9 +77,9 @@ impl Saves {
 
     /// Storage does not see hits in the pool, so it would evict the hottest prefix first. A sequence's pages are
     /// touched from the last to the first, because an entry is of no use without those before it.
-    pub fn finished(&mut self, sequence: &Sequence, pool: &PagePool) {
-        let Some(residence) = sequence.residence.as_ref().filter(|_| self.policy.is_some()) else { return };
-        for name in sequence.names.iter().take(residence.published).rev() {
+    pub fn finished(&mut self, sequence: &ChoiceSequence, pool: &PagePool) {
+        let (Some(table), Some(_)) = (&sequence.table, self.policy) else { return };
+        for name in sequence.names.iter().take(table.published).rev() {
             if self.to_touch.insert(*name) {
                 self.touches.push_back((self.enqueued, *name));
             }
@@ -103,7 +105,7 @@ impl Saves {
         }
         for (&transfer, batch) in self.writing.iter_mut().filter(|(_, batch)| !batch.cancelled) {
             batch.cancelled = true;
-            outbox.push(Action::Cancel { transfer, reason: "its pages are needed".into() });
+            outbox.push(WorkerAction::Cancel { transfer, reason: "its pages are needed".into() });
         }
         self.giving_way = true;
         true
@@ -113,7 +115,7 @@ impl Saves {
         self.giving_way = false;
     }
 
-    pub fn pump(&mut self, pool: &PagePool, outbox: &mut Outbox) {
+    pub fn start_work(&mut self, pool: &PagePool, outbox: &mut Outbox) {
         if self.policy == Some(WritePolicy::Eviction) && self.queue.is_empty() {
             self.enqueue(&pool.next_evictions(EVICTION_WINDOW.min(pool.capacity() / 2)), pool);
         }
@@ -138,8 +140,8 @@ impl Saves {
             if !held.is_empty() {
                 let transfer = outbox.new_transfer();
                 let pages = held.iter().map(|(name, lease)| (*name, lease.pages()[0])).collect();
-                outbox.push(Action::Save { transfer, pages });
-                self.writing.insert(transfer, Batch { pages: held, cancelled: false });
+                outbox.push(WorkerAction::Save { transfer, pages });
+                self.writing.insert(transfer, WriteBatch { pages: held, cancelled: false });
             }
         }
     }
@@ -152,29 +154,29 @@ impl Saves {
         let due = self.touches.iter().take(TOUCH_PAGES).take_while(|(after, _)| *after <= started).count();
         if due > 0 {
             let names: Vec<PageName> = self.touches.drain(..due).map(|(_, name)| name).collect();
-            names.iter().for_each(|name| _ = self.to_touch.remove(name));
+            for name in &names {
+                self.to_touch.remove(name);
+            }
             let transfer = *self.touching.insert(outbox.new_transfer());
-            outbox.push(Action::Touch { transfer, names });
+            outbox.push(WorkerAction::Touch { transfer, names });
         }
     }
-}
 
-impl Scheduler {
     /// A write is over, and its pages are no longer read. Storage has the first `stored` of them.
-    pub fn saved(&mut self, transfer: TransferId, stored: usize) {
-        let Some(Batch { pages, cancelled }) = self.saves.writing.remove(&transfer) else { return };
+    pub fn saved(&mut self, transfer: TransferId, stored: usize, pool: &PagePool, outbox: &mut Outbox) {
+        let Some(WriteBatch { pages, cancelled }) = self.writing.remove(&transfer) else { return };
         for (name, _) in pages.into_iter().skip(stored).rev() {
             // After a failure the page is tried again when it is next used, since a retry now would fail too.
-            if cancelled { self.saves.queue.push_front(name) } else { self.saves.dropped += 1 }
+            if cancelled { self.queue.push_front(name) } else { self.dropped += 1 }
         }
-        self.saves.pump(&self.pool, &mut self.outbox);
+        self.start_work(pool, outbox);
     }
 
     /// A touch is over. Storage lacks `missing`, perhaps because it evicted them or started again empty.
-    pub fn touched(&mut self, transfer: TransferId, mut missing: Vec<PageName>) {
-        self.saves.touching.take_if(|touching| *touching == transfer);
-        missing.retain(|name| self.pool.unmark_stored(name));
-        self.saves.enqueue(&missing, &self.pool);
-        self.saves.pump(&self.pool, &mut self.outbox);
+    pub fn touched(&mut self, transfer: TransferId, mut missing: Vec<PageName>, pool: &PagePool, outbox: &mut Outbox) {
+        self.touching.take_if(|touching| *touching == transfer);
+        missing.retain(|name| pool.unmark_stored(name));
+        self.enqueue(&missing, pool);
+        self.start_work(pool, outbox);
     }
 }

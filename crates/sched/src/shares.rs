@@ -11,17 +11,17 @@ use baton_protocol::{TenantId, TenantWeight};
 const MAX_IDLE_ACCOUNTS: usize = 1024;
 
 /// An amount for each tenant.
-pub(super) type ByTenant<T> = BTreeMap<TenantId, T>;
+pub type ByTenant<T> = BTreeMap<TenantId, T>;
 
-struct Account {
+struct ShareAccount {
     weight: f64,
     lead: f64,
     jobs: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Shares {
-    accounts: ByTenant<Account>,
+pub struct FairShares {
+    accounts: ByTenant<ShareAccount>,
     /// How many tenants have a job.
     busy: usize,
     /// The first tenant that came, and whether another ever has.
@@ -29,10 +29,10 @@ pub(super) struct Shares {
     has_been_shared: bool,
 }
 
-impl Shares {
+impl FairShares {
     /// Counts a new job. The latest job sets its tenant's weight.
     pub fn join(&mut self, tenant: TenantWeight) {
-        let account = self.accounts.entry(tenant.id).or_insert(Account { weight: 1.0, lead: 0.0, jobs: 0 });
+        let account = self.accounts.entry(tenant.id).or_insert(ShareAccount { weight: 1.0, lead: 0.0, jobs: 0 });
         self.busy += usize::from(account.jobs == 0);
         account.weight = tenant.weight();
         account.jobs += 1;
@@ -129,8 +129,8 @@ impl Shares {
 mod tests {
     use super::*;
 
-    fn shares(weights: &[f64]) -> Shares {
-        let mut shares = Shares::default();
+    fn shares(weights: &[f64]) -> FairShares {
+        let mut shares = FairShares::default();
         (0..).zip(weights).for_each(|(id, &weight)| shares.join(TenantWeight::new(TenantId(id), weight)));
         shares
     }

@@ -1,13 +1,23 @@
-//! A whole cluster in one thread, on a simulated clock.
+//! A whole cluster in one thread, on a simulated clock. A run is a function of its seed.
 //!
-//! It drives the production scheduler, rooms, placement and recovery. Only their surroundings are made up: the
-//! network, the transport, storage, and a model whose pages hold a hash of their prefix, so that a misplaced
-//! page gives a wrong token. A run is a function of its seed.
+//! Routers and workers are the production cores, `baton-routing` and `baton-sched`. Only their surroundings are made up:
+//! the network, the transport, storage, and a model whose pages hold a hash of their prefix, so that a misplaced page
+//! gives a wrong token. `baton plan` predicts with it, and `tests/simulation` looks for bugs with it.
 
+mod clients;
 mod cluster;
-mod model;
-mod scenario;
+mod config;
+mod engine;
+mod host;
+mod links;
+pub mod model;
+mod network;
+mod router;
 mod timeline;
+mod transport;
+mod worker;
 
-pub use cluster::{Ask, Bug, Cluster, Config, End, Fault, Hazards, NodeSpec, Record};
-pub use scenario::{Coverage, check_seed};
+pub use clients::ClientRecord;
+pub use cluster::SimCluster;
+pub use config::{Fault, Hazards, SimConfig, SimWorkerSpec};
+pub use worker::ShellCounters;

@@ -1,97 +1,126 @@
-//! A model in which every output depends on the KV of every earlier position, as read from the pages.
+//! A toy model in which every output depends on every earlier position, and the right answers that it gives.
 
-use baton_kv::PageId;
-use baton_sched::Chunk;
+use std::hash::BuildHasher;
 
-use crate::Ask;
+use baton_protocol::{Adapter, Job, Logprobs, OutputSpec, Pick, RowOutput, Sample};
+use rustc_hash::FxBuildHasher;
 
+/// One `u64` is a mask over all tokens.
 pub const VOCABULARY: u32 = 64;
+/// No worker can follow this grammar.
+pub const BROKEN_GRAMMAR: &str = "broken";
 
 fn mix(state: u64, word: u64) -> u64 {
     let mixed = (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1);
     mixed ^ mixed >> 29
 }
 
-/// The output of one position, from which the next token is drawn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State(pub u64);
+fn hash_of(seed: u64, tokens: &[u32]) -> u64 {
+    tokens.iter().fold(seed, |hash, &token| mix(hash, token.into()))
+}
 
-impl State {
-    fn first(ask: &Ask) -> Self {
-        Self(ask.salt)
+pub fn adapter(number: u8) -> Adapter {
+    Adapter { name: number.to_string(), digest: vec![number; 32] }
+}
+
+/// The tokens that a grammar allows after `generated`. A quarter of the time it forces one.
+pub(crate) fn grammar_mask(grammar: &str, generated: &[u32]) -> u64 {
+    let hash = hash_of(FxBuildHasher.hash_one(grammar), generated);
+    let some_token = 1 << (hash >> 58);
+    if hash.is_multiple_of(4) { some_token } else { some_token | mix(hash, 1) }
+}
+
+pub(crate) fn mask_words(mask: u64) -> Vec<u32> {
+    vec![mask as u32, (mask >> 32) as u32]
+}
+
+/// The hidden state at one position.
+#[derive(Clone, Copy)]
+pub(crate) struct ToyState(u64);
+
+impl ToyState {
+    /// The salt is part of the state, so that a cache hit across salts gives wrong tokens.
+    pub fn first(salt: &str, adapter: Option<u8>) -> Self {
+        Self(FxBuildHasher.hash_one((salt, adapter)))
     }
 
     /// Runs `token`, and returns its KV.
-    fn run(&mut self, token: u32) -> u64 {
+    pub fn run(&mut self, token: u32) -> u64 {
         let kv = mix(self.0, token.into());
         self.attend(kv);
         kv
     }
 
-    fn attend(&mut self, kv: u64) {
+    pub fn attend(&mut self, kv: u64) {
         self.0 = mix(self.0.rotate_left(7), kv);
     }
 
-    pub fn draw(self, ask: &Ask, choice: u32) -> u32 {
-        (mix(mix(self.0, ask.seed), choice.into()) >> 20) as u32 % VOCABULARY
+    pub fn output(self, spec: &OutputSpec) -> RowOutput {
+        let token = match &spec.pick {
+            Pick::None => 0,
+            Pick::Given(token) => *token,
+            Pick::Sample(sample) => self.sample(sample),
+        };
+        let logprobs = spec.logprobs.as_ref().map(|_| self.logprobs(token));
+        RowOutput { token, logprobs, entropy: None, hidden: spec.hidden.then(|| self.hidden()) }
+    }
+
+    /// The token depends on everything in `sample`, so a mistake in any of it shows.
+    fn sample(self, sample: &Sample) -> u32 {
+        let mask = sample.allowed.as_ref().map_or(u64::MAX, |words| u64::from(words[0]) | u64::from(words[1]) << 32);
+        let allowed = sample.banned.iter().fold(mask, |mask, id| mask & !(1 << id));
+        let seed = hash_of(mix(self.0, sample.params.seed), &[sample.choice, sample.position as u32]);
+        let first = (hash_of(seed, &sample.generated) >> 58) as u32;
+        (first + allowed.rotate_right(first).trailing_zeros()) % VOCABULARY
+    }
+
+    fn logprobs(self, token: u32) -> Logprobs {
+        Logprobs { rank: mix(self.0, token.into()) as u32, ..Logprobs::default() }
+    }
+
+    fn hidden(self) -> Vec<f32> {
+        vec![(self.0 >> 40) as f32]
     }
 }
 
 /// The state after each token of the prompt, with no pages involved.
-pub fn prompt_states(ask: &Ask) -> Vec<State> {
-    let mut state = State::first(ask);
-    let after = |&token: &u32| {
+fn prompt_states(job: &Job) -> impl Iterator<Item = ToyState> {
+    let mut state = ToyState::first(&job.cache_salt, job.adapter.as_ref().map(|adapter| adapter.digest[0]));
+    job.prompt.iter().map(move |&token| {
         state.run(token);
         state
-    };
-    ask.prompt.iter().map(after).collect()
+    })
 }
 
-/// The right answer.
-pub fn answer(ask: &Ask, choice: u32) -> Vec<u32> {
-    let (mut state, mut tokens) = (prompt_states(ask)[ask.prompt.len() - 1], Vec::new());
-    while tokens.len() < ask.max_tokens as usize && tokens.last().is_none_or(|last| !ask.stop_ids.contains(last)) {
-        tokens.push(state.draw(ask, choice));
-        state.run(tokens[tokens.len() - 1]);
+/// The right logprobs of the prompt's tokens, from position 1 on.
+pub fn prompt_logprobs(job: &Job) -> Vec<Logprobs> {
+    prompt_states(job).zip(&job.prompt[1..]).map(|(state, &next)| state.logprobs(next)).collect()
+}
+
+/// The right hidden state at each position of the prompt.
+pub fn hidden_states(job: &Job) -> Vec<Vec<f32>> {
+    prompt_states(job).map(ToyState::hidden).collect()
+}
+
+/// The right tokens of a choice.
+pub fn answer(job: &Job, choice: u32) -> Vec<u32> {
+    let (Some(mut state), mut tokens) = (prompt_states(job).last(), Vec::new()) else { return Vec::new() };
+    let stops = job.stop_ids.iter().fold(0u64, |mask, id| mask | 1 << id);
+    while tokens.len() < job.max_tokens as usize && tokens.last().is_none_or(|last| !job.stop_ids.contains(last)) {
+        let mut mask = job.grammar.as_ref().map_or(u64::MAX, |grammar| grammar_mask(grammar, &tokens));
+        if tokens.len() < job.min_tokens as usize && mask & !stops != 0 {
+            mask &= !stops;
+        }
+        let token = state.sample(&Sample {
+            params: job.sampling.clone(),
+            choice,
+            position: job.prompt.len() + tokens.len(),
+            generated: if job.sampling.has_penalties() { tokens.clone() } else { Vec::new() },
+            allowed: Some(mask_words(mask)),
+            ..Sample::default()
+        });
+        state.run(token);
+        tokens.push(token);
     }
     tokens
-}
-
-/// One word for each position of each page.
-pub struct Memory {
-    words: Vec<u64>,
-    page_tokens: usize,
-}
-
-impl Memory {
-    pub fn new(pages: usize, page_tokens: usize) -> Self {
-        Self { words: vec![0; pages * page_tokens], page_tokens }
-    }
-
-    /// Empty if the memory is, as it is when answers are not checked.
-    pub fn read(&self, page: PageId) -> Vec<u64> {
-        self.words.chunks(self.page_tokens).nth(page.index()).unwrap_or_default().to_vec()
-    }
-
-    pub fn write(&mut self, page: PageId, words: &[u64]) {
-        if let Some(slot) = self.words.chunks_mut(self.page_tokens).nth(page.index()) {
-            slot.copy_from_slice(words);
-        }
-    }
-
-    /// Runs a chunk, and returns the state after each of its tokens.
-    pub fn forward(&mut self, ask: &Ask, chunk: &Chunk) -> Vec<State> {
-        let mut state = State::first(ask);
-        if self.words.is_empty() {
-            return vec![state; chunk.tokens.len()];
-        }
-        let size = self.page_tokens;
-        let slot = |position: usize| chunk.pages[position / size].index() * size + position % size;
-        (0..chunk.start).for_each(|position| state.attend(self.words[slot(position)]));
-        let run = |(position, &token): (usize, &u32)| {
-            self.words[slot(position)] = state.run(token);
-            state
-        };
-        (chunk.start..).zip(&chunk.tokens).map(run).collect()
-    }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs, TelemetryArgs};
-use baton_worker::{Membership, WorkerArgs};
+use baton_worker::{ClusterAccess, WorkerArgs};
 use clap::{Args, ValueEnum};
 use tokio_util::sync::CancellationToken;
 
@@ -38,7 +38,7 @@ pub async fn run(command: WorkerCommand, stop: CancellationToken) -> Result<()> 
         "a worker needs --etcd URL; `baton serve` runs without etcd"
     );
     let secret = security.cluster_secret.clone().unwrap_or_default();
-    let membership = Membership { security: Security::load(&security)?, secret, etcd };
+    let membership = ClusterAccess { security: Security::load(&security)?, secret, etcd };
 
     let Some(folders) = stop.run_until_cancelled(hub::folders(&worker.model, &worker.engine)).await else {
         return Ok(());

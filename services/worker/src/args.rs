@@ -4,10 +4,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use baton_engine::{Device, Isa, Quantize, SelfTest};
+use baton_protocol::Role;
 use baton_sched::WritePolicy;
 use baton_store::RedisUrl;
-use baton_transport::{PortRange, TransportKind};
-use baton_wire::internal::Role;
+use baton_transport::{PortRange, TransportConfig, TransportKind};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
@@ -54,6 +54,25 @@ impl WorkerArgs {
     pub fn served_name(&self) -> &str {
         self.engine.served_model_name.first().unwrap_or(&self.model)
     }
+
+    pub(crate) fn transport_config(&self, advertise: IpAddr) -> TransportConfig {
+        TransportConfig {
+            kind: self.engine.transport,
+            bind: self.host,
+            advertise,
+            ports: self.engine.transfer_ports,
+            rdma_devices: self.engine.rdma_devices.clone(),
+            ..TransportConfig::default()
+        }
+    }
+}
+
+/// Where the models that the flags name are on disk.
+#[derive(Clone, Debug)]
+pub struct ModelFolders {
+    pub model: PathBuf,
+    /// This is set if [`EngineArgs::draft_model`] is.
+    pub draft: Option<PathBuf>,
 }
 
 /// The flags that `baton serve` passes on to each of its workers.

@@ -7,28 +7,42 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use baton_protocol::TenantId;
+use baton_sched::{JobSpec, WorkerJobId};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
-
-use crate::request::RequestKey;
 
 /// The lexer of a grammar recurses into its regexes. Only the pages that are touched cost memory.
 const STACK_BYTES: usize = 64 << 20;
 
-/// Called again after each `Continue`, once other requests have had their turn.
-type Task = Box<dyn FnMut() -> ControlFlow<()> + Send>;
+/// This is equal for the jobs of one client's request, such as the prompts of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestKey {
+    pub tenant: TenantId,
+    number: u64,
+}
 
-pub struct Background(Arc<Shared>);
+impl RequestKey {
+    pub fn of(job: WorkerJobId, spec: &JobSpec) -> Self {
+        // A router's keys are random, so they do not meet the small ids of jobs that have none.
+        let number = if spec.assignment.request_key == 0 { job.0 } else { spec.assignment.request_key };
+        Self { tenant: spec.tenant.id, number }
+    }
+}
 
-struct Shared {
-    queue: Mutex<Queue>,
+/// A task is called again after each `Continue`, once other requests have had their turn.
+type BackgroundTask = Box<dyn FnMut() -> ControlFlow<()> + Send>;
+
+pub struct BackgroundThreads(Arc<SharedTasks>);
+
+struct SharedTasks {
+    queue: Mutex<TaskQueue>,
     wake: Condvar,
 }
 
 #[derive(Default)]
-struct Queue {
-    /// In the order of their turns. Each request has at least one task.
-    waiting: VecDeque<(RequestKey, VecDeque<Task>)>,
+struct TaskQueue {
+    /// The requests stand in the order of their turns. Each has at least one task.
+    waiting: VecDeque<(RequestKey, VecDeque<BackgroundTask>)>,
     running: FxHashMap<RequestKey, usize>,
     /// The most threads that one request may have, and one tenant.
     request_share: usize,
@@ -37,8 +51,8 @@ struct Queue {
     is_closed: bool,
 }
 
-impl Queue {
-    fn tasks_of(&mut self, request: RequestKey) -> &mut VecDeque<Task> {
+impl TaskQueue {
+    fn tasks_of(&mut self, request: RequestKey) -> &mut VecDeque<BackgroundTask> {
         let place = self.waiting.iter().position(|(key, _)| *key == request).unwrap_or_else(|| {
             self.waiting.push_back((request, VecDeque::new()));
             self.waiting.len() - 1
@@ -56,7 +70,7 @@ impl Queue {
         turns.min().map(|(.., place)| place)
     }
 
-    fn take(&mut self) -> Option<(RequestKey, Task)> {
+    fn take(&mut self) -> Option<(RequestKey, BackgroundTask)> {
         let (request, mut tasks) = self.waiting.remove(self.next_turn()?)?;
         let task = tasks.pop_front()?;
         if !tasks.is_empty() {
@@ -73,15 +87,15 @@ impl Queue {
     }
 }
 
-impl Background {
+impl BackgroundThreads {
     /// One request gets a quarter of the threads, and at least one. One tenant leaves a quarter to the others.
     pub fn start(name: &str, threads: usize) -> io::Result<Self> {
-        let queue = Mutex::new(Queue {
+        let queue = Mutex::new(TaskQueue {
             request_share: (threads / 4).max(1),
             tenant_share: threads - threads / 4,
-            ..Queue::default()
+            ..TaskQueue::default()
         });
-        let background = Self(Arc::new(Shared { queue, wake: Condvar::new() }));
+        let background = Self(Arc::new(SharedTasks { queue, wake: Condvar::new() }));
         for _ in 0..threads {
             let shared = background.0.clone();
             std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || shared.serve())?;
@@ -96,8 +110,8 @@ impl Background {
     }
 }
 
-impl Shared {
-    fn wake_if_due(&self, queue: &Queue) {
+impl SharedTasks {
+    fn wake_if_due(&self, queue: &TaskQueue) {
         if queue.next_turn().is_some() {
             self.wake.notify_one();
         }
@@ -119,7 +133,7 @@ impl Shared {
     }
 }
 
-impl Drop for Background {
+impl Drop for BackgroundThreads {
     fn drop(&mut self) {
         self.0.queue.lock().is_closed = true;
         self.0.wake.notify_all();
@@ -139,7 +153,7 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const TIMEOUT: Duration = Duration::from_secs(60);
 
     fn key(tenant: u64, number: u64) -> RequestKey {
         RequestKey { tenant: TenantId(tenant), number }
@@ -147,7 +161,7 @@ mod tests {
 
     #[test]
     fn neither_a_request_nor_a_tenant_can_take_every_thread() {
-        let (background, gate) = (Background::start("test", 4).unwrap(), Arc::new(Mutex::new(())));
+        let (background, gate) = (BackgroundThreads::start("test", 4).unwrap(), Arc::new(Mutex::new(())));
         let (_closed, (started, starts)) = (gate.lock(), mpsc::channel());
         for (tenant, request) in [(0, 1), (0, 1), (0, 1), (0, 2), (0, 3), (0, 4), (0, 5), (1, 6)] {
             let (gate, started) = (gate.clone(), started.clone());
@@ -157,14 +171,14 @@ mod tests {
                 ControlFlow::Break(())
             });
         }
-        let mut running = [(); 4].map(|()| starts.recv_timeout(PATIENCE).unwrap());
+        let mut running = [(); 4].map(|()| starts.recv_timeout(TIMEOUT).unwrap());
         running.sort_unstable();
         assert_eq!(running, [1, 2, 3, 6]);
     }
 
     #[test]
     fn tenants_take_turns_however_many_requests_each_has() {
-        let mut queue = Queue { request_share: 1, tenant_share: 1, ..Queue::default() };
+        let mut queue = TaskQueue { request_share: 1, tenant_share: 1, ..TaskQueue::default() };
         for request in [key(7, 1), key(7, 2), key(7, 3), key(9, 4), key(9, 5)] {
             queue.tasks_of(request).push_back(Box::new(|| ControlFlow::Break(())));
         }
@@ -178,12 +192,12 @@ mod tests {
 
     #[test]
     fn a_task_that_never_ends_takes_turns_with_another_request() {
-        let (background, (done, wait)) = (Background::start("test", 1).unwrap(), mpsc::channel());
+        let (background, (done, wait)) = (BackgroundThreads::start("test", 1).unwrap(), mpsc::channel());
         background.run(key(0, 1), || ControlFlow::Continue(()));
         background.run(key(0, 2), move || {
             done.send(()).unwrap();
             ControlFlow::Break(())
         });
-        wait.recv_timeout(PATIENCE).unwrap();
+        wait.recv_timeout(TIMEOUT).unwrap();
     }
 }

@@ -11,43 +11,36 @@ use baton_engine::{Checkpoint, Engine, EngineOptions, Shard};
 use baton_engine::{Group, GroupShape, JoinToken, LocalRanks, RankConfig};
 use tokio_util::sync::CancellationToken;
 
-use crate::WorkerArgs;
-use crate::inbox::{Inbox, Input};
-use crate::setup::transport_config;
+use crate::args::WorkerArgs;
+use crate::inbox::{EngineInbox, EngineMessage};
 
 /// How much longer than the leader's drain the other hosts wait for it, after their own SIGTERM.
 const STOP_MARGIN: Duration = Duration::from_secs(5);
 
-impl WorkerArgs {
-    fn shape(&self) -> GroupShape {
-        GroupShape { ranks: self.engine.tp, stages: self.engine.pp }
-    }
+fn shape(args: &WorkerArgs) -> GroupShape {
+    GroupShape { ranks: args.engine.tp, stages: args.engine.pp }
+}
 
-    fn token(&self, secret: &str) -> JoinToken {
-        JoinToken::new(secret, self.group_revision.as_deref())
-    }
+fn join_token(args: &WorkerArgs, secret: &str) -> JoinToken {
+    JoinToken::new(secret, args.group_revision.as_deref())
+}
 
-    pub(crate) fn is_group(&self) -> bool {
-        self.shape().members() > 1
-    }
+pub fn is_group(args: &WorkerArgs) -> bool {
+    shape(args).members() > 1
+}
 
-    /// The ranks on each host.
-    pub(crate) fn local_ranks(&self) -> Result<usize> {
-        let (members, hosts) = (self.shape().members(), self.group_hosts);
-        ensure!(members % hosts == 0, "--tp times --pp is {members}, which --group-hosts {hosts} does not divide");
-        ensure!(self.group_index < hosts, "--group-index {} is not below --group-hosts {hosts}", self.group_index);
-        ensure!(hosts == 1 || self.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
-        Ok(members / hosts)
-    }
+/// How many ranks each host runs.
+pub fn local_ranks(args: &WorkerArgs) -> Result<usize> {
+    let (members, hosts) = (shape(args).members(), args.group_hosts);
+    ensure!(members % hosts == 0, "--tp times --pp is {members}, which --group-hosts {hosts} does not divide");
+    ensure!(args.group_index < hosts, "--group-index {} is not below --group-hosts {hosts}", args.group_index);
+    ensure!(hosts == 1 || args.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
+    Ok(members / hosts)
+}
 
-    /// How many times over a host holds the KV pool, at most.
-    pub(crate) fn pool_copies(&self, model: &Path) -> Result<f64> {
-        if self.is_group() {
-            pool_copies(&Checkpoint::open(model)?, self.shape(), self.local_ranks()?)
-        } else {
-            Ok(1.0)
-        }
-    }
+/// How many times over a host holds the KV pool, at most.
+pub fn host_pool_copies(args: &WorkerArgs, model: &Path) -> Result<f64> {
+    if is_group(args) { pool_copies(&Checkpoint::open(model)?, shape(args), local_ranks(args)?) } else { Ok(1.0) }
 }
 
 /// The leader has one copy, and each rank its slice. Slices overlap when ranks outnumber KV heads.
@@ -65,20 +58,20 @@ fn start_ranks(
     model: &Path,
     options: EngineOptions,
 ) -> Result<LocalRanks> {
-    let (count, mut command) = (args.local_ranks()?, Command::new(std::env::current_exe()?));
+    let (count, mut command) = (local_ranks(args)?, Command::new(std::env::current_exe()?));
     // Ctrl-C must reach only the worker, which stops its ranks after the last stream.
     command.args(["rank", "--parent", &std::process::id().to_string()]).args(&args.rank_flags).process_group(0);
-    let assignment = |index| RankConfig {
+    let config = |index| RankConfig {
         leader: leader.clone(),
         token,
-        shape: args.shape(),
+        shape: shape(args),
         member: args.group_index * count + index,
         reports: args.group_index > 0 && index == 0,
         model: model.into(),
         options: EngineOptions { colocated_index: options.colocated_index + index, ..options.clone() },
-        transport: transport_config(args, args.host),
+        transport: args.transport_config(args.host),
     };
-    LocalRanks::start(&mut command, (0..count).map(assignment)).context("cannot start a rank's process")
+    LocalRanks::start(&mut command, (0..count).map(config)).context("cannot start a rank's process")
 }
 
 /// Loads the model over the whole group. Call it on a thread that lives as long as the group, since the kernel ties
@@ -88,9 +81,9 @@ pub fn lead(
     model: &Path,
     options: EngineOptions,
     secret: &str,
-    inbox: Inbox,
+    inbox: EngineInbox,
 ) -> Result<Box<dyn Engine>> {
-    let (checkpoint, shape) = (Checkpoint::open(model)?, args.shape());
+    let (checkpoint, shape) = (Checkpoint::open(model)?, shape(args));
     // A shape that cannot work is refused before anything starts.
     checkpoint.slice(shape.shard(0))?;
     let (ip, port, token) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
@@ -99,7 +92,7 @@ pub fn lead(
             (
                 args.host,
                 port.with_context(|| format!("--group-leader {leader:?} is not HOST:PORT"))?,
-                args.token(secret),
+                join_token(args, secret),
             )
         }
         None => (IpAddr::from(Ipv4Addr::LOCALHOST), 0, JoinToken::random()),
@@ -111,7 +104,7 @@ pub fn lead(
         _ => listener.local_addr()?.to_string(),
     };
     let ranks = start_ranks(args, leader, token, model, options)?;
-    let on_failure = move |reason: &str| inbox.send(Input::EngineFailed(reason.into()));
+    let on_failure = move |reason: &str| inbox.send(EngineMessage::EngineFailed(reason.into()));
     Ok(Box::new(Group::assemble(&checkpoint, shape, &listener, token, ranks, on_failure)?))
 }
 
@@ -125,7 +118,7 @@ pub fn follow(
 ) -> Result<()> {
     let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
     tracing::info!(leader, index = args.group_index, "joining a group");
-    let mut ranks = start_ranks(args, leader, args.token(secret), model, options)?;
+    let mut ranks = start_ranks(args, leader, join_token(args, secret), model, options)?;
     let mut deadline = None;
     loop {
         if let Some(status) = ranks.ended()? {
@@ -142,9 +135,9 @@ pub fn follow(
 
 /// The body of `baton rank`.
 pub fn run_rank() -> Result<()> {
-    let assignment = RankConfig::read(std::io::stdin()).context("only a worker can start a rank")?;
-    let reports = assignment.reports;
-    match baton_engine::run_rank(assignment) {
+    let config = RankConfig::read(std::io::stdin()).context("only a worker can start a rank")?;
+    let reports = config.reports;
+    match baton_engine::run_rank(config) {
         Err(error) if !reports => {
             tracing::debug!("{error}");
             std::process::exit(1)

@@ -6,7 +6,7 @@ use baton_engine::GroupShape;
 use baton_engine::{Checkpoint, Isa, Quantize, Shard, SharedFile, hold_weights};
 use parking_lot::Mutex;
 
-use crate::{EngineArgs, Folders};
+use crate::args::{EngineArgs, ModelFolders};
 
 pub struct HeldWeights {
     /// Each folder, and the parts of it that engines load.
@@ -17,7 +17,7 @@ pub struct HeldWeights {
 }
 
 impl HeldWeights {
-    pub fn new(flags: &EngineArgs, folders: &Folders) -> Self {
+    pub fn new(flags: &EngineArgs, folders: &ModelFolders) -> Self {
         let shape = GroupShape { ranks: flags.tp, stages: flags.pp };
         let mut models =
             vec![(folders.model.clone(), (0..shape.members()).map(|member| shape.shard(member)).collect())];

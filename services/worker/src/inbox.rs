@@ -1,83 +1,69 @@
-//! Everything that can happen to the engine thread.
+//! The one queue by which other threads reach the engine thread.
 
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use baton_kv::PageName;
 use baton_media::Tile;
-use baton_sched::{JobId, Offer, TransferId};
-use baton_wire::internal::{AdminReply, Report, admin_request};
+use baton_protocol::Report;
+use baton_sched::{ConnectionId, Offer, WorkerInput};
+use baton_transport::TransferEvent;
+use baton_wire::internal::{AdminReply, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;
 
-use crate::grammar::Masked;
 use crate::images::ImageKey;
-use crate::request::Request;
 
-/// One router's stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SessionId(pub u64);
-
-pub enum Order {
-    /// With the reason, if the job is invalid.
-    Start(Result<Box<Request>, String>),
-    Cancel {
-        choice: Option<u32>,
-    },
-}
-
-/// What a peer wants its pages filled with.
-pub enum Wanted {
-    Room(Offer),
-    Prefix { names: Vec<PageName>, first_page: usize },
-}
-
-/// A peer's open `Offer` call.
-pub struct Call {
+/// A peer's `Offer` call, which stays open until the transfer is over.
+pub struct OfferCall {
     pub id: u64,
+    /// This lets the transport write the peer's pages.
+    pub ticket: Vec<u8>,
     pub reply: oneshot::Sender<Result<(), String>>,
 }
 
-pub enum Input {
-    Opened(SessionId, tokio::sync::mpsc::Sender<Report>),
-    /// Orders by leg. The permit bounds how many such messages wait.
-    Orders(SessionId, Vec<(u64, Order)>, OwnedSemaphorePermit),
-    Closed(SessionId),
-    /// With the reason, if the job's grammar or the image is at fault.
-    Masked(JobId, Result<Box<Masked>, String>),
-    Decoded(ImageKey, Result<Arc<[Tile]>, String>),
-    Offered {
-        call: Call,
-        wanted: Wanted,
-        ticket: Vec<u8>,
-    },
-    /// The peer dropped the call with this id.
+pub enum EngineMessage {
+    /// The core takes this as it is.
+    Input(WorkerInput),
+    Connected(ConnectionId, tokio::sync::mpsc::Sender<Report>),
+    /// One message from a router. The permit bounds how many of these wait.
+    Orders(Vec<WorkerInput>, OwnedSemaphorePermit),
+    Offered(Offer, OfferCall),
+    /// The peer dropped the `Offer` call with this id.
     Withdrawn(u64),
-    /// The sender of an incoming transfer has other arithmetic. Comes before the sender has the ticket.
-    Foreign(TransferId),
-    /// The sender of an incoming transfer refused it or is gone.
-    PeerFailed(TransferId, String),
-    /// With when it happened, since the engine may be in a step.
-    Transport(baton_transport::TransferEvent, Instant),
-    Store(baton_store::StoreEvent),
+    /// It comes with its time, since the engine thread may be in a step then.
+    Transport(TransferEvent, Duration),
+    /// An error says what is wrong with the image's file.
+    Decoded(ImageKey, Result<Arc<[Tile]>, String>),
     Admin(admin_request::Kind, oneshot::Sender<Result<AdminReply, Status>>),
     /// A rank of the group is gone.
     EngineFailed(String),
-    Drain,
 }
 
-/// Sending never blocks. Every input answers to a permit, a job or a transfer, and those are bounded.
+/// Sending never blocks. The queue is bounded all the same, because every message answers to a permit, a job or a
+/// transfer, and those are bounded.
 #[derive(Clone)]
-pub struct Inbox(mpsc::Sender<Input>);
+pub struct EngineInbox {
+    sender: mpsc::Sender<EngineMessage>,
+    started: Instant,
+}
 
-impl Inbox {
-    pub fn new() -> (Self, mpsc::Receiver<Input>) {
+impl EngineInbox {
+    pub fn new() -> (Self, mpsc::Receiver<EngineMessage>) {
         let (sender, receiver) = mpsc::channel();
-        (Self(sender), receiver)
+        (Self { sender, started: Instant::now() }, receiver)
     }
 
-    /// Does nothing once the engine has stopped.
-    pub fn send(&self, input: Input) {
-        let _ = self.0.send(input);
+    /// The time as the core counts it.
+    pub fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// This does nothing once the engine thread has stopped.
+    pub fn send(&self, message: EngineMessage) {
+        let _ = self.sender.send(message);
+    }
+
+    pub fn send_input(&self, input: WorkerInput) {
+        self.send(EngineMessage::Input(input));
     }
 }

@@ -1,64 +1,59 @@
-//! A worker: the driver around the scheduler, the model and the transport, and its gRPC service.
+//! A worker: the I/O around the core in `baton-sched`.
 //!
-//! One thread, `engine`, owns the scheduler and runs the model. Everything else sends it an `Input`.
+//! One thread, `engine`, owns the core and runs the model; see `engine_loop.rs`. Everything else, such as the gRPC service
+//! in `service.rs`, sends that thread a `EngineMessage`.
 
 mod adapters;
+mod admin;
 mod args;
 mod background;
-mod driver;
+mod engine_loop;
 mod grammar;
 mod group;
 mod held_weights;
 mod images;
 mod inbox;
+mod lru;
 mod machine;
+mod mask_deadline;
 mod metrics;
 mod peers;
 mod probe;
-mod recent;
-mod request;
 mod service;
 mod setup;
 mod speculate;
 mod status;
+mod traces;
+mod transfers;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use baton_sched::WorkerInput;
 use baton_wire::{Etcd, Probes, Security, serve_probes};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use args::{EngineArgs, WorkerArgs};
+pub use args::{EngineArgs, ModelFolders, WorkerArgs};
 pub use group::run_rank;
 pub use held_weights::HeldWeights;
 pub use machine::{advertised, cores, memory_bytes};
 
-use inbox::Input;
-use status::Status;
+use status::WorkerStatus;
 
 /// How long the last reports get to reach the routers.
-const FAREWELL: Duration = Duration::from_secs(1);
-
-/// Where the models are on disk.
-#[derive(Clone, Debug)]
-pub struct Folders {
-    pub model: PathBuf,
-    /// Set if [`EngineArgs::draft_model`] is.
-    pub draft: Option<PathBuf>,
-}
+const LAST_REPORTS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How the worker joins its cluster.
-pub struct Membership {
+pub struct ClusterAccess {
     pub security: Security,
-    /// The cluster secret, which also admits the hosts of a group. Empty for none.
+    /// The cluster secret, which also admits the hosts of a group. It is empty if there is none.
     pub secret: String,
-    /// `None` under `baton serve`.
+    /// This is `None` under `baton serve`.
     pub etcd: Option<Etcd>,
 }
 
@@ -66,14 +61,14 @@ pub struct Membership {
 /// and the worker's health.
 pub async fn run(
     args: WorkerArgs,
-    folders: Folders,
-    Membership { security, secret, etcd }: Membership,
+    folders: ModelFolders,
+    ClusterAccess { security, secret, etcd }: ClusterAccess,
     on_ready: impl FnOnce(SocketAddr, Arc<dyn Probes>),
     stop: CancellationToken,
 ) -> Result<()> {
     let open_group = args.group_hosts > 1 && secret.is_empty() && !args.host.is_loopback();
     anyhow::ensure!(!open_group, "--group-hosts needs --cluster-secret, which is what admits a host to the group");
-    let status = Arc::new(Status::default());
+    let status = Arc::new(WorkerStatus::default());
     let _probes = match args.metrics_port {
         Some(port) => {
             let listener = bind((args.host, port).into()).await?;
@@ -97,36 +92,37 @@ pub async fn run(
 
     let (started, start) = oneshot::channel();
     let (ended, mut end) = oneshot::channel();
-    let context = setup::Context { args, folders, address, status: status.clone(), security: security.clone(), secret };
+    let context =
+        setup::WorkerContext { args, folders, address, status: status.clone(), security: security.clone(), secret };
     let runtime = tokio::runtime::Handle::current();
     std::thread::Builder::new().name("engine".into()).spawn(move || {
         let _inside = runtime.enter();
         match setup::start(context) {
-            Ok((driver, service)) => _ = started.send(Ok(service)).map(|()| ended.send(driver.run())),
+            Ok((engine_loop, service)) => _ = started.send(Ok(service)).map(|()| ended.send(engine_loop.run())),
             Err(error) => _ = started.send(Err(error)),
         }
     })?;
     let Some(service) = stop.run_until_cancelled(start).await else { return Ok(()) };
     let service = service.context("the engine failed while loading")??;
 
-    let (inbox, card) = (service.inbox(), service.card());
+    let (inbox, worker) = (service.inbox(), service.worker());
     let closing = CancellationToken::new();
     let server = security.serve(listener, service.into_routes(), closing.cancelled());
     let registration = etcd.map(|etcd| {
         let status = status.clone();
-        etcd.register(&card, move || status.mark_discoverable())
+        etcd.register(&worker, move || status.mark_discoverable())
     });
     if registration.is_none() {
         status.mark_discoverable();
     }
-    tracing::info!(id = card.id, role = card.role().name(), device = card.device, kv_tokens = card.kv_tokens, %address, "worker ready");
+    tracing::info!(id = worker.id, role = worker.role().name(), device = worker.device, kv_tokens = worker.kv_tokens, %address, "worker ready");
     on_ready(address, status);
 
     let work = async {
         let result = match stop.run_until_cancelled(&mut end).await {
             Some(result) => result,
             None => {
-                inbox.send(Input::Drain);
+                inbox.send_input(WorkerInput::Drain);
                 end.await
             }
         };
@@ -140,7 +136,7 @@ pub async fn run(
     tokio::select! {
         biased;
         result = work => {
-            let _ = tokio::time::timeout(FAREWELL, server).await;
+            let _ = tokio::time::timeout(LAST_REPORTS_TIMEOUT, server).await;
             result
         }
         result = &mut server => Ok(result?),

@@ -70,7 +70,7 @@ fn limit_files(groups: &str) -> Vec<String> {
     files
 }
 
-/// Follows the container's CPU quota.
+/// The cores that this process may use, which a container's CPU quota lowers.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }

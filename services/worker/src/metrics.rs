@@ -2,35 +2,36 @@
 
 use std::time::Duration;
 
-use baton_sched::Counters;
-use baton_wire::internal::{Load, Role, WorkerInfo};
+use baton_protocol::{Load, Role};
+use baton_sched::WorkerCounters;
+use baton_wire::internal::WorkerInfo;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-type Labels = Vec<(&'static str, String)>;
+type WorkerLabels = Vec<(&'static str, String)>;
 
 /// The engine thread's figures at the end of a turn.
 #[derive(Clone, Default)]
-pub struct Snapshot {
+pub struct LoopSnapshot {
     pub load: Load,
-    pub counters: Counters,
+    pub counters: WorkerCounters,
     pub storage: baton_store::StoreCounters,
 }
 
-/// The series that are not part of a [`Snapshot`]. Clones share them.
+/// The series that are not part of a [`LoopSnapshot`]. Clones share them.
 #[derive(Clone)]
-pub struct Metrics {
+pub struct WorkerMetrics {
     step_seconds: Histogram,
-    transfer_seconds: Family<Labels, Histogram>,
-    transfer_bytes: Family<Labels, Counter>,
+    transfer_seconds: Family<WorkerLabels, Histogram>,
+    transfer_bytes: Family<WorkerLabels, Counter>,
     transfer_failures: Counter,
-    prepared: Family<Labels, Counter>,
+    prepared: Family<WorkerLabels, Counter>,
 }
 
-impl Default for Metrics {
+impl Default for WorkerMetrics {
     fn default() -> Self {
         let seconds = || Histogram::new(exponential_buckets(0.0005, 2.0, 17));
         Self {
@@ -43,7 +44,7 @@ impl Default for Metrics {
     }
 }
 
-impl Metrics {
+impl WorkerMetrics {
     pub fn step(&self, time: Duration) {
         self.step_seconds.observe(time.as_secs_f64());
     }
@@ -65,23 +66,27 @@ impl Metrics {
         self.prepared.get_or_create(&vec![("kind", kind.into())]).inc();
     }
 
-    pub fn render(&self, card: Option<&WorkerInfo>, Snapshot { load, counters, storage }: &Snapshot) -> String {
+    pub fn render(
+        &self,
+        worker: Option<&WorkerInfo>,
+        LoopSnapshot { load, counters, storage }: &LoopSnapshot,
+    ) -> String {
         let mut registry = Registry::with_prefix("baton_worker");
-        if let Some(card) = card {
-            let info = Family::<Labels, Gauge>::default();
-            let model = card.model.as_ref().map_or("", |model| &model.served_name);
+        if let Some(worker) = worker {
+            let info = Family::<WorkerLabels, Gauge>::default();
+            let model = worker.model.as_ref().map_or("", |model| &model.served_name);
             let labels = [
-                ("id", &*card.id),
+                ("id", &*worker.id),
                 ("model", model),
-                ("role", load.role().name()),
-                ("device", &card.device),
-                ("version", &card.version),
+                ("role", load.role.name()),
+                ("device", &worker.device),
+                ("version", &worker.version),
             ];
             info.get_or_create(&labels.map(|(name, value)| (name, value.to_owned())).to_vec()).set(1);
             registry.register("info", "Always 1; the labels describe the worker", info);
         }
-        let pages = load.pages.unwrap_or_default();
-        let usage = f64::from(pages.in_use + pages.quarantined) / f64::from(pages.total.max(1));
+        let pages = load.pages;
+        let usage = (pages.in_use + pages.quarantined) as f64 / pages.total.max(1) as f64;
         for (name, help, value) in [
             ("requests_running", "Requests being computed", f64::from(load.running)),
             ("requests_waiting", "Requests not yet running", f64::from(load.waiting)),
@@ -95,14 +100,14 @@ impl Metrics {
         ] {
             registry.register(name, help, ConstGauge::new(value));
         }
-        let by_state = Family::<Labels, Gauge>::default();
+        let by_state = Family::<WorkerLabels, Gauge>::default();
         for (state, count) in [
             ("free", pages.free),
             ("cached", pages.cached),
             ("in_use", pages.in_use),
             ("quarantined", pages.quarantined),
         ] {
-            by_state.get_or_create(&vec![("state", state.into())]).set(count.into());
+            by_state.get_or_create(&vec![("state", state.into())]).set(count as i64);
         }
         registry.register("pages", "KV pages by state", by_state);
 
@@ -110,8 +115,8 @@ impl Metrics {
         registry.register("tokens", "Tokens computed", totals("phase", &phases));
         let tiers = [("pool", counters.pool_hits), ("peer", counters.peer_hits), ("storage", counters.storage_hits)];
         registry.register("cache_hit_tokens", "Tokens whose KV was found, by where", totals("tier", &tiers));
-        let guesses = [("accepted", counters.accepted), ("rejected", counters.drafted - counters.accepted)];
-        registry.register("speculated_tokens", "Guessed and grammar-forced tokens", totals("result", &guesses));
+        let drafts = [("accepted", counters.accepted), ("rejected", counters.drafted - counters.accepted)];
+        registry.register("speculated_tokens", "Guessed and grammar-forced tokens", totals("result", &drafts));
         let results = [
             ("hit", storage.hits),
             ("miss", storage.misses),
@@ -138,8 +143,8 @@ impl Metrics {
     }
 }
 
-fn totals(label: &'static str, values: &[(&str, u64)]) -> Family<Labels, Counter> {
-    let family = Family::<Labels, Counter>::default();
+fn totals(label: &'static str, values: &[(&str, u64)]) -> Family<WorkerLabels, Counter> {
+    let family = Family::<WorkerLabels, Counter>::default();
     for &(value, total) in values {
         family.get_or_create(&vec![(label, value.into())]).inc_by(total);
     }
@@ -149,7 +154,7 @@ fn totals(label: &'static str, values: &[(&str, u64)]) -> Family<Labels, Counter
 /// Imports that wait for their prompts hold a decode worker's pages too, and more decode workers would not speed them
 /// up. So its queue counts only by the share of its jobs that are streams.
 fn waiting_for_capacity(load: &Load) -> f64 {
-    let filling = if load.role() == Role::Decode { load.waiting.saturating_sub(load.queued) } else { 0 };
+    let filling = if load.role == Role::Decode { load.waiting.saturating_sub(load.queued) } else { 0 };
     let streams_share = 1.0 - f64::from(filling) / f64::from((load.running + filling).max(1));
     f64::from(load.queued) * streams_share
 }
@@ -161,13 +166,7 @@ mod tests {
     #[test]
     fn a_queue_behind_unfinished_prompts_does_not_ask_for_decode_workers() {
         let gauge = |role: Role, running, filling: u32| {
-            waiting_for_capacity(&Load {
-                role: role.into(),
-                running,
-                waiting: 20 + filling,
-                queued: 20,
-                ..Load::default()
-            })
+            waiting_for_capacity(&Load { role, running, waiting: 20 + filling, queued: 20, ..Load::default() })
         };
         assert_eq!(
             [(4, 0), (2, 2), (0, 4)].map(|(running, filling)| gauge(Role::Decode, running, filling)),

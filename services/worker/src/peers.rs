@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_sched::TransferId;
+use baton_protocol::Peer;
+use baton_sched::{Offer, TransferId, Wanted, WorkerInput};
 use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::internal::{DescribeRequest, PageOffer, WorkerInfo};
 use baton_wire::{Link, Security, root_cause};
@@ -12,34 +13,33 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::task::AbortHandle;
 
-use crate::inbox::{Inbox, Input};
-use crate::request::Peer;
+use crate::inbox::EngineInbox;
 
 /// Nothing says that a peer has left, so connections that are idle this long are closed when a new peer appears.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
-struct Connection {
+struct PeerClient {
     client: WorkerClient<Link>,
     foreign: bool,
 }
 
-struct Slot {
+struct KnownPeer {
     address: String,
     used: Instant,
-    connection: Arc<OnceCell<Connection>>,
+    connection: Arc<OnceCell<PeerClient>>,
 }
 
-/// By worker id, never by address.
+/// Peers are known by their ids, because a later worker may have the same address.
 #[derive(Default)]
-struct Connections(HashMap<String, Slot>);
+struct KnownPeers(HashMap<String, KnownPeer>);
 
-impl Connections {
+impl KnownPeers {
     /// A call holds its connection itself, so forgetting one interrupts nothing.
-    fn to(&mut self, peer: &Peer, now: Instant) -> Arc<OnceCell<Connection>> {
+    fn to(&mut self, peer: &Peer, now: Instant) -> Arc<OnceCell<PeerClient>> {
         if !self.0.contains_key(&peer.id) {
             self.0.retain(|_, slot| slot.address != peer.address && now < slot.used + IDLE_LIMIT);
         }
-        let fresh = || Slot { address: peer.address.clone(), used: now, connection: Arc::default() };
+        let fresh = || KnownPeer { address: peer.address.clone(), used: now, connection: Arc::default() };
         let slot = self.0.entry(peer.id.clone()).or_insert_with(fresh);
         slot.used = now;
         slot.connection.clone()
@@ -47,24 +47,29 @@ impl Connections {
 }
 
 #[derive(Clone)]
-pub struct Peers {
-    card: Arc<WorkerInfo>,
+pub struct PeerClients {
+    worker: Arc<WorkerInfo>,
     security: Security,
-    inbox: Inbox,
-    connections: Arc<Mutex<Connections>>,
+    inbox: EngineInbox,
+    connections: Arc<Mutex<KnownPeers>>,
 }
 
-impl Peers {
-    pub fn new(card: Arc<WorkerInfo>, security: Security, inbox: Inbox) -> Self {
-        Self { card, security, inbox, connections: Arc::default() }
+impl PeerClients {
+    pub fn new(worker: Arc<WorkerInfo>, security: Security, inbox: EngineInbox) -> Self {
+        Self { worker, security, inbox, connections: Arc::default() }
     }
 
-    /// Makes the offer in the background. A failure comes back as [`Input::PeerFailed`]; aborting withdraws it.
-    pub fn offer(&self, transfer: TransferId, peer: Peer, offer: PageOffer) -> AbortHandle {
+    /// Makes the offer in the background. A failure comes back as [`WorkerInput::SenderFailed`], and aborting withdraws it.
+    pub fn offer(&self, transfer: TransferId, peer: Peer, offer: Offer, ticket: Vec<u8>) -> AbortHandle {
+        let mut message = PageOffer { ticket, first_page: offer.first_page as u32, ..PageOffer::default() };
+        match offer.wanted {
+            Wanted::Room(room) => (message.room, message.tokens) = (room.id.0.to_vec(), room.tokens as u32),
+            Wanted::Prefix(names) => message.names = names.iter().flat_map(|name| name.0).collect(),
+        }
         let peers = self.clone();
         let task = tokio::spawn(async move {
-            if let Err(reason) = peers.call(transfer, &peer, offer).await {
-                peers.inbox.send(Input::PeerFailed(transfer, format!("worker {}: {reason}", peer.id)));
+            if let Err(reason) = peers.call(transfer, &peer, message).await {
+                peers.inbox.send_input(WorkerInput::SenderFailed(transfer, format!("worker {}: {reason}", peer.id)));
             }
         });
         task.abort_handle()
@@ -74,16 +79,16 @@ impl Peers {
         let slot = self.connections.lock().to(peer, Instant::now());
         let connection = slot.get_or_try_init(|| self.connect(peer)).await?;
         if connection.foreign {
-            self.inbox.send(Input::Foreign(transfer));
+            self.inbox.send_input(WorkerInput::Foreign(transfer));
         }
-        let offer = PageOffer { receiver: Some(WorkerInfo::clone(&self.card)), sender_id: peer.id.clone(), ..offer };
+        let offer = PageOffer { receiver: Some(WorkerInfo::clone(&self.worker)), sender_id: peer.id.clone(), ..offer };
         connection.client.clone().offer(offer).await.map(drop).map_err(|status| root_cause(&status))
     }
 
-    async fn connect(&self, peer: &Peer) -> Result<Connection, String> {
+    async fn connect(&self, peer: &Peer) -> Result<PeerClient, String> {
         let mut client = self.security.worker_client(&peer.address).map_err(|error| error.to_string())?;
-        let card = client.describe(DescribeRequest {}).await.map_err(|status| root_cause(&status))?.into_inner();
-        Ok(Connection { client, foreign: card.arithmetic != self.card.arithmetic })
+        let theirs = client.describe(DescribeRequest {}).await.map_err(|status| root_cause(&status))?.into_inner();
+        Ok(PeerClient { client, foreign: theirs.arithmetic != self.worker.arithmetic })
     }
 }
 
@@ -93,7 +98,7 @@ mod tests {
 
     #[test]
     fn peers_that_were_replaced_or_fell_idle_are_forgotten() {
-        let (mut connections, start) = (Connections::default(), Instant::now());
+        let (mut connections, start) = (KnownPeers::default(), Instant::now());
         let mut call = |id: &str, address: &str, second| {
             let peer = Peer { id: id.into(), address: address.into() };
             (connections.to(&peer, start + Duration::from_secs(second)), connections.0.len())

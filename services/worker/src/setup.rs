@@ -1,117 +1,146 @@
 //! Start-up on the engine thread: load the model, open the transport and storage, and describe the worker.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, ensure};
-use baton_engine::{
-    Checkpoint, Chunk, Device, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, OutputSpec, Pick, Sample,
-    SelfTest, Step,
-};
+use anyhow::{Context, Result, ensure};
+use baton_engine::{Checkpoint, Device, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest};
 use baton_kv::{PageId, PagePool};
-use baton_protocol::StepCost;
-use baton_sched::{Limits, Scheduler};
+use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
+use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::Store;
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{PageMemory, Transport};
-use baton_wire::internal::{Model, Pairing, SamplingDefaults, WorkerInfo};
+use baton_wire::internal::{Model, Pairing, Role, SamplingDefaults, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 
-use crate::adapters::Adapters;
-use crate::driver::{Driver, Pacing, Parts, Transfers};
-use crate::grammar::Grammars;
-use crate::images::Images;
-use crate::inbox::{Inbox, Input};
-use crate::peers::Peers;
+use crate::adapters::AdapterLoader;
+use crate::args::{EngineArgs, ModelFolders, WorkerArgs};
+use crate::engine_loop::EngineLoop;
+use crate::grammar::GrammarThreads;
+use crate::images::ImageEncoder;
+use crate::inbox::{EngineInbox, EngineMessage};
+use crate::peers::PeerClients;
 use crate::probe::Prober;
-use crate::service::Service;
+use crate::service::WorkerService;
 use crate::speculate::{DraftModel, Speculator};
-use crate::status::Status;
-use crate::{EngineArgs, Folders, WorkerArgs, group, machine};
+use crate::status::WorkerStatus;
+use crate::transfers::{Transfers, storage_input};
+use crate::{group, machine};
 
 /// By default the pool may grow to this share of the host memory that the weights leave.
 const CPU_POOL_SHARE: f64 = 0.3;
 /// A GPU worker has little other use for host memory than the copy of its pool.
 const GPU_POOL_SHARE: f64 = 0.6;
 const LEAST_DEFAULT_POOL_BYTES: usize = 64 << 20;
+/// Fewer prompt tokens would not be worth a pass over the weights.
+const MIN_PREFILL_TOKENS: usize = 32;
 const PROBE_TOKENS: usize = 16;
 
-pub struct Context {
+pub struct WorkerContext {
     pub args: WorkerArgs,
-    pub folders: Folders,
+    pub folders: ModelFolders,
     pub address: SocketAddr,
-    pub status: Arc<Status>,
+    pub status: Arc<WorkerStatus>,
     pub security: Security,
     pub secret: String,
 }
 
-pub fn start(Context { args, folders, address, status, security, secret }: Context) -> Result<(Driver, Service)> {
+pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
+    let WorkerContext { args, folders, address, status, security, secret } = context;
     let flags = &args.engine;
-    let (inbox, inputs) = Inbox::new();
+    let (inbox, messages) = EngineInbox::new();
     let options = engine_options(&args, &folders)?;
     let checkpoint = Checkpoint::open(&folders.model)?;
     let files = TextFiles::read(&folders.model)?;
     let generation = read_generation(flags, &folders.model, &files)?;
-    let mut engine = if args.is_group() {
+    let mut engine = if group::is_group(&args) {
         group::lead(&args, &folders.model, options.clone(), &secret, inbox.clone())?
     } else {
         baton_engine::load(&checkpoint, &options)?
     };
-    let images = checkpoint.image_processor().map(|it| Images::new(it, inbox.clone(), status.metrics().clone()));
-    drop(checkpoint);
     let info = engine.info().clone();
+    let limits = limits(flags, &info);
+    let images = checkpoint.image_processor().map(|processor| {
+        let inbox = inbox.clone();
+        let on_decoded = Arc::new(move |image, tiles| inbox.send(EngineMessage::Decoded(image, tiles)));
+        ImageEncoder::new(processor, limits.mixed_prefill, on_decoded, status.metrics().clone())
+    });
+    drop(checkpoint);
     let pool_tokens = info.resident_pages * info.layout.page_tokens;
     if pool_tokens < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
         tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
     }
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
-    let cost = measure(engine.as_mut())?;
-    let adapters = Adapters::load(flags, args.served_name(), engine.as_mut())?;
+    let pool = PagePool::new(info.pages, info.resident_pages);
+    let mut core = WorkerCore::new(limits, pool, args.role, measure(engine.as_mut())?);
+    let adapters = AdapterLoader::start(flags, args.served_name(), core.adapters(), engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
-    let card = Arc::new(describe(&args, address, &info, &generation, &files));
+    let worker = Arc::new(describe(&args, address, &info, &generation, &files));
     let transfers = Transfers::new(
         open_transport(&args, address, engine.as_ref(), inbox.clone())?,
         open_store(flags, engine.as_ref(), inbox.clone())?,
-        Peers::new(card.clone(), security, inbox.clone()),
+        PeerClients::new(worker.clone(), security, inbox.clone()),
         Duration::from_millis(flags.cache_deadline_ms.into()),
         status.metrics().clone(),
     );
-    let limits = Limits {
+    let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
+    status.watch(worker.clone(), engine.progress());
+    let mut engine_loop = EngineLoop {
+        grammars: GrammarThreads::new(grammars, inbox.clone(), status.metrics().clone())?,
+        images: images.transpose()?,
+        speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
+        inbox: inbox.clone(),
+        status: status.clone(),
+        traces: Default::default(),
+        routers: Default::default(),
+        submitted: Default::default(),
+        core,
+        engine,
+        adapters,
+        transfers,
+        messages,
+    };
+    engine_loop.report();
+    let prober = Prober::new(args.transport_config(address.ip()));
+    Ok((engine_loop, WorkerService::new(worker, worker_model(info, generation), files, inbox, status, prober)))
+}
+
+fn limits(flags: &EngineArgs, info: &EngineInfo) -> WorkerLimits {
+    let has_storage = flags.cache_dir.is_some() || flags.cache_redis.is_some();
+    WorkerLimits {
         page_tokens: info.layout.page_tokens,
         max_running: info.max_running,
         max_waiting: flags.max_waiting,
         prefill_tokens: info.max_prefill_tokens,
-        mixed_prefill_tokens: info.max_prefill_tokens,
+        min_prefill_tokens: MIN_PREFILL_TOKENS,
+        mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
         depth: info.depth,
         stages: info.stages,
-        storage: transfers.has_storage().then(|| flags.cache_write.into()),
-    };
-    let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
-    status.watch(card.clone(), engine.progress());
-    let driver = Driver::new(Parts {
-        scheduler: Scheduler::new(limits, PagePool::new(info.pages, info.resident_pages)),
-        grammars: Grammars::new(grammars, inbox.clone(), status.metrics().clone())?,
-        images: images.transpose()?,
-        speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
-        pacing: Pacing {
-            mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
-            drain: Duration::from_secs(flags.worker_drain_seconds.into()),
-        },
-        role: args.role,
-        status: status.clone(),
-        engine,
-        cost,
-        adapters,
-        transfers,
-        inputs,
-    });
-    Ok((driver, Service::new(card, info, files, inbox, status, Prober::new(transport_config(&args, address.ip())))))
+        storage: has_storage.then(|| flags.cache_write.into()),
+        drain: Duration::from_secs(flags.worker_drain_seconds.into()),
+    }
 }
 
-/// Also checks the text files. Routers use them, but only a worker can say which one is damaged, and stop.
+fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
+    WorkerModel {
+        vocab_size: info.vocab_size,
+        max_length: info.max_length,
+        kv_tokens: info.resident_pages * info.layout.page_tokens,
+        has_head: info.has_head,
+        takes_images: info.takes_images,
+        pooling: info.pooling,
+        eos_ids: generation.eos_ids,
+        weights: info.weights,
+        kv_type: info.layout.kv_type.name().into(),
+        arithmetic: info.arithmetic,
+    }
+}
+
+/// This also checks the text files. Routers use them, but only a worker can say which one is damaged, and stop.
 fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Result<Generation> {
     let tokenizer = files.check()?;
     // A router may have another template, so this is no reason to stop.
@@ -123,15 +152,15 @@ fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Resu
     Ok(Generation::read(folder, &overrides, tokenizer.and_then(Tokenizer::eos_id), |name| tokenizer?.special_id(name))?)
 }
 
-/// For the worker's one engine, or for the first of its ranks on this host.
-pub fn engine_options(args: &WorkerArgs, folders: &Folders) -> Result<EngineOptions> {
-    let (flags, ranks) = (&args.engine, args.local_ranks()?);
+/// The options for the worker's one engine, or for the first of its ranks on this host.
+pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<EngineOptions> {
+    let (flags, ranks) = (&args.engine, group::local_ranks(args)?);
     let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).map(|folder| weight_bytes(folder)).sum();
     let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
     let weights = weights as usize / args.group_hosts;
     // Weights that do not fit in host memory are about to be quantized.
     let beside_weights = memory.checked_sub(weights).unwrap_or(memory);
-    let copies = args.pool_copies(&folders.model)?;
+    let copies = group::host_pool_copies(args, &folders.model)?;
     let pool_bytes =
         |memory: usize, share: f64| ((memory as f64 * share / copies) as usize).max(LEAST_DEFAULT_POOL_BYTES);
     let host_tier_bytes = flags.cache_host_memory.unwrap_or(0);
@@ -176,7 +205,7 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
         ensure!(TextFiles::read(folder)?.fingerprint() == files.fingerprint(), "its tokenizer is not the model's");
         let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.resident_pages * target.layout.page_tokens));
         let options = EngineOptions {
-            // The GPU has been tried, and the warning given.
+            // If the model fell back to the CPU, the GPU has been tried and warned about already.
             device: if target.warning.is_some() { Device::Cpu } else { options.device },
             kv,
             host_tier_bytes: 0,
@@ -205,7 +234,7 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
         };
         let start = Instant::now();
         engine.submit(Step { chunks: vec![chunk], ..Step::default() })?;
-        let states = engine.complete()?.into_iter().flatten().flat_map(|reading| reading.hidden).flatten();
+        let states = engine.complete()?.into_iter().flatten().flat_map(|output| output.hidden).flatten();
         ensure!(states.into_iter().all(f32::is_finite), "the model's output is not finite: its weights are damaged");
         Ok(start.elapsed().as_secs_f64())
     };
@@ -216,24 +245,18 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
 }
 
-pub fn transport_config(args: &WorkerArgs, advertise: IpAddr) -> baton_transport::TransportConfig {
-    baton_transport::TransportConfig {
-        kind: args.engine.transport,
-        bind: args.host,
-        advertise,
-        ports: args.engine.transfer_ports,
-        rdma_devices: args.engine.rdma_devices.clone(),
-        ..baton_transport::TransportConfig::default()
-    }
-}
-
-fn open_transport(args: &WorkerArgs, address: SocketAddr, engine: &dyn Engine, inbox: Inbox) -> Result<Transport> {
+fn open_transport(
+    args: &WorkerArgs,
+    address: SocketAddr,
+    engine: &dyn Engine,
+    inbox: EngineInbox,
+) -> Result<Transport> {
     let (config, memory) =
-        (transport_config(args, address.ip()), PageMemory { arena: engine.arena(), device: engine.device_pool() });
-    Ok(Transport::start(config, memory, move |event| inbox.send(Input::Transport(event, Instant::now())))?)
+        (args.transport_config(address.ip()), PageMemory { arena: engine.arena(), device: engine.device_pool() });
+    Ok(Transport::start(config, memory, move |event| inbox.send(EngineMessage::Transport(event, inbox.now())))?)
 }
 
-fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<Option<Store>> {
+fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: EngineInbox) -> Result<Option<Store>> {
     let config = match (&flags.cache_dir, &flags.cache_redis) {
         (Some(path), _) => {
             baton_store::StoreConfig::Folder { path: path.clone(), max_bytes: flags.cache_dir_size as u64 }
@@ -241,7 +264,7 @@ fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: Inbox) -> Result<O
         (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
-    Ok(Some(Store::open(config, engine.arena(), move |event| inbox.send(Input::Store(event)))?))
+    Ok(Some(Store::open(config, engine.arena(), move |event| inbox.send_input(storage_input(event)))?))
 }
 
 fn describe(
@@ -256,7 +279,7 @@ fn describe(
         id: format!("{:016x}", rand::random::<u64>()),
         address: address.to_string(),
         pid: std::process::id(),
-        role: args.role.into(),
+        role: Role::from(args.role).into(),
         device: info.device.clone(),
         warning: info.warning.clone().unwrap_or_default(),
         text_digest: files.digest(),

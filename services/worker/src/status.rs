@@ -4,32 +4,33 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use baton_protocol::Load;
 use baton_wire::Probes;
-use baton_wire::internal::{Load, WorkerInfo};
+use baton_wire::internal::WorkerInfo;
 use parking_lot::Mutex;
 
-use crate::metrics::{Metrics, Snapshot};
+use crate::metrics::{LoopSnapshot, WorkerMetrics};
 
 /// The engine counts as stuck when neither its loop nor its step has moved for this long.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Status {
-    /// Empty while the model loads.
+pub struct WorkerStatus {
+    /// The worker and its engine's count of progress. This is empty while the model loads.
     engine: OnceLock<(Arc<WorkerInfo>, Arc<AtomicU64>)>,
     turns: AtomicU64,
     discoverable: AtomicBool,
-    /// The pulse when it was last seen to change, and when that was.
+    /// The sum of the turns and the progress when it was last seen to change, and when that was.
     seen: Mutex<Option<(u64, Instant)>>,
-    snapshot: Mutex<Snapshot>,
-    metrics: Metrics,
+    snapshot: Mutex<LoopSnapshot>,
+    metrics: WorkerMetrics,
 }
 
-impl Status {
+impl WorkerStatus {
     /// From now on, health follows the loop's turns and the engine's `progress` within a step.
-    pub fn watch(self: &Arc<Self>, card: Arc<WorkerInfo>, progress: Arc<AtomicU64>) {
-        let _ = self.engine.set((card, progress));
-        // Sampled steadily, so that the verdict does not depend on how often it is asked for.
+    pub fn watch(self: &Arc<Self>, worker: Arc<WorkerInfo>, progress: Arc<AtomicU64>) {
+        let _ = self.engine.set((worker, progress));
+        // It is sampled steadily, so that the verdict does not depend on how often it is asked for.
         let status = Arc::downgrade(self);
         tokio::spawn(async move {
             while status.upgrade().map(|status| status.is_advancing()).is_some() {
@@ -40,7 +41,7 @@ impl Status {
 
     /// A group's other hosts have no loop. They are ready for as long as they run.
     pub fn follow(&self) {
-        self.publish(Snapshot::default());
+        self.publish(LoopSnapshot::default());
         self.mark_discoverable();
     }
 
@@ -50,8 +51,8 @@ impl Status {
         self.discoverable.store(true, Ordering::Relaxed);
     }
 
-    /// Called at each turn of the loop.
-    pub fn publish(&self, snapshot: Snapshot) {
+    /// The loop calls this at each turn.
+    pub fn publish(&self, snapshot: LoopSnapshot) {
         *self.snapshot.lock() = snapshot;
         self.turns.fetch_add(1, Ordering::Relaxed);
     }
@@ -60,20 +61,20 @@ impl Status {
         self.snapshot.lock().load.clone()
     }
 
-    pub fn metrics(&self) -> &Metrics {
+    pub fn metrics(&self) -> &WorkerMetrics {
         &self.metrics
     }
 
     pub fn is_advancing(&self) -> bool {
         let Some((_, progress)) = self.engine.get() else { return true };
-        let pulse = self.turns.load(Ordering::Relaxed) + progress.load(Ordering::Relaxed);
+        let count = self.turns.load(Ordering::Relaxed) + progress.load(Ordering::Relaxed);
         let mut seen = self.seen.lock();
-        seen.take_if(|(last, _)| *last != pulse);
-        seen.get_or_insert_with(|| (pulse, Instant::now())).1.elapsed() < STUCK_AFTER
+        seen.take_if(|(last, _)| *last != count);
+        seen.get_or_insert_with(|| (count, Instant::now())).1.elapsed() < STUCK_AFTER
     }
 }
 
-impl Probes for Status {
+impl Probes for WorkerStatus {
     fn healthy(&self) -> bool {
         self.is_advancing()
     }
@@ -84,6 +85,6 @@ impl Probes for Status {
 
     fn metrics(&self) -> String {
         let snapshot = self.snapshot.lock().clone();
-        self.metrics.render(self.engine.get().map(|(card, _)| card.as_ref()), &snapshot)
+        self.metrics.render(self.engine.get().map(|(worker, _)| worker.as_ref()), &snapshot)
     }
 }

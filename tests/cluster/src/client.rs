@@ -4,7 +4,7 @@ use reqwest::header::HeaderMap;
 use reqwest::{Method, RequestBuilder, Response};
 use serde_json::Value;
 
-use crate::{PATIENCE, within};
+use crate::{TIMEOUT, within};
 
 #[derive(Clone)]
 pub struct Client {
@@ -17,7 +17,7 @@ impl Client {
     pub fn new(url: &str) -> Self {
         // No kept connections: servers here get restarted.
         let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0);
-        Self { url: url.to_owned(), key: None, http: builder.read_timeout(PATIENCE).build().unwrap() }
+        Self { url: url.to_owned(), key: None, http: builder.read_timeout(TIMEOUT).build().unwrap() }
     }
 
     pub fn with_key(&self, key: &str) -> Self {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{Answer, Ask, Client, Etcd, Host, Model, PATIENCE, Port, Process, Program, Stream, within};
+use crate::{Answer, Ask, Client, Etcd, Host, Model, Port, Process, Program, Stream, TIMEOUT, within};
 
 /// etcd and one router. Workers are handles of their own, which must live until [`finish`](Self::finish).
 pub struct Cluster {
@@ -185,7 +185,7 @@ impl Router {
 
     /// Waits until every live worker runs nothing and holds no page, and checks that its pages add up.
     pub async fn settle(&self) {
-        let deadline = Instant::now() + PATIENCE / 2;
+        let deadline = Instant::now() + TIMEOUT / 2;
         loop {
             let mut workers = self.workers().await;
             workers.retain(|worker| is_alive(&worker["pid"]));
@@ -193,7 +193,7 @@ impl Router {
                 return;
             }
             assert!(Instant::now() < deadline, "the cluster did not become idle: {:#}", Value::from(workers));
-            sleep(PATIENCE / 2000).await;
+            sleep(TIMEOUT / 2000).await;
         }
     }
 }

@@ -35,11 +35,11 @@ pub use servers::{Etcd, Redis};
 use tokio::time::{sleep, timeout};
 
 /// How long anything may take before it counts as a hang. It is no speed target: tests run on loaded machines.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Awaits `future`, and fails if that takes longer than [`PATIENCE`].
+/// Awaits `future`, and fails if that takes longer than [`TIMEOUT`].
 pub async fn within<T>(what: &str, future: impl Future<Output = T>) -> T {
-    timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    timeout(TIMEOUT, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 /// Polls until `condition` holds.

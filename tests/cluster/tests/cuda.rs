@@ -9,7 +9,7 @@ use crate::command_line::{fails_with, serve};
 use crate::reference::{MAX_ERROR, MEAN_ERROR};
 use crate::{families, groups};
 
-/// Ragged prompts that share a prefix, with every kind of reading. Together they outgrow a pool of 256 tokens.
+/// Ragged prompts that share a prefix, with every kind of output. Together they outgrow a pool of 256 tokens.
 pub fn asks() -> Vec<Ask> {
     let ask = |index: u64| Ask::new([prompt(0, 35), prompt(1 + index, 9 + 23 * index as usize)].concat()).tokens(12);
     vec![

@@ -8,7 +8,7 @@ use baton_wire::internal::{self, Job, Outcome, event};
 use baton_wire::v1::Image;
 use image::{GrayImage, ImageFormat};
 
-use crate::readings::run_on;
+use crate::prompt_outputs::run_on;
 
 const PLACEHOLDER: u32 = 256;
 /// Of a square image in the fixture: three by three, and one for the whole.

@@ -25,7 +25,7 @@ mod overload;
 mod pairing;
 mod phases;
 mod preparation;
-mod readings;
+mod prompt_outputs;
 mod recovery;
 mod reference;
 mod roles;

@@ -4,7 +4,7 @@ use baton_tests::{Answer, Ask, Cluster, Model, prompt, single_worker_answers};
 
 use crate::workload::Workload;
 
-/// Left to itself a worker guesses only while that pays, which on a loaded machine may be never.
+/// Left to itself a worker drafts only while that pays, which on a loaded machine may be never.
 const FIXED: [&str; 2] = ["--speculate-tokens", "4"];
 
 /// Checks `asks` against a worker that does not speculate, and returns each one's accepted draft tokens.

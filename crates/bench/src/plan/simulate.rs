@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use baton_protocol::{Role, StepCost};
-use baton_routing::{Disaggregate, Policy, RoutingSettings};
-use baton_sched::Limits;
-use baton_sim::{Ask, Cluster, Config, End, Hazards, NodeSpec, Record};
+use baton_protocol::{Job, JobChoice, Role, StepCost, Tenant};
+use baton_routing::{Disaggregate, Ending, Policy, RoutingSettings};
+use baton_sched::WorkerLimits;
+use baton_sim::{ClientRecord, Hazards, SimCluster, SimConfig, SimWorkerSpec};
 use serde::Serialize;
 
 use super::profile::{CostProfile, PAGE_TOKENS};
@@ -32,7 +32,7 @@ pub fn simulate(
     targets: LatencyTargets,
     balance: bool,
 ) -> Simulated {
-    let mut cluster = Cluster::new(config(profile, split, targets, balance), 0);
+    let mut cluster = SimCluster::new(config(profile, split, targets, balance), 0);
     let start = cluster.now();
     let arrivals = load.arrivals.len();
     let (mut arrived, mut arrivals_ended, mut client_requests, mut from_client) = (0, 0, 0, Vec::new());
@@ -42,7 +42,7 @@ pub fn simulate(
         let now = cluster.now() - start;
         // Made only shortly before they are due: a long trace's prompts would not all fit in memory.
         while let Some(arrival) = load.arrivals.get(arrived).filter(|it| it.at <= now + Duration::from_secs(1)) {
-            cluster.ask(start + arrival.at, ask(&arrival.request));
+            cluster.send(start + arrival.at, job(&arrival.request), Tenant::default());
             from_client.push((false, arrival.request.prompt_tokens()));
             arrived += 1;
         }
@@ -50,7 +50,7 @@ pub fn simulate(
         if let Some(clients) = load.clients.as_ref().filter(open) {
             while free_clients > 0 && clients.requests.is_none_or(|requests| client_requests < requests) {
                 let request = clients.request(client_requests);
-                cluster.ask(start + now, ask(&request));
+                cluster.send(start + now, job(&request), Tenant::default());
                 from_client.push((true, request.prompt_tokens()));
                 (free_clients, client_requests) = (free_clients - 1, client_requests + 1);
             }
@@ -70,7 +70,7 @@ pub fn simulate(
         }
     }
     let window = load.window.clone().unwrap_or(Duration::ZERO..cluster.now() - start);
-    let sample = |(record, &(from_client, prompt_tokens)): (&Record, &(bool, u32))| RequestTiming {
+    let sample = |(record, &(from_client, prompt_tokens)): (&ClientRecord, &(bool, u32))| RequestTiming {
         background: from_client && load.window.is_some(),
         ..sample(record, prompt_tokens, start)
     };
@@ -78,30 +78,32 @@ pub fn simulate(
     let report = BenchReport::new(&samples, window.start.as_secs_f64()..window.end.as_secs_f64(), targets);
     let (label, model, description) = ("simulated".into(), profile.model.clone(), load.description.clone());
     let report = BenchReport { label, model, load: description, ..report };
-    Simulated { report, samples, role_changes: cluster.role_changes() }
+    Simulated { report, samples, role_changes: cluster.counters().map(|(_, shell)| shell.role_changes as usize).sum() }
 }
 
-fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance: bool) -> Config {
+fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance: bool) -> SimConfig {
     let CostProfile { step, prefill, decode, .. } = *profile;
     let pages = (profile.kv_tokens / PAGE_TOKENS) as usize;
-    let limits = Limits {
+    let limits = WorkerLimits {
         page_tokens: PAGE_TOKENS as usize,
         max_running: 128,
         max_waiting: 1024,
         prefill_tokens: 512,
-        mixed_prefill_tokens: ((0.05 / prefill.token) as usize).max(32),
+        min_prefill_tokens: 32,
+        mixed_prefill: Duration::from_millis(50),
         depth: 1,
         stages: 1,
         storage: None,
+        drain: Duration::ZERO,
     };
     let cost = StepCost { step, token: prefill.token, attention: prefill.attention };
     let decode_cost = StepCost { token: decode.token, attention: decode.attention, ..cost };
-    let node = |role| NodeSpec { role, pages, resident_pages: pages, limits, cost, decode_cost, speculates: false };
+    let worker = |role| SimWorkerSpec { decode_cost, ..SimWorkerSpec::new(role, pages, limits, cost) };
     let roles = [(Role::Prefill, split.prefill), (Role::Decode, split.decode), (Role::Both, split.both)];
-    Config {
-        nodes: roles.into_iter().flat_map(|(role, count)| vec![node(role); count as usize]).collect(),
+    SimConfig {
+        workers: roles.into_iter().flat_map(|(role, count)| vec![worker(role); count as usize]).collect(),
         routers: 1,
-        settings: RoutingSettings {
+        routing: RoutingSettings {
             policy: Policy::PredictedTime,
             disaggregate: Disaggregate::Auto,
             first_token_target: Duration::from_secs_f64(targets.first_token_target_ms / 1000.0),
@@ -111,32 +113,35 @@ fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance:
             page_bytes: 1,
         },
         balance,
-        patience: Duration::from_secs(300),
+        queue_timeout: Duration::from_secs(300),
         latency: Duration::from_micros(100),
         restart_time: Duration::ZERO,
         hazards: Hazards::default(),
         check: false,
-        bug: None,
     }
 }
 
-fn ask(request: &LoadRequest) -> Ask {
+fn job(request: &LoadRequest) -> Job {
     // Any run of tokens spells out its block's id, so different blocks share no page.
     let tokens = |block: &crate::PromptBlock| {
         let halves = [block.id as u32, (block.id >> 32) as u32];
         halves.into_iter().cycle().take(block.tokens as usize)
     };
     let prompt = request.prompt.iter().flat_map(tokens).collect();
-    Ask { prompt, choices: 1, max_tokens: request.output_tokens, ..Ask::default() }
+    Job { prompt, choices: vec![JobChoice::default()], max_tokens: request.output_tokens, ..Job::default() }
 }
 
-fn sample(record: &Record, prompt_tokens: u32, start: Duration) -> RequestTiming {
+fn sample(record: &ClientRecord, prompt_tokens: u32, start: Duration) -> RequestTiming {
     let chunks: Vec<f64> = record.tokens[0].iter().map(|&(_, time)| (time - start).as_secs_f64()).collect();
-    let (cached_tokens, output_tokens) = (record.cached_tokens as u64, chunks.len() as u64);
+    let (cached_tokens, output_tokens) =
+        (record.prompt.as_ref().map_or(0, |prompt| prompt.cached_tokens.into()), chunks.len() as u64);
     RequestTiming {
         sent: (record.sent - start).as_secs_f64(),
         usage: Some(ReportedUsage { prompt_tokens: prompt_tokens.into(), cached_tokens, output_tokens }),
-        outcome: record.end.map(|(end, _)| if end == End::Done { Ok(()) } else { Err("refused".into()) }),
+        outcome: record
+            .ending
+            .as_ref()
+            .map(|ending| if *ending == Ending::Done { Ok(()) } else { Err("refused".into()) }),
         background: false,
         chunks,
     }

@@ -7,7 +7,8 @@ use serde::Deserialize;
 use super::ConfigFields;
 use super::fields::read_json;
 use crate::ensure;
-use crate::{Error, Pooling, Result};
+use crate::{Error, Result};
+use baton_protocol::Pooling;
 
 const MODULES: &str = "modules.json";
 

@@ -46,7 +46,7 @@ impl Fleet {
         let id = WorkerId(self.next_id);
         self.next_id += 1;
         // A worker on a GPU also caches pages in host memory, so it may have more than `kv_tokens` accounts for.
-        let pages = u64::max(profile.kv_tokens / u64::from(self.settings.page_tokens), load.pages.total.into());
+        let pages = u64::max(profile.kv_tokens / u64::from(self.settings.page_tokens), load.pages.total as u64);
         self.workers.push(WorkerState::new(id, profile, pages as usize));
         self.update_load(id, load);
         id

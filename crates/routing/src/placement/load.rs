@@ -68,7 +68,7 @@ pub(super) struct WorkloadByTenant {
 impl WorkloadByTenant {
     pub fn report(&mut self, load: &Load, page_tokens: u32) {
         self.total.report(load.running.saturating_add(load.waiting), load.prefill_backlog, load.cost.token);
-        let used_tokens = u64::from(load.pages.in_use) * u64::from(page_tokens);
+        let used_tokens = load.pages.in_use as u64 * u64::from(page_tokens);
         self.total.other_routers.tokens = used_tokens.saturating_sub(self.total.reserved.tokens);
         let tokens_each = self.total.other_routers.tokens / u64::from(self.total.other_routers.assignments.max(1));
         self.tenants.retain(|_, (_, shared)| {

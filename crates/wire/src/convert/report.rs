@@ -57,7 +57,9 @@ impl From<proto::Role> for Role {
 
 impl From<Load> for proto::Load {
     fn from(load: Load) -> Self {
-        let PageCounts { total, free, cached, in_use, quarantined } = load.pages;
+        let pages = load.pages;
+        let [total, free, cached, in_use, quarantined] =
+            [pages.total, pages.free, pages.cached, pages.in_use, pages.quarantined].map(|count| count as u32);
         let TransferTotals { transport, bytes_sent, bytes_received } = load.transfer;
         let StepCost { step, token, attention } = load.cost;
         let storage = |StorageTotals { pages_loaded, pages_written, pages_dropped, failures }| proto::Storage {
@@ -97,7 +99,9 @@ impl From<Load> for proto::Load {
 impl From<proto::Load> for Load {
     fn from(load: proto::Load) -> Self {
         let role = load.role().into();
-        let proto::Pages { total, free, cached, in_use, quarantined } = load.pages.unwrap_or_default();
+        let pages = load.pages.unwrap_or_default();
+        let [total, free, cached, in_use, quarantined] =
+            [pages.total, pages.free, pages.cached, pages.in_use, pages.quarantined].map(|count| count as usize);
         let proto::Transfer { transport, bytes_sent, bytes_received } = load.transfer.unwrap_or_default();
         // Placement divides by these times and sorts by the results, so absurd ones count as not measured.
         let cost = load.cost.filter(|cost| {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use baton_engine::Checkpoint;
-use baton_worker::{EngineArgs, Folders};
+use baton_worker::{EngineArgs, ModelFolders};
 use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::MultiProgress;
@@ -61,13 +61,13 @@ pub async fn download(args: DownloadArgs) -> Result<()> {
 }
 
 /// Finds the model and its draft model, downloading them if need be.
-pub async fn folders(model: &str, engine: &EngineArgs) -> Result<Folders> {
+pub async fn folders(model: &str, engine: &EngineArgs) -> Result<ModelFolders> {
     let model = resolve(model, engine.revision.as_deref()).await?;
     let draft = match engine.draft_model() {
         Some(draft) => Some(resolve(draft, None).await.context("--speculate")?),
         None => None,
     };
-    Ok(Folders { model, draft })
+    Ok(ModelFolders { model, draft })
 }
 
 /// The folder that holds `model`, which is a folder itself or a hub name. A cached model needs no network.

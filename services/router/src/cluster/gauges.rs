@@ -94,8 +94,8 @@ impl Scrape {
         let splits = loads.iter().any(|load| load.role != Role::Prefill);
         let decoding = |value: &dyn Fn(&Load) -> f64| sum(loads, |load| !splits || load.role != Role::Prefill, value);
         let model = vec![("model_name", name.to_owned())];
-        let pages = decoding(&|load| load.pages.total.into());
-        let used = decoding(&|load| load.pages.in_use.into());
+        let pages = decoding(&|load| load.pages.total as f64);
+        let used = decoding(&|load| load.pages.in_use as f64);
         let running = sum(loads, |_| true, |load| load.running.saturating_sub(load.running_exports).into());
         let waiting = sum(loads, |_| true, |load| load.waiting.saturating_sub(load.waiting_exports).into());
         self.set("vllm:num_requests_running", "Requests running", &model, running);

@@ -76,11 +76,11 @@ pub struct WorkerView {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PagesView {
-    pub total: u32,
-    pub free: u32,
-    pub cached: u32,
-    pub in_use: u32,
-    pub quarantined: u32,
+    pub total: usize,
+    pub free: usize,
+    pub cached: usize,
+    pub in_use: usize,
+    pub quarantined: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_engine::ImageRows;
 use baton_kv::PageName;
 use baton_media::{Processor, Tile, TileRun};
+use baton_protocol::ImageRows;
+use baton_sched::{JobSpec, WorkerJobId};
 use bytes::Bytes;
 
-use crate::request::{Request, RequestKey};
+use crate::background::RequestKey;
 
 /// The root of a job's page names covers its cache salt, so a hit tells nobody what another salt has sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,38 +25,38 @@ pub type TileKey = (ImageKey, usize);
 pub struct JobImages {
     pub request: RequestKey,
     pub files: Vec<(ImageKey, Bytes)>,
-    /// By position.
+    /// Where each tile's tokens lie in the prompt, in order.
     runs: Vec<(ImageKey, TileRun)>,
-    /// Which of them the coming chunk may reach.
+    /// Which of those runs the coming chunk may reach.
     window: Range<usize>,
-    /// Only a job with a place holds embeddings or pixels.
-    pub has_place: bool,
+    /// Only a job that has one of the encoder's slots may hold embeddings or pixels.
+    pub has_slot: bool,
     /// When the encoder last began a tile for it, counted in tiles.
     pub last_turn: u64,
     embeddings: BTreeMap<TileKey, Arc<[f32]>>,
-    /// Of the image that it wants a tile of.
+    /// The decoded tiles of the image that it wants a tile of.
     pub pixels: Option<(ImageKey, Arc<[Tile]>)>,
-    /// The scheduler has yet to hear of a change in `embeddings`.
+    /// The core has yet to hear of a change in `embeddings`.
     pub has_changed: bool,
 }
 
 impl JobImages {
-    pub fn new(request: &Request, processor: &Processor) -> Self {
+    pub fn new(id: WorkerJobId, spec: &JobSpec, processor: &Processor) -> Self {
         let (mut files, mut runs) = (Vec::new(), Vec::new());
-        for (span, file) in request.spec.media.iter().zip(&request.images) {
-            let key = ImageKey { root: request.spec.root, digest: span.digest };
-            files.push((key, file.clone()));
-            let own = processor.runs(&request.spec.prompt, span.start..span.start + span.length);
+        for (span, image) in spec.media.iter().zip(&spec.job().images) {
+            let key = ImageKey { root: spec.root, digest: span.digest };
+            files.push((key, image.data.clone()));
+            let own = processor.runs(&spec.job().prompt, span.start..span.start + span.length);
             runs.extend(own.into_iter().map(|run| (key, run)));
         }
         runs.sort_by_key(|(_, run)| run.positions.start);
         let embeddings = BTreeMap::new();
         Self {
-            request: request.key,
+            request: RequestKey::of(id, spec),
             files,
             runs,
             window: 0..0,
-            has_place: false,
+            has_slot: false,
             last_turn: 0,
             embeddings,
             pixels: None,
@@ -66,7 +67,7 @@ impl JobImages {
     /// Lets go of all that a chunk at `positions` would not need.
     pub fn move_window(&mut self, positions: Range<usize>) {
         self.window = self.runs_at(&positions);
-        self.has_place &= self.needs_place();
+        self.has_slot &= self.needs_slot();
         let (runs, before) = (&self.runs[self.window.clone()], self.embeddings.len());
         self.embeddings.retain(|held, _| runs.iter().any(|(image, run)| (*image, run.tile) == *held));
         self.pixels.take_if(|(held, _)| runs.iter().all(|(image, _)| image != held));
@@ -78,14 +79,14 @@ impl JobImages {
         first..first + self.runs[first..].partition_point(|(_, run)| run.positions.start < positions.end)
     }
 
-    pub fn needs_place(&self) -> bool {
+    pub fn needs_slot(&self) -> bool {
         !self.window.is_empty()
     }
 
     /// The first tile that it lacks for the coming chunk.
     pub fn wanted(&self) -> Option<TileKey> {
         let mut tiles = self.runs[self.window.clone()].iter().map(|(image, run)| (*image, run.tile));
-        tiles.find(|tile| !self.embeddings.contains_key(tile)).filter(|_| self.has_place)
+        tiles.find(|tile| !self.embeddings.contains_key(tile)).filter(|_| self.has_slot)
     }
 
     pub fn wants_image(&self, image: ImageKey) -> bool {

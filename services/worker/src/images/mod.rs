@@ -7,77 +7,90 @@
 mod job;
 
 use std::collections::BTreeMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use baton_engine::{Engine, ImageRows, TileSlice};
+use baton_engine::Engine;
 use baton_media::{Processor, Tile};
-use baton_protocol::TenantId;
-use baton_sched::{JobId, Outcome, Scheduler};
+use baton_protocol::{Outcome, Step, TenantId, TileSlice};
+use baton_sched::{JobSpec, WorkerCore, WorkerJobId};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use job::ImageKey;
 
-use crate::background::{Background, guarded};
-use crate::inbox::{Inbox, Input};
-use crate::metrics::Metrics;
-use crate::recent::Recent;
-use crate::request::Request;
+use crate::background::{BackgroundThreads, guarded};
+use crate::lru::LruCache;
+use crate::metrics::WorkerMetrics;
 use job::{JobImages, TileKey};
 
 /// The bound on cached pixels, and the same again on cached embeddings.
 const CACHE_BYTES: usize = 64 << 20;
 /// The largest image takes most of a gigabyte while it is decoded and scaled.
 const DECODING_THREADS: usize = 2;
-/// Jobs that may hold one image's pixels and one chunk's embeddings, and how many of them a tenant or a request may have.
-const PLACES: usize = 16;
-const PLACES_PER_TENANT: usize = 12;
-const PLACES_PER_REQUEST: usize = 4;
+/// How many jobs may hold one image's pixels and one chunk's embeddings, and how many of them a tenant or a request may have.
+const SLOTS: usize = 16;
+const SLOTS_PER_TENANT: usize = 12;
+const SLOTS_PER_REQUEST: usize = 4;
 
-pub struct Images {
+/// A background thread calls this with an image's tiles, or with what is wrong with its file.
+type OnDecoded = Arc<dyn Fn(ImageKey, Result<Arc<[Tile]>, String>) + Send + Sync>;
+
+pub struct ImageEncoder {
     processor: Processor,
-    jobs: BTreeMap<JobId, JobImages>,
-    pixels: Recent<ImageKey, Arc<[Tile]>>,
-    embeddings: Recent<TileKey, Arc<[f32]>>,
+    jobs: BTreeMap<WorkerJobId, JobImages>,
+    pixels: LruCache<ImageKey, Arc<[Tile]>>,
+    embeddings: LruCache<TileKey, Arc<[f32]>>,
     /// Dropping an entry stops its work.
     decoding: BTreeMap<ImageKey, DropGuard>,
-    /// The tile in the encoder.
+    /// The tile that the encoder is in the middle of.
     encoding: Option<TileKey>,
     /// Tenants take turns at the encoder, a tile each, and so do the jobs of each.
     last_tenant: TenantId,
     turns: u64,
-    threads: Background,
-    inbox: Inbox,
-    metrics: Metrics,
+    /// How long the encoder may run after a step, which is as long as prompts may beside streams.
+    turn: Duration,
+    /// How far it has overrun its turns.
+    debt: Duration,
+    threads: BackgroundThreads,
+    on_decoded: OnDecoded,
+    metrics: WorkerMetrics,
 }
 
-impl Images {
-    pub fn new(processor: Processor, inbox: Inbox, metrics: Metrics) -> std::io::Result<Self> {
+impl ImageEncoder {
+    pub fn new(
+        processor: Processor,
+        turn: Duration,
+        on_decoded: OnDecoded,
+        metrics: WorkerMetrics,
+    ) -> std::io::Result<Self> {
         Ok(Self {
             processor,
             jobs: BTreeMap::new(),
-            pixels: Recent::new(CACHE_BYTES),
-            embeddings: Recent::new(CACHE_BYTES),
+            pixels: LruCache::new(CACHE_BYTES),
+            embeddings: LruCache::new(CACHE_BYTES),
             decoding: BTreeMap::new(),
             encoding: None,
             last_tenant: TenantId::default(),
             turns: 0,
-            threads: Background::start("images", DECODING_THREADS)?,
-            inbox,
+            threads: BackgroundThreads::start("images", DECODING_THREADS)?,
+            turn,
+            debt: Duration::ZERO,
+            on_decoded,
             metrics,
         })
     }
 
     /// Call it before the job's first step.
-    pub fn add(&mut self, id: JobId, request: &Request, scheduler: &mut Scheduler) {
-        if !request.images.is_empty() {
-            let job = JobImages::new(request, &self.processor);
-            scheduler.set_unready(id, job.unready());
+    pub fn add(&mut self, id: WorkerJobId, spec: &JobSpec, core: &mut WorkerCore) {
+        if !spec.media.is_empty() {
+            let job = JobImages::new(id, spec, &self.processor);
+            core.set_unready(id, job.unready());
             self.jobs.insert(id, job);
         }
     }
 
-    pub fn remove(&mut self, id: JobId) {
+    pub fn remove(&mut self, id: WorkerJobId) {
         self.jobs.remove(&id);
     }
 
@@ -86,24 +99,51 @@ impl Images {
         self.embeddings.clear();
     }
 
-    pub fn rows(&self, id: JobId, positions: &Range<usize>, hidden: usize) -> Vec<ImageRows> {
-        self.jobs.get(&id).map(|job| job.rows(positions, hidden)).unwrap_or_default()
+    /// Gives each chunk the embeddings that take the place of its image tokens.
+    pub fn add_rows(&self, step: &mut Step, hidden: usize) {
+        for chunk in &mut step.chunks {
+            if let Some(job) = self.jobs.get(&WorkerJobId(chunk.sequence.0)) {
+                chunk.images = job.rows(&(chunk.start..chunk.start + chunk.tokens.len()), hidden);
+            }
+        }
     }
 
-    /// Follows the jobs to where the scheduler has them, and returns whether that changed what it may run.
-    pub fn follow(&mut self, scheduler: &mut Scheduler, chunk_tokens: usize) -> bool {
+    /// Runs the encoder after a step that took `step_time`, or after none. Returns whether anything moved.
+    ///
+    /// Its turn is half as long as the step, if that is more than the usual one. A slice that overruns is made up for in
+    /// the next turns, unless no step is waiting.
+    pub fn take_turn(
+        &mut self,
+        step_time: Option<Duration>,
+        engine: &mut dyn Engine,
+        core: &mut WorkerCore,
+    ) -> baton_engine::Result<bool> {
+        let turn = self.turn.max(step_time.unwrap_or_default() / 2).max(Duration::from_millis(1));
+        let debt = if step_time.is_some() { self.debt } else { Duration::ZERO };
+        let (start, chunk_tokens) = (Instant::now(), engine.info().max_prefill_tokens);
+        let (mut has_moved, mut may_begin) = (self.follow(core, chunk_tokens), debt < turn);
+        while may_begin && self.encode(engine, core)? {
+            self.follow(core, chunk_tokens);
+            (has_moved, may_begin) = (true, debt + start.elapsed() < turn);
+        }
+        self.debt = (debt + start.elapsed()).saturating_sub(turn);
+        Ok(has_moved)
+    }
+
+    /// Follows the jobs to where the core has them, and returns whether that changed what it may run.
+    fn follow(&mut self, core: &mut WorkerCore, chunk_tokens: usize) -> bool {
         for (&id, job) in &mut self.jobs {
-            let left = scheduler.unscheduled(id).unwrap_or_default();
+            let left = core.unscheduled(id).unwrap_or_default();
             job.move_window(left.start..left.end.min(left.start + chunk_tokens));
         }
-        self.give_places();
+        self.give_slots();
         let mut has_changed = false;
         for (&id, job) in &mut self.jobs {
             while let Some((tile, cached)) = job.wanted().and_then(|tile| Some((tile, self.embeddings.get(&tile)?))) {
                 job.keep(tile, cached);
             }
             if std::mem::take(&mut job.has_changed) {
-                scheduler.set_unready(id, job.unready());
+                core.set_unready(id, job.unready());
                 has_changed = true;
             }
         }
@@ -111,34 +151,36 @@ impl Images {
         has_changed
     }
 
-    fn give_places(&mut self) {
-        let mut taken: Vec<_> = self.jobs.values().filter(|job| job.has_place).map(|job| job.request).collect();
-        while taken.len() < PLACES {
-            let claims = self.jobs.values_mut().filter(|job| job.needs_place() && !job.has_place).filter_map(|job| {
+    fn give_slots(&mut self) {
+        let mut taken: Vec<_> = self.jobs.values().filter(|job| job.has_slot).map(|job| job.request).collect();
+        while taken.len() < SLOTS {
+            let claims = self.jobs.values_mut().filter(|job| job.needs_slot() && !job.has_slot).filter_map(|job| {
                 let of_tenant = taken.iter().filter(|other| other.tenant == job.request.tenant).count();
                 let of_request = taken.iter().filter(|&&other| other == job.request).count();
-                (of_tenant < PLACES_PER_TENANT && of_request < PLACES_PER_REQUEST).then_some((of_tenant, job))
+                (of_tenant < SLOTS_PER_TENANT && of_request < SLOTS_PER_REQUEST).then_some((of_tenant, job))
             });
             let Some((_, job)) = claims.min_by_key(|(of_tenant, _)| *of_tenant) else { return };
-            job.has_place = true;
+            job.has_slot = true;
             taken.push(job.request);
         }
     }
 
-    /// Has the images decoded that are wanted and not at hand, and no others.
+    /// Starts decoding the images that are wanted and not at hand, and stops decoding all others.
     fn find_pixels(&mut self) {
         let mut under_way = std::mem::take(&mut self.decoding);
         for job in self.jobs.values_mut() {
             let Some((image, _)) = job.wanted() else { continue };
             let held = job.pixels.take().filter(|(held, _)| *held == image);
             job.pixels = held.or_else(|| Some((image, self.pixels.get(&image)?)));
-            let Some((_, file)) = job.files.iter().find(|file| job.pixels.is_none() && file.0 == image) else {
+            if job.pixels.is_some() {
                 continue;
-            };
+            }
+            let Some((_, file)) = job.files.iter().find(|(key, _)| *key == image) else { continue };
             self.decoding.entry(image).or_insert_with(|| {
                 under_way.remove(&image).unwrap_or_else(|| {
                     let stop = CancellationToken::new();
-                    let task = decode(self.processor.clone(), image, file.clone(), stop.clone(), self.inbox.clone());
+                    let task =
+                        decode(self.processor.clone(), image, file.clone(), stop.clone(), self.on_decoded.clone());
                     self.threads.run(job.request, task);
                     stop.drop_guard()
                 })
@@ -147,7 +189,7 @@ impl Images {
     }
 
     /// A file that cannot be decoded ends the jobs that wait for it.
-    pub fn decoded(&mut self, image: ImageKey, tiles: Result<Arc<[Tile]>, String>, scheduler: &mut Scheduler) {
+    pub fn decoded(&mut self, image: ImageKey, tiles: Result<Arc<[Tile]>, String>, core: &mut WorkerCore) {
         self.decoding.remove(&image);
         if let Ok(tiles) = &tiles {
             self.metrics.prepared("image");
@@ -156,25 +198,25 @@ impl Images {
         for (&id, job) in self.jobs.iter_mut().filter(|(_, job)| job.wants_image(image)) {
             match &tiles {
                 Ok(tiles) => job.pixels = Some((image, tiles.clone())),
-                Err(reason) => scheduler.end(id, Outcome::Invalid(reason.clone())),
+                Err(reason) => core.end(id, Outcome::Invalid(reason.clone())),
             }
         }
     }
 
     /// Runs one slice of the vision encoder, and returns whether there was work for it. Call [`follow`](Self::follow)
     /// before each.
-    pub fn encode(&mut self, engine: &mut dyn Engine, scheduler: &mut Scheduler) -> baton_engine::Result<bool> {
+    fn encode(&mut self, engine: &mut dyn Engine, core: &mut WorkerCore) -> baton_engine::Result<bool> {
         let is_wanted = |tile: &TileKey| self.jobs.values().any(|job| job.wanted() == Some(*tile));
         let (tile, slice) = match self.encoding.take().filter(is_wanted) {
             Some(tile) => (tile, TileSlice::Next),
             None => {
                 let Some((id, tile, pixels)) = self.next_turn() else { return Ok(false) };
                 self.turns += 1;
-                self.jobs
-                    .entry(id)
-                    .and_modify(|job| (job.last_turn, self.last_tenant) = (self.turns, job.request.tenant));
+                if let Some(job) = self.jobs.get_mut(&id) {
+                    (job.last_turn, self.last_tenant) = (self.turns, job.request.tenant);
+                }
                 let Some(pixels) = pixels.get(tile.1) else {
-                    scheduler.end(id, Outcome::Invalid("an image has too many placeholders".into()));
+                    core.end(id, Outcome::Invalid("an image has too many placeholders".into()));
                     return Ok(true);
                 };
                 (tile, TileSlice::First(self.processor.patches(pixels)))
@@ -192,7 +234,7 @@ impl Images {
         Ok(true)
     }
 
-    fn next_turn(&self) -> Option<(JobId, TileKey, Arc<[Tile]>)> {
+    fn next_turn(&self) -> Option<(WorkerJobId, TileKey, Arc<[Tile]>)> {
         let ready = self.jobs.iter().filter_map(|(&id, job)| Some((id, job.wanted()?, job.pixels.clone()?.1)));
         ready.min_by_key(|(id, ..)| {
             let JobImages { request, last_turn, .. } = self.jobs[id];
@@ -206,13 +248,16 @@ fn decode(
     image: ImageKey,
     file: bytes::Bytes,
     stop: CancellationToken,
-    inbox: Inbox,
+    on_decoded: OnDecoded,
 ) -> impl FnMut() -> ControlFlow<()> + Send {
     move || {
         let is_wanted = || !stop.is_cancelled();
-        let tiles = is_wanted().then(|| guarded(|| processor.tiles(&file, is_wanted)));
-        if let Some(tiles) = tiles.filter(|_| is_wanted()) {
-            inbox.send(Input::Decoded(image, tiles.map(Arc::from)));
+        if is_wanted() {
+            let tiles = guarded(|| processor.tiles(&file, is_wanted));
+            // Work that was stopped fails, and that error must not reach a later job that wants the same image.
+            if is_wanted() {
+                on_decoded(image, tiles.map(Arc::from));
+            }
         }
         ControlFlow::Break(())
     }

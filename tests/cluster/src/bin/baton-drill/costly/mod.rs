@@ -101,7 +101,7 @@ pub async fn run(args: CostlyArgs) {
 /// Runs one case to the point where the cluster holds nothing, and gives its figures and what was wrong.
 async fn play(args: &CostlyArgs, stage: &Stage, case: &mut Case) -> (Figures, Vec<String>) {
     let body = dialects::body(case, stage.shape);
-    let patience = if let Manner::Leaves(seconds) = case.wish.manner { seconds } else { args.case_seconds };
+    let wait = if let Manner::Leaves(seconds) = case.wish.manner { seconds } else { args.case_seconds };
     let (started, bystander) = (stage.seconds(), Bystander::start(stage));
     let (outcomes, clients) = (RefCell::new(Vec::new()), case.wish.clients.max(1));
     let sent = join_all((0..clients).map(async |_| {
@@ -110,7 +110,7 @@ async fn play(args: &CostlyArgs, stage: &Stage, case: &mut Case) -> (Figures, Ve
     }));
     tokio::select! {
         _ = sent => {}
-        () = stage.passes(started + patience) => {}
+        () = stage.passes(started + wait) => {}
     }
     let mut outcomes = outcomes.into_inner();
     outcomes.resize_with(clients, || Outcome::HungUp);

@@ -1,0 +1,131 @@
+//! One choice's tokens, and the pages that hold their KV.
+
+use std::sync::Arc;
+
+use baton_kv::{Lease, PageName};
+use baton_protocol::{Finish, OutputSpec, Pick, Sample};
+
+use crate::grammar::{MaskRequest, StepMasks, allows_other_than};
+use crate::limits::MAX_DRAFT_TOKENS;
+use crate::spec::JobSpec;
+
+/// A sequence's pages, and how far they are filled.
+pub struct BlockTable {
+    pub lease: Lease,
+    /// Tokens whose KV is in place.
+    pub computed: usize,
+    /// Tokens whose KV is in place or in a step in flight.
+    pub scheduled: usize,
+    /// Leading pages that have been offered to the prefix cache.
+    pub published: usize,
+    /// It has pages from another arithmetic, so neither they nor the pages after them may get names.
+    pub is_foreign: bool,
+    /// The shared prompt's partial page, which the sequence's first step copies into this table.
+    pub copy_from: Option<Lease>,
+}
+
+impl BlockTable {
+    pub fn new(lease: Lease, computed: usize, page_tokens: usize) -> Self {
+        let published = computed / page_tokens;
+        Self { lease, computed, scheduled: computed, published, is_foreign: false, copy_from: None }
+    }
+
+    /// Takes the KV of `tokens` as in place, with no step in flight.
+    pub fn skip_to(&mut self, tokens: usize) {
+        (self.computed, self.scheduled) = (tokens, tokens);
+    }
+}
+
+#[derive(Default)]
+pub struct ChoiceSequence {
+    /// `None` for the one sequence of an export, or of a job that only scores or embeds its prompt.
+    pub choice: Option<u32>,
+    /// The prompt, then what has been generated. A later choice lacks the prompt until it is given pages, so that a job
+    /// in the queue holds its prompt only once.
+    pub tokens: Vec<u32>,
+    /// How many of `tokens` are the prompt's.
+    pub prompt_tokens: usize,
+    /// The names of the full pages of `tokens`, as far as they have been needed.
+    pub names: Vec<PageName>,
+    /// `None` before it is admitted, and while it is preempted.
+    pub table: Option<BlockTable>,
+    /// Draft tokens for the next step only.
+    pub draft: Vec<u32>,
+    /// Under a grammar, the masks for the next step. Accepting a token uses them up.
+    pub masks: Option<Arc<StepMasks>>,
+    /// How many generated tokens the grammar's matcher has been given.
+    pub matched_tokens: usize,
+    /// For how many steps in a row it could have decoded and was left out.
+    pub steps_missed: u64,
+    /// Its tenant is not charged for the tokens before this position, such as those it had before a preemption.
+    pub paid: usize,
+}
+
+impl ChoiceSequence {
+    pub fn generated(&self) -> &[u32] {
+        &self.tokens[self.prompt_tokens..]
+    }
+
+    /// How many tokens no step has taken yet.
+    pub fn unscheduled(&self) -> usize {
+        self.table.as_ref().map_or(0, |table| self.tokens.len() - table.scheduled)
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.choice.is_some() && self.unscheduled() == 1
+    }
+
+    /// A longer draft could pass `max_tokens`.
+    pub fn max_draft(&self, spec: &JobSpec) -> usize {
+        (spec.job().max_tokens as usize).saturating_sub(self.generated().len() + 1).min(MAX_DRAFT_TOKENS)
+    }
+
+    /// Asks for the next step's masks, unless it has them. The grammar gets the draft, and returns what it allows.
+    pub fn request_masks(&mut self, spec: &JobSpec) -> Option<MaskRequest> {
+        if self.masks.is_some() {
+            return None;
+        }
+        let tokens = self.generated()[self.matched_tokens..].to_vec();
+        self.matched_tokens += tokens.len();
+        let draft = std::mem::take(&mut self.draft);
+        Some(MaskRequest { choice: self.choice?, tokens, draft, max_draft: self.max_draft(spec) })
+    }
+
+    /// Says how to sample the token that follows this sequence and then `draft`. `row` is that place in the chunk.
+    pub fn sample_after(&self, draft: &[u32], row: usize, spec: &JobSpec) -> OutputSpec {
+        let job = spec.job();
+        let allowed = self.masks.as_ref().map(|step| step.masks[draft.len()].clone());
+        // `min_tokens` bans the stop ids, unless the grammar allows nothing else.
+        let is_too_soon = self.generated().len() + draft.len() < job.min_tokens as usize;
+        let must_go_on = is_too_soon && allowed.as_ref().is_none_or(|mask| allows_other_than(mask, &job.stop_ids));
+        let sample = Sample {
+            params: job.sampling.clone(),
+            choice: self.choice.unwrap_or(0),
+            position: self.tokens.len() + draft.len(),
+            prompt: spec.penalized_prompt.clone(),
+            generated: if job.sampling.has_penalties() { [self.generated(), draft].concat() } else { Vec::new() },
+            banned: if must_go_on { job.stop_ids.clone() } else { Vec::new() },
+            allowed,
+        };
+        OutputSpec {
+            row,
+            pick: Pick::Sample(sample),
+            logprobs: job.output_logprobs.clone(),
+            entropy: job.entropy,
+            hidden: job.hidden_states,
+        }
+    }
+
+    /// Appends a sampled token, and says whether that ends the choice.
+    pub fn accept(&mut self, token: u32, spec: &JobSpec) -> Option<Finish> {
+        self.tokens.push(token);
+        self.masks = None;
+        if spec.job().stop_ids.binary_search(&token).is_ok() {
+            Some(Finish::Stop)
+        } else if self.generated().len() >= spec.job().max_tokens as usize {
+            Some(Finish::Length)
+        } else {
+            None
+        }
+    }
+}

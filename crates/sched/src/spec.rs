@@ -1,0 +1,172 @@
+//! An assignment, checked against this worker's model so that nothing in it can fail a step.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_kv::{MediaSpan, Namespace, PageName};
+use baton_protocol::{Assignment, Image, Job, Pooler, Pooling, Route, TenantWeight};
+
+use crate::timeouts;
+
+/// What checking a job needs to know of the worker's model.
+#[derive(Clone, Debug, Default)]
+pub struct WorkerModel {
+    pub vocab_size: usize,
+    pub max_length: usize,
+    /// The most tokens whose KV the pool can hold at once.
+    pub kv_tokens: usize,
+    pub has_head: bool,
+    pub takes_images: bool,
+    pub pooling: Pooling,
+    pub eos_ids: Vec<u32>,
+    /// With `kv_type` and `arithmetic`, this decides the bytes of a page, and so its name.
+    pub weights: String,
+    pub kv_type: String,
+    pub arithmetic: String,
+}
+
+/// The part of a job that never changes on this worker.
+#[derive(Debug)]
+pub struct JobSpec {
+    pub assignment: Assignment,
+    pub tenant: TenantWeight,
+    /// The parent of the first page's name.
+    pub root: PageName,
+    /// One span for each of the job's images.
+    pub media: Vec<MediaSpan>,
+    /// Each token of the prompt once, for the repetition penalty. It is empty without that penalty.
+    pub(crate) penalized_prompt: Arc<[u32]>,
+    pub(crate) pooling: Pooling,
+}
+
+impl JobSpec {
+    /// This work grows with the job, so a shell does it away from the thread that runs the steps.
+    pub fn check(mut assignment: Assignment, model: &WorkerModel) -> Result<Self, String> {
+        check_against_model(&assignment.job, model)?;
+        check_shape(&assignment.job, &assignment.route, model.kv_tokens)?;
+        let job = &mut assignment.job;
+        for wanted in job.output_logprobs.iter_mut().chain(&mut job.prompt_logprobs) {
+            wanted.top = wanted.top.min(model.vocab_size as u32);
+        }
+        if matches!(assignment.route, Route::Export(..)) || job.choices.is_empty() {
+            job.grammar = None;
+        }
+        if job.grammar.is_some() {
+            // A finished grammar allows nothing else, even if the request ignores the end of sequence.
+            job.stop_ids.extend(&model.eos_ids);
+        }
+        job.stop_ids.sort_unstable();
+        job.stop_ids.dedup();
+
+        let mut penalized_prompt =
+            if job.sampling.repetition_penalty == 1.0 { Vec::new() } else { job.prompt.to_vec() };
+        penalized_prompt.sort_unstable();
+        penalized_prompt.dedup();
+        let namespace = Namespace {
+            weights: &model.weights,
+            kv_type: &model.kv_type,
+            arithmetic: &model.arithmetic,
+            adapter: job.adapter.as_ref().map_or(&[], |adapter| &adapter.digest),
+            salt: &job.cache_salt,
+        };
+        let span = |image: &Image| MediaSpan::new(image.start as usize, image.length as usize, &image.data);
+        Ok(Self {
+            tenant: assignment.tenant.weighted(),
+            root: namespace.root(),
+            media: job.images.iter().map(span).collect(),
+            penalized_prompt: penalized_prompt.into(),
+            pooling: model.pooling,
+            assignment,
+        })
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.assignment.job
+    }
+
+    pub fn route(&self) -> &Route {
+        &self.assignment.route
+    }
+
+    pub(crate) fn queue_timeout(&self) -> Duration {
+        match self.assignment.queue_timeout {
+            Duration::ZERO => timeouts::MAX_QUEUE_WAIT,
+            timeout => timeout.min(timeouts::MAX_QUEUE_WAIT),
+        }
+    }
+
+    pub(crate) fn pooler(&self) -> Option<Pooler> {
+        self.job().embedding.then(|| Pooler::new(self.pooling, self.job().prompt.len()))
+    }
+
+    /// The first prompt position whose logits are wanted. Each position scores the token after it.
+    pub(crate) fn first_scored_row(&self) -> Option<usize> {
+        let job = self.job();
+        job.prompt_logprobs.as_ref().map(|_| job.prompt_logprobs_from.saturating_sub(1) as usize)
+    }
+
+    /// The prompt positions whose outputs this worker must give. They are run even if their pages are cached.
+    pub(crate) fn wanted_rows(&self) -> Range<usize> {
+        let length = self.job().prompt.len();
+        let scored_from = self.first_scored_row().unwrap_or(usize::MAX).min(length - 1);
+        let rows = match self.pooler() {
+            _ if self.job().hidden_states => 0..length,
+            Some(pooler) => scored_from.min(pooler.positions().start)..length,
+            None => scored_from..length - 1,
+        };
+        match self.route() {
+            Route::Local => rows,
+            Route::Export(room, _) => rows.start..rows.end.min(room.tokens),
+            Route::Import(room, _) => rows.start.max(room.tokens)..rows.end,
+        }
+    }
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(otherwise.into()) }
+}
+
+/// The longest that one of the job's sequences can become.
+fn final_length(job: &Job) -> usize {
+    job.prompt.len() + if job.choices.is_empty() { 0 } else { job.max_tokens as usize }
+}
+
+fn check_against_model(job: &Job, model: &WorkerModel) -> Result<(), String> {
+    let scored = job.output_logprobs.iter().chain(&job.prompt_logprobs).flat_map(|wanted| &wanted.ids);
+    let generated = job.choices.iter().flat_map(|choice| &choice.generated);
+    if let Some(id) = job.prompt.iter().chain(generated).chain(scored).find(|&&id| id as usize >= model.vocab_size) {
+        return Err(format!("token id {id} is outside the vocabulary of {}", model.vocab_size));
+    }
+    let length = final_length(job);
+    if length > model.max_length {
+        return Err(format!("the prompt and max_tokens add up to {length}; the model takes {}", model.max_length));
+    }
+    let needs_head = !job.choices.is_empty() || job.prompt_logprobs.is_some();
+    require(model.has_head || !needs_head, "this checkpoint has no output head, so it only embeds")?;
+    require(model.takes_images || job.images.is_empty(), "this model takes no images")?;
+    let is_inside = |image: &Image| image.start as usize + image.length as usize <= job.prompt.len();
+    require(job.images.iter().all(is_inside), "an image lies past the prompt")?;
+    require(job.sampling.is_in_range(), "a sampling value is out of range")
+}
+
+fn check_shape(job: &Job, route: &Route, kv_tokens: usize) -> Result<(), String> {
+    let mut indexes: Vec<u32> = job.choices.iter().map(|choice| choice.index).collect();
+    indexes.sort_unstable();
+    require(!job.prompt.is_empty(), "the prompt is empty")?;
+    require(indexes.windows(2).all(|pair| pair[0] != pair[1]), "two choices have one index")?;
+    let is_unfinished = job.choices.iter().all(|choice| choice.generated.len() < job.max_tokens as usize);
+    require(is_unfinished, "a choice has already reached max_tokens")?;
+
+    // A room carries only tokens that all choices share.
+    let shared_tokens = job.prompt.len() + if let [only] = &job.choices[..] { only.generated.len() } else { 0 };
+    if let Route::Export(room, _) | Route::Import(room, _) = route {
+        let fits = (1..shared_tokens).contains(&room.tokens);
+        require(fits, "the room must carry at least one token and leave at least one")?;
+    }
+    let longest = if let Route::Export(room, _) = route { room.tokens } else { final_length(job) };
+    if longest > kv_tokens {
+        return Err(format!("it needs KV for {longest} tokens, and this worker holds {kv_tokens}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! Short stories about one worker's core. The simulator tests many of them together, under faults.
+
+mod fairness;
+mod orders;
+mod rig;
+mod scheduling;
+mod storage;

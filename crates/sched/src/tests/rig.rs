@@ -1,0 +1,116 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_kv::PagePool;
+use baton_protocol::{
+    Assignment, AssignmentId, Event, Job, JobChoice, Outcome, Peer, Pick, Room, RoomId, Route, RowOutput, Step,
+};
+
+use crate::job::JobState;
+use crate::pacing::StepBudget;
+use crate::scheduler::Scheduler;
+use crate::*;
+
+pub const NOW: Duration = Duration::ZERO;
+pub const ROOM: Room = Room { id: RoomId([1; 16]), tokens: 10 };
+pub const BUDGET: StepBudget = StepBudget { prefill_tokens: 8, mixed_prefill_tokens: 3, decode_positions: usize::MAX };
+pub const LIMITS: WorkerLimits = WorkerLimits {
+    page_tokens: 4,
+    max_running: 4,
+    max_waiting: 2,
+    prefill_tokens: 8,
+    min_prefill_tokens: 3,
+    mixed_prefill: Duration::ZERO,
+    depth: 1,
+    stages: 1,
+    storage: None,
+    drain: Duration::from_secs(25),
+};
+
+pub fn scheduler(pages: usize) -> Scheduler {
+    Scheduler::new(LIMITS, PagePool::new(pages, pages))
+}
+
+pub fn export(room: Room) -> Route {
+    Route::Export(room, Peer::default())
+}
+
+pub fn import(room: Room) -> Route {
+    Route::Import(room, Peer::default())
+}
+
+pub fn offer(room: Room, first_page: usize) -> Offer {
+    Offer { wanted: Wanted::Room(room), first_page }
+}
+
+pub fn moved(pages: usize) -> Result<Transferred, String> {
+    Ok(Transferred { pages, bytes: 0 })
+}
+
+pub fn choices(count: u32) -> Vec<JobChoice> {
+    (0..count).map(|index| JobChoice { index, generated: Vec::new() }).collect()
+}
+
+/// A prompt of 11 tokens that starts at `first`.
+pub fn job(first: u32) -> Job {
+    Job { prompt: (first..first + 11).collect(), choices: choices(1), max_tokens: 2, ..Job::default() }
+}
+
+pub fn assigned(job: Job, route: Route) -> Assignment {
+    Assignment { job, route, queue_timeout: Duration::from_secs(5), ..Assignment::default() }
+}
+
+pub fn local(job: Job) -> Assignment {
+    assigned(job, Route::Local)
+}
+
+pub fn model() -> WorkerModel {
+    WorkerModel { vocab_size: 10_000, max_length: 10_000, kv_tokens: 10_000, has_head: true, ..WorkerModel::default() }
+}
+
+pub fn address(id: u64) -> Address {
+    Address { connection: ConnectionId(0), assignment: AssignmentId(id) }
+}
+
+pub fn state(id: u64, assignment: Assignment) -> JobState {
+    JobState::new(WorkerJobId(id), address(id), Arc::new(JobSpec::check(assignment, &model()).unwrap()), 4, NOW)
+}
+
+pub fn submit(scheduler: &mut Scheduler, id: u64, assignment: Assignment) {
+    scheduler.submit(state(id, assignment), NOW);
+}
+
+/// Every sample gives the token 7.
+pub fn outputs(step: &Step) -> Vec<Vec<RowOutput>> {
+    let output =
+        |pick: &Pick| RowOutput { token: if let Pick::Sample(_) = pick { 7 } else { 0 }, ..RowOutput::default() };
+    step.chunks.iter().map(|chunk| chunk.outputs.iter().map(|spec| output(&spec.pick)).collect()).collect()
+}
+
+/// Each chunk's job, start and length.
+pub fn chunks(step: &Step) -> Vec<(u64, usize, usize)> {
+    step.chunks.iter().map(|chunk| (chunk.sequence.0, chunk.start, chunk.tokens.len())).collect()
+}
+
+pub fn step_within(scheduler: &mut Scheduler, budget: StepBudget) -> Vec<(u64, usize, usize)> {
+    let Some(step) = scheduler.plan(budget, NOW) else { return Vec::new() };
+    scheduler.record(outputs(&step), NOW);
+    chunks(&step)
+}
+
+pub fn step(scheduler: &mut Scheduler) -> Vec<(u64, usize, usize)> {
+    step_within(scheduler, BUDGET)
+}
+
+pub fn actions(scheduler: &mut Scheduler) -> Vec<WorkerAction> {
+    std::iter::from_fn(|| scheduler.outbox().next_action()).collect()
+}
+
+pub fn endings(scheduler: &mut Scheduler) -> Vec<(u64, Outcome)> {
+    let events = scheduler.outbox().take_events().into_iter();
+    let ending = |(address, event): (Address, Event)| match event {
+        Event::Ended(outcome, _) => Some((address.assignment.0, outcome)),
+        _ => None,
+    };
+    events.filter_map(ending).collect()
+}

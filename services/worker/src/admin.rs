@@ -1,0 +1,53 @@
+//! An operator's calls, as a router passes them on.
+
+use std::collections::HashSet;
+
+use baton_engine::Engine;
+use baton_protocol::{Role, Tenant};
+use baton_sched::WorkerCore;
+use baton_wire::internal::admin_request::Kind;
+use baton_wire::internal::{self, Abort, AdminReply};
+use tonic::Status;
+
+use crate::adapters::AdapterLoader;
+
+/// The caller adds the worker's load to the reply.
+pub fn carry_out(
+    call: Kind,
+    core: &mut WorkerCore,
+    adapters: &mut AdapterLoader,
+    engine: &mut dyn Engine,
+) -> Result<AdminReply, Status> {
+    let mut reply = AdminReply::default();
+    match call {
+        Kind::FlushCache(_) => core.pool().flush(),
+        Kind::SetRole(change) if change.role() == internal::Role::Unspecified => {
+            return Err(Status::invalid_argument("a role is prefill, decode or both"));
+        }
+        Kind::SetRole(change) => {
+            let (from, to) = (core.load().role, Role::from(change.role()));
+            if !core.set_role(to, change.if_epoch) {
+                return Err(Status::failed_precondition("the worker's role has changed since"));
+            }
+            tracing::info!(from = from.name(), to = to.name(), "changing role");
+        }
+        Kind::SetCordon(change) => {
+            tracing::info!("{}", if change.cordoned { "cordoned" } else { "uncordoned" });
+            core.set_cordon(change.cordoned);
+        }
+        Kind::SetAdapter(record) => adapters.apply(record.into(), core.adapters(), engine)?,
+        Kind::ListAdapterRecords(_) => reply.adapter_records = adapters.records().cloned().map(Into::into).collect(),
+        Kind::Abort(scope) => reply.aborted = abort(&scope, core),
+    }
+    Ok(reply)
+}
+
+fn abort(scope: &Abort, core: &mut WorkerCore) -> Vec<String> {
+    let (of_anyone, of_owner) =
+        (HashSet::<_>::from_iter(&scope.request_ids), HashSet::<_>::from_iter(&scope.owned_ids));
+    let owner = Tenant::from(&*scope.owner).weighted().id;
+    core.abort(|spec| {
+        let id = &spec.job().request_id;
+        scope.all || of_anyone.contains(id) || spec.tenant.id == owner && of_owner.contains(id)
+    })
+}

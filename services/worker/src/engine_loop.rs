@@ -1,0 +1,289 @@
+//! The engine thread: it feeds the core, runs the steps that the core plans, and carries out its actions.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use baton_engine::Engine;
+use baton_kv::PageId;
+use baton_protocol::{Load, Outcome, Report};
+use baton_sched::{ConnectionId, WorkerAction, WorkerCore, WorkerInput, WorkerJobId};
+use baton_wire::internal::AdminReply;
+use baton_wire::internal::admin_request::Kind;
+use rustc_hash::FxHashMap;
+
+use crate::adapters::AdapterLoader;
+use crate::admin;
+use crate::grammar::GrammarThreads;
+use crate::images::ImageEncoder;
+use crate::inbox::{EngineInbox, EngineMessage};
+use crate::metrics::LoopSnapshot;
+use crate::speculate::Speculator;
+use crate::status::WorkerStatus;
+use crate::traces::JobTraces;
+use crate::transfers::Transfers;
+
+/// An idle loop turns this often, which is how it shows that it is not stuck.
+const IDLE_TURN: Duration = Duration::from_millis(500);
+/// The most messages that are taken between two steps, so that a flood of them cannot stop the streams.
+const MESSAGES_PER_TURN: usize = 1024;
+
+pub struct EngineLoop {
+    pub core: WorkerCore,
+    pub engine: Box<dyn Engine>,
+    pub transfers: Transfers,
+    pub adapters: AdapterLoader,
+    pub grammars: GrammarThreads,
+    /// `None` for a model that takes no images.
+    pub images: Option<ImageEncoder>,
+    pub speculator: Option<Speculator>,
+    pub traces: JobTraces,
+    pub inbox: EngineInbox,
+    pub messages: mpsc::Receiver<EngineMessage>,
+    pub routers: FxHashMap<ConnectionId, tokio::sync::mpsc::Sender<Report>>,
+    pub status: Arc<WorkerStatus>,
+    /// For each step in flight, whether the engine took it.
+    pub submitted: VecDeque<baton_engine::Result<()>>,
+}
+
+impl EngineLoop {
+    /// Returns after a drain, or when the engine can run no more steps.
+    pub fn run(mut self) -> Result<()> {
+        while !self.core.has_stopped() {
+            self.take_waiting_messages()?;
+            self.grammars.end_overdue(&mut self.core);
+            self.core.expire(self.inbox.now());
+            while self.start_step()? {}
+            let step_time = self.complete_step()?;
+            self.report();
+            if step_time.is_some() {
+                self.take_awaited_messages()?;
+            }
+            if !self.encode_images(step_time)? && step_time.is_none() && !self.core.has_stopped() {
+                let now = self.inbox.now();
+                self.take_message(self.core.next_deadline(now).unwrap_or(Duration::MAX).min(now + IDLE_TURN))?;
+            }
+        }
+        self.transfers.close();
+        Ok(())
+    }
+
+    /// Returns whether there was a step to start.
+    fn start_step(&mut self) -> Result<bool> {
+        if self.core.can_start_step() {
+            if let Some(speculator) = &mut self.speculator {
+                speculator.propose(&mut self.core);
+            }
+            self.core.order_masks(self.inbox.now());
+            self.act();
+            self.take_awaited_messages()?;
+        }
+        let step = self.core.plan(self.inbox.now());
+        // Offers go out now, so that their exporters work while this step runs.
+        self.act();
+        let Some(mut step) = step else { return Ok(false) };
+        if self.core.has_news() {
+            self.report();
+        }
+        if let Some(images) = &self.images {
+            images.add_rows(&mut step, self.engine.info().hidden_size);
+        }
+        let tokens = || step.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
+        tracing::debug!(sequences = step.chunks.len(), tokens = tokens(), "step");
+        match self.engine.submit(step) {
+            Err(error) if error.is_fatal() => return Err(error.into()),
+            result => self.submitted.push_back(result),
+        }
+        Ok(true)
+    }
+
+    /// Waits for the oldest step, and returns how long it took. Without a step in flight it returns `None`.
+    fn complete_step(&mut self) -> Result<Option<Duration>> {
+        let Some(submitted) = self.submitted.pop_front() else { return Ok(None) };
+        let mut time = Duration::ZERO;
+        match submitted.and_then(|()| self.engine.complete()) {
+            Ok(outputs) => {
+                time = self.core.record(outputs, self.inbox.now());
+                self.status.metrics().step(time);
+            }
+            Err(error) if error.is_fatal() => return Err(error.into()),
+            Err(error) => self.core.fail_step(&error.to_string()),
+        }
+        self.act();
+        Ok(Some(time))
+    }
+
+    /// Gives the vision encoder its turn, and returns whether anything moved.
+    fn encode_images(&mut self, step_time: Option<Duration>) -> Result<bool> {
+        let Some(images) = &mut self.images else { return Ok(false) };
+        let has_moved = images.take_turn(step_time, self.engine.as_mut(), &mut self.core)?;
+        self.act();
+        Ok(has_moved)
+    }
+
+    fn take_waiting_messages(&mut self) -> Result<()> {
+        for _ in 0..MESSAGES_PER_TURN {
+            let Ok(message) = self.messages.try_recv() else { break };
+            self.handle(message)?;
+        }
+        Ok(())
+    }
+
+    /// Takes messages for as long as the core expects one at any moment, and passes on what they bring.
+    fn take_awaited_messages(&mut self) -> Result<()> {
+        let mut has_waited = false;
+        while let Some(deadline) = self.core.awaited_until(self.inbox.now()) {
+            self.take_message(deadline)?;
+            has_waited = true;
+        }
+        if has_waited && self.core.has_news() {
+            self.report();
+        }
+        Ok(())
+    }
+
+    fn take_message(&mut self, deadline: Duration) -> Result<()> {
+        match self.messages.recv_timeout(deadline.saturating_sub(self.inbox.now())) {
+            Ok(message) => self.handle(message),
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn handle(&mut self, message: EngineMessage) -> Result<()> {
+        match message {
+            EngineMessage::Input(input) => self.feed(input),
+            EngineMessage::Connected(connection, reports) => {
+                self.routers.insert(connection, reports);
+                self.feed(WorkerInput::Connected(connection));
+            }
+            EngineMessage::Orders(orders, _permit) => orders.into_iter().for_each(|order| self.feed(order)),
+            EngineMessage::Offered(offer, call) => match self.core.take_offer(offer, self.inbox.now()) {
+                Ok(transfer) => self.transfers.open(transfer, call, self.inbox.now()),
+                Err(reason) => _ = call.reply.send(Err(reason.into())),
+            },
+            EngineMessage::Withdrawn(call) => {
+                if let Some(transfer) = self.transfers.of_call(call) {
+                    self.feed(WorkerInput::Withdrawn(transfer));
+                }
+            }
+            EngineMessage::Transport(event, at) => {
+                let input = self.transfers.finish(event, at);
+                self.feed(input);
+            }
+            EngineMessage::Decoded(image, tiles) => {
+                if let Some(images) = &mut self.images {
+                    images.decoded(image, tiles, &mut self.core);
+                }
+            }
+            EngineMessage::Admin(call, reply) => {
+                if let Kind::FlushCache(_) = call {
+                    self.grammars.forget();
+                    self.images.iter_mut().for_each(ImageEncoder::forget);
+                }
+                let answer = admin::carry_out(call, &mut self.core, &mut self.adapters, self.engine.as_mut());
+                self.report();
+                _ = reply.send(answer.map(|answer| AdminReply { load: Some(self.load().into()), ..answer }));
+            }
+            EngineMessage::EngineFailed(reason) => bail!(reason),
+        }
+        self.act();
+        Ok(())
+    }
+
+    fn feed(&mut self, input: WorkerInput) {
+        match input {
+            WorkerInput::Disconnected(connection) => _ = self.routers.remove(&connection),
+            WorkerInput::Drain => tracing::info!(running = self.core.job_count(), "draining"),
+            _ => {}
+        }
+        self.core.handle(input, self.inbox.now());
+    }
+
+    fn act(&mut self) {
+        while let Some(action) = self.core.next_action() {
+            match action {
+                WorkerAction::Started { job, spec, received } => {
+                    self.traces.start(job, &spec, self.inbox.now().saturating_sub(received));
+                    self.grammars.add(job, &spec);
+                    if let Some(images) = &mut self.images {
+                        images.add(job, &spec, &mut self.core);
+                    }
+                }
+                WorkerAction::Prefilled { job, queue, prefill, transfer } => {
+                    self.traces.prefilled(job, queue, prefill, transfer)
+                }
+                WorkerAction::Ended { job, spec, outcome, has_generated } => {
+                    log_end(&spec.job().request_id, &outcome);
+                    self.traces.end(job, has_generated);
+                    self.release(job);
+                }
+                WorkerAction::MakeMasks(job, requests) => self.grammars.make_masks(job, requests),
+                WorkerAction::UnloadAdapter(adapter) => self.engine.unload_adapter(adapter),
+                WorkerAction::Receive { transfer, pages, peer, offer } => {
+                    self.forget_on_device(&pages);
+                    // Fresh memory is slow to write, so it is mapped while the sender computes.
+                    let (arena, fresh) = (self.engine.arena(), pages.clone());
+                    tokio::task::spawn_blocking(move || arena.populate(&fresh));
+                    self.transfers.receive(transfer, pages, peer, offer);
+                }
+                WorkerAction::Send { transfer, pages } => self.transfers.send(transfer, pages, self.inbox.now()),
+                WorkerAction::Commit { transfer } => self.transfers.commit(transfer),
+                WorkerAction::Cancel { transfer, reason } => self.transfers.cancel(transfer, reason),
+                WorkerAction::Load { transfer, pages } => {
+                    self.forget_on_device(&Vec::from_iter(pages.iter().map(|&(_, page)| page)));
+                    let tokens = pages.len() * self.engine.info().layout.page_tokens;
+                    let time_to_compute = Duration::from_secs_f64(self.core.cost().predict((tokens as f64, 0.0)));
+                    self.transfers.load(transfer, pages, time_to_compute);
+                }
+                WorkerAction::Save { transfer, pages } => self.transfers.save(transfer, pages),
+                WorkerAction::Touch { transfer, names } => self.transfers.touch(transfer, names),
+            }
+        }
+    }
+
+    fn release(&mut self, job: WorkerJobId) {
+        self.grammars.remove(job);
+        if let Some(images) = &mut self.images {
+            images.remove(job);
+        }
+        if let Some(speculator) = &mut self.speculator {
+            speculator.remove(job);
+        }
+    }
+
+    /// A GPU's copies of these pages are about to be out of date.
+    fn forget_on_device(&self, pages: &[PageId]) {
+        if let Some(device) = self.engine.device_pool() {
+            device.forget(pages);
+        }
+    }
+
+    fn load(&self) -> Load {
+        self.transfers.complete_load(self.core.load(), self.core.counters().dropped_pages)
+    }
+
+    /// Shows the turn's outcome to probes and then to routers, so that no client hears of it before a probe could.
+    pub fn report(&mut self) {
+        let load = self.load();
+        self.status.publish(LoopSnapshot {
+            load: load.clone(),
+            counters: self.core.counters(),
+            storage: self.transfers.storage(),
+        });
+        for (connection, report) in self.core.reports(load) {
+            if self.routers.get(&connection).is_none_or(|router| router.try_send(report).is_err()) {
+                tracing::warn!("dropping a router that has gone or stopped reading");
+                self.feed(WorkerInput::Disconnected(connection));
+            }
+        }
+        self.act();
+    }
+}
+
+fn log_end(request_id: &str, outcome: &Outcome) {
+    match outcome {
+        Outcome::RoomFailed(_) | Outcome::Failed(_) => tracing::warn!(request_id, %outcome, "a job failed"),
+        _ => tracing::debug!(request_id, %outcome, "a job ended"),
+    }
+}

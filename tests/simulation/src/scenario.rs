@@ -1,0 +1,179 @@
+//! A seed picks a cluster, a load and the faults.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_protocol::{Job, JobChoice, LogprobsWanted, Role, SamplingParams, StepCost, Tenant};
+use baton_routing::{Disaggregate, Policy, RoutingSettings};
+use baton_sched::{WorkerLimits, WritePolicy};
+use baton_sim::model::{self, BROKEN_GRAMMAR, VOCABULARY};
+use baton_sim::{ClientRecord, Fault, Hazards, SimCluster, SimConfig, SimWorkerSpec};
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+const ADAPTERS: [u8; 2] = [1, 2];
+const TENANT_WEIGHTS: [f32; 4] = [1.0, 1.0, 4.0, 0.1];
+
+pub struct Scenario {
+    /// Every request and fault has been scheduled in it.
+    pub cluster: SimCluster,
+    /// Nothing is scheduled after this time.
+    pub quiet_at: Duration,
+    /// Only then may a request be refused for load.
+    pub has_tight_queues: bool,
+}
+
+impl Scenario {
+    pub fn new(seed: u64) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let longest = *pick(rng, &[12, 32, 96]);
+        let config = random_config(rng, longest);
+        let (workers, has_tight_queues) = (config.workers.len(), config.workers[0].limits.max_waiting < 100);
+        let mut cluster = SimCluster::new(config, seed);
+        let (start, span) = (cluster.now(), Duration::from_millis(*pick(rng, &[5, 200, 2000])));
+
+        let tenants = *pick(rng, &[&[0][..], &[0, 1], &[0, 0, 0, 0, 1], &[2, 3], &[0, 1, 2, 3], &[0, 1, 2, 3]]);
+        let hang_ups = *pick(rng, &[0.0, 0.1, 0.5]);
+        let extras = *pick(rng, &[0.0, 0.2, 0.6]);
+        for _ in 0..rng.random_range(2..30) {
+            let (time, job) = (start + span.mul_f64(rng.random()), random_job(rng, longest, extras, cluster.records()));
+            let choice = job.choices.choose(rng).map(|choice| choice.index).filter(|_| rng.random());
+            let tenant: usize = *pick(rng, tenants);
+            let request =
+                cluster.send(time, job, Tenant { name: tenant.to_string().into(), weight: TENANT_WEIGHTS[tenant] });
+            if rng.random_bool(hang_ups) {
+                cluster.hang_up(time + Duration::from_micros(rng.random_range(0..60_000)), request, choice);
+            }
+        }
+        for _ in 0..*pick(rng, &[0, 0, 2, 8]) {
+            let (worker, fault) = random_fault(rng, workers);
+            cluster.inject(start + span.mul_f64(1.5 * rng.random::<f64>()), worker, fault);
+        }
+        Self { cluster, quiet_at: start + span * 2, has_tight_queues }
+    }
+}
+
+fn pick<'a, T>(rng: &mut SmallRng, options: &'a [T]) -> &'a T {
+    options.choose(rng).expect("there are options")
+}
+
+fn random_config(rng: &mut SmallRng, longest: usize) -> SimConfig {
+    let page_tokens = *pick(rng, &[1, 4, 4, 16]);
+    let storage =
+        *pick(rng, &[None, None, Some(WritePolicy::Through), Some(WritePolicy::Hot), Some(WritePolicy::Eviction)]);
+    let max_waiting = *pick(rng, &[1000, 1000, 1000, 2]);
+    let count = rng.random_range(2..=5);
+    let arithmetics = *pick(rng, &[1, 1, 3]);
+    let worker = |index| {
+        // At the least, a pool holds exactly one of the longest requests.
+        let resident_pages = longest.div_ceil(page_tokens) * pick(rng, &[1, 1, 2, 8]);
+        let prefill_tokens = *pick(rng, &[1, 5, 16, 64]);
+        let cost = StepCost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7 };
+        // A CPU, a GPU that queues a second step, and pipelines.
+        let (depth, stages) = *pick(rng, &[(1, 1), (1, 1), (2, 1), (2, 2), (3, 3)]);
+        SimWorkerSpec {
+            role: *pick(rng, &[Role::Prefill, Role::Decode, Role::Both]),
+            pages: resident_pages * pick(rng, &[1, 1, 3]),
+            resident_pages,
+            limits: WorkerLimits {
+                page_tokens,
+                max_running: *pick(rng, &[1, 2, 16]),
+                max_waiting,
+                prefill_tokens,
+                min_prefill_tokens: prefill_tokens.div_ceil(4),
+                mixed_prefill: Duration::from_millis(*pick(rng, &[0, 2, 50])),
+                depth,
+                stages,
+                storage,
+                drain: Duration::from_millis(*pick(rng, &[20, 25_000])),
+            },
+            cost,
+            decode_cost: cost,
+            speculates: rng.random_bool(0.3),
+            arithmetic: rng.random_range(0..arithmetics),
+            adapters: ADAPTERS.into_iter().filter(|_| index == 0 || rng.random_bool(0.7)).collect(),
+        }
+    };
+    SimConfig {
+        workers: (0..count).map(worker).collect(),
+        routers: rng.random_range(1..=2),
+        routing: RoutingSettings {
+            policy: *pick(
+                rng,
+                &[Policy::PredictedTime, Policy::RoundRobin, Policy::ShortestQueue, Policy::FewestTokens],
+            ),
+            disaggregate: *pick(
+                rng,
+                &[Disaggregate::Always, Disaggregate::Always, Disaggregate::Auto, Disaggregate::Never],
+            ),
+            first_token_target: Duration::from_millis(500),
+            token_gap_target: Duration::from_millis(10),
+            page_tokens: page_tokens as u32,
+            page_bytes: 10_000,
+        },
+        balance: rng.random_bool(0.2),
+        queue_timeout: Duration::from_secs(600),
+        latency: Duration::from_micros(50),
+        restart_time: Duration::from_millis(*pick(rng, &[10, 1000])),
+        hazards: Hazards {
+            jitter: Duration::from_micros(*pick(rng, &[100, 2000, 10_000])),
+            slow: *pick(rng, &[0.0, 0.01, 0.05]),
+            late: *pick(rng, &[0.0, 0.5]),
+            duplicate: *pick(rng, &[0.0, 0.1]),
+            loss: *pick(rng, &[0.0, 0.0, 0.02]),
+            failed_step: *pick(rng, &[0.0, 0.0, 0.0, 0.003]),
+        },
+        check: true,
+    }
+}
+
+/// Many prompts repeat part of an earlier request, or continue its answer. `extras` is the chance of each rarer feature.
+fn random_job(rng: &mut SmallRng, longest: usize, extras: f64, earlier: &[ClientRecord]) -> Job {
+    let length = rng.random_range(1..longest);
+    let mut prompt = Vec::new();
+    if let Some(ClientRecord { job, .. }) = earlier.choose(rng)
+        && rng.random_bool(0.7)
+    {
+        prompt = [&job.prompt[..], &model::answer(job, 0)].concat();
+    }
+    prompt.resize_with(length, || rng.random_range(0..2));
+    let (choices, max_tokens) =
+        (*pick(rng, &[0, 1, 1, 1, 1, 2, 5]), rng.random_range(1..=(longest - length).min(40)) as u32);
+    let presence_penalty = f32::from(rng.random_bool(extras));
+    let grammar = *pick(rng, &["a", "a", "a", "a", "b", "b", "b", BROKEN_GRAMMAR]);
+    Job {
+        prompt: prompt.into(),
+        choices: (0..choices).map(|index| JobChoice { index, generated: Vec::new() }).collect(),
+        sampling: Arc::new(SamplingParams { seed: rng.random(), presence_penalty, ..SamplingParams::default() }),
+        max_tokens: if choices == 0 { 0 } else { max_tokens },
+        min_tokens: if rng.random_bool(extras) { rng.random_range(0..=max_tokens) } else { 0 },
+        stop_ids: (0..*pick(rng, &[0, 1, 8])).map(|_| rng.random_range(0..VOCABULARY)).collect(),
+        grammar: rng.random_bool(extras).then(|| grammar.into()),
+        prompt_logprobs: rng.random_bool(0.15).then(LogprobsWanted::default),
+        prompt_logprobs_from: rng.random_range(0..=length as u32),
+        hidden_states: rng.random_bool(0.05),
+        embedding: choices == 0 && rng.random(),
+        unnormalized: true,
+        priority: *pick(rng, &[0, 0, 0, -1, 1]),
+        cache_salt: pick(rng, &["", "", "", "salt"]).to_string(),
+        adapter: rng.random_bool(extras).then(|| model::adapter(*pick(rng, &ADAPTERS))),
+        ..Job::default()
+    }
+}
+
+/// The first worker is never harmed, so a capable one always remains.
+fn random_fault(rng: &mut SmallRng, workers: usize) -> (usize, Fault) {
+    let (victim, anyone) = (rng.random_range(1..workers), rng.random_range(0..workers));
+    match rng.random_range(0..9) {
+        0 => (victim, Fault::Kill),
+        1 => (victim, Fault::Freeze(Duration::from_millis(rng.random_range(1..500)))),
+        2 => (victim, Fault::Freeze(Duration::from_millis(rng.random_range(3001..12_000)))),
+        3 => (victim, Fault::Cut),
+        4 => (victim, Fault::Drain),
+        5 => (victim, Fault::UnloadAdapter(*pick(rng, &ADAPTERS))),
+        6 => (anyone, Fault::LoadAdapter(*pick(rng, &ADAPTERS))),
+        7 => (anyone, Fault::SetRole(*pick(rng, &[Role::Prefill, Role::Decode, Role::Both]))),
+        _ => (anyone, Fault::FlushCache),
+    }
+}
