@@ -1,14 +1,10 @@
-//! What a request's headers say about it. gRPC metadata are headers too.
+//! Reads what a request's headers say about its id, its priority and its scheduling. gRPC metadata are headers too.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-
-use super::limits;
-use crate::answer::Delivery;
-use crate::cluster::SubmitOptions;
-use crate::front::{ApiError, Identity, require};
+use baton_request::{ApiError, Charge, Identity, SubmitOptions, limits, require};
 
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 const WORKER_HEADER: &str = "x-baton-worker";
@@ -20,14 +16,13 @@ const MAX_TRACEPARENT_BYTES: usize = 256;
 pub struct Caller {
     pub identity: Arc<Identity>,
     request_id: Option<String>,
-    /// Takes the place of the priority in the body, as in vLLM.
+    /// A priority in the header overrides the one in the body, as in vLLM.
     priority: Option<i32>,
     pub options: SubmitOptions,
-    pub delivery: Delivery,
 }
 
 impl Caller {
-    pub fn from_headers(identity: Arc<Identity>, headers: &HeaderMap) -> Result<Self, ApiError> {
+    pub fn from_headers(identity: Arc<Identity>, headers: &HeaderMap, memory: Charge) -> Result<Self, ApiError> {
         let text = |name: &'static str| {
             let value = headers.get(name).map(|value| str::from_utf8(value.as_bytes()));
             value.transpose().map_err(|_| ApiError::invalid(name, "is not UTF-8"))
@@ -38,17 +33,17 @@ impl Caller {
         let priority = text(PRIORITY_HEADER)?.map(str::parse).transpose().map_err(not_priority)?;
         identity.priority(PRIORITY_HEADER, priority)?;
         let workers = text(WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
-        // The standard has a malformed trace context ignored.
+        // The W3C standard says to ignore a malformed trace context.
         let traceparent = text("traceparent").ok().flatten().filter(|value| value.len() <= MAX_TRACEPARENT_BYTES);
         Ok(Self {
             request_id: text(REQUEST_ID_HEADER)?.map(String::from),
             priority,
-            delivery: Delivery::Whole,
             options: SubmitOptions {
                 tenant: identity.tenant.clone(),
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
                 queue_timeout: millis.map(|millis| Duration::from_millis(millis.into())),
                 traceparent: traceparent.unwrap_or_default().to_owned(),
+                memory,
                 request_key: rand::random(),
                 ..SubmitOptions::default()
             },
@@ -56,20 +51,12 @@ impl Caller {
         })
     }
 
-    /// The priority of a request whose body states this one, on the routes of OpenAI and vLLM.
+    /// Decides the priority of a request whose body states `stated`, on the routes of OpenAI and vLLM.
     pub fn priority(&self, stated: Option<i32>) -> Result<i32, ApiError> {
         self.identity.priority("priority", self.priority.or(stated))
     }
 
-    /// Each prompt of a batch gets a copy of the pins, so they are bounded before the cluster looks them up.
-    pub(super) fn check_pins(&self) -> Result<(), ApiError> {
-        let (pins, limit) = (&self.options.pin, limits::REQUEST_ID_BYTES);
-        require!(pins.len() <= limits::PINNED_WORKERS, "worker", "a request can pin two workers at most");
-        require!(pins.iter().all(|id| id.len() <= limit), "worker", "an id is longer than {limit} bytes");
-        Ok(())
-    }
-
-    /// The id from the body, else from the header, else a random one after `prefix`.
+    /// Picks the id from the body, or else from the header, or else makes a random one that starts with `prefix`.
     pub fn request_id(&self, stated: Option<String>, prefix: &str) -> Result<String, ApiError> {
         let given = |id: &String| !id.is_empty();
         let Some(id) = stated.filter(given).or_else(|| self.request_id.clone().filter(given)) else {

@@ -1,11 +1,10 @@
-//! What an answer cost, in tokens and in time.
+//! The `usage` and `timings` objects of a reply: what an answer cost in tokens and in time.
 
 use std::time::Duration;
 
+use baton_request::PromptAnswer;
 use schemars::JsonSchema;
 use serde::Serialize;
-
-use super::Part;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Usage {
@@ -32,16 +31,16 @@ pub struct CompletionDetails {
 }
 
 impl Usage {
-    pub fn of(parts: &[Part]) -> Self {
+    pub fn of(prompts: &[PromptAnswer]) -> Self {
         let mut usage = Self::default();
-        for part in parts {
-            usage.prompt_tokens += u64::from(part.prompt_tokens);
-            usage.prompt_tokens_details.cached_tokens += u64::from(part.prompt.cached_tokens);
-            if let Some(summary) = &part.summary {
+        for prompt in prompts {
+            usage.prompt_tokens += u64::from(prompt.token_count);
+            usage.prompt_tokens_details.cached_tokens += u64::from(prompt.result.cached_tokens);
+            if let Some(summary) = &prompt.summary {
                 usage.completion_tokens_details.verify_steps += u64::from(summary.verify_steps);
                 usage.completion_tokens_details.accepted_draft_tokens += u64::from(summary.accepted_tokens);
             }
-            for choice in &part.choices {
+            for choice in &prompt.choices {
                 usage.completion_tokens += u64::from(choice.generated);
                 usage.completion_tokens_details.reasoning_tokens += u64::from(choice.reasoning_tokens());
             }
@@ -54,7 +53,8 @@ impl Usage {
 /// Where the time went. The first four add up to `first_token_ms`. A batch has those of its slowest prompt, and the
 /// longest `decode_ms`.
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
-pub struct Timings {
+#[schemars(rename = "Timings")]
+pub struct TimingsMs {
     /// Waiting before the prompt began to be computed.
     pub queue_ms: f64,
     pub prefill_ms: f64,
@@ -68,9 +68,9 @@ pub struct Timings {
     pub decode_ms: f64,
 }
 
-impl Timings {
-    pub fn of(parts: &[Part]) -> Self {
-        let all = || parts.iter().filter_map(|part| Some(part.summary.as_ref()?.timings));
+impl TimingsMs {
+    pub fn of(prompts: &[PromptAnswer]) -> Self {
+        let all = || prompts.iter().filter_map(|prompt| Some(prompt.summary.as_ref()?.timings));
         let slowest = all().max_by_key(|it| it.queue + it.prefill + it.transfer + it.other).unwrap_or_default();
         let millis = |time: Duration| time.as_micros() as f64 / 1e3;
         Self {

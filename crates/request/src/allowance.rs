@@ -1,97 +1,91 @@
-//! Holds a request to what its caller's key allows: before it is prepared, and again once its tokens are known.
+//! Holds a request to what its key allows: once before it is prepared, and again when its tokens are known.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Caller, Item, Prepared, Prompt, Request, limits};
-use crate::cluster::ServedModel;
-use crate::front::{ApiError, Front, Identity, Kind};
-use crate::quota::QuotaReservation;
+use baton_protocol::Job;
 
-/// What a choice with no `max_tokens` reserves. To reserve its whole context would let few such requests run at once.
+use crate::answer::AnswerFormat;
+use crate::cluster::ClusterApi;
+use crate::error::{ApiError, ErrorKind};
+use crate::identity::Identity;
+use crate::quota::QuotaReservation;
+use crate::request::{Prompt, Request, RequestItem};
+use crate::{limits, require};
+
+/// A choice with no `max_tokens` reserves this many. Reserving its whole context would let few such requests run at
+/// once.
 const EXPECTED_TOKENS: u64 = 256;
 
-impl Request {
-    /// Prepares it, if the key allows it. `caller.options` then holds its reservation.
-    pub(super) async fn prepare_for(
-        mut self,
-        front: &Arc<Front>,
-        caller: &mut Caller,
-        bytes: usize,
-    ) -> Result<(ServedModel, Vec<Prepared>), ApiError> {
-        let reservation = self.admit(front, caller)?;
-        let (name, models) = (self.model.clone(), &caller.identity.models);
-        let (model, mut batch) = match self.prepare(front, &mut caller.options, bytes).await {
-            // The cluster's own words would list every model.
-            Err(error) if error.kind == Kind::NotFound => Err(models.not_found(&front.cluster, name.as_deref())),
-            outcome => outcome,
-        }?;
-        models.confirm(&front.cluster, name.as_deref(), &model)?;
-        reserve_tokens(&caller.identity, &reservation, &mut batch)?;
-        Ok((model, batch))
-    }
-
-    /// Picks among the key's models, salts for its cache, and takes its places.
-    fn admit(&mut self, front: &Front, caller: &mut Caller) -> Result<Arc<QuotaReservation>, ApiError> {
-        let identity = &caller.identity;
-        self.model = identity.models.choose(&front.cluster, self.model.as_deref())?;
-        if !identity.may_pin && !caller.options.pin.is_empty() {
-            return Err(ApiError::new(Kind::Forbidden, "only an admin key may choose workers").at("worker"));
-        }
-        if identity.private_cache {
-            // A caller's own salt is empty or starts with a digit, so none equals these. No name has a bracket.
-            let name = &identity.tenant.name;
-            self.items.iter_mut().for_each(|item| item.cache_salt = format!("key({name}){}", item.cache_salt));
-        }
-        let requests = self.items.iter().map(Item::choices).sum();
-        let asked = || self.items.iter().map(Item::tokens_known_now).sum();
-        let reservation = identity.quota.admit(requests, Instant::now());
-        let reservation = Arc::new(reservation.map_err(|exceeded| ApiError::from(exceeded).refusing(asked()))?);
-        caller.options.reservation = Some(reservation.clone());
-        Ok(reservation)
-    }
+/// Each prompt of a batch gets a copy of the pins, so they are bounded before the cluster looks them up.
+pub fn check_pins(pins: &[String]) -> Result<(), ApiError> {
+    let limit = limits::REQUEST_ID_BYTES;
+    require!(pins.len() <= limits::PINNED_WORKERS, "worker", "a request can pin two workers at most");
+    require!(pins.iter().all(|id| id.len() <= limit), "worker", "an id is longer than {limit} bytes");
+    Ok(())
 }
 
-impl Item {
-    /// An `n` that is out of range counts as one, and is refused by name later.
-    fn choices(&self) -> u64 {
-        Some(self.settings.sampling.choices()).filter(|n| (1..=limits::CHOICES).contains(n)).unwrap_or(1) as u64
+/// Confines the request to its key's models and cache, and checks that the key may pin workers.
+pub fn confine(
+    request: &mut Request,
+    identity: &Identity,
+    pins: &[String],
+    cluster: &dyn ClusterApi,
+) -> Result<(), ApiError> {
+    request.model = identity.models.choose(cluster, request.model.as_deref())?;
+    if !identity.may_pin && !pins.is_empty() {
+        return Err(ApiError::new(ErrorKind::Forbidden, "only an admin key may choose workers").at("worker"));
     }
-
-    /// A text is not tokenized only to be refused.
-    fn tokens_known_now(&self) -> u64 {
-        let prompt = if let Prompt::Tokens(ids) = &self.prompt { ids.len() as u64 } else { 0 };
-        prompt + self.choices() * u64::from(self.settings.sampling.max_tokens.unwrap_or(0))
+    if identity.private_cache {
+        // A caller's own salt is empty or starts with a digit, so it cannot equal these. No key's name has a bracket.
+        for item in &mut request.items {
+            item.cache_salt = format!("key({}){}", identity.tenant.name, item.cache_salt);
+        }
     }
+    Ok(())
 }
 
-/// Reserves the prompts and each choice's `max_tokens`. Choices without one share what that leaves of a minute's tokens.
-fn reserve_tokens(identity: &Identity, reservation: &QuotaReservation, batch: &mut [Prepared]) -> Result<(), ApiError> {
+/// Counts each choice of each prompt as one request against the key's limits.
+pub fn reserve_requests(request: &Request, identity: &Identity) -> Result<QuotaReservation, ApiError> {
+    let requests = request.items.iter().map(choice_count).sum();
+    let refusal = |exceeded| ApiError::from(exceeded).refusing(request.items.iter().map(tokens_known_now).sum());
+    identity.quota.admit(requests, Instant::now()).map_err(refusal)
+}
+
+/// An `n` that is out of range counts as one here. Validation refuses it by name later.
+fn choice_count(item: &RequestItem) -> u64 {
+    let n = item.settings.sampling.choices();
+    if (1..=limits::CHOICES).contains(&n) { n as u64 } else { 1 }
+}
+
+/// A text prompt counts as nothing, because a request that is being refused is not worth tokenizing.
+fn tokens_known_now(item: &RequestItem) -> u64 {
+    let prompt = if let Prompt::Tokens(ids) = &item.prompt { ids.len() as u64 } else { 0 };
+    prompt + choice_count(item) * u64::from(item.settings.sampling.max_tokens.unwrap_or(0))
+}
+
+/// Reserves the prompts' tokens and each choice's `max_tokens`. Choices that state no `max_tokens` share what this
+/// leaves of a minute's tokens, and their jobs are cut to that share.
+pub fn reserve_tokens(
+    jobs: &mut [(Job, AnswerFormat)],
+    identity: &Identity,
+    reservation: &QuotaReservation,
+) -> Result<(), ApiError> {
     let Some(limit) = identity.quota.tokens_per_minute() else { return Ok(()) };
-    let is_stated = |prepared: &Prepared| prepared.settings.sampling.max_tokens.is_some();
-    let choices = |prepared: &Prepared| prepared.job.choices.len() as u64;
-    let least = |it: &Prepared| u64::from(if is_stated(it) { it.job.max_tokens } else { it.job.min_tokens.max(1) });
-
-    let needed: u64 = batch.iter().map(|it| it.job.prompt.len() as u64 + choices(it) * least(it)).sum();
-    let unbounded: u64 = batch.iter().filter(|it| !is_stated(it)).map(choices).sum();
-    let share = limit.saturating_sub(needed) / unbounded.max(1);
-    let mut wanted = needed;
-    for prepared in batch.iter_mut().filter(|it| !is_stated(it)) {
-        let most = u64::from(prepared.job.max_tokens).min(least(prepared) + share);
-        wanted += choices(prepared) * most.min(EXPECTED_TOKENS).saturating_sub(least(prepared));
-        prepared.job.max_tokens = most as u32;
+    let (mut wanted, mut unbounded_jobs) = (0, Vec::new());
+    for (job, format) in jobs {
+        let is_stated = format.settings.sampling.max_tokens.is_some();
+        let least = if is_stated { job.max_tokens } else { job.min_tokens.max(1) };
+        wanted += job.prompt.len() as u64 + job.choices.len() as u64 * u64::from(least);
+        if !is_stated {
+            unbounded_jobs.push((job, u64::from(least)));
+        }
+    }
+    let unbounded_choices: u64 = unbounded_jobs.iter().map(|(job, _)| job.choices.len() as u64).sum();
+    let share = limit.saturating_sub(wanted) / unbounded_choices.max(1);
+    for (job, least) in unbounded_jobs {
+        let most = u64::from(job.max_tokens).min(least + share);
+        wanted += job.choices.len() as u64 * most.min(EXPECTED_TOKENS).saturating_sub(least);
+        job.max_tokens = most as u32;
     }
     reservation.reserve(wanted, Instant::now()).map_err(|exceeded| ApiError::from(exceeded).refusing(wanted))
-}
-
-/// For a call that only converts `prompts` texts or lists of ids. It counts as open until the reservation is dropped.
-pub fn admit_tokenizing(
-    front: &Front,
-    identity: &Identity,
-    name: Option<&str>,
-    prompts: usize,
-) -> Result<(ServedModel, QuotaReservation), ApiError> {
-    let model = front.resolve(identity, name)?;
-    let reservation = identity.quota.admit(prompts as u64, Instant::now()).map_err(ApiError::from);
-    Ok((model, reservation.inspect_err(|error| front.note_refusal(identity, error, None, name))?))
 }

@@ -2,48 +2,54 @@
 
 use baton_routing::Refusal;
 
-use crate::cluster::{Cluster, ServedModel};
-use crate::front::ApiError;
+use crate::cluster::ClusterApi;
+use crate::error::ApiError;
+use crate::model::ResolvedModel;
 
-/// Names of models and adapters, and `MODEL:*` for all of a model's adapters. `None` is every model.
+/// Holds names of models and adapters, and `MODEL:*` for all of a model's adapters. `None` allows every model.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Models(pub Option<Vec<String>>);
+pub struct AllowedModels(pub Option<Vec<String>>);
 
-impl Models {
+impl AllowedModels {
     pub fn lists(&self, name: &str) -> bool {
         self.0.as_ref().is_none_or(|names| names.iter().any(|listed| listed == name))
     }
 
-    fn allows(&self, model: &ServedModel) -> bool {
-        let by_base = |base: &String| match model.adapter() {
-            None => self.lists(base),
-            Some(adapter) => self.lists(&format!("{base}:{}", adapter.name)) || self.lists(&format!("{base}:*")),
+    fn allows(&self, model: &ResolvedModel) -> bool {
+        let is_allowed_under = |base: &String| {
+            if model.is_adapter {
+                self.lists(&format!("{base}:{}", model.name)) || self.lists(&format!("{base}:*"))
+            } else {
+                self.lists(base)
+            }
         };
-        self.lists(model.name()) || model.base_names().any(by_base)
+        self.lists(&model.name)
+            || is_allowed_under(&model.info.served_name)
+            || model.base_aliases.iter().any(is_allowed_under)
     }
 
-    /// Those that have a worker.
-    pub fn served(&self, cluster: &Cluster) -> Vec<ServedModel> {
+    /// Lists the allowed models that have a worker.
+    pub fn served(&self, cluster: &dyn ClusterApi) -> Vec<ResolvedModel> {
         cluster.models().into_iter().filter(|model| self.allows(model)).collect()
     }
 
-    pub fn resolve(&self, cluster: &Cluster, name: Option<&str>) -> Result<ServedModel, ApiError> {
+    pub fn resolve(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> Result<ResolvedModel, ApiError> {
         let name = self.choose(cluster, name)?;
-        cluster.resolve(name.as_deref()).map_err(ApiError::of_model).and_then(|model| {
-            self.confirm(cluster, name.as_deref(), &model)?;
-            Ok(model)
-        })
+        let model = cluster.resolve(name.as_deref()).map_err(ApiError::of_model)?;
+        self.confirm(cluster, name.as_deref(), &model)?;
+        Ok(model)
     }
 
-    /// The base model that `name` means to this key, also while it has no worker.
-    pub fn base_of(&self, cluster: &Cluster, name: Option<&str>) -> Option<String> {
+    /// Names the base model that `name` means to this key, even while that model has no worker.
+    pub fn base_of(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> Option<String> {
         let name = self.choose(cluster, name).ok()?.filter(|name| !name.is_empty());
-        let served = cluster.resolve(name.as_deref()).map(|model| model.info().served_name.clone());
+        let served = cluster.resolve(name.as_deref()).map(|model| model.info.served_name);
         served.ok().or_else(|| cluster.base_of(name.as_deref()))
     }
 
-    /// The name to ask the cluster for. A request for a hidden model must neither wait for its workers nor wake them.
-    pub fn choose(&self, cluster: &Cluster, name: Option<&str>) -> Result<Option<String>, ApiError> {
+    /// Picks the name to ask the cluster for. A request for a hidden model is refused here, so that it neither waits
+    /// for that model's workers nor counts as demand for them.
+    pub fn choose(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> Result<Option<String>, ApiError> {
         let Some(listed) = &self.0 else { return Ok(name.map(String::from)) };
         let name = match name.filter(|name| !name.is_empty()) {
             Some(name) => name.to_owned(),
@@ -61,31 +67,41 @@ impl Models {
         if is_allowed { Ok(Some(name)) } else { Err(self.not_found(cluster, Some(&name))) }
     }
 
-    /// Checks what the chosen `name` turned out to mean.
-    pub fn confirm(&self, cluster: &Cluster, name: Option<&str>, model: &ServedModel) -> Result<(), ApiError> {
+    /// Checks that the model which the chosen `name` turned out to mean is allowed.
+    pub fn confirm(&self, cluster: &dyn ClusterApi, name: Option<&str>, model: &ResolvedModel) -> Result<(), ApiError> {
         if self.allows(model) { Ok(()) } else { Err(self.not_found(cluster, name)) }
     }
 
-    /// The same words for a hidden model as for one that does not exist.
-    pub fn not_found(&self, cluster: &Cluster, name: Option<&str>) -> ApiError {
-        let (name, served) = (name.unwrap_or_default(), names(&self.served(cluster)));
+    /// Rewords the cluster's refusal of an unknown model, which would list the models that this key must not see.
+    pub(crate) fn conceal(
+        &self,
+        cluster: &dyn ClusterApi,
+        name: Option<&str>,
+        resolved: Result<ResolvedModel, Refusal>,
+    ) -> Result<ResolvedModel, ApiError> {
+        match resolved {
+            Err(Refusal::NotFound(_)) => Err(self.not_found(cluster, name)),
+            resolved => resolved.map_err(ApiError::of_model),
+        }
+    }
+
+    /// Uses the same words for a hidden model as for one that does not exist.
+    pub fn not_found(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> ApiError {
+        let served: Vec<_> = self.served(cluster).into_iter().map(|model| model.name).collect();
+        let (name, served) = (name.unwrap_or_default(), served.join(", "));
         let message = format!("the model `{name:.200}` does not exist; this cluster serves: {served}");
         ApiError::of_model(Refusal::NotFound(message))
     }
 
-    /// What a request that names no model means: the key's one base model, or else its one adapter.
-    fn only_one(&self, cluster: &Cluster, listed: &[String]) -> Result<String, ApiError> {
+    /// Picks the model for a request that names none: the key's one base model, or else its one adapter.
+    fn only_one(&self, cluster: &dyn ClusterApi, listed: &[String]) -> Result<String, ApiError> {
         let served = self.served(cluster);
-        let bases: Vec<_> = served.iter().filter(|model| model.adapter().is_none()).collect();
+        let bases: Vec<_> = served.iter().filter(|model| !model.is_adapter).collect();
         match (&bases[..], &served[..], listed) {
-            (&[model], ..) | ([], [model], _) => Ok(model.name().to_owned()),
+            (&[model], ..) | ([], [model], _) => Ok(model.name.clone()),
             (_, [], [name]) => Ok(name.clone()),
             (.., []) => Err(ApiError::of_model(Refusal::NotFound("this key may use no model".into()))),
             _ => Err(ApiError::invalid("model", format_args!("name one of this key's models: {}", listed.join(", ")))),
         }
     }
-}
-
-fn names(models: &[ServedModel]) -> String {
-    models.iter().map(ServedModel::name).collect::<Vec<_>>().join(", ")
 }

@@ -2,17 +2,15 @@
 
 use std::fmt::{self, Display};
 
-use axum::http::{HeaderValue, StatusCode};
 use baton_routing::Refusal;
 
 use crate::memory::Shortage;
-use crate::request::limits::REQUEST_ID_BYTES;
 
 /// Reasons can quote a client's text, which may be megabytes long.
 pub const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ErrorKind {
     Invalid,
     Unauthenticated,
     Forbidden,
@@ -22,41 +20,19 @@ pub enum Kind {
     TooLarge,
     UnknownEncoding,
     Overloaded,
-    /// Past a limit of the caller's key.
+    /// The request is past a limit of the caller's key.
     RateLimited,
     Internal,
     Unavailable,
 }
 
-impl Kind {
-    /// The HTTP status, the `type` in OpenAI's error shape, and the gRPC code.
-    pub fn codes(self) -> (StatusCode, &'static str, tonic::Code) {
-        use tonic::Code;
-        match self {
-            Self::Invalid => (StatusCode::BAD_REQUEST, "invalid_request_error", Code::InvalidArgument),
-            Self::Unauthenticated => (StatusCode::UNAUTHORIZED, "authentication_error", Code::Unauthenticated),
-            Self::Forbidden => (StatusCode::FORBIDDEN, "permission_error", Code::PermissionDenied),
-            Self::NotFound => (StatusCode::NOT_FOUND, "not_found_error", Code::NotFound),
-            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error", Code::Unimplemented),
-            Self::SlowClient => (StatusCode::REQUEST_TIMEOUT, "invalid_request_error", Code::DeadlineExceeded),
-            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "invalid_request_error", Code::InvalidArgument),
-            Self::UnknownEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_request_error", Code::Unimplemented),
-            Self::Overloaded | Self::RateLimited => {
-                (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Code::ResourceExhausted)
-            }
-            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", Code::Internal),
-            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "server_error", Code::Unavailable),
-        }
-    }
-}
-
-/// Goes to the client and never to a log, since it may quote the request.
+/// An error for the client. It never goes to a log, since it may quote the request.
 #[derive(Clone, Debug)]
 pub struct ApiError {
-    pub kind: Kind,
+    pub kind: ErrorKind,
     /// The request field at fault.
     field: Option<String>,
-    /// Which entry of that field, if it holds a batch.
+    /// The entry of that field that is at fault, if the field holds a batch.
     entry: Option<usize>,
     reason: String,
     /// Set if the same request may succeed after this many seconds.
@@ -66,16 +42,16 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub fn new(kind: Kind, reason: impl Display) -> Self {
-        let retry_after = matches!(kind, Kind::Overloaded | Kind::Unavailable).then_some(1);
+    pub fn new(kind: ErrorKind, reason: impl Display) -> Self {
+        let retry_after = matches!(kind, ErrorKind::Overloaded | ErrorKind::Unavailable).then_some(1);
         Self { kind, field: None, entry: None, reason: shorten(reason.to_string()), retry_after, refused_tokens: 0 }
     }
 
     pub fn invalid(field: impl Into<String>, reason: impl Display) -> Self {
-        Self::new(Kind::Invalid, reason).at(field)
+        Self::new(ErrorKind::Invalid, reason).at(field)
     }
 
-    /// Why the model that a request names cannot be used.
+    /// Blames the `model` field for a refusal to resolve it, unless a retry may succeed.
     pub fn of_model(refusal: Refusal) -> Self {
         match Self::from(refusal) {
             error if error.retry_after.is_some() => error,
@@ -96,11 +72,12 @@ impl ApiError {
         Self { reason: format!("{part}: {}", self.reason), ..self }
     }
 
-    pub fn in_entry(self, entry: usize) -> Self {
-        Self { entry: Some(entry), ..self }
+    /// Says which of a batch's prompts is meant, unless there is only one.
+    pub(crate) fn in_batch(self, entry: usize, prompts: usize) -> Self {
+        if prompts > 1 { Self { entry: Some(entry), ..self } } else { self }
     }
 
-    /// The path of the value at fault.
+    /// Gives the path of the value at fault.
     pub fn param(&self) -> Option<String> {
         let field = self.field.as_ref()?;
         Some(self.entry.map_or_else(|| field.clone(), |entry| format!("{field}[{entry}]")))
@@ -110,12 +87,6 @@ impl ApiError {
     pub fn respell(self, spelling: impl FnOnce(&str) -> String) -> Self {
         Self { field: self.field.as_deref().map(spelling), ..self }
     }
-}
-
-/// Leaves out the reason, which may quote the request.
-pub fn log_refusal(route: &str, status: &str, request_id: Option<&HeaderValue>, key: Option<&str>) {
-    let request_id = request_id.map(|id| String::from_utf8_lossy(&id.as_bytes()[..id.len().min(REQUEST_ID_BYTES)]));
-    tracing::info!(request_id = request_id.as_deref(), key, route, status, "request refused");
 }
 
 fn shorten(mut text: String) -> String {
@@ -140,32 +111,50 @@ impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Invalid { field: Some(field), message } => Self::invalid(field, message),
-            Refusal::Invalid { field: None, message } => Self::new(Kind::Invalid, message),
-            Refusal::NotFound(message) => Self::new(Kind::NotFound, message),
+            Refusal::Invalid { field: None, message } => Self::new(ErrorKind::Invalid, message),
+            Refusal::NotFound(message) => Self::new(ErrorKind::NotFound, message),
             Refusal::Overloaded { retry_after, .. } => {
                 let seconds = retry_after.as_secs_f64().ceil().max(1.0) as u64;
-                Self { retry_after: Some(seconds), ..Self::new(Kind::Overloaded, &refusal) }
+                Self { retry_after: Some(seconds), ..Self::new(ErrorKind::Overloaded, &refusal) }
             }
-            Refusal::Unavailable(message) => Self::new(Kind::Unavailable, message),
-            Refusal::Failed(message) => Self::new(Kind::Internal, message),
-            Refusal::TooLarge(message) => Self::new(Kind::TooLarge, message),
+            Refusal::Unavailable(message) => Self::new(ErrorKind::Unavailable, message),
+            Refusal::Failed(message) => Self::new(ErrorKind::Internal, message),
+            Refusal::TooLarge(message) => Self::new(ErrorKind::TooLarge, message),
         }
     }
 }
 
 impl From<Shortage> for ApiError {
     fn from(shortage: Shortage) -> Self {
-        Self::new(if shortage == Shortage::Now { Kind::Overloaded } else { Kind::TooLarge }, shortage)
+        Refusal::from(shortage).into()
     }
 }
 
 /// Returns an "invalid request" error that names `$field` unless the condition holds.
+#[macro_export]
 macro_rules! require {
     ($holds:expr, $field:expr, $($reason:tt)+) => {
         match $holds {
             true => {}
-            false => return Err($crate::front::ApiError::invalid($field, format_args!($($reason)+))),
+            false => return Err($crate::ApiError::invalid($field, format_args!($($reason)+))),
         }
     };
 }
-pub(crate) use require;
+
+/// Blames `field` for an error of the tokenizer, a template or a grammar, unless the error names a field itself.
+pub(crate) fn text_error(field: &str, error: baton_text::Error) -> ApiError {
+    use baton_text::Error;
+    match error {
+        Error::Files { .. } => ApiError::new(ErrorKind::Internal, error),
+        Error::Message { field, reason } => ApiError::invalid(field, reason),
+        Error::Grammar(reason) => ApiError::invalid(field, reason),
+        Error::TooLong { limit } => too_long(field, limit, "the prompt is longer"),
+        error => ApiError::invalid(field, error),
+    }
+}
+
+/// LiteLLM recognizes this error by its first words, and LangChain by the code at its end.
+pub(crate) fn too_long(field: &str, context: usize, excess: impl Display) -> ApiError {
+    let reason = format!("this model's maximum context length is {context} tokens, but {excess}");
+    ApiError::invalid(field, reason + " (context_length_exceeded)")
+}

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use baton_protocol::Tenant;
 
-use super::models::Models;
-use crate::front::{ApiError, Kind};
+use crate::allowed_models::AllowedModels;
+use crate::error::{ApiError, ErrorKind};
 use crate::quota::Quota;
 
-/// No key file can give a name with brackets.
+/// The health probe's tenant. A key file cannot give a name with brackets, so no key can share it.
 pub const PROBE_NAME: &str = "(probe)";
 
 /// Which routes a caller may use. Each level includes those before it.
@@ -24,20 +24,20 @@ impl Access {
         match self {
             _ if self >= needed => Ok(()),
             Access::Open => {
-                Err(ApiError::new(Kind::Unauthenticated, "send a valid key as `Authorization: Bearer KEY`"))
+                Err(ApiError::new(ErrorKind::Unauthenticated, "send a valid key as `Authorization: Bearer KEY`"))
             }
-            _ => Err(ApiError::new(Kind::Forbidden, "this needs the admin key")),
+            _ => Err(ApiError::new(ErrorKind::Forbidden, "this needs the admin key")),
         }
     }
 }
 
-/// A request keeps the one that it arrived with, whatever happens to the key file.
+/// A request keeps the identity that it arrived with, whatever happens to the key file meanwhile.
 #[derive(Debug)]
 pub struct Identity {
     pub access: Access,
     pub tenant: Tenant,
-    pub models: Models,
-    /// The most urgent priority that it may claim. Lower is more urgent.
+    pub models: AllowedModels,
+    /// The most urgent priority that the caller may claim. A lower number is more urgent.
     pub min_priority: i32,
     pub may_pin: bool,
     pub private_cache: bool,
@@ -45,12 +45,12 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// A caller that the key file does not name. Only its `access` bounds it.
-    pub(super) fn unnamed(access: Access) -> Self {
+    /// Makes the identity of a caller that the key file does not name. Only `access` limits such a caller.
+    pub fn unnamed(access: Access) -> Self {
         Self {
             access,
             tenant: Tenant::default(),
-            models: Models::default(),
+            models: AllowedModels::default(),
             min_priority: i32::MIN,
             may_pin: true,
             private_cache: false,
@@ -58,17 +58,18 @@ impl Identity {
         }
     }
 
-    /// The router's own health probe: a tenant by itself, so that it waits behind no key's backlog and is billed to none.
+    /// Makes the identity of the router's health probe. It is a tenant by itself, so that it waits behind no key's
+    /// backlog and is billed to none.
     pub fn probe() -> Self {
         Self { tenant: Tenant { name: PROBE_NAME.into(), ..Tenant::default() }, ..Self::unnamed(Access::Client) }
     }
 
-    /// `None` without a valid key.
+    /// Gives the key's name, or `None` if the caller showed no valid key.
     pub fn name(&self) -> Option<&str> {
         (self.access > Access::Open).then_some(&self.tenant.name)
     }
 
-    /// The priority of a request that claims this one in `field`, or none.
+    /// Checks the priority that a request claims in `field`, or picks the default if it claims none.
     pub fn priority(&self, field: &str, claimed: Option<i32>) -> Result<i32, ApiError> {
         match claimed {
             Some(priority) if priority < self.min_priority => Err(too_urgent(field, self.min_priority)),
@@ -76,7 +77,7 @@ impl Identity {
         }
     }
 
-    /// The same for SGLang's `field`, in which higher is more urgent.
+    /// Does the same as `priority` for a field of SGLang's, in which a higher number is more urgent.
     pub fn reversed_priority(&self, field: &str, claimed: Option<i32>) -> Result<i32, ApiError> {
         let priority = self.priority(field, claimed.map(i32::saturating_neg));
         priority.map_err(|_| too_urgent(field, self.min_priority.saturating_neg()))
@@ -85,5 +86,5 @@ impl Identity {
 
 fn too_urgent(field: &str, bound: i32) -> ApiError {
     let reason = format_args!("this key's `min_priority` allows nothing more urgent than {bound} here");
-    ApiError::new(Kind::Forbidden, reason).at(field)
+    ApiError::new(ErrorKind::Forbidden, reason).at(field)
 }

@@ -1,14 +1,15 @@
 //! What one request may ask for. `docs/reference/limits.md` lists these.
 
 pub const JSON_DEPTH: usize = 64;
-/// Values in one JSON body.
+/// The most values in one JSON body.
 pub const JSON_VALUES: usize = 2_000_000;
-/// Tokens that are only converted to or from text, if that is more than the context holds.
+/// The most tokens of a prompt that is only converted to or from text. A longer context raises the limit to its own
+/// length.
 pub const TOKENIZED: usize = 1 << 17;
 pub const TOKENIZED_IN_BATCH: usize = 2_000_000;
 pub const PROMPTS: usize = 2048;
 pub const CHOICES: usize = 128;
-/// Prompts times choices.
+/// The most prompts times choices in one request.
 pub const SEQUENCES: usize = 4096;
 pub const MESSAGES: usize = 8192;
 pub const TOOLS: usize = 512;
@@ -17,18 +18,18 @@ pub const STOP_BYTES: usize = 1024;
 pub const STOP_IDS: usize = 1024;
 pub const SCORED_IDS: usize = 1024;
 pub const BIASED_IDS: usize = 4096;
-/// Logprobs and hidden-state values in one reply.
+/// The most logprobs and hidden-state values in one reply.
 pub const REPORTED_NUMBERS: usize = 1 << 24;
 pub const REQUEST_ID_BYTES: usize = 256;
 pub const SALT_BYTES: usize = 1024;
 pub const PINNED_WORKERS: usize = 2;
-/// The grammars and biases of a batch, counted once for each prompt that gets a copy.
+/// The most bytes of grammars and biases in a batch, counted once for each prompt that gets a copy.
 pub const COPIED_BYTES: usize = 64 << 20;
-/// What any request pays for its task and its bookkeeping.
+/// Every request pays this much for its task and its bookkeeping.
 pub const REQUEST_BYTES: usize = 16 << 10;
-/// The replies to GET that wait for their clients. Some need no key, so they stay out of the budget for requests.
+/// The replies to GET that wait for their clients may take this much together.
 pub const VIEW_BYTES: usize = 64 << 20;
 /// A reply or an event that is larger than this is written on a thread of its own, in pieces of this size.
 pub const PIECE_BYTES: usize = 128 << 10;
-/// Such a thread's stack, and the pieces between it and the socket.
+/// A writing thread pays this much, for its stack and for the pieces between it and the socket.
 pub const WRITER_BYTES: usize = 5 * PIECE_BYTES;

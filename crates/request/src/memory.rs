@@ -19,24 +19,24 @@ const TOP_UP_BYTES: usize = 16 << 10;
 const HUGE_REQUESTS: usize = 32;
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum RequestStage {
     Arriving,
     Answering,
 }
 
-/// How many sixteenths of the budget one tenant, and all of them, may hold after a request has grown to `bytes`, and its
-/// tenant's requests to `tenant_bytes`.
+/// Gives how many sixteenths of the budget one tenant may hold, and how many all tenants may, once a request has grown
+/// to `bytes` and its tenant's requests to `tenant_bytes`.
 ///
 /// As the budget fills, large requests are refused before small ones, and new ones before an answer is cut off. All the
 /// requests of a tenant that holds little count as small, so no single tenant can shut them out.
-fn ceilings(stage: Stage, bytes: usize, tenant_bytes: usize, total: usize) -> [usize; 2] {
+fn ceilings(stage: RequestStage, bytes: usize, tenant_bytes: usize, total: usize) -> [usize; 2] {
     let is_small = bytes <= SMALL_BYTES || tenant_bytes <= total / 16;
     match stage {
-        Stage::Arriving if is_small => [13, 15],
-        Stage::Answering if is_small => [14, 16],
-        Stage::Arriving => [10, 12],
-        Stage::Answering if bytes > total / HUGE_REQUESTS => [11, 13],
-        Stage::Answering => [12, 14],
+        RequestStage::Arriving if is_small => [13, 15],
+        RequestStage::Answering if is_small => [14, 16],
+        RequestStage::Arriving => [10, 12],
+        RequestStage::Answering if bytes > total / HUGE_REQUESTS => [11, 13],
+        RequestStage::Answering => [12, 14],
     }
 }
 
@@ -60,15 +60,15 @@ impl From<Shortage> for Refusal {
     }
 }
 
-pub struct Budget {
+pub struct MemoryBudget {
     total: usize,
     /// Only tenants that hold something are listed.
     tenants: Mutex<HashMap<Arc<str>, usize>>,
-    /// Changed only under the lock of `tenants`.
+    /// This changes only under the lock of `tenants`.
     used: Gauge,
 }
 
-impl Budget {
+impl MemoryBudget {
     pub fn new(total: usize) -> Arc<Self> {
         Arc::new(Self { total, tenants: Mutex::default(), used: Gauge::default() })
     }
@@ -80,33 +80,34 @@ impl Budget {
         registry.register("request_memory_limit_bytes", "The budget that requests pay from", limit);
     }
 
-    /// The charge of one request, which is nothing so far.
+    /// Opens the charge of one request, which holds nothing yet.
     pub fn open(self: &Arc<Self>, tenant: Tenant) -> Charge {
-        Charge(Some(Arc::new(Account { budget: self.clone(), tenant, balance: Mutex::default() })))
+        Charge(Some(Arc::new(MemoryAccount { budget: self.clone(), tenant, balance: Mutex::default() })))
     }
 }
 
-/// What one request holds. Clones share it, and it goes back with the last one: keep a clone beside the memory that it
-/// stands for. The default belongs to no budget, and is for the router's own requests.
+/// The memory that one request has paid for. Clones share it, and it returns to the budget when the last is dropped, so
+/// keep a clone beside the memory that it stands for. The default belongs to no budget, and is for the router's own
+/// requests.
 #[derive(Clone, Default)]
-pub struct Charge(Option<Arc<Account>>);
+pub struct Charge(Option<Arc<MemoryAccount>>);
 
-struct Account {
-    budget: Arc<Budget>,
+struct MemoryAccount {
+    budget: Arc<MemoryBudget>,
     tenant: Tenant,
-    balance: Mutex<Balance>,
+    balance: Mutex<MemoryBalance>,
 }
 
 #[derive(Default)]
-struct Balance {
+struct MemoryBalance {
     held: usize,
     /// The part of `held` that is paid ahead for the answer, and not in use.
     credit: usize,
 }
 
-impl Account {
-    fn hold(&self, balance: &mut Balance, needed: usize, stage: Stage) -> Result<(), Shortage> {
-        let Budget { total, tenants, used } = &*self.budget;
+impl MemoryAccount {
+    fn hold(&self, balance: &mut MemoryBalance, needed: usize, stage: RequestStage) -> Result<(), Shortage> {
+        let MemoryBudget { total, tenants, used } = &*self.budget;
         if needed > total / 2 {
             return Err(Shortage::Never { needed, limit: total / 2 });
         }
@@ -127,15 +128,18 @@ impl Account {
     }
 }
 
-impl Drop for Account {
+impl Drop for MemoryAccount {
     fn drop(&mut self) {
         // Holding less is never refused.
-        let _ = self.hold(&mut self.balance.lock(), 0, Stage::Answering);
+        let _ = self.hold(&mut self.balance.lock(), 0, RequestStage::Answering);
     }
 }
 
 impl Charge {
-    fn change(&self, change: impl FnOnce(&Account, &mut Balance) -> Result<(), Shortage>) -> Result<(), Shortage> {
+    fn change(
+        &self,
+        change: impl FnOnce(&MemoryAccount, &mut MemoryBalance) -> Result<(), Shortage>,
+    ) -> Result<(), Shortage> {
         self.0.as_ref().map_or(Ok(()), |account| change(account, &mut account.balance.lock()))
     }
 
@@ -149,13 +153,15 @@ impl Charge {
 
     /// Pays for something that is needed before the answer begins.
     pub fn add(&self, bytes: usize) -> Result<(), Shortage> {
-        self.change(|account, balance| account.hold(balance, balance.held.saturating_add(bytes), Stage::Arriving))
+        self.change(|account, balance| {
+            account.hold(balance, balance.held.saturating_add(bytes), RequestStage::Arriving)
+        })
     }
 
     /// Replaces all that was paid so far by what the answer keeps from its start, and `credit` for what it will spend.
     pub fn begin_answer(&self, kept: usize, credit: usize) -> Result<(), Shortage> {
         self.change(|account, balance| {
-            account.hold(balance, kept.saturating_add(credit), Stage::Arriving)?;
+            account.hold(balance, kept.saturating_add(credit), RequestStage::Arriving)?;
             balance.credit = credit;
             Ok(())
         })
@@ -166,7 +172,7 @@ impl Charge {
         self.change(|account, balance| {
             if bytes > balance.credit {
                 let more = TOP_UP_BYTES.max(bytes - balance.credit);
-                account.hold(balance, balance.held + more, Stage::Answering)?;
+                account.hold(balance, balance.held + more, RequestStage::Answering)?;
                 balance.credit += more;
             }
             balance.credit -= bytes;
@@ -174,15 +180,15 @@ impl Charge {
         })
     }
 
-    /// Makes spent bytes credit again.
+    /// Turns spent bytes back into credit.
     pub fn refund(&self, bytes: usize) {
         if let Some(account) = &self.0 {
             account.balance.lock().credit += bytes;
         }
     }
 
-    pub fn lend(&self, bytes: usize) -> Result<Loan, Shortage> {
-        self.spend(bytes).map(|()| Loan { charge: self.clone(), bytes })
+    pub fn spend_until_dropped(&self, bytes: usize) -> Result<SpentBytes, Shortage> {
+        self.spend(bytes).map(|()| SpentBytes { charge: self.clone(), bytes })
     }
 }
 
@@ -192,20 +198,20 @@ impl std::fmt::Debug for Charge {
     }
 }
 
-/// Bytes that are spent until this is dropped.
-pub struct Loan {
+/// Bytes that stay spent until this is dropped.
+pub struct SpentBytes {
     charge: Charge,
     bytes: usize,
 }
 
-impl Drop for Loan {
+impl Drop for SpentBytes {
     fn drop(&mut self) {
         self.charge.refund(self.bytes);
     }
 }
 
-/// Bytes of a reply that keep their `payment` alive. A connection holds them until its client has read them, which may
-/// be long after the handler has returned.
+/// Wraps bytes of a reply so that they keep their `payment` alive. A connection holds them until its client has read
+/// them, which may be long after the handler has returned.
 pub fn paid_bytes(data: impl AsRef<[u8]> + Send + 'static, payment: impl Send + 'static) -> Bytes {
     struct Paid<D, P> {
         data: D,
@@ -226,14 +232,14 @@ mod tests {
     const MIB: usize = 1 << 20;
 
     /// Opens requests of that size until one is refused.
-    fn fill(budget: &Arc<Budget>, tenant: &str, bytes: usize) -> Vec<Charge> {
+    fn fill(budget: &Arc<MemoryBudget>, tenant: &str, bytes: usize) -> Vec<Charge> {
         let pay = || Some(budget.open(tenant.into())).filter(|charge| charge.add(bytes).is_ok());
         std::iter::from_fn(pay).collect()
     }
 
     #[test]
-    fn large_requests_and_single_tenants_leave_room() {
-        let budget = Budget::new(64 * MIB);
+    fn large_requests_and_single_tenants_leave_space() {
+        let budget = MemoryBudget::new(64 * MIB);
         let order = [("a", 2 * MIB), ("b", 2 * MIB), ("a", MIB), ("b", MIB)];
         let open = order.map(|(tenant, bytes)| fill(&budget, tenant, bytes));
         assert_eq!(open.each_ref().map(Vec::len), [20, 4, 12, 0]);
@@ -245,23 +251,23 @@ mod tests {
     }
 
     #[test]
-    fn a_tenant_that_holds_all_it_can_leaves_room_for_anothers_large_request() {
-        let budget = Budget::new(1024 * MIB);
+    fn a_tenant_that_holds_all_it_can_leaves_space_for_anothers_large_request() {
+        let budget = MemoryBudget::new(1024 * MIB);
         let _hog = [fill(&budget, "a", 30 * MIB), fill(&budget, "a", MIB)];
         assert_eq!(fill(&budget, "b", 30 * MIB).len(), 2);
     }
 
     #[test]
     fn an_answer_can_grow_after_arrivals_are_refused() {
-        let budget = Budget::new(64 * MIB);
+        let budget = MemoryBudget::new(64 * MIB);
         let answer = budget.open("a".into());
         assert_eq!(answer.add(33 * MIB), Err(Shortage::Never { needed: 33 * MIB, limit: 32 * MIB }));
         answer.begin_answer(MIB, MIB).unwrap();
         let _others = fill(&budget, "a", 2 * MIB);
         assert_eq!(answer.add(1), Err(Shortage::Now));
-        let loan = answer.lend(5 * MIB).unwrap();
+        let spent = answer.spend_until_dropped(5 * MIB).unwrap();
         assert_eq!(answer.spend(1), Err(Shortage::Now));
-        drop(loan);
+        drop(spent);
         assert_eq!((answer.spend(5 * MIB), answer.held()), (Ok(()), 6 * MIB));
     }
 }

@@ -1,19 +1,50 @@
-//! A model as requests see it.
+//! A model as requests see it: its limits, its tokenizer and its text files.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use baton_protocol::ModelInfo;
 use baton_text::{Formats, TextFiles, Tokenizer};
+
+use crate::error::ApiError;
+
+/// A base model or one of its adapters, as it was served when a request named it.
+pub struct ResolvedModel {
+    /// What clients call it: the adapter's name, or else the base model's served name.
+    pub name: String,
+    pub is_adapter: bool,
+    /// Describes the base model, even for an adapter.
+    pub info: ModelInfo,
+    /// The base model's other names.
+    pub base_aliases: Vec<String>,
+    /// The longest prompt plus answer that both the context and a decode worker's pages can hold.
+    pub max_length: u32,
+    pub text: Arc<ModelText>,
+    /// `None` if the model is served with token ids only, whether by its nature or under `--tokens-only`.
+    pub tokenizer: Option<Tokenizer>,
+    /// Whatever the cluster needs to find this model's workers again when a job is submitted.
+    pub handle: Box<dyn Any + Send + Sync>,
+}
+
+impl ResolvedModel {
+    /// Returns the tokenizer, or an error that blames `field` for needing one.
+    pub fn tokenizer_for(&self, field: &str) -> Result<&Tokenizer, ApiError> {
+        let missing = || ApiError::invalid(field, "needs a tokenizer, and this model is served with token ids only");
+        self.tokenizer.as_ref().ok_or_else(missing)
+    }
+}
 
 /// The model's text files, as a worker sent them, and what is built from them.
 pub struct ModelText {
-    /// No other in this process ever has it.
+    /// Is unique within this process. The sandbox's children know the model by it.
     pub id: u64,
     pub files: TextFiles,
     /// `None` for a model that takes only token ids.
     pub tokenizer: Option<Tokenizer>,
-    /// Those of its own template.
+    /// How the model's own template marks reasoning and tool calls.
     pub formats: Formats,
-    /// Whether a chat has shown if the template leaves out tools.
+    /// Set once a chat has shown whether the template ignores `tools`, so that this is checked and warned of once.
     pub tools_checked: AtomicBool,
 }
 

@@ -1,4 +1,4 @@
-//! What one key may still ask of this router. Callers give the time.
+//! Tracks what one key may still ask of this router. Callers pass the time in, so tests need no clock.
 //!
 //! Requests and tokens each count against a bucket that holds one minute's allowance and refills evenly.
 
@@ -9,50 +9,76 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::error::{ApiError, ErrorKind};
+
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// `None` is no limit.
+/// A limit of `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Limits {
+pub struct QuotaLimits {
     pub requests_per_minute: Option<u64>,
     pub tokens_per_minute: Option<u64>,
     pub max_concurrent_requests: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Limit {
+pub enum QuotaLimit {
     Requests,
     Tokens,
     Concurrency,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exceeded {
-    pub limit: Limit,
+pub struct QuotaExceeded {
+    pub limit: QuotaLimit,
     pub allowed: u64,
     pub wanted: u64,
-    /// `None` if no wait would help.
+    /// How long until the request would fit. It is `None` if no wait would help.
     pub wait: Option<Duration>,
 }
 
-/// How a bucket stands.
+impl From<QuotaExceeded> for ApiError {
+    fn from(QuotaExceeded { limit, allowed, wanted, wait }: QuotaExceeded) -> Self {
+        let (setting, counted) = match limit {
+            QuotaLimit::Requests => ("requests_per_minute", "one for each choice of each prompt"),
+            QuotaLimit::Concurrency => ("max_concurrent_requests", "one for each choice of each prompt"),
+            QuotaLimit::Tokens => ("tokens_per_minute", "its prompts, and `max_tokens` for each choice"),
+        };
+        let facts = format!("this key's `{setting}` is {allowed}, and the request needs {wanted} ({counted})");
+        let retry_after = wait.map(|wait| whole_seconds(wait).max(1));
+        let reason = match retry_after {
+            Some(seconds) => format!("rate limit reached: {facts}; try again in {seconds} s"),
+            None => format!("request too large: {facts}, so it can never fit"),
+        };
+        let mut error = Self::new(ErrorKind::RateLimited, reason);
+        error.retry_after = retry_after;
+        error
+    }
+}
+
+/// Rounds up, so that a client who waits this long has waited enough.
+pub fn whole_seconds(time: Duration) -> u64 {
+    time.as_secs_f64().ceil() as u64
+}
+
+/// The state of a bucket, as the rate-limit headers tell it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
+pub struct BucketLevel {
     pub limit: u64,
     pub remaining: u64,
     pub full_in: Duration,
 }
 
 #[derive(Debug, Default)]
-struct Bucket {
+struct TokenBucket {
     per_minute: Option<u64>,
     /// What has been used and not yet refilled. It passes `per_minute` if requests use more than they reserved.
     spent: f64,
-    /// Reserved and not yet used. It does not refill, or giving it back later would give it twice.
+    /// What is reserved and not yet used. It does not refill, or giving it back later would give it twice.
     reserved: u64,
 }
 
-impl Bucket {
+impl TokenBucket {
     fn refill(&mut self, elapsed: Duration) {
         let left = |rate: u64| (self.spent - rate as f64 * elapsed.div_duration_f64(MINUTE)).max(0.0);
         self.spent = self.per_minute.map_or(0.0, left);
@@ -62,47 +88,47 @@ impl Bucket {
         self.spent + self.reserved as f64
     }
 
-    fn check(&self, limit: Limit, wanted: u64) -> Result<(), Exceeded> {
+    fn check(&self, limit: QuotaLimit, wanted: u64) -> Result<(), QuotaExceeded> {
         let Some(allowed) = self.per_minute else { return Ok(()) };
         let lacking = self.taken() + wanted as f64 - allowed as f64;
         if lacking <= 0.0 {
             return Ok(());
         }
         let wait = (wanted <= allowed).then(|| MINUTE.mul_f64(lacking / allowed as f64));
-        Err(Exceeded { limit, allowed, wanted, wait })
+        Err(QuotaExceeded { limit, allowed, wanted, wait })
     }
 
-    fn standing(&self) -> Option<Standing> {
+    fn standing(&self) -> Option<BucketLevel> {
         let limit = self.per_minute?;
         let remaining = (limit as f64 - self.taken()).max(0.0) as u64;
-        Some(Standing { limit, remaining, full_in: MINUTE.mul_f64(self.taken() / limit as f64) })
+        Some(BucketLevel { limit, remaining, full_in: MINUTE.mul_f64(self.taken() / limit as f64) })
     }
 }
 
 #[derive(Debug, Default)]
-struct State {
-    requests: Bucket,
-    tokens: Bucket,
+struct QuotaState {
+    requests: TokenBucket,
+    tokens: TokenBucket,
     max_open: Option<u64>,
     open: u64,
     refilled: Option<Instant>,
 }
 
-impl State {
-    fn check_open(&self, wanted: u64) -> Result<(), Exceeded> {
+impl QuotaState {
+    fn check_open(&self, wanted: u64) -> Result<(), QuotaExceeded> {
         let Some(allowed) = self.max_open.filter(|&allowed| self.open + wanted > allowed) else { return Ok(()) };
-        // Nobody knows when a running request will end.
+        // Nobody knows when a running request will end, so the wait is nominal.
         let wait = (wanted <= allowed).then_some(Duration::from_secs(1));
-        Err(Exceeded { limit: Limit::Concurrency, allowed, wanted, wait })
+        Err(QuotaExceeded { limit: QuotaLimit::Concurrency, allowed, wanted, wait })
     }
 }
 
-/// It outlives a reload of the keys, which only changes its limits.
+/// One key's quota. It outlives a reload of the key file, which only changes its limits.
 #[derive(Debug, Default)]
-pub struct Quota(Mutex<State>);
+pub struct Quota(Mutex<QuotaState>);
 
 impl Quota {
-    pub fn set_limits(&self, limits: Limits, now: Instant) {
+    pub fn set_limits(&self, limits: QuotaLimits, now: Instant) {
         let mut state = self.at(now);
         state.requests.per_minute = limits.requests_per_minute;
         state.tokens.per_minute = limits.tokens_per_minute;
@@ -113,16 +139,16 @@ impl Quota {
         self.0.lock().tokens.per_minute
     }
 
-    /// Of the requests and of the tokens, where they are limited.
-    pub fn standing(&self, now: Instant) -> [Option<Standing>; 2] {
+    /// Gives the level of the request bucket and of the token bucket, where they are limited.
+    pub fn standing(&self, now: Instant) -> [Option<BucketLevel>; 2] {
         let state = self.at(now);
         [state.requests.standing(), state.tokens.standing()]
     }
 
-    /// Takes all of `requests` or none. They count as open until the reservation is dropped.
-    pub fn admit(self: &Arc<Self>, requests: u64, now: Instant) -> Result<QuotaReservation, Exceeded> {
+    /// Admits all of `requests` or none. They count as open until the reservation is dropped.
+    pub fn admit(self: &Arc<Self>, requests: u64, now: Instant) -> Result<QuotaReservation, QuotaExceeded> {
         let mut state = self.at(now);
-        let refusals = [state.requests.check(Limit::Requests, requests).err(), state.check_open(requests).err()];
+        let refusals = [state.requests.check(QuotaLimit::Requests, requests).err(), state.check_open(requests).err()];
         if let Some(worst) = refusals.into_iter().flatten().max_by_key(|it| it.wait.unwrap_or(Duration::MAX)) {
             return Err(worst);
         }
@@ -131,7 +157,7 @@ impl Quota {
         Ok(QuotaReservation { quota: self.clone(), requests, tokens: AtomicU64::new(0) })
     }
 
-    fn at(&self, now: Instant) -> MutexGuard<'_, State> {
+    fn at(&self, now: Instant) -> MutexGuard<'_, QuotaState> {
         let mut state = self.0.lock();
         // Threads read the clock before they get the lock, so their times can arrive out of order.
         let before = state.refilled.unwrap_or(now);
@@ -142,20 +168,21 @@ impl Quota {
     }
 }
 
-/// One call's share of a quota. Dropping it gives back its places and the tokens that it did not use.
+/// One call's share of a quota. Dropping it closes its requests, and gives back the tokens that it did not use.
 #[derive(Debug)]
 pub struct QuotaReservation {
     quota: Arc<Quota>,
     requests: u64,
-    /// Reserved and not yet used. It changes only under the quota's lock.
+    /// The tokens that are reserved and not yet used. This changes only under the quota's lock.
     tokens: AtomicU64,
 }
 
 impl QuotaReservation {
-    /// After a refusal the call's requests do not count either, so that its retry is not refused for them.
-    pub fn reserve(&self, tokens: u64, now: Instant) -> Result<(), Exceeded> {
+    /// Reserves tokens. If they are refused, the call's requests are given back too, so that they do not count against
+    /// its retry.
+    pub fn reserve(&self, tokens: u64, now: Instant) -> Result<(), QuotaExceeded> {
         let mut state = self.quota.at(now);
-        if let Err(exceeded) = state.tokens.check(Limit::Tokens, tokens) {
+        if let Err(exceeded) = state.tokens.check(QuotaLimit::Tokens, tokens) {
             state.requests.spent = (state.requests.spent - self.requests as f64).max(0.0);
             return Err(exceeded);
         }
@@ -186,7 +213,7 @@ impl Drop for QuotaReservation {
 mod tests {
     use super::*;
 
-    fn quota(limits: Limits) -> (Arc<Quota>, impl Fn(u64) -> Instant) {
+    fn quota(limits: QuotaLimits) -> (Arc<Quota>, impl Fn(u64) -> Instant) {
         let (quota, start) = (Arc::<Quota>::default(), Instant::now());
         quota.set_limits(limits, start);
         (quota, move |seconds| start + Duration::from_secs(seconds))
@@ -194,7 +221,7 @@ mod tests {
 
     #[test]
     fn requests_refill_evenly_up_to_one_minutes_worth() {
-        let (quota, at) = quota(Limits { requests_per_minute: Some(4), ..Limits::default() });
+        let (quota, at) = quota(QuotaLimits { requests_per_minute: Some(4), ..QuotaLimits::default() });
         assert!(quota.admit(3, at(0)).is_ok());
         assert_eq!(quota.admit(3, at(0)).unwrap_err().wait, Some(Duration::from_secs(30)));
         assert!(quota.admit(3, at(29)).is_err() && quota.admit(3, at(31)).is_ok());
@@ -204,12 +231,13 @@ mod tests {
 
     #[test]
     fn tokens_are_settled_to_what_was_used() {
-        let limits = Limits { requests_per_minute: Some(10), tokens_per_minute: Some(600), ..Limits::default() };
+        let limits =
+            QuotaLimits { requests_per_minute: Some(10), tokens_per_minute: Some(600), ..QuotaLimits::default() };
         let (quota, at) = quota(limits);
         let remaining = |seconds| quota.standing(at(seconds)).map(|standing| standing.unwrap().remaining);
         let long = quota.admit(1, at(0)).unwrap();
         long.reserve(500, at(0)).unwrap();
-        assert_eq!(quota.admit(1, at(600)).unwrap().reserve(101, at(600)).unwrap_err().limit, Limit::Tokens);
+        assert_eq!(quota.admit(1, at(600)).unwrap().reserve(101, at(600)).unwrap_err().limit, QuotaLimit::Tokens);
         long.spend(200, at(600));
         assert_eq!(remaining(600), [10, 100]);
         drop(long);
@@ -221,10 +249,10 @@ mod tests {
 
     #[test]
     fn a_new_limit_counts_what_is_already_open() {
-        let (quota, at) = quota(Limits::default());
+        let (quota, at) = quota(QuotaLimits::default());
         let open = quota.admit(2, at(0)).unwrap();
-        quota.set_limits(Limits { max_concurrent_requests: Some(2), ..Limits::default() }, at(0));
-        assert_eq!(quota.admit(1, at(0)).unwrap_err().limit, Limit::Concurrency);
+        quota.set_limits(QuotaLimits { max_concurrent_requests: Some(2), ..QuotaLimits::default() }, at(0));
+        assert_eq!(quota.admit(1, at(0)).unwrap_err().limit, QuotaLimit::Concurrency);
         drop(open);
         assert_eq!(quota.admit(3, at(0)).unwrap_err().wait, None);
         assert!(quota.admit(2, at(0)).is_ok());

@@ -1,4 +1,4 @@
-//! How tokens are drawn and when a choice ends.
+//! A request's sampling options and stop conditions, and their validation.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -7,17 +7,20 @@ use baton_protocol::{ModelInfo, SamplingParams};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{OneOrMany, limits, too_long};
-use crate::front::{ApiError, require};
+use crate::error::{ApiError, too_long};
+use crate::json::OneOrMany;
+use crate::{limits, require};
 
 /// Below this, dividing by the temperature overflows, and greedy is what was meant.
 const GREEDY_BELOW: f32 = 1e-5;
 const MAX_BIAS: f32 = 1e9;
 
 /// Sampling values that are left out come from the model's generation config.
-// The names are those of OpenAI and vLLM; the other dialects convert to them.
+// The fields have the names of OpenAI and vLLM, whose bodies are read straight into this struct. SGLang and gRPC
+// convert to it. The doc comments here are the text of /openapi.json.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-pub struct Sampling {
+#[schemars(rename = "Sampling")]
+pub struct SamplingOptions {
     /// 0 is greedy.
     pub temperature: Option<f32>,
     pub top_p: Option<f32>,
@@ -48,25 +51,7 @@ pub struct Sampling {
     pub default_max_tokens: Option<u32>,
 }
 
-impl Sampling {
-    /// The fields that validation may find at fault, for the dialects that nest them.
-    pub const FIELDS: &[&str] = &[
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "frequency_penalty",
-        "presence_penalty",
-        "repetition_penalty",
-        "logit_bias",
-        "seed",
-        "n",
-        "max_tokens",
-        "min_tokens",
-        "stop",
-        "stop_token_ids",
-    ];
-
+impl SamplingOptions {
     pub fn stops(&self) -> &[String] {
         self.stop.as_ref().map_or(&[], OneOrMany::as_slice)
     }
@@ -75,12 +60,12 @@ impl Sampling {
         self.n.unwrap_or(1) as usize
     }
 
-    /// The bytes that each prompt of a batch takes a copy of.
-    pub(super) fn copied_bytes(&self) -> usize {
+    /// Gives the bytes that each prompt of a batch takes a copy of.
+    pub(crate) fn copied_bytes(&self) -> usize {
         self.logit_bias.as_ref().map_or(0, BTreeMap::len) * size_of::<(u32, f32)>()
     }
 
-    pub(super) fn check_counts(&self) -> Result<(), ApiError> {
+    pub(crate) fn check_counts(&self) -> Result<(), ApiError> {
         require!((1..=limits::CHOICES).contains(&self.choices()), "n", "must be between 1 and {}", limits::CHOICES);
         require!(self.stops().len() <= limits::STOPS, "stop", "has more than {} strings", limits::STOPS);
         let fits = |stop: &String| (1..=limits::STOP_BYTES).contains(&stop.len());
@@ -88,7 +73,8 @@ impl Sampling {
         Ok(())
     }
 
-    pub(super) fn draw(&self, model: &ModelInfo) -> Result<SamplingParams, ApiError> {
+    /// Checks each option that decides how a token is sampled, and fills in the model's defaults.
+    pub(crate) fn params(&self, model: &ModelInfo) -> Result<SamplingParams, ApiError> {
         let defaults = model.defaults;
         let temperature = self.temperature.or(defaults.temperature).unwrap_or(1.0);
         require!(temperature >= 0.0 && temperature.is_finite(), "temperature", "must be 0 or more");
@@ -112,7 +98,7 @@ impl Sampling {
         })
     }
 
-    /// The seed is fixed here so that a worker which takes over the request draws the same tokens.
+    /// The seed is fixed here, so that a worker which takes over the job samples the same tokens.
     fn fixed_seed(&self) -> Result<u64, ApiError> {
         let Some(seed) = self.seed.filter(|&seed| seed != -1) else { return Ok(rand::random()) };
         require!((i128::from(i64::MIN)..=i128::from(u64::MAX)).contains(&seed), "seed", "must fit in 64 bits");
@@ -126,27 +112,28 @@ impl Sampling {
         biases.iter().map(bias).collect()
     }
 
-    /// A bias and not a ban, so that a grammar which allows nothing else can still go on.
+    /// The model's suppressed tokens get a bias and not a ban, so that a grammar which allows nothing else can still go
+    /// on.
     fn suppressions(&self, model: &ModelInfo) -> impl Iterator<Item = (u32, f32)> {
         let is_unbiased = |id: &&u32| self.logit_bias.as_ref().is_none_or(|biases| !biases.contains_key(*id));
         model.suppressed_ids.iter().filter(is_unbiased).map(|&id| (id, -MAX_BIAS))
     }
 
-    /// A grammar ends by drawing the model's stop id, so `ignore_eos` cannot apply to one.
-    pub(super) fn stop_ids(&self, model: &ModelInfo, has_grammar: bool) -> Result<Vec<u32>, ApiError> {
+    /// A grammar ends by sampling the model's stop id, so `ignore_eos` cannot apply under one.
+    pub(crate) fn stop_ids(&self, model: &ModelInfo, has_grammar: bool) -> Result<Vec<u32>, ApiError> {
         let requested = self.stop_token_ids.as_deref().unwrap_or_default();
         check_ids("stop_token_ids", requested.iter(), limits::STOP_IDS, model)?;
         let ignore_eos = self.ignore_eos == Some(true) && !has_grammar;
         Ok([requested, if ignore_eos { &[] } else { &model.eos_ids }].concat())
     }
 
-    /// The least and the most tokens of a choice.
-    pub(super) fn length(&self, prompt: u32, context: u32, model: &ModelInfo) -> Result<(u32, u32), ApiError> {
-        let room = context - prompt;
+    /// Gives the least and the most tokens that a choice may have.
+    pub(crate) fn length(&self, prompt: u32, context: u32, model: &ModelInfo) -> Result<(u32, u32), ApiError> {
+        let available = context - prompt;
         let defaults = [self.default_max_tokens, model.defaults.max_tokens];
-        let most = self.max_tokens.unwrap_or_else(|| defaults.into_iter().flatten().fold(room, u32::min).max(1));
+        let most = self.max_tokens.unwrap_or_else(|| defaults.into_iter().flatten().fold(available, u32::min).max(1));
         let most = most.min(model.most_tokens.unwrap_or(most));
-        if most > room {
+        if most > available {
             let excess = format_args!("the prompt has {prompt} and {most} more were requested");
             return Err(too_long("max_tokens", context as usize, excess));
         }
@@ -161,7 +148,7 @@ fn within(field: &str, value: f32, range: RangeInclusive<f32>) -> Result<f32, Ap
     Ok(value)
 }
 
-pub fn check_ids<'a>(
+pub(crate) fn check_ids<'a>(
     field: &str,
     mut ids: impl ExactSizeIterator<Item = &'a u32>,
     limit: usize,

@@ -1,4 +1,4 @@
-//! Slow work that a library does inside a poll, where it cannot be sent to another thread.
+//! Keeps slow work that a library does inside a poll from stalling the other tasks of its thread.
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 

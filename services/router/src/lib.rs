@@ -1,28 +1,36 @@
-//! The router: HTTP and gRPC fronts over a [`Cluster`] of workers.
+//! The router: it listens for clients, checks their keys, and serves the public APIs over a [`Cluster`] of workers.
 //!
-//! Each dialect in `http` and `grpc` translates to one `request::Request`, and reads one `answer::Answer`.
+//! The APIs themselves are in `baton-dialects`, and what happens to a request is in `baton-request`.
 
-mod answer;
+mod api_key;
 mod args;
 mod blocking;
 pub mod cluster;
-mod front;
+mod cluster_api;
+mod front_args;
 mod grpc;
 mod http;
-mod request;
-mod sandbox;
+mod keys;
+mod listen;
+mod refusal_log;
+mod state;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 pub use args::RoutingArgs;
-use baton_request::{memory, quota};
+pub use baton_request::{CHILD_COMMAND, run_child};
 pub use baton_routing::Disaggregate;
 use baton_wire::Security;
 pub use cluster::{Cluster, Discovery, StaticWorkers};
-pub use front::FrontArgs;
-use front::{Front, Listeners};
-pub use sandbox::{CHILD_COMMAND, run_child};
+pub use front_args::FrontArgs;
+use listen::{Listeners, PortRoutes};
+use state::RouterState;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+
+/// How long the requests that were aborted at shutdown get to tell their clients.
+const ABORT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RouterArgs {
@@ -42,5 +50,17 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let listeners = Listeners::bind(&args.front)?;
     let cluster = Cluster::start(&args.routing, security, discovery);
-    Front::new(cluster, args.front, stop)?.serve(listeners, on_listening).await
+    let state = RouterState::new(cluster, args.front, stop)?;
+
+    let full = listeners.refusal();
+    let http = PortRoutes { usual: http::routes(&state), overflow: http::overflow_routes(&state.args, full.clone()) };
+    let grpc = PortRoutes { usual: grpc::routes(&state)?, overflow: grpc::overflow_routes(&state, full) };
+    let connections = listeners.accept(http, grpc, &state.args, &state.shutdown, on_listening).await?;
+
+    if timeout(state.args.shutdown_timeout, connections.wait()).await.is_err() {
+        let requests = state.cluster.abort_all();
+        tracing::warn!(requests, "aborting what is still open after --shutdown-timeout-seconds");
+        let _ = timeout(ABORT_GRACE, connections.wait()).await;
+    }
+    Ok(())
 }

@@ -1,60 +1,60 @@
-//! From the common answer to `baton.v1` messages.
+//! Translates an answer to `baton.v1` messages.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use baton_protocol::{Logprobs, LogprobsWanted};
+use baton_request::{Answer, ChoiceUpdate, FinishCause, PromptAnswer, ResolvedModel, TextWanted};
 use baton_wire::v1::{self, generate_response::MatchedStop};
 use tonic::Status;
 
-use crate::answer::{Answer, Finish, Part, Timings, Update, Usage};
-use crate::cluster::ServedModel;
-use crate::front::Front;
-use crate::request::Text;
+use super::error::grpc_status;
+use crate::usage::{TimingsMs, Usage};
 
-/// The messages of one `Generate` call.
-pub struct Responses {
+/// The stream of messages of one `Generate` call.
+pub struct GenerateResponses {
     answer: Answer,
-    /// The most positions in one message about the prompt.
+    /// One message about the prompt holds at most this many positions.
     piece: usize,
-    /// The messages about the prompt that are still to be sent, and the update that waits behind them.
+    /// The messages about the prompt that are still to be sent. The update in `held` waits behind them.
     pieces: VecDeque<v1::PromptResult>,
-    held: Option<Update>,
+    held: Option<ChoiceUpdate>,
     is_first: bool,
 }
 
-impl Responses {
-    /// A `piece` of 0 sends all about the prompt in one message.
+impl GenerateResponses {
+    /// If `piece` is 0, all the prompt's results go in one message.
     pub fn new(answer: Answer, piece: u32) -> Self {
         let piece = if piece == 0 { usize::MAX } else { piece as usize };
         Self { answer, piece, pieces: VecDeque::new(), held: None, is_first: true }
     }
 
-    fn message(&mut self, update: Update) -> v1::GenerateResponse {
+    fn message(&mut self, update: ChoiceUpdate) -> v1::GenerateResponse {
         let is_first = std::mem::take(&mut self.is_first);
-        let part = &mut self.answer.parts[0];
-        let request_id = if is_first { part.id.clone() } else { String::new() };
-        if is_first && (part.report.prompt_logprobs.is_some() || part.report.hidden_states) {
-            self.pieces = prompt_results(part, self.piece);
+        let prompt = &mut self.answer.prompts[0];
+        let request_id = if is_first { prompt.id.clone() } else { String::new() };
+        if is_first && (prompt.outputs.prompt_logprobs.is_some() || prompt.outputs.hidden_states) {
+            self.pieces = prompt_results(prompt, self.piece);
         }
-        if let Some(prompt) = self.pieces.pop_front() {
+        if let Some(piece) = self.pieces.pop_front() {
             self.held = Some(update);
-            return v1::GenerateResponse { request_id, prompt: Some(prompt), ..Default::default() };
+            return v1::GenerateResponse { request_id, prompt: Some(piece), ..Default::default() };
         }
-        let choice = &mut part.choices[update.choice];
+        let choice = &mut prompt.choices[update.choice];
         let produced = std::mem::take(&mut choice.produced);
         let (finish_reason, matched_stop) = match &choice.finish {
             None => (v1::FinishReason::Unspecified, None),
-            Some(Finish::Length) => (v1::FinishReason::Length, None),
-            Some(Finish::Abort) => (v1::FinishReason::Abort, None),
-            Some(Finish::EndOfSequence(id) | Finish::StopToken(id)) => {
+            Some(FinishCause::Length) => (v1::FinishReason::Length, None),
+            Some(FinishCause::Abort) => (v1::FinishReason::Abort, None),
+            Some(FinishCause::EndOfSequence(id) | FinishCause::StopToken(id)) => {
                 (v1::FinishReason::Stop, Some(MatchedStop::StopTokenId(*id)))
             }
-            Some(Finish::StopText(text)) => (v1::FinishReason::Stop, Some(MatchedStop::StopText(text.clone()))),
+            Some(FinishCause::StopText(text)) => (v1::FinishReason::Stop, Some(MatchedStop::StopText(text.clone()))),
         };
-        let logprobs = token_logprobs(produced.ids.iter().copied().zip(&produced.logprobs), &part.report.logprobs);
-        let text = if part.report.text == Text::Unwanted { String::new() } else { produced.text };
+        let logprobs = token_logprobs(produced.ids.iter().copied().zip(&produced.logprobs), &prompt.outputs.logprobs);
+        let text =
+            if prompt.outputs.text == TextWanted::Unwanted { String::new() } else { produced.text().into_owned() };
         let is_last = self.answer.is_complete();
         v1::GenerateResponse {
             index: update.choice as u32,
@@ -73,7 +73,7 @@ impl Responses {
     }
 }
 
-impl futures::Stream for Responses {
+impl futures::Stream for GenerateResponses {
     type Item = Result<v1::GenerateResponse, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
@@ -83,16 +83,16 @@ impl futures::Stream for Responses {
         };
         Poll::Ready(update.map(|update| match update {
             Ok(update) => Ok(self.message(update)),
-            Err(error) => Err(error.respell(super::request::spell).into()),
+            Err(error) => Err(grpc_status(error.respell(super::request::spell))),
         }))
     }
 }
 
-fn prompt_results(part: &mut Part, piece: usize) -> VecDeque<v1::PromptResult> {
-    let (mut start, scored) = part.scored_prompt();
-    let mut logprobs = token_logprobs(scored, &part.report.prompt_logprobs).into_iter();
-    part.prompt.logprobs = Vec::new();
-    let mut states = vectors(std::mem::take(&mut part.prompt.hidden_states)).into_iter();
+fn prompt_results(prompt: &mut PromptAnswer, piece: usize) -> VecDeque<v1::PromptResult> {
+    let (mut start, scored) = prompt.scored_tokens();
+    let mut logprobs = token_logprobs(scored, &prompt.outputs.prompt_logprobs).into_iter();
+    prompt.result.logprobs = Vec::new();
+    let mut states = vectors(std::mem::take(&mut prompt.result.hidden_states)).into_iter();
     let mut pieces = VecDeque::new();
     while pieces.is_empty() || logprobs.len() + states.len() > 0 {
         let result = v1::PromptResult {
@@ -127,7 +127,7 @@ fn vectors(states: Vec<Vec<f32>>) -> Vec<v1::Vector> {
 }
 
 fn usage(answer: &Answer) -> v1::Usage {
-    let usage = Usage::of(&answer.parts);
+    let usage = Usage::of(&answer.prompts);
     v1::Usage {
         prompt_tokens: usage.prompt_tokens as u32,
         completion_tokens: usage.completion_tokens as u32,
@@ -138,26 +138,27 @@ fn usage(answer: &Answer) -> v1::Usage {
 }
 
 fn timings(answer: &Answer) -> v1::Timings {
-    let Timings { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms } = Timings::of(&answer.parts);
+    let TimingsMs { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms } =
+        TimingsMs::of(&answer.prompts);
     v1::Timings { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms }
 }
 
 pub fn embeddings(mut answer: Answer) -> v1::EmbedResponse {
-    let states = answer.parts.iter_mut().map(|part| part.prompt.embedding.take().unwrap_or_default()).collect();
+    let states = answer.prompts.iter_mut().map(|prompt| prompt.result.embedding.take().unwrap_or_default()).collect();
     v1::EmbedResponse { embeddings: vectors(states), usage: Some(usage(&answer)) }
 }
 
-pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
-    let info = model.info();
+pub fn model_info(model: &ResolvedModel) -> v1::ModelInfo {
+    let info = &model.info;
     let defaults = info.defaults;
     v1::ModelInfo {
-        name: model.name().to_owned(),
+        name: model.name.clone(),
         source: info.source.clone(),
         model_type: info.model_type.clone(),
         architectures: info.architectures.clone(),
         vocab_size: info.vocab_size,
         hidden_size: info.hidden_size,
-        max_model_len: model.max_length(),
+        max_model_len: model.max_length,
         eos_token_ids: info.eos_ids.clone(),
         default_sampling: Some(v1::Sampling {
             temperature: defaults.temperature,
@@ -170,7 +171,7 @@ pub fn model_info(front: &Front, model: &ServedModel) -> v1::ModelInfo {
             max_tokens: defaults.max_tokens,
             ..Default::default()
         }),
-        has_tokenizer: front.tokenizer(model.text()).is_some(),
-        base_model: model.adapter().map(|_| info.served_name.clone()).unwrap_or_default(),
+        has_tokenizer: model.tokenizer.is_some(),
+        base_model: if model.is_adapter { info.served_name.clone() } else { String::new() },
     }
 }

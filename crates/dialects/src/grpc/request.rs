@@ -1,38 +1,35 @@
-//! From `baton.v1` messages to the common request.
+//! Translates `baton.v1` messages to a request.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_protocol::LogprobsWanted;
+use baton_request::{
+    ApiError, Charge, Delivery, GenerationSettings, Identity, ImageSource, OneOrMany, OutputsWanted, Prompt, Request,
+    RequestItem, RequestedGrammar, SamplingOptions, TextWanted, check_batch, check_images, join_salts, json_text,
+};
 use baton_text::{Constraint, GrammarSpec};
 use baton_wire::v1::{self, constraint};
 
-use crate::answer::Delivery;
-use crate::front::{ApiError, Identity};
-use crate::memory::Charge;
-use crate::request::{
-    Caller, Grammar, Image, Item, OneOrMany, Prompt, Report, Request, Sampling, Settings, Text, check_batch,
-    check_images, join_salts, json_text,
-};
+use crate::caller::Caller;
 
 pub fn identity<T>(call: &tonic::Request<T>) -> Arc<Identity> {
-    call.extensions().get().cloned().expect("every call has passed `admit`")
+    call.extensions().get().cloned().expect("the router puts it into every call")
 }
 
 pub fn memory<T>(call: &tonic::Request<T>) -> Charge {
-    call.extensions().get().cloned().expect("every call has passed `admit`")
+    call.extensions().get().cloned().expect("the router puts it into every call")
 }
 
 pub fn split<T>(call: tonic::Request<T>) -> Result<(Caller, T), ApiError> {
-    let mut caller = Caller::from_headers(identity(&call), call.metadata().as_ref())?;
-    caller.options.memory = memory(&call);
+    let mut caller = Caller::from_headers(identity(&call), call.metadata().as_ref(), memory(&call))?;
     let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
     let now = Instant::now();
     caller.options.call = timeout.and_then(|timeout| Some(now..now.checked_add(timeout)?));
     Ok((caller, call.into_inner()))
 }
 
-/// At most eight digits and a unit, as gRPC sends a deadline.
+/// Parses a `grpc-timeout` header, which has at most eight digits and a unit.
 fn parse_timeout(text: &str) -> Option<Duration> {
     let (amount, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let unit = match unit {
@@ -49,58 +46,59 @@ fn parse_timeout(text: &str) -> Option<Duration> {
 
 pub fn generation(message: v1::GenerateRequest, caller: &mut Caller) -> Result<Request, ApiError> {
     check_images(message.images.len())?;
-    caller.delivery = Delivery::Incremental;
     let output = message.output.unwrap_or_default();
-    let settings = Settings {
+    let settings = GenerationSettings {
         sampling: sampling(message.sampling.unwrap_or_default(), &output),
         grammar: message.constraint.map_or(Ok(None), |constraint| grammar(constraint, &caller.options.memory))?,
         add_special_tokens: None,
     };
     let wanted = |options: v1::LogprobsOptions| LogprobsWanted { top: options.top, ids: options.token_ids };
-    let report = Report {
-        text: if output.text { Text::Required("output.text") } else { Text::Unwanted },
+    let outputs = OutputsWanted {
+        text: if output.text { TextWanted::Required("output.text") } else { TextWanted::Unwanted },
         logprobs: output.logprobs.map(wanted),
         prompt_logprobs: output.prompt_logprobs.map(wanted),
         prompt_logprobs_from: output.prompt_logprobs_start,
         entropy: output.entropy,
         hidden_states: output.hidden_states,
-        ..Report::default()
+        ..OutputsWanted::default()
     };
-    let item = Item {
+    let item = RequestItem {
         prompt: Prompt::Tokens(message.token_ids),
-        images: message.images.into_iter().map(|image| Image::File(image.data.into())).collect(),
+        images: message.images.into_iter().map(|image| ImageSource::File(image.data.into())).collect(),
         settings: Arc::new(settings),
-        report: Arc::new(report),
+        outputs: Arc::new(outputs),
         ..scheduled(message.request_id, message.scheduling, caller)?
     };
-    Ok(Request { model: Some(message.model), items: vec![item] })
+    Ok(Request { model: Some(message.model), items: vec![item], delivery: Delivery::Incremental })
 }
 
 pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Request, ApiError> {
     check_batch(message.inputs.len())?;
-    let report = Arc::new(Report { embedding: true, ..Report::default() });
-    let shared = Item { report, ..scheduled(message.request_id, message.scheduling, caller)? };
-    let items =
-        message.inputs.into_iter().map(|input| Item { prompt: Prompt::Tokens(input.token_ids), ..shared.clone() });
-    Ok(Request { model: Some(message.model), items: items.collect() })
+    let outputs = Arc::new(OutputsWanted { embedding: true, ..OutputsWanted::default() });
+    let shared = RequestItem { outputs, ..scheduled(message.request_id, message.scheduling, caller)? };
+    let items = message
+        .inputs
+        .into_iter()
+        .map(|input| RequestItem { prompt: Prompt::Tokens(input.token_ids), ..shared.clone() });
+    Ok(Request { model: Some(message.model), items: items.collect(), delivery: Delivery::Whole })
 }
 
-fn scheduled(id: String, scheduling: Option<v1::Scheduling>, caller: &mut Caller) -> Result<Item, ApiError> {
+fn scheduled(id: String, scheduling: Option<v1::Scheduling>, caller: &mut Caller) -> Result<RequestItem, ApiError> {
     let scheduling = scheduling.unwrap_or_default();
     caller.options.pin.extend(scheduling.workers);
-    // A message cannot tell 0 from no priority.
-    let claimed = Some(scheduling.priority).filter(|&priority| priority != 0);
-    Ok(Item {
+    // Protobuf cannot tell a priority of 0 from an absent one.
+    let claimed = (scheduling.priority != 0).then_some(scheduling.priority);
+    Ok(RequestItem {
         id: caller.request_id(Some(id), "")?,
         priority: caller.identity.priority("scheduling.priority", claimed)?,
         cache_salt: join_salts(Some(&scheduling.cache_salt), None)
             .map_err(|error| error.at("scheduling.cache_salt"))?,
-        ..Item::default()
+        ..RequestItem::default()
     })
 }
 
-fn sampling(sampling: v1::Sampling, output: &v1::Output) -> Sampling {
-    Sampling {
+fn sampling(sampling: v1::Sampling, output: &v1::Output) -> SamplingOptions {
+    SamplingOptions {
         temperature: sampling.temperature,
         top_p: sampling.top_p,
         top_k: sampling.top_k.map(i64::from),
@@ -122,7 +120,7 @@ fn sampling(sampling: v1::Sampling, output: &v1::Output) -> Sampling {
     }
 }
 
-fn grammar(message: v1::Constraint, memory: &Charge) -> Result<Option<Grammar>, ApiError> {
+fn grammar(message: v1::Constraint, memory: &Charge) -> Result<Option<RequestedGrammar>, ApiError> {
     let field = "constraint";
     let constraint = match message.kind {
         None => return Ok(None),
@@ -133,20 +131,22 @@ fn grammar(message: v1::Constraint, memory: &Charge) -> Result<Option<Grammar>, 
         Some(constraint::Kind::Grammar(rules)) => Constraint::Grammar(rules),
         Some(constraint::Kind::StructuralTag(text)) => Constraint::StructuralTag(json_text(field, &text, memory)?),
     };
-    Ok(Some(Grammar {
+    Ok(Some(RequestedGrammar {
         field,
         spec: GrammarSpec { constraint, whitespace: message.whitespace_pattern, reasoning: None },
     }))
 }
 
-/// The path in `GenerateRequest` of a field that validation found at fault.
+/// Gives the path in `GenerateRequest` of a field that validation found at fault. Any field that is not named here is a
+/// sampling option.
 pub fn spell(field: &str) -> String {
     match field {
         "prompt" => "token_ids".to_owned(),
         "logprob_token_ids" => "output.logprobs.token_ids".to_owned(),
         "logprobs" | "prompt_logprobs" | "prompt_logprobs_start" | "hidden_states" => format!("output.{field}"),
         "worker" => "scheduling.workers".to_owned(),
-        field if Sampling::FIELDS.contains(&field) => format!("sampling.{field}"),
-        field => field.to_owned(),
+        "constraint" | "images" | "model" | "request_id" => field.to_owned(),
+        path if path.contains('.') => path.to_owned(),
+        option => format!("sampling.{option}"),
     }
 }

@@ -1,98 +1,50 @@
-//! The path that every generating route takes: parse, submit, then reply whole or as server-sent events.
+//! The trait that a generating route implements.
 
 use std::io;
-use std::sync::Arc;
 
-use axum::Extension;
-use axum::body::Body;
-use axum::extract::{FromRequest, State};
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use axum::http::{HeaderName, HeaderValue};
-use axum::response::{IntoResponse, Response};
+use baton_request::{Answer, ApiError, ChoiceUpdate, Request};
 
-use super::Identified;
-use super::body::Received;
-use super::events::EventStream;
-use super::json::Document;
-use super::writer::Writer;
-use crate::answer::{Answer, Delivery, Update};
-use crate::front::{ApiError, Front};
-use crate::request::{Caller, REQUEST_ID_HEADER, Request};
+use super::error::error_json;
+use crate::caller::Caller;
+use crate::json::JsonDocument;
+use crate::writer::ReplyWriter;
 
-/// One route's spelling of requests and replies. A value holds what its request said about the reply.
+/// One route's spelling of requests and replies. A value serves one request, and holds what that said about its reply.
+///
+/// A stream is `write_start`, then `write_update` for each token, then `write_end`. Each may write any number of
+/// events. **A call that fails is made again**: its output was too large for the connection's task, so that output is
+/// discarded and a thread takes over. Change `self` only after the call's last write.
 pub trait Dialect: Sized + Send + Sync + Unpin + 'static {
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError>;
+    /// The data of a stream's very last event, which also follows an error.
+    const TERMINATOR: Option<&'static str> = Some("[DONE]");
+    /// The name of the event that carries an error once a stream has begun.
+    const ERROR_EVENT: Option<&'static str> = None;
 
-    /// This route's name for a field that validation found at fault.
+    /// Translates a body. The request's `delivery` decides whether the reply is a stream.
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError>;
+
+    /// Gives this route's name for a field that validation found at fault.
     fn spell(&self, field: &str) -> String;
 
-    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()>;
-
-    /// Whether the request asked for a stream.
-    fn streams(&self) -> bool {
-        false
+    /// Gives an error as JSON on one line: the body of a refusal, or the data of a stream's error event.
+    fn error_body(error: &ApiError) -> String {
+        error_json(error)
     }
 
-    fn delivery(&self) -> Delivery {
-        Delivery::Whole
-    }
+    fn write_whole(&self, answer: &Answer, out: &mut ReplyWriter) -> io::Result<()>;
 
-    /// Writes the event for one update, if it has one. If that fails, the answer is left as it was.
-    fn write_update(&self, _answer: &mut Answer, _update: Update, _events: &mut Writer) -> io::Result<()> {
+    /// Writes a stream's opening events, as soon as a worker has taken the request.
+    fn write_start(&mut self, _answer: &Answer, _events: &mut ReplyWriter) -> io::Result<()> {
         Ok(())
     }
 
-    /// Writes what follows the last update.
-    fn write_end(&self, _answer: &Answer, _events: &mut Writer) -> io::Result<()> {
+    /// Writes the events for a choice that has a new token, or has ended.
+    fn write_update(&mut self, _answer: &Answer, _update: ChoiceUpdate, _events: &mut ReplyWriter) -> io::Result<()> {
         Ok(())
     }
-}
 
-pub async fn handle<D: Dialect>(
-    State(front): State<Arc<Front>>,
-    Extension(identity): Identified,
-    request: axum::extract::Request,
-) -> Result<Response, ApiError> {
-    let stated_id = request.headers().get(REQUEST_ID_HEADER).cloned();
-    let read = async {
-        let mut caller = Caller::from_headers(identity.clone(), request.headers())?;
-        let body = Received::from_request(request, &front).await?;
-        caller.options.memory = body.memory.clone();
-        let bytes = body.size();
-        body.parse(&front, move |document| Ok((D::parse(document, &caller)?, caller, bytes))).await
-    };
-    let stated_id = stated_id.as_ref().and_then(|id| str::from_utf8(id.as_bytes()).ok());
-    let ((request, dialect), caller, bytes) =
-        read.await.inspect_err(|error| front.note_refusal(&identity, error, stated_id, None))?;
-    let request_id = request.items.first().and_then(|item| HeaderValue::from_str(&item.id).ok());
-    let mut response = reply(&front, request, dialect, caller, bytes).await.into_response();
-    response.headers_mut().extend(request_id.map(|id| (HeaderName::from_static(REQUEST_ID_HEADER), id)));
-    Ok(response)
-}
-
-async fn reply(
-    front: &Arc<Front>,
-    request: Request,
-    dialect: impl Dialect,
-    mut caller: Caller,
-    bytes: usize,
-) -> Result<Response, ApiError> {
-    (caller.delivery, caller.options.gathered) = (dialect.delivery(), !dialect.streams());
-    let answered = async {
-        let mut answer = request.submit(front, caller, bytes).await?;
-        answer.admitted().await.map(|()| answer)
-    };
-    let mut answer = answered.await.map_err(|error| error.respell(|field| dialect.spell(field)))?;
-    Ok(if dialect.streams() {
-        let headers = [
-            (CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
-            (CACHE_CONTROL, HeaderValue::from_static("no-cache")),
-            (HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")),
-        ];
-        (headers, Body::new(EventStream::new(front, dialect, answer))).into_response()
-    } else {
-        answer.complete().await.map_err(|error| error.respell(|field| dialect.spell(field)))?;
-        let memory = answer.memory().clone();
-        front.writers.reply(&memory, move |out| dialect.write_whole(&answer, out))?
-    })
+    /// Writes the events that follow the last update, unless the answer failed.
+    fn write_end(&mut self, _answer: &Answer, _events: &mut ReplyWriter) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -1,133 +1,155 @@
-//! An answer as server-sent events.
+//! An answer as a body of server-sent events.
 
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use baton_request::{Answer, ApiError, Charge, ChoiceUpdate, paid_bytes};
 use bytes::Bytes;
 use hyper::body::{Body, Frame};
 use tokio::sync::mpsc;
 
 use super::dialect::Dialect;
-use super::error_json;
-use super::writer::{Piece, Writer, failed};
-use crate::answer::{Answer, Update};
-use crate::front::{ApiError, Front};
-use crate::memory::{Charge, paid_bytes};
+use crate::api::Api;
+use crate::writer::{ReplyWriter, WriterOutput, writer_failed};
 
 /// Events that are ready together go out in one write, up to this size.
 const WRITE_BYTES: usize = 16 << 10;
 
 /// The connection pulls events as it can send them, so a stream has no task and no buffer of its own.
 pub struct EventStream<D> {
-    front: Arc<Front>,
+    api: Arc<Api>,
     memory: Charge,
-    state: State<D>,
+    state: StreamState<D>,
 }
 
-enum State<D> {
-    Open(Box<Source<D>>),
+enum StreamState<D> {
+    Open(Box<EventSource<D>>),
     /// A thread has the source, and gives it back when it has written one large event.
-    Writing(mpsc::Receiver<Piece<Box<Source<D>>>>),
+    Writing(mpsc::Receiver<WriterOutput<Box<EventSource<D>>>>),
     Ended,
 }
 
-struct Source<D> {
+struct EventSource<D> {
     dialect: D,
     answer: Answer,
+    /// The last call to the dialect that succeeded.
+    last_call: Option<WriteCall>,
+}
+
+/// One of the dialect's methods that write events.
+#[derive(Clone, Copy)]
+enum WriteCall {
+    Start,
+    Update(ChoiceUpdate),
+    End,
 }
 
 /// Why no more events are added to a write.
-enum Pause {
-    NoRoom,
-    NoNews,
-    LargeEvent(Update),
-    End(Option<ApiError>),
+enum WritePause {
+    Full,
+    NothingNew,
+    /// The output of this call does not fit one piece, so a thread has to make the call again.
+    TooLarge(WriteCall),
+    Ended(Option<ApiError>),
 }
 
-impl<D: Dialect> Source<D> {
-    fn write_ready(&mut self, context: &mut Context, events: &mut Writer) -> Pause {
-        while events.written() < WRITE_BYTES {
-            match self.answer.poll_update(context) {
-                Poll::Pending => return Pause::NoNews,
-                Poll::Ready(Some(Ok(update))) => {
-                    if self.dialect.write_update(&mut self.answer, update, events).is_err() {
-                        return Pause::LargeEvent(update);
+impl<D: Dialect> EventSource<D> {
+    fn write_ready(&mut self, context: &mut Context, events: &mut ReplyWriter) -> WritePause {
+        loop {
+            let call = match self.last_call {
+                None => WriteCall::Start,
+                Some(WriteCall::End) => return WritePause::Ended(None),
+                Some(_) if events.written() >= WRITE_BYTES => return WritePause::Full,
+                Some(_) => match self.answer.poll_update(context) {
+                    Poll::Pending => return WritePause::NothingNew,
+                    Poll::Ready(Some(Ok(update))) => WriteCall::Update(update),
+                    Poll::Ready(None) => WriteCall::End,
+                    Poll::Ready(Some(Err(error))) => {
+                        return WritePause::Ended(Some(error.respell(|field| self.dialect.spell(field))));
                     }
-                }
-                Poll::Ready(Some(Err(error))) => {
-                    return Pause::End(Some(error.respell(|field| self.dialect.spell(field))));
-                }
-                Poll::Ready(None) => {
-                    // A piece is far larger than a write, so there is room for this short event.
-                    let _ = self.dialect.write_end(&self.answer, events);
-                    return Pause::End(None);
-                }
+                },
+            };
+            let written_before = events.written();
+            if self.write(call, events).is_err() {
+                events.truncate(written_before);
+                return WritePause::TooLarge(call);
             }
         }
-        Pause::NoRoom
+    }
+
+    fn write(&mut self, call: WriteCall, events: &mut ReplyWriter) -> io::Result<()> {
+        match call {
+            WriteCall::Start => self.dialect.write_start(&self.answer, events)?,
+            WriteCall::Update(update) => {
+                self.dialect.write_update(&self.answer, update, events)?;
+                self.answer.mark_sent(update);
+            }
+            WriteCall::End => self.dialect.write_end(&self.answer, events)?,
+        }
+        self.last_call = Some(call);
+        Ok(())
     }
 }
 
 impl<D: Dialect> EventStream<D> {
-    pub fn new(front: &Arc<Front>, dialect: D, answer: Answer) -> Self {
-        let memory = answer.memory().clone();
-        Self { front: front.clone(), memory, state: State::Open(Box::new(Source { dialect, answer })) }
+    pub fn new(api: Arc<Api>, dialect: D, answer: Answer) -> Self {
+        let memory = answer.memory.clone();
+        Self { api, memory, state: StreamState::Open(Box::new(EventSource { dialect, answer, last_call: None })) }
     }
 
     fn poll_bytes(&mut self, context: &mut Context) -> Poll<Option<io::Result<Bytes>>> {
         loop {
-            let mut events = Writer::default();
+            let mut events = ReplyWriter::default();
             let pause = match &mut self.state {
-                State::Open(source) => source.write_ready(context, &mut events),
-                State::Writing(pieces) => match ready!(pieces.poll_recv(context)).ok_or_else(failed)? {
-                    Piece::Bytes(bytes) => return Poll::Ready(Some(Ok(bytes))),
-                    Piece::End(source) => {
-                        self.state = State::Open(source);
+                StreamState::Open(source) => source.write_ready(context, &mut events),
+                StreamState::Writing(output) => match ready!(output.poll_recv(context)).ok_or_else(writer_failed)? {
+                    WriterOutput::Bytes(bytes) => return Poll::Ready(Some(Ok(bytes))),
+                    WriterOutput::End(source) => {
+                        self.state = StreamState::Open(source);
                         continue;
                     }
                 },
-                State::Ended => return Poll::Ready(None),
+                StreamState::Ended => return Poll::Ready(None),
             };
             let bytes = match pause {
-                Pause::NoNews if events.written() == 0 => return Poll::Pending,
-                Pause::NoNews | Pause::NoRoom => self.pay_for(events),
-                Pause::End(error) => self.end(events, error),
-                Pause::LargeEvent(update) => match self.write_aside(events, update) {
+                WritePause::NothingNew if events.written() == 0 => return Poll::Pending,
+                WritePause::NothingNew | WritePause::Full => self.pay_for(events),
+                WritePause::Ended(error) => self.end(events, error),
+                WritePause::TooLarge(call) => match self.write_on_thread(events, call) {
                     Ok(()) => continue,
-                    Err(error) => self.end(Writer::default(), Some(error)),
+                    Err(error) => self.end(ReplyWriter::default(), Some(error)),
                 },
             };
             return Poll::Ready(Some(Ok(bytes)));
         }
     }
 
-    fn pay_for(&mut self, events: Writer) -> Bytes {
+    fn pay_for(&mut self, events: ReplyWriter) -> Bytes {
         let piece = events.into_piece();
-        match self.memory.lend(piece.capacity()) {
-            Ok(loan) => paid_bytes(piece, loan),
-            Err(shortage) => self.end(Writer::default(), Some(shortage.into())),
+        match self.memory.spend_until_dropped(piece.capacity()) {
+            Ok(payment) => paid_bytes(piece, payment),
+            Err(shortage) => self.end(ReplyWriter::default(), Some(shortage.into())),
         }
     }
 
-    /// The last write is never refused: it takes the place of the answer, which is freed.
-    fn end(&mut self, mut events: Writer, error: Option<ApiError>) -> Bytes {
-        self.state = State::Ended;
+    /// The last write is never refused for its memory, because it takes the place of the answer, which is freed.
+    fn end(&mut self, mut events: ReplyWriter, error: Option<ApiError>) -> Bytes {
+        self.state = StreamState::Ended;
         if let Some(error) = error {
-            events.short_event(&error_json(&error));
+            events.short_event(D::ERROR_EVENT, &D::error_body(&error));
         }
-        events.short_event("[DONE]");
+        if let Some(terminator) = D::TERMINATOR {
+            events.short_event(None, terminator);
+        }
         paid_bytes(events.into_piece(), self.memory.clone())
     }
 
-    fn write_aside(&mut self, earlier: Writer, update: Update) -> Result<(), ApiError> {
-        if let State::Open(mut source) = std::mem::replace(&mut self.state, State::Ended) {
-            let write = move |events: &mut Writer| {
-                source.dialect.write_update(&mut source.answer, update, events)?;
-                Ok(source)
-            };
-            self.state = State::Writing(self.front.writers.start(&self.memory, earlier.into_piece(), write)?);
+    fn write_on_thread(&mut self, earlier: ReplyWriter, call: WriteCall) -> Result<(), ApiError> {
+        if let StreamState::Open(mut source) = std::mem::replace(&mut self.state, StreamState::Ended) {
+            let write = move |events: &mut ReplyWriter| source.write(call, events).map(|()| source);
+            self.state = StreamState::Writing(self.api.writers.start(&self.memory, earlier.into_piece(), write)?);
         }
         Ok(())
     }
@@ -142,6 +164,6 @@ impl<D: Dialect> Body for EventStream<D> {
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(self.state, State::Ended)
+        matches!(self.state, StreamState::Ended)
     }
 }

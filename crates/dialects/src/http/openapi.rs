@@ -1,26 +1,20 @@
-//! The OpenAPI document, made from the table of routes and the types that they read and write.
+//! Builds the OpenAPI document from the table of routes and the types that they read and write.
 
+use baton_request::Access;
 use schemars::generate::SchemaSettings;
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use schemars::{Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use super::error::ErrorBody;
-use super::route::Route;
-use crate::front::Access;
+use super::route::{HttpRoute, RouteSpec, describe};
 
-pub type Describe = fn(&mut SchemaGenerator) -> Schema;
-
-pub fn describe<T: JsonSchema>(generator: &mut SchemaGenerator) -> Schema {
-    generator.subschema_for::<T>()
-}
-
-pub fn document(routes: &[Route]) -> Value {
+pub fn openapi_document(routes: &[HttpRoute]) -> Value {
     let settings =
         SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
     let mut requests = settings.clone().for_deserialize().into_generator();
     let mut replies = settings.for_serialize().into_generator();
     let mut paths = Map::new();
-    for route in routes {
+    for HttpRoute { spec: route, .. } in routes {
         for path in route.paths {
             let path = path.replace("{*", "{");
             let operation = operation(route, &path, &mut requests, &mut replies);
@@ -35,7 +29,7 @@ pub fn document(routes: &[Route]) -> Value {
     json!({
         "openapi": "3.1.0",
         "info": { "title": "Baton", "version": env!("CARGO_PKG_VERSION") },
-        // Relative to this document, so that it also holds behind a proxy.
+        // The address is relative to this document, so that it also holds behind a proxy.
         "servers": [{ "url": "." }],
         "paths": paths,
         "components": {
@@ -48,7 +42,7 @@ pub fn document(routes: &[Route]) -> Value {
     })
 }
 
-fn operation(route: &Route, path: &str, requests: &mut SchemaGenerator, replies: &mut SchemaGenerator) -> Value {
+fn operation(route: &RouteSpec, path: &str, requests: &mut SchemaGenerator, replies: &mut SchemaGenerator) -> Value {
     let error = json!({ "application/json": { "schema": describe::<ErrorBody>(replies) } });
     let parameters = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
     let parameter = |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });

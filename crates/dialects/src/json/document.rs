@@ -1,34 +1,26 @@
-//! Parsing request bodies, and the lenient JSON shapes that the dialects share.
+//! A request's JSON body, from which each dialect reads its groups of fields.
 
-use std::borrow::Cow;
-use std::fmt;
-
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::Deserialize;
-use serde::de::{DeserializeOwned, Deserializer, Error, IgnoredAny, IntoDeserializer, SeqAccess, Unexpected, Visitor};
-use serde_json::Value;
+use baton_request::{ApiError, Charge, ErrorKind, JsonShape, Lenient, MAX_REASON_BYTES, limits, require};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_path_to_error::Track;
 
-use crate::front::{ApiError, Kind, MAX_REASON_BYTES, require};
-use crate::memory::Charge;
-use crate::request::{JsonShape, Lenient, OneOrMany, Prompt, limits, whole_number};
-
-/// An unknown name may be as long as the body. While its place is found, errors and paths hold this many copies of it.
+/// An unknown field's name may be as long as the body. While an error is traced to its field, this many copies of the
+/// name can exist.
 const QUOTED_COPIES: usize = 6;
 
 /// A JSON object whose nesting and number of values are within the limits.
 #[derive(Clone, Copy)]
-pub struct Document<'a> {
+pub struct JsonDocument<'a> {
     text: &'a str,
-    /// Has paid for the values of the text, though not for JSON inside its strings.
+    /// The request's charge. It has paid for the document's values, but not for any JSON inside its strings.
     pub memory: &'a Charge,
 }
 
-impl<'a> Document<'a> {
+impl<'a> JsonDocument<'a> {
     pub fn new(body: &'a mut [u8], memory: &'a Charge) -> Result<Self, ApiError> {
         replace_lone_surrogates(body);
-        let invalid = |reason| ApiError::new(Kind::Invalid, reason);
+        let invalid = |reason| ApiError::new(ErrorKind::Invalid, reason);
         // Tools on Windows start UTF-8 with a byte order mark.
         let text = str::from_utf8(body).map_err(|_| invalid("the body is not UTF-8"))?.trim_start_matches('\u{feff}');
         if !text.trim_start().starts_with('{') {
@@ -36,16 +28,22 @@ impl<'a> Document<'a> {
         }
         let shape = JsonShape::of(text.as_bytes());
         if shape.depth > limits::JSON_DEPTH {
-            return Err(ApiError::new(Kind::Invalid, format!("the body nests deeper than {}", limits::JSON_DEPTH)));
+            return Err(ApiError::new(
+                ErrorKind::Invalid,
+                format!("the body nests deeper than {}", limits::JSON_DEPTH),
+            ));
         }
         if shape.values() > limits::JSON_VALUES {
-            return Err(ApiError::new(Kind::TooLarge, format!("the body has over {} values", limits::JSON_VALUES)));
+            return Err(ApiError::new(
+                ErrorKind::TooLarge,
+                format!("the body has over {} values", limits::JSON_VALUES),
+            ));
         }
         memory.add(text.len() + shape.parsed_bytes())?;
         Ok(Self { text, memory })
     }
 
-    /// An object inside a document.
+    /// Treats an object inside this document as a document of its own.
     pub fn nested(self, field: &str, value: &'a RawValue) -> Result<Self, ApiError> {
         require!(value.get().starts_with('{'), field, "must be an object");
         Ok(Self { text: value.get(), ..self })
@@ -58,7 +56,7 @@ impl<'a> Document<'a> {
         T::deserialize(Lenient(&mut json)).and_then(|fields| json.end().map(|()| fields)).map_err(|error| {
             // A number that is too large for its field counts as a syntax error, although the JSON is sound.
             if let Err(error) = serde_json::from_str::<IgnoredAny>(self.text) {
-                return ApiError::new(Kind::Invalid, format_args!("the body is not valid JSON: {error}"));
+                return ApiError::new(ErrorKind::Invalid, format_args!("the body is not valid JSON: {error}"));
             }
             if let Err(shortage) = self.memory.add(QUOTED_COPIES * self.text.len()) {
                 return shortage.into();
@@ -85,7 +83,7 @@ fn name_field(path: String, error: &serde_json::Error) -> ApiError {
     match (path.as_str(), missing) {
         (".", Some(name)) => ApiError::invalid(name, "is required"),
         (_, Some(name)) => ApiError::invalid(format!("{path}.{name}"), "is required"),
-        (".", None) => ApiError::new(Kind::Invalid, reason),
+        (".", None) => ApiError::new(ErrorKind::Invalid, reason),
         (_, None) => ApiError::invalid(path, reason),
     }
 }
@@ -112,111 +110,3 @@ fn replace_lone_surrogates(body: &mut [u8]) {
         };
     }
 }
-
-/// A text, a list of token ids, or a list of either.
-#[derive(Clone, Debug)]
-pub struct Prompts(pub OneOrMany<Prompt>);
-
-impl<'de> Deserialize<'de> for Prompts {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match deserializer.deserialize_any(PromptVisitor { may_be_batch: true })? {
-            PromptPart::Id(_) => Err(D::Error::custom("expected a text, a list of token ids, or a list of either")),
-            PromptPart::Prompt(prompt) => Ok(Self(OneOrMany::One(prompt))),
-            PromptPart::Batch(prompts) => Ok(Self(OneOrMany::Many(prompts))),
-        }
-    }
-}
-
-enum PromptPart {
-    Id(u32),
-    Prompt(Prompt),
-    Batch(Vec<Prompt>),
-}
-
-struct PromptVisitor {
-    may_be_batch: bool,
-}
-
-impl<'de> Deserialize<'de> for PromptPart {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(PromptVisitor { may_be_batch: false })
-    }
-}
-
-impl<'de> Visitor<'de> for PromptVisitor {
-    type Value = PromptPart;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a text or token ids")
-    }
-
-    fn visit_u64<E: Error>(self, id: u64) -> Result<PromptPart, E> {
-        u32::deserialize(id.into_deserializer()).map(PromptPart::Id)
-    }
-
-    fn visit_f64<E: Error>(self, id: f64) -> Result<PromptPart, E> {
-        let id = whole_number(id).ok_or_else(|| E::invalid_type(Unexpected::Float(id), &self))?;
-        u32::deserialize(id.into_deserializer()).map(PromptPart::Id)
-    }
-
-    fn visit_str<E: Error>(self, text: &str) -> Result<PromptPart, E> {
-        Ok(PromptPart::Prompt(Prompt::Text(text.to_owned())))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<PromptPart, A::Error> {
-        let (mut ids, mut prompts) = (Vec::new(), Vec::new());
-        while let Some(item) = items.next_element()? {
-            match item {
-                PromptPart::Id(id) if prompts.is_empty() => ids.push(id),
-                PromptPart::Prompt(prompt) if self.may_be_batch && ids.is_empty() => prompts.push(prompt),
-                _ => return Err(A::Error::custom("a list must hold only token ids or only prompts")),
-            }
-        }
-        Ok(if prompts.is_empty() { PromptPart::Prompt(Prompt::Tokens(ids)) } else { PromptPart::Batch(prompts) })
-    }
-}
-
-impl JsonSchema for Prompts {
-    fn schema_name() -> Cow<'static, str> {
-        "Prompts".into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let texts = generator.subschema_for::<OneOrMany<String>>();
-        let ids = generator.subschema_for::<OneOrMany<Vec<u32>>>();
-        json_schema!({ "description": "A text, a list of token ids, or a list of either.", "anyOf": [texts, ids] })
-    }
-}
-
-/// An option that we lack and that would change the answer: only a value that leaves it off is accepted.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Refused;
-
-impl<'de> Deserialize<'de> for Refused {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        fn is_off(value: &Value) -> bool {
-            match value {
-                Value::Null | Value::Bool(false) => true,
-                Value::String(text) => text.is_empty(),
-                Value::Array(items) => items.iter().all(is_off),
-                Value::Object(fields) => fields.is_empty(),
-                Value::Bool(true) | Value::Number(_) => false,
-            }
-        }
-        if is_off(&Value::deserialize(deserializer)?) { Ok(Self) } else { Err(D::Error::custom("is not supported")) }
-    }
-}
-
-/// Declares a struct that only refuses the fields it names.
-macro_rules! refuse_fields {
-    ($(#[$attribute:meta])* $name:ident: $($field:ident),+ $(,)?) => {
-        $(#[$attribute])*
-        #[derive(Default, serde::Deserialize)]
-        #[serde(default, expecting = "an object")]
-        #[allow(dead_code, reason = "parsing a field is what refuses it")]
-        pub struct $name {
-            $($field: $crate::http::json::Refused),+
-        }
-    };
-}
-pub(crate) use refuse_fields;

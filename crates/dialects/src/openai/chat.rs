@@ -1,17 +1,18 @@
-//! `POST /v1/chat/completions`.
+//! OpenAI's chat route, `POST /v1/chat/completions`.
 
+use std::borrow::Cow;
+
+use baton_request::{Alternatives, Answer, AnswerChoice, ApiError, ChoiceUpdate, Prompt, Request, TextWanted, require};
+use baton_text::Delta;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::choices::{ChoiceDialect, ChoiceEnding, ReplyTotals};
 use super::conversation::read_conversation;
-use crate::answer::{self, Answer, Choice, Update};
-use crate::front::{ApiError, require};
-use crate::http::choices::{ChoiceDialect, Ending, Totals};
-use crate::http::json::Document;
-use crate::http::lazy::Lazy;
-use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
-use crate::http::options::{Envelope, ReplyOptions, read_settings};
-use crate::request::{Alternatives, Caller, Prompt, Request, Text};
+use super::logprobs::{PromptLogprobs, TokenLogprobs};
+use super::options::{Envelope, ReplyOptions, read_settings};
+use crate::caller::Caller;
+use crate::json::{JsonDocument, LazyList};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ChatFields {
@@ -33,7 +34,7 @@ pub struct ChatReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    choices: Lazy<'a, ChatChoice<'a>>,
+    choices: LazyList<'a, ChatChoice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,7 +42,7 @@ pub struct ChatReply<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs<'a>>,
     #[serde(flatten)]
-    totals: Totals,
+    totals: ReplyTotals,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -49,83 +50,105 @@ pub struct ChatChoice<'a> {
     index: usize,
     /// In a whole reply.
     #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<Message<'a>>,
+    message: Option<ChatMessage<'a>>,
     /// In a stream.
     #[serde(skip_serializing_if = "Option::is_none")]
-    delta: Option<Message<'a>>,
+    delta: Option<ChatMessage<'a>>,
     logprobs: Option<TokenLogprobs<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [u32]>,
     #[serde(flatten)]
-    ending: Ending<'a>,
+    ending: ChoiceEnding<'a>,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Message<'a> {
+#[schemars(rename = "Message")]
+struct ChatMessage<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: Option<&'a str>,
+    content: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    reasoning: Option<&'a str>,
+    reasoning: Option<Cow<'a, str>>,
     /// The same as `reasoning`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    reasoning_content: Option<&'a str>,
+    reasoning_content: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tool_calls: Vec<ToolCall<'a>>,
+    tool_calls: Vec<ChatToolCall<'a>>,
 }
 
 /// In a stream, only a call's first piece has `id`, `type` and the function's name.
 #[derive(Serialize, JsonSchema)]
-struct ToolCall<'a> {
+#[schemars(rename = "ToolCall")]
+struct ChatToolCall<'a> {
     index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     r#type: Option<&'static str>,
-    function: Function<'a>,
+    function: CalledFunction<'a>,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Function<'a> {
+#[schemars(rename = "Function")]
+struct CalledFunction<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
-    arguments: &'a str,
+    arguments: Cow<'a, str>,
 }
 
-impl<'a> Message<'a> {
-    fn of(choice: &'a Choice, is_delta: bool) -> Self {
-        let produced = &choice.produced;
-        let reasoning = Some(&*produced.reasoning).filter(|text| !text.is_empty());
-        let may_lack_content = if is_delta { choice.is_parsed() } else { choice.has_tool_calls() };
+impl<'a> ChatMessage<'a> {
+    /// `may_lack_content` makes an empty content null.
+    fn of(choice: &'a AnswerChoice, may_lack_content: bool) -> Self {
+        let (content, reasoning) = (choice.produced.text(), choice.produced.reasoning());
+        let reasoning = if reasoning.is_empty() { None } else { Some(reasoning) };
         Self {
             role: (!choice.announced).then_some("assistant"),
-            content: Some(&*produced.text).filter(|text| !text.is_empty() || !may_lack_content),
-            reasoning,
+            content: if content.is_empty() && may_lack_content { None } else { Some(content) },
+            reasoning: reasoning.clone(),
             reasoning_content: reasoning,
-            tool_calls: produced.calls.iter().map(ToolCall::of).collect(),
+            tool_calls: tool_calls(choice),
         }
     }
 }
 
-impl<'a> ToolCall<'a> {
-    fn of(call: &'a answer::ToolCall) -> Self {
-        let (id, name) = call.head.as_ref().map(|(id, name)| (id.as_str(), name.as_str())).unzip();
-        let function = Function { name, arguments: &call.arguments };
-        Self { index: call.index, id, r#type: id.map(|_| "function"), function }
+/// Gathers the pieces of each call, since this API lists calls apart from the text.
+fn tool_calls(choice: &AnswerChoice) -> Vec<ChatToolCall<'_>> {
+    let mut calls: Vec<ChatToolCall> = Vec::new();
+    for delta in &choice.produced.deltas {
+        match delta {
+            Delta::Content(_) | Delta::Reasoning(_) => {}
+            &Delta::ToolCall { index, ref name } => {
+                let function = CalledFunction { name: Some(name), arguments: Cow::default() };
+                calls.push(ChatToolCall {
+                    index,
+                    id: Some(&choice.call_ids[index]),
+                    r#type: Some("function"),
+                    function,
+                });
+            }
+            &Delta::ToolArguments { index, ref text } => match calls.last_mut() {
+                Some(call) if call.index == index => call.function.arguments += text.as_str(),
+                _ => {
+                    let function = CalledFunction { name: None, arguments: text.into() };
+                    calls.push(ChatToolCall { index, id: None, r#type: None, function });
+                }
+            },
+        }
     }
+    calls
 }
 
-pub struct Chat {
+pub struct ChatCompletions {
     options: ReplyOptions,
     length_field: &'static str,
     prompt_text: bool,
 }
 
-impl ChoiceDialect for Chat {
+impl ChoiceDialect for ChatCompletions {
     type Choice<'a> = ChatChoice<'a>;
     type Reply<'a> = ChatReply<'a>;
 
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let conversation = read_conversation(document)?;
         let fields: ChatFields = document.read()?;
         require!(
@@ -135,10 +158,10 @@ impl ChoiceDialect for Chat {
         );
         let top = fields.top_logprobs.unwrap_or(Alternatives(0));
         require!(top.0 == 0 || fields.logprobs == Some(true), "top_logprobs", "needs `logprobs` to be true");
-        let (mut settings, mut report) = read_settings(document, (fields.logprobs == Some(true)).then_some(top))?;
-        report.text = Text::Required("messages");
+        let (mut settings, mut outputs) = read_settings(document, (fields.logprobs == Some(true)).then_some(top))?;
+        outputs.text = TextWanted::Required("messages");
         let prompt_text = fields.return_prompt_text == Some(true);
-        report.prompt = prompt_text;
+        outputs.prompt = prompt_text;
 
         let length_field = if fields.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
         settings.sampling.max_tokens = fields.max_completion_tokens.or(settings.sampling.max_tokens);
@@ -146,7 +169,7 @@ impl ChoiceDialect for Chat {
 
         let prompts = vec![Prompt::Chat(Box::new(conversation))];
         let (request, options) =
-            document.read::<Envelope>()?.into_request(caller, "chatcmpl-", prompts, settings, report)?;
+            document.read::<Envelope>()?.into_request(caller, "chatcmpl-", prompts, settings, outputs)?;
         Ok((request, Self { options, length_field, prompt_text }))
     }
 
@@ -164,32 +187,37 @@ impl ChoiceDialect for Chat {
         &self.options
     }
 
-    fn choice<'a>(&self, answer: &'a Answer, Update { choice: index, .. }: Update, _: &mut usize) -> ChatChoice<'a> {
-        let (part, stream) = (&answer.parts[0], self.options.stream);
-        let choice = &part.choices[index];
-        let names = TokenNames(answer.tokenizer().filter(|_| !self.options.tokens_as_ids));
+    fn choice<'a>(&self, answer: &'a Answer, ChoiceUpdate { choice: index, .. }: ChoiceUpdate) -> ChatChoice<'a> {
+        let (prompt, stream) = (&answer.prompts[0], self.options.stream);
+        let choice = &prompt.choices[index];
+        let names = self.options.token_names(answer);
         ChatChoice {
             index,
-            message: (!stream).then(|| Message::of(choice, false)),
-            delta: stream.then(|| Message::of(choice, true)),
-            logprobs: TokenLogprobs::of(part, &choice.produced, names),
+            message: (!stream).then(|| ChatMessage::of(choice, choice.has_tool_calls())),
+            delta: stream.then(|| ChatMessage::of(choice, choice.is_parsed())),
+            logprobs: TokenLogprobs::of(prompt, &choice.produced, names),
             token_ids: self.options.token_ids.then_some(&choice.produced.ids),
-            ending: Ending::of(choice),
+            ending: ChoiceEnding::of(choice),
         }
     }
 
-    fn reply<'a>(&'a self, answer: &'a Answer, choices: Lazy<'a, ChatChoice<'a>>, totals: Totals) -> Self::Reply<'a> {
-        let part = &answer.parts[0];
-        let is_first = part.choices.iter().all(|choice| !choice.announced);
+    fn reply<'a>(
+        &'a self,
+        answer: &'a Answer,
+        choices: LazyList<'a, ChatChoice<'a>>,
+        totals: ReplyTotals,
+    ) -> Self::Reply<'a> {
+        let prompt = &answer.prompts[0];
+        let is_first = prompt.choices.iter().all(|choice| !choice.announced);
         ChatReply {
             id: &self.options.id,
             object: if self.options.stream { "chat.completion.chunk" } else { "chat.completion" },
             created: self.options.created,
-            model: answer.model.name(),
+            model: &answer.model.name,
             choices,
-            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
-            prompt_text: part.prompt_text.as_deref().filter(|_| is_first && self.prompt_text),
-            prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&prompt.token_ids),
+            prompt_text: if is_first && self.prompt_text { prompt.text.as_deref() } else { None },
+            prompt_logprobs: if is_first { PromptLogprobs::of(prompt, answer.model.tokenizer.as_ref()) } else { None },
             totals,
         }
     }

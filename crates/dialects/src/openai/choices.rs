@@ -1,38 +1,45 @@
-//! Replies that list choices, as chat, completions and vLLM's tokens route do. A stream's event is such a reply with one.
+//! What chat, completions and vLLM's tokens route share: a reply that lists choices. Each event of their streams is
+//! such a reply with one choice.
 
 use std::io;
 
+use baton_request::{Answer, AnswerChoice, ApiError, ChoiceUpdate, FinishCause, Request};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::dialect::Dialect;
-use super::json::Document;
-use super::lazy::Lazy;
 use super::options::ReplyOptions;
-use super::writer::Writer;
-use crate::answer::{Answer, Choice, Delivery, Finish, Timings, Update, Usage};
-use crate::front::ApiError;
-use crate::request::{Caller, Request};
+use crate::caller::Caller;
+use crate::http::Dialect;
+use crate::json::{JsonDocument, LazyList};
+use crate::usage::{TimingsMs, Usage};
+use crate::writer::ReplyWriter;
 
 /// A [`Dialect`] that only has to say how a choice looks, and what surrounds a list of them.
 pub trait ChoiceDialect: Sized + Send + Sync + Unpin + 'static {
     type Choice<'a>: 'a;
     type Reply<'a>: Serialize;
 
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError>;
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError>;
 
     fn spell(&self, field: &str) -> String;
 
     fn options(&self) -> &ReplyOptions;
 
-    /// A dialect that reports where tokens start in the text moves `text_offset` past them.
-    fn choice<'a>(&self, answer: &'a Answer, update: Update, text_offset: &mut usize) -> Self::Choice<'a>;
+    fn choice<'a>(&self, answer: &'a Answer, update: ChoiceUpdate) -> Self::Choice<'a>;
 
-    fn reply<'a>(&'a self, answer: &'a Answer, choices: Lazy<'a, Self::Choice<'a>>, totals: Totals) -> Self::Reply<'a>;
+    fn reply<'a>(
+        &'a self,
+        answer: &'a Answer,
+        choices: LazyList<'a, Self::Choice<'a>>,
+        totals: ReplyTotals,
+    ) -> Self::Reply<'a>;
+
+    /// Lets the dialect remember what it needs of a choice that a stream has just written.
+    fn note_written(&mut self, _answer: &Answer, _update: ChoiceUpdate) {}
 }
 
 impl<D: ChoiceDialect> Dialect for D {
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         <D as ChoiceDialect>::parse(document, caller)
     }
 
@@ -40,30 +47,22 @@ impl<D: ChoiceDialect> Dialect for D {
         ChoiceDialect::spell(self, field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
-        let choices = Lazy::new(answer.every_choice().map(|update| self.choice(answer, update, &mut 0)));
-        out.json(&self.reply(answer, choices, Totals::of(answer, true)))
+    fn write_whole(&self, answer: &Answer, out: &mut ReplyWriter) -> io::Result<()> {
+        let choices = LazyList::new(answer.every_choice().map(|update| self.choice(answer, update)));
+        out.json(&self.reply(answer, choices, ReplyTotals::with_usage(answer)))
     }
 
-    fn streams(&self) -> bool {
-        self.options().stream
-    }
-
-    fn delivery(&self) -> Delivery {
-        if self.streams() { Delivery::Incremental } else { Delivery::Whole }
-    }
-
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Writer) -> io::Result<()> {
-        let mut offset = answer.parts[update.part].choices[update.choice].text_offset;
-        let totals = Totals::of(answer, self.options().continuous_usage);
-        events.event(&self.reply(answer, Lazy::new([self.choice(answer, update, &mut offset)]), totals))?;
-        answer.mark_sent(update).text_offset = offset;
+    fn write_update(&mut self, answer: &Answer, update: ChoiceUpdate, events: &mut ReplyWriter) -> io::Result<()> {
+        let totals =
+            if self.options().continuous_usage { ReplyTotals::with_usage(answer) } else { ReplyTotals::of(answer) };
+        events.event(&self.reply(answer, LazyList::new([self.choice(answer, update)]), totals))?;
+        self.note_written(answer, update);
         Ok(())
     }
 
-    fn write_end(&self, answer: &Answer, events: &mut Writer) -> io::Result<()> {
+    fn write_end(&mut self, answer: &Answer, events: &mut ReplyWriter) -> io::Result<()> {
         if self.options().final_usage {
-            events.event(&self.reply(answer, Lazy::new([]), Totals::of(answer, true)))?;
+            events.event(&self.reply(answer, LazyList::new([]), ReplyTotals::with_usage(answer)))?;
         }
         Ok(())
     }
@@ -71,26 +70,29 @@ impl<D: ChoiceDialect> Dialect for D {
 
 /// What a reply, or an event of a stream, says about the whole request.
 #[derive(Serialize, JsonSchema)]
-pub struct Totals {
+#[schemars(rename = "Totals")]
+pub struct ReplyTotals {
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
     /// In a whole reply, and in the events that end a stream.
     #[serde(skip_serializing_if = "Option::is_none")]
-    timings: Option<Timings>,
+    timings: Option<TimingsMs>,
 }
 
-impl Totals {
-    fn of(answer: &Answer, has_usage: bool) -> Self {
-        Self {
-            usage: has_usage.then(|| Usage::of(&answer.parts)),
-            timings: answer.is_complete().then(|| Timings::of(&answer.parts)),
-        }
+impl ReplyTotals {
+    fn of(answer: &Answer) -> Self {
+        Self { usage: None, timings: answer.is_complete().then(|| TimingsMs::of(&answer.prompts)) }
+    }
+
+    fn with_usage(answer: &Answer) -> Self {
+        Self { usage: Some(Usage::of(&answer.prompts)), ..Self::of(answer) }
     }
 }
 
 /// Why a choice ended.
 #[derive(Serialize, JsonSchema)]
-pub struct Ending<'a> {
+#[schemars(rename = "Ending")]
+pub struct ChoiceEnding<'a> {
     /// `stop`, `length`, `tool_calls` or `abort`; null until the choice ends.
     finish_reason: Option<&'static str>,
     /// The stop string or stop id of the request that ended it.
@@ -108,16 +110,16 @@ pub enum Stop<'a> {
     Text(&'a str),
 }
 
-impl<'a> Ending<'a> {
-    pub fn of(choice: &'a Choice) -> Self {
+impl<'a> ChoiceEnding<'a> {
+    pub fn of(choice: &'a AnswerChoice) -> Self {
         let stop = || Some(if choice.has_tool_calls() { "tool_calls" } else { "stop" });
         let (finish_reason, stop_reason, matched_stop) = match &choice.finish {
             None => (None, None, None),
-            Some(Finish::Length) => (Some("length"), None, None),
-            Some(Finish::Abort) => (Some("abort"), None, None),
-            Some(Finish::EndOfSequence(id)) => (stop(), None, Some(Stop::Id(*id))),
-            Some(Finish::StopToken(id)) => (stop(), Some(Stop::Id(*id)), Some(Stop::Id(*id))),
-            Some(Finish::StopText(text)) => (stop(), Some(Stop::Text(text)), Some(Stop::Text(text))),
+            Some(FinishCause::Length) => (Some("length"), None, None),
+            Some(FinishCause::Abort) => (Some("abort"), None, None),
+            Some(FinishCause::EndOfSequence(id)) => (stop(), None, Some(Stop::Id(*id))),
+            Some(FinishCause::StopToken(id)) => (stop(), Some(Stop::Id(*id)), Some(Stop::Id(*id))),
+            Some(FinishCause::StopText(text)) => (stop(), Some(Stop::Text(text)), Some(Stop::Text(text))),
         };
         Self { finish_reason, stop_reason, matched_stop }
     }

@@ -1,19 +1,16 @@
-//! `POST /v1/completions`.
+//! OpenAI's completions route, `POST /v1/completions`.
 
 use std::borrow::Cow;
 
-use baton_text::Tokenizer;
+use baton_request::{Alternatives, Answer, ApiError, ChoiceUpdate, Request, TextWanted};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::answer::{Answer, Part, Update};
-use crate::front::ApiError;
-use crate::http::choices::{ChoiceDialect, Ending, Totals};
-use crate::http::json::{Document, Prompts, Refused};
-use crate::http::lazy::Lazy;
-use crate::http::logprobs::{CompletionLogprobs, PromptLogprobs, TokenNames};
-use crate::http::options::{Envelope, ReplyOptions, read_settings};
-use crate::request::{Alternatives, Caller, Request, Text};
+use super::choices::{ChoiceDialect, ChoiceEnding, ReplyTotals};
+use super::logprobs::{CompletionLogprobs, PromptLogprobs};
+use super::options::{Envelope, ReplyOptions, read_settings};
+use crate::caller::Caller;
+use crate::json::{JsonDocument, LazyList, Prompts, Unsupported};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct CompletionFields {
@@ -29,7 +26,7 @@ pub struct CompletionFields {
     max_completion_tokens: Option<u32>,
     #[serde(default, rename = "suffix")]
     #[schemars(skip)]
-    _suffix: Refused,
+    _suffix: Unsupported,
 }
 
 fn default_max_tokens() -> Option<u32> {
@@ -43,13 +40,14 @@ pub struct CompletionReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    choices: Lazy<'a, CompletionChoice<'a>>,
+    choices: LazyList<'a, TextChoice<'a>>,
     #[serde(flatten)]
-    totals: Totals,
+    totals: ReplyTotals,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub struct CompletionChoice<'a> {
+#[schemars(rename = "CompletionChoice")]
+pub struct TextChoice<'a> {
     /// The prompt's number times `n`, plus the choice's.
     index: usize,
     text: Cow<'a, str>,
@@ -61,71 +59,78 @@ pub struct CompletionChoice<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs<'a>>,
     #[serde(flatten)]
-    ending: Ending<'a>,
+    ending: ChoiceEnding<'a>,
 }
 
 pub struct Completions {
     options: ReplyOptions,
     echo: bool,
-    /// Asked for by name, as opposed to implied by `echo`.
+    /// Set if the request asked for `prompt_logprobs` by name, and not only through `echo`.
     prompt_logprobs: bool,
+    /// Where each choice's next token starts in its text. Only a stream with logprobs fills it.
+    next_offsets: Vec<usize>,
 }
 
-fn prompt_text(answer: &Answer, part: &Part) -> String {
-    let decoded = || answer.tokenizer().map(|tokenizer| tokenizer.decode(&part.prompt_ids, false));
-    part.prompt_text.clone().or_else(decoded).unwrap_or_default()
-}
-
-/// Where each token starts in the choice's text, in characters. `next` is where the first does, and moves past the last.
-fn text_offsets(
-    tokenizer: Option<&Tokenizer>,
-    part: &Part,
-    echoed: Option<&str>,
-    generated: &[u32],
-    next: &mut usize,
-) -> Vec<usize> {
-    // A character that is spread over several tokens belongs to the first.
-    let length = |id| tokenizer.map_or(0, |it| it.token_bytes(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count());
-    let mut offsets = Vec::new();
-    if let Some(text) = echoed {
-        *next = text.chars().count();
-        // Counted from the end: a start token, and SentencePiece's first space, are not in the text.
-        let mut start = *next;
-        offsets.extend(part.prompt_ids.iter().rev().map(|&id| {
-            start = start.saturating_sub(length(id));
-            start
-        }));
-        offsets.reverse();
-    }
-    for &id in generated {
-        offsets.push(*next);
-        if !(part.skips_special_tokens && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(id))) {
-            *next += length(id);
+impl Completions {
+    /// Gives the prompt's text, if this is where the reply repeats it.
+    fn echoed(&self, answer: &Answer, update: ChoiceUpdate) -> Option<String> {
+        if !self.echo || answer.choice(update).announced {
+            return None;
         }
+        let prompt = &answer.prompts[update.prompt];
+        let decoded = || answer.model.tokenizer.as_ref().map(|tokenizer| tokenizer.decode(&prompt.token_ids, false));
+        Some(prompt.text.clone().or_else(decoded).unwrap_or_default())
     }
-    offsets
+
+    /// Gives where each token starts in the choice's text, in characters, and where the token after them will.
+    fn text_offsets(&self, answer: &Answer, update: ChoiceUpdate, echoed: Option<&str>) -> (Vec<usize>, usize) {
+        let (prompt, tokenizer) = (&answer.prompts[update.prompt], answer.model.tokenizer.as_ref());
+        // A character that is spread over several tokens belongs to the first.
+        let starts_character = |byte: &&u8| *byte & 0xC0 != 0x80;
+        let length = |id| tokenizer.map_or(0, |it| it.token_bytes(id).iter().filter(starts_character).count());
+        let mut offsets = Vec::new();
+        let mut next = self.next_offsets.get(prompt.first_index + update.choice).copied().unwrap_or(0);
+        if let Some(text) = echoed {
+            next = text.chars().count();
+            // The prompt is counted from its end, because a start token and SentencePiece's first space are not in the
+            // text.
+            let mut start = next;
+            for &id in prompt.token_ids.iter().rev() {
+                start = start.saturating_sub(length(id));
+                offsets.push(start);
+            }
+            offsets.reverse();
+        }
+        for &id in &answer.choice(update).produced.ids {
+            offsets.push(next);
+            if !(prompt.skips_special_tokens && tokenizer.is_some_and(|tokenizer| tokenizer.is_special(id))) {
+                next += length(id);
+            }
+        }
+        (offsets, next)
+    }
 }
 
 impl ChoiceDialect for Completions {
-    type Choice<'a> = CompletionChoice<'a>;
+    type Choice<'a> = TextChoice<'a>;
     type Reply<'a> = CompletionReply<'a>;
 
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: CompletionFields = document.read()?;
-        let (mut settings, mut report) = read_settings(document, fields.logprobs)?;
+        let (mut settings, mut outputs) = read_settings(document, fields.logprobs)?;
         settings.sampling.max_tokens = fields.max_completion_tokens.or(settings.sampling.max_tokens);
         settings.sampling.default_max_tokens = fields.max_tokens;
 
-        let (echo, prompt_logprobs) = (fields.echo == Some(true), report.prompt_logprobs.is_some());
-        report.text = Text::IfPossible;
-        report.prompt = echo;
+        let (echo, prompt_logprobs) = (fields.echo == Some(true), outputs.prompt_logprobs.is_some());
+        outputs.text = TextWanted::IfPossible;
+        outputs.prompt = echo;
         if echo && !prompt_logprobs {
-            report.prompt_logprobs = report.logprobs.clone();
+            outputs.prompt_logprobs = outputs.logprobs.clone();
         }
         let prompts = fields.prompt.0.into_vec();
         let (request, options) =
-            document.read::<Envelope>()?.into_request(caller, "cmpl-", prompts, settings, report)?;
-        Ok((request, Self { options, echo, prompt_logprobs }))
+            document.read::<Envelope>()?.into_request(caller, "cmpl-", prompts, settings, outputs)?;
+        Ok((request, Self { options, echo, prompt_logprobs, next_offsets: Vec::new() }))
     }
 
     fn spell(&self, field: &str) -> String {
@@ -136,36 +141,50 @@ impl ChoiceDialect for Completions {
         &self.options
     }
 
-    fn choice<'a>(&self, answer: &'a Answer, update: Update, offset: &mut usize) -> CompletionChoice<'a> {
-        let part = &answer.parts[update.part];
-        let choice = &part.choices[update.choice];
-        let (produced, is_first, tokenizer) = (&choice.produced, !choice.announced, answer.tokenizer());
-        let echoed = (self.echo && is_first).then(|| prompt_text(answer, part));
-        let names = TokenNames(tokenizer.filter(|_| !self.options.tokens_as_ids));
-        let offsets = || text_offsets(tokenizer, part, echoed.as_deref(), &produced.ids, offset);
-        let logprobs = CompletionLogprobs::of(part, produced, echoed.is_some(), names, offsets);
-        CompletionChoice {
-            index: part.first_index + update.choice,
-            text: echoed.map_or(produced.text.as_str().into(), |prompt| (prompt + &produced.text).into()),
-            logprobs,
+    fn choice<'a>(&self, answer: &'a Answer, update: ChoiceUpdate) -> TextChoice<'a> {
+        let (prompt, choice) = (&answer.prompts[update.prompt], answer.choice(update));
+        let (produced, is_first, tokenizer) = (&choice.produced, !choice.announced, answer.model.tokenizer.as_ref());
+        let (echoed, names) = (self.echoed(answer, update), self.options.token_names(answer));
+        let offsets = || self.text_offsets(answer, update, echoed.as_deref()).0;
+        TextChoice {
+            index: prompt.first_index + update.choice,
+            logprobs: CompletionLogprobs::of(prompt, produced, echoed.is_some(), names, offsets),
+            text: match echoed {
+                Some(prompt_text) => Cow::Owned(prompt_text + &produced.text()),
+                None => produced.text(),
+            },
             token_ids: (self.options.token_ids || tokenizer.is_none()).then_some(&produced.ids),
-            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
-            prompt_logprobs: (is_first && self.prompt_logprobs).then(|| PromptLogprobs::of(part, tokenizer)).flatten(),
-            ending: Ending::of(choice),
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&prompt.token_ids),
+            prompt_logprobs: if is_first && self.prompt_logprobs {
+                PromptLogprobs::of(prompt, tokenizer)
+            } else {
+                None
+            },
+            ending: ChoiceEnding::of(choice),
+        }
+    }
+
+    fn note_written(&mut self, answer: &Answer, update: ChoiceUpdate) {
+        let prompt = &answer.prompts[update.prompt];
+        if prompt.outputs.logprobs.is_some() {
+            let (_, next) = self.text_offsets(answer, update, self.echoed(answer, update).as_deref());
+            let index = prompt.first_index + update.choice;
+            self.next_offsets.resize(self.next_offsets.len().max(index + 1), 0);
+            self.next_offsets[index] = next;
         }
     }
 
     fn reply<'a>(
         &'a self,
         answer: &'a Answer,
-        choices: Lazy<'a, CompletionChoice<'a>>,
-        totals: Totals,
+        choices: LazyList<'a, TextChoice<'a>>,
+        totals: ReplyTotals,
     ) -> Self::Reply<'a> {
         CompletionReply {
             id: &self.options.id,
             object: "text_completion",
             created: self.options.created,
-            model: answer.model.name(),
+            model: &answer.model.name,
             choices,
             totals,
         }

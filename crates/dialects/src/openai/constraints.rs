@@ -1,14 +1,12 @@
-//! Every dialect's spelling of structured output.
+//! Reads structured output in each of the spellings that OpenAI, vLLM and SGLang have for it.
 
+use baton_request::{ApiError, Charge, RequestedGrammar, json_text, require};
 use baton_text::{Constraint, GrammarSpec};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::json::Refused;
-use crate::front::{ApiError, require};
-use crate::memory::Charge;
-use crate::request::{Grammar, json_text};
+use crate::json::Unsupported;
 
 /// At most one constraint may be given.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -72,7 +70,7 @@ pub struct StructuredOutputs {
     disable_any_whitespace: Option<bool>,
     #[serde(default, rename = "disable_additional_properties")]
     #[schemars(skip)]
-    _disable_additional_properties: Refused,
+    _disable_additional_properties: Unsupported,
 }
 
 impl ResponseFormat {
@@ -94,7 +92,7 @@ impl ResponseFormat {
 }
 
 impl Constraints {
-    pub fn into_grammar(self, memory: &Charge) -> Result<Option<Grammar>, ApiError> {
+    pub fn into_grammar(self, memory: &Charge) -> Result<Option<RequestedGrammar>, ApiError> {
         use Constraint::{Choice, Grammar as Rules, JsonObject, JsonSchema, Regex, StructuralTag};
         let outputs = self.structured_outputs.unwrap_or_default();
         let spellings = [
@@ -127,6 +125,6 @@ impl Constraints {
             Some(true) => Some(String::new()),
             _ => outputs.whitespace_pattern.or(self.guided_whitespace_pattern),
         };
-        Ok(Some(Grammar { field, spec: GrammarSpec { constraint, whitespace, reasoning: None } }))
+        Ok(Some(RequestedGrammar { field, spec: GrammarSpec { constraint, whitespace, reasoning: None } }))
     }
 }

@@ -1,13 +1,12 @@
 //! The fields that make up a conversation, in chat and in `/tokenize`.
 
+use baton_request::{ApiError, Conversation, ReasoningText, ToolChoice, require};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::variables::VariableFields;
-use crate::front::{ApiError, require};
-use crate::http::json::{Document, refuse_fields};
-use crate::request::{Conversation, ReasoningText, ToolChoice};
+use crate::json::{JsonDocument, refuse_fields};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ConversationFields {
@@ -35,7 +34,7 @@ refuse_fields! {
     max_dynamic_patch, media_io_kwargs, min_dynamic_patch, mm_processor_kwargs, task, web_search_options,
 }
 
-pub fn read_conversation(document: Document) -> Result<Conversation, ApiError> {
+pub fn read_conversation(document: JsonDocument) -> Result<Conversation, ApiError> {
     let fields: ConversationFields = document.read()?;
     document.read::<UnsupportedChat>()?;
     let template_variables = document.read::<VariableFields>()?.into_variables()?;

@@ -1,25 +1,24 @@
-//! `POST /v1/embeddings`.
+//! OpenAI's embeddings route, `POST /v1/embeddings`.
 
 use std::io;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use baton_request::{Answer, ApiError, GenerationSettings, OutputsWanted, Request, require};
 use half::{bf16, f16};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::answer::{Answer, Timings, Usage};
-use crate::front::{ApiError, require};
-use crate::http::dialect::Dialect;
-use crate::http::json::{Document, Prompts, refuse_fields};
-use crate::http::lazy::Lazy;
-use crate::http::options::{Envelope, ReplyOptions};
-use crate::http::writer::Writer;
-use crate::request::{Caller, Report, Request, Settings};
+use super::options::{Envelope, ReplyOptions};
+use crate::caller::Caller;
+use crate::http::Dialect;
+use crate::json::{JsonDocument, LazyList, Prompts, refuse_fields};
+use crate::usage::{TimingsMs, Usage};
+use crate::writer::ReplyWriter;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct EmbeddingFields {
     input: Prompts,
-    encoding_format: Option<Encoding>,
+    encoding_format: Option<EncodingFormat>,
     /// The type of each value in `base64`.
     embed_dtype: Option<ValueType>,
     /// The byte order of each value in `base64`.
@@ -37,7 +36,8 @@ pub struct EmbeddingFields {
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Encoding {
+#[schemars(rename = "Encoding")]
+enum EncodingFormat {
     #[default]
     Float,
     Base64,
@@ -70,62 +70,72 @@ pub struct EmbeddingsReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    data: Lazy<'a, Embedding<'a>>,
+    data: LazyList<'a, EmbeddingEntry<'a>>,
     usage: Usage,
-    timings: Timings,
+    timings: TimingsMs,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Embedding<'a> {
+#[schemars(rename = "Embedding")]
+struct EmbeddingEntry<'a> {
     object: &'static str,
     index: usize,
     /// The final hidden states, pooled as the checkpoint says, by default at unit length.
-    embedding: Values<'a>,
+    embedding: EmbeddingValues<'a>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
-enum Values<'a> {
+#[schemars(rename = "Values")]
+enum EmbeddingValues<'a> {
     Floats(&'a [f32]),
     Base64(String),
 }
 
 pub struct Embeddings {
     options: ReplyOptions,
-    encoding: Encoding,
+    encoding: EncodingFormat,
     value_type: ValueType,
     endianness: Endianness,
 }
 
 impl Embeddings {
-    fn encode<'a>(&self, values: &'a [f32]) -> Values<'a> {
+    fn encode<'a>(&self, values: &'a [f32]) -> EmbeddingValues<'a> {
         match (self.encoding, self.value_type) {
-            (Encoding::Float, _) => Values::Floats(values),
-            (Encoding::Base64, ValueType::Float32) => self.pack(values, f32::to_le_bytes),
-            (Encoding::Base64, ValueType::Float16) => self.pack(values, |value| f16::from_f32(value).to_le_bytes()),
-            (Encoding::Base64, ValueType::Bfloat16) => self.pack(values, |value| bf16::from_f32(value).to_le_bytes()),
+            (EncodingFormat::Float, _) => EmbeddingValues::Floats(values),
+            (EncodingFormat::Base64, ValueType::Float32) => self.pack(values, f32::to_le_bytes),
+            (EncodingFormat::Base64, ValueType::Float16) => {
+                self.pack(values, |value| f16::from_f32(value).to_le_bytes())
+            }
+            (EncodingFormat::Base64, ValueType::Bfloat16) => {
+                self.pack(values, |value| bf16::from_f32(value).to_le_bytes())
+            }
         }
     }
 
-    fn pack<const N: usize>(&self, values: &[f32], little_endian: fn(f32) -> [u8; N]) -> Values<'static> {
+    fn pack<const N: usize>(&self, values: &[f32], little_endian: fn(f32) -> [u8; N]) -> EmbeddingValues<'static> {
         let mut packed: Vec<_> = values.iter().copied().map(little_endian).collect();
         if self.endianness == Endianness::Big {
-            packed.iter_mut().for_each(|bytes| bytes.reverse());
+            for bytes in &mut packed {
+                bytes.reverse();
+            }
         }
-        Values::Base64(BASE64_STANDARD.encode(packed.as_flattened()))
+        EmbeddingValues::Base64(BASE64_STANDARD.encode(packed.as_flattened()))
     }
 }
 
 impl Dialect for Embeddings {
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         document.read::<UnsupportedEmbedding>()?;
         let fields: EmbeddingFields = document.read()?;
         require!(fields.padding.is_none_or(|kind| kind == "do_not_pad"), "padding", "can only be `do_not_pad`");
-        let settings = Settings { add_special_tokens: fields.add_special_tokens, ..Settings::default() };
+        let settings =
+            GenerationSettings { add_special_tokens: fields.add_special_tokens, ..GenerationSettings::default() };
         let unnormalized = fields.use_activation.or(fields.normalize) == Some(false);
-        let report = Report { embedding: true, unnormalized, dimensions: fields.dimensions, ..Report::default() };
+        let outputs =
+            OutputsWanted { embedding: true, unnormalized, dimensions: fields.dimensions, ..OutputsWanted::default() };
         let request =
-            document.read::<Envelope>()?.into_request(caller, "embd-", fields.input.0.into_vec(), settings, report);
+            document.read::<Envelope>()?.into_request(caller, "embd-", fields.input.0.into_vec(), settings, outputs);
         let (request, options) = request.map_err(|error| error.respell(spell))?;
         let dialect = Self {
             options,
@@ -140,16 +150,20 @@ impl Dialect for Embeddings {
         spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
-        let data = answer.parts.iter().map(|part| self.encode(part.embedding())).enumerate();
+    fn write_whole(&self, answer: &Answer, out: &mut ReplyWriter) -> io::Result<()> {
+        let data = answer.prompts.iter().map(|prompt| self.encode(prompt.embedding())).enumerate();
         let reply = EmbeddingsReply {
             id: &self.options.id,
             object: "list",
             created: self.options.created,
-            model: answer.model.name(),
-            data: Lazy::new(data.map(|(index, embedding)| Embedding { object: "embedding", index, embedding })),
-            usage: Usage::of(&answer.parts),
-            timings: Timings::of(&answer.parts),
+            model: &answer.model.name,
+            data: LazyList::new(data.map(|(index, embedding)| EmbeddingEntry {
+                object: "embedding",
+                index,
+                embedding,
+            })),
+            usage: Usage::of(&answer.prompts),
+            timings: TimingsMs::of(&answer.prompts),
         };
         out.json(&reply)
     }

@@ -1,28 +1,29 @@
-//! `GET /v1/models`.
+//! OpenAI's routes that describe models, `GET /v1/models` and `GET /v1/models/{model}`.
 
 use std::sync::{Arc, LazyLock};
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::{Extension, Json};
+use baton_request::{ApiError, ResolvedModel};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::cluster::ServedModel;
-use crate::front::{ApiError, Front};
-use crate::http::Identified;
-use crate::http::options::unix_time;
+use super::options::unix_time;
+use crate::api::Api;
+use crate::http::{HttpResult, Identified};
 
 static FIRST_LISTED: LazyLock<u64> = LazyLock::new(unix_time);
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
     object: &'static str,
-    data: Vec<ModelCard>,
+    data: Vec<ModelEntry>,
 }
 
 #[derive(Clone, Serialize, JsonSchema)]
-pub struct ModelCard {
+#[schemars(rename = "ModelCard")]
+pub struct ModelEntry {
     id: String,
     object: &'static str,
     created: u64,
@@ -35,16 +36,16 @@ pub struct ModelCard {
     max_model_len: Option<u32>,
 }
 
-impl ModelCard {
-    fn of(model: &ServedModel) -> Self {
+impl ModelEntry {
+    fn of(model: &ResolvedModel) -> Self {
         Self {
-            id: model.name().to_owned(),
+            id: model.name.clone(),
             object: "model",
             created: *FIRST_LISTED,
             owned_by: "baton",
-            root: model.info().source.clone(),
-            parent: model.adapter().map(|_| model.info().served_name.clone()),
-            max_model_len: Some(model.max_length()),
+            root: model.info.source.clone(),
+            parent: model.is_adapter.then(|| model.info.served_name.clone()),
+            max_model_len: Some(model.max_length),
         }
     }
 
@@ -54,27 +55,29 @@ impl ModelCard {
     }
 }
 
-pub async fn list(State(front): State<Arc<Front>>, Extension(identity): Identified) -> Json<ModelList> {
+pub async fn list(State(api): State<Arc<Api>>, Extension(identity): Identified) -> Json<ModelList> {
     let mut data = Vec::new();
-    for model in identity.models.served(&front.cluster) {
-        let card = ModelCard::of(&model);
-        data.push(card.clone());
-        data.extend(model.aliases().into_iter().map(|id| ModelCard { id, ..card.clone() }));
+    for model in identity.models.served(&*api.requests.cluster) {
+        let entry = ModelEntry::of(&model);
+        data.push(entry.clone());
+        if !model.is_adapter {
+            data.extend(model.base_aliases.into_iter().map(|id| ModelEntry { id, ..entry.clone() }));
+        }
     }
-    let absent = front.cluster.declared_but_absent().into_iter().filter(|name| identity.models.lists(name));
-    data.extend(absent.map(ModelCard::absent));
+    let absent = api.requests.cluster.absent_models().into_iter().filter(|name| identity.models.lists(name));
+    data.extend(absent.map(ModelEntry::absent));
     Json(ModelList { object: "list", data })
 }
 
 pub async fn retrieve(
-    State(front): State<Arc<Front>>,
+    State(api): State<Arc<Api>>,
     Extension(identity): Identified,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<ModelCard>, ApiError> {
+) -> HttpResult<Json<ModelEntry>> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
-    if front.cluster.declared_but_absent().contains(&name) && identity.models.lists(&name) {
-        return Ok(Json(ModelCard::absent(name)));
+    if api.requests.cluster.absent_models().contains(&name) && identity.models.lists(&name) {
+        return Ok(Json(ModelEntry::absent(name)));
     }
-    let card = ModelCard::of(&front.resolve(&identity, Some(&name))?);
-    Ok(Json(ModelCard { id: name, ..card }))
+    let entry = ModelEntry::of(&api.requests.resolve(&identity, Some(&name))?);
+    Ok(Json(ModelEntry { id: name, ..entry }))
 }

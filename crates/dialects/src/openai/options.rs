@@ -4,13 +4,17 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use baton_protocol::LogprobsWanted;
+use baton_request::{
+    Alternatives, Answer, ApiError, Delivery, GenerationSettings, OutputsWanted, Prompt, Request, RequestItem,
+    check_batch, join_salts, require,
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::constraints::Constraints;
-use super::json::{Document, refuse_fields};
-use crate::front::{ApiError, require};
-use crate::request::{Alternatives, Caller, Item, Prompt, Report, Request, Settings, check_batch, join_salts};
+use super::logprobs::TokenNames;
+use crate::caller::Caller;
+use crate::json::{JsonDocument, refuse_fields};
 
 /// What a request says about itself rather than about its tokens.
 #[derive(Deserialize, JsonSchema)]
@@ -47,7 +51,7 @@ struct StreamOptions {
     continuous_usage_stats: Option<bool>,
 }
 
-/// What the envelope asks of the reply.
+/// What the request's envelope asks of the reply.
 pub struct ReplyOptions {
     pub id: String,
     pub created: u64,
@@ -59,14 +63,20 @@ pub struct ReplyOptions {
     pub tokens_as_ids: bool,
 }
 
+impl ReplyOptions {
+    pub fn token_names<'a>(&self, answer: &'a Answer) -> TokenNames<'a> {
+        TokenNames(if self.tokens_as_ids { None } else { answer.model.tokenizer.as_ref() })
+    }
+}
+
 impl Envelope {
     pub fn into_request(
         self,
         caller: &Caller,
         id_prefix: &str,
         prompts: Vec<Prompt>,
-        settings: Settings,
-        mut report: Report,
+        settings: GenerationSettings,
+        mut outputs: OutputsWanted,
     ) -> Result<(Request, ReplyOptions), ApiError> {
         check_batch(prompts.len())?;
         let stream_options = self.stream_options.unwrap_or_default();
@@ -82,21 +92,23 @@ impl Envelope {
             prompt_token_ids: token_ids || self.return_prompt_token_ids == Some(true),
             tokens_as_ids: self.return_tokens_as_token_ids == Some(true),
         };
-        report.prompt |= reply.prompt_token_ids;
-        let (settings, report) = (Arc::new(settings), Arc::new(report));
+        outputs.prompt |= reply.prompt_token_ids;
+        let (settings, outputs) = (Arc::new(settings), Arc::new(outputs));
         let cache_salt = join_salts(self.cache_salt.as_deref(), self.extra_key.as_deref())?;
         let priority = caller.priority(self.priority)?;
-        let item = |prompt| Item {
+        let item = |prompt| RequestItem {
             id: reply.id.clone(),
             prompt,
             images: Vec::new(),
             settings: settings.clone(),
-            report: report.clone(),
+            outputs: outputs.clone(),
             priority,
             cache_salt: cache_salt.clone(),
         };
         let items = prompts.into_iter().map(item).collect();
-        Ok((Request { model: self.lora_path.filter(|name| !name.is_empty()).or(self.model), items }, reply))
+        let model = self.lora_path.filter(|name| !name.is_empty()).or(self.model);
+        let delivery = if reply.stream { Delivery::Incremental } else { Delivery::Whole };
+        Ok((Request { model, items, delivery }, reply))
     }
 }
 
@@ -106,7 +118,8 @@ pub fn unix_time() -> u64 {
 
 /// The extensions to OpenAI's sampling fields that are not part of `Sampling` itself.
 #[derive(Deserialize, JsonSchema)]
-pub struct Scoring {
+#[schemars(rename = "Scoring")]
+pub struct ScoringFields {
     /// Score the prompt, with this many alternatives at each position.
     prompt_logprobs: Option<Alternatives>,
     /// Also score these ids wherever generated tokens are scored.
@@ -129,11 +142,15 @@ refuse_fields! {
     truncate_prompt_tokens, use_beam_search, watermark, watermarking,
 }
 
-/// Reads all that decides the tokens. `logprobs` is the number of alternatives, if generated tokens are to be scored.
-pub fn read_settings(document: Document, logprobs: Option<Alternatives>) -> Result<(Settings, Report), ApiError> {
+/// Reads the fields that decide the tokens. `logprobs` is the number of alternatives, if generated tokens are to be
+/// scored.
+pub fn read_settings(
+    document: JsonDocument,
+    logprobs: Option<Alternatives>,
+) -> Result<(GenerationSettings, OutputsWanted), ApiError> {
     document.read::<UnsupportedSampling>()?;
-    let scoring: Scoring = document.read()?;
-    let mut settings = Settings {
+    let scoring: ScoringFields = document.read()?;
+    let mut settings = GenerationSettings {
         sampling: document.read()?,
         grammar: document.read::<Constraints>()?.into_grammar(document.memory)?,
         add_special_tokens: scoring.add_special_tokens,
@@ -145,10 +162,10 @@ pub fn read_settings(document: Document, logprobs: Option<Alternatives>) -> Resu
 
     let ids = scoring.logprob_token_ids.unwrap_or_default();
     let top = logprobs.map_or(0, |count| count.0);
-    let report = Report {
+    let outputs = OutputsWanted {
         logprobs: (logprobs.is_some() || !ids.is_empty()).then_some(LogprobsWanted { top, ids }),
         prompt_logprobs: scoring.prompt_logprobs.map(|Alternatives(top)| LogprobsWanted { top, ids: Vec::new() }),
-        ..Report::default()
+        ..OutputsWanted::default()
     };
-    Ok((settings, report))
+    Ok((settings, outputs))
 }

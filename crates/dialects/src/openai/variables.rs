@@ -1,10 +1,9 @@
 //! The variables that a chat request gives its template, among them each client's way to turn thinking on or off.
 
+use baton_request::{ApiError, require};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-
-use crate::front::{ApiError, require};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct VariableFields {

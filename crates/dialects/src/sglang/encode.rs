@@ -1,21 +1,19 @@
-//! `POST /encode`.
+//! SGLang's embedding route, `POST /encode`.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use baton_request::{Answer, ApiError, GenerationSettings, OutputsWanted, PromptAnswer, Request, require};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::inputs::Inputs;
 use super::meta_info::MetaInfo;
-use crate::answer::{Answer, Part};
-use crate::front::{ApiError, require};
-use crate::http::dialect::Dialect;
-use crate::http::json::{Document, refuse_fields};
-use crate::http::lazy::Lazy;
-use crate::http::writer::Writer;
-use crate::request::{Caller, Report, Request, Settings};
+use crate::caller::Caller;
+use crate::http::Dialect;
+use crate::json::{JsonDocument, LazyList, refuse_fields};
+use crate::writer::ReplyWriter;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct EncodeFields {
@@ -47,26 +45,26 @@ pub struct Encode {
 }
 
 impl Encode {
-    fn reply<'a>(&self, id: &'a str, part: &'a Part) -> EncodeReply<'a> {
-        let meta_info = MetaInfo::of(id, part, &part.choices[0], None, self.arrived.elapsed().as_secs_f64());
-        let prompt_token_ids = part.report.prompt.then_some(&*part.prompt_ids);
-        EncodeReply { embedding: part.embedding(), prompt_token_ids, meta_info }
+    fn reply<'a>(&self, id: &'a str, prompt: &'a PromptAnswer) -> EncodeReply<'a> {
+        let meta_info = MetaInfo::of(id, prompt, &prompt.choices[0], None, self.arrived.elapsed().as_secs_f64());
+        let prompt_token_ids = prompt.outputs.prompt.then_some(&*prompt.token_ids);
+        EncodeReply { embedding: prompt.embedding(), prompt_token_ids, meta_info }
     }
 }
 
 impl Dialect for Encode {
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let (mut request, inputs) = Inputs::read(document, caller)?;
         document.read::<UnsupportedEncoding>()?;
         let fields: EncodeFields = document.read()?;
         require!(fields.encoding_format.is_none_or(|kind| kind == "float"), "encoding_format", "can only be `float`");
         require!(fields.embedding_truncate.is_none_or(|end| end == "NONE"), "embedding_truncate", "can only be `NONE`");
         let (prompt, dimensions) = (fields.return_prompt_token_ids == Some(true), fields.dimensions);
-        let report = Arc::new(Report { embedding: true, prompt, dimensions, ..Report::default() });
+        let outputs = Arc::new(OutputsWanted { embedding: true, prompt, dimensions, ..OutputsWanted::default() });
         let add_special_tokens = fields.embedding_add_special_tokens;
-        let settings = Arc::new(Settings { add_special_tokens, ..Settings::default() });
+        let settings = Arc::new(GenerationSettings { add_special_tokens, ..GenerationSettings::default() });
         for item in &mut request.items {
-            (item.report, item.settings) = (report.clone(), settings.clone());
+            (item.outputs, item.settings) = (outputs.clone(), settings.clone());
         }
         Ok((request, Self { inputs, arrived: Instant::now() }))
     }
@@ -75,8 +73,8 @@ impl Dialect for Encode {
         self.inputs.spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
-        let mut replies = self.inputs.ids.iter().zip(&answer.parts).map(|(id, part)| self.reply(id, part));
-        if self.inputs.is_batch { out.json(&Lazy::new(replies)) } else { out.json(&replies.next()) }
+    fn write_whole(&self, answer: &Answer, out: &mut ReplyWriter) -> io::Result<()> {
+        let mut replies = self.inputs.ids.iter().zip(&answer.prompts).map(|(id, prompt)| self.reply(id, prompt));
+        if self.inputs.is_batch { out.json(&LazyList::new(replies)) } else { out.json(&replies.next()) }
     }
 }

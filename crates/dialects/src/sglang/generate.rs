@@ -1,27 +1,28 @@
-//! `POST /generate`.
+//! SGLang's generating route, `POST /generate`.
 
+use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
 use baton_protocol::LogprobsWanted;
+use baton_request::{
+    Answer, ApiError, ChoiceUpdate, Delivery, OneOrMany, OutputsWanted, Prompt, Request, TextWanted, limits, require,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::inputs::{Inputs, PerPrompt};
 use super::meta_info::MetaInfo;
-use super::sampling::SamplingParams;
-use crate::answer::{Answer, Update};
-use crate::front::{ApiError, require};
-use crate::http::dialect::Dialect;
-use crate::http::json::{Document, Prompts, refuse_fields};
-use crate::http::lazy::Lazy;
-use crate::http::writer::Writer;
-use crate::request::{Caller, OneOrMany, Prompt, Report, Request, Text, limits};
+use super::sampling::SglangSampling;
+use crate::caller::Caller;
+use crate::http::Dialect;
+use crate::json::{JsonDocument, LazyList, Prompts, refuse_fields};
+use crate::writer::ReplyWriter;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct GenerateFields {
-    sampling_params: Option<OneOrMany<SamplingParams>>,
+    sampling_params: Option<OneOrMany<SglangSampling>>,
     /// Each event repeats all that its choice has so far.
     stream: Option<bool>,
     return_logprob: Option<OneOrMany<bool>>,
@@ -50,7 +51,7 @@ refuse_fields! {
 pub struct GenerateReply<'a> {
     /// Absent without a tokenizer.
     #[serde(skip_serializing_if = "Option::is_none")]
-    text: Option<&'a str>,
+    text: Option<Cow<'a, str>>,
     output_ids: &'a [u32],
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
@@ -62,38 +63,37 @@ pub struct GenerateReply<'a> {
 
 pub struct Generate {
     inputs: Inputs,
-    stream: bool,
     text_in_logprobs: bool,
     arrived: Instant,
 }
 
 impl Generate {
     fn is_list(&self, answer: &Answer) -> bool {
-        self.inputs.is_batch || answer.parts[0].choices.len() > 1
+        self.inputs.is_batch || answer.prompts[0].choices.len() > 1
     }
 
-    fn reply<'a>(&'a self, answer: &'a Answer, update: Update) -> GenerateReply<'a> {
-        let part = &answer.parts[update.part];
-        let choice = &part.choices[update.choice];
-        let names = answer.tokenizer().filter(|_| self.text_in_logprobs);
+    fn reply<'a>(&'a self, answer: &'a Answer, update: ChoiceUpdate) -> GenerateReply<'a> {
+        let prompt = &answer.prompts[update.prompt];
+        let choice = &prompt.choices[update.choice];
+        let names = if self.text_in_logprobs { answer.model.tokenizer.as_ref() } else { None };
         let elapsed = self.arrived.elapsed().as_secs_f64();
         GenerateReply {
-            text: answer.tokenizer().map(|_| choice.produced.text.as_str()),
+            text: answer.model.tokenizer.is_some().then(|| choice.produced.text()),
             output_ids: &choice.produced.ids,
-            prompt_token_ids: part.report.prompt.then_some(&part.prompt_ids),
-            meta_info: MetaInfo::of(&self.inputs.ids[update.part], part, choice, names, elapsed),
-            index: self.is_list(answer).then_some(part.first_index + update.choice),
+            prompt_token_ids: prompt.outputs.prompt.then_some(&prompt.token_ids),
+            meta_info: MetaInfo::of(&self.inputs.ids[update.prompt], prompt, choice, names, elapsed),
+            index: self.is_list(answer).then_some(prompt.first_index + update.choice),
         }
     }
 }
 
 impl Dialect for Generate {
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let (mut request, inputs) = Inputs::read(document, caller)?;
         let fields: GenerateFields = document.read()?;
         document.read::<UnsupportedOutputs>()?;
         let count = request.items.len();
-        let params = fields.sampling_params.unwrap_or(OneOrMany::One(SamplingParams::default()));
+        let params = fields.sampling_params.unwrap_or(OneOrMany::One(SglangSampling::default()));
         let params = PerPrompt::new("sampling_params", Some(params), count)?;
         let settings = params.try_map(|params| params.into_settings(document.memory).map(Arc::new))?;
         let scored = PerPrompt::new("return_logprob", fields.return_logprob, count)?;
@@ -111,12 +111,16 @@ impl Dialect for Generate {
             });
             let start = starts.get(index).copied().unwrap_or(-1);
             require!(start >= -1, "logprob_start_len", "must be -1 or a position in the prompt");
-            let start = u32::try_from(start).ok().filter(|_| logprobs.is_some());
+            let start = if logprobs.is_some() { u32::try_from(start).ok() } else { None };
             item.settings = settings.get(index).cloned().unwrap_or_default();
             let waits = fields.require_reasoning == Some(true) && item.settings.grammar.is_some();
             require!(!waits, "require_reasoning", "a constraint can follow reasoning only in a chat");
-            item.report = Arc::new(Report {
-                text: if text_in_logprobs { Text::Required("return_text_in_logprobs") } else { Text::IfPossible },
+            item.outputs = Arc::new(OutputsWanted {
+                text: if text_in_logprobs {
+                    TextWanted::Required("return_text_in_logprobs")
+                } else {
+                    TextWanted::IfPossible
+                },
                 prompt: fields.return_prompt_token_ids == Some(true),
                 prompt_logprobs: start.and(logprobs.clone()),
                 // As in SGLang, the token at the start is listed without a score.
@@ -124,26 +128,25 @@ impl Dialect for Generate {
                 logprobs,
                 entropy: fields.return_entropy == Some(true),
                 hidden_states: hidden_states.get(index) == Some(&true),
-                ..Report::default()
+                ..OutputsWanted::default()
             });
         }
-        Ok((request, Self { inputs, stream: fields.stream == Some(true), text_in_logprobs, arrived: Instant::now() }))
+        if fields.stream == Some(true) {
+            request.delivery = Delivery::Cumulative;
+        }
+        Ok((request, Self { inputs, text_in_logprobs, arrived: Instant::now() }))
     }
 
     fn spell(&self, field: &str) -> String {
         self.inputs.spell(field)
     }
 
-    fn write_whole(&self, answer: &Answer, out: &mut Writer) -> io::Result<()> {
+    fn write_whole(&self, answer: &Answer, out: &mut ReplyWriter) -> io::Result<()> {
         let mut replies = answer.every_choice().map(|update| self.reply(answer, update));
-        if self.is_list(answer) { out.json(&Lazy::new(replies)) } else { out.json(&replies.next()) }
+        if self.is_list(answer) { out.json(&LazyList::new(replies)) } else { out.json(&replies.next()) }
     }
 
-    fn streams(&self) -> bool {
-        self.stream
-    }
-
-    fn write_update(&self, answer: &mut Answer, update: Update, events: &mut Writer) -> io::Result<()> {
+    fn write_update(&mut self, answer: &Answer, update: ChoiceUpdate, events: &mut ReplyWriter) -> io::Result<()> {
         events.event(&self.reply(answer, update))
     }
 }

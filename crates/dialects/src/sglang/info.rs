@@ -1,18 +1,20 @@
-//! `GET /model_info` and `GET /server_info`.
+//! SGLang's routes that describe the model and the server, `GET /model_info` and `GET /server_info`.
 
 use std::sync::Arc;
 
-use axum::extract::{Query, State};
+use axum::extract::State;
 use axum::http::Uri;
 use axum::{Extension, Json};
+use baton_text::Formats;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::front::{ApiError, Front};
-use crate::http::Identified;
+use crate::api::Api;
+use crate::http::{HttpResult, Identified, named_model};
 
 #[derive(Serialize, JsonSchema)]
-pub struct ModelInfo {
+#[schemars(rename = "ModelInfo")]
+pub struct SglangModelInfo {
     model_path: String,
     tokenizer_path: String,
     served_model_name: String,
@@ -33,7 +35,7 @@ pub struct ModelInfo {
 #[derive(Serialize, JsonSchema)]
 pub struct ServerInfo {
     #[serde(flatten)]
-    model: ModelInfo,
+    model: SglangModelInfo,
     version: &'static str,
     disaggregation_mode: &'static str,
     dp_size: u32,
@@ -46,32 +48,18 @@ pub struct ServerInfo {
 #[derive(Serialize, JsonSchema)]
 struct InternalState {}
 
-#[derive(Deserialize)]
-struct Choice {
-    model: Option<String>,
-}
-
-/// With several models, `?model=` picks one.
-pub fn named_model(uri: &Uri) -> Result<Option<String>, ApiError> {
-    let Query(choice) = Query::<Choice>::try_from_uri(uri).map_err(|error| ApiError::invalid("model", error))?;
-    Ok(choice.model)
-}
-
 pub async fn model_info(
-    State(front): State<Arc<Front>>,
+    State(api): State<Arc<Api>>,
     Extension(identity): Identified,
     uri: Uri,
-) -> Result<Json<ModelInfo>, ApiError> {
-    let model = front.resolve(&identity, named_model(&uri)?.as_deref())?;
-    let info = model.info();
-    let replacement = front.templates.replacement_for(&info.served_name);
-    let formats = replacement.map_or(model.text().formats, |source| baton_text::Formats::of_source(&source));
-    let reasoning = front.args.reasoning_parser_of(&info.served_name).or(formats.reasoning);
-    let tools = front.args.tool_call_parser_of(&info.served_name).or(formats.tools);
-    Ok(Json(ModelInfo {
+) -> HttpResult<Json<SglangModelInfo>> {
+    let model = api.requests.resolve(&identity, named_model(&uri)?.as_deref())?;
+    let info = &model.info;
+    let Formats { reasoning, tools } = api.requests.formats(&model);
+    Ok(Json(SglangModelInfo {
         model_path: info.source.clone(),
         tokenizer_path: info.source.clone(),
-        served_model_name: model.name().to_owned(),
+        served_model_name: model.name.clone(),
         is_generation: true,
         preferred_sampling_params: (),
         weight_version: "default",
@@ -79,18 +67,14 @@ pub async fn model_info(
         architectures: info.architectures.clone(),
         reasoning_parser: reasoning.map(|format| format.to_string()),
         tool_call_parser: tools.map(|format| format.to_string()),
-        context_length: model.max_length(),
+        context_length: model.max_length,
         vocab_size: info.vocab_size,
-        skip_tokenizer_init: front.tokenizer(model.text()).is_none(),
+        skip_tokenizer_init: model.tokenizer.is_none(),
     }))
 }
 
-pub async fn server_info(
-    front: State<Arc<Front>>,
-    identity: Identified,
-    uri: Uri,
-) -> Result<Json<ServerInfo>, ApiError> {
-    let Json(model) = model_info(front, identity, uri).await?;
+pub async fn server_info(api: State<Arc<Api>>, identity: Identified, uri: Uri) -> HttpResult<Json<ServerInfo>> {
+    let Json(model) = model_info(api, identity, uri).await?;
     Ok(Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION"),
         disaggregation_mode: "null",

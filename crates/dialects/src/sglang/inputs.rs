@@ -2,12 +2,15 @@
 
 use std::collections::HashSet;
 
+use baton_request::{
+    ApiError, Delivery, ImageSource, OneOrMany, Prompt, Request, RequestItem, check_batch, check_images, join_salts,
+    require,
+};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::front::{ApiError, require};
-use crate::http::json::{Document, Prompts, refuse_fields};
-use crate::request::{Caller, Image, Item, OneOrMany, Prompt, Request, check_batch, check_images, join_salts};
+use crate::caller::Caller;
+use crate::json::{JsonDocument, Prompts, refuse_fields};
 
 type ImageData = OneOrMany<Option<OneOrMany<String>>>;
 
@@ -40,10 +43,10 @@ refuse_fields! {
     token_indices_to_pool, video_data,
 }
 
-/// The shape in which the prompts came.
+/// Remembers how the prompts were sent, which the reply and its errors must mirror.
 pub struct Inputs {
     pub is_batch: bool,
-    /// What the reply calls each prompt.
+    /// The id that the reply shows for each prompt.
     pub ids: Vec<String>,
     prompt_field: &'static str,
 }
@@ -72,8 +75,8 @@ impl<T> PerPrompt<T> {
 }
 
 impl Inputs {
-    /// The items have default settings, and report nothing.
-    pub fn read(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    /// Reads the prompts. The items that it gives have default settings and outputs, for the route to fill in.
+    pub fn read(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: InputFields = document.read()?;
         document.read::<UnsupportedInputs>()?;
         let (prompt_field, prompts) = match (fields.text, fields.input_ids) {
@@ -98,14 +101,14 @@ impl Inputs {
             let cache_salt =
                 join_salts(salts.get(index).map(String::as_str), extra_keys.get(index).map(String::as_str))?;
             let images = images.get(index).cloned().unwrap_or_default();
-            items.push(Item { id, prompt, images, priority, cache_salt, ..Item::default() });
+            items.push(RequestItem { id, prompt, images, priority, cache_salt, ..RequestItem::default() });
         }
 
         let mut adapters = fields.lora_path.map(OneOrMany::into_vec).unwrap_or_default();
         adapters.dedup();
         require!(adapters.len() <= 1, "lora_path", "must be the same for every prompt of a request");
         let model = adapters.pop().flatten().filter(|name| !name.is_empty()).or(fields.model);
-        Ok((Request { model, items }, Self { is_batch, ids, prompt_field }))
+        Ok((Request { model, items, delivery: Delivery::Whole }, Self { is_batch, ids, prompt_field }))
     }
 
     pub fn spell(&self, field: &str) -> String {
@@ -126,7 +129,8 @@ impl Inputs {
     }
 }
 
-/// The ids by which the prompts are aborted, and those that the reply shows. They differ where one id names a batch.
+/// Returns the ids by which the prompts are aborted, and those that the reply shows. They differ where one id names a
+/// batch.
 fn request_ids(
     rid: Option<OneOrMany<String>>,
     caller: &Caller,
@@ -150,11 +154,13 @@ fn request_ids(
 }
 
 /// A list holds each prompt's images if the prompts are a batch, and otherwise all belong to the one prompt.
-fn images_of_each(data: ImageData, is_batch: bool) -> Result<OneOrMany<Vec<Image>>, ApiError> {
+fn images_of_each(data: ImageData, is_batch: bool) -> Result<OneOrMany<Vec<ImageSource>>, ApiError> {
     let urls = |urls: Option<OneOrMany<String>>| urls.map(OneOrMany::into_vec).unwrap_or_default();
     let each = match data.map(urls) {
         OneOrMany::Many(all) if !is_batch || all.is_empty() => OneOrMany::One(all.into_iter().flatten().collect()),
         each => each,
     };
-    each.try_map(|urls| check_images(urls.len()).map(|()| urls.into_iter().map(|url| Image::Url(url.into())).collect()))
+    each.try_map(|urls| {
+        check_images(urls.len()).map(|()| urls.into_iter().map(|url| ImageSource::Url(url.into())).collect())
+    })
 }

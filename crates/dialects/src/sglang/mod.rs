@@ -1,5 +1,6 @@
 //! SGLang's own routes.
 
+pub mod abort;
 pub mod encode;
 pub mod generate;
 pub mod info;

@@ -1,25 +1,22 @@
-//! SGLang's `sampling_params`.
+//! Translates SGLang's `sampling_params`.
 
 use std::collections::BTreeMap;
 
+use baton_request::{ApiError, Charge, GenerationSettings, OneOrMany, SamplingOptions};
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::front::ApiError;
-use crate::http::constraints::Constraints;
-use crate::http::json::Refused;
-use crate::memory::Charge;
-use crate::request::{OneOrMany, Sampling, Settings};
+use crate::json::Unsupported;
+use crate::openai::constraints::Constraints;
 
 const DEFAULT_MAX_NEW_TOKENS: u32 = 128;
 
 /// Sampling values that are left out come from the model's generation config.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "an object")]
-#[schemars(rename = "SglangSampling")]
-pub struct SamplingParams {
+pub struct SglangSampling {
     /// 128 if left out; null is all that the context has room for; 0 only scores the prompt.
     #[serde(deserialize_with = "present")]
     max_new_tokens: Option<Option<u32>>,
@@ -53,25 +50,25 @@ pub struct SamplingParams {
     _stream_interval: IgnoredAny,
     #[serde(rename = "stop_regex")]
     #[schemars(skip)]
-    _stop_regex: Refused,
+    _stop_regex: Unsupported,
     #[serde(rename = "custom_params")]
     #[schemars(skip)]
-    _custom_params: Refused,
+    _custom_params: Unsupported,
     #[serde(rename = "beam_width")]
     #[schemars(skip)]
-    _beam_width: Refused,
+    _beam_width: Unsupported,
     #[serde(rename = "watermark")]
     #[schemars(skip)]
-    _watermark: Refused,
+    _watermark: Unsupported,
 }
 
-/// Tells a null from an absent field.
+/// Tells a null from an absent field, which serde otherwise reads alike.
 fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<u32>>, D::Error> {
     Option::deserialize(deserializer).map(Some)
 }
 
-impl SamplingParams {
-    pub fn into_settings(self, memory: &Charge) -> Result<Settings, ApiError> {
+impl SglangSampling {
+    pub fn into_settings(self, memory: &Charge) -> Result<GenerationSettings, ApiError> {
         let constraints = Constraints {
             json_schema: self.json_schema,
             regex: self.regex,
@@ -79,7 +76,7 @@ impl SamplingParams {
             structural_tag: self.structural_tag,
             ..Constraints::default()
         };
-        let sampling = Sampling {
+        let sampling = SamplingOptions {
             temperature: self.temperature,
             top_p: self.top_p,
             top_k: self.top_k,
@@ -102,6 +99,6 @@ impl SamplingParams {
         let grammar = constraints
             .into_grammar(memory)
             .map_err(|error| error.respell(|field| format!("sampling_params.{field}")))?;
-        Ok(Settings { sampling, grammar, add_special_tokens: None })
+        Ok(GenerationSettings { sampling, grammar, add_special_tokens: None })
     }
 }

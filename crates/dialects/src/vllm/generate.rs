@@ -1,24 +1,27 @@
-//! `POST /inference/v1/generate`: tokens in, tokens out.
+//! vLLM's route that takes and gives token ids, `POST /inference/v1/generate`.
 
+use std::borrow::Cow;
+
+use baton_request::{
+    Alternatives, Answer, ApiError, ChoiceUpdate, GenerationSettings, OutputsWanted, Prompt, Request, SamplingOptions,
+    TextWanted, require,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::answer::{Answer, Update};
-use crate::front::{ApiError, require};
-use crate::http::choices::{ChoiceDialect, Ending, Totals};
-use crate::http::constraints::Constraints;
-use crate::http::json::{Document, refuse_fields};
-use crate::http::lazy::Lazy;
-use crate::http::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
-use crate::http::options::{Envelope, ReplyOptions, Scoring, read_settings};
-use crate::request::{Alternatives, Caller, Prompt, Report, Request, Sampling, Settings, Text};
+use crate::caller::Caller;
+use crate::json::{JsonDocument, LazyList, refuse_fields};
+use crate::openai::choices::{ChoiceDialect, ChoiceEnding, ReplyTotals};
+use crate::openai::constraints::Constraints;
+use crate::openai::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
+use crate::openai::options::{Envelope, ReplyOptions, ScoringFields, read_settings};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TokensFields {
     token_ids: Vec<u32>,
     /// Without `max_tokens`, a choice may fill the context.
-    #[schemars(with = "Option<SamplingParams>")]
+    #[schemars(with = "Option<VllmSampling>")]
     sampling_params: Option<Box<RawValue>>,
     /// `text` adds the decoded text.
     output_mode: Option<OutputMode>,
@@ -27,14 +30,15 @@ pub struct TokensFields {
 }
 
 #[derive(JsonSchema)]
+#[schemars(rename = "SamplingParams")]
 #[expect(dead_code, reason = "describes the groups of fields that are read one by one")]
-struct SamplingParams {
+struct VllmSampling {
     #[schemars(flatten)]
-    sampling: Sampling,
+    sampling: SamplingOptions,
     #[schemars(flatten)]
     logprobs: LogprobsField,
     #[schemars(flatten)]
-    scoring: Scoring,
+    scoring: ScoringFields,
     #[schemars(flatten)]
     constraints: Constraints,
 }
@@ -53,7 +57,7 @@ enum OutputMode {
     Text,
 }
 
-refuse_fields!(UnsupportedInputs: content_parts, features);
+refuse_fields!(UnsupportedParts: content_parts, features);
 
 /// A whole reply, or one event of a stream, whose `token_ids` are only the new ones.
 #[derive(Serialize, JsonSchema)]
@@ -62,12 +66,12 @@ pub struct TokensReply<'a> {
     model: &'a str,
     created: u64,
     output_mode: OutputMode,
-    choices: Lazy<'a, TokensChoice<'a>>,
+    choices: LazyList<'a, TokensChoice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
     prompt_logprobs: Option<PromptLogprobs<'a>>,
     #[serde(flatten)]
-    totals: Totals,
+    totals: ReplyTotals,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -75,18 +79,18 @@ pub struct TokensChoice<'a> {
     index: usize,
     token_ids: &'a [u32],
     #[serde(skip_serializing_if = "Option::is_none")]
-    text: Option<&'a str>,
+    text: Option<Cow<'a, str>>,
     logprobs: Option<TokenLogprobs<'a>>,
     #[serde(flatten)]
-    ending: Ending<'a>,
+    ending: ChoiceEnding<'a>,
 }
 
-pub struct Tokens {
+pub struct VllmGenerate {
     options: ReplyOptions,
     mode: OutputMode,
 }
 
-fn read_sampling_params(body: Document, value: &RawValue) -> Result<(Settings, Report), ApiError> {
+fn read_sampling_params(body: JsonDocument, value: &RawValue) -> Result<(GenerationSettings, OutputsWanted), ApiError> {
     let document = body.nested("sampling_params", value)?;
     let read = || read_settings(document, document.read::<LogprobsField>()?.logprobs);
     read().map_err(|error| error.respell(spell))
@@ -100,23 +104,23 @@ fn spell(field: &str) -> String {
     }
 }
 
-impl ChoiceDialect for Tokens {
+impl ChoiceDialect for VllmGenerate {
     type Choice<'a> = TokensChoice<'a>;
     type Reply<'a> = TokensReply<'a>;
 
-    fn parse(document: Document, caller: &Caller) -> Result<(Request, Self), ApiError> {
+    fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: TokensFields = document.read()?;
-        document.read::<UnsupportedInputs>()?;
-        let (settings, mut report) =
+        document.read::<UnsupportedParts>()?;
+        let (settings, mut outputs) =
             fields.sampling_params.map(|value| read_sampling_params(document, &value)).transpose()?.unwrap_or_default();
         let waits = fields.reasoning_ended == Some(false) && settings.grammar.is_some();
         require!(!waits, "reasoning_ended", "a constraint can follow reasoning only in a chat");
         let mode = fields.output_mode.unwrap_or_default();
         if mode == OutputMode::Text {
-            report.text = Text::Required("output_mode");
+            outputs.text = TextWanted::Required("output_mode");
         }
         let prompts = vec![Prompt::Tokens(fields.token_ids)];
-        let (request, options) = document.read::<Envelope>()?.into_request(caller, "", prompts, settings, report)?;
+        let (request, options) = document.read::<Envelope>()?.into_request(caller, "", prompts, settings, outputs)?;
         Ok((request, Self { options, mode }))
     }
 
@@ -128,30 +132,36 @@ impl ChoiceDialect for Tokens {
         &self.options
     }
 
-    fn choice<'a>(&self, answer: &'a Answer, Update { choice: index, .. }: Update, _: &mut usize) -> TokensChoice<'a> {
-        let part = &answer.parts[0];
-        let choice = &part.choices[index];
+    fn choice<'a>(&self, answer: &'a Answer, ChoiceUpdate { choice: index, .. }: ChoiceUpdate) -> TokensChoice<'a> {
+        let prompt = &answer.prompts[0];
+        let choice = &prompt.choices[index];
         let with_text = self.mode == OutputMode::Text;
+        let names = TokenNames(if with_text { answer.model.tokenizer.as_ref() } else { None });
         TokensChoice {
             index,
             token_ids: &choice.produced.ids,
-            text: with_text.then_some(&choice.produced.text),
-            logprobs: TokenLogprobs::of(part, &choice.produced, TokenNames(answer.tokenizer().filter(|_| with_text))),
-            ending: Ending::of(choice),
+            text: with_text.then(|| choice.produced.text()),
+            logprobs: TokenLogprobs::of(prompt, &choice.produced, names),
+            ending: ChoiceEnding::of(choice),
         }
     }
 
-    fn reply<'a>(&'a self, answer: &'a Answer, choices: Lazy<'a, TokensChoice<'a>>, totals: Totals) -> Self::Reply<'a> {
-        let part = &answer.parts[0];
-        let is_first = part.choices.iter().all(|choice| !choice.announced);
+    fn reply<'a>(
+        &'a self,
+        answer: &'a Answer,
+        choices: LazyList<'a, TokensChoice<'a>>,
+        totals: ReplyTotals,
+    ) -> Self::Reply<'a> {
+        let prompt = &answer.prompts[0];
+        let is_first = prompt.choices.iter().all(|choice| !choice.announced);
         TokensReply {
             request_id: &self.options.id,
-            model: answer.model.name(),
+            model: &answer.model.name,
             created: self.options.created,
             output_mode: self.mode,
             choices,
-            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&part.prompt_ids),
-            prompt_logprobs: is_first.then(|| PromptLogprobs::of(part, answer.tokenizer())).flatten(),
+            prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&prompt.token_ids),
+            prompt_logprobs: if is_first { PromptLogprobs::of(prompt, answer.model.tokenizer.as_ref()) } else { None },
             totals,
         }
     }

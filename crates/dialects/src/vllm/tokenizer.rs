@@ -1,21 +1,20 @@
-//! `POST /tokenize` and `POST /detokenize`, as both vLLM and SGLang have them.
+//! The routes `POST /tokenize` and `POST /detokenize`. Their replies have the keys of both vLLM and SGLang.
 
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
+use baton_request::{ApiError, OneOrMany, Prompt, check_batch};
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::Identified;
-use super::body::{Received, read_fields};
-use super::json::{Document, Prompts};
-use super::lazy::Lazy;
-use super::openai::conversation::read_conversation;
-use crate::front::{ApiError, Front};
-use crate::request::{OneOrMany, Preparation, Prompt, TOKEN_BYTES, admit_tokenizing, check_batch, pay_for_tokenizing};
+use crate::api::Api;
+use crate::http::{HttpResult, Identified, RequestBody, read_fields};
+use crate::json::{JsonDocument, LazyList, Prompts};
+use crate::openai::conversation::read_conversation;
+use crate::writer::ReplyWriter;
 
 /// Give `prompt` or `messages`.
 #[derive(Deserialize, JsonSchema)]
@@ -36,7 +35,7 @@ pub struct TokenizeReply<'a> {
     count: OneOrMany<usize>,
     max_model_len: u32,
     tokens: OneOrMany<&'a Vec<u32>>,
-    token_strs: Option<OneOrMany<Lazy<'a, String>>>,
+    token_strs: Option<OneOrMany<LazyList<'a, String>>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -56,7 +55,7 @@ pub struct DetokenizeReply {
     text: OneOrMany<String>,
 }
 
-fn read_prompts(document: Document) -> Result<(OneOrMany<Prompt>, TokenizeFields), ApiError> {
+fn read_prompts(document: JsonDocument) -> Result<(OneOrMany<Prompt>, TokenizeFields), ApiError> {
     let mut fields: TokenizeFields = document.read()?;
     let prompts = match (fields.prompt.take(), fields.messages) {
         (Some(texts), None) => texts.map(Prompt::Text),
@@ -68,51 +67,48 @@ fn read_prompts(document: Document) -> Result<(OneOrMany<Prompt>, TokenizeFields
 }
 
 pub async fn tokenize(
-    State(front): State<Arc<Front>>,
+    State(api): State<Arc<Api>>,
     Extension(identity): Identified,
-    body: Received,
-) -> Result<Response, ApiError> {
+    body: RequestBody,
+) -> HttpResult<Response> {
     let (bytes, memory) = (body.size(), body.memory.clone());
-    let (prompts, fields) = body.parse(&front, read_prompts).await?;
-    let (model, _open) = admit_tokenizing(&front, &identity, fields.model.as_deref(), prompts.as_slice().len())?;
-    pay_for_tokenizing(prompts.as_slice(), &memory)?;
-    let preparation = Preparation { front: &front, model: &model, tenant: &identity.tenant, memory: &memory, bytes };
-    let is_batch = matches!(prompts, OneOrMany::Many(_));
-    let mut ids = preparation.tokenize(prompts.into_vec(), fields.add_special_tokens).await?;
+    let (prompts, fields) = body.parse(&api, read_prompts).await?;
+    let (count, is_batch) = (prompts.as_slice().len(), matches!(prompts, OneOrMany::Many(_)));
+    let conversion = api.requests.begin_conversion(&identity, fields.model.as_deref(), count, &memory)?;
+    let mut ids = conversion.tokenize(prompts.into_vec(), fields.add_special_tokens, bytes).await?;
     let tokens = if is_batch { OneOrMany::Many(ids) } else { OneOrMany::One(ids.remove(0)) };
-    let max_model_len = model.max_length();
-    let tokenizer = front.tokenizer_for("prompt", model.text())?.clone();
-    front.writers.reply(&memory, move |out| {
+    let (max_model_len, tokenizer) = (conversion.model.max_length, conversion.model.tokenizer_for("prompt")?.clone());
+    let write = move |out: &mut ReplyWriter| {
         let name = |&id: &u32| tokenizer.token_name(id).unwrap_or_default();
-        let names = || tokens.each_ref().map(|ids| Lazy::new(ids.iter().map(name)));
+        let names = || tokens.each_ref().map(|ids| LazyList::new(ids.iter().map(name)));
         let token_strs = (fields.return_token_strs == Some(true)).then(names);
         let count = tokens.each_ref().map(Vec::len);
         out.json(&TokenizeReply { count, max_model_len, tokens: tokens.each_ref(), token_strs })
-    })
+    };
+    Ok(api.writers.reply(&memory, write)?)
 }
 
 pub async fn detokenize(
-    State(front): State<Arc<Front>>,
+    State(api): State<Arc<Api>>,
     Extension(identity): Identified,
-    body: Received,
-) -> Result<Response, ApiError> {
+    body: RequestBody,
+) -> HttpResult<Response> {
     let (bytes, memory) = (body.size(), body.memory.clone());
-    let fields: DetokenizeFields = read_fields(&front, body).await?;
-    check_batch(fields.tokens.0.as_slice().len()).map_err(|error| error.at("tokens"))?;
-    let (model, _open) =
-        admit_tokenizing(&front, &identity, fields.model.as_deref(), fields.tokens.0.as_slice().len())?;
-    let payer = memory.clone();
-    let preparation = Preparation { front: &front, model: &model, tenant: &identity.tenant, memory: &memory, bytes };
-    let reply = preparation.run(TOKEN_BYTES * bytes, move |preparer| {
+    let fields: DetokenizeFields = read_fields(&api, body).await?;
+    let count = fields.tokens.0.as_slice().len();
+    check_batch(count).map_err(|error| error.at("tokens"))?;
+    let conversion = api.requests.begin_conversion(&identity, fields.model.as_deref(), count, &memory)?;
+    // A body cannot hold more ids than it has bytes.
+    let reply = conversion.detokenize(bytes, move |detokenizer| {
         let decode = |skip_by_default| {
             let skip = fields.skip_special_tokens.unwrap_or(skip_by_default);
             fields.tokens.0.each_ref().try_map(|prompt| match prompt {
-                Prompt::Tokens(ids) => preparer.detokenize("tokens", ids, skip, &payer),
+                Prompt::Tokens(ids) => detokenizer.decode("tokens", ids, skip),
                 _ => Err(ApiError::invalid("tokens", "must be token ids")),
             })
         };
         Ok(DetokenizeReply { prompt: decode(false)?, text: decode(true)? })
     });
     let reply = reply.await?;
-    front.writers.reply(&memory, move |out| out.json(&reply))
+    Ok(api.writers.reply(&memory, move |out| out.json(&reply))?)
 }

@@ -1,28 +1,33 @@
-//! One choice of an answer: its tokens, and the text, reasoning and tool calls that they become.
+//! One choice of an answer: its tokens, and the text, reasoning and tool calls that they become, in order.
 
-use baton_protocol::{Logprobs, Token};
-use baton_text::{Delta, Output, StopTable, ToolFormat};
+use std::borrow::Cow;
+
+use baton_protocol::{Finish, Logprobs, Token};
+use baton_text::{Delta, Output, OutputOptions, Tokenizer, ToolFormat};
 use rand::distr::{Alphanumeric, SampleString};
 
-use crate::request::{Parsing, ReasoningText, Sampling};
+use super::format::Parsing;
+use crate::conversation::ReasoningText;
+use crate::sampling::SamplingOptions;
 
-/// What the choices of a prompt need to know about its stops. The request's other settings are freed.
-pub(super) struct Stopping {
-    texts: StopTable,
-    ids: Vec<u32>,
-    is_shown: bool,
+/// What the choices of a prompt need of its settings. The rest of the settings is freed.
+pub(super) struct ChoiceRules {
+    /// `None` if no text is made.
+    text: Option<OutputOptions>,
+    continued_token: Option<u32>,
+    /// The request's own stop ids, without the model's.
+    stop_ids: Vec<u32>,
 }
 
-impl Stopping {
-    pub fn new(sampling: &Sampling, texts: StopTable) -> Self {
-        let ids = sampling.stop_token_ids.clone().unwrap_or_default();
-        Self { texts, ids, is_shown: sampling.include_stop_str_in_output == Some(true) }
+impl ChoiceRules {
+    pub fn new(sampling: &SamplingOptions, text: Option<OutputOptions>, continued_token: Option<u32>) -> Self {
+        Self { text, continued_token, stop_ids: sampling.stop_token_ids.clone().unwrap_or_default() }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Finish {
-    /// One of the model's own stop ids, which also ends a grammar.
+pub enum FinishCause {
+    /// One of the model's own stop ids was sampled, which is also how a grammar ends.
     EndOfSequence(u32),
     StopToken(u32),
     StopText(String),
@@ -30,84 +35,76 @@ pub enum Finish {
     Abort,
 }
 
-/// What a choice has produced. A stream clears it after each event, and a whole reply never does, so the two agree.
+/// What a choice has produced. An incremental stream clears it after each event and a whole reply never does, so the
+/// two always agree.
 #[derive(Debug, Default)]
-pub struct Produced {
+pub struct ChoiceOutput {
     pub ids: Vec<u32>,
     pub logprobs: Vec<Logprobs>,
     pub entropy: Vec<f32>,
     pub hidden_states: Vec<Vec<f32>>,
-    pub text: String,
-    pub reasoning: String,
-    pub calls: Vec<ToolCall>,
+    /// Text, reasoning and tool calls, in the order in which the model wrote them. Neighbours of one kind are joined.
+    pub deltas: Vec<Delta>,
 }
 
-#[derive(Debug)]
-pub struct ToolCall {
-    pub index: usize,
-    /// The call's id and its function's name. `None` if an earlier event began it.
-    pub head: Option<(String, String)>,
-    pub arguments: String,
-}
+impl ChoiceOutput {
+    /// Joins the text outside reasoning and calls, for dialects that do not show its order among them.
+    pub fn text(&self) -> Cow<'_, str> {
+        self.join(|delta| if let Delta::Content(text) = delta { Some(text) } else { None })
+    }
 
-impl Produced {
+    pub fn reasoning(&self) -> Cow<'_, str> {
+        self.join(|delta| if let Delta::Reasoning(text) = delta { Some(text) } else { None })
+    }
+
+    /// Copies nothing if there is only one piece, which is the usual case.
+    fn join(&self, pick: impl Fn(&Delta) -> Option<&String>) -> Cow<'_, str> {
+        let mut joined = Cow::Borrowed("");
+        for piece in self.deltas.iter().filter_map(pick) {
+            joined += piece.as_str();
+        }
+        joined
+    }
+
+    fn append(&mut self, delta: Delta) {
+        match (self.deltas.last_mut(), delta) {
+            (Some(Delta::Content(last)), Delta::Content(text))
+            | (Some(Delta::Reasoning(last)), Delta::Reasoning(text))
+            | (Some(Delta::ToolArguments { text: last, .. }), Delta::ToolArguments { text, .. }) => {
+                last.push_str(&text)
+            }
+            (_, delta) => self.deltas.push(delta),
+        }
+    }
+
     /// Keeps the buffers for the next token.
     pub(super) fn clear(&mut self) {
         self.ids.clear();
         self.logprobs.clear();
         self.entropy.clear();
         self.hidden_states.clear();
-        self.text.clear();
-        self.reasoning.clear();
-        self.calls.clear();
-    }
-
-    fn absorb(&mut self, delta: Delta, parsing: &Parsing) {
-        match delta {
-            Delta::Content(text) => self.text += &text,
-            Delta::Reasoning(_) if parsing.reasoning_text == ReasoningText::Dropped => {}
-            Delta::Reasoning(text) => self.reasoning += &text,
-            Delta::ToolCall { index: 1.., .. } | Delta::ToolArguments { index: 1.., .. }
-                if !parsing.parallel_tool_calls => {}
-            Delta::ToolCall { index, name } => {
-                self.calls.push(ToolCall {
-                    index,
-                    head: Some((call_id(parsing.tools), name)),
-                    arguments: String::new(),
-                });
-            }
-            Delta::ToolArguments { index, text } => match self.calls.last_mut() {
-                Some(call) if call.index == index => call.arguments += &text,
-                _ => self.calls.push(ToolCall { index, head: None, arguments: text }),
-            },
-        }
-    }
-}
-
-fn call_id(format: Option<ToolFormat>) -> String {
-    match format {
-        // Mistral's templates refuse any other form when the call comes back in a later turn.
-        Some(ToolFormat::Mistral) => Alphanumeric.sample_string(&mut rand::rng(), 9),
-        _ => format!("call_{:016x}", rand::random::<u64>()),
+        self.deltas.clear();
     }
 }
 
 #[derive(Default)]
-pub struct Choice {
-    pub produced: Produced,
-    /// All its tokens so far, cleared or not.
+pub struct AnswerChoice {
+    pub produced: ChoiceOutput,
+    /// Counts all its tokens so far, including those that were cleared from `produced`.
     pub generated: u32,
-    pub finish: Option<Finish>,
-    /// Where the next token starts in the choice's text, in characters, for the dialect that reports it.
-    pub text_offset: usize,
-    /// Whether an event of it has been sent.
+    pub finish: Option<FinishCause>,
+    /// Whether a stream has sent an event of this choice.
     pub announced: bool,
-    pub(super) pipeline: Option<Output>,
+    /// The id of each tool call so far, by the `index` of its deltas.
+    pub call_ids: Vec<String>,
+    /// Made at the first token, so that a request with thousands of choices does not build them all at once.
+    pipeline: Option<Output>,
+    /// What the pipeline has made of the latest token. It is kept between tokens only for its buffer.
+    new_deltas: Vec<Delta>,
     parsing: Parsing,
-    deltas: Vec<Delta>,
 }
 
-impl Choice {
+impl AnswerChoice {
     pub(super) fn new(parsing: Parsing) -> Self {
         Self { parsing, ..Self::default() }
     }
@@ -120,43 +117,68 @@ impl Choice {
         self.pipeline.as_ref().map_or(0, |pipeline| pipeline.reasoning_tokens() as u32)
     }
 
-    /// Whether its text is taken apart into content, reasoning and calls.
+    /// Tells whether its text is taken apart into content, reasoning and calls.
     pub fn is_parsed(&self) -> bool {
         self.parsing.tools.is_some() || self.parsing.reasoning.is_some()
     }
 
-    pub(super) fn accept(&mut self, token: Token, stopping: &Stopping) {
-        let (id, ends) = (token.id, token.finish);
+    pub(super) fn accept(&mut self, token: Token, rules: &ChoiceRules, tokenizer: Option<&Tokenizer>) {
+        let Token { id, finish, logprobs, entropy, hidden_state, .. } = token;
         self.generated += 1;
         self.produced.ids.push(id);
-        self.produced.logprobs.extend(token.logprobs.map(|logprobs| *logprobs));
-        self.produced.entropy.extend(token.entropy);
-        self.produced.hidden_states.extend(token.hidden_state);
+        self.produced.logprobs.extend(logprobs.map(|logprobs| *logprobs));
+        self.produced.entropy.extend(entropy);
+        self.produced.hidden_states.extend(hidden_state);
 
-        let shown = ends != Some(baton_protocol::Finish::Stop) || stopping.is_shown;
-        let pipeline = self.pipeline.as_mut().filter(|_| shown);
-        let stop = pipeline.and_then(|pipeline| pipeline.push(id, &mut self.deltas));
-        let stop = stop.and_then(|index| stopping.texts.stops().nth(index));
-        match (stop, ends) {
-            (Some(stop), _) => self.end(Finish::StopText(stop.to_owned())),
-            (None, Some(baton_protocol::Finish::Stop)) if stopping.ids.contains(&id) => self.end(Finish::StopToken(id)),
-            (None, Some(baton_protocol::Finish::Stop)) => self.end(Finish::EndOfSequence(id)),
-            (None, Some(baton_protocol::Finish::Length)) => self.end(Finish::Length),
-            (None, None) => self.absorb_deltas(),
+        let mut stop_text = None;
+        if let (Some(options), Some(tokenizer)) = (&rules.text, tokenizer)
+            && (finish != Some(Finish::Stop) || options.keep_stop)
+        {
+            let new_pipeline = || Output::new(tokenizer, rules.continued_token.as_slice(), options);
+            let stop = self.pipeline.get_or_insert_with(new_pipeline).push(id, &mut self.new_deltas);
+            stop_text = stop.and_then(|index| options.stops.stops().nth(index));
+            self.keep_new_deltas();
+        }
+        match (stop_text, finish) {
+            (Some(text), _) => self.end(FinishCause::StopText(text.to_owned())),
+            (None, Some(Finish::Stop)) if rules.stop_ids.contains(&id) => self.end(FinishCause::StopToken(id)),
+            (None, Some(Finish::Stop)) => self.end(FinishCause::EndOfSequence(id)),
+            (None, Some(Finish::Length)) => self.end(FinishCause::Length),
+            (None, None) => {}
         }
     }
 
-    pub(super) fn end(&mut self, finish: Finish) {
+    pub(super) fn end(&mut self, finish: FinishCause) {
         if let Some(pipeline) = &mut self.pipeline {
-            pipeline.finish(&mut self.deltas);
+            pipeline.finish(&mut self.new_deltas);
+            self.keep_new_deltas();
         }
-        self.absorb_deltas();
         self.finish = Some(finish);
     }
 
-    fn absorb_deltas(&mut self) {
-        for delta in self.deltas.drain(..) {
-            self.produced.absorb(delta, &self.parsing);
+    /// Moves the pipeline's new deltas to `produced`. It drops what the request does not want, and gives each call an
+    /// id.
+    fn keep_new_deltas(&mut self) {
+        for delta in self.new_deltas.drain(..) {
+            match delta {
+                Delta::Reasoning(_) if self.parsing.reasoning_text == ReasoningText::Dropped => continue,
+                Delta::ToolCall { index: 1.., .. } | Delta::ToolArguments { index: 1.., .. }
+                    if !self.parsing.parallel_tool_calls =>
+                {
+                    continue;
+                }
+                Delta::ToolCall { .. } => self.call_ids.push(call_id(self.parsing.tools)),
+                _ => {}
+            }
+            self.produced.append(delta);
         }
+    }
+}
+
+fn call_id(format: Option<ToolFormat>) -> String {
+    match format {
+        // Mistral's templates refuse any other form when the call comes back in a later turn.
+        Some(ToolFormat::Mistral) => Alphanumeric.sample_string(&mut rand::rng(), 9),
+        _ => format!("call_{:016x}", rand::random::<u64>()),
     }
 }

@@ -1,25 +1,29 @@
-//! The memory that an answer takes, from its first job to the last byte of its reply.
+//! Estimates the memory that an answer takes, from its first job to the last byte of its reply.
 //!
 //! A list that grows by doubling is counted at twice its length.
 
 use baton_protocol::{Job, LogprobsWanted, ModelInfo};
 use baton_text::Tokenizer;
 
-use super::{Delivery, PROMPTS_AT_ONCE};
-use crate::request::{Prepared, Report, decoded_bytes, limits};
+use super::format::AnswerFormat;
+use crate::batch::{JOBS_AT_ONCE, job_bytes};
+use crate::limits;
+use crate::memory::{Charge, Shortage};
+use crate::model::ResolvedModel;
+use crate::request::{Delivery, OutputsWanted};
 
-/// For a stream's next write, and the first events that wait for it.
+/// Every answer starts with this much credit, for a stream's next write and the first events that wait for it.
 const FIRST_CREDIT: usize = 8 << 10;
-/// The structures that follow one prompt through the router, and those of one choice.
+/// The router's structures take about this much for one prompt, and `CHOICE_BYTES` for each of its choices.
 const PROMPT_BYTES: usize = 3 << 10;
 const CHOICE_BYTES: usize = 1 << 10;
 /// Most answers end long before `max_tokens`. The tokens past these are paid for as they come.
 const TOKENS_PAID_AHEAD: u32 = 2048;
 const USUAL_TOKEN_TEXT: usize = 4;
-/// What one alternative takes while the position that lists it is written.
+/// One alternative takes this much while the position that lists it is being written.
 const WRITTEN_SCORE_BYTES: usize = 128;
 
-/// What each generated token of a prompt leaves behind until the request ends.
+/// The memory that each generated token takes until the request ends.
 #[derive(Clone, Copy)]
 pub(super) struct TokenCost {
     fixed: usize,
@@ -27,17 +31,17 @@ pub(super) struct TokenCost {
 }
 
 impl TokenCost {
-    pub fn new(prepared: &Prepared, model: &ModelInfo, delivery: Delivery) -> Self {
+    pub fn new(format: &AnswerFormat, model: &ModelInfo, delivery: Delivery) -> Self {
         let id = 2 * size_of::<u32>();
         // The parser of tool calls holds up to three copies of a call's text.
-        let parser_copies = if prepared.parsing.is_some_and(|parsing| parsing.tools.is_some()) { 6 } else { 0 };
+        let parser_copies = if format.parsing.is_some_and(|parsing| parsing.tools.is_some()) { 6 } else { 0 };
         // Every id is kept for failover.
         let mut cost = Self { fixed: id, text_copies: parser_copies };
-        if delivery == Delivery::Whole {
-            let report = &prepared.report;
-            let entropy = if report.entropy { size_of::<f32>() } else { 0 };
-            cost.fixed += id + 2 * (scores(&report.logprobs, model) + state(report.hidden_states, model) + entropy);
-            cost.text_copies += if prepared.text.is_some() { 2 } else { 0 };
+        if delivery != Delivery::Incremental {
+            let outputs = &format.outputs;
+            let entropy = if outputs.entropy { size_of::<f32>() } else { 0 };
+            cost.fixed += id + 2 * (scores(&outputs.logprobs, model) + state(outputs.hidden_states, model) + entropy);
+            cost.text_copies += if format.text.is_some() { 2 } else { 0 };
         }
         cost
     }
@@ -47,72 +51,63 @@ impl TokenCost {
     }
 }
 
-pub(super) struct Cost {
-    /// In use from the start, or from when the prompts have been computed.
-    pub kept: usize,
-    /// Paid ahead for tokens and for the reply.
-    pub credit: usize,
+/// Pays for the answer to these jobs, in place of all that the request has paid so far.
+pub fn pay_for_answer(
+    jobs: &[(Job, AnswerFormat)],
+    model: &ResolvedModel,
+    delivery: Delivery,
+    memory: &Charge,
+) -> Result<(), Shortage> {
+    let (mut results, mut tokens, mut choices, mut scratch) = (0, 0, 0, 0);
+    for (job, format) in jobs {
+        results += prompt_results(&format.outputs, job.prompt.len(), &model.info);
+        let token_bytes = TokenCost::new(format, &model.info, delivery).of(USUAL_TOKEN_TEXT);
+        tokens += job.choices.len() * tokens_paid_ahead(job, format) as usize * token_bytes;
+        choices += choices_bytes(format);
+        scratch = scratch.max(writing_scratch(job, format, model));
+    }
+    let written_at_once = if delivery == Delivery::Incremental { 0 } else { tokens + choices };
+    let writer = limits::WRITER_BYTES.min(written_at_once + scratch + 8 * results);
+    // A prompt's results are decoded into growing lists, and gRPC encodes them again, so they count several times.
+    let kept = limits::REQUEST_BYTES + jobs_bytes(jobs) + choices + stop_tables(jobs) + 3 * results + scratch;
+    memory.begin_answer(kept, FIRST_CREDIT + tokens + results * 3 / 2 + writer)
 }
 
-impl Cost {
-    pub fn of(batch: &[Prepared], model: &ModelInfo, tokenizer: Option<&Tokenizer>, delivery: Delivery) -> Self {
-        let sum = |bytes: &dyn Fn(&Prepared) -> usize| batch.iter().map(bytes).sum::<usize>();
-        // A job is held once, and a second time for the reply. On its way to two workers it is copied and encoded.
-        let mut jobs: Vec<_> = batch.iter().map(|prepared| job_bytes(&prepared.job)).collect();
-        jobs.sort_unstable();
-        let jobs = 2 * jobs.iter().chain(jobs.iter().rev().take(PROMPTS_AT_ONCE)).sum::<usize>();
-        // These come in one message, which is decoded into growing lists. gRPC then encodes them in one again.
-        let results = sum(&|prepared| prompt_results(&prepared.report, prepared.job.prompt.len(), model));
-        let tokens = sum(&|prepared| {
-            let each = TokenCost::new(prepared, model, delivery).of(USUAL_TOKEN_TEXT);
-            prepared.job.choices.len() * tokens_paid_ahead(prepared) as usize * each
-        });
-        let scratch = batch.iter().map(|prepared| writing_scratch(prepared, model, tokenizer)).max().unwrap_or(0);
-        let choices = sum(&choices_bytes);
-        let written_at_once = if delivery == Delivery::Whole { tokens + choices } else { 0 };
-        let writer = limits::WRITER_BYTES.min(written_at_once + scratch + 8 * results);
-        Self {
-            kept: limits::REQUEST_BYTES + jobs + choices + stop_tables(batch) + 3 * results + scratch,
-            credit: FIRST_CREDIT + tokens + results * 3 / 2 + writer,
-        }
-    }
+/// Every job counts twice, for itself and for the reply. Those in the cluster are also encoded for two workers.
+fn jobs_bytes(jobs: &[(Job, AnswerFormat)]) -> usize {
+    let mut sizes: Vec<_> = jobs.iter().map(|(job, _)| job_bytes(job)).collect();
+    sizes.sort_unstable();
+    let largest_window = sizes.iter().rev().take(JOBS_AT_ONCE);
+    2 * sizes.iter().chain(largest_window).sum::<usize>()
 }
 
 /// A request that states how many tokens it wants scored, or that rules out an early end, pays for all of them.
-fn tokens_paid_ahead(Prepared { job, report, settings, .. }: &Prepared) -> u32 {
-    let is_costly = (report.logprobs.is_some() || report.hidden_states) && settings.sampling.max_tokens.is_some();
+fn tokens_paid_ahead(job: &Job, AnswerFormat { outputs, settings, .. }: &AnswerFormat) -> u32 {
+    let is_costly = (outputs.logprobs.is_some() || outputs.hidden_states) && settings.sampling.max_tokens.is_some();
     if is_costly || settings.sampling.ignore_eos == Some(true) {
         return job.max_tokens;
     }
     job.max_tokens.min(TOKENS_PAID_AHEAD.max(job.min_tokens))
 }
 
-pub(super) fn job_bytes(job: &Job) -> usize {
-    let scored_ids: usize = job.output_logprobs.iter().chain(&job.prompt_logprobs).map(|it| it.ids.len()).sum();
-    let biases = size_of_val(&*job.sampling.logit_bias);
-    let images: usize = job.images.iter().map(|image| image.data.len()).sum();
-    let texts = job.grammar.as_deref().map_or(0, str::len) + job.cache_salt.len() + job.request_id.len();
-    size_of::<u32>() * (job.prompt.len() + job.stop_ids.len() + scored_ids) + biases + images + texts
+fn choices_bytes(format: &AnswerFormat) -> usize {
+    let stop_state = format.text.as_ref().map_or(0, |text| text.stops.bytes_for_each_choice());
+    let prompt_text = format.prompt_text.as_ref().map_or(0, String::len);
+    PROMPT_BYTES + prompt_text + format.settings.sampling.choices() * (CHOICE_BYTES + stop_state)
 }
 
-fn choices_bytes(prepared: &Prepared) -> usize {
-    let own = prepared.text.as_ref().map_or(0, |text| text.stops.bytes_for_each_choice());
-    let prompt_text = prepared.prompt_text.as_ref().map_or(0, String::len);
-    PROMPT_BYTES + prompt_text + prepared.settings.sampling.choices() * (CHOICE_BYTES + own)
-}
-
-fn stop_tables(batch: &[Prepared]) -> usize {
-    let mut tables: Vec<_> = batch.iter().filter_map(|prepared| Some(&prepared.text.as_ref()?.stops)).collect();
+fn stop_tables(jobs: &[(Job, AnswerFormat)]) -> usize {
+    let mut tables: Vec<_> = jobs.iter().filter_map(|(_, format)| Some(&format.text.as_ref()?.stops)).collect();
     tables.dedup_by(|one, other| one.is_shared_with(other));
     tables.iter().map(|table| table.bytes()).sum()
 }
 
-/// The bytes of a prompt's scores, hidden states and embedding.
-pub(super) fn prompt_results(report: &Report, prompt_tokens: usize, model: &ModelInfo) -> usize {
-    let scored = prompt_tokens.saturating_sub(report.prompt_logprobs_from as usize);
-    scored * scores(&report.prompt_logprobs, model)
-        + prompt_tokens * state(report.hidden_states, model)
-        + state(report.embedding, model)
+/// Estimates the bytes of a prompt's scores, hidden states and embedding.
+pub(super) fn prompt_results(outputs: &OutputsWanted, prompt_tokens: usize, model: &ModelInfo) -> usize {
+    let scored = prompt_tokens.saturating_sub(outputs.prompt_logprobs_from as usize);
+    scored * scores(&outputs.prompt_logprobs, model)
+        + prompt_tokens * state(outputs.hidden_states, model)
+        + state(outputs.embedding, model)
 }
 
 fn alternatives(wanted: &LogprobsWanted, model: &ModelInfo) -> usize {
@@ -127,15 +122,20 @@ fn state(is_wanted: bool, model: &ModelInfo) -> usize {
     if is_wanted { 32 + size_of::<f32>() * model.hidden_size as usize } else { 0 }
 }
 
-/// A reply is written one choice and one position at a time. This is what the largest of them needs meanwhile.
-fn writing_scratch(prepared: &Prepared, model: &ModelInfo, tokenizer: Option<&Tokenizer>) -> usize {
-    let Prepared { job, report, prompt_text, .. } = prepared;
-    let widest = report.logprobs.iter().chain(&report.prompt_logprobs).map(|wanted| alternatives(wanted, model)).max();
-    let echo = match (prompt_text, tokenizer) {
+/// A reply is written one choice and one position at a time. This estimates what the largest of them needs meanwhile.
+fn writing_scratch(job: &Job, format: &AnswerFormat, model: &ResolvedModel) -> usize {
+    let AnswerFormat { outputs, prompt_text, .. } = format;
+    let widest = outputs.logprobs.iter().chain(&outputs.prompt_logprobs).map(|it| alternatives(it, &model.info)).max();
+    let echo = match (prompt_text, &model.tokenizer) {
         (Some(text), _) => 2 * text.len(),
-        (None, Some(tokenizer)) if report.prompt => decoded_bytes(tokenizer, &job.prompt),
+        (None, Some(tokenizer)) if outputs.prompt => decoded_bytes(tokenizer, &job.prompt),
         (None, _) => 0,
     };
-    let offsets = if report.prompt { size_of::<usize>() * job.prompt.len() } else { 0 };
+    let offsets = if outputs.prompt { size_of::<usize>() * job.prompt.len() } else { 0 };
     WRITTEN_SCORE_BYTES * widest.unwrap_or(0) + echo + offsets
+}
+
+/// Estimates what decoding `ids` takes: their bytes in a growing list, and again as valid UTF-8.
+pub fn decoded_bytes(tokenizer: &Tokenizer, ids: &[u32]) -> usize {
+    ids.iter().map(|&id| 3 * (tokenizer.token_bytes(id).len() + 1)).sum()
 }

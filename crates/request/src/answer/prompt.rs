@@ -1,179 +1,119 @@
-//! One prompt's share of an answer: its job's events, applied to its choices.
+//! The answer to one prompt: what computing the prompt gave, and its choices.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use baton_protocol::{Job, Logprobs, Token};
-use baton_routing::{JobEvent, JobSummary, PromptResult};
-use baton_text::{Output, OutputOptions, Tokenizer};
-use futures::StreamExt;
+use baton_routing::{JobSummary, PromptResult};
+use baton_text::Tokenizer;
 
-use super::choice::Stopping;
-use super::cost::{TokenCost, job_bytes};
-use super::{Choice, Finish};
-use crate::cluster::Generation;
-use crate::front::{ApiError, Kind};
-use crate::memory::Charge;
-use crate::request::{Prepared, Report};
+use super::choice::{AnswerChoice, ChoiceRules, FinishCause};
+use super::cost::TokenCost;
+use super::format::{AnswerFormat, Parsing};
+use crate::model::ResolvedModel;
+use crate::request::{Delivery, OutputsWanted};
 
-pub struct Part {
+pub struct PromptAnswer {
     pub id: String,
-    pub report: Arc<Report>,
-    pub prompt_tokens: u32,
-    /// Empty unless the report repeats or scores the prompt, and until the job is submitted or aborted.
-    pub prompt_ids: Vec<u32>,
-    pub prompt_text: Option<String>,
-    pub prompt: PromptResult,
-    pub choices: Vec<Choice>,
-    /// The number of its first choice among those of all parts.
+    pub outputs: Arc<OutputsWanted>,
+    pub token_count: u32,
+    /// The prompt's ids. They are kept only if the reply repeats or scores the prompt.
+    pub token_ids: Arc<[u32]>,
+    /// The prompt as it was sent or rendered, if it was not ids and the reply repeats it.
+    pub text: Option<String>,
+    pub result: PromptResult,
+    pub choices: Vec<AnswerChoice>,
+    /// The number of its first choice among the choices of all prompts.
     pub first_index: usize,
     /// Set when the job has ended.
     pub summary: Option<Box<JobSummary>>,
     pub skips_special_tokens: bool,
-    stopping: Stopping,
-    token_cost: TokenCost,
-    continues_prompt: bool,
-    state: State,
-    /// Choices whose last update is held until the job ends, so that the update can tell usage and timings.
-    closing: Vec<usize>,
+    pub(super) token_cost: TokenCost,
+    rules: ChoiceRules,
+    /// The choice that ended last of all. Its update waits for the job's end, so that it can tell usage and timings.
+    last_to_end: Option<usize>,
 }
 
-enum State {
-    Waiting(Box<(Job, Option<OutputOptions>)>),
-    Running(Generation),
-    Ended,
-}
-
-impl Part {
-    pub(super) fn new(prepared: Prepared, first_index: usize, token_cost: TokenCost) -> Self {
-        let Prepared { job, settings, report, text, parsing, prompt_text } = prepared;
-        let stops = text.as_ref().map(|text| text.stops.clone()).unwrap_or_default();
-        Self {
-            id: job.request_id.clone(),
-            prompt_tokens: job.prompt.len() as u32,
-            prompt_ids: Vec::new(),
-            prompt_text,
-            prompt: PromptResult::default(),
-            choices: (0..settings.sampling.choices()).map(|_| Choice::new(parsing.unwrap_or_default())).collect(),
-            first_index,
-            summary: None,
-            report,
-            skips_special_tokens: settings.sampling.skip_special_tokens != Some(false),
-            stopping: Stopping::new(&settings.sampling, stops),
-            token_cost,
-            continues_prompt: parsing.is_none(),
-            state: State::Waiting(Box::new((job, text))),
-            closing: Vec::new(),
+impl PromptAnswer {
+    /// Makes an empty answer for each job.
+    pub(crate) fn for_each(
+        jobs: &[Job],
+        formats: Vec<AnswerFormat>,
+        model: &ResolvedModel,
+        delivery: Delivery,
+    ) -> Vec<Self> {
+        let (mut prompts, mut first_index) = (Vec::with_capacity(jobs.len()), 0);
+        for (job, format) in jobs.iter().zip(formats) {
+            let token_cost = TokenCost::new(&format, &model.info, delivery);
+            let AnswerFormat { settings, outputs, text, parsing, prompt_text } = format;
+            let sampling = &settings.sampling;
+            let keeps_ids = outputs.prompt || outputs.prompt_logprobs.is_some();
+            prompts.push(Self {
+                id: job.request_id.clone(),
+                token_count: job.prompt.len() as u32,
+                token_ids: if keeps_ids { job.prompt.clone() } else { Arc::default() },
+                text: prompt_text,
+                result: PromptResult::default(),
+                choices: (0..sampling.choices()).map(|_| AnswerChoice::new(parsing.unwrap_or_default())).collect(),
+                first_index,
+                summary: None,
+                outputs,
+                skips_special_tokens: sampling.skip_special_tokens != Some(false),
+                token_cost,
+                rules: ChoiceRules::new(sampling, text, continued_token(job, parsing, model)),
+                last_to_end: None,
+            });
+            first_index += sampling.choices();
         }
+        prompts
     }
 
-    pub(super) fn start(
-        &mut self,
-        tokenizer: Option<&Tokenizer>,
-        submit: impl FnOnce(Job) -> Result<Generation, ApiError>,
-    ) -> Result<(), ApiError> {
-        let Some((job, text)) = self.take_job() else { return Ok(()) };
-        if let Some((tokenizer, options)) = tokenizer.zip(text) {
-            // One ordinary token tells a choice as much as the whole prompt does.
-            let before = job.prompt.iter().find(|&&id| !tokenizer.is_special(id)).filter(|_| self.continues_prompt);
-            let before = before.map_or(&[][..], std::slice::from_ref);
-            for choice in &mut self.choices {
-                choice.pipeline = Some(Output::new(tokenizer, before, &options));
-            }
-        }
-        self.state = State::Running(submit(job)?);
-        Ok(())
+    /// Gives the position of the first scored prompt token, and each such token with its scores.
+    pub fn scored_tokens(&self) -> (usize, impl Iterator<Item = (u32, &Logprobs)> + Clone) {
+        let first = self.outputs.prompt_logprobs_from.max(1) as usize;
+        (first, self.token_ids.iter().copied().skip(first).zip(&self.result.logprobs))
     }
 
-    /// The size of its job, until that is submitted.
-    pub(super) fn waiting_bytes(&self) -> usize {
-        if let State::Waiting(waiting) = &self.state { job_bytes(&waiting.0) } else { 0 }
-    }
-
-    /// Leaves the part ended, and gives its job if that has not been submitted.
-    fn take_job(&mut self) -> Option<(Job, Option<OutputOptions>)> {
-        let State::Waiting(waiting) = std::mem::replace(&mut self.state, State::Ended) else { return None };
-        if self.report.prompt || self.report.prompt_logprobs.is_some() {
-            self.prompt_ids = waiting.0.prompt.to_vec();
-        }
-        Some(*waiting)
-    }
-
-    /// The position of the first scored prompt token, and each such token with its scores.
-    pub fn scored_prompt(&self) -> (usize, impl Iterator<Item = (u32, &Logprobs)> + Clone) {
-        let first = self.report.prompt_logprobs_from.max(1) as usize;
-        (first, self.prompt_ids.iter().copied().skip(first).zip(&self.prompt.logprobs))
-    }
-
-    /// Empty unless the prompt was embedded.
+    /// Is empty unless the prompt was embedded.
     pub fn embedding(&self) -> &[f32] {
-        self.prompt.embedding.as_deref().unwrap_or_default()
+        self.result.embedding.as_deref().unwrap_or_default()
     }
 
-    pub(super) fn is_exhausted(&self) -> bool {
-        matches!(self.state, State::Ended) && self.closing.is_empty()
-    }
-
-    /// Waits for a worker to take the job.
-    pub(super) async fn started(&mut self) -> Result<(), ApiError> {
-        let State::Running(generation) = &mut self.state else { return Ok(()) };
-        Ok(generation.started().await?)
-    }
-
-    /// The next choice that has something new. Not to be called once the part is exhausted.
-    pub(super) fn poll_choice(
-        &mut self,
-        context: &mut Context,
-        tokenizer: Option<&Tokenizer>,
-        memory: &Charge,
-    ) -> Poll<Result<usize, ApiError>> {
-        let broken = || ApiError::new(Kind::Internal, "the answer ended early");
-        loop {
-            let State::Running(generation) = &mut self.state else {
-                return Poll::Ready(self.closing.pop().ok_or_else(broken));
-            };
-            match ready!(generation.poll_next_unpin(context)).ok_or_else(broken)? {
-                JobEvent::Prompt(prompt) => self.prompt = *prompt,
-                JobEvent::Token(token) => {
-                    memory.spend(self.token_cost.of(tokenizer.map_or(0, |it| it.token_bytes(token.id).len())))?;
-                    if let Some(choice) = self.accept(token) {
-                        return Poll::Ready(Ok(choice));
-                    }
-                }
-                JobEvent::Done(summary) if summary.aborted && self.report.embedding && self.embedding().is_empty() => {
-                    return Poll::Ready(Err(ApiError::new(Kind::Unavailable, "the request was aborted")));
-                }
-                JobEvent::Done(summary) => self.end(summary),
-                JobEvent::Failed(refusal) => return Poll::Ready(Err(refusal.into())),
-            }
-        }
-    }
-
-    /// Returns the choice to report now, if any.
-    fn accept(&mut self, token: Token) -> Option<usize> {
+    /// Adds a token to its choice, and returns that choice. Returns `None` for a token that was already on its way when
+    /// a stop string ended the choice.
+    pub(super) fn accept(&mut self, token: Token, tokenizer: Option<&Tokenizer>) -> Option<&AnswerChoice> {
         let index = token.choice as usize;
-        // Tokens that were on their way when a stop string ended the choice are dropped.
         let choice = self.choices.get_mut(index).filter(|choice| choice.finish.is_none())?;
-        choice.accept(token, &self.stopping);
-        match (&choice.finish, &self.state) {
-            (None, _) => return Some(index),
-            (Some(Finish::StopText(_)), State::Running(generation)) => generation.cancel_choice(index as u32),
-            (Some(_), _) => {}
+        choice.accept(token, &self.rules, tokenizer);
+        if choice.finish.is_some() && self.choices.iter().all(|choice| choice.finish.is_some()) {
+            self.last_to_end = Some(index);
         }
-        if self.choices.iter().any(|choice| choice.finish.is_none()) {
-            return Some(index);
-        }
-        self.closing.push(index);
-        None
+        Some(&self.choices[index])
     }
 
-    /// A choice that is still open was aborted, or had no tokens to generate.
-    pub(super) fn end(&mut self, summary: Box<JobSummary>) {
-        for (index, choice) in self.choices.iter_mut().enumerate().rev().filter(|(_, choice)| choice.finish.is_none()) {
-            choice.end(if summary.aborted { Finish::Abort } else { Finish::Length });
-            self.closing.push(index);
+    pub(super) fn holds_back_update(&self) -> bool {
+        self.last_to_end.is_some()
+    }
+
+    /// Records the job's end, and returns the choices whose last update is now due.
+    pub(super) fn end(&mut self, summary: Box<JobSummary>) -> Vec<usize> {
+        let mut due = Vec::from_iter(self.last_to_end.take());
+        // A choice that is still open was aborted, or had no tokens to generate.
+        for (index, choice) in self.choices.iter_mut().enumerate() {
+            if choice.finish.is_none() {
+                choice.end(if summary.aborted { FinishCause::Abort } else { FinishCause::Length });
+                due.push(index);
+            }
         }
         self.summary = Some(summary);
-        self.take_job();
+        due
+    }
+}
+
+/// Finds an ordinary token of a prompt that the answer continues. One such token tells the detokenizer as much as the
+/// whole prompt would: that the answer's first space is text. The answer to a conversation continues nothing.
+fn continued_token(job: &Job, parsing: Option<Parsing>, model: &ResolvedModel) -> Option<u32> {
+    match (parsing, &model.tokenizer) {
+        (None, Some(tokenizer)) => job.prompt.iter().copied().find(|&id| !tokenizer.is_special(id)),
+        _ => None,
     }
 }

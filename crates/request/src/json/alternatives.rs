@@ -1,4 +1,4 @@
-//! How many of the likeliest tokens to list at each position.
+//! The field that says how many of the likeliest tokens to list at each position.
 
 use std::str::FromStr;
 
@@ -13,7 +13,7 @@ const EXPECTED: &str = "expected a count, or -1 for the whole vocabulary";
 pub struct Alternatives(pub u32);
 
 impl Alternatives {
-    /// Workers cut a count down to their vocabulary.
+    /// Stands for the whole vocabulary, since workers cut a count down to their vocabulary's size.
     pub const ALL: u32 = u32::MAX;
 }
 

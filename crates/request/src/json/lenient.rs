@@ -6,10 +6,11 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-/// Past this, a float has lost digits of the number that was written.
+/// A float above this may have lost digits of the number that was written.
 const LARGEST_EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 
-/// An error quotes a string of the wrong type, in up to six bytes for each of its own, so it gets only this many.
+/// An error quotes a string of the wrong type, and escaping can make it six times longer, so only this much of it is
+/// passed on.
 const QUOTED_BYTES: usize = 100;
 
 pub fn whole_number(value: f64) -> Option<i64> {
@@ -19,16 +20,16 @@ pub fn whole_number(value: f64) -> Option<i64> {
 /// Wraps a deserializer, and in turn each visitor, seed and container below it.
 pub struct Lenient<T>(pub T);
 
-/// Asks for any value in place of the one type, and converts it.
+/// Defines methods that ask for a value of any type, and convert it to the wanted type.
 macro_rules! convert {
     ($wanted:ident: $($method:ident $(($($kind:ty),+))?),+) => {$(
         fn $method<V: Visitor<'de>>(self, $($(_: $kind,)+)? visitor: V) -> Result<V::Value, D::Error> {
-            self.0.deserialize_any(Converting(Wanted::$wanted, visitor))
+            self.0.deserialize_any(Converting(WantedType::$wanted, visitor))
         }
     )+};
 }
 
-/// Passes each call on, with the visitor as `$wrap` makes it.
+/// Defines methods that pass the call on, with the visitor wrapped by `$wrap`.
 macro_rules! forward {
     ($wrap:path: $($method:ident($($name:ident: $kind:ty),*)),+) => {$(
         fn $method<V: Visitor<'de>>(self, $($name: $kind,)* visitor: V) -> Result<V::Value, D::Error> {
@@ -121,15 +122,16 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Lenient<A> {
 }
 
 #[derive(Clone, Copy)]
-enum Wanted {
+enum WantedType {
     Boolean,
     Whole,
     Number,
     Container,
 }
 
-/// Gives the visitor its own type where nothing is lost, and else the value as it came, for it to refuse.
-struct Converting<V>(Wanted, V);
+/// Converts a value to the visitor's type if nothing is lost. Otherwise it passes the value as it came, for the visitor
+/// to refuse.
+struct Converting<V>(WantedType, V);
 
 impl<'de, V: Visitor<'de>> Visitor<'de> for Converting<V> {
     type Value = V::Value;
@@ -148,14 +150,14 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Converting<V> {
 
     fn visit_u64<E: Error>(self, value: u64) -> Result<V::Value, E> {
         match (self.0, value) {
-            (Wanted::Boolean, 0 | 1) => self.1.visit_bool(value == 1),
+            (WantedType::Boolean, 0 | 1) => self.1.visit_bool(value == 1),
             _ => self.1.visit_u64(value),
         }
     }
 
     fn visit_f64<E: Error>(self, value: f64) -> Result<V::Value, E> {
         match (self.0, whole_number(value)) {
-            (Wanted::Whole, Some(whole)) => self.1.visit_i64(whole),
+            (WantedType::Whole, Some(whole)) => self.1.visit_i64(whole),
             _ => self.1.visit_f64(value),
         }
     }
@@ -164,8 +166,8 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Converting<V> {
         let is = |word: &str| text.eq_ignore_ascii_case(word);
         let quoted = &text[..text.floor_char_boundary(QUOTED_BYTES)];
         match self.0 {
-            Wanted::Container => self.1.visit_str(quoted),
-            Wanted::Boolean if is("true") || is("false") => self.1.visit_bool(is("true")),
+            WantedType::Container => self.1.visit_str(quoted),
+            WantedType::Boolean if is("true") || is("false") => self.1.visit_bool(is("true")),
             _ if let Ok(value) = text.parse() => self.visit_u64(value),
             _ if let Ok(value) = text.parse() => self.visit_i64(value),
             _ if let Ok(value) = text.parse() => self.visit_f64(value),
@@ -190,7 +192,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::request::OneOrMany;
+    use crate::json::OneOrMany;
 
     fn read<T: DeserializeOwned>(text: &str) -> Option<T> {
         T::deserialize(Lenient(&mut serde_json::Deserializer::from_str(text))).ok()

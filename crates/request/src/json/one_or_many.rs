@@ -8,7 +8,7 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use super::Lenient;
+use super::lenient::Lenient;
 
 /// One value, or a list of them.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -62,7 +62,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
         macro_rules! forward_scalars {
             ($($visit:ident: $scalar:ty),*) => {$(
                 fn $visit<E: Error>(self, value: $scalar) -> Result<Self::Value, E> {
-                    // Through a `Value`, because serde's own scalar deserializers cannot fill an `Option`.
+                    // This goes through a `Value`, because serde's own scalar deserializers cannot fill an `Option`.
                     T::deserialize(Lenient(serde_json::Value::from(value))).map(OneOrMany::One).map_err(E::custom)
                 }
             )*};

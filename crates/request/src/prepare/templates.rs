@@ -1,4 +1,4 @@
-//! Which chat template a model gets: `--model-chat-template`, else `--chat-template`, else its own.
+//! Decides which chat template a model gets: `--model-chat-template`, or else `--chat-template`, or else its own.
 
 use std::path::Path;
 use std::sync::{Arc, Once, OnceLock};
@@ -6,12 +6,12 @@ use std::sync::{Arc, Once, OnceLock};
 use anyhow::Context;
 use baton_text::{ChatTemplate, TextFiles};
 
-use super::args::{ForModel, FrontArgs};
+use crate::args::{ForModel, RequestArgs};
 
-pub struct Templates {
+pub struct TemplateOverrides {
     for_all: Option<Arc<str>>,
     for_one: Vec<ForModel<Arc<str>>>,
-    /// The first model that got the template that is for all.
+    /// The first model that used `for_all`. A second one is likely a mistake, and gets a warning.
     first_user: OnceLock<String>,
     warned: Once,
 }
@@ -23,8 +23,8 @@ fn read(flag: &str, path: &Path) -> anyhow::Result<Arc<str>> {
     Ok(source.into())
 }
 
-impl Templates {
-    pub fn new(args: &FrontArgs) -> anyhow::Result<Self> {
+impl TemplateOverrides {
+    pub fn new(args: &RequestArgs) -> anyhow::Result<Self> {
         let for_one = args.model_chat_template.iter().map(|ForModel { model, value }| {
             Ok(ForModel { model: model.clone(), value: read("--model-chat-template", value)? })
         });
@@ -36,7 +36,7 @@ impl Templates {
         })
     }
 
-    /// The source of the template that takes the place of the model's own.
+    /// Gives the source of the template that replaces the model's own, if any does.
     pub fn replacement_for(&self, model: &str) -> Option<Arc<str>> {
         if let Some(own) = ForModel::find(&self.for_one, model) {
             return Some(own.clone());

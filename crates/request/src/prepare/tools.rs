@@ -1,36 +1,24 @@
-//! Which tools an answer may call, and how much of that a grammar enforces.
+//! Decides which tools an answer may call, and how much of that a grammar enforces.
 
 use baton_text::{Constraint, GrammarSpec, NoCall, Tool, ToolFormat};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Grammar;
-use super::lenient::Lenient;
-use crate::front::{ApiError, require};
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum ToolChoice {
-    None,
-    #[default]
-    Auto,
-    Required,
-    Named(String),
-    /// `Auto` or `Required`, among only these of the tools.
-    Allowed {
-        names: Vec<String>,
-        required: bool,
-    },
-}
+use crate::conversation::ToolChoice;
+use crate::error::ApiError;
+use crate::json::Lenient;
+use crate::request::RequestedGrammar;
+use crate::require;
 
 /// The calls that an answer may make.
-pub struct Calling {
+pub struct AllowedCalls {
     tools: Vec<Tool>,
     parallel: bool,
-    demand: Demand,
+    demand: CallDemand,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Demand {
+enum CallDemand {
     Nothing,
     /// Any call that is made must be valid.
     Validity,
@@ -41,27 +29,27 @@ fn is_strict(tool: &Value) -> bool {
     strictness(tool) == Some(true)
 }
 
-/// `None` if it is given and is no boolean.
+/// Reads a tool's `strict`. Returns `None` if that is given and is not a boolean.
 fn strictness(tool: &Value) -> Option<bool> {
     Option::<bool>::deserialize(Lenient(&tool["function"]["strict"])).ok().map(Option::unwrap_or_default)
 }
 
-impl Calling {
-    /// `None` if there is nothing to call.
+impl AllowedCalls {
+    /// Checks the tools against the choice. Returns `None` if there is nothing to call.
     pub(super) fn new(tools: &[Value], choice: &ToolChoice, parallel: bool) -> Result<Option<Self>, ApiError> {
         let names: Vec<&str> = tools.iter().enumerate().map(tool_name).collect::<Result<_, _>>()?;
         let (only, demand) = match choice {
             ToolChoice::None => return Ok(None),
-            ToolChoice::Auto if tools.iter().any(is_strict) => (None, Demand::Validity),
-            ToolChoice::Auto => (None, Demand::Nothing),
-            ToolChoice::Required => (None, Demand::Call),
-            ToolChoice::Named(name) => (Some(std::slice::from_ref(name)), Demand::Call),
-            ToolChoice::Allowed { names, required: true } => (Some(&names[..]), Demand::Call),
-            ToolChoice::Allowed { names, required: false } => (Some(&names[..]), Demand::Validity),
+            ToolChoice::Auto if tools.iter().any(is_strict) => (None, CallDemand::Validity),
+            ToolChoice::Auto => (None, CallDemand::Nothing),
+            ToolChoice::Required => (None, CallDemand::Call),
+            ToolChoice::Named(name) => (Some(std::slice::from_ref(name)), CallDemand::Call),
+            ToolChoice::Allowed { names, required: true } => (Some(&names[..]), CallDemand::Call),
+            ToolChoice::Allowed { names, required: false } => (Some(&names[..]), CallDemand::Validity),
         };
         let are_known = only.into_iter().flatten().all(|name| names.contains(&name.as_str()));
         let tool = |(name, tool): (&str, &Value)| {
-            let is_checked = demand == Demand::Call || is_strict(tool);
+            let is_checked = demand == CallDemand::Call || is_strict(tool);
             Tool {
                 name: name.into(),
                 parameters: if is_checked { tool["function"]["parameters"].clone() } else { json!({}) },
@@ -70,7 +58,7 @@ impl Calling {
         let is_allowed = |name: &str| only.is_none_or(|only| only.iter().any(|allowed| allowed == name));
         let tools: Vec<Tool> = names.into_iter().zip(tools).filter(|(name, _)| is_allowed(name)).map(tool).collect();
         require!(
-            are_known && (demand != Demand::Call || !tools.is_empty()),
+            are_known && (demand != CallDemand::Call || !tools.is_empty()),
             "tool_choice",
             "demands a tool that is not in `tools`"
         );
@@ -78,18 +66,18 @@ impl Calling {
         Ok((!tools.is_empty()).then_some(Self { tools, parallel, demand }))
     }
 
-    /// The grammar that takes the place of the request's own, if any does.
-    pub(super) fn grammar(self, format: ToolFormat, given: Option<&Grammar>) -> Option<Grammar> {
+    /// Gives the grammar that replaces the request's own, if the calls need one.
+    pub(super) fn grammar(self, format: ToolFormat, given: Option<&RequestedGrammar>) -> Option<RequestedGrammar> {
         let instead = match (self.demand, given.map(|given| &given.spec.constraint)) {
-            (Demand::Call, _) => NoCall::Forbidden,
+            (CallDemand::Call, _) => NoCall::Forbidden,
             (_, Some(Constraint::JsonSchema(schema))) => NoCall::Json(schema.clone()),
             (_, Some(Constraint::JsonObject)) => NoCall::Json(json!({"type": "object"})),
-            (Demand::Validity, None) => NoCall::Text,
+            (CallDemand::Validity, None) => NoCall::Text,
             _ => return None,
         };
-        let answer = given.filter(|_| matches!(instead, NoCall::Json(_)));
+        let answer = if let NoCall::Json(_) = instead { given } else { None };
         let constraint = Constraint::ToolCalls { format, tools: self.tools, parallel: self.parallel, instead };
-        Some(Grammar {
+        Some(RequestedGrammar {
             field: answer.map_or("tools", |answer| answer.field),
             spec: GrammarSpec { whitespace: answer.and_then(|it| it.spec.whitespace.clone()), ..constraint.into() },
         })

@@ -1,4 +1,4 @@
-//! The child's side: it does one task after another. The router watches it, and sets its limits.
+//! The child process, which does one task after another. The router watches it and sets its limits.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -11,22 +11,23 @@ use baton_text::{Chat, ChatTemplate, Constraint, Error, GrammarEngine, Result, T
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 
-use super::task::{ChatTask, RenderedChat, Task};
+use super::task::{ChatTask, RenderedChat, SandboxTask};
 
-/// No more than a worker's threads have, so that a grammar whose masks fit here fits there.
+/// The stack is no larger than that of a worker's threads, so that a grammar whose masks fit here also fits there.
 pub const STACK_BYTES: usize = 2 << 20;
 /// The exit status after a panic.
 pub const PANICKED: i32 = 101;
-/// The router's memory for a chat is in proportion to its size, so a template may not make much of little.
+/// The router has paid for a chat in proportion to its size, so a template may grow it by this factor at most, plus
+/// `MAX_ADDED_BYTES`.
 const MAX_GROWTH: usize = 4;
 const MAX_ADDED_BYTES: usize = 1 << 20;
 
-/// The child's whole work. Its standard input is a socket to the router.
+/// Runs the child until the router goes away. Its standard input is a socket to the router.
 pub fn run_child() -> ! {
-    // Should the router have ended before this call, the socket is closed, which ends the child too.
+    // If the router ended before this call, the socket is closed, which ends the child too.
     let _ = set_parent_process_death_signal(Some(Signal::KILL));
     let _ = rustix::thread::set_name(c"baton-sandbox");
-    // If the machine runs out of memory, this process is the one to lose.
+    // If the machine runs out of memory, the kernel should kill this process first.
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
     let serve = || serve(&io::stdin().as_fd().try_clone_to_owned()?.into());
     let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn(serve);
@@ -55,7 +56,7 @@ fn reply(result: Result<impl Serialize>) -> Vec<u8> {
     serde_json::to_vec(&result).expect("a reply has only string keys")
 }
 
-fn answer(input: &mut impl Read, models: &mut HashMap<u64, Model>) -> io::Result<Vec<u8>> {
+fn answer(input: &mut impl Read, models: &mut HashMap<u64, ChildModel>) -> io::Result<Vec<u8>> {
     let frame = read_frame(input)?;
     // A schema that came as a string may be nested to the very limit of JSON, and the task adds some levels.
     let Ok(task) = serde_json::from_slice(&frame) else {
@@ -64,22 +65,22 @@ fn answer(input: &mut impl Read, models: &mut HashMap<u64, Model>) -> io::Result
     let task_bytes = frame.len();
     drop(frame);
     Ok(match task {
-        Task::Load { model, files, template, vocab_size, eos_ids } => {
+        SandboxTask::Load { model, files, template, vocab_size, eos_ids } => {
             let files = files.into_iter().map(|name| Ok((name, read_frame(input)?))).collect::<io::Result<Vec<_>>>()?;
-            models.insert(model, Model::load(TextFiles::from_pieces(files), template, vocab_size, &eos_ids));
+            models.insert(model, ChildModel::load(TextFiles::from_pieces(files), template, vocab_size, &eos_ids));
             reply(Ok(()))
         }
-        Task::Render { model, chat } => {
+        SandboxTask::Render { model, chat } => {
             reply(at_most(MAX_GROWTH * task_bytes + MAX_ADDED_BYTES, models[&model].render(chat)))
         }
-        Task::Compile { model, spec } => {
+        SandboxTask::Compile { model, spec } => {
             reply(models[&model].grammars.as_ref().map_err(Clone::clone).and_then(|it| it.compile_and_try(&spec)))
         }
-        Task::Encode { model, encoding } => {
+        SandboxTask::Encode { model, encoding } => {
             let text = String::from_utf8(read_frame(input)?).map_err(io::Error::other)?;
             reply(models[&model].files.tokenizer().and_then(|tokenizer| encoding.apply(&tokenizer, &text)))
         }
-        Task::Measure => {
+        SandboxTask::Measure => {
             let refusal = |error| Error::Message { field: "images".into(), reason: format!("{error}") };
             reply(baton_media::measure(&read_frame(input)?).map_err(refusal))
         }
@@ -94,7 +95,7 @@ fn at_most(limit: usize, rendered: Result<RenderedChat>) -> Result<RenderedChat>
     rendered
 }
 
-struct Model {
+struct ChildModel {
     files: TextFiles,
     grammars: Result<GrammarEngine>,
     /// The source of a template to use in place of the model's own.
@@ -102,7 +103,7 @@ struct Model {
     template: OnceCell<Result<Option<ChatTemplate>>>,
 }
 
-impl Model {
+impl ChildModel {
     fn load(files: TextFiles, replacement: Option<String>, vocab_size: usize, eos_ids: &[u32]) -> Self {
         let grammars = GrammarEngine::new(&files, vocab_size, eos_ids);
         if let (Ok(engine), true) = (&grammars, files.has_tokenizer()) {

@@ -1,4 +1,4 @@
-//! Remembers what the sandbox made of a question, so that equal questions are asked once.
+//! Remembers the results of sandbox tasks, so that equal tasks run once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,46 +6,47 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use crate::front::{ApiError, Kind};
+use crate::error::{ApiError, ErrorKind};
 
-/// What an entry takes beside its value: its key and cell, and the reason of a refusal.
+/// An entry takes this much besides its value, for its key, its cell and the reason of a refusal.
 const ENTRY_BYTES: usize = 1536;
 
-/// A tenant's name and a question's digest. Tenants share nothing, or timing would tell one what another has sent.
-pub type Key = (Arc<str>, blake3::Hash);
-type Entry<T> = Arc<OnceCell<Result<T, ApiError>>>;
+/// A tenant's name and a task's digest. Tenants share nothing, or timing would tell one what another has sent.
+pub type MemoKey = (Arc<str>, blake3::Hash);
+type MemoEntry<T> = Arc<OnceCell<Result<T, ApiError>>>;
 
 pub struct Memo<T> {
-    entries: Mutex<Entries<T>>,
+    entries: Mutex<MemoEntries<T>>,
     max_bytes: usize,
     bytes_of: fn(&T) -> usize,
 }
 
-/// When the young entries fill half the room they become the old ones, and what has not been used since is dropped.
-struct Entries<T> {
-    young: HashMap<Key, Entry<T>>,
+/// When the young entries fill half of `max_bytes` they become the old ones, and the old ones that were not used
+/// meanwhile are dropped.
+struct MemoEntries<T> {
+    young: HashMap<MemoKey, MemoEntry<T>>,
     young_bytes: usize,
-    old: HashMap<Key, Entry<T>>,
+    old: HashMap<MemoKey, MemoEntry<T>>,
 }
 
 impl<T: Clone> Memo<T> {
     pub fn new(max_bytes: usize, bytes_of: fn(&T) -> usize) -> Self {
-        let entries = Entries { young: HashMap::new(), young_bytes: 0, old: HashMap::new() };
+        let entries = MemoEntries { young: HashMap::new(), young_bytes: 0, old: HashMap::new() };
         Self { entries: Mutex::new(entries), max_bytes, bytes_of }
     }
 
     /// Only one caller at a time runs `make` for a key; if it hangs up, the next takes over. An error is remembered if
     /// it is the request's own fault.
-    pub async fn get(&self, key: Key, make: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    pub async fn get(&self, key: MemoKey, make: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
         let entry = self.entry(key);
         let make = async || match make.await {
-            Err(error) if error.kind != Kind::Invalid => Err(error),
+            Err(error) if error.kind != ErrorKind::Invalid => Err(error),
             made => Ok(made.inspect(|value| self.charge(&mut self.entries.lock(), (self.bytes_of)(value)))),
         };
         entry.get_or_try_init(make).await?.clone()
     }
 
-    fn entry(&self, key: Key) -> Entry<T> {
+    fn entry(&self, key: MemoKey) -> MemoEntry<T> {
         let mut entries = self.entries.lock();
         if let Some(entry) = entries.young.get(&key) {
             return entry.clone();
@@ -57,7 +58,7 @@ impl<T: Clone> Memo<T> {
         entry
     }
 
-    fn charge(&self, entries: &mut Entries<T>, bytes: usize) {
+    fn charge(&self, entries: &mut MemoEntries<T>, bytes: usize) {
         entries.young_bytes += bytes;
         if entries.young_bytes > self.max_bytes / 2 {
             (entries.old, entries.young_bytes) = (std::mem::take(&mut entries.young), 0);
@@ -73,11 +74,11 @@ mod tests {
 
     use super::*;
 
-    fn key(number: usize) -> Key {
+    fn key(number: usize) -> MemoKey {
         ("tenant".into(), blake3::hash(&number.to_le_bytes()))
     }
 
-    fn get(memo: &Memo<usize>, number: usize, made: Result<usize, Kind>) -> Result<usize, Kind> {
+    fn get(memo: &Memo<usize>, number: usize, made: Result<usize, ErrorKind>) -> Result<usize, ErrorKind> {
         let make = ready(made.map_err(|kind| ApiError::new(kind, "")));
         memo.get(key(number), make).now_or_never().unwrap().map_err(|error| error.kind)
     }
@@ -85,7 +86,9 @@ mod tests {
     #[test]
     fn refusals_are_remembered_and_passing_troubles_are_not() {
         let memo = Memo::new(1 << 20, |_| 0);
-        for (number, kind, later) in [(1, Kind::Invalid, Err(Kind::Invalid)), (2, Kind::Overloaded, Ok(7))] {
+        for (number, kind, later) in
+            [(1, ErrorKind::Invalid, Err(ErrorKind::Invalid)), (2, ErrorKind::Overloaded, Ok(7))]
+        {
             assert_eq!((get(&memo, number, Err(kind)), get(&memo, number, Ok(7))), (Err(kind), later));
         }
     }

@@ -1,8 +1,8 @@
-//! Children that are started when needed and used again, and the order in which tasks get them.
+//! A pool of children that are started when needed and used again, and the order in which tasks get them.
 //!
 //! Nobody knows beforehand which task is costly, so each starts as a brief one. If it goes on, it needs one of the long
-//! lanes, which are half of all. If none is free, it is stopped, and starts again when one is. Costly tasks thus never
-//! hold every child for longer than [`BRIEF`].
+//! slots, which are half as many as the children. If none is free, it is stopped, and starts again when one is. Costly
+//! tasks thus never hold every child for longer than [`BRIEF`].
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -15,126 +15,132 @@ use prometheus_client::metrics::family::Family;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use super::SandboxArgs;
+use super::args::SandboxArgs;
 use super::child::STACK_BYTES;
-use super::process::{Failure, Limits, Process};
-use super::task::{self, Question, Task};
-use crate::cluster::ServedModel;
-use crate::front::{ApiError, Kind, Lane, Lanes};
-use crate::memory::Budget;
+use super::process::{ChildProcess, TaskFailure, TaskLimits};
+use super::task::{EncodedTask, SandboxTask, TaskKind};
+use crate::error::{ApiError, ErrorKind};
+use crate::fair_semaphore::{FairPermit, FairSemaphore};
+use crate::memory::MemoryBudget;
+use crate::model::ResolvedModel;
 
-/// In processor time. A hang-up also lets a task have this much, since replacing its child would cost more.
+/// A task is brief until it has used this much processor time. It gets this much even after a hang-up, since replacing
+/// its child would cost more.
 const BRIEF: Duration = Duration::from_millis(200);
-/// Every chat passes through here, so this is as many as there may be connections.
+/// Every chat passes through here, so as many may wait as there may be connections.
 const MAX_WAITING: usize = 16_384;
-/// A task pays for what it takes beyond this, so an ordinary one runs even while the budget is short.
+/// A task pays only for the memory that it takes beyond this, so an ordinary one runs even while the budget is short.
 const UNPAID_BYTES: usize = 16 << 20;
-/// A child never unloads a model. It is replaced when it has this many.
+/// A child never unloads a model, so it is replaced when it has this many.
 const MAX_MODELS: usize = 16;
 
-/// By kind of task and outcome.
+/// Counts tasks by their kind and outcome.
 pub type TaskCounts = Family<[(&'static str, &'static str); 2], Counter>;
 
-pub struct Job {
-    pub question: Question,
+pub struct SandboxCall {
+    pub task: EncodedTask,
     pub tenant: Tenant,
-    pub model: ServedModel,
+    pub model: Arc<ResolvedModel>,
     /// The source of the chat template that takes the place of the model's own.
     pub template: Option<Arc<str>>,
 }
 
-pub struct Pool {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChildKind {
+    WithTokenizer,
+    WithoutTokenizer,
+}
+
+pub struct ChildPool {
     args: SandboxArgs,
-    with_tokenizer: bool,
-    /// A child is started only under a lane and while none is idle, so there are never more children than lanes.
-    lanes: Lanes,
-    long_lanes: Lanes,
-    /// The most recently used is last.
-    idle: Mutex<Vec<(Child, Instant)>>,
-    memory: Arc<Budget>,
+    kind: ChildKind,
+    /// A child is started only under one of these permits and while none is idle, so there are never more children than
+    /// permits.
+    slots: FairSemaphore,
+    long_slots: FairSemaphore,
+    /// The most recently used child is last.
+    idle: Mutex<Vec<(LoadedChild, Instant)>>,
+    memory: Arc<MemoryBudget>,
     counts: TaskCounts,
 }
 
-struct Child {
-    process: Process,
+struct LoadedChild {
+    process: ChildProcess,
     models: Vec<u64>,
 }
 
-impl Pool {
-    pub fn start(
-        args: SandboxArgs,
-        with_tokenizer: bool,
-        max_idle: Duration,
-        memory: Arc<Budget>,
-        counts: TaskCounts,
-    ) -> Arc<Self> {
-        let [lanes, long_lanes] = [args.processes, args.processes / 2].map(|count| Lanes::new(count, MAX_WAITING));
-        let pool = Arc::new(Self { args, with_tokenizer, lanes, long_lanes, idle: Mutex::default(), memory, counts });
+impl ChildPool {
+    pub fn start(args: SandboxArgs, kind: ChildKind, memory: Arc<MemoryBudget>, counts: TaskCounts) -> Arc<Self> {
+        let [slots, long_slots] =
+            [args.processes, args.processes / 2].map(|count| FairSemaphore::new(count, MAX_WAITING));
+        let pool = Arc::new(Self { args, kind, slots, long_slots, idle: Mutex::default(), memory, counts });
+        // Loading a tokenizer takes up to a second, so the children that have one are kept longer.
+        let max_idle = Duration::from_secs(if kind == ChildKind::WithTokenizer { 300 } else { 30 });
         tokio::spawn(end_idle_children(Arc::downgrade(&pool), max_idle));
         pool
     }
 
-    pub async fn run(self: &Arc<Self>, job: Job) -> Result<Vec<u8>, ApiError> {
-        let job = Arc::new(job);
-        // Only huge texts are sent here.
-        let (mut is_long, mut has_lost_child) = (job.question.kind == task::Kind::Text, false);
+    pub async fn run(self: &Arc<Self>, call: SandboxCall) -> Result<Vec<u8>, ApiError> {
+        let call = Arc::new(call);
+        // A text comes to the sandbox only if it is huge, so its task is known to be long.
+        let (mut is_long, mut has_lost_child) = (call.task.kind == TaskKind::Text, false);
         loop {
-            let long_lane = if is_long { Some(self.long_lanes.take(&job.tenant).await?) } else { None };
-            let lane = self.lanes.take(&job.tenant).await?;
+            let long_slot = if is_long { Some(self.long_slots.take(&call.tenant).await?) } else { None };
+            let slot = self.slots.take(&call.tenant).await?;
             // The attempt outlives a hang-up, so that it can leave its child fit for the next task.
             let (sender, outcome) = oneshot::channel();
-            let (pool, shared) = (self.clone(), job.clone());
+            let (pool, shared) = (self.clone(), call.clone());
             tokio::spawn(async move {
-                let outcome = pool.attempt(&shared, long_lane, || sender.is_closed()).await;
+                let outcome = pool.attempt(&shared, long_slot, || sender.is_closed()).await;
                 pool.count(&shared, &outcome);
-                drop(lane);
+                drop(slot);
                 let _ = sender.send(outcome);
             });
-            match outcome.await.unwrap_or(Err(Failure::Panicked)) {
+            match outcome.await.unwrap_or(Err(TaskFailure::Panicked)) {
                 Ok(reply) => return Ok(reply),
-                Err(Failure::Postponed) => is_long = true,
-                Err(Failure::Lost(error)) if !has_lost_child => {
+                Err(TaskFailure::Postponed) => is_long = true,
+                Err(TaskFailure::Lost(error)) if !has_lost_child => {
                     tracing::warn!(%error, "a child process for preparing requests failed; trying a new one");
-                    // Whatever ended it has probably ended the others.
+                    // Whatever ended this child has probably ended the idle ones too.
                     self.idle.lock().clear();
                     has_lost_child = true;
                 }
-                Err(failure) => return Err(self.refusal(&job.question, failure)),
+                Err(failure) => return Err(self.refusal(&call.task, failure)),
             }
         }
     }
 
     async fn attempt(
         self: &Arc<Self>,
-        job: &Arc<Job>,
-        mut long_lane: Option<Lane>,
+        call: &Arc<SandboxCall>,
+        mut long_slot: Option<FairPermit>,
         is_abandoned: impl Fn() -> bool,
-    ) -> Result<Vec<u8>, Failure> {
-        let mut child = self.child_for(job).await?;
-        // Not the request's own charge, since this memory is freed at another time than the request's.
-        let memory = self.memory.open(job.tenant.clone());
+    ) -> Result<Vec<u8>, TaskFailure> {
+        let mut child = self.child_for(call).await?;
+        // This is a charge of its own, because the child's memory is freed at another time than the request's.
+        let memory = self.memory.open(call.tenant.clone());
         let watch = |processor_time, bytes| {
-            memory.add((bytes as usize).saturating_sub(UNPAID_BYTES + memory.held())).map_err(Failure::Unpaid)?;
+            memory.add((bytes as usize).saturating_sub(UNPAID_BYTES + memory.held())).map_err(TaskFailure::Unpaid)?;
             if processor_time < BRIEF {
                 return Ok(());
             }
-            if long_lane.is_none() {
-                self.start_spare(job);
-                long_lane = self.long_lanes.try_take(&job.tenant);
+            if long_slot.is_none() {
+                self.start_spare(call);
+                long_slot = self.long_slots.try_take(&call.tenant);
             }
-            match long_lane {
-                _ if is_abandoned() => Err(Failure::Abandoned),
-                None => Err(Failure::Postponed),
+            match long_slot {
+                _ if is_abandoned() => Err(TaskFailure::Abandoned),
+                None => Err(TaskFailure::Postponed),
                 Some(_) => Ok(()),
             }
         };
-        let reply = child.process.ask(&job.question.frames, self.limits(job.question.shares), watch).await?;
+        let reply = child.process.ask(&call.task.frames, self.limits(call.task.shares), watch).await?;
         self.put_back(child);
         Ok(reply)
     }
 
-    async fn child_for(&self, job: &Job) -> io::Result<Child> {
-        let (text, info) = (job.model.text(), job.model.info());
+    async fn child_for(&self, call: &SandboxCall) -> io::Result<LoadedChild> {
+        let (text, info) = (&call.model.text, &call.model.info);
         let idle = {
             let mut idle = self.idle.lock();
             let prepared = idle.iter().rposition(|(child, _)| child.models.contains(&text.id));
@@ -142,14 +148,15 @@ impl Pool {
         };
         let mut child = match idle {
             Some((child, _)) => child,
-            None => Child { process: Process::start(&self.args.child_arguments)?, models: Vec::new() },
+            None => LoadedChild { process: ChildProcess::start(&self.args.child_arguments)?, models: Vec::new() },
         };
         if !child.models.contains(&text.id) {
-            let files = text.files.files().filter(|(name, _)| self.with_tokenizer || *name != "tokenizer.json");
+            let has_tokenizer = self.kind == ChildKind::WithTokenizer;
+            let files = text.files.files().filter(|(name, _)| has_tokenizer || *name != "tokenizer.json");
             let (files, mut frames): (Vec<_>, Vec<_>) = files.map(|(name, bytes)| (name.to_owned(), bytes)).unzip();
             let (vocab_size, eos_ids) = (info.vocab_size as usize, info.eos_ids.clone());
-            let template = job.template.as_deref().map(String::from);
-            let task = Task::Load { model: text.id, files, template, vocab_size, eos_ids }.to_json();
+            let template = call.template.as_deref().map(String::from);
+            let task = SandboxTask::Load { model: text.id, files, template, vocab_size, eos_ids }.to_json();
             frames.insert(0, &task);
             child.process.load(&frames).await?;
             child.models.push(text.id);
@@ -157,59 +164,66 @@ impl Pool {
         Ok(child)
     }
 
-    fn put_back(&self, child: Child) {
-        // What it has kept would count against the next task.
+    fn put_back(&self, child: LoadedChild) {
+        // A child that has kept much memory is dropped, since that memory would count against the next task.
         if child.process.kept_bytes() < self.limits(1).bytes / 2 && child.models.len() < MAX_MODELS {
             self.idle.lock().push((child, Instant::now()));
         }
     }
 
-    /// A long task keeps its child or gets it killed. Others should not then have to wait for a new one to load.
-    fn start_spare(self: &Arc<Self>, job: &Arc<Job>) {
-        let (pool, job) = (self.clone(), job.clone());
+    /// Starts another child, because a long task keeps its child or gets it killed, and others should not then wait for
+    /// a new one to load.
+    fn start_spare(self: &Arc<Self>, call: &Arc<SandboxCall>) {
+        let (pool, call) = (self.clone(), call.clone());
         tokio::spawn(async move {
-            let Some(_lane) = pool.lanes.try_take(&job.tenant) else { return };
-            if let Ok(child) = pool.child_for(&job).await {
+            let Some(_slot) = pool.slots.try_take(&call.tenant) else { return };
+            if let Ok(child) = pool.child_for(&call).await {
                 pool.put_back(child);
             }
         });
     }
 
-    fn limits(&self, shares: u32) -> Limits {
+    fn limits(&self, shares: u32) -> TaskLimits {
         let processor_time = Duration::from_millis(self.args.cpu_ms) * shares;
-        Limits { processor_time, bytes: (self.args.memory_mib << 20) * u64::from(shares) }
+        TaskLimits { processor_time, bytes: (self.args.memory_mib << 20) * u64::from(shares) }
     }
 
-    fn count(&self, job: &Job, outcome: &Result<Vec<u8>, Failure>) {
+    fn count(&self, call: &SandboxCall, outcome: &Result<Vec<u8>, TaskFailure>) {
         let outcome = match outcome {
             Ok(_) => "done",
-            Err(Failure::OutOfTime | Failure::OutOfMemory | Failure::Aborted | Failure::Panicked) => "too_costly",
-            Err(Failure::Unpaid(_)) => "out_of_budget",
-            Err(Failure::Abandoned) => "abandoned",
-            Err(Failure::Postponed) => "postponed",
-            Err(Failure::Lost(_)) => "lost",
+            Err(TaskFailure::OutOfTime | TaskFailure::OutOfMemory | TaskFailure::Aborted | TaskFailure::Panicked) => {
+                "too_costly"
+            }
+            Err(TaskFailure::Unpaid(_)) => "out_of_budget",
+            Err(TaskFailure::Abandoned) => "abandoned",
+            Err(TaskFailure::Postponed) => "postponed",
+            Err(TaskFailure::Lost(_)) => "lost",
         };
-        self.counts.get_or_create(&[("task", job.question.kind.names().0), ("outcome", outcome)]).inc();
+        self.counts.get_or_create(&[("task", call.task.kind.label()), ("outcome", outcome)]).inc();
     }
 
-    fn refusal(&self, question: &Question, failure: Failure) -> ApiError {
-        let (work, Limits { processor_time, bytes }) = (question.kind.names().1, self.limits(question.shares));
+    fn refusal(&self, task: &EncodedTask, failure: TaskFailure) -> ApiError {
+        let (work, TaskLimits { processor_time, bytes }) = (task.kind.description(), self.limits(task.shares));
         let memory = format!("{} MiB of memory (--sandbox-memory-mib)", bytes >> 20);
         let excess = match failure {
-            Failure::OutOfTime => format!("takes more than {processor_time:?} of processor time (--sandbox-cpu-ms)"),
-            Failure::OutOfMemory => format!("takes more than {memory}"),
-            Failure::Aborted => format!("overflows a stack of {} MiB, or takes more than {memory}", STACK_BYTES >> 20),
-            Failure::Unpaid(shortage) => return shortage.into(),
-            Failure::Lost(error) => {
-                return ApiError::new(Kind::Unavailable, format_args!("the process for {work} failed: {error}"));
+            TaskFailure::OutOfTime => {
+                format!("takes more than {processor_time:?} of processor time (--sandbox-cpu-ms)")
             }
-            Failure::Panicked | Failure::Abandoned | Failure::Postponed => "failed".into(),
+            TaskFailure::OutOfMemory => format!("takes more than {memory}"),
+            TaskFailure::Aborted => {
+                format!("overflows a stack of {} MiB, or takes more than {memory}", STACK_BYTES >> 20)
+            }
+            TaskFailure::Unpaid(shortage) => return shortage.into(),
+            TaskFailure::Lost(error) => {
+                return ApiError::new(ErrorKind::Unavailable, format_args!("the process for {work} failed: {error}"));
+            }
+            TaskFailure::Panicked | TaskFailure::Abandoned | TaskFailure::Postponed => "failed".into(),
         };
-        ApiError::new(Kind::Invalid, format_args!("{work} {excess}"))
+        ApiError::new(ErrorKind::Invalid, format_args!("{work} {excess}"))
     }
 }
 
-async fn end_idle_children(pool: Weak<Pool>, max_idle: Duration) {
+async fn end_idle_children(pool: Weak<ChildPool>, max_idle: Duration) {
     loop {
         sleep(max_idle / 4).await;
         let Some(pool) = pool.upgrade() else { return };

@@ -22,84 +22,86 @@ use super::child::PANICKED;
 use crate::memory::Shortage;
 
 const POLL: Duration = Duration::from_millis(10);
-/// A child that uses no processor time for this long has been stopped by someone.
+/// A child that uses no processor time for this long has been stopped from outside.
 const MAX_STANDSTILL: Duration = Duration::from_secs(30);
-/// Addresses that are reserved and mostly never touched: the grammar compiler's stack, and the allocator's arenas.
+/// The address limit allows this much extra for ranges that are reserved and mostly never touched: the grammar
+/// compiler's stack, and the allocator's arenas.
 const SPARE_ADDRESS_BYTES: u64 = 1 << 30;
-const LOADING: Limits = Limits { processor_time: Duration::from_secs(60), bytes: 8 << 30 };
+const LOADING: TaskLimits = TaskLimits { processor_time: Duration::from_secs(60), bytes: 8 << 30 };
 
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct TaskLimits {
     pub processor_time: Duration,
-    /// On top of what the child's models take.
+    /// The memory that the task may take on top of what the child's models take.
     pub bytes: u64,
 }
 
 /// Why a task gave no reply. Its child is of no further use.
 #[derive(Debug)]
-pub enum Failure {
+pub enum TaskFailure {
     OutOfTime,
     OutOfMemory,
     /// The stack overflowed, or the kernel refused memory.
     Aborted,
     Panicked,
-    /// The memory that it has taken is more than the budget of all requests can spare.
+    /// The task has taken more memory than the budget of all requests can spare.
     Unpaid(Shortage),
-    /// Its client has hung up.
+    /// The task's client has hung up.
     Abandoned,
-    /// It is too long for the lane that it has.
+    /// The task is no longer brief, and no long slot is free.
     Postponed,
-    /// The child could not be started, or was ended by something else than its task.
+    /// The child could not be started, or was ended by something other than its task.
     Lost(io::Error),
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for TaskFailure {
     fn from(error: io::Error) -> Self {
         Self::Lost(error)
     }
 }
 
 /// Dropping it kills the child.
-pub struct Process {
+pub struct ChildProcess {
     child: Child,
     socket: BufStream<UnixStream>,
     stat: File,
-    after_loading: Usage,
-    after_last_task: Usage,
+    after_loading: ProcessUsage,
+    after_last_task: ProcessUsage,
 }
 
-impl Process {
+impl ChildProcess {
     pub fn start(arguments: &[String]) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         // This path is the running program even after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        // Its messages could quote a request. In a group of its own, Ctrl-C leaves it to serve a router that drains.
+        // The child gets its own process group, so that Ctrl-C leaves it to serve a router that is draining. Its output
+        // is dropped because it could quote a request.
         command.arg0("baton").args(arguments).process_group(0).kill_on_drop(true);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        // These hold the router's keys.
+        // These variables can hold the router's keys.
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"BATON_")) {
             command.env_remove(name);
         }
         let child = command.spawn()?;
         let stat = File::open(format!("/proc/{}/stat", child.id().unwrap_or_default()))?;
-        let (socket, usage) = (BufStream::new(UnixStream::from_std(ours)?), Usage::read(&stat)?);
+        let (socket, usage) = (BufStream::new(UnixStream::from_std(ours)?), ProcessUsage::read(&stat)?);
         let process = Self { child, socket, stat, after_loading: usage, after_last_task: usage };
         process.limit(Resource::Core, 0)?;
         Ok(process)
     }
 
-    /// Asks a question whose memory is to stay in use.
+    /// Runs a task that loads a model. The memory that it takes does not count against later tasks.
     pub async fn load(&mut self, frames: &[&[u8]]) -> io::Result<()> {
         match self.ask(frames, LOADING, |_, _| Ok(())).await {
             Ok(_) => self.after_loading = self.after_last_task,
-            Err(Failure::Lost(error)) => return Err(error),
+            Err(TaskFailure::Lost(error)) => return Err(error),
             Err(failure) => return Err(io::Error::other(format!("it could not load the model ({failure:?})"))),
         }
         Ok(())
     }
 
-    /// What earlier tasks have leaked, or the allocator has kept.
+    /// Gives the memory that earlier tasks have leaked, or that the allocator has kept.
     pub fn kept_bytes(&self) -> u64 {
         self.after_last_task.resident_bytes.saturating_sub(self.after_loading.resident_bytes)
     }
@@ -108,9 +110,9 @@ impl Process {
     pub async fn ask(
         &mut self,
         frames: &[impl AsRef<[u8]>],
-        limits: Limits,
-        mut watch: impl FnMut(Duration, u64) -> Result<(), Failure>,
-    ) -> Result<Vec<u8>, Failure> {
+        limits: TaskLimits,
+        mut watch: impl FnMut(Duration, u64) -> Result<(), TaskFailure>,
+    ) -> Result<Vec<u8>, TaskFailure> {
         let (start, loaded) = (self.after_last_task.processor_time, self.after_loading);
         self.limit(Resource::Cpu, (start + limits.processor_time).as_secs() + 2)?;
         self.limit(Resource::As, loaded.address_bytes + limits.bytes + SPARE_ADDRESS_BYTES)?;
@@ -119,14 +121,14 @@ impl Process {
             let (mut used, mut last_progress) = (Duration::ZERO, Instant::now());
             loop {
                 sleep(POLL).await;
-                let usage = Usage::read(&self.stat)?;
+                let usage = ProcessUsage::read(&self.stat)?;
                 if usage.processor_time > start + used {
                     (used, last_progress) = (usage.processor_time - start, Instant::now());
                 }
                 if usage.resident_bytes > loaded.resident_bytes + limits.bytes {
-                    return Err(Failure::OutOfMemory);
+                    return Err(TaskFailure::OutOfMemory);
                 } else if used > limits.processor_time {
-                    return Err(Failure::OutOfTime);
+                    return Err(TaskFailure::OutOfTime);
                 } else if last_progress.elapsed() > MAX_STANDSTILL {
                     return Err(io::Error::other("it stands still").into());
                 }
@@ -140,7 +142,7 @@ impl Process {
             }
         };
         let reply = tokio::select! { biased; reply = converse => reply, failure = supervise => failure }?;
-        self.after_last_task = Usage::read(&self.stat)?;
+        self.after_last_task = ProcessUsage::read(&self.stat)?;
         Ok(reply)
     }
 
@@ -163,27 +165,27 @@ async fn exchange(socket: &mut BufStream<UnixStream>, frames: &[impl AsRef<[u8]>
     Ok(reply)
 }
 
-async fn cause_of_death(child: &mut Child) -> Failure {
+async fn cause_of_death(child: &mut Child) -> TaskFailure {
     let status = match child.wait().await {
         Ok(status) => status,
         Err(error) => return error.into(),
     };
     match status.signal().and_then(Signal::from_named_raw) {
-        Some(Signal::XCPU) => Failure::OutOfTime,
-        Some(Signal::ABORT | Signal::SEGV | Signal::BUS) => Failure::Aborted,
-        _ if status.code() == Some(PANICKED) => Failure::Panicked,
+        Some(Signal::XCPU) => TaskFailure::OutOfTime,
+        Some(Signal::ABORT | Signal::SEGV | Signal::BUS) => TaskFailure::Aborted,
+        _ if status.code() == Some(PANICKED) => TaskFailure::Panicked,
         _ => io::Error::other(format!("it ended with {status}")).into(),
     }
 }
 
 #[derive(Clone, Copy)]
-struct Usage {
+struct ProcessUsage {
     processor_time: Duration,
     address_bytes: u64,
     resident_bytes: u64,
 }
 
-impl Usage {
+impl ProcessUsage {
     fn read(stat: &File) -> io::Result<Self> {
         let mut buffer = [0; 1024];
         let length = stat.read_at(&mut buffer, 0)?;

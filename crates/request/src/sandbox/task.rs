@@ -1,7 +1,7 @@
 //! What the router asks of a child, and what comes back.
 //!
-//! A frame is a length of four bytes, and then that many. A question is a frame with a [`Task`] as JSON, and then one
-//! for each of its attachments. A reply is one frame with a `baton_text::Result` as JSON.
+//! A frame is a length of four bytes, and then that many bytes. A task is a frame with a [`SandboxTask`] as JSON, and
+//! then a frame for each of its attachments. A reply is one frame with a `baton_text::Result` as JSON.
 
 use baton_text::{GrammarSpec, ReasoningFormat, Rendered, Tokenizer, ToolFormat};
 use bytes::Bytes;
@@ -9,16 +9,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// A chat gets its limits once more for each this many bytes.
+/// A share is one multiple of the limits that the flags set. A chat gets one more share for each this many bytes.
 const CHAT_BYTES_PER_SHARE: usize = 16 << 20;
-/// A text gets its limits once for each this many tokens that it may have.
+/// A text gets one share for each this many tokens that it may have.
 const TOKENS_PER_SHARE: usize = 1 << 16;
 /// The largest legal image takes 400 MB as 16-bit pixels with alpha.
 const IMAGE_SHARES: usize = 3;
 
 /// `model` is the `ModelText::id` of a model that the child has loaded.
 #[derive(Serialize, Deserialize)]
-pub enum Task {
+pub enum SandboxTask {
     /// The files are attached.
     Load { model: u64, files: Vec<String>, template: Option<String>, vocab_size: usize, eos_ids: Vec<u32> },
     /// Gives a [`RenderedChat`].
@@ -26,21 +26,21 @@ pub enum Task {
     /// Gives a `TriedGrammar`.
     Compile { model: u64, spec: GrammarSpec },
     /// Gives the ids of the attached text.
-    Encode { model: u64, encoding: Encoding },
+    Encode { model: u64, encoding: TextEncoding },
     /// Gives the width and height of the attached image.
     Measure,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct ChatTask {
-    /// The request's own.
+    /// The template that came with the request, if any did.
     pub template: Option<String>,
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
     pub variables: Map<String, Value>,
-    /// Find out whether the template shows the tools, which takes two more renderings.
+    /// Also finds out whether the template shows the tools, which takes two more renderings.
     pub check_tools: bool,
 }
 
@@ -54,14 +54,14 @@ pub struct RenderedChat {
 
 /// How a text is to be tokenized.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Encoding {
+pub struct TextEncoding {
     pub is_chat: bool,
     pub add_special: bool,
-    /// The most tokens that it may have.
+    /// The most tokens that the text may have.
     pub limit: usize,
 }
 
-impl Encoding {
+impl TextEncoding {
     pub fn apply(self, tokenizer: &Tokenizer, text: &str) -> baton_text::Result<Vec<u32>> {
         let encode = if self.is_chat { Tokenizer::encode_chat } else { Tokenizer::encode };
         encode(tokenizer, text, self.add_special, self.limit)
@@ -69,55 +69,65 @@ impl Encoding {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum TaskKind {
     Template,
     Grammar,
     Text,
     Image,
 }
 
-impl Kind {
-    /// Its label in the metrics, and its name in a refusal.
-    pub fn names(self) -> (&'static str, &'static str) {
+impl TaskKind {
+    pub fn label(self) -> &'static str {
         match self {
-            Self::Template => ("template", "rendering the chat template"),
-            Self::Grammar => ("grammar", "compiling the grammar"),
-            Self::Text => ("text", "tokenizing the text"),
-            Self::Image => ("image", "decoding the image"),
+            Self::Template => "template",
+            Self::Grammar => "grammar",
+            Self::Text => "text",
+            Self::Image => "image",
+        }
+    }
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Template => "rendering the chat template",
+            Self::Grammar => "compiling the grammar",
+            Self::Text => "tokenizing the text",
+            Self::Image => "decoding the image",
         }
     }
 }
 
 /// A task that is ready to be sent.
-pub struct Question {
-    pub(super) kind: Kind,
-    /// How many times the limits of the flags it may use.
+pub struct EncodedTask {
+    pub(super) kind: TaskKind,
+    /// The task may use this many times the limits that the flags set.
     pub(super) shares: u32,
     pub(super) frames: Vec<Bytes>,
 }
 
-impl Question {
+impl EncodedTask {
     /// Takes time in proportion to the task's size, but not the attachment's.
-    pub fn new(task: &Task, attachment: Option<Bytes>) -> Self {
+    pub fn new(task: &SandboxTask, attachment: Option<Bytes>) -> Self {
         let json = task.to_json();
         let (kind, shares) = match task {
-            Task::Render { .. } => (Kind::Template, 1 + json.len() / CHAT_BYTES_PER_SHARE),
-            Task::Compile { .. } | Task::Load { .. } => (Kind::Grammar, 1),
-            Task::Encode { encoding, .. } => (Kind::Text, encoding.limit.div_ceil(TOKENS_PER_SHARE)),
-            Task::Measure => (Kind::Image, IMAGE_SHARES),
+            SandboxTask::Render { .. } => (TaskKind::Template, 1 + json.len() / CHAT_BYTES_PER_SHARE),
+            SandboxTask::Compile { .. } | SandboxTask::Load { .. } => (TaskKind::Grammar, 1),
+            SandboxTask::Encode { encoding, .. } => (TaskKind::Text, encoding.limit.div_ceil(TOKENS_PER_SHARE)),
+            SandboxTask::Measure => (TaskKind::Image, IMAGE_SHARES),
         };
         Self { kind, shares: shares as u32, frames: [json.into()].into_iter().chain(attachment).collect() }
     }
 
-    /// Equal for equal questions. Reads all of it.
+    /// Hashes the whole task, with its attachment.
     pub fn digest(&self) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new();
-        self.frames.iter().for_each(|frame| _ = hasher.update(frame));
+        for frame in &self.frames {
+            hasher.update(frame);
+        }
         hasher.finalize()
     }
 }
 
-impl Task {
+impl SandboxTask {
     pub(super) fn to_json(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("a task has only string keys")
     }

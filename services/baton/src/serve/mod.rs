@@ -78,7 +78,7 @@ pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: Can
     let Some(folders) = stop.run_until_cancelled(hub::folders(&model, &engine)).await else { return Ok(()) };
     let folders = folders?;
     let files = TextFiles::read(&folders.model)?;
-    if router.front.chat_template.is_none() && !router.front.tokens_only {
+    if router.front.requests.chat_template.is_none() && !router.front.tokens_only {
         // A worker cannot refuse a broken template, since it does not know whether its routers have another.
         ChatTemplate::check(None, &files)?;
     }

@@ -1,4 +1,4 @@
-//! The other paths at which a route answers: below `--root-path`, and with stray slashes.
+//! Makes every route also answer below `--root-path`, and at paths with stray slashes.
 
 use axum::Router;
 use axum::extract::Request;

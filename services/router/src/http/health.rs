@@ -4,24 +4,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
+use baton_dialects::{Api, HttpError, HttpResult, Identified};
+use baton_request::{
+    Access, ApiError, Delivery, ErrorKind, GenerationSettings, Identity, Prompt, Request, RequestItem, RequestService,
+    SamplingOptions, SubmitOptions,
+};
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::Identified;
-use crate::front::{Access, ApiError, Front, Identity, Kind};
-use crate::request::{Caller, Item, Prompt, Request, Sampling, Settings};
+use crate::state::RouterState;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A probe's outcome is reused for this long, so that callers without a key cannot load the workers.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-pub struct GenerationProbe(Mutex<Option<(Instant, Result<(), ApiError>)>>);
+pub struct GenerationProbe {
+    api: Arc<Api>,
+    /// When the last probe ended, and how.
+    last: Mutex<Option<(Instant, HttpResult<()>)>>,
+}
+
+impl GenerationProbe {
+    pub fn new(api: Arc<Api>) -> Self {
+        Self { api, last: Mutex::default() }
+    }
+}
 
 #[derive(Serialize, JsonSchema)]
 pub struct Version {
@@ -31,51 +42,53 @@ pub struct Version {
 /// Answering at all shows that the router is making progress.
 pub async fn health() {}
 
-pub async fn ready(State(front): State<Arc<Front>>) -> Result<(), ApiError> {
-    if front.ready() {
+pub async fn ready(State(state): State<Arc<RouterState>>) -> HttpResult<()> {
+    if state.ready() {
         return Ok(());
     }
-    let cause = if front.shutdown.is_cancelled() { "shutting down".into() } else { front.cluster.unready_cause() };
-    Err(ApiError::new(Kind::Unavailable, format_args!("not ready: {cause}")))
+    let cause = if state.shutdown.is_cancelled() { "shutting down".into() } else { state.cluster.unready_cause() };
+    Err(HttpError::new(ErrorKind::Unavailable, format_args!("not ready: {cause}")))
 }
 
-pub async fn health_generate(State(front): State<Arc<Front>>) -> Result<(), ApiError> {
-    let mut last = front.probe.0.lock().await;
+pub async fn health_generate(State(probe): State<Arc<GenerationProbe>>) -> HttpResult<()> {
+    let mut last = probe.last.lock().await;
     if let Some((_, outcome)) = last.as_ref().filter(|(ended, _)| ended.elapsed() < PROBE_INTERVAL) {
         return outcome.clone();
     }
-    let outcome = match timeout(PROBE_TIMEOUT, generate_one_token(&front)).await {
+    let outcome = match timeout(PROBE_TIMEOUT, generate_one_token(&probe.api.requests)).await {
         // Workers that refuse for load are alive.
-        Ok(Err(error)) if error.kind != Kind::Overloaded => Err(ApiError::new(Kind::Unavailable, error)),
+        Ok(Err(error)) if error.kind != ErrorKind::Overloaded => Err(HttpError::new(ErrorKind::Unavailable, error)),
         Ok(_) => Ok(()),
-        Err(_) => Err(ApiError::new(Kind::Unavailable, "no worker gave a token in time")),
+        Err(_) => Err(HttpError::new(ErrorKind::Unavailable, "no worker gave a token in time")),
     };
     last.insert((Instant::now(), outcome)).1.clone()
 }
 
-async fn generate_one_token(front: &Arc<Front>) -> Result<(), ApiError> {
-    let sampling = Sampling { max_tokens: Some(1), ..Sampling::default() };
-    let item = Item {
+async fn generate_one_token(requests: &RequestService) -> Result<(), ApiError> {
+    let sampling = SamplingOptions { max_tokens: Some(1), ..SamplingOptions::default() };
+    let item = RequestItem {
         id: "health_generate".to_owned(),
         prompt: Prompt::Tokens(vec![0]),
-        settings: Arc::new(Settings { sampling, ..Settings::default() }),
+        settings: Arc::new(GenerationSettings { sampling, ..GenerationSettings::default() }),
         priority: i32::MIN,
-        ..Item::default()
+        ..RequestItem::default()
     };
-    let model = front.cluster.models().first().map(|model| model.name().to_owned());
+    let model = requests.cluster.models().into_iter().next().map(|model| model.name);
     // A probe must not count as demand for a model that is scaled to zero.
     if model.is_none() {
-        return Err(ApiError::new(Kind::Unavailable, "no worker is available"));
+        return Err(ApiError::new(ErrorKind::Unavailable, "no worker is available"));
     }
-    let caller = Caller::from_headers(Arc::new(Identity::probe()), &HeaderMap::new())?;
-    Request { model, items: vec![item] }.submit(front, caller, 0).await?.complete().await
+    let identity = Identity::probe();
+    let options = SubmitOptions { tenant: identity.tenant.clone(), ..SubmitOptions::default() };
+    let request = Request { model, items: vec![item], delivery: Delivery::Whole };
+    requests.dispatch(request, &identity, options, 0).await?.complete().await
 }
 
-/// Every team can reach this route, so a named key's series are only for itself and for admin keys.
-pub async fn metrics(State(front): State<Arc<Front>>, Extension(identity): Identified) -> impl IntoResponse {
-    let sees_all = !front.keys.has_file() || front.args.open_key_metrics || identity.access == Access::Admin;
-    let by_key = front.cluster.usage().metrics(|key| sees_all || identity.name() == Some(key));
-    baton_wire::metrics_reply(&[by_key, front.keys.metrics(), front.cluster.metrics()].concat())
+/// Every team can reach this route, so a named key's series are shown only to that key and to admin keys.
+pub async fn metrics(State(state): State<Arc<RouterState>>, Extension(identity): Identified) -> impl IntoResponse {
+    let sees_all = !state.keys.has_file() || state.args.open_key_metrics || identity.access == Access::Admin;
+    let by_key = state.cluster.usage().metrics(|key| sees_all || identity.name() == Some(key));
+    baton_wire::metrics_reply(&[by_key, state.keys.metrics(), state.cluster.metrics()].concat())
 }
 
 pub async fn version() -> Json<Version> {

@@ -1,14 +1,15 @@
-//! Which other sites' pages may call the router from a browser.
+//! Decides which other sites' pages may call the router from a browser.
 
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::header::{AUTHORIZATION, ORIGIN, RETRY_AFTER};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
+use baton_dialects::REQUEST_ID_HEADER;
+use baton_request::{ApiError, ErrorKind};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::front::{ApiError, Kind, RATE_LIMIT_HEADERS};
-use crate::request::REQUEST_ID_HEADER;
+use crate::keys::RATE_LIMIT_HEADERS;
 
 const PREFLIGHT_LIFETIME: Duration = Duration::from_secs(600);
 
@@ -34,13 +35,14 @@ pub fn with_cors(routes: Router, allowed: &[String]) -> Router {
     )
 }
 
-/// Without a key, any page in the operator's browser could otherwise post to a router on loopback.
+/// Refuses a cross-site request that has no key. Any page in the operator's browser could otherwise post to a router on
+/// loopback.
 pub fn check_site(allowed: &[String], headers: &HeaderMap) -> Result<(), ApiError> {
     let is_foreign = headers.get("sec-fetch-site").is_some_and(|site| site == "cross-site")
         && !headers.get(ORIGIN).is_some_and(|origin| is_allowed(allowed, origin));
     if is_foreign && !headers.contains_key(AUTHORIZATION) {
         let reason = "a request from another site's page needs an `Authorization` header, or --allow-origins";
-        return Err(ApiError::new(Kind::Forbidden, reason));
+        return Err(ApiError::new(ErrorKind::Forbidden, reason));
     }
     Ok(())
 }

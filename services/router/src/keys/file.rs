@@ -5,11 +5,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use baton_request::{AllowedModels, QuotaLimits};
 use serde_norway::{Mapping, Value};
 
-use super::models::Models;
-use super::secret::Key;
-use crate::quota::Limits;
+use crate::api_key::ApiKey;
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_NAME_CHARS: usize = 64;
@@ -28,19 +27,19 @@ const SETTINGS: [&str; 10] = [
 ];
 
 #[derive(Debug, PartialEq)]
-pub struct Entry {
+pub struct KeyEntry {
     pub name: String,
-    /// Several during a rotation.
-    pub keys: Vec<Key>,
+    /// An entry has several keys while one is being rotated out.
+    pub keys: Vec<ApiKey>,
     pub admin: bool,
-    pub models: Models,
-    pub limits: Limits,
+    pub models: AllowedModels,
+    pub limits: QuotaLimits,
     pub min_priority: i32,
     pub weight: f32,
     pub private_cache: bool,
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>, String> {
+pub fn parse(bytes: &[u8]) -> Result<Vec<KeyEntry>, String> {
     let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8 text")?;
     // YAML takes most JSON, but neither surrogate pairs nor a leading tab.
     let document = serde_json::from_str(text).or_else(|_| serde_norway::from_str(text));
@@ -74,7 +73,7 @@ fn syntax_error(error: &serde_norway::Error) -> String {
     }
 }
 
-fn entry(value: &Value, number: usize) -> Result<Entry, String> {
+fn entry(value: &Value, number: usize) -> Result<KeyEntry, String> {
     let unnamed = |cause: String| format!("entry {number}: {cause}");
     let Value::Mapping(settings) = value else { return Err(unnamed("it must have `name` and `key`".into())) };
     let name = required(settings, "name", name).map_err(unnamed)?;
@@ -88,14 +87,14 @@ fn entry(value: &Value, number: usize) -> Result<Entry, String> {
     with_settings(name.clone(), keys, settings).map_err(named)
 }
 
-fn with_settings(name: String, keys: Vec<Key>, settings: &Mapping) -> Result<Entry, String> {
+fn with_settings(name: String, keys: Vec<ApiKey>, settings: &Mapping) -> Result<KeyEntry, String> {
     settings.iter().try_for_each(|(setting, value)| check_known(setting, value))?;
-    Ok(Entry {
+    Ok(KeyEntry {
         name,
         keys,
         admin: optional(settings, "admin", switch)?.unwrap_or(false),
-        models: Models(optional(settings, "models", models)?),
-        limits: Limits {
+        models: AllowedModels(optional(settings, "models", models)?),
+        limits: QuotaLimits {
             requests_per_minute: optional(settings, "requests_per_minute", limit)?,
             tokens_per_minute: optional(settings, "tokens_per_minute", limit)?,
             max_concurrent_requests: optional(settings, "max_concurrent_requests", limit)?,
@@ -117,9 +116,9 @@ fn check_known(setting: &Value, value: &Value) -> Result<(), String> {
     Err(format!("{which} is not a setting; the settings are {}", SETTINGS.join(", ")))
 }
 
-fn check_unique(entries: &[Entry]) -> Result<(), String> {
+fn check_unique(entries: &[KeyEntry]) -> Result<(), String> {
     let (mut names, mut owners) = (HashSet::new(), HashMap::new());
-    for Entry { name, keys, .. } in entries {
+    for KeyEntry { name, keys, .. } in entries {
         if !names.insert(name) {
             return Err(format!("two entries are named `{name}`; to give a name two keys, make `key` a list"));
         }
@@ -130,17 +129,17 @@ fn check_unique(entries: &[Entry]) -> Result<(), String> {
     Ok(())
 }
 
-/// Reads one setting. Its error follows the setting's name.
-type Reader<T> = fn(&Value) -> Result<T, &'static str>;
+/// Reads one setting. Its error is a phrase that is put after the setting's name.
+type SettingReader<T> = fn(&Value) -> Result<T, &'static str>;
 
-/// A setting with no value is refused: to take it for an absent one would lift a limit.
-fn optional<T>(settings: &Mapping, setting: &str, read: Reader<T>) -> Result<Option<T>, String> {
-    // Unlike `is_null`, this does not take an unquoted `!key`, which YAML reads as a tag, for nothing.
+/// A setting with no value is refused, because taking it for an absent one would lift a limit.
+fn optional<T>(settings: &Mapping, setting: &str, read: SettingReader<T>) -> Result<Option<T>, String> {
+    // YAML reads an unquoted `!key` as a tag on a null, which `is_null` would wrongly call empty.
     let read = |value: &Value| if matches!(value, Value::Null) { Err("is empty") } else { read(value) };
     settings.get(setting).map(read).transpose().map_err(|cause| format!("`{setting}` {cause}"))
 }
 
-fn required<T>(settings: &Mapping, setting: &str, read: Reader<T>) -> Result<T, String> {
+fn required<T>(settings: &Mapping, setting: &str, read: SettingReader<T>) -> Result<T, String> {
     optional(settings, setting, read)?.ok_or_else(|| format!("`{setting}` is missing"))
 }
 
@@ -166,8 +165,8 @@ fn name(value: &Value) -> Result<String, &'static str> {
     is_valid.then(|| name.to_owned()).ok_or("must have at most 64 characters, and no round brackets")
 }
 
-fn keys(value: &Value) -> Result<Vec<Key>, &'static str> {
-    let keys: Vec<Key> = texts(value)?.into_iter().map(str::parse).collect::<Result<_, _>>()?;
+fn keys(value: &Value) -> Result<Vec<ApiKey>, &'static str> {
+    let keys: Vec<ApiKey> = texts(value)?.into_iter().map(str::parse).collect::<Result<_, _>>()?;
     if keys.is_empty() { Err("is empty") } else { Ok(keys) }
 }
 
@@ -183,7 +182,7 @@ fn switch(value: &Value) -> Result<bool, &'static str> {
     value.as_bool().ok_or("must be true or false")
 }
 
-/// Helm writes a million as `1e+06`.
+/// Reads a whole number in any notation, since Helm writes a million as `1e+06`.
 fn whole(value: &Value, least: f64, most: f64) -> Option<f64> {
     value.as_f64().filter(|number| number.fract() == 0.0 && (least..=most).contains(number))
 }

@@ -1,10 +1,7 @@
 //! Who may call what: the keys of `--api-key`, `--admin-key` and `--keys`.
 
 mod file;
-mod identity;
-mod models;
-mod rate_limits;
-mod secret;
+mod headers;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,26 +11,24 @@ use std::time::Instant;
 use anyhow::ensure;
 use axum::http::HeaderMap;
 use baton_protocol::Tenant;
+use baton_request::{Access, Identity, PROBE_NAME, Quota};
 use baton_wire::Watched;
-use file::Entry;
-use identity::PROBE_NAME;
-pub use identity::{Access, Identity};
+use file::KeyEntry;
+pub use headers::{RATE_LIMIT_HEADERS, add_rate_limit_headers};
 use prometheus_client::encoding::text::encode_registry;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-pub use rate_limits::{RATE_LIMIT_HEADERS, add_rate_limit_headers};
-pub use secret::Key;
 
-use super::FrontArgs;
+use crate::api_key::ApiKey;
 use crate::cluster::UsageByKey;
-use crate::quota::Quota;
+use crate::front_args::FrontArgs;
 
-type Identities = HashMap<Key, Arc<Identity>>;
+type Identities = HashMap<ApiKey, Arc<Identity>>;
 
 pub struct Keys {
     from_flags: Identities,
     from_file: Option<Watched<Identities>>,
-    /// Whoever shows no valid key.
+    /// The identity of a caller who shows no valid key.
     stranger: Arc<Identity>,
 }
 
@@ -46,7 +41,7 @@ impl Keys {
                 looks_like_file(path),
                 "--keys takes a file's path, and its value names none; for one key, use --api-key"
             );
-            let mut loader = Loader { from_flags: keys.from_flags.clone(), quotas: HashMap::new(), usage };
+            let mut loader = KeyFileLoader { from_flags: keys.from_flags.clone(), quotas: HashMap::new(), usage };
             let file = format!("--keys {}", path.display());
             let load = move |[bytes]: [&[u8]; 1]| loader.load(bytes).map_err(|cause| format!("{file}: {cause}"));
             keys.from_file = Some(Watched::load([("--keys", path)], load)?);
@@ -54,22 +49,24 @@ impl Keys {
         Ok(keys)
     }
 
-    fn from_flags(api: Option<Key>, admin: Option<Key>, has_file: bool) -> Self {
+    fn from_flags(api: Option<ApiKey>, admin: Option<ApiKey>, has_file: bool) -> Self {
         let stranger = match (&api, &admin, has_file) {
             (None, None, false) => Access::Admin,
             (None, Some(_), false) => Access::Client,
             _ => Access::Open,
         };
-        let admin = admin.or_else(|| api.clone().filter(|_| !has_file));
-        // If the two keys are equal, the later one stays.
+        // Without an admin key or a key file, the API key is also the admin key.
+        let admin = if admin.is_none() && !has_file { api.clone() } else { admin };
+        // If the two keys are equal, the admin's comes later and so wins.
         let levels = [(api, Access::Client), (admin, Access::Admin)].into_iter();
         let from_flags = levels.filter_map(|(key, access)| Some((key?, Arc::new(Identity::unnamed(access)))));
         Self { from_flags: from_flags.collect(), from_file: None, stranger: Arc::new(Identity::unnamed(stranger)) }
     }
 
     pub fn identify(&self, headers: &HeaderMap) -> Arc<Identity> {
-        let in_file = |key: &Key| self.from_file.as_ref()?.current().get(key).cloned();
-        let known = Key::offered(headers).and_then(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
+        let in_file = |key: &ApiKey| self.from_file.as_ref()?.current().get(key).cloned();
+        let known =
+            ApiKey::offered(headers).and_then(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
         known.unwrap_or_else(|| self.stranger.clone())
     }
 
@@ -78,12 +75,12 @@ impl Keys {
         self.from_file.is_some()
     }
 
-    /// Why the key file, as it is now, is not in use.
+    /// Tells why the key file, as it is now, is not in use.
     pub fn refusal(&self) -> Option<String> {
         self.from_file.as_ref()?.refusal()
     }
 
-    /// The state of the key file, as OpenMetrics text.
+    /// Gives the state of the key file, as OpenMetrics text.
     pub fn metrics(&self) -> String {
         let (mut registry, mut text) = (Registry::with_prefix("baton"), String::new());
         let refused = ConstGauge::new(i64::from(self.refusal().is_some()));
@@ -100,14 +97,14 @@ fn looks_like_file(path: &Path) -> bool {
 }
 
 /// What stays from one version of the key file to the next.
-struct Loader {
+struct KeyFileLoader {
     from_flags: Identities,
-    /// By name.
+    /// Each key's quota, by the key's name.
     quotas: HashMap<String, Arc<Quota>>,
     usage: Arc<UsageByKey>,
 }
 
-impl Loader {
+impl KeyFileLoader {
     fn load(&mut self, bytes: &[u8]) -> Result<Identities, String> {
         let entries = file::parse(bytes)?;
         entries.iter().try_for_each(|entry| self.check_against_flags(entry))?;
@@ -135,7 +132,7 @@ impl Loader {
         Ok(identities)
     }
 
-    fn check_against_flags(&self, Entry { name, keys, .. }: &Entry) -> Result<(), String> {
+    fn check_against_flags(&self, KeyEntry { name, keys, .. }: &KeyEntry) -> Result<(), String> {
         if !self.from_flags.is_empty() && **name == *Tenant::default().name {
             return Err(format!("the name `{name}` is taken by --api-key and --admin-key"));
         }

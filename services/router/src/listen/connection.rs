@@ -1,4 +1,4 @@
-//! Accepting connections and bounding what each can hold: a slot, time to send a request, and time to read a reply.
+//! Accepts connections, and limits their number, their time to send a request, and their time to read a reply.
 
 use std::convert::Infallible;
 use std::io;
@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use baton_dialects::error_json;
+use baton_request::{ApiError, ErrorKind};
 use baton_wire::{Lobby, Watched, next_connection};
 use futures::TryFutureExt;
 use hyper::server::conn::{http1, http2};
@@ -23,9 +25,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use super::error::{ApiError, Kind};
 use super::open_files::OpenFiles;
-use super::slow_reader::{Metered, Progress, WatchedStreams};
+use super::slow_reader::{ReplyProgress, TrackedBody, WatchedStreams};
 
 const OVERFLOW_LIFETIME: Duration = Duration::from_secs(2);
 /// A client that has been silent for this long is asked whether it is still there, and has as long to answer.
@@ -36,11 +37,15 @@ const UNSENT_BYTES: u32 = 64 << 10;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 const MAX_HTTP2_STREAMS: u32 = 4096;
 
+pub struct PortRoutes {
+    pub usual: Router,
+    /// Answers the connections that exceed `--max-connections` or the limit of open files.
+    pub overflow: Router,
+}
+
 /// One listening port's settings, shared by its connections.
 pub struct Port {
-    pub routes: Router,
-    /// Answers the connections that exceed `max_connections`, or find no room in `files`.
-    pub overflow: Router,
+    pub routes: PortRoutes,
     pub tls: Option<Watched<ServerConfig>>,
     pub max_connections: usize,
     pub files: OpenFiles,
@@ -61,13 +66,13 @@ impl Port {
             match slot.and_then(|slot| Ok((slot, port.files.clients.clone().try_acquire_owned()?))) {
                 Ok(permits) => {
                     connections.spawn(async move {
-                        port.serve(socket, &port.routes).await;
+                        port.serve(socket, &port.routes.usual).await;
                         drop(permits);
                     });
                 }
                 Err(_) => {
                     let refuse =
-                        async move { _ = timeout(OVERFLOW_LIFETIME, port.serve(socket, &port.overflow)).await };
+                        async move { _ = timeout(OVERFLOW_LIFETIME, port.serve(socket, &port.routes.overflow)).await };
                     overflow.admit(refuse).await;
                 }
             }
@@ -106,17 +111,18 @@ impl Port {
     }
 
     async fn serve_http1(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: &Router) {
-        let progress = Arc::<Progress>::default();
+        let progress = Arc::<ReplyProgress>::default();
         let service = service_fn(|request| {
             let reply = routes.clone().oneshot(request);
-            reply.map_ok(|reply| reply.map(|body| Metered::on_connection(body, progress.clone())))
+            reply.map_ok(|reply| reply.map(|body| TrackedBody::on_connection(body, progress.clone())))
         });
         let mut connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(self.read_timeout)
             .max_buf_size(MAX_HEADER_BYTES as usize)
             .serve_connection(TokioIo::new(stream), service);
-        // The connection is polled for every token; a token of its own keeps that off a lock that all share.
+        // The connection is polled for every generated token. A child cancellation token keeps those polls off a lock
+        // that all connections share.
         let shutdown = self.shutdown.child_token();
         let served = async {
             tokio::select! {
@@ -145,14 +151,14 @@ impl Port {
         let used = AtomicBool::new(false);
         let service = service_fn(|request| {
             used.store(true, Ordering::Relaxed);
-            routes.clone().oneshot(request).map_ok(|reply| reply.map(Metered::on_this_stream))
+            routes.clone().oneshot(request).map_ok(|reply| reply.map(TrackedBody::on_this_stream))
         });
         let close = self.shutdown.child_token();
         let connection = http2::Builder::new(WatchedStreams::new(self.write_timeout, close.clone()))
             .timer(TokioTimer::new())
             .max_concurrent_streams(MAX_HTTP2_STREAMS)
             .max_header_list_size(MAX_HEADER_BYTES)
-            // A client that cancels all its calls at once is no attacker.
+            // hyper's defaults would take a client that cancels all its calls at once for an attacker.
             .max_pending_accept_reset_streams(MAX_HTTP2_STREAMS as usize)
             .max_local_error_reset_streams(None)
             .max_send_buf_size(64 << 10)
@@ -182,7 +188,7 @@ fn tune(socket: &TcpStream, write_timeout: Duration) -> io::Result<()> {
     let socket = SockRef::from(socket);
     #[cfg(target_os = "linux")]
     {
-        // This covers what no reply's body does: headers, resets and what is left in the kernel.
+        // This timeout covers the bytes that are in no reply's body: headers, resets, and what is left in the kernel.
         socket.set_tcp_user_timeout(Some(2 * write_timeout))?;
         socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
     }
@@ -190,8 +196,9 @@ fn tune(socket: &TcpStream, write_timeout: Duration) -> io::Result<()> {
 }
 
 fn slow_headers_reply() -> Vec<u8> {
-    let error = ApiError::new(Kind::SlowClient, "the request's headers did not arrive within --read-timeout-seconds");
-    let body = crate::http::error_json(&error);
+    let error =
+        ApiError::new(ErrorKind::SlowClient, "the request's headers did not arrive within --read-timeout-seconds");
+    let body = error_json(&error);
     let head = "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json";
     format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into_bytes()
 }

@@ -1,4 +1,4 @@
-//! Sharing out the process's open files, so that clients cannot take those that the router needs itself.
+//! Shares out the process's open files, so that clients cannot take those that the router needs itself.
 
 use std::sync::Arc;
 
@@ -6,22 +6,22 @@ use rustix::process::{Resource, getrlimit};
 use tokio::sync::Semaphore;
 
 const PORTS: usize = 2;
-/// For workers, etcd, child processes, fetched images and the process's own files.
+/// Up to this many files are kept for workers, etcd, child processes, fetched images and the process's own use.
 const MOST_RESERVED: usize = 2048;
 const MOST_OVERFLOW: usize = 256;
 
 #[derive(Clone)]
 pub struct OpenFiles {
-    /// One permit for each client connection, on whichever port.
+    /// Holds one permit for each client connection, on whichever port.
     pub clients: Arc<Semaphore>,
     /// How many further connections each port holds, to tell them that it is full.
     pub overflow: usize,
-    /// What they are told.
+    /// The reason that those connections are given.
     pub refusal: String,
 }
 
 impl OpenFiles {
-    /// Warns if the limit leaves no room for `max_connections`.
+    /// Warns if the limit of open files allows fewer than `max_connections`.
     pub fn share_out(max_connections: usize) -> Self {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1 << 30) as usize;
         let (reserved, overflow) = ((limit / 4).min(MOST_RESERVED), (limit / 16).clamp(1, MOST_OVERFLOW));

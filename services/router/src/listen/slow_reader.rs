@@ -1,6 +1,6 @@
-//! Noticing a client that does not take its reply, in the same way on HTTP/1 and on each stream of HTTP/2.
+//! Notices a client that does not take its reply, in the same way on HTTP/1 and on each stream of HTTP/2.
 //!
-//! Only the reply's own bytes count: a client can keep its socket lively with pings and other streams.
+//! Only the reply's own bytes count, because a client can keep its socket busy with pings and other streams.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,24 +14,25 @@ use futures::task::AtomicWaker;
 use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::CancellationToken;
 
-/// What a client must take in each period, if that much is waiting. One byte a minute would otherwise hold any reply.
+/// A client must take this much in each period, if that much is waiting. One byte a minute would otherwise hold any
+/// reply.
 const LEAST_BYTES: u64 = 64 << 10;
 /// A period is counted in ticks, so that a pause of the router itself is not held against its clients.
 const TICKS: u32 = 8;
 
 tokio::task_local! {
-    static STREAM: Arc<Progress>;
+    static STREAM: Arc<ReplyProgress>;
 }
 
 /// How far a client is with the replies of one HTTP/1 connection, or with that of one HTTP/2 stream.
 #[derive(Default)]
-pub struct Progress {
+pub struct ReplyProgress {
     offered: AtomicU64,
     taken: AtomicU64,
     piece_sent: AtomicWaker,
 }
 
-impl Progress {
+impl ReplyProgress {
     /// Resolves when the client has taken too little for a whole `period`.
     pub async fn stalled(&self, period: Duration) {
         let (mut goal, mut ticks) = (0, 0);
@@ -55,12 +56,12 @@ impl Progress {
 }
 
 /// Bytes of a reply that report when the connection sends them.
-pub struct Piece {
+pub struct TrackedBytes {
     bytes: Bytes,
-    progress: Arc<Progress>,
+    progress: Arc<ReplyProgress>,
 }
 
-impl Buf for Piece {
+impl Buf for TrackedBytes {
     fn remaining(&self) -> usize {
         self.bytes.len()
     }
@@ -75,66 +76,69 @@ impl Buf for Piece {
     }
 }
 
-impl Drop for Piece {
+impl Drop for TrackedBytes {
     fn drop(&mut self) {
         self.advance(self.remaining());
         self.progress.piece_sent.wake();
     }
 }
 
-/// A reply's body that keeps a [`Progress`] up to date.
-pub struct Metered {
+/// A reply's body that keeps a [`ReplyProgress`] up to date.
+pub struct TrackedBody {
     body: Body,
-    progress: Arc<Progress>,
-    end: End,
+    progress: Arc<ReplyProgress>,
+    end: BodyEnd,
 }
 
-enum End {
+enum BodyEnd {
     /// The connection outlives the body, and stays watched.
     AtOnce,
     /// An HTTP/2 stream that has queued its end can no longer be reset, so the end waits for all that is before it.
     OnceTaken,
     /// The body is over, but for its trailers if it has any.
-    Waiting(Option<Box<Frame<Piece>>>),
+    Waiting(Option<Box<Frame<TrackedBytes>>>),
 }
 
-impl Metered {
-    pub fn on_connection(body: Body, progress: Arc<Progress>) -> Self {
-        Self { body, progress, end: End::AtOnce }
+impl TrackedBody {
+    pub fn on_connection(body: Body, progress: Arc<ReplyProgress>) -> Self {
+        Self { body, progress, end: BodyEnd::AtOnce }
     }
 
-    /// For a task of [`WatchedStreams`].
+    /// Must be called from a task that [`WatchedStreams`] has started.
     pub fn on_this_stream(body: Body) -> Self {
-        let end = if hyper::body::Body::is_end_stream(&body) { End::AtOnce } else { End::OnceTaken };
+        let end = if hyper::body::Body::is_end_stream(&body) { BodyEnd::AtOnce } else { BodyEnd::OnceTaken };
         Self { body, progress: STREAM.get(), end }
     }
 }
 
-impl hyper::body::Body for Metered {
-    type Data = Piece;
+impl hyper::body::Body for TrackedBody {
+    type Data = TrackedBytes;
     type Error = axum::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Piece>, axum::Error>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<TrackedBytes>, axum::Error>>> {
         let Self { body, progress, end } = self.get_mut();
         loop {
-            if let End::Waiting(trailers) = end {
+            if let BodyEnd::Waiting(trailers) = end {
                 return progress.poll_all_taken(context).map(|()| trailers.take().map(|frame| Ok(*frame)));
             }
             let frame = ready!(Pin::new(&mut *body).poll_frame(context)).transpose()?.map(|frame| {
                 frame.map_data(|bytes| {
                     progress.offered.fetch_add(bytes.len() as u64, Ordering::Release);
-                    Piece { bytes, progress: progress.clone() }
+                    TrackedBytes { bytes, progress: progress.clone() }
                 })
             });
-            if matches!(end, End::AtOnce) || frame.as_ref().is_some_and(Frame::is_data) {
+            if matches!(end, BodyEnd::AtOnce) || frame.as_ref().is_some_and(Frame::is_data) {
                 return Poll::Ready(frame.map(Ok));
             }
-            *end = End::Waiting(frame.map(Box::new));
+            *end = BodyEnd::Waiting(frame.map(Box::new));
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(self.end, End::AtOnce) && self.body.is_end_stream()
+        matches!(self.end, BodyEnd::AtOnce) && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -151,7 +155,7 @@ pub struct WatchedStreams {
 }
 
 impl WatchedStreams {
-    /// Cancels `close` when it resets the connection's only stream.
+    /// It will cancel `close` whenever it resets the connection's only stream.
     pub fn new(period: Duration, close: CancellationToken) -> Self {
         Self { period, open: Arc::default(), close }
     }
@@ -159,7 +163,7 @@ impl WatchedStreams {
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for WatchedStreams {
     fn execute(&self, stream: F) {
-        let (Self { period, open, close }, progress) = (self.clone(), Arc::<Progress>::default());
+        let (Self { period, open, close }, progress) = (self.clone(), Arc::<ReplyProgress>::default());
         let stream = Box::pin(STREAM.scope(progress.clone(), stream));
         open.fetch_add(1, Ordering::Relaxed);
         tokio::spawn(async move {

@@ -1,13 +1,13 @@
-// The chat box. The admin key is good for clients' routes too, so it needs no key of its own.
+// The chat box. The admin key also opens the clients' routes, so the box needs no key of its own.
 
 import { bearer, byId, duration, element, figure } from "./show.js";
 
 const OUTAGE = "The router cannot be reached.";
-/** By finish reason, for answers that did not come to their own end. */
+/** What to tell the user about an answer that did not come to its own end, by its finish reason. */
 const ENDINGS = { length: "cut off at the length limit", abort: "aborted, by a call or because the router is stopping" };
 
 let history = [];
-/** Set while an answer streams. */
+/** The AbortController of the answer that is streaming, if one is. */
 let stopper = null;
 
 export function offerModels(models) {
@@ -43,7 +43,7 @@ async function request(messages, signal) {
   throw new Error(refusal.error?.message ?? `The router answered with status ${response.status}.`);
 }
 
-/** Fills `bubble`, with reasoning set apart from `answer`, and returns a line of figures. */
+/** Streams the reasoning and then `answer` into `bubble`, and returns a line with the TTFT and the token rate. */
 async function stream(messages, bubble, answer, signal) {
   const [start, log, reasoning] = [performance.now(), byId("messages"), element("i", "faint")];
   let first, tokens, ending;

@@ -1,10 +1,10 @@
-// The workers, and the pages that pass between them.
+// Shows the workers, and the handoffs of pages between them.
 
 import { arrange, bar, byId, bytes, element, figure, pill, update } from "./show.js";
 
 const PAGE_STATES = ["in_use", "quarantined", "cached", "free"];
 
-/** By worker id. */
+/** Each worker's table row, by the worker's id. */
 let rows = new Map();
 
 const cell = (...children) => element("td", "", ...children);
@@ -43,7 +43,7 @@ export function showWorkers({ workers, unreachable, absent_models, discovery_err
   update(byId("troubles"), troubles.map((text) => element("p", "error", text)));
 }
 
-/** What the router last said of its workers may no longer hold. */
+/** Marks every worker's state as unknown, because the router's last report may no longer hold. */
 export function doubtWorkers() {
   rows.forEach((row) => update(row.querySelector(".state"), [pill("unknown")]));
 }

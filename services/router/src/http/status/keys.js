@@ -1,4 +1,4 @@
-// What each key has used of each model.
+// Shows what each key has used of each model.
 
 import { byId, element, figure, update } from "./show.js";
 

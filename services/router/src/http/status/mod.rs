@@ -4,10 +4,11 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
+use baton_dialects::{HttpError, HttpResult};
+use baton_request::ErrorKind;
 
-use crate::front::{ApiError, Kind};
-
-/// Only the router's own files and routes. Trusted types make the browser refuse to parse any string as markup.
+/// The page may load only the router's own files and routes. Trusted types make the browser refuse to parse any string
+/// as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
                       require-trusted-types-for 'script'; trusted-types 'none'";
@@ -29,9 +30,10 @@ pub async fn page() -> Response {
     reply("text/html; charset=utf-8", include_str!("index.html"))
 }
 
-pub async fn file(name: Result<Path<String>, PathRejection>) -> Result<Response, ApiError> {
+pub async fn file(name: Result<Path<String>, PathRejection>) -> HttpResult<Response> {
     let found = name.ok().and_then(|Path(name)| FILES.into_iter().find(|(known, ..)| *known == name));
-    let (_, kind, text) = found.ok_or_else(|| ApiError::new(Kind::NotFound, "the status page has no such file"))?;
+    let (_, kind, text) =
+        found.ok_or_else(|| HttpError::new(ErrorKind::NotFound, "the status page has no such file"))?;
     Ok(reply(kind, text))
 }
 

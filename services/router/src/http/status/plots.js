@@ -1,4 +1,4 @@
-// Plots of the last two minutes. Each point is the change in the router's counters over the ten seconds before it.
+// Plots the last two minutes. Each point is the change in the router's counters over the ten seconds before it.
 
 import { byId, bytes, duration, element, figure } from "./show.js";
 
@@ -14,31 +14,31 @@ const latency = (title, histogram) => ({
 const perSecond = (change, a, b) => (change < 0 ? NaN : (1000 * change) / (b.time - a.time));
 const received = (a, b) => [...b.received].reduce((sum, [id, total]) => sum + total - (a.received.get(id) ?? total), 0);
 
-/** A line maps two samples to a value, or to NaN for a gap. */
+/** Each of a plot's lines is a function from two samples to a value, or to NaN for a gap. */
 const PLOTS = [
-  latency("First token", "firstToken"),
-  latency("Token gap", "tokenGap"),
+  latency("First token", "ttft"),
+  latency("Token gap", "itl"),
   { title: "Output", format: (rate) => `${figure(rate)} tokens/s`, lines: { rate: (a, b) => perSecond(b.tokens - a.tokens, a, b) } },
   { title: "KV transfer", format: (rate) => `${bytes(rate)}/s`, lines: { rate: (a, b) => perSecond(received(a, b), a, b) } },
 ];
 
 let samples = [];
 
-/** Adds up over all models. */
+/** Reads the counters that the plots need, summed over all models. */
 function sample(metrics, workers) {
   const received = new Map(workers.map((worker) => [worker.id, worker.transfer.bytes_received]));
-  const taken = { time: performance.now(), tokens: 0, firstToken: new Map(), tokenGap: new Map(), received };
+  const taken = { time: performance.now(), tokens: 0, ttft: new Map(), itl: new Map(), received };
   for (const [, name, labels, value] of metrics.matchAll(/^(baton_\w+)\{(.*)\} (\S+)$/gm)) {
     const { le, phase } = Object.fromEntries([...labels.matchAll(/(\w+)="((?:[^"\\]|\\.)*)"/g)].map((match) => match.slice(1)));
     const count = (buckets) => buckets.set(le, (buckets.get(le) ?? 0) + Number(value));
     if (name === "baton_generated_tokens_total") taken.tokens += Number(value);
-    if (name === "baton_token_gap_seconds_bucket") count(taken.tokenGap);
-    if (name === "baton_request_phase_seconds_bucket" && phase === "first_token") count(taken.firstToken);
+    if (name === "baton_token_gap_seconds_bucket") count(taken.itl);
+    if (name === "baton_request_phase_seconds_bucket" && phase === "first_token") count(taken.ttft);
   }
   return taken;
 }
 
-/** In milliseconds, interpolated within a bucket as Prometheus does. */
+/** Gives a quantile in milliseconds, interpolated within its bucket as Prometheus does. */
 function quantile(share, before, after) {
   const added = (bound) => after.get(bound) - (before.get(bound) ?? 0);
   const rank = share * added("+Inf");

@@ -1,11 +1,11 @@
-// Recent requests, each as a bar of its phases on one scale.
+// Shows recent requests, each as a bar of its phases on one scale.
 
 import { arrange, bar, byId, bytes, duration, element, figure, pill } from "./show.js";
 
 const PHASES = ["queue", "prefill", "transfer", "other", "decode"];
 
 let latest = [];
-/** By key. Rows are kept between polls, so that an open one stays open and its text stays selected. */
+/** The rows, by `keyOf`. They are kept between polls, so that an open one stays open and its text stays selected. */
 let rows = new Map();
 
 const keyOf = (request) => `${request.started_at_ms} ${request.total_ms} ${request.request_id}`;

@@ -1,4 +1,4 @@
-// Elements and figures. A string given to `element` becomes a text node, so nothing is ever parsed as markup.
+// Builds elements and formats figures. A string given to `element` becomes a text node, so nothing is parsed as markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -9,7 +9,7 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-/** Like `replaceChildren`, but leaves alone those that are already in place. */
+/** Acts like `replaceChildren`, but leaves alone the children that are already in place. */
 export function arrange(parent, children) {
   const kept = new Set(children);
   [...parent.children].filter((child) => !kept.has(child)).forEach((child) => child.remove());
@@ -18,14 +18,14 @@ export function arrange(parent, children) {
   });
 }
 
-/** Like `replaceChildren`, but keeps each child that would not change, so that its text stays selected. */
+/** Acts like `replaceChildren`, but keeps each child that would not change, so that its text stays selected. */
 export function update(parent, children) {
   arrange(parent, children.map((child, index) => (child.isEqualNode(parent.children[index]) ? parent.children[index] : child)));
 }
 
 export const pill = (word) => element("span", `pill ${word}`, word);
 
-/** A stacked bar of [class, size] parts, in which `whole` is the full width. */
+/** Makes a stacked bar of [class, size] parts, in which `whole` is the full width. */
 export function bar(parts, whole) {
   const segments = parts.map(([name, size]) => {
     const segment = element("span", name);
@@ -45,7 +45,7 @@ export function bytes(count) {
   return `${figure(count / 1024 ** power)} ${units[power]}`;
 }
 
-/** Headers that present the key that opened the page. A header holds bytes, so the key goes as UTF-8. */
+/** Gives the headers that present the key that opened the page. A header holds bytes, so the key goes as UTF-8. */
 export function bearer() {
   const key = sessionStorage.getItem("adminKey");
   return key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key.trim()))}` } : {};

@@ -1,4 +1,4 @@
-//! The secret that a caller shows.
+//! An API key, as flags, the key file and callers give it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,21 +8,21 @@ use axum::http::header::AUTHORIZATION;
 
 /// A secret that cannot be printed. Only its digest is kept, so the time of a comparison tells nothing about it.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Key([u8; 32]);
+pub struct ApiKey([u8; 32]);
 
-impl Key {
+impl ApiKey {
     fn of(secret: &[u8]) -> Self {
         Self(blake3::hash(secret).into())
     }
 
-    /// The request's bearer token.
+    /// Reads the request's bearer token.
     pub fn offered(headers: &HeaderMap) -> Option<Self> {
         let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"Bearer ").then(|| Self::of(token.trim_ascii()))
     }
 }
 
-impl FromStr for Key {
+impl FromStr for ApiKey {
     type Err = &'static str;
 
     fn from_str(secret: &str) -> Result<Self, Self::Err> {
@@ -34,7 +34,7 @@ impl FromStr for Key {
     }
 }
 
-impl fmt::Debug for Key {
+impl fmt::Debug for ApiKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("Key(hidden)")
     }

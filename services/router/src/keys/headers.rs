@@ -1,11 +1,9 @@
-//! How a key's limits are told to its callers, in OpenAI's terms.
+//! The `x-ratelimit-*` headers, which tell a key's limits to its callers as OpenAI does.
 
 use std::time::{Duration, Instant};
 
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
-
-use crate::front::{ApiError, Kind};
-use crate::quota::{Exceeded, Limit, Quota};
+use baton_request::{Quota, whole_seconds};
 
 pub const RATE_LIMIT_HEADERS: [[&str; 3]; 2] = [
     ["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"],
@@ -21,37 +19,13 @@ pub fn add_rate_limit_headers(quota: &Quota, headers: &mut HeaderMap) {
     }
 }
 
-/// Such as `20ms`, `7s` or `6m0s`.
+/// Writes a time in the form `20ms`, `7s` or `6m0s`.
 fn spell(time: Duration) -> String {
     match (time.as_millis(), whole_seconds(time)) {
         (millis @ 1..1000, _) => format!("{millis}ms"),
         (0, _) => "0s".to_owned(),
         (_, seconds @ ..60) => format!("{seconds}s"),
         (_, seconds) => format!("{}m{}s", seconds / 60, seconds % 60),
-    }
-}
-
-fn whole_seconds(time: Duration) -> u64 {
-    time.as_secs_f64().ceil() as u64
-}
-
-impl From<Exceeded> for ApiError {
-    fn from(Exceeded { limit, allowed, wanted, wait }: Exceeded) -> Self {
-        let (setting, counted) = match limit {
-            Limit::Requests => ("requests_per_minute", "one for each choice of each prompt"),
-            Limit::Concurrency => ("max_concurrent_requests", "one for each choice of each prompt"),
-            Limit::Tokens => ("tokens_per_minute", "its prompts, and `max_tokens` for each choice"),
-        };
-        let facts = format!("this key's `{setting}` is {allowed}, and the request needs {wanted} ({counted})");
-        let retry_after = wait.map(|wait| whole_seconds(wait).max(1));
-        let mut error = match retry_after {
-            Some(seconds) => {
-                Self::new(Kind::RateLimited, format_args!("rate limit reached: {facts}; try again in {seconds} s"))
-            }
-            None => Self::new(Kind::RateLimited, format_args!("request too large: {facts}, so it can never fit")),
-        };
-        error.retry_after = retry_after;
-        error
     }
 }
 

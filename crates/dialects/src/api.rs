@@ -1,0 +1,28 @@
+//! The state that every route's handler shares.
+
+use std::time::Duration;
+
+use baton_request::RequestService;
+
+use crate::writer::WriterThreads;
+
+pub struct Api {
+    pub requests: RequestService,
+    pub max_body_bytes: usize,
+    /// How long a client has to send a request's body.
+    pub read_timeout: Duration,
+    pub(crate) writers: WriterThreads,
+}
+
+impl Api {
+    pub fn new(requests: RequestService, max_body_bytes: usize, read_timeout: Duration) -> Self {
+        Self { requests, max_body_bytes, read_timeout, writers: WriterThreads::default() }
+    }
+}
+
+/// Lets a body be read in any handler whose state holds an `Api`, as the router's does.
+impl AsRef<Api> for Api {
+    fn as_ref(&self) -> &Api {
+        self
+    }
+}

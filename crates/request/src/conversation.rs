@@ -1,0 +1,40 @@
+//! A chat prompt before its template is applied. Messages and tools have OpenAI's JSON shape, which templates expect.
+
+use serde_json::{Map, Value};
+
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    pub parallel_tool_calls: bool,
+    pub add_generation_prompt: bool,
+    pub continue_final_message: bool,
+    /// The source of a template to use in place of the model's.
+    pub template: Option<String>,
+    pub template_variables: Map<String, Value>,
+    pub reasoning: ReasoningText,
+}
+
+/// Where the model's reasoning goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ReasoningText {
+    #[default]
+    Separate,
+    InContent,
+    Dropped,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    None,
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+    /// Acts as `Auto` or `Required`, but among only the named tools.
+    Allowed {
+        names: Vec<String>,
+        required: bool,
+    },
+}

@@ -1,0 +1,141 @@
+//! The entry point for every dialect. [`RequestService::dispatch`] is the path of a request, from top to bottom.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_text::Formats;
+use prometheus_client::registry::Registry;
+
+use crate::allowance::{check_pins, confine, reserve_requests, reserve_tokens};
+use crate::answer::{Answer, PromptAnswer, pay_for_answer};
+use crate::args::RequestArgs;
+use crate::batch::JobBatch;
+use crate::cluster::{AbortTarget, ClusterApi, Rejection};
+use crate::conversion::Conversion;
+use crate::error::{ApiError, ErrorKind};
+use crate::heavy_work::HeavyWork;
+use crate::identity::{Access, Identity};
+use crate::memory::{Charge, MemoryBudget};
+use crate::model::ResolvedModel;
+use crate::prepare::{Preparer, pay_for_preparing, prepare_jobs};
+use crate::request::{Delivery, Request};
+use crate::sandbox::SandboxArgs;
+use crate::submit_options::SubmitOptions;
+use crate::{limits, require};
+
+pub struct RequestService {
+    pub cluster: Arc<dyn ClusterApi>,
+    /// The budget that every request opens its [`Charge`] with.
+    pub memory: Arc<MemoryBudget>,
+    preparer: Preparer,
+}
+
+impl RequestService {
+    pub fn new(cluster: Arc<dyn ClusterApi>, args: &RequestArgs, sandbox: &SandboxArgs) -> anyhow::Result<Self> {
+        let memory = MemoryBudget::new(args.request_memory_bytes());
+        Ok(Self { cluster, preparer: Preparer::new(args, sandbox, &memory)?, memory })
+    }
+
+    pub fn register_metrics(&self, registry: &mut Registry) {
+        self.memory.register(registry);
+        self.preparer.sandbox.register(registry);
+    }
+
+    pub fn heavy_work(&self) -> &HeavyWork {
+        &self.preparer.heavy_work
+    }
+
+    /// Validates a request that came as `bytes` bytes, reserves what it needs, and submits its jobs.
+    pub async fn dispatch(
+        &self,
+        mut request: Request,
+        identity: &Identity,
+        mut options: SubmitOptions,
+        bytes: usize,
+    ) -> Result<Answer, ApiError> {
+        let (cluster, delivery) = (&*self.cluster, request.delivery);
+        let (first_id, given_name) = (request.items.first().map(|item| item.id.clone()), request.model.clone());
+        let accepted = async {
+            // Refuse what can be refused cheaply, before the request waits or anything is tokenized.
+            check_pins(&options.pin)?;
+            pay_for_preparing(&request.items, &options.memory)?;
+            confine(&mut request, identity, &options.pin, cluster)?;
+            let reservation = Arc::new(reserve_requests(&request, identity)?);
+            options.reservation = Some(reservation.clone());
+
+            // Validate each prompt into a job, against the model that will run it.
+            let admitted = cluster.admit(&request, bytes, &mut options).await;
+            let model = Arc::new(identity.models.conceal(cluster, request.model.as_deref(), admitted)?);
+            let preparation = self.preparer.begin(&model, &identity.tenant, &options.memory, bytes);
+            let mut jobs = prepare_jobs(preparation, request.items).await?;
+            identity.models.confirm(cluster, request.model.as_deref(), &model)?;
+
+            // Reserve the key's tokens, and the memory that the answer will take.
+            reserve_tokens(&mut jobs, identity, &reservation)?;
+            pay_for_answer(&jobs, &model, delivery, &options.memory)?;
+            Ok((model, jobs))
+        };
+        let count =
+            |error: &ApiError| self.count_rejection(identity, error, first_id.as_deref(), given_name.as_deref());
+        let (model, jobs) = accepted.await.inspect_err(count)?;
+
+        // Submit the first jobs. The cluster counts their refusals itself.
+        options.gathered = delivery == Delivery::Whole;
+        let (jobs, formats): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
+        let prompts = PromptAnswer::for_each(&jobs, formats, &model, delivery);
+        let memory = options.memory.clone();
+        let mut batch = JobBatch::new(self.cluster.clone(), model.clone(), jobs, options);
+        batch.submit_first().await?;
+        Ok(Answer::new(model, prompts, batch, delivery, memory))
+    }
+
+    /// Finds a model among those that the caller may use.
+    pub fn resolve(&self, identity: &Identity, name: Option<&str>) -> Result<ResolvedModel, ApiError> {
+        identity.models.resolve(&*self.cluster, name)
+    }
+
+    /// Tells how the model marks reasoning and tool calls, taking flags and replaced templates into account.
+    pub fn formats(&self, model: &ResolvedModel) -> Formats {
+        let (Preparer { args, templates, .. }, name) = (&self.preparer, &model.info.served_name);
+        let found = templates.replacement_for(name).map_or(model.text.formats, |source| Formats::of_source(&source));
+        Formats {
+            reasoning: args.reasoning_parser_of(name).or(found.reasoning),
+            tools: args.tool_call_parser_of(name).or(found.tools),
+        }
+    }
+
+    /// Admits a call that only converts `prompts` texts or lists of ids.
+    pub fn begin_conversion<'a>(
+        &'a self,
+        identity: &'a Identity,
+        name: Option<&str>,
+        prompts: usize,
+        memory: &'a Charge,
+    ) -> Result<Conversion<'a>, ApiError> {
+        let model = Arc::new(self.resolve(identity, name)?);
+        let reservation = identity.quota.admit(prompts as u64, Instant::now()).map_err(ApiError::from);
+        let reservation = reservation.inspect_err(|error| self.count_rejection(identity, error, None, name))?;
+        Ok(Conversion { model, preparer: &self.preparer, tenant: &identity.tenant, memory, _reservation: reservation })
+    }
+
+    /// Ends the requests with these ids, or with `all` every request, and returns how many prompts were running.
+    pub async fn abort(&self, ids: &[String], all: bool, identity: &Identity) -> Result<usize, ApiError> {
+        identity.access.require(if all { Access::Admin } else { Access::Client })?;
+        require!(ids.len() <= limits::PROMPTS, "request_ids", "has more than {} ids", limits::PROMPTS);
+        let possible: Vec<_> = ids.iter().filter(|id| id.len() <= limits::REQUEST_ID_BYTES).cloned().collect();
+        let owner = if identity.access == Access::Admin { None } else { identity.name() };
+        self.cluster.abort(AbortTarget { request_ids: &possible, all, owner }).await
+    }
+
+    /// Counts a request that was refused before it reached the cluster, so that usage and recent requests show it.
+    /// Only a request that is itself at fault is counted here.
+    pub fn count_rejection(&self, identity: &Identity, error: &ApiError, id: Option<&str>, model: Option<&str>) {
+        use ErrorKind::{Forbidden, Invalid, NotFound, RateLimited, TooLarge};
+        if !matches!(error.kind, Invalid | Forbidden | NotFound | TooLarge | RateLimited) {
+            return;
+        }
+        let base = identity.models.base_of(&*self.cluster, model);
+        let rejection = Rejection { error, tenant: &identity.tenant, request_id: id, model, base: base.as_deref() };
+        self.cluster.count_rejection(rejection);
+    }
+}

@@ -1,0 +1,57 @@
+//! Validation: the steps that turn a request's items into jobs that any worker can run.
+//!
+//! The steps are awaited one after another. So a request holds one thread or child process at most, and a hang-up ends
+//! it between two steps.
+
+mod chat;
+mod context;
+mod cost;
+mod fetch;
+mod grammar;
+mod images;
+mod job;
+mod templates;
+mod tokenize;
+mod tokenized;
+mod tools;
+
+use baton_protocol::Job;
+pub use context::{Preparation, Preparer};
+pub use cost::{pay_for_preparing, pay_for_tokenizing};
+pub use tokenize::tokenize_all;
+
+use crate::answer::AnswerFormat;
+use crate::error::ApiError;
+use crate::heavy_work::BRIEF_BYTES;
+use crate::request::{RequestItem, check_images};
+
+pub async fn prepare_jobs(
+    preparation: Preparation<'_>,
+    items: Vec<RequestItem>,
+) -> Result<Vec<(Job, AnswerFormat)>, ApiError> {
+    let Preparation { preparer, model, memory, .. } = preparation;
+    let mut prompts = tokenize_all(preparation, items, model.max_length as usize, usize::MAX).await?;
+    if let Some(empty) = prompts.iter().position(|prompt| prompt.ids.is_empty()) {
+        return Err(ApiError::invalid("prompt", "must have at least one token").in_batch(empty, prompts.len()));
+    }
+    let image_count = prompts.iter().map(|prompt| prompt.item.images.len()).sum();
+    if image_count > 0 {
+        check_images(image_count)?;
+        // Nothing is fetched for a model that could not use it.
+        images::processor(model)?;
+    }
+
+    let mut bytes = preparation.bytes + grammar::compile_all(preparation, &mut prompts).await?;
+    if image_count > 0 {
+        let sources = prompts.iter_mut().flat_map(|prompt| &mut prompt.item.images).collect();
+        Box::pin(preparer.fetcher.fetch_all(sources, memory)).await?;
+        for prompt in &mut prompts {
+            prompt.image_sizes = Box::pin(images::measure(preparation, &mut prompt.item.images)).await?;
+        }
+        // An image can stand for thousands of tokens, however small its file is.
+        bytes = bytes.max(BRIEF_BYTES);
+    }
+
+    let max_logprobs = preparer.args.max_logprobs.0;
+    preparation.run(bytes, move |model| job::validate_all(prompts, model, max_logprobs)).await
+}

@@ -1,0 +1,71 @@
+//! The one form that a prompt has between its request and its job. Each step of preparation fills in some of it.
+
+use std::sync::Arc;
+
+use baton_text::{Constraint, SLOW_TOKEN, TriedGrammar};
+
+use super::tools::AllowedCalls;
+use crate::answer::Parsing;
+use crate::error::ApiError;
+use crate::request::{GenerationSettings, RequestItem, RequestedGrammar};
+use crate::require;
+
+#[derive(Default)]
+pub struct TokenizedPrompt {
+    /// The item that this came from. Its `prompt` has been taken, and its `images` include a conversation's.
+    pub item: RequestItem,
+    /// The prompt as it was sent or rendered, unless it came as ids.
+    pub text: Option<String>,
+    /// Each image is still a single token here.
+    pub ids: Vec<u32>,
+    /// The width and height of each image.
+    pub image_sizes: Vec<(u32, u32)>,
+    /// `None` unless the prompt is a conversation.
+    pub parsing: Option<Parsing>,
+    /// The tools that the answer may call, until they are compiled into `grammar`.
+    pub calls: Option<AllowedCalls>,
+    pub grammar: Option<CheckedGrammar>,
+}
+
+/// The grammar that an answer follows, which the sandbox has compiled and tried out. It is cheap to clone.
+#[derive(Clone)]
+pub struct CheckedGrammar {
+    pub origin: GrammarOrigin,
+    pub tried: Arc<TriedGrammar>,
+}
+
+#[derive(Clone)]
+pub enum GrammarOrigin {
+    /// The request gave the grammar in these settings.
+    Given(Arc<GenerationSettings>),
+    /// The grammar was made from a conversation's tools.
+    Calls(Arc<RequestedGrammar>),
+}
+
+impl GrammarOrigin {
+    pub fn grammar(&self) -> Option<&RequestedGrammar> {
+        match self {
+            Self::Given(settings) => settings.grammar.as_ref(),
+            Self::Calls(grammar) => Some(grammar),
+        }
+    }
+}
+
+impl CheckedGrammar {
+    pub fn constraint(&self) -> Option<&Constraint> {
+        self.origin.grammar().map(|grammar| &grammar.spec.constraint)
+    }
+
+    /// Gives the grammar as workers take it, unless it would become too slow within `max_tokens`.
+    pub fn for_job(&self, max_tokens: u32) -> Result<Arc<str>, ApiError> {
+        if let (Some(most), Some(grammar)) = (self.tried.slow_after, self.origin.grammar()) {
+            require!(
+                max_tokens <= most,
+                grammar.field,
+                "after {most} tokens, following this grammar takes more than {SLOW_TOKEN:?} of processor time for \
+                 each; make it smaller or less ambiguous, or ask for no more tokens than that"
+            );
+        }
+        Ok(self.tried.compiled.as_str().into())
+    }
+}

@@ -1,0 +1,123 @@
+//! The router's [`Cluster`], as requests see it.
+
+use std::time::Duration;
+
+use baton_protocol::Job;
+use baton_request::{
+    AbortTarget, ApiError, ClusterApi, ErrorKind, JobStream, Rejection, Request, ResolvedModel, SubmitOptions,
+};
+use baton_routing::Refusal;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::cluster::{Arrival, Cluster, Generation, Refused, ServedModel};
+use crate::front_args::FrontArgs;
+
+/// How long an abort that has found all its ids here waits for other routers' requests with the same ids.
+const OTHER_ROUTERS_WAIT: Duration = Duration::from_secs(1);
+/// Passing an abort on to the other routers takes a call to every worker, so only this many are passed on at once.
+const ABORTS_AT_ONCE: usize = 256;
+
+pub struct ClusterAdapter {
+    cluster: Cluster,
+    tokens_only: bool,
+    /// Without a key file all callers are one tenant, so nobody's aborts are confined.
+    has_key_file: bool,
+    aborts: Semaphore,
+}
+
+impl ClusterAdapter {
+    pub fn new(cluster: Cluster, args: &FrontArgs) -> Self {
+        let aborts = Semaphore::new(ABORTS_AT_ONCE);
+        Self { cluster, tokens_only: args.tokens_only, has_key_file: args.keys.is_some(), aborts }
+    }
+
+    fn describe(&self, model: ServedModel) -> ResolvedModel {
+        ResolvedModel {
+            name: model.name().to_owned(),
+            is_adapter: model.adapter().is_some(),
+            info: model.info().clone(),
+            base_aliases: model.base_names().skip(1).cloned().collect(),
+            max_length: model.max_length(),
+            text: model.text().clone(),
+            tokenizer: if self.tokens_only { None } else { model.text().tokenizer.clone() },
+            handle: Box::new(model),
+        }
+    }
+
+    async fn abort_everywhere(&self, target: AbortTarget<'_>) -> Result<usize, ApiError> {
+        let owner = if self.has_key_file { target.owner } else { None };
+        let here = self.cluster.abort_here(target.request_ids, target.all, owner);
+        let permit = self.aborts.try_acquire();
+        let elsewhere = match (&permit, here.found_all) {
+            (Ok(_), false) => self.cluster.abort_elsewhere(&here).await,
+            (Err(_), false) => {
+                let reason = "too many aborts are being passed on to other routers";
+                return Err(ApiError::new(ErrorKind::Overloaded, reason));
+            }
+            // Another router seldom has the same ids, so neither a slow worker nor other aborts fail this one.
+            (Ok(_), true) => timeout(OTHER_ROUTERS_WAIT, self.cluster.abort_elsewhere(&here)).await.unwrap_or(0),
+            (Err(_), true) => 0,
+        };
+        Ok(here.prompts + elsewhere)
+    }
+}
+
+impl ClusterApi for ClusterAdapter {
+    fn models(&self) -> Vec<ResolvedModel> {
+        self.cluster.models().into_iter().map(|model| self.describe(model)).collect()
+    }
+
+    fn absent_models(&self) -> Vec<String> {
+        self.cluster.declared_but_absent()
+    }
+
+    fn resolve(&self, name: Option<&str>) -> Result<ResolvedModel, Refusal> {
+        Ok(self.describe(self.cluster.resolve(name)?))
+    }
+
+    fn base_of(&self, name: Option<&str>) -> Option<String> {
+        self.cluster.base_of(name)
+    }
+
+    fn admit<'a>(
+        &'a self,
+        request: &'a Request,
+        bytes: usize,
+        options: &'a mut SubmitOptions,
+    ) -> BoxFuture<'a, Result<ResolvedModel, Refusal>> {
+        Box::pin(async move {
+            let request_ids = &Vec::from_iter(request.items.iter().map(|item| item.id.as_str()));
+            let arrival = Arrival { model: request.model.as_deref(), request_ids, bytes };
+            Ok(self.describe(self.cluster.admit(arrival, options).await?))
+        })
+    }
+
+    fn submit(&self, model: &ResolvedModel, job: Job, options: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal> {
+        let model: &ServedModel = model.handle.downcast_ref().expect("every resolved model comes from `describe`");
+        Ok(Box::new(self.cluster.submit(model, job, options)?))
+    }
+
+    fn abort<'a>(&'a self, target: AbortTarget<'a>) -> BoxFuture<'a, Result<usize, ApiError>> {
+        self.abort_everywhere(target).boxed()
+    }
+
+    fn count_rejection(&self, Rejection { error, tenant, request_id, model, base }: Rejection) {
+        self.cluster.note_refusal(Refused {
+            request_id: request_id.unwrap_or_default(),
+            key: &tenant.name,
+            model,
+            base,
+            outcome: if error.kind == ErrorKind::RateLimited { "rate_limited" } else { "invalid" },
+            tokens: error.refused_tokens,
+        });
+    }
+}
+
+impl JobStream for Generation {
+    fn cancel_choice(&self, choice: u32) {
+        Generation::cancel_choice(self, choice);
+    }
+}
