@@ -133,7 +133,7 @@ impl LoadedModel {
         });
         let sequences: Vec<_> = sequences.collect();
         pass.backend.begin(PageWork { arrived: &step.arrived, copies: &step.copies, sequences: &sequences })?;
-        let wanted = WantedOutputs::new(step, pass.links.shard.is_last_stage());
+        let wanted = WantedOutputs::new(step, pass.links.shard);
         if !step.chunks.is_empty() {
             self.stack.run(&mut pass, step, adapters, &wanted)?;
         }

@@ -2,6 +2,8 @@
 
 use baton_protocol::{Chunk, OutputSpec, RowOutput, Step};
 
+use crate::Shard;
+
 /// Lists each chunk with its first row in the step.
 pub fn with_rows(step: &Step) -> impl Iterator<Item = (&Chunk, usize)> {
     step.chunks.iter().scan(0, |next, chunk| Some((chunk, std::mem::replace(next, *next + chunk.tokens.len()))))
@@ -23,9 +25,9 @@ pub struct WantedOutput<'a> {
 }
 
 impl<'a> WantedOutputs<'a> {
-    pub fn new(step: &'a Step, is_last_stage: bool) -> Self {
+    pub fn new(step: &'a Step, shard: Shard) -> Self {
         let mut by_row = Vec::new();
-        if !is_last_stage {
+        if !shard.is_last_stage() {
             return Self { rows: Vec::new(), by_row };
         }
         for (index, (chunk, first_row)) in with_rows(step).enumerate() {

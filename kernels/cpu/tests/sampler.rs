@@ -7,20 +7,22 @@ use rand::RngExt;
 
 use crate::rig::{Rig, random, seeded, widened};
 
-fn read(rig: &mut Rig, logits: &[f32], reads: &[OutputSpec]) -> Vec<RowOutput> {
+fn read(rig: &mut Rig, logits: &[f32], specs: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, logits.len());
-    rig.compute_outputs(Some(logits), logits, &reads.iter().map(|read| (0, read)).collect::<Vec<_>>()).unwrap();
+    rig.compute_outputs(Some(logits), logits, &specs.iter().map(|read| (0, read)).collect::<Vec<_>>()).unwrap();
     rig.submit().unwrap();
     rig.complete().unwrap()
 }
 
-fn tokens(rig: &mut Rig, logits: &[f32], draws: &[Sample]) -> Vec<u32> {
-    let reads: Vec<_> =
-        draws.iter().map(|draw| OutputSpec { pick: Pick::Sample(draw.clone()), ..OutputSpec::default() }).collect();
-    read(rig, logits, &reads).iter().map(|output| output.token).collect()
+fn tokens(rig: &mut Rig, logits: &[f32], samples: &[Sample]) -> Vec<u32> {
+    let specs: Vec<_> = samples
+        .iter()
+        .map(|sample| OutputSpec { pick: Pick::Sample(sample.clone()), ..OutputSpec::default() })
+        .collect();
+    read(rig, logits, &specs).iter().map(|output| output.token).collect()
 }
 
-fn draw(params: SamplingParams) -> Sample {
+fn sample_with(params: SamplingParams) -> Sample {
     Sample { params: Arc::new(params), ..Sample::default() }
 }
 
@@ -57,12 +59,12 @@ fn a_draw_lands_where_sorting_puts_it() {
             ..SamplingParams::default()
         };
         let chances = chances(&logits, &params);
-        let draws: Vec<_> = (0..50).map(|position| Sample { position, ..draw(params.clone()) }).collect();
+        let samples: Vec<_> = (0..50).map(|position| Sample { position, ..sample_with(params.clone()) }).collect();
         for mut rig in Rig::all(2) {
-            for (draw, token) in draws.iter().zip(tokens(&mut rig, &logits, &draws)) {
+            for (sample, token) in samples.iter().zip(tokens(&mut rig, &logits, &samples)) {
                 let (before, chance) = (chances[..token as usize].iter().sum::<f64>(), chances[token as usize]);
-                let right = chance > 0.0 && (before - 1e-5..before + chance + 1e-5).contains(&draw.uniform());
-                assert!(right, "{}: token {token} for {draw:?}", rig.device());
+                let right = chance > 0.0 && (before - 1e-5..before + chance + 1e-5).contains(&sample.uniform());
+                assert!(right, "{}: token {token} for {sample:?}", rig.device());
             }
         }
     }
@@ -71,13 +73,13 @@ fn a_draw_lands_where_sorting_puts_it() {
 #[test]
 fn randomness_is_even_along_seed_choice_and_position() {
     let along: [fn(u32) -> Sample; 3] = [
-        |seed| draw(SamplingParams { seed: seed.into(), ..SamplingParams::default() }),
+        |seed| sample_with(SamplingParams { seed: seed.into(), ..SamplingParams::default() }),
         |choice| Sample { choice, ..Sample::default() },
         |position| Sample { position: position as usize, ..Sample::default() },
     ];
-    for draw in along {
+    for sample in along {
         let mut tenths = [0; 10];
-        (0..10_000).for_each(|index| tenths[(draw(index).uniform() * 10.0) as usize] += 1);
+        (0..10_000).for_each(|index| tenths[(sample(index).uniform() * 10.0) as usize] += 1);
         assert!(tenths.iter().all(|count| (880..1120).contains(count)), "{tenths:?}");
     }
 }
@@ -87,29 +89,29 @@ fn masks_bias_and_penalties_move_the_greedy_choice() {
     let mut logits = vec![-4.0; 70];
     (logits[3], logits[40], logits[69], logits[20]) = (2.0, 2.0, 1.5, -1.0);
     let greedy = SamplingParams::default;
-    let after = |generated: &[u32], params| Sample { generated: generated.to_vec(), ..draw(params) };
+    let after = |generated: &[u32], params| Sample { generated: generated.to_vec(), ..sample_with(params) };
     let repeating = |prompt: &[u32]| Sample {
         prompt: prompt.into(),
-        ..draw(SamplingParams { repetition_penalty: 5.0, ..greedy() })
+        ..sample_with(SamplingParams { repetition_penalty: 5.0, ..greedy() })
     };
     let cases = [
-        (draw(greedy()), 3),
-        (Sample { banned: vec![3, 1000], ..draw(greedy()) }, 40),
-        (Sample { allowed: Some(vec![1 << 20, 1]), ..draw(greedy()) }, 20),
-        (Sample { allowed: Some(vec![0, 1]), banned: vec![32], ..draw(greedy()) }, 32),
-        (draw(SamplingParams { logit_bias: vec![(69, 0.6)], ..greedy() }), 69),
+        (sample_with(greedy()), 3),
+        (Sample { banned: vec![3, 1000], ..sample_with(greedy()) }, 40),
+        (Sample { allowed: Some(vec![1 << 20, 1]), ..sample_with(greedy()) }, 20),
+        (Sample { allowed: Some(vec![0, 1]), banned: vec![32], ..sample_with(greedy()) }, 32),
+        (sample_with(SamplingParams { logit_bias: vec![(69, 0.6)], ..greedy() }), 69),
         (after(&[3, 3, 40], SamplingParams { frequency_penalty: 0.3, ..greedy() }), 40),
         (after(&[3, 3, 40], SamplingParams { presence_penalty: 0.3, ..greedy() }), 3),
         (after(&[3, 40], SamplingParams { presence_penalty: 0.6, ..greedy() }), 69),
-        (Sample { prompt: [3].into(), ..draw(SamplingParams { presence_penalty: 1.0, ..greedy() }) }, 3),
+        (Sample { prompt: [3].into(), ..sample_with(SamplingParams { presence_penalty: 1.0, ..greedy() }) }, 3),
         (repeating(&[3, 40]), 69),
         (Sample { allowed: Some(vec![1 << 20, 1]), ..repeating(&[20]) }, 32),
-        (Sample { banned: vec![40], ..draw(SamplingParams { temperature: 1e-44, ..greedy() }) }, 3),
+        (Sample { banned: vec![40], ..sample_with(SamplingParams { temperature: 1e-44, ..greedy() }) }, 3),
         (after(&[69], SamplingParams { temperature: 1.0, repetition_penalty: 1e-44, ..greedy() }), 69),
     ];
-    let (draws, expected): (Vec<_>, Vec<u32>) = cases.into_iter().unzip();
+    let (samples, expected): (Vec<_>, Vec<u32>) = cases.into_iter().unzip();
     for mut rig in Rig::all(1) {
-        assert_eq!(tokens(&mut rig, &logits, &draws), expected, "{}", rig.device());
+        assert_eq!(tokens(&mut rig, &logits, &samples), expected, "{}", rig.device());
     }
 }
 
@@ -120,8 +122,9 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
     let logprob = |id: u32| f64::from(logits[id as usize]) - total.ln();
     let mut order: Vec<u32> = (0..1237).collect();
     order.sort_by(|&a, &b| logprob(b).total_cmp(&logprob(a)));
-    let biased = draw(SamplingParams { logit_bias: vec![(700, 100.0)], temperature: 0.5, ..SamplingParams::default() });
-    let reads = [(Pick::Sample(biased), 20), (Pick::Given(700), 2000)].map(|(pick, top)| OutputSpec {
+    let biased =
+        sample_with(SamplingParams { logit_bias: vec![(700, 100.0)], temperature: 0.5, ..SamplingParams::default() });
+    let specs = [(Pick::Sample(biased), 20), (Pick::Given(700), 2000)].map(|(pick, top)| OutputSpec {
         pick,
         logprobs: Some(LogprobsWanted { top, ids: vec![1236] }),
         entropy: true,
@@ -129,7 +132,7 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
         row: 0,
     });
     for mut rig in Rig::all(1) {
-        for (output, top) in read(&mut rig, &logits, &reads).into_iter().zip([20, 1237]) {
+        for (output, top) in read(&mut rig, &logits, &specs).into_iter().zip([20, 1237]) {
             let near =
                 |found: f32, expected: f64| assert!((f64::from(found) - expected).abs() < 1e-5, "{found} {expected}");
             let found = output.logprobs.unwrap();
@@ -148,10 +151,10 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
 fn logits_that_are_not_numbers_still_give_a_token_of_the_vocabulary() {
     let params = SamplingParams { temperature: 1.0, top_k: 5, top_p: 0.5, ..SamplingParams::default() };
     let wanted = Some(LogprobsWanted { top: 3, ids: vec![] });
-    let reads = [OutputSpec { pick: Pick::Sample(draw(params)), logprobs: wanted, ..OutputSpec::default() }];
+    let specs = [OutputSpec { pick: Pick::Sample(sample_with(params)), logprobs: wanted, ..OutputSpec::default() }];
     for mut rig in Rig::all(1) {
         for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-            assert!(read(&mut rig, &[logit; 40], &reads)[0].token < 40);
+            assert!(read(&mut rig, &[logit; 40], &specs)[0].token < 40);
         }
     }
 }

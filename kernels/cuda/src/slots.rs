@@ -61,11 +61,11 @@ impl DevicePool for PoolMemory {
     }
 
     fn pin(&self, page: PageId) -> Option<DeviceSlot> {
-        self.residency.lock().lend(page).map(DeviceSlot)
+        self.residency.lock().pin(page).map(DeviceSlot)
     }
 
     fn pin_empty(&self) -> Option<DeviceSlot> {
-        self.residency.lock().lend_empty().map(DeviceSlot)
+        self.residency.lock().pin_empty().map(DeviceSlot)
     }
 
     fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()> {
@@ -77,6 +77,6 @@ impl DevicePool for PoolMemory {
     }
 
     fn unpin(&self, slot: DeviceSlot, filled: Option<PageId>) {
-        self.residency.lock().give_back(slot.0, filled);
+        self.residency.lock().unpin(slot.0, filled);
     }
 }

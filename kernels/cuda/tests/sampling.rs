@@ -36,8 +36,8 @@ fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> 
     found
 }
 
-fn sample(params: SamplingParams, draw: Sample) -> OutputSpec {
-    OutputSpec { pick: Pick::Sample(Sample { params: Arc::new(params), ..draw }), ..OutputSpec::default() }
+fn sample(params: SamplingParams, rest: Sample) -> OutputSpec {
+    OutputSpec { pick: Pick::Sample(Sample { params: Arc::new(params), ..rest }), ..OutputSpec::default() }
 }
 
 #[test]
@@ -60,9 +60,9 @@ pub fn draws_and_logprobs_match_the_cpu() {
                 logit_bias: [(wanted[0], 9.0)].repeat(usize::from(round.is_multiple_of(5))),
             };
             let allowed = (round % 4 == 1).then(|| (0..vocabulary / 40 + 1).map(|_| rng.random::<u32>() | 1).collect());
-            let drawn =
+            let sampled =
                 sample(params, Sample { position: round, prompt, generated, allowed, banned, ..Sample::default() });
-            let pick = [Pick::None, Pick::Given(wanted[1])].get(round % 13).cloned().unwrap_or(drawn.pick);
+            let pick = [Pick::None, Pick::Given(wanted[1])].get(round % 13).cloned().unwrap_or(sampled.pick);
             let logprobs = (round % 3 != 2).then(|| LogprobsWanted { top: [0, 5, 700][round / 3 % 3], ids: wanted });
             OutputSpec { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round.is_multiple_of(7) }
         };

@@ -57,16 +57,16 @@ fn pages_delivered_to_the_pool_reach_the_arena_and_are_not_fetched_again() {
 
     to.forget(&pages);
     to.select().unwrap();
-    let card = stream::create(stream::StreamKind::NonBlocking).unwrap();
+    let nic = stream::create(stream::StreamKind::NonBlocking).unwrap();
     for &page in &pages {
         assert_eq!(to.pin(page), None);
         let (source, target) = (from.pin(page).unwrap(), to.pin_empty().unwrap());
         let offset = |slot: DeviceSlot| u64::from(slot.0) * page_bytes as u64;
-        // SAFETY: both slots are lent.
+        // SAFETY: both slots are pinned.
         unsafe {
-            result::memcpy_dtod_async(to.base() + offset(target), from.base() + offset(source), page_bytes, card)
+            result::memcpy_dtod_async(to.base() + offset(target), from.base() + offset(source), page_bytes, nic)
                 .unwrap();
-            stream::synchronize(card).unwrap();
+            stream::synchronize(nic).unwrap();
         }
         to.copy_to_arena(&[(target, page)]).unwrap();
         from.unpin(source, None);

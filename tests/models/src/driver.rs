@@ -94,15 +94,15 @@ impl Driver {
         let mut done = vec![0; sequences.len()];
         let mut outputs = vec![Vec::new(); sequences.len()];
         loop {
-            let (mut step, mut owners, mut room) = (Step::default(), Vec::new(), self.info().max_step_tokens);
+            let (mut step, mut owners, mut budget) = (Step::default(), Vec::new(), self.info().max_step_tokens);
             for (index, sequence) in sequences.iter().enumerate() {
                 let start = done[index];
                 let wanted = sequence.prompt_length.saturating_sub(start).clamp(1, chunk_tokens);
-                let count = wanted.min(room).min(sequence.tokens.len() - start);
+                let count = wanted.min(budget).min(sequence.tokens.len() - start);
                 if count > 0 {
                     step.chunks.push(self.chunk(sequence, start, count, tables[index].clone()));
                     owners.push(index);
-                    (done[index], room) = (start + count, room - count);
+                    (done[index], budget) = (start + count, budget - count);
                 }
             }
             if owners.is_empty() {

@@ -15,7 +15,7 @@ const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"
 pub const EOS_ID: u32 = 258;
 
 const AWQ_GROUP: usize = 128;
-/// The compressed and the rotated dimensions of latent attention, which every published DeepSeek has.
+/// Every published DeepSeek has this many compressed and rotated dimensions in its MLA.
 const LATENT_DIMS: (usize, usize) = (512, 64);
 
 /// ChatML, with tools and tool calls in the Hermes form.

@@ -50,6 +50,12 @@ enum ProductMethod {
     Cublas(Algorithm),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Agreement {
+    Exact,
+    UpToRounding,
+}
+
 /// Random operands, and the product that they should give.
 struct ProductCase {
     form: MatrixForm,
@@ -204,13 +210,13 @@ impl ProductCase {
         device.cublas.as_ref().map_or(Ok(Vec::new()), |cublas| cublas.suggest(&gemm, &device.queue.stream))
     }
 
-    /// Tells whether an algorithm gives the expected result, or with `roughly` one that differs only by rounding.
-    fn matches(&self, tester: &mut Tester, algorithm: Algorithm, roughly: bool) -> Result<bool> {
+    /// Tells whether an algorithm gives the expected result.
+    fn matches(&self, tester: &mut Tester, algorithm: Algorithm, agreement: Agreement) -> Result<bool> {
         let (method, product) =
             (ProductMethod::Cublas(algorithm), self.product(self.rows, 0..self.form.outputs, false));
         let ran = self.check(tester, &method, product, 0)?;
         let is_equal = tester.all_matched()?;
-        if is_equal || !ran || !roughly {
+        if is_equal || !ran || agreement == Agreement::Exact {
             return Ok(ran && is_equal);
         }
         let tolerance = 1e-4 * (self.form.inputs as f32).sqrt();
@@ -256,10 +262,10 @@ fn find_reference(tester: &mut Tester) -> Result<Option<Algorithm>> {
         tester.backend.open_cublas()?;
         let mut reference = None;
         for algorithm in case.suggestions(tester, case.rows, false)?.into_iter().take(LEADING_SUGGESTIONS) {
-            if case.matches(tester, algorithm, false)? {
+            if case.matches(tester, algorithm, Agreement::Exact)? {
                 return Ok(None);
             }
-            if reference.is_none() && case.matches(tester, algorithm, true)? {
+            if reference.is_none() && case.matches(tester, algorithm, Agreement::UpToRounding)? {
                 reference = Some(algorithm);
             }
         }
@@ -275,7 +281,8 @@ fn test_cublas(tester: &mut Tester, case: &ProductCase) -> Result<()> {
     tester.cublas_reference = Some(reference);
     if let Some(algorithm) = reference {
         let adopt = |tester: &mut Tester| {
-            Ok(case.matches(tester, algorithm, true)? && case.expect(tester, &ProductMethod::Cublas(algorithm))?)
+            Ok(case.matches(tester, algorithm, Agreement::UpToRounding)?
+                && case.expect(tester, &ProductMethod::Cublas(algorithm))?)
         };
         if !tester.trying(CublasLt::NAME, case.rows, adopt)? {
             return Ok(());
