@@ -114,6 +114,9 @@ pub trait Backend: Send {
     }
 
     /// Brings pages up to date, and plans attention for all layers.
+    ///
+    /// Until the step completes, nothing else may write the pages that it reads, or use those that it writes. The CPU
+    /// enforces that with the arena's guards. A GPU's copies take none, and rely on the step's leases.
     fn begin(&mut self, work: PageWork) -> Result<()>;
 
     fn submit(&mut self) -> Result<()>;

@@ -180,6 +180,9 @@ impl Backend for CpuBackend {
     fn submit(&mut self) -> Result<()> {
         require!(self.submitted.is_none(), "the previous step was not completed");
         self.submitted = Some(std::mem::take(&mut self.outputs));
+        if let Some(pages) = &mut self.pages {
+            pages.end();
+        }
         self.pool.end_step();
         Ok(())
     }

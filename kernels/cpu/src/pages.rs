@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
 use baton_kernels::{Error, PageWork, Result, require};
-use baton_kv::{Arena, PageId, PageLayout};
+use baton_kv::{Arena, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
 
 /// A sequence's share of the step.
 #[derive(Clone, Copy)]
@@ -25,10 +25,13 @@ impl SequenceRun {
 pub struct StepPages {
     arena: Arc<Arena>,
     pub runs: Vec<SequenceRun>,
-    /// These are the runs' block tables, whose pages have been checked against the arena.
+    /// These are the runs' block tables, one after another.
     tables: Vec<PageId>,
     /// Each row's page, and its token within it.
     slots: Vec<(PageId, usize)>,
+    /// These keep transfers and other back ends away from the pages that kernels reach through raw pointers.
+    read_guards: Vec<PageReadGuard>,
+    write_guards: Vec<PageWriteGuard>,
 }
 
 impl StepPages {
@@ -39,7 +42,14 @@ impl StepPages {
             return Err(Error::Unsupported(format!("pages must hold {needs}, unlike {layout:?}")));
         }
         require!(layout.key_dim > 0, "keys have no dimensions");
-        Ok(Self { arena, runs: Vec::new(), tables: Vec::new(), slots: Vec::new() })
+        Ok(Self {
+            arena,
+            runs: Vec::new(),
+            tables: Vec::new(),
+            slots: Vec::new(),
+            read_guards: Vec::new(),
+            write_guards: Vec::new(),
+        })
     }
 
     pub fn layout(&self) -> &PageLayout {
@@ -50,34 +60,68 @@ impl StepPages {
         self.slots.len()
     }
 
+    /// Takes guards on the step's pages, and makes its copies. After an error the step has no rows.
     pub fn begin(&mut self, work: PageWork) -> Result<()> {
+        self.end();
+        if let Err(error) = self.plan(work).and_then(|()| self.guard(work.copies)) {
+            self.end();
+            return Err(error);
+        }
+        for &(from, to) in work.copies {
+            // SAFETY: both are whole pages of the arena, on which the step has guards.
+            unsafe { std::ptr::copy(self.start(from), self.start(to), self.layout().page_bytes()) };
+        }
+        Ok(())
+    }
+
+    /// Forgets the step's rows, so that no kernel can reach its pages, and drops their guards.
+    pub fn end(&mut self) {
         self.runs.clear();
         self.tables.clear();
         self.slots.clear();
-        let address = |page: PageId| {
-            self.arena.page(page).ok_or_else(|| Error::Invalid(format!("page {} is outside the arena", page.0)))
-        };
+        self.read_guards.clear();
+        self.write_guards.clear();
+    }
+
+    fn plan(&mut self, work: PageWork) -> Result<()> {
         for sequence in work.sequences {
-            let table = sequence.used_pages()?;
-            table.iter().try_for_each(|&page| address(page).map(drop))?;
-            let (start, tokens) = (sequence.start, sequence.tokens);
+            let (table, start, tokens) = (sequence.used_pages()?, sequence.start, sequence.tokens);
             self.runs.push(SequenceRun { first_row: self.slots.len(), start, tokens, table: self.tables.len() });
             self.tables.extend(table);
-            self.slots.extend(
-                (start..start + tokens).map(|position| (table[position / PAGE_TOKENS], position % PAGE_TOKENS)),
-            );
-        }
-        for &(from, to) in work.copies {
-            // SAFETY: both are whole pages of the arena, and the step holds their leases.
-            unsafe { std::ptr::copy(address(from)?, address(to)?, self.arena.layout().page_bytes()) };
+            self.slots.extend((start..start + tokens).map(|token| (table[token / PAGE_TOKENS], token % PAGE_TOKENS)));
         }
         Ok(())
+    }
+
+    fn guard(&mut self, copies: &[(PageId, PageId)]) -> Result<()> {
+        // Threads store rows side by side, so two rows in one place would be a data race.
+        let mut slots = self.slots.clone();
+        slots.sort_unstable();
+        require!(slots.windows(2).all(|pair| pair[0] != pair[1]), "two rows of a step write the same token of a page");
+
+        let mut written: Vec<_> = slots.iter().map(|&(page, _)| page).chain(copies.iter().map(|&(_, to)| to)).collect();
+        written.sort_unstable();
+        written.dedup();
+        let refused = |error: PageAccessError| Error::Invalid(error.to_string());
+        for &page in &written {
+            self.write_guards.push(self.arena.write(page).map_err(refused)?);
+        }
+        for page in self.tables.iter().chain(copies.iter().map(|(from, _)| from)) {
+            if written.binary_search(page).is_err() {
+                self.read_guards.push(self.arena.read(*page).map_err(refused)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&self, page: PageId) -> *mut u8 {
+        self.arena.base().wrapping_add(page.index() * self.layout().page_bytes())
     }
 
     fn tiles(&self, page: PageId, layer: usize, head: usize) -> *mut u8 {
         let layout = self.layout();
         assert!(layer < layout.layers && head < layout.kv_heads);
-        self.arena.base().wrapping_add(page.index() * layout.page_bytes() + layout.head_range(layer, head).start)
+        self.start(page).wrapping_add(layout.head_range(layer, head).start)
     }
 
     /// Returns the key tile, then the value tile, of one head in each of a run's pages from `first_page` on.

@@ -55,3 +55,27 @@ fn page_tables_are_checked() {
     let wrapping = SequenceRows { start: usize::MAX, tokens: 2, pages: &[PageId(0)] };
     assert_refused(rig.begin(PageWork { sequences: &[wrapping], ..PageWork::default() }), "do not fit");
 }
+
+#[test]
+fn a_step_and_other_users_of_its_pages_exclude_each_other() {
+    let mut rig = Rig::new(Isa::best(), 1);
+    let layout =
+        PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
+    let (arena, pages @ [full, last]) = (Arc::new(Arena::new(layout, 2).unwrap()), [PageId(0), PageId(1)]);
+    rig.attach(arena.clone(), 2).unwrap();
+    let sequences = [SequenceRows { start: 16, tokens: 1, pages: &pages }; 2];
+    let work = PageWork { sequences: &sequences[..1], ..PageWork::default() };
+    assert_refused(rig.begin(PageWork { sequences: &sequences, ..work }), "the same token");
+
+    let writer = arena.write(full).unwrap();
+    assert_refused(rig.begin(work), "page 0 is in use");
+    drop(writer);
+    let reader = arena.read(last).unwrap();
+    assert_refused(rig.begin(work), "page 1 is in use");
+    drop(reader);
+
+    rig.begin(work).unwrap();
+    assert!(arena.read(full).is_ok() && arena.write(full).is_err() && arena.read(last).is_err());
+    rig.submit().unwrap();
+    assert!(arena.write(full).is_ok() && arena.write(last).is_ok());
+}

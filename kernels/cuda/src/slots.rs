@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use baton_kernels::Result;
+use baton_kernels::{Result, require};
 use baton_kv::{Arena, DevicePool, DeviceSlot, PageId};
 use parking_lot::Mutex;
 
@@ -69,8 +69,10 @@ impl DevicePool for PoolMemory {
     }
 
     fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()> {
-        let copy =
-            |&(slot, page): &(DeviceSlot, PageId)| self.arena.download(self.address(slot.0), page, &self.arrivals);
+        let copy = |&(DeviceSlot(slot), page): &(DeviceSlot, PageId)| {
+            require!(slot as usize * self.page_bytes < self.memory.bytes(), "the GPU's pool has no slot {slot}");
+            self.arena.download(self.address(slot), page, &self.arrivals)
+        };
         let queued = copies.iter().try_for_each(copy);
         // It waits even after an error, since the pages may then be reused.
         queued.and(self.arrivals.synchronize()).map_err(io::Error::other)
