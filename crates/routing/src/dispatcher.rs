@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::action::RouterAction;
 use crate::balance::Balancer;
 use crate::ids::{JobId, WorkerId};
-use crate::job::{JobStatus, RoutedJob, Surroundings};
+use crate::job::{JobEnvironment, JobStatus, RoutedJob};
 use crate::page_names::PageNamer;
 use crate::placement::{Fleet, Presence, WorkerProfile, WorkerState};
 use crate::record::Ending;
@@ -19,7 +19,7 @@ use crate::settings::RoutingSettings;
 /// [actions](Self::next_action) until there are none. Times count from any fixed moment.
 #[derive(Debug)]
 pub struct Dispatcher {
-    around: Surroundings,
+    env: JobEnvironment,
     namer: PageNamer,
     balancer: Option<Balancer>,
     jobs: FxHashMap<JobId, Box<RoutedJob>>,
@@ -32,7 +32,7 @@ impl Dispatcher {
     /// Room ids come from `rng`. They are secrets, so outside a test it must have an unpredictable seed.
     pub fn new(settings: RoutingSettings, balancer: Option<Balancer>, rng: StdRng) -> Self {
         Self {
-            around: Surroundings::new(Fleet::new(settings), rng),
+            env: JobEnvironment::new(Fleet::new(settings), rng),
             namer: PageNamer::new(settings.page_tokens),
             balancer,
             jobs: FxHashMap::default(),
@@ -42,11 +42,11 @@ impl Dispatcher {
     }
 
     pub fn next_action(&mut self) -> Option<RouterAction> {
-        self.around.actions.pop_front()
+        self.env.actions.pop_front()
     }
 
     pub fn fleet(&self) -> &Fleet {
-        &self.around.fleet
+        &self.env.fleet
     }
 
     /// It changes only when a worker is added.
@@ -65,42 +65,42 @@ impl Dispatcher {
 
     pub fn add_worker(&mut self, info: &WorkerInfo, load: Load) -> WorkerId {
         let profile = WorkerProfile::new(info, self.namer.add(info));
-        self.around.fleet.add(profile, load)
+        self.env.fleet.add(profile, load)
     }
 
     /// The worker has stopped, died, frozen or been cut off. Its jobs resume elsewhere.
     pub fn remove_worker(&mut self, worker: WorkerId, now: Duration) {
-        self.around.fleet.remove(worker);
+        self.env.fleet.remove(worker);
         let mut lost: Vec<_> = self.jobs.values().filter_map(|job| job.assignment_on(worker)).collect();
         // The oldest jobs get the first pick of the workers that are left.
         lost.sort_unstable();
         for assignment in lost {
-            self.update(JobId::of(assignment), now, |job, around| job.assignment_ended(assignment, None, around, now));
+            self.update(JobId::of(assignment), now, |job, env| job.assignment_ended(assignment, None, env, now));
         }
     }
 
     pub fn set_presence(&mut self, worker: WorkerId, presence: Presence) {
-        self.around.fleet.set_presence(worker, presence);
+        self.env.fleet.set_presence(worker, presence);
     }
 
     /// Takes a worker's report, and says how many of its tokens were part of an answer.
     pub fn report(&mut self, worker: WorkerId, report: Report, now: Duration) -> u64 {
         if let Some(changes) = &report.cache {
-            self.around.fleet.update_cache(worker, changes);
+            self.env.fleet.update_cache(worker, changes);
         }
         let mut tokens = 0;
         for (from, event) in report.events {
             let id = JobId::of(from);
             if let Event::Token(token) = event {
                 let Some(job) = self.jobs.get_mut(&id) else { continue };
-                tokens += u64::from(job.token(from, token, &mut self.around, now));
+                tokens += u64::from(job.token(from, token, &mut self.env, now));
             } else {
-                self.update(id, now, |job, around| job.event(from, event, around, now));
+                self.update(id, now, |job, env| job.event(from, event, env, now));
             }
         }
         // The load is from after the events, so it must be compared with the reservations that they leave.
         if let Some(load) = report.load {
-            self.around.fleet.update_load(worker, load);
+            self.env.fleet.update_load(worker, load);
         }
         tokens
     }
@@ -110,7 +110,7 @@ impl Dispatcher {
         let id = JobId(self.next_job);
         self.next_job += 1;
         self.jobs.insert(id, job);
-        self.update(id, now, |job, around| job.enter(id, around, now));
+        self.update(id, now, |job, env| job.enter(id, env, now));
         id
     }
 
@@ -121,7 +121,7 @@ impl Dispatcher {
 
     /// Ends one choice, as a stop string does. The job is done when its last choice is.
     pub fn cancel_choice(&mut self, id: JobId, choice: u32, now: Duration) {
-        self.update(id, now, |job, around| job.stop_choice(choice, around));
+        self.update(id, now, |job, env| job.stop_choice(choice, env));
     }
 
     /// Aborts the jobs that match, and says how many there were.
@@ -146,23 +146,23 @@ impl Dispatcher {
 
     /// Tries parked jobs again, moves streams off draining workers, and lets the balancer look at the load.
     pub fn tick(&mut self, now: Duration) {
-        self.around.fleet.cut_pairs.expire(now);
+        self.env.fleet.cut_pairs.expire(now);
         let due: Vec<_> = self.parked.extract_if(.., |(time, _)| *time <= now).collect();
         for (_, id) in due {
-            self.update(id, now, |job, around| job.start(id, around, now));
+            self.update(id, now, |job, env| job.start(id, env, now));
         }
         if self.fleet().workers().iter().any(|worker| worker.is_draining() && worker.has_reservations()) {
             self.evacuate();
         }
         if let Some(balancer) = &mut self.balancer {
-            let changes = balancer.observe(&self.around.fleet, now);
-            self.around.actions.extend(changes.into_iter().map(RouterAction::SetRole));
+            let changes = balancer.observe(&self.env.fleet, now);
+            self.env.actions.extend(changes.into_iter().map(RouterAction::SetRole));
         }
     }
 
     /// Moves the oldest streams off draining workers, but no more of them than the other workers have free slots.
     fn evacuate(&mut self) {
-        let fleet = &self.around.fleet;
+        let fleet = &self.env.fleet;
         let takers = fleet.workers().iter().filter(|worker| worker.is_ready());
         let free_slots: usize = takers.map(|worker| worker.free_slots() as usize).sum();
         let is_draining = |worker| fleet.get(worker).is_some_and(WorkerState::is_draining);
@@ -170,14 +170,19 @@ impl Dispatcher {
             self.jobs.iter_mut().filter(|(_, job)| job.streaming_worker().is_some_and(is_draining)).collect();
         streams.sort_unstable_by_key(|(id, _)| **id);
         for (_, job) in streams.into_iter().take(free_slots) {
-            job.try_to_move(&mut self.around);
+            job.try_to_move(&mut self.env);
         }
     }
 
     /// Gives an input to a job, unless it has ended, and then parks or ends the job if it says so.
-    fn update(&mut self, id: JobId, now: Duration, input: impl FnOnce(&mut RoutedJob, &mut Surroundings) -> JobStatus) {
+    fn update(
+        &mut self,
+        id: JobId,
+        now: Duration,
+        input: impl FnOnce(&mut RoutedJob, &mut JobEnvironment) -> JobStatus,
+    ) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        match input(job, &mut self.around) {
+        match input(job, &mut self.env) {
             JobStatus::Running => {}
             JobStatus::Parked(until) => self.parked.push((until, id)),
             JobStatus::Ended(ending) => self.end(id, ending, now),
@@ -187,8 +192,8 @@ impl Dispatcher {
     /// Every job ends here, so no path can leave an assignment running or a reservation behind.
     fn end(&mut self, id: JobId, ending: Ending, now: Duration) {
         let Some(mut job) = self.jobs.remove(&id) else { return };
-        job.abandon_attempt(&mut self.around);
+        job.abandon_attempt(&mut self.env);
         let record = job.into_record(&ending, now);
-        self.around.actions.push_back(RouterAction::End(id, ending, record));
+        self.env.actions.push_back(RouterAction::End(id, ending, record));
     }
 }

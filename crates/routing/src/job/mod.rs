@@ -6,9 +6,9 @@
 
 mod attempt;
 mod choices;
+mod environment;
 mod recorder;
 mod recovery;
-mod surroundings;
 
 use std::time::Duration;
 
@@ -17,9 +17,9 @@ use baton_protocol::{
     Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, PrefixSource, Room, Route, Tenant, Token,
 };
 use choices::Choices;
+pub(crate) use environment::JobEnvironment;
 use recorder::Recorder;
 use recovery::{AttemptFailure, Recovery, RetryDecision};
-pub(crate) use surroundings::Surroundings;
 
 use crate::action::RouterAction;
 use crate::client::Refusal;
@@ -136,9 +136,9 @@ impl RoutedJob {
     }
 
     /// Sets the job's timeouts from what is left of its terms, and starts its first attempt.
-    pub(crate) fn enter(&mut self, id: JobId, around: &mut Surroundings, now: Duration) -> JobStatus {
+    pub(crate) fn enter(&mut self, id: JobId, env: &mut JobEnvironment, now: Duration) -> JobStatus {
         let terms = &self.terms;
-        self.demand.pins = match around.fleet.resolve_pins(&terms.pins) {
+        self.demand.pins = match env.fleet.resolve_pins(&terms.pins) {
             Ok(pins) => pins,
             Err(message) => return failed(Refusal::Invalid { field: Some("worker"), message }),
         };
@@ -151,19 +151,19 @@ impl RoutedJob {
             Duration::ZERO
         };
         self.recovery = Recovery::new(self.demand.queue_timeout, worker_wait, now);
-        self.start(id, around, now)
+        self.start(id, env, now)
     }
 
     /// Places the next attempt and sends its orders.
-    pub(crate) fn start(&mut self, id: JobId, around: &mut Surroundings, now: Duration) -> JobStatus {
+    pub(crate) fn start(&mut self, id: JobId, env: &mut JobEnvironment, now: Duration) -> JobStatus {
         self.count_remaining_work();
-        let placement = match place(&around.fleet, &self.demand, self.recovery.history()) {
+        let placement = match place(&env.fleet, &self.demand, self.recovery.history()) {
             Ok(placement) => placement,
             Err(Unplaced::NoWorker) if self.recovery.may_wait_for_worker(now) => return JobStatus::Parked(now),
             Err(unplaced) => return failed(unplaced.into()),
         };
-        let (main_reservation, export_reservation) = around.fleet.reserve(&placement, &self.demand);
-        let peer = |worker| around.fleet.profile(worker).peer.clone();
+        let (main_reservation, export_reservation) = env.fleet.reserve(&placement, &self.demand);
+        let peer = |worker| env.fleet.profile(worker).peer.clone();
         let (decoder, computer) = (peer(placement.main), peer(placement.exporter.unwrap_or(placement.main)));
         let prefix_source =
             placement.prefix_source.map(|holder| PrefixSource { peer: peer(holder.worker), tokens: holder.tokens });
@@ -176,31 +176,31 @@ impl RoutedJob {
         let mut assignment = self.assignment(&placement, now);
         if export.is_some() {
             // The importer runs the last token itself, to sample the next one.
-            let room = Room { id: around.new_room_id(), tokens: self.demand.context_tokens() as usize - 1 };
+            let room = Room { id: env.new_room_id(), tokens: self.demand.context_tokens() as usize - 1 };
             let import = Assignment { route: Route::Import(room, computer), ..assignment.clone() };
-            around.order(main.worker, main.id, Order::Start(Box::new(import)));
+            env.order(main.worker, main.id, Order::Start(Box::new(import)));
             assignment.route = Route::Export(room, decoder);
-            assignment.decoded_tokens = around.take_decoded_tokens(self.demand.tenant.id);
+            assignment.decoded_tokens = env.take_decoded_tokens(self.demand.tenant.id);
         }
         assignment.prefix_source = prefix_source;
         let computing = export.as_ref().unwrap_or(&main);
-        around.order(computing.worker, computing.id, Order::Start(Box::new(assignment)));
+        env.order(computing.worker, computing.id, Order::Start(Box::new(assignment)));
 
-        let arithmetic = around.fleet.profile(placement.main).arithmetic;
+        let arithmetic = env.fleet.profile(placement.main).arithmetic;
         self.attempt =
             Some(Attempt { main, export, began: now, arithmetic, held_tokens: Vec::new(), is_moving: false });
         JobStatus::Running
     }
 
     /// Takes a token from a worker, and says whether it is part of the answer.
-    pub(crate) fn token(&mut self, from: AssignmentId, token: Token, around: &mut Surroundings, now: Duration) -> bool {
+    pub(crate) fn token(&mut self, from: AssignmentId, token: Token, env: &mut JobEnvironment, now: Duration) -> bool {
         let Some(attempt) = &mut self.attempt else { return false };
         let is_current = attempt.main.id == from && attempt.main.is_running();
         if !is_current && !RouterBug::BelievesOldAttempt.is_planted() {
             return false;
         }
         if attempt.export.is_some() {
-            around.count_decoded_token(self.demand.tenant.id);
+            env.count_decoded_token(self.demand.tenant.id);
         }
         if !self.choices.push(&token) {
             return false;
@@ -208,7 +208,7 @@ impl RoutedJob {
         if self.is_open {
             self.recovery.advanced();
             let gap = self.recorder.token(token.choice, now);
-            around.actions.push_back(RouterAction::Token { job: JobId::of(from), token, gap });
+            env.actions.push_back(RouterAction::Token { job: JobId::of(from), token, gap });
         } else {
             attempt.held_tokens.push(token);
         }
@@ -220,7 +220,7 @@ impl RoutedJob {
         &mut self,
         from: AssignmentId,
         event: Event,
-        around: &mut Surroundings,
+        env: &mut JobEnvironment,
         now: Duration,
     ) -> JobStatus {
         match (event, self.attempt.as_mut().and_then(|attempt| attempt.running(from))) {
@@ -234,18 +234,18 @@ impl RoutedJob {
                 JobStatus::Running
             }
             (Event::Prefilled(prefilled), Some(assignment)) => {
-                assignment.set_prefilled(prefilled, &mut around.fleet);
+                assignment.set_prefilled(prefilled, &mut env.fleet);
                 if let Some(pair) = self.attempt.as_ref().and_then(Attempt::pair) {
-                    around.fleet.cut_pairs.worked(pair);
+                    env.fleet.cut_pairs.worked(pair);
                 }
-                self.advance(JobId::of(from), around, now)
+                self.advance(JobId::of(from), env, now)
             }
             (Event::Ended(outcome, drafts), Some(assignment)) => {
                 if outcome == Outcome::Draining {
-                    around.fleet.mark_stopping(assignment.worker);
+                    env.fleet.mark_stopping(assignment.worker);
                 }
                 self.recorder.add_drafts(drafts);
-                self.assignment_ended(from, Some(outcome), around, now)
+                self.assignment_ended(from, Some(outcome), env, now)
             }
         }
     }
@@ -255,13 +255,13 @@ impl RoutedJob {
         &mut self,
         ended: AssignmentId,
         outcome: Option<Outcome>,
-        around: &mut Surroundings,
+        env: &mut JobEnvironment,
         now: Duration,
     ) -> JobStatus {
         let Some(attempt) = &mut self.attempt else { return JobStatus::Running };
         let (is_main, main_has_prefilled) = (attempt.main.id == ended, attempt.main.has_prefilled());
         let Some(assignment) = attempt.running(ended) else { return JobStatus::Running };
-        assignment.end(&mut around.fleet);
+        assignment.end(&mut env.fleet);
         let has_done_its_part = if is_main {
             self.choices.are_complete() && (main_has_prefilled || self.is_open)
         } else {
@@ -273,7 +273,7 @@ impl RoutedJob {
             assignment.has_prefilled()
         };
         if has_done_its_part {
-            return self.advance(JobId::of(ended), around, now);
+            return self.advance(JobId::of(ended), env, now);
         }
         let cause = match &outcome {
             // A grammar that fails in mid-answer would fail on every worker.
@@ -287,18 +287,18 @@ impl RoutedJob {
             Some(Outcome::RoomFailed(_) | Outcome::Cancelled) if attempt.export.is_some() => FailoverCause::RoomFailed,
             Some(_) => FailoverCause::WorkerFailed,
         };
-        self.fail_over(ended, cause, outcome, around, now)
+        self.fail_over(ended, cause, outcome, env, now)
     }
 
-    pub(crate) fn stop_choice(&mut self, index: u32, around: &mut Surroundings) -> JobStatus {
+    pub(crate) fn stop_choice(&mut self, index: u32, env: &mut JobEnvironment) -> JobStatus {
         if !self.choices.stop(index) {
             return JobStatus::Running;
         }
         let main = self.attempt.as_ref().map(|attempt| &attempt.main).filter(|main| main.is_running());
         match (main, self.choices.are_complete()) {
-            (Some(main), false) => around.order(main.worker, main.id, Order::Cancel { choice: Some(index) }),
+            (Some(main), false) => env.order(main.worker, main.id, Order::Cancel { choice: Some(index) }),
             // The job ends with its assignment, whose last event carries the counts of draft tokens.
-            (Some(main), true) if self.is_open => around.order(main.worker, main.id, Order::Cancel { choice: None }),
+            (Some(main), true) if self.is_open => env.order(main.worker, main.id, Order::Cancel { choice: None }),
             (_, true) => return JobStatus::Ended(Ending::Done),
             (None, false) => {}
         }
@@ -307,7 +307,7 @@ impl RoutedJob {
 
     /// Cancels the main assignment if another worker can take all of the job. It resumes there once the assignment has
     /// ended, because by then the old worker has published its pages.
-    pub(crate) fn try_to_move(&mut self, around: &mut Surroundings) {
+    pub(crate) fn try_to_move(&mut self, env: &mut JobEnvironment) {
         self.count_remaining_work();
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| !attempt.is_moving) else { return };
         self.demand.pins = PinnedWorkers::default();
@@ -318,33 +318,33 @@ impl RoutedJob {
             ..self.recovery.history().clone()
         };
         // Finishing where it is beats a shorter or a different answer elsewhere.
-        if let Ok(placement) = place(&around.fleet, &self.demand, &history)
+        if let Ok(placement) = place(&env.fleet, &self.demand, &history)
             && placement.max_tokens == self.demand.max_tokens
-            && around.fleet.profile(placement.main).arithmetic == attempt.arithmetic
+            && env.fleet.profile(placement.main).arithmetic == attempt.arithmetic
         {
             attempt.is_moving = true;
-            around.order(attempt.main.worker, attempt.main.id, Order::Cancel { choice: None });
+            env.order(attempt.main.worker, attempt.main.id, Order::Cancel { choice: None });
         }
     }
 
     /// Cancels what still runs of the current attempt, and releases its reservations.
-    pub(crate) fn abandon_attempt(&mut self, around: &mut Surroundings) {
+    pub(crate) fn abandon_attempt(&mut self, env: &mut JobEnvironment) {
         let Some(Attempt { mut main, export, .. }) = self.attempt.take() else { return };
         if main.is_running() {
-            around.order(main.worker, main.id, Order::Cancel { choice: None });
+            env.order(main.worker, main.id, Order::Cancel { choice: None });
         }
-        main.end(&mut around.fleet);
+        main.end(&mut env.fleet);
         if let Some(mut export) = export {
             // An export that has delivered its pages ends by itself.
             if export.is_running() && !export.has_prefilled() {
-                around.order(export.worker, export.id, Order::Cancel { choice: None });
+                env.order(export.worker, export.id, Order::Cancel { choice: None });
             }
-            export.end(&mut around.fleet);
+            export.end(&mut env.fleet);
         }
     }
 
     /// Opens the job once every assignment has reported on the prompt, and ends it once the main one has ended.
-    fn advance(&mut self, id: JobId, around: &mut Surroundings, now: Duration) -> JobStatus {
+    fn advance(&mut self, id: JobId, env: &mut JobEnvironment, now: Duration) -> JobStatus {
         let Some(attempt) = &mut self.attempt else { return JobStatus::Running };
         if attempt.assignments().all(SentAssignment::has_prefilled)
             && let Some(main) = attempt.main.take_prefilled()
@@ -352,10 +352,10 @@ impl RoutedJob {
             let export = attempt.export.as_mut().and_then(SentAssignment::take_prefilled);
             if !self.is_open {
                 self.is_open = true;
-                around.actions.push_back(RouterAction::Prompt(id, Box::new(self.recorder.open(export, main, now))));
+                env.actions.push_back(RouterAction::Prompt(id, Box::new(self.recorder.open(export, main, now))));
                 for token in std::mem::take(&mut attempt.held_tokens) {
                     self.recorder.token(token.choice, now);
-                    around.actions.push_back(RouterAction::Token { job: id, token, gap: None });
+                    env.actions.push_back(RouterAction::Token { job: id, token, gap: None });
                 }
             }
         }
@@ -368,7 +368,7 @@ impl RoutedJob {
         ended: AssignmentId,
         cause: FailoverCause,
         outcome: Option<Outcome>,
-        around: &mut Surroundings,
+        env: &mut JobEnvironment,
         now: Duration,
     ) -> JobStatus {
         let Some(attempt) = &self.attempt else { return JobStatus::Running };
@@ -406,20 +406,20 @@ impl RoutedJob {
         };
 
         if is_handoff && let Some(pair) = attempt.pair() {
-            around.fleet.cut_pairs.failed(pair, attempt.began, now);
+            env.fleet.cut_pairs.failed(pair, attempt.began, now);
         }
         let failover = Failover { worker: culprit.worker_name.clone(), cause };
         self.recorder.failover(failover.clone(), attempt.export.as_ref().and_then(SentAssignment::cached_tokens), now);
-        self.abandon_attempt(around);
+        self.abandon_attempt(env);
         let request_id = self.job.request_id.clone();
-        around.actions.push_back(RouterAction::Failover { job: id, request_id, failover, detail });
+        env.actions.push_back(RouterAction::Failover { job: id, request_id, failover, detail });
         if !self.is_open && !RouterBug::KeepsHeldTokens.is_planted() {
             self.choices.restart();
         } else if RouterBug::ForgetsLastToken.is_planted() {
             self.choices.forget_one_token();
         }
         self.demand.pins = PinnedWorkers::default();
-        if pause.is_zero() { self.start(id, around, now) } else { JobStatus::Parked(now + pause) }
+        if pause.is_zero() { self.start(id, env, now) } else { JobStatus::Parked(now + pause) }
     }
 
     fn count_remaining_work(&mut self) {

@@ -6,7 +6,7 @@ use baton_protocol::{Load, TenantId, TenantWeight};
 use rustc_hash::FxHashMap;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Workload {
+pub(super) struct WorkAmount {
     pub assignments: u32,
     /// An assignment has one sequence for each choice.
     pub sequences: u32,
@@ -16,7 +16,7 @@ pub(super) struct Workload {
     pub prefill_micros: u64,
 }
 
-impl AddAssign for Workload {
+impl AddAssign for WorkAmount {
     fn add_assign(&mut self, other: Self) {
         self.assignments += other.assignments;
         self.sequences += other.sequences;
@@ -26,7 +26,7 @@ impl AddAssign for Workload {
     }
 }
 
-impl SubAssign for Workload {
+impl SubAssign for WorkAmount {
     fn sub_assign(&mut self, other: Self) {
         self.assignments -= other.assignments;
         self.sequences -= other.sequences;
@@ -38,14 +38,14 @@ impl SubAssign for Workload {
 
 /// A worker's work, divided by who sent it.
 #[derive(Debug, Default)]
-struct SharedWorkload {
-    reserved: Workload,
+struct WorkBySender {
+    reserved: WorkAmount,
     /// This is what the worker's last report showed beyond this router's reservations.
-    other_routers: Workload,
+    other_routers: WorkAmount,
 }
 
-impl SharedWorkload {
-    fn sum(&self, measure: impl Fn(&Workload) -> u64) -> u64 {
+impl WorkBySender {
+    fn sum(&self, measure: impl Fn(&WorkAmount) -> u64) -> u64 {
         measure(&self.reserved).saturating_add(measure(&self.other_routers))
     }
 
@@ -54,25 +54,25 @@ impl SharedWorkload {
         let prefill_tokens = prefill_tokens.saturating_sub(self.reserved.prefill_tokens);
         let prefill_micros = (prefill_tokens as f64 * token_seconds * 1e6) as u64;
         self.other_routers =
-            Workload { assignments, sequences: assignments, tokens: 0, prefill_tokens, prefill_micros };
+            WorkAmount { assignments, sequences: assignments, tokens: 0, prefill_tokens, prefill_micros };
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct WorkloadByTenant {
-    total: SharedWorkload,
+pub(super) struct WorkByTenant {
+    total: WorkBySender,
     /// The tenants that have work on the worker, with their weights.
-    tenants: FxHashMap<TenantId, (f64, SharedWorkload)>,
+    tenants: FxHashMap<TenantId, (f64, WorkBySender)>,
 }
 
-impl WorkloadByTenant {
+impl WorkByTenant {
     pub fn report(&mut self, load: &Load, page_tokens: u32) {
         self.total.report(load.running.saturating_add(load.waiting), load.prefill_backlog, load.cost.token);
         let used_tokens = load.pages.in_use as u64 * u64::from(page_tokens);
         self.total.other_routers.tokens = used_tokens.saturating_sub(self.total.reserved.tokens);
         let tokens_each = self.total.other_routers.tokens / u64::from(self.total.other_routers.assignments.max(1));
         self.tenants.retain(|_, (_, shared)| {
-            shared.other_routers = Workload::default();
+            shared.other_routers = WorkAmount::default();
             shared.reserved.assignments > 0
         });
         for part in &load.tenants {
@@ -82,38 +82,38 @@ impl WorkloadByTenant {
         }
     }
 
-    fn of_tenant(&mut self, tenant: TenantWeight) -> &mut SharedWorkload {
+    fn of_tenant(&mut self, tenant: TenantWeight) -> &mut WorkBySender {
         let (weight, shared) = self.tenants.entry(tenant.id).or_default();
         *weight = tenant.weight();
         shared
     }
 
-    pub fn reserve(&mut self, tenant: TenantWeight, work: Workload) {
+    pub fn reserve(&mut self, tenant: TenantWeight, work: WorkAmount) {
         self.total.reserved += work;
         self.of_tenant(tenant).reserved += work;
     }
 
-    pub fn release(&mut self, tenant: TenantId, work: Workload) {
+    pub fn release(&mut self, tenant: TenantId, work: WorkAmount) {
         self.total.reserved -= work;
         self.tenants.entry(tenant).and_modify(|(_, shared)| shared.reserved -= work);
     }
 
     pub fn has_reservations(&self) -> bool {
-        self.total.reserved != Workload::default()
+        self.total.reserved != WorkAmount::default()
     }
 
-    pub fn total(&self, measure: impl Fn(&Workload) -> u64) -> u64 {
+    pub fn total(&self, measure: impl Fn(&WorkAmount) -> u64) -> u64 {
         self.total.sum(measure)
     }
 
     /// Gives the other tenants' weights and amounts.
-    fn others(&self, tenant: TenantId, measure: impl Fn(&Workload) -> u64) -> impl Iterator<Item = (f64, u64)> {
+    fn others(&self, tenant: TenantId, measure: impl Fn(&WorkAmount) -> u64) -> impl Iterator<Item = (f64, u64)> {
         let others = self.tenants.iter().filter(move |(id, _)| **id != tenant);
         others.map(move |(_, (weight, shared))| (*weight, shared.sum(&measure)))
     }
 
     /// Work of no known tenant counts as this one's: a worker that names none serves all jobs in one order.
-    fn own(&self, tenant: TenantId, measure: impl Fn(&Workload) -> u64 + Copy) -> u64 {
+    fn own(&self, tenant: TenantId, measure: impl Fn(&WorkAmount) -> u64 + Copy) -> u64 {
         let others = self.others(tenant, measure).fold(0u64, |sum, (_, amount)| sum.saturating_add(amount));
         let known = self.tenants.get(&tenant).map_or(0, |(_, shared)| shared.sum(measure));
         self.total(measure).saturating_sub(others).max(known)
@@ -121,7 +121,7 @@ impl WorkloadByTenant {
 
     /// Gives what a tenant's next job competes with. That is all of the tenant's own work, and of each other tenant's
     /// work the fair share that is served in the meantime, plus up to `extra`.
-    pub fn ahead(&self, tenant: TenantWeight, extra: u64, measure: impl Fn(&Workload) -> u64 + Copy) -> u64 {
+    pub fn ahead(&self, tenant: TenantWeight, extra: u64, measure: impl Fn(&WorkAmount) -> u64 + Copy) -> u64 {
         let own = self.own(tenant.id, measure);
         self.others(tenant.id, measure).fold(own, |sum, (weight, amount)| {
             let meanwhile = (own as f64 * weight / tenant.weight()) as u64;
@@ -131,7 +131,7 @@ impl WorkloadByTenant {
 
     /// Whether, with one more job, no tenant would have more jobs here than this one.
     pub fn would_have_most(&self, tenant: TenantId) -> bool {
-        let assignments = |work: &Workload| u64::from(work.assignments);
+        let assignments = |work: &WorkAmount| u64::from(work.assignments);
         let own = self.own(tenant, assignments);
         self.others(tenant, assignments).all(|(_, other)| other <= own + 1)
     }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::demand::Demand;
 use super::index::CacheIndex;
-use super::load::{Workload, WorkloadByTenant};
+use super::load::{WorkAmount, WorkByTenant};
 use crate::ids::WorkerId;
 
 /// This many prompts on their way to a worker are remembered, so that a burst with one prefix stays together.
@@ -58,7 +58,7 @@ pub enum Presence {
 pub struct LoadReservation {
     worker: WorkerId,
     tenant: TenantId,
-    work: Workload,
+    work: WorkAmount,
     /// The prompt's page names, while they are among the worker's `arriving`.
     names: Option<Arc<[u64]>>,
 }
@@ -80,7 +80,7 @@ pub struct WorkerState {
     adapters: FxHashSet<Adapter>,
     /// It refused a job because it is stopping, which unlike a cordon is never taken back.
     is_stopping: bool,
-    work: WorkloadByTenant,
+    work: WorkByTenant,
     /// The page names of prompts that it has been sent and has not computed yet.
     arriving: Vec<Arc<[u64]>>,
     /// Tokens that it was recently given to compute.
@@ -99,7 +99,7 @@ impl WorkerState {
             load: Load::default(),
             adapters: FxHashSet::default(),
             is_stopping: false,
-            work: WorkloadByTenant::default(),
+            work: WorkByTenant::default(),
             arriving: Vec::new(),
             intake: 0,
             last_turn: 0,
@@ -245,7 +245,7 @@ impl WorkerState {
     ) -> LoadReservation {
         let context = demand.context_tokens();
         let from = cached_tokens.min(context);
-        let work = Workload {
+        let work = WorkAmount {
             assignments: 1,
             sequences: sequences.max(1),
             tokens: context.into(),
@@ -262,7 +262,7 @@ impl WorkerState {
     }
 
     pub(super) fn release_prefill(&mut self, reservation: &mut LoadReservation) {
-        let prefill = Workload { assignments: 0, sequences: 0, tokens: 0, ..reservation.work };
+        let prefill = WorkAmount { assignments: 0, sequences: 0, tokens: 0, ..reservation.work };
         reservation.work -= prefill;
         self.work.release(reservation.tenant, prefill);
         if let Some(names) = reservation.names.take() {

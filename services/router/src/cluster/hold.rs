@@ -91,7 +91,7 @@ impl HeldRequests {
     }
 }
 
-pub struct Admission {
+pub struct RouterAdmission {
     args: RoutingArgs,
     catalog: Arc<Catalog>,
     metrics: Arc<RouterMetrics>,
@@ -99,7 +99,7 @@ pub struct Admission {
     held: HeldRequests,
 }
 
-impl Admission {
+impl RouterAdmission {
     pub fn new(args: RoutingArgs, catalog: Arc<Catalog>, metrics: Arc<RouterMetrics>, log: Arc<RequestLog>) -> Self {
         Self { args, catalog, metrics, log, held: HeldRequests::default() }
     }
@@ -133,7 +133,7 @@ impl Admission {
 
 /// Dropping it gives up the request's place, and accounts for a request that goes no further.
 struct WorkerWait<'a> {
-    admission: &'a Admission,
+    admission: &'a RouterAdmission,
     arrival: Arrival<'a>,
     options: &'a SubmitOptions,
     base: Option<String>,
@@ -155,7 +155,7 @@ fn crowded() -> Refusal {
 
 impl WorkerWait<'_> {
     async fn run(&mut self) -> Result<ServedModel, Refusal> {
-        let Admission { args, catalog, held, .. } = self.admission;
+        let RouterAdmission { args, catalog, held, .. } = self.admission;
         let mut timeout = self.options.worker_wait(args.queue_timeout_ms, args.wait_for_workers);
         // If the base model has workers, an adapter is missing, as it briefly is while it is replaced.
         if self.base.as_ref().is_some_and(|base| catalog.has_worker(base)) {
@@ -190,7 +190,7 @@ impl WorkerWait<'_> {
 
 impl Drop for WorkerWait<'_> {
     fn drop(&mut self) {
-        let Admission { metrics, log, held, .. } = self.admission;
+        let RouterAdmission { metrics, log, held, .. } = self.admission;
         if let Some(place) = self.place {
             held.entries.lock().remove(&place);
         }

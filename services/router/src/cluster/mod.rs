@@ -42,8 +42,8 @@ use connection::Connector;
 pub use generation::Generation;
 use generation::Submitter;
 use grpc_link::GrpcLink;
-use hold::Admission;
 pub use hold::Arrival;
+use hold::RouterAdmission;
 pub use link::{AdminCallError, Heartbeat, OpenLink, OrderQueue, ReportStream, WorkerDescription, WorkerLink};
 pub use membership::{Discovery, StaticWorkers};
 use metrics::RouterMetrics;
@@ -65,7 +65,7 @@ use crate::args::RoutingArgs;
 pub struct Cluster {
     sets: Arc<WorkerSets>,
     catalog: Arc<Catalog>,
-    admission: Arc<Admission>,
+    admission: Arc<RouterAdmission>,
     submitter: Arc<Submitter>,
     reachability: Arc<Reachability>,
     metrics: Arc<RouterMetrics>,
@@ -104,7 +104,7 @@ impl Cluster {
         let submitter =
             Submitter { args: args.clone(), sets: sets.clone(), log: log.clone(), _running: stop.drop_guard() };
         Self {
-            admission: Arc::new(Admission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone())),
+            admission: Arc::new(RouterAdmission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone())),
             submitter: Arc::new(submitter),
             // A router that holds requests must get them even with no worker, or nothing would show the demand.
             needed_workers: if args.wait_for_workers { 0 } else { expected_workers },

@@ -15,7 +15,7 @@ use crate::placement::Fleet;
 const MAX_TENANTS: usize = 4096;
 
 #[derive(Debug)]
-pub struct Surroundings {
+pub struct JobEnvironment {
     pub fleet: Fleet,
     pub actions: VecDeque<RouterAction>,
     /// For each tenant, the tokens that importers have generated since an exporter was last told.
@@ -23,7 +23,7 @@ pub struct Surroundings {
     rng: StdRng,
 }
 
-impl Surroundings {
+impl JobEnvironment {
     pub fn new(fleet: Fleet, rng: StdRng) -> Self {
         Self { fleet, actions: VecDeque::new(), decoded: FxHashMap::default(), rng }
     }
