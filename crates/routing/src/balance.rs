@@ -1,8 +1,7 @@
 //! Moves workers between the prefill and decode roles as the load changes.
 //!
 //! It reads only what workers report, so all routers see the same thing. They pick the same workers, a change names
-//! the epoch that it expects, and each router pauses after any change that it sees, so several
-//! routers act as one.
+//! the epoch that it expects, and each router pauses after any change that it sees, so several routers act as one.
 
 use std::time::Duration;
 
@@ -32,6 +31,7 @@ pub struct Balancer {
     /// How many workers' worth of prefill and of decode there is to do.
     prefill_demand: f64,
     decode_demand: f64,
+    /// When the balancer last looked at the load.
     observed: Option<Duration>,
     /// Each worker's role at the last look.
     roles: Vec<(WorkerId, Role)>,
@@ -72,7 +72,10 @@ impl Balancer {
         let pausing = |(then, last): (Duration, Role)| {
             now < then + if last == role { ROLE_CHANGE_PAUSE } else { ROLE_REVERSAL_PAUSE }
         };
-        let since = self.wanted.filter(|&(_, wanted)| wanted == role).map_or(now, |(since, _)| since);
+        let since = match self.wanted {
+            Some((since, wanted)) if wanted == role => since,
+            _ => now,
+        };
         self.wanted = (count > 0).then_some((since, role));
         if count == 0 || now < since + ROLE_CHANGE_DELAY || self.changed.is_some_and(pausing) {
             return Vec::new();
@@ -89,10 +92,15 @@ impl Balancer {
         givers.iter().take(count).map(change).collect()
     }
 
+    /// Notices role changes that other routers or an operator made.
     fn note_changes(&mut self, fleet: &Fleet, now: Duration) {
-        let role_of = |id| fleet.get(id).map(|worker| worker.role());
-        if let Some(role) = self.roles.iter().find_map(|&(id, before)| role_of(id).filter(|&role| role != before)) {
-            self.changed = Some((now, role));
+        for &(id, before) in &self.roles {
+            if let Some(worker) = fleet.get(id)
+                && worker.role() != before
+            {
+                self.changed = Some((now, worker.role()));
+                break;
+            }
         }
         self.roles.clear();
         self.roles.extend(fleet.workers().iter().map(|worker| (worker.id(), worker.role())));
@@ -116,7 +124,8 @@ fn prefill_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
     f64::from(load.prefill_backlog > 0) + queue / fleet.settings().first_token_target.as_secs_f64()
 }
 
-/// A worker counts as the largest share that its streams take of its slots, its pages, or the ITL target.
+/// A worker counts as the largest share that its streams take of its slots, its pages, or the ITL target. A full
+/// decode worker counts for its queue too.
 fn decode_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
     let (load, profile) = (worker.load(), worker.profile());
     // Jobs that wait for their prompt hold pages too, but they are the prefill workers' queue.
@@ -125,12 +134,12 @@ fn decode_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
     let tokens = load.pages.in_use as f64 * f64::from(fleet.settings().page_tokens) * streams_share;
     let allowance = (fleet.settings().token_gap_target.as_secs_f64() - load.cost.step).max(load.cost.step);
     let gap = (load.cost.decode_step(load.running, tokens as u64) - load.cost.step) / allowance;
-    let capacity =
+    let fullness =
         f64::max(f64::from(load.running) / f64::from(profile.max_running), tokens / profile.kv_tokens as f64);
     // A worker that has no space for its next job is full, even if the pages left over are many.
-    let capacity = if load.queued > 0 && load.role == Role::Decode { capacity.max(streams_share) } else { capacity };
-    let queued = if capacity > STRAINED && load.role == Role::Decode { open / f64::from(load.running) } else { 1.0 };
-    gap.max(capacity) * queued
+    let fullness = if load.queued > 0 && load.role == Role::Decode { fullness.max(streams_share) } else { fullness };
+    let queued = if fullness > STRAINED && load.role == Role::Decode { open / f64::from(load.running) } else { 1.0 };
+    gap.max(fullness) * queued
 }
 
 #[cfg(test)]

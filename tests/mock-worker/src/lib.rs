@@ -21,13 +21,13 @@ use tonic::{Request, Response, Status, Streaming};
 const PAGE_TOKENS: usize = 16;
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
-/// Ordinary words in common vocabularies: no special token, and no broken UTF-8.
+/// These ids are ordinary words in common vocabularies, so an answer has no special token and no broken UTF-8.
 fn next_token(state: &mut u64, previous: u32) -> u32 {
     *state = (*state ^ u64::from(previous)).wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(29);
     1000 + (*state % 1000) as u32
 }
 
-/// The whole answer of one choice.
+/// Gives the whole answer of one choice.
 pub fn answer(job: &Job, choice: u32) -> impl Iterator<Item = u32> + Send + use<> {
     let mut state = job.sampling.as_ref().map_or(0, |sampling| sampling.seed) ^ u64::from(choice) << 32;
     let mut token = job.prompt.iter().fold(0, |_, &token| next_token(&mut state, token));
@@ -66,16 +66,18 @@ pub struct Controls {
     pub pace: Duration,
     /// A stream stops advancing at this many tokens.
     pub hold_at: Option<usize>,
+    /// Exports report nothing while this is set.
     pub hold_exports: bool,
+    /// The worker sends no reports while this is set.
     pub frozen: bool,
-    /// Report each prompt's pages as cached.
+    /// The worker reports each prompt's pages as cached.
     pub caching: bool,
-    /// The next legs end at once, like this.
+    /// The next assignments end at once with these outcomes, which are taken from the back.
     pub refusals: Vec<Outcome>,
     pub registry: AdapterRegistry,
     /// No adapter can be loaded.
     pub lacks_adapter_files: bool,
-    /// If present, every start is added.
+    /// If present, every start order is added to it.
     pub starts: Option<Vec<Start>>,
 }
 
@@ -97,35 +99,37 @@ impl Mock {
     }
 }
 
-struct Running {
+struct MockSequence {
     index: u32,
     given: usize,
     rest: Box<dyn Iterator<Item = u32> + Send>,
 }
 
-struct Leg {
+struct MockAssignment {
     start: Box<Start>,
     prefilled: bool,
-    choices: Vec<Running>,
+    choices: Vec<MockSequence>,
 }
 
-struct Session {
+struct MockConnection {
     info: WorkerInfo,
     controls: Arc<Mutex<Controls>>,
     orders: Streaming<Orders>,
-    legs: BTreeMap<u64, Leg>,
+    assignments: BTreeMap<u64, MockAssignment>,
     report: Report,
     sequence: u64,
     next_step: Instant,
 }
 
-impl Session {
+impl MockConnection {
     async fn next_report(&mut self) -> Option<Report> {
         loop {
             tokio::select! {
                 biased;
                 orders = self.orders.message() => {
-                    orders.ok()??.orders.into_iter().for_each(|order| self.obey(order));
+                    for order in orders.ok()??.orders {
+                        self.take_order(order);
+                    }
                     let now = Instant::now();
                     self.next_step = self.next_step.min(now + self.controls.lock().pace);
                     continue;
@@ -139,63 +143,67 @@ impl Session {
                 continue;
             }
             self.step(&controls);
-            if !self.report.events.is_empty() && !self.legs.is_empty() {
+            if !self.report.events.is_empty() && !self.assignments.is_empty() {
                 self.next_step = Instant::now() + controls.pace;
             }
-            controls.load.running = self.legs.len() as u32;
+            controls.load.running = self.assignments.len() as u32;
             self.report.load = Some(controls.load.clone());
             return Some(std::mem::take(&mut self.report));
         }
     }
 
-    fn obey(&mut self, order: Order) {
+    fn take_order(&mut self, order: Order) {
         let outcome = match order.kind {
             Some(order::Kind::Start(start)) => {
                 let mut controls = self.controls.lock();
-                controls.starts.iter_mut().for_each(|starts| starts.push((*start).clone()));
+                if let Some(starts) = &mut controls.starts {
+                    starts.push((*start).clone());
+                }
                 let refusal = controls.refusals.pop().or(controls.load.draining.then_some(Outcome::Draining));
                 if refusal.is_none() {
-                    self.legs.insert(order.assignment, Leg { start, prefilled: false, choices: Vec::new() });
+                    self.assignments
+                        .insert(order.assignment, MockAssignment { start, prefilled: false, choices: Vec::new() });
                 }
                 refusal
             }
             Some(order::Kind::Cancel(Cancel { choice: Some(index) })) => {
-                self.legs
-                    .get_mut(&order.assignment)
-                    .into_iter()
-                    .for_each(|leg| leg.choices.retain(|choice| choice.index != index));
+                if let Some(assignment) = self.assignments.get_mut(&order.assignment) {
+                    assignment.choices.retain(|choice| choice.index != index);
+                }
                 None
             }
-            _ => self.legs.remove(&order.assignment).map(|_| Outcome::Cancelled),
+            _ => self.assignments.remove(&order.assignment).map(|_| Outcome::Cancelled),
         };
-        self.report
-            .events
-            .extend(outcome.map(|outcome| Event { assignment: order.assignment, kind: Some(ended(outcome)) }));
+        if let Some(outcome) = outcome {
+            self.report.events.push(Event { assignment: order.assignment, kind: Some(ended(outcome)) });
+        }
     }
 
     fn step(&mut self, controls: &Controls) {
         let (events, mut added) = (&mut self.report.events, Vec::new());
-        self.legs.retain(|&id, leg| {
+        self.assignments.retain(|&id, assignment| {
             let mut emit = |kind| events.push(Event { assignment: id, kind: Some(kind) });
-            let Some(job) = &leg.start.job else { return false };
-            let exports = matches!(leg.start.route, Some(start::Route::Export(_)));
+            let Some(job) = &assignment.start.job else { return false };
+            let exports = matches!(assignment.start.route, Some(start::Route::Export(_)));
             if exports && controls.hold_exports {
                 return true;
             }
-            if !std::mem::replace(&mut leg.prefilled, true) {
-                emit(event::Kind::Prefilled(prefilled(job, leg.start.route.as_ref())));
+            if !std::mem::replace(&mut assignment.prefilled, true) {
+                emit(event::Kind::Prefilled(prefilled(job, assignment.start.route.as_ref())));
                 let resume = |choice: &Choice| {
                     let given = choice.generated.len();
                     let mut rest = answer(job, choice.index);
                     assert!(rest.by_ref().take(given).eq(choice.generated.iter().copied()), "a wrong replay");
-                    Running { index: choice.index, given, rest: Box::new(rest) }
+                    MockSequence { index: choice.index, given, rest: Box::new(rest) }
                 };
-                leg.choices.extend(job.choices.iter().filter(|_| !exports).map(resume));
+                if !exports {
+                    assignment.choices.extend(job.choices.iter().map(resume));
+                }
                 if controls.caching {
                     added.extend(page_names(&self.info, job));
                 }
             }
-            leg.choices.retain_mut(|choice| {
+            assignment.choices.retain_mut(|choice| {
                 if controls.hold_at.is_some_and(|limit| choice.given >= limit) {
                     return true;
                 }
@@ -207,10 +215,10 @@ impl Session {
                 emit(event::Kind::Token(Token { choice: choice.index, id, finish, logprobs, ..Default::default() }));
                 !last
             });
-            if leg.choices.is_empty() {
+            if assignment.choices.is_empty() {
                 emit(ended(Outcome::Done));
             }
-            !leg.choices.is_empty()
+            !assignment.choices.is_empty()
         });
         if self.sequence == 0 || !added.is_empty() {
             self.report.cache =
@@ -220,7 +228,7 @@ impl Session {
     }
 }
 
-/// A timer would round an instant step up to a millisecond.
+/// This avoids a timer if the time has come, because that would round an instant step up to a millisecond.
 async fn wait_until(time: Instant) {
     if time > Instant::now() { sleep_until(time).await } else { tokio::task::yield_now().await }
 }
@@ -274,16 +282,17 @@ impl Worker for Mock {
     }
 
     async fn session(&self, request: Request<Streaming<Orders>>) -> Reply<Self::SessionStream> {
-        let session = Session {
+        let connection = MockConnection {
             info: self.info.clone(),
             controls: self.controls.clone(),
             orders: request.into_inner(),
-            legs: BTreeMap::new(),
+            assignments: BTreeMap::new(),
             report: Report::default(),
             sequence: 0,
             next_step: Instant::now(),
         };
-        let reports = stream::unfold(session, async |mut session| Some((Ok(session.next_report().await?), session)));
+        let reports =
+            stream::unfold(connection, async |mut connection| Some((Ok(connection.next_report().await?), connection)));
         Ok(Response::new(reports.boxed()))
     }
 

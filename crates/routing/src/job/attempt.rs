@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use baton_protocol::{AssignmentId, Prefilled, PromptOutputs, Token};
+use baton_protocol::{AssignmentId, Order, Prefilled, PromptOutputs, Token};
 
+use super::environment::JobEnvironment;
 use crate::ids::WorkerId;
 use crate::placement::{Fleet, LoadReservation, WorkerPair};
+use crate::record::FailoverCause;
 
 /// The router's side of one assignment.
 #[derive(Debug)]
@@ -13,7 +15,7 @@ pub struct SentAssignment {
     pub id: AssignmentId,
     pub worker: WorkerId,
     /// The id that the worker gave itself. It is kept for the record, since the worker may be gone by then.
-    pub worker_name: String,
+    worker_name: String,
     /// This is present until the assignment ends.
     reservation: Option<LoadReservation>,
     /// The outputs that came ahead of `Prefilled`.
@@ -94,6 +96,16 @@ pub struct Attempt {
     pub is_moving: bool,
 }
 
+/// What the failure of an attempt says about its workers.
+pub struct Blame {
+    /// The id, as it gave it, of the worker that most likely caused the failure.
+    pub culprit: String,
+    /// The next attempt should avoid this worker.
+    pub suspect: WorkerId,
+    /// This draining worker still holds the sequence's pages.
+    pub prefix_source: Option<WorkerId>,
+}
+
 impl Attempt {
     pub fn assignments(&self) -> impl Iterator<Item = &SentAssignment> {
         [&self.main].into_iter().chain(&self.export)
@@ -103,6 +115,39 @@ impl Attempt {
     pub fn running(&mut self, id: AssignmentId) -> Option<&mut SentAssignment> {
         let mut assignments = [&mut self.main].into_iter().chain(&mut self.export);
         assignments.find(|assignment| assignment.id == id && assignment.is_running())
+    }
+
+    pub fn blame(&self, ended: AssignmentId, cause: FailoverCause) -> Blame {
+        let (reporter, partner) = match &self.export {
+            Some(export) if export.id == ended => (export, &self.main),
+            Some(export) => (&self.main, export),
+            None => (&self.main, &self.main),
+        };
+        let (mut culprit, mut suspect) = (reporter, reporter);
+        if cause == FailoverCause::RoomFailed {
+            // A broken handoff is reported by the end that is left, so the other end is the likelier cause.
+            culprit = partner;
+            // That is no proof, and of the two an exporter is the cheaper one to replace.
+            suspect = self.export.as_ref().filter(|export| export.is_running()).unwrap_or(reporter);
+        }
+        let has_pages = cause == FailoverCause::Draining && self.main.id == ended && self.main.has_prefilled;
+        let prefix_source = has_pages.then_some(self.main.worker);
+        Blame { culprit: culprit.worker_name.clone(), suspect: suspect.worker, prefix_source }
+    }
+
+    /// Cancels what still runs, and releases the reservations.
+    pub fn abandon(mut self, env: &mut JobEnvironment) {
+        if self.main.is_running() {
+            env.order(self.main.worker, self.main.id, Order::Cancel { choice: None });
+        }
+        self.main.end(&mut env.fleet);
+        if let Some(mut export) = self.export {
+            // An export that has delivered its pages ends by itself.
+            if export.is_running() && !export.has_prefilled {
+                env.order(export.worker, export.id, Order::Cancel { choice: None });
+            }
+            export.end(&mut env.fleet);
+        }
     }
 
     pub fn pair(&self) -> Option<WorkerPair> {

@@ -327,19 +327,9 @@ impl RoutedJob {
         }
     }
 
-    /// Cancels what still runs of the current attempt, and releases its reservations.
     pub(crate) fn abandon_attempt(&mut self, env: &mut JobEnvironment) {
-        let Some(Attempt { mut main, export, .. }) = self.attempt.take() else { return };
-        if main.is_running() {
-            env.order(main.worker, main.id, Order::Cancel { choice: None });
-        }
-        main.end(&mut env.fleet);
-        if let Some(mut export) = export {
-            // An export that has delivered its pages ends by itself.
-            if export.is_running() && !export.has_prefilled() {
-                env.order(export.worker, export.id, Order::Cancel { choice: None });
-            }
-            export.end(&mut env.fleet);
+        if let Some(attempt) = self.attempt.take() {
+            attempt.abandon(env);
         }
     }
 
@@ -372,21 +362,11 @@ impl RoutedJob {
         now: Duration,
     ) -> JobStatus {
         let Some(attempt) = &self.attempt else { return JobStatus::Running };
-        let (id, main) = (JobId::of(ended), &attempt.main);
-        let (reporter, partner) = match &attempt.export {
-            Some(export) if export.id == ended => (export, main),
-            export => (main, export.as_ref().unwrap_or(main)),
-        };
-        // A broken handoff is reported by the end that is left, so the record blames the other one. That does not prove
-        // which end was at fault, and trying another exporter is the cheaper guess.
-        let is_handoff = cause == FailoverCause::RoomFailed;
-        let culprit = if is_handoff { partner } else { reporter };
-        let suspect = attempt.export.as_ref().filter(|export| is_handoff && export.is_running()).unwrap_or(reporter);
-        let has_pages = cause == FailoverCause::Draining && main.id == ended && main.has_prefilled();
+        let (id, blame) = (JobId::of(ended), attempt.blame(ended, cause));
         let failure = AttemptFailure {
             cause,
-            suspect: suspect.worker,
-            prefix_source: has_pages.then_some(main.worker),
+            suspect: blame.suspect,
+            prefix_source: blame.prefix_source,
             sent_arithmetic: self.is_open.then_some(attempt.arithmetic),
             was_displaced: outcome == Some(Outcome::Displaced),
         };
@@ -405,10 +385,12 @@ impl RoutedJob {
             }
         };
 
-        if is_handoff && let Some(pair) = attempt.pair() {
+        if cause == FailoverCause::RoomFailed
+            && let Some(pair) = attempt.pair()
+        {
             env.fleet.cut_pairs.failed(pair, attempt.began, now);
         }
-        let failover = Failover { worker: culprit.worker_name.clone(), cause };
+        let failover = Failover { worker: blame.culprit, cause };
         self.recorder.failover(failover.clone(), attempt.export.as_ref().and_then(SentAssignment::cached_tokens), now);
         self.abandon_attempt(env);
         let request_id = self.job.request_id.clone();
