@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::cluster::{Arrival, Cluster, Generation, Refused, ServedModel};
+use crate::cluster::{Arrival, Cluster, Refused, ServedModel, SubmittedJob};
 use crate::front_args::FrontArgs;
 
 /// How long an abort that has found all its ids here waits for other routers' requests with the same ids.
@@ -116,8 +116,8 @@ impl ClusterApi for ClusterAdapter {
     }
 }
 
-impl JobStream for Generation {
+impl JobStream for SubmittedJob {
     fn cancel_choice(&self, choice: u32) {
-        Generation::cancel_choice(self, choice);
+        SubmittedJob::cancel_choice(self, choice);
     }
 }

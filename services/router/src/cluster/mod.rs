@@ -1,7 +1,7 @@
 //! Everything between the fronts and the workers: discovery, connections, and the way of a job's events to its client.
 //!
 //! The decisions about a job are made in `baton_routing`. This module feeds that core, and carries out what it says.
-//! A job goes from [`Cluster::submit`] through `generation` and `worker_set` to a [`WorkerLink`]. Its events come back
+//! A job goes from [`Cluster::submit`] through `submitted_job` and `worker_set` to a [`WorkerLink`]. Its events come back
 //! through `connection`, `worker_set` and `mailbox`.
 
 mod abort;
@@ -10,7 +10,6 @@ mod admin;
 mod catalog;
 mod connection;
 mod gauges;
-mod generation;
 mod grpc_link;
 mod hold;
 mod link;
@@ -22,6 +21,7 @@ mod model_settings;
 mod reachability;
 mod recent;
 mod set_info;
+mod submitted_job;
 mod ticks;
 mod usage;
 mod view;
@@ -39,8 +39,6 @@ use baton_routing::Refusal;
 use baton_wire::Security;
 use catalog::Catalog;
 use connection::Connector;
-pub use generation::Generation;
-use generation::Submitter;
 use grpc_link::GrpcLink;
 pub use hold::Arrival;
 use hold::RouterAdmission;
@@ -53,6 +51,8 @@ use prometheus_client::registry::Registry;
 use reachability::Reachability;
 use recent::RequestLog;
 pub use recent::{FailoverView, RecentRequest, Refused};
+pub use submitted_job::SubmittedJob;
+use submitted_job::Submitter;
 use tokio_util::sync::CancellationToken;
 pub use usage::{KeyUsage, UsageByKey};
 pub use view::{AbsentModel, ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
@@ -75,7 +75,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Starts following `discovery`, until the last clone and the last [`Generation`] are dropped.
+    /// Starts following `discovery`, until the last clone and the last [`SubmittedJob`] are dropped.
     pub fn start(args: &RoutingArgs, security: Security, discovery: Discovery) -> Self {
         Self::with_links(args, Box::new(move |address| GrpcLink::open(&security, address)), discovery)
     }
@@ -155,8 +155,8 @@ impl Cluster {
     }
 
     /// Places the job and sends it, or refuses it at once. The job gets the model's adapter.
-    pub fn submit(&self, model: &ServedModel, job: Job, options: SubmitOptions) -> Result<Generation, Refusal> {
-        Generation::begin(self.submitter.clone(), model.clone(), job, options)
+    pub fn submit(&self, model: &ServedModel, job: Job, options: SubmitOptions) -> Result<SubmittedJob, Refusal> {
+        SubmittedJob::begin(self.submitter.clone(), model.clone(), job, options)
     }
 
     /// Ends this router's jobs that have one of `ids`, or with `all` every one. With an `owner`, only that tenant's.

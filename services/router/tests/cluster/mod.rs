@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use baton_mock_worker::{self as mock, Controls, Mock};
 use baton_protocol::{Job, JobChoice, LogprobsWanted};
-use baton_router::cluster::{Generation, ServedModel, SubmitOptions};
+use baton_router::cluster::{ServedModel, SubmitOptions, SubmittedJob};
 use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
 use baton_routing::{JobEvent, JobSummary, PromptResult, Refusal};
 use baton_text::TextFiles;
@@ -115,8 +115,8 @@ impl Router {
     }
 
     fn submit_to(&self, model: &ServedModel, job: &Job, options: SubmitOptions) -> Result<Reader, Refusal> {
-        let generation = self.cluster.submit(model, job.clone(), options)?;
-        Ok(Reader { generation, job: job.clone(), prompt: None, tokens: vec![Vec::new(); job.choices.len()] })
+        let submitted = self.cluster.submit(model, job.clone(), options)?;
+        Ok(Reader { submitted, job: job.clone(), prompt: None, tokens: vec![Vec::new(); job.choices.len()] })
     }
 
     fn submit(&self, job: &Job) -> Reader {
@@ -138,7 +138,7 @@ impl Router {
 }
 
 struct Reader {
-    generation: Generation,
+    submitted: SubmittedJob,
     job: Job,
     prompt: Option<Box<PromptResult>>,
     tokens: Vec<Vec<u32>>,
@@ -146,7 +146,7 @@ struct Reader {
 
 impl Reader {
     async fn step(&mut self) -> Option<Result<JobSummary, Refusal>> {
-        match timeout(TIMEOUT, self.generation.next()).await.unwrap().unwrap() {
+        match timeout(TIMEOUT, self.submitted.next()).await.unwrap().unwrap() {
             JobEvent::Prompt(prompt) => assert!(self.prompt.replace(prompt).is_none(), "a second prompt"),
             JobEvent::Token(token) => {
                 assert!(self.prompt.is_some(), "a token before the prompt");

@@ -43,7 +43,7 @@ async fn tokens_wait_for_the_exporters_scores() {
     prefill.controls().hold_exports = true;
     let mut reader = router.submit(&Job { prompt_logprobs: Some(LogprobsWanted::default()), ..job(5, 1, 8) });
     eventually(async || router.cluster.metrics().contains("baton_generated_tokens_total{model=\"m\"} 8")).await;
-    assert!(reader.generation.next().now_or_never().is_none());
+    assert!(reader.submitted.next().now_or_never().is_none());
     prefill.controls().hold_exports = false;
     reader.finish().await;
     let scores: Vec<_> = reader.prompt.unwrap().logprobs.iter().map(|scores| scores.logprob).collect();
@@ -84,7 +84,7 @@ async fn dropping_aborting_and_stopping_a_choice_all_reach_the_workers() {
 
     let mut reader = router.submit(&job(40, 2, 9));
     reader.read(2).await;
-    reader.generation.cancel_choice(0);
+    reader.submitted.cancel_choice(0);
     decode.controls().hold_at = None;
     assert!(!reader.end().await.unwrap().aborted);
     assert_eq!((reader.tokens[0].len(), reader.tokens[1].len()), (2, 9));
@@ -134,7 +134,7 @@ async fn refusals_come_before_any_event() {
     assert!(matches!(refusal(job(60, 1, 5)), Some(Refusal::Invalid { .. })));
 
     worker.controls().refusals.push(Outcome::Invalid);
-    let started = router.submit(&job(9, 1, 5)).generation.started().await;
+    let started = router.submit(&job(9, 1, 5)).submitted.started().await;
     assert_eq!(started, Err(Refusal::Invalid { field: None, message: "OUTCOME_INVALID".into() }));
 
     worker.controls().hold_at = Some(1);

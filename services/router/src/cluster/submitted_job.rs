@@ -29,7 +29,7 @@ pub(super) struct Submitter {
 }
 
 /// One job's events, with failover hidden inside. Dropping it cancels the job.
-pub struct Generation {
+pub struct SubmittedJob {
     submitter: Arc<Submitter>,
     model: ServedModel,
     options: SubmitOptions,
@@ -40,7 +40,7 @@ pub struct Generation {
     has_begun: bool,
 }
 
-impl Generation {
+impl SubmittedJob {
     pub(super) fn begin(
         submitter: Arc<Submitter>,
         model: ServedModel,
@@ -69,13 +69,13 @@ impl Generation {
         job.adapter = model.adapter.clone();
         let job = set.submit(RoutedJob::new(job, terms, &set.info().page_namer), mailbox.clone());
 
-        let generation = Self { submitter, model, options, mailbox, job, has_begun: false };
+        let submitted = Self { submitter, model, options, mailbox, job, has_begun: false };
         if job.is_none()
-            && let Some(JobEvent::Failed(refusal)) = generation.mailbox.take_event(Waker::noop())
+            && let Some(JobEvent::Failed(refusal)) = submitted.mailbox.take_event(Waker::noop())
         {
             return Err(refusal);
         }
-        Ok(generation)
+        Ok(submitted)
     }
 
     /// Waits for the first event without taking it, so that a refusal by a worker can still become an HTTP status.
@@ -129,7 +129,7 @@ impl Generation {
     }
 }
 
-impl Stream for Generation {
+impl Stream for SubmittedJob {
     type Item = JobEvent;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<JobEvent>> {
@@ -153,7 +153,7 @@ impl Stream for Generation {
     }
 }
 
-impl Drop for Generation {
+impl Drop for SubmittedJob {
     fn drop(&mut self) {
         if let Some(job) = self.job {
             self.model.set.cancel(job);
