@@ -124,13 +124,6 @@ impl Mailbox {
         Some(event)
     }
 
-    /// Looks at the next event, and gives its refusal if it is one. Without an event, `reader` is woken by the next post.
-    pub fn peek(&self, reader: &Waker) -> Option<Result<(), Refusal>> {
-        let mut state = self.state.lock();
-        state.reader = Some(reader.clone());
-        Some(if let JobEvent::Failed(refusal) = state.events.front()? { Err(refusal.clone()) } else { Ok(()) })
-    }
-
     pub fn take_withdrawn(&self) -> Option<Box<RoutedJob>> {
         self.state.lock().withdrawn.take()
     }

@@ -34,7 +34,7 @@ use std::sync::Arc;
 pub use abort::Aborted;
 use adapters::IfLoaded;
 use baton_protocol::{AbortScope, AdminCall, Job, Role};
-pub use baton_request::{ModelText, SubmitOptions};
+use baton_request::SubmitOptions;
 use baton_routing::Refusal;
 use baton_wire::Security;
 use catalog::Catalog;

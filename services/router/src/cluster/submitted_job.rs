@@ -78,21 +78,6 @@ impl SubmittedJob {
         Ok(submitted)
     }
 
-    /// Waits for the first event without taking it, so that a refusal by a worker can still become an HTTP status.
-    pub async fn started(&mut self) -> Result<(), Refusal> {
-        std::future::poll_fn(|context| match self.mailbox.peek(context.waker()) {
-            Some(result) => Poll::Ready(result),
-            None if self.job.is_none() => Poll::Ready(Ok(())),
-            None => {
-                if let Some(job) = self.mailbox.take_withdrawn() {
-                    self.resubmit(job);
-                }
-                Poll::Pending
-            }
-        })
-        .await
-    }
-
     /// Stops one choice. Tokens of it that are already queued still come. `Done` follows the last choice.
     pub fn cancel_choice(&self, choice: u32) {
         if let Some(job) = self.job {

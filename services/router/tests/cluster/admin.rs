@@ -44,7 +44,7 @@ async fn an_adapter_is_a_model_on_every_worker_or_on_none() {
         assert!(matches!(router.cluster.load_adapter(None, taken, "v2").await, Err(Refusal::Invalid { .. })));
     }
     let poet = router.cluster.resolve(Some("poet")).unwrap();
-    router.cluster.submit(&poet, job(9, 1, 2), SubmitOptions::default()).unwrap().started().await.unwrap();
+    router.submit_to(&poet, &job(9, 1, 2), SubmitOptions::default()).unwrap().finish().await;
     assert_eq!(workers[0].starts().remove(0).job.unwrap().adapter.unwrap().digest, b"v1");
 
     router.cluster.unload_adapter("poet").await.unwrap();

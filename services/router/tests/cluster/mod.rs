@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use baton_mock_worker::{self as mock, Controls, Mock};
 use baton_protocol::{Job, JobChoice, LogprobsWanted};
-use baton_router::cluster::{ServedModel, SubmitOptions, SubmittedJob};
+use baton_request::SubmitOptions;
+use baton_router::cluster::{ServedModel, SubmittedJob};
 use baton_router::{Cluster, Discovery, RoutingArgs, StaticWorkers};
 use baton_routing::{JobEvent, JobSummary, PromptResult, Refusal};
 use baton_text::TextFiles;

@@ -134,8 +134,8 @@ async fn refusals_come_before_any_event() {
     assert!(matches!(refusal(job(60, 1, 5)), Some(Refusal::Invalid { .. })));
 
     worker.controls().refusals.push(Outcome::Invalid);
-    let started = router.submit(&job(9, 1, 5)).submitted.started().await;
-    assert_eq!(started, Err(Refusal::Invalid { field: None, message: "OUTCOME_INVALID".into() }));
+    let first = router.submit(&job(9, 1, 5)).step().await.unwrap();
+    assert_eq!(first, Err(Refusal::Invalid { field: None, message: "OUTCOME_INVALID".into() }));
 
     worker.controls().hold_at = Some(1);
     let _open = [router.submit(&job(9, 1, 5)), router.submit(&job(9, 1, 5))];
@@ -165,7 +165,7 @@ async fn several_models_are_kept_apart_also_over_ipv6() {
     assert!(matches!(router.cluster.resolve(None), Err(Refusal::Invalid { field: Some("model"), .. })));
     assert!(matches!(router.cluster.resolve(Some("third")), Err(Refusal::NotFound(_))));
     let model = router.cluster.resolve(Some("other")).unwrap();
-    router.cluster.submit(&model, job(9, 1, 2), SubmitOptions::default()).unwrap().started().await.unwrap();
+    router.submit_to(&model, &job(9, 1, 2), SubmitOptions::default()).unwrap().finish().await;
     assert_eq!(second.starts().len(), 1);
 
     drop((model, second));
