@@ -80,7 +80,12 @@ impl Arena {
         std::ptr::slice_from_raw_parts_mut(self.memory.as_mut_ptr().wrapping_add(page.index() * length), length)
     }
 
-    pub fn base(&self) -> *mut u8 {
+    /// The address of page 0, for kernels and devices, which cannot go through a guard's slice.
+    ///
+    /// # Safety
+    /// Whoever reads or writes a page through this address must hold the matching guard, or must know from its leases
+    /// that nobody holds a conflicting one.
+    pub unsafe fn base(&self) -> *mut u8 {
         self.memory.as_mut_ptr()
     }
 
@@ -92,11 +97,6 @@ impl Arena {
             // This is only a hint, which old versions of Linux refuse.
             let _ = self.memory.advise_range(memmap2::Advice::PopulateWrite, page.index() * bytes, bytes);
         }
-    }
-
-    /// The page's first byte, or `None` if the arena has no such page.
-    pub fn page(&self, page: PageId) -> Option<*mut u8> {
-        (page.index() < self.pages()).then(|| self.base().wrapping_add(page.index() * self.layout.page_bytes()))
     }
 }
 

@@ -11,7 +11,11 @@ pub struct DeviceSlot(pub u32);
 /// CUDA memory that a NIC may read and write in place of the arena.
 ///
 /// A pinned slot is neither written by the device nor given to another page. Callers hold the pages' leases.
-pub trait DevicePool: Send + Sync {
+///
+/// # Safety
+/// `base` and `bytes` must describe device memory that stays allocated while the pool lives, since NICs are given it.
+#[allow(unsafe_code)]
+pub unsafe trait DevicePool: Send + Sync {
     /// The device address of slot 0. Slots are as large as pages, and lie end to end.
     fn base(&self) -> u64;
 
@@ -34,7 +38,10 @@ pub trait DevicePool: Send + Sync {
 
     /// Copies slots that were pinned for writing to the arena, and waits for that. This also orders the NIC's writes
     /// before the device's later reads.
-    fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()>;
+    ///
+    /// # Safety
+    /// The caller must hold a write guard on each of the pages.
+    unsafe fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()>;
 
     /// Ends a pin. If the slot was pinned for writing and now holds a page as the arena does, `filled` names that page.
     fn unpin(&self, slot: DeviceSlot, filled: Option<PageId>);

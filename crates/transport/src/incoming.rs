@@ -108,7 +108,11 @@ impl IncomingTransfer {
             return Err(TransferError::Damaged(format!("{slots} slots were placed twice, or were not offered")));
         }
         if let Some(pinned) = &self.pinned {
-            pinned.copy_to_arena(self.checksums.len()..slots)?;
+            #[allow(unsafe_code)]
+            // SAFETY: the slots were pinned for the pages whose write guards `self.slots` holds.
+            unsafe {
+                pinned.copy_to_arena(self.checksums.len()..slots)?;
+            }
         }
         let per_page = self.layout.pieces_per_page();
         self.record(self.checksums.len() * per_page..slots * per_page);

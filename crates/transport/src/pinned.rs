@@ -42,8 +42,13 @@ impl PinnedSlots {
         self.slots.iter().map(|(slot, _)| slot.0).collect()
     }
 
-    pub fn copy_to_arena(&self, slots: Range<usize>) -> Result<(), TransferError> {
-        self.pool.copy_to_arena(&self.slots[slots]).map_err(|error| TransferError::Damaged(error.to_string()))
+    /// # Safety
+    /// The caller must hold write guards on the pages that these slots were pinned for.
+    #[allow(unsafe_code)]
+    pub unsafe fn copy_to_arena(&self, slots: Range<usize>) -> Result<(), TransferError> {
+        // SAFETY: the caller holds the guards.
+        let copied = unsafe { self.pool.copy_to_arena(&self.slots[slots]) };
+        copied.map_err(|error| TransferError::Damaged(error.to_string()))
     }
 
     /// Leaves the first `filled` slots to the device, as its copies of their pages.

@@ -115,7 +115,8 @@ impl StepPages {
     }
 
     fn start(&self, page: PageId) -> *mut u8 {
-        self.arena.base().wrapping_add(page.index() * self.layout().page_bytes())
+        // SAFETY: the step holds a guard on every page that its kernels reach.
+        unsafe { self.arena.base() }.wrapping_add(page.index() * self.layout().page_bytes())
     }
 
     fn tiles(&self, page: PageId, layer: usize, head: usize) -> *mut u8 {

@@ -38,7 +38,9 @@ impl PoolMemory {
     }
 }
 
-impl DevicePool for PoolMemory {
+#[allow(unsafe_code)]
+// SAFETY: `base` and `bytes` are those of `memory`, which lives as long as the pool.
+unsafe impl DevicePool for PoolMemory {
     fn base(&self) -> u64 {
         self.memory.address().0
     }
@@ -68,7 +70,7 @@ impl DevicePool for PoolMemory {
         self.residency.lock().pin_empty().map(DeviceSlot)
     }
 
-    fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()> {
+    unsafe fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()> {
         let copy = |&(DeviceSlot(slot), page): &(DeviceSlot, PageId)| {
             require!(slot as usize * self.page_bytes < self.memory.bytes(), "the GPU's pool has no slot {slot}");
             self.arena.download(self.address(slot), page, &self.arrivals)

@@ -68,7 +68,9 @@ fn pages_delivered_to_the_pool_reach_the_arena_and_are_not_fetched_again() {
                 .unwrap();
             stream::synchronize(nic).unwrap();
         }
-        to.copy_to_arena(&[(target, page)]).unwrap();
+        let _guard = arena.write(page).unwrap();
+        // SAFETY: the page's write guard is held.
+        unsafe { to.copy_to_arena(&[(target, page)]) }.unwrap();
         from.unpin(source, None);
         to.unpin(target, Some(page));
     }

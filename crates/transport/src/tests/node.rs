@@ -146,9 +146,10 @@ impl Node {
     /// Copies a page past its guards, so that a test can watch a transfer that is under way.
     #[allow(unsafe_code)]
     pub fn peek(&self, page: u32) -> Vec<u8> {
+        let length = self.arena.layout().page_bytes();
+        assert!(page < POOL);
         // SAFETY: the page lies in the arena. A write may race with the copy, which tests allow for by looking again.
-        unsafe { std::slice::from_raw_parts(self.arena.page(PageId(page)).unwrap(), self.arena.layout().page_bytes()) }
-            .to_vec()
+        unsafe { std::slice::from_raw_parts(self.arena.base().add(page as usize * length), length) }.to_vec()
     }
 
     pub fn is_untouched(&self, pages: impl IntoIterator<Item = u32>) -> bool {

@@ -96,7 +96,10 @@ impl UcxContext {
     /// Registers the arena, which pins all of it. `action` describes that in an error.
     pub(super) fn register_arena(&mut self, arena: &Arc<Arena>, action: &str) -> Result<(), Error> {
         self.memory = Some(arena.clone().into());
-        self.register(arena.base() as u64, arena.bytes(), sys::UCS_MEMORY_TYPE_HOST, action)
+        // SAFETY: transfers hold guards on the pages that they put and that they offer. The key covers the whole arena,
+        // so a peer is trusted to write only the slots that it was granted.
+        let base = unsafe { arena.base() };
+        self.register(base as u64, arena.bytes(), sys::UCS_MEMORY_TYPE_HOST, action)
     }
 
     /// Registers the GPU's pool, if all of `nics` reach it. UCX would also accept memory that no NIC reaches, and then

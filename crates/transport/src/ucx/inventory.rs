@@ -87,7 +87,7 @@ impl Inventory {
         }
         Some(format!(
             "the kernel has {}, which needs an active port, its verbs library, /dev/infiniband, and on RoCE an \
-                 interface on the card",
+                 interface on the NIC",
             names.join(", ")
         ))
     }

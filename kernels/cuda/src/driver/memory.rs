@@ -130,7 +130,9 @@ impl PinnedArena {
 
     fn page(&self, page: PageId) -> Result<(*mut u8, usize)> {
         self.ensure_pinned(page)?;
-        Ok((self.arena.page(page).expect("it has been reached"), self.arena.layout().page_bytes()))
+        let bytes = self.arena.layout().page_bytes();
+        // SAFETY: `ensure_pinned` has checked that the page lies in the arena, and whoever copies it holds its lease.
+        Ok((unsafe { self.arena.base().add(page.index() * bytes) }, bytes))
     }
 
     pub fn upload(&self, page: PageId, to: DeviceAddress, stream: &CudaStream) -> Result<()> {

@@ -53,14 +53,18 @@ impl PinnedChunks {
         page * self.arena.layout().page_bytes()
     }
 
+    fn start(&self, page: usize) -> *mut u8 {
+        // SAFETY: the GPU touches only the pages that a step holds leases on. It takes no guards.
+        unsafe { self.arena.base() }.wrapping_add(self.offset(page))
+    }
+
     /// Returns where kernels see the chunk that starts at page `first`, and the page at which it ends.
     fn register(&self, first: usize) -> Result<(DeviceAddress, usize)> {
         let end = self.arena.pages().min(first + self.chunk_pages);
         // The driver would otherwise take the page faults, while it holds its lock.
         self.arena.populate(&(first as u32..end as u32).map(PageId).collect::<Vec<_>>());
         self.context.bind()?;
-        let (start, mut address) =
-            (self.arena.base().wrapping_add(self.offset(first)).cast(), DeviceAddress::default());
+        let (start, mut address) = (self.start(first).cast(), DeviceAddress::default());
         // SAFETY: the chunk lies in the arena, whose mapping is kept until it is unregistered.
         unsafe { sys::cuMemHostRegister_v2(start, self.offset(end - first), sys::CU_MEMHOSTREGISTER_DEVICEMAP) }
             .or_cannot(format_args!("pin {} MiB of host memory for KV pages", self.offset(end).div_ceil(1 << 20)))?;
@@ -70,7 +74,7 @@ impl PinnedChunks {
     }
 
     fn unregister(&self, first: usize) {
-        let start = self.arena.base().wrapping_add(self.offset(first));
+        let start = self.start(first);
         // SAFETY: a chunk was registered at this address.
         self.context.release(|| unsafe { sys::cuMemHostUnregister(start.cast()) });
     }
@@ -113,7 +117,7 @@ impl Pinning {
         let layout = arena.layout();
         let mut chunks = PinnedChunks::new(context, arena, chunk_pages(layout.page_bytes()))?;
         // Kernels address the arena from one base. Chunks follow each other only where the GPU uses host addresses.
-        if chunks.address.0 != arena.base() as u64 {
+        if chunks.address.0 != chunks.start(0) as u64 {
             drop(chunks);
             chunks = PinnedChunks::new(context, arena, arena.pages())?;
         }
@@ -186,7 +190,8 @@ mod tests {
         let (arena, chunk) = (Arc::new(Arena::new(layout, 40_000).unwrap()), chunk_pages(layout.page_bytes()));
         let is_pinned = |page: usize| {
             context.bind().unwrap();
-            let start = arena.page(PageId(page as u32)).unwrap();
+            // SAFETY: nothing is read or written through the address.
+            let start = unsafe { arena.base() }.wrapping_add(page * layout.page_bytes());
             // SAFETY: the call writes one address.
             unsafe { sys::cuMemHostGetDevicePointer_v2(&mut 0, start.cast(), 0) == sys::CUresult::CUDA_SUCCESS }
         };
