@@ -26,14 +26,14 @@ pub(crate) struct ServerClient {
 }
 
 #[derive(Deserialize)]
-struct CompletionChunk {
-    choices: Option<Vec<CompletionChoice>>,
+struct StreamedChunk {
+    choices: Option<Vec<StreamedChoice>>,
     usage: Option<Value>,
     error: Option<Value>,
 }
 
 #[derive(Deserialize)]
-struct CompletionChoice {
+struct StreamedChoice {
     text: Option<String>,
     finish_reason: Option<String>,
 }
@@ -139,13 +139,13 @@ impl ServerClient {
 }
 
 fn record(data: &[u8], now: f64, timing: &mut RequestTiming) -> Result<()> {
-    let chunk: CompletionChunk =
+    let chunk: StreamedChunk =
         serde_json::from_slice(data).context("the server sent an event that is not a completion")?;
     if let Some(error) = chunk.error {
         bail!(message(&error));
     }
     // A closing chunk with no text is not a token, unless it is all there is.
-    let is_token = |choice: &CompletionChoice| {
+    let is_token = |choice: &StreamedChoice| {
         choice.finish_reason.is_none()
             || choice.text.as_ref().is_some_and(|text| !text.is_empty())
             || timing.chunks.is_empty()

@@ -49,7 +49,7 @@ fn host_memory(bytes: Option<u64>) -> CheckResult {
     CheckResult::new(
         Note,
         seen,
-        "A CPU worker needs room for its weights and pages. Raise the limit, or use --quantize.",
+        "A CPU worker needs memory for its weights and pages. Raise the limit, or use --quantize.",
     )
 }
 
@@ -81,7 +81,7 @@ fn rdma(inventory: Option<&Inventory>, transport: TransportKind, named: &[String
         );
     }
     let Some(inventory) = inventory.filter(|inventory| !inventory.devices(Medium::Verbs).is_empty()) else {
-        let advice = "Between machines, pages move over tcp. With an RDMA card, install its driver and \
+        let advice = "Between machines, pages move over tcp. With an RDMA NIC, install its driver and \
                       ibverbs-providers, bring its port up, and give containers /dev/infiniband.";
         return CheckResult::new(severity, "no device", advice);
     };
