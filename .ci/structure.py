@@ -34,7 +34,7 @@ INLINE_TESTS = re.compile(r"^#\[cfg\(test\)\]\n(?:pub\S* )?mod \w+ \{.*?^\}", re
 DECLARATION = re.compile(r"^((?:#\[.*\]\n)*)(?:pub\S* )?mod (\w+);", re.MULTILINE)
 USE = re.compile(r"^\s*(pub\S* )?use ([^;]+);", re.MULTILINE)
 TYPE = re.compile(r"^(?:pub\S* )?(?:unsafe )?(?:struct|enum|trait|union|type) (\w+)", re.MULTILINE)
-INHERENT_IMPL = re.compile(r"^impl(?:<[^{]*?>)? (\w+)(?:<[^{]*>)? \{", re.MULTILINE)
+INHERENT_IMPL = re.compile(r"^impl(?![^{]* for )(?:<[^{]*?>)? (\w+)(?:<[^{]*>)? \{", re.MULTILINE)
 
 
 @dataclass

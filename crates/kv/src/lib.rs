@@ -18,4 +18,4 @@ pub use name::{MediaSpan, Namespace, PageName};
 pub use plan::CopyPlan;
 pub use pool::PagePool;
 pub use state::PageCounts;
-pub use tree::CacheChanges;
+pub use tree::NameChanges;

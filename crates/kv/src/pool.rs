@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use crate::lease::Lease;
 use crate::state::{PageCounts, PoolState};
-use crate::tree::CacheChanges;
+use crate::tree::NameChanges;
 use crate::{PageId, PageName};
 
 /// A worker's pages, and the prefix cache over those that have names. One thread owns it and its leases.
@@ -97,7 +97,7 @@ impl PagePool {
     }
 
     /// The names that came and went since the last call.
-    pub fn take_changes(&self) -> CacheChanges {
+    pub fn take_changes(&self) -> NameChanges {
         self.state.borrow_mut().tree.take_changes()
     }
 }

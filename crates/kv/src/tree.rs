@@ -7,7 +7,7 @@ use crate::{PageId, PageName};
 
 /// The short names that entered and left the cache. No name is in both lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CacheChanges {
+pub struct NameChanges {
     pub added: Vec<u64>,
     pub removed: Vec<u64>,
 }
@@ -81,8 +81,8 @@ impl PrefixTree {
         }
     }
 
-    pub(crate) fn take_changes(&mut self) -> CacheChanges {
-        let mut changes = CacheChanges::default();
+    pub(crate) fn take_changes(&mut self) -> NameChanges {
+        let mut changes = NameChanges::default();
         for (name, present) in std::mem::take(&mut self.unreported) {
             if present {
                 changes.added.push(name);

@@ -12,6 +12,7 @@ mod host;
 mod links;
 pub mod model;
 mod network;
+mod page_users;
 mod router;
 mod timeline;
 mod transport;

@@ -18,6 +18,7 @@ use crate::host::{SimHost, ToyKv};
 use crate::links::SimLinks;
 use crate::model::{self, BROKEN_GRAMMAR, VOCABULARY};
 use crate::network::{NodeMessage, SimEvent, SimNetwork};
+use crate::page_users::PageUsers;
 use crate::transport::{PipeEnd, SECONDS_PER_BYTE, SimTransport};
 
 /// All that a node can reach.
@@ -69,12 +70,14 @@ pub struct SimWorker {
     inbox: VecDeque<NodeMessage>,
     jobs: BTreeMap<WorkerJobId, ShellJob>,
     steps: VecDeque<RunningStep>,
+    /// This is `None` when answers are not checked.
+    page_users: Option<PageUsers>,
     next_turn: Option<Duration>,
     counters: ShellCounters,
 }
 
 impl SimWorker {
-    pub fn new(node: usize, spec: &SimWorkerSpec) -> Self {
+    pub fn new(node: usize, spec: &SimWorkerSpec, check: bool) -> Self {
         let model = WorkerModel {
             vocab_size: usize::MAX,
             max_length: usize::MAX,
@@ -92,6 +95,7 @@ impl SimWorker {
             inbox: VecDeque::new(),
             jobs: BTreeMap::new(),
             steps: VecDeque::new(),
+            page_users: check.then(PageUsers::default),
             next_turn: None,
             counters: ShellCounters::default(),
         };
@@ -187,6 +191,9 @@ impl SimWorker {
         let Some(step) = self.core.plan(now) else { return false };
         let (tokens, limits): (usize, _) = (step.chunks.iter().map(|chunk| chunk.tokens.len()).sum(), self.spec.limits);
         assert!(tokens <= limits.max_running + limits.prefill_tokens, "a step of {tokens} tokens is over the limit");
+        if let Some(users) = &self.page_users {
+            users.check_step(&step, limits.page_tokens);
+        }
         self.counters.adapter_chunks += step.chunks.iter().filter(|chunk| chunk.adapter.is_some()).count() as u64;
         self.counters.steps_past_paused +=
             u64::from(self.jobs.values().any(|job| (1..job.masks_ordered).contains(&job.masks_made)));
@@ -279,6 +286,9 @@ impl SimWorker {
         {
             job.masks_made += 1;
         }
+        if let Some(users) = &mut self.page_users {
+            users.note_input(&input);
+        }
         self.core.handle(input, now);
     }
 
@@ -306,6 +316,9 @@ impl SimWorker {
     fn act(&mut self, world: &mut Surroundings) {
         let (Surroundings { network, transport, hosts, .. }, node) = (world, self.node);
         while let Some(action) = self.core.next_action() {
+            if let Some(users) = &mut self.page_users {
+                users.note_action(&action);
+            }
             match action {
                 WorkerAction::Started { job, spec, .. } => {
                     self.jobs

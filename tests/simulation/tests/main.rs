@@ -34,7 +34,7 @@ fn assert_caught(bug: impl std::fmt::Debug, symptom: &str) {
 #[test]
 fn each_bug_planted_in_the_workers_core_is_caught() {
     for (bug, symptom) in [
-        (WorkerBug::NoQuarantine, "got wrong"),
+        (WorkerBug::NoQuarantine, "could still write"),
         (WorkerBug::FailedImportBelieved, "got wrong"),
         (WorkerBug::ExporterFirst, "hang"),
         (WorkerBug::ForeignPagesCached, "another arithmetic"),

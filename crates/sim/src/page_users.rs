@@ -1,0 +1,66 @@
+//! Checks the rule that a real worker's page guards enforce: a page that is being written has no other user.
+
+use std::collections::BTreeMap;
+
+use baton_kv::PageId;
+use baton_protocol::Step;
+use baton_sched::{TransferId, WorkerAction, WorkerInput};
+
+/// The pages of each transfer that has not been answered yet.
+#[derive(Default)]
+pub struct PageUsers {
+    readers: BTreeMap<TransferId, Vec<PageId>>,
+    writers: BTreeMap<TransferId, Vec<PageId>>,
+}
+
+impl PageUsers {
+    pub fn note_action(&mut self, action: &WorkerAction) {
+        let (transfer, pages): (_, Vec<PageId>) = match action {
+            WorkerAction::Receive { transfer, pages, .. } | WorkerAction::Send { transfer, pages } => {
+                (transfer, pages.clone())
+            }
+            WorkerAction::Load { transfer, pages } | WorkerAction::Save { transfer, pages } => {
+                (transfer, pages.iter().map(|&(_, page)| page).collect())
+            }
+            _ => return,
+        };
+        if let WorkerAction::Receive { .. } | WorkerAction::Load { .. } = action {
+            self.check_write(&pages);
+            self.writers.insert(*transfer, pages);
+        } else {
+            self.check_read(&pages);
+            self.readers.entry(*transfer).or_default().extend(pages);
+        }
+    }
+
+    pub fn note_input(&mut self, input: &WorkerInput) {
+        match input {
+            WorkerInput::Received(transfer, _) => self.writers.remove(transfer),
+            WorkerInput::Sent(transfer, ..) | WorkerInput::Saved(transfer, _) => self.readers.remove(transfer),
+            _ => None,
+        };
+    }
+
+    pub fn check_step(&self, step: &Step, page_tokens: usize) {
+        for &(from, to) in &step.copies {
+            self.check_read(&[from]);
+            self.check_write(&[to]);
+        }
+        for chunk in &step.chunks {
+            let (read, written) = chunk.pages.split_at(chunk.start / page_tokens);
+            self.check_read(read);
+            self.check_write(written);
+        }
+    }
+
+    fn check_read(&self, pages: &[PageId]) {
+        let is_written = self.writers.values().flatten().any(|page| pages.contains(page));
+        assert!(!is_written, "a page was used while a transfer could still write it");
+    }
+
+    fn check_write(&self, pages: &[PageId]) {
+        self.check_read(pages);
+        let is_read = self.readers.values().flatten().any(|page| pages.contains(page));
+        assert!(!is_read, "a page was written while a transfer could still read it");
+    }
+}
