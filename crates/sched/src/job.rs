@@ -202,7 +202,7 @@ impl JobState {
 
     /// Names every full page of sequence `index`. This comes before it is given any.
     pub fn name_pages(&mut self, index: usize) {
-        if self.sequences[index].prompt_tokens == 0 {
+        if self.sequences[index].lacks_prompt() {
             self.prepend_prompt(index);
         }
         let ChoiceSequence { tokens, names, .. } = &mut self.sequences[index];

@@ -137,7 +137,7 @@ impl<'a> StepPlanner<'a> {
         // What a tenant cannot use goes to the next.
         let (mut offered, mut taken) = (0, 0);
         for portion in
-            turns::share_prompts(self.jobs, running, &self.decodes, budget..=limit, self.limits.prefill_tokens)
+            turns::share_prompts(self.jobs, running, &self.decodes, budget, limit, self.limits.prefill_tokens)
         {
             offered += portion.tokens;
             taken += self.take_prompts(&portion.jobs, offered - taken);
@@ -190,8 +190,8 @@ impl<'a> StepPlanner<'a> {
 /// The prompt tokens of an ordinary step. Inputs are taken only between steps, so steps are short while a stream or an
 /// express job may be waiting for one.
 pub fn prompt_budget(jobs: &JobTable, limits: &WorkerLimits, budget: &StepBudget) -> usize {
-    // A quiet tenant may come at any time. Half a step leaves it the other half for its handoff, or for the second step
-    // that a GPU has queued.
+    // A quiet tenant's request may come at any time, and should wait for at most one full step in all. It can meet two
+    // steps, because of its handoff or of a GPU's queue, so a worker that has seen several tenants halves them.
     let full = limits.prefill_tokens.div_ceil(if jobs.shares().has_been_shared() { 2 } else { 1 });
     let most = full.min(budget.prefill_tokens);
     if jobs.express().is_empty() && !jobs.has_streams() { most } else { most.min(budget.mixed_prefill_tokens) }

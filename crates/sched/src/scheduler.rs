@@ -48,7 +48,7 @@ pub struct Scheduler {
     imports: Imports,
     exports: Exports,
     saves: Saves,
-    inflight: VecDeque<InflightStep>,
+    steps_in_flight: VecDeque<InflightStep>,
     /// The pages that a peer or storage has written since the last step.
     arrived: BTreeSet<PageId>,
     outbox: Outbox,
@@ -63,7 +63,7 @@ impl Scheduler {
             imports: Imports::new(limits.page_tokens, limits.storage.is_some()),
             exports: Exports::new(limits.page_tokens),
             saves: Saves::new(limits.storage),
-            inflight: VecDeque::new(),
+            steps_in_flight: VecDeque::new(),
             arrived: BTreeSet::new(),
             outbox: Outbox::default(),
             counters: WorkerCounters::default(),
@@ -145,11 +145,11 @@ impl Scheduler {
 impl Scheduler {
     /// Whether another step may start.
     ///
-    /// Each pipeline stage has one step that decodes. A step queued behind it would read the weights again for work that
-    /// the next could have carried, and the sequences in it would stay apart from the others for good.
+    /// At most one step for each pipeline stage may decode. With more, the sequences would settle into separate batches,
+    /// each of which reads all the weights, where one batch could have carried them all.
     pub fn can_start_step(&self) -> bool {
-        let decoding = self.inflight.iter().filter(|step| step.decodes).count();
-        self.inflight.len() < self.limits.depth && decoding < self.limits.stages
+        let decoding = self.steps_in_flight.iter().filter(|step| step.decodes).count();
+        self.steps_in_flight.len() < self.limits.depth && decoding < self.limits.stages
     }
 
     /// Admits what fits, and returns the next step if there is work and the engine can take it.
@@ -164,7 +164,7 @@ impl Scheduler {
             return None;
         }
         self.adopt_cached_pages(now);
-        let planner = StepPlanner::new(&mut self.jobs, &self.pool, &self.limits, budget, &self.inflight);
+        let planner = StepPlanner::new(&mut self.jobs, &self.pool, &self.limits, budget, &self.steps_in_flight);
         let PlannedStep { mut step, mut inflight, prompt_tokens } = planner.plan()?;
         self.counters.prefilled += prompt_tokens as u64;
         for chunk in &inflight.chunks {
@@ -173,8 +173,8 @@ impl Scheduler {
             }
         }
         step.arrived = std::mem::take(&mut self.arrived).into_iter().collect();
-        (inflight.arrived, inflight.planned_at) = (step.arrived.clone(), now);
-        self.inflight.push_back(inflight);
+        inflight.arrived.clone_from(&step.arrived);
+        self.steps_in_flight.push_back(inflight);
         Some(step)
     }
 
@@ -190,7 +190,7 @@ impl Scheduler {
 
     /// Records the oldest step, given the outputs of each of its chunks.
     pub fn record(&mut self, outputs: Vec<Vec<RowOutput>>, now: Duration) {
-        let Some(step) = self.inflight.pop_front() else { return };
+        let Some(step) = self.steps_in_flight.pop_front() else { return };
         for (chunk, outputs) in step.chunks.iter().zip(outputs) {
             self.record_chunk(chunk, outputs, now);
         }
@@ -208,7 +208,7 @@ impl Scheduler {
         }
         let ends_prompt = job.is_prefilling();
         if ends_prompt {
-            // The choices are about to share these pages, and a shared page must not wait for one holder to name it.
+            // Naming a page may swap it for a cached twin, so that comes before the other choices share these pages.
             self.saves.published(&job.publish(0), &self.pool);
             job.report_prefilled(now, now, &mut self.outbox);
             job.share_prompt();
@@ -233,7 +233,7 @@ impl Scheduler {
 
     /// The oldest step could not be run, so its jobs end.
     pub fn fail_step(&mut self, reason: &str) {
-        let Some(step) = self.inflight.pop_front() else { return };
+        let Some(step) = self.steps_in_flight.pop_front() else { return };
         self.arrived.extend(&step.arrived);
         for chunk in &step.chunks {
             self.end(chunk.job, Outcome::Failed(reason.into()));
@@ -248,7 +248,7 @@ impl Scheduler {
     fn grow_sequences(&mut self, now: Duration) -> bool {
         while !self.jobs.grow_block_tables(&self.pool, self.limits.page_tokens) {
             let writes_give_way = self.saves.give_way(self.pool.shortfall(1).max(1), &mut self.outbox);
-            if writes_give_way || self.imports.awaits_fence() || !self.inflight.is_empty() {
+            if writes_give_way || self.imports.awaits_fence() || !self.steps_in_flight.is_empty() {
                 return false;
             }
             let Some(victim) = self.holders().victim_for_growth() else { return false };
@@ -393,6 +393,7 @@ impl Scheduler {
         } else if held_tokens == offer.room.tokens && job.reader.first_unread().is_none() {
             // The importer has every page already, so there is nothing to compute.
             job.credit_cached(0..held_tokens);
+            job.note_admission(now);
             job.sequences.clear();
             self.exports.commit(job, offer.transfer, now, &mut self.outbox);
             self.jobs.activate(id);
@@ -502,7 +503,7 @@ impl Scheduler {
     }
 
     pub fn oldest_step(&self) -> Option<&InflightStep> {
-        self.inflight.front()
+        self.steps_in_flight.front()
     }
 
     pub fn counters(&self) -> WorkerCounters {
@@ -512,7 +513,7 @@ impl Scheduler {
     /// Whether no job, step, transfer or write is left.
     pub fn is_idle(&self) -> bool {
         self.jobs.all().len() == 0
-            && self.inflight.is_empty()
+            && self.steps_in_flight.is_empty()
             && self.imports.is_empty()
             && self.exports.is_empty()
             && self.saves.is_empty()

@@ -62,6 +62,11 @@ pub struct ChoiceSequence {
 }
 
 impl ChoiceSequence {
+    /// A prompt is never empty, so this holds only for a later choice that has not been given pages yet.
+    pub fn lacks_prompt(&self) -> bool {
+        self.prompt_tokens == 0
+    }
+
     pub fn generated(&self) -> &[u32] {
         &self.tokens[self.prompt_tokens..]
     }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Duration;
 
 use baton_kv::{Lease, PageId, PageName};
 use baton_protocol::{AdapterInfo, Chunk, Event, RowOutput, Step, StepCost, Token};
@@ -21,7 +20,6 @@ pub struct InflightStep {
     /// The pages that it tells the engine have arrived. The next step must do so again if this one fails.
     pub arrived: Vec<PageId>,
     pub decodes: bool,
-    pub planned_at: Duration,
     copy_sources: Vec<Lease>,
 }
 

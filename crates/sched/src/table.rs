@@ -152,7 +152,7 @@ impl JobTable {
     }
 
     /// The job to refuse when too many wait. It is of the tenant that has the most waiting, and is the least urgent
-    /// that holds no pages on a peer. Weights play no part, since a place in the queue is no service.
+    /// that holds no pages on a peer. Weights play no part, since they divide tokens, and waiting uses none.
     pub fn first_to_shed(&self) -> Option<WorkerJobId> {
         let waiting = || self.all().filter(|job| job.stage == JobStage::Waiting);
         let mut counts = ByTenant::<usize>::new();

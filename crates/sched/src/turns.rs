@@ -1,7 +1,6 @@
 //! How tenants share a step that cannot take everything: which sequences decode, and whose prompts get tokens.
 
 use std::cmp::Reverse;
-use std::ops::RangeInclusive;
 
 use baton_protocol::TenantId;
 
@@ -92,14 +91,15 @@ pub fn sort_by_turn(jobs: &JobTable, sequences: &mut [SequenceKey], size: usize)
     }
 }
 
-/// Divides a step's prompt tokens, starting with the tenant that is furthest behind. The parts add up to about the start
-/// of `budget`, or to as much as its end for a tenant that streams crowd out. `decodes` counts each tenant's sequences
-/// in the step, and `full_step` is the most prompt tokens of any step.
+/// Divides a step's prompt tokens, starting with the tenant that is furthest behind. The parts add up to about `budget`, or
+/// to as much as `limit` for a tenant that streams crowd out. `decodes` counts each tenant's sequences in the step, and
+/// `full_step` is the most prompt tokens of any step.
 pub fn share_prompts(
     jobs: &JobTable,
     running: &[WorkerJobId],
     decodes: &ByTenant<usize>,
-    budget: RangeInclusive<usize>,
+    budget: usize,
+    limit: usize,
     full_step: usize,
 ) -> Vec<PromptPortion> {
     let (mut wants, mut prompts) = (ByTenant::<usize>::new(), ByTenant::<Vec<WorkerJobId>>::new());
@@ -114,7 +114,7 @@ pub fn share_prompts(
     let (shares, mut prompts) = (jobs.shares(), Vec::from_iter(prompts));
     prompts.sort_by(|(a, _), (b, _)| shares.lead(*a).total_cmp(&shares.lead(*b)));
     let Some(&(first, _)) = prompts.first() else { return Vec::new() };
-    let budget = to_keep_up(shares, first, decodes, full_step).clamp(*budget.start(), *budget.end());
+    let budget = to_keep_up(shares, first, decodes, full_step).clamp(budget, limit);
     let parts = shares.even_out(budget, &wants);
     // Rounding down leaves a few tokens, which the first tenant gets.
     let mut spare = budget.saturating_sub(parts.values().map(|&part| part as usize).sum());

@@ -122,15 +122,15 @@ impl WorkerCore {
         if !self.connections.bind(address, id) {
             return Ok(());
         }
+        if self.lifecycle != Lifecycle::Serving {
+            return Err(Outcome::Draining);
+        }
         let spec = spec.map_err(Outcome::Invalid)?;
         let mut job = JobState::new(id, address, spec.clone(), self.limits.page_tokens, received);
         if let Some(wanted) = &spec.job().adapter {
             let lacking =
                 || Outcome::Failed(format!("this worker lacks that version of the adapter {:?}", wanted.name));
             job.adapter = Some(self.adapters.find(wanted).ok_or_else(lacking)?);
-        }
-        if self.lifecycle != Lifecycle::Serving {
-            return Err(Outcome::Draining);
         }
         if job.grammar.is_some() && self.compiling.len() >= MAX_COMPILING {
             return Err(Outcome::Overloaded("too many grammars are being compiled".into()));
@@ -193,7 +193,7 @@ impl WorkerCore {
         }
         // An export whose importer already holds pages for it goes on like a running job.
         self.scheduler.end_all(|job| job.stage == JobStage::Waiting && job.export.is_none(), || Outcome::Draining);
-        // With no job left, no stream can move, so no peer will come for its pages.
+        // With no job left, no stream can move and no peer will come for its pages, so the drain is over at once.
         self.lifecycle = Lifecycle::Draining(if self.job_count() == 0 { now } else { now + self.limits.drain });
     }
 
@@ -231,6 +231,7 @@ impl WorkerCore {
 
     /// The sequences that will decode, for a speculator to [`propose`](Self::propose) drafts.
     pub fn decoding(&self) -> impl Iterator<Item = Decoding<'_>> {
+        // Drafts are made before masks, so unlike `can_run` this includes jobs whose masks have yet to be ordered.
         let is_due = |job: &&JobState| {
             job.stage == JobStage::Running && job.grammar.as_ref().is_none_or(|grammar| !grammar.is_awaiting_masks())
         };
@@ -246,6 +247,7 @@ impl WorkerCore {
     }
 
     /// The sequence's next step checks as many of these draft tokens as fit, and keeps those that are sampled too.
+    /// Under a grammar, the draft that comes back with the masks takes their place.
     pub fn propose(&mut self, id: WorkerJobId, choice: u32, draft: Vec<u32>) {
         if let Some(job) = self.scheduler.job_mut(id)
             && let Some(index) = job.find(Some(choice))
@@ -266,6 +268,7 @@ impl WorkerCore {
     pub fn awaited_until(&self, now: Duration) -> Option<Duration> {
         let jobs = self.scheduler.jobs();
         let masks = jobs.active().filter_map(|job| job.grammar.as_ref()?.awaited_until()).max();
+        // A commit that a step has brought about bears the time at which that step was recorded.
         let has_just_committed = jobs.active().any(|job| job.stage == JobStage::Committed(self.last_step_end));
         let mut commit = None;
         if has_just_committed && self.scheduler.oldest_step().is_none() {
@@ -288,11 +291,11 @@ impl WorkerCore {
         self.scheduler.plan(self.budget(), now)
     }
 
-    /// Takes the outputs of the oldest step, chunk by chunk, and returns how long it took.
-    pub fn record(&mut self, outputs: Vec<Vec<RowOutput>>, now: Duration) -> Duration {
+    /// Takes the outputs of the oldest step, which the engine was given at `submitted`, and returns how long it took.
+    pub fn record(&mut self, outputs: Vec<Vec<RowOutput>>, submitted: Duration, now: Duration) -> Duration {
         let Some(step) = self.scheduler.oldest_step() else { return Duration::ZERO };
         // In a pipeline, the time spent behind the step before is not this one's.
-        let time = now.saturating_sub(step.planned_at.max(self.last_step_end));
+        let time = now.saturating_sub(submitted.max(self.last_step_end));
         self.cost.observe(step.work(), time.as_secs_f64());
         self.last_step_end = now;
         self.scheduler.record(outputs, now);

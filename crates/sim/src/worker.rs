@@ -58,6 +58,7 @@ struct ShellJob {
 
 struct RunningStep {
     step: Step,
+    submitted: Duration,
     done_at: Duration,
 }
 
@@ -204,7 +205,7 @@ impl SimWorker {
         };
         let time = Duration::from_secs_f64(self.spec.cost.step + step.chunks.iter().map(seconds).sum::<f64>());
         let done_at = self.steps.back().map_or(now, |last| last.done_at.max(now)) + time;
-        self.steps.push_back(RunningStep { step, done_at });
+        self.steps.push_back(RunningStep { step, submitted: now, done_at });
         true
     }
 
@@ -222,7 +223,7 @@ impl SimWorker {
     }
 
     fn complete_step(&mut self, world: &mut Surroundings) {
-        let Some(RunningStep { step, .. }) = self.steps.pop_front() else { return };
+        let Some(RunningStep { step, submitted, .. }) = self.steps.pop_front() else { return };
         world.network.note_progress();
         if world.network.happens(world.network.hazards.failed_step) {
             self.counters.failed_steps += 1;
@@ -231,7 +232,7 @@ impl SimWorker {
             let spec = |chunk: &Chunk| Some(&*self.jobs.get(&WorkerJobId(chunk.sequence.0))?.spec);
             let outputs =
                 self.engine.run(&step, &Vec::from_iter(step.chunks.iter().map(spec)), &mut world.hosts[self.node]);
-            self.core.record(outputs, world.network.now());
+            self.core.record(outputs, submitted, world.network.now());
         }
         self.act(world);
     }

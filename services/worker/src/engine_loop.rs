@@ -43,8 +43,8 @@ pub struct EngineLoop {
     pub messages: mpsc::Receiver<EngineMessage>,
     pub routers: FxHashMap<ConnectionId, tokio::sync::mpsc::Sender<Report>>,
     pub status: Arc<WorkerStatus>,
-    /// For each step in flight, whether the engine took it.
-    pub submitted: VecDeque<baton_engine::Result<()>>,
+    /// For each step in flight, when the engine took it, or why it refused it.
+    pub submitted: VecDeque<baton_engine::Result<Duration>>,
 }
 
 impl EngineLoop {
@@ -91,9 +91,10 @@ impl EngineLoop {
         }
         let tokens = || step.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
         tracing::debug!(sequences = step.chunks.len(), tokens = tokens(), "step");
+        let now = self.inbox.now();
         match self.engine.submit(step) {
             Err(error) if error.is_fatal() => return Err(error.into()),
-            result => self.submitted.push_back(result),
+            result => self.submitted.push_back(result.map(|()| now)),
         }
         Ok(true)
     }
@@ -102,9 +103,9 @@ impl EngineLoop {
     fn complete_step(&mut self) -> Result<Option<Duration>> {
         let Some(submitted) = self.submitted.pop_front() else { return Ok(None) };
         let mut time = Duration::ZERO;
-        match submitted.and_then(|()| self.engine.complete()) {
-            Ok(outputs) => {
-                time = self.core.record(outputs, self.inbox.now());
+        match submitted.and_then(|at| Ok((at, self.engine.complete()?))) {
+            Ok((submitted, outputs)) => {
+                time = self.core.record(outputs, submitted, self.inbox.now());
                 self.status.metrics().step(time);
             }
             Err(error) if error.is_fatal() => return Err(error.into()),

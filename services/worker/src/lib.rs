@@ -1,7 +1,7 @@
 //! A worker: the I/O around the core in `baton-sched`.
 //!
 //! One thread, `engine`, owns the core and runs the model; see `engine_loop.rs`. Everything else, such as the gRPC service
-//! in `service.rs`, sends that thread a `EngineMessage`.
+//! in `service.rs`, sends that thread an `EngineMessage`.
 
 mod adapters;
 mod admin;

@@ -25,7 +25,7 @@ fn start(core: &mut WorkerCore, id: u64, assignment: Assignment) {
 fn run_step(core: &mut WorkerCore, now: Duration) -> Vec<(u64, usize, usize)> {
     core.order_masks(now);
     let Some(step) = core.plan(now) else { return Vec::new() };
-    core.record(outputs(&step), now);
+    core.record(outputs(&step), NOW, now);
     chunks(&step)
 }
 
@@ -93,7 +93,7 @@ fn a_long_step_waits_a_moment_for_a_commits_acknowledgement() {
     let mut now = NOW;
     while let Some(step) = core.plan(now) {
         now += SECOND;
-        core.record(outputs(&step), now);
+        core.record(outputs(&step), NOW, now);
     }
     assert_eq!(core.awaited_until(now), None, "no step is waiting");
     start(&mut core, 2, local(job(50)));
@@ -119,7 +119,7 @@ fn an_adapter_is_unloaded_only_after_the_step_of_its_last_job() {
     start(&mut core, 2, adapted);
     assert!(matches!(&ended(&mut core)[..], [(1, Outcome::Cancelled), (2, Outcome::Failed(_))]));
     assert!(!unloads(&mut core));
-    core.record(outputs(&step), NOW);
+    core.record(outputs(&step), NOW, NOW);
     assert!(unloads(&mut core));
 }
 

@@ -29,8 +29,8 @@ pub struct JobImages {
     runs: Vec<(ImageKey, TileRun)>,
     /// Which of those runs the coming chunk may reach.
     window: Range<usize>,
-    /// Only a job that has one of the encoder's slots may hold embeddings or pixels.
-    pub has_slot: bool,
+    /// Only a job that has one of the encoder's permits may hold embeddings or pixels.
+    pub has_permit: bool,
     /// When the encoder last began a tile for it, counted in tiles.
     pub last_turn: u64,
     embeddings: BTreeMap<TileKey, Arc<[f32]>>,
@@ -56,7 +56,7 @@ impl JobImages {
             files,
             runs,
             window: 0..0,
-            has_slot: false,
+            has_permit: false,
             last_turn: 0,
             embeddings,
             pixels: None,
@@ -67,7 +67,7 @@ impl JobImages {
     /// Lets go of all that a chunk at `positions` would not need.
     pub fn move_window(&mut self, positions: Range<usize>) {
         self.window = self.runs_at(&positions);
-        self.has_slot &= self.needs_slot();
+        self.has_permit &= self.needs_permit();
         let (runs, before) = (&self.runs[self.window.clone()], self.embeddings.len());
         self.embeddings.retain(|held, _| runs.iter().any(|(image, run)| (*image, run.tile) == *held));
         self.pixels.take_if(|(held, _)| runs.iter().all(|(image, _)| image != held));
@@ -79,14 +79,14 @@ impl JobImages {
         first..first + self.runs[first..].partition_point(|(_, run)| run.positions.start < positions.end)
     }
 
-    pub fn needs_slot(&self) -> bool {
+    pub fn needs_permit(&self) -> bool {
         !self.window.is_empty()
     }
 
     /// The first tile that it lacks for the coming chunk.
     pub fn wanted(&self) -> Option<TileKey> {
         let mut tiles = self.runs[self.window.clone()].iter().map(|(image, run)| (*image, run.tile));
-        tiles.find(|tile| !self.embeddings.contains_key(tile)).filter(|_| self.has_slot)
+        tiles.find(|tile| !self.embeddings.contains_key(tile)).filter(|_| self.has_permit)
     }
 
     pub fn wants_image(&self, image: ImageKey) -> bool {

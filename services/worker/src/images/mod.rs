@@ -29,9 +29,9 @@ const CACHE_BYTES: usize = 64 << 20;
 /// The largest image takes most of a gigabyte while it is decoded and scaled.
 const DECODING_THREADS: usize = 2;
 /// How many jobs may hold one image's pixels and one chunk's embeddings, and how many of them a tenant or a request may have.
-const SLOTS: usize = 16;
-const SLOTS_PER_TENANT: usize = 12;
-const SLOTS_PER_REQUEST: usize = 4;
+const PERMITS: usize = 16;
+const PERMITS_PER_TENANT: usize = 12;
+const PERMITS_PER_REQUEST: usize = 4;
 
 /// A background thread calls this with an image's tiles, or with what is wrong with its file.
 type OnDecoded = Arc<dyn Fn(ImageKey, Result<Arc<[Tile]>, String>) + Send + Sync>;
@@ -136,7 +136,7 @@ impl ImageEncoder {
             let left = core.unscheduled(id).unwrap_or_default();
             job.move_window(left.start..left.end.min(left.start + chunk_tokens));
         }
-        self.give_slots();
+        self.give_permits();
         let mut has_changed = false;
         for (&id, job) in &mut self.jobs {
             while let Some((tile, cached)) = job.wanted().and_then(|tile| Some((tile, self.embeddings.get(&tile)?))) {
@@ -151,16 +151,16 @@ impl ImageEncoder {
         has_changed
     }
 
-    fn give_slots(&mut self) {
-        let mut taken: Vec<_> = self.jobs.values().filter(|job| job.has_slot).map(|job| job.request).collect();
-        while taken.len() < SLOTS {
-            let claims = self.jobs.values_mut().filter(|job| job.needs_slot() && !job.has_slot).filter_map(|job| {
+    fn give_permits(&mut self) {
+        let mut taken: Vec<_> = self.jobs.values().filter(|job| job.has_permit).map(|job| job.request).collect();
+        while taken.len() < PERMITS {
+            let claims = self.jobs.values_mut().filter(|job| job.needs_permit() && !job.has_permit).filter_map(|job| {
                 let of_tenant = taken.iter().filter(|other| other.tenant == job.request.tenant).count();
                 let of_request = taken.iter().filter(|&&other| other == job.request).count();
-                (of_tenant < SLOTS_PER_TENANT && of_request < SLOTS_PER_REQUEST).then_some((of_tenant, job))
+                (of_tenant < PERMITS_PER_TENANT && of_request < PERMITS_PER_REQUEST).then_some((of_tenant, job))
             });
             let Some((_, job)) = claims.min_by_key(|(of_tenant, _)| *of_tenant) else { return };
-            job.has_slot = true;
+            job.has_permit = true;
             taken.push(job.request);
         }
     }
