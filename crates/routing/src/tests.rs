@@ -367,6 +367,17 @@ fn a_job_waits_briefly_for_a_worker_to_come_back() {
 }
 
 #[test]
+fn a_stream_resumes_without_a_prefix_source_that_has_left() {
+    let mut story = Story::begin(&[Role::Both], job(100, 1));
+    story.stream(&[(0, 7)]);
+    story.end_main(Outcome::Draining);
+    story.lose(WorkerId(0));
+    let worker = story.join(Role::Both, "");
+    story.tick(100);
+    assert_eq!((story.main.0, &story.assignment.prefix_source), (worker, &None));
+}
+
+#[test]
 fn a_stream_leaves_a_draining_worker_with_its_pages_once_it_has_somewhere_to_go() {
     let mut story = Story::begin(&[Role::Decode], job(110, 1));
     story.stream(&[(0, 7), (0, 8)]);

@@ -114,7 +114,7 @@ async fn costly_grammars_leave_room_for_others_and_end_with_their_clients() {
     };
     let busy = tokio::select! { _ = costly => panic!("they were not costly"), busy = others => busy };
     until("the work to stop", async || busy.iter().all(|&pid| processor_time(pid).is_none())).await;
-    assert!(tasks(&router, "grammar", "abandoned").await >= 2);
+    until("it to be counted", async || tasks(&router, "grammar", "abandoned").await >= 2).await;
     assert_eq!([tasks(&router, "grammar", "done").await, tasks(&router, "grammar", "too_costly").await], [1, 0]);
 }
 

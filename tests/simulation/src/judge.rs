@@ -6,6 +6,8 @@ use baton_routing::{Ending, FailoverCause, Refusal};
 use baton_sim::model::{self, BROKEN_GRAMMAR};
 use baton_sim::{ClientRecord, SimCluster};
 
+use crate::scenario::Excuses;
+
 /// How often each interesting thing happened. A sweep in which one never does proves nothing about it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Coverage(pub BTreeMap<&'static str, u64>);
@@ -16,11 +18,11 @@ impl Coverage {
     }
 }
 
-pub fn judge(cluster: &SimCluster, has_tight_queues: bool, coverage: &mut Coverage) {
+pub fn judge(cluster: &SimCluster, excuses: Excuses, coverage: &mut Coverage) {
     for (request, record) in cluster.records().iter().enumerate() {
         check_tokens(request, record);
         check_prompt(request, record);
-        let ending = allowed_ending(record, has_tight_queues);
+        let ending = allowed_ending(record, excuses);
         coverage.add(
             ending.unwrap_or_else(|| {
                 panic!("request {request} failed: {:?} after {:?}", record.ending, record.failovers)
@@ -75,7 +77,7 @@ fn check_prompt(request: usize, ClientRecord { job, prompt, ending, .. }: &Clien
 }
 
 /// Names the way in which a request ended, unless that breaks a promise.
-fn allowed_ending(record: &ClientRecord, has_tight_queues: bool) -> Option<&'static str> {
+fn allowed_ending(record: &ClientRecord, excuses: Excuses) -> Option<&'static str> {
     let is_harm = |(cause, _): &&(FailoverCause, String)| {
         matches!(cause, FailoverCause::WorkerLost | FailoverCause::WorkerFailed)
     };
@@ -86,7 +88,8 @@ fn allowed_ending(record: &ClientRecord, has_tight_queues: bool) -> Option<&'sta
         Ending::Done if !is_broken => Some("answered"),
         Ending::Cancelled => Some("cancelled"),
         Ending::Failed(Refusal::Invalid { .. }) if is_broken => Some("invalid"),
-        Ending::Failed(Refusal::Overloaded { .. }) if has_tight_queues && has_no_tokens => Some("refused"),
+        Ending::Failed(Refusal::Overloaded { .. }) if excuses.has_tight_queues && has_no_tokens => Some("refused"),
+        Ending::Failed(Refusal::Unavailable(_)) if excuses.may_lose_every_worker => Some("unavailable"),
         // An import that loses its pages to a more urgent request gets only one more try.
         Ending::Failed(Refusal::Overloaded { .. }) if was_outranked && has_no_tokens => Some("outranked twice"),
         // A request that is lost with its worker three times is taken for the cause.

@@ -23,7 +23,7 @@ pub fn check_seed(seed: u64, coverage: &mut Coverage) -> Result<(), String> {
 }
 
 fn run(seed: u64, coverage: &mut Coverage) {
-    let Scenario { mut cluster, quiet_at, has_tight_queues } = Scenario::new(seed);
+    let Scenario { mut cluster, quiet_at, excuses } = Scenario::new(seed);
     while cluster.now() < quiet_at || cluster.open_requests() > 0 {
         cluster.step();
         assert!(cluster.stalled_for() < HANG, "{} requests hang", cluster.open_requests());
@@ -33,5 +33,5 @@ fn run(seed: u64, coverage: &mut Coverage) {
     while let Some(leftovers) = cluster.leftovers() {
         assert!(cluster.step() && cluster.now() < deadline, "after the last request, {leftovers}");
     }
-    judge::judge(&cluster, has_tight_queues, coverage);
+    judge::judge(&cluster, excuses, coverage);
 }

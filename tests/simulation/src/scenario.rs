@@ -20,16 +20,26 @@ pub struct Scenario {
     pub cluster: SimCluster,
     /// Nothing is scheduled after this time.
     pub quiet_at: Duration,
-    /// Only then may a request be refused for load.
+    pub excuses: Excuses,
+}
+
+/// The conditions under which a request may be refused.
+#[derive(Clone, Copy)]
+pub struct Excuses {
     pub has_tight_queues: bool,
+    /// Otherwise the first worker is never harmed, so a capable one always remains.
+    pub may_lose_every_worker: bool,
 }
 
 impl Scenario {
     pub fn new(seed: u64) -> Self {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let longest = *pick(rng, &[12, 32, 96]);
-        let config = random_config(rng, longest);
-        let (workers, has_tight_queues) = (config.workers.len(), config.workers[0].limits.max_waiting < 100);
+        let may_lose_every_worker = rng.random_bool(0.15);
+        let first_victim = usize::from(!may_lose_every_worker);
+        let workers = rng.random_range(first_victim + 1..=5);
+        let config = random_config(rng, workers, longest);
+        let excuses = Excuses { has_tight_queues: config.workers[0].limits.max_waiting < 100, may_lose_every_worker };
         let mut cluster = SimCluster::new(config, seed);
         let (start, span) = (cluster.now(), Duration::from_millis(*pick(rng, &[5, 200, 2000])));
 
@@ -47,10 +57,10 @@ impl Scenario {
             }
         }
         for _ in 0..*pick(rng, &[0, 0, 2, 8]) {
-            let (worker, fault) = random_fault(rng, workers);
+            let (worker, fault) = random_fault(rng, first_victim, workers);
             cluster.inject(start + span.mul_f64(1.5 * rng.random::<f64>()), worker, fault);
         }
-        Self { cluster, quiet_at: start + span * 2, has_tight_queues }
+        Self { cluster, quiet_at: start + span * 2, excuses }
     }
 }
 
@@ -58,12 +68,11 @@ fn pick<'a, T>(rng: &mut SmallRng, options: &'a [T]) -> &'a T {
     options.choose(rng).expect("there are options")
 }
 
-fn random_config(rng: &mut SmallRng, longest: usize) -> SimConfig {
+fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig {
     let page_tokens = *pick(rng, &[1, 4, 4, 16]);
     let storage =
         *pick(rng, &[None, None, Some(WritePolicy::Through), Some(WritePolicy::Hot), Some(WritePolicy::Eviction)]);
     let max_waiting = *pick(rng, &[1000, 1000, 1000, 2]);
-    let count = rng.random_range(2..=5);
     let arithmetics = *pick(rng, &[1, 1, 3]);
     let worker = |index| {
         // At the least, a pool holds exactly one of the longest requests.
@@ -162,9 +171,8 @@ fn random_job(rng: &mut SmallRng, longest: usize, extras: f64, earlier: &[Client
     }
 }
 
-/// The first worker is never harmed, so a capable one always remains.
-fn random_fault(rng: &mut SmallRng, workers: usize) -> (usize, Fault) {
-    let (victim, anyone) = (rng.random_range(1..workers), rng.random_range(0..workers));
+fn random_fault(rng: &mut SmallRng, first_victim: usize, workers: usize) -> (usize, Fault) {
+    let (victim, anyone) = (rng.random_range(first_victim..workers), rng.random_range(0..workers));
     match rng.random_range(0..9) {
         0 => (victim, Fault::Kill),
         1 => (victim, Fault::Freeze(Duration::from_millis(rng.random_range(1..500)))),

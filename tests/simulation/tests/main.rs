@@ -15,7 +15,10 @@ fn two_thousand_seeds_keep_every_promise() {
     let Coverage(mut seen) = sweep(0..2000);
     let given_up = seen.remove("given up").unwrap_or(0) + seen.remove("outranked twice").unwrap_or(0);
     assert!(given_up * 1000 < seen["answered"], "{given_up} requests were given up: {seen:?}");
-    assert!(["cancelled", "invalid", "refused"].iter().all(|ending| seen.contains_key(ending)), "{seen:?}");
+    assert!(
+        ["cancelled", "invalid", "refused", "unavailable"].iter().all(|ending| seen.contains_key(ending)),
+        "{seen:?}"
+    );
     assert!(seen.values().all(|&count| count >= 100), "the sweep hardly reached something: {seen:?}");
 }
 

@@ -46,6 +46,7 @@ impl PromptAnswer {
             let token_cost = TokenCost::new(&format, &model.info, delivery);
             let AnswerFormat { settings, outputs, text, parsing, prompt_text } = format;
             let sampling = &settings.sampling;
+            let continued = text.as_ref().and_then(|_| continued_token(job, parsing, model));
             let keeps_ids = outputs.prompt || outputs.prompt_logprobs.is_some();
             prompts.push(Self {
                 id: job.request_id.clone(),
@@ -59,7 +60,7 @@ impl PromptAnswer {
                 outputs,
                 skips_special_tokens: sampling.skip_special_tokens != Some(false),
                 token_cost,
-                rules: ChoiceRules::new(sampling, text, continued_token(job, parsing, model)),
+                rules: ChoiceRules::new(sampling, text, continued),
                 last_to_end: None,
             });
             first_index += sampling.choices();

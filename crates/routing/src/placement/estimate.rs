@@ -116,7 +116,7 @@ fn estimate<'a>(
     // A prefix source answers between two of its steps.
     let fetch = |source: PrefixHolder| cost.step + transfer(source.tokens);
 
-    let prefix_source = match history.prefix_source {
+    let prefix_source = match history.prefix_source.filter(|&draining| fleet.get(draining).is_some()) {
         Some(draining) => {
             let whole_pages = context.saturating_sub(1) / settings.page_tokens;
             Some(PrefixHolder { worker: draining, tokens: whole_pages * settings.page_tokens })

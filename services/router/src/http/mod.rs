@@ -39,7 +39,8 @@ pub fn routes(state: &Arc<RouterState>) -> Router {
         .method_not_allowed_fallback(async || {
             HttpError::new(ErrorKind::WrongMethod, "this route takes another method")
         });
-    with_paths_and_cors(router, &state.args)
+    // This turns the handlers into services now, which axum would otherwise do again for each request.
+    with_paths_and_cors(router.with_state(()), &state.args)
 }
 
 /// Answers the connections that are past the limit. It still serves `/health`, since load must not fail a liveness
