@@ -1,7 +1,8 @@
 //! What admin calls have said of a model's adapters.
 //!
-//! Every router and worker holds a copy, and they pass on what the other lacks. For each name the latest record wins, so
-//! copies agree in whatever order records arrive, and a call holds for as long as one process that knows of it lives.
+//! Every router and worker holds a copy, and they pass on what the other lacks. For each name the latest record wins,
+//! so copies agree in whatever order records arrive, and a call holds for as long as one process that knows of it
+//! lives.
 
 use std::collections::BTreeMap;
 

@@ -11,8 +11,8 @@ pub const TICK: Duration = Duration::from_millis(100);
 pub const WORKER_GRACE: Duration = Duration::from_secs(2);
 /// A stream that has begun may wait this long in another worker's queue.
 pub const RESUME_TIMEOUT: Duration = Duration::from_secs(120);
-/// A job with nothing ahead of it gets at least this queue timeout. A worker counts the wait until the job has its pages
-/// and the two ends of its handoff have met, which takes a moment even with no queue.
+/// A job with nothing ahead of it gets at least this queue timeout. A worker counts the wait until the job has its
+/// pages and the two ends of its handoff have met, which takes a moment even with no queue.
 pub const START_ALLOWANCE: Duration = Duration::from_secs(2);
 /// Any other job gets at least this queue timeout, because a worker reads zero as no timeout.
 pub const MIN_QUEUE_TIMEOUT: Duration = Duration::from_millis(1);

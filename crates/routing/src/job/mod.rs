@@ -1,8 +1,8 @@
 //! One job, from its arrival to its end. All that the router knows of it is in a [`RoutedJob`].
 //!
 //! A job goes through one attempt after another. It *opens* once every assignment of an attempt has reported on the
-//! prompt. Until then its client has been sent nothing, tokens are held back, and a retry starts from scratch. From then
-//! on tokens are passed on as they come, and a retry resumes after them.
+//! prompt. Until then its client has been sent nothing, tokens are held back, and a retry starts from scratch. From
+//! then on tokens are passed on as they come, and a retry resumes after them.
 
 mod attempt;
 mod choices;

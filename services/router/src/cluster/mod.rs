@@ -1,8 +1,8 @@
 //! Everything between the fronts and the workers: discovery, connections, and the way of a job's events to its client.
 //!
 //! The decisions about a job are made in `baton_routing`. This module feeds that core, and carries out what it says.
-//! A job goes from [`Cluster::submit`] through `submitted_job` and `worker_set` to a [`WorkerLink`]. Its events come back
-//! through `connection`, `worker_set` and `mailbox`.
+//! A job goes from [`Cluster::submit`] through `submitted_job` and `worker_set` to a [`WorkerLink`]. Its events come
+//! back through `connection`, `worker_set` and `mailbox`.
 
 mod abort;
 mod adapters;

@@ -144,7 +144,7 @@ impl WorkerSet {
         });
     }
 
-    /// Enters adapter calls in the registry. From then on the set offers only the adapters that the registry allows.
+    /// Enters adapter calls in the registry. From then on the set serves only the adapters that the registry allows.
     pub fn record_adapters<'a>(&self, records: impl IntoIterator<Item = &'a AdapterRecord>) {
         for record in records {
             self.registry.send_if_modified(|registry| registry.insert(record.clone()));
