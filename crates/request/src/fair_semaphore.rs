@@ -34,7 +34,7 @@ struct TenantQueue {
     waiting: BTreeMap<u64, oneshot::Sender<()>>,
 }
 
-/// Is first a place in the queue, and then a permit. Dropping it gives up whichever it is.
+/// While its holder waits, this keeps their place in the queue, and afterwards their permit. Dropping it frees either.
 pub struct FairPermit {
     state: Arc<Mutex<FairState>>,
     tenant: Arc<str>,

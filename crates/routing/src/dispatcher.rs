@@ -54,7 +54,7 @@ impl Dispatcher {
         &self.namer
     }
 
-    pub fn open_jobs(&self) -> usize {
+    pub fn job_count(&self) -> usize {
         self.jobs.len()
     }
 
@@ -133,7 +133,7 @@ impl Dispatcher {
         ids.len()
     }
 
-    /// Gives up the unplaced jobs that match, with no action, so that they can be submitted anew.
+    /// Removes and returns the unplaced jobs that match, with no action, so that they can be submitted anew.
     pub fn withdraw(&mut self, matches: impl Fn(&RoutedJob) -> bool) -> Vec<(JobId, Box<RoutedJob>)> {
         let mut withdrawn = Vec::new();
         for (_, id) in &self.parked {
@@ -146,7 +146,7 @@ impl Dispatcher {
 
     /// Tries parked jobs again, moves streams off draining workers, and lets the balancer look at the load.
     pub fn tick(&mut self, now: Duration) {
-        self.env.fleet.cut_pairs.expire(now);
+        self.env.fleet.unreachable_pairs.expire(now);
         let due: Vec<_> = self.parked.extract_if(.., |(time, _)| *time <= now).collect();
         for (_, id) in due {
             self.update(id, now, |job, env| job.start(id, env, now));

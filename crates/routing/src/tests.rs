@@ -202,7 +202,7 @@ impl Story {
 
     fn assert_ends(&self, actions: &[Seen], ending: Ending) {
         assert_eq!(actions.last(), Some(&Seen::End(ending)));
-        assert_eq!(self.router.open_jobs(), 0);
+        assert_eq!(self.router.job_count(), 0);
         assert!(!self.router.fleet().workers().iter().any(WorkerState::has_reservations));
     }
 }
@@ -479,7 +479,7 @@ fn a_withdrawn_job_keeps_its_record_in_another_dispatcher() {
     let mut old = Story::begin(&[Role::Both], job(100, 1));
     old.lose(WorkerId(0));
     let (_, mut job) = old.router.withdraw(|_| true).remove(0);
-    assert_eq!((old.tick(5000), old.router.open_jobs()), (vec![], 0));
+    assert_eq!((old.tick(5000), old.router.job_count()), (vec![], 0));
 
     let mut new = Story::with_workers(&[Role::Both]);
     job.redirect(None, new.router.page_namer());

@@ -1,4 +1,4 @@
-//! What the core asks of its shell.
+//! What the core asks of its shell, which is the code around it that does the I/O.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

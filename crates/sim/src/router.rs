@@ -33,7 +33,7 @@ impl SimRouter {
     }
 
     pub fn has_leftovers(&self) -> bool {
-        self.core.open_jobs() > 0 || self.core.fleet().workers().iter().any(|worker| worker.has_reservations())
+        self.core.job_count() > 0 || self.core.fleet().workers().iter().any(|worker| worker.has_reservations())
     }
 
     pub fn submit(&mut self, request: usize, record: &ClientRecord, now: Duration) {

@@ -35,7 +35,7 @@ impl Scenario {
     pub fn new(seed: u64) -> Self {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let longest = *pick(rng, &[12, 32, 96]);
-        let may_lose_every_worker = rng.random_bool(0.15);
+        let may_lose_every_worker = rng.random_bool(0.35);
         let first_victim = usize::from(!may_lose_every_worker);
         let workers = rng.random_range(first_victim + 1..=5);
         let config = random_config(rng, workers, longest);

@@ -73,7 +73,8 @@ pub fn pay_for_answer(
     memory.begin_answer(kept, FIRST_CREDIT + tokens + results * 3 / 2 + writer)
 }
 
-/// Every job counts twice, for itself and for the reply. Those in the cluster are also encoded for two workers.
+/// Each job is paid for twice: once as it is, and once for what the reply may repeat of it. The jobs that are in the
+/// cluster at one time are paid for twice more, since each is encoded for two workers.
 fn jobs_bytes(jobs: &[(Job, AnswerFormat)]) -> usize {
     let mut sizes: Vec<_> = jobs.iter().map(|(job, _)| job_bytes(job)).collect();
     sizes.sort_unstable();

@@ -164,20 +164,20 @@ impl RoutedJob {
         };
         let (main_reservation, export_reservation) = env.fleet.reserve(&placement, &self.demand);
         let peer = |worker| env.fleet.profile(worker).peer.clone();
-        let (decoder, computer) = (peer(placement.main), peer(placement.exporter.unwrap_or(placement.main)));
+        let (decoder, prefiller) = (peer(placement.main), peer(placement.exporter.unwrap_or(placement.main)));
         let prefix_source =
             placement.prefix_source.map(|holder| PrefixSource { peer: peer(holder.worker), tokens: holder.tokens });
-        self.recorder.placed(&computer.id, &decoder.id, placement.cached_tokens, now);
+        self.recorder.placed(&prefiller.id, &decoder.id, placement.cached_tokens, now);
 
         let number = self.recovery.begin_attempt();
         let main = SentAssignment::new(id.main_assignment(number), decoder.id.clone(), main_reservation);
         let export = export_reservation
-            .map(|reservation| SentAssignment::new(id.export_assignment(number), computer.id.clone(), reservation));
+            .map(|reservation| SentAssignment::new(id.export_assignment(number), prefiller.id.clone(), reservation));
         let mut assignment = self.assignment(&placement, now);
         if export.is_some() {
             // The importer runs the last token itself, to sample the next one.
             let room = Room { id: env.new_room_id(), tokens: self.demand.context_tokens() as usize - 1 };
-            let import = Assignment { route: Route::Import(room, computer), ..assignment.clone() };
+            let import = Assignment { route: Route::Import(room, prefiller), ..assignment.clone() };
             env.order(main.worker, main.id, Order::Start(Box::new(import)));
             assignment.route = Route::Export(room, decoder);
             assignment.decoded_tokens = env.take_decoded_tokens(self.demand.tenant.id);
@@ -236,7 +236,7 @@ impl RoutedJob {
             (Event::Prefilled(prefilled), Some(assignment)) => {
                 assignment.set_prefilled(prefilled, &mut env.fleet);
                 if let Some(pair) = self.attempt.as_ref().and_then(Attempt::pair) {
-                    env.fleet.cut_pairs.worked(pair);
+                    env.fleet.unreachable_pairs.worked(pair);
                 }
                 self.advance(JobId::of(from), env, now)
             }
@@ -388,7 +388,7 @@ impl RoutedJob {
         if cause == FailoverCause::RoomFailed
             && let Some(pair) = attempt.pair()
         {
-            env.fleet.cut_pairs.failed(pair, attempt.began, now);
+            env.fleet.unreachable_pairs.failed(pair, attempt.began, now);
         }
         let failover = Failover { worker: blame.culprit, cause };
         self.recorder.failover(failover.clone(), attempt.export.as_ref().and_then(SentAssignment::cached_tokens), now);

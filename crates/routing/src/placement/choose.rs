@@ -21,7 +21,7 @@ pub fn place(fleet: &Fleet, demand: &Demand, history: &AttemptHistory) -> Result
     let estimates = estimate_all(fleet, demand, history);
     let chooser = Chooser { fleet, demand, history, estimates, export_arithmetics: export_arithmetics(fleet) };
     let (main, exporter) = chooser.choose().ok_or(Unplaced::NoWorker)?;
-    let (computer, max_length) = (exporter.unwrap_or(main), main.worker.profile().max_length);
+    let (prefiller, max_length) = (exporter.unwrap_or(main), main.worker.profile().max_length);
     if !history.admitted {
         if [demand.pins.prefill, demand.pins.decode].into_iter().flatten().any(|id| chooser.find(id).is_none()) {
             return Err(Unplaced::NoWorker);
@@ -29,18 +29,18 @@ pub fn place(fleet: &Fleet, demand: &Demand, history: &AttemptHistory) -> Result
         if !demand.open_ended && max_length < demand.longest_sequence() {
             return Err(Unplaced::TooLong { longest: max_length });
         }
-        if demand.priority >= 0 && (main.is_full || chooser.refuses_prompt(computer)) {
-            return Err(Unplaced::Overloaded { wait: Duration::from_secs_f64(computer.wait) });
+        if demand.priority >= 0 && (main.is_full || chooser.refuses_prompt(prefiller)) {
+            return Err(Unplaced::Overloaded { wait: Duration::from_secs_f64(prefiller.wait) });
         }
     }
     let has_space = |estimate: &Estimate| estimate.worker.has_space(demand.context_tokens());
     Ok(Placement {
         main: main.worker.id(),
         exporter: exporter.map(|exporter| exporter.worker.id()),
-        prefix_source: computer.prefix_source,
-        cached_tokens: computer.cached_tokens,
+        prefix_source: prefiller.prefix_source,
+        cached_tokens: prefiller.cached_tokens,
         max_tokens: demand.max_tokens.min(max_length - demand.prompt_tokens),
-        starts_at_once: computer.worker.backlog() == 0.0 && has_space(main) && has_space(computer),
+        starts_at_once: prefiller.worker.backlog() == 0.0 && has_space(main) && has_space(prefiller),
     })
 }
 
@@ -166,7 +166,7 @@ impl<'a> Chooser<'a> {
             estimate.worker.id() != importer.worker.id()
                 && (any_role_will_do || estimate.worker.role() == Role::Prefill)
                 && self.suits_handoff(estimate, Duty::Prefill)
-                && !self.fleet.cut_pairs.contains(estimate.worker.id(), importer.worker.id())
+                && !self.fleet.unreachable_pairs.contains(estimate.worker.id(), importer.worker.id())
         })
     }
 

@@ -124,7 +124,7 @@ fn estimate<'a>(
         None => holder.filter(|&holder| {
             settings.policy == Policy::PredictedTime
                 && fetch(holder) < cost.prefill(held, holder.tokens)
-                && !fleet.cut_pairs.contains(holder.worker, worker.id())
+                && !fleet.unreachable_pairs.contains(holder.worker, worker.id())
         }),
     };
     let prefix_source = prefix_source.filter(|source| source.tokens > held && profile.capabilities.transfers);

@@ -2,8 +2,8 @@
 
 use baton_protocol::{CacheChanges, Load, Role};
 
-use super::cut_pairs::CutPairs;
 use super::demand::{Demand, PinnedWorkers, Placement};
+use super::unreachable_pairs::UnreachablePairs;
 use super::worker::{LoadReservation, Presence, WorkerProfile, WorkerState};
 use crate::ids::WorkerId;
 use crate::settings::RoutingSettings;
@@ -12,7 +12,7 @@ use crate::settings::RoutingSettings;
 #[derive(Debug)]
 pub struct Fleet {
     settings: RoutingSettings,
-    pub(crate) cut_pairs: CutPairs,
+    pub(crate) unreachable_pairs: UnreachablePairs,
     /// They are kept in order of id, which is the order in which they joined.
     workers: Vec<WorkerState>,
     next_id: u64,
@@ -22,7 +22,7 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(settings: RoutingSettings) -> Self {
-        Self { settings, cut_pairs: CutPairs::default(), workers: Vec::new(), next_id: 0, turn: 0 }
+        Self { settings, unreachable_pairs: UnreachablePairs::default(), workers: Vec::new(), next_id: 0, turn: 0 }
     }
 
     pub fn settings(&self) -> &RoutingSettings {
@@ -80,7 +80,8 @@ impl Fleet {
         let main_cached = if placement.exporter.is_some() { demand.context_tokens() } else { placement.cached_tokens };
         let main = self.reserve_on(placement.main, demand, demand.choices, main_cached);
         let export = placement.exporter.map(|worker| self.reserve_on(worker, demand, 1, placement.cached_tokens));
-        // Halving whenever the caches could have turned over makes intake a measure of recent evictions.
+        // Intake is meant to show whose cache is being evicted fastest now. So it is halved whenever the workers have
+        // together taken in as many tokens as their pools hold.
         let intake: u64 = self.workers.iter().map(WorkerState::intake).sum();
         if intake > self.workers.iter().map(|worker| worker.profile().kv_tokens).sum() {
             self.workers.iter_mut().for_each(WorkerState::halve_intake);

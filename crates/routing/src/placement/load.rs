@@ -71,21 +71,21 @@ impl WorkByTenant {
         let used_tokens = load.pages.in_use as u64 * u64::from(page_tokens);
         self.total.other_routers.tokens = used_tokens.saturating_sub(self.total.reserved.tokens);
         let tokens_each = self.total.other_routers.tokens / u64::from(self.total.other_routers.assignments.max(1));
-        self.tenants.retain(|_, (_, shared)| {
-            shared.other_routers = WorkAmount::default();
-            shared.reserved.assignments > 0
+        self.tenants.retain(|_, (_, tenant_work)| {
+            tenant_work.other_routers = WorkAmount::default();
+            tenant_work.reserved.assignments > 0
         });
         for part in &load.tenants {
-            let shared = self.of_tenant(part.tenant);
-            shared.report(part.jobs, part.prefill_backlog, load.cost.token);
-            shared.other_routers.tokens = tokens_each.saturating_mul(shared.other_routers.assignments.into());
+            let tenant_work = self.of_tenant(part.tenant);
+            tenant_work.report(part.jobs, part.prefill_backlog, load.cost.token);
+            tenant_work.other_routers.tokens = tokens_each.saturating_mul(tenant_work.other_routers.assignments.into());
         }
     }
 
     fn of_tenant(&mut self, tenant: TenantWeight) -> &mut WorkBySender {
-        let (weight, shared) = self.tenants.entry(tenant.id).or_default();
+        let (weight, tenant_work) = self.tenants.entry(tenant.id).or_default();
         *weight = tenant.weight();
-        shared
+        tenant_work
     }
 
     pub fn reserve(&mut self, tenant: TenantWeight, work: WorkAmount) {
@@ -95,7 +95,7 @@ impl WorkByTenant {
 
     pub fn release(&mut self, tenant: TenantId, work: WorkAmount) {
         self.total.reserved -= work;
-        self.tenants.entry(tenant).and_modify(|(_, shared)| shared.reserved -= work);
+        self.tenants.entry(tenant).and_modify(|(_, tenant_work)| tenant_work.reserved -= work);
     }
 
     pub fn has_reservations(&self) -> bool {
@@ -109,13 +109,13 @@ impl WorkByTenant {
     /// Gives the other tenants' weights and amounts.
     fn others(&self, tenant: TenantId, measure: impl Fn(&WorkAmount) -> u64) -> impl Iterator<Item = (f64, u64)> {
         let others = self.tenants.iter().filter(move |(id, _)| **id != tenant);
-        others.map(move |(_, (weight, shared))| (*weight, shared.sum(&measure)))
+        others.map(move |(_, (weight, tenant_work))| (*weight, tenant_work.sum(&measure)))
     }
 
     /// Work of no known tenant counts as this one's: a worker that names none serves all jobs in one order.
     fn own(&self, tenant: TenantId, measure: impl Fn(&WorkAmount) -> u64 + Copy) -> u64 {
         let others = self.others(tenant, measure).fold(0u64, |sum, (_, amount)| sum.saturating_add(amount));
-        let known = self.tenants.get(&tenant).map_or(0, |(_, shared)| shared.sum(measure));
+        let known = self.tenants.get(&tenant).map_or(0, |(_, tenant_work)| tenant_work.sum(measure));
         self.total(measure).saturating_sub(others).max(known)
     }
 

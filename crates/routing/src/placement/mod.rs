@@ -1,7 +1,6 @@
 //! Which workers serve a job: one router's view of the workers of one model, and the choice among them.
 
 mod choose;
-mod cut_pairs;
 mod demand;
 mod estimate;
 mod fleet;
@@ -9,10 +8,11 @@ mod index;
 mod load;
 #[cfg(test)]
 pub(crate) mod tests;
+mod unreachable_pairs;
 mod worker;
 
 pub use choose::place;
-pub(crate) use cut_pairs::WorkerPair;
 pub use demand::{AttemptHistory, Demand, PinnedWorkers, Placement, PrefixHolder, Unplaced};
 pub use fleet::Fleet;
+pub(crate) use unreachable_pairs::WorkerPair;
 pub use worker::{LoadReservation, Presence, WorkerProfile, WorkerState};

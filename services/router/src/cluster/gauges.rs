@@ -27,7 +27,7 @@ pub fn read(sets: &WorkerSets, catalog: &Catalog, held: &HeldRequests, reachabil
         let serving = serving.iter().find(|set| set.name == name);
         let (mut open, mut waiting, mut refused) = (held.count(&name), held.count(&name), 0);
         for set in all.iter().filter(|set| set.name == name) {
-            open += set.read(Dispatcher::open_jobs);
+            open += set.read(Dispatcher::job_count);
             waiting += set.read(Dispatcher::unplaced_jobs);
             if serving.is_some_and(|serving| !Arc::ptr_eq(set, serving)) {
                 refused += set.info().accepting;

@@ -1,4 +1,4 @@
-//! Everything between the fronts and the workers: discovery, connections, and the way of a job's events to its client.
+//! Everything between requests and the workers: discovery, connections, and the way of a job's events to its client.
 //!
 //! The decisions about a job are made in `baton_routing`. This module feeds that core, and carries out what it says.
 //! A job goes from [`Cluster::submit`] through `submitted_job` and `worker_set` to a [`WorkerLink`]. Its events come
@@ -219,7 +219,7 @@ impl Cluster {
         }
     }
 
-    /// Adds a front's own metrics. Their names get the prefix `baton_`.
+    /// Adds the metrics of another part of the router. Their names get the prefix `baton_`.
     pub fn register_metrics(&self, register: impl FnOnce(&mut Registry)) {
         self.metrics.register(register);
     }

@@ -1,4 +1,4 @@
-//! A model as the fronts see it.
+//! A model as requests see it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -51,7 +51,8 @@ impl ServedModel {
         self.set_info.max_length
     }
 
-    /// Gives what has taken the place of `adapter` on `old`, if `serving` can run a job that was prepared for that.
+    /// Says where to move a job that was prepared for `old` and `adapter`, once other workers or another version of the
+    /// adapter serve that name. It is `None` if nothing has changed, or if `serving` could not run the job's tokens.
     pub(super) fn successor(old: &WorkerSet, adapter: Option<&Adapter>, serving: &Arc<WorkerSet>) -> Option<Self> {
         let set_info = serving.info();
         let current = match adapter {

@@ -61,7 +61,7 @@ pub struct FailoverView {
     pub cause: String,
 }
 
-/// A request that a front turned away before it reached the cluster.
+/// A request that was turned away before it reached the cluster.
 pub struct Refused<'a> {
     pub request_id: &'a str,
     pub key: &'a Arc<str>,

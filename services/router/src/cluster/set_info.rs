@@ -47,7 +47,7 @@ impl WorkerSetInfo {
         let settings = elected.map_or(last_settings, |(_, settings)| settings);
         let models = workers.iter().map(|(worker, _)| &worker.info.model).chain([&settings.model]);
 
-        // The limit is that of the largest worker that accepts jobs and decodes, or else of the nearest thing to it.
+        // The largest worker sets the limit. One that drains, or only prefills, counts only if there is no other.
         let largest = workers
             .iter()
             .max_by_key(|(worker, load)| (!load.draining, load.role != Role::Prefill, worker.info.max_length()));

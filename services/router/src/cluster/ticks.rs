@@ -1,4 +1,4 @@
-//! The task that lets time pass for every worker set.
+//! The task that tells every worker set the time, so that its retries and timeouts come due.
 
 use std::sync::Arc;
 

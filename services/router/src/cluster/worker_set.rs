@@ -183,7 +183,7 @@ impl WorkerSet {
         }
     }
 
-    /// Lets time pass, and gives the role changes that the balancer wants.
+    /// Acts on the retries and timeouts that are due, and gives the role changes that the balancer wants.
     pub fn tick(&self) -> Vec<RoleChange> {
         self.update(|state, now| state.dispatcher.tick(now));
         std::mem::take(&mut self.state.lock().role_changes)

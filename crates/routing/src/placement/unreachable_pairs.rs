@@ -16,12 +16,12 @@ pub struct WorkerPair {
 
 /// Without this, every job on such a pair would wait out its handoff before trying another way.
 #[derive(Debug, Default)]
-pub struct CutPairs {
+pub struct UnreachablePairs {
     /// Each pair has a count of slow failures with no success between them, and a time when they are forgotten.
     failures: FxHashMap<WorkerPair, (u32, Duration)>,
 }
 
-impl CutPairs {
+impl UnreachablePairs {
     pub fn contains(&self, sender: WorkerId, receiver: WorkerId) -> bool {
         self.failures.get(&WorkerPair { sender, receiver }).is_some_and(|&(count, _)| count >= MAX_PAIR_FAILURES)
     }
