@@ -55,7 +55,7 @@ def test_promtool_objects_only_to_the_colons_that_gateways_need(cluster: Cluster
 
 
 def test_every_metric_is_documented(cluster: Cluster) -> None:
-    manual = (ROOT / "docs/operate/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     names = re.findall(r"^# TYPE (\S+)", scrape(cluster.url) + scrape(cluster.worker_urls[0]), re.MULTILINE)
     assert names and [name for name in names if f"`{name}`" not in manual] == []
 
