@@ -7,6 +7,7 @@ use std::io;
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use baton_request::{
     ModelText, OutputsWanted, Prompt, Rejection, Request, RequestArgs, RequestItem, RequestService, ResolvedModel,
     SandboxArgs, SubmitOptions, TextWanted, limits,
 };
-use baton_routing::{JobEvent, Refusal};
+use baton_routing::{JobEvent, JobSummary, Refusal};
 use baton_text::{Delta, TextFiles};
 use clap::Parser;
 use futures::future::{BoxFuture, ready};
@@ -115,10 +116,18 @@ impl Dialect for Blocks {
     }
 }
 
-/// Answers every job with the tokens of [`SCRIPT`]. With `fails_after`, it fails once that many events are out.
+#[derive(Clone, Copy)]
+enum Fault {
+    FailsAfter(usize),
+    /// The first job is aborted before its prompt is computed, and the others run on.
+    FirstIsAborted,
+}
+
+/// Answers every job with the tokens of [`SCRIPT`], unless a fault cuts in.
 struct ScriptedCluster {
     text: Arc<ModelText>,
-    fails_after: Option<usize>,
+    fault: Option<Fault>,
+    submitted: AtomicUsize,
 }
 
 struct ScriptedJob(std::vec::IntoIter<JobEvent>);
@@ -171,8 +180,14 @@ impl ClusterApi for ScriptedCluster {
         events.extend(ids.into_iter().map(|id| JobEvent::Token(Token { id, ..Token::default() })));
         events.push(JobEvent::Token(Token { id: 2, finish: Some(Finish::Stop), ..Token::default() }));
         events.push(JobEvent::Done(Box::default()));
-        if let Some(count) = self.fails_after {
-            events.insert(count, JobEvent::Failed(Refusal::Unavailable("the worker is gone".into())));
+        match (self.fault, self.submitted.fetch_add(1, Ordering::Relaxed)) {
+            (Some(Fault::FailsAfter(count)), _) => {
+                events.insert(count, JobEvent::Failed(Refusal::Unavailable("the worker is gone".into())));
+            }
+            (Some(Fault::FirstIsAborted), 0) => {
+                events = vec![JobEvent::Done(Box::new(JobSummary { aborted: true, ..JobSummary::default() }))];
+            }
+            _ => {}
         }
         Ok(Box::new(ScriptedJob(events.into_iter())))
     }
@@ -198,11 +213,15 @@ struct Flags {
     sandbox: SandboxArgs,
 }
 
-fn api(fails_after: Option<usize>) -> Arc<Api> {
+fn api(fault: Option<Fault>) -> Arc<Api> {
     let mut flags = Flags::parse_from(["test", "--reasoning-parser", "think", "--tool-call-parser", "hermes"]);
     flags.sandbox.child_arguments = ["--ignored", "--exact", "child"].map(String::from).into();
     let files = TextFiles::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures/llava"));
-    let cluster = ScriptedCluster { text: Arc::new(ModelText::new(files.unwrap()).unwrap()), fails_after };
+    let cluster = ScriptedCluster {
+        text: Arc::new(ModelText::new(files.unwrap()).unwrap()),
+        fault,
+        submitted: AtomicUsize::new(0),
+    };
     let requests = RequestService::new(Arc::new(cluster), &flags.requests, &flags.sandbox).unwrap();
     Arc::new(Api::new(requests, 1 << 20, Duration::from_secs(60)))
 }
@@ -217,9 +236,15 @@ async fn call(api: &Api, route: &HttpRoute, body: Value) -> (u16, String) {
     (status, String::from_utf8(to_bytes(response.into_body(), usize::MAX).await.unwrap().into()).unwrap())
 }
 
-async fn post(fails_after: Option<usize>, body: Value) -> (u16, String) {
-    let api = api(fails_after);
+async fn post(fault: Option<Fault>, body: Value) -> (u16, String) {
+    let api = api(fault);
     call(&api, &RouteSpec::post(Access::Client, &["/blocks"], "").to_dialect::<Blocks>(&api), body).await
+}
+
+async fn post_to(path: &str, fault: Option<Fault>, body: Value) -> Value {
+    let api = api(fault);
+    let route = baton_dialects::routes(&api).into_iter().find(|route| route.spec.paths == [path]).unwrap();
+    serde_json::from_str(&call(&api, &route, body).await.1).unwrap()
 }
 
 /// Gives the name and data of each event. Every event must have a name.
@@ -273,11 +298,14 @@ async fn a_stream_has_the_same_blocks_even_if_its_events_are_written_twice() {
 async fn errors_have_the_dialects_shape_before_and_during_a_stream() {
     let streamed = json!({ "text": "Hi", "stream": true });
     assert_eq!(post(None, json!({})).await, (400, r#"{"problem":"text: is required"}"#.into()));
-    assert_eq!(post(Some(0), streamed.clone()).await, (503, r#"{"problem":"the worker is gone"}"#.into()));
+    assert_eq!(
+        post(Some(Fault::FailsAfter(0)), streamed.clone()).await,
+        (503, r#"{"problem":"the worker is gone"}"#.into())
+    );
     let (status, body) = post(None, json!({ "text": "Hi ".repeat(1000), "stream": true })).await;
     assert!(status == 400 && body.starts_with(r#"{"problem":"text: this model's maximum context"#), "{body}");
 
-    let (status, body) = post(Some(20), streamed).await;
+    let (status, body) = post(Some(Fault::FailsAfter(20)), streamed).await;
     let events = events(&body);
     assert_eq!((status, events[0].0, events[1].0), (200, "start", "block"));
     assert_eq!(events.last(), Some(&("error", json!({ "problem": "the worker is gone" }))));
@@ -289,12 +317,21 @@ async fn errors_have_the_dialects_shape_before_and_during_a_stream() {
 
 #[tokio::test]
 async fn openai_chat_flattens_the_same_answer() {
-    let api = api(None);
-    let chat = baton_dialects::routes(&api).into_iter().find(|it| it.spec.paths == ["/v1/chat/completions"]).unwrap();
     let body =
         json!({ "messages": [{ "role": "user", "content": "Hi" }], "tools": [{ "function": { "name": "find" } }] });
-    let reply: Value = serde_json::from_str(&call(&api, &chat, body).await.1).unwrap();
+    let reply = post_to("/v1/chat/completions", None, body).await;
     let message = &reply["choices"][0]["message"];
     assert_eq!((&message["reasoning"], &message["content"]), (&json!("Look it up."), &json!("One moment.Asked.")));
     assert_eq!(message["tool_calls"][0]["function"], json!({ "name": "find", "arguments": r#"{"city": "Oslo"}"# }));
+}
+
+#[tokio::test]
+async fn an_abort_also_ends_the_prompts_that_wait_outside_the_cluster() {
+    for (fault, stopped) in [(None, 0..200), (Some(Fault::FirstIsAborted), 1..128)] {
+        let reply = post_to("/v1/completions", fault, json!({ "prompt": vec![[5]; 200] })).await;
+        for index in 0..200 {
+            let expected = if stopped.contains(&index) { "stop" } else { "abort" };
+            assert_eq!(reply["choices"][index]["finish_reason"], expected, "prompt {index}");
+        }
+    }
 }

@@ -82,7 +82,7 @@ impl RequestService {
         // Submit the first jobs. The cluster counts their refusals itself.
         options.gathered = delivery == Delivery::Whole;
         let (jobs, formats): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
-        let prompts = PromptAnswer::for_each(&jobs, formats, &model, delivery);
+        let prompts = PromptAnswer::for_jobs(&jobs, formats, &model, delivery);
         let memory = options.memory.clone();
         let mut batch = JobBatch::new(self.cluster.clone(), model.clone(), jobs, options);
         batch.submit_first().await?;
@@ -128,7 +128,7 @@ impl RequestService {
     }
 
     /// Counts a request that was refused before it reached the cluster, so that usage and recent requests show it.
-    /// Only a request that is itself at fault is counted here.
+    /// A refusal for the router's own load or failure is left out.
     pub fn count_rejection(&self, identity: &Identity, error: &ApiError, id: Option<&str>, model: Option<&str>) {
         use ErrorKind::{Forbidden, Invalid, NotFound, RateLimited, TooLarge};
         if !matches!(error.kind, Invalid | Forbidden | NotFound | TooLarge | RateLimited) {

@@ -53,7 +53,7 @@ impl ModelText {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            tokenizer: files.has_tokenizer().then(|| files.tokenizer()).transpose()?,
+            tokenizer: if files.has_tokenizer() { Some(files.tokenizer()?) } else { None },
             formats: Formats::of_model(&files),
             files,
             tools_checked: AtomicBool::new(false),

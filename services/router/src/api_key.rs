@@ -16,7 +16,7 @@ impl ApiKey {
     }
 
     /// Reads the request's bearer token.
-    pub fn offered(headers: &HeaderMap) -> Option<Self> {
+    pub fn from_bearer(headers: &HeaderMap) -> Option<Self> {
         let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"Bearer ").then(|| Self::of(token.trim_ascii()))
     }

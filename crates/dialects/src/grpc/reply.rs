@@ -1,6 +1,7 @@
 //! Translates an answer to `baton.v1` messages.
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -31,7 +32,7 @@ impl GenerateResponses {
     }
 
     fn message(&mut self, update: ChoiceUpdate) -> v1::GenerateResponse {
-        let is_first = std::mem::take(&mut self.is_first);
+        let is_first = take(&mut self.is_first);
         let prompt = &mut self.answer.prompts[0];
         let request_id = if is_first { prompt.id.clone() } else { String::new() };
         if is_first && (prompt.outputs.prompt_logprobs.is_some() || prompt.outputs.hidden_states) {
@@ -42,7 +43,7 @@ impl GenerateResponses {
             return v1::GenerateResponse { request_id, prompt: Some(piece), ..Default::default() };
         }
         let choice = &mut prompt.choices[update.choice];
-        let produced = std::mem::take(&mut choice.produced);
+        let produced = &mut choice.produced;
         let (finish_reason, matched_stop) = match &choice.finish {
             None => (v1::FinishReason::Unspecified, None),
             Some(FinishCause::Length) => (v1::FinishReason::Length, None),
@@ -55,21 +56,23 @@ impl GenerateResponses {
         let logprobs = token_logprobs(produced.ids.iter().copied().zip(&produced.logprobs), &prompt.outputs.logprobs);
         let text =
             if prompt.outputs.text == TextWanted::Unwanted { String::new() } else { produced.text().into_owned() };
-        let is_last = self.answer.is_complete();
-        v1::GenerateResponse {
+        let mut message = v1::GenerateResponse {
             index: update.choice as u32,
-            token_ids: produced.ids,
+            token_ids: take(&mut produced.ids),
             finish_reason: finish_reason.into(),
             matched_stop,
             logprobs,
-            entropy: produced.entropy,
-            hidden_states: vectors(produced.hidden_states),
+            entropy: take(&mut produced.entropy),
+            hidden_states: vectors(take(&mut produced.hidden_states)),
             text,
-            prompt: None,
-            usage: is_last.then(|| usage(&self.answer)),
-            timings: is_last.then(|| timings(&self.answer)),
             request_id,
+            ..Default::default()
+        };
+        self.answer.mark_sent(update);
+        if self.answer.is_complete() {
+            (message.usage, message.timings) = (Some(usage(&self.answer)), Some(timings(&self.answer)));
         }
+        message
     }
 }
 
@@ -92,7 +95,7 @@ fn prompt_results(prompt: &mut PromptAnswer, piece: usize) -> VecDeque<v1::Promp
     let (mut start, scored) = prompt.scored_tokens();
     let mut logprobs = token_logprobs(scored, &prompt.outputs.prompt_logprobs).into_iter();
     prompt.result.logprobs = Vec::new();
-    let mut states = vectors(std::mem::take(&mut prompt.result.hidden_states)).into_iter();
+    let mut states = vectors(take(&mut prompt.result.hidden_states)).into_iter();
     let mut pieces = VecDeque::new();
     while pieces.is_empty() || logprobs.len() + states.len() > 0 {
         let result = v1::PromptResult {

@@ -35,7 +35,7 @@ pub struct PromptAnswer {
 
 impl PromptAnswer {
     /// Makes an empty answer for each job.
-    pub(crate) fn for_each(
+    pub(crate) fn for_jobs(
         jobs: &[Job],
         formats: Vec<AnswerFormat>,
         model: &ResolvedModel,

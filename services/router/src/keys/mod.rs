@@ -66,7 +66,7 @@ impl Keys {
     pub fn identify(&self, headers: &HeaderMap) -> Arc<Identity> {
         let in_file = |key: &ApiKey| self.from_file.as_ref()?.current().get(key).cloned();
         let known =
-            ApiKey::offered(headers).and_then(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
+            ApiKey::from_bearer(headers).and_then(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
         known.unwrap_or_else(|| self.stranger.clone())
     }
 

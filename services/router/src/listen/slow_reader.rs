@@ -27,7 +27,7 @@ tokio::task_local! {
 /// How far a client is with the replies of one HTTP/1 connection, or with that of one HTTP/2 stream.
 #[derive(Default)]
 pub struct ReplyProgress {
-    offered: AtomicU64,
+    queued: AtomicU64,
     taken: AtomicU64,
     piece_sent: AtomicWaker,
 }
@@ -40,7 +40,7 @@ impl ReplyProgress {
             tokio::time::sleep(period / TICKS).await;
             let taken = self.taken.load(Ordering::Acquire);
             if taken >= goal {
-                (goal, ticks) = (self.offered.load(Ordering::Acquire).min(taken + LEAST_BYTES), 0);
+                (goal, ticks) = (self.queued.load(Ordering::Acquire).min(taken + LEAST_BYTES), 0);
             } else {
                 ticks += 1;
             }
@@ -50,7 +50,7 @@ impl ReplyProgress {
 
     fn poll_all_taken(&self, context: &Context) -> Poll<()> {
         self.piece_sent.register(context.waker());
-        let is_behind = self.taken.load(Ordering::Acquire) < self.offered.load(Ordering::Acquire);
+        let is_behind = self.taken.load(Ordering::Acquire) < self.queued.load(Ordering::Acquire);
         if is_behind { Poll::Pending } else { Poll::Ready(()) }
     }
 }
@@ -126,7 +126,7 @@ impl hyper::body::Body for TrackedBody {
             }
             let frame = ready!(Pin::new(&mut *body).poll_frame(context)).transpose()?.map(|frame| {
                 frame.map_data(|bytes| {
-                    progress.offered.fetch_add(bytes.len() as u64, Ordering::Release);
+                    progress.queued.fetch_add(bytes.len() as u64, Ordering::Release);
                     TrackedBytes { bytes, progress: progress.clone() }
                 })
             });

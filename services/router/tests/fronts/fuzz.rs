@@ -1,4 +1,4 @@
-//! Damaged requests: each gets an answer or a 4xx, and only valid jobs reach a worker.
+//! Tests that every damaged request gets an answer or a 4xx, and that only valid jobs reach a worker.
 //!
 //! `BATON_FUZZ_SEEDS` sets how many are tried.
 
@@ -76,7 +76,9 @@ fn damage(value: &mut Value, random: &mut StdRng) {
         Value::Object(fields) => fields.values_mut().choose(random),
         _ => None,
     };
-    if let Some(child) = child.filter(|_| random.random_ratio(5, 6)) {
+    if let Some(child) = child
+        && random.random_ratio(5, 6)
+    {
         return damage(child, random);
     }
     match (random.random_range(0..5), &mut *value) {
@@ -133,7 +135,9 @@ async fn http_requests() {
     for seed in 0..seeds() {
         let mut random = StdRng::seed_from_u64(seed);
         let (path, mut body) = requests.choose(&mut random).unwrap().clone();
-        (0..random.random_range(1..4)).for_each(|_| damage(&mut body, &mut random));
+        for _ in 0..random.random_range(1..4) {
+            damage(&mut body, &mut random);
+        }
         let mut bytes = body.to_string().into_bytes();
         if random.random_ratio(1, 10) {
             damage_bytes(&mut bytes, &mut random);

@@ -1,4 +1,4 @@
-//! What requests pay from `--request-memory-bytes`, and what becomes of those that cannot pay.
+//! Tests what requests pay from `--request-memory-bytes`, and what becomes of those that cannot pay.
 
 use std::io::Write;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::{PATIENCE, Served};
+use super::{Served, TIMEOUT};
 
 const MIB: usize = 1 << 20;
 const COMPLETIONS: &str = "/v1/completions";
@@ -33,7 +33,7 @@ impl Served {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        timeout(PATIENCE, reached).await.expect("the memory in use never came to that");
+        timeout(TIMEOUT, reached).await.expect("the memory in use never came to that");
     }
 
     async fn ask(&self, path: &str, body: &Value) -> reqwest::Response {
@@ -207,7 +207,7 @@ async fn an_answer_that_outgrows_its_charge_pays_as_it_goes() {
     assert_eq!(served.jobs_started(), 1);
     served.wait_until_paid(|bytes| bytes == 0).await;
 
-    // Here it is the tokens that wait for the client.
+    // In a stream, the memory goes to the tokens that wait for the client.
     let unread = served.ask(COMPLETIONS, &open_ended(true)).await;
     served.wait_until_paid(|bytes| bytes > 8 * MIB - (16 << 10)).await;
     let last = events(unread).await.pop().unwrap();

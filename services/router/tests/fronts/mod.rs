@@ -1,4 +1,4 @@
-//! The fronts over a mock worker. `tests/clients` drives them with real clients and real workers.
+//! Tests of the HTTP and gRPC ports, over a mock worker. `tests/clients` drives them with real clients and real workers.
 
 mod fuzz;
 mod memory;
@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const VOCABULARY: u32 = 2048;
 const CONTEXT: u32 = 256;
 
@@ -53,14 +53,14 @@ impl Served {
     }
 
     async fn with_context(flags: &str, context: u32) -> Self {
-        let mut card = mock::worker_info("m", Role::Both);
-        let model = card.model.as_mut().unwrap();
+        let mut info = mock::worker_info("m", Role::Both);
+        let model = info.model.as_mut().unwrap();
         (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, context, vec![2]);
         model.hidden_size = 64;
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures/llava");
         let files = TextFiles::read(&folder).unwrap();
-        card.pairing.as_mut().unwrap().tokenizer = files.fingerprint();
-        let worker = Mock::new(card, files, Controls { starts: Some(Vec::new()), ..Controls::default() });
+        info.pairing.as_mut().unwrap().tokenizer = files.fingerprint();
+        let worker = Mock::new(info, files, Controls { starts: Some(Vec::new()), ..Controls::default() });
         let controls = worker.controls.clone();
         let (listener, workers) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), StaticWorkers::new(1));
         workers.add(listener.local_addr().unwrap());
@@ -74,13 +74,13 @@ impl Served {
         let discovery = Discovery::Static(workers);
         tokio::spawn(baton_router::run(args, Security::default(), discovery, on_listening, CancellationToken::new()));
         let (http, grpc) = addresses.await.unwrap();
-        let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
+        let client = reqwest::Client::builder().no_proxy().timeout(TIMEOUT).build().unwrap();
         let ready = async {
             while !client.get(format!("http://{http}/ready")).send().await.unwrap().status().is_success() {
                 sleep(Duration::from_millis(10)).await;
             }
         };
-        timeout(PATIENCE, ready).await.expect("the router never became ready");
+        timeout(TIMEOUT, ready).await.expect("the router never became ready");
         Self { http, client, grpc: InferenceClient::connect(format!("http://{grpc}")).await.unwrap(), controls }
     }
 

@@ -1,4 +1,4 @@
-//! How a worker's refusal, and the scheduling fields of a request, cross the fronts.
+//! Tests that a worker's refusal reaches the client, and that a request's scheduling fields reach the worker.
 
 use baton_wire::internal::Outcome;
 use baton_wire::v1::GenerateRequest;
