@@ -49,8 +49,8 @@ impl SamplingParams {
             && self.repetition_penalty > 0.0
     }
 
-    /// Whether sampling needs the tokens so far.
-    pub fn has_penalties(&self) -> bool {
+    /// Whether [`Sample::generated`] has to be filled.
+    pub fn needs_generated_tokens(&self) -> bool {
         self.frequency_penalty != 0.0 || self.presence_penalty != 0.0 || self.repetition_penalty != 1.0
     }
 }
@@ -63,7 +63,7 @@ pub struct Sample {
     pub position: usize,
     /// Only the repetition penalty counts these tokens.
     pub prompt: Arc<[u32]>,
-    /// This may be left empty if there are no penalties.
+    /// This may be left empty unless [`SamplingParams::needs_generated_tokens`].
     pub generated: Vec<u32>,
     /// A grammar's mask: bit `id % 32` of word `id / 32`. Ids past its end are not allowed.
     pub allowed: Option<Vec<u32>>,
@@ -120,7 +120,12 @@ impl Sample {
                 left &= left - 1;
             }
         }
+        // Only the ids in `affected` have an entry. Any other id is outside the vocabulary, and is skipped.
         let mut change = |id: u32, apply: &dyn Fn(&mut Adjustment)| {
+            debug_assert!(
+                !known(&id) || entries.binary_search_by_key(&id, |entry| entry.id).is_ok(),
+                "add {id} to `others`"
+            );
             if let Ok(index) = entries.binary_search_by_key(&id, |entry| entry.id) {
                 apply(&mut entries[index]);
             }

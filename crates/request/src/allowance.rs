@@ -24,8 +24,8 @@ pub fn check_pins(pins: &[String]) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// Confines the request to its key's models and cache, and checks that the key may pin workers.
-pub fn confine(
+/// Restricts the request to its key's models and cache, and checks that the key may pin workers.
+pub fn restrict_to_key(
     request: &mut Request,
     identity: &Identity,
     pins: &[String],

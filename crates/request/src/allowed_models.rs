@@ -36,7 +36,7 @@ impl AllowedModels {
     pub fn resolve(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> Result<ResolvedModel, ApiError> {
         let name = self.choose(cluster, name)?;
         let model = cluster.resolve(name.as_deref()).map_err(ApiError::of_model)?;
-        self.confirm(cluster, name.as_deref(), &model)?;
+        self.check_allowed(cluster, name.as_deref(), &model)?;
         Ok(model)
     }
 
@@ -68,12 +68,17 @@ impl AllowedModels {
     }
 
     /// Checks that the model which the chosen `name` turned out to mean is allowed.
-    pub fn confirm(&self, cluster: &dyn ClusterApi, name: Option<&str>, model: &ResolvedModel) -> Result<(), ApiError> {
+    pub fn check_allowed(
+        &self,
+        cluster: &dyn ClusterApi,
+        name: Option<&str>,
+        model: &ResolvedModel,
+    ) -> Result<(), ApiError> {
         if self.allows(model) { Ok(()) } else { Err(self.not_found(cluster, name)) }
     }
 
     /// Rewords the cluster's refusal of an unknown model, which would list the models that this key must not see.
-    pub(crate) fn conceal(
+    pub(crate) fn hide_other_models(
         &self,
         cluster: &dyn ClusterApi,
         name: Option<&str>,

@@ -9,7 +9,7 @@ use crate::error::ApiError;
 use crate::limits;
 use crate::memory::Charge;
 use crate::model::ResolvedModel;
-use crate::prepare::{Preparation, Preparer, pay_for_tokenizing, tokenize_all};
+use crate::prepare::{Preparation, Preparer, charge_for_tokenizing, tokenize_all};
 use crate::quota::QuotaReservation;
 use crate::request::{GenerationSettings, Prompt, RequestItem};
 use crate::sampling::check_ids;
@@ -35,7 +35,7 @@ impl Conversion<'_> {
         add_special_tokens: Option<bool>,
         bytes: usize,
     ) -> Result<Vec<Vec<u32>>, ApiError> {
-        pay_for_tokenizing(&prompts, self.memory)?;
+        charge_for_tokenizing(&prompts, self.memory)?;
         let settings = Arc::new(GenerationSettings { add_special_tokens, ..GenerationSettings::default() });
         let shared = RequestItem { settings, ..RequestItem::default() };
         let items = prompts.into_iter().map(|prompt| RequestItem { prompt, ..shared.clone() }).collect();

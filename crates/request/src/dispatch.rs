@@ -6,8 +6,8 @@ use std::time::Instant;
 use baton_text::Formats;
 use prometheus_client::registry::Registry;
 
-use crate::allowance::{check_pins, confine, reserve_requests, reserve_tokens};
-use crate::answer::{Answer, PromptAnswer, pay_for_answer};
+use crate::allowance::{check_pins, reserve_requests, reserve_tokens, restrict_to_key};
+use crate::answer::{Answer, PromptAnswer, charge_for_answer};
 use crate::args::RequestArgs;
 use crate::batch::JobBatch;
 use crate::cluster::{AbortTarget, ClusterApi, Rejection};
@@ -17,7 +17,7 @@ use crate::heavy_work::HeavyWork;
 use crate::identity::{Access, Identity};
 use crate::memory::{Charge, MemoryBudget};
 use crate::model::ResolvedModel;
-use crate::prepare::{Preparer, pay_for_preparing, prepare_jobs};
+use crate::prepare::{Preparer, charge_for_preparing, prepare_jobs};
 use crate::request::{Delivery, Request};
 use crate::sandbox::SandboxArgs;
 use crate::submit_options::SubmitOptions;
@@ -58,21 +58,21 @@ impl RequestService {
         let accepted = async {
             // Refuse what can be refused cheaply, before the request waits or anything is tokenized.
             check_pins(&options.pin)?;
-            pay_for_preparing(&request.items, &options.memory)?;
-            confine(&mut request, identity, &options.pin, cluster)?;
+            charge_for_preparing(&request.items, &options.memory)?;
+            restrict_to_key(&mut request, identity, &options.pin, cluster)?;
             let reservation = Arc::new(reserve_requests(&request, identity)?);
             options.reservation = Some(reservation.clone());
 
             // Validate each prompt into a job, against the model that will run it.
             let admitted = cluster.admit(&request, bytes, &mut options).await;
-            let model = Arc::new(identity.models.conceal(cluster, request.model.as_deref(), admitted)?);
+            let model = Arc::new(identity.models.hide_other_models(cluster, request.model.as_deref(), admitted)?);
             let preparation = self.preparer.begin(&model, &identity.tenant, &options.memory, bytes);
             let mut jobs = prepare_jobs(preparation, request.items).await?;
-            identity.models.confirm(cluster, request.model.as_deref(), &model)?;
+            identity.models.check_allowed(cluster, request.model.as_deref(), &model)?;
 
             // Reserve the key's tokens, and the memory that the answer will take.
             reserve_tokens(&mut jobs, identity, &reservation)?;
-            pay_for_answer(&jobs, &model, delivery, &options.memory)?;
+            charge_for_answer(&jobs, &model, delivery, &options.memory)?;
             Ok((model, jobs))
         };
         let count =

@@ -208,7 +208,7 @@ impl Scheduler {
         }
         let ends_prompt = job.is_prefilling();
         if ends_prompt {
-            // Naming a page may swap it for a cached twin, so that comes before the other choices share these pages.
+            // Publishing may replace a page with an equal one from the cache, so it comes before the choices share pages.
             self.saves.published(&job.publish(0), &self.pool);
             job.report_prefilled(now, now, &mut self.outbox);
             job.share_prompt();
@@ -292,7 +292,11 @@ impl Scheduler {
         let missing = self.pool.shortfall(pages.saturating_sub(admission.table.lease.len()) + spare);
         let writes_give_way = self.saves.give_way(missing, &mut self.outbox);
         drop(admission);
-        self.unblock(claim.job) || !writes_give_way && self.reclaim(claim, pages, missing, now)
+        if self.unblock(claim.job) {
+            return true;
+        }
+        // Writes to storage that give way will return their pages soon, so no job has to lose its own.
+        !writes_give_way && self.reclaim(claim, pages, missing, now)
     }
 
     fn grant(&mut self, claim: &PageClaim, Admission { table, cached_tokens, .. }: Admission, now: Duration) {
@@ -438,7 +442,8 @@ impl Scheduler {
         self.exports.send_ready_pages(job, now, &mut self.outbox);
         match import.origin {
             PageOrigin::Room => {
-                // Another worker computed these tokens, but it is here that tenants' prompts are let into the cluster.
+                // Another worker computed these tokens. They are charged here too, because this worker's queue decides
+                // whose prompt starts next.
                 let (tenant, paid) = (job.tenant(), job.sequences[0].paid.max(arrival.tokens.start));
                 self.jobs.charge(tenant, arrival.tokens.end.saturating_sub(paid));
             }

@@ -108,7 +108,11 @@ impl ChoiceSequence {
             choice: self.choice.unwrap_or(0),
             position: self.tokens.len() + draft.len(),
             prompt: spec.penalized_prompt.clone(),
-            generated: if job.sampling.has_penalties() { [self.generated(), draft].concat() } else { Vec::new() },
+            generated: if job.sampling.needs_generated_tokens() {
+                [self.generated(), draft].concat()
+            } else {
+                Vec::new()
+            },
             banned: if must_go_on { job.stop_ids.clone() } else { Vec::new() },
             allowed,
         };

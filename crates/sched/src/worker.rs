@@ -268,7 +268,7 @@ impl WorkerCore {
     pub fn awaited_until(&self, now: Duration) -> Option<Duration> {
         let jobs = self.scheduler.jobs();
         let masks = jobs.active().filter_map(|job| job.grammar.as_ref()?.awaited_until()).max();
-        // A commit that a step has brought about bears the time at which that step was recorded.
+        // An export that the last step finished was committed at the moment that step ended.
         let has_just_committed = jobs.active().any(|job| job.stage == JobStage::Committed(self.last_step_end));
         let mut commit = None;
         if has_just_committed && self.scheduler.oldest_step().is_none() {

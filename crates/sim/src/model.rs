@@ -115,7 +115,7 @@ pub fn answer(job: &Job, choice: u32) -> Vec<u32> {
             params: job.sampling.clone(),
             choice,
             position: job.prompt.len() + tokens.len(),
-            generated: if job.sampling.has_penalties() { tokens.clone() } else { Vec::new() },
+            generated: if job.sampling.needs_generated_tokens() { tokens.clone() } else { Vec::new() },
             allowed: Some(mask_words(mask)),
             ..Sample::default()
         });

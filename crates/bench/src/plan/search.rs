@@ -252,7 +252,7 @@ mod tests {
         assert_eq!(planner("--requests 2").plan(None).best, Split { prefill: 0, decode: 0, both: 1 });
         let disturbed =
             "--load poisson --rate 4 --requests 120 --prompt-tokens 1000 --output-tokens 50 --token-gap-target-ms 30";
-        assert_eq!(planner(disturbed).plan(Some(8)).best, Split { prefill: 6, decode: 2, both: 0 });
+        assert_eq!(planner(disturbed).plan(Some(8)).best, Split { prefill: 5, decode: 3, both: 0 });
     }
 
     #[test]

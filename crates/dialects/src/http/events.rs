@@ -115,7 +115,7 @@ impl<D: Dialect> EventStream<D> {
             };
             let bytes = match pause {
                 WritePause::NothingNew if events.written() == 0 => return Poll::Pending,
-                WritePause::NothingNew | WritePause::Full => self.pay_for(events),
+                WritePause::NothingNew | WritePause::Full => self.charge_for(events),
                 WritePause::Ended(error) => self.end(events, error),
                 WritePause::TooLarge(call) => match self.write_on_thread(events, call) {
                     Ok(()) => continue,
@@ -126,7 +126,7 @@ impl<D: Dialect> EventStream<D> {
         }
     }
 
-    fn pay_for(&mut self, events: ReplyWriter) -> Bytes {
+    fn charge_for(&mut self, events: ReplyWriter) -> Bytes {
         let piece = events.into_piece();
         match self.memory.spend_until_dropped(piece.capacity()) {
             Ok(payment) => paid_bytes(piece, payment),

@@ -51,8 +51,8 @@ impl TokenCost {
     }
 }
 
-/// Pays for the answer to these jobs, in place of all that the request has paid so far.
-pub fn pay_for_answer(
+/// Charges the memory for the answer to these jobs, in place of the request's whole charge so far.
+pub fn charge_for_answer(
     jobs: &[(Job, AnswerFormat)],
     model: &ResolvedModel,
     delivery: Delivery,

@@ -15,7 +15,7 @@ use std::task::{Context, Poll, ready};
 
 use baton_routing::JobEvent;
 pub use choice::{AnswerChoice, ChoiceOutput, FinishCause};
-pub use cost::{decoded_bytes, pay_for_answer};
+pub use cost::{charge_for_answer, decoded_bytes};
 pub use format::{AnswerFormat, Parsing};
 pub use prompt::PromptAnswer;
 use tokio::task::coop;

@@ -11,9 +11,9 @@ use crate::request::{ImageSource, Prompt, RequestItem};
 /// An item and its job take about this much, without their lists.
 const ITEM_BYTES: usize = 2 << 10;
 
-/// Pays for what preparing `items` takes, on top of their body, which is paid for already.
-pub fn pay_for_preparing(items: &[RequestItem], memory: &Charge) -> Result<(), Shortage> {
-    pay_for_tokenizing(items.iter().map(|item| &item.prompt), memory)?;
+/// Charges the memory that preparing `items` takes. Their body has been charged already.
+pub fn charge_for_preparing(items: &[RequestItem], memory: &Charge) -> Result<(), Shortage> {
+    charge_for_tokenizing(items.iter().map(|item| &item.prompt), memory)?;
     let constrained = items.iter().filter(|item| item.settings.grammar.is_some()).count();
     let grammars = limits::COPIED_BYTES.min(constrained * MAX_GRAMMAR_BYTES);
     memory.add(grammars + items.iter().map(item_bytes).sum::<usize>())
@@ -32,7 +32,10 @@ fn item_bytes(RequestItem { id, images, settings, outputs, cache_salt, .. }: &Re
     ITEM_BYTES + 2 * id.len() + cache_salt.len() + images.sum::<usize>() + biases * size_of::<(u32, f32)>() + 4 * ids
 }
 
-pub fn pay_for_tokenizing<'a>(prompts: impl IntoIterator<Item = &'a Prompt>, memory: &Charge) -> Result<(), Shortage> {
+pub fn charge_for_tokenizing<'a>(
+    prompts: impl IntoIterator<Item = &'a Prompt>,
+    memory: &Charge,
+) -> Result<(), Shortage> {
     let bytes = |prompt: &Prompt| match prompt {
         Prompt::Tokens(_) => 0,
         // A token has at least one byte.

@@ -17,7 +17,7 @@ mod tools;
 
 use baton_protocol::Job;
 pub use context::{Preparation, Preparer};
-pub use cost::{pay_for_preparing, pay_for_tokenizing};
+pub use cost::{charge_for_preparing, charge_for_tokenizing};
 pub use tokenize::tokenize_all;
 
 use crate::answer::AnswerFormat;

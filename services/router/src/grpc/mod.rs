@@ -15,7 +15,7 @@ use baton_request::{Access, ApiError, Charge, ErrorKind};
 use baton_wire::v1::inference_server::{InferenceServer, SERVICE_NAME};
 use futures::{FutureExt, StreamExt, future};
 use health::HealthService;
-use paid_body::pay_for_frames;
+use paid_body::charge_for_frames;
 use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::{Code, Status};
@@ -74,7 +74,7 @@ async fn admit(State(state): State<Arc<RouterState>>, mut request: Request, next
         identity.access.require(Access::Client)?;
         request.extensions_mut().insert(identity.clone());
         let memory = state.api.requests.memory.open(identity.tenant.clone());
-        Ok::<_, ApiError>(pay_for_frames(call(&state.api, request, memory.clone(), next).await?, memory))
+        Ok::<_, ApiError>(charge_for_frames(call(&state.api, request, memory.clone(), next).await?, memory))
     };
     let mut response = admitted.await.unwrap_or_else(|error| grpc_status(error).into_http());
     if let Some(code) = response.headers().get(Status::GRPC_STATUS) {

@@ -72,7 +72,7 @@ impl RouteGuard {
         }
         request.extensions_mut().insert(identity.clone());
         if request.method() == Method::GET {
-            return self.pay_for_view(identity, route.call(without_body(request)).await).await;
+            return self.charge_for_view(identity, route.call(without_body(request)).await).await;
         }
         // This clone keeps whatever the handler makes of the body paid for until the handler returns.
         let memory = self.state.api.requests.memory.open(identity.tenant.clone());
@@ -82,7 +82,7 @@ impl RouteGuard {
 
     /// Pays for a large reply to GET, since one HTTP/2 connection can ask for thousands of copies of `/metrics` and
     /// read none.
-    async fn pay_for_view(&self, identity: &Identity, view: Response) -> Result<Response, ApiError> {
+    async fn charge_for_view(&self, identity: &Identity, view: Response) -> Result<Response, ApiError> {
         let bytes = view.body().size_hint().lower() as usize;
         if bytes <= limits::REQUEST_BYTES {
             return Ok(view);
