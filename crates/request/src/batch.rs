@@ -62,6 +62,7 @@ impl JobBatch {
                 // Now only the jobs hold the quota, so it is settled when they end and not when the reply has been
                 // read.
                 self.options.reservation = None;
+                self.drop_waiting();
             } else if bytes >= BYTES_SUBMITTED_AT_ONCE {
                 return Ok(Poll::Pending);
             }
@@ -121,6 +122,11 @@ impl JobBatch {
 
     pub fn cancel(&mut self) {
         self.running.clear();
+        self.drop_waiting();
+    }
+
+    /// This also frees the list's buffer, which a long stream would otherwise hold to its end.
+    fn drop_waiting(&mut self) {
         self.waiting = Vec::new().into_iter().enumerate();
     }
 }
