@@ -17,7 +17,7 @@ from . import client
 from .run import BATON, Failure, Record, Run
 
 # The worker logs each step at this level.
-LOG_FILTER = "info,baton_worker::driver::steps=debug"
+LOG_FILTER = "info,baton_worker::engine_loop=debug"
 STEP_LINE = '"message":"step"'
 
 T = TypeVar("T")
