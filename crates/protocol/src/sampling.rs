@@ -120,16 +120,12 @@ impl Sample {
                 left &= left - 1;
             }
         }
-        // Only the ids in `affected` have an entry. Any other id is outside the vocabulary, and is skipped.
-        let mut change = |id: u32, apply: &dyn Fn(&mut Adjustment)| {
-            debug_assert!(
-                !known(&id) || entries.binary_search_by_key(&id, |entry| entry.id).is_ok(),
-                "add {id} to `others`"
-            );
-            if let Ok(index) = entries.binary_search_by_key(&id, |entry| entry.id) {
-                apply(&mut entries[index]);
-            }
-        };
+        let mut change =
+            |id: u32, apply: &dyn Fn(&mut Adjustment)| match entries.binary_search_by_key(&id, |entry| entry.id) {
+                Ok(index) => apply(&mut entries[index]),
+                // Ids outside the vocabulary are skipped. Every other id that is changed must be in `affected`.
+                Err(_) => debug_assert!(!known(&id), "add {id} to `others`"),
+            };
         for &(id, bias) in &params.logit_bias {
             change(id, &|entry| entry.bias += bias);
         }

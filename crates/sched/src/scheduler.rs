@@ -208,7 +208,7 @@ impl Scheduler {
         }
         let ends_prompt = job.is_prefilling();
         if ends_prompt {
-            // Publishing may replace a page with an equal one from the cache, so it comes before the choices share pages.
+            // Publishing may replace a page with an equal cached one, so it comes before the choices share pages.
             self.saves.published(&job.publish(0), &self.pool);
             job.report_prefilled(now, now, &mut self.outbox);
             job.share_prompt();
@@ -295,7 +295,7 @@ impl Scheduler {
         if self.unblock(claim.job) {
             return true;
         }
-        // Writes to storage that give way will return their pages soon, so no job has to lose its own.
+        // If writes to storage are about to release their pages, wait for those and preempt nobody.
         !writes_give_way && self.reclaim(claim, pages, missing, now)
     }
 

@@ -13,7 +13,7 @@ use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::Store;
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{PageMemory, Transport};
-use baton_wire::internal::{Model, Pairing, Role, SamplingDefaults, WorkerInfo};
+use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 
 use crate::adapters::AdapterLoader;
@@ -274,7 +274,6 @@ fn describe(
     generation: &Generation,
     files: &TextFiles,
 ) -> WorkerInfo {
-    let defaults = &generation.defaults;
     WorkerInfo {
         id: format!("{:016x}", rand::random::<u64>()),
         address: address.to_string(),
@@ -304,16 +303,7 @@ fn describe(
             eos_ids: generation.eos_ids.clone(),
             suppressed_ids: generation.suppressed_ids.clone(),
             most_tokens: generation.most_tokens,
-            defaults: Some(SamplingDefaults {
-                temperature: defaults.temperature,
-                top_k: defaults.top_k,
-                top_p: defaults.top_p,
-                min_p: defaults.min_p,
-                repetition_penalty: defaults.repetition_penalty,
-                frequency_penalty: defaults.frequency_penalty,
-                presence_penalty: defaults.presence_penalty,
-                max_tokens: defaults.max_tokens,
-            }),
+            defaults: Some(generation.defaults.into()),
         }),
         kv_tokens: (info.resident_pages * info.layout.page_tokens) as u64,
         page_bytes: info.layout.page_bytes() as u64,

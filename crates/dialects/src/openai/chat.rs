@@ -208,7 +208,7 @@ impl ChoiceDialect for ChatCompletions {
         totals: ReplyTotals,
     ) -> Self::Reply<'a> {
         let prompt = &answer.prompts[0];
-        let is_first = prompt.choices.iter().all(|choice| !choice.announced);
+        let is_first = !prompt.is_announced();
         ChatReply {
             id: &self.options.id,
             object: if self.options.stream { "chat.completion.chunk" } else { "chat.completion" },

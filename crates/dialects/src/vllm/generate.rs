@@ -153,7 +153,7 @@ impl ChoiceDialect for VllmGenerate {
         totals: ReplyTotals,
     ) -> Self::Reply<'a> {
         let prompt = &answer.prompts[0];
-        let is_first = prompt.choices.iter().all(|choice| !choice.announced);
+        let is_first = !prompt.is_announced();
         TokensReply {
             request_id: &self.options.id,
             model: &answer.model.name,

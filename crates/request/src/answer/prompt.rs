@@ -74,6 +74,11 @@ impl PromptAnswer {
         (first, self.token_ids.iter().copied().skip(first).zip(&self.result.logprobs))
     }
 
+    /// Whether the client has been sent an event for any of its choices.
+    pub fn is_announced(&self) -> bool {
+        self.choices.iter().any(|choice| choice.announced)
+    }
+
     /// Is empty unless the prompt was embedded.
     pub fn embedding(&self) -> &[f32] {
         self.result.embedding.as_deref().unwrap_or_default()

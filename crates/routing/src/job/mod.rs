@@ -417,7 +417,7 @@ impl RoutedJob {
             // The client already has the prompt's result, and is watching a stream that has stalled.
             job.prompt_logprobs = None;
             job.embedding = false;
-            // A lower number goes first, so this puts the job ahead of new ones.
+            // A lower number goes first, so this puts the job ahead of its tenant's new jobs of the same priority.
             job.priority = job.priority.saturating_sub(1);
         }
         Assignment {

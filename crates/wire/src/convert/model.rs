@@ -4,6 +4,21 @@ use baton_protocol::{ModelInfo, SamplingDefaults};
 
 use crate::internal as proto;
 
+impl From<SamplingDefaults> for proto::SamplingDefaults {
+    fn from(defaults: SamplingDefaults) -> Self {
+        Self {
+            temperature: defaults.temperature,
+            top_k: defaults.top_k,
+            top_p: defaults.top_p,
+            min_p: defaults.min_p,
+            repetition_penalty: defaults.repetition_penalty,
+            frequency_penalty: defaults.frequency_penalty,
+            presence_penalty: defaults.presence_penalty,
+            max_tokens: defaults.max_tokens,
+        }
+    }
+}
+
 impl From<proto::Model> for ModelInfo {
     fn from(model: proto::Model) -> Self {
         let defaults = model.defaults.unwrap_or_default();

@@ -12,7 +12,7 @@ use hyper::body::Frame;
 
 use crate::blocking::poll_aside;
 
-/// Makes the request pay for each frame of `response` until its client has taken it.
+/// Charges each frame of `response` to the request's memory until its client has taken it.
 pub fn charge_for_frames(response: Response, memory: Charge) -> Response {
     let is_large = response.extensions().get::<LargeReply>().is_some();
     response.map(|body| Body::new(PaidBody { body, memory, is_large }))

@@ -80,7 +80,7 @@ impl RouteGuard {
         Ok(route.call(request).await)
     }
 
-    /// Pays for a large reply to GET, since one HTTP/2 connection can ask for thousands of copies of `/metrics` and
+    /// Charges for a large reply to GET, since one HTTP/2 connection can ask for thousands of copies of `/metrics` and
     /// read none.
     async fn charge_for_view(&self, identity: &Identity, view: Response) -> Result<Response, ApiError> {
         let bytes = view.body().size_hint().lower() as usize;
