@@ -16,6 +16,10 @@ pub fn real_gpu() -> bool {
 
 /// Returns a folder under the running test's target folder, for the stand-in and for compiled kernels.
 pub fn folder() -> PathBuf {
+    // Checkouts that share a target folder each need their own, since it is built from their kernels.
+    if let Some(folder) = std::env::var_os("BATON_TEST_CUDA_FOLDER") {
+        return folder.into();
+    }
     let test = std::env::current_exe().expect("a test has a path");
     test.ancestors().nth(3).expect("tests run from target/PROFILE/deps").join("cuda")
 }
