@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use baton_cpu::Isa;
 use baton_cuda::SelfTest;
+use baton_kv::KvType;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineOptions {
@@ -24,6 +25,7 @@ pub struct EngineOptions {
     pub self_test: SelfTest,
     pub self_test_deadline: Duration,
     pub quantize: Option<Quantize>,
+    pub kv_type: KvType,
     pub kv: KvCapacity,
     /// This much host memory caches pages beyond a GPU's own. A CPU engine refuses it, since its pages are in host
     /// memory anyway.
@@ -49,6 +51,7 @@ impl Default for EngineOptions {
             self_test: SelfTest::Skip,
             self_test_deadline: SelfTest::DEADLINE,
             quantize: None,
+            kv_type: KvType::Bf16,
             kv: KvCapacity::Auto { host_bytes: 2 << 30, pinned_bytes: 2 << 30 },
             host_tier_bytes: 0,
             max_running: None,

@@ -46,7 +46,7 @@ impl DeviceEngine {
         collective: Option<Box<dyn Collective>>,
     ) -> Result<Self> {
         let config = checkpoint.config();
-        let slice = checkpoint.slice(shard)?;
+        let slice = checkpoint.slice(shard, options.kv_type)?;
         let longest = config.decoder.max_length;
         let max_length = options.max_length.unwrap_or(config.embedding.max_length.unwrap_or(longest).clamp(1, longest));
         ensure!(
@@ -59,7 +59,7 @@ impl DeviceEngine {
         let batch = batch_limits(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
         let storage = options.quantize.map_or(Storage::Native, |Quantize::Int8| Storage::Int8);
-        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, batch)?;
+        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, options.kv_type, batch)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
         // The link takes device memory, so it is made before the page pool is sized.
@@ -67,7 +67,7 @@ impl DeviceEngine {
             model.link(backend.as_mut(), collective)?;
         }
 
-        let whole = checkpoint.slice(Shard::WHOLE)?.layout;
+        let whole = checkpoint.slice(Shard::WHOLE, options.kv_type)?.layout;
         let running_pages = batch.running.saturating_mul(whole.pages_for(max_length));
         let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
         let arena = Arena::new(slice.layout, pages)

@@ -3,6 +3,7 @@
 use baton_engine::{Checkpoint, EngineOptions, Isa, Quantize, Shard, hold_weights};
 use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture, Sequence};
+use baton_kv::KvType;
 use baton_protocol::RowOutput;
 use tempfile::TempDir;
 
@@ -111,7 +112,8 @@ fn slices_cover_every_head_once_and_hold_the_keys_that_they_read() {
     let folder = ragged_model();
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
     for ranks in 1..=9 {
-        let slices = (0..ranks).map(|rank| checkpoint.slice(Shard { rank, ranks, ..Shard::WHOLE }).unwrap());
+        let slices =
+            (0..ranks).map(|rank| checkpoint.slice(Shard { rank, ranks, ..Shard::WHOLE }, KvType::Bf16).unwrap());
         let heads = slices.flat_map(|slice| {
             assert_eq!(slice.kv_heads, slice.heads.start / 3..slice.heads.end.div_ceil(3));
             slice.heads

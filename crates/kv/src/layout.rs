@@ -1,6 +1,7 @@
 //! Where the bytes of a page lie: `[page][layer][kv head][K, V][tile]`.
 
 use std::ops::Range;
+use std::str::FromStr;
 
 /// A page's index in an [`Arena`](crate::Arena) or a device pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
@@ -12,20 +13,37 @@ impl PageId {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvType {
+    #[default]
     Bf16,
+    /// An element takes one byte. Each token's key has one more byte for its scale, and so has its value.
+    Fp8,
 }
 
 impl KvType {
+    /// The size of one element.
     pub fn bytes(self) -> usize {
-        2
+        match self {
+            Self::Bf16 => 2,
+            Self::Fp8 => 1,
+        }
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Bf16 => "bf16",
+            Self::Fp8 => "fp8",
         }
+    }
+}
+
+impl FromStr for KvType {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        [Self::Bf16, Self::Fp8].into_iter().find(|it| it.name() == name).ok_or("expected bf16 or fp8")
     }
 }
 
@@ -46,9 +64,15 @@ impl PageLayout {
         self.page_tokens * self.key_dim * self.kv_type.bytes()
     }
 
-    /// The size of one head of one layer, which is its key tile followed by its value tile.
-    pub fn head_bytes(&self) -> usize {
+    /// The size of one head's key tile and value tile together.
+    pub fn tiles_bytes(&self) -> usize {
         self.page_tokens * (self.key_dim + self.value_dim) * self.kv_type.bytes()
+    }
+
+    /// The size of one head of one layer: its key tile, its value tile, and then the scales of each, if they have any.
+    pub fn head_bytes(&self) -> usize {
+        let scaled_tiles = if self.kv_type == KvType::Fp8 { 1 + usize::from(self.value_dim > 0) } else { 0 };
+        self.tiles_bytes() + scaled_tiles * self.page_tokens
     }
 
     pub fn layer_bytes(&self) -> usize {

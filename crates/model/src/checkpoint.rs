@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use baton_kernels::FileVersion;
+use baton_kv::KvType;
 
 use crate::config::ModelConfig;
 use crate::ensure;
@@ -56,8 +57,8 @@ impl Checkpoint {
 
     /// Returns what a shard would hold, or why the model cannot be cut that way. [`Shard::WHOLE`] gives the model's own
     /// layout.
-    pub fn slice(&self, shard: Shard) -> Result<Slice> {
-        Slice::new(&self.config.decoder, shard)
+    pub fn slice(&self, shard: Shard, kv_type: KvType) -> Result<Slice> {
+        Slice::new(&self.config.decoder, shard, kv_type)
     }
 
     pub fn config(&self) -> &ModelConfig {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Norm, PageWork, Rotary, SequenceRows, Storage, View};
+use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Step, TileSlice};
 
 use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTable, ShardLinks, TokenEmbedding, VisionEncoder};
@@ -65,9 +66,10 @@ impl LoadedModel {
         backend: &mut dyn Backend,
         shard: Shard,
         storage: Storage,
+        kv_type: KvType,
         batch: BatchLimits,
     ) -> Result<Self> {
-        let (config, slice) = (checkpoint.config(), checkpoint.slice(shard)?);
+        let (config, slice) = (checkpoint.config(), checkpoint.slice(shard, kv_type)?);
         let mut loader = WeightLoader::new(checkpoint, backend, shard, storage)?;
         loader.rows = batch.tokens();
         let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch)?;

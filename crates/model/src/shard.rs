@@ -58,7 +58,7 @@ pub struct Slice {
 }
 
 impl Slice {
-    pub(crate) fn new(model: &DecoderConfig, shard: Shard) -> Result<Self> {
+    pub(crate) fn new(model: &DecoderConfig, shard: Shard, kv_type: KvType) -> Result<Self> {
         let Shard { rank, ranks, stage, stages } = shard;
         ensure!(rank < ranks && stage < stages, Unsupported, "a group has no member {shard:?}");
         let DecoderConfig { layers, heads, kv_heads, .. } = *model;
@@ -84,7 +84,7 @@ impl Slice {
             kv_heads: kv_heads.len(),
             key_dim,
             value_dim,
-            kv_type: KvType::Bf16,
+            kv_type,
         };
         Ok(Self { layers, heads, kv_heads, layout })
     }

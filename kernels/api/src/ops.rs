@@ -1,5 +1,7 @@
 //! Defines the settings of the operations in [`Backend`](crate::Backend).
 
+use baton_kv::KvType;
+
 use crate::View;
 
 /// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
@@ -104,6 +106,14 @@ pub struct HeadShape {
     pub output_dim: usize,
     /// This many query heads share each KV head.
     pub group: usize,
+    pub kv_type: KvType,
+}
+
+impl HeadShape {
+    /// An encoder's keys and values are not cached, so the KV type does not apply to them.
+    pub fn of_encoder(dim: usize) -> Self {
+        Self { key_dim: dim, value_dim: dim, output_dim: dim, group: 1, kv_type: KvType::Bf16 }
+    }
 }
 
 /// What a model will ask of its back end, besides products with the matrices that it has loaded.

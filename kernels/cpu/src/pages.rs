@@ -37,7 +37,7 @@ pub struct StepPages {
 impl StepPages {
     pub fn new(arena: Arc<Arena>) -> Result<Self> {
         let layout = arena.layout();
-        if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 {
+        if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 || layout.kv_type.bytes() != 2 {
             let needs = format!("{PAGE_TOKENS} tokens of bf16 with an even key width");
             return Err(Error::Unsupported(format!("pages must hold {needs}, unlike {layout:?}")));
         }

@@ -92,7 +92,7 @@ impl GpuPagePool {
     pub fn new(queue: &ComputeQueue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
         let (layout, context) = (*arena.layout(), &queue.context);
         let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
-        if layout.page_tokens != PAGE_TOKENS || !even {
+        if layout.page_tokens != PAGE_TOKENS || !even || layout.kv_type.bytes() != 2 {
             return Err(Error::Unsupported(format!("the CUDA kernels cannot use pages of {layout:?}")));
         }
         Ok(Self {

@@ -11,7 +11,7 @@ const INPUTS: usize = 200;
 const OUTPUTS: usize = 96;
 
 fn shapes() -> ModelShapes {
-    ModelShapes { step_rows: 64, attention: vec![HeadShape { key_dim: 32, value_dim: 32, output_dim: 32, group: 4 }] }
+    ModelShapes { step_rows: 64, attention: vec![HeadShape { group: 4, ..HeadShape::of_encoder(32) }] }
 }
 
 /// Loads a dense matrix, a ragged slice of it and a 4-bit one, and prepares the back end.

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use baton_engine::{Device, Isa, Quantize, SelfTest};
+use baton_kv::KvType;
 use baton_protocol::Role;
 use baton_sched::WritePolicy;
 use baton_store::RedisUrl;
@@ -135,6 +136,9 @@ pub struct EngineArgs {
     #[arg(long, default_value_t = 0, value_name = "I", value_parser = RangedU64ValueParser::<usize>::new().range(0..1024))]
     #[arg(help_heading = "Device")]
     pub colocated_index: usize,
+    /// How keys and values are stored: bf16, or fp8, which takes half the bytes and changes answers slightly
+    #[arg(long, value_name = "TYPE", default_value = "bf16", help_heading = "Device")]
+    pub kv_type: KvType,
     /// Each worker's KV pool, in tokens [default: from the memory that is free]
     #[arg(long, value_name = "N", value_parser = count(1 << 32), help_heading = "Device")]
     pub kv_tokens: Option<usize>,

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use baton_engine::{Checkpoint, Engine, EngineOptions, Shard};
 use baton_engine::{Group, GroupShape, JoinToken, LocalRanks, RankConfig};
+use baton_kv::KvType;
 use tokio_util::sync::CancellationToken;
 
 use crate::args::WorkerArgs;
@@ -45,7 +46,8 @@ pub fn host_pool_copies(args: &WorkerArgs, model: &Path) -> Result<f64> {
 
 /// The leader has one copy, and each rank its slice. Slices overlap when ranks outnumber KV heads.
 fn pool_copies(checkpoint: &Checkpoint, shape: GroupShape, local_ranks: usize) -> Result<f64> {
-    let page_bytes = |shard| checkpoint.slice(shard).map(|slice| slice.layout.page_bytes());
+    // The ratio is the same for every KV type.
+    let page_bytes = |shard| checkpoint.slice(shard, KvType::Bf16).map(|slice| slice.layout.page_bytes());
     let slices = (0..shape.members()).map(|member| page_bytes(shape.shard(member))).collect::<Result<Vec<_>, _>>()?;
     let fullest_host: usize = slices.chunks(local_ranks).map(|host| host.iter().sum()).max().unwrap_or(0);
     Ok(1.0 + fullest_host as f64 / page_bytes(Shard::WHOLE)? as f64)
@@ -85,7 +87,7 @@ pub fn lead(
 ) -> Result<Box<dyn Engine>> {
     let (checkpoint, shape) = (Checkpoint::open(model)?, shape(args));
     // A shape that cannot work is refused before anything starts.
-    checkpoint.slice(shape.shard(0))?;
+    checkpoint.slice(shape.shard(0), options.kv_type)?;
     let (ip, port, token) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
         Some(leader) => {
             let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
@@ -105,7 +107,7 @@ pub fn lead(
     };
     let ranks = start_ranks(args, leader, token, model, options)?;
     let on_failure = move |reason: &str| inbox.send(EngineMessage::EngineFailed(reason.into()));
-    Ok(Box::new(Group::assemble(&checkpoint, shape, &listener, token, ranks, on_failure)?))
+    Ok(Box::new(Group::assemble(&checkpoint, shape, args.engine.kv_type, &listener, token, ranks, on_failure)?))
 }
 
 /// Runs this host's ranks until the leader stops them, or one of them fails.

@@ -176,6 +176,7 @@ pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<Engin
         self_test: SelfTest::Child(std::env::current_exe().context("cannot find this program's own file")?),
         self_test_deadline: Duration::from_secs(flags.self_test_seconds.into()),
         quantize: flags.quantize,
+        kv_type: flags.kv_type,
         kv: match (flags.kv_tokens, flags.kv_memory) {
             (Some(tokens), _) => KvCapacity::Tokens(tokens),
             (None, Some(bytes)) => KvCapacity::Bytes(bytes),

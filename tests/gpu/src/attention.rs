@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Attention, Backend, HeadShape, PageWork, SequenceRows};
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{Arena, PageId, PageLayout};
 use serde_json::json;
 
 use crate::report;
@@ -39,15 +39,15 @@ pub fn time(setup: &Setup) -> Result<()> {
 
 fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, rows }: &Load) -> Result<()> {
     let (sizes, mut backend) = (&setup.sizes, setup.backend()?);
-    let HeadShape { key_dim, value_dim, output_dim, group } = shape;
-    let bytes = streams * length * kv_heads * (key_dim + value_dim) * KvType::Bf16.bytes();
+    let HeadShape { key_dim, value_dim, output_dim, group, kv_type } = shape;
+    let bytes = streams * length * kv_heads * (key_dim + value_dim) * kv_type.bytes();
     let layout = PageLayout {
         page_tokens: PAGE_TOKENS,
         layers: sizes.rotation_bytes.div_ceil(bytes).max(1),
         kv_heads,
         key_dim,
         value_dim,
-        kv_type: KvType::Bf16,
+        kv_type,
     };
     let pages: Vec<_> = (0..(streams * layout.pages_for(length)) as u32).map(PageId).collect();
     let tables = || pages.chunks(layout.pages_for(length));

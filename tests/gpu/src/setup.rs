@@ -7,6 +7,7 @@ use baton_cuda::{CudaBackend, CudaOptions, SelfTest, SelfTestOptions};
 use baton_engine::{Device, EngineOptions, KvCapacity};
 use baton_fixtures::generated::GeneratedLlama;
 use baton_kernels::{HeadShape, ModelShapes};
+use baton_kv::KvType;
 use serde::Deserialize;
 
 #[derive(clap::Args)]
@@ -52,6 +53,7 @@ impl Sizes {
             value_dim,
             output_dim,
             group,
+            kv_type: KvType::Bf16,
         })
     }
 
@@ -68,7 +70,13 @@ impl Shape {
 
     pub fn head_shape(self) -> HeadShape {
         let dim = self.head_dim;
-        HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: self.heads / self.kv_heads }
+        HeadShape {
+            key_dim: dim,
+            value_dim: dim,
+            output_dim: dim,
+            group: self.heads / self.kv_heads,
+            kv_type: KvType::Bf16,
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
-use baton_kv::{Arena, CopyPlan};
+use baton_kv::{Arena, CopyPlan, KvType};
 use baton_model::{Checkpoint, Error, Result, Shard};
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 use parking_lot::Mutex;
@@ -122,14 +122,16 @@ impl Group {
     pub fn assemble(
         checkpoint: &Checkpoint,
         shape: GroupShape,
+        kv_type: KvType,
         listener: &TcpListener,
         token: JoinToken,
         mut local: LocalRanks,
         on_failure: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let whole = checkpoint.slice(Shard::WHOLE)?.layout;
-        let plan =
-            |member| checkpoint.slice(shape.shard(member)).map(|it| CopyPlan::new(&whole, it.layers, it.kv_heads));
+        let whole = checkpoint.slice(Shard::WHOLE, kv_type)?.layout;
+        let plan = |member| {
+            checkpoint.slice(shape.shard(member), kv_type).map(|it| CopyPlan::new(&whole, it.layers, it.kv_heads))
+        };
         let shared = Arc::new(LeaderShared {
             plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
             streams: admit(shape, listener, token, &mut local)
@@ -151,7 +153,7 @@ impl Group {
             _ => Err(shared.fail("a rank spoke out of turn".into())),
         };
         let infos = members.iter().map(loaded).collect::<Result<Vec<_>>>()?;
-        let info = combine(&infos, shape).map_err(|reason| shared.fail(reason))?;
+        let info = combine(&infos, shape, kv_type).map_err(|reason| shared.fail(reason))?;
         let info = EngineInfo { layout: whole, ..info };
         let arena = Arena::new(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
         let arena = Arc::new(arena);
@@ -212,7 +214,7 @@ fn admit(
 }
 
 /// Describes the group from its ranks. They must agree, and the group has as many pages as the rank with the fewest.
-fn combine(infos: &[EngineInfo], shape: GroupShape) -> std::result::Result<EngineInfo, String> {
+fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std::result::Result<EngineInfo, String> {
     let mut all = infos[0].clone();
     for (member, info) in infos.iter().enumerate() {
         for (field, ours, theirs) in
@@ -221,6 +223,10 @@ fn combine(infos: &[EngineInfo], shape: GroupShape) -> std::result::Result<Engin
             if ours != theirs {
                 return Err(format!("rank {member} has other {field}: {theirs} instead of {ours}"));
             }
+        }
+        if info.layout.kv_type != kv_type {
+            let theirs = info.layout.kv_type.name();
+            return Err(format!("rank {member} has another --kv-type: {theirs} instead of {}", kv_type.name()));
         }
         let limits = |info: &EngineInfo| (info.max_length, info.max_running, info.max_prefill_tokens);
         if limits(info) != limits(&all) {

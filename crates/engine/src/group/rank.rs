@@ -60,7 +60,8 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
             let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
             their_progress.get_or_init(|| engine.progress());
             their_replies.send(&RankReply::Loaded(Box::new(engine.info().clone())), &[])?;
-            let kv_heads = |rank| checkpoint.slice(Shard { rank, ..shard }).map(|slice| slice.kv_heads);
+            let kv_heads =
+                |rank| checkpoint.slice(Shard { rank, ..shard }, config.options.kv_type).map(|slice| slice.kv_heads);
             let returns_pages = shard.rank == 0 || kv_heads(shard.rank - 1)? != kv_heads(shard.rank)?;
             let (adapters, unpacker) = (HashMap::new(), Unpacker::default());
             let mut rank = RankRunner { engine, shard, returns_pages, adapters, unpacker, replies: &their_replies };

@@ -85,7 +85,7 @@ impl VisionEncoder {
             .map(|index| EncoderLayer::load(loader, &format!("{prefix}encoder.layers.{index}"), vision));
         let layers = layers.collect::<Result<_>>()?;
         let (own_heads, head_dim) = (loader.shard.share(heads).len(), hidden / heads);
-        loader.attends(HeadShape { key_dim: head_dim, value_dim: head_dim, output_dim: head_dim, group: 1 });
+        loader.attends(HeadShape::of_encoder(head_dim));
         let columns_of = |rank| share(heads, rank, ranks).start * head_dim..share(heads, rank, ranks).end * head_dim;
         Ok(Self {
             patch_embedding: loader.shared_linear(embedding, patch_values, hidden, !is_clip)?,

@@ -66,13 +66,19 @@ impl DecoderLayer {
         };
         let attended = model.heads * value_dim;
         let head_columns = (0..loader.shard.ranks).map(|rank| {
-            let heads = Slice::new(model, Shard { rank, ..loader.shard })?.heads;
+            let heads = Slice::new(model, Shard { rank, ..loader.shard }, slice.layout.kv_type)?.heads;
             Ok(heads.start * value_dim..heads.end * value_dim)
         });
         let head_columns = head_columns.collect::<Result<_>>()?;
         let (group, layout) = (slice.heads.len() / slice.kv_heads.len(), slice.layout);
         let output_dim = model.mla.map_or(value_dim, |shape| shape.kv_rank);
-        loader.attends(HeadShape { key_dim: layout.key_dim, value_dim: layout.value_dim, output_dim, group });
+        loader.attends(HeadShape {
+            key_dim: layout.key_dim,
+            value_dim: layout.value_dim,
+            output_dim,
+            group,
+            kv_type: layout.kv_type,
+        });
         Ok(Self {
             input_norm,
             heads,

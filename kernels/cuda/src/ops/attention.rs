@@ -166,7 +166,7 @@ impl AttentionPlan {
         settings: &Attention,
         output: View,
     ) -> Result<()> {
-        let PageLayout { kv_heads, key_dim, value_dim, .. } = pool.layout;
+        let PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = pool.layout;
         let group = settings.group;
         let heads = queries.columns / key_dim;
         require!(heads > 0 && heads <= kv_heads * group, "{heads} query heads do not fit {settings:?}");
@@ -176,7 +176,7 @@ impl AttentionPlan {
         let queries = device.buffers.shaped(queries, pool.plan.rows, heads * key_dim)?;
         let output = device.buffers.shaped(output, pool.plan.rows, heads * output_dim)?;
 
-        let shape = HeadShape { key_dim, value_dim, output_dim, group };
+        let shape = HeadShape { key_dim, value_dim, output_dim, group, kv_type };
         let launches = match self.planned.take() {
             Some((planned, launches)) if planned == shape => launches,
             _ => self.plan(device, pool, shape)?,
@@ -224,7 +224,7 @@ pub fn attend_all(device: &mut CudaDevice, qkv: [View; 3], heads: usize, scale: 
     let [queries, keys, values, output] =
         [qkv[0], qkv[1], qkv[2], output].map(|view| device.buffers.shaped(view, rows, columns));
     let whole = [queries?, keys?, values?, output?];
-    let shape = HeadShape { key_dim: dim, value_dim: dim, output_dim: dim, group: 1 };
+    let shape = HeadShape::of_encoder(dim);
     let mut launch = AttentionLaunch::new(device.variants.attention(shape, AttentionPhase::Prefill));
     launch.add(GpuRun { first_row: 0, start: 0, tokens: rows, block_table: 0 }, 1, 0);
     // This list serves both as the rows' places and as the block table.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{HeadShape, Result};
-use baton_kv::{KvType, PageLayout};
+use baton_kv::PageLayout;
 
 use super::tester::{ACTIVATIONS, Tester};
 use crate::buffers::{FLOAT, GpuRows};
@@ -36,8 +36,8 @@ impl AttentionCase {
         let size = 1 + tester.device().hardware.multiprocessors / 16;
         let tokens = (150 * size).div_ceil(shape.group).max(SINGLE_TOKENS + 1);
         let chunk = GpuRun { first_row: 0, start: 256 * size - SINGLE_TOKENS / 2, tokens, block_table: 0 };
-        let HeadShape { key_dim, value_dim, output_dim, group } = shape;
-        let (page_tokens, kv_heads, kv_type) = (PAGE_TOKENS, 1 + size, KvType::Bf16);
+        let HeadShape { key_dim, value_dim, output_dim, group, kv_type } = shape;
+        let (page_tokens, kv_heads) = (PAGE_TOKENS, 1 + size);
         let layout = PageLayout { page_tokens, layers: 1, kv_heads, key_dim, value_dim, kv_type };
         let table: Vec<u32> = (0..layout.pages_for(chunk.start + tokens) as u32).rev().collect();
         let case = Self {

@@ -39,9 +39,9 @@ impl Display for Subject {
                 let groups = if groups > 0 { format!(" in {groups} groups") } else { String::new() };
                 write!(out, "a {} matrix of {outputs}x{inputs}{groups}, up to {rows} rows", format.name())
             }
-            Self::Attention(HeadShape { key_dim, value_dim, output_dim, group }) => {
+            Self::Attention(HeadShape { key_dim, value_dim, output_dim, group, kv_type }) => {
                 let kind = if value_dim == 0 { "latent attention" } else { "attention" };
-                write!(out, "{kind} from {key_dim} to {output_dim} dimensions, in groups of {group}")
+                write!(out, "{} {kind} from {key_dim} to {output_dim} dimensions, in groups of {group}", kv_type.name())
             }
         }
     }
