@@ -178,7 +178,8 @@ impl Llama {
             [0..hidden, hidden..hidden + kv, hidden + kv..qkv.columns].map(|range| qkv.columns(range));
         let rotary = Some(Rotary { table, start: 0, interleaved: false });
 
-        let sequences: Vec<_> = tables.iter().map(|&pages| SequenceRows { start, tokens, pages }).collect();
+        let tables: Vec<_> = tables.iter().map(|&pages| [pages.into()]).collect();
+        let sequences: Vec<_> = tables.iter().map(|table| SequenceRows::new(start, tokens, table)).collect();
         backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
         let ids: Vec<_> = (start..start + rows).map(|index| (index * 7919 % VOCABULARY) as u32).collect();
         backend.embed(self.head, &ids, 1.0, residual)?;

@@ -170,7 +170,7 @@ fn chunk(start: usize, count: usize, pages: &[PageId], samples: bool) -> Chunk {
     let read =
         samples.then(|| OutputSpec { row: count - 1, pick: Pick::Sample(Sample::default()), ..OutputSpec::default() });
     let tokens = (start..start + count).map(|position| (position * 7 % 90) as u32).collect();
-    Chunk { tokens, start, pages: pages.to_vec(), outputs: read.into_iter().collect(), ..Chunk::default() }
+    Chunk { tokens, start, tables: vec![pages.into()], outputs: read.into_iter().collect(), ..Chunk::default() }
 }
 
 fn prefill(driver: &mut Driver, length: usize, pages: &[PageId]) -> Result<()> {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kv::{Arena, DevicePool, PageLayout};
+use baton_kv::{Arena, CacheGroups, DevicePool, PageLayout};
 use baton_model::Result;
 use baton_protocol::Pooling;
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
@@ -13,6 +13,7 @@ use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 pub struct EngineInfo {
     /// The pages of [`Engine::arena`] have this layout.
     pub layout: PageLayout,
+    pub groups: CacheGroups,
     /// The arena has this many pages.
     pub pages: usize,
     /// This many pages may be in use at once. The rest only serve as a cache.

@@ -77,6 +77,7 @@ impl DeviceEngine {
 
         let info = EngineInfo {
             layout: slice.layout,
+            groups: slice.cache.groups,
             pages,
             resident_pages,
             device: backend.device(),
@@ -107,10 +108,28 @@ impl DeviceEngine {
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         ensure!(tokens <= max_step_tokens, BadStep, "a step of {tokens} tokens is over the limit of {max_step_tokens}");
         let copied = step.copies.iter().flat_map(|(from, to)| [from, to]);
-        for page in step.chunks.iter().flat_map(|chunk| &chunk.pages).chain(&step.arrived).chain(copied) {
+        let tables = step.chunks.iter().flat_map(|chunk| &chunk.tables).flat_map(|table| &*table.pages);
+        let states = step.chunks.iter().flat_map(|chunk| chunk.state.pages());
+        for page in tables.chain(states).chain(&step.arrived).chain(copied) {
             ensure!(page.index() < pages, BadStep, "page {} is outside the pool of {pages}", page.0);
         }
         step.chunks.iter().try_for_each(|chunk| self.check_chunk(chunk))
+    }
+
+    fn check_tables(&self, chunk: &Chunk, pages: usize) -> Result<()> {
+        let (groups, Chunk { start, tables, state, .. }) = (&self.info.groups, chunk);
+        ensure!(tables.len() == groups.attention(), BadStep, "a chunk needs a table for each attention group");
+        for (group, table) in tables.iter().enumerate() {
+            ensure!(pages <= table.range().end, BadStep, "{} tokens need more pages", start + chunk.tokens.len());
+            let first = groups.first_needed(group, start / groups.page_tokens());
+            ensure!(table.first <= first, BadStep, "a block table lacks page {first}, which is in the window");
+        }
+        let (size, rows) = (groups.state_pages(), 1..=chunk.tokens.len());
+        let saves_fit = state.saves.iter().all(|save| save.pages.len() == size && rows.contains(&save.tokens));
+        let is_whole = state.from.len() == if *start == 0 { 0 } else { size };
+        let is_sorted = state.saves.is_sorted_by_key(|save| save.tokens);
+        ensure!(is_whole && saves_fit && is_sorted, BadStep, "a chunk's recurrent states do not fit it");
+        Ok(())
     }
 
     fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
@@ -118,7 +137,7 @@ impl DeviceEngine {
         let end = chunk.start.saturating_add(chunk.tokens.len());
         ensure!(!chunk.tokens.is_empty(), BadStep, "a chunk has no tokens");
         ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
-        ensure!(layout.pages_for(end) <= chunk.pages.len(), BadStep, "{end} tokens need more pages");
+        self.check_tables(chunk, layout.pages_for(end))?;
         for image in &chunk.images {
             let capacity = chunk.tokens.len().saturating_sub(image.row) * hidden_size;
             let fits = image.values.len().is_multiple_of(hidden_size) && (1..=capacity).contains(&image.values.len());

@@ -33,8 +33,12 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
 /// Makes a step with one token for each of `sequences` sequences.
 fn decode_step(sequences: u32) -> Step {
     let read = OutputSpec { pick: Pick::Sample(Sample::default()), ..OutputSpec::default() };
-    let chunk =
-        |index| Chunk { tokens: vec![1], pages: vec![PageId(index)], outputs: vec![read.clone()], ..Chunk::default() };
+    let chunk = |index| Chunk {
+        tokens: vec![1],
+        tables: vec![[PageId(index)][..].into()],
+        outputs: vec![read.clone()],
+        ..Chunk::default()
+    };
     Step { chunks: (0..sequences).map(chunk).collect(), ..Step::default() }
 }
 

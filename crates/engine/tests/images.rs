@@ -56,7 +56,7 @@ fn embeddings_that_do_not_fit_fail_their_step_and_not_the_engine() {
     let fixture = Fixture::named("llava");
     let mut driver = Driver::load(&fixture.folder, &options()).unwrap();
     let images = vec![ImageRows { row: 1, values: vec![0.0; 2 * driver.info().hidden_size] }];
-    let chunk = Chunk { tokens: vec![1, 2], pages: vec![PageId(0)], images, ..Chunk::default() };
+    let chunk = Chunk { tokens: vec![1, 2], tables: vec![[PageId(0)][..].into()], images, ..Chunk::default() };
     let result = driver.step(&Step { chunks: vec![chunk], ..Step::default() });
     assert!(!result.as_ref().unwrap_err().is_fatal());
     assert_refused(result, "do not fit");

@@ -23,9 +23,9 @@ fn score(row: usize, token: u32) -> OutputSpec {
 }
 
 fn step(tokens: &[u32], start: usize, pages: &[u32], outputs: Vec<OutputSpec>) -> Step {
-    let pages = pages.iter().copied().map(PageId).collect();
+    let tables = vec![pages.iter().copied().map(PageId).collect()];
     Step {
-        chunks: vec![Chunk { tokens: tokens.to_vec(), start, pages, outputs, ..Chunk::default() }],
+        chunks: vec![Chunk { tokens: tokens.to_vec(), start, tables, outputs, ..Chunk::default() }],
         ..Step::default()
     }
 }

@@ -51,6 +51,7 @@ impl FromStr for KvType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PageLayout {
     pub page_tokens: usize,
+    /// The slots of a page, each of which holds one layer of the page's cache group.
     pub layers: usize,
     pub kv_heads: usize,
     pub key_dim: usize,
@@ -87,6 +88,11 @@ impl PageLayout {
     pub fn head_range(&self, layer: usize, head: usize) -> Range<usize> {
         let start = layer * self.layer_bytes() + head * self.head_bytes();
         start..start + self.head_bytes()
+    }
+
+    /// Splits a back end's layer number, which counts through the attention groups, into its group and its slot.
+    pub fn locate(&self, layer: usize) -> (usize, usize) {
+        (layer / self.layers, layer % self.layers)
     }
 
     pub fn pages_for(&self, tokens: usize) -> usize {

@@ -129,9 +129,11 @@ impl LoadedModel {
         let Self { links, adapters, scratch, low_rank, progress, .. } = self;
         let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
         let sequences = step.chunks.iter().map(|chunk| SequenceRows {
+            sequence: chunk.sequence,
             start: chunk.start,
             tokens: chunk.tokens.len(),
-            pages: &chunk.pages,
+            tables: &chunk.tables,
+            state: &chunk.state,
         });
         let sequences: Vec<_> = sequences.collect();
         pass.backend.begin(PageWork { arrived: &step.arrived, copies: &step.copies, sequences: &sequences })?;

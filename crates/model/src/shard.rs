@@ -6,9 +6,8 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
-use crate::config::DecoderConfig;
-use crate::ensure;
+use crate::config::{CachePlan, DecoderConfig, LayerPlace};
+use crate::{Error, Result, ensure};
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -50,11 +49,14 @@ pub(crate) fn owner(count: usize, item: usize, parts: usize) -> usize {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub layers: Range<usize>,
+    /// The slots of each page that those layers use.
+    pub slots: Range<usize>,
     pub heads: Range<usize>,
     /// With more ranks than KV heads, several ranks hold the same head and write the same bytes.
     pub kv_heads: Range<usize>,
-    /// This is the layout of the shard's own arena, which holds just these layers and KV heads.
+    /// This is the layout of the shard's own arena, which holds just these slots and KV heads.
     pub layout: PageLayout,
+    pub cache: CachePlan,
 }
 
 impl Slice {
@@ -76,17 +78,34 @@ impl Slice {
             let mine = share(group, rank - team.start, team.len());
             (kv_head * group + mine.start..kv_head * group + mine.end, kv_head..kv_head + 1)
         };
-        let layers = share(layers, stage, stages);
         let (key_dim, value_dim) = model.cached_dims();
         let layout = PageLayout {
             page_tokens: PAGE_TOKENS,
-            layers: layers.len(),
+            layers: 1,
             kv_heads: kv_heads.len(),
             key_dim,
             value_dim,
             kv_type,
         };
-        Ok(Self { layers, heads, kv_heads, layout })
+        let cache = CachePlan::new(&model.layer_caches(), layout.head_bytes())
+            .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
+        let periods = cache.periods.len();
+        ensure!(stages <= periods, Unsupported, "--pp {stages} is more than the model's {periods} periods of layers");
+        let slots = share(periods, stage, stages);
+        let layers = cache.periods[slots.start].start..cache.periods[slots.end - 1].end;
+        Ok(Self { layers, heads, kv_heads, layout: PageLayout { layers: slots.len(), ..layout }, slots, cache })
+    }
+
+    /// Returns where one of the shard's layers lies in the shard's own pages.
+    pub(crate) fn place(&self, layer: usize) -> LayerPlace {
+        let place = self.cache.places[layer];
+        LayerPlace { slot: place.slot - self.slots.start, ..place }
+    }
+
+    /// Returns the number by which the back end knows one of the shard's attention layers.
+    pub(crate) fn attention_layer(&self, layer: usize) -> usize {
+        let LayerPlace { group, slot, .. } = self.place(layer);
+        group * self.slots.len() + slot
     }
 }
 

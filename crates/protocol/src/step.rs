@@ -1,6 +1,6 @@
 //! The work that a worker hands to its engine.
 
-use baton_kv::PageId;
+use baton_kv::{BlockTable, PageId};
 use serde::{Deserialize, Serialize};
 
 use crate::output::OutputSpec;
@@ -20,13 +20,43 @@ pub struct Chunk {
     /// The worker's job and its choice. This affects no result, but lets a group send its ranks only what has changed.
     pub sequence: (u64, u32),
     pub tokens: Vec<u32>,
+    /// If set, the chunk's one token is a placeholder for what the step just before samples in its chunk of this index.
+    pub follows: Option<usize>,
     /// The position of the first token.
     pub start: usize,
-    /// The sequence's block table from position 0, at least through the last token.
-    pub pages: Vec<PageId>,
+    /// The sequence's block table in each attention group, at least through the last token.
+    pub tables: Vec<BlockTable>,
+    pub state: StateWork,
     pub adapter: Option<AdapterId>,
     pub images: Vec<ImageRows>,
     pub outputs: Vec<OutputSpec>,
+}
+
+/// What a chunk does with its sequence's recurrent state. It is empty for a model that has none.
+///
+/// A state is float32. A layer's state for one KV head lies in that head's cells of the layer's slot, from page to page.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StateWork {
+    /// The pages of the state before the chunk. There are none at position 0, where the state is zero.
+    pub from: Vec<PageId>,
+    /// These are in rising order of their tokens.
+    pub saves: Vec<StateSave>,
+}
+
+/// Asks for the state after some of a chunk's tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StateSave {
+    /// This is at least 1.
+    pub tokens: usize,
+    /// These may be the pages that the chunk starts from.
+    pub pages: Vec<PageId>,
+}
+
+impl StateWork {
+    /// Every page that it reads or writes.
+    pub fn pages(&self) -> impl Iterator<Item = &PageId> {
+        self.from.iter().chain(self.saves.iter().flat_map(|save| &save.pages))
+    }
 }
 
 /// Embeddings from the vision encoder, which take the place of some consecutive tokens' own.

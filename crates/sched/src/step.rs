@@ -70,7 +70,9 @@ impl InflightStep {
             sequence: (job.id.0, sequence.choice.unwrap_or(0)),
             tokens: [&sequence.tokens[start..end], &draft].concat(),
             start,
-            pages: pages.pages().to_vec(),
+            follows: None,
+            tables: vec![pages.pages().into()],
+            state: Default::default(),
             adapter: job.adapter.as_ref().map(|adapter| adapter.id),
             // The shell adds them, since it runs the vision encoder.
             images: Vec::new(),

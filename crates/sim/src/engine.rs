@@ -48,7 +48,7 @@ impl ToyEngine {
         let (mut state, own) = (ToyState::first(salt, adapter), 1 << host.arithmetic);
         let mut arithmetics = own;
         for position in 0..chunk.start {
-            let kv = host.at(&chunk.pages, position);
+            let kv = host.at(&chunk.tables[0].pages, position);
             state.attend(kv.hash);
             arithmetics |= kv.arithmetics;
         }
@@ -57,7 +57,7 @@ impl ToyEngine {
         assert!(arithmetics == own || may_mix, "a job got wrong pages from the cache: they are of another arithmetic");
         let mut states = Vec::with_capacity(chunk.tokens.len());
         for (position, &token) in (chunk.start..).zip(&chunk.tokens) {
-            *host.at(&chunk.pages, position) = ToyKv { hash: state.run(token), arithmetics };
+            *host.at(&chunk.tables[0].pages, position) = ToyKv { hash: state.run(token), arithmetics };
             states.push(state);
         }
         chunk.outputs.iter().map(|output| states[output.row].output(output)).collect()

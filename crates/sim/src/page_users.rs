@@ -47,7 +47,7 @@ impl PageUsers {
             self.check_write(&[to]);
         }
         for chunk in &step.chunks {
-            let (read, written) = chunk.pages.split_at(chunk.start / page_tokens);
+            let (read, written) = chunk.tables[0].pages.split_at(chunk.start / page_tokens);
             self.check_read(read);
             self.check_write(written);
         }

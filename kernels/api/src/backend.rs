@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kv::{Arena, DevicePool, PageId};
-use baton_protocol::{OutputSpec, RowOutput};
+use baton_kv::{Arena, BlockTable, DevicePool, PageId};
+use baton_protocol::{OutputSpec, RowOutput, StateWork};
 
 use crate::tile::PAGE_TOKENS;
 use crate::{
@@ -18,19 +18,33 @@ pub struct MatrixId(pub u32);
 /// Consecutive tokens of one sequence. A step's rows are its sequences' tokens, in order.
 #[derive(Clone, Copy, Debug)]
 pub struct SequenceRows<'a> {
+    /// This affects no result, but lets a back end keep the sequence's tables from step to step.
+    pub sequence: (u64, u32),
     /// The position of the first token.
     pub start: usize,
     pub tokens: usize,
-    /// The sequence's block table, from position 0.
-    pub pages: &'a [PageId],
+    /// The sequence's block table in each attention group. Layer numbers [count through](baton_kv::PageLayout::locate)
+    /// the groups.
+    pub tables: &'a [BlockTable],
+    pub state: &'a StateWork,
 }
 
 impl<'a> SequenceRows<'a> {
-    /// Returns the pages through the one with the last token, or an error if the block table is too short.
-    pub fn used_pages(&self) -> Result<&'a [PageId]> {
-        let (end, pages) = (self.start.saturating_add(self.tokens), self.pages.len());
+    /// Makes rows of a sequence that has no recurrent state.
+    pub fn new(start: usize, tokens: usize, tables: &'a [BlockTable]) -> Self {
+        static NO_STATE: StateWork = StateWork { from: Vec::new(), saves: Vec::new() };
+        Self { sequence: (0, 0), start, tokens, tables, state: &NO_STATE }
+    }
+
+    /// Returns a group's pages from its table's first through the one with the last token, or an error if the table does
+    /// not cover the rows.
+    pub fn used_pages(&self, group: usize) -> Result<&'a [PageId]> {
+        require!(group < self.tables.len(), "a sequence has no block table for cache group {group}");
+        let (table, end) = (&self.tables[group], self.start.saturating_add(self.tokens));
+        let pages = table.range().end;
         require!(end.div_ceil(PAGE_TOKENS) <= pages, "{end} tokens do not fit in {pages} pages");
-        Ok(&self.pages[..end.div_ceil(PAGE_TOKENS)])
+        require!(table.first <= self.start / PAGE_TOKENS, "position {} is before its block table", self.start);
+        Ok(&table.pages[..end.div_ceil(PAGE_TOKENS) - table.first])
     }
 }
 

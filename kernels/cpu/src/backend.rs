@@ -100,7 +100,7 @@ fn find(matrices: &[Option<PackedMatrix>], id: MatrixId) -> Result<&PackedMatrix
 }
 
 fn pages_with(pages: &Option<StepPages>, layer: usize) -> Result<&StepPages> {
-    let pages = pages.as_ref().filter(|pages| layer < pages.layout().layers);
+    let pages = pages.as_ref().filter(|pages| layer < pages.layers());
     pages.ok_or_else(|| Error::Invalid(format!("no pages for layer {layer}")))
 }
 
@@ -340,6 +340,10 @@ impl Backend for CpuBackend {
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
         let pages = pages_with(&self.pages, attention.layer)?;
+        for run in &pages.runs {
+            let seen = attention.window.map_or(0, |window| (run.start + 1).saturating_sub(window));
+            require!(pages.first_position(run, attention.layer) <= seen, "position {seen} is before its block table");
+        }
         let attend = PagedAttention::new(pages, attention, &self.buffers, queries, output)?;
         attend.run(self.isa, &self.pool, &mut self.scratch);
         Ok(())
@@ -354,13 +358,11 @@ impl Backend for CpuBackend {
         let kv_type = KvType::Bf16;
         let layout =
             PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: heads, key_dim: dim, value_dim: dim, kv_type };
-        let table: Vec<_> = (0..layout.pages_for(tokens) as u32).map(PageId).collect();
-        let arena = Arena::new(layout, table.len()).map_err(|error| Error::OutOfMemory(error.to_string()))?;
+        let tables = [(0..layout.pages_for(tokens) as u32).map(PageId).collect()];
+        let arena =
+            Arena::new(layout, layout.pages_for(tokens)).map_err(|error| Error::OutOfMemory(error.to_string()))?;
         let mut pages = StepPages::new(Arc::new(arena))?;
-        pages.begin(PageWork {
-            sequences: &[SequenceRows { start: 0, tokens, pages: &table }],
-            ..PageWork::default()
-        })?;
+        pages.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
             rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
         });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
 use baton_kernels::{Error, PageWork, Result, require};
-use baton_kv::{Arena, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
+use baton_kv::{Arena, BlockTable, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
 
 /// A sequence's share of the step.
 #[derive(Clone, Copy)]
@@ -12,7 +12,7 @@ pub struct SequenceRun {
     pub first_row: usize,
     pub start: usize,
     pub tokens: usize,
-    /// Its block table begins at this index of [`StepPages::tables`].
+    /// Its block tables begin at this index of [`StepPages::tables`].
     table: usize,
 }
 
@@ -25,9 +25,10 @@ impl SequenceRun {
 pub struct StepPages {
     arena: Arc<Arena>,
     pub runs: Vec<SequenceRun>,
-    /// These are the runs' block tables, one after another.
-    tables: Vec<PageId>,
-    /// Each row's page, and its token within it.
+    /// These are the runs' block tables: one for each of the `groups` attention groups.
+    tables: Vec<BlockTable>,
+    groups: usize,
+    /// Each row's page in each group, and its token within it.
     slots: Vec<(PageId, usize)>,
     /// These keep transfers and other back ends away from the pages that kernels reach through raw pointers.
     read_guards: Vec<PageReadGuard>,
@@ -46,6 +47,7 @@ impl StepPages {
             arena,
             runs: Vec::new(),
             tables: Vec::new(),
+            groups: 1,
             slots: Vec::new(),
             read_guards: Vec::new(),
             write_guards: Vec::new(),
@@ -57,13 +59,23 @@ impl StepPages {
     }
 
     pub fn rows(&self) -> usize {
-        self.slots.len()
+        self.slots.len() / self.groups
+    }
+
+    /// Returns how many attention layers the step has pages for.
+    pub fn layers(&self) -> usize {
+        self.groups * self.layout().layers
+    }
+
+    /// Returns the first position that a run still has in a layer.
+    pub fn first_position(&self, run: &SequenceRun, layer: usize) -> usize {
+        self.tables[run.table + self.layout().locate(layer).0].first * PAGE_TOKENS
     }
 
     /// Takes guards on the step's pages, and makes its copies. After an error the step has no rows.
     pub fn begin(&mut self, work: PageWork) -> Result<()> {
         self.end();
-        if let Err(error) = self.plan(work).and_then(|()| self.guard(work.copies)) {
+        if let Err(error) = self.plan(work).and_then(|()| self.guard(work)) {
             self.end();
             return Err(error);
         }
@@ -84,16 +96,20 @@ impl StepPages {
     }
 
     fn plan(&mut self, work: PageWork) -> Result<()> {
+        self.groups = work.sequences.first().map_or(1, |sequence| sequence.tables.len().max(1));
         for sequence in work.sequences {
-            let (table, start, tokens) = (sequence.used_pages()?, sequence.start, sequence.tokens);
-            self.runs.push(SequenceRun { first_row: self.slots.len(), start, tokens, table: self.tables.len() });
-            self.tables.extend(table);
-            self.slots.extend((start..start + tokens).map(|token| (table[token / PAGE_TOKENS], token % PAGE_TOKENS)));
+            (0..self.groups).try_for_each(|group| sequence.used_pages(group).map(drop))?;
+            let (tables, start, tokens) = (&sequence.tables[..self.groups], sequence.start, sequence.tokens);
+            self.runs.push(SequenceRun { first_row: self.rows(), start, tokens, table: self.tables.len() });
+            self.tables.extend_from_slice(tables);
+            for token in start..start + tokens {
+                self.slots.extend(tables.iter().map(|table| (table.page(token / PAGE_TOKENS), token % PAGE_TOKENS)));
+            }
         }
         Ok(())
     }
 
-    fn guard(&mut self, copies: &[(PageId, PageId)]) -> Result<()> {
+    fn guard(&mut self, PageWork { copies, sequences, .. }: PageWork) -> Result<()> {
         // Threads store rows side by side, so two rows in one place would be a data race.
         let mut slots = self.slots.clone();
         slots.sort_unstable();
@@ -106,7 +122,9 @@ impl StepPages {
         for &page in &written {
             self.write_guards.push(self.arena.write(page).map_err(refused)?);
         }
-        for page in self.tables.iter().chain(copies.iter().map(|(from, _)| from)) {
+        let tables =
+            sequences.iter().flat_map(|sequence| (0..self.groups).flat_map(|group| sequence.used_pages(group)));
+        for page in tables.flatten().chain(copies.iter().map(|(from, _)| from)) {
             if written.binary_search(page).is_err() {
                 self.read_guards.push(self.arena.read(*page).map_err(refused)?);
             }
@@ -119,13 +137,14 @@ impl StepPages {
         unsafe { self.arena.base() }.wrapping_add(page.index() * self.layout().page_bytes())
     }
 
-    fn tiles(&self, page: PageId, layer: usize, head: usize) -> *mut u8 {
+    fn tiles(&self, page: PageId, slot: usize, head: usize) -> *mut u8 {
         let layout = self.layout();
-        assert!(layer < layout.layers && head < layout.kv_heads);
-        self.start(page).wrapping_add(layout.head_range(layer, head).start)
+        assert!(slot < layout.layers && head < layout.kv_heads);
+        self.start(page).wrapping_add(layout.head_range(slot, head).start)
     }
 
-    /// Returns the key tile, then the value tile, of one head in each of a run's pages from `first_page` on.
+    /// Returns the key tile, then the value tile, of one head in each of a run's pages from `first_page` on. A page
+    /// that has left the window, and that no row sees, stands as the first that has not.
     pub fn tiles_from(
         &self,
         run: &SequenceRun,
@@ -133,17 +152,20 @@ impl StepPages {
         layer: usize,
         head: usize,
     ) -> impl Iterator<Item = *const u8> {
-        let table = &self.tables[run.table..][..run.end().div_ceil(PAGE_TOKENS)];
-        table.iter().skip(first_page).map(move |&page| self.tiles(page, layer, head).cast_const())
+        let (group, slot) = self.layout().locate(layer);
+        let table = &self.tables[run.table + group];
+        let pages = (first_page..run.end().div_ceil(PAGE_TOKENS)).map(|number| table.page(number.max(table.first)));
+        pages.map(move |page| self.tiles(page, slot, head).cast_const())
     }
 
     /// Stores all heads of one row. `values` is empty for MLA.
     #[inline(always)]
     pub fn store(&self, row: usize, layer: usize, keys: &[f32], values: &[f32]) {
         let &PageLayout { kv_heads, key_dim, value_dim, .. } = self.layout();
-        let (page, token) = self.slots[row];
+        let (group, slot) = self.layout().locate(layer);
+        let (page, token) = self.slots[row * self.groups + group];
         for head in 0..kv_heads {
-            let key_tile = self.tiles(page, layer, head).cast::<u16>();
+            let key_tile = self.tiles(page, slot, head).cast::<u16>();
             let value_tile = key_tile.wrapping_add(PAGE_TOKENS * key_dim);
             for (pair, &[even, odd]) in keys[head * key_dim..][..key_dim].as_chunks().0.iter().enumerate() {
                 // SAFETY: the index lies within the tile, and only this row writes this token's elements.

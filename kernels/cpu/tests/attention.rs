@@ -124,10 +124,10 @@ impl Stream {
 
 fn step(rig: &mut Rig, copies: &[(PageId, PageId)], chunks: &[(&Stream, Range<usize>)]) -> Vec<f32> {
     let case = chunks[0].0.case;
-    let sequence = |(stream, range): &(&'_ Stream, Range<usize>)| (range.start, range.len(), stream.pages.clone());
+    let sequence = |(stream, range): &(&'_ Stream, Range<usize>)| (range.start, range.len(), [stream.pages[..].into()]);
     let sequences: Vec<_> = chunks.iter().map(sequence).collect();
     let sequences: Vec<_> =
-        sequences.iter().map(|&(start, tokens, ref pages)| SequenceRows { start, tokens, pages }).collect();
+        sequences.iter().map(|(start, tokens, tables)| SequenceRows::new(*start, *tokens, tables)).collect();
     rig.begin(PageWork { arrived: &[], copies, sequences: &sequences }).unwrap();
     let [queries, keys, values] = [0, 1, 2].map(|plane| {
         let width = case.widths()[plane];
@@ -244,7 +244,8 @@ fn rotary_turns_the_chosen_pairs_of_queries_and_keys() {
     let table = random(&mut seeded(8), rows * 2 * pairs, 1.0);
     for (interleaved, mut rig) in [false, true].into_iter().flat_map(|order| Rig::all(1).map(move |rig| (order, rig))) {
         PLAIN.attach(&mut rig);
-        let sequences = &[SequenceRows { start: 0, tokens: rows, pages: &stream.pages }];
+        let tables = [stream.pages[..].into()];
+        let sequences = &[SequenceRows::new(0, rows, &tables)];
         rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
         let views = [0, 1, 2].map(|plane| rig.put(&stream.qkv[plane], PLAIN.widths()[plane]));
         let rotary = Rotary { table: rig.put(&table, 2 * pairs), start, interleaved };

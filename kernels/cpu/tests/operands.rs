@@ -45,14 +45,15 @@ fn page_tables_are_checked() {
     attach(layout).unwrap();
     let mut begin = |tokens, page| {
         rig.begin(PageWork {
-            sequences: &[SequenceRows { start: 0, tokens, pages: &[PageId(page)] }],
+            sequences: &[SequenceRows::new(0, tokens, &[[PageId(page)][..].into()])],
             ..PageWork::default()
         })
     };
     begin(16, 1).unwrap();
     assert_refused(begin(17, 1), "17 tokens do not fit");
     assert_refused(begin(16, 2), "page 2 is outside");
-    let wrapping = SequenceRows { start: usize::MAX, tokens: 2, pages: &[PageId(0)] };
+    let tables = [[PageId(0)][..].into()];
+    let wrapping = SequenceRows::new(usize::MAX, 2, &tables);
     assert_refused(rig.begin(PageWork { sequences: &[wrapping], ..PageWork::default() }), "do not fit");
 }
 
@@ -63,7 +64,8 @@ fn a_step_and_other_users_of_its_pages_exclude_each_other() {
         PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
     let (arena, pages @ [full, last]) = (Arc::new(Arena::new(layout, 2).unwrap()), [PageId(0), PageId(1)]);
     rig.attach(arena.clone(), 2).unwrap();
-    let sequences = [SequenceRows { start: 16, tokens: 1, pages: &pages }; 2];
+    let tables = [pages[..].into()];
+    let sequences = [SequenceRows::new(16, 1, &tables); 2];
     let work = PageWork { sequences: &sequences[..1], ..PageWork::default() };
     assert_refused(rig.begin(PageWork { sequences: &sequences, ..work }), "the same token");
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result, SequenceRows, require};
+use baton_kernels::{Error, PageWork, Result, require};
 use baton_kv::{Arena, DevicePool, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
@@ -134,7 +134,7 @@ impl GpuPagePool {
     fn hold_resident(&mut self, work: PageWork, step: usize) -> Result<()> {
         let mut residency = self.slots.residency.lock();
         let pages = residency.pages();
-        let tables = work.sequences.iter().map(SequenceRows::used_pages).collect::<Result<Vec<_>>>()?;
+        let tables = work.sequences.iter().map(|sequence| sequence.used_pages(0)).collect::<Result<Vec<_>>>()?;
         let used = || tables.iter().copied().flatten().chain(work.copies.iter().flat_map(|(from, to)| [from, to]));
         for page in used().chain(work.arrived) {
             require!(page.index() < pages, "page {} is outside the arena of {pages}", page.0);
@@ -169,7 +169,7 @@ impl GpuPagePool {
         for sequence in work.sequences.iter().filter(|sequence| sequence.tokens > 0) {
             let (start, tokens) = (sequence.start, sequence.tokens);
             runs.push(GpuRun { first_row: places.len(), start, tokens, block_table: tables.len() });
-            for (index, &page) in sequence.used_pages()?.iter().enumerate() {
+            for (index, &page) in sequence.used_pages(0)?.iter().enumerate() {
                 let within = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS) as u32;
                 let (first, end) = (within(start), within(start + tokens));
                 let writes = match (end - first) as usize {

@@ -138,13 +138,11 @@ impl Case {
 
     /// Begins a step and attends in it, asking for each output row as a hidden state.
     pub fn attend(&self, rig: &mut Rig, buffer: View, work: PageWork, chunks: &[Chunk]) {
+        let tables: Vec<_> = chunks.iter().map(|chunk| [chunk.pages[..].into()]).collect();
         let sequences: Vec<_> = chunks
             .iter()
-            .map(|Chunk { positions, pages, .. }| SequenceRows {
-                start: positions.start,
-                tokens: positions.len(),
-                pages,
-            })
+            .zip(&tables)
+            .map(|(Chunk { positions, .. }, tables)| SequenceRows::new(positions.start, positions.len(), tables))
             .collect();
         rig.begin(PageWork { sequences: &sequences, ..work }).unwrap();
         let seeds = chunks.iter().flat_map(|chunk| chunk.positions.clone().map(|at| chunk.text << 32 | at as u64));
@@ -219,7 +217,8 @@ pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
                     bias: None,
                 }
             });
-            let sequences = &[SequenceRows { start: 0, tokens: case.tokens, pages: &chunk.pages }];
+            let tables = [chunk.pages[..].into()];
+            let sequences = &[SequenceRows::new(0, case.tokens, &tables)];
             rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
             rig.norm_and_store(1, &norms, Rotary { table, start: 2, interleaved: false }, [queries, keys, values])
                 .unwrap();

@@ -104,7 +104,8 @@ fn a_step_that_the_pool_cannot_hold_is_refused_and_leaves_no_trace() {
     SHORT.attach(&mut rig, 2);
     let expected = SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(0, 0..20)]);
     SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(1, 0..32)]);
-    let sequences = &[baton_kernels::SequenceRows { start: 0, tokens: 48, pages: &chunk.pages }];
+    let tables = [chunk.pages[..].into()];
+    let sequences = &[baton_kernels::SequenceRows::new(0, 48, &tables)];
     assert!(rig.begin(PageWork { sequences, ..NO_WORK }).unwrap_err().to_string().contains("more pages than"));
     assert!(expected.ends_with(&SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(0, 19..20)])));
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_engine::{Checkpoint, Device, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest};
-use baton_kv::{PageId, PagePool};
+use baton_kv::{BlockTable, PageId, PagePool};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::Store;
@@ -229,7 +229,7 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
         let pick = if info.has_head { Pick::Sample(Sample::default()) } else { Pick::None };
         let chunk = Chunk {
             tokens: vec![0; tokens],
-            pages: (0..info.layout.pages_for(tokens) as u32).map(PageId).collect(),
+            tables: (0..info.groups.attention() as u32).map(|page| BlockTable::from_iter([PageId(page)])).collect(),
             outputs: vec![OutputSpec { row: tokens - 1, pick, hidden: true, ..OutputSpec::default() }],
             ..Chunk::default()
         };

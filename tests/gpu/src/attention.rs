@@ -58,10 +58,8 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     let keys = random_rows(&mut backend, length, kv_heads * key_dim)?;
     let values = (value_dim > 0).then(|| random_rows(&mut backend, length, kv_heads * value_dim)).transpose()?;
     for pages in tables() {
-        backend.begin(PageWork {
-            sequences: &[SequenceRows { start: 0, tokens: length, pages }],
-            ..PageWork::default()
-        })?;
+        backend
+            .begin(PageWork { sequences: &[SequenceRows::new(0, length, &[pages.into()])], ..PageWork::default() })?;
         for layer in 0..layout.layers {
             backend.rotate_and_store(layer, None, queries.rows(0..length), keys, values)?;
         }
@@ -72,7 +70,8 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     let queries = queries.rows(0..streams * rows);
     let output = backend.allocate(queries.rows, kv_heads * group * output_dim)?.bf16();
     let scale = (key_dim as f32).sqrt().recip();
-    let sequences: Vec<_> = tables().map(|pages| SequenceRows { start: length - rows, tokens: rows, pages }).collect();
+    let tables: Vec<_> = tables().map(|pages| [pages.into()]).collect();
+    let sequences: Vec<_> = tables.iter().map(|table| SequenceRows::new(length - rows, rows, table)).collect();
     backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
     let round = seconds_a_round(sizes, |rounds| {
         for layer in (0..layout.layers).cycle().take(rounds * layout.layers) {

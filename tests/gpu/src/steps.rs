@@ -75,7 +75,7 @@ impl<'a> Bench<'a> {
         Chunk {
             tokens: (start..end).map(|_| self.random.random_range(0..self.sizes.model.vocab as u32)).collect(),
             start,
-            pages: (stream * pages..(stream + 1) * pages).map(|page| PageId(page as u32)).collect(),
+            tables: vec![(stream * pages..(stream + 1) * pages).map(|page| PageId(page as u32)).collect()],
             outputs: vec![OutputSpec {
                 row: end - start - 1,
                 pick: Pick::Sample(Sample::default()),
@@ -96,7 +96,8 @@ impl<'a> Bench<'a> {
             let chunks: Vec<_> =
                 (0..streams).map(|stream| self.chunk(stream, sizes.context - 1, sizes.context)).collect();
             for chunk in chunks.iter().skip(filled) {
-                let copies = chunks[0].pages.iter().copied().zip(chunk.pages.iter().copied()).collect();
+                let copies =
+                    chunks[0].tables[0].pages.iter().copied().zip(chunk.tables[0].pages.iter().copied()).collect();
                 run(self.engine.as_mut(), &Step { copies, ..Step::default() })?;
             }
             filled = filled.max(streams);

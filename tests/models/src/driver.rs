@@ -5,7 +5,7 @@ use std::path::Path;
 use std::thread;
 
 use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result};
-use baton_kv::PageId;
+use baton_kv::{BlockTable, PageId};
 use baton_media::{Processor, TileRun};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, LogprobsWanted, OutputSpec, Pick, RowOutput, Step, TileSlice};
 
@@ -61,7 +61,8 @@ impl Driver {
     pub fn encode(&mut self, file: &[u8], prompt: &[u32], span: Range<usize>) -> Result<Vec<(TileRun, Vec<f32>)>> {
         let processor = self.processor.clone().expect("the model takes no images");
         let tiles = processor.tiles(file, || true).unwrap();
-        let other = Chunk { tokens: vec![1, 2], pages: vec![PageId(0)], ..Chunk::default() };
+        let tables = (0..self.info().groups.attention() as u32).map(|page| [PageId(page)][..].into()).collect();
+        let other = Chunk { tokens: vec![1, 2], tables, ..Chunk::default() };
         let between = Step { chunks: vec![other], ..Step::default() };
         let encode = |run: TileRun| {
             let mut slice = TileSlice::First(processor.patches(&tiles[run.tile]));
@@ -89,8 +90,10 @@ impl Driver {
         // Tables run backwards through the pool, so that code which assumes neighbouring pages fails.
         let needs: Vec<_> =
             sequences.iter().map(|sequence| self.info().layout.pages_for(sequence.tokens.len())).collect();
-        let mut free = (0..needs.iter().sum::<usize>() as u32).rev().map(PageId);
-        let tables: Vec<Vec<_>> = needs.into_iter().map(|count| free.by_ref().take(count).collect()).collect();
+        let groups = self.info().groups.attention();
+        let mut free = (0..(groups * needs.iter().sum::<usize>()) as u32).rev().map(PageId);
+        let tables = needs.into_iter().map(|count| (0..groups).map(|_| free.by_ref().take(count).collect()).collect());
+        let tables: Vec<Vec<BlockTable>> = tables.collect();
         let mut done = vec![0; sequences.len()];
         let mut outputs = vec![Vec::new(); sequences.len()];
         loop {
@@ -100,7 +103,7 @@ impl Driver {
                 let wanted = sequence.prompt_length.saturating_sub(start).clamp(1, chunk_tokens);
                 let count = wanted.min(budget).min(sequence.tokens.len() - start);
                 if count > 0 {
-                    step.chunks.push(self.chunk(sequence, start, count, tables[index].clone()));
+                    step.chunks.push(self.chunk(sequence, start, count, &tables[index]));
                     owners.push(index);
                     (done[index], budget) = (start + count, budget - count);
                 }
@@ -114,7 +117,7 @@ impl Driver {
         }
     }
 
-    fn chunk(&self, sequence: &Sequence, start: usize, count: usize, pages: Vec<PageId>) -> Chunk {
+    fn chunk(&self, sequence: &Sequence, start: usize, count: usize, tables: &[BlockTable]) -> Chunk {
         let read = |position: usize| {
             let next = sequence.tokens.get(position + 1).filter(|_| self.info().has_head);
             OutputSpec {
@@ -128,14 +131,19 @@ impl Driver {
         let rows = |(run, tile): &(TileRun, Vec<f32>)| {
             baton_engine::image_rows(run, tile, self.info().hidden_size, &(start..start + count))
         };
+        // Pages that have left a window are taken away, as the scheduler does.
+        let trim = |(group, table): (usize, &BlockTable)| {
+            let first = self.info().groups.first_needed(group, start / self.info().layout.page_tokens);
+            BlockTable { first, pages: table.pages[first..].into() }
+        };
         Chunk {
-            sequence: (0, 0),
             tokens: sequence.tokens[start..start + count].to_vec(),
             start,
-            pages,
+            tables: tables.iter().enumerate().map(trim).collect(),
             adapter: sequence.adapter,
             images: sequence.images.iter().filter_map(rows).collect(),
             outputs: (start.max(sequence.first_output)..start + count).map(read).collect(),
+            ..Chunk::default()
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use baton_kv::PageId;
+use baton_kv::{BlockTable, PageId};
 use baton_protocol::{Chunk, Pick, Sample, SamplingParams, Step};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,8 @@ pub struct PackedStep {
 #[derive(Serialize, Deserialize)]
 struct ChunkChange {
     slot: usize,
-    pages: Change<PageId>,
+    /// Each table's first page number, and its pages.
+    tables: Vec<(usize, Change<PageId>)>,
     samples: Vec<SampleChange>,
 }
 
@@ -64,7 +65,7 @@ fn replace_shared<T: PartialEq + ?Sized>(known: &mut Arc<T>, new: Arc<T>) -> Opt
 /// What both sides know of the sequence in one slot.
 #[derive(Default)]
 struct KnownLists {
-    pages: Vec<PageId>,
+    tables: Vec<Vec<PageId>>,
     params: Arc<SamplingParams>,
     prompt: Arc<[u32]>,
     generated: Vec<u32>,
@@ -95,13 +96,16 @@ impl Packer {
         let change = |chunk: &mut Chunk| {
             let slot = self.place(chunk.sequence);
             let known = &mut self.slots[slot];
-            let pages = Change::replace(&mut known.pages, std::mem::take(&mut chunk.pages));
+            known.tables.resize(chunk.tables.len(), Vec::new());
+            let tables = chunk.tables.drain(..).zip(&mut known.tables);
+            let tables =
+                tables.map(|(table, known)| (table.first, Change::replace(known, table.pages.to_vec()))).collect();
             let samples = samples(chunk).map(|sample| SampleChange {
                 params: replace_shared(&mut known.params, std::mem::take(&mut sample.params)),
                 prompt: replace_shared(&mut known.prompt, std::mem::take(&mut sample.prompt)),
                 generated: Change::replace(&mut known.generated, std::mem::take(&mut sample.generated)),
             });
-            ChunkChange { slot, pages, samples: samples.collect() }
+            ChunkChange { slot, tables, samples: samples.collect() }
         };
         let changes = step.chunks.iter_mut().map(change).collect();
         PackedStep { step, changes }
@@ -132,7 +136,10 @@ impl Unpacker {
     pub fn unpack(&mut self, PackedStep { mut step, changes }: PackedStep) -> Step {
         for (chunk, change) in step.chunks.iter_mut().zip(changes) {
             let known = self.0.entry(change.slot).or_default();
-            chunk.pages = change.pages.apply(&mut known.pages);
+            known.tables.resize(change.tables.len(), Vec::new());
+            for ((first, change), known) in change.tables.into_iter().zip(&mut known.tables) {
+                chunk.tables.push(BlockTable { first, pages: change.apply(known).into() });
+            }
             for (sample, change) in samples(chunk).zip(change.samples) {
                 known.params = change.params.unwrap_or_else(|| known.params.clone());
                 known.prompt = change.prompt.unwrap_or_else(|| known.prompt.clone());
@@ -166,7 +173,7 @@ mod tests {
             sequence: (job, 0),
             tokens: vec![7],
             start: prompt + generated - 1,
-            pages: (1000 * (job as u32 % 2 + 1)..).take((prompt + generated).div_ceil(16)).map(PageId).collect(),
+            tables: vec![(1000 * (job as u32 % 2 + 1)..).take((prompt + generated).div_ceil(16)).map(PageId).collect()],
             outputs: vec![OutputSpec { pick: Pick::Sample(sample), ..OutputSpec::default() }],
             ..Chunk::default()
         }
@@ -197,7 +204,7 @@ mod tests {
             let chunks = (0..random.random_range(0..6)).map(|_| {
                 let mut chunk =
                     chunk(random.random_range(0..5), random.random_range(39..41), random.random_range(0..40));
-                chunk.pages[random.random_range(0..3)].0 += random.random_range(0..2);
+                Arc::make_mut(&mut chunk.tables[0].pages)[random.random_range(0..3)].0 += random.random_range(0..2);
                 chunk.outputs = vec![chunk.outputs[0].clone(); random.random_range(0..3)];
                 chunk
             });

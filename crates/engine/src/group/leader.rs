@@ -130,7 +130,7 @@ impl Group {
     ) -> Result<Self> {
         let whole = checkpoint.slice(Shard::WHOLE, kv_type)?.layout;
         let plan = |member| {
-            checkpoint.slice(shape.shard(member), kv_type).map(|it| CopyPlan::new(&whole, it.layers, it.kv_heads))
+            checkpoint.slice(shape.shard(member), kv_type).map(|it| CopyPlan::new(&whole, it.slots, it.kv_heads))
         };
         let shared = Arc::new(LeaderShared {
             plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,

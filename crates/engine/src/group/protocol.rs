@@ -145,7 +145,10 @@ pub fn finished_pages(step: &Step, page_tokens: usize) -> Vec<PageId> {
         let end = chunk.start + chunk.tokens.len();
         let goes_on = chunk.outputs.iter().any(|read| matches!(read.pick, Pick::Sample(_)));
         let last = if goes_on { end / page_tokens } else { end.div_ceil(page_tokens) };
-        pages.extend(&chunk.pages[chunk.start / page_tokens..last]);
+        for table in &chunk.tables {
+            pages.extend((chunk.start / page_tokens..last).map(|number| table.page(number)));
+        }
+        pages.extend(chunk.state.saves.iter().flat_map(|save| &save.pages));
     }
     pages
 }

@@ -83,7 +83,7 @@ impl DecoderLayer {
             input_norm,
             heads,
             attention: Attention {
-                layer: index - slice.layers.start,
+                layer: slice.attention_layer(index),
                 group,
                 scale: model.attention_scale,
                 window: model.windows[index],

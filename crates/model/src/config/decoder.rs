@@ -2,7 +2,7 @@
 
 use baton_kernels::{Activation, NormKind, Routing};
 
-use super::{ConfigFields, Rope};
+use super::{ConfigFields, LayerCache, Rope};
 use crate::Result;
 
 /// This is far above any real model, and bounds what is allocated before the tensors are seen.
@@ -171,6 +171,11 @@ impl DecoderConfig {
             logit_scale: 1.0,
             logit_cap: None,
         })
+    }
+
+    /// Returns what each layer keeps of a sequence.
+    pub fn layer_caches(&self) -> Vec<LayerCache> {
+        self.windows.iter().map(|_| LayerCache::Attention { window: None }).collect()
     }
 
     /// Returns the widths of a cached key and value.

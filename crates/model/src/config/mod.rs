@@ -1,5 +1,6 @@
 //! Reads and checks a checkpoint's JSON files, and brings their many spellings into one.
 
+mod cache;
 mod decoder;
 mod embedding;
 mod families;
@@ -10,6 +11,7 @@ mod quantization;
 mod rotary;
 mod vision;
 
+pub use cache::{CachePlan, LayerCache, LayerPlace};
 pub use decoder::{DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Residual, SharedExpert};
 pub use embedding::EmbeddingConfig;
 pub use fields::ConfigFields;

@@ -135,7 +135,7 @@ impl<'a> Scene<'a> {
         let norms = [self.norm(dim)?, self.norm(dim)?];
         let attention = Attention { layer: 0, group: 2, scale: 1.0, window: None, soft_cap: None };
         self.backend.begin(PageWork {
-            sequences: &[SequenceRows { start: 0, tokens, pages: &pages }],
+            sequences: &[SequenceRows::new(0, tokens, &[pages[..].into()])],
             ..PageWork::default()
         })?;
         self.backend.norm_and_store(0, &norms, rotary, qkv)?;

@@ -171,6 +171,6 @@ fn next_chunk(DraftCandidate { sequence, kv, .. }: &DraftCandidate, work: &Draft
         let pick = Pick::Sample(Sample { params, choice: sequence.choice, position, ..Sample::default() });
         outputs.push(OutputSpec { row: tokens.len() - 1, pick, ..OutputSpec::default() });
     }
-    let pages = kv.pages.as_ref().map_or_else(Vec::new, |lease| lease.pages().to_vec());
-    Chunk { tokens, start, pages, outputs, ..Chunk::default() }
+    let tables = kv.pages.iter().map(|lease| lease.pages().into()).collect();
+    Chunk { tokens, start, tables, outputs, ..Chunk::default() }
 }
