@@ -42,14 +42,15 @@ pub struct Shape {
     kv_heads: usize,
     head_dim: usize,
     intermediate: usize,
+    kv_type: KvType,
 }
 
 impl Shape {
-    pub fn new(size: Size) -> Self {
+    pub fn new(size: Size, kv_type: KvType) -> Self {
         match size {
-            Size::Small => Self { layers: 30, heads: 9, kv_heads: 3, head_dim: 64, intermediate: 1536 },
-            Size::Medium => Self { layers: 32, heads: 15, kv_heads: 5, head_dim: 64, intermediate: 2560 },
-            Size::Large => Self { layers: 28, heads: 24, kv_heads: 8, head_dim: 128, intermediate: 8192 },
+            Size::Small => Self { layers: 30, heads: 9, kv_heads: 3, head_dim: 64, intermediate: 1536, kv_type },
+            Size::Medium => Self { layers: 32, heads: 15, kv_heads: 5, head_dim: 64, intermediate: 2560, kv_type },
+            Size::Large => Self { layers: 28, heads: 24, kv_heads: 8, head_dim: 128, intermediate: 8192, kv_type },
         }
     }
 
@@ -77,8 +78,13 @@ impl Shape {
         (self.layer_weights() as f64 * layer_bits + (VOCABULARY * self.hidden()) as f64 * head_bits) / 8.0
     }
 
+    fn layout(&self) -> PageLayout {
+        let Self { layers, kv_heads, head_dim: key_dim, kv_type, .. } = *self;
+        PageLayout { page_tokens: PAGE_TOKENS, layers, kv_heads, key_dim, value_dim: key_dim, kv_type }
+    }
+
     pub fn kv_bytes(&self, tokens: usize) -> f64 {
-        (tokens * self.layers * self.kv_heads * self.head_dim * 4) as f64
+        (tokens * self.layout().page_bytes() / PAGE_TOKENS) as f64
     }
 
     /// Returns useful operations for one sequence's chunk: the layers, causal attention, and the head once.
@@ -141,16 +147,7 @@ impl Llama {
         let head = load(if format == Format::Int8 { format } else { Format::Bf16 }, (VOCABULARY, hidden))?;
         let load_seconds = started.elapsed().as_secs_f64();
 
-        let Shape { kv_heads, head_dim: key_dim, .. } = shape;
-        let kv_type = KvType::Bf16;
-        let layout = PageLayout {
-            page_tokens: PAGE_TOKENS,
-            layers: shape.layers,
-            kv_heads,
-            key_dim,
-            value_dim: key_dim,
-            kv_type,
-        };
+        let layout @ PageLayout { key_dim, .. } = shape.layout();
         let arena = Arena::new(layout, pages).map_err(|error| Error::OutOfMemory(error.to_string()))?;
         backend.attach(Arc::new(arena), pages)?;
         let weight = backend.constant(&vec![1.0; hidden])?;

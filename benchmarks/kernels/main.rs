@@ -12,7 +12,7 @@ use baton_cpu::roofline::Roofline;
 use baton_cpu::{CpuBackend, Isa};
 use baton_kernels::Result;
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kv::PageId;
+use baton_kv::{KvType, PageId};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
 use clap::Parser;
 use llama::{Format, Llama, OPERATIONS, Shape, Size};
@@ -23,6 +23,9 @@ struct Args {
     size: Size,
     #[arg(long, default_value = "bf16", value_delimiter = ',')]
     formats: Vec<Format>,
+    /// Each of these is timed with each format of weights.
+    #[arg(long, default_value = "bf16", value_delimiter = ',')]
+    kv_types: Vec<KvType>,
     #[arg(long, default_value_t = 1)]
     threads: usize,
     /// The default is the fastest that the machine has.
@@ -111,13 +114,18 @@ fn main() -> Result<()> {
     let params = Arc::new(SamplingParams { temperature: 1.0, top_p: 0.95, ..SamplingParams::default() });
     let pick = Pick::Sample(Sample { params, ..Sample::default() });
     let read = OutputSpec { pick, logprobs: Some(LogprobsWanted { top: 5, ids: Vec::new() }), ..OutputSpec::default() };
-    for &format in &args.formats {
-        let shape = Shape::new(args.size);
-        let llama =
-            Llama::new(Box::new(CpuBackend::new(args.threads, args.isa)?), Shape::new(args.size), format, pages)?;
+    for (&format, &kv_type) in args.formats.iter().flat_map(|format| args.kv_types.iter().map(move |kv| (format, kv))) {
+        let shape = Shape::new(args.size, kv_type);
+        let llama = Llama::new(
+            Box::new(CpuBackend::new(args.threads, args.isa)?),
+            Shape::new(args.size, kv_type),
+            format,
+            pages,
+        )?;
         let probe = Roofline::new(args.threads, args.isa, shape.weight_bytes(format) as usize)?;
         let isa = args.isa.unwrap_or_else(Isa::best);
-        println!("\n{format:?} on {isa}, {} threads; packed in {:.2} s", args.threads, llama.load_seconds);
+        let (kv, threads) = (kv_type.name(), args.threads);
+        println!("\n{format:?} on {isa}, {threads} threads, {kv} KV; packed in {:.2} s", llama.load_seconds);
         let operations = OPERATIONS.map(|name| format!("{name:>11}")).concat();
         println!("{:<14}{:>9}{:>9}{:>11}{operations}", "work", "tokens/s", "of peak", "of reading");
         let mut bench = Bench { llama, probe, shape, format, seconds: args.seconds, read: read.clone() };

@@ -14,6 +14,7 @@ use baton_cpu::roofline::Roofline;
 use baton_engine::{Device, EngineOptions, Isa, KvCapacity, Quantize};
 use baton_fixtures::{Driver, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
+use baton_kv::KvType;
 use baton_kv::PageId;
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step};
 use clap::Parser;
@@ -39,6 +40,8 @@ struct Args {
     isa: Option<Isa>,
     #[arg(long)]
     quantize: Option<Quantize>,
+    #[arg(long, default_value = "bf16")]
+    kv_type: KvType,
     /// Prompt lengths to time; 0 for none.
     #[arg(long, default_value = "512", value_delimiter = ',')]
     prompts: Vec<usize>,
@@ -71,7 +74,7 @@ fn measure(args: &Args, folder: &Path) -> Result<()> {
     let work = Work::of(folder)?;
     let mut driver = load(args, folder, &work)?;
     // The counts of work hold for weights as they are stored.
-    let has_limits = driver.info().device.starts_with("cpu") && args.quantize.is_none();
+    let has_limits = driver.info().device.starts_with("cpu") && args.quantize.is_none() && args.kv_type == KvType::Bf16;
     let probe = has_limits.then(|| Roofline::new(args.threads, args.isa, work.step_bytes().min(MOST_PROBED_BYTES)));
     let timer = Timer { probe: probe.transpose()?, seconds: args.seconds };
     let token_bytes = driver.info().layout.page_bytes() / PAGE_TOKENS;
@@ -107,6 +110,7 @@ fn load(args: &Args, folder: &Path, work: &Work) -> Result<Driver> {
         threads: args.threads,
         isa: args.isa,
         quantize: args.quantize,
+        kv_type: args.kv_type,
         kv: KvCapacity::Tokens(args.prompts.iter().copied().chain(stream_tokens).fold(PERPLEXITY_WINDOW, usize::max)),
         max_running: Some(running),
         max_prefill_tokens: Some(args.chunk - running),

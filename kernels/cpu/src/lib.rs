@@ -5,6 +5,7 @@
 mod attention;
 mod backend;
 mod buffers;
+mod cell;
 mod cores;
 mod isa;
 mod matmul;

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
+use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Error, PageWork, Result, require};
 use baton_kv::{Arena, BlockTable, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
+
+use crate::cell;
 
 /// A sequence's share of the step.
 #[derive(Clone, Copy)]
@@ -38,8 +40,8 @@ pub struct StepPages {
 impl StepPages {
     pub fn new(arena: Arc<Arena>) -> Result<Self> {
         let layout = arena.layout();
-        if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 || layout.kv_type.bytes() != 2 {
-            let needs = format!("{PAGE_TOKENS} tokens of bf16 with an even key width");
+        if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 {
+            let needs = format!("{PAGE_TOKENS} tokens with an even key width");
             return Err(Error::Unsupported(format!("pages must hold {needs}, unlike {layout:?}")));
         }
         require!(layout.key_dim > 0, "keys have no dimensions");
@@ -161,27 +163,13 @@ impl StepPages {
     /// Stores all heads of one row. `values` is empty for MLA.
     #[inline(always)]
     pub fn store(&self, row: usize, layer: usize, keys: &[f32], values: &[f32]) {
-        let &PageLayout { kv_heads, key_dim, value_dim, .. } = self.layout();
+        let &PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = self.layout();
         let (group, slot) = self.layout().locate(layer);
         let (page, token) = self.slots[row * self.groups + group];
         for head in 0..kv_heads {
-            let key_tile = self.tiles(page, slot, head).cast::<u16>();
-            let value_tile = key_tile.wrapping_add(PAGE_TOKENS * key_dim);
-            for (pair, &[even, odd]) in keys[head * key_dim..][..key_dim].as_chunks().0.iter().enumerate() {
-                // SAFETY: the index lies within the tile, and only this row writes this token's elements.
-                unsafe { key_tile.add(key_index(token, 2 * pair)).cast::<[u16; 2]>().write([round(even), round(odd)]) };
-            }
-            for (dim, &value) in values[head * value_dim..][..value_dim].iter().enumerate() {
-                // SAFETY: the same holds for the value tile.
-                unsafe { value_tile.add(value_index(token, dim, value_dim)).write(round(value)) };
-            }
+            let (key, value) = (&keys[head * key_dim..][..key_dim], &values[head * value_dim..][..value_dim]);
+            // SAFETY: the step has a write guard on the page, and only this row writes this token.
+            unsafe { cell::store(self.tiles(page, slot, head), kv_type, token, key, value) };
         }
     }
-}
-
-/// Rounds to the nearest bfloat16, with ties to even. It avoids the branches of a general conversion.
-#[inline(always)]
-fn round(value: f32) -> u16 {
-    let bits = value.to_bits();
-    (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }

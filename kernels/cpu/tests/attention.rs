@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_cpu::Isa;
-use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
+use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, from_fp8, key_index, to_fp8, value_index};
 use baton_kernels::{Attention, PageWork, Rotary, SequenceRows};
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use half::bf16;
@@ -20,11 +20,20 @@ struct Case {
     key_dim: usize,
     value_dim: usize,
     latent: bool,
+    kv_type: KvType,
     settings: Attention,
 }
 
 const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.3, window: None, soft_cap: None };
-const PLAIN: Case = Case { tokens: 531, heads: 6, key_dim: 64, value_dim: 64, latent: false, settings: SETTINGS };
+const PLAIN: Case = Case {
+    tokens: 531,
+    heads: 6,
+    key_dim: 64,
+    value_dim: 64,
+    latent: false,
+    kv_type: KvType::Bf16,
+    settings: SETTINGS,
+};
 const CASES: [Case; 5] = [
     PLAIN,
     Case {
@@ -47,6 +56,7 @@ const CASES: [Case; 5] = [
         value_dim: 24,
         latent: true,
         settings: Attention { group: 5, ..SETTINGS },
+        ..PLAIN
     },
     Case { tokens: 77, heads: 4, ..PLAIN },
 ];
@@ -68,7 +78,7 @@ impl Case {
             kv_heads,
             key_dim: self.key_dim,
             value_dim,
-            kv_type: KvType::Bf16,
+            kv_type: self.kv_type,
         }
     }
 
@@ -101,7 +111,7 @@ impl Case {
 
 impl Stream {
     fn expected(&self, causal: bool) -> Vec<f64> {
-        let Case { tokens, heads, key_dim, value_dim, latent, settings } = self.case;
+        let Case { tokens, heads, key_dim, value_dim, latent, settings, .. } = self.case;
         let ([queries, keys, values], [_, key_width, value_width]) = (&self.qkv, self.case.widths());
         let mut output = vec![0.0; tokens * heads * value_dim];
         for (index, (query, output)) in queries.chunks(key_dim).zip(output.chunks_mut(value_dim)).enumerate() {
@@ -186,6 +196,66 @@ fn a_row_has_the_same_bits_in_any_chunk_batch_and_thread_count() {
     }
 }
 
+/// The chunks are both few and many rows, since the two read FP8 in different ways.
+#[test]
+fn fp8_gives_the_bits_of_bf16_pages_that_hold_the_rounded_elements() {
+    let whole_lines = Case { tokens: 50, key_dim: 48, value_dim: 32, ..CASES[3] };
+    for case in CASES.into_iter().chain([whole_lines]) {
+        let (fp8, [mut stream, _]) = (Case { kv_type: KvType::Fp8, ..case }, case.streams());
+        let mut rng = seeded(9);
+        for (plane, dim) in [(1, case.key_dim), (2, case.value_dim)] {
+            for head in stream.qkv[plane].chunks_mut(dim) {
+                let size = 2f32.powi(rng.random_range(-5..2));
+                head.iter_mut().for_each(|element| *element *= size);
+            }
+        }
+        let mut rounded = Stream { case, qkv: stream.qkv.clone(), pages: stream.pages.clone() };
+        for (plane, dim) in [(1, case.key_dim), (2, case.value_dim)] {
+            for head in rounded.qkv[plane].chunks_mut(dim) {
+                let scale = fp8_scale(head);
+                head.iter_mut().for_each(|it| *it = bf16::from_bits(from_fp8(to_fp8(*it, scale), scale)).to_f32());
+            }
+        }
+        for (isa, threads) in Isa::available().into_iter().zip([3, 1].into_iter().cycle()) {
+            let mut rig = Rig::new(isa, threads);
+            case.attach(&mut rig);
+            let expected = bits(&step(&mut rig, &[], &[(&rounded, 0..case.tokens)]));
+            fp8.attach(&mut rig);
+            let (mut found, mut done) = (Vec::new(), 0);
+            while done < case.tokens {
+                let end = case.tokens.min(done + [1, 1, 1, 2, 5, 16, 70][rng.random_range(0..7)]);
+                found.extend(step(&mut rig, &[], &[(&stream, done..end)]));
+                done = end;
+            }
+            assert!(bits(&found) == expected, "{isa}, {fp8:?}");
+        }
+    }
+}
+
+#[test]
+fn an_fp8_chunk_writes_only_its_own_codes_and_scales_in_the_documented_order() {
+    let case = Case { kv_type: KvType::Fp8, ..PLAIN };
+    let ([stream, _], layout) = (case.streams(), case.layout());
+    assert_eq!(layout.head_bytes(), 2 * (16 * 64 + 16));
+    for mut rig in Rig::all(1) {
+        let arena = case.attach(&mut rig);
+        step(&mut rig, &[], &[(&stream, 13..19)]);
+        let mut expected = vec![0xff; arena.bytes()];
+        for (token, head) in (13..19).flat_map(|token| [(token, 0), (token, 1)]) {
+            let cell = &mut expected[stream.pages[token / 16].index() * layout.page_bytes()..];
+            let cell = &mut cell[layout.head_range(1, head)];
+            let [key, value] = [1, 2].map(|plane| &stream.qkv[plane][token * 128 + head * 64..][..64]);
+            (cell[2048 + token % 16], cell[2064 + token % 16]) = (fp8_scale(key), fp8_scale(value));
+            for dim in 0..64 {
+                cell[key_index(token % 16, dim)] = to_fp8(key[dim], fp8_scale(key));
+                cell[1024 + value_index(token % 16, dim, 64)] = to_fp8(value[dim], fp8_scale(value));
+            }
+        }
+        // SAFETY: the range is the whole arena, and the step is over.
+        assert!(unsafe { std::slice::from_raw_parts(arena.base(), expected.len()) } == expected);
+    }
+}
+
 #[test]
 fn a_copied_page_continues_its_sequence() {
     let [stream, mut fork] = PLAIN.streams();
@@ -225,8 +295,8 @@ fn an_encoder_attends_in_both_directions() {
         heads: 2,
         key_dim: 72,
         value_dim: 72,
-        latent: false,
         settings: Attention { group: 1, ..SETTINGS },
+        ..PLAIN
     };
     let [stream, _] = case.streams();
     let expected = stream.expected(false);

@@ -1,6 +1,7 @@
 //! Computes paged attention. Keys are cut into spans at fixed positions; each span is attended on its own, and the
 //! results are merged from left to right. A row's result is thus the same in any chunk and on any number of threads.
 
+mod fp8;
 mod span;
 
 use std::ops::Range;
@@ -8,20 +9,23 @@ use std::sync::atomic::Ordering;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
 use baton_kernels::{Attention, Result, View, require};
-use baton_kv::PageLayout;
-use span::{KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, clear, merge, state_floats};
+use baton_kv::{KvType, PageLayout};
+use fp8::Fp8Reader;
+use span::{Bf16Reader, KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, TileReader, clear, merge, state_floats};
 
 use crate::buffers::{CpuBuffers, CpuRows};
 use crate::isa::DetectedIsa;
 use crate::matmul::format::{Bf16Panel, PanelFormat, pack_floats};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::pages::{SequenceRun, StepPages};
-use crate::simd::{LANES, Simd, dispatch, enter, unrolled};
+use crate::simd::{LANES, Simd, dispatch, enter, prefetch, unrolled};
 use crate::thread_pool::ThreadPool;
 
 /// This many query rows share each span while it is in cache.
 const ITEM_ROWS: usize = 192;
 const TALLEST_TILE: usize = 6;
+/// With more rows than this, it pays to expand a span of FP8 once for all of them.
+const MOST_IN_PLACE_ROWS: usize = 12;
 
 pub struct PagedAttention<'a> {
     pages: &'a StepPages,
@@ -38,6 +42,8 @@ struct AttentionItem<'a> {
     tokens: Range<usize>,
     kv_head: usize,
     heads: Range<usize>,
+    /// Some row sees each of these positions.
+    keys: Range<usize>,
     spans: Range<usize>,
 }
 
@@ -165,17 +171,21 @@ impl<'a> PagedAttention<'a> {
                     let tokens = first..run.tokens.min(first + item_tokens);
                     let keys = self.visible(run, first).start..self.visible(run, tokens.end - 1).end;
                     let spans = keys.start / SPAN_KEYS..keys.end.div_ceil(SPAN_KEYS);
-                    items.push(AttentionItem { run, tokens, kv_head, heads: heads.clone(), spans });
+                    items.push(AttentionItem { run, tokens, kv_head, heads: heads.clone(), keys, spans });
                 }
             }
         }
         items
     }
 
-    /// Sets the key tiles of the span's pages, and returns how many pages it has.
-    fn find_tiles(&self, item: &AttentionItem, span: usize, tiles: &mut [*const u8; SPAN_PAGES]) -> usize {
-        let addresses = self.pages.tiles_from(item.run, span * SPAN_PAGES, self.settings.layer, item.kv_head);
-        tiles.iter_mut().zip(addresses).map(|(tile, address)| *tile = address).count()
+    /// Sets the cells of those of a span's pages that the item sees, and returns which they are.
+    fn find_cells(&self, item: &AttentionItem, span: usize, cells: &mut [*const u8; SPAN_PAGES]) -> Range<usize> {
+        let within = |page: usize| page.saturating_sub(span * SPAN_PAGES).min(SPAN_PAGES);
+        let pages = within(item.keys.start / PAGE_TOKENS)..within(item.keys.end.div_ceil(PAGE_TOKENS));
+        let first = span * SPAN_PAGES + pages.start;
+        let addresses = self.pages.tiles_from(item.run, first, self.settings.layer, item.kv_head);
+        cells[pages.clone()].iter_mut().zip(addresses).for_each(|(cell, address)| *cell = address);
+        pages
     }
 
     /// Merges the rows' states over `spans`, and hands them to `done`. Meanwhile it prefetches the `next` span of some
@@ -187,9 +197,10 @@ impl<'a> PagedAttention<'a> {
         next: Option<(&AttentionItem, usize)>,
         done: impl FnOnce(&[f32]),
     ) {
-        let key_dim = self.pages.layout().key_dim;
+        let layout @ &PageLayout { key_dim, value_dim, kv_type, .. } = self.pages.layout();
         let query_floats = self.query_floats::<V>();
         let (rows, state) = (item.rows(), state_floats(self.value_dim()));
+        let in_place = rows <= MOST_IN_PLACE_ROWS && value_dim > 0 && value_dim.is_multiple_of(LANES);
         let lengths = [
             (rows + TALLEST_TILE) * query_floats,
             rows * state,
@@ -197,8 +208,9 @@ impl<'a> PagedAttention<'a> {
             TALLEST_TILE * SPAN_KEYS,
             TALLEST_TILE * SPAN_KEYS,
             TALLEST_TILE * state,
+            if kv_type == KvType::Fp8 && !in_place { SPAN_KEYS / 2 * (key_dim + value_dim) } else { 0 },
         ];
-        with_scratch(lengths, |[queries, states, staging, scores, weights, partial]| {
+        with_scratch(lengths, |[queries, states, staging, scores, weights, partial, expanded]| {
             enter!(V, {
                 for ((token, head), packed) in item.places().zip(queries.chunks_mut(query_floats)) {
                     let query = &self.queries.get(item.run.first_row + token)[head * key_dim..][..key_dim];
@@ -214,11 +226,30 @@ impl<'a> PagedAttention<'a> {
             states.chunks_mut(state).for_each(clear);
             let mut space = SpanScratch { scores, weights, partial };
             for index in spans.clone() {
-                let mut span = enter!(V, self.span(item, index, staging));
-                let next = if index + 1 < spans.end { Some((item, index + 1)) } else { next };
-                if let Some((item, index)) = next {
-                    self.find_tiles(item, index, &mut span.next);
+                // Spare entries point at something harmless to prefetch.
+                let mut cells = [staging.as_ptr().cast(); SPAN_PAGES];
+                let pages = self.find_cells(item, index, &mut cells);
+                let mut ahead = cells;
+                if let Some((item, index)) = if index + 1 < spans.end { Some((item, index + 1)) } else { next } {
+                    self.find_cells(item, index, &mut ahead);
                 }
+                if kv_type == KvType::Fp8 {
+                    ahead.iter().for_each(|cell| prefetch(cell.wrapping_add(layout.tiles_bytes())));
+                    let tokens = item.run.end() - index * SPAN_KEYS;
+                    // SAFETY: the step holds the run's pages.
+                    let reader = enter!(V, unsafe { Fp8Reader::new(layout, &cells, pages.clone(), tokens) });
+                    if in_place {
+                        let span = self.span(&reader, cells, ahead);
+                        self.attend_span::<V>(item, index, &span, queries, states, &mut space);
+                        continue;
+                    }
+                    // SAFETY: as above.
+                    enter!(V, unsafe { reader.expand::<V>(layout, &mut cells, pages.clone(), expanded) });
+                    // Fetching ahead in steps of bfloat16 would run on into the next head.
+                    ahead = cells;
+                }
+                let mut span = self.span(&Bf16Reader, cells, ahead);
+                enter!(V, self.stage_values(item, index, pages, &mut span, staging));
                 self.attend_span::<V>(item, index, &span, queries, states, &mut space);
             }
             done(states);
@@ -229,7 +260,7 @@ impl<'a> PagedAttention<'a> {
         &self,
         item: &AttentionItem,
         index: usize,
-        span: &KeySpan,
+        span: &KeySpan<impl TileReader>,
         queries: &[f32],
         states: &mut [f32],
         space: &mut SpanScratch,
@@ -268,25 +299,39 @@ impl<'a> PagedAttention<'a> {
         }
     }
 
-    /// Finds a span's tiles. Values that cannot be multiplied where they lie are rewritten into `staging`. That applies
-    /// to MLA, to widths that are not whole vectors, and to the last page, whose stale tail could turn a weight of 0
-    /// into NaN.
+    fn span<'r, T: TileReader>(
+        &self,
+        reader: &'r T,
+        cells: [*const u8; SPAN_PAGES],
+        next: [*const u8; SPAN_PAGES],
+    ) -> KeySpan<'r, T> {
+        let (key_pairs, value_vectors) = (self.pages.layout().key_dim / 2, self.value_dim().div_ceil(LANES));
+        let values = cells.map(|cell| cell.wrapping_add(key_pairs * T::LINE_BYTES));
+        let Attention { scale, soft_cap, .. } = *self.settings;
+        KeySpan { reader, keys: cells, values, next, key_pairs, value_vectors, scale, soft_cap }
+    }
+
+    /// Rewrites into `staging` the values that cannot be multiplied where they lie. That applies to MLA, to widths that
+    /// are not whole vectors, and to the last page, whose stale tail could turn a weight of 0 into NaN.
     #[inline(always)]
-    fn span(&self, item: &AttentionItem, index: usize, staging: &mut [f32]) -> KeySpan {
-        let layout = self.pages.layout();
+    fn stage_values(
+        &self,
+        item: &AttentionItem,
+        index: usize,
+        pages: Range<usize>,
+        KeySpan { keys, values, .. }: &mut KeySpan<Bf16Reader>,
+        staging: &mut [f32],
+    ) {
+        let layout = PageLayout { kv_type: KvType::Bf16, ..*self.pages.layout() };
         let (value_dim, latent) = (self.value_dim(), layout.value_dim == 0);
         let padded = value_dim.next_multiple_of(LANES);
-        // Spare entries point at something harmless to prefetch.
-        let mut keys = [staging.as_ptr().cast(); SPAN_PAGES];
-        let pages = self.find_tiles(item, index, &mut keys);
-        let mut values = keys.map(|tile| tile.wrapping_add(layout.key_tile_bytes()));
         let staged_tiles = bytemuck::cast_slice_mut::<_, u32>(staging).chunks_mut(PAGE_TOKENS / 2 * padded);
-        for (page, staged) in staged_tiles.enumerate().take(pages) {
+        for (page, staged) in pages.zip(staged_tiles) {
             let tokens = PAGE_TOKENS.min(item.run.end() - index * SPAN_KEYS - page * PAGE_TOKENS);
             if !latent && padded == value_dim && tokens == PAGE_TOKENS {
                 continue;
             }
-            // SAFETY: these are the two tiles of a page that the step holds, and nothing writes to it during attention.
+            // SAFETY: these are two tiles that the step holds, or their expansion, and nothing writes to them now.
             let words = unsafe { std::slice::from_raw_parts(keys[page].cast::<u32>(), layout.head_bytes() / 4) };
             if latent && padded == value_dim && tokens == PAGE_TOKENS {
                 keys_as_values(words, staged);
@@ -310,16 +355,6 @@ impl<'a> PagedAttention<'a> {
                 }
             }
             values[page] = staged.as_ptr().cast();
-        }
-        let Attention { scale, soft_cap, .. } = *self.settings;
-        KeySpan {
-            keys,
-            values,
-            next: keys,
-            key_pairs: layout.key_dim / 2,
-            value_vectors: padded / LANES,
-            scale,
-            soft_cap,
         }
     }
 

@@ -38,10 +38,45 @@ pub fn merge<V: Simd>(state: &mut [f32], later: &[f32]) {
     state[0] = peak;
 }
 
+/// Reads tiles as lines of bfloat16. `page` counts within the span.
+pub trait TileReader {
+    /// A line takes this many bytes of a tile.
+    const LINE_BYTES: usize;
+
+    /// # Safety
+    /// `line` must have [`LINE_BYTES`](Self::LINE_BYTES) readable bytes.
+    unsafe fn keys<V: Simd>(&self, page: usize, line: *const u8) -> V;
+
+    /// `pair` says which two of the page's tokens the line belongs to.
+    ///
+    /// # Safety
+    /// As for [`keys`](Self::keys).
+    unsafe fn values<V: Simd>(&self, page: usize, pair: usize, line: *const u8) -> V;
+}
+
+pub struct Bf16Reader;
+
+impl TileReader for Bf16Reader {
+    const LINE_BYTES: usize = LINE;
+
+    #[inline(always)]
+    unsafe fn keys<V: Simd>(&self, _page: usize, line: *const u8) -> V {
+        // SAFETY: the caller promises the bytes.
+        unsafe { V::read(line) }
+    }
+
+    #[inline(always)]
+    unsafe fn values<V: Simd>(&self, _page: usize, _pair: usize, line: *const u8) -> V {
+        // SAFETY: the caller promises the bytes.
+        unsafe { V::read(line) }
+    }
+}
+
 /// Addresses of tiles, each valid for as long as the span is used.
-pub struct KeySpan {
+pub struct KeySpan<'a, T> {
+    pub reader: &'a T,
     pub keys: [*const u8; SPAN_PAGES],
-    /// A value tile has rows of `value_vectors` lines, and no stale values.
+    /// A value tile has rows of `value_vectors` lines, and its stale values are read as finite.
     pub values: [*const u8; SPAN_PAGES],
     /// These are the key tiles of the next span, for prefetching. Each one's value tile lies right after it.
     pub next: [*const u8; SPAN_PAGES],
@@ -59,7 +94,7 @@ pub struct SpanScratch<'a> {
     pub partial: &'a mut [f32],
 }
 
-impl KeySpan {
+impl<T: TileReader> KeySpan<'_, T> {
     /// Attends up to `R` rows, each to its `visible` keys of the span. With `fetch_next`, also starts loading the next span.
     ///
     /// # Safety
@@ -104,20 +139,22 @@ impl KeySpan {
         let scores = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<SPAN_PAGES>().0[..R];
         for first in (pages.start / P * P..pages.end).step_by(P) {
             let mut keys = [std::ptr::null(); P];
-            let mut next = keys;
+            let (mut next, mut key_pages) = (keys, [0; P]);
             for tile in 0..P {
                 let page = (first + tile).clamp(pages.start, pages.end - 1);
                 (keys[tile], next[tile]) = (self.keys[page], self.next[(first + tile) % SPAN_PAGES]);
+                key_pages[tile] = page;
             }
             let mut sums = [[V::zero(); P]; R];
             for pair in 0..self.key_pairs {
                 let mut tiles = [[V::zero(); 2]; P];
                 for tile in 0..P {
                     // SAFETY: a key tile has a line for each pair.
-                    tiles[tile] = pairs(unsafe { V::read(keys[tile].add(pair * LINE)) });
+                    tiles[tile] =
+                        pairs(unsafe { self.reader.keys(key_pages[tile], keys[tile].add(pair * T::LINE_BYTES)) });
                 }
                 if fetch_next {
-                    next.iter().for_each(|tile| prefetch(tile.wrapping_add(pair * LINE)));
+                    next.iter().for_each(|tile| prefetch(tile.wrapping_add(pair * T::LINE_BYTES)));
                 }
                 // SAFETY: the length of `queries` was asserted above.
                 unsafe {
@@ -200,11 +237,11 @@ impl KeySpan {
                 for pair in 0..PAGE_TOKENS / 2 {
                     let mut tiles = [[V::zero(); 2]; P];
                     for tile in 0..P {
-                        let offset = (pair * vectors + columns[tile]) * LINE;
+                        let offset = (pair * vectors + columns[tile]) * T::LINE_BYTES;
                         // SAFETY: a value tile has `vectors` lines for each pair.
-                        tiles[tile] = pairs(unsafe { V::read(self.values[page].add(offset)) });
+                        tiles[tile] = pairs(unsafe { self.reader.values(page, pair, self.values[page].add(offset)) });
                         if fetch_next {
-                            prefetch(self.next[page].wrapping_add(self.key_pairs * LINE + offset));
+                            prefetch(self.next[page].wrapping_add(self.key_pairs * T::LINE_BYTES + offset));
                         }
                     }
                     let step = (page * PAGE_TOKENS / 2 + pair) * step_floats;

@@ -108,6 +108,10 @@ impl Simd for YmmPair {
             let (low, high) = (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
+        fn from_i8(bytes: [i8; 2 * LANES]) -> Self {
+            let [low, high] = cast(bytes);
+            Self(cast(_mm256_cvtepi8_epi16(low)), cast(_mm256_cvtepi8_epi16(high)))
+        }
         fn low_halves(self) -> [i16; LANES] {
             let Self(low, high) = self.and(Self::splat_bits(0xffff));
             cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(cast(low), cast(high))))

@@ -135,6 +135,10 @@ macro_rules! implement {
                     // In a float's fields the code is its value times 2^-120, subnormal codes included.
                     signed.shift_left(20).and(Self::splat_bits(0x87f0_0000)) * Self::splat((1u128 << 112) as f32)
                 }
+                fn from_i8(bytes: [i8; 2 * LANES]) -> Self {
+                    let [a, b]: [int8x16_t; 2] = cast(bytes);
+                    cast([vmovl_s8(vget_low_s8(a)), vmovl_high_s8(a), vmovl_s8(vget_low_s8(b)), vmovl_high_s8(b)])
+                }
                 fn add_i16(self, other: Self) -> Self { each!(a = self, b = other => vaddq_s16(a, b)) }
                 fn sub_i32(self, other: Self) -> Self { each!(a = self, b = other => vsubq_s32(a, b)) }
                 fn dot_i16(self, a: Self, b: Self) -> Self {

@@ -98,6 +98,13 @@ impl Simd for PortableVector {
             let moved = Self::from_bits(|i| u32::from(codes[i] & 0x80) << 24 | u32::from(codes[i] & 0x7f) << 20);
             moved * Self::splat((1u128 << 112) as f32)
         }
+        fn from_i8(bytes: [i8; 2 * LANES]) -> Self {
+            let mut halves = [0; 2 * LANES];
+            for (half, byte) in halves.iter_mut().zip(bytes) {
+                *half = i16::from(byte);
+            }
+            bytemuck::cast(halves)
+        }
         fn add_i16(self, other: Self) -> Self {
             let [mut sums, other]: [[i16; 2 * LANES]; 2] = bytemuck::cast([self, other]);
             for (sum, other) in sums.iter_mut().zip(other) {

@@ -74,6 +74,8 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     fn int_to_float(self) -> Self;
     /// Returns the values of finite E4M3 codes, over 256.
     fn from_e4m3(codes: [u8; LANES]) -> Self;
+    /// Widens 32 bytes to the `i16` halves of the lanes, in order.
+    fn from_i8(bytes: [i8; 2 * LANES]) -> Self;
 
     /// Returns the low 16 bits of each lane.
     #[inline(always)]

@@ -1,0 +1,55 @@
+//! Writes one token's key and value into a head's cell of a page.
+
+use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, key_index, to_fp8, value_index};
+use baton_kv::KvType;
+
+/// `value` is empty for MLA.
+///
+/// # Safety
+/// `cell` must be a writable cell of this type and these widths, in which no other thread uses this token's elements.
+#[inline(always)]
+pub unsafe fn store(cell: *mut u8, kv_type: KvType, token: usize, key: &[f32], value: &[f32]) {
+    assert!(token < PAGE_TOKENS);
+    match kv_type {
+        // SAFETY: the caller promises the cell.
+        KvType::Bf16 => unsafe { store_tiles(cell.cast(), token, (key, round), (value, round)) },
+        KvType::Fp8 => {
+            let (key_scale, value_scale) = (fp8_scale(key), fp8_scale(value));
+            // SAFETY: the caller promises the cell, in which each tile's scales follow both tiles.
+            unsafe {
+                store_tiles(cell, token, (key, |it| to_fp8(it, key_scale)), (value, |it| to_fp8(it, value_scale)));
+                let scales = cell.add(PAGE_TOKENS * (key.len() + value.len()));
+                scales.add(token).write(key_scale);
+                if !value.is_empty() {
+                    scales.add(PAGE_TOKENS + token).write(value_scale);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store_tiles<T>(
+    key_tile: *mut T,
+    token: usize,
+    (key, key_element): (&[f32], impl Fn(f32) -> T),
+    (value, value_element): (&[f32], impl Fn(f32) -> T),
+) {
+    let value_tile = key_tile.wrapping_add(PAGE_TOKENS * key.len());
+    for (pair, &[even, odd]) in key.as_chunks().0.iter().enumerate() {
+        let elements = [key_element(even), key_element(odd)];
+        // SAFETY: the index lies within the tile, and only this thread writes this token's elements.
+        unsafe { key_tile.add(key_index(token, 2 * pair)).cast::<[T; 2]>().write(elements) };
+    }
+    for (dim, &element) in value.iter().enumerate() {
+        // SAFETY: the same holds for the value tile.
+        unsafe { value_tile.add(value_index(token, dim, value.len())).write(value_element(element)) };
+    }
+}
+
+/// Rounds to the nearest bfloat16, with ties to even. It avoids the branches of a general conversion.
+#[inline(always)]
+fn round(value: f32) -> u16 {
+    let bits = value.to_bits();
+    (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
+}
