@@ -2,6 +2,7 @@
 #pragma once
 #include "intrinsics.cuh"
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -120,12 +121,23 @@ DEVICE float add_squares(Octet values, u32 count, float mean, float sum) {
 struct Layer {
     char* data;
     u64 page_stride;
-    u32 key_dim, value_dim;
+    u32 key_dim, value_dim, head_stride, is_fp8;
 
+    DEVICE char* head(u32 page, u32 head) const { return data + page * page_stride + head * head_stride; }
+    // These return offsets within a head: of a bfloat16 value tile, and of an FP8 tile's scales.
     DEVICE u32 key_bytes() const { return PAGE_TOKENS * key_dim * 2; }
-    DEVICE u32 head_bytes() const { return PAGE_TOKENS * (key_dim + value_dim) * 2; }
-    DEVICE char* head(u32 page, u32 head) const { return data + page * page_stride + head * head_bytes(); }
+    DEVICE u32 fp8_scales(bool of_values) const { return PAGE_TOKENS * (key_dim + value_dim + of_values); }
+
+    // Returns which of a head's elements this is. Values follow the keys.
+    DEVICE u32 element(bool is_value, u32 token, u32 dim) const {
+        return is_value ? PAGE_TOKENS * key_dim + (token / 2 * value_dim + dim) * 2 + token % 2
+                        : (dim / 2 * PAGE_TOKENS + token) * 2 + dim % 2;
+    }
 };
+
+// Returns the bfloat16 that two FP8 codes stand for, as `tile::from_fp8` does. Each half of an operand holds one byte.
+// The sum carries a code's sign up to the top of its half.
+DEVICE u32 from_fp8_pair(u32 codes, u32 scales) { return ((codes * 16 + 0x78007800) & 0x87f087f0) + scales * 128; }
 
 // A tile of rows that share an expert. They are `count` entries, from `first` on, of the slots sorted by expert.
 struct Tile {

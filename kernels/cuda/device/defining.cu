@@ -46,18 +46,16 @@ KERNEL(attend_defining, 32, Attention attention) {
         u32 column = place.head * key_dim + dim;
         return to_bf16_pair(attention.queries.get(place.row, column), attention.queries.get(place.row, column + 1));
     };
-    auto stored = [&](u32 key, u32 index) {
-        return u32(reinterpret_cast<const u16*>(attention.page(task, key / PAGE_TOKENS))[index]);
+    auto stored = [&](bool is_value, u32 key, u32 dim) {
+        const u8* head = reinterpret_cast<const u8*>(attention.page(task, key / PAGE_TOKENS));
+        u32 token = key % PAGE_TOKENS, index = attention.layer.element(is_value, token, dim);
+        if (!attention.layer.is_fp8) return u32(reinterpret_cast<const u16*>(head)[index]);
+        return from_fp8_pair(head[index], head[attention.layer.fp8_scales(is_value) + token]);
     };
-    auto key_at = [&](u32 key, u32 dim) {
-        return key > last_key || dim >= key_dim
-                   ? 0
-                   : stored(key, (dim / 2 * PAGE_TOKENS + key % PAGE_TOKENS) * 2 + dim % 2);
-    };
+    auto key_at = [&](u32 key, u32 dim) { return key > last_key || dim >= key_dim ? 0 : stored(false, key, dim); };
     auto value_at = [&](u32 key, u32 dim) {
         if (key > last_key || dim >= attention.output_dim) return 0u;
-        if (value_dim == 0) return key_at(key, dim);
-        return stored(key, PAGE_TOKENS * key_dim + (key % PAGE_TOKENS / 2 * value_dim + dim) * 2 + key % 2);
+        return stored(value_dim > 0, key, dim);
     };
     auto keys = [&](u32 key, u32 dim) {
         return uint2{key_at(key, dim) | key_at(key, dim + 1) << 16, key_at(key + 1, dim) | key_at(key + 1, dim + 1)
@@ -94,12 +92,13 @@ KERNEL(attend_defining, 32, Attention attention) {
     merged.finish(attention, task, 0, first_dim);
 }
 
-// Fills memory with words that are random in the bits of `varied`, and have those of `fixed` set.
-KERNEL(fill_random, 256, u32* words, u64 count, u32 seed, u32 varied, u32 fixed) {
+// Fills memory with words that are random in the bits of `varied`, and have those of `fixed` set. It skips `gap` words
+// after each `run`.
+KERNEL(fill_random, 256, u32* words, u64 count, u64 run, u64 gap, u32 seed, u32 varied, u32 fixed) {
     for (u64 index = blockIdx.x * blockDim.x + threadIdx.x; index < count; index += gridDim.x * blockDim.x) {
         u64 state = (index + (u64(seed) << 40)) * 0x9e3779b97f4a7c15;
         state = (state ^ state >> 32) * 0xd6e8feb86659fd93;
-        words[index] = (u32(state >> 32) & varied) | fixed;
+        words[index + index / run * gap] = (u32(state >> 32) & varied) | fixed;
     }
 }
 

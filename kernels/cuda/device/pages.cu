@@ -23,14 +23,16 @@ struct Heads {
     DEVICE Octet load(Rows rows) const {
         return active ? rows.load(blockIdx.x, head * dims + first_dim, (head + 1) * dims) : Octet{};
     }
-    // Adds up a value over the threads of a head. Each sum needs a `scratch` of its own.
-    DEVICE float sum(float value, float* scratch) const {
+    // Reduces a value over the threads of a head, starting from 0. Each use needs a `scratch` of its own.
+    template <class T, class Op> DEVICE T reduce(T value, T* scratch, Op op) const {
         scratch[threadIdx.x] = value;
         __syncthreads();
-        value = 0.f;
-        for (u32 other = 0; active && other < threads_per_head; other++) value += scratch[first_thread() + other];
+        value = 0;
+        for (u32 other = 0; active && other < threads_per_head; other++)
+            value = op(value, scratch[first_thread() + other]);
         return value;
     }
+    DEVICE float sum(float value, float* scratch) const { return reduce(value, scratch, Sum{}); }
 };
 
 DEVICE Octet normalize_head(Octet values, const Heads& heads, const Norm& norm) {
@@ -61,6 +63,27 @@ DEVICE Octet rotate_head(Octet values, const Heads& heads, const Rotary& rotary)
     return values;
 }
 
+// Stores a head as codes and a scale, as `tile::to_fp8` and `tile::fp8_scale` define them.
+DEVICE void store_fp8(Octet values, const Heads& heads, const Layer& layer, bool is_value, u32 page, u32 token) {
+    __shared__ u32 of_thread[STORE_THREADS];
+    u32 magnitudes[8], widest = 0;
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+        u32 bits = __float_as_uint(values[i]) & 0x7fffffff;
+        magnitudes[i] = min((bits + 0x7ffff + (bits >> 20 & 1)) >> 20, 0x7ffu);
+        if (heads.first_dim + i < heads.dims) widest = max(widest, magnitudes[i]);
+    }
+    u32 scale = max(heads.reduce(widest, of_thread, Max{}) >> 3, 15u) - 15;
+    if (!heads.active) return;
+    u8* head = reinterpret_cast<u8*>(layer.head(page, heads.head));
+    if (heads.first_dim == 0) head[layer.fp8_scales(is_value) + token] = u8(scale);
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) {
+        u32 code = (__float_as_uint(values[i]) >> 24 & 0x80) | (max(magnitudes[i], scale * 8) - scale * 8);
+        if (heads.first_dim + i < heads.dims) head[layer.element(is_value, token, heads.first_dim + i)] = u8(code);
+    }
+}
+
 struct Projections {
     Rows queries, keys, values;
     Norm query_norm, key_norm;
@@ -73,14 +96,14 @@ KERNEL(rotate_and_store, STORE_THREADS, Projections rows, Rotary rotary, Layer l
     u32 page = places[blockIdx.x] / PAGE_TOKENS, token = places[blockIdx.x] % PAGE_TOKENS;
     if (blockIdx.y >= rows.query_blocks + rows.key_blocks) {
         Heads heads(layer.value_dim, rows.values.columns, blockIdx.y - rows.query_blocks - rows.key_blocks);
-        if (!heads.active) return;
         Octet values = heads.load(rows.values);
-        u16* tile = reinterpret_cast<u16*>(layer.head(page, heads.head) + layer.key_bytes());
+        if (layer.is_fp8) return store_fp8(values, heads, layer, true, page, token);
+        if (!heads.active) return;
+        u16* head = reinterpret_cast<u16*>(layer.head(page, heads.head));
 #pragma unroll
         for (u32 i = 0; i < 8; i++) {
             u32 dim = heads.first_dim + i;
-            if (dim < heads.dims)
-                tile[(token / 2 * heads.dims + dim) * 2 + token % 2] = u16(to_bf16_pair(values[i], 0.f));
+            if (dim < heads.dims) head[layer.element(true, token, dim)] = u16(to_bf16_pair(values[i], 0.f));
         }
         return;
     }
@@ -91,6 +114,7 @@ KERNEL(rotate_and_store, STORE_THREADS, Projections rows, Rotary rotary, Layer l
     Octet values = heads.load(source);
     if (norm.weight.data) values = normalize_head(values, heads, norm);
     if (rotary.table.data) values = rotate_head(values, heads, rotary);
+    if (layer.is_fp8 && !is_query) return store_fp8(values, heads, layer, false, page, token);
     if (!heads.active) return;
     u32 first_column = heads.head * heads.dims;
     if (is_query) return source.store(blockIdx.x, first_column + heads.first_dim, first_column + heads.dims, values);
@@ -114,7 +138,11 @@ KERNEL(write_back, 256, Layer pool, Layer arena, const Written* pages) {
     const uint2* from = reinterpret_cast<const uint2*>(pool.head(page.pool_page, blockIdx.y));
     uint2* to = reinterpret_cast<uint2*>(arena.head(page.arena_page, blockIdx.y));
     u32 key_words = pool.key_bytes() / 8;
-    for (u32 word = threadIdx.x; word < pool.head_bytes() / 8; word += blockDim.x) {
+    for (u32 word = threadIdx.x; word < pool.head_stride / 8; word += blockDim.x) {
+        if (pool.is_fp8) {
+            to[word] = from[word];
+            continue;
+        }
         u32 token_pair = word < key_words ? word % (PAGE_TOKENS / 2) : (word - key_words) / (pool.value_dim / 2);
         if (2 * token_pair + 1 >= page.first && 2 * token_pair < page.end) to[word] = from[word];
     }

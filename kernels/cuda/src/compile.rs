@@ -18,7 +18,8 @@ const CACHE_VERSION: u32 = 1;
 pub const SOURCES_VARIABLE: &str = "BATON_KERNEL_SOURCES";
 
 /// The translation units, which are compiled side by side.
-const UNITS: [&str; 6] = ["attention", "basic", "matmul_bf16", "matmul_fp8", "matmul_int4", "matmul_int8"];
+const UNITS: [&str; 7] =
+    ["attention_bf16", "attention_fp8", "basic", "matmul_bf16", "matmul_fp8", "matmul_int4", "matmul_int8"];
 
 type SourceFile = (&'static str, &'static str);
 
@@ -28,7 +29,9 @@ macro_rules! sources {
 
 const EMBEDDED: &[SourceFile] = sources![
     "activation.cuh",
-    "attention.cu",
+    "attention.cuh",
+    "attention_bf16.cu",
+    "attention_fp8.cu",
     "basic.cu",
     "common.cuh",
     "defining.cu",

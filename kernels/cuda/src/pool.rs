@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Error, PageWork, Result, require};
-use baton_kv::{Arena, DevicePool, PageId, PageLayout};
+use baton_kv::{Arena, DevicePool, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use crate::driver::{CudaEvent, CudaStream, DeviceAddress, LaunchShape};
@@ -26,12 +26,20 @@ pub(crate) struct GpuLayer {
     page_stride: u64,
     pub key_dim: u32,
     pub value_dim: u32,
+    head_stride: u32,
+    is_fp8: u32,
 }
 
 impl GpuLayer {
     pub fn new(pages: DeviceAddress, layout: &PageLayout, layer: usize) -> Self {
-        let (key_dim, value_dim) = (layout.key_dim as u32, layout.value_dim as u32);
-        Self { data: pages + layer * layout.layer_bytes(), page_stride: layout.page_bytes() as u64, key_dim, value_dim }
+        Self {
+            data: pages + layer * layout.layer_bytes(),
+            page_stride: layout.page_bytes() as u64,
+            key_dim: layout.key_dim as u32,
+            value_dim: layout.value_dim as u32,
+            head_stride: layout.head_bytes() as u32,
+            is_fp8: (layout.kv_type == KvType::Fp8).into(),
+        }
     }
 }
 
@@ -92,7 +100,7 @@ impl GpuPagePool {
     pub fn new(queue: &ComputeQueue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
         let (layout, context) = (*arena.layout(), &queue.context);
         let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
-        if layout.page_tokens != PAGE_TOKENS || !even || layout.kv_type.bytes() != 2 {
+        if layout.page_tokens != PAGE_TOKENS || !even {
             return Err(Error::Unsupported(format!("the CUDA kernels cannot use pages of {layout:?}")));
         }
         Ok(Self {

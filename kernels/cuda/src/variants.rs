@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use baton_kernels::{Error, HeadShape, Result};
+use baton_kv::KvType;
 
 use crate::compile;
 use crate::driver::{Algorithm, CudaFunction, CudaModule, Hardware, WARP};
@@ -55,6 +56,7 @@ pub(crate) enum AttentionPhase {
 pub(crate) struct AttentionKernel {
     pub function: CudaFunction,
     pub phase: AttentionPhase,
+    kv_type: KvType,
     is_latent: bool,
     key_dim: usize,
     /// One block computes `output_dim` dimensions for `queries` queries.
@@ -70,8 +72,9 @@ pub(crate) struct AttentionKernel {
 impl AttentionKernel {
     fn serves(&self, shape: HeadShape) -> bool {
         let fits = shape.key_dim <= self.key_dim && shape.output_dim <= self.output_dim;
-        // Values are copied four dimensions at a time.
-        fits && self.is_latent == (shape.value_dim == 0) && shape.value_dim.is_multiple_of(4)
+        // Values are copied 16 bytes at a time, from rows that hold two tokens.
+        let is_aligned = (2 * shape.value_dim * shape.kv_type.bytes()).is_multiple_of(16);
+        fits && is_aligned && self.kv_type == shape.kv_type && self.is_latent == (shape.value_dim == 0)
     }
 }
 
@@ -125,29 +128,33 @@ impl Variants {
                 }));
             }
         }
-        for (name, latent, [key_dim, output_dim, teams, team_warps, slots]) in declarations("attention", "ATTEND")? {
-            let (queries, warps) = (16 * teams, teams * team_warps);
-            let exchanged_bytes = if team_warps > 1 { queries * 64 * 4 } else { 0 };
-            let shared_bytes = (slots * 64 + queries) * key_dim * 2 + exchanged_bytes;
-            let (phase, partial_bytes) = match teams {
-                1 => (AttentionPhase::Decode, (warps + output_dim / 8) * WARP * 16),
-                _ => (AttentionPhase::Prefill, 0),
-            };
-            let (is_latent, threads) = (latent == "true", warps * WARP);
-            attention.extend(function("attention", name, shared_bytes)?.map(|function| {
-                Arc::new(AttentionKernel {
-                    function,
-                    phase,
-                    is_latent,
-                    key_dim,
-                    output_dim,
-                    queries,
-                    warps,
-                    threads,
-                    shared_bytes,
-                    partial_bytes,
-                })
-            }));
+        for kv_type in [KvType::Bf16, KvType::Fp8] {
+            let unit = format!("attention_{}", kv_type.name());
+            for (name, cells, [key_dim, output_dim, teams, team_warps, slots]) in declarations(&unit, "ATTEND")? {
+                let (queries, warps) = (16 * teams, teams * team_warps);
+                let exchanged_bytes = if team_warps > 1 { queries * 64 * 4 } else { 0 };
+                let shared_bytes = (slots * 64 + queries) * key_dim * 2 + exchanged_bytes;
+                let (phase, partial_bytes) = match teams {
+                    1 => (AttentionPhase::Decode, (warps + output_dim / 8) * WARP * 16),
+                    _ => (AttentionPhase::Prefill, 0),
+                };
+                let (is_latent, threads) = (cells.ends_with("Latent"), warps * WARP);
+                attention.extend(function(&unit, name, shared_bytes)?.map(|function| {
+                    Arc::new(AttentionKernel {
+                        function,
+                        phase,
+                        kv_type,
+                        is_latent,
+                        key_dim,
+                        output_dim,
+                        queries,
+                        warps,
+                        threads,
+                        shared_bytes,
+                        partial_bytes,
+                    })
+                }));
+            }
         }
         let function = module("basic").function("matmul_defining")?;
         let defining_product = Tiling {
@@ -162,6 +169,7 @@ impl Variants {
         let defining_attention = AttentionKernel {
             function: module("basic").function("attend_defining")?,
             phase: AttentionPhase::Prefill,
+            kv_type: KvType::Bf16,
             is_latent: false,
             key_dim: usize::MAX,
             output_dim: 32,

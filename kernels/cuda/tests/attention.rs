@@ -21,6 +21,7 @@ pub struct Case {
     key_dim: usize,
     output_dim: usize,
     latent: bool,
+    kv_type: KvType,
     /// The first dimension, the number of pairs, and whether they are neighbours.
     rotary: (usize, usize, bool),
     settings: Attention,
@@ -35,6 +36,7 @@ pub const SHORT: Case = Case {
     key_dim: 32,
     output_dim: 32,
     latent: false,
+    kv_type: KvType::Bf16,
     rotary: (0, 16, false),
     settings: SETTINGS,
     kernels: "_64",
@@ -59,6 +61,7 @@ pub const CASES: [Case; 6] = [
         rotary: (136, 16, true),
         settings: Attention { group: 19, ..SETTINGS },
         kernels: "latent",
+        ..SHORT
     },
     Case { heads: 4, output_dim: 80, kernels: "_128", ..SHORT },
 ];
@@ -81,6 +84,17 @@ pub const WIDE_CASES: [Case; 3] = [
         ..LONG
     },
 ];
+/// These take every FP8 kernel, full and part empty, and the defining one where values are ragged.
+pub const FP8_CASES: [Case; 8] = [
+    Case { key_dim: 64, output_dim: 64, ..SHORT }.fp8(),
+    CASES[2].fp8(),
+    CASES[3].fp8(),
+    CASES[4].fp8(),
+    CASES[5].fp8(),
+    Case { tokens: 75, ..WIDE_CASES[0] }.fp8(),
+    Case { tokens: 75, output_dim: 248, ..WIDE_CASES[1] }.fp8(),
+    Case { tokens: 75, ..WIDE_CASES[2] }.fp8(),
+];
 pub const TWO_STEPS: Case = Case { tokens: 80, heads: 1, settings: LONG.settings, ..CASES[4] };
 const LONG: Case = Case { tokens: 263, heads: 1, settings: Attention { group: 1, ..SETTINGS }, ..SHORT };
 
@@ -92,10 +106,14 @@ pub struct Chunk {
 }
 
 impl Case {
+    const fn fp8(self) -> Self {
+        Self { kv_type: KvType::Fp8, ..self }
+    }
+
     fn layout(&self) -> PageLayout {
         let (kv_heads, key_dim) = (self.heads.div_ceil(self.settings.group), self.key_dim);
         let value_dim = if self.latent { 0 } else { self.output_dim };
-        PageLayout { page_tokens: PAGE_TOKENS, layers: 2, kv_heads, key_dim, value_dim, kv_type: KvType::Bf16 }
+        PageLayout { page_tokens: PAGE_TOKENS, layers: 2, kv_heads, key_dim, value_dim, kv_type: self.kv_type }
     }
 
     pub fn pages(&self) -> usize {
@@ -146,7 +164,9 @@ impl Case {
             .collect();
         rig.begin(PageWork { sequences: &sequences, ..work }).unwrap();
         let seeds = chunks.iter().flat_map(|chunk| chunk.positions.clone().map(|at| chunk.text << 32 | at as u64));
-        let inputs: Vec<f32> = seeds.flat_map(|seed| random(&mut seeded(seed), buffer.columns, 1.0)).collect();
+        // Neighbouring tokens get different FP8 scales.
+        let size = |seed: u64| if self.kv_type == KvType::Fp8 { 0.5f32.powi((seed % 5) as i32 - 1) } else { 1.0 };
+        let inputs: Vec<f32> = seeds.flat_map(|seed| random(&mut seeded(seed), buffer.columns, size(seed))).collect();
         let mut rest = buffer.rows(0..inputs.len() / buffer.columns);
         rig.write(&inputs, rest).unwrap();
         let [queries, keys, values, table, output] = self.widths().map(|width| {
@@ -198,6 +218,11 @@ fn attention_and_its_pages_match_the_cpu() {
 }
 
 #[test]
+fn fp8_attention_and_its_pages_match_the_cpu() {
+    FP8_CASES.into_iter().for_each(compare_attention);
+}
+
+#[test]
 pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
     // Three threads take a head, so some heads lie across two warps.
     let case = Case { tokens: 5, heads: 90, key_dim: 18, output_dim: 20, rotary: (2, 7, false), ..SHORT };
@@ -231,7 +256,7 @@ pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
 #[test]
 fn a_row_has_the_same_bits_in_any_chunk_and_batch() {
     let rng = &mut seeded(1);
-    for case in CASES {
+    for case in CASES.into_iter().chain([FP8_CASES[0], FP8_CASES[3]]) {
         let (whole, width) = (bits(&case.whole(&mut gpu()).0), case.heads * case.output_dim);
         for mut rig in [gpu(), cramped_gpu()] {
             case.attach(&mut rig, 2 * case.pages());
@@ -252,7 +277,7 @@ fn a_row_has_the_same_bits_in_any_chunk_and_batch() {
 
 #[test]
 fn decoding_in_segments_has_the_same_bits_as_a_chunk() {
-    for case in [CASES[1], CASES[3]] {
+    for case in [CASES[1], CASES[3], FP8_CASES[2]] {
         let mut rig = gpu();
         let (whole, width) = (bits(&case.whole(&mut rig).0), case.heads * case.output_dim);
         for positions in [255..256, 256..257, 250..262, case.tokens - 1..case.tokens] {

@@ -22,7 +22,7 @@ fn check_kernels(file: &str) {
     match file {
         "common.cuh" => rows::norms_match_the_cpu(),
         "experts.cu" => matmul::experts_match_the_cpu(),
-        "attention.cu" => _ = variants::compare_attention(&["attend_decode_latent"], &attention::TWO_STEPS),
+        "attention.cuh" => _ = variants::compare_attention(&["attend_decode_latent"], &attention::TWO_STEPS),
         "matmul.cuh" => variants::compare_products(&["matmul_bf16_16x64"], FORMATS[0]),
         "pages.cu" => attention::heads_are_normalized_before_they_are_rotated_and_stored(),
         "sampling.cu" => sampling::draws_and_logprobs_match_the_cpu(),

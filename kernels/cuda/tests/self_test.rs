@@ -2,6 +2,7 @@
 
 use baton_cuda::{CudaBackend, CudaOptions, SelfTest, SelfTestOptions, VariantVerdict, open_with_self_test, profile};
 use baton_kernels::{Activation, Backend, Epilogue, HeadShape, MatrixId, MatrixPart, ModelShapes, Storage};
+use baton_kv::KvType;
 
 use crate::checkpoint::{FORMATS, Tensor};
 use crate::gpu::options;
@@ -81,6 +82,19 @@ fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
     assert!(
         products(again) == products(prepared(&CudaOptions { variants: Some(Vec::new()), ..options() }, SelfTest::Skip))
     );
+}
+
+#[test]
+fn a_model_with_fp8_pages_has_those_kernels_tested_and_no_others() {
+    let (mode, deadline) = (SelfTest::InProcess, SelfTest::DEADLINE);
+    let mut variants = CudaBackend::new(&options()).unwrap().variants();
+    variants.retain(|name| name.starts_with("attend"));
+    let options = CudaOptions { variants: Some(variants.into_iter().map(String::from).collect()), ..options() };
+    let test = SelfTestOptions { mode, deadline, reference: baton_cpu::reference_backend };
+    let mut backend = open_with_self_test(&options, test).unwrap();
+    let heads = HeadShape { key_dim: 32, value_dim: 32, output_dim: 32, group: 8, kv_type: KvType::Fp8 };
+    backend.prepare(&ModelShapes { step_rows: 64, attention: vec![heads] }).unwrap();
+    assert_eq!(backend.variants(), ["attend_fp8_decode_64", "attend_fp8_prefill_64"]);
 }
 
 #[test]

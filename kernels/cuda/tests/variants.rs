@@ -3,7 +3,7 @@
 use baton_cuda::{CudaBackend, CudaOptions, profile};
 use baton_kernels::{Activation, Epilogue, ExpertScoring, MatrixPart, Routing};
 
-use crate::attention::{CASES, Case, WIDE_CASES};
+use crate::attention::{CASES, Case, FP8_CASES, WIDE_CASES};
 use crate::checkpoint::{FORMATS, Format, Tensor};
 use crate::gpu::{open, options};
 use crate::rig::{Rig, bits, random, seeded};
@@ -125,15 +125,23 @@ pub fn compare_attention(variants: &[&'static str], case: &Case) -> Vec<&'static
     compare(variants, case, |rig| attention(rig, case))
 }
 
-#[test]
-fn attention_in_both_phases() {
-    let mut unused = named("attend");
-    for case in CASES.iter().chain(&WIDE_CASES) {
-        let used = compare_attention(
-            &named("attend").into_iter().filter(|name| name.ends_with(case.kernels)).collect::<Vec<_>>(),
-            case,
-        );
+fn compare_all_attention(variants: &[&'static str], cases: &[Case]) {
+    let mut unused = variants.to_vec();
+    for case in cases {
+        let suited: Vec<_> = variants.iter().copied().filter(|name| name.ends_with(case.kernels)).collect();
+        let used = compare_attention(&suited, case);
         unused.retain(|name| !used.contains(name));
     }
     assert_eq!(unused, [""; 0]);
+}
+
+#[test]
+fn attention_in_both_phases() {
+    let variants = [named("attend_decode"), named("attend_prefill")].concat();
+    compare_all_attention(&variants, &[&CASES[..], &WIDE_CASES].concat());
+}
+
+#[test]
+fn fp8_attention_in_both_phases() {
+    compare_all_attention(&named("attend_fp8"), &FP8_CASES);
 }

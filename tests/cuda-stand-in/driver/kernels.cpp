@@ -180,7 +180,8 @@ template <class... P, void (*FUNCTION)(P...)> struct Signature<FUNCTION> {
 #define TEXT_OF(macro) TEXT(macro)
 #define __syncthreads() simt::barrier(__FILE_NAME__ ":" TEXT_OF(__LINE__))
 
-#include "attention.cu"
+#include "attention_bf16.cu"
+#include "attention_fp8.cu"
 #include "basic.cu"
 #include "matmul_bf16.cu"
 #include "matmul_fp8.cu"

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{HeadShape, Result};
-use baton_kv::PageLayout;
+use baton_kv::{KvType, PageLayout};
 
-use super::tester::{ACTIVATIONS, Tester};
+use super::tester::{ACTIVATIONS, BitPattern, Tester};
 use crate::buffers::{FLOAT, GpuRows};
 use crate::driver::DeviceMemory;
 use crate::findings::VariantVerdict;
@@ -18,6 +18,9 @@ use crate::variants::{AttentionKernel, AttentionPhase};
 const SINGLE_TOKENS: usize = 8;
 /// The kernels are tried plain, with a window and a cap, and as an encoder.
 const SETTINGS: [fn(&mut GpuAttention); 3] = [|_| {}, |it| (it.window, it.soft_cap) = (101, 3.0), |it| it.causal = 0];
+const FP8_CODES: BitPattern = BitPattern(u32::MAX, 0);
+/// With these scales the widest code stands for about 2, 4, 8 or 16.
+const FP8_SCALES: BitPattern = BitPattern(0x0303_0303, 0x7070_7070);
 
 struct AttentionCase {
     shape: HeadShape,
@@ -50,7 +53,18 @@ impl AttentionCase {
             outputs: tester.allocate((SETTINGS.len() + 1) * tokens * kv_heads * group * output_dim * FLOAT)?,
         };
         tester.device().queue.upload(&table, case.block_table.address())?;
-        tester.fill_random(case.pages.address(), case.pages.bytes(), 4, ACTIVATIONS)?;
+        let elements = if kv_type == KvType::Fp8 { FP8_CODES } else { ACTIVATIONS };
+        tester.fill_random(case.pages.address(), case.pages.bytes(), 4, elements)?;
+        if kv_type == KvType::Fp8 {
+            let (cells, tiles) = (table.len() * kv_heads, layout.tiles_bytes());
+            tester.fill_runs(
+                case.pages.address() + tiles,
+                cells,
+                [layout.head_bytes() - tiles, tiles],
+                6,
+                FP8_SCALES,
+            )?;
+        }
         tester.fill_random(case.queries.address(), case.queries.bytes(), 5, ACTIVATIONS)?;
         let defining = tester.variants.defining_attention.clone();
         (0..SETTINGS.len()).try_for_each(|setting| case.attend(tester, &defining, &[chunk], setting, setting))?;

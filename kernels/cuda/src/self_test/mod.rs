@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_kernels::{ModelShapes, Result};
+use baton_kv::KvType;
 
 pub use self::child::{CHILD_COMMAND, run_child};
 use self::record::{SelfTestRecord, Subject};
@@ -73,6 +74,7 @@ fn prepare(backend: &mut CudaBackend, shapes: &ModelShapes, test: &SelfTestOptio
     let formats = [WeightFormat::Bf16].into_iter().chain(forms.iter().map(|form| form.format)).map(Subject::Format);
     let products = forms.iter().map(|&form| Subject::Product { form, rows: most_rows(backend, shapes, form) });
     let mut subjects = vec![Subject::Operations];
+    subjects.extend(shapes.attention.iter().any(|shape| shape.kv_type == KvType::Fp8).then_some(Subject::Fp8Pages));
     for subject in formats.chain(shapes.attention.iter().copied().map(Subject::Attention)).chain(products) {
         if !subjects.contains(&subject) {
             subjects.push(subject);

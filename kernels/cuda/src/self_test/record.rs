@@ -20,6 +20,8 @@ const VERSION: u32 = 1;
 pub(super) enum Subject {
     /// Compares the kernels with no variants, and the one that defines attention, with the CPU.
     Operations,
+    /// Compares the KV store and the defining attention with the CPU, on FP8 pages.
+    Fp8Pages,
     /// Compares the defining product with the CPU in each of its uses, and each variant with the defining product.
     Format(WeightFormat),
     /// Tests and times the kernels for one of the model's matrices, with up to `rows` rows.
@@ -34,6 +36,7 @@ impl Display for Subject {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         match *self {
             Self::Operations => write!(out, "basic operations"),
+            Self::Fp8Pages => write!(out, "fp8 pages"),
             Self::Format(format) => write!(out, "{} products", format.name()),
             Self::Product { form: MatrixForm { format, outputs, inputs, groups, .. }, rows } => {
                 let groups = if groups > 0 { format!(" in {groups} groups") } else { String::new() };

@@ -123,8 +123,8 @@ impl<'a> Scene<'a> {
         self.keep("norms", normed)
     }
 
-    fn attention(&mut self) -> Result<()> {
-        let (tokens, dim, page_tokens, kv_type) = (270, 32, PAGE_TOKENS, KvType::Bf16);
+    fn attention(&mut self, kv_type: KvType) -> Result<()> {
+        let (tokens, dim, page_tokens) = (270, 32, PAGE_TOKENS);
         let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: dim, value_dim: dim, kv_type };
         let pages: Vec<_> = (0..layout.pages_for(tokens) as u32).rev().map(PageId).collect();
         let arena = Arena::new(layout, pages.len()).map_err(|error| Error::OutOfMemory(error.to_string()))?;
@@ -188,7 +188,12 @@ fn define(tester: &mut Tester, script: impl Fn(&mut Scene) -> Result<()>) -> Res
 }
 
 pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
-    define(tester, |scene| scene.rows().and_then(|()| scene.attention()).and_then(|()| scene.sampling())).map(drop)
+    define(tester, |scene| scene.rows().and_then(|()| scene.attention(KvType::Bf16)).and_then(|()| scene.sampling()))
+        .map(drop)
+}
+
+pub(super) fn test_fp8_pages(tester: &mut Tester) -> Result<()> {
+    define(tester, |scene| scene.attention(KvType::Fp8)).map(drop)
 }
 
 pub(super) fn test_format(tester: &mut Tester, format: WeightFormat) -> Result<()> {

@@ -12,6 +12,7 @@ pub(super) fn run(tester: &mut Tester, subjects: &[Subject]) -> Result<()> {
         tester.begin(subject);
         match subject {
             Subject::Operations => scenes::test_operations(tester)?,
+            Subject::Fp8Pages => scenes::test_fp8_pages(tester)?,
             Subject::Format(format) => scenes::test_format(tester, format)?,
             Subject::Product { form, rows } => products::test(tester, form, rows)?,
             Subject::Attention(shape) => attention::test(tester, shape)?,

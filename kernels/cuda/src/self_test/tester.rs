@@ -123,15 +123,22 @@ impl<'a> Tester<'a> {
         LaunchShape::looping([4 * self.backend.device.hardware.multiprocessors, 1], items)
     }
 
-    pub fn fill_random(
+    pub fn fill_random(&self, address: DeviceAddress, bytes: usize, seed: u32, pattern: BitPattern) -> Result<()> {
+        self.fill_runs(address, 1, [bytes, 0], seed, pattern)
+    }
+
+    /// Fills `count` runs, and skips a gap after each. Both sizes are in bytes, of whole words.
+    pub fn fill_runs(
         &self,
         address: DeviceAddress,
-        bytes: usize,
+        count: usize,
+        run_and_gap: [usize; 2],
         seed: u32,
         BitPattern(varied, fixed): BitPattern,
     ) -> Result<()> {
-        let (device, words) = (&self.backend.device, bytes / size_of::<u32>());
-        let parameters = parameters![address, words as u64, seed, varied, fixed];
+        let (device, [run, gap]) = (&self.backend.device, run_and_gap.map(|bytes| bytes / size_of::<u32>()));
+        let words = count * run;
+        let parameters = parameters![address, words as u64, run as u64, gap as u64, seed, varied, fixed];
         device.queue.launch(&device.kernels.fill_random, self.whole_gpu(words), parameters)
     }
 

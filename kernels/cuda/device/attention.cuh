@@ -3,10 +3,16 @@
 // A team of TEAM_WARPS warps works on 16 queries: each warp scores some of a step's pages, and sums some of the values'
 // dimensions. Decoding has one team in a block, and a block for each segment. Prefill has many teams in a block, which
 // share each tile. Heads narrower than KEY_DIM and VALUE_DIM are filled up with zeros. In MLA the values are the
-// leading dimensions of the keys, so a step has one tile instead of two.
+// leading dimensions of the keys, so a step has one tile instead of two. FP8 tiles become bfloat16 in the ring.
+#pragma once
 #include "softmax.cuh"
 
-template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u32 SLOTS> struct Attend {
+// What a page's cells hold.
+enum Cells { Bf16Heads, Bf16Latent, Fp8Heads, Fp8Latent };
+
+template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u32 SLOTS> struct Attend {
+    static constexpr bool LATENT = CELLS == Bf16Latent || CELLS == Fp8Latent;
+    static constexpr bool IS_FP8 = CELLS == Fp8Heads || CELLS == Fp8Latent;
     static constexpr u32 THREADS = TEAMS * TEAM_WARPS * WARP, STEP_TILES = LATENT ? 1 : 2;
     static constexpr u32 WARP_PAGES = STEP_PAGES / TEAM_WARPS, WARP_BLOCKS = VALUE_DIM / 32 / TEAM_WARPS;
     // Shared memory holds the ring, the queries, and the scores that a team's warps exchange. Sizes count 16-byte
@@ -26,6 +32,78 @@ template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
     static DEVICE u32 key_place(u32 chunk) { return chunk ^ (chunk / 8 % 2 * 6); }
     static DEVICE u32 value_place(u32 pair, u32 chunk) { return pair * (VALUE_DIM / 4) + (chunk ^ (pair & 6)); }
 
+    // A quarter of the threads takes each page of an FP8 tile, in runs of 16 codes. A run becomes two chunks. Its thread
+    // copies it to the place of one of them and later expands it there, which takes no other memory and no barrier.
+    // Meanwhile the page's scales wait in the other chunk of the thread's first run.
+    struct Fp8Tile {
+        static constexpr u32 PAGE_THREADS = THREADS / STEP_PAGES, ROUNDS = KEY_DIM / PAGE_THREADS;
+        static constexpr u32 PAIR_RUNS = VALUE_DIM / 8;
+        static_assert(ROUNDS * PAGE_THREADS == KEY_DIM, "the threads share a page equally");
+
+        const Layer& layer;
+        uint4* tile;
+        bool is_values;
+
+        static DEVICE u32 page() { return threadIdx.x / PAGE_THREADS; }
+        static DEVICE u32 run(u32 round) { return round * PAGE_THREADS + threadIdx.x % PAGE_THREADS; }
+        // Every other four threads take their two chunks in reverse, so that eight threads share no bank.
+        static DEVICE u32 side(u32 turn) { return turn ^ threadIdx.x / 4 % 2; }
+
+        DEVICE uint4& chunk(u32 run, u32 turn) const {
+            u32 place = is_values ? value_place(run / PAIR_RUNS, run % PAIR_RUNS * 2 + side(turn))
+                                  : key_place(run * 2 + side(turn));
+            return tile[page() * PAGE_CHUNKS + place];
+        }
+        DEVICE bool is_stored(u32 run) const {
+            return is_values ? run % PAIR_RUNS < layer.value_dim / 8 : run < layer.key_dim;
+        }
+
+        // Stale tokens get a scale of 0, which makes any code finite.
+        DEVICE void copy(const char* head, int tokens) const {
+            const uint4* scales = reinterpret_cast<const uint4*>(head + layer.fp8_scales(is_values));
+            const uint4* codes = reinterpret_cast<const uint4*>(head) + (is_values ? layer.key_dim : 0);
+            copy_async(&chunk(run(0), 1), scales, min(max(tokens, 0), int(PAGE_TOKENS)));
+#pragma unroll
+            for (u32 round = 0; round < ROUNDS; round++) {
+                u32 own = run(round);
+                u32 index = is_values ? own / PAIR_RUNS * (layer.value_dim / 8) + own % PAIR_RUNS : own;
+                bool is_read = is_stored(own) && tokens > 0;
+                copy_async(&chunk(own, 0), codes + (is_read ? index : 0), is_read ? 16 : 0);
+            }
+        }
+
+        // A run of keys is one pair of dimensions of eight tokens. A run of values is eight dimensions of one pair of
+        // tokens.
+        DEVICE uint4 to_bf16(uint2 codes, uint4 scales, u32 run, u32 turn) const {
+            u32 quad = is_values ? run / PAIR_RUNS / 2 : threadIdx.x % 2 * 2 + side(turn);
+            u32 four = quad < 2 ? (quad == 0 ? scales.x : scales.y) : (quad == 2 ? scales.z : scales.w);
+            auto pair = [&](u32 index) {
+                u32 tokens = is_values ? 0x4140 + run / PAIR_RUNS % 2 * 0x202 : 0x4040 + index * 0x101;
+                return from_fp8_pair(__byte_perm(index < 2 ? codes.x : codes.y, 0, 0x4140 + index % 2 * 0x202),
+                                     __byte_perm(four, 0, tokens));
+            };
+            return {pair(0), pair(1), pair(2), pair(3)};
+        }
+
+        DEVICE void expand() const {
+            uint4 scales = chunk(run(0), 1);
+#pragma unroll ROUNDS <= 4 ? ROUNDS : 1
+            for (u32 round = 0; round < ROUNDS; round++) {
+                u32 own = run(round);
+                if (!is_stored(own)) {
+                    chunk(own, 1) = {};
+                    continue;
+                }
+                uint4 codes = chunk(own, 0);
+#pragma unroll
+                for (u32 turn = 0; turn < 2; turn++) {
+                    uint2 eight = side(turn) == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
+                    chunk(own, turn) = to_bf16(eight, scales, own, turn);
+                }
+            }
+        }
+    };
+
     // The ring holds the tiles of a run of steps, in order. Tokens past `last_key` are stale and may be NaN, so they
     // become zeros.
     struct Ring {
@@ -36,8 +114,12 @@ template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
         DEVICE uint4* slot(u32 tile) const { return dynamic_shared() + tile % SLOTS * TILE_CHUNKS; }
 
         DEVICE void start(u32 tile, bool is_values) const {
-            if (tile < tiles) {
-                u32 first_page = (first_step + tile / STEP_TILES) * STEP_PAGES;
+            u32 first_page = (first_step + tile / STEP_TILES) * STEP_PAGES;
+            if (tile < tiles && IS_FP8) {
+                u32 page = first_page + Fp8Tile::page();
+                const char* head = attention.page(task, min(page, last_key / PAGE_TOKENS));
+                Fp8Tile{attention.layer, slot(tile), is_values}.copy(head, int(last_key + 1 - page * PAGE_TOKENS));
+            } else if (tile < tiles) {
                 const char* heads[STEP_PAGES];
 #pragma unroll
                 for (u32 page = 0; page < STEP_PAGES; page++) {
@@ -97,7 +179,11 @@ template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
                 start(tile, is_values);
             }
             wait_copies<SLOTS == 1 ? 0 : SLOTS - 2>();
-            if (is_values && first_step + tile / 2 == last_key / STEP_KEYS) clear_odd_token(slot(tile));
+            if constexpr (IS_FP8) {
+                Fp8Tile{attention.layer, slot(tile), is_values}.expand();
+            } else if (is_values && first_step + tile / 2 == last_key / STEP_KEYS) {
+                clear_odd_token(slot(tile));
+            }
             __syncthreads();
             if constexpr (SLOTS > 1) start(tile + SLOTS - 1, !LATENT && is_values == (SLOTS % 2 == 1));
             return slot(tile);
@@ -273,16 +359,7 @@ template <bool LATENT, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
 };
 
 // The host reads its table of variants from the lines that use this, so each must be one line of plain values.
-#define ATTEND(name, latent, key_dim, value_dim, teams, team_warps, slots)            \
-    KERNEL(name, teams * team_warps * WARP, Attention attention) {                    \
-        Attend<latent, key_dim, value_dim, teams, team_warps, slots>::run(attention); \
+#define ATTEND(name, cells, key_dim, value_dim, teams, team_warps, slots)            \
+    KERNEL(name, teams * team_warps * WARP, Attention attention) {                   \
+        Attend<cells, key_dim, value_dim, teams, team_warps, slots>::run(attention); \
     }
-
-ATTEND(attend_decode_64, false, 64, 64, 1, 2, 4)
-ATTEND(attend_decode_128, false, 128, 128, 1, 4, 4)
-ATTEND(attend_decode_256, false, 256, 256, 1, 4, 2)
-ATTEND(attend_decode_latent, true, 576, 512, 1, 4, 1)
-ATTEND(attend_prefill_64, false, 64, 64, 8, 1, 4)
-ATTEND(attend_prefill_128, false, 128, 128, 8, 1, 4)
-ATTEND(attend_prefill_256, false, 256, 256, 4, 2, 2)
-ATTEND(attend_prefill_latent, true, 576, 512, 2, 4, 2)
