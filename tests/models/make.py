@@ -76,6 +76,12 @@ def fp8(block: int) -> tuple[Json, Callable[[torch.Tensor], quantize.Stored]]:
     return config, partial(quantize.fp8, block=block)
 
 
+def lfm2(pattern: str) -> Json:
+    """Each `A` is a layer with attention, and each `c` one with a convolution. The feed-forward block is 48 wide."""
+    layer_types = ["full_attention" if kind == "A" else "conv" for kind in pattern]
+    return {"num_hidden_layers": len(pattern), "layer_types": layer_types, "block_multiple_of": 16}
+
+
 HEAD: Json = {"head_dim": 16}
 WINDOW: Json = {"sliding_window": 20}
 EXPERTS: Json = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -130,6 +136,9 @@ FAMILIES = {
     "deepseek_v2": Fixture("deepseek_v2", DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
     "deepseek_v3": Fixture("deepseek_v3", DEEPSEEK | {"q_lora_rank": 48}),
     "deepseek_v3_fp8": Fixture("deepseek_v3", DEEPSEEK | {"q_lora_rank": 144}, quantization=fp8(128)),
+    "lfm2": Fixture("lfm2", lfm2("ccAcAcAc"), adapters=ADAPTERS),
+    # Its state needs two pages, and is longer than a short chunk.
+    "lfm2_long_bias": Fixture("lfm2", lfm2("AccA") | {"conv_L_cache": 12, "conv_bias": True}),
     "awq": Fixture("llama", {}, torch.half, quantization=(int4("awq", version="gemm", zero_point=True), quantize.awq)),
     "gptq": Fixture(
         "qwen2", {}, torch.half, quantization=(int4("gptq", sym=False), partial(quantize.gptq, act_order=False))

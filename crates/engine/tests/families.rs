@@ -9,7 +9,7 @@ use crate::{Altered, options, outputs, verdict};
 #[test]
 fn every_fixture_matches_transformers_on_every_instruction_set() {
     let (fixtures, mut failures) = (Fixture::all(), Vec::new());
-    assert!(fixtures.len() >= 25);
+    assert!(fixtures.len() >= 27);
     for isa in Isa::available() {
         for fixture in &fixtures {
             match verdict(fixture, &EngineOptions { isa: Some(isa), ..options() }) {
@@ -48,6 +48,8 @@ fn a_dropped_setting_fails_the_comparison() {
         ("deepseek_v2", json!({"topk_method": "greedy"})),
         ("deepseek_v3", json!({"topk_group": 4})),
         ("deepseek_v3", json!({"routed_scaling_factor": 1})),
+        ("lfm2", json!({"rope_parameters": {"rope_theta": 10000.0}})),
+        ("lfm2", json!({"norm_eps": 1e-2})),
         ("llava", json!({"vision_feature_layer": -1})),
     ];
     for (name, change) in changes {
@@ -66,6 +68,9 @@ fn a_dropped_bias_fails_the_comparison() {
         ("stablelm", "layernorm.bias"),
         ("gptq", "v_proj.bias"),
         ("deepseek_v3", "e_score_correction_bias"),
+        ("lfm2_long_bias", "conv.in_proj.bias"),
+        ("lfm2_long_bias", "conv.conv.bias"),
+        ("lfm2_long_bias", "conv.out_proj.bias"),
         ("llava", "linear_1.bias"),
         ("idefics3", "patch_embedding.bias"),
     ];
@@ -79,10 +84,10 @@ fn a_dropped_bias_fails_the_comparison() {
 
 #[test]
 fn a_dropped_adapter_fails_the_comparison() {
-    for adapter in ["attention", "everything"] {
-        let mut fixture = Fixture::named("llama3");
+    for (name, adapter) in [("llama3", "attention"), ("llama3", "everything"), ("lfm2", "everything")] {
+        let mut fixture = Fixture::named(name);
         fixture.cases.iter_mut().for_each(|case| drop(case.adapter.take_if(|name| name == adapter)));
-        assert!(verdict(&fixture, &options()).is_err(), "{adapter}");
+        assert!(verdict(&fixture, &options()).is_err(), "{name} {adapter}");
     }
 }
 
@@ -90,7 +95,11 @@ fn a_dropped_adapter_fails_the_comparison() {
 fn respell(config: &mut Value) {
     let config = config.as_object_mut().unwrap();
     let Some(Value::Object(mut rope)) = config.remove("rope_parameters") else { return };
-    config.remove("layer_types");
+    if let Some(Value::Array(kinds)) = config.remove("layer_types")
+        && config["model_type"] == "lfm2"
+    {
+        config.insert("full_attn_idxs".into(), (0..kinds.len()).filter(|&layer| kinds[layer] != "conv").collect());
+    }
     for key in ["rope_theta", "partial_rotary_factor"] {
         config.extend(rope.remove_entry(key));
     }

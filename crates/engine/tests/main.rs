@@ -10,6 +10,7 @@ mod identity;
 mod images;
 mod quantized;
 mod reference;
+mod states;
 mod steps;
 
 use std::collections::BTreeMap;

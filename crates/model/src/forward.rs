@@ -162,7 +162,8 @@ impl DecoderStack {
         let layers =
             slice.layers.clone().map(|index| DecoderLayer::load(loader, model, slice, index)).collect::<Result<_>>()?;
         if loader.shard.is_last_stage() {
-            final_norm = Some(loader.norm(&format!("{}norm", loader.prefix), model.hidden, model.norm)?);
+            final_norm =
+                Some(loader.norm(&format!("{}{}", loader.prefix, model.names.final_norm), model.hidden, model.norm)?);
         }
         Ok(Self {
             embedding,
@@ -204,8 +205,8 @@ impl DecoderStack {
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            let queries = layer.store(pass, normed, rotary)?;
-            // Once the model's last keys and values are stored, only the rows that give outputs matter.
+            let stored = layer.store(pass, normed, rotary)?;
+            // Once the last layer's KV or state is stored, only the rows that give outputs matter.
             let is_last = self.final_norm.is_some() && index + 1 == self.layers.len();
             let only = (is_last && wanted.rows.len() < residual.rows).then_some(wanted.rows.as_slice());
             if let Some(rows) = only {
@@ -218,8 +219,8 @@ impl DecoderStack {
                 let kept: Vec<_> = rows.iter().map(|row| row_adapters[*row as usize]).collect();
                 pass.adapted = adapted_runs(&kept, adapters);
             }
-            let attended = layer.attend(pass, queries, only)?;
-            normed = layer.finish(pass, attended, residual, self.layers.get(index + 1))?;
+            let mixed = layer.mix(pass, stored, only)?;
+            normed = layer.finish(pass, mixed, residual, self.layers.get(index + 1))?;
         }
 
         let Some(final_norm) = &self.final_norm else { return pass.links.send(pass.backend, residual) };

@@ -79,14 +79,8 @@ impl Slice {
             (kv_head * group + mine.start..kv_head * group + mine.end, kv_head..kv_head + 1)
         };
         let (key_dim, value_dim) = model.cached_dims();
-        let layout = PageLayout {
-            page_tokens: PAGE_TOKENS,
-            layers: 1,
-            kv_heads: kv_heads.len(),
-            key_dim,
-            value_dim,
-            kv_type,
-        };
+        let layout =
+            PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: kv_heads.len(), key_dim, value_dim, kv_type };
         let cache = CachePlan::new(&model.layer_caches(), layout.head_bytes())
             .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
         let periods = cache.periods.len();

@@ -7,9 +7,11 @@ use std::sync::atomic::AtomicU64;
 use baton_kv::{Arena, BlockTable, DevicePool, PageId};
 use baton_protocol::{OutputSpec, RowOutput, StateWork};
 
+use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Epilogue, MatrixPart, ModelShapes, Norm, Result, Rotary, Routing, Storage, View, require,
+    Activation, Attention, Convolution, Epilogue, MatrixPart, ModelShapes, Norm, Result, Rotary, Routing, Storage,
+    View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +58,13 @@ pub struct PageWork<'a> {
     /// Each pair copies its first page to its second.
     pub copies: &'a [(PageId, PageId)],
     pub sequences: &'a [SequenceRows<'a>],
+}
+
+impl PageWork<'_> {
+    /// Checks that the sequences' states cannot collide, and returns how many pages the shortest has.
+    pub fn state_pages(&self) -> Result<usize> {
+        check_states(self.sequences.iter().map(|sequence| (sequence.start, sequence.tokens, sequence.state)))
+    }
 }
 
 pub type Broadcast<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
@@ -224,6 +233,11 @@ pub trait Backend: Send {
 
     /// Attends every row to every row without pages, as a vision encoder does for one image. All views have one shape.
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()>;
+
+    /// Computes `output = output_gate * convolve(input_gate * values)` over each sequence's rows, and does its
+    /// [`StateWork`]. `inputs` has those three in the order input gate, output gate, values. Every view has the step's
+    /// rows, and the KV heads have equal shares of the channels.
+    fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()>;
 
     /// Chooses experts for each row of router logits. The choice stays on the device until the next call. Row `r`'s
     /// choices, best first, are slots `r * top_k..(r + 1) * top_k`.

@@ -7,6 +7,7 @@ mod backend;
 mod error;
 mod mapped;
 mod ops;
+mod state;
 pub mod tile;
 mod view;
 mod weights;
@@ -15,7 +16,9 @@ pub use backend::{Backend, Broadcast, MatrixId, PageWork, SequenceRows, gate_in_
 pub use error::{Error, Result};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{
-    Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary, Routing,
+    Activation, Attention, Convolution, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary,
+    Routing,
 };
+pub use state::StatePlace;
 pub use view::{BufferId, View};
 pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights, e4m3_to_f32};

@@ -5,14 +5,15 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Result, Rotary, Routing,
-    SequenceRows, Storage, View, gate_in_two_steps, require,
+    Activation, Attention, Backend, Convolution, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Result, Rotary,
+    Routing, SequenceRows, Storage, View, gate_in_two_steps, require,
 };
 use baton_kv::{Arena, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
 
 use crate::attention::PagedAttention;
 use crate::buffers::{CpuBuffers, CpuRows};
+use crate::convolution::GatedConvolution;
 use crate::cores::{CoreShare, CoreUse};
 use crate::isa::{DetectedIsa, Isa};
 use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul};
@@ -369,6 +370,12 @@ impl Backend for CpuBackend {
         let attention = Attention { layer: 0, group: 1, scale, window: None, soft_cap: None };
         let attend = PagedAttention::new(&pages, &attention, &self.buffers, queries, output)?;
         attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);
+        Ok(())
+    }
+
+    fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()> {
+        let pages = self.pages.as_ref().ok_or_else(|| Error::Invalid("no pages are attached".into()))?;
+        GatedConvolution::new(pages, convolution, &self.buffers, inputs, output)?.run(self.isa, &self.pool);
         Ok(())
     }
 

@@ -1,10 +1,11 @@
-//! Tracks where the current step's keys and values lie in the arena.
+//! Tracks where the current step's KV and recurrent states lie in the arena.
 
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result, require};
+use baton_kernels::{Error, PageWork, Result, StatePlace, require};
 use baton_kv::{Arena, BlockTable, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
+use baton_protocol::StateWork;
 
 use crate::cell;
 
@@ -32,6 +33,9 @@ pub struct StepPages {
     groups: usize,
     /// Each row's page in each group, and its token within it.
     slots: Vec<(PageId, usize)>,
+    /// Each run has one of these, whose states have at least `state_pages` pages.
+    states: Vec<StateWork>,
+    state_pages: usize,
     /// These keep transfers and other back ends away from the pages that kernels reach through raw pointers.
     read_guards: Vec<PageReadGuard>,
     write_guards: Vec<PageWriteGuard>,
@@ -51,6 +55,8 @@ impl StepPages {
             tables: Vec::new(),
             groups: 1,
             slots: Vec::new(),
+            states: Vec::new(),
+            state_pages: 0,
             read_guards: Vec::new(),
             write_guards: Vec::new(),
         })
@@ -62,6 +68,14 @@ impl StepPages {
 
     pub fn rows(&self) -> usize {
         self.slots.len() / self.groups
+    }
+
+    pub fn state(&self, run: usize) -> &StateWork {
+        &self.states[run]
+    }
+
+    pub fn state_pages(&self) -> usize {
+        self.state_pages
     }
 
     /// Returns how many attention layers the step has pages for.
@@ -93,13 +107,16 @@ impl StepPages {
         self.runs.clear();
         self.tables.clear();
         self.slots.clear();
+        self.states.clear();
         self.read_guards.clear();
         self.write_guards.clear();
     }
 
     fn plan(&mut self, work: PageWork) -> Result<()> {
         self.groups = work.sequences.first().map_or(1, |sequence| sequence.tables.len().max(1));
+        self.state_pages = work.state_pages()?;
         for sequence in work.sequences {
+            self.states.push(sequence.state.clone());
             (0..self.groups).try_for_each(|group| sequence.used_pages(group).map(drop))?;
             let (tables, start, tokens) = (&sequence.tables[..self.groups], sequence.start, sequence.tokens);
             self.runs.push(SequenceRun { first_row: self.rows(), start, tokens, table: self.tables.len() });
@@ -118,6 +135,7 @@ impl StepPages {
         require!(slots.windows(2).all(|pair| pair[0] != pair[1]), "two rows of a step write the same token of a page");
 
         let mut written: Vec<_> = slots.iter().map(|&(page, _)| page).chain(copies.iter().map(|&(_, to)| to)).collect();
+        written.extend(self.states.iter().flat_map(|state| &state.saves).flat_map(|save| &save.pages));
         written.sort_unstable();
         written.dedup();
         let refused = |error: PageAccessError| Error::Invalid(error.to_string());
@@ -126,7 +144,8 @@ impl StepPages {
         }
         let tables =
             sequences.iter().flat_map(|sequence| (0..self.groups).flat_map(|group| sequence.used_pages(group)));
-        for page in tables.flatten().chain(copies.iter().map(|(from, _)| from)) {
+        let states = self.states.iter().flat_map(|state| &state.from);
+        for page in tables.flatten().chain(states).chain(copies.iter().map(|(from, _)| from)) {
             if written.binary_search(page).is_err() {
                 self.read_guards.push(self.arena.read(*page).map_err(refused)?);
             }
@@ -158,6 +177,32 @@ impl StepPages {
         let table = &self.tables[run.table + group];
         let pages = (first_page..run.end().div_ceil(PAGE_TOKENS)).map(|number| table.page(number.max(table.first)));
         pages.map(move |page| self.tiles(page, slot, head).cast_const())
+    }
+
+    /// Reads one head of a layer's state from pages that the step starts from. Without pages the state is zero.
+    #[inline(always)]
+    pub fn load_state(&self, pages: &[PageId], place: StatePlace, head: usize, state: &mut [f32]) {
+        if pages.is_empty() {
+            return state.fill(0.0);
+        }
+        for (page, byte, floats) in place.pieces(self.layout(), state.len()) {
+            let (from, to) = (self.tiles(pages[page], place.slot, head).wrapping_add(byte), &mut state[floats]);
+            // SAFETY: the piece lies within the head's cell of a guarded page, and only its own reader may save to it.
+            unsafe { from.copy_to_nonoverlapping(to.as_mut_ptr().cast(), size_of_val(to)) };
+        }
+    }
+
+    /// Writes one head of a layer's state.
+    ///
+    /// # Safety
+    /// The pages must be those of one of the step's saves, and no other thread may use this head of them.
+    #[inline(always)]
+    pub unsafe fn save_state(&self, pages: &[PageId], place: StatePlace, head: usize, state: &[f32]) {
+        for (page, byte, floats) in place.pieces(self.layout(), state.len()) {
+            let (from, to) = (&state[floats], self.tiles(pages[page], place.slot, head).wrapping_add(byte));
+            // SAFETY: the piece lies within the head's cell of a page on which the step has a write guard.
+            unsafe { to.copy_from_nonoverlapping(from.as_ptr().cast(), size_of_val(from)) };
+        }
     }
 
     /// Stores all heads of one row. `values` is empty for MLA.

@@ -5,6 +5,8 @@
 
 mod attention;
 mod checkpoint;
+mod convolution;
+mod convolution_cases;
 mod experts;
 mod matmul;
 mod operands;

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Epilogue, Error, MatrixId, MatrixPart, ModelShapes, Norm, PageWork,
-    Result, Rotary, Routing, Storage, View, require,
+    Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, MatrixId, MatrixPart, ModelShapes, Norm,
+    PageWork, Result, Rotary, Routing, Storage, View, require,
 };
 use baton_kv::{Arena, DevicePool};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -356,6 +356,10 @@ impl Backend for CudaBackend {
 
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
         attention::attend_all(&mut self.device, qkv, heads, scale, output)
+    }
+
+    fn convolve(&mut self, _inputs: [View; 3], _convolution: &Convolution, _output: View) -> Result<()> {
+        Err(Error::Unsupported("the CUDA back end cannot run recurrent layers; use --device cpu".into()))
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {

@@ -58,7 +58,7 @@ async fn a_split_cluster_is_accurate_and_answers_as_one_worker_does() {
 
 #[tokio::test]
 async fn every_family_matches_transformers_through_the_split_path() {
-    for fixture in Fixture::all() {
+    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
         families::check(&fixture, &["--device=cuda"]).await;
     }
 }
@@ -71,7 +71,7 @@ fn gpus() -> usize {
 #[tokio::test]
 async fn with_nccl_every_family_matches_transformers_on_two_ranks() {
     assert!(gpus() >= 2, "this needs two GPUs");
-    for fixture in Fixture::all() {
+    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
         families::check(&fixture, &["--device=cuda", "--tp", "2"]).await;
     }
 }

@@ -7,7 +7,9 @@ use std::thread;
 use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result};
 use baton_kv::{BlockTable, PageId};
 use baton_media::{Processor, TileRun};
-use baton_protocol::{AdapterId, AdapterInfo, Chunk, LogprobsWanted, OutputSpec, Pick, RowOutput, Step, TileSlice};
+use baton_protocol::{
+    AdapterId, AdapterInfo, Chunk, LogprobsWanted, OutputSpec, Pick, RowOutput, StateSave, StateWork, Step, TileSlice,
+};
 
 /// Tokens that are all known beforehand.
 #[derive(Clone, Debug, Default)]
@@ -91,9 +93,13 @@ impl Driver {
         let needs: Vec<_> =
             sequences.iter().map(|sequence| self.info().layout.pages_for(sequence.tokens.len())).collect();
         let groups = self.info().groups.attention();
-        let mut free = (0..(groups * needs.iter().sum::<usize>()) as u32).rev().map(PageId);
+        let state_pages = self.info().groups.state_pages();
+        let pages = groups * needs.iter().sum::<usize>() + 2 * state_pages * sequences.len();
+        let mut free = (0..pages as u32).rev().map(PageId);
         let tables = needs.into_iter().map(|count| (0..groups).map(|_| free.by_ref().take(count).collect()).collect());
         let tables: Vec<Vec<BlockTable>> = tables.collect();
+        let mut states: Vec<[Vec<PageId>; 2]> =
+            sequences.iter().map(|_| [(); 2].map(|()| free.by_ref().take(state_pages).collect())).collect();
         let mut done = vec![0; sequences.len()];
         let mut outputs = vec![Vec::new(); sequences.len()];
         loop {
@@ -103,7 +109,8 @@ impl Driver {
                 let wanted = sequence.prompt_length.saturating_sub(start).clamp(1, chunk_tokens);
                 let count = wanted.min(budget).min(sequence.tokens.len() - start);
                 if count > 0 {
-                    step.chunks.push(self.chunk(sequence, start, count, &tables[index]));
+                    let state = advance_state(&mut states[index], start, count);
+                    step.chunks.push(Chunk { state, ..self.chunk(sequence, start, count, &tables[index]) });
                     owners.push(index);
                     (done[index], budget) = (start + count, budget - count);
                 }
@@ -146,6 +153,18 @@ impl Driver {
             ..Chunk::default()
         }
     }
+}
+
+/// Plans the save at a chunk's end. The state is in the first of a sequence's two places, and changes places now and then.
+fn advance_state(places: &mut [Vec<PageId>; 2], start: usize, tokens: usize) -> StateWork {
+    if places[0].is_empty() {
+        return StateWork::default();
+    }
+    let from = if start == 0 { Vec::new() } else { places[0].clone() };
+    if start % 3 == 1 {
+        places.swap(0, 1);
+    }
+    StateWork { from, saves: vec![StateSave { tokens, pages: places[0].clone() }] }
 }
 
 fn on_threads<T: Send, R: Send>(

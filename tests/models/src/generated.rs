@@ -1,4 +1,5 @@
-//! Writes Llama checkpoints with seeded random weights, for tests and benchmarks that need no trained model.
+//! Writes checkpoints of Llama and its relatives with seeded random weights, for tests and benchmarks that need no trained
+//! model.
 
 use std::borrow::Cow;
 use std::io;
@@ -17,6 +18,8 @@ pub const EOS_ID: u32 = 258;
 const AWQ_GROUP: usize = 128;
 /// Every published DeepSeek has this many compressed and rotated dimensions in its MLA.
 const LATENT_DIMS: (usize, usize) = (512, 64);
+/// Every published LFM2 convolves over this many tokens.
+const TAPS: usize = 3;
 
 /// ChatML, with tools and tool calls in the Hermes form.
 const CHAT_TEMPLATE: &str = "\
@@ -26,6 +29,19 @@ const CHAT_TEMPLATE: &str = "\
 {%- for call in message.tool_calls or [] %}{{ '<tool_call>\\n' }}{{ call.function | tojson }}{{ '\\n</tool_call>' }}\
 {%- endfor %}{{ '<|im_end|>\\n' }}{% endfor %}\
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+
+/// What the layers remember of earlier tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LayerPattern {
+    Full,
+    /// Every layer has a sliding window of this many tokens, as in Mistral.
+    Window(usize),
+    /// Layers 0, 2, 4 and so on have the window, and the others full attention.
+    AlternatingWindow(usize),
+    /// An LFM2. Each `A` is a layer with attention, and each `c` one with a convolution. The pattern repeats to fill
+    /// the layers.
+    Convolutions(&'static str),
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct GeneratedLlama {
@@ -43,6 +59,8 @@ pub struct GeneratedLlama {
     pub awq: bool,
     /// If set, the model has MLA, and is written as a DeepSeek with no experts. `kv_heads` must equal `heads`.
     pub latent: bool,
+    /// A model with MLA must have `Full`.
+    pub pattern: LayerPattern,
 }
 
 impl GeneratedLlama {
@@ -60,6 +78,54 @@ impl GeneratedLlama {
             max_length: 8192,
             awq: false,
             latent: false,
+            pattern: LayerPattern::Full,
+        }
+    }
+
+    /// Like [`tiny`](Self::tiny), with a sliding window in every layer.
+    pub const fn windowed(seed: u64, window: usize) -> Self {
+        Self { pattern: LayerPattern::Window(window), ..Self::tiny(seed) }
+    }
+
+    /// Has two periods, each of a layer with a sliding window and one with full attention.
+    pub const fn alternating(seed: u64, window: usize) -> Self {
+        Self { layers: 4, pattern: LayerPattern::AlternatingWindow(window), ..Self::tiny(seed) }
+    }
+
+    /// An LFM2 with two periods of unequal lengths.
+    pub const fn recurrent(seed: u64) -> Self {
+        Self { layers: 5, pattern: LayerPattern::Convolutions("ccAcA"), ..Self::tiny(seed) }
+    }
+
+    /// Returns the layer's entry in `layer_types`.
+    fn layer_type(&self, layer: usize) -> &'static str {
+        match self.pattern {
+            LayerPattern::Window(_) => "sliding_attention",
+            LayerPattern::AlternatingWindow(_) if layer.is_multiple_of(2) => "sliding_attention",
+            LayerPattern::Convolutions(kinds) if kinds.as_bytes()[layer % kinds.len()] == b'c' => "conv",
+            _ => "full_attention",
+        }
+    }
+
+    /// Returns the settings that differ from Llama's.
+    fn family(&self) -> Value {
+        let layer_types = Vec::from_iter((0..self.layers).map(|layer| self.layer_type(layer)));
+        match self.pattern {
+            LayerPattern::Full if self.latent => json!({
+                "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "q_lora_rank": null,
+                "kv_lora_rank": LATENT_DIMS.0, "qk_rope_head_dim": LATENT_DIMS.1, "qk_nope_head_dim": self.head_dim,
+                "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers,
+                "n_routed_experts": 1, "num_experts_per_tok": 1, "moe_intermediate_size": 1,
+            }),
+            LayerPattern::Full => json!({}),
+            LayerPattern::Window(window) | LayerPattern::AlternatingWindow(window) => json!({
+                "architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": window,
+                "layer_types": layer_types,
+            }),
+            LayerPattern::Convolutions(_) => json!({
+                "architectures": ["Lfm2ForCausalLM"], "model_type": "lfm2", "layer_types": layer_types,
+                "conv_L_cache": TAPS, "block_auto_adjust_ff_dim": false,
+            }),
         }
     }
 
@@ -76,16 +142,8 @@ impl GeneratedLlama {
         if self.awq {
             config["quantization_config"] = json!({"quant_method": "awq", "bits": 4, "group_size": AWQ_GROUP});
         }
-        if self.latent {
-            let Value::Object(deepseek) = json!({
-                "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "q_lora_rank": null,
-                "kv_lora_rank": LATENT_DIMS.0, "qk_rope_head_dim": LATENT_DIMS.1, "qk_nope_head_dim": self.head_dim,
-                "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers,
-                "n_routed_experts": 1, "num_experts_per_tok": 1, "moe_intermediate_size": 1,
-            }) else {
-                unreachable!("it is written as an object")
-            };
-            deepseek.into_iter().for_each(|(key, value)| config[key] = value);
+        for (key, value) in self.family().as_object().into_iter().flatten() {
+            config[key] = value.clone();
         }
         let tokenizer_config = json!({"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE});
         for (name, value) in [("config", config), ("tokenizer", tokenizer()), ("tokenizer_config", tokenizer_config)] {
@@ -95,39 +153,63 @@ impl GeneratedLlama {
             .map_err(io::Error::other)
     }
 
-    fn tensors(&self) -> impl Iterator<Item = (String, RandomTensor)> {
-        let Self { seed, vocab, hidden, intermediate, .. } = *self;
-        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        let mut shapes = vec![
-            ("model.embed_tokens".to_owned(), vec![vocab, hidden]),
-            ("model.norm".to_owned(), vec![hidden]),
-            ("lm_head".to_owned(), vec![vocab, hidden]),
-        ];
+    /// Returns the names and shapes of a layer's weights.
+    fn layer_shapes(&self, layer: usize) -> Vec<(&'static str, Vec<usize>)> {
+        let Self { hidden, intermediate, head_dim, .. } = *self;
+        let (queries, keys) = (self.heads * head_dim, self.kv_heads * head_dim);
         let (rank, rotated) = LATENT_DIMS;
-        let projections = if self.latent {
+        let is_lfm2 = matches!(self.pattern, LayerPattern::Convolutions(_));
+        let mut shapes = if self.layer_type(layer) == "conv" {
+            vec![
+                ("conv.in_proj", vec![3 * hidden, hidden]),
+                ("conv.conv", vec![hidden, 1, TAPS]),
+                ("conv.out_proj", vec![hidden, hidden]),
+            ]
+        } else if self.latent {
             vec![
                 ("self_attn.q_proj", vec![queries + self.heads * rotated, hidden]),
                 ("self_attn.kv_a_proj_with_mqa", vec![rank + rotated, hidden]),
                 ("self_attn.kv_a_layernorm", vec![rank]),
                 ("self_attn.kv_b_proj", vec![2 * keys, rank]),
+                ("self_attn.o_proj", vec![hidden, queries]),
             ]
         } else {
             vec![
                 ("self_attn.q_proj", vec![queries, hidden]),
                 ("self_attn.k_proj", vec![keys, hidden]),
                 ("self_attn.v_proj", vec![keys, hidden]),
+                (if is_lfm2 { "self_attn.out_proj" } else { "self_attn.o_proj" }, vec![hidden, queries]),
             ]
         };
+        if is_lfm2 && self.layer_type(layer) != "conv" {
+            shapes.extend(["self_attn.q_layernorm", "self_attn.k_layernorm"].map(|name| (name, vec![head_dim])));
+        }
+        let names = if is_lfm2 {
+            ["operator_norm", "ffn_norm", "feed_forward.w1", "feed_forward.w3", "feed_forward.w2"]
+        } else {
+            ["input_layernorm", "post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+        };
+        let (norm, widening) = (vec![hidden], vec![intermediate, hidden]);
+        shapes.extend(names.into_iter().zip([
+            norm.clone(),
+            norm,
+            widening.clone(),
+            widening,
+            vec![hidden, intermediate],
+        ]));
+        shapes
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = (String, RandomTensor)> {
+        let Self { seed, vocab, hidden, .. } = *self;
+        let final_norm = if matches!(self.pattern, LayerPattern::Convolutions(_)) { "embedding_norm" } else { "norm" };
+        let mut shapes = vec![
+            ("model.embed_tokens".to_owned(), vec![vocab, hidden]),
+            (format!("model.{final_norm}"), vec![hidden]),
+            ("lm_head".to_owned(), vec![vocab, hidden]),
+        ];
         for layer in 0..self.layers {
-            let parts = [
-                ("input_layernorm", vec![hidden]),
-                ("self_attn.o_proj", vec![hidden, queries]),
-                ("post_attention_layernorm", vec![hidden]),
-                ("mlp.gate_proj", vec![intermediate, hidden]),
-                ("mlp.up_proj", vec![intermediate, hidden]),
-                ("mlp.down_proj", vec![hidden, intermediate]),
-            ];
-            let parts = parts.into_iter().chain(projections.clone());
+            let parts = self.layer_shapes(layer).into_iter();
             shapes.extend(parts.map(|(part, shape)| (format!("model.layers.{layer}.{part}"), shape)));
         }
         let awq = self.awq;
@@ -144,6 +226,8 @@ impl GeneratedLlama {
                     ]
                 }
                 [_, inputs] => vec![("weight", shape, Values::Floats { centre: 0.0, spread: spread(inputs) })],
+                // A convolution's output is a product of three projections, and would otherwise drown attention's.
+                [_, _, _] => vec![("weight", shape, Values::Floats { centre: 0.0, spread: 0.3 })],
                 _ => vec![("weight", shape, Values::Floats { centre: 1.0, spread: 0.2 })],
             };
             let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), seed);

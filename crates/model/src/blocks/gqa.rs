@@ -61,10 +61,10 @@ fn head_norm(
     heads: usize,
     columns: Range<usize>,
 ) -> Result<Norm> {
-    let width = model.head_dim;
+    let (width, weight_name) = (model.head_dim, format!("{name}_{}.weight", model.names.head_norm));
     let weight = match stored {
-        HeadNorm::Shared => loader.values(&format!("{name}_norm.weight"), &[width])?,
-        HeadNorm::Stacked => loader.values(&format!("{name}_norm.weight"), &[heads, width])?[columns].to_vec(),
+        HeadNorm::Shared => loader.values(&weight_name, &[width])?,
+        HeadNorm::Stacked => loader.values(&weight_name, &[heads, width])?[columns].to_vec(),
         HeadNorm::Listed => {
             let rows = (0..heads).map(|head| loader.values(&format!("{name}_layernorm.norms.{head}.weight"), &[width]));
             rows.collect::<Result<Vec<_>>>()?.concat()[columns].to_vec()

@@ -20,6 +20,7 @@ pub struct Mlp {
 impl Mlp {
     /// Loads a decoder's gated block.
     pub fn gated(loader: &mut WeightLoader, name: &str, model: &DecoderConfig, intermediate: usize) -> Result<Self> {
+        let [gate, up, down] = model.names.mlp_projections.map(|projection| format!("{name}.{projection}"));
         let parts = if model.fused_gate_up {
             let ProjectionPart { name, take, .. } = loader.share(format!("{name}.gate_up_proj"), intermediate)?;
             [0, intermediate].map(|offset| ProjectionPart {
@@ -28,13 +29,10 @@ impl Mlp {
                 take: offset + take.start..offset + take.end,
             })
         } else {
-            [
-                loader.share(format!("{name}.gate_proj"), intermediate)?,
-                loader.share(format!("{name}.up_proj"), intermediate)?,
-            ]
+            [loader.share(gate, intermediate)?, loader.share(up, intermediate)?]
         };
         let first = loader.linear(&parts, model.hidden, model.mlp_bias)?;
-        let last = loader.shared_linear(format!("{name}.down_proj"), intermediate, model.hidden, model.mlp_bias)?;
+        let last = loader.shared_linear(down, intermediate, model.hidden, model.mlp_bias)?;
         Ok(Self::new(loader, first, model.activation, last, intermediate))
     }
 

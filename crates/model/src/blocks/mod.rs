@@ -3,10 +3,12 @@
 //! Each block cuts its own slice of the weights. Every projection is split by outputs and its results are gathered, so
 //! no sum crosses ranks and the bits do not depend on their number.
 
+mod convolution;
 mod encoder;
 mod gqa;
 mod layer;
 mod links;
+mod mixer;
 mod mla;
 mod mlp;
 mod moe;

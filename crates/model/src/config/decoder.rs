@@ -18,6 +18,7 @@ pub struct DecoderConfig {
     pub max_length: usize,
     pub norm: NormStyle,
     pub residual: Residual,
+    pub names: BlockNames,
 
     pub heads: usize,
     pub kv_heads: usize,
@@ -31,6 +32,8 @@ pub struct DecoderConfig {
     pub attention_cap: Option<f32>,
     /// In each layer, a query sees at most this many keys.
     pub windows: Vec<Option<usize>>,
+    /// In each layer, this takes the place of attention.
+    pub recurrences: Vec<Option<Recurrence>>,
 
     pub intermediate: usize,
     pub activation: Activation,
@@ -44,6 +47,48 @@ pub struct DecoderConfig {
     pub has_head: bool,
     pub logit_scale: f32,
     pub logit_cap: Option<f32>,
+}
+
+/// What a checkpoint calls the blocks that every family has.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockNames {
+    pub input_norm: &'static str,
+    /// This is the norm before the feed-forward block, under [`Residual::Sequential`].
+    pub mlp_norm: &'static str,
+    pub final_norm: &'static str,
+    /// This follows `q_` and `k_`.
+    pub head_norm: &'static str,
+    pub attention_output: &'static str,
+    pub mlp: &'static str,
+    /// These name the gate, up and down projections.
+    pub mlp_projections: [&'static str; 3],
+}
+
+impl BlockNames {
+    const LLAMA: Self = Self {
+        input_norm: "input_layernorm",
+        mlp_norm: "post_attention_layernorm",
+        final_norm: "norm",
+        head_norm: "norm",
+        attention_output: "o_proj",
+        mlp: "mlp",
+        mlp_projections: ["gate_proj", "up_proj", "down_proj"],
+    };
+}
+
+/// A mixer that keeps a state of a fixed size, where attention keeps every token's KV.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recurrence {
+    /// A gated causal convolution of each channel over this many tokens.
+    Convolution { taps: usize, bias: bool },
+}
+
+impl Recurrence {
+    /// Returns how many floats of a layer's state go with each KV head.
+    fn head_floats(self, model: &DecoderConfig) -> usize {
+        let Self::Convolution { taps, .. } = self;
+        (taps - 1) * (model.hidden / model.kv_heads)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -149,6 +194,7 @@ impl DecoderConfig {
             max_length: fields.size("max_position_embeddings")?.max(rope.stretched_length),
             norm: NormStyle::rms(fields.positive("rms_norm_eps")?),
             residual: Residual::Sequential,
+            names: BlockNames::LLAMA,
             heads,
             kv_heads,
             head_dim,
@@ -160,6 +206,7 @@ impl DecoderConfig {
             attention_scale: (head_dim as f32).powf(-0.5),
             attention_cap: None,
             windows: vec![None; layers],
+            recurrences: vec![None; layers],
             intermediate: fields.size("intermediate_size")?,
             activation: fields.activation("hidden_act")?,
             mlp_bias: false,
@@ -175,7 +222,11 @@ impl DecoderConfig {
 
     /// Returns what each layer keeps of a sequence.
     pub fn layer_caches(&self) -> Vec<LayerCache> {
-        self.windows.iter().map(|_| LayerCache::Attention { window: None }).collect()
+        let cache = |layer: usize| match self.recurrences[layer] {
+            Some(recurrence) => LayerCache::State { head_floats: recurrence.head_floats(self) },
+            None => LayerCache::Attention { window: None },
+        };
+        (0..self.layers).map(cache).collect()
     }
 
     /// Returns the widths of a cached key and value.

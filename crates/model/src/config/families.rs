@@ -2,7 +2,7 @@
 
 use baton_kernels::{Activation, ExpertScoring, Routing};
 
-use super::{ConfigFields, DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Residual, SharedExpert};
+use super::{ConfigFields, DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Residual, SharedExpert, lfm2};
 use crate::ensure;
 use crate::{Error, Result};
 
@@ -91,6 +91,7 @@ const FAMILIES: &[DecoderFamily] = &[
                       "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}"#,
         describe: deepseek_v3,
     },
+    DecoderFamily { model_type: "lfm2", class: "Lfm2", defaults: lfm2::DEFAULTS, describe: lfm2::describe },
 ];
 
 pub fn describe(fields: &ConfigFields, architectures: &[String]) -> Result<DecoderConfig> {
@@ -298,8 +299,9 @@ fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig, kinds: &[Strin
     if kinds.len() != model.layers {
         return Err(fields.invalid("layer_types", "must have an entry for each layer"));
     }
-    for (window, kind) in model.windows.iter_mut().zip(kinds) {
+    for ((window, recurrence), kind) in model.windows.iter_mut().zip(&model.recurrences).zip(kinds) {
         *window = match kind.as_str() {
+            _ if recurrence.is_some() => None,
             "full_attention" => None,
             "sliding_attention" => fields.optional_size("sliding_window")?,
             _ => return Err(fields.unsupported("layer_types")),

@@ -6,13 +6,16 @@ mod embedding;
 mod families;
 mod fields;
 mod generation;
+mod lfm2;
 mod model;
 mod quantization;
 mod rotary;
 mod vision;
 
 pub use cache::{CachePlan, LayerCache, LayerPlace};
-pub use decoder::{DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Residual, SharedExpert};
+pub use decoder::{
+    BlockNames, DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Recurrence, Residual, SharedExpert,
+};
 pub use embedding::EmbeddingConfig;
 pub use fields::ConfigFields;
 pub use generation::Generation;

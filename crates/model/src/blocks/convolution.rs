@@ -1,0 +1,61 @@
+//! Implements LFM2's gated short convolution, whose state is the inputs of the last few tokens.
+//!
+//! Channels are cut as the KV heads are, so that a rank's state lies in its own cells of a page.
+
+use std::ops::Range;
+
+use baton_kernels::{Convolution, StatePlace, View};
+
+use super::ForwardPass;
+use crate::config::DecoderConfig;
+use crate::loader::{Linear, ProjectionPart, WeightLoader};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
+use crate::{Result, Slice};
+
+pub struct ShortConvolution {
+    /// This projection has the input gate's outputs, then the output gate's, then the values.
+    input: Linear,
+    convolution: Convolution,
+    /// Ranks that share a KV head all compute its channels, since each must hold its whole state.
+    channels: Range<usize>,
+    projected: ScratchBuffer,
+}
+
+impl ShortConvolution {
+    pub fn load(
+        loader: &mut WeightLoader,
+        name: &str,
+        model: &DecoderConfig,
+        slice: &Slice,
+        taps: usize,
+        has_bias: bool,
+        state: StatePlace,
+    ) -> Result<Self> {
+        let (hidden, width) = (model.hidden, model.hidden / model.kv_heads);
+        let channels = slice.kv_heads.start * width..slice.kv_heads.end * width;
+        let parts = [0, hidden, 2 * hidden].map(|offset| ProjectionPart {
+            name: format!("{name}.in_proj"),
+            outputs: 3 * hidden,
+            take: offset + channels.start..offset + channels.end,
+        });
+        let input = loader.linear(&parts, hidden, has_bias)?;
+
+        let stored = loader.values(&format!("{name}.conv.weight"), &[hidden, 1, taps])?;
+        let by_tap = (0..taps).flat_map(|tap| channels.clone().map(move |channel| channel * taps + tap));
+        let weight = loader.constant(&Vec::from_iter(by_tap.map(|index| stored[index])))?.reshape(taps, channels.len());
+        let mut convolution = Convolution { state, weight, bias: None };
+        if has_bias {
+            let bias = loader.values(&format!("{name}.conv.bias"), &[hidden])?;
+            convolution.bias = Some(loader.constant(&bias[channels.clone()])?);
+        }
+        let projected = loader.buffer(ScratchSlot::Projected, input.outputs).bf16();
+        Ok(Self { input, convolution, channels, projected })
+    }
+
+    /// Computes this rank's channels of `output`, and saves the states that the step asks for.
+    pub fn run(&self, pass: &mut ForwardPass, input: View, output: View) -> Result<()> {
+        let projected = pass.project_into(input, &self.input, self.projected)?;
+        let inputs = [0, 1, 2].map(|part| projected.head(part, 3, self.channels.len()));
+        Ok(pass.backend.convolve(inputs, &self.convolution, output.columns(self.channels.clone()))?)
+    }
+}
