@@ -9,7 +9,7 @@ use std::sync::mpsc::channel;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, ensure};
-use baton_kv::{Arena, KvType, Namespace, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, Namespace, PageId, PageLayout};
 use baton_store::{Store, StoreConfig};
 use rustix::fs::{Advice, fadvise};
 
@@ -34,8 +34,8 @@ fn main() -> Result<()> {
     let steps = if url.is_some() { &["save", "load"][..] } else { &["save", "load", "load, uncached"] };
     let config = url.map_or(StoreConfig::Folder { path: folder.path().into(), max_bytes: 1 << 30 }, StoreConfig::Redis);
     let (announce, events) = channel();
-    let arena = Arc::new(Arena::new(LAYOUT, LAYOUT.pages_for(TOKENS))?);
-    let store = Store::open(config, arena.clone(), move |event| announce.send(event).unwrap_or_default())?;
+    let memory = Arc::new(KvMemory::host(LAYOUT, LAYOUT.pages_for(TOKENS))?);
+    let store = Store::open(config, Arc::new(memory.clone()), move |event| announce.send(event).unwrap_or_default())?;
 
     let mut times = vec![Vec::new(); steps.len()];
     for pass in 0..PASSES {
@@ -60,7 +60,7 @@ fn main() -> Result<()> {
     for (step, mut times) in steps.iter().zip(times) {
         times.sort();
         let seconds = times[PASSES / 2].as_secs_f64();
-        println!("{step:15} {:7.1} ms {:6.2} GB/s", seconds * 1e3, arena.bytes() as f64 / 1e9 / seconds);
+        println!("{step:15} {:7.1} ms {:6.2} GB/s", seconds * 1e3, memory.bytes() as f64 / 1e9 / seconds);
     }
     Ok(())
 }

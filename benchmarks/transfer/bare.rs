@@ -6,11 +6,12 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use anyhow::Result;
-use baton_kv::{Arena, PageId};
+use baton_kv::{KvMemory, PageId};
 use baton_transport::TransportConfig;
 use baton_transport::ucx::{Inventory, Medium, MessageHeader, UcxContext, UcxEndpoint, UcxWorker, message_context};
 
 const WINDOW: u64 = 16;
+const ON_HOST: &str = "the pages are in host memory";
 
 fn context(medium: Medium) -> Result<Arc<UcxContext>> {
     Ok(Arc::new(message_context(medium, &Inventory::take()?, &TransportConfig::default())?))
@@ -33,19 +34,19 @@ impl Sender {
         Ok(Self { socket, ucx: medium.map(connect).transpose()? })
     }
 
-    pub fn send(&mut self, arena: &Arc<Arena>, pages: &[PageId]) -> Result<()> {
+    pub fn send(&mut self, memory: &Arc<KvMemory>, pages: &[PageId]) -> Result<()> {
         let Some((endpoint, medium)) = &mut self.ucx else {
             for &page in pages {
-                self.socket.write_all(&arena.read(page)?)?;
+                self.socket.write_all(memory.read(page)?.host().expect(ON_HOST))?;
             }
             return Ok(self.socket.read_exact(&mut [0])?);
         };
         for &page in pages {
-            for piece in arena.read(page)?.chunks(medium.message_limit()) {
+            for piece in memory.read(page)?.host().expect(ON_HOST).chunks(medium.message_limit()) {
                 while endpoint.issued() - endpoint.retired() >= WINDOW {
                     endpoint.progress()?;
                 }
-                // SAFETY: the arena outlives the endpoint, and the sender's pages never change.
+                // SAFETY: the memory outlives the endpoint, and the sender's pages never change.
                 unsafe { endpoint.message(MessageHeader::default(), piece)? };
             }
         }
@@ -70,19 +71,19 @@ impl Receiver {
         Ok(Self { socket: listener.accept()?.0, worker })
     }
 
-    pub fn receive(&mut self, arena: &Arc<Arena>, pages: &[PageId]) -> Result<()> {
+    pub fn receive(&mut self, memory: &Arc<KvMemory>, pages: &[PageId]) -> Result<()> {
         if let Some(worker) = &mut self.worker {
-            let (page_bytes, mut done) = (arena.layout().page_bytes(), 0);
+            let (page_bytes, mut done) = (memory.layout().page_bytes(), 0);
             while done < pages.len() * page_bytes {
                 worker.progress(|_, piece| {
                     let (page, start) = (pages[done / page_bytes], done % page_bytes);
-                    arena.write(page).expect("passes do not overlap")[start..][..piece.len()].copy_from_slice(piece);
+                    memory.write(page).expect("passes do not overlap").copy_from(start, piece).expect(ON_HOST);
                     done += piece.len();
                 });
             }
         } else {
             for &page in pages {
-                self.socket.read_exact(&mut arena.write(page)?)?;
+                self.socket.read_exact(memory.write(page)?.host_mut().expect(ON_HOST))?;
             }
         }
         Ok(self.socket.write_all(&[0])?)

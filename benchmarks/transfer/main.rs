@@ -11,7 +11,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_transport::ucx::Medium;
 use baton_transport::{Moved, TransferEvent, Transport, TransportConfig, TransportKind};
 use rand::SeedableRng;
@@ -45,7 +45,7 @@ struct Figures {
 }
 
 struct End {
-    arena: Arc<Arena>,
+    memory: Arc<KvMemory>,
     /// The whole pool, shuffled.
     pages: Vec<PageId>,
     transport: Transport,
@@ -54,19 +54,19 @@ struct End {
 
 impl End {
     fn new(medium: Option<Medium>, seed: u8) -> Result<Self> {
-        let arena = Arc::new(Arena::new(LAYOUT, PAGES as usize)?);
+        let memory = Arc::new(KvMemory::host(LAYOUT, PAGES as usize)?);
         let mut pages: Vec<_> = (0..PAGES).map(PageId).collect();
         pages.shuffle(&mut StdRng::seed_from_u64(seed.into()));
         for &page in &pages {
-            arena.write(page)?.fill(seed ^ page.0 as u8);
+            memory.write(page)?.host_mut().expect("the pages are the host's").fill(seed ^ page.0 as u8);
         }
         let config = TransportConfig {
             kind: if medium.is_some() { TransportKind::Ucx } else { TransportKind::Tcp },
             ..TransportConfig::default()
         };
         let (announce, events) = channel();
-        let transport = Transport::start(config, arena.clone(), move |event| drop(announce.send(event)))?;
-        Ok(Self { arena, pages, transport, events })
+        let transport = Transport::start(config, memory.clone(), move |event| drop(announce.send(event)))?;
+        Ok(Self { memory, pages, transport, events })
     }
 
     fn finish(&self) -> Result<Moved> {
@@ -98,7 +98,7 @@ fn receive(medium: Option<Medium>) -> Result<()> {
     let mut bare = bare::Receiver::listen(medium, tell)?;
     for pass in 0..=PASSES {
         tell(&[]);
-        bare.receive(&end.arena, &end.pages)?;
+        bare.receive(&end.memory, &end.pages)?;
         for (id, count) in [(2 * pass, end.pages.len()), (2 * pass + 1, HANDOFF_PAGES)] {
             tell(&end.transport.accept(id, end.pages[..count].into()));
             end.finish()?;
@@ -121,7 +121,7 @@ fn send(path: usize) -> Result<Figures> {
     for pass in 0..=PASSES {
         hear()?;
         let started = Instant::now();
-        bare.send(&end.arena, &end.pages)?;
+        bare.send(&end.memory, &end.pages)?;
         let mut seconds = vec![started.elapsed().as_secs_f64()];
         for (id, count) in [(2 * pass, end.pages.len()), (2 * pass + 1, HANDOFF_PAGES)] {
             let (ticket, started) = (hear()?, Instant::now());
@@ -141,7 +141,7 @@ fn send(path: usize) -> Result<Figures> {
         figures.sort_by(f64::total_cmp);
         figures[figures.len() / 2]
     };
-    let gigabytes = end.arena.bytes() as f64 / 1e9;
+    let gigabytes = end.memory.bytes() as f64 / 1e9;
     Ok(Figures {
         path: end.transport.path().to_string(),
         gb_per_s: median(&|seconds| gigabytes / seconds[1]),

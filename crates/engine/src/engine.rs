@@ -4,17 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kv::{Arena, CacheGroups, DevicePool, PageLayout};
+use baton_kv::{CacheGroups, KvMemory, PageLayout};
 use baton_model::Result;
 use baton_protocol::Pooling;
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineInfo {
-    /// The pages of [`Engine::arena`] have this layout.
+    /// The pages of [`Engine::memory`] have this layout.
     pub layout: PageLayout,
     pub groups: CacheGroups,
-    /// The arena has this many pages.
+    /// The memory has this many pages.
     pub pages: usize,
     /// This many pages may be in use at once. The rest only serve as a cache.
     pub resident_pages: usize,
@@ -48,12 +48,7 @@ pub struct EngineInfo {
 pub trait Engine: Send {
     fn info(&self) -> &EngineInfo;
 
-    fn arena(&self) -> Arc<Arena>;
-
-    /// Returns the GPU's copy of the arena's pages, if one GPU in this process holds them whole.
-    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
-        None
-    }
+    fn memory(&self) -> Arc<KvMemory>;
 
     /// Returns a counter that rises at least once a layer, and on the CPU also within long operations.
     fn progress(&self) -> Arc<AtomicU64>;
@@ -63,7 +58,7 @@ pub trait Engine: Send {
     fn submit(&mut self, step: Step) -> Result<()>;
 
     /// Waits for the oldest step, and returns the outputs that each chunk asked for. The pages that it wrote are now in
-    /// the arena. In a group every rank of the last stage returns the same outputs, and other stages return none.
+    /// the memory. In a group every rank of the last stage returns the same outputs, and other stages return none.
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>>;
 
     /// Runs a slice of the vision encoder, also while steps are in flight. A tile's last slice gives its embeddings.

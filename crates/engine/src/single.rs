@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Storage};
-use baton_kv::{Arena, DevicePool};
+use baton_kv::KvMemory;
 use baton_model::{Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileSlice};
 
@@ -20,7 +20,7 @@ pub fn load(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Box<dyn 
     Ok(Box::new(DeviceEngine::load(checkpoint, options, Shard::WHOLE, None)?))
 }
 
-/// Loads one member's slice of the model. Its arena has the layout of [`Checkpoint::slice`].
+/// Loads one member's slice of the model. Its memory has the layout of [`Checkpoint::slice`].
 pub fn load_shard(
     checkpoint: &Checkpoint,
     options: &EngineOptions,
@@ -33,7 +33,7 @@ pub fn load_shard(
 struct DeviceEngine {
     info: EngineInfo,
     backend: Box<dyn Backend>,
-    arena: Arc<Arena>,
+    memory: Arc<KvMemory>,
     model: LoadedModel,
     in_flight: VecDeque<OutputOrder>,
 }
@@ -70,10 +70,10 @@ impl DeviceEngine {
         let whole = checkpoint.slice(Shard::WHOLE, options.kv_type)?.layout;
         let running_pages = batch.running.saturating_mul(whole.pages_for(max_length));
         let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
-        let arena = Arena::new(slice.layout, pages)
+        let memory = KvMemory::host(slice.layout, pages)
             .map_err(|error| Error::Unsupported(format!("cannot reserve memory for {pages} KV pages: {error}")))?;
-        let arena = Arc::new(arena);
-        backend.attach(arena.clone(), resident_pages)?;
+        let memory = Arc::new(memory);
+        backend.attach(memory.clone(), resident_pages)?;
 
         let info = EngineInfo {
             layout: slice.layout,
@@ -98,7 +98,7 @@ impl DeviceEngine {
             depth: backend.depth(),
             stages: 1,
         };
-        Ok(Self { info, backend, arena, model, in_flight: VecDeque::new() })
+        Ok(Self { info, backend, memory, model, in_flight: VecDeque::new() })
     }
 
     /// The result depends only on the step, so that the members of a group all take it or all refuse it.
@@ -168,12 +168,8 @@ impl Engine for DeviceEngine {
         &self.info
     }
 
-    fn arena(&self) -> Arc<Arena> {
-        self.arena.clone()
-    }
-
-    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
-        self.backend.device_pool()
+    fn memory(&self) -> Arc<KvMemory> {
+        self.memory.clone()
     }
 
     fn progress(&self) -> Arc<AtomicU64> {

@@ -1,22 +1,19 @@
-//! A GPU's copy of some of the arena's pages, as the threads that move pages see it.
+//! A GPU's pages, as the threads that move pages see them.
+#![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 
-use crate::PageId;
-
-/// A place for one page in a [`DevicePool`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeviceSlot(pub u32);
-
-/// CUDA memory that a NIC may read and write in place of the arena.
+/// The memory of a device that owns its pages.
 ///
-/// A pinned slot is neither written by the device nor given to another page. Callers hold the pages' leases.
+/// Ranges are offsets from [`base`](Self::base), and lie within [`bytes`](Self::bytes). Calls come from many threads at
+/// once. Each selects the device itself, blocks until it is done, and never waits behind a step. They need no order with
+/// steps: a page is read only after the step that wrote it has completed, and written only while no step uses it.
 ///
 /// # Safety
-/// `base` and `bytes` must describe device memory that stays allocated while the pool lives, since NICs are given it.
-#[allow(unsafe_code)]
-pub unsafe trait DevicePool: Send + Sync {
-    /// The device address of slot 0. Slots are as large as pages, and lie end to end.
+/// `base` and `bytes` must describe device memory that stays allocated while this lives, since NICs are given it.
+pub unsafe trait DeviceMemory: Send + Sync {
+    /// The device address of page 0. Pages lie end to end.
     fn base(&self) -> u64;
 
     fn bytes(&self) -> usize;
@@ -27,22 +24,24 @@ pub unsafe trait DevicePool: Send + Sync {
     /// Selects the device for the calling thread.
     fn select(&self) -> io::Result<()>;
 
-    /// Drops the device's copies. Call it before anything but the device writes to these pages.
-    fn forget(&self, pages: &[PageId]);
-
-    /// Pins the page's slot for reading, if it has one and the device has finished writing to it.
-    fn pin(&self, page: PageId) -> Option<DeviceSlot>;
-
-    /// Pins an empty slot for writing, if there is one.
-    fn pin_empty(&self) -> Option<DeviceSlot>;
-
-    /// Copies slots that were pinned for writing to the arena, and waits for that. This also orders the NIC's writes
-    /// before the device's later reads.
+    /// Copies `ranges` end to end into `to`, which is as long as all of them.
     ///
     /// # Safety
-    /// The caller must hold a write guard on each of the pages.
-    unsafe fn copy_to_arena(&self, copies: &[(DeviceSlot, PageId)]) -> io::Result<()>;
+    /// The caller must hold guards on the ranges' pages.
+    unsafe fn download(&self, ranges: &[Range<usize>], to: &mut [u8]) -> io::Result<()>;
 
-    /// Ends a pin. If the slot was pinned for writing and now holds a page as the arena does, `filled` names that page.
-    fn unpin(&self, slot: DeviceSlot, filled: Option<PageId>);
+    /// Fills `ranges` from `from`, which is as long as all of them. Every kernel that is launched later sees the bytes.
+    ///
+    /// # Safety
+    /// The caller must hold write guards on the ranges' pages.
+    unsafe fn upload(&self, from: &[u8], ranges: &[Range<usize>]) -> io::Result<()>;
+
+    /// Computes the CRC-64/NVME of each range, on the device. A range is some whole heads of one page.
+    ///
+    /// # Safety
+    /// The caller must hold guards on the ranges' pages.
+    unsafe fn checksums(&self, ranges: &[Range<usize>]) -> io::Result<Vec<u64>>;
+
+    /// Orders what NICs have written so far before every later kernel.
+    fn flush_remote_writes(&self) -> io::Result<()>;
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-/// A page's index in an [`Arena`](crate::Arena) or a device pool.
+/// A page's index in a [`KvMemory`](crate::KvMemory).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct PageId(pub u32);
 

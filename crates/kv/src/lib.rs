@@ -1,24 +1,27 @@
 //! KV pages: their layout, their memory, their names, and who holds them.
 
-mod arena;
+mod checksum;
 mod device;
 mod groups;
 mod layout;
 mod lease;
+mod memory;
 mod name;
+mod part;
 mod plan;
 mod pool;
 mod state;
 mod table;
 mod tree;
 
-pub use arena::{Arena, PageAccessError, PageReadGuard, PageWriteGuard};
-pub use device::{DevicePool, DeviceSlot};
+pub use device::DeviceMemory;
 pub use groups::{CacheGroups, CacheKind, PagePlace};
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
+pub use memory::{KvMemory, PageAccessError, PageReadGuard, PageWriteGuard, WholePages};
 pub use name::{MediaSpan, Namespace, PageName};
-pub use plan::CopyPlan;
+pub use part::{PartReader, PartWriter};
+pub use plan::{PagePart, PageSlice, PlannedCopy, copy_plan};
 pub use pool::PagePool;
 pub use state::PageCounts;
 pub use table::BlockTable;

@@ -39,7 +39,7 @@ impl PoolState {
     pub(crate) fn new(total: usize) -> Self {
         Self {
             pages: vec![PageState::default(); total],
-            // Low pages are taken first, so that a lightly used arena touches little memory.
+            // Low pages are taken first, so that a lightly used memory touches little memory.
             free: (0..total as u32).rev().map(PageId).collect(),
             evictable: BTreeSet::new(),
             quarantined: 0,

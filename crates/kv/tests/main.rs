@@ -2,9 +2,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use baton_kv::PageAccessError::{Busy, Missing};
-use baton_kv::{
-    Arena, CopyPlan, KvType, Lease, MediaSpan, Namespace, PageCounts, PageId, PageLayout, PageName, PagePool,
-};
+use baton_kv::{KvMemory, KvType, Lease, MediaSpan, Namespace, PageCounts, PageId, PageLayout, PageName, PagePool};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
@@ -117,68 +115,47 @@ fn page_names_never_change() {
     assert_eq!(name.to_string(), "ab82be514bfa6ec458c42e0b1c3e099bf36f657da3c39d025cf3e313f1902184");
 }
 
-#[test]
-fn a_copy_plan_equals_a_bytewise_copy() {
-    let ranges = |count: usize| (0..count).flat_map(move |start| (start + 1..=count).map(move |end| start..end));
-    for value_dim in [0, 3] {
-        let whole = PageLayout { page_tokens: 2, layers: 3, kv_heads: 4, key_dim: 5, value_dim, kv_type: KvType::Bf16 };
-        for (layers, heads) in ranges(3).flat_map(|layers| ranges(4).map(move |heads| (layers.clone(), heads))) {
-            let head_bytes = 2 * (5 + value_dim) * 2;
-            let held =
-                |byte: &usize| layers.contains(&(byte / head_bytes / 4)) && heads.contains(&(byte / head_bytes % 4));
-            let plan = CopyPlan::new(&whole, layers.clone(), heads.clone());
-            assert!(plan.runs().iter().cloned().flatten().eq((0..whole.page_bytes()).filter(held)));
-            assert_eq!(plan.runs().len(), if heads.len() == 4 { 1 } else { layers.len() });
-
-            let page: Vec<u8> = (0..whole.page_bytes()).map(|byte| (byte % 251 + 1) as u8).collect();
-            let (mut part, mut copy) = (Vec::new(), vec![0; page.len()]);
-            plan.gather(&page, &mut part);
-            plan.scatter(&part, &mut copy);
-            assert!((0..page.len()).all(|byte| copy[byte] == if held(&byte) { page[byte] } else { 0 }));
-        }
-    }
-}
-
-fn arena(pages: usize) -> Arc<Arena> {
+fn memory(pages: usize) -> Arc<KvMemory> {
     let layout =
         PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
-    Arc::new(Arena::new(layout, pages).unwrap())
+    Arc::new(KvMemory::host(layout, pages).unwrap())
 }
 
 #[test]
 fn a_page_has_many_readers_or_one_writer() {
-    let (arena, [page, neighbour, outside]) = (arena(2), [0, 1, 2].map(PageId));
-    let mut writer = arena.write(page).unwrap();
-    writer.fill(7);
-    assert_eq!([arena.read(page).err(), arena.write(page).err()], [Some(Busy(page)); 2]);
-    assert!(arena.write(neighbour).unwrap().iter().all(|&byte| byte == 0));
+    let (memory, [page, neighbour, outside]) = (memory(2), [0, 1, 2].map(PageId));
+    let mut writer = memory.write(page).unwrap();
+    writer.host_mut().unwrap().fill(7);
+    assert_eq!([memory.read(page).err(), memory.write(page).err()], [Some(Busy(page)); 2]);
+    assert!(memory.write(neighbour).unwrap().host_mut().unwrap().iter().all(|&byte| byte == 0));
     drop(writer);
 
-    let [first, second] = [(); 2].map(|()| arena.read(page).unwrap());
+    let [first, second] = [(); 2].map(|()| memory.read(page).unwrap());
     drop(first);
-    assert_eq!(arena.write(page).err(), Some(Busy(page)));
-    assert_eq!(*second, [7; 512]);
+    assert_eq!(memory.write(page).err(), Some(Busy(page)));
+    assert_eq!(second.to_vec().unwrap(), [7; 512]);
     drop(second);
-    assert!(arena.write(page).is_ok());
-    assert_eq!([arena.read(outside).err(), arena.write(outside).err()], [Some(Missing(outside)); 2]);
+    assert!(memory.write(page).is_ok());
+    assert_eq!([memory.read(outside).err(), memory.write(outside).err()], [Some(Missing(outside)); 2]);
 }
 
 #[test]
 fn threads_that_race_for_a_page_never_see_it_half_written() {
-    let arena = &arena(1);
+    let memory = &memory(1);
     std::thread::scope(|threads| {
         for mark in 1..=3 {
             threads.spawn(move || {
                 for _ in 0..20_000 {
-                    if let Ok(mut page) = arena.write(PageId(0)) {
-                        page.fill(mark);
+                    if let Ok(mut page) = memory.write(PageId(0)) {
+                        page.host_mut().unwrap().fill(mark);
                     }
-                    if let Ok(page) = arena.read(PageId(0)) {
+                    if let Ok(page) = memory.read(PageId(0)) {
+                        let page = page.host().unwrap();
                         assert!(page.iter().all(|&byte| byte == page[0]));
                     }
                 }
             });
         }
     });
-    assert!(arena.write(PageId(0)).is_ok());
+    assert!(memory.write(PageId(0)).is_ok());
 }

@@ -1,11 +1,12 @@
-//! One save, touch or load, with the guards on its pages.
+//! One save, touch or load.
 //!
 //! Back ends read and write buffers of their own, never the pages. A job can thus end at its deadline while a call
 //! hangs.
 
+use std::io;
 use std::time::Instant;
 
-use baton_kv::{PageName, PageReadGuard, PageWriteGuard};
+use baton_kv::{PageId, PageName, WholePages};
 use parking_lot::Mutex;
 
 use crate::{StoreEvent, entry};
@@ -30,24 +31,19 @@ pub enum StoreThread {
     Reader,
 }
 
-/// What a job does, with a guard for each of its pages.
-pub enum JobPages {
-    Save(Vec<PageReadGuard>),
-    Touch,
-    Load(Vec<PageWriteGuard>),
-}
-
 pub struct StoreJob {
     pub id: u64,
     pub task: StoreTask,
     pub names: Vec<PageName>,
+    /// The page that goes with each name. A touch has none.
+    pages: Vec<PageId>,
     pub deadline: Instant,
     /// This is `None` once the job has ended. Its lock holds the event back while a page is being copied.
     progress: Mutex<Option<JobProgress>>,
 }
 
+#[derive(Default)]
 struct JobProgress {
-    pages: JobPages,
     /// How many leading pages have been loaded or stored.
     done: usize,
     /// The entries that a touch did not find.
@@ -56,14 +52,8 @@ struct JobProgress {
 
 /// Each method that returns a `bool` or an `Option` gives false or `None` once the job has ended.
 impl StoreJob {
-    pub fn new(id: u64, names: Vec<PageName>, pages: JobPages, deadline: Instant) -> Self {
-        let task = match pages {
-            JobPages::Save(_) => StoreTask::Save,
-            JobPages::Touch => StoreTask::Touch,
-            JobPages::Load(_) => StoreTask::Load,
-        };
-        let progress = JobProgress { pages, done: 0, missing: Vec::new() };
-        Self { id, task, names, deadline, progress: Mutex::new(Some(progress)) }
+    pub fn new(id: u64, task: StoreTask, names: Vec<PageName>, pages: Vec<PageId>, deadline: Instant) -> Self {
+        Self { id, task, names, pages, deadline, progress: Mutex::new(Some(JobProgress::default())) }
     }
 
     pub fn is_running(&self) -> bool {
@@ -85,27 +75,23 @@ impl StoreJob {
     }
 
     /// Encodes the entry for the `index`th page of a save.
-    pub fn entry(&self, index: usize) -> Option<Vec<u8>> {
-        let Some(JobProgress { pages: JobPages::Save(pages), .. }) = &*self.progress.lock() else { return None };
-        Some(entry::encode(&self.names[index], &pages[index]))
+    pub fn entry(&self, index: usize, pages: &dyn WholePages) -> Option<io::Result<Vec<u8>>> {
+        let progress = self.progress.lock();
+        let read = |place: &mut [u8]| pages.read_page(self.pages[index], place);
+        progress.is_some().then(|| entry::encode(&self.names[index], pages.page_bytes(), read))
     }
 
     /// Fills the next page of a load.
-    pub fn fill_next(&self, contents: &[u8]) -> bool {
-        let Some(JobProgress { pages: JobPages::Load(pages), done, .. }) = &mut *self.progress.lock() else {
-            return false;
-        };
-        pages[*done].copy_from_slice(contents);
-        *done += 1;
-        true
+    pub fn fill_next(&self, contents: &[u8], pages: &dyn WholePages) -> io::Result<bool> {
+        let Some(progress) = &mut *self.progress.lock() else { return Ok(false) };
+        pages.write_page(self.pages[progress.done], contents)?;
+        progress.done += 1;
+        Ok(true)
     }
 
-    /// Drops the guards, and returns the job's event.
+    /// Waits for the page that is being copied, and returns the job's event.
     pub fn end(&self) -> Option<StoreEvent> {
-        // The lock is held until the guards are gone, so that nobody sees the job ended while it still has them.
-        let mut progress = self.progress.lock();
-        let JobProgress { pages, done, missing } = progress.take()?;
-        drop(pages);
+        let JobProgress { done, missing } = self.progress.lock().take()?;
         Some(match self.task {
             StoreTask::Save => StoreEvent::Saved { id: self.id, pages: done },
             StoreTask::Touch => StoreEvent::Touched { id: self.id, missing },

@@ -14,13 +14,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use baton_kv::{Arena, PageAccessError, PageId, PageName};
+use baton_kv::{PageId, PageName, WholePages};
 
 use backend::StoreBackend;
 pub use config::{RedisUrl, StoreConfig};
 pub use event::{StoreCounters, StoreEvent};
 use folder::FolderBackend;
-use job::{JobPages, StoreJob, StoreThread};
+use job::{StoreJob, StoreTask, StoreThread};
 use queue::{READERS, StoreQueue};
 use redis_backend::RedisBackend;
 pub use redis_backend::{RedisMemory, check_redis};
@@ -40,23 +40,22 @@ pub struct OpenError {
 /// Dropping it ends every save and load at once.
 pub struct Store {
     queue: Arc<StoreQueue>,
-    arena: Arc<Arena>,
 }
 
 impl Store {
     /// `on_event` must not block. It runs on the store's threads, or within a call that refuses or cancels a job.
     pub fn open(
         config: StoreConfig,
-        arena: Arc<Arena>,
+        pages: Arc<dyn WholePages>,
         on_event: impl Fn(StoreEvent) + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
-        let store = Self { queue: Arc::new(StoreQueue::new(Box::new(on_event))), arena };
-        store.start_threads(&config).map_err(|cause| OpenError { place: config.to_string(), cause })?;
+        let store = Self { queue: Arc::new(StoreQueue::new(Box::new(on_event))) };
+        store.start_threads(&config, &pages).map_err(|cause| OpenError { place: config.to_string(), cause })?;
         Ok(store)
     }
 
-    fn start_threads(&self, config: &StoreConfig) -> io::Result<()> {
-        let page_bytes = self.arena.layout().page_bytes();
+    fn start_threads(&self, config: &StoreConfig, pages: &Arc<dyn WholePages>) -> io::Result<()> {
+        let page_bytes = pages.page_bytes();
         for kind in [StoreThread::Writer].into_iter().chain([StoreThread::Reader; READERS]) {
             let backend: Box<dyn StoreBackend> = match config {
                 StoreConfig::Folder { path, max_bytes } => {
@@ -64,22 +63,23 @@ impl Store {
                 }
                 StoreConfig::Redis(url) => Box::new(RedisBackend::new(url.clone(), entry::length(page_bytes))),
             };
-            let runner = JobRunner { queue: self.queue.clone(), backend, page_bytes, place: config.to_string() };
+            let runner =
+                JobRunner { queue: self.queue.clone(), backend, pages: pages.clone(), place: config.to_string() };
             thread::Builder::new().name("store".into()).spawn(move || runner.run(kind))?;
         }
         let queue = self.queue.clone();
         thread::Builder::new().name("store-deadlines".into()).spawn(move || queue.watch()).map(drop)
     }
 
-    /// Writes those of the pages that the store lacks. It holds read guards on them until the event.
+    /// Writes those of the pages that the store lacks. They must not change until the event.
     pub fn save(&self, id: u64, pages: Vec<(PageName, PageId)>) {
-        let (names, guards) = self.guard(pages, Arena::read);
-        self.queue.push(StoreJob::new(id, names, JobPages::Save(guards), Instant::now() + SAVE_DEADLINE));
+        let (names, pages) = pages.into_iter().unzip();
+        self.queue.push(StoreJob::new(id, StoreTask::Save, names, pages, Instant::now() + SAVE_DEADLINE));
     }
 
     /// Marks entries as used, in order, after the saves asked for so far.
     pub fn touch(&self, id: u64, names: Vec<PageName>) {
-        self.queue.push(StoreJob::new(id, names, JobPages::Touch, Instant::now() + SAVE_DEADLINE));
+        self.queue.push(StoreJob::new(id, StoreTask::Touch, names, Vec::new(), Instant::now() + SAVE_DEADLINE));
     }
 
     /// Ends a job now, if it has not ended.
@@ -87,32 +87,11 @@ impl Store {
         self.queue.cancel(id);
     }
 
-    /// Reads pages in order up to the first miss. It takes write guards on them now, and holds those until the event,
-    /// which comes by the deadline even if storage hangs.
+    /// Reads pages in order up to the first miss. Nothing else may use them until the event, which comes by the
+    /// deadline even if storage hangs.
     pub fn load(&self, id: u64, pages: Vec<(PageName, PageId)>, deadline: Duration) {
-        let (names, guards) = self.guard(pages, Arena::write);
-        self.queue.push(StoreJob::new(id, names, JobPages::Load(guards), Instant::now() + deadline.min(LONGEST_LOAD)));
-    }
-
-    /// Takes a guard on each page. A page that is refused counts as an error, and the job stops before it.
-    fn guard<Guard>(
-        &self,
-        pages: Vec<(PageName, PageId)>,
-        take: fn(&Arc<Arena>, PageId) -> Result<Guard, PageAccessError>,
-    ) -> (Vec<PageName>, Vec<Guard>) {
-        let (mut names, mut guards) = (Vec::new(), Vec::new());
-        for (name, page) in pages {
-            match take(&self.arena, page) {
-                Ok(guard) => guards.push(guard),
-                Err(error) => {
-                    tracing::warn!("the page store was given a page that it cannot use: {error}");
-                    self.queue.counters.lock().errors += 1;
-                    break;
-                }
-            }
-            names.push(name);
-        }
-        (names, guards)
+        let (names, pages) = pages.into_iter().unzip();
+        self.queue.push(StoreJob::new(id, StoreTask::Load, names, pages, Instant::now() + deadline.min(LONGEST_LOAD)));
     }
 
     pub fn counters(&self) -> StoreCounters {

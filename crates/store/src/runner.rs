@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_kv::PageName;
+use baton_kv::{PageName, WholePages};
 
 use crate::backend::StoreBackend;
 use crate::entry;
@@ -20,7 +20,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 pub struct JobRunner {
     pub queue: Arc<StoreQueue>,
     pub backend: Box<dyn StoreBackend>,
-    pub page_bytes: usize,
+    pub pages: Arc<dyn WholePages>,
     /// Where the entries are, for the log.
     pub place: String,
 }
@@ -45,22 +45,30 @@ impl JobRunner {
     }
 
     fn batch_pages(&self) -> usize {
-        (BATCH_BYTES / self.page_bytes).clamp(1, BATCH_PAGES)
+        (BATCH_BYTES / self.pages.page_bytes()).clamp(1, BATCH_PAGES)
     }
 
     fn save(&mut self, job: &StoreJob) -> io::Result<()> {
         let batch = self.batch_pages();
         for (first, names) in (0..).step_by(batch).zip(job.names.chunks(batch)) {
             let present = self.backend.has(names)?;
-            let absent = (first..).zip(names).zip(present).filter(|(_, present)| !present);
-            let entries: Option<Vec<_>> = absent.map(|((index, name), _)| Some((*name, job.entry(index)?))).collect();
-            let Some(entries) = entries else { break };
+            let (mut entries, mut stored, mut copied) = (Vec::new(), names.len(), Ok(()));
+            for (index, name) in names.iter().enumerate().filter(|&(index, _)| !present[index]) {
+                match job.entry(first + index, self.pages.as_ref()) {
+                    None => return Ok(()),
+                    Some(Ok(entry)) => entries.push((*name, entry)),
+                    Some(Err(error)) => {
+                        (stored, copied) = (index, Err(error));
+                        break;
+                    }
+                }
+            }
             if !entries.is_empty() {
                 self.backend.set(&entries)?;
                 self.queue.counters.lock().written += entries.len() as u64;
             }
-            if !job.note_stored(names.len()) {
-                break;
+            if !job.note_stored(stored) || copied.is_err() {
+                return copied;
             }
         }
         Ok(())
@@ -78,18 +86,20 @@ impl JobRunner {
 
     fn load(&mut self, job: &StoreJob) -> io::Result<()> {
         for names in job.names.chunks(self.batch_pages()) {
-            let mut filled = 0;
+            let (mut filled, mut copied) = (0, Ok(true));
             let mut damaged: Option<PageName> = None;
             self.backend.get(names, &mut |entry| {
                 let Some(name) = names.get(filled) else { return false };
-                let Some(page) = entry::decode(entry, name, self.page_bytes) else {
+                let Some(page) = entry::decode(entry, name, self.pages.page_bytes()) else {
                     damaged = Some(*name);
                     return false;
                 };
-                let goes_on = job.fill_next(page);
+                copied = job.fill_next(page, self.pages.as_ref());
+                let goes_on = matches!(copied, Ok(true));
                 filled += usize::from(goes_on);
                 goes_on
             })?;
+            copied?;
             if let Some(name) = damaged {
                 self.queue.counters.lock().damaged += 1;
                 // Otherwise a save would find it present, and never mend it.

@@ -1,11 +1,11 @@
-//! A store with its arena and its events.
+//! A store with its memory and its events.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use baton_kv::{Arena, KvType, PageId, PageLayout, PageName};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout, PageName};
 use baton_store::{OpenError, Store, StoreConfig, StoreEvent};
 
 /// Only a failing test waits this long.
@@ -35,7 +35,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-pub struct Pages(pub Arc<Arena>);
+pub struct Pages(pub Arc<KvMemory>);
 
 impl Pages {
     pub fn fill(&self, pages: Range<u8>) {
@@ -43,18 +43,18 @@ impl Pages {
     }
 
     pub fn page(&self, page: u8) -> Vec<u8> {
-        self.0.read(PageId(page.into())).unwrap().to_vec()
+        self.0.read(PageId(page.into())).unwrap().to_vec().unwrap()
     }
 
     fn set(&self, page: u8, bytes: &[u8]) {
-        self.0.write(PageId(page.into())).unwrap().copy_from_slice(bytes);
+        self.0.write(PageId(page.into())).unwrap().copy_from(0, bytes).unwrap();
     }
 }
 
 pub struct Client {
     pub store: Store,
     pub events: Receiver<StoreEvent>,
-    pub arena: Pages,
+    pub memory: Pages,
 }
 
 impl Client {
@@ -63,14 +63,15 @@ impl Client {
         let key_dim = PAGE_BYTES / 2;
         let layout =
             PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };
-        let arena = Arc::new(Arena::new(layout, 256).unwrap());
+        let memory = Arc::new(KvMemory::host(layout, 256).unwrap());
         let (announce, events) = channel();
-        let store = Store::open(config, arena.clone(), move |event| announce.send(event).unwrap_or_default())?;
-        Ok(Self { store, events, arena: Pages(arena) })
+        let store =
+            Store::open(config, Arc::new(memory.clone()), move |event| announce.send(event).unwrap_or_default())?;
+        Ok(Self { store, events, memory: Pages(memory) })
     }
 
     pub fn save(&self, pages: Range<u8>) {
-        self.arena.fill(pages.clone());
+        self.memory.fill(pages.clone());
         self.store.save(1, named(pages));
         assert!(matches!(self.events.recv_timeout(LONG), Ok(StoreEvent::Saved { id: 1, .. })));
     }
@@ -90,14 +91,14 @@ impl Client {
 
     #[track_caller]
     pub fn load_within(&self, pages: Range<u8>, deadline: Duration) -> usize {
-        pages.clone().for_each(|page| self.arena.set(page, &[0; PAGE_BYTES]));
+        pages.clone().for_each(|page| self.memory.set(page, &[0; PAGE_BYTES]));
         self.store.load(2, named(pages.clone()), deadline);
         let Ok(StoreEvent::Loaded { id: 2, pages: loaded }) = self.events.recv_timeout(2 * LONG) else {
             panic!("no event")
         };
         for (index, page) in pages.enumerate() {
             assert_eq!(
-                self.arena.page(page),
+                self.memory.page(page),
                 if index < loaded { contents(page) } else { vec![0; PAGE_BYTES] },
                 "{page}"
             );

@@ -61,7 +61,7 @@ fn a_touch_follows_earlier_saves_and_tells_what_is_missing<P: Place>() {
 fn a_clean_stop_finishes_queued_writes<P: Place>() {
     let place = P::new();
     let writer = place.client();
-    writer.arena.fill(0..200);
+    writer.memory.fill(0..200);
     (0..200).for_each(|page| writer.store.save(page.into(), named(page..page + 1)));
     assert!(writer.store.close(LONG));
     assert_eq!(writer.events.try_iter().count(), 200);
@@ -103,12 +103,12 @@ fn a_job_stops_before_a_page_that_is_in_use<P: Place>() {
     let place = P::new();
     let client = place.client();
     client.save(0..4);
-    let reader = client.arena.0.read(PageId(2)).unwrap();
+    let reader = client.memory.0.read(PageId(2)).unwrap();
     client.store.load(1, named(0..4), LONG);
     assert_eq!(client.events.recv_timeout(LONG), Ok(StoreEvent::Loaded { id: 1, pages: 2 }));
     drop(reader);
-    let _writer = client.arena.0.write(PageId(1)).unwrap();
-    client.store.save(2, named(0..4));
+    let _writer = client.memory.0.write(PageId(5)).unwrap();
+    client.store.save(2, named(4..8));
     assert_eq!(client.events.recv_timeout(LONG), Ok(StoreEvent::Saved { id: 2, pages: 1 }));
     assert_eq!(client.store.counters().errors, 2);
 }

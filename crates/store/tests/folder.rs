@@ -112,7 +112,7 @@ fn a_load_ends_at_its_deadline_and_writes_nothing_later() {
     drop(client.store);
     // The channel closes when the last of the store's threads has left.
     assert_eq!(client.events.iter().count(), 0);
-    assert_eq!(client.arena.page(0), [0; PAGE_BYTES]);
+    assert_eq!(client.memory.page(0), [0; PAGE_BYTES]);
 }
 
 #[test]

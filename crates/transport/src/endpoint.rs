@@ -1,29 +1,31 @@
 //! The sender's end of a path. Paths differ in how a piece leaves, and only this file knows how.
 #![allow(unsafe_code)]
 
-use baton_kv::PageReadGuard;
+use std::ops::Range;
+
+use baton_kv::{PagePart, PartReader};
 
 use crate::TransferError;
 use crate::channel::FrameChannel;
-
-use crate::pieces::PieceLayout;
-use crate::pinned::PinnedSlots;
+use crate::pieces::{Delivery, PieceLayout};
 use crate::protocol::{PieceId, PutTargets, SenderMessage};
-use crate::ucx::{Medium, MemoryRegion, UcxEndpoint, UcxWorker};
+use crate::staging::SendStaging;
+use crate::ucx::{PutSource, UcxEndpoint, UcxWorker};
 
-/// The most UCX operations in flight on one link.
+/// No piece leaves while this many UCX operations are in flight on its link.
 const WINDOW: u64 = 16;
 
 pub struct SendEndpoint {
-    carrier: Carrier,
-    pub layout: PieceLayout,
+    pub delivery: Delivery,
+    /// This is `None` for a stream. It is dropped before the buffers that it may be reading.
+    ucx: Option<UcxEndpoint>,
+    staging: SendStaging,
 }
 
-enum Carrier {
-    /// Pieces follow their frames on the control connection.
-    Stream,
-    Messages(UcxEndpoint),
-    Puts(UcxEndpoint),
+/// Where the slots of a transfer lie at the receiver.
+pub struct Destination {
+    pub part: PagePart,
+    pub targets: PutTargets,
 }
 
 /// A mark stands for everything that was sent before it was taken.
@@ -31,96 +33,122 @@ enum Carrier {
 pub struct SendMark(u64);
 
 impl SendEndpoint {
-    pub fn new(page_bytes: usize, ucx: Option<(Medium, UcxEndpoint)>) -> Self {
-        let layout = PieceLayout::new(page_bytes, ucx.as_ref().map(|(medium, _)| *medium));
-        let carrier = match ucx {
-            None => Carrier::Stream,
-            Some((Medium::Verbs, endpoint)) => Carrier::Puts(endpoint),
-            Some((_, endpoint)) => Carrier::Messages(endpoint),
-        };
-        Self { carrier, layout }
+    pub fn new(page_bytes: usize, ucx: Option<(Delivery, UcxEndpoint)>) -> Self {
+        let (delivery, ucx) = ucx.unzip();
+        Self { delivery: delivery.unwrap_or(Delivery::Stream), ucx, staging: SendStaging::new(page_bytes) }
     }
 
     /// Whether the receiver learns of a piece only by being told.
     pub fn is_one_sided(&self) -> bool {
-        matches!(self.carrier, Carrier::Puts(_))
+        self.delivery == Delivery::Puts
     }
 
-    /// An empty set of pinned slots, if pages can leave straight from the GPU.
-    pub fn pinned(&self) -> Option<PinnedSlots> {
-        let Carrier::Puts(endpoint) = &self.carrier else { return None };
-        endpoint.context().device().map(PinnedSlots::new)
+    /// Whether the NIC reads the pages where they are.
+    pub fn puts_from_pages(&self) -> bool {
+        self.is_one_sided() && self.ucx.as_ref().is_some_and(|endpoint| endpoint.context().window().is_some())
     }
 
     pub fn has_space(&self, channel: &FrameChannel) -> bool {
-        match &self.carrier {
-            Carrier::Stream => !channel.has_backlog(),
-            Carrier::Messages(endpoint) | Carrier::Puts(endpoint) => endpoint.issued() - endpoint.retired() < WINDOW,
-        }
+        self.ucx.as_ref().map_or(!channel.has_backlog(), |endpoint| endpoint.issued() - endpoint.retired() < WINDOW)
     }
 
-    /// Sends a piece of `page`.
+    /// Sends a piece of `pages`. Returns false if it must wait for a buffer.
     ///
     /// # Safety
-    /// `page` must be of the arena that this link's transport was started with. UCX reads it after this call, so it and
-    /// `pinned` must be kept until a later mark has passed or this endpoint is dropped.
+    /// `pages` must be of the memory that this link's transport was started with. UCX reads them after this call, so
+    /// they must be kept until a later mark has passed or this endpoint is dropped.
     pub unsafe fn send(
         &mut self,
         channel: &mut FrameChannel,
         piece: PieceId,
-        page: &PageReadGuard,
-        pinned: Option<&mut PinnedSlots>,
-        targets: &PutTargets,
-    ) -> Result<(), TransferError> {
-        let (slot, range) = self.layout.locate(piece.index as usize);
-        let payload = &page[range];
-        match &mut self.carrier {
-            Carrier::Stream => channel.send_with_payload(&SenderMessage::Piece(piece), payload)?,
-            // SAFETY: the caller keeps the guard for as long as UCX may read the page.
-            Carrier::Messages(endpoint) => unsafe { endpoint.message(piece.to_header(), payload)? },
-            Carrier::Puts(endpoint) => {
-                let target = *targets.places.get(slot).ok_or_else(TransferError::out_of_turn)?;
-                let (region, source) = match pinned.and_then(|pinned| pinned.pin_for_reading(page.page())) {
-                    Some(slot) => (MemoryRegion::Device, slot.0),
-                    None => (MemoryRegion::Arena, page.page().0),
-                };
-                let offset = |place: u32| u64::from(place) * payload.len() as u64;
-                // SAFETY: a put is a whole page of memory that the context registered, and the caller keeps its guard
-                // and pin.
-                unsafe { endpoint.put((region, offset(source)), (targets.region, offset(target)), payload.len())? }
+        pages: &PartReader,
+        to: &Destination,
+    ) -> Result<bool, TransferError> {
+        let layout = PieceLayout::new(pages.part().bytes(), self.delivery);
+        let (slot, bytes) = (layout.slot_of(piece.index as usize), layout.bytes_of(piece.index as usize));
+        let is_direct = if self.is_one_sided() { self.puts_from_pages() } else { pages.host(bytes.clone()).is_some() };
+        let mut staged = None;
+        if !is_direct {
+            let retired = self.ucx.as_ref().map_or(0, UcxEndpoint::retired);
+            staged =
+                self.staging.stage(piece.transfer, pages, bytes.clone(), retired).map_err(TransferError::device)?;
+            if staged.is_none() {
+                return Ok(false);
             }
         }
-        Ok(())
+        let buffers = self.staging.memory();
+        let payload = || match &staged {
+            Some(place) => &buffers[place.clone()],
+            None => pages.host(bytes.clone()).expect("it is direct"),
+        };
+        match (&mut self.ucx, self.delivery, &staged) {
+            (None, ..) => channel.send_with_payload(&SenderMessage::piece(piece, to.part, bytes.len()), payload())?,
+            (Some(endpoint), Delivery::Puts, None) => {
+                let run = |rest: Range<usize>| pages.first_run(bytes.start + rest.start..bytes.start + rest.end);
+                // SAFETY: the runs lie in the registered pages, whose guards the caller keeps.
+                unsafe { put_slot(endpoint, PutSource::Pages, run, slot, to)? }
+            }
+            (Some(endpoint), Delivery::Puts, Some(place)) => {
+                let run = |rest: Range<usize>| place.start + rest.start..place.start + rest.end;
+                // SAFETY: the buffers outlive the endpoint, and this one is kept below until the puts have retired.
+                unsafe {
+                    endpoint.register_staging(buffers)?;
+                    put_slot(endpoint, PutSource::Staging, run, slot, to)?;
+                }
+            }
+            // SAFETY: the caller keeps the guards, and a buffer is kept below until the message has retired.
+            (Some(endpoint), ..) => unsafe { endpoint.message(piece.to_header(), payload())? },
+        }
+        if let (Some(endpoint), Some(place)) = (&self.ucx, &staged) {
+            self.staging.keep(place, endpoint.issued());
+        }
+        Ok(true)
     }
 
     /// Once the mark has passed, the pages sent so far are no longer read, and puts are in the receiver's memory.
     pub fn mark(&mut self) -> Result<SendMark, TransferError> {
-        Ok(SendMark(match &mut self.carrier {
-            Carrier::Stream => 0,
-            Carrier::Messages(endpoint) => endpoint.issued(),
-            Carrier::Puts(endpoint) => endpoint.flush().map(|()| endpoint.issued())?,
-        }))
+        let Some(endpoint) = &mut self.ucx else { return Ok(SendMark(0)) };
+        if self.delivery == Delivery::Puts {
+            endpoint.flush()?;
+        }
+        Ok(SendMark(endpoint.issued()))
     }
 
     pub fn has_passed(&self, mark: SendMark) -> bool {
-        match &self.carrier {
-            Carrier::Stream => true,
-            Carrier::Messages(endpoint) | Carrier::Puts(endpoint) => endpoint.retired() >= mark.0,
-        }
+        self.ucx.as_ref().is_none_or(|endpoint| endpoint.retired() >= mark.0)
     }
 
     /// Does the work that is due, and says whether there was any.
     pub fn progress(&mut self) -> Result<bool, TransferError> {
-        match &mut self.carrier {
-            Carrier::Stream => Ok(false),
-            Carrier::Messages(endpoint) | Carrier::Puts(endpoint) => Ok(endpoint.progress()?),
-        }
+        Ok(self.ucx.as_mut().map_or(Ok(false), UcxEndpoint::progress)?)
     }
 
     pub fn worker(&mut self) -> Option<&mut UcxWorker> {
-        match &mut self.carrier {
-            Carrier::Stream => None,
-            Carrier::Messages(endpoint) | Carrier::Puts(endpoint) => Some(endpoint.worker()),
-        }
+        self.ucx.as_mut().map(UcxEndpoint::worker)
     }
+}
+
+/// Puts one slot, in as few stretches as are unbroken at both ends. `first_run` says where the longest stretch at the
+/// start of some of the slot's bytes lies in `source`.
+///
+/// # Safety
+/// Those stretches must meet the terms of [`UcxEndpoint::put`].
+unsafe fn put_slot(
+    endpoint: &mut UcxEndpoint,
+    source: PutSource,
+    first_run: impl Fn(Range<usize>) -> Range<usize>,
+    slot: usize,
+    to: &Destination,
+) -> Result<(), TransferError> {
+    let page = *to.targets.places.get(slot).ok_or_else(TransferError::out_of_turn)?;
+    let page_start = u64::from(page).wrapping_mul(to.part.page_bytes() as u64);
+    let mut rest = 0..to.part.bytes();
+    while !rest.is_empty() {
+        let target = to.part.first_run(rest.clone());
+        let run = first_run(rest.start..rest.start + target.len());
+        rest.start += run.len();
+        // SAFETY: the caller vouches for the run.
+        unsafe { endpoint.put((source, run), (to.targets.window, page_start.wrapping_add(target.start as u64)))? };
+    }
+    Ok(())
 }

@@ -29,9 +29,9 @@ pub struct Moved {
 }
 
 impl Moved {
-    pub(crate) fn new(count: usize, page_bytes: usize, path: &Arc<str>, on_device: bool) -> Self {
+    pub(crate) fn new(count: usize, slot_bytes: usize, path: &Arc<str>, on_device: bool) -> Self {
         let path = if on_device { format!("{path}+cuda").into() } else { path.clone() };
-        Self { pages: count, bytes: (count * page_bytes) as u64, path }
+        Self { pages: count, bytes: (count * slot_bytes) as u64, path }
     }
 }
 
@@ -56,6 +56,10 @@ pub enum TransferError {
 impl TransferError {
     pub(crate) fn silence(waited: Duration) -> Self {
         Self::Link(format!("no answer within {waited:?}"))
+    }
+
+    pub(crate) fn device(error: io::Error) -> Self {
+        Self::Damaged(format!("the GPU cannot reach its pages: {error}"))
     }
 
     pub(crate) fn out_of_turn() -> Self {

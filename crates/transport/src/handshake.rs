@@ -10,7 +10,8 @@ use socket2::{Domain, Socket, Type};
 use crate::TransferError;
 use crate::channel::FrameChannel;
 use crate::endpoint::SendEndpoint;
-use crate::protocol::{PieceId, ReceiverMessage, SenderMessage, Ticket, hello};
+use crate::pieces::Delivery;
+use crate::protocol::{NO_PUTS, PieceId, ReceiverMessage, SenderMessage, Ticket, hello};
 use crate::table::TransferTable;
 use crate::ucx::{Medium, UcxEndpoint, UcxWorker};
 use crate::wait::ThreadWaker;
@@ -23,7 +24,7 @@ pub struct PeerLink<End> {
 }
 
 /// The receiver's end of a path, which is `None` on plain tcp.
-pub type Intake = Option<(Medium, UcxWorker)>;
+pub type Intake = Option<(Delivery, UcxWorker)>;
 
 /// The limit on one wait.
 struct HandshakeTimer<'a> {
@@ -81,15 +82,21 @@ pub fn dial(
     };
     let mut failures = String::new();
     for medium in ours.media_shared_with(&theirs) {
-        channel.queue(&SenderMessage::Propose(medium));
-        let reply = HandshakeTimer::new(table, waker).reply(&mut channel)?;
-        match probe(table, waker, &mut channel, medium, reply) {
+        let mut propose = |proposal| {
+            channel.queue(&proposal);
+            HandshakeTimer::new(table, waker).reply(&mut channel)
+        };
+        let (mut delivery, mut reply) = (delivery_over(medium), propose(SenderMessage::Propose(medium))?);
+        if matches!(&reply, ReceiverMessage::Decline(reason) if reason == NO_PUTS) {
+            (delivery, reply) = (Delivery::Messages(medium), propose(SenderMessage::ProposeVerbsMessages)?);
+        }
+        match probe(table, waker, &mut channel, (medium, delivery), reply) {
             Ok((endpoint, transport)) => {
                 let path = ucx_path(&transport)?;
                 channel.queue(&SenderMessage::Settle { ucx_transport: Some(transport) });
                 return Ok(PeerLink {
                     channel,
-                    end: SendEndpoint::new(table.page_bytes(), Some((medium, endpoint))),
+                    end: SendEndpoint::new(table.page_bytes(), Some((delivery, endpoint))),
                     path,
                 });
             }
@@ -129,12 +136,12 @@ fn probe(
     table: &TransferTable,
     waker: &ThreadWaker,
     channel: &mut FrameChannel,
-    medium: Medium,
+    (medium, delivery): (Medium, Delivery),
     reply: ReceiverMessage,
 ) -> Result<(UcxEndpoint, String), TransferError> {
     let mut endpoint = match (reply, table.paths().context(medium)) {
         (ReceiverMessage::Agree { address, windows }, Some(context))
-            if windows.is_empty() != (medium == Medium::Verbs) =>
+            if windows.is_empty() != (delivery == Delivery::Puts) =>
         {
             #[allow(unsafe_code)]
             // SAFETY: the ticket's issuer is trusted, and has this version of UCX.
@@ -173,7 +180,8 @@ pub fn answer(
     let mut channel = FrameChannel::new(socket)?;
     channel.queue(&ReceiverMessage::Welcome(paths.abilities.clone()));
     let mut intake: Intake = None;
-    for _ in 0..=Medium::ALL.len() {
+    // A sender proposes each medium, verbs perhaps twice, and then settles.
+    for _ in 0..Medium::ALL.len() + 2 {
         let timer = HandshakeTimer::new(table, waker);
         let request = loop {
             if let Some((_, worker)) = &mut intake {
@@ -190,18 +198,9 @@ pub fn answer(
                 None => timer.sleep(&mut channel, intake.as_mut().map(|(_, worker)| worker))?,
             }
         };
-        match request {
-            SenderMessage::Propose(medium) => {
-                let context = paths.context(medium).ok_or_else(TransferError::out_of_turn)?;
-                intake = None;
-                match UcxWorker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker))) {
-                    Ok((address, worker)) => {
-                        channel.queue(&ReceiverMessage::Agree { address, windows: context.windows() });
-                        intake = Some((medium, worker));
-                    }
-                    Err(error) => channel.queue(&ReceiverMessage::Decline(error.to_string())),
-                }
-            }
+        let (medium, delivery) = match request {
+            SenderMessage::Propose(medium) => (medium, delivery_over(medium)),
+            SenderMessage::ProposeVerbsMessages => (Medium::Verbs, Delivery::Messages(Medium::Verbs)),
             SenderMessage::Settle { ucx_transport: Some(transport) } if intake.is_some() => {
                 return Ok(PeerLink { channel, end: intake, path: ucx_path(&transport)? });
             }
@@ -209,9 +208,28 @@ pub fn answer(
                 return Ok(PeerLink { channel, end: None, path: "tcp".into() });
             }
             _ => break,
+        };
+        let context = paths.context(medium).ok_or_else(TransferError::out_of_turn)?;
+        intake = None;
+        let window = context.window().filter(|_| delivery == Delivery::Puts);
+        if delivery == Delivery::Puts && window.is_none() {
+            channel.queue(&ReceiverMessage::Decline(NO_PUTS.into()));
+            continue;
+        }
+        match UcxWorker::new(context.clone()).and_then(|worker| Ok((worker.address()?, worker))) {
+            Ok((address, worker)) => {
+                channel.queue(&ReceiverMessage::Agree { address, windows: window.into_iter().cloned().collect() });
+                intake = Some((delivery, worker));
+            }
+            Err(error) => channel.queue(&ReceiverMessage::Decline(error.to_string())),
         }
     }
     Err(TransferError::out_of_turn())
+}
+
+/// What a plain proposal of `medium` means.
+fn delivery_over(medium: Medium) -> Delivery {
+    if medium == Medium::Verbs { Delivery::Puts } else { Delivery::Messages(medium) }
 }
 
 /// The name ends up in metrics and logs, so a peer may not choose it freely.

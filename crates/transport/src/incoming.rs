@@ -1,55 +1,17 @@
 //! One transfer, as its receiver sees it: which pieces have arrived, and whether they are what was committed.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ops::Range;
-use std::sync::Arc;
 
-use baton_kv::{Arena, PageId, PageWriteGuard};
+use baton_kv::PartWriter;
 
 use crate::TransferError;
-use crate::checksum::checksum;
-use crate::pieces::PieceLayout;
-use crate::pinned::PinnedSlots;
-use crate::protocol::{MAX_SLOTS, PutTargets};
-use crate::ucx::MemoryRegion;
-
-/// The pages of one offer, under write guards. On verbs the guards also cover the NIC's writes, so they must be
-/// dropped after the transfer's fence. Several slots may name one page.
-#[derive(Default)]
-pub struct OfferedSlots {
-    pages: Vec<PageId>,
-    guards: HashMap<PageId, PageWriteGuard>,
-}
-
-impl OfferedSlots {
-    pub fn new(arena: &Arc<Arena>, pages: Vec<PageId>) -> Result<Self, TransferError> {
-        if pages.len() > MAX_SLOTS {
-            return Err(TransferError::Invalid(format!("{} pages exceed the limit of {MAX_SLOTS}", pages.len())));
-        }
-        let mut guards = HashMap::with_capacity(pages.len());
-        for &page in &pages {
-            if let Entry::Vacant(entry) = guards.entry(page) {
-                entry.insert(arena.write(page)?);
-            }
-        }
-        Ok(Self { pages, guards })
-    }
-
-    pub fn pages(&self) -> &[PageId] {
-        &self.pages
-    }
-
-    fn bytes(&mut self, slot: usize) -> &mut [u8] {
-        self.guards.get_mut(&self.pages[slot]).expect("every slot has a guard")
-    }
-}
+use crate::pieces::{Delivery, PieceLayout};
+use crate::protocol::PutTargets;
 
 pub struct IncomingTransfer {
     layout: PieceLayout,
-    slots: OfferedSlots,
-    /// This is set if the sender puts the pages into the GPU's pool, from where they are copied to the slots.
-    pinned: Option<PinnedSlots>,
+    /// Its guards also cover the puts of a NIC, so it must be dropped after the transfer's fence.
+    slots: PartWriter,
     arrived: Vec<bool>,
     /// The checksums of the leading slots that have arrived whole.
     checksums: Vec<u64>,
@@ -58,69 +20,65 @@ pub struct IncomingTransfer {
 }
 
 impl IncomingTransfer {
-    pub fn new(layout: PieceLayout, slots: OfferedSlots, pinned: Option<PinnedSlots>) -> Self {
-        let arrived = vec![false; slots.pages.len() * layout.pieces_per_page()];
-        Self { layout, slots, pinned, arrived, checksums: Vec::new(), committed: None }
+    pub fn new(slots: PartWriter, delivery: Delivery) -> Self {
+        let layout = PieceLayout::new(slots.part().bytes(), delivery);
+        let arrived = vec![false; slots.pages().len() * layout.pieces_per_slot()];
+        Self { layout, slots, arrived, checksums: Vec::new(), committed: None }
     }
 
     pub fn targets(&self) -> PutTargets {
-        match &self.pinned {
-            Some(pinned) => PutTargets { region: MemoryRegion::Device, places: pinned.slot_numbers() },
-            None => {
-                PutTargets { region: MemoryRegion::Arena, places: self.slots.pages.iter().map(|page| page.0).collect() }
-            }
-        }
+        PutTargets { window: 0, places: self.slots.pages().iter().map(|page| page.0).collect() }
     }
 
-    /// Ends a transfer that filled `filled` slots, and says whether they went straight to the GPU.
-    pub fn succeed(self, filled: usize) -> bool {
-        let Some(mut pinned) = self.pinned else { return false };
-        pinned.keep(filled);
-        true
+    pub fn slot_bytes(&self) -> usize {
+        self.slots.part().bytes()
     }
 
-    /// The bytes that piece `index` is to fill. A piece that is outside the slots, or that has come before, is an
-    /// error.
-    pub fn place_of(&mut self, index: usize) -> Result<&mut [u8], TransferError> {
-        let (slot, range) = self.layout.locate(index);
-        match self.arrived.get(index) {
-            Some(false) => Ok(&mut self.slots.bytes(slot)[range]),
+    /// Checks that a piece lies within the slots, has not come before, and has the right length.
+    pub fn expect(&self, piece: usize, length: usize) -> Result<(), TransferError> {
+        let (slot, due) = (self.layout.slot_of(piece), self.layout.bytes_of(piece).len());
+        match self.arrived.get(piece) {
+            Some(false) if length == due => Ok(()),
+            Some(false) => Err(TransferError::Damaged(format!("a piece has {length} bytes, not {due}"))),
             Some(true) => Err(TransferError::Damaged(format!("a piece of slot {slot} came twice"))),
             None => Err(TransferError::Damaged(format!("slot {slot} was not offered"))),
         }
     }
 
-    /// Notes that these pieces are in place. A page's checksum is taken as soon as it is whole, while it is still in
+    /// The bytes that an expected piece is to fill, if they are one stretch of host memory.
+    pub fn place_of(&mut self, piece: usize) -> Option<&mut [u8]> {
+        self.slots.host_mut(self.layout.bytes_of(piece))
+    }
+
+    /// Copies in consecutive pieces that were expected.
+    pub fn write(&mut self, pieces: Range<usize>, bytes: &[u8]) -> Result<(), TransferError> {
+        self.slots.copy_from(self.layout.bytes_of(pieces.start).start, bytes).map_err(TransferError::device)?;
+        self.record(pieces)
+    }
+
+    /// Notes that these pieces are in place. A slot's checksum is taken as soon as it is whole, while it is still in
     /// the processor's cache.
-    pub fn record(&mut self, pieces: Range<usize>) {
+    pub fn record(&mut self, pieces: Range<usize>) -> Result<(), TransferError> {
         self.arrived[pieces].fill(true);
-        for pieces in self.arrived.chunks(self.layout.pieces_per_page()).skip(self.checksums.len()) {
-            if pieces.contains(&false) {
-                break;
-            }
-            self.checksums.push(checksum(self.slots.bytes(self.checksums.len())));
-        }
+        let done = self.checksums.len();
+        let slots = self.arrived.chunks(self.layout.pieces_per_slot()).skip(done);
+        let whole = slots.take_while(|pieces| !pieces.contains(&false)).count();
+        self.checksums.extend(self.slots.checksums(done..done + whole).map_err(TransferError::device)?);
+        Ok(())
     }
 
     /// Notes that the sender itself has written this many leading slots.
     pub fn record_placed(&mut self, slots: usize) -> Result<(), TransferError> {
-        if !(self.checksums.len() + 1..=self.slots.pages.len()).contains(&slots) {
+        if !(self.checksums.len() + 1..=self.slots.pages().len()).contains(&slots) {
             return Err(TransferError::Damaged(format!("{slots} slots were placed twice, or were not offered")));
         }
-        if let Some(pinned) = &self.pinned {
-            #[allow(unsafe_code)]
-            // SAFETY: the slots were pinned for the pages whose write guards `self.slots` holds.
-            unsafe {
-                pinned.copy_to_arena(self.checksums.len()..slots)?;
-            }
-        }
-        let per_page = self.layout.pieces_per_page();
-        self.record(self.checksums.len() * per_page..slots * per_page);
-        Ok(())
+        self.slots.flush_remote_writes().map_err(TransferError::device)?;
+        let per_slot = self.layout.pieces_per_slot();
+        self.record(self.checksums.len() * per_slot..slots * per_slot)
     }
 
     pub fn commit(&mut self, checksums: Vec<u64>) -> Result<(), TransferError> {
-        if self.committed.is_some() || checksums.len() > self.slots.pages.len() {
+        if self.committed.is_some() || checksums.len() > self.slots.pages().len() {
             return Err(TransferError::Damaged("the commit came twice, or covers slots that were not offered".into()));
         }
         self.committed = Some(checksums);

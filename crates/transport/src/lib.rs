@@ -5,22 +5,22 @@
 //! one [`TransferEvent`]. No call blocks. Ids are the caller's, one space for both directions, and are not reused.
 
 mod channel;
-mod checksum;
 mod config;
 mod endpoint;
 mod event;
 pub mod exchange;
 mod handshake;
 mod incoming;
+mod landing;
 mod listener;
 mod outgoing;
 mod paths;
 mod pieces;
-mod pinned;
 mod probe;
 mod protocol;
 mod receiver;
 mod sender;
+mod staging;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -30,18 +30,16 @@ mod wait;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_kv::PageId;
+use baton_kv::{KvMemory, PageId, PagePart, PartWriter};
 
 pub use config::{PortRange, TransportConfig, TransportKind};
 pub use event::{Moved, StartError, TransferError, TransferEvent};
-use incoming::OfferedSlots;
 use paths::{Paths, media_of};
 
 pub use probe::TransferProbe;
-use protocol::{OfferClaim, Ticket};
+use protocol::{MAX_SLOTS, OfferClaim, Ticket};
 use table::{LinkCommand, TransferTable};
 use ucx::Medium;
-pub use ucx::PageMemory;
 
 /// Dropping it cancels every transfer, delivers their events and joins its threads.
 pub struct Transport {
@@ -53,16 +51,16 @@ impl Transport {
     /// `on_event` must not block. It runs on the transport's threads, or within a call that ends a transfer at once.
     pub fn start(
         config: TransportConfig,
-        memory: impl Into<PageMemory>,
+        memory: Arc<KvMemory>,
         on_event: impl Fn(TransferEvent) + Send + Sync + 'static,
     ) -> Result<Self, StartError> {
-        Self::start_with(media_of(config.kind), config, memory.into(), Box::new(on_event))
+        Self::start_with(media_of(config.kind), config, memory, Box::new(on_event))
     }
 
     fn start_with(
         media: &[Medium],
         config: TransportConfig,
-        memory: PageMemory,
+        memory: Arc<KvMemory>,
         on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
     ) -> Result<Self, StartError> {
         let listener = listener::bind(&config)?;
@@ -103,29 +101,46 @@ impl Transport {
     ///
     /// A sender that never connects, or that pauses between pages, is not timed here: the caller cancels.
     pub fn accept(&self, id: u64, pages: Vec<PageId>) -> Vec<u8> {
-        let ticket = Ticket {
-            address: self.address,
-            receiver: self.table.identity,
-            claim: OfferClaim { offer: id, secret: rand::random() },
-            slots: pages.len(),
-            page_bytes: self.table.page_bytes(),
-        };
-        let slots = OfferedSlots::new(&self.table.memory.arena, pages);
-        if let Err(error) = slots.and_then(|slots| self.table.offer(ticket.claim, slots)) {
-            self.table.announce(TransferEvent::Received { id, result: Err(error) });
-        }
-        ticket.to_bytes()
+        self.accept_parts(&pages, &[(id, PagePart::whole(self.table.page_bytes()))]).remove(0)
     }
 
-    /// Starts sending to the ticket's issuer.
+    /// Accepts a transfer for each of some parts of `pages`, which must not overlap, and returns their tickets. The
+    /// guards last until all of these transfers have ended.
+    pub fn accept_parts(&self, pages: &[PageId], transfers: &[(u64, PagePart)]) -> Vec<Vec<u8>> {
+        let parts: Vec<PagePart> = transfers.iter().map(|&(_, part)| part).collect();
+        let mut writers = if pages.len() > MAX_SLOTS {
+            Err(TransferError::Invalid(format!("{} pages exceed the limit of {MAX_SLOTS}", pages.len())))
+        } else {
+            PartWriter::split(&self.table.memory, pages, &parts).map(Vec::into_iter).map_err(TransferError::from)
+        };
+        let accept = |&(id, part)| {
+            let claim = OfferClaim { offer: id, secret: rand::random() };
+            let offered = match &mut writers {
+                Ok(writers) => self.table.offer(claim, writers.next().expect("each part has a writer")),
+                Err(error) => Err(error.clone()),
+            };
+            if let Err(error) = offered {
+                self.table.announce(TransferEvent::Received { id, result: Err(error) });
+            }
+            Ticket { address: self.address, receiver: self.table.identity, claim, slots: pages.len(), part }.to_bytes()
+        };
+        transfers.iter().map(accept).collect()
+    }
+
+    /// Starts sending whole pages to the ticket's issuer.
     pub fn open(&self, id: u64, ticket: &[u8]) {
+        self.open_part(id, ticket, PagePart::whole(self.table.page_bytes()));
+    }
+
+    /// Starts sending one part of each page to the ticket's issuer.
+    pub fn open_part(&self, id: u64, ticket: &[u8], part: PagePart) {
         let opened = Ticket::parse(ticket).and_then(|ticket| {
-            let (ours, theirs) = (self.table.page_bytes(), ticket.page_bytes);
+            let (ours, theirs) = (part.bytes(), ticket.part.bytes());
             if ours != theirs {
                 return Err(TransferError::Invalid(format!("our pages have {ours} bytes, and the peer's {theirs}")));
             }
             let table = self.table.clone();
-            self.table.open(id, ticket.clone(), move |mailbox| sender::run(&table, &mailbox, &ticket))
+            self.table.open(id, ticket.clone(), part, move |mailbox| sender::run(&table, &mailbox, &ticket))
         });
         if let Err(error) = opened {
             self.table.announce(TransferEvent::Sent { id, result: Err(error) });

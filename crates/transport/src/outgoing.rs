@@ -1,16 +1,14 @@
 //! One transfer, as its sender sees it.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kv::{Arena, PageId, PageReadGuard};
+use baton_kv::{PageId, PagePart, PartReader};
 
 use crate::TransferError;
-use crate::checksum::checksum;
-use crate::endpoint::{SendEndpoint, SendMark};
+use crate::endpoint::{Destination, SendEndpoint, SendMark};
 use crate::handshake::PeerLink;
-use crate::pinned::PinnedSlots;
-use crate::protocol::{PieceId, PutTargets, SenderMessage};
+use crate::pieces::{Delivery, PieceLayout};
+use crate::protocol::{PieceId, PutTargets, SenderMessage, Ticket};
 
 enum SendPhase {
     /// The caller may add pages.
@@ -28,13 +26,15 @@ pub struct OutgoingTransfer {
     /// The transfer's number on the link.
     transfer: u64,
     slots: usize,
+    /// The part of the receiver's page that each slot is.
+    target: PagePart,
+    layout: PieceLayout,
     phase: SendPhase,
     /// This is `None` until the receiver grants the slots. Nothing is sent before that, since the ticket may have been
     /// cancelled.
-    targets: Option<PutTargets>,
+    destination: Option<Destination>,
     /// The guards are held until the transfer ends, since UCX and the NIC read the pages in their own time.
-    pages: Vec<PageReadGuard>,
-    pinned: Option<PinnedSlots>,
+    pages: PartReader,
     checksums: Vec<u64>,
     /// How many pieces have been handed to the endpoint.
     sent: usize,
@@ -45,34 +45,31 @@ pub struct OutgoingTransfer {
 }
 
 impl OutgoingTransfer {
-    pub fn new(id: u64, transfer: u64, slots: usize, pinned: Option<PinnedSlots>) -> Self {
-        let (pages, checksums) = (Vec::new(), Vec::new());
+    pub fn new(id: u64, transfer: u64, ticket: &Ticket, pages: PartReader, delivery: Delivery) -> Self {
         Self {
             id,
             transfer,
-            slots,
+            slots: ticket.slots,
+            target: ticket.part,
+            layout: PieceLayout::new(pages.part().bytes(), delivery),
             phase: SendPhase::Open,
-            targets: None,
+            destination: None,
             pages,
-            pinned,
-            checksums,
+            checksums: Vec::new(),
             sent: 0,
             settled: 0,
             settling: None,
         }
     }
 
-    pub fn add(&mut self, arena: &Arc<Arena>, pages: Vec<PageId>) -> Result<(), TransferError> {
+    pub fn add(&mut self, pages: Vec<PageId>) -> Result<(), TransferError> {
         if !matches!(self.phase, SendPhase::Open) {
             return Err(TransferError::Invalid("pages were sent after the commit".into()));
         }
-        if self.pages.len() + pages.len() > self.slots {
+        if self.pages.slots() + pages.len() > self.slots {
             return Err(TransferError::Invalid(format!("more pages were sent than the {} offered", self.slots)));
         }
-        for page in pages {
-            self.pages.push(arena.read(page)?);
-        }
-        Ok(())
+        Ok(pages.into_iter().try_for_each(|page| self.pages.push(page))?)
     }
 
     pub fn close(&mut self) {
@@ -82,7 +79,7 @@ impl OutgoingTransfer {
     }
 
     pub fn grant(&mut self, targets: PutTargets) {
-        self.targets.get_or_insert(targets);
+        self.destination.get_or_insert(Destination { part: self.target, targets });
     }
 
     pub fn stop(&mut self, error: TransferError, deadline: Instant) {
@@ -100,41 +97,49 @@ impl OutgoingTransfer {
 
     /// The pages committed, once the commit has left.
     pub fn committed(&self) -> Option<usize> {
-        matches!(self.phase, SendPhase::Committed).then_some(self.pages.len())
+        matches!(self.phase, SendPhase::Committed).then_some(self.pages.slots())
     }
 
-    /// Drops the guards and pins. Returns the transfer's id, and whether any page left straight from the GPU.
-    pub fn end(self) -> (u64, bool) {
-        (self.id, self.pinned.is_some_and(|pinned| !pinned.is_empty()))
+    pub fn slot_bytes(&self) -> usize {
+        self.target.bytes()
+    }
+
+    /// Drops the guards, and returns the transfer's id.
+    pub fn end(self) -> u64 {
+        self.id
+    }
+
+    /// The pieces of the pages added so far.
+    fn pieces(&self) -> usize {
+        self.pages.slots() * self.layout.pieces_per_slot()
     }
 
     /// Whether the next move is the receiver's, rather than the caller's.
-    pub fn awaits_peer(&self, endpoint: &SendEndpoint) -> bool {
-        self.targets.is_none()
-            || !matches!(self.phase, SendPhase::Open)
-            || self.settled < self.pages.len() * endpoint.layout.pieces_per_page()
+    pub fn awaits_peer(&self) -> bool {
+        self.destination.is_none() || !matches!(self.phase, SendPhase::Open) || self.settled < self.pieces()
     }
 
     /// Sends pieces while the endpoint takes them, counting them off `budget`.
     pub fn send(&mut self, link: &mut PeerLink<SendEndpoint>, budget: &mut usize) -> Result<(), TransferError> {
-        let (Some(targets), SendPhase::Open | SendPhase::Closing) = (&self.targets, &self.phase) else { return Ok(()) };
+        let (Some(to), SendPhase::Open | SendPhase::Closing) = (&self.destination, &self.phase) else { return Ok(()) };
         let PeerLink { channel, end: endpoint, .. } = link;
-        while *budget > 0 && endpoint.has_space(channel) {
-            let (slot, range) = endpoint.layout.locate(self.sent);
-            let Some(page) = self.pages.get(slot) else { break };
+        while *budget > 0 && self.sent < self.pieces() && endpoint.has_space(channel) {
             let piece = PieceId { transfer: self.transfer, index: self.sent as u32 };
             #[allow(unsafe_code)]
-            // SAFETY: the guard is of the transport's arena. The link drops this transfer only once `settle` has seen a
-            // later mark pass, or after the endpoint.
-            unsafe {
-                endpoint.send(channel, piece, page, self.pinned.as_mut(), targets)?;
-            }
-            if range.end == endpoint.layout.page_bytes() {
-                // The checksum comes after the copy, which has brought the page into the processor's cache.
-                self.checksums.push(checksum(page));
+            // SAFETY: the pages are of the transport's memory. The link drops this transfer only once `settle` has seen
+            // a later mark pass, or after the endpoint.
+            let has_left = unsafe { endpoint.send(channel, piece, &self.pages, to)? };
+            if !has_left {
+                break;
             }
             self.sent += 1;
             *budget -= 1;
+            // On the host a slot is checksummed right after its copy, which has brought it into the processor's cache.
+            // A GPU takes all the slots that are waiting in one launch.
+            if !self.pages.is_on_device() || self.sent == self.pieces() {
+                let slots = self.checksums.len()..self.layout.slot_of(self.sent);
+                self.checksums.extend(self.pages.checksums(slots).map_err(TransferError::device)?);
+            }
         }
         Ok(())
     }
@@ -154,13 +159,11 @@ impl OutgoingTransfer {
             }
             (self.settled, self.settling) = (pieces, None);
             if endpoint.is_one_sided() {
-                channel.queue(&SenderMessage::Placed { transfer, slots: pieces / endpoint.layout.pieces_per_page() });
+                channel.queue(&SenderMessage::Placed { transfer, slots: self.layout.slot_of(pieces) });
             }
         }
         match &self.phase {
-            SendPhase::Closing
-                if self.targets.is_some() && self.sent == self.pages.len() * endpoint.layout.pieces_per_page() =>
-            {
+            SendPhase::Closing if self.destination.is_some() && self.sent == self.pieces() => {
                 channel.queue(&SenderMessage::Commit { transfer, checksums: std::mem::take(&mut self.checksums) });
                 self.phase = SendPhase::Committed;
             }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use baton_kv::KvMemory;
+
 use crate::protocol::Abilities;
-use crate::ucx::{Inventory, Medium, PageMemory, UcxContext, UcxWorker, message_context, put_context};
+use crate::ucx::{Inventory, Medium, UcxContext, UcxWorker, message_context, put_context};
 use crate::{TransportConfig, TransportKind};
 
 pub struct Paths {
@@ -28,7 +30,11 @@ impl Paths {
 
     /// Starts those of `media` that work here. Fails if none does, or if RDMA devices were named and cannot be used.
     /// Without `memory`, verbs carry only messages.
-    pub fn with_ucx(config: &TransportConfig, media: &[Medium], memory: Option<&PageMemory>) -> Result<Self, String> {
+    pub fn with_ucx(
+        config: &TransportConfig,
+        media: &[Medium],
+        memory: Option<&Arc<KvMemory>>,
+    ) -> Result<Self, String> {
         let inventory = Inventory::take().map_err(|error| error.to_string())?;
         let (mut contexts, mut failures) = (Vec::new(), Vec::new());
         for &medium in media {

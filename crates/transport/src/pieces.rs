@@ -1,40 +1,51 @@
-//! Cuts pages into the pieces in which they travel. Both ends of a link must cut them alike.
+//! Cuts the slots of a transfer into the pieces in which they travel. Both ends of a link must cut them alike.
 
 use std::ops::Range;
 
 use crate::ucx::Medium;
 
 const TCP_PIECE_BYTES: usize = 512 << 10;
+/// Pieces that cannot move straight between a page and the network are copied in batches of about this size.
+pub const BATCH_BYTES: usize = 2 << 20;
+
+/// How the pieces of one link travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// They follow their frames on the control connection.
+    Stream,
+    Messages(Medium),
+    /// The sender writes them into the receiver's pages, over verbs.
+    Puts,
+}
 
 #[derive(Clone, Copy)]
 pub struct PieceLayout {
-    page_bytes: usize,
+    slot_bytes: usize,
     piece_bytes: usize,
 }
 
 impl PieceLayout {
-    /// Makes pieces of nearly equal size, as large as the medium allows. With no medium, the link is plain tcp.
-    pub fn new(page_bytes: usize, medium: Option<Medium>) -> Self {
-        let limit = match medium {
-            None => TCP_PIECE_BYTES,
-            // A put carries a whole page.
-            Some(Medium::Verbs) => page_bytes,
-            Some(medium) => medium.message_limit(),
+    /// Makes pieces of nearly equal size, as large as the delivery allows.
+    pub fn new(slot_bytes: usize, delivery: Delivery) -> Self {
+        let limit = match delivery {
+            Delivery::Stream => TCP_PIECE_BYTES,
+            Delivery::Messages(medium) => medium.message_limit(),
+            Delivery::Puts => slot_bytes,
         };
-        Self { page_bytes, piece_bytes: page_bytes.div_ceil(page_bytes.div_ceil(limit)) }
+        Self { slot_bytes, piece_bytes: slot_bytes.div_ceil(slot_bytes.div_ceil(limit)) }
     }
 
-    pub fn page_bytes(self) -> usize {
-        self.page_bytes
+    pub fn pieces_per_slot(self) -> usize {
+        self.slot_bytes.div_ceil(self.piece_bytes)
     }
 
-    pub fn pieces_per_page(self) -> usize {
-        self.page_bytes.div_ceil(self.piece_bytes)
+    pub fn slot_of(self, piece: usize) -> usize {
+        piece / self.pieces_per_slot()
     }
 
-    /// The slot that a transfer's `index`th piece belongs to, and the piece's place in that page.
-    pub fn locate(self, index: usize) -> (usize, Range<usize>) {
-        let start = index % self.pieces_per_page() * self.piece_bytes;
-        (index / self.pieces_per_page(), start..self.page_bytes.min(start + self.piece_bytes))
+    /// Where a piece lies among the bytes of all slots, laid end to end.
+    pub fn bytes_of(self, piece: usize) -> Range<usize> {
+        let start = |piece| self.slot_of(piece) * self.slot_bytes + piece % self.pieces_per_slot() * self.piece_bytes;
+        start(piece)..start(piece + 1)
     }
 }

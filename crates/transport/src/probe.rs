@@ -1,9 +1,9 @@
-//! Times transfers of filler, for `baton doctor`. A probe has its own arena, so it can touch no request's pages.
+//! Times transfers of filler, for `baton doctor`. A probe has its own memory, so it can touch no request's pages.
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 
 use crate::{Moved, StartError, TransferError, TransferEvent, Transport, TransportConfig};
 
@@ -39,13 +39,18 @@ impl TransferProbe {
     }
 
     fn with_pages(config: TransportConfig, pages: u32) -> Result<Self, StartError> {
-        let arena = Arc::new(Arena::new(LAYOUT, pages as usize).map_err(StartError::System)?);
+        let memory = Arc::new(KvMemory::host(LAYOUT, pages as usize).map_err(StartError::System)?);
         // Unwritten memory is one shared page of zeros, which would be read faster than any real pool.
         for page in 0..pages {
-            arena.write(PageId(page)).expect("nothing else has the arena yet").fill(0xA5);
+            memory
+                .write(PageId(page))
+                .expect("nothing else has the memory yet")
+                .host_mut()
+                .into_iter()
+                .for_each(|bytes| bytes.fill(0xA5));
         }
         let (sender, events) = mpsc::channel();
-        let transport = Transport::start(config, arena, move |event| _ = sender.send(event))?;
+        let transport = Transport::start(config, memory, move |event| _ = sender.send(event))?;
         Ok(Self { transport, events })
     }
 

@@ -3,11 +3,12 @@
 
 use std::net::SocketAddr;
 
+use baton_kv::PagePart;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::TransferError;
-use crate::ucx::{Medium, MemoryRegion, MessageHeader, RemoteWindow};
+use crate::ucx::{Medium, MessageHeader, RemoteWindow};
 
 const VERSION: u8 = 1;
 const MAGIC: &[u8; 7] = b"BATONKV";
@@ -35,26 +36,49 @@ pub struct OfferClaim {
     pub secret: [u8; 16],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ticket {
     pub address: SocketAddr,
     pub receiver: ReceiverId,
     pub claim: OfferClaim,
     pub slots: usize,
-    pub page_bytes: usize,
+    /// The part of the receiver's page that each slot is.
+    pub part: PagePart,
+}
+
+/// The forms in which a ticket travels. The first byte of each is its version.
+#[derive(Serialize, Deserialize)]
+enum TicketForm {
+    /// No ticket has version 0.
+    Unused,
+    /// Every release reads this form, whose last field is the size of a page.
+    WholePages(SocketAddr, ReceiverId, OfferClaim, usize, usize),
+    Parts(SocketAddr, ReceiverId, OfferClaim, usize, PagePart),
 }
 
 impl Ticket {
     pub fn to_bytes(&self) -> Vec<u8> {
-        encode(self, vec![VERSION])
+        let Self { address, receiver, claim, slots, part } = *self;
+        let form = if part.is_whole() {
+            TicketForm::WholePages(address, receiver, claim, slots, part.bytes())
+        } else {
+            TicketForm::Parts(address, receiver, claim, slots, part)
+        };
+        encode(&form, Vec::new())
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, TransferError> {
-        let damaged = || TransferError::Invalid("the ticket is damaged".into());
-        match bytes.split_first().ok_or_else(damaged)? {
-            (&VERSION, body) => decode(body).filter(|ticket: &Self| ticket.slots <= MAX_SLOTS).ok_or_else(damaged),
-            (other, _) => Err(TransferError::Invalid(format!("the ticket has version {other}, not {VERSION}"))),
-        }
+        let ticket = match decode(bytes) {
+            Some(TicketForm::WholePages(address, receiver, claim, slots, page_bytes)) => {
+                Some(Self { address, receiver, claim, slots, part: PagePart::whole(page_bytes) })
+            }
+            Some(TicketForm::Parts(address, receiver, claim, slots, part)) => {
+                Some(Self { address, receiver, claim, slots, part })
+            }
+            Some(TicketForm::Unused) | None => None,
+        };
+        let sound = ticket.filter(|ticket| ticket.slots <= MAX_SLOTS && ticket.part.is_sound());
+        sound.ok_or_else(|| TransferError::Invalid("the ticket is damaged, or of a later version".into()))
     }
 }
 
@@ -126,7 +150,7 @@ pub enum SenderMessage {
     },
     /// Gives up a ticket without opening it.
     Withdraw(OfferClaim),
-    /// This is used on tcp, where the piece's bytes follow it.
+    /// This is used on tcp for slots that are whole pages. The piece's bytes follow it.
     Piece(PieceId),
     /// This is used on verbs, to say that this many leading slots have been written and flushed.
     Placed {
@@ -142,7 +166,22 @@ pub enum SenderMessage {
     Abort {
         transfer: u64,
     },
+    /// This takes the place of `Piece` for slots that are parts of pages. With the length, the receiver can skip the
+    /// piece of a transfer that it has forgotten.
+    SizedPiece(PieceId, u32),
+    /// Answers [`NO_PUTS`], by proposing active messages over verbs.
+    ProposeVerbsMessages,
 }
+
+impl SenderMessage {
+    /// The frame that goes before a piece on tcp.
+    pub fn piece(piece: PieceId, target: PagePart, length: usize) -> Self {
+        if target.is_whole() { Self::Piece(piece) } else { Self::SizedPiece(piece, length as u32) }
+    }
+}
+
+/// Why a receiver declines verbs if the NICs cannot reach its pages. Only a sender that can do nothing but put shows it.
+pub const NO_PUTS: &str = "its GPU has no GPUDirect, and takes RDMA only from a newer version of Baton";
 
 /// What the receiver says.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,7 +189,7 @@ pub enum ReceiverMessage {
     Welcome(Abilities),
     Agree {
         address: Vec<u8>,
-        /// On verbs, there is a window for each [`MemoryRegion`].
+        /// Where the sender may put. It is empty if pieces are to come as messages.
         windows: Vec<RemoteWindow>,
     },
     Decline(String),
@@ -179,8 +218,9 @@ impl ReceiverMessage {
 /// Where puts go. It is empty on the paths that have none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PutTargets {
-    pub region: MemoryRegion,
-    /// For each slot of the transfer, its index in the region.
+    /// The index of one of the windows in [`ReceiverMessage::Agree`].
+    pub window: u8,
+    /// For each slot of the transfer, its page in the window.
     pub places: Vec<u32>,
 }
 

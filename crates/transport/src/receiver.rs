@@ -1,6 +1,6 @@
 //! The thread that receives from one sender.
 //!
-//! Except on verbs this thread places every byte, so forgetting a transfer fences it. On verbs the fence is the sender's
+//! Unless the sender puts, this thread places every byte, so forgetting a transfer fences it. With puts the fence is the sender's
 //! `Abort`, or else the destruction of the link's UCX worker.
 
 use std::collections::HashMap;
@@ -11,12 +11,10 @@ use std::time::Instant;
 use crate::channel::FrameChannel;
 use crate::handshake::{Intake, PeerLink, answer};
 use crate::incoming::IncomingTransfer;
-
-use crate::pieces::PieceLayout;
-use crate::pinned::PinnedSlots;
+use crate::landing::LandingBuffer;
+use crate::pieces::{Delivery, PieceLayout};
 use crate::protocol::{OfferClaim, PieceId, PutTargets, ReceiverMessage, SenderMessage};
 use crate::table::{LinkCommand, LinkMailbox, TransferTable};
-use crate::ucx::Medium;
 use crate::{Moved, TransferError};
 
 /// The most reads between two looks at the mailbox.
@@ -27,13 +25,12 @@ const HEARTBEATS: u32 = 10;
 pub fn run(table: &TransferTable, mailbox: &Arc<LinkMailbox>, socket: TcpStream) {
     let error = match answer(table, &mailbox.waker, socket) {
         Ok(PeerLink { channel, end: intake, path }) => {
-            let medium = intake.as_ref().map(|(medium, _)| *medium);
-            let layout = PieceLayout::new(table.page_bytes(), medium);
-            let (transfers, stopping) = Default::default();
+            let delivery = intake.as_ref().map_or(Delivery::Stream, |(delivery, _)| *delivery);
+            let (transfers, stopping, landing) = Default::default();
             let mut receiver =
-                ReceivingLink { table, mailbox, channel, path, medium, layout, transfers, stopping, arriving: None };
+                ReceivingLink { table, mailbox, channel, path, delivery, transfers, stopping, landing, arriving: None };
             // Dropping the intake fences the transfers that are left. It is bound after them so that it is dropped before
-            // their guards and pinned slots are, even in a panic.
+            // their guards are, even in a panic.
             let mut intake = intake;
             let Err(error) = receiver.serve(&mut intake);
             error
@@ -51,18 +48,26 @@ struct UnfencedTransfer {
     incoming: IncomingTransfer,
 }
 
+/// On tcp, the piece whose bytes come next.
+#[derive(Clone, Copy)]
+struct ArrivingPiece {
+    piece: PieceId,
+    length: usize,
+    /// How many of its bytes have been read.
+    done: usize,
+}
+
 struct ReceivingLink<'a> {
     table: &'a TransferTable,
     mailbox: &'a Arc<LinkMailbox>,
     channel: FrameChannel,
     path: Arc<str>,
-    medium: Option<Medium>,
-    layout: PieceLayout,
+    delivery: Delivery,
     /// The transfers by their number on the link, each with the caller's id.
     transfers: HashMap<u64, (u64, IncomingTransfer)>,
     stopping: HashMap<u64, UnfencedTransfer>,
-    /// On tcp, the piece whose bytes come next and how many of them have been read.
-    arriving: Option<(PieceId, usize)>,
+    landing: LandingBuffer,
+    arriving: Option<ArrivingPiece>,
 }
 
 impl ReceivingLink<'_> {
@@ -81,6 +86,10 @@ impl ReceivingLink<'_> {
             let mut advanced = self.read()?;
             if let Some(worker) = &mut worker {
                 advanced |= worker.progress(|header, bytes| self.place_message(PieceId::from_header(header), bytes));
+            }
+            // Nothing more has come, so there is no reason to keep pieces from their pages.
+            if !advanced && self.arriving.is_none() {
+                advanced = self.unload();
             }
             let now = Instant::now();
             // Buffers on the way can hold more than a slow link carries within the timeout, so the sender must hear of
@@ -118,7 +127,7 @@ impl ReceivingLink<'_> {
         let was_midway = self.channel.is_midway();
         for count in 0..TURN {
             let more = match self.arriving {
-                Some((piece, done)) => self.read_piece(piece, done)?,
+                Some(arriving) => self.read_piece(arriving)?,
                 None => match self.channel.receive()? {
                     Some(message) => {
                         self.handle(message)?;
@@ -135,26 +144,34 @@ impl ReceivingLink<'_> {
     }
 
     fn handle(&mut self, message: SenderMessage) -> Result<(), TransferError> {
-        match (message, self.medium) {
+        match (message, self.delivery) {
             (SenderMessage::Open { transfer, claim }, _) => self.open(transfer, &claim)?,
             (SenderMessage::Withdraw(claim), _) => {
                 if self.table.claim(&claim, self.mailbox).is_some() {
                     self.table.finish(claim.offer, Err(abandoned()));
                 }
             }
-            (SenderMessage::Piece(piece), None) => self.arriving = Some((piece, 0)),
-            (SenderMessage::Placed { transfer, slots }, Some(Medium::Verbs)) => {
+            (SenderMessage::Piece(piece), Delivery::Stream) => {
+                let layout = PieceLayout::new(self.table.page_bytes(), Delivery::Stream);
+                self.begin_piece(piece, layout.bytes_of(piece.index as usize).len());
+            }
+            (SenderMessage::SizedPiece(piece, length @ 1..), Delivery::Stream) => {
+                self.begin_piece(piece, length as usize)
+            }
+            (SenderMessage::Placed { transfer, slots }, Delivery::Puts) => {
                 self.update(transfer, |incoming| incoming.record_placed(slots));
             }
-            (SenderMessage::Commit { transfer, checksums }, medium) => self.update(transfer, |incoming| {
-                incoming.commit(checksums)?;
-                // Active messages take another way than the commit, which can overtake them.
-                let ordered = matches!(medium, None | Some(Medium::Verbs));
-                match incoming.shortfall() {
-                    Some(error) if ordered => Err(error),
-                    _ => Ok(()),
-                }
-            }),
+            (SenderMessage::Commit { transfer, checksums }, delivery) => {
+                self.unload();
+                self.update(transfer, |incoming| {
+                    incoming.commit(checksums)?;
+                    // Active messages take another way than the commit, which can overtake them.
+                    match incoming.shortfall() {
+                        Some(error) if !matches!(delivery, Delivery::Messages(_)) => Err(error),
+                        _ => Ok(()),
+                    }
+                });
+            }
             (SenderMessage::Abort { transfer }, _) => {
                 if let Some((id, incoming)) = self.transfers.remove(&transfer) {
                     self.end(id, incoming, abandoned());
@@ -171,6 +188,8 @@ impl ReceivingLink<'_> {
         if self.transfers.contains_key(&transfer) || self.stopping.contains_key(&transfer) {
             return Err(TransferError::out_of_turn());
         }
+        // A sender that uses a number again must not find the pieces of its earlier transfer waiting.
+        self.unload();
         let Some(slots) = self.table.claim(claim, self.mailbox) else {
             self.channel.queue(&ReceiverMessage::Reject {
                 transfer,
@@ -178,48 +197,64 @@ impl ReceivingLink<'_> {
             });
             return Ok(());
         };
-        let device = self.medium.and_then(|medium| self.table.paths().context(medium)?.device());
-        let pinned = device.and_then(|device| PinnedSlots::for_writing(device, slots.pages()));
-        let incoming = IncomingTransfer::new(self.layout, slots, pinned);
-        let targets = if self.medium == Some(Medium::Verbs) { incoming.targets() } else { PutTargets::default() };
+        let incoming = IncomingTransfer::new(slots, self.delivery);
+        let targets = if self.delivery == Delivery::Puts { incoming.targets() } else { PutTargets::default() };
         self.channel.queue(&ReceiverMessage::Grant { transfer, targets });
         self.transfers.insert(transfer, (claim.offer, incoming));
         Ok(())
     }
 
-    /// Reads more of a piece straight into its page, or discards it if its transfer has ended meanwhile.
-    fn read_piece(&mut self, piece: PieceId, done: usize) -> Result<bool, TransferError> {
-        let index = piece.index as usize;
-        let left = self.layout.locate(index).1.len() - done;
-        let count = match self.transfers.get_mut(&piece.transfer).map(|(_, incoming)| incoming.place_of(index)) {
-            Some(Ok(place)) => self.channel.read_payload(&mut place[done..])?,
-            Some(Err(error)) => {
-                self.fail(piece.transfer, error);
-                return Ok(true);
-            }
+    /// Makes room for a piece, and fails its transfer unless the piece is due.
+    fn admit(&mut self, piece: PieceId, length: usize) {
+        if !self.landing.takes(piece) {
+            self.unload();
+        }
+        self.update(piece.transfer, |incoming| incoming.expect(piece.index as usize, length));
+    }
+
+    fn begin_piece(&mut self, piece: PieceId, length: usize) {
+        self.admit(piece, length);
+        self.arriving = Some(ArrivingPiece { piece, length, done: 0 });
+    }
+
+    /// Reads more of a piece, if possible straight into its page. It is discarded if its transfer has ended.
+    fn read_piece(&mut self, ArrivingPiece { piece, length, done }: ArrivingPiece) -> Result<bool, TransferError> {
+        let (index, left) = (piece.index as usize, length - done);
+        let place = self.transfers.get_mut(&piece.transfer).map(|(_, incoming)| incoming.place_of(index));
+        let is_buffered = matches!(place, Some(None));
+        let count = match place {
+            Some(Some(place)) => self.channel.read_payload(&mut place[done..])?,
+            Some(None) => self.channel.read_payload(&mut self.landing.space(length)[done..])?,
             None => self.channel.read_payload(&mut vec![0; left.min(64 << 10)])?,
         };
-        self.arriving = (count < left).then_some((piece, done + count));
-        if count == left {
-            self.update(piece.transfer, |incoming| {
-                incoming.record(index..index + 1);
-                Ok(())
-            });
+        self.arriving = (count < left).then_some(ArrivingPiece { piece, length, done: done + count });
+        if count == left && is_buffered {
+            self.landing.add(piece, length);
+        } else if count == left {
+            self.update(piece.transfer, |incoming| incoming.record(index..index + 1));
         }
         Ok(count > 0)
     }
 
     fn place_message(&mut self, piece: PieceId, bytes: &[u8]) {
-        let index = piece.index as usize;
-        self.update(piece.transfer, |incoming| {
-            let place = incoming.place_of(index)?;
-            if bytes.len() != place.len() {
-                return Err(TransferError::Damaged(format!("a piece has {} bytes, not {}", bytes.len(), place.len())));
-            }
-            place.copy_from_slice(bytes);
-            incoming.record(index..index + 1);
-            Ok(())
-        });
+        self.admit(piece, bytes.len());
+        if self.table.memory.device().is_none() {
+            let index = piece.index as usize;
+            self.update(piece.transfer, |incoming| incoming.write(index..index + 1, bytes));
+        } else if self.transfers.contains_key(&piece.transfer) {
+            self.landing.space(bytes.len()).copy_from_slice(bytes);
+            self.landing.add(piece, bytes.len());
+        }
+    }
+
+    /// Copies the pieces in the landing buffer to their pages, and says whether there were any.
+    fn unload(&mut self) -> bool {
+        let Some((transfer, pieces, bytes)) = self.landing.empty() else { return false };
+        if let Some((_, incoming)) = self.transfers.get_mut(&transfer) {
+            let written = incoming.write(pieces, bytes);
+            self.update(transfer, |_| written);
+        }
+        true
     }
 
     /// Applies `change` to a transfer that has not ended, and ends the transfer if it is now complete or has failed.
@@ -228,9 +263,11 @@ impl ReceivingLink<'_> {
         match change(incoming).and_then(|()| incoming.verdict()) {
             Ok(None) => {}
             Ok(Some(pages)) => {
-                let on_device = self.transfers.remove(&transfer).is_some_and(|(_, incoming)| incoming.succeed(pages));
+                let on_device = self.delivery == Delivery::Puts && self.table.memory.device().is_some();
+                let moved = Moved::new(pages, incoming.slot_bytes(), &self.path, on_device);
+                self.transfers.remove(&transfer);
                 self.channel.queue(&ReceiverMessage::Done { transfer });
-                self.table.finish(id, Ok(Moved::new(pages, self.layout.page_bytes(), &self.path, on_device)));
+                self.table.finish(id, Ok(moved));
             }
             Err(error) => self.fail(transfer, error),
         }
@@ -239,7 +276,7 @@ impl ReceivingLink<'_> {
     fn fail(&mut self, transfer: u64, error: TransferError) {
         let Some((id, incoming)) = self.transfers.remove(&transfer) else { return };
         self.channel.queue(&ReceiverMessage::Reject { transfer, reason: error.to_string() });
-        if self.medium == Some(Medium::Verbs) {
+        if self.delivery == Delivery::Puts {
             let deadline = Instant::now() + self.table.grace();
             self.stopping.insert(transfer, UnfencedTransfer { id, error, deadline, incoming });
         } else {
@@ -247,7 +284,7 @@ impl ReceivingLink<'_> {
         }
     }
 
-    /// Ends a transfer that is fenced. Its guards and pins are dropped before the caller may reuse its pages.
+    /// Ends a transfer that is fenced. Its guards are dropped before the caller may reuse its pages.
     fn end(&self, id: u64, incoming: IncomingTransfer, error: TransferError) {
         drop(incoming);
         self.table.finish(id, Err(error));

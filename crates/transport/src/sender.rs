@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use baton_kv::PartReader;
+
 use crate::endpoint::SendEndpoint;
 use crate::handshake::{PeerLink, dial};
 use crate::outgoing::OutgoingTransfer;
@@ -87,22 +89,23 @@ impl SendingLink<'_> {
     }
 
     fn is_owed(&self) -> bool {
-        self.transfers.values().any(|transfer| transfer.awaits_peer(&self.link.end))
+        self.transfers.values().any(OutgoingTransfer::awaits_peer)
     }
 
     fn apply(&mut self, command: LinkCommand) {
         let table = self.table;
         let deadline = Instant::now() + table.grace();
         match command {
-            LinkCommand::Open { id, ticket } => {
+            LinkCommand::Open { id, ticket, part } => {
                 self.last_number += 1;
                 self.link.channel.queue(&SenderMessage::Open { transfer: self.last_number, claim: ticket.claim });
-                let transfer = OutgoingTransfer::new(id, self.last_number, ticket.slots, self.link.end.pinned());
+                let pages = PartReader::new(&table.memory, part);
+                let transfer = OutgoingTransfer::new(id, self.last_number, &ticket, pages, self.link.end.delivery);
                 self.transfers.insert(self.last_number, transfer);
             }
             LinkCommand::Withdraw(claim) => self.link.channel.queue(&SenderMessage::Withdraw(claim)),
             LinkCommand::Send { id, pages } => self.with(id, |transfer| {
-                if let Err(error) = transfer.add(&table.memory.arena, pages) {
+                if let Err(error) = transfer.add(pages) {
                     transfer.stop(error, deadline);
                 }
             }),
@@ -137,9 +140,9 @@ impl SendingLink<'_> {
                     if let Some(pages) = self.transfers.get(&transfer).and_then(OutgoingTransfer::committed)
                         && let Some(done) = self.transfers.remove(&transfer)
                     {
-                        let (id, on_device) = done.end();
-                        self.table
-                            .finish(id, Ok(Moved::new(pages, self.table.page_bytes(), &self.link.path, on_device)));
+                        let on_device = self.table.memory.device().is_some() && self.link.end.puts_from_pages();
+                        let moved = Moved::new(pages, done.slot_bytes(), &self.link.path, on_device);
+                        self.table.finish(done.end(), Ok(moved));
                     }
                 }
                 Some(_) => return Err(TransferError::out_of_turn()),
@@ -159,7 +162,7 @@ impl SendingLink<'_> {
             }
         }
         for (number, error) in stopped {
-            if let Some((id, _)) = self.transfers.remove(&number).map(OutgoingTransfer::end) {
+            if let Some(id) = self.transfers.remove(&number).map(OutgoingTransfer::end) {
                 self.table.finish(id, Err(error));
             }
         }

@@ -10,14 +10,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use baton_kv::PageId;
+use baton_kv::{KvMemory, PageId, PagePart, PartWriter};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
-use crate::incoming::OfferedSlots;
 use crate::paths::Paths;
 use crate::protocol::{OfferClaim, ReceiverId, Ticket};
-use crate::ucx::{Medium, PageMemory};
+use crate::ucx::Medium;
 use crate::wait::ThreadWaker;
 use crate::{Moved, TransferError, TransferEvent, TransportConfig};
 
@@ -28,6 +27,8 @@ pub enum LinkCommand {
     Open {
         id: u64,
         ticket: Ticket,
+        /// The part of each of our pages that fills a slot.
+        part: PagePart,
     },
     Send {
         id: u64,
@@ -69,7 +70,7 @@ impl LinkMailbox {
     fn withdraw(&self, id: u64) -> bool {
         let mut commands = self.commands.lock();
         for command in commands.iter_mut() {
-            if let LinkCommand::Open { id: other, ticket } = command
+            if let LinkCommand::Open { id: other, ticket, .. } = command
                 && *other == id
             {
                 *command = LinkCommand::Withdraw(ticket.claim);
@@ -84,7 +85,7 @@ enum TransferOwner {
     /// The transfer has been accepted, and no sender has claimed it yet.
     Offered {
         secret: [u8; 16],
-        slots: OfferedSlots,
+        slots: PartWriter,
     },
     Receiving(Arc<LinkMailbox>),
     Sending(Arc<LinkMailbox>),
@@ -118,7 +119,7 @@ impl TableEntries {
 
 pub struct TransferTable {
     pub config: TransportConfig,
-    pub memory: PageMemory,
+    pub memory: Arc<KvMemory>,
     pub identity: ReceiverId,
     media: Vec<Medium>,
     paths: OnceLock<Paths>,
@@ -132,7 +133,7 @@ impl TransferTable {
     /// Without `paths`, `media` are started on first use, and tcp remains if that fails.
     pub fn new(
         config: TransportConfig,
-        memory: PageMemory,
+        memory: Arc<KvMemory>,
         media: &[Medium],
         paths: Option<Paths>,
         on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
@@ -160,7 +161,7 @@ impl TransferTable {
     }
 
     pub fn page_bytes(&self) -> usize {
-        self.memory.arena.layout().page_bytes()
+        self.memory.layout().page_bytes()
     }
 
     pub fn latest_path(&self) -> Arc<str> {
@@ -185,7 +186,7 @@ impl TransferTable {
         entries.spawn(name, run).map(drop)
     }
 
-    pub fn offer(&self, claim: OfferClaim, slots: OfferedSlots) -> Result<(), TransferError> {
+    pub fn offer(&self, claim: OfferClaim, slots: PartWriter) -> Result<(), TransferError> {
         let mut entries = self.entries.lock();
         require_unused(&entries, claim.offer)?;
         entries.transfers.insert(claim.offer, TransferOwner::Offered { secret: claim.secret, slots });
@@ -193,16 +194,17 @@ impl TransferTable {
     }
 
     /// Hands an offer's pages to the link that shows its secret.
-    pub fn claim(&self, claim: &OfferClaim, link: &Arc<LinkMailbox>) -> Option<OfferedSlots> {
+    pub fn claim(&self, claim: &OfferClaim, link: &Arc<LinkMailbox>) -> Option<PartWriter> {
         let mut entries = self.entries.lock();
         let owner = entries.transfers.get_mut(&claim.offer)?;
-        let TransferOwner::Offered { secret, slots } = owner else { return None };
+        let TransferOwner::Offered { secret, .. } = owner else { return None };
         if !bool::from(secret.ct_eq(&claim.secret)) {
             return None;
         }
-        let slots = std::mem::take(slots);
-        *owner = TransferOwner::Receiving(link.clone());
-        Some(slots)
+        match std::mem::replace(owner, TransferOwner::Receiving(link.clone())) {
+            TransferOwner::Offered { slots, .. } => Some(slots),
+            TransferOwner::Receiving(_) | TransferOwner::Sending(_) => None,
+        }
     }
 
     /// Gives a transfer to the link that reaches its receiver. If there is no such link yet, `run` becomes its thread.
@@ -210,6 +212,7 @@ impl TransferTable {
         &self,
         id: u64,
         ticket: Ticket,
+        part: PagePart,
         run: impl FnOnce(Arc<LinkMailbox>) + Send + 'static,
     ) -> Result<(), TransferError> {
         let mut entries = self.entries.lock();
@@ -219,7 +222,7 @@ impl TransferTable {
             None => entries.spawn("kv-send", run).map_err(|error| TransferError::Link(error.to_string()))?,
         };
         entries.outbound.insert(ticket.receiver, link.clone());
-        link.post(LinkCommand::Open { id, ticket });
+        link.post(LinkCommand::Open { id, ticket, part });
         entries.transfers.insert(id, TransferOwner::Sending(link));
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kv::{Arena, BlockTable, DevicePool, PageId};
+use baton_kv::{BlockTable, KvMemory, PageId};
 use baton_protocol::{OutputSpec, RowOutput, StateWork};
 
 use crate::state::check_states;
@@ -129,12 +129,7 @@ pub trait Backend: Send {
     }
 
     /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
-    fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()>;
-
-    /// Returns the device's copy of the pages, if a NIC may reach it.
-    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
-        None
-    }
+    fn attach(&mut self, arena: Arc<KvMemory>, resident_pages: usize) -> Result<()>;
 
     /// Brings pages up to date, and plans attention for all layers.
     ///

@@ -8,7 +8,7 @@ use baton_kernels::{
     Activation, Attention, Backend, Convolution, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Result, Rotary,
     Routing, SequenceRows, Storage, View, gate_in_two_steps, require,
 };
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
 
 use crate::attention::PagedAttention;
@@ -161,7 +161,7 @@ impl Backend for CpuBackend {
         self.buffers.allocate(rows, columns)
     }
 
-    fn attach(&mut self, arena: Arc<Arena>, _resident_pages: usize) -> Result<()> {
+    fn attach(&mut self, arena: Arc<KvMemory>, _resident_pages: usize) -> Result<()> {
         self.pages = Some(StepPages::new(arena)?);
         Ok(())
     }
@@ -361,7 +361,7 @@ impl Backend for CpuBackend {
             PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: heads, key_dim: dim, value_dim: dim, kv_type };
         let tables = [(0..layout.pages_for(tokens) as u32).map(PageId).collect()];
         let arena =
-            Arena::new(layout, layout.pages_for(tokens)).map_err(|error| Error::OutOfMemory(error.to_string()))?;
+            KvMemory::host(layout, layout.pages_for(tokens)).map_err(|error| Error::OutOfMemory(error.to_string()))?;
         let mut pages = StepPages::new(Arc::new(arena))?;
         pages.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Error, PageWork, Result, StatePlace, require};
-use baton_kv::{Arena, BlockTable, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
+use baton_kv::{BlockTable, KvMemory, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
 use baton_protocol::StateWork;
 
 use crate::cell;
@@ -26,7 +26,7 @@ impl SequenceRun {
 }
 
 pub struct StepPages {
-    arena: Arc<Arena>,
+    arena: Arc<KvMemory>,
     pub runs: Vec<SequenceRun>,
     /// These are the runs' block tables: one for each of the `groups` attention groups.
     tables: Vec<BlockTable>,
@@ -42,7 +42,8 @@ pub struct StepPages {
 }
 
 impl StepPages {
-    pub fn new(arena: Arc<Arena>) -> Result<Self> {
+    pub fn new(arena: Arc<KvMemory>) -> Result<Self> {
+        require!(arena.device().is_none(), "the CPU cannot use pages that are on a GPU");
         let layout = arena.layout();
         if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 {
             let needs = format!("{PAGE_TOKENS} tokens with an even key width");

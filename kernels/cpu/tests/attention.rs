@@ -6,7 +6,7 @@ use std::sync::Arc;
 use baton_cpu::Isa;
 use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, from_fp8, key_index, to_fp8, value_index};
 use baton_kernels::{Attention, PageWork, Rotary, SequenceRows};
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use half::bf16;
 use rand::RngExt;
 use rand::seq::SliceRandom;
@@ -100,8 +100,8 @@ impl Case {
     }
 
     /// Attaches pages that an earlier user left full of NaN.
-    fn attach(&self, rig: &mut Rig) -> Arc<Arena> {
-        let arena = Arc::new(Arena::new(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap());
+    fn attach(&self, rig: &mut Rig) -> Arc<KvMemory> {
+        let arena = Arc::new(KvMemory::host(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap());
         // SAFETY: the range is the whole arena, which nothing else uses yet.
         unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
         rig.attach(arena.clone(), arena.pages()).unwrap();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Convolution, PageWork, Result, SequenceRows, StatePlace};
-use baton_kv::{Arena, BlockTable, KvType, PageId, PageLayout};
+use baton_kv::{BlockTable, KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{StateSave, StateWork};
 
 use crate::rig::{Rig, bits, random, seeded};
@@ -57,7 +57,7 @@ impl ConvolutionCase {
     }
 
     fn attach(&self, rig: &mut Rig) {
-        rig.attach(Arc::new(Arena::new(LAYOUT, 128).unwrap()), 128).unwrap();
+        rig.attach(Arc::new(KvMemory::host(LAYOUT, 128).unwrap()), 128).unwrap();
     }
 
     /// Runs the pieces in one step, and returns their outputs.

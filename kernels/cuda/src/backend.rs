@@ -9,14 +9,16 @@ use baton_kernels::{
     Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, MatrixId, MatrixPart, ModelShapes, Norm,
     PageWork, Result, Rotary, Routing, Storage, View, require,
 };
-use baton_kv::{Arena, DevicePool};
+use baton_kv::KvMemory;
 use baton_protocol::{OutputSpec, RowOutput};
 
 use crate::VariantFinding;
 use crate::buffers::DeviceBuffers;
 use crate::compile;
 use crate::device::CudaDevice;
-use crate::driver::{Communicator, CublasLt, CudaContext, CudaEvent, CudaModule, DeviceMemory, Gpu, Hardware, probe};
+use crate::driver::{
+    Communicator, CublasLt, CudaContext, CudaEvent, CudaModule, DeviceAllocation, Gpu, Hardware, probe,
+};
 use crate::kernels::Kernels;
 use crate::matrices::Matrices;
 use crate::ops::attention::AttentionPlan;
@@ -109,7 +111,7 @@ impl CudaBackend {
         let lists = || DeviceScratch::new(&context, staging_bytes);
         let queue = ComputeQueue::new(&context, staging_bytes)?;
         // A count for each 2 KiB of the workspace is more than its partial results can need.
-        let arrivals = DeviceMemory::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
+        let arrivals = DeviceAllocation::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
         queue.stream.fill(arrivals.address(), arrivals.bytes(), 0)?;
         Ok(Self {
             on_prepare: None,
@@ -222,16 +224,12 @@ impl Backend for CudaBackend {
         self.on_prepare.clone().map_or(Ok(()), |self_test| self_test(self, shapes))
     }
 
-    fn attach(&mut self, arena: Arc<Arena>, resident_pages: usize) -> Result<()> {
+    fn attach(&mut self, arena: Arc<KvMemory>, resident_pages: usize) -> Result<()> {
         // This also keeps the copies of the weights out of the first step.
         self.settle()?;
         self.pool = None;
         self.pool = Some(GpuPagePool::new(&self.device.queue, arena, resident_pages, self.staging_bytes)?);
         Ok(())
-    }
-
-    fn device_pool(&self) -> Option<Arc<dyn DevicePool>> {
-        self.pool.as_ref().map(GpuPagePool::shared)
     }
 
     fn begin(&mut self, work: PageWork) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_kernels::{BufferId, Error, Result, View, require};
 use bytemuck::{Pod, Zeroable};
 
-use crate::driver::{DeviceAddress, DeviceMemory};
+use crate::driver::{DeviceAddress, DeviceAllocation};
 use crate::queue::ComputeQueue;
 
 pub(crate) const FLOAT: usize = size_of::<f32>();
@@ -73,19 +73,19 @@ pub(crate) fn element_bytes(is_bf16: bool) -> usize {
 }
 
 #[derive(Default)]
-pub(crate) struct DeviceBuffers(Vec<DeviceMemory>);
+pub(crate) struct DeviceBuffers(Vec<DeviceAllocation>);
 
 impl DeviceBuffers {
     pub fn allocate(&mut self, queue: &ComputeQueue, rows: usize, columns: usize) -> Result<View> {
         let memory =
-            DeviceMemory::new(&queue.context, rows.saturating_mul(columns).saturating_mul(FLOAT), "activations")?;
+            DeviceAllocation::new(&queue.context, rows.saturating_mul(columns).saturating_mul(FLOAT), "activations")?;
         queue.stream.fill(memory.address(), memory.bytes(), 0)?;
         self.0.push(memory);
         Ok(View::whole(BufferId(self.0.len() as u32 - 1), rows, columns))
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(DeviceMemory::bytes).sum()
+        self.0.iter().map(DeviceAllocation::bytes).sum()
     }
 
     pub fn rows(&self, view: View) -> Result<GpuRows> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::buffers::DeviceBuffers;
-use crate::driver::{CublasLt, DeviceMemory, Hardware};
+use crate::driver::{CublasLt, DeviceAllocation, Hardware};
 use crate::kernels::Kernels;
 use crate::queue::{ComputeQueue, DeviceScratch};
 use crate::variants::Variants;
@@ -24,5 +24,5 @@ pub(crate) struct CudaDevice {
     /// This holds an operation's intermediate results. One that needs more than there is goes in batches.
     pub workspace: DeviceScratch,
     /// Attention counts its finished segments here. The counts are zero between launches.
-    pub arrivals: DeviceMemory,
+    pub arrivals: DeviceAllocation,
 }

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use crate::buffers::FLOAT;
-use crate::driver::{CudaContext, DeviceAddress, DeviceMemory};
+use crate::driver::{CudaContext, DeviceAddress, DeviceAllocation};
 use crate::pack::{Packing, WeightFormat, pack};
 use crate::queue::ComputeQueue;
 use crate::variants::KernelChoice;
@@ -66,9 +66,9 @@ impl MatrixForm {
     }
 
     /// Allocates the codes, the scales and `order_bytes` more.
-    pub fn allocate(self, context: &Arc<CudaContext>, order_bytes: usize) -> Result<(DeviceMemory, GpuMatrix)> {
+    pub fn allocate(self, context: &Arc<CudaContext>, order_bytes: usize) -> Result<(DeviceAllocation, GpuMatrix)> {
         let [code_bytes, scale_bytes] = self.bytes(self.outputs);
-        let memory = DeviceMemory::new(context, code_bytes + scale_bytes + order_bytes, "weights")?;
+        let memory = DeviceAllocation::new(context, code_bytes + scale_bytes + order_bytes, "weights")?;
         let (codes, scales) = (memory.address(), memory.address() + code_bytes);
         let order = if order_bytes == 0 { DeviceAddress::default() } else { scales + scale_bytes };
         Ok((memory, GpuMatrix { codes, scales, order }))
@@ -88,7 +88,7 @@ pub(crate) struct MatrixBand {
     pub matrix: GpuMatrix,
     /// The self-test chose these kernels. A matrix that was loaded after it has none.
     pub choice: Option<Arc<KernelChoice>>,
-    memory: DeviceMemory,
+    memory: DeviceAllocation,
 }
 
 impl MatrixBand {

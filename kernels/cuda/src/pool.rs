@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Error, PageWork, Result, require};
-use baton_kv::{Arena, DevicePool, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use crate::driver::{CudaEvent, CudaStream, DeviceAddress, LaunchShape};
@@ -97,7 +97,7 @@ pub(crate) struct GpuPagePool {
 }
 
 impl GpuPagePool {
-    pub fn new(queue: &ComputeQueue, arena: Arc<Arena>, slots: usize, list_bytes: usize) -> Result<Self> {
+    pub fn new(queue: &ComputeQueue, arena: Arc<KvMemory>, slots: usize, list_bytes: usize) -> Result<Self> {
         let (layout, context) = (*arena.layout(), &queue.context);
         let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
         if layout.page_tokens != PAGE_TOKENS || !even {
@@ -117,10 +117,6 @@ impl GpuPagePool {
     pub fn layer(&self, layer: usize) -> Result<GpuLayer> {
         require!(layer < self.layout.layers, "there is no layer {layer} among {}", self.layout.layers);
         Ok(GpuLayer::new(self.slots.address(0), &self.layout, layer))
-    }
-
-    pub fn shared(&self) -> Arc<dyn DevicePool> {
-        self.slots.clone()
     }
 
     /// Holds the page's slot for the step. A page that had none is fetched, unless all of it will be overwritten.

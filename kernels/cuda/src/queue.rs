@@ -6,7 +6,7 @@ use baton_kernels::Result;
 use bytemuck::Pod;
 
 use crate::driver::{
-    CudaContext, CudaFunction, CudaStream, DeviceAddress, DeviceMemory, KernelParameters, LaunchShape, PinnedMemory,
+    CudaContext, CudaFunction, CudaStream, DeviceAddress, DeviceAllocation, KernelParameters, LaunchShape, PinnedMemory,
 };
 
 /// This many steps may be in flight.
@@ -88,11 +88,11 @@ impl ComputeQueue {
 /// Device memory that one operation after another uses, in the compute stream's order.
 ///
 /// It is sized at start for any ordinary step. A larger need makes it grow, once, rather than fail.
-pub(crate) struct DeviceScratch(DeviceMemory);
+pub(crate) struct DeviceScratch(DeviceAllocation);
 
 impl DeviceScratch {
     pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
-        DeviceMemory::new(context, bytes, "working space").map(Self)
+        DeviceAllocation::new(context, bytes, "working space").map(Self)
     }
 
     pub fn bytes(&self) -> usize {

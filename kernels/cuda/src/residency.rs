@@ -88,32 +88,6 @@ impl Residency {
         }
     }
 
-    pub fn pin(&mut self, page: PageId) -> Option<u32> {
-        let number = (*self.slot_of_page.get(page.index())?)?;
-        let slot = &mut self.slots[number as usize];
-        if slot.changing_until > self.completed {
-            return None;
-        }
-        slot.pins += 1;
-        Some(number)
-    }
-
-    pub fn pin_empty(&mut self) -> Option<u32> {
-        let slot = self.take()?;
-        self.slots[slot as usize].pins = 1;
-        Some(slot)
-    }
-
-    pub fn unpin(&mut self, slot: u32, filled: Option<PageId>) {
-        self.slots[slot as usize].pins -= 1;
-        if let Some(page) = filled {
-            self.forget(page);
-            self.assign(page, slot);
-            self.slots[slot as usize].delivered = true;
-        }
-        self.free_if_unused(slot);
-    }
-
     fn assign(&mut self, page: PageId, slot: u32) {
         self.slot_of_page[page.index()] = Some(slot);
         self.slots[slot as usize] = SlotState { page: Some(page), recent: true, ..SlotState::default() };
@@ -177,38 +151,5 @@ mod tests {
         residency.abandon(1);
         assert_eq!(residency.hold(PageId(1), 1, false), None);
         assert_eq!(residency.claim(PageId(2), 1), Some(0));
-    }
-
-    #[test]
-    fn a_page_is_pinned_once_its_writes_are_complete_and_keeps_its_slot_meanwhile() {
-        let (mut residency, page) = (Residency::new(4, 1), PageId(0));
-        residency.claim(page, 0);
-        assert_eq!(residency.pin(page), None);
-        residency.complete(0);
-        residency.hold(page, 1, true);
-        assert_eq!(residency.pin(page), None);
-        residency.complete(1);
-        residency.hold(page, 2, false);
-        assert_eq!([residency.pin(page), residency.pin(page)], [Some(0); 2]);
-
-        residency.complete(2);
-        residency.forget(page);
-        for _ in 0..2 {
-            assert_eq!((residency.claim(PageId(1), 3), residency.pin_empty()), (None, None));
-            residency.unpin(0, None);
-        }
-        assert_eq!((residency.pin_empty(), residency.pin_empty()), (Some(0), None));
-    }
-
-    #[test]
-    fn a_delivered_page_outlasts_the_news_of_its_own_arrival_only() {
-        let (mut residency, page) = (Residency::new(4, 2), PageId(3));
-        let slot = residency.pin_empty().unwrap();
-        residency.arrived(page);
-        residency.unpin(slot, Some(page));
-        residency.arrived(page);
-        assert_eq!(residency.hold(page, 0, false), Some(slot));
-        residency.arrived(page);
-        assert_eq!(residency.hold(page, 0, false), None);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Attention, Norm, NormKind, PageWork, Rotary, SequenceRows, View};
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use rand::RngExt;
 
 use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu};
@@ -121,8 +121,8 @@ impl Case {
     }
 
     /// Attaches an arena for three texts, which an earlier user left full of NaN.
-    pub fn attach(&self, rig: &mut Rig, resident_pages: usize) -> Arc<Arena> {
-        let arena = Arc::new(Arena::new(self.layout(), 3 * self.pages()).unwrap());
+    pub fn attach(&self, rig: &mut Rig, resident_pages: usize) -> Arc<KvMemory> {
+        let arena = Arc::new(KvMemory::host(self.layout(), 3 * self.pages()).unwrap());
         // SAFETY: the range is the whole arena, which nothing else uses yet.
         unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
         rig.attach(arena.clone(), resident_pages).unwrap();
@@ -190,7 +190,7 @@ impl Case {
     }
 
     /// Runs text 0 in one chunk.
-    pub fn whole(&self, rig: &mut Rig) -> (Vec<f32>, Arc<Arena>) {
+    pub fn whole(&self, rig: &mut Rig) -> (Vec<f32>, Arc<KvMemory>) {
         let arena = self.attach(rig, self.pages());
         (self.step(rig, PageWork::default(), &[self.chunk(0, 0..self.tokens)]), arena)
     }
@@ -200,7 +200,7 @@ pub fn outputs(rig: &mut Rig) -> Vec<f32> {
     rig.complete().unwrap().into_iter().flat_map(|output| output.hidden.unwrap()).collect()
 }
 
-pub fn contents(arena: &Arena) -> Vec<u8> {
+pub fn contents(arena: &KvMemory) -> Vec<u8> {
     // SAFETY: the range is the whole arena, and tests look at it only between steps.
     unsafe { std::slice::from_raw_parts(arena.base(), arena.bytes()) }.to_vec()
 }

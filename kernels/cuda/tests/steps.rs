@@ -4,8 +4,7 @@ use std::sync::{Barrier, Mutex};
 
 use baton_cuda::CudaOptions;
 use baton_kernels::{PageWork, View};
-use baton_kv::{Arena, DeviceSlot};
-use cudarc::driver::result::{self, stream};
+use baton_kv::KvMemory;
 
 use crate::attention::{Chunk, SHORT, TOLERANCE, contents, outputs};
 use crate::gpu::{assert_near, cpu, gpu, open, options};
@@ -13,7 +12,7 @@ use crate::rig::{Rig, bits};
 
 const NO_WORK: PageWork = PageWork { arrived: &[], copies: &[], sequences: &[] };
 
-fn overwrite(arena: &Arena, bytes: &[u8]) {
+fn overwrite(arena: &KvMemory, bytes: &[u8]) {
     assert_eq!(bytes.len(), arena.bytes());
     // SAFETY: the range is the whole arena, and no step is running.
     unsafe { arena.base().copy_from(bytes.as_ptr(), bytes.len()) };
@@ -44,45 +43,6 @@ fn pages_pass_between_gpus_and_cpus() {
         assert_near(&found.0, &expected, TOLERANCE, case);
         assert!(found.1 == pages, "{case} leaves other pages");
     }
-}
-
-#[test]
-fn pages_delivered_to_the_pool_reach_the_arena_and_are_not_fetched_again() {
-    let (mut prefill, mut decode) = (gpu(), gpu());
-    let (computed, arena) = (SHORT.attach(&mut prefill, 4), SHORT.attach(&mut decode, 4));
-    SHORT.step(&mut prefill, NO_WORK, &[SHORT.chunk(0, 0..37)]);
-    SHORT.step(&mut decode, NO_WORK, &[Chunk { text: 2, ..SHORT.chunk(0, 0..48) }]);
-    let (from, to, next) = (prefill.device_pool().unwrap(), decode.device_pool().unwrap(), SHORT.chunk(0, 37..39));
-    let (pages, page_bytes) = (next.pages[..3].to_vec(), arena.layout().page_bytes());
-
-    to.forget(&pages);
-    to.select().unwrap();
-    let nic = stream::create(stream::StreamKind::NonBlocking).unwrap();
-    for &page in &pages {
-        assert_eq!(to.pin(page), None);
-        let (source, target) = (from.pin(page).unwrap(), to.pin_empty().unwrap());
-        let offset = |slot: DeviceSlot| u64::from(slot.0) * page_bytes as u64;
-        // SAFETY: both slots are pinned.
-        unsafe {
-            result::memcpy_dtod_async(to.base() + offset(target), from.base() + offset(source), page_bytes, nic)
-                .unwrap();
-            stream::synchronize(nic).unwrap();
-        }
-        let _guard = arena.write(page).unwrap();
-        // SAFETY: the page's write guard is held.
-        unsafe { to.copy_to_arena(&[(target, page)]) }.unwrap();
-        from.unpin(source, None);
-        to.unpin(target, Some(page));
-    }
-    assert!(contents(&arena) == contents(&computed));
-
-    let uploaded = || baton_cuda_stand_in::load().map(|driver| driver.counters().bytes_to_device);
-    let [expected, found] = [(&mut prefill, &[][..]), (&mut decode, &pages)].map(|(rig, arrived)| {
-        let before = uploaded();
-        let outputs = SHORT.step(rig, PageWork { arrived, ..NO_WORK }, &[SHORT.chunk(0, 37..39)]);
-        (bits(&outputs), uploaded().zip(before).map(|(after, before)| after - before))
-    });
-    assert_eq!(found, expected);
 }
 
 #[test]

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use baton_engine::Engine;
-use baton_kv::PageId;
 use baton_protocol::{Load, Outcome, Report};
 use baton_sched::{ConnectionId, WorkerAction, WorkerCore, WorkerInput, WorkerJobId};
 use baton_wire::internal::AdminReply;
@@ -222,17 +221,15 @@ impl EngineLoop {
                 WorkerAction::MakeMasks(job, requests) => self.grammars.make_masks(job, requests),
                 WorkerAction::UnloadAdapter(adapter) => self.engine.unload_adapter(adapter),
                 WorkerAction::Receive { transfer, pages, peer, offer } => {
-                    self.forget_on_device(&pages);
                     // Fresh memory is slow to write, so it is mapped while the sender computes.
-                    let (arena, fresh) = (self.engine.arena(), pages.clone());
-                    tokio::task::spawn_blocking(move || arena.populate(&fresh));
+                    let (memory, fresh) = (self.engine.memory(), pages.clone());
+                    tokio::task::spawn_blocking(move || memory.populate(&fresh));
                     self.transfers.receive(transfer, pages, peer, offer);
                 }
                 WorkerAction::Send { transfer, pages } => self.transfers.send(transfer, pages, self.inbox.now()),
                 WorkerAction::Commit { transfer } => self.transfers.commit(transfer),
                 WorkerAction::Cancel { transfer, reason } => self.transfers.cancel(transfer, reason),
                 WorkerAction::Load { transfer, pages } => {
-                    self.forget_on_device(&Vec::from_iter(pages.iter().map(|&(_, page)| page)));
                     let tokens = pages.len() * self.engine.info().layout.page_tokens;
                     let time_to_compute = Duration::from_secs_f64(self.core.cost().predict((tokens as f64, 0.0)));
                     self.transfers.load(transfer, pages, time_to_compute);
@@ -250,13 +247,6 @@ impl EngineLoop {
         }
         if let Some(speculator) = &mut self.speculator {
             speculator.remove(job);
-        }
-    }
-
-    /// A GPU's copies of these pages are about to be out of date.
-    fn forget_on_device(&self, pages: &[PageId]) {
-        if let Some(device) = self.engine.device_pool() {
-            device.forget(pages);
         }
     }
 

@@ -12,7 +12,7 @@ use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::Store;
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
-use baton_transport::{PageMemory, Transport};
+use baton_transport::Transport;
 use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 
@@ -252,8 +252,7 @@ fn open_transport(
     engine: &dyn Engine,
     inbox: EngineInbox,
 ) -> Result<Transport> {
-    let (config, memory) =
-        (args.transport_config(address.ip()), PageMemory { arena: engine.arena(), device: engine.device_pool() });
+    let (config, memory) = (args.transport_config(address.ip()), engine.memory());
     Ok(Transport::start(config, memory, move |event| inbox.send(EngineMessage::Transport(event, inbox.now())))?)
 }
 
@@ -265,7 +264,7 @@ fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: EngineInbox) -> Re
         (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
-    Ok(Some(Store::open(config, engine.arena(), move |event| inbox.send_input(storage_input(event)))?))
+    Ok(Some(Store::open(config, Arc::new(engine.memory()), move |event| inbox.send_input(storage_input(event)))?))
 }
 
 fn describe(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Attention, Backend, HeadShape, PageWork, SequenceRows};
-use baton_kv::{Arena, PageId, PageLayout};
+use baton_kv::{KvMemory, PageId, PageLayout};
 use serde_json::json;
 
 use crate::report;
@@ -52,7 +52,7 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     let pages: Vec<_> = (0..(streams * layout.pages_for(length)) as u32).map(PageId).collect();
     let tables = || pages.chunks(layout.pages_for(length));
     backend.prepare(&setup.shapes(vec![shape]))?;
-    backend.attach(Arc::new(Arena::new(layout, pages.len())?), pages.len())?;
+    backend.attach(Arc::new(KvMemory::host(layout, pages.len())?), pages.len())?;
 
     let queries = random_rows(&mut backend, length.max(streams), kv_heads * group * key_dim)?;
     let keys = random_rows(&mut backend, length, kv_heads * key_dim)?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
-use baton_kv::{Arena, CopyPlan, KvType};
+use baton_kv::{KvMemory, KvType, PagePart, PageSlice};
 use baton_model::{Checkpoint, Error, Result, Shard};
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ struct LeaderShared {
     streams: Vec<TcpStream>,
     /// This is held while a command is written, so that no other is written into the middle of it.
     writing: Mutex<()>,
-    plans: Vec<CopyPlan>,
+    plans: Vec<PagePart>,
     /// This is set once the ranks have said how many pages they have.
     mirror: OnceLock<PageMirror>,
     progress: Arc<AtomicU64>,
@@ -109,7 +109,7 @@ struct MemberReplies {
 
 pub struct Group {
     info: EngineInfo,
-    arena: Arc<Arena>,
+    memory: Arc<KvMemory>,
     shared: Arc<LeaderShared>,
     members: Vec<MemberReplies>,
     packer: Packer,
@@ -130,7 +130,11 @@ impl Group {
     ) -> Result<Self> {
         let whole = checkpoint.slice(Shard::WHOLE, kv_type)?.layout;
         let plan = |member| {
-            checkpoint.slice(shape.shard(member), kv_type).map(|it| CopyPlan::new(&whole, it.slots, it.kv_heads))
+            checkpoint.slice(shape.shard(member), kv_type).map(|it| {
+                PageSlice::whole(&whole)
+                    .part(&PageSlice { layers: it.slots, heads: it.kv_heads }, whole.head_bytes())
+                    .expect("a slice lies in the page")
+            })
         };
         let shared = Arc::new(LeaderShared {
             plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
@@ -155,12 +159,13 @@ impl Group {
         let infos = members.iter().map(loaded).collect::<Result<Vec<_>>>()?;
         let info = combine(&infos, shape, kv_type).map_err(|reason| shared.fail(reason))?;
         let info = EngineInfo { layout: whole, ..info };
-        let arena = Arena::new(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
-        let arena = Arc::new(arena);
-        shared.mirror.get_or_init(|| PageMirror::new(arena.clone()));
+        let memory =
+            KvMemory::host(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
+        let memory = Arc::new(memory);
+        shared.mirror.get_or_init(|| PageMirror::new(memory.clone()));
         // Exports have `max_running` places of their own, so twice as many sequences can run.
         let packer = Packer::new(2 * info.max_running);
-        Ok(Self { info, arena, shared, members, packer, adapters_loaded: 0, _local: local })
+        Ok(Self { info, memory, shared, members, packer, adapters_loaded: 0, _local: local })
     }
 
     fn next_reply(&self, member: usize) -> Result<RankReply> {
@@ -247,8 +252,8 @@ impl Engine for Group {
         &self.info
     }
 
-    fn arena(&self) -> Arc<Arena> {
-        self.arena.clone()
+    fn memory(&self) -> Arc<KvMemory> {
+        self.memory.clone()
     }
 
     fn progress(&self) -> Arc<AtomicU64> {

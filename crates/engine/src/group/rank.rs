@@ -173,10 +173,10 @@ impl RankRunner<'_> {
     fn handle(&mut self, command: LeaderCommand, payload: &[u8]) -> Result<()> {
         match command {
             LeaderCommand::Pages(pages) => {
-                let arena = self.engine.arena();
-                let parts = protocol::split_payload(&pages, payload, arena.layout().page_bytes());
+                let memory = self.engine.memory();
+                let parts = protocol::split_payload(&pages, payload, memory.layout().page_bytes());
                 for (page, part) in parts.map_err(bad_pages)? {
-                    arena.write(page).map_err(bad_pages)?.copy_from_slice(part);
+                    memory.write(page).map_err(bad_pages)?.copy_from(0, part).map_err(bad_pages)?;
                 }
                 Ok(())
             }
@@ -220,9 +220,9 @@ impl RankRunner<'_> {
         }
         let outputs = self.engine.complete()?;
         for pages in finished.chunks(PAGE_BATCH_BYTES.div_ceil(layout.page_bytes())) {
-            let (arena, mut bytes) = (self.engine.arena(), Vec::with_capacity(pages.len() * layout.page_bytes()));
+            let (memory, mut bytes) = (self.engine.memory(), Vec::with_capacity(pages.len() * layout.page_bytes()));
             for &page in pages {
-                bytes.extend_from_slice(&arena.read(page).map_err(bad_pages)?);
+                bytes.extend(memory.read(page).map_err(bad_pages)?.to_vec().map_err(bad_pages)?);
             }
             self.replies.send(&RankReply::Pages(pages.to_vec()), &bytes)?;
         }

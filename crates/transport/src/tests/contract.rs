@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-use baton_kv::PageId;
+use baton_kv::{PageId, PagePart};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -110,7 +110,7 @@ pub fn cancels_at_random_moments_give_one_event_each(path: Path) {
         [&sender, &receiver][random.random_range(0..2)].transport.cancel(id);
         let received = receiver.received(id);
         assert!(received.is_err() || (0..8).all(|slot| receiver.holds(slot, 1, first + slot)));
-        ids(0..8).into_iter().for_each(|page| receiver.arena.write(page).unwrap().fill(0));
+        ids(0..8).into_iter().for_each(|page| receiver.memory.write(page).unwrap().host_mut().unwrap().fill(0));
         assert!(sender.sent(id).is_err() || received.is_ok());
         let zeros = vec![0; PAGE_BYTES];
         assert!((0..8).all(|page| receiver.peek(page) == zeros), "a write passed the fence");
@@ -150,7 +150,7 @@ pub fn a_callers_mistake_is_an_error(path: Path) {
         assert!(matches!(receiver.received(id), Err(Refused(_))));
     }
     let mut other_layout = Ticket::parse(&receiver.transport.accept(4, ids([0]))).unwrap();
-    other_layout.page_bytes += 2;
+    other_layout.part = PagePart::whole(PAGE_BYTES + 2);
     for (id, ticket) in [(4, other_layout.to_bytes()), (5, b"nonsense".into()), (6, Vec::new())] {
         sender.send_all(id, &ticket, 0..1);
         assert!(matches!(sender.sent(id), Err(Invalid(_))));
@@ -169,12 +169,12 @@ pub fn a_page_is_never_written_while_another_transfer_has_it(path: Path) {
     sender.transport.open(1, &ticket);
     sender.transport.send(1, ids([5]));
     eventually("the page arrives", || receiver.holds(0, 1, 5));
-    assert!(sender.arena.write(PageId(5)).is_err());
+    assert!(sender.memory.write(PageId(5)).is_err());
     sender.copy_to(&receiver, 4, 5..6);
     sender.transport.commit(1);
     assert!(sender.sent(1).is_ok() && receiver.received(1).is_ok());
     for node in [sender, receiver] {
-        assert!((0..POOL).all(|page| node.arena.write(PageId(page)).is_ok()), "a guard outlived its event");
+        assert!((0..POOL).all(|page| node.memory.write(PageId(page)).is_ok()), "a guard outlived its event");
     }
 }
 

@@ -110,7 +110,7 @@ fn on_tcp_a_cancel_fences_a_piece_that_has_half_arrived() {
     eventually("half arrives", || receiver.peek(0).starts_with(&half));
     receiver.transport.cancel(1);
     assert_eq!(receiver.received(1), Err(TransferError::Cancelled));
-    receiver.arena.write(page).unwrap().fill(0);
+    receiver.memory.write(page).unwrap().host_mut().unwrap().fill(0);
 
     rogue.link.channel.queue_bytes(&half);
     let claim = Ticket::parse(&receiver.transport.accept(2, ids([1]))).unwrap().claim;

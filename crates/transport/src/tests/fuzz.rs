@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 
+use baton_kv::PagePart;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
@@ -14,7 +15,7 @@ use crate::channel::MAX_FRAME;
 use crate::protocol::{
     Abilities, MAX_SLOTS, OfferClaim, PieceId, PutTargets, ReceiverMessage, SenderMessage, Ticket, decode, encode,
 };
-use crate::ucx::{Medium, MemoryRegion, RemoteWindow};
+use crate::ucx::{Medium, RemoteWindow};
 
 const CLAIM: OfferClaim = OfferClaim { offer: 300, secret: [7; 16] };
 
@@ -48,6 +49,8 @@ fn any_request(random: &mut StdRng) -> SenderMessage {
         4 => SenderMessage::Placed { transfer, slots: number as usize },
         5 => SenderMessage::Abort { transfer },
         6 | 7 => SenderMessage::Commit { transfer, checksums: (0..=number % 6).map(|_| random.random()).collect() },
+        8 => SenderMessage::SizedPiece(PieceId { transfer, index: number }, random.random_range(62..66)),
+        9 => SenderMessage::ProposeVerbsMessages,
         _ => SenderMessage::Piece(PieceId { transfer, index: number }),
     }
 }
@@ -71,14 +74,11 @@ fn damaged_frames_and_tickets_parse_soundly_or_not_at_all() {
             host: "host".into(),
         }),
         ReceiverMessage::Agree { address: vec![1; 40], windows: vec![RemoteWindow { base: 1 << 40, key: vec![2; 9] }] },
-        ReceiverMessage::Grant {
-            transfer: 9,
-            targets: PutTargets { region: MemoryRegion::Device, places: vec![0, 70_000] },
-        },
+        ReceiverMessage::Grant { transfer: 9, targets: PutTargets { window: 1, places: vec![0, 70_000] } },
         ReceiverMessage::Reject { transfer: 9, reason: "naïve".into() },
     ];
     let address = "[::1]:7000".parse().unwrap();
-    let ticket = Ticket { address, receiver: [1; 16], claim: CLAIM, slots: MAX_SLOTS, page_bytes: 368_640 };
+    let ticket = Ticket { address, receiver: [1; 16], claim: CLAIM, slots: MAX_SLOTS, part: PagePart::whole(368_640) };
     assert_eq!(Ticket::parse(&ticket.to_bytes()).as_ref(), Ok(&ticket));
     let mut outcomes = [0; 2];
     for (seed, mut random) in seeds(20_000) {
@@ -104,7 +104,14 @@ fn whatever_a_sender_says_on_tcp_it_writes_only_its_slots() {
         for _ in 0..random.random_range(1..12) {
             let request = any_request(&mut random);
             let body = encode(&request, Vec::new());
-            let payload = vec![0xee; if matches!(request, SenderMessage::Piece(_)) { PAGE_BYTES } else { 0 }];
+            let payload = vec![
+                0xee;
+                if matches!(request, SenderMessage::Piece(_) | SenderMessage::SizedPiece(..)) {
+                    PAGE_BYTES
+                } else {
+                    0
+                }
+            ];
             let frame = [&(body.len() as u32).to_le_bytes()[..], &body, &payload].concat();
             rogue.link.channel.queue_bytes(&if random.random_bool(0.15) { mutate(frame, &mut random) } else { frame });
         }

@@ -4,9 +4,11 @@
 //! exports.
 
 mod contract;
+mod device;
 mod faults;
 mod fuzz;
 mod node;
+mod parts;
 mod process;
 mod ranks;
 mod rogue;
@@ -55,6 +57,8 @@ on_every_path! {
     faults::an_early_commit_is_an_error,
     faults::a_wrong_checksum_is_an_error,
     faults::a_slot_that_was_not_offered_is_refused,
+    parts::parts_of_pages_move_between_hosts_and_devices,
+    parts::a_cancelled_part_spares_the_others_and_the_link,
     process::a_frozen_sender_thaws_after_its_slots_were_reused,
     process::a_killed_sender_fails_its_transfer_alone,
     process::a_killed_receiver_fails_its_transfer,

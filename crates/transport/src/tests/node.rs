@@ -1,11 +1,11 @@
-//! A transport with its arena and its events.
+//! A transport with its memory and its events.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use baton_kv::{Arena, KvType, PageId, PageLayout};
+use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 
 use crate::ucx::Medium;
 use crate::{Moved, StartError, TransferError, TransferEvent, Transport, TransportConfig, TransportKind};
@@ -44,9 +44,13 @@ impl Path {
         TransportConfig { peer_timeout: Duration::from_secs(if self == Self::Verbs { 15 } else { 3 }), ..self.config() }
     }
 
-    fn media(self) -> &'static [Medium] {
+    pub fn media(self) -> &'static [Medium] {
         [&[][..], &[Medium::SharedMemory], &[Medium::Socket], &[Medium::Verbs]][self as usize]
     }
+}
+
+pub fn layout(layers: usize, kv_heads: usize, head_bytes: usize) -> PageLayout {
+    PageLayout { page_tokens: 1, layers, kv_heads, key_dim: head_bytes / 2, value_dim: 0, kv_type: KvType::Bf16 }
 }
 
 pub fn ids(pages: impl IntoIterator<Item = u32>) -> Vec<PageId> {
@@ -64,7 +68,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 pub struct Node {
     pub transport: Transport,
     pub events: Receiver<TransferEvent>,
-    pub arena: Arc<Arena>,
+    pub memory: Arc<KvMemory>,
     mark: u8,
 }
 
@@ -83,23 +87,21 @@ impl Node {
     }
 
     pub fn start(media: &[Medium], config: TransportConfig, mark: u8, page_bytes: usize) -> Result<Self, StartError> {
-        let _ = tracing_subscriber::fmt().with_ansi(false).with_test_writer().try_init();
-        let key_dim = page_bytes / 2;
-        let layout =
-            PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim, value_dim: 0, kv_type: KvType::Bf16 };
-        let arena = Arc::new(Arena::new(layout, POOL as usize).unwrap());
+        let memory = KvMemory::host(layout(1, 1, page_bytes), POOL as usize).unwrap();
+        Self::over(memory, media, config, mark)
+    }
 
+    pub fn over(memory: KvMemory, media: &[Medium], config: TransportConfig, mark: u8) -> Result<Self, StartError> {
+        let _ = tracing_subscriber::fmt().with_ansi(false).with_test_writer().try_init();
+        let memory = Arc::new(memory);
         for page in 0..POOL {
-            arena.write(PageId(page)).unwrap().copy_from_slice(&contents(mark, page, page_bytes));
+            let contents = contents(mark, page, memory.layout().page_bytes());
+            memory.write(PageId(page)).unwrap().copy_from(0, &contents).unwrap();
         }
         let (announce, events) = channel();
-        let transport = Transport::start_with(
-            media,
-            config,
-            arena.clone().into(),
-            Box::new(move |event| drop(announce.send(event))),
-        )?;
-        Ok(Self { transport, events, arena, mark })
+        let transport =
+            Transport::start_with(media, config, memory.clone(), Box::new(move |event| drop(announce.send(event))))?;
+        Ok(Self { transport, events, memory, mark })
     }
 
     pub fn event(&self) -> TransferEvent {
@@ -140,16 +142,16 @@ impl Node {
 
     /// Whether `page` holds what page `source` of the node with `mark` began with.
     pub fn holds(&self, page: u32, mark: u8, source: u32) -> bool {
-        self.peek(page) == contents(mark, source, self.arena.layout().page_bytes())
+        self.peek(page) == contents(mark, source, self.memory.layout().page_bytes())
     }
 
     /// Copies a page past its guards, so that a test can watch a transfer that is under way.
     #[allow(unsafe_code)]
     pub fn peek(&self, page: u32) -> Vec<u8> {
-        let length = self.arena.layout().page_bytes();
+        let length = self.memory.layout().page_bytes();
         assert!(page < POOL);
-        // SAFETY: the page lies in the arena. A write may race with the copy, which tests allow for by looking again.
-        unsafe { std::slice::from_raw_parts(self.arena.base().add(page as usize * length), length) }.to_vec()
+        // SAFETY: the page lies in the memory. A write may race with the copy, which tests allow for by looking again.
+        unsafe { std::slice::from_raw_parts(self.memory.base().add(page as usize * length), length) }.to_vec()
     }
 
     pub fn is_untouched(&self, pages: impl IntoIterator<Item = u32>) -> bool {

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use baton_kv::{PageId, PageReadGuard};
+use baton_kv::{PageId, PartReader};
 
 use super::node::{LONG, Node, POOL, Path, eventually};
 use crate::TransferError;
-use crate::checksum::checksum;
-use crate::endpoint::SendEndpoint;
+use crate::endpoint::{Destination, SendEndpoint};
 use crate::handshake::{PeerLink, dial};
+use crate::pieces::PieceLayout;
 use crate::protocol::{PieceId, PutTargets, ReceiverMessage, SenderMessage, Ticket};
 use crate::wait::ThreadWaker;
 
@@ -21,9 +21,9 @@ pub struct Rogue {
     pub link: PeerLink<SendEndpoint>,
     /// The transfer that it writes to and commits.
     pub transfer: u64,
-    targets: PutTargets,
+    to: Destination,
     /// This comes after `link`, so that UCX has stopped reading when the guards are dropped.
-    pages: Vec<PageReadGuard>,
+    pages: PartReader,
     _node: Node,
 }
 
@@ -31,13 +31,16 @@ impl Rogue {
     /// Returns once the ticket's slots are granted.
     pub fn open(path: Path, ticket: &[u8]) -> Self {
         let ticket = Ticket::parse(ticket).unwrap();
-        let node = Node::sized(path, path.config(), MARK, ticket.page_bytes);
+        let node = Node::sized(path, path.config(), MARK, ticket.part.bytes());
         let link = dial(&node.transport.table, &ThreadWaker::new().unwrap(), &ticket).unwrap();
-        let pages = (0..POOL).map(|page| node.arena.read(PageId(page)).unwrap()).collect();
-        let mut rogue = Self { link, pages, transfer: TRANSFER, targets: PutTargets::default(), _node: node };
+        let mut pages = PartReader::new(&node.memory, ticket.part);
+        (0..POOL).for_each(|page| pages.push(PageId(page)).unwrap());
+        let to = Destination { part: ticket.part, targets: PutTargets::default() };
+        let mut rogue = Self { link, pages, transfer: TRANSFER, to, _node: node };
         rogue.say(&SenderMessage::Open { transfer: TRANSFER, claim: ticket.claim });
         let ReceiverMessage::Grant { targets, .. } = rogue.hear() else { panic!("the ticket was refused") };
-        Self { targets, ..rogue }
+        rogue.to.targets = targets;
+        rogue
     }
 
     pub fn say(&mut self, request: &SenderMessage) {
@@ -62,7 +65,7 @@ impl Rogue {
 
     /// The pieces of these slots.
     pub fn pieces(&self, slots: Range<u32>) -> Range<u32> {
-        let per_page = self.link.end.layout.pieces_per_page() as u32;
+        let per_page = PieceLayout::new(self.to.part.bytes(), self.link.end.delivery).pieces_per_slot() as u32;
         slots.start * per_page..slots.end * per_page
     }
 
@@ -79,11 +82,10 @@ impl Rogue {
         let started = Instant::now();
         let PeerLink { channel, end: endpoint, .. } = &mut self.link;
         for index in pieces {
-            let page = &self.pages[endpoint.layout.locate(index as usize).0];
             #[allow(unsafe_code)]
-            // SAFETY: the guards are of this link's arena, and outlive the link.
+            // SAFETY: the guards are of this link's memory, and outlive the link.
             unsafe {
-                endpoint.send(channel, PieceId { transfer: self.transfer, index }, page, None, &self.targets)?;
+                endpoint.send(channel, PieceId { transfer: self.transfer, index }, &self.pages, &self.to)?;
             }
         }
         let mark = endpoint.mark()?;
@@ -106,7 +108,7 @@ impl Rogue {
     }
 
     pub fn checksums(&self, slots: u32) -> Vec<u64> {
-        (0..slots).map(|page| checksum(&self.pages[page as usize])).collect()
+        self.pages.checksums(0..slots as usize).unwrap()
     }
 
     pub fn commit(&mut self, checksums: Vec<u64>) {

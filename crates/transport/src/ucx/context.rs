@@ -4,11 +4,12 @@ use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::Arc;
 
-use baton_kv::{Arena, DevicePool};
+use baton_kv::{DeviceMemory, KvMemory};
 
 use super::nics::nic_of;
+use super::region::MemoryRegistration;
 use super::sys::{self, Ucx};
-use super::{Error, PageMemory, RemoteWindow, bytes, check, library, printed};
+use super::{Error, RemoteWindow, check, library, printed};
 
 /// The variable `UCX_{name}`, set for one context.
 pub(super) struct UcxSetting {
@@ -36,18 +37,18 @@ impl UcxSetting {
     }
 }
 
-pub(super) struct MemoryRegistration {
-    pub(super) handle: sys::ucp_mem_h,
-    pub(super) window: RemoteWindow,
+/// A transport's pages, as the NICs reach them.
+pub(super) struct RegisteredPages {
+    /// This is dropped before the memory that it names.
+    pub(super) registration: MemoryRegistration,
+    window: RemoteWindow,
+    memory: Arc<KvMemory>,
 }
 
 pub struct UcxContext {
     pub(super) ucx: &'static Ucx,
     pub(super) handle: sys::ucp_context_h,
-    /// There is one for each [`MemoryRegion`](super::MemoryRegion) that is registered, in that order.
-    pub(super) registrations: Vec<MemoryRegistration>,
-    /// The registered memory, which must outlive its registrations.
-    memory: Option<PageMemory>,
+    pub(super) pages: Option<RegisteredPages>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, under which UCX locks it.
@@ -90,69 +91,43 @@ impl UcxContext {
             (ucx.ucp_config_release)(config);
             started?;
         }
-        Ok(Self { ucx, handle, registrations: Vec::new(), memory: None })
+        Ok(Self { ucx, handle, pages: None })
     }
 
-    /// Registers the arena, which pins all of it. `action` describes that in an error.
-    pub(super) fn register_arena(&mut self, arena: &Arc<Arena>, action: &str) -> Result<(), Error> {
-        self.memory = Some(arena.clone().into());
-        // SAFETY: transfers hold guards on the pages that they put and that they offer. The key covers the whole arena,
-        // so a peer is trusted to write only the slots that it was granted.
-        let base = unsafe { arena.base() };
-        self.register(base as u64, arena.bytes(), sys::UCS_MEMORY_TYPE_HOST, action)
-    }
-
-    /// Registers the GPU's pool, if all of `nics` reach it. UCX would also accept memory that no NIC reaches, and then
+    /// Checks that all of `nics` reach a GPU's memory. UCX would also register memory that no NIC reaches, and then
     /// emulate puts: slowly, and past our fences.
-    pub(super) fn register_device(&mut self, device: &Arc<dyn DevicePool>, nics: &[&str]) -> Result<(), Error> {
+    pub(super) fn check_reach(&self, device: &dyn DeviceMemory, nics: &[&str]) -> Result<(), Error> {
         device.select()?;
         // SAFETY: a live context and an open stream. UCX allocates the memory that it describes, and frees it.
         let trial =
             printed(|stream| unsafe { (self.ucx.ucp_mem_print_info)(c"64k,cuda".as_ptr(), self.handle, stream) });
-        if let Some(nic) = nics.iter().find(|nic| !is_registered_on(nic, &trial)) {
-            return Err(Error(format!("{nic} cannot reach GPU memory without nvidia-peermem or dma-buf")));
+        match nics.iter().find(|nic| !is_registered_on(nic, &trial)) {
+            Some(nic) => Err(Error(format!("{nic} cannot reach GPU memory without nvidia-peermem or dma-buf"))),
+            None => Ok(()),
         }
-        self.register(device.base(), device.bytes(), sys::UCS_MEMORY_TYPE_CUDA, "register the GPU's KV pool")?;
-        if let Some(memory) = &mut self.memory {
-            memory.device = Some(device.clone());
-        }
+    }
+
+    /// Registers the pages, which pins all of them. `action` describes that in an error.
+    pub(super) fn register_pages(&mut self, memory: &Arc<KvMemory>, action: &str) -> Result<(), Error> {
+        let kind = if memory.device().is_some() { sys::UCS_MEMORY_TYPE_CUDA } else { sys::UCS_MEMORY_TYPE_HOST };
+        // SAFETY: the context keeps the memory, and drops the registration before itself. Transfers hold guards on the
+        // pages that they put and that they offer. The key covers all pages, so a peer is trusted to write only the
+        // slots that it was granted.
+        let registration = unsafe {
+            MemoryRegistration::new(self.ucx, self.handle, (memory.base() as u64, memory.bytes()), kind, action)?
+        };
+        self.pages = Some(RegisteredPages { window: registration.window()?, registration, memory: memory.clone() });
         Ok(())
     }
 
-    /// What a peer needs to put into each registered region. There are none unless the context is for puts.
-    pub(crate) fn windows(&self) -> Vec<RemoteWindow> {
-        self.registrations.iter().map(|registration| registration.window.clone()).collect()
+    /// What a peer needs to put into the pages, if they are registered.
+    pub(crate) fn window(&self) -> Option<&RemoteWindow> {
+        self.pages.as_ref().map(|pages| &pages.window)
     }
 
-    /// The GPU's pool, if it is registered.
-    pub(crate) fn device(&self) -> Option<&Arc<dyn DevicePool>> {
-        self.memory.as_ref()?.device.as_ref()
-    }
-
-    /// The caller must keep the memory in `self.memory`.
-    fn register(&mut self, base: u64, length: usize, memory_type: u32, action: &str) -> Result<(), Error> {
-        let ucx = self.ucx;
-        let params = sys::ucp_mem_map_params_t {
-            field_mask: sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
-                | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-            address: base as *mut _,
-            length,
-            memory_type,
-            ..Default::default()
-        };
-        let (mut handle, mut packed, mut key_length) = (ptr::null_mut(), ptr::null_mut(), 0);
-        // SAFETY: the memory outlives its registration, and the packed key is copied before its release.
-        let key = unsafe {
-            check(ucx, (ucx.ucp_mem_map)(self.handle, &params, &mut handle), action)?;
-            check(ucx, (ucx.ucp_rkey_pack)(self.handle, handle, &mut packed, &mut key_length), "pack a memory key")
-                .inspect_err(|_| _ = (ucx.ucp_mem_unmap)(self.handle, handle))?;
-            let key = bytes(packed, key_length).to_vec();
-            (ucx.ucp_rkey_buffer_release)(packed);
-            key
-        };
-        self.registrations.push(MemoryRegistration { handle, window: RemoteWindow { base, key } });
-        Ok(())
+    /// The GPU whose pages are registered, if any are.
+    pub(super) fn device(&self) -> Option<&Arc<dyn DeviceMemory>> {
+        self.pages.as_ref()?.memory.device()
     }
 
     pub(super) fn describe(&self) -> String {
@@ -163,13 +138,9 @@ impl UcxContext {
 
 impl Drop for UcxContext {
     fn drop(&mut self) {
+        self.pages = None;
         // SAFETY: workers hold the context, so none is left.
-        unsafe {
-            for registration in &self.registrations {
-                (self.ucx.ucp_mem_unmap)(self.handle, registration.handle);
-            }
-            (self.ucx.ucp_cleanup)(self.handle);
-        }
+        unsafe { (self.ucx.ucp_cleanup)(self.handle) };
     }
 }
 

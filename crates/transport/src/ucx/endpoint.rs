@@ -3,13 +3,15 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::region::MemoryRegistration;
 use super::sys;
 use super::worker::MESSAGE_ID;
-use super::{Error, Medium, MemoryRegion, MessageHeader, RemoteWindow, UcxContext, UcxWorker, check, printed};
+use super::{Error, Medium, MessageHeader, PutSource, RemoteWindow, UcxContext, UcxWorker, check, printed};
 
 unsafe extern "C" fn on_failure(cell: *mut c_void, _endpoint: sys::ucp_ep_h, status: sys::ucs_status_t) {
     // SAFETY: `cell` is the endpoint's status cell, which outlives its worker.
@@ -29,6 +31,8 @@ pub struct UcxEndpoint {
     handle: sys::ucp_ep_h,
     /// The key and the base address of each of the peer's regions.
     windows: Vec<(sys::ucp_rkey_h, u64)>,
+    /// The sender's own buffers, with the context that must outlive their registration.
+    staging: Option<(MemoryRegistration, Arc<UcxContext>)>,
     status: Rc<Cell<sys::ucs_status_t>>,
     operations: VecDeque<UcxOperation>,
     retired: u64,
@@ -57,8 +61,15 @@ impl UcxEndpoint {
         let mut handle = ptr::null_mut();
         // SAFETY: a live worker and a trusted address.
         check(ucx, unsafe { (ucx.ucp_ep_create)(worker.handle, &params, &mut handle) }, "reach the peer")?;
-        let mut endpoint =
-            Self { worker, handle, windows: Vec::new(), status, operations: VecDeque::new(), retired: 0 };
+        let mut endpoint = Self {
+            worker,
+            handle,
+            windows: Vec::new(),
+            staging: None,
+            status,
+            operations: VecDeque::new(),
+            retired: 0,
+        };
         for window in windows {
             let mut key = ptr::null_mut();
             // SAFETY: a live endpoint and a trusted key.
@@ -98,36 +109,49 @@ impl UcxEndpoint {
         self.track(request, Some(header))
     }
 
-    /// Writes into the peer's memory. Each place is a region and an offset in it. Only a later [`UcxEndpoint::flush`]
-    /// shows that the bytes arrived.
+    /// Registers the buffers that puts from [`PutSource::Staging`] read, unless that has been done.
     ///
     /// # Safety
-    /// The bytes must lie within `from`'s region, and stay unchanged until the operation retires or the endpoint is
+    /// They must outlive the endpoint, and be the same in every call.
+    pub(crate) unsafe fn register_staging(&mut self, buffers: &[u8]) -> Result<(), Error> {
+        if self.staging.is_none() {
+            let (context, region) = (self.worker.context.clone(), (buffers.as_ptr() as u64, buffers.len()));
+            let (kind, action) = (sys::UCS_MEMORY_TYPE_HOST, "pin a link's buffers");
+            // SAFETY: the caller keeps the buffers, and the context is kept with the registration.
+            let registration = unsafe { MemoryRegistration::new(context.ucx, context.handle, region, kind, action)? };
+            self.staging = Some((registration, context));
+        }
+        Ok(())
+    }
+
+    /// Writes some bytes of one of our regions at an offset in one of the peer's windows. Only a later
+    /// [`UcxEndpoint::flush`] shows that they arrived.
+    ///
+    /// # Safety
+    /// The bytes must lie within their region, and stay unchanged until the operation retires or the endpoint is
     /// dropped.
     pub(crate) unsafe fn put(
         &mut self,
-        from: (MemoryRegion, u64),
-        to: (MemoryRegion, u64),
-        length: usize,
+        (source, bytes): (PutSource, Range<usize>),
+        (window, offset): (u8, u64),
     ) -> Result<(), Error> {
         let context = &self.worker.context;
-        let (Some(source), Some(&(key, base))) =
-            (context.registrations.get(from.0 as usize), self.windows.get(to.0 as usize))
-        else {
+        let source = match source {
+            PutSource::Pages => context.pages.as_ref().map(|pages| &pages.registration),
+            PutSource::Staging => self.staging.as_ref().map(|(registration, _)| registration),
+        };
+        let (Some(source), Some(&(key, base))) = (source, self.windows.get(usize::from(window))) else {
             return Err(Error("a put names memory that is not registered".into()));
         };
         let params = sys::ucp_request_param_t {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMH | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
             memh: source.handle,
-            memory_type: match from.0 {
-                MemoryRegion::Arena => sys::UCS_MEMORY_TYPE_HOST,
-                MemoryRegion::Device => sys::UCS_MEMORY_TYPE_CUDA,
-            },
+            memory_type: source.memory_type,
             ..Default::default()
         };
-        let (payload, target) = ((source.window.base + from.1) as *const c_void, base.wrapping_add(to.1));
+        let (payload, target) = ((source.base + bytes.start as u64) as *const c_void, base.wrapping_add(offset));
         // SAFETY: the caller keeps the payload, and the peer's NIC checks the target against the key.
-        let request = unsafe { (context.ucx.ucp_put_nbx)(self.handle, payload, length, target, key, &params) };
+        let request = unsafe { (context.ucx.ucp_put_nbx)(self.handle, payload, bytes.len(), target, key, &params) };
         self.track(request, None)
     }
 

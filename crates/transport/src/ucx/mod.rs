@@ -1,6 +1,6 @@
 //! Owning wrappers around UCX.
 //!
-//! `baton doctor` reads the inventory, and the transfer benchmark sends bare messages. What can reach an arena, namely
+//! `baton doctor` reads the inventory, and the transfer benchmark sends bare messages. What can reach pages, namely
 //! registration and puts, stays private to this crate.
 #![allow(unsafe_code)]
 
@@ -23,7 +23,8 @@ pub use context::UcxContext;
 pub use endpoint::UcxEndpoint;
 pub use inventory::{Inventory, Resource, locked_memory_limit};
 pub use medium::Medium;
-pub use region::{MemoryRegion, PageMemory, RemoteWindow};
+pub(crate) use region::PutSource;
+pub use region::RemoteWindow;
 pub use settings::message_context;
 pub(crate) use settings::put_context;
 pub use worker::{MessageHeader, UcxWorker};

@@ -1,9 +1,13 @@
 //! Starts UCX contexts, with the settings that keep each to one medium.
 
+use std::sync::Arc;
+
+use baton_kv::KvMemory;
+
 use super::context::UcxSetting;
 use super::inventory::interface_at;
 use super::nics::nearest;
-use super::{Error, Inventory, Medium, PageMemory, UcxContext, locked_memory_limit, sys};
+use super::{Error, Inventory, Medium, UcxContext, locked_memory_limit, sys};
 use crate::TransportConfig;
 
 /// This transport lets UCX tell CUDA memory from the host's. It carries nothing between processes, unlike `cuda_ipc`.
@@ -28,15 +32,15 @@ pub fn message_context(medium: Medium, inventory: &Inventory, config: &Transport
     UcxContext::with_settings(sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP, &settings)
 }
 
-/// Starts a context on verbs. It registers the arena, and the GPU's pool too if the NICs can reach that.
+/// Starts a context on verbs. It registers the pages, unless they are on a GPU that the NICs cannot reach.
 pub(crate) fn put_context(
     inventory: &Inventory,
     config: &TransportConfig,
-    memory: &PageMemory,
+    memory: &Arc<KvMemory>,
 ) -> Result<UcxContext, Error> {
     let mut nics = inventory.rdma_ports(&config.rdma_devices)?;
     // NICs that were named are all used, since a fabric may join only the NICs of one rail.
-    if let Some(device) = &memory.device
+    if let Some(device) = memory.device()
         && config.rdma_devices.is_empty()
     {
         nics = nearest(nics, device.pci_address()?);
@@ -44,22 +48,21 @@ pub(crate) fn put_context(
     tracing::info!(nics = %nics.join(","), "chose RDMA NICs");
     let knows_cuda = inventory.version >= OLDEST_FOR_CUDA && inventory.has(CUDA_TRANSPORT);
     let features = sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP | sys::UCP_FEATURE_RMA;
-    let settings = verbs(inventory, &nics, knows_cuda && memory.device.is_some());
+    let settings = verbs(inventory, &nics, knows_cuda && memory.device().is_some());
     let mut context = UcxContext::with_settings(features, &settings)?;
 
-    let limit = locked_memory_limit().map_or("unlimited".into(), |limit| format!("{limit} bytes"));
-    let action = format!("pin the KV pool of {} bytes (the locked-memory limit is {limit})", memory.arena.bytes());
-    context.register_arena(&memory.arena, &action)?;
-
-    if let Some(device) = &memory.device {
-        let registered = if knows_cuda {
-            context.register_device(device, &nics)
-        } else {
-            Err(Error("GPUDirect needs UCX 1.14 or later, built with CUDA".into()))
-        };
-        if let Err(reason) = registered {
-            tracing::info!("RDMA will pass pages through host memory: {reason}");
-        }
+    let Some(device) = memory.device() else {
+        let limit = locked_memory_limit().map_or("unlimited".into(), |limit| format!("{limit} bytes"));
+        let action = format!("pin the KV pool of {} bytes (the locked-memory limit is {limit})", memory.bytes());
+        return context.register_pages(memory, &action).map(|()| context);
+    };
+    let reach = if knows_cuda {
+        context.check_reach(device.as_ref(), &nics)
+    } else {
+        Err(Error("GPUDirect needs UCX 1.14 or later, built with CUDA".into()))
+    };
+    if let Err(reason) = reach.and_then(|()| context.register_pages(memory, "register the GPU's KV pool")) {
+        tracing::info!("RDMA will pass pages through host memory: {reason}");
     }
     Ok(context)
 }

@@ -13,7 +13,7 @@ use cudarc::driver::sys::CUstream;
 use serde::{Deserialize, Serialize};
 
 use super::libraries::{self, LibraryKind};
-use super::{CudaContext, CudaStream, DeviceAddress, DeviceMemory, DriverHandle, profile};
+use super::{CudaContext, CudaStream, DeviceAddress, DeviceAllocation, DriverHandle, profile};
 
 const CUDA_R_32F: c_int = 0;
 const CUDA_R_16BF: c_int = 14;
@@ -175,7 +175,7 @@ pub(crate) struct CublasLt {
     calls: CublasCalls,
     handle: CublasOwned,
     operation: CublasOwned,
-    workspace: DeviceMemory,
+    workspace: DeviceAllocation,
 }
 
 impl CublasLt {
@@ -190,7 +190,7 @@ impl CublasLt {
     pub fn open(context: &Arc<CudaContext>, workspace_bytes: usize) -> Result<Self> {
         let calls = CublasCalls::find(&libraries::open(LibraryKind::CublasLt)?.library)
             .map_err(|error| Error::Unsupported(format!("cuBLASLt lacks a call: {}", libraries::cause(&error))))?;
-        let workspace = DeviceMemory::new(context, workspace_bytes, "cuBLASLt")?;
+        let workspace = DeviceAllocation::new(context, workspace_bytes, "cuBLASLt")?;
         // SAFETY: each call writes one object, the first for the context that the allocation has made current. The
         // attribute is an `int32_t`.
         unsafe {

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use baton_kernels::Result;
-use baton_kv::{Arena, PageId};
+use baton_kv::{KvMemory, PageId};
 use cudarc::driver::sys;
 
 use super::pinning::Pinning;
@@ -16,13 +16,13 @@ fn mebibytes(bytes: usize) -> usize {
 }
 
 /// An allocation on the GPU. Its owner drops it only when no queued work uses it.
-pub(crate) struct DeviceMemory {
+pub(crate) struct DeviceAllocation {
     context: Arc<CudaContext>,
     address: DeviceAddress,
     bytes: usize,
 }
 
-impl DeviceMemory {
+impl DeviceAllocation {
     pub fn new(context: &Arc<CudaContext>, bytes: usize, purpose: &str) -> Result<Self> {
         context.bind()?;
         let mut address = DeviceAddress::default();
@@ -44,7 +44,7 @@ impl DeviceMemory {
     }
 }
 
-impl Drop for DeviceMemory {
+impl Drop for DeviceAllocation {
     fn drop(&mut self) {
         // SAFETY: the address came from `cuMemAlloc` and is freed once.
         self.context.release(|| unsafe { sys::cuMemFree_v2(self.address.0) });
@@ -110,12 +110,12 @@ impl Drop for PinnedMemory {
 
 /// An arena that is page-locked and mapped, so that copies and kernels reach its pages with no help from the CPU.
 pub(crate) struct PinnedArena {
-    arena: Arc<Arena>,
+    arena: Arc<KvMemory>,
     pinning: Pinning,
 }
 
 impl PinnedArena {
-    pub fn new(context: &Arc<CudaContext>, arena: Arc<Arena>) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, arena: Arc<KvMemory>) -> Result<Self> {
         Ok(Self { pinning: Pinning::new(context, &arena)?, arena })
     }
 

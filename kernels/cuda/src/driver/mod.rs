@@ -26,7 +26,7 @@ pub(crate) use handle::DeviceAddress;
 use handle::{DriverHandle, DriverResult};
 pub(crate) use hardware::Hardware;
 pub(crate) use launch::{CudaFunction, CudaModule, KernelParameters, LaunchShape, WARP};
-pub(crate) use memory::{DeviceMemory, PinnedArena, PinnedMemory};
+pub(crate) use memory::{DeviceAllocation, PinnedArena, PinnedMemory};
 pub(crate) use nccl::Communicator;
 pub use probe::{CudaInstallation, check_compiler, probe};
 pub(crate) use stream::{CudaEvent, CudaStream};

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
 use baton_kernels::{Error, Result, require};
-use baton_kv::{Arena, PageId};
+use baton_kv::{KvMemory, PageId};
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
@@ -21,7 +21,7 @@ const MOST_AHEAD_BYTES: usize = 2 << 30;
 /// The part of an arena that is pinned.
 struct PinnedChunks {
     context: Arc<CudaContext>,
-    arena: Arc<Arena>,
+    arena: Arc<KvMemory>,
     chunk_pages: usize,
     /// Kernels see the arena's first byte at this address.
     address: DeviceAddress,
@@ -34,7 +34,7 @@ struct PinnedChunks {
 
 impl PinnedChunks {
     /// Pins the first chunk.
-    fn new(context: &Arc<CudaContext>, arena: &Arc<Arena>, chunk_pages: usize) -> Result<Self> {
+    fn new(context: &Arc<CudaContext>, arena: &Arc<KvMemory>, chunk_pages: usize) -> Result<Self> {
         let mut chunks = Self {
             context: context.clone(),
             arena: arena.clone(),
@@ -113,7 +113,7 @@ pub(super) struct Pinning {
 }
 
 impl Pinning {
-    pub fn new(context: &Arc<CudaContext>, arena: &Arc<Arena>) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, arena: &Arc<KvMemory>) -> Result<Self> {
         let layout = arena.layout();
         let mut chunks = PinnedChunks::new(context, arena, chunk_pages(layout.page_bytes()))?;
         // Kernels address the arena from one base. Chunks follow each other only where the GPU uses host addresses.
@@ -187,7 +187,7 @@ mod tests {
         // These pages are no multiple of the system's.
         let layout =
             PageLayout { layers: 3, kv_heads: 3, key_dim: 34, value_dim: 34, page_tokens: 16, kv_type: KvType::Bf16 };
-        let (arena, chunk) = (Arc::new(Arena::new(layout, 40_000).unwrap()), chunk_pages(layout.page_bytes()));
+        let (arena, chunk) = (Arc::new(KvMemory::host(layout, 40_000).unwrap()), chunk_pages(layout.page_bytes()));
         let is_pinned = |page: usize| {
             context.bind().unwrap();
             // SAFETY: nothing is read or written through the address.

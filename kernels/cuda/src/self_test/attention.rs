@@ -8,7 +8,7 @@ use baton_kv::{KvType, PageLayout};
 
 use super::tester::{ACTIVATIONS, BitPattern, Tester};
 use crate::buffers::{FLOAT, GpuRows};
-use crate::driver::DeviceMemory;
+use crate::driver::DeviceAllocation;
 use crate::findings::VariantVerdict;
 use crate::ops::attention::{AttentionLaunch, GpuAttention, attend_once, most_partials};
 use crate::pool::{GpuLayer, GpuRun};
@@ -26,11 +26,11 @@ struct AttentionCase {
     shape: HeadShape,
     layout: PageLayout,
     chunk: GpuRun,
-    pages: DeviceMemory,
-    block_table: DeviceMemory,
-    queries: DeviceMemory,
+    pages: DeviceAllocation,
+    block_table: DeviceAllocation,
+    queries: DeviceAllocation,
     /// This holds the defining kernel's output for each setting, and then a variant's.
-    outputs: DeviceMemory,
+    outputs: DeviceAllocation,
 }
 
 impl AttentionCase {

@@ -9,7 +9,7 @@ use baton_kernels::Result;
 use super::tester::{ACTIVATIONS, BitPattern, Tester};
 use crate::buffers::{FLOAT, GpuRows};
 use crate::driver::profile::profile;
-use crate::driver::{Algorithm, CublasLt, DeviceMemory};
+use crate::driver::{Algorithm, CublasLt, DeviceAllocation};
 use crate::findings::VariantVerdict;
 use crate::matrices::{GpuMatrix, MatrixForm};
 use crate::ops::dense::{gemm, run_cublas};
@@ -63,8 +63,8 @@ struct ProductCase {
     rows: usize,
     input: GpuRows,
     expected: GpuRows,
-    found: DeviceMemory,
-    _others: [DeviceMemory; 3],
+    found: DeviceAllocation,
+    _others: [DeviceAllocation; 3],
 }
 
 impl ProductCase {

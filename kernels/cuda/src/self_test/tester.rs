@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::record::Subject;
 use crate::buffers::GpuRows;
 use crate::device::CudaDevice;
-use crate::driver::{Algorithm, CublasLt, DeviceAddress, DeviceMemory, LaunchShape};
+use crate::driver::{Algorithm, CublasLt, DeviceAddress, DeviceAllocation, LaunchShape};
 use crate::findings::{VariantFinding, VariantVerdict};
 use crate::kernels::parameters;
 use crate::variants::Variants;
@@ -42,7 +42,7 @@ pub(super) struct Tester<'a> {
     pub may_use_cublas: bool,
     subject: Subject,
     findings: Vec<VariantFinding>,
-    flag: DeviceMemory,
+    flag: DeviceAllocation,
     report: &'a mut dyn FnMut(TestEvent),
 }
 
@@ -64,7 +64,7 @@ impl<'a> Tester<'a> {
         let is_kept = |name: &str| dropped.iter().all(|dropped| dropped != name);
         let mut variants = backend.device.variants.clone();
         variants.retain(is_kept);
-        let flag = DeviceMemory::new(&backend.device.queue.context, size_of::<u32>(), "the self-test")?;
+        let flag = DeviceAllocation::new(&backend.device.queue.context, size_of::<u32>(), "the self-test")?;
         backend.device.queue.stream.fill(flag.address(), flag.bytes(), 0)?;
         let may_use_cublas = is_kept(CublasLt::NAME) && options.allows(CublasLt::NAME) && CublasLt::version().is_ok();
         let (subject, findings) = (Subject::Operations, Vec::new());
@@ -115,8 +115,8 @@ impl<'a> Tester<'a> {
         self.findings.last_mut().expect("one was just added")
     }
 
-    pub fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
-        DeviceMemory::new(&self.backend.device.queue.context, bytes, "the self-test")
+    pub fn allocate(&self, bytes: usize) -> Result<DeviceAllocation> {
+        DeviceAllocation::new(&self.backend.device.queue.context, bytes, "the self-test")
     }
 
     fn whole_gpu(&self, items: usize) -> LaunchShape {

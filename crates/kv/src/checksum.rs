@@ -1,5 +1,45 @@
-//! Computes the CRC-64/NVME of a page, as both ends of a transfer do.
+//! Computes the CRC-64/NVME of bytes in host memory, and joins the checksums of a part's runs.
 #![allow(unsafe_code)]
+
+/// Polynomials here are taken modulo this one, and have their highest power in the lowest bit.
+const POLYNOMIAL: u64 = 0x9a6c_9329_ac4b_c9b5;
+const ONE: u64 = 1 << 63;
+
+const fn multiply(mut left: u64, mut right: u64) -> u64 {
+    let mut product = 0;
+    while left != 0 {
+        product ^= right * (left >> 63);
+        (left, right) = (left << 1, (right >> 1) ^ (POLYNOMIAL * (right & 1)));
+    }
+    product
+}
+
+const fn power_of_x(mut exponent: usize) -> u64 {
+    let (mut power, mut square) = (ONE, ONE >> 1);
+    while exponent > 0 {
+        if exponent & 1 == 1 {
+            power = multiply(power, square);
+        }
+        (square, exponent) = (multiply(square, square), exponent >> 1);
+    }
+    power
+}
+
+/// Gives the checksum of equally long runs laid end to end, from the checksum of each.
+pub struct ChecksumJoiner {
+    /// Multiplying by this moves a checksum on by one run.
+    shift: u64,
+}
+
+impl ChecksumJoiner {
+    pub fn new(run_bytes: usize) -> Self {
+        Self { shift: power_of_x(8 * run_bytes) }
+    }
+
+    pub fn join(&self, checksums: &[u64]) -> u64 {
+        checksums.iter().fold(0, |so_far, next| multiply(so_far, self.shift) ^ next)
+    }
+}
 
 pub fn checksum(bytes: &[u8]) -> u64 {
     // Without AVX-512 the library multiplies only 128 bits at a time, and then takes half as long as the copy.
@@ -21,18 +61,9 @@ mod wide {
 
     use crc_fast::{CrcAlgorithm, Digest};
 
-    const BLOCK: usize = 128;
+    use super::power_of_x;
 
-    /// `x^power` modulo the CRC's polynomial, with the highest power in the lowest bit.
-    const fn remainder(power: usize) -> i64 {
-        const POLYNOMIAL: u64 = 0x9a6c_9329_ac4b_c9b5;
-        let (mut bits, mut done) = (1u64 << 63, 0);
-        while done < power {
-            bits = bits >> 1 ^ if bits & 1 == 1 { POLYNOMIAL } else { 0 };
-            done += 1;
-        }
-        bits as i64
-    }
+    const BLOCK: usize = 128;
 
     /// Folds the whole blocks into one with the same remainder, and leaves the rest to the library.
     #[target_feature(enable = "avx2,vpclmulqdq")]
@@ -41,7 +72,7 @@ mod wide {
         // SAFETY: any bytes are four vectors.
         let vectors = |block: &[u8; BLOCK]| unsafe { transmute::<[u8; BLOCK], [__m256i; 4]>(*block) };
         // These move each half of 128 bits on by a block. A product of reflected numbers gains one power by itself.
-        let (early, late) = const { (remainder(8 * BLOCK + 63), remainder(8 * BLOCK - 1)) };
+        let (early, late) = const { (power_of_x(8 * BLOCK + 63) as i64, power_of_x(8 * BLOCK - 1) as i64) };
         let factors = _mm256_set_epi64x(late, early, late, early);
         // The CRC inverts its first 64 bits. The library will do so again, which the second inversion undoes.
         let inversion = _mm256_set_epi64x(0, 0, 0, -1);
