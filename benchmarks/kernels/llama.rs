@@ -178,8 +178,9 @@ impl Llama {
         let tables: Vec<_> = tables.iter().map(|&pages| [pages.into()]).collect();
         let sequences: Vec<_> = tables.iter().map(|table| SequenceRows::new(start, tokens, table)).collect();
         backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
-        let ids: Vec<_> = (start..start + rows).map(|index| (index * 7919 % VOCABULARY) as u32).collect();
-        backend.embed(self.head, &ids, 1.0, residual)?;
+        let ids: Vec<_> =
+            (start..start + rows).map(|index| RowToken::Known((index * 7919 % VOCABULARY) as u32)).collect();
+        backend.embed(&Lookup::whole(self.head, VOCABULARY, 1.0), &ids, residual)?;
         let mut clock = Instant::now();
         let mut timed = |operation: &str, result: Result<()>| {
             let (index, now) = (OPERATIONS.iter().position(|&name| name == operation), Instant::now());

@@ -36,6 +36,7 @@ struct DeviceEngine {
     memory: Arc<KvMemory>,
     model: LoadedModel,
     in_flight: VecDeque<OutputOrder>,
+    is_pipelined: bool,
 }
 
 impl DeviceEngine {
@@ -98,7 +99,7 @@ impl DeviceEngine {
             depth: backend.depth(),
             stages: 1,
         };
-        Ok(Self { info, backend, memory, model, in_flight: VecDeque::new() })
+        Ok(Self { info, backend, memory, model, in_flight: VecDeque::new(), is_pipelined: shard.stages > 1 })
     }
 
     /// The result depends only on the step, so that the members of a group all take it or all refuse it.
@@ -132,12 +133,23 @@ impl DeviceEngine {
         Ok(())
     }
 
+    fn check_follower(&self, chunk: &Chunk, earlier: usize) -> Result<()> {
+        ensure!(!self.is_pipelined, BadStep, "a chunk cannot follow another in a pipeline");
+        ensure!(chunk.tokens.len() == 1, BadStep, "a chunk that follows another has one token");
+        ensure!(self.model.can_follow(earlier), BadStep, "chunk {earlier} of the step before has no single sample");
+        let counts_tokens = |pick: &Pick| matches!(pick, Pick::Sample(it) if it.params.needs_generated_tokens());
+        let has_penalties = chunk.outputs.iter().any(|spec| counts_tokens(&spec.pick));
+        ensure!(!has_penalties, BadStep, "penalties cannot count a token that the host does not know yet");
+        Ok(())
+    }
+
     fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
         let EngineInfo { layout, vocab_size, max_length, has_head, hidden_size, .. } = self.info;
         let end = chunk.start.saturating_add(chunk.tokens.len());
         ensure!(!chunk.tokens.is_empty(), BadStep, "a chunk has no tokens");
         ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
         self.check_tables(chunk, layout.pages_for(end))?;
+        chunk.follows.map_or(Ok(()), |earlier| self.check_follower(chunk, earlier))?;
         for image in &chunk.images {
             let capacity = chunk.tokens.len().saturating_sub(image.row) * hidden_size;
             let fits = image.values.len().is_multiple_of(hidden_size) && (1..=capacity).contains(&image.values.len());
@@ -177,7 +189,7 @@ impl Engine for DeviceEngine {
     }
 
     fn submit(&mut self, step: Step) -> Result<()> {
-        self.check(&step)?;
+        self.check(&step).inspect_err(|_| self.model.skip_step())?;
         let order = self.model.run(self.backend.as_mut(), &step)?;
         self.in_flight.push_back(order);
         Ok(())

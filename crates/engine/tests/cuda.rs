@@ -30,6 +30,11 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
     }
 }
 
+#[test]
+fn a_chunk_that_follows_takes_its_token_on_the_gpu() {
+    crate::following::assert_following_changes_nothing(&options());
+}
+
 /// Makes a step with one token for each of `sequences` sequences.
 fn decode_step(sequences: u32) -> Step {
     let read = OutputSpec { pick: Pick::Sample(Sample::default()), ..OutputSpec::default() };

@@ -5,6 +5,7 @@ mod checkpoints;
 mod cuda;
 mod embedding;
 mod families;
+mod following;
 mod generation;
 mod identity;
 mod images;

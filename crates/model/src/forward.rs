@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, PageWork, Rotary, SequenceRows, Storage, View};
+use baton_kernels::{Backend, Norm, PageWork, Rotary, RowToken, SequenceRows, Storage, View};
 use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Step, TileSlice};
 
@@ -43,6 +43,8 @@ pub struct LoadedModel {
     scratch: ModelScratch,
     low_rank: ScratchBuffer,
     progress: Arc<AtomicU64>,
+    /// The sample number of each chunk of the last step, if a chunk of the next may follow it.
+    followable: Vec<Option<u32>>,
 }
 
 /// The decoder's blocks that this stage holds.
@@ -92,6 +94,7 @@ impl LoadedModel {
             scratch,
             low_rank,
             progress: backend.progress(),
+            followable: Vec::new(),
         })
     }
 
@@ -112,6 +115,27 @@ impl LoadedModel {
         self.adapters.get(id).is_some()
     }
 
+    /// Tells whether a chunk of the next step may take its token from this chunk of the last.
+    pub fn can_follow(&self, chunk: usize) -> bool {
+        self.followable.get(chunk).is_some_and(Option::is_some)
+    }
+
+    /// Notes that a step was refused, so that the next cannot follow the one before that.
+    pub fn skip_step(&mut self) {
+        self.followable.clear();
+    }
+
+    fn row_tokens(&self, step: &Step) -> Vec<RowToken> {
+        let mut tokens = Vec::with_capacity(step.chunks.len());
+        for chunk in &step.chunks {
+            match chunk.follows.and_then(|earlier| self.followable[earlier]) {
+                Some(number) => tokens.push(RowToken::Sampled(number)),
+                None => tokens.extend(chunk.tokens.iter().copied().map(RowToken::Known)),
+            }
+        }
+        tokens
+    }
+
     pub fn progress(&self) -> Arc<AtomicU64> {
         self.progress.clone()
     }
@@ -126,6 +150,7 @@ impl LoadedModel {
 
     /// Submits a checked step to the back end.
     pub fn run(&mut self, backend: &mut dyn Backend, step: &Step) -> Result<OutputOrder> {
+        let tokens = self.row_tokens(step);
         let Self { links, adapters, scratch, low_rank, progress, .. } = self;
         let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
         let sequences = step.chunks.iter().map(|chunk| SequenceRows {
@@ -139,9 +164,10 @@ impl LoadedModel {
         pass.backend.begin(PageWork { arrived: &step.arrived, copies: &step.copies, sequences: &sequences })?;
         let wanted = WantedOutputs::new(step, pass.links.shard);
         if !step.chunks.is_empty() {
-            self.stack.run(&mut pass, step, adapters, &wanted)?;
+            self.stack.run(&mut pass, step, &tokens, adapters, &wanted)?;
         }
         pass.backend.submit()?;
+        self.followable = wanted.sample_numbers(step.chunks.len());
         Ok(wanted.order(step.chunks.len()))
     }
 }
@@ -182,10 +208,10 @@ impl DecoderStack {
         &self,
         pass: &mut ForwardPass<'a>,
         step: &Step,
+        tokens: &[RowToken],
         adapters: &'a LoraSet,
         wanted: &WantedOutputs,
     ) -> Result<()> {
-        let tokens: Vec<u32> = step.chunks.iter().flat_map(|chunk| &chunk.tokens).copied().collect();
         let row_adapters = step.chunks.iter().flat_map(|chunk| chunk.tokens.iter().map(|_| chunk.adapter));
         let row_adapters: Vec<_> = row_adapters.collect();
         pass.adapted = adapted_runs(&row_adapters, adapters);
@@ -193,7 +219,7 @@ impl DecoderStack {
         let mut residual = pass.view(self.residual, tokens.len());
         match &self.embedding {
             Some(embedding) => {
-                embedding.run(pass, &tokens, residual)?;
+                embedding.run(pass, tokens, residual)?;
                 write_images(pass, step, residual)?;
             }
             None => pass.links.receive(pass.backend, residual)?,

@@ -1,6 +1,7 @@
 //! Sorts the outputs that a step asks for by row, as the back end needs them, and puts the results back in order.
 
-use baton_protocol::{Chunk, OutputSpec, RowOutput, Step};
+use baton_kernels::KEPT_SAMPLES;
+use baton_protocol::{Chunk, OutputSpec, Pick, RowOutput, Step};
 
 use crate::Shard;
 
@@ -47,6 +48,17 @@ impl<'a> WantedOutputs<'a> {
             output.row = rows.len() - 1;
         }
         Self { rows, by_row }
+    }
+
+    /// Returns the number of each chunk's sample, where it has just one and the back end keeps that.
+    pub fn sample_numbers(&self, chunks: usize) -> Vec<Option<u32>> {
+        let (mut numbers, mut last_chunk) = (vec![None; chunks], None);
+        let samples = self.by_row.iter().filter(|output| matches!(output.spec.pick, Pick::Sample(_)));
+        for (number, &WantedOutput { place: (chunk, _), .. }) in samples.enumerate() {
+            let is_first = last_chunk.replace(chunk) != Some(chunk);
+            numbers[chunk] = (is_first && number < KEPT_SAMPLES).then_some(number as u32);
+        }
+        numbers
     }
 
     pub fn order(&self, chunks: usize) -> OutputOrder {

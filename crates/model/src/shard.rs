@@ -41,7 +41,7 @@ pub(crate) fn share(count: usize, index: usize, parts: usize) -> Range<usize> {
 }
 
 /// Returns the index of the [`share`] that holds an item.
-pub(crate) fn owner(count: usize, item: usize, parts: usize) -> usize {
+fn owner(count: usize, item: usize, parts: usize) -> usize {
     ((item + 1) * parts - 1) / count
 }
 

@@ -100,6 +100,11 @@ impl Sample {
     /// Gives one entry for each affected id below `vocabulary`, by rising id.
     pub fn adjustments(&self, vocabulary: usize) -> Vec<Adjustment> {
         let params = &*self.params;
+        // Most samples have nothing to adjust, and should not pay for sets as large as the vocabulary.
+        let is_unlisted = params.logit_bias.is_empty() && self.generated.is_empty() && self.banned.is_empty();
+        if is_unlisted && params.repetition_penalty == 1.0 {
+            return Vec::new();
+        }
         let known = |id: &u32| (*id as usize) < vocabulary;
         // These are sets of bits, because a long prompt is gone through for every token.
         let mark = |set: &mut [u64], id: u32| set[id as usize / 64] |= 1 << (id % 64);

@@ -17,6 +17,45 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixId(pub u32);
 
+/// A back end keeps the tokens of this many of a step's samples, for [`RowToken::Sampled`].
+pub const KEPT_SAMPLES: usize = 1 << 16;
+
+/// The token that a row stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowToken {
+    Known(u32),
+    /// The token of the latest sample with this number, which the host need not have waited for. A step's samples are
+    /// numbered from 0, in the order in which they are asked for.
+    Sampled(u32),
+}
+
+/// An embedding table, or one rank's share of it. The table is a dense matrix, so a tied head is stored once.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub table: MatrixId,
+    /// The table's first row is for this id.
+    pub first_id: u32,
+    pub vocabulary: usize,
+    pub scale: f32,
+}
+
+impl Lookup {
+    pub fn whole(table: MatrixId, vocabulary: usize, scale: f32) -> Self {
+        Self { table, first_id: 0, vocabulary, scale }
+    }
+
+    pub fn check(&self, tokens: &[RowToken]) -> Result<()> {
+        for &token in tokens {
+            let (index, limit) = match token {
+                RowToken::Known(id) => (id, self.vocabulary),
+                RowToken::Sampled(number) => (number, KEPT_SAMPLES),
+            };
+            require!((index as usize) < limit, "index {index} is outside a table of {limit} rows");
+        }
+        Ok(())
+    }
+}
+
 /// Consecutive tokens of one sequence. A step's rows are its sequences' tokens, in order.
 #[derive(Clone, Copy, Debug)]
 pub struct SequenceRows<'a> {
@@ -161,8 +200,8 @@ pub trait Backend: Send {
     /// Computes `output[i] = input[rows[i]]`.
     fn gather(&mut self, input: View, rows: &[u32], output: View) -> Result<()>;
 
-    /// Computes `output[i] = table[ids[i]] * scale`. The table is a dense matrix, so a tied head is stored once.
-    fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()>;
+    /// Looks up and scales each row's token. One that the table lacks gives -0.0, which changes no bit of a sum.
+    fn embed(&mut self, lookup: &Lookup, tokens: &[RowToken], output: View) -> Result<()>;
 
     /// Normalizes each row. The input may be the same view as the output.
     fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()>;

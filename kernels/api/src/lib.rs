@@ -12,7 +12,9 @@ pub mod tile;
 mod view;
 mod weights;
 
-pub use backend::{Backend, Broadcast, MatrixId, PageWork, SequenceRows, gate_in_two_steps};
+pub use backend::{
+    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, PageWork, RowToken, SequenceRows, gate_in_two_steps,
+};
 pub use error::{Error, Result};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{

@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, Epilogue, Error, MatrixId, MatrixPart, Norm, PageWork, Result, Rotary,
-    Routing, SequenceRows, Storage, View, gate_in_two_steps, require,
+    Activation, Attention, Backend, Convolution, Epilogue, Error, Lookup, MatrixId, MatrixPart, Norm, PageWork, Result,
+    Rotary, Routing, RowToken, SequenceRows, Storage, View, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
-use baton_protocol::{OutputSpec, RowOutput};
+use baton_protocol::{OutputSpec, Pick, RowOutput};
 
 use crate::attention::PagedAttention;
 use crate::buffers::{CpuBuffers, CpuRows};
@@ -42,6 +42,9 @@ pub struct CpuBackend {
     scratch: CpuScratch,
     outputs: Vec<RowOutput>,
     submitted: Option<Vec<RowOutput>>,
+    /// The latest token of each sample number. The current step has replaced the first `samples` of them.
+    sampled: Vec<u32>,
+    samples: usize,
 }
 
 impl CpuBackend {
@@ -59,6 +62,8 @@ impl CpuBackend {
             scratch: CpuScratch::default(),
             outputs: Vec::new(),
             submitted: None,
+            sampled: Vec::new(),
+            samples: 0,
         })
     }
 
@@ -168,6 +173,7 @@ impl Backend for CpuBackend {
 
     fn begin(&mut self, work: PageWork) -> Result<()> {
         self.outputs.clear();
+        self.samples = 0;
         // A sequence that goes on by one token, and perhaps some draft tokens, has a client waiting for it.
         let has_streams = work.sequences.iter().any(|it| it.start > 0 && it.tokens <= 1 + PAGE_TOKENS);
         self.pool.begin_step(if has_streams { CoreUse::Streams } else { CoreUse::Prompts });
@@ -180,7 +186,7 @@ impl Backend for CpuBackend {
 
     fn submit(&mut self) -> Result<()> {
         require!(self.submitted.is_none(), "the previous step was not completed");
-        self.submitted = Some(std::mem::take(&mut self.outputs));
+        (self.submitted, self.samples) = (Some(std::mem::take(&mut self.outputs)), 0);
         if let Some(pages) = &mut self.pages {
             pages.end();
         }
@@ -233,12 +239,22 @@ impl Backend for CpuBackend {
         self.each_row(None, output, &|row, output| output.copy_from_slice(input.get(rows[row] as usize)))
     }
 
-    fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()> {
-        let table = find(&self.matrices, table)?;
+    fn embed(&mut self, lookup: &Lookup, tokens: &[RowToken], output: View) -> Result<()> {
+        let (table, sampled) = (find(&self.matrices, lookup.table)?, &self.sampled);
         require!(table.is_dense(), "an embedding table cannot come from a quantized checkpoint");
         require!(table.inputs == output.columns, "embeddings of {} values for {output:?}", table.inputs);
-        check_indices(ids, table.outputs, output.rows)?;
-        self.each_row(None, output, &|row, output| table.unpack_row(ids[row] as usize, scale, output))
+        require!(tokens.len() == output.rows, "{} tokens for {output:?}", tokens.len());
+        lookup.check(tokens)?;
+        self.each_row(None, output, &|row, output| {
+            let id = match tokens[row] {
+                RowToken::Known(id) => id,
+                RowToken::Sampled(number) => sampled.get(number as usize).copied().unwrap_or(0),
+            };
+            match id.wrapping_sub(lookup.first_id) as usize {
+                index if index < table.outputs => table.unpack_row(index, lookup.scale, output),
+                _ => output.fill(-0.0),
+            }
+        })
     }
 
     fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()> {
@@ -437,6 +453,13 @@ impl Backend for CpuBackend {
             }
             output.hidden = spec.hidden.then(|| hidden.get(*row).to_vec());
         });
+        for (output, (_, spec)) in self.outputs[first..].iter().zip(specs) {
+            if let Pick::Sample(_) = spec.pick {
+                self.sampled.resize(self.sampled.len().max(self.samples + 1), 0);
+                self.sampled[self.samples] = output.token;
+                self.samples += 1;
+            }
+        }
         Ok(())
     }
 }

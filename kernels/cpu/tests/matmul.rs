@@ -1,7 +1,7 @@
 //! Tests products and embeddings in every weight format.
 
 use baton_cpu::Isa;
-use baton_kernels::{Activation, Epilogue, Floats, Int4, Int4Packing, MatrixPart, Storage, Weights};
+use baton_kernels::{Activation, Epilogue, Floats, Int4, Int4Packing, Lookup, MatrixPart, RowToken, Storage, Weights};
 use rand::RngExt;
 
 use crate::checkpoint::{FORMATS, Tensor};
@@ -122,7 +122,7 @@ fn embeddings_are_rows_of_the_packed_matrix() {
         // An int8 row comes back through the Hadamard transform, so each value sums its group's 64 rounding errors.
         for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 2e-2)] {
             let (matrix, output) = (rig.dense(&table, width, storage), rig.blank(ids.len(), width));
-            rig.embed(matrix, &ids, 4.0, output).unwrap();
+            rig.embed(&Lookup::whole(matrix, 37, 4.0), &ids.map(RowToken::Known), output).unwrap();
             rig.assert_near(output, &expected, tolerance, "embedding");
         }
     }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use baton_cpu::Isa;
-use baton_kernels::{Epilogue, Floats, MatrixPart, PageWork, Result, SequenceRows, Storage, View, Weights};
+use baton_kernels::{
+    Epilogue, Floats, Lookup, MatrixPart, PageWork, Result, RowToken, SequenceRows, Storage, View, Weights,
+};
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 
 use crate::rig::Rig;
@@ -26,7 +28,7 @@ fn views_and_matrices_are_checked() {
     assert_refused(rig.copy(View { offset: 5, ..right }, 1.0, left), "leaves its buffer");
     let wrapping = View { rows: 1 << 32, columns: 1 << 32, stride: 1 << 32, ..all };
     assert_refused(rig.copy(wrapping, 1.0, wrapping), "leaves its buffer");
-    assert_refused(rig.embed(matrix, &[0, 4], 1.0, left), "index 4");
+    assert_refused(rig.embed(&Lookup::whole(matrix, 4, 1.0), &[0, 4].map(RowToken::Known), left), "index 4");
     rig.free_matrix(matrix);
     assert_refused(rig.matmul(left, matrix, Epilogue::STORE, right), "no matrix");
     let truncated = MatrixPart::whole(Weights::Dense(Floats::from_f32(&[0.0; 15])), 4, 4);

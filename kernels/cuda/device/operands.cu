@@ -29,10 +29,19 @@ KERNEL(finish_product, 256, Product product, Rows sums) {
     if (column < end) product.finish(blockIdx.x, column, sums.load(blockIdx.x, column, end));
 }
 
-// The table holds the ids from `first_id`; rows with other ids are left alone. Grid: (rows, blocks of columns).
-KERNEL(embed, 256, Matrix table, Shape shape, const u32* ids, Rows output, u32 first_id, float scale) {
-    u32 id = ids[blockIdx.x] - first_id, column = grid_column();
-    if (id >= shape.outputs || column >= output.columns) return;
+// This bit marks a token as the number of a sample.
+constexpr u32 SAMPLED = 1u << 31;
+
+// This rank has `id_count` ids from `first_id` on, and other ids give -0. The launch has the band of them that begins
+// `band_start` later, and leaves the rows of other bands alone. Grid: (rows, blocks of columns).
+KERNEL(embed, 256, Matrix table, Shape shape, const u32* tokens, const u32* sampled, Rows output, u32 first_id,
+       u32 id_count, u32 band_start, float scale) {
+    u32 token = tokens[blockIdx.x], column = grid_column();
+    u32 index = (token & SAMPLED ? sampled[token - SAMPLED] : token) - first_id, id = index - band_start;
+    if (column >= output.columns) return;
+    if (index >= id_count)
+        output.store(blockIdx.x, column, output.columns, {{-0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f, -0.f}});
+    if (id >= shape.outputs) return;
     Octet values;
 #pragma unroll
     for (u32 i = 0; i < 8; i += 2) {

@@ -29,7 +29,9 @@ struct OutputSpec {
     // A `top_k` of 0 is no limit.
     float temperature, top_p, min_p;
     u32 top_k, mask, mask_words, adjustments, adjustment_count;
-    u32 scored, top, ids, id_count, result, padding;
+    u32 scored, top, ids, id_count, result;
+    // The token is also kept under this sample number, unless it is NONE.
+    u32 number;
 
     DEVICE bool is_adjusted() const { return mask != NONE || adjustment_count > 0; }
 };
@@ -56,6 +58,7 @@ struct Sampling {
     const OutputSpec* specs;
     const u32* words;
     u32* results;
+    u32* sampled;
     Part* all_parts;
     u64* all_histograms;
 
@@ -299,6 +302,7 @@ KERNEL(pick_token, SAMPLING_THREADS, Sampling sampling) {
             wanted[i] = normalizer.logprob(logits[sampling.words[spec.ids + i]]);
     }
     if (threadIdx.x == 0) *sampling.result() = result;
+    if (threadIdx.x == 0 && spec.number != NONE) sampling.sampled[spec.number] = result.token;
 }
 
 // Counts the tokens that are likelier than the picked one, and lists the likeliest.

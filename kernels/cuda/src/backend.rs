@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, MatrixId, MatrixPart, ModelShapes, Norm,
-    PageWork, Result, Rotary, Routing, Storage, View, require,
+    Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, Lookup, MatrixId, MatrixPart, ModelShapes,
+    Norm, PageWork, Result, Rotary, Routing, RowToken, Storage, View, require,
 };
 use baton_kv::KvMemory;
 use baton_protocol::{OutputSpec, RowOutput};
@@ -113,6 +113,7 @@ impl CudaBackend {
         // A count for each 2 KiB of the workspace is more than its partial results can need.
         let arrivals = DeviceAllocation::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
         queue.stream.fill(arrivals.address(), arrivals.bytes(), 0)?;
+        let outputs = StepOutputs::new(&queue, staging_bytes)?;
         Ok(Self {
             on_prepare: None,
             options: options.clone(),
@@ -136,7 +137,7 @@ impl CudaBackend {
             matrices: Matrices::default(),
             experts: ExpertState::new(lists()?),
             tasks: AttentionPlan::new(lists()?),
-            outputs: StepOutputs::new(&context, staging_bytes)?,
+            outputs,
             pool: None,
             group: None,
             step_ends: (0..FRAMES).map(|_| CudaEvent::new(&context)).collect::<Result<_>>()?,
@@ -296,8 +297,9 @@ impl Backend for CudaBackend {
         rows::gather(&mut self.device, input, rows, output)
     }
 
-    fn embed(&mut self, table: MatrixId, ids: &[u32], scale: f32, output: View) -> Result<()> {
-        matmul::embed(&mut self.device, self.matrices.get(table)?, ids, scale, output)
+    fn embed(&mut self, lookup: &Lookup, tokens: &[RowToken], output: View) -> Result<()> {
+        let table = self.matrices.get(lookup.table)?;
+        matmul::embed(&mut self.device, table, lookup, tokens, self.outputs.sampled(), output)
     }
 
     fn norm(&mut self, input: View, norm: &Norm, output: View) -> Result<()> {

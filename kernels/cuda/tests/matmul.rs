@@ -1,6 +1,8 @@
 //! Compares products, embeddings and experts with the CPU.
 
-use baton_kernels::{Epilogue, ExpertScoring, FloatType, Floats, Int4Packing, MatrixPart, Routing, Storage, Weights};
+use baton_kernels::{
+    Epilogue, ExpertScoring, FloatType, Floats, Int4Packing, Lookup, MatrixPart, Routing, RowToken, Storage, Weights,
+};
 use rand::RngExt;
 
 use crate::checkpoint::{FORMATS, Format, Tensor};
@@ -106,8 +108,10 @@ fn embeddings_match_the_cpu() {
     let tensor = Tensor::random(&mut seeded(5), Format::Dense(FloatType::Bf16, Storage::Native), 2037, 275);
     for (storage, tolerance) in [(Storage::Native, 0.0), (Storage::Int8, 2.5e-2)] {
         compare(storage, tolerance, |rig| {
-            let (table, output) = (rig.load_matrix(&[tensor.part()], storage).unwrap(), rig.blank(5, 275));
-            rig.embed(table, &[2036, 0, 17, 17, 1500], 4.0, output).unwrap();
+            let (table, output) = (rig.load_matrix(&[tensor.part()], storage).unwrap(), rig.blank(7, 275));
+            // The table is a share of the vocabulary, which lacks the last two tokens.
+            let lookup = Lookup { table, first_id: 10, vocabulary: 3000, scale: 4.0 };
+            rig.embed(&lookup, &[2046, 10, 27, 27, 1510, 9, 2047].map(RowToken::Known), output).unwrap();
             rig.get(output)
         });
     }

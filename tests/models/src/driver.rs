@@ -87,6 +87,24 @@ impl Driver {
         Ok(on_threads(&mut self.engines, run)?.pop().unwrap_or_default())
     }
 
+    /// Runs the steps with as many in flight as the engines take. Every rank of a stage must give the same outputs.
+    pub fn overlap(&mut self, steps: &[Step]) -> Result<Vec<Vec<Vec<RowOutput>>>> {
+        let mut of_ranks = on_threads(&mut self.engines, |engine| {
+            let (depth, mut outputs) = (engine.info().depth, Vec::new());
+            for (number, step) in steps.iter().enumerate() {
+                if number >= depth {
+                    outputs.push(engine.complete()?);
+                }
+                engine.submit(step.clone())?;
+            }
+            (outputs.len()..steps.len()).try_for_each(|_| engine.complete().map(|step| outputs.push(step)))?;
+            Ok(outputs)
+        })?;
+        let last = of_ranks.pop().unwrap_or_default();
+        assert!(of_ranks.iter().all(|rank| *rank == last || rank.concat().concat().is_empty()), "the ranks differ");
+        Ok(last)
+    }
+
     /// Runs the sequences side by side, with prompts cut into chunks, and returns each one's outputs.
     pub fn score(&mut self, sequences: &[Sequence], chunk_tokens: usize) -> Result<Vec<Vec<RowOutput>>> {
         // Tables run backwards through the pool, so that code which assumes neighbouring pages fails.

@@ -1,6 +1,6 @@
 //! Turns tokens into the residual stream, and that into logits. Each rank holds a share of the vocabulary.
 
-use baton_kernels::{Activation, Epilogue, MatrixId, Storage, View};
+use baton_kernels::{Activation, Epilogue, Lookup, MatrixId, RowToken, Storage, View};
 
 use super::ForwardPass;
 use crate::Result;
@@ -21,9 +21,7 @@ fn head_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
 }
 
 pub struct TokenEmbedding {
-    table: MatrixId,
-    vocab: usize,
-    scale: f32,
+    lookup: Lookup,
     /// This holds every rank's candidate embedding for a row, side by side.
     candidates: ScratchBuffer,
 }
@@ -34,26 +32,24 @@ impl TokenEmbedding {
         let storage = if head_name(loader, model) == table_name(loader) { loader.storage } else { Storage::Native };
         let table = loader.matrix(&[loader.share(table_name(loader), model.vocab)?], model.hidden, storage)?;
         let candidates = loader.buffer(ScratchSlot::Projected, loader.shard.ranks * model.hidden);
-        Ok(Self { table, vocab: model.vocab, scale: model.embedding_scale, candidates })
+        let first_id = loader.shard.share(model.vocab).start as u32;
+        let lookup = Lookup { table, first_id, vocabulary: model.vocab, scale: model.embedding_scale };
+        Ok(Self { lookup, candidates })
     }
 
-    pub fn run(&self, pass: &mut ForwardPass, tokens: &[u32], output: View) -> Result<()> {
-        let shard = pass.links.shard;
-        if shard.ranks == 1 {
-            return Ok(pass.backend.embed(self.table, tokens, self.scale, output)?);
+    pub fn run(&self, pass: &mut ForwardPass, tokens: &[RowToken], output: View) -> Result<()> {
+        let ranks = pass.links.shard.ranks;
+        if ranks == 1 {
+            return Ok(pass.backend.embed(&self.lookup, tokens, output)?);
         }
-        // Each rank looks up the nearest token that it has, and then the true owner's row is picked.
-        let own = shard.share(self.vocab);
-        let nearest = |token: &u32| ((*token as usize).clamp(own.start, own.end - 1) - own.start) as u32;
+        // The host may not know a token, and so which rank has it. The others give -0.0, so the sum is that rank's row.
         let candidates = pass.view(self.candidates, tokens.len());
-        let own_candidates = pass.own(candidates);
-        pass.backend.embed(self.table, &tokens.iter().map(nearest).collect::<Vec<_>>(), self.scale, own_candidates)?;
+        let own = pass.own(candidates);
+        pass.backend.embed(&self.lookup, tokens, own)?;
         pass.gather_shares(candidates)?;
-        let owned = |(row, token): (usize, &u32)| {
-            (row * shard.ranks + crate::shard::owner(self.vocab, *token as usize, shard.ranks)) as u32
-        };
-        let rows: Vec<u32> = tokens.iter().enumerate().map(owned).collect();
-        Ok(pass.backend.gather(candidates.reshape(tokens.len() * shard.ranks, output.columns), &rows, output)?)
+        let of_rank = |rank| candidates.head(rank, ranks, output.columns);
+        pass.backend.copy(of_rank(0), 1.0, output)?;
+        Ok((1..ranks).try_for_each(|rank| pass.backend.add(of_rank(rank), 1.0, output))?)
     }
 }
 
@@ -73,7 +69,7 @@ impl LmHead {
     ) -> Result<Self> {
         let name = head_name(loader, model);
         let matrix = match embedding {
-            Some(embedding) if name == table_name(loader) => embedding.table,
+            Some(embedding) if name == table_name(loader) => embedding.lookup.table,
             _ => loader.matrix(&[loader.share(name, model.vocab)?], model.hidden, loader.storage)?,
         };
         let step_rows = loader.rows;

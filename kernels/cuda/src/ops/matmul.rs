@@ -1,6 +1,6 @@
 //! Multiplies with Baton's own kernels, and looks up embeddings.
 
-use baton_kernels::{Error, Result, View, require};
+use baton_kernels::{Error, Lookup, Result, RowToken, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::rows::GpuActivation;
@@ -14,6 +14,8 @@ use crate::variants::Tiling;
 
 /// This is the size of a `Tile` in `device/common.cuh`.
 pub(super) const TILE_BYTES: usize = 12;
+/// This bit marks a sample number among token ids. It must match `device/operands.cu`.
+const SAMPLED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -149,15 +151,38 @@ pub fn head_matmul(
     Ok(())
 }
 
-pub fn embed(device: &mut CudaDevice, table: &DeviceWeights, ids: &[u32], scale: f32, output: View) -> Result<()> {
-    let target = device.buffers.shaped(output, ids.len(), table.inputs)?;
-    require!(ids.iter().all(|&id| (id as usize) < table.outputs), "an id is past the table's {}", table.outputs);
-    let [ids] = device.arguments.stage(&mut device.queue, [cast_slice(ids)])?;
+/// `sampled` holds the token of each sample number.
+pub fn embed(
+    device: &mut CudaDevice,
+    table: &DeviceWeights,
+    lookup: &Lookup,
+    tokens: &[RowToken],
+    sampled: DeviceAddress,
+    output: View,
+) -> Result<()> {
+    let target = device.buffers.shaped(output, tokens.len(), table.inputs)?;
+    lookup.check(tokens)?;
+    let word = |token: &RowToken| match *token {
+        RowToken::Known(id) => id,
+        RowToken::Sampled(number) => SAMPLED | number,
+    };
+    let words: Vec<u32> = tokens.iter().map(word).collect();
+    let [words] = device.arguments.stage(&mut device.queue, [cast_slice(&words)])?;
+    let ids = [lookup.first_id, table.outputs as u32];
     for band in &table.bands {
         if !matches!(band.form.format, WeightFormat::Bf16 | WeightFormat::Int8) {
             return Err(Error::Unsupported("an embedding table must be dense".into()));
         }
-        let parameters = parameters![band.matrix, band.form.shape(), ids, target, band.outputs().start as u32, scale];
+        let parameters = parameters![
+            band.matrix,
+            band.form.shape(),
+            words,
+            sampled,
+            target,
+            ids,
+            band.outputs().start as u32,
+            lookup.scale
+        ];
         device.queue.launch(&device.kernels.embed, LaunchShape::octets(output.rows, output.columns), parameters)?;
     }
     Ok(())

@@ -1,15 +1,14 @@
 //! Samples and scores on the device, and brings the outputs back to the host.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use baton_kernels::{Error, Result, View, require};
+use baton_kernels::{Error, KEPT_SAMPLES, Result, View, require};
 use baton_protocol::{Logprobs, OutputSpec, Pick, RowOutput};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use crate::buffers::{FLOAT, GpuRows};
 use crate::device::{CudaDevice, NONE};
-use crate::driver::{CudaContext, DeviceAddress, LaunchShape, PinnedMemory};
+use crate::driver::{DeviceAddress, DeviceAllocation, LaunchShape, PinnedMemory};
 use crate::kernels::parameters;
 use crate::queue::{ComputeQueue, DeviceScratch, FRAMES};
 
@@ -33,6 +32,7 @@ struct GpuSampling {
     specs: DeviceAddress,
     words: DeviceAddress,
     results: DeviceAddress,
+    sampled: DeviceAddress,
     parts: DeviceAddress,
     histograms: DeviceAddress,
 }
@@ -56,7 +56,7 @@ struct GpuOutputSpec {
     ids: u32,
     id_count: u32,
     result: u32,
-    padding: u32,
+    number: u32,
 }
 
 /// The specs that one series of launches serves together.
@@ -65,6 +65,8 @@ struct SamplingLaunch {
     specs: Vec<GpuOutputSpec>,
     words: Vec<u32>,
     result_words: usize,
+    /// The step has this many samples, with those of this launch.
+    samples: usize,
 }
 
 impl SamplingLaunch {
@@ -82,6 +84,7 @@ impl SamplingLaunch {
         let mut gpu_spec = GpuOutputSpec {
             row: row as u32,
             mask: NONE,
+            number: NONE,
             scored,
             result: self.result_words as u32,
             ..GpuOutputSpec::default()
@@ -97,6 +100,7 @@ impl SamplingLaunch {
                 let top_k = if top_k as usize >= vocabulary { 0 } else { top_k };
                 gpu_spec = GpuOutputSpec {
                     token: NONE,
+                    number: if self.samples < KEPT_SAMPLES { self.samples as u32 } else { NONE },
                     uniform: sample.uniform(),
                     temperature,
                     top_k,
@@ -104,6 +108,7 @@ impl SamplingLaunch {
                     min_p,
                     ..gpu_spec
                 };
+                self.samples += 1;
                 if let Some(mask) = &sample.allowed {
                     (gpu_spec.mask, gpu_spec.mask_words) = self.append(mask.iter().copied());
                 }
@@ -169,6 +174,7 @@ struct OutputBuffer {
     used_words: usize,
     pending: Vec<PendingOutput>,
     outputs: Vec<RowOutput>,
+    samples: usize,
 }
 
 impl OutputBuffer {
@@ -216,25 +222,36 @@ impl OutputBuffer {
 
 pub(crate) struct StepOutputs {
     results: DeviceScratch,
+    /// The latest token of each sample number, which the next step may embed.
+    sampled: DeviceAllocation,
     buffers: Vec<OutputBuffer>,
 }
 
 impl StepOutputs {
-    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
+    pub fn new(queue: &ComputeQueue, bytes: usize) -> Result<Self> {
+        let context = &queue.context;
+        let sampled = DeviceAllocation::new(context, KEPT_SAMPLES * size_of::<u32>(), "sampled tokens")?;
+        queue.stream.fill(sampled.address(), sampled.bytes(), 0)?;
         let buffer = |_| {
             let memory = PinnedMemory::new(context, bytes)?;
-            Ok(OutputBuffer { memory, used_words: 0, pending: Vec::new(), outputs: Vec::new() })
+            Ok(OutputBuffer { memory, used_words: 0, pending: Vec::new(), outputs: Vec::new(), samples: 0 })
         };
         Ok(Self {
             results: DeviceScratch::new(context, bytes)?,
+            sampled,
             buffers: (0..FRAMES).map(buffer).collect::<Result<_>>()?,
         })
+    }
+
+    pub fn sampled(&self) -> DeviceAddress {
+        self.sampled.address()
     }
 
     /// Returns a step's outputs. Its work must have finished.
     pub fn take(&mut self, step: usize) -> Vec<RowOutput> {
         let buffer = &mut self.buffers[step % FRAMES];
         buffer.collect();
+        buffer.samples = 0;
         std::mem::take(&mut buffer.outputs)
     }
 
@@ -277,7 +294,9 @@ impl StepOutputs {
         let scratch = GpuRows::dense(parts + at_once * part_bytes, logits.columns(), false);
         // The mark is half the capacity, so that the spec that passes it still fits.
         let enough_words = self.results.bytes().min(device.arguments.bytes()) / FLOAT / 2;
-        let (mut launch, mut places, mut hidden_words) = (SamplingLaunch::default(), Vec::new(), 0);
+        let buffer = &mut self.buffers[device.queue.frame()];
+        let mut launch = SamplingLaunch { samples: buffer.samples, ..SamplingLaunch::default() };
+        let (mut places, mut hidden_words) = (Vec::new(), 0);
         for &(row, spec) in &specs[..at_once] {
             places.push(if spec.needs_logits() { Some(launch.add(row, spec, logits.columns())?) } else { None });
             hidden_words += if spec.hidden { hidden.columns() } else { 0 };
@@ -287,13 +306,14 @@ impl StepOutputs {
         }
 
         let queue = &mut device.queue;
-        let buffer = &mut self.buffers[queue.frame()];
+        buffer.samples = launch.samples;
         buffer.reserve(queue, launch.result_words + hidden_words)?;
         let results = self.results.reserve(queue, launch.result_words * FLOAT)?;
+        let sampled = self.sampled.address();
         let lists = device.arguments.stage(queue, [cast_slice(&launch.specs), cast_slice(&launch.words)])?;
         launch.run(
             device,
-            GpuSampling { logits, scratch, specs: lists[0], words: lists[1], results, parts, histograms },
+            GpuSampling { logits, scratch, specs: lists[0], words: lists[1], results, sampled, parts, histograms },
         )?;
 
         let queue = &device.queue;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing, MatrixId,
-    MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, SequenceRows, Storage, View, Weights,
+    Activation, Attention, Backend, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing, Lookup, MatrixId,
+    MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage, View, Weights,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
@@ -116,7 +116,7 @@ impl<'a> Scene<'a> {
 
     fn rows(&mut self) -> Result<()> {
         let (table, residual) = (self.matrix(WeightFormat::Bf16, 16, 520)?, self.view(3, 520, false)?);
-        self.backend.embed(table, &[15, 0, 7], 2.0, residual)?;
+        self.backend.embed(&Lookup::whole(table, 16, 2.0), &[15, 0, 7].map(RowToken::Known), residual)?;
         let (norm, delta, normed) = (self.norm(520)?, self.view(3, 520, false)?, self.view(3, 520, true)?);
         self.backend.norm(delta, &norm, delta)?;
         self.backend.add_normalized(delta, &norm, residual, Some((&norm, normed)))?;
