@@ -1,11 +1,10 @@
 //! Runs a Llama-shaped forward pass over random weights, and times each kind of operation.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::*;
-use baton_kv::{KvMemory, KvType, PageId, PageLayout};
+use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::OutputSpec;
 use clap::ValueEnum;
 use half::bf16;
@@ -148,8 +147,7 @@ impl Llama {
         let load_seconds = started.elapsed().as_secs_f64();
 
         let layout @ PageLayout { key_dim, .. } = shape.layout();
-        let arena = KvMemory::host(layout, pages).map_err(|error| Error::OutOfMemory(error.to_string()))?;
-        backend.attach(Arc::new(arena), pages)?;
+        backend.attach(layout, pages)?;
         let weight = backend.constant(&vec![1.0; hidden])?;
         let norm = Norm { kind: NormKind::Rms, width: hidden, epsilon: 1e-5, weight, bias: None };
         let [residual, normed, qkv, gate_up, gate, table] =

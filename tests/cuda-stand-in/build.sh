@@ -25,7 +25,7 @@ arithmetic=(-march=x86-64-v3 -ffp-contract=off -Wno-psabi)
 compile -c "$here/driver/kernels.cpp" -I"$device" "${arithmetic[@]}" -fno-strict-aliasing \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error
 objcopy --rename-section .bss=device_shared kernels.o
-compile -shared "$here"/driver/{libcuda,for_ucx,simt}.cpp kernels.o -Wl,-soname,libcuda.so -o libcuda.so
+compile -shared "$here"/driver/{libcuda,graphs,for_ucx,simt}.cpp kernels.o -Wl,-soname,libcuda.so -o libcuda.so
 compile -shared "$here/driver/libnccl.cpp" -L. -lcuda -Wl,-soname,libnccl.so.2 -o libnccl.so.2
 for major in 12 13; do
     compile -shared "$here/driver/libcublaslt.cpp" "${arithmetic[@]}" -DMAJOR=$major -L. -lcuda \

@@ -66,7 +66,12 @@ fn with_remedy(error: &baton_kernels::Error) -> String {
 fn open_gpu(options: &EngineOptions) -> baton_kernels::Result<OpenedDevice> {
     let gpus = baton_cuda::probe()?.gpus;
     let (gpu, sharers) = assign_gpu(options.colocated_index, options.colocated, gpus.len());
-    let cuda = baton_cuda::CudaOptions { gpu, memory_share: 1.0 / sharers as f64, ..Default::default() };
+    let cuda = baton_cuda::CudaOptions {
+        gpu,
+        memory_share: 1.0 / sharers as f64,
+        graphs: options.cuda_graphs,
+        ..Default::default()
+    };
     let test = SelfTestOptions {
         mode: options.self_test.clone(),
         deadline: options.self_test_deadline,

@@ -1,9 +1,11 @@
 //! An [`Engine`] runs a worker's steps, on one device or on a group of ranks.
 
+mod checked_tables;
 mod device;
 mod engine;
 mod group;
 mod options;
+mod padding;
 mod sharing;
 mod single;
 mod sizing;

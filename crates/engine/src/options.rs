@@ -24,6 +24,8 @@ pub struct EngineOptions {
     /// These two say how a GPU's kernels are checked, and how long one of them may take there.
     pub self_test: SelfTest,
     pub self_test_deadline: Duration,
+    /// A GPU replays decode steps as graphs. This affects only speed.
+    pub cuda_graphs: bool,
     pub quantize: Option<Quantize>,
     pub kv_type: KvType,
     pub kv: KvCapacity,
@@ -50,9 +52,10 @@ impl Default for EngineOptions {
             isa: None,
             self_test: SelfTest::Skip,
             self_test_deadline: SelfTest::DEADLINE,
+            cuda_graphs: true,
             quantize: None,
             kv_type: KvType::Bf16,
-            kv: KvCapacity::Auto { host_bytes: 2 << 30, pinned_bytes: 2 << 30 },
+            kv: KvCapacity::Auto { host_bytes: 2 << 30 },
             host_tier_bytes: 0,
             max_running: None,
             max_prefill_tokens: None,
@@ -100,10 +103,8 @@ impl FromStr for Quantize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvCapacity {
     /// On the CPU this takes `host_bytes`. On a GPU it takes most of the free memory, but no more than could be of use.
-    /// The host keeps a copy of the GPU's pages, so it also takes no more than `pinned_bytes`.
     Auto {
         host_bytes: usize,
-        pinned_bytes: usize,
     },
     Tokens(usize),
     /// The bytes are counted in the whole model's pages, so that the ranks of a group agree.

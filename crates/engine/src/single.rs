@@ -10,9 +10,11 @@ use baton_kv::KvMemory;
 use baton_model::{Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileSlice};
 
+use crate::checked_tables::CheckedTables;
 use crate::device;
 use crate::engine::{Engine, EngineInfo};
 use crate::options::{EngineOptions, Quantize};
+use crate::padding::Padding;
 use crate::sizing::{batch_limits, pool_size};
 
 /// Loads the whole model on one device.
@@ -35,7 +37,10 @@ struct DeviceEngine {
     backend: Box<dyn Backend>,
     memory: Arc<KvMemory>,
     model: LoadedModel,
-    in_flight: VecDeque<OutputOrder>,
+    tables: CheckedTables,
+    padding: Option<Padding>,
+    /// Each step in flight comes with the number of chunks that it had before it was padded.
+    in_flight: VecDeque<(OutputOrder, usize)>,
     is_pipelined: bool,
 }
 
@@ -69,18 +74,18 @@ impl DeviceEngine {
         }
 
         let whole = checkpoint.slice(Shard::WHOLE, options.kv_type)?.layout;
-        let running_pages = batch.running.saturating_mul(whole.pages_for(max_length));
-        let (pages, resident_pages) = pool_size(options, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
-        let memory = KvMemory::host(slice.layout, pages)
-            .map_err(|error| Error::Unsupported(format!("cannot reserve memory for {pages} KV pages: {error}")))?;
-        let memory = Arc::new(memory);
-        backend.attach(memory.clone(), resident_pages)?;
+        let running_pages = batch.running.saturating_mul(slice.cache.groups.least_pages(max_length));
+        let pages = pool_size(options, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
+        let memory = backend.attach(slice.layout, pages)?;
+        // The members of a group must agree on a step's rows, whatever the flags of each.
+        let null_page = backend.null_page().filter(|_| options.cuda_graphs || shard != Shard::WHOLE);
+        let padding = null_page.map(|page| Padding::new(page, slice.cache.groups.attention(), batch.running));
 
         let info = EngineInfo {
             layout: slice.layout,
             groups: slice.cache.groups,
             pages,
-            resident_pages,
+            resident_pages: pages,
             device: backend.device(),
             warning,
             arithmetic: backend.arithmetic() + if options.quantize.is_some() { "/int8" } else { "" },
@@ -99,19 +104,28 @@ impl DeviceEngine {
             depth: backend.depth(),
             stages: 1,
         };
-        Ok(Self { info, backend, memory, model, in_flight: VecDeque::new(), is_pipelined: shard.stages > 1 })
+        Ok(Self {
+            info,
+            backend,
+            memory,
+            model,
+            tables: CheckedTables::default(),
+            padding,
+            in_flight: VecDeque::new(),
+            is_pipelined: shard.stages > 1,
+        })
     }
 
     /// The result depends only on the step, so that the members of a group all take it or all refuse it.
-    fn check(&self, step: &Step) -> Result<()> {
+    fn check(&mut self, step: &Step) -> Result<()> {
         let EngineInfo { pages, max_step_tokens, depth, .. } = self.info;
         ensure!(self.in_flight.len() < depth, BadStep, "{depth} steps are already in flight");
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         ensure!(tokens <= max_step_tokens, BadStep, "a step of {tokens} tokens is over the limit of {max_step_tokens}");
         let copied = step.copies.iter().flat_map(|(from, to)| [from, to]);
-        let tables = step.chunks.iter().flat_map(|chunk| &chunk.tables).flat_map(|table| &*table.pages);
+        self.tables.check(step, pages)?;
         let states = step.chunks.iter().flat_map(|chunk| chunk.state.pages());
-        for page in tables.chain(states).chain(&step.arrived).chain(copied) {
+        for page in states.chain(copied) {
             ensure!(page.index() < pages, BadStep, "page {} is outside the pool of {pages}", page.0);
         }
         step.chunks.iter().try_for_each(|chunk| self.check_chunk(chunk))
@@ -188,16 +202,21 @@ impl Engine for DeviceEngine {
         self.model.progress()
     }
 
-    fn submit(&mut self, step: Step) -> Result<()> {
+    fn submit(&mut self, mut step: Step) -> Result<()> {
         self.check(&step).inspect_err(|_| self.model.skip_step())?;
+        let chunks = step.chunks.len();
+        self.backend.expect_repeats(self.padding.as_ref().is_some_and(|padding| padding.pad(&mut step)));
         let order = self.model.run(self.backend.as_mut(), &step)?;
-        self.in_flight.push_back(order);
+        self.in_flight.push_back((order, chunks));
         Ok(())
     }
 
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
-        let order = self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
-        Ok(order.arrange(self.backend.complete()?))
+        let (order, chunks) =
+            self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
+        let mut outputs = order.arrange(self.backend.complete()?);
+        outputs.truncate(chunks);
+        Ok(outputs)
     }
 
     fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {

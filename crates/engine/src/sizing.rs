@@ -27,41 +27,32 @@ pub fn batch_limits(options: &EngineOptions, gpu_bytes: Option<usize>) -> BatchL
     }
 }
 
-/// Returns how many pages the arena has, and how many of them the device holds. `running_pages` is the most that
-/// running sequences could ever hold.
+/// Returns how many pages the pool has. `running_pages` is the most that running sequences could ever hold.
 pub fn pool_size(
     options: &EngineOptions,
     whole: &PageLayout,
     own: &PageLayout,
     device_bytes: Option<usize>,
     running_pages: usize,
-) -> Result<(usize, usize)> {
-    let resident = match (options.kv, device_bytes) {
+) -> Result<usize> {
+    let pages = match (options.kv, device_bytes) {
         (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
         (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
-        (KvCapacity::Auto { pinned_bytes, .. }, Some(free)) => {
+        (KvCapacity::Auto { .. }, Some(free)) => {
             // With few or short sequences, the prefix cache still gets as many pages as on a CPU.
             let useful = running_pages.clamp(MOST_AUTO_HOST_PAGES, MOST_AUTO_GPU_PAGES);
-            let (on_device, on_host) =
-                (useful.min(free / 10 * 9 / own.page_bytes()), pinned_bytes / whole.page_bytes());
-            if on_host < on_device {
-                tracing::warn!(
-                    "host memory limits the KV pool to {on_host} of the {on_device} pages that the GPU has room for"
-                );
-            }
-            on_device.min(on_host)
+            useful.min(free / 10 * 9 / own.page_bytes())
         }
-        (KvCapacity::Auto { host_bytes, .. }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
+        (KvCapacity::Auto { host_bytes }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
     };
-    ensure!(resident > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
+    ensure!(pages > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
     ensure!(
         device_bytes.is_some() || options.host_tier_bytes == 0,
         Unsupported,
         "a host tier needs a GPU: on the CPU the KV pool is already in host memory"
     );
-    let pages = resident.saturating_add(options.host_tier_bytes / whole.page_bytes());
     ensure!(u32::try_from(pages).is_ok(), Unsupported, "a KV pool of {pages} pages is too large");
-    Ok((pages, resident))
+    Ok(pages)
 }
 
 #[cfg(test)]
@@ -83,13 +74,13 @@ mod tests {
     }
 
     #[test]
-    fn the_default_pool_fills_a_gpu_only_if_that_could_be_useful() {
-        let kv = KvCapacity::Auto { host_bytes: 0, pinned_bytes: 1 << 40 };
+    fn the_default_pool_fills_a_gpu_if_that_could_be_useful_however_little_memory_the_host_has() {
+        let kv = KvCapacity::Auto { host_bytes: 0 };
         let bytes = |layers, kv_heads, running_pages| {
             let layout =
                 PageLayout { page_tokens: 16, layers, kv_heads, key_dim: 128, value_dim: 128, kv_type: KvType::Bf16 };
             let options = EngineOptions { kv, ..Default::default() };
-            pool_size(&options, &layout, &layout, Some(60 << 30), running_pages).unwrap().1 * layout.page_bytes()
+            pool_size(&options, &layout, &layout, Some(60 << 30), running_pages).unwrap() * layout.page_bytes()
         };
         assert_eq!(bytes(32, 8, 512 * 8192), 54 << 30);
         assert_eq!([1, 512 * 256, 512 * 8192].map(|pages| bytes(2, 1, pages)), [1 << 30, 2 << 30, 8 << 30]);

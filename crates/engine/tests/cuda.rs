@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::Altered;
 use crate::reference::assert_within_bounds;
 
-fn options() -> EngineOptions {
+pub fn options() -> EngineOptions {
     baton_cuda_stand_in::load();
     EngineOptions { device: Device::Cuda, ..crate::options() }
 }

@@ -7,6 +7,7 @@ mod embedding;
 mod families;
 mod following;
 mod generation;
+mod graphs;
 mod identity;
 mod images;
 mod quantized;

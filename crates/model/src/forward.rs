@@ -161,7 +161,7 @@ impl LoadedModel {
             state: &chunk.state,
         });
         let sequences: Vec<_> = sequences.collect();
-        pass.backend.begin(PageWork { arrived: &step.arrived, copies: &step.copies, sequences: &sequences })?;
+        pass.backend.begin(PageWork { copies: &step.copies, sequences: &sequences })?;
         let wanted = WantedOutputs::new(step, pass.links.shard);
         if !step.chunks.is_empty() {
             self.stack.run(&mut pass, step, &tokens, adapters, &wanted)?;

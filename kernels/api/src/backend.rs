@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kv::{BlockTable, KvMemory, PageId};
+use baton_kv::{BlockTable, KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput, StateWork};
 
 use crate::state::check_states;
@@ -92,8 +92,6 @@ impl<'a> SequenceRows<'a> {
 /// The work that a step does on pages, in the order of these fields.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PageWork<'a> {
-    /// These pages were written into the arena from outside since the last step.
-    pub arrived: &'a [PageId],
     /// Each pair copies its first page to its second.
     pub copies: &'a [(PageId, PageId)],
     pub sequences: &'a [SequenceRows<'a>],
@@ -167,19 +165,28 @@ pub trait Backend: Send {
         Ok(())
     }
 
-    /// Gives the back end its pages. At most `resident_pages` are in use at once, which sizes a device's own pool.
-    fn attach(&mut self, arena: Arc<KvMemory>, resident_pages: usize) -> Result<()>;
+    /// Allocates the back end's pages, in place of any that it had. Transfers and storage reach them through the result.
+    fn attach(&mut self, layout: PageLayout, pages: usize) -> Result<Arc<KvMemory>>;
 
-    /// Brings pages up to date, and plans attention for all layers.
+    /// Returns a page outside the pool, if the back end can replay steps. Rows that only fill a step up may all use it.
+    fn null_page(&self) -> Option<PageId> {
+        None
+    }
+
+    /// Says whether the steps from now on are likely to make the same calls as earlier ones, apart from the values in
+    /// their lists. A GPU then looks for a graph to replay. This affects only speed.
+    fn expect_repeats(&mut self, _repeats: bool) {}
+
+    /// Makes the step's copies, and finds its rows' places in their pages.
     ///
     /// Until the step completes, nothing else may write the pages that it reads, or use those that it writes. The CPU
-    /// enforces that with the arena's guards. A GPU's copies take none, and rely on the step's leases.
+    /// enforces that with guards. A GPU takes none, and relies on the step's leases.
     fn begin(&mut self, work: PageWork) -> Result<()>;
 
     fn submit(&mut self) -> Result<()>;
 
     /// Waits for the oldest submitted step, and returns its outputs in the order they were asked for. The pages that it
-    /// wrote are now in the arena.
+    /// wrote may now be read.
     fn complete(&mut self) -> Result<Vec<RowOutput>>;
 
     /// Copies host values, row after row, into a view.

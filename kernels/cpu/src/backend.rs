@@ -166,9 +166,11 @@ impl Backend for CpuBackend {
         self.buffers.allocate(rows, columns)
     }
 
-    fn attach(&mut self, arena: Arc<KvMemory>, _resident_pages: usize) -> Result<()> {
-        self.pages = Some(StepPages::new(arena)?);
-        Ok(())
+    fn attach(&mut self, layout: PageLayout, pages: usize) -> Result<Arc<KvMemory>> {
+        let refused = |error| Error::OutOfMemory(format!("cannot reserve memory for {pages} KV pages: {error}"));
+        let memory = Arc::new(KvMemory::host(layout, pages).map_err(refused)?);
+        self.pages = Some(StepPages::new(memory.clone())?);
+        Ok(memory)
     }
 
     fn begin(&mut self, work: PageWork) -> Result<()> {

@@ -101,10 +101,9 @@ impl Case {
 
     /// Attaches pages that an earlier user left full of NaN.
     fn attach(&self, rig: &mut Rig) -> Arc<KvMemory> {
-        let arena = Arc::new(KvMemory::host(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap());
+        let arena = rig.attach(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap();
         // SAFETY: the range is the whole arena, which nothing else uses yet.
         unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
-        rig.attach(arena.clone(), arena.pages()).unwrap();
         arena
     }
 }
@@ -138,7 +137,7 @@ fn step(rig: &mut Rig, copies: &[(PageId, PageId)], chunks: &[(&Stream, Range<us
     let sequences: Vec<_> = chunks.iter().map(sequence).collect();
     let sequences: Vec<_> =
         sequences.iter().map(|(start, tokens, tables)| SequenceRows::new(*start, *tokens, tables)).collect();
-    rig.begin(PageWork { arrived: &[], copies, sequences: &sequences }).unwrap();
+    rig.begin(PageWork { copies, sequences: &sequences }).unwrap();
     let [queries, keys, values] = [0, 1, 2].map(|plane| {
         let width = case.widths()[plane];
         let rows = chunks.iter().flat_map(|(stream, range)| &stream.qkv[plane][range.start * width..range.end * width]);

@@ -1,10 +1,8 @@
 //! Holds the checks of the gated convolution and its states that every back end must pass.
 
-use std::sync::Arc;
-
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Convolution, PageWork, Result, SequenceRows, StatePlace};
-use baton_kv::{BlockTable, KvMemory, KvType, PageId, PageLayout};
+use baton_kv::{BlockTable, KvType, PageId, PageLayout};
 use baton_protocol::{StateSave, StateWork};
 
 use crate::rig::{Rig, bits, random, seeded};
@@ -57,7 +55,7 @@ impl ConvolutionCase {
     }
 
     fn attach(&self, rig: &mut Rig) {
-        rig.attach(Arc::new(KvMemory::host(LAYOUT, 128).unwrap()), 128).unwrap();
+        rig.attach(LAYOUT, 128).unwrap();
     }
 
     /// Runs the pieces in one step, and returns their outputs.

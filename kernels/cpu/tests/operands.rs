@@ -1,12 +1,10 @@
 //! Operands that do not fit are refused before any memory is touched.
 
-use std::sync::Arc;
-
 use baton_cpu::Isa;
 use baton_kernels::{
     Epilogue, Floats, Lookup, MatrixPart, PageWork, Result, RowToken, SequenceRows, Storage, View, Weights,
 };
-use baton_kv::{KvMemory, KvType, PageId, PageLayout};
+use baton_kv::{KvType, PageId, PageLayout};
 
 use crate::rig::Rig;
 
@@ -42,7 +40,7 @@ fn page_tables_are_checked() {
     let mut rig = Rig::new(Isa::best(), 1);
     let layout =
         PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
-    let mut attach = |layout| rig.attach(Arc::new(KvMemory::host(layout, 2).unwrap()), 2);
+    let mut attach = |layout| rig.attach(layout, 2).map(drop);
     assert_refused(attach(PageLayout { page_tokens: 8, ..layout }), "16 tokens of bf16");
     attach(layout).unwrap();
     let mut begin = |tokens, page| {
@@ -64,8 +62,7 @@ fn a_step_and_other_users_of_its_pages_exclude_each_other() {
     let mut rig = Rig::new(Isa::best(), 1);
     let layout =
         PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
-    let (arena, pages @ [full, last]) = (Arc::new(KvMemory::host(layout, 2).unwrap()), [PageId(0), PageId(1)]);
-    rig.attach(arena.clone(), 2).unwrap();
+    let (arena, pages @ [full, last]) = (rig.attach(layout, 2).unwrap(), [PageId(0), PageId(1)]);
     let tables = [pages[..].into()];
     let sequences = [SequenceRows::new(16, 1, &tables); 2];
     let work = PageWork { sequences: &sequences[..1], ..PageWork::default() };

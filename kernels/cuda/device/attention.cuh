@@ -105,11 +105,16 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
     };
 
     // The ring holds the tiles of a run of steps, in order. Tokens past `last_key` are stale and may be NaN, so they
-    // become zeros.
+    // become zeros. So do the pages before `first_seen`, which may belong to another sequence by now.
     struct Ring {
         const Attention& attention;
         Task task;
-        u32 first_step, tiles, last_key;
+        u32 first_step, tiles, first_seen, last_key;
+
+        DEVICE const char* head(u32 page) const {
+            return attention.page(task, min(max(page, first_seen), last_key / PAGE_TOKENS));
+        }
+        DEVICE int tokens(u32 page) const { return page < first_seen ? 0 : int(last_key + 1 - page * PAGE_TOKENS); }
 
         DEVICE uint4* slot(u32 tile) const { return dynamic_shared() + tile % SLOTS * TILE_CHUNKS; }
 
@@ -117,19 +122,16 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
             u32 first_page = (first_step + tile / STEP_TILES) * STEP_PAGES;
             if (tile < tiles && IS_FP8) {
                 u32 page = first_page + Fp8Tile::page();
-                const char* head = attention.page(task, min(page, last_key / PAGE_TOKENS));
-                Fp8Tile{attention.layer, slot(tile), is_values}.copy(head, int(last_key + 1 - page * PAGE_TOKENS));
+                Fp8Tile{attention.layer, slot(tile), is_values}.copy(head(page), tokens(page));
             } else if (tile < tiles) {
                 const char* heads[STEP_PAGES];
 #pragma unroll
-                for (u32 page = 0; page < STEP_PAGES; page++) {
-                    heads[page] = attention.page(task, min(first_page + page, last_key / PAGE_TOKENS));
-                }
+                for (u32 page = 0; page < STEP_PAGES; page++) heads[page] = head(first_page + page);
 #pragma unroll
                 for (u32 page = 0; page < STEP_PAGES; page++) {
-                    int tokens = int(last_key + 1 - (first_page + page) * PAGE_TOKENS);
+                    int stored = tokens(first_page + page);
                     uint4* to = slot(tile) + page * PAGE_CHUNKS;
-                    is_values ? copy_values(heads[page], tokens, to) : copy_keys(heads[page], tokens, to);
+                    is_values ? copy_values(heads[page], stored, to) : copy_keys(heads[page], stored, to);
                 }
             }
             commit_copies();
@@ -275,10 +277,10 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
         }
         __threadfence();
         __syncwarp();
-        u32 arrived = lane() == 0 ? atomicAdd(attention.arrivals + index(0), 1u) + 1 : 0;
+        u32 arrived = lane() == 0 ? atomicAdd(attention.arrivals + index(first), 1u) + 1 : 0;
         if (warp_reduce(arrived, Max{}) < end - first) return false;
         __threadfence();
-        if (lane() == 0) attention.arrivals[index(0)] = 0;
+        if (lane() == 0) attention.arrivals[index(first)] = 0;
 
         state = {};
 #pragma unroll WARP_BLOCKS == 1 ? 4 : 1
@@ -299,6 +301,7 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
 
     static DEVICE void run(const Attention& attention) {
         Task task = attention.task();
+        if (task.tokens == 0) return;
         u32 last_key = attention.position(task, TEAMS * 16 - 1);
         u32 first_step = attention.first_key(attention.position(task, 0)) / STEP_KEYS,
             end_step = last_key / STEP_KEYS + 1;
@@ -309,7 +312,8 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
             first_step = max(first_step, task.segment * SEGMENT_STEPS);
             end_step = min(end_step, (task.segment + 1) * SEGMENT_STEPS);
         }
-        Ring ring = {attention, task, first_step, (end_step - first_step) * STEP_TILES, last_key};
+        u32 tiles = (end_step - first_step) * STEP_TILES;
+        Ring ring = {attention, task, first_step, tiles, attention.first_page(task), last_key};
 #pragma unroll
         for (u32 tile = 0; tile + 1 < SLOTS; tile++) ring.start(tile, !LATENT && tile % 2 == 1);
         stage_queries(attention, task);

@@ -36,8 +36,10 @@ KERNEL(matmul_defining, 128, Product product) {
 // A warp computes 32 dimensions for 16 queries. Grid: (tasks times KV heads, blocks of dimensions).
 KERNEL(attend_defining, 32, Attention attention) {
     Task task = attention.task();
+    if (task.tokens == 0) return;
     u32 g = lane() / 4, t = lane() % 4, first_dim = blockIdx.y * 32, last_key = attention.position(task, 15);
     u32 key_dim = attention.layer.key_dim, value_dim = attention.layer.value_dim;
+    u32 first_page = attention.first_page(task);
     u32 positions[2] = {attention.position(task, g), attention.position(task, g + 8)};
 
     auto queries = [&](u32 query, u32 dim) {
@@ -47,6 +49,7 @@ KERNEL(attend_defining, 32, Attention attention) {
         return to_bf16_pair(attention.queries.get(place.row, column), attention.queries.get(place.row, column + 1));
     };
     auto stored = [&](bool is_value, u32 key, u32 dim) {
+        if (key / PAGE_TOKENS < first_page) return 0u;
         const u8* head = reinterpret_cast<const u8*>(attention.page(task, key / PAGE_TOKENS));
         u32 token = key % PAGE_TOKENS, index = attention.layer.element(is_value, token, dim);
         if (!attention.layer.is_fp8) return u32(reinterpret_cast<const u16*>(head)[index]);

@@ -1,4 +1,4 @@
-// Writes keys and values into the device's pool, and from there into the host's arena.
+// Writes keys and values into the device's pool, and keeps its block tables up to date.
 #include "common.cuh"
 
 constexpr u32 STORE_THREADS = 256;
@@ -126,24 +126,8 @@ KERNEL(rotate_and_store, STORE_THREADS, Projections rows, Rotary rotary, Layer l
     }
 }
 
-// A step wrote tokens `first..end` of this page.
-struct Written {
-    u32 pool_page, arena_page, first, end;
-};
-
-// Copies each 8 bytes that hold a written token. The other token in them is the same on both sides already.
-// Grid: (written pages, the KV heads of some consecutive layers).
-KERNEL(write_back, 256, Layer pool, Layer arena, const Written* pages) {
-    Written page = pages[blockIdx.x];
-    const uint2* from = reinterpret_cast<const uint2*>(pool.head(page.pool_page, blockIdx.y));
-    uint2* to = reinterpret_cast<uint2*>(arena.head(page.arena_page, blockIdx.y));
-    u32 key_words = pool.key_bytes() / 8;
-    for (u32 word = threadIdx.x; word < pool.head_stride / 8; word += blockDim.x) {
-        if (pool.is_fp8) {
-            to[word] = from[word];
-            continue;
-        }
-        u32 token_pair = word < key_words ? word % (PAGE_TOKENS / 2) : (word - key_words) / (pool.value_dim / 2);
-        if (2 * token_pair + 1 >= page.first && 2 * token_pair < page.end) to[word] = from[word];
-    }
+// Each change is an index and its new value. Grid: blocks that share the changes.
+KERNEL(set_entries, 256, u32* entries, const uint2* changes, u32 count) {
+    u32 index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index < count) entries[changes[index].x] = changes[index].y;
 }

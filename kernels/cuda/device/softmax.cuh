@@ -13,12 +13,12 @@ constexpr u32 STEP_PAGES = 4, STEP_KEYS = STEP_PAGES * PAGE_TOKENS, SEGMENT_STEP
 constexpr float LOWEST = -1e30f;
 constexpr float LOG2_E = 1.44269504f;
 
-// A block's queries, all of one sequence.
+// A block's queries, all of one sequence. A task with no tokens only fills a graph's grid up.
 struct Task {
     u32 first_row, start, tokens, block_table, first_query;
     // The block goes through only this segment, or through all if it is NONE.
     u32 segment;
-    // If each segment has a block, the result of these queries' segment 0 is left at this index.
+    // If each segment has a block, a segment's result is left at its number plus this. The sum may wrap.
     u32 partial;
 };
 
@@ -44,6 +44,8 @@ struct Attention {
     DEVICE u32 position(Task task, u32 query) const {
         return task.start + (causal ? min((task.first_query + query) / group, task.tokens - 1) : task.tokens - 1);
     }
+    // No query of the task sees an earlier page, and the block table may begin only here.
+    DEVICE u32 first_page(Task task) const { return first_key(position(task, 0)) / PAGE_TOKENS; }
     DEVICE u32 first_key(u32 position) const { return position - min(position, window - 1); }
 
     // A query is absent if it lies past the sequence's end or past the last head.

@@ -9,13 +9,14 @@ use baton_kernels::{
     Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, Lookup, MatrixId, MatrixPart, ModelShapes,
     Norm, PageWork, Result, Rotary, Routing, RowToken, Storage, View, require,
 };
-use baton_kv::KvMemory;
+use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
 
 use crate::VariantFinding;
 use crate::buffers::DeviceBuffers;
 use crate::compile;
 use crate::device::CudaDevice;
+use crate::driver::profile::is_profiling;
 use crate::driver::{
     Communicator, CublasLt, CudaContext, CudaEvent, CudaModule, DeviceAllocation, Gpu, Hardware, probe,
 };
@@ -50,6 +51,8 @@ pub struct CudaOptions {
     /// Only these [variants](CudaBackend::variants) are used, where `cublaslt` stands for cuBLASLt. By default all may
     /// be.
     pub variants: Option<Vec<String>>,
+    /// If this is not set, no step is replayed as a graph.
+    pub graphs: bool,
 }
 
 impl CudaOptions {
@@ -60,7 +63,14 @@ impl CudaOptions {
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { gpu: 0, memory_share: 1.0, cache: compile::default_cache(), staging_bytes: None, variants: None }
+        Self {
+            gpu: 0,
+            memory_share: 1.0,
+            cache: compile::default_cache(),
+            staging_bytes: None,
+            variants: None,
+            graphs: true,
+        }
     }
 }
 
@@ -83,12 +93,13 @@ pub struct CudaBackend {
     tasks: AttentionPlan,
     outputs: StepOutputs,
     pool: Option<GpuPagePool>,
-    group: Option<Communicator>,
+    group: Option<Arc<Communicator>>,
     /// Each frame has an event that marks the end of its step.
     step_ends: Vec<CudaEvent>,
     completed: usize,
     /// This is true between `begin` and `submit`.
     building: bool,
+    expects_repeats: bool,
 }
 
 impl CudaBackend {
@@ -112,7 +123,7 @@ impl CudaBackend {
         let queue = ComputeQueue::new(&context, staging_bytes)?;
         // A count for each 2 KiB of the workspace is more than its partial results can need.
         let arrivals = DeviceAllocation::new(&context, WORKSPACE_FACTOR * staging_bytes / 512, "attention")?;
-        queue.stream.fill(arrivals.address(), arrivals.bytes(), 0)?;
+        queue.fill(arrivals.address(), arrivals.bytes(), 0)?;
         let outputs = StepOutputs::new(&queue, staging_bytes)?;
         Ok(Self {
             on_prepare: None,
@@ -136,13 +147,14 @@ impl CudaBackend {
             },
             matrices: Matrices::default(),
             experts: ExpertState::new(lists()?),
-            tasks: AttentionPlan::new(lists()?),
+            tasks: AttentionPlan::default(),
             outputs,
             pool: None,
             group: None,
             step_ends: (0..FRAMES).map(|_| CudaEvent::new(&context)).collect::<Result<_>>()?,
             completed: 0,
             building: false,
+            expects_repeats: false,
         })
     }
 
@@ -159,21 +171,21 @@ impl CudaBackend {
     pub(crate) fn open_cublas(&mut self) -> Result<()> {
         let bytes = CUBLAS_WORKSPACE_FACTOR * self.staging_bytes;
         if self.device.cublas.is_none() {
-            self.device.cublas = Some(CublasLt::open(&self.device.queue.context, bytes)?);
+            self.device.cublas = Some(Arc::new(CublasLt::open(&self.device.queue.context, bytes)?));
         }
         Ok(())
     }
 
-    /// Waits for all streams, and discards the step being built.
+    /// Waits for the compute stream, and discards the step being built.
     fn settle(&mut self) -> Result<()> {
-        let drained = self.device.queue.drain();
-        let abandoned = self.pool.as_mut().map_or(Ok(()), |pool| pool.abandon(&self.device.queue));
-        drained.and(abandoned).map(|()| drop(self.outputs.take(self.device.queue.step())))
+        self.building = false;
+        self.device.queue.discard();
+        self.device.queue.drain().map(|()| drop(self.outputs.take(self.device.queue.step())))
     }
 }
 
 /// Returns the page pool, which has a plan only while a step is being built.
-fn planned(pool: &mut Option<GpuPagePool>, building: bool) -> Result<&mut GpuPagePool> {
+fn planned(pool: &Option<GpuPagePool>, building: bool) -> Result<&GpuPagePool> {
     match pool {
         Some(pool) if building => Ok(pool),
         _ => Err(Error::Invalid("pages are used outside a step".into())),
@@ -181,8 +193,11 @@ fn planned(pool: &mut Option<GpuPagePool>, building: bool) -> Result<&mut GpuPag
 }
 
 impl Drop for CudaBackend {
-    /// Queued work must not outlive the memory it uses. The group goes first, as it may wait for a dead rank.
+    /// Queued work must not outlive the memory it uses. The group goes before the wait, as it may wait for a dead
+    /// rank, and its graphs before it, as NCCL waits for them.
     fn drop(&mut self) {
+        self.device.queue.discard();
+        self.device.queue.forget_graphs();
         self.group = None;
         let _ = self.settle();
     }
@@ -202,8 +217,8 @@ impl Backend for CudaBackend {
     }
 
     fn free_memory(&self) -> Result<Option<usize>> {
-        // Arguments, experts, tasks and results have a list each. The page pool's lists are not allocated yet.
-        let (held, to_come) = ((WORKSPACE_FACTOR + 4) * self.staging_bytes, FRAMES * self.staging_bytes);
+        // Arguments, experts, a step's lists and results have a buffer each. The block tables' is not allocated yet.
+        let (held, to_come) = ((WORKSPACE_FACTOR + 4) * self.staging_bytes, self.staging_bytes);
         let unspent = self.memory_budget.saturating_sub(held + self.matrices.bytes() + self.device.buffers.bytes());
         Ok(Some(self.device.queue.context.free_bytes()?.min(unspent).saturating_sub(to_come)))
     }
@@ -222,15 +237,24 @@ impl Backend for CudaBackend {
 
     fn prepare(&mut self, shapes: &ModelShapes) -> Result<()> {
         self.settle()?;
+        self.device.queue.forget_graphs();
         self.on_prepare.clone().map_or(Ok(()), |self_test| self_test(self, shapes))
     }
 
-    fn attach(&mut self, arena: Arc<KvMemory>, resident_pages: usize) -> Result<()> {
+    fn attach(&mut self, layout: PageLayout, pages: usize) -> Result<Arc<KvMemory>> {
         // This also keeps the copies of the weights out of the first step.
         self.settle()?;
         self.pool = None;
-        self.pool = Some(GpuPagePool::new(&self.device.queue, arena, resident_pages, self.staging_bytes)?);
-        Ok(())
+        let pool = GpuPagePool::new(&mut self.device, layout, pages, self.staging_bytes)?;
+        Ok(Arc::new(self.pool.insert(pool).shared()))
+    }
+
+    fn null_page(&self) -> Option<PageId> {
+        self.pool.as_ref().map(|pool| pool.null_page)
+    }
+
+    fn expect_repeats(&mut self, repeats: bool) {
+        self.expects_repeats = repeats;
     }
 
     fn begin(&mut self, work: PageWork) -> Result<()> {
@@ -240,23 +264,25 @@ impl Backend for CudaBackend {
         require!(self.device.queue.step() - self.completed < DEPTH, "{DEPTH} steps are already in flight");
         self.building = true;
         self.tasks.clear();
-        match &mut self.pool {
-            Some(pool) => pool.begin(&mut self.device.queue, work),
-            None if work.sequences.is_empty() && work.copies.is_empty() => Ok(()),
-            None => Err(Error::Invalid("no pages are attached".into())),
+        self.device.queue.begin_step();
+        let Some(pool) = &mut self.pool else {
+            require!(work.sequences.is_empty() && work.copies.is_empty(), "no pages are attached");
+            return Ok(());
+        };
+        let origins = pool.update(&mut self.device, work)?;
+        if self.expects_repeats && self.options.graphs && !is_profiling() {
+            self.device.queue.record();
         }
+        pool.plan(&mut self.device.queue, work.sequences, &origins)
     }
 
     fn submit(&mut self) -> Result<()> {
         if !self.building {
             self.begin(PageWork::default())?;
         }
-        let CudaDevice { queue, kernels, .. } = &mut self.device;
+        let queue = &mut self.device.queue;
         let end = &self.step_ends[queue.frame()];
-        match &mut self.pool {
-            Some(pool) => pool.record_end(queue, kernels, end)?,
-            None => queue.stream.record(end)?,
-        }
+        queue.stream()?.record(end)?;
         queue.next_step();
         self.building = false;
         Ok(())
@@ -267,9 +293,6 @@ impl Backend for CudaBackend {
         require!(step < self.device.queue.step(), "no step is in flight");
         self.step_ends[step % FRAMES].synchronize()?;
         self.completed += 1;
-        if let Some(pool) = &mut self.pool {
-            pool.complete(step);
-        }
         Ok(self.outputs.take(step))
     }
 
@@ -341,17 +364,17 @@ impl Backend for CudaBackend {
         keys: View,
         values: Option<View>,
     ) -> Result<()> {
-        let pool = planned(&mut self.pool, self.building)?;
+        let pool = planned(&self.pool, self.building)?;
         store::rotate_and_store(&self.device, pool, layer, None, rotary, [queries, keys], values)
     }
 
     fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
-        let pool = planned(&mut self.pool, self.building)?;
+        let pool = planned(&self.pool, self.building)?;
         store::rotate_and_store(&self.device, pool, layer, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
-        self.tasks.attend(&mut self.device, planned(&mut self.pool, self.building)?, queries, attention, output)
+        self.tasks.attend(&mut self.device, planned(&self.pool, self.building)?, queries, attention, output)
     }
 
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
@@ -385,7 +408,13 @@ impl Backend for CudaBackend {
     }
 
     fn join(&mut self, rank: usize, ranks: usize, broadcast: Broadcast) -> Result<bool> {
-        self.group = Some(Communicator::join(&self.device.queue.context, rank, ranks, broadcast)?);
+        let group = Communicator::join(&self.device.queue.context, rank, ranks, broadcast)?;
+        // The ranks must capture the same steps. With buffers of other sizes, theirs would grow and move at other times.
+        let setting = if self.options.graphs { self.staging_bytes as u64 } else { 0 };
+        if !all_gather::all_agree(&mut self.device, &group, setting)? && std::mem::take(&mut self.options.graphs) {
+            tracing::warn!("no CUDA graphs are used, since the ranks differ in GPU memory or --no-cuda-graphs");
+        }
+        self.group = Some(Arc::new(group));
         Ok(true)
     }
 

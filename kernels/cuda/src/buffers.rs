@@ -79,7 +79,7 @@ impl DeviceBuffers {
     pub fn allocate(&mut self, queue: &ComputeQueue, rows: usize, columns: usize) -> Result<View> {
         let memory =
             DeviceAllocation::new(&queue.context, rows.saturating_mul(columns).saturating_mul(FLOAT), "activations")?;
-        queue.stream.fill(memory.address(), memory.bytes(), 0)?;
+        queue.fill(memory.address(), memory.bytes(), 0)?;
         self.0.push(memory);
         Ok(View::whole(BufferId(self.0.len() as u32 - 1), rows, columns))
     }

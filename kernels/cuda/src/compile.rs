@@ -33,6 +33,7 @@ const EMBEDDED: &[SourceFile] = sources![
     "attention_bf16.cu",
     "attention_fp8.cu",
     "basic.cu",
+    "checksum.cu",
     "common.cuh",
     "defining.cu",
     "experts.cu",

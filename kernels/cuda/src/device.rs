@@ -17,7 +17,7 @@ pub(crate) struct CudaDevice {
     pub variants: Variants,
     pub hardware: Hardware,
     /// cuBLASLt is opened only if one of its algorithms is tested or chosen.
-    pub cublas: Option<CublasLt>,
+    pub cublas: Option<Arc<CublasLt>>,
     pub buffers: DeviceBuffers,
     /// This holds the lists that the host gives the current operation.
     pub arguments: DeviceScratch,

@@ -4,19 +4,23 @@
 
 mod backend;
 mod buffers;
+mod checksum;
 mod compile;
 mod device;
 mod driver;
 mod findings;
+mod graphs;
 mod kernels;
 mod matrices;
 mod ops;
 mod pack;
+mod page_memory;
 mod pool;
 mod queue;
-mod residency;
+mod recording;
 mod self_test;
-mod slots;
+mod step_lists;
+mod tables;
 mod variants;
 
 pub use backend::{CudaBackend, CudaOptions};

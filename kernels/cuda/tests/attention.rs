@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, Norm, NormKind, PageWork, Rotary, SequenceRows, View};
-use baton_kv::{KvMemory, KvType, PageId, PageLayout};
+use baton_kernels::{Attention, Norm, NormKind, PageWork, Result, Rotary, SequenceRows, View};
+use baton_kv::{BlockTable, KvMemory, KvType, PageId, PageLayout};
 use rand::RngExt;
 
 use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu};
@@ -48,7 +48,7 @@ pub const CASES: [Case; 6] = [
         key_dim: 18,
         output_dim: 6,
         rotary: (2, 7, true),
-        settings: Attention { window: Some(21), ..SETTINGS },
+        settings: Attention { layer: 3, window: Some(21), ..SETTINGS },
         ..SHORT
     },
     Case { tokens: 300, heads: 2, settings: Attention { window: Some(30), soft_cap: Some(2.0), ..SETTINGS }, ..SHORT },
@@ -95,14 +95,25 @@ pub const FP8_CASES: [Case; 8] = [
     Case { tokens: 75, output_dim: 248, ..WIDE_CASES[1] }.fp8(),
     Case { tokens: 75, ..WIDE_CASES[2] }.fp8(),
 ];
+/// Each comes with its window. In the last, a query's first page can also be the one with stale tokens.
+pub const WINDOWED: [(Case, usize); 4] = [
+    (CASES[2], 21),
+    (CASES[3], 30),
+    (Case { tokens: 90, ..CASES[3] }.fp8(), 30),
+    (Case { settings: Attention { window: Some(5), ..SETTINGS }, ..SHORT }, 5),
+];
 pub const TWO_STEPS: Case = Case { tokens: 80, heads: 1, settings: LONG.settings, ..CASES[4] };
 const LONG: Case = Case { tokens: 263, heads: 1, settings: Attention { group: 1, ..SETTINGS }, ..SHORT };
 
 /// Some tokens of a sequence, whose inputs are a function of `text` and position.
+#[derive(Clone)]
 pub struct Chunk {
     pub text: u64,
+    pub sequence: u64,
     pub positions: Range<usize>,
     pub pages: Vec<PageId>,
+    /// The block table leaves out this many of the pages.
+    pub first: usize,
 }
 
 impl Case {
@@ -120,19 +131,19 @@ impl Case {
         self.layout().pages_for(self.tokens)
     }
 
-    /// Attaches an arena for three texts, which an earlier user left full of NaN.
-    pub fn attach(&self, rig: &mut Rig, resident_pages: usize) -> Arc<KvMemory> {
-        let arena = Arc::new(KvMemory::host(self.layout(), 3 * self.pages()).unwrap());
-        // SAFETY: the range is the whole arena, which nothing else uses yet.
-        unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
-        rig.attach(arena.clone(), resident_pages).unwrap();
-        arena
+    /// Attaches pages for three texts, which an earlier user left full of NaN.
+    pub fn attach(&self, rig: &mut Rig) -> Arc<KvMemory> {
+        let memory = rig.attach(self.layout(), 3 * self.pages()).unwrap();
+        overwrite(&memory, &vec![0xff; memory.bytes()]);
+        memory
     }
 
     /// The texts' pages are interleaved, last first.
     pub fn chunk(&self, text: u64, positions: Range<usize>) -> Chunk {
         Chunk {
             text,
+            sequence: text,
+            first: 0,
             positions,
             pages: (0..self.pages() as u32).rev().map(|page| PageId(3 * page + text as u32)).collect(),
         }
@@ -155,14 +166,20 @@ impl Case {
     }
 
     /// Begins a step and attends in it, asking for each output row as a hidden state.
-    pub fn attend(&self, rig: &mut Rig, buffer: View, work: PageWork, chunks: &[Chunk]) {
-        let tables: Vec<_> = chunks.iter().map(|chunk| [chunk.pages[..].into()]).collect();
-        let sequences: Vec<_> = chunks
-            .iter()
-            .zip(&tables)
-            .map(|(Chunk { positions, .. }, tables)| SequenceRows::new(positions.start, positions.len(), tables))
-            .collect();
-        rig.begin(PageWork { sequences: &sequences, ..work }).unwrap();
+    pub fn attend(&self, rig: &mut Rig, buffer: View, work: PageWork, chunks: &[Chunk]) -> Result<()> {
+        let tables = |Chunk { pages, first, .. }: &Chunk| {
+            // A group before the one that attends has the next text's pages.
+            let next = |page: &PageId| PageId(page.0 / 3 * 3 + (page.0 + 1) % 3);
+            let earlier = (self.settings.layer >= 2).then(|| pages.iter().map(next).collect());
+            Vec::from_iter(earlier.into_iter().chain([BlockTable { first: *first, pages: pages[*first..].into() }]))
+        };
+        let tables: Vec<_> = chunks.iter().map(tables).collect();
+        let rows = |(Chunk { sequence, positions, .. }, tables)| SequenceRows {
+            sequence: (sequence, 0),
+            ..SequenceRows::new(positions.start, positions.len(), tables)
+        };
+        let sequences: Vec<_> = chunks.iter().cloned().zip(tables.iter().map(Vec::as_slice)).map(rows).collect();
+        rig.begin(PageWork { sequences: &sequences, ..work })?;
         let seeds = chunks.iter().flat_map(|chunk| chunk.positions.clone().map(|at| chunk.text << 32 | at as u64));
         // Neighbouring tokens get different FP8 scales.
         let size = |seed: u64| if self.kv_type == KvType::Fp8 { 0.5f32.powi((seed % 5) as i32 - 1) } else { 1.0 };
@@ -176,23 +193,24 @@ impl Case {
         });
         let rotary = Rotary { table, start: self.rotary.0, interleaved: self.rotary.2 };
         rig.rotate_and_store(0, None, queries, keys, (!self.latent).then_some(values)).unwrap();
-        rig.rotate_and_store(1, Some(rotary), queries, keys, (!self.latent).then_some(values)).unwrap();
-        rig.attend(queries, &self.settings, output).unwrap();
+        rig.rotate_and_store(self.settings.layer, Some(rotary), queries, keys, (!self.latent).then_some(values))
+            .unwrap();
+        rig.attend(queries, &self.settings, output)?;
         let read = baton_protocol::OutputSpec { hidden: true, ..Default::default() };
-        rig.compute_outputs(None, output, &(0..output.rows).map(|row| (row, &read)).collect::<Vec<_>>()).unwrap();
+        rig.compute_outputs(None, output, &(0..output.rows).map(|row| (row, &read)).collect::<Vec<_>>())
     }
 
     pub fn step(&self, rig: &mut Rig, work: PageWork, chunks: &[Chunk]) -> Vec<f32> {
         let buffer = self.buffer(rig, chunks.iter().map(|chunk| chunk.positions.len()).sum());
-        self.attend(rig, buffer, work, chunks);
+        self.attend(rig, buffer, work, chunks).unwrap();
         rig.submit().unwrap();
         outputs(rig)
     }
 
     /// Runs text 0 in one chunk.
     pub fn whole(&self, rig: &mut Rig) -> (Vec<f32>, Arc<KvMemory>) {
-        let arena = self.attach(rig, self.pages());
-        (self.step(rig, PageWork::default(), &[self.chunk(0, 0..self.tokens)]), arena)
+        let memory = self.attach(rig);
+        (self.step(rig, PageWork::default(), &[self.chunk(0, 0..self.tokens)]), memory)
     }
 }
 
@@ -200,16 +218,26 @@ pub fn outputs(rig: &mut Rig) -> Vec<f32> {
     rig.complete().unwrap().into_iter().flat_map(|output| output.hidden.unwrap()).collect()
 }
 
-pub fn contents(arena: &KvMemory) -> Vec<u8> {
-    // SAFETY: the range is the whole arena, and tests look at it only between steps.
-    unsafe { std::slice::from_raw_parts(arena.base(), arena.bytes()) }.to_vec()
+fn all_pages(memory: &KvMemory) -> impl Iterator<Item = PageId> + use<> {
+    (0..memory.pages() as u32).map(PageId)
+}
+
+pub fn contents(memory: &Arc<KvMemory>) -> Vec<u8> {
+    all_pages(memory).flat_map(|page| memory.read(page).unwrap().to_vec().unwrap()).collect()
+}
+
+pub fn overwrite(memory: &Arc<KvMemory>, bytes: &[u8]) {
+    assert_eq!(bytes.len(), memory.bytes());
+    for (page, bytes) in all_pages(memory).zip(bytes.chunks(memory.layout().page_bytes())) {
+        memory.write(page).unwrap().copy_from(0, bytes).unwrap();
+    }
 }
 
 fn compare_attention(case: Case) {
-    let [(found, arena), (expected, cpu_arena)] = [gpu(), cpu()].map(|mut rig| case.whole(&mut rig));
+    let [(found, memory), (expected, cpu_memory)] = [gpu(), cpu()].map(|mut rig| case.whole(&mut rig));
     assert_near(&found, &expected, TOLERANCE, case);
     // The inputs have few enough bits that rotating them is exact.
-    assert!(contents(&arena) == contents(&cpu_arena), "{case:?} leaves other pages than the CPU does");
+    assert!(contents(&memory) == contents(&cpu_memory), "{case:?} leaves other pages than the CPU does");
 }
 
 #[test]
@@ -229,7 +257,7 @@ pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
     for (kind, is_shared) in [(NormKind::Rms, true), (NormKind::Layer, false)] {
         compare(kind, TOLERANCE, |rig| {
             let (rng, chunk) = (&mut seeded(3), case.chunk(0, 0..case.tokens));
-            case.attach(rig, 1);
+            case.attach(rig);
             let [queries, keys, values, table, output] =
                 case.widths().map(|width| rig.put(&random(rng, 5 * width, 1.0), width));
             let norms = [queries, keys].map(|heads| {
@@ -259,7 +287,7 @@ fn a_row_has_the_same_bits_in_any_chunk_and_batch() {
     for case in CASES.into_iter().chain([FP8_CASES[0], FP8_CASES[3]]) {
         let (whole, width) = (bits(&case.whole(&mut gpu()).0), case.heads * case.output_dim);
         for mut rig in [gpu(), cramped_gpu()] {
-            case.attach(&mut rig, 2 * case.pages());
+            case.attach(&mut rig);
             let mut done = 0;
             for step in 0.. {
                 let end = case.tokens.min(done + [1, 1, 2, 5, 16, case.tokens / 4][rng.random_range(0..6)]);
@@ -302,7 +330,7 @@ fn an_encoder_matches_the_cpu() {
 #[test]
 fn decode_and_prefill_each_have_their_kernel() {
     let (case, mut rig) = (CASES[1], gpu());
-    case.attach(&mut rig, 2 * case.pages());
+    case.attach(&mut rig);
     let mut kernels = |chunks: &[Chunk]| {
         let (_, kernels) = baton_cuda::profile(|| case.step(&mut rig, PageWork::default(), chunks)).unwrap();
         kernels.into_iter().map(|kernel| kernel.name).filter(|name| name.starts_with("attend")).collect::<Vec<_>>()

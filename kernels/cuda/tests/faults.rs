@@ -6,8 +6,8 @@ use std::process::{Command, Output};
 use cudarc::driver::result;
 
 use crate::checkpoint::FORMATS;
-use crate::gpu::{cpu, gpu};
-use crate::{attention, matmul, rows, sampling, steps, variants};
+use crate::gpu::gpu;
+use crate::{attention, matmul, rows, sampling, variants};
 
 const FAULT: &str = "BATON_TEST_FAULT";
 
@@ -47,23 +47,6 @@ fn stand_in_removing_any_barrier_is_caught() {
     assert!(!sites.is_empty() && passes("common.cuh:0"), "the check fails with no barrier removed");
     sites.retain(|site| passes(site));
     assert!(sites.is_empty(), "no test needs the barriers at {sites:?}");
-}
-
-#[test]
-fn stand_in_removing_a_stream_wait_is_caught() {
-    let stand_in = baton_cuda_stand_in::load().expect("this needs the stand-in");
-    let run = |removed: Option<u64>| {
-        let (decode, first) = (gpu(), stand_in.counters().stream_waits);
-        removed.inspect(|wait| stand_in.remove_wait(first + wait));
-        let (outputs, pages) = steps::hand_over(cpu(), decode);
-        ((crate::rig::bits(&outputs), pages), stand_in.counters().stream_waits - first)
-    };
-    // The first step waits for pages coming in, for its write-back, and at its end. The second also copies a page.
-    let (expected, waits) = run(None);
-    assert_eq!(waits, 3 + 4);
-    for wait in 3..waits {
-        assert!(run(Some(wait)).0 != expected, "wait {wait} is not needed");
-    }
 }
 
 #[test]

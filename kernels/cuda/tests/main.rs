@@ -1,7 +1,7 @@
 //! Compares the CUDA back end with the portable CPU one, through the stand-in driver or on a GPU with
 //! `BATON_TEST_GPU=1`.
 
-#![allow(unsafe_code)] // The tests look at raw pages.
+#![allow(unsafe_code)] // The tests call the driver, and reach pages without guards.
 
 #[allow(dead_code)] // Shared with the CPU kernels' tests.
 #[path = "../../cpu/tests/checkpoint.rs"]
@@ -11,11 +11,13 @@ mod checkpoint;
 mod rig;
 
 mod attention;
+mod capture;
 mod compiling;
 mod faults;
 mod gpu;
 mod machine_code;
 mod matmul;
+mod pages;
 mod rows;
 mod sampling;
 mod self_test;

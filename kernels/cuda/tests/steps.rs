@@ -1,93 +1,34 @@
-//! Tests the device's pages as a cache of the arena, steps in flight, and groups.
+//! Tests steps in flight, and groups.
 
 use std::sync::{Barrier, Mutex};
 
 use baton_cuda::CudaOptions;
 use baton_kernels::{PageWork, View};
-use baton_kv::KvMemory;
 
-use crate::attention::{Chunk, SHORT, TOLERANCE, contents, outputs};
-use crate::gpu::{assert_near, cpu, gpu, open, options};
-use crate::rig::{Rig, bits};
+use crate::attention::{SHORT, contents, outputs};
+use crate::gpu::{gpu, open, options};
 
-const NO_WORK: PageWork = PageWork { arrived: &[], copies: &[], sequences: &[] };
-
-fn overwrite(arena: &KvMemory, bytes: &[u8]) {
-    assert_eq!(bytes.len(), arena.bytes());
-    // SAFETY: the range is the whole arena, and no step is running.
-    unsafe { arena.base().copy_from(bytes.as_ptr(), bytes.len()) };
-}
-
-/// One back end computes a prompt. The other, whose pool holds an older text in the same pages, is handed the arena,
-/// forks the sequence, and goes on with both.
-pub fn hand_over(mut prefill: Rig, mut decode: Rig) -> (Vec<f32>, Vec<u8>) {
-    let (computed, arena) = (SHORT.attach(&mut prefill, 4), SHORT.attach(&mut decode, 8));
-    SHORT.step(&mut prefill, NO_WORK, &[SHORT.chunk(0, 0..37)]);
-    SHORT.step(&mut decode, NO_WORK, &[Chunk { text: 2, ..SHORT.chunk(0, 0..48) }]);
-    overwrite(&arena, &contents(&computed));
-
-    let (original, mut fork) = (SHORT.chunk(0, 37..39), SHORT.chunk(1, 37..38));
-    fork.pages[..2].copy_from_slice(&original.pages[..2]);
-    let (arrived, copies) = (original.pages.clone(), [(original.pages[2], fork.pages[2])]);
-    let found = SHORT.step(&mut decode, PageWork { arrived: &arrived, copies: &copies, ..NO_WORK }, &[original, fork]);
-    (found, contents(&arena))
-}
-
-#[test]
-fn pages_pass_between_gpus_and_cpus() {
-    let (expected, pages) = hand_over(cpu(), cpu());
-    for (case, prefill, decode) in
-        [("GPU to CPU", gpu(), cpu()), ("CPU to GPU", cpu(), gpu()), ("GPU to GPU", gpu(), gpu())]
-    {
-        let found = hand_over(prefill, decode);
-        assert_near(&found.0, &expected, TOLERANCE, case);
-        assert!(found.1 == pages, "{case} leaves other pages");
-    }
-}
-
-#[test]
-fn an_arena_larger_than_the_pool_is_a_host_tier() {
-    let run = |resident_pages| {
-        let mut rig = gpu();
-        SHORT.attach(&mut rig, resident_pages);
-        let turns = [0..21, 21..22, 22..53]
-            .into_iter()
-            .flat_map(|part| (0..3).map(move |text| SHORT.chunk(text, part.clone())));
-        turns.flat_map(|chunk| bits(&SHORT.step(&mut rig, NO_WORK, &[chunk]))).collect::<Vec<_>>()
-    };
-    assert!(run(SHORT.pages()) == run(3 * SHORT.pages()));
-}
-
-#[test]
-fn a_step_that_the_pool_cannot_hold_is_refused_and_leaves_no_trace() {
-    let (mut rig, chunk) = (gpu(), SHORT.chunk(0, 0..48));
-    SHORT.attach(&mut rig, 2);
-    let expected = SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(0, 0..20)]);
-    SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(1, 0..32)]);
-    let tables = [chunk.pages[..].into()];
-    let sequences = &[baton_kernels::SequenceRows::new(0, 48, &tables)];
-    assert!(rig.begin(PageWork { sequences, ..NO_WORK }).unwrap_err().to_string().contains("more pages than"));
-    assert!(expected.ends_with(&SHORT.step(&mut rig, NO_WORK, &[SHORT.chunk(0, 19..20)])));
-}
+const NO_WORK: PageWork = PageWork { copies: &[], sequences: &[] };
 
 #[test]
 fn steps_in_flight_allocate_nothing_and_synchronize_once_each() {
     let expected = SHORT.whole(&mut gpu()).0;
     let mut rig = gpu();
-    let (buffer, arena) = (SHORT.buffer(&mut rig, 16), SHORT.attach(&mut rig, SHORT.pages()));
+    let (buffer, memory) = (SHORT.buffer(&mut rig, 16), SHORT.attach(&mut rig));
     let (stand_in, mut found) = (baton_cuda_stand_in::load(), Vec::new());
     let before = stand_in.map(|driver| driver.counters());
 
     for (step, positions) in [0..13, 13..29, 29..30, 30..46, 46..53].into_iter().enumerate() {
         if step == rig.depth() {
             assert!(rig.begin(NO_WORK).unwrap_err().to_string().contains("already in flight"));
-            // The stand-in has run nothing yet.
-            assert!(stand_in.is_none() || contents(&arena).iter().all(|&byte| byte == 0xff));
+            // The stand-in has run no step yet, and a copy of pages waits for none.
+            let pages = std::thread::scope(|scope| scope.spawn(|| contents(&memory)).join().unwrap());
+            assert!(stand_in.is_none() || pages.iter().all(|&byte| byte == 0xff));
         }
         if step >= rig.depth() {
             found.extend(outputs(&mut rig));
         }
-        SHORT.attend(&mut rig, buffer, NO_WORK, &[SHORT.chunk(0, positions)]);
+        SHORT.attend(&mut rig, buffer, NO_WORK, &[SHORT.chunk(0, positions)]).unwrap();
         rig.submit().unwrap();
     }
     (0..rig.depth()).for_each(|_| found.extend(outputs(&mut rig)));

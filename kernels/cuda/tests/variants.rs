@@ -115,7 +115,7 @@ fn products_of_4_bit_weights() {
 
 /// A prompt, then single tokens and a short run, whose keys a decode kernel splits.
 fn attention(rig: &mut Rig, case: &Case) -> Vec<f32> {
-    case.attach(rig, case.pages());
+    case.attach(rig);
     let ends = [0, 8, 7, 6, 0].map(|left| case.tokens - left);
     let chunks = [0..ends[1], ends[1]..ends[2], ends[2]..ends[3], ends[3]..ends[4]];
     chunks.into_iter().flat_map(|positions| case.step(rig, Default::default(), &[case.chunk(0, positions)])).collect()

@@ -129,6 +129,9 @@ pub struct EngineArgs {
     #[arg(long, default_value_t = SelfTest::DEADLINE.as_secs() as u32, value_name = "SECONDS")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..), help_heading = "Device")]
     pub self_test_seconds: u32,
+    /// Launch a GPU's decode steps kernel by kernel, where they would be replayed as CUDA graphs
+    #[arg(long, help_heading = "Device")]
+    pub no_cuda_graphs: bool,
     /// How many workers share this machine's cores, memory and GPUs, when those are not set
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub colocated: usize,

@@ -32,8 +32,6 @@ use crate::{group, machine};
 
 /// By default the pool may grow to this share of the host memory that the weights leave.
 const CPU_POOL_SHARE: f64 = 0.3;
-/// A GPU worker has little other use for host memory than the copy of its pool.
-const GPU_POOL_SHARE: f64 = 0.6;
 const LEAST_DEFAULT_POOL_BYTES: usize = 64 << 20;
 /// Fewer prompt tokens would not be worth a pass over the weights.
 const MIN_PREFILL_TOKENS: usize = 32;
@@ -161,10 +159,7 @@ pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<Engin
     // Weights that do not fit in host memory are about to be quantized.
     let beside_weights = memory.checked_sub(weights).unwrap_or(memory);
     let copies = group::host_pool_copies(args, &folders.model)?;
-    let pool_bytes =
-        |memory: usize, share: f64| ((memory as f64 * share / copies) as usize).max(LEAST_DEFAULT_POOL_BYTES);
-    let host_tier_bytes = flags.cache_host_memory.unwrap_or(0);
-    let beside_host_tier = memory.saturating_sub((host_tier_bytes as f64 * copies) as usize);
+    let host_bytes = ((beside_weights as f64 * CPU_POOL_SHARE / copies) as usize).max(LEAST_DEFAULT_POOL_BYTES);
     Ok(EngineOptions {
         device: flags.device,
         colocated: flags.colocated * ranks,
@@ -175,17 +170,15 @@ pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<Engin
         isa: flags.isa,
         self_test: SelfTest::Child(std::env::current_exe().context("cannot find this program's own file")?),
         self_test_deadline: Duration::from_secs(flags.self_test_seconds.into()),
+        cuda_graphs: !flags.no_cuda_graphs,
         quantize: flags.quantize,
         kv_type: flags.kv_type,
         kv: match (flags.kv_tokens, flags.kv_memory) {
             (Some(tokens), _) => KvCapacity::Tokens(tokens),
             (None, Some(bytes)) => KvCapacity::Bytes(bytes),
-            (None, None) => KvCapacity::Auto {
-                host_bytes: pool_bytes(beside_weights, CPU_POOL_SHARE),
-                pinned_bytes: pool_bytes(beside_host_tier, GPU_POOL_SHARE),
-            },
+            (None, None) => KvCapacity::Auto { host_bytes },
         },
-        host_tier_bytes,
+        host_tier_bytes: flags.cache_host_memory.unwrap_or(0),
         max_running: flags.max_running,
         max_prefill_tokens: flags.max_prefill_tokens,
         max_length: flags.max_model_len,

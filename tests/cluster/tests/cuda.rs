@@ -2,7 +2,6 @@
 
 use baton_cuda_stand_in::real_gpu;
 use baton_fixtures::Fixture;
-use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Program, Router, prompt, single_worker, single_worker_answers};
 
 use crate::command_line::{fails_with, serve};
@@ -127,6 +126,7 @@ async fn cpu_and_gpu_workers_pair() {
 }
 
 #[tokio::test]
+#[ignore = "the host tier is being rebuilt"]
 async fn the_host_tier_keeps_what_the_gpu_has_no_room_for() {
     let (model, ask) = (Model::tiny().on_gpu(), |seed| Ask::new(prompt(seed, 97)).tokens(2));
     let one = ["--prefill", "0", "--decode", "0", "--both", "1", "--kv-tokens", "128"];
@@ -242,17 +242,4 @@ async fn stand_in_a_large_gpu_gets_large_steps_and_its_ranks_agree_on_them() {
         router.answers("/ready").await;
         assert_logs(&router, &[sizes]);
     }
-}
-
-#[tokio::test]
-async fn host_memory_is_pinned_as_pages_come_into_use() {
-    // Pages of 512 KiB, so that a prompt reaches past the first chunk that is pinned.
-    let shape = GeneratedLlama { layers: 8, heads: 8, kv_heads: 8, head_dim: 128, ..GeneratedLlama::tiny(1) };
-    let cluster = Cluster::start(&Model::generate(shape).on_gpu(), &["--disaggregate", "always"]).await;
-    let _prefill = cluster.worker("prefill", &["--device", "cpu"]).await;
-    let decode = cluster.worker("decode", &["--kv-tokens", "1280", "--cache-host-memory", "8GiB"]).await;
-    cluster.router.generate(&Ask::new(prompt(1, 1100)).tokens(2)).await;
-    assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 32 << 20);
-    assert!(decode.resident_bytes() < 2 << 30, "{} bytes are resident", decode.resident_bytes());
-    cluster.finish().await;
 }

@@ -11,6 +11,9 @@ namespace stand_in {
 // Queues work on a stream. It runs when something waits for it, and returns a CUresult.
 EXPORT int enqueue(void* stream, std::function<int()> work);
 
+// Tells whether work that is queued on the stream now goes into a graph.
+EXPORT bool is_capturing(void* stream);
+
 // Within queued work: lets other threads use the device while `wait` runs. Device memory is closed meanwhile.
 EXPORT void step_aside(const std::function<void()>& wait);
 

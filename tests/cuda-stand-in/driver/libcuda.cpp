@@ -43,6 +43,11 @@ int stand_in::enqueue(void* stream, std::function<int()> work) {
     return push(static_cast<Stream*>(stream), std::move(work));
 }
 
+bool stand_in::is_capturing(void* stream) {
+    std::lock_guard lock(driver);
+    return stream && (*static_cast<Stream*>(stream))->capture;
+}
+
 void stand_in::step_aside(const std::function<void()>& wait) {
     device_memory.close();
     driver.unlock();
@@ -80,7 +85,8 @@ API standInStreamedBytes(uint64_t* size_then_bytes) {
 API standInLandCopiesEarly(int early) { return copies_land_early = early, SUCCESS; }
 API standInCounters(Counters* out) { return *out = counters, SUCCESS; }
 API standInRemoveBarrier(const char* site) { return removed_barrier = site, SUCCESS; }
-API standInRemoveWait(int64_t number) { return removed_wait = number, SUCCESS; }
+API standInRefuseGraphs(int refuses) { return refuses_graphs = refuses, SUCCESS; }
+API standInIdle(uint64_t memory_bytes) { return idle_memory = memory_bytes, SUCCESS; }
 
 // Devices and contexts.
 
@@ -123,11 +129,15 @@ API cuDeviceTotalMem_v2(size_t* bytes, int) {
 API cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
     constexpr int PCI_BUS = 33, PCI_DEVICE = 34, PCI_DOMAIN = 50, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76;
     constexpr int MULTIPROCESSORS = 16, L2_BYTES = 38, MOST_SHARED_BYTES = 97;
+    constexpr int RDMA_FLUSH_OPTIONS = 117, RDMA_WRITES_ORDERING = 118, BY_HOST = 1, FOR_OWNER = 100;
     NEEDS_INIT;
     switch (attribute) {
         case MULTIPROCESSORS: return *value = setting("STAND_IN_MULTIPROCESSORS", 4), SUCCESS;
         case L2_BYTES: return *value = 64 << 10, SUCCESS;
         case MOST_SHARED_BYTES: return *value = most_shared_bytes(), SUCCESS;
+        case RDMA_FLUSH_OPTIONS: return *value = BY_HOST, SUCCESS;
+        // Only the odd devices order a NIC's writes themselves, so that one process has both kinds.
+        case RDMA_WRITES_ORDERING: return *value = ordinal % 2 * FOR_OWNER, SUCCESS;
         case PCI_BUS: return *value = 0x80 + ordinal, SUCCESS;
         case PCI_DEVICE:
         case PCI_DOMAIN: return *value = 0, SUCCESS;
@@ -167,7 +177,7 @@ API cuMemAlloc_v2(void** address, size_t bytes) {
 
 API cuMemFree_v2(void* address) {
     NEEDS_CONTEXT;
-    return device_memory.release(address) ? SUCCESS : INVALID_VALUE;
+    return release(device_memory, address);
 }
 
 API cuMemHostAlloc(void** address, size_t bytes, unsigned) {
@@ -177,20 +187,21 @@ API cuMemHostAlloc(void** address, size_t bytes, unsigned) {
 
 API cuMemFreeHost(void* address) {
     NEEDS_CONTEXT;
-    return pinned_memory.release(address) ? SUCCESS : INVALID_VALUE;
+    return release(pinned_memory, address);
 }
 
 API cuMemHostRegister_v2(void* address, size_t bytes, unsigned flags) {
     constexpr unsigned PORTABLE = 1, DEVICE_MAP = 2;
     NEEDS_CONTEXT;
     if (bytes == 0 || flags & ~(PORTABLE | DEVICE_MAP)) return INVALID_VALUE;
+    if (int status = check_no_capture()) return status;
     counters.allocations++;
     return pinned_memory.adopt(address, bytes) ? SUCCESS : ALREADY_REGISTERED;
 }
 
 API cuMemHostUnregister(void* address) {
     NEEDS_CONTEXT;
-    return pinned_memory.release(address) ? SUCCESS : INVALID_VALUE;
+    return release(pinned_memory, address);
 }
 
 API cuMemHostGetDevicePointer_v2(void** mapped, void* address, unsigned flags) {
@@ -221,6 +232,13 @@ API cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream)
     return push(stream, [=] { return std::memset(to, value, bytes), SUCCESS; });
 }
 
+API cuFlushGPUDirectRDMAWrites(int target, int scope) {
+    constexpr int CURRENT_CONTEXT = 0, TO_OWNER = 100, TO_ALL_DEVICES = 200;
+    NEEDS_CONTEXT;
+    if (target != CURRENT_CONTEXT || (scope != TO_OWNER && scope != TO_ALL_DEVICES)) return INVALID_VALUE;
+    return counters.rdma_flushes++, SUCCESS;
+}
+
 // Streams and events.
 
 API cuStreamCreate(Stream** stream, unsigned) {
@@ -235,14 +253,24 @@ API cuStreamDestroy_v2(Stream* stream) {
 
 API cuStreamSynchronize(Stream* stream) {
     NEEDS_CONTEXT;
-    return stream ? synchronize({*stream, (*stream)->queued}) : INVALID_HANDLE;
+    if (!stream) return INVALID_HANDLE;
+    if ((*stream)->capture) return (*stream)->capture->refuse(CAPTURE_UNSUPPORTED);
+    return synchronize({*stream, (*stream)->queued});
 }
 
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
     NEEDS_CONTEXT;
     if (!event || flags) return INVALID_VALUE;
-    if (int64_t(counters.stream_waits++) == removed_wait) return SUCCESS;
-    return push(stream, [captured = *event] { return reach(captured); });
+    if (!stream) return INVALID_HANDLE;
+    auto own = (*stream)->capture;
+    if (!event->capture) {
+        if (own) return event->stream ? own->refuse(CAPTURE_ISOLATION) : SUCCESS;
+        return push(stream, [point = *event] { return reach(point); });
+    }
+    if (!captures.contains(event->capture)) return INVALID_VALUE;
+    if (own && own != event->capture) return own->refuse(event->capture->refuse(CAPTURE_MERGE));
+    if (!own) join(*stream, event->capture);
+    return (*stream)->follows.insert(event->follows.begin(), event->follows.end()), SUCCESS;
 }
 
 API cuEventCreate(Event** event, unsigned flags) {
@@ -261,6 +289,7 @@ API cuEventDestroy_v2(Event* event) {
 API cuEventRecord(Event* event, Stream* stream) {
     NEEDS_CONTEXT;
     if (!stream) return INVALID_HANDLE;
+    if (auto& capture = (*stream)->capture) return *event = {{}, 0, event->time, capture, (*stream)->follows}, SUCCESS;
     if (event->time) push(stream, [time = event->time] { return *time = std::chrono::steady_clock::now(), SUCCESS; });
     return *event = {*stream, (*stream)->queued, event->time}, SUCCESS;
 }

@@ -26,17 +26,27 @@ struct UniqueId {
     char name[128];
 };
 
+// What all ranks must agree on. NCCL demands that a gather which one rank captures is captured by all, and that they all
+// launch the graphs of that same capture.
+struct Gather {
+    size_t bytes;
+    // This counts the communicator's captured gathers up to this one, and is 0 if this one was not captured.
+    uint64_t captured;
+
+    bool operator==(const Gather&) const = default;
+};
+
 struct Meeting {
     std::atomic<uint64_t> arrivals;
     int devices[MAX_RANKS];
-    size_t bytes[2][MAX_RANKS];
+    Gather gathers[2][MAX_RANKS];
     char pieces[2][MAX_RANKS][PIECE_BYTES];
 };
 
 struct Communicator {
     Meeting* meeting;
     int rank, ranks;
-    uint64_t round = 0;
+    uint64_t round = 0, captured = 0;
     // Queued work may outlive the communicator, and then fails.
     std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
 
@@ -51,18 +61,19 @@ struct Communicator {
         return true;
     }
 
-    bool all_gather(const char* from, char* to, size_t bytes) {
+    bool all_gather(const char* from, char* to, Gather gather) {
+        size_t bytes = gather.bytes;
         if (!stand_in::on_device(from, bytes) || !stand_in::on_device(to, bytes * ranks)) return false;
         for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
             size_t piece = std::min(PIECE_BYTES, bytes - done);
             // Two sets are used by turns, since a rank can be at most one round ahead of the slowest.
             auto& pieces = meeting->pieces[round % 2];
-            size_t* sizes = meeting->bytes[round % 2];
+            Gather* gathers = meeting->gathers[round % 2];
             std::memcpy(pieces[rank], from + done, piece);
-            sizes[rank] = bytes;
+            gathers[rank] = gather;
             bool met;
             stand_in::step_aside([&] { met = wait_for_all(); });
-            if (!met || std::count(sizes, sizes + ranks, bytes) != ranks) return false;
+            if (!met || std::count(gathers, gathers + ranks, gather) != ranks) return false;
             for (int other = 0; other < ranks; other++) std::memcpy(to + other * bytes + done, pieces[other], piece);
         }
         return true;
@@ -104,8 +115,9 @@ API ncclCommInitRank(Communicator** out, int ranks, UniqueId id, int rank) {
 
 API ncclAllGather(const char* from, char* to, size_t count, int type, Communicator* communicator, void* stream) {
     if (type != UINT8) return INVALID_ARGUMENT;
+    Gather gather{count, stand_in::is_capturing(stream) ? ++communicator->captured : 0};
     auto work = [=, aborted = communicator->aborted] {
-        return !*aborted && communicator->all_gather(from, to, count) ? 0 : CUDA_LAUNCH_FAILED;
+        return !*aborted && communicator->all_gather(from, to, gather) ? 0 : CUDA_LAUNCH_FAILED;
     };
     return stand_in::enqueue(stream, work) == 0 ? SUCCESS : CUDA_ERROR;
 }

@@ -13,13 +13,13 @@ public:
     // Sealed memory faults when it is touched, except between `open` and `close`.
     explicit Allocations(bool sealed) : sealed(sealed) {}
 
-    // The memory is full of NaN patterns, and is followed closely by a page that faults.
-    void* allocate(size_t bytes) {
+    // The memory is followed closely by a page that faults. If it is poisoned, it is full of NaN patterns.
+    void* allocate(size_t bytes, bool is_poisoned) {
         size_t mapped = round_up(bytes, PAGE);
-        void* pages = mmap(nullptr, mapped + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void* pages = mmap(nullptr, mapped + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (pages == MAP_FAILED) return nullptr;
         mprotect(pages, mapped, PROT_READ | PROT_WRITE);
-        std::memset(pages, 0xff, mapped);
+        if (is_poisoned) std::memset(pages, 0xff, mapped);
         if (sealed) mprotect(pages, mapped, PROT_NONE);
         char* address = static_cast<char*>(pages) + mapped - round_up(bytes, ALIGNMENT);
         blocks[address] = {pages, mapped, bytes};

@@ -71,11 +71,15 @@ pub struct Counters {
     pub allocations: u64,
     /// Waits by the host.
     pub synchronizations: u64,
+    /// Launches into a capture count too, but not the replays of its graph.
     pub launches: u64,
-    /// Waits of one stream for another.
-    pub stream_waits: u64,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
+    pub captures: u64,
+    pub graph_launches: u64,
+    /// The executable graphs that exist now.
+    pub graphs: u64,
+    pub rdma_flushes: u64,
 }
 
 /// Faults apply to work that the calling thread queues from then on.
@@ -129,9 +133,16 @@ impl StandIn {
         unsafe { self.control::<*const c_char>("standInRemoveBarrier", site.as_ptr()) };
     }
 
-    /// Ignores the stream wait with this number, as [`Counters::stream_waits`] counts them.
-    pub fn remove_wait(&self, number: u64) {
+    /// Has the driver run out of memory whenever a graph is made executable.
+    pub fn refuse_graphs(&self, refuses: bool) {
         // SAFETY: the control takes an integer.
-        unsafe { self.control("standInRemoveWait", number as i64) };
+        unsafe { self.control("standInRefuseGraphs", c_int::from(refuses)) };
+    }
+
+    /// For the rest of the process, GPUs have this much memory, which costs nothing, and drop all work. That leaves the
+    /// host's work to be timed.
+    pub fn idle(&self, memory_bytes: u64) {
+        // SAFETY: the control takes an integer.
+        unsafe { self.control("standInIdle", memory_bytes) };
     }
 }

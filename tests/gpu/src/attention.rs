@@ -1,11 +1,9 @@
 //! Times one layer's attention, for a whole prompt and for decoding streams.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Attention, Backend, HeadShape, PageWork, SequenceRows};
-use baton_kv::{KvMemory, PageId, PageLayout};
+use baton_kv::{PageId, PageLayout};
 use serde_json::json;
 
 use crate::report;
@@ -52,7 +50,7 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     let pages: Vec<_> = (0..(streams * layout.pages_for(length)) as u32).map(PageId).collect();
     let tables = || pages.chunks(layout.pages_for(length));
     backend.prepare(&setup.shapes(vec![shape]))?;
-    backend.attach(Arc::new(KvMemory::host(layout, pages.len())?), pages.len())?;
+    backend.attach(layout, pages.len())?;
 
     let queries = random_rows(&mut backend, length.max(streams), kv_heads * group * key_dim)?;
     let keys = random_rows(&mut backend, length, kv_heads * key_dim)?;

@@ -7,8 +7,8 @@ use crate::config::Rope;
 
 /// Rows are computed this many at a time, when one of them is first needed.
 const BLOCK_POSITIONS: usize = 64;
-/// The rows of this many positions are kept, in at most 16 MiB for heads of 128. Later ones are computed at each use.
-const KEPT_POSITIONS: usize = 1 << 15;
+/// The rows of this many positions are kept, in at most 64 MiB for heads of 128. Later ones are computed at each use.
+const KEPT_POSITIONS: usize = 1 << 17;
 
 pub struct RotaryTable {
     pub rope: Rope,

@@ -37,6 +37,15 @@ impl CudaContext {
         }
     }
 
+    /// Orders what NICs have written to this GPU before all later work.
+    pub fn flush_rdma_writes(&self) -> Result<()> {
+        let target = sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        self.bind()?;
+        // SAFETY: the call takes no pointer.
+        unsafe { sys::cuFlushGPUDirectRDMAWrites(target, scope) }.or_cannot("flush the NIC's writes")
+    }
+
     pub fn free_bytes(&self) -> Result<usize> {
         self.bind()?;
         Ok(result::mem_get_info().or_cannot("measure free memory")?.0)

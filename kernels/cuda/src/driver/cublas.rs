@@ -10,6 +10,8 @@ use std::sync::Arc;
 use baton_kernels::{Error, Result};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::libraries::{self, LibraryKind};
@@ -90,6 +92,20 @@ pub(crate) struct Gemm {
     /// If this is not set, the output is float32.
     pub is_bf16: bool,
     pub accumulate: bool,
+}
+
+/// All that decides whether cuBLASLt takes a product. Of the weights' address, that is only its alignment.
+type GemmForm = [u64; 18];
+
+impl Gemm {
+    pub fn form(&self, algorithm: Algorithm) -> GemmForm {
+        let Self { weights, weight_stride, input, input_stride, output, output_stride, rows, outputs, inputs, .. } =
+            *self;
+        let flags = usize::from(self.is_bf16) + 2 * usize::from(self.accumulate);
+        let sizes = [weight_stride, input_stride, output_stride, rows, outputs, inputs, flags].map(|size| size as u64);
+        let mut words = algorithm.0.into_iter().chain(sizes).chain([weights.0 % 256, input.0, output.0]);
+        std::array::from_fn(|_| words.next().expect("the form has as many words"))
+    }
 }
 
 struct CublasCalls {
@@ -176,6 +192,8 @@ pub(crate) struct CublasLt {
     handle: CublasOwned,
     operation: CublasOwned,
     workspace: DeviceAllocation,
+    /// Whether it took the products of recorded steps. They have a few forms for each number of rows.
+    answers: Mutex<FxHashMap<GemmForm, bool>>,
 }
 
 impl CublasLt {
@@ -198,7 +216,7 @@ impl CublasLt {
             let operation = calls
                 .own(calls.destroy_operation, |object| (calls.create_operation)(object, COMPUTE_32F, CUDA_R_32F))?;
             calls.set(calls.set_operation, &operation, DESC_TRANSA, OP_T)?;
-            Ok(Self { calls, handle, operation, workspace })
+            Ok(Self { calls, handle, operation, workspace, answers: Mutex::default() })
         }
     }
 
@@ -250,6 +268,16 @@ impl CublasLt {
             (self.calls.get_config)(algorithm, ALGO_CONFIG_SPLITK_NUM, (&raw mut splits).cast(), 4, &mut written)
         };
         !(0..=1).contains(&splits)
+    }
+
+    /// Tells whether it would take a product, if it has been given one of this form to remember.
+    pub fn took(&self, algorithm: Algorithm, gemm: &Gemm) -> Option<bool> {
+        self.answers.lock().get(&gemm.form(algorithm)).copied()
+    }
+
+    pub fn multiply_and_remember(&self, algorithm: Algorithm, gemm: &Gemm, stream: &CudaStream) -> Result<bool> {
+        self.multiply(algorithm, gemm, stream)
+            .inspect(|&took| _ = self.answers.lock().insert(gemm.form(algorithm), took))
     }
 
     /// Returns false, with nothing queued, if the algorithm does not support these operands.

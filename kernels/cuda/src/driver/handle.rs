@@ -30,6 +30,12 @@ impl DriverResult<()> for sys::CUresult {
 /// A driver object's address.
 pub(super) struct DriverHandle<T>(pub *mut T);
 
+impl<T> Clone for DriverHandle<T> {
+    fn clone(&self) -> Self {
+        Self(self.0)
+    }
+}
+
 // SAFETY: the driver is thread-safe, and its objects belong to a context rather than to a thread.
 unsafe impl<T> Send for DriverHandle<T> {}
 // SAFETY: the driver is thread-safe.

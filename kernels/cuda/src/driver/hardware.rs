@@ -1,7 +1,8 @@
-//! Reads the sizes of a GPU that launches are fitted to.
+//! Reads the sizes and abilities of a GPU.
 
 use baton_kernels::Result;
 use cudarc::driver::result;
+use cudarc::driver::sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 
 use super::{CudaContext, DriverResult};
@@ -14,6 +15,8 @@ pub(crate) struct Hardware {
     pub l2_bytes: usize,
     /// The address is unique within a host.
     pub pci_address: [usize; 3],
+    /// Its kernels see what a NIC has written with no flush.
+    pub orders_rdma_writes: bool,
 }
 
 impl Hardware {
@@ -32,6 +35,8 @@ impl Hardware {
                 read(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
                 read(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
             ],
+            orders_rdma_writes: read(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)?
+                >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as usize,
         })
     }
 }

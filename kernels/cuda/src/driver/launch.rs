@@ -45,6 +45,7 @@ impl Drop for CudaModule {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct CudaFunction {
     pub name: &'static str,
     handle: DriverHandle<sys::CUfunc_st>,
@@ -52,8 +53,13 @@ pub(crate) struct CudaFunction {
 }
 
 impl CudaFunction {
+    /// Tells the loaded kernels apart.
+    pub fn id(&self) -> usize {
+        self.handle.0.addr()
+    }
+
     /// Queues the kernel on a stream. It does nothing for an empty grid.
-    pub fn launch(&self, stream: &CudaStream, shape: LaunchShape, mut parameters: KernelParameters) -> Result<()> {
+    pub fn launch(&self, stream: &CudaStream, shape: LaunchShape, parameters: &KernelParameters) -> Result<()> {
         let [x, y, z] = shape.grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
         if x == 0 || y == 0 || z == 0 {
             return Ok(());
@@ -61,16 +67,15 @@ impl CudaFunction {
         let key = |key: u32| without_provenance_mut::<c_void>(key as usize);
         let mut extra = [
             key(sys::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT),
-            parameters.words.as_mut_ptr().cast(),
+            parameters.words.as_ptr().cast_mut().cast(),
             key(sys::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT),
-            (&raw mut parameters.bytes).cast(),
+            (&raw const parameters.bytes).cast_mut().cast(),
             key(sys::CU_LAUNCH_PARAM_END_AS_INT),
         ];
         let (threads, shared, raw_stream) = (shape.threads as u32, shape.shared_bytes as u32, stream.bind()?);
         let (kernel, extra) = (self.handle.0, extra.as_mut_ptr());
         profile::launch(stream, self.name, || {
-            // SAFETY: the parameters are copied before the call returns. The only host memory that a kernel is given
-            // is the arena, at pages that its step holds.
+            // SAFETY: the parameters are only read, before the call returns, and no kernel is given host memory.
             unsafe { sys::cuLaunchKernel(kernel, x, y, z, threads, 1, 1, shared, raw_stream, null_mut(), extra) }
                 .or_cannot(format_args!("launch {}", self.name))
         })
@@ -99,6 +104,11 @@ impl LaunchShape {
         Self::fixed(grid, items.next_multiple_of(WARP).clamp(WARP, BLOCK))
     }
 
+    /// Makes a thread for each item.
+    pub fn threads(items: usize) -> Self {
+        Self::looping([items.div_ceil(BLOCK), 1], items)
+    }
+
     /// Makes a thread for each eight columns of each row.
     pub fn octets(rows: usize, columns: usize) -> Self {
         Self::looping([rows, columns.div_ceil(8 * BLOCK)], columns.div_ceil(8))
@@ -122,6 +132,10 @@ impl Default for KernelParameters {
 }
 
 impl KernelParameters {
+    pub fn words(&self) -> &[u64] {
+        &self.words[..self.bytes.div_ceil(size_of::<u64>())]
+    }
+
     pub fn with<T: Pod>(mut self, value: T) -> Self {
         let start = self.bytes.next_multiple_of(align_of::<T>());
         self.bytes = start + size_of::<T>();

@@ -5,10 +5,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use baton_kernels::Result;
-use baton_kv::{KvMemory, PageId};
 use cudarc::driver::sys;
 
-use super::pinning::Pinning;
 use super::{CudaContext, CudaStream, DeviceAddress, DriverHandle, DriverResult};
 
 fn mebibytes(bytes: usize) -> usize {
@@ -105,47 +103,5 @@ impl Drop for PinnedMemory {
     fn drop(&mut self) {
         // SAFETY: the address came from `cuMemHostAlloc` and is freed once.
         self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.0.cast()) });
-    }
-}
-
-/// An arena that is page-locked and mapped, so that copies and kernels reach its pages with no help from the CPU.
-pub(crate) struct PinnedArena {
-    arena: Arc<KvMemory>,
-    pinning: Pinning,
-}
-
-impl PinnedArena {
-    pub fn new(context: &Arc<CudaContext>, arena: Arc<KvMemory>) -> Result<Self> {
-        Ok(Self { pinning: Pinning::new(context, &arena)?, arena })
-    }
-
-    /// Returns where kernels see the arena. They may touch only the pages that have been [pinned](Self::ensure_pinned).
-    pub fn address(&self) -> DeviceAddress {
-        self.pinning.address()
-    }
-
-    pub fn ensure_pinned(&self, page: PageId) -> Result<()> {
-        self.pinning.ensure_pinned(page)
-    }
-
-    fn page(&self, page: PageId) -> Result<(*mut u8, usize)> {
-        self.ensure_pinned(page)?;
-        let bytes = self.arena.layout().page_bytes();
-        // SAFETY: `ensure_pinned` has checked that the page lies in the arena, and whoever copies it holds its lease.
-        Ok((unsafe { self.arena.base().add(page.index() * bytes) }, bytes))
-    }
-
-    pub fn upload(&self, page: PageId, to: DeviceAddress, stream: &CudaStream) -> Result<()> {
-        let (from, bytes) = self.page(page)?;
-        // SAFETY: the page lies in the arena, and its lease is held until the copy has been waited for.
-        unsafe { sys::cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.bind()?) }
-            .or_cannot("copy a page to the GPU")
-    }
-
-    pub fn download(&self, from: DeviceAddress, page: PageId, stream: &CudaStream) -> Result<()> {
-        let (to, bytes) = self.page(page)?;
-        // SAFETY: the page lies in the arena, and its lease is held until the copy has been waited for.
-        unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.bind()?) }
-            .or_cannot("copy a page from the GPU")
     }
 }

@@ -25,6 +25,7 @@ thread_local! {
 
 /// Times each launch that this thread makes within `work`, and lists the kernels in the order of their first launch.
 /// The events between launches keep them from overlapping, so the times add up to a little more than a plain run's.
+/// No step is replayed as a graph meanwhile.
 pub fn profile<T>(work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
     let outer = LAUNCHES.replace(Some(Vec::new()));
     let result = work();
@@ -39,8 +40,12 @@ pub fn profile<T>(work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
     Ok((result, kernels))
 }
 
+pub(crate) fn is_profiling() -> bool {
+    LAUNCHES.with_borrow(Option::is_some)
+}
+
 pub(super) fn launch<T>(stream: &CudaStream, name: &'static str, call: impl FnOnce() -> Result<T>) -> Result<T> {
-    if LAUNCHES.with_borrow(Option::is_none) {
+    if !is_profiling() {
         return call();
     }
     let events = [CudaEvent::timed(&stream.context)?, CudaEvent::timed(&stream.context)?];

@@ -1,4 +1,4 @@
-//! Wraps the GPU's streams, and the events that order them.
+//! Wraps the GPU's streams, and the events that mark points in them.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -35,13 +35,6 @@ impl CudaStream {
     pub fn record(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both are alive, in one context.
         unsafe { sys::cuEventRecord(event.handle.0, self.bind()?) }.or_cannot("record an event")
-    }
-
-    /// Holds later work back until `other` has done all that it now has. The event may be reused at once.
-    pub fn follow(&self, other: &Self, event: &CudaEvent) -> Result<()> {
-        other.record(event)?;
-        // SAFETY: both are alive.
-        unsafe { sys::cuStreamWaitEvent(self.bind()?, event.handle.0, 0) }.or_cannot("order two streams")
     }
 
     pub fn fill(&self, address: DeviceAddress, bytes: usize, byte: u8) -> Result<()> {
@@ -97,7 +90,7 @@ impl CudaEvent {
     pub fn synchronize(&self) -> Result<()> {
         self.context.bind()?;
         // SAFETY: the event is alive.
-        unsafe { sys::cuEventSynchronize(self.handle.0) }.or_cannot("finish a step")
+        unsafe { sys::cuEventSynchronize(self.handle.0) }.or_cannot("finish its work")
     }
 }
 

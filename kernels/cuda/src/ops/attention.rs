@@ -1,6 +1,7 @@
 //! Cuts attention into tasks for blocks, and launches them.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
@@ -14,13 +15,15 @@ use crate::device::{CudaDevice, NONE};
 use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
 use crate::pool::{GpuLayer, GpuPagePool, GpuRun};
-use crate::queue::DeviceScratch;
+use crate::queue::ComputeQueue;
 use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// This must match `device/softmax.cuh`.
 const SEGMENT_TOKENS: usize = 256;
 /// A run of more tokens than this is treated as a prompt.
 const MOST_DECODE_TOKENS: usize = 16;
+/// A graph's grid has room for a number of tasks that is a power of two in this range, or for as many as there can be.
+const TASK_BUCKETS: [usize; 2] = [4, 4096];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -85,6 +88,7 @@ impl GpuAttention {
 /// One kernel's tasks.
 pub(crate) struct AttentionLaunch {
     kernel: Arc<AttentionKernel>,
+    window: Option<usize>,
     tasks: Vec<GpuTask>,
     partials: usize,
     staged: DeviceAddress,
@@ -92,28 +96,45 @@ pub(crate) struct AttentionLaunch {
 
 impl AttentionLaunch {
     pub fn new(kernel: Arc<AttentionKernel>) -> Self {
-        Self { kernel, tasks: Vec::new(), partials: 0, staged: DeviceAddress::default() }
+        Self { kernel, window: None, tasks: Vec::new(), partials: 0, staged: DeviceAddress::default() }
+    }
+
+    /// Returns the segments that some query of the run sees.
+    fn segments(&self, run: &GpuRun) -> Range<usize> {
+        let first_key = self.window.map_or(0, |window| (run.start + 1).saturating_sub(window));
+        first_key / SEGMENT_TOKENS..(run.start + run.tokens).div_ceil(SEGMENT_TOKENS)
+    }
+
+    /// Adds empty tasks, up to a number that holds for many steps with as many rows.
+    fn fill_up(&mut self, queue: &mut ComputeQueue, runs: &[GpuRun], group: usize, most_partials: usize) {
+        // The bucket depends on nothing in which the ranks of a group may differ, so they change graphs together.
+        let work: usize = runs.iter().map(|run| run.tokens * self.segments(run).len()).sum();
+        let bucket = work.next_power_of_two().clamp(TASK_BUCKETS[0], TASK_BUCKETS[1]);
+        queue.distinguish(bucket);
+        let (rows, tiles) = (runs.iter().map(|run| run.tokens).sum::<usize>(), group.div_ceil(self.kernel.queries));
+        let most = rows * tiles + most_partials;
+        let room = if bucket < TASK_BUCKETS[1] { most.min(bucket * tiles) } else { most };
+        self.tasks.resize(room.max(self.tasks.len()), GpuTask::zeroed());
     }
 
     /// Adds a run's tasks. Each segment gets its own block while `most_partials` results fit, which affects only speed.
     pub fn add(&mut self, run: GpuRun, group: usize, most_partials: usize) {
-        let segments = (run.start + run.tokens).div_ceil(SEGMENT_TOKENS);
-        let [first_row, start, tokens, block_table] =
-            [run.first_row, run.start, run.tokens, run.block_table].map(|n| n as u32);
+        let segments = self.segments(&run);
+        let [first_row, start, tokens] = [run.first_row, run.start, run.tokens].map(|n| n as u32);
         // The last queries see the most keys, so they start first.
         for first_query in (0..tokens * group as u32).step_by(self.kernel.queries).rev() {
             let task = GpuTask {
                 first_row,
                 start,
                 tokens,
-                block_table,
+                block_table: run.block_table,
                 first_query,
                 segment: NONE,
-                partial: self.partials as u32,
+                partial: self.partials.wrapping_sub(segments.start) as u32,
             };
-            if segments > 1 && self.partials + segments <= most_partials {
-                self.tasks.extend((0..segments as u32).map(|segment| GpuTask { segment, ..task }));
-                self.partials += segments;
+            if segments.len() > 1 && self.partials + segments.len() <= most_partials {
+                self.tasks.extend(segments.clone().map(|segment| GpuTask { segment: segment as u32, ..task }));
+                self.partials += segments.len();
             } else {
                 self.tasks.push(task);
             }
@@ -121,29 +142,31 @@ impl AttentionLaunch {
     }
 }
 
+/// Layers with the same cache group, heads and window have the same tasks.
+type LayerKind = (usize, HeadShape, Option<usize>);
+
 /// A step's launches, which its layers share.
-pub(crate) struct AttentionPlan {
-    lists: DeviceScratch,
-    planned: Option<(HeadShape, [AttentionLaunch; 2])>,
-}
+#[derive(Default)]
+pub(crate) struct AttentionPlan(Vec<(LayerKind, [AttentionLaunch; 2])>);
 
 impl AttentionPlan {
-    pub fn new(lists: DeviceScratch) -> Self {
-        Self { lists, planned: None }
-    }
-
     pub fn clear(&mut self) {
-        self.planned = None;
+        self.0.clear();
     }
 
-    fn plan(&mut self, device: &mut CudaDevice, pool: &GpuPagePool, shape: HeadShape) -> Result<[AttentionLaunch; 2]> {
+    fn plan(
+        device: &mut CudaDevice,
+        runs: &[GpuRun],
+        kv_heads: usize,
+        kind: LayerKind,
+    ) -> Result<[AttentionLaunch; 2]> {
+        let (_, shape, window) = kind;
         let [mut decode, mut prefill] = [AttentionPhase::Decode, AttentionPhase::Prefill]
-            .map(|phase| AttentionLaunch::new(device.variants.attention(shape, phase)));
-        let kv_heads = pool.layout.kv_heads;
+            .map(|phase| AttentionLaunch { window, ..AttentionLaunch::new(device.variants.attention(shape, phase)) });
         let most_partials = most_partials(device, &decode.kernel, kv_heads);
-        let mut runs = pool.plan.runs.clone();
+        let mut runs = runs.to_vec();
         runs.sort_by_key(|run| Reverse(run.start + run.tokens));
-        for run in runs {
+        for &run in &runs {
             let blocks = (run.tokens * shape.group).div_ceil(prefill.kernel.queries) * kv_heads;
             // A few tokens after a long cached prefix would leave most of the GPU idle.
             let is_narrow = 2 * blocks < device.hardware.multiprocessors && run.start > 2 * SEGMENT_TOKENS;
@@ -153,8 +176,10 @@ impl AttentionPlan {
                 prefill.add(run, shape.group, 0);
             }
         }
-        [decode.staged, prefill.staged] =
-            self.lists.stage(&mut device.queue, [cast_slice(&decode.tasks), cast_slice(&prefill.tasks)])?;
+        if device.queue.is_recording() {
+            decode.fill_up(&mut device.queue, &runs, shape.group, most_partials);
+        }
+        (decode.staged, prefill.staged) = (device.queue.keep(&decode.tasks)?, device.queue.keep(&prefill.tasks)?);
         Ok([decode, prefill])
     }
 
@@ -173,26 +198,25 @@ impl AttentionPlan {
         require!(settings.window != Some(0), "the attention window is empty");
         let output_dim = if value_dim == 0 { (output.columns / heads).min(key_dim) } else { value_dim };
         require!(output_dim > 0 && output_dim % 2 == 0, "an output head cannot be {output_dim} wide");
-        let queries = device.buffers.shaped(queries, pool.plan.rows, heads * key_dim)?;
-        let output = device.buffers.shaped(output, pool.plan.rows, heads * output_dim)?;
+        let queries = device.buffers.shaped(queries, pool.rows, heads * key_dim)?;
+        let output = device.buffers.shaped(output, pool.rows, heads * output_dim)?;
 
         let shape = HeadShape { key_dim, value_dim, output_dim, group, kv_type };
-        let launches = match self.planned.take() {
-            Some((planned, launches)) if planned == shape => launches,
-            _ => self.plan(device, pool, shape)?,
-        };
+        let (layer, pages) = pool.layer(settings.layer)?;
+        let reach = settings.window.unwrap_or(usize::MAX);
+        require!(reach <= pages.widest_window, "a query of layer {} sees keys before its block table", settings.layer);
+        let kind = (pool.layout.locate(settings.layer).0, shape, settings.window);
+        let index = self.0.iter().position(|(planned, _)| *planned == kind).unwrap_or(self.0.len());
+        if index == self.0.len() {
+            self.0.push((kind, Self::plan(device, &pages.runs, kv_heads, kind)?));
+        }
         let attention = GpuAttention {
             window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),
-            ..GpuAttention::new(
-                [queries, output],
-                shape,
-                (pool.layer(settings.layer)?, kv_heads),
-                pool.plan.block_tables,
-            )
+            ..GpuAttention::new([queries, output], shape, (layer, kv_heads), pool.block_tables())
         };
-        self.planned.insert((shape, launches)).1.iter().try_for_each(|launch| run_tasks(device, launch, attention))
+        self.0[index].1.iter().try_for_each(|launch| run_tasks(device, launch, attention))
     }
 }
 
@@ -203,7 +227,7 @@ pub fn most_partials(device: &CudaDevice, kernel: &AttentionKernel, kv_heads: us
 }
 
 fn run_tasks(device: &mut CudaDevice, launch: &AttentionLaunch, attention: GpuAttention) -> Result<()> {
-    let (partials, arrivals) = (device.workspace.reserve(&mut device.queue, 0)?, device.arrivals.address());
+    let (partials, arrivals) = (device.workspace.address(), device.arrivals.address());
     let AttentionKernel { function, output_dim, threads, shared_bytes, .. } = &*launch.kernel;
     let blocks = launch.tasks.len() * attention.kv_heads as usize;
     let grid = [blocks, (attention.output_dim as usize).div_ceil(*output_dim), 1];

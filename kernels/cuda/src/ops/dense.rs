@@ -152,8 +152,8 @@ fn multiply_some(
 }
 
 /// Returns false if the algorithm does not support these operands.
-pub fn run_cublas(device: &CudaDevice, algorithm: Algorithm, gemm: &Gemm) -> Result<bool> {
-    device.cublas.as_ref().map_or(Ok(false), |cublas| cublas.multiply(algorithm, gemm, &device.queue.stream))
+pub fn run_cublas(device: &mut CudaDevice, algorithm: Algorithm, gemm: &Gemm) -> Result<bool> {
+    device.cublas.as_ref().map_or(Ok(false), |cublas| device.queue.multiply(cublas, algorithm, gemm))
 }
 
 fn uses_cublas(band: &MatrixBand, rows: usize) -> bool {

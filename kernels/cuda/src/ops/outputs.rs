@@ -140,7 +140,7 @@ impl SamplingLaunch {
             (TOP_LOGPROBS, self.specs.iter().any(|spec| spec.top > 0)),
         ];
         if searches.iter().any(|&(_, is_needed)| is_needed) {
-            queue.stream.fill(sampling.histograms, specs * HISTOGRAM_BYTES, 0)?;
+            queue.fill(sampling.histograms, specs * HISTOGRAM_BYTES, 0)?;
         }
         queue.launch(&kernels.scan_logits, by_part, parameters![sampling])?;
         for (search, _) in searches.into_iter().filter(|&(_, is_needed)| is_needed) {
@@ -190,11 +190,11 @@ impl OutputBuffer {
         Ok(())
     }
 
-    fn receive(&mut self, queue: &ComputeQueue, from: DeviceAddress, words: usize) -> Result<Range<usize>> {
+    fn receive(&mut self, queue: &mut ComputeQueue, from: DeviceAddress, words: usize) -> Result<Range<usize>> {
         let place = self.used_words..self.used_words + words;
         self.used_words = place.end;
         if words > 0 {
-            self.memory.download(from, place.start * FLOAT..place.end * FLOAT, &queue.stream)?;
+            self.memory.download(from, place.start * FLOAT..place.end * FLOAT, queue.stream()?)?;
         }
         Ok(place)
     }
@@ -231,7 +231,7 @@ impl StepOutputs {
     pub fn new(queue: &ComputeQueue, bytes: usize) -> Result<Self> {
         let context = &queue.context;
         let sampled = DeviceAllocation::new(context, KEPT_SAMPLES * size_of::<u32>(), "sampled tokens")?;
-        queue.stream.fill(sampled.address(), sampled.bytes(), 0)?;
+        queue.fill(sampled.address(), sampled.bytes(), 0)?;
         let buffer = |_| {
             let memory = PinnedMemory::new(context, bytes)?;
             Ok(OutputBuffer { memory, used_words: 0, pending: Vec::new(), outputs: Vec::new(), samples: 0 })
@@ -273,6 +273,8 @@ impl StepOutputs {
         }
         let logits = logits.map(|logits| device.buffers.rows(logits)?.float32()).transpose()?.unwrap_or_default();
         let hidden = device.buffers.rows(hidden)?.float32()?;
+        // Which kernels sample differs from step to step, so a step's graph ends here.
+        device.queue.flush()?;
         while !specs.is_empty() {
             specs = &specs[self.compute_some(device, logits, hidden, specs)?..];
         }
@@ -316,7 +318,7 @@ impl StepOutputs {
             GpuSampling { logits, scratch, specs: lists[0], words: lists[1], results, sampled, parts, histograms },
         )?;
 
-        let queue = &device.queue;
+        let queue = &mut device.queue;
         let (first, taken) = (buffer.receive(queue, results, launch.result_words)?.start, places.len());
         for (&(row, spec), place) in specs.iter().zip(places) {
             let hidden =

@@ -41,14 +41,14 @@ impl GpuProjections {
 
 pub fn rotate_and_store(
     device: &CudaDevice,
-    pool: &mut GpuPagePool,
+    pool: &GpuPagePool,
     layer: usize,
     norms: Option<&[Norm; 2]>,
     rotary: Option<Rotary>,
     [queries, keys]: [View; 2],
     values: Option<View>,
 ) -> Result<()> {
-    let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.plan.rows);
+    let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.rows);
     require!(values.is_some() == (value_dim > 0), "values must be given exactly if pages hold them");
     let rotary = rotary.map_or(Ok(GpuRotary::default()), |Rotary { table, start, interleaved }| {
         require!(table.columns % 2 == 0 && start + table.columns <= key_dim, "{rotary:?} does not fit a head");
@@ -65,8 +65,8 @@ pub fn rotate_and_store(
         require!(norms.iter().all(|norm| norm.width == key_dim), "a head's norm is not {key_dim} wide");
         projections.norms = [norm_of(device, &norms[0], queries.columns)?, norm_of(device, &norms[1], keys.columns)?];
     }
-    store(device, projections, rows, rotary, pool.layer(layer)?, pool.plan.places)?;
-    pool.stored(&device.queue, &device.kernels, layer)
+    let (layer, group) = pool.layer(layer)?;
+    store(device, projections, rows, rotary, layer, group.places)
 }
 
 pub(super) fn store(

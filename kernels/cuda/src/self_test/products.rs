@@ -196,8 +196,8 @@ impl ProductCase {
         for _ in 0..TIMINGS {
             let device = tester.device();
             let bytes = device.workspace.bytes().min(2 * device.hardware.l2_bytes);
-            let workspace = device.workspace.reserve(&mut device.queue, 0)?;
-            device.queue.stream.fill(workspace, bytes, 0)?;
+            let workspace = device.workspace.address();
+            device.queue.fill(workspace, bytes, 0)?;
             let (ran, kernels) =
                 profile(|| self.run(tester, method, self.product(rows, 0..self.form.outputs, is_bf16)))?;
             best = best.min(if ran? { kernels.iter().map(|kernel| kernel.seconds).sum() } else { f64::INFINITY });
@@ -207,7 +207,7 @@ impl ProductCase {
 
     fn suggestions(&self, tester: &mut Tester, rows: usize, is_bf16: bool) -> Result<Vec<Algorithm>> {
         let (gemm, device) = (gemm(&self.product(rows, 0..self.form.outputs, is_bf16), self.form), tester.device());
-        device.cublas.as_ref().map_or(Ok(Vec::new()), |cublas| cublas.suggest(&gemm, &device.queue.stream))
+        device.cublas.as_ref().map_or(Ok(Vec::new()), |cublas| cublas.suggest(&gemm, device.queue.stream()?))
     }
 
     /// Tells whether an algorithm gives the expected result.

@@ -7,7 +7,7 @@ use baton_kernels::{
     Activation, Attention, Backend, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing, Lookup, MatrixId,
     MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage, View, Weights,
 };
-use baton_kv::{KvMemory, KvType, PageId, PageLayout};
+use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
 use half::{bf16, f16};
 
@@ -127,8 +127,7 @@ impl<'a> Scene<'a> {
         let (tokens, dim, page_tokens) = (270, 32, PAGE_TOKENS);
         let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: dim, value_dim: dim, kv_type };
         let pages: Vec<_> = (0..layout.pages_for(tokens) as u32).rev().map(PageId).collect();
-        let arena = KvMemory::host(layout, pages.len()).map_err(|error| Error::OutOfMemory(error.to_string()))?;
-        self.backend.attach(Arc::new(arena), pages.len())?;
+        self.backend.attach(layout, pages.len())?;
         let (qkv, output) = (self.view(tokens, 4 * dim, true)?, self.view(tokens, 2 * dim, true)?);
         let qkv @ [queries, ..] = [0..2 * dim, 2 * dim..3 * dim, 3 * dim..4 * dim].map(|part| qkv.columns(part));
         let rotary = Rotary { table: self.view(tokens, dim, false)?, start: 0, interleaved: false };

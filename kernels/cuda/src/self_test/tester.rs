@@ -65,7 +65,7 @@ impl<'a> Tester<'a> {
         let mut variants = backend.device.variants.clone();
         variants.retain(is_kept);
         let flag = DeviceAllocation::new(&backend.device.queue.context, size_of::<u32>(), "the self-test")?;
-        backend.device.queue.stream.fill(flag.address(), flag.bytes(), 0)?;
+        backend.device.queue.fill(flag.address(), flag.bytes(), 0)?;
         let may_use_cublas = is_kept(CublasLt::NAME) && options.allows(CublasLt::NAME) && CublasLt::version().is_ok();
         let (subject, findings) = (Subject::Operations, Vec::new());
         Ok(Self {
@@ -144,7 +144,7 @@ impl<'a> Tester<'a> {
 
     /// Fills rows with NaN, so that a kernel which leaves some out is caught.
     pub fn spoil(&self, rows: GpuRows, count: usize) -> Result<()> {
-        self.backend.device.queue.stream.fill(rows.data, count * rows.stride_bytes(), 0xff)
+        self.backend.device.queue.fill(rows.data, count * rows.stride_bytes(), 0xff)
     }
 
     /// Queues a comparison, whose result [`all_matched`](Self::all_matched) includes.
@@ -158,7 +158,7 @@ impl<'a> Tester<'a> {
     pub fn all_matched(&mut self) -> Result<bool> {
         let (mut flag, address) = ([0; size_of::<u32>()], self.flag.address());
         self.device().queue.download(address, &mut flag)?;
-        self.device().queue.stream.fill(address, flag.len(), 0)?;
+        self.device().queue.fill(address, flag.len(), 0)?;
         Ok(flag == [0; 4])
     }
 }
