@@ -187,7 +187,7 @@ impl Llama {
         };
         for (layer, matrices) in self.layers.iter().enumerate() {
             let (group, scale) = (shape.heads / shape.kv_heads, (shape.head_dim as f32).sqrt().recip());
-            let attention = Attention { layer, group, scale, window: None, soft_cap: None };
+            let attention = Attention { layer, group, scale, window: None, skipped_keys: 0, soft_cap: None };
             timed("norm", backend.norm(residual, norm, normed))?;
             timed("matmul", backend.matmul(normed, matrices[0], Epilogue::STORE, qkv))?;
             timed("rotary", backend.rotate_and_store(layer, rotary, queries, keys, Some(values)))?;

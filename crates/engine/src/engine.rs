@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kv::{CacheGroups, KvMemory, PageLayout};
-use baton_model::Result;
+use baton_model::{DrafterInfo, Result};
 use baton_protocol::Pooling;
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 
@@ -43,6 +43,16 @@ pub struct EngineInfo {
     pub depth: usize,
     /// This many of the steps in flight compute at the same time.
     pub stages: usize,
+    /// An engine with a drafter answers [`Chunk::draft`](baton_protocol::Chunk::draft).
+    pub drafter: Option<DrafterInfo>,
+}
+
+impl EngineInfo {
+    /// Names what a page holds, for page names and pairing. That is the KV type, and the drafter if there is one.
+    pub fn page_format(&self) -> String {
+        let kv_type = self.layout.kv_type.name();
+        self.drafter.as_ref().map_or(kv_type.into(), |drafter| format!("{kv_type}+{}", drafter.identity))
+    }
 }
 
 pub trait Engine: Send {

@@ -12,7 +12,9 @@ mod sizing;
 
 pub use baton_cpu::{Isa, SharedFile};
 pub use baton_cuda::SelfTest;
-pub use baton_model::{Checkpoint, Collective, Error, Generation, Result, Shard, image_rows};
+pub use baton_model::{
+    Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, Result, Shard, image_rows,
+};
 pub use device::{run_gpu_self_test, usable_gpus};
 pub use engine::{Engine, EngineInfo};
 pub use group::{Group, GroupShape, JoinToken, LocalRanks, RankConfig, run_rank};

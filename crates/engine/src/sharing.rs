@@ -54,8 +54,7 @@ fn weights_key(
     isa: Option<Isa>,
 ) -> io::Result<u128> {
     let program = FileVersion::from(std::fs::metadata("/proc/self/exe")?);
-    let model = (checkpoint.file_versions(), &checkpoint.config().canonical);
     let mut hasher = Xxh3::new();
-    (program, model, shard, quantize, isa.unwrap_or_else(Isa::best).name()).hash(&mut hasher);
+    (program, checkpoint.version(), shard, quantize, isa.unwrap_or_else(Isa::best).name()).hash(&mut hasher);
     Ok(hasher.digest128())
 }

@@ -39,8 +39,8 @@ struct DeviceEngine {
     model: LoadedModel,
     tables: CheckedTables,
     padding: Option<Padding>,
-    /// Each step in flight comes with the number of chunks that it had before it was padded.
-    in_flight: VecDeque<(OutputOrder, usize)>,
+    /// Each step in flight is kept without its padding.
+    in_flight: VecDeque<(OutputOrder, Step)>,
     is_pipelined: bool,
 }
 
@@ -81,6 +81,7 @@ impl DeviceEngine {
         let null_page = backend.null_page().filter(|_| options.cuda_graphs || shard != Shard::WHOLE);
         let padding = null_page.map(|page| Padding::new(page, slice.cache.groups.attention(), batch.running));
 
+        let drafter = checkpoint.drafter_info();
         let info = EngineInfo {
             layout: slice.layout,
             groups: slice.cache.groups,
@@ -101,8 +102,10 @@ impl DeviceEngine {
             pooling: config.embedding.pooling,
             has_head: config.decoder.has_head,
             takes_images: config.vision.is_some(),
-            depth: backend.depth(),
+            // A chain of drafts starts from its step's outputs, and needs the step's states until then.
+            depth: if drafter.is_some() { 1 } else { backend.depth() },
             stages: 1,
+            drafter,
         };
         Ok(Self {
             info,
@@ -207,15 +210,16 @@ impl Engine for DeviceEngine {
         let chunks = step.chunks.len();
         self.backend.expect_repeats(self.padding.as_ref().is_some_and(|padding| padding.pad(&mut step)));
         let order = self.model.run(self.backend.as_mut(), &step)?;
-        self.in_flight.push_back((order, chunks));
+        step.chunks.truncate(chunks);
+        self.in_flight.push_back((order, step));
         Ok(())
     }
 
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
-        let (order, chunks) =
-            self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
+        let (order, step) = self.in_flight.pop_front().ok_or_else(|| Error::BadStep("no step is in flight".into()))?;
         let mut outputs = order.arrange(self.backend.complete()?);
-        outputs.truncate(chunks);
+        outputs.truncate(step.chunks.len());
+        self.model.draft(self.backend.as_mut(), &step, &mut outputs)?;
         Ok(outputs)
     }
 

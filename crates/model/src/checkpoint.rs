@@ -1,12 +1,13 @@
 //! Opens and checks a model's folder, without loading its weights.
 
+use std::hash::Hash;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use baton_kernels::FileVersion;
 use baton_kv::KvType;
 
-use crate::config::ModelConfig;
+use crate::config::{ConfigFields, DrafterConfig, ModelConfig};
+use crate::drafter_files::{DrafterFiles, DrafterInfo, DrafterSource};
 use crate::ensure;
 use crate::tensors::Tensors;
 use crate::{Result, Shard, Slice};
@@ -18,6 +19,7 @@ pub struct Checkpoint {
     config: ModelConfig,
     tensors: Tensors,
     fingerprint: OnceLock<String>,
+    drafter: Option<DrafterFiles>,
 }
 
 impl Checkpoint {
@@ -36,12 +38,22 @@ impl Checkpoint {
             tracing::warn!("the adapter in the model's folder is not applied to the model; {advice}");
         }
         let config = ModelConfig::read(folder)?;
-        Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new() })
+        Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new(), drafter: None })
+    }
+
+    /// Adds a drafter, which gives pages one more slot. It refuses one that does not fit the model.
+    pub fn with_drafter(self, source: Option<&DrafterSource>) -> Result<Self> {
+        let drafter = source.map(|source| DrafterFiles::open(source, &self.config, &self.tensors)).transpose()?;
+        Ok(Self { drafter, ..self })
     }
 
     /// Does the part of [`open`](Self::open) that needs only the JSON files, so that a model can be refused before its
-    /// download.
+    /// download. An EAGLE-3 head passes too.
     pub fn check_config(folder: impl AsRef<Path>) -> Result<()> {
+        let top = ConfigFields::read(folder.as_ref(), "config.json")?;
+        if DrafterConfig::is_head(&top) {
+            return DrafterConfig::eagle3(&top).map(drop);
+        }
         ModelConfig::read(folder.as_ref()).map(drop)
     }
 
@@ -58,15 +70,27 @@ impl Checkpoint {
     /// Returns what a shard would hold, or why the model cannot be cut that way. [`Shard::WHOLE`] gives the model's own
     /// layout.
     pub fn slice(&self, shard: Shard, kv_type: KvType) -> Result<Slice> {
-        Slice::new(&self.config.decoder, shard, kv_type)
+        let slice = Slice::new(&self.config.decoder, shard, kv_type)?;
+        Ok(if self.drafter.is_some() && shard.is_last_stage() { slice.with_drafter_slot() } else { slice })
     }
 
     pub fn config(&self) -> &ModelConfig {
         &self.config
     }
 
-    pub fn file_versions(&self) -> Vec<FileVersion> {
-        self.tensors.file_versions()
+    /// For an EAGLE-3 head, the first call reads every tensor of it.
+    pub fn drafter_info(&self) -> Option<DrafterInfo> {
+        self.drafter.as_ref().map(|drafter| drafter.info(&self.config.decoder))
+    }
+
+    /// Returns what decides the loaded weights, the drafter's included, without reading a tensor.
+    pub fn version(&self) -> impl Hash {
+        let drafter = self.drafter.as_ref().map(|it| (it.tensors.as_ref().map(Tensors::file_versions), &it.canonical));
+        (self.tensors.file_versions(), &self.config.canonical, drafter)
+    }
+
+    pub(crate) fn drafter(&self) -> Option<&DrafterFiles> {
+        self.drafter.as_ref()
     }
 
     pub(crate) fn tensors(&self) -> &Tensors {

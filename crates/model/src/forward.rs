@@ -7,10 +7,11 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Norm, PageWork, Rotary, RowToken, SequenceRows, Storage, View};
 use baton_kv::KvType;
-use baton_protocol::{AdapterId, AdapterInfo, Step, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 
 use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTable, ShardLinks, TokenEmbedding, VisionEncoder};
 use crate::config::DecoderConfig;
+use crate::drafter::{Drafter, ModelParts, Taps};
 use crate::loader::WeightLoader;
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
 use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
@@ -40,6 +41,8 @@ pub struct LoadedModel {
     stack: DecoderStack,
     /// Only the first stage of a model that takes images has the encoder.
     encoder: Option<VisionEncoder>,
+    /// Only the last stage has the drafter.
+    drafter: Option<Drafter>,
     scratch: ModelScratch,
     low_rank: ScratchBuffer,
     progress: Arc<AtomicU64>,
@@ -56,6 +59,7 @@ struct DecoderStack {
     final_norm: Option<Norm>,
     head: Option<LmHead>,
     logit_rows: usize,
+    taps: Taps,
     rotary_table: RotaryTable,
     rotary: ScratchBuffer,
     residual: ScratchBuffer,
@@ -74,7 +78,16 @@ impl LoadedModel {
         let (config, slice) = (checkpoint.config(), checkpoint.slice(shard, kv_type)?);
         let mut loader = WeightLoader::new(checkpoint, backend, shard, storage)?;
         loader.rows = batch.tokens();
-        let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch)?;
+        let taps = checkpoint.drafter().map_or_else(Vec::new, |drafter| drafter.config.taps.clone());
+        let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch, taps)?;
+        let drafter = match (checkpoint.drafter(), stack.final_norm, stack.head) {
+            (Some(files), Some(final_norm), Some(head)) => {
+                let model = ModelParts { config: &config.decoder, embedding: stack.embedding, final_norm, head };
+                // Exports have places of their own, so twice as many sequences can be under way as run in one step.
+                Some(Drafter::load(&mut loader, files, model, &slice, 2 * batch.running)?)
+            }
+            _ => None,
+        };
         let low_rank = loader.buffer(ScratchSlot::LowRank, LARGEST_RANK).bf16();
         let encoder = match &config.vision {
             Some(vision) if shard.is_first_stage() => {
@@ -91,6 +104,7 @@ impl LoadedModel {
             adapters,
             stack,
             encoder,
+            drafter,
             scratch,
             low_rank,
             progress: backend.progress(),
@@ -165,15 +179,34 @@ impl LoadedModel {
         let wanted = WantedOutputs::new(step, pass.links.shard);
         if !step.chunks.is_empty() {
             self.stack.run(&mut pass, step, &tokens, adapters, &wanted)?;
+            if let Some(drafter) = &self.drafter {
+                pass.adapted.clear();
+                let taps = self.stack.taps.all(&pass, tokens.len());
+                drafter.store(&mut pass, step, &tokens, taps)?;
+            }
         }
         pass.backend.submit()?;
-        self.followable = wanted.sample_numbers(step.chunks.len());
+        // A drafter's samples take the place of the step's on the device.
+        self.followable = if self.drafter.is_some() { Vec::new() } else { wanted.sample_numbers(step.chunks.len()) };
         Ok(wanted.order(step.chunks.len()))
+    }
+
+    /// Adds drafts to a step's outputs, if this shard has a drafter. No other step may have been submitted since.
+    pub fn draft(&mut self, backend: &mut dyn Backend, step: &Step, outputs: &mut [Vec<RowOutput>]) -> Result<()> {
+        let Self { drafter: Some(drafter), links, scratch, low_rank, progress, .. } = self else { return Ok(()) };
+        let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
+        drafter.draft(&mut pass, step, outputs)
     }
 }
 
 impl DecoderStack {
-    fn load(loader: &mut WeightLoader, model: &DecoderConfig, slice: &Slice, batch: BatchLimits) -> Result<Self> {
+    fn load(
+        loader: &mut WeightLoader,
+        model: &DecoderConfig,
+        slice: &Slice,
+        batch: BatchLimits,
+        taps: Vec<usize>,
+    ) -> Result<Self> {
         // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
         let is_gpu = loader.backend.free_memory()?.is_some();
         let logit_rows = LOGIT_ROWS.max(if is_gpu { batch.running } else { 0 }).min(batch.tokens());
@@ -197,6 +230,7 @@ impl DecoderStack {
             final_norm,
             head,
             logit_rows,
+            taps: Taps::new(loader, taps, slice.layers.clone(), model.hidden),
             rotary_table: RotaryTable::new(model.rope.clone()),
             rotary: loader.buffer(ScratchSlot::Rotary, model.rope.dims()),
             residual: loader.buffer(ScratchSlot::Residual, model.hidden),
@@ -222,7 +256,10 @@ impl DecoderStack {
                 embedding.run(pass, tokens, residual)?;
                 write_images(pass, step, residual)?;
             }
-            None => pass.links.receive(pass.backend, residual)?,
+            None => {
+                pass.links.receive(pass.backend, residual)?;
+                self.taps.receive(pass, residual.rows)?;
+            }
         }
         let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
         let table = pass.view(self.rotary, tokens.len());
@@ -231,9 +268,10 @@ impl DecoderStack {
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
+            self.taps.take(pass, index, residual)?;
             let stored = layer.store(pass, normed, rotary)?;
             // Once the last layer's KV or state is stored, only the rows that give outputs matter.
-            let is_last = self.final_norm.is_some() && index + 1 == self.layers.len();
+            let is_last = self.final_norm.is_some() && index + 1 == self.layers.len() && !self.taps.has_end();
             let only = (is_last && wanted.rows.len() < residual.rows).then_some(wanted.rows.as_slice());
             if let Some(rows) = only {
                 if rows.is_empty() {
@@ -249,7 +287,19 @@ impl DecoderStack {
             normed = layer.finish(pass, mixed, residual, self.layers.get(index + 1))?;
         }
 
-        let Some(final_norm) = &self.final_norm else { return pass.links.send(pass.backend, residual) };
+        let Some(final_norm) = &self.final_norm else {
+            pass.links.send(pass.backend, residual)?;
+            return self.taps.send(pass, residual.rows);
+        };
+        self.taps.take(pass, self.layers.len(), residual)?;
+        if wanted.rows.is_empty() {
+            return Ok(());
+        }
+        if wanted.rows.len() < residual.rows {
+            let narrowed = pass.view(self.narrowed, wanted.rows.len());
+            pass.backend.gather(residual, &wanted.rows, narrowed)?;
+            residual = narrowed;
+        }
         pass.backend.norm(residual, final_norm, residual)?;
         self.compute_outputs(pass, residual, wanted)
     }

@@ -5,6 +5,8 @@
 mod blocks;
 mod checkpoint;
 mod config;
+mod drafter;
+mod drafter_files;
 mod error;
 mod forward;
 mod image_rows;
@@ -17,6 +19,7 @@ mod tensors;
 
 pub use checkpoint::Checkpoint;
 pub use config::{Generation, ModelConfig};
+pub use drafter_files::{DrafterInfo, DrafterSource};
 pub use error::{Error, Result};
 pub use forward::{BatchLimits, LoadedModel};
 pub use image_rows::image_rows;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use baton_kernels::{
-    Backend, Fp8, HeadShape, Int4, Int4Packing, MatrixId, MatrixPart, ModelShapes, Norm, Storage, View, Weights,
+    Backend, Floats, Fp8, HeadShape, Int4, Int4Packing, MatrixId, MatrixPart, ModelShapes, Norm, Storage, View, Weights,
 };
 use safetensors::Dtype;
 
@@ -225,6 +225,20 @@ impl<'a> WeightLoader<'a> {
         Ok(matrix)
     }
 
+    /// Makes a matrix of some rows of a dense tensor.
+    pub fn rows_of(&mut self, name: &str, shape: [usize; 2], rows: &[u32]) -> Result<MatrixId> {
+        let all = self.tensor(name)?.shaped(&shape)?.floats()?;
+        let row_bytes = all.bytes.len() / shape[0];
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        if self.backend.reads_matrices() {
+            for (taken, &row) in bytes.chunks_mut(row_bytes).zip(rows) {
+                taken.copy_from_slice(&all.bytes[row as usize * row_bytes..][..row_bytes]);
+            }
+        }
+        let part = MatrixPart::whole(Weights::Dense(Floats { bytes: &bytes, ..all }), rows.len(), shape[1]);
+        Ok(self.backend.load_matrix(&[part], Storage::Native)?)
+    }
+
     /// Loads a [`matrix`](Self::matrix) with its bias, and lets adapters target it.
     pub fn linear(&mut self, parts: &[ProjectionPart], inputs: usize, has_bias: bool) -> Result<Linear> {
         let matrix = self.matrix(parts, inputs, self.storage)?;
@@ -249,7 +263,50 @@ impl<'a> WeightLoader<'a> {
 
     /// Reserves scratch memory in a slot for activations of this width.
     pub fn buffer(&mut self, slot: ScratchSlot, columns: usize) -> ScratchBuffer {
-        self.scratch.reserve(slot, self.rows, columns)
+        self.buffer_of(slot, self.rows, columns)
+    }
+
+    pub fn buffer_of(&mut self, slot: ScratchSlot, rows: usize, columns: usize) -> ScratchBuffer {
+        self.scratch.reserve(slot, rows, columns)
+    }
+
+    /// Loads blocks that adapters do not apply to.
+    pub fn without_adapters<T>(&mut self, load: impl FnOnce(&mut Self) -> T) -> T {
+        let targets = self.targets.len();
+        let loaded = load(self);
+        self.targets.truncate(targets);
+        loaded
+    }
+
+    /// Loads blocks from another checkpoint's tensors.
+    pub fn reading<T>(
+        &mut self,
+        tensors: &'a Tensors,
+        quantization: Option<Quantization>,
+        load: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let own = (self.tensors, self.quantization, self.storage, self.prefix, std::mem::take(&mut self.used));
+        (self.tensors, self.quantization) = (tensors, quantization);
+        if quantization.is_some() {
+            self.storage = Storage::Native;
+        }
+        let loaded = load(self);
+        tensors.release();
+        (self.tensors, self.quantization, self.storage, self.prefix, self.used) = own;
+        loaded
+    }
+
+    /// Refuses a tensor that nothing read, if it `matters`, because its checkpoint would then compute something that
+    /// Baton does not.
+    pub fn refuse_unused(&self, matters: impl Fn(&str) -> bool) -> Result<()> {
+        for tensor in self.tensors.iter().filter(|tensor| !self.used.contains(tensor.name) && matters(tensor.name)) {
+            let name = tensor.name;
+            // Old checkpoints store rotary frequencies, and GPTQ tools give every projection a bias of zeros.
+            let is_idle = name.ends_with("rotary_emb.inv_freq")
+                || (name.ends_with(".bias") && tensor.bytes().iter().all(|byte| *byte == 0));
+            ensure!(is_idle, Unsupported, "tensor {name} has no place in the model that config.json describes");
+        }
+        Ok(())
     }
 
     /// Notes that a block attends with heads of this shape.
@@ -269,22 +326,13 @@ impl<'a> WeightLoader<'a> {
         self.scratch.allocate(self.backend)
     }
 
-    /// Returns the targets for adapters. It refuses a layer with a tensor that nothing read, because the model would
-    /// then compute something that Baton does not.
+    /// Returns the targets for adapters. It refuses a layer with a tensor that nothing read.
     pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<Vec<AdapterTarget>> {
         let stored_layers = model.layers.saturating_add(model.draft_layers);
-        for tensor in self.tensors.iter().filter(|tensor| !self.used.contains(tensor.name)) {
-            let name = tensor.name;
+        self.refuse_unused(|name| {
             let layer = name.strip_prefix(self.prefix).and_then(layer_of);
-            // Old checkpoints store rotary frequencies, and GPTQ tools give every projection a bias of zeros.
-            let is_idle = || {
-                name.ends_with("rotary_emb.inv_freq")
-                    || (name.ends_with(".bias") && tensor.bytes().iter().all(|byte| *byte == 0))
-            };
-            let matters =
-                layer.is_some_and(|layer| slice.layers.contains(&layer) || layer >= stored_layers) && !is_idle();
-            ensure!(!matters, Unsupported, "tensor {name} has no place in the model that config.json describes");
-        }
+            layer.is_some_and(|layer| slice.layers.contains(&layer) || layer >= stored_layers)
+        })?;
         self.tensors.release();
         Ok(self.targets)
     }

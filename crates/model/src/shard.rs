@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kv::{KvType, PageLayout};
+use baton_kv::{CacheKind, KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{CachePlan, DecoderConfig, LayerPlace};
@@ -49,7 +49,7 @@ fn owner(count: usize, item: usize, parts: usize) -> usize {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub layers: Range<usize>,
-    /// The slots of each page that those layers use.
+    /// The slots of each page that those layers use. On the last stage, a drafter has one more.
     pub slots: Range<usize>,
     pub heads: Range<usize>,
     /// With more ranks than KV heads, several ranks hold the same head and write the same bytes.
@@ -88,6 +88,26 @@ impl Slice {
         let slots = share(periods, stage, stages);
         let layers = cache.periods[slots.start].start..cache.periods[slots.end - 1].end;
         Ok(Self { layers, heads, kv_heads, layout: PageLayout { layers: slots.len(), ..layout }, slots, cache })
+    }
+
+    /// Adds the drafter's slot after those of the model's layers.
+    pub(crate) fn with_drafter_slot(mut self) -> Self {
+        self.slots.end += 1;
+        self.layout.layers += 1;
+        self
+    }
+
+    /// Returns the slice of a drafter's one layer, which has the last slot of this slice's first cache group, and that
+    /// layer with the group's window.
+    pub(crate) fn of_drafter(&self, layer: &DecoderConfig, shard: Shard) -> Result<(DecoderConfig, Self)> {
+        let heads = Self::new(layer, Shard { stage: 0, stages: 1, ..shard }, self.layout.kv_type)?.heads;
+        let mut slice = Self { layers: 0..1, heads, ..self.clone() };
+        slice.cache.places = vec![LayerPlace { group: 0, slot: self.slots.end - 1, state_offset: 0 }];
+        let mut layer = layer.clone();
+        if let CacheKind::Window(keys) = self.cache.groups.kinds()[0] {
+            layer.windows = vec![Some(layer.windows[0].map_or(keys, |own| own.min(keys)))];
+        }
+        Ok((layer, slice))
     }
 
     /// Returns where one of the shard's layers lies in the shard's own pages.

@@ -169,6 +169,13 @@ impl<'a> Tensor<'a> {
         if self.dtype() == Dtype::I32 { Ok(self.bytes()) } else { Err(self.wrong_type()) }
     }
 
+    pub fn integers(&self) -> Result<Vec<i64>> {
+        Ok(match self.dtype() {
+            Dtype::I64 => self.bytes().as_chunks().0.iter().map(|bytes| i64::from_le_bytes(*bytes)).collect(),
+            _ => self.words()?.as_chunks().0.iter().map(|bytes| i32::from_le_bytes(*bytes).into()).collect(),
+        })
+    }
+
     fn wrong_type(&self) -> Error {
         Error::Unsupported(format!("tensor {} has type {}, which is not supported there", self.name, self.dtype()))
     }

@@ -58,4 +58,6 @@ pub struct RowOutput {
     /// The entropy of the raw distribution, in nats.
     pub entropy: Option<f32>,
     pub hidden: Option<Vec<f32>>,
+    /// What the engine's drafter expects to follow this token.
+    pub draft: Vec<RowOutput>,
 }

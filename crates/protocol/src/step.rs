@@ -14,7 +14,7 @@ pub struct Step {
     pub chunks: Vec<Chunk>,
 }
 
-/// Consecutive tokens of one sequence. A chunk writes only its own positions.
+/// Consecutive tokens of one sequence. A chunk writes only its own positions, and those of the draft that it asks for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Chunk {
     /// The worker's job and its choice. This affects no result, but lets a group send its ranks only what has changed.
@@ -30,6 +30,18 @@ pub struct Chunk {
     pub adapter: Option<AdapterId>,
     pub images: Vec<ImageRows>,
     pub outputs: Vec<OutputSpec>,
+    pub draft: DraftWanted,
+}
+
+/// What a chunk that samples asks of the engine's drafter, if there is one.
+///
+/// The draft follows the first sample that is not the chunk's next token, and comes back in that sample's output. Its KV
+/// is written from that sample's position on, so the draft is cut short where a block table ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DraftWanted {
+    pub tokens: usize,
+    /// Each draft token's output lists this many of the drafter's likeliest tokens.
+    pub top_logprobs: u32,
 }
 
 /// What a chunk does with its sequence's recurrent state. It is empty for a model that has none.

@@ -77,6 +77,7 @@ impl InflightStep {
             // The shell adds them, since it runs the vision encoder.
             images: Vec::new(),
             outputs,
+            draft: Default::default(),
         });
         self.chunks.push(InflightChunk {
             job: job.id,
@@ -125,7 +126,7 @@ impl InflightChunk {
             return accepted;
         }
         let sequence = &mut job.sequences[index];
-        for RowOutput { token: id, logprobs, entropy, hidden } in samples {
+        for RowOutput { token: id, logprobs, entropy, hidden, .. } in samples {
             let finish = sequence.accept(id, &job.spec);
             let token = Token { choice, id, finish, logprobs: logprobs.map(Box::new), entropy, hidden_state: hidden };
             outbox.tell(job.address, Event::Token(token));

@@ -62,7 +62,7 @@ impl ToyState {
             Pick::Sample(sample) => self.sample(sample),
         };
         let logprobs = spec.logprobs.as_ref().map(|_| self.logprobs(token));
-        RowOutput { token, logprobs, entropy: None, hidden: spec.hidden.then(|| self.hidden()) }
+        RowOutput { token, logprobs, entropy: None, hidden: spec.hidden.then(|| self.hidden()), draft: Vec::new() }
     }
 
     /// The token depends on everything in `sample`, so a mistake in any of it shows.

@@ -72,6 +72,8 @@ pub struct Attention {
     pub scale: f32,
     /// A query sees this many keys, its own included.
     pub window: Option<usize>,
+    /// No query sees this many keys at the start of its sequence, except its own.
+    pub skipped_keys: usize,
     /// The cap is applied after the scale.
     pub soft_cap: Option<f32>,
 }

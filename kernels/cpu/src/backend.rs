@@ -385,7 +385,7 @@ impl Backend for CpuBackend {
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
             rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
         });
-        let attention = Attention { layer: 0, group: 1, scale, window: None, soft_cap: None };
+        let attention = Attention { layer: 0, group: 1, scale, window: None, skipped_keys: 0, soft_cap: None };
         let attend = PagedAttention::new(&pages, &attention, &self.buffers, queries, output)?;
         attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);
         Ok(())

@@ -24,7 +24,7 @@ struct Case {
     settings: Attention,
 }
 
-const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.3, window: None, soft_cap: None };
+const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.3, window: None, skipped_keys: 0, soft_cap: None };
 const PLAIN: Case = Case {
     tokens: 531,
     heads: 6,
@@ -58,7 +58,7 @@ const CASES: [Case; 5] = [
         settings: Attention { group: 5, ..SETTINGS },
         ..PLAIN
     },
-    Case { tokens: 77, heads: 4, ..PLAIN },
+    Case { tokens: 77, heads: 4, settings: Attention { skipped_keys: 1, ..SETTINGS }, ..PLAIN },
 ];
 
 /// One sequence's queries, keys and values, and the pages that it is given.
@@ -117,7 +117,8 @@ impl Stream {
             let end = if causal { index / heads + 1 } else { tokens };
             let kv_head = index % heads / settings.group;
             let mut total = 0.0;
-            for token in end.saturating_sub(settings.window.unwrap_or(end))..end {
+            for token in end.saturating_sub(settings.window.unwrap_or(end)).max(settings.skipped_keys.min(end - 1))..end
+            {
                 let key = &keys[token * key_width + kv_head * key_dim..];
                 let value = if latent { key } else { &values[token * value_width + kv_head * value_dim..] };
                 let score = dot(query, key) * f64::from(settings.scale);

@@ -31,7 +31,7 @@ struct Attention {
     float4* partials;
     // These count the segments that have left their result. They are zero between launches.
     u32* arrivals;
-    u32 kv_heads, heads, group, output_dim, causal, window;
+    u32 kv_heads, heads, group, output_dim, causal, window, skipped_keys, padding;
     float scale, soft_cap;
 
     DEVICE Task task() const { return tasks[blockIdx.x / kv_heads]; }
@@ -46,7 +46,9 @@ struct Attention {
     }
     // No query of the task sees an earlier page, and the block table may begin only here.
     DEVICE u32 first_page(Task task) const { return first_key(position(task, 0)) / PAGE_TOKENS; }
-    DEVICE u32 first_key(u32 position) const { return position - min(position, window - 1); }
+    DEVICE u32 first_key(u32 position) const {
+        return max(position - min(position, window - 1), min(position, skipped_keys));
+    }
 
     // A query is absent if it lies past the sequence's end or past the last head.
     struct Place {
@@ -116,7 +118,7 @@ template <u32 BLOCKS> struct Softmax {
         if (is_edge) {
             each([&](float& score, u32 half, u32 offset) {
                 u32 key = step * STEP_KEYS + lane() % 4 * 4 + offset;
-                if (key > positions[half] || positions[half] - key >= attention.window) score = -infinity();
+                if (key > positions[half] || key < attention.first_key(positions[half])) score = -infinity();
             });
         }
         float highest[2] = {top[0], top[1]};

@@ -29,7 +29,7 @@ pub struct Case {
     pub kernels: &'static str,
 }
 
-const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.2, window: None, soft_cap: None };
+const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.2, window: None, skipped_keys: 0, soft_cap: None };
 pub const SHORT: Case = Case {
     tokens: 53,
     heads: 6,
@@ -63,7 +63,7 @@ pub const CASES: [Case; 6] = [
         kernels: "latent",
         ..SHORT
     },
-    Case { heads: 4, output_dim: 80, kernels: "_128", ..SHORT },
+    Case { heads: 4, output_dim: 80, kernels: "_128", settings: Attention { skipped_keys: 1, ..SETTINGS }, ..SHORT },
 ];
 /// Heads that fill their kernels or nearly, over two segments.
 pub const WIDE_CASES: [Case; 3] = [

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use baton_engine::{Device, Isa, Quantize, SelfTest};
+use baton_engine::{Checkpoint, Device, DrafterSource, Isa, Quantize, SelfTest};
 use baton_kv::KvType;
 use baton_protocol::Role;
 use baton_sched::WritePolicy;
@@ -72,8 +72,23 @@ impl WorkerArgs {
 #[derive(Clone, Debug)]
 pub struct ModelFolders {
     pub model: PathBuf,
-    /// This is set if [`EngineArgs::draft_model`] is.
+    /// A draft model runs in an engine of its own, and a drafter in the model's. At most one of them is set.
     pub draft: Option<PathBuf>,
+    pub drafter: Option<DrafterSource>,
+}
+
+impl ModelFolders {
+    /// `speculation` is the folder of [`EngineArgs::speculation_model`].
+    pub fn new(flags: &EngineArgs, model: PathBuf, speculation: Option<PathBuf>) -> Self {
+        let own = (flags.speculate.as_deref() == Some("mtp")).then_some(DrafterSource::Mtp);
+        let drafter = own.or_else(|| DrafterSource::in_folder(speculation.as_deref()?));
+        Self { model, draft: speculation.filter(|_| drafter.is_none()), drafter }
+    }
+
+    /// Opens the model with its drafter.
+    pub(crate) fn checkpoint(&self) -> baton_engine::Result<Checkpoint> {
+        Checkpoint::open(&self.model)?.with_drafter(self.drafter.as_ref())
+    }
 }
 
 /// The flags that `baton serve` passes on to each of its workers.
@@ -94,8 +109,9 @@ pub struct EngineArgs {
     /// Quantize the weights while loading: int8
     #[arg(long, value_name = "FORMAT", help_heading = "Model")]
     pub quantize: Option<Quantize>,
-    /// Guess tokens ahead: "ngram", or a smaller model with the same tokenizer. Answers do not change
-    #[arg(long, value_name = "ngram|MODEL", help_heading = "Model")]
+    /// Guess tokens ahead: "ngram", the model's own "mtp" layer, an EAGLE-3 head, or a smaller model with the same
+    /// tokenizer. Answers do not change
+    #[arg(long, value_name = "ngram|mtp|MODEL", help_heading = "Model")]
     pub speculate: Option<String>,
     /// Guess this many tokens at each step [default: as many as pay, which may be none]
     #[arg(long, value_name = "N", value_parser = count(16), requires = "speculate", help_heading = "Model")]
@@ -196,9 +212,9 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
-    /// The hub name or folder of the draft model, if `--speculate` names one.
-    pub fn draft_model(&self) -> Option<&str> {
-        self.speculate.as_deref().filter(|&name| name != "ngram")
+    /// The hub name or folder of the draft model or EAGLE-3 head, if `--speculate` names one.
+    pub fn speculation_model(&self) -> Option<&str> {
+        self.speculate.as_deref().filter(|&name| !matches!(name, "ngram" | "mtp"))
     }
 }
 

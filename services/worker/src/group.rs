@@ -2,7 +2,6 @@
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,7 @@ use baton_engine::{Group, GroupShape, JoinToken, LocalRanks, RankConfig};
 use baton_kv::KvType;
 use tokio_util::sync::CancellationToken;
 
-use crate::args::WorkerArgs;
+use crate::args::{ModelFolders, WorkerArgs};
 use crate::inbox::{EngineInbox, EngineMessage};
 
 /// How much longer than the leader's drain the other hosts wait for it, after their own SIGTERM.
@@ -40,8 +39,8 @@ pub fn local_ranks(args: &WorkerArgs) -> Result<usize> {
 }
 
 /// How many times over a host holds the KV pool, at most.
-pub fn host_pool_copies(args: &WorkerArgs, model: &Path) -> Result<f64> {
-    if is_group(args) { pool_copies(&Checkpoint::open(model)?, shape(args), local_ranks(args)?) } else { Ok(1.0) }
+pub fn host_pool_copies(args: &WorkerArgs, folders: &ModelFolders) -> Result<f64> {
+    if is_group(args) { pool_copies(&folders.checkpoint()?, shape(args), local_ranks(args)?) } else { Ok(1.0) }
 }
 
 /// The leader has one copy, and each rank its slice. Slices overlap when ranks outnumber KV heads.
@@ -57,7 +56,7 @@ fn start_ranks(
     args: &WorkerArgs,
     leader: String,
     token: JoinToken,
-    model: &Path,
+    folders: &ModelFolders,
     options: EngineOptions,
 ) -> Result<LocalRanks> {
     let (count, mut command) = (local_ranks(args)?, Command::new(std::env::current_exe()?));
@@ -69,7 +68,8 @@ fn start_ranks(
         shape: shape(args),
         member: args.group_index * count + index,
         reports: args.group_index > 0 && index == 0,
-        model: model.into(),
+        model: folders.model.clone(),
+        drafter: folders.drafter.clone(),
         options: EngineOptions { colocated_index: options.colocated_index + index, ..options.clone() },
         transport: args.transport_config(args.host),
     };
@@ -80,12 +80,12 @@ fn start_ranks(
 /// the ranks' lives to it.
 pub fn lead(
     args: &WorkerArgs,
-    model: &Path,
+    folders: &ModelFolders,
     options: EngineOptions,
     secret: &str,
     inbox: EngineInbox,
 ) -> Result<Box<dyn Engine>> {
-    let (checkpoint, shape) = (Checkpoint::open(model)?, shape(args));
+    let (checkpoint, shape) = (folders.checkpoint()?, shape(args));
     // A shape that cannot work is refused before anything starts.
     checkpoint.slice(shape.shard(0), options.kv_type)?;
     let (ip, port, token) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
@@ -105,7 +105,7 @@ pub fn lead(
         Some(leader) if args.group_hosts > 1 => leader.clone(),
         _ => listener.local_addr()?.to_string(),
     };
-    let ranks = start_ranks(args, leader, token, model, options)?;
+    let ranks = start_ranks(args, leader, token, folders, options)?;
     let on_failure = move |reason: &str| inbox.send(EngineMessage::EngineFailed(reason.into()));
     Ok(Box::new(Group::assemble(&checkpoint, shape, args.engine.kv_type, &listener, token, ranks, on_failure)?))
 }
@@ -113,14 +113,14 @@ pub fn lead(
 /// Runs this host's ranks until the leader stops them, or one of them fails.
 pub fn follow(
     args: &WorkerArgs,
-    model: &Path,
+    folders: &ModelFolders,
     options: EngineOptions,
     secret: &str,
     stop: &CancellationToken,
 ) -> Result<()> {
     let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
     tracing::info!(leader, index = args.group_index, "joining a group");
-    let mut ranks = start_ranks(args, leader, join_token(args, secret), model, options)?;
+    let mut ranks = start_ranks(args, leader, join_token(args, secret), folders, options)?;
     let mut deadline = None;
     loop {
         if let Some(status) = ranks.ended()? {
@@ -150,6 +150,8 @@ pub fn run_rank() -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
     use super::*;
 
     #[test]

@@ -80,8 +80,7 @@ pub async fn run(
     if args.group_index > 0 {
         let options = setup::engine_options(&args, &folders)?;
         status.follow();
-        return tokio::task::spawn_blocking(move || group::follow(&args, &folders.model, options, &secret, &stop))
-            .await?;
+        return tokio::task::spawn_blocking(move || group::follow(&args, &folders, options, &secret, &stop)).await?;
     }
     let listener = bind((args.host, args.port).into()).await?;
     let etcd_urls = etcd.iter().flat_map(Etcd::urls);

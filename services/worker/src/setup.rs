@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use baton_engine::{Checkpoint, Device, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest};
+use baton_engine::{
+    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest,
+};
 use baton_kv::{BlockTable, PageId, PagePool};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
@@ -51,11 +53,11 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let flags = &args.engine;
     let (inbox, messages) = EngineInbox::new();
     let options = engine_options(&args, &folders)?;
-    let checkpoint = Checkpoint::open(&folders.model)?;
+    let checkpoint = folders.checkpoint()?;
     let files = TextFiles::read(&folders.model)?;
     let generation = read_generation(flags, &folders.model, &files)?;
     let mut engine = if group::is_group(&args) {
-        group::lead(&args, &folders.model, options.clone(), &secret, inbox.clone())?
+        group::lead(&args, &folders, options.clone(), &secret, inbox.clone())?
     } else {
         baton_engine::load(&checkpoint, &options)?
     };
@@ -90,7 +92,8 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let mut engine_loop = EngineLoop {
         grammars: GrammarThreads::new(grammars, inbox.clone(), status.metrics().clone())?,
         images: images.transpose()?,
-        speculator: flags.speculate.is_some().then(|| Speculator::new(draft, flags.speculate_tokens)),
+        speculator: (flags.speculate.is_some() && info.drafter.is_none())
+            .then(|| Speculator::new(draft, flags.speculate_tokens)),
         inbox: inbox.clone(),
         status: status.clone(),
         traces: Default::default(),
@@ -132,8 +135,8 @@ fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
         takes_images: info.takes_images,
         pooling: info.pooling,
         eos_ids: generation.eos_ids,
+        kv_type: info.page_format(),
         weights: info.weights,
-        kv_type: info.layout.kv_type.name().into(),
         arithmetic: info.arithmetic,
     }
 }
@@ -153,12 +156,13 @@ fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Resu
 /// The options for the worker's one engine, or for the first of its ranks on this host.
 pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<EngineOptions> {
     let (flags, ranks) = (&args.engine, group::local_ranks(args)?);
-    let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).map(|folder| weight_bytes(folder)).sum();
+    let head = if let Some(DrafterSource::Eagle3(folder)) = &folders.drafter { Some(folder) } else { None };
+    let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).chain(head).map(|it| weight_bytes(it)).sum();
     let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
     let weights = weights as usize / args.group_hosts;
     // Weights that do not fit in host memory are about to be quantized.
     let beside_weights = memory.checked_sub(weights).unwrap_or(memory);
-    let copies = group::host_pool_copies(args, &folders.model)?;
+    let copies = group::host_pool_copies(args, folders)?;
     let host_bytes = ((beside_weights as f64 * CPU_POOL_SHARE / copies) as usize).max(LEAST_DEFAULT_POOL_BYTES);
     Ok(EngineOptions {
         device: flags.device,
@@ -280,7 +284,7 @@ fn describe(
         pairing: Some(Pairing {
             weights: info.weights.clone(),
             tokenizer: files.fingerprint(),
-            kv_type: info.layout.kv_type.name().into(),
+            kv_type: info.page_format(),
             page_tokens: info.layout.page_tokens as u32,
         }),
         arithmetic: info.arithmetic.clone(),

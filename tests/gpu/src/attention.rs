@@ -73,7 +73,7 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
     let round = seconds_a_round(sizes, |rounds| {
         for layer in (0..layout.layers).cycle().take(rounds * layout.layers) {
-            let attention = Attention { layer, group, scale, window: None, soft_cap: None };
+            let attention = Attention { layer, group, scale, window: None, skipped_keys: 0, soft_cap: None };
             backend.attend(queries, &attention, output)?;
         }
         wait_for(&mut backend, output)

@@ -31,17 +31,23 @@ pub struct Driver {
 
 impl Driver {
     pub fn load(folder: &Path, options: &EngineOptions) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
-        Ok(Self { engines: vec![baton_engine::load(&checkpoint, options)?], processor: checkpoint.image_processor() })
+        Self::group(folder, options, 1, 1)
     }
 
     pub fn group(folder: &Path, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
+        Self::of(&Checkpoint::open(folder)?, options, ranks, stages)
+    }
+
+    pub fn of(checkpoint: &Checkpoint, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
+        if ranks * stages == 1 {
+            let engines = vec![baton_engine::load(checkpoint, options)?];
+            return Ok(Self { engines, processor: checkpoint.image_processor() });
+        }
         let members = crate::threads::connect(ranks, stages);
         let load = |links: crate::threads::Channels| {
             let colocated_index = links.shard.stage * ranks + links.shard.rank;
             let options = EngineOptions { colocated: ranks * stages, colocated_index, ..options.clone() };
-            baton_engine::load_shard(&checkpoint, &options, links.shard, Box::new(links))
+            baton_engine::load_shard(checkpoint, &options, links.shard, Box::new(links))
         };
         Ok(Self { engines: on_threads(members, load)?, processor: checkpoint.image_processor() })
     }

@@ -64,6 +64,7 @@ pub struct RankConfig {
     /// the leader.
     pub reports: bool,
     pub model: PathBuf,
+    pub drafter: Option<baton_model::DrafterSource>,
     pub options: EngineOptions,
     pub transport: baton_transport::TransportConfig,
 }

@@ -233,6 +233,9 @@ fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std::res
             let theirs = info.layout.kv_type.name();
             return Err(format!("rank {member} has another --kv-type: {theirs} instead of {}", kv_type.name()));
         }
+        if info.drafter != all.drafter {
+            return Err(format!("rank {member} has another drafter; see --speculate"));
+        }
         let limits = |info: &EngineInfo| (info.max_length, info.max_running, info.max_prefill_tokens);
         if limits(info) != limits(&all) {
             return Err(format!(

@@ -56,7 +56,7 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
             let links = RankLinks::connect(&Greeting { token, ..greeting }, &listener, &roster, &paths);
             let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
             let shard = config.shape.shard(config.member);
-            let checkpoint = Checkpoint::open(&config.model)?;
+            let checkpoint = Checkpoint::open(&config.model)?.with_drafter(config.drafter.as_ref())?;
             let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
             their_progress.get_or_init(|| engine.progress());
             their_replies.send(&RankReply::Loaded(Box::new(engine.info().clone())), &[])?;

@@ -25,7 +25,7 @@ impl GqaAttention {
             ProjectionPart::heads(format!("{name}.k_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
             ProjectionPart::heads(format!("{name}.v_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
         ];
-        let qkv = loader.linear(&parts, model.hidden, model.qkv_bias)?;
+        let qkv = loader.linear(&parts, model.attention_inputs, model.qkv_bias)?;
         let head_norms = match model.head_norm {
             Some(stored) => Some([
                 head_norm(loader, &format!("{name}.q"), model, stored, model.heads, parts[0].take.clone())?,

@@ -31,7 +31,17 @@ pub struct DecoderLayer {
 
 impl DecoderLayer {
     pub fn load(loader: &mut WeightLoader, model: &DecoderConfig, slice: &Slice, index: usize) -> Result<Self> {
-        let name = format!("{}layers.{index}", loader.prefix);
+        Self::load_named(loader, &format!("{}layers.{index}", loader.prefix), model, slice, index)
+    }
+
+    /// Loads layer `index` from the tensors whose names begin with `name`.
+    pub fn load_named(
+        loader: &mut WeightLoader,
+        name: &str,
+        model: &DecoderConfig,
+        slice: &Slice,
+        index: usize,
+    ) -> Result<Self> {
         let norm_names = match model.residual {
             Residual::Sequential => [None, Some(model.names.mlp_norm), None],
             Residual::Parallel => [None; 3],
@@ -45,11 +55,11 @@ impl DecoderLayer {
         let mlp = format!("{name}.{}", model.names.mlp);
         Ok(Self {
             input_norm,
-            mixer: Mixer::load(loader, &name, model, slice, index)?,
+            mixer: Mixer::load(loader, name, model, slice, index)?,
             after_attention: after_attention?,
             before_mlp: before_mlp?,
             feed_forward: match model.experts.as_ref().filter(|experts| experts.sparse[index]) {
-                Some(experts) => FeedForward::Moe(MoeBlock::load(loader, &name, model, experts)?.into()),
+                Some(experts) => FeedForward::Moe(MoeBlock::load(loader, name, model, experts)?.into()),
                 None => FeedForward::Dense(Mlp::gated(loader, &mlp, model, model.intermediate)?),
             },
             after_mlp: after_mlp?,

@@ -54,7 +54,9 @@ impl Mixer {
         };
         // A rank gives the share of the columns that goes with its query heads.
         let columns = (0..loader.shard.ranks).map(|rank| {
-            let heads = Slice::new(model, Shard { rank, ..loader.shard }, slice.layout.kv_type)?.heads;
+            let heads =
+                Slice::new(model, Shard { rank, ranks: loader.shard.ranks, ..Shard::WHOLE }, slice.layout.kv_type)?
+                    .heads;
             Ok(heads.start * width / model.heads..heads.end * width / model.heads)
         });
         Ok(Self {
@@ -118,6 +120,7 @@ fn load_attention(
         group,
         scale: model.attention_scale,
         window: model.windows[index],
+        skipped_keys: model.skipped_keys,
         soft_cap: model.attention_cap,
     };
     Ok(match model.mla {

@@ -20,6 +20,7 @@ fn head_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
     if model.tied && !differs() { table_name(loader) } else { own }
 }
 
+#[derive(Clone, Copy)]
 pub struct TokenEmbedding {
     lookup: Lookup,
     /// This holds every rank's candidate embedding for a row, side by side.
@@ -31,10 +32,20 @@ impl TokenEmbedding {
         // A tied table is quantized like the head, even if the head is on another stage.
         let storage = if head_name(loader, model) == table_name(loader) { loader.storage } else { Storage::Native };
         let table = loader.matrix(&[loader.share(table_name(loader), model.vocab)?], model.hidden, storage)?;
+        Ok(Self::new(loader, model, table, model.vocab))
+    }
+
+    /// Loads a table whose token `i` is the model's token `ids[i]`.
+    pub fn load_some(loader: &mut WeightLoader, model: &DecoderConfig, ids: &[u32]) -> Result<Self> {
+        let own = &ids[loader.shard.share(ids.len())];
+        let table = loader.rows_of(&format!("{}.weight", table_name(loader)), [model.vocab, model.hidden], own)?;
+        Ok(Self::new(loader, model, table, ids.len()))
+    }
+
+    fn new(loader: &mut WeightLoader, model: &DecoderConfig, table: MatrixId, vocabulary: usize) -> Self {
         let candidates = loader.buffer(ScratchSlot::Projected, loader.shard.ranks * model.hidden);
-        let first_id = loader.shard.share(model.vocab).start as u32;
-        let lookup = Lookup { table, first_id, vocabulary: model.vocab, scale: model.embedding_scale };
-        Ok(Self { lookup, candidates })
+        let first_id = loader.shard.share(vocabulary).start as u32;
+        Self { lookup: Lookup { table, first_id, vocabulary, scale: model.embedding_scale }, candidates }
     }
 
     pub fn run(&self, pass: &mut ForwardPass, tokens: &[RowToken], output: View) -> Result<()> {
@@ -53,7 +64,10 @@ impl TokenEmbedding {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct LmHead {
+    /// It computes logits for at most this many rows at a time.
+    pub rows: usize,
     matrix: MatrixId,
     scale: f32,
     cap: Option<f32>,
@@ -72,14 +86,10 @@ impl LmHead {
             Some(embedding) if name == table_name(loader) => embedding.lookup.table,
             _ => loader.matrix(&[loader.share(name, model.vocab)?], model.hidden, loader.storage)?,
         };
-        let step_rows = loader.rows;
-        loader.rows = rows;
-        let logits = loader.buffer(ScratchSlot::Logits, model.vocab);
-        loader.rows = step_rows;
-        Ok(Self { matrix, scale: model.logit_scale, cap: model.logit_cap, logits })
+        let logits = loader.buffer_of(ScratchSlot::Logits, rows, model.vocab);
+        Ok(Self { rows, matrix, scale: model.logit_scale, cap: model.logit_cap, logits })
     }
 
-    /// Computes logits, for at most as many rows as the head was loaded for.
     pub fn run(&self, pass: &mut ForwardPass, hidden: View) -> Result<View> {
         let logits = pass.view(self.logits, hidden.rows);
         let own = pass.own(logits);

@@ -13,7 +13,7 @@ pub struct DecoderConfig {
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
-    /// This many layers for multi-token prediction are stored after the others. They are not run.
+    /// This many layers for multi-token prediction are stored after the others. `--speculate mtp` runs the first.
     pub draft_layers: usize,
     pub max_length: usize,
     pub norm: NormStyle,
@@ -23,6 +23,8 @@ pub struct DecoderConfig {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// The width of what the query, key and value projections read. Only in an EAGLE-3 head is it not `hidden`.
+    pub attention_inputs: usize,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub head_norm: Option<HeadNorm>,
@@ -34,6 +36,8 @@ pub struct DecoderConfig {
     pub windows: Vec<Option<usize>>,
     /// In each layer, this takes the place of attention.
     pub recurrences: Vec<Option<Recurrence>>,
+    /// Attention ignores this many keys at the start of a sequence. Only a drafter has any.
+    pub skipped_keys: usize,
 
     pub intermediate: usize,
     pub activation: Activation,
@@ -198,6 +202,7 @@ impl DecoderConfig {
             heads,
             kv_heads,
             head_dim,
+            attention_inputs: hidden,
             qkv_bias: false,
             output_bias: false,
             head_norm: None,
@@ -207,6 +212,7 @@ impl DecoderConfig {
             attention_cap: None,
             windows: vec![None; layers],
             recurrences: vec![None; layers],
+            skipped_keys: 0,
             intermediate: fields.size("intermediate_size")?,
             activation: fields.activation("hidden_act")?,
             mlp_bias: false,

@@ -2,6 +2,7 @@
 
 mod cache;
 mod decoder;
+mod drafter;
 mod embedding;
 mod families;
 mod fields;
@@ -16,6 +17,7 @@ pub use cache::{CachePlan, LayerCache, LayerPlace};
 pub use decoder::{
     BlockNames, DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Recurrence, Residual, SharedExpert,
 };
+pub use drafter::{DraftMethod, DrafterConfig, MtpNames};
 pub use embedding::EmbeddingConfig;
 pub use fields::ConfigFields;
 pub use generation::Generation;

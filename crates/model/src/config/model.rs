@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::{ConfigFields, DecoderConfig, EmbeddingConfig, Quantization, VisionConfig, families};
-use crate::Result;
+use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, VisionConfig, families};
+use crate::{Result, ensure};
 
 #[derive(Debug)]
 pub struct ModelConfig {
@@ -22,6 +22,8 @@ pub struct ModelConfig {
 impl ModelConfig {
     pub fn read(folder: &Path) -> Result<Self> {
         let top = ConfigFields::read(folder, "config.json")?;
+        let advice = "serve the model that it was made for, and give this to --speculate";
+        ensure!(!DrafterConfig::is_head(&top), Unsupported, "config.json describes a drafter and no model: {advice}");
         let architectures: Vec<String> = top.optional("architectures")?.unwrap_or_default();
         let mut canonical = top.canonical();
         let vision = VisionConfig::read(&top, &architectures, folder, &mut canonical)?;

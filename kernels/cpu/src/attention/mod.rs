@@ -156,7 +156,8 @@ impl<'a> PagedAttention<'a> {
     #[inline(always)]
     fn visible(&self, run: &SequenceRun, token: usize) -> Range<usize> {
         let end = if self.causal { run.start + token + 1 } else { run.end() };
-        self.settings.window.map_or(0, |window| end.saturating_sub(window))..end
+        let Attention { window, skipped_keys, .. } = *self.settings;
+        window.map_or(0, |window| end.saturating_sub(window)).max(skipped_keys.min(end - 1))..end
     }
 
     /// Cuts the step into items. Within a run the costliest come first, so that the threads finish together.

@@ -53,6 +53,8 @@ pub(crate) struct GpuAttention {
     output_dim: u32,
     pub causal: u32,
     pub window: u32,
+    pub skipped_keys: u32,
+    padding: u32,
     pub scale: f32,
     pub soft_cap: f32,
 }
@@ -212,6 +214,7 @@ impl AttentionPlan {
         }
         let attention = GpuAttention {
             window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
+            skipped_keys: settings.skipped_keys.try_into().unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),
             ..GpuAttention::new([queries, output], shape, (layer, kv_heads), pool.block_tables())

@@ -215,7 +215,8 @@ impl OutputBuffer {
                 top.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
                 Logprobs { logprob: f32::from_bits(logprob), rank, top, ids: cast_slice(ids).to_vec() }
             });
-            RowOutput { token, logprobs, entropy: pending.entropy.then(|| f32::from_bits(entropy)), hidden }
+            let entropy = pending.entropy.then(|| f32::from_bits(entropy));
+            RowOutput { token, logprobs, entropy, hidden, draft: Vec::new() }
         }));
     }
 }

@@ -132,7 +132,7 @@ impl<'a> Scene<'a> {
         let qkv @ [queries, ..] = [0..2 * dim, 2 * dim..3 * dim, 3 * dim..4 * dim].map(|part| qkv.columns(part));
         let rotary = Rotary { table: self.view(tokens, dim, false)?, start: 0, interleaved: false };
         let norms = [self.norm(dim)?, self.norm(dim)?];
-        let attention = Attention { layer: 0, group: 2, scale: 1.0, window: None, soft_cap: None };
+        let attention = Attention { layer: 0, group: 2, scale: 1.0, window: None, skipped_keys: 0, soft_cap: None };
         self.backend.begin(PageWork {
             sequences: &[SequenceRows::new(0, tokens, &[pages[..].into()])],
             ..PageWork::default()

@@ -60,14 +60,14 @@ pub async fn download(args: DownloadArgs) -> Result<()> {
     Ok(writeln!(stdout(), "{}", folder.display())?)
 }
 
-/// Finds the model and its draft model, downloading them if need be.
+/// Finds the model and the one that `--speculate` names, downloading them if need be.
 pub async fn folders(model: &str, engine: &EngineArgs) -> Result<ModelFolders> {
     let model = resolve(model, engine.revision.as_deref()).await?;
-    let draft = match engine.draft_model() {
+    let draft = match engine.speculation_model() {
         Some(draft) => Some(resolve(draft, None).await.context("--speculate")?),
         None => None,
     };
-    Ok(ModelFolders { model, draft })
+    Ok(ModelFolders::new(engine, model, draft))
 }
 
 /// The folder that holds `model`, which is a folder itself or a hub name. A cached model needs no network.
