@@ -16,13 +16,14 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 
 type Column<T> = (&'static str, fn(&T) -> String);
 
-const WORKER_COLUMNS: [Column<WorkerView>; 16] = [
+const WORKER_COLUMNS: [Column<WorkerView>; 17] = [
     ("ID", |worker| worker.id.clone()),
     ("ROLE", |worker| worker.role.clone()),
     ("STATE", |worker| worker.state.clone()),
     ("ADDRESS", |worker| worker.address.clone()),
     ("PID", |worker| worker.pid.to_string()),
     ("DEVICE", |worker| worker.device.clone()),
+    ("KV", |worker| worker.kv_type.clone()),
     ("RUNNING", |worker| worker.running.to_string()),
     ("WAITING", |worker| worker.waiting.to_string()),
     ("FREE", |worker| worker.pages.free.to_string()),

@@ -60,6 +60,9 @@ pub struct WorkerView {
     pub pid: u32,
     pub model: String,
     pub device: String,
+    /// Its KV type, such as `bf16` or `fp8`, as pairing compares it.
+    #[serde(default)]
+    pub kv_type: String,
     /// What its operator should know, such as why it does not use its machine's GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
@@ -156,6 +159,7 @@ async fn inspect(member: SetMember, serving: &[Arc<WorkerSet>]) -> WorkerView {
         pid: info.pid,
         model: set.name.clone(),
         device: info.device.clone(),
+        kv_type: info.pairing.kv_type.clone(),
         warning,
         version: info.version.clone(),
         running: load.running,

@@ -10,14 +10,14 @@ let rows = new Map();
 const cell = (...children) => element("td", "", ...children);
 const number = (text) => element("td", "number", text);
 
-function workerCells({ id, address, role, state, device, running, waiting, pages, transfer }) {
+function workerCells({ id, address, role, state, device, kv_type, running, waiting, pages, transfer }) {
   const counts = PAGE_STATES.filter((name) => pages[name] || name !== "quarantined")
     .map((name) => `${figure(pages[name])} ${name.replace("_", " ")}`);
   return [
     cell(element("code", "", id), element("small", "", address)),
     cell(pill(role)),
     element("td", "state", pill(state)),
-    cell(device),
+    cell(device, element("small", "", `${kv_type} KV`)),
     number(running),
     number(waiting),
     cell(bar(PAGE_STATES.map((name) => [name, pages[name]]), pages.total), element("small", "", counts.join(" · "))),
