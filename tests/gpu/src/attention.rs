@@ -3,7 +3,7 @@
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{Attention, Backend, HeadShape, PageWork, SequenceRows};
-use baton_kv::{PageId, PageLayout};
+use baton_kv::{KvType, PageId, PageLayout};
 use serde_json::json;
 
 use crate::report;
@@ -25,7 +25,9 @@ pub fn time(setup: &Setup) -> Result<()> {
     let grouped = (["prefill attention", "decode attention"], sizes.model.head_shape(), sizes.model.kv_heads);
     let latent = sizes.other_heads().find(|shape| shape.value_dim == 0);
     let latent = latent.map(|shape| (["latent prefill attention", "latent decode attention"], shape, 1));
-    for ([prefill, check], shape, kv_heads) in [grouped].into_iter().chain(latent) {
+    let fp8 = HeadShape { kv_type: KvType::Fp8, ..grouped.1 };
+    let fp8 = (["fp8 prefill attention", "fp8 decode attention"], fp8, grouped.2);
+    for ([prefill, check], shape, kv_heads) in [grouped, fp8].into_iter().chain(latent) {
         let prefill = Load { check: prefill, shape, kv_heads, streams: 1, length: sizes.prefill, rows: sizes.prefill };
         let decode = |&streams| Load { check, shape, kv_heads, streams, length: sizes.context, rows: 1 };
         for load in [prefill].into_iter().chain(sizes.streams.iter().map(decode)) {

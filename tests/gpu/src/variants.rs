@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use baton_cuda::{CudaBackend, VariantFinding, VariantVerdict};
-use baton_kernels::Backend;
+use baton_kernels::{Backend, HeadShape};
+use baton_kv::KvType;
 use serde_json::json;
 
 use crate::matrices::{self, Format};
@@ -59,7 +60,8 @@ pub fn compare(setup: &Setup) -> Result<()> {
         });
     }
     let mut backend = setup.backend()?;
-    backend.prepare(&setup.shapes(setup.sizes.other_heads().collect()))?;
+    let in_fp8 = setup.sizes.other_heads().map(|shape| HeadShape { kv_type: KvType::Fp8, ..shape });
+    backend.prepare(&setup.shapes(setup.sizes.other_heads().chain(in_fp8).collect()))?;
     judge_own("other models' heads", &backend)
 }
 
