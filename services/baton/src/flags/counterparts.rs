@@ -118,7 +118,8 @@ pub fn harmless(foreign: &str) -> Option<Harmless> {
 pub fn advice(foreign: &str) -> Option<&'static str> {
     Some(match foreign {
         "model" | "model-path" => "give the model with no flag, as in `baton serve MODEL`",
-        "dtype" | "kv-cache-dtype" => "leave it out: weights keep the checkpoint's type, and KV is bfloat16",
+        "dtype" => "leave it out: weights keep the checkpoint's type",
+        "kv-cache-dtype" => "use '--kv-type fp8', which is E4M3 with a scale for each token and head",
         "quantization" | "q" => "a quantized checkpoint needs no flag; '--quantize int8' quantizes any other",
         "gpu-memory-utilization" | "mem-fraction-static" => {
             "leave it out for a pool of 90% of the free memory, or give the pool's size, as in '--kv-memory 40GiB'"

@@ -158,6 +158,7 @@ mod tests {
     fn each_other_flag_gets_its_own_advice() {
         let cases = [
             ("--dtype float32", "weights keep"),
+            ("--kv-cache-dtype fp8_e4m3", "--kv-type fp8"),
             ("--tensor-parallel-size 2", "'--tp'"),
             ("--gpu-memory-utilization 0.9", "--kv-memory 40GiB"),
             ("--data-parallel-size 2", "more workers"),
