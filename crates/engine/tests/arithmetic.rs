@@ -2,6 +2,7 @@
 
 use baton_engine::{EngineOptions, Isa, Quantize};
 use baton_fixtures::{Driver, Fixture};
+use baton_kv::KvType;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::options;
@@ -29,10 +30,15 @@ const PINNED: [(&str, u64); 18] = [
     ("cpu/neon-bf16/aarch64/v2/int8", 0x946468ad0ea7baeb),
 ];
 
+/// These are with FP8 pages, whose names have the KV type beside the arithmetic.
+const PINNED_FP8: [(&str, u64); 2] =
+    [("cpu/portable/x86_64/v2", 0x6553464adec603cc), ("cpu/avx2/x86_64/v2", 0xfa5f443ca9b3d8d0)];
+
 /// Between them these use every weight format, activation, norm, and kind of attention and of routing.
 const NATIVE: &str = "awq cohere deepseek_v2 deepseek_v3_fp8 gemma2 gptq_act_order idefics3 llama2 llama3 llama_yarn \
                       llava mixtral qwen2_moe qwen3 stablelm";
 const INT8: &str = "llama3 deepseek_v3";
+const FP8: &str = "gemma2 deepseek_v3";
 
 /// Returns the arithmetic's name, and a hash of every hidden state and logprob of the fixtures.
 fn digest(fixtures: &str, options: &EngineOptions) -> (String, u64) {
@@ -52,14 +58,18 @@ fn digest(fixtures: &str, options: &EngineOptions) -> (String, u64) {
 fn each_cpu_arithmetic_keeps_its_bits() {
     let mut wrong = Vec::new();
     for isa in Isa::available() {
-        for (fixtures, quantize) in [(NATIVE, None), (INT8, Some(Quantize::Int8))] {
-            let (name, found) = digest(fixtures, &EngineOptions { isa: Some(isa), quantize, ..options() });
-            let row = format!("({name:?}, {found:#018x}),");
+        for (fixtures, quantize, kv_type, pinned) in [
+            (NATIVE, None, KvType::Bf16, &PINNED[..]),
+            (INT8, Some(Quantize::Int8), KvType::Bf16, &PINNED),
+            (FP8, None, KvType::Fp8, &PINNED_FP8),
+        ] {
+            let (name, found) = digest(fixtures, &EngineOptions { isa: Some(isa), quantize, kv_type, ..options() });
+            let row = format!("({name:?}, {found:#018x}), with {} pages", kv_type.name());
             // A set that has any row needs one for this version too.
             let set = format!("cpu/{isa}/{}/", std::env::consts::ARCH);
-            if !PINNED.iter().any(|(pinned, _)| pinned.starts_with(&set)) {
+            if !pinned.iter().any(|(name, _)| name.starts_with(&set)) {
                 println!("not pinned yet: {row}");
-            } else if !PINNED.contains(&(name.as_str(), found)) {
+            } else if !pinned.contains(&(name.as_str(), found)) {
                 wrong.push(row);
             }
         }

@@ -7,6 +7,7 @@ mod drafters;
 mod embedding;
 mod families;
 mod following;
+mod fp8;
 mod generation;
 mod graphs;
 mod identity;

@@ -2,6 +2,7 @@
 
 use baton_engine::{EngineOptions, Isa, Quantize};
 use baton_fixtures::{Driver, Sequence};
+use baton_kv::KvType;
 use baton_protocol::Logprobs;
 use serde::Deserialize;
 
@@ -9,6 +10,7 @@ use crate::{options, smollm};
 
 const MEAN_ERROR: f32 = 0.02;
 const LARGEST_ERROR: f32 = 0.2;
+const FP8_MEAN_ERROR: f32 = 0.08;
 /// The greedy token may differ from the reference's only if the reference ranks it this close to its best.
 const DEPARTURE: f32 = 0.15;
 
@@ -65,6 +67,19 @@ fn the_reference_outputs_are_within_bounds_on_every_instruction_set() {
         let longest_prompt = if isa == Isa::best() { usize::MAX } else { 40 };
         assert_within_bounds(&isa.to_string(), longest_prompt, &EngineOptions { isa: Some(isa), ..options() });
     }
+}
+
+#[test]
+fn fp8_pages_keep_the_mean_error_within_its_bound() {
+    let cases = cases(usize::MAX);
+    let scores = score(&cases, &EngineOptions { kv_type: KvType::Fp8, ..options() }, false).concat();
+    let exact = cases.iter().flat_map(|case| &case.logprobs);
+    let errors: Vec<f32> = exact.zip(&scores).map(|(exact, ours)| (ours.logprob - exact).abs()).collect();
+    assert_eq!(errors.len(), scores.len());
+    let (mean, largest) =
+        (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
+    println!("fp8 pages: mean error {mean:.4} and largest {largest:.4} over {} tokens", errors.len());
+    assert!(mean < FP8_MEAN_ERROR, "{mean}");
 }
 
 #[test]

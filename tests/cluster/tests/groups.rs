@@ -145,16 +145,19 @@ async fn an_upgraded_host_waits_until_its_leader_is_upgraded_too() {
 
 #[tokio::test]
 async fn every_host_of_a_group_says_why_it_failed() {
-    let (model, port) = (model(), Port::reserve());
-    let (cluster, leader) = (Cluster::start(&model, &[]).await, Host::LOOPBACK.address(&port).to_string());
-    let hosts = [("0", "128"), ("1", "64")].map(|(index, length)| {
-        let flags =
-            ["--tp=2", "--group-hosts=2", "--group-leader", &leader, "--group-index", index, "--max-model-len", length];
-        Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &model, "both", &flags)
-    });
-    for host in hosts {
-        assert!(!host.wait().await.success());
-        assert_eq!(host.log().matches("rank 1 has another --max-model-len").count(), 1, "{}", host.log());
+    let model = model();
+    let cluster = Cluster::start(&model, &[]).await;
+    for (flag, [first, second]) in [("--max-model-len", ["128", "64"]), ("--kv-type", ["fp8", "bf16"])] {
+        let port = Port::reserve();
+        let leader = Host::LOOPBACK.address(&port).to_string();
+        let hosts = [("0", first), ("1", second)].map(|(index, value)| {
+            let flags = ["--tp=2", "--group-hosts=2", "--group-leader", &leader, "--group-index", index, flag, value];
+            Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &model, "both", &flags)
+        });
+        for host in hosts {
+            assert!(!host.wait().await.success());
+            assert_eq!(host.log().matches(&format!("rank 1 has another {flag}")).count(), 1, "{}", host.log());
+        }
     }
     cluster.finish().await;
 }

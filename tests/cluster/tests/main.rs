@@ -13,6 +13,7 @@ mod drain;
 mod etcd;
 mod fairness;
 mod families;
+mod fp8;
 mod gpudirect;
 mod grammar;
 mod groups;

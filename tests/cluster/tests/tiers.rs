@@ -11,7 +11,7 @@ use tempfile::TempDir;
 const PATIENT: [&str; 2] = ["--cache-deadline-ms", "60000"];
 const FAILURES: &str = "baton_worker_storage_failures_total";
 
-fn tier(folder: &TempDir) -> [&str; 4] {
+pub fn tier(folder: &TempDir) -> [&str; 4] {
     ["--cache-dir", folder.path().to_str().unwrap(), PATIENT[0], PATIENT[1]]
 }
 

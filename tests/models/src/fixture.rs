@@ -16,7 +16,7 @@ pub struct Fixture {
     #[serde(skip)]
     pub folder: PathBuf,
     pub cases: Vec<Case>,
-    bfloat16: Errors,
+    pub bfloat16: Errors,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -39,8 +39,8 @@ pub struct CaseImage {
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
-struct Errors {
-    mean: f32,
+pub struct Errors {
+    pub mean: f32,
     max: f32,
     embedding: f32,
 }

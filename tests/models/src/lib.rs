@@ -17,7 +17,7 @@ use std::env;
 use std::path::PathBuf;
 
 pub use driver::{Driver, Sequence};
-pub use fixture::{Case, CaseImage, Fixture, Outcome};
+pub use fixture::{Case, CaseImage, Errors, Fixture, Outcome};
 
 /// Returns a file or folder beside the fixtures.
 pub fn path(name: &str) -> PathBuf {
