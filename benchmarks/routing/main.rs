@@ -20,7 +20,7 @@ fn settings(policy: Policy) -> RoutingSettings {
         disaggregate: Disaggregate::Auto,
         first_token_target: Duration::from_secs(2),
         token_gap_target: Duration::from_millis(100),
-        page_tokens: PAGE_TOKENS as u32,
+        groups: baton_kv::CacheGroups::full(PAGE_TOKENS),
         page_bytes: 2 << 20,
     }
 }

@@ -1,6 +1,6 @@
 //! Sizes an engine's steps and its page pool, where the options leave that to the device.
 
-use baton_kv::PageLayout;
+use baton_kv::{CacheGroups, PageLayout};
 use baton_model::{BatchLimits, Result, ensure};
 
 use crate::options::{EngineOptions, KvCapacity};
@@ -30,13 +30,14 @@ pub fn batch_limits(options: &EngineOptions, gpu_bytes: Option<usize>) -> BatchL
 /// Returns how many pages the pool has. `running_pages` is the most that running sequences could ever hold.
 pub fn pool_size(
     options: &EngineOptions,
+    groups: CacheGroups,
     whole: &PageLayout,
     own: &PageLayout,
     device_bytes: Option<usize>,
     running_pages: usize,
 ) -> Result<usize> {
     let pages = match (options.kv, device_bytes) {
-        (KvCapacity::Tokens(tokens), _) => whole.pages_for(tokens),
+        (KvCapacity::Tokens(tokens), _) => groups.pool_pages(tokens),
         (KvCapacity::Bytes(bytes), _) => bytes / whole.page_bytes(),
         (KvCapacity::Auto { .. }, Some(free)) => {
             // With few or short sequences, the prefix cache still gets as many pages as on a CPU.
@@ -45,7 +46,13 @@ pub fn pool_size(
         }
         (KvCapacity::Auto { host_bytes }, None) => (host_bytes / whole.page_bytes()).min(MOST_AUTO_HOST_PAGES),
     };
-    ensure!(pages > 0, Unsupported, "the KV pool is smaller than one page of {} bytes", whole.page_bytes());
+    let least = groups.pool_pages(1);
+    ensure!(
+        pages >= least,
+        Unsupported,
+        "the KV pool is smaller than one page of {} bytes",
+        least * whole.page_bytes()
+    );
     ensure!(
         device_bytes.is_some() || options.host_tier_bytes == 0,
         Unsupported,
@@ -80,7 +87,7 @@ mod tests {
             let layout =
                 PageLayout { page_tokens: 16, layers, kv_heads, key_dim: 128, value_dim: 128, kv_type: KvType::Bf16 };
             let options = EngineOptions { kv, ..Default::default() };
-            pool_size(&options, &layout, &layout, Some(60 << 30), running_pages).unwrap() * layout.page_bytes()
+            pool_size(&options, CacheGroups::default(), &layout, &layout, Some(60 << 30), running_pages).unwrap() * layout.page_bytes()
         };
         assert_eq!(bytes(32, 8, 512 * 8192), 54 << 30);
         assert_eq!([1, 512 * 256, 512 * 8192].map(|pages| bytes(2, 1, pages)), [1 << 30, 2 << 30, 8 << 30]);

@@ -3,6 +3,7 @@
 //! All groups draw equal pages from one pool. Workers, routers and both ends of a transfer share these functions, so they
 //! agree without telling each other.
 
+use std::fmt;
 use std::iter::repeat_n;
 use std::ops::Range;
 
@@ -12,6 +13,8 @@ use crate::PageName;
 
 /// Spreads the short names of one position's pages. Stored entries are found by key, so it must never change.
 const PART_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
+/// A sequence has a state of its own, the snapshot that it starts from, and the one that it hands over.
+const STATES_OF_A_SEQUENCE: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum CacheKind {
@@ -40,6 +43,23 @@ pub struct CacheGroups {
     windows: usize,
     window_keys: usize,
     state_pages: usize,
+}
+
+impl Default for CacheGroups {
+    fn default() -> Self {
+        Self::full(16)
+    }
+}
+
+impl fmt::Display for CacheGroups {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |kind: CacheKind| match kind {
+            CacheKind::Full => "full".to_owned(),
+            CacheKind::Window(keys) => format!("window({keys})"),
+            CacheKind::State { pages } => format!("state({pages})"),
+        };
+        formatter.write_str(&Vec::from_iter(self.kinds().into_iter().map(describe)).join("+"))
+    }
 }
 
 impl CacheGroups {
@@ -101,15 +121,49 @@ impl CacheGroups {
 
     /// The first page that an attention group needs to go on from the start of page `number`, or from anywhere in it.
     pub fn first_needed(&self, group: usize, number: usize) -> usize {
-        if group < self.full { 0 } else { number.saturating_sub((self.window_keys - 1).div_ceil(self.page_tokens)) }
+        if group < self.full { 0 } else { number.saturating_sub(self.window_pages()) }
+    }
+
+    /// How many pages a window reaches back from the start of a page.
+    pub fn window_pages(&self) -> usize {
+        self.window_keys.saturating_sub(1).div_ceil(self.page_tokens)
     }
 
     /// The fewest pages with which a sequence can reach `tokens` tokens, also by a handoff.
     pub fn least_pages(&self, tokens: usize) -> usize {
         let pages = tokens.div_ceil(self.page_tokens);
         let held = |group: usize| pages - self.first_needed(group, pages.saturating_sub(1));
-        // A sequence has a state of its own beside the snapshot that it starts from or hands over.
-        (0..self.attention()).map(held).sum::<usize>() + 2 * self.state_pages
+        (0..self.attention()).map(held).sum::<usize>() + STATES_OF_A_SEQUENCE * self.state_pages
+    }
+
+    /// The longest sequence that a pool of this many pages can run.
+    pub fn longest(&self, pages: usize) -> usize {
+        let (tables, window) = (pages.saturating_sub(self.pool_pages(0)), self.window_pages() + 1);
+        if self.windows == 0 || tables < self.attention() * window {
+            return self.pool_tokens(pages);
+        }
+        (tables - self.windows * window).checked_div(self.full).map_or(usize::MAX, |pages| pages * self.page_tokens)
+    }
+
+    /// The size of a pool that holds this many tokens in every layer.
+    pub fn pool_pages(&self, tokens: usize) -> usize {
+        let tables = tokens.div_ceil(self.page_tokens).saturating_mul(self.attention());
+        tables.saturating_add(STATES_OF_A_SEQUENCE * self.state_pages)
+    }
+
+    /// The reverse of [`pool_pages`](Self::pool_pages).
+    pub fn pool_tokens(&self, pages: usize) -> usize {
+        pages.saturating_sub(self.pool_pages(0)) / self.attention() * self.page_tokens
+    }
+
+    /// How much of a pool's [tokens](Self::pool_tokens) a sequence of `tokens` tokens takes.
+    pub fn footprint(&self, tokens: usize) -> usize {
+        if self.is_all_full() { tokens } else { self.tokens_in(self.least_pages(tokens)) }
+    }
+
+    /// How much of a pool's [tokens](Self::pool_tokens) this many pages are.
+    pub fn tokens_in(&self, pages: usize) -> usize {
+        pages * self.page_tokens / self.attention()
     }
 
     /// How many of `tokens` tokens a transfer can stand for. A state moves only as the snapshot at a page's end.
@@ -178,6 +232,11 @@ impl CacheGroups {
     /// The [short](PageName::short) form of a [`key`](Self::key), from that of the name.
     pub fn short_key(name: u64, part: usize) -> u64 {
         name ^ (part as u64).wrapping_mul(PART_STRIDE)
+    }
+
+    /// The keys of what a sequence that can resume at page `from` lacks to resume after the pages called `names`.
+    pub fn keys(&self, names: &[PageName], from: usize) -> Vec<PageName> {
+        self.missing(from, names.len() * self.page_tokens).into_iter().map(|place| self.key_at(names, place)).collect()
     }
 
     /// The key of a place in the sequence whose pages have these names.

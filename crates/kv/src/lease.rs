@@ -67,9 +67,19 @@ impl Lease {
         Self::pin(&self.state, self.pages[range].to_vec())
     }
 
-    /// A new block table that begins with this one's first `pages` pages.
-    pub fn fork(&self, pages: usize) -> Self {
-        Self::table(&self.state, self.pages[..pages].to_vec())
+    /// A new block table that has some of this one's pages.
+    pub fn fork(&self, range: Range<usize>) -> Self {
+        Self::table(&self.state, self.pages[range].to_vec())
+    }
+
+    /// Takes over the pages of another lease from the same pool, after its own.
+    pub fn join(&mut self, mut other: Self) {
+        self.pages.append(&mut other.pages);
+    }
+
+    /// Moves its first `count` pages to a lease of their own.
+    pub fn take_front(&mut self, count: usize) -> Self {
+        Self { state: Rc::clone(&self.state), pages: self.pages.drain(..count).collect(), kind: self.kind }
     }
 
     /// Swaps page `index` for the cached page called `name`, if there is one.

@@ -38,6 +38,15 @@ impl PagePool {
         Lease::table(&self.state, self.find(names))
     }
 
+    /// A block table that has no pages yet.
+    pub fn empty_table(&self) -> Lease {
+        self.lookup(&[])
+    }
+
+    pub fn contains(&self, name: &PageName) -> bool {
+        self.state.borrow().tree.find(name).is_some()
+    }
+
     /// Like [`lookup`](Self::lookup), but does not count as a use, so eviction order stays as it is.
     pub fn pin(&self, names: &[PageName]) -> Lease {
         Lease::pin(&self.state, self.find(names))
@@ -59,6 +68,17 @@ impl PagePool {
         }
         lease.append((0..missing).map_while(|_| state.take()));
         true
+    }
+
+    /// Leases this many fresh pages, if `spare` more would still be available.
+    pub fn take(&self, pages: usize, spare: usize) -> Option<Lease> {
+        let mut lease = self.empty_table();
+        self.grow(&mut lease, pages, spare).then_some(lease)
+    }
+
+    /// How many more pages can be held.
+    pub fn available(&self) -> usize {
+        self.capacity.saturating_sub(self.state.borrow().held())
     }
 
     /// How many pages must be let go before `pages` more can be held.
@@ -84,6 +104,11 @@ impl PagePool {
     /// How many pages have been evicted without being marked as stored.
     pub fn evicted_unstored(&self) -> u64 {
         self.state.borrow().evicted_unstored()
+    }
+
+    /// Frees the page of this name, unless it is in use.
+    pub fn forget(&self, name: &PageName) {
+        self.state.borrow_mut().forget(name);
     }
 
     /// Forgets every name. Pages in use stay with their holders.

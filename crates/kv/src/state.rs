@@ -86,6 +86,15 @@ impl PoolState {
         self.free.extend(std::mem::take(&mut self.evictable).into_iter().map(|(_, id)| id));
     }
 
+    pub(crate) fn forget(&mut self, name: &PageName) {
+        if let Some(id) = self.tree.find(name)
+            && self.evictable.remove(&(self.pages[id.index()].last_use, id))
+        {
+            self.tree.remove(id);
+            self.free.push(id);
+        }
+    }
+
     pub(crate) fn held(&self) -> usize {
         self.pages.len() - self.free.len() - self.evictable.len()
     }

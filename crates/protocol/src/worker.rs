@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use baton_kv::CacheGroups;
+
 use crate::model::ModelInfo;
 use crate::report::Role;
 
@@ -20,7 +22,7 @@ pub struct WorkerInfo {
     /// This names the kernel version, instruction set and quantization. Answers are bit-identical within one value.
     pub arithmetic: String,
     pub model: ModelInfo,
-    /// How many tokens its page pool holds.
+    /// How many tokens its page pool holds in every layer.
     pub kv_tokens: u64,
     pub max_running: u32,
     pub max_waiting: u32,
@@ -33,7 +35,9 @@ pub struct WorkerInfo {
 impl WorkerInfo {
     /// The longest sequence that both its context and its page pool hold.
     pub fn max_length(&self) -> u32 {
-        self.kv_tokens.min(self.model.max_length.into()) as u32
+        let (groups, tokens) = (self.pairing.groups, self.kv_tokens as usize);
+        let longest = if groups.is_all_full() { tokens } else { groups.longest(groups.pool_pages(tokens)) };
+        longest.min(self.model.max_length as usize) as u32
     }
 }
 
@@ -62,6 +66,7 @@ pub struct Pairing {
     pub kv_type: String,
     pub page_tokens: u32,
     pub page_bytes: u64,
+    pub groups: CacheGroups,
 }
 
 impl Pairing {
@@ -71,6 +76,7 @@ impl Pairing {
         Mismatch::check("tokenizer", &self.tokenizer, &theirs.tokenizer)?;
         Mismatch::check("kv_type", &self.kv_type, &theirs.kv_type)?;
         Mismatch::check("page_tokens", &self.page_tokens, &theirs.page_tokens)?;
+        Mismatch::check("cache_groups", &self.groups, &theirs.groups)?;
         Mismatch::check("page_bytes", &self.page_bytes, &theirs.page_bytes)
     }
 }

@@ -131,7 +131,7 @@ fn decode_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
     // Jobs that wait for their prompt hold pages too, but they are the prefill workers' queue.
     let open = f64::from(load.running) + f64::from(load.waiting);
     let streams_share = f64::from(load.running) / (open - f64::from(load.queued)).max(1.0);
-    let tokens = load.pages.in_use as f64 * f64::from(fleet.settings().page_tokens) * streams_share;
+    let tokens = fleet.settings().groups.tokens_in(load.pages.in_use) as f64 * streams_share;
     let allowance = (fleet.settings().token_gap_target.as_secs_f64() - load.cost.step).max(load.cost.step);
     let gap = (load.cost.decode_step(load.running, tokens as u64) - load.cost.step) / allowance;
     let fullness =

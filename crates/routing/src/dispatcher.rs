@@ -33,7 +33,7 @@ impl Dispatcher {
     pub fn new(settings: RoutingSettings, balancer: Option<Balancer>, rng: StdRng) -> Self {
         Self {
             env: JobEnvironment::new(Fleet::new(settings), rng),
-            namer: PageNamer::new(settings.page_tokens),
+            namer: PageNamer::new(settings.page_tokens()),
             balancer,
             jobs: FxHashMap::default(),
             parked: Vec::new(),

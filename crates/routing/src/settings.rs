@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use baton_kv::CacheGroups;
+
 #[derive(Clone, Copy, Debug)]
 pub struct RoutingSettings {
     pub policy: Policy,
@@ -10,8 +12,14 @@ pub struct RoutingSettings {
     pub first_token_target: Duration,
     /// The ITL that [`Disaggregate::Auto`] and the balancer aim for.
     pub token_gap_target: Duration,
-    pub page_tokens: u32,
+    pub groups: CacheGroups,
     pub page_bytes: u64,
+}
+
+impl RoutingSettings {
+    pub fn page_tokens(&self) -> u32 {
+        self.groups.page_tokens() as u32
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

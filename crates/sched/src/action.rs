@@ -33,8 +33,10 @@ pub enum WorkerAction {
     /// Stop a transfer in either direction, with a peer or with storage. Its answer is still due.
     Cancel { transfer: TransferId, reason: String },
 
-    /// Read these pages from storage, and answer with `Received`.
-    Load { transfer: TransferId, pages: Vec<(PageName, PageId)> },
+    /// Ask storage which of these keys it has, and answer with `Found`. They could spare computing `tokens` tokens.
+    Find { transfer: TransferId, names: Vec<PageName>, tokens: usize },
+    /// Read these pages from storage, and answer with `Received`. They spare computing `tokens` tokens.
+    Load { transfer: TransferId, pages: Vec<(PageName, PageId)>, tokens: usize },
     /// Write these pages to storage, and answer with `Saved`.
     Save { transfer: TransferId, pages: Vec<(PageName, PageId)> },
     /// After the writes asked for so far, mark these entries in storage as used, in order. Answer with `Touched`.

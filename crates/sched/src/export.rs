@@ -6,12 +6,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use baton_kv::Lease;
+use baton_kv::{CacheGroups, Lease, PagePlace, PagePool};
 use baton_protocol::{Outcome, Room, RoomId};
 
 use crate::action::{Outbox, WorkerAction};
 use crate::ids::{TransferId, WorkerJobId};
 use crate::job::{JobStage, JobState};
+use crate::recurrent::RecurrentState;
 use crate::timeouts;
 
 /// Closed rooms are remembered, so that a late message is refused at once and does not wait for its timeout.
@@ -39,22 +40,31 @@ pub struct RoomOffer {
 struct Export {
     /// `None` for a prefix that a peer asked for.
     room: Option<RoomId>,
-    /// The next page of the job's block table to send.
-    next_page: usize,
+    /// The importer has the pages before this one.
+    first_page: usize,
+    /// The pages to send, which are listed once the job runs, and how many of them have been.
+    places: Option<Vec<PagePlace>>,
+    next: usize,
     sent: Vec<Lease>,
     deadline: Option<Duration>,
+}
+
+impl Export {
+    fn new(room: Option<RoomId>, first_page: usize, deadline: Duration) -> Self {
+        Self { room, first_page, places: None, next: 0, sent: Vec::new(), deadline: Some(deadline) }
+    }
 }
 
 pub struct Exports {
     rooms: BTreeMap<RoomId, RoomState>,
     closed: VecDeque<RoomId>,
     transfers: BTreeMap<TransferId, Export>,
-    page_tokens: usize,
+    groups: CacheGroups,
 }
 
 impl Exports {
-    pub fn new(page_tokens: usize) -> Self {
-        Self { rooms: BTreeMap::new(), closed: VecDeque::new(), transfers: BTreeMap::new(), page_tokens }
+    pub fn new(groups: CacheGroups) -> Self {
+        Self { rooms: BTreeMap::new(), closed: VecDeque::new(), transfers: BTreeMap::new(), groups }
     }
 
     /// Puts a job in its room, and gives the offer if that has come first.
@@ -79,8 +89,8 @@ impl Exports {
             Some(&RoomState::Expected(job)) => Some(job),
             Some(_) => return Err(ROOM_IS_TAKEN),
         };
-        let (room, deadline) = (Some(offer.room.id), Some(now + timeouts::OFFER));
-        self.transfers.insert(offer.transfer, Export { room, next_page: offer.first_page, sent: Vec::new(), deadline });
+        self.transfers
+            .insert(offer.transfer, Export::new(Some(offer.room.id), offer.first_page, now + timeouts::OFFER));
         self.rooms.insert(offer.room.id, RoomState::Offered(offer));
         if let Some(job) = job {
             self.open(job, offer);
@@ -94,19 +104,21 @@ impl Exports {
     }
 
     /// Sends the pages of a running export that have become final, and commits after the last.
-    pub fn send_ready_pages(&mut self, job: &mut JobState, now: Duration, outbox: &mut Outbox) {
+    pub fn send_ready_pages(&mut self, job: &mut JobState, pool: &PagePool, now: Duration, outbox: &mut Outbox) {
         let (JobStage::Running, Some(transfer)) = (job.stage, job.export) else { return };
-        let (Some(export), Some((sequence, table))) = (self.transfers.get_mut(&transfer), job.residents().next())
-        else {
+        let (Some(export), Some((sequence, kv))) = (self.transfers.get_mut(&transfer), job.residents().next()) else {
             return;
         };
-        let is_complete = table.computed == sequence.tokens.len();
-        let ready = if is_complete { table.lease.len() } else { table.computed / self.page_tokens };
-        if ready > export.next_page {
-            let pages = table.lease.share(export.next_page..ready);
+        let (groups, tokens) = (self.groups, sequence.tokens.len());
+        let places =
+            export.places.get_or_insert_with(|| groups.missing(export.first_page, groups.transferable(tokens)));
+        let (unsent, is_complete) = (&places[export.next..], kv.computed == tokens);
+        let ready = unsent.partition_point(|place| is_complete || place.number < kv.computed / groups.page_tokens());
+        if ready > 0 {
+            let pages = kv.pin(&unsent[..ready], kv.state.as_ref().and_then(RecurrentState::outgoing), pool);
             outbox.push(WorkerAction::Send { transfer, pages: pages.pages().to_vec() });
             export.sent.push(pages);
-            export.next_page = ready;
+            export.next += ready;
         }
         if is_complete {
             self.commit(job, transfer, now, outbox);
@@ -125,8 +137,7 @@ impl Exports {
             outbox.push(WorkerAction::Send { transfer, pages: pages.pages().to_vec() });
         }
         outbox.push(WorkerAction::Commit { transfer });
-        let deadline = Some(now + timeouts::COMMIT);
-        self.transfers.insert(transfer, Export { room: None, next_page: 0, sent: vec![pages], deadline });
+        self.transfers.insert(transfer, Export { sent: vec![pages], ..Export::new(None, 0, now + timeouts::COMMIT) });
     }
 
     /// Gives up on a transfer, whose pages stay held until its answer. If it has a job, that is returned, and must be ended.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_kv::{Lease, PageId};
+use baton_kv::{CacheGroups, Lease, PageId, PagePlace, PagePool};
 use baton_protocol::{Outcome, Route};
 
 use crate::action::{Offer, Outbox, Wanted, WorkerAction};
@@ -15,6 +15,8 @@ use crate::ids::{TransferId, WorkerJobId};
 use crate::input::Transferred;
 use crate::job::{JobStage, JobState};
 use crate::planted::WorkerBug;
+use crate::recurrent::RecurrentState;
+use crate::sequence_kv::{Reach, SequenceKv};
 use crate::timeouts;
 
 /// Where pages come from. A job that is not an import tries its prefix source, then storage, and computes the rest.
@@ -22,6 +24,8 @@ use crate::timeouts;
 pub enum PageOrigin {
     Room,
     PrefixSource,
+    /// With windows or a state, storage is first asked what it has, since that decides which pages are worth loading.
+    StorageIndex,
     Storage,
 }
 
@@ -31,6 +35,8 @@ pub struct Import {
     /// The positions whose KV it brings.
     tokens: Range<usize>,
     pages: Lease,
+    /// The sequence as it will be if all the pages come. Without this, they land in the sequence's own tables.
+    ahead: Option<SequenceKv>,
     is_foreign: bool,
     /// `None` once it has been cancelled, and only its fence is awaited.
     deadline: Option<Duration>,
@@ -45,10 +51,10 @@ pub struct ArrivedPages<'a> {
 impl Import {
     /// A room must bring all its pages. What another origin does not bring is computed.
     pub fn deliver(
-        &self,
+        &mut self,
         job: &mut JobState,
         result: Result<Transferred, String>,
-        page_tokens: usize,
+        groups: CacheGroups,
     ) -> Result<ArrivedPages<'_>, Outcome> {
         let (offered, is_room) = (self.pages.len(), self.origin == PageOrigin::Room);
         let Transferred { pages: count, bytes } = match result {
@@ -60,15 +66,27 @@ impl Import {
             Ok(Transferred { pages, bytes }) => Transferred { pages: pages.min(offered), bytes },
             Err(_) => Transferred::default(),
         };
-        let tokens = self.tokens.start..self.tokens.end.min(self.tokens.start + count * page_tokens);
+        let gained = match count {
+            _ if count == offered => self.tokens.len(),
+            _ if groups.is_all_full() => count / groups.attention() * groups.page_tokens(),
+            // Part of a window or of a snapshot is of no use.
+            _ => 0,
+        };
+        let tokens = self.tokens.start..self.tokens.start + gained;
         job.credit_cached(tokens.clone());
         // A room's bytes are its exporter's to report.
         if let (Some(prefill), PageOrigin::PrefixSource) = (&mut job.prefill, self.origin) {
             prefill.report.transfer_bytes += bytes;
         }
-        if let Some(table) = &mut job.sequences[0].table {
-            table.skip_to(tokens.end);
-            table.is_foreign |= self.is_foreign && count > 0 && !WorkerBug::ForeignPagesCached.is_planted();
+        if let Some(kv) = job.sequences[0].kv.as_mut().filter(|_| gained > 0) {
+            if let Some(ahead) = self.ahead.take() {
+                *kv = ahead;
+            }
+            kv.skip_to(tokens.end);
+            kv.is_foreign |= self.is_foreign && !WorkerBug::ForeignPagesCached.is_planted();
+            if let Some(state) = &mut kv.state {
+                state.hand_over_start(tokens.end / groups.page_tokens());
+            }
         }
         Ok(ArrivedPages { tokens, pages: &self.pages.pages()[..count] })
     }
@@ -78,54 +96,135 @@ pub struct Imports {
     transfers: BTreeMap<TransferId, Import>,
     /// An import that was preempted, and until when steps wait for its pages.
     preempted: Option<(TransferId, Duration)>,
-    page_tokens: usize,
+    groups: CacheGroups,
     has_storage: bool,
 }
 
 impl Imports {
-    pub fn new(page_tokens: usize, has_storage: bool) -> Self {
-        Self { transfers: BTreeMap::new(), preempted: None, page_tokens, has_storage }
+    pub fn new(groups: CacheGroups, has_storage: bool) -> Self {
+        Self { transfers: BTreeMap::new(), preempted: None, groups, has_storage }
     }
 
     /// Asks the next origin that could have some of a job's missing pages. With none left, the job runs.
     /// `tried` is the origin that has just answered, or `None` for a job that has just been admitted.
-    pub fn fill(&mut self, job: &mut JobState, tried: Option<PageOrigin>, now: Duration, outbox: &mut Outbox) {
-        let Some((sequence, table)) = job.residents().next() else { return job.begin_running(now) };
-        let (first_page, reusable) = (table.computed / self.page_tokens, job.reusable_pages(0));
-        let source = job.spec.assignment.prefix_source.as_ref();
-        let source_pages = reusable.min(source.map_or(0, |source| source.tokens as usize) / self.page_tokens);
-        let may_load = self.has_storage && reusable > first_page;
-
-        let (origin, end, timeout, offer_to) = match (job.spec.route(), tried, source) {
-            (Route::Import(room, peer), None, _) => {
-                let timeout = job.queue_deadline.saturating_sub(now) + timeouts::ROOM;
-                (PageOrigin::Room, room.tokens, timeout, Some((peer, Wanted::Room(*room))))
-            }
-            (_, None, Some(source)) if source_pages > first_page => {
-                let timeout = timeouts::FETCH + timeouts::FETCH_PER_PAGE * (source_pages - first_page) as u32;
-                let wanted = Wanted::Prefix(sequence.names[..source_pages].to_vec());
-                (PageOrigin::PrefixSource, source_pages * self.page_tokens, timeout, Some((&source.peer, wanted)))
-            }
-            (_, None | Some(PageOrigin::PrefixSource), _) if may_load => {
-                (PageOrigin::Storage, reusable * self.page_tokens, timeouts::STORAGE_LOAD, None)
-            }
-            _ => return job.begin_running(now),
+    pub fn fill(
+        &mut self,
+        job: &mut JobState,
+        tried: Option<PageOrigin>,
+        pool: &PagePool,
+        now: Duration,
+        outbox: &mut Outbox,
+    ) {
+        let origins: &[PageOrigin] = match (job.spec.route(), tried) {
+            (Route::Import(..), None) => &[PageOrigin::Room],
+            (_, None) => &[PageOrigin::PrefixSource, self.first_of_storage()],
+            (_, Some(PageOrigin::PrefixSource)) => &[self.first_of_storage()],
+            _ => &[],
         };
-        let (transfer, lease) = (outbox.new_transfer(), table.lease.share(first_page..end.div_ceil(self.page_tokens)));
-        let pages = lease.pages().to_vec();
-        outbox.push(match offer_to {
-            Some((peer, wanted)) => {
-                WorkerAction::Receive { transfer, pages, peer: peer.clone(), offer: Offer { wanted, first_page } }
+        let (reusable, source) = (job.reusable_pages(0), &job.spec.assignment.prefix_source);
+        let source_pages = source.as_ref().map_or(0, |source| source.tokens as usize) / self.groups.page_tokens();
+        for &origin in origins {
+            let end = match (origin, job.spec.route()) {
+                (PageOrigin::Room, Route::Import(room, _)) => self.groups.transferable(room.tokens),
+                (PageOrigin::PrefixSource, _) => reusable.min(source_pages) * self.groups.page_tokens(),
+                _ if self.has_storage => reusable * self.groups.page_tokens(),
+                _ => continue,
+            };
+            if self.start(job, origin, end, pool, now, outbox) {
+                return;
             }
-            None => WorkerAction::Load {
-                transfer,
-                pages: sequence.names[first_page..].iter().copied().zip(pages).collect(),
-            },
-        });
-        let (tokens, deadline) = (first_page * self.page_tokens..end, Some(now + timeout));
-        self.transfers
-            .insert(transfer, Import { job: job.id, origin, tokens, pages: lease, is_foreign: false, deadline });
+        }
+        job.begin_running(now);
+    }
+
+    fn first_of_storage(&self) -> PageOrigin {
+        if self.groups.is_all_full() { PageOrigin::Storage } else { PageOrigin::StorageIndex }
+    }
+
+    /// Asks an origin for what a job lacks to resume after `end` tokens. Returns false if it lacks nothing, or if the pool
+    /// has no pages for that.
+    fn start(
+        &mut self,
+        job: &mut JobState,
+        origin: PageOrigin,
+        end: usize,
+        pool: &PagePool,
+        now: Duration,
+        outbox: &mut Outbox,
+    ) -> bool {
+        let Some((sequence, kv)) = job.residents().next() else { return false };
+        let (groups, names) = (self.groups, &sequence.names);
+        let (first_page, end_page) = (kv.computed / groups.page_tokens(), end / groups.page_tokens());
+        if origin != PageOrigin::Room && end <= kv.computed {
+            return false;
+        }
+        // Unlike a room, a fetch may fail and leave the job to go on, so the old windows and state are kept meanwhile.
+        let mut ahead = None;
+        if matches!(origin, PageOrigin::PrefixSource | PageOrigin::Storage) && !groups.is_all_full() {
+            let fork = ahead.insert(kv.fork(usize::MAX));
+            fork.aim_at(end, pool);
+            if !fork.grow(Reach::all(end_page), pool, 0) {
+                return false;
+            }
+        }
+        let places = if origin == PageOrigin::StorageIndex { Vec::new() } else { groups.missing(first_page, end) };
+        let target = ahead.as_ref().unwrap_or(kv);
+        let lease = target.pin(&places, target.state.as_ref().and_then(RecurrentState::incoming), pool);
+        let (transfer, pages, key) =
+            (outbox.new_transfer(), lease.pages().to_vec(), |place| groups.key_at(names, place));
+
+        let (action, timeout) = match (origin, job.spec.route(), &job.spec.assignment.prefix_source) {
+            (PageOrigin::Room, Route::Import(room, peer), _) => {
+                let offer = Offer { wanted: Wanted::Room(*room), first_page };
+                let timeout = job.queue_deadline.saturating_sub(now) + timeouts::ROOM;
+                (WorkerAction::Receive { transfer, pages, peer: peer.clone(), offer }, timeout)
+            }
+            (PageOrigin::PrefixSource, _, Some(source)) => {
+                let offer = Offer { wanted: Wanted::Prefix(names[..end_page].to_vec()), first_page };
+                let timeout = timeouts::FETCH + timeouts::FETCH_PER_PAGE * pages.len() as u32;
+                (WorkerAction::Receive { transfer, pages, peer: source.peer.clone(), offer }, timeout)
+            }
+            (PageOrigin::StorageIndex, ..) => {
+                let parts = |number| (0..indexed_parts(groups)).map(move |part| PagePlace { part, number });
+                let names = (first_page..end_page).flat_map(parts).map(key).collect();
+                (WorkerAction::Find { transfer, names, tokens: end - kv.computed }, timeouts::STORAGE_LOAD)
+            }
+            _ => {
+                let pages = places.into_iter().map(key).zip(pages).collect();
+                (WorkerAction::Load { transfer, pages, tokens: end - kv.computed }, timeouts::STORAGE_LOAD)
+            }
+        };
+        outbox.push(action);
+        let (tokens, deadline) = (first_page * groups.page_tokens()..end, Some(now + timeout));
+        let import = Import { job: job.id, origin, tokens, pages: lease, ahead, is_foreign: false, deadline };
+        self.transfers.insert(transfer, import);
         job.stage = JobStage::Filling(transfer);
+        true
+    }
+
+    /// Storage has said which keys of `search` it has, so the job loads as much as it can resume from, or else runs.
+    pub fn load_found(
+        &mut self,
+        job: &mut JobState,
+        search: &Import,
+        found: &[bool],
+        pool: &PagePool,
+        now: Duration,
+        outbox: &mut Outbox,
+    ) {
+        let (groups, parts) = (self.groups, indexed_parts(self.groups));
+        let [from, most] = [search.tokens.start, search.tokens.end].map(|tokens| tokens / groups.page_tokens());
+        let is_stored =
+            |place: PagePlace| found.get((place.number - from) * parts + place.part.min(parts - 1)) == Some(&true);
+        let prefix = groups.full_prefix(from, most, is_stored);
+        if let (Some(SequenceKv { state: Some(state), .. }), true) = (&mut job.sequences[0].kv, groups.has_full()) {
+            state.note_branch(prefix);
+        }
+        let end = groups.resume_point(from, prefix, is_stored) * groups.page_tokens();
+        let is_cancelled = search.deadline.is_none();
+        if is_cancelled || !self.start(job, PageOrigin::Storage, end, pool, now, outbox) {
+            job.begin_running(now);
+        }
     }
 
     /// The sender has another arithmetic, so its pages must never be taken for this worker's own.
@@ -157,6 +256,7 @@ impl Imports {
     pub fn abandon(&mut self, transfer: TransferId, outbox: &mut Outbox) {
         let Some(import) = self.transfers.get_mut(&transfer) else { return };
         import.pages.quarantine();
+        import.ahead = None;
         import.deadline = None;
         outbox.push(WorkerAction::Cancel { transfer, reason: "the job ended".into() });
         if WorkerBug::NoQuarantine.is_planted() {
@@ -202,4 +302,9 @@ impl Imports {
     pub fn next_deadline(&self) -> Option<Duration> {
         self.transfers.values().filter_map(|import| import.deadline).chain(self.preempted.map(|(_, until)| until)).min()
     }
+}
+
+/// How many keys of each position storage is asked for. A snapshot's first page stands for all of them.
+fn indexed_parts(groups: CacheGroups) -> usize {
+    groups.attention() + groups.state_pages().min(1)
 }

@@ -39,6 +39,8 @@ pub enum WorkerInput {
     Received(TransferId, Result<Transferred, String>),
     /// An outgoing transfer was over at this time, and its pages are no longer read.
     Sent(TransferId, Result<Transferred, String>, Duration),
+    /// Says for each key of a `Find` whether storage has it. The list may stop short.
+    Found(TransferId, Vec<bool>),
     /// A write is over, and storage has this many of its leading pages.
     Saved(TransferId, usize),
     /// A touch is over, and storage lacks these pages.

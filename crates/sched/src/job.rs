@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_kv::{Lease, PageName};
+use baton_kv::{CacheGroups, PageName, PagePool};
 use baton_protocol::{AdapterInfo, DraftStats, Event, JobChoice, Outcome, Prefilled, Route, TenantId};
 
 use crate::action::{Outbox, WorkerAction};
@@ -13,7 +13,8 @@ use crate::grammar::{GrammarState, MaskBatch};
 use crate::ids::{Address, TransferId, WorkerJobId};
 use crate::planted::WorkerBug;
 use crate::prompt_reader::PromptReader;
-use crate::sequence::{BlockTable, ChoiceSequence};
+use crate::sequence::ChoiceSequence;
+use crate::sequence_kv::SequenceKv;
 use crate::spec::JobSpec;
 
 /// The order in which one tenant's jobs get pages and steps. Lower goes first.
@@ -52,13 +53,6 @@ pub struct PendingPrefill {
     ready_since: Option<Duration>,
 }
 
-/// The prompt's KV, which is kept until every choice has a block table that starts with it.
-pub struct SharedPrompt {
-    pub lease: Lease,
-    pub tokens: usize,
-    pub is_foreign: bool,
-}
-
 pub struct JobState {
     pub id: WorkerJobId,
     pub address: Address,
@@ -69,7 +63,8 @@ pub struct JobState {
     pub queue_deadline: Duration,
     /// The first one computes the prompt, and the others wait for it.
     pub sequences: Vec<ChoiceSequence>,
-    pub shared_prompt: Option<SharedPrompt>,
+    /// The prompt's KV, which is kept until every choice has pages that start with it.
+    pub shared_prompt: Option<SequenceKv>,
     /// `None` once the router has been told that the prompt is in place.
     pub prefill: Option<PendingPrefill>,
     pub reader: PromptReader,
@@ -83,11 +78,11 @@ pub struct JobState {
     pub preemptions: u32,
     /// The first choice was cancelled while the others still needed it to compute the prompt.
     pub first_is_cancelled: bool,
-    page_tokens: usize,
+    groups: CacheGroups,
 }
 
 impl JobState {
-    pub fn new(id: WorkerJobId, address: Address, spec: Arc<JobSpec>, page_tokens: usize, received: Duration) -> Self {
+    pub fn new(id: WorkerJobId, address: Address, spec: Arc<JobSpec>, groups: CacheGroups, received: Duration) -> Self {
         Self {
             id,
             address,
@@ -105,7 +100,7 @@ impl JobState {
             has_generated: false,
             preemptions: 0,
             first_is_cancelled: false,
-            page_tokens,
+            groups,
             spec,
         }
     }
@@ -146,8 +141,8 @@ impl JobState {
     }
 
     /// The sequences that hold pages.
-    pub fn residents(&self) -> impl Iterator<Item = (&ChoiceSequence, &BlockTable)> {
-        self.sequences.iter().filter_map(|sequence| Some((sequence, sequence.table.as_ref()?)))
+    pub fn residents(&self) -> impl Iterator<Item = (&ChoiceSequence, &SequenceKv)> {
+        self.sequences.iter().filter_map(|sequence| Some((sequence, sequence.kv.as_ref()?)))
     }
 
     pub fn holds_pages(&self) -> bool {
@@ -157,7 +152,7 @@ impl JobState {
     /// The first sequence that should be given pages: one that was preempted, or a choice that has yet to start.
     pub fn next_to_resume(&self) -> Option<usize> {
         let allowed = if self.is_prefilling() { 1 } else { usize::MAX };
-        self.sequences.iter().take(allowed).position(|sequence| sequence.table.is_none())
+        self.sequences.iter().take(allowed).position(|sequence| sequence.kv.is_none())
     }
 
     /// How many of the unscheduled tokens of sequence `index` can be run now.
@@ -172,14 +167,14 @@ impl JobState {
     pub fn reusable_pages(&self, index: usize) -> usize {
         // The last token is run for its output, for which only an export has no use.
         let tokens = self.sequences[index].tokens.len() - usize::from(!self.is_export());
-        tokens.min(self.reader.first_unread().unwrap_or(usize::MAX)) / self.page_tokens
+        tokens.min(self.reader.first_unread().unwrap_or(usize::MAX)) / self.groups.page_tokens()
     }
 
-    /// The most pages that `sequence` can ever need.
-    pub fn final_pages(&self, sequence: &ChoiceSequence) -> usize {
+    /// The most tokens whose KV `sequence` can ever have.
+    pub fn final_tokens(&self, sequence: &ChoiceSequence) -> usize {
         let job = self.spec.job();
         let tokens = if sequence.choice.is_some() { job.prompt.len() + job.max_tokens as usize - 1 } else { 0 };
-        tokens.max(sequence.tokens.len()).div_ceil(self.page_tokens)
+        tokens.max(sequence.tokens.len())
     }
 
     fn prefilling_sequence(&self) -> Option<&ChoiceSequence> {
@@ -189,13 +184,13 @@ impl JobState {
     /// The prompt tokens that its tenant has yet to be charged for.
     pub fn owed(&self) -> usize {
         let Some(first) = self.prefilling_sequence() else { return 0 };
-        first.tokens.len() - first.table.as_ref().map_or(0, |table| table.scheduled).max(first.paid)
+        first.tokens.len() - first.kv.as_ref().map_or(0, |kv| kv.scheduled).max(first.paid)
     }
 
     /// The prompt tokens that this worker has yet to compute.
     pub fn backlog(&self) -> usize {
         let Some(first) = self.prefilling_sequence() else { return 0 };
-        let computed = first.table.as_ref().map_or(0, |table| table.computed);
+        let computed = first.kv.as_ref().map_or(0, |kv| kv.computed);
         let imported = if let Route::Import(room, _) = self.spec.route() { room.tokens } else { 0 };
         first.tokens.len().saturating_sub(computed.max(imported))
     }
@@ -205,11 +200,12 @@ impl JobState {
         if self.sequences[index].lacks_prompt() {
             self.prepend_prompt(index);
         }
-        let ChoiceSequence { tokens, names, .. } = &mut self.sequences[index];
-        for page in names.len()..tokens.len() / self.page_tokens {
-            let start = page * self.page_tokens;
+        let (ChoiceSequence { tokens, names, .. }, page_tokens) =
+            (&mut self.sequences[index], self.groups.page_tokens());
+        for page in names.len()..tokens.len() / page_tokens {
+            let start = page * page_tokens;
             let parent = names.last().unwrap_or(&self.spec.root);
-            names.push(parent.child(start, &tokens[start..start + self.page_tokens], &self.spec.media));
+            names.push(parent.child(start, &tokens[start..start + page_tokens], &self.spec.media));
         }
     }
 
@@ -217,7 +213,7 @@ impl JobState {
     fn prepend_prompt(&mut self, index: usize) {
         let prompt = &self.spec.job().prompt;
         let known = self.sequences.iter().map(|other| &other.names[..]).max_by_key(|names| names.len());
-        let names = known.unwrap_or_default().iter().take(prompt.len() / self.page_tokens).copied().collect();
+        let names = known.unwrap_or_default().iter().take(prompt.len() / self.groups.page_tokens()).copied().collect();
         let sequence = &mut self.sequences[index];
         sequence.tokens = [prompt, &sequence.tokens[..]].concat();
         (sequence.prompt_tokens, sequence.names) = (prompt.len(), names);
@@ -227,34 +223,35 @@ impl JobState {
     pub fn publish(&mut self, index: usize) -> Vec<PageName> {
         self.name_pages(index);
         let sequence = &mut self.sequences[index];
-        let Some(table) = sequence.table.as_mut().filter(|table| !table.is_foreign) else { return Vec::new() };
-        let full = table.computed / self.page_tokens;
-        let filled = std::mem::replace(&mut table.published, full)..full;
-        filled
-            .filter(|&page| table.lease.publish(page, &sequence.names[page]))
-            .map(|page| sequence.names[page])
-            .collect()
+        sequence.kv.as_mut().map_or_else(Vec::new, |kv| kv.publish(&sequence.names))
+    }
+
+    /// Like [`publish`](Self::publish), for the pages of a transfer. If any came, a snapshot was among them.
+    pub fn publish_arrival(&mut self, any_came: bool) -> Vec<PageName> {
+        let mut keys = self.publish(0);
+        if let ChoiceSequence { kv: Some(kv), names, .. } = &mut self.sequences[0]
+            && let (Some(state), true) = (&mut kv.state, any_came && !kv.is_foreign)
+        {
+            keys.extend(state.publish_start(&names[kv.published - 1]));
+        }
+        keys
+    }
+
+    pub fn release_windows(&mut self, index: usize) {
+        if let Some(kv) = &mut self.sequences[index].kv {
+            kv.release_windows();
+        }
     }
 
     /// Skips the prompt's pages that another job has computed since this one was admitted, and says how many tokens.
-    pub fn adopt_cached_pages(&mut self) -> usize {
-        if !self.is_prefilling() {
-            return 0;
-        }
+    pub fn adopt_cached_pages(&mut self, pool: &PagePool) -> usize {
         let (reusable, sequence) = (self.reusable_pages(0), &mut self.sequences[0]);
-        let Some(table) = &mut sequence.table else { return 0 };
-        if table.computed < table.scheduled || table.is_foreign {
+        let Some(kv) = sequence.kv.as_mut().filter(|kv| kv.computed == kv.scheduled && !kv.is_foreign) else {
             return 0;
-        }
-        let before = table.computed;
-        for page in before / self.page_tokens..reusable.min(sequence.names.len()) {
-            if !table.lease.adopt(page, &sequence.names[page]) {
-                break;
-            }
-            table.skip_to((page + 1) * self.page_tokens);
-            table.published = page + 1;
-        }
-        let gained = before..table.computed;
+        };
+        let before = kv.computed;
+        kv.adopt_cached(&sequence.names[..reusable.min(sequence.names.len())], pool);
+        let gained = before..kv.computed;
         self.credit_cached(gained.clone());
         gained.len()
     }
@@ -304,26 +301,25 @@ impl JobState {
         outbox.tell(self.address, Event::Prefilled(Box::new(report)));
     }
 
-    /// Lets the other choices start from the first one's pages. Each runs the prompt's last token for itself.
+    /// Lets the other choices start from the first one's pages. Each runs the prompt's last token for itself. Where a
+    /// state or a window rules that out, they start from the prefix cache like any other sequence.
     pub fn share_prompt(&mut self) {
-        if let [ChoiceSequence { table: Some(first), .. }, _, ..] = &self.sequences[..] {
-            let tokens = self.spec.job().prompt.len() - 1;
-            let lease = first.lease.fork(tokens.div_ceil(self.page_tokens));
-            self.shared_prompt = Some(SharedPrompt { lease, tokens, is_foreign: first.is_foreign });
+        if let [ChoiceSequence { kv: Some(first), .. }, _, ..] = &self.sequences[..] {
+            self.shared_prompt = first.share_prefix(self.spec.job().prompt.len() - 1);
         }
     }
 
     /// Lets the shared prompt go once no choice is waiting for it.
     pub fn release_shared_prompt(&mut self) {
-        if self.sequences.iter().all(|sequence| sequence.table.is_some()) {
+        if self.sequences.iter().all(|sequence| sequence.kv.is_some()) {
             self.shared_prompt = None;
         }
     }
 
     /// Takes the pages of the last sequence that has any. Its full pages stay cached, and it resumes from them.
     pub fn preempt(&mut self) {
-        if let Some(sequence) = self.sequences.iter_mut().rfind(|sequence| sequence.table.is_some()) {
-            sequence.paid = sequence.table.take().map_or(0, |table| table.computed).max(sequence.paid);
+        if let Some(sequence) = self.sequences.iter_mut().rfind(|sequence| sequence.kv.is_some()) {
+            sequence.paid = sequence.kv.take().map_or(0, |kv| kv.computed).max(sequence.paid);
         }
         self.preemptions += 1;
         if !self.holds_pages() {

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use baton_kv::CacheGroups;
+
 /// The most draft tokens that follow one sequence's last token in a step.
 pub const MAX_DRAFT_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct WorkerLimits {
-    pub page_tokens: usize,
+    pub groups: CacheGroups,
     /// The sequences that decode in one step, and the slots for sequences that hold pages. Exports have as many slots
     /// again, so that imports can never crowd them out.
     pub max_running: usize,
@@ -22,10 +24,18 @@ pub struct WorkerLimits {
     pub depth: usize,
     /// The number of pipeline stages, which is how many of those steps compute at the same time.
     pub stages: usize,
+    /// Whether a decode step may be planned while the one before it runs. The engine then supplies each sequence's token.
+    pub overlaps: bool,
     /// `None` for a worker without storage.
     pub storage: Option<WritePolicy>,
     /// How long running jobs may go on once the worker drains.
     pub drain: Duration,
+}
+
+impl WorkerLimits {
+    pub fn page_tokens(&self) -> usize {
+        self.groups.page_tokens()
+    }
 }
 
 /// When a cached page is written to storage.

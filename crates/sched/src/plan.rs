@@ -9,6 +9,8 @@ use rustc_hash::FxHashSet;
 use crate::ids::WorkerJobId;
 use crate::limits::WorkerLimits;
 use crate::pacing::StepBudget;
+use crate::recurrent::SavedStates;
+use crate::sequence_kv::Reach;
 use crate::shares::ByTenant;
 use crate::step::InflightStep;
 use crate::table::JobTable;
@@ -31,6 +33,8 @@ pub struct StepPlanner<'a> {
     under_way: FxHashSet<PageName>,
     /// How many sequences each tenant decodes in this step.
     decodes: ByTenant<usize>,
+    /// Sequences may go on from the tokens that the one step in flight is sampling.
+    may_follow: bool,
 }
 
 impl<'a> StepPlanner<'a> {
@@ -43,7 +47,8 @@ impl<'a> StepPlanner<'a> {
     ) -> Self {
         let under_way = earlier.iter().flat_map(|step| &step.completes).copied().collect();
         let (step, inflight, decodes) = Default::default();
-        Self { jobs, pool, limits, budget, step, inflight, under_way, decodes }
+        let may_follow = may_follow(limits, earlier);
+        Self { jobs, pool, limits, budget, step, inflight, under_way, decodes, may_follow }
     }
 
     /// Gives `None` if no job has work that can run.
@@ -68,7 +73,7 @@ impl<'a> StepPlanner<'a> {
         let (allowed, mut taken) = (self.limits.prefill_tokens / 2, 0);
         // A draft token attends to as many positions as the token before it.
         let mut spare_positions = self.budget.decode_positions.saturating_sub(turns::positions(self.jobs, &sequences));
-        let page_tokens = self.limits.page_tokens;
+        let page_tokens = self.limits.page_tokens();
         for SequenceKey { job, index } in sequences {
             let Some(job) = self.jobs.get_mut(job) else { continue };
             let sequence = &mut job.sequences[index];
@@ -77,15 +82,31 @@ impl<'a> StepPlanner<'a> {
             }
             let length = sequence.tokens.len();
             sequence.draft.truncate(sequence.max_draft(&job.spec).min(allowed - taken).min(spare_positions / length));
-            let Some(table) = &mut sequence.table else { continue };
-            // A draft is never worth a preemption, so it leaves a page for each resident sequence.
-            if !self.pool.grow(&mut table.lease, (length + sequence.draft.len()).div_ceil(page_tokens), residents) {
-                sequence.draft.truncate(table.lease.len() * page_tokens - length);
+            let Some(kv) = &mut sequence.kv else { continue };
+            // Behind a step in flight, a sequence may lack the page for its token. It gets that once the step has ended.
+            let end = kv.scheduled + 1;
+            if !kv.grow(Reach::all(end.div_ceil(page_tokens)), self.pool, 0) {
+                continue;
+            }
+            let mut states = SavedStates::default();
+            if end > length {
+                sequence.draft.clear();
+            }
+            if !sequence.draft.is_empty() {
+                // A draft is never worth a preemption, so it leaves a page in each group for each resident sequence.
+                let spare = residents * self.limits.groups.attention();
+                if !kv.grow(Reach::all((end + sequence.draft.len()).div_ceil(page_tokens)), self.pool, spare) {
+                    sequence.draft.truncate(kv.end() * page_tokens - end);
+                }
+                if let Some(state) = &kv.state {
+                    states = state.reserve_drafts(sequence.draft.len(), self.pool, spare);
+                    sequence.draft.truncate(states.draft_tokens());
+                }
             }
             sequence.steps_missed = 0;
             taken += sequence.draft.len();
             spare_positions -= sequence.draft.len() * length;
-            self.inflight.add_chunk(&mut self.step, job, index, 1, page_tokens);
+            self.inflight.add_chunk(&mut self.step, job, (index, 1), states, self.pool);
             let tenant = job.tenant();
             *self.decodes.entry(tenant).or_default() += 1;
             self.jobs.charge(tenant, 1);
@@ -96,7 +117,10 @@ impl<'a> StepPlanner<'a> {
     fn choose_decodes(&mut self, running: &[WorkerJobId], residents: usize) -> Vec<SequenceKey> {
         let mut sequences = Vec::new();
         for job in running.iter().map(|&id| &self.jobs[id]) {
-            let can_decode = |&index: &usize| job.sequences[index].is_decoding() && job.runnable(index) > 0;
+            let can_decode = |&index: &usize| {
+                let sequence = &job.sequences[index];
+                sequence.is_decoding() && job.runnable(index) > 0 || self.may_follow && sequence.can_follow(&job.spec)
+            };
             sequences
                 .extend((0..job.sequences.len()).filter(can_decode).map(|index| SequenceKey { job: job.id, index }));
         }
@@ -164,15 +188,15 @@ impl<'a> StepPlanner<'a> {
     /// Takes up to `most` tokens of one prompt, and returns how many.
     fn take_chunk(&mut self, SequenceKey { job, index }: SequenceKey, most: usize) -> usize {
         let Some(job) = self.jobs.get_mut(job) else { return 0 };
-        let (sequence, count, page_tokens) =
-            (&job.sequences[index], job.runnable(index).min(most), self.limits.page_tokens);
-        let Some(table) = &sequence.table else { return 0 };
+        let (sequence, page_tokens) = (&job.sequences[index], self.limits.page_tokens());
+        let Some(kv) = &sequence.kv else { return 0 };
+        let count = job.runnable(index).min(most).min((kv.end() * page_tokens).saturating_sub(kv.scheduled));
         if count == 0 || sequence.is_decoding() {
             return 0;
         }
-        let end = table.scheduled + count;
-        if job.is_prefilling() && !table.is_foreign {
-            let pages = table.scheduled / page_tokens..end / page_tokens;
+        let end = kv.scheduled + count;
+        if job.is_prefilling() && !kv.is_foreign {
+            let pages = kv.scheduled / page_tokens..end / page_tokens;
             // Another job is computing this very page, so this one waits a step and adopts it.
             if pages.start < job.reusable_pages(index) && self.under_way.contains(&sequence.names[pages.start]) {
                 return 0;
@@ -181,10 +205,16 @@ impl<'a> StepPlanner<'a> {
             self.inflight.completes.extend(&sequence.names[pages]);
         }
         let (tenant, unpaid) = (job.tenant(), count.min(end.saturating_sub(sequence.paid)));
-        self.inflight.add_chunk(&mut self.step, job, index, count, page_tokens);
+        self.inflight.add_chunk(&mut self.step, job, (index, count), SavedStates::default(), self.pool);
         self.jobs.charge(tenant, unpaid);
         count
     }
+}
+
+/// Whether the next step may decode behind the one in flight. If one sequence had to wait for the host, it would fall into
+/// every second step, so then they all wait.
+pub fn may_follow(limits: &WorkerLimits, in_flight: &VecDeque<InflightStep>) -> bool {
+    limits.overlaps && in_flight.len() == 1 && !in_flight[0].needs_host
 }
 
 /// The prompt tokens of an ordinary step. Inputs are taken only between steps, so steps are short while a stream or an

@@ -16,6 +16,12 @@ pub enum WorkerBug {
     MasksNotAwaited,
     /// An adapter is unloaded although a job or a step still uses it.
     AdapterUnloadedEarly,
+    /// A cache hit needs only the attention layers' pages, and no snapshot.
+    HitOnAttentionAlone,
+    /// The state goes on from after the whole draft, even where tokens of it were rejected.
+    RejectedDraftKept,
+    /// The pages that a sequence lets go are reused while a step in flight still uses them.
+    StepHoldsNothing,
 }
 
 #[cfg(feature = "planted-bugs")]

@@ -17,6 +17,8 @@ pub enum Victim {
     Sequence(WorkerJobId),
     /// A job whose pages are being filled. If they come from a room, it ends with this outcome.
     Import(TransferId, Outcome),
+    /// An export whose transfer holds some of its pages, so that it has to end.
+    Export(WorkerJobId),
 }
 
 impl Victim {
@@ -43,7 +45,15 @@ impl PageHolders<'_> {
         } else {
             self.jobs.shares().tenants().map(|(tenant, _)| tenant.id).collect()
         };
-        tenants.into_iter().find_map(|tenant| self.least_urgent(tenant))
+        tenants.into_iter().find_map(|tenant| self.least_urgent(tenant)).or_else(|| self.least_urgent_export())
+    }
+
+    /// An export takes a window's pages as it goes, so two of them can be in each other's way. One alone fits, and only
+    /// has to wait for transfers to end.
+    fn least_urgent_export(&self) -> Option<Victim> {
+        let mut running = self.jobs.active().rev().filter(|job| job.stage == JobStage::Running && job.holds_pages());
+        let (last, _) = (running.next()?, running.next()?);
+        Some(if self.exports.has_sent(last) { Victim::Export(last.id) } else { Victim::Sequence(last.id) })
     }
 
     fn least_urgent(&self, tenant: TenantId) -> Option<Victim> {
@@ -96,7 +106,7 @@ impl PageHolders<'_> {
     fn pages_held(&self) -> ByTenant<usize> {
         let mut pages = ByTenant::<FxHashSet<PageId>>::new();
         for job in self.jobs.active() {
-            pages.entry(job.tenant()).or_default().extend(job.residents().flat_map(|(_, table)| table.lease.pages()));
+            pages.entry(job.tenant()).or_default().extend(job.residents().flat_map(|(_, kv)| kv.pages()));
         }
         pages.into_iter().map(|(tenant, pages)| (tenant, pages.len())).collect()
     }
@@ -111,7 +121,7 @@ impl PageHolders<'_> {
 
     /// Whether preempting the job would free pages, with no step or outgoing transfer still holding them.
     fn can_yield(&self, job: &JobState) -> bool {
-        let is_idle = job.residents().last().is_some_and(|(_, table)| table.computed == table.scheduled);
+        let is_idle = job.residents().last().is_some_and(|(_, kv)| kv.computed == kv.scheduled);
         self.imports.awaits_room(job) || job.stage == JobStage::Running && is_idle && !self.exports.has_sent(job)
     }
 }

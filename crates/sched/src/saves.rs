@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use baton_kv::{Lease, PageName, PagePool};
+use baton_kv::{CacheGroups, Lease, PageName, PagePool};
 use rustc_hash::FxHashSet;
 
 use crate::action::{Outbox, WorkerAction};
@@ -77,9 +77,17 @@ impl Saves {
 
     /// Storage does not see hits in the pool, so it would evict the hottest prefix first. A sequence's pages are
     /// touched from the last to the first, because an entry is of no use without those before it.
-    pub fn finished(&mut self, sequence: &ChoiceSequence, pool: &PagePool) {
-        let (Some(table), Some(_)) = (&sequence.table, self.policy) else { return };
-        for name in sequence.names.iter().take(table.published).rev() {
+    pub fn finished(&mut self, sequence: &ChoiceSequence, groups: CacheGroups, pool: &PagePool) {
+        let (Some(kv), Some(_)) = (&sequence.kv, self.policy) else { return };
+        let keys = |pages: usize| groups.keys(&sequence.names[..pages.min(kv.published)], 0);
+        let mut needed = keys(usize::MAX);
+        // The answer's last snapshot was not written while a later one could replace it.
+        self.published(&needed[needed.len().saturating_sub(groups.state_pages())..], pool);
+        if !groups.is_all_full() {
+            // The same prompt resumes from other pages than the next turn does.
+            needed.extend(keys(sequence.prompt_tokens.saturating_sub(1) / groups.page_tokens()));
+        }
+        for name in needed.iter().rev() {
             if self.to_touch.insert(*name) {
                 self.touches.push_back((self.enqueued, *name));
             }

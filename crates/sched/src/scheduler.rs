@@ -19,7 +19,7 @@ use crate::input::Transferred;
 use crate::job::{JobClass, JobStage, JobState};
 use crate::limits::WorkerLimits;
 use crate::pacing::StepBudget;
-use crate::plan::{PlannedStep, StepPlanner};
+use crate::plan::{PlannedStep, StepPlanner, may_follow};
 use crate::planted::WorkerBug;
 use crate::preempt::{PageHolders, Victim};
 use crate::saves::Saves;
@@ -60,8 +60,8 @@ impl Scheduler {
     pub fn new(limits: WorkerLimits, pool: PagePool) -> Self {
         Self {
             jobs: JobTable::new(limits.prefill_tokens),
-            imports: Imports::new(limits.page_tokens, limits.storage.is_some()),
-            exports: Exports::new(limits.page_tokens),
+            imports: Imports::new(limits.groups, limits.storage.is_some()),
+            exports: Exports::new(limits.groups),
             saves: Saves::new(limits.storage),
             steps_in_flight: VecDeque::new(),
             arrived: BTreeSet::new(),
@@ -99,7 +99,7 @@ impl Scheduler {
     pub fn end(&mut self, id: WorkerJobId, outcome: Outcome) {
         let Some(job) = self.jobs.remove(id) else { return };
         for sequence in &job.sequences {
-            self.saves.finished(sequence, &self.pool);
+            self.saves.finished(sequence, self.limits.groups, &self.pool);
         }
         if let JobStage::Filling(transfer) = job.stage {
             self.imports.abandon(transfer, &mut self.outbox);
@@ -146,15 +146,18 @@ impl Scheduler {
     /// Whether another step may start.
     ///
     /// At most one step for each pipeline stage may decode. With more, the sequences would settle into separate batches,
-    /// each of which reads all the weights, where one batch could have carried them all.
+    /// each of which reads all the weights, where one batch could have carried them all. A step that follows the one in
+    /// flight is no such batch, since it takes the same sequences again.
     pub fn can_start_step(&self) -> bool {
         let decoding = self.steps_in_flight.iter().filter(|step| step.decodes).count();
-        self.steps_in_flight.len() < self.limits.depth && decoding < self.limits.stages
+        let may_decode = decoding < self.limits.stages || may_follow(&self.limits, &self.steps_in_flight);
+        self.steps_in_flight.len() < self.limits.depth && may_decode
     }
 
     /// Admits what fits, and returns the next step if there is work and the engine can take it.
     pub fn plan(&mut self, budget: StepBudget, now: Duration) -> Option<Step> {
         self.saves.resume();
+        self.adopt_cached_pages(now);
         if !self.grow_sequences(now) {
             return None;
         }
@@ -163,7 +166,6 @@ impl Scheduler {
         if !self.can_start_step() {
             return None;
         }
-        self.adopt_cached_pages(now);
         let planner = StepPlanner::new(&mut self.jobs, &self.pool, &self.limits, budget, &self.steps_in_flight);
         let PlannedStep { mut step, mut inflight, prompt_tokens } = planner.plan()?;
         self.counters.prefilled += prompt_tokens as u64;
@@ -183,33 +185,34 @@ impl Scheduler {
             Vec::from_iter(self.jobs.active().filter(|job| job.is_prefilling() && job.can_run()).map(|job| job.id))
         {
             let Some(job) = self.jobs.get_mut(id) else { continue };
-            self.counters.pool_hits += job.adopt_cached_pages() as u64;
-            self.exports.send_ready_pages(job, now, &mut self.outbox);
+            self.counters.pool_hits += job.adopt_cached_pages(&self.pool) as u64;
+            self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);
         }
     }
 
     /// Records the oldest step, given the outputs of each of its chunks.
     pub fn record(&mut self, outputs: Vec<Vec<RowOutput>>, now: Duration) {
         let Some(step) = self.steps_in_flight.pop_front() else { return };
-        for (chunk, outputs) in step.chunks.iter().zip(outputs) {
+        for (chunk, outputs) in step.chunks.into_iter().zip(outputs) {
             self.record_chunk(chunk, outputs, now);
         }
     }
 
-    fn record_chunk(&mut self, chunk: &InflightChunk, mut outputs: Vec<RowOutput>, now: Duration) {
+    fn record_chunk(&mut self, mut chunk: InflightChunk, mut outputs: Vec<RowOutput>, now: Duration) {
         let Some(job) = self.jobs.get_mut(chunk.job) else { return };
         chunk.record_prompt_outputs(job, &mut outputs, &mut self.outbox);
         let Some(index) = job.find(chunk.choice) else { return };
-        let Some(table) = &mut job.sequences[index].table else { return };
-        table.computed = chunk.positions.end;
+        let Some(kv) = &mut job.sequences[index].kv else { return };
+        kv.computed = chunk.positions.end;
         if chunk.positions.end < job.sequences[index].tokens.len() || job.is_export() {
-            self.saves.published(&job.publish(index), &self.pool);
-            return self.exports.send_ready_pages(job, now, &mut self.outbox);
+            self.saves.published(&chunk.publish(job, index, &self.pool), &self.pool);
+            job.release_windows(index);
+            return self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);
         }
         let ends_prompt = job.is_prefilling();
         if ends_prompt {
             // Publishing may replace a page with an equal cached one, so it comes before the choices share pages.
-            self.saves.published(&job.publish(0), &self.pool);
+            self.saves.published(&chunk.publish(job, 0, &self.pool), &self.pool);
             job.report_prefilled(now, now, &mut self.outbox);
             job.share_prompt();
         }
@@ -217,9 +220,10 @@ impl Scheduler {
         self.counters.generated += accepted.tokens as u64;
         self.counters.drafted += chunk.draft.len() as u64;
         self.counters.accepted += accepted.draft_tokens as u64;
-        self.saves.published(&job.publish(index), &self.pool);
+        self.saves.published(&chunk.publish(job, index, &self.pool), &self.pool);
+        job.release_windows(index);
         if accepted.is_finished {
-            self.saves.finished(&job.sequences.remove(index), &self.pool);
+            self.saves.finished(&job.sequences.remove(index), self.limits.groups, &self.pool);
         }
         let (tenant, is_done) = (job.tenant(), job.sequences.is_empty());
         self.jobs.charge(tenant, accepted.draft_tokens);
@@ -246,13 +250,19 @@ impl Scheduler {
     /// Makes sure that every running sequence has a page for its last token, preempting others if need be. Returns false
     /// if that has to wait for steps in flight, or for pages on their way back.
     fn grow_sequences(&mut self, now: Duration) -> bool {
-        while !self.jobs.grow_block_tables(&self.pool, self.limits.page_tokens) {
+        while !self.jobs.all_active(|job| admit::grow(job, &self.pool, self.limits.page_tokens())) {
             let writes_give_way = self.saves.give_way(self.pool.shortfall(1).max(1), &mut self.outbox);
             if writes_give_way || self.imports.awaits_fence() || !self.steps_in_flight.is_empty() {
                 return false;
             }
             let Some(victim) = self.holders().victim_for_growth() else { return false };
             self.preempt(victim, now);
+        }
+        if !self.limits.groups.windows().is_empty() {
+            self.jobs.all_active(|job| {
+                admit::top_up_windows(job, &self.pool, &self.limits);
+                true
+            });
         }
         true
     }
@@ -281,48 +291,49 @@ impl Scheduler {
         if !claims::has_slot(&self.jobs, claim, self.limits.max_running) {
             return false;
         }
-        let spare = admit::headroom(&self.jobs, claim.class);
+        let spare = admit::headroom(&self.jobs, claim.class, &self.limits);
         let Some(job) = self.jobs.get_mut(claim.job) else { return false };
-        let mut admission = Admission::prepare(job, claim.index, &self.pool, self.limits.page_tokens);
-        let pages = admission.pages;
-        if self.pool.grow(&mut admission.table.lease, pages, spare) {
+        let mut admission = Admission::prepare(job, claim.index, &self.pool, &self.limits);
+        let (pages, missing) =
+            (admission.pages(), self.pool.shortfall(admission.kv.missing_pages(admission.reach) + spare));
+        if missing == 0 && admission.kv.grow(admission.reach, &self.pool, spare) {
             self.grant(claim, admission, now);
             return true;
         }
-        let missing = self.pool.shortfall(pages.saturating_sub(admission.table.lease.len()) + spare);
         let writes_give_way = self.saves.give_way(missing, &mut self.outbox);
         drop(admission);
-        if self.unblock(claim.job) {
+        if self.unblock(claim.job, pages) {
             return true;
         }
         // If writes to storage are about to release their pages, wait for those and preempt nobody.
         !writes_give_way && self.reclaim(claim, pages, missing, now)
     }
 
-    fn grant(&mut self, claim: &PageClaim, Admission { table, cached_tokens, .. }: Admission, now: Duration) {
+    fn grant(&mut self, claim: &PageClaim, Admission { kv, cached_tokens, .. }: Admission, now: Duration) {
         let is_new = self.jobs.activate(claim.job);
         let Some(job) = self.jobs.get_mut(claim.job) else { return };
-        job.sequences[claim.index].table = Some(table);
+        job.sequences[claim.index].kv = Some(kv);
         job.release_shared_prompt();
         if is_new {
-            self.saves.used_again(&job.sequences[0].names[..cached_tokens / self.limits.page_tokens], &self.pool);
+            let hit = &job.sequences[0].names[..cached_tokens / self.limits.page_tokens()];
+            self.saves.used_again(&self.limits.groups.keys(hit, 0), &self.pool);
             self.counters.pool_hits += cached_tokens as u64;
             job.credit_cached(0..cached_tokens);
             job.note_admission(now);
-            self.imports.fill(job, None, now, &mut self.outbox);
+            self.imports.fill(job, None, &self.pool, now, &mut self.outbox);
         }
         // An export may find all its pages cached, and then no step would send them.
-        self.exports.send_ready_pages(job, now, &mut self.outbox);
+        self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);
     }
 
     /// Deals with the two cases in which waiting for pages could last for ever. Returns whether there was one.
-    fn unblock(&mut self, id: WorkerJobId) -> bool {
+    fn unblock(&mut self, id: WorkerJobId, pages: usize) -> bool {
         // A shared prompt is held for choices that all wait for pages themselves.
         if let Some(job) = self.jobs.all_mut().rfind(|job| job.shared_prompt.is_some() && !job.holds_pages()) {
             job.shared_prompt = None;
             return true;
         }
-        if admit::could_deadlock(&self.jobs[id], &self.jobs, &self.imports, &self.pool) {
+        if admit::could_deadlock(&self.jobs[id], pages, &self.jobs, &self.imports, &self.pool) {
             self.end(id, Outcome::RoomFailed("the pages it needs are reserved for imports".into()));
             return true;
         }
@@ -335,7 +346,7 @@ impl Scheduler {
         if !self.jobs.shares().is_shared() || missing == 0 || are_on_their_way {
             return false;
         }
-        let victim = self.holders().victim_for_claim(claim, pages, self.pool.capacity(), self.limits.page_tokens);
+        let victim = self.holders().victim_for_claim(claim, pages, self.pool.capacity(), self.limits.page_tokens());
         let Some(victim) = victim else { return false };
         self.preempt(victim, now);
         true
@@ -357,6 +368,7 @@ impl Scheduler {
                 let Some(id) = self.imports.fail(transfer, &outcome.to_string(), &mut self.outbox) else { return };
                 self.end(id, outcome);
             }
+            Victim::Export(id) => self.end(id, Outcome::RoomFailed("another export needed its pages".into())),
         }
         self.counters.preemptions += 1;
     }
@@ -378,7 +390,7 @@ impl Scheduler {
                 }
             }
             Wanted::Prefix(names) => {
-                let pages = self.pool.pin(names.get(first_page..).unwrap_or_default());
+                let pages = self.pool.pin(&self.limits.groups.keys(&names, first_page));
                 self.exports.send_prefix(transfer, pages, now, &mut self.outbox);
             }
         }
@@ -389,12 +401,14 @@ impl Scheduler {
     fn open_room(&mut self, id: WorkerJobId, offer: RoomOffer, now: Duration) {
         let Some(job) = self.jobs.get_mut(id) else { return };
         job.export = Some(offer.transfer);
-        let held_tokens = offer.first_page.saturating_mul(self.limits.page_tokens);
+        let held_tokens = offer.first_page.saturating_mul(self.limits.page_tokens());
         if !matches!(job.spec.route(), Route::Export(room, _) if *room == offer.room && held_tokens <= room.tokens) {
             self.end(id, Outcome::RoomFailed("the offer does not match the room".into()));
         } else if WorkerBug::ExporterFirst.is_planted() && job.stage != JobStage::Waiting {
-            self.exports.send_ready_pages(job, now, &mut self.outbox);
-        } else if held_tokens == offer.room.tokens && job.reader.first_unread().is_none() {
+            self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);
+        } else if held_tokens == self.limits.groups.transferable(offer.room.tokens)
+            && job.reader.first_unread().is_none()
+        {
             // The importer has every page already, so there is nothing to compute.
             job.credit_cached(0..held_tokens);
             job.note_admission(now);
@@ -423,24 +437,25 @@ impl Scheduler {
     }
 
     pub fn received(&mut self, transfer: TransferId, result: Result<Transferred, String>, now: Duration) {
-        let Some(import) = self.imports.take_fenced(transfer) else { return };
+        let Some(mut import) = self.imports.take_fenced(transfer) else { return };
         let Some(job) = self.jobs.get_mut(import.job) else { return };
-        let arrival = match import.deliver(job, result, self.limits.page_tokens) {
+        let (id, origin) = (import.job, import.origin);
+        let arrival = match import.deliver(job, result, self.limits.groups) {
             Ok(arrival) => arrival,
-            Err(outcome) => return self.end(import.job, outcome),
+            Err(outcome) => return self.end(id, outcome),
         };
         self.arrived.extend(arrival.pages);
-        let names = job.publish(0);
-        if import.origin == PageOrigin::Storage {
+        let names = job.publish_arrival(!arrival.tokens.is_empty());
+        if origin == PageOrigin::Storage {
             for name in &names {
                 self.pool.mark_stored(name);
             }
         } else {
             self.saves.published(&names, &self.pool);
         }
-        self.imports.fill(job, Some(import.origin), now, &mut self.outbox);
-        self.exports.send_ready_pages(job, now, &mut self.outbox);
-        match import.origin {
+        self.imports.fill(job, Some(origin), &self.pool, now, &mut self.outbox);
+        self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);
+        match origin {
             PageOrigin::Room => {
                 // Another worker computed these tokens. They are charged here too, because this worker's queue decides
                 // whose prompt starts next.
@@ -448,8 +463,15 @@ impl Scheduler {
                 self.jobs.charge(tenant, arrival.tokens.end.saturating_sub(paid));
             }
             PageOrigin::PrefixSource => self.counters.peer_hits += arrival.tokens.len() as u64,
-            PageOrigin::Storage => self.counters.storage_hits += arrival.tokens.len() as u64,
+            PageOrigin::StorageIndex | PageOrigin::Storage => self.counters.storage_hits += arrival.tokens.len() as u64,
         }
+    }
+
+    pub fn found(&mut self, transfer: TransferId, found: &[bool], now: Duration) {
+        let Some(search) = self.imports.take_fenced(transfer) else { return };
+        let Some(job) = self.jobs.get_mut(search.job) else { return };
+        self.imports.load_found(job, &search, found, &self.pool, now, &mut self.outbox);
+        self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);
     }
 
     pub fn sent(&mut self, transfer: TransferId, result: Result<Transferred, String>, now: Duration) {

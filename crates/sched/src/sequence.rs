@@ -2,39 +2,13 @@
 
 use std::sync::Arc;
 
-use baton_kv::{Lease, PageName};
+use baton_kv::PageName;
 use baton_protocol::{Finish, OutputSpec, Pick, Sample};
 
 use crate::grammar::{MaskRequest, StepMasks, allows_other_than};
 use crate::limits::MAX_DRAFT_TOKENS;
+use crate::sequence_kv::SequenceKv;
 use crate::spec::JobSpec;
-
-/// A sequence's pages, and how far they are filled.
-pub struct BlockTable {
-    pub lease: Lease,
-    /// Tokens whose KV is in place.
-    pub computed: usize,
-    /// Tokens whose KV is in place or in a step in flight.
-    pub scheduled: usize,
-    /// Leading pages that have been offered to the prefix cache.
-    pub published: usize,
-    /// It has pages from another arithmetic, so neither they nor the pages after them may get names.
-    pub is_foreign: bool,
-    /// The shared prompt's partial page, which the sequence's first step copies into this table.
-    pub copy_from: Option<Lease>,
-}
-
-impl BlockTable {
-    pub fn new(lease: Lease, computed: usize, page_tokens: usize) -> Self {
-        let published = computed / page_tokens;
-        Self { lease, computed, scheduled: computed, published, is_foreign: false, copy_from: None }
-    }
-
-    /// Takes the KV of `tokens` as in place, with no step in flight.
-    pub fn skip_to(&mut self, tokens: usize) {
-        (self.computed, self.scheduled) = (tokens, tokens);
-    }
-}
 
 #[derive(Default)]
 pub struct ChoiceSequence {
@@ -48,9 +22,11 @@ pub struct ChoiceSequence {
     /// The names of the full pages of `tokens`, as far as they have been needed.
     pub names: Vec<PageName>,
     /// `None` before it is admitted, and while it is preempted.
-    pub table: Option<BlockTable>,
+    pub kv: Option<SequenceKv>,
     /// Draft tokens for the next step only.
     pub draft: Vec<u32>,
+    /// The index of its chunk in its latest step, if the next step could take that chunk's token from the engine.
+    pub sampled_in: Option<usize>,
     /// Under a grammar, the masks for the next step. Accepting a token uses them up.
     pub masks: Option<Arc<StepMasks>>,
     /// How many generated tokens the grammar's matcher has been given.
@@ -73,11 +49,18 @@ impl ChoiceSequence {
 
     /// How many tokens no step has taken yet.
     pub fn unscheduled(&self) -> usize {
-        self.table.as_ref().map_or(0, |table| self.tokens.len() - table.scheduled)
+        self.kv.as_ref().map_or(0, |kv| self.tokens.len().saturating_sub(kv.scheduled))
     }
 
     pub fn is_decoding(&self) -> bool {
         self.choice.is_some() && self.unscheduled() == 1
+    }
+
+    /// Whether its next token is still being sampled, and another can come after that.
+    pub fn can_follow(&self, spec: &JobSpec) -> bool {
+        let is_sampling =
+            self.kv.as_ref().is_some_and(|kv| kv.computed < kv.scheduled && kv.scheduled == self.tokens.len());
+        is_sampling && self.sampled_in.is_some() && self.generated().len() + 1 < spec.job().max_tokens as usize
     }
 
     /// A longer draft could pass `max_tokens`.

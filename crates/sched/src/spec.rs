@@ -14,7 +14,7 @@ use crate::timeouts;
 pub struct WorkerModel {
     pub vocab_size: usize,
     pub max_length: usize,
-    /// The most tokens whose KV the pool can hold at once.
+    /// The longest sequence that the pool can hold.
     pub kv_tokens: usize,
     pub has_head: bool,
     pub takes_images: bool,

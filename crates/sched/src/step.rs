@@ -3,12 +3,16 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use baton_kv::{Lease, PageId, PageName};
-use baton_protocol::{AdapterInfo, Chunk, Event, RowOutput, Step, StepCost, Token};
+use baton_kv::{PageId, PageName, PagePool};
+use baton_protocol::{AdapterInfo, Chunk, Event, RowOutput, StateWork, Step, StepCost, Token};
 
 use crate::action::Outbox;
 use crate::ids::WorkerJobId;
 use crate::job::JobState;
+use crate::planted::WorkerBug;
+use crate::recurrent::{ChunkSpan, SavedStates};
+use crate::sequence::ChoiceSequence;
+use crate::sequence_kv::{SequenceKv, StepHold};
 
 /// What the scheduler keeps of a step that the engine has. It holds all that the step touches, so that its jobs can end
 /// at any time.
@@ -20,7 +24,8 @@ pub struct InflightStep {
     /// The pages that it tells the engine have arrived. The next step must do so again if this one fails.
     pub arrived: Vec<PageId>,
     pub decodes: bool,
-    copy_sources: Vec<Lease>,
+    /// One of its sequences cannot go on until the host has its token, as under a grammar or a penalty.
+    pub needs_host: bool,
 }
 
 pub struct InflightChunk {
@@ -31,7 +36,8 @@ pub struct InflightChunk {
     /// The prompt positions whose outputs come before those of its samples.
     rows: Range<usize>,
     pub draft: Vec<u32>,
-    _pages: Lease,
+    states: SavedStates,
+    _pages: Rc<StepHold>,
     _adapter: Option<Rc<AdapterInfo>>,
 }
 
@@ -44,35 +50,58 @@ pub struct Accepted {
 }
 
 impl InflightStep {
-    /// Adds the next `count` tokens of a sequence to `step`, and its draft if it is decoding.
-    pub fn add_chunk(&mut self, step: &mut Step, job: &mut JobState, index: usize, count: usize, page_tokens: usize) {
-        let sequence = &mut job.sequences[index];
+    /// Adds the next `count` tokens of a sequence to `step`. If it is decoding, its draft follows, with `states` for that.
+    /// If its token is still being sampled, the engine supplies that.
+    pub fn add_chunk(
+        &mut self,
+        step: &mut Step,
+        job: &mut JobState,
+        (index, count): (usize, usize),
+        mut states: SavedStates,
+        pool: &PagePool,
+    ) {
+        let (is_prefilling, sequence) = (job.is_prefilling(), &mut job.sequences[index]);
         let mut draft = std::mem::take(&mut sequence.draft);
         if !sequence.is_decoding() {
             draft.clear();
         }
-        let Some(table) = &mut sequence.table else { return };
-        let (start, end) = (table.scheduled, table.scheduled + count);
-        table.scheduled = end;
-        if let Some(source) = table.copy_from.take() {
-            step.copies.push((source.pages()[0], table.lease.pages()[start / page_tokens]));
-            self.copy_sources.push(source);
+        let (known_tokens, prompt_tokens) = (sequence.tokens.len(), sequence.prompt_tokens);
+        let Some(kv) = &mut sequence.kv else { return };
+        let (start, end) = (kv.scheduled, kv.scheduled + count);
+        kv.scheduled = end;
+        let (tables, hold) = kv.lend();
+        kv.take_copies(&mut step.copies);
+        let span = ChunkSpan { start, end, prompt_tokens, known_tokens, may_publish: !kv.is_foreign };
+        let (state, snapshot) =
+            kv.state.as_mut().map_or((StateWork::default(), None), |state| state.plan(&span, &mut states, pool));
+        if let Some(snapshot) = snapshot {
+            kv.retire(snapshot);
         }
-        let pages = table.lease.share(0..(end + draft.len()).div_ceil(page_tokens));
 
         let mut outputs = Vec::new();
         let rows = job.reader.plan(start..end, &job.spec, &mut outputs);
-        if sequence.choice.is_some() && end == sequence.tokens.len() {
+        let follows = sequence.sampled_in.take().filter(|_| start == known_tokens);
+        let samples = sequence.choice.is_some() && end >= known_tokens;
+        let tokens = if follows.is_some() { vec![0] } else { [&sequence.tokens[start..end], &draft].concat() };
+        if follows.is_some() {
+            outputs.push(sequence.sample_after(&tokens, 0, &job.spec));
+        } else if samples {
             let sample = |drafted: usize| sequence.sample_after(&draft[..drafted], count - 1 + drafted, &job.spec);
             outputs.extend((0..=draft.len()).map(sample));
         }
+        if samples && !is_prefilling {
+            let is_plain =
+                draft.is_empty() && job.grammar.is_none() && !job.spec.job().sampling.needs_generated_tokens();
+            sequence.sampled_in = is_plain.then_some(step.chunks.len());
+            self.needs_host |= !is_plain;
+        }
         step.chunks.push(Chunk {
             sequence: (job.id.0, sequence.choice.unwrap_or(0)),
-            tokens: [&sequence.tokens[start..end], &draft].concat(),
+            tokens,
+            follows,
             start,
-            follows: None,
-            tables: vec![pages.pages().into()],
-            state: Default::default(),
+            tables,
+            state,
             adapter: job.adapter.as_ref().map(|adapter| adapter.id),
             // The shell adds them, since it runs the vision encoder.
             images: Vec::new(),
@@ -85,7 +114,8 @@ impl InflightStep {
             positions: start..end,
             rows,
             draft,
-            _pages: pages,
+            states,
+            _pages: hold,
             _adapter: job.adapter.clone(),
         });
     }
@@ -111,10 +141,21 @@ impl InflightChunk {
         }
     }
 
+    /// Enters what the chunk has completed in the prefix cache, and gives the keys that are new to it and meant to last.
+    pub fn publish(&mut self, job: &mut JobState, index: usize, pool: &PagePool) -> Vec<PageName> {
+        let mut keys = job.publish(index);
+        if let ChoiceSequence { kv: Some(SequenceKv { state: Some(state), published, .. }), names, .. } =
+            &mut job.sequences[index]
+        {
+            keys.extend(state.publish(&mut self.states, &names[..*published], pool));
+        }
+        keys
+    }
+
     /// Accepts sampled tokens up to the first that differs from the draft, and tells the router of each. Every token of
     /// an answer, the first too, passes through here.
     pub fn accept_tokens(
-        &self,
+        &mut self,
         job: &mut JobState,
         index: usize,
         samples: Vec<RowOutput>,
@@ -137,8 +178,13 @@ impl InflightChunk {
             }
             accepted.draft_tokens += 1;
         }
-        if let Some(table) = &mut sequence.table {
-            table.skip_to(self.positions.end + accepted.draft_tokens);
+        if let Some(kv) = &mut sequence.kv {
+            kv.computed = self.positions.end + accepted.draft_tokens;
+            kv.scheduled = kv.scheduled.max(kv.computed);
+            let kept = if WorkerBug::RejectedDraftKept.is_planted() { self.draft.len() } else { accepted.draft_tokens };
+            if let Some(state) = &mut kv.state {
+                state.accept_drafts(&mut self.states, kept);
+            }
         }
         job.has_generated = true;
         job.drafts.verify_steps += u32::from(!self.draft.is_empty());

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use baton_kv::PagePool;
 use baton_protocol::{Route, TenantId, TenantLoad};
 
 use crate::express::ExpressJobs;
@@ -103,20 +102,9 @@ impl JobTable {
         self.active.iter().map(|urgency| &self[urgency.id])
     }
 
-    /// Gives each active sequence a page for its last token, most urgent first. Returns false if the pool runs out.
-    pub fn grow_block_tables(&mut self, pool: &PagePool, page_tokens: usize) -> bool {
-        for urgency in &self.active {
-            for sequence in self.jobs.get_mut(&urgency.id).into_iter().flat_map(|job| &mut job.sequences) {
-                let pages = sequence.tokens.len().div_ceil(page_tokens);
-                if let Some(table) = &mut sequence.table
-                    && table.lease.len() < pages
-                    && !pool.grow(&mut table.lease, pages, 0)
-                {
-                    return false;
-                }
-            }
-        }
-        true
+    /// Visits the active jobs, most urgent first, until `visit` returns false. Returns whether it never did.
+    pub fn all_active(&mut self, mut visit: impl FnMut(&mut JobState) -> bool) -> bool {
+        self.active.iter().all(|urgency| self.jobs.get_mut(&urgency.id).is_none_or(&mut visit))
     }
 
     pub fn is_active(&self, id: WorkerJobId) -> bool {

@@ -103,6 +103,7 @@ impl WorkerCore {
             WorkerInput::Withdrawn(transfer) => self.scheduler.fail_export(transfer, "the receiver withdrew its offer"),
             WorkerInput::Received(transfer, result) => self.scheduler.received(transfer, result, now),
             WorkerInput::Sent(transfer, result, at) => self.scheduler.sent(transfer, result, at),
+            WorkerInput::Found(transfer, found) => self.scheduler.found(transfer, &found, now),
             WorkerInput::Saved(transfer, stored) => self.scheduler.saved(transfer, stored),
             WorkerInput::Touched(transfer, missing) => self.scheduler.touched(transfer, missing),
             WorkerInput::Drain => self.drain(now),
@@ -126,7 +127,7 @@ impl WorkerCore {
             return Err(Outcome::Draining);
         }
         let spec = spec.map_err(Outcome::Invalid)?;
-        let mut job = JobState::new(id, address, spec.clone(), self.limits.page_tokens, received);
+        let mut job = JobState::new(id, address, spec.clone(), self.limits.groups, received);
         if let Some(wanted) = &spec.job().adapter {
             let lacking =
                 || Outcome::Failed(format!("this worker lacks that version of the adapter {:?}", wanted.name));
@@ -282,7 +283,7 @@ impl WorkerCore {
     fn budget(&self) -> StepBudget {
         let residents = self.scheduler.jobs().active().filter(|job| job.can_run()).flat_map(JobState::residents);
         let prompts = residents.filter(|(sequence, _)| !sequence.is_decoding() && sequence.unscheduled() > 0);
-        StepBudget::new(&self.limits, &self.cost, prompts.map(|(_, table)| table.scheduled).max().unwrap_or(0))
+        StepBudget::new(&self.limits, &self.cost, prompts.map(|(_, kv)| kv.scheduled).max().unwrap_or(0))
     }
 
     /// Admits what fits, and returns the next step if there is work and the engine can take it. Steps must be answered in
@@ -389,7 +390,7 @@ impl WorkerCore {
     /// The positions that a running job has yet to run, for its sequence that is furthest behind.
     pub fn unscheduled(&self, id: WorkerJobId) -> Option<Range<usize>> {
         let job = self.scheduler.jobs().get(id).filter(|job| job.stage == JobStage::Running)?;
-        let left = job.residents().map(|(sequence, table)| table.scheduled..sequence.tokens.len());
+        let left = job.residents().map(|(sequence, kv)| kv.scheduled..sequence.tokens.len());
         left.filter(|positions| !positions.is_empty()).min_by_key(|positions| positions.start)
     }
 

@@ -59,7 +59,7 @@ impl SimWorkerSpec {
     }
 
     pub(crate) fn kv_tokens(&self) -> usize {
-        self.resident_pages * self.limits.page_tokens
+        self.limits.groups.pool_tokens(self.resident_pages)
     }
 }
 

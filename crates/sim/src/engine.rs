@@ -2,20 +2,27 @@
 
 use std::collections::BTreeMap;
 
+use baton_kv::{CacheGroups, CacheKind};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, Route, RowOutput, Step};
 use baton_sched::{JobSpec, MaskRequest, StepMasks};
 
 use crate::host::{SimHost, ToyKv};
 use crate::model::{ToyState, grammar_mask, mask_words};
 
-#[derive(Default)]
 pub struct ToyEngine {
+    groups: CacheGroups,
+    /// What the last step sampled in each chunk. It is empty if that step failed.
+    sampled: Vec<Option<u32>>,
     /// The number of each adapter that is loaded.
     adapters: BTreeMap<AdapterId, u8>,
     loads: u32,
 }
 
 impl ToyEngine {
+    pub fn new(groups: CacheGroups) -> Self {
+        Self { groups, sampled: Vec::new(), adapters: BTreeMap::new(), loads: 0 }
+    }
+
     pub fn load_adapter(&mut self, number: u8) -> AdapterInfo {
         self.loads += 1;
         self.adapters.insert(AdapterId(self.loads), number);
@@ -31,11 +38,46 @@ impl ToyEngine {
     }
 
     /// `specs` has the job of each chunk, unless that has ended since the step was planned.
-    pub fn run(&self, step: &Step, specs: &[Option<&JobSpec>], host: &mut SimHost) -> Vec<Vec<RowOutput>> {
+    pub fn run(&mut self, step: &Step, specs: &[Option<&JobSpec>], host: &mut SimHost) -> Vec<Vec<RowOutput>> {
         for &(from, to) in &step.copies {
             host.write(to, &host.read(from));
         }
-        step.chunks.iter().zip(specs).map(|(chunk, &spec)| self.run_chunk(chunk, spec, host)).collect()
+        let chunks = step.chunks.iter().zip(specs);
+        let outputs: Vec<_> = chunks.map(|(chunk, &spec)| self.run_chunk(chunk, spec, host)).collect();
+        self.sampled = outputs.iter().map(|outputs| outputs.last().map(|output| output.token)).collect();
+        outputs
+    }
+
+    /// Whether the step follows one that failed, so that it must fail too.
+    pub fn lacks_tokens(&self, step: &Step) -> bool {
+        self.sampled.is_empty() && step.chunks.iter().any(|chunk| chunk.follows.is_some())
+    }
+
+    pub fn fail_step(&mut self) {
+        self.sampled.clear();
+    }
+
+    /// Works out the state before a chunk from each group alone, and gives the arithmetics that had a part in it. If the
+    /// groups disagree, the state is garbage. A page's contents are marked with its part, so that no other can stand in.
+    fn resume(&self, chunk: &Chunk, first: ToyState, host: &mut SimHost) -> (ToyState, u8) {
+        let (mut states, mut arithmetics) = (Vec::new(), 0);
+        for (part, (kind, table)) in (0..).zip(self.groups.kinds().into_iter().zip(&chunk.tables)) {
+            let oldest = if let CacheKind::Window(keys) = kind { (chunk.start + 1).saturating_sub(keys) } else { 0 };
+            let mut state = if oldest == 0 { first } else { ToyState(host.at(table, oldest).before) };
+            for position in oldest..chunk.start {
+                let kv = host.at(table, position);
+                state.attend(kv.hash ^ part);
+                arithmetics |= kv.arithmetics;
+            }
+            states.push(state);
+        }
+        for (part, &page) in self.groups.state_parts().zip(&chunk.state.from) {
+            states.push(ToyState(host.state(page).hash ^ part as u64));
+            arithmetics |= host.state(page).arithmetics;
+        }
+        let has_state = chunk.start == 0 || chunk.state.from.len() == self.groups.state_pages();
+        let agree = has_state && states.iter().all(|state| *state == states[0]);
+        (if agree { states[0] } else { ToyState(0) }, arithmetics)
     }
 
     fn run_chunk(&self, chunk: &Chunk, spec: Option<&JobSpec>, host: &mut SimHost) -> Vec<RowOutput> {
@@ -45,20 +87,26 @@ impl ToyEngine {
         let adapter =
             chunk.adapter.map(|id| *self.adapters.get(&id).expect("a step used an adapter that was unloaded"));
         let salt = spec.map_or("", |spec| &spec.job().cache_salt);
-        let (mut state, own) = (ToyState::first(salt, adapter), 1 << host.arithmetic);
-        let mut arithmetics = own;
-        for position in 0..chunk.start {
-            let kv = host.at(&chunk.tables[0].pages, position);
-            state.attend(kv.hash);
-            arithmetics |= kv.arithmetics;
-        }
+        let (mut state, others) = self.resume(chunk, ToyState::first(salt, adapter), host);
+        let own = 1 << host.arithmetic;
+        let arithmetics = own | others;
         // The job of a failed step may have another in flight, which reads pages that were never filled. That does no harm.
         let may_mix = spec.is_none_or(|spec| matches!(spec.route(), Route::Import(..)));
         assert!(arithmetics == own || may_mix, "a job got wrong pages from the cache: they are of another arithmetic");
         let mut states = Vec::with_capacity(chunk.tokens.len());
+        let followed =
+            chunk.follows.map(|index| self.sampled[index].expect("a chunk follows one that sampled nothing"));
         for (position, &token) in (chunk.start..).zip(&chunk.tokens) {
-            *host.at(&chunk.tables[0].pages, position) = ToyKv { hash: state.run(token), arithmetics };
+            let (before, hash) = (state.0, state.run(followed.unwrap_or(token)));
+            for (part, table) in (0..).zip(&chunk.tables) {
+                *host.at(table, position) = ToyKv { hash: hash ^ part, before, arithmetics };
+            }
             states.push(state);
+        }
+        for save in &chunk.state.saves {
+            for (part, &page) in self.groups.state_parts().zip(&save.pages) {
+                *host.state(page) = ToyKv { hash: states[save.tokens - 1].0 ^ part as u64, before: 0, arithmetics };
+            }
         }
         chunk.outputs.iter().map(|output| states[output.row].output(output)).collect()
     }

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use baton_kv::PageId;
+use baton_kv::{BlockTable, PageId};
 
-/// The KV of one position.
+/// The KV of one position, or a page's share of a recurrent state.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ToyKv {
     pub hash: u64,
+    /// The model's state before the position, from which a window goes on.
+    pub before: u64,
     /// One bit for each arithmetic that had a part in it.
     pub arithmetics: u8,
 }
@@ -42,7 +44,13 @@ impl SimHost {
     }
 
     /// The KV at a position of the sequence that has this block table.
-    pub fn at(&mut self, table: &[PageId], position: usize) -> &mut ToyKv {
-        &mut self.memory[table[position / self.page_tokens].index() * self.page_tokens + position % self.page_tokens]
+    pub fn at(&mut self, table: &BlockTable, position: usize) -> &mut ToyKv {
+        let page = table.page(position / self.page_tokens);
+        &mut self.memory[page.index() * self.page_tokens + position % self.page_tokens]
+    }
+
+    /// What a page holds of a recurrent state.
+    pub fn state(&mut self, page: PageId) -> &mut ToyKv {
+        &mut self.memory[page.index() * self.page_tokens]
     }
 }

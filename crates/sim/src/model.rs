@@ -35,8 +35,8 @@ pub(crate) fn mask_words(mask: u64) -> Vec<u32> {
 }
 
 /// The hidden state at one position.
-#[derive(Clone, Copy)]
-pub(crate) struct ToyState(u64);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ToyState(pub u64);
 
 impl ToyState {
     /// The salt is part of the state, so that a cache hit across salts gives wrong tokens.

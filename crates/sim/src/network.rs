@@ -75,6 +75,7 @@ pub enum NodeMessage {
     /// Storage gets round to a read, a write or a touch.
     Load(TransferId, Vec<(PageName, PageId)>),
     Save(TransferId, Vec<(PageName, PageId)>),
+    Find(TransferId, Vec<PageName>),
     Touch(TransferId, Vec<PageName>),
     SetRole {
         role: Role,

@@ -1,6 +1,6 @@
 //! Checks the rule that a real worker's page guards enforce: a page that is being written has no other user.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use baton_kv::PageId;
 use baton_protocol::Step;
@@ -11,6 +11,8 @@ use baton_sched::{TransferId, WorkerAction, WorkerInput};
 pub struct PageUsers {
     readers: BTreeMap<TransferId, Vec<PageId>>,
     writers: BTreeMap<TransferId, Vec<PageId>>,
+    /// The pages of each step in flight.
+    steps: VecDeque<Vec<PageId>>,
 }
 
 impl PageUsers {
@@ -19,13 +21,15 @@ impl PageUsers {
             WorkerAction::Receive { transfer, pages, .. } | WorkerAction::Send { transfer, pages } => {
                 (transfer, pages.clone())
             }
-            WorkerAction::Load { transfer, pages } | WorkerAction::Save { transfer, pages } => {
+            WorkerAction::Load { transfer, pages, .. } | WorkerAction::Save { transfer, pages } => {
                 (transfer, pages.iter().map(|&(_, page)| page).collect())
             }
             _ => return,
         };
         if let WorkerAction::Receive { .. } | WorkerAction::Load { .. } = action {
             self.check_write(&pages);
+            let is_in_step = self.steps.iter().flatten().any(|page| pages.contains(page));
+            assert!(!is_in_step, "a page was offered while a step could still use it");
             self.writers.insert(*transfer, pages);
         } else {
             self.check_read(&pages);
@@ -41,16 +45,24 @@ impl PageUsers {
         };
     }
 
-    pub fn check_step(&self, step: &Step, page_tokens: usize) {
-        for &(from, to) in &step.copies {
-            self.check_read(&[from]);
-            self.check_write(&[to]);
-        }
+    pub fn begin_step(&mut self, step: &Step, page_tokens: usize) {
+        let (mut read, mut written): (Vec<PageId>, Vec<PageId>) = step.copies.iter().copied().unzip();
         for chunk in &step.chunks {
-            let (read, written) = chunk.tables[0].pages.split_at(chunk.start / page_tokens);
-            self.check_read(read);
-            self.check_write(written);
+            for table in &chunk.tables {
+                let (earlier, own) = table.pages.split_at(chunk.start / page_tokens - table.first);
+                read.extend(earlier);
+                written.extend(own);
+            }
+            read.extend(&chunk.state.from);
+            written.extend(chunk.state.saves.iter().flat_map(|save| &save.pages));
         }
+        self.check_read(&read);
+        self.check_write(&written);
+        self.steps.push_back([read, written].concat());
+    }
+
+    pub fn end_step(&mut self) {
+        self.steps.pop_front();
     }
 
     fn check_read(&self, pages: &[PageId]) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{PageName, PagePool};
-use baton_protocol::{Chunk, Load, ModelInfo, Order, Outcome, Step, WorkerInfo};
+use baton_protocol::{Chunk, Load, ModelInfo, Order, Outcome, Pairing, Step, WorkerInfo};
 use baton_sched::{
     Address, ConnectionId, JobSpec, MaskBatch, MaskRequest, Transferred, Wanted, WorkerAction, WorkerCore, WorkerInput,
     WorkerJobId, WorkerModel,
@@ -46,6 +46,12 @@ pub struct ShellCounters {
     pub ended_compiling: u64,
     /// Steps that started while a job was paused for its masks.
     pub steps_past_paused: u64,
+    /// Chunks that took their token from the step before.
+    pub following_chunks: u64,
+    /// Chunks whose sequences had let go of a window's first pages.
+    pub chunks_past_window: u64,
+    /// States saved for snapshots and for drafts.
+    pub extra_state_saves: u64,
 }
 
 /// What the shell keeps for a job.
@@ -82,7 +88,7 @@ impl SimWorker {
         let model = WorkerModel {
             vocab_size: usize::MAX,
             max_length: usize::MAX,
-            kv_tokens: spec.kv_tokens(),
+            kv_tokens: spec.limits.groups.longest(spec.resident_pages),
             has_head: true,
             arithmetic: spec.arithmetic.to_string(),
             ..WorkerModel::default()
@@ -92,7 +98,7 @@ impl SimWorker {
             spec: spec.clone(),
             model,
             core: WorkerCore::new(spec.limits, PagePool::new(spec.pages, spec.resident_pages), spec.role, spec.cost),
-            engine: ToyEngine::default(),
+            engine: ToyEngine::new(spec.limits.groups),
             inbox: VecDeque::new(),
             jobs: BTreeMap::new(),
             steps: VecDeque::new(),
@@ -109,6 +115,7 @@ impl SimWorker {
             id: format!("{:08}", self.node),
             arithmetic: self.model.arithmetic.clone(),
             model: ModelInfo { max_length: u32::MAX, ..ModelInfo::default() },
+            pairing: Pairing { groups: self.spec.limits.groups, ..Pairing::default() },
             kv_tokens: self.spec.kv_tokens() as u64,
             max_running: self.spec.limits.max_running as u32,
             max_waiting: self.spec.limits.max_waiting as u32,
@@ -192,10 +199,15 @@ impl SimWorker {
         let Some(step) = self.core.plan(now) else { return false };
         let (tokens, limits): (usize, _) = (step.chunks.iter().map(|chunk| chunk.tokens.len()).sum(), self.spec.limits);
         assert!(tokens <= limits.max_running + limits.prefill_tokens, "a step of {tokens} tokens is over the limit");
-        if let Some(users) = &self.page_users {
-            users.check_step(&step, limits.page_tokens);
+        if let Some(users) = &mut self.page_users {
+            users.begin_step(&step, limits.page_tokens());
         }
         self.counters.adapter_chunks += step.chunks.iter().filter(|chunk| chunk.adapter.is_some()).count() as u64;
+        for chunk in &step.chunks {
+            self.counters.following_chunks += u64::from(chunk.follows.is_some());
+            self.counters.chunks_past_window += u64::from(chunk.tables.iter().any(|table| table.first > 0));
+            self.counters.extra_state_saves += chunk.state.saves.len().saturating_sub(1) as u64;
+        }
         self.counters.steps_past_paused +=
             u64::from(self.jobs.values().any(|job| (1..job.masks_ordered).contains(&job.masks_made)));
 
@@ -225,7 +237,11 @@ impl SimWorker {
     fn complete_step(&mut self, world: &mut Surroundings) {
         let Some(RunningStep { step, submitted, .. }) = self.steps.pop_front() else { return };
         world.network.note_progress();
-        if world.network.happens(world.network.hazards.failed_step) {
+        if let Some(users) = &mut self.page_users {
+            users.end_step();
+        }
+        if world.network.happens(world.network.hazards.failed_step) || self.engine.lacks_tokens(&step) {
+            self.engine.fail_step();
             self.counters.failed_steps += 1;
             self.core.fail_step("the engine failed");
         } else {
@@ -270,6 +286,9 @@ impl SimWorker {
             NodeMessage::Save(transfer, pages) => {
                 world.storage.extend(pages.iter().map(|&(name, page)| (name, host.read(page))));
                 WorkerInput::Saved(transfer, pages.len())
+            }
+            NodeMessage::Find(transfer, names) => {
+                WorkerInput::Found(transfer, names.iter().map(|name| world.storage.contains_key(name)).collect())
             }
             NodeMessage::Touch(transfer, mut names) => {
                 names.retain(|name| !world.storage.contains_key(name));
@@ -347,8 +366,9 @@ impl SimWorker {
                 WorkerAction::Send { transfer, pages } => transport.send(PipeEnd { node, transfer }, pages, network),
                 WorkerAction::Commit { transfer } => transport.commit(PipeEnd { node, transfer }, hosts, network),
                 WorkerAction::Cancel { transfer, .. } => transport.cancel(PipeEnd { node, transfer }, network),
-                WorkerAction::Load { transfer, pages } => network.post(node, NodeMessage::Load(transfer, pages)),
+                WorkerAction::Load { transfer, pages, .. } => network.post(node, NodeMessage::Load(transfer, pages)),
                 WorkerAction::Save { transfer, pages } => network.post(node, NodeMessage::Save(transfer, pages)),
+                WorkerAction::Find { transfer, names, .. } => network.post(node, NodeMessage::Find(transfer, names)),
                 WorkerAction::Touch { transfer, names } => network.post(node, NodeMessage::Touch(transfer, names)),
             }
         }

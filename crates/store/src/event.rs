@@ -2,13 +2,15 @@
 
 use baton_kv::PageName;
 
-/// Every `save`, `touch` and `load` ends in exactly one event, after which its pages are neither read nor written.
+/// Every `save`, `touch`, `find` and `load` ends in exactly one event, after which its pages are neither read nor written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoreEvent {
     /// The store has this many leading pages.
     Saved { id: u64, pages: usize },
     /// The entries that were found to be absent, in the order given. A failure leaves the list short.
     Touched { id: u64, missing: Vec<PageName> },
+    /// Whether each entry is present, in the order given. A failure leaves the list short.
+    Found { id: u64, present: Vec<bool> },
     /// This many leading pages are in place. The others are unchanged.
     Loaded { id: u64, pages: usize },
 }

@@ -1,4 +1,4 @@
-//! One save, touch or load.
+//! One save, touch, search or load.
 //!
 //! Back ends read and write buffers of their own, never the pages. A job can thus end at its deadline while a call
 //! hangs.
@@ -15,13 +15,14 @@ use crate::{StoreEvent, entry};
 pub enum StoreTask {
     Save,
     Touch,
+    Find,
     Load,
 }
 
 impl StoreTask {
     /// Touches share the thread of saves, which keeps the two in order.
     pub fn thread(self) -> StoreThread {
-        if self == Self::Load { StoreThread::Reader } else { StoreThread::Writer }
+        if matches!(self, Self::Find | Self::Load) { StoreThread::Reader } else { StoreThread::Writer }
     }
 }
 
@@ -46,8 +47,8 @@ pub struct StoreJob {
 struct JobProgress {
     /// How many leading pages have been loaded or stored.
     done: usize,
-    /// The entries that a touch did not find.
-    missing: Vec<PageName>,
+    /// Whether each entry is present, as far as a touch or a search has got.
+    present: Vec<bool>,
 }
 
 /// Each method that returns a `bool` or an `Option` gives false or `None` once the job has ended.
@@ -67,10 +68,10 @@ impl StoreJob {
         true
     }
 
-    /// Notes entries that storage lacks.
-    pub fn note_missing(&self, names: impl Iterator<Item = PageName>) -> bool {
+    /// Notes whether storage has each of the next entries.
+    pub fn note_present(&self, present: Vec<bool>) -> bool {
         let Some(progress) = &mut *self.progress.lock() else { return false };
-        progress.missing.extend(names);
+        progress.present.extend(present);
         true
     }
 
@@ -91,10 +92,14 @@ impl StoreJob {
 
     /// Waits for the page that is being copied, and returns the job's event.
     pub fn end(&self) -> Option<StoreEvent> {
-        let JobProgress { done, missing } = self.progress.lock().take()?;
+        let JobProgress { done, present } = self.progress.lock().take()?;
         Some(match self.task {
             StoreTask::Save => StoreEvent::Saved { id: self.id, pages: done },
-            StoreTask::Touch => StoreEvent::Touched { id: self.id, missing },
+            StoreTask::Touch => {
+                let absent = self.names.iter().zip(present).filter(|(_, is_present)| !is_present);
+                StoreEvent::Touched { id: self.id, missing: absent.map(|(name, _)| *name).collect() }
+            }
+            StoreTask::Find => StoreEvent::Found { id: self.id, present },
             StoreTask::Load => StoreEvent::Loaded { id: self.id, pages: done },
         })
     }

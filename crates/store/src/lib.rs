@@ -9,6 +9,7 @@ mod job;
 mod queue;
 mod redis_backend;
 mod runner;
+mod ungrouped;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +26,8 @@ use queue::{READERS, StoreQueue};
 use redis_backend::RedisBackend;
 pub use redis_backend::{RedisMemory, check_redis};
 use runner::JobRunner;
+pub use ungrouped::GroupedLayers;
+use ungrouped::WithUngrouped;
 
 /// A save gives its pages back after this long, even if the disk hangs.
 const SAVE_DEADLINE: Duration = Duration::from_secs(30);
@@ -49,22 +52,38 @@ impl Store {
         pages: Arc<dyn WholePages>,
         on_event: impl Fn(StoreEvent) + Send + Sync + 'static,
     ) -> Result<Self, OpenError> {
+        Self::open_grouped(config, pages, None, on_event)
+    }
+
+    /// With `layers`, it also reads the entries that were stored before the model's layers were put in groups.
+    pub fn open_grouped(
+        config: StoreConfig,
+        pages: Arc<dyn WholePages>,
+        layers: Option<GroupedLayers>,
+        on_event: impl Fn(StoreEvent) + Send + Sync + 'static,
+    ) -> Result<Self, OpenError> {
         let store = Self { queue: Arc::new(StoreQueue::new(Box::new(on_event))) };
-        store.start_threads(&config, &pages).map_err(|cause| OpenError { place: config.to_string(), cause })?;
+        store.start_threads(&config, &pages, layers).map_err(|cause| OpenError { place: config.to_string(), cause })?;
         Ok(store)
     }
 
-    fn start_threads(&self, config: &StoreConfig, pages: &Arc<dyn WholePages>) -> io::Result<()> {
+    fn start_threads(&self, config: &StoreConfig, pages: &Arc<dyn WholePages>, layers: Option<GroupedLayers>) -> io::Result<()> {
         let page_bytes = pages.page_bytes();
-        for kind in [StoreThread::Writer].into_iter().chain([StoreThread::Reader; READERS]) {
-            let backend: Box<dyn StoreBackend> = match config {
+        let open = |page_bytes: usize| -> io::Result<Box<dyn StoreBackend>> {
+            Ok(match config {
                 StoreConfig::Folder { path, max_bytes } => {
                     Box::new(FolderBackend::open(path, *max_bytes, entry::length(page_bytes))?)
                 }
                 StoreConfig::Redis(url) => Box::new(RedisBackend::new(url.clone(), entry::length(page_bytes))),
-            };
-            let runner =
-                JobRunner { queue: self.queue.clone(), backend, pages: pages.clone(), place: config.to_string() };
+            })
+        };
+        for kind in [StoreThread::Writer].into_iter().chain([StoreThread::Reader; READERS]) {
+            let mut backend = open(page_bytes)?;
+            if let Some(layers) = layers.clone() {
+                let ungrouped = open(layers.whole_page_bytes())?;
+                backend = Box::new(WithUngrouped { grouped: backend, ungrouped, layers });
+            }
+            let runner = JobRunner { queue: self.queue.clone(), backend, pages: pages.clone(), place: config.to_string() };
             thread::Builder::new().name("store".into()).spawn(move || runner.run(kind))?;
         }
         let queue = self.queue.clone();
@@ -80,6 +99,11 @@ impl Store {
     /// Marks entries as used, in order, after the saves asked for so far.
     pub fn touch(&self, id: u64, names: Vec<PageName>) {
         self.queue.push(StoreJob::new(id, StoreTask::Touch, names, Vec::new(), Instant::now() + SAVE_DEADLINE));
+    }
+
+    /// Asks which entries are present. Like a load, it does not wait behind writes, and ends by the deadline.
+    pub fn find(&self, id: u64, names: Vec<PageName>, deadline: Duration) {
+        self.queue.push(StoreJob::new(id, StoreTask::Find, names, Vec::new(), Instant::now() + deadline.min(LONGEST_LOAD)));
     }
 
     /// Ends a job now, if it has not ended.

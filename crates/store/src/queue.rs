@@ -48,7 +48,7 @@ impl StoreQueue {
         let mut state = self.state.lock();
         let job = Arc::new(job);
         let alike = state.jobs.iter().filter(|(other, _)| other.task == job.task).count();
-        let refused = alike >= MAX_JOBS || job.task == StoreTask::Load && state.hangs();
+        let refused = alike >= MAX_JOBS || job.task.thread() == StoreThread::Reader && state.hangs();
         // A refused load still makes its first call if no other does. That is how storage is found to be back.
         if !refused || alike == 0 {
             state.jobs.push((job.clone(), false));
@@ -126,7 +126,7 @@ impl StoreQueue {
                 Some(job) => {
                     drop(state);
                     self.end(&job, |counters| match job.task {
-                        StoreTask::Load => counters.late += 1,
+                        StoreTask::Find | StoreTask::Load => counters.late += 1,
                         StoreTask::Save | StoreTask::Touch => counters.errors += 1,
                     });
                     state = self.state.lock();

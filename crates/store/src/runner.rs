@@ -31,7 +31,7 @@ impl JobRunner {
         while let Some(job) = self.queue.take(thread) {
             let outcome = match job.task {
                 StoreTask::Save => self.save(&job),
-                StoreTask::Touch => self.touch(&job),
+                StoreTask::Touch | StoreTask::Find => self.touch(&job),
                 StoreTask::Load => self.load(&job),
             };
             if let Err(error) = &outcome
@@ -76,8 +76,7 @@ impl JobRunner {
 
     fn touch(&mut self, job: &StoreJob) -> io::Result<()> {
         for names in job.names.chunks(TOUCH_BATCH_PAGES) {
-            let absent = names.iter().zip(self.backend.has(names)?).filter(|(_, present)| !present);
-            if !job.note_missing(absent.map(|(name, _)| *name)) {
+            if !job.note_present(self.backend.has(names)?) {
                 break;
             }
         }

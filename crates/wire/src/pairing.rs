@@ -20,10 +20,16 @@ pub fn check_pairing(ours: &WorkerInfo, theirs: &WorkerInfo) -> Result<(), Misma
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::internal::Pairing;
+    use crate::internal::{CacheGroup, Pairing};
 
     fn info() -> WorkerInfo {
-        let pairing = Pairing { weights: "w".into(), tokenizer: "t".into(), kv_type: "bf16".into(), page_tokens: 16 };
+        let pairing = Pairing {
+            weights: "w".into(),
+            tokenizer: "t".into(),
+            kv_type: "bf16".into(),
+            page_tokens: 16,
+            cache_groups: Vec::new(),
+        };
         WorkerInfo { protocol: Some(PROTOCOL), pairing: Some(pairing), page_bytes: 4096, ..WorkerInfo::default() }
     }
 
@@ -39,6 +45,9 @@ mod tests {
         assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().tokenizer = "x".into()), Some("tokenizer"));
         assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().kv_type = "f16".into()), Some("kv_type"));
         assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().page_tokens = 32), Some("page_tokens"));
+        let window = CacheGroup { window: 40, state_pages: 0 };
+        assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().cache_groups.push(window)), Some("cache_groups"));
+        assert_eq!(refused_for(|info| info.pairing.as_mut().unwrap().cache_groups.push(CacheGroup::default())), None);
         assert_eq!(refused_for(|info| info.page_bytes = 1), Some("page_bytes"));
         assert_eq!(
             refused_for(|info| info.protocol = Some(ProtocolRange { oldest: 98, newest: 99 })),

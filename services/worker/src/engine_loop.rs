@@ -229,15 +229,20 @@ impl EngineLoop {
                 WorkerAction::Send { transfer, pages } => self.transfers.send(transfer, pages, self.inbox.now()),
                 WorkerAction::Commit { transfer } => self.transfers.commit(transfer),
                 WorkerAction::Cancel { transfer, reason } => self.transfers.cancel(transfer, reason),
-                WorkerAction::Load { transfer, pages } => {
-                    let tokens = pages.len() * self.engine.info().layout.page_tokens;
-                    let time_to_compute = Duration::from_secs_f64(self.core.cost().predict((tokens as f64, 0.0)));
-                    self.transfers.load(transfer, pages, time_to_compute);
+                WorkerAction::Find { transfer, names, tokens } => {
+                    self.transfers.find(transfer, names, self.time_to_compute(tokens))
+                }
+                WorkerAction::Load { transfer, pages, tokens } => {
+                    self.transfers.load(transfer, pages, self.time_to_compute(tokens));
                 }
                 WorkerAction::Save { transfer, pages } => self.transfers.save(transfer, pages),
                 WorkerAction::Touch { transfer, names } => self.transfers.touch(transfer, names),
             }
         }
+    }
+
+    fn time_to_compute(&self, tokens: usize) -> Duration {
+        Duration::from_secs_f64(self.core.cost().predict((tokens as f64, 0.0)))
     }
 
     fn release(&mut self, job: WorkerJobId) {

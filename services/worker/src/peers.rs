@@ -8,7 +8,7 @@ use baton_protocol::Peer;
 use baton_sched::{Offer, TransferId, Wanted, WorkerInput};
 use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::internal::{DescribeRequest, PageOffer, WorkerInfo};
-use baton_wire::{Link, Security, root_cause};
+use baton_wire::{Link, Security, check_pairing, root_cause};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::task::AbortHandle;
@@ -88,6 +88,8 @@ impl PeerClients {
     async fn connect(&self, peer: &Peer) -> Result<PeerClient, String> {
         let mut client = self.security.worker_client(&peer.address).map_err(|error| error.to_string())?;
         let theirs = client.describe(DescribeRequest {}).await.map_err(|status| root_cause(&status))?.into_inner();
+        // An earlier release knows nothing of cache groups, and would send other pages than were offered.
+        check_pairing(&self.worker, &theirs).map_err(|mismatch| mismatch.to_string())?;
         Ok(PeerClient { client, foreign: theirs.arithmetic != self.worker.arithmetic })
     }
 }

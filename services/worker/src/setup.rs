@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_engine::{
-    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest,
+    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest, Shard,
 };
 use baton_kv::{BlockTable, PageId, PagePool};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
-use baton_store::Store;
+use baton_store::{GroupedLayers, Store};
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::Transport;
 use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
@@ -68,9 +68,10 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         let on_decoded = Arc::new(move |image, tiles| inbox.send(EngineMessage::Decoded(image, tiles)));
         ImageEncoder::new(processor, limits.mixed_prefill, on_decoded, status.metrics().clone())
     });
+    let layers = grouped_layers(&checkpoint, &info)?;
     drop(checkpoint);
-    let pool_tokens = info.resident_pages * info.layout.page_tokens;
-    if pool_tokens < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
+    let pool_tokens = info.groups.pool_tokens(info.resident_pages);
+    if info.groups.longest(info.resident_pages) < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
         tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
     }
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
@@ -82,7 +83,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let worker = Arc::new(describe(&args, address, &info, &generation, &files));
     let transfers = Transfers::new(
         open_transport(&args, address, engine.as_ref(), inbox.clone())?,
-        open_store(flags, engine.as_ref(), inbox.clone())?,
+        open_store(flags, engine.as_ref(), layers, inbox.clone())?,
         PeerClients::new(worker.clone(), security, inbox.clone()),
         Duration::from_millis(flags.cache_deadline_ms.into()),
         status.metrics().clone(),
@@ -113,7 +114,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
 fn limits(flags: &EngineArgs, info: &EngineInfo) -> WorkerLimits {
     let has_storage = flags.cache_dir.is_some() || flags.cache_redis.is_some();
     WorkerLimits {
-        page_tokens: info.layout.page_tokens,
+        groups: info.groups,
         max_running: info.max_running,
         max_waiting: flags.max_waiting,
         prefill_tokens: info.max_prefill_tokens,
@@ -121,6 +122,8 @@ fn limits(flags: &EngineArgs, info: &EngineInfo) -> WorkerLimits {
         mixed_prefill: Duration::from_millis(flags.mixed_prefill_ms.into()),
         depth: info.depth,
         stages: info.stages,
+        // A draft needs the token before it on the host.
+        overlaps: info.stages == 1 && info.depth > 1 && flags.speculate.is_none(),
         storage: has_storage.then(|| flags.cache_write.into()),
         drain: Duration::from_secs(flags.worker_drain_seconds.into()),
     }
@@ -130,7 +133,7 @@ fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
     WorkerModel {
         vocab_size: info.vocab_size,
         max_length: info.max_length,
-        kv_tokens: info.resident_pages * info.layout.page_tokens,
+        kv_tokens: info.groups.longest(info.resident_pages),
         has_head: info.has_head,
         takes_images: info.takes_images,
         pooling: info.pooling,
@@ -201,7 +204,7 @@ fn weight_bytes(folder: &Path) -> u64 {
 fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: EngineOptions) -> Result<DraftModel> {
     let load = || {
         ensure!(TextFiles::read(folder)?.fingerprint() == files.fingerprint(), "its tokenizer is not the model's");
-        let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.resident_pages * target.layout.page_tokens));
+        let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.groups.longest(target.resident_pages)));
         let options = EngineOptions {
             // If the model fell back to the CPU, the GPU has been tried and warned about already.
             device: if target.warning.is_some() { Device::Cpu } else { options.device },
@@ -214,6 +217,7 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
         };
         let mut engine = baton_engine::load(&Checkpoint::open(folder)?, &options)?;
         ensure!(engine.info().has_head, "it has no output head");
+        ensure!(engine.info().groups.state_pages() == 0, "a draft model cannot have recurrent layers");
         Ok(DraftModel::new(measure(engine.as_mut())?, engine, target.vocab_size))
     };
     load().with_context(|| format!("cannot speculate with {}", folder.display()))
@@ -253,7 +257,20 @@ fn open_transport(
     Ok(Transport::start(config, memory, move |event| inbox.send(EngineMessage::Transport(event, inbox.now())))?)
 }
 
-fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: EngineInbox) -> Result<Option<Store>> {
+/// Gives `None` for a model whose stored pages have always had their present layout.
+fn grouped_layers(checkpoint: &Checkpoint, info: &EngineInfo) -> Result<Option<GroupedLayers>> {
+    let places = checkpoint.slice(Shard::WHOLE, info.layout.kv_type)?.cache.places;
+    let places = places.iter().map(|place| (place.group, place.slot)).collect();
+    let was_ungrouped = info.groups.attention() > 1 && info.groups.state_pages() == 0;
+    Ok(was_ungrouped.then_some(GroupedLayers { groups: info.groups, layout: info.layout, places }))
+}
+
+fn open_store(
+    flags: &EngineArgs,
+    engine: &dyn Engine,
+    layers: Option<GroupedLayers>,
+    inbox: EngineInbox,
+) -> Result<Option<Store>> {
     let config = match (&flags.cache_dir, &flags.cache_redis) {
         (Some(path), _) => {
             baton_store::StoreConfig::Folder { path: path.clone(), max_bytes: flags.cache_dir_size as u64 }
@@ -261,7 +278,7 @@ fn open_store(flags: &EngineArgs, engine: &dyn Engine, inbox: EngineInbox) -> Re
         (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
-    Ok(Some(Store::open(config, Arc::new(engine.memory()), move |event| inbox.send_input(storage_input(event)))?))
+    Ok(Some(Store::open_grouped(config, Arc::new(engine.memory()), layers, move |event| inbox.send_input(storage_input(event)))?))
 }
 
 fn describe(
@@ -286,6 +303,7 @@ fn describe(
             tokenizer: files.fingerprint(),
             kv_type: info.page_format(),
             page_tokens: info.layout.page_tokens as u32,
+            cache_groups: info.groups.kinds().into_iter().map(Into::into).collect(),
         }),
         arithmetic: info.arithmetic.clone(),
         model: Some(Model {
@@ -302,7 +320,7 @@ fn describe(
             most_tokens: generation.most_tokens,
             defaults: Some(generation.defaults.into()),
         }),
-        kv_tokens: (info.resident_pages * info.layout.page_tokens) as u64,
+        kv_tokens: info.groups.pool_tokens(info.resident_pages) as u64,
         page_bytes: info.layout.page_bytes() as u64,
         max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,

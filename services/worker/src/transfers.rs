@@ -163,8 +163,18 @@ impl Transfers {
 
     pub fn load(&self, transfer: TransferId, pages: Vec<(PageName, PageId)>, time_to_compute: Duration) {
         if let Some(store) = &self.store {
-            store.load(transfer.0, pages, time_to_compute.max(LEAST_STORAGE_WAIT).min(self.storage_deadline));
+            store.load(transfer.0, pages, self.storage_wait(time_to_compute));
         }
+    }
+
+    pub fn find(&self, transfer: TransferId, names: Vec<PageName>, time_to_compute: Duration) {
+        if let Some(store) = &self.store {
+            store.find(transfer.0, names, self.storage_wait(time_to_compute));
+        }
+    }
+
+    fn storage_wait(&self, time_to_compute: Duration) -> Duration {
+        time_to_compute.max(LEAST_STORAGE_WAIT).min(self.storage_deadline)
     }
 
     pub fn save(&self, transfer: TransferId, pages: Vec<(PageName, PageId)>) {
@@ -207,6 +217,7 @@ impl Transfers {
 pub fn storage_input(event: StoreEvent) -> WorkerInput {
     match event {
         StoreEvent::Loaded { id, pages } => WorkerInput::Received(TransferId(id), Ok(Transferred { pages, bytes: 0 })),
+        StoreEvent::Found { id, present } => WorkerInput::Found(TransferId(id), present),
         StoreEvent::Saved { id, pages } => WorkerInput::Saved(TransferId(id), pages),
         StoreEvent::Touched { id, missing } => WorkerInput::Touched(TransferId(id), missing),
     }

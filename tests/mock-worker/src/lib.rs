@@ -48,6 +48,7 @@ pub fn worker_info(model: &str, role: Role) -> WorkerInfo {
             weights: model.into(),
             kv_type: "bf16".into(),
             page_tokens: PAGE_TOKENS as u32,
+            cache_groups: Vec::new(),
             ..Default::default()
         }),
         model: Some(Model { served_name: model.into(), vocab_size: 49_152, max_length: 1 << 20, ..Default::default() }),

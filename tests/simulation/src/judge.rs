@@ -45,6 +45,9 @@ pub fn judge(cluster: &SimCluster, excuses: Excuses, coverage: &mut Coverage) {
             ("adapters unloaded", shell.adapter_unloads),
             ("jobs ended while compiling", shell.ended_compiling),
             ("steps past a paused job", shell.steps_past_paused),
+            ("chunks that follow a step in flight", shell.following_chunks),
+            ("chunks past a window", shell.chunks_past_window),
+            ("states saved for snapshots and drafts", shell.extra_state_saves),
         ] {
             coverage.add(what, count);
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_kv::{CacheGroups, CacheKind};
 use baton_protocol::{Job, JobChoice, LogprobsWanted, Role, SamplingParams, StepCost, Tenant};
 use baton_routing::{Disaggregate, Policy, RoutingSettings};
 use baton_sched::{WorkerLimits, WritePolicy};
@@ -70,23 +71,27 @@ fn pick<'a, T>(rng: &mut SmallRng, options: &'a [T]) -> &'a T {
 
 fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig {
     let page_tokens = *pick(rng, &[1, 4, 4, 16]);
+    let groups = random_groups(rng, page_tokens);
     let storage =
         *pick(rng, &[None, None, Some(WritePolicy::Through), Some(WritePolicy::Hot), Some(WritePolicy::Eviction)]);
     let max_waiting = *pick(rng, &[1000, 1000, 1000, 2]);
     let arithmetics = *pick(rng, &[1, 1, 3]);
+    let least_pages =
+        (1..).map(|pages| groups.pool_pages(pages * page_tokens)).find(|&pages| groups.longest(pages) >= longest);
+    let least_pages = least_pages.expect("some pool is large enough");
     let worker = |index| {
         // At the least, a pool holds exactly one of the longest requests.
-        let resident_pages = longest.div_ceil(page_tokens) * pick(rng, &[1, 1, 2, 8]);
+        let resident_pages = least_pages * pick(rng, &[1, 1, 2, 8]);
         let prefill_tokens = *pick(rng, &[1, 5, 16, 64]);
         let cost = StepCost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7 };
         // A CPU, a GPU that queues a second step, and pipelines.
-        let (depth, stages) = *pick(rng, &[(1, 1), (1, 1), (2, 1), (2, 2), (3, 3)]);
+        let (depth, stages) = *pick(rng, &[(1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (3, 3)]);
         SimWorkerSpec {
             role: *pick(rng, &[Role::Prefill, Role::Decode, Role::Both]),
             pages: resident_pages * pick(rng, &[1, 1, 3]),
             resident_pages,
             limits: WorkerLimits {
-                page_tokens,
+                groups,
                 max_running: *pick(rng, &[1, 2, 16]),
                 max_waiting,
                 prefill_tokens,
@@ -94,6 +99,7 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
                 mixed_prefill: Duration::from_millis(*pick(rng, &[0, 2, 50])),
                 depth,
                 stages,
+                overlaps: depth > stages && rng.random_bool(0.7),
                 storage,
                 drain: Duration::from_millis(*pick(rng, &[20, 25_000])),
             },
@@ -118,7 +124,7 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
             ),
             first_token_target: Duration::from_millis(500),
             token_gap_target: Duration::from_millis(10),
-            page_tokens: page_tokens as u32,
+            groups,
             page_bytes: 10_000,
         },
         balance: rng.random_bool(0.2),
@@ -135,6 +141,22 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
         },
         check: true,
     }
+}
+
+fn random_groups(rng: &mut SmallRng, page_tokens: usize) -> CacheGroups {
+    use CacheKind::{Full, State, Window};
+    let (window, state) = (Window(*pick(rng, &[2, 5, 9, 33])), State { pages: rng.random_range(1..=2) });
+    let kinds: [&[CacheKind]; 8] = [
+        &[Full],
+        &[Full],
+        &[Full],
+        &[window],
+        &[Full, window, window],
+        &[Full, state],
+        &[Full, window, state],
+        &[window, state],
+    ];
+    CacheGroups::new(kinds[rng.random_range(0..kinds.len())], page_tokens).expect("the groups are in order")
 }
 
 /// Many prompts repeat part of an earlier request, or continue its answer. `extras` is the chance of each rarer feature.

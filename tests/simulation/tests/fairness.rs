@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use baton_kv::CacheGroups;
 use baton_protocol::{Job, JobChoice, Role, StepCost, Tenant};
 use baton_routing::{Disaggregate, Ending, Policy, RoutingSettings};
 use baton_sched::WorkerLimits;
@@ -61,7 +62,8 @@ struct Run {
 impl Run {
     fn new(Setup { roles, routers, slots, kv_tokens }: Setup, max_waiting: usize) -> Self {
         let limits = WorkerLimits {
-            page_tokens: 16,
+            groups: CacheGroups::full(16),
+            overlaps: false,
             max_running: slots,
             max_waiting,
             prefill_tokens: CHUNK,
@@ -82,7 +84,7 @@ impl Run {
                 disaggregate: if roles[0] == Role::Both { Disaggregate::Auto } else { Disaggregate::Always },
                 first_token_target: Duration::from_secs(2),
                 token_gap_target: Duration::from_millis(100),
-                page_tokens: 16,
+                groups: CacheGroups::full(16),
                 page_bytes: 368_640,
             },
             balance: false,

@@ -43,6 +43,9 @@ fn each_bug_planted_in_the_workers_core_is_caught() {
         (WorkerBug::ForeignPagesCached, "another arithmetic"),
         (WorkerBug::MasksNotAwaited, "got wrong tokens"),
         (WorkerBug::AdapterUnloadedEarly, "an adapter that was unloaded"),
+        (WorkerBug::HitOnAttentionAlone, "got wrong"),
+        (WorkerBug::RejectedDraftKept, "got wrong tokens"),
+        (WorkerBug::StepHoldsNothing, "a step could still use"),
     ] {
         baton_sched::planted::plant(Some(bug));
         assert_caught(bug, symptom);

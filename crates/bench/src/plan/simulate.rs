@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use baton_kv::CacheGroups;
 use baton_protocol::{Job, JobChoice, Role, StepCost, Tenant};
 use baton_routing::{Disaggregate, Ending, Policy, RoutingSettings};
 use baton_sched::WorkerLimits;
@@ -84,8 +85,9 @@ pub fn simulate(
 fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance: bool) -> SimConfig {
     let CostProfile { step, prefill, decode, .. } = *profile;
     let pages = (profile.kv_tokens / PAGE_TOKENS) as usize;
+    let groups = CacheGroups::full(PAGE_TOKENS as usize);
     let limits = WorkerLimits {
-        page_tokens: PAGE_TOKENS as usize,
+        groups,
         max_running: 128,
         max_waiting: 1024,
         prefill_tokens: 512,
@@ -93,6 +95,7 @@ fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance:
         mixed_prefill: Duration::from_millis(50),
         depth: 1,
         stages: 1,
+        overlaps: false,
         storage: None,
         drain: Duration::ZERO,
     };
@@ -108,7 +111,7 @@ fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance:
             disaggregate: Disaggregate::Auto,
             first_token_target: Duration::from_secs_f64(targets.first_token_target_ms / 1000.0),
             token_gap_target: Duration::from_secs_f64(targets.token_gap_target_ms / 1000.0),
-            page_tokens: PAGE_TOKENS,
+            groups,
             // The profile counts the handoff as prefill.
             page_bytes: 1,
         },

@@ -82,7 +82,7 @@ fn overlaps(fleet: &Fleet, demand: &Demand) -> (Vec<usize>, Vec<Option<PrefixHol
         let arithmetic = worker.profile().arithmetic;
         let Some(chain) = demand.names.get(arithmetic) else { continue };
         let pages = searches[arithmetic][usize::from(worker.role() == Role::Decode)].overlap(worker.cache(), chain);
-        let tokens = pages as u32 * fleet.settings().page_tokens;
+        let tokens = pages as u32 * fleet.settings().page_tokens();
         let can_send = worker.presence() != Presence::Quiet && worker.profile().capabilities.transfers;
         if can_send && tokens > holders[arithmetic].map_or(0, |holder| holder.tokens) {
             holders[arithmetic] = Some(PrefixHolder { worker: worker.id(), tokens });
@@ -109,17 +109,18 @@ fn estimate<'a>(
     mean_intake: f64,
 ) -> Estimate<'a> {
     let (settings, profile, cost) = (fleet.settings(), worker.profile(), &worker.load().cost);
-    let (context, held) = (demand.context_tokens(), pages as u32 * settings.page_tokens);
-    let token_bytes = settings.page_bytes as f64 / f64::from(settings.page_tokens);
+    let (context, held) = (demand.context_tokens(), pages as u32 * settings.page_tokens());
+    let token_bytes =
+        (settings.page_bytes * settings.groups.attention() as u64) as f64 / f64::from(settings.page_tokens());
     let transfer_byte = worker.load().transfer_byte.unwrap_or(UNTIMED_BYTE);
-    let transfer = |to: u32| HANDSHAKE + f64::from(to.saturating_sub(held)) * token_bytes * transfer_byte;
+    let transfer = |to: u32| HANDSHAKE + worker.footprint(to.saturating_sub(held)) as f64 * token_bytes * transfer_byte;
     // A prefix source answers between two of its steps.
     let fetch = |source: PrefixHolder| cost.step + transfer(source.tokens);
 
     let prefix_source = match history.prefix_source.filter(|&draining| fleet.get(draining).is_some()) {
         Some(draining) => {
-            let whole_pages = context.saturating_sub(1) / settings.page_tokens;
-            Some(PrefixHolder { worker: draining, tokens: whole_pages * settings.page_tokens })
+            let whole_pages = context.saturating_sub(1) / settings.page_tokens();
+            Some(PrefixHolder { worker: draining, tokens: whole_pages * settings.page_tokens() })
         }
         None => holder.filter(|&holder| {
             settings.policy == Policy::PredictedTime
@@ -136,12 +137,12 @@ fn estimate<'a>(
     let burden = fetch + WORK_WEIGHT * share * (compute + COPY_WEIGHT * cost.prefill(held, cached_tokens));
 
     let sequences = worker.sequences().saturating_add(demand.choices);
-    let tokens = worker.tokens() + u64::from(context);
+    let tokens = worker.tokens() + worker.footprint(context);
     let step = cost.decode_step(sequences.min(profile.max_running), tokens.min(profile.kv_tokens));
     // Past its slots or its pages, a worker serves its sequences in turns.
     let crowding = f64::max(
         (worker.sequences_for(demand.tenant) as f64 + f64::from(demand.choices)) / f64::from(profile.max_running),
-        (worker.tokens_for(demand.tenant, context) as f64 + f64::from(context)) / profile.kv_tokens as f64,
+        (worker.tokens_for(demand.tenant, context) + worker.footprint(context)) as f64 / profile.kv_tokens as f64,
     );
     let answer = demand.max_tokens.saturating_sub(demand.replayed_tokens).min(TYPICAL_ANSWER);
     Estimate {

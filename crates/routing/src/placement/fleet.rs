@@ -46,8 +46,8 @@ impl Fleet {
         let id = WorkerId(self.next_id);
         self.next_id += 1;
         // A worker on a GPU also caches pages in host memory, so it may have more than `kv_tokens` accounts for.
-        let pages = u64::max(profile.kv_tokens / u64::from(self.settings.page_tokens), load.pages.total as u64);
-        self.workers.push(WorkerState::new(id, profile, pages as usize));
+        let pages = self.settings.groups.pool_pages(profile.kv_tokens as usize).max(load.pages.total);
+        self.workers.push(WorkerState::new(id, profile, self.settings.groups, pages));
         self.update_load(id, load);
         id
     }
@@ -70,8 +70,7 @@ impl Fleet {
     }
 
     pub fn update_load(&mut self, id: WorkerId, load: Load) {
-        let page_tokens = self.settings.page_tokens;
-        self.change(id, |worker| worker.update_load(load, page_tokens));
+        self.change(id, |worker| worker.update_load(load));
     }
 
     /// Reserves the load of a fresh placement: that of the main assignment, and that of the export if there is one.

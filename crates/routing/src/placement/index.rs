@@ -1,5 +1,6 @@
 //! The pages that one worker has cached.
 
+use baton_kv::{CacheGroups, PagePlace};
 use baton_protocol::CacheChanges;
 use rustc_hash::FxHashSet;
 
@@ -10,13 +11,18 @@ const EXACT_HOLDERS: usize = 16;
 /// costs between 10 and 42 bytes.
 #[derive(Debug)]
 pub struct CacheIndex {
+    groups: CacheGroups,
     names: FxHashSet<u64>,
     capacity: usize,
 }
 
 impl CacheIndex {
-    pub fn new(capacity: usize) -> Self {
-        Self { names: FxHashSet::default(), capacity }
+    pub fn new(groups: CacheGroups, capacity: usize) -> Self {
+        Self { groups, names: FxHashSet::default(), capacity }
+    }
+
+    pub fn groups(&self) -> CacheGroups {
+        self.groups
     }
 
     /// Applies one of the worker's messages. Names past the capacity are dropped, which only hides hits.
@@ -38,10 +44,17 @@ impl CacheIndex {
         self.names.len()
     }
 
-    /// How many leading pages of `chain` are cached. A worker evicts a page only after its descendants, so the
-    /// answer can be bisected.
+    /// How many leading pages of `chain` the first full group has. A worker evicts such a page only after its descendants,
+    /// so the answer can be bisected.
     pub fn overlap(&self, chain: &[u64]) -> usize {
         if self.holds(chain, 1) { chain.partition_point(|name| self.names.contains(name)) } else { 0 }
+    }
+
+    /// The last of these pages at which the worker's windows and snapshots let it resume. They break the order in which
+    /// pages are evicted, so this searches as the worker itself does.
+    fn resume_point(&self, chain: &[u64]) -> usize {
+        let has = |place: PagePlace| self.names.contains(&CacheGroups::short_key(chain[place.number], place.part));
+        self.groups.resume_point(0, chain.len(), has)
     }
 
     fn holds(&self, chain: &[u64], pages: usize) -> bool {
@@ -60,8 +73,14 @@ pub(super) struct OverlapSearch {
 }
 
 impl OverlapSearch {
-    /// The result is never more than the true overlap, and is exact for the [`EXACT_HOLDERS`] longest.
+    /// How many pages of `chain` the worker can skip. The result is never too high, and is exact for the [`EXACT_HOLDERS`]
+    /// that have the most of its full pages.
     pub fn overlap(&mut self, index: &CacheIndex, chain: &[u64]) -> usize {
+        let prefix = if index.groups.has_full() { self.full_prefix(index, chain) } else { chain.len() };
+        index.resume_point(&chain[..prefix])
+    }
+
+    fn full_prefix(&mut self, index: &CacheIndex, chain: &[u64]) -> usize {
         let known = match self.best.get(EXACT_HOLDERS - 1) {
             None => 0,
             Some(&bar) if index.holds(chain, bar + 1) => bar + 1,
@@ -90,7 +109,7 @@ mod tests {
         let chain: Vec<u64> = (1000..1100).collect();
         let mut search = OverlapSearch::default();
         for held in (0..=100).map(|worker| worker * 37 % 101) {
-            let mut index = CacheIndex::new(128);
+            let mut index = CacheIndex::new(CacheGroups::default(), 128);
             index.apply(&changes(&[], &chain[..held]));
             assert_eq!(index.overlap(&chain), held);
             let found = search.overlap(&index, &chain);
@@ -99,8 +118,27 @@ mod tests {
     }
 
     #[test]
+    fn a_worker_is_credited_only_with_a_position_at_which_every_group_can_resume() {
+        use baton_kv::CacheKind::{Full, State, Window};
+        let chain: Vec<u64> = (1000..1020).collect();
+        let overlap = |kinds: &[_], parts: &[&[usize]]| {
+            let mut index = CacheIndex::new(CacheGroups::new(kinds, 16).unwrap(), 128);
+            for (part, numbers) in parts.iter().enumerate() {
+                let keys = numbers.iter().map(|&number| CacheGroups::short_key(chain[number], part));
+                index.apply(&changes(&[], &Vec::from_iter(keys)));
+            }
+            OverlapSearch::default().overlap(&index, &chain)
+        };
+        let full = Vec::from_iter(0..15);
+        assert_eq!(overlap(&[Window(40)], &[&[5, 6, 7, 8, 17, 18]]), 9);
+        assert_eq!(overlap(&[Full, Window(40)], &[&full, &[5, 6, 7, 16, 17, 18]]), 8);
+        assert_eq!(overlap(&[Full, State { pages: 1 }], &[&full, &[3, 11, 17]]), 12);
+        assert_eq!(overlap(&[Full, State { pages: 2 }], &[&full, &[11], &[]]), 0);
+    }
+
+    #[test]
     fn changes_apply_in_order_and_within_the_bound() {
-        let mut index = CacheIndex::new(3);
+        let mut index = CacheIndex::new(CacheGroups::default(), 3);
         index.apply(&changes(&[], &[1, 2, 3, 4]));
         assert_eq!(index.overlap(&[1, 2, 3, 4]), 3);
         index.apply(&changes(&[2, 3], &[2]));

@@ -2,6 +2,7 @@
 
 use std::ops::{AddAssign, SubAssign};
 
+use baton_kv::CacheGroups;
 use baton_protocol::{Load, TenantId, TenantWeight};
 use rustc_hash::FxHashMap;
 
@@ -66,9 +67,9 @@ pub(super) struct WorkByTenant {
 }
 
 impl WorkByTenant {
-    pub fn report(&mut self, load: &Load, page_tokens: u32) {
+    pub fn report(&mut self, load: &Load, groups: CacheGroups) {
         self.total.report(load.running.saturating_add(load.waiting), load.prefill_backlog, load.cost.token);
-        let used_tokens = load.pages.in_use as u64 * u64::from(page_tokens);
+        let used_tokens = groups.tokens_in(load.pages.in_use) as u64;
         self.total.other_routers.tokens = used_tokens.saturating_sub(self.total.reserved.tokens);
         let tokens_each = self.total.other_routers.tokens / u64::from(self.total.other_routers.assignments.max(1));
         self.tenants.retain(|_, (_, tenant_work)| {

@@ -15,7 +15,7 @@ pub fn settings() -> RoutingSettings {
         disaggregate: Disaggregate::Auto,
         first_token_target: Duration::from_secs(2),
         token_gap_target: Duration::from_millis(100),
-        page_tokens: 16,
+        groups: Default::default(),
         page_bytes: 368_640,
     }
 }

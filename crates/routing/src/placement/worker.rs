@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use baton_kv::CacheGroups;
 use baton_protocol::{Adapter, CacheChanges, Capabilities, Load, Peer, Role, TenantId, TenantWeight, WorkerInfo};
 use rustc_hash::FxHashSet;
 
@@ -90,12 +91,12 @@ pub struct WorkerState {
 }
 
 impl WorkerState {
-    pub(super) fn new(id: WorkerId, profile: WorkerProfile, pages: usize) -> Self {
+    pub(super) fn new(id: WorkerId, profile: WorkerProfile, groups: CacheGroups, pages: usize) -> Self {
         Self {
             id,
             profile,
             presence: Presence::Present,
-            cache: CacheIndex::new(pages),
+            cache: CacheIndex::new(groups, pages),
             load: Load::default(),
             adapters: FxHashSet::default(),
             is_stopping: false,
@@ -194,9 +195,14 @@ impl WorkerState {
         self.work.total(|work| work.assignments.into()) >= places && self.work.would_have_most(tenant.id)
     }
 
+    /// How much of its pool a sequence of this many tokens takes. Windows make that less than its length.
+    pub(super) fn footprint(&self, tokens: u32) -> u64 {
+        self.cache.groups().footprint(tokens as usize) as u64
+    }
+
     /// Whether it has a free slot, and pages for `tokens` more.
     pub(super) fn has_space(&self, tokens: u32) -> bool {
-        self.free_slots() > 0 && self.tokens() + u64::from(tokens) <= self.profile.kv_tokens
+        self.free_slots() > 0 && self.tokens() + self.footprint(tokens) <= self.profile.kv_tokens
     }
 
     /// Counts the leading pages of `chain` that it will have once the prompts on their way are computed.
@@ -227,8 +233,8 @@ impl WorkerState {
         self.cache.apply(changes);
     }
 
-    pub(super) fn update_load(&mut self, load: Load, page_tokens: u32) {
-        self.work.report(&load, page_tokens);
+    pub(super) fn update_load(&mut self, load: Load) {
+        self.work.report(&load, self.cache.groups());
         if load.adapters != self.load.adapters {
             self.adapters = load.adapters.iter().cloned().collect();
         }
@@ -248,7 +254,7 @@ impl WorkerState {
         let work = WorkAmount {
             assignments: 1,
             sequences: sequences.max(1),
-            tokens: context.into(),
+            tokens: self.footprint(context),
             prefill_tokens: (context - from).into(),
             prefill_micros: (self.load.cost.prefill(from, context).min(1e6) * 1e6) as u64,
         };

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_kv::PagePool;
+use baton_kv::{CacheGroups, PagePool};
 use baton_protocol::{
     Assignment, AssignmentId, Event, Job, JobChoice, Outcome, Peer, Pick, Room, RoomId, Route, RowOutput, Step,
 };
@@ -15,7 +15,8 @@ pub const NOW: Duration = Duration::ZERO;
 pub const ROOM: Room = Room { id: RoomId([1; 16]), tokens: 10 };
 pub const BUDGET: StepBudget = StepBudget { prefill_tokens: 8, mixed_prefill_tokens: 3, decode_positions: usize::MAX };
 pub const LIMITS: WorkerLimits = WorkerLimits {
-    page_tokens: 4,
+    groups: CacheGroups::full(4),
+    overlaps: false,
     max_running: 4,
     max_waiting: 2,
     prefill_tokens: 8,
@@ -73,7 +74,13 @@ pub fn address(id: u64) -> Address {
 }
 
 pub fn state(id: u64, assignment: Assignment) -> JobState {
-    JobState::new(WorkerJobId(id), address(id), Arc::new(JobSpec::check(assignment, &model()).unwrap()), 4, NOW)
+    JobState::new(
+        WorkerJobId(id),
+        address(id),
+        Arc::new(JobSpec::check(assignment, &model()).unwrap()),
+        LIMITS.groups,
+        NOW,
+    )
 }
 
 pub fn submit(scheduler: &mut Scheduler, id: u64, assignment: Assignment) {

@@ -1,5 +1,6 @@
 //! A worker's description of itself, from the worker to a router.
 
+use baton_kv::{CacheGroups, CacheKind};
 use baton_protocol::{Capabilities, Pairing, ProtocolRange, WorkerInfo};
 
 use crate::internal as proto;
@@ -27,9 +28,32 @@ impl From<proto::WorkerInfo> for WorkerInfo {
 
 impl From<&proto::WorkerInfo> for Pairing {
     fn from(info: &proto::WorkerInfo) -> Self {
-        let proto::Pairing { weights, tokenizer, kv_type, page_tokens } = info.pairing.clone().unwrap_or_default();
+        let proto::Pairing { weights, tokenizer, kv_type, page_tokens, cache_groups } =
+            info.pairing.clone().unwrap_or_default();
         let protocol = info.protocol.unwrap_or_default().into();
-        Self { protocol, weights, tokenizer, kv_type, page_tokens, page_bytes: info.page_bytes }
+        let kinds: Vec<CacheKind> = cache_groups.into_iter().map(CacheKind::from).collect();
+        let groups = CacheGroups::new(&kinds, page_tokens as usize).unwrap_or(CacheGroups::full(page_tokens as usize));
+        Self { protocol, weights, tokenizer, kv_type, page_tokens, page_bytes: info.page_bytes, groups }
+    }
+}
+
+impl From<proto::CacheGroup> for CacheKind {
+    fn from(group: proto::CacheGroup) -> Self {
+        match (group.window as usize, group.state_pages as usize) {
+            (0, 0) => Self::Full,
+            (keys, 0) => Self::Window(keys),
+            (_, pages) => Self::State { pages },
+        }
+    }
+}
+
+impl From<CacheKind> for proto::CacheGroup {
+    fn from(kind: CacheKind) -> Self {
+        match kind {
+            CacheKind::Full => Self::default(),
+            CacheKind::Window(keys) => Self { window: keys as u32, state_pages: 0 },
+            CacheKind::State { pages } => Self { window: 0, state_pages: pages as u32 },
+        }
     }
 }
 

@@ -70,7 +70,7 @@ impl WorkerSet {
             disaggregate: args.disaggregate,
             first_token_target: args.first_token_target_ms,
             token_gap_target: args.token_gap_target_ms,
-            page_tokens: pairing.page_tokens,
+            groups: pairing.groups,
             page_bytes: pairing.page_bytes,
         };
         let dispatcher = Dispatcher::new(settings, args.balance.then(Balancer::default), rand::make_rng());

@@ -137,12 +137,14 @@ impl DraftModel {
         let (info, length) = (self.engine.info(), sequence.tokens.len() + count);
         let is_known = sequence.tokens[kv.computed..].iter().all(|&id| (id as usize) < info.vocab_size);
         let pages = kv.pages.get_or_insert_with(|| self.pool.lookup(&[]));
-        is_known && length <= info.max_length && self.pool.grow(pages, info.layout.pages_for(length), 0)
+        is_known && length <= info.max_length && self.pool.grow(pages, info.groups.pool_pages(length), 0)
     }
 
     /// Runs one step of the draft model, in which each sequence catches up or runs its latest draft token.
     fn run(&mut self, candidates: &mut [DraftCandidate], work: &[DraftWork]) -> baton_engine::Result<()> {
-        let chunks: Vec<Chunk> = work.iter().map(|work| next_chunk(&candidates[work.candidate], work)).collect();
+        let groups = self.engine.info().groups.attention();
+        let chunks: Vec<Chunk> =
+            work.iter().map(|work| next_chunk(&candidates[work.candidate], work, groups)).collect();
         let size = StepCost::work(chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len())));
         let start = Instant::now();
         self.engine.submit(Step { chunks, ..Step::default() })?;
@@ -159,7 +161,7 @@ impl DraftModel {
     }
 }
 
-fn next_chunk(DraftCandidate { sequence, kv, .. }: &DraftCandidate, work: &DraftWork) -> Chunk {
+fn next_chunk(DraftCandidate { sequence, kv, .. }: &DraftCandidate, work: &DraftWork, groups: usize) -> Chunk {
     let (start, tokens) = match kv.drafted.last() {
         None => (kv.computed, sequence.tokens[kv.computed..][..work.catch_up].to_vec()),
         Some(&last) => (kv.computed + kv.drafted.len() - 1, vec![last]),
@@ -171,6 +173,8 @@ fn next_chunk(DraftCandidate { sequence, kv, .. }: &DraftCandidate, work: &Draft
         let pick = Pick::Sample(Sample { params, choice: sequence.choice, position, ..Sample::default() });
         outputs.push(OutputSpec { row: tokens.len() - 1, pick, ..OutputSpec::default() });
     }
-    let tables = kv.pages.iter().map(|lease| lease.pages().into()).collect();
+    // The groups take the lease's pages in turn.
+    let pages = kv.pages.as_ref().map_or(&[][..], Lease::pages);
+    let tables = (0..groups).map(|group| pages.iter().skip(group).step_by(groups).copied().collect()).collect();
     Chunk { tokens, start, tables, outputs, ..Chunk::default() }
 }
