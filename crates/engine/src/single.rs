@@ -75,7 +75,8 @@ impl DeviceEngine {
 
         let whole = checkpoint.slice(Shard::WHOLE, options.kv_type)?.layout;
         let running_pages = batch.running.saturating_mul(slice.cache.groups.least_pages(max_length));
-        let pages = pool_size(options, slice.cache.groups, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
+        let pages =
+            pool_size(options, slice.cache.groups, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
         let memory = backend.attach(slice.layout, pages)?;
         // The members of a group must agree on a step's rows, whatever the flags of each.
         let null_page = backend.null_page().filter(|_| options.cuda_graphs || shard != Shard::WHOLE);

@@ -87,7 +87,8 @@ mod tests {
             let layout =
                 PageLayout { page_tokens: 16, layers, kv_heads, key_dim: 128, value_dim: 128, kv_type: KvType::Bf16 };
             let options = EngineOptions { kv, ..Default::default() };
-            pool_size(&options, CacheGroups::default(), &layout, &layout, Some(60 << 30), running_pages).unwrap() * layout.page_bytes()
+            pool_size(&options, CacheGroups::default(), &layout, &layout, Some(60 << 30), running_pages).unwrap()
+                * layout.page_bytes()
         };
         assert_eq!(bytes(32, 8, 512 * 8192), 54 << 30);
         assert_eq!([1, 512 * 256, 512 * 8192].map(|pages| bytes(2, 1, pages)), [1 << 30, 2 << 30, 8 << 30]);

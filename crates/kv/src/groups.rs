@@ -244,3 +244,46 @@ impl CacheGroups {
         self.key(&names[place.number], place.part)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use CacheKind::{Full, State, Window};
+
+    use super::*;
+
+    fn groups(kinds: &[CacheKind]) -> CacheGroups {
+        CacheGroups::new(kinds, 16).unwrap()
+    }
+
+    #[test]
+    fn keys_never_change() {
+        let (name, hex) = (PageName([0; 32]), |key: PageName| key.to_string()[..32].to_owned());
+        assert_eq!([Full, Window(40)].map(|kind| groups(&[kind]).key(&name, 0)), [name; 2]);
+        assert_eq!(hex(groups(&[Full, Window(40)]).key(&name, 0)), "00000000000000000100000000000000");
+        assert_eq!(hex(groups(&[Full, Window(40)]).key(&name, 1)), "157c4a7fb979379e0100000000000000");
+        assert_eq!(hex(groups(&[Full, State { pages: 2 }]).key(&name, 2)), "2af894fe72f36e3c0000000000000000");
+    }
+
+    #[test]
+    fn a_transfer_has_the_last_pages_of_a_window_and_one_snapshot() {
+        let places = |kinds, from, tokens| {
+            Vec::from_iter(groups(kinds).missing(from, tokens).into_iter().map(|place| (place.part, place.number)))
+        };
+        assert_eq!(places(&[Window(20)], 0, 100), [(0, 4), (0, 5), (0, 6)]);
+        let hybrid = [Full, Window(17), State { pages: 2 }];
+        assert_eq!(places(&hybrid, 1, 48), [(0, 1), (0, 2), (1, 2), (2, 2), (3, 2)]);
+        assert_eq!(places(&hybrid, 3, 48), []);
+    }
+
+    #[test]
+    fn the_longest_sequence_is_the_last_that_fits() {
+        let (window, state) = (Window(40), State { pages: 2 });
+        for groups in [&[Full][..], &[window], &[Full, window, window], &[Full, state], &[window, state]].map(groups) {
+            for pages in groups.pool_pages(1)..60 {
+                let longest = groups.longest(pages).min(1 << 30);
+                assert!(groups.least_pages(longest) <= pages, "{groups} in {pages} pages");
+                assert!(longest == 1 << 30 || groups.least_pages(longest + 1) > pages, "{groups} in {pages} pages");
+            }
+        }
+    }
+}

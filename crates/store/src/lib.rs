@@ -67,7 +67,12 @@ impl Store {
         Ok(store)
     }
 
-    fn start_threads(&self, config: &StoreConfig, pages: &Arc<dyn WholePages>, layers: Option<GroupedLayers>) -> io::Result<()> {
+    fn start_threads(
+        &self,
+        config: &StoreConfig,
+        pages: &Arc<dyn WholePages>,
+        layers: Option<GroupedLayers>,
+    ) -> io::Result<()> {
         let page_bytes = pages.page_bytes();
         let open = |page_bytes: usize| -> io::Result<Box<dyn StoreBackend>> {
             Ok(match config {
@@ -83,7 +88,8 @@ impl Store {
                 let ungrouped = open(layers.whole_page_bytes())?;
                 backend = Box::new(WithUngrouped { grouped: backend, ungrouped, layers });
             }
-            let runner = JobRunner { queue: self.queue.clone(), backend, pages: pages.clone(), place: config.to_string() };
+            let runner =
+                JobRunner { queue: self.queue.clone(), backend, pages: pages.clone(), place: config.to_string() };
             thread::Builder::new().name("store".into()).spawn(move || runner.run(kind))?;
         }
         let queue = self.queue.clone();
@@ -103,7 +109,13 @@ impl Store {
 
     /// Asks which entries are present. Like a load, it does not wait behind writes, and ends by the deadline.
     pub fn find(&self, id: u64, names: Vec<PageName>, deadline: Duration) {
-        self.queue.push(StoreJob::new(id, StoreTask::Find, names, Vec::new(), Instant::now() + deadline.min(LONGEST_LOAD)));
+        self.queue.push(StoreJob::new(
+            id,
+            StoreTask::Find,
+            names,
+            Vec::new(),
+            Instant::now() + deadline.min(LONGEST_LOAD),
+        ));
     }
 
     /// Ends a job now, if it has not ended.

@@ -5,3 +5,4 @@ mod contract;
 mod folder;
 mod places;
 mod server;
+mod ungrouped;

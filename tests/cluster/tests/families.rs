@@ -86,7 +86,7 @@ async fn check_on(router: &Router, fixture: &Fixture) {
 
 #[tokio::test]
 async fn every_family_matches_transformers_through_the_split_path() {
-    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
+    for fixture in Fixture::all() {
         check(&fixture, &[]).await;
     }
 }
@@ -103,7 +103,7 @@ async fn separate_workers_match_transformers() {
 
 #[tokio::test]
 async fn every_family_matches_transformers_on_two_ranks() {
-    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
+    for fixture in Fixture::all() {
         check(&fixture, &["--tp", "2"]).await;
     }
 }

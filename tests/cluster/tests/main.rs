@@ -2,6 +2,7 @@
 
 mod adapters;
 mod byte_fallback;
+mod cache_groups;
 mod checkpoints;
 mod command_line;
 mod connections;

@@ -230,7 +230,8 @@ impl DecoderConfig {
     pub fn layer_caches(&self) -> Vec<LayerCache> {
         let cache = |layer: usize| match self.recurrences[layer] {
             Some(recurrence) => LayerCache::State { head_floats: recurrence.head_floats(self) },
-            None => LayerCache::Attention { window: None },
+            // A window that no sequence can leave is as good as none.
+            None => LayerCache::Attention { window: self.windows[layer].filter(|&keys| keys < self.max_length) },
         };
         (0..self.layers).map(cache).collect()
     }

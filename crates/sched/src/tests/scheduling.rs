@@ -211,3 +211,34 @@ fn in_a_pipeline_each_stage_decodes_its_share_of_the_sequences() {
     let steps = staggered_steps(2);
     assert!(steps[25..].iter().all(|step| *step == (vec![1; 2], true)), "{steps:?}");
 }
+
+#[test]
+fn a_decode_step_follows_the_one_in_flight_unless_a_sequence_needs_its_token_on_the_host() {
+    for (presence_penalty, expected) in [(0.0, vec![None, Some(0), Some(0)]), (1.0, vec![None; 3])] {
+        let limits = WorkerLimits { depth: 2, overlaps: true, ..LIMITS };
+        let mut scheduler = Scheduler::new(limits, PagePool::new(64, 64));
+        let sampling = baton_protocol::SamplingParams { presence_penalty, ..Default::default() }.into();
+        submit(&mut scheduler, 1, local(Job { max_tokens: 4, sampling, ..job(0) }));
+        let (mut in_flight, mut follows) = (VecDeque::new(), Vec::new());
+        while !scheduler.is_idle() {
+            in_flight.extend(std::iter::from_fn(|| scheduler.plan(BUDGET, NOW)));
+            let done = in_flight.pop_front().unwrap();
+            follows.extend(done.chunks.iter().filter(|chunk| chunk.start >= 11).map(|chunk| chunk.follows));
+            scheduler.record(outputs(&done), NOW);
+        }
+        assert_eq!(follows, expected);
+    }
+}
+
+#[test]
+fn steps_get_the_same_block_table_until_the_sequence_takes_a_page() {
+    let mut scheduler = scheduler(64);
+    submit(&mut scheduler, 1, local(Job { max_tokens: 12, ..job(0) }));
+    let mut tables = Vec::new();
+    while let Some(step) = scheduler.plan(BUDGET, NOW) {
+        tables.push(step.chunks[0].tables[0].clone());
+        scheduler.record(outputs(&step), NOW);
+    }
+    tables.dedup_by(|later, earlier| later.is_same(earlier));
+    assert_eq!(Vec::from_iter(tables.iter().map(|table| table.pages.len())), [4, 5, 6]);
+}

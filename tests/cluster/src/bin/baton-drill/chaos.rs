@@ -3,8 +3,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Answer, Ask, Cluster, Model, Router, Worker, prompt, single_worker_answers};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -15,6 +16,7 @@ use crate::network::Network;
 
 const ROLES: [&str; 4] = ["prefill", "prefill", "decode", "decode"];
 const CLIENTS: u64 = 8;
+const WINDOW: usize = 40;
 /// The router gives a silent worker up after three seconds, so some outages are noticed and some are not.
 const OUTAGE_MS: std::ops::Range<u64> = 200..5000;
 const CALM: Duration = Duration::from_millis(500);
@@ -30,6 +32,32 @@ pub struct ChaosArgs {
     /// The workers' --transport
     #[arg(long, default_value = "tcp")]
     transport: String,
+    /// What the model's layers keep of earlier tokens
+    #[arg(long, value_enum, default_value = "full")]
+    layers: Layers,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Layers {
+    /// Full attention
+    Full,
+    /// A sliding window in every layer
+    Windowed,
+    /// A sliding window in every second layer
+    Alternating,
+    /// Short convolutions between layers of full attention
+    Recurrent,
+}
+
+impl Layers {
+    fn model(self) -> Model {
+        Model::generate(match self {
+            Self::Full => GeneratedLlama::tiny(1),
+            Self::Windowed => GeneratedLlama::windowed(1, WINDOW),
+            Self::Alternating => GeneratedLlama::alternating(1, WINDOW),
+            Self::Recurrent => GeneratedLlama::recurrent(1),
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +81,7 @@ const DECK: [Fault; 10] = {
 pub async fn run(args: ChaosArgs) {
     Network::enter();
     let network = Network::build(ROLES.len()).await;
-    let (model, asks) = (Model::tiny(), asks(args.seed));
+    let (model, asks) = (args.layers.model(), asks(args.seed));
     let expected = single_worker_answers(&model, &asks).await;
 
     let cluster = Cluster::start_on(Network::HUB, &model, &["--disaggregate", "always"]).await;
