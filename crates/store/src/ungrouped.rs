@@ -43,26 +43,28 @@ impl WithUngrouped {
     fn cut(&mut self, key: &PageName) -> io::Result<Option<Vec<u8>>> {
         let (whole_bytes, layer_bytes) = (self.layers.whole_page_bytes(), self.layers.layout.layer_bytes());
         for (group, name) in self.names(key).enumerate() {
-            let (mut page, mut is_damaged) = (None, false);
+            let (mut cut, mut is_damaged) = (None, false);
             self.ungrouped.get(&[name], &mut |entry| {
                 let Some(whole) = entry::decode(entry, &name, whole_bytes) else {
                     is_damaged = true;
                     return false;
                 };
-                let page = page.insert(vec![0; self.layers.layout.page_bytes()]);
-                for (layer, &(owner, slot)) in whole.chunks_exact(layer_bytes).zip(&self.layers.places) {
-                    if owner == group {
-                        page[slot * layer_bytes..][..layer_bytes].copy_from_slice(layer);
+                cut = Some(entry::encode(key, self.layers.layout.page_bytes(), |page| {
+                    for (layer, &(owner, slot)) in whole.chunks_exact(layer_bytes).zip(&self.layers.places) {
+                        if owner == group {
+                            page[slot * layer_bytes..][..layer_bytes].copy_from_slice(layer);
+                        }
                     }
-                }
+                    Ok(())
+                }));
                 true
             })?;
             if is_damaged {
                 // Otherwise a save would find the page present, and never mend it.
                 self.ungrouped.remove(&name)?;
             }
-            if let Some(page) = page {
-                return Ok(Some(entry::encode(key, &page)));
+            if cut.is_some() {
+                return cut.transpose();
             }
         }
         Ok(None)
