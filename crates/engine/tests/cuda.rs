@@ -20,7 +20,7 @@ pub fn options() -> EngineOptions {
 fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
     let options = options();
     let has_two_gpus = baton_cuda::probe().unwrap().gpus.len() >= 2;
-    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
+    for fixture in Fixture::all() {
         let outputs = crate::outputs(&fixture, &options).unwrap();
         println!("{}", fixture.judge(&Outcome::of(&fixture, &outputs)).unwrap());
         if has_two_gpus {
@@ -33,6 +33,11 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
 #[test]
 fn a_chunk_that_follows_takes_its_token_on_the_gpu() {
     crate::following::assert_following_changes_nothing(&options());
+}
+
+#[test]
+fn a_sequence_goes_on_from_any_saved_state_on_the_gpu() {
+    crate::states::assert_saves_resume(&options(), &[(1, 1)]);
 }
 
 /// Makes a step with one token for each of `sequences` sequences.
@@ -114,7 +119,7 @@ fn stand_in_a_decode_step_reads_each_weight_once() {
 #[test]
 fn stand_in_a_step_allocates_nothing_and_synchronizes_once() {
     let (options, stand_in) = (options(), baton_cuda_stand_in::load().expect("this needs the stand-in"));
-    for fixture in ["llama3", "deepseek_v3_fp8", "gptq_act_order"].map(Fixture::named) {
+    for fixture in ["llama3", "deepseek_v3_fp8", "gptq_act_order", "lfm2"].map(Fixture::named) {
         let mut driver = Driver::load(&fixture.folder, &options).unwrap();
         let mut sequences = fixture.sequences(&mut driver).unwrap();
         for sequence in &mut sequences {

@@ -23,6 +23,7 @@ use crate::driver::{
 use crate::kernels::Kernels;
 use crate::matrices::Matrices;
 use crate::ops::attention::AttentionPlan;
+use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
 use crate::ops::outputs::StepOutputs;
 use crate::ops::{all_gather, attention, dense, matmul, rows, store};
@@ -381,8 +382,8 @@ impl Backend for CudaBackend {
         attention::attend_all(&mut self.device, qkv, heads, scale, output)
     }
 
-    fn convolve(&mut self, _inputs: [View; 3], _convolution: &Convolution, _output: View) -> Result<()> {
-        Err(Error::Unsupported("the CUDA back end cannot run recurrent layers; use --device cpu".into()))
+    fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()> {
+        convolve(&mut self.device, planned(&mut self.pool, self.building)?, inputs, convolution, output)
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {

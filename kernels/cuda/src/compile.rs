@@ -35,6 +35,7 @@ const EMBEDDED: &[SourceFile] = sources![
     "basic.cu",
     "checksum.cu",
     "common.cuh",
+    "convolution.cu",
     "defining.cu",
     "experts.cu",
     "intrinsics.cuh",

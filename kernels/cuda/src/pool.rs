@@ -11,6 +11,7 @@ use crate::device::CudaDevice;
 use crate::driver::DeviceAddress;
 use crate::page_memory::PoolMemory;
 use crate::queue::ComputeQueue;
+use crate::states::DeviceStates;
 use crate::tables::DeviceTables;
 
 /// A row's place must fit in 32 bits, also in the null page.
@@ -65,6 +66,7 @@ pub(crate) struct GpuPagePool {
     pub rows: usize,
     /// This page follows the others. Rows that only fill a step up write to it, so no sequence may have it.
     pub null_page: PageId,
+    pub states: DeviceStates,
     groups: Vec<GroupPlan>,
     memory: Arc<PoolMemory>,
     tables: DeviceTables,
@@ -81,6 +83,7 @@ impl GpuPagePool {
             layout,
             rows: 0,
             null_page: PageId(pages as u32),
+            states: DeviceStates::default(),
             groups: Vec::new(),
             tables: DeviceTables::new(&device.queue.context, staging_bytes, pages + 1)?,
             memory: Arc::new(PoolMemory::new(device, pages, layout.page_bytes(), staging_bytes)?),
@@ -99,7 +102,11 @@ impl GpuPagePool {
     pub fn layer(&self, layer: usize) -> Result<(GpuLayer, &GroupPlan)> {
         let (group, slot) = self.layout.locate(layer);
         require!(group < self.groups.len(), "the step has no pages for layer {layer}");
-        Ok((GpuLayer::new(self.memory.address(), &self.layout, slot), &self.groups[group]))
+        Ok((self.slot(slot), &self.groups[group]))
+    }
+
+    pub fn slot(&self, slot: usize) -> GpuLayer {
+        GpuLayer::new(self.memory.address(), &self.layout, slot)
     }
 
     fn page(&self, page: PageId) -> Result<DeviceAddress> {
@@ -112,6 +119,7 @@ impl GpuPagePool {
     pub fn update(&mut self, device: &mut CudaDevice, work: PageWork) -> Result<Vec<u32>> {
         self.rows = 0;
         self.groups.clear();
+        self.states = DeviceStates::new(work, self.null_page.index())?;
         for &(from, to) in work.copies.iter().filter(|(from, to)| from != to) {
             device.queue.copy(self.page(from)?, self.page(to)?, self.layout.page_bytes())?;
         }

@@ -6,6 +6,8 @@
 #[allow(dead_code)] // Shared with the CPU kernels' tests.
 #[path = "../../cpu/tests/checkpoint.rs"]
 mod checkpoint;
+#[path = "../../cpu/tests/convolution_cases.rs"]
+mod convolution_cases;
 #[allow(dead_code)] // Likewise.
 #[path = "../../cpu/tests/rig.rs"]
 mod rig;
@@ -13,6 +15,7 @@ mod rig;
 mod attention;
 mod capture;
 mod compiling;
+mod convolution;
 mod faults;
 mod gpu;
 mod machine_code;

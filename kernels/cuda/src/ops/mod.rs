@@ -4,6 +4,7 @@
 
 pub(crate) mod all_gather;
 pub(crate) mod attention;
+pub(crate) mod convolution;
 pub(crate) mod dense;
 pub(crate) mod experts;
 pub(crate) mod matmul;

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing, Lookup, MatrixId,
-    MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage, View, Weights,
+    Activation, Attention, Backend, Convolution, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing,
+    Lookup, MatrixId, MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows,
+    StatePlace, Storage, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
-use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams};
+use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
 use half::{bf16, f16};
 
 use super::tester::Tester;
@@ -144,6 +145,27 @@ impl<'a> Scene<'a> {
         self.keep("attention", output)
     }
 
+    /// The second step starts from the state that the first saved, and saves in its place.
+    fn convolution(&mut self) -> Result<()> {
+        let (tokens, channels, page_tokens, kv_type) = (5, 80, PAGE_TOKENS, KvType::Bf16);
+        self.backend
+            .attach(PageLayout { page_tokens, layers: 1, kv_heads: 2, key_dim: 4, value_dim: 4, kv_type }, 3)?;
+        let (projected, output) = (self.view(tokens, 3 * channels, true)?, self.view(tokens, channels, true)?);
+        let (weight, bias) = (self.view(3, channels, false)?, Some(self.view(1, channels, false)?));
+        let convolution = Convolution { state: StatePlace { slot: 0, offset: 7 }, weight, bias };
+        let (tables, pages) = ([[PageId(0)][..].into()], vec![PageId(2), PageId(1)]);
+        for (start, from) in [(0, Vec::new()), (tokens, pages.clone())] {
+            let state = &StateWork { from, saves: vec![StateSave { tokens, pages: pages.clone() }] };
+            let sequences = &[SequenceRows { state, ..SequenceRows::new(start, tokens, &tables) }];
+            self.backend.begin(PageWork { sequences, ..PageWork::default() })?;
+            self.backend.convolve([0, 1, 2].map(|part| projected.head(part, 3, channels)), &convolution, output)?;
+            self.backend.submit()?;
+            self.backend.complete()?;
+            self.keep("a convolution", output)?;
+        }
+        Ok(())
+    }
+
     fn sampling(&mut self) -> Result<()> {
         let logits = self.view(1, 5000, false)?;
         self.backend.copy(logits, 8.0, logits)?;
@@ -187,8 +209,13 @@ fn define(tester: &mut Tester, script: impl Fn(&mut Scene) -> Result<()>) -> Res
 }
 
 pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
-    define(tester, |scene| scene.rows().and_then(|()| scene.attention(KvType::Bf16)).and_then(|()| scene.sampling()))
-        .map(drop)
+    let script = |scene: &mut Scene| {
+        scene.rows()?;
+        scene.attention(KvType::Bf16)?;
+        scene.convolution()?;
+        scene.sampling()
+    };
+    define(tester, script).map(drop)
 }
 
 pub(super) fn test_fp8_pages(tester: &mut Tester) -> Result<()> {
