@@ -117,7 +117,7 @@ fn send(path: usize) -> Result<Figures> {
     let mut lines = BufReader::new(receiver.stdout.take().context("no pipe")?).lines();
     let mut hear = || -> Result<Vec<u8>> { Ok(serde_json::from_str(&lines.next().context("the receiver died")??)?) };
     let mut bare = bare::Sender::connect(medium, &hear()?)?;
-    let mut passes = Vec::new();
+    let (mut passes, mut path) = (Vec::new(), String::new());
     for pass in 0..=PASSES {
         hear()?;
         let started = Instant::now();
@@ -128,8 +128,10 @@ fn send(path: usize) -> Result<Figures> {
             end.transport.open(id, &ticket);
             end.transport.send(id, end.pages[..count].into());
             end.transport.commit(id);
-            ensure!(end.finish()?.pages == count);
+            let moved = end.finish()?;
             seconds.push(started.elapsed().as_secs_f64());
+            ensure!(moved.pages == count);
+            path = moved.path.to_string();
         }
         passes.push(seconds);
     }
@@ -143,7 +145,7 @@ fn send(path: usize) -> Result<Figures> {
     };
     let gigabytes = end.memory.bytes() as f64 / 1e9;
     Ok(Figures {
-        path: end.transport.path().to_string(),
+        path,
         gb_per_s: median(&|seconds| gigabytes / seconds[1]),
         bare_gb_per_s: median(&|seconds| gigabytes / seconds[0]),
         ratio: median(&|seconds| seconds[0] / seconds[1]),

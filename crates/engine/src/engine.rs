@@ -4,14 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kv::{CacheGroups, KvMemory, PageLayout};
+use baton_kv::{CacheGroups, KvMemory, PageLayout, WholePages};
 use baton_model::{DrafterInfo, Result};
 use baton_protocol::Pooling;
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
+use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineInfo {
-    /// The pages of [`Engine::memory`] have this layout.
+    /// The pages have this layout. A group gives that of the whole model.
     pub layout: PageLayout,
     pub groups: CacheGroups,
     /// The memory has this many pages.
@@ -58,7 +59,18 @@ impl EngineInfo {
 pub trait Engine: Send {
     fn info(&self) -> &EngineInfo;
 
-    fn memory(&self) -> Arc<KvMemory>;
+    /// Returns the pages, unless they lie in a group's ranks.
+    fn memory(&self) -> Option<Arc<KvMemory>>;
+
+    /// Returns the way by which storage reads and writes pages, beside the steps.
+    fn whole_pages(&self) -> Arc<dyn WholePages>;
+
+    /// Starts moving pages to and from other workers, beside the steps. Call it at most once.
+    fn start_transport(
+        &self,
+        config: TransportConfig,
+        on_event: EventCallback,
+    ) -> std::result::Result<JoinedTransport, StartError>;
 
     /// Returns a counter that rises at least once a layer, and on the CPU also within long operations.
     fn progress(&self) -> Arc<AtomicU64>;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Storage};
-use baton_kv::KvMemory;
+use baton_kv::{KvMemory, WholePages};
 use baton_model::{Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileSlice};
+use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 use crate::checked_tables::CheckedTables;
 use crate::device;
@@ -198,8 +199,20 @@ impl Engine for DeviceEngine {
         &self.info
     }
 
-    fn memory(&self) -> Arc<KvMemory> {
-        self.memory.clone()
+    fn memory(&self) -> Option<Arc<KvMemory>> {
+        Some(self.memory.clone())
+    }
+
+    fn whole_pages(&self) -> Arc<dyn WholePages> {
+        Arc::new(self.memory.clone())
+    }
+
+    fn start_transport(
+        &self,
+        config: TransportConfig,
+        on_event: EventCallback,
+    ) -> std::result::Result<JoinedTransport, StartError> {
+        JoinedTransport::local(config, self.memory.clone(), on_event)
     }
 
     fn progress(&self) -> Arc<AtomicU64> {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::PageAccessError;
+use serde::{Deserialize, Serialize};
 
 use crate::ucx;
 
 /// The end of one transfer. The event is the fence: after it, nothing reads or writes the transfer's pages, and their
 /// guards are gone.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum TransferEvent {
     /// The result is `Ok` only if every committed slot arrived and its checksum matches.
     Received { id: u64, result: Result<Moved, TransferError> },
@@ -18,7 +19,7 @@ pub enum TransferEvent {
     Sent { id: u64, result: Result<Moved, TransferError> },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Moved {
     /// How many leading slots were filled.
     pub pages: usize,
@@ -35,7 +36,7 @@ impl Moved {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum TransferError {
     #[error("the transfer was cancelled")]
     Cancelled,

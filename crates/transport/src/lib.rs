@@ -3,7 +3,10 @@
 //! The receiver calls [`Transport::accept`] and hands the ticket to the sender, which calls [`Transport::open`],
 //! [`Transport::send`] as pages become ready, and [`Transport::commit`]. Each `accept` and each `open` ends in exactly
 //! one [`TransferEvent`]. No call blocks. Ids are the caller's, one space for both directions, and are not reused.
+//!
+//! A `Transport` serves the pages of one device. A worker uses a [`JoinedTransport`], which has one in each of its ranks.
 
+mod agent;
 mod channel;
 mod config;
 mod endpoint;
@@ -11,7 +14,9 @@ mod event;
 pub mod exchange;
 mod handshake;
 mod incoming;
+mod joined;
 mod landing;
+mod legs;
 mod listener;
 mod outgoing;
 mod paths;
@@ -32,10 +37,12 @@ use std::sync::Arc;
 
 use baton_kv::{KvMemory, PageId, PagePart, PartWriter};
 
+pub use agent::{TransferAgent, TransferCommand, TransferReport};
 pub use config::{PortRange, TransportConfig, TransportKind};
 pub use event::{Moved, StartError, TransferError, TransferEvent};
+pub use joined::{EventCallback, JoinedTransport, PendingOffer, RankAgents, ReportCallback};
+pub use legs::OfferedPart;
 use paths::{Paths, media_of};
-
 pub use probe::TransferProbe;
 use protocol::{MAX_SLOTS, OfferClaim, Ticket};
 use table::{LinkCommand, TransferTable};
@@ -84,11 +91,6 @@ impl Transport {
             .spawn("kv-listen", move |mailbox| listener::run(&shared, &listener, &mailbox.waker))
             .map_err(StartError::System)?;
         Ok(Self { table, address })
-    }
-
-    /// The path of the latest transfer. Before the first, it is the configured kind.
-    pub fn path(&self) -> Arc<str> {
-        self.table.latest_path()
     }
 
     /// Where senders connect.

@@ -123,7 +123,6 @@ pub struct TransferTable {
     pub identity: ReceiverId,
     media: Vec<Medium>,
     paths: OnceLock<Paths>,
-    latest_path: Mutex<Arc<str>>,
     stopping: AtomicBool,
     entries: Mutex<TableEntries>,
     on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
@@ -139,7 +138,6 @@ impl TransferTable {
         on_event: Box<dyn Fn(TransferEvent) + Send + Sync>,
     ) -> Self {
         Self {
-            latest_path: Mutex::new(config.kind.name().into()),
             config,
             memory,
             identity: rand::random(),
@@ -162,10 +160,6 @@ impl TransferTable {
 
     pub fn page_bytes(&self) -> usize {
         self.memory.layout().page_bytes()
-    }
-
-    pub fn latest_path(&self) -> Arc<str> {
-        self.latest_path.lock().clone()
     }
 
     /// How long a stopped transfer waits for its writes to settle before its link is cut.
@@ -251,9 +245,6 @@ impl TransferTable {
 
     /// Ends a transfer that a link owns. The link must have dropped its guards.
     pub fn finish(&self, id: u64, result: Result<Moved, TransferError>) {
-        if let Ok(moved) = &result {
-            *self.latest_path.lock() = moved.path.clone();
-        }
         let owner = self.entries.lock().transfers.remove(&id);
         if let Some(owner) = owner {
             self.announce(owner.into_event(id, result));

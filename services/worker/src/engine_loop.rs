@@ -158,8 +158,8 @@ impl EngineLoop {
                 self.feed(WorkerInput::Connected(connection));
             }
             EngineMessage::Orders(orders, _permit) => orders.into_iter().for_each(|order| self.feed(order)),
-            EngineMessage::Offered(offer, call) => match self.core.take_offer(offer, self.inbox.now()) {
-                Ok(transfer) => self.transfers.open(transfer, call, self.inbox.now()),
+            EngineMessage::Offered(offer, parts, call) => match self.core.take_offer(offer, self.inbox.now()) {
+                Ok(transfer) => self.transfers.open(transfer, parts, call, self.inbox.now()),
                 Err(reason) => _ = call.reply.send(Err(reason.into())),
             },
             EngineMessage::Withdrawn(call) => {
@@ -221,9 +221,6 @@ impl EngineLoop {
                 WorkerAction::MakeMasks(job, requests) => self.grammars.make_masks(job, requests),
                 WorkerAction::UnloadAdapter(adapter) => self.engine.unload_adapter(adapter),
                 WorkerAction::Receive { transfer, pages, peer, offer } => {
-                    // Fresh memory is slow to write, so it is mapped while the sender computes.
-                    let (memory, fresh) = (self.engine.memory(), pages.clone());
-                    tokio::task::spawn_blocking(move || memory.populate(&fresh));
                     self.transfers.receive(transfer, pages, peer, offer);
                 }
                 WorkerAction::Send { transfer, pages } => self.transfers.send(transfer, pages, self.inbox.now()),

@@ -35,7 +35,12 @@ pub fn local_ranks(args: &WorkerArgs) -> Result<usize> {
     ensure!(members % hosts == 0, "--tp times --pp is {members}, which --group-hosts {hosts} does not divide");
     ensure!(args.group_index < hosts, "--group-index {} is not below --group-hosts {hosts}", args.group_index);
     ensure!(hosts == 1 || args.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
-    Ok(members / hosts)
+    let ranks = members / hosts;
+    if let Some(ports) = args.engine.transfer_ports {
+        let enough = usize::from(ports.last - ports.first) + 1 >= ranks;
+        ensure!(enough, "--transfer-ports {ports} needs a port for each of this host's {ranks} ranks");
+    }
+    Ok(ranks)
 }
 
 /// How many times over a host holds the KV pool, at most.
@@ -43,19 +48,20 @@ pub fn host_pool_copies(args: &WorkerArgs, folders: &ModelFolders) -> Result<f64
     if is_group(args) { pool_copies(&folders.checkpoint()?, shape(args), local_ranks(args)?) } else { Ok(1.0) }
 }
 
-/// The leader has one copy, and each rank its slice. Slices overlap when ranks outnumber KV heads.
+/// Each rank holds its slice. Slices overlap when ranks outnumber KV heads.
 fn pool_copies(checkpoint: &Checkpoint, shape: GroupShape, local_ranks: usize) -> Result<f64> {
     // The ratio is the same for every KV type.
     let page_bytes = |shard| checkpoint.slice(shard, KvType::Bf16).map(|slice| slice.layout.page_bytes());
     let slices = (0..shape.members()).map(|member| page_bytes(shape.shard(member))).collect::<Result<Vec<_>, _>>()?;
     let fullest_host: usize = slices.chunks(local_ranks).map(|host| host.iter().sum()).max().unwrap_or(0);
-    Ok(1.0 + fullest_host as f64 / page_bytes(Shard::WHOLE)? as f64)
+    Ok(fullest_host as f64 / page_bytes(Shard::WHOLE)? as f64)
 }
 
 fn start_ranks(
     args: &WorkerArgs,
     leader: String,
     token: JoinToken,
+    advertise: IpAddr,
     folders: &ModelFolders,
     options: EngineOptions,
 ) -> Result<LocalRanks> {
@@ -71,7 +77,7 @@ fn start_ranks(
         model: folders.model.clone(),
         drafter: folders.drafter.clone(),
         options: EngineOptions { colocated_index: options.colocated_index + index, ..options.clone() },
-        transport: args.transport_config(args.host),
+        transport: args.transport_config(advertise),
     };
     LocalRanks::start(&mut command, (0..count).map(config)).context("cannot start a rank's process")
 }
@@ -80,6 +86,7 @@ fn start_ranks(
 /// the ranks' lives to it.
 pub fn lead(
     args: &WorkerArgs,
+    advertise: IpAddr,
     folders: &ModelFolders,
     options: EngineOptions,
     secret: &str,
@@ -105,7 +112,7 @@ pub fn lead(
         Some(leader) if args.group_hosts > 1 => leader.clone(),
         _ => listener.local_addr()?.to_string(),
     };
-    let ranks = start_ranks(args, leader, token, folders, options)?;
+    let ranks = start_ranks(args, leader, token, advertise, folders, options)?;
     let on_failure = move |reason: &str| inbox.send(EngineMessage::EngineFailed(reason.into()));
     Ok(Box::new(Group::assemble(&checkpoint, shape, args.engine.kv_type, &listener, token, ranks, on_failure)?))
 }
@@ -120,7 +127,9 @@ pub fn follow(
 ) -> Result<()> {
     let leader = args.group_leader.clone().context("--group-index needs --group-leader HOST:PORT")?;
     tracing::info!(leader, index = args.group_index, "joining a group");
-    let mut ranks = start_ranks(args, leader, join_token(args, secret), folders, options)?;
+    // `--advertise` names the leader, and other hosts could not reach a loopback address.
+    let advertise = if args.host.is_loopback() { Ipv4Addr::UNSPECIFIED.into() } else { args.host };
+    let mut ranks = start_ranks(args, leader, join_token(args, secret), advertise, folders, options)?;
     let mut deadline = None;
     loop {
         if let Some(status) = ranks.ended()? {
@@ -155,14 +164,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_pool_is_counted_once_for_the_leader_and_once_for_each_rank_that_holds_a_head() {
+    fn the_pool_is_counted_once_for_each_rank_that_holds_a_head() {
         let copies = |family: &str, ranks, stages, local_ranks| {
             let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures");
             let checkpoint = Checkpoint::open(fixtures.join(family)).unwrap();
             pool_copies(&checkpoint, GroupShape { ranks, stages }, local_ranks).unwrap()
         };
-        assert_eq!([copies("llama3", 2, 1, 2), copies("llama3", 2, 2, 4), copies("llama3", 4, 1, 4)], [2.0, 2.0, 3.0]);
+        assert_eq!([copies("llama3", 2, 1, 2), copies("llama3", 2, 2, 4), copies("llama3", 4, 1, 4)], [1.0, 1.0, 2.0]);
+        assert_eq!(copies("llama3", 2, 1, 1), 0.5);
         // Latent attention has one KV head, which every rank holds.
-        assert_eq!([copies("deepseek_v3", 4, 1, 4), copies("deepseek_v3", 4, 1, 2)], [5.0, 3.0]);
+        assert_eq!([copies("deepseek_v3", 4, 1, 4), copies("deepseek_v3", 4, 1, 2)], [4.0, 2.0]);
     }
 }

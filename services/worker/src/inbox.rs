@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use baton_media::Tile;
 use baton_protocol::Report;
 use baton_sched::{ConnectionId, Offer, WorkerInput};
-use baton_transport::TransferEvent;
+use baton_transport::{OfferedPart, TransferEvent};
 use baton_wire::internal::{AdminReply, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;
@@ -16,8 +16,6 @@ use crate::images::ImageKey;
 /// A peer's `Offer` call, which stays open until the transfer is over.
 pub struct OfferCall {
     pub id: u64,
-    /// This lets the transport write the peer's pages.
-    pub ticket: Vec<u8>,
     pub reply: oneshot::Sender<Result<(), String>>,
 }
 
@@ -27,7 +25,7 @@ pub enum EngineMessage {
     Connected(ConnectionId, tokio::sync::mpsc::Sender<Report>),
     /// One message from a router. The permit bounds how many of these wait.
     Orders(Vec<WorkerInput>, OwnedSemaphorePermit),
-    Offered(Offer, OfferCall),
+    Offered(Offer, Vec<OfferedPart>, OfferCall),
     /// The peer dropped the `Offer` call with this id.
     Withdrawn(u64),
     /// It comes with its time, since the engine thread may be in a step then.

@@ -21,6 +21,7 @@ mod peers;
 mod probe;
 mod service;
 mod setup;
+mod slicing;
 mod speculate;
 mod status;
 mod traces;

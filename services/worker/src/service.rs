@@ -8,6 +8,7 @@ use baton_kv::PageName;
 use baton_protocol::{Assignment, AssignmentId, Room};
 use baton_sched::{Address, ConnectionId, JobSpec, Offer, Wanted, WorkerInput, WorkerModel};
 use baton_text::TextFiles;
+use baton_transport::OfferedPart;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::{
     AdminReply, AdminRequest, DescribeRequest, FilePiece, InspectRequest, Load, OfferReply, Order, Orders, PageOffer,
@@ -22,6 +23,7 @@ use tonic::{Response, Status, Streaming};
 
 use crate::inbox::{EngineInbox, EngineMessage, OfferCall};
 use crate::probe::Prober;
+use crate::slicing;
 use crate::status::WorkerStatus;
 
 /// A router hears from a healthy worker at least this often.
@@ -77,7 +79,7 @@ impl WorkerService {
         self.last_id.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn check_offer(&self, offer: &PageOffer) -> Result<Offer, String> {
+    fn check_offer(&self, offer: &PageOffer) -> Result<(Offer, Vec<OfferedPart>), String> {
         if offer.sender_id != self.worker.id {
             return Err("another worker now has this address".into());
         }
@@ -88,7 +90,7 @@ impl WorkerService {
         } else {
             Wanted::Room(Room { id: room_id(&offer.room)?, tokens: offer.tokens as usize })
         };
-        Ok(Offer { wanted, first_page: offer.first_page as usize })
+        Ok((Offer { wanted, first_page: offer.first_page as usize }, slicing::parts_of(offer, receiver, &self.worker)?))
     }
 }
 
@@ -193,9 +195,9 @@ impl Worker for WorkerService {
     async fn offer(&self, request: tonic::Request<PageOffer>) -> GrpcReply<OfferReply> {
         let _open = self.calls.try_acquire().map_err(|_| too_many_calls())?;
         let offer = request.into_inner();
-        let checked = self.check_offer(&offer).map_err(Status::failed_precondition)?;
+        let (checked, parts) = self.check_offer(&offer).map_err(Status::failed_precondition)?;
         let (id, (reply, answer)) = (self.new_id(), oneshot::channel());
-        self.inbox.send(EngineMessage::Offered(checked, OfferCall { id, ticket: offer.ticket, reply }));
+        self.inbox.send(EngineMessage::Offered(checked, parts, OfferCall { id, reply }));
         let mut withdrawal = Withdrawal(&self.inbox, Some(id));
         let answer = answer.await;
         withdrawal.1 = None;

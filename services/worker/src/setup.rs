@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 use baton_engine::{
     Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest, Shard,
 };
-use baton_kv::{BlockTable, PageId, PagePool};
+use baton_kv::{BlockTable, PageId, PagePool, PageSlice};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::{GroupedLayers, Store};
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
-use baton_transport::Transport;
+use baton_transport::{JoinedTransport, TransportConfig};
 use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 
@@ -30,7 +30,7 @@ use crate::service::WorkerService;
 use crate::speculate::{DraftModel, Speculator};
 use crate::status::WorkerStatus;
 use crate::transfers::{Transfers, storage_input};
-use crate::{group, machine};
+use crate::{group, machine, slicing};
 
 /// By default the pool may grow to this share of the host memory that the weights leave.
 const CPU_POOL_SHARE: f64 = 0.3;
@@ -57,7 +57,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let files = TextFiles::read(&folders.model)?;
     let generation = read_generation(flags, &folders.model, &files)?;
     let mut engine = if group::is_group(&args) {
-        group::lead(&args, &folders, options.clone(), &secret, inbox.clone())?
+        group::lead(&args, address.ip(), &folders, options.clone(), &secret, inbox.clone())?
     } else {
         baton_engine::load(&checkpoint, &options)?
     };
@@ -80,9 +80,10 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let adapters = AdapterLoader::start(flags, args.served_name(), core.adapters(), engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
-    let worker = Arc::new(describe(&args, address, &info, &generation, &files));
+    let transport = open_transport(args.transport_config(address.ip()), engine.as_ref(), inbox.clone())?;
+    let worker = Arc::new(describe(&args, address, &info, transport.slices(), &generation, &files));
     let transfers = Transfers::new(
-        open_transport(&args, address, engine.as_ref(), inbox.clone())?,
+        transport,
         open_store(flags, engine.as_ref(), layers, inbox.clone())?,
         PeerClients::new(worker.clone(), security, inbox.clone()),
         Duration::from_millis(flags.cache_deadline_ms.into()),
@@ -247,14 +248,9 @@ fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     Ok(StepCost { step: time(1)?, token, attention: token / (6 * info.hidden_size) as f64 })
 }
 
-fn open_transport(
-    args: &WorkerArgs,
-    address: SocketAddr,
-    engine: &dyn Engine,
-    inbox: EngineInbox,
-) -> Result<Transport> {
-    let (config, memory) = (args.transport_config(address.ip()), engine.memory());
-    Ok(Transport::start(config, memory, move |event| inbox.send(EngineMessage::Transport(event, inbox.now())))?)
+fn open_transport(config: TransportConfig, engine: &dyn Engine, inbox: EngineInbox) -> Result<JoinedTransport> {
+    let on_event = move |event| inbox.send(EngineMessage::Transport(event, inbox.now()));
+    Ok(engine.start_transport(config, Box::new(on_event))?)
 }
 
 /// Gives `None` for a model whose stored pages have always had their present layout.
@@ -278,7 +274,7 @@ fn open_store(
         (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
-    Ok(Some(Store::open_grouped(config, Arc::new(engine.memory()), layers, move |event| {
+    Ok(Some(Store::open_grouped(config, engine.whole_pages(), layers, move |event| {
         inbox.send_input(storage_input(event))
     })?))
 }
@@ -287,6 +283,7 @@ fn describe(
     args: &WorkerArgs,
     address: SocketAddr,
     info: &EngineInfo,
+    slices: &[PageSlice],
     generation: &Generation,
     files: &TextFiles,
 ) -> WorkerInfo {
@@ -326,5 +323,6 @@ fn describe(
         page_bytes: info.layout.page_bytes() as u64,
         max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,
+        slices: slices.iter().map(slicing::slice_to_wire).collect(),
     }
 }

@@ -6,7 +6,7 @@ use baton_kv::{PageId, PageName};
 use baton_protocol::{Load, Peer, StorageTotals, TransferTotals};
 use baton_sched::{Offer, TransferId, Transferred, WorkerInput};
 use baton_store::{Store, StoreCounters, StoreEvent};
-use baton_transport::{Moved, TransferError, TransferEvent, Transport};
+use baton_transport::{JoinedTransport, Moved, OfferedPart, TransferError, TransferEvent};
 use rustc_hash::FxHashMap;
 use tokio::task::AbortHandle;
 
@@ -33,7 +33,7 @@ struct OpenOffer {
 }
 
 pub struct Transfers {
-    transport: Transport,
+    transport: JoinedTransport,
     store: Option<Store>,
     peers: PeerClients,
     storage_deadline: Duration,
@@ -48,7 +48,7 @@ pub struct Transfers {
 
 impl Transfers {
     pub fn new(
-        transport: Transport,
+        transport: JoinedTransport,
         store: Option<Store>,
         peers: PeerClients,
         storage_deadline: Duration,
@@ -70,13 +70,13 @@ impl Transfers {
 
     /// Offers `pages` to the peer that is to fill them.
     pub fn receive(&mut self, transfer: TransferId, pages: Vec<PageId>, peer: Peer, offer: Offer) {
-        let ticket = self.transport.accept(transfer.0, pages);
-        self.incoming.insert(transfer, self.peers.offer(transfer, peer, offer, ticket));
+        let pending = self.transport.receive(transfer.0, pages);
+        self.incoming.insert(transfer, self.peers.offer(transfer, peer, offer, pending));
     }
 
     /// Opens a transfer that fills a peer's offer.
-    pub fn open(&mut self, transfer: TransferId, call: OfferCall, now: Duration) {
-        self.transport.open(transfer.0, &call.ticket);
+    pub fn open(&mut self, transfer: TransferId, parts: Vec<OfferedPart>, call: OfferCall, now: Duration) {
+        self.transport.open(transfer.0, parts);
         self.outgoing.insert(transfer, OpenOffer { call, cancel_reason: None, last_send: (now, 0) });
     }
 
@@ -153,7 +153,8 @@ impl Transfers {
         self.metrics.moved("sent", &path, bytes);
         self.metrics.committed(&path, time);
         // Earlier pages went while the prompt was still being computed, so only the last ones show the speed.
-        let timed_bytes = bytes / pages.max(1) as u64 * last_pages as u64;
+        // A page counts once, however many of the peer's ranks got a copy, since that is how routers count.
+        let timed_bytes = self.peers.page_bytes() * last_pages as u64;
         if timed_bytes >= LEAST_TIMED_BYTES {
             let measured = (time.as_secs_f64() / timed_bytes as f64).min(4.0 * self.seconds_per_byte);
             self.seconds_per_byte += 0.25 * (measured - self.seconds_per_byte);

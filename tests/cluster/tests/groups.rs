@@ -16,7 +16,7 @@ fn asks(seed: u64) -> Vec<Ask> {
     ]
 }
 
-fn ranks_of(worker: &Worker) -> Vec<Pid> {
+pub fn ranks_of(worker: &Worker) -> Vec<Pid> {
     worker.children().into_iter().map(|pid| Pid::from_raw(pid as i32).unwrap()).collect()
 }
 
@@ -170,6 +170,12 @@ async fn a_shape_that_cannot_work_is_refused_with_the_reason() {
             model.served_by("serve").args(&[flag, "5", "--port", "0", "--grpc-port", "0"]).output().await;
         assert!(!status.success() && output.contains(reason), "{output}");
     }
+    let (status, output) = model
+        .served_by("worker")
+        .args(&["--etcd=http://127.0.0.1:1", "--tp=2", "--transfer-ports=7000"])
+        .output()
+        .await;
+    assert!(!status.success() && output.contains("a port for each of this host's 2 ranks"), "{output}");
     let open = ["--etcd", "http://127.0.0.1:1", "--host", "0.0.0.0", "--tp", "2", "--group-hosts", "2"];
     let (status, output) = model.served_by("worker").args(&open).output().await;
     assert!(!status.success() && output.contains("needs --cluster-secret"), "{output}");

@@ -28,6 +28,7 @@ mod pairing;
 mod phases;
 mod preparation;
 mod prompt_outputs;
+mod rank_transfers;
 mod recovery;
 mod reference;
 mod roles;

@@ -20,8 +20,8 @@ pub struct PackedStep {
 #[derive(Serialize, Deserialize)]
 struct ChunkChange {
     slot: usize,
-    /// Each table's first page number, and its pages.
-    tables: Vec<(usize, Change<PageId>)>,
+    /// A table that is `None` is the one that the slot had last.
+    tables: Vec<Option<TableChange>>,
     samples: Vec<SampleChange>,
 }
 
@@ -41,12 +41,16 @@ struct Change<T> {
 }
 
 impl<T: Copy + PartialEq> Change<T> {
-    fn replace(known: &mut Vec<T>, new: Vec<T>) -> Self {
+    fn between(known: &[T], new: &[T]) -> Self {
         // Comparing whole slices is far quicker, and nearly always settles it.
-        let grew = new.starts_with(known);
-        let kept = if grew { known.len() } else { known.iter().zip(&new).take_while(|(a, b)| a == b).count() };
-        *known = new;
-        Self { kept, added: known[kept..].to_vec() }
+        let shared = known.len().min(new.len());
+        let agree = known[..shared] == new[..shared];
+        let kept = if agree { shared } else { known.iter().zip(new).take_while(|(a, b)| a == b).count() };
+        Self { kept, added: new[kept..].to_vec() }
+    }
+
+    fn replace(known: &mut Vec<T>, new: Vec<T>) -> Self {
+        Self::between(&std::mem::replace(known, new), known)
     }
 
     fn apply(self, known: &mut Vec<T>) -> Vec<T> {
@@ -54,6 +58,35 @@ impl<T: Copy + PartialEq> Change<T> {
         known.extend(self.added);
         known.clone()
     }
+}
+
+/// A table, given as its first page's number, and the change to the known table's pages from that one on.
+#[derive(Serialize, Deserialize)]
+struct TableChange {
+    first: usize,
+    pages: Change<PageId>,
+}
+
+impl TableChange {
+    /// Stores `new`, and returns the change unless it is a clone of `known`. Only a changed table is looked into.
+    fn replace(known: &mut BlockTable, new: BlockTable) -> Option<Self> {
+        if known.is_same(&new) {
+            return None;
+        }
+        let change = Self { first: new.first, pages: Change::between(pages_from(known, new.first), &new.pages) };
+        *known = new;
+        Some(change)
+    }
+
+    fn apply(self, known: &BlockTable) -> BlockTable {
+        let kept = pages_from(known, self.first)[..self.pages.kept].iter().copied();
+        BlockTable { first: self.first, pages: kept.chain(self.pages.added).collect() }
+    }
+}
+
+/// A table's pages from the one with this number on. There are none if it lacks that one.
+fn pages_from(table: &BlockTable, number: usize) -> &[PageId] {
+    number.checked_sub(table.first).and_then(|skipped| table.pages.get(skipped..)).unwrap_or_default()
 }
 
 /// Stores `new`, and returns it if it differs from what was known.
@@ -65,7 +98,7 @@ fn replace_shared<T: PartialEq + ?Sized>(known: &mut Arc<T>, new: Arc<T>) -> Opt
 /// What both sides know of the sequence in one slot.
 #[derive(Default)]
 struct KnownLists {
-    tables: Vec<Vec<PageId>>,
+    tables: Vec<BlockTable>,
     params: Arc<SamplingParams>,
     prompt: Arc<[u32]>,
     generated: Vec<u32>,
@@ -96,10 +129,9 @@ impl Packer {
         let change = |chunk: &mut Chunk| {
             let slot = self.place(chunk.sequence);
             let known = &mut self.slots[slot];
-            known.tables.resize(chunk.tables.len(), Vec::new());
+            known.tables.resize(chunk.tables.len(), BlockTable::default());
             let tables = chunk.tables.drain(..).zip(&mut known.tables);
-            let tables =
-                tables.map(|(table, known)| (table.first, Change::replace(known, table.pages.to_vec()))).collect();
+            let tables = tables.map(|(table, known)| TableChange::replace(known, table)).collect();
             let samples = samples(chunk).map(|sample| SampleChange {
                 params: replace_shared(&mut known.params, std::mem::take(&mut sample.params)),
                 prompt: replace_shared(&mut known.prompt, std::mem::take(&mut sample.prompt)),
@@ -136,9 +168,13 @@ impl Unpacker {
     pub fn unpack(&mut self, PackedStep { mut step, changes }: PackedStep) -> Step {
         for (chunk, change) in step.chunks.iter_mut().zip(changes) {
             let known = self.0.entry(change.slot).or_default();
-            known.tables.resize(change.tables.len(), Vec::new());
-            for ((first, change), known) in change.tables.into_iter().zip(&mut known.tables) {
-                chunk.tables.push(BlockTable { first, pages: change.apply(known).into() });
+            known.tables.resize(change.tables.len(), BlockTable::default());
+            for (change, known) in change.tables.into_iter().zip(&mut known.tables) {
+                if let Some(change) = change {
+                    *known = change.apply(known);
+                }
+                // The engine gets a clone of the table that it had last, and so need not look into it either.
+                chunk.tables.push(known.clone());
             }
             for (sample, change) in samples(chunk).zip(change.samples) {
                 known.params = change.params.unwrap_or_else(|| known.params.clone());
@@ -169,11 +205,17 @@ mod tests {
             generated: (0..generated as u32).map(|token| token * (job as u32 + 1)).collect(),
             ..Sample::default()
         };
+        let pages = (prompt + generated).div_ceil(16);
+        // The second group's window is half as long as the prompt.
+        let table = |first: usize| BlockTable {
+            first,
+            pages: (first..pages).map(|page| PageId(1000 * (job as u32 % 2 + 1) + page as u32)).collect(),
+        };
         Chunk {
             sequence: (job, 0),
             tokens: vec![7],
             start: prompt + generated - 1,
-            tables: vec![(1000 * (job as u32 % 2 + 1)..).take((prompt + generated).div_ceil(16)).map(PageId).collect()],
+            tables: vec![table(0), table((prompt / 2 + generated) / 16)],
             outputs: vec![OutputSpec { pick: Pick::Sample(sample), ..OutputSpec::default() }],
             ..Chunk::default()
         }
@@ -195,6 +237,17 @@ mod tests {
         println!("{short} and {long} bytes a step");
         // Numbers take one more byte as they grow.
         assert!(long <= short + 8 && long < 200, "{short} and {long} bytes a step");
+    }
+
+    #[test]
+    fn a_table_that_has_not_changed_is_not_sent_and_stays_the_same_on_a_rank() {
+        let (mut packer, mut unpacker) = (Packer::new(1), Unpacker::default());
+        let step = Step { chunks: vec![chunk(1, 800, 5)], ..Step::default() };
+        let before = unpacker.unpack(packer.pack(step.clone())).chunks.remove(0).tables;
+        let packed = packer.pack(step);
+        assert!(matches!(packed.changes[0].tables[..], [None, None]));
+        let after = unpacker.unpack(packed).chunks.remove(0).tables;
+        assert!(before[0].is_same(&after[0]) && before[1].is_same(&after[1]));
     }
 
     #[test]

@@ -66,6 +66,7 @@ pub struct RankConfig {
     pub model: PathBuf,
     pub drafter: Option<baton_model::DrafterSource>,
     pub options: EngineOptions,
+    /// If it advertises no address, the rank listens where it reaches the leader from.
     pub transport: baton_transport::TransportConfig,
 }
 

@@ -1,102 +1,24 @@
 //! The group as its worker sees it: one engine, which fails as a whole when any rank does.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::ops::Range;
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
-use baton_kv::{KvMemory, KvType, PagePart, PageSlice};
-use baton_model::{Checkpoint, Error, Result, Shard};
+use baton_kv::{KvMemory, KvType, PageSlice, WholePages};
+use baton_model::{Checkpoint, Error, Result, Shard, ensure};
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
-use parking_lot::Mutex;
+use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 use super::delta::Packer;
-use super::mirror::PageMirror;
-use super::protocol::{self, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply};
+use super::links::LeaderLinks;
+use super::protocol::{self, JOIN_TIMEOUT, LeaderCommand, RankReply, SILENCE_TIMEOUT};
+use super::storage::RankPages;
 use super::{GroupShape, JoinToken, LocalRanks, lost};
 use crate::{Engine, EngineInfo};
-
-/// What the threads that read from ranks share with the engine's.
-struct LeaderShared {
-    streams: Vec<TcpStream>,
-    /// This is held while a command is written, so that no other is written into the middle of it.
-    writing: Mutex<()>,
-    plans: Vec<PagePart>,
-    /// This is set once the ranks have said how many pages they have.
-    mirror: OnceLock<PageMirror>,
-    progress: Arc<AtomicU64>,
-    /// Only the first failure is kept, since the others follow from it.
-    failure: OnceLock<String>,
-    on_failure: Box<dyn Fn(&str) + Send + Sync>,
-}
-
-impl LeaderShared {
-    fn fail(&self, reason: String) -> Error {
-        if self.failure.set(reason).is_ok() {
-            // A write that is stuck on a frozen rank ends only with the shutdown.
-            if let Some(_turn) = self.writing.try_lock_for(HEARTBEAT_INTERVAL) {
-                self.send_last(&LeaderCommand::Failed(self.failure.wait().clone()));
-            }
-            for stream in &self.streams {
-                let _ = stream.shutdown(Shutdown::Both);
-            }
-            (self.on_failure)(self.failure.wait());
-        }
-        Error::Peer(self.failure.wait().clone())
-    }
-
-    /// Sends every rank its last command, without waiting long for one that is frozen.
-    fn send_last(&self, command: &LeaderCommand) {
-        for stream in &self.streams {
-            let _ =
-                stream.set_write_timeout(Some(HEARTBEAT_INTERVAL)).and_then(|()| protocol::send(stream, command, &[]));
-        }
-    }
-
-    fn send(&self, members: Range<usize>, command: &LeaderCommand, payload: &[u8]) -> Result<()> {
-        let frame = protocol::encode(command, payload);
-        let frame = frame.map_err(|error| self.fail(format!("cannot encode a command: {error}")))?;
-        for member in members {
-            let turn = self.writing.lock();
-            let sent = protocol::send_encoded(&self.streams[member], &frame, payload);
-            drop(turn);
-            sent.map_err(|error| self.fail(format!("lost rank {member}: {error}")))?;
-        }
-        Ok(())
-    }
-
-    fn broadcast(&self, command: &LeaderCommand) -> Result<()> {
-        self.send(0..self.streams.len(), command, &[])
-    }
-
-    /// Reads one rank's replies until it fails, and returns the reason. It waits for nothing else, so ranks can always
-    /// write.
-    fn listen(&self, member: usize, replies: &mpsc::Sender<RankReply>) -> String {
-        let mut progress = 0;
-        loop {
-            match protocol::receive(&self.streams[member]) {
-                Ok((RankReply::Heartbeat(count), _)) => {
-                    self.progress.fetch_add(count.saturating_sub(progress), Ordering::Relaxed);
-                    progress = count;
-                }
-                Ok((RankReply::Pages(pages), bytes)) => {
-                    let Some(mirror) = self.mirror.get() else { return format!("rank {member} spoke out of turn") };
-                    if let Err(error) = mirror.scatter(&pages, &self.plans[member], &bytes) {
-                        return format!("rank {member}: {error}");
-                    }
-                }
-                Ok((RankReply::Failed(reason), _)) => return format!("rank {member}: {reason}"),
-                Ok((reply, _)) => _ = replies.send(reply),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return format!("rank {member} fell silent"),
-                Err(error) => return format!("lost rank {member}: {error}"),
-            }
-        }
-    }
-}
 
 type StepOutcome = std::result::Result<Vec<Vec<RowOutput>>, String>;
 
@@ -109,10 +31,14 @@ struct MemberReplies {
 
 pub struct Group {
     info: EngineInfo,
-    memory: Arc<KvMemory>,
-    shared: Arc<LeaderShared>,
+    slices: Vec<PageSlice>,
+    pages: Arc<RankPages>,
+    shared: Arc<LeaderLinks>,
     members: Vec<MemberReplies>,
     packer: Packer,
+    /// Whether a rank keeps a step on its device until it is told to complete it.
+    ranks_queue_steps: bool,
+    steps_completed: u64,
     adapters_loaded: u32,
     _local: LocalRanks,
 }
@@ -129,29 +55,22 @@ impl Group {
         on_failure: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Self> {
         let whole = checkpoint.slice(Shard::WHOLE, kv_type)?.layout;
-        let plan = |member| {
-            checkpoint.slice(shape.shard(member), kv_type).map(|it| {
-                PageSlice::whole(&whole)
-                    .part(&PageSlice { layers: it.slots, heads: it.kv_heads }, whole.head_bytes())
-                    .expect("a slice lies in the page")
-            })
-        };
-        let shared = Arc::new(LeaderShared {
-            plans: (0..shape.members()).map(plan).collect::<Result<_>>()?,
-            streams: admit(shape, listener, token, &mut local)
-                .map_err(|error| lost("the group did not form", error))?,
-            writing: Mutex::default(),
-            mirror: OnceLock::new(),
-            progress: Arc::default(),
-            failure: OnceLock::new(),
-            on_failure: Box::new(on_failure),
-        });
+        let slice = |member| checkpoint.slice(shape.shard(member), kv_type);
+        let slices = (0..shape.members())
+            .map(|member| slice(member).map(|it| PageSlice { layers: it.slots, heads: it.kv_heads }));
+        let slices = slices.collect::<Result<Vec<_>>>()?;
+        let (streams, token) =
+            admit(shape, listener, token, &mut local).map_err(|error| lost("the group did not form", error))?;
+        let shared = Arc::new(LeaderLinks::new(streams, Box::new(on_failure)));
         let listen = |member| {
             let (shared, (sender, replies)) = (shared.clone(), mpsc::channel());
             std::thread::spawn(move || shared.fail(shared.listen(member, &sender)));
             MemberReplies { replies, early: VecDeque::new() }
         };
         let members: Vec<MemberReplies> = (0..shape.members()).map(listen).collect();
+        let storage = admit_storage(shape, listener, token, &shared)
+            .map_err(|error| shared.fail(format!("a rank did not connect for storage: {error}")))?;
+        let pages = Arc::new(RankPages::new(shared.clone(), &whole, &slices, storage));
         let loaded = |member: &MemberReplies| match member.replies.recv() {
             Ok(RankReply::Loaded(info)) => Ok(*info),
             _ => Err(shared.fail("a rank spoke out of turn".into())),
@@ -159,13 +78,21 @@ impl Group {
         let infos = members.iter().map(loaded).collect::<Result<Vec<_>>>()?;
         let info = combine(&infos, shape, kv_type).map_err(|reason| shared.fail(reason))?;
         let info = EngineInfo { layout: whole, ..info };
-        let memory =
-            KvMemory::host(whole, info.pages).map_err(|error| shared.fail(format!("no memory for KV: {error}")))?;
-        let memory = Arc::new(memory);
-        shared.mirror.get_or_init(|| PageMirror::new(memory.clone()));
         // Exports have `max_running` places of their own, so twice as many sequences can run.
         let packer = Packer::new(2 * info.max_running);
-        Ok(Self { info, memory, shared, members, packer, adapters_loaded: 0, _local: local })
+        let ranks_queue_steps = infos.iter().any(|info| info.depth > 1);
+        Ok(Self {
+            info,
+            slices,
+            pages,
+            shared,
+            members,
+            packer,
+            ranks_queue_steps,
+            steps_completed: 0,
+            adapters_loaded: 0,
+            _local: local,
+        })
     }
 
     fn next_reply(&self, member: usize) -> Result<RankReply> {
@@ -188,13 +115,14 @@ impl Group {
     }
 }
 
-/// Takes one connection for each member, and tells them all where the others are.
+/// Takes one connection for each member, and tells them all where the others are. Returns the connections, and the
+/// token for further ones.
 fn admit(
     shape: GroupShape,
     listener: &TcpListener,
     token: JoinToken,
     local: &mut LocalRanks,
-) -> io::Result<Vec<TcpStream>> {
+) -> io::Result<(Vec<TcpStream>, JoinToken)> {
     let mut joined: Vec<_> = (0..shape.members()).map(|_| None).collect();
     let deadline = Instant::now() + JOIN_TIMEOUT;
     let mut running =
@@ -213,9 +141,27 @@ fn admit(
         let _ = protocol::send(&stream, &LeaderCommand::Refused(refusal.into()), &[]);
     }
     let (streams, addresses): (Vec<_>, _) = joined.into_iter().flatten().unzip();
-    let roster = LeaderCommand::Roster(addresses, JoinToken::random());
+    let token = JoinToken::random();
+    let roster = LeaderCommand::Roster(addresses, token);
     streams.iter().try_for_each(|stream| protocol::send(stream, &roster, &[]))?;
-    Ok(streams)
+    Ok((streams, token))
+}
+
+/// Takes each member's second connection.
+fn admit_storage(
+    shape: GroupShape,
+    listener: &TcpListener,
+    token: JoinToken,
+    links: &LeaderLinks,
+) -> io::Result<Vec<TcpStream>> {
+    let (mut streams, deadline) = (BTreeMap::new(), Instant::now() + 3 * SILENCE_TIMEOUT);
+    let running = || if links.has_failed() { Err(io::Error::other("the group has failed")) } else { Ok(()) };
+    while (0..shape.members()).any(|member| !streams.contains_key(&member)) {
+        let (stream, greeting) = protocol::accept(listener, token, deadline, running)?;
+        stream.set_write_timeout(Some(SILENCE_TIMEOUT))?;
+        streams.insert(greeting.member, stream);
+    }
+    Ok(streams.into_values().collect())
 }
 
 /// Describes the group from its ranks. They must agree, and the group has as many pages as the rank with the fewest.
@@ -247,7 +193,10 @@ fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std::res
     }
     let degrees = [("tp", shape.ranks), ("pp", shape.stages)].into_iter().filter(|&(_, count)| count > 1);
     all.device.extend(degrees.map(|(name, count)| format!("/{name}{count}")));
-    Ok(EngineInfo { depth: shape.stages, stages: shape.stages, ..all })
+    // With one step more than there are stages, the first stage never waits for the leader. A drafter's next step
+    // depends on the drafts of the last.
+    let depth = shape.stages + usize::from(all.drafter.is_none());
+    Ok(EngineInfo { depth, stages: shape.stages, ..all })
 }
 
 impl Engine for Group {
@@ -255,8 +204,23 @@ impl Engine for Group {
         &self.info
     }
 
-    fn memory(&self) -> Arc<KvMemory> {
-        self.memory.clone()
+    fn memory(&self) -> Option<Arc<KvMemory>> {
+        None
+    }
+
+    fn whole_pages(&self) -> Arc<dyn WholePages> {
+        self.pages.clone()
+    }
+
+    /// The ranks have started their transports already, each as its own host's flags say.
+    fn start_transport(
+        &self,
+        config: TransportConfig,
+        on_event: EventCallback,
+    ) -> std::result::Result<JoinedTransport, StartError> {
+        JoinedTransport::over(&self.info.layout, self.slices.clone(), config.kind, on_event, |on_report| {
+            Ok(Box::new(self.shared.agents(on_report).map_err(StartError::System)?))
+        })
     }
 
     fn progress(&self) -> Arc<AtomicU64> {
@@ -264,17 +228,16 @@ impl Engine for Group {
     }
 
     fn submit(&mut self, step: Step) -> Result<()> {
-        for (member, plan) in self.shared.plans.iter().enumerate() {
-            for pages in step.arrived.chunks(PAGE_BATCH_BYTES.div_ceil(plan.bytes())) {
-                let gathered = self.shared.mirror.wait().gather(pages, plan);
-                let (pages, bytes) = gathered.map_err(|error| Error::BadStep(error.to_string()))?;
-                self.shared.send(member..member + 1, &LeaderCommand::Pages(pages), &bytes)?;
-            }
-        }
+        let follows = step.chunks.iter().any(|chunk| chunk.follows.is_some());
+        ensure!(!follows || self.info.stages == 1, BadStep, "a pipeline's first stage does not know the last token");
         self.shared.broadcast(&LeaderCommand::Step(self.packer.pack(step)))
     }
 
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
+        self.steps_completed += 1;
+        if self.ranks_queue_steps {
+            self.shared.broadcast(&LeaderCommand::Complete(self.steps_completed))?;
+        }
         let mut answers = Vec::new();
         for member in 0..self.members.len() {
             let answer = match self.members[member].early.pop_front() {
@@ -292,7 +255,7 @@ impl Engine for Group {
 
     fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
         let first_stage = 0..self.members.len() / self.info.stages;
-        self.shared.send(first_stage.clone(), &LeaderCommand::Encode(slice), &[])?;
+        self.shared.send(first_stage.clone(), &LeaderCommand::Encode(slice))?;
         let mut embeddings = None;
         for member in first_stage {
             let RankReply::Encoded(given) = self.reply_past_steps(member)? else { return Err(self.out_of_turn()) };
@@ -328,9 +291,6 @@ impl Engine for Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        // From here on, a rank that leaves is no failure.
-        if self.shared.failure.set("the group has stopped".into()).is_ok() {
-            self.shared.send_last(&LeaderCommand::Stop);
-        }
+        self.shared.stop();
     }
 }

@@ -1,15 +1,17 @@
 //! A model spread over several processes, which together look like one [`Engine`](crate::Engine).
 //!
-//! The leader holds no weights. It gives every step to every rank, and keeps an arena in the whole model's layout
-//! for transports and storage: pages that arrive are cut up for the ranks, and pages that the ranks fill come back.
+//! The leader holds no weights and no pages. It gives every step to every rank, and tells the ranks' transports what to
+//! send to the ranks of other workers. Only pages on their way to or from storage pass through it.
 
 mod collective;
 mod delta;
 mod launch;
 mod leader;
-mod mirror;
+mod links;
 mod protocol;
 mod rank;
+mod runner;
+mod storage;
 
 use std::fmt::Display;
 

@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use baton_kv::PageId;
-use baton_protocol::{AdapterId, Pick, RowOutput, Step, TileSlice};
+use baton_protocol::{AdapterId, RowOutput, TileSlice};
+use baton_transport::{TransferCommand, TransferReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +20,6 @@ pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the hosts of a group wait for each other at the start. Some may still be downloading the model.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(1800);
-/// Pages travel in messages of about this size.
-pub const PAGE_BATCH_BYTES: usize = 8 << 20;
 const MAX_GREETING_BYTES: u64 = 1024;
 const MAX_FRAME_BYTES: u64 = 1 << 32;
 
@@ -38,11 +36,9 @@ pub struct Greeting {
 
 #[derive(Serialize, Deserialize)]
 pub enum LeaderCommand {
-    /// Every rank's address, and the token with which ranks connect to each other.
+    /// Every rank's address, and the token with which ranks connect to each other, and again to the leader for storage.
     Roster(Vec<SocketAddr>, JoinToken),
     Refused(String),
-    /// The payload has this rank's part of each page.
-    Pages(Vec<PageId>),
     Step(PackedStep),
     LoadAdapter(AdapterId, PathBuf),
     UnloadAdapter(AdapterId),
@@ -51,6 +47,11 @@ pub enum LeaderCommand {
     Failed(String),
     /// Runs a slice of the vision encoder. Only the first stage gets it.
     Encode(TileSlice),
+    /// The leader now waits until this many steps have been answered in all. Until then, a rank whose device takes
+    /// several steps keeps listening for the next.
+    Complete(u64),
+    /// This is obeyed at once, even during a step.
+    Transfer(TransferCommand),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,8 +59,7 @@ pub enum RankReply {
     /// The engine's progress counter.
     Heartbeat(u64),
     Loaded(Box<EngineInfo>),
-    /// The payload has this rank's part of each page. These come before their step's `Stepped`.
-    Pages(Vec<PageId>),
+    Transfer(TransferReport),
     /// Only the last stage's first rank gives outputs. An error means that the step was refused.
     Stepped(Result<Vec<Vec<RowOutput>>, String>),
     Adapter(Result<[u8; 32], String>),
@@ -135,32 +135,4 @@ pub fn accept(
         }
     }
     Err(io::ErrorKind::TimedOut.into())
-}
-
-/// The pages that the leader needs after `step`: those that it fills, and the last page of a chunk that may end an
-/// export. A page that a stream is still decoding into is of no use to anyone else.
-pub fn finished_pages(step: &Step, page_tokens: usize) -> Vec<PageId> {
-    let mut pages = Vec::new();
-    for chunk in &step.chunks {
-        let end = chunk.start + chunk.tokens.len();
-        let goes_on = chunk.outputs.iter().any(|read| matches!(read.pick, Pick::Sample(_)));
-        let last = if goes_on { end / page_tokens } else { end.div_ceil(page_tokens) };
-        for table in &chunk.tables {
-            pages.extend((chunk.start / page_tokens..last).map(|number| table.page(number)));
-        }
-        pages.extend(chunk.state.saves.iter().flat_map(|save| &save.pages));
-    }
-    pages
-}
-
-/// Pairs each page of a `Pages` message with its `part_bytes` of the payload.
-pub fn split_payload<'a>(
-    pages: &'a [PageId],
-    payload: &'a [u8],
-    part_bytes: usize,
-) -> Result<impl Iterator<Item = (PageId, &'a [u8])>, String> {
-    if payload.len() != pages.len() * part_bytes {
-        return Err(format!("{} bytes came for {} pages", payload.len(), pages.len()));
-    }
-    Ok(pages.iter().copied().zip(payload.chunks_exact(part_bytes)))
 }

@@ -1,40 +1,37 @@
 //! One rank's process: it loads its slice of the model, and runs the leader's steps.
 
-use std::collections::HashMap;
-use std::fmt::Display;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
-use baton_model::{Checkpoint, Error, Result, Shard};
-use baton_protocol::{AdapterId, Step};
+use baton_model::{Checkpoint, Error, Result};
+use baton_transport::TransferAgent;
 use baton_transport::exchange::RankPaths;
 use parking_lot::Mutex;
 
 use super::collective::RankLinks;
-use super::delta::Unpacker;
-use super::protocol::{
-    self, Greeting, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, PAGE_BATCH_BYTES, RankReply, SILENCE_TIMEOUT,
-};
+use super::protocol::{self, Greeting, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, RankReply, SILENCE_TIMEOUT};
+use super::runner::RankRunner;
+use super::storage::serve_slices;
 use super::{JoinToken, RankConfig, lost};
-use crate::Engine;
 
 /// How many commands are read ahead of the one being run. Beyond that, the leader's writes wait.
 const READ_AHEAD: usize = 64;
 
-/// The connection to the leader, for the threads that write to it.
-struct Replies(Mutex<TcpStream>);
-
-impl Replies {
-    fn send(&self, reply: &RankReply, payload: &[u8]) -> Result<()> {
-        protocol::send(&self.0.lock(), reply, payload).map_err(leader_lost)
-    }
+/// What a rank's threads share.
+struct RankShared {
+    leader: Mutex<TcpStream>,
+    /// These two are set once the model is loaded.
+    progress: OnceLock<Arc<AtomicU64>>,
+    agent: OnceLock<TransferAgent>,
 }
 
-fn bad_pages(error: impl Display) -> Error {
-    lost("bad pages", error)
+impl RankShared {
+    fn reply(&self, reply: &RankReply) -> Result<()> {
+        protocol::send(&self.leader.lock(), reply, &[]).map_err(leader_lost)
+    }
 }
 
 fn leader_lost(error: io::Error) -> Error {
@@ -43,50 +40,37 @@ fn leader_lost(error: io::Error) -> Error {
 
 /// Returns when the leader stops or is lost, even if a step is still stuck on another rank. End the process then.
 pub fn run_rank(config: RankConfig) -> Result<()> {
-    let JoinedGroup { leader, greeting, listener, roster, token } = join(&config)?;
-    let replies = Arc::new(Replies(Mutex::new(leader.try_clone().map_err(leader_lost)?)));
-    let progress = Arc::new(OnceLock::<Arc<AtomicU64>>::new());
+    let (leader, group) = join(&config)?;
+    let writer = Mutex::new(leader.try_clone().map_err(leader_lost)?);
+    let shared = Arc::new(RankShared { leader: writer, progress: OnceLock::new(), agent: OnceLock::new() });
     let (commands, queue) = mpsc::sync_channel(READ_AHEAD);
     let (finish, finished) = mpsc::channel();
 
-    let (their_replies, their_progress) = (replies.clone(), progress.clone());
+    let theirs = shared.clone();
     std::thread::spawn(move || {
-        let work = std::panic::AssertUnwindSafe(|| {
-            let paths = RankPaths::new(&config.transport).map_err(|error| Error::Peer(error.to_string()))?;
-            let links = RankLinks::connect(&Greeting { token, ..greeting }, &listener, &roster, &paths);
-            let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
-            let shard = config.shape.shard(config.member);
-            let checkpoint = Checkpoint::open(&config.model)?.with_drafter(config.drafter.as_ref())?;
-            let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
-            their_progress.get_or_init(|| engine.progress());
-            their_replies.send(&RankReply::Loaded(Box::new(engine.info().clone())), &[])?;
-            let kv_heads =
-                |rank| checkpoint.slice(Shard { rank, ..shard }, config.options.kv_type).map(|slice| slice.kv_heads);
-            let returns_pages = shard.rank == 0 || kv_heads(shard.rank - 1)? != kv_heads(shard.rank)?;
-            let (adapters, unpacker) = (HashMap::new(), Unpacker::default());
-            let mut rank = RankRunner { engine, shard, returns_pages, adapters, unpacker, replies: &their_replies };
-            queue.iter().try_for_each(|(command, payload): (LeaderCommand, Vec<u8>)| rank.handle(command, &payload))
-        });
+        let work = std::panic::AssertUnwindSafe(|| load_and_serve(&config, group, &theirs, &queue));
         let outcome = std::panic::catch_unwind(work).unwrap_or_else(|_| Err(Error::Peer("it panicked".into())));
         if let Err(error) = outcome {
             // The leader says why, once, and then stops every rank.
-            let _ = their_replies.send(&RankReply::Failed(error.to_string()), &[]);
+            let _ = theirs.reply(&RankReply::Failed(error.to_string()));
         }
     });
+    let theirs = shared.clone();
     std::thread::spawn(move || {
         let outcome = loop {
-            match protocol::receive(&leader) {
+            match protocol::receive(&leader).map(|(command, _)| (command, theirs.agent.get())) {
                 Ok((LeaderCommand::Stop, _)) => break Ok(()),
                 Ok((LeaderCommand::Failed(reason), _)) => break Err(lost("the group has failed", reason)),
-                Ok(command) => _ = commands.send(command),
+                Ok((LeaderCommand::Transfer(command), Some(agent))) => agent.obey(command),
+                Ok((command, _)) => _ = commands.send(command),
                 Err(error) => break Err(leader_lost(error)),
             }
         };
         finish.send(outcome)
     });
     loop {
-        let heartbeat =
-            replies.send(&RankReply::Heartbeat(progress.get().map_or(0, |count| count.load(Ordering::Relaxed))), &[]);
+        let progress = shared.progress.get().map_or(0, |count| count.load(Ordering::Relaxed));
+        let heartbeat = shared.reply(&RankReply::Heartbeat(progress));
         // The outcome comes first, since a heartbeat fails once the leader has said to stop.
         if let Ok(outcome) = finished.recv_timeout(HEARTBEAT_INTERVAL) {
             return outcome;
@@ -95,9 +79,48 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
     }
 }
 
+/// Loads the rank's slice, opens its pages to transfers and storage, and then runs the leader's commands.
+fn load_and_serve(
+    config: &RankConfig,
+    JoinedGroup { greeting, listener, roster, token }: JoinedGroup,
+    shared: &Arc<RankShared>,
+    queue: &mpsc::Receiver<LeaderCommand>,
+) -> Result<()> {
+    let greeting = Greeting { token, ..greeting };
+    let leader = shared.leader.lock().peer_addr().map_err(leader_lost)?;
+    let storage = TcpStream::connect_timeout(&leader, SILENCE_TIMEOUT).map_err(leader_lost)?;
+    storage.set_nodelay(true).and_then(|()| protocol::send(&storage, &greeting, &[])).map_err(leader_lost)?;
+
+    let mut transport = config.transport.clone();
+    if transport.advertise.is_unspecified() {
+        (transport.bind, transport.advertise) = (greeting.address.ip(), greeting.address.ip());
+    }
+    let paths = RankPaths::new(&transport).map_err(|error| Error::Peer(error.to_string()))?;
+    let links = RankLinks::connect(&greeting, &listener, &roster, &paths);
+    let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
+    let shard = config.shape.shard(config.member);
+    let checkpoint = Checkpoint::open(&config.model)?.with_drafter(config.drafter.as_ref())?;
+    let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
+    shared.progress.get_or_init(|| engine.progress());
+
+    let memory = engine.memory().expect("a rank has one device");
+    // The transport's threads must not wait for the leader. A leg has two reports, and the scheduler bounds the legs.
+    let (report, reports) = mpsc::channel();
+    let agent = TransferAgent::start(transport, memory.clone(), move |it| _ = report.send(RankReply::Transfer(it)));
+    let agent = agent.map_err(|error| Error::Peer(error.to_string()))?;
+    shared.agent.get_or_init(|| agent);
+    let theirs = shared.clone();
+    std::thread::spawn(move || reports.iter().try_for_each(|report| theirs.reply(&report)));
+    std::thread::spawn(move || serve_slices(&storage, &memory));
+
+    shared.reply(&RankReply::Loaded(Box::new(engine.info().clone())))?;
+    let reply = |reply: &RankReply| shared.reply(reply);
+    let mut runner = RankRunner::new(engine, shard, &reply);
+    queue.iter().try_for_each(|command| runner.handle(command))
+}
+
 /// What a rank has once its group has formed.
 struct JoinedGroup {
-    leader: TcpStream,
     greeting: Greeting,
     listener: TcpListener,
     roster: Vec<SocketAddr>,
@@ -106,7 +129,7 @@ struct JoinedGroup {
 
 /// Asks until a leader admits this rank. One that refuses it may be about to be replaced: an upgrade goes host by
 /// host, and moves on only while the new ones stay up.
-fn join(config: &RankConfig) -> Result<JoinedGroup> {
+fn join(config: &RankConfig) -> Result<(TcpStream, JoinedGroup)> {
     let (deadline, mut said) = (Instant::now() + JOIN_TIMEOUT, String::new());
     loop {
         let error = match TcpStream::connect(&config.leader) {
@@ -137,10 +160,10 @@ fn join(config: &RankConfig) -> Result<JoinedGroup> {
     }
 }
 
-fn ask(config: &RankConfig, leader: TcpStream) -> Result<JoinedGroup> {
+fn ask(config: &RankConfig, leader: TcpStream) -> Result<(TcpStream, JoinedGroup)> {
     let (greeting, listener) = greet(config, &leader).map_err(leader_lost)?;
     match protocol::receive(&leader).map_err(leader_lost)?.0 {
-        LeaderCommand::Roster(roster, token) => Ok(JoinedGroup { leader, greeting, listener, roster, token }),
+        LeaderCommand::Roster(roster, token) => Ok((leader, JoinedGroup { greeting, listener, roster, token })),
         LeaderCommand::Refused(reason) => Err(lost("the group's leader refused this rank", reason)),
         _ => Err(lost("the leader", "it spoke out of turn")),
     }
@@ -156,77 +179,4 @@ fn greet(config: &RankConfig, leader: &TcpStream) -> io::Result<(Greeting, TcpLi
         Greeting { version: env!("CARGO_PKG_VERSION").into(), token, shape, member, address: listener.local_addr()? };
     protocol::send(leader, &greeting, &[])?;
     Ok((greeting, listener))
-}
-
-struct RankRunner<'a> {
-    engine: Box<dyn Engine>,
-    shard: Shard,
-    /// Ranks that share a KV head fill the same bytes, so only the first of them sends those to the leader.
-    returns_pages: bool,
-    /// This engine's id for each of the leader's adapter ids.
-    adapters: HashMap<AdapterId, AdapterId>,
-    unpacker: Unpacker,
-    replies: &'a Replies,
-}
-
-impl RankRunner<'_> {
-    fn handle(&mut self, command: LeaderCommand, payload: &[u8]) -> Result<()> {
-        match command {
-            LeaderCommand::Pages(pages) => {
-                let memory = self.engine.memory();
-                let parts = protocol::split_payload(&pages, payload, memory.layout().page_bytes());
-                for (page, part) in parts.map_err(bad_pages)? {
-                    memory.write(page).map_err(bad_pages)?.copy_from(0, part).map_err(bad_pages)?;
-                }
-                Ok(())
-            }
-            LeaderCommand::Step(packed) => {
-                let step = self.unpacker.unpack(packed);
-                self.step(step)
-            }
-            LeaderCommand::Encode(slice) => {
-                let embeddings = self.engine.encode(slice)?;
-                self.replies.send(&RankReply::Encoded(if self.shard.rank == 0 { embeddings } else { None }), &[])
-            }
-            LeaderCommand::LoadAdapter(id, folder) => {
-                let loaded = self.engine.load_adapter(&folder).inspect(|info| _ = self.adapters.insert(id, info.id));
-                self.replies
-                    .send(&RankReply::Adapter(loaded.map(|info| info.digest).map_err(|error| error.to_string())), &[])
-            }
-            LeaderCommand::UnloadAdapter(id) => {
-                if let Some(own) = self.adapters.remove(&id) {
-                    self.engine.unload_adapter(own);
-                }
-                Ok(())
-            }
-            LeaderCommand::Roster(..) | LeaderCommand::Refused(_) | LeaderCommand::Stop | LeaderCommand::Failed(_) => {
-                Err(lost("the leader", "it spoke out of turn"))
-            }
-        }
-    }
-
-    fn step(&mut self, mut step: Step) -> Result<()> {
-        for id in step.chunks.iter_mut().filter_map(|chunk| chunk.adapter.as_mut()) {
-            *id = *self.adapters.get(id).ok_or_else(|| lost("the leader", "it named an unknown adapter"))?;
-        }
-        let layout = self.engine.info().layout;
-        let finished =
-            if self.returns_pages { protocol::finished_pages(&step, layout.page_tokens) } else { Vec::new() };
-        match self.engine.submit(step) {
-            Err(error) if !error.is_fatal() => {
-                return self.replies.send(&RankReply::Stepped(Err(error.to_string())), &[]);
-            }
-            result => result?,
-        }
-        let outputs = self.engine.complete()?;
-        for pages in finished.chunks(PAGE_BATCH_BYTES.div_ceil(layout.page_bytes())) {
-            let (memory, mut bytes) = (self.engine.memory(), Vec::with_capacity(pages.len() * layout.page_bytes()));
-            for &page in pages {
-                bytes.extend(memory.read(page).map_err(bad_pages)?.to_vec().map_err(bad_pages)?);
-            }
-            self.replies.send(&RankReply::Pages(pages.to_vec()), &bytes)?;
-        }
-        let gives_outputs = self.shard.is_last_stage() && self.shard.rank == 0;
-        self.replies.send(&RankReply::Stepped(Ok(if gives_outputs { outputs } else { Vec::new() })), &[])
-    }
 }

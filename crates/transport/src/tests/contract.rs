@@ -33,7 +33,6 @@ pub fn scattered_pages_arrive_in_their_slots_and_nowhere_else(path: Path) {
     assert_eq!((moved.pages, moved.bytes), (5, 5 * PAGE_BYTES as u64));
     assert!(moved.path.starts_with(path.name()), "{moved:?}");
     assert_eq!(sender.sent(5).unwrap(), moved);
-    assert_eq!([sender.transport.path(), receiver.transport.path()], [moved.path.clone(), moved.path]);
     assert!(slots.into_iter().zip(sources).all(|(slot, source)| receiver.holds(slot, 1, source)));
     assert!(receiver.is_untouched((0..POOL).filter(|page| !slots.contains(page))));
 }

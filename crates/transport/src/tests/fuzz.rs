@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use baton_kv::PagePart;
+use baton_kv::{PagePart, PageSlice};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
@@ -80,16 +80,29 @@ fn damaged_frames_and_tickets_parse_soundly_or_not_at_all() {
     let address = "[::1]:7000".parse().unwrap();
     let ticket = Ticket { address, receiver: [1; 16], claim: CLAIM, slots: MAX_SLOTS, part: PagePart::whole(368_640) };
     assert_eq!(Ticket::parse(&ticket.to_bytes()).as_ref(), Ok(&ticket));
+    let heads = |heads| PageSlice { layers: 0..30, heads };
+    let of_parts = Ticket { part: heads(0..3).part(&heads(1..2), 4096).unwrap(), ..ticket };
+    assert_eq!(Ticket::parse(&of_parts.to_bytes()).as_ref(), Ok(&of_parts));
     let mut outcomes = [0; 2];
     for (seed, mut random) in seeds(20_000) {
         outcomes[usize::from(survives(&any_request(&mut random), &mut random))] += 1;
         outcomes[usize::from(survives(&replies[seed as usize % replies.len()], &mut random))] += 1;
-        match Ticket::parse(&mutate(ticket.to_bytes(), &mut random)) {
-            Ok(parsed) => assert!(parsed.slots <= MAX_SLOTS, "seed {seed}"),
+        match Ticket::parse(&mutate([&ticket, &of_parts][seed as usize % 2].to_bytes(), &mut random)) {
+            Ok(parsed) => {
+                assert!(parsed.slots <= MAX_SLOTS && parsed.part.bytes() <= parsed.part.page_bytes(), "seed {seed}")
+            }
             Err(error) => assert!(matches!(error, TransferError::Invalid(_)), "seed {seed}"),
         }
     }
     assert!(outcomes.iter().all(|&count| count > 0), "both outcomes are exercised: {outcomes:?}");
+}
+
+#[test]
+fn a_ticket_for_whole_pages_keeps_the_form_that_every_release_reads() {
+    let address = "10.0.0.1:100".parse().unwrap();
+    let ticket = Ticket { address, receiver: [9; 16], claim: CLAIM, slots: 3, part: PagePart::whole(4096) };
+    let bytes = [&[1, 0, 10, 0, 0, 1, 100][..], &[9; 16], &[0xac, 2], &[7; 16], &[3, 0x80, 0x20]].concat();
+    assert_eq!(ticket.to_bytes(), bytes);
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod ranks;
 mod rogue;
 mod slow;
 mod startup;
+mod workers;
 
 use node::Path;
 
