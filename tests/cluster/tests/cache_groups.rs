@@ -59,7 +59,7 @@ async fn every_transport_hands_over_windows_and_states() {
     for model in [alternating(), recurrent()] {
         let asks = mixed_asks();
         let expected = single_worker_answers(&model, &asks).await;
-        for transport in ["tcp", "shm"] {
+        for transport in ["tcp", "ucx"] {
             let router = Router::serve(&model, &["--disaggregate", "always", "--transport", transport]).await;
             Answer::assert_all_same(&router.generate_all(&asks).await, &expected);
             let cached = router.generate_all(&asks).await;
