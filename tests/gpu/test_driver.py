@@ -101,6 +101,7 @@ def test_the_table_judges_speeds_on_a_gpu_and_hides_emulated_ones(run):
     run.measured("bandwidth", bytes_a_second=3e12)
     run.measured("decode step", by="baton", streams=1, seconds=0.005)
     run.measured("decode step", by="baton", streams=32, seconds=0.008)
+    run.measured("decode step", by="no graphs", streams=1, seconds=0.00625)
     for name in run.sizes.model.matrices():
         for rows in run.sizes.product_rows:
             run.measured("product", by="pytorch", format="bf16", matrix=name, rows=rows, seconds=1.0)
@@ -110,6 +111,7 @@ def test_the_table_judges_speeds_on_a_gpu_and_hides_emulated_ones(run):
         return " ".join(table.render(run.records(), run.sizes, emulated).split())
 
     assert "Decode, 1 x 1,024 200 tok/s 168 tok/s met transformers not measured, ceiling 198 tok/s" in shown(False)
+    assert "without overlap not measured without graphs 160 tok/s" in shown(False)
     assert "Decode, 32 x 1,024 4,000 tok/s 4,200 tok/s MISSED" in shown(False)
     assert "worst row count 0.50x 0.95x MISSED" in shown(False)
     assert table.has_gaps(run.records(), run.sizes)

@@ -19,11 +19,13 @@ TIMES, SHARE, RATE = "{:.2f}x", "{:.0%}", "{:,.0f} tok/s"
 GAP = "not measured"
 MOST_NOTES = 4
 NOTE_WIDTH = 200
+SLOWER_WAYS = {"without overlap": "no overlap", "without graphs": "no graphs", "without either": "neither"}
 CORRECTNESS = {
     "Kernels compile": ("compile",),
     "Variants equal their defining kernels": ("variants",),
     "Accuracy against float32": ("accuracy", "two layers"),
     "Equal bits alone, batched, chunked, on two ranks": ("invariance",),
+    "Replayed steps have the bits of eager ones": ("graphs",),
     "A decode step holds every stream": ("rows a step",),
     "A split pair chats as one worker does": ("split pair",),
     "compute-sanitizer": ("memcheck", "racecheck", "synccheck"),
@@ -131,6 +133,8 @@ def speed_rows(results: Results, emulated: bool) -> Iterator[list[str]]:
     for streams, target in zip(sizes.streams, DECODE_TARGETS, strict=True):
         rate, ceiling = partial(results.decode_rate, streams), partial(results.decode_ceiling, streams)
         yield from step_rows(f"Decode, {streams} x {sizes.context:,}", rate, ceiling, target)
+        for work, by in SLOWER_WAYS.items():
+            yield [f"  {work}", show(RATE, partial(rate, by), emulated), "", "", ""]
 
 
 def counts(records: list[Record]) -> str:

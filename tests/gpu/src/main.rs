@@ -46,7 +46,7 @@ enum Check {
     Products,
     /// Time attention
     Attention,
-    /// Time whole steps, and each kernel in them
+    /// Time whole steps and each kernel in them, and compare replayed steps with eager ones
     Steps { model: PathBuf },
     /// Run each of those steps once, for a profiler
     Launches { model: PathBuf },
