@@ -18,6 +18,7 @@ mod compiling;
 mod convolution;
 mod faults;
 mod gpu;
+mod graphs;
 mod machine_code;
 mod matmul;
 mod pages;

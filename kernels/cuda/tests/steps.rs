@@ -1,12 +1,11 @@
 //! Tests steps in flight, and groups.
 
-use std::sync::{Barrier, Mutex};
-
 use baton_cuda::CudaOptions;
 use baton_kernels::{PageWork, View};
 
 use crate::attention::{SHORT, contents, outputs};
 use crate::gpu::{gpu, open, options};
+use crate::graphs::in_group;
 
 const NO_WORK: PageWork = PageWork { copies: &[], sequences: &[] };
 
@@ -52,19 +51,8 @@ fn free_memory_stays_within_the_share() {
 fn ranks_gather_columns_in_either_type() {
     let options = options();
     let ranks = baton_cuda::probe().unwrap().gpus.len().min(3);
-    let (id, turn) = (Mutex::new(Vec::new()), Barrier::new(ranks));
     let (ragged, even) = ([0..21_001, 21_001..21_008, 21_008..21_008], [0..20, 20..40, 40..60]);
-    let run = |rank: usize| {
-        let mut rig = open(&CudaOptions { gpu: rank, ..options.clone() });
-        let mut broadcast = |bytes: &mut [u8]| {
-            if rank == 0 {
-                *id.lock().unwrap() = bytes.to_vec();
-            }
-            turn.wait();
-            bytes.copy_from_slice(&id.lock().unwrap());
-            Ok(())
-        };
-        assert!(rig.join(rank, ranks, &mut broadcast).unwrap());
+    in_group(&vec![options; ranks], |rank, mut rig| {
         // In the first, the widest part makes the rows go in several batches. The last is gathered where it lies.
         for (parts, rows, is_bf16) in [(&ragged, 140, false), (&ragged, 2, true), (&even, 5, true), (&even, 1, true)] {
             let (parts, columns) = (&parts[..ranks], parts[ranks - 1].end);
@@ -75,6 +63,5 @@ fn ranks_gather_columns_in_either_type() {
             rig.all_gather(view, parts).unwrap();
             assert!(rig.get(view) == whole, "rank {rank}, {rows} rows of {parts:?}");
         }
-    };
-    std::thread::scope(|scope| (0..ranks).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+    });
 }

@@ -204,11 +204,6 @@ API cuMemHostUnregister(void* address) {
     return release(pinned_memory, address);
 }
 
-API cuMemHostGetDevicePointer_v2(void** mapped, void* address, unsigned flags) {
-    NEEDS_CONTEXT;
-    return *mapped = address, pinned_memory.holds(address, 1) && !flags ? SUCCESS : INVALID_VALUE;
-}
-
 API cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
     NEEDS_CONTEXT;
     counters.bytes_to_device += bytes;
