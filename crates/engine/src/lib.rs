@@ -17,7 +17,7 @@ pub use baton_model::{
 };
 pub use device::{run_gpu_self_test, usable_gpus};
 pub use engine::{Engine, EngineInfo};
-pub use group::{Group, GroupShape, JoinToken, LocalRanks, RankConfig, run_rank};
+pub use group::{Group, GroupShape, JoinToken, LocalRanks, RankConfig, StepMeter, run_rank};
 pub use options::{Device, EngineOptions, KvCapacity, Quantize};
 pub use sharing::hold_weights;
 pub use single::{load, load_shard};

@@ -8,6 +8,7 @@ mod delta;
 mod launch;
 mod leader;
 mod links;
+mod meter;
 mod protocol;
 mod rank;
 mod runner;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use launch::{LocalRanks, RankConfig};
 pub use leader::Group;
+pub use meter::StepMeter;
 pub use rank::run_rank;
 
 /// `stages` pipeline stages of `ranks` tensor-parallel ranks each. Members are numbered stage by stage.
