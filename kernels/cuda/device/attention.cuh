@@ -67,8 +67,8 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
             for (u32 round = 0; round < ROUNDS; round++) {
                 u32 own = run(round);
                 u32 index = is_values ? own / PAIR_RUNS * (layer.value_dim / 8) + own % PAIR_RUNS : own;
-                bool is_read = is_stored(own) && tokens > 0;
-                copy_async(&chunk(own, 0), codes + (is_read ? index : 0), is_read ? 16 : 0);
+                const uint4* from = codes + min(index, (is_values ? layer.value_dim : layer.key_dim) - 1);
+                copy_async(&chunk(own, 0), from, is_stored(own) && tokens > 0 ? 16 : 0);
             }
         }
 
@@ -87,7 +87,8 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
 
         DEVICE void expand() const {
             uint4 scales = chunk(run(0), 1);
-#pragma unroll ROUNDS <= 4 ? ROUNDS : 1
+            // Prefill has no registers to spare for the addresses of an unrolled loop.
+#pragma unroll TEAMS == 1 && ROUNDS <= 4 ? ROUNDS : 1
             for (u32 round = 0; round < ROUNDS; round++) {
                 u32 own = run(round);
                 if (!is_stored(own)) {
