@@ -1,17 +1,18 @@
 //! The pages of one device, and the guards that are the only safe way to a page's bytes.
 //!
-//! Leases decide who should touch a page. Guards turn a mistake in that into an error, where it would be a data race.
+//! Leases decide who should touch a page, and only a leased page can be guarded. Guards turn a mistake in the leases into an
+//! error, where it would be a data race.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::{io, slice};
 
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::checksum::checksum;
-use crate::{DeviceMemory, PageId, PageLayout};
+use crate::{DeviceMemory, PageId, PageLayout, PagePool};
 
 /// The state of a page that has a write guard. Any lower value is its number of read guards.
 const WRITER: u32 = u32::MAX;
@@ -22,6 +23,8 @@ pub enum PageAccessError {
     Missing(PageId),
     #[error("page {} is in use by another transfer", .0.0)]
     Busy(PageId),
+    #[error("page {} has no lease", .0.0)]
+    NotLeased(PageId),
 }
 
 enum MemoryPlace {
@@ -35,6 +38,8 @@ pub struct KvMemory {
     layout: PageLayout,
     /// The guards that each page has now.
     states: Box<[AtomicU32]>,
+    /// Whether each page of the pool has a lease. A rank's memory has no pool, and takes its leader's word.
+    leased: OnceLock<Arc<[AtomicBool]>>,
 }
 
 impl KvMemory {
@@ -55,7 +60,12 @@ impl KvMemory {
     }
 
     fn new(place: MemoryPlace, layout: PageLayout, pages: usize) -> Self {
-        Self { place, layout, states: (0..pages).map(|_| AtomicU32::new(0)).collect() }
+        Self { place, layout, states: (0..pages).map(|_| AtomicU32::new(0)).collect(), leased: OnceLock::new() }
+    }
+
+    /// From now on, refuses a guard for any page of `pool` that has no lease.
+    pub fn require_leases(&self, pool: &PagePool) {
+        self.leased.get_or_init(|| pool.leased());
     }
 
     pub fn layout(&self) -> &PageLayout {
@@ -92,6 +102,11 @@ impl KvMemory {
 
     fn acquire(&self, page: PageId, next: impl Fn(u32) -> Option<u32>) -> Result<(), PageAccessError> {
         let state = self.states.get(page.index()).ok_or(PageAccessError::Missing(page))?;
+        // Whatever brought the page's number to this thread came after the lease was taken.
+        let leased = self.leased.get().and_then(|leased| leased.get(page.index()));
+        if leased.is_some_and(|leased| !leased.load(Ordering::Relaxed)) {
+            return Err(PageAccessError::NotLeased(page));
+        }
         // This pairs with the release in each guard's `drop`, so the last holder's accesses come before ours.
         match state.fetch_update(Ordering::Acquire, Ordering::Relaxed, next) {
             Ok(_) => Ok(()),

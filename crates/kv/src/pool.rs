@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crate::lease::Lease;
 use crate::state::{PageCounts, PoolState};
@@ -26,6 +28,10 @@ impl PagePool {
 
     pub fn counts(&self) -> PageCounts {
         self.state.borrow().counts()
+    }
+
+    pub(crate) fn leased(&self) -> Arc<[AtomicBool]> {
+        self.state.borrow().leased.clone()
     }
 
     /// Counts the pages one by one, for checking [`counts`](Self::counts).

@@ -1,6 +1,8 @@
 //! The state that a pool shares with its leases: who holds each page, and which page is evicted next.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::tree::PrefixTree;
 use crate::{PageId, PageName};
@@ -33,6 +35,8 @@ pub(crate) struct PoolState {
     clock: u64,
     evicted_unstored: u64,
     pub(crate) tree: PrefixTree,
+    /// Whether each page has a holder, for the threads that take guards.
+    pub(crate) leased: Arc<[AtomicBool]>,
 }
 
 impl PoolState {
@@ -44,6 +48,7 @@ impl PoolState {
             evictable: BTreeSet::new(),
             quarantined: 0,
             clock: 0,
+            leased: (0..total).map(|_| AtomicBool::new(false)).collect(),
             evicted_unstored: 0,
             tree: PrefixTree::new(total),
         }
@@ -107,6 +112,7 @@ impl PoolState {
         let page = &mut self.pages[id.index()];
         if page.holders == 0 {
             self.evictable.remove(&(page.last_use, id));
+            self.leased[id.index()].store(true, Ordering::Relaxed);
         }
         page.holders += 1;
     }
@@ -117,6 +123,7 @@ impl PoolState {
         if page.holders > 0 {
             return;
         }
+        self.leased[id.index()].store(false, Ordering::Relaxed);
         if page.quarantined {
             page.quarantined = false;
             self.quarantined -= 1;
@@ -151,6 +158,7 @@ impl PoolState {
             Some(id)
         })?;
         self.pages[id.index()].holders = 1;
+        self.leased[id.index()].store(true, Ordering::Relaxed);
         Some(id)
     }
 }

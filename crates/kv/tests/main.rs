@@ -1,7 +1,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use baton_kv::PageAccessError::{Busy, Missing};
+use baton_kv::PageAccessError::{Busy, Missing, NotLeased};
 use baton_kv::{KvMemory, KvType, Lease, MediaSpan, Namespace, PageCounts, PageId, PageLayout, PageName, PagePool};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -21,6 +21,20 @@ fn compute(pool: &PagePool, tokens: &[u32]) -> Option<Lease> {
 
 fn cached(pool: &PagePool, tokens: &[u32]) -> usize {
     pool.pin(&names(tokens)).len()
+}
+
+#[test]
+fn only_a_leased_page_can_be_guarded() {
+    let layout = PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim: 2, value_dim: 0, kv_type: KvType::Bf16 };
+    let (pool, memory, page) = (PagePool::new(1, 1), Arc::new(KvMemory::host(layout, 1).unwrap()), PageId(0));
+    memory.require_leases(&pool);
+    assert_eq!(memory.write(page).err(), Some(NotLeased(page)));
+    let table = compute(&pool, &[1]);
+    assert!(memory.write(page).is_ok());
+    drop(table);
+    assert_eq!(memory.read(page).err(), Some(NotLeased(page)));
+    let _pin = pool.pin(&names(&[1]));
+    assert!(memory.read(page).is_ok());
 }
 
 #[test]

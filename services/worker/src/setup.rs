@@ -77,6 +77,9 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
     let pool = PagePool::new(info.pages, info.resident_pages);
     let mut core = WorkerCore::new(limits, pool, args.role, measure(engine.as_mut())?);
+    if let Some(memory) = engine.memory() {
+        memory.require_leases(core.pool());
+    }
     let adapters = AdapterLoader::start(flags, args.served_name(), core.adapters(), engine.as_mut())?;
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
