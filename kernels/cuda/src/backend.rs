@@ -410,7 +410,7 @@ impl Backend for CudaBackend {
 
     fn join(&mut self, rank: usize, ranks: usize, broadcast: Broadcast) -> Result<bool> {
         let group = Communicator::join(&self.device.queue.context, rank, ranks, broadcast)?;
-        // The ranks must capture the same steps. With buffers of other sizes, theirs would grow and move at other times.
+        // The ranks must capture the same steps, but buffers of other sizes would grow and move at other times.
         let setting = if self.options.graphs { self.staging_bytes as u64 } else { 0 };
         if !all_gather::all_agree(&mut self.device, &group, setting)? && std::mem::take(&mut self.options.graphs) {
             tracing::warn!("no CUDA graphs are used, since the ranks differ in GPU memory or --no-cuda-graphs");

@@ -121,7 +121,7 @@ impl PoolMemory {
             memory: DeviceAllocation::new(&context, (pages + 1).saturating_mul(page_bytes), "the KV pool")?,
             bytes: pages * page_bytes,
             pci_address: device.hardware.pci_address,
-            needs_rdma_flush: !device.hardware.orders_rdma_writes,
+            needs_rdma_flush: device.hardware.needs_rdma_flush,
             checksum: device.kernels.checksum.clone(),
             checksum_tables: DeviceAllocation::new(&context, size_of_val(&tables[..]), "checksums")?,
             lanes: (0..LANES).map(lane).collect::<Result<_>>()?,
