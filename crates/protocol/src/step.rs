@@ -7,8 +7,6 @@ use crate::output::OutputSpec;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Step {
-    /// The pages that a peer or storage has written since the last step.
-    pub arrived: Vec<PageId>,
     /// The pages to copy before any chunk runs, each as (from, to).
     pub copies: Vec<(PageId, PageId)>,
     pub chunks: Vec<Chunk>,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_kv::{CacheGroups, Lease, PageId, PagePlace, PagePool};
+use baton_kv::{CacheGroups, Lease, PagePlace, PagePool};
 use baton_protocol::{Outcome, Route};
 
 use crate::action::{Offer, Outbox, Wanted, WorkerAction};
@@ -42,20 +42,15 @@ pub struct Import {
     deadline: Option<Duration>,
 }
 
-/// What a finished import has put in its job's block table.
-pub struct ArrivedPages<'a> {
-    pub tokens: Range<usize>,
-    pub pages: &'a [PageId],
-}
-
 impl Import {
-    /// A room must bring all its pages. What another origin does not bring is computed.
+    /// Returns the positions that the job has gained. A room must bring all its pages. What another origin
+    /// does not bring is computed.
     pub fn deliver(
         &mut self,
         job: &mut JobState,
         result: Result<Transferred, String>,
         groups: CacheGroups,
-    ) -> Result<ArrivedPages<'_>, Outcome> {
+    ) -> Result<Range<usize>, Outcome> {
         let (offered, is_room) = (self.pages.len(), self.origin == PageOrigin::Room);
         let Transferred { pages: count, bytes } = match result {
             Err(_) if WorkerBug::FailedImportBelieved.is_planted() => Transferred { pages: offered, bytes: 0 },
@@ -88,7 +83,7 @@ impl Import {
                 state.hand_over_start(tokens.end / groups.page_tokens());
             }
         }
-        Ok(ArrivedPages { tokens, pages: &self.pages.pages()[..count] })
+        Ok(tokens)
     }
 }
 

@@ -2,10 +2,10 @@
 //!
 //! Its parts make the choices, each in a file of its own. This file calls them in order and carries the choices out.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use baton_kv::{PageId, PageName, PagePool};
+use baton_kv::{PageName, PagePool};
 use baton_protocol::{Outcome, Route, RowOutput, Step};
 
 use crate::action::{Offer, Outbox, Wanted};
@@ -49,8 +49,6 @@ pub struct Scheduler {
     exports: Exports,
     saves: Saves,
     steps_in_flight: VecDeque<InflightStep>,
-    /// The pages that a peer or storage has written since the last step.
-    arrived: BTreeSet<PageId>,
     outbox: Outbox,
     counters: WorkerCounters,
 }
@@ -64,7 +62,6 @@ impl Scheduler {
             exports: Exports::new(limits.groups),
             saves: Saves::new(limits.storage),
             steps_in_flight: VecDeque::new(),
-            arrived: BTreeSet::new(),
             outbox: Outbox::default(),
             counters: WorkerCounters::default(),
             limits,
@@ -167,15 +164,13 @@ impl Scheduler {
             return None;
         }
         let planner = StepPlanner::new(&mut self.jobs, &self.pool, &self.limits, budget, &self.steps_in_flight);
-        let PlannedStep { mut step, mut inflight, prompt_tokens } = planner.plan()?;
+        let PlannedStep { step, inflight, prompt_tokens } = planner.plan()?;
         self.counters.prefilled += prompt_tokens as u64;
         for chunk in &inflight.chunks {
             if let Some(job) = self.jobs.get_mut(chunk.job) {
                 job.note_step(now);
             }
         }
-        step.arrived = std::mem::take(&mut self.arrived).into_iter().collect();
-        inflight.arrived.clone_from(&step.arrived);
         self.steps_in_flight.push_back(inflight);
         Some(step)
     }
@@ -238,7 +233,6 @@ impl Scheduler {
     /// The oldest step could not be run, so its jobs end.
     pub fn fail_step(&mut self, reason: &str) {
         let Some(step) = self.steps_in_flight.pop_front() else { return };
-        self.arrived.extend(&step.arrived);
         for chunk in &step.chunks {
             self.end(chunk.job, Outcome::Failed(reason.into()));
         }
@@ -440,12 +434,11 @@ impl Scheduler {
         let Some(mut import) = self.imports.take_fenced(transfer) else { return };
         let Some(job) = self.jobs.get_mut(import.job) else { return };
         let (id, origin) = (import.job, import.origin);
-        let arrival = match import.deliver(job, result, self.limits.groups) {
-            Ok(arrival) => arrival,
+        let tokens = match import.deliver(job, result, self.limits.groups) {
+            Ok(tokens) => tokens,
             Err(outcome) => return self.end(id, outcome),
         };
-        self.arrived.extend(arrival.pages);
-        let names = job.publish_arrival(!arrival.tokens.is_empty());
+        let names = job.publish_arrival(!tokens.is_empty());
         if origin == PageOrigin::Storage {
             for name in &names {
                 self.pool.mark_stored(name);
@@ -459,11 +452,11 @@ impl Scheduler {
             PageOrigin::Room => {
                 // Another worker computed these tokens. They are charged here too, because this worker's queue decides
                 // whose prompt starts next.
-                let (tenant, paid) = (job.tenant(), job.sequences[0].paid.max(arrival.tokens.start));
-                self.jobs.charge(tenant, arrival.tokens.end.saturating_sub(paid));
+                let (tenant, paid) = (job.tenant(), job.sequences[0].paid.max(tokens.start));
+                self.jobs.charge(tenant, tokens.end.saturating_sub(paid));
             }
-            PageOrigin::PrefixSource => self.counters.peer_hits += arrival.tokens.len() as u64,
-            PageOrigin::StorageIndex | PageOrigin::Storage => self.counters.storage_hits += arrival.tokens.len() as u64,
+            PageOrigin::PrefixSource => self.counters.peer_hits += tokens.len() as u64,
+            PageOrigin::StorageIndex | PageOrigin::Storage => self.counters.storage_hits += tokens.len() as u64,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use baton_kv::{PageId, PageName, PagePool};
+use baton_kv::{PageName, PagePool};
 use baton_protocol::{AdapterInfo, Chunk, Event, RowOutput, StateWork, Step, StepCost, Token};
 
 use crate::action::Outbox;
@@ -21,8 +21,6 @@ pub struct InflightStep {
     pub chunks: Vec<InflightChunk>,
     /// The prompt pages that it completes. Other jobs adopt them afterwards, instead of computing them too.
     pub completes: Vec<PageName>,
-    /// The pages that it tells the engine have arrived. The next step must do so again if this one fails.
-    pub arrived: Vec<PageId>,
     pub decodes: bool,
     /// One of its sequences cannot go on until the host has its token, as under a grammar or a penalty.
     pub needs_host: bool,
