@@ -5,10 +5,12 @@ use std::time::Duration;
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, prompt, single_worker, single_worker_answers};
 
 use crate::cuda::{asks, assert_accurate};
+use crate::groups;
+use crate::rank_transfers::kill_a_rank_in_mid_transfer;
 
 /// An emulated machine can be silent for longer than a real worker may.
 const ROUTER: [&str; 4] = ["--disaggregate", "always", "--worker-timeout-ms", "60000"];
-/// So few slots that each is used again and again, and cached pages leave the GPU.
+/// So few pages that each is used again and again, and cached pages leave the GPU.
 const WORKER: [&str; 8] =
     ["--transport", "rdma", "--kv-tokens", "256", "--cache-host-memory", "1MiB", "--max-prefill-tokens", "40"];
 
@@ -35,7 +37,7 @@ async fn gpus_pass_pages_directly_if_the_cards_reach_them() {
         let router = Router::spawn(Host::LOOPBACK, serve);
         router.answers("/ready").await;
         Answer::assert_all_same(&router.generate_all(&asks).await, &expected);
-        // Requests that are given up at any point must leave no slot on loan: the last one needs them all.
+        // Requests that are given up at any point must leave no page guarded: the last one needs them all.
         for turn in 0..6 {
             let _stream = router.open(&Ask::new(prompt(10 + turn, 200))).await;
             tokio::time::sleep(Duration::from_millis(10 << turn)).await;
@@ -66,8 +68,8 @@ async fn a_gpu_is_direct_at_its_own_end_when_its_peer_is_a_cpu() {
 
 #[tokio::test]
 #[ignore = "needs an RDMA device, and UCX built with CUDA"]
-async fn a_peer_that_dies_in_mid_transfer_leaves_no_slot_on_loan() {
-    // The request needs every slot of the worker that is left.
+async fn a_peer_that_dies_in_mid_transfer_leaves_no_page_guarded() {
+    // The request needs every page of the worker that is left.
     let (model, ask) = (Model::tiny().on_gpu(), Ask::new(prompt(1, 250)).tokens(2));
     let expected = single_worker_answers(&model, std::slice::from_ref(&ask)).await.remove(0);
     let cluster = Cluster::start(&model, &ROUTER).await;
@@ -83,4 +85,12 @@ async fn a_peer_that_dies_in_mid_transfer_leaves_no_slot_on_loan() {
     assert!(router.failovers().await > 0);
     assert!(router.view(&decode).await["transfer"]["transport"].as_str().unwrap().ends_with("+cuda"));
     cluster.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "needs an RDMA device, and UCX built with CUDA"]
+async fn the_gpus_of_groups_pass_their_slices_directly_and_outlive_a_peers_rank() {
+    let flags = ["--transport=rdma", "--kv-tokens=1024"];
+    let paths = kill_a_rank_in_mid_transfer(&groups::model().on_gpu(), "prefill", &flags).await;
+    assert!(paths.iter().all(|path| path.starts_with("ucx/rc_") && path.ends_with("+cuda")), "{paths:?}");
 }
