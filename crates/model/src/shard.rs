@@ -54,7 +54,7 @@ pub struct Slice {
     pub heads: Range<usize>,
     /// With more ranks than KV heads, several ranks hold the same head and write the same bytes.
     pub kv_heads: Range<usize>,
-    /// This is the layout of the shard's own arena, which holds just these slots and KV heads.
+    /// This is the layout of the shard's own pages, which hold just these slots and KV heads.
     pub layout: PageLayout,
     pub cache: CachePlan,
 }

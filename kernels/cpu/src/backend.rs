@@ -378,9 +378,9 @@ impl Backend for CpuBackend {
         let layout =
             PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: heads, key_dim: dim, value_dim: dim, kv_type };
         let tables = [(0..layout.pages_for(tokens) as u32).map(PageId).collect()];
-        let arena =
+        let memory =
             KvMemory::host(layout, layout.pages_for(tokens)).map_err(|error| Error::OutOfMemory(error.to_string()))?;
-        let mut pages = StepPages::new(Arc::new(arena))?;
+        let mut pages = StepPages::new(Arc::new(memory))?;
         pages.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
             rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))

@@ -1,4 +1,4 @@
-//! Tracks where the current step's KV and recurrent states lie in the arena.
+//! Tracks where the current step's KV and recurrent states lie in the memory.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ impl SequenceRun {
 }
 
 pub struct StepPages {
-    arena: Arc<KvMemory>,
+    memory: Arc<KvMemory>,
     pub runs: Vec<SequenceRun>,
     /// These are the runs' block tables: one for each of the `groups` attention groups.
     tables: Vec<BlockTable>,
@@ -42,16 +42,16 @@ pub struct StepPages {
 }
 
 impl StepPages {
-    pub fn new(arena: Arc<KvMemory>) -> Result<Self> {
-        require!(arena.device().is_none(), "the CPU cannot use pages that are on a GPU");
-        let layout = arena.layout();
+    pub fn new(memory: Arc<KvMemory>) -> Result<Self> {
+        require!(memory.device().is_none(), "the CPU cannot use pages that are on a GPU");
+        let layout = memory.layout();
         if layout.page_tokens != PAGE_TOKENS || layout.key_dim % 2 == 1 {
             let needs = format!("{PAGE_TOKENS} tokens with an even key width");
             return Err(Error::Unsupported(format!("pages must hold {needs}, unlike {layout:?}")));
         }
         require!(layout.key_dim > 0, "keys have no dimensions");
         Ok(Self {
-            arena,
+            memory,
             runs: Vec::new(),
             tables: Vec::new(),
             groups: 1,
@@ -64,7 +64,7 @@ impl StepPages {
     }
 
     pub fn layout(&self) -> &PageLayout {
-        self.arena.layout()
+        self.memory.layout()
     }
 
     pub fn rows(&self) -> usize {
@@ -97,7 +97,7 @@ impl StepPages {
             return Err(error);
         }
         for &(from, to) in work.copies {
-            // SAFETY: both are whole pages of the arena, on which the step has guards.
+            // SAFETY: both are whole pages of the memory, on which the step has guards.
             unsafe { std::ptr::copy(self.start(from), self.start(to), self.layout().page_bytes()) };
         }
         Ok(())
@@ -141,14 +141,14 @@ impl StepPages {
         written.dedup();
         let refused = |error: PageAccessError| Error::Invalid(error.to_string());
         for &page in &written {
-            self.write_guards.push(self.arena.write(page).map_err(refused)?);
+            self.write_guards.push(self.memory.write(page).map_err(refused)?);
         }
         let tables =
             sequences.iter().flat_map(|sequence| (0..self.groups).flat_map(|group| sequence.used_pages(group)));
         let states = self.states.iter().flat_map(|state| &state.from);
         for page in tables.flatten().chain(states).chain(copies.iter().map(|(from, _)| from)) {
             if written.binary_search(page).is_err() {
-                self.read_guards.push(self.arena.read(*page).map_err(refused)?);
+                self.read_guards.push(self.memory.read(*page).map_err(refused)?);
             }
         }
         Ok(())
@@ -156,7 +156,7 @@ impl StepPages {
 
     fn start(&self, page: PageId) -> *mut u8 {
         // SAFETY: the step holds a guard on every page that its kernels reach.
-        unsafe { self.arena.base() }.wrapping_add(page.index() * self.layout().page_bytes())
+        unsafe { self.memory.base() }.wrapping_add(page.index() * self.layout().page_bytes())
     }
 
     fn tiles(&self, page: PageId, slot: usize, head: usize) -> *mut u8 {

@@ -101,10 +101,10 @@ impl Case {
 
     /// Attaches pages that an earlier user left full of NaN.
     fn attach(&self, rig: &mut Rig) -> Arc<KvMemory> {
-        let arena = rig.attach(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap();
-        // SAFETY: the range is the whole arena, which nothing else uses yet.
-        unsafe { arena.base().write_bytes(0xff, arena.bytes()) };
-        arena
+        let memory = rig.attach(self.layout(), 2 * self.tokens.div_ceil(PAGE_TOKENS)).unwrap();
+        // SAFETY: the range is the whole memory, which nothing else uses yet.
+        unsafe { memory.base().write_bytes(0xff, memory.bytes()) };
+        memory
     }
 }
 
@@ -238,9 +238,9 @@ fn an_fp8_chunk_writes_only_its_own_codes_and_scales_in_the_documented_order() {
     let ([stream, _], layout) = (case.streams(), case.layout());
     assert_eq!(layout.head_bytes(), 2 * (16 * 64 + 16));
     for mut rig in Rig::all(1) {
-        let arena = case.attach(&mut rig);
+        let memory = case.attach(&mut rig);
         step(&mut rig, &[], &[(&stream, 13..19)]);
-        let mut expected = vec![0xff; arena.bytes()];
+        let mut expected = vec![0xff; memory.bytes()];
         for (token, head) in (13..19).flat_map(|token| [(token, 0), (token, 1)]) {
             let cell = &mut expected[stream.pages[token / 16].index() * layout.page_bytes()..];
             let cell = &mut cell[layout.head_range(1, head)];
@@ -251,8 +251,8 @@ fn an_fp8_chunk_writes_only_its_own_codes_and_scales_in_the_documented_order() {
                 cell[1024 + value_index(token % 16, dim, 64)] = to_fp8(value[dim], fp8_scale(value));
             }
         }
-        // SAFETY: the range is the whole arena, and the step is over.
-        assert!(unsafe { std::slice::from_raw_parts(arena.base(), expected.len()) } == expected);
+        // SAFETY: the range is the whole memory, and the step is over.
+        assert!(unsafe { std::slice::from_raw_parts(memory.base(), expected.len()) } == expected);
     }
 }
 
@@ -273,9 +273,9 @@ fn a_copied_page_continues_its_sequence() {
 fn a_chunk_writes_only_its_own_positions_in_the_documented_order() {
     let ([stream, _], layout) = (PLAIN.streams(), PLAIN.layout());
     for mut rig in Rig::all(1) {
-        let arena = PLAIN.attach(&mut rig);
+        let memory = PLAIN.attach(&mut rig);
         step(&mut rig, &[], &[(&stream, 13..19)]);
-        let mut expected = vec![0xffff; arena.bytes() / 2];
+        let mut expected = vec![0xffff; memory.bytes() / 2];
         for (token, column) in (13..19).flat_map(|token| (0..128).map(move |column| (token, column))) {
             let tiles =
                 (stream.pages[token / 16].index() * layout.page_bytes() + layout.head_range(1, column / 64).start) / 2;
@@ -283,8 +283,8 @@ fn a_chunk_writes_only_its_own_positions_in_the_documented_order() {
             expected[tiles + key_index(token % 16, column % 64)] = stored(1);
             expected[tiles + 16 * 64 + value_index(token % 16, column % 64, 64)] = stored(2);
         }
-        // SAFETY: the range is the whole arena, and the step is over.
-        assert!(unsafe { std::slice::from_raw_parts(arena.base().cast::<u16>(), expected.len()) } == expected);
+        // SAFETY: the range is the whole memory, and the step is over.
+        assert!(unsafe { std::slice::from_raw_parts(memory.base().cast::<u16>(), expected.len()) } == expected);
     }
 }
 

@@ -62,21 +62,21 @@ fn a_step_and_other_users_of_its_pages_exclude_each_other() {
     let mut rig = Rig::new(Isa::best(), 1);
     let layout =
         PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
-    let (arena, pages @ [full, last]) = (rig.attach(layout, 2).unwrap(), [PageId(0), PageId(1)]);
+    let (memory, pages @ [full, last]) = (rig.attach(layout, 2).unwrap(), [PageId(0), PageId(1)]);
     let tables = [pages[..].into()];
     let sequences = [SequenceRows::new(16, 1, &tables); 2];
     let work = PageWork { sequences: &sequences[..1], ..PageWork::default() };
     assert_refused(rig.begin(PageWork { sequences: &sequences, ..work }), "the same token");
 
-    let writer = arena.write(full).unwrap();
+    let writer = memory.write(full).unwrap();
     assert_refused(rig.begin(work), "page 0 is in use");
     drop(writer);
-    let reader = arena.read(last).unwrap();
+    let reader = memory.read(last).unwrap();
     assert_refused(rig.begin(work), "page 1 is in use");
     drop(reader);
 
     rig.begin(work).unwrap();
-    assert!(arena.read(full).is_ok() && arena.write(full).is_err() && arena.read(last).is_err());
+    assert!(memory.read(full).is_ok() && memory.write(full).is_err() && memory.read(last).is_err());
     rig.submit().unwrap();
-    assert!(arena.write(full).is_ok() && arena.write(last).is_ok());
+    assert!(memory.write(full).is_ok() && memory.write(last).is_ok());
 }
