@@ -176,7 +176,8 @@ def train_drafter(drafter: Drafter, steps: int) -> None:
 
 def chain(drafter: Drafter, tokens: list[int], forced: list[int] | None = None) -> tuple[list[int], Tensor]:
     """Drafts after `tokens`, whose last has not been through the model. Returns the drafts and the top logprobs."""
-    states, drafts, tops = drafter.states(torch.tensor([tokens[:-1]])), [], []
+    drafts: list[int] = []
+    states, tops = drafter.states(torch.tensor([tokens[:-1]])), []
     for link in range(CHAIN):
         following, logits = drafter(states, torch.tensor([tokens[1:] + drafts]))
         top = logits[0, -1].float().log_softmax(-1).topk(TOP)

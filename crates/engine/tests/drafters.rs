@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use baton_engine::{Checkpoint, Device, DrafterSource, EngineOptions, Result};
-use baton_fixtures::Driver;
+use baton_fixtures::{Driver, Fixture};
 use baton_kv::{KvType, PageId};
 use baton_protocol::{Chunk, DraftWanted, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams, Step};
 use serde::Deserialize;
@@ -227,6 +227,38 @@ fn the_cuda_back_end_drafts_as_torch_does_and_keeps_its_answers() {
     }
 }
 
+/// Makes a head that fits the fixtures, and knows nothing of them.
+fn head_for_fixtures() -> Altered {
+    let head = Altered::of(&folder("speculators")).json("config.json", |config| {
+        config["transformer_layer_config"]["vocab_size"] = json!(96);
+        config["target_hidden_size"] = json!(64);
+        config["eagle_aux_hidden_state_layer_ids"] = json!([0, 2]);
+    });
+    head.tensors("model.safetensors", |tensors| {
+        for (name, shape) in [("fc.weight", [48, 128]), ("embed_tokens.weight", [96, 48])] {
+            let (_, stored, bytes) = tensors.get_mut(name).unwrap();
+            (*stored, *bytes) = (shape.into(), bytes.iter().copied().cycle().take(2 * shape[0] * shape[1]).collect());
+        }
+        tensors.get_mut("d2t").unwrap().2.fill(0);
+    })
+}
+
+#[test]
+fn a_head_changes_no_bit_under_windows_recurrences_or_adapters() {
+    let head = head_for_fixtures();
+    for fixture in ["gemma2", "lfm2", "llama3"].map(Fixture::named) {
+        let source = DrafterSource::in_folder(head.path());
+        let checkpoint = Checkpoint::open(&fixture.folder).unwrap().with_drafter(source.as_ref()).unwrap();
+        let mut driver = Driver::of(&checkpoint, &options(), 1, 1).unwrap();
+        let outputs = fixture.run(&mut driver, 40).unwrap();
+        assert!(outputs == crate::outputs(&fixture, &options()).unwrap(), "{}", fixture.name);
+
+        let tables = (0..driver.info().groups.attention() as u32).map(|page| [PageId(page)][..].into()).collect();
+        let chunks = vec![Chunk { tables, ..DraftedSequence::new(&[1, 2, 3], 0.0).chunk(0, 3) }];
+        assert_eq!(driver.step(&Step { chunks, ..Step::default() }).unwrap()[0][0].draft.len(), CHAIN.tokens);
+    }
+}
+
 #[test]
 fn a_chain_ends_where_its_block_table_does() {
     let mut driver = drafting("specforge", &options(), 1, 1);
@@ -286,4 +318,6 @@ fn a_drafter_that_cannot_be_run_is_refused_by_name() {
     let stripped = Checkpoint::open(baton_fixtures::path("fixtures/deepseek_v3")).unwrap();
     assert_refused(stripped.with_drafter(Some(&DrafterSource::Mtp)), "without its MTP layer");
     assert_refused(Checkpoint::open(folder("specforge")), "--speculate");
+    // A head is still downloaded.
+    Checkpoint::check_config(folder("specforge")).unwrap();
 }

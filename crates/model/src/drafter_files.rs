@@ -61,7 +61,7 @@ impl DrafterFiles {
         let has = |name: &str| tensors.find(&format!("{name}.weight")).is_some();
         ensure!(has(&names.token_norm), Unsupported, "the checkpoint was saved without its MTP layer, {}", names.layer);
         let router = decoder.experts.as_ref().map(|experts| format!("{}.{}.gate", names.layer, experts.block_name));
-        let config = DrafterConfig::mtp(model, names, router.as_deref().is_some_and(has));
+        let config = DrafterConfig::mtp(decoder, model.quantization, names, router.as_deref().is_some_and(has));
         Ok(Self { config, tensors: None, token_ids: None, canonical: "mtp".into() })
     }
 

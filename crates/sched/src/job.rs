@@ -14,7 +14,7 @@ use crate::ids::{Address, TransferId, WorkerJobId};
 use crate::planted::WorkerBug;
 use crate::prompt_reader::PromptReader;
 use crate::sequence::ChoiceSequence;
-use crate::sequence_kv::SequenceKv;
+use crate::sequence_kv::{Reach, SequenceKv};
 use crate::spec::JobSpec;
 
 /// The order in which one tenant's jobs get pages and steps. Lower goes first.
@@ -161,6 +161,24 @@ impl JobState {
         let start = sequence.tokens.len() - sequence.unscheduled();
         let gap = self.unready.get(self.unready.partition_point(|gap| gap.end <= start));
         sequence.unscheduled().min(gap.map_or(usize::MAX, |gap| gap.start.saturating_sub(start)))
+    }
+
+    /// Returns how many tokens the engine should draft after the next `count` tokens of sequence `index`, which is at most
+    /// `most`. It takes the pages for their KV if `spare` more would be left, and otherwise the engine drafts fewer.
+    pub fn reserve_chain(&mut self, index: usize, count: usize, most: usize, pool: &PagePool, spare: usize) -> usize {
+        let is_costly = self.grammar.as_ref().is_some_and(GrammarState::is_costly);
+        let sequence = &mut self.sequences[index];
+        if most == 0 || is_costly || sequence.choice.is_none() || sequence.unscheduled() != count {
+            return 0;
+        }
+        // The step yields a token of its own, and one more for each draft token that it accepts.
+        let (room, verified) = (sequence.max_draft(&self.spec), if count == 1 { sequence.draft.len() } else { 0 });
+        let tokens = most.min(room.saturating_sub(1));
+        let end = sequence.tokens.len() + room.min(verified + tokens);
+        if let Some(kv) = &mut sequence.kv {
+            let _ = kv.grow(Reach::all(end.div_ceil(self.groups.page_tokens())), pool, spare);
+        }
+        tokens
     }
 
     /// How many leading pages of sequence `index` may come from a cache rather than be run.

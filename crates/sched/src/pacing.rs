@@ -18,11 +18,13 @@ pub struct StepBudget {
     pub mixed_prefill_tokens: usize,
     /// How many positions the decoding sequences may attend to in all. Past this, the longest take turns.
     pub decode_positions: usize,
+    /// How many tokens the engine's drafter may draft after each sequence that samples.
+    pub chain_tokens: usize,
 }
 
 impl StepBudget {
     /// `position` is the furthest from which a prompt would go on in the step.
-    pub fn new(limits: &WorkerLimits, cost: &StepCost, position: usize) -> Self {
+    pub fn new(limits: &WorkerLimits, cost: &StepCost, position: usize, chain_tokens: usize) -> Self {
         let longest_step = SHORT_STEP.as_secs_f64().max(DEEP_STEPS * limits.prefill_tokens as f64 * cost.token);
         let token_seconds = cost.token + cost.attention * position as f64;
         let tokens_within = |seconds: f64| ((seconds / token_seconds) as usize).max(limits.min_prefill_tokens);
@@ -30,6 +32,7 @@ impl StepBudget {
             prefill_tokens: tokens_within(longest_step),
             mixed_prefill_tokens: tokens_within(limits.mixed_prefill.as_secs_f64()),
             decode_positions: (longest_step / cost.attention) as usize,
+            chain_tokens,
         }
     }
 }

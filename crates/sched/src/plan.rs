@@ -35,6 +35,8 @@ pub struct StepPlanner<'a> {
     decodes: ByTenant<usize>,
     /// Sequences may go on from the tokens that the one step in flight is sampling.
     may_follow: bool,
+    /// A draft is never worth a preemption, so it leaves a page in each group for each resident sequence.
+    spare_pages: usize,
 }
 
 impl<'a> StepPlanner<'a> {
@@ -48,7 +50,7 @@ impl<'a> StepPlanner<'a> {
         let under_way = earlier.iter().flat_map(|step| &step.completes).copied().collect();
         let (step, inflight, decodes) = Default::default();
         let may_follow = may_follow(limits, earlier);
-        Self { jobs, pool, limits, budget, step, inflight, under_way, decodes, may_follow }
+        Self { jobs, pool, limits, budget, step, inflight, under_way, decodes, may_follow, spare_pages: 0 }
     }
 
     /// Gives `None` if no job has work that can run.
@@ -68,6 +70,7 @@ impl<'a> StepPlanner<'a> {
     /// Returns how many draft tokens it took.
     fn add_decodes(&mut self, running: &[WorkerJobId]) -> usize {
         let residents: usize = self.jobs.active().map(|job| job.residents().count()).sum();
+        self.spare_pages = residents * self.limits.groups.attention();
         let sequences = self.choose_decodes(running, residents);
         // Half of the prompt budget is always left to prompts.
         let (allowed, mut taken) = (self.limits.prefill_tokens / 2, 0);
@@ -93,8 +96,7 @@ impl<'a> StepPlanner<'a> {
                 sequence.draft.clear();
             }
             if !sequence.draft.is_empty() {
-                // A draft is never worth a preemption, so it leaves a page in each group for each resident sequence.
-                let spare = residents * self.limits.groups.attention();
+                let spare = self.spare_pages;
                 if !kv.grow(Reach::all((end + sequence.draft.len()).div_ceil(page_tokens)), self.pool, spare) {
                     sequence.draft.truncate(kv.end() * page_tokens - end);
                 }
@@ -106,7 +108,8 @@ impl<'a> StepPlanner<'a> {
             sequence.steps_missed = 0;
             taken += sequence.draft.len();
             spare_positions -= sequence.draft.len() * length;
-            self.inflight.add_chunk(&mut self.step, job, (index, 1), states, self.pool);
+            let chain = job.reserve_chain(index, 1, self.budget.chain_tokens, self.pool, self.spare_pages);
+            self.inflight.add_chunk(&mut self.step, job, (index, 1), states, chain, self.pool);
             let tenant = job.tenant();
             *self.decodes.entry(tenant).or_default() += 1;
             self.jobs.charge(tenant, 1);
@@ -205,7 +208,8 @@ impl<'a> StepPlanner<'a> {
             self.inflight.completes.extend(&sequence.names[pages]);
         }
         let (tenant, unpaid) = (job.tenant(), count.min(end.saturating_sub(sequence.paid)));
-        self.inflight.add_chunk(&mut self.step, job, (index, count), SavedStates::default(), self.pool);
+        let chain = job.reserve_chain(index, count, self.budget.chain_tokens, self.pool, self.spare_pages);
+        self.inflight.add_chunk(&mut self.step, job, (index, count), SavedStates::default(), chain, self.pool);
         self.jobs.charge(tenant, unpaid);
         count
     }

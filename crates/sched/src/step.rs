@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use baton_kv::{PageName, PagePool};
-use baton_protocol::{AdapterInfo, Chunk, Event, RowOutput, StateWork, Step, StepCost, Token};
+use baton_protocol::{AdapterInfo, Chunk, DraftWanted, Event, RowOutput, StateWork, Step, StepCost, Token};
 
 use crate::action::Outbox;
 use crate::ids::WorkerJobId;
@@ -49,13 +49,14 @@ pub struct Accepted {
 
 impl InflightStep {
     /// Adds the next `count` tokens of a sequence to `step`. If it is decoding, its draft follows, with `states` for that.
-    /// If its token is still being sampled, the engine supplies that.
+    /// If its token is still being sampled, the engine supplies that. The engine is asked for a chain of `chain` draft tokens.
     pub fn add_chunk(
         &mut self,
         step: &mut Step,
         job: &mut JobState,
         (index, count): (usize, usize),
         mut states: SavedStates,
+        chain: usize,
         pool: &PagePool,
     ) {
         let (is_prefilling, sequence) = (job.is_prefilling(), &mut job.sequences[index]);
@@ -104,7 +105,7 @@ impl InflightStep {
             // The shell adds them, since it runs the vision encoder.
             images: Vec::new(),
             outputs,
-            draft: Default::default(),
+            draft: DraftWanted { tokens: chain, top_logprobs: 0 },
         });
         self.chunks.push(InflightChunk {
             job: job.id,
@@ -165,7 +166,8 @@ impl InflightChunk {
             return accepted;
         }
         let sequence = &mut job.sequences[index];
-        for RowOutput { token: id, logprobs, entropy, hidden, .. } in samples {
+        for RowOutput { token: id, logprobs, entropy, hidden, draft } in samples {
+            sequence.draft = draft.iter().map(|drafted| drafted.token).collect();
             let finish = sequence.accept(id, &job.spec);
             let token = Token { choice, id, finish, logprobs: logprobs.map(Box::new), entropy, hidden_state: hidden };
             outbox.tell(job.address, Event::Token(token));

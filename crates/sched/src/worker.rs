@@ -56,6 +56,7 @@ pub struct WorkerCore {
     lifecycle: Lifecycle,
     cost: StepCost,
     last_step_end: Duration,
+    chain_tokens: usize,
     role: Role,
     role_epoch: u64,
     /// Only routers act on this, so a job that was already on its way still runs.
@@ -76,6 +77,7 @@ impl WorkerCore {
             lifecycle: Lifecycle::Serving,
             cost,
             last_step_end: Duration::ZERO,
+            chain_tokens: 0,
             role,
             role_epoch: 0,
             is_cordoned: false,
@@ -257,6 +259,12 @@ impl WorkerCore {
         }
     }
 
+    /// From the next step on, the engine's drafter is asked for up to this many tokens after each sequence that samples.
+    /// They are that sequence's next draft.
+    pub fn draft_in_engine(&mut self, tokens: usize) {
+        self.chain_tokens = tokens;
+    }
+
     /// Asks for the grammar masks that the next step needs.
     pub fn order_masks(&mut self, now: Duration) {
         self.scheduler.order_masks(now);
@@ -283,7 +291,12 @@ impl WorkerCore {
     fn budget(&self) -> StepBudget {
         let residents = self.scheduler.jobs().active().filter(|job| job.can_run()).flat_map(JobState::residents);
         let prompts = residents.filter(|(sequence, _)| !sequence.is_decoding() && sequence.unscheduled() > 0);
-        StepBudget::new(&self.limits, &self.cost, prompts.map(|(_, kv)| kv.scheduled).max().unwrap_or(0))
+        StepBudget::new(
+            &self.limits,
+            &self.cost,
+            prompts.map(|(_, kv)| kv.scheduled).max().unwrap_or(0),
+            self.chain_tokens,
+        )
     }
 
     /// Admits what fits, and returns the next step if there is work and the engine can take it. Steps must be answered in

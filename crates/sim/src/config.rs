@@ -36,6 +36,8 @@ pub struct SimWorkerSpec {
     pub decode_cost: StepCost,
     /// Whether it drafts tokens, of which most are right.
     pub speculates: bool,
+    /// If set, a worker that speculates takes its drafts from its engine.
+    pub has_drafter: bool,
     /// A number below 8. Workers that differ in it give the same tokens, but must not cache each other's pages.
     pub arithmetic: u8,
     /// The numbers of the adapters that it starts with.
@@ -53,6 +55,7 @@ impl SimWorkerSpec {
             cost,
             decode_cost: cost,
             speculates: false,
+            has_drafter: false,
             arithmetic: 0,
             adapters: Vec::new(),
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use baton_kv::{CacheGroups, CacheKind};
-use baton_protocol::{AdapterId, AdapterInfo, Chunk, Route, RowOutput, Step};
+use baton_protocol::{AdapterId, AdapterInfo, Chunk, OutputSpec, Pick, Route, RowOutput, Sample, Step};
 use baton_sched::{JobSpec, MaskRequest, StepMasks};
 
 use crate::host::{SimHost, ToyKv};
@@ -108,7 +108,36 @@ impl ToyEngine {
                 *host.state(page) = ToyKv { hash: states[save.tokens - 1].0 ^ part as u64, before: 0, arithmetics };
             }
         }
-        chunk.outputs.iter().map(|output| states[output.row].output(output)).collect()
+        let mut outputs: Vec<_> = chunk.outputs.iter().map(|output| states[output.row].output(output)).collect();
+        let ends_draft = |(spec, output): &(&OutputSpec, &mut RowOutput)| {
+            matches!(spec.pick, Pick::Sample(_)) && chunk.tokens.get(spec.row + 1) != Some(&output.token)
+        };
+        if let Some((spec, output)) = chunk.outputs.iter().zip(&mut outputs).find(ends_draft) {
+            output.draft = self.draft(chunk, spec, states[spec.row], output.token, host);
+        }
+        outputs
+    }
+
+    /// Goes on from the sample `spec` as a drafter does, and is wrong now and then. It leaves garbage where a drafter
+    /// writes, so anyone who reads those positions gets a wrong answer.
+    fn draft(
+        &self,
+        chunk: &Chunk,
+        spec: &OutputSpec,
+        mut state: ToyState,
+        mut token: u32,
+        host: &mut SimHost,
+    ) -> Vec<RowOutput> {
+        let Pick::Sample(sample) = &spec.pick else { return Vec::new() };
+        let reach = chunk.tables.iter().map(|table| table.range().end).min().unwrap_or(0) * self.groups.page_tokens();
+        let link = |position: usize| {
+            host.at(&chunk.tables[0], position).hash = 0;
+            let is_wrong = state.run(token).is_multiple_of(5);
+            let pick = Pick::Sample(Sample { position: position + 1, allowed: None, ..sample.clone() });
+            token = state.output(&OutputSpec { pick, ..OutputSpec::default() }).token ^ u32::from(is_wrong);
+            RowOutput { token, ..RowOutput::default() }
+        };
+        (chunk.start + spec.row + 1..reach).take(chunk.draft.tokens).map(link).collect()
     }
 }
 

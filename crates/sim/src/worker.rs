@@ -188,7 +188,9 @@ impl SimWorker {
         let now = world.network.now();
         self.act(world);
         if self.core.can_start_step() {
-            if self.spec.speculates {
+            if self.spec.speculates && self.spec.has_drafter {
+                self.core.draft_in_engine(world.network.rng.random_range(0..8));
+            } else if self.spec.speculates {
                 self.propose_drafts(&mut world.network);
             }
             self.core.order_masks(now);

@@ -29,6 +29,9 @@ those of `models`. Takes (list $ OUT), because a template can return only text.
   {{- if ne (get ($roles.prefill.settings | default dict) "kv-type" | default "bf16") (get $settings "kv-type" | default "bf16") }}
     {{- fail "prefill and decode workers cannot pair with different settings.kv-type; set it under workers" }}
   {{- end }}
+  {{- if ne (eq (get ($roles.prefill.settings | default dict) "speculate") "mtp") (eq (get $settings "speculate") "mtp") }}
+    {{- fail "prefill and decode workers cannot pair unless both have settings.speculate=mtp; set it under workers" }}
+  {{- end }}
   {{- $served := get $settings "served-model-name" | default $model.servedModelName | default $settings.model | default $model.model }}
   {{- $served = splitList "," (toString $served) }}
   {{- range $served }}

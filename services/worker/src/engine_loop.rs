@@ -18,7 +18,7 @@ use crate::grammar::GrammarThreads;
 use crate::images::ImageEncoder;
 use crate::inbox::{EngineInbox, EngineMessage};
 use crate::metrics::LoopSnapshot;
-use crate::speculate::Speculator;
+use crate::speculate::{ChainLength, Speculator};
 use crate::status::WorkerStatus;
 use crate::traces::JobTraces;
 use crate::transfers::Transfers;
@@ -37,6 +37,8 @@ pub struct EngineLoop {
     /// `None` for a model that takes no images.
     pub images: Option<ImageEncoder>,
     pub speculator: Option<Speculator>,
+    /// `None` for an engine without a drafter.
+    pub chains: Option<ChainLength>,
     pub traces: JobTraces,
     pub inbox: EngineInbox,
     pub messages: mpsc::Receiver<EngineMessage>,
@@ -73,6 +75,9 @@ impl EngineLoop {
         if self.core.can_start_step() {
             if let Some(speculator) = &mut self.speculator {
                 speculator.propose(&mut self.core);
+            }
+            if let Some(chains) = &mut self.chains {
+                chains.choose(&mut self.core);
             }
             self.core.order_masks(self.inbox.now());
             self.act();

@@ -27,7 +27,7 @@ use crate::inbox::{EngineInbox, EngineMessage};
 use crate::peers::PeerClients;
 use crate::probe::Prober;
 use crate::service::WorkerService;
-use crate::speculate::{DraftModel, Speculator};
+use crate::speculate::{ChainLength, DraftModel, Speculator};
 use crate::status::WorkerStatus;
 use crate::transfers::{Transfers, storage_input};
 use crate::{group, machine, slicing};
@@ -99,6 +99,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         images: images.transpose()?,
         speculator: (flags.speculate.is_some() && info.drafter.is_none())
             .then(|| Speculator::new(draft, flags.speculate_tokens)),
+        chains: info.drafter.as_ref().map(|drafter| ChainLength::new(drafter.cost_share, flags.speculate_tokens)),
         inbox: inbox.clone(),
         status: status.clone(),
         traces: Default::default(),

@@ -48,6 +48,15 @@ impl Model {
         Self::generate(GeneratedLlama { seed: 2, ..TINY })
     }
 
+    /// One of the models that `tests/models/drafters.py` trains, with the generated models' tokenizer and template.
+    pub fn trained(name: &str) -> Self {
+        let model = Self::tiny();
+        for file in ["config.json", WEIGHTS] {
+            fs::copy(baton_fixtures::path("drafters").join(name).join(file), model.own(file)).unwrap();
+        }
+        model
+    }
+
     pub fn generate(shape: GeneratedLlama) -> Self {
         let folder = TempDir::new().unwrap();
         shape.write(folder.path()).unwrap();

@@ -10,6 +10,7 @@ mod cuda;
 mod discovery;
 mod doctor;
 mod download;
+mod drafters;
 mod drain;
 mod etcd;
 mod fairness;

@@ -106,6 +106,7 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
             cost,
             decode_cost: cost,
             speculates: rng.random_bool(0.3),
+            has_drafter: rng.random_bool(0.5),
             arithmetic: rng.random_range(0..arithmetics),
             adapters: ADAPTERS.into_iter().filter(|_| index == 0 || rng.random_bool(0.7)).collect(),
         }

@@ -1,6 +1,6 @@
 //! Describes a drafter: a checkpoint's own multi-token-prediction (MTP) layer, or an EAGLE-3 head.
 
-use super::{ConfigFields, DecoderConfig, ModelConfig, Quantization, families};
+use super::{ConfigFields, DecoderConfig, Quantization, families};
 use crate::{Result, ensure};
 
 /// The key under which EAGLE-3 heads list the layers that they read.
@@ -49,8 +49,12 @@ impl MtpNames {
 }
 
 impl DrafterConfig {
-    pub fn mtp(model: &ModelConfig, names: MtpNames, has_experts: bool) -> Self {
-        let decoder = &model.decoder;
+    pub fn mtp(
+        decoder: &DecoderConfig,
+        quantization: Option<Quantization>,
+        names: MtpNames,
+        has_experts: bool,
+    ) -> Self {
         let mut layer = DecoderConfig {
             layers: 1,
             windows: vec![None],
@@ -64,7 +68,7 @@ impl DrafterConfig {
             layer,
             taps: vec![decoder.layers],
             draft_vocab: decoder.vocab,
-            quantization: model.quantization,
+            quantization,
         }
     }
 

@@ -13,7 +13,8 @@ use crate::*;
 
 pub const NOW: Duration = Duration::ZERO;
 pub const ROOM: Room = Room { id: RoomId([1; 16]), tokens: 10 };
-pub const BUDGET: StepBudget = StepBudget { prefill_tokens: 8, mixed_prefill_tokens: 3, decode_positions: usize::MAX };
+pub const BUDGET: StepBudget =
+    StepBudget { prefill_tokens: 8, mixed_prefill_tokens: 3, decode_positions: usize::MAX, chain_tokens: 0 };
 pub const LIMITS: WorkerLimits = WorkerLimits {
     groups: CacheGroups::full(4),
     overlaps: false,

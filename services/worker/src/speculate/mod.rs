@@ -3,6 +3,7 @@
 //! A draft token is kept only if the sampler picks the same one, so nothing here can change an answer. Each is made only
 //! while its chance of being right is worth the time that it adds to the step.
 
+mod chain_length;
 mod draft_model;
 mod ngram;
 mod prices;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use baton_protocol::StepCost;
 use baton_sched::{Decoding, WorkerCore, WorkerJobId};
 
+pub use chain_length::ChainLength;
 pub use draft_model::DraftModel;
 
 use draft_model::{DraftCandidate, DraftKv};
