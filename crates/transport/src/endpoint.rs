@@ -7,7 +7,7 @@ use baton_kv::{PagePart, PartReader};
 
 use crate::TransferError;
 use crate::channel::FrameChannel;
-use crate::pieces::{Delivery, PieceLayout};
+use crate::pieces::{PieceDelivery, PieceLayout};
 use crate::protocol::{PieceId, PutTargets, SenderMessage};
 use crate::staging::SendStaging;
 use crate::ucx::{PutSource, UcxEndpoint, UcxWorker};
@@ -16,7 +16,7 @@ use crate::ucx::{PutSource, UcxEndpoint, UcxWorker};
 const WINDOW: u64 = 16;
 
 pub struct SendEndpoint {
-    pub delivery: Delivery,
+    pub delivery: PieceDelivery,
     /// This is `None` for a stream. It is dropped before the buffers that it may be reading.
     ucx: Option<UcxEndpoint>,
     staging: SendStaging,
@@ -33,14 +33,14 @@ pub struct Destination {
 pub struct SendMark(u64);
 
 impl SendEndpoint {
-    pub fn new(page_bytes: usize, ucx: Option<(Delivery, UcxEndpoint)>) -> Self {
+    pub fn new(page_bytes: usize, ucx: Option<(PieceDelivery, UcxEndpoint)>) -> Self {
         let (delivery, ucx) = ucx.unzip();
-        Self { delivery: delivery.unwrap_or(Delivery::Stream), ucx, staging: SendStaging::new(page_bytes) }
+        Self { delivery: delivery.unwrap_or(PieceDelivery::Stream), ucx, staging: SendStaging::new(page_bytes) }
     }
 
     /// Whether the receiver learns of a piece only by being told.
     pub fn is_one_sided(&self) -> bool {
-        self.delivery == Delivery::Puts
+        self.delivery == PieceDelivery::Puts
     }
 
     /// Whether the NIC reads the pages where they are.
@@ -83,12 +83,12 @@ impl SendEndpoint {
         };
         match (&mut self.ucx, self.delivery, &staged) {
             (None, ..) => channel.send_with_payload(&SenderMessage::piece(piece, to.part, bytes.len()), payload())?,
-            (Some(endpoint), Delivery::Puts, None) => {
+            (Some(endpoint), PieceDelivery::Puts, None) => {
                 let run = |rest: Range<usize>| pages.first_run(bytes.start + rest.start..bytes.start + rest.end);
                 // SAFETY: the runs lie in the registered pages, whose guards the caller keeps.
                 unsafe { put_slot(endpoint, PutSource::Pages, run, slot, to)? }
             }
-            (Some(endpoint), Delivery::Puts, Some(place)) => {
+            (Some(endpoint), PieceDelivery::Puts, Some(place)) => {
                 let run = |rest: Range<usize>| place.start + rest.start..place.start + rest.end;
                 // SAFETY: the buffers outlive the endpoint, and this one is kept below until the puts have retired.
                 unsafe {
@@ -108,7 +108,7 @@ impl SendEndpoint {
     /// Once the mark has passed, the pages sent so far are no longer read, and puts are in the receiver's memory.
     pub fn mark(&mut self) -> Result<SendMark, TransferError> {
         let Some(endpoint) = &mut self.ucx else { return Ok(SendMark(0)) };
-        if self.delivery == Delivery::Puts {
+        if self.delivery == PieceDelivery::Puts {
             endpoint.flush()?;
         }
         Ok(SendMark(endpoint.issued()))

@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 use crate::TransferError;
 use crate::channel::FrameChannel;
 use crate::endpoint::SendEndpoint;
-use crate::pieces::Delivery;
+use crate::pieces::PieceDelivery;
 use crate::protocol::{NO_PUTS, PieceId, ReceiverMessage, SenderMessage, Ticket, hello};
 use crate::table::TransferTable;
 use crate::ucx::{Medium, UcxEndpoint, UcxWorker};
@@ -24,7 +24,7 @@ pub struct PeerLink<End> {
 }
 
 /// The receiver's end of a path, which is `None` on plain tcp.
-pub type Intake = Option<(Delivery, UcxWorker)>;
+pub type Intake = Option<(PieceDelivery, UcxWorker)>;
 
 /// The limit on one wait.
 struct HandshakeTimer<'a> {
@@ -88,7 +88,7 @@ pub fn dial(
         };
         let (mut delivery, mut reply) = (delivery_over(medium), propose(SenderMessage::Propose(medium))?);
         if matches!(&reply, ReceiverMessage::Decline(reason) if reason == NO_PUTS) {
-            (delivery, reply) = (Delivery::Messages(medium), propose(SenderMessage::ProposeVerbsMessages)?);
+            (delivery, reply) = (PieceDelivery::Messages(medium), propose(SenderMessage::ProposeVerbsMessages)?);
         }
         match probe(table, waker, &mut channel, (medium, delivery), reply) {
             Ok((endpoint, transport)) => {
@@ -136,12 +136,12 @@ fn probe(
     table: &TransferTable,
     waker: &ThreadWaker,
     channel: &mut FrameChannel,
-    (medium, delivery): (Medium, Delivery),
+    (medium, delivery): (Medium, PieceDelivery),
     reply: ReceiverMessage,
 ) -> Result<(UcxEndpoint, String), TransferError> {
     let mut endpoint = match (reply, table.paths().context(medium)) {
         (ReceiverMessage::Agree { address, windows }, Some(context))
-            if windows.is_empty() != (delivery == Delivery::Puts) =>
+            if windows.is_empty() != (delivery == PieceDelivery::Puts) =>
         {
             #[allow(unsafe_code)]
             // SAFETY: the ticket's issuer is trusted, and has this version of UCX.
@@ -200,7 +200,7 @@ pub fn answer(
         };
         let (medium, delivery) = match request {
             SenderMessage::Propose(medium) => (medium, delivery_over(medium)),
-            SenderMessage::ProposeVerbsMessages => (Medium::Verbs, Delivery::Messages(Medium::Verbs)),
+            SenderMessage::ProposeVerbsMessages => (Medium::Verbs, PieceDelivery::Messages(Medium::Verbs)),
             SenderMessage::Settle { ucx_transport: Some(transport) } if intake.is_some() => {
                 return Ok(PeerLink { channel, end: intake, path: ucx_path(&transport)? });
             }
@@ -211,8 +211,8 @@ pub fn answer(
         };
         let context = paths.context(medium).ok_or_else(TransferError::out_of_turn)?;
         intake = None;
-        let window = context.window().filter(|_| delivery == Delivery::Puts);
-        if delivery == Delivery::Puts && window.is_none() {
+        let window = context.window().filter(|_| delivery == PieceDelivery::Puts);
+        if delivery == PieceDelivery::Puts && window.is_none() {
             channel.queue(&ReceiverMessage::Decline(NO_PUTS.into()));
             continue;
         }
@@ -228,8 +228,8 @@ pub fn answer(
 }
 
 /// What a plain proposal of `medium` means.
-fn delivery_over(medium: Medium) -> Delivery {
-    if medium == Medium::Verbs { Delivery::Puts } else { Delivery::Messages(medium) }
+fn delivery_over(medium: Medium) -> PieceDelivery {
+    if medium == Medium::Verbs { PieceDelivery::Puts } else { PieceDelivery::Messages(medium) }
 }
 
 /// The name ends up in metrics and logs, so a peer may not choose it freely.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_kv::PartWriter;
 
 use crate::TransferError;
-use crate::pieces::{Delivery, PieceLayout};
+use crate::pieces::{PieceDelivery, PieceLayout};
 use crate::protocol::PutTargets;
 
 pub struct IncomingTransfer {
@@ -20,7 +20,7 @@ pub struct IncomingTransfer {
 }
 
 impl IncomingTransfer {
-    pub fn new(slots: PartWriter, delivery: Delivery) -> Self {
+    pub fn new(slots: PartWriter, delivery: PieceDelivery) -> Self {
         let layout = PieceLayout::new(slots.part().bytes(), delivery);
         let arrived = vec![false; slots.pages().len() * layout.pieces_per_slot()];
         Self { layout, slots, arrived, checksums: Vec::new(), committed: None }

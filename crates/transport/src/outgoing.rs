@@ -7,7 +7,7 @@ use baton_kv::{PageId, PagePart, PartReader};
 use crate::TransferError;
 use crate::endpoint::{Destination, SendEndpoint, SendMark};
 use crate::handshake::PeerLink;
-use crate::pieces::{Delivery, PieceLayout};
+use crate::pieces::{PieceDelivery, PieceLayout};
 use crate::protocol::{PieceId, PutTargets, SenderMessage, Ticket};
 
 enum SendPhase {
@@ -45,7 +45,7 @@ pub struct OutgoingTransfer {
 }
 
 impl OutgoingTransfer {
-    pub fn new(id: u64, transfer: u64, ticket: &Ticket, pages: PartReader, delivery: Delivery) -> Self {
+    pub fn new(id: u64, transfer: u64, ticket: &Ticket, pages: PartReader, delivery: PieceDelivery) -> Self {
         Self {
             id,
             transfer,

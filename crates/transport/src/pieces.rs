@@ -10,7 +10,7 @@ pub const BATCH_BYTES: usize = 2 << 20;
 
 /// How the pieces of one link travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
+pub enum PieceDelivery {
     /// They follow their frames on the control connection.
     Stream,
     Messages(Medium),
@@ -26,11 +26,11 @@ pub struct PieceLayout {
 
 impl PieceLayout {
     /// Makes pieces of nearly equal size, as large as the delivery allows.
-    pub fn new(slot_bytes: usize, delivery: Delivery) -> Self {
+    pub fn new(slot_bytes: usize, delivery: PieceDelivery) -> Self {
         let limit = match delivery {
-            Delivery::Stream => TCP_PIECE_BYTES,
-            Delivery::Messages(medium) => medium.message_limit(),
-            Delivery::Puts => slot_bytes,
+            PieceDelivery::Stream => TCP_PIECE_BYTES,
+            PieceDelivery::Messages(medium) => medium.message_limit(),
+            PieceDelivery::Puts => slot_bytes,
         };
         Self { slot_bytes, piece_bytes: slot_bytes.div_ceil(slot_bytes.div_ceil(limit)) }
     }

@@ -12,7 +12,7 @@ use crate::channel::FrameChannel;
 use crate::handshake::{Intake, PeerLink, answer};
 use crate::incoming::IncomingTransfer;
 use crate::landing::LandingBuffer;
-use crate::pieces::{Delivery, PieceLayout};
+use crate::pieces::{PieceDelivery, PieceLayout};
 use crate::protocol::{OfferClaim, PieceId, PutTargets, ReceiverMessage, SenderMessage};
 use crate::table::{LinkCommand, LinkMailbox, TransferTable};
 use crate::{Moved, TransferError};
@@ -25,7 +25,7 @@ const HEARTBEATS: u32 = 10;
 pub fn run(table: &TransferTable, mailbox: &Arc<LinkMailbox>, socket: TcpStream) {
     let error = match answer(table, &mailbox.waker, socket) {
         Ok(PeerLink { channel, end: intake, path }) => {
-            let delivery = intake.as_ref().map_or(Delivery::Stream, |(delivery, _)| *delivery);
+            let delivery = intake.as_ref().map_or(PieceDelivery::Stream, |(delivery, _)| *delivery);
             let (transfers, stopping, landing) = Default::default();
             let mut receiver =
                 ReceivingLink { table, mailbox, channel, path, delivery, transfers, stopping, landing, arriving: None };
@@ -62,7 +62,7 @@ struct ReceivingLink<'a> {
     mailbox: &'a Arc<LinkMailbox>,
     channel: FrameChannel,
     path: Arc<str>,
-    delivery: Delivery,
+    delivery: PieceDelivery,
     /// The transfers by their number on the link, each with the caller's id.
     transfers: HashMap<u64, (u64, IncomingTransfer)>,
     stopping: HashMap<u64, UnfencedTransfer>,
@@ -151,14 +151,14 @@ impl ReceivingLink<'_> {
                     self.table.finish(claim.offer, Err(abandoned()));
                 }
             }
-            (SenderMessage::Piece(piece), Delivery::Stream) => {
-                let layout = PieceLayout::new(self.table.page_bytes(), Delivery::Stream);
+            (SenderMessage::Piece(piece), PieceDelivery::Stream) => {
+                let layout = PieceLayout::new(self.table.page_bytes(), PieceDelivery::Stream);
                 self.begin_piece(piece, layout.bytes_of(piece.index as usize).len());
             }
-            (SenderMessage::SizedPiece(piece, length @ 1..), Delivery::Stream) => {
+            (SenderMessage::SizedPiece(piece, length @ 1..), PieceDelivery::Stream) => {
                 self.begin_piece(piece, length as usize)
             }
-            (SenderMessage::Placed { transfer, slots }, Delivery::Puts) => {
+            (SenderMessage::Placed { transfer, slots }, PieceDelivery::Puts) => {
                 self.update(transfer, |incoming| incoming.record_placed(slots));
             }
             (SenderMessage::Commit { transfer, checksums }, delivery) => {
@@ -167,7 +167,7 @@ impl ReceivingLink<'_> {
                     incoming.commit(checksums)?;
                     // Active messages take another way than the commit, which can overtake them.
                     match incoming.shortfall() {
-                        Some(error) if !matches!(delivery, Delivery::Messages(_)) => Err(error),
+                        Some(error) if !matches!(delivery, PieceDelivery::Messages(_)) => Err(error),
                         _ => Ok(()),
                     }
                 });
@@ -198,7 +198,7 @@ impl ReceivingLink<'_> {
             return Ok(());
         };
         let incoming = IncomingTransfer::new(slots, self.delivery);
-        let targets = if self.delivery == Delivery::Puts { incoming.targets() } else { PutTargets::default() };
+        let targets = if self.delivery == PieceDelivery::Puts { incoming.targets() } else { PutTargets::default() };
         self.channel.queue(&ReceiverMessage::Grant { transfer, targets });
         self.transfers.insert(transfer, (claim.offer, incoming));
         Ok(())
@@ -263,7 +263,7 @@ impl ReceivingLink<'_> {
         match change(incoming).and_then(|()| incoming.verdict()) {
             Ok(None) => {}
             Ok(Some(pages)) => {
-                let on_device = self.delivery == Delivery::Puts && self.table.memory.device().is_some();
+                let on_device = self.delivery == PieceDelivery::Puts && self.table.memory.device().is_some();
                 let moved = Moved::new(pages, incoming.slot_bytes(), &self.path, on_device);
                 self.transfers.remove(&transfer);
                 self.channel.queue(&ReceiverMessage::Done { transfer });
@@ -276,7 +276,7 @@ impl ReceivingLink<'_> {
     fn fail(&mut self, transfer: u64, error: TransferError) {
         let Some((id, incoming)) = self.transfers.remove(&transfer) else { return };
         self.channel.queue(&ReceiverMessage::Reject { transfer, reason: error.to_string() });
-        if self.delivery == Delivery::Puts {
+        if self.delivery == PieceDelivery::Puts {
             let deadline = Instant::now() + self.table.grace();
             self.stopping.insert(transfer, UnfencedTransfer { id, error, deadline, incoming });
         } else {

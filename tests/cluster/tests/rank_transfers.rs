@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use baton_fixtures::generated::GeneratedLlama;
-use baton_tests::{Ask, Cluster, Host, Model, Port, Worker, prompt, single_worker_answers};
+use baton_tests::{Ask, Cluster, Host, Model, Port, Router, Worker, prompt, single_worker_answers};
 use rustix::process::{Signal, kill_process};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -126,9 +126,11 @@ async fn what_one_slicing_stores_every_other_loads() {
 /// Returns the path that the first handoff took at each end.
 pub async fn kill_a_rank_in_mid_transfer(model: &Model, role: &str, flags: &[&str]) -> [String; 2] {
     let asks = [Ask::new(prompt(3, 70)).tokens(4).seeded(1), Ask::new(prompt(4, 400)).tokens(4).seeded(1)];
-    let expected = single_worker_answers(model, &asks).await;
     // An emulated machine can be silent for longer than a real worker may.
-    let cluster = Cluster::start(model, &["--disaggregate", "always", "--worker-timeout-ms", "60000"]).await;
+    let patient = "--worker-timeout-ms=60000";
+    let alone = ["--prefill=0", "--decode=0", "--both=1", patient];
+    let expected = Router::serve(model, &alone).await.generate_each_alone(&asks).await;
+    let cluster = Cluster::start(model, &["--disaggregate=always", patient]).await;
     let router = &cluster.router;
     let start = async |role, shape| cluster.worker(role, &[flags, &[shape, "--max-prefill-tokens=16"]].concat()).await;
     let (prefill, decode) = tokio::join!(start("prefill", "--pp=2"), start("decode", "--tp=2"));
