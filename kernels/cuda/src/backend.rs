@@ -383,7 +383,7 @@ impl Backend for CudaBackend {
     }
 
     fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()> {
-        convolve(&mut self.device, planned(&mut self.pool, self.building)?, inputs, convolution, output)
+        convolve(&mut self.device, planned(&self.pool, self.building)?, inputs, convolution, output)
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {

@@ -74,7 +74,7 @@ pub(crate) struct GpuPagePool {
 
 impl GpuPagePool {
     pub fn new(device: &mut CudaDevice, layout: PageLayout, pages: usize, staging_bytes: usize) -> Result<Self> {
-        let even = layout.key_dim > 0 && layout.key_dim % 2 == 0 && layout.value_dim % 2 == 0;
+        let even = layout.key_dim > 0 && layout.key_dim.is_multiple_of(2) && layout.value_dim.is_multiple_of(2);
         if layout.page_tokens != PAGE_TOKENS || !even || layout.page_bytes() == 0 {
             return Err(Error::Unsupported(format!("the CUDA kernels cannot use pages of {layout:?}")));
         }

@@ -55,8 +55,9 @@ impl Scene {
 
 #[test]
 fn stand_in_a_call_that_a_capture_forbids_fails_and_spoils_it() {
+    type ForbiddenCall = fn(&Scene) -> CUresult;
     // SAFETY: the handles and addresses are alive, and the calls are refused.
-    let calls: [(fn(&Scene) -> CUresult, _); 8] = unsafe {
+    let calls: [(ForbiddenCall, _); 8] = unsafe {
         [
             (|it| sys::cuStreamSynchronize(it.main), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),
             (|it| sys::cuStreamSynchronize(it.side), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),
