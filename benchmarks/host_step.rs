@@ -91,10 +91,11 @@ impl BenchWorker {
             depth: info.depth,
             stages: info.stages,
             overlaps: true,
+            host_pages: 0,
             storage: None,
             drain: Duration::ZERO,
         };
-        let mut core = WorkerCore::new(limits, PagePool::new(info.pages, info.pages), Role::Both, StepCost::default());
+        let mut core = WorkerCore::new(limits, PagePool::new(info.pages), Role::Both, StepCost::default());
         let (vocab_size, max_length) = (info.vocab_size, info.max_length);
         let model = WorkerModel { vocab_size, max_length, kv_tokens: max_length, has_head: true, ..Default::default() };
         let now = Duration::ZERO;

@@ -17,8 +17,6 @@ pub struct EngineInfo {
     pub groups: CacheGroups,
     /// The memory has this many pages.
     pub pages: usize,
-    /// This many pages may be in use at once. The rest only serve as a cache.
-    pub resident_pages: usize,
     /// The device's name, such as `cpu/avx512-bf16`.
     pub device: String,
     /// This says why the device is not the one that the machine seems meant for, and what to do about it.

@@ -30,8 +30,6 @@ pub struct EngineOptions {
     pub kv_type: KvType,
     pub kv: KvCapacity,
     /// This much host memory caches pages beyond a GPU's own. A CPU engine refuses it, since its pages are in host
-    /// memory anyway.
-    pub host_tier_bytes: usize,
     /// The most sequences in one step. `None` takes what suits the device.
     pub max_running: Option<usize>,
     /// The most tokens in one step, beyond one for each of `max_running`. `None` takes what suits the device.
@@ -56,7 +54,6 @@ impl Default for EngineOptions {
             quantize: None,
             kv_type: KvType::Bf16,
             kv: KvCapacity::Auto { host_bytes: 2 << 30 },
-            host_tier_bytes: 0,
             max_running: None,
             max_prefill_tokens: None,
             max_length: None,

@@ -88,7 +88,6 @@ impl DeviceEngine {
             layout: slice.layout,
             groups: slice.cache.groups,
             pages,
-            resident_pages: pages,
             device: backend.device(),
             warning,
             arithmetic: backend.arithmetic() + if options.quantize.is_some() { "/int8" } else { "" },

@@ -53,11 +53,6 @@ pub fn pool_size(
         "the KV pool is smaller than one page of {} bytes",
         least * whole.page_bytes()
     );
-    ensure!(
-        device_bytes.is_some() || options.host_tier_bytes == 0,
-        Unsupported,
-        "a host tier needs a GPU: on the CPU the KV pool is already in host memory"
-    );
     ensure!(u32::try_from(pages).is_ok(), Unsupported, "a KV pool of {pages} pages is too large");
     Ok(pages)
 }

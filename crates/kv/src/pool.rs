@@ -17,9 +17,8 @@ pub struct PagePool {
 }
 
 impl PagePool {
-    /// At most `capacity` of the `total` pages are held at once; the rest can only be cached.
-    pub fn new(total: usize, capacity: usize) -> Self {
-        Self { state: Rc::new(RefCell::new(PoolState::new(total))), capacity: capacity.min(total) }
+    pub fn new(capacity: usize) -> Self {
+        Self { state: Rc::new(RefCell::new(PoolState::new(capacity))), capacity }
     }
 
     pub fn capacity(&self) -> usize {
@@ -84,7 +83,7 @@ impl PagePool {
 
     /// How many more pages can be held.
     pub fn available(&self) -> usize {
-        self.capacity.saturating_sub(self.state.borrow().held())
+        self.capacity - self.state.borrow().held()
     }
 
     /// How many pages must be let go before `pages` more can be held.
@@ -107,7 +106,17 @@ impl PagePool {
         self.state.borrow_mut().tree.set_stored(name, false)
     }
 
-    /// How many pages have been evicted without being marked as stored.
+    pub fn is_stored(&self, name: &PageName) -> bool {
+        let tree = &self.state.borrow().tree;
+        tree.find(name).is_some_and(|page| tree.is_stored(page))
+    }
+
+    /// Sets whether the host tier has a copy of a cached page.
+    pub fn set_offloaded(&self, name: &PageName, offloaded: bool) {
+        self.state.borrow_mut().tree.set_offloaded(name, offloaded);
+    }
+
+    /// How many pages have been evicted without being marked as stored or as offloaded.
     pub fn evicted_unstored(&self) -> u64 {
         self.state.borrow().evicted_unstored()
     }

@@ -153,7 +153,7 @@ impl PoolState {
     pub(crate) fn take(&mut self) -> Option<PageId> {
         let id = self.free.pop().or_else(|| {
             let (_, id) = self.evictable.pop_first()?;
-            self.evicted_unstored += u64::from(!self.tree.is_stored(id));
+            self.evicted_unstored += u64::from(self.tree.is_only_copy(id));
             self.tree.remove(id);
             Some(id)
         })?;

@@ -16,6 +16,7 @@ pub struct NameChanges {
 struct NamedPage {
     name: PageName,
     stored: bool,
+    offloaded: bool,
 }
 
 pub(crate) struct PrefixTree {
@@ -47,7 +48,7 @@ impl PrefixTree {
     pub(crate) fn insert(&mut self, name: PageName, page: PageId) {
         debug_assert!(self.find(&name).is_none() && self.name_of(page).is_none());
         self.pages.insert(name, page);
-        self.nodes[page.index()] = Some(NamedPage { name, stored: false });
+        self.nodes[page.index()] = Some(NamedPage { name, stored: false, offloaded: false });
         self.note(name, true);
     }
 
@@ -72,6 +73,17 @@ impl PrefixTree {
 
     pub(crate) fn is_stored(&self, page: PageId) -> bool {
         self.nodes[page.index()].is_some_and(|node| node.stored)
+    }
+
+    pub(crate) fn set_offloaded(&mut self, name: &PageName, offloaded: bool) {
+        if let Some(node) = self.find(name).and_then(|page| self.nodes[page.index()].as_mut()) {
+            node.offloaded = offloaded;
+        }
+    }
+
+    /// Whether evicting the page would leave no copy of it.
+    pub(crate) fn is_only_copy(&self, page: PageId) -> bool {
+        self.nodes[page.index()].is_some_and(|node| !node.stored && !node.offloaded)
     }
 
     fn note(&mut self, name: PageName, present: bool) {

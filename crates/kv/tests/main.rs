@@ -26,7 +26,7 @@ fn cached(pool: &PagePool, tokens: &[u32]) -> usize {
 #[test]
 fn only_a_leased_page_can_be_guarded() {
     let layout = PageLayout { page_tokens: 1, layers: 1, kv_heads: 1, key_dim: 2, value_dim: 0, kv_type: KvType::Bf16 };
-    let (pool, memory, page) = (PagePool::new(1, 1), Arc::new(KvMemory::host(layout, 1).unwrap()), PageId(0));
+    let (pool, memory, page) = (PagePool::new(1), Arc::new(KvMemory::host(layout, 1).unwrap()), PageId(0));
     memory.require_leases(&pool);
     assert_eq!(memory.write(page).err(), Some(NotLeased(page)));
     let table = compute(&pool, &[1]);
@@ -39,7 +39,7 @@ fn only_a_leased_page_can_be_guarded() {
 
 #[test]
 fn eviction_takes_the_least_recent_leaf() {
-    let pool = PagePool::new(5, 5);
+    let pool = PagePool::new(5);
     compute(&pool, &[1, 2, 3]);
     compute(&pool, &[7, 8]);
     compute(&pool, &[1, 2]);
@@ -49,17 +49,17 @@ fn eviction_takes_the_least_recent_leaf() {
 
 #[test]
 fn growth_is_all_or_nothing() {
-    let pool = PagePool::new(8, 4);
+    let pool = PagePool::new(4);
     let mut lease = pool.lookup(&[]);
     assert!(!pool.grow(&mut lease, 5, 0) && !pool.grow(&mut lease, 3, 2));
-    assert_eq!(pool.counts().free, 8);
+    assert_eq!(pool.counts().free, 4);
     assert!(pool.grow(&mut lease, 3, 1));
-    assert_eq!(pool.counts().free, 5);
+    assert_eq!(pool.counts().free, 1);
 }
 
 #[test]
 fn quarantined_pages_are_not_reused_until_their_transfer_lets_go() {
-    let pool = PagePool::new(3, 3);
+    let pool = PagePool::new(3);
     let mut table = pool.lookup(&[]);
     assert!(pool.grow(&mut table, 3, 0));
     let transfer = table.share(1..3);
@@ -75,7 +75,7 @@ fn quarantined_pages_are_not_reused_until_their_transfer_lets_go() {
 #[test]
 fn random_use_keeps_the_counts_and_the_change_feed_exact() {
     let rng = &mut SmallRng::seed_from_u64(1);
-    let (pool, mut held) = (PagePool::new(24, 20), Vec::new());
+    let (pool, mut held) = (PagePool::new(20), Vec::new());
     let (mut contents, mut reported) = (HashMap::new(), BTreeSet::new());
     for _ in 0..20_000 {
         let tokens: Vec<u32> = (0..rng.random_range(1..8)).map(|_| rng.random_range(0..2)).collect();

@@ -35,6 +35,10 @@ pub enum WorkerAction {
 
     /// Ask storage which of these keys it has, and answer with `Found`. They could spare computing `tokens` tokens.
     Find { transfer: TransferId, names: Vec<PageName>, tokens: usize },
+    /// Copy each pair's first page to its second, between the pool and the host tier, and answer with `Copied`. Here and
+    /// in `Save`, the tier's pages are numbered after the pool's.
+    Copy { transfer: TransferId, pages: Vec<(PageId, PageId)> },
+
     /// Read these pages from storage, and answer with `Received`. They spare computing `tokens` tokens.
     Load { transfer: TransferId, pages: Vec<(PageName, PageId)>, tokens: usize },
     /// Write these pages to storage, and answer with `Saved`.

@@ -21,6 +21,8 @@ pub struct Admission {
     pub kv: SequenceKv,
     /// How many of that prefix's tokens are from the prefix cache.
     pub cached_tokens: usize,
+    /// A hit may have up to this many pages.
+    pub reusable_pages: usize,
     /// A full group gets space for all the sequence's tokens and one page more, and a window for its next chunks.
     pub reach: Reach,
 }
@@ -46,7 +48,7 @@ impl Admission {
         let final_tokens = job.final_tokens(sequence);
         let full = (sequence.tokens.len().div_ceil(page_tokens) + 1).min(final_tokens.div_ceil(page_tokens));
         let window = full.min(window_reach(start, final_tokens, pool, limits));
-        Self { kv, cached_tokens, reach: Reach { full, window } }
+        Self { kv, cached_tokens, reusable_pages: reusable, reach: Reach { full, window } }
     }
 
     /// How many pages the sequence would hold in all.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_kv::{PageName, PagePool};
+use baton_kv::{NameChanges, PageName};
 use baton_protocol::{AssignmentId, CacheChanges, Event, Load, Report};
 use rustc_hash::FxHashMap;
 
@@ -48,12 +48,13 @@ impl RouterConnections {
         &self.reported_load
     }
 
-    /// Gives a report for each router that has something to hear.
+    /// Gives a report for each router that has something to hear. A new one is told all the `cached` names.
     pub fn reports(
         &mut self,
         events: Vec<(Address, Event)>,
         load: Load,
-        pool: &PagePool,
+        changes: NameChanges,
+        cached: impl Fn() -> Vec<PageName>,
     ) -> Vec<(ConnectionId, Report)> {
         for (address, event) in events {
             let Some(connection) = self.open.get_mut(&address.connection) else { continue };
@@ -62,13 +63,13 @@ impl RouterConnections {
             }
             connection.events.push((address.assignment, event));
         }
-        let (changes, load_has_changed) = (pool.take_changes(), load != self.reported_load);
+        let load_has_changed = load != self.reported_load;
         let mut reports = Vec::new();
         for (&id, connection) in &mut self.open {
             let (sequence, is_first) = (connection.cache_messages + 1, connection.cache_messages == 0);
             let mut report = Report { events: std::mem::take(&mut connection.events), load: None, cache: None };
             if is_first {
-                let added = pool.names().iter().map(PageName::short).collect();
+                let added = cached().iter().map(PageName::short).collect();
                 report.cache = Some(CacheChanges { sequence, reset: true, added, removed: Vec::new() });
             } else if !changes.added.is_empty() || !changes.removed.is_empty() {
                 let (added, removed) = (changes.added.clone(), changes.removed.clone());

@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use baton_kv::{CacheGroups, Lease, PagePlace, PagePool};
+use baton_kv::{CacheGroups, Lease, PageName, PagePlace, PagePool};
 use baton_protocol::{Outcome, Room, RoomId};
 
 use crate::action::{Outbox, WorkerAction};
+use crate::host_cache::{HostCache, HostWait};
 use crate::ids::{TransferId, WorkerJobId};
 use crate::job::{JobStage, JobState};
 use crate::recurrent::RecurrentState;
@@ -46,12 +47,14 @@ struct Export {
     places: Option<Vec<PagePlace>>,
     next: usize,
     sent: Vec<Lease>,
+    /// The keys of a prefix that has not been sent yet, because some of it is on its way from the host tier.
+    awaited: Option<(Vec<PageName>, HostWait)>,
     deadline: Option<Duration>,
 }
 
 impl Export {
     fn new(room: Option<RoomId>, first_page: usize, deadline: Duration) -> Self {
-        Self { room, first_page, places: None, next: 0, sent: Vec::new(), deadline: Some(deadline) }
+        Self { room, first_page, places: None, next: 0, sent: Vec::new(), awaited: None, deadline: Some(deadline) }
     }
 }
 
@@ -131,13 +134,24 @@ impl Exports {
         outbox.push(WorkerAction::Commit { transfer });
     }
 
-    /// Sends cached pages to a peer that asked for a prefix.
-    pub fn send_prefix(&mut self, transfer: TransferId, pages: Lease, now: Duration, outbox: &mut Outbox) {
-        if !pages.is_empty() {
-            outbox.push(WorkerAction::Send { transfer, pages: pages.pages().to_vec() });
+    /// Notes that a peer asks for the pages with these keys, for [`send_prefixes`](Self::send_prefixes).
+    pub fn enter_prefix(&mut self, transfer: TransferId, keys: Vec<PageName>, now: Duration) {
+        let awaited = Some((keys, HostWait::default()));
+        self.transfers.insert(transfer, Export { awaited, ..Export::new(None, 0, now + timeouts::COMMIT) });
+    }
+
+    /// Sends each peer the cached pages of its prefix, once the host tier has returned its share. That leaves `spare` pages.
+    pub fn send_prefixes(&mut self, host: &mut HostCache, pool: &PagePool, spare: usize, outbox: &mut Outbox) {
+        for (&transfer, export) in &mut self.transfers {
+            let is_ready = |(keys, wait): &mut (Vec<_>, _)| !host.prepare(wait, keys, [0, spare], pool, outbox);
+            let Some((keys, _)) = export.awaited.take_if(is_ready) else { continue };
+            let pages = pool.pin(&keys);
+            if !pages.is_empty() {
+                outbox.push(WorkerAction::Send { transfer, pages: pages.pages().to_vec() });
+            }
+            outbox.push(WorkerAction::Commit { transfer });
+            export.sent.push(pages);
         }
-        outbox.push(WorkerAction::Commit { transfer });
-        self.transfers.insert(transfer, Export { sent: vec![pages], ..Export::new(None, 0, now + timeouts::COMMIT) });
     }
 
     /// Gives up on a transfer, whose pages stay held until its answer. If it has a job, that is returned, and must be ended.
@@ -191,7 +205,7 @@ impl Exports {
 
     fn cancel(&mut self, transfer: TransferId, reason: String, outbox: &mut Outbox) {
         if let Some(export) = self.transfers.get_mut(&transfer) {
-            export.deadline = None;
+            (export.deadline, export.awaited) = (None, None);
             outbox.push(WorkerAction::Cancel { transfer, reason });
         }
     }

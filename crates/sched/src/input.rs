@@ -41,6 +41,8 @@ pub enum WorkerInput {
     Sent(TransferId, Result<Transferred, String>, Duration),
     /// Says for each key of a `Find` whether storage has it. The list may stop short.
     Found(TransferId, Vec<bool>),
+    /// A copy to or from the host tier is over, and this many of its leading pages arrived.
+    Copied(TransferId, usize),
     /// A write is over, and storage has this many of its leading pages.
     Saved(TransferId, usize),
     /// A touch is over, and storage lacks these pages.

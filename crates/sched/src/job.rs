@@ -10,6 +10,7 @@ use baton_protocol::{AdapterInfo, DraftStats, Event, JobChoice, Outcome, Prefill
 
 use crate::action::{Outbox, WorkerAction};
 use crate::grammar::{GrammarState, MaskBatch};
+use crate::host_cache::HostWait;
 use crate::ids::{Address, TransferId, WorkerJobId};
 use crate::planted::WorkerBug;
 use crate::prompt_reader::PromptReader;
@@ -65,6 +66,8 @@ pub struct JobState {
     pub sequences: Vec<ChoiceSequence>,
     /// The prompt's KV, which is kept until every choice has pages that start with it.
     pub shared_prompt: Option<SequenceKv>,
+    /// This is for the sequence that is next to get pages.
+    pub host_wait: HostWait,
     /// `None` once the router has been told that the prompt is in place.
     pub prefill: Option<PendingPrefill>,
     pub reader: PromptReader,
@@ -91,6 +94,7 @@ impl JobState {
             queue_deadline: Duration::MAX,
             sequences: first_sequences(&spec),
             shared_prompt: None,
+            host_wait: HostWait::default(),
             prefill: Some(PendingPrefill { report: Prefilled::default(), phase_start: received, ready_since: None }),
             reader: PromptReader::new(&spec),
             grammar: spec.job().grammar.as_ref().map(|_| GrammarState::default()),

@@ -14,6 +14,7 @@ mod drain;
 mod export;
 mod express;
 mod grammar;
+mod host_cache;
 mod ids;
 mod import;
 mod input;

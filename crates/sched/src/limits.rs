@@ -26,6 +26,8 @@ pub struct WorkerLimits {
     pub stages: usize,
     /// Whether a decode step may be planned while the one before it runs. The engine then supplies each sequence's token.
     pub overlaps: bool,
+    /// The size of the host tier, which may be 0.
+    pub host_pages: usize,
     /// `None` for a worker without storage.
     pub storage: Option<WritePolicy>,
     /// How long running jobs may go on once the worker drains.

@@ -1,11 +1,15 @@
 //! Which cached pages go to storage, and when. Only names wait here; a page is held just while it is written.
+//!
+//! A page that has moved on to the host tier is written from there.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
 use baton_kv::{CacheGroups, Lease, PageName, PagePool};
 use rustc_hash::FxHashSet;
 
 use crate::action::{Outbox, WorkerAction};
+use crate::host_cache::host_page;
 use crate::ids::TransferId;
 use crate::limits::WritePolicy;
 use crate::sequence::ChoiceSequence;
@@ -17,16 +21,22 @@ const TOUCH_PAGES: usize = 4096;
 /// How far ahead of eviction [`WritePolicy::Eviction`] writes, in pages.
 const EVICTION_WINDOW: usize = 256;
 
+struct WrittenPage {
+    name: PageName,
+    lease: Lease,
+    is_in_pool: bool,
+}
+
 struct WriteBatch {
-    pages: Vec<(PageName, Lease)>,
+    pages: Vec<WrittenPage>,
     /// It was cancelled to free its pages, so what it leaves unwritten is queued again.
     cancelled: bool,
 }
 
-#[derive(Default)]
 pub struct Saves {
     policy: Option<WritePolicy>,
-    /// The pages to write. There are at most as many as the pool has.
+    host: Rc<PagePool>,
+    /// The pages to write. There are at most as many as the pool and the host tier have.
     queue: VecDeque<PageName>,
     /// How many names have ever joined the end of the queue.
     enqueued: usize,
@@ -41,8 +51,23 @@ pub struct Saves {
 }
 
 impl Saves {
-    pub fn new(policy: Option<WritePolicy>) -> Self {
-        Self { policy, ..Self::default() }
+    pub fn new(policy: Option<WritePolicy>, host: Rc<PagePool>) -> Self {
+        Self {
+            policy,
+            host,
+            queue: VecDeque::new(),
+            enqueued: 0,
+            writing: BTreeMap::new(),
+            touches: VecDeque::new(),
+            to_touch: FxHashSet::default(),
+            touching: None,
+            giving_way: false,
+            dropped: 0,
+        }
+    }
+
+    fn cache_pages(&self, pool: &PagePool) -> usize {
+        pool.capacity() + self.host.capacity()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,16 +76,17 @@ impl Saves {
 
     /// Pages that the policy meant to write, and that were evicted first or could not be written.
     pub fn dropped(&self, pool: &PagePool) -> u64 {
-        self.dropped + if self.policy == Some(WritePolicy::Eviction) { pool.evicted_unstored() } else { 0 }
+        let evicted = pool.evicted_unstored() + self.host.evicted_unstored();
+        self.dropped + if self.policy == Some(WritePolicy::Eviction) { evicted } else { 0 }
     }
 
     fn enqueue(&mut self, names: &[PageName], pool: &PagePool) {
-        for name in names.iter().filter(|name| pool.mark_stored(name)) {
+        for name in names.iter().filter(|name| pool.mark_stored(name) | self.host.mark_stored(name)) {
             self.queue.push_back(*name);
             self.enqueued += 1;
         }
         // The oldest are the likeliest to have been evicted already.
-        self.dropped += self.queue.drain(..self.queue.len().saturating_sub(pool.counts().total)).len() as u64;
+        self.dropped += self.queue.drain(..self.queue.len().saturating_sub(self.cache_pages(pool))).len() as u64;
     }
 
     pub fn published(&mut self, names: &[PageName], pool: &PagePool) {
@@ -92,7 +118,7 @@ impl Saves {
                 self.touches.push_back((self.enqueued, *name));
             }
         }
-        for (_, name) in self.touches.drain(..self.touches.len().saturating_sub(pool.counts().total)) {
+        for (_, name) in self.touches.drain(..self.touches.len().saturating_sub(self.cache_pages(pool))) {
             self.to_touch.remove(&name);
         }
     }
@@ -100,15 +126,15 @@ impl Saves {
     pub fn stopping(&mut self, pool: &PagePool) {
         self.resume();
         if self.policy == Some(WritePolicy::Eviction) {
-            self.enqueue(&pool.names(), pool);
+            self.enqueue(&[pool.names(), self.host.names()].concat(), pool);
         }
     }
 
     /// Cancels the writes if that would free `shortfall` pages, and returns whether so. No more start until
     /// [`resume`](Self::resume).
     pub fn give_way(&mut self, shortfall: usize, outbox: &mut Outbox) -> bool {
-        let held = self.writing.values().flat_map(|batch| &batch.pages).map(|(_, lease)| lease.unshared());
-        if held.sum::<usize>() < shortfall {
+        let held = self.writing.values().flat_map(|batch| &batch.pages).filter(|page| page.is_in_pool);
+        if held.map(|page| page.lease.unshared()).sum::<usize>() < shortfall {
             return false;
         }
         for (&transfer, batch) in self.writing.iter_mut().filter(|(_, batch)| !batch.cancelled) {
@@ -125,7 +151,10 @@ impl Saves {
 
     pub fn start_work(&mut self, pool: &PagePool, outbox: &mut Outbox) {
         if self.policy == Some(WritePolicy::Eviction) && self.queue.is_empty() {
-            self.enqueue(&pool.next_evictions(EVICTION_WINDOW.min(pool.capacity() / 2)), pool);
+            // Pages leave through the host tier, so the window reaches into the pool only if that is short or absent.
+            let window = EVICTION_WINDOW.min(self.cache_pages(pool) / 2);
+            let in_pool = pool.next_evictions(window.saturating_sub(self.host.capacity()));
+            self.enqueue(&[self.host.next_evictions(window), in_pool].concat(), pool);
         }
         self.start_writes(pool, outbox);
         self.start_touch(outbox);
@@ -140,14 +169,18 @@ impl Saves {
             while held.len() < batch_pages
                 && let Some(name) = self.queue.pop_front()
             {
-                match pool.pin(&[name]) {
+                let is_in_pool = pool.contains(&name);
+                match if is_in_pool { pool } else { &self.host }.pin(&[name]) {
                     lease if lease.is_empty() => self.dropped += 1,
-                    lease => held.push((name, lease)),
+                    lease => held.push(WrittenPage { name, lease, is_in_pool }),
                 }
             }
             if !held.is_empty() {
                 let transfer = outbox.new_transfer();
-                let pages = held.iter().map(|(name, lease)| (*name, lease.pages()[0])).collect();
+                let place = |WrittenPage { name, lease, is_in_pool }: &WrittenPage| {
+                    (*name, if *is_in_pool { lease.pages()[0] } else { host_page(lease.pages()[0], pool) })
+                };
+                let pages = held.iter().map(place).collect();
                 outbox.push(WorkerAction::Save { transfer, pages });
                 self.writing.insert(transfer, WriteBatch { pages: held, cancelled: false });
             }
@@ -173,7 +206,7 @@ impl Saves {
     /// A write is over, and its pages are no longer read. Storage has the first `stored` of them.
     pub fn saved(&mut self, transfer: TransferId, stored: usize, pool: &PagePool, outbox: &mut Outbox) {
         let Some(WriteBatch { pages, cancelled }) = self.writing.remove(&transfer) else { return };
-        for (name, _) in pages.into_iter().skip(stored).rev() {
+        for WrittenPage { name, .. } in pages.into_iter().skip(stored).rev() {
             // After a failure the page is tried again when it is next used, since a retry now would fail too.
             if cancelled { self.queue.push_front(name) } else { self.dropped += 1 }
         }
@@ -183,7 +216,7 @@ impl Saves {
     /// A touch is over. Storage lacks `missing`, perhaps because it evicted them or started again empty.
     pub fn touched(&mut self, transfer: TransferId, mut missing: Vec<PageName>, pool: &PagePool, outbox: &mut Outbox) {
         self.touching.take_if(|touching| *touching == transfer);
-        missing.retain(|name| pool.unmark_stored(name));
+        missing.retain(|name| pool.unmark_stored(name) | self.host.unmark_stored(name));
         self.enqueue(&missing, pool);
         self.start_work(pool, outbox);
     }

@@ -3,9 +3,10 @@
 //! Its parts make the choices, each in a file of its own. This file calls them in order and carries the choices out.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Duration;
 
-use baton_kv::{PageName, PagePool};
+use baton_kv::{NameChanges, PageCounts, PageName, PagePool};
 use baton_protocol::{Outcome, Route, RowOutput, Step};
 
 use crate::action::{Offer, Outbox, Wanted};
@@ -13,6 +14,7 @@ use crate::admit::{self, Admission};
 use crate::claims::{self, PageClaim};
 use crate::export::{Exports, RoomOffer};
 use crate::grammar::MaskBatch;
+use crate::host_cache::{HostCache, HostWait};
 use crate::ids::{TransferId, WorkerJobId};
 use crate::import::{Imports, PageOrigin};
 use crate::input::Transferred;
@@ -44,6 +46,7 @@ pub struct WorkerCounters {
 pub struct Scheduler {
     limits: WorkerLimits,
     pool: PagePool,
+    host: HostCache,
     jobs: JobTable,
     imports: Imports,
     exports: Exports,
@@ -56,11 +59,13 @@ pub struct Scheduler {
 /// A job's beginning and end.
 impl Scheduler {
     pub fn new(limits: WorkerLimits, pool: PagePool) -> Self {
+        let host_pages = Rc::new(PagePool::new(limits.host_pages));
         Self {
             jobs: JobTable::new(limits.prefill_tokens),
             imports: Imports::new(limits.groups, limits.storage.is_some()),
             exports: Exports::new(limits.groups),
-            saves: Saves::new(limits.storage),
+            saves: Saves::new(limits.storage, host_pages.clone()),
+            host: HostCache::new(host_pages),
             steps_in_flight: VecDeque::new(),
             outbox: Outbox::default(),
             counters: WorkerCounters::default(),
@@ -160,6 +165,7 @@ impl Scheduler {
         }
         self.admit(now);
         self.saves.start_work(&self.pool, &mut self.outbox);
+        self.host.offload_ahead(&self.pool, &mut self.outbox);
         if !self.can_start_step() {
             return None;
         }
@@ -246,7 +252,8 @@ impl Scheduler {
     fn grow_sequences(&mut self, now: Duration) -> bool {
         while !self.jobs.all_active(|job| admit::grow(job, &self.pool, self.limits.page_tokens())) {
             let writes_give_way = self.saves.give_way(self.pool.shortfall(1).max(1), &mut self.outbox);
-            if writes_give_way || self.imports.awaits_fence() || !self.steps_in_flight.is_empty() {
+            let are_on_their_way = writes_give_way || self.host.is_copying() || self.imports.awaits_fence();
+            if are_on_their_way || !self.steps_in_flight.is_empty() {
                 return false;
             }
             let Some(victim) = self.holders().victim_for_growth() else { return false };
@@ -282,14 +289,26 @@ impl Scheduler {
 
     /// Grants a claim, or removes something that stands in its way. Returns false if it must wait.
     fn advance(&mut self, claim: &PageClaim, now: Duration) -> bool {
-        if !claims::has_slot(&self.jobs, claim, self.limits.max_running) {
+        if !claims::has_slot(&self.jobs, claim, self.limits.max_running)
+            || self.host.is_pending(&self.jobs[claim.job].host_wait)
+        {
             return false;
         }
         let spare = admit::headroom(&self.jobs, claim.class, &self.limits);
         let Some(job) = self.jobs.get_mut(claim.job) else { return false };
         let mut admission = Admission::prepare(job, claim.index, &self.pool, &self.limits);
-        let (pages, missing) =
-            (admission.pages(), self.pool.shortfall(admission.kv.missing_pages(admission.reach) + spare));
+        let (pages, fresh) = (admission.pages(), admission.kv.missing_pages(admission.reach));
+        let missing = self.pool.shortfall(fresh + spare);
+        if missing == 0 {
+            let names = &job.sequences[claim.index].names[..admission.reusable_pages];
+            let keys = self.host.longer_hit(names, admission.kv.computed, self.limits.groups, &self.pool);
+            if self.host.prepare(&mut job.host_wait, &keys, [fresh, spare], &self.pool, &mut self.outbox) {
+                return false;
+            }
+        } else if self.host.held_in_pool() >= missing {
+            return false;
+        }
+        job.host_wait = HostWait::default();
         if missing == 0 && admission.kv.grow(admission.reach, &self.pool, spare) {
             self.grant(claim, admission, now);
             return true;
@@ -308,9 +327,11 @@ impl Scheduler {
         let Some(job) = self.jobs.get_mut(claim.job) else { return };
         job.sequences[claim.index].kv = Some(kv);
         job.release_shared_prompt();
+        let hit = &job.sequences[claim.index].names[..cached_tokens / self.limits.page_tokens()];
+        let hit = self.limits.groups.keys(hit, 0);
+        self.host.used_again(&hit, &self.pool);
         if is_new {
-            let hit = &job.sequences[0].names[..cached_tokens / self.limits.page_tokens()];
-            self.saves.used_again(&self.limits.groups.keys(hit, 0), &self.pool);
+            self.saves.used_again(&hit, &self.pool);
             self.counters.pool_hits += cached_tokens as u64;
             job.credit_cached(0..cached_tokens);
             job.note_admission(now);
@@ -384,11 +405,21 @@ impl Scheduler {
                 }
             }
             Wanted::Prefix(names) => {
-                let pages = self.pool.pin(&self.limits.groups.keys(&names, first_page));
-                self.exports.send_prefix(transfer, pages, now, &mut self.outbox);
+                self.exports.enter_prefix(transfer, self.limits.groups.keys(&names, first_page), now);
+                self.send_prefixes();
             }
         }
         Ok(transfer)
+    }
+
+    fn send_prefixes(&mut self) {
+        let spare = admit::headroom(&self.jobs, JobClass::Other, &self.limits);
+        self.exports.send_prefixes(&mut self.host, &self.pool, spare, &mut self.outbox);
+    }
+
+    pub fn copied(&mut self, transfer: TransferId, pages: usize) {
+        self.host.copied(transfer, pages, &self.pool);
+        self.send_prefixes();
     }
 
     /// Starts an export, now that both its job and its importer's offer have come.
@@ -522,6 +553,23 @@ impl Scheduler {
         &self.pool
     }
 
+    /// This and the next three take the pool and the host tier as one cache.
+    pub fn page_counts(&self) -> PageCounts {
+        self.host.counts(&self.pool)
+    }
+
+    pub fn cached_names(&self) -> Vec<PageName> {
+        self.host.names(&self.pool)
+    }
+
+    pub fn take_cache_changes(&mut self) -> NameChanges {
+        self.host.take_changes(&self.pool)
+    }
+
+    pub fn flush_cache(&mut self) {
+        self.host.flush(&self.pool);
+    }
+
     pub fn oldest_step(&self) -> Option<&InflightStep> {
         self.steps_in_flight.front()
     }
@@ -530,12 +578,14 @@ impl Scheduler {
         WorkerCounters { dropped_pages: self.saves.dropped(&self.pool), ..self.counters }
     }
 
-    /// Whether no job, step, transfer or write is left.
+    /// Whether no job, step, transfer, copy or write is left.
     pub fn is_idle(&self) -> bool {
         self.jobs.all().len() == 0
             && self.steps_in_flight.is_empty()
             && self.imports.is_empty()
             && self.exports.is_empty()
             && self.saves.is_empty()
+            && !self.host.is_copying()
+            && self.host.held_in_tier() == 0
     }
 }

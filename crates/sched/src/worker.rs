@@ -106,6 +106,7 @@ impl WorkerCore {
             WorkerInput::Received(transfer, result) => self.scheduler.received(transfer, result, now),
             WorkerInput::Sent(transfer, result, at) => self.scheduler.sent(transfer, result, at),
             WorkerInput::Found(transfer, found) => self.scheduler.found(transfer, &found, now),
+            WorkerInput::Copied(transfer, pages) => self.scheduler.copied(transfer, pages),
             WorkerInput::Saved(transfer, stored) => self.scheduler.saved(transfer, stored),
             WorkerInput::Touched(transfer, missing) => self.scheduler.touched(transfer, missing),
             WorkerInput::Drain => self.drain(now),
@@ -339,6 +340,11 @@ impl WorkerCore {
         self.role_epoch += 1;
     }
 
+    /// Empties the prefix cache, in the pool and in the host tier.
+    pub fn flush_cache(&mut self) {
+        self.scheduler.flush_cache();
+    }
+
     pub fn adapters(&mut self) -> &mut LoadedAdapters {
         &mut self.adapters
     }
@@ -385,7 +391,7 @@ impl WorkerCore {
             running_exports: running_exports as u32,
             waiting_exports: (jobs.all().filter(|job| job.is_export()).count() - running_exports) as u32,
             prefill_backlog: jobs.prefill_backlog() as u64,
-            pages: self.pool().counts(),
+            pages: self.scheduler.page_counts(),
             cost: self.cost,
             adapters: self.adapters.list(),
             adapter_epoch: self.adapters.epoch(),
@@ -397,7 +403,8 @@ impl WorkerCore {
     /// Gives what each router has yet to hear. `load` is [`load`](Self::load) as the shell has completed it.
     pub fn reports(&mut self, load: Load) -> Vec<(ConnectionId, Report)> {
         let events = self.scheduler.outbox().take_events();
-        self.connections.reports(events, load, self.scheduler.pool())
+        let changes = self.scheduler.take_cache_changes();
+        self.connections.reports(events, load, changes, || self.scheduler.cached_names())
     }
 
     /// The positions that a running job has yet to run, for its sequence that is furthest behind.

@@ -213,7 +213,7 @@ impl SimCluster {
 
     fn start_node(&mut self, worker: usize) {
         let (node, spec) = (self.nodes.len(), &self.config.workers[worker]);
-        let pages = if self.config.check { spec.pages } else { 0 };
+        let pages = if self.config.check { spec.pages + spec.limits.host_pages } else { 0 };
         self.world.hosts.push(SimHost::new(pages, spec.limits.page_tokens(), spec.arithmetic));
         self.nodes.push(SimWorker::new(node, spec, self.config.check));
         self.current[worker] = node;

@@ -28,8 +28,6 @@ pub struct SimConfig {
 pub struct SimWorkerSpec {
     pub role: Role,
     pub pages: usize,
-    /// How many of the pages may be held at once.
-    pub resident_pages: usize,
     pub limits: WorkerLimits,
     pub cost: StepCost,
     /// The cost of chunks of one token.
@@ -50,7 +48,6 @@ impl SimWorkerSpec {
         Self {
             role,
             pages,
-            resident_pages: pages,
             limits,
             cost,
             decode_cost: cost,
@@ -62,7 +59,7 @@ impl SimWorkerSpec {
     }
 
     pub(crate) fn kv_tokens(&self) -> usize {
-        self.limits.groups.pool_tokens(self.resident_pages)
+        self.limits.groups.pool_tokens(self.pages)
     }
 }
 
@@ -77,7 +74,7 @@ pub struct Hazards {
     pub late: f64,
     /// An order, an offer or a page comes twice.
     pub duplicate: f64,
-    /// A page is lost on the wire, or is missing from storage.
+    /// A page is lost on the wire, is missing from storage, or cannot be copied to or from the host tier.
     pub loss: f64,
     /// The engine fails a step.
     pub failed_step: f64,

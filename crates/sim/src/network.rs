@@ -72,6 +72,8 @@ pub enum NodeMessage {
     Withdrawn {
         pipe: usize,
     },
+    /// The host tier gets round to a copy.
+    Copy(TransferId, Vec<(PageId, PageId)>),
     /// Storage gets round to a read, a write or a touch.
     Load(TransferId, Vec<(PageName, PageId)>),
     Save(TransferId, Vec<(PageName, PageId)>),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use baton_kv::PageId;
+use baton_kv::{PageId, PageName};
 use baton_protocol::Step;
 use baton_sched::{TransferId, WorkerAction, WorkerInput};
 
@@ -17,30 +17,38 @@ pub struct PageUsers {
 
 impl PageUsers {
     pub fn note_action(&mut self, action: &WorkerAction) {
-        let (transfer, pages): (_, Vec<PageId>) = match action {
-            WorkerAction::Receive { transfer, pages, .. } | WorkerAction::Send { transfer, pages } => {
-                (transfer, pages.clone())
+        let unnamed = |pages: &[(PageName, PageId)]| pages.iter().map(|&(_, page)| page).collect();
+        match action {
+            WorkerAction::Receive { transfer, pages, .. } => self.begin_writing(*transfer, pages.clone()),
+            WorkerAction::Send { transfer, pages } => self.begin_reading(*transfer, pages.clone()),
+            WorkerAction::Load { transfer, pages, .. } => self.begin_writing(*transfer, unnamed(pages)),
+            WorkerAction::Save { transfer, pages } => self.begin_reading(*transfer, unnamed(pages)),
+            WorkerAction::Copy { transfer, pages } => {
+                let (sources, targets) = pages.iter().copied().unzip();
+                self.begin_reading(*transfer, sources);
+                self.begin_writing(*transfer, targets);
             }
-            WorkerAction::Load { transfer, pages, .. } | WorkerAction::Save { transfer, pages } => {
-                (transfer, pages.iter().map(|&(_, page)| page).collect())
-            }
-            _ => return,
-        };
-        if let WorkerAction::Receive { .. } | WorkerAction::Load { .. } = action {
-            self.check_write(&pages);
-            let is_in_step = self.steps.iter().flatten().any(|page| pages.contains(page));
-            assert!(!is_in_step, "a page was offered while a step could still use it");
-            self.writers.insert(*transfer, pages);
-        } else {
-            self.check_read(&pages);
-            self.readers.entry(*transfer).or_default().extend(pages);
+            _ => {}
         }
+    }
+
+    fn begin_writing(&mut self, transfer: TransferId, pages: Vec<PageId>) {
+        self.check_write(&pages);
+        let is_in_step = self.steps.iter().flatten().any(|page| pages.contains(page));
+        assert!(!is_in_step, "a page was offered while a step could still use it");
+        self.writers.insert(transfer, pages);
+    }
+
+    fn begin_reading(&mut self, transfer: TransferId, pages: Vec<PageId>) {
+        self.check_read(&pages);
+        self.readers.entry(transfer).or_default().extend(pages);
     }
 
     pub fn note_input(&mut self, input: &WorkerInput) {
         match input {
             WorkerInput::Received(transfer, _) => self.writers.remove(transfer),
             WorkerInput::Sent(transfer, ..) | WorkerInput::Saved(transfer, _) => self.readers.remove(transfer),
+            WorkerInput::Copied(transfer, _) => self.readers.remove(transfer).and(self.writers.remove(transfer)),
             _ => None,
         };
     }

@@ -46,6 +46,8 @@ pub struct ShellCounters {
     pub ended_compiling: u64,
     /// Steps that started while a job was paused for its masks.
     pub steps_past_paused: u64,
+    /// Pages that came back from the host tier.
+    pub restored_pages: u64,
     /// Chunks that took their token from the step before.
     pub following_chunks: u64,
     /// Chunks whose sequences had let go of a window's first pages.
@@ -88,7 +90,7 @@ impl SimWorker {
         let model = WorkerModel {
             vocab_size: usize::MAX,
             max_length: usize::MAX,
-            kv_tokens: spec.limits.groups.longest(spec.resident_pages),
+            kv_tokens: spec.limits.groups.longest(spec.pages),
             has_head: true,
             arithmetic: spec.arithmetic.to_string(),
             ..WorkerModel::default()
@@ -97,7 +99,7 @@ impl SimWorker {
             node,
             spec: spec.clone(),
             model,
-            core: WorkerCore::new(spec.limits, PagePool::new(spec.pages, spec.resident_pages), spec.role, spec.cost),
+            core: WorkerCore::new(spec.limits, PagePool::new(spec.pages), spec.role, spec.cost),
             engine: ToyEngine::new(spec.limits.groups),
             inbox: VecDeque::new(),
             jobs: BTreeMap::new(),
@@ -274,6 +276,14 @@ impl SimWorker {
                 let Some(transfer) = world.transport.sending(pipe) else { return };
                 WorkerInput::Withdrawn(transfer)
             }
+            NodeMessage::Copy(transfer, pages) => {
+                let arrived = pages.iter().take_while(|_| !world.network.happens(world.network.hazards.loss)).count();
+                for &(from, to) in &pages[..arrived] {
+                    host.write(to, &host.read(from));
+                    self.counters.restored_pages += u64::from(to < from);
+                }
+                WorkerInput::Copied(transfer, arrived)
+            }
             NodeMessage::Load(transfer, pages) => {
                 let mut found = 0;
                 while !world.network.happens(world.network.hazards.loss)
@@ -300,7 +310,7 @@ impl SimWorker {
                 self.counters.role_changes += u64::from(self.core.set_role(role, if_epoch));
                 return;
             }
-            NodeMessage::FlushCache => return self.core.pool().flush(),
+            NodeMessage::FlushCache => return self.core.flush_cache(),
             NodeMessage::SetAdapter { number, is_loaded } => return self.set_adapter(number, is_loaded),
         };
         if let WorkerInput::Masks(job, _) = &input
@@ -368,6 +378,7 @@ impl SimWorker {
                 WorkerAction::Send { transfer, pages } => transport.send(PipeEnd { node, transfer }, pages, network),
                 WorkerAction::Commit { transfer } => transport.commit(PipeEnd { node, transfer }, hosts, network),
                 WorkerAction::Cancel { transfer, .. } => transport.cancel(PipeEnd { node, transfer }, network),
+                WorkerAction::Copy { transfer, pages } => network.post(node, NodeMessage::Copy(transfer, pages)),
                 WorkerAction::Load { transfer, pages, .. } => network.post(node, NodeMessage::Load(transfer, pages)),
                 WorkerAction::Save { transfer, pages } => network.post(node, NodeMessage::Save(transfer, pages)),
                 WorkerAction::Find { transfer, names, .. } => network.post(node, NodeMessage::Find(transfer, names)),

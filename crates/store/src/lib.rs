@@ -1,10 +1,13 @@
 //! The storage tier keeps pages by name, in a folder or in Redis. No call but `close` blocks, and any doubt is a miss.
+//!
+//! The [`HostTier`] lies between storage and the pool.
 
 mod backend;
 mod config;
 mod entry;
 mod event;
 mod folder;
+mod host;
 mod job;
 mod queue;
 mod redis_backend;
@@ -21,6 +24,7 @@ use backend::StoreBackend;
 pub use config::{RedisUrl, StoreConfig};
 pub use event::{StoreCounters, StoreEvent};
 use folder::FolderBackend;
+pub use host::HostTier;
 use job::{StoreJob, StoreTask, StoreThread};
 use queue::{READERS, StoreQueue};
 use redis_backend::RedisBackend;

@@ -3,6 +3,7 @@
 mod client;
 mod contract;
 mod folder;
+mod host;
 mod places;
 mod server;
 mod ungrouped;

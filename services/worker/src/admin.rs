@@ -20,7 +20,7 @@ pub fn carry_out(
 ) -> Result<AdminReply, Status> {
     let mut reply = AdminReply::default();
     match call {
-        Kind::FlushCache(_) => core.pool().flush(),
+        Kind::FlushCache(_) => core.flush_cache(),
         Kind::SetRole(change) if change.role() == internal::Role::Unspecified => {
             return Err(Status::invalid_argument("a role is prefill, decode or both"));
         }

@@ -234,6 +234,7 @@ impl EngineLoop {
                 WorkerAction::Find { transfer, names, tokens } => {
                     self.transfers.find(transfer, names, self.time_to_compute(tokens))
                 }
+                WorkerAction::Copy { transfer, pages } => self.transfers.copy(transfer, pages),
                 WorkerAction::Load { transfer, pages, tokens } => {
                     self.transfers.load(transfer, pages, self.time_to_compute(tokens));
                 }

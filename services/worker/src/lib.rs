@@ -11,6 +11,7 @@ mod engine_loop;
 mod grammar;
 mod group;
 mod held_weights;
+mod host_tier;
 mod images;
 mod inbox;
 mod lru;

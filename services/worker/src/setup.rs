@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use baton_engine::{
     Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest, Shard,
 };
-use baton_kv::{BlockTable, PageId, PagePool, PageSlice};
+use baton_kv::{BlockTable, PageId, PagePool, PageSlice, WholePages};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
-use baton_store::{GroupedLayers, Store};
+use baton_store::{GroupedLayers, HostTier, Store};
 use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{JoinedTransport, TransportConfig};
 use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
@@ -30,7 +30,7 @@ use crate::service::WorkerService;
 use crate::speculate::{ChainLength, DraftModel, Speculator};
 use crate::status::WorkerStatus;
 use crate::transfers::{Transfers, storage_input};
-use crate::{group, machine, slicing};
+use crate::{group, host_tier, machine, slicing};
 
 /// By default the pool may grow to this share of the host memory that the weights leave.
 const CPU_POOL_SHARE: f64 = 0.3;
@@ -62,6 +62,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         baton_engine::load(&checkpoint, &options)?
     };
     let info = engine.info().clone();
+    let host = host_tier::open(flags, engine.as_ref(), inbox.clone())?;
     let limits = limits(flags, &info);
     let images = checkpoint.image_processor().map(|processor| {
         let inbox = inbox.clone();
@@ -70,12 +71,12 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     });
     let layers = grouped_layers(&checkpoint, &info)?;
     drop(checkpoint);
-    let pool_tokens = info.groups.pool_tokens(info.resident_pages);
-    if info.groups.longest(info.resident_pages) < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
+    let pool_tokens = info.groups.pool_tokens(info.pages);
+    if info.groups.longest(info.pages) < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
         tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
     }
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
-    let pool = PagePool::new(info.pages, info.resident_pages);
+    let pool = PagePool::new(info.pages);
     let mut core = WorkerCore::new(limits, pool, args.role, measure(engine.as_mut())?);
     if let Some(memory) = engine.memory() {
         memory.require_leases(core.pool());
@@ -87,7 +88,8 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let worker = Arc::new(describe(&args, address, &info, transport.slices(), &generation, &files));
     let transfers = Transfers::new(
         transport,
-        open_store(flags, engine.as_ref(), layers, inbox.clone())?,
+        open_store(flags, host.as_ref().map_or_else(|| engine.whole_pages(), HostTier::pages), layers, inbox.clone())?,
+        host,
         PeerClients::new(worker.clone(), security, inbox.clone()),
         Duration::from_millis(flags.cache_deadline_ms.into()),
         status.metrics().clone(),
@@ -129,6 +131,7 @@ fn limits(flags: &EngineArgs, info: &EngineInfo) -> WorkerLimits {
         stages: info.stages,
         // A draft needs the token before it on the host.
         overlaps: info.stages == 1 && info.depth > 1 && flags.speculate.is_none(),
+        host_pages: host_tier::pages(flags, info),
         storage: has_storage.then(|| flags.cache_write.into()),
         drain: Duration::from_secs(flags.worker_drain_seconds.into()),
     }
@@ -138,7 +141,7 @@ fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
     WorkerModel {
         vocab_size: info.vocab_size,
         max_length: info.max_length,
-        kv_tokens: info.groups.longest(info.resident_pages),
+        kv_tokens: info.groups.longest(info.pages),
         has_head: info.has_head,
         takes_images: info.takes_images,
         pooling: info.pooling,
@@ -190,7 +193,6 @@ pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<Engin
             (None, Some(bytes)) => KvCapacity::Bytes(bytes),
             (None, None) => KvCapacity::Auto { host_bytes },
         },
-        host_tier_bytes: flags.cache_host_memory.unwrap_or(0),
         max_running: flags.max_running,
         max_prefill_tokens: flags.max_prefill_tokens,
         max_length: flags.max_model_len,
@@ -209,12 +211,11 @@ fn weight_bytes(folder: &Path) -> u64 {
 fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: EngineOptions) -> Result<DraftModel> {
     let load = || {
         ensure!(TextFiles::read(folder)?.fingerprint() == files.fingerprint(), "its tokenizer is not the model's");
-        let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.groups.longest(target.resident_pages)));
+        let kv = KvCapacity::Tokens(DraftModel::POOL_TOKENS.min(target.groups.longest(target.pages)));
         let options = EngineOptions {
             // If the model fell back to the CPU, the GPU has been tried and warned about already.
             device: if target.warning.is_some() { Device::Cpu } else { options.device },
             kv,
-            host_tier_bytes: 0,
             max_running: Some(target.max_running),
             max_prefill_tokens: Some(target.max_prefill_tokens.min(DraftModel::CATCH_UP_TOKENS)),
             max_length: None,
@@ -267,7 +268,7 @@ fn grouped_layers(checkpoint: &Checkpoint, info: &EngineInfo) -> Result<Option<G
 
 fn open_store(
     flags: &EngineArgs,
-    engine: &dyn Engine,
+    pages: Arc<dyn WholePages>,
     layers: Option<GroupedLayers>,
     inbox: EngineInbox,
 ) -> Result<Option<Store>> {
@@ -278,9 +279,7 @@ fn open_store(
         (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
-    Ok(Some(Store::open_grouped(config, engine.whole_pages(), layers, move |event| {
-        inbox.send_input(storage_input(event))
-    })?))
+    Ok(Some(Store::open_grouped(config, pages, layers, move |event| inbox.send_input(storage_input(event)))?))
 }
 
 fn describe(
@@ -323,7 +322,7 @@ fn describe(
             most_tokens: generation.most_tokens,
             defaults: Some(generation.defaults.into()),
         }),
-        kv_tokens: info.groups.pool_tokens(info.resident_pages) as u64,
+        kv_tokens: info.groups.pool_tokens(info.pages) as u64,
         page_bytes: info.layout.page_bytes() as u64,
         max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,

@@ -1,11 +1,11 @@
-//! Carries out the core's transfers, on the real transport and storage.
+//! Carries out the core's transfers, on the real transport, host tier and storage.
 
 use std::time::Duration;
 
 use baton_kv::{PageId, PageName};
 use baton_protocol::{Load, Peer, StorageTotals, TransferTotals};
 use baton_sched::{Offer, TransferId, Transferred, WorkerInput};
-use baton_store::{Store, StoreCounters, StoreEvent};
+use baton_store::{HostTier, Store, StoreCounters, StoreEvent};
 use baton_transport::{JoinedTransport, Moved, OfferedPart, TransferError, TransferEvent};
 use rustc_hash::FxHashMap;
 use tokio::task::AbortHandle;
@@ -35,6 +35,7 @@ struct OpenOffer {
 pub struct Transfers {
     transport: JoinedTransport,
     store: Option<Store>,
+    host: Option<HostTier>,
     peers: PeerClients,
     storage_deadline: Duration,
     metrics: WorkerMetrics,
@@ -50,6 +51,7 @@ impl Transfers {
     pub fn new(
         transport: JoinedTransport,
         store: Option<Store>,
+        host: Option<HostTier>,
         peers: PeerClients,
         storage_deadline: Duration,
         metrics: WorkerMetrics,
@@ -57,6 +59,7 @@ impl Transfers {
         Self {
             transport,
             store,
+            host,
             peers,
             storage_deadline,
             metrics,
@@ -160,6 +163,12 @@ impl Transfers {
             self.seconds_per_byte += 0.25 * (measured - self.seconds_per_byte);
         }
         Ok(Transferred { pages, bytes })
+    }
+
+    pub fn copy(&self, transfer: TransferId, pages: Vec<(PageId, PageId)>) {
+        if let Some(host) = &self.host {
+            host.copy(transfer.0, pages);
+        }
     }
 
     pub fn load(&self, transfer: TransferId, pages: Vec<(PageName, PageId)>, time_to_compute: Duration) {

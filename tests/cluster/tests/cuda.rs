@@ -57,7 +57,7 @@ async fn a_split_cluster_is_accurate_and_answers_as_one_worker_does() {
 
 #[tokio::test]
 async fn every_family_matches_transformers_through_the_split_path() {
-    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
+    for fixture in Fixture::all() {
         families::check(&fixture, &["--device=cuda"]).await;
     }
 }
@@ -70,7 +70,7 @@ fn gpus() -> usize {
 #[tokio::test]
 async fn with_nccl_every_family_matches_transformers_on_two_ranks() {
     assert!(gpus() >= 2, "this needs two GPUs");
-    for fixture in Fixture::all().into_iter().filter(|fixture| !fixture.name.starts_with("lfm2")) {
+    for fixture in Fixture::all() {
         families::check(&fixture, &["--device=cuda", "--tp", "2"]).await;
     }
 }
@@ -122,22 +122,6 @@ async fn cpu_and_gpu_workers_pair() {
         assert_accurate(&cpu, asks, &cluster.router.generate_all(asks).await).await;
         assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
         cluster.finish().await;
-    }
-}
-
-#[tokio::test]
-#[ignore = "the host tier is being rebuilt"]
-async fn the_host_tier_keeps_what_the_gpu_has_no_room_for() {
-    let (model, ask) = (Model::tiny().on_gpu(), |seed| Ask::new(prompt(seed, 97)).tokens(2));
-    let one = ["--prefill", "0", "--decode", "0", "--both", "1", "--kv-tokens", "128"];
-    for (tier, is_kept) in [(&[][..], false), (&["--cache-host-memory", "1MiB"], true)] {
-        let router = Router::serve(&model, &[&one, tier].concat()).await;
-        let cold = router.generate(&ask(1)).await;
-        router.generate(&ask(2)).await;
-        let again = router.generate(&ask(1)).await;
-        again.assert_same(&cold);
-        assert_eq!(again.usage.cached_tokens == 96, is_kept);
-        router.settle().await;
     }
 }
 

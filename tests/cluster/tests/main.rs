@@ -21,6 +21,7 @@ mod grammar;
 mod groups;
 mod handoff;
 mod health;
+mod host_tier;
 mod identity;
 mod images;
 mod libraries;

@@ -38,6 +38,7 @@ pub fn judge(cluster: &SimCluster, excuses: Excuses, coverage: &mut Coverage) {
             ("tokens found in the pool", core.pool_hits),
             ("tokens fetched from a peer", core.peer_hits),
             ("tokens loaded from storage", core.storage_hits),
+            ("pages restored from the host tier", shell.restored_pages),
             ("draft tokens accepted", core.accepted),
             ("failed steps", shell.failed_steps),
             ("imports of another arithmetic", shell.foreign_imports),

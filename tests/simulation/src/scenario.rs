@@ -81,17 +81,17 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
     let least_pages = least_pages.expect("some pool is large enough");
     let worker = |index| {
         // At the least, a pool holds exactly one of the longest requests.
-        let resident_pages = least_pages * pick(rng, &[1, 1, 2, 8]);
+        let pages = least_pages * pick(rng, &[1, 1, 2, 8]);
         let prefill_tokens = *pick(rng, &[1, 5, 16, 64]);
         let cost = StepCost { step: 1e-3, token: *pick(rng, &[1e-4, 2e-3]), attention: 1e-7 };
         // A CPU, a GPU that queues a second step, and pipelines.
         let (depth, stages) = *pick(rng, &[(1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (3, 3)]);
         SimWorkerSpec {
             role: *pick(rng, &[Role::Prefill, Role::Decode, Role::Both]),
-            pages: resident_pages * pick(rng, &[1, 1, 3]),
-            resident_pages,
+            pages,
             limits: WorkerLimits {
                 groups,
+                host_pages: *pick(rng, &[0, 0, 0, 1, pages / 2, 4 * pages]),
                 max_running: *pick(rng, &[1, 2, 16]),
                 max_waiting,
                 prefill_tokens,

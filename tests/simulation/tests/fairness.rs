@@ -71,6 +71,7 @@ impl Run {
             mixed_prefill: Duration::from_millis(50),
             depth: 1,
             stages: 1,
+            host_pages: 0,
             storage: None,
             drain: Duration::ZERO,
         };

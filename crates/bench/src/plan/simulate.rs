@@ -96,6 +96,7 @@ fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance:
         depth: 1,
         stages: 1,
         overlaps: false,
+        host_pages: 0,
         storage: None,
         drain: Duration::ZERO,
     };

@@ -189,7 +189,7 @@ fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std::res
                  on GPUs of different sizes, set the last two"
             ));
         }
-        (all.pages, all.resident_pages) = (all.pages.min(info.pages), all.resident_pages.min(info.resident_pages));
+        all.pages = all.pages.min(info.pages);
     }
     let degrees = [("tp", shape.ranks), ("pp", shape.stages)].into_iter().filter(|&(_, count)| count > 1);
     all.device.extend(degrees.map(|(name, count)| format!("/{name}{count}")));

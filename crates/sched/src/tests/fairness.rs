@@ -95,7 +95,7 @@ fn draft_tokens_count_towards_the_positions_of_a_step() {
 
 #[test]
 fn priority_orders_only_a_tenants_own_jobs() {
-    let mut scheduler = Scheduler::new(WorkerLimits { max_waiting: 100, ..LIMITS }, PagePool::new(1000, 1000));
+    let mut scheduler = Scheduler::new(WorkerLimits { max_waiting: 100, ..LIMITS }, PagePool::new(1000));
     for id in 1..=40 {
         let (tenant, priority) = if id <= 20 { (BUSY, i32::MIN) } else { (QUIET, 0) };
         let spec = of(tenant, local(Job { priority, max_tokens: 1, ..job(20 * id as u32) }));

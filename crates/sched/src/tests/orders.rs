@@ -12,7 +12,7 @@ use crate::*;
 const SECOND: Duration = Duration::from_secs(1);
 
 fn core() -> WorkerCore {
-    let mut core = WorkerCore::new(LIMITS, PagePool::new(64, 64), Role::Both, StepCost::default());
+    let mut core = WorkerCore::new(LIMITS, PagePool::new(64), Role::Both, StepCost::default());
     core.handle(WorkerInput::Connected(ConnectionId(0)), NOW);
     core
 }

@@ -25,12 +25,13 @@ pub const LIMITS: WorkerLimits = WorkerLimits {
     mixed_prefill: Duration::ZERO,
     depth: 1,
     stages: 1,
+    host_pages: 0,
     storage: None,
     drain: Duration::from_secs(25),
 };
 
 pub fn scheduler(pages: usize) -> Scheduler {
-    Scheduler::new(LIMITS, PagePool::new(pages, pages))
+    Scheduler::new(LIMITS, PagePool::new(pages))
 }
 
 pub fn export(room: Room) -> Route {

@@ -181,7 +181,7 @@ fn a_full_queue_sheds_its_least_urgent_job_and_deadlines_end_the_rest() {
 /// Keeps two steps in flight while four jobs start one after another. Gives the tokens of each chunk of each step, and
 /// whether that step was queued behind another.
 fn staggered_steps(stages: usize) -> Vec<(Vec<usize>, bool)> {
-    let mut scheduler = Scheduler::new(WorkerLimits { depth: 2, stages, ..LIMITS }, PagePool::new(64, 64));
+    let mut scheduler = Scheduler::new(WorkerLimits { depth: 2, stages, ..LIMITS }, PagePool::new(64));
     let (mut in_flight, mut steps) = (VecDeque::new(), Vec::new());
     for turn in 0..40 {
         if turn % 3 == 0 && turn < 12 {
@@ -216,7 +216,7 @@ fn in_a_pipeline_each_stage_decodes_its_share_of_the_sequences() {
 fn a_decode_step_follows_the_one_in_flight_unless_a_sequence_needs_its_token_on_the_host() {
     for (presence_penalty, expected) in [(0.0, vec![None, Some(0), Some(0)]), (1.0, vec![None; 3])] {
         let limits = WorkerLimits { depth: 2, overlaps: true, ..LIMITS };
-        let mut scheduler = Scheduler::new(limits, PagePool::new(64, 64));
+        let mut scheduler = Scheduler::new(limits, PagePool::new(64));
         let sampling = baton_protocol::SamplingParams { presence_penalty, ..Default::default() }.into();
         submit(&mut scheduler, 1, local(Job { max_tokens: 4, sampling, ..job(0) }));
         let (mut in_flight, mut follows) = (VecDeque::new(), Vec::new());

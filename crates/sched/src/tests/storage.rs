@@ -19,7 +19,7 @@ struct Story {
 
 impl Story {
     fn new(pages: usize, policy: WritePolicy) -> Self {
-        let scheduler = Scheduler::new(WorkerLimits { storage: Some(policy), ..LIMITS }, PagePool::new(pages, pages));
+        let scheduler = Scheduler::new(WorkerLimits { storage: Some(policy), ..LIMITS }, PagePool::new(pages));
         Self { scheduler, entries: Vec::new(), written: 0, frozen: false, jobs: 0 }
     }
 

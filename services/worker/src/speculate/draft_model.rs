@@ -59,7 +59,7 @@ impl DraftModel {
     pub const POOL_TOKENS: usize = 1 << 16;
 
     pub fn new(cost: StepCost, engine: Box<dyn Engine>, target_vocabulary: usize) -> Self {
-        let pool = PagePool::new(engine.info().pages, engine.info().resident_pages);
+        let pool = PagePool::new(engine.info().pages);
         Self { engine, pool, cost, target_vocabulary, chance: 0.7, allowance: 0.0 }
     }
 
