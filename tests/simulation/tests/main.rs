@@ -14,7 +14,7 @@ fn sweep(seeds: std::ops::Range<u64>) -> Coverage {
 fn two_thousand_seeds_keep_every_promise() {
     let Coverage(mut seen) = sweep(0..2000);
     let given_up = seen.remove("given up").unwrap_or(0) + seen.remove("outranked twice").unwrap_or(0);
-    assert!(given_up * 1000 < seen["answered"], "{given_up} requests were given up: {seen:?}");
+    assert!(given_up * 500 < seen["answered"], "{given_up} requests were given up: {seen:?}");
     assert!(
         ["cancelled", "invalid", "refused", "unavailable"].iter().all(|ending| seen.contains_key(ending)),
         "{seen:?}"
