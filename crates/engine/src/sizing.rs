@@ -50,7 +50,7 @@ pub fn pool_size(
     ensure!(
         pages >= least,
         Unsupported,
-        "the KV pool is smaller than one page of {} bytes",
+        "the KV pool must have at least {} bytes, for one page of tokens; see --kv-memory",
         least * whole.page_bytes()
     );
     ensure!(u32::try_from(pages).is_ok(), Unsupported, "a KV pool of {pages} pages is too large");

@@ -29,6 +29,14 @@ pub enum PageOrigin {
     Storage,
 }
 
+/// Asks an origin for what a job lacks to resume after `end` tokens.
+struct PageWish {
+    origin: PageOrigin,
+    end: usize,
+    /// The sequence's own tables have a page for every position up to there, and all are to be filled.
+    is_dense: bool,
+}
+
 pub struct Import {
     pub job: WorkerJobId,
     pub origin: PageOrigin,
@@ -37,6 +45,8 @@ pub struct Import {
     pages: Lease,
     /// The sequence as it will be if all the pages come. Without this, they land in the sequence's own tables.
     ahead: Option<SequenceKv>,
+    /// It brings every page of every group, so whatever part of it arrives is of use.
+    is_dense: bool,
     is_foreign: bool,
     /// `None` once it has been cancelled, and only its fence is awaited.
     deadline: Option<Duration>,
@@ -63,7 +73,7 @@ impl Import {
         };
         let gained = match count {
             _ if count == offered => self.tokens.len(),
-            _ if groups.is_all_full() => count / groups.attention() * groups.page_tokens(),
+            _ if self.is_dense => count / groups.attention() * groups.page_tokens(),
             // Part of a window or of a snapshot is of no use.
             _ => 0,
         };
@@ -125,7 +135,8 @@ impl Imports {
                 _ if self.has_storage => reusable * self.groups.page_tokens(),
                 _ => continue,
             };
-            if self.start(job, origin, end, pool, now, outbox) {
+            let wish = PageWish { origin, end, is_dense: self.groups.is_all_full() };
+            if self.start(job, wish, pool, now, outbox) {
                 return;
             }
         }
@@ -136,13 +147,11 @@ impl Imports {
         if self.groups.is_all_full() { PageOrigin::Storage } else { PageOrigin::StorageIndex }
     }
 
-    /// Asks an origin for what a job lacks to resume after `end` tokens. Returns false if it lacks nothing, or if the pool
-    /// has no pages for that.
+    /// Starts a transfer. Returns false if the job lacks nothing, or if the pool has no pages for it.
     fn start(
         &mut self,
         job: &mut JobState,
-        origin: PageOrigin,
-        end: usize,
+        PageWish { origin, end, is_dense }: PageWish,
         pool: &PagePool,
         now: Duration,
         outbox: &mut Outbox,
@@ -155,14 +164,18 @@ impl Imports {
         }
         // Unlike a room, a fetch may fail and leave the job to go on, so the old windows and state are kept meanwhile.
         let mut ahead = None;
-        if matches!(origin, PageOrigin::PrefixSource | PageOrigin::Storage) && !groups.is_all_full() {
+        if matches!(origin, PageOrigin::PrefixSource | PageOrigin::Storage) && !is_dense {
             let fork = ahead.insert(kv.fork(usize::MAX));
             fork.aim_at(end, pool);
             if !fork.grow(Reach::all(end_page), pool, 0) {
                 return false;
             }
         }
-        let places = if origin == PageOrigin::StorageIndex { Vec::new() } else { groups.missing(first_page, end) };
+        let places = match origin {
+            PageOrigin::StorageIndex => Vec::new(),
+            PageOrigin::Storage if is_dense => every_place(groups.attention(), first_page..end_page).collect(),
+            _ => groups.missing(first_page, end),
+        };
         let target = ahead.as_ref().unwrap_or(kv);
         let lease = target.pin(&places, target.state.as_ref().and_then(RecurrentState::incoming), pool);
         let (transfer, pages, key) =
@@ -180,8 +193,7 @@ impl Imports {
                 (WorkerAction::Receive { transfer, pages, peer: source.peer.clone(), offer }, timeout)
             }
             (PageOrigin::StorageIndex, ..) => {
-                let parts = |number| (0..indexed_parts(groups)).map(move |part| PagePlace { part, number });
-                let names = (first_page..end_page).flat_map(parts).map(key).collect();
+                let names = every_place(indexed_parts(groups), first_page..end_page).map(key).collect();
                 (WorkerAction::Find { transfer, names, tokens: end - kv.computed }, timeouts::STORAGE_LOAD)
             }
             _ => {
@@ -191,7 +203,7 @@ impl Imports {
         };
         outbox.push(action);
         let (tokens, deadline) = (first_page * groups.page_tokens()..end, Some(now + timeout));
-        let import = Import { job: job.id, origin, tokens, pages: lease, ahead, is_foreign: false, deadline };
+        let import = Import { job: job.id, origin, tokens, pages: lease, ahead, is_dense, is_foreign: false, deadline };
         self.transfers.insert(transfer, import);
         job.stage = JobStage::Filling(transfer);
         true
@@ -215,9 +227,17 @@ impl Imports {
         if let (Some(SequenceKv { state: Some(state), .. }), true) = (&mut job.sequences[0].kv, groups.has_full()) {
             state.note_branch(prefix);
         }
-        let end = groups.resume_point(from, prefix, is_stored) * groups.page_tokens();
-        let is_cancelled = search.deadline.is_none();
-        if is_cancelled || !self.start(job, PageOrigin::Storage, end, pool, now, outbox) {
+        let point = groups.resume_point(from, prefix, is_stored);
+        let (end, is_cancelled) = (point * groups.page_tokens(), search.deadline.is_none());
+        // A load may miss its deadline. The pages behind the windows make any part of it useful, which is worth up to
+        // twice the bytes.
+        let is_dense = !is_cancelled
+            && groups.state_pages() == 0
+            && (point - from) * parts <= 2 * groups.missing(from, end).len()
+            && every_place(parts, from..point).all(is_stored)
+            && job.sequences[0].kv.as_mut().is_some_and(|kv| kv.grow(Reach::all(point), pool, 0));
+        if is_cancelled || !self.start(job, PageWish { origin: PageOrigin::Storage, end, is_dense }, pool, now, outbox)
+        {
             job.begin_running(now);
         }
     }
@@ -302,4 +322,8 @@ impl Imports {
 /// How many keys of each position storage is asked for. A snapshot's first page stands for all of them.
 fn indexed_parts(groups: CacheGroups) -> usize {
     groups.attention() + groups.state_pages().min(1)
+}
+
+fn every_place(parts: usize, numbers: Range<usize>) -> impl Iterator<Item = PagePlace> {
+    numbers.flat_map(move |number| (0..parts).map(move |part| PagePlace { part, number }))
 }

@@ -218,7 +218,7 @@ impl<'a> StepPlanner<'a> {
 /// Whether the next step may decode behind the one in flight. If one sequence had to wait for the host, it would fall into
 /// every second step, so then they all wait.
 pub fn may_follow(limits: &WorkerLimits, in_flight: &VecDeque<InflightStep>) -> bool {
-    limits.overlaps && in_flight.len() == 1 && !in_flight[0].needs_host
+    limits.overlaps && in_flight.len() == 1 && !in_flight[0].must_end_first
 }
 
 /// The prompt tokens of an ordinary step. Inputs are taken only between steps, so steps are short while a stream or an

@@ -35,6 +35,8 @@ pub struct PageHolders<'a> {
     pub jobs: &'a JobTable,
     pub imports: &'a Imports,
     pub exports: &'a Exports,
+    /// Looks ahead to when the steps in flight have ended.
+    pub after_steps: bool,
 }
 
 impl PageHolders<'_> {
@@ -121,7 +123,7 @@ impl PageHolders<'_> {
 
     /// Whether preempting the job would free pages, with no step or outgoing transfer still holding them.
     fn can_yield(&self, job: &JobState) -> bool {
-        let is_idle = job.residents().last().is_some_and(|(_, kv)| kv.computed == kv.scheduled);
+        let is_idle = job.residents().last().is_some_and(|(_, kv)| self.after_steps || kv.computed == kv.scheduled);
         self.imports.awaits_room(job) || job.stage == JobStage::Running && is_idle && !self.exports.has_sent(job)
     }
 }

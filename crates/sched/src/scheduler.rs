@@ -361,14 +361,24 @@ impl Scheduler {
         if !self.jobs.shares().is_shared() || missing == 0 || are_on_their_way {
             return false;
         }
-        let victim = self.holders().victim_for_claim(claim, pages, self.pool.capacity(), self.limits.page_tokens());
-        let Some(victim) = victim else { return false };
-        self.preempt(victim, now);
-        true
+        let (capacity, page_tokens) = (self.pool.capacity(), self.limits.page_tokens());
+        if let Some(victim) = self.holders().victim_for_claim(claim, pages, capacity, page_tokens) {
+            self.preempt(victim, now);
+            return true;
+        }
+        // While steps follow each other, a stream is never between two of them, where it could give up its pages.
+        let later = PageHolders { after_steps: true, ..self.holders() };
+        if self.limits.overlaps
+            && later.victim_for_claim(claim, pages, capacity, page_tokens).is_some()
+            && let Some(step) = self.steps_in_flight.back_mut()
+        {
+            step.must_end_first = true;
+        }
+        false
     }
 
     fn holders(&self) -> PageHolders<'_> {
-        PageHolders { jobs: &self.jobs, imports: &self.imports, exports: &self.exports }
+        PageHolders { jobs: &self.jobs, imports: &self.imports, exports: &self.exports, after_steps: false }
     }
 
     fn preempt(&mut self, victim: Victim, now: Duration) {
@@ -470,6 +480,7 @@ impl Scheduler {
             Err(outcome) => return self.end(id, outcome),
         };
         let names = job.publish_arrival(!tokens.is_empty());
+        job.release_windows(0);
         if origin == PageOrigin::Storage {
             for name in &names {
                 self.pool.mark_stored(name);

@@ -22,8 +22,8 @@ pub struct InflightStep {
     /// The prompt pages that it completes. Other jobs adopt them afterwards, instead of computing them too.
     pub completes: Vec<PageName>,
     pub decodes: bool,
-    /// One of its sequences cannot go on until the host has its token, as under a grammar or a penalty.
-    pub needs_host: bool,
+    /// No step may follow it: one of its sequences needs its token on the host, or is about to be preempted.
+    pub must_end_first: bool,
 }
 
 pub struct InflightChunk {
@@ -92,7 +92,7 @@ impl InflightStep {
             let is_plain =
                 draft.is_empty() && job.grammar.is_none() && !job.spec.job().sampling.needs_generated_tokens();
             sequence.sampled_in = is_plain.then_some(step.chunks.len());
-            self.needs_host |= !is_plain;
+            self.must_end_first |= !is_plain;
         }
         step.chunks.push(Chunk {
             sequence: (job.id.0, sequence.choice.unwrap_or(0)),

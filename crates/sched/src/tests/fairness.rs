@@ -157,3 +157,20 @@ fn steps_are_short_while_a_quiet_tenants_handoff_waits_for_its_other_end() {
     scheduler.sent(transfer, moved(0), NOW);
     assert_eq!(step(&mut scheduler), [(1, 6, 4)]);
 }
+
+#[test]
+fn overlapping_steps_pause_so_that_a_quiet_tenant_can_have_its_pages() {
+    let mut scheduler = Scheduler::new(WorkerLimits { depth: 2, overlaps: true, ..LIMITS }, PagePool::new(64));
+    let mut in_flight = std::collections::VecDeque::new();
+    let mut turn = |scheduler: &mut Scheduler| {
+        in_flight.extend(std::iter::from_fn(|| scheduler.plan(BUDGET, NOW)));
+        let done = in_flight.pop_front().unwrap();
+        scheduler.record(outputs(&done), NOW);
+        done.chunks.iter().any(|chunk| chunk.sequence.0 == 2)
+    };
+    send(&mut scheduler, 1, BUSY, 240, Route::Local);
+    (0..200).for_each(|_| _ = turn(&mut scheduler));
+    submit(&mut scheduler, 2, of(QUIET, local(Job { prompt: (5000..5060).collect(), ..job(0) })));
+    assert!((0..3).any(|_| turn(&mut scheduler)));
+    assert_eq!(scheduler.counters().preemptions, 1);
+}

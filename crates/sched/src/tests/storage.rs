@@ -100,3 +100,19 @@ fn writes_that_hang_keep_no_job_waiting_and_what_is_lost_is_counted() {
         assert_eq!(story.scheduler.counters().dropped_pages, 12, "{policy:?}");
     }
 }
+
+#[test]
+fn the_part_of_a_windowed_load_that_arrives_in_time_is_used() {
+    use baton_kv::CacheKind::{Full, Window};
+    let groups = baton_kv::CacheGroups::new(&[Full, Window(5)], 4).unwrap();
+    let limits = WorkerLimits { groups, storage: Some(WritePolicy::Through), ..LIMITS };
+    let mut scheduler = Scheduler::new(limits, PagePool::new(64));
+    let spec = JobSpec::check(local(baton_protocol::Job { prompt: (0..41).collect(), ..job(0) }), &model()).unwrap();
+    scheduler.submit(crate::job::JobState::new(WorkerJobId(1), address(1), spec.into(), groups, NOW), NOW);
+    assert_eq!(step(&mut scheduler), []);
+    let [WorkerAction::Find { transfer, names, .. }] = &actions(&mut scheduler)[..] else { panic!("no search") };
+    scheduler.found(*transfer, &vec![true; names.len()], NOW);
+    let [WorkerAction::Load { transfer, .. }] = &actions(&mut scheduler)[..] else { panic!("no load") };
+    scheduler.received(*transfer, moved(13), NOW);
+    assert_eq!(step(&mut scheduler), [(1, 24, 8)]);
+}
