@@ -35,12 +35,7 @@ pub fn local_ranks(args: &WorkerArgs) -> Result<usize> {
     ensure!(members % hosts == 0, "--tp times --pp is {members}, which --group-hosts {hosts} does not divide");
     ensure!(args.group_index < hosts, "--group-index {} is not below --group-hosts {hosts}", args.group_index);
     ensure!(hosts == 1 || args.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
-    let ranks = members / hosts;
-    if let Some(ports) = args.engine.transfer_ports {
-        let enough = usize::from(ports.last - ports.first) + 1 >= ranks;
-        ensure!(enough, "--transfer-ports {ports} needs a port for each of this host's {ranks} ranks");
-    }
-    Ok(ranks)
+    Ok(members / hosts)
 }
 
 /// How many times over a host holds the KV pool, at most.

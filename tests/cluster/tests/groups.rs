@@ -170,13 +170,17 @@ async fn a_shape_that_cannot_work_is_refused_with_the_reason() {
             model.served_by("serve").args(&[flag, "5", "--port", "0", "--grpc-port", "0"]).output().await;
         assert!(!status.success() && output.contains(reason), "{output}");
     }
-    let (status, output) = model
-        .served_by("worker")
-        .args(&["--etcd=http://127.0.0.1:1", "--tp=2", "--transfer-ports=7000"])
-        .output()
-        .await;
-    assert!(!status.success() && output.contains("a port for each of this host's 2 ranks"), "{output}");
     let open = ["--etcd", "http://127.0.0.1:1", "--host", "0.0.0.0", "--tp", "2", "--group-hosts", "2"];
     let (status, output) = model.served_by("worker").args(&open).output().await;
     assert!(!status.success() && output.contains("needs --cluster-secret"), "{output}");
+}
+
+#[tokio::test]
+async fn a_group_with_fewer_transfer_ports_than_ranks_still_takes_handoffs() {
+    let (cluster, port) = (Cluster::split(&model()).await, Port::reserve());
+    let flags = ["--tp", "2", "--transport", "tcp", "--transfer-ports", &port.to_string()];
+    let (_prefill, decode) = tokio::join!(cluster.worker("prefill", &[]), cluster.worker("decode", &flags));
+    cluster.router.generate(&Ask::new(prompt(1, 70))).await;
+    assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
+    cluster.finish().await;
 }

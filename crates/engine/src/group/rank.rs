@@ -9,6 +9,7 @@ use std::time::Instant;
 use baton_model::{Checkpoint, Error, Result};
 use baton_transport::TransferAgent;
 use baton_transport::exchange::RankPaths;
+use baton_transport::{StartError, TransportConfig};
 use parking_lot::Mutex;
 
 use super::collective::RankLinks;
@@ -106,7 +107,18 @@ fn load_and_serve(
     let memory = engine.memory().expect("a rank has one device");
     // The transport's threads must not wait for the leader. A leg has two reports, and the scheduler bounds the legs.
     let (report, reports) = mpsc::channel();
-    let agent = TransferAgent::start(transport, memory.clone(), move |it| _ = report.send(RankReply::Transfer(it)));
+    let start = |transport: TransportConfig| {
+        let report = report.clone();
+        TransferAgent::start(transport, memory.clone(), move |it| _ = report.send(RankReply::Transfer(it)))
+    };
+    let agent = match start(transport.clone()) {
+        // A group once needed only one port, and a range that was sized for that must still start it.
+        Err(error @ StartError::Listen { .. }) if transport.ports.is_some() => {
+            tracing::warn!("{error}; this rank takes another port, since --transfer-ports lacks one for each rank");
+            start(TransportConfig { ports: None, ..transport })
+        }
+        started => started,
+    };
     let agent = agent.map_err(|error| Error::Peer(error.to_string()))?;
     shared.agent.get_or_init(|| agent);
     let theirs = shared.clone();
