@@ -14,6 +14,10 @@ use baton_protocol::{Assignment, AssignmentId, Job, JobChoice, Role, SamplingPar
 use baton_sched::{Address, ConnectionId, JobSpec, WorkerCore, WorkerInput, WorkerLimits, WorkerModel};
 use clap::Parser;
 
+/// This is the allocator of `baton` itself.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The layers, heads and vocabulary are Llama-3.1-8B's. The widths change only the time to load.
 const MODEL: GeneratedLlama = GeneratedLlama {
     vocab: 128_256,

@@ -3,7 +3,7 @@
 use baton_protocol::TenantId;
 
 use crate::ids::WorkerJobId;
-use crate::job::{JobClass, JobState};
+use crate::job::{JobClass, JobStage, JobState};
 use crate::shares::ByTenant;
 use crate::table::JobTable;
 
@@ -32,7 +32,8 @@ impl PageClaim {
 pub fn next_claim(jobs: &JobTable, class: JobClass, slots: usize) -> Option<PageClaim> {
     let shares = jobs.shares();
     let (mut owed, mut claims) = (ByTenant::<usize>::new(), Vec::new());
-    for job in jobs.active() {
+    // Walking the jobs by age is much quicker than by urgency, and they are sorted below.
+    for job in jobs.all().filter(|job| job.stage != JobStage::Waiting) {
         if shares.is_shared() {
             *owed.entry(job.tenant()).or_default() += job.owed();
         }

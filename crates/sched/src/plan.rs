@@ -7,6 +7,7 @@ use baton_protocol::Step;
 use rustc_hash::FxHashSet;
 
 use crate::ids::WorkerJobId;
+use crate::job::JobState;
 use crate::limits::WorkerLimits;
 use crate::pacing::StepBudget;
 use crate::recurrent::SavedStates;
@@ -55,10 +56,13 @@ impl<'a> StepPlanner<'a> {
 
     /// Gives `None` if no job has work that can run.
     pub fn plan(mut self) -> Option<PlannedStep> {
-        let running: Vec<WorkerJobId> = self.jobs.active().filter(|job| job.can_run()).map(|job| job.id).collect();
-        let draft_tokens = self.add_decodes(&running);
+        let has_prompt = |job: &&JobState| {
+            job.can_run() && job.sequences.iter().any(|sequence| sequence.unscheduled() > 0 && !sequence.is_decoding())
+        };
+        let prompts: Vec<WorkerJobId> = self.jobs.active().filter(has_prompt).map(|job| job.id).collect();
+        let draft_tokens = self.add_decodes();
         self.inflight.decodes = !self.step.chunks.is_empty();
-        let prompt_tokens = self.add_prompts(&running, self.limits.prefill_tokens - draft_tokens);
+        let prompt_tokens = self.add_prompts(&prompts, self.limits.prefill_tokens - draft_tokens);
         if self.step.chunks.is_empty() {
             return None;
         }
@@ -68,10 +72,10 @@ impl<'a> StepPlanner<'a> {
     }
 
     /// Returns how many draft tokens it took.
-    fn add_decodes(&mut self, running: &[WorkerJobId]) -> usize {
-        let residents: usize = self.jobs.active().map(|job| job.residents().count()).sum();
+    fn add_decodes(&mut self) -> usize {
+        let residents: usize = self.jobs.all().map(|job| job.residents().count()).sum();
         self.spare_pages = residents * self.limits.groups.attention();
-        let sequences = self.choose_decodes(running, residents);
+        let sequences = self.choose_decodes(residents);
         // Half of the prompt budget is always left to prompts.
         let (allowed, mut taken) = (self.limits.prefill_tokens / 2, 0);
         // A draft token attends to as many positions as the token before it.
@@ -117,9 +121,9 @@ impl<'a> StepPlanner<'a> {
         taken
     }
 
-    fn choose_decodes(&mut self, running: &[WorkerJobId], residents: usize) -> Vec<SequenceKey> {
+    fn choose_decodes(&mut self, residents: usize) -> Vec<SequenceKey> {
         let mut sequences = Vec::new();
-        for job in running.iter().map(|&id| &self.jobs[id]) {
+        for job in self.jobs.active().filter(|job| job.can_run()) {
             let can_decode = |&index: &usize| {
                 let sequence = &job.sequences[index];
                 sequence.is_decoding() && job.runnable(index) > 0 || self.may_follow && sequence.can_follow(&job.spec)
@@ -145,6 +149,9 @@ impl<'a> StepPlanner<'a> {
 
     /// Returns how many prompt tokens it took, which is at most `limit`.
     fn add_prompts(&mut self, running: &[WorkerJobId], limit: usize) -> usize {
+        if running.is_empty() {
+            return 0;
+        }
         // Express prompts share the step with no other prompts. They get twice the tokens of its streams, which
         // therefore add only half to their time.
         let express: Vec<WorkerJobId> =

@@ -182,9 +182,7 @@ impl Scheduler {
     }
 
     fn adopt_cached_pages(&mut self, now: Duration) {
-        for id in
-            Vec::from_iter(self.jobs.active().filter(|job| job.is_prefilling() && job.can_run()).map(|job| job.id))
-        {
+        for id in Vec::from_iter(self.jobs.all().filter(|job| job.is_prefilling() && job.can_run()).map(|job| job.id)) {
             let Some(job) = self.jobs.get_mut(id) else { continue };
             self.counters.pool_hits += job.adopt_cached_pages(&self.pool) as u64;
             self.exports.send_ready_pages(job, &self.pool, now, &mut self.outbox);

@@ -290,7 +290,7 @@ impl WorkerCore {
     }
 
     fn budget(&self) -> StepBudget {
-        let residents = self.scheduler.jobs().active().filter(|job| job.can_run()).flat_map(JobState::residents);
+        let residents = self.scheduler.jobs().all().filter(|job| job.can_run()).flat_map(JobState::residents);
         let prompts = residents.filter(|(sequence, _)| !sequence.is_decoding() && sequence.unscheduled() > 0);
         StepBudget::new(
             &self.limits,
