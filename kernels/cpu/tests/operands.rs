@@ -41,7 +41,7 @@ fn page_tables_are_checked() {
     let layout =
         PageLayout { page_tokens: 16, layers: 1, kv_heads: 1, key_dim: 8, value_dim: 8, kv_type: KvType::Bf16 };
     let mut attach = |layout| rig.attach(layout, 2).map(drop);
-    assert_refused(attach(PageLayout { page_tokens: 8, ..layout }), "16 tokens of bf16");
+    assert_refused(attach(PageLayout { page_tokens: 8, ..layout }), "must hold 16 tokens");
     attach(layout).unwrap();
     let mut begin = |tokens, page| {
         rig.begin(PageWork {
