@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use baton_fixtures::generated::GeneratedLlama;
-use baton_tests::{Answer, Ask, Cluster, Model, Router, Worker, prompt, single_worker_answers};
+use baton_tests::{Answer, Ask, Cluster, Model, Router, Worker, prompt, single_worker_answers, until};
 use clap::{Args, ValueEnum};
 use futures::future::join_all;
 use rand::rngs::StdRng;
@@ -91,7 +91,8 @@ pub async fn run(args: ChaosArgs) {
     let scene = Scene { cluster: &cluster, network: &network, workers: &workers };
     scene.recovered().await;
 
-    let load = Load { router: &cluster.router, asks, expected, right: Cell::new(0), is_over: Cell::new(false) };
+    let (right, is_over, faults, progress) = Default::default();
+    let load = Load { router: &cluster.router, asks, expected, right, is_over, faults, progress };
     let inject = async {
         let mut random = StdRng::seed_from_u64(args.seed);
         let mut deck = DECK;
@@ -100,8 +101,10 @@ pub async fn run(args: ChaosArgs) {
                 deck.shuffle(&mut random);
             }
             sleep(CALM).await;
+            load.can_bear_a_fault().await;
             scene.inject(deck[number % deck.len()], &mut random).await;
             scene.recovered().await;
+            load.faults.set(number + 1);
             println!(
                 "  {} faults, {} answers, {} failovers",
                 number + 1,
@@ -111,7 +114,10 @@ pub async fn run(args: ChaosArgs) {
         }
         load.is_over.set(true);
     };
-    tokio::join!(inject, join_all((0..CLIENTS).map(|client| load.client(args.seed * CLIENTS + client))));
+    tokio::join!(
+        inject,
+        join_all((0..CLIENTS).map(|client| load.client(args.seed * CLIENTS + client, &load.progress[client as usize])))
+    );
 
     let failovers = cluster.router.failovers().await;
     assert!(failovers > 0, "no fault met a request");
@@ -143,16 +149,33 @@ struct Load<'a> {
     expected: Vec<Answer>,
     right: Cell<u64>,
     is_over: Cell<bool>,
+    faults: Cell<usize>,
+    /// For each client, how many faults there had been when it sent its request or last got a token.
+    progress: [Cell<usize>; CLIENTS as usize],
 }
 
 impl Load<'_> {
-    async fn client(&self, seed: u64) {
+    /// A router gives a request up at its third lost worker with no token in between, since it may be what kills them. So
+    /// the next fault waits while a request has met two.
+    async fn can_bear_a_fault(&self) {
+        let has_met_two = |progress: &Cell<usize>| self.faults.get() - progress.get() >= 2;
+        until("every request to get a token", async || !self.progress.iter().any(has_met_two)).await;
+    }
+
+    async fn client(&self, seed: u64, progress: &Cell<usize>) {
         let mut random = StdRng::seed_from_u64(seed);
         while !self.is_over.get() {
             let index = random.random_range(0..self.asks.len());
             // A few salts, so that some prompts are cached and most are not.
             let ask = self.asks[index].clone().salted(&random.random_range(0..4).to_string());
-            self.router.generate(&ask).await.assert_same(&self.expected[index]);
+            progress.set(self.faults.get());
+            let mut stream = self.router.open(&ask).await;
+            while stream.advance().await.unwrap() {
+                if stream.so_far.token_count() > 0 {
+                    progress.set(self.faults.get());
+                }
+            }
+            stream.so_far.assert_same(&self.expected[index]);
             self.right.set(self.right.get() + 1);
         }
     }
