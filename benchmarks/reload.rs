@@ -35,7 +35,8 @@ fn main() -> Result<()> {
     let config = url.map_or(StoreConfig::Folder { path: folder.path().into(), max_bytes: 1 << 30 }, StoreConfig::Redis);
     let (announce, events) = channel();
     let memory = Arc::new(KvMemory::host(LAYOUT, LAYOUT.pages_for(TOKENS))?);
-    let store = Store::open(config, Arc::new(memory.clone()), move |event| announce.send(event).unwrap_or_default())?;
+    let store =
+        Store::open(config, Arc::new(memory.clone()), None, move |event| announce.send(event).unwrap_or_default())?;
 
     let mut times = vec![Vec::new(); steps.len()];
     for pass in 0..PASSES {

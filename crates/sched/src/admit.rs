@@ -44,7 +44,7 @@ impl Admission {
             kv = prompt.start_choice();
         }
         let start = imported.unwrap_or(kv.computed);
-        kv.aim_at(start, pool);
+        kv.prepare_import(start, pool);
         let final_tokens = job.final_tokens(sequence);
         let full = (sequence.tokens.len().div_ceil(page_tokens) + 1).min(final_tokens.div_ceil(page_tokens));
         let window = full.min(window_reach(start, final_tokens, pool, limits));

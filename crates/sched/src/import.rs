@@ -29,8 +29,8 @@ pub enum PageOrigin {
     Storage,
 }
 
-/// Asks an origin for what a job lacks to resume after `end` tokens.
-struct PageWish {
+/// An import brings, from `origin`, what a job lacks to resume after `end` tokens.
+struct ImportTarget {
     origin: PageOrigin,
     end: usize,
     /// The sequence's own tables have a page for every position up to there, and all are to be filled.
@@ -135,8 +135,8 @@ impl Imports {
                 _ if self.has_storage => reusable * self.groups.page_tokens(),
                 _ => continue,
             };
-            let wish = PageWish { origin, end, is_dense: self.groups.is_all_full() };
-            if self.start(job, wish, pool, now, outbox) {
+            let target = ImportTarget { origin, end, is_dense: self.groups.is_all_full() };
+            if self.start(job, target, pool, now, outbox) {
                 return;
             }
         }
@@ -151,7 +151,7 @@ impl Imports {
     fn start(
         &mut self,
         job: &mut JobState,
-        PageWish { origin, end, is_dense }: PageWish,
+        ImportTarget { origin, end, is_dense }: ImportTarget,
         pool: &PagePool,
         now: Duration,
         outbox: &mut Outbox,
@@ -166,7 +166,7 @@ impl Imports {
         let mut ahead = None;
         if matches!(origin, PageOrigin::PrefixSource | PageOrigin::Storage) && !is_dense {
             let fork = ahead.insert(kv.fork(usize::MAX));
-            fork.aim_at(end, pool);
+            fork.prepare_import(end, pool);
             if !fork.grow(Reach::all(end_page), pool, 0) {
                 return false;
             }
@@ -176,8 +176,8 @@ impl Imports {
             PageOrigin::Storage if is_dense => every_place(groups.attention(), first_page..end_page).collect(),
             _ => groups.missing(first_page, end),
         };
-        let target = ahead.as_ref().unwrap_or(kv);
-        let lease = target.pin(&places, target.state.as_ref().and_then(RecurrentState::incoming), pool);
+        let filled = ahead.as_ref().unwrap_or(kv);
+        let lease = filled.pin(&places, filled.state.as_ref().and_then(RecurrentState::incoming), pool);
         let (transfer, pages, key) =
             (outbox.new_transfer(), lease.pages().to_vec(), |place| groups.key_at(names, place));
 
@@ -224,7 +224,7 @@ impl Imports {
         let is_stored =
             |place: PagePlace| found.get((place.number - from) * parts + place.part.min(parts - 1)) == Some(&true);
         let prefix = groups.full_prefix(from, most, is_stored);
-        if let (Some(SequenceKv { state: Some(state), .. }), true) = (&mut job.sequences[0].kv, groups.has_full()) {
+        if let Some(SequenceKv { state: Some(state), .. }) = &mut job.sequences[0].kv {
             state.note_branch(prefix);
         }
         let point = groups.resume_point(from, prefix, is_stored);
@@ -236,7 +236,8 @@ impl Imports {
             && (point - from) * parts <= 2 * groups.missing(from, end).len()
             && every_place(parts, from..point).all(is_stored)
             && job.sequences[0].kv.as_mut().is_some_and(|kv| kv.grow(Reach::all(point), pool, 0));
-        if is_cancelled || !self.start(job, PageWish { origin: PageOrigin::Storage, end, is_dense }, pool, now, outbox)
+        if is_cancelled
+            || !self.start(job, ImportTarget { origin: PageOrigin::Storage, end, is_dense }, pool, now, outbox)
         {
             job.begin_running(now);
         }

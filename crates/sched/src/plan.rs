@@ -148,14 +148,14 @@ impl<'a> StepPlanner<'a> {
     }
 
     /// Returns how many prompt tokens it took, which is at most `limit`.
-    fn add_prompts(&mut self, running: &[WorkerJobId], limit: usize) -> usize {
-        if running.is_empty() {
+    fn add_prompts(&mut self, prompts: &[WorkerJobId], limit: usize) -> usize {
+        if prompts.is_empty() {
             return 0;
         }
         // Express prompts share the step with no other prompts. They get twice the tokens of its streams, which
         // therefore add only half to their time.
         let express: Vec<WorkerJobId> =
-            running.iter().copied().filter(|&id| self.jobs.express().contains(id)).collect();
+            prompts.iter().copied().filter(|&id| self.jobs.express().contains(id)).collect();
         if !express.is_empty() {
             let beside_streams = self.budget.mixed_prefill_tokens.max(2 * self.step.chunks.len());
             let taken =
@@ -166,12 +166,12 @@ impl<'a> StepPlanner<'a> {
         }
         let budget = prompt_budget(self.jobs, self.limits, &self.budget).min(limit);
         if !self.jobs.shares().is_shared() {
-            return self.take_prompts(running, budget);
+            return self.take_prompts(prompts, budget);
         }
         // What a tenant cannot use goes to the next.
         let (mut offered, mut taken) = (0, 0);
         for portion in
-            turns::share_prompts(self.jobs, running, &self.decodes, budget, limit, self.limits.prefill_tokens)
+            turns::share_prompts(self.jobs, prompts, &self.decodes, budget, limit, self.limits.prefill_tokens)
         {
             offered += portion.tokens;
             taken += self.take_prompts(&portion.jobs, offered - taken);

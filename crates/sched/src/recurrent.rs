@@ -79,8 +79,11 @@ impl RecurrentState {
         }
     }
 
+    /// A cache has this many of the full groups' leading pages. Without such a group, nothing shows where prompts part.
     pub fn note_branch(&mut self, pages: usize) {
-        self.branch = self.branch.max(pages);
+        if self.groups.has_full() {
+            self.branch = self.branch.max(pages);
+        }
     }
 
     /// Makes the next chunk start from `snapshot`, which was taken at the end of this many `pages`. An empty lease is

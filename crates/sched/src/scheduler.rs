@@ -364,7 +364,7 @@ impl Scheduler {
             self.preempt(victim, now);
             return true;
         }
-        // While steps follow each other, a stream is never between two of them, where it could give up its pages.
+        // A stream can give up its pages only with no step in flight, which never happens while steps overlap.
         let later = PageHolders { after_steps: true, ..self.holders() };
         if self.limits.overlaps
             && later.victim_for_claim(claim, pages, capacity, page_tokens).is_some()

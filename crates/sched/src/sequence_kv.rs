@@ -184,7 +184,7 @@ impl SequenceKv {
         } else {
             groups.resume_point(from, prefix, is_cached)
         };
-        if let (Some(state), true) = (&mut self.state, groups.has_full()) {
+        if let Some(state) = &mut self.state {
             state.note_branch(prefix);
         }
         if point <= from {
@@ -212,7 +212,7 @@ impl SequenceKv {
 
     /// Prepares for a transfer to bring what it lacks to resume after `tokens`. It must be grown afterwards, and cannot
     /// go on from where it was.
-    pub fn aim_at(&mut self, tokens: usize, pool: &PagePool) {
+    pub fn prepare_import(&mut self, tokens: usize, pool: &PagePool) {
         if tokens > self.computed {
             let pages = tokens / self.groups.page_tokens();
             self.release_before(pages);
@@ -239,17 +239,17 @@ impl SequenceKv {
 /// Steps.
 impl SequenceKv {
     /// Gives a step the block tables, and what it must keep until it ends.
-    pub fn lend(&mut self) -> (Vec<BlockTable>, Rc<StepHold>) {
-        let lend = |table: &mut GroupTable| {
+    pub fn enter_step(&mut self) -> (Vec<BlockTable>, Rc<StepHold>) {
+        let share = |table: &mut GroupTable| {
             let new = || BlockTable { first: table.first, pages: table.lease.pages().into() };
             table.for_steps.get_or_insert_with(new).clone()
         };
         let hold = Rc::default();
         self.last_step = Rc::downgrade(&hold);
-        (self.tables.iter_mut().map(lend).collect(), hold)
+        (self.tables.iter_mut().map(share).collect(), hold)
     }
 
-    /// Gives the copies that its first step makes. It must have been [lent](Self::lend) to that step.
+    /// Gives the copies that its first step makes. It must have [entered](Self::enter_step) that step.
     pub fn take_copies(&mut self, copies: &mut Vec<(PageId, PageId)>) {
         let number = self.computed / self.groups.page_tokens();
         for (source, table) in std::mem::take(&mut self.copy_from).into_iter().zip(&self.tables) {

@@ -68,7 +68,7 @@ impl InflightStep {
         let Some(kv) = &mut sequence.kv else { return };
         let (start, end) = (kv.scheduled, kv.scheduled + count);
         kv.scheduled = end;
-        let (tables, hold) = kv.lend();
+        let (tables, hold) = kv.enter_step();
         kv.take_copies(&mut step.copies);
         let span = ChunkSpan { start, end, prompt_tokens, known_tokens, may_publish: !kv.is_foreign };
         let (state, snapshot) =

@@ -51,16 +51,9 @@ pub struct Store {
 
 impl Store {
     /// `on_event` must not block. It runs on the store's threads, or within a call that refuses or cancels a job.
-    pub fn open(
-        config: StoreConfig,
-        pages: Arc<dyn WholePages>,
-        on_event: impl Fn(StoreEvent) + Send + Sync + 'static,
-    ) -> Result<Self, OpenError> {
-        Self::open_grouped(config, pages, None, on_event)
-    }
-
+    ///
     /// With `layers`, it also reads the entries that were stored before the model's layers were put in groups.
-    pub fn open_grouped(
+    pub fn open(
         config: StoreConfig,
         pages: Arc<dyn WholePages>,
         layers: Option<GroupedLayers>,

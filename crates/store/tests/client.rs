@@ -66,7 +66,7 @@ impl Client {
         let memory = Arc::new(KvMemory::host(layout, 256).unwrap());
         let (announce, events) = channel();
         let store =
-            Store::open(config, Arc::new(memory.clone()), move |event| announce.send(event).unwrap_or_default())?;
+            Store::open(config, Arc::new(memory.clone()), None, move |event| announce.send(event).unwrap_or_default())?;
         Ok(Self { store, events, memory: Pages(memory) })
     }
 

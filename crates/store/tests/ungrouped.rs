@@ -22,7 +22,7 @@ fn each_groups_page_is_cut_from_an_entry_of_the_whole_model() {
     let layers = GroupedLayers { groups, layout, places: vec![(1, 0), (0, 0), (1, 1), (0, 1)] };
     let (memory, (announce, events)) = (Arc::new(KvMemory::host(layout, 8).unwrap()), channel());
     let on_event = move |event| announce.send(event).unwrap_or_default();
-    let store = Store::open_grouped(config(), Arc::new(memory.clone()), Some(layers), on_event).unwrap();
+    let store = Store::open(config(), Arc::new(memory.clone()), Some(layers), on_event).unwrap();
 
     // One page of its own stands between those that must be cut.
     let key = |(page, group)| groups.key(&name(page), group);

@@ -279,7 +279,7 @@ fn open_store(
         (None, Some(url)) => baton_store::StoreConfig::Redis(url.clone()),
         (None, None) => return Ok(None),
     };
-    Ok(Some(Store::open_grouped(config, pages, layers, move |event| inbox.send_input(storage_input(event)))?))
+    Ok(Some(Store::open(config, pages, layers, move |event| inbox.send_input(storage_input(event)))?))
 }
 
 fn describe(

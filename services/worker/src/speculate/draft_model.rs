@@ -136,7 +136,7 @@ impl DraftModel {
     fn reserve(&self, DraftCandidate { sequence, kv, .. }: &mut DraftCandidate, count: usize) -> bool {
         let (info, length) = (self.engine.info(), sequence.tokens.len() + count);
         let is_known = sequence.tokens[kv.computed..].iter().all(|&id| (id as usize) < info.vocab_size);
-        let pages = kv.pages.get_or_insert_with(|| self.pool.lookup(&[]));
+        let pages = kv.pages.get_or_insert_with(|| self.pool.empty_table());
         is_known && length <= info.max_length && self.pool.grow(pages, info.groups.pool_pages(length), 0)
     }
 
