@@ -33,7 +33,7 @@ pub struct TransferAgent {
 }
 
 impl TransferAgent {
-    /// `report` must not block. It runs on the transport's threads, or within [`obey`](Self::obey).
+    /// `report` must not block. It runs on the transport's threads, or within [`carry_out`](Self::carry_out).
     pub fn start(
         config: TransportConfig,
         memory: Arc<KvMemory>,
@@ -50,7 +50,7 @@ impl TransferAgent {
     }
 
     /// This never blocks.
-    pub fn obey(&self, command: TransferCommand) {
+    pub fn carry_out(&self, command: TransferCommand) {
         match command {
             TransferCommand::Accept { pages, transfers } => {
                 for (ticket, &(id, _)) in self.transport.accept_parts(&pages, &transfers).into_iter().zip(&transfers) {

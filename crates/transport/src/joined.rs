@@ -26,7 +26,7 @@ pub trait RankAgents: Send + Sync {
 
 impl RankAgents for TransferAgent {
     fn order(&self, _rank: usize, command: TransferCommand) {
-        self.obey(command);
+        self.carry_out(command);
     }
 
     fn stop(&self) {

@@ -62,7 +62,7 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
             match protocol::receive(&leader).map(|(command, _)| (command, theirs.agent.get())) {
                 Ok((LeaderCommand::Stop, _)) => break Ok(()),
                 Ok((LeaderCommand::Failed(reason), _)) => break Err(lost("the group has failed", reason)),
-                Ok((LeaderCommand::Transfer(command), Some(agent))) => agent.obey(command),
+                Ok((LeaderCommand::Transfer(command), Some(agent))) => agent.carry_out(command),
                 Ok((command, _)) => _ = commands.send(command),
                 Err(error) => break Err(leader_lost(error)),
             }

@@ -32,7 +32,7 @@ impl RankAgents for Arc<TestRanks> {
         if let Some(held) = &mut *held.lock().unwrap() {
             return held.push(command);
         }
-        agent.obey(command);
+        agent.carry_out(command);
     }
 
     fn stop(&self) {
@@ -138,7 +138,7 @@ fn a_lost_rank_fails_the_transfer_but_only_once_every_rank_is_fenced() {
     eventually("the other leg is cancelled", || held.lock().unwrap().as_ref().is_some_and(|held| !held.is_empty()));
     assert!(receiver.events.try_recv().is_err() && !receiver.is_guarded(0) && receiver.is_guarded(1));
     let commands = held.lock().unwrap().take().unwrap();
-    commands.into_iter().for_each(|command| slow.obey(command));
+    commands.into_iter().for_each(|command| slow.carry_out(command));
     assert!(matches!(receiver.outcome(), Err(Link(_))), "the first failure is the one reported");
     assert!(!receiver.is_guarded(1) && sender.outcome().is_err());
 }
