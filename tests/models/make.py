@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes a tiny random checkpoint of each family into fixtures/, with what transformers computes from it.
+"""Writes a tiny random checkpoint of each entry of families/ into fixtures/, with what transformers computes from it.
 
     python make.py [NAME ...]      # needs torch, torchvision, transformers, peft and pillow
 
@@ -13,12 +13,12 @@ Each folder's expected.json holds:
   bfloat16               transformers' own error in bfloat16: mean and max over logprobs, and the embeddings' distance
 """
 
+import importlib
 import json
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ import quantize
 import tokenizers
 import torch
 import transformers
+from fixture import SHAPE, Fixture, Json
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -36,136 +37,10 @@ PROMPT_LENGTHS = (90, 37)
 GENERATED = 8
 # A token's experts must stay the same in this many trials, with this much relative noise in what the router reads.
 TRIALS, NOISE = 64, 0.04
-Json = dict[str, Any]
-
-SHAPE: Json = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
-
-
-@dataclass
-class Fixture:
-    model_type: str
-    config: Json = field(default_factory=dict)
-    dtype: torch.dtype = torch.bfloat16
-    shard_size: str = "1GB"
-    adapters: dict[str, Json] = field(default_factory=dict)
-    # The quantization_config, and what stores a projection in that format.
-    quantization: tuple[Json, Callable[[torch.Tensor], quantize.Stored]] | None = None
-
-
-def rope(kind: str, **settings: float) -> Json:
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **settings}}
-
-
-def int4(method: str, **settings: object) -> Json:
-    return {"quant_method": method, "bits": 4, "group_size": quantize.GROUP, **settings}
-
-
-def fp8(block: int) -> tuple[Json, Callable[[torch.Tensor], quantize.Stored]]:
-    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [block] * 2}
-    return config, partial(quantize.fp8, block=block)
-
-
-def lfm2(pattern: str) -> Json:
-    """Each `A` is a layer with attention, and each `c` one with a convolution. The feed-forward block is 48 wide."""
-    layer_types = ["full_attention" if kind == "A" else "conv" for kind in pattern]
-    return {"num_hidden_layers": len(pattern), "layer_types": layer_types, "block_multiple_of": 16}
-
-
-HEAD: Json = {"head_dim": 16}
-WINDOW: Json = {"sliding_window": 20}
-EXPERTS: Json = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-DEEPSEEK: Json = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 32,
-    "qk_rope_head_dim": 16,
-    "v_head_dim": 16,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 16,
-    "n_group": 4,
-    "topk_group": 2,
-    "routed_scaling_factor": 1.5,
-} | rope("yarn", factor=8.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=0.707)
-ADAPTERS: dict[str, Json] = {
-    "attention": {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]},
-    "everything": {"r": 6, "lora_alpha": 3, "target_modules": "all-linear", "use_rslora": True},
-}
-TEXT: Json = SHAPE | {"model_type": "llama", "vocab_size": 272}
-TOWER: Json = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-
-FAMILIES = {
-    "llama2": Fixture(
-        "llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, torch.half, "60KB"
-    ),
-    "llama_linear": Fixture("llama", rope("linear", factor=4.0) | {"tie_word_embeddings": True}, torch.float32),
-    "llama3": Fixture(
-        "llama",
-        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
-        adapters=ADAPTERS,
-    ),
-    "llama_yarn": Fixture("llama", rope("yarn", factor=4.0, original_max_position_embeddings=64)),
-    "mistral": Fixture("mistral", WINDOW),
-    "qwen2": Fixture("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
-    "qwen3": Fixture("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-    "gemma": Fixture("gemma", HEAD | {"num_key_value_heads": 1}),
-    "gemma2": Fixture(
-        "gemma2",
-        HEAD | WINDOW | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
-    ),
-    "stablelm": Fixture("stablelm", {"use_qkv_bias": True}),
-    "stablelm_parallel": Fixture("stablelm", {"use_parallel_residual": True, "qk_layernorm": True}),
-    "cohere": Fixture("cohere", {"use_qk_norm": True, "logit_scale": 0.75}),
-    "glm": Fixture("glm", HEAD, adapters=ADAPTERS),
-    "glm4": Fixture("glm4", HEAD),
-    "mixtral": Fixture("mixtral", {"num_local_experts": 4, "intermediate_size": 32}),
-    "qwen2_moe": Fixture("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 48, "mlp_only_layers": [0]}),
-    "qwen3_moe": Fixture("qwen3_moe", HEAD | EXPERTS | {"norm_topk_prob": True}),
-    "deepseek_v2": Fixture("deepseek_v2", DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
-    "deepseek_v3": Fixture("deepseek_v3", DEEPSEEK | {"q_lora_rank": 48}),
-    "deepseek_v3_fp8": Fixture("deepseek_v3", DEEPSEEK | {"q_lora_rank": 144}, quantization=fp8(128)),
-    "lfm2": Fixture("lfm2", lfm2("ccAcAcAc"), adapters=ADAPTERS),
-    # Its state needs two pages, and is longer than a short chunk.
-    "lfm2_long_bias": Fixture("lfm2", lfm2("AccA") | {"conv_L_cache": 12, "conv_bias": True}),
-    "awq": Fixture("llama", {}, torch.half, quantization=(int4("awq", version="gemm", zero_point=True), quantize.awq)),
-    "gptq": Fixture(
-        "qwen2", {}, torch.half, quantization=(int4("gptq", sym=False), partial(quantize.gptq, act_order=False))
-    ),
-    "gptq_act_order": Fixture(
-        "mixtral",
-        {"num_local_experts": 4},
-        torch.half,
-        quantization=(int4("gptq", sym=False, desc_act=True), partial(quantize.gptq, act_order=True)),
-    ),
-    "llava": Fixture(
-        "llava",
-        {
-            "text_config": TEXT,
-            "vision_config": TOWER | {"num_hidden_layers": 3, "image_size": 35, "patch_size": 7},
-            "image_token_index": 256,
-        },
-    ),
-    "idefics3": Fixture(
-        "idefics3",
-        {
-            "text_config": TEXT,
-            "vision_config": TOWER | {"num_hidden_layers": 2, "image_size": 32, "patch_size": 8},
-            "image_token_id": 256,
-            "pad_token_id": None,
-        },
-    ),
+FAMILIES: dict[str, Fixture] = {
+    name: fixture
+    for file in sorted((Path(__file__).parent / "families").glob("*.py"))
+    for name, fixture in importlib.import_module(f"families.{file.stem}").FAMILIES.items()
 }
 
 
@@ -363,6 +238,8 @@ def make(name: str) -> None:
         save_file(stored, folder / "model.safetensors")
         edit_json(folder / "config.json", quantization_config=fixture.quantization[0])
     (folder / "generation_config.json").unlink()
+    if fixture.publish:
+        fixture.publish(folder)
 
 
 if __name__ == "__main__":

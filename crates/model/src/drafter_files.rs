@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{ConfigFields, DecoderConfig, DrafterConfig, ModelConfig, MtpNames};
+use crate::config::{ConfigFields, DecoderConfig, DrafterConfig, LayerConfig, ModelConfig, MtpNames};
 use crate::tensors::Tensors;
 use crate::{Error, Result, ensure};
 
@@ -57,10 +57,11 @@ impl DrafterFiles {
     fn mtp(model: &ModelConfig, tensors: &Tensors) -> Result<Self> {
         let decoder = &model.decoder;
         ensure!(decoder.draft_layers > 0, Unsupported, "config.json has no num_nextn_predict_layers above 0");
-        let names = MtpNames::after_last_layer("model.", decoder.layers);
+        let names = MtpNames::after_last_layer("model.", decoder.layers.len());
         let has = |name: &str| tensors.find(&format!("{name}.weight")).is_some();
         ensure!(has(&names.token_norm), Unsupported, "the checkpoint was saved without its MTP layer, {}", names.layer);
-        let router = decoder.experts.as_ref().map(|experts| format!("{}.{}.gate", names.layer, experts.block_name));
+        let experts = decoder.layers.iter().find_map(LayerConfig::experts);
+        let router = experts.map(|experts| format!("{}.{}.{}", names.layer, experts.name, experts.router));
         let config = DrafterConfig::mtp(decoder, model.quantization, names, router.as_deref().is_some_and(has));
         Ok(Self { config, tensors: None, token_ids: None, canonical: "mtp".into() })
     }

@@ -5,11 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, PageWork, Rotary, RowToken, SequenceRows, Storage, View};
+use baton_kernels::{Backend, Norm, PageWork, RowToken, SequenceRows, Storage, View};
 use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
 
-use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTable, ShardLinks, TokenEmbedding, VisionEncoder};
+use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTables, ShardLinks, TokenEmbedding, VisionEncoder};
 use crate::config::DecoderConfig;
 use crate::drafter::{Drafter, ModelParts, Taps};
 use crate::loader::WeightLoader;
@@ -60,8 +60,7 @@ struct DecoderStack {
     head: Option<LmHead>,
     logit_rows: usize,
     taps: Taps,
-    rotary_table: RotaryTable,
-    rotary: ScratchBuffer,
+    rotary: RotaryTables,
     residual: ScratchBuffer,
     narrowed: ScratchBuffer,
 }
@@ -98,7 +97,7 @@ impl LoadedModel {
         loader.prepare(batch.tokens())?;
         let scratch = loader.scratch()?;
         let targets = loader.finish(&config.decoder, &slice)?;
-        let adapters = LoraSet::new(targets, slice.layers, config.decoder.layers);
+        let adapters = LoraSet::new(targets, slice.layers, config.decoder.layers.len());
         Ok(Self {
             links: ShardLinks::new(shard),
             adapters,
@@ -231,8 +230,7 @@ impl DecoderStack {
             head,
             logit_rows,
             taps: Taps::new(loader, taps, slice.layers.clone(), model.hidden),
-            rotary_table: RotaryTable::new(model.rope.clone()),
-            rotary: loader.buffer(ScratchSlot::Rotary, model.rope.dims()),
+            rotary: RotaryTables::new(loader, &model.layers[slice.layers.clone()]),
             residual: loader.buffer(ScratchSlot::Residual, model.hidden),
             narrowed: loader.buffer(ScratchSlot::Narrowed, model.hidden),
         })
@@ -262,14 +260,12 @@ impl DecoderStack {
             }
         }
         let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
-        let table = pass.view(self.rotary, tokens.len());
-        pass.backend.write(&self.rotary_table.rows(positions), table)?;
-        let rotary = Rotary { table, start: 0, interleaved: self.rotary_table.rope.interleaved };
+        let positions = self.rotary.write(pass, &Vec::from_iter(positions))?;
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             self.taps.take(pass, index, residual)?;
-            let stored = layer.store(pass, normed, rotary)?;
+            let stored = layer.store(pass, normed, positions[index])?;
             // Once the last layer's KV or state is stored, only the rows that give outputs matter.
             let is_last = self.final_norm.is_some() && index + 1 == self.layers.len() && !self.taps.has_end();
             let only = (is_last && wanted.rows.len() < residual.rows).then_some(wanted.rows.as_slice());

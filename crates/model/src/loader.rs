@@ -37,6 +37,11 @@ impl ProjectionPart {
     pub fn heads(name: String, all: usize, heads: &Range<usize>, width: usize) -> Self {
         Self { name, outputs: all * width, take: heads.start * width..heads.end * width }
     }
+
+    /// Finds this part in a tensor of `outputs` outputs, in which its projection starts at `offset`.
+    pub fn within(&self, offset: usize, outputs: usize) -> Self {
+        Self { name: self.name.clone(), outputs, take: offset + self.take.start..offset + self.take.end }
+    }
 }
 
 /// A projection, or this rank's outputs of one.
@@ -328,7 +333,7 @@ impl<'a> WeightLoader<'a> {
 
     /// Returns the targets for adapters. It refuses a layer with a tensor that nothing read.
     pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<Vec<AdapterTarget>> {
-        let stored_layers = model.layers.saturating_add(model.draft_layers);
+        let stored_layers = model.layers.len().saturating_add(model.draft_layers);
         self.refuse_unused(|name| {
             let layer = name.strip_prefix(self.prefix).and_then(layer_of);
             layer.is_some_and(|layer| slice.layers.contains(&layer) || layer >= stored_layers)

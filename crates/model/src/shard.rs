@@ -6,7 +6,7 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{CacheKind, KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{CachePlan, DecoderConfig, LayerPlace};
+use crate::config::{AttentionConfig, CachePlan, DecoderConfig, LayerPlace};
 use crate::{Error, Result, ensure};
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
@@ -63,7 +63,8 @@ impl Slice {
     pub(crate) fn new(model: &DecoderConfig, shard: Shard, kv_type: KvType) -> Result<Self> {
         let Shard { rank, ranks, stage, stages } = shard;
         ensure!(rank < ranks && stage < stages, Unsupported, "a group has no member {shard:?}");
-        let DecoderConfig { layers, heads, kv_heads, .. } = *model;
+        let (layers, attention) = (model.layers.len(), model.first_attention());
+        let AttentionConfig { heads, kv_heads, .. } = *attention;
         ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
         ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the model's {heads} attention heads");
 
@@ -78,7 +79,7 @@ impl Slice {
             let mine = share(group, rank - team.start, team.len());
             (kv_head * group + mine.start..kv_head * group + mine.end, kv_head..kv_head + 1)
         };
-        let (key_dim, value_dim) = model.cached_dims();
+        let (key_dim, value_dim) = attention.cached_dims();
         let layout =
             PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: kv_heads.len(), key_dim, value_dim, kv_type };
         let cache = CachePlan::new(&model.layer_caches(), layout.head_bytes())
@@ -105,7 +106,7 @@ impl Slice {
         slice.cache.places = vec![LayerPlace { group: 0, slot: self.slots.end - 1, state_offset: 0 }];
         let mut layer = layer.clone();
         if let CacheKind::Window(keys) = self.cache.groups.kinds()[0] {
-            layer.windows = vec![Some(layer.windows[0].map_or(keys, |own| own.min(keys)))];
+            layer.each_attention(|_, attention| attention.window = Some(attention.window.unwrap_or(keys).min(keys)));
         }
         Ok((layer, slice))
     }

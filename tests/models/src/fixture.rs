@@ -73,7 +73,11 @@ impl Outcome {
 }
 
 impl Fixture {
+    /// `BATON_TEST_FIXTURES` may list, with commas, the only ones to run.
     pub fn all() -> Vec<Self> {
+        if let Ok(names) = std::env::var("BATON_TEST_FIXTURES") {
+            return names.split(',').map(Self::named).collect();
+        }
         let folders = fs::read_dir(crate::path("fixtures")).unwrap();
         let mut all: Vec<_> = folders.map(|entry| Self::at(&entry.unwrap().path())).collect();
         all.sort_by(|a, b| a.name.cmp(&b.name));

@@ -31,7 +31,7 @@ impl ShortConvolution {
         has_bias: bool,
         state: StatePlace,
     ) -> Result<Self> {
-        let (hidden, width) = (model.hidden, model.hidden / model.kv_heads);
+        let (hidden, width) = (model.hidden, model.hidden / model.first_attention().kv_heads);
         let channels = slice.kv_heads.start * width..slice.kv_heads.end * width;
         let parts = [0, hidden, 2 * hidden].map(|offset| ProjectionPart {
             name: format!("{name}.in_proj"),

@@ -121,7 +121,7 @@ impl VisionEncoder {
             self.attend(pass, layer, residual)?;
         } else {
             let normed = pass.norm(residual, &layer.before_mlp, self.normed)?;
-            layer.mlp.run(pass, normed, WriteMode::Add, residual)?;
+            layer.mlp.run(pass, normed, WriteMode::Add(1.0), residual)?;
         }
         self.halves_done = Some(done + 1);
         Ok(None)
@@ -138,7 +138,7 @@ impl VisionEncoder {
         ensure!(patch_values.len() == patches.len(), BadStep, "a tile has {} values", patches.len());
         pass.backend.write(patch_values, patches)?;
         pass.backend.copy(self.positions, 1.0, residual)?;
-        pass.project_shared(patches, &self.patch_embedding, WriteMode::Add, of_patches)?;
+        pass.project_shared(patches, &self.patch_embedding, WriteMode::Add(1.0), of_patches)?;
         if let EncoderEnds::Clip { first_norm, .. } = &self.ends {
             pass.backend.norm(residual, first_norm, residual)?;
         }
@@ -172,7 +172,7 @@ impl VisionEncoder {
         let scale = ((own.columns / self.own_heads) as f32).powf(-0.5);
         pass.backend.attend_all(qkv, self.own_heads, scale, own)?;
         pass.links.all_gather(pass.backend, attended, &self.head_columns)?;
-        pass.project_shared(attended, &layer.output, WriteMode::Add, residual)
+        pass.project_shared(attended, &layer.output, WriteMode::Add(1.0), residual)
     }
 }
 

@@ -2,53 +2,143 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Norm, Rotary, View};
+use baton_kernels::{Activation, Attention, Norm, Rotary, View};
 
 use super::ForwardPass;
-use crate::config::{DecoderConfig, HeadNorm};
+use crate::config::{AttentionConfig, HeadNorm, NormStyle, OutputGate};
 use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Slice};
 
 pub struct GqaAttention {
-    qkv: Linear,
+    /// This projection has the queries, the keys, the values and any gate, in that order.
+    projection: Linear,
+    /// These are the columns of those four.
+    columns: [Range<usize>; 4],
     /// The first norm is for queries, and the second for keys.
     head_norms: Option<[Norm; 2]>,
-    query_columns: usize,
+    across: Option<AcrossHeads>,
     projected: ScratchBuffer,
+    /// This holds attention's output until it is gated.
+    ungated: Option<ScratchBuffer>,
+}
+
+/// A norm across heads needs all of them. So every rank computes all keys, which are few, and gathers the queries.
+struct AcrossHeads {
+    queries: ScratchBuffer,
+    /// This lists each rank's columns of the queries.
+    shares: Vec<Range<usize>>,
+    own_keys: Range<usize>,
 }
 
 impl GqaAttention {
-    pub fn load(loader: &mut WeightLoader, name: &str, model: &DecoderConfig, slice: &Slice) -> Result<Self> {
-        let parts = [
-            ProjectionPart::heads(format!("{name}.q_proj"), model.heads, &slice.heads, model.head_dim),
-            ProjectionPart::heads(format!("{name}.k_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
-            ProjectionPart::heads(format!("{name}.v_proj"), model.kv_heads, &slice.kv_heads, model.head_dim),
-        ];
-        let qkv = loader.linear(&parts, model.attention_inputs, model.qkv_bias)?;
-        let head_norms = match model.head_norm {
+    /// `shares` lists each rank's columns of all heads' queries.
+    pub fn load(
+        loader: &mut WeightLoader,
+        name: &str,
+        config: &AttentionConfig,
+        style: NormStyle,
+        slice: &Slice,
+        shares: Vec<Range<usize>>,
+    ) -> Result<Self> {
+        let is_across = config.head_norm == Some(HeadNorm::Across);
+        let key_heads = if is_across { 0..config.kv_heads } else { slice.kv_heads.clone() };
+        let parts = stored_parts(name, config, slice, &key_heads);
+        let mut end = 0;
+        let columns = parts.each_ref().map(|parts| {
+            let start = end;
+            end += parts.iter().map(|part| part.take.len()).sum::<usize>();
+            start..end
+        });
+        let projection = loader.linear(&parts.concat(), config.inputs, config.qkv_bias)?;
+
+        let own = |heads: &Range<usize>| heads.start * config.head_dim..heads.end * config.head_dim;
+        let mut norm = |stored, name: String, heads, own| head_norm(loader, &name, config, style, stored, heads, own);
+        let head_norms = match config.head_norm {
             Some(stored) => Some([
-                head_norm(loader, &format!("{name}.q"), model, stored, model.heads, parts[0].take.clone())?,
-                head_norm(loader, &format!("{name}.k"), model, stored, model.kv_heads, parts[1].take.clone())?,
+                norm(stored, format!("{name}.q"), config.heads, own(&slice.heads))?,
+                norm(stored, format!("{name}.k"), config.kv_heads, own(&slice.kv_heads))?,
             ]),
             None => None,
         };
-        let projected = loader.buffer(ScratchSlot::Projected, qkv.outputs).bf16();
-        Ok(Self { qkv, head_norms, query_columns: parts[0].take.len(), projected })
+        let across = is_across.then(|| AcrossHeads {
+            queries: loader.buffer(ScratchSlot::Wide, config.outputs()).bf16(),
+            shares,
+            own_keys: own(&slice.kv_heads),
+        });
+        let projected = loader.buffer(ScratchSlot::Projected, projection.outputs).bf16();
+        let ungated = config.gate.map(|_| loader.buffer(ScratchSlot::Mixed, columns[0].len()).bf16());
+        Ok(Self { projection, columns, head_norms, across, projected, ungated })
     }
 
     /// Stores the rows' keys and values, and returns their queries.
-    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
-        let qkv = pass.project_into(input, &self.qkv, self.projected)?;
-        let values_start = self.query_columns.midpoint(qkv.columns);
-        let queries = qkv.columns(0..self.query_columns);
-        let keys = qkv.columns(self.query_columns..values_start);
-        let values = qkv.columns(values_start..qkv.columns);
-        match &self.head_norms {
-            Some(norms) => pass.backend.norm_and_store(layer, norms, rotary, [queries, keys, values])?,
-            None => pass.backend.rotate_and_store(layer, Some(rotary), queries, keys, Some(values))?,
+    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Option<Rotary>) -> Result<View> {
+        let projected = pass.project_into(input, &self.projection, self.projected)?;
+        let [mut queries, mut keys, values, _] = self.columns.clone().map(|columns| projected.columns(columns));
+        match (&self.head_norms, &self.across, rotary) {
+            (Some(norms), Some(across), _) => {
+                let all = pass.view(across.queries, input.rows);
+                let own = all.columns(across.shares[pass.links.shard.rank].clone());
+                pass.backend.copy(queries, 1.0, own)?;
+                pass.links.all_gather(pass.backend, all, &across.shares)?;
+                pass.backend.norm(all, &norms[0], all)?;
+                pass.backend.norm(keys, &norms[1], keys)?;
+                (queries, keys) = (own, keys.columns(across.own_keys.clone()));
+            }
+            (Some(norms), None, Some(rotary)) => {
+                pass.backend.norm_and_store(layer, norms, rotary, [queries, keys, values])?;
+                return Ok(queries);
+            }
+            (Some(norms), None, None) => {
+                pass.backend.norm(queries, &norms[0], queries)?;
+                pass.backend.norm(keys, &norms[1], keys)?;
+            }
+            (None, ..) => {}
         }
+        pass.backend.rotate_and_store(layer, rotary, queries, keys, Some(values))?;
         Ok(queries)
+    }
+
+    pub fn attend(&self, pass: &mut ForwardPass, queries: View, attention: &Attention, output: View) -> Result<()> {
+        let Some(ungated) = self.ungated else { return Ok(pass.backend.attend(queries, attention, output)?) };
+        let (ungated, projected) = (pass.view(ungated, queries.rows), pass.view(self.projected, queries.rows));
+        pass.backend.attend(queries, attention, ungated)?;
+        let gate = projected.columns(self.columns[3].clone());
+        Ok(pass.backend.activate(gate, Activation::Sigmoid, Some(ungated), output)?)
+    }
+}
+
+/// Returns where this rank's queries, keys, values and gate are stored.
+fn stored_parts(
+    name: &str,
+    config: &AttentionConfig,
+    slice: &Slice,
+    key_heads: &Range<usize>,
+) -> [Vec<ProjectionPart>; 4] {
+    let AttentionConfig { heads, kv_heads, head_dim, .. } = *config;
+    let part = |projection: &str, all, own| ProjectionPart::heads(format!("{name}.{projection}"), all, own, head_dim);
+    let mut qkv = [
+        part("q_proj", heads, &slice.heads),
+        part("k_proj", kv_heads, key_heads),
+        part("v_proj", kv_heads, &slice.kv_heads),
+    ];
+    if config.fused_qkv {
+        let (outputs, mut offset) = ((heads + 2 * kv_heads) * head_dim, 0);
+        for part in &mut qkv {
+            let fused = ProjectionPart { name: format!("{name}.qkv_proj"), ..part.within(offset, outputs) };
+            offset += std::mem::replace(part, fused).outputs;
+        }
+    }
+    let [queries, keys, values] = qkv.map(|part| vec![part]);
+    let every_other = |first: usize| {
+        let head = |head: usize| 2 * head + first..2 * head + first + 1;
+        let part = |own| ProjectionPart::heads(format!("{name}.q_proj"), 2 * heads, &head(own), head_dim);
+        slice.heads.clone().map(part).collect()
+    };
+    match config.gate {
+        None => [queries, keys, values, Vec::new()],
+        Some(OutputGate::Named(gate)) => [queries, keys, values, vec![part(gate, heads, &slice.heads)]],
+        Some(OutputGate::WithQueries) => [every_other(0), keys, values, every_other(1)],
     }
 }
 
@@ -56,19 +146,21 @@ impl GqaAttention {
 fn head_norm(
     loader: &mut WeightLoader,
     name: &str,
-    model: &DecoderConfig,
+    config: &AttentionConfig,
+    style: NormStyle,
     stored: HeadNorm,
     heads: usize,
     columns: Range<usize>,
 ) -> Result<Norm> {
-    let (width, weight_name) = (model.head_dim, format!("{name}_{}.weight", model.names.head_norm));
+    let width = if stored == HeadNorm::Across { heads * config.head_dim } else { config.head_dim };
+    let weight_name = format!("{name}_{}.weight", config.names.head_norm);
     let weight = match stored {
-        HeadNorm::Shared => loader.values(&weight_name, &[width])?,
+        HeadNorm::Shared | HeadNorm::Across => loader.values(&weight_name, &[width])?,
         HeadNorm::Stacked => loader.values(&weight_name, &[heads, width])?[columns].to_vec(),
         HeadNorm::Listed => {
             let rows = (0..heads).map(|head| loader.values(&format!("{name}_layernorm.norms.{head}.weight"), &[width]));
             rows.collect::<Result<Vec<_>>>()?.concat()[columns].to_vec()
         }
     };
-    loader.norm_of(weight, width, model.norm)
+    loader.norm_of(weight, width, style)
 }

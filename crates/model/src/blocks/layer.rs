@@ -1,13 +1,14 @@
 //! Runs one decoder layer. It has three parts (store, mix and finish), because in the last layer a row that gives no
 //! output needs only the first.
 
-use baton_kernels::{Norm, Rotary, View};
+use baton_kernels::{Norm, View};
 
 use super::mixer::Mixer;
 use super::mlp::Mlp;
 use super::moe::MoeBlock;
+use super::rotary::RowPositions;
 use super::{ForwardPass, WriteMode};
-use crate::config::{DecoderConfig, Residual};
+use crate::config::{DecoderConfig, FeedForwardConfig, LayerConfig, Residual};
 use crate::loader::WeightLoader;
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Slice};
@@ -19,12 +20,13 @@ enum FeedForward {
 
 pub struct DecoderLayer {
     input_norm: Norm,
-    mixer: Mixer,
+    mixer: Option<Mixer>,
     after_attention: Option<Norm>,
     /// This is `None` if the feed-forward block takes the same input as attention.
     before_mlp: Option<Norm>,
-    feed_forward: FeedForward,
+    feed_forward: Option<FeedForward>,
     after_mlp: Option<Norm>,
+    residual_scale: f32,
     normed: ScratchBuffer,
     delta: ScratchBuffer,
 }
@@ -52,17 +54,23 @@ impl DecoderLayer {
         let mut norm = |norm_name: &str| loader.norm(&format!("{name}.{norm_name}"), model.hidden, model.norm);
         let input_norm = norm(model.names.input_norm)?;
         let [after_attention, before_mlp, after_mlp] = norm_names.map(|name| name.map(&mut norm).transpose());
-        let mlp = format!("{name}.{}", model.names.mlp);
+        let LayerConfig { mixer, feed_forward } = &model.layers[index];
         Ok(Self {
             input_norm,
-            mixer: Mixer::load(loader, name, model, slice, index)?,
+            mixer: mixer.as_ref().map(|mixer| Mixer::load(loader, name, model, mixer, slice, index)).transpose()?,
             after_attention: after_attention?,
             before_mlp: before_mlp?,
-            feed_forward: match model.experts.as_ref().filter(|experts| experts.sparse[index]) {
-                Some(experts) => FeedForward::Moe(MoeBlock::load(loader, name, model, experts)?.into()),
-                None => FeedForward::Dense(Mlp::gated(loader, &mlp, model, model.intermediate)?),
+            feed_forward: match feed_forward {
+                Some(FeedForwardConfig::Dense(mlp)) => {
+                    Some(FeedForward::Dense(Mlp::gated(loader, name, model.hidden, mlp)?))
+                }
+                Some(FeedForwardConfig::Moe(experts)) => {
+                    Some(FeedForward::Moe(MoeBlock::load(loader, name, model.hidden, experts)?.into()))
+                }
+                None => None,
             },
             after_mlp: after_mlp?,
+            residual_scale: model.residual_scale,
             normed: loader.buffer(ScratchSlot::Normed, model.hidden).bf16(),
             delta: loader.buffer(ScratchSlot::Delta, model.hidden),
         })
@@ -74,30 +82,36 @@ impl DecoderLayer {
     }
 
     /// Writes the rows' KV or state to their pages, and returns the input of [`mix`](Self::mix).
-    pub fn store(&self, pass: &mut ForwardPass, normed: View, rotary: Rotary) -> Result<View> {
+    pub fn store(&self, pass: &mut ForwardPass, normed: View, positions: Option<RowPositions>) -> Result<View> {
         pass.note_progress();
-        self.mixer.store(pass, normed, rotary)
+        self.mixer.as_ref().map_or(Ok(normed), |mixer| mixer.store(pass, normed, positions))
     }
 
     /// Returns the mixer's outputs, for every row or just for some.
     pub fn mix(&self, pass: &mut ForwardPass, stored: View, only: Option<&[u32]>) -> Result<View> {
-        self.mixer.mix(pass, stored, only)
+        self.mixer.as_ref().map_or(Ok(stored), |mixer| mixer.mix(pass, stored, only))
     }
 
     /// Adds the mixer's and the feed-forward block's results to the residual stream, and returns the input of `next`.
     pub fn finish(&self, pass: &mut ForwardPass, mixed: View, residual: View, next: Option<&Self>) -> Result<View> {
         let normed = pass.view(self.normed, residual.rows);
-        if self.before_mlp.is_none() {
-            // Attention read this too, but the rows may have been narrowed since.
+        let next_norm = next.map(|layer| &layer.input_norm);
+        if self.before_mlp.is_none() && self.feed_forward.is_some() {
+            // The mixer read this too, but the rows may have been narrowed since.
             self.normalize(pass, residual)?;
         }
-        let mixer = |pass: &mut ForwardPass, mode, output| self.mixer.project(pass, mixed, mode, output);
-        self.add_block(pass, mixer, self.after_attention, residual, self.before_mlp.as_ref())?;
-        let feed_forward = |pass: &mut ForwardPass, mode, output| match &self.feed_forward {
-            FeedForward::Dense(block) => block.run(pass, normed, mode, output),
-            FeedForward::Moe(block) => block.run(pass, normed, mode, output),
-        };
-        self.add_block(pass, feed_forward, self.after_mlp, residual, next.map(|layer| &layer.input_norm))?;
+        if let Some(mixer) = &self.mixer {
+            let block = |pass: &mut ForwardPass, mode, output| mixer.project(pass, mixed, mode, output);
+            let next_norm = if self.feed_forward.is_some() { self.before_mlp.as_ref() } else { next_norm };
+            self.add_block(pass, block, self.after_attention, residual, next_norm)?;
+        }
+        if let Some(feed_forward) = &self.feed_forward {
+            let block = |pass: &mut ForwardPass, mode, output| match feed_forward {
+                FeedForward::Dense(block) => block.run(pass, normed, mode, output),
+                FeedForward::Moe(block) => block.run(pass, normed, mode, output),
+            };
+            self.add_block(pass, block, self.after_mlp, residual, next_norm)?;
+        }
         Ok(normed)
     }
 
@@ -112,7 +126,7 @@ impl DecoderLayer {
     ) -> Result<()> {
         let next = next_norm.map(|norm| (norm, pass.view(self.normed, residual.rows)));
         let Some(norm) = norm else {
-            block(pass, WriteMode::Add, residual)?;
+            block(pass, WriteMode::Add(self.residual_scale), residual)?;
             return Ok(next.map_or(Ok(()), |(norm, normed)| pass.backend.norm(residual, norm, normed))?);
         };
         let delta = pass.view(self.delta, residual.rows);

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Attention, HeadShape, Rotary, StatePlace, View};
+use baton_kernels::{Attention, HeadShape, StatePlace, View};
 use baton_kv::PageLayout;
 
 use super::convolution::ShortConvolution;
 use super::gqa::GqaAttention;
 use super::mla::MlaAttention;
+use super::rotary::RowPositions;
 use super::{ForwardPass, WriteMode};
-use crate::config::{DecoderConfig, LayerPlace, Recurrence};
+use crate::config::{AttentionConfig, DecoderConfig, LayerPlace, MixerConfig, Recurrence};
 use crate::loader::{Linear, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Shard, Slice};
@@ -35,33 +36,43 @@ impl Mixer {
         loader: &mut WeightLoader,
         name: &str,
         model: &DecoderConfig,
+        config: &MixerConfig,
         slice: &Slice,
         index: usize,
     ) -> Result<Self> {
-        let (block, width, output_name, has_bias) = match model.recurrences[index] {
-            None => {
-                let name = format!("{name}.self_attn");
-                let width = model.heads * model.mla.map_or(model.head_dim, |shape| shape.value_dim);
-                let block = load_attention(loader, &name, model, slice, index)?;
-                (block, width, format!("{name}.{}", model.names.attention_output), model.output_bias)
+        // A rank gives the share of the columns that goes with its query heads.
+        let shard = loader.shard;
+        let of_rank = |rank| Slice::new(model, Shard { rank, stage: 0, stages: 1, ..shard }, slice.layout.kv_type);
+        let slices = (0..shard.ranks).map(of_rank).collect::<Result<Vec<_>>>()?;
+        let shares = |width: usize| {
+            let column = |head: usize| head * width / model.first_attention().heads;
+            Vec::from_iter(slices.iter().map(|slice| column(slice.heads.start)..column(slice.heads.end)))
+        };
+        let (block, width, output_name, has_bias) = match *config {
+            MixerConfig::Attention(ref config) => {
+                let (name, width) = (format!("{name}.{}", config.names.block), config.outputs());
+                let attention = attention(loader, config, slice, index);
+                let block = match config.mla {
+                    Some(shape) => {
+                        MixerBlock::Mla(MlaAttention::load(loader, &name, config, shape, slice)?.into(), attention)
+                    }
+                    None => {
+                        let heads = GqaAttention::load(loader, &name, config, model.norm, slice, shares(width))?;
+                        MixerBlock::Gqa(heads.into(), attention)
+                    }
+                };
+                (block, width, format!("{name}.{}", config.names.output), config.output_bias)
             }
-            Some(Recurrence::Convolution { taps, bias }) => {
+            MixerConfig::Recurrence(Recurrence::Convolution { taps, bias }) => {
                 let (name, LayerPlace { slot, state_offset, .. }) = (format!("{name}.conv"), slice.place(index));
                 let state = StatePlace { slot, offset: state_offset };
                 let block = ShortConvolution::load(loader, &name, model, slice, taps, bias, state)?;
                 (MixerBlock::Convolution(block.into()), model.hidden, format!("{name}.out_proj"), bias)
             }
         };
-        // A rank gives the share of the columns that goes with its query heads.
-        let columns = (0..loader.shard.ranks).map(|rank| {
-            let heads =
-                Slice::new(model, Shard { rank, ranks: loader.shard.ranks, ..Shard::WHOLE }, slice.layout.kv_type)?
-                    .heads;
-            Ok(heads.start * width / model.heads..heads.end * width / model.heads)
-        });
         Ok(Self {
             block,
-            columns: columns.collect::<Result<_>>()?,
+            columns: shares(width),
             output: loader.shared_linear(output_name, width, model.hidden, has_bias)?,
             mixed: loader.buffer(ScratchSlot::Activated, width).bf16(),
             narrowed: loader.buffer(ScratchSlot::Projected, width).bf16(),
@@ -70,15 +81,20 @@ impl Mixer {
 
     /// Writes what later tokens need of the rows to their pages, and returns the input of [`mix`](Self::mix). For
     /// attention that is the queries. A recurrence finds its state and its outputs in one pass, and returns the outputs.
-    pub fn store(&self, pass: &mut ForwardPass, normed: View, rotary: Rotary) -> Result<View> {
-        match &self.block {
-            MixerBlock::Gqa(heads, attention) => heads.store(pass, normed, attention.layer, rotary),
-            MixerBlock::Mla(heads, attention) => heads.store(pass, normed, attention.layer, rotary),
+    pub fn store(&self, pass: &mut ForwardPass, normed: View, positions: Option<RowPositions>) -> Result<View> {
+        let rotary = positions.map(|positions| positions.rotary);
+        let queries = match &self.block {
+            MixerBlock::Gqa(heads, attention) => heads.store(pass, normed, attention.layer, rotary)?,
+            MixerBlock::Mla(heads, attention) => heads.store(pass, normed, attention.layer, rotary)?,
             MixerBlock::Convolution(convolution) => {
                 let mixed = pass.view(self.mixed, normed.rows);
-                convolution.run(pass, normed, mixed).map(|()| mixed)
+                return convolution.run(pass, normed, mixed).map(|()| mixed);
             }
+        };
+        if let Some(scales) = positions.and_then(|positions| positions.query_scales) {
+            pass.backend.scale_rows(scales, queries)?;
         }
+        Ok(queries)
     }
 
     /// Returns all ranks' outputs, for every row or just for some.
@@ -86,7 +102,7 @@ impl Mixer {
         let mut mixed = pass.view(self.mixed, stored.rows);
         let own = mixed.columns(self.columns[pass.links.shard.rank].clone());
         match &self.block {
-            MixerBlock::Gqa(_, attention) => pass.backend.attend(stored, attention, own)?,
+            MixerBlock::Gqa(heads, attention) => heads.attend(pass, stored, attention, own)?,
             MixerBlock::Mla(heads, attention) => heads.attend(pass, stored, attention, own)?,
             MixerBlock::Convolution(_) => {}
         }
@@ -104,27 +120,11 @@ impl Mixer {
     }
 }
 
-fn load_attention(
-    loader: &mut WeightLoader,
-    name: &str,
-    model: &DecoderConfig,
-    slice: &Slice,
-    index: usize,
-) -> Result<MixerBlock> {
+fn attention(loader: &mut WeightLoader, config: &AttentionConfig, slice: &Slice, index: usize) -> Attention {
     let (group, PageLayout { key_dim, value_dim, kv_type, .. }) =
         (slice.heads.len() / slice.kv_heads.len(), slice.layout);
-    let output_dim = model.mla.map_or(model.head_dim, |shape| shape.kv_rank);
+    let output_dim = config.mla.map_or(config.head_dim, |shape| shape.kv_rank);
     loader.attends(HeadShape { key_dim, value_dim, output_dim, group, kv_type });
-    let attention = Attention {
-        layer: slice.attention_layer(index),
-        group,
-        scale: model.attention_scale,
-        window: model.windows[index],
-        skipped_keys: model.skipped_keys,
-        soft_cap: model.attention_cap,
-    };
-    Ok(match model.mla {
-        Some(shape) => MixerBlock::Mla(MlaAttention::load(loader, name, model, shape, slice)?.into(), attention),
-        None => MixerBlock::Gqa(GqaAttention::load(loader, name, model, slice)?.into(), attention),
-    })
+    let AttentionConfig { scale, window, skipped_keys, soft_cap, .. } = *config;
+    Attention { layer: slice.attention_layer(index), group, scale, window, skipped_keys, soft_cap }
 }

@@ -6,7 +6,7 @@
 use baton_kernels::{Attention, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
 
 use super::ForwardPass;
-use crate::config::{DecoderConfig, MlaShape, NormStyle};
+use crate::config::{AttentionConfig, MlaShape, NormStyle};
 use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Slice};
@@ -34,25 +34,25 @@ impl MlaAttention {
     pub fn load(
         loader: &mut WeightLoader,
         name: &str,
-        model: &DecoderConfig,
+        config: &AttentionConfig,
         shape: MlaShape,
         slice: &Slice,
     ) -> Result<Self> {
         let MlaShape { query_rank, kv_rank, plain_dim, value_dim } = shape;
-        let (key_dim, style) = (model.cached_dims().0, NormStyle::rms(INNER_EPSILON));
+        let (key_dim, style) = (config.cached_dims().0, NormStyle::rms(INNER_EPSILON));
         let compress_query = match query_rank {
             Some(rank) => Some((
-                loader.linear(&[ProjectionPart::whole(format!("{name}.q_a_proj"), rank)], model.hidden, false)?,
+                loader.linear(&[ProjectionPart::whole(format!("{name}.q_a_proj"), rank)], config.inputs, false)?,
                 loader.norm(&format!("{name}.q_a_layernorm"), rank, style)?,
                 loader.buffer(ScratchSlot::Activated, rank),
             )),
             None => None,
         };
         let query_name = format!("{name}.{}", if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
-        let query = ProjectionPart::heads(query_name, model.heads, &slice.heads, model.head_dim);
-        let query = loader.linear(&[query], query_rank.unwrap_or(model.hidden), false)?;
+        let query = ProjectionPart::heads(query_name, config.heads, &slice.heads, config.head_dim);
+        let query = loader.linear(&[query], query_rank.unwrap_or(config.inputs), false)?;
 
-        let expand = ProjectionPart::whole(format!("{name}.kv_b_proj"), model.heads * (plain_dim + value_dim));
+        let expand = ProjectionPart::whole(format!("{name}.kv_b_proj"), config.heads * (plain_dim + value_dim));
         let expand = loader.stored(&expand, kv_rank)?;
         let (mut to_latent, mut to_value) = (Vec::new(), Vec::new());
         for first_key in slice.heads.clone().map(|head| head * (plain_dim + value_dim)) {
@@ -74,7 +74,7 @@ impl MlaAttention {
             query,
             compress: loader.linear(
                 &[ProjectionPart::whole(format!("{name}.kv_a_proj_with_mqa"), key_dim)],
-                model.hidden,
+                config.inputs,
                 false,
             )?,
             norm: loader.norm(&format!("{name}.kv_a_layernorm"), kv_rank, style)?,
@@ -88,7 +88,7 @@ impl MlaAttention {
     }
 
     /// Stores the rows' compressed keys, and returns their queries in the same space.
-    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Rotary) -> Result<View> {
+    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Option<Rotary>) -> Result<View> {
         let MlaShape { kv_rank, plain_dim, .. } = self.shape;
         let keys = pass.project_into(input, &self.compress, self.keys)?;
         pass.backend.norm(keys.columns(0..kv_rank), &self.norm, keys.columns(0..kv_rank))?;
@@ -104,7 +104,8 @@ impl MlaAttention {
         let heads = self.to_latent.len();
         let [from, to] = [projected, queries].map(|view| view.reshape(view.rows * heads, view.columns / heads));
         pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
-        pass.backend.rotate_and_store(layer, Some(Rotary { start: kv_rank, ..rotary }), queries, keys, None)?;
+        let rotary = rotary.map(|rotary| Rotary { start: kv_rank, ..rotary });
+        pass.backend.rotate_and_store(layer, rotary, queries, keys, None)?;
         Ok(queries)
     }
 

@@ -4,7 +4,7 @@ use baton_kernels::{Activation, View};
 
 use super::{ForwardPass, WriteMode};
 use crate::Result;
-use crate::config::DecoderConfig;
+use crate::config::{MlpConfig, Projections};
 use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 
@@ -18,22 +18,12 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    /// Loads a decoder's gated block.
-    pub fn gated(loader: &mut WeightLoader, name: &str, model: &DecoderConfig, intermediate: usize) -> Result<Self> {
-        let [gate, up, down] = model.names.mlp_projections.map(|projection| format!("{name}.{projection}"));
-        let parts = if model.fused_gate_up {
-            let ProjectionPart { name, take, .. } = loader.share(format!("{name}.gate_up_proj"), intermediate)?;
-            [0, intermediate].map(|offset| ProjectionPart {
-                name: name.clone(),
-                outputs: 2 * intermediate,
-                take: offset + take.start..offset + take.end,
-            })
-        } else {
-            [loader.share(gate, intermediate)?, loader.share(up, intermediate)?]
-        };
-        let first = loader.linear(&parts, model.hidden, model.mlp_bias)?;
-        let last = loader.shared_linear(down, intermediate, model.hidden, model.mlp_bias)?;
-        Ok(Self::new(loader, first, model.activation, last, intermediate))
+    /// Loads a decoder's gated block, whose name follows `parent`.
+    pub fn gated(loader: &mut WeightLoader, parent: &str, hidden: usize, config: &MlpConfig) -> Result<Self> {
+        let (parts, down) = projections(loader, &format!("{parent}.{}", config.name), config)?;
+        let first = loader.linear(&parts, hidden, config.bias)?;
+        let last = loader.shared_linear(down, config.intermediate, hidden, config.bias)?;
+        Ok(Self::new(loader, first, config.activation, last, config.intermediate))
     }
 
     /// Loads a block with no gate. `widths` are those of its input, its middle and its output.
@@ -84,6 +74,19 @@ impl Mlp {
         }
         pass.project(activated, &self.last, mode, own_output)
     }
+}
+
+/// Returns this rank's parts of a block's first projection, and the name of its last.
+pub fn projections(loader: &WeightLoader, name: &str, config: &MlpConfig) -> Result<(Vec<ProjectionPart>, String)> {
+    let share = |projection: &str| loader.share(format!("{name}.{projection}"), config.intermediate);
+    let (parts, down) = match config.projections {
+        Projections::Separate { gate, up, down } => ([share(gate)?, share(up)?], down),
+        Projections::Fused { gate_up, down } => {
+            let half = share(gate_up)?;
+            ([0, half.outputs].map(|offset| half.within(offset, 2 * half.outputs)), down)
+        }
+    };
+    Ok((parts.into(), format!("{name}.{down}")))
 }
 
 /// Activates this rank's share, gated if `projected` is twice as wide as that, and gathers all shares.

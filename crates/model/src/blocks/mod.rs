@@ -20,5 +20,5 @@ pub use encoder::VisionEncoder;
 pub use layer::DecoderLayer;
 pub use links::ShardLinks;
 pub use pass::{ForwardPass, WriteMode};
-pub use rotary::RotaryTable;
+pub use rotary::RotaryTables;
 pub use vocabulary::{LmHead, TokenEmbedding};

@@ -2,10 +2,10 @@
 
 use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
 
-use super::mlp::{Mlp, activate};
+use super::mlp::{Mlp, activate, projections};
 use super::{ForwardPass, WriteMode};
 use crate::Result;
-use crate::config::{DecoderConfig, MoeConfig, SharedExpert};
+use crate::config::{MoeConfig, SharedExpert};
 use crate::loader::{ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 
@@ -26,37 +26,37 @@ pub struct MoeBlock {
 }
 
 impl MoeBlock {
-    pub fn load(loader: &mut WeightLoader, layer: &str, model: &DecoderConfig, experts: &MoeConfig) -> Result<Self> {
-        let name = format!("{layer}.{}", experts.block_name);
-        let MoeConfig { count, intermediate, mut routing, .. } = *experts;
+    pub fn load(loader: &mut WeightLoader, layer: &str, hidden: usize, experts: &MoeConfig) -> Result<Self> {
+        let name = format!("{layer}.{}", experts.name);
+        let MoeConfig { count, expert, mut routing, .. } = *experts;
+        let intermediate = expert.intermediate;
         // A small error in the router picks another expert, so it is never quantized.
-        let router =
-            loader.matrix(&[ProjectionPart::whole(format!("{name}.gate"), count)], model.hidden, Storage::Native)?;
-        if experts.selection_bias {
-            let bias = loader.values(&format!("{name}.gate.e_score_correction_bias"), &[count])?;
+        let router = [ProjectionPart::whole(format!("{name}.{}", experts.router), count)];
+        let router = loader.matrix(&router, hidden, Storage::Native)?;
+        if let Some(bias) = experts.selection_bias {
+            let bias = loader.values(&format!("{name}.{bias}"), &[count])?;
             routing.bias = Some(loader.constant(&bias)?);
         }
         let (mut gate_up, mut down) = (Vec::new(), Vec::new());
-        for expert in 0..count {
-            let [gate, up, last] = experts.projection_names.map(|part| format!("{name}.experts.{expert}.{part}"));
-            let parts = [loader.share(gate, intermediate)?, loader.share(up, intermediate)?];
-            gate_up.push(loader.matrix(&parts, model.hidden, loader.storage)?);
-            down.push(loader.matrix(&[loader.share(last, model.hidden)?], intermediate, loader.storage)?);
+        for number in 0..count {
+            let (parts, last) = projections(loader, &format!("{name}.{}.{number}", expert.name), &expert)?;
+            gate_up.push(loader.matrix(&parts, hidden, loader.storage)?);
+            down.push(loader.matrix(&[loader.share(last, hidden)?], intermediate, loader.storage)?);
         }
         let (mut shared, mut shared_gate) = (None, None);
-        if let Some(SharedExpert { name: shared_name, intermediate, gated }) = experts.shared {
-            shared = Some(Mlp::gated(loader, &format!("{name}.{shared_name}"), model, intermediate)?);
+        if let Some(SharedExpert { mlp, gated }) = experts.shared {
+            shared = Some(Mlp::gated(loader, &name, hidden, &mlp)?);
             if gated {
-                let gate = [ProjectionPart::whole(format!("{name}.{shared_name}_gate"), 1)];
-                shared_gate = Some(loader.matrix(&gate, model.hidden, Storage::Native)?);
+                let gate = [ProjectionPart::whole(format!("{name}.{}_gate", mlp.name), 1)];
+                shared_gate = Some(loader.matrix(&gate, hidden, Storage::Native)?);
             }
         }
-        let (own_hidden, own_middle) = (loader.shard.share(model.hidden).len(), loader.shard.share(intermediate).len());
+        let (own_hidden, own_middle) = (loader.shard.share(hidden).len(), loader.shard.share(intermediate).len());
         Ok(Self {
             router,
             routing,
             gate_up,
-            activation: model.activation,
+            activation: expert.activation,
             down,
             shared,
             shared_gate,
@@ -95,7 +95,7 @@ impl MoeBlock {
         let own = pass.own(output);
         match mode {
             WriteMode::Replace => pass.backend.copy(mixed, 1.0, own)?,
-            WriteMode::Add => pass.backend.add(mixed, 1.0, own)?,
+            WriteMode::Add(scale) => pass.backend.add(mixed, scale, own)?,
         }
         pass.gather_shares(output)
     }

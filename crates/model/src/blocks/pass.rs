@@ -13,10 +13,11 @@ use crate::scratch::{ModelScratch, ScratchBuffer};
 use crate::shard::share;
 
 /// What a block does with the values already in its output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WriteMode {
     Replace,
-    Add,
+    /// The block's result is multiplied by this, and added.
+    Add(f32),
 }
 
 pub struct ForwardPass<'a> {
@@ -59,14 +60,18 @@ impl ForwardPass<'_> {
 
     /// Applies a projection, and each row's adapter to it.
     pub fn project(&mut self, input: View, linear: &Linear, mode: WriteMode, output: View) -> Result<()> {
-        let epilogue = Epilogue { bias: linear.bias, scale: 1.0, accumulate: mode == WriteMode::Add };
+        let epilogue = match mode {
+            WriteMode::Replace => Epilogue { bias: linear.bias, ..Epilogue::STORE },
+            WriteMode::Add(scale) => Epilogue { bias: linear.bias, scale, ..Epilogue::ADD },
+        };
         self.backend.matmul(input, linear.matrix, epilogue, output)?;
         for (rows, adapter) in &self.adapted {
             for update in adapter.updates(linear.matrix) {
                 let low = self.scratch.view(self.low_rank, rows.len()).reshape(rows.len(), update.rank);
                 let target = output.rows(rows.clone()).columns(update.columns.clone());
                 self.backend.matmul(input.rows(rows.clone()), update.down, Epilogue::STORE, low)?;
-                self.backend.matmul(low, update.up, Epilogue { scale: update.scale, ..Epilogue::ADD }, target)?;
+                let scaled = Epilogue { scale: update.scale * epilogue.scale, ..Epilogue::ADD };
+                self.backend.matmul(low, update.up, scaled, target)?;
             }
         }
         Ok(())

@@ -16,9 +16,14 @@ const LAYERS_PER_EMPTY_SLOT: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LayerCache {
     /// With a window, a query sees at most that many keys.
-    Attention { window: Option<usize> },
+    Attention {
+        window: Option<usize>,
+    },
     /// A recurrent state of this many float32 values for each KV head.
-    State { head_floats: usize },
+    State {
+        head_floats: usize,
+    },
+    Nothing,
 }
 
 /// Where a layer's share of the cache lies.
@@ -45,7 +50,7 @@ impl CachePlan {
         let widest = layers.iter().filter_map(window).max();
         let kind = |layer: &LayerCache| match *layer {
             LayerCache::Attention { window } => Some(window.and(widest).map_or(CacheKind::Full, CacheKind::Window)),
-            LayerCache::State { .. } => None,
+            LayerCache::State { .. } | LayerCache::Nothing => None,
         };
         let kinds: Vec<Option<CacheKind>> = layers.iter().map(kind).collect();
         let mut attention: Vec<CacheKind> = kinds.iter().flatten().copied().collect();
@@ -85,12 +90,13 @@ impl CachePlan {
                 (start, unused, floats) = (index, Vec::from_iter(0..groups.len()), 0);
             }
             let slot = periods.len();
+            places.push(match kind {
+                Some(_) => LayerPlace { group: unused.remove(find(&unused)?), slot, state_offset: 0 },
+                None => LayerPlace { group: groups.len(), slot, state_offset: floats },
+            });
             if let LayerCache::State { head_floats } = *layer {
-                places.push(LayerPlace { group: groups.len(), slot, state_offset: floats });
                 floats += head_floats;
                 most_floats = most_floats.max(floats);
-            } else {
-                places.push(LayerPlace { group: unused.remove(find(&unused)?), slot, state_offset: 0 });
             }
         }
         periods.push(start..layers.len());

@@ -1,6 +1,7 @@
 //! Describes a drafter: a checkpoint's own multi-token-prediction (MTP) layer, or an EAGLE-3 head.
 
-use super::{ConfigFields, DecoderConfig, Quantization, families};
+use super::wrapper::read_decoder;
+use super::{AttentionConfig, ConfigFields, DecoderConfig, LayerConfig, Quantization};
 use crate::{Result, ensure};
 
 /// The key under which EAGLE-3 heads list the layers that they read.
@@ -49,24 +50,23 @@ impl MtpNames {
 }
 
 impl DrafterConfig {
+    /// The MTP layer has the model's last attention, and its last experts or its first dense block.
     pub fn mtp(
         decoder: &DecoderConfig,
         quantization: Option<Quantization>,
         names: MtpNames,
         has_experts: bool,
     ) -> Self {
-        let mut layer = DecoderConfig {
-            layers: 1,
-            windows: vec![None],
-            recurrences: vec![None],
-            skipped_keys: 1,
-            ..decoder.clone()
-        };
-        layer.experts.iter_mut().for_each(|experts| experts.sparse = vec![has_experts]);
+        let last = |has: fn(&LayerConfig) -> bool| decoder.layers.iter().rev().find(|layer| has(layer));
+        let mixer = last(|layer| layer.attention().is_some()).and_then(|layer| layer.mixer.clone());
+        let like = last(|layer| layer.experts().is_some()).filter(|_| has_experts).unwrap_or(&decoder.layers[0]);
+        let layers = vec![LayerConfig { mixer, feed_forward: like.feed_forward.clone() }];
+        let mut layer = DecoderConfig { layers, ..decoder.clone() };
+        layer.each_attention(|_, attention| (attention.window, attention.skipped_keys) = (None, 1));
         Self {
             method: DraftMethod::Mtp(names),
             layer,
-            taps: vec![decoder.layers],
+            taps: vec![decoder.layers.len()],
             draft_vocab: decoder.vocab,
             quantization,
         }
@@ -90,7 +90,8 @@ impl DrafterConfig {
         let fields = fields.with_defaults(r#"{"model_type": "llama", "num_hidden_layers": 1}"#);
         fields.only("model_type", "llama").or_else(|_| fields.only("model_type", "qwen3"))?;
         fields.only("num_hidden_layers", 1)?;
-        let layer = families::describe(&fields, &[])?;
+        let (_, mut layer) = read_decoder(&fields, &[])?;
+        layer.each_attention(|_, attention| (attention.inputs, attention.skipped_keys) = (2 * attention.inputs, 1));
 
         let mut taps: Vec<usize> = top.optional(TAPS_KEY)?.unwrap_or_default();
         if let Some(section) = top.section("eagle_config")? {
@@ -106,7 +107,7 @@ impl DrafterConfig {
         Ok(Self {
             method: DraftMethod::Eagle3 { norm_before_residual },
             draft_vocab: top.optional_size("draft_vocab_size")?.unwrap_or(layer.vocab),
-            layer: DecoderConfig { attention_inputs: 2 * layer.hidden, skipped_keys: 1, tied: false, ..layer },
+            layer: DecoderConfig { tied: false, ..layer },
             taps,
             quantization: top.section("quantization_config")?.as_ref().map(Quantization::read).transpose()?,
         })
@@ -114,10 +115,11 @@ impl DrafterConfig {
 
     /// Fills in the usual taps, and refuses a head that was made for a model of another shape.
     pub fn fit_to(mut self, model: &DecoderConfig) -> Result<Self> {
-        let (ours, layers) = (&self.layer, model.layers);
+        let (ours, layers) = (&self.layer, model.layers.len());
         let (vocab, model_vocab) = (ours.vocab, model.vocab);
         ensure!(vocab == model_vocab, Unsupported, "its vocab_size is {vocab}, and the model's is {model_vocab}");
-        let cells = |config: &DecoderConfig| match config.mla {
+        let (ours, model) = (ours.first_attention(), model.first_attention());
+        let cells = |config: &AttentionConfig| match config.mla {
             Some(_) => "latent attention".to_owned(),
             None => format!("{} KV heads of {} dimensions", config.kv_heads, config.head_dim),
         };
@@ -144,7 +146,7 @@ impl DrafterConfig {
     pub fn cost_share(&self, model: &DecoderConfig) -> f64 {
         // A layer has about 12 × hidden² weights that a token uses.
         let weights =
-            |config: &DecoderConfig, vocab: usize| (12 * config.hidden * config.layers + vocab) * config.hidden;
+            |config: &DecoderConfig, vocab: usize| (12 * config.hidden * config.layers.len() + vocab) * config.hidden;
         weights(&self.layer, self.draft_vocab) as f64 / weights(model, model.vocab) as f64
     }
 }

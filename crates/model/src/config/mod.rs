@@ -1,27 +1,35 @@
 //! Reads and checks a checkpoint's JSON files, and brings their many spellings into one.
 
+mod attention;
 mod cache;
 mod decoder;
 mod drafter;
 mod embedding;
 mod families;
+mod feed_forward;
 mod fields;
 mod generation;
-mod lfm2;
+mod layer;
 mod model;
+mod norm;
 mod quantization;
+mod recurrence;
 mod rotary;
 mod vision;
+mod wrapper;
 
+pub use attention::{AttentionConfig, AttentionNames, HeadNorm, MlaShape, OutputGate};
 pub use cache::{CachePlan, LayerCache, LayerPlace};
-pub use decoder::{
-    BlockNames, DecoderConfig, HeadNorm, MlaShape, MoeConfig, NormStyle, Recurrence, Residual, SharedExpert,
-};
+pub use decoder::{DecoderConfig, NormNames, Residual};
 pub use drafter::{DraftMethod, DrafterConfig, MtpNames};
 pub use embedding::EmbeddingConfig;
+pub use feed_forward::{MlpConfig, MoeConfig, Projections, SharedExpert};
 pub use fields::ConfigFields;
 pub use generation::Generation;
+pub use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
 pub use model::ModelConfig;
+pub use norm::NormStyle;
 pub use quantization::Quantization;
+pub use recurrence::Recurrence;
 pub use rotary::Rope;
 pub use vision::{EncoderKind, VisionConfig};

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, VisionConfig, families};
+use super::wrapper::read_decoder;
+use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, VisionConfig};
 use crate::{Result, ensure};
 
 #[derive(Debug)]
@@ -26,22 +27,17 @@ impl ModelConfig {
         ensure!(!DrafterConfig::is_head(&top), Unsupported, "config.json describes a drafter and no model: {advice}");
         let architectures: Vec<String> = top.optional("architectures")?.unwrap_or_default();
         let mut canonical = top.canonical();
-        let vision = VisionConfig::read(&top, &architectures, folder, &mut canonical)?;
-        let (text, decoder) = if vision.is_some() {
-            let text = top.required_section("text_config")?.with_defaults(r#"{"model_type": "llama"}"#);
-            let mut decoder = families::describe(&text, &[])?;
-            decoder.tied |= top.flag("tie_word_embeddings")?;
-            (text, decoder)
-        } else {
-            (top.clone(), families::describe(&top, &architectures)?)
-        };
+        let (text, decoder) = read_decoder(&top, &architectures)?;
+        let vision = VisionConfig::read(&top, folder, &mut canonical)?;
+        // A wrapper may keep this with the decoder's settings.
+        let quantization = top.section("quantization_config")?.or(text.section("quantization_config")?);
 
         Ok(Self {
             model_type: top.required("model_type")?,
             architectures,
             decoder,
             vision,
-            quantization: top.section("quantization_config")?.as_ref().map(Quantization::read).transpose()?,
+            quantization: quantization.as_ref().map(Quantization::read).transpose()?,
             embedding: EmbeddingConfig::read(folder)?,
             eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,

@@ -5,7 +5,7 @@ use std::f32::consts::TAU;
 use super::ConfigFields;
 use crate::Result;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Each pair of dimensions turns by this many radians for each position.
     frequencies: Vec<f32>,
@@ -17,6 +17,20 @@ pub struct Rope {
     pub stretched_length: usize,
     /// Under YaRN, DeepSeek multiplies attention scores by this.
     pub score_correction: f32,
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Mistral lengthens queries a little more with each multiple of the original context that lies before them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    strength: f32,
+    context: usize,
+}
+
+impl QueryGrowth {
+    pub fn scale(self, position: usize) -> f32 {
+        1.0 + self.strength * ((1 + position / self.context) as f32).ln()
+    }
 }
 
 impl Rope {
@@ -33,7 +47,9 @@ impl Rope {
             fields.positive(key)
         };
         let theta = setting("rope_theta")?;
-        let dims = (head_dim as f64 * f64::from(setting("partial_rotary_factor")?) + 1e-4) as usize;
+        // MLA and MiniMax count the dimensions that rotate, and a factor beside that count only repeats it.
+        let counted = fields.optional_size(fields.spelling(["qk_rope_head_dim", "rotary_dim"]))?;
+        let dims = counted.unwrap_or((head_dim as f64 * f64::from(setting("partial_rotary_factor")?) + 1e-4) as usize);
         if dims == 0 || dims > head_dim || !dims.is_multiple_of(2) || !head_dim.is_multiple_of(2) {
             return Err(fields.invalid("head_dim", &format!("is {head_dim}, and {dims} of it cannot rotate in pairs")));
         }
@@ -43,9 +59,14 @@ impl Rope {
             interleaved: false,
             stretched_length: 0,
             score_correction: 1.0,
+            query_growth: None,
         };
         let Some(scaling) = section else { return Ok(rope) };
-        scaling.unset(&["mrope_section", "full_attention", "sliding_attention", "llama_4_scaling_beta"])?;
+        scaling.unset(&["mrope_section", "full_attention", "sliding_attention"])?;
+        if let Some(strength) = scaling.optional::<f32>("llama_4_scaling_beta")?.filter(|strength| *strength != 0.0) {
+            let context = scaling.size("original_max_position_embeddings")?;
+            rope.query_growth = Some(QueryGrowth { strength, context });
+        }
         let type_key = scaling.spelling(["rope_type", "type"]);
         match scaling.optional::<String>(type_key)?.as_deref() {
             None | Some("default") => {}

@@ -7,10 +7,7 @@ use baton_kernels::Activation;
 use baton_media::Processor;
 
 use super::{ConfigFields, NormStyle};
-use crate::ensure;
 use crate::{Error, Result};
-
-pub const MODEL_TYPES: [&str; 2] = ["idefics3", "llava"];
 
 const CLIP_DEFAULTS: &str = r#"{"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "hidden_size": 768,
     "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}"#;
@@ -40,21 +37,12 @@ pub enum EncoderKind {
 
 impl VisionConfig {
     /// Returns `None` for a model of text alone. Otherwise it also appends the preprocessing settings to `canonical`.
-    pub(super) fn read(
-        top: &ConfigFields,
-        architectures: &[String],
-        folder: &Path,
-        canonical: &mut String,
-    ) -> Result<Option<Self>> {
+    pub(super) fn read(top: &ConfigFields, folder: &Path, canonical: &mut String) -> Result<Option<Self>> {
         let (class, defaults) = match top.required::<String>("model_type")?.as_str() {
             "idefics3" => ("Idefics3", SIGLIP_DEFAULTS),
             "llava" => ("Llava", CLIP_DEFAULTS),
             _ => return Ok(None),
         };
-        for name in architectures {
-            let generates = name.strip_prefix(class) == Some("ForConditionalGeneration");
-            ensure!(generates, Unsupported, "architecture {name:?} is not supported");
-        }
         let fields = top.required_section("vision_config")?.with_defaults(defaults);
         fields.only("num_channels", 3)?;
         let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);

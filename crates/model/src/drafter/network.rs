@@ -1,8 +1,8 @@
 //! Loads a drafter's weights, and runs them. MTP and EAGLE-3 differ only in how they join a state and a token.
 
-use baton_kernels::{Norm, Rotary, RowToken, View};
+use baton_kernels::{Norm, RowToken, View};
 
-use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTable, TokenEmbedding, WriteMode};
+use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTables, TokenEmbedding, WriteMode};
 use crate::config::{DecoderConfig, DraftMethod, MtpNames};
 use crate::drafter_files::DrafterFiles;
 use crate::loader::{Linear, WeightLoader};
@@ -54,8 +54,7 @@ pub struct DrafterNetwork {
     layer: DecoderLayer,
     final_norm: Norm,
     pub head: LmHead,
-    rotary_table: RotaryTable,
-    rotary: ScratchBuffer,
+    rotary: RotaryTables,
     embedded: ScratchBuffer,
     pair: ScratchBuffer,
 }
@@ -157,8 +156,7 @@ impl DrafterNetwork {
             layer: DecoderLayer::load_named(loader, layer, config, slice, 0)?,
             final_norm: final_norm?,
             head,
-            rotary_table: RotaryTable::new(config.rope.clone()),
-            rotary: loader.buffer(ScratchSlot::Rotary, config.rope.dims()),
+            rotary: RotaryTables::new(loader, &config.layers),
             embedded: loader.buffer(ScratchSlot::Delta, config.hidden),
             pair: loader.buffer(ScratchSlot::Tapped, 2 * config.hidden).bf16(),
         })
@@ -198,9 +196,8 @@ impl DrafterNetwork {
                 pair
             }
         };
-        let table = pass.view(self.rotary, residual.rows);
-        pass.backend.write(&self.rotary_table.rows(positions), table)?;
-        self.layer.store(pass, input, Rotary { table, start: 0, interleaved: self.rotary_table.rope.interleaved })
+        let positions = self.rotary.write(pass, &Vec::from_iter(positions))?;
+        self.layer.store(pass, input, positions[0])
     }
 
     /// Runs the rest of the layer, and returns the head's input. `residual` is left as the next link's state.

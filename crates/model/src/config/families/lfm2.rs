@@ -2,49 +2,58 @@
 
 use baton_kernels::Activation;
 
-use super::{BlockNames, ConfigFields, DecoderConfig, HeadNorm, NormStyle, Recurrence};
+use super::DecoderFamily;
+use super::settings::by_layer;
 use crate::Result;
+use crate::config::{
+    AttentionNames, ConfigFields, DecoderConfig, HeadNorm, MixerConfig, MlpConfig, NormNames, NormStyle, Projections,
+    Recurrence,
+};
 
-pub const DEFAULTS: &str = r#"{
+pub const FAMILIES: &[DecoderFamily] =
+    &[DecoderFamily { model_type: "lfm2", class: "Lfm2", defaults: DEFAULTS, describe: lfm2 }];
+
+const DEFAULTS: &str = r#"{
     "vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288, "num_key_value_heads": 8,
     "max_position_embeddings": 128000, "rope_theta": 1000000, "norm_eps": 1e-5, "tie_word_embeddings": true,
     "conv_L_cache": 3, "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256
 }"#;
 
-const NAMES: BlockNames = BlockNames {
-    input_norm: "operator_norm",
-    mlp_norm: "ffn_norm",
-    final_norm: "embedding_norm",
-    head_norm: "layernorm",
-    attention_output: "out_proj",
-    mlp: "feed_forward",
-    mlp_projections: ["w1", "w3", "w2"],
-};
-
 /// Published models have 3. The bound keeps a state to a few pages.
 const MOST_TAPS: usize = 64;
 
-pub fn describe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+fn lfm2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     // transformers ignores these, so it would run another model than the one that was trained.
     fields.only("block_use_swiglu", true)?;
     fields.only("use_pos_enc", true)?;
-    model.names = NAMES;
+    model.names = NormNames { input_norm: "operator_norm", mlp_norm: "ffn_norm", final_norm: "embedding_norm" };
     model.norm = NormStyle::rms(fields.positive("norm_eps")?);
-    model.head_norm = Some(HeadNorm::Shared);
-    model.activation = Activation::Silu;
-    model.intermediate = intermediate(fields)?;
+    model.each_attention(|_, attention| {
+        attention.names = AttentionNames { head_norm: "layernorm", output: "out_proj", ..attention.names };
+        attention.head_norm = Some(HeadNorm::Shared);
+    });
+    let feed_forward = MlpConfig {
+        name: "feed_forward",
+        projections: Projections::NUMBERED,
+        intermediate: intermediate(fields)?,
+        activation: Activation::Silu,
+        bias: false,
+    };
+    model.each_mlp(|_, mlp| *mlp = feed_forward);
     model.tied = fields.flag(fields.spelling(["tie_embedding", "tie_word_embeddings"]))?;
 
     let taps = fields.size("conv_L_cache")?;
     if !(2..=MOST_TAPS).contains(&taps) {
         return Err(fields.unsupported("conv_L_cache"));
     }
-    if !model.hidden.is_multiple_of(model.kv_heads) {
+    if !model.hidden.is_multiple_of(model.first_attention().kv_heads) {
         return Err(fields.invalid("num_key_value_heads", "must divide hidden_size"));
     }
     let convolution = Recurrence::Convolution { taps, bias: fields.flag("conv_bias")? };
-    model.recurrences =
-        attends(fields, model.layers)?.into_iter().map(|attends| (!attends).then_some(convolution)).collect();
+    let attends = attends(fields, model)?;
+    for (layer, _) in model.layers.iter_mut().zip(attends).filter(|(_, attends)| !attends) {
+        layer.mixer = Some(MixerConfig::Recurrence(convolution));
+    }
     Ok(())
 }
 
@@ -64,10 +73,12 @@ fn intermediate(fields: &ConfigFields) -> Result<usize> {
 }
 
 /// Says for each layer whether it has attention. The first releases list those layers, and later ones every layer's kind.
-fn attends(fields: &ConfigFields, layers: usize) -> Result<Vec<bool>> {
-    let Some(kinds) = fields.optional::<Vec<String>>("layer_types")? else {
+fn attends(fields: &ConfigFields, model: &DecoderConfig) -> Result<Vec<bool>> {
+    let Some(kinds) = by_layer::<String>(fields, "layer_types", model)? else {
         let listed: Option<Vec<usize>> = fields.optional("full_attn_idxs")?;
-        return Ok((0..layers).map(|layer| listed.as_ref().is_none_or(|listed| listed.contains(&layer))).collect());
+        return Ok((0..model.layers.len())
+            .map(|layer| listed.as_ref().is_none_or(|listed| listed.contains(&layer)))
+            .collect());
     };
     let attends = |kind: &String| match kind.as_str() {
         "full_attention" => Ok(true),

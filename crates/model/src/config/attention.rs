@@ -1,0 +1,108 @@
+//! Describes one layer's attention.
+
+use super::{ConfigFields, Rope};
+use crate::Result;
+
+#[derive(Clone, Debug)]
+pub struct AttentionConfig {
+    pub names: AttentionNames,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// The width of what the query, key and value projections read. Only in an EAGLE-3 head is it not `hidden`.
+    pub inputs: usize,
+    /// The query, key and value projections are stored as one tensor.
+    pub fused_qkv: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub head_norm: Option<HeadNorm>,
+    pub gate: Option<OutputGate>,
+    pub mla: Option<MlaShape>,
+    pub rope: Option<Rope>,
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// A query sees at most this many keys.
+    pub window: Option<usize>,
+    /// It ignores this many keys at the start of a sequence. Only a drafter has any.
+    pub skipped_keys: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionNames {
+    pub block: &'static str,
+    /// This follows `q_` and `k_`.
+    pub head_norm: &'static str,
+    pub output: &'static str,
+}
+
+/// How queries and keys are normalized, and how the norms' weights are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadNorm {
+    /// `q_norm` serves all heads.
+    Shared,
+    /// `q_norm` has a row for each head.
+    Stacked,
+    /// `q_layernorm.norms.N` is head N's.
+    Listed,
+    /// `q_norm` normalizes all heads together.
+    Across,
+}
+
+/// Where the projection is stored whose sigmoid multiplies attention's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutputGate {
+    /// In `q_proj`, each head's gate follows its query.
+    WithQueries,
+    Named(&'static str),
+}
+
+/// The sizes of MLA, whose keys and values are projections of one short cached vector.
+#[derive(Clone, Copy, Debug)]
+pub struct MlaShape {
+    pub query_rank: Option<usize>,
+    pub kv_rank: usize,
+    /// This many dimensions of a key head are not rotated.
+    pub plain_dim: usize,
+    pub value_dim: usize,
+}
+
+impl AttentionConfig {
+    /// Reads attention as a Llama without biases has it.
+    pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
+        let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
+        let kv_heads = fields.optional_size("num_key_value_heads")?.unwrap_or(heads);
+        if heads % kv_heads != 0 {
+            return Err(fields.invalid("num_key_value_heads", "must divide num_attention_heads"));
+        }
+        let head_dim = fields.optional_size(fields.spelling(["qk_rope_head_dim", "head_dim"]))?;
+        let head_dim = head_dim.unwrap_or(hidden / heads);
+        Ok(Self {
+            names: AttentionNames { block: "self_attn", head_norm: "norm", output: "o_proj" },
+            heads,
+            kv_heads,
+            head_dim,
+            inputs: hidden,
+            fused_qkv: false,
+            qkv_bias: false,
+            output_bias: false,
+            head_norm: None,
+            gate: None,
+            mla: None,
+            rope: Some(Rope::read(fields, head_dim)?),
+            scale: (head_dim as f32).powf(-0.5),
+            soft_cap: None,
+            window: None,
+            skipped_keys: 0,
+        })
+    }
+
+    /// Returns the widths of a cached key and value.
+    pub fn cached_dims(&self) -> (usize, usize) {
+        self.mla.map_or((self.head_dim, self.head_dim), |mla| (mla.kv_rank + self.head_dim - mla.plain_dim, 0))
+    }
+
+    /// Returns the width of all heads' outputs together.
+    pub fn outputs(&self) -> usize {
+        self.heads * self.mla.map_or(self.head_dim, |mla| mla.value_dim)
+    }
+}

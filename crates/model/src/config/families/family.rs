@@ -1,0 +1,42 @@
+//! Turns a family's entry and a configuration into the description of a decoder.
+
+use super::settings::list_windows;
+use crate::config::{ConfigFields, DecoderConfig};
+use crate::{Result, ensure};
+
+const LLAMA_DEFAULTS: &str = r#"{
+    "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "max_position_embeddings": 2048, "hidden_act": "silu", "rms_norm_eps": 1e-6,
+    "rope_theta": 10000, "partial_rotary_factor": 1
+}"#;
+
+pub struct DecoderFamily {
+    pub model_type: &'static str,
+    /// The names of its architectures begin with this.
+    pub class: &'static str,
+    /// transformers assumes these values for keys that a configuration leaves out. Only those that differ from Llama's
+    /// are listed.
+    pub defaults: &'static str,
+    /// This is given a Llama of the configuration's sizes, and changes what differs.
+    pub describe: fn(&ConfigFields, &mut DecoderConfig) -> Result<()>,
+}
+
+impl DecoderFamily {
+    pub fn read(&self, fields: &ConfigFields, architectures: &[String]) -> Result<DecoderConfig> {
+        let mut headless = false;
+        for name in architectures {
+            let task = name.strip_prefix(self.class);
+            let is_known = matches!(task, Some("ForCausalLM" | "Model"));
+            ensure!(is_known, Unsupported, "architecture {name:?} is not supported");
+            headless = task == Some("Model");
+        }
+        let fields = fields.clone().with_defaults(self.defaults).with_defaults(LLAMA_DEFAULTS);
+        let mut model = DecoderConfig::read(&fields)?;
+        (self.describe)(&fields, &mut model)?;
+        model.has_head = model.tied || !headless;
+        list_windows(&fields, &mut model)?;
+        let attends = model.layers.iter().any(|layer| layer.attention().is_some());
+        ensure!(attends, Unsupported, "the model has no attention layer");
+        Ok(model)
+    }
+}

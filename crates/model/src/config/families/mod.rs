@@ -1,0 +1,37 @@
+//! Describes each decoder family by what sets it apart from Llama.
+
+mod deepseek;
+mod family;
+mod gemma;
+mod glm;
+mod granite;
+mod lfm2;
+mod llama;
+mod minimax;
+mod mistral;
+mod phi;
+mod qwen;
+mod settings;
+
+pub use family::DecoderFamily;
+
+const MAKERS: &[&[DecoderFamily]] = &[
+    llama::FAMILIES,
+    deepseek::FAMILIES,
+    gemma::FAMILIES,
+    glm::FAMILIES,
+    granite::FAMILIES,
+    lfm2::FAMILIES,
+    minimax::FAMILIES,
+    mistral::FAMILIES,
+    phi::FAMILIES,
+    qwen::FAMILIES,
+];
+
+pub fn all() -> impl Iterator<Item = &'static DecoderFamily> {
+    MAKERS.iter().copied().flatten()
+}
+
+pub fn find(model_type: &str) -> Option<&'static DecoderFamily> {
+    all().find(|family| family.model_type == model_type)
+}

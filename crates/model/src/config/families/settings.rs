@@ -1,0 +1,66 @@
+//! Applies the settings that several families share.
+
+use crate::Result;
+use crate::config::{ConfigFields, DecoderConfig, FeedForwardConfig, HeadNorm, MoeConfig};
+
+/// Gives all four of attention's projections a bias, if `attention_bias` is set.
+pub fn attention_bias(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+    let bias = fields.flag("attention_bias")?;
+    model.each_attention(|_, attention| (attention.qkv_bias, attention.output_bias) = (bias, bias));
+    Ok(())
+}
+
+pub fn qkv_bias(model: &mut DecoderConfig, bias: bool) {
+    model.each_attention(|_, attention| attention.qkv_bias = bias);
+}
+
+pub fn head_norm(model: &mut DecoderConfig, norm: Option<HeadNorm>) {
+    model.each_attention(|_, attention| attention.head_norm = norm);
+}
+
+/// Makes rotary pairs of neighbouring dimensions, or else of the two halves of a head.
+pub fn interleave_rope(model: &mut DecoderConfig, interleaved: bool) {
+    model.each_attention(|_, attention| attention.rope.iter_mut().for_each(|rope| rope.interleaved = interleaved));
+}
+
+/// Gives `sliding_window` to the layers that `slides` picks.
+pub fn slide(fields: &ConfigFields, model: &mut DecoderConfig, slides: impl Fn(usize) -> bool) -> Result<()> {
+    let window = fields.optional_size("sliding_window")?;
+    model.each_attention(|layer, attention| attention.window = window.filter(|_| slides(layer)));
+    Ok(())
+}
+
+/// Gives experts to the layers that `is_sparse` picks.
+pub fn place_experts(model: &mut DecoderConfig, experts: &MoeConfig, is_sparse: impl Fn(usize) -> bool) {
+    for (_, layer) in model.layers.iter_mut().enumerate().filter(|(index, _)| is_sparse(*index)) {
+        layer.feed_forward = Some(FeedForwardConfig::Moe(experts.clone().into()));
+    }
+}
+
+/// Reads a list that has an entry for each layer.
+pub fn by_layer<T: serde::de::DeserializeOwned>(
+    fields: &ConfigFields,
+    key: &str,
+    model: &DecoderConfig,
+) -> Result<Option<Vec<T>>> {
+    match fields.optional::<Vec<T>>(key)? {
+        Some(list) if list.len() != model.layers.len() => Err(fields.invalid(key, "must have an entry for each layer")),
+        list => Ok(list),
+    }
+}
+
+/// Newer configurations list each layer's kind of attention, which overrides the family's pattern.
+pub fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+    let Some(kinds) = by_layer::<String>(fields, "layer_types", model)? else { return Ok(()) };
+    let mut windows = Vec::new();
+    for (layer, kind) in model.layers.iter().zip(kinds) {
+        windows.push(match kind.as_str() {
+            _ if layer.attention().is_none() => None,
+            "full_attention" => None,
+            "sliding_attention" => fields.optional_size("sliding_window")?,
+            _ => return Err(fields.unsupported("layer_types")),
+        });
+    }
+    model.each_attention(|layer, attention| attention.window = windows[layer]);
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! Finds the decoder's settings in a multimodal checkpoint, which keeps them in a section of their own.
+
+use super::{ConfigFields, DecoderConfig, families};
+use crate::{Error, Result, ensure};
+
+struct Wrapper {
+    model_type: &'static str,
+    /// Its architecture is this, followed by `ForConditionalGeneration`.
+    class: &'static str,
+    /// transformers assumes these values for keys that `text_config` leaves out, before the family's own defaults.
+    text_defaults: &'static str,
+    /// The head is the embedding table unless the top of the configuration says otherwise.
+    tied: bool,
+}
+
+/// A wrapper whose vision encoder is not implemented serves text alone.
+const WRAPPERS: &[Wrapper] = &[
+    Wrapper { model_type: "idefics3", class: "Idefics3", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
+    Wrapper { model_type: "llava", class: "Llava", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
+    Wrapper { model_type: "mistral3", class: "Mistral3", text_defaults: r#"{"model_type": "mistral"}"#, tied: true },
+    Wrapper { model_type: "kimi_k25", class: "KimiK25", text_defaults: r#"{"model_type": "deepseek_v3"}"#, tied: true },
+];
+
+/// Describes a checkpoint's decoder, and returns the settings that it was read from.
+pub fn read_decoder(top: &ConfigFields, architectures: &[String]) -> Result<(ConfigFields, DecoderConfig)> {
+    let model_type: String = top.required("model_type")?;
+    let Some(wrapper) = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) else {
+        return Ok((top.clone(), describe(top, architectures)?));
+    };
+    for name in architectures {
+        // transformers spells some classes with an underscore that their makers leave out.
+        let generates = name.replace('_', "") == format!("{}ForConditionalGeneration", wrapper.class.replace('_', ""));
+        ensure!(generates, Unsupported, "architecture {name:?} is not supported");
+    }
+    let text = top.required_section("text_config")?.with_defaults(wrapper.text_defaults);
+    let mut decoder = describe(&text, &[])?;
+    decoder.tied |= top.optional("tie_word_embeddings")?.unwrap_or(wrapper.tied);
+    Ok((text, decoder))
+}
+
+fn describe(fields: &ConfigFields, architectures: &[String]) -> Result<DecoderConfig> {
+    let model_type: String = fields.required("model_type")?;
+    let Some(family) = families::find(&model_type) else {
+        let name = architectures.first().unwrap_or(&model_type);
+        let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
+        let known: Vec<_> = families::all().map(|family| family.model_type).chain(wrappers).collect();
+        return Err(Error::Unsupported(format!(
+            "architecture {name:?} (model_type {model_type:?}) is not supported; the supported types are {}",
+            known.join(", ")
+        )));
+    };
+    family.read(fields, architectures)
+}
