@@ -62,14 +62,15 @@ impl Rope {
             query_growth: None,
         };
         let Some(scaling) = section else { return Ok(rope) };
-        scaling.unset(&["mrope_section", "full_attention", "sliding_attention"])?;
+        scaling.unset(&["full_attention", "sliding_attention"])?;
         if let Some(strength) = scaling.optional::<f32>("llama_4_scaling_beta")?.filter(|strength| *strength != 0.0) {
             let context = scaling.size("original_max_position_embeddings")?;
             rope.query_growth = Some(QueryGrowth { strength, context });
         }
         let type_key = scaling.spelling(["rope_type", "type"]);
         match scaling.optional::<String>(type_key)?.as_deref() {
-            None | Some("default") => {}
+            // M-RoPE differs from the plain encoding only in a prompt with images.
+            None | Some("default" | "mrope") => {}
             Some("linear") => rope.slow_down(scaling.positive("factor")?, |_, _| 1.0),
             Some("llama3") => rope.llama3(&scaling)?,
             Some("yarn") => rope.yarn(&scaling, theta, fields.size("max_position_embeddings")?)?,
