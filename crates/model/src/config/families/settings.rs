@@ -56,7 +56,7 @@ pub fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<
     for (layer, kind) in model.layers.iter().zip(kinds) {
         windows.push(match kind.as_str() {
             _ if layer.attention().is_none() => None,
-            "full_attention" => None,
+            "full_attention" | "attention" => None,
             "sliding_attention" => fields.optional_size("sliding_window")?,
             _ => return Err(fields.unsupported("layer_types")),
         });
