@@ -47,10 +47,11 @@ impl ThreadWaker {
         }
         let writable = if channel.has_backlog() { PollFlags::OUT } else { PollFlags::empty() };
         let mut watched = vec![PollFd::new(channel, PollFlags::IN | writable)];
-        match worker.map(UcxWorker::arm) {
-            Some(Some(descriptor)) => watched.push(PollFd::from_borrowed_fd(descriptor, PollFlags::IN)),
-            Some(None) => deadline = Some(Instant::now() + nap(quiet_for)),
-            None => {}
+        if let Some(wakeup) = worker.map(UcxWorker::arm) {
+            watched.extend(wakeup.descriptor.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)));
+            if !wakeup.is_certain {
+                deadline = Some(Instant::now() + nap(quiet_for));
+            }
         }
         self.sleep(watched, deadline);
     }

@@ -92,8 +92,10 @@ impl Duplex {
     /// not.
     pub fn watch<'a>(&'a mut self, reading: bool, watched: &mut Vec<PollFd<'a>>) -> bool {
         let quiet = self.is_idle() && self.early.is_empty();
-        let armed = if reading { self.intake.arm() } else { None };
-        watched.extend(armed.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)));
-        quiet && armed.is_some()
+        reading && {
+            let wakeup = self.intake.arm();
+            watched.extend(wakeup.descriptor.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)));
+            quiet && wakeup.is_certain
+        }
     }
 }

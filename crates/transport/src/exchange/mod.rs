@@ -16,6 +16,8 @@ pub use negotiate::RankPaths;
 
 /// A peer that is about as fast as this rank answers within this time, and waking from a sleep would take as long.
 const SPIN: Duration = Duration::from_micros(200);
+/// A message that fails after it has left wakes no descriptor. Both ranks would then wait for ever, unless they look.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 /// A stream of bytes to and from another rank. It has no timeout: the group ends every rank when one falls silent.
 pub struct RankLink {
@@ -116,7 +118,7 @@ fn sleep(trades: &mut [Trade], quiet_for: Duration) -> io::Result<()> {
     for trade in trades.iter_mut().filter(|trade| !trade.is_done()) {
         signalled &= trade.watch(&mut watched)?;
     }
-    let timeout = if signalled { None } else { Timespec::try_from(nap(quiet_for)).ok() };
+    let timeout = Timespec::try_from(if signalled { LONGEST_SLEEP } else { nap(quiet_for) }).ok();
     rustix::io::retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
     Ok(())
 }

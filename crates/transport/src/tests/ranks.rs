@@ -8,6 +8,7 @@ use rand::{Rng, RngExt, SeedableRng};
 
 use super::node::Path;
 use crate::exchange::{RankLink, RankPaths, Trade, exchange};
+use crate::ucx::{Inventory, Medium, UcxWorker, message_context};
 
 fn linked(paths: [Path; 2]) -> [RankLink; 2] {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -88,4 +89,18 @@ fn ranks_exchange_over_verbs() {
 #[test]
 fn a_rank_without_ucx_is_reached_over_tcp() {
     assert_eq!(linked([Path::SharedMemory, Path::Tcp]).map(|link| link.path()), ["tcp", "tcp"]);
+}
+
+#[test]
+fn a_ucx_worker_may_sleep_for_long_only_if_it_found_no_work_after_it_was_armed() {
+    let context = message_context(Medium::SharedMemory, &Inventory::take().unwrap(), &Path::SharedMemory.config());
+    let mut worker = UcxWorker::new(context.unwrap().into()).unwrap();
+    let look = |worker: &mut UcxWorker| while worker.progress(|_, _| {}) {};
+    look(&mut worker);
+    while worker.arm().descriptor.is_none() {
+        look(&mut worker);
+    }
+    assert!(!worker.arm().is_certain);
+    look(&mut worker);
+    assert!(worker.arm().is_certain);
 }

@@ -21,9 +21,26 @@ type MessageHandler<'a> = &'a mut dyn FnMut(&MessageHeader, &[u8]);
 pub struct UcxWorker {
     pub(super) handle: sys::ucp_worker_h,
     descriptor: i32,
+    readiness: Readiness,
     /// This points to a [`MessageHandler`] during [`UcxWorker::progress`], and is null otherwise.
     handler: Rc<Cell<*mut c_void>>,
     pub(super) context: Arc<UcxContext>,
+}
+
+/// Verbs signal only what completes after the arming. So work that came just before it is found only by looking again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Readiness {
+    Unarmed,
+    Armed,
+    /// It was armed, and then had no work.
+    Quiet,
+}
+
+/// What to sleep on until a worker has work.
+pub struct Wakeup<'a> {
+    pub descriptor: Option<BorrowedFd<'a>>,
+    /// If this is not set, some work may wake no descriptor, so the sleep must be short.
+    pub is_certain: bool,
 }
 
 // SAFETY: a serialized worker may be used by any one thread at a time, and the `Rc` is never cloned.
@@ -44,7 +61,8 @@ impl UcxWorker {
         let mut handle = ptr::null_mut();
         // SAFETY: a live context and valid parameters.
         check(ucx, unsafe { (ucx.ucp_worker_create)(context.handle, &params, &mut handle) }, "create a worker")?;
-        let mut worker = Self { handle, descriptor: -1, handler: Rc::default(), context };
+        let mut worker =
+            Self { handle, descriptor: -1, readiness: Readiness::Unarmed, handler: Rc::default(), context };
         let handler = sys::ucp_am_handler_param_t {
             field_mask: sys::UCP_AM_HANDLER_PARAM_FIELD_ID
                 | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
@@ -81,16 +99,21 @@ impl UcxWorker {
         // SAFETY: a live worker, used by one thread at a time.
         let events = unsafe { (self.context.ucx.ucp_worker_progress)(self.handle) };
         self.handler.set(ptr::null_mut());
+        let is_quiet = events == 0 && self.readiness != Readiness::Unarmed;
+        self.readiness = if is_quiet { Readiness::Quiet } else { Readiness::Unarmed };
         events > 0
     }
 
-    /// A descriptor that becomes readable when there is work, or `None` if UCX wants to be polled.
-    pub(crate) fn arm(&mut self) -> Option<BorrowedFd<'_>> {
+    /// Has the worker's descriptor become readable when there is work, unless UCX wants to be polled.
+    pub(crate) fn arm(&mut self) -> Wakeup<'_> {
         // SAFETY: a live worker, which owns the descriptor.
-        unsafe {
+        let descriptor = unsafe {
             let armed = (self.context.ucx.ucp_worker_arm)(self.handle) == sys::UCS_OK;
             armed.then(|| BorrowedFd::borrow_raw(self.descriptor))
-        }
+        };
+        let is_certain = descriptor.is_some() && self.readiness == Readiness::Quiet;
+        self.readiness = if descriptor.is_some() { Readiness::Armed } else { Readiness::Unarmed };
+        Wakeup { descriptor, is_certain }
     }
 }
 
