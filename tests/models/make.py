@@ -45,7 +45,8 @@ FAMILIES: dict[str, Fixture] = {
 
 
 def auto_class(fixture: Fixture) -> Any:
-    sees = "vision_config" in fixture.config
+    # transformers lists Mistral 4's decoder only among the models that see.
+    sees = "vision_config" in fixture.config or fixture.model_type == "mistral4"
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 

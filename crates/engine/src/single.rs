@@ -62,6 +62,10 @@ impl DeviceEngine {
             "--max-model-len {max_length} is outside the model's range of 1 to {longest}"
         );
 
+        if let Some(long) = config.decoder.long_rope().filter(|_| options.max_length.is_none() && shard.rank == 0) {
+            tracing::info!("the context is {longest} tokens; --max-model-len can raise it to {}", long.length);
+        }
+
         let device::OpenedDevice { mut backend, gpu_bytes, warning } = device::open(checkpoint, shard, options)?;
         let batch = batch_limits(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");

@@ -21,7 +21,7 @@ fn an_unknown_architecture_or_setting_is_refused_by_name() {
         ("llama3", json!({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}), "MambaForCausalLM"),
         ("llama3", json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         ("llama3", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), r#"rope_scaling.type = "dynamic""#),
-        ("llama3", json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
+        ("llama3", json!({"rope_parameters": {"rope_type": "longrope"}}), "short_factor is missing"),
         ("llama3", json!({"rope_parameters": {"rope_type": "llama3"}}), "low_freq_factor is missing"),
         ("llama3", json!({"hidden_act": "relu2"}), "relu2"),
         ("llama3", json!({"num_attention_heads": 0}), "num_attention_heads"),

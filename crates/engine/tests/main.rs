@@ -3,6 +3,7 @@
 mod arithmetic;
 mod checkpoints;
 mod cuda;
+mod dense;
 mod drafters;
 mod embedding;
 mod families;

@@ -41,6 +41,12 @@ impl Checkpoint {
         Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new(), drafter: None })
     }
 
+    /// Says how long sequences may be, for a model whose rotary encoding depends on that.
+    pub fn with_context(mut self, max_length: Option<usize>) -> Self {
+        self.config.serve_context(max_length);
+        self
+    }
+
     /// Adds a drafter, which gives pages one more slot. It refuses one that does not fit the model.
     pub fn with_drafter(self, source: Option<&DrafterSource>) -> Result<Self> {
         let drafter = source.map(|source| DrafterFiles::open(source, &self.config, &self.tensors)).transpose()?;

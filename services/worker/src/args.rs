@@ -75,6 +75,7 @@ pub struct ModelFolders {
     /// A draft model runs in an engine of its own, and a drafter in the model's. At most one of them is set.
     pub draft: Option<PathBuf>,
     pub drafter: Option<DrafterSource>,
+    max_length: Option<usize>,
 }
 
 impl ModelFolders {
@@ -82,12 +83,12 @@ impl ModelFolders {
     pub fn new(flags: &EngineArgs, model: PathBuf, speculation: Option<PathBuf>) -> Self {
         let own = (flags.speculate.as_deref() == Some("mtp")).then_some(DrafterSource::Mtp);
         let drafter = own.or_else(|| DrafterSource::in_folder(speculation.as_deref()?));
-        Self { model, draft: speculation.filter(|_| drafter.is_none()), drafter }
+        Self { model, draft: speculation.filter(|_| drafter.is_none()), drafter, max_length: flags.max_model_len }
     }
 
     /// Opens the model with its drafter.
     pub(crate) fn checkpoint(&self) -> baton_engine::Result<Checkpoint> {
-        Checkpoint::open(&self.model)?.with_drafter(self.drafter.as_ref())
+        Checkpoint::open(&self.model)?.with_context(self.max_length).with_drafter(self.drafter.as_ref())
     }
 }
 

@@ -100,7 +100,8 @@ fn load_and_serve(
     let links = RankLinks::connect(&greeting, &listener, &roster, &paths);
     let links = links.map_err(|error| lost("cannot reach the other ranks", error))?;
     let shard = config.shape.shard(config.member);
-    let checkpoint = Checkpoint::open(&config.model)?.with_drafter(config.drafter.as_ref())?;
+    let checkpoint = Checkpoint::open(&config.model)?.with_context(config.options.max_length);
+    let checkpoint = checkpoint.with_drafter(config.drafter.as_ref())?;
     let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
     shared.progress.get_or_init(|| engine.progress());
 

@@ -1,7 +1,8 @@
 //! Defines the one description that every decoder family is translated into.
 
 use super::{
-    AttentionConfig, ConfigFields, FeedForwardConfig, LayerCache, LayerConfig, MixerConfig, MlpConfig, NormStyle,
+    AttentionConfig, ConfigFields, FeedForwardConfig, LayerCache, LayerConfig, LongRope, MixerConfig, MlpConfig,
+    NormStyle,
 };
 use crate::Result;
 
@@ -111,6 +112,10 @@ impl DecoderConfig {
     /// Returns the attention whose heads give pages their shape, and say how ranks share the model out.
     pub fn first_attention(&self) -> &AttentionConfig {
         self.layers.iter().find_map(LayerConfig::attention).expect("a model without attention is refused")
+    }
+
+    pub fn long_rope(&self) -> Option<&LongRope> {
+        self.layers.iter().find_map(|layer| layer.attention()?.rope.as_ref()?.long.as_ref())
     }
 
     /// Returns what each layer keeps of a sequence.

@@ -31,5 +31,5 @@ pub use model::ModelConfig;
 pub use norm::NormStyle;
 pub use quantization::Quantization;
 pub use recurrence::Recurrence;
-pub use rotary::Rope;
+pub use rotary::{LongRope, Rope};
 pub use vision::{EncoderKind, VisionConfig};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::wrapper::read_decoder;
-use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, VisionConfig};
+use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, Rope, VisionConfig};
 use crate::{Result, ensure};
 
 #[derive(Debug)]
@@ -42,5 +42,16 @@ impl ModelConfig {
             eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,
         })
+    }
+
+    /// transformers encodes a sequence anew when it outgrows LongRoPE's original context, but a page must not depend on
+    /// what follows it. So the context that is served picks the frequencies, for sequences of any length.
+    pub fn serve_context(&mut self, max_length: Option<usize>) {
+        let long = self.decoder.long_rope().filter(|long| max_length > Some(long.original_length));
+        if let Some(length) = long.map(|long| long.length) {
+            self.decoder.max_length = length;
+            self.decoder.each_attention(|_, attention| attention.rope.iter_mut().for_each(Rope::lengthen));
+            self.canonical.push_str("long_factor");
+        }
     }
 }

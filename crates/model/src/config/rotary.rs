@@ -18,6 +18,15 @@ pub struct Rope {
     /// Under YaRN, DeepSeek multiplies attention scores by this.
     pub score_correction: f32,
     pub query_growth: Option<QueryGrowth>,
+    pub long: Option<LongRope>,
+}
+
+/// LongRoPE has other frequencies for a sequence that has outgrown the original context, at all of its positions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    frequencies: Vec<f32>,
+    pub original_length: usize,
+    pub length: usize,
 }
 
 /// Mistral lengthens queries a little more with each multiple of the original context that lies before them.
@@ -60,6 +69,7 @@ impl Rope {
             stretched_length: 0,
             score_correction: 1.0,
             query_growth: None,
+            long: None,
         };
         let Some(scaling) = section else { return Ok(rope) };
         scaling.unset(&["full_attention", "sliding_attention"])?;
@@ -72,6 +82,7 @@ impl Rope {
             // M-RoPE differs from the plain encoding only in a prompt with images.
             None | Some("default" | "mrope") => {}
             Some("linear") => rope.slow_down(scaling.positive("factor")?, |_, _| 1.0),
+            Some("longrope" | "su") => rope.long_rope(fields, &scaling)?,
             Some("llama3") => rope.llama3(&scaling)?,
             Some("yarn") => rope.yarn(&scaling, theta, fields.size("max_position_embeddings")?)?,
             Some(_) => return Err(scaling.unsupported(type_key)),
@@ -84,6 +95,33 @@ impl Rope {
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
             let share = how_far(pair as f32, *frequency).clamp(0.0, 1.0);
             *frequency = *frequency / factor * share + *frequency * (1.0 - share);
+        }
+    }
+
+    fn long_rope(&mut self, fields: &ConfigFields, scaling: &ConfigFields) -> Result<()> {
+        scaling.unset(&["short_mscale", "long_mscale"])?;
+        let slowed = |key: &str| {
+            let factors: Vec<f32> = scaling.required(key)?;
+            if factors.len() != self.frequencies.len() || !factors.iter().all(|factor| factor.is_normal()) {
+                return Err(scaling.invalid(key, &format!("must have {} numbers besides 0", self.frequencies.len())));
+            }
+            Ok(Vec::from_iter(self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor)))
+        };
+        let (short, frequencies) = (slowed("short_factor")?, slowed("long_factor")?);
+        let (key, length) = ("original_max_position_embeddings", fields.size("max_position_embeddings")?);
+        let original_length = fields.optional_size(key)?.map_or_else(|| scaling.size(key), Ok)?;
+        let factor = scaling.optional_positive("factor")?.unwrap_or(length as f32 / original_length as f32);
+        let usual = (1.0 + factor.max(1.0).ln() / (original_length.max(2) as f32).ln()).sqrt();
+        self.amplitude = scaling.optional_positive("attention_factor")?.unwrap_or(usual);
+        self.frequencies = short;
+        self.long = (length > original_length).then_some(LongRope { frequencies, original_length, length });
+        Ok(())
+    }
+
+    /// Takes LongRoPE's frequencies for long sequences.
+    pub fn lengthen(&mut self) {
+        if let Some(long) = self.long.take() {
+            self.frequencies = long.frequencies;
         }
     }
 

@@ -33,6 +33,9 @@ impl DecoderFamily {
         let fields = fields.clone().with_defaults(self.defaults).with_defaults(LLAMA_DEFAULTS);
         let mut model = DecoderConfig::read(&fields)?;
         (self.describe)(&fields, &mut model)?;
+        if let Some(original_length) = model.long_rope().map(|long| long.original_length) {
+            model.max_length = original_length;
+        }
         model.has_head = model.tied || !headless;
         list_windows(&fields, &mut model)?;
         let attends = model.layers.iter().any(|layer| layer.attention().is_some());

@@ -50,12 +50,12 @@ fn mixtral(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
 
 fn ministral3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     // Without the section transformers would assume one model's YaRN settings, which no other model shares.
-    fields.required_section("rope_parameters")?;
+    fields.required_section(fields.spelling(["rope_parameters", "rope_scaling"]))?;
     mistral(fields, model)
 }
 
 fn mistral4(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
-    fields.required_section("rope_parameters")?;
+    fields.required_section(fields.spelling(["rope_parameters", "rope_scaling"]))?;
     fields.unset(&["sliding_window"])?;
     latent_attention(fields, model)?;
     let mut experts = shared_experts(fields)?;
