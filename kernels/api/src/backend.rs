@@ -249,6 +249,9 @@ pub trait Backend: Send {
         gate_in_two_steps(self, input, matrix, activation, projected, output)
     }
 
+    /// Rotates each head in place. It uses no pages, and the table has a row for each row of `heads`.
+    fn rotate(&mut self, heads: View, head_dim: usize, rotary: Rotary) -> Result<()>;
+
     /// Rotates queries in place, and stores rotated keys, and values, at the step's positions. It may overwrite `keys`.
     /// Every view has the step's rows; query and key heads are `key_dim` wide. MLA has no values.
     fn rotate_and_store(
@@ -272,7 +275,8 @@ pub trait Backend: Send {
     /// heads` wide, and the values are that many leading dimensions of the keys.
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()>;
 
-    /// Attends every row to every row without pages, as a vision encoder does for one image. All views have one shape.
+    /// Attends every query to every key without pages, as a vision encoder does for one image. All views are equally
+    /// wide. The queries and the output may have fewer rows than the keys and the values.
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()>;
 
     /// Computes `output = output_gate * convolve(input_gate * values)` over each sequence's rows, and does its

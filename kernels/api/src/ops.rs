@@ -63,6 +63,17 @@ pub struct Rotary {
     pub interleaved: bool,
 }
 
+impl Rotary {
+    /// Checks that a view is made of heads that have the rotated dimensions.
+    pub fn check(&self, heads: View, head_dim: usize) -> Result<()> {
+        let Self { table, start, .. } = *self;
+        require!(head_dim > 0 && heads.columns.is_multiple_of(head_dim), "{heads:?} has no heads of {head_dim}");
+        let fits = table.columns.is_multiple_of(2) && start + table.columns <= head_dim;
+        require!(fits, "cannot rotate {} dimensions from {start} of {head_dim}", table.columns);
+        Ok(())
+    }
+}
+
 /// Causal attention over a layer's pages. Query head `h` reads KV head `h / group`.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {

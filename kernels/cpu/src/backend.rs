@@ -320,6 +320,18 @@ impl Backend for CpuBackend {
         })
     }
 
+    fn rotate(&mut self, heads: View, head_dim: usize, rotary: Rotary) -> Result<()> {
+        rotary.check(heads, head_dim)?;
+        let (isa, table) = (self.isa, self.buffers.input(rotary.table, [heads.rows, rotary.table.columns], heads)?);
+        self.each_row(None, heads, &|row, heads| {
+            vectorized!(isa, V => {
+                for head in heads.chunks_mut(head_dim) {
+                    pointwise::rotate(&mut head[rotary.start..], table.get(row), rotary.interleaved);
+                }
+            });
+        })
+    }
+
     fn rotate_and_store(
         &mut self,
         layer: usize,
@@ -370,7 +382,8 @@ impl Backend for CpuBackend {
 
     fn attend_all(&mut self, [queries, keys, values]: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
         require!(heads > 0 && output.columns.is_multiple_of(heads), "{heads} heads in {output:?}");
-        let (tokens, dim) = (output.rows, output.columns / heads);
+        let (tokens, dim) = (keys.rows, output.columns / heads);
+        require!(output.rows <= tokens, "{} queries for {tokens} keys", output.rows);
         let shape = [tokens, output.columns];
         let (keys, values) = (self.buffers.input(keys, shape, output)?, self.buffers.input(values, shape, output)?);
         // The paged kernel serves here too, over pages that last for this call.
@@ -385,6 +398,9 @@ impl Backend for CpuBackend {
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
             rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
         });
+        // Each query sees all keys, so any position will do for it.
+        let last = SequenceRows::new(tokens - output.rows, output.rows, &tables);
+        pages.begin(PageWork { sequences: &[last], ..PageWork::default() })?;
         let attention = Attention { layer: 0, group: 1, scale, window: None, skipped_keys: 0, soft_cap: None };
         let attend = PagedAttention::new(&pages, &attention, &self.buffers, queries, output)?;
         attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);

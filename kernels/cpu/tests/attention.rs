@@ -304,6 +304,11 @@ fn an_encoder_attends_in_both_directions() {
         let (qkv, output) = (stream.qkv.each_ref().map(|values| rig.put(values, 144)), rig.blank(case.tokens, 144));
         rig.attend_all(qkv, case.heads, case.settings.scale, output).unwrap();
         rig.assert_near(output, &expected, 4e-3, "encoder");
+        for rows in [0..1, 70..77, 20..270] {
+            let some = rig.blank(rows.len(), 144);
+            rig.attend_all([qkv[0].rows(rows.clone()), qkv[1], qkv[2]], case.heads, case.settings.scale, some).unwrap();
+            assert!(rig.get(some) == rig.get(output.rows(rows.clone())), "{rows:?}");
+        }
     }
 }
 
@@ -332,6 +337,9 @@ fn rotary_turns_the_chosen_pairs_of_queries_and_keys() {
                 }
             }
             rig.assert_near(view, &expected, 1e-6, "rotary");
+            let alone = rig.put(values, view.columns);
+            rig.rotate(alone, 64, rotary).unwrap();
+            assert!(rig.get(alone) == rig.get(view));
         }
     }
 }

@@ -93,7 +93,8 @@ struct Projections {
 // Normalizes and rotates heads, leaves the queries in place, and stores the keys and values. A row's place is its page
 // in the pool times 16, plus its token in that page. Grid: (rows, blocks of queries, then of keys, then of values).
 KERNEL(rotate_and_store, STORE_THREADS, Projections rows, Rotary rotary, Layer layer, const u32* places) {
-    u32 page = places[blockIdx.x] / PAGE_TOKENS, token = places[blockIdx.x] % PAGE_TOKENS;
+    // Queries alone come with no places.
+    u32 place = places ? places[blockIdx.x] : 0, page = place / PAGE_TOKENS, token = place % PAGE_TOKENS;
     if (blockIdx.y >= rows.query_blocks + rows.key_blocks) {
         Heads heads(layer.value_dim, rows.values.columns, blockIdx.y - rows.query_blocks - rows.key_blocks);
         Octet values = heads.load(rows.values);

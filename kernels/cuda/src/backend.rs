@@ -357,6 +357,10 @@ impl Backend for CudaBackend {
         rows::activate(&self.device, input, activation, up, output)
     }
 
+    fn rotate(&mut self, heads: View, head_dim: usize, rotary: Rotary) -> Result<()> {
+        store::rotate(&self.device, heads, head_dim, rotary)
+    }
+
     fn rotate_and_store(
         &mut self,
         layer: usize,

@@ -320,7 +320,12 @@ fn an_encoder_matches_the_cpu() {
     let scene = |rig: &mut Rig| {
         let rng = &mut seeded(2);
         let (qkv, output) = ([(); 3].map(|()| rig.put(&random(rng, 261 * 54, 1.5), 54)), rig.blank(261, 54));
+        let rotary = Rotary { table: rig.put(&random(rng, 261 * 12, 1.0), 12), start: 4, interleaved: false };
+        rig.rotate(qkv[1], 18, rotary).unwrap();
         rig.attend_all(qkv, 3, 0.3, output).unwrap();
+        let some = rig.blank(7, 54);
+        rig.attend_all([qkv[0].rows(70..77), qkv[1], qkv[2]], 3, 0.3, some).unwrap();
+        assert!(rig.get(some) == rig.get(output.rows(70..77)));
         rig.get(output)
     };
     compare("encoder", TOLERANCE, scene);

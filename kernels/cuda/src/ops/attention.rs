@@ -246,14 +246,17 @@ pub fn attend_once(device: &mut CudaDevice, mut launch: AttentionLaunch, attenti
 
 /// Puts the keys and values in temporary pages, where the paged kernel can read them.
 pub fn attend_all(device: &mut CudaDevice, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()> {
-    let (View { rows, columns, .. }, dim) = (output, output.columns / heads.max(1));
+    let (rows, columns, dim) = (qkv[1].rows, output.columns, output.columns / heads.max(1));
+    require!(output.rows <= rows, "{} queries for {rows} keys", output.rows);
     require!(dim > 0 && dim % 2 == 0 && heads * dim == columns, "{columns} columns are not {heads} even heads");
-    let [queries, keys, values, output] =
-        [qkv[0], qkv[1], qkv[2], output].map(|view| device.buffers.shaped(view, rows, columns));
+    // Each query sees all keys, so any position will do for it.
+    let last = GpuRun { first_row: 0, start: rows - output.rows, tokens: output.rows, block_table: 0 };
+    let [queries, output] = [qkv[0], output].map(|view| device.buffers.shaped(view, output.rows, columns));
+    let [keys, values] = [qkv[1], qkv[2]].map(|view| device.buffers.shaped(view, rows, columns));
     let whole = [queries?, keys?, values?, output?];
     let shape = HeadShape::of_encoder(dim);
     let mut launch = AttentionLaunch::new(device.variants.attention(shape, AttentionPhase::Prefill));
-    launch.add(GpuRun { first_row: 0, start: 0, tokens: rows, block_table: 0 }, 1, 0);
+    launch.add(last, 1, 0);
     // This list serves both as the rows' places and as the block table.
     let counting: Vec<u32> = (0..rows as u32).collect();
     let [tasks, counting] =

@@ -39,6 +39,18 @@ impl GpuProjections {
     }
 }
 
+/// Treats the heads as queries that come with nothing to store.
+pub fn rotate(device: &CudaDevice, heads: View, head_dim: usize, rotary: Rotary) -> Result<()> {
+    rotary.check(heads, head_dim)?;
+    let table = device.buffers.shaped(rotary.table, heads.rows, rotary.table.columns)?.float32()?;
+    let rotary = GpuRotary { table, start: rotary.start as u32, interleaved: rotary.interleaved.into() };
+    let queries = device.buffers.shaped(heads, heads.rows, heads.columns)?;
+    let mut layer = GpuLayer::zeroed();
+    layer.key_dim = head_dim as u32;
+    let projections = GpuProjections { queries, ..GpuProjections::default() };
+    store(device, projections, heads.rows, rotary, layer, DeviceAddress::default())
+}
+
 pub fn rotate_and_store(
     device: &CudaDevice,
     pool: &GpuPagePool,
