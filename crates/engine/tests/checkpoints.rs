@@ -23,7 +23,7 @@ fn an_unknown_architecture_or_setting_is_refused_by_name() {
         ("llama3", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), r#"rope_scaling.type = "dynamic""#),
         ("llama3", json!({"rope_parameters": {"rope_type": "longrope"}}), "short_factor is missing"),
         ("llama3", json!({"rope_parameters": {"rope_type": "llama3"}}), "low_freq_factor is missing"),
-        ("llama3", json!({"hidden_act": "relu2"}), "relu2"),
+        ("llama3", json!({"hidden_act": "mish"}), "mish"),
         ("llama3", json!({"num_attention_heads": 0}), "num_attention_heads"),
         ("llama3", json!({"num_key_value_heads": 3}), "num_key_value_heads"),
         ("llama3", json!({"head_dim": 15}), "head_dim"),

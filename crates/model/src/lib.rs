@@ -8,6 +8,7 @@ mod config;
 mod drafter;
 mod drafter_files;
 mod error;
+mod formats;
 mod forward;
 mod image_rows;
 mod loader;
@@ -15,6 +16,7 @@ mod lora;
 mod outputs;
 mod scratch;
 mod shard;
+mod stacked;
 mod tensors;
 
 pub use checkpoint::Checkpoint;

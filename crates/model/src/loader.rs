@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use baton_kernels::{
-    Backend, Floats, Fp8, HeadShape, Int4, Int4Packing, MatrixId, MatrixPart, ModelShapes, Norm, Storage, View, Weights,
-};
-use safetensors::Dtype;
+use baton_kernels::{Backend, Floats, HeadShape, MatrixId, MatrixPart, ModelShapes, Norm, Storage, View, Weights};
 
 use crate::config::{DecoderConfig, NormStyle, Quantization};
 use crate::ensure;
+use crate::formats::StoredProjection;
 use crate::scratch::{ModelScratch, ScratchBuffer, ScratchPlan, ScratchSlot};
+use crate::stacked::StackedProjection;
 use crate::tensors::{Tensor, Tensors};
-use crate::{Checkpoint, Error, Result, Shard, Slice};
+use crate::{Checkpoint, Result, Shard, Slice};
 
 /// Published checkpoints keep the decoder under one of these prefixes.
 const DECODER_PREFIXES: [&str; 5] =
@@ -119,9 +118,13 @@ impl<'a> WeightLoader<'a> {
 
     fn tensor(&mut self, name: &str) -> Result<Tensor<'a>> {
         let tensor = self.tensors.get(name)?;
+        self.note_read(tensor);
+        Ok(tensor)
+    }
+
+    fn note_read(&mut self, tensor: Tensor<'a>) {
         self.used.insert(tensor.name);
         self.mapped.push(tensor);
-        Ok(tensor)
     }
 
     pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
@@ -155,79 +158,69 @@ impl<'a> WeightLoader<'a> {
         Ok(ProjectionPart { name, outputs, take: self.shard.share(outputs) })
     }
 
-    /// Finds a projection as it is stored. A quantized checkpoint keeps some of them dense.
+    /// Finds a projection as it is stored.
     pub fn stored(&mut self, part: &ProjectionPart, inputs: usize) -> Result<MatrixPart<'a>> {
-        let ProjectionPart { name, outputs, take } = part.clone();
-        ensure!(
-            self.quantization.is_some() || self.find(&format!("{name}.qweight")).is_none(),
-            Malformed,
-            "{name} is quantized, but config.json has no quantization_config; older tools wrote its settings to \
-             quantize_config.json or quant_config.json"
-        );
-        let weights = match self.quantization {
-            Some(Quantization::Int4 { packing, group_size, scattered })
-                if self.find(&format!("{name}.weight")).is_none() =>
-            {
-                Weights::Int4(self.int4(part, inputs, packing, group_size.unwrap_or(inputs), scattered)?)
-            }
-            quantization => {
-                let weight = self.tensor(&format!("{name}.weight"))?;
-                // A convolution over whole patches is a matrix whose inputs have three axes.
-                let is_convolution = matches!(*weight.shape(), [o, c, h, w] if (o, c * h * w) == (outputs, inputs));
-                let weight = if is_convolution { weight } else { weight.shaped(&[outputs, inputs])? };
-                match (quantization, weight.dtype()) {
-                    (Some(Quantization::Fp8 { block_outputs, block_inputs }), Dtype::F8_E4M3) => {
-                        let blocks = [outputs.div_ceil(block_outputs), inputs.div_ceil(block_inputs)];
-                        let scales = self.tensor(&format!("{name}.weight_scale_inv"))?.shaped(&blocks)?.floats()?;
-                        Weights::Fp8(Fp8 { codes: weight.bytes(), scales, block_outputs, block_inputs })
-                    }
-                    _ => Weights::Dense(weight.floats()?),
-                }
-            }
-        };
-        let stored = MatrixPart { weights, outputs, inputs, take };
-        stored.validate().map_err(|error| Error::Malformed(format!("tensor {name}: {error}")))?;
+        let (name, tensors) = (&part.name, self.tensors);
+        let find = |suffix: &str| tensors.find(&format!("{name}.{suffix}"));
+        let mut projection = StoredProjection::find(name, [part.outputs, inputs], find);
+        let stored = projection.part(self.quantization, part.take.clone())?;
+        projection.tensors_read().for_each(|tensor| self.note_read(tensor));
         Ok(stored)
-    }
-
-    /// The layouts have equally many bytes, so only the shapes can show that a checkpoint names the wrong one.
-    fn int4(
-        &mut self,
-        part: &ProjectionPart,
-        inputs: usize,
-        packing: Int4Packing,
-        group_size: usize,
-        scattered: bool,
-    ) -> Result<Int4<'a>> {
-        let (outputs, groups) = (part.outputs, inputs.div_ceil(group_size));
-        let has_order = scattered || self.find(&format!("{}.g_idx", part.name)).is_some();
-        let words = match packing {
-            Int4Packing::Awq => [inputs, outputs.div_ceil(8)],
-            Int4Packing::Gptq | Int4Packing::GptqV2 => [inputs.div_ceil(8), outputs],
-        };
-        let mut tensor = |suffix: &str, shape: &[usize]| self.tensor(&format!("{}.{suffix}", part.name))?.shaped(shape);
-        Ok(Int4 {
-            packing,
-            qweight: tensor("qweight", &words)?.words()?,
-            qzeros: tensor("qzeros", &[groups, outputs.div_ceil(8)])?.words()?,
-            scales: tensor("scales", &[groups, outputs])?.floats()?,
-            group_size,
-            input_groups: if has_order { Some(tensor("g_idx", &[inputs])?.words()?) } else { None },
-        })
     }
 
     /// Stacks the parts' outputs into one matrix.
     pub fn matrix(&mut self, parts: &[ProjectionPart], inputs: usize, storage: Storage) -> Result<MatrixId> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
         let matrix = self.backend.load_matrix(&stored, storage)?;
-        // Hashing the tensors while they are mapped saves the fingerprint from reading them again.
+        self.release_mapped();
+        Ok(matrix)
+    }
+
+    /// Hashing the tensors while they are mapped saves the fingerprint from reading them again.
+    fn release_mapped(&mut self) {
         if self.backend.reads_matrices() {
             for tensor in &self.mapped {
                 tensor.hash_and_release();
             }
         }
         self.mapped.clear();
-        Ok(matrix)
+    }
+
+    /// Looks for a projection in which all of a layer's experts are stacked. `shape` is one's outputs and inputs.
+    pub fn stack(&self, name: &str, experts: usize, shape: [usize; 2]) -> StackedProjection<'a> {
+        StackedProjection::find(self.tensors, name, experts, shape)
+    }
+
+    /// Makes a matrix of the `takes` of each expert in a stack, and returns them with their biases, end to end.
+    pub fn unstack(
+        &mut self,
+        mut stack: StackedProjection<'a>,
+        takes: &[Range<usize>],
+        has_bias: bool,
+    ) -> Result<(Vec<MatrixId>, Vec<f32>)> {
+        let (mut matrices, mut biases) = (Vec::new(), Vec::new());
+        for number in 0..stack.experts {
+            matrices.push(stack.with_expert(number, self.backend.reads_matrices(), |expert| {
+                if has_bias {
+                    let bias = expert.bias()?;
+                    takes.iter().for_each(|take| biases.extend_from_slice(&bias[take.clone()]));
+                }
+                let parts = takes.iter().map(|take| expert.part(self.quantization, take.clone()));
+                Ok(self.backend.load_matrix(&parts.collect::<Result<Vec<_>>>()?, self.storage)?)
+            })?);
+        }
+        stack.all.tensors_read().for_each(|tensor| self.note_read(tensor));
+        self.release_mapped();
+        Ok((matrices, biases))
+    }
+
+    /// Returns the parts' biases, end to end.
+    pub fn biases(&mut self, parts: &[ProjectionPart]) -> Result<Vec<f32>> {
+        let mut biases = Vec::new();
+        for part in parts {
+            biases.extend(&self.values(&format!("{}.bias", part.name), &[part.outputs])?[part.take.clone()]);
+        }
+        Ok(biases)
     }
 
     /// Makes a matrix of some rows of a dense tensor.
@@ -247,11 +240,8 @@ impl<'a> WeightLoader<'a> {
     /// Loads a [`matrix`](Self::matrix) with its bias, and lets adapters target it.
     pub fn linear(&mut self, parts: &[ProjectionPart], inputs: usize, has_bias: bool) -> Result<Linear> {
         let matrix = self.matrix(parts, inputs, self.storage)?;
-        let (mut bias, mut outputs) = (Vec::new(), 0);
+        let (bias, mut outputs) = (if has_bias { self.biases(parts)? } else { Vec::new() }, 0);
         for part in parts {
-            if has_bias {
-                bias.extend(&self.values(&format!("{}.bias", part.name), &[part.outputs])?[part.take.clone()]);
-            }
             if let Some(module) = part.name.strip_prefix(self.prefix).filter(|name| name.starts_with("layers.")) {
                 let part = ProjectionPart { name: module.to_owned(), ..part.clone() };
                 self.targets.push(AdapterTarget { part, inputs, matrix, first_column: outputs });

@@ -40,6 +40,9 @@ pub struct Tensor<'a> {
     pub name: &'a str,
     file: &'a MappedFile,
     entry: &'a TensorEntry,
+    /// These two are the entry's, unless this is a part or a rearranged copy of it.
+    shape: &'a [usize],
+    bytes: &'a [u8],
 }
 
 impl Tensors {
@@ -91,7 +94,8 @@ impl Tensors {
     }
 
     fn tensor<'a>(&'a self, (name, entry): (&'a String, &'a TensorEntry)) -> Tensor<'a> {
-        Tensor { name, file: &self.files[entry.file], entry }
+        let file = &self.files[entry.file];
+        Tensor { name, file, entry, shape: &entry.shape, bytes: &file[entry.range.clone()] }
     }
 
     /// Lists the tensors in the order of their names.
@@ -142,11 +146,22 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn shape(&self) -> &'a [usize] {
-        &self.entry.shape
+        self.shape
     }
 
     pub fn bytes(&self) -> &'a [u8] {
-        &self.file[self.entry.range.clone()]
+        self.bytes
+    }
+
+    /// Returns one item along the first axis.
+    pub fn item(self, index: usize) -> Self {
+        let length = self.bytes.len() / self.shape[0];
+        Self { shape: &self.shape[1..], bytes: &self.bytes[index * length..][..length], ..self }
+    }
+
+    /// Returns a tensor of the same name and type, with other contents.
+    pub fn with_contents(self, shape: &'a [usize], bytes: &'a [u8]) -> Self {
+        Self { shape, bytes, ..self }
     }
 
     pub fn shaped(self, shape: &[usize]) -> Result<Self> {

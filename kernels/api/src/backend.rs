@@ -289,8 +289,21 @@ pub trait Backend: Send {
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()>;
 
     /// Multiplies each slot by its expert, with slots grouped by expert. `output` has a row for each slot; `input`
-    /// has one for each slot, or one for each routed row.
-    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()>;
+    /// has one for each slot, or one for each routed row. `bias` has a row for each expert.
+    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()>;
+
+    /// Does for each slot's expert what [`gated_matmul`](Self::gated_matmul) does for one matrix.
+    fn gated_expert_matmul(
+        &mut self,
+        input: View,
+        experts: &[MatrixId],
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        self.expert_matmul(input, experts, None, projected)?;
+        gate_halves(self, projected, activation, output)
+    }
 
     /// Sets each routed row of `output` to the weighted sum of its slots in `input`, taken in slot order.
     fn mix_experts(&mut self, input: View, output: View) -> Result<()>;
@@ -328,6 +341,16 @@ pub fn gate_in_two_steps(
     output: View,
 ) -> Result<()> {
     backend.matmul(input, matrix, Epilogue::STORE, projected)?;
+    gate_halves(backend, projected, activation, output)
+}
+
+/// Activates the first half of the columns, and multiplies it by the second.
+pub fn gate_halves(
+    backend: &mut (impl Backend + ?Sized),
+    projected: View,
+    activation: Activation,
+    output: View,
+) -> Result<()> {
     let [gate, up] =
         [0..projected.columns / 2, projected.columns / 2..projected.columns].map(|half| projected.columns(half));
     backend.activate(gate, activation, Some(up), output)

@@ -13,7 +13,8 @@ mod view;
 mod weights;
 
 pub use backend::{
-    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, PageWork, RowToken, SequenceRows, gate_in_two_steps,
+    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, PageWork, RowToken, SequenceRows, gate_halves,
+    gate_in_two_steps,
 };
 pub use error::{Error, Result};
 pub use mapped::{FileVersion, MappedFile};

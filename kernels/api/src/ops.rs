@@ -50,6 +50,14 @@ pub enum Activation {
     Sigmoid,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
+    /// `max(x, 0)` squared.
+    ReluSquared,
+    /// gpt-oss's gate: `x * sigmoid(slope * x)`, with `x` at most `limit`. The value that it gates is first clamped to
+    /// `±limit`, and raised by 1.
+    ClampedSwiglu {
+        slope: f32,
+        limit: f32,
+    },
 }
 
 /// Rotates dimensions `start..start + table.columns` of every head.
@@ -139,6 +147,25 @@ pub struct Routing {
     /// If set, the chosen weights are divided by their sum before `scale` is applied.
     pub normalize: bool,
     pub scale: f32,
+    /// This row has a last factor for each expert's weight.
+    pub expert_scales: Option<View>,
+}
+
+impl Routing {
+    /// Takes the `top_k` best of all experts, weighted by the softmax of the logits.
+    pub const fn softmax(top_k: usize) -> Self {
+        Self {
+            scoring: ExpertScoring::Softmax,
+            top_k,
+            bias: None,
+            groups: 1,
+            top_groups: 1,
+            group_score_experts: 1,
+            normalize: false,
+            scale: 1.0,
+            expert_scales: None,
+        }
+    }
 }
 
 /// The sizes that decide which attention kernel can serve a layer.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
     Activation, Attention, Backend, Convolution, Epilogue, Error, Lookup, MatrixId, MatrixPart, Norm, PageWork, Result,
-    Rotary, Routing, RowToken, SequenceRows, Storage, View, gate_in_two_steps, require,
+    Rotary, Routing, RowToken, SequenceRows, Storage, View, gate_halves, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
@@ -16,7 +16,7 @@ use crate::buffers::{CpuBuffers, CpuRows};
 use crate::convolution::GatedConvolution;
 use crate::cores::{CoreShare, CoreUse};
 use crate::isa::{DetectedIsa, Isa};
-use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul};
+use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul, matmul_each};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::moe::ExpertRoutes;
 use crate::pages::StepPages;
@@ -77,6 +77,35 @@ impl CpuBackend {
     /// engine may have packed them already. All who open it must load the same ones, in the same order.
     pub fn share_weights(&mut self, file: SharedFile) {
         self.weights = WeightMemory::shared(file);
+    }
+
+    /// Multiplies each slot by its expert's matrix, which has this many `outputs`. `finish` is given an expert's number.
+    fn multiply_experts(
+        &mut self,
+        input: View,
+        experts: &[MatrixId],
+        outputs: usize,
+        finish: impl Fn(usize) -> ProductEnd,
+        output: View,
+    ) -> Result<()> {
+        let (routes, slots) = (&self.routes, self.routes.slots.len());
+        require!(experts.len() == routes.experts, "{} matrices for {} experts", experts.len(), routes.experts);
+        require!(output.rows == slots, "{output:?} for {slots} slots");
+        for &expert in experts {
+            let matrix = find(&self.matrices, expert)?;
+            require!(matrix.outputs == outputs, "{} outputs for {output:?}", matrix.outputs);
+            require!(matrix.inputs == input.columns, "{} inputs for {input:?}", matrix.inputs);
+        }
+        let (rows, slots_per_input) = if input.rows == slots { (slots, 1) } else { (routes.rows(), routes.top_k) };
+        let (input, output) =
+            (self.buffers.input(input, [rows, input.columns], output)?, self.buffers.resolve(output)?);
+        let (chosen, mut products) = (routes.products(slots_per_input), Vec::new());
+        for (expert, chosen) in routes.by_expert(&chosen) {
+            let product = CpuProduct { input, output, chosen: Some(chosen), finish: finish(expert) };
+            products.push((product, find(&self.matrices, experts[expert])?));
+        }
+        matmul_each(products, self.isa, &self.pool, &mut self.scratch);
+        Ok(())
     }
 
     /// Calls `task` on each row of the output, in parallel. Rows first take the values of `initial`, if given.
@@ -414,29 +443,36 @@ impl Backend for CpuBackend {
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {
-        let bias = self.buffers.optional_input(routing.bias, [1, logits.columns], logits)?;
-        let logits = self.buffers.resolve(logits)?;
-        self.routes = ExpertRoutes::new(routing, logits.columns)?;
-        for row in 0..logits.count {
-            self.routes.add_row(logits.get(row), routing, bias.as_ref().map(|bias| bias.get(0)));
-        }
+        self.routes = ExpertRoutes::new(&self.buffers, logits, routing, &self.pool)?;
         Ok(())
     }
 
-    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()> {
-        let (routes, slots) = (&self.routes, self.routes.slots.len());
-        require!(experts.len() == routes.experts, "{} matrices for {} experts", experts.len(), routes.experts);
-        require!(output.rows == slots, "{output:?} for {slots} slots");
-        let (rows, slots_per_input) = if input.rows == slots { (slots, 1) } else { (routes.rows(), routes.top_k) };
-        for (&expert, chosen) in experts.iter().zip(routes.by_expert(slots_per_input)) {
-            let matrix = find(&self.matrices, expert)?;
-            require!(matrix.outputs == output.columns, "{} outputs for {output:?}", matrix.outputs);
-            let (input, output) =
-                (self.buffers.input(input, [rows, matrix.inputs], output)?, self.buffers.resolve(output)?);
-            let product = CpuProduct { input, output, chosen: Some(&chosen), finish: ProductEnd::STORE };
-            matmul(&product, matrix, self.isa, &self.pool, &mut self.scratch);
+    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()> {
+        let bias = self.buffers.optional_input(bias, [experts.len(), output.columns], output)?;
+        let finish =
+            |expert| ProductEnd::Linear { bias: bias.map(|bias| bias.only(expert)), scale: 1.0, accumulate: false };
+        self.multiply_experts(input, experts, output.columns, finish, output)
+    }
+
+    fn gated_expert_matmul(
+        &mut self,
+        input: View,
+        experts: &[MatrixId],
+        activation: Activation,
+        projected: View,
+        output: View,
+    ) -> Result<()> {
+        if experts.iter().all(|&expert| find(&self.matrices, expert).is_ok_and(PackedMatrix::splits_in_halves)) {
+            return self.multiply_experts(
+                input,
+                experts,
+                2 * output.columns,
+                |_| ProductEnd::Gated(activation),
+                output,
+            );
         }
-        Ok(())
+        self.expert_matmul(input, experts, None, projected)?;
+        gate_halves(self, projected, activation, output)
     }
 
     fn mix_experts(&mut self, input: View, output: View) -> Result<()> {

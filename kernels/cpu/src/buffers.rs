@@ -79,6 +79,11 @@ impl CpuRows {
         unsafe { std::slice::from_raw_parts(self.start.wrapping_add(row * self.stride), self.columns) }
     }
 
+    /// Returns one row, as an operand of its own.
+    pub fn only(&self, row: usize) -> Self {
+        Self { start: self.address(row), count: 1, ..*self }
+    }
+
     /// Returns where a row's `columns` floats lie.
     #[inline(always)]
     pub fn address(&self, row: usize) -> *mut f32 {

@@ -50,10 +50,11 @@ pub fn normalize<V: Simd>(row: &mut [f32], norm: &Norm, weight: &[f32], bias: Op
 pub fn activate<V: Simd>(input: Option<&[f32]>, activation: Activation, up: Option<&[f32]>, output: &mut [f32]) {
     for (index, output) in output.chunks_mut(LANES).enumerate() {
         let start = index * LANES;
-        let mut value = math::activate(V::load(input.map_or(&*output, |input| &input[start..])), activation);
-        if let Some(up) = up {
-            value = value * V::load(&up[start..]);
-        }
+        let value = V::load(input.map_or(&*output, |input| &input[start..]));
+        let value = match up {
+            Some(up) => math::gate(value, activation, V::load(&up[start..])),
+            None => math::activate(value, activation),
+        };
         value.store(output);
     }
 }

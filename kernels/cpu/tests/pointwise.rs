@@ -51,7 +51,16 @@ fn activated(activation: Activation, x: f64) -> f64 {
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::Sigmoid => sigmoid(x),
         Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
+        Activation::ReluSquared => x.max(0.0).powi(2),
+        Activation::ClampedSwiglu { slope, limit } => {
+            x.min(limit.into()) * sigmoid(f64::from(slope) * x.min(limit.into()))
+        }
     }
+}
+
+fn gated(activation: Activation, x: f32, up: f32) -> f64 {
+    let up = if let Activation::ClampedSwiglu { limit, .. } = activation { up.clamp(-limit, limit) + 1.0 } else { up };
+    activated(activation, x.into()) * f64::from(up)
 }
 
 #[test]
@@ -59,11 +68,12 @@ fn activations_match_their_definitions_wherever_a_value_lies() {
     use Activation::*;
     let mut rng = seeded(2);
     for (activation, range) in
-        [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0)].into_iter().flat_map(|a| [(a, 6.0), (a, 1e4)])
+        [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, ClampedSwiglu { slope: 1.3, limit: 0.75 }]
+            .into_iter()
+            .flat_map(|a| [(a, 6.0), (a, 1e4)])
     {
         let [input, up] = [range, 1.0].map(|range| random(&mut rng, 3 * 45, range));
-        let expected: Vec<f64> =
-            input.iter().zip(&up).map(|(&x, &up)| activated(activation, x.into()) * f64::from(up)).collect();
+        let expected: Vec<f64> = input.iter().zip(&up).map(|(&x, &up)| gated(activation, x, up)).collect();
         for mut rig in Rig::all(1) {
             let (input, up, output) = (rig.put(&input, 45), rig.put(&up, 45), rig.blank(3, 45));
             rig.activate(input, activation, Some(up), output).unwrap();

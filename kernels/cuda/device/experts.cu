@@ -4,7 +4,7 @@
 constexpr u32 MAX_EXPERTS = 1024;
 
 struct Routing {
-    const float* bias;
+    const float *bias, *expert_scales;
     u32 use_sigmoid, top_k, groups, top_groups, group_score_experts, normalize;
     float scale;
     u32 padding;
@@ -41,7 +41,7 @@ DEVICE void keep_best_groups(u32* keys, u32 experts, Routing routing) {
 
 // Chooses the experts of one row. Grid: rows.
 KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
-    __shared__ float scores[MAX_EXPERTS], best[MAX_EXPERTS];
+    __shared__ float scores[MAX_EXPERTS], best[MAX_EXPERTS], factors[MAX_EXPERTS];
     __shared__ u32 keys[MAX_EXPERTS];
     const float* row = logits.floats(blockIdx.x);
     u32 experts = logits.columns, first_slot = blockIdx.x * routing.top_k;
@@ -62,13 +62,15 @@ KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
 
     for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) {
         u32 rank = rank_among(keys, experts, expert);
-        if (rank < routing.top_k) chosen[first_slot + rank] = expert, best[rank] = scores[expert];
+        if (rank >= routing.top_k) continue;
+        chosen[first_slot + rank] = expert, best[rank] = scores[expert];
+        factors[rank] = routing.expert_scales ? routing.expert_scales[expert] : 1.f;
     }
     __syncthreads();
     for (u32 rank = threadIdx.x; rank < routing.top_k; rank += blockDim.x) {
         float sum = 1e-20f;
         for (u32 other = 0; other < routing.top_k; other++) sum += best[other];
-        weights[first_slot + rank] = (routing.normalize ? best[rank] / sum : best[rank]) * routing.scale;
+        weights[first_slot + rank] = (routing.normalize ? best[rank] / sum : best[rank]) * routing.scale * factors[rank];
     }
 }
 

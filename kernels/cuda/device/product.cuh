@@ -10,6 +10,7 @@
 struct Product {
     // The input is bfloat16, in aligned rows of a multiple of 8 columns. Only `pack_input` takes any other.
     Rows input;
+    // The bias has one row, or one for each expert.
     Rows output, bias;
     Matrix matrix;
     // If this is not null, it has the matrix of each expert or of each head.
@@ -28,7 +29,6 @@ struct Product {
     // The first half of the outputs, activated, multiplies the second half. Both may be rounded to bfloat16 first.
     u32 is_gated, rounds_gate;
     Activation activation;
-    u32 padding;
 
     DEVICE Tile tile(u32 index) const {
         return tiles ? tiles[index] : Tile{blockIdx.z, index * tile_rows, min(tile_rows, rows - index * tile_rows)};
@@ -41,7 +41,7 @@ struct Product {
 
     DEVICE void finish(u32 row, u32 column, Octet sums) const {
         u32 first = blockIdx.z * head_outputs, end = first + shape.outputs;
-        Octet biases = bias.data ? bias.load(0, column, shape.outputs) : Octet{};
+        Octet biases = bias.data ? bias.load(tiles ? tiles[blockIdx.x].expert : 0, column, shape.outputs) : Octet{};
         Octet old = accumulate ? output.load(row, first + column, end) : Octet{};
 #pragma unroll
         for (u32 i = 0; i < 8; i++) {
@@ -52,6 +52,6 @@ struct Product {
     }
 
     DEVICE float gate(float gate, float up) const {
-        return rounds_gate ? activation(round_to_bf16(gate)) * round_to_bf16(up) : activation(gate) * up;
+        return activation.gate(rounds_gate ? round_to_bf16(gate) : gate, rounds_gate ? round_to_bf16(up) : up);
     }
 };

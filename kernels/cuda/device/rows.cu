@@ -35,7 +35,7 @@ KERNEL(activate, 256, Rows input, Rows up, Rows output, Activation activation) {
     if (column >= end) return;
     Octet values = input.load(row, column, end), factors = up.data ? up.load(row, column, end) : Octet{};
 #pragma unroll
-    for (u32 i = 0; i < 8; i++) values[i] = up.data ? activation(values[i]) * factors[i] : activation(values[i]);
+    for (u32 i = 0; i < 8; i++) values[i] = up.data ? activation.gate(values[i], factors[i]) : activation(values[i]);
     output.store(row, column, end, values);
 }
 

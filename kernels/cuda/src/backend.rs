@@ -394,8 +394,8 @@ impl Backend for CudaBackend {
         self.experts.route(&mut self.device, logits, routing)
     }
 
-    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], output: View) -> Result<()> {
-        self.experts.matmul(&mut self.device, input, &self.matrices.get_all(experts)?, output)
+    fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()> {
+        self.experts.matmul(&mut self.device, input, &self.matrices.get_all(experts)?, bias, output)
     }
 
     fn mix_experts(&mut self, input: View, output: View) -> Result<()> {

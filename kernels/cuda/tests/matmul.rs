@@ -119,17 +119,7 @@ fn embeddings_match_the_cpu() {
 
 #[test]
 pub fn experts_match_the_cpu() {
-    let (scoring, group_score_experts) = (ExpertScoring::Softmax, 1);
-    let plain = Routing {
-        scoring,
-        top_k: 2,
-        bias: None,
-        groups: 1,
-        top_groups: 1,
-        group_score_experts,
-        normalize: false,
-        scale: 1.0,
-    };
+    let plain = Routing::softmax(2);
     let by_best = Routing { top_k: 3, groups: 35, top_groups: 4, normalize: true, ..plain };
     let by_two = Routing {
         scoring: ExpertScoring::Sigmoid,
@@ -157,9 +147,11 @@ pub fn experts_match_the_cpu() {
             let bias = (routing.scoring == ExpertScoring::Sigmoid).then(|| rig.put(&random(rng, count, 0.5), count));
             let slots = rows * routing.top_k;
             let (inner, outer, mixed) = (rig.blank(slots, 21), rig.blank(slots, 18), rig.blank(rows, 18));
-            rig.route(logits, &Routing { bias, ..routing }).unwrap();
-            rig.expert_matmul(input, &up, inner).unwrap();
-            rig.expert_matmul(inner, &down, outer).unwrap();
+            let expert_scales = routing.normalize.then(|| rig.put(&random(rng, count, 2.0), count));
+            let biases = rig.put(&random(rng, count * 21, 2.0), 21);
+            rig.route(logits, &Routing { bias, expert_scales, ..routing }).unwrap();
+            rig.expert_matmul(input, &up, Some(biases), inner).unwrap();
+            rig.expert_matmul(inner, &down, None, outer).unwrap();
             rig.mix_experts(outer, mixed).unwrap();
             rig.get(mixed)
         };

@@ -66,7 +66,9 @@ fn a_bfloat16_view_rounds_to_nearest_at_any_alignment() {
 #[test]
 fn activations_match_the_cpu() {
     use Activation::*;
-    for activation in [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0)] {
+    for activation in
+        [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, ClampedSwiglu { slope: 1.3, limit: 0.75 }]
+    {
         for (range, gated) in [(6.0, true), (1e4, false)] {
             compare(activation, 2e-6, |rig| {
                 let rng = &mut seeded(2);

@@ -1,7 +1,7 @@
 //! Every fast variant gives its defining kernel's bits.
 
 use baton_cuda::{CudaBackend, CudaOptions, profile};
-use baton_kernels::{Activation, Epilogue, ExpertScoring, MatrixPart, Routing};
+use baton_kernels::{Activation, Epilogue, MatrixPart, Routing};
 
 use crate::attention::{CASES, Case, FP8_CASES, WIDE_CASES};
 use crate::checkpoint::{FORMATS, Format, Tensor};
@@ -69,20 +69,10 @@ fn experts_and_heads(rig: &mut Rig, tensor: &Tensor) -> Vec<f32> {
         (rig.allocate(rows, 3 * inputs + 24).unwrap().bf16(), rig.allocate(rows, 3 * outputs + 3).unwrap());
     rig.write(&random(rng, input.len(), 1.0), input).unwrap();
     rig.head_matmul(input, &matrices, [outputs, inputs], by_head).unwrap();
-    let (scoring, groups, top_groups, group_score_experts) = (ExpertScoring::Softmax, 1, 1, 1);
-    let routing = Routing {
-        scoring,
-        top_k: 2,
-        bias: None,
-        groups,
-        top_groups,
-        group_score_experts,
-        normalize: false,
-        scale: 1.0,
-    };
     let (logits, slots) = (rig.put(&random(rng, rows * 3, 1.0), 3), rig.blank(2 * rows, outputs));
-    rig.route(logits, &routing).unwrap();
-    rig.expert_matmul(input.columns(8..8 + inputs), &matrices, slots).unwrap();
+    let biases = rig.put(&random(rng, 3 * outputs, 1.0), outputs);
+    rig.route(logits, &Routing::softmax(2)).unwrap();
+    rig.expert_matmul(input.columns(8..8 + inputs), &matrices, Some(biases), slots).unwrap();
     [rig.get(by_head), rig.get(slots)].concat()
 }
 

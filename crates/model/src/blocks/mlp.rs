@@ -18,7 +18,7 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    /// Loads a decoder's gated block, whose name follows `parent`.
+    /// Loads a decoder's block, which is usually gated, and whose name follows `parent`.
     pub fn gated(loader: &mut WeightLoader, parent: &str, hidden: usize, config: &MlpConfig) -> Result<Self> {
         let (parts, down) = projections(loader, &format!("{parent}.{}", config.name), config)?;
         let first = loader.linear(&parts, hidden, config.bias)?;
@@ -80,13 +80,14 @@ impl Mlp {
 pub fn projections(loader: &WeightLoader, name: &str, config: &MlpConfig) -> Result<(Vec<ProjectionPart>, String)> {
     let share = |projection: &str| loader.share(format!("{name}.{projection}"), config.intermediate);
     let (parts, down) = match config.projections {
-        Projections::Separate { gate, up, down } => ([share(gate)?, share(up)?], down),
+        Projections::Separate { gate, up, down } => (vec![share(gate)?, share(up)?], down),
         Projections::Fused { gate_up, down } => {
             let half = share(gate_up)?;
-            ([0, half.outputs].map(|offset| half.within(offset, 2 * half.outputs)), down)
+            ([0, half.outputs].map(|offset| half.within(offset, 2 * half.outputs)).into(), down)
         }
+        Projections::Ungated { up, down } => (vec![share(up)?], down),
     };
-    Ok((parts.into(), format!("{name}.{down}")))
+    Ok((parts, format!("{name}.{down}")))
 }
 
 /// Activates this rank's share, gated if `projected` is twice as wide as that, and gathers all shares.

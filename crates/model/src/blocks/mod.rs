@@ -5,6 +5,7 @@
 
 mod convolution;
 mod encoder;
+mod experts;
 mod gqa;
 mod layer;
 mod links;

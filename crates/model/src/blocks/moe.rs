@@ -1,88 +1,128 @@
-//! Implements a mixture of experts (MoE). Every rank holds its share of each expert's outputs.
+//! Implements a mixture of experts (MoE): a router, the experts that it chooses among, and perhaps a shared one.
 
 use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
 
-use super::mlp::{Mlp, activate, projections};
+use super::experts::RoutedExperts;
+use super::mlp::Mlp;
 use super::{ForwardPass, WriteMode};
 use crate::Result;
-use crate::config::{MoeConfig, SharedExpert};
-use crate::loader::{ProjectionPart, WeightLoader};
+use crate::config::{ExpertLatent, MoeConfig, SharedExpert};
+use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 
 pub struct MoeBlock {
     router: MatrixId,
+    router_bias: Option<View>,
     routing: Routing,
-    gate_up: Vec<MatrixId>,
-    activation: Activation,
-    down: Vec<MatrixId>,
+    latent: Option<LatentProjections>,
+    experts: RoutedExperts,
     shared: Option<Mlp>,
     shared_gate: Option<MatrixId>,
     logits: ScratchBuffer,
-    /// These three hold a row's choices side by side.
-    projected: ScratchBuffer,
-    activated: ScratchBuffer,
-    outputs: ScratchBuffer,
+    mixed: ScratchBuffer,
+    shared_output: ScratchBuffer,
+}
+
+struct LatentProjections {
+    first: Linear,
+    last: Linear,
+    /// These two hold the experts' input and their weighted sum.
+    input: ScratchBuffer,
     mixed: ScratchBuffer,
 }
 
+impl LatentProjections {
+    fn load(loader: &mut WeightLoader, block: &str, hidden: usize, config: ExpertLatent) -> Result<Self> {
+        let ExpertLatent { width, first, last, bias } = config;
+        Ok(Self {
+            first: loader.shared_linear(format!("{block}.{first}"), hidden, width, bias)?,
+            last: loader.shared_linear(format!("{block}.{last}"), width, hidden, bias)?,
+            input: loader.buffer(ScratchSlot::Mixed, width).bf16(),
+            mixed: loader.buffer(ScratchSlot::Projected, width).bf16(),
+        })
+    }
+
+    fn run_around(&self, pass: &mut ForwardPass, experts: &RoutedExperts, input: View, own_output: View) -> Result<()> {
+        let (narrow, mixed) = (pass.view(self.input, input.rows), pass.view(self.mixed, input.rows));
+        pass.project_shared(input, &self.first, WriteMode::Replace, narrow)?;
+        experts.run(pass, narrow, pass.own(mixed))?;
+        pass.gather_shares(mixed)?;
+        pass.project(mixed, &self.last, WriteMode::Replace, own_output)
+    }
+}
+
+fn path(parent: &str, name: &str) -> String {
+    if name.is_empty() { parent.to_owned() } else { format!("{parent}.{name}") }
+}
+
 impl MoeBlock {
-    pub fn load(loader: &mut WeightLoader, layer: &str, hidden: usize, experts: &MoeConfig) -> Result<Self> {
-        let name = format!("{layer}.{}", experts.name);
-        let MoeConfig { count, expert, mut routing, .. } = *experts;
-        let intermediate = expert.intermediate;
+    pub fn load(loader: &mut WeightLoader, layer: &str, hidden: usize, config: &MoeConfig) -> Result<Self> {
+        let (name, count) = (path(layer, config.name), config.count);
         // A small error in the router picks another expert, so it is never quantized.
-        let router = [ProjectionPart::whole(format!("{name}.{}", experts.router), count)];
+        let router = [ProjectionPart::whole(format!("{name}.{}", config.router), count)];
         let router = loader.matrix(&router, hidden, Storage::Native)?;
-        if let Some(bias) = experts.selection_bias {
-            let bias = loader.values(&format!("{name}.{bias}"), &[count])?;
-            routing.bias = Some(loader.constant(&bias)?);
-        }
-        let (mut gate_up, mut down) = (Vec::new(), Vec::new());
-        for number in 0..count {
-            let (parts, last) = projections(loader, &format!("{name}.{}.{number}", expert.name), &expert)?;
-            gate_up.push(loader.matrix(&parts, hidden, loader.storage)?);
-            down.push(loader.matrix(&[loader.share(last, hidden)?], intermediate, loader.storage)?);
-        }
+        let mut by_expert = |tensor: Option<&str>| -> Result<Option<View>> {
+            let Some(tensor) = tensor else { return Ok(None) };
+            let values = loader.values(&format!("{name}.{tensor}"), &[count])?;
+            loader.constant(&values).map(Some)
+        };
+        let router_bias = by_expert(config.router_bias.then(|| format!("{}.bias", config.router)).as_deref())?;
+        let (bias, expert_scales) = (by_expert(config.selection_bias)?, by_expert(config.expert_scales)?);
+        let width = config.latent.map_or(hidden, |latent| latent.width);
+        let experts = RoutedExperts::load(loader, &path(&name, config.expert.name), width, config)?;
         let (mut shared, mut shared_gate) = (None, None);
-        if let Some(SharedExpert { mlp, gated }) = experts.shared {
-            shared = Some(Mlp::gated(loader, &name, hidden, &mlp)?);
+        if let Some(SharedExpert { mlp, gated, beside }) = config.shared {
+            let parent = if beside { layer } else { &name };
+            shared = Some(Mlp::gated(loader, parent, hidden, &mlp)?);
             if gated {
-                let gate = [ProjectionPart::whole(format!("{name}.{}_gate", mlp.name), 1)];
+                let gate = [ProjectionPart::whole(format!("{parent}.{}_gate", mlp.name), 1)];
                 shared_gate = Some(loader.matrix(&gate, hidden, Storage::Native)?);
             }
         }
-        let (own_hidden, own_middle) = (loader.shard.share(hidden).len(), loader.shard.share(intermediate).len());
+        let own_hidden = loader.shard.share(hidden).len();
         Ok(Self {
             router,
-            routing,
-            gate_up,
-            activation: expert.activation,
-            down,
+            router_bias,
+            routing: Routing { bias, expert_scales, ..config.routing },
+            latent: config.latent.map(|latent| LatentProjections::load(loader, &name, hidden, latent)).transpose()?,
+            experts,
             shared,
             shared_gate,
             logits: loader.buffer(ScratchSlot::Small, count),
-            projected: loader.buffer(ScratchSlot::Projected, routing.top_k * 2 * own_middle).bf16(),
-            activated: loader.buffer(ScratchSlot::Activated, routing.top_k * intermediate).bf16(),
-            outputs: loader.buffer(ScratchSlot::Wide, routing.top_k * own_hidden),
             mixed: loader.buffer(ScratchSlot::Mixed, own_hidden),
+            shared_output: loader.buffer(ScratchSlot::Wide, own_hidden),
         })
     }
 
     pub fn run(&self, pass: &mut ForwardPass, input: View, mode: WriteMode, output: View) -> Result<()> {
-        let (rows, top_k) = (input.rows, self.routing.top_k);
-        let [projected, activated, outputs] = [self.projected, self.activated, self.outputs]
-            .map(|buffer| pass.view(buffer, rows).reshape(rows * top_k, buffer.columns / top_k));
-        let (logits, mixed) = (pass.view(self.logits, rows), pass.view(self.mixed, rows));
+        self.run_routed(pass, input, input, mode, output)
+    }
 
-        pass.backend.matmul(input, self.router, Epilogue::STORE, logits)?;
+    /// Runs the block with another input for the router than for the experts.
+    pub fn run_routed(
+        &self,
+        pass: &mut ForwardPass,
+        router_input: View,
+        input: View,
+        mode: WriteMode,
+        output: View,
+    ) -> Result<()> {
+        let rows = input.rows;
+        let (logits, mixed) = (pass.view(self.logits, rows), pass.view(self.mixed, rows));
+        pass.backend.matmul(
+            router_input,
+            self.router,
+            Epilogue { bias: self.router_bias, ..Epilogue::STORE },
+            logits,
+        )?;
         pass.backend.route(logits, &self.routing)?;
-        pass.backend.expert_matmul(input, &self.gate_up, projected)?;
-        activate(pass, projected, self.activation, activated)?;
-        pass.backend.expert_matmul(activated, &self.down, outputs)?;
-        pass.backend.mix_experts(outputs, mixed)?;
+        match &self.latent {
+            Some(latent) => latent.run_around(pass, &self.experts, input, mixed)?,
+            None => self.experts.run(pass, input, mixed)?,
+        }
 
         if let Some(shared) = &self.shared {
-            let shared_output = outputs.reshape(rows, mixed.columns);
+            let shared_output = pass.view(self.shared_output, rows);
             shared.run_own(pass, input, WriteMode::Replace, shared_output)?;
             if let Some(gate) = self.shared_gate {
                 let weights = logits.reshape(rows, 1);

@@ -1,6 +1,6 @@
 //! Describes a layer's feed-forward block, with or without experts.
 
-use baton_kernels::{Activation, ExpertScoring, Routing};
+use baton_kernels::{Activation, Routing};
 
 use super::ConfigFields;
 use crate::Result;
@@ -27,12 +27,31 @@ pub enum Projections {
         gate_up: &'static str,
         down: &'static str,
     },
+    /// The up projection's outputs are activated themselves.
+    Ungated {
+        up: &'static str,
+        down: &'static str,
+    },
 }
 
 impl Projections {
     pub const LLAMA: Self = Self::Separate { gate: "gate_proj", up: "up_proj", down: "down_proj" };
     pub const NUMBERED: Self = Self::Separate { gate: "w1", up: "w3", down: "w2" };
     pub const FUSED: Self = Self::Fused { gate_up: "gate_up_proj", down: "down_proj" };
+    pub const UNGATED: Self = Self::Ungated { up: "up_proj", down: "down_proj" };
+
+    /// Returns how many outputs of the first projection make one input of the last.
+    pub fn sides(self) -> usize {
+        if matches!(self, Self::Ungated { .. }) { 1 } else { 2 }
+    }
+
+    /// Returns the names of the first and the last projection in a checkpoint that stacks its experts.
+    pub fn stacked_names(self) -> [&'static str; 2] {
+        match self {
+            Self::Separate { .. } => Self::FUSED.stacked_names(),
+            Self::Fused { gate_up: first, down } | Self::Ungated { up: first, down } => [first, down],
+        }
+    }
 }
 
 impl MlpConfig {
@@ -48,19 +67,34 @@ impl MlpConfig {
     }
 }
 
-/// The names in it follow the block's own.
+/// The names in it follow the block's own. An empty name is left out of a tensor's path.
 #[derive(Clone, Debug)]
 pub struct MoeConfig {
     pub name: &'static str,
     pub count: usize,
-    /// An expert's number follows this block's name.
+    /// An expert's number follows this block's name, unless the checkpoint stacks all experts in one tensor.
     pub expert: MlpConfig,
+    /// In a stacked tensor the gate's outputs alternate with the up projection's.
+    pub interleaved: bool,
+    pub latent: Option<ExpertLatent>,
     pub router: &'static str,
-    /// The routing's bias is a tensor, so it is set only when the layer is loaded.
+    /// The router adds a bias to its logits.
+    pub router_bias: bool,
+    /// The routing's rows are tensors, so they are set only when the layer is loaded.
     pub routing: Routing,
-    /// This names that tensor.
+    /// These two name those tensors.
     pub selection_bias: Option<&'static str>,
+    pub expert_scales: Option<&'static str>,
     pub shared: Option<SharedExpert>,
+}
+
+/// The projections to and from a narrower space in which the routed experts work.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertLatent {
+    pub width: usize,
+    pub first: &'static str,
+    pub last: &'static str,
+    pub bias: bool,
 }
 
 /// An expert that every token visits.
@@ -69,27 +103,42 @@ pub struct SharedExpert {
     pub mlp: MlpConfig,
     /// If set, its output is weighted by a sigmoid of the input.
     pub gated: bool,
+    /// If set, its name follows the layer's, beside the block's.
+    pub beside: bool,
+}
+
+impl SharedExpert {
+    pub fn new(mlp: MlpConfig) -> Self {
+        Self { mlp, gated: false, beside: false }
+    }
 }
 
 impl MoeConfig {
     /// Reads a block with softmax routing and no shared expert. `count_keys` are the spellings of the number of experts.
     pub(super) fn read(fields: &ConfigFields, count_keys: [&str; 2], size_key: &str) -> Result<Self> {
-        let (count, top_k) = (fields.size(fields.spelling(count_keys))?, fields.size("num_experts_per_tok")?);
+        let count = fields.size(fields.spelling(count_keys))?;
+        Self::read_with(fields, count, "num_experts_per_tok", MlpConfig::read(fields, size_key)?)
+    }
+
+    /// Does the same for `count` experts that are like `expert`.
+    pub(super) fn read_with(fields: &ConfigFields, count: usize, top_k_key: &str, expert: MlpConfig) -> Result<Self> {
+        let top_k = fields.size(top_k_key)?;
         if top_k > count {
-            return Err(fields.invalid("num_experts_per_tok", "is more than the number of experts"));
+            return Err(fields.invalid(top_k_key, "is more than the number of experts"));
         }
-        let routing = Routing {
-            scoring: ExpertScoring::Softmax,
-            top_k,
-            bias: None,
-            groups: 1,
-            top_groups: 1,
-            group_score_experts: 1,
-            normalize: fields.flag("norm_topk_prob")?,
-            scale: 1.0,
-        };
-        let expert = MlpConfig { name: "experts", ..MlpConfig::read(fields, size_key)? };
-        Ok(Self { name: "mlp", count, expert, router: "gate", routing, selection_bias: None, shared: None })
+        Ok(Self {
+            name: "mlp",
+            count,
+            expert: MlpConfig { name: "experts", ..expert },
+            interleaved: false,
+            latent: None,
+            router: "gate",
+            router_bias: false,
+            routing: Routing { normalize: fields.flag("norm_topk_prob")?, ..Routing::softmax(top_k) },
+            selection_bias: None,
+            expert_scales: None,
+            shared: None,
+        })
     }
 
     /// Takes experts only from the best groups. A group's score is the sum of its best `group_score_experts`.

@@ -107,6 +107,7 @@ impl ConfigFields {
             "gelu" => Ok(Activation::Gelu),
             "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
             "quick_gelu" => Ok(Activation::QuickGelu),
+            "relu2" => Ok(Activation::ReluSquared),
             _ => Err(self.unsupported(key)),
         }
     }

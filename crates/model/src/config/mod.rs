@@ -23,7 +23,7 @@ pub use cache::{CachePlan, LayerCache, LayerPlace};
 pub use decoder::{DecoderConfig, NormNames, Residual};
 pub use drafter::{DraftMethod, DrafterConfig, MtpNames};
 pub use embedding::EmbeddingConfig;
-pub use feed_forward::{MlpConfig, MoeConfig, Projections, SharedExpert};
+pub use feed_forward::{ExpertLatent, MlpConfig, MoeConfig, Projections, SharedExpert};
 pub use fields::ConfigFields;
 pub use generation::Generation;
 pub use layer::{FeedForwardConfig, LayerConfig, MixerConfig};

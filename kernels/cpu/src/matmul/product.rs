@@ -1,8 +1,11 @@
 //! Describes the operands of one matrix product, and what is done with its sums.
 
+use std::sync::atomic::AtomicU64;
+
 use baton_kernels::Activation;
 
 use crate::buffers::CpuRows;
+use crate::thread_pool::ThreadPool;
 
 pub struct CpuProduct<'a> {
     pub input: CpuRows,
@@ -24,8 +27,16 @@ pub enum ProductEnd {
     Gated(Activation),
 }
 
-impl ProductEnd {
-    pub const STORE: Self = Self::Linear { bias: None, scale: 1.0, accumulate: false };
+/// Which threads compute a product.
+#[derive(Clone, Copy)]
+pub enum ProductThreads<'a> {
+    All(&'a ThreadPool),
+    /// The calling thread computes one of `pieces` shares of the outputs, for which it packs all the inputs.
+    One {
+        piece: usize,
+        pieces: usize,
+        progress: &'a AtomicU64,
+    },
 }
 
 impl CpuProduct<'_> {

@@ -8,6 +8,7 @@ use baton_kernels::Activation;
 
 use super::format::{GroupStats, PanelFormat, PanelKind, STEPS};
 use super::matrix::PanelSegment;
+use super::product::ProductThreads;
 use super::shape::SWEEP_INPUTS;
 use super::tile::{ProductTile, expand, group_lines};
 use super::{CpuProduct, ProductEnd};
@@ -98,9 +99,22 @@ impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
         if self.bands == 1 { (strip, self.strips) } else { (strip * self.width, 1) }
     }
 
-    pub fn run(&self, pool: &ThreadPool, scratch: &mut CpuScratch) {
+    pub fn run(&self, threads: ProductThreads, scratch: &mut CpuScratch) {
+        let packed = scratch.floats(self.bands * self.band_floats());
+        match threads {
+            ProductThreads::All(pool) => self.run_together(pool, packed),
+            ProductThreads::One { piece, pieces, progress } => {
+                let strips = share(self.strips, pieces, piece);
+                if !strips.is_empty() {
+                    self.pack(0, packed);
+                    self.multiply(packed, strips, 0..self.bands, progress);
+                }
+            }
+        }
+    }
+
+    fn run_together(&self, pool: &ThreadPool, packed: &mut [f32]) {
         let Self { bands, strips, .. } = *self;
-        let packed = scratch.floats(bands * self.band_floats());
         let together = bands.div_ceil(2 * pool.threads()).max(4);
         if bands <= together {
             self.pack(0, packed);
@@ -280,7 +294,7 @@ impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
             rows,
             #[inline(always)]
             move |index, _, outputs| {
-                (math::activate(V::load(&sums[index]), activation) * V::load(&ups[index])).store(outputs);
+                math::gate(V::load(&sums[index]), activation, V::load(&ups[index])).store(outputs);
             },
         );
     }

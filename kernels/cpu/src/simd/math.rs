@@ -61,7 +61,22 @@ pub fn activate<V: Simd>(x: V, activation: Activation) -> V {
         Activation::QuickGelu => times_sigmoid(x, x, 1.702),
         Activation::Sigmoid => times_sigmoid(V::splat(1.0), x, 1.0),
         Activation::SoftCap(cap) => soft_cap(x, cap),
+        Activation::ReluSquared => V::zero().max(x) * V::zero().max(x),
+        Activation::ClampedSwiglu { slope, limit } => {
+            let x = V::splat(limit).min(x);
+            times_sigmoid(x, x, slope)
+        }
     }
+}
+
+/// Multiplies `up` by the activation of `x`.
+#[inline(always)]
+pub fn gate<V: Simd>(x: V, activation: Activation, up: V) -> V {
+    let up = match activation {
+        Activation::ClampedSwiglu { limit, .. } => V::splat(-limit).max(V::splat(limit).min(up)) + V::splat(1.0),
+        _ => up,
+    };
+    activate(x, activation) * up
 }
 
 /// Returns the greatest value that is not NaN, or minus infinity.

@@ -20,6 +20,7 @@ const FEWEST_TILE_ROWS: usize = 8;
 #[repr(C)]
 struct GpuRouting {
     bias: DeviceAddress,
+    expert_scales: DeviceAddress,
     use_sigmoid: u32,
     top_k: u32,
     groups: u32,
@@ -77,6 +78,7 @@ impl ExpertState {
         require!((1..=eligible).contains(&top_k), "cannot choose {top_k} of {eligible} experts");
         let settings = GpuRouting {
             bias: device.buffers.optional(routing.bias, 1, experts)?.float32()?.data,
+            expert_scales: device.buffers.optional(routing.expert_scales, 1, experts)?.float32()?.data,
             use_sigmoid: (routing.scoring == ExpertScoring::Sigmoid).into(),
             top_k: top_k as u32,
             groups: groups as u32,
@@ -111,6 +113,7 @@ impl ExpertState {
         device: &mut CudaDevice,
         input: View,
         experts: &[&DeviceWeights],
+        bias: Option<View>,
         output: View,
     ) -> Result<()> {
         let choice @ ExpertChoice { rows, top_k, .. } = self.choice()?;
@@ -122,6 +125,7 @@ impl ExpertState {
         let slots_per_row = if input.rows == rows { top_k } else { 1 };
         let input = device.buffers.shaped(input, rows * top_k / slots_per_row, first.inputs)?;
         let output = device.buffers.shaped(output, rows * top_k, first.outputs)?;
+        let bias = bias.map(|bias| device.buffers.shaped(bias, experts.len(), first.outputs)).transpose()?;
 
         for (index, band) in first.bands.iter().enumerate() {
             // Experts are chosen unevenly, so a tile is sized for twice the mean number of rows.
@@ -132,6 +136,7 @@ impl ExpertState {
             let [matrices] = device.arguments.stage(&mut device.queue, [cast_slice(&matrices)])?;
             let product = GpuProduct {
                 matrices,
+                bias: bias.map(|bias| bias.slice(band.outputs())).unwrap_or_default(),
                 tiles: choice.tiles,
                 slots: choice.sorted,
                 slots_per_row: slots_per_row as u32,

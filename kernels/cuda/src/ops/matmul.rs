@@ -39,7 +39,6 @@ pub(crate) struct GpuProduct {
     pub is_gated: u32,
     pub rounds_gate: u32,
     pub activation: GpuActivation,
-    pub padding: u32,
 }
 
 impl GpuProduct {

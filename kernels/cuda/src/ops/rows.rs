@@ -15,20 +15,23 @@ const MOST_NORM_THREADS: usize = 512;
 pub(crate) struct GpuActivation {
     kind: u32,
     cap: f32,
+    slope: f32,
 }
 
 impl From<Activation> for GpuActivation {
     fn from(activation: Activation) -> Self {
         use Activation::*;
-        let (kind, cap) = match activation {
-            Silu => (0, 0.0),
-            Gelu => (1, 0.0),
-            GeluTanh => (2, 0.0),
-            QuickGelu => (3, 0.0),
-            Sigmoid => (4, 0.0),
-            SoftCap(cap) => (5, cap),
-        };
-        Self { kind, cap }
+        let plain = |kind| Self { kind, ..Self::default() };
+        match activation {
+            Silu => plain(0),
+            Gelu => plain(1),
+            GeluTanh => plain(2),
+            QuickGelu => plain(3),
+            Sigmoid => plain(4),
+            SoftCap(cap) => Self { cap, ..plain(5) },
+            ReluSquared => plain(6),
+            ClampedSwiglu { slope, limit } => Self { kind: 7, cap: limit, slope },
+        }
     }
 }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, Epilogue, Error, ExpertScoring, Floats, Fp8, Int4, Int4Packing,
-    Lookup, MatrixId, MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows,
-    StatePlace, Storage, View, Weights,
+    Activation, Attention, Backend, Convolution, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, Lookup, MatrixId,
+    MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, StatePlace, Storage, View,
+    Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -94,19 +94,10 @@ impl<'a> Scene<'a> {
         self.keep("products by head", by_head)?;
 
         let (logits, slots) = (self.view(ROWS, matrices.len(), false)?, self.view(ROWS * top_k, outputs, false)?);
-        let (scoring, groups, top_groups, group_score_experts) = (ExpertScoring::Softmax, 1, 1, 1);
-        let routing = Routing {
-            scoring,
-            top_k,
-            bias: None,
-            groups,
-            top_groups,
-            group_score_experts,
-            normalize: true,
-            scale: 1.0,
-        };
-        self.backend.route(logits, &routing)?;
-        self.backend.expert_matmul(input.columns(0..inputs), &matrices, slots)?;
+        let (expert_scales, biases) =
+            (Some(self.view(1, matrices.len(), false)?), self.view(matrices.len(), outputs, false)?);
+        self.backend.route(logits, &Routing { normalize: true, expert_scales, ..Routing::softmax(top_k) })?;
+        self.backend.expert_matmul(input.columns(0..inputs), &matrices, Some(biases), slots)?;
         self.backend.mix_experts(slots, output)?;
         self.keep("experts", output)
     }

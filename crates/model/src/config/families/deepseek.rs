@@ -68,6 +68,7 @@ pub fn shared_experts(fields: &ConfigFields) -> Result<MoeConfig> {
     experts.shared = fields.optional_size("n_shared_experts")?.map(|count| SharedExpert {
         mlp: MlpConfig { name: "shared_experts", intermediate: count * experts.expert.intermediate, ..experts.expert },
         gated: false,
+        beside: false,
     });
     Ok(experts)
 }

@@ -49,7 +49,7 @@ fn slide_if_used(fields: &ConfigFields, model: &mut DecoderConfig, slides: impl 
 
 pub fn gated_shared_expert(fields: &ConfigFields) -> Result<SharedExpert> {
     let mlp = MlpConfig::read(fields, "shared_expert_intermediate_size")?;
-    Ok(SharedExpert { mlp: MlpConfig { name: "shared_expert", ..mlp }, gated: true })
+    Ok(SharedExpert { gated: true, ..SharedExpert::new(MlpConfig { name: "shared_expert", ..mlp }) })
 }
 
 pub fn experts(fields: &ConfigFields, model: &mut DecoderConfig, shared: Option<SharedExpert>) -> Result<()> {
