@@ -187,10 +187,10 @@ impl Llama {
         };
         for (layer, matrices) in self.layers.iter().enumerate() {
             let (group, scale) = (shape.heads / shape.kv_heads, (shape.head_dim as f32).sqrt().recip());
-            let attention = Attention { layer, group, scale, window: None, skipped_keys: 0, soft_cap: None };
+            let attention = Attention::new(KvPlace::whole(layer), group, scale);
             timed("norm", backend.norm(residual, norm, normed))?;
             timed("matmul", backend.matmul(normed, matrices[0], Epilogue::STORE, qkv))?;
-            timed("rotary", backend.rotate_and_store(layer, rotary, queries, keys, Some(values)))?;
+            timed("rotary", backend.rotate_and_store(KvPlace::whole(layer), rotary, queries, keys, Some(values)))?;
             timed("attention", backend.attend(queries, &attention, normed))?;
             timed("matmul", backend.matmul(normed, matrices[1], Epilogue::ADD, residual))?;
             timed("norm", backend.norm(residual, norm, normed))?;

@@ -172,6 +172,7 @@ impl LoadedModel {
             tokens: chunk.tokens.len(),
             tables: &chunk.tables,
             state: &chunk.state,
+            bidirectional: &[],
         });
         let sequences: Vec<_> = sequences.collect();
         pass.backend.begin(PageWork { copies: &step.copies, sequences: &sequences })?;

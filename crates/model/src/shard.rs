@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{CacheKind, KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
@@ -45,15 +44,53 @@ fn owner(count: usize, item: usize, parts: usize) -> usize {
     ((item + 1) * parts - 1) / count
 }
 
+/// Shares `count` items out among ranks. If those are more, each item gets a team of them. Returns a rank's items, its
+/// index in its team, and the team's size.
+fn share_or_team(count: usize, rank: usize, ranks: usize) -> (Range<usize>, usize, usize) {
+    if ranks <= count {
+        return (share(count, rank, ranks), 0, 1);
+    }
+    let item = owner(ranks, rank, count);
+    let team = share(ranks, item, count);
+    (item..item + 1, rank - team.start, team.len())
+}
+
+/// What a rank holds of one layer's attention, in that layer's numbering.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct HeadSlice {
+    pub heads: Range<usize>,
+    /// The rank stores these, which are all the KV heads of its cells.
+    pub kv_heads: Range<usize>,
+    /// Its query heads read these.
+    pub attended: Range<usize>,
+}
+
+impl HeadSlice {
+    /// A slot of the whole model has `cells` cells.
+    pub fn new(attention: &AttentionConfig, cells: usize, rank: usize, ranks: usize) -> Self {
+        let (per_cell, group) = (attention.kv_heads / cells, attention.heads / attention.kv_heads);
+        let after = |first: usize, range: Range<usize>| first + range.start..first + range.end;
+        let (own_cells, rank, ranks) = share_or_team(cells, rank, ranks);
+        let kv_heads = own_cells.start * per_cell..own_cells.end * per_cell;
+        let (attended, rank, ranks) = share_or_team(kv_heads.len(), rank, ranks);
+        let attended = after(kv_heads.start, attended);
+        Self { heads: after(attended.start * group, share(attended.len() * group, rank, ranks)), kv_heads, attended }
+    }
+}
+
 /// What a shard holds, in the whole model's numbering.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub layers: Range<usize>,
     /// The slots of each page that those layers use. On the last stage, a drafter has one more.
     pub slots: Range<usize>,
+    /// These are query heads of the model's first attention layer.
     pub heads: Range<usize>,
-    /// With more ranks than KV heads, several ranks hold the same head and write the same bytes.
+    /// These are the cells of each slot, which are KV heads if all layers have equally many. With more ranks than
+    /// cells, several ranks hold the same cell and write the same bytes.
     pub kv_heads: Range<usize>,
+    /// A slot of the whole model has this many cells.
+    pub cells: usize,
     /// This is the layout of the shard's own pages, which hold just these slots and KV heads.
     pub layout: PageLayout,
     pub cache: CachePlan,
@@ -63,32 +100,23 @@ impl Slice {
     pub(crate) fn new(model: &DecoderConfig, shard: Shard, kv_type: KvType) -> Result<Self> {
         let Shard { rank, ranks, stage, stages } = shard;
         ensure!(rank < ranks && stage < stages, Unsupported, "a group has no member {shard:?}");
-        let (layers, attention) = (model.layers.len(), model.first_attention());
-        let AttentionConfig { heads, kv_heads, .. } = *attention;
+        let layers = model.layers.len();
         ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
-        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the model's {heads} attention heads");
+        check_ranks(model, ranks)?;
 
-        let group = heads / kv_heads;
-        let (heads, kv_heads) = if ranks <= kv_heads {
-            let mine = shard.share(kv_heads);
-            (mine.start * group..mine.end * group, mine)
-        } else {
-            // Each KV head gets a team of ranks, which share out its query heads.
-            let kv_head = owner(ranks, rank, kv_heads);
-            let team = share(ranks, kv_head, kv_heads);
-            let mine = share(group, rank - team.start, team.len());
-            (kv_head * group + mine.start..kv_head * group + mine.end, kv_head..kv_head + 1)
-        };
-        let (key_dim, value_dim) = attention.cached_dims();
-        let layout =
-            PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: kv_heads.len(), key_dim, value_dim, kv_type };
-        let cache = CachePlan::new(&model.layer_caches(), layout.head_bytes())
+        let (cells, cell) = (model.cells(), model.cell(kv_type));
+        let heads = HeadSlice::new(model.first_attention(), cells, rank, ranks).heads;
+        let (kv_heads, ..) = share_or_team(cells, rank, ranks);
+        let cache = CachePlan::new(&model.layer_caches(kv_type)?, cell.head_bytes())
             .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
-        let periods = cache.periods.len();
-        ensure!(stages <= periods, Unsupported, "--pp {stages} is more than the model's {periods} periods of layers");
-        let slots = share(periods, stage, stages);
+        let cuts = cuts(model, &cache);
+        let parts = cuts.len() - 1;
+        ensure!(stages <= parts, Unsupported, "--pp {stages} is more than the model's {parts} periods of layers");
+        let own = share(parts, stage, stages);
+        let slots = cuts[own.start]..cuts[own.end];
         let layers = cache.periods[slots.start].start..cache.periods[slots.end - 1].end;
-        Ok(Self { layers, heads, kv_heads, layout: PageLayout { layers: slots.len(), ..layout }, slots, cache })
+        let layout = PageLayout { layers: slots.len(), kv_heads: kv_heads.len(), ..cell };
+        Ok(Self { layers, heads, kv_heads, cells, layout, slots, cache })
     }
 
     /// Adds the drafter's slot after those of the model's layers.
@@ -101,9 +129,10 @@ impl Slice {
     /// Returns the slice of a drafter's one layer, which has the last slot of this slice's first cache group, and that
     /// layer with the group's window.
     pub(crate) fn of_drafter(&self, layer: &DecoderConfig, shard: Shard) -> Result<(DecoderConfig, Self)> {
-        let heads = Self::new(layer, Shard { stage: 0, stages: 1, ..shard }, self.layout.kv_type)?.heads;
+        check_ranks(layer, shard.ranks)?;
+        let heads = HeadSlice::new(layer.first_attention(), self.cells, shard.rank, shard.ranks).heads;
         let mut slice = Self { layers: 0..1, heads, ..self.clone() };
-        slice.cache.places = vec![LayerPlace { group: 0, slot: self.slots.end - 1, state_offset: 0 }];
+        slice.cache.places = vec![LayerPlace { group: 0, slot: self.slots.end - 1, state_offset: 0, kv_offset: 0 }];
         let mut layer = layer.clone();
         if let CacheKind::Window(keys) = self.cache.groups.kinds()[0] {
             layer.each_attention(|_, attention| attention.window = Some(attention.window.unwrap_or(keys).min(keys)));
@@ -122,6 +151,26 @@ impl Slice {
         let LayerPlace { group, slot, .. } = self.place(layer);
         group * self.slots.len() + slot
     }
+}
+
+fn check_ranks(model: &DecoderConfig, ranks: usize) -> Result<()> {
+    let heads = model.attentions().map(|attention| attention.heads).min().unwrap_or(0);
+    ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the model's {heads} attention heads");
+    Ok(())
+}
+
+/// Lists the periods at which a stage may begin, and then their number. A layer stays with the one that it reads from.
+fn cuts(model: &DecoderConfig, cache: &CachePlan) -> Vec<usize> {
+    let source = |layer: usize| model.layers[layer].attention()?.kv_from;
+    let (mut cuts, mut earliest) = (vec![cache.periods.len()], usize::MAX);
+    for (period, layers) in cache.periods.iter().enumerate().rev() {
+        earliest = layers.clone().filter_map(source).fold(earliest, usize::min);
+        if earliest >= layers.start {
+            cuts.push(period);
+        }
+    }
+    cuts.reverse();
+    cuts
 }
 
 /// A shard's links to the rest of its group. Calls block, and fail with [`Error::Peer`](crate::Error::Peer).

@@ -10,8 +10,8 @@ use baton_protocol::{OutputSpec, RowOutput, StateWork};
 use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Convolution, Epilogue, MatrixPart, ModelShapes, Norm, Result, Rotary, Routing, Storage,
-    View, require,
+    Activation, Attention, Convolution, Epilogue, KvPlace, MatrixPart, ModelShapes, Norm, Result, Rotary, Routing,
+    Storage, View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,13 +68,30 @@ pub struct SequenceRows<'a> {
     /// the groups.
     pub tables: &'a [BlockTable],
     pub state: &'a StateWork,
+    /// The rows of each range, such as an image's, may see each other. Ranges count from the first of these rows, rise,
+    /// and do not overlap.
+    pub bidirectional: &'a [Range<usize>],
 }
 
 impl<'a> SequenceRows<'a> {
     /// Makes rows of a sequence that has no recurrent state.
     pub fn new(start: usize, tokens: usize, tables: &'a [BlockTable]) -> Self {
         static NO_STATE: StateWork = StateWork { from: Vec::new(), saves: Vec::new() };
-        Self { sequence: (0, 0), start, tokens, tables, state: &NO_STATE }
+        Self { sequence: (0, 0), start, tokens, tables, state: &NO_STATE, bidirectional: &[] }
+    }
+
+    /// Cuts the rows into runs at the ends of the bidirectional ranges, and says of each whether it is one of those.
+    pub fn runs(&self) -> Result<Vec<(Range<usize>, bool)>> {
+        let (mut runs, mut done) = (Vec::new(), 0);
+        for range in self.bidirectional {
+            let fits = done <= range.start && range.start <= range.end && range.end <= self.tokens;
+            require!(fits, "{:?} are not rising ranges of {} rows", self.bidirectional, self.tokens);
+            runs.extend([(done..range.start, false), (range.clone(), true)]);
+            done = range.end;
+        }
+        runs.push((done..self.tokens, false));
+        runs.retain(|(rows, _)| !rows.is_empty());
+        Ok(runs)
     }
 
     /// Returns a group's pages from its table's first through the one with the last token, or an error if the table does
@@ -253,10 +270,10 @@ pub trait Backend: Send {
     fn rotate(&mut self, heads: View, head_dim: usize, rotary: Rotary) -> Result<()>;
 
     /// Rotates queries in place, and stores rotated keys, and values, at the step's positions. It may overwrite `keys`.
-    /// Every view has the step's rows; query and key heads are `key_dim` wide. MLA has no values.
+    /// Every view has the step's rows; query and key heads are as wide as the place's keys. MLA has no values.
     fn rotate_and_store(
         &mut self,
-        layer: usize,
+        place: KvPlace,
         rotary: Option<Rotary>,
         queries: View,
         keys: View,
@@ -264,11 +281,11 @@ pub trait Backend: Send {
     ) -> Result<()>;
 
     /// Normalizes each query head and each key head, and then does [`rotate_and_store`](Self::rotate_and_store).
-    fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
+    fn norm_and_store(&mut self, place: KvPlace, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
         let [queries, keys, values] = qkv;
         self.norm(queries, &norms[0], queries)?;
         self.norm(keys, &norms[1], keys)?;
-        self.rotate_and_store(layer, Some(rotary), queries, keys, Some(values))
+        self.rotate_and_store(place, Some(rotary), queries, keys, Some(values))
     }
 
     /// Attends the step's rows to their pages. An output head is `value_dim` wide; with MLA it is `output.columns /

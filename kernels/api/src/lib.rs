@@ -5,6 +5,7 @@
 
 mod backend;
 mod error;
+mod kv_place;
 mod mapped;
 mod ops;
 mod state;
@@ -17,6 +18,7 @@ pub use backend::{
     gate_in_two_steps,
 };
 pub use error::{Error, Result};
+pub use kv_place::{CellHeads, KvHeads, KvPlace};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{
     Activation, Attention, Convolution, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary,

@@ -4,7 +4,7 @@ use baton_kv::KvType;
 
 use baton_kv::PageLayout;
 
-use crate::{Result, StatePlace, View, require};
+use crate::{KvPlace, Result, StatePlace, View, require};
 
 /// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
 #[derive(Clone, Copy, Debug)]
@@ -85,16 +85,27 @@ impl Rotary {
 /// Causal attention over a layer's pages. Query head `h` reads KV head `h / group`.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
-    pub layer: usize,
+    pub place: KvPlace,
     /// This many query heads share each KV head.
     pub group: usize,
     pub scale: f32,
-    /// A query sees this many keys, its own included.
+    /// A query sees this many keys up to its own, that one included.
     pub window: Option<usize>,
     /// No query sees this many keys at the start of its sequence, except its own.
     pub skipped_keys: usize,
     /// The cap is applied after the scale.
     pub soft_cap: Option<f32>,
+    /// This row has a logit for each query head, which joins the softmax unscaled and has no value.
+    pub sinks: Option<View>,
+    /// If set, a row also sees the later ones of its [bidirectional range](crate::SequenceRows::bidirectional).
+    pub bidirectional: bool,
+}
+
+impl Attention {
+    /// Makes attention in which a query sees all keys up to its own.
+    pub const fn new(place: KvPlace, group: usize, scale: f32) -> Self {
+        Self { place, group, scale, window: None, skipped_keys: 0, soft_cap: None, sinks: None, bidirectional: false }
+    }
 }
 
 /// A causal convolution of each channel with taps of its own. A head's state has a row of its channels for each tap but

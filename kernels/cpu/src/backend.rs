@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, Epilogue, Error, Lookup, MatrixId, MatrixPart, Norm, PageWork, Result,
-    Rotary, Routing, RowToken, SequenceRows, Storage, View, gate_halves, gate_in_two_steps, require,
+    Activation, Attention, Backend, Convolution, Epilogue, Error, KvHeads, KvPlace, Lookup, MatrixId, MatrixPart, Norm,
+    PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage, View, gate_halves, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
@@ -134,9 +134,9 @@ fn find(matrices: &[Option<PackedMatrix>], id: MatrixId) -> Result<&PackedMatrix
     matrices.get(id.0 as usize).and_then(Option::as_ref).ok_or_else(|| Error::Invalid(format!("no matrix {}", id.0)))
 }
 
-fn pages_with(pages: &Option<StepPages>, layer: usize) -> Result<&StepPages> {
-    let pages = pages.as_ref().filter(|pages| layer < pages.layers());
-    pages.ok_or_else(|| Error::Invalid(format!("no pages for layer {layer}")))
+fn pages_with(pages: &Option<StepPages>, place: KvPlace) -> Result<(&StepPages, KvHeads)> {
+    let pages = pages.as_ref().ok_or_else(|| Error::Invalid(format!("no pages for layer {}", place.layer)))?;
+    Ok((pages, pages.heads(place)?))
 }
 
 fn check_indices(indices: &[u32], limit: usize, expected: usize) -> Result<()> {
@@ -363,14 +363,14 @@ impl Backend for CpuBackend {
 
     fn rotate_and_store(
         &mut self,
-        layer: usize,
+        place: KvPlace,
         rotary: Option<Rotary>,
         queries: View,
         keys: View,
         values: Option<View>,
     ) -> Result<()> {
-        let (isa, pages) = (self.isa, pages_with(&self.pages, layer)?);
-        let (rows, &PageLayout { kv_heads, key_dim, value_dim, .. }) = (pages.rows(), pages.layout());
+        let (isa, (pages, heads)) = (self.isa, pages_with(&self.pages, place)?);
+        let (rows, PageLayout { kv_heads, key_dim, value_dim, .. }) = (pages.rows(), heads.layout);
         require!(queries.rows == rows && queries.columns.is_multiple_of(key_dim), "{queries:?} for {rows} rows");
         require!(values.is_some() == (value_dim > 0), "values do not match pages with {value_dim} value dimensions");
         let beside_both = |view: View, columns: usize| {
@@ -393,17 +393,13 @@ impl Backend for CpuBackend {
                         pointwise::rotate(&mut head[rotary.start..], table.get(row), rotary.interleaved);
                     }
                 }
-                pages.store(row, layer, keys, values.as_ref().map_or(&[], |values| values.get(row)));
+                pages.store(row, &heads, keys, values.as_ref().map_or(&[], |values| values.get(row)));
             });
         })
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {
-        let pages = pages_with(&self.pages, attention.layer)?;
-        for run in &pages.runs {
-            let seen = attention.window.map_or(0, |window| (run.start + 1).saturating_sub(window));
-            require!(pages.first_position(run, attention.layer) <= seen, "position {seen} is before its block table");
-        }
+        let (pages, _) = pages_with(&self.pages, attention.place)?;
         let attend = PagedAttention::new(pages, attention, &self.buffers, queries, output)?;
         attend.run(self.isa, &self.pool, &mut self.scratch);
         Ok(())
@@ -424,15 +420,18 @@ impl Backend for CpuBackend {
             KvMemory::host(layout, layout.pages_for(tokens)).map_err(|error| Error::OutOfMemory(error.to_string()))?;
         let mut pages = StepPages::new(Arc::new(memory))?;
         pages.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
+        let attention = Attention { bidirectional: true, ..Attention::new(KvPlace::whole(0), 1, scale) };
+        let kv = pages.heads(attention.place)?;
         self.pool.run_ranges(tokens, PAGE_TOKENS, &|rows| {
-            rows.for_each(|row| pages.store(row, 0, keys.get(row), values.get(row)))
+            rows.for_each(|row| pages.store(row, &kv, keys.get(row), values.get(row)))
         });
         // Each query sees all keys, so any position will do for it.
+        let all = 0..output.rows;
         let last = SequenceRows::new(tokens - output.rows, output.rows, &tables);
-        pages.begin(PageWork { sequences: &[last], ..PageWork::default() })?;
-        let attention = Attention { layer: 0, group: 1, scale, window: None, skipped_keys: 0, soft_cap: None };
+        let sequences = &[SequenceRows { bidirectional: std::slice::from_ref(&all), ..last }];
+        pages.begin(PageWork { sequences, ..PageWork::default() })?;
         let attend = PagedAttention::new(&pages, &attention, &self.buffers, queries, output)?;
-        attend.in_both_directions().run(self.isa, &self.pool, &mut self.scratch);
+        attend.run(self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result, StatePlace, require};
+use baton_kernels::{Error, KvHeads, KvPlace, PageWork, Result, StatePlace, require};
 use baton_kv::{BlockTable, KvMemory, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
 use baton_protocol::StateWork;
 
@@ -33,6 +33,8 @@ pub struct StepPages {
     groups: usize,
     /// Each row's page in each group, and its token within it.
     slots: Vec<(PageId, usize)>,
+    /// Where attention is bidirectional, each row sees the positions before this one.
+    reaches: Vec<usize>,
     /// Each run has one of these, whose states have at least `state_pages` pages.
     states: Vec<StateWork>,
     state_pages: usize,
@@ -56,6 +58,7 @@ impl StepPages {
             tables: Vec::new(),
             groups: 1,
             slots: Vec::new(),
+            reaches: Vec::new(),
             states: Vec::new(),
             state_pages: 0,
             read_guards: Vec::new(),
@@ -79,14 +82,19 @@ impl StepPages {
         self.state_pages
     }
 
-    /// Returns how many attention layers the step has pages for.
-    pub fn layers(&self) -> usize {
-        self.groups * self.layout().layers
+    pub fn reach(&self, row: usize) -> usize {
+        self.reaches[row]
     }
 
-    /// Returns the first position that a run still has in a layer.
-    pub fn first_position(&self, run: &SequenceRun, layer: usize) -> usize {
-        self.tables[run.table + self.layout().locate(layer).0].first * PAGE_TOKENS
+    pub fn heads(&self, place: KvPlace) -> Result<KvHeads> {
+        let heads = place.within(self.layout())?;
+        require!(heads.group < self.groups, "no pages for layer {}", place.layer);
+        Ok(heads)
+    }
+
+    /// Returns the first position that a run still has of some heads.
+    pub fn first_position(&self, run: &SequenceRun, heads: &KvHeads) -> usize {
+        self.tables[run.table + heads.group].first * PAGE_TOKENS
     }
 
     /// Takes guards on the step's pages, and makes its copies. After an error the step has no rows.
@@ -108,6 +116,7 @@ impl StepPages {
         self.runs.clear();
         self.tables.clear();
         self.slots.clear();
+        self.reaches.clear();
         self.states.clear();
         self.read_guards.clear();
         self.write_guards.clear();
@@ -122,6 +131,10 @@ impl StepPages {
             let (tables, start, tokens) = (&sequence.tables[..self.groups], sequence.start, sequence.tokens);
             self.runs.push(SequenceRun { first_row: self.rows(), start, tokens, table: self.tables.len() });
             self.tables.extend_from_slice(tables);
+            for (rows, is_bidirectional) in sequence.runs()? {
+                let end = rows.end;
+                self.reaches.extend(rows.map(|row| start + if is_bidirectional { end } else { row + 1 }));
+            }
             for token in start..start + tokens {
                 self.slots.extend(tables.iter().map(|table| (table.page(token / PAGE_TOKENS), token % PAGE_TOKENS)));
             }
@@ -171,13 +184,13 @@ impl StepPages {
         &self,
         run: &SequenceRun,
         first_page: usize,
-        layer: usize,
+        heads: &KvHeads,
         head: usize,
     ) -> impl Iterator<Item = *const u8> {
-        let (group, slot) = self.layout().locate(layer);
-        let table = &self.tables[run.table + group];
+        assert!(head < heads.layout.kv_heads);
+        let (table, offset) = (&self.tables[run.table + heads.group], heads.start(head));
         let pages = (first_page..run.end().div_ceil(PAGE_TOKENS)).map(|number| table.page(number.max(table.first)));
-        pages.map(move |page| self.tiles(page, slot, head).cast_const())
+        pages.map(move |page| self.start(page).wrapping_add(offset).cast_const())
     }
 
     /// Reads one head of a layer's state from pages that the step starts from. Without pages the state is zero.
@@ -208,14 +221,13 @@ impl StepPages {
 
     /// Stores all heads of one row. `values` is empty for MLA.
     #[inline(always)]
-    pub fn store(&self, row: usize, layer: usize, keys: &[f32], values: &[f32]) {
-        let &PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = self.layout();
-        let (group, slot) = self.layout().locate(layer);
-        let (page, token) = self.slots[row * self.groups + group];
+    pub fn store(&self, row: usize, heads: &KvHeads, keys: &[f32], values: &[f32]) {
+        let PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = heads.layout;
+        let (page, token) = self.slots[row * self.groups + heads.group];
         for head in 0..kv_heads {
             let (key, value) = (&keys[head * key_dim..][..key_dim], &values[head * value_dim..][..value_dim]);
             // SAFETY: the step has a write guard on the page, and only this row writes this token.
-            unsafe { cell::store(self.tiles(page, slot, head), kv_type, token, key, value) };
+            unsafe { cell::store(self.start(page).wrapping_add(heads.start(head)), kv_type, token, key, value) };
         }
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use baton_cpu::Isa;
 use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, from_fp8, key_index, to_fp8, value_index};
-use baton_kernels::{Attention, PageWork, Rotary, SequenceRows};
+use baton_kernels::{Attention, KvPlace, PageWork, Rotary, SequenceRows};
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use half::bf16;
 use rand::RngExt;
 use rand::seq::SliceRandom;
 
+use crate::attention_cases;
 use crate::rig::{Rig, bits, dot, random, seeded, widened};
 
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +25,7 @@ struct Case {
     settings: Attention,
 }
 
-const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.3, window: None, skipped_keys: 0, soft_cap: None };
+const SETTINGS: Attention = Attention::new(KvPlace::whole(1), 3, 0.3);
 const PLAIN: Case = Case {
     tokens: 531,
     heads: 6,
@@ -145,7 +146,7 @@ fn step(rig: &mut Rig, copies: &[(PageId, PageId)], chunks: &[(&Stream, Range<us
         (width > 0).then(|| rig.put(&rows.copied().collect::<Vec<_>>(), width))
     });
     let queries = queries.unwrap();
-    rig.rotate_and_store(case.settings.layer, None, queries, keys.unwrap(), values).unwrap();
+    rig.rotate_and_store(case.settings.place, None, queries, keys.unwrap(), values).unwrap();
     let output = rig.blank(queries.rows, case.heads * case.value_dim);
     rig.attend(queries, &case.settings, output).unwrap();
     rig.get(output)
@@ -324,7 +325,7 @@ fn rotary_turns_the_chosen_pairs_of_queries_and_keys() {
         rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
         let views = [0, 1, 2].map(|plane| rig.put(&stream.qkv[plane], PLAIN.widths()[plane]));
         let rotary = Rotary { table: rig.put(&table, 2 * pairs), start, interleaved };
-        rig.rotate_and_store(0, Some(rotary), views[0], views[1], Some(views[2])).unwrap();
+        rig.rotate_and_store(KvPlace::whole(0), Some(rotary), views[0], views[1], Some(views[2])).unwrap();
         for (view, values) in views.into_iter().zip(&stream.qkv).take(2) {
             let mut expected = widened(values);
             for (index, head) in expected.chunks_mut(64).enumerate() {
@@ -342,4 +343,16 @@ fn rotary_turns_the_chosen_pairs_of_queries_and_keys() {
             assert!(rig.get(alone) == rig.get(view));
         }
     }
+}
+
+#[test]
+fn layers_with_sinks_and_bidirectional_ranges_share_cells() {
+    for kv_type in [KvType::Bf16, KvType::Fp8] {
+        Rig::all(3).for_each(|mut rig| attention_cases::assert_layers_share_cells(&mut rig, kv_type));
+    }
+}
+
+#[test]
+fn places_and_ranges_that_do_not_fit_are_refused() {
+    attention_cases::assert_bad_places_and_ranges_are_refused(&mut Rig::new(Isa::best(), 1));
 }

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)] // The attention tests look at raw pages.
 
 mod attention;
+mod attention_cases;
 mod checkpoint;
 mod convolution;
 mod convolution_cases;

@@ -303,7 +303,7 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
     static DEVICE void run(const Attention& attention) {
         Task task = attention.task();
         if (task.tokens == 0) return;
-        u32 last_key = attention.position(task, TEAMS * 16 - 1);
+        u32 last_key = attention.last_key(task, TEAMS * 16 - 1);
         u32 first_step = attention.first_key(attention.position(task, 0)) / STEP_KEYS,
             end_step = last_key / STEP_KEYS + 1;
         u32 first_segment = first_step / SEGMENT_STEPS, end_segment = (end_step - 1) / SEGMENT_STEPS + 1;
@@ -328,7 +328,7 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
 #pragma unroll 1
         for (u32 step = first_step; step < end_step; step++) {
             u32 tile = (step - first_step) * STEP_TILES, first_key = step * STEP_KEYS;
-            bool sees_keys = has_queries && first_key <= latest;
+            bool sees_keys = has_queries && (first_key <= latest || !attention.causal);
             const uint4* keys = ring.take(tile, false);
             Scores own[WARP_PAGES] = {}, scores[STEP_PAGES];
             if (sees_keys) score(keys, attention.layer.key_dim, own);
@@ -349,7 +349,7 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
                     s[0] = taken.x, s[1] = taken.y, s[2] = taken.z, s[3] = taken.w;
                 }
                 bool is_edge = first_key + STEP_KEYS - 1 > earliest || first_key < attention.first_key(latest);
-                segment.weigh(scores, attention, step, positions, is_edge);
+                segment.weigh(scores, attention, step, positions, last_key, is_edge);
                 add_values(values, scores, segment);
             }
             if ((step + 1) % SEGMENT_STEPS == 0 || step + 1 == end_step) merged.merge(segment), segment = {};

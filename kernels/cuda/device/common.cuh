@@ -122,8 +122,12 @@ struct Layer {
     char* data;
     u64 page_stride;
     u32 key_dim, value_dim, head_stride, is_fp8;
+    // A cell has this many of the heads, and then this many bytes that are not theirs.
+    u32 cell_heads, gap;
 
-    DEVICE char* head(u32 page, u32 head) const { return data + page * page_stride + head * head_stride; }
+    DEVICE char* head(u32 page, u32 head) const {
+        return data + page * page_stride + (head * head_stride + head / cell_heads * gap);
+    }
     // These return offsets within a head: of a bfloat16 value tile, and of an FP8 tile's scales.
     DEVICE u32 key_bytes() const { return PAGE_TOKENS * key_dim * 2; }
     DEVICE u32 fp8_scales(bool of_values) const { return PAGE_TOKENS * (key_dim + value_dim + of_values); }

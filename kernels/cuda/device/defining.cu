@@ -37,7 +37,7 @@ KERNEL(matmul_defining, 128, Product product) {
 KERNEL(attend_defining, 32, Attention attention) {
     Task task = attention.task();
     if (task.tokens == 0) return;
-    u32 g = lane() / 4, t = lane() % 4, first_dim = blockIdx.y * 32, last_key = attention.position(task, 15);
+    u32 g = lane() / 4, t = lane() % 4, first_dim = blockIdx.y * 32, last_key = attention.last_key(task, 15);
     u32 key_dim = attention.layer.key_dim, value_dim = attention.layer.value_dim;
     u32 first_page = attention.first_page(task);
     u32 positions[2] = {attention.position(task, g), attention.position(task, g + 8)};
@@ -84,7 +84,7 @@ KERNEL(attend_defining, 32, Attention attention) {
                 scores[page].add(query, keys(key, dim), keys(key, dim + 8));
             }
         }
-        segment.weigh(scores, attention, step, positions, true);
+        segment.weigh(scores, attention, step, positions, last_key, true);
 #pragma unroll
         for (u32 page = 0; page < STEP_PAGES; page++) {
             u32 key = step * STEP_KEYS + page * PAGE_TOKENS + 4 * t;

@@ -24,7 +24,7 @@ struct Task {
 
 // Grid: (tasks times KV heads).
 struct Attention {
-    Rows queries, output;
+    Rows queries, output, sinks;
     Layer layer;
     const Task* tasks;
     const u32* block_tables;
@@ -40,9 +40,12 @@ struct Attention {
         return layer.head(block_tables[task.block_table + index], kv_head());
     }
 
-    // Returns the last key that one of the task's queries sees.
     DEVICE u32 position(Task task, u32 query) const {
-        return task.start + (causal ? min((task.first_query + query) / group, task.tokens - 1) : task.tokens - 1);
+        return task.start + min((task.first_query + query) / group, task.tokens - 1);
+    }
+    // Returns the last key that one of the task's queries sees.
+    DEVICE u32 last_key(Task task, u32 query) const {
+        return causal ? position(task, query) : task.start + task.tokens - 1;
     }
     // No query of the task sees an earlier page, and the block table may begin only here.
     DEVICE u32 first_page(Task task) const { return first_key(position(task, 0)) / PAGE_TOKENS; }
@@ -100,9 +103,9 @@ template <u32 BLOCKS> struct Softmax {
     Sums sums[BLOCKS] = {};
 
     // Turns a step's scores into weights, and scales what has been summed so far to match. `is_edge` may be false if
-    // all 16 queries see all the keys.
+    // all 16 queries see all the keys. Queries that are not causal see up to `last_key`.
     DEVICE void weigh(Scores (&scores)[STEP_PAGES], const Attention& attention, u32 step, const u32 (&positions)[2],
-                      bool is_edge) {
+                      u32 last_key, bool is_edge) {
         auto each = [&](auto change) {
 #pragma unroll
             for (u32 i = 0; i < STEP_PAGES * 8; i++)
@@ -118,7 +121,8 @@ template <u32 BLOCKS> struct Softmax {
         if (is_edge) {
             each([&](float& score, u32 half, u32 offset) {
                 u32 key = step * STEP_KEYS + lane() % 4 * 4 + offset;
-                if (key > positions[half] || key < attention.first_key(positions[half])) score = -infinity();
+                u32 last = attention.causal ? positions[half] : last_key;
+                if (key > last || key < attention.first_key(positions[half])) score = -infinity();
             });
         }
         float highest[2] = {top[0], top[1]};
@@ -153,8 +157,11 @@ template <u32 BLOCKS> struct Softmax {
     DEVICE void finish(const Attention& attention, Task task, u32 first_query, u32 first_dim) {
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
-            float factor = 1.f / warp_reduce<4>(total[half], Sum{});
+            float sum = warp_reduce<4>(total[half], Sum{});
             Attention::Place place = attention.place(task, first_query + half * 8 + lane() / 4);
+            if (attention.sinks.data && place.present)
+                sum += fast_exp2(fmaf(attention.sinks.floats(0)[place.head], LOG2_E, -top[half]));
+            float factor = 1.f / sum;
             u32 first = place.head * attention.output_dim;
 #pragma unroll
             for (u32 block = 0; block < BLOCKS; block++) {

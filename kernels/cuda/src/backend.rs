@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, Lookup, MatrixId, MatrixPart, ModelShapes,
-    Norm, PageWork, Result, Rotary, Routing, RowToken, Storage, View, require,
+    Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, KvPlace, Lookup, MatrixId, MatrixPart,
+    ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken, Storage, View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -363,19 +363,19 @@ impl Backend for CudaBackend {
 
     fn rotate_and_store(
         &mut self,
-        layer: usize,
+        place: KvPlace,
         rotary: Option<Rotary>,
         queries: View,
         keys: View,
         values: Option<View>,
     ) -> Result<()> {
         let pool = planned(&self.pool, self.building)?;
-        store::rotate_and_store(&self.device, pool, layer, None, rotary, [queries, keys], values)
+        store::rotate_and_store(&self.device, pool, place, None, rotary, [queries, keys], values)
     }
 
-    fn norm_and_store(&mut self, layer: usize, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
+    fn norm_and_store(&mut self, place: KvPlace, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
         let pool = planned(&self.pool, self.building)?;
-        store::rotate_and_store(&self.device, pool, layer, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
+        store::rotate_and_store(&self.device, pool, place, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {

@@ -1,9 +1,10 @@
 //! Holds the device's KV pages, and works out where a step's tokens lie in them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, PageWork, Result, SequenceRows, require};
+use baton_kernels::{Error, KvHeads, KvPlace, PageWork, Result, SequenceRows, require};
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable};
 
@@ -26,6 +27,8 @@ pub(crate) struct GpuLayer {
     pub value_dim: u32,
     head_stride: u32,
     is_fp8: u32,
+    cell_heads: u32,
+    gap: u32,
 }
 
 impl GpuLayer {
@@ -37,6 +40,8 @@ impl GpuLayer {
             value_dim: layout.value_dim as u32,
             head_stride: layout.head_bytes() as u32,
             is_fp8: (layout.kv_type == KvType::Fp8).into(),
+            cell_heads: 1,
+            gap: 0,
         }
     }
 }
@@ -51,9 +56,17 @@ pub(crate) struct GpuRun {
     pub block_table: u32,
 }
 
+impl GpuRun {
+    pub fn part(self, rows: Range<usize>) -> Self {
+        Self { first_row: self.first_row + rows.start, start: self.start + rows.start, tokens: rows.len(), ..self }
+    }
+}
+
 /// Where a step's tokens lie in one attention group.
 pub(crate) struct GroupPlan {
     pub runs: Vec<GpuRun>,
+    /// If the step has bidirectional ranges, these are its runs again, cut there: the causal pieces, and then the ranges.
+    pub pieces: Option<[Vec<GpuRun>; 2]>,
     /// Each row's place is its page times 16, plus its token in the page.
     pub places: DeviceAddress,
     /// A wider window would reach before the first page of some table.
@@ -98,11 +111,18 @@ impl GpuPagePool {
         self.tables.address()
     }
 
-    /// Returns the slot that a layer has in every page, and the step's plan for the layer's group.
-    pub fn layer(&self, layer: usize) -> Result<(GpuLayer, &GroupPlan)> {
-        let (group, slot) = self.layout.locate(layer);
-        require!(group < self.groups.len(), "the step has no pages for layer {layer}");
-        Ok((self.slot(slot), &self.groups[group]))
+    /// Returns where a layer's heads lie in every page, and the step's plan for the layer's group.
+    pub fn layer(&self, place: KvPlace) -> Result<(KvHeads, GpuLayer, &GroupPlan)> {
+        let heads = place.within(&self.layout)?;
+        require!(heads.group < self.groups.len(), "the step has no pages for layer {}", place.layer);
+        require!(heads.layout.value_dim.is_multiple_of(2), "the CUDA kernels cannot use heads of {place:?}");
+        let layer = GpuLayer {
+            page_stride: self.layout.page_bytes() as u64,
+            cell_heads: heads.per_cell as u32,
+            gap: heads.gap as u32,
+            ..GpuLayer::new(self.memory.address() + heads.start(0), &heads.layout, 0)
+        };
+        Ok((heads, layer, &self.groups[heads.group]))
     }
 
     pub fn slot(&self, slot: usize) -> GpuLayer {
@@ -129,17 +149,21 @@ impl GpuPagePool {
     pub fn plan(&mut self, queue: &mut ComputeQueue, sequences: &[SequenceRows], origins: &[u32]) -> Result<()> {
         let groups = sequences.first().map_or(0, |sequence| sequence.tables.len());
         require!(sequences.iter().all(|it| it.tables.len() == groups), "the sequences differ in their cache groups");
+        let has_ranges = sequences.iter().any(|sequence| !sequence.bidirectional.is_empty());
         for group in 0..groups {
             let (mut runs, mut places, mut widest_window) = (Vec::new(), Vec::new(), usize::MAX);
+            let mut pieces = has_ranges.then(<[Vec<GpuRun>; 2]>::default);
             for (index, sequence) in sequences.iter().enumerate().filter(|(_, sequence)| sequence.tokens > 0) {
                 sequence.used_pages(group)?;
                 let (table, SequenceRows { start, tokens, .. }) = (&sequence.tables[group], *sequence);
-                runs.push(GpuRun {
-                    first_row: places.len(),
-                    start,
-                    tokens,
-                    block_table: origins[index * groups + group],
-                });
+                let run =
+                    GpuRun { first_row: places.len(), start, tokens, block_table: origins[index * groups + group] };
+                runs.push(run);
+                if let Some(pieces) = &mut pieces {
+                    for (rows, is_bidirectional) in sequence.runs()? {
+                        pieces[usize::from(is_bidirectional)].push(run.part(rows));
+                    }
+                }
                 let place = |at: usize| table.page(at / PAGE_TOKENS).0 * PAGE_TOKENS as u32 + (at % PAGE_TOKENS) as u32;
                 places.extend((start..start + tokens).map(place));
                 if table.first > 0 {
@@ -147,7 +171,7 @@ impl GpuPagePool {
                 }
             }
             self.rows = places.len();
-            self.groups.push(GroupPlan { runs, places: queue.keep(&places)?, widest_window });
+            self.groups.push(GroupPlan { runs, pieces, places: queue.keep(&places)?, widest_window });
         }
         Ok(())
     }

@@ -3,12 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use baton_cuda::CudaOptions;
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, Norm, NormKind, PageWork, Result, Rotary, SequenceRows, View};
+use baton_kernels::{Attention, KvPlace, Norm, NormKind, PageWork, Result, Rotary, SequenceRows, View};
 use baton_kv::{BlockTable, KvMemory, KvType, PageId, PageLayout};
 use rand::RngExt;
 
-use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu};
+use crate::attention_cases;
+use crate::gpu::{assert_near, compare, cpu, cramped_gpu, gpu, open, options};
 use crate::rig::{Rig, bits, random, seeded};
 
 /// Queries and softmax weights are rounded to bfloat16.
@@ -29,7 +31,7 @@ pub struct Case {
     pub kernels: &'static str,
 }
 
-const SETTINGS: Attention = Attention { layer: 1, group: 3, scale: 0.2, window: None, skipped_keys: 0, soft_cap: None };
+const SETTINGS: Attention = Attention::new(KvPlace::whole(1), 3, 0.2);
 pub const SHORT: Case = Case {
     tokens: 53,
     heads: 6,
@@ -48,7 +50,7 @@ pub const CASES: [Case; 6] = [
         key_dim: 18,
         output_dim: 6,
         rotary: (2, 7, true),
-        settings: Attention { layer: 3, window: Some(21), ..SETTINGS },
+        settings: Attention { place: KvPlace::whole(3), window: Some(21), ..SETTINGS },
         ..SHORT
     },
     Case { tokens: 300, heads: 2, settings: Attention { window: Some(30), soft_cap: Some(2.0), ..SETTINGS }, ..SHORT },
@@ -65,8 +67,8 @@ pub const CASES: [Case; 6] = [
     },
     Case { heads: 4, output_dim: 80, kernels: "_128", settings: Attention { skipped_keys: 1, ..SETTINGS }, ..SHORT },
 ];
-/// Heads that fill their kernels or nearly, over two segments.
-pub const WIDE_CASES: [Case; 3] = [
+/// Heads that fill their kernels or nearly, most of them over two segments.
+pub const WIDE_CASES: [Case; 4] = [
     Case { key_dim: 128, output_dim: 128, kernels: "_128", ..LONG },
     Case {
         key_dim: 250,
@@ -83,9 +85,10 @@ pub const WIDE_CASES: [Case; 3] = [
         settings: Attention { window: Some(70), ..LONG.settings },
         ..LONG
     },
+    Case { tokens: 75, key_dim: 512, output_dim: 512, kernels: "_512", ..LONG },
 ];
 /// These take every FP8 kernel, full and part empty, and the defining one where values are ragged.
-pub const FP8_CASES: [Case; 8] = [
+pub const FP8_CASES: [Case; 9] = [
     Case { key_dim: 64, output_dim: 64, ..SHORT }.fp8(),
     CASES[2].fp8(),
     CASES[3].fp8(),
@@ -94,6 +97,7 @@ pub const FP8_CASES: [Case; 8] = [
     Case { tokens: 75, ..WIDE_CASES[0] }.fp8(),
     Case { tokens: 75, output_dim: 248, ..WIDE_CASES[1] }.fp8(),
     Case { tokens: 75, ..WIDE_CASES[2] }.fp8(),
+    WIDE_CASES[3].fp8(),
 ];
 /// Each comes with its window. In the last, a query's first page can also be the one with stale tokens.
 pub const WINDOWED: [(Case, usize); 4] = [
@@ -170,7 +174,7 @@ impl Case {
         let tables = |Chunk { pages, first, .. }: &Chunk| {
             // A group before the one that attends has the next text's pages.
             let next = |page: &PageId| PageId(page.0 / 3 * 3 + (page.0 + 1) % 3);
-            let earlier = (self.settings.layer >= 2).then(|| pages.iter().map(next).collect());
+            let earlier = (self.settings.place.layer >= 2).then(|| pages.iter().map(next).collect());
             Vec::from_iter(earlier.into_iter().chain([BlockTable { first: *first, pages: pages[*first..].into() }]))
         };
         let tables: Vec<_> = chunks.iter().map(tables).collect();
@@ -192,8 +196,8 @@ impl Case {
             part
         });
         let rotary = Rotary { table, start: self.rotary.0, interleaved: self.rotary.2 };
-        rig.rotate_and_store(0, None, queries, keys, (!self.latent).then_some(values)).unwrap();
-        rig.rotate_and_store(self.settings.layer, Some(rotary), queries, keys, (!self.latent).then_some(values))
+        rig.rotate_and_store(KvPlace::whole(0), None, queries, keys, (!self.latent).then_some(values)).unwrap();
+        rig.rotate_and_store(self.settings.place, Some(rotary), queries, keys, (!self.latent).then_some(values))
             .unwrap();
         rig.attend(queries, &self.settings, output)?;
         let read = baton_protocol::OutputSpec { hidden: true, ..Default::default() };
@@ -273,8 +277,13 @@ pub fn heads_are_normalized_before_they_are_rotated_and_stored() {
             let tables = [chunk.pages[..].into()];
             let sequences = &[SequenceRows::new(0, case.tokens, &tables)];
             rig.begin(PageWork { sequences, ..PageWork::default() }).unwrap();
-            rig.norm_and_store(1, &norms, Rotary { table, start: 2, interleaved: false }, [queries, keys, values])
-                .unwrap();
+            rig.norm_and_store(
+                case.settings.place,
+                &norms,
+                Rotary { table, start: 2, interleaved: false },
+                [queries, keys, values],
+            )
+            .unwrap();
             rig.attend(queries, &case.settings, output).unwrap();
             [rig.get(queries), rig.get(output)].concat()
         });
@@ -344,4 +353,17 @@ fn decode_and_prefill_each_have_their_kernel() {
     assert_eq!(kernels(&[case.chunk(0, 514..515), case.chunk(1, 0..40)]), ["attend_decode_64", "attend_prefill_64"]);
     // One block of a prefill kernel would go through all the keys alone.
     assert_eq!(kernels(&[case.chunk(0, 514..531)]), ["attend_decode_64"]);
+}
+
+#[test]
+fn layers_with_sinks_and_bidirectional_ranges_share_cells() {
+    attention_cases::assert_layers_share_cells(&mut gpu(), KvType::Bf16);
+    attention_cases::assert_layers_share_cells(&mut gpu(), KvType::Fp8);
+    let defining = CudaOptions { variants: Some(Vec::new()), ..options() };
+    attention_cases::assert_layers_share_cells(&mut open(&defining), KvType::Bf16);
+}
+
+#[test]
+fn places_and_ranges_that_do_not_fit_are_refused() {
+    attention_cases::assert_bad_places_and_ranges_are_refused(&mut gpu());
 }

@@ -3,6 +3,8 @@
 
 #![allow(unsafe_code)] // The tests call the driver, and reach pages without guards.
 
+#[path = "../../cpu/tests/attention_cases.rs"]
+mod attention_cases;
 #[allow(dead_code)] // Shared with the CPU kernels' tests.
 #[path = "../../cpu/tests/checkpoint.rs"]
 mod checkpoint;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, Backend, HeadShape, PageWork, SequenceRows};
+use baton_kernels::{Attention, Backend, HeadShape, KvPlace, PageWork, SequenceRows};
 use baton_kv::{KvType, PageId, PageLayout};
 use serde_json::json;
 
@@ -61,7 +61,7 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
         backend
             .begin(PageWork { sequences: &[SequenceRows::new(0, length, &[pages.into()])], ..PageWork::default() })?;
         for layer in 0..layout.layers {
-            backend.rotate_and_store(layer, None, queries.rows(0..length), keys, values)?;
+            backend.rotate_and_store(KvPlace::whole(layer), None, queries.rows(0..length), keys, values)?;
         }
         backend.submit()?;
         backend.complete()?;
@@ -75,7 +75,7 @@ fn time_load(setup: &Setup, &Load { check, shape, kv_heads, streams, length, row
     backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
     let round = seconds_a_round(sizes, |rounds| {
         for layer in (0..layout.layers).cycle().take(rounds * layout.layers) {
-            let attention = Attention { layer, group, scale, window: None, skipped_keys: 0, soft_cap: None };
+            let attention = Attention::new(KvPlace::whole(layer), group, scale);
             backend.attend(queries, &attention, output)?;
         }
         wait_for(&mut backend, output)

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Activation, Attention, Norm, Rotary, View};
+use baton_kernels::{Activation, Attention, KvPlace, Norm, Rotary, View};
 
 use super::ForwardPass;
+use crate::Result;
 use crate::config::{AttentionConfig, HeadNorm, NormStyle, OutputGate};
 use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
-use crate::{Result, Slice};
+use crate::shard::HeadSlice;
 
 pub struct GqaAttention {
     /// This projection has the queries, the keys, the values and any gate, in that order.
@@ -38,7 +39,7 @@ impl GqaAttention {
         name: &str,
         config: &AttentionConfig,
         style: NormStyle,
-        slice: &Slice,
+        slice: &HeadSlice,
         shares: Vec<Range<usize>>,
     ) -> Result<Self> {
         let is_across = config.head_norm == Some(HeadNorm::Across);
@@ -72,7 +73,7 @@ impl GqaAttention {
     }
 
     /// Stores the rows' keys and values, and returns their queries.
-    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Option<Rotary>) -> Result<View> {
+    pub fn store(&self, pass: &mut ForwardPass, input: View, place: KvPlace, rotary: Option<Rotary>) -> Result<View> {
         let projected = pass.project_into(input, &self.projection, self.projected)?;
         let [mut queries, mut keys, values, _] = self.columns.clone().map(|columns| projected.columns(columns));
         match (&self.head_norms, &self.across, rotary) {
@@ -86,7 +87,7 @@ impl GqaAttention {
                 (queries, keys) = (own, keys.columns(across.own_keys.clone()));
             }
             (Some(norms), None, Some(rotary)) => {
-                pass.backend.norm_and_store(layer, norms, rotary, [queries, keys, values])?;
+                pass.backend.norm_and_store(place, norms, rotary, [queries, keys, values])?;
                 return Ok(queries);
             }
             (Some(norms), None, None) => {
@@ -95,7 +96,7 @@ impl GqaAttention {
             }
             (None, ..) => {}
         }
-        pass.backend.rotate_and_store(layer, rotary, queries, keys, Some(values))?;
+        pass.backend.rotate_and_store(place, rotary, queries, keys, Some(values))?;
         Ok(queries)
     }
 
@@ -112,7 +113,7 @@ impl GqaAttention {
 fn stored_parts(
     name: &str,
     config: &AttentionConfig,
-    slice: &Slice,
+    slice: &HeadSlice,
     key_heads: &Range<usize>,
 ) -> [Vec<ProjectionPart>; 4] {
     let AttentionConfig { heads, kv_heads, head_dim, .. } = *config;

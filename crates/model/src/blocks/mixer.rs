@@ -2,22 +2,19 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Attention, HeadShape, StatePlace, View};
-use baton_kv::PageLayout;
+use baton_kernels::{StatePlace, View};
 
+use super::attention::AttentionBlock;
 use super::convolution::ShortConvolution;
-use super::gqa::GqaAttention;
-use super::mla::MlaAttention;
 use super::rotary::RowPositions;
 use super::{ForwardPass, WriteMode};
-use crate::config::{AttentionConfig, DecoderConfig, LayerPlace, MixerConfig, Recurrence};
+use crate::config::{DecoderConfig, LayerPlace, MixerConfig, Recurrence};
 use crate::loader::{Linear, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Shard, Slice};
 
 enum MixerBlock {
-    Gqa(Box<GqaAttention>, Attention),
-    Mla(Box<MlaAttention>, Attention),
+    Attention(Box<AttentionBlock>),
     Convolution(Box<ShortConvolution>),
 }
 
@@ -51,16 +48,9 @@ impl Mixer {
         let (block, width, output_name, has_bias) = match *config {
             MixerConfig::Attention(ref config) => {
                 let (name, width) = (format!("{name}.{}", config.names.block), config.outputs());
-                let attention = attention(loader, config, slice, index);
-                let block = match config.mla {
-                    Some(shape) => {
-                        MixerBlock::Mla(MlaAttention::load(loader, &name, config, shape, slice)?.into(), attention)
-                    }
-                    None => {
-                        let heads = GqaAttention::load(loader, &name, config, model.norm, slice, shares(width))?;
-                        MixerBlock::Gqa(heads.into(), attention)
-                    }
-                };
+                let block = MixerBlock::Attention(
+                    AttentionBlock::load(loader, &name, config, model.norm, slice, index)?.into(),
+                );
                 (block, width, format!("{name}.{}", config.names.output), config.output_bias)
             }
             MixerConfig::Recurrence(Recurrence::Convolution { taps, bias }) => {
@@ -71,8 +61,8 @@ impl Mixer {
             }
         };
         Ok(Self {
+            columns: if let MixerBlock::Attention(block) = &block { block.columns.clone() } else { shares(width) },
             block,
-            columns: shares(width),
             output: loader.shared_linear(output_name, width, model.hidden, has_bias)?,
             mixed: loader.buffer(ScratchSlot::Activated, width).bf16(),
             narrowed: loader.buffer(ScratchSlot::Projected, width).bf16(),
@@ -82,19 +72,13 @@ impl Mixer {
     /// Writes what later tokens need of the rows to their pages, and returns the input of [`mix`](Self::mix). For
     /// attention that is the queries. A recurrence finds its state and its outputs in one pass, and returns the outputs.
     pub fn store(&self, pass: &mut ForwardPass, normed: View, positions: Option<RowPositions>) -> Result<View> {
-        let rotary = positions.map(|positions| positions.rotary);
-        let queries = match &self.block {
-            MixerBlock::Gqa(heads, attention) => heads.store(pass, normed, attention.layer, rotary)?,
-            MixerBlock::Mla(heads, attention) => heads.store(pass, normed, attention.layer, rotary)?,
+        match &self.block {
+            MixerBlock::Attention(attention) => attention.store(pass, normed, positions),
             MixerBlock::Convolution(convolution) => {
                 let mixed = pass.view(self.mixed, normed.rows);
-                return convolution.run(pass, normed, mixed).map(|()| mixed);
+                convolution.run(pass, normed, mixed).map(|()| mixed)
             }
-        };
-        if let Some(scales) = positions.and_then(|positions| positions.query_scales) {
-            pass.backend.scale_rows(scales, queries)?;
         }
-        Ok(queries)
     }
 
     /// Returns all ranks' outputs, for every row or just for some.
@@ -102,8 +86,7 @@ impl Mixer {
         let mut mixed = pass.view(self.mixed, stored.rows);
         let own = mixed.columns(self.columns[pass.links.shard.rank].clone());
         match &self.block {
-            MixerBlock::Gqa(heads, attention) => heads.attend(pass, stored, attention, own)?,
-            MixerBlock::Mla(heads, attention) => heads.attend(pass, stored, attention, own)?,
+            MixerBlock::Attention(attention) => attention.attend(pass, stored, own)?,
             MixerBlock::Convolution(_) => {}
         }
         if let Some(rows) = only {
@@ -118,13 +101,4 @@ impl Mixer {
     pub fn project(&self, pass: &mut ForwardPass, mixed: View, mode: WriteMode, output: View) -> Result<()> {
         pass.project_shared(mixed, &self.output, mode, output)
     }
-}
-
-fn attention(loader: &mut WeightLoader, config: &AttentionConfig, slice: &Slice, index: usize) -> Attention {
-    let (group, PageLayout { key_dim, value_dim, kv_type, .. }) =
-        (slice.heads.len() / slice.kv_heads.len(), slice.layout);
-    let output_dim = config.mla.map_or(config.head_dim, |shape| shape.kv_rank);
-    loader.attends(HeadShape { key_dim, value_dim, output_dim, group, kv_type });
-    let AttentionConfig { scale, window, skipped_keys, soft_cap, .. } = *config;
-    Attention { layer: slice.attention_layer(index), group, scale, window, skipped_keys, soft_cap }
 }

@@ -3,13 +3,14 @@
 //! Only the compressed vector and the rotated key are cached. The projection that would expand them is applied to the
 //! queries before attention and to its outputs afterwards, for prompts too, so that a token has one way to be computed.
 
-use baton_kernels::{Attention, Floats, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
+use baton_kernels::{Attention, Floats, KvPlace, MatrixId, MatrixPart, Norm, Rotary, Storage, View, Weights};
 
 use super::ForwardPass;
+use crate::Result;
 use crate::config::{AttentionConfig, MlaShape, NormStyle};
 use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
-use crate::{Result, Slice};
+use crate::shard::HeadSlice;
 
 /// The norms inside the block ignore `rms_norm_eps`.
 const INNER_EPSILON: f32 = 1e-6;
@@ -36,7 +37,7 @@ impl MlaAttention {
         name: &str,
         config: &AttentionConfig,
         shape: MlaShape,
-        slice: &Slice,
+        slice: &HeadSlice,
     ) -> Result<Self> {
         let MlaShape { query_rank, kv_rank, plain_dim, value_dim } = shape;
         let (key_dim, style) = (config.cached_dims().0, NormStyle::rms(INNER_EPSILON));
@@ -88,7 +89,7 @@ impl MlaAttention {
     }
 
     /// Stores the rows' compressed keys, and returns their queries in the same space.
-    pub fn store(&self, pass: &mut ForwardPass, input: View, layer: usize, rotary: Option<Rotary>) -> Result<View> {
+    pub fn store(&self, pass: &mut ForwardPass, input: View, place: KvPlace, rotary: Option<Rotary>) -> Result<View> {
         let MlaShape { kv_rank, plain_dim, .. } = self.shape;
         let keys = pass.project_into(input, &self.compress, self.keys)?;
         pass.backend.norm(keys.columns(0..kv_rank), &self.norm, keys.columns(0..kv_rank))?;
@@ -105,7 +106,7 @@ impl MlaAttention {
         let [from, to] = [projected, queries].map(|view| view.reshape(view.rows * heads, view.columns / heads));
         pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
         let rotary = rotary.map(|rotary| Rotary { start: kv_rank, ..rotary });
-        pass.backend.rotate_and_store(layer, rotary, queries, keys, None)?;
+        pass.backend.rotate_and_store(place, rotary, queries, keys, None)?;
         Ok(queries)
     }
 

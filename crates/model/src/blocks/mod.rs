@@ -3,6 +3,7 @@
 //! Each block cuts its own slice of the weights. Every projection is split by outputs and its results are gathered, so
 //! no sum crosses ranks and the bits do not depend on their number.
 
+mod attention;
 mod convolution;
 mod encoder;
 mod experts;

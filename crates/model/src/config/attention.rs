@@ -1,5 +1,8 @@
 //! Describes one layer's attention.
 
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kv::{KvType, PageLayout};
+
 use super::{ConfigFields, Rope};
 use crate::Result;
 
@@ -25,6 +28,12 @@ pub struct AttentionConfig {
     pub window: Option<usize>,
     /// It ignores this many keys at the start of a sequence. Only a drafter has any.
     pub skipped_keys: usize,
+    /// Each head has a learned logit, which takes a share of its softmax.
+    pub sinks: bool,
+    /// The tokens of an image see each other.
+    pub bidirectional: bool,
+    /// The layer stores no KV, and attends to that of this earlier layer.
+    pub kv_from: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -93,12 +102,21 @@ impl AttentionConfig {
             soft_cap: None,
             window: None,
             skipped_keys: 0,
+            sinks: false,
+            bidirectional: false,
+            kv_from: None,
         })
     }
 
     /// Returns the widths of a cached key and value.
     pub fn cached_dims(&self) -> (usize, usize) {
         self.mla.map_or((self.head_dim, self.head_dim), |mla| (mla.kv_rank + self.head_dim - mla.plain_dim, 0))
+    }
+
+    /// Returns the KV heads that lie in one of a slot's `cells` cells, as a page of their own.
+    pub fn heads_of_cell(&self, cells: usize, kv_type: KvType) -> PageLayout {
+        let (key_dim, value_dim) = self.cached_dims();
+        PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: self.kv_heads / cells, key_dim, value_dim, kv_type }
     }
 
     /// Returns the width of all heads' outputs together.

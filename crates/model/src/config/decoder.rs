@@ -1,8 +1,7 @@
 //! Defines the one description that every decoder family is translated into.
 
 use super::{
-    AttentionConfig, ConfigFields, FeedForwardConfig, LayerCache, LayerConfig, LongRope, MixerConfig, MlpConfig,
-    NormStyle,
+    AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NormStyle,
 };
 use crate::Result;
 
@@ -109,28 +108,12 @@ impl DecoderConfig {
         }
     }
 
-    /// Returns the attention whose heads give pages their shape, and say how ranks share the model out.
+    /// Returns the attention with whose heads ranks share out the blocks that have no heads of their own.
     pub fn first_attention(&self) -> &AttentionConfig {
         self.layers.iter().find_map(LayerConfig::attention).expect("a model without attention is refused")
     }
 
     pub fn long_rope(&self) -> Option<&LongRope> {
         self.layers.iter().find_map(|layer| layer.attention()?.rope.as_ref()?.long.as_ref())
-    }
-
-    /// Returns what each layer keeps of a sequence.
-    pub fn layer_caches(&self) -> Vec<LayerCache> {
-        let kv_heads = self.first_attention().kv_heads;
-        let cache = |layer: &LayerConfig| match &layer.mixer {
-            // A window that no sequence can leave is as good as none.
-            Some(MixerConfig::Attention(attention)) => {
-                LayerCache::Attention { window: attention.window.filter(|&keys| keys < self.max_length) }
-            }
-            Some(MixerConfig::Recurrence(recurrence)) => {
-                LayerCache::State { head_floats: recurrence.head_floats(self.hidden, kv_heads) }
-            }
-            None => LayerCache::Nothing,
-        };
-        self.layers.iter().map(cache).collect()
     }
 }

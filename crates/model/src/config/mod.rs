@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+mod cell;
 mod decoder;
 mod drafter;
 mod embedding;

@@ -4,11 +4,12 @@
 mod fp8;
 mod span;
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
-use baton_kernels::{Attention, Result, View, require};
+use baton_kernels::{Attention, KvHeads, Result, View, require};
 use baton_kv::{KvType, PageLayout};
 use fp8::Fp8Reader;
 use span::{Bf16Reader, KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, TileReader, clear, merge, state_floats};
@@ -18,6 +19,7 @@ use crate::isa::DetectedIsa;
 use crate::matmul::format::{Bf16Panel, PanelFormat, pack_floats};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::pages::{SequenceRun, StepPages};
+use crate::simd::math::exp2;
 use crate::simd::{LANES, Simd, dispatch, enter, prefetch, unrolled};
 use crate::thread_pool::ThreadPool;
 
@@ -26,11 +28,14 @@ const ITEM_ROWS: usize = 192;
 const TALLEST_TILE: usize = 6;
 /// With more rows than this, it pays to expand a span of FP8 once for all of them.
 const MOST_IN_PLACE_ROWS: usize = 12;
+/// A sink that outweighs all keys by this power of two leaves nothing of them, and its weight is still finite.
+const LARGEST_EXPONENT: f32 = 100.0;
 
 pub struct PagedAttention<'a> {
     pages: &'a StepPages,
     settings: &'a Attention,
-    causal: bool,
+    kv: KvHeads,
+    sinks: Option<CpuRows>,
     queries: CpuRows,
     output: CpuRows,
     heads: usize,
@@ -66,7 +71,8 @@ impl<'a> PagedAttention<'a> {
         queries: View,
         output: View,
     ) -> Result<Self> {
-        let &PageLayout { kv_heads, key_dim, value_dim, .. } = pages.layout();
+        let kv = pages.heads(settings.place)?;
+        let PageLayout { kv_heads, key_dim, value_dim, .. } = kv.layout;
         let Attention { group, scale, window, soft_cap, .. } = *settings;
         let (rows, heads) = (pages.rows(), queries.columns / key_dim);
         require!(
@@ -83,12 +89,12 @@ impl<'a> PagedAttention<'a> {
             "{output:?} for {rows} rows of {heads} heads"
         );
         let queries = buffers.input(queries, [rows, heads * key_dim], output)?;
-        Ok(Self { pages, settings, causal: true, queries, output: buffers.resolve(output)?, heads })
-    }
-
-    /// Lets tokens see later ones too.
-    pub fn in_both_directions(self) -> Self {
-        Self { causal: false, ..self }
+        let sinks = buffers.optional_input(settings.sinks, [1, heads], output)?;
+        for run in &pages.runs {
+            let seen = window.map_or(0, |window| (run.start + 1).saturating_sub(window));
+            require!(pages.first_position(run, &kv) <= seen, "position {seen} is before its block table");
+        }
+        Ok(Self { pages, settings, kv, sinks, queries, output: buffers.resolve(output)?, heads })
     }
 
     pub fn run(&self, isa: DetectedIsa, pool: &ThreadPool, scratch: &mut CpuScratch) {
@@ -149,15 +155,16 @@ impl<'a> PagedAttention<'a> {
     }
 
     fn query_floats<V: Simd>(&self) -> usize {
-        (self.pages.layout().key_dim / 2).next_multiple_of(LANES) * Bf16Panel::step_floats::<V>()
+        (self.kv.layout.key_dim / 2).next_multiple_of(LANES) * Bf16Panel::step_floats::<V>()
     }
 
     /// Returns the positions that a run's token sees.
     #[inline(always)]
     fn visible(&self, run: &SequenceRun, token: usize) -> Range<usize> {
-        let end = if self.causal { run.start + token + 1 } else { run.end() };
-        let Attention { window, skipped_keys, .. } = *self.settings;
-        window.map_or(0, |window| end.saturating_sub(window)).max(skipped_keys.min(end - 1))..end
+        let Attention { window, skipped_keys, bidirectional, .. } = *self.settings;
+        let next = run.start + token + 1;
+        let end = if bidirectional { self.pages.reach(run.first_row + token) } else { next };
+        window.map_or(0, |window| next.saturating_sub(window)).max(skipped_keys.min(next - 1))..end
     }
 
     /// Cuts the step into items. Within a run the costliest come first, so that the threads finish together.
@@ -184,7 +191,7 @@ impl<'a> PagedAttention<'a> {
         let within = |page: usize| page.saturating_sub(span * SPAN_PAGES).min(SPAN_PAGES);
         let pages = within(item.keys.start / PAGE_TOKENS)..within(item.keys.end.div_ceil(PAGE_TOKENS));
         let first = span * SPAN_PAGES + pages.start;
-        let addresses = self.pages.tiles_from(item.run, first, self.settings.layer, item.kv_head);
+        let addresses = self.pages.tiles_from(item.run, first, &self.kv, item.kv_head);
         cells[pages.clone()].iter_mut().zip(addresses).for_each(|(cell, address)| *cell = address);
         pages
     }
@@ -198,7 +205,7 @@ impl<'a> PagedAttention<'a> {
         next: Option<(&AttentionItem, usize)>,
         done: impl FnOnce(&[f32]),
     ) {
-        let layout @ &PageLayout { key_dim, value_dim, kv_type, .. } = self.pages.layout();
+        let layout @ &PageLayout { key_dim, value_dim, kv_type, .. } = &self.kv.layout;
         let query_floats = self.query_floats::<V>();
         let (rows, state) = (item.rows(), state_floats(self.value_dim()));
         let in_place = rows <= MOST_IN_PLACE_ROWS && value_dim > 0 && value_dim.is_multiple_of(LANES);
@@ -306,7 +313,7 @@ impl<'a> PagedAttention<'a> {
         cells: [*const u8; SPAN_PAGES],
         next: [*const u8; SPAN_PAGES],
     ) -> KeySpan<'r, T> {
-        let (key_pairs, value_vectors) = (self.pages.layout().key_dim / 2, self.value_dim().div_ceil(LANES));
+        let (key_pairs, value_vectors) = (self.kv.layout.key_dim / 2, self.value_dim().div_ceil(LANES));
         let values = cells.map(|cell| cell.wrapping_add(key_pairs * T::LINE_BYTES));
         let Attention { scale, soft_cap, .. } = *self.settings;
         KeySpan { reader, keys: cells, values, next, key_pairs, value_vectors, scale, soft_cap }
@@ -323,7 +330,7 @@ impl<'a> PagedAttention<'a> {
         KeySpan { keys, values, .. }: &mut KeySpan<Bf16Reader>,
         staging: &mut [f32],
     ) {
-        let layout = PageLayout { kv_type: KvType::Bf16, ..*self.pages.layout() };
+        let layout = PageLayout { kv_type: KvType::Bf16, ..self.kv.layout };
         let (value_dim, latent) = (self.value_dim(), layout.value_dim == 0);
         let padded = value_dim.next_multiple_of(LANES);
         let staged_tiles = bytemuck::cast_slice_mut::<_, u32>(staging).chunks_mut(PAGE_TOKENS / 2 * padded);
@@ -365,7 +372,11 @@ impl<'a> PagedAttention<'a> {
             for ((token, head), state) in item.places().zip(states.chunks(state_floats(value_dim))) {
                 // SAFETY: each token and head belongs to one item, which one thread writes.
                 let output = unsafe { self.output.part_mut(item.run.first_row + token, head * value_dim, value_dim) };
-                let factor = V::splat(state[1].recip());
+                let mut total = state[1];
+                if let Some(sinks) = &self.sinks {
+                    total += exp2(V::splat((sinks.get(0)[head] * LOG2_E - state[0]).min(LARGEST_EXPONENT))).greatest();
+                }
+                let factor = V::splat(total.recip());
                 for (output, sum) in output.chunks_mut(LANES).zip(state[LANES..].chunks(LANES)) {
                     (V::load(sum) * factor).store(output);
                 }

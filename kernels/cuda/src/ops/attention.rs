@@ -14,7 +14,7 @@ use crate::buffers::GpuRows;
 use crate::device::{CudaDevice, NONE};
 use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
-use crate::pool::{GpuLayer, GpuPagePool, GpuRun};
+use crate::pool::{GpuLayer, GpuPagePool, GpuRun, GroupPlan};
 use crate::queue::ComputeQueue;
 use crate::variants::{AttentionKernel, AttentionPhase};
 
@@ -42,6 +42,7 @@ struct GpuTask {
 pub(crate) struct GpuAttention {
     queries: GpuRows,
     output: GpuRows,
+    sinks: GpuRows,
     layer: GpuLayer,
     tasks: DeviceAddress,
     block_tables: DeviceAddress,
@@ -91,6 +92,7 @@ impl GpuAttention {
 pub(crate) struct AttentionLaunch {
     kernel: Arc<AttentionKernel>,
     window: Option<usize>,
+    is_bidirectional: bool,
     tasks: Vec<GpuTask>,
     partials: usize,
     staged: DeviceAddress,
@@ -98,7 +100,14 @@ pub(crate) struct AttentionLaunch {
 
 impl AttentionLaunch {
     pub fn new(kernel: Arc<AttentionKernel>) -> Self {
-        Self { kernel, window: None, tasks: Vec::new(), partials: 0, staged: DeviceAddress::default() }
+        Self {
+            kernel,
+            window: None,
+            is_bidirectional: false,
+            tasks: Vec::new(),
+            partials: 0,
+            staged: DeviceAddress::default(),
+        }
     }
 
     /// Returns the segments that some query of the run sees.
@@ -144,25 +153,40 @@ impl AttentionLaunch {
     }
 }
 
-/// Layers with the same cache group, heads and window have the same tasks.
-type LayerKind = (usize, HeadShape, Option<usize>);
+/// Layers that agree in these have the same tasks.
+#[derive(Clone, Copy, PartialEq)]
+struct LayerKind {
+    cache_group: usize,
+    kv_heads: usize,
+    shape: HeadShape,
+    window: Option<usize>,
+    bidirectional: bool,
+}
 
 /// A step's launches, which its layers share.
 #[derive(Default)]
-pub(crate) struct AttentionPlan(Vec<(LayerKind, [AttentionLaunch; 2])>);
+pub(crate) struct AttentionPlan(Vec<(LayerKind, Vec<AttentionLaunch>)>);
 
 impl AttentionPlan {
     pub fn clear(&mut self) {
         self.0.clear();
     }
 
-    fn plan(
-        device: &mut CudaDevice,
-        runs: &[GpuRun],
-        kv_heads: usize,
-        kind: LayerKind,
-    ) -> Result<[AttentionLaunch; 2]> {
-        let (_, shape, window) = kind;
+    fn plan(device: &mut CudaDevice, pages: &GroupPlan, kind: LayerKind) -> Result<Vec<AttentionLaunch>> {
+        let Some([causal, ranges]) = pages.pieces.as_ref().filter(|_| kind.bidirectional) else {
+            return Self::plan_causal(device, &pages.runs, kind);
+        };
+        let kernel = device.variants.attention(kind.shape, AttentionPhase::Prefill);
+        let mut launch = AttentionLaunch { is_bidirectional: true, ..AttentionLaunch::new(kernel) };
+        ranges.iter().for_each(|&run| launch.add(run, kind.shape.group, 0));
+        launch.staged = device.queue.keep(&launch.tasks)?;
+        let mut launches = Self::plan_causal(device, causal, kind)?;
+        launches.push(launch);
+        Ok(launches)
+    }
+
+    fn plan_causal(device: &mut CudaDevice, runs: &[GpuRun], kind: LayerKind) -> Result<Vec<AttentionLaunch>> {
+        let LayerKind { kv_heads, shape, window, .. } = kind;
         let [mut decode, mut prefill] = [AttentionPhase::Decode, AttentionPhase::Prefill]
             .map(|phase| AttentionLaunch { window, ..AttentionLaunch::new(device.variants.attention(shape, phase)) });
         let most_partials = most_partials(device, &decode.kernel, kv_heads);
@@ -182,7 +206,7 @@ impl AttentionPlan {
             decode.fill_up(&mut device.queue, &runs, shape.group, most_partials);
         }
         (decode.staged, prefill.staged) = (device.queue.keep(&decode.tasks)?, device.queue.keep(&prefill.tasks)?);
-        Ok([decode, prefill])
+        Ok(vec![decode, prefill])
     }
 
     pub fn attend(
@@ -193,7 +217,8 @@ impl AttentionPlan {
         settings: &Attention,
         output: View,
     ) -> Result<()> {
-        let PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = pool.layout;
+        let (kv, layer, pages) = pool.layer(settings.place)?;
+        let PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = kv.layout;
         let group = settings.group;
         let heads = queries.columns / key_dim;
         require!(heads > 0 && heads <= kv_heads * group, "{heads} query heads do not fit {settings:?}");
@@ -204,22 +229,29 @@ impl AttentionPlan {
         let output = device.buffers.shaped(output, pool.rows, heads * output_dim)?;
 
         let shape = HeadShape { key_dim, value_dim, output_dim, group, kv_type };
-        let (layer, pages) = pool.layer(settings.layer)?;
         let reach = settings.window.unwrap_or(usize::MAX);
-        require!(reach <= pages.widest_window, "a query of layer {} sees keys before its block table", settings.layer);
-        let kind = (pool.layout.locate(settings.layer).0, shape, settings.window);
+        require!(
+            reach <= pages.widest_window,
+            "a query of layer {} sees keys before its block table",
+            settings.place.layer
+        );
+        let Attention { window, bidirectional, .. } = *settings;
+        let kind = LayerKind { cache_group: kv.group, kv_heads, shape, window, bidirectional };
         let index = self.0.iter().position(|(planned, _)| *planned == kind).unwrap_or(self.0.len());
         if index == self.0.len() {
-            self.0.push((kind, Self::plan(device, &pages.runs, kv_heads, kind)?));
+            self.0.push((kind, Self::plan(device, pages, kind)?));
         }
         let attention = GpuAttention {
-            window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
+            sinks: device.buffers.optional(settings.sinks, 1, heads)?.float32()?,
+            window: window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
             skipped_keys: settings.skipped_keys.try_into().unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),
             ..GpuAttention::new([queries, output], shape, (layer, kv_heads), pool.block_tables())
         };
-        self.0[index].1.iter().try_for_each(|launch| run_tasks(device, launch, attention))
+        self.0[index].1.iter().try_for_each(|launch| {
+            run_tasks(device, launch, GpuAttention { causal: (!launch.is_bidirectional).into(), ..attention })
+        })
     }
 }
 

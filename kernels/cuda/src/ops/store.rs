@@ -1,6 +1,6 @@
 //! Normalizes and rotates heads, and stores keys and values in their pages, all in one launch.
 
-use baton_kernels::{Error, Norm, Result, Rotary, View, require};
+use baton_kernels::{Error, KvPlace, Norm, Result, Rotary, View, require};
 use baton_kv::PageLayout;
 use bytemuck::{Pod, Zeroable};
 
@@ -54,13 +54,14 @@ pub fn rotate(device: &CudaDevice, heads: View, head_dim: usize, rotary: Rotary)
 pub fn rotate_and_store(
     device: &CudaDevice,
     pool: &GpuPagePool,
-    layer: usize,
+    place: KvPlace,
     norms: Option<&[Norm; 2]>,
     rotary: Option<Rotary>,
     [queries, keys]: [View; 2],
     values: Option<View>,
 ) -> Result<()> {
-    let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (pool.layout, pool.rows);
+    let (heads, layer, group) = pool.layer(place)?;
+    let (PageLayout { kv_heads, key_dim, value_dim, .. }, rows) = (heads.layout, pool.rows);
     require!(values.is_some() == (value_dim > 0), "values must be given exactly if pages hold them");
     let rotary = rotary.map_or(Ok(GpuRotary::default()), |Rotary { table, start, interleaved }| {
         require!(table.columns % 2 == 0 && start + table.columns <= key_dim, "{rotary:?} does not fit a head");
@@ -77,7 +78,6 @@ pub fn rotate_and_store(
         require!(norms.iter().all(|norm| norm.width == key_dim), "a head's norm is not {key_dim} wide");
         projections.norms = [norm_of(device, &norms[0], queries.columns)?, norm_of(device, &norms[1], keys.columns)?];
     }
-    let (layer, group) = pool.layer(layer)?;
     store(device, projections, rows, rotary, layer, group.places)
 }
 

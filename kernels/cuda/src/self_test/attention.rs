@@ -16,7 +16,7 @@ use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// These tokens are also tried as decode steps. They cross from one segment to the next.
 const SINGLE_TOKENS: usize = 8;
-/// The kernels are tried plain, with a window and a cap, and as an encoder.
+/// The kernels are tried plain, with a window and a cap, and in both directions.
 const SETTINGS: [fn(&mut GpuAttention); 3] = [|_| {}, |it| (it.window, it.soft_cap) = (101, 3.0), |it| it.causal = 0];
 const FP8_CODES: BitPattern = BitPattern(u32::MAX, 0);
 /// With these scales the widest code stands for about 2, 4, 8 or 16.

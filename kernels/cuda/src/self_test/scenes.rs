@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, Lookup, MatrixId,
-    MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, StatePlace, Storage, View,
-    Weights,
+    Activation, Attention, Backend, Convolution, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, KvPlace, Lookup,
+    MatrixId, MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, StatePlace,
+    Storage, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -124,12 +124,12 @@ impl<'a> Scene<'a> {
         let qkv @ [queries, ..] = [0..2 * dim, 2 * dim..3 * dim, 3 * dim..4 * dim].map(|part| qkv.columns(part));
         let rotary = Rotary { table: self.view(tokens, dim, false)?, start: 0, interleaved: false };
         let norms = [self.norm(dim)?, self.norm(dim)?];
-        let attention = Attention { layer: 0, group: 2, scale: 1.0, window: None, skipped_keys: 0, soft_cap: None };
+        let attention = Attention { sinks: Some(self.view(1, 2, false)?), ..Attention::new(KvPlace::whole(0), 2, 1.0) };
         self.backend.begin(PageWork {
             sequences: &[SequenceRows::new(0, tokens, &[pages[..].into()])],
             ..PageWork::default()
         })?;
-        self.backend.norm_and_store(0, &norms, rotary, qkv)?;
+        self.backend.norm_and_store(attention.place, &norms, rotary, qkv)?;
         self.backend.attend(queries, &attention, output)?;
         self.backend.submit()?;
         self.backend.complete()?;
