@@ -56,10 +56,19 @@ impl DrafterFiles {
 
     fn mtp(model: &ModelConfig, tensors: &Tensors) -> Result<Self> {
         let decoder = &model.decoder;
-        ensure!(decoder.draft_layers > 0, Unsupported, "config.json has no num_nextn_predict_layers above 0");
-        let names = MtpNames::after_last_layer("model.", decoder.layers.len());
         let has = |name: &str| tensors.find(&format!("{name}.weight")).is_some();
-        ensure!(has(&names.token_norm), Unsupported, "the checkpoint was saved without its MTP layer, {}", names.layer);
+        let mut names = MtpNames::beside_decoder();
+        if has(&names.token_norm) {
+            ensure!(!has("mtp.embed_tokens"), Unsupported, "its MTP layer has an embedding table of its own");
+        } else {
+            let is_other = tensors.iter().any(|tensor| tensor.name.starts_with("mtp."));
+            ensure!(!is_other, Unsupported, "the MTP layers of {} are not supported", model.model_type);
+            let advice = "config.json has no num_nextn_predict_layers above 0, and there are no mtp tensors";
+            ensure!(decoder.draft_layers > 0, Unsupported, "{advice}");
+            names = MtpNames::after_last_layer("model.", decoder.layers.len());
+            let layer = &names.layer;
+            ensure!(has(&names.token_norm), Unsupported, "the checkpoint was saved without its MTP layer, {layer}");
+        }
         let experts = decoder.layers.iter().find_map(LayerConfig::experts);
         let router = experts.map(|experts| format!("{}.{}.{}", names.layer, experts.name, experts.router));
         let config = DrafterConfig::mtp(decoder, model.quantization, names, router.as_deref().is_some_and(has));

@@ -10,8 +10,8 @@ use baton_protocol::{OutputSpec, RowOutput, StateWork};
 use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Convolution, Epilogue, KvPlace, MatrixPart, ModelShapes, Norm, Result, Rotary, Routing,
-    Storage, View, require,
+    Activation, Attention, Convolution, ConvolutionInputs, Epilogue, KvPlace, MatrixPart, MatrixRecurrence,
+    ModelShapes, Norm, Result, Rotary, Routing, Storage, View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -296,10 +296,14 @@ pub trait Backend: Send {
     /// wide. The queries and the output may have fewer rows than the keys and the values.
     fn attend_all(&mut self, qkv: [View; 3], heads: usize, scale: f32, output: View) -> Result<()>;
 
-    /// Computes `output = output_gate * convolve(input_gate * values)` over each sequence's rows, and does its
-    /// [`StateWork`]. `inputs` has those three in the order input gate, output gate, values. Every view has the step's
-    /// rows, and the KV heads have equal shares of the channels.
-    fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()>;
+    /// Convolves each sequence's rows, and does its [`StateWork`]. Every view has the step's rows, and the KV heads have
+    /// equal shares of the channels.
+    fn convolve(&mut self, inputs: ConvolutionInputs, convolution: &Convolution, output: View) -> Result<()>;
+
+    /// Takes each sequence's matrices through its rows, and does its [`StateWork`]. `inputs` has the
+    /// [inputs](crate::RecurrentHeads::inputs) of one KV head after another. `controls` has every head's step, and under
+    /// the delta rule then every head's strength.
+    fn recur(&mut self, inputs: View, controls: View, recurrence: &MatrixRecurrence, output: View) -> Result<()>;
 
     /// Chooses experts for each row of router logits. The choice stays on the device until the next call. Row `r`'s
     /// choices, best first, are slots `r * top_k..(r + 1) * top_k`.

@@ -8,6 +8,7 @@ mod error;
 mod kv_place;
 mod mapped;
 mod ops;
+mod recurrence;
 mod state;
 pub mod tile;
 mod view;
@@ -21,9 +22,9 @@ pub use error::{Error, Result};
 pub use kv_place::{CellHeads, KvHeads, KvPlace};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{
-    Activation, Attention, Convolution, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary,
-    Routing,
+    Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary, Routing,
 };
+pub use recurrence::{Convolution, ConvolutionInputs, MatrixRecurrence, RecurrentHeads, UpdateRule};
 pub use state::StatePlace;
 pub use view::{BufferId, View};
 pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights, e4m3_to_f32};

@@ -2,9 +2,7 @@
 
 use baton_kv::KvType;
 
-use baton_kv::PageLayout;
-
-use crate::{KvPlace, Result, StatePlace, View, require};
+use crate::{KvPlace, Result, View, require};
 
 /// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
 #[derive(Clone, Copy, Debug)]
@@ -105,35 +103,6 @@ impl Attention {
     /// Makes attention in which a query sees all keys up to its own.
     pub const fn new(place: KvPlace, group: usize, scale: f32) -> Self {
         Self { place, group, scale, window: None, skipped_keys: 0, soft_cap: None, sinks: None, bidirectional: false }
-    }
-}
-
-/// A causal convolution of each channel with taps of its own. A head's state has a row of its channels for each tap but
-/// the last: the inputs of the latest tokens, the oldest first.
-#[derive(Clone, Copy, Debug)]
-pub struct Convolution {
-    pub state: StatePlace,
-    /// This has a row for each tap. The last is for a token's own input.
-    pub weight: View,
-    pub bias: Option<View>,
-}
-
-impl Convolution {
-    pub fn taps(&self) -> usize {
-        self.weight.rows
-    }
-
-    /// Checks the output against a step of `rows` rows, whose states have at least `state_pages` pages.
-    pub fn check(&self, layout: &PageLayout, rows: usize, state_pages: usize, output: View) -> Result<()> {
-        let (heads, slot) = (layout.kv_heads, self.state.slot);
-        let fits = output.rows == rows && output.columns > 0 && output.columns.is_multiple_of(heads);
-        require!(fits, "{output:?} for {rows} rows of {heads} heads");
-        require!(self.taps() > 1, "a convolution needs at least two taps");
-        require!(slot < layout.layers, "there is no slot {slot} among {}", layout.layers);
-        let floats = self.state.offset.saturating_add((self.taps() - 1).saturating_mul(output.columns / heads));
-        let pages = floats.div_ceil(layout.head_bytes() / size_of::<f32>());
-        require!(pages <= state_pages, "a state of {state_pages} pages has no room for {floats} floats a head");
-        Ok(())
     }
 }
 

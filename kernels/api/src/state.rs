@@ -17,9 +17,27 @@ pub struct StatePlace {
 }
 
 impl StatePlace {
+    /// Returns the place that lies this many floats further on.
+    pub fn after(self, floats: usize) -> Self {
+        Self { offset: self.offset + floats, ..self }
+    }
+
+    /// Checks that states of `state_pages` pages have room here for a head's `floats`.
+    pub(crate) fn check(self, layout: &PageLayout, state_pages: usize, floats: usize) -> Result<()> {
+        require!(self.slot < layout.layers, "there is no slot {} among {}", self.slot, layout.layers);
+        let end = self.offset.saturating_add(floats);
+        let pages = end.div_ceil(layout.head_bytes() / size_of::<f32>());
+        require!(pages <= state_pages, "a state of {state_pages} pages has no room for {end} floats a head");
+        Ok(())
+    }
+
     /// Cuts a head's `floats` at the ends of cells. Each piece has the index of its page in the state, the byte at which
     /// it starts in its cell, and its range of the floats.
-    pub fn pieces(self, layout: &PageLayout, floats: usize) -> impl Iterator<Item = (usize, usize, Range<usize>)> {
+    pub fn pieces(
+        self,
+        layout: &PageLayout,
+        floats: usize,
+    ) -> impl Iterator<Item = (usize, usize, Range<usize>)> + Clone {
         let (cell, end) = (layout.head_bytes() / size_of::<f32>(), self.offset + floats);
         (self.offset / cell..end.div_ceil(cell)).map(move |page| {
             let (first, last) = (self.offset.max(page * cell), end.min((page + 1) * cell));
@@ -34,23 +52,22 @@ impl StatePlace {
 /// Sequences may start from the same state, but a page that one saves to is for it alone.
 pub(crate) fn check_states<'a>(chunks: impl Iterator<Item = (usize, usize, &'a StateWork)> + Clone) -> Result<usize> {
     let (mut fewest, mut saved) = (usize::MAX, Vec::new());
-    for (index, (start, tokens, state)) in chunks.clone().enumerate() {
+    for (start, tokens, state) in chunks.clone() {
         if start > 0 || !state.from.is_empty() {
             fewest = fewest.min(state.from.len());
         }
         for save in &state.saves {
             require!((1..=tokens).contains(&save.tokens), "a state is saved after {} of {tokens} tokens", save.tokens);
             fewest = fewest.min(save.pages.len());
-            saved.extend(save.pages.iter().map(|&page| (page, index)));
+            saved.extend_from_slice(&save.pages);
         }
     }
     saved.sort_unstable();
-    require!(saved.windows(2).all(|pair| pair[0].0 != pair[1].0), "a step saves two states to the same page");
-    for (index, (.., state)) in chunks.enumerate() {
-        let is_in_place = state.saves.iter().any(|save| save.pages == state.from);
+    require!(saved.windows(2).all(|pair| pair[0] != pair[1]), "a step saves two states to the same page");
+    // A state that is saved in place has just been shown to share no page with another save.
+    for (.., state) in chunks.filter(|(.., state)| state.saves.iter().all(|save| save.pages != state.from)) {
         for page in &state.from {
-            let saver = saved.binary_search_by_key(page, |&(page, _)| page).ok().map(|found| saved[found].1);
-            let is_safe = saver.is_none_or(|saver| saver == index && is_in_place);
+            let is_safe = saved.binary_search(page).is_err();
             require!(is_safe, "a step saves a state to page {}, which another state starts from", page.0);
         }
     }

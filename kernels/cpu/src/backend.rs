@@ -5,21 +5,23 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, Epilogue, Error, KvHeads, KvPlace, Lookup, MatrixId, MatrixPart, Norm,
-    PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage, View, gate_halves, gate_in_two_steps, require,
+    Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, KvHeads, KvPlace, Lookup,
+    MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage,
+    View, gate_halves, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
 
 use crate::attention::PagedAttention;
 use crate::buffers::{CpuBuffers, CpuRows};
-use crate::convolution::GatedConvolution;
+use crate::convolution::CpuConvolution;
 use crate::cores::{CoreShare, CoreUse};
 use crate::isa::{DetectedIsa, Isa};
 use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul, matmul_each};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::moe::ExpertRoutes;
 use crate::pages::StepPages;
+use crate::recurrence::CpuRecurrence;
 use crate::simd::{LANES, Simd, vectorized};
 use crate::thread_pool::ThreadPool;
 use crate::weight_memory::WeightMemory;
@@ -132,6 +134,10 @@ impl CpuBackend {
 
 fn find(matrices: &[Option<PackedMatrix>], id: MatrixId) -> Result<&PackedMatrix> {
     matrices.get(id.0 as usize).and_then(Option::as_ref).ok_or_else(|| Error::Invalid(format!("no matrix {}", id.0)))
+}
+
+fn attached(pages: &Option<StepPages>) -> Result<&StepPages> {
+    pages.as_ref().ok_or_else(|| Error::Invalid("no pages are attached".into()))
 }
 
 fn pages_with(pages: &Option<StepPages>, place: KvPlace) -> Result<(&StepPages, KvHeads)> {
@@ -435,9 +441,15 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()> {
-        let pages = self.pages.as_ref().ok_or_else(|| Error::Invalid("no pages are attached".into()))?;
-        GatedConvolution::new(pages, convolution, &self.buffers, inputs, output)?.run(self.isa, &self.pool);
+    fn convolve(&mut self, inputs: ConvolutionInputs, convolution: &Convolution, output: View) -> Result<()> {
+        let pages = attached(&self.pages)?;
+        CpuConvolution::new(pages, convolution, &self.buffers, inputs, output)?.run(self.isa, &self.pool);
+        Ok(())
+    }
+
+    fn recur(&mut self, inputs: View, controls: View, recurrence: &MatrixRecurrence, output: View) -> Result<()> {
+        let pages = attached(&self.pages)?;
+        CpuRecurrence::new(pages, recurrence, &self.buffers, [inputs, controls], output)?.run(self.isa, &self.pool);
         Ok(())
     }
 

@@ -1,25 +1,28 @@
-//! Computes a gated causal convolution, one token after another, from a sequence's state.
+//! Computes a causal convolution, one token after another, from a sequence's state.
 //!
-//! A task is one KV head's channels of one sequence. Its sums use no fused multiply-add, so every instruction set gives
-//! the same bits.
+//! A task is a block of one KV head's channels of one sequence.
 
-use baton_kernels::{Convolution, Result, StatePlace, View};
+use baton_kernels::{Activation, Convolution, ConvolutionInputs, Result, StatePlace, View};
 
 use crate::buffers::{CpuBuffers, CpuRows};
 use crate::isa::DetectedIsa;
 use crate::memory::with_scratch;
 use crate::pages::StepPages;
+use crate::pointwise;
 use crate::simd::{Simd, vectorized};
 use crate::thread_pool::ThreadPool;
 
 /// Fewer values than this are not worth handing to another thread.
 const TASK_VALUES: usize = 4096;
+/// The taps and the inputs of this many channels fit in the first-level cache.
+const BLOCK_CHANNELS: usize = 512;
 
-pub struct GatedConvolution<'a> {
+pub struct CpuConvolution<'a> {
     pages: &'a StepPages,
     state: StatePlace,
-    /// These are the input gate, the output gate and the values.
-    inputs: [CpuRows; 3],
+    /// These are the input gate and the output gate.
+    gates: Option<(CpuRows, CpuRows)>,
+    values: CpuRows,
     weight: CpuRows,
     bias: Option<CpuRows>,
     output: CpuRows,
@@ -27,21 +30,22 @@ pub struct GatedConvolution<'a> {
     width: usize,
 }
 
-impl<'a> GatedConvolution<'a> {
+impl<'a> CpuConvolution<'a> {
     pub fn new(
         pages: &'a StepPages,
         convolution: &Convolution,
         buffers: &CpuBuffers,
-        inputs: [View; 3],
+        inputs: ConvolutionInputs,
         output: View,
     ) -> Result<Self> {
         convolution.check(pages.layout(), pages.rows(), pages.state_pages(), output)?;
-        let [input_gate, output_gate, values] =
-            inputs.map(|view| buffers.input(view, [output.rows, output.columns], output));
+        let ((gates, values), shape) = (inputs.parts(), [output.rows, output.columns]);
+        let [input_gate, output_gate] = gates.map(|gate| buffers.optional_input(gate, shape, output));
         Ok(Self {
             pages,
             state: convolution.state,
-            inputs: [input_gate?, output_gate?, values?],
+            gates: input_gate?.zip(output_gate?),
+            values: buffers.input(values, shape, output)?,
             weight: buffers.input(convolution.weight, [convolution.taps(), output.columns], output)?,
             bias: buffers.optional_input(convolution.bias, [1, output.columns], output)?,
             output: buffers.resolve(output)?,
@@ -51,32 +55,40 @@ impl<'a> GatedConvolution<'a> {
 
     pub fn run(&self, isa: DetectedIsa, pool: &ThreadPool) {
         let (heads, runs) = (self.pages.layout().kv_heads, self.pages.runs.len());
-        let task_values = self.width * self.output.count / runs.max(1);
-        pool.run_ranges(runs * heads, TASK_VALUES / task_values.max(1), &|tasks| {
-            with_scratch([self.weight.count * self.width], |[window]| {
+        let blocks = self.width.div_ceil(BLOCK_CHANNELS);
+        let task_values = self.width / blocks * self.output.count / runs.max(1);
+        // Neighbouring tasks are of different sequences, so that every thread gets its share of a long prompt.
+        pool.run_ranges(heads * blocks * runs, TASK_VALUES / task_values.max(1), &|tasks| {
+            with_scratch([self.weight.count * BLOCK_CHANNELS], |[window]| {
                 vectorized!(isa, V => for task in tasks {
-                    self.run_head(task / heads, task % heads, window);
+                    let (head, first) = (task / runs / blocks, task / runs % blocks * BLOCK_CHANNELS);
+                    let window = &mut window[..self.weight.count * BLOCK_CHANNELS.min(self.width - first)];
+                    self.run_block::<V>(task % runs, head, first, window);
                 });
             });
         });
     }
 
-    /// `window` has a row for each tap. Between tokens, all its rows but the last are the state.
+    /// Runs a head's channels from `first` on. `window` has a row of them for each tap. Between tokens, all its rows but
+    /// the last are the state.
     #[inline(always)]
-    fn run_head(&self, sequence: usize, head: usize, window: &mut [f32]) {
+    fn run_block<V: Simd>(&self, sequence: usize, head: usize, first: usize, window: &mut [f32]) {
         let (run, work) = (&self.pages.runs[sequence], self.pages.state(sequence));
-        let (width, state_floats) = (self.width, window.len() - self.width);
-        let channels = head * width..(head + 1) * width;
+        let width = window.len() / self.weight.count;
+        let (start, state_floats) = (head * self.width + first, window.len() - width);
+        let (channels, place) = (start..start + width, |row: usize| self.state.after(row * self.width + first));
         // The whole state is read before anything is saved, so a save may take its place.
-        self.pages.load_state(&work.from, self.state, head, &mut window[..state_floats]);
+        for (row, inputs) in window[..state_floats].chunks_exact_mut(width).enumerate() {
+            self.pages.load_state(&work.from, place(row), head, inputs);
+        }
         for token in 0..run.tokens {
             let row = run.first_row + token;
-            let [input_gate, output_gate, values] = self.inputs.each_ref().map(|rows| &rows.get(row)[channels.clone()]);
-            for ((newest, gate), value) in window[state_floats..].iter_mut().zip(input_gate).zip(values) {
-                *newest = gate * value;
+            window[state_floats..].copy_from_slice(&self.values.get(row)[channels.clone()]);
+            if let Some((input_gate, _)) = &self.gates {
+                multiply(&mut window[state_floats..], &input_gate.get(row)[channels.clone()]);
             }
             // SAFETY: only this task has these channels of the sequence's rows, and no input overlaps the output.
-            let sums = unsafe { self.output.part_mut(row, channels.start, width) };
+            let sums = unsafe { self.output.part_mut(row, start, width) };
             match &self.bias {
                 Some(bias) => sums.copy_from_slice(&bias.get(0)[channels.clone()]),
                 None => sums.fill(0.0),
@@ -86,12 +98,23 @@ impl<'a> GatedConvolution<'a> {
                     *sum += weight * input;
                 }
             }
-            sums.iter_mut().zip(output_gate).for_each(|(sum, gate)| *sum *= gate);
+            match &self.gates {
+                Some((_, output_gate)) => multiply(sums, &output_gate.get(row)[channels.clone()]),
+                None => pointwise::activate::<V>(None, Activation::Silu, None, sums),
+            }
             window.copy_within(width.., 0);
             for save in work.saves.iter().filter(|save| save.tokens == token + 1) {
-                // SAFETY: `begin` checked that no other sequence uses these pages, and only this task has this head.
-                unsafe { self.pages.save_state(&save.pages, self.state, head, &window[..state_floats]) };
+                for (row, inputs) in window[..state_floats].chunks_exact(width).enumerate() {
+                    // SAFETY: `begin` checked that no other sequence uses these pages, and only this task has these
+                    // channels.
+                    unsafe { self.pages.save_state(&save.pages, place(row), head, inputs) };
+                }
             }
         }
     }
+}
+
+#[inline(always)]
+fn multiply(values: &mut [f32], factors: &[f32]) {
+    values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
 }

@@ -14,6 +14,7 @@ mod memory;
 mod moe;
 mod pages;
 mod pointwise;
+mod recurrence;
 pub mod roofline;
 mod sampler;
 mod shared_file;

@@ -1,5 +1,6 @@
 //! Tracks where the current step's KV and recurrent states lie in the memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
@@ -209,7 +210,7 @@ impl StepPages {
     /// Writes one head of a layer's state.
     ///
     /// # Safety
-    /// The pages must be those of one of the step's saves, and no other thread may use this head of them.
+    /// The pages must be those of one of the step's saves, and no other thread may use these floats of them.
     #[inline(always)]
     pub unsafe fn save_state(&self, pages: &[PageId], place: StatePlace, head: usize, state: &[f32]) {
         for (page, byte, floats) in place.pieces(self.layout(), state.len()) {
@@ -217,6 +218,21 @@ impl StepPages {
             // SAFETY: the piece lies within the head's cell of a page on which the step has a write guard.
             unsafe { to.copy_from_nonoverlapping(from.as_ptr().cast(), size_of_val(from)) };
         }
+    }
+
+    /// Finds a head's `floats` in two of the step's states. Each piece has its address in both, and its range of the floats.
+    #[inline(always)]
+    pub fn state_pieces(
+        &self,
+        [from, to]: [&[PageId]; 2],
+        place: StatePlace,
+        head: usize,
+        floats: usize,
+    ) -> impl Iterator<Item = (*const f32, *mut f32, Range<usize>)> + Clone {
+        place.pieces(self.layout(), floats).map(move |(page, byte, floats)| {
+            let address = |state: &[PageId]| self.tiles(state[page], place.slot, head).wrapping_add(byte).cast::<f32>();
+            (address(from).cast_const(), address(to), floats)
+        })
     }
 
     /// Stores all heads of one row. `values` is empty for MLA.

@@ -1,9 +1,10 @@
-//! Tests the gated convolution on every instruction set.
+//! Tests the convolution on every instruction set.
 
 use baton_cpu::Isa;
 
 use crate::convolution_cases::{CASES, assert_bad_states_are_refused};
 use crate::rig::Rig;
+use crate::state_cases::StateCase;
 
 #[test]
 fn a_convolution_is_exact_and_has_the_same_bits_from_any_save() {

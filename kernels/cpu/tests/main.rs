@@ -12,5 +12,8 @@ mod experts;
 mod matmul;
 mod operands;
 mod pointwise;
+mod recurrence;
+mod recurrence_cases;
 mod rig;
 mod sampler;
+mod state_cases;

@@ -6,5 +6,6 @@
 #include "experts.cu"
 #include "operands.cu"
 #include "pages.cu"
+#include "recurrence.cu"
 #include "rows.cu"
 #include "sampling.cu"

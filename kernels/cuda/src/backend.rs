@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Convolution, Epilogue, Error, KvPlace, Lookup, MatrixId, MatrixPart,
-    ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken, Storage, View, require,
+    Activation, Attention, Backend, Broadcast, Convolution, ConvolutionInputs, Epilogue, Error, KvPlace, Lookup,
+    MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken, Storage,
+    View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -26,6 +27,7 @@ use crate::ops::attention::AttentionPlan;
 use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
 use crate::ops::outputs::StepOutputs;
+use crate::ops::recurrence::recur;
 use crate::ops::{all_gather, attention, dense, matmul, rows, store};
 use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
@@ -386,8 +388,12 @@ impl Backend for CudaBackend {
         attention::attend_all(&mut self.device, qkv, heads, scale, output)
     }
 
-    fn convolve(&mut self, inputs: [View; 3], convolution: &Convolution, output: View) -> Result<()> {
+    fn convolve(&mut self, inputs: ConvolutionInputs, convolution: &Convolution, output: View) -> Result<()> {
         convolve(&mut self.device, planned(&self.pool, self.building)?, inputs, convolution, output)
+    }
+
+    fn recur(&mut self, inputs: View, controls: View, recurrence: &MatrixRecurrence, output: View) -> Result<()> {
+        recur(&mut self.device, planned(&self.pool, self.building)?, [inputs, controls], recurrence, output)
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {

@@ -47,9 +47,11 @@ const EMBEDDED: &[SourceFile] = sources![
     "operands.cu",
     "pages.cu",
     "product.cuh",
+    "recurrence.cu",
     "rows.cu",
     "sampling.cu",
     "softmax.cuh",
+    "states.cuh",
     "weights.cuh"
 ];
 

@@ -24,7 +24,8 @@ kernels! {
     move_rows, place_parts, scale_rows, activate, normalize, add_normalized,
     pack_input, finish_product, embed,
     route, group_slots, mix_experts,
-    rotate_and_store, convolve, set_entries, checksum,
+    rotate_and_store, set_entries, checksum,
+    convolve, recur_128, recur_256,
     scan_logits, count_digit, weigh_logits, pick_token, rank_logits,
     fill_random, find_difference,
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, KvHeads, KvPlace, PageWork, Result, SequenceRows, require};
+use baton_kernels::{Error, KvHeads, KvPlace, PageWork, Result, SequenceRows, StatePlace, require};
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable};
 
@@ -44,6 +44,14 @@ impl GpuLayer {
             gap: 0,
         }
     }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct GpuStates {
+    slot: GpuLayer,
+    offset: u32,
+    pages: u32,
 }
 
 /// One sequence's share of a step.
@@ -127,6 +135,10 @@ impl GpuPagePool {
 
     pub fn slot(&self, slot: usize) -> GpuLayer {
         GpuLayer::new(self.memory.address(), &self.layout, slot)
+    }
+
+    pub fn layer_states(&self, place: StatePlace) -> GpuStates {
+        GpuStates { slot: self.slot(place.slot), offset: place.offset as u32, pages: self.states.listed as u32 }
     }
 
     fn page(&self, page: PageId) -> Result<DeviceAddress> {

@@ -1,4 +1,4 @@
-//! Lists the recurrent states that a step reads and saves, in the form that `device/convolution.cu` describes.
+//! Lists the recurrent states that a step reads and saves, in the form that `device/states.cuh` describes.
 
 use std::cell::Cell;
 
@@ -18,6 +18,8 @@ pub(crate) struct DeviceStates {
     pub pages: usize,
     /// The list has this many pages of each state.
     pub listed: usize,
+    /// This many sequences have rows.
+    pub chunks: usize,
     words: Vec<u32>,
     /// The list goes to the device when the step's first recurrent layer asks for it.
     address: Cell<Option<DeviceAddress>>,
@@ -32,15 +34,18 @@ impl DeviceStates {
         // A step that names no state needs room only to say so.
         let listed = if pages == usize::MAX { 1 } else { pages };
         let rows: usize = work.sequences.iter().map(|sequence| sequence.tokens).sum();
-        let (mut words, mut records) = (Vec::with_capacity(2 * rows), Vec::new());
+        let sequences = work.sequences.iter().filter(|sequence| sequence.tokens > 0);
+        let chunks = sequences.clone().count();
+        let (mut words, mut first_rows, mut records) = (Vec::with_capacity(2 * rows), Vec::new(), Vec::new());
         let add_state = |records: &mut Vec<u32>, state: &[PageId]| {
             records.extend((0..listed).map(|index| state.get(index).map_or(NONE, |page| page.0)));
         };
-        for sequence in work.sequences {
+        for sequence in sequences {
             for page in sequence.state.pages() {
                 require!(page.index() < pool_pages, "page {} is outside the pool of {pool_pages}", page.0);
             }
-            let (tokens, record) = (sequence.tokens as u32, (2 * rows + records.len()) as u32);
+            let (tokens, record) = (sequence.tokens as u32, (2 * rows + chunks + records.len()) as u32);
+            first_rows.push(words.len() as u32 / 2);
             words.extend((0..tokens).flat_map(|token| [token, record]));
             records.extend([tokens, sequence.state.saves.len() as u32]);
             add_state(&mut records, &sequence.state.from);
@@ -50,10 +55,11 @@ impl DeviceStates {
             }
         }
         // Decode steps with equally many rows get lists of one size, and so can share a graph.
-        let usual = work.sequences.len() * (2 + listed + DECODE_SAVES * (1 + listed));
+        let usual = chunks * (2 + listed + DECODE_SAVES * (1 + listed));
         records.resize(records.len().next_multiple_of(usual.max(1)), 0);
+        words.append(&mut first_rows);
         words.append(&mut records);
-        Ok(Self { pages, listed, words, address: Cell::new(None) })
+        Ok(Self { pages, listed, chunks, words, address: Cell::new(None) })
     }
 
     pub fn address(&self, queue: &mut ComputeQueue) -> Result<DeviceAddress> {

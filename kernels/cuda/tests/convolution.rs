@@ -1,7 +1,8 @@
-//! Tests the gated convolution with the CPU's cases.
+//! Tests the convolution with the CPU's cases.
 
 use crate::convolution_cases::{CASES, assert_bad_states_are_refused};
 use crate::gpu::{cramped_gpu, gpu};
+use crate::state_cases::StateCase;
 
 #[test]
 fn a_convolution_is_exact_and_has_the_same_bits_from_any_save() {

@@ -10,9 +10,13 @@ mod attention_cases;
 mod checkpoint;
 #[path = "../../cpu/tests/convolution_cases.rs"]
 mod convolution_cases;
+#[path = "../../cpu/tests/recurrence_cases.rs"]
+mod recurrence_cases;
 #[allow(dead_code)] // Likewise.
 #[path = "../../cpu/tests/rig.rs"]
 mod rig;
+#[path = "../../cpu/tests/state_cases.rs"]
+mod state_cases;
 
 mod attention;
 mod capture;
@@ -24,6 +28,7 @@ mod graphs;
 mod machine_code;
 mod matmul;
 mod pages;
+mod recurrence;
 mod rows;
 mod sampling;
 mod self_test;

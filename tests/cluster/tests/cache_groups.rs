@@ -2,7 +2,7 @@
 //!
 //! Several of these tests are faults that other engines have had with such models.
 
-use baton_fixtures::generated::GeneratedLlama;
+use baton_fixtures::generated::{GeneratedLlama, LayerPattern};
 use baton_tests::{Answer, Ask, Cluster, Model, Router, prompt, single_worker, single_worker_answers};
 use serde_json::json;
 use tempfile::TempDir;
@@ -20,6 +20,12 @@ fn alternating() -> Model {
 
 fn recurrent() -> Model {
     Model::generate(GeneratedLlama::recurrent(1))
+}
+
+/// Its state takes 206 pages, as those of published models take hundreds.
+fn delta_net() -> Model {
+    let pattern = LayerPattern::DeltaNet { interval: 4, heads: 4, dim: 128 };
+    Model::generate(GeneratedLlama { layers: 4, pattern, ..GeneratedLlama::tiny(1) })
 }
 
 /// Prompts that end before, at and after a page's end, with every kind of output.
@@ -56,7 +62,7 @@ async fn a_window_of_40_runs_480_tokens_in_a_pool_of_192() {
 
 #[tokio::test]
 async fn every_transport_hands_over_windows_and_states() {
-    for model in [alternating(), recurrent()] {
+    for model in [alternating(), recurrent(), delta_net()] {
         let asks = mixed_asks();
         let expected = single_worker_answers(&model, &asks).await;
         for transport in ["tcp", "ucx"] {
@@ -73,7 +79,7 @@ async fn every_transport_hands_over_windows_and_states() {
 
 #[tokio::test]
 async fn preemption_and_a_killed_worker_change_no_answer() {
-    for model in [windowed(), alternating(), recurrent()] {
+    for model in [windowed(), alternating(), recurrent(), delta_net()] {
         let asks: Vec<Ask> = mixed_asks().into_iter().map(|ask| ask.tokens(200)).collect();
         let expected = single_worker_answers(&model, &asks).await;
         let cluster = Cluster::split(&model).await;
@@ -111,7 +117,7 @@ async fn requests_that_share_a_prefix_find_a_snapshot_at_its_end_and_nowhere_els
 
 #[tokio::test]
 async fn the_next_turn_resumes_from_an_answer_that_had_rejected_drafts() {
-    for model in [alternating(), recurrent()] {
+    for model in [alternating(), recurrent(), delta_net()] {
         // A small alphabet makes repeats common, so that drafts are sometimes right.
         let few = (97..100).map(|id| (id, 50.0)).collect();
         let ask = Ask::new(prompt(1, 50)).tokens(150).seeded(1).sampling(|sampling| sampling.logit_bias = few);
@@ -134,7 +140,7 @@ async fn the_next_turn_resumes_from_an_answer_that_had_rejected_drafts() {
 
 #[tokio::test]
 async fn a_prefix_that_is_part_in_the_pool_and_part_in_storage_gives_the_same_answer() {
-    for model in [windowed(), alternating(), recurrent()] {
+    for model in [windowed(), alternating(), recurrent(), delta_net()] {
         let (folder, tokens) = (TempDir::new().unwrap(), prompt(1, 401));
         let storage = ["--cache-dir", folder.path().to_str().unwrap(), "--cache-deadline-ms", "60000"];
         let router = Router::serve(&model, &[&BOTH[..], &storage].concat()).await;
@@ -161,7 +167,7 @@ async fn a_pool_that_is_full_of_snapshots_still_admits_requests() {
 
 #[tokio::test]
 async fn a_worker_fetches_a_window_or_a_snapshot_from_the_peer_that_can_resume() {
-    for model in [windowed(), alternating(), recurrent()] {
+    for model in [windowed(), alternating(), recurrent(), delta_net()] {
         let cluster = Cluster::start(&model, &["--disaggregate", "never"]).await;
         let (router, ask) = (&cluster.router, Ask::new(prompt(1, 4001)).seeded(1));
         let (holder, other) = tokio::join!(cluster.worker("both", &[]), cluster.worker("both", &[]));

@@ -20,6 +20,7 @@ const AWQ_GROUP: usize = 128;
 const LATENT_DIMS: (usize, usize) = (512, 64);
 /// Every published LFM2 convolves over this many tokens.
 const TAPS: usize = 3;
+const DELTA_NET_TAPS: usize = 4;
 
 /// ChatML, with tools and tool calls in the Hermes form.
 const CHAT_TEMPLATE: &str = "\
@@ -41,6 +42,19 @@ pub enum LayerPattern {
     /// An LFM2. Each `A` is a layer with attention, and each `c` one with a convolution. The pattern repeats to fill
     /// the layers.
     Convolutions(&'static str),
+    /// A Qwen3.5, with attention in the last of every `interval` layers. The others have gated DeltaNet, with `heads`
+    /// heads of `dim` dimensions.
+    DeltaNet {
+        interval: usize,
+        heads: usize,
+        dim: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct GeneratedExperts {
+    pub count: usize,
+    pub top_k: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +75,8 @@ pub struct GeneratedLlama {
     pub latent: bool,
     /// A model with MLA must have `Full`.
     pub pattern: LayerPattern,
+    /// If set, the model is a Qwen3-MoE whose experts are `intermediate` wide. It must have `Full`, and no MLA.
+    pub experts: Option<GeneratedExperts>,
 }
 
 impl GeneratedLlama {
@@ -79,6 +95,7 @@ impl GeneratedLlama {
             awq: false,
             latent: false,
             pattern: LayerPattern::Full,
+            experts: None,
         }
     }
 
@@ -103,6 +120,7 @@ impl GeneratedLlama {
             LayerPattern::Window(_) => "sliding_attention",
             LayerPattern::AlternatingWindow(_) if layer.is_multiple_of(2) => "sliding_attention",
             LayerPattern::Convolutions(kinds) if kinds.as_bytes()[layer % kinds.len()] == b'c' => "conv",
+            LayerPattern::DeltaNet { interval, .. } if !(layer + 1).is_multiple_of(interval) => "linear_attention",
             _ => "full_attention",
         }
     }
@@ -117,7 +135,15 @@ impl GeneratedLlama {
                 "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers,
                 "n_routed_experts": 1, "num_experts_per_tok": 1, "moe_intermediate_size": 1,
             }),
-            LayerPattern::Full => json!({}),
+            LayerPattern::Full => self.experts.map_or(json!({}), |experts| json!({
+                "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": experts.count,
+                "num_experts_per_tok": experts.top_k, "moe_intermediate_size": self.intermediate, "norm_topk_prob": true,
+            })),
+            LayerPattern::DeltaNet { heads, dim, .. } => json!({
+                "architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "layer_types": layer_types,
+                "linear_num_key_heads": heads, "linear_num_value_heads": heads, "linear_key_head_dim": dim,
+                "linear_value_head_dim": dim, "linear_conv_kernel_dim": DELTA_NET_TAPS,
+            }),
             LayerPattern::Window(window) | LayerPattern::AlternatingWindow(window) => json!({
                 "architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": window,
                 "layer_types": layer_types,
@@ -154,8 +180,44 @@ impl GeneratedLlama {
     }
 
     /// Returns the names and shapes of a layer's weights.
-    fn layer_shapes(&self, layer: usize) -> Vec<(&'static str, Vec<usize>)> {
-        let Self { hidden, intermediate, head_dim, .. } = *self;
+    fn layer_shapes(&self, layer: usize) -> Vec<(String, Vec<usize>)> {
+        let Self { hidden, intermediate, .. } = *self;
+        let mut shapes = Vec::from_iter(self.mixer_shapes(layer).into_iter().map(|(name, shape)| (name.into(), shape)));
+        let (norms, block, projections) = if matches!(self.pattern, LayerPattern::Convolutions(_)) {
+            (["operator_norm", "ffn_norm"], "feed_forward", ["w1", "w3", "w2"])
+        } else {
+            (["input_layernorm", "post_attention_layernorm"], "mlp", ["gate_proj", "up_proj", "down_proj"])
+        };
+        shapes.extend(norms.map(|name| (name.to_owned(), vec![hidden])));
+        let mut blocks = vec![block.to_owned()];
+        if let Some(GeneratedExperts { count, .. }) = self.experts {
+            shapes.push((format!("{block}.gate"), vec![count, hidden]));
+            blocks = (0..count).map(|number| format!("{block}.experts.{number}")).collect();
+        }
+        let sides = [[intermediate, hidden], [intermediate, hidden], [hidden, intermediate]];
+        for block in blocks {
+            shapes.extend(projections.iter().zip(sides).map(|(name, shape)| (format!("{block}.{name}"), shape.into())));
+        }
+        shapes
+    }
+
+    fn mixer_shapes(&self, layer: usize) -> Vec<(&'static str, Vec<usize>)> {
+        let Self { hidden, head_dim, .. } = *self;
+        if let (LayerPattern::DeltaNet { heads, dim, .. }, "linear_attention") = (self.pattern, self.layer_type(layer))
+        {
+            return vec![
+                ("linear_attn.in_proj_qkv", vec![3 * heads * dim, hidden]),
+                ("linear_attn.in_proj_z", vec![heads * dim, hidden]),
+                ("linear_attn.in_proj_a", vec![heads, hidden]),
+                ("linear_attn.in_proj_b", vec![heads, hidden]),
+                ("linear_attn.conv1d", vec![3 * heads * dim, 1, DELTA_NET_TAPS]),
+                ("linear_attn.A_log", vec![heads]),
+                ("linear_attn.dt_bias", vec![heads]),
+                ("linear_attn.norm", vec![dim]),
+                ("linear_attn.out_proj", vec![hidden, heads * dim]),
+            ];
+        }
+        let has_gate = matches!(self.pattern, LayerPattern::DeltaNet { .. });
         let (queries, keys) = (self.heads * head_dim, self.kv_heads * head_dim);
         let (rank, rotated) = LATENT_DIMS;
         let is_lfm2 = matches!(self.pattern, LayerPattern::Convolutions(_));
@@ -175,7 +237,7 @@ impl GeneratedLlama {
             ]
         } else {
             vec![
-                ("self_attn.q_proj", vec![queries, hidden]),
+                ("self_attn.q_proj", vec![if has_gate { 2 * queries } else { queries }, hidden]),
                 ("self_attn.k_proj", vec![keys, hidden]),
                 ("self_attn.v_proj", vec![keys, hidden]),
                 (if is_lfm2 { "self_attn.out_proj" } else { "self_attn.o_proj" }, vec![hidden, queries]),
@@ -184,19 +246,9 @@ impl GeneratedLlama {
         if is_lfm2 && self.layer_type(layer) != "conv" {
             shapes.extend(["self_attn.q_layernorm", "self_attn.k_layernorm"].map(|name| (name, vec![head_dim])));
         }
-        let names = if is_lfm2 {
-            ["operator_norm", "ffn_norm", "feed_forward.w1", "feed_forward.w3", "feed_forward.w2"]
-        } else {
-            ["input_layernorm", "post_attention_layernorm", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-        };
-        let (norm, widening) = (vec![hidden], vec![intermediate, hidden]);
-        shapes.extend(names.into_iter().zip([
-            norm.clone(),
-            norm,
-            widening.clone(),
-            widening,
-            vec![hidden, intermediate],
-        ]));
+        if has_gate || self.experts.is_some() {
+            shapes.extend(["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim])));
+        }
         shapes
     }
 
@@ -225,6 +277,10 @@ impl GeneratedLlama {
                         ("scales", vec![groups, outputs], Values::Floats { centre: step, spread: step / 4.0 }),
                     ]
                 }
+                // A slow decay lets a wrong state change the answer long after.
+                _ if name.ends_with("A_log") || name.ends_with("dt_bias") => {
+                    vec![("", shape, Values::Floats { centre: -1.5, spread: 1.0 })]
+                }
                 [_, inputs] => vec![("weight", shape, Values::Floats { centre: 0.0, spread: spread(inputs) })],
                 // A convolution's output is a product of three projections, and would otherwise drown attention's.
                 [_, _, _] => vec![("weight", shape, Values::Floats { centre: 0.0, spread: 0.3 })],
@@ -232,7 +288,10 @@ impl GeneratedLlama {
             };
             let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), seed);
             (0..).zip(stored).map(move |(index, (suffix, shape, values))| {
-                (format!("{name}.{suffix}"), RandomTensor { seed: seed ^ index, shape, values })
+                (
+                    format!("{name}.{suffix}").trim_end_matches('.').to_owned(),
+                    RandomTensor { seed: seed ^ index, shape, values },
+                )
             })
         })
     }

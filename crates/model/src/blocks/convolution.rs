@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Convolution, StatePlace, View};
+use baton_kernels::{Convolution, ConvolutionInputs, StatePlace, View};
 
 use super::ForwardPass;
 use crate::config::DecoderConfig;
@@ -40,14 +40,8 @@ impl ShortConvolution {
         });
         let input = loader.linear(&parts, hidden, has_bias)?;
 
-        let stored = loader.values(&format!("{name}.conv.weight"), &[hidden, 1, taps])?;
-        let by_tap = (0..taps).flat_map(|tap| channels.clone().map(move |channel| channel * taps + tap));
-        let weight = loader.constant(&Vec::from_iter(by_tap.map(|index| stored[index])))?.reshape(taps, channels.len());
-        let mut convolution = Convolution { state, weight, bias: None };
-        if has_bias {
-            let bias = loader.values(&format!("{name}.conv.bias"), &[hidden])?;
-            convolution.bias = Some(loader.constant(&bias[channels.clone()])?);
-        }
+        let own = Vec::from_iter(channels.clone());
+        let convolution = load_taps(loader, &format!("{name}.conv"), [hidden, taps], &own, has_bias, state)?;
         let projected = loader.buffer(ScratchSlot::Projected, input.outputs).bf16();
         Ok(Self { input, convolution, channels, projected })
     }
@@ -55,7 +49,28 @@ impl ShortConvolution {
     /// Computes this rank's channels of `output`, and saves the states that the step asks for.
     pub fn run(&self, pass: &mut ForwardPass, input: View, output: View) -> Result<()> {
         let projected = pass.project_into(input, &self.input, self.projected)?;
-        let inputs = [0, 1, 2].map(|part| projected.head(part, 3, self.channels.len()));
+        let [input_gate, output_gate, values] = [0, 1, 2].map(|part| projected.head(part, 3, self.channels.len()));
+        let inputs = ConvolutionInputs::Gated { input_gate, output_gate, values };
         Ok(pass.backend.convolve(inputs, &self.convolution, output.columns(self.channels.clone()))?)
     }
+}
+
+/// Loads some channels of a convolution that is stored with `all` channels of `taps` taps.
+pub fn load_taps(
+    loader: &mut WeightLoader,
+    name: &str,
+    [all, taps]: [usize; 2],
+    channels: &[usize],
+    has_bias: bool,
+    state: StatePlace,
+) -> Result<Convolution> {
+    let stored = loader.values(&format!("{name}.weight"), &[all, 1, taps])?;
+    let by_tap = (0..taps).flat_map(|tap| channels.iter().map(move |channel| channel * taps + tap));
+    let weight = loader.constant(&Vec::from_iter(by_tap.map(|index| stored[index])))?.reshape(taps, channels.len());
+    let mut convolution = Convolution { state, weight, bias: None };
+    if has_bias {
+        let bias = loader.values(&format!("{name}.bias"), &[all])?;
+        convolution.bias = Some(loader.constant(&Vec::from_iter(channels.iter().map(|&channel| bias[channel])))?);
+    }
+    Ok(convolution)
 }

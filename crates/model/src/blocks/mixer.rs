@@ -6,6 +6,7 @@ use baton_kernels::{StatePlace, View};
 
 use super::attention::AttentionBlock;
 use super::convolution::ShortConvolution;
+use super::linear_attention::LinearAttention;
 use super::rotary::RowPositions;
 use super::{ForwardPass, WriteMode};
 use crate::config::{DecoderConfig, LayerPlace, MixerConfig, Recurrence};
@@ -16,6 +17,7 @@ use crate::{Result, Shard, Slice};
 enum MixerBlock {
     Attention(Box<AttentionBlock>),
     Convolution(Box<ShortConvolution>),
+    Linear(Box<LinearAttention>),
 }
 
 pub struct Mixer {
@@ -54,10 +56,15 @@ impl Mixer {
                 (block, width, format!("{name}.{}", config.names.output), config.output_bias)
             }
             MixerConfig::Recurrence(Recurrence::Convolution { taps, bias }) => {
-                let (name, LayerPlace { slot, state_offset, .. }) = (format!("{name}.conv"), slice.place(index));
-                let state = StatePlace { slot, offset: state_offset };
+                let (name, state) = (format!("{name}.conv"), state_place(slice, index));
                 let block = ShortConvolution::load(loader, &name, model, slice, taps, bias, state)?;
                 (MixerBlock::Convolution(block.into()), model.hidden, format!("{name}.out_proj"), bias)
+            }
+            MixerConfig::Recurrence(Recurrence::Linear(ref config)) => {
+                let name = format!("{name}.{}", config.name);
+                let block = LinearAttention::load(loader, &name, model, config, slice, state_place(slice, index))?;
+                let output_name = format!("{name}.out_proj");
+                (MixerBlock::Linear(block.into()), config.heads.outputs(), output_name, config.projection_bias)
             }
         };
         Ok(Self {
@@ -78,6 +85,10 @@ impl Mixer {
                 let mixed = pass.view(self.mixed, normed.rows);
                 convolution.run(pass, normed, mixed).map(|()| mixed)
             }
+            MixerBlock::Linear(heads) => {
+                let mixed = pass.view(self.mixed, normed.rows);
+                heads.run(pass, normed, mixed).map(|()| mixed)
+            }
         }
     }
 
@@ -87,7 +98,7 @@ impl Mixer {
         let own = mixed.columns(self.columns[pass.links.shard.rank].clone());
         match &self.block {
             MixerBlock::Attention(attention) => attention.attend(pass, stored, own)?,
-            MixerBlock::Convolution(_) => {}
+            MixerBlock::Convolution(_) | MixerBlock::Linear(_) => {}
         }
         if let Some(rows) = only {
             let narrowed = pass.view(self.narrowed, rows.len());
@@ -95,10 +106,18 @@ impl Mixer {
             mixed = narrowed;
         }
         pass.links.all_gather(pass.backend, mixed, &self.columns)?;
+        if let MixerBlock::Linear(heads) = &self.block {
+            heads.finish(pass, mixed)?;
+        }
         Ok(mixed)
     }
 
     pub fn project(&self, pass: &mut ForwardPass, mixed: View, mode: WriteMode, output: View) -> Result<()> {
         pass.project_shared(mixed, &self.output, mode, output)
     }
+}
+
+fn state_place(slice: &Slice, index: usize) -> StatePlace {
+    let LayerPlace { slot, state_offset, .. } = slice.place(index);
+    StatePlace { slot, offset: state_offset }
 }

@@ -9,6 +9,7 @@ mod encoder;
 mod experts;
 mod gqa;
 mod layer;
+mod linear_attention;
 mod links;
 mod mixer;
 mod mla;

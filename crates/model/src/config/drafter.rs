@@ -47,6 +47,13 @@ impl MtpNames {
             ["enorm", "hnorm", "eh_proj", "shared_head.norm"].map(|part| format!("{layer}.{part}"));
         Self { layer, token_norm, state_norm, projection, final_norm }
     }
+
+    /// Qwen stores it beside the decoder.
+    pub fn beside_decoder() -> Self {
+        let [layer, token_norm, state_norm, projection, final_norm] =
+            ["layers.0", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"].map(|part| format!("mtp.{part}"));
+        Self { layer, token_norm, state_norm, projection, final_norm }
+    }
 }
 
 impl DrafterConfig {

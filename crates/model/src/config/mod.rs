@@ -31,6 +31,6 @@ pub use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
 pub use model::ModelConfig;
 pub use norm::NormStyle;
 pub use quantization::Quantization;
-pub use recurrence::Recurrence;
+pub use recurrence::{LinearAttentionConfig, LinearKeys, LinearKind, Recurrence};
 pub use rotary::{LongRope, Rope};
 pub use vision::{EncoderKind, VisionConfig};

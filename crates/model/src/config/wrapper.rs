@@ -19,6 +19,18 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "llava", class: "Llava", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "mistral3", class: "Mistral3", text_defaults: r#"{"model_type": "mistral"}"#, tied: true },
     Wrapper { model_type: "kimi_k25", class: "KimiK25", text_defaults: r#"{"model_type": "deepseek_v3"}"#, tied: true },
+    Wrapper {
+        model_type: "qwen3_5",
+        class: "Qwen3_5",
+        text_defaults: r#"{"model_type": "qwen3_5_text"}"#,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "qwen3_5_moe",
+        class: "Qwen3_5Moe",
+        text_defaults: r#"{"model_type": "qwen3_5_moe_text"}"#,
+        tied: false,
+    },
 ];
 
 /// Describes a checkpoint's decoder, and returns the settings that it was read from.

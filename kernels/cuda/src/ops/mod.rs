@@ -9,5 +9,6 @@ pub(crate) mod dense;
 pub(crate) mod experts;
 pub(crate) mod matmul;
 pub(crate) mod outputs;
+pub(crate) mod recurrence;
 pub(crate) mod rows;
 pub(crate) mod store;

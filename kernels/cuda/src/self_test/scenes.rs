@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, Epilogue, Error, Floats, Fp8, Int4, Int4Packing, KvPlace, Lookup,
-    MatrixId, MatrixPart, Norm, NormKind, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, StatePlace,
-    Storage, View, Weights,
+    Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, Floats, Fp8, Int4, Int4Packing,
+    KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, NormKind, PageWork, RecurrentHeads, Result, Rotary,
+    Routing, RowToken, SequenceRows, StatePlace, Storage, UpdateRule, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -136,23 +136,34 @@ impl<'a> Scene<'a> {
         self.keep("attention", output)
     }
 
-    /// The second step starts from the state that the first saved, and saves in its place.
-    fn convolution(&mut self) -> Result<()> {
-        let (tokens, channels, page_tokens, kv_type) = (5, 80, PAGE_TOKENS, KvType::Bf16);
+    /// The second step starts from the states that the first saved, and saves in their place.
+    fn recurrences(&mut self) -> Result<()> {
+        let (tokens, channels, page_tokens, kv_type) = (5, 96, PAGE_TOKENS, KvType::Bf16);
         self.backend
-            .attach(PageLayout { page_tokens, layers: 1, kv_heads: 2, key_dim: 4, value_dim: 4, kv_type }, 3)?;
+            .attach(PageLayout { page_tokens, layers: 1, kv_heads: 2, key_dim: 32, value_dim: 32, kv_type }, 3)?;
         let (projected, output) = (self.view(tokens, 3 * channels, true)?, self.view(tokens, channels, true)?);
+        let [input_gate, output_gate, values] = [0, 1, 2].map(|part| projected.head(part, 3, channels));
         let (weight, bias) = (self.view(3, channels, false)?, Some(self.view(1, channels, false)?));
-        let convolution = Convolution { state: StatePlace { slot: 0, offset: 7 }, weight, bias };
+        let forms =
+            [ConvolutionInputs::Gated { input_gate, output_gate, values }, ConvolutionInputs::Activated(values)];
+        let heads = RecurrentHeads { count: 1, groups: 1, key_dim: 16, value_dim: 16 };
+        let (controls, read) = (self.view(tokens, 4, false)?, self.view(tokens, 2 * heads.outputs(), true)?);
+        let parameters = self.backend.constant(&[0.3, 0.1, -1.0, 0.5, 0.25, 0.0])?.reshape(3, 2);
+        let place = |offset| StatePlace { slot: 0, offset };
         let (tables, pages) = ([[PageId(0)][..].into()], vec![PageId(2), PageId(1)]);
-        for (start, from) in [(0, Vec::new()), (tokens, pages.clone())] {
-            let state = &StateWork { from, saves: vec![StateSave { tokens, pages: pages.clone() }] };
-            let sequences = &[SequenceRows { state, ..SequenceRows::new(start, tokens, &tables) }];
-            self.backend.begin(PageWork { sequences, ..PageWork::default() })?;
-            self.backend.convolve([0, 1, 2].map(|part| projected.head(part, 3, channels)), &convolution, output)?;
-            self.backend.submit()?;
-            self.backend.complete()?;
-            self.keep("a convolution", output)?;
+        for (inputs, rule) in forms.into_iter().zip([UpdateRule::Delta, UpdateRule::Selective]) {
+            for (start, from) in [(0, Vec::new()), (tokens, pages.clone())] {
+                let state = &StateWork { from, saves: vec![StateSave { tokens, pages: pages.clone() }] };
+                let sequences = &[SequenceRows { state, ..SequenceRows::new(start, tokens, &tables) }];
+                self.backend.begin(PageWork { sequences, ..PageWork::default() })?;
+                self.backend.convolve(inputs, &Convolution { state: place(7), weight, bias }, output)?;
+                let recurrence = MatrixRecurrence { state: place(384), rule, heads, parameters };
+                self.backend.recur(values, controls.columns(0..2 * rule.controls()), &recurrence, read)?;
+                self.backend.submit()?;
+                self.backend.complete()?;
+                self.keep("a convolution", output)?;
+                self.keep("linear attention", read)?;
+            }
         }
         Ok(())
     }
@@ -203,7 +214,7 @@ pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
     let script = |scene: &mut Scene| {
         scene.rows()?;
         scene.attention(KvType::Bf16)?;
-        scene.convolution()?;
+        scene.recurrences()?;
         scene.sampling()
     };
     define(tester, script).map(drop)

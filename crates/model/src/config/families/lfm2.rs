@@ -3,11 +3,10 @@
 use baton_kernels::Activation;
 
 use super::DecoderFamily;
-use super::settings::by_layer;
+use super::settings::{by_layer, place_recurrence};
 use crate::Result;
 use crate::config::{
-    AttentionNames, ConfigFields, DecoderConfig, HeadNorm, MixerConfig, MlpConfig, NormNames, NormStyle, Projections,
-    Recurrence,
+    AttentionNames, ConfigFields, DecoderConfig, HeadNorm, MlpConfig, NormNames, NormStyle, Projections, Recurrence,
 };
 
 pub const FAMILIES: &[DecoderFamily] =
@@ -18,9 +17,6 @@ const DEFAULTS: &str = r#"{
     "max_position_embeddings": 128000, "rope_theta": 1000000, "norm_eps": 1e-5, "tie_word_embeddings": true,
     "conv_L_cache": 3, "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256
 }"#;
-
-/// Published models have 3. The bound keeps a state to a few pages.
-const MOST_TAPS: usize = 64;
 
 fn lfm2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     // transformers ignores these, so it would run another model than the one that was trained.
@@ -42,18 +38,13 @@ fn lfm2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     model.each_mlp(|_, mlp| *mlp = feed_forward);
     model.tied = fields.flag(fields.spelling(["tie_embedding", "tie_word_embeddings"]))?;
 
-    let taps = fields.size("conv_L_cache")?;
-    if !(2..=MOST_TAPS).contains(&taps) {
-        return Err(fields.unsupported("conv_L_cache"));
-    }
+    let taps = Recurrence::read_taps(fields, "conv_L_cache")?;
     if !model.hidden.is_multiple_of(model.first_attention().kv_heads) {
         return Err(fields.invalid("num_key_value_heads", "must divide hidden_size"));
     }
     let convolution = Recurrence::Convolution { taps, bias: fields.flag("conv_bias")? };
     let attends = attends(fields, model)?;
-    for (layer, _) in model.layers.iter_mut().zip(attends).filter(|(_, attends)| !attends) {
-        layer.mixer = Some(MixerConfig::Recurrence(convolution));
-    }
+    place_recurrence(model, convolution, |layer| !attends[layer]);
     Ok(())
 }
 

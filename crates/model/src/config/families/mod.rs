@@ -11,6 +11,7 @@ mod minimax;
 mod mistral;
 mod phi;
 mod qwen;
+mod qwen_hybrid;
 mod settings;
 
 pub use family::DecoderFamily;
@@ -26,6 +27,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     mistral::FAMILIES,
     phi::FAMILIES,
     qwen::FAMILIES,
+    qwen_hybrid::FAMILIES,
 ];
 
 pub fn all() -> impl Iterator<Item = &'static DecoderFamily> {

@@ -1,7 +1,9 @@
 //! Applies the settings that several families share.
 
+use baton_kernels::Activation;
+
 use crate::Result;
-use crate::config::{ConfigFields, DecoderConfig, FeedForwardConfig, HeadNorm, MoeConfig};
+use crate::config::{ConfigFields, DecoderConfig, FeedForwardConfig, HeadNorm, MixerConfig, MoeConfig, Recurrence};
 
 /// Gives all four of attention's projections a bias, if `attention_bias` is set.
 pub fn attention_bias(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
@@ -35,6 +37,27 @@ pub fn place_experts(model: &mut DecoderConfig, experts: &MoeConfig, is_sparse: 
     for (_, layer) in model.layers.iter_mut().enumerate().filter(|(index, _)| is_sparse(*index)) {
         layer.feed_forward = Some(FeedForwardConfig::Moe(experts.clone().into()));
     }
+}
+
+/// Replaces attention in the layers that `recurs` picks.
+pub fn place_recurrence(model: &mut DecoderConfig, recurrence: Recurrence, recurs: impl Fn(usize) -> bool) {
+    for (_, layer) in model.layers.iter_mut().enumerate().filter(|(index, _)| recurs(*index)) {
+        layer.mixer = Some(MixerConfig::Recurrence(recurrence));
+    }
+}
+
+/// Says for each layer whether `layer_types` gives it linear attention, in place of full attention.
+pub fn linear_layers(fields: &ConfigFields, model: &DecoderConfig) -> Result<Option<Vec<bool>>> {
+    let is_linear = |kind: &String| match kind.as_str() {
+        "linear_attention" | "mamba" => Ok(true),
+        "full_attention" | "attention" => Ok(false),
+        _ => Err(fields.unsupported("layer_types")),
+    };
+    by_layer::<String>(fields, "layer_types", model)?.map(|kinds| kinds.iter().map(is_linear).collect()).transpose()
+}
+
+pub fn only_silu(fields: &ConfigFields, key: &str) -> Result<()> {
+    if fields.activation(key).is_ok_and(|it| it == Activation::Silu) { Ok(()) } else { Err(fields.unsupported(key)) }
 }
 
 /// Reads a list that has an entry for each layer.
