@@ -11,12 +11,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use baton_cpu::roofline::Roofline;
-use baton_engine::{Device, EngineOptions, Isa, KvCapacity, Quantize};
+use baton_engine::{Checkpoint, Device, EngineOptions, Isa, KvCapacity, Quantize, Shard};
 use baton_fixtures::{Driver, Sequence};
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kv::KvType;
-use baton_kv::PageId;
-use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step};
+use baton_kv::{CacheGroups, KvType, PageId};
+use baton_protocol::{Chunk, OutputSpec, Pick, Sample, StateSave, StateWork, Step};
 use clap::Parser;
 use models::Work;
 
@@ -26,7 +25,7 @@ const MOST_PROBED_BYTES: usize = 1 << 30;
 
 #[derive(Parser)]
 struct Args {
-    /// Folders, or the names of models with random weights: these four, and `mla`.
+    /// Folders, or the names of models with random weights: these four, `mla`, `hybrid` and `moe`.
     #[arg(default_values = ["135m", "135m-awq", "3b", "3b-awq"])]
     models: Vec<String>,
     /// Where the named models are written and kept. The four take 10 GB.
@@ -48,7 +47,7 @@ struct Args {
     /// The most prompt tokens in a step.
     #[arg(long, default_value_t = 512)]
     chunk: usize,
-    /// Batch sizes to time decoding at; 0 for none.
+    /// Batch sizes to time decoding at; 0 for none. All streams have the same tokens, and so the same experts.
     #[arg(long, default_value = "1", value_delimiter = ',')]
     streams: Vec<usize>,
     /// The tokens that each stream has when its decoding is timed.
@@ -77,21 +76,22 @@ fn measure(args: &Args, folder: &Path) -> Result<()> {
     let has_limits = driver.info().device.starts_with("cpu") && args.quantize.is_none() && args.kv_type == KvType::Bf16;
     let probe = has_limits.then(|| Roofline::new(args.threads, args.isa, work.step_bytes().min(MOST_PROBED_BYTES)));
     let timer = Timer { probe: probe.transpose()?, seconds: args.seconds };
-    let token_bytes = driver.info().layout.page_bytes() / PAGE_TOKENS;
+    let (groups, page_bytes) = (driver.info().groups, driver.info().layout.page_bytes());
 
     for &length in args.prompts.iter().filter(|length| **length > 0) {
-        let pass = || prefill(&mut driver, length, &pages(0, length));
+        let pass = || prefill(&mut driver, length, &StreamPages::new(groups, 0, length));
         timer.report(&format!("prefill {length}"), length, [work.operations(0, length), work.step_bytes()], pass)?;
     }
     for &streams in args.streams.iter().filter(|streams| **streams > 0) {
-        let tables: Vec<_> = (0..streams).map(|stream| pages(stream, args.context + 1)).collect();
-        tables.iter().try_for_each(|table| prefill(&mut driver, args.context, table))?;
+        let places: Vec<_> = (0..streams).map(|stream| StreamPages::new(groups, stream, args.context + 1)).collect();
+        places.iter().try_for_each(|pages| prefill(&mut driver, args.context, pages))?;
         let step = Step {
-            chunks: tables.iter().map(|table| chunk(args.context, 1, table, true)).collect(),
+            chunks: places.iter().map(|pages| chunk(args.context, 1, pages, true)).collect(),
             ..Step::default()
         };
         let pass = || Ok(driver.step(&step).map(drop)?);
-        let bytes = work.step_bytes() + streams * args.context * token_bytes;
+        let bytes =
+            work.step_bytes() + streams * (args.context * page_bytes / PAGE_TOKENS + groups.state_pages() * page_bytes);
         timer.report(
             &format!("decode {streams}"),
             streams,
@@ -103,7 +103,9 @@ fn measure(args: &Args, folder: &Path) -> Result<()> {
 }
 
 fn load(args: &Args, folder: &Path, work: &Work) -> Result<Driver> {
-    let stream_tokens = args.streams.iter().map(|streams| streams * (args.context + 2 * PAGE_TOKENS));
+    let groups = Checkpoint::open(folder)?.slice(Shard::WHOLE, args.kv_type)?.cache.groups;
+    let each_stream = args.context + 2 * PAGE_TOKENS + groups.tokens_in(groups.state_pages());
+    let stream_tokens = args.streams.iter().map(|streams| streams * each_stream);
     let running = args.streams.iter().copied().fold(1, usize::max).min(args.chunk);
     let options = EngineOptions {
         device: args.device,
@@ -164,20 +166,38 @@ impl Timer {
     }
 }
 
-/// Returns the block table of one of several sequences of equal length.
-fn pages(sequence: usize, tokens: usize) -> Vec<PageId> {
-    let count = tokens.div_ceil(PAGE_TOKENS);
-    (sequence * count..(sequence + 1) * count).map(|page| PageId(page as u32)).collect()
+struct StreamPages {
+    table: Vec<PageId>,
+    state: Vec<PageId>,
 }
 
-fn chunk(start: usize, count: usize, pages: &[PageId], samples: bool) -> Chunk {
+impl StreamPages {
+    /// Finds pages for one of several sequences of equal length.
+    fn new(groups: CacheGroups, sequence: usize, tokens: usize) -> Self {
+        let count = tokens.div_ceil(PAGE_TOKENS) + groups.state_pages();
+        let mut table = Vec::from_iter((sequence * count..(sequence + 1) * count).map(|page| PageId(page as u32)));
+        Self { state: table.split_off(count - groups.state_pages()), table }
+    }
+}
+
+fn chunk(start: usize, count: usize, pages: &StreamPages, samples: bool) -> Chunk {
     let read =
         samples.then(|| OutputSpec { row: count - 1, pick: Pick::Sample(Sample::default()), ..OutputSpec::default() });
     let tokens = (start..start + count).map(|position| (position * 7 % 90) as u32).collect();
-    Chunk { tokens, start, tables: vec![pages.into()], outputs: read.into_iter().collect(), ..Chunk::default() }
+    let from = if start > 0 { pages.state.clone() } else { Vec::new() };
+    let save = (!pages.state.is_empty()).then(|| StateSave { tokens: count, pages: pages.state.clone() });
+    let state = StateWork { from, saves: save.into_iter().collect() };
+    Chunk {
+        tokens,
+        start,
+        tables: vec![pages.table[..].into()],
+        state,
+        outputs: read.into_iter().collect(),
+        ..Chunk::default()
+    }
 }
 
-fn prefill(driver: &mut Driver, length: usize, pages: &[PageId]) -> Result<()> {
+fn prefill(driver: &mut Driver, length: usize, pages: &StreamPages) -> Result<()> {
     let most = driver.info().max_step_tokens;
     for start in (0..length).step_by(most) {
         let count = most.min(length - start);
