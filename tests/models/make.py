@@ -57,6 +57,9 @@ def randomize(model: torch.nn.Module) -> None:
             tensor.normal_(0, 0.2)
         elif name.endswith("bias") or "class_embedding" in name:
             tensor.normal_(0, 0.4)
+        elif name.endswith("A_log"):
+            # A head that forgets at once would leave its state untested.
+            tensor.normal_(-2, 0.7)
         elif "norm" in name or "layrnorm" in name:
             tensor.add_(0.2 * torch.randn_like(tensor))
         else:

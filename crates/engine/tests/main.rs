@@ -12,6 +12,7 @@ mod following;
 mod fp8;
 mod generation;
 mod graphs;
+mod hybrids;
 mod identity;
 mod images;
 mod quantized;

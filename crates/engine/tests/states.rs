@@ -23,7 +23,7 @@ impl StateRig {
 
     /// Returns the pages of a numbered state.
     fn state(&self, number: u32) -> Vec<PageId> {
-        (0..self.driver.info().groups.state_pages() as u32).map(|page| PageId(100 - 8 * page - number)).collect()
+        (0..self.driver.info().groups.state_pages() as u32).map(|page| PageId(250 - 8 * page - number)).collect()
     }
 
     /// `saves` has counts of tokens, each with the number of the state that it goes to.
@@ -49,7 +49,7 @@ impl StateRig {
 }
 
 pub fn assert_saves_resume(options: &EngineOptions, groups: &[(usize, usize)]) {
-    for fixture in ["lfm2", "lfm2_long_bias"].map(Fixture::named) {
+    for fixture in ["lfm2", "lfm2_long_bias", "qwen3_next", "granite4", "nemotron_h"].map(Fixture::named) {
         for &(ranks, stages) in groups {
             let case = format!("{} at tp {ranks}, pp {stages}", fixture.name);
             let mut rig = StateRig::new(Driver::group(&fixture.folder, options, ranks, stages).unwrap());

@@ -14,8 +14,8 @@ use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Result, Shard, Slice};
 
 /// Published checkpoints keep the decoder under one of these prefixes.
-const DECODER_PREFIXES: [&str; 5] =
-    ["model.", "", "model.text_model.", "language_model.model.", "model.language_model."];
+const DECODER_PREFIXES: [&str; 6] =
+    ["model.", "", "model.text_model.", "language_model.model.", "model.language_model.", "backbone."];
 
 /// Some outputs of one stored projection.
 #[derive(Clone, Debug)]
@@ -103,7 +103,8 @@ impl<'a> WeightLoader<'a> {
             scratch: ScratchPlan::default(),
             attention: Vec::new(),
         };
-        loader.prefix = loader.prefix_of("embed_tokens.weight", &DECODER_PREFIXES);
+        let table = format!("{}.weight", checkpoint.config().decoder.embedding_name);
+        loader.prefix = loader.prefix_of(&table, &DECODER_PREFIXES);
         Ok(loader)
     }
 

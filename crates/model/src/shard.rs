@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_kv::{CacheKind, KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{AttentionConfig, CachePlan, DecoderConfig, LayerPlace};
+use crate::config::{AttentionConfig, CachePlan, DecoderConfig, LayerPlace, balance_states};
 use crate::{Error, Result, ensure};
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
@@ -107,8 +107,13 @@ impl Slice {
         let (cells, cell) = (model.cells(), model.cell(kv_type));
         let heads = HeadSlice::new(model.first_attention(), cells, rank, ranks).heads;
         let (kv_heads, ..) = share_or_team(cells, rank, ranks);
-        let cache = CachePlan::new(&model.layer_caches(kv_type)?, cell.head_bytes())
+        let caches = model.layer_caches(kv_type)?;
+        let mut cache = CachePlan::new(&caches, cell.head_bytes())
             .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
+        // LFM2's states are small, and its stored pages have them where they are.
+        if model.has_linear_attention() {
+            balance_states(&mut cache, &caches, cell.head_bytes());
+        }
         let cuts = cuts(model, &cache);
         let parts = cuts.len() - 1;
         ensure!(stages <= parts, Unsupported, "--pp {stages} is more than the model's {parts} periods of layers");

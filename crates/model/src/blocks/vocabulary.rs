@@ -8,16 +8,16 @@ use crate::config::DecoderConfig;
 use crate::loader::WeightLoader;
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 
-fn table_name(loader: &WeightLoader) -> String {
-    format!("{}embed_tokens", loader.prefix)
+fn table_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
+    format!("{}{}", loader.prefix, model.embedding_name)
 }
 
 /// Names the tensor that the head reads. A stored head that differs from the table wins over `tie_word_embeddings`.
 fn head_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
     let own = format!("{}lm_head", loader.prefix_of("lm_head.weight", &["", "language_model."]));
-    let [head, table] = [&own, &table_name(loader)].map(|name| loader.find(&format!("{name}.weight")));
+    let [head, table] = [&own, &table_name(loader, model)].map(|name| loader.find(&format!("{name}.weight")));
     let differs = || head.zip(table).is_some_and(|(head, table)| head.hash_and_release() != table.hash_and_release());
-    if model.tied && !differs() { table_name(loader) } else { own }
+    if model.tied && !differs() { table_name(loader, model) } else { own }
 }
 
 #[derive(Clone, Copy)]
@@ -30,15 +30,17 @@ pub struct TokenEmbedding {
 impl TokenEmbedding {
     pub fn load(loader: &mut WeightLoader, model: &DecoderConfig) -> Result<Self> {
         // A tied table is quantized like the head, even if the head is on another stage.
-        let storage = if head_name(loader, model) == table_name(loader) { loader.storage } else { Storage::Native };
-        let table = loader.matrix(&[loader.share(table_name(loader), model.vocab)?], model.hidden, storage)?;
+        let storage =
+            if head_name(loader, model) == table_name(loader, model) { loader.storage } else { Storage::Native };
+        let table = loader.matrix(&[loader.share(table_name(loader, model), model.vocab)?], model.hidden, storage)?;
         Ok(Self::new(loader, model, table, model.vocab))
     }
 
     /// Loads a table whose token `i` is the model's token `ids[i]`.
     pub fn load_some(loader: &mut WeightLoader, model: &DecoderConfig, ids: &[u32]) -> Result<Self> {
         let own = &ids[loader.shard.share(ids.len())];
-        let table = loader.rows_of(&format!("{}.weight", table_name(loader)), [model.vocab, model.hidden], own)?;
+        let table =
+            loader.rows_of(&format!("{}.weight", table_name(loader, model)), [model.vocab, model.hidden], own)?;
         Ok(Self::new(loader, model, table, ids.len()))
     }
 
@@ -83,7 +85,7 @@ impl LmHead {
     ) -> Result<Self> {
         let name = head_name(loader, model);
         let matrix = match embedding {
-            Some(embedding) if name == table_name(loader) => embedding.lookup.table,
+            Some(embedding) if name == table_name(loader, model) => embedding.lookup.table,
             _ => loader.matrix(&[loader.share(name, model.vocab)?], model.hidden, loader.storage)?,
         };
         let logits = loader.buffer_of(ScratchSlot::Logits, rows, model.vocab);

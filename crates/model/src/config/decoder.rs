@@ -2,11 +2,12 @@
 
 use super::{
     AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NormStyle,
+    Recurrence,
 };
 use crate::Result;
 
 /// This is far above any real model, and bounds what is allocated before the tensors are seen.
-const MOST_LAYERS: usize = 4096;
+pub(super) const MOST_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
@@ -23,6 +24,7 @@ pub struct DecoderConfig {
     pub residual_scale: f32,
     pub names: NormNames,
 
+    pub embedding_name: &'static str,
     pub embedding_scale: f32,
     pub tied: bool,
     pub has_head: bool,
@@ -82,6 +84,7 @@ impl DecoderConfig {
                 mlp_norm: "post_attention_layernorm",
                 final_norm: "norm",
             },
+            embedding_name: "embed_tokens",
             embedding_scale: 1.0,
             tied: fields.flag("tie_word_embeddings")?,
             has_head: true,
@@ -115,5 +118,9 @@ impl DecoderConfig {
 
     pub fn long_rope(&self) -> Option<&LongRope> {
         self.layers.iter().find_map(|layer| layer.attention()?.rope.as_ref()?.long.as_ref())
+    }
+
+    pub fn has_linear_attention(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer, Some(MixerConfig::Recurrence(Recurrence::Linear(_)))))
     }
 }

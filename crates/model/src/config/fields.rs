@@ -46,6 +46,12 @@ impl ConfigFields {
         self
     }
 
+    /// Overwrites a setting. A null unsets it, and no default then fills it in.
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.values.insert(key.to_owned(), value.into());
+        self
+    }
+
     /// Tells whether the key is present, even if its value is null.
     pub fn has(&self, key: &str) -> bool {
         self.values.contains_key(key)

@@ -1,21 +1,31 @@
 //! Describes LFM2, in which most layers have a short convolution in place of attention.
 
-use baton_kernels::Activation;
+use baton_kernels::{Activation, ExpertScoring};
 
 use super::DecoderFamily;
-use super::settings::{by_layer, place_recurrence};
+use super::settings::{by_layer, only_silu, place_experts, place_recurrence};
 use crate::Result;
 use crate::config::{
-    AttentionNames, ConfigFields, DecoderConfig, HeadNorm, MlpConfig, NormNames, NormStyle, Projections, Recurrence,
+    AttentionNames, ConfigFields, DecoderConfig, HeadNorm, MlpConfig, MoeConfig, NormNames, NormStyle, Projections,
+    Recurrence,
 };
 
-pub const FAMILIES: &[DecoderFamily] =
-    &[DecoderFamily { model_type: "lfm2", class: "Lfm2", defaults: DEFAULTS, describe: lfm2 }];
+pub const FAMILIES: &[DecoderFamily] = &[
+    DecoderFamily { model_type: "lfm2", class: "Lfm2", defaults: DEFAULTS, describe: lfm2 },
+    DecoderFamily { model_type: "lfm2_moe", class: "Lfm2Moe", defaults: MOE_DEFAULTS, describe: lfm2_moe },
+];
 
 const DEFAULTS: &str = r#"{
     "vocab_size": 65536, "hidden_size": 2560, "intermediate_size": 12288, "num_key_value_heads": 8,
     "max_position_embeddings": 128000, "rope_theta": 1000000, "norm_eps": 1e-5, "tie_word_embeddings": true,
     "conv_L_cache": 3, "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256
+}"#;
+
+const MOE_DEFAULTS: &str = r#"{
+    "vocab_size": 65536, "hidden_size": 2048, "intermediate_size": 7168, "num_key_value_heads": 8,
+    "max_position_embeddings": 128000, "rope_theta": 1000000, "norm_eps": 1e-5, "tie_word_embeddings": true,
+    "conv_L_cache": 3, "num_dense_layers": 2, "num_experts": 32, "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1792, "use_expert_bias": true, "routed_scaling_factor": 1, "norm_topk_prob": true
 }"#;
 
 fn lfm2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
@@ -45,6 +55,20 @@ fn lfm2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     let convolution = Recurrence::Convolution { taps, bias: fields.flag("conv_bias")? };
     let attends = attends(fields, model)?;
     place_recurrence(model, convolution, |layer| !attends[layer]);
+    Ok(())
+}
+
+fn lfm2_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+    fields.unset(&["block_auto_adjust_ff_dim", "block_ff_dim"])?;
+    only_silu(fields, "hidden_act")?;
+    lfm2(fields, model)?;
+    let mut experts = MoeConfig::read(fields, ["num_experts"; 2], "moe_intermediate_size")?;
+    (experts.name, experts.expert.projections) = ("feed_forward", Projections::NUMBERED);
+    experts.routing.scoring = ExpertScoring::Sigmoid;
+    experts.routing.scale = fields.positive("routed_scaling_factor")?;
+    experts.selection_bias = fields.flag("use_expert_bias")?.then_some("expert_bias");
+    let dense_layers = fields.required("num_dense_layers")?;
+    place_experts(model, &experts, |layer| layer >= dense_layers);
     Ok(())
 }
 

@@ -9,6 +9,7 @@ mod lfm2;
 mod llama;
 mod minimax;
 mod mistral;
+mod nemotron;
 mod phi;
 mod qwen;
 mod qwen_hybrid;
@@ -25,6 +26,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     lfm2::FAMILIES,
     minimax::FAMILIES,
     mistral::FAMILIES,
+    nemotron::FAMILIES,
     phi::FAMILIES,
     qwen::FAMILIES,
     qwen_hybrid::FAMILIES,

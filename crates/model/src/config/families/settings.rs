@@ -1,6 +1,7 @@
 //! Applies the settings that several families share.
 
 use baton_kernels::Activation;
+use serde_json::json;
 
 use crate::Result;
 use crate::config::{ConfigFields, DecoderConfig, FeedForwardConfig, HeadNorm, MixerConfig, MoeConfig, Recurrence};
@@ -58,6 +59,11 @@ pub fn linear_layers(fields: &ConfigFields, model: &DecoderConfig) -> Result<Opt
 
 pub fn only_silu(fields: &ConfigFields, key: &str) -> Result<()> {
     if fields.activation(key).is_ok_and(|it| it == Activation::Silu) { Ok(()) } else { Err(fields.unsupported(key)) }
+}
+
+/// Refuses a limit on Mamba2's steps. transformers would apply it to prompts, and not while decoding.
+pub fn unbounded_steps(fields: &ConfigFields, key: &str) -> Result<()> {
+    fields.only(key, json!([0, "Infinity"])).or_else(|_| fields.only(key, json!([0, {"__float__": "Infinity"}])))
 }
 
 /// Reads a list that has an entry for each layer.
