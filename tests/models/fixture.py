@@ -36,6 +36,8 @@ class Fixture:
     quantization: tuple[Json, Callable[[torch.Tensor], quantize.Stored]] | None = None
     # Rewrites the finished folder into the layout that the model's maker publishes, where transformers saves another.
     publish: Callable[[Path], None] | None = None
+    # Makes a vision model's processor from a tokenizer and a chat template.
+    processor: Callable[[Any, str], Any] | None = None
 
 
 def rope(kind: str, **settings: float) -> Json:

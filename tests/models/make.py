@@ -60,10 +60,10 @@ def randomize(model: torch.nn.Module) -> None:
         elif name.endswith("A_log"):
             # A head that forgets at once would leave its state untested.
             tensor.normal_(-2, 0.7)
-        elif "norm" in name or "layrnorm" in name:
+        elif "norm" in name or "layrnorm" in name or "ln_q" in name:
             tensor.add_(0.2 * torch.randn_like(tensor))
         else:
-            inputs = tensor[0].numel() if "patch_embedding" in name else tensor.shape[-1]
+            inputs = tensor[0].numel() if "patch_embed" in name else tensor.shape[-1]
             tensor.normal_(0, 1.3 / inputs**0.5)
 
 
@@ -115,7 +115,9 @@ def write_processor(fixture: Fixture, folder: Path) -> Any:
         "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
         "{% endif %}{% endfor %}"
     )
-    if fixture.model_type == "llava":
+    if fixture.processor:
+        processor = fixture.processor(text, template)
+    elif fixture.model_type == "llava":
         images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 35}, crop_size={"height": 35, "width": 35})
         processor = transformers.LlavaProcessor(images, text, 7, "default", template, num_additional_image_tokens=1)
     else:
@@ -147,14 +149,23 @@ def prompts(fixture: Fixture, folder: Path) -> list[tuple[Json, Json]]:
         inputs = processor(text=text, images=[Image.open(folder / name)], return_tensors="pt")
         tokens = inputs["input_ids"][0].tolist()
         image = {"file": name, "text": text, "start": len(before), "end": len(tokens) - len(after)}
-        cases.append(({"tokens": tokens, "adapter": None, "image": image}, {"pixel_values": inputs["pixel_values"]}))
+        extra = {key: value for key, value in inputs.items() if key != "input_ids" and "attention_mask" not in key}
+        cases.append(({"tokens": tokens, "adapter": None, "image": image}, extra))
     return cases
+
+
+def run(model: Any, tokens: list[int], extra: Json, **options: bool) -> Any:
+    """The tokens may go on past the prompt that `extra` was made for."""
+    inputs = {key: value.to(model.dtype) if value.is_floating_point() else value for key, value in extra.items()}
+    for key, value in inputs.items():
+        if key.endswith("token_type_ids"):
+            inputs[key] = torch.nn.functional.pad(value, (0, len(tokens) - value.shape[1]))
+    return model(input_ids=torch.tensor([tokens]), **inputs, **options)
 
 
 def score(model: Any, tokens: list[int], prompt_length: int, extra: Json) -> tuple[torch.Tensor, torch.Tensor]:
     ids = torch.tensor([tokens])
-    extra = {key: value.to(model.dtype) for key, value in extra.items()}
-    output = model(input_ids=ids, output_hidden_states=True, **extra)
+    output = run(model, tokens, extra, output_hidden_states=True)
     logprobs = output.logits[0, :-1].double().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     return logprobs, torch.nn.functional.normalize(output.hidden_states[-1][0, prompt_length - 1].double(), dim=0)
 
@@ -203,7 +214,7 @@ def continued(model: Any, prompt: list[int], extra: Json) -> Iterator[list[int]]
     tokens = prompt
     for _ in range(GENERATED):
         # The 256 byte tokens come first; a generated placeholder would have no image.
-        tokens = [*tokens, int(model(input_ids=torch.tensor([tokens]), **extra).logits[0, -1, :256].argmax())]
+        tokens = [*tokens, int(run(model, tokens, extra).logits[0, -1, :256].argmax())]
         yield tokens
 
 
@@ -224,7 +235,7 @@ def write_expected(fixture: Fixture, folder: Path) -> None:
     for case, extra in prompts(fixture, folder):
         exact, rough = (load(fixture, folder, dtype, case["adapter"]) for dtype in (torch.float32, torch.bfloat16))
         prompt = case["tokens"]
-        if any(hasattr(module, "experts") for module in exact.modules()):
+        if not case["image"] and any(hasattr(module, "experts") for module in exact.modules()):
             prompt = steady_prompt(exact, len(prompt))
         *_, tokens = continued(exact, prompt, extra)
         results.add(case | {"tokens": tokens, "prompt_length": len(prompt)}, exact, rough, extra)

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use baton_kv::{CacheGroups, KvMemory, PageLayout, WholePages};
 use baton_model::{DrafterInfo, Result};
 use baton_protocol::Pooling;
-use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -81,9 +81,9 @@ pub trait Engine: Send {
     /// the memory. In a group every rank of the last stage returns the same outputs, and other stages return none.
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>>;
 
-    /// Runs a slice of the vision encoder, also while steps are in flight. A tile's last slice gives its embeddings.
+    /// Runs a slice of the vision encoder, also while steps are in flight. Some slices give rows of the tile's embeddings.
     /// In a group only the first stage has the encoder, and other stages do nothing.
-    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>>;
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<TileRows>>;
 
     /// Loads a PEFT LoRA adapter. An error leaves the engine as it was.
     fn load_adapter(&mut self, folder: &Path) -> Result<AdapterInfo>;

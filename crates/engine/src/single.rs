@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use baton_kernels::{Backend, Storage};
 use baton_kv::{KvMemory, WholePages};
 use baton_model::{Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
-use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 use crate::checked_tables::CheckedTables;
@@ -166,17 +166,13 @@ impl DeviceEngine {
     }
 
     fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
-        let EngineInfo { layout, vocab_size, max_length, has_head, hidden_size, .. } = self.info;
+        let EngineInfo { layout, vocab_size, max_length, has_head, .. } = self.info;
         let end = chunk.start.saturating_add(chunk.tokens.len());
         ensure!(!chunk.tokens.is_empty(), BadStep, "a chunk has no tokens");
         ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
         self.check_tables(chunk, layout.pages_for(end))?;
         chunk.follows.map_or(Ok(()), |earlier| self.check_follower(chunk, earlier))?;
-        for image in &chunk.images {
-            let capacity = chunk.tokens.len().saturating_sub(image.row) * hidden_size;
-            let fits = image.values.len().is_multiple_of(hidden_size) && (1..=capacity).contains(&image.values.len());
-            ensure!(fits, BadStep, "an image's embeddings do not fit their chunk");
-        }
+        self.model.check_images(chunk)?;
         if let Some(id) = chunk.adapter {
             ensure!(self.model.has_adapter(id), BadStep, "adapter {} is not loaded", id.0);
         }
@@ -240,7 +236,7 @@ impl Engine for DeviceEngine {
         Ok(outputs)
     }
 
-    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<TileRows>> {
         ensure!(self.info.takes_images, BadStep, "this model takes no images");
         self.model.encode(self.backend.as_mut(), &slice)
     }

@@ -3,15 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_engine::{EngineOptions, KvCapacity};
+use baton_engine::{Checkpoint, EngineOptions, KvCapacity};
 use baton_fixtures::{Driver, Fixture, Outcome};
 use baton_kv::PageId;
 use baton_media::{CONFIG_FILES, Processor};
-use baton_protocol::{Chunk, ImageRows, Step};
+use baton_protocol::{Chunk, ImageRows, Step, TileSlice};
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use crate::{Altered, assert_refused, options, verdict};
+use crate::{Altered, assert_refused, options, outputs, verdict};
 
 fn assert_expands_as_transformers_does(model: &Path, fixture: &Fixture) {
     let files = CONFIG_FILES.map(|name| (name, fs::read(model.join(name)).ok()));
@@ -30,7 +30,7 @@ fn assert_expands_as_transformers_does(model: &Path, fixture: &Fixture) {
 
 #[test]
 fn placeholders_expand_as_in_transformers() {
-    for fixture in ["llava", "idefics3"].map(Fixture::named) {
+    for fixture in ["llava", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
         assert_expands_as_transformers_does(&fixture.folder, &fixture);
     }
 }
@@ -52,10 +52,41 @@ fn llava_loads_as_it_is_published() {
 }
 
 #[test]
+fn the_size_of_the_encoders_slices_changes_no_bit() {
+    for fixture in ["llava", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
+        let expected = outputs(&fixture, &options()).unwrap();
+        for tokens in [1, 27] {
+            let found = outputs(&fixture, &EngineOptions { max_prefill_tokens: Some(tokens), ..options() }).unwrap();
+            assert!(found == expected, "{} by {tokens}", fixture.name);
+        }
+    }
+}
+
+#[test]
+fn a_slice_makes_no_more_tokens_than_a_step_takes_and_a_bad_tile_fails_alone() {
+    let checkpoint = Checkpoint::open(&Fixture::named("qwen2_5_vl").folder).unwrap();
+    let options = EngineOptions { max_prefill_tokens: Some(16), ..options() };
+    let mut engine = baton_engine::load(&checkpoint, &options).unwrap();
+    let tile = |width: usize, height: usize| TileSlice::First { width, rgb: vec![9; 3 * width * height].into() };
+    for (width, height) in [(0, 8), (8, 0), (12, 8), (8, 12), (800, 800)] {
+        assert_refused(engine.encode(tile(width, height)), "do not fit the encoder");
+    }
+    assert_refused(engine.encode(TileSlice::Next), "no tile");
+
+    // The tile has 10 tokens, of 4 patches each.
+    let mut made = vec![engine.encode(tile(40, 16)).unwrap()];
+    while !made[made.len() - 1].as_ref().is_some_and(|rows| rows.is_last) {
+        made.push(engine.encode(TileSlice::Next).unwrap());
+    }
+    let tokens: Vec<_> = made.iter().flatten().map(|rows| rows.values.len() / engine.info().hidden_size).collect();
+    assert_eq!((made.len(), tokens), (3 * (1 + 2 * 2 + 1), vec![4, 4, 2]));
+}
+
+#[test]
 fn embeddings_that_do_not_fit_fail_their_step_and_not_the_engine() {
     let fixture = Fixture::named("llava");
     let mut driver = Driver::load(&fixture.folder, &options()).unwrap();
-    let images = vec![ImageRows { row: 1, values: vec![0.0; 2 * driver.info().hidden_size] }];
+    let images = vec![ImageRows { row: 1, values: vec![0.0; 2 * driver.info().hidden_size], added: Vec::new() }];
     let chunk = Chunk { tokens: vec![1, 2], tables: vec![[PageId(0)][..].into()], images, ..Chunk::default() };
     let result = driver.step(&Step { chunks: vec![chunk], ..Step::default() });
     assert!(!result.as_ref().unwrap_err().is_fatal());

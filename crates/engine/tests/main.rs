@@ -16,6 +16,7 @@ mod hybrids;
 mod identity;
 mod images;
 mod quantized;
+mod qwen_vision;
 mod reference;
 mod states;
 mod steps;

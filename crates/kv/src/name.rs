@@ -31,6 +31,13 @@ impl MediaSpan {
     pub fn new(start: usize, length: usize, contents: &[u8]) -> Self {
         Self { start, length, digest: blake3::hash(contents).into() }
     }
+
+    /// Adds the image's columns and rows of tokens, which decide the positions of all later tokens too.
+    pub fn with_grid(self, (columns, rows): (u32, u32)) -> Self {
+        let mut hasher = Hasher::new_derive_key("baton image grid v1");
+        hasher.update(&self.digest).update(&columns.to_le_bytes()).update(&rows.to_le_bytes());
+        Self { digest: hasher.finalize().into(), ..self }
+    }
 }
 
 /// The tag that is hashed before each input. Stored entries are found by name, so these values must never change.

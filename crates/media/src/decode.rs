@@ -10,7 +10,7 @@ use crate::{Error, Result, container};
 pub const MAX_IMAGE_BYTES: usize = 20 << 20;
 pub const MAX_IMAGE_PIXELS: u64 = 50_000_000;
 /// Scaling the short side of a thinner image up to a tile would take unbounded memory.
-const MAX_ASPECT_RATIO: u64 = 200;
+pub const MAX_ASPECT_RATIO: u64 = 200;
 
 pub fn decode(file: &[u8]) -> Result<RgbImage> {
     let (mut image, orientation) = decode_as_stored(file)?;

@@ -4,11 +4,14 @@
 
 mod container;
 mod decode;
+mod layouts;
+mod patches;
 mod processor;
 mod settings;
 
 pub use decode::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, measure};
-pub use processor::{Expanded, MAX_IMAGES, Processor, Tile, TileRun};
+pub use patches::{PatchFormat, Tile};
+pub use processor::{Expanded, MAX_IMAGES, Processor, TileRun};
 pub use settings::CONFIG_FILES;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

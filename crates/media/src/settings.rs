@@ -28,6 +28,18 @@ impl ConfigFile {
         Self { file: self.file, values: values.clone() }
     }
 
+    /// Fills in the keys that the file leaves out.
+    pub fn with_defaults(&self, mut defaults: Value) -> Self {
+        for (key, value) in self.values.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            defaults[key] = value.clone();
+        }
+        Self { file: self.file, values: defaults }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.values.is_null()
+    }
+
     /// Looks up `key`, which may be a path with dots.
     pub fn value(&self, key: &str) -> &Value {
         key.split('.').fold(&self.values, |value, part| &value[part])

@@ -26,6 +26,11 @@ fn llava() -> Processor {
     configured(model("llava"), json!({})).unwrap().unwrap()
 }
 
+fn qwen(changes: Value) -> Processor {
+    let config = json!({"model_type": "qwen2_5_vl", "image_token_id": PLACEHOLDER, "vision_config": {}});
+    configured(config, changes).unwrap().unwrap()
+}
+
 fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
     image.into().write_to(&mut file, format).unwrap();
@@ -40,11 +45,13 @@ fn marked() -> RgbImage {
 /// How red each quarter is, in reading order, rounded to 0 or 1.
 fn red_quarters(file: &[u8]) -> Vec<u8> {
     let processor = llava();
-    let patches = processor.patches(&processor.tiles(file, || true).unwrap()[0]);
-    patches
-        .chunks(processor.patch_values())
-        .map(|patch| (patch[..64].iter().sum::<f32>() / 64.0).round() as u8)
-        .collect()
+    let tile = processor.tiles(file, None, || true).unwrap().remove(0);
+    let redness = |place| {
+        let mut patch = Vec::new();
+        processor.patches().append(&tile, place, &mut patch);
+        (patch[..64].iter().sum::<f32>() / 64.0).round() as u8
+    };
+    [[0, 0], [1, 0], [0, 1], [1, 1]].map(redness).into()
 }
 
 #[track_caller]
@@ -137,11 +144,54 @@ fn the_tokens_of_any_shape_match_its_tiles() {
     let grid = configured(model("idefics3"), json!({"size": 64})).unwrap().unwrap();
     for (width, height) in [(1, 1), (1, 200), (200, 1), (16, 17), (33, 8), (64, 64), (65, 49), (100, 399)] {
         let file = encoded(GrayImage::new(width, height), ImageFormat::Png);
-        for processor in [&grid, &llava()] {
-            let placeholders = processor.expand(&[PLACEHOLDER], &[&file], |_| Vec::new()).unwrap().tokens.len();
-            assert_eq!(placeholders, processor.tiles(&file, || true).unwrap().len() * processor.tokens_per_tile());
+        for processor in [&grid, &llava(), &qwen(json!({"min_pixels": 3136, "max_pixels": 9000}))] {
+            let expanded = processor.expand(&[PLACEHOLDER], &[&file], |_| Vec::new()).unwrap();
+            let tiles = processor.tiles(&file, expanded.grids[0], || true).unwrap();
+            let tokens = tiles.iter().map(|tile| processor.patches().grid(tile).unwrap().iter().product::<usize>());
+            assert_eq!(expanded.tokens.len(), tokens.sum::<usize>());
         }
     }
+}
+
+#[test]
+fn qwen_rounds_sizes_as_transformers_does() {
+    let processor = qwen(json!({"size": {"shortest_edge": 3136, "longest_edge": 1003520}}));
+    // These grids come from transformers' `smart_resize`. Sides of 70 and 98 pixels are ties.
+    let grids = [
+        ((1, 1), (2, 2)),
+        ((200, 1), (29, 1)),
+        ((13, 40), (2, 4)),
+        ((70, 98), (2, 4)),
+        ((640, 480), (23, 17)),
+        ((1920, 1080), (47, 26)),
+        ((3024, 4032), (30, 41)),
+        ((20000, 101), (503, 2)),
+    ];
+    for (size, grid) in grids {
+        assert_eq!(processor.grid(size), Some(grid), "{size:?}");
+    }
+}
+
+#[test]
+fn no_image_has_more_tokens_than_the_encoder_has_room_for() {
+    let sides = [1, 2, 13, 14, 15, 41, 100, 199, 200, 350, 499, 1000, 2799, 7000, 20_000, 99_800];
+    for (least, most) in [(1, 1), (3136, 3136), (3136, 50_000), (200_000, 200_000), (3136, 12_845_056)] {
+        let processor = qwen(json!({"min_pixels": least, "max_pixels": most}));
+        assert!(processor.most_tokens() <= 4096);
+        let sizes = sides.iter().flat_map(|&short| sides.map(|long| (long, short)));
+        for size in sizes.filter(|&(long, short)| (short..=200 * short).contains(&long)) {
+            let (columns, rows) = processor.grid(size).unwrap();
+            assert!((1..=processor.most_tokens()).contains(&((columns * rows) as usize)), "{size:?} within {most}");
+        }
+    }
+}
+
+#[test]
+fn an_image_must_have_the_grid_of_its_tokens() {
+    let processor = qwen(json!({"min_pixels": 1, "max_pixels": 9000}));
+    let file = encoded(GrayImage::new(56, 28), ImageFormat::Png);
+    let fits = [Some((2, 1)), Some((1, 2)), None].map(|grid| processor.tiles(&file, grid, || true).is_ok());
+    assert_eq!(fits, [true, false, false]);
 }
 
 #[test]

@@ -7,14 +7,17 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Norm, PageWork, RowToken, SequenceRows, Storage, View};
 use baton_kv::KvType;
-use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, TileSlice};
 
-use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTables, ShardLinks, TokenEmbedding, VisionEncoder};
+use crate::blocks::{
+    DecoderLayer, ForwardPass, ImageInputs, LmHead, RotaryTables, ShardLinks, TokenEmbedding, TokenPosition,
+    VisionEncoder,
+};
 use crate::config::DecoderConfig;
 use crate::drafter::{Drafter, ModelParts, Taps};
 use crate::loader::WeightLoader;
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
-use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
+use crate::outputs::{OutputOrder, WantedOutputs};
 use crate::scratch::{ModelScratch, ScratchBuffer, ScratchSlot};
 use crate::{Checkpoint, Collective, Result, Shard, Slice};
 
@@ -60,6 +63,7 @@ struct DecoderStack {
     head: Option<LmHead>,
     logit_rows: usize,
     taps: Taps,
+    images: ImageInputs,
     rotary: RotaryTables,
     residual: ScratchBuffer,
     narrowed: ScratchBuffer,
@@ -78,7 +82,9 @@ impl LoadedModel {
         let mut loader = WeightLoader::new(checkpoint, backend, shard, storage)?;
         loader.rows = batch.tokens();
         let taps = checkpoint.drafter().map_or_else(Vec::new, |drafter| drafter.config.taps.clone());
-        let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch, taps)?;
+        let fed_layers = config.vision.as_ref().map_or(0, |vision| vision.taps.len());
+        let images = ImageInputs::new(&mut loader, config.decoder.hidden, fed_layers, slice.layers.start);
+        let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch, taps, images)?;
         let drafter = match (checkpoint.drafter(), stack.final_norm, stack.head) {
             (Some(files), Some(final_norm), Some(head)) => {
                 let model = ModelParts { config: &config.decoder, embedding: stack.embedding, final_norm, head };
@@ -90,7 +96,7 @@ impl LoadedModel {
         let low_rank = loader.buffer(ScratchSlot::LowRank, LARGEST_RANK).bf16();
         let encoder = match &config.vision {
             Some(vision) if shard.is_first_stage() => {
-                Some(VisionEncoder::load(&mut loader, vision, config.decoder.hidden)?)
+                Some(VisionEncoder::load(&mut loader, vision, config.decoder.hidden, batch.prefill_tokens)?)
             }
             _ => None,
         };
@@ -153,7 +159,11 @@ impl LoadedModel {
         self.progress.clone()
     }
 
-    pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<Vec<f32>>> {
+    pub fn check_images(&self, chunk: &Chunk) -> Result<()> {
+        self.stack.images.check(chunk)
+    }
+
+    pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<TileRows>> {
         let Self { encoder: Some(encoder), links, scratch, low_rank, progress, .. } = self else { return Ok(None) };
         encoder.encode(
             &mut ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() },
@@ -206,6 +216,7 @@ impl DecoderStack {
         slice: &Slice,
         batch: BatchLimits,
         taps: Vec<usize>,
+        images: ImageInputs,
     ) -> Result<Self> {
         // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
         let is_gpu = loader.backend.free_memory()?.is_some();
@@ -231,6 +242,7 @@ impl DecoderStack {
             head,
             logit_rows,
             taps: Taps::new(loader, taps, slice.layers.clone(), model.hidden),
+            images,
             rotary: RotaryTables::new(loader, &model.layers[slice.layers.clone()]),
             residual: loader.buffer(ScratchSlot::Residual, model.hidden),
             narrowed: loader.buffer(ScratchSlot::Narrowed, model.hidden),
@@ -253,15 +265,14 @@ impl DecoderStack {
         match &self.embedding {
             Some(embedding) => {
                 embedding.run(pass, tokens, residual)?;
-                write_images(pass, step, residual)?;
+                self.images.replace(pass, step, residual)?;
             }
             None => {
                 pass.links.receive(pass.backend, residual)?;
                 self.taps.receive(pass, residual.rows)?;
             }
         }
-        let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
-        let positions = self.rotary.write(pass, &Vec::from_iter(positions))?;
+        let positions = self.rotary.write(pass, &TokenPosition::of_step(step))?;
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
@@ -282,6 +293,11 @@ impl DecoderStack {
             }
             let mixed = layer.mix(pass, stored, only)?;
             normed = layer.finish(pass, mixed, residual, self.layers.get(index + 1))?;
+            if self.images.add(pass, step, index, residual)?
+                && let Some(next) = self.layers.get(index + 1)
+            {
+                normed = next.normalize(pass, residual)?;
+            }
         }
 
         let Some(final_norm) = &self.final_norm else {
@@ -317,17 +333,6 @@ impl DecoderStack {
         }
         Ok(())
     }
-}
-
-/// Replaces the embeddings of image tokens with the vision encoder's.
-fn write_images(pass: &mut ForwardPass, step: &Step, residual: View) -> Result<()> {
-    for (chunk, first_row) in with_rows(step) {
-        for image in &chunk.images {
-            let first = first_row + image.row;
-            pass.backend.write(&image.values, residual.rows(first..first + image.values.len() / residual.columns))?;
-        }
-    }
-    Ok(())
 }
 
 /// Groups consecutive rows that have the same adapter, and leaves out those that have none.

@@ -27,6 +27,8 @@ pub enum ScratchSlot {
     Mixed,
     /// The vision encoder's residual stream, which must outlast the steps between its slices.
     Tile,
+    /// The vision encoder's queries, keys and values, which must too.
+    TileHeads,
     /// The residual stream at the layers that a drafter reads, or then the drafter's input.
     Tapped,
     /// The drafter's states, some of which are kept from step to step.

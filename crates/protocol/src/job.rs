@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use baton_kv::MediaSpan;
 use bytes::Bytes;
 
 use crate::output::LogprobsWanted;
@@ -64,4 +65,14 @@ pub struct Image {
     /// With `length`, the span of the prompt that holds the image's placeholder tokens.
     pub start: u32,
     pub length: u32,
+    /// The image's columns and rows of tokens. There are none for a model whose tiles are all alike.
+    pub grid: Option<(u32, u32)>,
+}
+
+impl Image {
+    /// Returns what the image adds to the names of pages.
+    pub fn span(&self) -> MediaSpan {
+        let span = MediaSpan::new(self.start as usize, self.length as usize, &self.data);
+        self.grid.map_or(span, |grid| span.with_grid(grid))
+    }
 }

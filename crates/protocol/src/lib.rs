@@ -31,6 +31,8 @@ pub use output::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput};
 pub use pooling::{Pooler, Pooling};
 pub use report::{CacheChanges, Load, Report, Role, StorageTotals, TransferTotals};
 pub use sampling::{Adjustment, Sample, SamplingParams};
-pub use step::{AdapterId, AdapterInfo, Chunk, DraftWanted, ImageRows, StateSave, StateWork, Step, TileSlice};
+pub use step::{
+    AdapterId, AdapterInfo, Chunk, DraftWanted, ImageGrid, ImageRows, StateSave, StateWork, Step, TileRows, TileSlice,
+};
 pub use tenant::{Tenant, TenantId, TenantLoad, TenantWeight};
 pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};

@@ -1,5 +1,7 @@
 //! The work that a worker hands to its engine.
 
+use std::sync::Arc;
+
 use baton_kv::{BlockTable, PageId};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +29,8 @@ pub struct Chunk {
     pub state: StateWork,
     pub adapter: Option<AdapterId>,
     pub images: Vec<ImageRows>,
+    /// The grids of the sequence's images, in order. Under M-RoPE they decide every later token's position.
+    pub grids: Vec<ImageGrid>,
     pub outputs: Vec<OutputSpec>,
     pub draft: DraftWanted,
 }
@@ -75,14 +79,38 @@ pub struct ImageRows {
     /// The first row that they replace, counted from the start of the chunk.
     pub row: usize,
     pub values: Vec<f32>,
+    /// Each of these is shaped like `values`, and is added to the rows after one of the decoder's first layers.
+    pub added: Vec<Vec<f32>>,
 }
 
-/// The vision encoder's work on a tile comes in slices of half a layer, so that steps can run between them.
+/// An image whose tokens lie in reading order from position `start` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageGrid {
+    pub start: u32,
+    pub columns: u32,
+    pub rows: u32,
+}
+
+/// The vision encoder works on a tile in slices, each for some patches and part of a layer, so that steps can run
+/// between them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TileSlice {
-    /// Begins a tile with its patches, and abandons one that is unfinished.
-    First(Vec<f32>),
+    /// Begins a tile with its pixels, and abandons one that is unfinished.
+    First {
+        width: usize,
+        rgb: Arc<[u8]>,
+    },
     Next,
+}
+
+/// What a slice has made of a tile's next tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TileRows {
+    /// These are features for this entry of [`ImageRows::added`], or else the embeddings themselves.
+    pub added: Option<usize>,
+    pub values: Vec<f32>,
+    /// This ends the tile.
+    pub is_last: bool,
 }
 
 /// Counts an engine's loaded adapters, so ranks that load the same adapters in the same order agree.

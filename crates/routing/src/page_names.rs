@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_kv::{MediaSpan, Namespace, PageName};
-use baton_protocol::{Job, WorkerInfo};
+use baton_kv::{Namespace, PageName};
+use baton_protocol::{Image, Job, WorkerInfo};
 
 /// Names pages as each arithmetic among the workers does. Hashing grows with the prompt, so a shell keeps a clone of
 /// this and uses it outside its lock.
@@ -35,9 +35,7 @@ impl PageNamer {
         if job.prompt_logprobs.is_some() {
             reusable = reusable.min(job.prompt_logprobs_from.saturating_sub(1) as usize);
         }
-        let spans =
-            job.images.iter().map(|image| MediaSpan::new(image.start as usize, image.length as usize, &image.data));
-        let media: Vec<_> = spans.collect();
+        let media: Vec<_> = job.images.iter().map(Image::span).collect();
         let names = |worker: &WorkerInfo| {
             let namespace = Namespace {
                 weights: &worker.pairing.weights,

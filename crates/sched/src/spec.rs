@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{MediaSpan, Namespace, PageName};
-use baton_protocol::{Assignment, Image, Job, Pooler, Pooling, Route, TenantWeight};
+use baton_protocol::{Assignment, Image, ImageGrid, Job, Pooler, Pooling, Route, TenantWeight};
 
 use crate::timeouts;
 
@@ -35,6 +35,7 @@ pub struct JobSpec {
     pub root: PageName,
     /// One span for each of the job's images.
     pub media: Vec<MediaSpan>,
+    pub(crate) grids: Vec<ImageGrid>,
     /// Each token of the prompt once, for the repetition penalty. It is empty without that penalty.
     pub(crate) penalized_prompt: Arc<[u32]>,
     pub(crate) pooling: Pooling,
@@ -70,11 +71,12 @@ impl JobSpec {
             adapter: job.adapter.as_ref().map_or(&[], |adapter| &adapter.digest),
             salt: &job.cache_salt,
         };
-        let span = |image: &Image| MediaSpan::new(image.start as usize, image.length as usize, &image.data);
+        let grid = |image: &Image| image.grid.map(|(columns, rows)| ImageGrid { start: image.start, columns, rows });
         Ok(Self {
             tenant: assignment.tenant.weighted(),
             root: namespace.root(),
-            media: job.images.iter().map(span).collect(),
+            media: job.images.iter().map(Image::span).collect(),
+            grids: job.images.iter().filter_map(grid).collect(),
             penalized_prompt: penalized_prompt.into(),
             pooling: model.pooling,
             assignment,
@@ -147,6 +149,12 @@ fn check_against_model(job: &Job, model: &WorkerModel) -> Result<(), String> {
     require(model.takes_images || job.images.is_empty(), "this model takes no images")?;
     let is_inside = |image: &Image| image.start as usize + image.length as usize <= job.prompt.len();
     require(job.images.iter().all(is_inside), "an image lies past the prompt")?;
+    let holds_grid = |image: &Image| {
+        image.grid.is_none_or(|(columns, rows)| (1..=image.length).contains(&columns.saturating_mul(rows)))
+    };
+    require(job.images.iter().all(holds_grid), "an image's grid does not fit its tokens")?;
+    let follows = |pair: &[Image]| pair[0].start + pair[0].length <= pair[1].start;
+    require(job.images.windows(2).all(follows), "the images overlap, or are out of order")?;
     require(job.sampling.is_in_range(), "a sampling value is out of range")
 }
 

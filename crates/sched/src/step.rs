@@ -104,6 +104,7 @@ impl InflightStep {
             adapter: job.adapter.as_ref().map(|adapter| adapter.id),
             // The shell adds them, since it runs the vision encoder.
             images: Vec::new(),
+            grids: job.spec.grids.clone(),
             outputs,
             draft: DraftWanted { tokens: chain, top_logprobs: 0 },
         });

@@ -91,7 +91,7 @@ impl EngineLoop {
             self.report();
         }
         if let Some(images) = &self.images {
-            images.add_rows(&mut step, self.engine.info().hidden_size);
+            images.add_rows(&mut step);
         }
         let tokens = || step.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
         tracing::debug!(sequences = step.chunks.len(), tokens = tokens(), "step");

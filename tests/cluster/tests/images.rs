@@ -2,11 +2,13 @@
 
 use std::io::Cursor;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use baton_fixtures::Fixture;
-use baton_tests::{Answer, Ask, Cluster, Model, prompt, single_worker_answers};
+use baton_tests::{Answer, Ask, Cluster, Model, Router, prompt, single_worker_answers};
 use baton_wire::internal::{self, Job, Outcome, event};
 use baton_wire::v1::Image;
 use image::{GrayImage, ImageFormat};
+use serde_json::json;
 
 use crate::prompt_outputs::run_on;
 
@@ -91,6 +93,91 @@ async fn small_chunks_and_preemption_change_no_bit() {
     cluster.finish().await;
 }
 
+/// Each prompt has two images of different shapes, and so its own shift of all later positions.
+fn with_shifted_positions() -> (Model, Vec<Ask>) {
+    let fixture = Fixture::named("qwen3_vl_moe");
+    let [wide, tall] = ["wide.png", "tall.png"].map(|name| std::fs::read(fixture.folder.join(name)).unwrap());
+    let pairs = [[wide.clone(), tall.clone()], [tall, png(44, 1)], [png(70, 2), wide]];
+    let asks = (1..).zip(pairs).map(|(seed, files)| {
+        let mut ask = about(seed, &files).tokens(120);
+        ask.0.token_ids.extend(prompt(seed, 5).repeat(2));
+        ask
+    });
+    (Model::at(fixture.folder), asks.collect())
+}
+
+#[tokio::test]
+async fn positions_after_images_hold_when_split_cached_speculated_and_preempted() {
+    let (model, asks) = with_shifted_positions();
+    let expected = single_worker_answers(&model, &asks).await;
+    let cluster = Cluster::split(&model).await;
+    let (prefill, decode) = tokio::join!(
+        cluster.worker("prefill", &["--pp=2", "--max-prefill-tokens=20"]),
+        cluster.worker("decode", &["--speculate=ngram", "--speculate-tokens=4"])
+    );
+    let answers = cluster.router.generate_all(&asks).await;
+    Answer::assert_all_same(&answers, &expected);
+    assert!(answers.iter().any(|answer| answer.usage.verify_steps > 0), "it never speculated");
+    let cached = cluster.router.generate_all(&asks).await;
+    Answer::assert_all_same(&cached, &expected);
+    assert!(cached.iter().all(|answer| answer.usage.cached_tokens >= 64));
+    assert_eq!((prefill.prepared("tile").await, decode.prepared("image").await), (4, 0));
+    cluster.finish().await;
+
+    let cluster = Cluster::start(&model, &[]).await;
+    let worker = cluster.worker("both", &["--max-prefill-tokens=7", "--kv-tokens=400"]).await;
+    Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
+    assert!(worker.probes.metric("baton_worker_preemptions_total").await > 0.0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn positions_after_images_hold_across_a_failover() {
+    let (model, asks) = with_shifted_positions();
+    let expected = single_worker_answers(&model, &asks[..1]).await;
+    let cluster = Cluster::split(&model).await;
+    let (_heir, doomed) = cluster.pair(&[]).await;
+    let begun = doomed.crawl(async {
+        let mut stream = cluster.router.open(&asks[0]).await;
+        stream.read(3).await;
+        stream
+    });
+    let stream = begun.await;
+    doomed.kill();
+    stream.finish().await.assert_same(&expected[0]);
+    assert!(cluster.router.failovers().await > 0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_chat_takes_an_image_and_refuses_a_video() {
+    let router = Router::serve(&Model::at(Fixture::named("qwen2_5_vl").folder), &[]).await;
+    let chat = async |kind: &str| {
+        let url = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(png(48, 1)));
+        let content = json!([{"type": kind, kind: {"url": url}}, {"type": "text", "text": "<image>?"}]);
+        let body = json!({"messages": [{"role": "user", "content": content}], "max_tokens": 1});
+        router.post("/v1/chat/completions", &body).await
+    };
+    assert_eq!(chat("image_url").await.ok()["usage"]["prompt_tokens"], 6 * 6 + "<image>?".len());
+    let refusal = chat("video_url").await;
+    assert!(refusal.status == 400 && refusal.text.contains("`text` or `image_url`"), "{refusal:?}");
+}
+
+#[tokio::test]
+async fn an_image_whose_grid_is_wrong_fails_only_its_own_job() {
+    let cluster = Cluster::start(&Model::at(Fixture::named("qwen2_5_vl").folder), &[]).await;
+    let worker = cluster.worker("both", &[]).await;
+    // This leaves the image in the worker's caches, where another grid must not find it.
+    cluster.router.generate(&about(1, &[png(48, 1)])).await;
+    for (columns, rows, cause) in [(4, 9, "shape"), (0, 0, "shape"), (7, 7, "does not fit"), (6, 0, "does not fit")] {
+        let images = vec![internal::Image { data: png(48, 1).into(), start: 0, length: 36, columns, rows }];
+        let job = Job { prompt: vec![PLACEHOLDER; 36], images, embedding: true, ..Job::default() };
+        let Some(event::Kind::Ended(ended)) = run_on(&worker, job, true).await.pop() else { panic!("no end") };
+        assert!(ended.outcome() == Outcome::Invalid && ended.message.contains(cause), "{ended:?}");
+    }
+    cluster.finish().await;
+}
+
 /// A router refuses these first, so they go to the worker itself.
 #[tokio::test]
 async fn a_bad_image_fails_only_its_own_job() {
@@ -102,7 +189,7 @@ async fn a_bad_image_fails_only_its_own_job() {
         (png(60, 1), 4 * TILES as u32 + 1, "too many placeholders"),
     ];
     for (file, length, cause) in bad {
-        let images = vec![internal::Image { data: file.into(), start: 0, length }];
+        let images = vec![internal::Image { data: file.into(), length, ..internal::Image::default() }];
         let job = Job { prompt: vec![PLACEHOLDER; length as usize], images, embedding: true, ..Job::default() };
         let Some(event::Kind::Ended(ended)) = run_on(&worker, job, true).await.pop() else { panic!("no end") };
         assert!(ended.outcome() == Outcome::Invalid && ended.message.contains(cause), "{ended:?}");

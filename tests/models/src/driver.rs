@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::path::Path;
 use std::thread;
 
-use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result};
+use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result, TileEmbeddings};
 use baton_kv::{BlockTable, PageId};
 use baton_media::{Processor, TileRun};
 use baton_protocol::{
-    AdapterId, AdapterInfo, Chunk, LogprobsWanted, OutputSpec, Pick, RowOutput, StateSave, StateWork, Step, TileSlice,
+    AdapterId, AdapterInfo, Chunk, ImageGrid, LogprobsWanted, OutputSpec, Pick, RowOutput, StateSave, StateWork, Step,
+    TileSlice,
 };
 
 /// Tokens that are all known beforehand.
@@ -21,7 +22,8 @@ pub struct Sequence {
     pub first_output: usize,
     pub adapter: Option<AdapterId>,
     /// Each run comes with the embeddings of its tile.
-    pub images: Vec<(TileRun, Vec<f32>)>,
+    pub images: Vec<(TileRun, TileEmbeddings)>,
+    pub grids: Vec<ImageGrid>,
 }
 
 pub struct Driver {
@@ -64,25 +66,28 @@ impl Driver {
         self.engines.iter_mut().for_each(|engine| engine.unload_adapter(id));
     }
 
-    /// Returns the embeddings of the image that stands at `span` of a prompt. A step runs after each slice of the
-    /// encoder, as on a busy worker, and overwrites the first page.
-    pub fn encode(&mut self, file: &[u8], prompt: &[u32], span: Range<usize>) -> Result<Vec<(TileRun, Vec<f32>)>> {
+    /// Gives a sequence the image that stands at `span`. A step runs after each slice of the encoder, as on a busy
+    /// worker, and overwrites the first page.
+    pub fn add_image(&mut self, sequence: &mut Sequence, file: &[u8], span: Range<usize>) -> Result<()> {
         let processor = self.processor.clone().expect("the model takes no images");
-        let tiles = processor.tiles(file, || true).unwrap();
+        let grid = processor.grid(baton_media::measure(file).unwrap());
+        sequence.grids.extend(grid.map(|(columns, rows)| ImageGrid { start: span.start as u32, columns, rows }));
+        let tiles = processor.tiles(file, grid, || true).unwrap();
         let tables = (0..self.info().groups.attention() as u32).map(|page| [PageId(page)][..].into()).collect();
         let other = Chunk { tokens: vec![1, 2], tables, ..Chunk::default() };
         let between = Step { chunks: vec![other], ..Step::default() };
-        let encode = |run: TileRun| {
-            let mut slice = TileSlice::First(processor.patches(&tiles[run.tile]));
-            loop {
-                match on_threads(&mut self.engines, |engine| engine.encode(slice.clone()))?.swap_remove(0) {
-                    Some(embeddings) => return Ok((run, embeddings)),
-                    None => slice = TileSlice::Next,
-                }
+        for run in processor.runs(&sequence.tokens, span, grid) {
+            let mut embeddings = TileEmbeddings::new(processor.tile_tokens(grid), self.info().hidden_size);
+            let mut slice = TileSlice::First { width: tiles[run.tile].width, rgb: tiles[run.tile].rgb.clone() };
+            while !embeddings
+                .extend(on_threads(&mut self.engines, |engine| engine.encode(slice.clone()))?.swap_remove(0))
+            {
+                slice = TileSlice::Next;
                 self.step(&between)?;
             }
-        };
-        processor.runs(prompt, span).into_iter().map(encode).collect()
+            sequence.images.push((run, embeddings));
+        }
+        Ok(())
     }
 
     pub fn step(&mut self, step: &Step) -> Result<Vec<Vec<RowOutput>>> {
@@ -159,9 +164,7 @@ impl Driver {
                 hidden: true,
             }
         };
-        let rows = |(run, tile): &(TileRun, Vec<f32>)| {
-            baton_engine::image_rows(run, tile, self.info().hidden_size, &(start..start + count))
-        };
+        let rows = |(run, tile): &(TileRun, TileEmbeddings)| tile.rows(run, &(start..start + count));
         // Pages that have left a window are taken away, as the scheduler does.
         let trim = |(group, table): (usize, &BlockTable)| {
             let first = self.info().groups.first_needed(group, start / self.info().layout.page_tokens);
@@ -173,6 +176,7 @@ impl Driver {
             tables: tables.iter().enumerate().map(trim).collect(),
             adapter: sequence.adapter,
             images: sequence.images.iter().filter_map(rows).collect(),
+            grids: sequence.grids.clone(),
             outputs: (start.max(sequence.first_output)..start + count).map(read).collect(),
             ..Chunk::default()
         }

@@ -103,16 +103,17 @@ impl Fixture {
         let sequence = |case: &Case| {
             let adapter =
                 case.adapter.as_ref().map(|name| driver.load_adapter(&self.folder.join("adapters").join(name)));
-            let image = case.image.as_ref().map(|CaseImage { file, start, end, .. }| {
-                driver.encode(&fs::read(self.folder.join(file)).unwrap(), &case.tokens, *start..*end)
-            });
-            Ok(Sequence {
+            let mut sequence = Sequence {
                 tokens: case.tokens.clone(),
                 prompt_length: case.prompt_length,
                 first_output: case.first_output(),
                 adapter: adapter.transpose()?.map(|adapter| adapter.id),
-                images: image.transpose()?.unwrap_or_default(),
-            })
+                ..Sequence::default()
+            };
+            if let Some(CaseImage { file, start, end, .. }) = &case.image {
+                driver.add_image(&mut sequence, &fs::read(self.folder.join(file)).unwrap(), *start..*end)?;
+            }
+            Ok(sequence)
         };
         self.cases.iter().map(sequence).collect()
     }

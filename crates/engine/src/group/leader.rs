@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use baton_kv::{KvMemory, KvType, PageSlice, WholePages};
 use baton_model::{Checkpoint, Error, Result, Shard, ensure};
-use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 use super::delta::Packer;
@@ -253,7 +253,7 @@ impl Engine for Group {
         Ok(outputs.map_err(Error::BadStep)?.concat())
     }
 
-    fn encode(&mut self, slice: TileSlice) -> Result<Option<Vec<f32>>> {
+    fn encode(&mut self, slice: TileSlice) -> Result<Option<TileRows>> {
         let first_stage = 0..self.members.len() / self.info.stages;
         self.shared.send(first_stage.clone(), &LeaderCommand::Encode(slice))?;
         let mut embeddings = None;

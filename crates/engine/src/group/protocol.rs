@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use baton_protocol::{AdapterId, RowOutput, TileSlice};
+use baton_protocol::{AdapterId, RowOutput, TileRows, TileSlice};
 use baton_transport::{TransferCommand, TransferReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,7 @@ pub enum RankReply {
     Adapter(Result<[u8; 32], String>),
     Failed(String),
     /// Only the first rank gives embeddings.
-    Encoded(Option<Vec<f32>>),
+    Encoded(Option<TileRows>),
 }
 
 pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {

@@ -8,6 +8,7 @@ mod convolution;
 mod encoder;
 mod experts;
 mod gqa;
+mod image_inputs;
 mod layer;
 mod linear_attention;
 mod links;
@@ -20,8 +21,9 @@ mod rotary;
 mod vocabulary;
 
 pub use encoder::VisionEncoder;
+pub use image_inputs::ImageInputs;
 pub use layer::DecoderLayer;
 pub use links::ShardLinks;
 pub use pass::{ForwardPass, WriteMode};
-pub use rotary::RotaryTables;
+pub use rotary::{RotaryTables, TokenPosition};
 pub use vocabulary::{LmHead, TokenEmbedding};

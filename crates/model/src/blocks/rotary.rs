@@ -1,8 +1,10 @@
 //! Gives each layer the rotary encoding of a step's positions.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use baton_kernels::{Rotary, View};
+use baton_protocol::{ImageGrid, Step};
 
 use super::ForwardPass;
 use crate::Result;
@@ -14,6 +16,39 @@ use crate::scratch::{ScratchBuffer, ScratchSlot};
 const BLOCK_POSITIONS: usize = 64;
 /// The rows of this many positions are kept, in at most 64 MiB for heads of 128. Later ones are computed at each use.
 const KEPT_POSITIONS: usize = 1 << 17;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TokenPosition {
+    /// This counts the tokens before it.
+    pub index: usize,
+    /// These are its time, row and column under M-RoPE.
+    pub axes: [usize; 3],
+}
+
+impl TokenPosition {
+    /// An image's tokens share one time, and count rows and columns from there. The text after it goes on from the
+    /// largest of those, so that an image takes only as many positions as its longer side has tokens.
+    pub fn new(index: usize, grids: &[ImageGrid]) -> Self {
+        let mut skipped = 0;
+        for grid in grids {
+            let [start, columns, rows] = [grid.start, grid.columns, grid.rows].map(|number| number as usize);
+            let Some(token) = index.checked_sub(start) else { break };
+            if token < columns * rows {
+                let time = start.saturating_sub(skipped);
+                return Self { index, axes: [time, time + token / columns, time + token % columns] };
+            }
+            skipped += (columns * rows).saturating_sub(columns.max(rows));
+        }
+        Self { index, axes: [index.saturating_sub(skipped); 3] }
+    }
+
+    pub fn of_step(step: &Step) -> Vec<Self> {
+        let of_chunks = step.chunks.iter().flat_map(|chunk| {
+            (chunk.start..chunk.start + chunk.tokens.len()).map(move |index| Self::new(index, &chunk.grids))
+        });
+        of_chunks.collect()
+    }
+}
 
 /// What a layer's attention needs to know of its rows' positions.
 #[derive(Clone, Copy)]
@@ -46,7 +81,7 @@ impl RotaryTables {
     }
 
     /// Puts the rows for these positions on the device, and returns each layer's.
-    pub fn write(&self, pass: &mut ForwardPass, positions: &[usize]) -> Result<Vec<Option<RowPositions>>> {
+    pub fn write(&self, pass: &mut ForwardPass, positions: &[TokenPosition]) -> Result<Vec<Option<RowPositions>>> {
         let rows = positions.len();
         let mut free = pass.view(self.buffer, rows).reshape(1, rows * self.buffer.columns);
         let mut write = |values: Vec<f32>| {
@@ -57,7 +92,8 @@ impl RotaryTables {
         let mut written = Vec::new();
         for table in &self.tables {
             let rotary = Rotary { table: write(table.rows(positions))?, start: 0, interleaved: table.rope.interleaved };
-            let scales = table.rope.query_growth.map(|growth| positions.iter().map(|&at| growth.scale(at)).collect());
+            let scales =
+                table.rope.query_growth.map(|growth| positions.iter().map(|at| growth.scale(at.index)).collect());
             written.push(RowPositions { rotary, query_scales: scales.map(&mut write).transpose()? });
         }
         Ok(self.of_layers.iter().map(|table| table.map(|table| written[table])).collect())
@@ -65,27 +101,50 @@ impl RotaryTables {
 }
 
 /// Caches an encoding's rows. Computing them for each step would hold up a GPU for milliseconds on a long prompt.
-struct RotaryTable {
+pub struct RotaryTable {
     rope: Rope,
     blocks: Vec<OnceLock<Vec<f32>>>,
 }
 
 impl RotaryTable {
-    fn new(rope: Rope) -> Self {
+    pub fn new(rope: Rope) -> Self {
         Self { rope, blocks: vec![OnceLock::new(); KEPT_POSITIONS / BLOCK_POSITIONS] }
     }
 
     /// Returns a row for each position, with the same bits as [`Rope::table`] gives.
-    fn rows(&self, positions: &[usize]) -> Vec<f32> {
-        let (dims, mut rows) = (self.rope.dims(), Vec::new());
-        for &position in positions {
-            let place = position % BLOCK_POSITIONS;
-            let compute = || self.rope.table(position - place..position - place + BLOCK_POSITIONS);
-            match self.blocks.get(position / BLOCK_POSITIONS) {
-                Some(block) => rows.extend_from_slice(&block.get_or_init(compute)[place * dims..][..dims]),
-                None => rows.extend(self.rope.table(position..position + 1)),
+    pub fn rows(&self, positions: &[TokenPosition]) -> Vec<f32> {
+        let (axes, mut rows) = (&self.rope.axes, Vec::new());
+        for position in positions {
+            let [time, row, column] = if axes.is_empty() { [position.index; 3] } else { position.axes };
+            if time == row && time == column {
+                rows.extend_from_slice(&self.row(time));
+            } else {
+                let of_axes = [time, row, column].map(|position| self.row(position));
+                rows.extend(axes.iter().chain(axes).enumerate().map(|(entry, &axis)| of_axes[axis][entry]));
             }
         }
         rows
+    }
+
+    fn row(&self, position: usize) -> Cow<'_, [f32]> {
+        let (dims, place) = (self.rope.dims(), position % BLOCK_POSITIONS);
+        let compute = || self.rope.table(position - place..position - place + BLOCK_POSITIONS);
+        match self.blocks.get(position / BLOCK_POSITIONS) {
+            Some(block) => Cow::Borrowed(&block.get_or_init(compute)[place * dims..][..dims]),
+            None => Cow::Owned(self.rope.table(position..position + 1)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_image_takes_as_many_positions_as_its_longer_side() {
+        let grids = [ImageGrid { start: 1, columns: 3, rows: 2 }, ImageGrid { start: 8, columns: 2, rows: 2 }];
+        let axes: Vec<_> = (0..13).map(|index| TokenPosition::new(index, &grids).axes).collect();
+        assert_eq!(axes[..7], [[0; 3], [1, 1, 1], [1, 1, 2], [1, 1, 3], [1, 2, 1], [1, 2, 2], [1, 2, 3]]);
+        assert_eq!(axes[7..], [[4; 3], [5, 5, 5], [5, 5, 6], [5, 6, 5], [5, 6, 6], [7; 3]]);
     }
 }

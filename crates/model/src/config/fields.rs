@@ -52,6 +52,11 @@ impl ConfigFields {
         self
     }
 
+    pub fn without(mut self, key: &str) -> Self {
+        self.values.remove(key);
+        self
+    }
+
     /// Tells whether the key is present, even if its value is null.
     pub fn has(&self, key: &str) -> bool {
         self.values.contains_key(key)

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::vision::read_vision;
 use super::wrapper::read_decoder;
 use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, Rope, VisionConfig};
 use crate::{Result, ensure};
@@ -27,8 +28,8 @@ impl ModelConfig {
         ensure!(!DrafterConfig::is_head(&top), Unsupported, "config.json describes a drafter and no model: {advice}");
         let architectures: Vec<String> = top.optional("architectures")?.unwrap_or_default();
         let mut canonical = top.canonical();
-        let (text, decoder) = read_decoder(&top, &architectures)?;
-        let vision = VisionConfig::read(&top, folder, &mut canonical)?;
+        let (text, mut decoder) = read_decoder(&top, &architectures)?;
+        let vision = read_vision(&top, &text, &mut decoder, folder, &mut canonical)?;
         // A wrapper may keep this with the decoder's settings.
         let quantization = top.section("quantization_config")?.or(text.section("quantization_config")?);
 

@@ -18,6 +18,8 @@ pub struct Rope {
     /// Under YaRN, DeepSeek multiplies attention scores by this.
     pub score_correction: f32,
     pub query_growth: Option<QueryGrowth>,
+    /// Under M-RoPE each pair turns with a token's time (0), row (1) or column (2). Otherwise this is empty.
+    pub axes: Vec<usize>,
     pub long: Option<LongRope>,
 }
 
@@ -43,6 +45,26 @@ impl QueryGrowth {
 }
 
 impl Rope {
+    fn plain(theta: f32, dims: usize) -> Self {
+        Self {
+            frequencies: (0..dims / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / dims as f32)).collect(),
+            amplitude: 1.0,
+            interleaved: false,
+            stretched_length: 0,
+            score_correction: 1.0,
+            query_growth: None,
+            axes: Vec::new(),
+            long: None,
+        }
+    }
+
+    /// Turns the first half of a head's pairs with a patch's row, and the second with its column.
+    pub(super) fn axial(theta: f32, head_dim: usize) -> Self {
+        let half = Self::plain(theta, head_dim / 2);
+        let axes = [1, 2].iter().flat_map(|&axis| half.frequencies.iter().map(move |_| axis)).collect();
+        Self { frequencies: half.frequencies.repeat(2), axes, ..half }
+    }
+
     /// Reads `rope_scaling` beside `rope_theta`, or the `rope_parameters` that replaced them.
     pub(super) fn read(fields: &ConfigFields, head_dim: usize) -> Result<Self> {
         let section = fields.section(fields.spelling(["rope_scaling", "rope_parameters"]))?;
@@ -62,15 +84,7 @@ impl Rope {
         if dims == 0 || dims > head_dim || !dims.is_multiple_of(2) || !head_dim.is_multiple_of(2) {
             return Err(fields.invalid("head_dim", &format!("is {head_dim}, and {dims} of it cannot rotate in pairs")));
         }
-        let mut rope = Self {
-            frequencies: (0..dims / 2).map(|pair| 1.0 / theta.powf(2.0 * pair as f32 / dims as f32)).collect(),
-            amplitude: 1.0,
-            interleaved: false,
-            stretched_length: 0,
-            score_correction: 1.0,
-            query_growth: None,
-            long: None,
-        };
+        let mut rope = Self::plain(theta, dims);
         let Some(scaling) = section else { return Ok(rope) };
         scaling.unset(&["full_attention", "sliding_attention"])?;
         if let Some(strength) = scaling.optional::<f32>("llama_4_scaling_beta")?.filter(|strength| *strength != 0.0) {

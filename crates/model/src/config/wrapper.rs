@@ -20,6 +20,30 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "mistral3", class: "Mistral3", text_defaults: r#"{"model_type": "mistral"}"#, tied: true },
     Wrapper { model_type: "kimi_k25", class: "KimiK25", text_defaults: r#"{"model_type": "deepseek_v3"}"#, tied: true },
     Wrapper {
+        model_type: "qwen2_vl",
+        class: "Qwen2VL",
+        text_defaults: r#"{"model_type": "qwen2_vl_text"}"#,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "qwen2_5_vl",
+        class: "Qwen2_5_VL",
+        text_defaults: r#"{"model_type": "qwen2_5_vl_text"}"#,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "qwen3_vl",
+        class: "Qwen3VL",
+        text_defaults: r#"{"model_type": "qwen3_vl_text"}"#,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "qwen3_vl_moe",
+        class: "Qwen3VLMoe",
+        text_defaults: r#"{"model_type": "qwen3_vl_moe_text"}"#,
+        tied: false,
+    },
+    Wrapper {
         model_type: "qwen3_5",
         class: "Qwen3_5",
         text_defaults: r#"{"model_type": "qwen3_5_text"}"#,
@@ -44,7 +68,13 @@ pub fn read_decoder(top: &ConfigFields, architectures: &[String]) -> Result<(Con
         let generates = name.replace('_', "") == format!("{}ForConditionalGeneration", wrapper.class.replace('_', ""));
         ensure!(generates, Unsupported, "architecture {name:?} is not supported");
     }
-    let text = top.required_section("text_config")?.with_defaults(wrapper.text_defaults);
+    // Older Qwens keep the decoder's settings at the top, and some repeat the wrapper's type beside them.
+    let is_flat = top.section("text_config")?.is_none() && top.has("num_hidden_layers");
+    let mut text = if is_flat { top.clone() } else { top.required_section("text_config")? };
+    if text.optional::<String>("model_type")?.as_ref() == Some(&model_type) {
+        text = text.without("model_type");
+    }
+    let text = text.with_defaults(wrapper.text_defaults);
     let mut decoder = describe(&text, &[])?;
     decoder.tied |= top.optional("tie_word_embeddings")?.unwrap_or(wrapper.tied);
     Ok((text, decoder))

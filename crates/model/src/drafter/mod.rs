@@ -20,7 +20,7 @@ pub use taps::Taps;
 use self::chain::Chain;
 use self::network::DrafterNetwork;
 use self::states::DrafterStates;
-use crate::blocks::ForwardPass;
+use crate::blocks::{ForwardPass, TokenPosition};
 use crate::drafter_files::DrafterFiles;
 use crate::loader::WeightLoader;
 use crate::outputs::with_rows;
@@ -61,8 +61,8 @@ impl Drafter {
         let (states, residual) = (self.states.of_step(pass, taps.rows), pass.view(self.residual, taps.rows));
         self.network.read_taps(pass, taps, states)?;
         self.states.previous(pass, step, residual)?;
-        let positions = step.chunks.iter().flat_map(|chunk| chunk.start..chunk.start + chunk.tokens.len());
-        self.network.store(pass, &self.network.embeddings.of_model_ids, tokens, positions, residual).map(drop)
+        let positions = TokenPosition::of_step(step);
+        self.network.store(pass, &self.network.embeddings.of_model_ids, tokens, &positions, residual).map(drop)
     }
 
     /// Takes the outputs of the step that was stored last, and adds the drafts that its chunks ask for.
@@ -112,7 +112,9 @@ impl Drafter {
         pass.backend.expect_repeats(sequences.len() <= MOST_REPLAYED_ROWS);
         pass.backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
 
-        let (residual, positions) = (pass.view(self.residual, specs.len()), sequences.iter().map(|rows| rows.start));
+        let residual = pass.view(self.residual, specs.len());
+        let position = |chain: &Chain| TokenPosition::new(chain.position() + link, &chain.chunk.grids);
+        let positions: Vec<_> = chains[..specs.len()].iter().map(position).collect();
         let embeddings = &self.network.embeddings;
         let (embedding, tokens): (_, Vec<_>) = if link == 0 {
             let starts = chains.iter().flat_map(|chain| &chain.start);
@@ -120,7 +122,7 @@ impl Drafter {
         } else {
             (&embeddings.of_own_ids, (0..specs.len() as u32).map(RowToken::Sampled).collect())
         };
-        let queries = self.network.store(pass, embedding, &tokens, positions, residual)?;
+        let queries = self.network.store(pass, embedding, &tokens, &positions, residual)?;
         let normed = self.network.finish(pass, queries, residual)?;
         let head = &self.network.head;
         for (first, specs) in (0..).step_by(head.rows).zip(specs.chunks(head.rows)) {

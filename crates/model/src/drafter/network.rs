@@ -2,7 +2,7 @@
 
 use baton_kernels::{Norm, RowToken, View};
 
-use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTables, TokenEmbedding, WriteMode};
+use crate::blocks::{DecoderLayer, ForwardPass, LmHead, RotaryTables, TokenEmbedding, TokenPosition, WriteMode};
 use crate::config::{DecoderConfig, DraftMethod, MtpNames};
 use crate::drafter_files::DrafterFiles;
 use crate::loader::{Linear, WeightLoader};
@@ -177,7 +177,7 @@ impl DrafterNetwork {
         pass: &mut ForwardPass,
         embedding: &TokenEmbedding,
         tokens: &[RowToken],
-        positions: impl Iterator<Item = usize>,
+        positions: &[TokenPosition],
         residual: View,
     ) -> Result<View> {
         let (embedded, pair) = (pass.view(self.embedded, residual.rows), pass.view(self.pair, residual.rows));
@@ -196,7 +196,7 @@ impl DrafterNetwork {
                 pair
             }
         };
-        let positions = self.rotary.write(pass, &Vec::from_iter(positions))?;
+        let positions = self.rotary.write(pass, positions)?;
         self.layer.store(pass, input, positions[0])
     }
 

@@ -74,8 +74,10 @@ pub fn expand_images(prompt: &mut TokenizedPrompt, model: &ResolvedModel) -> Res
         return Err(too_long("prompt", context, "the prompt with its images is longer"));
     }
     prompt.ids = expanded.tokens;
-    let placed = files.into_iter().zip(expanded.spans);
-    Ok(placed.map(|(data, span)| Image { data, start: span.start as u32, length: span.len() as u32 }).collect())
+    let placed = files.into_iter().zip(expanded.spans).zip(expanded.grids);
+    Ok(placed
+        .map(|((data, span), grid)| Image { data, start: span.start as u32, length: span.len() as u32, grid })
+        .collect())
 }
 
 fn media_error(error: baton_media::Error) -> ApiError {

@@ -82,7 +82,10 @@ impl From<Job> for proto::Job {
     fn from(job: Job) -> Self {
         let choice = |JobChoice { index, generated }| proto::Choice { index, generated };
         let wanted = |LogprobsWanted { top, ids }| proto::LogprobsWanted { top, ids };
-        let image = |Image { data, start, length }| proto::Image { data, start, length };
+        let image = |Image { data, start, length, grid }| {
+            let (columns, rows) = grid.unwrap_or_default();
+            proto::Image { data, start, length, columns, rows }
+        };
         Self {
             request_id: job.request_id,
             prompt: job.prompt.to_vec(),
@@ -112,7 +115,12 @@ impl From<proto::Job> for Job {
     fn from(job: proto::Job) -> Self {
         let choice = |proto::Choice { index, generated }| JobChoice { index, generated };
         let wanted = |proto::LogprobsWanted { top, ids }| LogprobsWanted { top, ids };
-        let image = |proto::Image { data, start, length }| Image { data, start, length };
+        let image = |proto::Image { data, start, length, columns, rows }| Image {
+            data,
+            start,
+            length,
+            grid: (columns > 0 || rows > 0).then_some((columns, rows)),
+        };
         Self {
             request_id: job.request_id,
             prompt: job.prompt.into(),

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use baton_engine::TileEmbeddings;
 use baton_kv::PageName;
 use baton_media::{Processor, Tile, TileRun};
-use baton_protocol::ImageRows;
+use baton_protocol::{Image, ImageRows};
 use baton_sched::{JobSpec, WorkerJobId};
-use bytes::Bytes;
 
 use crate::background::RequestKey;
 
@@ -24,7 +24,7 @@ pub type TileKey = (ImageKey, usize);
 
 pub struct JobImages {
     pub request: RequestKey,
-    pub files: Vec<(ImageKey, Bytes)>,
+    pub files: Vec<(ImageKey, Image)>,
     /// Where each tile's tokens lie in the prompt, in order.
     runs: Vec<(ImageKey, TileRun)>,
     /// Which of those runs the coming chunk may reach.
@@ -33,7 +33,7 @@ pub struct JobImages {
     pub has_permit: bool,
     /// When the encoder last began a tile for it, counted in tiles.
     pub last_turn: u64,
-    embeddings: BTreeMap<TileKey, Arc<[f32]>>,
+    embeddings: BTreeMap<TileKey, Arc<TileEmbeddings>>,
     /// The decoded tiles of the image that it wants a tile of.
     pub pixels: Option<(ImageKey, Arc<[Tile]>)>,
     /// The core has yet to hear of a change in `embeddings`.
@@ -45,11 +45,10 @@ impl JobImages {
         let (mut files, mut runs) = (Vec::new(), Vec::new());
         for (span, image) in spec.media.iter().zip(&spec.job().images) {
             let key = ImageKey { root: spec.root, digest: span.digest };
-            files.push((key, image.data.clone()));
-            let own = processor.runs(&spec.job().prompt, span.start..span.start + span.length);
+            files.push((key, image.clone()));
+            let own = processor.runs(&spec.job().prompt, span.start..span.start + span.length, image.grid);
             runs.extend(own.into_iter().map(|run| (key, run)));
         }
-        runs.sort_by_key(|(_, run)| run.positions.start);
         let embeddings = BTreeMap::new();
         Self {
             request: RequestKey::of(id, spec),
@@ -93,7 +92,7 @@ impl JobImages {
         self.wanted().is_some_and(|tile| tile.0 == image)
     }
 
-    pub fn keep(&mut self, tile: TileKey, embeddings: Arc<[f32]>) {
+    pub fn keep(&mut self, tile: TileKey, embeddings: Arc<TileEmbeddings>) {
         self.embeddings.insert(tile, embeddings);
         self.has_changed = true;
     }
@@ -104,10 +103,10 @@ impl JobImages {
         lacking.map(|(_, run)| run.positions.clone()).collect()
     }
 
-    pub fn rows(&self, positions: &Range<usize>, hidden: usize) -> Vec<ImageRows> {
-        let rows = self.runs[self.runs_at(positions)].iter().filter_map(|(image, run)| {
-            baton_engine::image_rows(run, self.embeddings.get(&(*image, run.tile))?, hidden, positions)
-        });
+    pub fn rows(&self, positions: &Range<usize>) -> Vec<ImageRows> {
+        let rows = self.runs[self.runs_at(positions)]
+            .iter()
+            .filter_map(|(image, run)| self.embeddings.get(&(*image, run.tile))?.rows(run, positions));
         rows.collect()
     }
 }

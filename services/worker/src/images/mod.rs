@@ -11,9 +11,9 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_engine::Engine;
+use baton_engine::{Engine, TileEmbeddings};
 use baton_media::{Processor, Tile};
-use baton_protocol::{Outcome, Step, TenantId, TileSlice};
+use baton_protocol::{Image, Outcome, Step, TenantId, TileSlice};
 use baton_sched::{JobSpec, WorkerCore, WorkerJobId};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -40,11 +40,11 @@ pub struct ImageEncoder {
     processor: Processor,
     jobs: BTreeMap<WorkerJobId, JobImages>,
     pixels: LruCache<ImageKey, Arc<[Tile]>>,
-    embeddings: LruCache<TileKey, Arc<[f32]>>,
+    embeddings: LruCache<TileKey, Arc<TileEmbeddings>>,
     /// Dropping an entry stops its work.
     decoding: BTreeMap<ImageKey, DropGuard>,
-    /// The tile that the encoder is in the middle of.
-    encoding: Option<TileKey>,
+    /// The tile that the encoder is in the middle of, and what has come of it so far.
+    encoding: Option<(TileKey, TileEmbeddings)>,
     /// Tenants take turns at the encoder, a tile each, and so do the jobs of each.
     last_tenant: TenantId,
     turns: u64,
@@ -100,10 +100,10 @@ impl ImageEncoder {
     }
 
     /// Gives each chunk the embeddings that take the place of its image tokens.
-    pub fn add_rows(&self, step: &mut Step, hidden: usize) {
+    pub fn add_rows(&self, step: &mut Step) {
         for chunk in &mut step.chunks {
             if let Some(job) = self.jobs.get(&WorkerJobId(chunk.sequence.0)) {
-                chunk.images = job.rows(&(chunk.start..chunk.start + chunk.tokens.len()), hidden);
+                chunk.images = job.rows(&(chunk.start..chunk.start + chunk.tokens.len()));
             }
         }
     }
@@ -206,9 +206,9 @@ impl ImageEncoder {
     /// Runs one slice of the vision encoder, and returns whether there was work for it. Call [`follow`](Self::follow)
     /// before each.
     fn encode(&mut self, engine: &mut dyn Engine, core: &mut WorkerCore) -> baton_engine::Result<bool> {
-        let is_wanted = |tile: &TileKey| self.jobs.values().any(|job| job.wanted() == Some(*tile));
-        let (tile, slice) = match self.encoding.take().filter(is_wanted) {
-            Some(tile) => (tile, TileSlice::Next),
+        let is_wanted = |(tile, _): &(TileKey, _)| self.jobs.values().any(|job| job.wanted() == Some(*tile));
+        let (tile, mut embeddings, slice) = match self.encoding.take().filter(is_wanted) {
+            Some((tile, embeddings)) => (tile, embeddings, TileSlice::Next),
             None => {
                 let Some((id, tile, pixels)) = self.next_turn() else { return Ok(false) };
                 self.turns += 1;
@@ -219,18 +219,20 @@ impl ImageEncoder {
                     core.end(id, Outcome::Invalid("an image has too many placeholders".into()));
                     return Ok(true);
                 };
-                (tile, TileSlice::First(self.processor.patches(pixels)))
+                let tokens = self.processor.patches().grid(pixels).map_or(0, |[columns, rows]| columns * rows);
+                let slice = TileSlice::First { width: pixels.width, rgb: pixels.rgb.clone() };
+                (tile, TileEmbeddings::new(tokens, engine.info().hidden_size), slice)
             }
         };
-        match engine.encode(slice)?.map(Arc::<[f32]>::from) {
-            None => self.encoding = Some(tile),
-            Some(embeddings) => {
-                self.metrics.prepared("tile");
-                let waiting = self.jobs.values_mut().filter(|job| job.wanted() == Some(tile));
-                waiting.for_each(|job| job.keep(tile, embeddings.clone()));
-                self.embeddings.insert(tile, embeddings.clone(), size_of_val(&*embeddings));
-            }
+        if !embeddings.extend(engine.encode(slice)?) {
+            self.encoding = Some((tile, embeddings));
+            return Ok(true);
         }
+        self.metrics.prepared("tile");
+        let embeddings = Arc::new(embeddings);
+        let waiting = self.jobs.values_mut().filter(|job| job.wanted() == Some(tile));
+        waiting.for_each(|job| job.keep(tile, embeddings.clone()));
+        self.embeddings.insert(tile, embeddings.clone(), embeddings.bytes());
         Ok(true)
     }
 
@@ -246,14 +248,14 @@ impl ImageEncoder {
 fn decode(
     processor: Processor,
     image: ImageKey,
-    file: bytes::Bytes,
+    file: Image,
     stop: CancellationToken,
     on_decoded: OnDecoded,
 ) -> impl FnMut() -> ControlFlow<()> + Send {
     move || {
         let is_wanted = || !stop.is_cancelled();
         if is_wanted() {
-            let tiles = guarded(|| processor.tiles(&file, is_wanted));
+            let tiles = guarded(|| processor.tiles(&file.data, file.grid, is_wanted));
             // Work that was stopped fails, and that error must not reach a later job that wants the same image.
             if is_wanted() {
                 on_decoded(image, tiles.map(Arc::from));

@@ -13,6 +13,7 @@ mod nemotron;
 mod phi;
 mod qwen;
 mod qwen_hybrid;
+mod qwen_vl;
 mod settings;
 
 pub use family::DecoderFamily;
@@ -30,6 +31,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     phi::FAMILIES,
     qwen::FAMILIES,
     qwen_hybrid::FAMILIES,
+    qwen_vl::FAMILIES,
 ];
 
 pub fn all() -> impl Iterator<Item = &'static DecoderFamily> {

@@ -17,13 +17,13 @@ pub const FAMILIES: &[DecoderFamily] = &[
     DecoderFamily { model_type: "qwen3_moe", class: "Qwen3Moe", defaults: "{}", describe: qwen3_moe },
 ];
 
-fn qwen2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+pub fn qwen2(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     qkv_bias(model, true);
     let full_layers = fields.optional("max_window_layers")?.unwrap_or(28);
     slide_if_used(fields, model, |layer| layer >= full_layers)
 }
 
-fn qwen3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+pub fn qwen3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     qwen2(fields, model)?;
     head_norm(model, Some(HeadNorm::Shared));
     attention_bias(fields, model)
@@ -36,7 +36,7 @@ fn qwen2_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     experts(fields, model, Some(gated_shared_expert(fields)?))
 }
 
-fn qwen3_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+pub fn qwen3_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     head_norm(model, Some(HeadNorm::Shared));
     experts(fields, model, None)?;
     attention_bias(fields, model)?;

@@ -1,0 +1,23 @@
+//! Holds each family's way to cut an image into tiles.
+
+mod idefics;
+mod layout;
+mod llava;
+mod qwen;
+
+pub use layout::Preprocessing;
+
+use crate::Result;
+use crate::settings::ConfigFile;
+
+/// Reads the model's configuration and its image processor's. It gives `None` for a checkpoint that takes no images.
+type ReadPreprocessing = fn(&ConfigFile, &ConfigFile) -> Result<Option<Preprocessing>>;
+
+pub fn find(model_type: &str) -> Option<ReadPreprocessing> {
+    match model_type {
+        "idefics3" => Some(idefics::read),
+        "llava" => Some(llava::read),
+        "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Some(qwen::read),
+        _ => None,
+    }
+}

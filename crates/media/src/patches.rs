@@ -1,0 +1,94 @@
+//! Turns a tile's pixels into the numbers that an encoder reads.
+
+use std::sync::Arc;
+
+use image::RgbImage;
+use image::imageops::FilterType;
+
+use crate::Result;
+use crate::settings::ConfigFile;
+
+/// The pixels that the vision encoder takes at once.
+#[derive(Clone, Debug)]
+pub struct Tile {
+    pub width: usize,
+    /// Each pixel has three levels, and the rows follow each other.
+    pub rgb: Arc<[u8]>,
+}
+
+impl Tile {
+    pub fn bytes(&self) -> usize {
+        self.rgb.len()
+    }
+}
+
+impl From<RgbImage> for Tile {
+    fn from(image: RgbImage) -> Self {
+        Self { width: image.width() as usize, rgb: image.into_raw().into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PatchFormat {
+    /// The side of a patch, in pixels.
+    pub side: usize,
+    /// The side, in patches, of the square that makes one token.
+    pub merged: usize,
+    /// An encoder that was made for video sees a still image in each of this many frames.
+    pub(crate) frames: usize,
+    pub(crate) filter: FilterType,
+    pub(crate) rescale: f32,
+    pub(crate) mean: [f32; 3],
+    pub(crate) deviation: [f32; 3],
+}
+
+impl PatchFormat {
+    pub(crate) fn read(images: &ConfigFile, side: u32, merged: u32) -> Result<Self> {
+        for switch in ["do_resize", "do_rescale", "do_normalize"] {
+            images.expect(switch, true)?;
+        }
+        let filter = match images.get("resample", None)? {
+            1 => FilterType::Lanczos3,
+            2 => FilterType::Triangle,
+            3 => FilterType::CatmullRom,
+            _ => return Err(images.refuse("resample")),
+        };
+        Ok(Self {
+            side: side as usize,
+            merged: merged as usize,
+            frames: 1,
+            filter,
+            rescale: images.get("rescale_factor", Some(1.0 / 255.0))?,
+            mean: images.get("image_mean", None)?,
+            deviation: images.get("image_std", None)?,
+        })
+    }
+
+    /// Returns how many numbers a patch has.
+    pub fn values(&self) -> usize {
+        3 * self.frames * self.side.pow(2)
+    }
+
+    pub fn per_token(&self) -> usize {
+        self.merged.pow(2)
+    }
+
+    /// Returns a tile's columns and rows of tokens, unless it is not made of whole tokens.
+    pub fn grid(&self, tile: &Tile) -> Option<[usize; 2]> {
+        let token = self.side * self.merged;
+        let (columns, rows) = (tile.width / token, tile.bytes().checked_div(3 * tile.width)? / token);
+        (rows > 0 && 3 * columns * rows * token * token == tile.bytes()).then_some([columns, rows])
+    }
+
+    /// Appends the normalized pixels of the patch in this column and row, as `[channel][frame][y][x]`.
+    pub fn append(&self, tile: &Tile, [column, row]: [usize; 2], values: &mut Vec<f32>) {
+        for channel in 0..3 {
+            let (first, mean, deviation) = (values.len(), self.mean[channel], self.deviation[channel]);
+            for y in row * self.side..(row + 1) * self.side {
+                let line = tile.rgb[3 * (y * tile.width + column * self.side)..][..3 * self.side].chunks(3);
+                values.extend(line.map(|pixel| (f32::from(pixel[channel]) * self.rescale - mean) / deviation));
+            }
+            (1..self.frames).for_each(|_| values.extend_from_within(first..first + self.side.pow(2)));
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Takes a tile through an encoder, one slice at a time.
+
+use std::ops::Range;
+
+use baton_kernels::{HeadShape, Rotary};
+use baton_media::Tile;
+use baton_protocol::{TileRows, TileSlice};
+
+use super::parts::{EncoderLayer, EncoderParts, PatchRows};
+use super::plan::{EncoderPhase, TilePlan};
+use super::{idefics, llava, qwen};
+use crate::blocks::ForwardPass;
+use crate::blocks::rotary::{RotaryTable, TokenPosition};
+use crate::config::{EncoderKind, VisionConfig};
+use crate::loader::WeightLoader;
+use crate::scratch::{ScratchBuffer, ScratchSlot};
+use crate::shard::share;
+use crate::{Error, Result, ensure};
+
+pub struct VisionEncoder {
+    vision: VisionConfig,
+    parts: EncoderParts,
+    rotary: Option<RotaryTable>,
+    /// Each rank's heads have these columns.
+    head_columns: Vec<Range<usize>>,
+    slice_rows: usize,
+    /// These two have room for a whole tile, and keep their values between slices.
+    residual: ScratchBuffer,
+    qkv: ScratchBuffer,
+    pixels: ScratchBuffer,
+    angles: ScratchBuffer,
+    attended: ScratchBuffer,
+    gathered: ScratchBuffer,
+    output: ScratchBuffer,
+    under_way: Option<(Tile, TilePlan)>,
+}
+
+fn load_parts(loader: &mut WeightLoader, vision: &VisionConfig, text_hidden: usize) -> Result<EncoderParts> {
+    match vision.encoder {
+        EncoderKind::Llava { projector_activation, projector_bias } => {
+            llava::load(loader, vision, text_hidden, projector_activation, projector_bias)
+        }
+        EncoderKind::Idefics => idefics::load(loader, vision, text_hidden),
+        EncoderKind::Qwen2 { .. } | EncoderKind::Qwen3 { .. } => qwen::load(loader, vision, text_hidden),
+    }
+}
+
+impl VisionEncoder {
+    /// A slice takes about as many patches as a step takes `prefill_tokens`.
+    pub fn load(
+        loader: &mut WeightLoader,
+        vision: &VisionConfig,
+        text_hidden: usize,
+        prefill_tokens: usize,
+    ) -> Result<Self> {
+        let VisionConfig { hidden, heads, .. } = *vision;
+        let (ranks, head_dim, patches) = (loader.shard.ranks, vision.head_dim(), vision.processor.patches());
+        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the vision encoder's {heads} attention heads");
+        let slice_rows = prefill_tokens.clamp(1, vision.most_rows()).next_multiple_of(patches.per_token());
+        loader.rows = slice_rows;
+        loader.attends(HeadShape::of_encoder(head_dim));
+        let columns_of = |rank| share(heads, rank, ranks).start * head_dim..share(heads, rank, ranks).end * head_dim;
+        let own_columns = columns_of(loader.shard.rank).len();
+        Ok(Self {
+            vision: vision.clone(),
+            rotary: vision.rope.clone().map(RotaryTable::new),
+            head_columns: (0..ranks).map(columns_of).collect(),
+            slice_rows,
+            residual: loader.buffer_of(ScratchSlot::Tile, vision.most_rows(), hidden),
+            qkv: loader.buffer_of(ScratchSlot::TileHeads, vision.most_rows(), 3 * own_columns).bf16(),
+            pixels: loader.buffer(ScratchSlot::Projected, patches.values()),
+            angles: loader.buffer(ScratchSlot::Rotary, head_dim),
+            attended: loader.buffer(ScratchSlot::Activated, hidden).bf16(),
+            gathered: loader.buffer(ScratchSlot::Residual, hidden),
+            output: loader.buffer_of(ScratchSlot::Delta, slice_rows / patches.per_token(), text_hidden),
+            parts: load_parts(loader, vision, text_hidden)?,
+            under_way: None,
+        })
+    }
+
+    /// Runs one slice, which overwrites the decoder's buffers.
+    pub fn encode(&mut self, pass: &mut ForwardPass, slice: &TileSlice) -> Result<Option<TileRows>> {
+        pass.note_progress();
+        let under_way = self.under_way.take();
+        let (tile, mut plan) = match slice {
+            TileSlice::First { width, rgb } => self.begin(Tile { width: *width, rgb: rgb.clone() })?,
+            TileSlice::Next => under_way.ok_or_else(|| Error::BadStep("no tile is being encoded".into()))?,
+        };
+        let (phase, rows) = plan.slices.pop().expect("a finished plan is dropped");
+        let mut made = None;
+        match phase {
+            EncoderPhase::Embed => self.embed(pass, &tile, &plan, rows)?,
+            EncoderPhase::Heads(layer) => self.heads(pass, self.parts.layers[layer].as_ref(), &plan, rows)?,
+            EncoderPhase::Attend(layer) => self.attend(pass, layer, &plan, rows)?,
+            EncoderPhase::Project(added) => {
+                let values = self.project(pass, added, &plan, rows)?;
+                made = Some(TileRows { added, values, is_last: plan.slices.is_empty() });
+            }
+        }
+        self.under_way = (!plan.slices.is_empty()).then_some((tile, plan));
+        Ok(made)
+    }
+
+    fn begin(&self, tile: Tile) -> Result<(Tile, TilePlan)> {
+        let processor = &self.vision.processor;
+        let grid = processor.patches().grid(&tile).filter(|[columns, rows]| columns * rows <= processor.most_tokens());
+        let grid = grid.ok_or_else(|| Error::BadStep("a tile's pixels do not fit the encoder".into()))?;
+        Ok((tile, TilePlan::new(&self.vision, grid, self.slice_rows)))
+    }
+
+    fn embed(&self, pass: &mut ForwardPass, tile: &Tile, plan: &TilePlan, rows: Range<usize>) -> Result<()> {
+        let (patches, format) = (patch_rows(plan, rows.clone()), self.vision.processor.patches());
+        let class_rows = self.vision.class_rows().saturating_sub(rows.start);
+        let mut values = vec![0.0; class_rows * format.values()];
+        patches.places[class_rows..].iter().for_each(|&place| format.append(tile, place, &mut values));
+        let pixels = pass.view(self.pixels, rows.len());
+        pass.backend.write(&values, pixels)?;
+        self.parts.ends.embed(pass, &patches, pixels, pass.view(self.residual, rows.end).rows(rows))
+    }
+
+    fn heads(
+        &self,
+        pass: &mut ForwardPass,
+        layer: &dyn EncoderLayer,
+        plan: &TilePlan,
+        rows: Range<usize>,
+    ) -> Result<()> {
+        let mut patches = patch_rows(plan, rows.clone());
+        if let Some(rotary) = &self.rotary {
+            let positions = patches.places.iter().map(|&[x, y]| TokenPosition { index: 0, axes: [0, y, x] });
+            let table = pass.view(self.angles, rows.len());
+            pass.backend.write(&rotary.rows(&Vec::from_iter(positions)), table)?;
+            patches.rotary = Some(Rotary { table, start: 0, interleaved: false });
+        }
+        let [residual, qkv] = [self.residual, self.qkv].map(|buffer| pass.view(buffer, rows.end).rows(rows.clone()));
+        layer.heads(pass, &patches, residual, qkv)
+    }
+
+    fn attend(&self, pass: &mut ForwardPass, layer: usize, plan: &TilePlan, rows: Range<usize>) -> Result<()> {
+        let (qkv, attended) = (pass.view(self.qkv, plan.places.len()), pass.view(self.attended, rows.len()));
+        let own = attended.columns(self.head_columns[pass.links.shard.rank].clone());
+        let [queries, keys, values] = [0, 1, 2].map(|part| qkv.head(part, 3, own.columns));
+        let is_windowed = self.vision.windows.as_ref().is_some_and(|windows| !windows.full_layers.contains(&layer));
+        let whole = 0..qkv.rows;
+        for window in if is_windowed { &plan.windows[..] } else { std::slice::from_ref(&whole) } {
+            let asking = window.start.max(rows.start)..window.end.min(rows.end);
+            if !asking.is_empty() {
+                let output = own.rows(asking.start - rows.start..asking.end - rows.start);
+                let qkv = [queries.rows(asking), keys.rows(window.clone()), values.rows(window.clone())];
+                pass.backend.attend_all(
+                    qkv,
+                    own.columns / self.vision.head_dim(),
+                    self.vision.attention_scale,
+                    output,
+                )?;
+            }
+        }
+        pass.links.all_gather(pass.backend, attended, &self.head_columns)?;
+        self.parts.layers[layer].finish(pass, attended, pass.view(self.residual, rows.end).rows(rows))
+    }
+
+    fn project(
+        &self,
+        pass: &mut ForwardPass,
+        tap: Option<usize>,
+        plan: &TilePlan,
+        rows: Range<usize>,
+    ) -> Result<Vec<f32>> {
+        let patches = pass.view(self.gathered, rows.len());
+        let output = pass.view(self.output, rows.len() / self.vision.processor.patches().per_token());
+        let residual = pass.view(self.residual, plan.places.len());
+        pass.backend.gather(residual, &plan.by_token[rows], patches)?;
+        self.parts.ends.project(pass, tap, patches, output)?;
+        let mut values = vec![0.0; output.len()];
+        pass.backend.fetch(output, &mut values)?;
+        Ok(values)
+    }
+}
+
+fn patch_rows(plan: &TilePlan, rows: Range<usize>) -> PatchRows<'_> {
+    PatchRows { places: &plan.places[rows.clone()], rows, grid: plan.grid, rotary: None }
+}
