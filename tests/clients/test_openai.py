@@ -274,6 +274,8 @@ def test_the_openapi_document_describes_real_requests_and_replies(split: Server)
         "/v1/chat/completions": {"messages": QUESTION, "max_tokens": 2, "logprobs": True},
         "/v1/completions": {"prompt": ["a", "b"], "echo": True, **sampling},
         "/v1/embeddings": {"input": "a"},
+        "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}]},
+        "/v1/score": {"text_1": "a", "text_2": ["b", "c"]},
         "/inference/v1/generate": {"token_ids": [5, 6], "sampling_params": sampling},
         "/generate": {"text": "a b", "sampling_params": {"max_new_tokens": 2}, "return_logprob": True},
         "/tokenize": {"prompt": "a"},

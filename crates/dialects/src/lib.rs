@@ -11,6 +11,7 @@ mod http;
 mod json;
 mod openai;
 mod sglang;
+mod shared_path;
 mod table;
 mod usage;
 mod vllm;

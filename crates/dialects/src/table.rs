@@ -8,11 +8,12 @@ use baton_request::{OneOrMany, SamplingOptions};
 
 use crate::api::Api;
 use crate::http::{HttpRoute, RouteSpec};
-use crate::openai::{chat, completions, constraints, conversation, embeddings, models, options, variables};
+use crate::openai::{chat, completions, constraints, conversation, embeddings, models, options, pooled, variables};
+use crate::shared_path::SharedPath;
 use crate::{sglang, vllm};
 
 pub fn routes(api: &Arc<Api>) -> Vec<HttpRoute> {
-    [openai_routes(api), vllm_routes(api), sglang_routes(api)].into_iter().flatten().collect()
+    [openai_routes(api), vllm_routes(api), retrieval_routes(api), sglang_routes(api)].into_iter().flatten().collect()
 }
 
 fn openai_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
@@ -33,6 +34,7 @@ fn openai_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
             .to_dialect::<completions::Completions>(api),
         RouteSpec::post(Client, &["/v1/embeddings"], "Embed prompts")
             .reads::<embeddings::EmbeddingFields>()
+            .reads::<pooled::PooledFields>()
             .reads::<options::Envelope>()
             .replies::<embeddings::EmbeddingsReply>()
             .to_dialect::<embeddings::Embeddings>(api),
@@ -64,6 +66,27 @@ fn vllm_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
         RouteSpec::post(Client, &["/abort_requests"], "End requests by id")
             .reads::<abort::AbortRequests>()
             .to(abort::abort_requests, api),
+    ]
+}
+
+fn retrieval_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
+    use vllm::{classify, rerank, score};
+    let route = |paths: &'static [&'static str], summary: &'static str| {
+        RouteSpec::post(Client, paths, summary).reads::<pooled::PooledFields>().reads::<options::Envelope>()
+    };
+    vec![
+        route(&["/v1/rerank", "/rerank", "/v2/rerank"], "Sort documents by their relevance to a query")
+            .reads::<rerank::RerankFields>()
+            .replies::<rerank::RerankReply>()
+            .to_dialect::<rerank::Rerank>(api),
+        route(&["/v1/score", "/score"], "Score pairs of texts. A body with `query` is read as SGLang reads it")
+            .reads::<score::ScoreFields>()
+            .replies::<score::ScoreReply>()
+            .to_dialect::<SharedPath<score::Score, sglang::score::ScoreItems>>(api),
+        route(&["/classify", "/v1/classify"], "Classify prompts. A body with `text` or `input_ids` is as for /encode")
+            .reads::<classify::ClassifyFields>()
+            .replies::<classify::ClassifyReply>()
+            .to_dialect::<SharedPath<classify::Classify, sglang::encode::Encode>>(api),
     ]
 }
 

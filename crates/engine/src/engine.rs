@@ -6,8 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kv::{CacheGroups, KvMemory, PageLayout, WholePages};
 use baton_model::{DrafterInfo, Result};
-use baton_protocol::Pooling;
-use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileRows, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, ModelTask, Pooling, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -32,11 +31,15 @@ pub struct EngineInfo {
     pub max_length: usize,
     pub max_running: usize,
     pub max_prefill_tokens: usize,
-    /// This is the sum of `max_running` and `max_prefill_tokens`.
+    /// This is the sum of `max_running` and `max_prefill_tokens`, and for an encoder also of `max_length`.
     pub max_step_tokens: usize,
     pub pooling: Pooling,
-    /// An embedding checkpoint has no output head, so its steps may ask only for hidden states.
-    pub has_head: bool,
+    /// The checkpoint does not scale its embeddings to unit length.
+    pub unnormalized: bool,
+    /// A classifier's steps give its logits in place of hidden states.
+    pub task: ModelTask,
+    /// An encoder's chunks are whole prompts, and use no pages.
+    pub is_encoder: bool,
     pub takes_images: bool,
     /// This many steps may be in flight.
     pub depth: usize,
@@ -47,6 +50,21 @@ pub struct EngineInfo {
 }
 
 impl EngineInfo {
+    /// Without an output head, steps may ask only for hidden states.
+    pub fn has_head(&self) -> bool {
+        self.task == ModelTask::Generate
+    }
+
+    /// Returns the tokens of the sequences that it can hold at once. Only the number of slots limits an encoder's.
+    pub fn pool_tokens(&self) -> usize {
+        if self.is_encoder { self.max_running * self.max_length } else { self.groups.pool_tokens(self.pages) }
+    }
+
+    /// Returns the longest sequence that its pool has room for.
+    pub fn longest_in_pool(&self) -> usize {
+        if self.is_encoder { self.max_length } else { self.groups.longest(self.pages) }
+    }
+
     /// Names what a page holds, for page names and pairing. That is the KV type, and the drafter if there is one.
     pub fn page_format(&self) -> String {
         let kv_type = self.layout.kv_type.name();

@@ -13,7 +13,7 @@ mod sizing;
 pub use baton_cpu::{Isa, SharedFile};
 pub use baton_cuda::SelfTest;
 pub use baton_model::{
-    Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, Result, Shard, TileEmbeddings,
+    Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, ModelConfig, Result, Shard, TileEmbeddings,
 };
 pub use device::{run_gpu_self_test, usable_gpus};
 pub use engine::{Engine, EngineInfo};

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Storage};
 use baton_kv::{KvMemory, WholePages};
-use baton_model::{Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
+use baton_model::{BatchLimits, Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
@@ -70,7 +70,10 @@ impl DeviceEngine {
         let batch = batch_limits(options, gpu_bytes);
         ensure!(batch.running > 0, Unsupported, "a step must hold at least one sequence");
         let storage = options.quantize.map_or(Storage::Native, |Quantize::Int8| Storage::Int8);
-        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, options.kv_type, batch)?;
+        // An encoder's prompt cannot be cut, so the last one of a step may run past the budget.
+        let is_encoder = config.text_encoder.is_some();
+        let step = BatchLimits { prefill_tokens: batch.prefill_tokens + usize::from(is_encoder) * max_length, ..batch };
+        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, options.kv_type, step)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
         // The link takes device memory, so it is made before the page pool is sized.
@@ -80,11 +83,15 @@ impl DeviceEngine {
 
         let whole = checkpoint.slice(Shard::WHOLE, options.kv_type)?.layout;
         let running_pages = batch.running.saturating_mul(slice.cache.groups.least_pages(max_length));
-        let pages =
-            pool_size(options, slice.cache.groups, &whole, &slice.layout, backend.free_memory()?, running_pages)?;
+        let pages = if is_encoder {
+            // Nothing uses this page, but a pool cannot be empty.
+            1
+        } else {
+            pool_size(options, slice.cache.groups, &whole, &slice.layout, backend.free_memory()?, running_pages)?
+        };
         let memory = backend.attach(slice.layout, pages)?;
         // The members of a group must agree on a step's rows, whatever the flags of each.
-        let null_page = backend.null_page().filter(|_| options.cuda_graphs || shard != Shard::WHOLE);
+        let null_page = backend.null_page().filter(|_| !is_encoder && (options.cuda_graphs || shard != Shard::WHOLE));
         let padding = null_page.map(|page| Padding::new(page, slice.cache.groups.attention(), batch.running));
 
         let drafter = checkpoint.drafter_info();
@@ -103,9 +110,11 @@ impl DeviceEngine {
             max_length,
             max_running: batch.running,
             max_prefill_tokens: batch.prefill_tokens,
-            max_step_tokens: batch.tokens(),
+            max_step_tokens: step.tokens(),
             pooling: config.embedding.pooling,
-            has_head: config.decoder.has_head,
+            unnormalized: config.embedding.unnormalized,
+            task: config.task(),
+            is_encoder,
             takes_images: config.vision.is_some(),
             // A chain of drafts starts from its step's outputs, and needs the step's states until then.
             depth: if drafter.is_some() { 1 } else { backend.depth() },
@@ -166,11 +175,16 @@ impl DeviceEngine {
     }
 
     fn check_chunk(&self, chunk: &Chunk) -> Result<()> {
-        let EngineInfo { layout, vocab_size, max_length, has_head, .. } = self.info;
+        let EngineInfo { layout, vocab_size, max_length, is_encoder, .. } = self.info;
+        let has_head = self.info.has_head();
         let end = chunk.start.saturating_add(chunk.tokens.len());
         ensure!(!chunk.tokens.is_empty(), BadStep, "a chunk has no tokens");
         ensure!(end <= max_length, BadStep, "a sequence of {end} tokens is over the limit of {max_length}");
-        self.check_tables(chunk, layout.pages_for(end))?;
+        if is_encoder {
+            ensure!(chunk.start == 0, BadStep, "an encoder takes only whole prompts");
+        } else {
+            self.check_tables(chunk, layout.pages_for(end))?;
+        }
         chunk.follows.map_or(Ok(()), |earlier| self.check_follower(chunk, earlier))?;
         self.model.check_images(chunk)?;
         if let Some(id) = chunk.adapter {

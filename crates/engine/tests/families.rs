@@ -124,7 +124,7 @@ fn an_embedding_checkpoint_without_a_head_gives_the_same_hidden_states() {
         let unprefixed = |(name, tensor): (String, _)| Some((name.strip_prefix("model.")?.to_owned(), tensor));
         *tensors = std::mem::take(tensors).into_iter().filter_map(unprefixed).collect();
     });
-    assert!(!bare.load().unwrap().info().has_head);
+    assert!(!bare.load().unwrap().info().has_head());
     let hidden = |fixture: &Fixture| -> Vec<_> {
         outputs(fixture, &options()).unwrap().concat().into_iter().map(|output| output.hidden.unwrap()).collect()
     };

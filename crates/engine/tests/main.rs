@@ -6,6 +6,7 @@ mod cuda;
 mod dense;
 mod drafters;
 mod embedding;
+mod encoders;
 mod experts;
 mod families;
 mod following;

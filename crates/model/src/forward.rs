@@ -10,8 +10,8 @@ use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, TileSlice};
 
 use crate::blocks::{
-    DecoderLayer, ForwardPass, ImageInputs, LmHead, RotaryTables, ShardLinks, TokenEmbedding, TokenPosition,
-    VisionEncoder,
+    ClassifierHead, DecoderLayer, ForwardPass, ImageInputs, LmHead, RotaryTables, ShardLinks, TextEncoder,
+    TokenEmbedding, TokenPosition, VisionEncoder,
 };
 use crate::config::DecoderConfig;
 use crate::drafter::{Drafter, ModelParts, Taps};
@@ -19,7 +19,7 @@ use crate::loader::WeightLoader;
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
 use crate::outputs::{OutputOrder, WantedOutputs};
 use crate::scratch::{ModelScratch, ScratchBuffer, ScratchSlot};
-use crate::{Checkpoint, Collective, Result, Shard, Slice};
+use crate::{Checkpoint, Collective, Error, Result, Shard, Slice};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
 const LOGIT_ROWS: usize = 64;
@@ -41,7 +41,7 @@ impl BatchLimits {
 pub struct LoadedModel {
     links: ShardLinks,
     adapters: LoraSet,
-    stack: DecoderStack,
+    stack: LayerStack,
     /// Only the first stage of a model that takes images has the encoder.
     encoder: Option<VisionEncoder>,
     /// Only the last stage has the drafter.
@@ -53,6 +53,11 @@ pub struct LoadedModel {
     followable: Vec<Option<u32>>,
 }
 
+enum LayerStack {
+    Decoder(Box<DecoderStack>),
+    Encoder(Box<TextEncoder>),
+}
+
 /// The decoder's blocks that this stage holds.
 struct DecoderStack {
     /// Only the first stage has the embedding.
@@ -61,6 +66,8 @@ struct DecoderStack {
     /// Only the last stage has the final norm and the head.
     final_norm: Option<Norm>,
     head: Option<LmHead>,
+    /// Its logits take the place of the hidden states in the outputs.
+    classifier: Option<ClassifierHead>,
     logit_rows: usize,
     taps: Taps,
     images: ImageInputs,
@@ -82,16 +89,25 @@ impl LoadedModel {
         let mut loader = WeightLoader::new(checkpoint, backend, shard, storage)?;
         loader.rows = batch.tokens();
         let taps = checkpoint.drafter().map_or_else(Vec::new, |drafter| drafter.config.taps.clone());
-        let fed_layers = config.vision.as_ref().map_or(0, |vision| vision.taps.len());
-        let images = ImageInputs::new(&mut loader, config.decoder.hidden, fed_layers, slice.layers.start);
-        let stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch, taps, images)?;
-        let drafter = match (checkpoint.drafter(), stack.final_norm, stack.head) {
-            (Some(files), Some(final_norm), Some(head)) => {
-                let model = ModelParts { config: &config.decoder, embedding: stack.embedding, final_norm, head };
-                // Exports have places of their own, so twice as many sequences can be under way as run in one step.
-                Some(Drafter::load(&mut loader, files, model, &slice, 2 * batch.running)?)
+        let (stack, drafter) = if let Some(encoder) = config.text_encoder {
+            (LayerStack::Encoder(TextEncoder::load(&mut loader, config, encoder, slice.layers.clone())?.into()), None)
+        } else {
+            let fed_layers = config.vision.as_ref().map_or(0, |vision| vision.taps.len());
+            let images = ImageInputs::new(&mut loader, config.decoder.hidden, fed_layers, slice.layers.start);
+            let mut stack = DecoderStack::load(&mut loader, &config.decoder, &slice, batch, taps, images)?;
+            if let Some(classifier) = config.classifier.as_ref().filter(|_| shard.is_last_stage()) {
+                let labels = classifier.labels.len();
+                stack.classifier = Some(ClassifierHead::of_decoder(&mut loader, config.decoder.hidden, labels)?);
             }
-            _ => None,
+            let drafter = match (checkpoint.drafter(), stack.final_norm, stack.head) {
+                (Some(files), Some(final_norm), Some(head)) => {
+                    let model = ModelParts { config: &config.decoder, embedding: stack.embedding, final_norm, head };
+                    // Exports have places of their own, so twice as many sequences can be under way as run in one step.
+                    Some(Drafter::load(&mut loader, files, model, &slice, 2 * batch.running)?)
+                }
+                _ => None,
+            };
+            (LayerStack::Decoder(stack.into()), drafter)
         };
         let low_rank = loader.buffer(ScratchSlot::LowRank, LARGEST_RANK).bf16();
         let encoder = match &config.vision {
@@ -160,7 +176,11 @@ impl LoadedModel {
     }
 
     pub fn check_images(&self, chunk: &Chunk) -> Result<()> {
-        self.stack.images.check(chunk)
+        match &self.stack {
+            LayerStack::Decoder(stack) => stack.images.check(chunk),
+            LayerStack::Encoder(_) if chunk.images.is_empty() => Ok(()),
+            LayerStack::Encoder(_) => Err(Error::BadStep("this model takes no images".into())),
+        }
     }
 
     pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<TileRows>> {
@@ -184,15 +204,20 @@ impl LoadedModel {
             state: &chunk.state,
             bidirectional: &[],
         });
-        let sequences: Vec<_> = sequences.collect();
+        // An encoder's rows have no pages.
+        let sequences: Vec<_> = sequences.filter(|_| matches!(self.stack, LayerStack::Decoder(_))).collect();
         pass.backend.begin(PageWork { copies: &step.copies, sequences: &sequences })?;
         let wanted = WantedOutputs::new(step, pass.links.shard);
-        if !step.chunks.is_empty() {
-            self.stack.run(&mut pass, step, &tokens, adapters, &wanted)?;
-            if let Some(drafter) = &self.drafter {
-                pass.adapted.clear();
-                let taps = self.stack.taps.all(&pass, tokens.len());
-                drafter.store(&mut pass, step, &tokens, taps)?;
+        match &self.stack {
+            _ if step.chunks.is_empty() => {}
+            LayerStack::Encoder(encoder) => encoder.run(&mut pass, step, &tokens, &wanted)?,
+            LayerStack::Decoder(stack) => {
+                stack.run(&mut pass, step, &tokens, adapters, &wanted)?;
+                if let Some(drafter) = &self.drafter {
+                    pass.adapted.clear();
+                    let taps = stack.taps.all(&pass, tokens.len());
+                    drafter.store(&mut pass, step, &tokens, taps)?;
+                }
             }
         }
         pass.backend.submit()?;
@@ -240,6 +265,7 @@ impl DecoderStack {
             layers,
             final_norm,
             head,
+            classifier: None,
             logit_rows,
             taps: Taps::new(loader, taps, slice.layers.clone(), model.hidden),
             images,
@@ -314,6 +340,10 @@ impl DecoderStack {
             residual = narrowed;
         }
         pass.backend.norm(residual, final_norm, residual)?;
+        if let Some(classifier) = &self.classifier {
+            pass.adapted.clear();
+            residual = classifier.run(pass, residual)?;
+        }
         self.compute_outputs(pass, residual, wanted)
     }
 

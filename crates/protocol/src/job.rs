@@ -32,10 +32,12 @@ pub struct Job {
     pub entropy: bool,
     /// Asks for the final hidden state of every prompt token, and the one that each generated token was sampled from.
     pub hidden_states: bool,
-    /// Asks for the prompt's hidden states, pooled as the checkpoint says.
+    /// Asks for the prompt's hidden states, pooled as the checkpoint says, or for a classifier's logits.
     pub embedding: bool,
     /// The embedding is not scaled to unit length.
     pub unnormalized: bool,
+    /// In a pair of texts, the position from which the tokens have type 1. Only an encoder reads it.
+    pub second_segment: Option<u32>,
     /// Among a tenant's jobs, lower runs sooner.
     pub priority: i32,
     pub cache_salt: String,

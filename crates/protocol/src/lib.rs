@@ -6,6 +6,7 @@
 
 mod adapters;
 mod admin;
+mod classifier;
 mod cost;
 mod event;
 mod job;
@@ -22,10 +23,11 @@ mod worker;
 pub use adapters::{AdapterRecord, AdapterRegistry};
 pub use admin::{AbortScope, AdminCall, AdminReply};
 pub use baton_kv::PageCounts;
+pub use classifier::{Classifier, LabelActivation};
 pub use cost::StepCost;
 pub use event::{DraftStats, Event, Finish, Outcome, Prefilled, PromptOutputs, Token};
 pub use job::{Adapter, Image, Job, JobChoice};
-pub use model::{ModelInfo, SamplingDefaults};
+pub use model::{ModelInfo, ModelTask, SamplingDefaults};
 pub use order::{Assignment, AssignmentId, Order, Peer, PrefixSource, Room, RoomId, Route};
 pub use output::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput};
 pub use pooling::{Pooler, Pooling};

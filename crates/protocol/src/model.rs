@@ -1,5 +1,9 @@
 //! What a router needs to know of a model in order to validate requests.
 
+use serde::{Deserialize, Serialize};
+
+use crate::classifier::Classifier;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelInfo {
     pub served_name: String,
@@ -18,6 +22,29 @@ pub struct ModelInfo {
     pub suppressed_ids: Vec<u32>,
     /// No choice is longer than this, whatever its request says.
     pub most_tokens: Option<u32>,
+    pub task: ModelTask,
+    /// It attends in both directions, so it runs a prompt whole and caches nothing.
+    pub is_encoder: bool,
+    /// Its embeddings are not scaled to unit length, unless a request asks for that.
+    pub unnormalized: bool,
+}
+
+/// What a model's head lets it do.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ModelTask {
+    /// It also embeds.
+    #[default]
+    Generate,
+    /// It has no head.
+    Embed,
+    /// The head's logits take the place of a prompt's embedding.
+    Classify(Classifier),
+}
+
+impl ModelTask {
+    pub fn classifier(&self) -> Option<&Classifier> {
+        if let Self::Classify(classifier) = self { Some(classifier) } else { None }
+    }
 }
 
 /// What the model's generation config sets for requests that are silent.

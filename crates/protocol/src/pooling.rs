@@ -6,6 +6,8 @@ use std::ops::Range;
 pub enum Pooling {
     #[default]
     Last,
+    /// The last token that is not this id of padding, which is where a decoder classifies.
+    LastUnpadded(u32),
     First,
     Max,
     Mean,
@@ -24,14 +26,18 @@ pub struct Pooler {
 }
 
 impl Pooler {
-    pub fn new(pooling: Pooling, tokens: usize) -> Self {
+    pub fn new(pooling: Pooling, prompt: &[u32]) -> Self {
+        let tokens = match pooling {
+            Pooling::LastUnpadded(pad) => prompt.iter().rposition(|&id| id != pad).unwrap_or(0) + 1,
+            _ => prompt.len(),
+        };
         Self { pooling, tokens, pooled: Vec::new() }
     }
 
     /// Returns the positions whose states are needed.
     pub fn positions(&self) -> Range<usize> {
         match self.pooling {
-            Pooling::Last => self.tokens.saturating_sub(1)..self.tokens,
+            Pooling::Last | Pooling::LastUnpadded(_) => self.tokens.saturating_sub(1)..self.tokens,
             Pooling::First => 0..self.tokens.min(1),
             _ => 0..self.tokens,
         }
@@ -45,7 +51,7 @@ impl Pooler {
             return None;
         }
         let weight = match self.pooling {
-            Pooling::Last | Pooling::First | Pooling::Max => 1.0,
+            Pooling::Last | Pooling::LastUnpadded(_) | Pooling::First | Pooling::Max => 1.0,
             Pooling::Mean => count.recip(),
             Pooling::SumOverRoot => count.sqrt().recip(),
             Pooling::WeightedMean => (position + 1) as f64 / (count * (count + 1.0) / 2.0),
@@ -71,13 +77,14 @@ mod tests {
         let states = [[4.0, -8.0], [0.0, -2.0], [-2.0, -4.0], [6.0, -6.0]];
         for (pooling, expected) in [
             (Pooling::Last, [6.0, -6.0]),
+            (Pooling::LastUnpadded(9), [-2.0, -4.0]),
             (Pooling::First, [4.0, -8.0]),
             (Pooling::Max, [6.0, -2.0]),
             (Pooling::Mean, [2.0, -5.0]),
             (Pooling::SumOverRoot, [4.0, -10.0]),
             (Pooling::WeightedMean, [2.2, -4.8]),
         ] {
-            let mut pooler = Pooler::new(pooling, states.len());
+            let mut pooler = Pooler::new(pooling, &[1, 9, 2, 9]);
             let given: Vec<_> = states.iter().enumerate().filter_map(|(at, state)| pooler.add(at, state)).collect();
             assert_eq!(given, [expected], "{pooling:?}");
         }

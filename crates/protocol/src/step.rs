@@ -24,6 +24,8 @@ pub struct Chunk {
     pub follows: Option<usize>,
     /// The position of the first token.
     pub start: usize,
+    /// An encoder's tokens have type 1 from this position on.
+    pub second_segment: Option<u32>,
     /// The sequence's block table in each attention group, at least through the last token.
     pub tables: Vec<BlockTable>,
     pub state: StateWork,

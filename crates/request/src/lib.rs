@@ -31,7 +31,9 @@ mod sandbox;
 mod submit_options;
 
 pub use allowed_models::AllowedModels;
-pub use answer::{Answer, AnswerChoice, ChoiceOutput, ChoiceUpdate, FinishCause, PromptAnswer};
+pub use answer::{
+    Answer, AnswerChoice, ChoiceOutput, ChoiceUpdate, FinishCause, PromptAnswer, label_scores, pair_scores,
+};
 pub use args::RequestArgs;
 pub use cluster::{AbortTarget, ClusterApi, JobStream, Rejection};
 pub use conversation::{Conversation, ReasoningText, ToolChoice};
@@ -45,8 +47,8 @@ pub use memory::{Charge, MemoryBudget, Shortage, SpentBytes, paid_bytes};
 pub use model::{ModelText, ResolvedModel};
 pub use quota::{Quota, QuotaLimits, QuotaReservation, whole_seconds};
 pub use request::{
-    Delivery, GenerationSettings, ImageSource, OutputsWanted, Prompt, Request, RequestItem, RequestedGrammar,
-    TextWanted, check_batch, check_images, join_salts,
+    Delivery, GenerationSettings, ImageSource, OutputsWanted, PooledOutput, Prompt, Request, RequestItem,
+    RequestedGrammar, TextWanted, check_batch, check_images, join_salts,
 };
 pub use sampling::SamplingOptions;
 pub use sandbox::{CHILD_COMMAND, SandboxArgs, run_child};

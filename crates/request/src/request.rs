@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_protocol::{LogprobsWanted, ModelInfo};
-use baton_text::GrammarSpec;
+use baton_text::{GrammarSpec, Truncation};
 use bytes::Bytes;
 
 use crate::conversation::Conversation;
@@ -39,6 +39,8 @@ pub struct RequestItem {
     pub images: Vec<ImageSource>,
     pub settings: Arc<GenerationSettings>,
     pub outputs: Arc<OutputsWanted>,
+    /// By default a prompt that is too long is refused.
+    pub truncation: Truncation,
     /// A lower number runs sooner.
     pub priority: i32,
     pub cache_salt: String,
@@ -49,6 +51,8 @@ pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
     Chat(Box<Conversation>),
+    /// A query and a document, to be scored. Neighbouring pairs may share their query.
+    Pair(Arc<str>, String),
 }
 
 impl Default for Prompt {
@@ -91,12 +95,27 @@ pub struct OutputsWanted {
     pub prompt_logprobs_from: u32,
     pub entropy: bool,
     pub hidden_states: bool,
-    /// Embeds the prompt instead of continuing it.
-    pub embedding: bool,
-    /// Skips scaling the embedding to unit length.
-    pub unnormalized: bool,
+    /// Reduces the prompt to one vector instead of continuing it.
+    pub pooled: Option<PooledOutput>,
+    /// Whether to scale an embedding to unit length, or to activate a classifier's logits. By default the checkpoint
+    /// decides.
+    pub use_activation: Option<bool>,
     /// The width that the embedding must have.
     pub dimensions: Option<u32>,
+}
+
+/// What a prompt's one vector is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PooledOutput {
+    Embedding,
+    /// A classifier's logits.
+    Labels,
+    /// Whichever of those two the model gives.
+    Either,
+    /// The score of a pair. An embedding model embeds the document for it.
+    Score,
+    /// The embedding that the documents after it are compared with.
+    Query,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -37,6 +37,9 @@ impl PageNamer {
         }
         let media: Vec<_> = job.images.iter().map(Image::span).collect();
         let names = |worker: &WorkerInfo| {
+            if worker.model.is_encoder {
+                return Arc::default();
+            }
             let namespace = Namespace {
                 weights: &worker.pairing.weights,
                 kv_type: &worker.pairing.kv_type,

@@ -71,7 +71,7 @@ fn window_reach(position: usize, final_tokens: usize, pool: &PagePool, limits: &
 /// Gives each of a job's sequences a page in every group for its next token. Returns false if the pool runs out.
 pub fn grow(job: &mut JobState, pool: &PagePool, page_tokens: usize) -> bool {
     job.sequences.iter_mut().all(|sequence| {
-        let full = sequence.tokens.len().div_ceil(page_tokens);
+        let full = sequence.kv_tokens(&job.spec).div_ceil(page_tokens);
         let reach = |kv: &SequenceKv| Reach { full, window: full.min(kv.computed / page_tokens + 1) };
         sequence.kv.as_mut().is_none_or(|kv| kv.grow(reach(kv), pool, 0))
     })

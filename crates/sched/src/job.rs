@@ -188,7 +188,7 @@ impl JobState {
     /// How many leading pages of sequence `index` may come from a cache rather than be run.
     pub fn reusable_pages(&self, index: usize) -> usize {
         // The last token is run for its output, for which only an export has no use.
-        let tokens = self.sequences[index].tokens.len() - usize::from(!self.is_export());
+        let tokens = self.sequences[index].kv_tokens(&self.spec).saturating_sub(usize::from(!self.is_export()));
         tokens.min(self.reader.first_unread().unwrap_or(usize::MAX)) / self.groups.page_tokens()
     }
 
@@ -196,7 +196,7 @@ impl JobState {
     pub fn final_tokens(&self, sequence: &ChoiceSequence) -> usize {
         let job = self.spec.job();
         let tokens = if sequence.choice.is_some() { job.prompt.len() + job.max_tokens as usize - 1 } else { 0 };
-        tokens.max(sequence.tokens.len())
+        tokens.max(sequence.kv_tokens(&self.spec))
     }
 
     fn prefilling_sequence(&self) -> Option<&ChoiceSequence> {
@@ -222,9 +222,9 @@ impl JobState {
         if self.sequences[index].lacks_prompt() {
             self.prepend_prompt(index);
         }
-        let (ChoiceSequence { tokens, names, .. }, page_tokens) =
-            (&mut self.sequences[index], self.groups.page_tokens());
-        for page in names.len()..tokens.len() / page_tokens {
+        let (kv_tokens, page_tokens) = (self.sequences[index].kv_tokens(&self.spec), self.groups.page_tokens());
+        let ChoiceSequence { tokens, names, .. } = &mut self.sequences[index];
+        for page in names.len()..kv_tokens / page_tokens {
             let start = page * page_tokens;
             let parent = names.last().unwrap_or(&self.spec.root);
             names.push(parent.child(start, &tokens[start..start + page_tokens], &self.spec.media));
@@ -243,6 +243,9 @@ impl JobState {
 
     /// Enters the newly filled pages of sequence `index` in the prefix cache, and gives the names that are new to it.
     pub fn publish(&mut self, index: usize) -> Vec<PageName> {
+        if self.spec.is_encoder {
+            return Vec::new();
+        }
         self.name_pages(index);
         let sequence = &mut self.sequences[index];
         sequence.kv.as_mut().map_or_else(Vec::new, |kv| kv.publish(&sequence.names))

@@ -147,7 +147,7 @@ impl<'a> StepPlanner<'a> {
         sequences
     }
 
-    /// Returns how many prompt tokens it took, which is at most `limit`.
+    /// Returns how many prompt tokens it took, which is at most `limit`, apart from the rest of an encoder's last prompt.
     fn add_prompts(&mut self, prompts: &[WorkerJobId], limit: usize) -> usize {
         if prompts.is_empty() {
             return 0;
@@ -174,38 +174,41 @@ impl<'a> StepPlanner<'a> {
             turns::share_prompts(self.jobs, prompts, &self.decodes, budget, limit, self.limits.prefill_tokens)
         {
             offered += portion.tokens;
-            taken += self.take_prompts(&portion.jobs, offered - taken);
+            taken += self.take_prompts(&portion.jobs, offered.saturating_sub(taken));
         }
         taken
     }
 
     /// Takes prompt tokens of these jobs in their order, and returns how many.
     fn take_prompts(&mut self, jobs: &[WorkerJobId], budget: usize) -> usize {
-        let mut left = budget;
+        let mut taken = 0;
         // Half of the budget goes first to prompts that are nearly done, so that they do not wait behind a long one.
         for nearly_done_only in [true, false] {
             for &job in jobs {
                 for index in 0..self.jobs[job].sequences.len() {
+                    let left = budget.saturating_sub(taken);
                     if !nearly_done_only || self.jobs[job].sequences[index].unscheduled() + budget / 2 <= left {
-                        left -= self.take_chunk(SequenceKey { job, index }, left);
+                        taken += self.take_chunk(SequenceKey { job, index }, left);
                     }
                 }
             }
         }
-        budget - left
+        taken
     }
 
-    /// Takes up to `most` tokens of one prompt, and returns how many.
+    /// Takes up to `most` tokens of one prompt, and returns how many. An encoder's prompt cannot be cut, so any budget
+    /// takes all of it. If it had to fit, shorter prompts could keep it waiting for ever.
     fn take_chunk(&mut self, SequenceKey { job, index }: SequenceKey, most: usize) -> usize {
         let Some(job) = self.jobs.get_mut(job) else { return 0 };
         let (sequence, page_tokens) = (&job.sequences[index], self.limits.page_tokens());
         let Some(kv) = &sequence.kv else { return 0 };
-        let count = job.runnable(index).min(most).min((kv.end() * page_tokens).saturating_sub(kv.scheduled));
+        let room = most.min((kv.end() * page_tokens).saturating_sub(kv.scheduled));
+        let count = job.runnable(index).min(if job.spec.is_encoder && most > 0 { usize::MAX } else { room });
         if count == 0 || sequence.is_decoding() {
             return 0;
         }
         let end = kv.scheduled + count;
-        if job.is_prefilling() && !kv.is_foreign {
+        if job.is_prefilling() && !kv.is_foreign && !job.spec.is_encoder {
             let pages = kv.scheduled / page_tokens..end / page_tokens;
             // Another job is computing this very page, so this one waits a step and adopts it.
             if pages.start < job.reusable_pages(index) && self.under_way.contains(&sequence.names[pages.start]) {

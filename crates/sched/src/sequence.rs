@@ -47,6 +47,11 @@ impl ChoiceSequence {
         &self.tokens[self.prompt_tokens..]
     }
 
+    /// How many of its tokens need pages.
+    pub fn kv_tokens(&self, spec: &JobSpec) -> usize {
+        if spec.is_encoder { 0 } else { self.tokens.len() }
+    }
+
     /// How many tokens no step has taken yet.
     pub fn unscheduled(&self) -> usize {
         self.kv.as_ref().map_or(0, |kv| self.tokens.len().saturating_sub(kv.scheduled))

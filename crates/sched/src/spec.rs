@@ -17,6 +17,10 @@ pub struct WorkerModel {
     /// The longest sequence that the pool can hold.
     pub kv_tokens: usize,
     pub has_head: bool,
+    /// Its steps give a classification head's logits in place of hidden states.
+    pub classifies: bool,
+    /// It attends in both directions, so a prompt runs whole in one step, and has no KV.
+    pub is_encoder: bool,
     pub takes_images: bool,
     pub pooling: Pooling,
     pub eos_ids: Vec<u32>,
@@ -39,12 +43,15 @@ pub struct JobSpec {
     /// Each token of the prompt once, for the repetition penalty. It is empty without that penalty.
     pub(crate) penalized_prompt: Arc<[u32]>,
     pub(crate) pooling: Pooling,
+    pub(crate) is_encoder: bool,
 }
 
 impl JobSpec {
     /// This work grows with the job, so a shell does it away from the thread that runs the steps.
     pub fn check(mut assignment: Assignment, model: &WorkerModel) -> Result<Self, String> {
         check_against_model(&assignment.job, model)?;
+        let is_local = matches!(assignment.route, Route::Local);
+        require(is_local || !model.is_encoder, "an encoder has no KV to hand over")?;
         check_shape(&assignment.job, &assignment.route, model.kv_tokens)?;
         let job = &mut assignment.job;
         for wanted in job.output_logprobs.iter_mut().chain(&mut job.prompt_logprobs) {
@@ -79,6 +86,7 @@ impl JobSpec {
             grids: job.images.iter().filter_map(grid).collect(),
             penalized_prompt: penalized_prompt.into(),
             pooling: model.pooling,
+            is_encoder: model.is_encoder,
             assignment,
         })
     }
@@ -99,7 +107,7 @@ impl JobSpec {
     }
 
     pub(crate) fn pooler(&self) -> Option<Pooler> {
-        self.job().embedding.then(|| Pooler::new(self.pooling, self.job().prompt.len()))
+        self.job().embedding.then(|| Pooler::new(self.pooling, &self.job().prompt))
     }
 
     /// The first prompt position whose logits are wanted. Each position scores the token after it.
@@ -146,6 +154,8 @@ fn check_against_model(job: &Job, model: &WorkerModel) -> Result<(), String> {
     }
     let needs_head = !job.choices.is_empty() || job.prompt_logprobs.is_some();
     require(model.has_head || !needs_head, "this checkpoint has no output head, so it only embeds")?;
+    let wants_states = job.hidden_states || job.embedding && !job.unnormalized;
+    require(!model.classifies || !wants_states, "this checkpoint only classifies")?;
     require(model.takes_images || job.images.is_empty(), "this model takes no images")?;
     let is_inside = |image: &Image| image.start as usize + image.length as usize <= job.prompt.len();
     require(job.images.iter().all(is_inside), "an image lies past the prompt")?;

@@ -99,6 +99,7 @@ impl InflightStep {
             tokens,
             follows,
             start,
+            second_segment: job.spec.job().second_segment,
             tables,
             state,
             adapter: job.adapter.as_ref().map(|adapter| adapter.id),

@@ -19,7 +19,7 @@ pub use grammar::{
 pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
 pub use template::{Chat, ChatTemplate, Formats, Rendered};
 pub use text_files::TextFiles;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{EncodedInput, Tokenizer, Truncation};
 
 /// Every variant but `Files` is the fault of the request.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize, thiserror::Error)]

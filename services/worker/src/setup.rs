@@ -71,8 +71,8 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     });
     let layers = grouped_layers(&checkpoint, &info)?;
     drop(checkpoint);
-    let pool_tokens = info.groups.pool_tokens(info.pages);
-    if info.groups.longest(info.pages) < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
+    let pool_tokens = info.pool_tokens();
+    if info.longest_in_pool() < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
         tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
     }
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
@@ -141,8 +141,10 @@ fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
     WorkerModel {
         vocab_size: info.vocab_size,
         max_length: info.max_length,
-        kv_tokens: info.groups.longest(info.pages),
-        has_head: info.has_head,
+        kv_tokens: info.longest_in_pool(),
+        has_head: info.has_head(),
+        classifies: info.task.classifier().is_some(),
+        is_encoder: info.is_encoder,
         takes_images: info.takes_images,
         pooling: info.pooling,
         eos_ids: generation.eos_ids,
@@ -222,7 +224,7 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
             ..options
         };
         let mut engine = baton_engine::load(&Checkpoint::open(folder)?, &options)?;
-        ensure!(engine.info().has_head, "it has no output head");
+        ensure!(engine.info().has_head(), "it has no output head");
         ensure!(engine.info().groups.state_pages() == 0, "a draft model cannot have recurrent layers");
         Ok(DraftModel::new(measure(engine.as_mut())?, engine, target.vocab_size))
     };
@@ -233,7 +235,7 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
 fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     let info = engine.info().clone();
     let mut time = |tokens: usize| -> Result<f64> {
-        let pick = if info.has_head { Pick::Sample(Sample::default()) } else { Pick::None };
+        let pick = if info.has_head() { Pick::Sample(Sample::default()) } else { Pick::None };
         let chunk = Chunk {
             tokens: vec![0; tokens],
             tables: (0..info.groups.attention() as u32).map(|page| BlockTable::from_iter([PageId(page)])).collect(),
@@ -321,8 +323,12 @@ fn describe(
             suppressed_ids: generation.suppressed_ids.clone(),
             most_tokens: generation.most_tokens,
             defaults: Some(generation.defaults.into()),
+            headless: !info.has_head(),
+            classifier: info.task.classifier().cloned().map(Into::into),
+            is_encoder: info.is_encoder,
+            unnormalized: info.unnormalized,
         }),
-        kv_tokens: info.groups.pool_tokens(info.pages) as u64,
+        kv_tokens: info.pool_tokens() as u64,
         page_bytes: info.layout.page_bytes() as u64,
         max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,

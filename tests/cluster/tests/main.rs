@@ -33,6 +33,7 @@ mod prompt_outputs;
 mod rank_transfers;
 mod recovery;
 mod reference;
+mod retrieval;
 mod roles;
 mod routing;
 mod scale_to_zero;

@@ -155,7 +155,7 @@ impl Driver {
 
     fn chunk(&self, sequence: &Sequence, start: usize, count: usize, tables: &[BlockTable]) -> Chunk {
         let read = |position: usize| {
-            let next = sequence.tokens.get(position + 1).filter(|_| self.info().has_head);
+            let next = sequence.tokens.get(position + 1).filter(|_| self.info().has_head());
             OutputSpec {
                 row: position - start,
                 pick: next.map_or(Pick::None, |token| Pick::Given(*token)),

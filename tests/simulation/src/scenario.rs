@@ -187,6 +187,7 @@ fn random_job(rng: &mut SmallRng, longest: usize, extras: f64, earlier: &[Client
         hidden_states: rng.random_bool(0.05),
         embedding: choices == 0 && rng.random(),
         unnormalized: true,
+        second_segment: None,
         priority: *pick(rng, &[0, 0, 0, -1, 1]),
         cache_salt: pick(rng, &["", "", "", "salt"]).to_string(),
         adapter: rng.random_bool(extras).then(|| model::adapter(*pick(rng, &ADAPTERS))),

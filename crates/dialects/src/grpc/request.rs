@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use baton_protocol::LogprobsWanted;
 use baton_request::{
-    ApiError, Charge, Delivery, GenerationSettings, Identity, ImageSource, OneOrMany, OutputsWanted, Prompt, Request,
-    RequestItem, RequestedGrammar, SamplingOptions, TextWanted, check_batch, check_images, join_salts, json_text,
+    ApiError, Charge, Delivery, GenerationSettings, Identity, ImageSource, OneOrMany, OutputsWanted, PooledOutput,
+    Prompt, Request, RequestItem, RequestedGrammar, SamplingOptions, TextWanted, check_batch, check_images, join_salts,
+    json_text,
 };
 use baton_text::{Constraint, GrammarSpec};
 use baton_wire::v1::{self, constraint};
@@ -74,7 +75,7 @@ pub fn generation(message: v1::GenerateRequest, caller: &mut Caller) -> Result<R
 
 pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Request, ApiError> {
     check_batch(message.inputs.len())?;
-    let outputs = Arc::new(OutputsWanted { embedding: true, ..OutputsWanted::default() });
+    let outputs = Arc::new(OutputsWanted { pooled: Some(PooledOutput::Embedding), ..OutputsWanted::default() });
     let shared = RequestItem { outputs, ..scheduled(message.request_id, message.scheduling, caller)? };
     let items = message
         .inputs

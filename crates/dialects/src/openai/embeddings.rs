@@ -3,15 +3,16 @@
 use std::io;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use baton_request::{Answer, ApiError, GenerationSettings, OutputsWanted, Request, require};
+use baton_request::{Answer, ApiError, OutputsWanted, PooledOutput, Request};
 use half::{bf16, f16};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::options::{Envelope, ReplyOptions};
+use super::options::ReplyOptions;
+use super::pooled::read_pooled;
 use crate::caller::Caller;
 use crate::http::Dialect;
-use crate::json::{JsonDocument, LazyList, Prompts, refuse_fields};
+use crate::json::{JsonDocument, LazyList, Prompts};
 use crate::usage::{TimingsMs, Usage};
 use crate::writer::ReplyWriter;
 
@@ -25,13 +26,6 @@ pub struct EmbeddingFields {
     endianness: Option<Endianness>,
     /// Only the model's width.
     dimensions: Option<u32>,
-    /// False leaves each embedding at the length that it has.
-    use_activation: Option<bool>,
-    /// The older name of `use_activation`.
-    normalize: Option<bool>,
-    add_special_tokens: Option<bool>,
-    /// Only `do_not_pad`.
-    padding: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -62,8 +56,6 @@ enum Endianness {
     Native,
 }
 
-refuse_fields!(UnsupportedEmbedding: embed_overrides, messages, mm_processor_kwargs, stream, truncate_prompt_tokens);
-
 #[derive(Serialize, JsonSchema)]
 pub struct EmbeddingsReply<'a> {
     id: &'a str,
@@ -80,7 +72,7 @@ pub struct EmbeddingsReply<'a> {
 struct EmbeddingEntry<'a> {
     object: &'static str,
     index: usize,
-    /// The final hidden states, pooled as the checkpoint says, by default at unit length.
+    /// The final hidden states, pooled and by default normalized as the checkpoint says.
     embedding: EmbeddingValues<'a>,
 }
 
@@ -126,16 +118,10 @@ impl Embeddings {
 
 impl Dialect for Embeddings {
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
-        document.read::<UnsupportedEmbedding>()?;
         let fields: EmbeddingFields = document.read()?;
-        require!(fields.padding.is_none_or(|kind| kind == "do_not_pad"), "padding", "can only be `do_not_pad`");
-        let settings =
-            GenerationSettings { add_special_tokens: fields.add_special_tokens, ..GenerationSettings::default() };
-        let unnormalized = fields.use_activation.or(fields.normalize) == Some(false);
-        let outputs =
-            OutputsWanted { embedding: true, unnormalized, dimensions: fields.dimensions, ..OutputsWanted::default() };
-        let request =
-            document.read::<Envelope>()?.into_request(caller, "embd-", fields.input.0.into_vec(), settings, outputs);
+        let pooled = Some(PooledOutput::Embedding);
+        let outputs = OutputsWanted { pooled, dimensions: fields.dimensions, ..OutputsWanted::default() };
+        let request = read_pooled(document, caller, "embd-", fields.input.0.into_vec(), outputs);
         let (request, options) = request.map_err(|error| error.respell(spell))?;
         let dialect = Self {
             options,

@@ -9,4 +9,5 @@ pub mod embeddings;
 pub mod logprobs;
 pub mod models;
 pub mod options;
+pub mod pooled;
 pub mod variables;

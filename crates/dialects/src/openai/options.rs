@@ -8,6 +8,7 @@ use baton_request::{
     Alternatives, Answer, ApiError, Delivery, GenerationSettings, OutputsWanted, Prompt, Request, RequestItem,
     check_batch, join_salts, require,
 };
+use baton_text::Truncation;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -102,6 +103,7 @@ impl Envelope {
             images: Vec::new(),
             settings: settings.clone(),
             outputs: outputs.clone(),
+            truncation: Truncation::default(),
             priority,
             cache_salt: cache_salt.clone(),
         };

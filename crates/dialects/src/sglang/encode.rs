@@ -1,10 +1,12 @@
-//! SGLang's embedding route, `POST /encode`.
+//! SGLang's embedding route, `POST /encode`, and its form of `POST /classify`.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_request::{Answer, ApiError, GenerationSettings, OutputsWanted, PromptAnswer, Request, require};
+use baton_request::{
+    Answer, ApiError, GenerationSettings, OutputsWanted, PooledOutput, PromptAnswer, Request, require,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +34,7 @@ refuse_fields!(UnsupportedEncoding: embedding_max_tokens, is_cross_encoder_reque
 /// One prompt's embedding. A batch gets a list of these.
 #[derive(Serialize, JsonSchema)]
 pub struct EncodeReply<'a> {
-    /// The final hidden states, pooled as the checkpoint says, at unit length.
+    /// The final hidden states, pooled and normalized as the checkpoint says, or a classifier's logits.
     embedding: &'a [f32],
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
@@ -60,7 +62,12 @@ impl Dialect for Encode {
         require!(fields.encoding_format.is_none_or(|kind| kind == "float"), "encoding_format", "can only be `float`");
         require!(fields.embedding_truncate.is_none_or(|end| end == "NONE"), "embedding_truncate", "can only be `NONE`");
         let (prompt, dimensions) = (fields.return_prompt_token_ids == Some(true), fields.dimensions);
-        let outputs = Arc::new(OutputsWanted { embedding: true, prompt, dimensions, ..OutputsWanted::default() });
+        let outputs = Arc::new(OutputsWanted {
+            pooled: Some(PooledOutput::Either),
+            prompt,
+            dimensions,
+            ..OutputsWanted::default()
+        });
         let add_special_tokens = fields.embedding_add_special_tokens;
         let settings = Arc::new(GenerationSettings { add_special_tokens, ..GenerationSettings::default() });
         for item in &mut request.items {

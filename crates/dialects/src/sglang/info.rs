@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::Uri;
 use axum::{Extension, Json};
+use baton_protocol::ModelTask;
 use baton_text::Formats;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -60,7 +61,7 @@ pub async fn model_info(
         model_path: info.source.clone(),
         tokenizer_path: info.source.clone(),
         served_model_name: model.name.clone(),
-        is_generation: true,
+        is_generation: info.task == ModelTask::Generate,
         preferred_sampling_params: (),
         weight_version: "default",
         model_type: info.model_type.clone(),

@@ -7,3 +7,4 @@ pub mod info;
 pub mod inputs;
 mod meta_info;
 mod sampling;
+pub mod score;

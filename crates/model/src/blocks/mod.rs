@@ -4,6 +4,7 @@
 //! no sum crosses ranks and the bits do not depend on their number.
 
 mod attention;
+mod classifier;
 mod convolution;
 mod encoder;
 mod experts;
@@ -18,12 +19,15 @@ mod mlp;
 mod moe;
 mod pass;
 mod rotary;
+mod text_encoder;
 mod vocabulary;
 
+pub use classifier::ClassifierHead;
 pub use encoder::VisionEncoder;
 pub use image_inputs::ImageInputs;
 pub use layer::DecoderLayer;
 pub use links::ShardLinks;
 pub use pass::{ForwardPass, WriteMode};
 pub use rotary::{RotaryTables, TokenPosition};
+pub use text_encoder::TextEncoder;
 pub use vocabulary::{LmHead, TokenEmbedding};

@@ -36,6 +36,12 @@ impl TokenEmbedding {
         Ok(Self::new(loader, model, table, model.vocab))
     }
 
+    /// Loads a table that is no head.
+    pub fn load_named(loader: &mut WeightLoader, model: &DecoderConfig, name: String) -> Result<Self> {
+        let table = loader.matrix(&[loader.share(name, model.vocab)?], model.hidden, Storage::Native)?;
+        Ok(Self::new(loader, model, table, model.vocab))
+    }
+
     /// Loads a table whose token `i` is the model's token `ids[i]`.
     pub fn load_some(loader: &mut WeightLoader, model: &DecoderConfig, ids: &[u32]) -> Result<Self> {
         let own = &ids[loader.shard.share(ids.len())];

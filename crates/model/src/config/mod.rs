@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod cell;
+mod classifier;
 mod decoder;
 mod drafter;
 mod embedding;
@@ -17,6 +18,7 @@ mod quantization;
 mod recurrence;
 mod rotary;
 mod state_balance;
+mod text_encoder;
 mod vision;
 mod wrapper;
 
@@ -36,4 +38,5 @@ pub use quantization::Quantization;
 pub use recurrence::{LinearAttentionConfig, LinearKeys, LinearKind, Recurrence};
 pub use rotary::{LongRope, Rope};
 pub use state_balance::balance_states;
+pub use text_encoder::TextEncoderConfig;
 pub use vision::{EncoderKind, VisionConfig};

@@ -2,16 +2,24 @@
 
 use std::path::Path;
 
+use baton_protocol::{Classifier, ModelTask, Pooling};
+
+use super::classifier::read_classifier;
 use super::vision::read_vision;
 use super::wrapper::read_decoder;
-use super::{ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, Rope, VisionConfig};
+use super::{
+    ConfigFields, DecoderConfig, DrafterConfig, EmbeddingConfig, Quantization, Rope, TextEncoderConfig, VisionConfig,
+};
 use crate::{Result, ensure};
 
 #[derive(Debug)]
 pub struct ModelConfig {
     pub model_type: String,
     pub architectures: Vec<String>,
+    /// Of a text encoder, this has only the sizes and the norm.
     pub decoder: DecoderConfig,
+    pub text_encoder: Option<TextEncoderConfig>,
+    pub classifier: Option<Classifier>,
     pub vision: Option<VisionConfig>,
     pub quantization: Option<Quantization>,
     pub embedding: EmbeddingConfig,
@@ -28,7 +36,18 @@ impl ModelConfig {
         ensure!(!DrafterConfig::is_head(&top), Unsupported, "config.json describes a drafter and no model: {advice}");
         let architectures: Vec<String> = top.optional("architectures")?.unwrap_or_default();
         let mut canonical = top.canonical();
-        let (text, mut decoder) = read_decoder(&top, &architectures)?;
+        let (text_encoder, (text, mut decoder)) = match TextEncoderConfig::read(&top, &architectures)? {
+            Some((encoder, sizes)) => (Some(encoder), (top.clone(), sizes)),
+            None => (None, read_decoder(&top, &architectures)?),
+        };
+        let mut embedding = EmbeddingConfig::read(folder, text_encoder.is_some())?;
+        // sentence-transformers leaves a head out if its modules pool.
+        let classifier = if embedding.has_module { None } else { read_classifier(&top, &architectures, folder)? };
+        decoder.has_head &= !architectures.iter().any(|name| name.ends_with("ForSequenceClassification"));
+        if classifier.is_some() {
+            let last = top.token_ids("pad_token_id")?.first().map_or(Pooling::Last, |&id| Pooling::LastUnpadded(id));
+            embedding.pooling = if text_encoder.is_some() { Pooling::First } else { last };
+        }
         let vision = read_vision(&top, &text, &mut decoder, folder, &mut canonical)?;
         // A wrapper may keep this with the decoder's settings.
         let quantization = top.section("quantization_config")?.or(text.section("quantization_config")?);
@@ -37,12 +56,22 @@ impl ModelConfig {
             model_type: top.required("model_type")?,
             architectures,
             decoder,
+            text_encoder,
+            classifier,
             vision,
             quantization: quantization.as_ref().map(Quantization::read).transpose()?,
-            embedding: EmbeddingConfig::read(folder)?,
+            embedding,
             eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,
         })
+    }
+
+    pub fn task(&self) -> ModelTask {
+        match &self.classifier {
+            Some(classifier) => ModelTask::Classify(classifier.clone()),
+            None if self.decoder.has_head => ModelTask::Generate,
+            None => ModelTask::Embed,
+        }
     }
 
     /// transformers encodes a sequence anew when it outgrows LongRoPE's original context, but a page must not depend on

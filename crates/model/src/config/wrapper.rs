@@ -1,5 +1,6 @@
 //! Finds the decoder's settings in a multimodal checkpoint, which keeps them in a section of their own.
 
+use super::text_encoder::ENCODER_FAMILIES;
 use super::{ConfigFields, DecoderConfig, families};
 use crate::{Error, Result, ensure};
 
@@ -85,7 +86,8 @@ fn describe(fields: &ConfigFields, architectures: &[String]) -> Result<DecoderCo
     let Some(family) = families::find(&model_type) else {
         let name = architectures.first().unwrap_or(&model_type);
         let wrappers = WRAPPERS.iter().map(|wrapper| wrapper.model_type);
-        let known: Vec<_> = families::all().map(|family| family.model_type).chain(wrappers).collect();
+        let others = wrappers.chain(ENCODER_FAMILIES.map(|family| family.0));
+        let known: Vec<_> = families::all().map(|family| family.model_type).chain(others).collect();
         return Err(Error::Unsupported(format!(
             "architecture {name:?} (model_type {model_type:?}) is not supported; the supported types are {}",
             known.join(", ")

@@ -103,12 +103,13 @@ fn stop_tables(jobs: &[(Job, AnswerFormat)]) -> usize {
     tables.iter().map(|table| table.bytes()).sum()
 }
 
-/// Estimates the bytes of a prompt's scores, hidden states and embedding.
+/// Estimates the bytes of a prompt's scores, hidden states, and embedding or labels.
 pub(super) fn prompt_results(outputs: &OutputsWanted, prompt_tokens: usize, model: &ModelInfo) -> usize {
     let scored = prompt_tokens.saturating_sub(outputs.prompt_logprobs_from as usize);
     scored * scores(&outputs.prompt_logprobs, model)
         + prompt_tokens * state(outputs.hidden_states, model)
-        + state(outputs.embedding, model)
+        + state(outputs.pooled.is_some(), model)
+        + model.task.classifier().map_or(0, |classifier| size_of_val(&classifier.labels[..]))
 }
 
 fn alternatives(wanted: &LogprobsWanted, model: &ModelInfo) -> usize {

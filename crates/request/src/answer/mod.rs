@@ -7,6 +7,7 @@ mod choice;
 mod cost;
 mod format;
 mod prompt;
+mod scores;
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -18,6 +19,7 @@ pub use choice::{AnswerChoice, ChoiceOutput, FinishCause};
 pub use cost::{charge_for_answer, decoded_bytes};
 pub use format::{AnswerFormat, Parsing};
 pub use prompt::PromptAnswer;
+pub use scores::{label_scores, pair_scores};
 use tokio::task::coop;
 
 use crate::batch::JobBatch;
@@ -138,7 +140,7 @@ impl Answer {
                 }
             }
             JobEvent::Done(summary) => {
-                if summary.aborted && prompt.outputs.embedding && prompt.embedding().is_empty() {
+                if summary.aborted && prompt.outputs.pooled.is_some() && prompt.embedding().is_empty() {
                     return Err(ApiError::new(ErrorKind::Unavailable, "the request was aborted"));
                 }
                 self.ready.extend(prompt.end(summary).into_iter().map(update));

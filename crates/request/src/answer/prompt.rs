@@ -79,7 +79,7 @@ impl PromptAnswer {
         self.choices.iter().any(|choice| choice.announced)
     }
 
-    /// Is empty unless the prompt was embedded.
+    /// Is empty unless the prompt was pooled. A classifier's logits are here too.
     pub fn embedding(&self) -> &[f32] {
         self.result.embedding.as_deref().unwrap_or_default()
     }

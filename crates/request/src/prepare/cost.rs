@@ -40,6 +40,8 @@ pub fn charge_for_tokenizing<'a>(
         Prompt::Tokens(_) => 0,
         // A token has at least one byte.
         Prompt::Text(text) => size_of::<u32>() * text.len(),
+        // Each pair gets a copy of its query, and may become two items.
+        Prompt::Pair(query, document) => ITEM_BYTES + (1 + size_of::<u32>()) * (query.len() + document.len()),
         // A conversation is most of its body, and is copied for the template and again by it. So the charge so far is
         // doubled.
         Prompt::Chat(_) => memory.held(),

@@ -5,6 +5,7 @@ use baton_text::{Constraint, NoCall, OutputOptions, StopTable};
 
 use super::grammar::require_copies_fit;
 use super::images::expand_images;
+use super::pooled::is_unnormalized;
 use super::tokenized::{CheckedGrammar, TokenizedPrompt};
 use crate::answer::{AnswerFormat, Parsing};
 use crate::conversation::ReasoningText;
@@ -62,7 +63,7 @@ fn validate(
     let images = expand_images(&mut prompt, model)?;
     let prompt_tokens = prompt.ids.len() as u32;
     let (min_tokens, max_tokens) =
-        if outputs.embedding { (0, 0) } else { sampling.length(prompt_tokens, model.max_length, info)? };
+        if outputs.pooled.is_some() { (0, 0) } else { sampling.length(prompt_tokens, model.max_length, info)? };
     require!(outputs.prompt_logprobs_from <= prompt_tokens + 1, "prompt_logprobs_start", "is past the prompt's end");
 
     let grammar = prompt.grammar.as_ref().map(|grammar| grammar.for_job(max_tokens)).transpose()?;
@@ -90,8 +91,9 @@ fn validate(
         prompt_logprobs_from: outputs.prompt_logprobs_from.min(prompt_tokens),
         entropy: outputs.entropy,
         hidden_states: outputs.hidden_states,
-        embedding: outputs.embedding,
-        unnormalized: outputs.unnormalized,
+        embedding: outputs.pooled.is_some(),
+        unnormalized: is_unnormalized(&outputs, info),
+        second_segment: prompt.second_segment,
         priority: prompt.item.priority,
         cache_salt: prompt.item.cache_salt,
         images,

@@ -10,6 +10,7 @@ mod fetch;
 mod grammar;
 mod images;
 mod job;
+mod pooled;
 mod templates;
 mod tokenize;
 mod tokenized;
@@ -30,9 +31,11 @@ pub async fn prepare_jobs(
     items: Vec<RequestItem>,
 ) -> Result<Vec<(Job, AnswerFormat)>, ApiError> {
     let Preparation { preparer, model, memory, .. } = preparation;
+    items.iter().try_for_each(|item| pooled::check_task(item, model))?;
+    let items = pooled::embed_pairs_apart(items, &model.info);
     let mut prompts = tokenize_all(preparation, items, model.max_length as usize, usize::MAX).await?;
-    if let Some(empty) = prompts.iter().position(|prompt| prompt.ids.is_empty()) {
-        return Err(ApiError::invalid("prompt", "must have at least one token").in_batch(empty, prompts.len()));
+    if let Some(empty) = prompts.iter().find(|prompt| prompt.ids.is_empty()) {
+        return Err(empty.place.blame(ApiError::invalid("prompt", "must have at least one token")));
     }
     let image_count = prompts.iter().map(|prompt| prompt.item.images.len()).sum();
     if image_count > 0 {

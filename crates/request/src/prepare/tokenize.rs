@@ -1,15 +1,15 @@
 //! The first step of preparation: it turns a text or a conversation into token ids, and checks ids that were given.
 
-use baton_text::Error;
+use baton_text::{EncodedInput, Error};
 use bytes::Bytes;
 
 use super::chat::render;
 use super::context::Preparation;
-use super::tokenized::TokenizedPrompt;
+use super::tokenized::{BatchPlace, TokenizedPrompt};
 use crate::error::{ApiError, text_error};
 use crate::heavy_work::BRIEF_BYTES;
 use crate::model::ResolvedModel;
-use crate::request::{Prompt, RequestItem};
+use crate::request::{PooledOutput, Prompt, RequestItem};
 use crate::require;
 use crate::sampling::check_ids;
 use crate::sandbox::{EncodedTask, SandboxTask, TextEncoding};
@@ -24,19 +24,28 @@ pub async fn tokenize_all(
     limit: usize,
     batch_limit: usize,
 ) -> Result<Vec<TokenizedPrompt>, ApiError> {
-    let count = items.len();
-    let mut waiting = Vec::with_capacity(count);
+    let is_query = |item: &RequestItem| item.outputs.pooled == Some(PooledOutput::Query);
+    let (mut index, count) = (0, items.iter().filter(|item| !is_query(item)).count());
+    let mut waiting = Vec::with_capacity(items.len());
     for mut item in items {
         let given = std::mem::take(&mut item.prompt);
-        let mut prompt = TokenizedPrompt { item, ..TokenizedPrompt::default() };
+        let place = BatchPlace { index, count, is_query: is_query(&item) };
+        index += usize::from(!place.is_query);
+        let mut prompt = TokenizedPrompt { item, place, ..TokenizedPrompt::default() };
         match given {
             Prompt::Tokens(ids) => prompt.ids = ids,
             Prompt::Text(text) => prompt.text = Some(text),
+            Prompt::Pair(query, document) => {
+                (prompt.text, prompt.document_start) = (Some([&*query, &*document].concat()), Some(query.len()));
+                // Copying a large batch's queries would otherwise hold this thread for long.
+                tokio::task::coop::consume_budget().await;
+            }
             Prompt::Chat(conversation) => Box::pin(render(preparation, *conversation, &mut prompt)).await?,
         }
         waiting.push(prompt);
     }
 
+    let places: Vec<_> = waiting.iter().map(|prompt| prompt.place).collect();
     let (mut waiting, mut done, mut tokens) = (waiting.into_iter().peekable(), Vec::with_capacity(count), 0);
     while let Some(first) = waiting.next() {
         // One word of a megabyte takes the tokenizer seconds and hundreds of megabytes, and cannot be interrupted.
@@ -54,7 +63,7 @@ pub async fn tokenize_all(
             preparation.run(bytes, work).await?
         };
         for result in results {
-            let prompt = result.map_err(|error| error.in_batch(done.len(), count))?;
+            let prompt = result.map_err(|error| places[done.len()].blame(error))?;
             tokens += prompt.ids.len();
             require!(tokens <= batch_limit, "prompt", "the batch has more than {batch_limit} tokens");
             done.push(prompt);
@@ -74,16 +83,29 @@ fn field_of(prompt: &TokenizedPrompt) -> &'static str {
 
 fn encoding_of(prompt: &TokenizedPrompt, limit: usize) -> TextEncoding {
     let is_chat = prompt.parsing.is_some();
-    TextEncoding { is_chat, add_special: prompt.item.settings.add_special_tokens.unwrap_or(!is_chat), limit }
+    let add_special = prompt.item.settings.add_special_tokens.unwrap_or(!is_chat);
+    TextEncoding {
+        is_chat,
+        add_special,
+        limit,
+        document_start: prompt.document_start,
+        truncation: prompt.item.truncation,
+    }
 }
 
 fn tokenize(mut prompt: TokenizedPrompt, limit: usize, model: &ResolvedModel) -> Result<TokenizedPrompt, ApiError> {
     let ids = match &prompt.text {
         Some(text) => encoding_of(&prompt, limit).apply(model.tokenizer_for(field_of(&prompt))?, text),
-        None if prompt.ids.len() > limit => Err(Error::TooLong { limit }),
         None => {
-            check_ids("prompt", prompt.ids.iter(), limit, &model.info)?;
-            Ok(std::mem::take(&mut prompt.ids))
+            let cut = prompt.item.truncation;
+            let ids =
+                cut.shorten(std::mem::take(&mut prompt.ids), cut.tokens.map_or(usize::MAX, |most| most.min(limit)));
+            if ids.len() > limit {
+                Err(Error::TooLong { limit })
+            } else {
+                check_ids("prompt", ids.iter(), limit, &model.info)?;
+                Ok(EncodedInput { ids, second_segment: None })
+            }
         }
     };
     with_ids(prompt, ids, model)
@@ -108,16 +130,20 @@ async fn tokenize_in_sandbox(
 
 fn with_ids(
     mut prompt: TokenizedPrompt,
-    ids: baton_text::Result<Vec<u32>>,
+    ids: baton_text::Result<EncodedInput>,
     model: &ResolvedModel,
 ) -> Result<TokenizedPrompt, ApiError> {
     let field = field_of(&prompt);
-    prompt.ids = ids.map_err(|error| match error {
+    EncodedInput { ids: prompt.ids, second_segment: prompt.second_segment } = ids.map_err(|error| match error {
         Error::TooLong { limit } if limit > model.max_length as usize => {
             ApiError::invalid(field, format_args!("has more than {limit} tokens"))
         }
         error => text_error(field, error),
     })?;
+    // A reply repeats only the document of a pair.
+    if let Some(start) = prompt.document_start.take() {
+        prompt.text = prompt.text.map(|pair| pair[start..].to_owned());
+    }
     // Image markers in a conversation's own text were hidden from the tokenizer. A reply that repeats it shows them
     // again.
     if let (Some(_), Some(tokenizer)) = (prompt.parsing, &model.tokenizer) {

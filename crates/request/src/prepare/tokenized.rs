@@ -14,8 +14,13 @@ use crate::require;
 pub struct TokenizedPrompt {
     /// The item that this came from. Its `prompt` has been taken, and its `images` include a conversation's.
     pub item: RequestItem,
+    pub place: BatchPlace,
     /// The prompt as it was sent or rendered, unless it came as ids.
     pub text: Option<String>,
+    /// Of a pair, `text` is the query and then the document, which starts at this byte.
+    pub document_start: Option<usize>,
+    /// The position from which a pair's tokens have type 1.
+    pub second_segment: Option<u32>,
     /// Each image is still a single token here.
     pub ids: Vec<u32>,
     /// The width and height of each image.
@@ -25,6 +30,21 @@ pub struct TokenizedPrompt {
     /// The tools that the answer may call, until they are compiled into `grammar`.
     pub calls: Option<AllowedCalls>,
     pub grammar: Option<CheckedGrammar>,
+}
+
+/// Where a prompt stands in the request as it was sent, for its errors.
+#[derive(Clone, Copy, Default)]
+pub struct BatchPlace {
+    pub index: usize,
+    pub count: usize,
+    /// It is the query of the pair at `index`, embedded by itself.
+    pub is_query: bool,
+}
+
+impl BatchPlace {
+    pub fn blame(self, error: ApiError) -> ApiError {
+        if self.is_query { error.at("query") } else { error.in_batch(self.index, self.count) }
+    }
 }
 
 /// The grammar that an answer follows, which the sandbox has compiled and tried out. It is cheap to clone.

@@ -3,7 +3,7 @@
 //! A frame is a length of four bytes, and then that many bytes. A task is a frame with a [`SandboxTask`] as JSON, and
 //! then a frame for each of its attachments. A reply is one frame with a `baton_text::Result` as JSON.
 
-use baton_text::{GrammarSpec, ReasoningFormat, Rendered, Tokenizer, ToolFormat};
+use baton_text::{EncodedInput, GrammarSpec, ReasoningFormat, Rendered, Tokenizer, ToolFormat, Truncation};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub enum SandboxTask {
     Render { model: u64, chat: ChatTask },
     /// Gives a `TriedGrammar`.
     Compile { model: u64, spec: GrammarSpec },
-    /// Gives the ids of the attached text.
+    /// Gives the [`EncodedInput`] of the attached text.
     Encode { model: u64, encoding: TextEncoding },
     /// Gives the width and height of the attached image.
     Measure,
@@ -59,12 +59,24 @@ pub struct TextEncoding {
     pub add_special: bool,
     /// The most tokens that the text may have.
     pub limit: usize,
+    /// The text is a pair, whose second starts at this byte.
+    pub document_start: Option<usize>,
+    pub truncation: Truncation,
 }
 
 impl TextEncoding {
-    pub fn apply(self, tokenizer: &Tokenizer, text: &str) -> baton_text::Result<Vec<u32>> {
-        let encode = if self.is_chat { Tokenizer::encode_chat } else { Tokenizer::encode };
-        encode(tokenizer, text, self.add_special, self.limit)
+    pub fn apply(self, tokenizer: &Tokenizer, text: &str) -> baton_text::Result<EncodedInput> {
+        let Self { is_chat, add_special, limit, document_start, truncation } = self;
+        match document_start.map(|start| text.split_at(start)) {
+            Some((query, document)) => tokenizer.encode_input(&[query, document], add_special, limit, truncation),
+            None if truncation != Truncation::default() => {
+                tokenizer.encode_input(&[text], add_special, limit, truncation)
+            }
+            None => {
+                let encode = if is_chat { Tokenizer::encode_chat } else { Tokenizer::encode };
+                Ok(EncodedInput { ids: encode(tokenizer, text, add_special, limit)?, second_segment: None })
+            }
+        }
     }
 }
 

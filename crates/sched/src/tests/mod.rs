@@ -1,5 +1,6 @@
 //! Short stories about one worker's core. The simulator tests many of them together, under faults.
 
+mod encoders;
 mod fairness;
 mod host_tier;
 mod orders;

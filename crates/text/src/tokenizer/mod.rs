@@ -1,7 +1,9 @@
 //! Turns text into ids and back, with the model's `tokenizer.json`.
 
+mod framing;
 mod marker;
 mod steps;
+mod truncation;
 mod vocabulary;
 mod words;
 
@@ -14,7 +16,10 @@ use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
+pub use self::framing::EncodedInput;
+use self::framing::Frame;
 use self::marker::ImageMarker;
+pub use self::truncation::Truncation;
 use self::vocabulary::Vocabulary;
 use self::words::WordCache;
 use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
@@ -84,6 +89,35 @@ impl Tokenizer {
             ids.extend(&self.0.after);
         }
         if ids.len() > limit { Err(Error::TooLong { limit }) } else { Ok(ids) }
+    }
+
+    /// Encodes one text or a pair as a model that pools takes them, and cuts them short if asked to. The special tokens
+    /// count towards the lengths, and are never cut.
+    pub fn encode_input(
+        &self,
+        texts: &[&str],
+        add_special: bool,
+        limit: usize,
+        cut: Truncation,
+    ) -> Result<EncodedInput> {
+        let frame = Frame::of(&self.0.encoder, texts.len(), add_special)?;
+        let room = cut.tokens.map(|tokens| tokens.min(limit).saturating_sub(frame.special_tokens()));
+        let encode = |(text, own_limit): (&&str, Option<usize>)| {
+            let Some(most) = own_limit.into_iter().chain(room).min() else { return self.encode(text, false, limit) };
+            let ids = truncation::enough_of(text, most.min(limit), cut.keeps_end, |part| {
+                self.encode(part, false, usize::MAX)
+            })?;
+            Ok(cut.shorten(ids, own_limit.unwrap_or(usize::MAX)))
+        };
+        let mut parts = texts.iter().zip(cut.each_text).map(encode).collect::<Result<Vec<_>>>()?;
+        // As in `encode`, a single text's own BOS is not doubled.
+        if let ([ids], true) = (&mut parts[..], add_special)
+            && ids.starts_with(&self.0.before)
+        {
+            ids.drain(..self.0.before.len());
+        }
+        let input = frame.around(cut.share_out(parts, room.unwrap_or(usize::MAX)));
+        if input.ids.len() > limit { Err(Error::TooLong { limit }) } else { Ok(input) }
     }
 
     /// Call this on a chat's messages before they are rendered, and [`encode_chat`](Self::encode_chat) afterwards. Only

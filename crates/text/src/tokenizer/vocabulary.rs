@@ -8,6 +8,8 @@ use crate::{Error, Result};
 
 /// This is far above any real vocabulary, and keeps a stray id from sizing the table.
 const MAX_TOKENS: u32 = 1 << 22;
+/// WordPiece's clean-up takes away the space before these.
+const UNSPACED: [&str; 9] = [".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"];
 
 pub(super) struct Vocabulary {
     bytes: Vec<u8>,
@@ -62,6 +64,8 @@ struct Spelling {
     replacements: Vec<(String, String)>,
     /// With no decoder, tokens are joined by spaces.
     spaced: bool,
+    /// A WordPiece token that begins with this continues a word, and gets no space.
+    continuation: Option<String>,
     drops_first_space: bool,
 }
 
@@ -83,6 +87,12 @@ impl Spelling {
                     spelling.replacements.push((text("/replacement"), " ".into()));
                     spelling.drops_first_space = step["prepend_scheme"] != "never";
                 }
+                "WordPiece" => {
+                    (spelling.spaced, spelling.drops_first_space) = (true, true);
+                    spelling.continuation = Some(text("/prefix"));
+                    let closed_up = UNSPACED.iter().filter(|_| step["cleanup"] == true);
+                    spelling.replacements.extend(closed_up.map(|text| (format!(" {text}"), (*text).to_owned())));
+                }
                 // Before `Fuse` it would strip every token.
                 "Strip" if fused && step["content"] == " " && step["start"] == 1 && step["stop"] == 0 => {
                     spelling.drops_first_space = true;
@@ -99,10 +109,11 @@ impl Spelling {
         } else if let Some(byte) = fallback_byte(name).filter(|_| self.byte_fallback) {
             bytes.push(byte);
         } else {
-            if self.spaced {
-                bytes.push(b' ');
-            }
-            bytes.extend(self.replacements.iter().fold(name.to_owned(), |name, (a, b)| name.replace(a, b)).bytes());
+            let name = match self.continuation.as_ref().and_then(|prefix| name.strip_prefix(prefix.as_str())) {
+                None if self.spaced => format!(" {name}"),
+                rest => rest.unwrap_or(name).to_owned(),
+            };
+            bytes.extend(self.replacements.iter().fold(name, |name, (a, b)| name.replace(a, b)).bytes());
         }
     }
 }

@@ -1,8 +1,9 @@
 //! A model's description, from a worker to a router.
 
-use baton_protocol::{ModelInfo, SamplingDefaults};
+use baton_protocol::{Classifier, LabelActivation, ModelInfo, ModelTask, SamplingDefaults};
 
 use crate::internal as proto;
+use crate::internal::classifier::Activation;
 
 impl From<SamplingDefaults> for proto::SamplingDefaults {
     fn from(defaults: SamplingDefaults) -> Self {
@@ -16,6 +17,28 @@ impl From<SamplingDefaults> for proto::SamplingDefaults {
             presence_penalty: defaults.presence_penalty,
             max_tokens: defaults.max_tokens,
         }
+    }
+}
+
+impl From<Classifier> for proto::Classifier {
+    fn from(Classifier { labels, activation }: Classifier) -> Self {
+        let activation = match activation {
+            LabelActivation::Identity => Activation::Identity,
+            LabelActivation::Sigmoid => Activation::Sigmoid,
+            LabelActivation::Softmax => Activation::Softmax,
+        };
+        Self { labels, activation: activation.into() }
+    }
+}
+
+impl From<proto::Classifier> for Classifier {
+    fn from(classifier: proto::Classifier) -> Self {
+        let activation = match classifier.activation() {
+            Activation::Identity => LabelActivation::Identity,
+            Activation::Sigmoid => LabelActivation::Sigmoid,
+            Activation::Softmax => LabelActivation::Softmax,
+        };
+        Self { labels: classifier.labels, activation }
     }
 }
 
@@ -44,6 +67,13 @@ impl From<proto::Model> for ModelInfo {
             },
             suppressed_ids: model.suppressed_ids,
             most_tokens: model.most_tokens,
+            task: match model.classifier {
+                Some(classifier) => ModelTask::Classify(classifier.into()),
+                None if model.headless => ModelTask::Embed,
+                None => ModelTask::Generate,
+            },
+            is_encoder: model.is_encoder,
+            unnormalized: model.unnormalized,
         }
     }
 }

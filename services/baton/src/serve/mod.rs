@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use baton_engine::ModelConfig;
 use baton_router::{Disaggregate, Discovery, RouterArgs, StaticWorkers};
 use baton_text::{ChatTemplate, TextFiles};
 use baton_wire::{Security, SecurityArgs, TelemetryArgs};
@@ -61,10 +62,20 @@ impl ServeArgs {
 /// `baton` is the whole command line's definition, and `given` what the user gave to `serve`.
 pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
     let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
+    let has_workers = [prefill, decode, both].iter().any(|&count| count > 0);
+    ensure!(has_workers, "--prefill, --decode and --both are all 0, so there would be no worker");
+    // The model is downloaded once here, and the children then find it in the cache.
+    let Some(folders) = stop.run_until_cancelled(hub::folders(&model, &engine)).await else { return Ok(()) };
+    let folders = folders?;
+    // A worker says what is wrong with a model that cannot be read.
+    let generates = ModelConfig::read(&folders.model).ok().is_none_or(|config| config.decoder.has_head);
+
     let mut counts = vec![("prefill", prefill), ("decode", decode), ("both", both)];
     let is_chosen = router.routing.disaggregate == Disaggregate::Always
         || counts.iter().any(|(flag, _)| given.value_source(flag) != Some(ValueSource::DefaultValue));
-    if !is_chosen && pair_would_share_a_gpu(&engine) {
+    if !is_chosen && !generates {
+        counts = vec![("both", 1)];
+    } else if !is_chosen && pair_would_share_a_gpu(&engine) {
         tracing::info!(
             "one worker will prefill and decode, since a pair would hold the weights twice on one GPU; \
              for a pair, pass --prefill 1 --decode 1"
@@ -72,11 +83,7 @@ pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: Can
         counts = vec![("both", 1)];
     }
     let roles: Vec<&str> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
-    ensure!(!roles.is_empty(), "--prefill, --decode and --both are all 0, so there would be no worker");
 
-    // The model is downloaded once here, and the children then find it in the cache.
-    let Some(folders) = stop.run_until_cancelled(hub::folders(&model, &engine)).await else { return Ok(()) };
-    let folders = folders?;
     let files = TextFiles::read(&folders.model)?;
     if router.front.requests.chat_template.is_none() && !router.front.tokens_only {
         // A worker cannot refuse a broken template, since it does not know whether its routers have another.
@@ -118,7 +125,8 @@ pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: Can
         let supervisors = supervisors?;
         let announce = stop.run_until_cancelled(async {
             workers.ready().await;
-            tracing::info!("serving {model} at {scheme}://{address}; try `baton chat {scheme}://{address}`");
+            let hint = if generates { format!("; try `baton chat {scheme}://{address}`") } else { String::new() };
+            tracing::info!("serving {model} at {scheme}://{address}{hint}");
         });
         tokio::join!(announce, join_all(supervisors.into_iter().map(|each| each.run(&stop, &stop_workers))));
         Ok(())

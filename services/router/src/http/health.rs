@@ -7,9 +7,10 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use baton_dialects::{Api, HttpError, HttpResult, Identified};
+use baton_protocol::ModelTask;
 use baton_request::{
-    Access, ApiError, Delivery, ErrorKind, GenerationSettings, Identity, Prompt, Request, RequestItem, RequestService,
-    SamplingOptions, SubmitOptions,
+    Access, ApiError, Delivery, ErrorKind, GenerationSettings, Identity, OutputsWanted, PooledOutput, Prompt, Request,
+    RequestItem, RequestService, SamplingOptions, SubmitOptions,
 };
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -66,21 +67,22 @@ pub async fn health_generate(State(probe): State<Arc<GenerationProbe>>) -> HttpR
 
 async fn generate_one_token(requests: &RequestService) -> Result<(), ApiError> {
     let sampling = SamplingOptions { max_tokens: Some(1), ..SamplingOptions::default() };
+    // A probe must not count as demand for a model that is scaled to zero.
+    let Some(model) = requests.cluster.models().into_iter().next() else {
+        return Err(ApiError::new(ErrorKind::Unavailable, "no worker is available"));
+    };
+    let pooled = (model.info.task != ModelTask::Generate).then_some(PooledOutput::Either);
     let item = RequestItem {
         id: "health_generate".to_owned(),
         prompt: Prompt::Tokens(vec![0]),
         settings: Arc::new(GenerationSettings { sampling, ..GenerationSettings::default() }),
+        outputs: Arc::new(OutputsWanted { pooled, ..OutputsWanted::default() }),
         priority: i32::MIN,
         ..RequestItem::default()
     };
-    let model = requests.cluster.models().into_iter().next().map(|model| model.name);
-    // A probe must not count as demand for a model that is scaled to zero.
-    if model.is_none() {
-        return Err(ApiError::new(ErrorKind::Unavailable, "no worker is available"));
-    }
     let identity = Identity::probe();
     let options = SubmitOptions { tenant: identity.tenant.clone(), ..SubmitOptions::default() };
-    let request = Request { model, items: vec![item], delivery: Delivery::Whole };
+    let request = Request { model: Some(model.name), items: vec![item], delivery: Delivery::Whole };
     requests.dispatch(request, &identity, options, 0).await?.complete().await
 }
 

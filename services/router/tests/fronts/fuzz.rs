@@ -53,6 +53,11 @@ fn good_requests() -> Vec<(&'static str, Value)> {
         ("/v1/completions", with_sampling(completions)),
         ("/inference/v1/generate", vllm),
         ("/generate", sglang),
+        (
+            "/v1/rerank",
+            json!({ "query": "a", "documents": ["b", { "text": "c" }], "top_n": 1, "max_tokens_per_doc": 3 }),
+        ),
+        ("/v1/score", json!({ "text_1": "a", "text_2": ["b", "c"], "truncate_prompt_tokens": 4 })),
         ("/v1/embeddings", json!({ "input": [[5], [6, 7]], "encoding_format": "base64" })),
         ("/encode", json!({ "input_ids": [[5], [6, 7]], "rid": "r" })),
         ("/tokenize", json!({ "messages": messages, "tools": tools, "return_token_strs": true })),

@@ -26,7 +26,7 @@ impl DecoderFamily {
         let mut headless = false;
         for name in architectures {
             let task = name.strip_prefix(self.class);
-            let is_known = matches!(task, Some("ForCausalLM" | "Model"));
+            let is_known = matches!(task, Some("ForCausalLM" | "Model" | "ForSequenceClassification"));
             ensure!(is_known, Unsupported, "architecture {name:?} is not supported");
             headless = task == Some("Model");
         }
