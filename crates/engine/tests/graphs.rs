@@ -45,16 +45,21 @@ fn replayed_steps_have_the_bits_of_eager_ones_on_one_rank_and_on_two() {
 
 #[test]
 fn a_replayed_step_finds_each_recurrent_state_where_it_now_is() {
-    let (folder, options) = (Fixture::named("lfm2").folder, options());
+    let options = options();
     let sequence =
         |first: u32| Sequence { tokens: (first..first + 26).collect(), prompt_length: 20, ..Default::default() };
     let sequences = [0, 30, 60].map(sequence);
     let eager = EngineOptions { cuda_graphs: false, ..options.clone() };
-    let expected = Driver::load(&folder, &eager).unwrap().score(&sequences, 20).unwrap();
-    let mut driver = Driver::load(&folder, &options).unwrap();
-    let counts =
-        count(|it| [it.captures, it.graph_launches], || assert!(driver.score(&sequences, 20).unwrap() == expected));
-    assert!(counts.is_none_or(|[captures, replays]| captures <= 2 && replays >= 3), "{counts:?} captures and replays");
+    for Fixture { folder, .. } in ["lfm2", "qwen3_next"].map(Fixture::named) {
+        let expected = Driver::load(&folder, &eager).unwrap().score(&sequences, 20).unwrap();
+        let mut driver = Driver::load(&folder, &options).unwrap();
+        let counts =
+            count(|it| [it.captures, it.graph_launches], || assert!(driver.score(&sequences, 20).unwrap() == expected));
+        assert!(
+            counts.is_none_or(|[captures, replays]| captures <= 2 && replays >= 3),
+            "{counts:?} captures and replays"
+        );
+    }
 }
 
 #[test]
