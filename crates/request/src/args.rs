@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use baton_text::{ReasoningFormat, ToolFormat};
+use baton_text::{Formats, ReasoningFormat, ToolFormat};
 use clap::builder::RangedU64ValueParser;
 
 use crate::json::Alternatives;
@@ -17,21 +17,21 @@ pub struct RequestArgs {
     /// Variables for the chat template, as a JSON object; a request's own take precedence
     #[arg(long, env = "BATON_DEFAULT_CHAT_TEMPLATE_KWARGS", value_name = "JSON")]
     pub default_chat_template_kwargs: Option<serde_json::Map<String, serde_json::Value>>,
-    /// How the model writes tool calls: hermes, llama or mistral [default: as its template does]
+    /// How the model writes tool calls: hermes, qwen3_coder, harmony, response_template and others [default: as its template does]
     #[arg(long, env = "BATON_TOOL_CALL_PARSER", value_name = "FORMAT")]
-    pub tool_call_parser: Option<ToolFormat>,
-    /// How the model marks reasoning: think or mistral [default: as its template does]
+    pub tool_call_parser: Option<ParserChoice<ToolFormat>>,
+    /// How the model marks reasoning: think, mistral, gemma4, harmony and others [default: as its template does]
     #[arg(long, env = "BATON_REASONING_PARSER", value_name = "FORMAT")]
-    pub reasoning_parser: Option<ReasoningFormat>,
+    pub reasoning_parser: Option<ParserChoice<ReasoningFormat>>,
     /// --chat-template for single models, where several are served
     #[arg(long, env = "BATON_MODEL_CHAT_TEMPLATE", value_delimiter = ',', value_name = "MODEL=FILE")]
     pub model_chat_template: Vec<ForModel<PathBuf>>,
     /// --tool-call-parser for single models
     #[arg(long, env = "BATON_MODEL_TOOL_CALL_PARSER", value_delimiter = ',', value_name = "MODEL=FORMAT")]
-    pub model_tool_call_parser: Vec<ForModel<ToolFormat>>,
+    pub model_tool_call_parser: Vec<ForModel<ParserChoice<ToolFormat>>>,
     /// --reasoning-parser for single models
     #[arg(long, env = "BATON_MODEL_REASONING_PARSER", value_delimiter = ',', value_name = "MODEL=FORMAT")]
-    pub model_reasoning_parser: Vec<ForModel<ReasoningFormat>>,
+    pub model_reasoning_parser: Vec<ForModel<ParserChoice<ReasoningFormat>>>,
     /// Accept a chat template sent with a request
     #[arg(long, env = "BATON_TRUST_REQUEST_CHAT_TEMPLATE")]
     pub trust_request_chat_template: bool,
@@ -56,12 +56,50 @@ impl RequestArgs {
         self.request_memory_bytes.unwrap_or(32 * self.max_body_bytes.max(32 << 20))
     }
 
-    pub fn tool_call_parser_of(&self, model: &str) -> Option<ToolFormat> {
-        ForModel::find(&self.model_tool_call_parser, model).copied().or(self.tool_call_parser)
+    /// The formats that the flags name for this model, or else those that were `found` in its template.
+    pub fn formats_of(&self, model: &str, found: Formats) -> Formats {
+        let (tools, reasoning) = self.parsers_of(model);
+        let tools = tools.and_then(ParserChoice::format).or(found.tools);
+        let reasoning = reasoning.and_then(ParserChoice::format).or(found.reasoning);
+        // The calls of a format with channels cannot be read without them.
+        Formats { tools, reasoning: tools.and_then(ToolFormat::reasoning).or(reasoning) }
     }
 
-    pub fn reasoning_parser_of(&self, model: &str) -> Option<ReasoningFormat> {
-        ForModel::find(&self.model_reasoning_parser, model).copied().or(self.reasoning_parser)
+    /// Whether the flags ask for the model's response template, or `None` if they name no parser.
+    pub fn wants_response_template(&self, model: &str) -> Option<bool> {
+        let (tools, reasoning) = self.parsers_of(model);
+        tools.map(|it| it.format().is_none()).or(reasoning.map(|it| it.format().is_none()))
+    }
+
+    fn parsers_of(&self, model: &str) -> (Option<ParserChoice<ToolFormat>>, Option<ParserChoice<ReasoningFormat>>) {
+        (
+            ForModel::find(&self.model_tool_call_parser, model).copied().or(self.tool_call_parser),
+            ForModel::find(&self.model_reasoning_parser, model).copied().or(self.reasoning_parser),
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum ParserChoice<T> {
+    Format(T),
+    /// The checkpoint's own description of its answers.
+    ResponseTemplate,
+}
+
+impl<T> ParserChoice<T> {
+    fn format(self) -> Option<T> {
+        if let Self::Format(format) = self { Some(format) } else { None }
+    }
+}
+
+impl<T: FromStr> FromStr for ParserChoice<T> {
+    type Err = T::Err;
+
+    fn from_str(name: &str) -> Result<Self, T::Err> {
+        match name {
+            "response_template" | "hf" => Ok(Self::ResponseTemplate),
+            _ => name.parse().map(Self::Format),
+        }
     }
 }
 

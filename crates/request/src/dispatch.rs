@@ -98,10 +98,7 @@ impl RequestService {
     pub fn formats(&self, model: &ResolvedModel) -> Formats {
         let (Preparer { args, templates, .. }, name) = (&self.preparer, &model.info.served_name);
         let found = templates.replacement_for(name).map_or(model.text.formats, |source| Formats::of_source(&source));
-        Formats {
-            reasoning: args.reasoning_parser_of(name).or(found.reasoning),
-            tools: args.tool_call_parser_of(name).or(found.tools),
-        }
+        args.formats_of(name, found)
     }
 
     /// Admits a call that only converts `prompts` texts or lists of ids.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use baton_protocol::ModelInfo;
-use baton_text::{Formats, TextFiles, Tokenizer};
+use baton_text::{Formats, ResponseTemplate, TextFiles, Tokenizer};
 
 use crate::error::ApiError;
 
@@ -44,6 +44,8 @@ pub struct ModelText {
     pub tokenizer: Option<Tokenizer>,
     /// How the model's own template marks reasoning and tool calls.
     pub formats: Formats,
+    /// `None` also if it cannot be honoured, of which the worker has warned.
+    pub response_template: Option<Arc<ResponseTemplate>>,
     /// Set once a chat has shown whether the template ignores `tools`, so that this is checked and warned of once.
     pub tools_checked: AtomicBool,
 }
@@ -55,6 +57,7 @@ impl ModelText {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             tokenizer: if files.has_tokenizer() { Some(files.tokenizer()?) } else { None },
             formats: Formats::of_model(&files),
+            response_template: ResponseTemplate::of_model(&files).ok().flatten().map(Arc::new),
             files,
             tools_checked: AtomicBool::new(false),
         })

@@ -9,6 +9,7 @@ mod grammar;
 mod output;
 mod template;
 mod text_files;
+mod tiktoken;
 mod tokenizer;
 
 pub use files::RawFiles;
@@ -16,7 +17,10 @@ pub use grammar::{
     Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, SLOW_TOKEN, Tool,
     TriedGrammar,
 };
-pub use output::{Delta, Output, OutputOptions, Reasoning, ReasoningFormat, StopTable, ToolFormat};
+pub use output::{
+    Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ResponseStart, ResponseTemplate, StopTable, ToolFormat,
+    ToolTypes,
+};
 pub use template::{Chat, ChatTemplate, Formats, Rendered};
 pub use text_files::TextFiles;
 pub use tokenizer::{EncodedInput, Tokenizer, Truncation};

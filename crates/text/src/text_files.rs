@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use crate::files::{RawFiles, TEMPLATE_FOLDER, TOKENIZER, TOKENIZER_CONFIG};
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Result, Tokenizer, tiktoken};
 
 /// The files, with the tokenizer that they describe. It is cheap to clone. Any file may be missing: a model without a
 /// tokenizer still serves token ids.
@@ -60,7 +60,14 @@ impl TextFiles {
                 Err(error) => return Err(Error::file(path.display(), error)),
             }
         }
-        Ok(Self::from_pieces(pieces))
+        let files = Self::from_pieces(pieces);
+        if files.has_tokenizer() {
+            return Ok(files);
+        }
+        // The tokenizer is converted once, here, so that routers and their children know only one form.
+        let Some(converted) = tiktoken::as_tokenizer_json(folder, &files)? else { return Ok(files) };
+        let pieces = files.files().map(|(name, bytes)| (name.to_owned(), bytes.to_vec()));
+        Ok(Self::from_pieces(pieces.chain([(TOKENIZER.into(), converted)])))
     }
 
     /// Pieces with one name are joined in order.

@@ -13,7 +13,7 @@ use baton_kv::{BlockTable, PageId, PagePool, PageSlice, WholePages};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
 use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::{GroupedLayers, HostTier, Store};
-use baton_text::{ChatTemplate, GrammarEngine, TextFiles, Tokenizer};
+use baton_text::{ChatTemplate, Formats, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{JoinedTransport, TransportConfig};
 use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
@@ -160,6 +160,9 @@ fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Resu
     // A router may have another template, so this is no reason to stop.
     if let Err(error) = ChatTemplate::check(None, files) {
         tracing::warn!("only routers with a template of their own can serve chats: {error}");
+    }
+    for warning in Formats::warnings(files) {
+        tracing::warn!("{warning}");
     }
     let overrides = flags.override_generation_config.clone().unwrap_or_default();
     let tokenizer = tokenizer.as_ref();

@@ -119,7 +119,7 @@ impl AnswerChoice {
 
     /// Tells whether its text is taken apart into content, reasoning and calls.
     pub fn is_parsed(&self) -> bool {
-        self.parsing.tools.is_some() || self.parsing.reasoning.is_some()
+        self.parsing.tools.is_some() || self.parsing.reasoning.is_some() || self.parsing.has_response_template
     }
 
     pub(super) fn accept(&mut self, token: Token, rules: &ChoiceRules, tokenizer: Option<&Tokenizer>) {
@@ -138,6 +138,8 @@ impl AnswerChoice {
             let stop = self.pipeline.get_or_insert_with(new_pipeline).push(id, &mut self.new_deltas);
             stop_text = stop.and_then(|index| options.stops.stops().nth(index));
             self.keep_new_deltas();
+        } else if let Some(pipeline) = &mut self.pipeline {
+            pipeline.stop_at(id);
         }
         match (stop_text, finish) {
             (Some(text), _) => self.end(FinishCause::StopText(text.to_owned())),
@@ -162,6 +164,10 @@ impl AnswerChoice {
         for delta in self.new_deltas.drain(..) {
             match delta {
                 Delta::Reasoning(_) if self.parsing.reasoning_text == ReasoningText::Dropped => continue,
+                Delta::Reasoning(text) if self.parsing.reasoning_text == ReasoningText::InContent => {
+                    self.produced.append(Delta::Content(text));
+                    continue;
+                }
                 Delta::ToolCall { index: 1.., .. } | Delta::ToolArguments { index: 1.., .. }
                     if !self.parsing.parallel_tool_calls =>
                 {

@@ -34,7 +34,12 @@ impl TokenCost {
     pub fn new(format: &AnswerFormat, model: &ModelInfo, delivery: Delivery) -> Self {
         let id = 2 * size_of::<u32>();
         // The parser of tool calls holds up to three copies of a call's text.
-        let parser_copies = if format.parsing.is_some_and(|parsing| parsing.tools.is_some()) { 6 } else { 0 };
+        let parser_copies =
+            if format.parsing.is_some_and(|parsing| parsing.tools.is_some() || parsing.has_response_template) {
+                6
+            } else {
+                0
+            };
         // Every id is kept for failover.
         let mut cost = Self { fixed: id, text_copies: parser_copies };
         if delivery != Delivery::Incremental {
@@ -93,8 +98,11 @@ fn tokens_paid_ahead(job: &Job, AnswerFormat { outputs, settings, .. }: &AnswerF
 
 fn choices_bytes(format: &AnswerFormat) -> usize {
     let stop_state = format.text.as_ref().map_or(0, |text| text.stops.bytes_for_each_choice());
+    let prefix =
+        format.text.as_ref().and_then(|text| text.response.as_ref()).map_or(0, |it| it.bytes_for_each_choice());
+    let tool_types = format.text.as_ref().map_or(0, |text| text.tool_types.bytes());
     let prompt_text = format.prompt_text.as_ref().map_or(0, String::len);
-    PROMPT_BYTES + prompt_text + format.settings.sampling.choices() * (CHOICE_BYTES + stop_state)
+    PROMPT_BYTES + prompt_text + tool_types + format.settings.sampling.choices() * (CHOICE_BYTES + stop_state + prefix)
 }
 
 fn stop_tables(jobs: &[(Job, AnswerFormat)]) -> usize {

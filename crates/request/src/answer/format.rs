@@ -24,6 +24,7 @@ pub struct Parsing {
     pub reasoning: Option<Reasoning>,
     pub reasoning_text: ReasoningText,
     pub tools: Option<ToolFormat>,
+    pub has_response_template: bool,
     pub parallel_tool_calls: bool,
     pub continues_message: bool,
 }

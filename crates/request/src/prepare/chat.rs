@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use baton_text::ToolFormat;
+use baton_text::{Formats, ReasoningFormat, ToolFormat};
 
 use super::context::Preparation;
 use super::tokenized::TokenizedPrompt;
@@ -46,13 +46,35 @@ pub async fn render(
     }
 
     let name = &model.info.served_name;
+    let formats = args.formats_of(name, Formats { tools: rendered.tool_format, reasoning: rendered.reasoning_format });
+    // Baton's own parsers stream arguments and have grammars, so they go first where they cover the model.
+    let response_template = model.text.response_template.as_ref().filter(|template| {
+        let lacks_calls = template.has_calls() && formats.tools.is_none();
+        let lacks_reasoning = template.has_reasoning() && formats.reasoning.is_none();
+        let covers_calls = template.has_calls() || formats.tools.is_none();
+        args.wants_response_template(name).unwrap_or(lacks_calls || lacks_reasoning && covers_calls)
+    });
+    if let (Some(calls), Some(_), None) = (&calls, response_template, formats.tools) {
+        require!(
+            !calls.are_optional_under_grammar(prompt.item.settings.grammar.as_ref()),
+            "tool_choice",
+            "must be `required`, `none` or a function where tools are strict, limited or beside a JSON schema: \
+             only this model's response_template describes its calls, and no grammar is made from that"
+        );
+    }
     // A grammar can hold any model to Hermes's format, so forced calls work even where the template teaches none.
-    let tool_format = args.tool_call_parser_of(name).or(rendered.tool_format).unwrap_or(ToolFormat::Hermes);
-    let reasoning_format = args.reasoning_parser_of(name).or(rendered.reasoning_format);
+    let tool_format = formats.tools.unwrap_or(match formats.reasoning {
+        Some(ReasoningFormat::Harmony) => ToolFormat::Harmony,
+        Some(ReasoningFormat::Muse) => ToolFormat::Muse,
+        _ => ToolFormat::Hermes,
+    });
+    prompt.response = response_template.map(|template| template.after(&rendered.prompt.text));
+    prompt.tool_types = calls.as_ref().map(|calls| calls.types.clone()).unwrap_or_default();
     prompt.parsing = Some(Parsing {
-        reasoning: reasoning_format.and_then(|format| format.after(&rendered.prompt.text)),
+        reasoning: formats.reasoning.and_then(|format| format.after(&rendered.prompt.text)),
         reasoning_text,
         tools: calls.is_some().then_some(tool_format),
+        has_response_template: prompt.response.is_some(),
         parallel_tool_calls,
         continues_message,
     });

@@ -70,9 +70,17 @@ fn validate(
     let constraint = prompt.grammar.as_ref().and_then(CheckedGrammar::constraint);
     // Constrained content could look like a call, so calls are parsed only under a grammar that is meant to hold them.
     if let Some(parsing) = &mut prompt.parsing
-        && !matches!(constraint, None | Some(Constraint::StructuralTag(_) | Constraint::ToolCalls { .. }))
+        && !matches!(constraint, None | Some(Constraint::StructuralTag(_)))
     {
-        parsing.tools = None;
+        parsing.tools.take_if(|_| !matches!(constraint, Some(Constraint::ToolCalls { .. })));
+        // A grammar writes the marks of Baton's own formats, and knows nothing of a response template.
+        (parsing.has_response_template, prompt.response) = (false, None);
+    }
+    let parsing = prompt.parsing.unwrap_or_default();
+    let mut stop_ids = sampling.stop_ids(info, grammar.is_some())?;
+    if grammar.is_none() && sampling.ignore_eos != Some(true) {
+        let id = parsing.tools.and_then(|format| model.tokenizer.as_ref()?.special_id(format.stop_token()?));
+        stop_ids.extend(id.filter(|id| *id < info.vocab_size && !info.eos_ids.contains(id)));
     }
 
     let choices = if max_tokens == 0 { 0 } else { sampling.choices() as u32 };
@@ -84,7 +92,7 @@ fn validate(
         max_tokens,
         min_tokens,
         open_ended: sampling.max_tokens.is_none() && prompt_tokens + max_tokens == model.max_length,
-        stop_ids: sampling.stop_ids(info, grammar.is_some())?,
+        stop_ids,
         grammar,
         output_logprobs: outputs.logprobs.clone(),
         prompt_logprobs: outputs.prompt_logprobs.clone(),
@@ -103,7 +111,8 @@ fn validate(
     let mut text = None;
     if makes_text(outputs.text, sampling, model)? {
         let stops = stop_table(sampling.stops(), previous_text);
-        text = Some(text_options(sampling, stops, prompt.parsing.unwrap_or_default(), constraint));
+        let options = text_options(sampling, stops, parsing, constraint);
+        text = Some(OutputOptions { tool_types: prompt.tool_types, response: prompt.response, ..options });
     }
     let prompt_text = if outputs.prompt { prompt.text } else { None };
     Ok((job, AnswerFormat { text, parsing: prompt.parsing, prompt_text, settings, outputs }))
@@ -152,9 +161,13 @@ fn text_options(
         stops,
         keep_stop: sampling.include_stop_str_in_output == Some(true),
         min_tokens: sampling.min_tokens.unwrap_or(0) as usize,
-        reasoning: if parsing.reasoning_text == ReasoningText::InContent { None } else { parsing.reasoning },
+        // The headers of channels are never content, so such reasoning is parsed and then added to the content.
+        reasoning: parsing
+            .reasoning
+            .filter(|it| parsing.reasoning_text != ReasoningText::InContent || it.format.has_channels()),
         tools: parsing.tools,
         calls_or_json,
+        ..OutputOptions::default()
     }
 }
 

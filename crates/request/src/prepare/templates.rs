@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Once, OnceLock};
 
 use anyhow::Context;
-use baton_text::{ChatTemplate, TextFiles};
+use baton_text::{ChatTemplate, Formats, TextFiles};
 
 use crate::args::{ForModel, RequestArgs};
 
@@ -16,20 +16,25 @@ pub struct TemplateOverrides {
     warned: Once,
 }
 
-fn read(flag: &str, path: &Path) -> anyhow::Result<Arc<str>> {
+fn read(flag: &str, path: &Path, has_parser: bool) -> anyhow::Result<Arc<str>> {
     let setting = || format!("{flag} {}", path.display());
     let source = std::fs::read_to_string(path).with_context(setting)?;
     ChatTemplate::check(Some(&source), &TextFiles::default()).with_context(setting)?;
+    if let Some(warning) = Formats::warning_of_source(&source).filter(|_| !has_parser) {
+        tracing::warn!("{}: {warning}", setting());
+    }
     Ok(source.into())
 }
 
 impl TemplateOverrides {
     pub fn new(args: &RequestArgs) -> anyhow::Result<Self> {
+        let has_parser = args.tool_call_parser.is_some();
         let for_one = args.model_chat_template.iter().map(|ForModel { model, value }| {
-            Ok(ForModel { model: model.clone(), value: read("--model-chat-template", value)? })
+            let has_parser = has_parser || ForModel::find(&args.model_tool_call_parser, model).is_some();
+            Ok(ForModel { model: model.clone(), value: read("--model-chat-template", value, has_parser)? })
         });
         Ok(Self {
-            for_all: args.chat_template.as_ref().map(|path| read("--chat-template", path)).transpose()?,
+            for_all: args.chat_template.as_ref().map(|path| read("--chat-template", path, has_parser)).transpose()?,
             for_one: for_one.collect::<anyhow::Result<_>>()?,
             first_user: OnceLock::new(),
             warned: Once::new(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_text::{Constraint, SLOW_TOKEN, TriedGrammar};
+use baton_text::{Constraint, ResponseStart, SLOW_TOKEN, ToolTypes, TriedGrammar};
 
 use super::tools::AllowedCalls;
 use crate::answer::Parsing;
@@ -29,6 +29,9 @@ pub struct TokenizedPrompt {
     pub parsing: Option<Parsing>,
     /// The tools that the answer may call, until they are compiled into `grammar`.
     pub calls: Option<AllowedCalls>,
+    pub tool_types: ToolTypes,
+    /// This is set if the model's response template is to parse the answer.
+    pub response: Option<ResponseStart>,
     pub grammar: Option<CheckedGrammar>,
 }
 

@@ -1,6 +1,6 @@
 //! Decides which tools an answer may call, and how much of that a grammar enforces.
 
-use baton_text::{Constraint, GrammarSpec, NoCall, Tool, ToolFormat};
+use baton_text::{Constraint, GrammarSpec, NoCall, Tool, ToolFormat, ToolTypes};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -13,6 +13,7 @@ use crate::require;
 /// The calls that an answer may make.
 pub struct AllowedCalls {
     tools: Vec<Tool>,
+    pub(super) types: ToolTypes,
     parallel: bool,
     demand: CallDemand,
 }
@@ -55,6 +56,8 @@ impl AllowedCalls {
                 parameters: if is_checked { tool["function"]["parameters"].clone() } else { json!({}) },
             }
         };
+        let types =
+            ToolTypes::new(names.iter().zip(tools).map(|(name, tool)| (*name, &tool["function"]["parameters"])));
         let is_allowed = |name: &str| only.is_none_or(|only| only.iter().any(|allowed| allowed == name));
         let tools: Vec<Tool> = names.into_iter().zip(tools).filter(|(name, _)| is_allowed(name)).map(tool).collect();
         require!(
@@ -63,7 +66,16 @@ impl AllowedCalls {
             "demands a tool that is not in `tools`"
         );
         let parallel = parallel && !matches!(choice, ToolChoice::Named(_));
-        Ok((!tools.is_empty()).then_some(Self { tools, parallel, demand }))
+        Ok((!tools.is_empty()).then_some(Self { tools, types, parallel, demand }))
+    }
+
+    /// Whether a grammar must tell calls from other answers, for which it needs the model's own format.
+    pub(super) fn are_optional_under_grammar(&self, given: Option<&RequestedGrammar>) -> bool {
+        match (self.demand, given.map(|given| &given.spec.constraint)) {
+            (CallDemand::Call, _) => false,
+            (_, Some(constraint)) => matches!(constraint, Constraint::JsonSchema(_) | Constraint::JsonObject),
+            (demand, None) => demand == CallDemand::Validity,
+        }
     }
 
     /// Gives the grammar that replaces the request's own, if the calls need one.

@@ -123,7 +123,7 @@ impl ChildModel {
             Some(source) => ChatTemplate::from_source(source, &self.files).map(Some),
             None => ChatTemplate::from_files(&self.files),
         };
-        let missing = "this model has no chat template; give one with --chat-template";
+        let missing = "this model has no chat template; give a Jinja file with --chat-template FILE";
         self.template.get_or_init(parse).clone()?.ok_or_else(|| refusal("messages", missing.into()))
     }
 
@@ -138,7 +138,7 @@ impl ChildModel {
         };
         Ok(RenderedChat {
             prompt: template.render(&chat)?,
-            tool_format: template.tool_format(),
+            tool_format: template.tool_format(&chat),
             reasoning_format: template.reasoning_format(),
             ignores_tools: task.check_tools && template.ignores_tools(&chat),
         })

@@ -4,58 +4,129 @@ use serde_json::{Value, json};
 
 use super::lark::{ANY_TEXT, Lark, one_of};
 use super::quote::quote;
-use super::refusal::invalid;
+use super::reasoning::{body, body_before_next};
+use super::refusal::{invalid, unsupported_in_format};
+use super::values::{ArgumentGrammar, check_name};
 use super::{NoCall, Tool, schema};
-use crate::output::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
-use crate::{Error, Result, ToolFormat};
+use crate::output::calls::syntax::{ArgumentSyntax, CallSyntax, MISTRAL_HEADED};
+use crate::output::reasoning_format::{HEADER_END, MESSAGE_START};
+use crate::{Error, ReasoningFormat, Result, ToolFormat};
 
-/// Llama's parser would take a brace at the start for a call.
-const TEXT_WITHOUT_LEADING_BRACE: &str = r"/\s*(?:[^\s{](?s:.*))?/";
-
+/// In a format with channels, `is_at_header` says that the answer starts with a header, and not within a message.
 pub fn tool_calls(
     lark: &mut Lark,
     format: ToolFormat,
     tools: &[Tool],
     parallel: bool,
     instead: &NoCall,
+    is_at_header: bool,
 ) -> Result<String> {
-    let arguments = tools.iter().map(|tool| arguments_schema(tool, &mut lark.steps)).collect::<Result<Vec<_>>>()?;
+    let schemas = tools.iter().map(|tool| arguments_schema(tool, &mut lark.steps)).collect::<Result<Vec<_>>>()?;
     if let (ToolFormat::Llama, NoCall::Json(answer)) = (format, instead) {
-        return bare_call_or_answer(lark, tools, arguments, answer);
+        return bare_call_or_answer(lark, tools, schemas, answer);
     }
-    let headed = format == ToolFormat::Mistral && lark.tokenizer.token_id(MISTRAL_ARGUMENTS).is_some();
-    let key = if format == ToolFormat::Llama { "parameters" } else { "arguments" };
-    let call = one_of(tools.iter().zip(arguments).map(|(tool, arguments)| {
-        let arguments = lark.simple_json(arguments)?;
-        Ok(if headed {
-            format!("{} {} {arguments}", quote(&tool.name), lark.literal(MISTRAL_ARGUMENTS))
-        } else {
-            format!("{} {arguments} \"}}\"", quote(&format!("{{\"name\": {}, \"{key}\": ", json!(tool.name))))
-        })
+    let is_headed = format == ToolFormat::Mistral && lark.tokenizer.token_id(MISTRAL_HEADED.name_end).is_some();
+    let syntax = if is_headed { &MISTRAL_HEADED } else { format.syntax() };
+    let call = one_of(tools.iter().zip(schemas).map(|(tool, schema)| {
+        one_call(lark, format, syntax, &tool.name, schema).map_err(|error| in_parameters(tool, error))
     }))?;
     let call = lark.rule("", &call);
+    match format.reasoning() {
+        Some(channels) => {
+            let parallel = parallel && format != ToolFormat::Harmony;
+            among_messages(lark, channels, &call, parallel, instead, is_at_header)
+        }
+        None => among_text(lark, syntax, &call, parallel, instead),
+    }
+}
 
-    let opener = format.opener();
-    let (first, between, last) = match format {
-        ToolFormat::Hermes => ("\n", format!("\n{HERMES_CLOSER}\n{opener}\n"), format!("\n{HERMES_CLOSER}")),
-        ToolFormat::Llama => ("", "; ".into(), String::new()),
-        ToolFormat::Mistral if headed => ("", opener.into(), String::new()),
-        ToolFormat::Mistral => ("[", ", ".into(), "]".into()),
+/// Matches a call from its name on, or in a format with channels its whole message.
+fn one_call(lark: &mut Lark, format: ToolFormat, syntax: &CallSyntax, name: &str, schema: Value) -> Result<String> {
+    let arguments = match syntax.arguments {
+        ArgumentSyntax::Envelope(key) => {
+            let head = quote(&format!("{{\"name\": {}, \"{key}\": ", json!(name)));
+            return Ok(format!("{head} {} \"}}\"", lark.simple_json(schema)?));
+        }
+        ArgumentSyntax::Json => lark.simple_json(schema)?,
+        other => ArgumentGrammar::write(lark, other, &schema)?,
     };
-    let more = if parallel { format!("({} {call})*", lark.literal(&between)) } else { String::new() };
-    let calls = lark.rule("", &format!("{call} {more} {}", lark.literal(&last)));
-    let opened = match format {
-        ToolFormat::Llama => calls.clone(),
-        _ => format!("{} {calls}", lark.literal(&format!("{opener}{first}"))),
+    check_name(name, syntax.arguments, false)?;
+    let CallSyntax { first, name_end, call_end, last, .. } = syntax;
+    let (head, end) = match format {
+        ToolFormat::Kimi => {
+            let head = quote(&format!("functions.{name}:"));
+            return Ok(format!("{head} /[0-9]{{1,6}}/ {} {arguments}", lark.literal(name_end)));
+        }
+        ToolFormat::Harmony => (format!("{first}{name}{name_end}"), String::new()),
+        ToolFormat::Muse => {
+            (format!(" to={name}{HEADER_END}{}{first}{name}{name_end}", syntax.openers[0]), format!("{call_end}{last}"))
+        }
+        _ => (format!("{name}{name_end}"), (*call_end).into()),
+    };
+    Ok(format!("{} {arguments} {}", lark.literal(&head), lark.literal(&end)))
+}
+
+fn among_text(lark: &mut Lark, syntax: &CallSyntax, call: &str, parallel: bool, instead: &NoCall) -> Result<String> {
+    let more = if parallel { format!("({} {call})*", lark.literal(syntax.next)) } else { String::new() };
+    let calls = lark.rule("", &format!("{call} {more}"));
+    let run = |lark: &Lark, start: &str, closer: &str| {
+        format!("{} {calls} {}", lark.literal(start), lark.literal(&[syntax.last, closer].concat()))
+    };
+    let opened = match syntax.unmarked {
+        Some(_) => run(lark, syntax.first, ""),
+        None => run(lark, &[syntax.openers[0], syntax.first].concat(), syntax.closer),
     };
     Ok(match instead {
         NoCall::Forbidden => opened,
-        NoCall::Json(answer) => format!("({opened} | {})", lark.json(answer)?),
-        NoCall::Text if format == ToolFormat::Llama => {
-            let text = TEXT_WITHOUT_LEADING_BRACE;
-            format!("({text} | {opened} | {} {calls})", until_opener(lark, text, opener))
+        // A lexer cannot follow two grammars that start alike.
+        NoCall::Json(answer) if syntax.unmarked.is_some() && answer["type"] != "object" => {
+            return Err(unsupported_in_format("a choice between calls and JSON that need not be an object"));
         }
-        NoCall::Text => format!("({ANY_TEXT} | {} {} {calls})", until_opener(lark, ANY_TEXT, opener), quote(first)),
+        NoCall::Json(answer) => format!("({opened} | {})", lark.json(answer)?),
+        NoCall::Text => {
+            // The parser would take text that starts like an unmarked call for one.
+            let text = syntax.unmarked.map_or(ANY_TEXT.into(), |start| format!(r"/\s*(?:[^\s\{start}](?s:.*))?/"));
+            let mut options = vec![text.clone()];
+            options.extend(syntax.unmarked.map(|_| opened));
+            for (index, opener) in syntax.openers.iter().enumerate() {
+                let lead = until_opener(lark, &text, opener);
+                // A model that writes another opener than the usual one may not know the end that goes with that.
+                let ends = if index == 0 {
+                    run(lark, syntax.first, syntax.closer)
+                } else {
+                    run(lark, syntax.first_after(opener), "")
+                };
+                options.push(format!("{lead} {ends}"));
+            }
+            format!("({})", options.join(" | "))
+        }
+    })
+}
+
+fn among_messages(
+    lark: &mut Lark,
+    format: ReasoningFormat,
+    call: &str,
+    parallel: bool,
+    instead: &NoCall,
+    is_at_header: bool,
+) -> Result<String> {
+    let next = lark.literal(&[format.closer(), MESSAGE_START].concat());
+    let calls = if parallel { format!("{call} ({next} {call})*") } else { call.into() };
+    let (opened, answer, commentary) = match format.headers().filter(|_| is_at_header) {
+        Some(headers) => (calls.clone(), lark.literal(headers.answer), lark.literal(headers.commentary)),
+        None => (format!("{next} {calls}"), String::new(), String::new()),
+    };
+    Ok(match instead {
+        NoCall::Forbidden => opened,
+        NoCall::Json(schema) => format!("({opened} | {answer} {})", lark.json(schema)?),
+        NoCall::Text => {
+            format!(
+                "({opened} | {answer} {} | {commentary} {} {calls})",
+                body(lark, ""),
+                body_before_next(lark, format)
+            )
+        }
     })
 }
 
@@ -64,7 +135,7 @@ pub fn tool_calls(
 fn until_opener(lark: &mut Lark, text: &str, opener: &str) -> String {
     let spelled = lark.rule("[lazy]", &format!("{text} {}", quote(opener)));
     match lark.first_special(opener) {
-        Some(_) => format!("({spelled} | {text} {})", lark.literal(opener)),
+        Some(_) => format!("({spelled} | {})", lark.text_before(&[text.into()], opener)),
         None => spelled,
     }
 }
@@ -96,8 +167,12 @@ fn arguments_schema(tool: &Tool, steps: &mut usize) -> Result<Value> {
             fields.entry("additionalProperties").or_insert(json!(false));
         }
     }
-    schema::simplify(&schema, steps).map_err(|error| match error {
+    schema::simplify(&schema, steps).map_err(|error| in_parameters(tool, error))
+}
+
+fn in_parameters(tool: &Tool, error: Error) -> Error {
+    match error {
         Error::Grammar(reason) => invalid(format!("in the parameters of the tool `{}`: {reason}", tool.name)),
         other => other,
-    })
+    }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::quote::quote;
 use super::refusal::{check_size, invalid};
 use super::{gbnf, schema};
-use crate::{Reasoning, Result, Tokenizer};
+use crate::{Result, Tokenizer};
 
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
@@ -50,6 +50,15 @@ impl<'a> Lark<'a> {
         let name = format!("r{}", self.rules.len());
         self.rules.push(format!("{name}{attributes}: {body}"));
         name
+    }
+
+    /// Returns the name of a rule that may refer to itself, and its place for [`define_rule`](Self::define_rule).
+    pub fn reserve_rule(&mut self) -> (String, usize) {
+        (self.rule("", ""), self.rules.len() - 1)
+    }
+
+    pub fn define_rule(&mut self, place: usize, body: &str) {
+        self.rules[place] += body;
     }
 
     fn nested(&mut self, grammar: GrammarWithLexer, bytes: usize) -> Result<String> {
@@ -103,23 +112,17 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// The offset, length and id of the first special token's name in `text`.
-    pub fn first_special(&self, text: &str) -> Option<(usize, usize, u32)> {
-        const MAX_NAME_BYTES: usize = 64;
-        text.match_indices(['<', '[']).find_map(|(at, _)| {
-            let length = text.as_bytes()[at..].iter().take(MAX_NAME_BYTES).position(|byte| b">]".contains(byte))? + 1;
-            Some((at, length, self.tokenizer.special_id(&text[at..at + length])?))
-        })
+    /// Matches text that fits all the terminals in `demands`, and then `end`, which they must keep out of the text.
+    pub fn text_before(&mut self, demands: &[String], end: &str) -> String {
+        // The lexer does not go back, so all that is plain text in `end` must be part of the same terminal.
+        let (plain, rest) = end.split_at(self.first_special(end).map_or(end.len(), |(at, ..)| at));
+        let name = format!("T{}", self.rules.len());
+        self.rules.push(format!("{name}: ({}) {}", demands.join(" & "), quote(plain)));
+        format!("{name} {}", self.literal(rest))
     }
 
-    pub fn reasoning(&mut self, reasoning: Reasoning) -> String {
-        let rest = format!(r"{} /\n{{0,2}}/", self.until(reasoning.format.closer()));
-        let opener = reasoning.format.opener();
-        match self.first_special(opener) {
-            _ if reasoning.open => rest,
-            Some(_) => format!("({} {rest})?", self.literal(opener)),
-            // Without the lazy rule, free text that may come in place of the reasoning would swallow the opener.
-            None => format!("({} {rest})?", self.rule("[lazy]", &quote(opener))),
-        }
+    /// The offset, length and id of the first special token's name in `text`.
+    pub fn first_special(&self, text: &str) -> Option<(usize, usize, u32)> {
+        self.tokenizer.specials_in(text).next()
     }
 }

@@ -6,6 +6,7 @@ mod gbnf;
 mod lark;
 mod matcher;
 mod quote;
+mod reasoning;
 mod refusal;
 mod schema;
 mod spec;
@@ -13,6 +14,8 @@ mod tags;
 mod tokens;
 mod translate;
 mod trial;
+mod unquoted;
+mod values;
 
 pub use engine::GrammarEngine;
 pub use matcher::{Interrupt, Lookahead, Matcher};

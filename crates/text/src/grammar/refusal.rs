@@ -19,3 +19,7 @@ pub(super) fn check_size(bytes: usize) -> Result<()> {
         Ok(())
     }
 }
+
+pub(super) fn unsupported_in_format(what: &str) -> Error {
+    invalid(format!("{what} cannot be enforced in this model's format of calls"))
+}

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::calls::tool_calls;
 use super::lark::Lark;
 use super::quote::regex;
+use super::reasoning::{answer_header, reasoning};
 use super::refusal::{check_size, invalid};
 use super::tags::structural_tag;
 use super::{Constraint, GrammarSpec};
@@ -21,7 +22,8 @@ const MAX_OPTIONAL_PARTS: usize = 1_000;
 
 pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<TopLevelGrammar> {
     let mut lark = Lark::new(tokenizer, spec.whitespace.as_deref().unwrap_or(JSON_WHITESPACE));
-    let reasoning = spec.reasoning.map(|reasoning| lark.reasoning(reasoning)).unwrap_or_default();
+    let before = spec.reasoning.map(|it| reasoning(&mut lark, it)).unwrap_or_default();
+    let mut header = answer_header(&lark, spec.reasoning);
     let body = match &spec.constraint {
         Constraint::JsonSchema(schema) => lark.json(schema)?,
         Constraint::JsonObject => lark.json(&json!({"type": "object"}))?,
@@ -30,10 +32,12 @@ pub(super) fn translate(spec: &GrammarSpec, tokenizer: &Tokenizer) -> Result<Top
         Constraint::Grammar(text) => lark.grammar(text)?,
         Constraint::StructuralTag(tag) => structural_tag(&mut lark, tag)?,
         Constraint::ToolCalls { format, tools, parallel, instead } => {
-            tool_calls(&mut lark, *format, tools, *parallel, instead)?
+            // Such calls have headers of their own.
+            let is_at_header = format.reasoning().is_some() && !std::mem::take(&mut header).is_empty();
+            tool_calls(&mut lark, *format, tools, *parallel, instead, is_at_header)?
         }
     };
-    Ok(lark.finish(&format!("{reasoning} {body}")))
+    Ok(lark.finish(&format!("{before} {header} {body}")))
 }
 
 /// Refuses a regex with too many optional parts in a row. One that does not parse is left for llguidance to describe.

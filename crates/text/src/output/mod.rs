@@ -1,25 +1,33 @@
 //! One pipeline from generated ids to what a client sees: bytes, UTF-8, stop strings, reasoning, tool calls. Each stage
 //! decides byte by byte or character by character, so the result cannot depend on where tokens begin and end.
 
-mod call;
+pub(crate) mod calls;
+mod channels;
 mod delta;
-mod format;
+mod marked;
 mod marker;
+mod names;
+mod parser;
 mod reasoning;
+pub(crate) mod reasoning_format;
+mod response;
 mod stops;
-mod tool_syntax;
-mod tools;
 
 use std::sync::Arc;
 
+use self::calls::ToolParser;
+pub use self::calls::{ToolFormat, ToolTypes};
+use self::channels::ChannelParser;
 pub use self::delta::Delta;
 use self::delta::emit;
-pub use self::format::{Reasoning, ReasoningFormat, ToolFormat};
-use self::reasoning::ReasoningParser;
+use self::marked::MarkedParser;
+use self::parser::AnswerParser;
+use self::reasoning_format::CHANNEL_MARKS;
+pub use self::reasoning_format::{Reasoning, ReasoningFormat};
+use self::response::RegionParser;
+pub use self::response::{ResponseStart, ResponseTemplate};
 use self::stops::StopMatcher;
 pub use self::stops::StopTable;
-pub(crate) use self::tool_syntax::{HERMES_CLOSER, MISTRAL_ARGUMENTS};
-use self::tools::ToolParser;
 use crate::Tokenizer;
 
 #[derive(Debug, Clone, Default)]
@@ -40,6 +48,28 @@ pub struct OutputOptions {
     /// This is set when the text is either calls of these tools or a JSON answer. Nothing inside such an answer is
     /// taken for a call.
     pub calls_or_json: Option<Arc<[String]>>,
+    /// The types of the tools' parameters, for formats that write strings without quotes.
+    pub tool_types: ToolTypes,
+    /// The checkpoint's own description of its answers, which then takes the place of both formats.
+    pub response: Option<ResponseStart>,
+}
+
+impl OutputOptions {
+    /// Returns the parser, and texts that hold every mark which it looks for.
+    fn parser(&self) -> (Box<dyn AnswerParser>, Vec<&'static str>) {
+        if let Some(start) = &self.response {
+            return (Box::new(RegionParser::new(start, self.tools.map(|_| self.tool_types.clone()))), Vec::new());
+        }
+        let tools = self.tools.map(|format| ToolParser::new(format, &self.tool_types, self.calls_or_json.clone()));
+        let mut marks = self.tools.map(ToolFormat::marks).unwrap_or_default();
+        let format = self.reasoning.map(|it| it.format).or(self.tools.and_then(ToolFormat::reasoning));
+        if format.is_some_and(ReasoningFormat::has_channels) {
+            marks.extend(CHANNEL_MARKS);
+            return (Box::new(ChannelParser::new(self.reasoning.is_some(), tools)), marks);
+        }
+        marks.extend(format.into_iter().flat_map(|format| [format.opener(), format.closer()]));
+        (Box::new(MarkedParser::new(self.reasoning, tools)), marks)
+    }
 }
 
 /// Turns one choice's ids into deltas. An unstreamed answer is these deltas joined.
@@ -52,8 +82,7 @@ pub struct Output {
     /// The start of a character whose end has not come.
     partial: Vec<u8>,
     stops: StopMatcher,
-    reasoning: Option<ReasoningParser>,
-    tools: Option<ToolParser>,
+    parser: Box<dyn AnswerParser>,
     min_tokens: usize,
     tokens: usize,
     reasoning_tokens: usize,
@@ -63,18 +92,17 @@ impl Output {
     /// `prompt` decides whether the first token keeps its leading space: pass the prompt's ids when the text continues
     /// it, and none for a new chat message.
     pub fn new(tokenizer: &Tokenizer, prompt: &[u32], options: &OutputOptions) -> Self {
-        let reasoning_markers = options.reasoning.into_iter().flat_map(|r| [r.format.opener(), r.format.closer()]);
-        let tool_markers = options.tools.into_iter().flat_map(|format| format.syntax().markers()).copied();
+        let (parser, marks) = options.parser();
         let starts_text = prompt.iter().all(|&id| tokenizer.is_special(id));
         Self {
             tokenizer: tokenizer.clone(),
-            keep_special: options.keep_special,
-            markers: reasoning_markers.chain(tool_markers).filter_map(|name| tokenizer.special_id(name)).collect(),
+            // Any special token may be part of a response template's patterns.
+            keep_special: options.keep_special || options.response.is_some(),
+            markers: marks.iter().flat_map(|mark| tokenizer.specials_in(mark)).map(|(.., id)| id).collect(),
             drop_space: tokenizer.drops_first_space() && starts_text && !options.keep_first_space,
             partial: Vec::new(),
             stops: StopMatcher::new(&options.stops, options.keep_stop),
-            reasoning: options.reasoning.map(ReasoningParser::new),
-            tools: options.tools.map(|format| ToolParser::new(format, options.calls_or_json.clone())),
+            parser,
             min_tokens: options.min_tokens,
             tokens: 0,
             reasoning_tokens: 0,
@@ -86,14 +114,19 @@ impl Output {
     pub fn push(&mut self, id: u32, deltas: &mut Vec<Delta>) -> Option<usize> {
         if self.stops.matched().is_none() {
             self.tokens += 1;
-            let was_reasoning = self.is_reasoning();
+            let was_reasoning = self.parser.is_reasoning();
             let shown = self.keep_special || !self.tokenizer.is_special(id) || self.markers.contains(&id);
             let text = if shown { self.decode(id) } else { self.name_if_in_stop(id) };
             let text = self.stops.push(text, shown, self.tokens > self.min_tokens);
-            self.parse(text, deltas);
-            self.reasoning_tokens += usize::from(was_reasoning || self.is_reasoning());
+            self.parser.push(&text, deltas);
+            self.reasoning_tokens += usize::from(was_reasoning || self.parser.is_reasoning());
         }
         self.stops.matched()
+    }
+
+    /// Tells of the stop id that ends the answer and is not to be shown. It may be part of a closing mark.
+    pub fn stop_at(&mut self, id: u32) {
+        self.parser.expect_end(&self.tokenizer.token_text(id));
     }
 
     /// Releases what was held back. Call it however the choice ended.
@@ -102,26 +135,16 @@ impl Output {
         if !std::mem::take(&mut self.partial).is_empty() && self.stops.matched().is_none() {
             text.push(char::REPLACEMENT_CHARACTER);
         }
-        self.parse(text, deltas);
-        if let Some(mut reasoning) = self.reasoning.take() {
-            let content = reasoning.finish(deltas);
-            self.parse(content, deltas);
-        }
-        if let Some(tools) = &mut self.tools {
-            tools.finish(deltas);
-        }
+        self.parser.push(&text, deltas);
+        self.parser.finish(deltas);
     }
 
     pub fn tool_calls(&self) -> usize {
-        self.tools.as_ref().map_or(0, ToolParser::calls)
+        self.parser.calls()
     }
 
     pub fn reasoning_tokens(&self) -> usize {
         self.reasoning_tokens
-    }
-
-    fn is_reasoning(&self) -> bool {
-        self.reasoning.as_ref().is_some_and(ReasoningParser::is_inside)
     }
 
     /// A special token that is not shown still counts towards a stop string that names it.
@@ -143,15 +166,5 @@ impl Output {
         let text = String::from_utf8_lossy(&self.partial[..ready]).into_owned();
         self.partial.drain(..ready);
         text
-    }
-
-    fn parse(&mut self, mut text: String, deltas: &mut Vec<Delta>) {
-        if let Some(reasoning) = &mut self.reasoning {
-            text = reasoning.push(&text, deltas);
-        }
-        match &mut self.tools {
-            Some(tools) => text.chars().for_each(|c| tools.push(c, deltas)),
-            None => emit(deltas, Delta::Content(text)),
-        }
     }
 }

@@ -47,16 +47,19 @@ impl ReasoningParser {
                 ReasoningState::Start { blank, seen } if seen.is_empty() && c.is_whitespace() => blank.push(c),
                 ReasoningState::Start { seen, .. } => {
                     seen.push(c);
-                    let (seen, opener) = (seen.as_str(), self.reasoning.format.opener());
+                    let format = self.reasoning.format;
+                    let (seen, opener, of_none) = (seen.as_str(), format.opener(), format.mark_of_none());
                     if seen == opener {
-                        (self.state, self.after_mark) = (self.inside(), true);
-                    } else if !opener.starts_with(seen) {
+                        (self.state, self.after_mark) = (ReasoningState::Inside(MarkerMatcher::default()), true);
+                    } else if Some(seen) == of_none {
+                        (self.state, self.after_mark) = (ReasoningState::Content, true);
+                    } else if !opener.starts_with(seen) && !of_none.is_some_and(|mark| mark.starts_with(seen)) {
                         content += &self.leave_start(deltas);
                     }
                 }
                 ReasoningState::Inside(closer) => {
                     let mut passed = String::new();
-                    if closer.push(c, &mut passed) {
+                    if closer.push(c, &[self.reasoning.format.closer()], &mut passed).is_some() {
                         (self.state, self.after_mark) = (ReasoningState::Content, true);
                     }
                     emit(deltas, Delta::Reasoning(passed));
@@ -76,16 +79,16 @@ impl ReasoningParser {
         content
     }
 
-    fn inside(&self) -> ReasoningState {
-        ReasoningState::Inside(MarkerMatcher::new(self.reasoning.format.closer()))
-    }
-
     /// Called when no opener came. What was held is read again, as reasoning if the prompt left that open and otherwise
     /// as content.
     fn leave_start(&mut self, deltas: &mut Vec<Delta>) -> String {
         let ReasoningState::Start { blank, seen } = &mut self.state else { return String::new() };
         let held = std::mem::take(blank) + seen;
-        self.state = if self.reasoning.open { self.inside() } else { ReasoningState::Content };
+        self.state = if self.reasoning.open {
+            ReasoningState::Inside(MarkerMatcher::default())
+        } else {
+            ReasoningState::Content
+        };
         self.push(&held, deltas)
     }
 }

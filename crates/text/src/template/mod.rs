@@ -1,5 +1,7 @@
 //! Chat templates, rendered as transformers renders them.
 
+mod formats;
+mod history;
 mod jinja;
 mod messages;
 mod sources;
@@ -11,12 +13,14 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+pub use self::formats::Formats;
 use self::jinja::Jinja;
 use self::messages::{ArgumentForm, TemplateSupport};
 use crate::{Error, ReasoningFormat, Result, TextFiles, ToolFormat};
 
 /// Marks where the last message's text ends, whatever the template puts after it. The space shows whether it trims.
 const OPEN_END: &str = "BATON_MESSAGE_CONTINUES_HERE ";
+const PYTHON_TOOLS: &str = "python_tools";
 /// MiniJinja recurses once for each operator in a chain. Only the pages that are touched cost memory.
 const PARSER_STACK_BYTES: usize = 512 << 20;
 
@@ -39,27 +43,6 @@ pub struct Rendered {
     pub text: String,
     /// The URL of each image part, in order. The text has the template's placeholder for each.
     pub images: Vec<String>,
-}
-
-/// The forms of tool call and of reasoning that a template teaches. Finding them does not even parse it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Formats {
-    pub tools: Option<ToolFormat>,
-    pub reasoning: Option<ReasoningFormat>,
-}
-
-impl Formats {
-    pub fn of_source(source: &str) -> Self {
-        Self { tools: ToolFormat::detect(source), reasoning: ReasoningFormat::detect(source) }
-    }
-
-    /// The formats of the model's own template.
-    pub fn of_model(files: &TextFiles) -> Self {
-        let sources = sources::templates(files).unwrap_or_default();
-        let of = |name| sources.get(name).map(|source| Self::of_source(source));
-        let plain = of(sources::DEFAULT).unwrap_or_default();
-        Self { tools: of(sources::WITH_TOOLS).unwrap_or(plain).tools, ..plain }
-    }
 }
 
 /// A parsed template, which is cheap to clone. Making one runs none of it.
@@ -135,9 +118,9 @@ impl ChatTemplate {
         !chat.tools.is_empty() && bare.is_ok() && bare == self.render(chat)
     }
 
-    /// The form of tool call that the template teaches, if it is one we parse.
-    pub fn tool_format(&self) -> Option<ToolFormat> {
-        self.with_tools.formats.tools
+    /// The form of tool call that the template teaches for this chat, if it is one we parse.
+    pub fn tool_format(&self, chat: &Chat) -> Option<ToolFormat> {
+        self.with_tools.tool_format(chat)
     }
 
     pub fn reasoning_format(&self) -> Option<ReasoningFormat> {
@@ -159,10 +142,19 @@ impl ParsedTemplate {
         Ok(Self { jinja, source: source.into(), support: OnceLock::new(), formats: Formats::of_source(source) })
     }
 
+    /// SmolLM3's template has the model write Python for the tools in its variable `python_tools`.
+    fn tool_format(&self, chat: &Chat) -> Option<ToolFormat> {
+        let python_tools = chat.kwargs.and_then(|kwargs| kwargs.get(PYTHON_TOOLS));
+        let is_given = python_tools.is_some_and(|it| *it == true || it.as_array().is_some_and(|all| !all.is_empty()));
+        if is_given && self.source.contains(PYTHON_TOOLS) { Some(ToolFormat::PythonCode) } else { self.formats.tools }
+    }
+
     fn render(&self, chat: &Chat, arguments: ArgumentForm) -> Result<Rendered> {
         let probe =
             || TemplateSupport::probe(&self.source, |messages| self.jinja.render([("messages", &messages)]).ok());
         let (mut messages, images) = self.support.get_or_init(probe).normalize(chat.messages, arguments)?;
+        let formats = Formats { tools: self.tool_format(chat), ..self.formats };
+        history::adapt(&mut messages, chat.tools, &self.source, formats);
         if chat.continue_final_message {
             messages::final_text(&mut messages)?.push_str(OPEN_END);
         }
@@ -170,8 +162,17 @@ impl ParsedTemplate {
         let prompt = json!(chat.add_generation_prompt && !chat.continue_final_message);
         let kwargs = chat.kwargs.into_iter().flatten().map(|(name, value)| (name.as_str(), value));
         let messages = Value::Array(messages);
-        let variables = [("tools", &tools), ("add_generation_prompt", &prompt)].into_iter().chain(kwargs);
-        let variables = variables.chain([("messages", &messages)]);
+        let mut variables = BTreeMap::from([("tools", &tools), ("add_generation_prompt", &prompt)]);
+        variables.extend(kwargs.chain([("messages", &messages)]));
+        if variables.get(PYTHON_TOOLS).is_some_and(|given| **given == true) {
+            variables.extend([(PYTHON_TOOLS, &tools), ("tools", &Value::Null)]);
+        }
+        // MiniMax-M3's template has a switch of its own for thinking.
+        let thinks = variables.get("enable_thinking").and_then(|given| given.as_bool());
+        let mode = thinks.map(|thinks| json!(if thinks { "enabled" } else { "disabled" }));
+        if let (Some(mode), Some(ReasoningFormat::MinimaxM3)) = (&mode, formats.reasoning) {
+            variables.entry("thinking_mode").or_insert(mode);
+        }
         let mut text = self.jinja.render(variables)?;
         if chat.continue_final_message {
             let end = text

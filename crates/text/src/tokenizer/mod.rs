@@ -207,6 +207,14 @@ impl Tokenizer {
         self.token_id(name).filter(|&id| self.is_special(id))
     }
 
+    /// The offset, length and id of the longest special token's name at each place in `text` where one begins.
+    pub(crate) fn specials_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = (usize, usize, u32)> + 'a {
+        text.bytes().enumerate().filter_map(move |(at, byte)| {
+            let mut lengths = self.0.vocabulary.special_lengths.get(&byte)?.iter().rev();
+            lengths.find_map(|&length| Some((at, length, self.special_id(text.get(at..at + length)?)?)))
+        })
+    }
+
     /// Whether decoding drops a leading space. SentencePiece models put one before the first word when encoding.
     pub(crate) fn drops_first_space(&self) -> bool {
         self.0.vocabulary.drops_first_space

@@ -1,5 +1,7 @@
 //! The bytes of every token, worked out once so that decoding is a table look-up.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::json;
 
 use super::steps::steps;
@@ -16,6 +18,8 @@ pub(super) struct Vocabulary {
     /// Token `id` is `bytes[bounds[id]..bounds[id + 1]]`.
     bounds: Vec<u32>,
     special: Vec<bool>,
+    /// For the first byte of special tokens' names, the lengths that they have.
+    pub special_lengths: BTreeMap<u8, BTreeSet<usize>>,
     pub drops_first_space: bool,
 }
 
@@ -35,7 +39,13 @@ impl Vocabulary {
             bounds.push(bytes.len() as u32);
         }
         let special = (0..count).map(|id| added.get(&id).is_some_and(|token| token.special)).collect();
-        Ok(Self { bytes, bounds, special, drops_first_space: spelling.drops_first_space })
+        let mut special_lengths = BTreeMap::<u8, BTreeSet<usize>>::new();
+        for name in added.values().filter(|token| token.special).map(|token| token.content.as_bytes()) {
+            if let Some(first) = name.first() {
+                special_lengths.entry(*first).or_default().insert(name.len());
+            }
+        }
+        Ok(Self { bytes, bounds, special, special_lengths, drops_first_space: spelling.drops_first_space })
     }
 
     pub fn len(&self) -> usize {

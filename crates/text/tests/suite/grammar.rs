@@ -129,7 +129,7 @@ fn calls(format: ToolFormat) -> [String; 3] {
                 format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
             }
             ToolFormat::Llama => format!(r#"{{"name": "{name}", "parameters": {arguments}}}"#),
-            ToolFormat::Mistral => format!(r#"[TOOL_CALLS][{{"name": "{name}", "arguments": {arguments}}}]"#),
+            _ => format!(r#"[TOOL_CALLS][{{"name": "{name}", "arguments": {arguments}}}]"#),
         }
     })
 }

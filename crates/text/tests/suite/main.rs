@@ -1,9 +1,12 @@
 mod byte_fallback;
+mod calls;
 mod corpus;
 mod grammar;
 mod output;
+mod response;
 mod schema;
 mod template;
+mod tiktoken;
 mod tokenizer;
 
 use std::sync::LazyLock;

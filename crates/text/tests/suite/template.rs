@@ -1,4 +1,4 @@
-use baton_text::{Chat, ChatTemplate, Error, ReasoningFormat, Rendered, TextFiles, ToolFormat};
+use baton_text::{Chat, ChatTemplate, Error, Formats, ReasoningFormat, Rendered, TextFiles, ToolFormat};
 use serde_json::{Value, json};
 
 use crate::{SMOL, files};
@@ -167,11 +167,23 @@ fn formats_are_read_from_the_template() {
     for (source, tools, reasoning) in [
         (ECHO, None, None),
         ("<tool_call> </think>", Some(ToolFormat::Hermes), Some(ReasoningFormat::Think)),
-        ("<tool_call><function=f>", None, None),
+        ("<tool_call><function=f>", Some(ToolFormat::QwenXml), None),
+        ("<tool_call></arg_key>\n<arg_key>", Some(ToolFormat::Glm45), None),
+        ("<tool_call><arg_key></arg_key><arg_value>", Some(ToolFormat::Glm47), None),
+        ("<｜tool▁sep｜> ```json", Some(ToolFormat::DeepseekV3), None),
+        ("<｜tool▁sep｜>", Some(ToolFormat::DeepseekV31), None),
+        ("]<]minimax[>[ <tool_call> <invoke <mm:think>", Some(ToolFormat::MinimaxM3), Some(ReasoningFormat::MinimaxM3)),
+        ("<|channel|><|message|><|call|>", Some(ToolFormat::Harmony), Some(ReasoningFormat::Harmony)),
+        (" to=self<|message|><atem:invoke", Some(ToolFormat::Muse), Some(ReasoningFormat::Muse)),
+        ("<|tool_call> <|channel>thought", Some(ToolFormat::Gemma4), Some(ReasoningFormat::Gemma4)),
+        ("<|tool_call|>", Some(ToolFormat::Granite), None),
         ("<|python_tag|>", Some(ToolFormat::Llama), None),
         ("[TOOL_CALLS] [THINK]", Some(ToolFormat::Mistral), Some(ReasoningFormat::Mistral)),
     ] {
-        assert_eq!((template(source).tool_format(), template(source).reasoning_format()), (tools, reasoning));
+        assert_eq!(
+            (template(source).tool_format(&Chat::default()), template(source).reasoning_format()),
+            (tools, reasoning)
+        );
     }
 }
 
@@ -183,4 +195,58 @@ fn cut_arguments_do_not_end_a_chat_whose_template_needs_objects() {
         [r#"{"text": "whole"}"#, r#"{"text": "cut"#].map(|it| json!({"function": {"name": "f", "arguments": it}}));
     let messages = json!([{"role": "assistant", "tool_calls": calls}]);
     assert_eq!(template(source).render(&chat(&messages)).unwrap().text, "f(text=whole)f()");
+}
+
+#[test]
+fn an_unknown_format_and_a_template_that_is_only_code_are_warned_of() {
+    let warnings = |name, text: &str| Formats::warnings(&files([(name, text.into())])).concat();
+    assert!(warnings("chat_template.jinja", "{{ tools }} Write CALL(…).").contains("--tool-call-parser"));
+    assert!(warnings("config.json", r#"{"model_type": "deepseek_v32"}"#).contains("--chat-template FILE"));
+    for source in [ECHO, "{{ tools }}<tool_call>"] {
+        assert_eq!(warnings("chat_template.jinja", source), "");
+    }
+}
+
+/// Renders a turn with reasoning and a call, and then its result. `signs` decide which formats are detected.
+fn render_turn(signs: &str, each_message: &str, content: &str, variables: Value) -> String {
+    let call = json!({"id": "x", "function": {"name": "f", "arguments": r#"{"a": ["b", true]}"#}});
+    let messages = json!([{"role": "assistant", "content": content, "reasoning": "Hm", "tool_calls": [call]},
+                          {"role": "tool", "tool_call_id": "x", "content": "7"}]);
+    let source = format!("{{# {signs} #}}{{% for message in messages %}}{each_message}|{{% endfor %}}");
+    let tools = [json!({"type": "function", "function": {"name": "f"}})];
+    template(&source).render(&Chat { tools: &tools, kwargs: variables.as_object(), ..chat(&messages) }).unwrap().text
+}
+
+#[test]
+fn earlier_turns_are_put_where_the_template_looks() {
+    let (content, harmony) = ("{{ message.content }}", "<|channel|><|message|><|call|>");
+    let parts = "{% if message.content is string %}{{ message.content }}{% else %}\
+                 {% for part in message.content %}{{ part['thinking'] or part.text }},{% endfor %}{% endif %}";
+    let ids = "{{ message.tool_calls[0].id if message.tool_calls else message.tool_call_id }}";
+    for (signs, each_message, given, expected) in [
+        (harmony, "{{ message.thinking }}", "", "Hm||"),
+        (harmony, "{{ message.thinking }}", "So", "||"),
+        ("[THINK]", parts, "So", "Hm,So,|7|"),
+        ("<|tool_calls_section_begin|>", ids, "", "functions.f:0|functions.f:0|"),
+        (
+            "<tool_call>",
+            content,
+            "So",
+            "So\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": [\"b\", true]}}\n</tool_call>|7|",
+        ),
+        ("<tool_call> tool_calls", content, "So", "So|7|"),
+        ("<|tool_call_start|>", content, "", "<|tool_call_start|>[f(a=[\"b\", True])]<|tool_call_end|>|7|"),
+        ("<|tool|><|/tool|>", "{{ message['tools'] }}", "", "[{\"name\": \"f\"}]|||"),
+    ] {
+        assert_eq!(render_turn(signs, each_message, given, Value::Null), expected);
+    }
+}
+
+#[test]
+fn switches_reach_the_templates_that_name_them_otherwise() {
+    let off = json!({"enable_thinking": false});
+    assert_eq!(render_turn("<mm:think>", "{{ thinking_mode }}", "", off), "disabled|disabled|");
+    let python = "{{ tools }} {{ python_tools | length }} {{ message.content }}";
+    let text = render_turn("<tool_call>", python, "", json!({"python_tools": true}));
+    assert_eq!(text, "None 1 <code>f(a=[\"b\", True])</code>|None 1 7|");
 }

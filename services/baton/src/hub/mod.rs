@@ -27,9 +27,10 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const PARALLEL_FILES: usize = 4;
 
 /// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
-const SMALL_FILES: [&str; 15] = [
+const SMALL_FILES: [&str; 16] = [
     CONFIG,
     "tokenizer.json",
+    "tiktoken.model",
     SHARD_INDEX,
     "generation_config.json",
     "tokenizer_config.json",

@@ -1,20 +1,99 @@
-//! Reads one tool call as it streams. The arguments pass through as the model wrote them.
+//! Reads calls written as `{"name": …, "arguments": …}`. The arguments stream as the model wrote them.
 
-use super::{Delta, emit};
+use super::format::ToolFormat;
+use super::json::JsonScanner;
+use super::reader::{CallProgress, CallReader, FoundCalls};
+use crate::output::Delta;
 
 /// The longest head of a Mistral call, which is `name[CALL_ID]id[ARGS]`.
 const MAX_HEAD_BYTES: usize = 256;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum CallProgress {
-    More,
-    Done,
-    /// The character cannot be part of a call, and was not taken.
-    Broken,
+/// Reads a run of calls, from after its opener.
+pub(super) struct EnvelopeCalls {
+    format: ToolFormat,
+    state: EnvelopeState,
 }
 
-pub(super) struct CallParser {
-    index: usize,
+enum EnvelopeState {
+    Opened {
+        marked: bool,
+    },
+    Call(CallParser),
+    /// A call has ended. A separator, another call or the closer may follow, of which this holds the start.
+    Between(String),
+}
+
+impl EnvelopeCalls {
+    pub fn new(format: ToolFormat, marked: bool) -> Self {
+        Self { format, state: EnvelopeState::Opened { marked } }
+    }
+
+    fn push_call(&mut self, c: char, found: &mut FoundCalls, deltas: &mut Vec<Delta>) -> CallProgress {
+        let EnvelopeState::Call(call) = &mut self.state else { return CallProgress::Broken };
+        let (had_name, mut json) = (call.name.is_some(), String::new());
+        let progress = call.push(c, &mut json);
+        if let Some(name) = &call.name {
+            if !had_name && !found.allows(name) {
+                return CallProgress::Broken;
+            }
+            if call.arguments.is_some() && !std::mem::replace(&mut call.announced, true) {
+                found.begin(name.clone(), deltas);
+            }
+        }
+        if !call.announced {
+            return progress;
+        }
+        found.add_arguments(json, deltas);
+        if progress != CallProgress::More {
+            self.state = EnvelopeState::Between(String::new());
+        }
+        if progress == CallProgress::Broken {
+            found.held.push(c);
+            return self.push(c, found, deltas);
+        }
+        CallProgress::More
+    }
+}
+
+impl CallReader for EnvelopeCalls {
+    fn push(&mut self, c: char, found: &mut FoundCalls, deltas: &mut Vec<Delta>) -> CallProgress {
+        let syntax = self.format.syntax();
+        match &mut self.state {
+            EnvelopeState::Call(_) => return self.push_call(c, found, deltas),
+            EnvelopeState::Opened { .. } if c.is_whitespace() || c == '[' && syntax.first == "[" => {}
+            EnvelopeState::Opened { marked } if c == '{' => self.state = EnvelopeState::Call(CallParser::new(*marked)),
+            EnvelopeState::Opened { .. } if self.format == ToolFormat::Mistral => {
+                self.state = EnvelopeState::Call(CallParser::headed());
+                return self.push_call(c, found, deltas);
+            }
+            EnvelopeState::Opened { .. } => return CallProgress::Broken,
+            EnvelopeState::Between(seen) if seen.is_empty() && (c.is_whitespace() || ",;]".contains(c)) => {
+                found.held.clear();
+            }
+            EnvelopeState::Between(seen) if seen.is_empty() && c == '{' => {
+                self.state = EnvelopeState::Call(CallParser::new(false));
+            }
+            EnvelopeState::Between(seen) => {
+                seen.push(c);
+                if seen == syntax.closer.trim() {
+                    seen.clear();
+                    found.held.clear();
+                } else if !syntax.closer.trim().starts_with(seen.as_str()) {
+                    return CallProgress::Broken;
+                }
+            }
+        }
+        CallProgress::More
+    }
+
+    fn finish(&mut self, found: &mut FoundCalls, _: &mut Vec<Delta>) {
+        if let EnvelopeState::Between(_) = self.state {
+            found.held.clear();
+        }
+    }
+}
+
+struct CallParser {
     /// Whether a mark came before the call. Without one, an object with a name but no arguments is an ordinary JSON
     /// answer.
     marked: bool,
@@ -22,6 +101,7 @@ pub(super) struct CallParser {
     name: Option<String>,
     /// The arguments that have not been sent yet. This is `None` until they begin.
     arguments: Option<String>,
+    /// Until the call's first delta has been given, the text may still turn out to be content.
     announced: bool,
 }
 
@@ -45,40 +125,24 @@ enum CallField {
 }
 
 impl CallParser {
-    /// Starts after the opening brace of `{"name": …, "arguments": …}`, where a mark has said that a call follows.
-    pub fn marked(index: usize) -> Self {
-        Self { index, marked: true, state: CallState::BeforeKey, name: None, arguments: None, announced: false }
-    }
-
-    /// Starts after an opening brace that had no mark before it.
-    pub fn unmarked(index: usize) -> Self {
-        Self { marked: false, ..Self::marked(index) }
+    /// Starts after the call's opening brace.
+    fn new(marked: bool) -> Self {
+        Self { marked, state: CallState::BeforeKey, name: None, arguments: None, announced: false }
     }
 
     /// Starts before the name in `name[ARGS]{…}`.
-    pub fn headed(index: usize) -> Self {
-        Self { state: CallState::Head(String::new()), ..Self::marked(index) }
+    fn headed() -> Self {
+        Self { state: CallState::Head(String::new()), ..Self::new(true) }
     }
 
-    pub fn name(&self) -> Option<&String> {
-        self.name.as_ref()
-    }
-
-    /// Whether the call's first delta has been given. Until then, the text may still turn out to be content.
-    pub fn is_announced(&self) -> bool {
-        self.announced
-    }
-
-    pub fn push(&mut self, c: char, deltas: &mut Vec<Delta>) -> CallProgress {
+    /// Moves the arguments to `json`, once the name is known.
+    fn push(&mut self, c: char, json: &mut String) -> CallProgress {
         let progress = self.read(c);
         if progress == CallProgress::Done && self.marked {
             self.arguments.get_or_insert_with(|| "{}".into());
         }
-        if let (Some(name), Some(arguments)) = (&self.name, &mut self.arguments) {
-            if !std::mem::replace(&mut self.announced, true) {
-                deltas.push(Delta::ToolCall { index: self.index, name: name.clone() });
-            }
-            emit(deltas, Delta::ToolArguments { index: self.index, text: std::mem::take(arguments) });
+        if let (Some(_), Some(arguments)) = (&self.name, &mut self.arguments) {
+            *json = std::mem::take(arguments);
         }
         progress
     }
@@ -145,44 +209,5 @@ impl CallParser {
                 if progress == CallProgress::Broken { self.read(c) } else { CallProgress::More }
             }
         }
-    }
-}
-
-/// Finds the end of one JSON value, without judging what is inside.
-#[derive(Default)]
-struct JsonScanner {
-    text: String,
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl JsonScanner {
-    fn push(&mut self, c: char) -> CallProgress {
-        let mut closes = false;
-        match c {
-            _ if self.escaped => self.escaped = false,
-            '\\' if self.in_string => self.escaped = true,
-            '"' if self.in_string => (self.in_string, closes) = (false, true),
-            _ if self.in_string => {}
-            _ if self.text.is_empty() && c.is_whitespace() => return CallProgress::More,
-            '"' if self.depth > 0 || self.text.is_empty() => self.in_string = true,
-            '{' | '[' if self.depth > 0 || self.text.is_empty() => self.depth += 1,
-            '}' | ']' if self.depth > 0 => (self.depth, closes) = (self.depth - 1, true),
-            // A closing tag ends arguments that lack a brace.
-            '<' => return CallProgress::Broken,
-            _ if self.depth > 0 || c.is_ascii_alphanumeric() || "+-.".contains(c) => {}
-            _ => return CallProgress::Broken,
-        }
-        self.text.push(c);
-        if closes && self.depth == 0 { CallProgress::Done } else { CallProgress::More }
-    }
-
-    fn is_container(&self) -> bool {
-        self.text.starts_with(['{', '['])
-    }
-
-    fn string(&self) -> Option<String> {
-        serde_json::from_str(&self.text).ok()
     }
 }
