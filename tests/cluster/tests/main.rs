@@ -3,6 +3,7 @@
 mod adapters;
 mod byte_fallback;
 mod cache_groups;
+mod calls;
 mod checkpoints;
 mod command_line;
 mod connections;
