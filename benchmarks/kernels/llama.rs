@@ -33,6 +33,7 @@ pub enum Format {
     Int8,
     Int4,
     Fp8,
+    Fp4,
 }
 
 pub struct Shape {
@@ -73,6 +74,7 @@ impl Shape {
             Format::Int8 => (8.5, 8.5),
             Format::Int4 => (4.25, 16.0),
             Format::Fp8 => (8.25, 16.0),
+            Format::Fp4 => (4.625, 16.0),
         };
         (self.layer_weights() as f64 * layer_bits + (VOCABULARY * self.hidden()) as f64 * head_bits) / 8.0
     }
@@ -129,9 +131,13 @@ impl Llama {
                     group_size: GROUP,
                     input_groups: None,
                 }),
+                Format::Fp4 => {
+                    let scales = Floats { kind: FloatType::E4m3, bytes: &codes[..count / Fp4::GROUP] };
+                    Weights::Fp4(Fp4 { codes: &codes[..count / 2], scales, group_size: Fp4::GROUP, factor: 0.01 })
+                }
                 Format::Fp8 => {
                     let scales = Floats::from_f32(&scales[..groups * outputs.div_ceil(GROUP)]);
-                    Weights::Fp8(Fp8 { codes: &codes[..count], scales, block_outputs: GROUP, block_inputs: GROUP })
+                    Weights::Bytes(ByteWeights::fp8(&codes[..count], scales, GROUP))
                 }
             };
             let storage = if format == Format::Int8 { Storage::Int8 } else { Storage::Native };

@@ -34,6 +34,9 @@ class Fixture:
     adapters: dict[str, Json] = field(default_factory=dict)
     # The quantization_config, and what stores a projection in that format.
     quantization: tuple[Json, Callable[[torch.Tensor], quantize.Stored]] | None = None
+    # The same for formats that differ by tensor. The function is given a tensor's name, and returns None to keep it as it
+    # is. Otherwise it returns the stored tensors by their whole names.
+    packing: tuple[Json, Callable[[str, torch.Tensor], quantize.Stored | None]] | None = None
     # Rewrites the finished folder into the layout that the model's maker publishes, where transformers saves another.
     publish: Callable[[Path], None] | None = None
     # Makes a vision model's processor from a tokenizer and a chat template.

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes a tiny random checkpoint of each entry of families/ into fixtures/, with what transformers computes from it.
 
-    python make.py [NAME ...]      # needs torch, torchvision, transformers, peft and pillow
+    python make.py [NAME ...]      # needs torch, torchvision, transformers, peft, pillow and compressed-tensors
 
 Each folder's expected.json holds:
   cases[].tokens         a random prompt, then the greedy continuation in float32; no choice of experts is a near tie
@@ -19,6 +19,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -88,16 +89,22 @@ def edit_json(path: Path, **changes: object) -> None:
     path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=2) + "\n")
 
 
-def round_weights(folder: Path, store: Callable[[torch.Tensor], quantize.Stored]) -> dict[str, torch.Tensor]:
+def in_one_format(
+    store: Callable[[torch.Tensor], quantize.Stored], name: str, weight: torch.Tensor
+) -> quantize.Stored | None:
+    if ".layers." not in name or weight.dim() != 2 or name.endswith(".gate.weight"):
+        return None
+    parts, rounded = store(weight)
+    return {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}, rounded
+
+
+def round_weights(folder: Path, pack: Callable[[str, torch.Tensor], quantize.Stored | None]) -> dict[str, torch.Tensor]:
     """Leaves the rounded weights in the folder, for transformers to read, and returns their quantized form."""
     weights = load_file(folder / "model.safetensors")
     stored: dict[str, torch.Tensor] = {}
     for name, weight in weights.items():
-        if ".layers." in name and weight.dim() == 2 and not name.endswith(".gate.weight"):
-            parts, weights[name] = store(weight)
-            stored |= {name.removesuffix("weight") + suffix: part.contiguous() for suffix, part in parts.items()}
-        else:
-            stored[name] = weight.clone()
+        parts, weights[name] = pack(name, weight) or ({name: weight.clone()}, weight)
+        stored |= {name: part.contiguous() for name, part in parts.items()}
     save_file({name: weight.float().contiguous() for name, weight in weights.items()}, folder / "model.safetensors")
     return stored
 
@@ -247,11 +254,14 @@ def make(name: str) -> None:
     torch.manual_seed(0)
     shutil.rmtree(folder, ignore_errors=True)
     write_checkpoint(fixture, folder)
-    stored = round_weights(folder, fixture.quantization[1]) if fixture.quantization else {}
-    write_expected(fixture, folder)
+    packing = fixture.packing
     if fixture.quantization:
+        packing = fixture.quantization[0], partial(in_one_format, fixture.quantization[1])
+    stored = round_weights(folder, packing[1]) if packing else {}
+    write_expected(fixture, folder)
+    if packing:
         save_file(stored, folder / "model.safetensors")
-        edit_json(folder / "config.json", quantization_config=fixture.quantization[0])
+        edit_json(folder / "config.json", quantization_config=packing[0])
     (folder / "generation_config.json").unlink()
     if fixture.publish:
         fixture.publish(folder)

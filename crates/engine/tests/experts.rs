@@ -22,10 +22,14 @@ fn joined(parts: Vec<Tensor>) -> Tensor {
     (dtype, shape, parts.into_iter().flat_map(|part| part.2).collect())
 }
 
-/// Stacks the experts' tensors that end in `suffix`, under names that end in `stacked_suffix`.
-fn stack(all: &mut Tensors, suffix: &str, stacked_suffix: &str, transpose: bool) {
+/// Stacks the experts' tensors that begin with `prefix` and end in `suffix`, under names that end in `stacked_suffix`.
+fn stack(all: &mut Tensors, prefix: &str, suffix: &str, stacked_suffix: &str, transpose: bool) {
     let first = format!(".0.down_proj.{suffix}");
-    let blocks: Vec<_> = all.keys().filter_map(|name| Some(name.strip_suffix(&first)?.to_owned())).collect();
+    let blocks: Vec<_> = all
+        .keys()
+        .filter(|name| name.starts_with(prefix))
+        .filter_map(|name| Some(name.strip_suffix(&first)?.to_owned()))
+        .collect();
     assert!(!blocks.is_empty());
     for block in blocks {
         let count =
@@ -56,9 +60,25 @@ fn stacked_experts_give_the_bits_of_numbered_ones() {
     // In the first, an expert's gate and up projections together are square.
     for fixture in ["qwen3_moe", "deepseek_v3"] {
         for (suffix, transpose) in [("", false), ("", true), (".weight", false)] {
-            let stacked = Altered::fixture(fixture).tensors(WEIGHTS, |all| stack(all, "weight", suffix, transpose));
+            let stacked = Altered::fixture(fixture).tensors(WEIGHTS, |all| stack(all, "", "weight", suffix, transpose));
             assert_same_bits(&stacked, fixture);
         }
+    }
+}
+
+#[test]
+fn stacked_fp8_experts_give_the_bits_of_numbered_ones() {
+    for transpose in [false, true] {
+        let stacked = Altered::fixture("compressed_tensors").tensors(WEIGHTS, |all| {
+            // The first layer has a scale for each projection of each expert, and the second has blocks.
+            for (layer, transpose) in [("model.layers.0.", false), ("model.layers.1.", transpose)] {
+                stack(all, layer, "weight", "", transpose);
+                stack(all, layer, "weight_scale", "_scale_inv", transpose);
+            }
+            let unused = (Dtype::F32, vec![4], vec![1; 16]);
+            all.insert("model.layers.0.mlp.experts.down_proj_activation_scale".into(), unused);
+        });
+        assert_same_bits(&stacked, "compressed_tensors");
     }
 }
 
@@ -66,7 +86,7 @@ fn stacked_experts_give_the_bits_of_numbered_ones() {
 fn a_stack_of_another_shape_is_named() {
     let stacked = |change: fn(&mut Tensors)| {
         let altered = Altered::fixture("qwen3_moe").tensors(WEIGHTS, |all| {
-            stack(all, "weight", "", false);
+            stack(all, "", "weight", "", false);
             change(all);
         });
         altered.load()

@@ -10,6 +10,7 @@ mod encoders;
 mod experts;
 mod families;
 mod following;
+mod formats;
 mod fp8;
 mod generation;
 mod graphs;

@@ -9,14 +9,14 @@ use crate::{Altered, assert_refused, options, outputs};
 
 const WEIGHTS: &str = "model.safetensors";
 
-fn with_settings(fixture: &str, settings: &Value) -> Altered {
+pub fn with_settings(fixture: &str, settings: &Value) -> Altered {
     Altered::fixture(fixture).json("config.json", |config| {
         config["quantization_config"].as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
     })
 }
 
 #[track_caller]
-fn assert_same_bits(altered: &Altered, fixture: &str) {
+pub fn assert_same_bits(altered: &Altered, fixture: &str) {
     let [found, expected] = [Fixture::at(altered.path()), Fixture::named(fixture)].map(|at| outputs(&at, &options()));
     assert!(found.unwrap() == expected.unwrap(), "{fixture}");
 }
@@ -33,6 +33,7 @@ fn settings_that_change_no_arithmetic_are_accepted() {
         ("awq", json!({"provider": "auto-round", "to_quant_block_names": "model.layers", "bits": 4.0})),
         ("gptq", json!({"provider": "auto-round", "pack_impl": "cpu", "calibration_sort": "desc"})),
         ("deepseek_v3_fp8", json!({"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0", "ignored_layers": ["lm_head"]})),
+        ("deepseek_v3_fp8", json!({"activation_scheme": "static"})),
     ];
     for (fixture, settings) in published {
         assert_same_bits(&with_settings(fixture, &settings), fixture);
@@ -53,7 +54,7 @@ fn any_other_setting_is_refused_by_name() {
         ("gptq", json!({"checkpoint_format": "gptq", "format": "gptq_v2"}), "format"),
         ("gptq", json!({"dynamic": {"+:.*down_proj": {"bits": 8}}}), "dynamic"),
         ("deepseek_v3_fp8", json!({"weight_block_size": null}), "weight_block_size"),
-        ("deepseek_v3_fp8", json!({"activation_scheme": "static"}), "static"),
+        ("deepseek_v3_fp8", json!({"activation_scheme": "offline"}), "offline"),
         ("deepseek_v3_fp8", json!({"weight_scale_semantics": "inverse"}), "weight_scale_semantics"),
     ];
     for (fixture, settings, naming) in refusals {

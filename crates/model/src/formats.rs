@@ -2,20 +2,59 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Fp8, Int4, Int4Packing, MatrixPart, Weights};
+use baton_kernels::{ByteCode, ByteWeights, FloatType, Fp4, Int4, Int4Packing, MatrixPart, Weights};
 use safetensors::Dtype;
 
-use crate::config::Quantization;
+use crate::config::{Quantization, ScaledFormats};
 use crate::tensors::Tensor;
 use crate::{Error, Result, ensure};
 
 /// The names of a projection's tensors end in these.
-const SUFFIXES: &[&str] = &["weight", "bias", "qweight", "qzeros", "scales", "g_idx", "weight_scale_inv"];
+const SUFFIXES: &[&str] = &[
+    "weight",
+    "bias",
+    "qweight",
+    "qzeros",
+    "scales",
+    "g_idx",
+    "blocks",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+];
+
+/// Quantized checkpoints have these tensors for rounding activations or KV, which Baton does not do by them, or to repeat
+/// a shape.
+const IDLE_SUFFIXES: [&str; 10] = [
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "activation_scale",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".prob_scale",
+    "weight_shape",
+];
+
+/// Tells whether a tensor of a quantized checkpoint can be left unread.
+pub fn is_idle(tensor: Tensor) -> bool {
+    // Older versions of compressed-tensors saved the zero points of symmetric schemes too.
+    IDLE_SUFFIXES.iter().any(|suffix| tensor.name.ends_with(suffix))
+        || (tensor.name.ends_with("_zero_point") && tensor.bytes().iter().all(|byte| *byte == 0))
+}
 
 pub struct StoredProjection<'a> {
     pub name: String,
     pub outputs: usize,
     pub inputs: usize,
+    /// The outputs come from two projections, which may each have a scale of their own.
+    pub has_halves: bool,
     /// Each tensor comes with its suffix.
     pub tensors: Vec<(&'static str, Tensor<'a>)>,
     /// The tensors with these suffixes have been read.
@@ -26,7 +65,7 @@ impl<'a> StoredProjection<'a> {
     /// Gathers the tensors that `find` returns for the suffixes.
     pub fn find(name: &str, [outputs, inputs]: [usize; 2], find: impl Fn(&str) -> Option<Tensor<'a>>) -> Self {
         let tensors = SUFFIXES.iter().filter_map(|&suffix| Some((suffix, find(suffix)?))).collect();
-        Self { name: name.to_owned(), outputs, inputs, tensors, read: Vec::new() }
+        Self { name: name.to_owned(), outputs, inputs, has_halves: false, tensors, read: Vec::new() }
     }
 
     pub fn peek(&self, suffix: &str) -> Option<Tensor<'a>> {
@@ -55,26 +94,118 @@ impl<'a> StoredProjection<'a> {
     }
 
     fn weights(&mut self, quantization: Option<Quantization>) -> Result<Weights<'a>> {
+        match quantization {
+            Some(Quantization::Int4 { packing, group_size, scattered }) if self.peek("weight").is_none() => {
+                self.int4(packing, group_size.unwrap_or(self.inputs), scattered)
+            }
+            Some(Quantization::Scaled(formats)) => self.scaled(formats),
+            Some(Quantization::Int4 { .. }) => self.dense(),
+            None => {
+                ensure!(
+                    ["qweight", "weight_packed", "blocks", "weight_scale_2"]
+                        .iter()
+                        .all(|suffix| self.peek(suffix).is_none()),
+                    Malformed,
+                    "{} is quantized, but config.json has no quantization_config; older tools wrote its settings to \
+                     quantize_config.json or quant_config.json",
+                    self.name
+                );
+                self.dense()
+            }
+        }
+    }
+
+    /// One checkpoint may mix these formats, and its tensors show which each projection has.
+    fn scaled(&mut self, formats: ScaledFormats) -> Result<Weights<'a>> {
         let Self { outputs, inputs, .. } = *self;
-        ensure!(
-            quantization.is_some() || self.peek("qweight").is_none(),
-            Malformed,
-            "{} is quantized, but config.json has no quantization_config; older tools wrote its settings to \
-             quantize_config.json or quant_config.json",
-            self.name
-        );
-        match (quantization, self.peek("weight").map(|weight| weight.dtype())) {
-            (Some(Quantization::Int4 { packing, group_size, scattered }), None) => {
-                self.int4(packing, group_size.unwrap_or(inputs), scattered)
+        if self.peek("blocks").is_some() {
+            let codes = self.tensor("blocks")?.typed(Dtype::U8)?.shaped(&[outputs, inputs.div_ceil(32), 16])?;
+            return self.fp4(codes, "scales");
+        }
+        let codes = self.tensor(if self.peek("weight_packed").is_some() { "weight_packed" } else { "weight" })?;
+        match codes.dtype() {
+            Dtype::F8_E4M3 => self.bytes(ByteCode::E4m3, codes.shaped(&[outputs, inputs])?, formats),
+            Dtype::I8 => self.bytes(ByteCode::Signed, codes.shaped(&[outputs, inputs])?, formats),
+            Dtype::I32 if inputs > 4 && codes.shape() == [outputs, inputs.div_ceil(4)] => {
+                self.bytes(ByteCode::Offset, codes, formats)
             }
-            (Some(Quantization::Fp8 { block_outputs, block_inputs }), Some(Dtype::F8_E4M3)) => {
-                let codes = self.tensor("weight")?.shaped(&[outputs, inputs])?.bytes();
-                let blocks = [outputs.div_ceil(block_outputs), inputs.div_ceil(block_inputs)];
-                let scales = self.tensor("weight_scale_inv")?.shaped(&blocks)?.floats()?;
-                Ok(Weights::Fp8(Fp8 { codes, scales, block_outputs, block_inputs }))
-            }
+            Dtype::I32 => self.int4_rows(codes.shaped(&[outputs, inputs.div_ceil(8)])?, formats),
+            Dtype::U8 => self.fp4(codes.shaped(&[outputs, inputs.div_ceil(2)])?, "weight_scale"),
             _ => self.dense(),
         }
+    }
+
+    fn bytes(&mut self, kind: ByteCode, codes: Tensor<'a>, formats: ScaledFormats) -> Result<Weights<'a>> {
+        // Under either name, the codes are multiplied by the scales.
+        let scales =
+            self.tensor(if self.peek("weight_scale").is_some() { "weight_scale" } else { "weight_scale_inv" })?;
+        let [block_outputs, block_inputs] = self.block_of(scales, formats.block)?;
+        Ok(Weights::Bytes(ByteWeights {
+            kind,
+            codes: codes.bytes(),
+            scales: scales.scales()?,
+            block_outputs,
+            block_inputs,
+        }))
+    }
+
+    /// Returns the outputs and inputs that one of these scales covers. Only a stated block may be cut short at the edges.
+    fn block_of(&self, scales: Tensor, stated: Option<[usize; 2]>) -> Result<[usize; 2]> {
+        let Self { outputs, inputs, has_halves, .. } = *self;
+        let grid = match *scales.shape() {
+            [] => [1, 1],
+            [rows] => [rows, 1],
+            [rows, columns] | [rows, 1, columns, 1] => [rows, columns],
+            _ => [0, 0],
+        };
+        match (grid, stated) {
+            (_, Some(block)) if grid == [outputs.div_ceil(block[0]), inputs.div_ceil(block[1])] => Ok(block),
+            ([1, 1], _) => Ok([outputs, inputs]),
+            ([2, 1], _) if has_halves => Ok([outputs / 2, inputs]),
+            ([rows, groups], _) if rows == outputs && inputs.is_multiple_of(groups) => Ok([1, inputs / groups]),
+            _ => Err(Error::Malformed(format!(
+                "tensor {} has shape {:?}, which fits neither the weight_block_size nor the rows of a {outputs}x{inputs} matrix",
+                scales.name,
+                scales.shape()
+            ))),
+        }
+    }
+
+    fn int4_rows(&mut self, codes: Tensor<'a>, formats: ScaledFormats) -> Result<Weights<'a>> {
+        let (outputs, inputs, scales) = (self.outputs, self.inputs, self.tensor("weight_scale")?);
+        let group_size = self.block_of(scales, None)?[1];
+        let groups = inputs / group_size;
+        let scales = scales.shaped(&[outputs, groups])?.floats()?;
+        let has_zeros = formats.has_zeros || self.peek("weight_zero_point").is_some_and(|it| it.dtype() == Dtype::I32);
+        let has_order = formats.scattered || self.peek("weight_g_idx").is_some();
+        let mut words = |suffix, shape: &[usize]| self.tensor(suffix)?.shaped(shape)?.words();
+        Ok(Weights::Int4(Int4 {
+            packing: Int4Packing::Rows,
+            qweight: codes.bytes(),
+            qzeros: if has_zeros { words("weight_zero_point", &[outputs.div_ceil(8), groups])? } else { &[] },
+            scales,
+            group_size,
+            input_groups: if has_order { Some(words("weight_g_idx", &[inputs])?) } else { None },
+        }))
+    }
+
+    /// The type of the scales tells MXFP4 from NVFP4.
+    fn fp4(&mut self, codes: Tensor<'a>, scale_suffix: &'static str) -> Result<Weights<'a>> {
+        let scales = self.tensor(scale_suffix)?;
+        // The second scale of NVFP4 is a divisor in compressed-tensors, and a factor in ModelOpt.
+        let (group_size, factor) = match scales.scales()?.kind {
+            FloatType::E8m0 if self.peek("weight_scale_2").is_none() => (32, 1.0),
+            _ if self.peek("weight_packed").is_some() => (16, self.scalar("weight_global_scale")?.recip()),
+            _ => (16, self.scalar("weight_scale_2")?),
+        };
+        let scales = if group_size == 16 { scales.typed(Dtype::F8_E4M3)? } else { scales };
+        let scales = scales.shaped(&[self.outputs, self.inputs.div_ceil(group_size)])?.scales()?;
+        Ok(Weights::Fp4(Fp4 { codes: codes.bytes(), scales, group_size, factor }))
+    }
+
+    fn scalar(&mut self, suffix: &'static str) -> Result<f32> {
+        let tensor = self.tensor(suffix)?;
+        Ok(if tensor.shape().is_empty() { tensor } else { tensor.shaped(&[1])? }.floats()?.get(0))
     }
 
     fn dense(&mut self) -> Result<Weights<'a>> {

@@ -7,7 +7,7 @@ use baton_kernels::{Backend, Floats, HeadShape, MatrixId, MatrixPart, ModelShape
 
 use crate::config::{DecoderConfig, NormStyle, Quantization};
 use crate::ensure;
-use crate::formats::StoredProjection;
+use crate::formats::{self, StoredProjection};
 use crate::scratch::{ModelScratch, ScratchBuffer, ScratchPlan, ScratchSlot};
 use crate::stacked::StackedProjection;
 use crate::tensors::{Tensor, Tensors};
@@ -299,7 +299,8 @@ impl<'a> WeightLoader<'a> {
             let name = tensor.name;
             // Old checkpoints store rotary frequencies, and GPTQ tools give every projection a bias of zeros.
             let is_idle = name.ends_with("rotary_emb.inv_freq")
-                || (name.ends_with(".bias") && tensor.bytes().iter().all(|byte| *byte == 0));
+                || (name.ends_with(".bias") && tensor.bytes().iter().all(|byte| *byte == 0))
+                || (self.quantization.is_some() && formats::is_idle(tensor));
             ensure!(is_idle, Unsupported, "tensor {name} has no place in the model that config.json describes");
         }
         Ok(())

@@ -59,6 +59,7 @@ impl<'a> StackedProjection<'a> {
             name: self.all.name.clone(),
             outputs: self.all.outputs,
             inputs: self.all.inputs,
+            has_halves: self.all.has_halves,
             tensors: tensors
                 .map(|(&(suffix, all), (shape, bytes))| (suffix, all.with_contents(shape, bytes)))
                 .collect(),

@@ -180,8 +180,22 @@ impl<'a> Tensor<'a> {
         Ok(Floats { kind, bytes: self.bytes() })
     }
 
+    /// Reads the floats that scales may be. Files older than the E8M0 type keep it as plain bytes.
+    pub fn scales(&self) -> Result<Floats<'a>> {
+        let kind = match self.dtype() {
+            Dtype::F8_E4M3 => FloatType::E4m3,
+            Dtype::F8_E8M0 | Dtype::U8 => FloatType::E8m0,
+            _ => return self.floats(),
+        };
+        Ok(Floats { kind, bytes: self.bytes() })
+    }
+
+    pub fn typed(self, dtype: Dtype) -> Result<Self> {
+        if self.dtype() == dtype { Ok(self) } else { Err(self.wrong_type()) }
+    }
+
     pub fn words(&self) -> Result<&'a [u8]> {
-        if self.dtype() == Dtype::I32 { Ok(self.bytes()) } else { Err(self.wrong_type()) }
+        Ok(self.typed(Dtype::I32)?.bytes())
     }
 
     pub fn integers(&self) -> Result<Vec<i64>> {

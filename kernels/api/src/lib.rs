@@ -27,4 +27,7 @@ pub use ops::{
 pub use recurrence::{Convolution, ConvolutionInputs, MatrixRecurrence, RecurrentHeads, UpdateRule};
 pub use state::StatePlace;
 pub use view::{BufferId, View};
-pub use weights::{FloatType, Floats, Fp8, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights, e4m3_to_f32};
+pub use weights::{
+    ByteCode, ByteWeights, FloatType, Floats, Fp4, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights,
+    e4m3_to_f32,
+};

@@ -89,7 +89,8 @@ fn stacked_parts_of_any_formats_give_what_each_gives_alone() {
     let tensors = FORMATS.map(|format| Tensor::random(&mut rng, format, 21, 70));
     let input = random(&mut rng, 5 * 70, 1.0);
     for mut rig in Rig::all(1) {
-        let (input, stacked, alone) = (rig.put(&input, 70), rig.blank(5, 21 * 9), rig.blank(5, 21 * 9));
+        let (input, stacked, alone) =
+            (rig.put(&input, 70), rig.blank(5, 21 * FORMATS.len()), rig.blank(5, 21 * FORMATS.len()));
         let parts = tensors.each_ref().map(Tensor::part);
         let matrix = rig.load_matrix(&parts, Storage::Native).unwrap();
         rig.matmul(input, matrix, Epilogue::STORE, stacked).unwrap();

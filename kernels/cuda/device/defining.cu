@@ -23,6 +23,10 @@ KERNEL(matmul_defining, 128, Product product) {
         mma(sums, {inputs(g, k), inputs(g + 8, k), inputs(g, k + 8), inputs(g + 8, k + 8)},
             {weights(k), weights(k + 8)});
     }
+    if (product.shape.format == FP4) {
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) sums[i] *= fp4_factor(matrix, product.shape, eight * 8 + 2 * t + i % 2);
+    }
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
         Octet row;

@@ -12,7 +12,8 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
 
     // A stage is its inputs, codes and scales, counted here in 16-byte chunks. Inputs and codes are copied as lines
     // that are contiguous in global memory: a row, or for quantized codes eight outputs.
-    static constexpr u32 ROW_CHUNKS = STEPS * 8, STEP_CODES = FORMAT == BF16 ? 8 : FORMAT == INT4 ? 16 : 32;
+    static constexpr u32 ROW_CHUNKS = STEPS * 8;
+    static constexpr u32 STEP_CODES = FORMAT == BF16 ? 8 : FORMAT == INT4 || FORMAT == FP4 ? 16 : 32;
     static constexpr u32 CODE_LINES = FORMAT == BF16 ? OUTPUTS : EIGHTS, LINE_CODES = STEPS * STEP_CODES;
     static constexpr u32 CODES_AT = ROWS * ROW_CHUNKS, SCALES_AT = CODES_AT + CODE_LINES * LINE_CODES;
     static constexpr u32 SCALE_CHUNKS = FORMAT == BF16 ? 0 : EIGHTS * STEPS * 4,
@@ -93,8 +94,9 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
         } else {
             u32 index = eight * STEPS + step;
             u32 scale = reinterpret_cast<const u32*>(stage + SCALES_AT)[(index * 2 + half) * 8 + lane() / 4];
-            if constexpr (FORMAT == INT4) {
-                return decode_nibbles(reinterpret_cast<const u32*>(codes)[(index * WARP + lane()) * 2 + half], scale);
+            if constexpr (STEP_CODES == 16) {
+                u32 word = reinterpret_cast<const u32*>(codes)[(index * WARP + lane()) * 2 + half];
+                return FORMAT == INT4 ? decode_nibbles(word, scale) : decode_fp4(word, scale >> 16 * half);
             } else {
                 uint2 words = reinterpret_cast<const uint2*>(codes)[(index * WARP + lane()) * 2 + half];
                 return decode_bytes(FORMAT, words.x, words.y, scale);
@@ -108,8 +110,8 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
     static DEVICE u32 first_eight() { return warp() % OUTPUT_WARPS * WARP_EIGHTS; }
 
     static DEVICE void multiply_step(const uint4* stage, u32 step, Sums& sums) {
-        // The largest tile has no registers to spare for decoding both halves of 8-bit weights at once.
-#pragma unroll WARP_ROWS == 128 && STEP_CODES == 32 ? 1 : 2
+        // The largest tile has no registers to spare for decoding both halves of 8-bit or FP4 weights at once.
+#pragma unroll WARP_ROWS == 128 && (STEP_CODES == 32 || FORMAT == FP4) ? 1 : 2
         for (u32 half = 0; half < 2; half++) {
             uint4 w[WARP_EIGHTS];
 #pragma unroll
@@ -130,6 +132,19 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
                     for (u32 e = 0; e < WARP_EIGHTS; e++)
                         mma(sums[s][e], x, k ? uint2{w[e].z, w[e].w} : uint2{w[e].x, w[e].y});
                 }
+            }
+        }
+    }
+
+    static DEVICE void apply_factors(const Product& product, Tile tile, Sums& sums) {
+#pragma unroll
+        for (u32 e = 0; e < WARP_EIGHTS; e++) {
+            u32 output = eight(product, first_eight() + e) * 8 + lane() % 4 * 2;
+#pragma unroll
+            for (u32 i = 0; i < 2; i++) {
+                float factor = fp4_factor(product.weights(tile), product.shape, output + i);
+#pragma unroll
+                for (u32 s = 0; s < WARP_SIXTEENS; s++) sums[s][e][i] *= factor, sums[s][e][i + 2] *= factor;
             }
         }
     }
@@ -195,6 +210,7 @@ template <Format FORMAT, u32 ROWS, u32 OUTPUTS, u32 ROW_WARPS, u32 OUTPUT_WARPS,
             }
         }
         __syncthreads();
+        if constexpr (FORMAT == FP4) apply_factors(product, tile, sums);
         finish(product, tile, sums);
     }
 };

@@ -10,12 +10,16 @@ constexpr u32 STEP = 64;
 // The inputs that one scale covers are a multiple of this many.
 constexpr u32 HALF_STEP = 32;
 
-enum Format : u32 { BF16, INT8, INT4, FP8 };
+enum Format : u32 { BF16, INT8, INT4, FP8, FP4 };
+
+// The scale of FP4 weights is the float with these bits, and a byte in bits 20 to 27.
+constexpr u32 FP4_SCALE_BASE = 96 << 23;
 
 struct Matrix {
     const uint4* codes;
     // The scales are [8 outputs][group][output]. Each is a float32, except for INT4: there the upper half is the
     // scale's first bfloat16, the next 12 bits begin a bfloat16 with the remainder, and the last 4 are the zero point.
+    // A group of FP4 is a step, whose word has a byte for every 16 inputs. One more group holds each output's factor.
     const u32* scales;
     // This lists the input that each packed column stands for, or NONE. It is null if the inputs are in order.
     const u32* order;
@@ -31,6 +35,14 @@ struct Shape {
         return (eight * groups + min(half_step / half_steps_per_group, groups - 1)) * 8;
     }
 };
+
+// Returns what the sum of an output with FP4 weights is multiplied by.
+DEVICE float fp4_factor(Matrix matrix, Shape shape, u32 output) {
+    return __uint_as_float(matrix.scales[((output / 8 + 1) * shape.groups - 1) * 8 + output % 8]);
+}
+
+// E2M1's fields, moved into a float's, give the value over 2^126.
+DEVICE float decode_e2m1(u32 code) { return __uint_as_float((code & 7) << 22 | (code & 8) << 28) * 0x1p126f; }
 
 // Returns `code` minus `zero`, without the slow conversion from integers.
 DEVICE float difference(u32 code, u32 zero) {
@@ -50,12 +62,16 @@ DEVICE u32 weight_pair(Matrix matrix, Shape shape, u32 output, u32 column) {
     if (shape.format == BF16) return words[(u64(output) * shape.steps * STEP + column) / 2];
     u64 place = (u64(output / 8) * shape.steps + column / STEP) * WARP + output % 8 * 4 + column % 8 / 2;
     u32 pair = column % STEP / 8, scale = matrix.scales[shape.scales(output / 8, column / HALF_STEP) + output % 8];
-    if (shape.format != INT4) {
+    if (shape.format == INT8 || shape.format == FP8) {
         u32 word = words[place * 4 + pair / 2], byte = pair % 2 * 2;
         return to_bf16_pair(decode_byte(shape.format, word, byte, scale),
                             decode_byte(shape.format, word, byte + 1, scale));
     }
     u32 codes = words[place * 2 + pair / 4] >> pair % 4 * 4;
+    if (shape.format == FP4) {
+        float factor = __uint_as_float((scale >> pair / 2 * 8 & 255) << 20 | FP4_SCALE_BASE);
+        return to_bf16_pair(decode_e2m1(codes) * factor, decode_e2m1(codes >> 16) * factor);
+    }
     float factor = high_half(scale) + low_half(scale & 0xfff0);
     return to_bf16_pair(difference(codes & 15, scale & 15) * factor, difference(codes >> 16 & 15, scale & 15) * factor);
 }
@@ -72,6 +88,18 @@ DEVICE uint4 decode_nibbles(u32 codes, u32 scale) {
         return fma_bf16_pair(steps, high, fma_bf16_pair(steps, remainder, MINUS_ZEROS));
     };
     return {pair(0), pair(4), pair(8), pair(12)};
+}
+
+// Returns a lane's four pairs of half a step, from FP4 codes and the two lowest bytes of `scales`. Nothing rounds.
+DEVICE uint4 decode_fp4(u32 codes, u32 scales) {
+    // As in `decode_e2m1`, the moved codes lack a factor of 2^126, which the scales make up for.
+    constexpr u32 BASES = ((FP4_SCALE_BASE >> 16) + (126 << 7)) * 0x10001, MINUS_ZEROS = 0x80008000;
+    u32 first = (scales & 255) * 0x100010 + BASES, second = (scales >> 8 & 255) * 0x100010 + BASES;
+    auto pair = [=](u32 shift, u32 factors) {
+        u32 both = codes >> shift;
+        return fma_bf16_pair((both & 0x00070007) << 6 | (both & 0x00080008) << 12, factors, MINUS_ZEROS);
+    };
+    return {pair(0, first), pair(4, first), pair(8, second), pair(12, second)};
 }
 
 // Returns a lane's four pairs of half a step, from 8-bit codes.

@@ -18,8 +18,16 @@ const CACHE_VERSION: u32 = 1;
 pub const SOURCES_VARIABLE: &str = "BATON_KERNEL_SOURCES";
 
 /// The translation units, which are compiled side by side.
-const UNITS: [&str; 7] =
-    ["attention_bf16", "attention_fp8", "basic", "matmul_bf16", "matmul_fp8", "matmul_int4", "matmul_int8"];
+const UNITS: [&str; 8] = [
+    "attention_bf16",
+    "attention_fp8",
+    "basic",
+    "matmul_bf16",
+    "matmul_fp4",
+    "matmul_fp8",
+    "matmul_int4",
+    "matmul_int8",
+];
 
 type SourceFile = (&'static str, &'static str);
 
@@ -41,6 +49,7 @@ const EMBEDDED: &[SourceFile] = sources![
     "intrinsics.cuh",
     "matmul.cuh",
     "matmul_bf16.cu",
+    "matmul_fp4.cu",
     "matmul_fp8.cu",
     "matmul_int4.cu",
     "matmul_int8.cu",

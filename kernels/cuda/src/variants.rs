@@ -11,7 +11,8 @@ use crate::compile;
 use crate::driver::{Algorithm, CudaFunction, CudaModule, Hardware, WARP};
 use crate::pack::{STEP, WeightFormat};
 
-const FORMATS: [WeightFormat; 4] = [WeightFormat::Bf16, WeightFormat::Int8, WeightFormat::Int4, WeightFormat::Fp8];
+const FORMATS: [WeightFormat; 5] =
+    [WeightFormat::Bf16, WeightFormat::Int8, WeightFormat::Int4, WeightFormat::Fp8, WeightFormat::Fp4];
 
 /// A kernel for products, and the part of the output that one of its blocks computes.
 pub(crate) struct Tiling {

@@ -62,7 +62,7 @@ fn check(units: &[CompiledUnit]) {
     let kernels: BTreeMap<_, _> = units.iter().flat_map(disassemble).collect();
     let is_variant =
         |name: &str| (name.starts_with("matmul_") || name.starts_with("attend_")) && !name.ends_with("defining");
-    assert_eq!(kernels.keys().filter(|name| is_variant(name)).count(), 40);
+    assert_eq!(kernels.keys().filter(|name| is_variant(name)).count(), 45);
     let mut problems = Vec::new();
     for (name, code) in &kernels {
         if count(code, "STL") + count(code, "LDL") > 0 {

@@ -12,7 +12,7 @@ use crate::rig::{Rig, bits, random, seeded};
 /// Quantized weights are rounded to bfloat16 on the way, and int8 has other groups than on the CPU.
 fn tolerance(format: Format) -> f32 {
     match format {
-        Format::Dense(_, Storage::Native) => 2e-5,
+        Format::Dense(_, Storage::Native) | Format::Fp4 { .. } => 2e-5,
         Format::Dense(_, Storage::Int8) => 2e-2,
         _ => 6e-3,
     }
@@ -57,7 +57,9 @@ fn each_quantized_weight_is_decoded_to_the_nearest_bfloat16() {
         rig.matmul(input, matrix, Epilogue::STORE, output).unwrap();
         for (index, found) in rig.get(output).into_iter().enumerate() {
             let weight = part.weight(index % 19, index / 19);
-            assert_eq!(found, half::bf16::from_f32(weight).to_f32(), "{format:?}");
+            // FP4's factor is applied to the sum, so its weights are not rounded at all.
+            let is_exact = matches!(format, Format::Fp4 { .. });
+            assert_eq!(found, if is_exact { weight } else { half::bf16::from_f32(weight).to_f32() }, "{format:?}");
         }
     }
 }
@@ -89,16 +91,17 @@ fn an_output_has_the_same_bits_in_any_batch_and_slice() {
 fn stacked_parts_match_the_cpu() {
     let rng = &mut seeded(4);
     let tensors = FORMATS.map(|format| Tensor::random(rng, format, 21, 70));
-    let [input, bias] = [5 * 70, 21 * 9].map(|count| random(rng, count, 1.0));
+    let [input, bias] = [5 * 70, 21 * FORMATS.len()].map(|count| random(rng, count, 1.0));
     let [found, expected] = [gpu(), cpu()].map(|mut rig| {
         let matrix = rig.load_matrix(&tensors.each_ref().map(Tensor::part), Storage::Native).unwrap();
-        let (input, bias, output) = (rig.put(&input, 70), Some(rig.put(&bias, 21 * 9)), rig.blank(5, 21 * 9));
+        let (input, bias, output) =
+            (rig.put(&input, 70), Some(rig.put(&bias, 21 * FORMATS.len())), rig.blank(5, 21 * FORMATS.len()));
         rig.matmul(input, matrix, Epilogue { bias, ..Epilogue::STORE }, output).unwrap();
         rig.free_matrix(matrix);
         rig.get(output)
     });
     for (index, (found, expected)) in found.chunks(21).zip(expected.chunks(21)).enumerate() {
-        assert_near(found, expected, 6e-3, FORMATS[index % 9]);
+        assert_near(found, expected, 6e-3, FORMATS[index % FORMATS.len()]);
     }
 }
 

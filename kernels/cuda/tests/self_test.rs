@@ -15,12 +15,12 @@ fn shapes() -> ModelShapes {
     ModelShapes { step_rows: 64, attention: vec![HeadShape { group: 4, ..HeadShape::of_encoder(32) }] }
 }
 
-/// Loads a dense matrix, a ragged slice of it and a 4-bit one, and prepares the back end.
+/// Loads a dense matrix, a ragged slice of it and one in each 4-bit format, and prepares the back end.
 fn prepared(options: &CudaOptions, mode: SelfTest) -> (CudaBackend, Vec<MatrixId>) {
-    let [dense, int4] = [0, 4].map(|format| Tensor::random(&mut seeded(1), FORMATS[format], OUTPUTS, INPUTS));
+    let [dense, int4, fp4] = [0, 4, 14].map(|format| Tensor::random(&mut seeded(1), FORMATS[format], OUTPUTS, INPUTS));
     let test = SelfTestOptions { mode, deadline: SelfTest::DEADLINE, reference: baton_cpu::reference_backend };
     let mut backend = open_with_self_test(options, test).unwrap();
-    let parts = [dense.part(), MatrixPart { take: 5..42, ..dense.part() }, int4.part()];
+    let parts = [dense.part(), MatrixPart { take: 5..42, ..dense.part() }, int4.part(), fp4.part()];
     let matrices = parts.map(|part| backend.load_matrix(&[part], Storage::Native).unwrap());
     backend.prepare(&shapes()).unwrap();
     (backend, matrices.into())
@@ -29,7 +29,7 @@ fn prepared(options: &CudaOptions, mode: SelfTest) -> (CudaBackend, Vec<MatrixId
 fn products((backend, matrices): (CudaBackend, Vec<MatrixId>)) -> Vec<u32> {
     let (mut rig, rng, mut results) = (Rig(Box::new(backend)), &mut seeded(2), Vec::new());
     for rows in [1, 13, 64, 150] {
-        for (&matrix, outputs) in matrices.iter().zip([OUTPUTS, 37, OUTPUTS]) {
+        for (&matrix, outputs) in matrices.iter().zip([OUTPUTS, 37, OUTPUTS, OUTPUTS]) {
             let (plain, unaligned) =
                 (rig.allocate(rows, INPUTS).unwrap().bf16(), rig.put(&random(rng, rows * INPUTS, 1.0), INPUTS));
             rig.copy(unaligned, 1.0, plain).unwrap();
@@ -66,7 +66,7 @@ fn what_it_chooses_gives_the_defining_bits_and_is_cached() {
         let findings = first.0.findings().iter().filter(|finding| finding.variant.starts_with(prefix));
         findings.map(|finding| finding.verdict).collect::<Vec<_>>()
     };
-    for prefix in ["matmul_bf16", "matmul_int4", "attend_decode", "attend_prefill"] {
+    for prefix in ["matmul_bf16", "matmul_int4", "matmul_fp4", "attend_decode", "attend_prefill"] {
         assert!(
             !verdicts(prefix).is_empty() && verdicts(prefix).iter().all(|&verdict| verdict == VariantVerdict::Equal),
             "{prefix}"

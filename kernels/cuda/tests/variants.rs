@@ -103,6 +103,11 @@ fn products_of_4_bit_weights() {
     FORMATS[4..7].iter().for_each(|&format| compare_products(&named("matmul_int4"), format));
 }
 
+#[test]
+fn products_of_fp4_weights() {
+    compare_products(&named("matmul_fp4"), FORMATS[14]);
+}
+
 /// A prompt, then single tokens and a short run, whose keys a decode kernel splits.
 fn attention(rig: &mut Rig, case: &Case) -> Vec<f32> {
     case.attach(rig);

@@ -184,6 +184,7 @@ template <class... P, void (*FUNCTION)(P...)> struct Signature<FUNCTION> {
 #include "attention_fp8.cu"
 #include "basic.cu"
 #include "matmul_bf16.cu"
+#include "matmul_fp4.cu"
 #include "matmul_fp8.cu"
 #include "matmul_int4.cu"
 #include "matmul_int8.cu"

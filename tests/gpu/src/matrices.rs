@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use baton_kernels::{Backend, FloatType, Floats, Fp8, Int4, Int4Packing, MatrixId, MatrixPart, Storage, Weights};
+use baton_kernels::{
+    Backend, ByteWeights, FloatType, Floats, Int4, Int4Packing, MatrixId, MatrixPart, Storage, Weights,
+};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -94,7 +96,7 @@ pub fn load(
             // Without its highest exponent bit, no code is NaN.
             bytes.iter_mut().for_each(|code| *code &= 0xbf);
             let scales = Floats::from_f32(&scales[..groups * outputs.div_ceil(GROUP)]);
-            Weights::Fp8(Fp8 { codes: &bytes[..count], scales, block_outputs: GROUP, block_inputs: GROUP })
+            Weights::Bytes(ByteWeights::fp8(&bytes[..count], scales, GROUP))
         }
     };
     let parts = [MatrixPart::whole(weights, outputs, inputs)];

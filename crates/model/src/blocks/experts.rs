@@ -92,6 +92,7 @@ fn load_stacked(
     // With a gate, at most one of the two is square.
     let transposed = first.looks_transposed() || last.looks_transposed();
     (first.transposed, first.interleaved, last.transposed) = (transposed, interleaved, transposed);
+    first.all.has_halves = sides == 2;
     let own = loader.share(first_name, middle)?;
     let takes: Vec<_> = (0..sides).map(|side| own.within(side * middle, sides * middle).take).collect();
     let own_outputs = loader.share(last_name, width)?.take;

@@ -34,7 +34,7 @@ pub use generation::Generation;
 pub use layer::{FeedForwardConfig, LayerConfig, MixerConfig};
 pub use model::ModelConfig;
 pub use norm::NormStyle;
-pub use quantization::Quantization;
+pub use quantization::{Quantization, ScaledFormats};
 pub use recurrence::{LinearAttentionConfig, LinearKeys, LinearKind, Recurrence};
 pub use rotary::{LongRope, Rope};
 pub use state_balance::balance_states;

@@ -50,7 +50,10 @@ impl ModelConfig {
         }
         let vision = read_vision(&top, &text, &mut decoder, folder, &mut canonical)?;
         // A wrapper may keep this with the decoder's settings.
-        let quantization = top.section("quantization_config")?.or(text.section("quantization_config")?);
+        let quantization = match top.section("quantization_config")?.or(text.section("quantization_config")?) {
+            Some(fields) => Some(Quantization::read(&fields)?),
+            None => Quantization::read_beside(folder, &mut canonical)?,
+        };
 
         Ok(Self {
             model_type: top.required("model_type")?,
@@ -59,7 +62,7 @@ impl ModelConfig {
             text_encoder,
             classifier,
             vision,
-            quantization: quantization.as_ref().map(Quantization::read).transpose()?,
+            quantization,
             embedding,
             eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,

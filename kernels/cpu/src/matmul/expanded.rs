@@ -1,22 +1,40 @@
 //! Rewrites weights into faster forms before many rows use them. Each form gives the same bits as its stored format.
 
-use super::format::{Bf16Panel, Fp8Panel, GroupStats, Int8Panel, Operand, PanelFormat, PanelKind, STEPS, quantize};
-use crate::simd::{LANES, LINE, Simd};
+use super::decoded::{Fp4Panel, Fp8Panel, StoredInt8Panel};
+use super::format::{Bf16Panel, GroupStats, Int8Panel, Operand, PanelFormat, PanelKind, STEPS, quantize};
+use crate::simd::{LINE, Simd, unrolled};
 
-/// FP8 rewritten as bfloat16, in which every code is exact. Otherwise each band would convert the same codes again.
-pub struct WideFp8;
+/// A [decoded](super::decoded) format rewritten as bfloat16. Otherwise each band would decode the same codes again.
+pub struct Widened;
 
-impl PanelFormat for WideFp8 {
+impl Widened {
+    #[inline(always)]
+    fn decode<V: Simd, F: PanelFormat>(stored: &[V], group: &mut [V]) {
+        group[0] = stored[0];
+        let quarters = stored[F::HEADER_LINES..].chunks_exact(F::BLOCK_LINES / 4);
+        for (index, (quarter, lines)) in quarters.zip(group[1..].chunks_exact_mut(4)).enumerate() {
+            unrolled!(step in 4, {
+                // SAFETY: this is one of the stored group's quarters.
+                let [even, odd] =
+                    unsafe { F::scaled::<V>(F::weights(quarter.as_ptr().cast(), step), stored.as_ptr().cast(), index) };
+                lines[step] = if V::BF16 { even } else { even.shift_right(16).or(odd) };
+            });
+        }
+    }
+}
+
+impl PanelFormat for Widened {
+    /// All the decoded formats have blocks of as many inputs as this one.
     const KIND: PanelKind = PanelKind::Fp8;
     const EXPANDS: bool = true;
     const BLOCK_LINES: usize = STEPS;
 
     #[inline(always)]
-    fn expand<V: Simd>(stored: &[V], group: &mut [V]) {
-        group[0] = stored[0];
-        for (line, &[even, odd]) in group[1..].iter_mut().zip(bytemuck::cast_slice::<_, [[u8; LANES]; 2]>(&stored[1..]))
-        {
-            *line = V::from_e4m3(even).shift_right(16).or(V::from_e4m3(odd));
+    fn expand<V: Simd>(kind: PanelKind, stored: &[V], group: &mut [V]) {
+        match kind {
+            PanelKind::Fp4 => Self::decode::<V, Fp4Panel>(stored, group),
+            PanelKind::StoredInt8 => Self::decode::<V, StoredInt8Panel>(stored, group),
+            _ => Self::decode::<V, Fp8Panel>(stored, group),
         }
     }
 
@@ -53,7 +71,7 @@ impl PanelFormat for PairedInt8 {
     }
 
     #[inline(always)]
-    fn expand<V: Simd>(stored: &[V], group: &mut [V]) {
+    fn expand<V: Simd>(_kind: PanelKind, stored: &[V], group: &mut [V]) {
         let mut own_products = V::zero();
         for (lines, &bytes) in group[2..].as_chunks_mut().0.iter_mut().zip(&stored[1..]) {
             *lines = Int8Panel::widen(bytes);

@@ -4,10 +4,13 @@
 //! Along the inputs a panel is cut into groups, each with its own scale. A group consists of blocks, and a block of 16
 //! steps.
 
+use baton_kernels::Fp4;
+
 use crate::simd::math::ROUNDER;
 use crate::simd::{LANES, LINE, Simd};
 
 pub const STEPS: usize = 16;
+pub const FP4_GROUP_INPUTS: usize = 256;
 
 /// What a format needs to know about one row's activations in one group.
 pub type GroupStats = [f32; 2];
@@ -15,9 +18,13 @@ pub type GroupStats = [f32; 2];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PanelKind {
     Bf16,
+    /// Weights that were quantized as they loaded.
     Int8,
     Int4,
     Fp8,
+    /// A checkpoint's own 8-bit integers.
+    StoredInt8,
+    Fp4,
 }
 
 impl PanelKind {
@@ -28,14 +35,18 @@ impl PanelKind {
     pub const fn block_lines(self) -> usize {
         match self {
             Self::Bf16 | Self::Int8 => 16,
-            Self::Fp8 => 8,
-            Self::Int4 => 4,
+            Self::Fp8 | Self::StoredInt8 => 8,
+            Self::Int4 | Self::Fp4 => 4,
         }
     }
 
-    /// A quantized group starts with a line of scales.
+    /// A quantized group starts with a line of scales. FP4 has a byte for every 16 inputs besides.
     pub const fn header_lines(self) -> usize {
-        if matches!(self, Self::Bf16) { 0 } else { 1 }
+        match self {
+            Self::Bf16 => 0,
+            Self::Fp4 => 1 + FP4_GROUP_INPUTS / Fp4::GROUP / 4,
+            _ => 1,
+        }
     }
 }
 
@@ -51,7 +62,7 @@ pub trait PanelFormat {
     const BLOCK_LINES: usize = Self::KIND.block_lines();
 
     /// Rewrites one stored group, which may be short.
-    fn expand<V: Simd>(_stored: &[V], _group: &mut [V]) {
+    fn expand<V: Simd>(_kind: PanelKind, _stored: &[V], _group: &mut [V]) {
         unreachable!("guarded by EXPANDS")
     }
 
@@ -60,6 +71,15 @@ pub trait PanelFormat {
     /// # Safety
     /// `quarter` must point at a quarter of a block.
     unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V>;
+
+    /// Applies the scales that a format has within a group, to the weights of the group's `quarter`th quarter.
+    ///
+    /// # Safety
+    /// `header` must point at a group that has such a quarter.
+    #[inline(always)]
+    unsafe fn scaled<V: Simd>(weights: Operand<V>, _header: *const u8, _quarter: usize) -> Operand<V> {
+        weights
+    }
 
     /// Adds a group's `products` to `sum`.
     fn finish<V: Simd>(products: V, header: V, stats: &GroupStats, sum: V) -> V;
@@ -246,28 +266,6 @@ impl PanelFormat for Int4Panel {
         } else {
             zero.int_to_float().mul_add(V::splat(-total), products.int_to_float()).mul_add(scale * V::splat(unit), sum)
         }
-    }
-}
-
-/// A step is half a line: the 16 outputs' codes for one input, and then for the next. The header holds 256 times the
-/// scales.
-pub struct Fp8Panel;
-
-impl PanelFormat for Fp8Panel {
-    const KIND: PanelKind = PanelKind::Fp8;
-
-    #[inline(always)]
-    unsafe fn weights<V: Simd>(quarter: *const u8, step: usize) -> Operand<V> {
-        // SAFETY: a quarter is two lines.
-        let [even, odd] = unsafe { quarter.add(step * 2 * LANES).cast::<[[u8; LANES]; 2]>().read() };
-        let (even, odd) = (V::from_e4m3(even), V::from_e4m3(odd));
-        // Every code is exact in bfloat16.
-        if V::BF16 { [even.shift_right(16).or(odd); 2] } else { [even, odd] }
-    }
-
-    #[inline(always)]
-    fn finish<V: Simd>(products: V, header: V, _stats: &GroupStats, sum: V) -> V {
-        products.mul_add(header, sum)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Multiplies matrices. It packs the activations and then shares tiles among the threads, so no sum is split between
 //! them.
 
+mod decoded;
 mod expanded;
 pub mod format;
 mod matrix;
@@ -24,8 +25,8 @@ use crate::memory::CpuScratch;
 use crate::simd::{Simd, dispatch};
 use crate::thread_pool::ThreadPool;
 
-/// From this many rows on, FP8 weights are expanded once instead of being unpacked for each band. int8 gains less by
-/// it, so it is expanded only from twice as many rows.
+/// From this many rows on, the decoded formats are expanded once instead of being unpacked for each band. int8 gains
+/// less by it, so it is expanded only from twice as many rows.
 const ROWS_TO_EXPAND: usize = 24;
 
 /// One thread takes on a product of at most this many rows, which bounds its packed inputs.
@@ -91,10 +92,14 @@ fn run(
             match segment.shape.kind {
                 PanelKind::Bf16 => SegmentProduct::<Floats, format::Bf16Panel>::new(product, segment).run(threads, scratch),
                 PanelKind::Int4 => SegmentProduct::<Floats, format::Int4Panel>::new(product, segment).run(threads, scratch),
-                PanelKind::Fp8 if product.rows() >= ROWS_TO_EXPAND => {
-                    SegmentProduct::<Floats, expanded::WideFp8>::new(product, segment).run(threads, scratch)
+                PanelKind::Fp8 | PanelKind::StoredInt8 | PanelKind::Fp4 if product.rows() >= ROWS_TO_EXPAND => {
+                    SegmentProduct::<Floats, expanded::Widened>::new(product, segment).run(threads, scratch)
                 }
-                PanelKind::Fp8 => SegmentProduct::<Floats, format::Fp8Panel>::new(product, segment).run(threads, scratch),
+                PanelKind::Fp8 => SegmentProduct::<Floats, decoded::Fp8Panel>::new(product, segment).run(threads, scratch),
+                PanelKind::StoredInt8 => {
+                    SegmentProduct::<Floats, decoded::StoredInt8Panel>::new(product, segment).run(threads, scratch)
+                }
+                PanelKind::Fp4 => SegmentProduct::<Floats, decoded::Fp4Panel>::new(product, segment).run(threads, scratch),
                 PanelKind::Int8 if const { !V::BYTES } && product.rows() >= 2 * ROWS_TO_EXPAND => {
                     SegmentProduct::<V, expanded::PairedInt8>::new(product, segment).run(threads, scratch)
                 }

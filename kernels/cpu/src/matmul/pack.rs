@@ -1,10 +1,10 @@
 //! Writes one panel from a checkpoint's bytes, in the layouts that [`format`](super::format) reads.
 
-use baton_kernels::{FloatType, Floats, StoredRow, Weights};
+use baton_kernels::{ByteCode, FloatType, Floats, Fp4, Int4Packing, StoredRow, Weights};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::format::{PanelKind, STEPS, quantize};
+use super::format::{FP4_GROUP_INPUTS, PanelKind, STEPS, quantize};
 use super::shape::PanelShape;
 use crate::isa::DetectedIsa;
 use crate::memory::with_scratch;
@@ -17,7 +17,8 @@ pub fn pack_panel(isa: DetectedIsa, shape: &PanelShape, rows: &[StoredRow], pane
     match shape.kind {
         PanelKind::Bf16 | PanelKind::Int8 => pack_dense(isa, shape.kind, rows, panel),
         PanelKind::Int4 => vectorized!(isa, V => pack_int4(shape, rows, panel)),
-        PanelKind::Fp8 => pack_fp8(shape, rows, panel),
+        PanelKind::Fp8 | PanelKind::StoredInt8 => pack_bytes(shape, rows, panel),
+        PanelKind::Fp4 => pack_fp4(shape, rows, panel),
     }
 }
 
@@ -55,6 +56,7 @@ fn widen(row: Floats, halves: &mut [f32], values: &mut [f32]) {
             bytemuck::cast_slice_mut(halves).copy_from_slice(row.bytes);
             halves.convert_to_f32_slice(values);
         }
+        FloatType::E4m3 | FloatType::E8m0 => values.copy_from_slice(&row.to_vec()),
         FloatType::Bf16 => {
             for (value, &bytes) in values.iter_mut().zip(row.bytes.as_chunks().0) {
                 *value = f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
@@ -113,9 +115,16 @@ fn pack_int4(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
             }
             for (index, line) in lines[1..].iter_mut().enumerate() {
                 let (position, mut words) = (group * shape.group_inputs() + 8 * index, [0; 8]);
+                // Where these words must be gathered from eight rows, that is done once for all their codes.
+                let is_gathered = int4.packing == Int4Packing::Rows && shape.order.is_none() && position < part.inputs;
+                let gathered = is_gathered.then(|| int4.eight_words(part.outputs, first / 8, position));
                 for place in 0..8 {
                     let Some(input) = shape.input_at(position + place, part.inputs) else { continue };
-                    for (word, code) in words.iter_mut().zip(int4.eight_codes(part.outputs, first / 8, input)) {
+                    let codes = match gathered {
+                        Some(stored) => stored.map(|word| word >> (4 * place) & 15),
+                        None => int4.eight_codes(part.outputs, first / 8, input),
+                    };
+                    for (word, code) in words.iter_mut().zip(codes) {
                         *word |= code << (place / 2 * 4 + place % 2 * 16);
                     }
                 }
@@ -128,17 +137,47 @@ fn pack_int4(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
     }
 }
 
-fn pack_fp8(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
+fn pack_bytes(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
     for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
+        let (header, lines) = lines.split_first_mut().expect("a group has a header");
         for (lane, &(part, output)) in rows.iter().enumerate() {
-            let Weights::Fp8(fp8) = part.weights else { unreachable!("the shape is that of FP8 weights") };
-            // A group is one block's inputs, and then padding.
-            let first = group * fp8.block_inputs;
-            let codes = fp8.codes[output * part.inputs..][first..part.inputs].iter().take(fp8.block_inputs);
-            lines[0][lane] = (fp8.scale(part.inputs, output, first) * 256.0).to_bits();
-            for (column, &code) in bytemuck::cast_slice_mut::<_, [u8; LANES]>(&mut lines[1..]).iter_mut().zip(codes) {
-                column[lane] = code;
+            let Weights::Bytes(bytes) = part.weights else { unreachable!("the shape is that of 8-bit weights") };
+            // A group is one block's inputs or one sweep's, and then padding.
+            let span = bytes.block_inputs.min(shape.group_inputs());
+            let codes = bytes.codes[output * part.inputs..][group * span..part.inputs].iter().take(span);
+            let scale = bytes.scale(part.inputs, output, group * span);
+            if bytes.kind == ByteCode::E4m3 {
+                header[lane] = (scale * 256.0).to_bits();
+                for (column, &code) in bytemuck::cast_slice_mut::<_, [u8; LANES]>(lines).iter_mut().zip(codes) {
+                    column[lane] = code;
+                }
+            } else {
+                header[lane] = (scale / 65536.0).to_bits();
+                let (steps, offset) =
+                    (bytemuck::cast_slice_mut::<_, [[u8; 2]; LANES]>(lines), bytes.kind == ByteCode::Offset);
+                for (input, &code) in codes.enumerate() {
+                    steps[input / 2][lane][input % 2] = if offset { code ^ 128 } else { code };
+                }
             }
         }
+    }
+}
+
+fn pack_fp4(shape: &PanelShape, rows: &[StoredRow], panel: &mut PanelLines) {
+    const GROUP_SCALES: usize = FP4_GROUP_INPUTS / Fp4::GROUP;
+    let (inputs, mut scales) = (rows[0].0.inputs, vec![0; LANES * shape.groups() * GROUP_SCALES]);
+    let (mut factors, mut lanes) = ([0; LANES], [[&[][..]; LANES]; 2]);
+    for (lane, (&(part, output), scales)) in
+        rows.iter().zip(scales.chunks_mut(shape.groups() * GROUP_SCALES)).enumerate()
+    {
+        let Weights::Fp4(fp4) = part.weights else { unreachable!("the shape is that of FP4 weights") };
+        factors[lane] = (4.0 * fp4.short_scales(inputs, output, scales)).to_bits();
+        (lanes[0][lane], lanes[1][lane]) = (&*scales, fp4.row(inputs, output));
+    }
+    for (group, lines) in panel.chunks_mut(shape.group_lines()).enumerate() {
+        let (header, codes) = lines.split_at_mut(shape.kind.header_lines());
+        header[0] = factors;
+        interleave(&lanes[0].map(|bytes| bytes.get(group * GROUP_SCALES..).unwrap_or_default()), &mut header[1..]);
+        interleave(&lanes[1].map(|bytes| bytes.get(group * FP4_GROUP_INPUTS / 2..).unwrap_or_default()), codes);
     }
 }

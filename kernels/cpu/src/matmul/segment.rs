@@ -43,7 +43,7 @@ impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
         PanelKind::Bf16 => V::BF16,
         PanelKind::Int8 => V::BYTES,
         PanelKind::Fp8 => V::BF16 && F::EXPANDS,
-        PanelKind::Int4 => false,
+        PanelKind::Int4 | PanelKind::StoredInt8 | PanelKind::Fp4 => false,
     };
 
     pub fn new(product: &'a CpuProduct, segment: &'a PanelSegment) -> Self {
@@ -175,7 +175,7 @@ impl<'a, V: Simd, F: PanelFormat> SegmentProduct<'a, V, F> {
         let sweep_blocks = if self.bands == 1 { shape.blocks } else { SWEEP_INPUTS / F::KIND.block_inputs() };
         let sweep_groups = sweep_blocks.div_ceil(shape.group_blocks);
         // The tiles of one strip share the fetching of the next, so that memory and arithmetic overlap.
-        let ahead_lines = (F::KIND.block_lines() / 4).div_ceil(bands.len());
+        let ahead_lines = (shape.kind.block_lines() / 4).div_ceil(bands.len());
         let band_sums = if sweep_groups < all_groups || self.sides == 2 { self.sides * tile_floats } else { 0 };
         let first_panel = |strip: usize, side: usize| side * self.outputs / LANES + self.panels(strip).0;
         let expanded_group = if F::EXPANDS { self.width * group_lines::<F>(shape) * LANES } else { 0 };

@@ -1,8 +1,8 @@
 //! Describes how a panel of weights is cut into groups and blocks along its inputs.
 
-use baton_kernels::{MatrixPart, Storage, Weights};
+use baton_kernels::{ByteCode, MatrixPart, Storage, Weights};
 
-use super::format::PanelKind;
+use super::format::{FP4_GROUP_INPUTS, PanelKind};
 
 /// A tile covers this many inputs before the next tile runs, which keeps its panels in the second-level cache.
 pub const SWEEP_INPUTS: usize = 2048;
@@ -41,7 +41,13 @@ impl PanelShape {
             (Weights::Dense(_), Storage::Native) => plain(PanelKind::Bf16, SWEEP_INPUTS),
             (Weights::Dense(_), Storage::Int8) => plain(PanelKind::Int8, PanelKind::Int8.block_inputs()),
             (Weights::Int4(int4), _) => grouped(PanelKind::Int4, &|input| int4.group(input)),
-            (Weights::Fp8(fp8), _) => grouped(PanelKind::Fp8, &|input| input / fp8.block_inputs),
+            (Weights::Bytes(bytes), _) => {
+                let kind = if bytes.kind == ByteCode::E4m3 { PanelKind::Fp8 } else { PanelKind::StoredInt8 };
+                // A sweep takes whole groups, so a scale that covers all inputs is repeated for each sweep.
+                let span = if bytes.block_inputs >= part.inputs { SWEEP_INPUTS } else { bytes.block_inputs };
+                grouped(kind, &|input| input / span)
+            }
+            (Weights::Fp4(_), _) => plain(PanelKind::Fp4, FP4_GROUP_INPUTS),
         }
     }
 

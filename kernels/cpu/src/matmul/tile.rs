@@ -48,7 +48,7 @@ pub fn expand<V: Simd, F: PanelFormat>(shape: &PanelShape, panels: &[u32], group
         for (index, expanded) in expanded.enumerate() {
             let stored = bytemuck::cast_slice::<_, V>(stored_panel(shape, panels, index)).chunks(shape.group_lines());
             for (stored, group) in stored.skip(groups.start).zip(expanded.chunks_mut(group_lines::<F>(shape))) {
-                F::expand(stored, group);
+                F::expand(shape.kind, stored, group);
             }
         }
     });
@@ -60,7 +60,7 @@ impl ProductTile<'_> {
     pub fn run<V: Simd, F: PanelFormat, const R: usize, const P: usize>(&self, sums: &mut [f32]) {
         let shape = self.shape;
         let (row_floats, group_floats) = (STEPS * F::step_floats::<V>(), group_lines::<F>(shape) * LINE / 4);
-        assert!(F::KIND == shape.kind && R <= self.height && self.groups.start < self.groups.end);
+        assert!((F::EXPANDS || F::KIND == shape.kind) && R <= self.height && self.groups.start < self.groups.end);
         assert!((self.groups.end - 1) * shape.group_blocks < shape.blocks);
         assert!(self.inputs.len() >= shape.blocks * self.height * row_floats);
         assert!(self.group_stats.len() >= self.groups.end * self.height);
@@ -115,13 +115,15 @@ impl ProductTile<'_> {
             if F::HEADER_LINES > 0 {
                 prefetch(group_stats.cast::<u8>().wrapping_add(next_band));
                 if ahead_lines > 0 {
-                    fetch();
+                    for _ in 0..F::KIND.header_lines() {
+                        fetch();
+                    }
                 }
             }
             offset += F::HEADER_LINES * LINE;
             // An int8 group is always one block, and saying so lets the compiler remove the loop.
             let blocks = if F::KIND == PanelKind::Int8 { 1 } else { blocks_left.min(shape.group_blocks) };
-            for _ in 0..blocks {
+            for block in 0..blocks {
                 if let Some(row) = outputs.next() {
                     (0..P).for_each(|panel| prefetch(row.cast::<u8>().wrapping_add(panel * LINE)));
                 }
@@ -137,7 +139,8 @@ impl ProductTile<'_> {
                         // SAFETY: `run` asserted that this block lies within the panels and the inputs.
                         unsafe {
                             for panel in 0..P {
-                                weights[panel] = F::weights(panels[panel].add(offset), step);
+                                let codes = F::weights(panels[panel].add(offset), step);
+                                weights[panel] = F::scaled(codes, panels[panel].add(header), 4 * block + quarter);
                             }
                             multiply::<V, F, R, P>(&mut products, weights, inputs.add(step * step_floats), row_floats);
                         }

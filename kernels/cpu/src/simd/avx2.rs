@@ -108,6 +108,11 @@ impl Simd for YmmPair {
             let (low, high) = (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
             Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
         }
+        fn e2m1_to_float(self) -> Self {
+            let magnitudes: __m256 = cast([0.0, 0.125, 0.25, 0.375, 0.5, 0.75, 1.0, 1.5f32]);
+            let signs = self.shift_left(28).and(Self::splat(-0.0));
+            each!(codes = self => _mm256_permutevar8x32_ps(magnitudes, cast(codes))).or(signs)
+        }
         fn from_i8(bytes: [i8; 2 * LANES]) -> Self {
             let [low, high] = cast(bytes);
             Self(cast(_mm256_cvtepi8_epi16(low)), cast(_mm256_cvtepi8_epi16(high)))

@@ -83,6 +83,12 @@ macro_rules! implement {
                     let spread = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(codes)));
                     Self(_mm512_cvtph_ps(_mm256_and_si256(spread, _mm256_set1_epi16(!0x4000))))
                 }
+                fn e2m1_to_float(self) -> Self {
+                    let values = [
+                        0.0, 0.125, 0.25, 0.375, 0.5, 0.75, 1.0, 1.5, -0.0, -0.125, -0.25, -0.375, -0.5, -0.75, -1.0, -1.5f32,
+                    ];
+                    Self(_mm512_permutexvar_ps(self.ints(), Self::load(&values).0))
+                }
                 fn from_i8(bytes: [i8; 2 * LANES]) -> Self { Self::from_ints(_mm512_cvtepi8_epi16(cast(bytes))) }
                 fn add_i16(self, other: Self) -> Self { Self::from_ints(_mm512_add_epi16(self.ints(), other.ints())) }
                 fn sub_i32(self, other: Self) -> Self { Self::from_ints(_mm512_sub_epi32(self.ints(), other.ints())) }

@@ -74,6 +74,14 @@ pub trait Simd: Pod + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Sel
     fn int_to_float(self) -> Self;
     /// Returns the values of finite E4M3 codes, over 256.
     fn from_e4m3(codes: [u8; LANES]) -> Self;
+    /// Returns the value of the E2M1 code in each lane's lowest four bits, over 4.
+    #[inline(always)]
+    fn e2m1_to_float(self) -> Self {
+        // Read as a normal float, the two least codes would be too large, and the line puts them right.
+        let normal = self.shift_left(22).and(Self::splat_bits(7 << 22)).or(Self::splat(0.125));
+        let magnitude = normal.min(normal + normal - Self::splat(0.25));
+        magnitude.or(self.shift_left(28).and(Self::splat(-0.0)))
+    }
     /// Widens 32 bytes to the `i16` halves of the lanes, in order.
     fn from_i8(bytes: [i8; 2 * LANES]) -> Self;
 

@@ -1,6 +1,6 @@
-//! Packs 8-bit weights: FP8 as the checkpoint has it, and int8 quantized here.
+//! Packs 8-bit weights: FP8 and int8 as the checkpoint has them, or int8 quantized here.
 
-use baton_kernels::{StoredRow, Weights};
+use baton_kernels::{ByteCode, StoredRow, Weights};
 
 use super::layout::{INT8_GROUP, Packing, STEP, place};
 
@@ -32,8 +32,8 @@ fn encode(packing: &Packing, (part, output): StoredRow, codes: &mut [u8], scales
                 }
             }
         }
-        Weights::Fp8(fp8) => {
-            let row = &fp8.codes[first..][..inputs];
+        Weights::Bytes(bytes) => {
+            let row = &bytes.codes[first..][..inputs];
             match &packing.order {
                 None => codes[..inputs].copy_from_slice(row),
                 Some(order) => {
@@ -42,10 +42,13 @@ fn encode(packing: &Packing, (part, output): StoredRow, codes: &mut [u8], scales
                     }
                 }
             }
+            if bytes.kind == ByteCode::Signed {
+                codes.iter_mut().for_each(|code| *code ^= 128);
+            }
             for (group, scale) in scales.iter_mut().enumerate() {
-                *scale = fp8.scale(inputs, output, group * fp8.block_inputs);
+                *scale = bytes.scale(inputs, output, group * bytes.block_inputs);
             }
         }
-        Weights::Int4(_) => unreachable!("4-bit weights have a format of their own"),
+        Weights::Int4(_) | Weights::Fp4(_) => unreachable!("4-bit weights have formats of their own"),
     }
 }

@@ -1,6 +1,6 @@
 //! Defines the formats of weights on the GPU, and how a matrix's inputs are laid out in them.
 
-use baton_kernels::{Error, MatrixPart, Result, Storage, Weights};
+use baton_kernels::{ByteCode, Error, MatrixPart, Result, Storage, Weights};
 use serde::{Deserialize, Serialize};
 
 /// These two constants must match `device/weights.cuh`.
@@ -17,6 +17,7 @@ pub(crate) enum WeightFormat {
     Int8,
     Int4,
     Fp8,
+    Fp4,
 }
 
 impl WeightFormat {
@@ -25,7 +26,7 @@ impl WeightFormat {
         match self {
             Self::Bf16 => 2 * STEP,
             Self::Int8 | Self::Fp8 => STEP,
-            Self::Int4 => STEP / 2,
+            Self::Int4 | Self::Fp4 => STEP / 2,
         }
     }
 
@@ -35,6 +36,7 @@ impl WeightFormat {
             Self::Int8 => "int8",
             Self::Int4 => "int4",
             Self::Fp8 => "fp8",
+            Self::Fp4 => "fp4",
         }
     }
 }
@@ -61,8 +63,13 @@ impl Packing {
             (Weights::Int4(int4), _) => {
                 Self::grouped(WeightFormat::Int4, part.inputs, int4.group_size, |i| int4.group(i))
             }
-            (Weights::Fp8(fp8), _) => {
-                Self::grouped(WeightFormat::Fp8, part.inputs, fp8.block_inputs, |i| i / fp8.block_inputs)
+            (Weights::Bytes(bytes), _) => {
+                let format = if bytes.kind == ByteCode::E4m3 { WeightFormat::Fp8 } else { WeightFormat::Int8 };
+                Self::grouped(format, part.inputs, bytes.block_inputs, |i| i / bytes.block_inputs)
+            }
+            (Weights::Fp4(_), _) => {
+                let steps = part.inputs.div_ceil(STEP);
+                Ok(Self { format: WeightFormat::Fp4, steps, half_steps_per_group: 2, groups: steps + 1, order: None })
             }
         }
     }

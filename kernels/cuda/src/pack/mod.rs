@@ -27,6 +27,7 @@ pub fn pack(packing: &Packing, parts: &[MatrixPart], outputs: Range<usize>) -> (
             scope.spawn(move || match packing.format {
                 WeightFormat::Bf16 => rows.iter().zip(codes.chunks_mut(packing.output_bytes())).for_each(round),
                 WeightFormat::Int4 => nibbles::pack(packing, &rows, codes, scales),
+                WeightFormat::Fp4 => nibbles::pack_fp4(packing, &rows, codes, scales),
                 WeightFormat::Int8 | WeightFormat::Fp8 => bytes::pack(packing, &rows, codes, scales),
             });
         }

@@ -51,6 +51,45 @@ pub(super) fn pack(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scal
     }
 }
 
+/// The first of the rows must be the first of eight.
+pub(super) fn pack_fp4(packing: &Packing, rows: &[StoredRow], codes: &mut [u8], scales: &mut [u32]) {
+    let codes = codes.as_chunks_mut::<{ STEP / 2 }>().0;
+    let (mut stored, mut row_scales) = ([(); 8].map(|()| vec![0u32; 8 * packing.steps]), vec![0; packing.groups]);
+    for (first, rows) in (0..).step_by(8).zip(rows.chunks(8)) {
+        for ((index, &(part, output)), words) in (first..).zip(rows).zip(&mut stored) {
+            let Weights::Fp4(fp4) = part.weights else { unreachable!("the format is that of FP4 weights") };
+            let row = fp4.row(part.inputs, output);
+            bytemuck::cast_slice_mut(words)[..row.len()].copy_from_slice(row);
+            let factor =
+                fp4.short_scales(part.inputs, output, bytemuck::cast_slice_mut(&mut row_scales[..packing.steps]));
+            row_scales[packing.steps] = factor.to_bits();
+            for (group, &scale) in row_scales.iter().enumerate() {
+                scales[place(index, group, packing.groups)] = scale;
+            }
+        }
+        for step in 0..packing.steps {
+            let words = spread_step(|word| stored.each_ref().map(|words| words[8 * step + word]));
+            for (index, words) in (first..first + rows.len()).zip(words) {
+                codes[place(index, step, packing.steps)] = bytemuck::cast(words);
+            }
+        }
+    }
+}
+
+/// Makes a step from its eight words of eight consecutive inputs, each of which `words` returns for all eight outputs.
+#[inline(always)]
+fn spread_step(words: impl Fn(usize) -> [u32; 8]) -> NibbleStep {
+    let mut step = NibbleStep::default();
+    for half in 0..2 {
+        for (lane, by_output) in
+            spread_pairs(std::array::from_fn(|pair| words(half * 4 + pair))).into_iter().enumerate()
+        {
+            step.iter_mut().zip(by_output).for_each(|(words, word)| words[lane * 2 + half] = word);
+        }
+    }
+    step
+}
+
 /// Splits a scale into a bfloat16 and the first 12 bits of another, whose sum is exact for any 16-bit scale.
 fn split(scale: f32) -> u32 {
     let high = scale.to_bits() & 0xffff_0000;
@@ -80,17 +119,8 @@ impl OutputRun<'_> {
             // AWQ's nibbles hold outputs 0 2 4 6 1 3 5 7.
             return std::array::from_fn(|output| step[output / 2 + output % 2 * 4]);
         }
-        if is_whole && 8 * eighth + 8 <= part.outputs {
-            for half in 0..2 {
-                let stored: [[u32; 8]; 4] = std::array::from_fn(|pair| {
-                    let row = &words[(inputs[0] / 8 + half * 4 + pair) * part.outputs + 8 * eighth..][..8];
-                    std::array::from_fn(|output| u32::from_le_bytes(row[output]))
-                });
-                for (lane, by_output) in spread_pairs(stored).into_iter().enumerate() {
-                    step.iter_mut().zip(by_output).for_each(|(words, word)| words[lane * 2 + half] = word);
-                }
-            }
-            return step;
+        if is_whole {
+            return spread_step(|word| self.int4.eight_words(part.outputs, eighth, inputs[8 * word]));
         }
         for word in 0..8 {
             let mut by_output = [0; 8];

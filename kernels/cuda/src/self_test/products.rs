@@ -23,6 +23,8 @@ const WEIGHTS: BitPattern = BitPattern(0x81ff_81ff, 0x3c00_3c00);
 const CODES: BitPattern = BitPattern(u32::MAX, 0);
 /// This pattern gives about 1/100, both as a float32 and as a 4-bit weight's scale with its remainder and zero point.
 const SCALES: BitPattern = BitPattern(0x007f_007f, 0x3c00_3700);
+/// These bytes are FP4 scales of one size, so that none hides another's error, and their word is a factor below 1.
+const FP4_SCALES: BitPattern = BitPattern(0x0707_0707, 0x3838_3838);
 
 /// One algorithm of cuBLASLt is tried at further row counts of its bucket for this long.
 const SWEEP_TIME: Duration = Duration::from_millis(250);
@@ -80,7 +82,12 @@ impl ProductCase {
             1,
             if form.format == WeightFormat::Bf16 { WEIGHTS } else { CODES },
         )?;
-        tester.fill_random(matrix.scales, scale_bytes, 2, SCALES)?;
+        tester.fill_random(
+            matrix.scales,
+            scale_bytes,
+            2,
+            if form.format == WeightFormat::Fp4 { FP4_SCALES } else { SCALES },
+        )?;
         tester.fill_random(input.address(), input.bytes(), 3, ACTIVATIONS)?;
         let case = Self {
             form,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, Floats, Fp8, Int4, Int4Packing,
-    KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, NormKind, PageWork, RecurrentHeads, Result, Rotary,
-    Routing, RowToken, SequenceRows, StatePlace, Storage, UpdateRule, View, Weights,
+    Activation, Attention, Backend, ByteWeights, Convolution, ConvolutionInputs, Epilogue, Error, FloatType, Floats,
+    Fp4, Int4, Int4Packing, KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, NormKind, PageWork,
+    RecurrentHeads, Result, Rotary, Routing, RowToken, SequenceRows, StatePlace, Storage, UpdateRule, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -65,9 +65,16 @@ impl<'a> Scene<'a> {
         // Without this bit an FP8 code is below 2, and never NaN.
         let bytes: Vec<_> = self.bytes(outputs * inputs).into_iter().map(|byte| byte & !0x40).collect();
         let (scales, zeros) = (Floats::from_f32(&scales), &bytes[bytes.len() - groups * outputs / 2..]);
+        let nibbles = if format == WeightFormat::Fp4 { self.bytes(outputs * inputs / 2) } else { Vec::new() };
         let weights = match format {
             WeightFormat::Bf16 | WeightFormat::Int8 => Weights::Dense(Floats::from_f32(&dense)),
-            WeightFormat::Fp8 => Weights::Fp8(Fp8 { codes: &bytes, scales, block_outputs: 1, block_inputs: 32 }),
+            WeightFormat::Fp8 => {
+                Weights::Bytes(ByteWeights { block_outputs: 1, ..ByteWeights::fp8(&bytes, scales, 32) })
+            }
+            WeightFormat::Fp4 => {
+                let scales = Floats { kind: FloatType::E4m3, bytes: &bytes[..outputs * inputs.div_ceil(Fp4::GROUP)] };
+                Weights::Fp4(Fp4 { codes: &nibbles, scales, group_size: Fp4::GROUP, factor: 0.3 })
+            }
             WeightFormat::Int4 => {
                 let (packing, qweight) = (Int4Packing::Awq, &bytes[..outputs * inputs / 2]);
                 Weights::Int4(Int4 { packing, qweight, qzeros: zeros, scales, group_size: 32, input_groups: None })

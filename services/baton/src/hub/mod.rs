@@ -33,6 +33,7 @@ const SMALL_FILES: [&str; 16] = [
     "tiktoken.model",
     SHARD_INDEX,
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

@@ -1,8 +1,15 @@
 //! Reads the settings of quantized checkpoints, and refuses the formats that cannot be run.
 
+mod compressed_tensors;
+mod model_opt;
+mod scaled;
+
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use baton_kernels::Int4Packing;
+pub use scaled::ScaledFormats;
+use scaled::{bits_with_scales, block_size, lowercase};
 use serde::de::IgnoredAny;
 
 use super::ConfigFields;
@@ -37,10 +44,7 @@ pub enum Quantization {
         /// A group's inputs need not be neighbours, so `g_idx` must be there.
         scattered: bool,
     },
-    Fp8 {
-        block_outputs: usize,
-        block_inputs: usize,
-    },
+    Scaled(ScaledFormats),
 }
 
 impl Quantization {
@@ -50,7 +54,14 @@ impl Quantization {
             Some("gptq") => {
                 (int4(fields, &[("gptq", Int4Packing::Gptq), ("gptq_v2", Int4Packing::GptqV2)])?, INT4_SETTINGS)
             }
-            Some("fp8") => (fp8(fields)?, FP8_SETTINGS),
+            Some("fp8") => (Self::Scaled(fp8(fields, [128, 128])?), FP8_SETTINGS),
+            Some("mxfp8") => (Self::Scaled(fp8(fields, [1, 32])?), FP8_SETTINGS),
+            Some("mxfp4") => (Self::Scaled(ScaledFormats::FP4), ""),
+            Some("compressed-tensors") => return compressed_tensors::read(fields).map(Self::Scaled),
+            Some("modelopt" | "modelopt_fp4" | "modelopt_mixed") => return model_opt::read(fields).map(Self::Scaled),
+            None if fields.has("quant_algo") || fields.has("quantization") => {
+                return model_opt::read(fields).map(Self::Scaled);
+            }
             _ => return Err(fields.unsupported("quant_method")),
         };
         let known =
@@ -58,10 +69,24 @@ impl Quantization {
         fields.unset_except(|key| key.starts_with("calibration_") || known().any(|known| known == key))?;
         Ok(quantization)
     }
-}
 
-fn lowercase(fields: &ConfigFields, key: &str) -> Result<Option<String>> {
-    Ok(fields.optional::<String>(key)?.map(|name| name.to_lowercase()))
+    /// Reads the file in which ModelOpt keeps its settings, and adds them to the `canonical` text. Its newer versions
+    /// repeat them in `config.json`.
+    pub(super) fn read_beside(folder: &Path, canonical: &mut String) -> Result<Option<Self>> {
+        let Some(fields) = ConfigFields::read_optional(folder, "hf_quant_config.json")? else { return Ok(None) };
+        let formats = model_opt::read(&fields)?;
+        canonical.push_str(&fields.canonical());
+        Ok(Some(Self::Scaled(formats)))
+    }
+
+    /// Returns about how many bits a quantized weight takes in memory, with its scales. If formats are mixed, this is
+    /// the narrowest, which is usually that of the experts.
+    pub fn bits_per_weight(&self) -> f64 {
+        match *self {
+            Self::Int4 { group_size, .. } => bits_with_scales(4, group_size),
+            Self::Scaled(formats) => formats.bits,
+        }
+    }
 }
 
 const INT4_SETTINGS: &str =
@@ -99,12 +124,11 @@ fn int4(fields: &ConfigFields, formats: &[(&str, Int4Packing)]) -> Result<Quanti
 
 const FP8_SETTINGS: &str = "activation_scheme expert_dtype fmt weight_block_size";
 
-fn fp8(fields: &ConfigFields) -> Result<Quantization> {
+/// `usual_block` applies if the key for it is absent. Null stands for a scale for each tensor.
+fn fp8(fields: &ConfigFields, usual_block: [usize; 2]) -> Result<ScaledFormats> {
     fields.only("fmt", "e4m3").or_else(|_| fields.only("fmt", "float8_e4m3fn"))?;
-    fields.only("activation_scheme", "dynamic")?;
+    fields.only("activation_scheme", "dynamic").or_else(|_| fields.only("activation_scheme", "static"))?;
     fields.only("expert_dtype", "fp8")?;
-    match fields.optional::<[usize; 2]>("weight_block_size")? {
-        Some([block_outputs @ (1..), block_inputs @ (1..)]) => Ok(Quantization::Fp8 { block_outputs, block_inputs }),
-        _ => Err(fields.unsupported("weight_block_size")),
-    }
+    let key = "weight_block_size";
+    Ok(ScaledFormats::bytes(if fields.has(key) { block_size(fields, key)? } else { Some(usual_block) }))
 }
