@@ -13,6 +13,7 @@ mod following;
 mod formats;
 mod fp8;
 mod generation;
+mod gpt_oss;
 mod graphs;
 mod hybrids;
 mod identity;

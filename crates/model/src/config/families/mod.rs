@@ -10,6 +10,7 @@ mod llama;
 mod minimax;
 mod mistral;
 mod nemotron;
+mod openai;
 mod phi;
 mod qwen;
 mod qwen_hybrid;
@@ -28,6 +29,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     minimax::FAMILIES,
     mistral::FAMILIES,
     nemotron::FAMILIES,
+    openai::FAMILIES,
     phi::FAMILIES,
     qwen::FAMILIES,
     qwen_hybrid::FAMILIES,
