@@ -147,7 +147,7 @@ impl<'a> StepPlanner<'a> {
         sequences
     }
 
-    /// Returns how many prompt tokens it took, which is at most `limit`, apart from the rest of an encoder's last prompt.
+    /// Returns how many prompt tokens it took. Only an encoder's last prompt can take that past `limit`.
     fn add_prompts(&mut self, prompts: &[WorkerJobId], limit: usize) -> usize {
         if prompts.is_empty() {
             return 0;

@@ -44,20 +44,17 @@ fn a_step_takes_whole_prompts_until_its_budget_is_spent_and_caches_none() {
 }
 
 #[test]
-fn a_long_prompt_is_not_starved_by_short_ones_and_does_not_starve_another_tenant() {
+fn tenants_with_long_prompts_take_turns_and_a_quiet_one_goes_first() {
     let mut scheduler = scheduler();
-    for id in 1..=6 {
-        embed(&mut scheduler, id, "busy", 30);
+    for id in (1..=5).chain(11..=15) {
+        embed(&mut scheduler, id, if id < 10 { "first" } else { "second" }, 30);
     }
-    let mut long_ones = 0;
-    for id in 100..160 {
-        embed(&mut scheduler, id, "quiet", 1);
-        let chunks = step(&mut scheduler);
-        assert!(chunks.iter().map(|chunk| chunk.2).sum::<usize>() < LIMITS.prefill_tokens + 30, "{chunks:?}");
-        assert!(scheduler.jobs().all().all(|job| job.id.0 < 100 || job.id.0 + 2 > id), "{chunks:?}");
-        long_ones += chunks.iter().filter(|chunk| chunk.0 < 100).count();
-    }
-    assert_eq!(long_ones, 6);
+    let mut turns: Vec<_> = (0..4).flat_map(|_| step(&mut scheduler)).collect();
+    turns.sort_unstable();
+    assert_eq!(turns, [1, 2, 11, 12].map(|id| (id, 0, 30)));
+    embed(&mut scheduler, 100, "quiet", 5);
+    assert_eq!(step(&mut scheduler), [(100, 0, 5)]);
+    assert!((0..6).all(|_| step(&mut scheduler).len() == 1) && scheduler.is_idle());
 }
 
 #[test]
