@@ -71,15 +71,38 @@ fn a_slice_makes_no_more_tokens_than_a_step_takes_and_a_bad_tile_fails_alone() {
     for (width, height) in [(0, 8), (8, 0), (12, 8), (8, 12), (800, 800)] {
         assert_refused(engine.encode(tile(width, height)), "do not fit the encoder");
     }
-    assert_refused(engine.encode(TileSlice::Next), "no tile");
+    for lane in [0, 3] {
+        assert_refused(engine.encode(TileSlice::Next { lane }), "no tile");
+    }
 
     // The tile has 10 tokens, of 4 patches each.
     let mut made = vec![engine.encode(tile(40, 16)).unwrap()];
     while !made[made.len() - 1].as_ref().is_some_and(|rows| rows.is_last) {
-        made.push(engine.encode(TileSlice::Next).unwrap());
+        made.push(engine.encode(TileSlice::Next { lane: 1 }).unwrap());
     }
     let tokens: Vec<_> = made.iter().flatten().map(|rows| rows.values.len() / engine.info().hidden_size).collect();
     assert_eq!((made.len(), tokens), (3 * (1 + 2 * 2 + 1), vec![4, 4, 2]));
+}
+
+#[test]
+fn tiles_that_are_under_way_together_have_the_bits_that_each_has_alone() {
+    let checkpoint = Checkpoint::open(&Fixture::named("qwen3_vl_moe").folder).unwrap();
+    let mut engine = baton_engine::load(&checkpoint, &options()).unwrap();
+    // Each tile fills its lane.
+    let tiles = checkpoint.image_processor().unwrap().lanes().into_iter().map(|tokens| TileSlice::First {
+        width: 8 * tokens,
+        rgb: (0..3 * 64 * tokens).map(|index| (index * index / tokens) as u8).collect(),
+    });
+    // After the first come two slices for each of two layers, and three that project.
+    let slices = |(lane, first)| [vec![first], vec![TileSlice::Next { lane }; 7]].concat();
+    let lanes: Vec<_> = tiles.enumerate().map(slices).collect();
+    let alone: Vec<_> = lanes.concat().into_iter().map(|slice| engine.encode(slice).unwrap()).collect();
+    assert_eq!(alone.iter().flatten().filter(|rows| rows.is_last).count(), 3);
+    for number in 0..8 {
+        for (lane, slices) in lanes.iter().enumerate() {
+            assert!(engine.encode(slices[number].clone()).unwrap() == alone[8 * lane + number], "lane {lane}");
+        }
+    }
 }
 
 #[test]

@@ -80,6 +80,10 @@ impl PatchFormat {
         (rows > 0 && 3 * columns * rows * token * token == tile.bytes()).then_some([columns, rows])
     }
 
+    pub fn tokens(&self, tile: &Tile) -> usize {
+        self.grid(tile).map_or(0, |[columns, rows]| columns * rows)
+    }
+
     /// Appends the normalized pixels of the patch in this column and row, as `[channel][frame][y][x]`.
     pub fn append(&self, tile: &Tile, [column, row]: [usize; 2], values: &mut Vec<f32>) {
         for channel in 0..3 {

@@ -64,6 +64,19 @@ impl Processor {
         self.0.layout.most_tokens()
     }
 
+    /// Returns the most tokens that each of the encoder's lanes takes, in rising order. A lane works on one tile at a
+    /// time, so where tiles vary, small ones have lanes of their own and need not wait for a large one.
+    pub fn lanes(&self) -> Vec<usize> {
+        let shares: &[usize] = if self.grid((1, 1)).is_some() { &[16, 4, 1] } else { &[1] };
+        shares.iter().map(|share| self.most_tokens() / share).collect()
+    }
+
+    /// Returns the first lane with room for a tile. A tile that is too large for all of them gets the last.
+    pub fn lane(&self, tile: &Tile) -> usize {
+        let (tokens, lanes) = (self.patches().tokens(tile), self.lanes());
+        lanes.partition_point(|&room| room < tokens).min(lanes.len() - 1)
+    }
+
     /// Returns how many tokens each tile of an image has, given the image's [grid](Expanded::grids).
     pub fn tile_tokens(&self, grid: Option<(u32, u32)>) -> usize {
         grid.map_or(self.most_tokens(), |(columns, rows)| (columns as usize * rows as usize).max(1))

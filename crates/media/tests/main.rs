@@ -147,7 +147,7 @@ fn the_tokens_of_any_shape_match_its_tiles() {
         for processor in [&grid, &llava(), &qwen(json!({"min_pixels": 3136, "max_pixels": 9000}))] {
             let expanded = processor.expand(&[PLACEHOLDER], &[&file], |_| Vec::new()).unwrap();
             let tiles = processor.tiles(&file, expanded.grids[0], || true).unwrap();
-            let tokens = tiles.iter().map(|tile| processor.patches().grid(tile).unwrap().iter().product::<usize>());
+            let tokens = tiles.iter().map(|tile| processor.patches().tokens(tile));
             assert_eq!(expanded.tokens.len(), tokens.sum::<usize>());
         }
     }

@@ -97,12 +97,14 @@ pub struct ImageGrid {
 /// between them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TileSlice {
-    /// Begins a tile with its pixels, and abandons one that is unfinished.
+    /// Begins a tile with its pixels, and abandons an unfinished one in the lane that its size gives it.
     First {
         width: usize,
         rgb: Arc<[u8]>,
     },
-    Next,
+    Next {
+        lane: usize,
+    },
 }
 
 /// What a slice has made of a tile's next tokens.

@@ -1,14 +1,15 @@
 //! What images cost their own request, and nobody else's.
 
+use std::fs;
 use std::io::Cursor;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use baton_fixtures::Fixture;
-use baton_tests::{Answer, Ask, Cluster, Model, Router, prompt, single_worker_answers};
+use baton_tests::{Answer, Ask, Cluster, Model, Router, prompt, single_worker_answers, until};
 use baton_wire::internal::{self, Job, Outcome, event};
 use baton_wire::v1::Image;
 use image::{GrayImage, ImageFormat};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::prompt_outputs::run_on;
 
@@ -96,7 +97,7 @@ async fn small_chunks_and_preemption_change_no_bit() {
 /// Each prompt has two images of different shapes, and so its own shift of all later positions.
 fn with_shifted_positions() -> (Model, Vec<Ask>) {
     let fixture = Fixture::named("qwen3_vl_moe");
-    let [wide, tall] = ["wide.png", "tall.png"].map(|name| std::fs::read(fixture.folder.join(name)).unwrap());
+    let [wide, tall] = ["wide.png", "tall.png"].map(|name| fs::read(fixture.folder.join(name)).unwrap());
     let pairs = [[wide.clone(), tall.clone()], [tall, png(44, 1)], [png(70, 2), wide]];
     let asks = (1..).zip(pairs).map(|(seed, files)| {
         let mut ask = about(seed, &files).tokens(120);
@@ -146,6 +147,33 @@ async fn positions_after_images_hold_across_a_failover() {
     doomed.kill();
     stream.finish().await.assert_same(&expected[0]);
     assert!(cluster.router.failovers().await > 0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_small_image_and_a_stream_do_not_wait_for_a_large_tile() {
+    let (original, folder) = (Fixture::named("qwen2_5_vl").folder, tempfile::TempDir::new().unwrap());
+    for entry in fs::read_dir(original).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    let changes =
+        [("config.json", "max_position_embeddings", 8192), ("preprocessor_config.json", "max_pixels", 1 << 24)];
+    for (file, key, value) in changes {
+        let mut settings: Value = serde_json::from_slice(&fs::read(folder.path().join(file)).unwrap()).unwrap();
+        settings[key] = value.into();
+        fs::write(folder.path().join(file), settings.to_string()).unwrap();
+    }
+    let cluster = Cluster::start(&Model::at(folder.path()), &[]).await;
+    let worker = cluster.worker("both", &["--kv-tokens=8192", "--max-prefill-tokens=16"]).await;
+    let others = async {
+        until("the large image's pixels", async || worker.prepared("image").await == 1).await;
+        cluster.router.generate_all(&[Ask::new(prompt(2, 8)), about(3, &[png(50, 4)])]).await
+    };
+    let large = about(1, &[png(600, 1)]);
+    tokio::select! {
+        _ = cluster.router.generate(&large) => panic!("the small requests came after it"),
+        _ = others => assert_eq!(worker.prepared("tile").await, 1, "the large tile was finished first"),
+    }
     cluster.finish().await;
 }
 

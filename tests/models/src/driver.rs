@@ -82,7 +82,7 @@ impl Driver {
             while !embeddings
                 .extend(on_threads(&mut self.engines, |engine| engine.encode(slice.clone()))?.swap_remove(0))
             {
-                slice = TileSlice::Next;
+                slice = TileSlice::Next { lane: processor.lane(&tiles[run.tile]) };
                 self.step(&between)?;
             }
             sequence.images.push((run, embeddings));

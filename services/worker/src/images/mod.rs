@@ -36,6 +36,17 @@ const PERMITS_PER_REQUEST: usize = 4;
 /// A background thread calls this with an image's tiles, or with what is wrong with its file.
 type OnDecoded = Arc<dyn Fn(ImageKey, Result<Arc<[Tile]>, String>) + Send + Sync>;
 
+/// The encoder has one tile under way in each of its [lanes](Processor::lanes).
+#[derive(Default)]
+struct EncoderLane {
+    /// The tile that it is in the middle of, and what has come of that so far.
+    encoding: Option<(TileKey, TileEmbeddings)>,
+    /// Tenants take turns at a lane, a tile each, and so do the jobs of each.
+    last_tenant: TenantId,
+    /// Busy lanes get equal time. This is how much more it has had than the one that was furthest behind.
+    ahead: Duration,
+}
+
 pub struct ImageEncoder {
     processor: Processor,
     jobs: BTreeMap<WorkerJobId, JobImages>,
@@ -43,10 +54,7 @@ pub struct ImageEncoder {
     embeddings: LruCache<TileKey, Arc<TileEmbeddings>>,
     /// Dropping an entry stops its work.
     decoding: BTreeMap<ImageKey, DropGuard>,
-    /// The tile that the encoder is in the middle of, and what has come of it so far.
-    encoding: Option<(TileKey, TileEmbeddings)>,
-    /// Tenants take turns at the encoder, a tile each, and so do the jobs of each.
-    last_tenant: TenantId,
+    lanes: Vec<EncoderLane>,
     turns: u64,
     /// How long the encoder may run after a step, which is as long as prompts may beside streams.
     turn: Duration,
@@ -65,13 +73,12 @@ impl ImageEncoder {
         metrics: WorkerMetrics,
     ) -> std::io::Result<Self> {
         Ok(Self {
+            lanes: processor.lanes().iter().map(|_| EncoderLane::default()).collect(),
             processor,
             jobs: BTreeMap::new(),
             pixels: LruCache::new(CACHE_BYTES),
             embeddings: LruCache::new(CACHE_BYTES),
             decoding: BTreeMap::new(),
-            encoding: None,
-            last_tenant: TenantId::default(),
             turns: 0,
             threads: BackgroundThreads::start("images", DECODING_THREADS)?,
             turn,
@@ -206,26 +213,40 @@ impl ImageEncoder {
     /// Runs one slice of the vision encoder, and returns whether there was work for it. Call [`follow`](Self::follow)
     /// before each.
     fn encode(&mut self, engine: &mut dyn Engine, core: &mut WorkerCore) -> baton_engine::Result<bool> {
+        let mut order: Vec<_> = self.lanes.iter().map(|lane| lane.ahead).zip(0..).collect();
+        order.sort_unstable();
+        for (ahead, lane) in order {
+            let start = Instant::now();
+            if self.encode_in(lane, engine, core)? {
+                self.lanes.iter_mut().for_each(|lane| lane.ahead = lane.ahead.saturating_sub(ahead));
+                self.lanes[lane].ahead = start.elapsed();
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn encode_in(&mut self, lane: usize, engine: &mut dyn Engine, core: &mut WorkerCore) -> baton_engine::Result<bool> {
         let is_wanted = |(tile, _): &(TileKey, _)| self.jobs.values().any(|job| job.wanted() == Some(*tile));
-        let (tile, mut embeddings, slice) = match self.encoding.take().filter(is_wanted) {
-            Some((tile, embeddings)) => (tile, embeddings, TileSlice::Next),
+        let (tile, mut embeddings, slice) = match self.lanes[lane].encoding.take().filter(is_wanted) {
+            Some((tile, embeddings)) => (tile, embeddings, TileSlice::Next { lane }),
             None => {
-                let Some((id, tile, pixels)) = self.next_turn() else { return Ok(false) };
+                let Some((id, tile, pixels)) = self.next_turn(lane) else { return Ok(false) };
                 self.turns += 1;
                 if let Some(job) = self.jobs.get_mut(&id) {
-                    (job.last_turn, self.last_tenant) = (self.turns, job.request.tenant);
+                    (job.last_turn, self.lanes[lane].last_tenant) = (self.turns, job.request.tenant);
                 }
                 let Some(pixels) = pixels.get(tile.1) else {
                     core.end(id, Outcome::Invalid("an image has too many placeholders".into()));
                     return Ok(true);
                 };
-                let tokens = self.processor.patches().grid(pixels).map_or(0, |[columns, rows]| columns * rows);
+                let tokens = self.processor.patches().tokens(pixels);
                 let slice = TileSlice::First { width: pixels.width, rgb: pixels.rgb.clone() };
                 (tile, TileEmbeddings::new(tokens, engine.info().hidden_size), slice)
             }
         };
         if !embeddings.extend(engine.encode(slice)?) {
-            self.encoding = Some((tile, embeddings));
+            self.lanes[lane].encoding = Some((tile, embeddings));
             return Ok(true);
         }
         self.metrics.prepared("tile");
@@ -236,11 +257,13 @@ impl ImageEncoder {
         Ok(true)
     }
 
-    fn next_turn(&self) -> Option<(WorkerJobId, TileKey, Arc<[Tile]>)> {
+    fn next_turn(&self, lane: usize) -> Option<(WorkerJobId, TileKey, Arc<[Tile]>)> {
         let ready = self.jobs.iter().filter_map(|(&id, job)| Some((id, job.wanted()?, job.pixels.clone()?.1)));
+        // All tiles of an image are equally large.
+        let ready = ready.filter(|(.., tiles)| self.processor.lane(&tiles[0]) == lane);
         ready.min_by_key(|(id, ..)| {
             let JobImages { request, last_turn, .. } = self.jobs[id];
-            (request.tenant <= self.last_tenant, request.tenant, last_turn)
+            (request.tenant <= self.lanes[lane].last_tenant, request.tenant, last_turn)
         })
     }
 }

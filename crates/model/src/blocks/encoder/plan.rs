@@ -17,6 +17,8 @@ pub enum EncoderPhase {
 }
 
 pub struct TilePlan {
+    /// The tile's lane begins at this row of the buffers that outlast a slice.
+    pub first_row: usize,
     /// The tile has this many columns and rows of patches.
     pub grid: [usize; 2],
     /// Each row's patch has this column and row. A class token's row comes first, and repeats the first patch's.
@@ -31,7 +33,7 @@ pub struct TilePlan {
 
 impl TilePlan {
     /// `tokens` are the tile's columns and rows of tokens, and `slice_rows` is a multiple of a token's patches.
-    pub fn new(vision: &VisionConfig, tokens: [usize; 2], slice_rows: usize) -> Self {
+    pub fn new(vision: &VisionConfig, tokens: [usize; 2], first_row: usize, slice_rows: usize) -> Self {
         let (merged, class_rows) = (vision.processor.patches().merged, vision.class_rows());
         let grid @ [columns, rows] = tokens.map(|count| count * merged);
         let side = vision.windows.as_ref().map_or(usize::MAX, |windows| windows.side);
@@ -65,6 +67,6 @@ impl TilePlan {
         });
         let mut slices: Vec<_> = slices.collect();
         slices.reverse();
-        Self { grid, places, windows, by_token, slices }
+        Self { first_row, grid, places, windows, by_token, slices }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_kernels::{HeadShape, Rotary};
+use baton_kernels::{HeadShape, Rotary, View};
 use baton_media::Tile;
 use baton_protocol::{TileRows, TileSlice};
 
@@ -24,7 +24,7 @@ pub struct VisionEncoder {
     /// Each rank's heads have these columns.
     head_columns: Vec<Range<usize>>,
     slice_rows: usize,
-    /// These two have room for a whole tile, and keep their values between slices.
+    /// These two have room for a whole tile in each lane, and keep their values between slices.
     residual: ScratchBuffer,
     qkv: ScratchBuffer,
     pixels: ScratchBuffer,
@@ -32,6 +32,11 @@ pub struct VisionEncoder {
     attended: ScratchBuffer,
     gathered: ScratchBuffer,
     output: ScratchBuffer,
+    lanes: Vec<LaneRows>,
+}
+
+struct LaneRows {
+    first_row: usize,
     under_way: Option<(Tile, TilePlan)>,
 }
 
@@ -61,31 +66,37 @@ impl VisionEncoder {
         loader.attends(HeadShape::of_encoder(head_dim));
         let columns_of = |rank| share(heads, rank, ranks).start * head_dim..share(heads, rank, ranks).end * head_dim;
         let own_columns = columns_of(loader.shard.rank).len();
+        let (mut lanes, mut rows) = (Vec::new(), 0);
+        for tokens in vision.processor.lanes() {
+            lanes.push(LaneRows { first_row: rows, under_way: None });
+            rows += vision.class_rows() + tokens * patches.per_token();
+        }
         Ok(Self {
             vision: vision.clone(),
             rotary: vision.rope.clone().map(RotaryTable::new),
             head_columns: (0..ranks).map(columns_of).collect(),
             slice_rows,
-            residual: loader.buffer_of(ScratchSlot::Tile, vision.most_rows(), hidden),
-            qkv: loader.buffer_of(ScratchSlot::TileHeads, vision.most_rows(), 3 * own_columns).bf16(),
+            residual: loader.buffer_of(ScratchSlot::Tile, rows, hidden),
+            qkv: loader.buffer_of(ScratchSlot::TileHeads, rows, 3 * own_columns).bf16(),
             pixels: loader.buffer(ScratchSlot::Projected, patches.values()),
             angles: loader.buffer(ScratchSlot::Rotary, head_dim),
             attended: loader.buffer(ScratchSlot::Activated, hidden).bf16(),
             gathered: loader.buffer(ScratchSlot::Residual, hidden),
             output: loader.buffer_of(ScratchSlot::Delta, slice_rows / patches.per_token(), text_hidden),
             parts: load_parts(loader, vision, text_hidden)?,
-            under_way: None,
+            lanes,
         })
     }
 
     /// Runs one slice, which overwrites the decoder's buffers.
     pub fn encode(&mut self, pass: &mut ForwardPass, slice: &TileSlice) -> Result<Option<TileRows>> {
         pass.note_progress();
-        let under_way = self.under_way.take();
-        let (tile, mut plan) = match slice {
+        let lane = match slice {
             TileSlice::First { width, rgb } => self.begin(Tile { width: *width, rgb: rgb.clone() })?,
-            TileSlice::Next => under_way.ok_or_else(|| Error::BadStep("no tile is being encoded".into()))?,
+            TileSlice::Next { lane } => *lane,
         };
+        let under_way = self.lanes.get_mut(lane).and_then(|lane| lane.under_way.take());
+        let (tile, mut plan) = under_way.ok_or_else(|| Error::BadStep("no tile is being encoded".into()))?;
         let (phase, rows) = plan.slices.pop().expect("a finished plan is dropped");
         let mut made = None;
         match phase {
@@ -97,15 +108,19 @@ impl VisionEncoder {
                 made = Some(TileRows { added, values, is_last: plan.slices.is_empty() });
             }
         }
-        self.under_way = (!plan.slices.is_empty()).then_some((tile, plan));
+        self.lanes[lane].under_way = (!plan.slices.is_empty()).then_some((tile, plan));
         Ok(made)
     }
 
-    fn begin(&self, tile: Tile) -> Result<(Tile, TilePlan)> {
+    /// Plans a tile, and returns its lane.
+    fn begin(&mut self, tile: Tile) -> Result<usize> {
         let processor = &self.vision.processor;
         let grid = processor.patches().grid(&tile).filter(|[columns, rows]| columns * rows <= processor.most_tokens());
         let grid = grid.ok_or_else(|| Error::BadStep("a tile's pixels do not fit the encoder".into()))?;
-        Ok((tile, TilePlan::new(&self.vision, grid, self.slice_rows)))
+        let lane = processor.lane(&tile);
+        let plan = TilePlan::new(&self.vision, grid, self.lanes[lane].first_row, self.slice_rows);
+        self.lanes[lane].under_way = Some((tile, plan));
+        Ok(lane)
     }
 
     fn embed(&self, pass: &mut ForwardPass, tile: &Tile, plan: &TilePlan, rows: Range<usize>) -> Result<()> {
@@ -115,7 +130,7 @@ impl VisionEncoder {
         patches.places[class_rows..].iter().for_each(|&place| format.append(tile, place, &mut values));
         let pixels = pass.view(self.pixels, rows.len());
         pass.backend.write(&values, pixels)?;
-        self.parts.ends.embed(pass, &patches, pixels, pass.view(self.residual, rows.end).rows(rows))
+        self.parts.ends.embed(pass, &patches, pixels, whole_tile(pass, self.residual, plan).rows(rows))
     }
 
     fn heads(
@@ -132,12 +147,12 @@ impl VisionEncoder {
             pass.backend.write(&rotary.rows(&Vec::from_iter(positions)), table)?;
             patches.rotary = Some(Rotary { table, start: 0, interleaved: false });
         }
-        let [residual, qkv] = [self.residual, self.qkv].map(|buffer| pass.view(buffer, rows.end).rows(rows.clone()));
+        let [residual, qkv] = [self.residual, self.qkv].map(|buffer| whole_tile(pass, buffer, plan).rows(rows.clone()));
         layer.heads(pass, &patches, residual, qkv)
     }
 
     fn attend(&self, pass: &mut ForwardPass, layer: usize, plan: &TilePlan, rows: Range<usize>) -> Result<()> {
-        let (qkv, attended) = (pass.view(self.qkv, plan.places.len()), pass.view(self.attended, rows.len()));
+        let (qkv, attended) = (whole_tile(pass, self.qkv, plan), pass.view(self.attended, rows.len()));
         let own = attended.columns(self.head_columns[pass.links.shard.rank].clone());
         let [queries, keys, values] = [0, 1, 2].map(|part| qkv.head(part, 3, own.columns));
         let is_windowed = self.vision.windows.as_ref().is_some_and(|windows| !windows.full_layers.contains(&layer));
@@ -156,7 +171,7 @@ impl VisionEncoder {
             }
         }
         pass.links.all_gather(pass.backend, attended, &self.head_columns)?;
-        self.parts.layers[layer].finish(pass, attended, pass.view(self.residual, rows.end).rows(rows))
+        self.parts.layers[layer].finish(pass, attended, whole_tile(pass, self.residual, plan).rows(rows))
     }
 
     fn project(
@@ -168,7 +183,7 @@ impl VisionEncoder {
     ) -> Result<Vec<f32>> {
         let patches = pass.view(self.gathered, rows.len());
         let output = pass.view(self.output, rows.len() / self.vision.processor.patches().per_token());
-        let residual = pass.view(self.residual, plan.places.len());
+        let residual = whole_tile(pass, self.residual, plan);
         pass.backend.gather(residual, &plan.by_token[rows], patches)?;
         self.parts.ends.project(pass, tap, patches, output)?;
         let mut values = vec![0.0; output.len()];
@@ -179,4 +194,9 @@ impl VisionEncoder {
 
 fn patch_rows(plan: &TilePlan, rows: Range<usize>) -> PatchRows<'_> {
     PatchRows { places: &plan.places[rows.clone()], rows, grid: plan.grid, rotary: None }
+}
+
+fn whole_tile(pass: &ForwardPass, buffer: ScratchBuffer, plan: &TilePlan) -> View {
+    let end = plan.first_row + plan.places.len();
+    pass.view(buffer, end).rows(plan.first_row..end)
 }
