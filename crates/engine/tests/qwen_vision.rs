@@ -24,6 +24,7 @@ fn a_changed_setting_fails_the_comparison() {
         ("qwen2_5_vl", "rope_scaling.mrope_section", json!([3, 2, 3])),
         ("qwen3_vl_moe", "vision_config.rope_parameters.rope_theta", json!(2)),
         ("qwen3_vl_moe", "text_config.rope_parameters.mrope_section", json!([6, 1, 1])),
+        ("qwen3_5_vision", "text_config.rope_parameters.mrope_section", json!([8, 0, 0])),
     ];
     for (name, path, value) in changes {
         assert_noticed(&with_setting(name, path, value), &format!("{name} {path}"));
@@ -53,7 +54,7 @@ fn a_dropped_tensor_fails_the_comparison() {
 
 #[test]
 fn plain_positions_fail_the_comparison() {
-    for fixture in ["qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
+    for fixture in ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_vision"].map(Fixture::named) {
         let mut driver = Driver::load(&fixture.folder, &options()).unwrap();
         let mut sequences = fixture.sequences(&mut driver).unwrap();
         sequences.iter_mut().for_each(|sequence| sequence.grids.clear());
@@ -77,6 +78,7 @@ fn unsupported_settings_are_refused_by_name() {
         ("qwen3_vl_moe", "vision_config.num_position_embeddings", json!(24)),
         ("qwen3_vl_moe", "vision_config.deepstack_visual_indexes", json!([1, 0])),
         ("qwen3_vl_moe", "vision_config.deepstack_visual_indexes", json!([0, 2])),
+        ("qwen3_5_vision", "vision_config.deepstack_visual_indexes", json!([0])),
     ];
     for (name, path, value) in changes {
         assert_refused(with_setting(name, path, value).load(), path.rsplit('.').next().unwrap());

@@ -14,6 +14,17 @@ QWEN3_TOWER: Json = TOWER | {"num_position_embeddings": 25}
 # An image's tokens cannot be picked to avoid near ties, so each token takes all experts.
 EXPERTS: Json = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
+DELTA_NET: Json = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "intermediate_size": 32,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
 
 def wrapper(text: Json, tower: Json, **rope: object) -> Json:
     # With so small a base, every pair turns noticeably within an image.
@@ -96,5 +107,13 @@ FAMILIES = {
         ),
         processor=processor,
         publish=publish_qwen3_moe,
+    ),
+    "qwen3_5_vision": Fixture(
+        "qwen3_5",
+        wrapper(
+            DELTA_NET, QWEN3_TOWER | {"depth": 1, "hidden_size": 16}, mrope_section=[2, 1, 1], partial_rotary_factor=0.5
+        ),
+        processor=processor,
+        publish=publish_qwen3,
     ),
 }
