@@ -37,6 +37,8 @@ class Fixture:
     # The same for formats that differ by tensor. The function is given a tensor's name, and returns None to keep it as it
     # is. Otherwise it returns the stored tensors by their whole names.
     packing: tuple[Json, Callable[[str, torch.Tensor], quantize.Stored | None]] | None = None
+    # A greedy answer of this many tokens follows each prompt.
+    generated: int = 8
     # Rewrites the finished folder into the layout that the model's maker publishes, where transformers saves another.
     publish: Callable[[Path], None] | None = None
     # Makes a vision model's processor from a tokenizer and a chat template.

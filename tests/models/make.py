@@ -4,7 +4,7 @@
     python make.py [NAME ...]      # needs torch, torchvision, transformers, peft, pillow and compressed-tensors
 
 Each folder's expected.json holds:
-  cases[].tokens         a random prompt, then the greedy continuation in float32; no choice of experts is a near tie
+  cases[].tokens         a random prompt, then the greedy continuation in float32; no expert or key wins by a near tie
   cases[].prompt_length
   cases[].logprobs       of tokens[1:], each given those before it
   cases[].embedding      the last prompt token's final hidden state, at unit length
@@ -18,10 +18,12 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pictures
 import quantize
@@ -35,9 +37,10 @@ from safetensors.torch import load_file, save_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PROMPT_LENGTHS = (90, 37)
-GENERATED = 8
 # A token's experts must stay the same in this many trials, with this much relative noise in what the router reads.
 TRIALS, NOISE = 64, 0.04
+# An index's lowest chosen score must exceed the next by this much of the scores' standard deviation.
+INDEX_MARGIN = 0.05
 FAMILIES: dict[str, Fixture] = {
     name: fixture
     for file in sorted((Path(__file__).parent / "families").glob("*.py"))
@@ -92,7 +95,7 @@ def edit_json(path: Path, **changes: object) -> None:
 def in_one_format(
     store: Callable[[torch.Tensor], quantize.Stored], name: str, weight: torch.Tensor
 ) -> quantize.Stored | None:
-    if ".layers." not in name or weight.dim() != 2 or name.endswith(".gate.weight"):
+    if ".layers." not in name or weight.dim() != 2 or name.endswith((".gate.weight", ".weights_proj.weight")):
         return None
     parts, rounded = store(weight)
     return {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}, rounded
@@ -199,14 +202,35 @@ class Results:
         print(folder.name, bfloat16, flush=True)
 
 
+@contextmanager
+def index_margins(model: Any) -> Iterator[list[float]]:
+    """Gathers how clearly the keys win that each index of sparse attention chooses for the last token."""
+    margins: list[float] = []
+    source = sys.modules[type(model).__module__]
+    select = getattr(source, "select_topk_indices", None)
+
+    def measure(scores: torch.Tensor, top: int, *rest: object, **named: object) -> Any:
+        for row in scores[..., -1, :].reshape(-1, scores.shape[-1]):
+            if len(row) > top:
+                lowest, next_lower = row.topk(top + 1).values[-2:]
+                margins.append(float((lowest - next_lower) / row[row.isfinite()].std()))
+        return select and select(scores, top, *rest, **named)
+
+    with mock.patch.object(source, "select_topk_indices", measure) if select else nullcontext():
+        yield margins
+
+
 def is_steady(model: Any, tokens: list[int]) -> bool:
-    """Whether the last token's experts win clearly. At a near tie, rounding would decide what the model answers."""
+    """Whether the last token's experts and keys win clearly. At a near tie, rounding would decide the answer."""
     blocks = [module for module in model.modules() if hasattr(module, "experts")]
     inputs: dict[Any, torch.Tensor] = {}
     hooks = [block.register_forward_pre_hook(lambda block, args: inputs.update({block: args[0]})) for block in blocks]
-    model(input_ids=torch.tensor([tokens]))
+    with index_margins(model) as margins:
+        model(input_ids=torch.tensor([tokens]))
     for hook in hooks:
         hook.remove()
+    if any(margin < INDEX_MARGIN for margin in margins):
+        return False
     chosen: list[torch.Tensor] = []
     for block, rows in inputs.items():
         last = rows[:, -1:]
@@ -216,25 +240,27 @@ def is_steady(model: Any, tokens: list[int]) -> bool:
     return all(bool((experts == experts[0]).all()) for experts in chosen)
 
 
-def continued(model: Any, prompt: list[int], extra: Json) -> Iterator[list[int]]:
+def continued(model: Any, prompt: list[int], extra: Json, count: int) -> Iterator[list[int]]:
     """The prompt with one greedy token after another."""
     tokens = prompt
-    for _ in range(GENERATED):
+    for _ in range(count):
         # The 256 byte tokens come first; a generated placeholder would have no image.
         tokens = [*tokens, int(run(model, tokens, extra).logits[0, -1, :256].argmax())]
         yield tokens
 
 
-def steady_prompt(model: Any, length: int) -> list[int]:
+def steady_prompt(model: Any, length: int, generated: int) -> list[int]:
     """A random prompt in which every token is steady, as are those of its greedy answer."""
     tokens: list[int] = []
+    has_index = any("Indexer" in type(module).__name__ for module in model.modules())
     while True:
         while len(tokens) < length:
             longer = [*tokens, int(torch.randint(SHAPE["vocab_size"], ()))]
             tokens = longer if is_steady(model, longer) else tokens
-        if all(is_steady(model, longer) for longer in continued(model, tokens, {})):
+        if all(is_steady(model, longer) for longer in continued(model, tokens, {}, generated)):
             return tokens
-        tokens = tokens[:-2]
+        # An index's choice depends on all keys, and hardly changes with the last few.
+        tokens = tokens[: -int(torch.randint(1, 12, ())) if has_index else -2]
 
 
 def write_expected(fixture: Fixture, folder: Path) -> None:
@@ -243,8 +269,8 @@ def write_expected(fixture: Fixture, folder: Path) -> None:
         exact, rough = (load(fixture, folder, dtype, case["adapter"]) for dtype in (torch.float32, torch.bfloat16))
         prompt = case["tokens"]
         if not case["image"] and any(hasattr(module, "experts") for module in exact.modules()):
-            prompt = steady_prompt(exact, len(prompt))
-        *_, tokens = continued(exact, prompt, extra)
+            prompt = steady_prompt(exact, len(prompt), fixture.generated)
+        *_, tokens = continued(exact, prompt, extra, fixture.generated)
         results.add(case | {"tokens": tokens, "prompt_length": len(prompt)}, exact, rough, extra)
     results.write(folder)
 

@@ -183,6 +183,42 @@ fn answers_do_not_change_and_some_drafts_are_right() {
     }
 }
 
+/// The model gets an index whose tensors are cut from its embedding table, and so does its MTP layer.
+#[test]
+fn an_mtp_layer_changes_no_answer_under_sparse_attention() {
+    let name = "deepseek_v3";
+    let indexed = |top: usize| {
+        let settings = json!({"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"],
+                              "index_topk": top, "index_n_heads": 2, "index_head_dim": 16});
+        Altered::of(&folder(name)).set("config.json", settings).tensors("model.safetensors", |tensors| {
+            let (dtype, _, table) = tensors["model.embed_tokens.weight"].clone();
+            let parts: [(_, &[usize]); 5] = [
+                ("wq_b.weight", &[32, 32]),
+                ("wk.weight", &[16, 32]),
+                ("weights_proj.weight", &[2, 32]),
+                ("k_norm.weight", &[16]),
+                ("k_norm.bias", &[16]),
+            ];
+            for (layer, (part, shape)) in (0..3).flat_map(|layer| parts.map(|part| (layer, part))) {
+                let bytes = table[..shape.iter().product::<usize>() * dtype.bitsize() / 8].to_vec();
+                tensors
+                    .insert(format!("model.layers.{layer}.self_attn.indexer.{part}"), (dtype, shape.to_vec(), bytes));
+            }
+        })
+    };
+    let run = |model: &Path, source: Option<&DrafterSource>| {
+        let checkpoint = Checkpoint::open(model).unwrap().with_drafter(source).unwrap();
+        generate(&mut Driver::of(&checkpoint, &options(), 1, 1).unwrap(), prompts(name, 1.0), 9, 12)
+    };
+    let (mtp, sparse) = (Some(&DrafterSource::Mtp), indexed(6));
+    let (dense, drafted) = (run(&folder(name), mtp), run(sparse.path(), mtp));
+    assert!(run(indexed(2048).path(), mtp) == dense, "choosing every key changes some bit");
+    assert!(drafted != dense);
+    for (drafted, plain) in drafted.iter().zip(run(sparse.path(), None)) {
+        assert!(drafted.answer(12) == plain.outputs);
+    }
+}
+
 #[test]
 fn a_draft_depends_only_on_the_tokens_before_it() {
     for name in DRAFTERS {

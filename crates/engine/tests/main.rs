@@ -21,6 +21,7 @@ mod images;
 mod quantized;
 mod qwen_vision;
 mod reference;
+mod sparse;
 mod states;
 mod steps;
 

@@ -19,12 +19,14 @@ pub enum ScratchSlot {
     Activated,
     Rotary,
     LowRank,
-    /// MLA's keys, or the router's logits.
+    /// MLA's keys, an index's, or the router's logits.
     Small,
     /// MLA's queries, or the experts' outputs.
     Wide,
-    /// MLA's outputs, or the experts' weighted sum.
+    /// An index's queries, MLA's outputs, or the experts' weighted sum.
     Mixed,
+    /// The keys that an index chose, which later layers may attend to as well.
+    Chosen,
     /// The vision encoder's residual stream, which must outlast the steps between its slices.
     Tile,
     /// The vision encoder's queries, keys and values, which must too.

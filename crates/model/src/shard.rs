@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_kv::{CacheKind, KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{AttentionConfig, CachePlan, DecoderConfig, LayerPlace, balance_states};
+use crate::config::{AttentionConfig, CachePlan, DecoderConfig, LayerPlace, balance_states, cell_layout, layer_caches};
 use crate::{Error, Result, ensure};
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
@@ -104,10 +104,10 @@ impl Slice {
         ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
         check_ranks(model, ranks)?;
 
-        let (cells, cell) = (model.cells(), model.cell(kv_type));
+        let (cells, cell) = (model.cells(), cell_layout(model, kv_type));
         let heads = HeadSlice::new(model.first_attention(), cells, rank, ranks).heads;
         let (kv_heads, ..) = share_or_team(cells, rank, ranks);
-        let caches = model.layer_caches(kv_type)?;
+        let caches = layer_caches(model, kv_type)?;
         let mut cache = CachePlan::new(&caches, cell.head_bytes())
             .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
         // LFM2's states are small, and its stored pages have them where they are.
@@ -166,7 +166,7 @@ fn check_ranks(model: &DecoderConfig, ranks: usize) -> Result<()> {
 
 /// Lists the periods at which a stage may begin, and then their number. A layer stays with the one that it reads from.
 fn cuts(model: &DecoderConfig, cache: &CachePlan) -> Vec<usize> {
-    let source = |layer: usize| model.layers[layer].attention()?.kv_from;
+    let source = |layer: usize| model.layers[layer].attention()?.source_layer();
     let (mut cuts, mut earliest) = (vec![cache.periods.len()], usize::MAX);
     for (period, layers) in cache.periods.iter().enumerate().rev() {
         earliest = layers.clone().filter_map(source).fold(earliest, usize::min);
@@ -191,4 +191,35 @@ pub trait Collective: Send {
 
     /// Fills `bytes` from one `send` of the same rank of the previous stage.
     fn receive(&mut self, bytes: &mut [u8]) -> Result<()>;
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::config::ConfigFields;
+
+    #[test]
+    fn ranks_cover_a_layers_heads_once_and_store_whole_cells() {
+        for (kv_heads, cells) in [(12, 3), (6, 2), (4, 4), (4, 1)] {
+            let settings = json!({"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": kv_heads,
+                                  "rope_theta": 100, "partial_rotary_factor": 1});
+            let fields = ConfigFields::new("test", settings.as_object().unwrap().clone());
+            let (attention, group) = (AttentionConfig::read(&fields).unwrap(), 12 / kv_heads);
+            for ranks in 1..=12 {
+                let heads = (0..ranks).flat_map(|rank| {
+                    let HeadSlice { heads, kv_heads: stored, attended } =
+                        HeadSlice::new(&attention, cells, rank, ranks);
+                    let own_cells = share_or_team(cells, rank, ranks).0;
+                    assert_eq!(stored, own_cells.start * kv_heads / cells..own_cells.end * kv_heads / cells);
+                    assert_eq!(attended, heads.start / group..heads.end.div_ceil(group));
+                    assert!(stored.start <= attended.start && attended.end <= stored.end);
+                    assert!(!heads.is_empty() && (attended.len() == 1 || heads.len() == attended.len() * group));
+                    heads
+                });
+                assert!(heads.eq(0..12), "{kv_heads} KV heads in {cells} cells on {ranks} ranks");
+            }
+        }
+    }
 }

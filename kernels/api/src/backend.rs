@@ -10,7 +10,7 @@ use baton_protocol::{OutputSpec, RowOutput, StateWork};
 use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Convolution, ConvolutionInputs, Epilogue, KvPlace, MatrixPart, MatrixRecurrence,
+    Activation, Attention, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KvPlace, MatrixPart, MatrixRecurrence,
     ModelShapes, Norm, Result, Rotary, Routing, Storage, View, require,
 };
 
@@ -287,6 +287,9 @@ pub trait Backend: Send {
         self.norm(keys, &norms[1], keys)?;
         self.rotate_and_store(place, Some(rotary), queries, keys, Some(values))
     }
+
+    /// Chooses the keys that each of the step's rows attends to. The rows' own index keys must have been stored.
+    fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()>;
 
     /// Attends the step's rows to their pages. An output head is `value_dim` wide; with MLA it is `output.columns /
     /// heads` wide, and the values are that many leading dimensions of the keys.

@@ -5,6 +5,7 @@
 
 mod backend;
 mod error;
+mod index;
 mod kv_place;
 mod mapped;
 mod ops;
@@ -19,6 +20,7 @@ pub use backend::{
     gate_in_two_steps,
 };
 pub use error::{Error, Result};
+pub use index::{ChosenKeys, KeyIndex, Sparsity};
 pub use kv_place::{CellHeads, KvHeads, KvPlace};
 pub use mapped::{FileVersion, MappedFile};
 pub use ops::{

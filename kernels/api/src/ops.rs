@@ -2,7 +2,7 @@
 
 use baton_kv::KvType;
 
-use crate::{KvPlace, Result, View, require};
+use crate::{ChosenKeys, KvHeads, KvPlace, Result, View, require};
 
 /// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
 #[derive(Clone, Copy, Debug)]
@@ -97,12 +97,32 @@ pub struct Attention {
     pub sinks: Option<View>,
     /// If set, a row also sees the later ones of its [bidirectional range](crate::SequenceRows::bidirectional).
     pub bidirectional: bool,
+    /// With this, a row sees only the keys that an index chose.
+    pub chosen: Option<ChosenKeys>,
 }
 
 impl Attention {
     /// Makes attention in which a query sees all keys up to its own.
     pub const fn new(place: KvPlace, group: usize, scale: f32) -> Self {
-        Self { place, group, scale, window: None, skipped_keys: 0, soft_cap: None, sinks: None, bidirectional: false }
+        Self {
+            place,
+            group,
+            scale,
+            window: None,
+            skipped_keys: 0,
+            soft_cap: None,
+            sinks: None,
+            bidirectional: false,
+            chosen: None,
+        }
+    }
+
+    /// Checks the chosen keys, if there are any, against a step of `rows` rows.
+    pub fn check_chosen(&self, kv: &KvHeads, rows: usize) -> Result<()> {
+        let Some(chosen) = self.chosen else { return Ok(()) };
+        let is_plain = self.window.is_none() && self.skipped_keys == 0 && !self.bidirectional;
+        require!(is_plain, "chosen keys cannot be combined with a window, skipped keys or bidirectional ranges");
+        chosen.check(kv, rows)
     }
 }
 

@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, KvHeads, KvPlace, Lookup,
-    MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken, SequenceRows, Storage,
-    View, gate_halves, gate_in_two_steps, require,
+    Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvHeads, KvPlace,
+    Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken, SequenceRows,
+    Storage, View, gate_halves, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
 
-use crate::attention::PagedAttention;
+use crate::attention::{KeyChooser, PagedAttention};
 use crate::buffers::{CpuBuffers, CpuRows};
 use crate::convolution::CpuConvolution;
 use crate::cores::{CoreShare, CoreUse};
@@ -402,6 +402,12 @@ impl Backend for CpuBackend {
                 pages.store(row, &heads, keys, values.as_ref().map_or(&[], |values| values.get(row)));
             });
         })
+    }
+
+    fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()> {
+        let (pages, _) = pages_with(&self.pages, index.place)?;
+        KeyChooser::new(pages, index, &self.buffers, queries)?.run(self.isa, &self.pool, &mut self.scratch);
+        Ok(())
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {

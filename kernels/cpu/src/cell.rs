@@ -1,7 +1,7 @@
-//! Writes one token's key and value into a head's cell of a page.
+//! Writes one token's key and value into a head's tiles, or copies them from another head's.
 
 use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, key_index, to_fp8, value_index};
-use baton_kv::KvType;
+use baton_kv::{KvType, PageLayout};
 
 /// `value` is empty for MLA.
 ///
@@ -52,4 +52,37 @@ unsafe fn store_tiles<T>(
 fn round(value: f32) -> u16 {
     let bits = value.to_bits();
     (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
+}
+
+/// Copies one token's key and value, with their scales, between two heads. Each head comes with its token.
+///
+/// # Safety
+/// Both must be heads of this layout, and no other thread may use the second.
+#[inline(always)]
+pub unsafe fn copy(layout: &PageLayout, (from, source): (*const u8, usize), (to, target): (*mut u8, usize)) {
+    assert!(source < PAGE_TOKENS && target < PAGE_TOKENS);
+    // SAFETY: the caller promises the heads, in which each tile's scales follow both tiles.
+    unsafe {
+        match layout.kv_type {
+            KvType::Bf16 => copy_tiles::<u16>(layout, (from.cast(), source), (to.cast(), target)),
+            KvType::Fp8 => copy_tiles(layout, (from, source), (to, target)),
+        }
+        for scales in (layout.tiles_bytes()..layout.head_bytes()).step_by(PAGE_TOKENS) {
+            to.add(scales + target).write(from.add(scales + source).read());
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_tiles<T>(layout: &PageLayout, (from, source): (*const T, usize), (to, target): (*mut T, usize)) {
+    let PageLayout { key_dim, value_dim, .. } = *layout;
+    for dim in (0..key_dim).step_by(2) {
+        // SAFETY: both pairs lie within their key tiles.
+        unsafe { from.add(key_index(source, dim)).copy_to_nonoverlapping(to.add(key_index(target, dim)), 2) };
+    }
+    for dim in 0..value_dim {
+        let index = |token| PAGE_TOKENS * key_dim + value_index(token, dim, value_dim);
+        // SAFETY: both elements lie within their value tiles.
+        unsafe { to.add(index(target)).write(from.add(index(source)).read()) };
+    }
 }

@@ -16,4 +16,6 @@ mod recurrence;
 mod recurrence_cases;
 mod rig;
 mod sampler;
+mod sparse;
+mod sparse_cases;
 mod state_cases;

@@ -4,6 +4,7 @@
 #include "convolution.cu"
 #include "defining.cu"
 #include "experts.cu"
+#include "index.cu"
 #include "operands.cu"
 #include "pages.cu"
 #include "recurrence.cu"

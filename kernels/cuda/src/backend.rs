@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Convolution, ConvolutionInputs, Epilogue, Error, KvPlace, Lookup,
-    MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken, Storage,
-    View, require,
+    Activation, Attention, Backend, Broadcast, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvPlace,
+    Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken,
+    Storage, View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -23,12 +23,12 @@ use crate::driver::{
 };
 use crate::kernels::Kernels;
 use crate::matrices::Matrices;
-use crate::ops::attention::AttentionPlan;
+use crate::ops::attention_plan::AttentionPlan;
 use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
 use crate::ops::outputs::StepOutputs;
 use crate::ops::recurrence::recur;
-use crate::ops::{all_gather, attention, dense, matmul, rows, store};
+use crate::ops::{all_gather, attention, dense, index, matmul, rows, store};
 use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
 use crate::variants::Variants;
@@ -378,6 +378,10 @@ impl Backend for CudaBackend {
     fn norm_and_store(&mut self, place: KvPlace, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
         let pool = planned(&self.pool, self.building)?;
         store::rotate_and_store(&self.device, pool, place, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
+    }
+
+    fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()> {
+        index::choose_keys(&mut self.device, planned(&self.pool, self.building)?, queries, index)
     }
 
     fn attend(&mut self, queries: View, attention: &Attention, output: View) -> Result<()> {

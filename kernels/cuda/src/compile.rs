@@ -46,6 +46,7 @@ const EMBEDDED: &[SourceFile] = sources![
     "convolution.cu",
     "defining.cu",
     "experts.cu",
+    "index.cu",
     "intrinsics.cuh",
     "matmul.cuh",
     "matmul_bf16.cu",

@@ -26,6 +26,7 @@ kernels! {
     route, group_slots, mix_experts,
     rotate_and_store, set_entries, checksum,
     convolve, recur_128, recur_256,
+    score_keys, choose_blocks, gather_keys,
     scan_logits, count_digit, weigh_logits, pick_token, rank_logits,
     fill_random, find_difference,
 }

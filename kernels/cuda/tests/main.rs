@@ -15,6 +15,9 @@ mod recurrence_cases;
 #[allow(dead_code)] // Likewise.
 #[path = "../../cpu/tests/rig.rs"]
 mod rig;
+#[allow(dead_code)] // Likewise.
+#[path = "../../cpu/tests/sparse_cases.rs"]
+mod sparse_cases;
 #[path = "../../cpu/tests/state_cases.rs"]
 mod state_cases;
 
@@ -32,5 +35,6 @@ mod recurrence;
 mod rows;
 mod sampling;
 mod self_test;
+mod sparse;
 mod steps;
 mod variants;

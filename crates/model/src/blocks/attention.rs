@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Attention, CellHeads, HeadShape, KvPlace, View};
+use baton_kernels::{Attention, CellHeads, ChosenKeys, HeadShape, KvPlace, Sparsity, View};
 use baton_kv::PageLayout;
 
 use super::ForwardPass;
 use super::gqa::GqaAttention;
+use super::index::Indexer;
 use super::mla::MlaAttention;
 use super::rotary::RowPositions;
 use crate::config::{AttentionConfig, NormStyle};
 use crate::loader::WeightLoader;
+use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::shard::HeadSlice;
 use crate::{Result, Shard, Slice};
 
@@ -24,6 +26,9 @@ pub struct AttentionBlock {
     /// A rank stores all heads of its cells, even if it attends to only some.
     stored: KvPlace,
     settings: Attention,
+    indexer: Option<Indexer>,
+    /// Sparse attention finds its keys here, where this layer's index or an earlier one's has put them.
+    chosen: Option<(Sparsity, ScratchBuffer)>,
     /// This lists each rank's columns of the output.
     pub columns: Vec<Range<usize>>,
 }
@@ -49,13 +54,16 @@ impl AttentionBlock {
 
         let cell @ PageLayout { key_dim, value_dim, kv_type, .. } =
             config.heads_of_cell(slice.cells, slice.layout.kv_type);
-        let place = |first: usize, count: usize| {
+        let place = |first: usize, count, key_dim, value_dim| {
             let offset = slice.place(index).kv_offset + first * cell.head_bytes();
             KvPlace {
                 layer: slice.attention_layer(index),
                 heads: Some(CellHeads { offset, count, key_dim, value_dim }),
             }
         };
+        let indexer = Indexer::load(loader, name, config, style, &own, |dim| place(cell.kv_heads, 1, dim, 0))?;
+        let sparsity = config.index.map(|index| index.sparsity);
+        let chosen = sparsity.map(|it| (it, loader.buffer(ScratchSlot::Chosen, own.attended.len() * it.top)));
         let group = own.heads.len() / own.attended.len();
         let output_dim = config.mla.map_or(config.head_dim, |shape| shape.kv_rank);
         loader.attends(HeadShape { key_dim, value_dim, output_dim, group, kv_type });
@@ -64,11 +72,10 @@ impl AttentionBlock {
             loader.constant(&all[own.heads.clone()])
         });
         let AttentionConfig { scale, window, skipped_keys, soft_cap, bidirectional, .. } = *config;
-        let attended = place(own.attended.start - own.kv_heads.start, own.attended.len() / slice.kv_heads.len());
-        let sinks = sinks.transpose()?;
-        let settings =
-            Attention { place: attended, group, scale, window, skipped_keys, soft_cap, sinks, bidirectional };
-        Ok(Self { heads, stored: place(0, cell.kv_heads), settings, columns })
+        let (first, count) = (own.attended.start - own.kv_heads.start, own.attended.len() / slice.kv_heads.len());
+        let plain = Attention::new(place(first, count, key_dim, value_dim), group, scale);
+        let settings = Attention { window, skipped_keys, soft_cap, sinks: sinks.transpose()?, bidirectional, ..plain };
+        Ok(Self { heads, stored: place(0, cell.kv_heads, key_dim, value_dim), settings, indexer, chosen, columns })
     }
 
     /// Stores the rows' keys and values, and returns their queries.
@@ -81,13 +88,25 @@ impl AttentionBlock {
         if let Some(scales) = positions.and_then(|positions| positions.query_scales) {
             pass.backend.scale_rows(scales, queries)?;
         }
+        if let Some((indexer, chosen)) = self.indexer.as_ref().zip(self.chosen_keys(pass, normed.rows)) {
+            let compressed = match &self.heads {
+                AttentionHeads::Gqa(_) => None,
+                AttentionHeads::Mla(heads) => heads.compressed_queries(pass, normed.rows),
+            };
+            indexer.choose(pass, [normed, compressed.unwrap_or(normed)], rotary, chosen)?;
+        }
         Ok(queries)
     }
 
+    fn chosen_keys(&self, pass: &ForwardPass, rows: usize) -> Option<ChosenKeys> {
+        self.chosen.map(|(sparsity, buffer)| ChosenKeys { sparsity, blocks: pass.view(buffer, rows) })
+    }
+
     pub fn attend(&self, pass: &mut ForwardPass, queries: View, output: View) -> Result<()> {
+        let settings = Attention { chosen: self.chosen_keys(pass, queries.rows), ..self.settings };
         match &self.heads {
-            AttentionHeads::Gqa(heads) => heads.attend(pass, queries, &self.settings, output),
-            AttentionHeads::Mla(heads) => heads.attend(pass, queries, &self.settings, output),
+            AttentionHeads::Gqa(heads) => heads.attend(pass, queries, &settings, output),
+            AttentionHeads::Mla(heads) => heads.attend(pass, queries, &settings, output),
         }
     }
 }

@@ -110,6 +110,11 @@ impl MlaAttention {
         Ok(queries)
     }
 
+    /// Returns the normalized, compressed queries that [`store`](Self::store) has just computed.
+    pub fn compressed_queries(&self, pass: &ForwardPass, rows: usize) -> Option<View> {
+        self.compress_query.as_ref().map(|&(.., buffer)| pass.view(buffer, rows))
+    }
+
     pub fn attend(&self, pass: &mut ForwardPass, queries: View, attention: &Attention, output: View) -> Result<()> {
         let attended = pass.view(self.attended, queries.rows);
         pass.backend.attend(queries, attention, attended)?;

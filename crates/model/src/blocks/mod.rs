@@ -10,6 +10,7 @@ mod encoder;
 mod experts;
 mod gqa;
 mod image_inputs;
+mod index;
 mod layer;
 mod linear_attention;
 mod links;

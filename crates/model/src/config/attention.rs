@@ -3,7 +3,7 @@
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{KvType, PageLayout};
 
-use super::{ConfigFields, Rope};
+use super::{ConfigFields, IndexConfig, IndexScorer, Rope};
 use crate::Result;
 
 #[derive(Clone, Debug)]
@@ -34,6 +34,7 @@ pub struct AttentionConfig {
     pub bidirectional: bool,
     /// The layer stores no KV, and attends to that of this earlier layer.
     pub kv_from: Option<usize>,
+    pub index: Option<IndexConfig>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +78,7 @@ pub struct MlaShape {
 
 impl AttentionConfig {
     /// Reads attention as a Llama without biases has it.
-    pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
+    pub(crate) fn read(fields: &ConfigFields) -> Result<Self> {
         let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
         let kv_heads = fields.optional_size("num_key_value_heads")?.unwrap_or(heads);
         if heads % kv_heads != 0 {
@@ -105,6 +106,7 @@ impl AttentionConfig {
             sinks: false,
             bidirectional: false,
             kv_from: None,
+            index: None,
         })
     }
 
@@ -117,6 +119,14 @@ impl AttentionConfig {
     pub fn heads_of_cell(&self, cells: usize, kv_type: KvType) -> PageLayout {
         let (key_dim, value_dim) = self.cached_dims();
         PageLayout { page_tokens: PAGE_TOKENS, layers: 1, kv_heads: self.kv_heads / cells, key_dim, value_dim, kv_type }
+    }
+
+    /// Returns the earlier layer whose KV or choice of keys this one uses.
+    pub fn source_layer(&self) -> Option<usize> {
+        match self.index {
+            Some(IndexConfig { scorer: IndexScorer::Reused { layer }, .. }) => Some(layer),
+            _ => self.kv_from,
+        }
     }
 
     /// Returns the width of all heads' outputs together.

@@ -111,9 +111,24 @@ impl DecoderConfig {
         }
     }
 
+    pub fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {
+        self.layers.iter().filter_map(LayerConfig::attention)
+    }
+
+    /// Returns how many cells a slot has. That is the greatest number that divides every layer's KV heads.
+    pub fn cells(&self) -> usize {
+        self.attentions().fold(0, |mut cells, attention| {
+            let mut heads = attention.kv_heads;
+            while heads > 0 {
+                (cells, heads) = (heads, cells % heads);
+            }
+            cells
+        })
+    }
+
     /// Returns the attention with whose heads ranks share out the blocks that have no heads of their own.
     pub fn first_attention(&self) -> &AttentionConfig {
-        self.layers.iter().find_map(LayerConfig::attention).expect("a model without attention is refused")
+        self.attentions().next().expect("a model without attention is refused")
     }
 
     pub fn long_rope(&self) -> Option<&LongRope> {

@@ -69,7 +69,8 @@ impl DrafterConfig {
         let like = last(|layer| layer.experts().is_some()).filter(|_| has_experts).unwrap_or(&decoder.layers[0]);
         let layers = vec![LayerConfig { mixer, feed_forward: like.feed_forward.clone() }];
         let mut layer = DecoderConfig { layers, ..decoder.clone() };
-        layer.each_attention(|_, attention| (attention.window, attention.skipped_keys) = (None, 1));
+        // An index could choose the key that a drafter skips, so this layer attends to all the others.
+        layer.each_attention(|_, it| (it.window, it.index, it.skipped_keys) = (None, None, 1));
         Self {
             method: DraftMethod::Mtp(names),
             layer,

@@ -117,10 +117,15 @@ impl ConfigFields {
             "silu" | "swish" => Ok(Activation::Silu),
             "gelu" => Ok(Activation::Gelu),
             "gelu_pytorch_tanh" | "gelu_new" => Ok(Activation::GeluTanh),
+            "swigluoai" => self.clamped_swiglu(),
             "quick_gelu" => Ok(Activation::QuickGelu),
             "relu2" => Ok(Activation::ReluSquared),
             _ => Err(self.unsupported(key)),
         }
+    }
+
+    pub fn clamped_swiglu(&self) -> Result<Activation> {
+        Ok(Activation::ClampedSwiglu { slope: self.positive("swiglu_alpha")?, limit: self.positive("swiglu_limit")? })
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>> {

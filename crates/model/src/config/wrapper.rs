@@ -18,6 +18,12 @@ struct Wrapper {
 const WRAPPERS: &[Wrapper] = &[
     Wrapper { model_type: "idefics3", class: "Idefics3", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "llava", class: "Llava", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
+    Wrapper {
+        model_type: "minimax_m3_vl",
+        class: "MiniMaxM3Sparse",
+        text_defaults: r#"{"model_type": "minimax_m3_vl_text"}"#,
+        tied: false,
+    },
     Wrapper { model_type: "mistral3", class: "Mistral3", text_defaults: r#"{"model_type": "mistral"}"#, tied: true },
     Wrapper { model_type: "kimi_k25", class: "KimiK25", text_defaults: r#"{"model_type": "deepseek_v3"}"#, tied: true },
     Wrapper {

@@ -104,7 +104,9 @@ impl DrafterNetwork {
         // DeepSeek stores copies of the model's embedding and head with the layer.
         let is_copy = |part: &str| part.starts_with("embed_tokens.") || part.starts_with("shared_head.head.");
         let layer = format!("{}.", names.layer);
-        loader.refuse_unused(|name| name.strip_prefix(&layer).is_some_and(|part| !is_copy(part)))?;
+        let has_index = model.config.attentions().any(|attention| attention.index.is_some());
+        let is_idle = |part: &str| is_copy(part) || has_index && part.starts_with("self_attn.indexer.");
+        loader.refuse_unused(|name| name.strip_prefix(&layer).is_some_and(|part| !is_idle(part)))?;
         Ok(network)
     }
 

@@ -1,7 +1,9 @@
 //! Computes paged attention. Keys are cut into spans at fixed positions; each span is attended on its own, and the
 //! results are merged from left to right. A row's result is thus the same in any chunk and on any number of threads.
 
+mod chosen;
 mod fp8;
+mod index;
 mod span;
 
 use std::f32::consts::LOG2_E;
@@ -9,14 +11,18 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
-use baton_kernels::{Attention, KvHeads, Result, View, require};
+use baton_kernels::{Attention, KvHeads, Result, Sparsity, View, require};
 use baton_kv::{KvType, PageLayout};
+use chosen::ChosenRow;
 use fp8::Fp8Reader;
-use span::{Bf16Reader, KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, TileReader, clear, merge, state_floats};
+pub use index::KeyChooser;
+use span::{
+    Bf16Reader, KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, TileReader, clear, merge, pack_query, query_floats,
+    state_floats,
+};
 
 use crate::buffers::{CpuBuffers, CpuRows};
 use crate::isa::DetectedIsa;
-use crate::matmul::format::{Bf16Panel, PanelFormat, pack_floats};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::pages::{SequenceRun, StepPages};
 use crate::simd::math::exp2;
@@ -36,6 +42,7 @@ pub struct PagedAttention<'a> {
     settings: &'a Attention,
     kv: KvHeads,
     sinks: Option<CpuRows>,
+    chosen: Option<CpuRows>,
     queries: CpuRows,
     output: CpuRows,
     heads: usize,
@@ -47,8 +54,10 @@ struct AttentionItem<'a> {
     tokens: Range<usize>,
     kv_head: usize,
     heads: Range<usize>,
-    /// Some row sees each of these positions.
+    /// Some row sees each of these positions, or each of these among its chosen keys.
     keys: Range<usize>,
+    /// The pages are stale from this key on.
+    end: usize,
     spans: Range<usize>,
 }
 
@@ -90,11 +99,14 @@ impl<'a> PagedAttention<'a> {
         );
         let queries = buffers.input(queries, [rows, heads * key_dim], output)?;
         let sinks = buffers.optional_input(settings.sinks, [1, heads], output)?;
+        settings.check_chosen(&kv, rows)?;
+        let chosen =
+            settings.chosen.map(|it| buffers.input(it.blocks, [rows, it.blocks.columns], output)).transpose()?;
         for run in &pages.runs {
             let seen = window.map_or(0, |window| (run.start + 1).saturating_sub(window));
             require!(pages.first_position(run, &kv) <= seen, "position {seen} is before its block table");
         }
-        Ok(Self { pages, settings, kv, sinks, queries, output: buffers.resolve(output)?, heads })
+        Ok(Self { pages, settings, kv, sinks, chosen, queries, output: buffers.resolve(output)?, heads })
     }
 
     pub fn run(&self, isa: DetectedIsa, pool: &ThreadPool, scratch: &mut CpuScratch) {
@@ -154,17 +166,33 @@ impl<'a> PagedAttention<'a> {
         self.output.columns / self.heads
     }
 
-    fn query_floats<V: Simd>(&self) -> usize {
-        (self.kv.layout.key_dim / 2).next_multiple_of(LANES) * Bf16Panel::step_floats::<V>()
-    }
-
-    /// Returns the positions that a run's token sees.
+    /// Returns the positions that a run's token sees. Chosen keys are numbered from 0 instead.
     #[inline(always)]
     fn visible(&self, run: &SequenceRun, token: usize) -> Range<usize> {
         let Attention { window, skipped_keys, bidirectional, .. } = *self.settings;
+        if let Some(chosen) = &self.settings.chosen {
+            return 0..chosen.sparsity.keys(run.start + token);
+        }
         let next = run.start + token + 1;
         let end = if bidirectional { self.pages.reach(run.first_row + token) } else { next };
         window.map_or(0, |window| next.saturating_sub(window)).max(skipped_keys.min(next - 1))..end
+    }
+
+    /// Returns how many of a run's first tokens read their pages in order. Each later one has keys of its own.
+    fn dense_tokens(&self, run: &SequenceRun) -> usize {
+        let first_sparse = self.settings.chosen.map_or(usize::MAX, |chosen| chosen.sparsity.most_keys());
+        first_sparse.saturating_sub(run.start).min(run.tokens)
+    }
+
+    fn chosen_row<'i>(
+        &'i self,
+        &AttentionItem { run, ref tokens, kv_head, .. }: &AttentionItem<'i>,
+    ) -> Option<ChosenRow<'i>> {
+        let rows = self.chosen.as_ref().filter(|_| tokens.start >= self.dense_tokens(run))?;
+        let Sparsity { block, top } = self.settings.chosen?.sparsity;
+        let (position, blocks) =
+            (run.start + tokens.start, &rows.get(run.first_row + tokens.start)[kv_head * top..][..top]);
+        Some(ChosenRow { pages: self.pages, run, kv: &self.kv, kv_head, position, block, blocks })
     }
 
     /// Cuts the step into items. Within a run the costliest come first, so that the threads finish together.
@@ -173,13 +201,15 @@ impl<'a> PagedAttention<'a> {
         let item_tokens = (ITEM_ROWS / group).max(1);
         let mut items = Vec::new();
         for run in &self.pages.runs {
+            let dense = self.dense_tokens(run);
             for kv_head in 0..self.heads.div_ceil(group) {
                 let heads = kv_head * group..self.heads.min((kv_head + 1) * group);
-                for first in (0..run.tokens).step_by(item_tokens).rev() {
-                    let tokens = first..run.tokens.min(first + item_tokens);
-                    let keys = self.visible(run, first).start..self.visible(run, tokens.end - 1).end;
+                let together = (0..dense).step_by(item_tokens).map(|first| first..dense.min(first + item_tokens));
+                for tokens in together.chain((dense..run.tokens).map(|token| token..token + 1)).rev() {
+                    let keys = self.visible(run, tokens.start).start..self.visible(run, tokens.end - 1).end;
                     let spans = keys.start / SPAN_KEYS..keys.end.div_ceil(SPAN_KEYS);
-                    items.push(AttentionItem { run, tokens, kv_head, heads: heads.clone(), keys, spans });
+                    let end = if tokens.start < dense { run.end() } else { keys.end };
+                    items.push(AttentionItem { run, tokens, kv_head, heads: heads.clone(), keys, end, spans });
                 }
             }
         }
@@ -206,9 +236,10 @@ impl<'a> PagedAttention<'a> {
         done: impl FnOnce(&[f32]),
     ) {
         let layout @ &PageLayout { key_dim, value_dim, kv_type, .. } = &self.kv.layout;
-        let query_floats = self.query_floats::<V>();
+        let query_floats = query_floats::<V>(key_dim);
         let (rows, state) = (item.rows(), state_floats(self.value_dim()));
         let in_place = rows <= MOST_IN_PLACE_ROWS && value_dim > 0 && value_dim.is_multiple_of(LANES);
+        let (chosen, next) = (self.chosen_row(item), next.filter(|(next, _)| self.chosen_row(next).is_none()));
         let lengths = [
             (rows + TALLEST_TILE) * query_floats,
             rows * state,
@@ -217,16 +248,13 @@ impl<'a> PagedAttention<'a> {
             TALLEST_TILE * SPAN_KEYS,
             TALLEST_TILE * state,
             if kv_type == KvType::Fp8 && !in_place { SPAN_KEYS / 2 * (key_dim + value_dim) } else { 0 },
+            chosen.as_ref().map_or(0, ChosenRow::scratch_floats),
         ];
-        with_scratch(lengths, |[queries, states, staging, scores, weights, partial, expanded]| {
+        with_scratch(lengths, |[queries, states, staging, scores, weights, partial, expanded, gathered]| {
             enter!(V, {
                 for ((token, head), packed) in item.places().zip(queries.chunks_mut(query_floats)) {
                     let query = &self.queries.get(item.run.first_row + token)[head * key_dim..][..key_dim];
-                    for (values, packed) in
-                        query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16Panel::step_floats::<V>()))
-                    {
-                        pack_floats::<V>(values, packed);
-                    }
+                    pack_query::<V>(query, packed);
                 }
             },);
             queries[rows * query_floats..].fill(0.0);
@@ -236,14 +264,18 @@ impl<'a> PagedAttention<'a> {
             for index in spans.clone() {
                 // Spare entries point at something harmless to prefetch.
                 let mut cells = [staging.as_ptr().cast(); SPAN_PAGES];
-                let pages = self.find_cells(item, index, &mut cells);
+                let pages = match &chosen {
+                    Some(chosen) => chosen.find(index, item.end, &mut cells, gathered),
+                    None => self.find_cells(item, index, &mut cells),
+                };
                 let mut ahead = cells;
-                if let Some((item, index)) = if index + 1 < spans.end { Some((item, index + 1)) } else { next } {
+                let own_next = chosen.is_none().then_some((item, index + 1));
+                if let Some((item, index)) = if index + 1 < spans.end { own_next } else { next } {
                     self.find_cells(item, index, &mut ahead);
                 }
                 if kv_type == KvType::Fp8 {
                     ahead.iter().for_each(|cell| prefetch(cell.wrapping_add(layout.tiles_bytes())));
-                    let tokens = item.run.end() - index * SPAN_KEYS;
+                    let tokens = item.end - index * SPAN_KEYS;
                     // SAFETY: the step holds the run's pages.
                     let reader = enter!(V, unsafe { Fp8Reader::new(layout, &cells, pages.clone(), tokens) });
                     if in_place {
@@ -284,7 +316,7 @@ impl<'a> PagedAttention<'a> {
                 let keys = self.visible(item.run, token);
                 *visible = within(keys.start)..within(keys.end);
             }
-            let (queries, fetch_next) = (&queries[first * self.query_floats::<V>()..], first == 0);
+            let (queries, fetch_next) = (&queries[first * query_floats::<V>(self.kv.layout.key_dim)..], first == 0);
             // SAFETY: visible keys lie within the run's pages, which `span` holds; `queries` has a spare tile of rows.
             unsafe {
                 if V::WIDE && visible.len() > 3 {
@@ -335,7 +367,7 @@ impl<'a> PagedAttention<'a> {
         let padded = value_dim.next_multiple_of(LANES);
         let staged_tiles = bytemuck::cast_slice_mut::<_, u32>(staging).chunks_mut(PAGE_TOKENS / 2 * padded);
         for (page, staged) in pages.zip(staged_tiles) {
-            let tokens = PAGE_TOKENS.min(item.run.end() - index * SPAN_KEYS - page * PAGE_TOKENS);
+            let tokens = PAGE_TOKENS.min(item.end - index * SPAN_KEYS - page * PAGE_TOKENS);
             if !latent && padded == value_dim && tokens == PAGE_TOKENS {
                 continue;
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use baton_kernels::tile::PAGE_TOKENS;
 
-use crate::matmul::format::{Bf16Panel, PanelFormat, multiply, pairs, store_floats};
+use crate::matmul::format::{Bf16Panel, PanelFormat, multiply, pack_floats, pairs, store_floats};
 use crate::simd::math::{exp2, soft_cap};
 use crate::simd::{LANES, LINE, Simd, enter, prefetch};
 
@@ -17,6 +17,19 @@ pub const SPAN_PAGES: usize = SPAN_KEYS / PAGE_TOKENS;
 /// so far. Weights are `2^(score - peak)`, and `total` is their sum.
 pub fn state_floats(value_dim: usize) -> usize {
     LANES + value_dim.next_multiple_of(LANES)
+}
+
+/// Returns the size of a packed query.
+#[inline(always)]
+pub fn query_floats<V: Simd>(key_dim: usize) -> usize {
+    (key_dim / 2).next_multiple_of(LANES) * Bf16Panel::step_floats::<V>()
+}
+
+#[inline(always)]
+pub fn pack_query<V: Simd>(query: &[f32], packed: &mut [f32]) {
+    for (values, packed) in query.chunks(2 * LANES).zip(packed.chunks_mut(LANES * Bf16Panel::step_floats::<V>())) {
+        pack_floats::<V>(values, packed);
+    }
 }
 
 pub fn clear(state: &mut [f32]) {
@@ -125,8 +138,12 @@ impl<T: TileReader> KeySpan<'_, T> {
         enter!(V, unsafe { self.sum_values::<V, R, P>(space.weights, pages, fetch_next, space.partial) },);
     }
 
+    /// Multiplies `R` packed queries by the keys of `pages`, into a row of `SPAN_KEYS` scores each.
+    ///
+    /// # Safety
+    /// The key tiles of those pages must be readable.
     #[inline(always)]
-    unsafe fn score<V: Simd, const R: usize, const P: usize>(
+    pub unsafe fn score<V: Simd, const R: usize, const P: usize>(
         &self,
         queries: &[f32],
         pages: Range<usize>,
@@ -134,7 +151,7 @@ impl<T: TileReader> KeySpan<'_, T> {
         scores: &mut [f32],
     ) {
         let step_floats = Bf16Panel::step_floats::<V>();
-        let query_floats = self.key_pairs.next_multiple_of(LANES) * step_floats;
+        let query_floats = query_floats::<V>(2 * self.key_pairs);
         assert!(queries.len() >= R * query_floats);
         let scores = &mut scores.as_chunks_mut::<LANES>().0.as_chunks_mut::<SPAN_PAGES>().0[..R];
         for first in (pages.start / P * P..pages.end).step_by(P) {

@@ -1,11 +1,10 @@
 //! Cuts attention into tasks for blocks, and launches them.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Attention, HeadShape, Result, View, require};
+use baton_kernels::{HeadShape, Result, View, require};
 use baton_kv::{KvType, PageLayout};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
@@ -14,20 +13,18 @@ use crate::buffers::GpuRows;
 use crate::device::{CudaDevice, NONE};
 use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
-use crate::pool::{GpuLayer, GpuPagePool, GpuRun, GroupPlan};
+use crate::pool::{GpuLayer, GpuRun};
 use crate::queue::ComputeQueue;
 use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// This must match `device/softmax.cuh`.
-const SEGMENT_TOKENS: usize = 256;
-/// A run of more tokens than this is treated as a prompt.
-const MOST_DECODE_TOKENS: usize = 16;
+pub(super) const SEGMENT_TOKENS: usize = 256;
 /// A graph's grid has room for a number of tasks that is a power of two in this range, or for as many as there can be.
 const TASK_BUCKETS: [usize; 2] = [4, 4096];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct GpuTask {
+pub(super) struct GpuTask {
     first_row: u32,
     start: u32,
     tokens: u32,
@@ -40,22 +37,22 @@ struct GpuTask {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct GpuAttention {
-    queries: GpuRows,
-    output: GpuRows,
-    sinks: GpuRows,
-    layer: GpuLayer,
-    tasks: DeviceAddress,
-    block_tables: DeviceAddress,
-    partials: DeviceAddress,
-    arrivals: DeviceAddress,
-    kv_heads: u32,
-    heads: u32,
-    group: u32,
-    output_dim: u32,
+    pub queries: GpuRows,
+    pub output: GpuRows,
+    pub sinks: GpuRows,
+    pub layer: GpuLayer,
+    pub tasks: DeviceAddress,
+    pub block_tables: DeviceAddress,
+    pub partials: DeviceAddress,
+    pub arrivals: DeviceAddress,
+    pub kv_heads: u32,
+    pub heads: u32,
+    pub group: u32,
+    pub output_dim: u32,
     pub causal: u32,
     pub window: u32,
     pub skipped_keys: u32,
-    padding: u32,
+    pub padding: u32,
     pub scale: f32,
     pub soft_cap: f32,
 }
@@ -90,12 +87,12 @@ impl GpuAttention {
 
 /// One kernel's tasks.
 pub(crate) struct AttentionLaunch {
-    kernel: Arc<AttentionKernel>,
-    window: Option<usize>,
-    is_bidirectional: bool,
-    tasks: Vec<GpuTask>,
+    pub kernel: Arc<AttentionKernel>,
+    pub window: Option<usize>,
+    pub is_bidirectional: bool,
+    pub(super) tasks: Vec<GpuTask>,
     partials: usize,
-    staged: DeviceAddress,
+    pub staged: DeviceAddress,
 }
 
 impl AttentionLaunch {
@@ -117,7 +114,7 @@ impl AttentionLaunch {
     }
 
     /// Adds empty tasks, up to a number that holds for many steps with as many rows.
-    fn fill_up(&mut self, queue: &mut ComputeQueue, runs: &[GpuRun], group: usize, most_partials: usize) {
+    pub(super) fn fill_up(&mut self, queue: &mut ComputeQueue, runs: &[GpuRun], group: usize, most_partials: usize) {
         // The bucket depends on nothing in which the ranks of a group may differ, so they change graphs together.
         let work: usize = runs.iter().map(|run| run.tokens * self.segments(run).len()).sum();
         let bucket = work.next_power_of_two().clamp(TASK_BUCKETS[0], TASK_BUCKETS[1]);
@@ -153,120 +150,28 @@ impl AttentionLaunch {
     }
 }
 
-/// Layers that agree in these have the same tasks.
-#[derive(Clone, Copy, PartialEq)]
-struct LayerKind {
-    cache_group: usize,
-    kv_heads: usize,
-    shape: HeadShape,
-    window: Option<usize>,
-    bidirectional: bool,
-}
-
-/// A step's launches, which its layers share.
-#[derive(Default)]
-pub(crate) struct AttentionPlan(Vec<(LayerKind, Vec<AttentionLaunch>)>);
-
-impl AttentionPlan {
-    pub fn clear(&mut self) {
-        self.0.clear();
-    }
-
-    fn plan(device: &mut CudaDevice, pages: &GroupPlan, kind: LayerKind) -> Result<Vec<AttentionLaunch>> {
-        let Some([causal, ranges]) = pages.pieces.as_ref().filter(|_| kind.bidirectional) else {
-            return Self::plan_causal(device, &pages.runs, kind);
-        };
-        let kernel = device.variants.attention(kind.shape, AttentionPhase::Prefill);
-        let mut launch = AttentionLaunch { is_bidirectional: true, ..AttentionLaunch::new(kernel) };
-        ranges.iter().for_each(|&run| launch.add(run, kind.shape.group, 0));
-        launch.staged = device.queue.keep(&launch.tasks)?;
-        let mut launches = Self::plan_causal(device, causal, kind)?;
-        launches.push(launch);
-        Ok(launches)
-    }
-
-    fn plan_causal(device: &mut CudaDevice, runs: &[GpuRun], kind: LayerKind) -> Result<Vec<AttentionLaunch>> {
-        let LayerKind { kv_heads, shape, window, .. } = kind;
-        let [mut decode, mut prefill] = [AttentionPhase::Decode, AttentionPhase::Prefill]
-            .map(|phase| AttentionLaunch { window, ..AttentionLaunch::new(device.variants.attention(shape, phase)) });
-        let most_partials = most_partials(device, &decode.kernel, kv_heads);
-        let mut runs = runs.to_vec();
-        runs.sort_by_key(|run| Reverse(run.start + run.tokens));
-        for &run in &runs {
-            let blocks = (run.tokens * shape.group).div_ceil(prefill.kernel.queries) * kv_heads;
-            // A few tokens after a long cached prefix would leave most of the GPU idle.
-            let is_narrow = 2 * blocks < device.hardware.multiprocessors && run.start > 2 * SEGMENT_TOKENS;
-            if run.tokens <= MOST_DECODE_TOKENS || is_narrow {
-                decode.add(run, shape.group, most_partials);
-            } else {
-                prefill.add(run, shape.group, 0);
-            }
-        }
-        if device.queue.is_recording() {
-            decode.fill_up(&mut device.queue, &runs, shape.group, most_partials);
-        }
-        (decode.staged, prefill.staged) = (device.queue.keep(&decode.tasks)?, device.queue.keep(&prefill.tasks)?);
-        Ok(vec![decode, prefill])
-    }
-
-    pub fn attend(
-        &mut self,
-        device: &mut CudaDevice,
-        pool: &GpuPagePool,
-        queries: View,
-        settings: &Attention,
-        output: View,
-    ) -> Result<()> {
-        let (kv, layer, pages) = pool.layer(settings.place)?;
-        let PageLayout { kv_heads, key_dim, value_dim, kv_type, .. } = kv.layout;
-        let group = settings.group;
-        let heads = queries.columns / key_dim;
-        require!(heads > 0 && heads <= kv_heads * group, "{heads} query heads do not fit {settings:?}");
-        require!(settings.window != Some(0), "the attention window is empty");
-        let output_dim = if value_dim == 0 { (output.columns / heads).min(key_dim) } else { value_dim };
-        require!(output_dim > 0 && output_dim % 2 == 0, "an output head cannot be {output_dim} wide");
-        let queries = device.buffers.shaped(queries, pool.rows, heads * key_dim)?;
-        let output = device.buffers.shaped(output, pool.rows, heads * output_dim)?;
-
-        let shape = HeadShape { key_dim, value_dim, output_dim, group, kv_type };
-        let reach = settings.window.unwrap_or(usize::MAX);
-        require!(
-            reach <= pages.widest_window,
-            "a query of layer {} sees keys before its block table",
-            settings.place.layer
-        );
-        let Attention { window, bidirectional, .. } = *settings;
-        let kind = LayerKind { cache_group: kv.group, kv_heads, shape, window, bidirectional };
-        let index = self.0.iter().position(|(planned, _)| *planned == kind).unwrap_or(self.0.len());
-        if index == self.0.len() {
-            self.0.push((kind, Self::plan(device, pages, kind)?));
-        }
-        let attention = GpuAttention {
-            sinks: device.buffers.optional(settings.sinks, 1, heads)?.float32()?,
-            window: window.and_then(|window| window.try_into().ok()).unwrap_or(NONE),
-            skipped_keys: settings.skipped_keys.try_into().unwrap_or(NONE),
-            scale: settings.scale,
-            soft_cap: settings.soft_cap.unwrap_or(0.0),
-            ..GpuAttention::new([queries, output], shape, (layer, kv_heads), pool.block_tables())
-        };
-        self.0[index].1.iter().try_for_each(|launch| {
-            run_tasks(device, launch, GpuAttention { causal: (!launch.is_bidirectional).into(), ..attention })
-        })
-    }
-}
-
 /// Returns how many segments' results the workspace holds.
 pub fn most_partials(device: &CudaDevice, kernel: &AttentionKernel, kv_heads: usize) -> usize {
     let counted = device.arrivals.bytes() / size_of::<u32>() / (kv_heads * kernel.warps);
     device.workspace.bytes().checked_div(kv_heads * kernel.partial_bytes).unwrap_or(0).min(counted)
 }
 
-fn run_tasks(device: &mut CudaDevice, launch: &AttentionLaunch, attention: GpuAttention) -> Result<()> {
+pub(super) fn run_tasks(device: &mut CudaDevice, launch: &AttentionLaunch, attention: GpuAttention) -> Result<()> {
+    run_some_tasks(device, launch, 0..launch.tasks.len(), attention)
+}
+
+pub(super) fn run_some_tasks(
+    device: &mut CudaDevice,
+    launch: &AttentionLaunch,
+    tasks: Range<usize>,
+    attention: GpuAttention,
+) -> Result<()> {
     let (partials, arrivals) = (device.workspace.address(), device.arrivals.address());
     let AttentionKernel { function, output_dim, threads, shared_bytes, .. } = &*launch.kernel;
-    let blocks = launch.tasks.len() * attention.kv_heads as usize;
+    let (blocks, tasks) =
+        (tasks.len() * attention.kv_heads as usize, launch.staged + tasks.start * size_of::<GpuTask>());
     let grid = [blocks, (attention.output_dim as usize).div_ceil(*output_dim), 1];
-    let parameters = parameters![GpuAttention { tasks: launch.staged, partials, arrivals, ..attention }];
+    let parameters = parameters![GpuAttention { tasks, partials, arrivals, ..attention }];
     device.queue.launch(function, LaunchShape { grid, threads: *threads, shared_bytes: *shared_bytes }, parameters)
 }
 

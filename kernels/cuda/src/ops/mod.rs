@@ -4,9 +4,11 @@
 
 pub(crate) mod all_gather;
 pub(crate) mod attention;
+pub(crate) mod attention_plan;
 pub(crate) mod convolution;
 pub(crate) mod dense;
 pub(crate) mod experts;
+pub(crate) mod index;
 pub(crate) mod matmul;
 pub(crate) mod outputs;
 pub(crate) mod recurrence;

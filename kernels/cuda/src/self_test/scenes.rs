@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, ByteWeights, Convolution, ConvolutionInputs, Epilogue, Error, FloatType, Floats,
-    Fp4, Int4, Int4Packing, KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, NormKind, PageWork,
-    RecurrentHeads, Result, Rotary, Routing, RowToken, SequenceRows, StatePlace, Storage, UpdateRule, View, Weights,
+    Activation, Attention, Backend, ByteWeights, CellHeads, ChosenKeys, Convolution, ConvolutionInputs, Epilogue,
+    Error, FloatType, Floats, Fp4, Int4, Int4Packing, KeyIndex, KvPlace, Lookup, MatrixId, MatrixPart,
+    MatrixRecurrence, Norm, NormKind, PageWork, RecurrentHeads, Result, Rotary, Routing, RowToken, SequenceRows,
+    Sparsity, StatePlace, Storage, UpdateRule, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -143,6 +144,31 @@ impl<'a> Scene<'a> {
         self.keep("attention", output)
     }
 
+    /// The index's products have so few bits that they are exact, so both back ends choose the same keys.
+    fn sparse_attention(&mut self) -> Result<()> {
+        let (tokens, dim, page_tokens, kv_type) = (ROWS, 16, PAGE_TOKENS, KvType::Bf16);
+        let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: 2 * dim, value_dim: dim, kv_type };
+        self.backend.attach(layout, 2)?;
+        let place = |offset, value_dim| KvPlace {
+            layer: 0,
+            heads: Some(CellHeads { offset, count: 1, key_dim: dim, value_dim }),
+        };
+        let (inputs, output) = (self.view(tokens, 5 * dim, true)?, self.view(tokens, dim, true)?);
+        let [queries, keys, values, index_queries, index_keys] = [0, 1, 2, 3, 4].map(|part| inputs.head(part, 5, dim));
+        let chosen = ChosenKeys { sparsity: Sparsity { block: 2, top: 4 }, blocks: self.view(tokens, 4, false)? };
+        let index = KeyIndex { place: place(4 * page_tokens * dim, 0), weights: None, local_blocks: 1, chosen };
+        let attention = Attention { chosen: Some(chosen), ..Attention::new(place(0, dim), 1, 1.0) };
+        let tables = [[PageId(1), PageId(0)][..].into()];
+        self.backend.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
+        self.backend.rotate_and_store(attention.place, None, queries, keys, Some(values))?;
+        self.backend.rotate_and_store(index.place, None, index_queries, index_keys, None)?;
+        self.backend.choose_keys(index_queries, &index)?;
+        self.backend.attend(queries, &attention, output)?;
+        self.backend.submit()?;
+        self.backend.complete()?;
+        self.keep("sparse attention", output)
+    }
+
     /// The second step starts from the states that the first saved, and saves in their place.
     fn recurrences(&mut self) -> Result<()> {
         let (tokens, channels, page_tokens, kv_type) = (5, 96, PAGE_TOKENS, KvType::Bf16);
@@ -221,6 +247,7 @@ pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
     let script = |scene: &mut Scene| {
         scene.rows()?;
         scene.attention(KvType::Bf16)?;
+        scene.sparse_attention()?;
         scene.recurrences()?;
         scene.sampling()
     };

@@ -5,6 +5,7 @@ mod family;
 mod gemma;
 mod glm;
 mod granite;
+mod indexed;
 mod lfm2;
 mod llama;
 mod minimax;
@@ -25,6 +26,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     gemma::FAMILIES,
     glm::FAMILIES,
     granite::FAMILIES,
+    indexed::FAMILIES,
     lfm2::FAMILIES,
     minimax::FAMILIES,
     mistral::FAMILIES,

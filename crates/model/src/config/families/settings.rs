@@ -6,6 +6,9 @@ use serde_json::json;
 use crate::Result;
 use crate::config::{ConfigFields, DecoderConfig, FeedForwardConfig, HeadNorm, MixerConfig, MoeConfig, Recurrence};
 
+/// Configurations have had each of these names for a layer with sparse attention.
+pub const INDEXED_LAYER_TYPES: [&str; 3] = ["indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse"];
+
 /// Gives all four of attention's projections a bias, if `attention_bias` is set.
 pub fn attention_bias(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     let bias = fields.flag("attention_bias")?;
@@ -85,6 +88,12 @@ pub fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<
     for (layer, kind) in model.layers.iter().zip(kinds) {
         windows.push(match kind.as_str() {
             _ if layer.attention().is_none() => None,
+            kind if layer.attention().is_some_and(|attention| attention.index.is_some()) => {
+                if !INDEXED_LAYER_TYPES.contains(&kind) {
+                    return Err(fields.unsupported("layer_types"));
+                }
+                None
+            }
             "full_attention" | "attention" => None,
             "sliding_attention" => fields.optional_size("sliding_window")?,
             _ => return Err(fields.unsupported("layer_types")),

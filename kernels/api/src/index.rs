@@ -1,0 +1,79 @@
+//! Defines sparse attention, in which an index chooses the keys that each row attends to.
+//!
+//! Keys are cut into blocks at absolute positions. A row's chosen keys, in rising order, are attended to as if they were
+//! a whole sequence, so a row that chooses all its keys has the bits of dense attention.
+
+use baton_kv::PageLayout;
+
+use crate::{KvHeads, KvPlace, Result, View, require};
+
+/// A block's number is kept as a float, which is exact below this.
+const MOST_BLOCKS: usize = 1 << 24;
+
+/// A row attends to at most `top` blocks of `block` keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sparsity {
+    pub block: usize,
+    pub top: usize,
+}
+
+impl Sparsity {
+    /// A row before this position attends to all its keys.
+    #[inline(always)]
+    pub fn most_keys(self) -> usize {
+        self.top.saturating_mul(self.block)
+    }
+
+    /// Returns how many keys a row attends to. Its last block ends at its own position, or has only one key.
+    #[inline(always)]
+    pub fn keys(self, position: usize) -> usize {
+        (position / self.block).min(self.top - 1) * self.block + position % self.block + 1
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ChosenKeys {
+    pub sparsity: Sparsity,
+    /// This has the step's rows, with `top` columns for each cell. They hold the numbers of the chosen blocks, rising.
+    /// A row that has fewer blocks leaves its last columns stale.
+    pub blocks: View,
+}
+
+/// Scores a row's earlier tokens, for each cell of a slot on its own. A block's score is the highest of its keys', and
+/// ties go to the earlier block.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyIndex {
+    /// The index's keys lie here. Each cell has one head, without values.
+    pub place: KvPlace,
+    /// This has a weight for each query head, and a key's score is the weighted sum of its positive products with them.
+    /// Without weights a cell has one query head, and the score is the product.
+    pub weights: Option<View>,
+    /// This many blocks up to a row's own are always chosen. Blocks of several keys need at least one.
+    pub local_blocks: usize,
+    pub chosen: ChosenKeys,
+}
+
+impl ChosenKeys {
+    pub(crate) fn check(&self, kv: &KvHeads, rows: usize) -> Result<()> {
+        let (Sparsity { block, top }, View { columns, is_bf16, .. }) = (self.sparsity, self.blocks);
+        let is_sane = block > 0 && top > 0 && self.sparsity.most_keys() < MOST_BLOCKS;
+        let fits = is_sane && [self.blocks.rows, columns] == [rows, kv.layout.kv_heads * top] && !is_bf16;
+        require!(fits && kv.per_cell == 1, "{self:?} does not fit {rows} rows of {} KV heads", kv.layout.kv_heads);
+        Ok(())
+    }
+}
+
+impl KeyIndex {
+    /// Checks the index against a step whose longest sequence has `tokens` tokens, and returns a cell's query heads.
+    pub fn check(&self, kv: &KvHeads, queries: View, tokens: usize) -> Result<usize> {
+        self.chosen.check(kv, queries.rows)?;
+        let (PageLayout { kv_heads, key_dim, value_dim, .. }, Sparsity { block, top }) =
+            (kv.layout, self.chosen.sparsity);
+        let heads = if self.weights.is_some() { queries.columns / (kv_heads * key_dim) } else { 1 };
+        let fits = value_dim == 0 && heads > 0 && queries.columns == heads * kv_heads * key_dim;
+        require!(fits, "{queries:?} does not fit {self:?}");
+        require!((usize::from(block > 1)..=top).contains(&self.local_blocks), "{self:?} has the wrong local blocks");
+        require!(tokens.div_ceil(block) <= MOST_BLOCKS, "an index takes {MOST_BLOCKS} blocks of keys at most");
+        Ok(heads)
+    }
+}
