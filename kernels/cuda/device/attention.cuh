@@ -63,7 +63,8 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
             const uint4* scales = reinterpret_cast<const uint4*>(head + layer.fp8_scales(is_values));
             const uint4* codes = reinterpret_cast<const uint4*>(head) + (is_values ? layer.key_dim : 0);
             copy_async(&chunk(run(0), 1), scales, min(max(tokens, 0), int(PAGE_TOKENS)));
-#pragma unroll
+            // Heads of 512 would spill on sm_120 if this loop or the turns below were unrolled.
+#pragma unroll KEY_DIM == 512 ? 1 : ROUNDS
             for (u32 round = 0; round < ROUNDS; round++) {
                 u32 own = run(round);
                 u32 index = is_values ? own / PAIR_RUNS * (layer.value_dim / 8) + own % PAIR_RUNS : own;
@@ -96,7 +97,7 @@ template <Cells CELLS, u32 KEY_DIM, u32 VALUE_DIM, u32 TEAMS, u32 TEAM_WARPS, u3
                     continue;
                 }
                 uint4 codes = chunk(own, 0);
-#pragma unroll
+#pragma unroll KEY_DIM == 512 ? 1 : 2
                 for (u32 turn = 0; turn < 2; turn++) {
                     uint2 eight = side(turn) == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
                     chunk(own, turn) = to_bf16(eight, scales, own, turn);
