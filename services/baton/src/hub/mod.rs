@@ -27,7 +27,7 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const PARALLEL_FILES: usize = 4;
 
 /// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
-const SMALL_FILES: [&str; 16] = [
+const SMALL_FILES: [&str; 17] = [
     CONFIG,
     "tokenizer.json",
     "tiktoken.model",
