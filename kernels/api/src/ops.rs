@@ -48,6 +48,11 @@ pub enum Activation {
     Sigmoid,
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
+    /// Limits `x` to a range, whose ends may be infinite.
+    Clamp {
+        least: f32,
+        most: f32,
+    },
     /// `max(x, 0)` squared.
     ReluSquared,
     /// gpt-oss's gate: `x * sigmoid(slope * x)`, with `x` at most `limit`. The value that it gates is first clamped to

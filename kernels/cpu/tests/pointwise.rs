@@ -51,6 +51,7 @@ fn activated(activation: Activation, x: f64) -> f64 {
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::Sigmoid => sigmoid(x),
         Activation::SoftCap(cap) => f64::from(cap) * (x / f64::from(cap)).tanh(),
+        Activation::Clamp { least, most } => x.clamp(least.into(), most.into()),
         Activation::ReluSquared => x.max(0.0).powi(2),
         Activation::ClampedSwiglu { slope, limit } => {
             x.min(limit.into()) * sigmoid(f64::from(slope) * x.min(limit.into()))
@@ -66,11 +67,11 @@ fn gated(activation: Activation, x: f32, up: f32) -> f64 {
 #[test]
 fn activations_match_their_definitions_wherever_a_value_lies() {
     use Activation::*;
+    let (swiglu, clamp) = (ClampedSwiglu { slope: 1.3, limit: 0.75 }, Clamp { least: -0.5, most: 2.0 });
     let mut rng = seeded(2);
-    for (activation, range) in
-        [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, ClampedSwiglu { slope: 1.3, limit: 0.75 }]
-            .into_iter()
-            .flat_map(|a| [(a, 6.0), (a, 1e4)])
+    for (activation, range) in [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, swiglu, clamp]
+        .into_iter()
+        .flat_map(|a| [(a, 6.0), (a, 1e4)])
     {
         let [input, up] = [range, 1.0].map(|range| random(&mut rng, 3 * 45, range));
         let expected: Vec<f64> = input.iter().zip(&up).map(|(&x, &up)| gated(activation, x, up)).collect();

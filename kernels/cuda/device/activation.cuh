@@ -3,7 +3,8 @@
 #include "common.cuh"
 
 struct Activation {
-    enum Kind : u32 { SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SOFT_CAP, RELU_SQUARED, CLAMPED_SWIGLU } kind;
+    enum Kind : u32 { SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SOFT_CAP, RELU_SQUARED, CLAMPED_SWIGLU, CLAMP } kind;
+    // `CLAMP` keeps its lower bound in `slope`.
     float cap, slope;
 
     DEVICE float operator()(float x) const {
@@ -15,6 +16,7 @@ struct Activation {
             case SIGMOID: return sigmoid(x);
             case RELU_SQUARED: return x < 0.f ? 0.f : x * x;
             case CLAMPED_SWIGLU: return capped(x) * sigmoid(slope * capped(x));
+            case CLAMP: return x < slope ? slope : capped(x);
             default: return cap * tanhf(x / cap);
         }
     }

@@ -61,6 +61,7 @@ pub fn activate<V: Simd>(x: V, activation: Activation) -> V {
         Activation::QuickGelu => times_sigmoid(x, x, 1.702),
         Activation::Sigmoid => times_sigmoid(V::splat(1.0), x, 1.0),
         Activation::SoftCap(cap) => soft_cap(x, cap),
+        Activation::Clamp { least, most } => V::splat(least).max(V::splat(most).min(x)),
         Activation::ReluSquared => V::zero().max(x) * V::zero().max(x),
         Activation::ClampedSwiglu { slope, limit } => {
             let x = V::splat(limit).min(x);

@@ -31,6 +31,7 @@ impl From<Activation> for GpuActivation {
             SoftCap(cap) => Self { cap, ..plain(5) },
             ReluSquared => plain(6),
             ClampedSwiglu { slope, limit } => Self { kind: 7, cap: limit, slope },
+            Clamp { least, most } => Self { kind: 8, cap: most, slope: least },
         }
     }
 }
