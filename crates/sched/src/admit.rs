@@ -10,6 +10,7 @@ use crate::import::Imports;
 use crate::job::{JobClass, JobStage, JobState};
 use crate::limits::WorkerLimits;
 use crate::sequence_kv::{Reach, SequenceKv};
+use crate::spec::JobSpec;
 use crate::table::JobTable;
 
 /// Pages kept back in each group for a running sequence to grow into, so that admitting one seldom preempts another.
@@ -47,7 +48,7 @@ impl Admission {
         kv.prepare_import(start, pool);
         let final_tokens = job.final_tokens(sequence);
         let full = (sequence.tokens.len().div_ceil(page_tokens) + 1).min(final_tokens.div_ceil(page_tokens));
-        let window = full.min(window_reach(start, final_tokens, pool, limits));
+        let window = full.min(window_reach(&job.spec, start, final_tokens, pool, limits));
         Self { kv, cached_tokens, reusable_pages: reusable, reach: Reach { full, window } }
     }
 
@@ -60,19 +61,23 @@ impl Admission {
 /// The page number up to which the windows of a prompt at `position` should reach.
 ///
 /// They take their whole width from the start, or two prompts could outgrow the pool and preempt each other for ever. They
-/// also keep the pages of the next steps, but at most half of what the pool has beyond the sequence's least need.
-fn window_reach(position: usize, final_tokens: usize, pool: &PagePool, limits: &WorkerLimits) -> usize {
+/// also keep the pages of the next steps, but at most half of what the pool has beyond the sequence's least need. The
+/// pages for an image that must run whole are part of that width.
+fn window_reach(spec: &JobSpec, position: usize, final_tokens: usize, pool: &PagePool, limits: &WorkerLimits) -> usize {
     let slack = pool.capacity().saturating_sub(limits.groups.least_pages(final_tokens));
     let steps = (limits.prefill_tokens * limits.depth).div_ceil(limits.page_tokens());
-    let ahead = 1 + steps.min(slack / 2 / limits.groups.windows().len().max(1));
+    let image = spec.whole_images.pages_ahead(position, limits.page_tokens());
+    let ahead = 1 + steps.min(slack / 2 / limits.groups.windows().len().max(1)).max(image);
     (position / limits.page_tokens()).max(limits.groups.window_pages()) + ahead
 }
 
-/// Gives each of a job's sequences a page in every group for its next token. Returns false if the pool runs out.
+/// Gives each of a job's sequences a page in every group for its next token, or the pages for an image that must run
+/// whole. Returns false if the pool runs out.
 pub fn grow(job: &mut JobState, pool: &PagePool, page_tokens: usize) -> bool {
     job.sequences.iter_mut().all(|sequence| {
         let full = sequence.kv_tokens(&job.spec).div_ceil(page_tokens);
-        let reach = |kv: &SequenceKv| Reach { full, window: full.min(kv.computed / page_tokens + 1) };
+        let ahead = |kv: &SequenceKv| 1 + job.spec.whole_images.pages_ahead(kv.computed, page_tokens);
+        let reach = |kv: &SequenceKv| Reach { full, window: full.min(kv.computed / page_tokens + ahead(kv)) };
         sequence.kv.as_mut().is_none_or(|kv| kv.grow(reach(kv), pool, 0))
     })
 }
@@ -84,7 +89,7 @@ pub fn top_up_windows(job: &mut JobState, pool: &PagePool, limits: &WorkerLimits
             let (final_tokens, sequence) = (job.final_tokens(&job.sequences[index]), &mut job.sequences[index]);
             let full = sequence.tokens.len().div_ceil(limits.page_tokens());
             if let Some(kv) = &mut sequence.kv {
-                kv.top_up_windows(full.min(window_reach(kv.computed, final_tokens, pool, limits)), pool);
+                kv.top_up_windows(full.min(window_reach(&job.spec, kv.computed, final_tokens, pool, limits)), pool);
             }
         }
     }

@@ -38,6 +38,7 @@ mod table;
 mod tests;
 mod timeouts;
 mod turns;
+mod whole_images;
 mod worker;
 
 pub use action::{Offer, Wanted, WorkerAction};
@@ -48,4 +49,5 @@ pub use input::{Transferred, WorkerInput};
 pub use limits::{MAX_DRAFT_TOKENS, WorkerLimits, WritePolicy};
 pub use scheduler::WorkerCounters;
 pub use spec::{JobSpec, WorkerModel};
+pub use whole_images::WholeImages;
 pub use worker::{Decoding, WorkerCore};

@@ -38,6 +38,9 @@ pub struct StepPlanner<'a> {
     may_follow: bool,
     /// A draft is never worth a preemption, so it leaves a page in each group for each resident sequence.
     spare_pages: usize,
+    /// How many more prompt tokens the engine takes in this step. Only an image that runs whole may use more than its
+    /// share of them.
+    spare_tokens: usize,
 }
 
 impl<'a> StepPlanner<'a> {
@@ -51,7 +54,8 @@ impl<'a> StepPlanner<'a> {
         let under_way = earlier.iter().flat_map(|step| &step.completes).copied().collect();
         let (step, inflight, decodes) = Default::default();
         let may_follow = may_follow(limits, earlier);
-        Self { jobs, pool, limits, budget, step, inflight, under_way, decodes, may_follow, spare_pages: 0 }
+        let (spare_pages, spare_tokens) = (0, limits.prefill_tokens);
+        Self { jobs, pool, limits, budget, step, inflight, under_way, decodes, may_follow, spare_pages, spare_tokens }
     }
 
     /// Gives `None` if no job has work that can run.
@@ -60,9 +64,13 @@ impl<'a> StepPlanner<'a> {
             job.can_run() && job.sequences.iter().any(|sequence| sequence.unscheduled() > 0 && !sequence.is_decoding())
         };
         let prompts: Vec<WorkerJobId> = self.jobs.active().filter(has_prompt).map(|job| job.id).collect();
-        let draft_tokens = self.add_decodes();
+        let owed = self.owed_image(&prompts);
+        self.spare_tokens -= self.add_decodes(owed.map_or(0, |(_, tokens)| tokens));
         self.inflight.decodes = !self.step.chunks.is_empty();
-        let prompt_tokens = self.add_prompts(&prompts, self.limits.prefill_tokens - draft_tokens);
+        let prompt_tokens = match owed.map_or(0, |(sequence, tokens)| self.take_chunk(sequence, tokens)) {
+            0 => self.add_prompts(&prompts, self.spare_tokens),
+            taken => taken,
+        };
         if self.step.chunks.is_empty() {
             return None;
         }
@@ -71,13 +79,26 @@ impl<'a> StepPlanner<'a> {
         Some(PlannedStep { step: self.step, inflight: self.inflight, prompt_tokens })
     }
 
-    /// Returns how many draft tokens it took.
-    fn add_decodes(&mut self) -> usize {
+    /// Finds the first sequence that is owed a step for an image, and the tokens that it needs.
+    fn owed_image(&self, prompts: &[WorkerJobId]) -> Option<(SequenceKey, usize)> {
+        prompts.iter().find_map(|&id| {
+            let job = &self.jobs[id];
+            job.sequences.iter().enumerate().find_map(|(index, sequence)| {
+                let start = sequence.kv.as_ref().filter(|_| sequence.is_owed_a_step)?.scheduled;
+                let image = job.spec.whole_images.at(start)?;
+                Some((SequenceKey { job: id, index }, image.end - start))
+            })
+        })
+    }
+
+    /// Returns how many draft tokens it took. They leave at least `reserved` of the step's prompt tokens.
+    fn add_decodes(&mut self, reserved: usize) -> usize {
         let residents: usize = self.jobs.all().map(|job| job.residents().count()).sum();
         self.spare_pages = residents * self.limits.groups.attention();
         let sequences = self.choose_decodes(residents);
         // Half of the prompt budget is always left to prompts.
-        let (allowed, mut taken) = (self.limits.prefill_tokens / 2, 0);
+        let (allowed, mut taken) =
+            ((self.limits.prefill_tokens / 2).min(self.spare_tokens.saturating_sub(reserved)), 0);
         // A draft token attends to as many positions as the token before it.
         let mut spare_positions = self.budget.decode_positions.saturating_sub(turns::positions(self.jobs, &sequences));
         let page_tokens = self.limits.page_tokens();
@@ -179,7 +200,7 @@ impl<'a> StepPlanner<'a> {
         taken
     }
 
-    /// Takes prompt tokens of these jobs in their order, and returns how many.
+    /// Takes prompt tokens of these jobs in their order, and returns how many. An image may take it past the budget.
     fn take_prompts(&mut self, jobs: &[WorkerJobId], budget: usize) -> usize {
         let mut taken = 0;
         // Half of the budget goes first to prompts that are nearly done, so that they do not wait behind a long one.
@@ -196,15 +217,24 @@ impl<'a> StepPlanner<'a> {
         taken
     }
 
-    /// Takes up to `most` tokens of one prompt, and returns how many. An encoder's prompt cannot be cut, so any budget
-    /// takes all of it. If it had to fit, shorter prompts could keep it waiting for ever.
+    /// Takes up to `most` tokens of one prompt, or the rest of an image that must run whole, and returns how many.
+    /// An encoder's prompt cannot be cut, so any budget takes all of it. If it had to fit, shorter prompts could keep it
+    /// waiting for ever.
     fn take_chunk(&mut self, SequenceKey { job, index }: SequenceKey, most: usize) -> usize {
         let Some(job) = self.jobs.get_mut(job) else { return 0 };
         let (sequence, page_tokens) = (&job.sequences[index], self.limits.page_tokens());
         let Some(kv) = &sequence.kv else { return 0 };
-        let room = most.min((kv.end() * page_tokens).saturating_sub(kv.scheduled));
-        let count = job.runnable(index).min(if job.spec.is_encoder && most > 0 { usize::MAX } else { room });
-        if count == 0 || sequence.is_decoding() {
+        let is_whole = job.spec.is_encoder && most > 0;
+        let held = (kv.end() * page_tokens).saturating_sub(kv.scheduled);
+        let (held, most, spare) = if is_whole { [usize::MAX; 3].into() } else { (held, most, self.spare_tokens) };
+        let possible = job.runnable(index).min(held);
+        let wanted = kv.scheduled..kv.scheduled + possible.min(most);
+        let count = job.spec.whole_images.chunk_end(wanted) - kv.scheduled;
+        if !(1..=possible).contains(&count) || sequence.is_decoding() {
+            return 0;
+        }
+        if count > spare {
+            job.sequences[index].is_owed_a_step = true;
             return 0;
         }
         let end = kv.scheduled + count;
@@ -218,6 +248,8 @@ impl<'a> StepPlanner<'a> {
             self.inflight.completes.extend(&sequence.names[pages]);
         }
         let (tenant, unpaid) = (job.tenant(), count.min(end.saturating_sub(sequence.paid)));
+        job.sequences[index].is_owed_a_step = false;
+        self.spare_tokens = self.spare_tokens.saturating_sub(count);
         let chain = job.reserve_chain(index, count, self.budget.chain_tokens, self.pool, self.spare_pages);
         self.inflight.add_chunk(&mut self.step, job, (index, count), SavedStates::default(), chain, self.pool);
         self.jobs.charge(tenant, unpaid);

@@ -33,6 +33,8 @@ pub struct ChoiceSequence {
     pub matched_tokens: usize,
     /// For how many steps in a row it could have decoded and was left out.
     pub steps_missed: u64,
+    /// Its turn came in a step that had too few tokens left for its next image, so it goes first in another.
+    pub is_owed_a_step: bool,
     /// Its tenant is not charged for the tokens before this position, such as those it had before a preemption.
     pub paid: usize,
 }

@@ -8,6 +8,7 @@ use baton_kv::{MediaSpan, Namespace, PageName};
 use baton_protocol::{Assignment, Image, ImageGrid, Job, Pooler, Pooling, Route, TenantWeight};
 
 use crate::timeouts;
+use crate::whole_images::{ImageRuns, WholeImages};
 
 /// What checking a job needs to know of the worker's model.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +23,8 @@ pub struct WorkerModel {
     /// It attends in both directions, so a prompt runs whole in one step, and has no KV.
     pub is_encoder: bool,
     pub takes_images: bool,
+    /// This is set if the tokens of an image attend to each other in both directions.
+    pub whole_images: Option<WholeImages>,
     pub pooling: Pooling,
     pub eos_ids: Vec<u32>,
     /// With `kv_type` and `arithmetic`, this decides the bytes of a page, and so its name.
@@ -40,6 +43,8 @@ pub struct JobSpec {
     /// One span for each of the job's images.
     pub media: Vec<MediaSpan>,
     pub(crate) grids: Vec<ImageGrid>,
+    /// The images that no chunk may end inside.
+    pub(crate) whole_images: ImageRuns,
     /// Each token of the prompt once, for the repetition penalty. It is empty without that penalty.
     pub(crate) penalized_prompt: Arc<[u32]>,
     pub(crate) pooling: Pooling,
@@ -52,7 +57,9 @@ impl JobSpec {
         check_against_model(&assignment.job, model)?;
         let is_local = matches!(assignment.route, Route::Local);
         require(is_local || !model.is_encoder, "an encoder has no KV to hand over")?;
-        check_shape(&assignment.job, &assignment.route, model.kv_tokens)?;
+        let whole = model.whole_images.filter(|_| !assignment.job.images.is_empty());
+        check_shape(&assignment.job, &assignment.route, whole.map_or(model.kv_tokens, |whole| whole.kv_tokens))?;
+        let whole_images = whole.map(|whole| whole.find(&assignment.job, &assignment.route)).transpose()?;
         let job = &mut assignment.job;
         for wanted in job.output_logprobs.iter_mut().chain(&mut job.prompt_logprobs) {
             wanted.top = wanted.top.min(model.vocab_size as u32);
@@ -84,6 +91,7 @@ impl JobSpec {
             root: namespace.root(),
             media: job.images.iter().map(Image::span).collect(),
             grids: job.images.iter().filter_map(grid).collect(),
+            whole_images: whole_images.unwrap_or_default(),
             penalized_prompt: penalized_prompt.into(),
             pooling: model.pooling,
             is_encoder: model.is_encoder,

@@ -7,3 +7,4 @@ mod orders;
 mod rig;
 mod scheduling;
 mod storage;
+mod whole_images;
