@@ -39,6 +39,10 @@ class Fixture:
     packing: tuple[Json, Callable[[str, torch.Tensor], quantize.Stored | None]] | None = None
     # A greedy answer of this many tokens follows each prompt.
     generated: int = 8
+    # Changes each random tensor, given its name, where the usual values would hide a feature or drown the others.
+    prepare: Callable[[str, torch.Tensor], None] | None = None
+    # The checkpoint has a vision encoder, and Baton serves only its decoder.
+    text_only: bool = False
     # Rewrites the finished folder into the layout that the model's maker publishes, where transformers saves another.
     publish: Callable[[Path], None] | None = None
     # Makes a vision model's processor from a tokenizer and a chat template.

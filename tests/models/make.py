@@ -57,6 +57,8 @@ def auto_class(fixture: Fixture) -> Any:
 def randomize(model: torch.nn.Module) -> None:
     """Far stronger than the usual initialization, under which attention is flat and every bias is zero."""
     for name, tensor in model.state_dict().items():
+        if tensor.dim() == 0:
+            continue
         if name.endswith("correction_bias"):
             tensor.normal_(0, 0.2)
         elif name.endswith("bias") or "class_embedding" in name:
@@ -76,6 +78,9 @@ def write_checkpoint(fixture: Fixture, folder: Path) -> None:
     config = transformers.AutoConfig.for_model(fixture.model_type, **json.loads(json.dumps(settings)))
     model = auto_class(fixture).from_config(config)
     randomize(model)
+    if fixture.prepare:
+        for name, tensor in model.state_dict().items():
+            fixture.prepare(name, tensor)
     model.to(fixture.dtype).save_pretrained(folder, max_shard_size=fixture.shard_size)
     for name, settings in fixture.adapters.items():
         adapted = get_peft_model(load(fixture, folder, torch.float32), LoraConfig(**settings))
@@ -145,7 +150,7 @@ def load(fixture: Fixture, folder: Path, dtype: torch.dtype, adapter: str | None
 
 def prompts(fixture: Fixture, folder: Path) -> list[tuple[Json, Json]]:
     """Each case so far, and what the model takes besides its tokens."""
-    if "vision_config" not in fixture.config:
+    if "vision_config" not in fixture.config or fixture.text_only:
         return [
             ({"tokens": torch.randint(SHAPE["vocab_size"], (length,)).tolist(), "adapter": adapter, "image": None}, {})
             for adapter in [None, *fixture.adapters]
@@ -223,6 +228,8 @@ def index_margins(model: Any) -> Iterator[list[float]]:
 def is_steady(model: Any, tokens: list[int]) -> bool:
     """Whether the last token's experts and keys win clearly. At a near tie, rounding would decide the answer."""
     blocks = [module for module in model.modules() if hasattr(module, "experts")]
+    # Gemma 4 keeps its experts in the layer itself, whose router reads other inputs than they do.
+    blocks = [block.router if hasattr(block, "self_attn") else block for block in blocks]
     inputs: dict[Any, torch.Tensor] = {}
     hooks = [block.register_forward_pre_hook(lambda block, args: inputs.update({block: args[0]})) for block in blocks]
     with index_margins(model) as margins:
@@ -233,6 +240,10 @@ def is_steady(model: Any, tokens: list[int]) -> bool:
         return False
     chosen: list[torch.Tensor] = []
     for block, rows in inputs.items():
+        if not hasattr(block, "experts"):
+            noisy = rows[-1] + NOISE * rows[-1].std() * torch.randn(TRIALS, rows.shape[-1])
+            chosen.append(block(noisy)[2].sort().values)
+            continue
         last = rows[:, -1:]
         hook = block.experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1].sort().values))
         block(last + NOISE * last.std() * torch.randn(1, TRIALS, last.shape[-1]))

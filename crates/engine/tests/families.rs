@@ -94,6 +94,10 @@ fn a_dropped_adapter_fails_the_comparison() {
 /// Rewrites a configuration as transformers 4 saved it, which is how nearly all checkpoints are published.
 fn respell(config: &mut Value) {
     let config = config.as_object_mut().unwrap();
+    // An encoding for each type of layer has other old spellings, which the family's own tests cover.
+    if config.get("rope_parameters").is_some_and(|rope| rope.get("full_attention").is_some()) {
+        return;
+    }
     let Some(Value::Object(mut rope)) = config.remove("rope_parameters") else { return };
     if let Some(Value::Array(kinds)) = config.remove("layer_types")
         && config["model_type"] == "lfm2"

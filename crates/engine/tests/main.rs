@@ -12,6 +12,8 @@ mod families;
 mod following;
 mod formats;
 mod fp8;
+mod gemma;
+mod gemma_vision;
 mod generation;
 mod gpt_oss;
 mod graphs;

@@ -36,6 +36,8 @@ pub struct PatchFormat {
     pub merged: usize,
     /// An encoder that was made for video sees a still image in each of this many frames.
     pub(crate) frames: usize,
+    /// A pixel's three levels lie together, where otherwise each channel has a plane.
+    pub(crate) channels_last: bool,
     pub(crate) filter: FilterType,
     pub(crate) rescale: f32,
     pub(crate) mean: [f32; 3],
@@ -57,6 +59,7 @@ impl PatchFormat {
             side: side as usize,
             merged: merged as usize,
             frames: 1,
+            channels_last: false,
             filter,
             rescale: images.get("rescale_factor", Some(1.0 / 255.0))?,
             mean: images.get("image_mean", None)?,
@@ -84,14 +87,19 @@ impl PatchFormat {
         self.grid(tile).map_or(0, |[columns, rows]| columns * rows)
     }
 
-    /// Appends the normalized pixels of the patch in this column and row, as `[channel][frame][y][x]`.
+    /// Appends the normalized pixels of the patch in this column and row, as `[channel][frame][y][x]` or `[y][x][channel]`.
     pub fn append(&self, tile: &Tile, [column, row]: [usize; 2], values: &mut Vec<f32>) {
+        let line = |y: usize| tile.rgb[3 * (y * tile.width + column * self.side)..][..3 * self.side].chunks(3);
+        let pixels = (row * self.side..(row + 1) * self.side).flat_map(line);
+        let level = |pixel: &[u8], channel: usize| {
+            (f32::from(pixel[channel]) * self.rescale - self.mean[channel]) / self.deviation[channel]
+        };
+        if self.channels_last {
+            return values.extend(pixels.flat_map(|pixel| [0, 1, 2].map(|channel| level(pixel, channel))));
+        }
         for channel in 0..3 {
-            let (first, mean, deviation) = (values.len(), self.mean[channel], self.deviation[channel]);
-            for y in row * self.side..(row + 1) * self.side {
-                let line = tile.rgb[3 * (y * tile.width + column * self.side)..][..3 * self.side].chunks(3);
-                values.extend(line.map(|pixel| (f32::from(pixel[channel]) * self.rescale - mean) / deviation));
-            }
+            let first = values.len();
+            values.extend(pixels.clone().map(|pixel| level(pixel, channel)));
             (1..self.frames).for_each(|_| values.extend_from_within(first..first + self.side.pow(2)));
         }
     }

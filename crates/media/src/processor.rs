@@ -59,6 +59,11 @@ impl Processor {
         self.0.patches
     }
 
+    /// The encoder's embeddings take the place of this token's.
+    pub fn image_token(&self) -> u32 {
+        self.0.image_token
+    }
+
     /// No tile has more tokens than this.
     pub fn most_tokens(&self) -> usize {
         self.0.layout.most_tokens()
@@ -113,8 +118,10 @@ impl Processor {
         if places != given {
             return Err(Error::Input(format!("the prompt has {places} image placeholders for {given} images")));
         }
-        let mut texts = prompt.split(|token| *token == placeholder);
-        let (mut tokens, mut spans) = (texts.next().unwrap_or_default().to_vec(), Vec::new());
+        let mut texts = Vec::from_iter(prompt.split(|token| *token == placeholder).map(<[u32]>::to_vec));
+        layout.set_apart(&mut texts, &encode);
+        let mut texts = texts.into_iter();
+        let (mut tokens, mut spans) = (texts.next().unwrap_or_default(), Vec::new());
         let grids: Vec<_> = sizes.iter().map(|&size| layout.grid(size)).collect();
         for ((&size, &grid), text) in sizes.iter().zip(&grids).zip(texts) {
             let start = tokens.len();

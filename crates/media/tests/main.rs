@@ -225,3 +225,34 @@ fn preprocessing_that_is_not_implemented_is_refused_by_name() {
         assert!(matches!(&error, Error::Config(text) if text.contains(key)), "{error}");
     }
 }
+
+#[test]
+fn gemma_3s_blank_lines_merge_with_the_line_breaks_beside_them() {
+    let mut config = model("gemma3");
+    (config["boi_token_index"], config["eoi_token_index"], config["mm_tokens_per_image"]) =
+        (json!(7), json!(8), json!(1));
+    let processor = configured(config, json!({})).unwrap().unwrap();
+    // Token 100 + n is a run of n line breaks.
+    let encode = |text: &str| text.as_bytes().chunks(31).map(|run| 100 + run.len() as u32).collect();
+    let expanded = processor.expand_measured(&[1, 101, 7, 7, 131, 101, 2], &[(5, 5); 2], encode).unwrap();
+    assert_eq!(expanded.tokens, [1, 103, 7, PLACEHOLDER, 8, 104, 7, PLACEHOLDER, 8, 131, 103, 2]);
+    assert_eq!(expanded.spans, [2..5, 6..9]);
+}
+
+/// The grids are those that transformers' `get_aspect_ratio_preserving_size` gives.
+#[test]
+fn gemma_4_scales_every_image_to_its_budget() {
+    let config = json!({"model_type": "gemma4", "vision_config": {}});
+    let processor = configured(config, json!({"max_soft_tokens": 70})).unwrap().unwrap();
+    for (size, grid) in [
+        ((1, 1), (8, 8)),
+        ((640, 480), (9, 7)),
+        ((700, 1000), (7, 10)),
+        ((4000, 3000), (9, 7)),
+        ((1000, 100), (26, 2)),
+        ((1000, 10), (70, 1)),
+        ((12, 900), (1, 70)),
+    ] {
+        assert_eq!(processor.grid(size), Some(grid), "{size:?}");
+    }
+}

@@ -73,6 +73,11 @@ impl Checkpoint {
         self.config.vision.as_ref().map(|vision| vision.processor.clone())
     }
 
+    /// Tells whether an image's tokens attend to each other in both directions, so that no chunk may end among them.
+    pub fn sees_images_whole(&self) -> bool {
+        self.config.vision.is_some() && self.config.decoder.attentions().any(|attention| attention.bidirectional)
+    }
+
     /// Returns what a shard would hold, or why the model cannot be cut that way. [`Shard::WHOLE`] gives the model's own
     /// layout.
     pub fn slice(&self, shard: Shard, kv_type: KvType) -> Result<Slice> {

@@ -10,14 +10,14 @@ use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, TileSlice};
 
 use crate::blocks::{
-    ClassifierHead, DecoderLayer, ForwardPass, ImageInputs, LmHead, RotaryTables, ShardLinks, TextEncoder,
+    ClassifierHead, DecoderLayer, ForwardPass, ImageInputs, LayerInputs, LmHead, RotaryTables, ShardLinks, TextEncoder,
     TokenEmbedding, TokenPosition, VisionEncoder,
 };
-use crate::config::DecoderConfig;
+use crate::config::{DecoderConfig, LayerConfig};
 use crate::drafter::{Drafter, ModelParts, Taps};
 use crate::loader::WeightLoader;
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
-use crate::outputs::{OutputOrder, WantedOutputs};
+use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
 use crate::scratch::{ModelScratch, ScratchBuffer, ScratchSlot};
 use crate::{Checkpoint, Collective, Error, Result, Shard, Slice};
 
@@ -44,6 +44,7 @@ pub struct LoadedModel {
     stack: LayerStack,
     /// Only the first stage of a model that takes images has the encoder.
     encoder: Option<VisionEncoder>,
+    sees_images_whole: bool,
     /// Only the last stage has the drafter.
     drafter: Option<Drafter>,
     scratch: ModelScratch,
@@ -62,7 +63,10 @@ enum LayerStack {
 struct DecoderStack {
     /// Only the first stage has the embedding.
     embedding: Option<TokenEmbedding>,
+    layer_inputs: Option<LayerInputs>,
     layers: Vec<DecoderLayer>,
+    /// None of the stage's layers after this one writes to pages.
+    last_storing: usize,
     /// Only the last stage has the final norm and the head.
     final_norm: Option<Norm>,
     head: Option<LmHead>,
@@ -125,6 +129,7 @@ impl LoadedModel {
             adapters,
             stack,
             encoder,
+            sees_images_whole: checkpoint.sees_images_whole(),
             drafter,
             scratch,
             low_rank,
@@ -196,13 +201,18 @@ impl LoadedModel {
         let tokens = self.row_tokens(step);
         let Self { links, adapters, scratch, low_rank, progress, .. } = self;
         let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
-        let sequences = step.chunks.iter().map(|chunk| SequenceRows {
+        let whole_images = |chunk| match &self.stack {
+            LayerStack::Decoder(stack) if self.sees_images_whole => stack.images.rows(chunk, 0),
+            _ => Vec::new(),
+        };
+        let whole_images = Vec::from_iter(step.chunks.iter().map(whole_images));
+        let sequences = step.chunks.iter().zip(&whole_images).map(|(chunk, bidirectional)| SequenceRows {
             sequence: chunk.sequence,
             start: chunk.start,
             tokens: chunk.tokens.len(),
             tables: &chunk.tables,
             state: &chunk.state,
-            bidirectional: &[],
+            bidirectional,
         });
         // An encoder's rows have no pages.
         let sequences: Vec<_> = sequences.filter(|_| matches!(self.stack, LayerStack::Decoder(_))).collect();
@@ -254,15 +264,19 @@ impl DecoderStack {
         if loader.shard.is_last_stage() && model.has_head {
             head = Some(LmHead::load(loader, model, embedding.as_ref(), logit_rows)?);
         }
+        let layer_inputs =
+            model.layer_inputs.map(|config| LayerInputs::load(loader, model, config, slice)).transpose()?;
         let layers =
             slice.layers.clone().map(|index| DecoderLayer::load(loader, model, slice, index)).collect::<Result<_>>()?;
         if loader.shard.is_last_stage() {
-            final_norm =
-                Some(loader.norm(&format!("{}{}", loader.prefix, model.names.final_norm), model.hidden, model.norm)?);
+            let name = format!("{}{}", loader.prefix, model.names.final_norm);
+            final_norm = Some(loader.norm(&name, model.hidden, model.final_norm.unwrap_or(model.norm))?);
         }
         Ok(Self {
             embedding,
+            layer_inputs,
             layers,
+            last_storing: model.layers[slice.layers.clone()].iter().rposition(LayerConfig::stores).unwrap_or(0),
             final_norm,
             head,
             classifier: None,
@@ -298,18 +312,26 @@ impl DecoderStack {
                 self.taps.receive(pass, residual.rows)?;
             }
         }
+        if let Some(inputs) = &self.layer_inputs {
+            let image_rows = with_rows(step).flat_map(|(chunk, first_row)| self.images.rows(chunk, first_row));
+            inputs.begin(pass, tokens, &Vec::from_iter(image_rows), residual)?;
+        }
         let positions = self.rotary.write(pass, &TokenPosition::of_step(step))?;
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             self.taps.take(pass, index, residual)?;
             let stored = layer.store(pass, normed, positions[index])?;
-            // Once the last layer's KV or state is stored, only the rows that give outputs matter.
-            let is_last = self.final_norm.is_some() && index + 1 == self.layers.len() && !self.taps.has_end();
+            // Once the last KV or state is stored, only the rows that give outputs matter.
+            let is_tapped = self.taps.has_after(index);
+            if self.final_norm.is_some() && index >= self.last_storing && !is_tapped && wanted.rows.is_empty() {
+                return Ok(());
+            }
+            let is_last = self.final_norm.is_some() && index + 1 == self.layers.len() && !is_tapped;
             let only = (is_last && wanted.rows.len() < residual.rows).then_some(wanted.rows.as_slice());
             if let Some(rows) = only {
-                if rows.is_empty() {
-                    return Ok(());
+                if let Some(inputs) = &self.layer_inputs {
+                    inputs.narrow_last(pass, residual.rows, rows)?;
                 }
                 let narrowed = pass.view(self.narrowed, rows.len());
                 pass.backend.gather(residual, rows, narrowed)?;
@@ -328,7 +350,8 @@ impl DecoderStack {
 
         let Some(final_norm) = &self.final_norm else {
             pass.links.send(pass.backend, residual)?;
-            return self.taps.send(pass, residual.rows);
+            self.taps.send(pass, residual.rows)?;
+            return self.layer_inputs.as_ref().map_or(Ok(()), |inputs| inputs.send(pass, residual.rows));
         };
         self.taps.take(pass, self.layers.len(), residual)?;
         if wanted.rows.is_empty() {

@@ -152,6 +152,16 @@ impl<'a> WeightLoader<'a> {
         Ok(Norm { kind: style.kind, width, epsilon: style.epsilon, weight: self.constant(&weight)?, bias: None })
     }
 
+    /// Makes a norm that has no weights.
+    pub fn unweighted_norm(&mut self, width: usize, style: NormStyle) -> Result<Norm> {
+        self.norm_of(vec![1.0; width], width, NormStyle { offset: 0.0, ..style })
+    }
+
+    /// Lets the tensors whose names begin with `prefix` go unread.
+    pub fn skip(&mut self, prefix: &str) {
+        self.used.extend(self.tensors.iter().map(|tensor| tensor.name).filter(|name| name.starts_with(prefix)));
+    }
+
     /// Returns this rank's share of a projection's outputs.
     pub fn share(&self, name: String, outputs: usize) -> Result<ProjectionPart> {
         let ranks = self.shard.ranks;

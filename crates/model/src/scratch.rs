@@ -27,6 +27,10 @@ pub enum ScratchSlot {
     Mixed,
     /// The keys that an index chose, which later layers may attend to as well.
     Chosen,
+    /// What a router reads, and then the experts' result, while `Delta` holds that of the dense block beside them.
+    Beside,
+    /// The per-layer embeddings, which last through all layers.
+    LayerInputs,
     /// The vision encoder's residual stream, which must outlast the steps between its slices.
     Tile,
     /// The vision encoder's queries, keys and values, which must too.

@@ -11,7 +11,7 @@ use baton_engine::{
 };
 use baton_kv::{BlockTable, PageId, PagePool, PageSlice, WholePages};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost};
-use baton_sched::{WorkerCore, WorkerLimits, WorkerModel};
+use baton_sched::{WholeImages, WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::{GroupedLayers, HostTier, Store};
 use baton_text::{ChatTemplate, Formats, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{JoinedTransport, TransportConfig};
@@ -70,6 +70,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         ImageEncoder::new(processor, limits.mixed_prefill, on_decoded, status.metrics().clone())
     });
     let layers = grouped_layers(&checkpoint, &info)?;
+    let whole_images = whole_images(&checkpoint, &info)?;
     drop(checkpoint);
     let pool_tokens = info.pool_tokens();
     if info.longest_in_pool() < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
@@ -115,7 +116,10 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     };
     engine_loop.report();
     let prober = Prober::new(args.transport_config(address.ip()));
-    Ok((engine_loop, WorkerService::new(worker, worker_model(info, generation), files, inbox, status, prober)))
+    Ok((
+        engine_loop,
+        WorkerService::new(worker, worker_model(info, generation, whole_images), files, inbox, status, prober),
+    ))
 }
 
 fn limits(flags: &EngineArgs, info: &EngineInfo) -> WorkerLimits {
@@ -137,7 +141,20 @@ fn limits(flags: &EngineArgs, info: &EngineInfo) -> WorkerLimits {
     }
 }
 
-fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
+/// Refuses a step size that cannot hold an image whose tokens must run together.
+fn whole_images(checkpoint: &Checkpoint, info: &EngineInfo) -> Result<Option<WholeImages>> {
+    let Some(processor) = checkpoint.image_processor().filter(|_| checkpoint.sees_images_whole()) else {
+        return Ok(None);
+    };
+    let (step, image) = (info.max_prefill_tokens, processor.most_tokens());
+    ensure!(
+        image <= step,
+        "--max-prefill-tokens {step} is less than an image's {image} tokens, which this model must compute in one step"
+    );
+    Ok(Some(WholeImages::new(processor.image_token(), image, info.groups, info.pages)))
+}
+
+fn worker_model(info: EngineInfo, generation: Generation, whole_images: Option<WholeImages>) -> WorkerModel {
     WorkerModel {
         vocab_size: info.vocab_size,
         max_length: info.max_length,
@@ -146,6 +163,7 @@ fn worker_model(info: EngineInfo, generation: Generation) -> WorkerModel {
         classifies: info.task.classifier().is_some(),
         is_encoder: info.is_encoder,
         takes_images: info.takes_images,
+        whole_images,
         pooling: info.pooling,
         eos_ids: generation.eos_ids,
         kv_type: info.page_format(),
@@ -263,11 +281,34 @@ fn open_transport(config: TransportConfig, engine: &dyn Engine, inbox: EngineInb
     Ok(engine.start_transport(config, Box::new(on_event))?)
 }
 
+/// Releases without cache groups could load only these types of model.
+const UNGROUPED_TYPES: [&str; 17] = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "stablelm",
+    "cohere",
+    "glm",
+    "glm4",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "llava",
+    "idefics3",
+];
+
 /// Gives `None` for a model whose stored pages have always had their present layout.
 fn grouped_layers(checkpoint: &Checkpoint, info: &EngineInfo) -> Result<Option<GroupedLayers>> {
     let places = checkpoint.slice(Shard::WHOLE, info.layout.kv_type)?.cache.places;
     let places = places.iter().map(|place| (place.group, place.slot)).collect();
-    let was_ungrouped = info.groups.attention() > 1 && info.groups.state_pages() == 0;
+    let was_ungrouped = info.groups.attention() > 1
+        && info.groups.state_pages() == 0
+        && UNGROUPED_TYPES.contains(&info.model_type.as_str());
     Ok(was_ungrouped.then_some(GroupedLayers { groups: info.groups, layout: info.layout, places }))
 }
 

@@ -225,3 +225,37 @@ async fn a_bad_image_fails_only_its_own_job() {
     cluster.router.generate(&about(1, &[png(60, 1)])).await;
     cluster.finish().await;
 }
+
+/// Gemma 4's images have up to 70 tokens here, which see each other.
+#[tokio::test]
+async fn images_that_run_whole_change_no_bit_when_split_cached_and_preempted() {
+    let model = Model::at(Fixture::named("gemma4").folder);
+    let pictured = |seed: u8| about(seed.into(), &[png(60, seed), png(70, 1)]).seeded(1).choices(2).tokens(100);
+    let asks: Vec<_> = (1..5).map(pictured).collect();
+    let expected = single_worker_answers(&model, &asks).await;
+    let cluster = Cluster::split(&model).await;
+    let _workers = tokio::join!(
+        cluster.worker("prefill", &["--pp=2", "--max-prefill-tokens=70"]),
+        cluster.worker("decode", &["--tp=2"])
+    );
+    Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
+    let cached = cluster.router.generate_all(&asks).await;
+    Answer::assert_all_same(&cached, &expected);
+    // The second image ends at position 134.
+    assert!(cached.iter().all(|answer| answer.usage.cached_tokens == 128), "no hit ended inside an image");
+    cluster.finish().await;
+
+    let cluster = Cluster::start(&model, &[]).await;
+    let worker = cluster.worker("both", &["--max-prefill-tokens=70", "--mixed-prefill-ms=0", "--kv-tokens=400"]).await;
+    Answer::assert_all_same(&cluster.router.generate_all(&asks).await, &expected);
+    assert!(worker.probes.metric("baton_worker_preemptions_total").await > 0.0);
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_step_that_cannot_hold_an_image_that_runs_whole_is_refused_at_start() {
+    let model = Model::at(Fixture::named("gemma3").folder);
+    let flags = ["--max-prefill-tokens=24", "--port=0", "--grpc-port=0"];
+    let (status, output) = model.served_by("serve").args(&flags).output().await;
+    assert!(!status.success() && output.contains("less than an image's 25 tokens"), "{output}");
+}

@@ -20,6 +20,8 @@ pub struct Sequence {
     pub prompt_length: usize,
     /// Every position from this one on gives an output: its hidden state, and its score for the token that follows.
     pub first_output: usize,
+    /// This many tokens are not run, because the same sequences were scored just before and left their KV.
+    pub cached: usize,
     pub adapter: Option<AdapterId>,
     /// Each run comes with the embeddings of its tile.
     pub images: Vec<(TileRun, TileEmbeddings)>,
@@ -29,6 +31,7 @@ pub struct Sequence {
 pub struct Driver {
     engines: Vec<Box<dyn Engine>>,
     processor: Option<Processor>,
+    sees_images_whole: bool,
 }
 
 impl Driver {
@@ -41,9 +44,10 @@ impl Driver {
     }
 
     pub fn of(checkpoint: &Checkpoint, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
+        let (processor, sees_images_whole) = (checkpoint.image_processor(), checkpoint.sees_images_whole());
         if ranks * stages == 1 {
             let engines = vec![baton_engine::load(checkpoint, options)?];
-            return Ok(Self { engines, processor: checkpoint.image_processor() });
+            return Ok(Self { engines, processor, sees_images_whole });
         }
         let members = crate::threads::connect(ranks, stages);
         let load = |links: crate::threads::Channels| {
@@ -51,7 +55,7 @@ impl Driver {
             let options = EngineOptions { colocated: ranks * stages, colocated_index, ..options.clone() };
             baton_engine::load_shard(checkpoint, &options, links.shard, Box::new(links))
         };
-        Ok(Self { engines: on_threads(members, load)?, processor: checkpoint.image_processor() })
+        Ok(Self { engines: on_threads(members, load)?, processor, sees_images_whole })
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -129,15 +133,19 @@ impl Driver {
         let tables: Vec<Vec<BlockTable>> = tables.collect();
         let mut states: Vec<[Vec<PageId>; 2]> =
             sequences.iter().map(|_| [(); 2].map(|()| free.by_ref().take(state_pages).collect())).collect();
-        let mut done = vec![0; sequences.len()];
+        let mut done = Vec::from_iter(sequences.iter().map(|sequence| sequence.cached));
         let mut outputs = vec![Vec::new(); sequences.len()];
         loop {
             let (mut step, mut owners, mut budget) = (Step::default(), Vec::new(), self.info().max_step_tokens);
             for (index, sequence) in sequences.iter().enumerate() {
                 let start = done[index];
                 let wanted = sequence.prompt_length.saturating_sub(start).clamp(1, chunk_tokens);
-                let count = wanted.min(budget).min(sequence.tokens.len() - start);
-                if count > 0 {
+                let mut count = wanted.min(budget).min(sequence.tokens.len() - start);
+                if self.sees_images_whole && count > 0 {
+                    let cut = sequence.images.iter().find(|(run, _)| run.positions.contains(&(start + count - 1)));
+                    count = cut.map_or(count, |(run, _)| run.positions.end - start);
+                }
+                if (1..=budget).contains(&count) {
                     let state = advance_state(&mut states[index], start, count);
                     step.chunks.push(Chunk { state, ..self.chunk(sequence, start, count, &tables[index]) });
                     owners.push(index);

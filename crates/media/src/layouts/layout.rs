@@ -27,6 +27,9 @@ pub trait TileLayout: Debug + Send + Sync {
         vec![Vec::new(); 2]
     }
 
+    /// Changes the texts before, between and after a prompt's images, where they meet one.
+    fn set_apart(&self, _texts: &mut [Vec<u32>], _encode: &dyn Fn(&str) -> Vec<u32>) {}
+
     /// Returns an image's tiles, in the order of their tokens.
     fn cut(&self, image: RgbImage, resize: Resize) -> Result<Vec<RgbImage>>;
 }

@@ -1,5 +1,7 @@
 //! Holds each family's way to cut an image into tiles.
 
+mod gemma3;
+mod gemma4;
 mod idefics;
 mod layout;
 mod llava;
@@ -15,6 +17,8 @@ type ReadPreprocessing = fn(&ConfigFile, &ConfigFile) -> Result<Option<Preproces
 
 pub fn find(model_type: &str) -> Option<ReadPreprocessing> {
     match model_type {
+        "gemma3" => Some(gemma3::read),
+        "gemma4" => Some(gemma4::read),
         "idefics3" => Some(idefics::read),
         "llava" => Some(llava::read),
         "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Some(qwen::read),

@@ -6,7 +6,7 @@ use baton_kernels::{Activation, Attention, KvPlace, Norm, Rotary, View};
 
 use super::ForwardPass;
 use crate::Result;
-use crate::config::{AttentionConfig, HeadNorm, NormStyle, OutputGate};
+use crate::config::{AttentionConfig, HeadNorm, NormStyle, OutputGate, ValueSource};
 use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::shard::HeadSlice;
@@ -16,9 +16,12 @@ pub struct GqaAttention {
     projection: Linear,
     /// These are the columns of those four.
     columns: [Range<usize>; 4],
-    /// The first norm is for queries, and the second for keys.
-    head_norms: Option<[Norm; 2]>,
+    head_dim: usize,
+    query_norm: Option<Norm>,
+    key_norm: Option<Norm>,
     across: Option<AcrossHeads>,
+    /// The values are these projected columns, normalized into the buffer.
+    value_norm: Option<(Range<usize>, Norm, ScratchBuffer)>,
     projected: ScratchBuffer,
     /// This holds attention's output until it is gated.
     ungated: Option<ScratchBuffer>,
@@ -55,13 +58,20 @@ impl GqaAttention {
 
         let own = |heads: &Range<usize>| heads.start * config.head_dim..heads.end * config.head_dim;
         let mut norm = |stored, name: String, heads, own| head_norm(loader, &name, config, style, stored, heads, own);
-        let head_norms = match config.head_norm {
-            Some(stored) => Some([
-                norm(stored, format!("{name}.q"), config.heads, own(&slice.heads))?,
-                norm(stored, format!("{name}.k"), config.kv_heads, own(&slice.kv_heads))?,
-            ]),
-            None => None,
-        };
+        let query_norm =
+            config.head_norm.map(|stored| norm(stored, format!("{name}.q"), config.heads, own(&slice.heads)));
+        let key_norm = config.head_norm.filter(|_| config.kv_from.is_none());
+        let key_norm = key_norm.map(|stored| norm(stored, format!("{name}.k"), config.kv_heads, own(&slice.kv_heads)));
+        let (query_norm, key_norm) = (query_norm.transpose()?, key_norm.transpose()?);
+        let mut value_norm = None;
+        if config.kv_from.is_some() {
+            // Some checkpoints have these weights although the layer has no use for them.
+            ["k_proj.", "v_proj.", "k_norm."].iter().for_each(|part| loader.skip(&format!("{name}.{part}")));
+        } else if config.values != ValueSource::Projected {
+            let source = columns[if config.values == ValueSource::NormalizedKeys { 1 } else { 2 }].clone();
+            let buffer = loader.buffer(ScratchSlot::Small, source.len()).bf16();
+            value_norm = Some((source, loader.unweighted_norm(config.head_dim, style)?, buffer));
+        }
         let across = is_across.then(|| AcrossHeads {
             queries: loader.buffer(ScratchSlot::Wide, config.outputs()).bf16(),
             shares,
@@ -69,14 +79,32 @@ impl GqaAttention {
         });
         let projected = loader.buffer(ScratchSlot::Projected, projection.outputs).bf16();
         let ungated = config.gate.map(|_| loader.buffer(ScratchSlot::Mixed, columns[0].len()).bf16());
-        Ok(Self { projection, columns, head_norms, across, projected, ungated })
+        Ok(Self {
+            projection,
+            columns,
+            head_dim: config.head_dim,
+            query_norm,
+            key_norm,
+            value_norm,
+            across,
+            projected,
+            ungated,
+        })
     }
 
-    /// Stores the rows' keys and values, and returns their queries.
+    /// Stores the rows' keys and values, unless the layer shares another's, and returns their queries.
     pub fn store(&self, pass: &mut ForwardPass, input: View, place: KvPlace, rotary: Option<Rotary>) -> Result<View> {
         let projected = pass.project_into(input, &self.projection, self.projected)?;
-        let [mut queries, mut keys, values, _] = self.columns.clone().map(|columns| projected.columns(columns));
-        match (&self.head_norms, &self.across, rotary) {
+        let [mut queries, mut keys, mut values, _] = self.columns.clone().map(|columns| projected.columns(columns));
+        if keys.columns == 0 {
+            self.query_norm.iter().try_for_each(|norm| pass.backend.norm(queries, norm, queries))?;
+            rotary.into_iter().try_for_each(|rotary| pass.backend.rotate(queries, self.head_dim, rotary))?;
+            return Ok(queries);
+        }
+        if let Some((source, norm, buffer)) = &self.value_norm {
+            values = pass.norm(projected.columns(source.clone()), norm, *buffer)?;
+        }
+        match (&self.query_norm.zip(self.key_norm).map(<[Norm; 2]>::from), &self.across, rotary) {
             (Some(norms), Some(across), _) => {
                 let all = pass.view(across.queries, input.rows);
                 let own = all.columns(across.shares[pass.links.shard.rank].clone());
@@ -130,7 +158,13 @@ fn stored_parts(
             offset += std::mem::replace(part, fused).outputs;
         }
     }
-    let [queries, keys, values] = qkv.map(|part| vec![part]);
+    let [queries, mut keys, mut values] = qkv.map(|part| vec![part]);
+    if config.kv_from.is_some() {
+        keys.clear();
+    }
+    if config.kv_from.is_some() || config.values == ValueSource::NormalizedKeys {
+        values.clear();
+    }
     let every_other = |first: usize| {
         let head = |head: usize| 2 * head + first..2 * head + first + 1;
         let part = |own| ProjectionPart::heads(format!("{name}.q_proj"), 2 * heads, &head(own), head_dim);
@@ -157,6 +191,7 @@ fn head_norm(
     let weight_name = format!("{name}_{}.weight", config.names.head_norm);
     let weight = match stored {
         HeadNorm::Shared | HeadNorm::Across => loader.values(&weight_name, &[width])?,
+        HeadNorm::Unweighted => return loader.unweighted_norm(width, style),
         HeadNorm::Stacked => loader.values(&weight_name, &[heads, width])?[columns].to_vec(),
         HeadNorm::Listed => {
             let rows = (0..heads).map(|head| loader.values(&format!("{name}_layernorm.norms.{head}.weight"), &[width]));

@@ -1,5 +1,7 @@
 //! Puts what the vision encoder made into the decoder's residual stream.
 
+use std::ops::Range;
+
 use baton_kernels::View;
 use baton_protocol::{Chunk, Step};
 
@@ -25,13 +27,21 @@ impl ImageInputs {
 
     pub fn check(&self, chunk: &Chunk) -> Result<()> {
         let hidden = self.features.columns;
+        let mut end = 0;
         for image in &chunk.images {
             let (length, capacity) = (image.values.len(), chunk.tokens.len().saturating_sub(image.row) * hidden);
             let has_features = image.added.iter().map(Vec::len).eq(std::iter::repeat_n(length, self.fed_layers));
             let fits = length.is_multiple_of(hidden) && (1..=capacity).contains(&length) && has_features;
-            ensure!(fits, BadStep, "an image's embeddings do not fit their chunk");
+            ensure!(fits && end <= image.row, BadStep, "an image's embeddings do not fit their chunk");
+            end = image.row + length / hidden;
         }
         Ok(())
+    }
+
+    /// Returns the rows that each image has in a chunk whose first row is `first_row`.
+    pub fn rows(&self, chunk: &Chunk, first_row: usize) -> Vec<Range<usize>> {
+        let starts = chunk.images.iter().map(|image| (first_row + image.row, image.values.len()));
+        starts.map(|(start, values)| start..start + values / self.features.columns).collect()
     }
 
     /// Replaces the embeddings of image tokens with the encoder's.

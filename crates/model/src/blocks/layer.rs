@@ -3,6 +3,8 @@
 
 use baton_kernels::{Norm, View};
 
+use super::dense_and_moe::DenseAndMoe;
+use super::layer_inputs::LayerInputBlock;
 use super::mixer::Mixer;
 use super::mlp::Mlp;
 use super::moe::MoeBlock;
@@ -16,6 +18,7 @@ use crate::{Result, Slice};
 enum FeedForward {
     Dense(Mlp),
     Moe(Box<MoeBlock>),
+    Both(Box<DenseAndMoe>),
 }
 
 pub struct DecoderLayer {
@@ -26,7 +29,10 @@ pub struct DecoderLayer {
     before_mlp: Option<Norm>,
     feed_forward: Option<FeedForward>,
     after_mlp: Option<Norm>,
+    layer_input: Option<LayerInputBlock>,
     residual_scale: f32,
+    /// The layer ends by multiplying the residual stream by this.
+    scalar: Option<f32>,
     normed: ScratchBuffer,
     delta: ScratchBuffer,
 }
@@ -44,16 +50,19 @@ impl DecoderLayer {
         slice: &Slice,
         index: usize,
     ) -> Result<Self> {
-        let norm_names = match model.residual {
-            Residual::Sequential => [None, Some(model.names.mlp_norm), None],
+        let after_block = model.after_block_norm.unwrap_or(model.norm);
+        let norms = match model.residual {
+            Residual::Sequential => [None, Some((model.names.mlp_norm, model.norm)), None],
             Residual::Parallel => [None; 3],
             Residual::Sandwich { after_attention, before_mlp, after_mlp } => {
-                [after_attention, before_mlp, after_mlp].map(Some)
+                [(after_attention, after_block), (before_mlp, model.norm), (after_mlp, after_block)].map(Some)
             }
         };
-        let mut norm = |norm_name: &str| loader.norm(&format!("{name}.{norm_name}"), model.hidden, model.norm);
-        let input_norm = norm(model.names.input_norm)?;
-        let [after_attention, before_mlp, after_mlp] = norm_names.map(|name| name.map(&mut norm).transpose());
+        let mut norm = |(norm_name, style): (&str, _)| loader.norm(&format!("{name}.{norm_name}"), model.hidden, style);
+        let input_norm = norm((model.names.input_norm, model.norm))?;
+        let [after_attention, before_mlp, after_mlp] = norms.map(|named| named.map(&mut norm).transpose());
+        let scalar = model.layer_scalars.then(|| loader.values(&format!("{name}.layer_scalar"), &[1])).transpose()?;
+        let layer_input = model.layer_inputs.map(|config| LayerInputBlock::load(loader, name, model, config, index));
         let LayerConfig { mixer, feed_forward } = &model.layers[index];
         Ok(Self {
             input_norm,
@@ -67,10 +76,15 @@ impl DecoderLayer {
                 Some(FeedForwardConfig::Moe(experts)) => {
                     Some(FeedForward::Moe(MoeBlock::load(loader, name, model.hidden, experts)?.into()))
                 }
+                Some(FeedForwardConfig::DenseAndMoe(mlp, experts)) => {
+                    Some(FeedForward::Both(DenseAndMoe::load(loader, name, model, mlp, experts)?.into()))
+                }
                 None => None,
             },
             after_mlp: after_mlp?,
+            layer_input: layer_input.transpose()?,
             residual_scale: model.residual_scale,
+            scalar: scalar.map(|values| values[0]),
             normed: loader.buffer(ScratchSlot::Normed, model.hidden).bf16(),
             delta: loader.buffer(ScratchSlot::Delta, model.hidden),
         })
@@ -96,6 +110,22 @@ impl DecoderLayer {
     pub fn finish(&self, pass: &mut ForwardPass, mixed: View, residual: View, next: Option<&Self>) -> Result<View> {
         let normed = pass.view(self.normed, residual.rows);
         let next_norm = next.map(|layer| &layer.input_norm);
+        if self.layer_input.is_none() && self.scalar.is_none() {
+            return self.add_blocks(pass, mixed, residual, next_norm).map(|()| normed);
+        }
+        self.add_blocks(pass, mixed, residual, None)?;
+        if let Some(input) = &self.layer_input {
+            let block = |pass: &mut ForwardPass, mode, output| input.run(pass, residual, mode, output);
+            self.add_block(pass, block, Some(input.output_norm), residual, None)?;
+        }
+        if let Some(scalar) = self.scalar {
+            pass.backend.copy(residual, scalar, residual)?;
+        }
+        next_norm.map_or(Ok(normed), |norm| pass.norm(residual, norm, self.normed))
+    }
+
+    fn add_blocks(&self, pass: &mut ForwardPass, mixed: View, residual: View, next_norm: Option<&Norm>) -> Result<()> {
+        let normed = pass.view(self.normed, residual.rows);
         if self.before_mlp.is_none() && self.feed_forward.is_some() {
             // The mixer read this too, but the rows may have been narrowed since.
             self.normalize(pass, residual)?;
@@ -109,10 +139,11 @@ impl DecoderLayer {
             let block = |pass: &mut ForwardPass, mode, output| match feed_forward {
                 FeedForward::Dense(block) => block.run(pass, normed, mode, output),
                 FeedForward::Moe(block) => block.run(pass, normed, mode, output),
+                FeedForward::Both(blocks) => blocks.run(pass, residual, normed, output),
             };
             self.add_block(pass, block, self.after_mlp, residual, next_norm)?;
         }
-        Ok(normed)
+        Ok(())
     }
 
     /// Adds a block's output to the residual stream, and normalizes that for the next block, which a GPU can fuse.

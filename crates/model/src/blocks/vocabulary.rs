@@ -1,6 +1,6 @@
 //! Turns tokens into the residual stream, and that into logits. Each rank holds a share of the vocabulary.
 
-use baton_kernels::{Activation, Epilogue, Lookup, MatrixId, RowToken, Storage, View};
+use baton_kernels::{Activation, Epilogue, Lookup, MatrixId, Norm, RowToken, Storage, View};
 
 use super::ForwardPass;
 use crate::Result;
@@ -25,6 +25,7 @@ pub struct TokenEmbedding {
     lookup: Lookup,
     /// This holds every rank's candidate embedding for a row, side by side.
     candidates: ScratchBuffer,
+    norm: Option<Norm>,
 }
 
 impl TokenEmbedding {
@@ -33,13 +34,13 @@ impl TokenEmbedding {
         let storage =
             if head_name(loader, model) == table_name(loader, model) { loader.storage } else { Storage::Native };
         let table = loader.matrix(&[loader.share(table_name(loader, model), model.vocab)?], model.hidden, storage)?;
-        Ok(Self::new(loader, model, table, model.vocab))
+        Self::of_model(loader, model, table, model.vocab)
     }
 
     /// Loads a table that is no head.
     pub fn load_named(loader: &mut WeightLoader, model: &DecoderConfig, name: String) -> Result<Self> {
         let table = loader.matrix(&[loader.share(name, model.vocab)?], model.hidden, Storage::Native)?;
-        Ok(Self::new(loader, model, table, model.vocab))
+        Self::of_model(loader, model, table, model.vocab)
     }
 
     /// Loads a table whose token `i` is the model's token `ids[i]`.
@@ -47,16 +48,27 @@ impl TokenEmbedding {
         let own = &ids[loader.shard.share(ids.len())];
         let table =
             loader.rows_of(&format!("{}.weight", table_name(loader, model)), [model.vocab, model.hidden], own)?;
-        Ok(Self::new(loader, model, table, ids.len()))
+        Self::of_model(loader, model, table, ids.len())
     }
 
-    fn new(loader: &mut WeightLoader, model: &DecoderConfig, table: MatrixId, vocabulary: usize) -> Self {
-        let candidates = loader.buffer(ScratchSlot::Projected, loader.shard.ranks * model.hidden);
+    fn of_model(loader: &mut WeightLoader, model: &DecoderConfig, table: MatrixId, vocabulary: usize) -> Result<Self> {
+        let norm = model.embedding_norm.then(|| loader.unweighted_norm(model.hidden, model.norm)).transpose()?;
+        Ok(Self { norm, ..Self::new(loader, table, [vocabulary, model.hidden], model.embedding_scale) })
+    }
+
+    /// `table` is this rank's share of the rows of a table of this shape.
+    pub fn new(loader: &mut WeightLoader, table: MatrixId, [vocabulary, width]: [usize; 2], scale: f32) -> Self {
+        let candidates = loader.buffer(ScratchSlot::Projected, loader.shard.ranks * width);
         let first_id = loader.shard.share(vocabulary).start as u32;
-        Self { lookup: Lookup { table, first_id, vocabulary, scale: model.embedding_scale }, candidates }
+        Self { lookup: Lookup { table, first_id, vocabulary, scale }, candidates, norm: None }
     }
 
     pub fn run(&self, pass: &mut ForwardPass, tokens: &[RowToken], output: View) -> Result<()> {
+        self.look_up(pass, tokens, output)?;
+        Ok(self.norm.as_ref().map_or(Ok(()), |norm| pass.backend.norm(output, norm, output))?)
+    }
+
+    fn look_up(&self, pass: &mut ForwardPass, tokens: &[RowToken], output: View) -> Result<()> {
         let ranks = pass.links.shard.ranks;
         if ranks == 1 {
             return Ok(pass.backend.embed(&self.lookup, tokens, output)?);

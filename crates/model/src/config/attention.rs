@@ -19,6 +19,7 @@ pub struct AttentionConfig {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub head_norm: Option<HeadNorm>,
+    pub values: ValueSource,
     pub gate: Option<OutputGate>,
     pub mla: Option<MlaShape>,
     pub rope: Option<Rope>,
@@ -56,6 +57,18 @@ pub enum HeadNorm {
     Listed,
     /// `q_norm` normalizes all heads together.
     Across,
+    /// Each head is normalized, and there are no weights.
+    Unweighted,
+}
+
+/// What a layer stores as its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ValueSource {
+    Projected,
+    /// Each head of the value projection is normalized, without weights.
+    Normalized,
+    /// There is no value projection, and the key projection's heads are normalized in its place.
+    NormalizedKeys,
 }
 
 /// Where the projection is stored whose sigmoid multiplies attention's output.
@@ -96,6 +109,7 @@ impl AttentionConfig {
             qkv_bias: false,
             output_bias: false,
             head_norm: None,
+            values: ValueSource::Projected,
             gate: None,
             mla: None,
             rope: Some(Rope::read(fields, head_dim)?),

@@ -1,5 +1,7 @@
 //! Defines the one description that every decoder family is translated into.
 
+use baton_kernels::Activation;
+
 use super::{
     AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NormStyle,
     Recurrence,
@@ -19,17 +21,35 @@ pub struct DecoderConfig {
     pub draft_layers: usize,
     pub max_length: usize,
     pub norm: NormStyle,
+    /// The norms after the blocks, under [`Residual::Sandwich`], have this style if it is not `norm`.
+    pub after_block_norm: Option<NormStyle>,
+    /// The norm before the head has this style if it is not `norm`.
+    pub final_norm: Option<NormStyle>,
     pub residual: Residual,
     /// Each block's output is multiplied by this as it joins the residual stream.
     pub residual_scale: f32,
+    /// Each layer ends by multiplying the residual stream by its `layer_scalar`.
+    pub layer_scalars: bool,
+    pub layer_inputs: Option<LayerInputsConfig>,
     pub names: NormNames,
 
     pub embedding_name: &'static str,
     pub embedding_scale: f32,
+    /// Embeddings are normalized, without weights.
+    pub embedding_norm: bool,
     pub tied: bool,
     pub has_head: bool,
     pub logit_scale: f32,
     pub logit_cap: Option<f32>,
+}
+
+/// Gemma 4's per-layer embeddings, which give each layer a short input of its own for each token.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerInputsConfig {
+    pub width: usize,
+    pub activation: Activation,
+    /// An image's rows are looked up as this token.
+    pub image_token: u32,
 }
 
 /// What a checkpoint calls the norms of the residual stream.
@@ -59,6 +79,7 @@ impl DecoderConfig {
     /// Reads the settings that all families spell alike. The others are set as for a Llama without biases.
     pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
         fields.unset(&["use_bidirectional_attention", "rope_interleaved", "add_cross_attention", "clip_qkv"])?;
+        fields.unset(&["per_layer_config"])?;
         fields.only("is_causal", true)?;
         let layers = fields.size("num_hidden_layers")?;
         if layers > MOST_LAYERS {
@@ -77,8 +98,12 @@ impl DecoderConfig {
             draft_layers: fields.optional("num_nextn_predict_layers")?.unwrap_or(0),
             max_length: fields.size("max_position_embeddings")?.max(stretched_length),
             norm: NormStyle::rms(fields.positive("rms_norm_eps")?),
+            after_block_norm: None,
+            final_norm: None,
             residual: Residual::Sequential,
             residual_scale: 1.0,
+            layer_scalars: false,
+            layer_inputs: None,
             names: NormNames {
                 input_norm: "input_layernorm",
                 mlp_norm: "post_attention_layernorm",
@@ -86,6 +111,7 @@ impl DecoderConfig {
             },
             embedding_name: "embed_tokens",
             embedding_scale: 1.0,
+            embedding_norm: false,
             tied: fields.flag("tie_word_embeddings")?,
             has_head: true,
             logit_scale: 1.0,

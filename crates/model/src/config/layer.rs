@@ -19,6 +19,8 @@ pub enum MixerConfig {
 pub enum FeedForwardConfig {
     Dense(MlpConfig),
     Moe(Box<MoeConfig>),
+    /// Gemma 4 runs both blocks, each between norms of its own, and adds their outputs.
+    DenseAndMoe(MlpConfig, Box<MoeConfig>),
 }
 
 impl LayerConfig {
@@ -26,7 +28,15 @@ impl LayerConfig {
         if let Some(MixerConfig::Attention(attention)) = &self.mixer { Some(attention) } else { None }
     }
 
+    /// Tells whether the layer writes KV or a state to pages.
+    pub fn stores(&self) -> bool {
+        self.mixer.is_some() && self.attention().is_none_or(|attention| attention.kv_from.is_none())
+    }
+
     pub fn experts(&self) -> Option<&MoeConfig> {
-        if let Some(FeedForwardConfig::Moe(experts)) = &self.feed_forward { Some(experts) } else { None }
+        match self.feed_forward.as_ref()? {
+            FeedForwardConfig::Moe(experts) | FeedForwardConfig::DenseAndMoe(_, experts) => Some(experts),
+            FeedForwardConfig::Dense(_) => None,
+        }
     }
 }

@@ -23,11 +23,11 @@ mod text_encoder;
 mod vision;
 mod wrapper;
 
-pub use attention::{AttentionConfig, AttentionNames, HeadNorm, MlaShape, OutputGate};
+pub use attention::{AttentionConfig, AttentionNames, HeadNorm, MlaShape, OutputGate, ValueSource};
 pub use cache::{CachePlan, LayerCache, LayerPlace};
 pub use cell::{cell_layout, layer_caches};
 use decoder::MOST_LAYERS;
-pub use decoder::{DecoderConfig, NormNames, Residual};
+pub use decoder::{DecoderConfig, LayerInputsConfig, NormNames, Residual};
 pub use drafter::{DraftMethod, DrafterConfig, MtpNames};
 pub use embedding::EmbeddingConfig;
 pub use feed_forward::{ExpertLatent, MlpConfig, MoeConfig, Projections, SharedExpert};

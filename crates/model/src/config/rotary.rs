@@ -97,6 +97,7 @@ impl Rope {
             None | Some("default" | "mrope") => {}
             Some("linear") => rope.slow_down(scaling.positive("factor")?, |_, _| 1.0),
             Some("longrope" | "su") => rope.long_rope(fields, &scaling)?,
+            Some("proportional") => rope.proportional(&scaling, theta, head_dim)?,
             Some("llama3") => rope.llama3(&scaling)?,
             Some("yarn") => rope.yarn(&scaling, theta, fields.size("max_position_embeddings")?)?,
             Some(_) => return Err(scaling.unsupported(type_key)),
@@ -137,6 +138,15 @@ impl Rope {
         if let Some(long) = self.long.take() {
             self.frequencies = long.frequencies;
         }
+    }
+
+    /// Pairs span the whole head, and have the frequencies that they would if all of them turned. The rest stand still.
+    fn proportional(&mut self, scaling: &ConfigFields, theta: f32, head_dim: usize) -> Result<()> {
+        let (turning, factor) = (self.frequencies.len(), scaling.optional_positive("factor")?.unwrap_or(1.0));
+        let frequency = |pair: usize| 1.0 / theta.powf(2.0 * pair as f32 / head_dim as f32) / factor;
+        self.frequencies = (0..turning).map(frequency).collect();
+        self.frequencies.resize(head_dim / 2, 0.0);
+        Ok(())
     }
 
     fn llama3(&mut self, scaling: &ConfigFields) -> Result<()> {

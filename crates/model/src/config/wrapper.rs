@@ -16,6 +16,14 @@ struct Wrapper {
 
 /// A wrapper whose vision encoder is not implemented serves text alone.
 const WRAPPERS: &[Wrapper] = &[
+    Wrapper { model_type: "gemma3", class: "Gemma3", text_defaults: r#"{"model_type": "gemma3_text"}"#, tied: true },
+    Wrapper { model_type: "gemma4", class: "Gemma4", text_defaults: r#"{"model_type": "gemma4_text"}"#, tied: true },
+    Wrapper {
+        model_type: "muse_glimmer",
+        class: "MuseGlimmer",
+        text_defaults: r#"{"model_type": "muse_glimmer_text"}"#,
+        tied: false,
+    },
     Wrapper { model_type: "idefics3", class: "Idefics3", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "llava", class: "Llava", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper {

@@ -24,9 +24,9 @@ impl Taps {
         Self { buffer: loader.buffer(ScratchSlot::Tapped, layers.len() * hidden).bf16(), layers, stage, hidden }
     }
 
-    /// Tells whether every row must go through the stage's last layer, for a tap after it.
-    pub fn has_end(&self) -> bool {
-        self.layers.contains(&self.stage.end)
+    /// Tells whether every row must go through this one of the stage's layers, for a tap after it.
+    pub fn has_after(&self, index: usize) -> bool {
+        self.layers.iter().any(|&layer| layer > self.stage.start + index)
     }
 
     /// Keeps the stream after `done` of the stage's layers, if that is one of the taps.

@@ -8,7 +8,7 @@ use baton_protocol::{TileRows, TileSlice};
 
 use super::parts::{EncoderLayer, EncoderParts, PatchRows};
 use super::plan::{EncoderPhase, TilePlan};
-use super::{idefics, llava, qwen};
+use super::{gemma3, gemma4, idefics, llava, qwen};
 use crate::blocks::ForwardPass;
 use crate::blocks::rotary::{RotaryTable, TokenPosition};
 use crate::config::{EncoderKind, VisionConfig};
@@ -44,6 +44,10 @@ fn load_parts(loader: &mut WeightLoader, vision: &VisionConfig, text_hidden: usi
     match vision.encoder {
         EncoderKind::Llava { projector_activation, projector_bias } => {
             llava::load(loader, vision, text_hidden, projector_activation, projector_bias)
+        }
+        EncoderKind::Gemma3 => gemma3::load(loader, vision, text_hidden),
+        EncoderKind::Gemma4 { positions, clipped, standardized } => {
+            gemma4::load(loader, vision, text_hidden, positions, clipped, standardized)
         }
         EncoderKind::Idefics => idefics::load(loader, vision, text_hidden),
         EncoderKind::Qwen2 { .. } | EncoderKind::Qwen3 { .. } => qwen::load(loader, vision, text_hidden),

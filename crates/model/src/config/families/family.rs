@@ -1,5 +1,7 @@
 //! Turns a family's entry and a configuration into the description of a decoder.
 
+use serde_json::{Map, Value};
+
 use super::settings::list_windows;
 use crate::config::{ConfigFields, DecoderConfig};
 use crate::{Result, ensure};
@@ -9,6 +11,9 @@ const LLAMA_DEFAULTS: &str = r#"{
     "num_attention_heads": 32, "max_position_embeddings": 2048, "hidden_act": "silu", "rms_norm_eps": 1e-6,
     "rope_theta": 10000, "partial_rotary_factor": 1
 }"#;
+
+/// A family whose defaults have one of these as null reads it by itself, in forms that other families refuse.
+const OWN_SETTINGS: [&str; 3] = ["rope_parameters", "per_layer_config", "use_bidirectional_attention"];
 
 pub struct DecoderFamily {
     pub model_type: &'static str,
@@ -31,7 +36,9 @@ impl DecoderFamily {
             headless = task == Some("Model");
         }
         let fields = fields.clone().with_defaults(self.defaults).with_defaults(LLAMA_DEFAULTS);
-        let mut model = DecoderConfig::read(&fields)?;
+        let defaults: Map<String, Value> = serde_json::from_str(self.defaults).expect("defaults are JSON literals");
+        let own = OWN_SETTINGS.into_iter().filter(|key| defaults.get(*key).is_some_and(Value::is_null));
+        let mut model = DecoderConfig::read(&own.fold(fields.clone(), |common, key| common.with(key, Value::Null)))?;
         (self.describe)(&fields, &mut model)?;
         if let Some(original_length) = model.long_rope().map(|long| long.original_length) {
             model.max_length = original_length;

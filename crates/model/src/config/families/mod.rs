@@ -3,6 +3,7 @@
 mod deepseek;
 mod family;
 mod gemma;
+mod gemma4;
 mod glm;
 mod granite;
 mod indexed;
@@ -10,6 +11,7 @@ mod lfm2;
 mod llama;
 mod minimax;
 mod mistral;
+mod muse;
 mod nemotron;
 mod openai;
 mod phi;
@@ -24,12 +26,14 @@ const MAKERS: &[&[DecoderFamily]] = &[
     llama::FAMILIES,
     deepseek::FAMILIES,
     gemma::FAMILIES,
+    gemma4::FAMILIES,
     glm::FAMILIES,
     granite::FAMILIES,
     indexed::FAMILIES,
     lfm2::FAMILIES,
     minimax::FAMILIES,
     mistral::FAMILIES,
+    muse::FAMILIES,
     nemotron::FAMILIES,
     openai::FAMILIES,
     phi::FAMILIES,

@@ -1,6 +1,7 @@
 //! Reads the settings of the vision encoders that feed a decoder.
 
 mod clip;
+mod gemma;
 mod qwen;
 mod settings;
 
@@ -15,7 +16,7 @@ use super::{ConfigFields, DecoderConfig};
 use crate::{Error, Result};
 
 /// Returns `None` for a model of text alone. Otherwise it also appends the preprocessing settings to `canonical`,
-/// and tells the decoder, whose settings are `text`, how images change its positions.
+/// and tells the decoder, whose settings are `text`, how images change its positions or its attention.
 pub fn read_vision(
     top: &ConfigFields,
     text: &ConfigFields,
@@ -39,6 +40,8 @@ pub fn read_vision(
         .map_err(|error| Error::Unsupported(error.to_string()))?;
     let Some(processor) = processor else { return Ok(None) };
     let vision = match model_type.as_str() {
+        "gemma3" => gemma::gemma3(top, decoder, processor),
+        "gemma4" => gemma::gemma4(top, text, decoder, processor),
         "idefics3" => clip::idefics(top, processor),
         "llava" => clip::llava(top, processor),
         "qwen2_vl" => qwen::qwen2(top, text, decoder, processor),

@@ -31,6 +31,11 @@ pub enum EncoderKind {
     Llava { projector_activation: Activation, projector_bias: bool },
     /// SmolVLM has a norm after the layers, and then projects each square of patches to one token.
     Idefics,
+    /// Gemma 3 has a norm after the layers, and then projects the mean of each square of patches.
+    Gemma3,
+    /// Gemma 4 learns this many positions for each axis. Its small models clip their projections, and its large ones
+    /// standardize the pooled patches.
+    Gemma4 { positions: usize, clipped: bool, standardized: bool },
     /// Qwen2-VL and Qwen2.5-VL, of which the second has gated feed-forward blocks.
     Qwen2 { gated: bool },
     /// Qwen3-VL and Qwen3.5 stretch a square of learned positions, of this side, over each image.
