@@ -79,7 +79,8 @@ impl Rope {
         };
         let theta = setting("rope_theta")?;
         // MLA and MiniMax count the dimensions that rotate, and a factor beside that count only repeats it.
-        let counted = fields.optional_size(fields.spelling(["qk_rope_head_dim", "rotary_dim"]))?;
+        let is_minimax = fields.optional::<String>("model_type")?.is_some_and(|name| name.starts_with("minimax"));
+        let counted = fields.optional_size(if is_minimax { "rotary_dim" } else { "qk_rope_head_dim" })?;
         let dims = counted.unwrap_or((head_dim as f64 * f64::from(setting("partial_rotary_factor")?) + 1e-4) as usize);
         if dims == 0 || dims > head_dim || !dims.is_multiple_of(2) || !head_dim.is_multiple_of(2) {
             return Err(fields.invalid("head_dim", &format!("is {head_dim}, and {dims} of it cannot rotate in pairs")));
