@@ -54,16 +54,9 @@ impl DeviceEngine {
     ) -> Result<Self> {
         let config = checkpoint.config();
         let slice = checkpoint.slice(shard, options.kv_type)?;
-        let longest = config.decoder.max_length;
-        let max_length = options.max_length.unwrap_or(config.embedding.max_length.unwrap_or(longest).clamp(1, longest));
-        ensure!(
-            (1..=longest).contains(&max_length),
-            Unsupported,
-            "--max-model-len {max_length} is outside the model's range of 1 to {longest}"
-        );
-
+        let max_length = config.max_length(options.max_length)?;
         if let Some(long) = config.decoder.long_rope().filter(|_| options.max_length.is_none() && shard.rank == 0) {
-            tracing::info!("the context is {longest} tokens; --max-model-len can raise it to {}", long.length);
+            tracing::info!("the context is {max_length} tokens; --max-model-len can raise it to {}", long.length);
         }
 
         let device::OpenedDevice { mut backend, gpu_bytes, warning } = device::open(checkpoint, shard, options)?;

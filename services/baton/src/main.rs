@@ -35,7 +35,7 @@ enum Cli {
     Chat(client::chat::ChatArgs),
     /// Show a router's workers
     Status(client::status::StatusArgs),
-    /// Check this machine, etcd and the transfer path from each worker
+    /// Check this machine, etcd, the transfer path from each worker, and whether a model loads
     Doctor(Box<doctor::DoctorArgs>),
     /// Measure any OpenAI-compatible server under load
     Bench(Box<baton_bench::BenchArgs>),

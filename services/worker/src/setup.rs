@@ -17,6 +17,7 @@ use baton_text::{ChatTemplate, Formats, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{JoinedTransport, TransportConfig};
 use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
+use serde_json::{Map, Value};
 
 use crate::adapters::AdapterLoader;
 use crate::args::{EngineArgs, ModelFolders, WorkerArgs};
@@ -55,7 +56,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let options = engine_options(&args, &folders)?;
     let checkpoint = folders.checkpoint()?;
     let files = TextFiles::read(&folders.model)?;
-    let generation = read_generation(flags, &folders.model, &files)?;
+    let generation = read_generation(&folders.model, &files, flags.override_generation_config.as_ref())?;
     let mut engine = if group::is_group(&args) {
         group::lead(&args, address.ip(), &folders, options.clone(), &secret, inbox.clone())?
     } else {
@@ -173,7 +174,7 @@ fn worker_model(info: EngineInfo, generation: Generation, whole_images: Option<W
 }
 
 /// This also checks the text files. Routers use them, but only a worker can say which one is damaged, and stop.
-fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Result<Generation> {
+pub fn read_generation(folder: &Path, files: &TextFiles, overrides: Option<&Map<String, Value>>) -> Result<Generation> {
     let tokenizer = files.check()?;
     // A router may have another template, so this is no reason to stop.
     if let Err(error) = ChatTemplate::check(None, files) {
@@ -182,7 +183,7 @@ fn read_generation(flags: &EngineArgs, folder: &Path, files: &TextFiles) -> Resu
     for warning in Formats::warnings(files) {
         tracing::warn!("{warning}");
     }
-    let overrides = flags.override_generation_config.clone().unwrap_or_default();
+    let overrides = overrides.cloned().unwrap_or_default();
     let tokenizer = tokenizer.as_ref();
     Ok(Generation::read(folder, &overrides, tokenizer.and_then(Tokenizer::eos_id), |name| tokenizer?.special_id(name))?)
 }

@@ -1,6 +1,7 @@
 //! `baton doctor` against a real etcd and real workers.
 
 use baton_tests::{Cluster, Host, Model, Port, Program, Redis, Worker};
+use serde_json::{Value, json};
 
 /// The first line that mentions `subject`, and the next, where advice would be.
 pub fn finding<'a>(output: &'a str, subject: &str) -> (&'a str, &'a str) {
@@ -82,4 +83,34 @@ async fn the_doctor_tries_redis_and_asks_how_it_evicts() {
         let (line, _) = finding(&output, " redis ");
         assert!(line.starts_with(mark) && line.contains(seen), "{output}");
     }
+}
+
+#[tokio::test]
+async fn the_doctor_says_from_a_configuration_whether_a_model_loads_and_what_it_needs() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let doctor = async |config: &Value, flags: &[&str]| {
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let (status, output) = Program::baton("doctor").arg(folder.path().to_str().unwrap()).args(flags).output().await;
+        (status.success(), output)
+    };
+    // This is the shape of Llama 3.1 8B.
+    let mut config = json!({"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256,
+                            "num_hidden_layers": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072});
+    let cases = [
+        (&[][..], ["14.96 GiB, for 8,029,995,008", "16.00 GiB for a sequence", "adds 128.00 KiB"]),
+        (&["--max-model-len=8K", "--kv-type=fp8", "--quantize=int8"], ["8.41 GiB", "516.00 MiB for", "adds 64.50 KiB"]),
+    ];
+    for (flags, figures) in cases {
+        let (passed, output) = doctor(&config, flags).await;
+        assert!(passed && figures.iter().all(|figure| output.contains(figure)), "{output}");
+    }
+
+    let refusals = [("--tp=64", "32 attention heads"), ("--max-model-len=1M", "131072")];
+    for (flag, cause) in refusals {
+        let (passed, output) = doctor(&config, &[flag]).await;
+        assert!(!passed && finding(&output, "PROBLEM").0.contains(cause), "{output}");
+    }
+    config["hidden_act"] = "mish".into();
+    let (passed, output) = doctor(&config, &[]).await;
+    assert!(!passed && finding(&output, "PROBLEM").0.contains("hidden_act"), "{output}");
 }

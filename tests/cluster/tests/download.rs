@@ -302,3 +302,15 @@ async fn what_the_hub_lacks_is_named() {
     fails_with(hub.baton("serve").arg(NAME).env("HF_HUB_OFFLINE", "1"), &[NAME, "HF_HUB_OFFLINE"]).await;
     assert_eq!(hub.take_requests(), []);
 }
+
+#[tokio::test]
+async fn the_doctor_checks_a_model_without_fetching_its_weights() {
+    let hub = Hub::start().await;
+    let (status, output) = hub.baton("doctor").arg(NAME).output().await;
+    assert!(status.success() && output.contains("llama loads"), "{output}");
+    assert!(hub.take_fetched().iter().all(|file| !file.ends_with(".safetensors")));
+
+    // What it left in the cache is not taken for a whole model.
+    assert!(hub.baton("download").arg(NAME).output().await.0.success());
+    assert_eq!(hub.take_fetched().iter().filter(|file| file.ends_with(".safetensors")).count(), 3);
+}

@@ -21,6 +21,7 @@ mod rotary;
 mod state_balance;
 mod text_encoder;
 mod vision;
+mod weight_count;
 mod wrapper;
 
 pub use attention::{AttentionConfig, AttentionNames, HeadNorm, MlaShape, OutputGate, ValueSource};
@@ -43,3 +44,4 @@ pub use rotary::{LongRope, Rope};
 pub use state_balance::balance_states;
 pub use text_encoder::TextEncoderConfig;
 pub use vision::{EncoderKind, VisionConfig};
+pub use weight_count::WeightCount;

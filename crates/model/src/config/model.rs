@@ -77,6 +77,18 @@ impl ModelConfig {
         }
     }
 
+    /// Returns the length of the longest sequence, given what `--max-model-len` asks for.
+    pub fn max_length(&self, asked: Option<usize>) -> Result<usize> {
+        let longest = self.decoder.max_length;
+        let length = asked.unwrap_or(self.embedding.max_length.unwrap_or(longest).clamp(1, longest));
+        ensure!(
+            (1..=longest).contains(&length),
+            Unsupported,
+            "--max-model-len {length} is outside the model's range of 1 to {longest}"
+        );
+        Ok(length)
+    }
+
     /// transformers encodes a sequence anew when it outgrows LongRoPE's original context, but a page must not depend on
     /// what follows it. So the context that is served picks the frequencies, for sequences of any length.
     pub fn serve_context(&mut self, max_length: Option<usize>) {

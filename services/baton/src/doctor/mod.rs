@@ -1,9 +1,10 @@
-//! `baton doctor`: whether this machine is fit to run a worker, and what to do if it is not.
+//! `baton doctor`: whether this machine and a model are fit for a worker, and what to do if they are not.
 
 mod args;
 mod cluster;
 mod cuda;
 mod machine;
+mod model;
 mod report;
 mod storage;
 
@@ -12,12 +13,14 @@ use baton_store::RedisUrl;
 use baton_wire::{Etcd, EtcdArgs, Security, SecurityArgs};
 use clap::Args;
 
-use self::args::TransferArgs;
+use self::args::{ModelArgs, TransferArgs};
 use self::report::DoctorReport;
 
 /// The flags are a worker's, so that in a worker's environment the doctor sees what the worker does.
 #[derive(Args)]
 pub struct DoctorArgs {
+    #[command(flatten)]
+    model: ModelArgs,
     #[command(flatten)]
     transfer: TransferArgs,
     #[command(flatten)]
@@ -29,7 +32,7 @@ pub struct DoctorArgs {
     cache_redis: Option<RedisUrl>,
 }
 
-pub async fn run(DoctorArgs { transfer, etcd, security, cache_redis }: DoctorArgs) -> Result<()> {
+pub async fn run(DoctorArgs { model, transfer, etcd, security, cache_redis }: DoctorArgs) -> Result<()> {
     let (etcd, security) = (Etcd::new(&etcd)?, Security::load(&security)?);
     let mut report = DoctorReport::default();
     let has_rdma = machine::examine(&transfer, &mut report)?;
@@ -38,6 +41,7 @@ pub async fn run(DoctorArgs { transfer, etcd, security, cache_redis }: DoctorArg
         report.add("redis", storage::examine(url))?;
     }
     cluster::examine(etcd, &security, &transfer, has_rdma, &mut report).await?;
+    model::examine(&model, &mut report).await?;
     ensure!(report.problems == 0, "problems found: {}", report.problems);
     Ok(())
 }

@@ -72,17 +72,34 @@ pub async fn folders(model: &str, engine: &EngineArgs) -> Result<ModelFolders> {
     Ok(ModelFolders::new(engine, model, draft))
 }
 
-/// The folder that holds `model`, which is a folder itself or a hub name. A cached model needs no network.
-async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+/// Returns the revision to look for on the hub, or `None` if `model` is a folder.
+fn hub_revision<'a>(model: &str, revision: Option<&'a str>) -> Result<Option<&'a str>> {
     if Path::new(model).is_dir() {
         ensure!(revision.is_none(), "--revision applies to hub names, and {model:?} is a folder");
-        return Ok(model.into());
+        return Ok(None);
     }
     ensure!(!Path::new(model).exists(), "model {model:?} is a file: give the folder that holds {CONFIG}");
     ensure!(is_hub_name(model), "model {model:?} is neither a folder nor a hub name such as OWNER/NAME");
     let revision = revision.unwrap_or("main");
     ensure!(revision.split('/').all(is_name_part), "--revision {revision:?} is not a branch, tag or commit");
+    Ok(Some(revision))
+}
 
+/// A folder with all of `model`'s files but its weights.
+pub async fn small_files(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+    let Some(on_hub) = hub_revision(model, revision)? else { return Ok(model.into()) };
+    let cache = HubCache::of(model)?;
+    if is_set("HF_HUB_OFFLINE") || has_weights(&cache.snapshot(&cache.commit(on_hub))) {
+        return resolve(model, revision).await;
+    }
+    let _lock = cache.lock().await?;
+    let (commit, _) = fetch_small_files(&cache, &Remote::new(model, RetryPolicy::Retry)?, on_hub).await?;
+    Ok(cache.snapshot(&commit))
+}
+
+/// The folder that holds `model`, which is a folder itself or a hub name. A cached model needs no network.
+async fn resolve(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+    let Some(revision) = hub_revision(model, revision)? else { return Ok(model.into()) };
     let cache = HubCache::of(model)?;
     let commit = cache.commit(revision);
     let snapshot = cache.snapshot(&commit);
@@ -123,24 +140,32 @@ fn has_weights(snapshot: &Path) -> bool {
     has(CONFIG) && (has(WEIGHTS) || shards(snapshot).is_ok_and(|shards| shards.iter().all(|shard| has(shard))))
 }
 
-async fn fetch(cache: &HubCache, remote: &Remote, revision: &str) -> Result<PathBuf> {
-    let (_lock, name) = (cache.lock().await?, &remote.name);
+/// Returns the revision's commit, and the list of all its files.
+async fn fetch_small_files(cache: &HubCache, remote: &Remote, revision: &str) -> Result<(String, Vec<ListedFile>)> {
     // The branch may move during a long download; the commit does not.
     let commit = remote.commit(revision).await?;
-    let (snapshot, listing) = (cache.snapshot(&commit), remote.list(&commit).await?);
-    let find = |path: &str| {
-        let found = listing.iter().find(|file| file.path == path);
-        found.ok_or_else(|| anyhow!("model {name} has no {path}; Baton reads only checkpoints in safetensors"))
-    };
-    find(CONFIG)?;
+    let listing = remote.list(&commit).await?;
+    listed(remote, &listing, CONFIG)?;
     fetch_files(cache, remote, &commit, listing.iter().filter(|file| is_small_file(&file.path)).collect()).await?;
     // This is checked first, so that gigabytes are not fetched for a model that we cannot run.
-    Checkpoint::check_config(&snapshot).with_context(|| format!("cannot serve {name}"))?;
+    Checkpoint::check_config(cache.snapshot(&commit)).with_context(|| format!("cannot serve {}", remote.name))?;
+    listed(remote, &listing, WEIGHTS).or_else(|error| listed(remote, &listing, SHARD_INDEX).map_err(|_| error))?;
+    Ok((commit, listing))
+}
 
+fn listed<'a>(remote: &Remote, listing: &'a [ListedFile], path: &str) -> Result<&'a ListedFile> {
+    let found = listing.iter().find(|file| file.path == path);
+    found.ok_or_else(|| anyhow!("model {} has no {path}; Baton reads only checkpoints in safetensors", remote.name))
+}
+
+async fn fetch(cache: &HubCache, remote: &Remote, revision: &str) -> Result<PathBuf> {
+    let _lock = cache.lock().await?;
+    let (commit, listing) = fetch_small_files(cache, remote, revision).await?;
+    let (snapshot, find) = (cache.snapshot(&commit), |path: &str| listed(remote, &listing, path));
     // Like transformers, and like the loader, this prefers the single file to an index that was left beside it.
-    let weights = match find(WEIGHTS) {
-        Err(_) if find(SHARD_INDEX).is_ok() => shards(&snapshot)?.iter().map(|shard| find(shard)).collect(),
-        single => single.map(|file| vec![file]),
+    let weights: Result<_> = match find(WEIGHTS) {
+        Err(_) => shards(&snapshot)?.iter().map(|shard| find(shard)).collect(),
+        Ok(file) => Ok(vec![file]),
     };
     fetch_files(cache, remote, &commit, weights?).await?;
     cache.complete(revision, &commit, &SMALL_FILES)?;

@@ -1,0 +1,87 @@
+//! Works out from a checkpoint's JSON files alone whether it can be served, and in how much memory.
+
+use std::path::Path;
+
+use baton_kernels::tile::PAGE_TOKENS;
+use baton_kv::{CacheKind, KvType};
+
+use crate::config::{ModelConfig, Quantization, WeightCount};
+use crate::{Result, Shard, Slice, ensure};
+
+/// A weight and its share of its block's scale take this many bits under `--quantize int8`.
+const INT8_BITS: f64 = 8.5;
+const DENSE_BITS: f64 = 16.0;
+
+/// The flags that decide whether a model loads, and what it needs.
+#[derive(Clone, Copy, Debug)]
+pub struct ServingPlan {
+    pub ranks: usize,
+    pub stages: usize,
+    pub kv_type: KvType,
+    pub quantizes: bool,
+    pub max_length: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelNeeds {
+    pub model_type: String,
+    pub takes_images: bool,
+    pub max_length: usize,
+    /// This leaves out norms and biases, and whatever is stored and not run.
+    pub parameters: u64,
+    pub weight_bytes: u64,
+    /// A sequence's KV grows by this much for each token, once its windows are full.
+    pub token_bytes: u64,
+    /// This is the KV and the state of one sequence of `max_length` tokens.
+    pub sequence_bytes: u64,
+    /// The fullest rank holds about this much of the weights and of that sequence.
+    pub rank_bytes: u64,
+}
+
+impl ModelNeeds {
+    pub fn read(folder: &Path, plan: ServingPlan) -> Result<Self> {
+        let ServingPlan { ranks, stages, kv_type, .. } = plan;
+        let mut config = ModelConfig::read(folder)?;
+        config.serve_context(plan.max_length);
+        let max_length = config.max_length(plan.max_length)?;
+        let twice = plan.quantizes && config.quantization.is_some();
+        ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
+
+        let whole = Slice::new(&config.decoder, Shard::WHOLE, kv_type)?;
+        let mut rank_page_bytes = 0;
+        for member in 0..ranks * stages {
+            let shard = Shard { rank: member % ranks, ranks, stage: member / ranks, stages };
+            rank_page_bytes = rank_page_bytes.max(Slice::new(&config.decoder, shard, kv_type)?.layout.page_bytes());
+        }
+        let groups = whole.cache.groups;
+        let pages = if config.text_encoder.is_some() { 0 } else { groups.least_pages(max_length) as u64 };
+        let growing = groups.kinds().into_iter().filter(|kind| *kind == CacheKind::Full).count();
+
+        let count = WeightCount::of(&config);
+        let [expert_bits, projection_bits, head_bits] = match config.quantization.map(|it| (it, it.bits_per_weight())) {
+            // The makers of MoE models publish only the routed experts in these 4-bit formats.
+            Some((Quantization::Scaled(_), bits @ ..8.0)) if count.routed_experts > 0.0 => {
+                [bits, DENSE_BITS, DENSE_BITS]
+            }
+            Some((_, bits)) => [bits, bits, DENSE_BITS],
+            None => [if plan.quantizes { INT8_BITS } else { DENSE_BITS }; 3],
+        };
+        let bits = count.routed_experts * expert_bits
+            + count.projections * projection_bits
+            + count.head * head_bits
+            + count.others * DENSE_BITS;
+        let weight_bytes = (bits / 8.0) as u64;
+        Ok(Self {
+            takes_images: config.vision.is_some(),
+            model_type: config.model_type,
+            max_length,
+            parameters: count.total() as u64,
+            weight_bytes,
+            token_bytes: (growing * whole.layout.page_bytes() / PAGE_TOKENS) as u64,
+            sequence_bytes: pages.saturating_mul(whole.layout.page_bytes() as u64),
+            rank_bytes: pages
+                .saturating_mul(rank_page_bytes as u64)
+                .saturating_add(weight_bytes / (ranks * stages) as u64),
+        })
+    }
+}
