@@ -19,7 +19,7 @@ const QUERIES: &str = "model.layers.1.self_attn.q_proj";
 fn an_unknown_architecture_or_setting_is_refused_by_name() {
     let refusals = [
         ("llama3", json!({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}), "MambaForCausalLM"),
-        ("llama3", json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
+        ("llama3", json!({"architectures": ["LlamaForTokenClassification"]}), "LlamaForTokenClassification"),
         ("llama3", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), r#"rope_scaling.type = "dynamic""#),
         ("llama3", json!({"rope_parameters": {"rope_type": "longrope"}}), "short_factor is missing"),
         ("llama3", json!({"rope_parameters": {"rope_type": "llama3"}}), "low_freq_factor is missing"),

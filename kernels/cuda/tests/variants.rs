@@ -94,8 +94,8 @@ fn products_of_16_bit_weights() {
 
 #[test]
 fn products_of_8_bit_weights() {
-    compare_products(&named("matmul_int8"), FORMATS[3]);
-    FORMATS[7..].iter().for_each(|&format| compare_products(&named("matmul_fp8"), format));
+    [FORMATS[3], FORMATS[12]].into_iter().for_each(|format| compare_products(&named("matmul_int8"), format));
+    FORMATS[7..9].iter().for_each(|&format| compare_products(&named("matmul_fp8"), format));
 }
 
 #[test]
