@@ -114,6 +114,7 @@ fn other_published_spellings_give_the_same_bits() {
         ("qwen3_5", json!({"output_gate_type": "swish", "attn_output_gate": true, "mlp_only_layers": []})),
         ("granite4", json!({"layer_types": [full, linear, linear, full], "mamba_d_head": "auto"})),
         ("granite4", json!({"time_step_limit": unbounded})),
+        ("granite4", json!({"time_step_limit": [0.0, 1e308]})),
         ("nemotron_h", json!({"n_groups": 1, "mamba_n_groups": 4, "conv_kernel": 2, "mamba_d_conv": 4})),
         (
             "nemotron_h",

@@ -66,6 +66,10 @@ pub fn only_silu(fields: &ConfigFields, key: &str) -> Result<()> {
 
 /// Refuses a limit on Mamba2's steps. transformers would apply it to prompts, and not while decoding.
 pub fn unbounded_steps(fields: &ConfigFields, key: &str) -> Result<()> {
+    // Some tools save infinity as the largest double.
+    if matches!(fields.optional::<[f64; 2]>(key), Ok(Some([0.0, most])) if most >= f64::from(f32::MAX)) {
+        return Ok(());
+    }
     fields.only(key, json!([0, "Infinity"])).or_else(|_| fields.only(key, json!([0, {"__float__": "Infinity"}])))
 }
 

@@ -10,7 +10,7 @@ use std::path::Path;
 use baton_kernels::Int4Packing;
 pub use scaled::ScaledFormats;
 use scaled::{bits_with_scales, block_size, lowercase};
-use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
 use super::ConfigFields;
 use crate::Result;
@@ -110,9 +110,9 @@ fn int4(fields: &ConfigFields, formats: &[(&str, Int4Packing)]) -> Result<Quanti
     if lowercase(fields, "backend")?.as_deref() == Some("llm-awq") {
         return Err(fields.unsupported("backend"));
     }
-    // A rule that begins with a minus leaves modules dense, which their tensors show. Others change their settings.
-    let rules: BTreeMap<String, IgnoredAny> = fields.optional("dynamic")?.unwrap_or_default();
-    if !rules.keys().all(|rule| rule.starts_with("-:")) {
+    // A rule that begins with a minus leaves modules dense, which their tensors show. Others may change their settings.
+    let rules: BTreeMap<String, Value> = fields.optional("dynamic")?.unwrap_or_default();
+    if !rules.iter().all(|(rule, changes)| rule.starts_with("-:") || *changes == json!({})) {
         return Err(fields.unsupported("dynamic"));
     }
     Ok(Quantization::Int4 {
