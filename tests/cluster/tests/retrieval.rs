@@ -144,10 +144,13 @@ async fn pairs_are_framed_and_cut_as_transformers_does_and_keep_their_bits_in_a_
         (json!({"text_1": "a", "text_2": []}), "text_2", "2048"),
         (json!({"text_1": "a", "text_2": ["b", "c ".repeat(40)]}), "text_2[1]", "46 tokens"),
         (json!({"text_1": "a", "text_2": "b", "truncate_prompt_tokens": 47}), "truncate_prompt_tokens", "46"),
+        (json!({"text_1": "a", "text_2": "b", "truncate_prompt_tokens": 2}), "truncate_prompt_tokens", "no room"),
         (json!({"text_1": "a", "text_2": "b", "instruction": "c"}), "instruction", "not supported"),
     ] {
         assert_refused(router, "/v1/score", body, param, words).await;
     }
+    let pictured = json!({"query": "a", "documents": [{"text": "b", "image": "data:,"}]});
+    assert_eq!(router.post("/v1/rerank", &pictured).await.status, 400);
     group.settle().await;
     cluster.finish().await;
 }

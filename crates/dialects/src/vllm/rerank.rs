@@ -25,10 +25,16 @@ pub struct RerankFields {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a text, or an object with `text`")]
+#[serde(untagged, expecting = "expected a text, or an object with `text` and no `image`")]
 enum GivenDocument {
     Text(String),
-    Object { text: String },
+    Object {
+        text: String,
+        /// An image would change the score, so only null is taken.
+        #[serde(default, rename = "image")]
+        #[schemars(skip)]
+        _image: (),
+    },
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -65,7 +71,7 @@ pub struct Rerank {
 impl Dialect for Rerank {
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let RerankFields { query, documents, top_n, return_documents } = document.read()?;
-        let texts = documents.map(|(GivenDocument::Text(text) | GivenDocument::Object { text })| text);
+        let texts = documents.map(|(GivenDocument::Text(text) | GivenDocument::Object { text, .. })| text);
         let pairs = TextPairs { queries: ("query", vec![query]), documents: ("documents", texts.into_vec()) };
         let keeps_documents = return_documents != Some(false);
         let (request, options, names) = pairs.into_request(document, caller, "rerank-", keeps_documents)?;

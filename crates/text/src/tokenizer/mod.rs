@@ -101,6 +101,10 @@ impl Tokenizer {
         cut: Truncation,
     ) -> Result<EncodedInput> {
         let frame = Frame::of(&self.0.encoder, texts.len(), add_special)?;
+        if cut.tokens.is_some_and(|tokens| tokens <= frame.special_tokens()) {
+            let reason = format!("leaves no room for text beside the {} special tokens", frame.special_tokens());
+            return Err(Error::Message { field: "truncate_prompt_tokens".into(), reason });
+        }
         let room = cut.tokens.map(|tokens| tokens.min(limit).saturating_sub(frame.special_tokens()));
         let encode = |(text, own_limit): (&&str, Option<usize>)| {
             let Some(most) = own_limit.into_iter().chain(room).min() else { return self.encode(text, false, limit) };
