@@ -38,6 +38,12 @@ fn the_configuration_gives_every_family_s_parameters_and_pages() {
 }
 
 #[test]
+fn more_ranks_than_a_vision_encoder_has_heads_are_refused() {
+    let needs = ModelNeeds::read(&Fixture::named("llava").folder, ServingPlan { ranks: 4, ..PLAN });
+    crate::assert_refused(needs, "the vision encoder's 2 attention heads");
+}
+
+#[test]
 fn a_real_model_s_weights_take_the_size_of_its_file() {
     let (folder, smolvlm) = (crate::smollm(), "HuggingFaceTB/SmolVLM-256M-Instruct");
     for (folder, margin) in [(folder, 0.001), (baton_fixtures::downloaded(smolvlm, "BATON_TEST_VISION_MODEL"), 0.03)] {

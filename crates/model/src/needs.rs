@@ -5,7 +5,7 @@ use std::path::Path;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{CacheKind, KvType};
 
-use crate::config::{ModelConfig, Quantization, WeightCount};
+use crate::config::{ConfigFields, ModelConfig, WeightCount};
 use crate::{Result, Shard, Slice, ensure};
 
 /// A weight and its share of its block's scale take this many bits under `--quantize int8`.
@@ -30,6 +30,8 @@ pub struct ModelNeeds {
     /// This leaves out norms and biases, and whatever is stored and not run.
     pub parameters: u64,
     pub weight_bytes: u64,
+    /// Every projection was taken to be quantized, and some may not be.
+    pub may_be_more: bool,
     /// A sequence's KV grows by this much for each token, once its windows are full.
     pub token_bytes: u64,
     /// This is the KV and the state of one sequence of `max_length` tokens.
@@ -46,6 +48,7 @@ impl ModelNeeds {
         let max_length = config.max_length(plan.max_length)?;
         let twice = plan.quantizes && config.quantization.is_some();
         ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
+        config.vision.as_ref().map_or(Ok(()), |vision| vision.check_ranks(ranks))?;
 
         let whole = Slice::new(&config.decoder, Shard::WHOLE, kv_type)?;
         let mut rank_page_bytes = 0;
@@ -58,25 +61,21 @@ impl ModelNeeds {
         let growing = groups.kinds().into_iter().filter(|kind| *kind == CacheKind::Full).count();
 
         let count = WeightCount::of(&config);
-        let [expert_bits, projection_bits, head_bits] = match config.quantization.map(|it| (it, it.bits_per_weight())) {
-            // The makers of MoE models publish only the routed experts in these 4-bit formats.
-            Some((Quantization::Scaled(_), bits @ ..8.0)) if count.routed_experts > 0.0 => {
-                [bits, DENSE_BITS, DENSE_BITS]
-            }
-            Some((_, bits)) => [bits, bits, DENSE_BITS],
-            None => [if plan.quantizes { INT8_BITS } else { DENSE_BITS }; 3],
+        let [projection_bits, head_bits] = match config.quantization {
+            Some(quantization) => [quantization.bits_per_weight(), DENSE_BITS],
+            None => [if plan.quantizes { INT8_BITS } else { DENSE_BITS }; 2],
         };
-        let bits = count.routed_experts * expert_bits
-            + count.projections * projection_bits
-            + count.head * head_bits
-            + count.others * DENSE_BITS;
-        let weight_bytes = (bits / 8.0) as u64;
+        let bits = count.projections * projection_bits + count.head * head_bits + count.others * DENSE_BITS;
+        // A quantized checkpoint may leave any projection dense, which only the size of its tensors shows.
+        let stored_bytes = if config.quantization.is_some() { stored_bytes(folder)? } else { None };
+        let weight_bytes = stored_bytes.unwrap_or((bits / 8.0) as u64);
         Ok(Self {
             takes_images: config.vision.is_some(),
             model_type: config.model_type,
             max_length,
             parameters: count.total() as u64,
             weight_bytes,
+            may_be_more: config.quantization.is_some() && stored_bytes.is_none(),
             token_bytes: (growing * whole.layout.page_bytes() / PAGE_TOKENS) as u64,
             sequence_bytes: pages.saturating_mul(whole.layout.page_bytes() as u64),
             rank_bytes: pages
@@ -84,4 +83,11 @@ impl ModelNeeds {
                 .saturating_add(weight_bytes / (ranks * stages) as u64),
         })
     }
+}
+
+/// Returns the size of all tensors, if the index of their shards states it.
+fn stored_bytes(folder: &Path) -> Result<Option<u64>> {
+    let Some(index) = ConfigFields::read_optional(folder, "model.safetensors.index.json")? else { return Ok(None) };
+    let Some(metadata) = index.section("metadata")? else { return Ok(None) };
+    Ok(metadata.optional::<f64>("total_size")?.map(|bytes| bytes as u64))
 }

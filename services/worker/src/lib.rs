@@ -44,7 +44,7 @@ pub use args::{EngineArgs, ModelFolders, WorkerArgs};
 pub use group::run_rank;
 pub use held_weights::HeldWeights;
 pub use machine::{advertised, cores, memory_bytes};
-pub use setup::read_generation;
+pub use setup::{chat_warnings, read_generation};
 
 use status::WorkerStatus;
 

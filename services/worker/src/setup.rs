@@ -57,6 +57,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let checkpoint = folders.checkpoint()?;
     let files = TextFiles::read(&folders.model)?;
     let generation = read_generation(&folders.model, &files, flags.override_generation_config.as_ref())?;
+    chat_warnings(&files).iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut engine = if group::is_group(&args) {
         group::lead(&args, address.ip(), &folders, options.clone(), &secret, inbox.clone())?
     } else {
@@ -176,16 +177,16 @@ fn worker_model(info: EngineInfo, generation: Generation, whole_images: Option<W
 /// This also checks the text files. Routers use them, but only a worker can say which one is damaged, and stop.
 pub fn read_generation(folder: &Path, files: &TextFiles, overrides: Option<&Map<String, Value>>) -> Result<Generation> {
     let tokenizer = files.check()?;
-    // A router may have another template, so this is no reason to stop.
-    if let Err(error) = ChatTemplate::check(None, files) {
-        tracing::warn!("only routers with a template of their own can serve chats: {error}");
-    }
-    for warning in Formats::warnings(files) {
-        tracing::warn!("{warning}");
-    }
     let overrides = overrides.cloned().unwrap_or_default();
     let tokenizer = tokenizer.as_ref();
     Ok(Generation::read(folder, &overrides, tokenizer.and_then(Tokenizer::eos_id), |name| tokenizer?.special_id(name))?)
+}
+
+/// Says what is wrong with the model's chat template. A router may have another, so that is no reason to stop.
+pub fn chat_warnings(files: &TextFiles) -> Vec<String> {
+    let unusable = ChatTemplate::check(None, files).err();
+    let unusable = unusable.map(|error| format!("only routers with a template of their own can serve chats: {error}"));
+    unusable.into_iter().chain(Formats::warnings(files)).collect()
 }
 
 /// The options for the worker's one engine, or for the first of its ranks on this host.

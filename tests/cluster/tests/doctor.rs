@@ -110,6 +110,19 @@ async fn the_doctor_says_from_a_configuration_whether_a_model_loads_and_what_it_
         let (passed, output) = doctor(&config, &[flag]).await;
         assert!(!passed && finding(&output, "PROBLEM").0.contains(cause), "{output}");
     }
+    // Qwen's GPTQ checkpoints have rules that change nothing.
+    let rules = json!({"lm_head": {}, "-:.*attn.*": {}});
+    config["quantization_config"] = json!({"quant_method": "gptq", "group_size": 128, "dynamic": rules});
+    assert!(finding(&doctor(&config, &[]).await.1, " weights ").0.contains("at least 5.4"));
+    std::fs::write(folder.path().join("model.safetensors.index.json"), r#"{"metadata": {"total_size": 7516192768}}"#)
+        .unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), "{% if %}").unwrap();
+    let (passed, output) = doctor(&config, &[]).await;
+    assert!(
+        passed && output.contains("about 7.00 GiB") && finding(&output, " chat ").0.starts_with("note"),
+        "{output}"
+    );
+
     config["hidden_act"] = "mish".into();
     let (passed, output) = doctor(&config, &[]).await;
     assert!(!passed && finding(&output, "PROBLEM").0.contains("hidden_act"), "{output}");

@@ -10,7 +10,6 @@ use super::{
 /// The kinds differ in which ways of quantizing apply to them. Floats cannot overflow, whatever a file claims.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WeightCount {
-    pub routed_experts: f64,
     pub projections: f64,
     /// This is the embedding table too, if the two are tied.
     pub head: f64,
@@ -37,14 +36,13 @@ impl WeightCount {
     }
 
     pub fn total(self) -> f64 {
-        self.routed_experts + self.projections + self.head + self.others
+        self.projections + self.head + self.others
     }
 }
 
 impl Sum for WeightCount {
     fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
         counts.fold(Self::default(), |sum, count| Self {
-            routed_experts: sum.routed_experts + count.routed_experts,
             projections: sum.projections + count.projections,
             head: sum.head + count.head,
             others: sum.others + count.others,
@@ -79,8 +77,8 @@ fn mlp(config: &MlpConfig, hidden: usize) -> f64 {
 fn experts(config: &MoeConfig, hidden: usize) -> WeightCount {
     let latent = config.latent.map(|latent| latent.width);
     WeightCount {
-        routed_experts: config.count as f64 * mlp(&config.expert, latent.unwrap_or(hidden)),
-        projections: config.shared.map_or(0.0, |shared| mlp(&shared.mlp, hidden))
+        projections: config.count as f64 * mlp(&config.expert, latent.unwrap_or(hidden))
+            + config.shared.map_or(0.0, |shared| mlp(&shared.mlp, hidden))
             + product([2, latent.unwrap_or(0), hidden]),
         head: 0.0,
         others: product([config.count, hidden]),

@@ -15,7 +15,7 @@ use crate::config::{EncoderKind, VisionConfig};
 use crate::loader::WeightLoader;
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::shard::share;
-use crate::{Error, Result, ensure};
+use crate::{Error, Result};
 
 pub struct VisionEncoder {
     vision: VisionConfig,
@@ -64,7 +64,7 @@ impl VisionEncoder {
     ) -> Result<Self> {
         let VisionConfig { hidden, heads, .. } = *vision;
         let (ranks, head_dim, patches) = (loader.shard.ranks, vision.head_dim(), vision.processor.patches());
-        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the vision encoder's {heads} attention heads");
+        vision.check_ranks(ranks)?;
         let slice_rows = prefill_tokens.clamp(1, vision.most_rows()).next_multiple_of(patches.per_token());
         loader.rows = slice_rows;
         loader.attends(HeadShape::of_encoder(head_dim));

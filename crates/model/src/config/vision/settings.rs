@@ -3,8 +3,8 @@
 use baton_kernels::Activation;
 use baton_media::Processor;
 
-use crate::Result;
 use crate::config::{ConfigFields, NormStyle, Rope};
+use crate::{Result, ensure};
 
 #[derive(Clone, Debug)]
 pub struct VisionConfig {
@@ -51,6 +51,12 @@ pub struct EncoderWindows {
 }
 
 impl VisionConfig {
+    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
+        let heads = self.heads;
+        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the vision encoder's {heads} attention heads");
+        Ok(())
+    }
+
     /// Reads an encoder's sizes as CLIP spells them.
     pub(super) fn clip(fields: &ConfigFields, processor: Processor, encoder: EncoderKind) -> Result<Self> {
         fields.only("num_channels", 3)?;
