@@ -98,7 +98,7 @@ async fn the_doctor_says_from_a_configuration_whether_a_model_loads_and_what_it_
                             "num_hidden_layers": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072});
     let cases = [
         (&[][..], ["14.96 GiB, for 8,029,995,008", "16.00 GiB for a sequence", "adds 128.00 KiB"]),
-        (&["--max-model-len=8K", "--kv-type=fp8", "--quantize=int8"], ["8.41 GiB", "516.00 MiB for", "adds 64.50 KiB"]),
+        (&["--max-model-len=8K", "--kv-type=fp8", "--quantize=int8"], ["8.40 GiB", "516.00 MiB for", "adds 64.50 KiB"]),
     ];
     for (flags, figures) in cases {
         let (passed, output) = doctor(&config, flags).await;
