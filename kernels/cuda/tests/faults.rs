@@ -26,7 +26,8 @@ fn check_kernels(file: &str) {
         "attention.cuh" => _ = variants::compare_attention(&["attend_decode_latent"], &attention::TWO_STEPS),
         "matmul.cuh" => variants::compare_products(&["matmul_bf16_16x64"], FORMATS[0]),
         "pages.cu" => attention::heads_are_normalized_before_they_are_rotated_and_stored(),
-        "recurrence.cu" => recurrence_cases::CASES[1].assert_exact_however_it_is_cut(&mut gpu()),
+        // A block of this case has several warps.
+        "recurrence.cu" => recurrence_cases::CASES[3].assert_exact_however_it_is_cut(&mut gpu()),
         "index.cu" => sparse_cases::CASES[0].assert_right_in_any_chunks(&mut gpu()),
         "sampling.cu" => sampling::draws_and_logprobs_match_the_cpu(),
         _ => println!("nothing covers {file}, so its barriers will be reported as missed"),
