@@ -38,9 +38,7 @@ fn a_dropped_setting_fails_the_comparison() {
     for (name, suffix) in
         [("glm4_moe", "q_proj.bias"), ("glm4_moe", "correction_bias"), ("minimax_m2", "correction_bias")]
     {
-        let altered = Altered::fixture(name).tensors("model.safetensors", |tensors| {
-            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        });
+        let altered = Altered::fixture(name).zeroed(suffix);
         assert_noticed(&altered, &format!("{name} {suffix}"));
     }
 }

@@ -119,11 +119,7 @@ fn each_matches_transformers_and_keeps_its_bits_on_the_gpu() {
 
 #[test]
 fn a_dropped_setting_or_tensor_fails_the_comparison() {
-    let zeroed = |model: Altered, suffix: &str| {
-        model.tensors(WEIGHTS, |tensors| {
-            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        })
-    };
+    let zeroed = |model: Altered, suffix: &str| model.zeroed(suffix);
     let one_type = |file: &mut Value| file["cases"][1]["second_segment"] = Value::Null;
     let altered = [
         embedder("bert").json("expected.json", one_type),

@@ -75,9 +75,7 @@ fn a_dropped_bias_fails_the_comparison() {
         ("idefics3", "patch_embedding.bias"),
     ];
     for (name, suffix) in biases {
-        let altered = Altered::fixture(name).tensors("model.safetensors", |tensors| {
-            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        });
+        let altered = Altered::fixture(name).zeroed(suffix);
         assert_noticed(&altered, &format!("{name} {suffix}"));
     }
 }

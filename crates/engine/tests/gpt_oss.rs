@@ -27,9 +27,7 @@ fn a_dropped_setting_or_tensor_fails_the_comparison() {
         assert_noticed(&with_setting(key, value), key);
     }
     for suffix in ["router.bias", "gate_up_proj_bias", "down_proj_bias", "q_proj.bias", "o_proj.bias", "sinks"] {
-        let zeroed = Altered::fixture("gpt_oss").tensors(WEIGHTS, |all| {
-            all.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        });
+        let zeroed = Altered::fixture("gpt_oss").zeroed(suffix);
         assert_noticed(&zeroed, suffix);
     }
 }

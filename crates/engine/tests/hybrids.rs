@@ -66,9 +66,7 @@ fn a_dropped_tensor_fails_the_comparison() {
         ("lfm2_moe", "expert_bias"),
     ];
     for (name, suffix) in tensors.into_iter().flat_map(|(name, all)| all.split(' ').map(move |it| (name, it))) {
-        let altered = Altered::fixture(name).tensors(WEIGHTS, |tensors| {
-            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        });
+        let altered = Altered::fixture(name).zeroed(suffix);
         assert_noticed(&altered, &format!("{name} {suffix}"));
     }
 }

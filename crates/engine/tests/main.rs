@@ -120,6 +120,13 @@ impl Altered {
         })
     }
 
+    /// Fills the tensors whose names end with `suffix` with zeros.
+    fn zeroed(self, suffix: &str) -> Self {
+        self.tensors("model.safetensors", |tensors| {
+            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
+        })
+    }
+
     fn load(&self) -> Result<Driver> {
         Driver::load(self.path(), &options())
     }

@@ -45,9 +45,7 @@ fn a_dropped_tensor_fails_the_comparison() {
         ("qwen3_vl_moe", "deepstack_merger_list.1.linear_fc2.weight"),
     ];
     for (name, suffix) in tensors {
-        let altered = Altered::fixture(name).tensors("model.safetensors", |tensors| {
-            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        });
+        let altered = Altered::fixture(name).zeroed(suffix);
         assert_noticed(&altered, &format!("{name} {suffix}"));
     }
 }

@@ -55,9 +55,7 @@ fn a_dropped_tensor_fails_the_comparison() {
         ("minimax_m3", "shared_experts.down_proj.weight"),
     ];
     for (name, suffix) in tensors {
-        let altered = Altered::fixture(name).tensors("model.safetensors", |tensors| {
-            tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| tensor.2.fill(0));
-        });
+        let altered = Altered::fixture(name).zeroed(suffix);
         assert_noticed(&altered, &format!("{name} {suffix}"));
     }
 }
