@@ -87,8 +87,7 @@ impl<'a> WeightLoader<'a> {
         storage: Storage,
     ) -> Result<Self> {
         let quantization = checkpoint.config().quantization;
-        let twice = storage != Storage::Native && quantization.is_some();
-        ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
+        checkpoint.config().check_quantize(storage != Storage::Native)?;
         let mut loader = Self {
             backend,
             shard,

@@ -6,7 +6,7 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{CacheKind, KvType};
 
 use crate::config::{ConfigFields, ModelConfig, WeightCount};
-use crate::{Result, Shard, Slice, ensure};
+use crate::{Result, Shard, Slice};
 
 /// A weight and its share of its block's scale take this many bits under `--quantize int8`.
 const INT8_BITS: f64 = 8.5;
@@ -30,7 +30,7 @@ pub struct ModelNeeds {
     /// This leaves out norms and biases, and whatever is stored and not run.
     pub parameters: u64,
     pub weight_bytes: u64,
-    /// Every projection was taken to be quantized, and some may not be.
+    /// If set, `weight_bytes` is a lower bound, because the checkpoint may leave some projections unquantized.
     pub may_be_more: bool,
     /// A sequence's KV grows by this much for each token, once its windows are full.
     pub token_bytes: u64,
@@ -46,8 +46,7 @@ impl ModelNeeds {
         let mut config = ModelConfig::read(folder)?;
         config.serve_context(plan.max_length);
         let max_length = config.max_length(plan.max_length)?;
-        let twice = plan.quantizes && config.quantization.is_some();
-        ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
+        config.check_quantize(plan.quantizes)?;
         config.vision.as_ref().map_or(Ok(()), |vision| vision.check_ranks(ranks))?;
 
         let whole = Slice::new(&config.decoder, Shard::WHOLE, kv_type)?;

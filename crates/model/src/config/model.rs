@@ -77,6 +77,13 @@ impl ModelConfig {
         }
     }
 
+    /// Refuses `--quantize`, if it `is_asked` for, on weights that are quantized already.
+    pub fn check_quantize(&self, is_asked: bool) -> Result<()> {
+        let twice = is_asked && self.quantization.is_some();
+        ensure!(!twice, Unsupported, "--quantize cannot be used with a checkpoint that is already quantized");
+        Ok(())
+    }
+
     /// Returns the length of the longest sequence, given what `--max-model-len` asks for.
     pub fn max_length(&self, asked: Option<usize>) -> Result<usize> {
         let longest = self.decoder.max_length;
@@ -89,6 +96,8 @@ impl ModelConfig {
         Ok(length)
     }
 
+    /// Switches to LongRoPE's long factors if `max_length` is more than the original context.
+    ///
     /// transformers encodes a sequence anew when it outgrows LongRoPE's original context, but a page must not depend on
     /// what follows it. So the context that is served picks the frequencies, for sequences of any length.
     pub fn serve_context(&mut self, max_length: Option<usize>) {

@@ -104,7 +104,7 @@ impl UcxWorker {
         events > 0
     }
 
-    /// Has the worker's descriptor become readable when there is work, unless UCX wants to be polled.
+    /// Asks UCX to make the worker's descriptor readable when there is work. There is none if UCX wants to be polled.
     pub(crate) fn arm(&mut self) -> Wakeup<'_> {
         // SAFETY: a live worker, which owns the descriptor.
         let descriptor = unsafe {
