@@ -5,6 +5,7 @@
 //! route with the caller's [`baton_request::Identity`] and [`baton_request::Charge`] in the request's extensions.
 
 mod api;
+mod blocks;
 mod caller;
 mod grpc;
 mod http;
@@ -18,6 +19,7 @@ mod vllm;
 mod writer;
 
 pub use api::Api;
+pub use blocks::{Block, BlockCursor, BlockKind, BlockStep, blocks};
 pub use caller::{Caller, REQUEST_ID_HEADER};
 pub use grpc::{GrpcResult, InferenceService, LargeReply, decoded_message_bytes, grpc_status};
 pub use http::{

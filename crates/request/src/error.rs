@@ -8,6 +8,7 @@ use crate::memory::Shortage;
 
 /// Reasons can quote a client's text, which may be megabytes long.
 pub const MAX_REASON_BYTES: usize = 1024;
+const OVERFLOW_CODE: &str = " (context_length_exceeded)";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
@@ -75,6 +76,11 @@ impl ApiError {
     /// Says which of a batch's prompts is meant, unless there is only one.
     pub(crate) fn in_batch(self, entry: usize, prompts: usize) -> Self {
         if prompts > 1 { Self { entry: Some(entry), ..self } } else { self }
+    }
+
+    /// Tells whether the prompt, with the tokens that it asks for, does not fit the model's context.
+    pub fn is_context_overflow(&self) -> bool {
+        self.kind == ErrorKind::Invalid && self.reason.ends_with(OVERFLOW_CODE)
     }
 
     /// Gives the path of the value at fault.
@@ -156,5 +162,5 @@ pub(crate) fn text_error(field: &str, error: baton_text::Error) -> ApiError {
 /// LiteLLM recognizes this error by its first words, and LangChain by the code at its end.
 pub(crate) fn too_long(field: &str, context: usize, excess: impl Display) -> ApiError {
     let reason = format!("this model's maximum context length is {context} tokens, but {excess}");
-    ApiError::invalid(field, reason + " (context_length_exceeded)")
+    ApiError::invalid(field, reason + OVERFLOW_CODE)
 }
