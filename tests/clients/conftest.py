@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import pytest
 from grpc_tools import protoc
-from harness import FIXTURES, MODEL, ROOT, Server, eventually, serve
+from harness import FIXTURES, MODEL, ROOT, TOOL_MODEL, Server, eventually, serve
 
 COMMON = "--kv-tokens 8192 --max-model-len 2048"
 
@@ -40,9 +40,18 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
         yield server
 
 
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """A prefill and a decode worker with a real model that calls tools unforced."""
+    with serve(tmp_path_factory.mktemp("granite"), TOOL_MODEL, f"{COMMON} --disaggregate always") as server:
+        yield server
+        assert sum(worker["transfer"]["bytes_received"] for worker in server.workers()) > 0, "nothing was split"
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left_held(request: pytest.FixtureRequest) -> Iterator[None]:
-    servers = [request.getfixturevalue(name) for name in ("split", "single", "tiny") if name in request.fixturenames]
+    shared = ("split", "single", "tiny", "granite")
+    servers = [request.getfixturevalue(name) for name in shared if name in request.fixturenames]
     yield
     for server in servers:
         eventually(server.is_idle, "no request runs and no page is held")

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests/models/fixtures"
 BINARY = Path(os.environ.get("BATON_TEST_BINARY", ROOT / "target/debug/baton"))
 MODEL = os.environ.get("BATON_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TOOL_MODEL = os.environ.get("BATON_TEST_TOOL_MODEL", "ibm-granite/granite-4.0-350m")
 PATIENCE = 120.0
 
 Json = dict[str, Any]
