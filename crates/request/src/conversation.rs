@@ -1,11 +1,16 @@
 //! A chat prompt before its template is applied. Messages and tools have OpenAI's JSON shape, which templates expect.
 
+use std::collections::HashMap;
+
+use baton_text::InputGrammar;
 use serde_json::{Map, Value};
 
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
+    /// The grammars of custom tools, by name. Such a tool is listed as a strict function of one string.
+    pub input_grammars: HashMap<String, InputGrammar>,
     pub tool_choice: ToolChoice,
     pub parallel_tool_calls: bool,
     pub add_generation_prompt: bool,

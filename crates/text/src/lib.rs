@@ -14,8 +14,8 @@ mod tokenizer;
 
 pub use files::RawFiles;
 pub use grammar::{
-    Constraint, GrammarEngine, GrammarSpec, Interrupt, Lookahead, MAX_GRAMMAR_BYTES, Matcher, NoCall, SLOW_TOKEN, Tool,
-    TriedGrammar,
+    Constraint, GrammarEngine, GrammarSpec, INPUT_PARAMETER, InputGrammar, Interrupt, Lookahead, MAX_GRAMMAR_BYTES,
+    Matcher, NoCall, SLOW_TOKEN, Tool, TriedGrammar,
 };
 pub use output::{
     Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ResponseStart, ResponseTemplate, StopTable, ToolFormat,

@@ -52,11 +52,12 @@ pub fn read_conversation(document: JsonDocument) -> Result<Conversation, ApiErro
             (_, Some(false)) => ReasoningText::InContent,
             _ => ReasoningText::Separate,
         },
+        ..Conversation::default()
     })
 }
 
 fn tool_choice(choice: &Value) -> Result<ToolChoice, ApiError> {
-    require!(choice["type"] != "custom", "tool_choice", "custom tools are not supported");
+    require!(choice["type"] != "custom", "tool_choice", "custom tools are served only on /v1/responses");
     match (choice.as_str(), choice["function"]["name"].as_str()) {
         (Some("none"), _) => Ok(ToolChoice::None),
         (Some("auto"), _) => Ok(ToolChoice::Auto),

@@ -94,7 +94,7 @@ fn check(
     require!(!chat.messages.is_empty(), "messages", "must not be empty");
     require!(chat.messages.len() <= limits::MESSAGES, "messages", "has more than {} entries", limits::MESSAGES);
     require!(chat.tools.len() <= limits::TOOLS, "tools", "has more than {} entries", limits::TOOLS);
-    let calls = AllowedCalls::new(&chat.tools, &chat.tool_choice, chat.parallel_tool_calls)?;
+    let calls = AllowedCalls::new(&chat)?;
     let is_allowed = chat.template.is_none() || args.trust_request_chat_template;
     require!(is_allowed, "chat_template", "needs --trust-request-chat-template");
     tokenizer.hide_image_markers(&mut chat.messages);

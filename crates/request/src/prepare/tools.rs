@@ -4,7 +4,7 @@ use baton_text::{Constraint, GrammarSpec, NoCall, Tool, ToolFormat, ToolTypes};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::conversation::ToolChoice;
+use crate::conversation::{Conversation, ToolChoice};
 use crate::error::ApiError;
 use crate::json::Lenient;
 use crate::request::RequestedGrammar;
@@ -37,7 +37,8 @@ fn strictness(tool: &Value) -> Option<bool> {
 
 impl AllowedCalls {
     /// Checks the tools against the choice. Returns `None` if there is nothing to call.
-    pub(super) fn new(tools: &[Value], choice: &ToolChoice, parallel: bool) -> Result<Option<Self>, ApiError> {
+    pub(super) fn new(chat: &Conversation) -> Result<Option<Self>, ApiError> {
+        let (tools, choice) = (&chat.tools, &chat.tool_choice);
         let names: Vec<&str> = tools.iter().enumerate().map(tool_name).collect::<Result<_, _>>()?;
         let (only, demand) = match choice {
             ToolChoice::None => return Ok(None),
@@ -54,6 +55,7 @@ impl AllowedCalls {
             Tool {
                 name: name.into(),
                 parameters: if is_checked { tool["function"]["parameters"].clone() } else { json!({}) },
+                input: chat.input_grammars.get(name).cloned(),
             }
         };
         let types =
@@ -65,7 +67,7 @@ impl AllowedCalls {
             "tool_choice",
             "demands a tool that is not in `tools`"
         );
-        let parallel = parallel && !matches!(choice, ToolChoice::Named(_));
+        let parallel = chat.parallel_tool_calls && !matches!(choice, ToolChoice::Named(_));
         Ok((!tools.is_empty()).then_some(Self { tools, types, parallel, demand }))
     }
 
@@ -100,7 +102,7 @@ fn tool_name((index, tool): (usize, &Value)) -> Result<&str, ApiError> {
     require!(
         tool["type"].is_null() || tool["type"] == "function",
         format!("tools[{index}].type"),
-        "must be `function`; custom tools are not supported"
+        "must be `function`; custom tools are served only on /v1/responses"
     );
     let parameters = &tool["function"]["parameters"];
     require!(

@@ -2,12 +2,13 @@
 
 use serde_json::{Value, json};
 
+use super::input::quoted_input;
 use super::lark::{ANY_TEXT, Lark, one_of};
 use super::quote::quote;
 use super::reasoning::{body, body_before_next};
 use super::refusal::{invalid, unsupported_in_format};
 use super::values::{ArgumentGrammar, check_name};
-use super::{NoCall, Tool, schema};
+use super::{INPUT_PARAMETER, NoCall, Tool, schema};
 use crate::output::calls::syntax::{ArgumentSyntax, CallSyntax, MISTRAL_HEADED};
 use crate::output::reasoning_format::{HEADER_END, MESSAGE_START};
 use crate::{Error, ReasoningFormat, Result, ToolFormat};
@@ -28,7 +29,7 @@ pub fn tool_calls(
     let is_headed = format == ToolFormat::Mistral && lark.tokenizer.token_id(MISTRAL_HEADED.name_end).is_some();
     let syntax = if is_headed { &MISTRAL_HEADED } else { format.syntax() };
     let call = one_of(tools.iter().zip(schemas).map(|(tool, schema)| {
-        one_call(lark, format, syntax, &tool.name, schema).map_err(|error| in_parameters(tool, error))
+        one_call(lark, format, syntax, tool, schema).map_err(|error| in_parameters(tool, error))
     }))?;
     let call = lark.rule("", &call);
     match format.reasoning() {
@@ -41,14 +42,15 @@ pub fn tool_calls(
 }
 
 /// Matches a call from its name on, or in a format with channels its whole message.
-fn one_call(lark: &mut Lark, format: ToolFormat, syntax: &CallSyntax, name: &str, schema: Value) -> Result<String> {
+fn one_call(lark: &mut Lark, format: ToolFormat, syntax: &CallSyntax, tool: &Tool, schema: Value) -> Result<String> {
+    let name = &tool.name;
     let arguments = match syntax.arguments {
         ArgumentSyntax::Envelope(key) => {
             let head = quote(&format!("{{\"name\": {}, \"{key}\": ", json!(name)));
-            return Ok(format!("{head} {} \"}}\"", lark.simple_json(schema)?));
+            return Ok(format!("{head} {} \"}}\"", json_arguments(lark, tool, schema)?));
         }
-        ArgumentSyntax::Json => lark.simple_json(schema)?,
-        other => ArgumentGrammar::write(lark, other, &schema)?,
+        ArgumentSyntax::Json => json_arguments(lark, tool, schema)?,
+        other => ArgumentGrammar::write(lark, other, &schema, tool.input.as_ref())?,
     };
     check_name(name, syntax.arguments, false)?;
     let CallSyntax { first, name_end, call_end, last, .. } = syntax;
@@ -64,6 +66,12 @@ fn one_call(lark: &mut Lark, format: ToolFormat, syntax: &CallSyntax, name: &str
         _ => (format!("{name}{name_end}"), (*call_end).into()),
     };
     Ok(format!("{} {arguments} {}", lark.literal(&head), lark.literal(&end)))
+}
+
+fn json_arguments(lark: &mut Lark, tool: &Tool, schema: Value) -> Result<String> {
+    let Some(input) = &tool.input else { return lark.simple_json(schema) };
+    let key = quote(&format!("{{\"{INPUT_PARAMETER}\":"));
+    Ok(format!("{key} \" \"? {} \"}}\"", quoted_input(lark, input)?))
 }
 
 fn among_text(lark: &mut Lark, syntax: &CallSyntax, call: &str, parallel: bool, instead: &NoCall) -> Result<String> {
@@ -143,6 +151,9 @@ fn until_opener(lark: &mut Lark, text: &str, opener: &str) -> String {
 /// Matches a Llama call or a JSON answer. Both may start with a brace, and a lexer cannot follow two grammars at once,
 /// so they become one schema.
 fn bare_call_or_answer(lark: &mut Lark, tools: &[Tool], arguments: Vec<Value>, answer: &Value) -> Result<String> {
+    if tools.iter().any(|tool| tool.input.is_some()) {
+        return Err(unsupported_in_format("a custom tool's grammar beside a JSON answer"));
+    }
     let embedded = |mut schema: Value, name: String| {
         // With an id of its own, the embedded schema's references stay relative to it.
         schema["$id"] = format!("json-schema:///{name}").into();

@@ -65,7 +65,7 @@ pub(super) fn to_lark(text: &str) -> Result<String> {
 }
 
 /// Marks the rules from which no recursion can be reached.
-fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
+pub(super) fn regular_rules(uses: &[Vec<usize>]) -> Vec<bool> {
     let mut users = vec![Vec::new(); uses.len()];
     for (user, used) in uses.iter().enumerate() {
         for &rule in used {

@@ -52,6 +52,15 @@ impl<'a> Lark<'a> {
         name
     }
 
+    /// Adds a line that names what it defines itself. A name that has the [`rule_count`](Self::rule_count) is free.
+    pub fn statement(&mut self, line: String) {
+        self.rules.push(line);
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.rules.len()
+    }
+
     /// Returns the name of a rule that may refer to itself, and its place for [`define_rule`](Self::define_rule).
     pub fn reserve_rule(&mut self) -> (String, usize) {
         (self.rule("", ""), self.rules.len() - 1)

@@ -3,6 +3,7 @@
 mod calls;
 mod engine;
 mod gbnf;
+mod input;
 mod lark;
 mod matcher;
 mod quote;
@@ -20,5 +21,5 @@ mod values;
 pub use engine::GrammarEngine;
 pub use matcher::{Interrupt, Lookahead, Matcher};
 pub use refusal::MAX_GRAMMAR_BYTES;
-pub use spec::{Constraint, GrammarSpec, NoCall, Tool};
+pub use spec::{Constraint, GrammarSpec, INPUT_PARAMETER, InputGrammar, NoCall, Tool};
 pub use trial::{SLOW_TOKEN, TriedGrammar};

@@ -39,6 +39,16 @@ pub struct Tool {
     pub name: String,
     /// A JSON schema, or null for a function that takes nothing.
     pub parameters: Value,
+    /// A custom tool has one parameter, the string [`INPUT_PARAMETER`], which may have to match a grammar.
+    pub input: Option<InputGrammar>,
+}
+
+pub const INPUT_PARAMETER: &str = "input";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum InputGrammar {
+    Lark(String),
+    Regex(String),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

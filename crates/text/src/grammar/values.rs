@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use super::InputGrammar;
+use super::input::{quoted_input, unquoted_input};
 use super::lark::{Lark, one_of};
 use super::refusal::{invalid, unsupported_in_format};
 use super::unquoted::string_demands;
@@ -50,13 +52,20 @@ pub(super) struct ArgumentGrammar<'a, 'lark> {
     lark: &'a mut Lark<'lark>,
     syntax: ArgumentSyntax,
     root: &'a Value,
+    /// The grammar of a custom tool's one string.
+    input: Option<&'a InputGrammar>,
     /// The rule of each schema that has been met, by its text. A recursive schema finds its own rule here.
     rules: HashMap<String, String>,
 }
 
 impl<'a, 'lark> ArgumentGrammar<'a, 'lark> {
-    pub fn write(lark: &'a mut Lark<'lark>, syntax: ArgumentSyntax, root: &'a Value) -> Result<String> {
-        let mut grammar = Self { lark, syntax, root, rules: HashMap::new() };
+    pub fn write(
+        lark: &'a mut Lark<'lark>,
+        syntax: ArgumentSyntax,
+        root: &'a Value,
+        input: Option<&'a InputGrammar>,
+    ) -> Result<String> {
+        let mut grammar = Self { lark, syntax, root, input, rules: HashMap::new() };
         let objects = grammar.options(root).into_iter().filter_map(|option| match option {
             ValueOption::Typed("object", schema) => Some(grammar.members(schema, true)),
             ValueOption::Constant(Value::Object(_)) => {
@@ -164,10 +173,14 @@ impl<'a, 'lark> ArgumentGrammar<'a, 'lark> {
             Nested => inside,
             _ => format!("\"{open}\" {inside} \"{close}\""),
         };
+        if let (Some(input), Python) = (self.input, self.syntax) {
+            return quoted_input(self.lark, input);
+        }
         let value = match (name, self.syntax) {
             ("string", Gemma | Nested | Tagged(_)) => {
                 let mut demands = string_demands(schema, self.value_end().1)?;
                 demands.extend(is_ambiguous.then(|| NOT_LIKE_JSON.into()));
+                demands.extend(self.input.map(|input| unquoted_input(self.lark, input)).transpose()?);
                 let quote = if let Gemma = self.syntax { GEMMA_QUOTE } else { "" };
                 let text = self.lark.text_before(&demands, &[quote, end].concat());
                 return Ok(format!("{} {text}", self.lark.literal(quote)));

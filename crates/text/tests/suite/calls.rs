@@ -49,7 +49,10 @@ fn tools() -> Vec<Tool> {
         "days": {"type": "integer", "minimum": 1, "maximum": 9},
         "stops": {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2},
         "unit": {"enum": ["C", "Cel"]}}});
-    vec![Tool { name: "plan".into(), parameters: plan }, Tool { name: "pl".into(), parameters: Value::Null }]
+    vec![
+        Tool { name: "plan".into(), parameters: plan, input: None },
+        Tool { name: "pl".into(), parameters: Value::Null, input: None },
+    ]
 }
 
 /// What the first call of every example means. Its city would be a number, but for the schema.
@@ -408,7 +411,7 @@ fn whatever_is_sampled_in_any_format_is_read_as_valid_calls() {
 
 #[test]
 fn a_tool_without_a_schema_takes_any_arguments() {
-    let tools = ["plan", "pl"].map(|name| Tool { name: name.into(), parameters: json!({}) }).to_vec();
+    let tools = ["plan", "pl"].map(|name| Tool { name: name.into(), parameters: json!({}), input: None }).to_vec();
     for format in ToolFormat::all() {
         let constraint =
             Constraint::ToolCalls { format, tools: tools.clone(), parallel: true, instead: NoCall::Forbidden };
@@ -419,7 +422,7 @@ fn a_tool_without_a_schema_takes_any_arguments() {
 #[test]
 fn strings_without_quotes_follow_their_keywords_or_are_refused_by_name() {
     let spec = |format, name: &str, schema: Value| -> GrammarSpec {
-        let tools = vec![Tool { name: "f".into(), parameters: json!({"properties": {name: schema}}) }];
+        let tools = vec![Tool { name: "f".into(), parameters: json!({"properties": {name: schema}}), input: None }];
         Constraint::ToolCalls { format, tools, parallel: false, instead: NoCall::Forbidden }.into()
     };
     let call = |value: &str| format!("<tool_call>f<arg_key>a</arg_key><arg_value>{value}</arg_value></tool_call>");
@@ -463,7 +466,7 @@ fn text_full_of_near_marks_stays_within_the_limits_of_a_mask() {
         ),
         (ToolFormat::Gemma4, format!("<|tool_call>call:f{{{}", each("KEY:<|\"|>VALUE<|\"|>").join(","))),
     ] {
-        let tools = vec![Tool { name: "f".into(), parameters: schemas.clone() }];
+        let tools = vec![Tool { name: "f".into(), parameters: schemas.clone(), input: None }];
         let constraint = Constraint::ToolCalls { format, tools, parallel: true, instead: NoCall::Text };
         let mut matcher = matcher(&ENGINE, GrammarSpec { reasoning: reasoning(format), ..constraint.into() });
         for (place, id) in encode(&load(&SMOL), &text).into_iter().enumerate() {

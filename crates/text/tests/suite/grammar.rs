@@ -93,8 +93,8 @@ fn whatever_is_sampled_fits_the_schema() {
 fn required_calls_are_what_the_parser_reads() {
     let mut rng = StdRng::seed_from_u64(6);
     let tools = vec![
-        Tool { name: "weather".into(), parameters: weather() },
-        Tool { name: "we".into(), parameters: Value::Null },
+        Tool { name: "weather".into(), parameters: weather(), input: None },
+        Tool { name: "we".into(), parameters: Value::Null, input: None },
     ];
     for (files, engine) in [(&SMOL, ENGINE.clone()), (&PIECES, engine(&PIECES))] {
         for format in [ToolFormat::Hermes, ToolFormat::Llama, ToolFormat::Mistral] {
@@ -116,7 +116,7 @@ fn required_calls_are_what_the_parser_reads() {
 }
 
 fn weather_or(format: ToolFormat, instead: NoCall) -> Constraint {
-    let tools = vec![Tool { name: "weather".into(), parameters: weather() }];
+    let tools = vec![Tool { name: "weather".into(), parameters: weather(), input: None }];
     Constraint::ToolCalls { format, tools, parallel: true, instead }
 }
 

@@ -2,6 +2,7 @@ mod byte_fallback;
 mod calls;
 mod corpus;
 mod grammar;
+mod input_grammar;
 mod output;
 mod response;
 mod schema;
