@@ -50,7 +50,7 @@ impl ReplyWriter {
     }
 
     /// Writes an event that is known to be short, even if that overfills the piece.
-    pub(crate) fn short_event(&mut self, name: Option<&str>, data: &str) {
+    pub fn short_event(&mut self, name: Option<&str>, data: &str) {
         if let Some(name) = name {
             self.piece.extend_from_slice(format!("event: {name}\n").as_bytes());
         }

@@ -47,4 +47,14 @@ pub trait Dialect: Sized + Send + Sync + Unpin + 'static {
     fn write_end(&mut self, _answer: &Answer, _events: &mut ReplyWriter) -> io::Result<()> {
         Ok(())
     }
+
+    /// Writes the events that end a failed stream, which may not have had its `write_start`.
+    fn write_error(&self, error: &ApiError, events: &mut ReplyWriter) {
+        events.short_event(Self::ERROR_EVENT, &Self::error_body(error));
+    }
+
+    /// Tells whether a request for a stream learns of this refusal from `write_error`, and not from an HTTP status.
+    fn refuses_in_stream(&self, _error: &ApiError) -> bool {
+        false
+    }
 }

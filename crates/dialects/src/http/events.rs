@@ -136,9 +136,11 @@ impl<D: Dialect> EventStream<D> {
 
     /// The last write is never refused for its memory, because it takes the place of the answer, which is freed.
     fn end(&mut self, mut events: ReplyWriter, error: Option<ApiError>) -> Bytes {
-        self.state = StreamState::Ended;
-        if let Some(error) = error {
-            events.short_event(D::ERROR_EVENT, &D::error_body(&error));
+        match (error, std::mem::replace(&mut self.state, StreamState::Ended)) {
+            (None, _) => {}
+            (Some(error), StreamState::Open(source)) => source.dialect.write_error(&error, &mut events),
+            // The dialect was lost with the thread that could not be started.
+            (Some(error), _) => events.short_event(D::ERROR_EVENT, &D::error_body(&error)),
         }
         if let Some(terminator) = D::TERMINATOR {
             events.short_event(None, terminator);
@@ -153,6 +155,16 @@ impl<D: Dialect> EventStream<D> {
         }
         Ok(())
     }
+}
+
+/// Writes the whole stream of a request that was refused.
+pub fn failure_events<D: Dialect>(dialect: &D, error: &ApiError) -> Vec<u8> {
+    let mut events = ReplyWriter::default();
+    dialect.write_error(error, &mut events);
+    if let Some(terminator) = D::TERMINATOR {
+        events.short_event(None, terminator);
+    }
+    events.into_piece()
 }
 
 impl<D: Dialect> Body for EventStream<D> {

@@ -8,12 +8,12 @@ use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use baton_request::{ApiError, Charge, Delivery, Identity, Request};
+use baton_request::{ApiError, Charge, Delivery, Identity, Request, paid_bytes};
 
 use super::body::RequestBody;
 use super::dialect::Dialect;
 use super::error::error_response;
-use super::events::EventStream;
+use super::events::{EventStream, failure_events};
 use crate::api::Api;
 use crate::caller::{Caller, REQUEST_ID_HEADER};
 
@@ -66,17 +66,27 @@ async fn respond(
 ) -> Result<Response, ApiError> {
     let is_stream = request.delivery != Delivery::Whole;
     let respell = |error: ApiError| error.respell(|field| dialect.spell(field));
-    let mut answer = api.requests.dispatch(request, &caller.identity, caller.options, bytes).await.map_err(respell)?;
+    let memory = caller.options.memory.clone();
+    let mut answer =
+        match api.requests.dispatch(request, &caller.identity, caller.options, bytes).await.map_err(respell) {
+            Err(error) if is_stream && dialect.refuses_in_stream(&error) => {
+                return Ok(stream_response(paid_bytes(failure_events(&dialect, &error), memory).into()));
+            }
+            dispatched => dispatched?,
+        };
     answer.admitted().await.map_err(respell)?;
     if is_stream {
-        let headers = [
-            (CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
-            (CACHE_CONTROL, HeaderValue::from_static("no-cache")),
-            (HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")),
-        ];
-        return Ok((headers, Body::new(EventStream::new(api.clone(), dialect, answer))).into_response());
+        return Ok(stream_response(Body::new(EventStream::new(api.clone(), dialect, answer))));
     }
     answer.complete().await.map_err(respell)?;
-    let memory = answer.memory.clone();
     api.writers.reply(&memory, move |out| dialect.write_whole(&answer, out))
+}
+
+fn stream_response(events: Body) -> Response {
+    let headers = [
+        (CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
+        (CACHE_CONTROL, HeaderValue::from_static("no-cache")),
+        (HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")),
+    ];
+    (headers, events).into_response()
 }
