@@ -1,4 +1,4 @@
-"""The shell examples of docs/use/api.md and docs/use/chat.md work as written."""
+"""The shell examples of the pages about the APIs work as written."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from harness import PATIENCE, ROOT, Server
 
-PAGES = (ROOT / "docs/use/api.md").read_text() + (ROOT / "docs/use/chat.md").read_text()
+PAGES = "".join((ROOT / f"docs/use/{page}.md").read_text() for page in ["api", "chat", "agents"])
 EXAMPLES = re.findall(r"```sh\n((?:curl|grpcurl) .*?)```", PAGES, re.DOTALL)
 assert EXAMPLES
 STRICT = 'set -e; curl() { command curl --silent --fail-with-body --noproxy "*" "$@"; }\n'

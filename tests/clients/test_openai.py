@@ -273,6 +273,7 @@ def test_the_openapi_document_describes_real_requests_and_replies(split: Server)
     for path, body in {
         "/v1/chat/completions": {"messages": QUESTION, "max_tokens": 2, "logprobs": True},
         "/v1/completions": {"prompt": ["a", "b"], "echo": True, **sampling},
+        "/v1/responses": {"input": QUESTION, "max_output_tokens": 2},
         "/v1/embeddings": {"input": "a"},
         "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}]},
         "/v1/score": {"text_1": "a", "text_2": ["b", "c"]},

@@ -33,6 +33,7 @@ TEAMS: dict[str, Json] = {
 ROUTES: dict[str, Json] = {
     "/v1/completions": {"prompt": IDS, "max_tokens": 1},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
     "/v1/embeddings": {"input": IDS},
     "/inference/v1/generate": {"token_ids": IDS, "sampling_params": {"max_tokens": 1}},
     "/generate": {"input_ids": IDS, "sampling_params": {"max_new_tokens": 1}},
@@ -161,7 +162,7 @@ def test_a_priority_past_the_bound_is_refused_by_name(server: Server, rpc: Any, 
         assert f"than {sign * bound} " in refused.json()["message"]
         assert post(server, name, path, {"x-vllm-priority": str(bound - 1)}).json()["param"] == "x-vllm-priority"
         # This model has no chat template.
-        if "chat" not in path:
+        if path not in ("/v1/chat/completions", "/v1/responses"):
             assert post(server, name, path, priority=sign * bound).is_success and post(server, name, path).is_success
     with pytest.raises(grpc.RpcError) as refusal:
         request = pb.EmbedRequest(inputs=[{"token_ids": IDS}], scheduling={"priority": bound - 1})

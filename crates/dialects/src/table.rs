@@ -8,7 +8,9 @@ use baton_request::{OneOrMany, SamplingOptions};
 
 use crate::api::Api;
 use crate::http::{HttpRoute, RouteSpec};
-use crate::openai::{chat, completions, constraints, conversation, embeddings, models, options, pooled, variables};
+use crate::openai::{
+    chat, completions, constraints, conversation, embeddings, models, options, pooled, responses, variables,
+};
 use crate::shared_path::SharedPath;
 use crate::{sglang, vllm};
 
@@ -28,6 +30,13 @@ fn openai_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
             .reads::<chat::ChatFields>()
             .streams::<chat::ChatReply>()
             .to_dialect::<chat::ChatCompletions>(api),
+        RouteSpec::post(Client, &["/v1/responses"], "Answer a conversation of items")
+            .reads::<SamplingOptions>()
+            .reads::<options::Envelope>()
+            .reads::<variables::VariableFields>()
+            .reads::<responses::ResponsesFields>()
+            .streams::<responses::ResponseObject>()
+            .to_dialect::<responses::Responses>(api),
         sampled(RouteSpec::post(Client, &["/v1/completions"], "Continue prompts"))
             .reads::<completions::CompletionFields>()
             .streams::<completions::CompletionReply>()

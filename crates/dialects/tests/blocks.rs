@@ -335,3 +335,18 @@ async fn an_abort_also_ends_the_prompts_that_wait_outside_the_cluster() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_response_tells_of_a_failure_in_mid_stream_and_of_an_abort() {
+    let api = api(Some(Fault::FailsAfter(20)));
+    let route = baton_dialects::routes(&api).into_iter().find(|route| route.spec.paths == ["/v1/responses"]).unwrap();
+    let (status, body) = call(&api, &route, json!({ "input": "Hi", "stream": true })).await;
+    let events = events(&body);
+    let [("response.created", created), .., ("response.failed", failed)] = &events[..] else { panic!("{body}") };
+    assert_eq!((status, &failed["sequence_number"]), (200, &json!(events.len() - 1)));
+    assert_eq!((&failed["response"]["id"], &failed["response"]["model"]), (&created["response"]["id"], &json!("m")));
+    assert_eq!(failed["response"]["error"], json!({ "code": "server_error", "message": "the worker is gone" }));
+
+    let aborted = post_to("/v1/responses", Some(Fault::FirstIsAborted), json!({ "input": "Hi" })).await;
+    assert_eq!((&aborted["status"], &aborted["output"]), (&json!("cancelled"), &json!([])));
+}

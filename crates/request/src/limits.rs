@@ -13,6 +13,8 @@ pub const CHOICES: usize = 128;
 pub const SEQUENCES: usize = 4096;
 pub const MESSAGES: usize = 8192;
 pub const TOOLS: usize = 512;
+/// The longest name of a namespace, which is repeated for each of its tools.
+pub const NAMESPACE_BYTES: usize = 256;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 1024;
 pub const STOP_IDS: usize = 1024;

@@ -90,6 +90,8 @@ pub struct OutputsWanted {
     pub text: TextWanted,
     /// Keeps the prompt's ids and text for the reply.
     pub prompt: bool,
+    /// What the dialect itself keeps of the request for the reply, which the answer has to pay for.
+    pub kept_bytes: usize,
     pub logprobs: Option<LogprobsWanted>,
     pub prompt_logprobs: Option<LogprobsWanted>,
     pub prompt_logprobs_from: u32,

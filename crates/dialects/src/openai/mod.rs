@@ -10,4 +10,5 @@ pub mod logprobs;
 pub mod models;
 pub mod options;
 pub mod pooled;
+pub mod responses;
 pub mod variables;

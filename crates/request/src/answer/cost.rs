@@ -102,7 +102,8 @@ fn choices_bytes(format: &AnswerFormat) -> usize {
         format.text.as_ref().and_then(|text| text.response.as_ref()).map_or(0, |it| it.bytes_for_each_choice());
     let tool_types = format.text.as_ref().map_or(0, |text| text.tool_types.bytes());
     let prompt_text = format.prompt_text.as_ref().map_or(0, String::len);
-    PROMPT_BYTES + prompt_text + tool_types + format.settings.sampling.choices() * (CHOICE_BYTES + stop_state + prefix)
+    let kept = prompt_text + format.outputs.kept_bytes;
+    PROMPT_BYTES + kept + tool_types + format.settings.sampling.choices() * (CHOICE_BYTES + stop_state + prefix)
 }
 
 fn stop_tables(jobs: &[(Job, AnswerFormat)]) -> usize {
