@@ -50,6 +50,12 @@ def test_a_stop_string_across_the_first_two_tokens(split: Server, single: Server
     assert (choice["text"], len(choice["token_ids"]), choice["stop_reason"]) == (first[:-1], 2, stop)
 
 
+def test_a_bad_word_of_several_tokens_loses_only_its_last(split: Server, single: Server) -> None:
+    free = complete(single)["choices"][0]
+    [choice] = same_on_both(split, single, bad_words=["".join(free["logprobs"]["tokens"][1:3])])
+    assert choice["token_ids"][:2] == free["token_ids"][:2] and choice["token_ids"][2] != free["token_ids"][2]
+
+
 def test_seeded_choices_differ_from_each_other_only(split: Server, single: Server) -> None:
     choices = same_on_both(split, single, temperature=1.5, seed=11, n=3)
     assert len({choice["text"] for choice in choices}) == 3

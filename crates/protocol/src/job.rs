@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use crate::output::LogprobsWanted;
 use crate::sampling::SamplingParams;
+use crate::thinking::ThinkingBudget;
 
 /// A validated prompt, with every default filled in. Its large parts are shared, so a clone is cheap.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,6 +24,9 @@ pub struct Job {
     pub open_ended: bool,
     /// Ids that end a choice: the request's, plus the model's unless the request ignores them.
     pub stop_ids: Vec<u32>,
+    /// No choice generates one of these runs of tokens: its last is banned wherever the others have just come.
+    pub bad_words: Arc<[Vec<u32>]>,
+    pub thinking_budget: Option<ThinkingBudget>,
     /// A grammar as `baton-text` serializes it.
     pub grammar: Option<Arc<str>>,
     pub output_logprobs: Option<LogprobsWanted>,
@@ -43,6 +47,13 @@ pub struct Job {
     pub cache_salt: String,
     pub adapter: Option<Adapter>,
     pub images: Vec<Image>,
+}
+
+impl Job {
+    /// Whether it needs a worker with [`Capabilities::token_rules`](crate::Capabilities::token_rules).
+    pub fn has_token_rules(&self) -> bool {
+        !self.bad_words.is_empty() || self.thinking_budget.is_some()
+    }
 }
 
 /// One of the `n` answers to a prompt.

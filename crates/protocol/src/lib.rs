@@ -18,6 +18,7 @@ mod report;
 mod sampling;
 mod step;
 mod tenant;
+mod thinking;
 mod worker;
 
 pub use adapters::{AdapterRecord, AdapterRegistry};
@@ -37,4 +38,5 @@ pub use step::{
     AdapterId, AdapterInfo, Chunk, DraftWanted, ImageGrid, ImageRows, StateSave, StateWork, Step, TileRows, TileSlice,
 };
 pub use tenant::{Tenant, TenantId, TenantLoad, TenantWeight};
+pub use thinking::{ThinkingAutomaton, ThinkingBudget, ThinkingProgress, ThinkingState};
 pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};

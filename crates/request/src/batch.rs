@@ -137,5 +137,15 @@ pub fn job_bytes(job: &Job) -> usize {
     let biases = size_of_val(&*job.sampling.logit_bias);
     let images: usize = job.images.iter().map(|image| image.data.len()).sum();
     let texts = job.grammar.as_deref().map_or(0, str::len) + job.cache_salt.len() + job.request_id.len();
-    size_of::<u32>() * (job.prompt.len() + job.stop_ids.len() + scored_ids) + biases + images + texts
+    size_of::<u32>() * (job.prompt.len() + job.stop_ids.len() + scored_ids)
+        + biases
+        + images
+        + texts
+        + token_rule_bytes(job)
+}
+
+/// Estimates the memory that a job's bad words and thinking budget take, once it has its own copy of them.
+pub fn token_rule_bytes(job: &Job) -> usize {
+    let words: usize = job.bad_words.iter().map(|word| size_of_val(word) + size_of_val(&word[..])).sum();
+    words + job.thinking_budget.as_ref().map_or(0, |budget| budget.automaton.bytes())
 }

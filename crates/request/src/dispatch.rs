@@ -96,9 +96,7 @@ impl RequestService {
 
     /// Tells how the model marks reasoning and tool calls, taking flags and replaced templates into account.
     pub fn formats(&self, model: &ResolvedModel) -> Formats {
-        let (Preparer { args, templates, .. }, name) = (&self.preparer, &model.info.served_name);
-        let found = templates.replacement_for(name).map_or(model.text.formats, |source| Formats::of_source(&source));
-        args.formats_of(name, found)
+        self.preparer.formats(model)
     }
 
     /// Admits a call that only converts `prompts` texts or lists of ids.

@@ -17,6 +17,11 @@ pub const TOOLS: usize = 512;
 pub const NAMESPACE_BYTES: usize = 256;
 pub const STOPS: usize = 64;
 pub const STOP_BYTES: usize = 1024;
+pub const STOP_REGEXES: usize = 32;
+/// The most bytes that a prompt's stop regexes have together.
+pub const STOP_REGEX_BYTES: usize = 1024;
+pub const BAD_WORDS: usize = 1024;
+pub const BAD_WORD_BYTES: usize = 128;
 pub const STOP_IDS: usize = 1024;
 pub const SCORED_IDS: usize = 1024;
 pub const BIASED_IDS: usize = 4096;
@@ -25,7 +30,7 @@ pub const REPORTED_NUMBERS: usize = 1 << 24;
 pub const REQUEST_ID_BYTES: usize = 256;
 pub const SALT_BYTES: usize = 1024;
 pub const PINNED_WORKERS: usize = 2;
-/// The most bytes of grammars and biases in a batch, counted once for each prompt that gets a copy.
+/// The most bytes of grammars, biases and bad words in a batch, counted once for each prompt that gets a copy.
 pub const COPIED_BYTES: usize = 64 << 20;
 /// Every request pays this much for its task and its bookkeeping.
 pub const REQUEST_BYTES: usize = 16 << 10;

@@ -1,11 +1,13 @@
 //! A model as requests see it: its limits, its tokenizer and its text files.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use baton_protocol::ModelInfo;
-use baton_text::{Formats, ResponseTemplate, TextFiles, Tokenizer};
+use baton_protocol::{ModelInfo, ThinkingAutomaton};
+use baton_text::{Formats, ReasoningFormat, ResponseTemplate, TextFiles, Tokenizer};
+use parking_lot::Mutex;
 
 use crate::error::ApiError;
 
@@ -48,6 +50,8 @@ pub struct ModelText {
     pub response_template: Option<Arc<ResponseTemplate>>,
     /// Set once a chat has shown whether the template ignores `tools`, so that this is checked and warned of once.
     pub tools_checked: AtomicBool,
+    /// Each is made when the first thinking budget needs it.
+    pub(crate) thinking_automata: Mutex<HashMap<ReasoningFormat, Arc<ThinkingAutomaton>>>,
 }
 
 impl ModelText {
@@ -60,6 +64,7 @@ impl ModelText {
             response_template: ResponseTemplate::of_model(&files).ok().flatten().map(Arc::new),
             files,
             tools_checked: AtomicBool::new(false),
+            thinking_automata: Mutex::default(),
         })
     }
 }

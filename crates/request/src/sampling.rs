@@ -41,7 +41,13 @@ pub struct SamplingOptions {
     /// No stop applies before this many tokens.
     pub min_tokens: Option<u32>,
     pub stop: Option<OneOrMany<String>>,
+    /// A choice ends as soon as its text has a match of one of these.
+    pub stop_regex: Option<OneOrMany<String>>,
     pub stop_token_ids: Option<Vec<u32>>,
+    /// The tokens of these words are never generated in a row.
+    pub bad_words: Option<Vec<String>>,
+    /// The reasoning is ended after this many tokens, so that the answer begins. -1 is no limit.
+    pub thinking_token_budget: Option<i64>,
     pub ignore_eos: Option<bool>,
     /// Leave the stop that ended a choice in its text.
     pub include_stop_str_in_output: Option<bool>,
@@ -54,6 +60,23 @@ pub struct SamplingOptions {
 impl SamplingOptions {
     pub fn stops(&self) -> &[String] {
         self.stop.as_ref().map_or(&[], OneOrMany::as_slice)
+    }
+
+    pub(crate) fn stop_patterns(&self) -> &[String] {
+        match self.stop_regex.as_ref().map_or(&[][..], OneOrMany::as_slice) {
+            [only] if only.is_empty() => &[],
+            patterns => patterns,
+        }
+    }
+
+    pub(crate) fn banned_words(&self) -> &[String] {
+        self.bad_words.as_deref().unwrap_or_default()
+    }
+
+    pub(crate) fn thinking_tokens(&self) -> Result<Option<u32>, ApiError> {
+        let Some(tokens) = self.thinking_token_budget.filter(|&tokens| tokens != -1) else { return Ok(None) };
+        require!(tokens >= 0, "thinking_token_budget", "must be 0 or more, or -1 for no limit");
+        Ok(Some(tokens.try_into().unwrap_or(u32::MAX)))
     }
 
     pub fn choices(&self) -> usize {

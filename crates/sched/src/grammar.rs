@@ -69,8 +69,12 @@ impl GrammarState {
     }
 }
 
+pub fn allows(mask: &[u32], id: u32) -> bool {
+    mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1)
+}
+
 /// Whether `mask` allows a token that is not among `ids`, which are distinct.
 pub fn allows_other_than(mask: &[u32], ids: &[u32]) -> bool {
-    let is_allowed = |id: &&u32| mask.get(**id as usize / 32).is_some_and(|word| word >> (**id % 32) & 1 == 1);
-    mask.iter().map(|word| word.count_ones() as usize).sum::<usize>() > ids.iter().filter(is_allowed).count()
+    mask.iter().map(|word| word.count_ones() as usize).sum::<usize>()
+        > ids.iter().filter(|&&id| allows(mask, id)).count()
 }

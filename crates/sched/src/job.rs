@@ -410,10 +410,12 @@ fn first_sequences(spec: &JobSpec) -> Vec<ChoiceSequence> {
         return vec![first];
     }
     first.choice = job.choices.first().map(|choice| choice.index);
-    let later = |choice: &JobChoice| ChoiceSequence {
+    first.thinking = spec.thinking.first().copied().unwrap_or_default();
+    let later = |(choice, thinking): (&JobChoice, _)| ChoiceSequence {
+        thinking,
         choice: Some(choice.index),
         tokens: choice.generated.clone(),
         ..ChoiceSequence::default()
     };
-    [first].into_iter().chain(job.choices.iter().skip(1).map(later)).collect()
+    [first].into_iter().chain(job.choices.iter().zip(spec.thinking.iter().copied()).skip(1).map(later)).collect()
 }

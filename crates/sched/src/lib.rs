@@ -37,6 +37,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod timeouts;
+mod token_rules;
 mod turns;
 mod whole_images;
 mod worker;

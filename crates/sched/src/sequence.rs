@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use baton_kv::PageName;
-use baton_protocol::{Finish, OutputSpec, Pick, Sample};
+use baton_protocol::{Finish, OutputSpec, Pick, Sample, ThinkingProgress};
 
-use crate::grammar::{MaskRequest, StepMasks, allows_other_than};
+use crate::grammar::{MaskRequest, StepMasks};
 use crate::limits::MAX_DRAFT_TOKENS;
 use crate::sequence_kv::SequenceKv;
 use crate::spec::JobSpec;
+use crate::token_rules;
 
 #[derive(Default)]
 pub struct ChoiceSequence {
@@ -31,6 +32,8 @@ pub struct ChoiceSequence {
     pub masks: Option<Arc<StepMasks>>,
     /// How many generated tokens the grammar's matcher has been given.
     pub matched_tokens: usize,
+    /// How far its generated tokens have come under the job's thinking budget.
+    pub thinking: ThinkingProgress,
     /// For how many steps in a row it could have decoded and was left out.
     pub steps_missed: u64,
     /// Its turn came in a step that had too few tokens left for its next image, so it goes first in another.
@@ -89,11 +92,7 @@ impl ChoiceSequence {
     /// Says how to sample the token that follows this sequence and then `draft`. `row` is that place in the chunk.
     pub fn sample_after(&self, draft: &[u32], row: usize, spec: &JobSpec) -> OutputSpec {
         let job = spec.job();
-        let allowed = self.masks.as_ref().map(|step| step.masks[draft.len()].clone());
-        // `min_tokens` bans the stop ids, unless the grammar allows nothing else.
-        let is_too_soon = self.generated().len() + draft.len() < job.min_tokens as usize;
-        let must_go_on = is_too_soon && allowed.as_ref().is_none_or(|mask| allows_other_than(mask, &job.stop_ids));
-        let sample = Sample {
+        let mut sample = Sample {
             params: job.sampling.clone(),
             choice: self.choice.unwrap_or(0),
             position: self.tokens.len() + draft.len(),
@@ -103,9 +102,10 @@ impl ChoiceSequence {
             } else {
                 Vec::new()
             },
-            banned: if must_go_on { job.stop_ids.clone() } else { Vec::new() },
-            allowed,
+            allowed: self.masks.as_ref().map(|step| step.masks[draft.len()].clone()),
+            banned: Vec::new(),
         };
+        token_rules::restrict(&mut sample, job, self.generated(), draft, self.thinking);
         OutputSpec {
             row,
             pick: Pick::Sample(sample),
@@ -119,6 +119,9 @@ impl ChoiceSequence {
     pub fn accept(&mut self, token: u32, spec: &JobSpec) -> Option<Finish> {
         self.tokens.push(token);
         self.masks = None;
+        if let Some(budget) = &spec.job().thinking_budget {
+            self.thinking = budget.advance(self.thinking, &[token]);
+        }
         if spec.job().stop_ids.binary_search(&token).is_ok() {
             Some(Finish::Stop)
         } else if self.generated().len() >= spec.job().max_tokens as usize {

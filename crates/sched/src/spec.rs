@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{MediaSpan, Namespace, PageName};
-use baton_protocol::{Assignment, Image, ImageGrid, Job, Pooler, Pooling, Route, TenantWeight};
+use baton_protocol::{
+    Assignment, Image, ImageGrid, Job, JobChoice, Pooler, Pooling, Route, TenantWeight, ThinkingProgress,
+};
 
 use crate::timeouts;
 use crate::whole_images::{ImageRuns, WholeImages};
@@ -47,6 +49,8 @@ pub struct JobSpec {
     pub(crate) whole_images: ImageRuns,
     /// Each token of the prompt once, for the repetition penalty. It is empty without that penalty.
     pub(crate) penalized_prompt: Arc<[u32]>,
+    /// For each choice, how far its earlier attempts have come under the thinking budget.
+    pub(crate) thinking: Vec<ThinkingProgress>,
     pub(crate) pooling: Pooling,
     pub(crate) is_encoder: bool,
 }
@@ -85,6 +89,7 @@ impl JobSpec {
             adapter: job.adapter.as_ref().map_or(&[], |adapter| &adapter.digest),
             salt: &job.cache_salt,
         };
+        let progress = |choice: &JobChoice| Some(job.thinking_budget.as_ref()?.progress_after(&choice.generated));
         let grid = |image: &Image| image.grid.map(|(columns, rows)| ImageGrid { start: image.start, columns, rows });
         Ok(Self {
             tenant: assignment.tenant.weighted(),
@@ -93,6 +98,7 @@ impl JobSpec {
             grids: job.images.iter().filter_map(grid).collect(),
             whole_images: whole_images.unwrap_or_default(),
             penalized_prompt: penalized_prompt.into(),
+            thinking: job.choices.iter().map(|choice| progress(choice).unwrap_or_default()).collect(),
             pooling: model.pooling,
             is_encoder: model.is_encoder,
             assignment,
@@ -173,6 +179,8 @@ fn check_against_model(job: &Job, model: &WorkerModel) -> Result<(), String> {
     require(job.images.iter().all(holds_grid), "an image's grid does not fit its tokens")?;
     let follows = |pair: &[Image]| pair[0].start + pair[0].length <= pair[1].start;
     require(job.images.windows(2).all(follows), "the images overlap, or are out of order")?;
+    let budget_fits = job.thinking_budget.as_ref().is_none_or(|budget| budget.is_well_formed(model.vocab_size));
+    require(budget_fits, "the thinking budget names a state or a token that does not exist")?;
     require(job.sampling.is_in_range(), "a sampling value is out of range")
 }
 

@@ -13,6 +13,7 @@ use crate::planted::WorkerBug;
 use crate::recurrent::{ChunkSpan, SavedStates};
 use crate::sequence::ChoiceSequence;
 use crate::sequence_kv::{SequenceKv, StepHold};
+use crate::token_rules;
 
 /// What the scheduler keeps of a step that the engine has. It holds all that the step touches, so that its jobs can end
 /// at any time.
@@ -89,8 +90,10 @@ impl InflightStep {
             outputs.extend((0..=draft.len()).map(sample));
         }
         if samples && !is_prefilling {
-            let is_plain =
-                draft.is_empty() && job.grammar.is_none() && !job.spec.job().sampling.needs_generated_tokens();
+            let is_plain = draft.is_empty()
+                && job.grammar.is_none()
+                && !job.spec.job().sampling.needs_generated_tokens()
+                && !token_rules::need_last_token(job.spec.job(), sequence.thinking);
             sequence.sampled_in = is_plain.then_some(step.chunks.len());
             self.must_end_first |= !is_plain;
         }

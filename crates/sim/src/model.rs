@@ -67,7 +67,10 @@ impl ToyState {
 
     /// The token depends on everything in `sample`, so a mistake in any of it shows.
     fn sample(self, sample: &Sample) -> u32 {
-        let mask = sample.allowed.as_ref().map_or(u64::MAX, |words| u64::from(words[0]) | u64::from(words[1]) << 32);
+        let mask = sample
+            .allowed
+            .as_ref()
+            .map_or(u64::MAX, |words| words.iter().rfold(0, |mask, &word| mask << 32 | u64::from(word)));
         let allowed = sample.banned.iter().fold(mask, |mask, id| mask & !(1 << id));
         let seed = hash_of(mix(self.0, sample.params.seed), &[sample.choice, sample.position as u32]);
         let first = (hash_of(seed, &sample.generated) >> 58) as u32;
@@ -102,14 +105,27 @@ pub fn hidden_states(job: &Job) -> Vec<Vec<f32>> {
     prompt_states(job).map(ToyState::hidden).collect()
 }
 
+fn mask_of<'a>(ids: impl IntoIterator<Item = &'a u32>) -> u64 {
+    ids.into_iter().fold(0, |mask, id| mask | 1 << id)
+}
+
 /// The right tokens of a choice.
 pub fn answer(job: &Job, choice: u32) -> Vec<u32> {
     let (Some(mut state), mut tokens) = (prompt_states(job).last(), Vec::new()) else { return Vec::new() };
-    let stops = job.stop_ids.iter().fold(0u64, |mask, id| mask | 1 << id);
     while tokens.len() < job.max_tokens as usize && tokens.last().is_none_or(|last| !job.stop_ids.contains(last)) {
         let mut mask = job.grammar.as_ref().map_or(u64::MAX, |grammar| grammar_mask(grammar, &tokens));
-        if tokens.len() < job.min_tokens as usize && mask & !stops != 0 {
-            mask &= !stops;
+        let rules = job.thinking_budget.as_ref().and_then(|budget| budget.rules(budget.progress_after(&tokens)));
+        let completing = job.bad_words.iter().filter(|word| tokens.ends_with(&word[..word.len() - 1]));
+        let wishes = [
+            rules.and_then(|rules| rules.forced).map_or(u64::MAX, |id| 1 << id),
+            !mask_of(rules.iter().flat_map(|rules| &rules.banned)),
+            !mask_of(completing.filter_map(|word| word.last())),
+            if tokens.len() < job.min_tokens as usize { !mask_of(&job.stop_ids) } else { u64::MAX },
+        ];
+        for wish in wishes {
+            if mask & wish != 0 {
+                mask &= wish;
+            }
         }
         let token = state.sample(&Sample {
             params: job.sampling.clone(),

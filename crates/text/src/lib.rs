@@ -18,8 +18,8 @@ pub use grammar::{
     Matcher, NoCall, SLOW_TOKEN, Tool, TriedGrammar,
 };
 pub use output::{
-    Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ResponseStart, ResponseTemplate, StopTable, ToolFormat,
-    ToolTypes,
+    Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ReasoningRow, ReasoningTable, ResponseStart,
+    ResponseTemplate, StopRegexes, StopTable, ToolFormat, ToolTypes,
 };
 pub use template::{Chat, ChatTemplate, Formats, Rendered};
 pub use text_files::TextFiles;

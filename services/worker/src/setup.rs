@@ -348,6 +348,7 @@ fn describe(
         text_digest: files.digest(),
         version: env!("CARGO_PKG_VERSION").into(),
         protocol: Some(PROTOCOL),
+        token_rules: true,
         pairing: Some(Pairing {
             weights: info.weights.clone(),
             tokenizer: files.fingerprint(),

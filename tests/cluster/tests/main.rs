@@ -47,4 +47,5 @@ mod speculation;
 mod teams;
 mod telemetry;
 mod tiers;
+mod token_rules;
 mod workload;

@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{CacheGroups, CacheKind};
-use baton_protocol::{Job, JobChoice, LogprobsWanted, Role, SamplingParams, StepCost, Tenant};
+use baton_protocol::{
+    Job, JobChoice, LogprobsWanted, Role, SamplingParams, StepCost, Tenant, ThinkingAutomaton, ThinkingBudget,
+    ThinkingState,
+};
 use baton_routing::{Disaggregate, Policy, RoutingSettings};
 use baton_sched::{WorkerLimits, WritePolicy};
 use baton_sim::model::{self, BROKEN_GRAMMAR, VOCABULARY};
@@ -174,7 +177,7 @@ fn random_job(rng: &mut SmallRng, longest: usize, extras: f64, earlier: &[Client
         (*pick(rng, &[0, 1, 1, 1, 1, 2, 5]), rng.random_range(1..=(longest - length).min(40)) as u32);
     let presence_penalty = f32::from(rng.random_bool(extras));
     let grammar = *pick(rng, &["a", "a", "a", "a", "b", "b", "b", BROKEN_GRAMMAR]);
-    Job {
+    let job = Job {
         prompt: prompt.into(),
         choices: (0..choices).map(|index| JobChoice { index, generated: Vec::new() }).collect(),
         sampling: Arc::new(SamplingParams { seed: rng.random(), presence_penalty, ..SamplingParams::default() }),
@@ -192,7 +195,34 @@ fn random_job(rng: &mut SmallRng, longest: usize, extras: f64, earlier: &[Client
         cache_salt: pick(rng, &["", "", "", "salt"]).to_string(),
         adapter: rng.random_bool(extras).then(|| model::adapter(*pick(rng, &ADAPTERS))),
         ..Job::default()
+    };
+    with_token_rules(job, extras)
+}
+
+/// May add bad words, and a thinking budget whose marks are common enough for short answers to meet them.
+fn with_token_rules(mut job: Job, extras: f64) -> Job {
+    let rng = &mut SmallRng::seed_from_u64(job.sampling.seed);
+    if rng.random_bool(extras) {
+        let mut word = |length| (0..length).map(|_| rng.random_range(0..VOCABULARY)).collect();
+        job.bad_words = [1].into_iter().chain([2, 2, 3].repeat(30)).map(&mut word).collect();
     }
+    if rng.random_bool(extras) {
+        let state = |next: [u8; 2], is_reasoning, forced, banned| ThinkingState {
+            next: next.into(),
+            is_reasoning,
+            forced,
+            banned,
+        };
+        let states = vec![
+            state([1, 0], false, None, (8..24).collect()),
+            state([1, 2], true, Some(0), Vec::new()),
+            state([0, 3], false, Some(1), Vec::new()),
+            state([3, 3], false, None, Vec::new()),
+        ];
+        let automaton = Arc::new(ThinkingAutomaton { classes: (0..8).map(|id| (id, 1)).collect(), states });
+        job.thinking_budget = Some(ThinkingBudget { tokens: rng.random_range(0..12), start: 0, automaton });
+    }
+    job
 }
 
 fn random_fault(rng: &mut SmallRng, first_victim: usize, workers: usize) -> (usize, Fault) {

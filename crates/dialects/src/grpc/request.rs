@@ -117,7 +117,7 @@ fn sampling(sampling: v1::Sampling, output: &v1::Output) -> SamplingOptions {
         ignore_eos: Some(sampling.ignore_eos),
         include_stop_str_in_output: Some(output.include_stop_str_in_output),
         skip_special_tokens: output.skip_special_tokens,
-        default_max_tokens: None,
+        ..SamplingOptions::default()
     }
 }
 

@@ -11,4 +11,5 @@ pub mod models;
 pub mod options;
 pub mod pooled;
 pub mod responses;
+pub mod thinking;
 pub mod variables;

@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::constraints::Constraints;
 use super::logprobs::TokenNames;
+use super::thinking::{CustomParams, least_budget, nested_budgets};
 use crate::caller::Caller;
 use crate::json::{JsonDocument, refuse_fields};
 
@@ -131,16 +132,19 @@ pub struct ScoringFields {
     /// Accepted only if it equals `n`.
     best_of: Option<u32>,
     add_special_tokens: Option<bool>,
+    custom_params: Option<CustomParams>,
+    /// SGLang's name for `thinking_token_budget`.
+    max_thinking_tokens: Option<i64>,
 }
 
 refuse_fields! {
     /// Sampling options of OpenAI, vLLM and SGLang that we lack.
-    UnsupportedSampling: allowed_token_ids, bad_words, custom_logit_processor, custom_params, images_config,
+    UnsupportedSampling: allowed_token_ids, custom_logit_processor, images_config,
     logits_processors, mm_processor_kwargs, prompt_embeds, prompt_logprob_start, prompt_logprob_token_ids,
     repetition_detection, return_cached_tokens_details, return_flat_raw_output_top_logprobs,
     return_flat_raw_sampling_mask, return_hidden_states, return_input_ids_in_sglext, return_meta_info,
     return_output_ids_in_sglext, return_routed_experts, return_sampling_mask, return_spec_tokens_details,
-    return_weight_versions, session_params, stop_regex, thinking_token_budget, trace_decode_token_ids,
+    return_weight_versions, session_params, trace_decode_token_ids,
     truncate_prompt_tokens, use_beam_search, watermark, watermarking,
 }
 
@@ -159,6 +163,12 @@ pub fn read_settings(
     };
     let sampling = &mut settings.sampling;
     sampling.include_stop_str_in_output = sampling.include_stop_str_in_output.or(scoring.no_stop_trim);
+    let budgets = [
+        ("thinking_token_budget", sampling.thinking_token_budget),
+        ("max_thinking_tokens", scoring.max_thinking_tokens),
+        ("custom_params.thinking_budget", scoring.custom_params.unwrap_or_default().thinking_budget),
+    ];
+    sampling.thinking_token_budget = least_budget(budgets.into_iter().chain(nested_budgets(document)?))?;
     let best_of_is_n = scoring.best_of.is_none_or(|best_of| best_of == 1 || Some(best_of) == sampling.n);
     require!(best_of_is_n, "best_of", "is supported only when it equals `n`");
 

@@ -14,18 +14,15 @@ pub struct VariableFields {
     enable_thinking: Option<bool>,
     /// Also turns thinking on, or with `none` off.
     reasoning_effort: Option<Value>,
-    /// `{"effort", "enabled"}`.
+    /// `{"effort", "enabled", "max_tokens"}`. The last is a thinking budget.
     reasoning: Option<Value>,
-    /// `{"type": "enabled" or "disabled", "effort"}`, or a boolean.
+    /// `{"type": "enabled" or "disabled", "effort", "budget_tokens"}`, or a boolean.
     thinking: Option<Value>,
 }
 
 impl VariableFields {
     pub fn into_variables(self) -> Result<Map<String, Value>, ApiError> {
         let (reasoning, thinking) = (self.reasoning.unwrap_or_default(), self.thinking.unwrap_or_default());
-        require!(reasoning["max_tokens"].is_null(), "reasoning.max_tokens", "is not supported");
-        require!(thinking["budget_tokens"].is_null(), "thinking.budget_tokens", "is not supported");
-
         let efforts = [&thinking["effort"], &reasoning["effort"], &self.reasoning_effort.unwrap_or_default()];
         let effort = efforts.into_iter().find(|effort| !effort.is_null());
         let effort = effort.map(|effort| if effort == "off" { Value::from("none") } else { effort.clone() });

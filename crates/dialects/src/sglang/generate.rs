@@ -38,10 +38,12 @@ pub struct GenerateFields {
     return_prompt_token_ids: Option<bool>,
     /// Under a constraint, only false: it applies from the first token.
     require_reasoning: Option<bool>,
+    /// The reasoning is ended after this many tokens, so that the answer begins.
+    max_thinking_tokens: Option<i64>,
 }
 
 refuse_fields! {
-    UnsupportedOutputs: max_thinking_tokens, return_flat_raw_output_top_logprobs, return_flat_raw_sampling_mask,
+    UnsupportedOutputs: return_flat_raw_output_top_logprobs, return_flat_raw_sampling_mask,
     return_flat_raw_top_logprobs, return_indexer_topk, return_routed_experts, return_sampling_mask,
     token_ids_logprob_rows, watermark,
 }
@@ -95,7 +97,8 @@ impl Dialect for Generate {
         let count = request.items.len();
         let params = fields.sampling_params.unwrap_or(OneOrMany::One(SglangSampling::default()));
         let params = PerPrompt::new("sampling_params", Some(params), count)?;
-        let settings = params.try_map(|params| params.into_settings(document.memory).map(Arc::new))?;
+        let settings =
+            params.try_map(|params| params.into_settings(fields.max_thinking_tokens, document.memory).map(Arc::new))?;
         let scored = PerPrompt::new("return_logprob", fields.return_logprob, count)?;
         let starts = PerPrompt::new("logprob_start_len", fields.logprob_start_len, count)?;
         let tops = PerPrompt::new("top_logprobs_num", fields.top_logprobs_num, count)?;

@@ -121,6 +121,7 @@ impl Inputs {
             "hidden_states" => "return_hidden_states",
             "max_tokens" => "sampling_params.max_new_tokens",
             "min_tokens" => "sampling_params.min_new_tokens",
+            "thinking_token_budget" => "max_thinking_tokens",
             "seed" => "sampling_params.sampling_seed",
             "dimensions" | "model" | "return_text_in_logprobs" | "worker" => field,
             field => return format!("sampling_params.{field}"),

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::json::Unsupported;
 use crate::openai::constraints::Constraints;
+use crate::openai::thinking::{CustomParams, least_budget};
 
 const DEFAULT_MAX_NEW_TOKENS: u32 = 128;
 
@@ -33,11 +34,13 @@ pub struct SglangSampling {
     sampling_seed: Option<i128>,
     n: Option<u32>,
     stop: Option<OneOrMany<String>>,
+    stop_regex: Option<OneOrMany<String>>,
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
     /// Leave the stop that ended a choice in its text.
     no_stop_trim: Option<bool>,
     skip_special_tokens: Option<bool>,
+    custom_params: Option<CustomParams>,
     json_schema: Option<Value>,
     regex: Option<String>,
     ebnf: Option<String>,
@@ -48,12 +51,6 @@ pub struct SglangSampling {
     #[serde(rename = "stream_interval")]
     #[schemars(with = "Option<u32>")]
     _stream_interval: IgnoredAny,
-    #[serde(rename = "stop_regex")]
-    #[schemars(skip)]
-    _stop_regex: Unsupported,
-    #[serde(rename = "custom_params")]
-    #[schemars(skip)]
-    _custom_params: Unsupported,
     #[serde(rename = "beam_width")]
     #[schemars(skip)]
     _beam_width: Unsupported,
@@ -68,7 +65,11 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<u
 }
 
 impl SglangSampling {
-    pub fn into_settings(self, memory: &Charge) -> Result<GenerationSettings, ApiError> {
+    pub fn into_settings(
+        self,
+        max_thinking_tokens: Option<i64>,
+        memory: &Charge,
+    ) -> Result<GenerationSettings, ApiError> {
         let constraints = Constraints {
             json_schema: self.json_schema,
             regex: self.regex,
@@ -90,6 +91,15 @@ impl SglangSampling {
             max_tokens: self.max_new_tokens.flatten(),
             min_tokens: self.min_new_tokens,
             stop: self.stop,
+            stop_regex: self.stop_regex,
+            bad_words: None,
+            thinking_token_budget: least_budget([
+                ("max_thinking_tokens", max_thinking_tokens),
+                (
+                    "sampling_params.custom_params.thinking_budget",
+                    self.custom_params.unwrap_or_default().thinking_budget,
+                ),
+            ])?,
             stop_token_ids: self.stop_token_ids,
             ignore_eos: self.ignore_eos,
             include_stop_str_in_output: self.no_stop_trim,

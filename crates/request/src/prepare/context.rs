@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_protocol::Tenant;
-use baton_text::TriedGrammar;
+use baton_text::{Formats, TriedGrammar};
 use serde::de::DeserializeOwned;
 
 use super::fetch::ImageFetcher;
@@ -40,6 +40,12 @@ impl Preparer {
             grammars: Memo::new(32 << 20, |grammar| grammar.compiled.len()),
             image_sizes: Memo::new(4 << 20, |_| 0),
         })
+    }
+
+    pub fn formats(&self, model: &ResolvedModel) -> Formats {
+        let name = &model.info.served_name;
+        let replaced = self.templates.replacement_for(name).map(|source| Formats::of_source(&source));
+        self.args.formats_of(name, replaced.unwrap_or(model.text.formats))
     }
 
     pub fn begin<'a>(

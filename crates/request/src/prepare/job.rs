@@ -8,6 +8,7 @@ use super::images::expand_images;
 use super::pooled::is_unnormalized;
 use super::tokenized::{CheckedGrammar, TokenizedPrompt};
 use crate::answer::{AnswerFormat, Parsing};
+use crate::batch::token_rule_bytes;
 use crate::conversation::ReasoningText;
 use crate::error::ApiError;
 use crate::json::Alternatives;
@@ -31,7 +32,7 @@ pub fn validate_all(
 
         sequences += sampling.choices();
         require!(sequences <= limits::SEQUENCES, "n", "times the prompts is more than {}", limits::SEQUENCES);
-        copied_bytes += job.grammar.as_deref().map_or(0, str::len) + sampling.copied_bytes();
+        copied_bytes += job.grammar.as_deref().map_or(0, str::len) + sampling.copied_bytes() + token_rule_bytes(&job);
         require_copies_fit(copied_bytes)?;
         let numbers = format.outputs.numbers(job.prompt.len() as u32, job.max_tokens, &model.info);
         reported_numbers += sampling.choices() * numbers;
@@ -93,6 +94,8 @@ fn validate(
         min_tokens,
         open_ended: sampling.max_tokens.is_none() && prompt_tokens + max_tokens == model.max_length,
         stop_ids,
+        bad_words: prompt.bad_words,
+        thinking_budget: prompt.thinking_budget,
         grammar,
         output_logprobs: outputs.logprobs.clone(),
         prompt_logprobs: outputs.prompt_logprobs.clone(),
@@ -110,7 +113,7 @@ fn validate(
     };
     let mut text = None;
     if makes_text(outputs.text, sampling, model)? {
-        let stops = stop_table(sampling.stops(), previous_text);
+        let stops = stop_table(sampling.stops(), previous_text).with_regexes(prompt.stop_regexes);
         let options = text_options(sampling, stops, parsing, constraint);
         text = Some(OutputOptions { tool_types: prompt.tool_types, response: prompt.response, ..options });
     }
@@ -130,11 +133,12 @@ fn check_logprobs(outputs: &OutputsWanted, model: &ModelInfo, limit: u32) -> Res
     Ok(())
 }
 
-/// Stop strings need the answer's text even if the reply does not show it.
+/// Stops need the answer's text even if the reply does not show it.
 fn makes_text(wanted: TextWanted, sampling: &SamplingOptions, model: &ResolvedModel) -> Result<bool, ApiError> {
     let needed_by = match wanted {
         TextWanted::Required(field) => field,
         _ if !sampling.stops().is_empty() => "stop",
+        _ if !sampling.stop_patterns().is_empty() => "stop_regex",
         TextWanted::IfPossible => return Ok(model.tokenizer.is_some()),
         TextWanted::Unwanted => return Ok(false),
     };
@@ -174,7 +178,7 @@ fn text_options(
 /// The prompts of a batch usually have equal stops, and then they share one table.
 fn stop_table(stops: &[String], previous: Option<&OutputOptions>) -> StopTable {
     match previous {
-        Some(previous) if previous.stops.stops().eq(stops) => previous.stops.clone(),
+        Some(previous) if previous.stops.strings().eq(stops) => previous.stops.clone(),
         _ => stops.iter().collect(),
     }
 }

@@ -12,9 +12,11 @@ mod images;
 mod job;
 mod pooled;
 mod templates;
+mod thinking;
 mod tokenize;
 mod tokenized;
 mod tools;
+mod words;
 
 use baton_protocol::Job;
 pub use context::{Preparation, Preparer};
@@ -44,6 +46,8 @@ pub async fn prepare_jobs(
         images::processor(model)?;
     }
 
+    words::prepare_all(preparation, &mut prompts).await?;
+    thinking::plan_all(preparation, &mut prompts).await?;
     let mut bytes = preparation.bytes + grammar::compile_all(preparation, &mut prompts).await?;
     if image_count > 0 {
         let sources = prompts.iter_mut().flat_map(|prompt| &mut prompt.item.images).collect();

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_text::{Constraint, ResponseStart, SLOW_TOKEN, ToolTypes, TriedGrammar};
+use baton_protocol::ThinkingBudget;
+use baton_text::{Constraint, ResponseStart, SLOW_TOKEN, StopRegexes, ToolTypes, TriedGrammar};
 
 use super::tools::AllowedCalls;
 use crate::answer::Parsing;
@@ -33,6 +34,10 @@ pub struct TokenizedPrompt {
     /// This is set if the model's response template is to parse the answer.
     pub response: Option<ResponseStart>,
     pub grammar: Option<CheckedGrammar>,
+    /// The tokens of each spelling of each bad word.
+    pub bad_words: Arc<[Vec<u32>]>,
+    pub stop_regexes: Option<Arc<StopRegexes>>,
+    pub thinking_budget: Option<ThinkingBudget>,
 }
 
 /// Where a prompt stands in the request as it was sent, for its errors.

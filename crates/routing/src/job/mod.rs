@@ -81,6 +81,7 @@ impl RoutedJob {
             open_ended: job.open_ended,
             names: namer.names(&job),
             adapter: job.adapter.clone(),
+            has_token_rules: job.has_token_rules(),
             tenant: terms.tenant.weighted(),
             priority: job.priority,
             ..Demand::default()

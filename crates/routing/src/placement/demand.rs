@@ -24,6 +24,8 @@ pub struct Demand {
     /// For each arithmetic, the short names of the prompt's pages that a cache may supply.
     pub names: Vec<Arc<[u64]>>,
     pub adapter: Option<Adapter>,
+    /// It has bad words or a thinking budget, which not every worker obeys.
+    pub has_token_rules: bool,
     pub pins: PinnedWorkers,
     pub tenant: TenantWeight,
     /// Below 0, the job goes even to a full worker, whose queue then decides.
@@ -107,6 +109,8 @@ pub struct Placement {
 pub enum Unplaced {
     /// No worker can take the job now, though one may come.
     NoWorker,
+    /// Only workers of an earlier release are there, which would ignore some of the job.
+    Outdated,
     /// The job's worker could never hold it.
     TooLong { longest: u32 },
     /// The queue is full, or would take `wait`.
@@ -117,6 +121,10 @@ impl From<Unplaced> for Refusal {
     fn from(unplaced: Unplaced) -> Self {
         match unplaced {
             Unplaced::NoWorker => Self::no_worker(),
+            Unplaced::Outdated => Self::Invalid {
+                field: None,
+                message: "bad_words and a thinking budget need a newer release than this model's workers run".into(),
+            },
             Unplaced::TooLong { longest } => Self::Invalid {
                 field: Some("max_tokens"),
                 message: format!(

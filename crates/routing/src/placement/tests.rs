@@ -209,6 +209,19 @@ fn adapters_go_only_where_they_are_loaded() {
 }
 
 #[test]
+fn token_rules_go_only_where_they_are_obeyed() {
+    let (mut fleet, ruled) = (fleet(settings(), &[]), Demand { has_token_rules: true, ..demand(1, 100) });
+    join(&mut fleet, Role::Both, |profile| profile.capabilities.token_rules = false);
+    assert_eq!(place(&fleet, &ruled, &AttemptHistory::default()), Err(Unplaced::Outdated));
+    // A stream that has begun waits for a worker that can take it over.
+    let resumed = AttemptHistory { admitted: true, ..AttemptHistory::default() };
+    assert_eq!(place(&fleet, &ruled, &resumed), Err(Unplaced::NoWorker));
+    assert_eq!(route(&fleet, &demand(1, 100)), (0, None));
+    join(&mut fleet, Role::Prefill, |_| {});
+    assert_eq!(route(&fleet, &ruled), (1, None));
+}
+
+#[test]
 fn what_can_never_fit_or_would_wait_too_long_is_refused() {
     let mut fleet = fleet(settings(), &[Role::Both]);
     let first = AttemptHistory::default();

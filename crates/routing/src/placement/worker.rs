@@ -150,7 +150,13 @@ impl WorkerState {
     }
 
     pub(super) fn can_run(&self, demand: &Demand) -> bool {
-        !self.is_draining() && demand.adapter.as_ref().is_none_or(|adapter| self.adapters.contains(adapter))
+        !self.is_draining()
+            && self.understands(demand)
+            && demand.adapter.as_ref().is_none_or(|adapter| self.adapters.contains(adapter))
+    }
+
+    pub(super) fn understands(&self, demand: &Demand) -> bool {
+        !demand.has_token_rules || self.profile.capabilities.token_rules
     }
 
     pub(super) fn intake(&self) -> u64 {

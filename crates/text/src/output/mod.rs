@@ -10,7 +10,9 @@ mod names;
 mod parser;
 mod reasoning;
 pub(crate) mod reasoning_format;
+mod reasoning_table;
 mod response;
+mod stop_regexes;
 mod stops;
 
 use std::sync::Arc;
@@ -24,8 +26,10 @@ use self::marked::MarkedParser;
 use self::parser::AnswerParser;
 use self::reasoning_format::CHANNEL_MARKS;
 pub use self::reasoning_format::{Reasoning, ReasoningFormat};
+pub use self::reasoning_table::{ReasoningRow, ReasoningTable};
 use self::response::RegionParser;
 pub use self::response::{ResponseStart, ResponseTemplate};
+pub use self::stop_regexes::StopRegexes;
 use self::stops::StopMatcher;
 pub use self::stops::StopTable;
 use crate::Tokenizer;
@@ -110,7 +114,7 @@ impl Output {
     }
 
     /// Appends what `id` releases, which may lengthen the last of `deltas`. Returns the index in `stops` of the stop
-    /// string that ended the text; later ids are then ignored. Do not push a stop id unless its text is to be shown.
+    /// that ended the text; later ids are then ignored. Do not push a stop id unless its text is to be shown.
     pub fn push(&mut self, id: u32, deltas: &mut Vec<Delta>) -> Option<usize> {
         if self.stops.matched().is_none() {
             self.tokens += 1;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::{self, FormatNames};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ReasoningFormat {
     /// `<think>…</think>`, as Qwen3, DeepSeek-R1 and GLM write it.
     Think,
@@ -127,6 +127,12 @@ impl ReasoningFormat {
             return None;
         }
         Some(Reasoning { format: self, open: prompt.ends_with(self.opener()) })
+    }
+
+    /// The same for a prompt that is not a chat, and so may stop in the middle of its reasoning.
+    pub fn after_raw(self, prompt: &str) -> Option<Reasoning> {
+        let open = prompt.rfind(self.opener()) > prompt.rfind(self.closer());
+        if open { Some(Reasoning { format: self, open }) } else { self.after(prompt) }
     }
 }
 

@@ -6,7 +6,9 @@ mod input_grammar;
 mod output;
 mod response;
 mod schema;
+mod stop_regexes;
 mod template;
+mod thinking;
 mod tiktoken;
 mod tokenizer;
 

@@ -39,7 +39,7 @@ pub fn stream(tokenizer: &Tokenizer, ids: &[u32], options: &OutputOptions) -> An
 }
 
 /// The answer for `text`, which must be the same byte by byte and with a token boundary at any position.
-fn parse(text: &str, options: &OutputOptions) -> Answer {
+pub fn parse(text: &str, options: &OutputOptions) -> Answer {
     let bytes: Vec<u32> = b" ".iter().chain(text.as_bytes()).map(|&byte| 3 + u32::from(byte)).collect();
     let answer = stream(&load(&PIECES), &bytes, options);
     let smol = load(&SMOL);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use baton_protocol::{
     Adapter, Assignment, Image, Job, JobChoice, LogprobsWanted, Order, Peer, PrefixSource, Room, RoomId, Route,
-    SamplingParams, Tenant,
+    SamplingParams, Tenant, ThinkingAutomaton, ThinkingBudget, ThinkingState,
 };
 
-use crate::internal::{self as proto, order, start};
+use crate::internal::{self as proto, order, start, thinking_budget};
 
 impl From<Order> for order::Kind {
     fn from(order: Order) -> Self {
@@ -95,6 +95,8 @@ impl From<Job> for proto::Job {
             min_tokens: job.min_tokens,
             open_ended: job.open_ended,
             stop_ids: job.stop_ids,
+            bad_words: job.bad_words.iter().map(|ids| proto::BadWord { ids: ids.clone() }).collect(),
+            thinking_budget: job.thinking_budget.map(Into::into),
             grammar: job.grammar.as_deref().unwrap_or_default().into(),
             output_logprobs: job.output_logprobs.map(wanted),
             prompt_logprobs: job.prompt_logprobs.map(wanted),
@@ -131,6 +133,8 @@ impl From<proto::Job> for Job {
             min_tokens: job.min_tokens,
             open_ended: job.open_ended,
             stop_ids: job.stop_ids,
+            bad_words: job.bad_words.into_iter().map(|word| word.ids).collect(),
+            thinking_budget: job.thinking_budget.map(Into::into),
             grammar: if job.grammar.is_empty() { None } else { Some(job.grammar.into()) },
             output_logprobs: job.output_logprobs.map(wanted),
             prompt_logprobs: job.prompt_logprobs.map(wanted),
@@ -177,6 +181,39 @@ impl From<proto::Sampling> for SamplingParams {
             seed: sampling.seed,
             logit_bias: sampling.logit_bias.iter().map(|entry| (entry.id, entry.bias)).collect(),
         }
+    }
+}
+
+impl From<ThinkingBudget> for proto::ThinkingBudget {
+    fn from(ThinkingBudget { tokens, start, automaton }: ThinkingBudget) -> Self {
+        let state = |ThinkingState { next, is_reasoning, forced, banned }| thinking_budget::State {
+            next,
+            is_reasoning,
+            forced,
+            banned,
+        };
+        let (ids, classes) = automaton.classes.iter().copied().unzip();
+        Self {
+            tokens,
+            start: start.into(),
+            states: automaton.states.iter().cloned().map(state).collect(),
+            ids,
+            classes,
+        }
+    }
+}
+
+impl From<proto::ThinkingBudget> for ThinkingBudget {
+    fn from(proto::ThinkingBudget { tokens, start, states, ids, classes }: proto::ThinkingBudget) -> Self {
+        let state = |thinking_budget::State { next, is_reasoning, forced, banned }| ThinkingState {
+            next,
+            is_reasoning,
+            forced,
+            banned,
+        };
+        let (classes, states) = (ids.into_iter().zip(classes).collect(), states.into_iter().map(state).collect());
+        let automaton = Arc::new(ThinkingAutomaton { classes, states });
+        Self { tokens, start: start.try_into().unwrap_or(u8::MAX), automaton }
     }
 }
 

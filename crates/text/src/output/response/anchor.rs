@@ -20,7 +20,7 @@ pub(super) struct Anchor {
 
 /// Rewrites what Python's patterns spell in another way. A word boundary counts only ASCII letters, since no automaton
 /// can look back over a whole character.
-pub(super) fn from_python(pattern: &str) -> String {
+pub(crate) fn from_python(pattern: &str) -> String {
     let (mut source, mut chars) = (String::from("(?s)"), pattern.chars());
     while let Some(c) = chars.next() {
         match (c, if c == '\\' { chars.next() } else { None }) {

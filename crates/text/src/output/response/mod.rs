@@ -7,5 +7,6 @@ mod content;
 mod regions;
 mod template;
 
+pub(super) use self::anchor::from_python;
 pub(super) use self::regions::RegionParser;
 pub use self::template::{ResponseStart, ResponseTemplate};
