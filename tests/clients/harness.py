@@ -52,7 +52,8 @@ def events(response: httpx.Response) -> Iterator[Json]:
         for event in whole:
             if event == b"data: [DONE]":
                 return
-            yield json.loads(event.removeprefix(b"data: "))
+            if not event.startswith(b":"):
+                yield json.loads(event.removeprefix(b"data: "))
     raise AssertionError("the stream ended without [DONE]")
 
 

@@ -11,12 +11,18 @@ pub struct Api {
     pub max_body_bytes: usize,
     /// How long a client has to send a request's body.
     pub read_timeout: Duration,
+    /// How long a reply may be silent before something is sent to keep its connection alive. `None` is for ever.
+    pub keep_alive: Option<Duration>,
     pub(crate) writers: WriterThreads,
 }
 
 impl Api {
     pub fn new(requests: RequestService, max_body_bytes: usize, read_timeout: Duration) -> Self {
-        Self { requests, max_body_bytes, read_timeout, writers: WriterThreads::default() }
+        Self { requests, max_body_bytes, read_timeout, keep_alive: None, writers: WriterThreads::default() }
+    }
+
+    pub fn with_keep_alive(self, keep_alive: Option<Duration>) -> Self {
+        Self { keep_alive, ..self }
     }
 }
 

@@ -63,12 +63,22 @@ pub struct FrontArgs {
     #[arg(long = "write-timeout-seconds", env = "BATON_WRITE_TIMEOUT_SECONDS")]
     #[arg(default_value = "60", value_name = "SECONDS", value_parser = seconds)]
     pub write_timeout: Duration,
+    /// Seconds a reply may be silent before a comment, a space or a ping is sent to keep proxies waiting; 0 for never
+    #[arg(long = "keep-alive-seconds", env = "BATON_KEEP_ALIVE_SECONDS")]
+    #[arg(default_value = "30", value_name = "SECONDS", value_parser = seconds_or_zero)]
+    keep_alive: Duration,
     /// Seconds that open requests get to finish when the router stops
     #[arg(long = "shutdown-timeout-seconds", env = "BATON_SHUTDOWN_TIMEOUT_SECONDS")]
     #[arg(default_value = "25", value_name = "SECONDS", value_parser = seconds)]
     pub shutdown_timeout: Duration,
     #[command(flatten)]
     pub sandbox: SandboxArgs,
+}
+
+impl FrontArgs {
+    pub fn keep_alive(&self) -> Option<Duration> {
+        Some(self.keep_alive).filter(|interval| !interval.is_zero())
+    }
 }
 
 /// Gives the path with a slash at its start and none at its end, so the root itself is empty.
@@ -96,6 +106,10 @@ fn seconds(text: &str) -> Result<Duration, String> {
         Ok(seconds) if (0.001..=86_400.0).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
         _ => Err("expected seconds between 0.001 and 86400".into()),
     }
+}
+
+fn seconds_or_zero(text: &str) -> Result<Duration, String> {
+    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { seconds(text).map_err(|error| error + ", or 0") }
 }
 
 #[cfg(test)]

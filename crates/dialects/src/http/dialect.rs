@@ -5,6 +5,7 @@ use std::io;
 use baton_request::{Answer, ApiError, ChoiceUpdate, Request};
 
 use super::error::error_json;
+use super::keep_alive::COMMENT;
 use crate::caller::Caller;
 use crate::json::JsonDocument;
 use crate::writer::ReplyWriter;
@@ -19,6 +20,8 @@ pub trait Dialect: Sized + Send + Sync + Unpin + 'static {
     const TERMINATOR: Option<&'static str> = Some("[DONE]");
     /// The name of the event that carries an error once a stream has begun.
     const ERROR_EVENT: Option<&'static str> = None;
+    /// The whole text that a silent stream sends, once it has had its `write_start`. Until then it sends a comment.
+    const PING: &'static str = COMMENT;
 
     /// Translates a body. The request's `delivery` decides whether the reply is a stream.
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError>;

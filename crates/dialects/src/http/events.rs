@@ -11,6 +11,7 @@ use hyper::body::{Body, Frame};
 use tokio::sync::mpsc;
 
 use super::dialect::Dialect;
+use super::keep_alive::SilenceTimer;
 use crate::api::Api;
 use crate::writer::{ReplyWriter, WriterOutput, writer_failed};
 
@@ -22,6 +23,7 @@ pub struct EventStream<D> {
     api: Arc<Api>,
     memory: Charge,
     state: StreamState<D>,
+    silence: Option<SilenceTimer>,
 }
 
 enum StreamState<D> {
@@ -96,7 +98,26 @@ impl<D: Dialect> EventSource<D> {
 impl<D: Dialect> EventStream<D> {
     pub fn new(api: Arc<Api>, dialect: D, answer: Answer) -> Self {
         let memory = answer.memory.clone();
-        Self { api, memory, state: StreamState::Open(Box::new(EventSource { dialect, answer, last_call: None })) }
+        let silence = api.keep_alive.map(SilenceTimer::new);
+        Self {
+            api,
+            memory,
+            silence,
+            state: StreamState::Open(Box::new(EventSource { dialect, answer, last_call: None })),
+        }
+    }
+
+    fn poll_bytes_or_ping(&mut self, context: &mut Context) -> Poll<Option<io::Result<Bytes>>> {
+        let bytes = self.poll_bytes(context);
+        match &mut self.silence {
+            Some(silence) if bytes.is_ready() => silence.restart(),
+            // In any other state, the stream may be in the middle of an event.
+            Some(silence) if matches!(self.state, StreamState::Open(_)) => {
+                return silence.poll_filler(context, D::PING).map(|ping| Some(Ok(ping)));
+            }
+            _ => {}
+        }
+        bytes
     }
 
     fn poll_bytes(&mut self, context: &mut Context) -> Poll<Option<io::Result<Bytes>>> {
@@ -172,7 +193,7 @@ impl<D: Dialect> Body for EventStream<D> {
     type Error = io::Error;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        self.get_mut().poll_bytes(context).map_ok(Frame::data)
+        self.get_mut().poll_bytes_or_ping(context).map_ok(Frame::data)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -8,14 +8,19 @@ use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use baton_request::{ApiError, Charge, Delivery, Identity, Request, paid_bytes};
+use baton_request::{Answer, ApiError, Charge, Delivery, Identity, Request, paid_bytes};
+use tokio::time::timeout;
 
 use super::body::RequestBody;
 use super::dialect::Dialect;
 use super::error::error_response;
 use super::events::{EventStream, failure_events};
+use super::keep_alive::{COMMENT, WHITESPACE, broken_off, fill_until};
 use crate::api::Api;
 use crate::caller::{Caller, REQUEST_ID_HEADER};
+
+/// Tells nginx to pass each write on at once.
+const UNBUFFERED: [(&str, &str); 1] = [("x-accel-buffering", "no")];
 
 /// Extracts who is calling, which the router has found out before it calls a route.
 pub type Identified = Extension<Arc<Identity>>;
@@ -47,46 +52,79 @@ pub async fn handle<D: Dialect>(
     };
 
     let request_id = request.items.first().and_then(|item| HeaderValue::from_str(&item.id).ok());
-    let mut response = match respond(&api, request, dialect, caller, bytes).await {
-        Ok(response) => response,
-        Err(error) => error_response(&error, D::error_body(&error)),
-    };
+    let mut response = respond(api, request, dialect, caller, bytes).await;
     if let Some(id) = request_id {
         response.headers_mut().insert(HeaderName::from_static(REQUEST_ID_HEADER), id);
     }
     response
 }
 
-async fn respond(
-    api: &Arc<Api>,
-    request: Request,
-    dialect: impl Dialect,
-    caller: Caller,
-    bytes: usize,
-) -> Result<Response, ApiError> {
-    let is_stream = request.delivery != Delivery::Whole;
-    let respell = |error: ApiError| error.respell(|field| dialect.spell(field));
-    let memory = caller.options.memory.clone();
-    let mut answer =
-        match api.requests.dispatch(request, &caller.identity, caller.options, bytes).await.map_err(respell) {
-            Err(error) if is_stream && dialect.refuses_in_stream(&error) => {
-                return Ok(stream_response(paid_bytes(failure_events(&dialect, &error), memory).into()));
-            }
-            dispatched => dispatched?,
-        };
-    answer.admitted().await.map_err(respell)?;
-    if is_stream {
-        return Ok(stream_response(Body::new(EventStream::new(api.clone(), dialect, answer))));
+/// Holds the status back for one keep-alive interval at most. After that it is 200, and only the body can tell of an
+/// error.
+async fn respond<D: Dialect>(api: Arc<Api>, request: Request, dialect: D, caller: Caller, bytes: usize) -> Response {
+    let (is_stream, memory) = (request.delivery != Delivery::Whole, caller.options.memory.clone());
+    let mut outcome = Box::pin(wait_for_answer(api.clone(), request, caller, bytes));
+    let Some(interval) = api.keep_alive else { return reply(&api, dialect, outcome.await, is_stream, memory) };
+    if let Ok(outcome) = timeout(interval, &mut outcome).await {
+        return reply(&api, dialect, outcome, is_stream, memory);
     }
-    answer.complete().await.map_err(respell)?;
+    if is_stream {
+        let events = async move {
+            let outcome = outcome.await.map_err(|error| respell(&dialect, error));
+            events(&api, dialect, outcome, memory)
+        };
+        return stream_response(fill_until(COMMENT, interval, events));
+    }
+    let body = async move {
+        let outcome = outcome.await.map_err(|error| respell(&dialect, error));
+        whole(&api, dialect, outcome).map_or_else(|error| broken_off(D::error_body(&error)), Response::into_body)
+    };
+    ([(CONTENT_TYPE, "application/json")], UNBUFFERED, fill_until(WHITESPACE, interval, body)).into_response()
+}
+
+/// Waits until a stream can begin, or a whole answer has ended.
+async fn wait_for_answer(api: Arc<Api>, request: Request, caller: Caller, bytes: usize) -> Result<Answer, ApiError> {
+    let delivery = request.delivery;
+    let mut answer = api.requests.dispatch(request, &caller.identity, caller.options, bytes).await?;
+    answer.admitted().await?;
+    if delivery == Delivery::Whole {
+        answer.complete().await?;
+    }
+    Ok(answer)
+}
+
+fn reply<D: Dialect>(
+    api: &Arc<Api>,
+    dialect: D,
+    outcome: Result<Answer, ApiError>,
+    is_stream: bool,
+    memory: Charge,
+) -> Response {
+    let refuse = |error: ApiError| error_response(&error, D::error_body(&error));
+    match outcome.map_err(|error| respell(&dialect, error)) {
+        outcome if !is_stream => whole(api, dialect, outcome).unwrap_or_else(refuse),
+        Err(error) if !dialect.refuses_in_stream(&error) => refuse(error),
+        outcome => stream_response(events(api, dialect, outcome, memory)),
+    }
+}
+
+fn respell(dialect: &impl Dialect, error: ApiError) -> ApiError {
+    error.respell(|field| dialect.spell(field))
+}
+
+fn whole(api: &Api, dialect: impl Dialect, outcome: Result<Answer, ApiError>) -> Result<Response, ApiError> {
+    let answer = outcome?;
+    let memory = answer.memory.clone();
     api.writers.reply(&memory, move |out| dialect.write_whole(&answer, out))
 }
 
+fn events(api: &Arc<Api>, dialect: impl Dialect, outcome: Result<Answer, ApiError>, memory: Charge) -> Body {
+    match outcome {
+        Ok(answer) => Body::new(EventStream::new(api.clone(), dialect, answer)),
+        Err(error) => paid_bytes(failure_events(&dialect, &error), memory).into(),
+    }
+}
+
 fn stream_response(events: Body) -> Response {
-    let headers = [
-        (CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
-        (CACHE_CONTROL, HeaderValue::from_static("no-cache")),
-        (HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no")),
-    ];
-    (headers, events).into_response()
+    ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], UNBUFFERED, events).into_response()
 }

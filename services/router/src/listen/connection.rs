@@ -51,6 +51,8 @@ pub struct Port {
     pub files: OpenFiles,
     pub read_timeout: Duration,
     pub write_timeout: Duration,
+    /// An HTTP/2 client is pinged at least this often while it is silent.
+    pub keep_alive: Option<Duration>,
     pub shutdown: CancellationToken,
 }
 
@@ -162,7 +164,7 @@ impl Port {
             .max_pending_accept_reset_streams(MAX_HTTP2_STREAMS as usize)
             .max_local_error_reset_streams(None)
             .max_send_buf_size(64 << 10)
-            .keep_alive_interval(KEEP_ALIVE)
+            .keep_alive_interval(self.keep_alive.map_or(KEEP_ALIVE, |interval| interval.min(KEEP_ALIVE)))
             .keep_alive_timeout(KEEP_ALIVE)
             .serve_connection(TokioIo::new(stream), service);
         let never_used = async {

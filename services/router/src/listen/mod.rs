@@ -61,6 +61,7 @@ impl Listeners {
             files: self.files.clone(),
             read_timeout: args.read_timeout,
             write_timeout: args.write_timeout,
+            keep_alive: args.keep_alive(),
             shutdown: shutdown.clone(),
         };
         on_listening(self.http.local_addr()?, self.grpc.local_addr()?);

@@ -1,6 +1,7 @@
 //! Tests of the HTTP and gRPC ports, over a mock worker. `tests/clients` drives them with real clients and real workers.
 
 mod fuzz;
+mod keep_alive;
 mod memory;
 mod overload;
 
@@ -42,6 +43,7 @@ fn child() {
 /// A router and its one worker, which end with the test's runtime.
 struct Served {
     http: SocketAddr,
+    grpc_address: SocketAddr,
     client: reqwest::Client,
     grpc: InferenceClient<Channel>,
     controls: Arc<Mutex<Controls>>,
@@ -81,7 +83,13 @@ impl Served {
             }
         };
         timeout(TIMEOUT, ready).await.expect("the router never became ready");
-        Self { http, client, grpc: InferenceClient::connect(format!("http://{grpc}")).await.unwrap(), controls }
+        Self {
+            http,
+            grpc_address: grpc,
+            client,
+            grpc: InferenceClient::connect(format!("http://{grpc}")).await.unwrap(),
+            controls,
+        }
     }
 
     fn post(&self, path: &str) -> reqwest::RequestBuilder {
