@@ -72,6 +72,11 @@ def stub_type(pb: ModuleType) -> Any:
     return importlib.import_module(f"{pb.__name__}_grpc").InferenceStub
 
 
+@pytest.fixture(scope="session")
+def admin_type(pb: ModuleType) -> Any:
+    return importlib.import_module(f"{pb.__name__}_grpc").AdminStub
+
+
 @pytest.fixture
 def channel(split: Server) -> Iterator[grpc.Channel]:
     with grpc.insecure_channel(split.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:

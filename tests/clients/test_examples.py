@@ -44,6 +44,11 @@ def test_an_agent_finishes_a_task_that_needs_two_calls(granite: Server, api: str
     assert f'baton_http_responses_total{{route="{route}",status="200"}}' in granite.http.get("/metrics").text
 
 
+def test_grpc_chat(split: Server) -> None:
+    answer, usage = run("grpc_chat", split).splitlines()
+    assert "Paris" in answer and re.fullmatch(r"[1-9]\d* prompt tokens, [1-9]\d* generated", usage)
+
+
 def test_retrieval(tmp_path: Path) -> None:
     with serve(tmp_path, EMBEDDING_MODEL, "") as server:
         best, second = run("retrieval", server).splitlines()

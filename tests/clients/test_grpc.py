@@ -43,6 +43,19 @@ def test_constraints_and_stops(stub: Any, pb: Any) -> None:
     assert (messages[-1].finish_reason, messages[-1].stop_text) == (pb.FINISH_REASON_STOP, "win")
 
 
+def test_stop_regexes_and_bad_words(stub: Any, pb: Any) -> None:
+    prompt = stub.Tokenize(pb.TokenizeRequest(text="The capital of France is")).token_ids
+
+    def generate(**sampling: Any) -> Any:
+        sampling |= {"temperature": 0, "max_tokens": 2}
+        request = pb.GenerateRequest(token_ids=prompt, sampling=sampling, output={"text": True})
+        return stub.GenerateUnary(request).choices[0]
+
+    assert "Paris" in generate().text and "Paris" not in generate(bad_words=["Paris"]).text
+    stopped = generate(stop_regex=["r[a-z]s"])
+    assert (stopped.text, stopped.stop_text) == (" Pa", "r[a-z]s")
+
+
 def test_the_text_keeps_its_stop_only_if_asked(stub: Any, pb: Any) -> None:
     def text(**output: bool) -> str:
         sampling = {"logit_bias": {2: 100}}
@@ -74,6 +87,104 @@ def test_what_is_said_of_the_prompt_can_come_in_pieces(stub: Any, pb: Any) -> No
     assert [state for piece in pieces for state in piece.hidden_states] == list(whole.hidden_states)
 
 
+def test_a_large_result_comes_in_pieces_that_fit_a_client(tiny: Server, stub_type: Any, pb: Any) -> None:
+    def results(limit: int, **output: bool) -> list[Any]:
+        wanted = {"prompt_logprobs": {"top": 96, "token_ids": [90] * 1024}, "hidden_states": True} | output
+        request = pb.GenerateRequest(token_ids=[*range(5, 85)] * 3, sampling={"max_tokens": 1}, output=wanted)
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", limit)]
+        with grpc.insecure_channel(tiny.grpc_address, options) as channel:
+            return [message.prompt for message in stub_type(channel).Generate(request) if message.HasField("prompt")]
+
+    limit = 1_100_000
+    [whole], pieces = results(-1), results(limit, prompt_in_pieces=True)
+    assert whole.ByteSize() > 2 * limit and len(pieces) == 3
+    assert pieces[1].logprobs_start == 1 + len(pieces[0].logprobs)
+    assert [entry for piece in pieces for entry in piece.logprobs] == list(whole.logprobs)
+    assert [state for piece in pieces for state in piece.hidden_states] == list(whole.hidden_states)
+
+
+def test_embeddings_can_come_in_pieces(stub: Any, pb: Any) -> None:
+    inputs = [{"token_ids": [token]} for token in range(5, 465)]
+    first, last = stub.EmbedStream(pb.EmbedRequest(inputs=inputs))
+    assert first.ByteSize() < 1_100_000 and not first.HasField("usage")
+    assert len(first.embeddings) + len(last.embeddings) == last.usage.prompt_tokens == len(inputs)
+    ends = stub.Embed(pb.EmbedRequest(inputs=[inputs[0], inputs[-1]])).embeddings
+    assert [first.embeddings[0], last.embeddings[-1]] == list(ends)
+
+
+def test_a_unary_call_gives_what_a_stream_with_running_usage_gives(stub: Any, pb: Any) -> None:
+    sampling = {"max_tokens": 3, "n": 2, "seed": 4, "ignore_eos": True}
+    output = {"logprobs": {"top": 1}, "prompt_logprobs": {}, "text": True, "running_usage": True}
+    request = pb.GenerateRequest(token_ids=[5, 6, 7], sampling=sampling, output=output, request_id="u")
+    (first, *rest), whole = stub.Generate(request), stub.GenerateUnary(request)
+    assert first.usage.prompt_tokens == 3
+    assert [message.usage.completion_tokens for message in rest] == [1, 2, 3, 4, 5, 6]
+    assert [message.HasField("timings") for message in rest] == [False] * 5 + [True]
+    assert (whole.request_id, whole.prompt, whole.usage) == ("u", first.prompt, rest[-1].usage)
+    assert [choice.index for choice in whole.choices] == [0, 1] and whole.timings.first_token_ms > 0
+    for choice in whole.choices:
+        messages = [message for message in rest if message.index == choice.index]
+        assert list(choice.token_ids) == [token for message in messages for token in message.token_ids]
+        assert list(choice.logprobs) == [entry for message in messages for entry in message.logprobs]
+        assert choice.text == "".join(message.text for message in messages)
+        assert choice.finish_reason == pb.FINISH_REASON_LENGTH
+    request.output.prompt_in_pieces = True
+    assert stub.GenerateUnary.future(request).details().startswith("output.prompt_in_pieces: ")
+
+
+def test_tokenize_gives_a_chats_prompt(split: Server, stub: Any, pb: Any) -> None:
+    def tokenize(**chat: Any) -> list[int]:
+        return list(stub.Tokenize(pb.TokenizeRequest(chat=json.dumps(chat))).token_ids)
+
+    plain = {"model": "m", "messages": [{"role": "user", "content": "Grüße"}]}
+    template = "{{ greeting }} {{ name }} {{ tools | tojson }} {{ messages[0].content }}"
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
+    rich = plain | {"chat_template": template, "tools": tools, "chat_template_kwargs": {"name": "Ada"}}
+    for chat in (plain, rich):
+        reply = split.post("/v1/chat/completions", **chat, max_tokens=1, return_token_ids=True)
+        assert tokenize(**chat) == reply["prompt_token_ids"]
+    text = stub.Detokenize(pb.DetokenizeRequest(token_ids=tokenize(**rich))).text
+    assert text == f"Hello Ada {json.dumps(tools)} Grüße"
+
+    for fields, start in [
+        ({"chat": "[]"}, "chat: the body must be"),
+        ({"chat": '{"messages": []}'}, "chat.messages: must not be empty"),
+        ({"chat": json.dumps(plain), "text": "Hi"}, "chat: give either"),
+        ({"chat": json.dumps(plain), "model": "other"}, "chat.model: differs"),
+    ]:
+        refused = stub.Tokenize.future(pb.TokenizeRequest(**fields))
+        assert refused.code() == grpc.StatusCode.INVALID_ARGUMENT and refused.details().startswith(start)
+
+
+def test_the_tokenizers_files_come_in_pieces(split: Server, stub: Any, pb: Any) -> None:
+    pieces = list(stub.GetTokenizer(pb.GetTokenizerRequest()))
+    assert "tokenizer_config.json" in {piece.name for piece in pieces}
+    parts = [piece.data for piece in pieces if piece.name == "tokenizer.json"]
+    assert len(parts) > 1
+    assert [json.loads(b"".join(parts))["model"]["vocab"]["Hello"]] == split.tokenize("Hello")
+
+
+def test_adapters_and_their_weights_versions(tiny: Server, stub_type: Any, admin_type: Any, pb: Any) -> None:
+    with grpc.insecure_channel(tiny.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub, admin = stub_type(channel), admin_type(channel)
+
+        def version(model: str) -> str:
+            return stub.GetModelInfo(pb.GetModelInfoRequest(model=model)).weights_version
+
+        admin.LoadAdapter(pb.LoadAdapterRequest(name="over-grpc", path="attention"))
+        versions = [version("m"), version("over-grpc")]
+        again = pb.LoadAdapterRequest(name="over-grpc", path="everything")
+        assert admin.LoadAdapter.future(again).details().startswith("name: ")
+        again.replace = True
+        admin.LoadAdapter(again)
+        versions.append(version("over-grpc"))
+        assert len(set(versions)) == 3 and all(versions)
+        assert all("over-grpc" in worker.adapters for worker in admin.GetLoads(pb.GetLoadsRequest()).workers)
+        admin.UnloadAdapter(pb.UnloadAdapterRequest(name="over-grpc"))
+        assert admin.UnloadAdapter.future(pb.UnloadAdapterRequest(name="over-grpc")).code() == grpc.StatusCode.NOT_FOUND
+        assert stub.GetTokenizer(pb.GetTokenizerRequest()).details() == "model: has no tokenizer"
+
+
 def test_abort_and_cancel(stub: Any, pb: Any) -> None:
     endless = pb.GenerateRequest(token_ids=[5, 6], sampling={"ignore_eos": True})
     aborted, cancelled = stub.Generate(endless), stub.Generate(endless)
@@ -87,6 +198,7 @@ def test_abort_and_cancel(stub: Any, pb: Any) -> None:
 def test_model_info_and_health(stub: Any, pb: Any, channel: grpc.Channel) -> None:
     info = stub.GetModelInfo(pb.GetModelInfoRequest())
     assert (info.name, info.vocab_size, info.max_model_len, info.has_tokenizer) == ("m", 49152, 2048, True)
+    assert not info.HasField("image_token_id")
     assert list(stub.ListModels(pb.ListModelsRequest()).models) == [info]
     for service in ("", "baton.v1.Inference"):
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service=service), PATIENCE)
@@ -125,6 +237,12 @@ def test_watches_and_reflection_do_not_hold_up_a_stop(tmp_path: Path) -> None:
         ({"token_ids": []}, grpc.StatusCode.INVALID_ARGUMENT, "token_ids"),
         ({"token_ids": [49152]}, grpc.StatusCode.INVALID_ARGUMENT, "token_ids"),
         ({"sampling": {"temperature": float("nan")}}, grpc.StatusCode.INVALID_ARGUMENT, "sampling.temperature"),
+        ({"sampling": {"stop_regex": ["("]}}, grpc.StatusCode.INVALID_ARGUMENT, "sampling.stop_regex"),
+        (
+            {"sampling": {"thinking_token_budget": 0}},
+            grpc.StatusCode.INVALID_ARGUMENT,
+            "sampling.thinking_token_budget",
+        ),
         ({"constraint": {"regex": "("}}, grpc.StatusCode.INVALID_ARGUMENT, "constraint"),
         ({"images": [{"data": b"x"}]}, grpc.StatusCode.INVALID_ARGUMENT, "images"),
         ({"model": "other"}, grpc.StatusCode.NOT_FOUND, "model"),
@@ -143,7 +261,8 @@ def test_grpcurl_needs_only_reflection(split: Server) -> None:
     def grpcurl(*arguments: str) -> str:
         return subprocess.check_output(["grpcurl", "-plaintext", *arguments], text=True, timeout=PATIENCE)
 
-    assert grpcurl(split.grpc_address, "list").split() == ["baton.v1.Inference", "grpc.health.v1.Health"]
+    services = ["baton.v1.Admin", "baton.v1.Inference", "grpc.health.v1.Health"]
+    assert grpcurl(split.grpc_address, "list").split() == services
     ask = {"token_ids": [5, 6], "sampling": {"temperature": 0, "max_tokens": 3}}
     printed = grpcurl("-d", json.dumps(ask), split.grpc_address, "baton.v1.Inference/Generate")
     messages = json.loads("[" + printed.replace("}\n{", "},{") + "]")

@@ -21,7 +21,9 @@ mod writer;
 pub use api::Api;
 pub use blocks::{Block, BlockCursor, BlockKind, BlockStep, blocks};
 pub use caller::{Caller, REQUEST_ID_HEADER};
-pub use grpc::{GrpcResult, InferenceService, LargeReply, decoded_message_bytes, grpc_status};
+pub use grpc::{
+    GrpcResult, InferenceService, LargeReply, call_identity, call_memory, decoded_message_bytes, grpc_status,
+};
 pub use http::{
     Dialect, HttpError, HttpResult, HttpRoute, Identified, RequestBody, RouteSpec, error_json, named_model,
     openapi_document, read_fields, without_body,

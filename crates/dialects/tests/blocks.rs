@@ -158,6 +158,7 @@ impl ClusterApi for ScriptedCluster {
             name: "m".into(),
             is_adapter: false,
             info: ModelInfo { vocab_size: 2048, eos_ids: vec![2], ..ModelInfo::default() },
+            weights_version: String::new(),
             base_aliases: Vec::new(),
             max_length: 256,
             text: self.text.clone(),

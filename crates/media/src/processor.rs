@@ -59,6 +59,11 @@ impl Processor {
         self.0.patches
     }
 
+    /// This token stands for a whole image, until the prompt is expanded.
+    pub fn placeholder(&self) -> u32 {
+        self.0.placeholder
+    }
+
     /// The encoder's embeddings take the place of this token's.
     pub fn image_token(&self) -> u32 {
         self.0.image_token

@@ -35,11 +35,8 @@ pub fn restrict_to_key(
     if !identity.may_pin && !pins.is_empty() {
         return Err(ApiError::new(ErrorKind::Forbidden, "only an admin key may choose workers").at("worker"));
     }
-    if identity.private_cache {
-        // A caller's own salt is empty or starts with a digit, so it cannot equal these. No key's name has a bracket.
-        for item in &mut request.items {
-            item.cache_salt = format!("key({}){}", identity.tenant.name, item.cache_salt);
-        }
+    for item in &mut request.items {
+        identity.confine_salt(&mut item.cache_salt);
     }
     Ok(())
 }

@@ -27,7 +27,7 @@ pub struct JobBatch {
     running: Vec<(usize, Box<dyn JobStream>)>,
     /// The place in `running` that was polled last. Jobs take turns, so that a fast one cannot starve the others.
     turn: usize,
-    /// An abort cannot reach the jobs that the cluster has not seen yet, so they end when any other is aborted.
+    /// The jobs that the cluster has not seen yet end when any other is aborted.
     is_aborted: bool,
 }
 

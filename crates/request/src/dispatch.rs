@@ -45,6 +45,10 @@ impl RequestService {
         &self.preparer.heavy_work
     }
 
+    pub fn args(&self) -> &RequestArgs {
+        &self.preparer.args
+    }
+
     /// Validates a request that came as `bytes` bytes, reserves what it needs, and submits its jobs.
     pub async fn dispatch(
         &self,

@@ -69,6 +69,14 @@ impl Identity {
         (self.access > Access::Open).then_some(&self.tenant.name)
     }
 
+    /// Changes a request's cache salt so that a key with a private cache shares no pages with another.
+    pub fn confine_salt(&self, salt: &mut String) {
+        if self.private_cache {
+            // A caller's own salt is empty or starts with a digit, so it cannot equal this. No key's name has a bracket.
+            *salt = format!("key({}){salt}", self.tenant.name);
+        }
+    }
+
     /// Checks the priority that a request claims in `field`, or picks the default if it claims none.
     pub fn priority(&self, field: &str, claimed: Option<i32>) -> Result<i32, ApiError> {
         match claimed {

@@ -29,6 +29,7 @@ mod request;
 mod sampling;
 mod sandbox;
 mod submit_options;
+mod unsubmitted;
 
 pub use allowed_models::AllowedModels;
 pub use answer::{
@@ -53,3 +54,4 @@ pub use request::{
 pub use sampling::SamplingOptions;
 pub use sandbox::{CHILD_COMMAND, SandboxArgs, run_child};
 pub use submit_options::SubmitOptions;
+pub use unsubmitted::UnsubmittedPrompts;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use baton_media::Processor;
 use baton_protocol::{ModelInfo, ThinkingAutomaton};
 use baton_text::{Formats, ReasoningFormat, ResponseTemplate, TextFiles, Tokenizer};
 use parking_lot::Mutex;
@@ -18,6 +19,8 @@ pub struct ResolvedModel {
     pub is_adapter: bool,
     /// Describes the base model, even for an adapter.
     pub info: ModelInfo,
+    /// Identifies the weights, an adapter's included.
+    pub weights_version: String,
     /// The base model's other names.
     pub base_aliases: Vec<String>,
     /// The longest prompt plus answer that both the context and a decode worker's pages can hold.
@@ -34,6 +37,11 @@ impl ResolvedModel {
     pub fn tokenizer_for(&self, field: &str) -> Result<&Tokenizer, ApiError> {
         let missing = || ApiError::invalid(field, "needs a tokenizer, and this model is served with token ids only");
         self.tokenizer.as_ref().ok_or_else(missing)
+    }
+
+    /// Gives the token that stands for one image in a prompt, if the model takes images.
+    pub fn image_token(&self) -> Option<u32> {
+        Some(Processor::from_files(|name| self.text.files.get(name)).ok()??.placeholder())
     }
 }
 

@@ -8,6 +8,7 @@ use baton_protocol::Tenant;
 
 use crate::memory::Charge;
 use crate::quota::QuotaReservation;
+use crate::unsubmitted::UnsubmittedPrompts;
 
 /// A caller counts its deadline from before the call arrived, so it hangs up a little early by this router's clock.
 const DEADLINE_SLACK: Duration = Duration::from_millis(100);
@@ -33,6 +34,8 @@ pub struct SubmitOptions {
     pub request_key: u64,
     /// Set if the router gathers the tokens for a whole reply, so that a backlog of them is not the client's fault.
     pub gathered: bool,
+    /// The cluster sets this when it admits the request.
+    pub unsubmitted: Option<Arc<UnsubmittedPrompts>>,
 }
 
 impl SubmitOptions {

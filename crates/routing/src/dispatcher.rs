@@ -124,6 +124,10 @@ impl Dispatcher {
         self.update(id, now, |job, env| job.stop_choice(choice, env));
     }
 
+    pub fn abort_one(&mut self, id: JobId, now: Duration) {
+        self.end(id, Ending::Aborted, now);
+    }
+
     /// Aborts the jobs that match, and says how many there were.
     pub fn abort(&mut self, mut matches: impl FnMut(&RoutedJob) -> bool, now: Duration) -> usize {
         let ids: Vec<_> = self.jobs.iter().filter(|(_, job)| matches(job)).map(|(&id, _)| id).collect();

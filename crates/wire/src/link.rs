@@ -148,7 +148,7 @@ impl Security {
         let guarded = Routes::from(routes.into_axum_router().layer(InterceptorLayer::new(check)));
         let (reporter, health) = tonic_health::server::health_reporter();
         reporter.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
-        let routes = add_reflection(guarded.add_service(health), SERVICE_NAME)?;
+        let routes = add_reflection(guarded.add_service(health), &[SERVICE_NAME])?;
         let router = server().add_routes(routes);
         let sockets = stream::unfold(listener, async |listener| Some((next_connection(&listener).await, listener)));
         let served = match self.tls.clone() {
@@ -187,14 +187,14 @@ fn endpoint(address: &str) -> Result<Endpoint, SetupError> {
         .keep_alive_timeout(PING_TIMEOUT))
 }
 
-/// Adds reflection that lists `service` and the standard health service.
-pub fn add_reflection(routes: Routes, service: &str) -> Result<Routes, SetupError> {
+/// Adds reflection that lists `services` and the standard health service.
+pub fn add_reflection(routes: Routes, services: &[&str]) -> Result<Routes, SetupError> {
     let reflection = || {
-        tonic_reflection::server::Builder::configure()
+        let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .with_service_name(service)
-            .with_service_name("grpc.health.v1.Health")
+            .with_service_name("grpc.health.v1.Health");
+        services.iter().fold(builder, |builder, &service| builder.with_service_name(service))
     };
     let failed = |error| SetupError::new("gRPC reflection", &error);
     let current = reflection().build_v1().map_err(failed)?.max_decoding_message_size(REFLECTION_REQUEST_BYTES);

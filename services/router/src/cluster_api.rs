@@ -39,6 +39,7 @@ impl ClusterAdapter {
             name: model.name().to_owned(),
             is_adapter: model.adapter().is_some(),
             info: model.info().clone(),
+            weights_version: model.weights_version(),
             base_aliases: model.base_names().skip(1).cloned().collect(),
             max_length: model.max_length(),
             text: model.text().clone(),
@@ -52,13 +53,16 @@ impl ClusterAdapter {
         let here = self.cluster.abort_here(target.request_ids, target.all, owner);
         let permit = self.aborts.try_acquire();
         let elsewhere = match (&permit, here.found_all) {
-            (Ok(_), false) => self.cluster.abort_elsewhere(&here).await,
+            (Ok(_), false) => self.cluster.abort_elsewhere(&here).await?,
             (Err(_), false) => {
                 let reason = "too many aborts are being passed on to other routers";
                 return Err(ApiError::new(ErrorKind::Overloaded, reason));
             }
             // Another router seldom has the same ids, so neither a slow worker nor other aborts fail this one.
-            (Ok(_), true) => timeout(OTHER_ROUTERS_WAIT, self.cluster.abort_elsewhere(&here)).await.unwrap_or(0),
+            (Ok(_), true) => {
+                let passed_on = timeout(OTHER_ROUTERS_WAIT, self.cluster.abort_elsewhere(&here)).await;
+                passed_on.ok().and_then(Result::ok).unwrap_or(0)
+            }
             (Err(_), true) => 0,
         };
         Ok(here.prompts + elsewhere)

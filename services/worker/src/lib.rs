@@ -3,6 +3,7 @@
 //! One thread, `engine`, owns the core and runs the model; see `engine_loop.rs`. Everything else, such as the gRPC service
 //! in `service.rs`, sends that thread an `EngineMessage`.
 
+mod abort_relay;
 mod adapters;
 mod admin;
 mod args;

@@ -9,6 +9,7 @@ use baton_protocol::{Assignment, AssignmentId, Room};
 use baton_sched::{Address, ConnectionId, JobSpec, Offer, Wanted, WorkerInput, WorkerModel};
 use baton_text::TextFiles;
 use baton_transport::OfferedPart;
+use baton_wire::internal::abort_relay_server::AbortRelayServer;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::{
     AdminReply, AdminRequest, DescribeRequest, FilePiece, InspectRequest, Load, OfferReply, Order, Orders, PageOffer,
@@ -21,6 +22,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tonic::service::Routes;
 use tonic::{Response, Status, Streaming};
 
+use crate::abort_relay::AbortRelayService;
 use crate::inbox::{EngineInbox, EngineMessage, OfferCall};
 use crate::probe::Prober;
 use crate::slicing;
@@ -72,7 +74,8 @@ impl WorkerService {
     }
 
     pub fn into_routes(self) -> Routes {
-        Routes::new(WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        let relay = AbortRelayServer::new(AbortRelayService::default()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Routes::new(WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES)).add_service(relay)
     }
 
     fn new_id(&self) -> u64 {

@@ -225,15 +225,16 @@ async fn a_key_neither_sees_nor_wakes_another_keys_model_that_has_no_worker() {
     let abort = async |key: &str| {
         let mut call = tonic::Request::new(AbortRequest { request_ids: vec!["held".into()], all: false });
         call.metadata_mut().insert("authorization", format!("Bearer {key}").parse().unwrap());
-        router.grpc.clone().abort(call).await.unwrap().into_inner().aborted
+        router.grpc.clone().abort(call).await.map(|reply| reply.into_inner().aborted).map_err(|status| status.code())
     };
     let (held, ()) = tokio::join!(a.post(COMPLETIONS, &body), async {
         until("it to be held", async || router.metric("baton_requests_held{model=\"mine\"").await == 1.0).await;
-        assert_eq!(abort("secret-b").await, 0);
+        // To this key the request does not exist here, and with no worker the router cannot ask any other.
+        assert_eq!(abort("secret-b").await, Err(tonic::Code::Unavailable));
         assert_eq!(a.post(COMPLETIONS, &body).await.status, 429);
         let refusals = r#"baton_key_requests_total{key="a",model="mine",outcome="rate_limited"}"#;
         assert_eq!(router.metric(refusals).await, 1.0);
-        assert_eq!(abort("secret-a").await, 1);
+        assert_eq!(abort("secret-a").await, Ok(1));
     });
     assert!(held.text.contains("aborted"), "{held:?}");
     cluster.finish().await;

@@ -18,9 +18,11 @@ pub fn decoded_message_bytes(method: &str, mut message: &[u8]) -> usize {
         let Ok(tag) = skipped else { break };
         let growth = match (method, tag) {
             // Images and text are as large in memory as on the wire.
-            ("Generate", 8) | ("Tokenize", 1) => 1,
+            ("Generate" | "GenerateUnary", 8) | ("Tokenize", 1 | 4) => 1,
             // A token id may be a single byte on the wire.
-            ("Generate" | "Embed" | "Detokenize", 1) => 2 * size_of::<u32>(),
+            ("Generate" | "GenerateUnary" | "Embed" | "EmbedStream" | "Detokenize" | "NamePages", 1) => {
+                2 * size_of::<u32>()
+            }
             _ => MOST_GROWTH,
         };
         bytes += FIELD_BYTES + growth * (before - message.len());

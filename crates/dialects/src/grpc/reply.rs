@@ -2,109 +2,118 @@
 
 use std::collections::VecDeque;
 use std::mem::take;
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
 
 use baton_protocol::{Logprobs, LogprobsWanted};
-use baton_request::{Answer, ChoiceUpdate, FinishCause, PromptAnswer, ResolvedModel, TextWanted};
+use baton_request::{Answer, FinishCause, PromptAnswer, TextWanted};
 use baton_wire::v1::{self, generate_response::MatchedStop};
-use tonic::Status;
+use prost::Message;
 
-use super::error::grpc_status;
 use crate::usage::{TimingsMs, Usage};
 
-/// The stream of messages of one `Generate` call.
-pub struct GenerateResponses {
-    answer: Answer,
-    /// One message about the prompt holds at most this many positions.
-    piece: usize,
-    /// The messages about the prompt that are still to be sent. The update in `held` waits behind them.
-    pieces: VecDeque<v1::PromptResult>,
-    held: Option<ChoiceUpdate>,
-    is_first: bool,
+/// A result that comes in pieces has about this much in each message. Most clients take up to 4 MiB.
+const MESSAGE_BYTES: usize = 1 << 20;
+
+/// How much one message about the prompt may hold. It always has a position, if one is left.
+#[derive(Clone, Copy)]
+pub struct PieceLimit {
+    positions: usize,
+    bytes: usize,
 }
 
-impl GenerateResponses {
-    /// If `piece` is 0, all the prompt's results go in one message.
-    pub fn new(answer: Answer, piece: u32) -> Self {
-        let piece = if piece == 0 { usize::MAX } else { piece as usize };
-        Self { answer, piece, pieces: VecDeque::new(), held: None, is_first: true }
-    }
+impl PieceLimit {
+    const NONE: Self = Self { positions: usize::MAX, bytes: usize::MAX };
 
-    fn message(&mut self, update: ChoiceUpdate) -> v1::GenerateResponse {
-        let is_first = take(&mut self.is_first);
-        let prompt = &mut self.answer.prompts[0];
-        let request_id = if is_first { prompt.id.clone() } else { String::new() };
-        if is_first && (prompt.outputs.prompt_logprobs.is_some() || prompt.outputs.hidden_states) {
-            self.pieces = prompt_results(prompt, self.piece);
+    pub fn of(output: &v1::Output) -> Self {
+        let positions = output.prompt_positions_per_message as usize;
+        Self {
+            positions: if positions == 0 { usize::MAX } else { positions },
+            bytes: if output.prompt_in_pieces { MESSAGE_BYTES } else { usize::MAX },
         }
-        if let Some(piece) = self.pieces.pop_front() {
-            self.held = Some(update);
-            return v1::GenerateResponse { request_id, prompt: Some(piece), ..Default::default() };
-        }
-        let choice = &mut prompt.choices[update.choice];
-        let produced = &mut choice.produced;
-        let (finish_reason, matched_stop) = match &choice.finish {
-            None => (v1::FinishReason::Unspecified, None),
-            Some(FinishCause::Length) => (v1::FinishReason::Length, None),
-            Some(FinishCause::Abort) => (v1::FinishReason::Abort, None),
-            Some(FinishCause::EndOfSequence(id) | FinishCause::StopToken(id)) => {
-                (v1::FinishReason::Stop, Some(MatchedStop::StopTokenId(*id)))
-            }
-            Some(FinishCause::StopText(text)) => (v1::FinishReason::Stop, Some(MatchedStop::StopText(text.clone()))),
-        };
-        let logprobs = token_logprobs(produced.ids.iter().copied().zip(&produced.logprobs), &prompt.outputs.logprobs);
-        let text =
-            if prompt.outputs.text == TextWanted::Unwanted { String::new() } else { produced.text().into_owned() };
-        let mut message = v1::GenerateResponse {
-            index: update.choice as u32,
-            token_ids: take(&mut produced.ids),
-            finish_reason: finish_reason.into(),
-            matched_stop,
-            logprobs,
-            entropy: take(&mut produced.entropy),
-            hidden_states: vectors(take(&mut produced.hidden_states)),
-            text,
-            request_id,
-            ..Default::default()
-        };
-        self.answer.mark_sent(update);
-        if self.answer.is_complete() {
-            (message.usage, message.timings) = (Some(usage(&self.answer)), Some(timings(&self.answer)));
-        }
-        message
     }
 }
 
-impl futures::Stream for GenerateResponses {
-    type Item = Result<v1::GenerateResponse, Status>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
-        let update = match self.held.take() {
-            Some(update) => Some(Ok(update)),
-            None => ready!(self.answer.poll_update(context)),
-        };
-        Poll::Ready(update.map(|update| match update {
-            Ok(update) => Ok(self.message(update)),
-            Err(error) => Err(grpc_status(error.respell(super::request::spell))),
-        }))
+/// Moves what a choice has produced into a message.
+pub fn choice_message(prompt: &mut PromptAnswer, index: usize) -> v1::GenerateResponse {
+    let choice = &mut prompt.choices[index];
+    let produced = &mut choice.produced;
+    let (finish_reason, matched_stop) = match &choice.finish {
+        None => (v1::FinishReason::Unspecified, None),
+        Some(FinishCause::Length) => (v1::FinishReason::Length, None),
+        Some(FinishCause::Abort) => (v1::FinishReason::Abort, None),
+        Some(FinishCause::EndOfSequence(id) | FinishCause::StopToken(id)) => {
+            (v1::FinishReason::Stop, Some(MatchedStop::StopTokenId(*id)))
+        }
+        Some(FinishCause::StopText(text)) => (v1::FinishReason::Stop, Some(MatchedStop::StopText(text.clone()))),
+    };
+    let scores = take(&mut produced.logprobs);
+    let logprobs = token_logprobs(produced.ids.iter().copied().zip(&scores), &prompt.outputs.logprobs);
+    let text = if prompt.outputs.text == TextWanted::Unwanted { String::new() } else { produced.text().into_owned() };
+    v1::GenerateResponse {
+        index: index as u32,
+        token_ids: take(&mut produced.ids),
+        finish_reason: finish_reason.into(),
+        matched_stop,
+        logprobs,
+        entropy: take(&mut produced.entropy),
+        hidden_states: vectors(take(&mut produced.hidden_states)),
+        text,
+        ..Default::default()
     }
 }
 
-fn prompt_results(prompt: &mut PromptAnswer, piece: usize) -> VecDeque<v1::PromptResult> {
+/// Gives nothing unless scores or hidden states of the prompt were asked for.
+pub fn prompt_results(prompt: &mut PromptAnswer, limit: PieceLimit) -> VecDeque<v1::PromptResult> {
+    let mut pieces = VecDeque::new();
+    if prompt.outputs.prompt_logprobs.is_none() && !prompt.outputs.hidden_states {
+        return pieces;
+    }
     let (mut start, scored) = prompt.scored_tokens();
     let mut logprobs = token_logprobs(scored, &prompt.outputs.prompt_logprobs).into_iter();
     prompt.result.logprobs = Vec::new();
     let mut states = vectors(take(&mut prompt.result.hidden_states)).into_iter();
-    let mut pieces = VecDeque::new();
+    let position_bytes = first_bytes(logprobs.as_slice()) + first_bytes(states.as_slice());
+    let positions = limit.positions.min(limit.bytes / position_bytes.max(1)).max(1);
     while pieces.is_empty() || logprobs.len() + states.len() > 0 {
         let result = v1::PromptResult {
             logprobs_start: start as u32,
-            logprobs: logprobs.by_ref().take(piece).collect(),
-            hidden_states: states.by_ref().take(piece).collect(),
+            logprobs: logprobs.by_ref().take(positions).collect(),
+            hidden_states: states.by_ref().take(positions).collect(),
         };
         start += result.logprobs.len();
         pieces.push_back(result);
+    }
+    pieces
+}
+
+/// The entries of a result differ in size only by the few bytes of their ids, so the first stands for all.
+fn first_bytes(entries: &[impl Message]) -> usize {
+    entries.first().map_or(0, Message::encoded_len)
+}
+
+/// The answer must be complete.
+pub fn whole_generation(mut answer: Answer) -> v1::GenerateUnaryResponse {
+    let (usage, timings) = (Some(usage(&answer)), Some(timings(&answer)));
+    let prompt = &mut answer.prompts[0];
+    v1::GenerateUnaryResponse {
+        choices: (0..prompt.choices.len()).map(|index| choice_message(prompt, index)).collect(),
+        prompt: prompt_results(prompt, PieceLimit::NONE).pop_front(),
+        usage,
+        timings,
+        request_id: take(&mut prompt.id),
+    }
+}
+
+pub fn embeddings(mut answer: Answer) -> v1::EmbedResponse {
+    let states = answer.prompts.iter_mut().map(|prompt| prompt.result.embedding.take().unwrap_or_default()).collect();
+    v1::EmbedResponse { embeddings: vectors(states), usage: Some(usage(&answer)) }
+}
+
+pub fn embedding_pieces(whole: v1::EmbedResponse) -> Vec<v1::EmbedResponse> {
+    let count = (MESSAGE_BYTES / first_bytes(&whole.embeddings).max(1)).max(1);
+    let (mut left, mut pieces) = (whole.embeddings.into_iter(), Vec::new());
+    while pieces.is_empty() || left.len() > 0 {
+        let embeddings = left.by_ref().take(count).collect();
+        pieces.push(v1::EmbedResponse { embeddings, usage: whole.usage.filter(|_| left.len() == 0) });
     }
     pieces
 }
@@ -129,7 +138,7 @@ fn vectors(states: Vec<Vec<f32>>) -> Vec<v1::Vector> {
     states.into_iter().map(|values| v1::Vector { values }).collect()
 }
 
-fn usage(answer: &Answer) -> v1::Usage {
+pub fn usage(answer: &Answer) -> v1::Usage {
     let usage = Usage::of(&answer.prompts);
     v1::Usage {
         prompt_tokens: usage.prompt_tokens as u32,
@@ -140,41 +149,8 @@ fn usage(answer: &Answer) -> v1::Usage {
     }
 }
 
-fn timings(answer: &Answer) -> v1::Timings {
+pub fn timings(answer: &Answer) -> v1::Timings {
     let TimingsMs { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms } =
         TimingsMs::of(&answer.prompts);
     v1::Timings { queue_ms, prefill_ms, transfer_ms, other_ms, first_token_ms, decode_ms }
-}
-
-pub fn embeddings(mut answer: Answer) -> v1::EmbedResponse {
-    let states = answer.prompts.iter_mut().map(|prompt| prompt.result.embedding.take().unwrap_or_default()).collect();
-    v1::EmbedResponse { embeddings: vectors(states), usage: Some(usage(&answer)) }
-}
-
-pub fn model_info(model: &ResolvedModel) -> v1::ModelInfo {
-    let info = &model.info;
-    let defaults = info.defaults;
-    v1::ModelInfo {
-        name: model.name.clone(),
-        source: info.source.clone(),
-        model_type: info.model_type.clone(),
-        architectures: info.architectures.clone(),
-        vocab_size: info.vocab_size,
-        hidden_size: info.hidden_size,
-        max_model_len: model.max_length,
-        eos_token_ids: info.eos_ids.clone(),
-        default_sampling: Some(v1::Sampling {
-            temperature: defaults.temperature,
-            top_k: defaults.top_k,
-            top_p: defaults.top_p,
-            min_p: defaults.min_p,
-            repetition_penalty: defaults.repetition_penalty,
-            frequency_penalty: defaults.frequency_penalty,
-            presence_penalty: defaults.presence_penalty,
-            max_tokens: defaults.max_tokens,
-            ..Default::default()
-        }),
-        has_tokenizer: model.tokenizer.is_some(),
-        base_model: if model.is_adapter { info.served_name.clone() } else { String::new() },
-    }
 }

@@ -5,25 +5,28 @@ use std::time::{Duration, Instant};
 
 use baton_protocol::LogprobsWanted;
 use baton_request::{
-    ApiError, Charge, Delivery, GenerationSettings, Identity, ImageSource, OneOrMany, OutputsWanted, PooledOutput,
-    Prompt, Request, RequestItem, RequestedGrammar, SamplingOptions, TextWanted, check_batch, check_images, join_salts,
-    json_text,
+    ApiError, Charge, Delivery, ErrorKind, GenerationSettings, Identity, ImageSource, OneOrMany, OutputsWanted,
+    PooledOutput, Prompt, Request, RequestItem, RequestedGrammar, SamplingOptions, TextWanted, check_batch,
+    check_images, join_salts, json_text, require,
 };
 use baton_text::{Constraint, GrammarSpec};
 use baton_wire::v1::{self, constraint};
+use serde::Deserialize;
 
 use crate::caller::Caller;
+use crate::json::JsonDocument;
+use crate::openai::conversation::read_conversation;
 
-pub fn identity<T>(call: &tonic::Request<T>) -> Arc<Identity> {
+pub fn call_identity<T>(call: &tonic::Request<T>) -> Arc<Identity> {
     call.extensions().get().cloned().expect("the router puts it into every call")
 }
 
-pub fn memory<T>(call: &tonic::Request<T>) -> Charge {
+pub fn call_memory<T>(call: &tonic::Request<T>) -> Charge {
     call.extensions().get().cloned().expect("the router puts it into every call")
 }
 
 pub fn split<T>(call: tonic::Request<T>) -> Result<(Caller, T), ApiError> {
-    let mut caller = Caller::from_headers(identity(&call), call.metadata().as_ref(), memory(&call))?;
+    let mut caller = Caller::from_headers(call_identity(&call), call.metadata().as_ref(), call_memory(&call))?;
     let timeout = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
     let now = Instant::now();
     caller.options.call = timeout.and_then(|timeout| Some(now..now.checked_add(timeout)?));
@@ -45,9 +48,14 @@ fn parse_timeout(text: &str) -> Option<Duration> {
     unit.checked_mul(amount.parse().ok()?)
 }
 
-pub fn generation(message: v1::GenerateRequest, caller: &mut Caller) -> Result<Request, ApiError> {
+pub fn generation(message: v1::GenerateRequest, delivery: Delivery, caller: &mut Caller) -> Result<Request, ApiError> {
     check_images(message.images.len())?;
     let output = message.output.unwrap_or_default();
+    if delivery == Delivery::Whole {
+        let reason = "needs `Generate`, since `GenerateUnary` gives one message";
+        require!(output.prompt_positions_per_message == 0, "output.prompt_positions_per_message", "{reason}");
+        require!(!output.prompt_in_pieces, "output.prompt_in_pieces", "{reason}");
+    }
     let settings = GenerationSettings {
         sampling: sampling(message.sampling.unwrap_or_default(), &output),
         grammar: message.constraint.map_or(Ok(None), |constraint| grammar(constraint, &caller.options.memory))?,
@@ -70,7 +78,7 @@ pub fn generation(message: v1::GenerateRequest, caller: &mut Caller) -> Result<R
         outputs: Arc::new(outputs),
         ..scheduled(message.request_id, message.scheduling, caller)?
     };
-    Ok(Request { model: Some(message.model), items: vec![item], delivery: Delivery::Incremental })
+    Ok(Request { model: Some(message.model), items: vec![item], delivery })
 }
 
 pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Request, ApiError> {
@@ -82,6 +90,39 @@ pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Reque
         .into_iter()
         .map(|input| RequestItem { prompt: Prompt::Tokens(input.token_ids), ..shared.clone() });
     Ok(Request { model: Some(message.model), items: items.collect(), delivery: Delivery::Whole })
+}
+
+/// What a chat's body says besides its conversation that bears on its tokens.
+#[derive(Deserialize)]
+struct ChatEncoding {
+    model: Option<String>,
+    add_special_tokens: Option<bool>,
+}
+
+/// Takes the prompt out of `message`. A chat's body may fill in the message's other fields.
+pub fn tokenizable(message: &mut v1::TokenizeRequest, memory: &Charge) -> Result<Prompt, ApiError> {
+    if message.chat.is_empty() {
+        return Ok(Prompt::Text(std::mem::take(&mut message.text)));
+    }
+    require!(message.text.is_empty(), "chat", "give either `text` or `chat`");
+    let mut body = std::mem::take(&mut message.chat).into_bytes();
+    let document = JsonDocument::new(&mut body, memory).map_err(spell_in_chat)?;
+    let ChatEncoding { model, add_special_tokens } = document.read().map_err(spell_in_chat)?;
+    if let Some(model) = model {
+        require!(message.model.is_empty() || message.model == model, "chat.model", "differs from `model`");
+        message.model = model;
+    }
+    message.add_special_tokens = message.add_special_tokens.or(add_special_tokens);
+    Ok(Prompt::Chat(Box::new(read_conversation(document).map_err(spell_in_chat)?)))
+}
+
+/// Gives the path in `TokenizeRequest` of what is at fault in its chat.
+pub fn spell_in_chat(error: ApiError) -> ApiError {
+    match error.param() {
+        Some(_) => error.respell(|field| format!("chat.{field}")),
+        None if error.kind == ErrorKind::Invalid => error.at("chat"),
+        None => error,
+    }
 }
 
 fn scheduled(id: String, scheduling: Option<v1::Scheduling>, caller: &mut Caller) -> Result<RequestItem, ApiError> {
@@ -114,6 +155,9 @@ fn sampling(sampling: v1::Sampling, output: &v1::Output) -> SamplingOptions {
         min_tokens: Some(sampling.min_tokens),
         stop: Some(OneOrMany::Many(sampling.stop)),
         stop_token_ids: Some(sampling.stop_token_ids),
+        stop_regex: Some(OneOrMany::Many(sampling.stop_regex)),
+        bad_words: Some(sampling.bad_words),
+        thinking_token_budget: sampling.thinking_token_budget.map(i64::from),
         ignore_eos: Some(sampling.ignore_eos),
         include_stop_str_in_output: Some(output.include_stop_str_in_output),
         skip_special_tokens: output.skip_special_tokens,

@@ -44,6 +44,10 @@ impl CacheIndex {
         self.names.len()
     }
 
+    pub fn names(&self) -> impl Iterator<Item = u64> {
+        self.names.iter().copied()
+    }
+
     /// How many leading pages of `chain` the first full group has. A worker evicts such a page only after its descendants,
     /// so the answer can be bisected.
     pub fn overlap(&self, chain: &[u64]) -> usize {

@@ -40,7 +40,9 @@ pub async fn load(
     }
     let is_loaded = set.info().adapter(name).is_some();
     if is_loaded && if_loaded == IfLoaded::Refuse {
-        return Err(invalid(format!("a model named `{name}` is already served; `load_inplace` replaces it")));
+        return Err(invalid(format!(
+            "a model named `{name}` is already served; `load_inplace`, or gRPC's `replace`, replaces it"
+        )));
     }
     if !is_loaded && sets.models().iter().any(|other| other.name() == name) {
         return Err(invalid(format!("a model named `{name}` is already served")));

@@ -11,10 +11,12 @@ use futures::StreamExt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::abort::Aborter;
 use super::adapters;
 use super::catalog::Catalog;
-use super::link::{Heartbeat, OpenLink, ReportStream, promptly};
+use super::link::{AbortHandler, Heartbeat, OpenLink, ReportStream, promptly};
 use super::model_settings::SettingsLoader;
 use super::reachability::Reachability;
 use super::worker::RemoteWorker;
@@ -35,6 +37,7 @@ pub struct Connector {
     pub open_link: OpenLink,
     pub sets: Arc<WorkerSets>,
     pub catalog: Arc<Catalog>,
+    pub aborter: Arc<Aborter>,
     pub reachability: Arc<Reachability>,
     pub settings: SettingsLoader,
     pub worker_timeout: Duration,
@@ -84,6 +87,12 @@ impl Connector {
         let set = self.sets.set_for(&worker);
         let _ = timeout(ADAPTER_WAIT, adapters::sync_once(&set, &worker)).await;
 
+        // This comes before the worker joins, which ends the wait of held requests. An older worker refuses it.
+        let aborter = self.aborter.clone();
+        let handler: AbortHandler = Box::new(move |id, scope| aborter.take_relayed(id, &scope));
+        let listening = promptly(worker.link.listen_for_aborts(handler)).await?.ok();
+        let _aborts = listening.map(|listening| AbortOnDropHandle::new(tokio::spawn(listening)));
+
         // Admission bounds the assignments, and each has one start and at most one cancel for each choice and itself.
         let (orders, queue) = mpsc::unbounded_channel();
         let heartbeat = Heartbeat::default();
@@ -97,7 +106,7 @@ impl Connector {
         tracing::info!(worker = worker.info.id, address, role, model = set.name, "worker joined");
         let adapter_epoch = watch::Sender::default();
         let mut connection =
-            WorkerConnection { set, id, worker, reports, heartbeat, cache_sequence: None, adapter_epoch };
+            WorkerConnection { set, id, worker, reports, heartbeat, cache_sequence: None, adapter_epoch, _aborts };
         connection.take_report(first)?;
         Ok(connection)
     }
@@ -112,6 +121,8 @@ struct WorkerConnection {
     heartbeat: Heartbeat,
     cache_sequence: Option<u64>,
     adapter_epoch: watch::Sender<u64>,
+    /// The task that takes the aborts which this worker relays.
+    _aborts: Option<AbortOnDropHandle<()>>,
 }
 
 impl WorkerConnection {

@@ -7,19 +7,24 @@ use std::task::{Context, Poll, ready};
 
 use anyhow::{Context as _, anyhow, ensure};
 use async_trait::async_trait;
-use baton_protocol::{AdminCall, AdminReply, AssignmentId, Load, Order, Report};
+use baton_protocol::{AbortScope, AdminCall, AdminReply, AssignmentId, Load, Order, Report};
 use baton_text::TextFiles;
+use baton_wire::internal::abort_relay_client::AbortRelayClient;
 use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::{Link, MAX_MESSAGE_BYTES, Security, check_protocol, internal as proto, root_cause};
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use futures::{StreamExt, stream};
 use hyper::body::{Body, Frame};
 use prost::Message;
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
-use super::link::{AdminCallError, Heartbeat, OrderQueue, ReportStream, WorkerDescription, WorkerLink, promptly};
+use super::link::{
+    AbortHandler, AdminCallError, Heartbeat, OrderQueue, ReportStream, WorkerDescription, WorkerLink, promptly,
+};
 use crate::blocking::poll_aside;
 
 const ORDERS_PER_MESSAGE: usize = 64;
@@ -36,6 +41,10 @@ impl GrpcLink {
 
     fn client(&self) -> WorkerClient<Link> {
         WorkerClient::new(self.0.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    fn relay_client(&self) -> AbortRelayClient<Link> {
+        AbortRelayClient::new(self.0.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 }
 
@@ -94,6 +103,25 @@ impl WorkerLink for GrpcLink {
                 _ => AdminCallError::Unreachable(root_cause(&status)),
             }),
         }
+    }
+
+    async fn relay_abort(&self, id: u64, scope: AbortScope) -> anyhow::Result<Vec<String>> {
+        let AbortScope { request_ids, all, owner } = scope;
+        let receipt = self.relay_client().relay(proto::RelayedAbort { id, request_ids, all, owner }).await;
+        Ok(receipt.map_err(cause)?.into_inner().aborted)
+    }
+
+    async fn listen_for_aborts(&self, handler: AbortHandler) -> anyhow::Result<BoxFuture<'static, ()>> {
+        let (receipts, queue) = mpsc::channel(1);
+        let mut aborts = self.relay_client().listen(ReceiverStream::new(queue)).await.map_err(cause)?.into_inner();
+        Ok(Box::pin(async move {
+            while let Ok(Some(proto::RelayedAbort { id, request_ids, all, owner })) = aborts.message().await {
+                let aborted = handler(id, AbortScope { request_ids, all, owner });
+                if receipts.send(proto::AbortReceipt { aborted }).await.is_err() {
+                    break;
+                }
+            }
+        }))
     }
 }
 

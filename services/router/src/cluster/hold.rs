@@ -56,14 +56,10 @@ impl HeldRequests {
         entries.values().filter(|entry| entry.base.as_deref() == Some(base)).map(|entry| entry.request_ids.len()).sum()
     }
 
-    pub fn abort(&self, mut matches: impl FnMut(&Tenant, &str) -> bool) -> usize {
-        let mut count = 0;
-        for entry in self.entries.lock().values_mut().filter(|entry| !entry.aborted) {
-            let prompts = entry.request_ids.iter().filter(|id| matches(&entry.tenant, id)).count();
-            entry.aborted = prompts > 0;
-            count += prompts;
+    pub fn abort(&self, matches: impl Fn(&Tenant, &str) -> bool) {
+        for entry in self.entries.lock().values_mut() {
+            entry.aborted |= entry.request_ids.iter().any(|id| matches(&entry.tenant, id));
         }
-        count
     }
 
     /// Gives the request a place. If none is free, tenants that hold more than this one lose their newest requests.

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
-use baton_protocol::{AdminCall, AdminReply, AssignmentId, Load, Order, Report, WorkerInfo};
+use baton_protocol::{AbortScope, AdminCall, AdminReply, AssignmentId, Load, Order, Report, WorkerInfo};
 use baton_text::TextFiles;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use tokio::sync::mpsc;
 
@@ -15,6 +16,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type OrderQueue = mpsc::UnboundedReceiver<(AssignmentId, Order)>;
 pub type ReportStream = BoxStream<'static, anyhow::Result<Report>>;
+/// Takes the id and the scope of another router's abort, and gives the request id of each prompt that it ended.
+pub type AbortHandler = Box<dyn Fn(u64, AbortScope) -> Vec<String> + Send>;
 /// Makes the link to the worker at an address that discovery lists. It should not wait for that worker.
 pub type OpenLink = Box<dyn Fn(&str) -> anyhow::Result<Arc<dyn WorkerLink>> + Send + Sync>;
 
@@ -36,6 +39,16 @@ pub trait WorkerLink: Send + Sync {
     async fn inspect(&self) -> anyhow::Result<Load>;
 
     async fn administer(&self, call: AdminCall) -> Result<AdminReply, AdminCallError>;
+
+    /// Has the worker pass an abort to every router that listens, and gives what their handlers gave.
+    async fn relay_abort(&self, _id: u64, _scope: AbortScope) -> anyhow::Result<Vec<String>> {
+        anyhow::bail!("it relays no aborts")
+    }
+
+    /// Begins to listen for the aborts that the worker relays. They go to `handler` while the result is polled.
+    async fn listen_for_aborts(&self, _handler: AbortHandler) -> anyhow::Result<BoxFuture<'static, ()>> {
+        anyhow::bail!("it relays no aborts")
+    }
 }
 
 pub struct WorkerDescription {

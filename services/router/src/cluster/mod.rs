@@ -7,6 +7,8 @@
 mod abort;
 mod adapters;
 mod admin;
+mod cache_feed;
+mod cache_subscription;
 mod catalog;
 mod connection;
 mod gauges;
@@ -32,17 +34,22 @@ mod worker_sets;
 use std::sync::Arc;
 
 pub use abort::Aborted;
+use abort::Aborter;
 use adapters::IfLoaded;
 use baton_protocol::{AbortScope, AdminCall, Job, Role};
 use baton_request::SubmitOptions;
 use baton_routing::Refusal;
 use baton_wire::Security;
+pub use cache_feed::PageChanges;
+pub use cache_subscription::{CacheEvent, CacheSubscription};
 use catalog::Catalog;
 use connection::Connector;
 use grpc_link::GrpcLink;
 pub use hold::Arrival;
 use hold::RouterAdmission;
-pub use link::{AdminCallError, Heartbeat, OpenLink, OrderQueue, ReportStream, WorkerDescription, WorkerLink};
+pub use link::{
+    AbortHandler, AdminCallError, Heartbeat, OpenLink, OrderQueue, ReportStream, WorkerDescription, WorkerLink,
+};
 pub use membership::{Discovery, StaticWorkers};
 use metrics::RouterMetrics;
 pub use model::ServedModel;
@@ -66,6 +73,7 @@ pub struct Cluster {
     sets: Arc<WorkerSets>,
     catalog: Arc<Catalog>,
     admission: Arc<RouterAdmission>,
+    aborter: Arc<Aborter>,
     submitter: Arc<Submitter>,
     reachability: Arc<Reachability>,
     metrics: Arc<RouterMetrics>,
@@ -87,11 +95,14 @@ impl Cluster {
         let reachability = Arc::<Reachability>::default();
         let sets = Arc::new(WorkerSets::new(args.clone(), metrics.clone()));
         let catalog = Arc::new(Catalog::new(sets.clone(), metrics.clone(), args.known_models.clone()));
+        let admission = Arc::new(RouterAdmission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone()));
+        let aborter = Arc::new(Aborter::new(sets.clone(), admission.clone()));
         let (expected_workers, became_ready) = discovery.readiness();
         let connector = Connector {
             open_link,
             sets: sets.clone(),
             catalog: catalog.clone(),
+            aborter: aborter.clone(),
             reachability: reachability.clone(),
             settings: SettingsLoader::default(),
             worker_timeout: args.worker_timeout_ms,
@@ -104,7 +115,8 @@ impl Cluster {
         let submitter =
             Submitter { args: args.clone(), sets: sets.clone(), log: log.clone(), _running: stop.drop_guard() };
         Self {
-            admission: Arc::new(RouterAdmission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone())),
+            admission,
+            aborter,
             submitter: Arc::new(submitter),
             // A router that holds requests must get them even with no worker, or nothing would show the demand.
             needed_workers: if args.wait_for_workers { 0 } else { expected_workers },
@@ -151,6 +163,7 @@ impl Cluster {
 
     /// Resolves the request's model, but waits for a worker if the request may, and notes in `options` how long.
     pub async fn admit(&self, arrival: Arrival<'_>, options: &mut SubmitOptions) -> Result<ServedModel, Refusal> {
+        options.unsubmitted = Some(self.aborter.track(options.tenant.clone(), arrival.request_ids));
         self.admission.admit(arrival, options).await
     }
 
@@ -162,12 +175,18 @@ impl Cluster {
     /// Ends this router's jobs that have one of `ids`, or with `all` every one. With an `owner`, only that tenant's.
     pub fn abort_here(&self, ids: &[String], all: bool, owner: Option<&str>) -> Aborted {
         let scope = AbortScope { request_ids: ids.to_vec(), all, owner: owner.map(String::from) };
-        abort::abort_here(&self.sets, self.admission.held(), scope)
+        self.aborter.abort_here(scope)
     }
 
     /// Has the other routers end the rest, and says how many prompts that was.
-    pub async fn abort_elsewhere(&self, here: &Aborted) -> usize {
-        abort::abort_elsewhere(&self.sets, here).await
+    pub async fn abort_elsewhere(&self, here: &Aborted) -> Result<usize, Refusal> {
+        match self.aborter.abort_elsewhere(here).await {
+            // Another router may well hold the request, so its client must not think that it has ended.
+            None if self.submitter.args.wait_for_workers && here.prompts == 0 => Err(Refusal::Unavailable(
+                "this router holds no such request, and no worker is up to pass the abort on to other routers".into(),
+            )),
+            prompts => Ok(prompts.unwrap_or(0)),
+        }
     }
 
     /// Ends all of this router's jobs, and says how many there were.
@@ -180,6 +199,11 @@ impl Cluster {
         let mut members = self.sets.members();
         members.retain(|member| model.is_none_or(|model| model.set.name == member.set.name));
         admin::administer_all(&members, AdminCall::FlushCache).await
+    }
+
+    /// Follows the caches of the workers that serve `model` now.
+    pub fn subscribe_to_cache(&self, model: &ServedModel) -> CacheSubscription {
+        CacheSubscription::new(self.sets.clone(), model.set.clone())
     }
 
     pub async fn set_role(&self, worker_id: &str, role: Role) -> Result<(), Refusal> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use baton_protocol::{Adapter, ModelInfo};
+use baton_protocol::{Adapter, Job, ModelInfo};
 use baton_request::ModelText;
 
 use super::set_info::WorkerSetInfo;
@@ -44,6 +44,25 @@ impl ServedModel {
 
     pub fn adapter(&self) -> Option<&Adapter> {
         self.adapter.as_ref()
+    }
+
+    /// The digest of the base model's weights, followed by the start of the adapter's if this is one.
+    pub fn weights_version(&self) -> String {
+        let base = &self.set.pairing.weights;
+        match self.adapter.as_ref().and_then(|adapter| adapter.digest.first_chunk()) {
+            Some(&start) => format!("{base}+{:032x}", u128::from_be_bytes(start)),
+            None => base.clone(),
+        }
+    }
+
+    pub fn page_tokens(&self) -> u32 {
+        self.set.pairing.page_tokens
+    }
+
+    /// Gives, for each arithmetic, the short names of the pages that a cache could supply to this prompt.
+    pub fn page_names(&self, prompt: Vec<u32>, cache_salt: String) -> Vec<Arc<[u64]>> {
+        let job = Job { prompt: prompt.into(), cache_salt, adapter: self.adapter.clone(), ..Job::default() };
+        self.set_info.page_namer.names(&job)
     }
 
     /// The longest prompt plus answer that both the context and a decode worker's page pool can hold.

@@ -67,7 +67,13 @@ impl SubmittedJob {
         };
         let mailbox = Arc::new(Mailbox::new(job.prompt.len(), &mut options, span));
         job.adapter = model.adapter.clone();
+        let request_id = job.request_id.clone();
         let job = set.submit(RoutedJob::new(job, terms, &set.info().page_namer), mailbox.clone());
+        // This follows the submission, so that an abort at any moment finds the prompt in one place or the other.
+        let was_aborted = options.unsubmitted.as_ref().is_some_and(|prompts| prompts.mark_submitted(&request_id));
+        if let Some(job) = job.filter(|_| was_aborted) {
+            set.abort_one(job);
+        }
 
         let submitted = Self { submitter, model, options, mailbox, job, has_begun: false };
         if job.is_none()

@@ -13,8 +13,9 @@ use baton_routing::{
 };
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 
+use super::cache_feed::{CacheFeed, FeedMessage, PageChanges};
 use super::mailbox::Mailbox;
 use super::metrics::ModelMetrics;
 use super::set_info::WorkerSetInfo;
@@ -44,6 +45,7 @@ struct WorkerSetState {
     mailboxes: FxHashMap<JobId, Arc<Mailbox>>,
     /// The balancer's changes wait here for [`WorkerSet::tick`] to return them.
     role_changes: Vec<RoleChange>,
+    cache_feed: CacheFeed,
 }
 
 /// One worker of a set, as it was at some moment.
@@ -80,6 +82,7 @@ impl WorkerSet {
             workers: FxHashMap::default(),
             mailboxes: FxHashMap::default(),
             role_changes: Vec::new(),
+            cache_feed: CacheFeed::default(),
         };
         let name = first.info.model.served_name.clone();
         Self { name, pairing, metrics, registry, epoch, info: RwLock::new(Arc::new(info)), state: Mutex::new(state) }
@@ -124,7 +127,9 @@ impl WorkerSet {
 
     pub fn leave(&self, worker: WorkerId) {
         self.update(|state, now| {
-            state.workers.remove(&worker);
+            if let Some((remote, _)) = state.workers.remove(&worker) {
+                state.cache_feed.publish(worker, || PageChanges::pieces(&remote.info.id, true, &[], &[]));
+            }
             state.dispatcher.remove_worker(worker, now);
             self.publish_info(state);
         });
@@ -136,12 +141,31 @@ impl WorkerSet {
 
     pub fn report(&self, worker: WorkerId, report: Report) {
         self.update(|state, now| {
+            if let (Some(cache), Some((remote, _))) = (&report.cache, state.workers.get(&worker)) {
+                let pieces = || PageChanges::pieces(&remote.info.id, cache.reset, &cache.removed, &cache.added);
+                state.cache_feed.publish(worker, pieces);
+            }
             let changes_info = changes_info(state.dispatcher.fleet(), worker, &report);
             self.metrics.generated_tokens.inc_by(state.dispatcher.report(worker, report, now));
             if changes_info {
                 self.publish_info(state);
             }
         });
+    }
+
+    /// Gives the changes to the caches from now on, and the workers that are here now.
+    pub fn subscribe_to_cache(&self) -> (broadcast::Receiver<FeedMessage>, Vec<WorkerId>) {
+        let state = self.state.lock();
+        (state.cache_feed.subscribe(), state.workers.keys().copied().collect())
+    }
+
+    /// Gives a worker's pages, and the position in the feed that they stand for. It is `None` if the worker has left.
+    pub fn cache_snapshot(&self, worker: WorkerId) -> Option<(u64, Vec<PageChanges>)> {
+        let state = self.state.lock();
+        let names = Vec::from_iter(state.dispatcher.fleet().get(worker)?.cache().names());
+        let (position, remote) = (state.cache_feed.position(), state.workers[&worker].0.clone());
+        drop(state);
+        Some((position, PageChanges::pieces(&remote.info.id, true, &[], &names)))
     }
 
     /// Enters adapter calls in the registry. From then on the set serves only the adapters that the registry allows.
@@ -171,6 +195,10 @@ impl WorkerSet {
 
     pub fn abort(&self, matches: impl FnMut(&RoutedJob) -> bool) -> usize {
         self.update(|state, now| state.dispatcher.abort(matches, now))
+    }
+
+    pub fn abort_one(&self, job: JobId) {
+        self.update(|state, now| state.dispatcher.abort_one(job, now));
     }
 
     /// Sends the matching jobs that found no worker back to their clients' tasks, which submit them anew.

@@ -1,10 +1,13 @@
 //! The gRPC port: `baton.v1` behind the checks of key and size, with the standard health and reflection services.
 
+mod admin;
 mod health;
+mod kv_events;
 mod paid_body;
 
 use std::sync::Arc;
 
+use admin::AdminService;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -12,7 +15,8 @@ use axum::middleware::{Next, from_fn_with_state, map_request_with_state};
 use axum::response::Response;
 use baton_dialects::{Api, InferenceService, REQUEST_ID_HEADER, RequestBody, decoded_message_bytes, grpc_status};
 use baton_request::{Access, ApiError, Charge, ErrorKind};
-use baton_wire::v1::inference_server::{InferenceServer, SERVICE_NAME};
+use baton_wire::v1::admin_server::{self, AdminServer};
+use baton_wire::v1::inference_server::{self, InferenceServer};
 use futures::{FutureExt, StreamExt, future};
 use health::HealthService;
 use paid_body::charge_for_frames;
@@ -35,8 +39,16 @@ pub fn routes(state: &Arc<RouterState>) -> anyhow::Result<Router> {
     let service = InferenceServer::new(InferenceService(state.api.clone()))
         .max_decoding_message_size(state.api.max_body_bytes)
         .accept_compressed(CompressionEncoding::Gzip);
-    let guarded = Routes::new(service).into_axum_router().route_layer(from_fn_with_state(state.clone(), admit));
-    let reflection = baton_wire::add_reflection(Routes::from(Router::new()), SERVICE_NAME)?.into_axum_router();
+    let admin = AdminServer::new(AdminService::new(state.clone()))
+        .max_decoding_message_size(state.api.max_body_bytes)
+        .accept_compressed(CompressionEncoding::Gzip);
+    let guard = |routes: Routes, access: Access| {
+        routes.into_axum_router().route_layer(from_fn_with_state((state.clone(), access), admit))
+    };
+    let guarded = guard(Routes::new(service), Access::Client)
+        .merge(guard(Routes::from(Router::new()).add_service(admin), Access::Admin));
+    let names = [inference_server::SERVICE_NAME, admin_server::SERVICE_NAME];
+    let reflection = baton_wire::add_reflection(Routes::from(Router::new()), &names)?.into_axum_router();
     let reflection = reflection.route_layer(map_request_with_state(state.clone(), end_at_shutdown));
     Ok(Routes::from(guarded.merge(reflection).merge(health_routes(state))).prepare().into_axum_router())
 }
@@ -67,11 +79,15 @@ pub fn overflow_routes(state: &Arc<RouterState>, refusal: ApiError) -> Router {
 }
 
 /// Checks the key before any message is read, and holds the message to the bounds of an HTTP body.
-async fn admit(State(state): State<Arc<RouterState>>, mut request: Request, next: Next) -> Response {
+async fn admit(
+    State((state, needed)): State<(Arc<RouterState>, Access)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let (uri, request_id) = (request.uri().clone(), request.headers().get(REQUEST_ID_HEADER).cloned());
     let identity = state.keys.identify(request.headers());
     let admitted = async {
-        identity.access.require(Access::Client)?;
+        identity.access.require(needed)?;
         request.extensions_mut().insert(identity.clone());
         let memory = state.api.requests.memory.open(identity.tenant.clone());
         Ok::<_, ApiError>(charge_for_frames(call(&state.api, request, memory.clone(), next).await?, memory))

@@ -2,21 +2,27 @@
 
 use async_trait::async_trait;
 use baton_protocol::{
-    AdminCall, AdminReply, AssignmentId, Capabilities, Event, Finish, Load, ModelInfo, Order, Outcome, Pairing, Report,
-    Role, Route, Token, WorkerInfo,
+    AdminCall, AdminReply, AssignmentId, CacheChanges, Capabilities, Event, Finish, Load, ModelInfo, Order, Outcome,
+    Pairing, Report, Role, Route, Token, WorkerInfo,
 };
 use baton_router::cluster::{AdminCallError, Heartbeat, OrderQueue, ReportStream, WorkerDescription, WorkerLink};
-use futures::stream;
+use futures::stream::{self, BoxStream};
 
 use super::*;
 
 /// It answers each job at once, by counting up from 0.
-struct InProcessWorker {
+pub struct InProcessWorker {
     id: String,
     role: Role,
+    /// What it reports of its cache, on its first connection.
+    cache: Mutex<Option<BoxStream<'static, CacheChanges>>>,
 }
 
 impl InProcessWorker {
+    pub fn new(id: &str, role: Role, cache: Option<BoxStream<'static, CacheChanges>>) -> Self {
+        Self { id: id.into(), role, cache: Mutex::new(cache) }
+    }
+
     fn load(&self) -> Load {
         Load { role: self.role, ..Load::default() }
     }
@@ -59,7 +65,9 @@ impl WorkerLink for InProcessWorker {
                 Ok(order) => order.map(|(id, order)| (answer(id, order), orders)),
                 Err(_) => Some((Report::default(), orders)),
             });
-        Ok(stream::iter([first]).chain(later).map(Ok).boxed())
+        let cache = stream::iter(self.cache.lock().take()).flatten();
+        let cache = cache.map(|changes| Report { cache: Some(changes), ..Report::default() });
+        Ok(stream::iter([first]).chain(stream::select(later, cache)).map(Ok).boxed())
     }
 
     async fn inspect(&self) -> anyhow::Result<Load> {
@@ -75,7 +83,7 @@ impl WorkerLink for InProcessWorker {
 async fn a_link_is_asked_only_for_what_it_says_it_can_do() {
     let open = |address: &str| -> anyhow::Result<Arc<dyn WorkerLink>> {
         let role = if address.ends_with('1') { Role::Prefill } else { Role::Decode };
-        Ok(Arc::new(InProcessWorker { id: address.into(), role }))
+        Ok(Arc::new(InProcessWorker::new(address, role, None)))
     };
     let listed = StaticWorkers::new(2);
     let cluster = Cluster::with_links(&routing_args(ALWAYS), Box::new(open), Discovery::Static(listed.clone()));

@@ -2,6 +2,7 @@
 
 mod absence;
 mod admin;
+mod cache_events;
 mod failover;
 mod link;
 mod rollout;
