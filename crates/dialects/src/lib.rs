@@ -19,7 +19,6 @@ mod vllm;
 mod writer;
 
 pub use api::Api;
-pub use blocks::{Block, BlockCursor, BlockKind, BlockStep, blocks};
 pub use caller::{Caller, REQUEST_ID_HEADER};
 pub use grpc::{
     GrpcResult, InferenceService, LargeReply, call_identity, call_memory, decoded_message_bytes, grpc_status,

@@ -65,7 +65,8 @@ fn operation(route: &RouteSpec, path: &str, requests: &mut SchemaGenerator, repl
         let content = &mut operation["responses"]["200"]["content"];
         content["application/json"] = json!({ "schema": describe(replies) });
         if route.may_stream {
-            let events = "With `stream`: a `data:` event with such an object for each token, then `data: [DONE]`.";
+            let events = "With `stream`: the named events of the API, if it has those. Otherwise a `data:` event with \
+                          such an object for each token, then `data: [DONE]`.";
             content["text/event-stream"] = json!({ "schema": { "type": "string", "description": events } });
         }
     }

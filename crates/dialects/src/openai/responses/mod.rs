@@ -119,7 +119,7 @@ impl Dialect for Responses {
         EventWriter { events, progress: self.progress }.failure(&self.head, error);
     }
 
-    /// Codex shortens its history only if it finds the code of a full context in `response.failed`.
+    /// Codex recognizes a full context only by its code in `response.failed`.
     fn refuses_in_stream(&self, error: &ApiError) -> bool {
         error.is_context_overflow()
     }
