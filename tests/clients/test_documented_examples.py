@@ -16,4 +16,4 @@ STRICT = 'set -e; curl() { command curl --silent --fail-with-body --noproxy "*" 
 def test_example(split: Server, example: str) -> None:
     script = example.replace("localhost:8000", split.url).replace("localhost:8001", split.grpc_address)
     ran = subprocess.run(["bash", "-c", STRICT + script], check=False, capture_output=True, text=True, timeout=PATIENCE)
-    assert ran.returncode == 0 and '"error":' not in ran.stdout, ran.stdout + ran.stderr
+    assert ran.returncode == 0 and not re.search('"error":(?!null)', ran.stdout), ran.stdout + ran.stderr
