@@ -33,6 +33,8 @@ enum Cli {
     Worker(Box<worker::WorkerCommand>),
     /// Talk to a served model in the terminal
     Chat(client::chat::ChatArgs),
+    /// Run a file of requests in OpenAI's batch format
+    Batch(Box<client::batch::BatchArgs>),
     /// Show a router's workers
     Status(client::status::StatusArgs),
     /// Check this machine, etcd, the transfer path from each worker, and whether a model loads
@@ -102,6 +104,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
         Cli::Serve(args) => Some(Telemetry::start(args.telemetry(), "baton-router")?),
         Cli::Router(args) => Some(Telemetry::start(&args.telemetry, "baton-router")?),
         Cli::Worker(args) => Some(Telemetry::start(&args.telemetry, "baton-worker")?),
+        Cli::Batch(args) => Some(Telemetry::start(&args.telemetry, "baton-router")?),
         Cli::Rank { telemetry, .. } => Some(Telemetry::start(telemetry, "baton-worker")?),
         _ => None,
     };
@@ -109,15 +112,14 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
     if !cli.is_child() {
         report_strays(name);
     }
-    if !harmless.is_empty() {
-        tracing::info!("these flags change nothing in Baton: {}", harmless.join(", "));
-    }
+    flags::report_harmless(harmless);
     process::raise_open_file_limit();
     match cli {
-        Cli::Serve(args) => serve::run(*args, &command(), given, process::stop_on_signal()?).await,
+        Cli::Serve(args) => serve::run(*args, &command(), given, None, process::stop_on_signal()?).await,
         Cli::Router(args) => router::run(*args, process::stop_on_signal()?).await,
         Cli::Worker(args) => worker::run(*args, process::stop_on_signal()?).await,
         Cli::Chat(args) => client::chat::run(args).await,
+        Cli::Batch(args) => client::batch::run(*args, &command(), process::stop_on_signal()?).await,
         Cli::Status(args) => client::status::run(args).await,
         Cli::Doctor(args) => doctor::run(*args).await,
         Cli::Bench(args) => baton_bench::run(*args).await,

@@ -1,5 +1,6 @@
 //! The commands that talk to a running router.
 
+pub mod batch;
 pub mod chat;
 pub mod status;
 
@@ -7,15 +8,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use serde_json::Value;
 
+const DEFAULT_URL: &str = "http://127.0.0.1:8000";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A router closes an idle connection after 75 s, and a request that is sent just then would fail.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct RouterClient {
     /// The router's HTTP address
-    #[arg(default_value = "http://127.0.0.1:8000", value_parser = parse_url)]
+    #[arg(default_value = DEFAULT_URL, value_parser = parse_url)]
     url: Url,
     /// The key that the router was given as --api-key
     #[arg(long, value_name = "KEY")]
@@ -23,15 +28,25 @@ pub struct RouterClient {
 }
 
 impl RouterClient {
-    fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
-        let client = baton_bench::client_for(&self.url).connect_timeout(CONNECT_TIMEOUT).build()?;
-        let base = self.url.as_str().trim_end_matches('/').trim_end_matches("/v1");
-        let request = client.request(method, format!("{base}{path}"));
-        Ok(match &self.api_key {
+    /// A client that sends the key with every request.
+    fn client(&self) -> Result<Client> {
+        let mut headers = HeaderMap::new();
+        if let Some(key) = &self.api_key {
             // The key is trimmed as the router trims its own, since one read from a file often ends in a newline.
-            Some(key) => request.bearer_auth(key.trim()),
-            None => request,
-        })
+            let mut value = HeaderValue::try_from(format!("Bearer {}", key.trim())).context("the key is not valid")?;
+            value.set_sensitive(true);
+            headers.insert(AUTHORIZATION, value);
+        }
+        let client = baton_bench::client_for(&self.url).default_headers(headers);
+        Ok(client.connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_TIMEOUT).build()?)
+    }
+
+    fn base(&self) -> &str {
+        self.url.as_str().trim_end_matches('/').trim_end_matches("/v1")
+    }
+
+    fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+        Ok(self.client()?.request(method, format!("{}{path}", self.base())))
     }
 
     /// Sends the request, and turns a refusal into the router's own words.

@@ -4,8 +4,8 @@
 use std::error::Error;
 use std::ffi::{OsStr, OsString};
 
-use clap::Command;
 use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, Command};
 
 use super::config::FlagSetting;
 use super::counterparts::{self, Harmless};
@@ -51,7 +51,8 @@ pub fn with_settings(words: Vec<OsString>, settings: Vec<FlagSetting>) -> Vec<Os
 
 /// Sorts the words that follow the name of the subcommand `running`.
 pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Screened {
-    let ours = |name: &str| running.get_arguments().find(|arg| arg.get_long() == Some(name));
+    let is_short = |arg: &Arg, name: &str| arg.get_short().is_some_and(|short| name.chars().eq([short]));
+    let ours = |name: &str| running.get_arguments().find(|arg| arg.get_long() == Some(name) || is_short(arg, name));
     let mut has_positional = running.get_positionals().all(|arg| !arg.get_default_values().is_empty());
     let is_server = has_flag(running, "config");
     let (mut screened, mut words) = (Screened::default(), words.into_iter().peekable());
@@ -61,6 +62,7 @@ pub fn screen(command: &Command, running: &Command, words: Vec<OsString>) -> Scr
                 return Screened { words: vec![word], ..Screened::default() };
             }
             Some((name, value)) if let Some(arg) = ours(&name) => {
+                let name = arg.get_long().map_or(name, str::to_owned);
                 let mut next_value = || words.next_if(|next| next != "--" && as_flag(next).is_none());
                 let needs_value = value.is_none() && arg.get_action().takes_values();
                 screened.words.push(as_word((name.clone(), value)));

@@ -17,6 +17,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, Error, value_parser};
 
+use self::config::FlagSetting;
 use self::names::{has_flag, variable_name};
 pub use self::strays::Strays;
 
@@ -47,8 +48,26 @@ pub fn with_config(command: Command) -> Command {
 
 /// Parses this process's command line, environment and `--config`, or exits with the mistakes. Also returns the flags
 /// of other servers that were passed over.
-pub fn parse(mut command: Command) -> (ArgMatches, Vec<String>) {
-    let mut words: Vec<OsString> = env::args_os().collect();
+pub fn parse(command: Command) -> (ArgMatches, Vec<String>) {
+    parse_words(command, env::args_os().collect())
+}
+
+/// Parses `words` as the flags of the subcommand `name`, which another command runs in its own process. `defaults`
+/// apply where the words do not give those flags.
+pub fn parse_for(command: Command, name: &str, words: Vec<OsString>, defaults: Vec<FlagSetting>) -> ArgMatches {
+    let words = [vec![command.get_name().into(), name.into()], line::with_settings(words, defaults)].concat();
+    let (mut matches, harmless) = parse_words(command, words);
+    report_harmless(&harmless);
+    matches.remove_subcommand().expect("it was named").1
+}
+
+pub fn report_harmless(harmless: &[String]) {
+    if !harmless.is_empty() {
+        tracing::info!("these flags change nothing in Baton: {}", harmless.join(", "));
+    }
+}
+
+fn parse_words(mut command: Command, mut words: Vec<OsString>) -> (ArgMatches, Vec<String>) {
     let Some(mut running) = words.get(1).and_then(|name| command.find_subcommand(name)).cloned() else {
         return (command.get_matches_from(words), Vec::new());
     };

@@ -62,6 +62,7 @@ fn row(arg: &Arg) -> String {
         Some(long) if takes_value => format!("--{long} {value}"),
         Some(long) => format!("--{long}"),
     };
+    let flag = arg.get_short().map(|short| format!("-{short}, ")).unwrap_or_default() + &flag;
     // The argument's own variable is not asked for, since that depends on the environment of this process.
     let variable = variable_name(arg.get_long().unwrap_or(id));
 

@@ -59,8 +59,15 @@ impl ServeArgs {
     }
 }
 
-/// `baton` is the whole command line's definition, and `given` what the user gave to `serve`.
-pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
+/// `baton` is the whole command line's definition, and `given` what the user gave to `serve`. Once the
+/// workers are ready, the server's URL goes to `ready`, or else to the log.
+pub async fn run(
+    args: ServeArgs,
+    baton: &Command,
+    given: &ArgMatches,
+    ready: Option<oneshot::Sender<String>>,
+    stop: CancellationToken,
+) -> Result<()> {
     let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
     let has_workers = [prefill, decode, both].iter().any(|&count| count > 0);
     ensure!(has_workers, "--prefill, --decode and --both are all 0, so there would be no worker");
@@ -125,8 +132,12 @@ pub async fn run(args: ServeArgs, baton: &Command, given: &ArgMatches, stop: Can
         let supervisors = supervisors?;
         let announce = stop.run_until_cancelled(async {
             workers.ready().await;
-            let hint = if generates { format!("; try `baton chat {scheme}://{address}`") } else { String::new() };
-            tracing::info!("serving {model} at {scheme}://{address}{hint}");
+            let url = format!("{scheme}://{address}");
+            match ready {
+                Some(ready) => _ = ready.send(url),
+                None if generates => tracing::info!("serving {model} at {url}; try `baton chat {url}`"),
+                None => tracing::info!("serving {model} at {url}"),
+            }
         });
         tokio::join!(announce, join_all(supervisors.into_iter().map(|each| each.run(&stop, &stop_workers))));
         Ok(())
