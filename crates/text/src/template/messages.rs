@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::output::calls::spell;
+use crate::output::calls::syntax::ArgumentSyntax;
 use crate::{Error, Result};
 
 /// How the arguments of earlier tool calls reach the template.
@@ -128,7 +130,8 @@ fn normalize_calls(message: &mut Map<String, Value>, arguments: ArgumentForm, fi
             (ArgumentForm::Objects, Some(text)) => {
                 *given = Value::Object(serde_json::from_str(text).unwrap_or_default())
             }
-            (ArgumentForm::Text, None) => *given = json!(given.to_string()),
+            // Models space their JSON as Python does, and the same text finds their answer in the cache.
+            (ArgumentForm::Text, None) => *given = spell::value(ArgumentSyntax::Json, given).into(),
             _ => {}
         }
     }

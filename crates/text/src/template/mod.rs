@@ -2,6 +2,7 @@
 
 mod formats;
 mod history;
+mod instructions;
 mod jinja;
 mod messages;
 mod sources;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 pub use self::formats::Formats;
+use self::instructions::LateRoles;
 use self::jinja::Jinja;
 use self::messages::{ArgumentForm, TemplateSupport};
 use crate::{Error, ReasoningFormat, Result, TextFiles, ToolFormat};
@@ -131,15 +133,22 @@ impl ChatTemplate {
 struct ParsedTemplate {
     jinja: Jinja,
     source: String,
-    /// This is found on first use, since finding it runs the template.
+    /// These two are found on first use, since finding them runs the template.
     support: OnceLock<TemplateSupport>,
+    late_roles: OnceLock<LateRoles>,
     formats: Formats,
 }
 
 impl ParsedTemplate {
     fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self> {
         let jinja = Jinja::new(source, special_tokens)?;
-        Ok(Self { jinja, source: source.into(), support: OnceLock::new(), formats: Formats::of_source(source) })
+        Ok(Self {
+            jinja,
+            source: source.into(),
+            support: OnceLock::new(),
+            late_roles: OnceLock::new(),
+            formats: Formats::of_source(source),
+        })
     }
 
     /// SmolLM3's template has the model write Python for the tools in its variable `python_tools`.
@@ -149,10 +158,22 @@ impl ParsedTemplate {
         if is_given && self.source.contains(PYTHON_TOOLS) { Some(ToolFormat::PythonCode) } else { self.formats.tools }
     }
 
+    fn late_roles(&self, support: &TemplateSupport) -> LateRoles {
+        let render = |messages: &[Value]| {
+            let (messages, _) = support.normalize(messages, ArgumentForm::Parsed).ok()?;
+            self.jinja.render([("messages", &Value::Array(messages))]).ok()
+        };
+        *self.late_roles.get_or_init(|| LateRoles::probe(render))
+    }
+
     fn render(&self, chat: &Chat, arguments: ArgumentForm) -> Result<Rendered> {
         let probe =
             || TemplateSupport::probe(&self.source, |messages| self.jinja.render([("messages", &messages)]).ok());
-        let (mut messages, images) = self.support.get_or_init(probe).normalize(chat.messages, arguments)?;
+        let support = self.support.get_or_init(probe);
+        let (mut messages, images) = support.normalize(chat.messages, arguments)?;
+        if instructions::has_late(&messages) {
+            messages = instructions::keep_in_place(messages, self.late_roles(support));
+        }
         let formats = Formats { tools: self.tool_format(chat), ..self.formats };
         history::adapt(&mut messages, chat.tools, &self.source, formats);
         if chat.continue_final_message {

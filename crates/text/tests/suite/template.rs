@@ -147,6 +147,39 @@ fn earlier_calls_reach_the_template_as_it_expects_them() {
 }
 
 #[test]
+fn arguments_given_as_an_object_are_spaced_as_models_write_them() {
+    let call = json!({"function": {"name": "f", "arguments": {"b": 1, "a": [2, 3]}}});
+    let messages = json!([{"role": "assistant", "tool_calls": [call]}]);
+    let text = template("{{ '=' + messages[0].tool_calls[0].function.arguments }}").render(&chat(&messages));
+    assert_eq!(text.unwrap().text, r#"={"b": 1, "a": [2, 3]}"#);
+}
+
+#[test]
+fn later_instructions_stay_in_place_whatever_the_template_does_with_them() {
+    let roles =
+        ["system", "developer", "user", "system", "assistant", "tool", "developer", "assistant", "system", "user"];
+    let messages = roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": index.to_string()}));
+    let messages = Value::from_iter(messages);
+    let each = |body: &str| format!("{{% for m in messages %}}{body}{{% endfor %}}");
+    let (show, is_late) = ("{{ m.role[0] }}{{ m.content }} ", "m.role == 'system' and not loop.first");
+    let refusing = each(&format!("{{% if {is_late} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{show}"));
+    let dropping = each(&format!("{{% if not ({is_late}) and m.role != 'developer' %}}{show}{{% endif %}}"));
+    let hoisting = ["==", "!="].map(|is| each(&format!("{{% if m.role {is} 'system' %}}{show}{{% endif %}}"))).concat();
+    let joined = "s0+1 u2+3 a4 t5+6 a7 u8+9 ";
+    for (source, expected) in [
+        (each(show), "s0 s1 u2 s3 a4 t5 s6 a7 s8 u9 "),
+        (each(show) + "{# developer #}", "s0 d1 u2 s3 a4 t5 d6 a7 s8 u9 "),
+        (each(&format!("{{% if m.role != 'developer' %}}{show}{{% endif %}}")), "s0 s1 u2 s3 a4 t5 s6 a7 s8 u9 "),
+        (refusing.replace("m.content", "m.content[0].text"), joined),
+        (refusing, joined),
+        (dropping, joined),
+        (hoisting, joined),
+    ] {
+        assert_eq!(template(&source).render(&chat(&messages)).unwrap().text.replace("\n\n", "+"), expected, "{source}");
+    }
+}
+
+#[test]
 fn a_bad_message_is_named() {
     for (messages, expected) in [
         (json!([]), "messages"),
