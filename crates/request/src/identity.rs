@@ -23,9 +23,10 @@ impl Access {
     pub fn require(self, needed: Access) -> Result<(), ApiError> {
         match self {
             _ if self >= needed => Ok(()),
-            Access::Open => {
-                Err(ApiError::new(ErrorKind::Unauthenticated, "send a valid key as `Authorization: Bearer KEY`"))
-            }
+            Access::Open => Err(ApiError::new(
+                ErrorKind::Unauthenticated,
+                "send a valid key as `Authorization: Bearer KEY` or in `x-api-key`",
+            )),
             _ => Err(ApiError::new(ErrorKind::Forbidden, "this needs the admin key")),
         }
     }

@@ -9,6 +9,7 @@ use baton_dialects::REQUEST_ID_HEADER;
 use baton_request::{ApiError, ErrorKind};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use crate::api_key::API_KEY_HEADER;
 use crate::keys::RATE_LIMIT_HEADERS;
 
 const PREFLIGHT_LIFETIME: Duration = Duration::from_secs(600);
@@ -40,8 +41,9 @@ pub fn with_cors(routes: Router, allowed: &[String]) -> Router {
 pub fn check_site(allowed: &[String], headers: &HeaderMap) -> Result<(), ApiError> {
     let is_foreign = headers.get("sec-fetch-site").is_some_and(|site| site == "cross-site")
         && !headers.get(ORIGIN).is_some_and(|origin| is_allowed(allowed, origin));
-    if is_foreign && !headers.contains_key(AUTHORIZATION) {
-        let reason = "a request from another site's page needs an `Authorization` header, or --allow-origins";
+    if is_foreign && !headers.contains_key(AUTHORIZATION) && !headers.contains_key(API_KEY_HEADER) {
+        let reason =
+            "a request from another site's page needs an `Authorization` or `x-api-key` header, or --allow-origins";
         return Err(ApiError::new(ErrorKind::Forbidden, reason));
     }
     Ok(())

@@ -66,7 +66,7 @@ impl Keys {
     pub fn identify(&self, headers: &HeaderMap) -> Arc<Identity> {
         let in_file = |key: &ApiKey| self.from_file.as_ref()?.current().get(key).cloned();
         let known =
-            ApiKey::from_bearer(headers).and_then(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
+            ApiKey::offered(headers).find_map(|key| self.from_flags.get(&key).cloned().or_else(|| in_file(&key)));
         known.unwrap_or_else(|| self.stranger.clone())
     }
 
@@ -166,6 +166,21 @@ mod tests {
         for wrong in ["", "user", "Bearer ", "Bearer use", "Bearer users", "Basic  user"] {
             assert_eq!(access(Some("user"), Some("root"), wrong), Access::Open, "{wrong}");
         }
+    }
+
+    #[test]
+    fn x_api_key_counts_unless_the_bearer_token_is_a_known_key() {
+        let keys = Keys::from_flags("user".parse().ok(), "root".parse().ok(), false);
+        let access = |bearer: &str, plain: &str| {
+            let mut headers = HeaderMap::from_iter([(AUTHORIZATION, bearer.parse().unwrap())]);
+            headers.insert("x-api-key", plain.parse().unwrap());
+            keys.identify(&headers).access
+        };
+        assert_eq!(access("", "user"), Access::Client);
+        assert_eq!(access("Bearer other", "root"), Access::Admin);
+        assert_eq!(access("Bearer user", "root"), Access::Client);
+        assert_eq!(access("", "Bearer user"), Access::Open);
+        assert_eq!(access("", ""), Access::Open);
     }
 
     #[test]
