@@ -18,6 +18,8 @@ const UNTIMED_BYTE: f64 = 1e-9;
 const WORK_WEIGHT: f64 = 4.0;
 /// A fetched copy evicts other pages, for which this share of its computing time is charged.
 const COPY_WEIGHT: f64 = 0.25;
+/// A turn may wait this share of the TTFT target longer, so that its last answer is fetched and not computed again.
+const ANSWER_FETCH_SHARE: f64 = 0.1;
 /// Stepping through the workers by this prime visits each of them once, in a scattered order.
 const SCATTER: usize = 1_000_003;
 
@@ -116,6 +118,14 @@ fn estimate<'a>(
     let transfer = |to: u32| HANDSHAKE + worker.footprint(to.saturating_sub(held)) as f64 * token_bytes * transfer_byte;
     // A prefix source answers between two of its steps.
     let fetch = |source: PrefixHolder| cost.step + transfer(source.tokens);
+    // What only a decode worker holds is usually an answer. It is often too short to outweigh the fixed wait of a
+    // fetch, but that wait costs other jobs nothing, and computing the answer again would.
+    let patience = |source: PrefixHolder| match fleet.get(source.worker).map(WorkerState::role) {
+        Some(Role::Decode) if worker.role() == Role::Prefill && held > 0 => {
+            ANSWER_FETCH_SHARE * settings.first_token_target.as_secs_f64()
+        }
+        _ => 0.0,
+    };
 
     let prefix_source = match history.prefix_source.filter(|&draining| fleet.get(draining).is_some()) {
         Some(draining) => {
@@ -124,7 +134,7 @@ fn estimate<'a>(
         }
         None => holder.filter(|&holder| {
             settings.policy == Policy::PredictedTime
-                && fetch(holder) < cost.prefill(held, holder.tokens)
+                && fetch(holder) < cost.prefill(held, holder.tokens) + patience(holder)
                 && !fleet.unreachable_pairs.contains(holder.worker, worker.id())
         }),
     };

@@ -128,6 +128,17 @@ fn the_next_turn_fetches_the_last_answer_from_the_decode_worker() {
 }
 
 #[test]
+fn even_a_short_answer_is_fetched_unless_that_takes_much_of_the_first_token_target() {
+    for (target, cached_tokens) in [(Duration::from_secs(2), 512), (Duration::from_millis(20), 496)] {
+        let mut fleet = fleet(RoutingSettings { first_token_target: target, ..settings() }, &SPLIT);
+        cache(&mut fleet, 0, &demand(1, 500));
+        cache(&mut fleet, 1, &demand(1, 520));
+        let placement = placement(&fleet, &demand(1, 1500));
+        assert_eq!((placement.exporter, placement.cached_tokens), (Some(WorkerId(0)), cached_tokens));
+    }
+}
+
+#[test]
 fn a_prompt_goes_to_its_cache_until_the_queue_there_is_too_long() {
     let mut fleet = fleet(settings(), &[Role::Both; 3]);
     cache(&mut fleet, 1, &demand(7, 2000));
