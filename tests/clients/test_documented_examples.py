@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from harness import PATIENCE, ROOT, Server
 
-PAGES = "".join((ROOT / f"docs/use/{page}.md").read_text() for page in ["api", "chat", "agents", "grpc"])
+PAGES = "".join((ROOT / f"docs/use/{page}.md").read_text() for page in ["api", "chat", "agents", "messages", "grpc"])
 EXAMPLES = re.findall(r"```sh\n((?:curl|grpcurl) .*?)```", PAGES, re.DOTALL)
 assert EXAMPLES
 STRICT = 'set -e; curl() { command curl --silent --fail-with-body --noproxy "*" "$@"; }\n'

@@ -1,9 +1,10 @@
-//! The public APIs: OpenAI's, vLLM's and SGLang's over HTTP, and `baton.v1` over gRPC.
+//! The public APIs: OpenAI's, Anthropic's, vLLM's and SGLang's over HTTP, and `baton.v1` over gRPC.
 //!
 //! Each is a thin translation to one [`baton_request::Request`] and from one [`baton_request::Answer`]. A generating
 //! HTTP route is a [`Dialect`] and a row in [`routes`]. Listening and checking keys are the router's job: it calls a
 //! route with the caller's [`baton_request::Identity`] and [`baton_request::Charge`] in the request's extensions.
 
+mod anthropic;
 mod api;
 mod blocks;
 mod caller;

@@ -1,4 +1,4 @@
-//! The routes of OpenAI, vLLM and SGLang. The router adds its own to these.
+//! The routes of OpenAI, Anthropic, vLLM and SGLang. The router adds its own to these.
 
 use std::sync::Arc;
 
@@ -12,10 +12,13 @@ use crate::openai::{
     chat, completions, constraints, conversation, embeddings, models, options, pooled, responses, variables,
 };
 use crate::shared_path::SharedPath;
-use crate::{sglang, vllm};
+use crate::{anthropic, sglang, vllm};
 
 pub fn routes(api: &Arc<Api>) -> Vec<HttpRoute> {
-    [openai_routes(api), vllm_routes(api), retrieval_routes(api), sglang_routes(api)].into_iter().flatten().collect()
+    [openai_routes(api), anthropic_routes(api), vllm_routes(api), retrieval_routes(api), sglang_routes(api)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn openai_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
@@ -53,6 +56,28 @@ fn openai_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
         RouteSpec::get(Client, &["/v1/models/{*model}"], "Describe a model")
             .replies::<models::ModelEntry>()
             .to(models::retrieve, api),
+    ]
+}
+
+fn anthropic_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
+    use anthropic::{conversation, count_tokens, error, messages, reply};
+    let route = |paths: &'static [&'static str], summary: &'static str| {
+        RouteSpec::post(Client, paths, summary)
+            .reads::<conversation::MessagesPromptFields>()
+            .fails::<error::MessagesError>()
+    };
+    vec![
+        route(&["/v1/messages"], "Answer a conversation in content blocks")
+            .reads::<messages::MessagesFields>()
+            .reads::<SamplingOptions>()
+            .reads::<options::Envelope>()
+            .streams::<reply::MessagesReply>()
+            .to_dialect::<messages::Messages>(api),
+        route(&["/v1/messages/count_tokens"], "Count the tokens of a conversation in content blocks")
+            .reads::<count_tokens::CountTokensFields>()
+            .replies::<count_tokens::CountTokensReply>()
+            .to(count_tokens::count_tokens, api)
+            .with_errors_of::<messages::Messages>(),
     ]
 }
 

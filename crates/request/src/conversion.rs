@@ -5,11 +5,12 @@ use std::sync::Arc;
 use baton_protocol::Tenant;
 
 use crate::answer::decoded_bytes;
+use crate::conversation::Conversation;
 use crate::error::ApiError;
 use crate::limits;
 use crate::memory::Charge;
 use crate::model::ResolvedModel;
-use crate::prepare::{Preparation, Preparer, charge_for_tokenizing, tokenize_all};
+use crate::prepare::{Preparation, Preparer, charge_for_tokenizing, count_with_images, tokenize_all};
 use crate::quota::QuotaReservation;
 use crate::request::{GenerationSettings, Prompt, RequestItem};
 use crate::sampling::check_ids;
@@ -43,6 +44,15 @@ impl Conversion<'_> {
         let (limit, batch_limit) = (limits::TOKENIZED.max(context), limits::TOKENIZED_IN_BATCH.max(context));
         let tokenized = tokenize_all(self.preparation(bytes), items, limit, batch_limit).await?;
         Ok(tokenized.into_iter().map(|prompt| prompt.ids).collect())
+    }
+
+    /// Counts the tokens of a conversation's prompt, with those that stand for its images.
+    pub async fn count_tokens(&self, conversation: Conversation, bytes: usize) -> Result<usize, ApiError> {
+        let item = RequestItem { prompt: Prompt::Chat(Box::new(conversation)), ..RequestItem::default() };
+        charge_for_tokenizing([&item.prompt], self.memory)?;
+        let limit = limits::TOKENIZED.max(self.model.max_length as usize);
+        let prompt = tokenize_all(self.preparation(bytes), vec![item], limit, limit).await?.remove(0);
+        count_with_images(self.preparation(bytes), prompt).await
     }
 
     /// Runs `work` on up to `tokens` ids where it stalls no stream.

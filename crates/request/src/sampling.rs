@@ -55,6 +55,9 @@ pub struct SamplingOptions {
     /// The dialect's value for an absent `max_tokens`. Unlike a stated one, it gives way to the context's end.
     #[serde(skip)]
     pub default_max_tokens: Option<u32>,
+    /// Set if a stated `max_tokens` also gives way to the context's end, instead of being refused.
+    #[serde(skip)]
+    pub max_tokens_gives_way: bool,
 }
 
 impl SamplingOptions {
@@ -155,6 +158,7 @@ impl SamplingOptions {
         let available = context - prompt;
         let defaults = [self.default_max_tokens, model.defaults.max_tokens];
         let most = self.max_tokens.unwrap_or_else(|| defaults.into_iter().flatten().fold(available, u32::min).max(1));
+        let most = if self.max_tokens_gives_way { most.min(available.max(1)) } else { most };
         let most = most.min(model.most_tokens.unwrap_or(most));
         if most > available {
             let excess = format_args!("the prompt has {prompt} and {most} more were requested");

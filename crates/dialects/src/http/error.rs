@@ -93,6 +93,11 @@ impl HttpError {
     pub fn new(kind: ErrorKind, reason: impl Display) -> Self {
         Self(ApiError::new(kind, reason))
     }
+
+    /// Writes it in another shape, which `error_body` gives.
+    pub fn into_response_as(self, error_body: fn(&ApiError) -> String) -> Response {
+        error_response(&self.0, error_body(&self.0))
+    }
 }
 
 impl<E: Into<ApiError>> From<E> for HttpError {
@@ -103,6 +108,6 @@ impl<E: Into<ApiError>> From<E> for HttpError {
 
 impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
-        error_response(&self.0, error_json(&self.0))
+        self.into_response_as(error_json)
     }
 }

@@ -5,8 +5,7 @@ use schemars::generate::SchemaSettings;
 use schemars::{Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::error::ErrorBody;
-use super::route::{HttpRoute, RouteSpec, describe};
+use super::route::{HttpRoute, RouteSpec};
 
 pub fn openapi_document(routes: &[HttpRoute]) -> Value {
     let settings =
@@ -43,7 +42,7 @@ pub fn openapi_document(routes: &[HttpRoute]) -> Value {
 }
 
 fn operation(route: &RouteSpec, path: &str, requests: &mut SchemaGenerator, replies: &mut SchemaGenerator) -> Value {
-    let error = json!({ "application/json": { "schema": describe::<ErrorBody>(replies) } });
+    let error = json!({ "application/json": { "schema": (route.error)(replies) } });
     let parameters = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
     let parameter = |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } });
     let mut operation = json!({

@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::dialect::Dialect;
-use super::error::{error_json, error_response};
+use super::error::{ErrorBody, error_json, error_response};
 use super::handler::handle;
 use crate::api::Api;
 
@@ -33,12 +33,14 @@ pub struct RouteSpec {
     /// The groups of fields that make up the body.
     pub(crate) request: Vec<Describe>,
     pub(crate) reply: Option<Describe>,
+    pub(crate) error: Describe,
     pub(crate) may_stream: bool,
 }
 
 impl RouteSpec {
     pub fn get(access: Access, paths: &'static [&'static str], summary: &'static str) -> Self {
-        Self { access, methods: &[Method::GET], paths, summary, request: Vec::new(), reply: None, may_stream: false }
+        let (methods, error): (&[Method], Describe) = (&[Method::GET], describe::<ErrorBody>);
+        Self { access, methods, paths, summary, request: Vec::new(), reply: None, error, may_stream: false }
     }
 
     pub fn post(access: Access, paths: &'static [&'static str], summary: &'static str) -> Self {
@@ -59,6 +61,11 @@ impl RouteSpec {
         Self { reply: Some(describe::<T>), ..self }
     }
 
+    /// Describes the route's errors, if they do not have the usual shape.
+    pub fn fails<T: JsonSchema>(self) -> Self {
+        Self { error: describe::<T>, ..self }
+    }
+
     pub fn streams<T: JsonSchema>(self) -> Self {
         Self { may_stream: true, ..self.replies::<T>() }
     }
@@ -74,7 +81,7 @@ impl RouteSpec {
     }
 
     pub fn to_dialect<D: Dialect>(self, api: &Arc<Api>) -> HttpRoute {
-        HttpRoute { error_body: D::error_body, ..self.to(handle::<D>, api) }
+        self.to(handle::<D>, api).with_errors_of::<D>()
     }
 }
 
@@ -85,6 +92,11 @@ pub struct HttpRoute {
 }
 
 impl HttpRoute {
+    /// Gives the refusals that come before the handler the shape of `D`'s errors.
+    pub fn with_errors_of<D: Dialect>(self) -> Self {
+        Self { error_body: D::error_body, ..self }
+    }
+
     /// The request's extensions must hold the caller's `Arc<Identity>`, and unless it is a GET, a `Charge`.
     pub fn call(&self, request: Request) -> BoxFuture<'static, Response> {
         (self.handler)(request)

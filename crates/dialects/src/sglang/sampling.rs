@@ -105,6 +105,7 @@ impl SglangSampling {
             include_stop_str_in_output: self.no_stop_trim,
             skip_special_tokens: self.skip_special_tokens,
             default_max_tokens: self.max_new_tokens.is_none().then_some(DEFAULT_MAX_NEW_TOKENS),
+            max_tokens_gives_way: false,
         };
         let grammar = constraints
             .into_grammar(memory)

@@ -2,15 +2,16 @@
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use baton_media::Processor;
+use baton_media::{Expanded, Processor};
 use baton_protocol::Image;
 use bytes::Bytes;
 
 use super::context::Preparation;
 use super::tokenized::TokenizedPrompt;
 use crate::error::{ApiError, ErrorKind, too_long};
+use crate::heavy_work::BRIEF_BYTES;
 use crate::model::ResolvedModel;
-use crate::request::ImageSource;
+use crate::request::{ImageSource, check_images};
 use crate::sandbox::{EncodedTask, SandboxTask};
 
 const FIELD: &str = "images";
@@ -33,9 +34,30 @@ fn into_file(image: ImageSource) -> Result<Bytes, ApiError> {
     BASE64.decode(encoded).map(Bytes::from).map_err(unreadable)
 }
 
+/// Fetches and measures the images of each prompt.
+pub async fn load_all(preparation: Preparation<'_>, prompts: &mut [TokenizedPrompt]) -> Result<(), ApiError> {
+    let sources = prompts.iter_mut().flat_map(|prompt| &mut prompt.item.images).collect();
+    preparation.preparer.fetcher.fetch_all(sources, preparation.memory).await?;
+    for prompt in prompts {
+        prompt.image_sizes = measure(preparation, &mut prompt.item.images).await?;
+    }
+    Ok(())
+}
+
+/// Gives the prompt's length as a worker would get it, even if that is past the context.
+pub async fn count_with_images(preparation: Preparation<'_>, mut prompt: TokenizedPrompt) -> Result<usize, ApiError> {
+    if prompt.item.images.is_empty() {
+        return Ok(prompt.ids.len());
+    }
+    check_images(prompt.item.images.len())?;
+    processor(preparation.model)?;
+    Box::pin(load_all(preparation, std::slice::from_mut(&mut prompt))).await?;
+    preparation.run(BRIEF_BYTES, move |model| Ok(expand(&prompt, model)?.tokens.len())).await
+}
+
 /// Turns each image into its file, and returns their sizes. They are decoded in full, so that a damaged one is refused
 /// before it reaches a worker.
-pub async fn measure(preparation: Preparation<'_>, images: &mut [ImageSource]) -> Result<Vec<(u32, u32)>, ApiError> {
+async fn measure(preparation: Preparation<'_>, images: &mut [ImageSource]) -> Result<Vec<(u32, u32)>, ApiError> {
     let mut sizes = Vec::new();
     for (index, image) in images.iter_mut().enumerate() {
         let bytes = match image {
@@ -61,15 +83,20 @@ pub fn processor(model: &ResolvedModel) -> Result<Processor, ApiError> {
     processor.ok_or_else(|| ApiError::invalid(FIELD, "this model takes no images"))
 }
 
+fn expand(prompt: &TokenizedPrompt, model: &ResolvedModel) -> Result<Expanded, ApiError> {
+    let tokenizer = model.tokenizer_for(FIELD)?;
+    let encode = |marker: &str| tokenizer.encode(marker, false, marker.len()).unwrap_or_default();
+    processor(model)?.expand_measured(&prompt.ids, &prompt.image_sizes, encode).map_err(media_error)
+}
+
 /// Replaces each image token of the prompt by the tokens that stand for its image, and returns the job's images.
 pub fn expand_images(prompt: &mut TokenizedPrompt, model: &ResolvedModel) -> Result<Vec<Image>, ApiError> {
     if prompt.item.images.is_empty() {
         return Ok(Vec::new());
     }
-    let (context, tokenizer) = (model.max_length as usize, model.tokenizer_for(FIELD)?);
+    let context = model.max_length as usize;
     let files = prompt.item.images.drain(..).map(into_file).collect::<Result<Vec<_>, _>>()?;
-    let encode = |marker: &str| tokenizer.encode(marker, false, marker.len()).unwrap_or_default();
-    let expanded = processor(model)?.expand_measured(&prompt.ids, &prompt.image_sizes, encode).map_err(media_error)?;
+    let expanded = expand(prompt, model)?;
     if expanded.tokens.len() > context {
         return Err(too_long("prompt", context, "the prompt with its images is longer"));
     }

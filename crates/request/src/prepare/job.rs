@@ -92,7 +92,8 @@ fn validate(
         sampling: params.into(),
         max_tokens,
         min_tokens,
-        open_ended: sampling.max_tokens.is_none() && prompt_tokens + max_tokens == model.max_length,
+        open_ended: (sampling.max_tokens.is_none() || sampling.max_tokens_gives_way)
+            && prompt_tokens + max_tokens == model.max_length,
         stop_ids,
         bad_words: prompt.bad_words,
         thinking_budget: prompt.thinking_budget,

@@ -21,6 +21,7 @@ mod words;
 use baton_protocol::Job;
 pub use context::{Preparation, Preparer};
 pub use cost::{charge_for_preparing, charge_for_tokenizing};
+pub use images::count_with_images;
 pub use tokenize::tokenize_all;
 
 use crate::answer::AnswerFormat;
@@ -32,7 +33,7 @@ pub async fn prepare_jobs(
     preparation: Preparation<'_>,
     items: Vec<RequestItem>,
 ) -> Result<Vec<(Job, AnswerFormat)>, ApiError> {
-    let Preparation { preparer, model, memory, .. } = preparation;
+    let Preparation { preparer, model, .. } = preparation;
     items.iter().try_for_each(|item| pooled::check_task(item, model))?;
     let items = pooled::embed_pairs_apart(items, &model.info);
     let mut prompts = tokenize_all(preparation, items, model.max_length as usize, usize::MAX).await?;
@@ -50,11 +51,7 @@ pub async fn prepare_jobs(
     thinking::plan_all(preparation, &mut prompts).await?;
     let mut bytes = preparation.bytes + grammar::compile_all(preparation, &mut prompts).await?;
     if image_count > 0 {
-        let sources = prompts.iter_mut().flat_map(|prompt| &mut prompt.item.images).collect();
-        Box::pin(preparer.fetcher.fetch_all(sources, memory)).await?;
-        for prompt in &mut prompts {
-            prompt.image_sizes = Box::pin(images::measure(preparation, &mut prompt.item.images)).await?;
-        }
+        Box::pin(images::load_all(preparation, &mut prompts)).await?;
         // An image can stand for thousands of tokens, however small its file is.
         bytes = bytes.max(BRIEF_BYTES);
     }

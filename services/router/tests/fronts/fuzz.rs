@@ -48,8 +48,26 @@ fn good_requests() -> Vec<(&'static str, Value)> {
         "token_ids_logprob": [[5], [6]], "return_text_in_logprobs": true, "return_hidden_states": true,
         "image_data": [null, []], "lora_path": [null, null], "stream": false,
     });
+    let answer = json!([
+        { "type": "thinking", "thinking": "hm", "signature": "BatonThinkV1aG0=" }, { "type": "text", "text": "so" },
+        { "type": "tool_use", "id": "t", "name": "f", "input": { "a": 1 } },
+    ]);
+    let result = json!([
+        { "type": "tool_result", "tool_use_id": "t", "is_error": true, "content": [{ "type": "text", "text": "no" }] },
+        { "type": "document", "title": "d", "source": { "type": "content", "content": "e" } },
+    ]);
+    let blocks = json!({
+        "system": [{ "type": "text", "text": "x-anthropic-billing-header: a\nb" }], "max_tokens": 3, "stream": true,
+        "messages": [{ "role": "user", "content": "hi" }, { "role": "assistant", "content": answer },
+                     { "role": "user", "content": result }, { "role": "system", "content": "now" }],
+        "tools": [{ "name": "f", "input_schema": schema }], "tool_choice": { "type": "tool", "name": "f" },
+        "stop_sequences": ["ab"], "thinking": { "type": "adaptive", "display": "omitted" },
+        "output_config": { "effort": "low" },
+    });
     vec![
         ("/v1/chat/completions", with_sampling(chat)),
+        ("/v1/messages", blocks.clone()),
+        ("/v1/messages/count_tokens", blocks),
         ("/v1/completions", with_sampling(completions)),
         ("/inference/v1/generate", vllm),
         ("/generate", sglang),
@@ -152,12 +170,17 @@ async fn http_requests() {
         let (status, text) = (reply.status(), reply.text().await.expect(&case));
         let documents = match text.strip_suffix("\n\ndata: [DONE]\n\n") {
             Some(events) => events.split("\n\n").map(|event| &event["data: ".len()..]).collect(),
+            None if text.starts_with("event: ") => {
+                text.lines().filter_map(|line| line.strip_prefix("data: ")).collect()
+            }
             None => vec![&*text],
         };
         for document in documents {
             let error = &serde_json::from_str::<Value>(document).expect(&case)["error"];
             let fits = if status == 200 {
                 error.is_null()
+            } else if path.starts_with("/v1/messages") {
+                status.is_client_error() && error["type"].is_string() && error["message"].is_string()
             } else {
                 status.is_client_error() && error["code"] == status.as_u16()
             };
