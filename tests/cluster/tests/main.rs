@@ -1,6 +1,7 @@
 //! Baton as its users run it: separate processes, a real etcd and real sockets.
 
 mod adapters;
+mod agents;
 mod byte_fallback;
 mod cache_groups;
 mod calls;
