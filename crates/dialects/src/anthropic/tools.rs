@@ -26,7 +26,7 @@ impl InputTool {
         require!(
             self.r#type.is_none_or(|kind| kind == "custom"),
             field("type"),
-            "Anthropic's own tools are not supported; describe the tool with an `input_schema`, and run it in the client"
+            "Anthropic's own tools are not supported; give the tool an `input_schema`, and run it in the client"
         );
         let name = self.name.filter(|name| !name.is_empty());
         let name = name.ok_or_else(|| ApiError::invalid(field("name"), "is required"))?;

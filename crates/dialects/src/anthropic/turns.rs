@@ -131,7 +131,8 @@ impl AssistantTurn {
                 // Only the server that wrote such a block can read it.
                 "redacted_thinking" => {}
                 "tool_use" => {
-                    let mut call = json!({ "id": block.text("id")?, "type": "function", "function": { "name": block.text("name")? } });
+                    let (id, name) = (block.text("id")?, block.text("name")?);
+                    let mut call = json!({ "id": id, "type": "function", "function": { "name": name } });
                     let input = block.take("input");
                     require!(input.is_object(), format!("{}.input", block.path), "must be an object");
                     call["function"]["arguments"] = input;
