@@ -86,7 +86,7 @@ fn whatever_is_sampled_in_any_format_is_read_as_input_that_matches() {
     let (mut rng, parameters) = (StdRng::seed_from_u64(3), parameters());
     for format in ToolFormat::all() {
         for (files, engine) in VOCABULARIES.iter() {
-            let tool_types = ToolTypes::new([("run", &parameters)].into_iter());
+            let tool_types = ToolTypes::new([("run", &parameters)]);
             let options = OutputOptions { tools: Some(format), tool_types, ..OutputOptions::default() };
             let ids = walk(matcher(engine, spec(format, grammar.clone())), &mut rng);
             let (answer, text) = (stream(&load(files), &ids, &options), load(files).decode(&ids, false));
