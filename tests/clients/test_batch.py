@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from anthropic.types import Message, TextBlock
 from harness import BINARY, FIXTURES, PATIENCE, Json, Server, eventually, serve
 from openai.types import BatchError, Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
@@ -135,6 +136,7 @@ def test_each_route_gives_what_a_direct_call_gives(split: Server, job: Job) -> N
     job.write(
         line("chat", "/v1/chat/completions", **chat),
         line("responses", "/v1/responses", input="Hi", max_output_tokens=3, temperature=0),
+        line("messages", "/v1/messages", **chat),
         line("text", prompt="One, two,", max_tokens=1),
         line("embedding", "/v1/embeddings", input="Hi"),
         line("tokens", "/tokenize", prompt="Hi"),
@@ -145,6 +147,9 @@ def test_each_route_gives_what_a_direct_call_gives(split: Server, job: Job) -> N
     text = split.post("/v1/chat/completions", **chat)["choices"][0]["message"]["content"]
     assert ChatCompletion.model_validate(bodies["chat"]).choices[0].message.content == text
     assert Response.model_validate(bodies["responses"]).output_text == text
+    assert Message.model_validate(bodies["messages"]).content == [TextBlock(type="text", text=text)]
+    # The window is sized from these.
+    assert all(bodies[name]["timings"]["queue_ms"] >= 0 for name in ("chat", "responses", "messages", "text"))
     assert Completion.model_validate(bodies["text"]).id == job.by_id()["text"]["response"]["request_id"]
     embedding = split.post("/v1/embeddings", input="Hi")["data"][0]["embedding"]
     assert CreateEmbeddingResponse.model_validate(bodies["embedding"]).data[0].embedding == embedding

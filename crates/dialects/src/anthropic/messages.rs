@@ -20,6 +20,7 @@ use crate::caller::Caller;
 use crate::http::Dialect;
 use crate::json::{JsonDocument, LazyList};
 use crate::openai::options::{Envelope, read_settings};
+use crate::usage::TimingsMs;
 use crate::writer::ReplyWriter;
 
 #[derive(Deserialize, JsonSchema)]
@@ -91,6 +92,7 @@ impl Messages {
             content: LazyList::new([]),
             ending: MessageEnding::default(),
             usage: MessagesUsage::of(answer),
+            timings: None,
         }
     }
 
@@ -185,7 +187,8 @@ impl Dialect for Messages {
     fn write_whole(&self, answer: &Answer, out: &mut ReplyWriter) -> io::Result<()> {
         let choice = only_choice(answer);
         let content = LazyList::new(blocks(choice).map(|block| self.whole_block(block)));
-        out.json(&MessagesReply { content, ending: MessageEnding::of(choice, self.max_tokens), ..self.reply(answer) })
+        let (ending, timings) = (MessageEnding::of(choice, self.max_tokens), Some(TimingsMs::of(&answer.prompts)));
+        out.json(&MessagesReply { content, ending, timings, ..self.reply(answer) })
     }
 
     fn write_start(&mut self, answer: &Answer, events: &mut ReplyWriter) -> io::Result<()> {
@@ -200,6 +203,6 @@ impl Dialect for Messages {
     fn write_end(&mut self, answer: &Answer, events: &mut ReplyWriter) -> io::Result<()> {
         let delta = MessageEnding::of(only_choice(answer), self.max_tokens);
         send(events, MessagesEvent::MessageDelta { delta, usage: MessagesUsage::of(answer) })?;
-        send(events, MessagesEvent::MessageStop)
+        send(events, MessagesEvent::MessageStop { timings: TimingsMs::of(&answer.prompts) })
     }
 }

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use crate::json::LazyList;
-use crate::usage::Usage;
+use crate::usage::{TimingsMs, Usage};
 
 /// A whole reply, or with no content yet, the start of a stream.
 #[derive(Serialize, JsonSchema)]
@@ -20,6 +20,9 @@ pub struct MessagesReply<'a> {
     #[serde(flatten)]
     pub ending: MessageEnding<'a>,
     pub usage: MessagesUsage,
+    /// A stream has them in `message_stop`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timings: Option<TimingsMs>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -123,7 +126,7 @@ pub enum MessagesEvent<'a> {
     ContentBlockDelta { index: usize, delta: BlockDelta<'a> },
     ContentBlockStop { index: usize },
     MessageDelta { delta: MessageEnding<'a>, usage: MessagesUsage },
-    MessageStop,
+    MessageStop { timings: TimingsMs },
 }
 
 impl MessagesEvent<'_> {
@@ -135,7 +138,7 @@ impl MessagesEvent<'_> {
             Self::ContentBlockDelta { .. } => "content_block_delta",
             Self::ContentBlockStop { .. } => "content_block_stop",
             Self::MessageDelta { .. } => "message_delta",
-            Self::MessageStop => "message_stop",
+            Self::MessageStop { .. } => "message_stop",
         }
     }
 }
