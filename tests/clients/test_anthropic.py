@@ -292,6 +292,10 @@ def test_keys_and_limits_refuse_in_anthropics_shape(server: Server) -> None:
         assert refusal(kind, messages.count_tokens, model=model).type == name
     undecodable = server.http.post("/v1/messages/count_tokens", content=b"{}", headers={"content-encoding": "br"})
     assert (undecodable.status_code, undecodable.json()["type"]) == (415, "error")
+    for path in ("/v1/messages", "/v1/messages/count_tokens"):
+        wrong_method = server.http.get(path)
+        assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "POST")
+        ErrorResponse.model_validate_json(wrong_method.text, strict=True, extra="forbid")
 
 
 def test_the_openapi_document_describes_replies_and_errors(server: Server) -> None:

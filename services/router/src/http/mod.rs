@@ -8,6 +8,7 @@ mod origins;
 mod status;
 mod table;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::Router;
@@ -24,21 +25,26 @@ use crate::state::RouterState;
 
 pub fn routes(state: &Arc<RouterState>) -> Router {
     let (guard, mut router) = (Arc::new(RouteGuard::new(state.clone())), Router::new());
+    let mut known_paths = HashSet::new();
     for route in table::all_routes(state) {
         let (RouteSpec { paths, methods, .. }, guard) = (&route.spec, guard.clone());
         let filters = methods.iter().filter_map(|method| MethodFilter::try_from(method.clone()).ok());
         let (paths, filter) = (*paths, filters.reduce(MethodFilter::or).unwrap_or(MethodFilter::GET));
         let route = Arc::new(route);
+        let wrong_method = {
+            let route = route.clone();
+            async move || route.refuse(&ApiError::new(ErrorKind::WrongMethod, "this route takes another method"))
+        };
         let handler = on(filter, async move |request: Request| guard.serve(&route, request).await);
-        for path in paths {
-            router = router.route(path, handler.clone());
+        for &path in paths {
+            // Routes may share a path, which can have only one fallback.
+            let handler = handler.clone();
+            let handler = if known_paths.insert(path) { handler.fallback(wrong_method.clone()) } else { handler };
+            router = router.route(path, handler);
         }
     }
-    let router = router
-        .fallback(async || HttpError::new(ErrorKind::NotFound, "no such route; GET /openapi.json lists them"))
-        .method_not_allowed_fallback(async || {
-            HttpError::new(ErrorKind::WrongMethod, "this route takes another method")
-        });
+    let router =
+        router.fallback(async || HttpError::new(ErrorKind::NotFound, "no such route; GET /openapi.json lists them"));
     // This turns the handlers into services now, which axum would otherwise do again for each request.
     with_paths_and_cors(router.with_state(()), &state.args)
 }
