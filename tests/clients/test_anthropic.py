@@ -263,6 +263,8 @@ def test_bad_requests_are_refused_by_their_own_field(server: Server) -> None:
         "tool_choice": {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}},
         "context_management.edits": {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
         "mcp_servers": {"mcp_servers": [{"name": "a"}]},
+        "chat_template": {"chat_template": "{{ messages }}"},
+        "logprobs": {"logprobs": True},
     }.items():
         created = refusal(anthropic.BadRequestError, messages.create, max_tokens=1, stream=True, extra_body=ask)
         assert created == refusal(anthropic.BadRequestError, messages.count_tokens, extra_body=ask)

@@ -260,6 +260,8 @@ def test_a_response_that_runs_out_of_tokens_is_incomplete(server: Server) -> Non
     assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
     assert [item["status"] for item in response["output"]] == ["completed", "incomplete"]
     assert response["output"][1]["input"].startswith("word ")
+    in_chats_words = server.post("/v1/responses", input="Hi", max_completion_tokens=2, ignore_eos=True)
+    assert (in_chats_words["status"], in_chats_words["usage"]["output_tokens"]) == ("incomplete", 2)
 
 
 def test_a_stream_tells_of_a_full_context_in_a_failed_response(server: Server) -> None:
@@ -289,6 +291,8 @@ def test_what_is_not_served_is_refused_with_what_to_do_instead(server: Server) -
         ({"truncation": "auto"}, "truncation", "shorten `input`"),
         ({"include": ["message.output_text.logprobs"]}, "include", "/v1/chat/completions"),
         ({"n": 2}, "n", "must be 1"),
+        ({"messages": [{"role": "user", "content": "Hi"}]}, "messages", "not supported"),
+        ({"reasoning": "none"}, "reasoning", "an `effort`"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "fruit"}}}}, "text.format", "type"),

@@ -25,8 +25,8 @@ pub struct MessagesPromptFields {
 }
 
 refuse_fields! {
-    /// These ask the server to run tools.
-    UnsupportedMessages: container, mcp_servers,
+    /// The first two ask the server to run tools, and the others are chat's.
+    UnsupportedMessages: container, mcp_servers, chat_template, logprobs,
 }
 
 pub fn read_conversation(document: JsonDocument) -> Result<Conversation, ApiError> {

@@ -28,6 +28,8 @@ pub struct ResponsesFields {
     pub parallel_tool_calls: Option<bool>,
     /// Counts reasoning too. By default, all that the context has room for.
     max_output_tokens: Option<u32>,
+    /// Chat's name for `max_output_tokens`.
+    max_completion_tokens: Option<u32>,
     /// `{"format": {"type": "text", "json_object" or "json_schema", "schema"}}`.
     text: Option<Value>,
     /// Is only repeated in the reply.
@@ -52,7 +54,7 @@ pub struct ResponsesFields {
 
 refuse_fields! {
     UnsupportedResponses: chat_template, context_management, continue_final_message, logprob_token_ids, logprobs,
-    mm_processor_kwargs, moderation, previous_input_messages,
+    messages, mm_processor_kwargs, moderation, previous_input_messages,
 }
 
 impl ResponsesFields {
@@ -79,11 +81,16 @@ impl ResponsesFields {
 
     pub fn settings(&self, document: JsonDocument) -> Result<GenerationSettings, ApiError> {
         document.read::<UnsupportedResponses>()?;
+        require!(
+            self.reasoning.as_ref().is_none_or(Value::is_object),
+            "reasoning",
+            "must be an object with an `effort`"
+        );
         let (mut settings, outputs) = read_settings(document, None)?;
         require!(outputs.prompt_logprobs.is_none(), "prompt_logprobs", "{NO_LOGPROBS}");
         let sampling = &mut settings.sampling;
         require!(sampling.choices() == 1, "n", "must be 1, since a response has one answer");
-        sampling.max_tokens = self.max_output_tokens.or(sampling.max_tokens);
+        sampling.max_tokens = self.max_output_tokens.or(self.max_completion_tokens).or(sampling.max_tokens);
         require!(sampling.max_tokens != Some(0), "max_output_tokens", "must be at least 1");
         if let Some(constraint) = self.text.as_ref().map_or(Ok(None), text_constraint)? {
             let other = settings.grammar.map_or("", |other| other.field);
