@@ -122,6 +122,10 @@ def test_litellm_and_langchain_can_tell_that_the_context_is_full(server: Server)
         assert f"this model's maximum context length is {CONTEXT}" in message and "context_length_exceeded" in message
 
 
+def test_a_grammar_on_a_model_with_no_stop_id_says_so(server: Server) -> None:
+    assert "no stop id" in server.refusal(COMPLETIONS, prompt=[5, 6], regex="ab")["message"]
+
+
 def test_a_model_answers_to_each_of_its_names(server: Server) -> None:
     assert [model.id for model in server.openai.models.list()] == ["m", "other"]
     assert server.post(COMPLETIONS, **ASK, model="other")["model"] == "m"

@@ -115,6 +115,13 @@ impl Matcher {
         }
         let mut mask = self.parser.compute_mask_or_eos().map_err(invalid)?.as_slice().to_vec();
         mask.resize(self.words, 0);
+        // An empty mask would have the sampler take a token outside the grammar.
+        if self.is_finished() && mask.iter().all(|&word| word == 0) {
+            return Err(invalid(
+                "the answer is complete, but this model has no stop id to end it with; \
+                 give it an `eos_token_id` with --override-generation-config",
+            ));
+        }
         Ok((forced, mask))
     }
 

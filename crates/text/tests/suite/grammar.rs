@@ -335,4 +335,5 @@ fn a_model_may_have_no_end_token() {
     let mut matcher = matcher(&engine, Constraint::Regex("a".into()));
     matcher.accept(3 + u32::from(b'a')).unwrap();
     assert!(matcher.is_finished());
+    assert!(matcher.mask().unwrap_err().to_string().contains("no stop id"));
 }
