@@ -221,6 +221,8 @@ def test_a_killed_run_resumes_and_only_on_its_own_output(tiny: Server, job: Job,
     assert job.output.read_bytes() == complete
     job.output = job.input
     assert "is not a result of `baton batch`" in job.run(url, 1)
+    job.output = Path("-")
+    assert "is not a regular file" in job.run(url, 1)
 
 
 def test_it_serves_a_model_itself_and_shows_a_bar_on_a_terminal(job: Job, expected: Json) -> None:
@@ -275,6 +277,31 @@ def test_lines_go_by_shared_prefix_and_at_low_priority(job: Job) -> None:
     order = "".join(body["text"][0] for body in seen)
     assert sorted([order[:3], order[3:6], order[6:]]) == ["aaa", "bbb", "ccc"]
     assert {(body["header"], body["priority"]) for body in seen} == {("1000", -1000)}
+
+
+def test_a_flag_outranks_the_variable_of_the_other_target(job: Job, monkeypatch: pytest.MonkeyPatch) -> None:
+    job.write(line("a", prompt="a"))
+    absent = job.input.parent / "none"
+    with scripted(lambda _: DONE) as url:
+        assert "cannot be used with --model" in job.run(f"{url} --model {absent}", 2)
+        monkeypatch.setenv("BATON_MODEL", str(absent))
+        assert "cannot be used with --model" in job.run(f"{url} -- --threads 1", 2)
+        job.run(url)
+        job.output.unlink()
+        monkeypatch.setenv("BATON_URL", url.split()[1])
+        assert "cannot be used with --model" in job.run("", 2)
+        assert str(absent) in job.run(f"--model {absent}", 1)
+
+
+def test_a_prompt_counts_with_its_cached_tokens_in_each_spelling(job: Job) -> None:
+    usages = [
+        {"prompt_tokens": 20, "prompt_tokens_details": {"cached_tokens": 16}, "completion_tokens": 3},
+        {"input_tokens": 20, "input_tokens_details": {"cached_tokens": 16}, "output_tokens": 3},
+        {"input_tokens": 4, "cache_read_input_tokens": 16, "output_tokens": 3},
+    ]
+    job.write(*(line(str(n), usage=usage) for n, usage in enumerate(usages)))
+    with scripted(lambda body: (200, {}, body)) as url:
+        assert "prompt_tokens=60 output_tokens=9" in job.run(url)
 
 
 def test_what_may_pass_is_sent_again_and_what_cannot_is_recorded(job: Job) -> None:

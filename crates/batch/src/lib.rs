@@ -98,7 +98,7 @@ impl BatchFiles {
         ended.with_context(advice)?;
         ensure!(left == 0, advice());
         let output = self.output.display();
-        ensure!(failed < lines, "no line succeeded; {output} has the errors");
+        ensure!(failed < lines, "no line succeeded; {output} has the errors, and must be removed to try again");
         tracing::info!("{output} is complete: {} lines succeeded and {failed} failed", lines - failed);
         Ok(())
     }

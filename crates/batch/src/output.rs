@@ -58,7 +58,8 @@ pub struct OutputFile {
 impl OutputFile {
     pub fn lock(path: &Path) -> Result<Self> {
         let name = path.display();
-        let is_file = fs::metadata(path).ok().is_none_or(|found| found.is_file());
+        // By custom, `-` means standard output.
+        let is_file = path != Path::new("-") && fs::metadata(path).ok().is_none_or(|found| found.is_file());
         ensure!(is_file, "{name} is not a regular file, and a run resumes by reading its output");
         let file = File::options().read(true).append(true).create(true).open(path);
         let file = file.with_context(|| format!("cannot write {name}"))?;

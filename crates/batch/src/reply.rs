@@ -114,8 +114,10 @@ impl ReplyFacts {
         let count = |spellings: [&Value; 3]| spellings.into_iter().find_map(Value::as_u64).unwrap_or(0);
         let mut totals = TokenTotals::default();
         for Self { usage, prompt_tokens, completion_tokens, .. } in self.parts() {
+            // Anthropic's `input_tokens` leave out the cached ones.
+            let cached = usage["cache_read_input_tokens"].as_u64().unwrap_or(0);
             totals.add(TokenTotals {
-                prompt: count([&usage["prompt_tokens"], &usage["input_tokens"], prompt_tokens]),
+                prompt: count([&usage["prompt_tokens"], &usage["input_tokens"], prompt_tokens]).saturating_add(cached),
                 output: count([&usage["completion_tokens"], &usage["output_tokens"], completion_tokens]),
             });
         }

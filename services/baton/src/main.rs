@@ -119,7 +119,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
         Cli::Router(args) => router::run(*args, process::stop_on_signal()?).await,
         Cli::Worker(args) => worker::run(*args, process::stop_on_signal()?).await,
         Cli::Chat(args) => client::chat::run(args).await,
-        Cli::Batch(args) => client::batch::run(*args, &command(), process::stop_on_signal()?).await,
+        Cli::Batch(args) => client::batch::run(*args, &command(), given, process::stop_on_signal()?).await,
         Cli::Status(args) => client::status::run(args).await,
         Cli::Doctor(args) => doctor::run(*args).await,
         Cli::Bench(args) => baton_bench::run(*args).await,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use baton_batch::{BatchEndpoint, BatchFiles, SendArgs};
 use baton_wire::TelemetryArgs;
+use clap::error::ErrorKind;
 use clap::{ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use reqwest::{Method, Url};
 use tokio::sync::oneshot;
@@ -36,10 +37,10 @@ pub struct BatchArgs {
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
     /// Serve this hub name or folder for the length of the run, in place of --url
-    #[arg(long, conflicts_with = "url")]
+    #[arg(long)]
     model: Option<String>,
     /// After `--`, the flags of `baton serve` for that model
-    #[arg(last = true, requires = "model", conflicts_with = "url", value_delimiter = ' ')]
+    #[arg(last = true, requires = "model", value_delimiter = ' ')]
     serve_flags: Vec<OsString>,
     #[command(flatten)]
     sending: SendArgs,
@@ -47,9 +48,11 @@ pub struct BatchArgs {
     pub telemetry: TelemetryArgs,
 }
 
-/// `baton` is the whole command line's definition.
-pub async fn run(mut args: BatchArgs, baton: &Command, stop: CancellationToken) -> Result<()> {
-    if args.model.is_some() {
+/// `baton` is the whole command line's definition, and `given` what the user gave to `batch`.
+pub async fn run(mut args: BatchArgs, baton: &Command, given: &ArgMatches, stop: CancellationToken) -> Result<()> {
+    if is_url_chosen(given) {
+        args.model = None;
+    } else {
         // Loopback ports are open to every user of the machine.
         args.api_key.get_or_insert_with(|| format!("{:032x}", rand::random::<u128>()));
     }
@@ -76,6 +79,16 @@ pub async fn run(mut args: BatchArgs, baton: &Command, stop: CancellationToken) 
     // If the server fails, its error is the one that says why nothing was sent.
     let (served, sent) = tokio::join!(serving, sending);
     served.and(sent)
+}
+
+/// A flag outranks a variable. clap's own conflicts would refuse `--url` wherever `BATON_MODEL` is set.
+fn is_url_chosen(given: &ArgMatches) -> bool {
+    let (url, model) = (given.value_source("url"), given.value_source("model"));
+    if url == model || url > model && given.value_source("serve_flags") >= url {
+        let reason = "--url (BATON_URL) cannot be used with --model (BATON_MODEL) or the flags after `--`\n";
+        clap::Error::raw(ErrorKind::ArgumentConflict, reason).exit();
+    }
+    url > model
 }
 
 fn serve_flags(model: &str, args: &BatchArgs, baton: &Command) -> ArgMatches {
