@@ -13,16 +13,25 @@ pub struct Api {
     pub read_timeout: Duration,
     /// How long a reply may be silent before something is sent to keep its connection alive. `None` is for ever.
     pub keep_alive: Option<Duration>,
+    /// Every route may send a keep-alive before its status is known, as those of `Dialect::KEEPS_ALIVE_EARLY` do.
+    pub keeps_alive_early: bool,
     pub(crate) writers: WriterThreads,
 }
 
 impl Api {
     pub fn new(requests: RequestService, max_body_bytes: usize, read_timeout: Duration) -> Self {
-        Self { requests, max_body_bytes, read_timeout, keep_alive: None, writers: WriterThreads::default() }
+        Self {
+            requests,
+            max_body_bytes,
+            read_timeout,
+            keep_alive: None,
+            keeps_alive_early: false,
+            writers: WriterThreads::default(),
+        }
     }
 
-    pub fn with_keep_alive(self, keep_alive: Option<Duration>) -> Self {
-        Self { keep_alive, ..self }
+    pub fn with_keep_alive(self, keep_alive: Option<Duration>, keeps_alive_early: bool) -> Self {
+        Self { keep_alive, keeps_alive_early, ..self }
     }
 }
 

@@ -67,6 +67,9 @@ pub struct FrontArgs {
     #[arg(long = "keep-alive-seconds", env = "BATON_KEEP_ALIVE_SECONDS")]
     #[arg(default_value = "30", value_name = "SECONDS", value_parser = seconds_or_zero)]
     keep_alive: Duration,
+    /// Send keep-alives before the first token on every route, which turns a later refusal into an error in a 200
+    #[arg(long, env = "BATON_KEEP_ALIVE_EARLY")]
+    pub keep_alive_early: bool,
     /// Seconds that open requests get to finish when the router stops
     #[arg(long = "shutdown-timeout-seconds", env = "BATON_SHUTDOWN_TIMEOUT_SECONDS")]
     #[arg(default_value = "25", value_name = "SECONDS", value_parser = seconds)]

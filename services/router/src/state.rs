@@ -26,7 +26,7 @@ impl RouterState {
             RequestService::new(Arc::new(ClusterAdapter::new(cluster.clone(), &args)), &args.requests, &args.sandbox)?;
         cluster.register_metrics(|registry| requests.register_metrics(registry));
         let api = Api::new(requests, args.requests.max_body_bytes, args.read_timeout);
-        let api = Arc::new(api.with_keep_alive(args.keep_alive()));
+        let api = Arc::new(api.with_keep_alive(args.keep_alive(), args.keep_alive_early));
         Ok(Arc::new(Self { cluster, args, keys, api, shutdown }))
     }
 

@@ -147,6 +147,7 @@ impl Dialect for Messages {
     const TERMINATOR: Option<&'static str> = None;
     const ERROR_EVENT: Option<&'static str> = Some("error");
     const PING: &'static str = "event: ping\ndata: {\"type\":\"ping\"}\n\n";
+    const KEEPS_ALIVE_EARLY: bool = true;
 
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: MessagesFields = document.read()?;

@@ -59,12 +59,13 @@ pub async fn handle<D: Dialect>(
     response
 }
 
-/// Holds the status back for one keep-alive interval at most. After that it is 200, and only the body can tell of an
-/// error.
+/// With early keep-alives, this holds the status back for one interval at most. After that it is 200, and only the body
+/// can tell of an error.
 async fn respond<D: Dialect>(api: Arc<Api>, request: Request, dialect: D, caller: Caller, bytes: usize) -> Response {
     let (is_stream, memory) = (request.delivery != Delivery::Whole, caller.options.memory.clone());
     let mut outcome = Box::pin(wait_for_answer(api.clone(), request, caller, bytes));
-    let Some(interval) = api.keep_alive else { return reply(&api, dialect, outcome.await, is_stream, memory) };
+    let early_interval = api.keep_alive.filter(|_| D::KEEPS_ALIVE_EARLY || api.keeps_alive_early);
+    let Some(interval) = early_interval else { return reply(&api, dialect, outcome.await, is_stream, memory) };
     if let Ok(outcome) = timeout(interval, &mut outcome).await {
         return reply(&api, dialect, outcome, is_stream, memory);
     }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Served;
 
-const FLAGS: &str = "--keep-alive-seconds 0.05";
+const FLAGS: &str = "--keep-alive-seconds 0.05 --keep-alive-early";
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_millis(1500);
 
@@ -110,6 +110,22 @@ async fn a_late_refusal_is_an_event_or_breaks_the_reply() {
         let error = text.lines().find_map(|line| line.strip_prefix("data: ")).unwrap_or(&text);
         assert_eq!(serde_json::from_str::<Value>(error).unwrap()["error"]["code"], 429);
         assert_eq!((ended_well, text.ends_with("data: [DONE]\n\n")), (stream, stream));
+    }
+}
+
+#[tokio::test]
+async fn without_early_keep_alives_a_late_refusal_has_its_status() {
+    let served = Served::start("--keep-alive-seconds 0.05").await;
+    for stream in [true, false] {
+        served.controls.lock().frozen = true;
+        served.controls.lock().refusals = vec![Outcome::Overloaded; 100];
+        let thaw = async {
+            sleep(Duration::from_millis(300)).await;
+            served.controls.lock().frozen = false;
+        };
+        let (reply, ()) = tokio::join!(served.post("/v1/completions").json(&body(stream)).send(), thaw);
+        let reply = reply.unwrap();
+        assert!(reply.status() == 429 && reply.headers().contains_key("retry-after"));
     }
 }
 

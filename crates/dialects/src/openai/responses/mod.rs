@@ -39,6 +39,7 @@ pub struct Responses {
 impl Dialect for Responses {
     const TERMINATOR: Option<&str> = None;
     const ERROR_EVENT: Option<&str> = Some("error");
+    const KEEPS_ALIVE_EARLY: bool = true;
 
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let mut fields: ResponsesFields = document.read()?;

@@ -56,11 +56,11 @@ impl Stage {
     }
 
     async fn start(args: &CostlyArgs, model: &Model, shape: Shape, tp: usize) -> Self {
-        // A busy machine must not pass for a dead worker, and each refusal must have its status however late it comes.
+        // A busy machine must not pass for a dead worker.
         let (timeout, budget) = (WRITE_TIMEOUT.as_secs(), args.budget_mib << 20);
         let flags = format!(
             "--disaggregate always --trust-request-chat-template --worker-timeout-ms 60000 \
-             --keep-alive-seconds 0 --write-timeout-seconds {timeout} --request-memory-bytes {budget}"
+             --write-timeout-seconds {timeout} --request-memory-bytes {budget}"
         );
         let cluster = Cluster::start(model, &flags.split(' ').collect::<Vec<_>>()).await;
         let flags = ["--kv-tokens", &(4 * shape.context).to_string(), "--tp", &tp.to_string()];
