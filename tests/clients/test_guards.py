@@ -132,9 +132,15 @@ def test_a_slow_sender_is_told_so(tmp_path: Path) -> None:
 def test_connections_past_the_limit_are_refused_but_health_holds(tmp_path: Path) -> None:
     with serve(tmp_path, FIXTURES / "llama3", f"{ONE_WORKER} --max-connections 4") as server:
         with ExitStack() as stack:
-            for _ in range(8):
-                stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-            eventually(lambda: server.http.get("/ready").status_code == 503, "the slots are taken")
+
+            def take_a_slot() -> bool:
+                client = stack.enter_context(httpx.Client(trust_env=False))
+                return client.get(f"{server.url}/ready").status_code == 200
+
+            # An earlier connection may give its slot back late, so each of these must show that it holds one.
+            for _ in range(4):
+                eventually(take_a_slot, "a slot is taken")
+            assert server.http.get("/ready").status_code == 503
             refused = server.http.post("/v1/completions", json=ASK)
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
             assert server.http.get("/health").status_code == 200
