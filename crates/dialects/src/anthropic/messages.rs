@@ -3,8 +3,7 @@
 use std::io;
 
 use baton_request::{
-    Answer, AnswerChoice, ApiError, ChoiceUpdate, Delivery, OneOrMany, Prompt, Request, RequestedGrammar, TextWanted,
-    require,
+    Answer, AnswerChoice, ApiError, ChoiceUpdate, Delivery, OneOrMany, Prompt, Request, TextWanted, require,
 };
 use baton_text::Constraint;
 use schemars::JsonSchema;
@@ -19,6 +18,7 @@ use crate::blocks::{Block, BlockCursor, BlockKind, BlockStep, blocks};
 use crate::caller::Caller;
 use crate::http::Dialect;
 use crate::json::{JsonDocument, LazyList};
+use crate::openai::constraints::add_constraint;
 use crate::openai::options::{Envelope, read_settings};
 use crate::usage::TimingsMs;
 use crate::writer::ReplyWriter;
@@ -162,9 +162,7 @@ impl Dialect for Messages {
         sampling.max_tokens_gives_way = true;
         sampling.stop = fields.stop_sequences.map(OneOrMany::Many).or(sampling.stop.take());
         if let Some(JsonFormat { schema }) = fields.output_config.and_then(|it| it.format).or(fields.output_format) {
-            let (field, spec) = ("output_config.format", Constraint::JsonSchema(schema.into()).into());
-            let other = settings.grammar.replace(RequestedGrammar { field, spec }).map_or("", |other| other.field);
-            require!(other.is_empty(), field, "cannot be combined with `{other}`");
+            add_constraint(&mut settings, "output_config.format", Constraint::JsonSchema(schema.into()))?;
         }
 
         let (mut request, options) =

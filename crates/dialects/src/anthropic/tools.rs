@@ -3,7 +3,9 @@
 use baton_request::{ApiError, ToolChoice, require};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
+
+use crate::openai::conversation::function_tool;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with a `name` and an `input_schema`")]
@@ -35,14 +37,7 @@ impl InputTool {
         for example in self.input_examples.unwrap_or_default() {
             *description.get_or_insert_default() += &format!("\nExample input: {example}");
         }
-        let fields = [
-            ("name", Some(name.into())),
-            ("description", description.map(Value::from)),
-            ("parameters", Some(schema.into())),
-            ("strict", self.strict.map(Value::from)),
-        ];
-        let function = fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-        Ok(Value::from_iter([("type", json!("function")), ("function", function)]))
+        Ok(function_tool(&name, description.into(), schema.into(), self.strict.into()))
     }
 }
 

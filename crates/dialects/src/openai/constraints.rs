@@ -1,12 +1,24 @@
 //! Reads structured output in each of the spellings that OpenAI, vLLM and SGLang have for it.
 
-use baton_request::{ApiError, Charge, RequestedGrammar, json_text, require};
+use baton_request::{ApiError, Charge, GenerationSettings, RequestedGrammar, json_text, require};
 use baton_text::{Constraint, GrammarSpec};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::json::Unsupported;
+
+/// Adds the constraint that an API has in a field of its own, unless the request has one in another spelling too.
+pub fn add_constraint(
+    settings: &mut GenerationSettings,
+    field: &'static str,
+    constraint: Constraint,
+) -> Result<(), ApiError> {
+    let other =
+        settings.grammar.replace(RequestedGrammar { field, spec: constraint.into() }).map_or("", |other| other.field);
+    require!(other.is_empty(), field, "cannot be combined with `{other}`");
+    Ok(())
+}
 
 /// At most one constraint may be given.
 #[derive(Default, Deserialize, JsonSchema)]

@@ -3,7 +3,7 @@
 use baton_request::{ApiError, Conversation, ReasoningText, ToolChoice, require};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::variables::VariableFields;
 use crate::json::{JsonDocument, refuse_fields};
@@ -54,6 +54,14 @@ pub fn read_conversation(document: JsonDocument) -> Result<Conversation, ApiErro
         },
         ..Conversation::default()
     })
+}
+
+/// Builds a tool as a chat request has it, leaving out what is null. Templates print the keys in their order, so every
+/// API must use this one to get the same tokens.
+pub fn function_tool(name: &str, description: Value, parameters: Value, strict: Value) -> Value {
+    let fields = [("name", json!(name)), ("description", description), ("parameters", parameters), ("strict", strict)];
+    let function = fields.into_iter().filter(|(_, value)| !value.is_null()).collect();
+    Value::from_iter([("type", json!("function")), ("function", function)])
 }
 
 fn tool_choice(choice: &Value) -> Result<ToolChoice, ApiError> {

@@ -1,6 +1,6 @@
 //! The top-level fields of a request for a response: those that are served, repeated or refused.
 
-use baton_request::{ApiError, GenerationSettings, RequestedGrammar, SamplingOptions, require};
+use baton_request::{ApiError, GenerationSettings, SamplingOptions, require};
 use baton_text::Constraint;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use crate::json::{JsonDocument, refuse_fields};
+use crate::openai::constraints::add_constraint;
 use crate::openai::options::read_settings;
 
 const SEND_HISTORY: &str = "Baton stores no responses, so send the whole conversation in `input`";
@@ -93,9 +94,7 @@ impl ResponsesFields {
         sampling.max_tokens = self.max_output_tokens.or(self.max_completion_tokens).or(sampling.max_tokens);
         require!(sampling.max_tokens != Some(0), "max_output_tokens", "must be at least 1");
         if let Some(constraint) = self.text.as_ref().map_or(Ok(None), text_constraint)? {
-            let other = settings.grammar.map_or("", |other| other.field);
-            require!(other.is_empty(), "text.format", "cannot be combined with `{other}`");
-            settings.grammar = Some(RequestedGrammar { field: "text.format", spec: constraint.into() });
+            add_constraint(&mut settings, "text.format", constraint)?;
         }
         Ok(settings)
     }

@@ -4,10 +4,13 @@ use std::collections::HashMap;
 
 use baton_request::{ApiError, ToolChoice, limits, require};
 use baton_text::{INPUT_PARAMETER, InputGrammar};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
+
+use crate::openai::conversation::function_tool;
 
 /// Stands between a namespace and a name. Every format of calls can write it.
 const SEPARATOR: &str = "__";
+/// About what a name costs in memory besides its text.
 const NAME_BYTES: usize = 96;
 
 /// The name under which the model knows a tool.
@@ -98,12 +101,7 @@ impl ToolList {
         require!(parameters.is_null() || parameters.is_object(), format!("{field}.parameters"), "must be an object");
         require!(strict.is_null() || strict.is_boolean(), format!("{field}.strict"), "must be a boolean");
 
-        let given =
-            [("name", json!(flat)), ("description", description), ("parameters", parameters), ("strict", strict)];
-        let given = given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value));
-        let mut function = json!({"type": "function"});
-        function["function"] = Map::from_iter(given).into();
-        self.functions.push(function);
+        self.functions.push(function_tool(&flat, description, parameters, strict));
         let declared = DeclaredTool { name, namespace: namespace.map(str::to_owned), is_custom };
         let is_new = self.names.0.insert(flat.clone(), declared).is_none();
         require!(is_new, format!("{field}.name"), "another tool also has the name `{flat}`");
