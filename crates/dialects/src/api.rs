@@ -13,7 +13,7 @@ pub struct Api {
     pub read_timeout: Duration,
     /// How long a reply may be silent before something is sent to keep its connection alive. `None` is for ever.
     pub keep_alive: Option<Duration>,
-    /// Every route may send a keep-alive before its status is known, as those of `Dialect::KEEPS_ALIVE_EARLY` do.
+    /// If set, every generating route acts as if it had `Dialect::KEEPS_ALIVE_EARLY`.
     pub keeps_alive_early: bool,
     pub(crate) writers: WriterThreads,
 }

@@ -1,4 +1,4 @@
-//! A choice as a row of blocks of reasoning, text and calls, for the APIs that keep the order in which they came.
+//! A choice as a list of blocks of reasoning, text and calls, for the APIs that keep the order in which they came.
 
 use std::io;
 

@@ -22,8 +22,8 @@ pub trait Dialect: Sized + Send + Sync + Unpin + 'static {
     const ERROR_EVENT: Option<&'static str> = None;
     /// The whole text that a silent stream sends, once it has had its `write_start`. Until then it sends a comment.
     const PING: &'static str = COMMENT;
-    /// A keep-alive may go out before the status is known, which makes that 200. Routes whose clients were promised a
-    /// status for every refusal leave this to the operator.
+    /// If set, a keep-alive may go out before the outcome is known, so a later refusal comes under the status 200. Other
+    /// routes do that only with `--keep-alive-early`, since their clients rely on a refusal's status.
     const KEEPS_ALIVE_EARLY: bool = false;
 
     /// Translates a body. The request's `delivery` decides whether the reply is a stream.

@@ -75,6 +75,7 @@ impl Aborter {
         members.shuffle(&mut rand::rng());
         members.sort_by_key(|member| (member.presence != Presence::Present, member.load.draining));
         let id = rand::random();
+        // The relays bring the abort back here too, and those copies must not count as the first.
         self.is_first_copy(id);
 
         let (mut relays, mut calls) = (Vec::new(), Vec::new());
