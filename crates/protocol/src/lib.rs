@@ -19,6 +19,7 @@ mod sampling;
 mod step;
 mod tenant;
 mod thinking;
+mod weights;
 mod worker;
 
 pub use adapters::{AdapterRecord, AdapterRegistry};
@@ -39,4 +40,5 @@ pub use step::{
 };
 pub use tenant::{Tenant, TenantId, TenantLoad, TenantWeight};
 pub use thinking::{ThinkingAutomaton, ThinkingBudget, ThinkingProgress, ThinkingState};
+pub use weights::{Pause, PauseMode, Weights};
 pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};

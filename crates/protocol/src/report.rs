@@ -7,6 +7,7 @@ use crate::event::Event;
 use crate::job::Adapter;
 use crate::order::AssignmentId;
 use crate::tenant::TenantLoad;
+use crate::weights::{Pause, Weights};
 
 /// An empty report is a heartbeat. A healthy worker sends at least two a second, so silence means that it is stuck.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,6 +68,9 @@ pub struct Load {
     pub adapter_epoch: u64,
     /// The tenants with the most jobs here, 64 at most.
     pub tenants: Vec<TenantLoad>,
+    pub weights: Weights,
+    /// `None` while the worker runs.
+    pub pause: Option<Pause>,
 }
 
 /// Totals since the worker started.

@@ -5,6 +5,7 @@ mod event;
 mod model;
 mod order;
 mod report;
+mod weights;
 mod worker;
 
 pub use order::room_id;

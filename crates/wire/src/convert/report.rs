@@ -92,6 +92,8 @@ impl From<Load> for proto::Load {
             adapters: all(load.adapters),
             adapter_epoch: load.adapter_epoch,
             tenants: load.tenants.into_iter().map(tenant).collect(),
+            weights: Some(load.weights.into()),
+            pause: load.pause.map(Into::into),
         }
     }
 }
@@ -139,6 +141,8 @@ impl From<proto::Load> for Load {
             adapters: all(load.adapters),
             adapter_epoch: load.adapter_epoch,
             tenants: load.tenants.into_iter().map(tenant).collect(),
+            weights: load.weights.unwrap_or_default().into(),
+            pause: load.pause.map(Into::into),
         }
     }
 }
