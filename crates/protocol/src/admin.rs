@@ -2,6 +2,7 @@
 
 use crate::adapters::AdapterRecord;
 use crate::report::{Load, Role};
+use crate::training::{TrainingCall, TrainingReply};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AdminCall {
@@ -18,6 +19,7 @@ pub enum AdminCall {
     /// The worker reports [`Event::Aborted`](crate::Event::Aborted) for each matching assignment, to whichever router
     /// holds it.
     Abort(AbortScope),
+    Training(TrainingCall),
 }
 
 /// The requests that an abort is meant for.
@@ -38,4 +40,6 @@ pub struct AdminReply {
     pub adapter_records: Vec<AdapterRecord>,
     /// This answers [`AdminCall::Abort`], with the request id of each matching assignment that is not an export.
     pub aborted: Vec<String>,
+    /// This answers [`AdminCall::Training`].
+    pub training: TrainingReply,
 }

@@ -19,6 +19,7 @@ mod sampling;
 mod step;
 mod tenant;
 mod thinking;
+mod training;
 mod weights;
 mod worker;
 
@@ -40,5 +41,9 @@ pub use step::{
 };
 pub use tenant::{Tenant, TenantId, TenantLoad, TenantWeight};
 pub use thinking::{ThinkingAutomaton, ThinkingBudget, ThinkingProgress, ThinkingState};
+pub use training::{
+    AwaitedPart, MemoryParts, Sleep, Suspension, TrainingCall, TrainingLoad, TrainingRecord, TrainingReply,
+    UPDATE_LOCK_LIFE, WeightsUpdate, check_weights_label,
+};
 pub use weights::{Pause, PauseMode, Weights};
 pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};

@@ -7,6 +7,7 @@ use crate::event::Event;
 use crate::job::Adapter;
 use crate::order::AssignmentId;
 use crate::tenant::TenantLoad;
+use crate::training::TrainingLoad;
 use crate::weights::{Pause, Weights};
 
 /// An empty report is a heartbeat. A healthy worker sends at least two a second, so silence means that it is stuck.
@@ -71,6 +72,7 @@ pub struct Load {
     pub weights: Weights,
     /// `None` while the worker runs.
     pub pause: Option<Pause>,
+    pub training: TrainingLoad,
 }
 
 /// Totals since the worker started.

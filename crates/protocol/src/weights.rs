@@ -14,7 +14,7 @@ pub struct Weights {
 }
 
 /// What a pause does with the jobs that have begun. New jobs wait, whatever the mode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PauseMode {
     /// They end with the tokens that they have.
     Abort,

@@ -48,13 +48,15 @@ pub struct Capabilities {
     pub transfers: bool,
     /// It takes [`AdminCall`](crate::AdminCall)s.
     pub admin: bool,
+    /// It takes [`TrainingCall`](crate::TrainingCall)s.
+    pub training: bool,
     /// It obeys a job's bad words and thinking budget. Workers of earlier releases would ignore them.
     pub token_rules: bool,
 }
 
 impl Default for Capabilities {
     fn default() -> Self {
-        Self { transfers: true, admin: true, token_rules: true }
+        Self { transfers: true, admin: true, training: true, token_rules: true }
     }
 }
 

@@ -349,6 +349,7 @@ fn describe(
         version: env!("CARGO_PKG_VERSION").into(),
         protocol: Some(PROTOCOL),
         token_rules: true,
+        training: false,
         pairing: Some(Pairing {
             weights: info.weights.clone(),
             tokenizer: files.fingerprint(),

@@ -324,7 +324,7 @@ impl Worker for Mock {
             _ => {}
         }
         let adapter_records = registry.records().cloned().map(Into::into).collect();
-        Ok(Response::new(AdminReply { load: Some(load.clone()), adapter_records, aborted: Vec::new() }))
+        Ok(Response::new(AdminReply { load: Some(load.clone()), adapter_records, ..Default::default() }))
     }
 
     async fn offer(&self, _: Request<PageOffer>) -> Reply<OfferReply> {

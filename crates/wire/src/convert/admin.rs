@@ -16,6 +16,7 @@ impl From<AdminCall> for proto::AdminRequest {
             AdminCall::SetAdapter(record) => Kind::SetAdapter(record.into()),
             AdminCall::ListAdapterRecords => Kind::ListAdapterRecords(proto::ListAdapterRecords {}),
             AdminCall::Abort(scope) => Kind::Abort(scope.into()),
+            AdminCall::Training(call) => Kind::Training(call.into()),
         };
         Self { kind: Some(kind) }
     }
@@ -37,6 +38,7 @@ impl From<proto::AdminReply> for AdminReply {
             load: reply.load.unwrap_or_default().into(),
             adapter_records: reply.adapter_records.into_iter().map(Into::into).collect(),
             aborted: reply.aborted,
+            training: reply.training.unwrap_or_default().into(),
         }
     }
 }

@@ -5,6 +5,7 @@ mod event;
 mod model;
 mod order;
 mod report;
+mod training;
 mod weights;
 mod worker;
 

@@ -94,6 +94,7 @@ impl From<Load> for proto::Load {
             tenants: load.tenants.into_iter().map(tenant).collect(),
             weights: Some(load.weights.into()),
             pause: load.pause.map(Into::into),
+            training: Some(load.training.into()),
         }
     }
 }
@@ -143,6 +144,7 @@ impl From<proto::Load> for Load {
             tenants: load.tenants.into_iter().map(tenant).collect(),
             weights: load.weights.unwrap_or_default().into(),
             pause: load.pause.map(Into::into),
+            training: load.training.unwrap_or_default().into(),
         }
     }
 }

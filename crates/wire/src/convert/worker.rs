@@ -14,7 +14,11 @@ impl From<proto::WorkerInfo> for WorkerInfo {
             pid: info.pid,
             device: info.device,
             version: info.version,
-            capabilities: Capabilities { token_rules: info.token_rules, ..Capabilities::default() },
+            capabilities: Capabilities {
+                token_rules: info.token_rules,
+                training: info.training,
+                ..Capabilities::default()
+            },
             arithmetic: info.arithmetic,
             model: info.model.unwrap_or_default().into(),
             kv_tokens: info.kv_tokens,

@@ -35,8 +35,17 @@ pub async fn administer_all(members: &[SetMember], call: AdminCall) -> Result<()
 /// Gives the worker's load once placement has seen the change, so that the caller's next request does too.
 pub async fn administer(member: &SetMember, call: AdminCall) -> Result<Load, Refusal> {
     let confirmed = member.worker.call(call).await?.load;
+    await_report(member, &confirmed).await;
+    Ok(confirmed)
+}
+
+/// Waits until the worker's reports show what it has `confirmed` in a reply.
+pub async fn await_report(member: &SetMember, confirmed: &Load) {
     let lags = |worker: &WorkerState| {
-        worker.load().role_epoch < confirmed.role_epoch || worker.load().adapter_epoch < confirmed.adapter_epoch
+        let load = worker.load();
+        load.role_epoch < confirmed.role_epoch
+            || load.adapter_epoch < confirmed.adapter_epoch
+            || load.training.revision < confirmed.training.revision
     };
     let caught_up = async {
         while member.set.read(|dispatcher| dispatcher.fleet().find(&member.worker.info.id).is_some_and(lags)) {
@@ -45,5 +54,4 @@ pub async fn administer(member: &SetMember, call: AdminCall) -> Result<Load, Ref
     };
     // The change has been made even if no report shows it in time.
     let _ = timeout(REPORT_TIMEOUT, caught_up).await;
-    Ok(confirmed)
 }

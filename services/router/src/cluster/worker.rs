@@ -12,6 +12,8 @@ use super::model_settings::ModelSettings;
 
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
 const ADAPTER_TIMEOUT: Duration = Duration::from_secs(120);
+/// This bounds the reading of a checkpoint, and the wait for running requests to finish.
+const TRAINING_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 pub struct RemoteWorker {
     pub info: WorkerInfo,
@@ -26,7 +28,11 @@ impl RemoteWorker {
         if !self.info.capabilities.admin {
             return Err(invalid("it takes no admin calls"));
         }
-        let limit = if matches!(call, AdminCall::SetAdapter(_)) { ADAPTER_TIMEOUT } else { ADMIN_TIMEOUT };
+        let limit = match &call {
+            AdminCall::SetAdapter(_) => ADAPTER_TIMEOUT,
+            AdminCall::Training(call) if call.is_slow() => TRAINING_TIMEOUT,
+            _ => ADMIN_TIMEOUT,
+        };
         let Ok(reply) = timeout(limit, self.link.administer(call)).await else {
             return Err(Refusal::Unavailable(format!("worker {id} did not answer")));
         };
