@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kv::{CacheGroups, KvMemory, PageLayout, WholePages};
 use baton_model::{DrafterInfo, Result};
-use baton_protocol::{AdapterId, AdapterInfo, ModelTask, Pooling, RowOutput, Step, TileRows, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, ExpertShape, ModelTask, Pooling, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -41,6 +41,8 @@ pub struct EngineInfo {
     /// An encoder's chunks are whole prompts, and use no pages.
     pub is_encoder: bool,
     pub takes_images: bool,
+    /// Only a model that has this gives routed experts.
+    pub experts: Option<ExpertShape>,
     /// This many steps may be in flight.
     pub depth: usize,
     /// This many of the steps in flight compute at the same time.

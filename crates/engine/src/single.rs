@@ -109,6 +109,7 @@ impl DeviceEngine {
             task: config.task(),
             is_encoder,
             takes_images: config.vision.is_some(),
+            experts: config.decoder.expert_shape(),
             // A chain of drafts starts from its step's outputs, and needs the step's states until then.
             depth: if drafter.is_some() { 1 } else { backend.depth() },
             stages: 1,
@@ -191,7 +192,8 @@ impl DeviceEngine {
         for spec in &chunk.outputs {
             ensure!(spec.row < chunk.tokens.len(), BadStep, "an output names row {}, past its chunk", spec.row);
             ensure!(has_head || !spec.needs_logits(), BadStep, "this model has no output head: it only embeds");
-            if let Pick::Given(id) = &spec.pick {
+            ensure!(self.info.experts.is_some() || !spec.routed_experts, BadStep, "this model has no experts");
+            if let Pick::Given(id) | Pick::GivenUnder(id, _) = &spec.pick {
                 known(id)?;
             }
             spec.logprobs.iter().flat_map(|wanted| &wanted.ids).try_for_each(known)?;

@@ -10,8 +10,8 @@ use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, TileSlice};
 
 use crate::blocks::{
-    ClassifierHead, DecoderLayer, ForwardPass, ImageInputs, LayerInputs, LmHead, RotaryTables, ShardLinks, TextEncoder,
-    TokenEmbedding, TokenPosition, VisionEncoder,
+    ClassifierHead, DecoderLayer, ExpertLog, ForwardPass, ImageInputs, LayerInputs, LmHead, RotaryTables, ShardLinks,
+    TextEncoder, TokenEmbedding, TokenPosition, VisionEncoder,
 };
 use crate::config::{DecoderConfig, LayerConfig};
 use crate::drafter::{Drafter, ModelParts, Taps};
@@ -74,6 +74,7 @@ struct DecoderStack {
     classifier: Option<ClassifierHead>,
     logit_rows: usize,
     taps: Taps,
+    expert_log: Option<ExpertLog>,
     images: ImageInputs,
     rotary: RotaryTables,
     residual: ScratchBuffer,
@@ -282,6 +283,7 @@ impl DecoderStack {
             classifier: None,
             logit_rows,
             taps: Taps::new(loader, taps, slice.layers.clone(), model.hidden),
+            expert_log: ExpertLog::new(loader, model, slice.layers.clone()),
             images,
             rotary: RotaryTables::new(loader, &model.layers[slice.layers.clone()]),
             residual: loader.buffer(ScratchSlot::Residual, model.hidden),
@@ -301,6 +303,7 @@ impl DecoderStack {
         let row_adapters: Vec<_> = row_adapters.collect();
         pass.adapted = adapted_runs(&row_adapters, adapters);
 
+        let expert_log = self.expert_log.as_ref().filter(|_| wanted.has_experts);
         let mut residual = pass.view(self.residual, tokens.len());
         match &self.embedding {
             Some(embedding) => {
@@ -310,6 +313,7 @@ impl DecoderStack {
             None => {
                 pass.links.receive(pass.backend, residual)?;
                 self.taps.receive(pass, residual.rows)?;
+                expert_log.map_or(Ok(()), |log| log.receive(pass, residual.rows))?;
             }
         }
         if let Some(inputs) = &self.layer_inputs {
@@ -323,7 +327,7 @@ impl DecoderStack {
             self.taps.take(pass, index, residual)?;
             let stored = layer.store(pass, normed, positions[index])?;
             // Once the last KV or state is stored, only the rows that give outputs matter.
-            let is_tapped = self.taps.has_after(index);
+            let is_tapped = self.taps.has_after(index) || expert_log.is_some();
             if self.final_norm.is_some() && index >= self.last_storing && !is_tapped && wanted.rows.is_empty() {
                 return Ok(());
             }
@@ -341,6 +345,7 @@ impl DecoderStack {
             }
             let mixed = layer.mix(pass, stored, only)?;
             normed = layer.finish(pass, mixed, residual, self.layers.get(index + 1))?;
+            expert_log.map_or(Ok(()), |log| log.take(pass, index, residual.rows))?;
             if self.images.add(pass, step, index, residual)?
                 && let Some(next) = self.layers.get(index + 1)
             {
@@ -351,6 +356,7 @@ impl DecoderStack {
         let Some(final_norm) = &self.final_norm else {
             pass.links.send(pass.backend, residual)?;
             self.taps.send(pass, residual.rows)?;
+            expert_log.map_or(Ok(()), |log| log.send(pass, residual.rows))?;
             return self.layer_inputs.as_ref().map_or(Ok(()), |inputs| inputs.send(pass, residual.rows));
         };
         self.taps.take(pass, self.layers.len(), residual)?;
@@ -367,7 +373,8 @@ impl DecoderStack {
             pass.adapted.clear();
             residual = classifier.run(pass, residual)?;
         }
-        self.compute_outputs(pass, residual, wanted)
+        self.compute_outputs(pass, residual, wanted)?;
+        expert_log.map_or(Ok(()), |log| log.output(pass, tokens.len(), wanted.expert_rows()))
     }
 
     /// `hidden` has a row for each of `wanted.rows`.

@@ -15,6 +15,8 @@ pub struct WantedOutputs<'a> {
     /// These are the distinct rows of the step that give outputs.
     pub rows: Vec<u32>,
     pub by_row: Vec<WantedOutput<'a>>,
+    /// Some output wants its routed experts. Every stage knows that, although only the last gives outputs.
+    pub has_experts: bool,
 }
 
 pub struct WantedOutput<'a> {
@@ -28,8 +30,9 @@ pub struct WantedOutput<'a> {
 impl<'a> WantedOutputs<'a> {
     pub fn new(step: &'a Step, shard: Shard) -> Self {
         let mut by_row = Vec::new();
+        let has_experts = step.chunks.iter().flat_map(|chunk| &chunk.outputs).any(|spec| spec.routed_experts);
         if !shard.is_last_stage() {
-            return Self { rows: Vec::new(), by_row };
+            return Self { rows: Vec::new(), by_row, has_experts };
         }
         for (index, (chunk, first_row)) in with_rows(step).enumerate() {
             let wanted = chunk.outputs.iter().enumerate();
@@ -47,7 +50,12 @@ impl<'a> WantedOutputs<'a> {
             }
             output.row = rows.len() - 1;
         }
-        Self { rows, by_row }
+        Self { rows, by_row, has_experts }
+    }
+
+    /// Lists the step's row for each output that wants its routed experts.
+    pub fn expert_rows(&self) -> impl Iterator<Item = usize> {
+        self.by_row.iter().filter(|output| output.spec.routed_experts).map(|output| self.rows[output.row] as usize)
     }
 
     /// Returns the number of each chunk's sample, where it has just one and the back end keeps that.
@@ -62,7 +70,12 @@ impl<'a> WantedOutputs<'a> {
     }
 
     pub fn order(&self, chunks: usize) -> OutputOrder {
-        OutputOrder { chunks, places: self.by_row.iter().map(|output| output.place).collect() }
+        let routed = self.by_row.iter().enumerate().filter(|(_, output)| output.spec.routed_experts);
+        OutputOrder {
+            chunks,
+            places: self.by_row.iter().map(|output| output.place).collect(),
+            routed: routed.map(|(index, _)| index).collect(),
+        }
     }
 }
 
@@ -70,10 +83,16 @@ impl<'a> WantedOutputs<'a> {
 pub struct OutputOrder {
     chunks: usize,
     places: Vec<(usize, usize)>,
+    /// The outputs that want their routed experts. The back end gives those after all others, as hidden states.
+    routed: Vec<usize>,
 }
 
 impl OutputOrder {
-    pub fn arrange(self, outputs: Vec<RowOutput>) -> Vec<Vec<RowOutput>> {
+    pub fn arrange(self, mut outputs: Vec<RowOutput>) -> Vec<Vec<RowOutput>> {
+        let logged = outputs.split_off(self.places.len().min(outputs.len()));
+        for (index, logged) in self.routed.into_iter().zip(logged) {
+            outputs[index].routed_experts = logged.hidden.map(|numbers| numbers.iter().map(|&it| it as u16).collect());
+        }
         let mut placed: Vec<_> = self.places.into_iter().zip(outputs).collect();
         placed.sort_by_key(|(place, _)| *place);
         let mut chunks = vec![Vec::new(); self.chunks];

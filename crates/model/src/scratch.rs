@@ -29,6 +29,8 @@ pub enum ScratchSlot {
     Chosen,
     /// What a router reads, and then the experts' result, while `Delta` holds that of the dense block beside them.
     Beside,
+    /// The experts that each layer chose, in a step that asks for them.
+    ExpertLog,
     /// The per-layer embeddings, which last through all layers.
     LayerInputs,
     /// The vision encoder's residual stream, which must outlast the steps between its slices.

@@ -23,6 +23,8 @@ pub struct PromptOutputs {
     pub logprobs: Vec<Logprobs>,
     pub hidden_states: Vec<Vec<f32>>,
     pub embedding: Option<Vec<f32>>,
+    /// One position's follow another's.
+    pub routed_experts: Vec<u16>,
 }
 
 impl PromptOutputs {
@@ -30,6 +32,7 @@ impl PromptOutputs {
     pub fn append(&mut self, mut later: Self) {
         self.logprobs.append(&mut later.logprobs);
         self.hidden_states.append(&mut later.hidden_states);
+        self.routed_experts.append(&mut later.routed_experts);
         self.embedding = later.embedding.or(self.embedding.take());
     }
 }
@@ -58,6 +61,8 @@ pub struct Token {
     pub logprobs: Option<Box<Logprobs>>,
     pub entropy: Option<f32>,
     pub hidden_state: Option<Vec<f32>>,
+    /// Those of the position that it was sampled from, if they are wanted.
+    pub routed_experts: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,12 +1,13 @@
 //! One prompt of a request, as the router has validated it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kv::MediaSpan;
 use bytes::Bytes;
 
 use crate::output::LogprobsWanted;
-use crate::sampling::SamplingParams;
+use crate::sampling::{LogprobsMode, SamplingParams};
 use crate::thinking::ThinkingBudget;
 
 /// A validated prompt, with every default filled in. Its large parts are shared, so a clone is cheap.
@@ -33,7 +34,12 @@ pub struct Job {
     pub prompt_logprobs: Option<LogprobsWanted>,
     /// The first prompt position to score. Position 0 has no score, so 0 and 1 are alike.
     pub prompt_logprobs_from: u32,
+    /// The prompt's logprobs follow the mode of `sampling`, with its temperature, filters and bias. Otherwise they are raw.
+    pub scales_prompt_logprobs: bool,
     pub entropy: bool,
+    /// Asks for the routed experts of each position from this one on. Those of the prompt's last position come with each
+    /// choice's first token, since every token brings those of the position that it was sampled from.
+    pub routed_experts_from: Option<u32>,
     /// Asks for the final hidden state of every prompt token, and the one that each generated token was sampled from.
     pub hidden_states: bool,
     /// Asks for the prompt's hidden states, pooled as the checkpoint says, or for a classifier's logits.
@@ -53,6 +59,20 @@ impl Job {
     /// Whether it needs a worker with [`Capabilities::token_rules`](crate::Capabilities::token_rules).
     pub fn has_token_rules(&self) -> bool {
         !self.bad_words.is_empty() || self.thinking_budget.is_some()
+    }
+
+    /// Names what it asks for that needs [`Capabilities::training_outputs`](crate::Capabilities::training_outputs).
+    pub fn training_output(&self) -> Option<&'static str> {
+        if self.routed_experts_from.is_some() {
+            return Some("routed experts");
+        }
+        (self.sampling.logprobs_mode != LogprobsMode::Raw).then_some("logprobs in any mode but raw_logprobs")
+    }
+
+    /// The prompt positions whose routed experts are among the prompt's outputs.
+    pub fn routed_prompt(&self) -> Range<usize> {
+        let last = self.prompt.len().saturating_sub(1);
+        self.routed_experts_from.map_or(last, |from| last.min(from as usize))..last
     }
 }
 

@@ -30,12 +30,12 @@ pub use classifier::{Classifier, LabelActivation};
 pub use cost::StepCost;
 pub use event::{DraftStats, Event, Finish, Outcome, Prefilled, PromptOutputs, Token};
 pub use job::{Adapter, Image, Job, JobChoice};
-pub use model::{ModelInfo, ModelTask, SamplingDefaults};
+pub use model::{ExpertShape, ModelInfo, ModelTask, SamplingDefaults};
 pub use order::{Assignment, AssignmentId, Order, Peer, PrefixSource, Room, RoomId, Route};
 pub use output::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput};
 pub use pooling::{Pooler, Pooling};
 pub use report::{CacheChanges, Load, Report, Role, StorageTotals, TransferTotals};
-pub use sampling::{Adjustment, Sample, SamplingParams};
+pub use sampling::{Adjustment, LogprobsMode, Sample, SamplingParams};
 pub use step::{
     AdapterId, AdapterInfo, Chunk, DraftWanted, ImageGrid, ImageRows, StateSave, StateWork, Step, TileRows, TileSlice,
 };

@@ -27,6 +27,25 @@ pub struct ModelInfo {
     pub is_encoder: bool,
     /// Its embeddings are not scaled to unit length, unless a request asks for that.
     pub unnormalized: bool,
+    /// This is `None` for a dense model. Workers of earlier releases never give it.
+    pub experts: Option<ExpertShape>,
+}
+
+/// The shape of one token's routed experts: `top_k` numbers for each layer in turn, with the best expert first. A layer
+/// without experts has zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExpertShape {
+    pub layers: u32,
+    pub top_k: u32,
+    /// How many experts a layer chooses from.
+    pub count: u32,
+}
+
+impl ExpertShape {
+    /// How many numbers one token has.
+    pub fn width(self) -> usize {
+        self.layers as usize * self.top_k as usize
+    }
 }
 
 /// What a model's head lets it do.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::sampling::Sample;
+use crate::sampling::{LogprobsMode, Sample};
 
 /// Which token a row's output is about.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -13,6 +13,8 @@ pub enum Pick {
     /// This token is scored.
     Given(u32),
     Sample(Sample),
+    /// This token is scored as if the sample had given it.
+    GivenUnder(u32, Sample),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,15 +33,23 @@ pub struct OutputSpec {
     pub logprobs: Option<LogprobsWanted>,
     pub entropy: bool,
     pub hidden: bool,
+    /// The model gives these, and a back end's sampler ignores this.
+    pub routed_experts: bool,
 }
 
 impl OutputSpec {
     pub fn needs_logits(&self) -> bool {
         !matches!(self.pick, Pick::None) || self.logprobs.is_some() || self.entropy
     }
+
+    /// The sample whose settings its logprobs follow, unless they are raw or unwanted.
+    pub fn scaled_by(&self) -> Option<&Sample> {
+        let (Pick::Sample(sample) | Pick::GivenUnder(_, sample)) = &self.pick else { return None };
+        (self.logprobs.is_some() && sample.params.logprobs_mode != LogprobsMode::Raw).then_some(sample)
+    }
 }
 
-/// These are taken from the raw logits, before masks, bias, penalties and temperature.
+/// These follow the [`LogprobsMode`] of the pick's sample, and are raw without one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Logprobs {
     pub logprob: f32,
@@ -58,6 +68,8 @@ pub struct RowOutput {
     /// The entropy of the raw distribution, in nats.
     pub entropy: Option<f32>,
     pub hidden: Option<Vec<f32>>,
+    /// The experts that the row went through, in the model's [`ExpertShape`](crate::ExpertShape).
+    pub routed_experts: Option<Vec<u16>>,
     /// What the engine's drafter expects to follow this token.
     pub draft: Vec<RowOutput>,
 }

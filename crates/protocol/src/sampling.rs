@@ -20,6 +20,21 @@ pub struct SamplingParams {
     pub repetition_penalty: f32,
     pub seed: u64,
     pub logit_bias: Vec<(u32, f32)>,
+    pub logprobs_mode: LogprobsMode,
+}
+
+/// How far through the steps of sampling the logits have come when logprobs are taken from them.
+///
+/// A greedy sample has no temperature and no filters. A token that the steps rule out has a logprob of minus infinity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LogprobsMode {
+    /// Before all of them.
+    #[default]
+    Raw,
+    /// After masks, bias, penalties and temperature.
+    Scaled,
+    /// After top-k, top-p and min-p too, so these are the chances with which the token was drawn.
+    Processed,
 }
 
 /// The default is greedy, with nothing else set.
@@ -35,6 +50,7 @@ impl Default for SamplingParams {
             repetition_penalty: 1.0,
             seed: 0,
             logit_bias: Vec::new(),
+            logprobs_mode: LogprobsMode::Raw,
         }
     }
 }
@@ -47,6 +63,11 @@ impl SamplingParams {
             && [self.top_p, self.min_p].iter().all(|share| (0.0..=1.0).contains(share))
             && self.temperature >= 0.0
             && self.repetition_penalty > 0.0
+    }
+
+    /// Whether top-k, top-p or min-p may rule a token out.
+    pub fn has_filters(&self) -> bool {
+        self.temperature > 0.0 && (self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0)
     }
 
     /// Whether [`Sample::generated`] has to be filled.

@@ -52,11 +52,13 @@ pub struct Capabilities {
     pub training: bool,
     /// It obeys a job's bad words and thinking budget. Workers of earlier releases would ignore them.
     pub token_rules: bool,
+    /// It gives routed experts, and logprobs in every mode. Workers of earlier releases would give none, and raw ones.
+    pub training_outputs: bool,
 }
 
 impl Default for Capabilities {
     fn default() -> Self {
-        Self { transfers: true, admin: true, training: true, token_rules: true }
+        Self { transfers: true, admin: true, training: true, token_rules: true, training_outputs: true }
     }
 }
 

@@ -121,6 +121,7 @@ impl SamplingOptions {
             repetition_penalty: within("repetition_penalty", repetition_penalty, 0.01..=100.0)?,
             seed: self.fixed_seed()?,
             logit_bias: self.biases(model)?.into_iter().chain(self.suppressions(model)).collect(),
+            ..SamplingParams::default()
         })
     }
 

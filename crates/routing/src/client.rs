@@ -22,6 +22,8 @@ pub struct PromptResult {
     pub logprobs: Vec<Logprobs>,
     pub hidden_states: Vec<Vec<f32>>,
     pub embedding: Option<Vec<f32>>,
+    /// Those of [`Job::routed_prompt`](baton_protocol::Job::routed_prompt), one position after another.
+    pub routed_experts: Vec<u16>,
 }
 
 /// The counts and times of a job that a reply may show.

@@ -30,8 +30,8 @@ impl PageNamer {
 
     /// Gives, for each arithmetic, the short names of the prompt's pages that a cache may supply.
     pub fn names(&self, job: &Job) -> Vec<Arc<[u64]>> {
-        // The last token is always run, and so is each one whose successor is scored or whose state is wanted.
-        let mut reusable = if job.hidden_states { 0 } else { job.prompt.len().saturating_sub(1) };
+        // The last token is always run, and so is each one whose successor is scored or whose outputs are wanted.
+        let mut reusable = if job.hidden_states { 0 } else { job.routed_prompt().start };
         if job.prompt_logprobs.is_some() {
             reusable = reusable.min(job.prompt_logprobs_from.saturating_sub(1) as usize);
         }

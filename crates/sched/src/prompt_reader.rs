@@ -1,8 +1,8 @@
-//! Collects what a job wants to know of its prompt: logprobs, hidden states or an embedding.
+//! Collects what a job wants to know of its prompt: logprobs, hidden states, routed experts or an embedding.
 
 use std::ops::Range;
 
-use baton_protocol::{OutputSpec, Pick, Pooler, PromptOutputs, RowOutput};
+use baton_protocol::{OutputSpec, Pick, Pooler, PromptOutputs, RowOutput, Sample};
 
 use crate::spec::JobSpec;
 
@@ -31,11 +31,17 @@ impl PromptReader {
         for position in rows.clone() {
             let is_pooled = self.pooler.as_ref().is_some_and(|pooler| pooler.positions().contains(&position));
             let hidden = job.hidden_states || is_pooled;
-            let mut output = OutputSpec { row: position - chunk.start, hidden, ..OutputSpec::default() };
+            let (row, routed_experts) = (position - chunk.start, job.routed_prompt().contains(&position));
+            let mut output = OutputSpec { row, hidden, routed_experts, ..OutputSpec::default() };
             if let Some(&next) = job.prompt.get(position + 1)
                 && spec.first_scored_row().is_some_and(|first| position >= first)
             {
-                (output.pick, output.logprobs) = (Pick::Given(next), job.prompt_logprobs.clone());
+                output.logprobs = job.prompt_logprobs.clone();
+                output.pick = if job.scales_prompt_logprobs {
+                    Pick::GivenUnder(next, Sample { params: job.sampling.clone(), ..Sample::default() })
+                } else {
+                    Pick::Given(next)
+                };
             }
             specs.push(output);
         }
@@ -44,6 +50,7 @@ impl PromptReader {
 
     pub fn record(&mut self, position: usize, output: RowOutput, spec: &JobSpec) {
         self.outputs.logprobs.extend(output.logprobs);
+        self.outputs.routed_experts.extend(output.routed_experts.unwrap_or_default());
         let Some(state) = output.hidden else { return };
         if let Some(pooled) = self.pooler.as_mut().and_then(|pooler| pooler.add(position, &state)) {
             self.outputs.embedding = Some(if spec.job().unnormalized { pooled } else { unit_length(&pooled) });
@@ -53,9 +60,10 @@ impl PromptReader {
         }
     }
 
-    /// Takes the logprobs and states so far, if there are any. An embedding waits for the prompt's end.
+    /// Takes the outputs so far, if there are any. An embedding waits for the prompt's end.
     pub fn take_part(&mut self) -> Option<PromptOutputs> {
-        if self.outputs.logprobs.is_empty() && self.outputs.hidden_states.is_empty() {
+        let PromptOutputs { logprobs, hidden_states, routed_experts, .. } = &self.outputs;
+        if logprobs.is_empty() && hidden_states.is_empty() && routed_experts.is_empty() {
             return None;
         }
         let mut part = self.take_rest();

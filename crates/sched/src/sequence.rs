@@ -108,6 +108,7 @@ impl ChoiceSequence {
         token_rules::restrict(&mut sample, job, self.generated(), draft, self.thinking);
         OutputSpec {
             row,
+            routed_experts: job.routed_experts_from.is_some_and(|from| sample.position > from as usize),
             pick: Pick::Sample(sample),
             logprobs: job.output_logprobs.clone(),
             entropy: job.entropy,

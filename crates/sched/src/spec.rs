@@ -25,6 +25,7 @@ pub struct WorkerModel {
     /// It attends in both directions, so a prompt runs whole in one step, and has no KV.
     pub is_encoder: bool,
     pub takes_images: bool,
+    pub has_experts: bool,
     /// This is set if the tokens of an image attend to each other in both directions.
     pub whole_images: Option<WholeImages>,
     pub pooling: Pooling,
@@ -133,11 +134,11 @@ impl JobSpec {
     /// The prompt positions whose outputs this worker must give. They are run even if their pages are cached.
     pub(crate) fn wanted_rows(&self) -> Range<usize> {
         let length = self.job().prompt.len();
-        let scored_from = self.first_scored_row().unwrap_or(usize::MAX).min(length - 1);
+        let first = self.first_scored_row().unwrap_or(usize::MAX).min(self.job().routed_prompt().start);
         let rows = match self.pooler() {
             _ if self.job().hidden_states => 0..length,
-            Some(pooler) => scored_from.min(pooler.positions().start)..length,
-            None => scored_from..length - 1,
+            Some(pooler) => first.min(pooler.positions().start)..length,
+            None => first..length - 1,
         };
         match self.route() {
             Route::Local => rows,
@@ -170,6 +171,7 @@ fn check_against_model(job: &Job, model: &WorkerModel) -> Result<(), String> {
     require(model.has_head || !needs_head, "this checkpoint has no output head, so it only embeds")?;
     let wants_states = job.hidden_states || job.embedding && !job.unnormalized;
     require(!model.classifies || !wants_states, "this checkpoint only classifies")?;
+    require(model.has_experts || job.routed_experts_from.is_none(), "this model has no routed experts")?;
     require(model.takes_images || job.images.is_empty(), "this model takes no images")?;
     let is_inside = |image: &Image| image.start as usize + image.length as usize <= job.prompt.len();
     require(job.images.iter().all(is_inside), "an image lies past the prompt")?;

@@ -171,10 +171,11 @@ impl InflightChunk {
             return accepted;
         }
         let sequence = &mut job.sequences[index];
-        for RowOutput { token: id, logprobs, entropy, hidden, draft } in samples {
+        for RowOutput { token: id, logprobs, entropy, hidden, routed_experts, draft } in samples {
             sequence.draft = draft.iter().map(|drafted| drafted.token).collect();
             let finish = sequence.accept(id, &job.spec);
-            let token = Token { choice, id, finish, logprobs: logprobs.map(Box::new), entropy, hidden_state: hidden };
+            let (logprobs, routed_experts) = (logprobs.map(Box::new), routed_experts.unwrap_or_default());
+            let token = Token { choice, id, finish, logprobs, entropy, hidden_state: hidden, routed_experts };
             outbox.tell(job.address, Event::Token(token));
             accepted.tokens += 1;
             accepted.is_finished = finish.is_some();

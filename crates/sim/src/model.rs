@@ -58,11 +58,13 @@ impl ToyState {
     pub fn output(self, spec: &OutputSpec) -> RowOutput {
         let token = match &spec.pick {
             Pick::None => 0,
-            Pick::Given(token) => *token,
+            Pick::Given(token) | Pick::GivenUnder(token, _) => *token,
             Pick::Sample(sample) => self.sample(sample),
         };
         let logprobs = spec.logprobs.as_ref().map(|_| self.logprobs(token));
-        RowOutput { token, logprobs, entropy: None, hidden: spec.hidden.then(|| self.hidden()), draft: Vec::new() }
+        let (hidden, routed_experts) =
+            (spec.hidden.then(|| self.hidden()), spec.routed_experts.then(|| vec![self.expert()]));
+        RowOutput { token, logprobs, hidden, routed_experts, ..RowOutput::default() }
     }
 
     /// The token depends on everything in `sample`, so a mistake in any of it shows.
@@ -79,6 +81,10 @@ impl ToyState {
 
     fn logprobs(self, token: u32) -> Logprobs {
         Logprobs { rank: mix(self.0, token.into()) as u32, ..Logprobs::default() }
+    }
+
+    fn expert(self) -> u16 {
+        (self.0 >> 48) as u16
     }
 
     fn hidden(self) -> Vec<f32> {

@@ -312,6 +312,9 @@ pub trait Backend: Send {
     /// choices, best first, are slots `r * top_k..(r + 1) * top_k`.
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()>;
 
+    /// Writes the numbers of each routed row's experts, best first. `output` is float32, and has `top_k` columns.
+    fn list_experts(&mut self, output: View) -> Result<()>;
+
     /// Multiplies each slot by its expert, with slots grouped by expert. `output` has a row for each slot; `input`
     /// has one for each slot, or one for each routed row. `bias` has a row for each expert.
     fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()>;

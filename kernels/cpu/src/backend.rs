@@ -464,6 +464,16 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn list_experts(&mut self, output: View) -> Result<()> {
+        let (routes, top_k) = (&self.routes, self.routes.top_k);
+        require!([output.rows, output.columns] == [routes.rows(), top_k], "{output:?} for {} rows", routes.rows());
+        self.each_row(None, output, &|row, output| {
+            for (number, &(expert, _)) in output.iter_mut().zip(&routes.slots[row * top_k..]) {
+                *number = expert as f32;
+            }
+        })
+    }
+
     fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()> {
         let bias = self.buffers.optional_input(bias, [experts.len(), output.columns], output)?;
         let finish =

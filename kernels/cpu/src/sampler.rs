@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use baton_protocol::{Logprobs, OutputSpec, Pick, RowOutput, Sample};
+use baton_protocol::{Logprobs, LogprobsMode, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 
 use crate::simd::math::{exp2, greatest};
 use crate::simd::{LANES, Simd};
@@ -16,41 +16,68 @@ const STRETCH: usize = 256;
 /// Computes all that `spec` asks for but the hidden state. Each slice of `scratch` is one vector longer than `logits`.
 #[inline(always)]
 pub fn row_output<V: Simd>(logits: &[f32], spec: &OutputSpec, scratch: [&mut [f32]; 3]) -> RowOutput {
+    let [values, first, second] = scratch;
     let token = match &spec.pick {
         Pick::None => 0,
-        Pick::Given(token) => *token,
-        Pick::Sample(sample) => sample_token::<V>(logits, sample, scratch) as u32,
+        Pick::Given(token) | Pick::GivenUnder(token, _) => *token,
+        Pick::Sample(sample) => sample_token::<V>(logits, sample, [values, first, second]) as u32,
     };
     let mut output = RowOutput { token, ..RowOutput::default() };
-    if spec.logprobs.is_none() && !spec.entropy {
+    let wanted = spec.logprobs.as_ref();
+    let Some(sample) = spec.scaled_by() else {
+        if wanted.is_some() || spec.entropy {
+            let (logprobs, entropy) = score::<V>(logits, 1.0, token, wanted);
+            (output.logprobs, output.entropy) = (logprobs, spec.entropy.then_some(entropy));
+        }
         return output;
+    };
+    let temperature = if sample.params.temperature > 0.0 { sample.params.temperature } else { 1.0 };
+    output.logprobs = score::<V>(narrow::<V>(logits, sample, [values, first, second]), temperature, token, wanted).0;
+    if spec.entropy {
+        output.entropy = Some(score::<V>(logits, 1.0, token, None).1);
     }
+    output
+}
 
+/// Scores `token` at a temperature. It also gives the entropy, which is right only at a temperature of 1.
+#[inline(always)]
+fn score<V: Simd>(
+    logits: &[f32],
+    temperature: f32,
+    token: u32,
+    wanted: Option<&LogprobsWanted>,
+) -> (Option<Logprobs>, f32) {
     let logit = |id: u32| logits.get(id as usize).copied().unwrap_or(MASKED);
     let (peak, chosen) = (greatest::<V>(logits), logit(token));
+    // Logits this far below the peak weigh nothing, and the bound keeps infinities out of the moment.
+    let lowest = V::splat(-1000.0 * temperature.max(1.0));
     let (mut total, mut moment, mut likelier) = (V::zero(), V::zero(), 0);
     for chunk in logits.chunks(LANES) {
         let values = V::load_or(chunk, MASKED);
-        let below = (values - V::splat(peak)).max(V::splat(-1000.0));
-        let weight = exp2(below * V::splat(LOG2_E));
+        let below = (values - V::splat(peak)).max(lowest);
+        let weight = exp2(below * V::splat(sharpness(temperature)));
         total = total + weight;
         moment = weight.mul_add(below, moment);
         likelier += values.at_least(V::splat(chosen.next_up())).count_ones();
     }
     let total = total.sum();
-    let logprob = |logit: f32| logit - peak - total.ln();
-    output.entropy = spec.entropy.then_some(total.ln() - moment.sum() / total);
-    if let Some(wanted) = &spec.logprobs {
-        let mut top = likeliest::<V>(logits, wanted.top as usize);
-        top.sort_unstable_by(by_likelihood);
-        output.logprobs = Some(Logprobs {
-            logprob: logprob(chosen),
-            rank: likelier + 1,
-            top: top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect(),
-            ids: wanted.ids.iter().map(|&id| logprob(logit(id))).collect(),
-        });
-    }
-    output
+    let entropy = total.ln() - moment.sum() / total;
+    let Some(wanted) = wanted else { return (None, entropy) };
+    let logprob = |logit: f32| if logit == MASKED { MASKED } else { (logit - peak) / temperature - total.ln() };
+    let mut top = likeliest::<V>(logits, wanted.top as usize);
+    top.sort_unstable_by(by_likelihood);
+    let logprobs = Logprobs {
+        logprob: logprob(chosen),
+        rank: likelier + 1,
+        top: top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect(),
+        ids: wanted.ids.iter().map(|&id| logprob(logit(id))).collect(),
+    };
+    (Some(logprobs), entropy)
+}
+
+/// Returns what a logit is multiplied by to become a power of two.
+fn sharpness(temperature: f32) -> f32 {
+    (LOG2_E / temperature).clamp(f32::MIN_POSITIVE, f32::MAX)
 }
 
 fn by_likelihood(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
@@ -109,8 +136,9 @@ fn first_greatest<V: Simd>(values: &[f32]) -> usize {
     0
 }
 
+/// Copies the logits to the front of `values`, with the sample's masks, bias and penalties.
 #[inline(always)]
-fn sample_token<V: Simd>(logits: &[f32], sample: &Sample, [values, first, second]: [&mut [f32]; 3]) -> usize {
+fn adjust<'a>(logits: &[f32], sample: &Sample, values: &'a mut [f32]) -> &'a mut [f32] {
     let values = &mut values[..logits.len()];
     values.copy_from_slice(logits);
     for adjustment in sample.adjustments(values.len()) {
@@ -126,7 +154,27 @@ fn sample_token<V: Simd>(logits: &[f32], sample: &Sample, [values, first, second
             }
         }
     }
-    let params = &*sample.params;
+    values
+}
+
+/// Returns the logits that the sample's logprobs are taken from, before the temperature.
+#[inline(always)]
+fn narrow<'a, V: Simd>(logits: &[f32], sample: &Sample, [values, first, second]: [&'a mut [f32]; 3]) -> &'a [f32] {
+    let (values, params) = (adjust(logits, sample, values), &*sample.params);
+    if params.logprobs_mode != LogprobsMode::Processed || !params.has_filters() {
+        return values;
+    }
+    let (cut, floor) = weigh::<V>(values, greatest::<V>(values), params, [&mut *first, second]);
+    let kept = adjust(logits, sample, first);
+    for (logit, &weight) in kept.iter_mut().zip(values.iter()) {
+        *logit = if *logit >= cut && weight >= floor { *logit } else { MASKED };
+    }
+    kept
+}
+
+#[inline(always)]
+fn sample_token<V: Simd>(logits: &[f32], sample: &Sample, [values, first, second]: [&mut [f32]; 3]) -> usize {
+    let (values, params) = (adjust(logits, sample, values), &*sample.params);
     let peak = greatest::<V>(values);
     if peak == MASKED {
         // Bans left nothing. The grammar outranks them, since a token outside it could not be accepted.
@@ -137,18 +185,25 @@ fn sample_token<V: Simd>(logits: &[f32], sample: &Sample, [values, first, second
     if params.temperature <= 0.0 {
         return first_greatest::<V>(values);
     }
+    let (_, floor) = weigh::<V>(values, peak, params, [first, second]);
+    walk::<V>(values, floor, sample.uniform())
+}
 
+/// Replaces adjusted logits with their weights. It returns the lowest logit and the lowest weight that the filters keep.
+#[inline(always)]
+fn weigh<V: Simd>(values: &mut [f32], peak: f32, params: &SamplingParams, scratch: [&mut [f32]; 2]) -> (f32, f32) {
+    let mut cut = MASKED;
     if (1..values.len()).contains(&(params.top_k as usize)) {
-        let cut = likeliest::<V>(values, params.top_k as usize).iter().map(|top| top.1).fold(peak, f32::min);
+        cut = likeliest::<V>(values, params.top_k as usize).iter().map(|top| top.1).fold(peak, f32::min);
         values.iter_mut().for_each(|value| *value = if *value >= cut { *value } else { MASKED });
     }
-    let sharpness = V::splat((LOG2_E / params.temperature).clamp(f32::MIN_POSITIVE, f32::MAX));
+    let sharpness = V::splat(sharpness(params.temperature));
     for chunk in values.chunks_mut(LANES) {
         exp2((V::load(chunk) - V::splat(peak)) * sharpness).store(chunk);
     }
     // The likeliest token now weighs 1, and the other two filters are floors on weights.
-    let floor = if params.top_p < 1.0 { nucleus_floor::<V>(values, params.top_p, [first, second]) } else { 0.0 };
-    walk::<V>(values, floor.max(params.min_p).min(1.0), sample.uniform())
+    let floor = if params.top_p < 1.0 { nucleus_floor::<V>(values, params.top_p, scratch) } else { 0.0 };
+    (cut, floor.max(params.min_p).min(1.0))
 }
 
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_protocol::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
+use baton_protocol::{LogprobsMode, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 use rand::RngExt;
 
 use crate::rig::{Rig, random, seeded, widened};
@@ -37,7 +37,7 @@ fn chances(logits: &[f32], params: &SamplingParams) -> Vec<f64> {
     let mut missing = sorted.iter().sum::<f64>() * f64::from(params.top_p);
     let last = sorted.iter().find(|&weight| {
         missing -= weight;
-        missing <= 0.0
+        missing <= 0.0 && params.top_p < 1.0
     });
     let floor = last.unwrap_or(&sorted[sorted.len() - 1]).max(sorted[0] * f64::from(params.min_p));
     let total: f64 = weights.iter().filter(|&&weight| weight >= floor).sum();
@@ -129,7 +129,7 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
         logprobs: Some(LogprobsWanted { top, ids: vec![1236] }),
         entropy: true,
         hidden: true,
-        row: 0,
+        ..OutputSpec::default()
     });
     for mut rig in Rig::all(1) {
         for (output, top) in read(&mut rig, &logits, &specs).into_iter().zip([20, 1237]) {
@@ -143,6 +143,53 @@ fn logprobs_rank_and_entropy_come_from_the_raw_logits() {
             assert_eq!(found.rank as usize, 1 + logits.iter().filter(|&&logit| logit > logits[700]).count());
             assert_eq!(found.top.iter().map(|top| top.0).collect::<Vec<_>>(), order[..top]);
             found.top.iter().for_each(|&(id, value)| near(value, logprob(id)));
+        }
+    }
+}
+
+#[test]
+fn logprobs_follow_their_mode_and_scoring_gives_the_same_bits() {
+    let mut rng = seeded(3);
+    for round in 0..40 {
+        let logits = random(&mut rng, 333, 8.0);
+        let params = SamplingParams {
+            temperature: [0.3, 1.0, 4.0, 0.0][round % 4],
+            top_k: [0, 1, 40][round % 3],
+            top_p: [1.0, 0.9, 0.3][rng.random_range(0..3)],
+            min_p: [0.0, 0.05][rng.random_range(0..2)],
+            logit_bias: vec![(7, 3.0)],
+            logprobs_mode: [LogprobsMode::Scaled, LogprobsMode::Processed][round / 20],
+            seed: rng.random(),
+            ..SamplingParams::default()
+        };
+        let mut adjusted = logits.clone();
+        (adjusted[7], adjusted[8]) = (logits[7] + 3.0, f32::NEG_INFINITY);
+        let temperature = if params.temperature > 0.0 { params.temperature } else { 1.0 };
+        let expected: Vec<f64> = match params.logprobs_mode {
+            LogprobsMode::Processed if params.has_filters() => chances(&adjusted, &params),
+            _ => {
+                let weight = |&logit: &f32| (f64::from(logit) / f64::from(temperature)).exp();
+                let total: f64 = adjusted.iter().map(weight).sum();
+                adjusted.iter().map(|logit| weight(logit) / total).collect()
+            }
+        };
+        let sample = Sample { banned: vec![8], ..sample_with(params) };
+        let logprobs = Some(LogprobsWanted { top: 3, ids: (0..333).collect() });
+        let spec = |pick| OutputSpec { pick, logprobs: logprobs.clone(), entropy: true, ..OutputSpec::default() };
+        for mut rig in Rig::all(1) {
+            let sampled = read(&mut rig, &logits, &[spec(Pick::Sample(sample.clone()))]).remove(0);
+            let picks = [Pick::GivenUnder(sampled.token, sample.clone()), Pick::Given(0)];
+            let scored = read(&mut rig, &logits, &picks.map(spec));
+            assert_eq!((&sampled, sampled.entropy), (&scored[0], scored[1].entropy));
+
+            let found = sampled.logprobs.unwrap();
+            for (&found, chance) in found.ids.iter().zip(&expected) {
+                let is_right = f64::from(found) == chance.ln() || (f64::from(found) - chance.ln()).abs() < 1e-4;
+                assert!(is_right, "{found} for {} with {sample:?}", chance.ln());
+            }
+            assert_eq!(found.logprob, found.ids[sampled.token as usize]);
+            assert_eq!(found.rank as usize, 1 + found.ids.iter().filter(|&&other| other > found.logprob).count());
+            assert!(found.top.iter().all(|&(id, logprob)| logprob == found.ids[id as usize]));
         }
     }
 }

@@ -74,6 +74,12 @@ KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
     }
 }
 
+// Writes the numbers of one row's experts as floats. Grid: rows.
+KERNEL(list_experts, 256, const u32* chosen, Rows output) {
+    for (u32 rank = threadIdx.x; rank < output.columns; rank += blockDim.x)
+        output.floats(blockIdx.x)[rank] = float(chosen[blockIdx.x * output.columns + rank]);
+}
+
 // Sorts the slots by expert and cuts them into tiles, in one block. The tiles left over are empty. The order within an
 // expert depends on timing, but no output depends on that order.
 KERNEL(group_slots, 256, const u32* chosen, u32* sorted, Tile* tiles, u32 slots, u32 experts, u32 tile_rows,

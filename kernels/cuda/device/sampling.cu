@@ -15,6 +15,9 @@ constexpr float EXTREME = 1e37f, BANNED = -2 * EXTREME;
 // search's first histogram.
 enum Search : u32 { TOP_K = 0, TOP_P = 4, TOP_LOGPROBS = 8, HISTOGRAMS = 15 };
 
+// Logprobs are taken from the raw logits, or after the temperature, or after the filters too.
+enum LogprobsMode : u32 { RAW = 0, SCALED = 1, PROCESSED = 2 };
+
 struct Adjustment {
     u32 id;
     float bias, repetition, penalty;
@@ -32,7 +35,11 @@ struct OutputSpec {
     u32 scored, top, ids, id_count, result;
     // The token is also kept under this sample number, unless it is NONE.
     u32 number;
+    LogprobsMode mode;
+    u32 padding;
 
+    // A given token needs the sample's distribution only to be scored by it.
+    DEVICE bool has_distribution() const { return token == NONE || mode != RAW; }
     DEVICE bool is_adjusted() const { return mask != NONE || adjustment_count > 0; }
 };
 
@@ -42,14 +49,20 @@ struct Result {
     float logprob, entropy;
 };
 
+// These describe some logits: their maximum, the sum of exp(x - top), and that sum weighted by x - top. Differences
+// are divided by the temperature.
+struct LogitSums {
+    float top, sum, moment;
+};
+
 // What is known of one part of a spec's row.
 struct Part {
     // These two describe the adjusted logits.
     u64 best_key, mass;
-    // These describe the raw logits: their maximum, the sum of exp(x - top), and that sum weighted by x - top.
-    float top, sum, moment;
+    // The second is of the logits that logprobs are taken from, unless those are the raw ones.
+    LogitSums raw, scaled;
     // In part 0, this counts the likeliest tokens that have been listed.
-    u32 listed;
+    u32 listed, padding;
 };
 
 struct Sampling {
@@ -123,6 +136,10 @@ struct Distribution {
         best_key = warp_reduce(best_key, Max{}), top = from_sort_key(best_key >> ID_BITS);
     }
     DEVICE bool is_greedy() const { return temperature <= 0.f || fabsf(top) > EXTREME; }
+    DEVICE bool keeps(float value) const {
+        return sort_key(value) >= lowest_key &&
+               (lowest_share == 0.f || expf((value - top) / temperature) >= lowest_share);
+    }
     DEVICE u64 mass(float value) const {
         float share = expf((value - top) / temperature);
         return sort_key(value) >= lowest_key && share >= lowest_share ? u64(share * 0x1p38f) : 0;
@@ -146,24 +163,56 @@ struct Distribution {
     }
 };
 
-// Turns raw logits into logprobs, and gives their entropy.
-struct Normalizer {
-    float top = -infinity(), log_sum, entropy;
+// The logits that a spec's logprobs are taken from.
+struct Scored {
+    const float* values;
+    Distribution distribution;
+    bool is_raw;
+    float temperature;
 
-    DEVICE Normalizer(const Sampling& sampling) {
-        const Part* parts = sampling.parts();
-        for (u32 part = lane(); part < sampling.part_count(); part += WARP) top = fmaxf(top, parts[part].top);
+    DEVICE Scored(const Sampling& sampling) : distribution(sampling), is_raw(sampling.spec().mode == RAW) {
+        bool is_scaled = !is_raw && !distribution.is_greedy();
+        values = is_raw ? sampling.plain() : sampling.adjusted();
+        temperature = is_scaled ? distribution.temperature : 1.f;
+        if (is_scaled && sampling.spec().mode == PROCESSED) distribution.apply_all(sampling);
+    }
+    DEVICE float logit(float value) const { return is_raw || distribution.keeps(value) ? value : -infinity(); }
+};
+
+// Sums up the block's part of `values`, each as `logit` gives it.
+template <class Logit>
+DEVICE LogitSums sum_part(const Sampling& sampling, const float* values, float temperature, Logit logit) {
+    LogitSums sums = {-infinity(), 0.f, 0.f};
+    sampling.each_token(values, [&](u32, float value) { sums.top = fmaxf(sums.top, logit(value)); });
+    sums.top = block_reduce(sums.top, Max{});
+    sampling.each_token(values, [&](u32, float value) {
+        float distance = (logit(value) - sums.top) / temperature, share = expf(distance);
+        if (share > 0.f) sums.sum += share, sums.moment = fmaf(share, distance, sums.moment);
+    });
+    sums.sum = block_reduce(sums.sum, Sum{}), sums.moment = block_reduce(sums.moment, Sum{});
+    return sums;
+}
+
+// Turns logits into logprobs, and gives their entropy.
+struct Normalizer {
+    float top = -infinity(), temperature, log_sum, entropy;
+
+    DEVICE Normalizer(const Sampling& sampling, bool is_raw, float temperature) : temperature(temperature) {
+        auto of = [&](u32 part) { return is_raw ? &sampling.parts()[part].raw : &sampling.parts()[part].scaled; };
+        for (u32 part = lane(); part < sampling.part_count(); part += WARP) top = fmaxf(top, of(part)->top);
         top = warp_reduce(top, Max{});
         float sum = 0.f, moment = 0.f;
         for (u32 part = lane(); part < sampling.part_count(); part += WARP) {
-            float distance = parts[part].top - top, share = expf(distance);
-            if (share > 0.f)
-                sum += parts[part].sum * share, moment += fmaf(parts[part].sum, distance, parts[part].moment) * share;
+            const LogitSums* sums = of(part);
+            float distance = (sums->top - top) / temperature, share = expf(distance);
+            if (share > 0.f) sum += sums->sum * share, moment += fmaf(sums->sum, distance, sums->moment) * share;
         }
         sum = warp_reduce(sum, Sum{});
         log_sum = logf(sum), entropy = log_sum - warp_reduce(moment, Sum{}) / sum;
     }
-    DEVICE float logprob(float logit) const { return logit - top - log_sum; }
+    DEVICE float logprob(float logit) const {
+        return logit == -infinity() ? logit : (logit - top) / temperature - log_sum;
+    }
 };
 
 DEVICE void adjust(const Sampling& sampling) {
@@ -187,22 +236,14 @@ DEVICE void adjust(const Sampling& sampling) {
 
 // Applies masks and penalties, and sums up each part.
 KERNEL(scan_logits, SAMPLING_THREADS, Sampling sampling) {
-    Part part = {0, 0, -infinity()};
-    if (sampling.spec().token == NONE) {
+    Part part = {};
+    if (sampling.spec().has_distribution()) {
         if (sampling.spec().is_adjusted()) adjust(sampling);
         sampling.each_token(sampling.adjusted(),
                             [&](u32 id, float value) { part.best_key = max(part.best_key, unique_key(id, value)); });
         part.best_key = block_reduce(part.best_key, Max{});
     }
-    if (sampling.spec().scored) {
-        sampling.each_token(sampling.plain(), [&](u32, float logit) { part.top = fmaxf(part.top, logit); });
-        part.top = block_reduce(part.top, Max{});
-        sampling.each_token(sampling.plain(), [&](u32, float logit) {
-            float share = expf(logit - part.top);
-            if (share > 0.f) part.sum += share, part.moment = fmaf(share, logit - part.top, part.moment);
-        });
-        part.sum = block_reduce(part.sum, Sum{}), part.moment = block_reduce(part.moment, Sum{});
-    }
+    if (sampling.spec().scored) part.raw = sum_part(sampling, sampling.plain(), 1.f, [](float logit) { return logit; });
     if (threadIdx.x == 0) sampling.parts()[blockIdx.y] = part;
 }
 
@@ -213,10 +254,12 @@ KERNEL(count_digit, SAMPLING_THREADS, Sampling sampling, Search search, u32 digi
     __shared__ u64 counts[COLUMNS][DIGITS + 1];
     const OutputSpec& spec = sampling.spec();
     Distribution distribution(sampling);
-    bool is_sampled = spec.token == NONE && !distribution.is_greedy();
+    bool is_sampled = spec.has_distribution() && !distribution.is_greedy();
+    bool is_narrowed = search == TOP_LOGPROBS && spec.mode != RAW;
     u64 prefix;
     if (search == TOP_LOGPROBS) {
         if (spec.top == 0) return;
+        if (is_narrowed) distribution = Scored(sampling).distribution;
         prefix = threshold(sampling.histogram(search), digit, spec.top);
     } else if (search == TOP_K) {
         if (!is_sampled || spec.top_k == 0) return;
@@ -230,7 +273,9 @@ KERNEL(count_digit, SAMPLING_THREADS, Sampling sampling, Search search, u32 digi
     static_assert(DIGITS == SAMPLING_THREADS, "a thread clears and adds up one digit's counts");
     for (u32 column = 0; column < COLUMNS; column++) counts[column][threadIdx.x] = 0;
     __syncthreads();
-    sampling.each_token(search == TOP_LOGPROBS ? sampling.plain() : sampling.adjusted(), [&](u32 id, float value) {
+    const float* values = search == TOP_LOGPROBS && !is_narrowed ? sampling.plain() : sampling.adjusted();
+    sampling.each_token(values, [&](u32 id, float value) {
+        if (is_narrowed && !distribution.keeps(value)) value = -infinity();
         // A plain sort key is the first four digits of a unique one.
         u64 head = unique_key(id, value) >> (32 + ID_BITS - (digit + 1) * DIGIT_BITS);
         if (head >> DIGIT_BITS != prefix) return;
@@ -251,6 +296,14 @@ KERNEL(weigh_logits, SAMPLING_THREADS, Sampling sampling) {
     sampling.each_token(sampling.adjusted(), [&](u32, float value) { mass += distribution.mass(value); });
     mass = block_reduce(mass, Sum{});
     if (threadIdx.x == 0) sampling.parts()[blockIdx.y].mass = mass;
+}
+
+// Sums up each part of the logits that logprobs are taken from, unless those are the raw ones.
+KERNEL(scale_logits, SAMPLING_THREADS, Sampling sampling) {
+    if (sampling.spec().mode == RAW) return;
+    Scored scored(sampling);
+    auto sums = sum_part(sampling, scored.values, scored.temperature, [&](float value) { return scored.logit(value); });
+    if (threadIdx.x == 0) sampling.parts()[blockIdx.y].scaled = sums;
 }
 
 // Returns the first id at which the running mass exceeds the spec's random share of the total.
@@ -294,12 +347,13 @@ KERNEL(pick_token, SAMPLING_THREADS, Sampling sampling) {
         }
     }
     if (spec.scored) {
-        Normalizer normalizer(sampling);
-        const float* logits = sampling.plain();
-        result.logprob = normalizer.logprob(logits[result.token]), result.entropy = normalizer.entropy;
+        Scored scored(sampling);
+        Normalizer normalizer(sampling, scored.is_raw, scored.temperature);
+        auto logprob = [&](u32 id) { return normalizer.logprob(scored.logit(scored.values[id])); };
+        result.logprob = logprob(result.token);
+        result.entropy = scored.is_raw ? normalizer.entropy : Normalizer(sampling, true, 1.f).entropy;
         float* wanted = reinterpret_cast<float*>(sampling.result() + 1);
-        for (u32 i = threadIdx.x; i < spec.id_count; i += blockDim.x)
-            wanted[i] = normalizer.logprob(logits[sampling.words[spec.ids + i]]);
+        for (u32 i = threadIdx.x; i < spec.id_count; i += blockDim.x) wanted[i] = logprob(sampling.words[spec.ids + i]);
     }
     if (threadIdx.x == 0) *sampling.result() = result;
     if (threadIdx.x == 0 && spec.number != NONE) sampling.sampled[spec.number] = result.token;
@@ -309,13 +363,15 @@ KERNEL(pick_token, SAMPLING_THREADS, Sampling sampling) {
 KERNEL(rank_logits, SAMPLING_THREADS, Sampling sampling) {
     const OutputSpec& spec = sampling.spec();
     if (!spec.scored) return;
-    Normalizer normalizer(sampling);
+    Scored scored(sampling);
+    Normalizer normalizer(sampling, scored.is_raw, scored.temperature);
     Result* result = sampling.result();
     u64 lowest_key =
         spec.top > 0 ? threshold(sampling.histogram(TOP_LOGPROBS), HISTOGRAMS - TOP_LOGPROBS, spec.top) : ~u64(0);
-    float picked = sampling.plain()[result->token];
+    float picked = scored.logit(scored.values[result->token]);
     u32 likelier = 0;
-    sampling.each_token(sampling.plain(), [&](u32 id, float logit) {
+    sampling.each_token(scored.values, [&](u32 id, float value) {
+        float logit = scored.logit(value);
         likelier += logit > picked;
         if (unique_key(id, logit) < lowest_key) return;
         u32* pair =

@@ -404,6 +404,10 @@ impl Backend for CudaBackend {
         self.experts.route(&mut self.device, logits, routing)
     }
 
+    fn list_experts(&mut self, output: View) -> Result<()> {
+        self.experts.list(&self.device, output)
+    }
+
     fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()> {
         self.experts.matmul(&mut self.device, input, &self.matrices.get_all(experts)?, bias, output)
     }

@@ -23,11 +23,11 @@ macro_rules! kernels {
 kernels! {
     move_rows, place_parts, scale_rows, activate, normalize, add_normalized,
     pack_input, finish_product, embed,
-    route, group_slots, mix_experts,
+    route, list_experts, group_slots, mix_experts,
     rotate_and_store, set_entries, checksum,
     convolve, recur_128, recur_256,
     score_keys, choose_blocks, gather_keys,
-    scan_logits, count_digit, weigh_logits, pick_token, rank_logits,
+    scan_logits, count_digit, weigh_logits, scale_logits, pick_token, rank_logits,
     fill_random, find_difference,
 }
 

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use baton_protocol::{LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
+use baton_protocol::{LogprobsMode, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams};
 use rand::RngExt;
 
 use crate::gpu::{assert_near, cpu, cramped_gpu, gpu};
 use crate::rig::{Rig, random, seeded};
+
+const MODES: [LogprobsMode; 3] = [LogprobsMode::Raw, LogprobsMode::Scaled, LogprobsMode::Processed];
 
 fn outputs(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
     let logits = rig.put(logits, vocabulary);
@@ -23,6 +25,9 @@ fn split(output: &RowOutput) -> (Vec<u32>, Vec<f32>) {
         exact.extend(logprobs.top.iter().map(|top| top.0).chain([logprobs.rank]));
         near.extend(logprobs.top.iter().map(|top| top.1).chain([logprobs.logprob]).chain(logprobs.ids.clone()));
     }
+    // A token that is ruled out must be so on both.
+    exact.extend((0u32..).zip(&near).filter(|(_, value)| **value == f32::NEG_INFINITY).map(|(index, _)| index));
+    near.retain(|&value| value != f32::NEG_INFINITY);
     (exact, near)
 }
 
@@ -58,17 +63,26 @@ pub fn draws_and_logprobs_match_the_cpu() {
                 repetition_penalty: [1.0, 1.5][round % 2],
                 seed: rng.random(),
                 logit_bias: [(wanted[0], 9.0)].repeat(usize::from(round.is_multiple_of(5))),
+                logprobs_mode: MODES[rng.random_range(0..3)],
             };
             let allowed = (round % 4 == 1).then(|| (0..vocabulary / 40 + 1).map(|_| rng.random::<u32>() | 1).collect());
             let sampled =
                 sample(params, Sample { position: round, prompt, generated, allowed, banned, ..Sample::default() });
             let pick = [Pick::None, Pick::Given(wanted[1])].get(round % 13).cloned().unwrap_or(sampled.pick);
             let logprobs = (round % 3 != 2).then(|| LogprobsWanted { top: [0, 5, 700][round / 3 % 3], ids: wanted });
-            OutputSpec { row: round % 3, pick, logprobs, entropy: round % 4 == 2, hidden: round.is_multiple_of(7) }
+            let (entropy, hidden) = (round % 4 == 2, round.is_multiple_of(7));
+            OutputSpec { row: round % 3, pick, logprobs, entropy, hidden, ..OutputSpec::default() }
         };
         let reads: Vec<_> = (0..40).map(read).collect();
         let found = compare_readings(&logits, vocabulary, &reads);
         assert!(found[..12] == outputs(cramped_gpu(), &logits, vocabulary, &reads[..12]));
+
+        let given = |(read, found): (&OutputSpec, &RowOutput)| match &read.pick {
+            Pick::Sample(sample) => OutputSpec { pick: Pick::GivenUnder(found.token, sample.clone()), ..read.clone() },
+            _ => read.clone(),
+        };
+        let scored: Vec<_> = reads.iter().zip(&found).take(20).map(given).collect();
+        assert!(found[..20] == outputs(gpu(), &logits, vocabulary, &scored), "scoring gives the bits of sampling");
     }
 }
 

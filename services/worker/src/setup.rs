@@ -165,6 +165,7 @@ fn worker_model(info: EngineInfo, generation: Generation, whole_images: Option<W
         classifies: info.task.classifier().is_some(),
         is_encoder: info.is_encoder,
         takes_images: info.takes_images,
+        has_experts: info.experts.is_some(),
         whole_images,
         pooling: info.pooling,
         eos_ids: generation.eos_ids,
@@ -350,6 +351,7 @@ fn describe(
         protocol: Some(PROTOCOL),
         token_rules: true,
         training: false,
+        training_outputs: true,
         pairing: Some(Pairing {
             weights: info.weights.clone(),
             tokenizer: files.fingerprint(),
@@ -375,6 +377,7 @@ fn describe(
             classifier: info.task.classifier().cloned().map(Into::into),
             is_encoder: info.is_encoder,
             unnormalized: info.unnormalized,
+            experts: info.experts.map(Into::into),
         }),
         kv_tokens: info.pool_tokens() as u64,
         page_bytes: info.layout.page_bytes() as u64,

@@ -44,6 +44,7 @@ pub fn worker_info(model: &str, role: Role) -> WorkerInfo {
         role: role.into(),
         device: "mock".into(),
         protocol: Some(PROTOCOL),
+        training_outputs: true,
         pairing: Some(Pairing {
             weights: model.into(),
             kv_type: "bf16".into(),

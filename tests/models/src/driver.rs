@@ -20,6 +20,8 @@ pub struct Sequence {
     pub prompt_length: usize,
     /// Every position from this one on gives an output: its hidden state, and its score for the token that follows.
     pub first_output: usize,
+    /// Each output also has the position's routed experts.
+    pub routed_experts: bool,
     /// This many tokens are not run, because the same sequences were scored just before and left their KV.
     pub cached: usize,
     pub adapter: Option<AdapterId>,
@@ -170,6 +172,7 @@ impl Driver {
                 logprobs: next.map(|_| LogprobsWanted { top: 1, ids: Vec::new() }),
                 entropy: false,
                 hidden: true,
+                routed_experts: sequence.routed_experts,
             }
         };
         let rows = |(run, tile): &(TileRun, TileEmbeddings)| tile.rows(run, &(start..start + count));

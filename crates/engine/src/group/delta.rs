@@ -106,7 +106,7 @@ struct KnownLists {
 
 fn samples(chunk: &mut Chunk) -> impl Iterator<Item = &mut Sample> {
     chunk.outputs.iter_mut().filter_map(|read| match &mut read.pick {
-        Pick::Sample(sample) => Some(sample),
+        Pick::Sample(sample) | Pick::GivenUnder(_, sample) => Some(sample),
         Pick::None | Pick::Given(_) => None,
     })
 }

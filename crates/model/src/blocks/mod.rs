@@ -8,6 +8,7 @@ mod classifier;
 mod convolution;
 mod dense_and_moe;
 mod encoder;
+mod expert_log;
 mod experts;
 mod gqa;
 mod image_inputs;
@@ -27,6 +28,7 @@ mod vocabulary;
 
 pub use classifier::ClassifierHead;
 pub use encoder::VisionEncoder;
+pub use expert_log::ExpertLog;
 pub use image_inputs::ImageInputs;
 pub use layer::DecoderLayer;
 pub use layer_inputs::LayerInputs;

@@ -1,6 +1,7 @@
 //! Defines the one description that every decoder family is translated into.
 
 use baton_kernels::Activation;
+use baton_protocol::ExpertShape;
 
 use super::{
     AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NormStyle,
@@ -155,6 +156,14 @@ impl DecoderConfig {
     /// Returns the attention with whose heads ranks share out the blocks that have no heads of their own.
     pub fn first_attention(&self) -> &AttentionConfig {
         self.attentions().next().expect("a model without attention is refused")
+    }
+
+    /// Returns `None` for a dense model, and for one with more experts than 16 bits can number.
+    pub fn expert_shape(&self) -> Option<ExpertShape> {
+        let routed = || self.layers.iter().filter_map(LayerConfig::experts);
+        let count = routed().map(|experts| experts.count).max().filter(|&count| count <= 1 << u16::BITS)?;
+        let top_k = routed().map(|experts| experts.routing.top_k).max()?;
+        Some(ExpertShape { layers: self.layers.len() as u32, top_k: top_k as u32, count: count as u32 })
     }
 
     pub fn long_rope(&self) -> Option<&LongRope> {

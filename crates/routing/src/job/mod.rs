@@ -82,6 +82,7 @@ impl RoutedJob {
             names: namer.names(&job),
             adapter: job.adapter.clone(),
             has_token_rules: job.has_token_rules(),
+            training_output: job.training_output(),
             tenant: terms.tenant.weighted(),
             priority: job.priority,
             ..Demand::default()
@@ -267,7 +268,8 @@ impl RoutedJob {
             self.choices.are_complete() && (main_has_prefilled || self.is_open)
         } else {
             // Once the importer has the pages, only the exporter's prompt outputs could still be missed.
-            let wants_outputs = self.job.prompt_logprobs.is_some() || self.job.hidden_states;
+            let wants_outputs =
+                self.job.prompt_logprobs.is_some() || self.job.hidden_states || !self.job.routed_prompt().is_empty();
             if main_has_prefilled && (self.is_open || !wants_outputs) {
                 assignment.waive_prefilled();
             }
@@ -418,6 +420,7 @@ impl RoutedJob {
             // The client already has the prompt's result, and is watching a stream that has stalled.
             job.prompt_logprobs = None;
             job.embedding = false;
+            job.routed_experts_from = job.routed_experts_from.map(|from| from.max(self.job.routed_prompt().end as u32));
             // A lower number goes first, so this puts the job ahead of its tenant's new jobs of the same priority.
             job.priority = job.priority.saturating_sub(1);
         }

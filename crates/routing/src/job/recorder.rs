@@ -88,6 +88,7 @@ impl Recorder {
             logprobs: whole.outputs.logprobs,
             hidden_states: whole.outputs.hidden_states,
             embedding: whole.outputs.embedding,
+            routed_experts: whole.outputs.routed_experts,
         }
     }
 

@@ -13,9 +13,10 @@ use crate::settings::{Disaggregate, Policy};
 
 /// Chooses workers for one attempt at a job. It reserves nothing.
 pub fn place(fleet: &Fleet, demand: &Demand, history: &AttemptHistory) -> Result<Placement, Unplaced> {
-    let is_understood = fleet.workers().is_empty() || fleet.workers().iter().any(|worker| worker.understands(demand));
-    if !history.admitted && !is_understood {
-        return Err(Unplaced::Outdated);
+    // `None` is the least, so this is `Some` only if every worker would ignore something.
+    let ignored = fleet.workers().iter().map(|worker| worker.would_ignore(demand)).min().flatten();
+    if let Some(parts) = ignored.filter(|_| !history.admitted) {
+        return Err(Unplaced::Outdated(parts));
     }
     let able = fleet.workers().iter().filter(|worker| worker.can_run(demand));
     let longest = able.map(|worker| worker.profile().max_length).max().ok_or(Unplaced::NoWorker)?;

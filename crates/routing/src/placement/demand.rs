@@ -26,6 +26,8 @@ pub struct Demand {
     pub adapter: Option<Adapter>,
     /// It has bad words or a thinking budget, which not every worker obeys.
     pub has_token_rules: bool,
+    /// This names an output of the job that not every worker gives.
+    pub training_output: Option<&'static str>,
     pub pins: PinnedWorkers,
     pub tenant: TenantWeight,
     /// Below 0, the job goes even to a full worker, whose queue then decides.
@@ -109,8 +111,8 @@ pub struct Placement {
 pub enum Unplaced {
     /// No worker can take the job now, though one may come.
     NoWorker,
-    /// Only workers of an earlier release are there, which would ignore some of the job.
-    Outdated,
+    /// Only workers of an earlier release are there, which would ignore these parts of the job.
+    Outdated(&'static str),
     /// The job's worker could never hold it.
     TooLong { longest: u32 },
     /// The queue is full, or would take `wait`.
@@ -121,9 +123,9 @@ impl From<Unplaced> for Refusal {
     fn from(unplaced: Unplaced) -> Self {
         match unplaced {
             Unplaced::NoWorker => Self::no_worker(),
-            Unplaced::Outdated => Self::Invalid {
+            Unplaced::Outdated(parts) => Self::Invalid {
                 field: None,
-                message: "bad_words and a thinking budget need a newer release than this model's workers run".into(),
+                message: format!("{parts} need a newer release than this model's workers run"),
             },
             Unplaced::TooLong { longest } => Self::Invalid {
                 field: Some("max_tokens"),

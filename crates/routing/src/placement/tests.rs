@@ -223,13 +223,24 @@ fn adapters_go_only_where_they_are_loaded() {
 fn token_rules_go_only_where_they_are_obeyed() {
     let (mut fleet, ruled) = (fleet(settings(), &[]), Demand { has_token_rules: true, ..demand(1, 100) });
     join(&mut fleet, Role::Both, |profile| profile.capabilities.token_rules = false);
-    assert_eq!(place(&fleet, &ruled, &AttemptHistory::default()), Err(Unplaced::Outdated));
+    let refusal = place(&fleet, &ruled, &AttemptHistory::default());
+    assert_eq!(refusal, Err(Unplaced::Outdated("bad_words and a thinking budget")));
     // A stream that has begun waits for a worker that can take it over.
     let resumed = AttemptHistory { admitted: true, ..AttemptHistory::default() };
     assert_eq!(place(&fleet, &ruled, &resumed), Err(Unplaced::NoWorker));
     assert_eq!(route(&fleet, &demand(1, 100)), (0, None));
     join(&mut fleet, Role::Prefill, |_| {});
     assert_eq!(route(&fleet, &ruled), (1, None));
+}
+
+#[test]
+fn training_outputs_keep_both_halves_of_a_job_from_old_workers() {
+    let (mut fleet, routed) =
+        (fleet(settings(), &[]), Demand { training_output: Some("routed experts"), ..demand(1, 4000) });
+    join(&mut fleet, Role::Prefill, |profile| profile.capabilities.training_outputs = false);
+    assert_eq!(place(&fleet, &routed, &AttemptHistory::default()), Err(Unplaced::Outdated("routed experts")));
+    join(&mut fleet, Role::Decode, |_| {});
+    assert_eq!((route(&fleet, &demand(1, 4000)), route(&fleet, &routed)), ((1, Some(0)), (1, None)));
 }
 
 #[test]

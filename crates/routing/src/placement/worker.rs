@@ -151,12 +151,15 @@ impl WorkerState {
 
     pub(super) fn can_run(&self, demand: &Demand) -> bool {
         !self.is_draining()
-            && self.understands(demand)
+            && self.would_ignore(demand).is_none()
             && demand.adapter.as_ref().is_none_or(|adapter| self.adapters.contains(adapter))
     }
 
-    pub(super) fn understands(&self, demand: &Demand) -> bool {
-        !demand.has_token_rules || self.profile.capabilities.token_rules
+    /// Names the parts of a job that are newer than this worker's release.
+    pub(super) fn would_ignore(&self, demand: &Demand) -> Option<&'static str> {
+        let capabilities = self.profile.capabilities;
+        let rules = (demand.has_token_rules && !capabilities.token_rules).then_some("bad_words and a thinking budget");
+        rules.or(demand.training_output.filter(|_| !capabilities.training_outputs))
     }
 
     pub(super) fn intake(&self) -> u64 {

@@ -69,12 +69,13 @@ fn outcome(ended: proto::Ended) -> Outcome {
 
 impl From<Prefilled> for proto::Prefilled {
     fn from(prefilled: Prefilled) -> Self {
-        let PromptOutputs { logprobs, hidden_states, embedding } = prefilled.outputs;
+        let PromptOutputs { logprobs, hidden_states, embedding, routed_experts } = prefilled.outputs;
         Self {
             cached_tokens: prefilled.cached_tokens,
             prompt_logprobs: all(logprobs),
             hidden_states: hidden_states.into_iter().map(|values| proto::Vector { values }).collect(),
             embedding: embedding.map(|values| proto::Vector { values }),
+            routed_experts: to_bytes(&routed_experts),
             queue_us: prefilled.queue.as_micros() as u64,
             prefill_us: prefilled.prefill.as_micros() as u64,
             transfer_us: prefilled.transfer.as_micros() as u64,
@@ -91,6 +92,7 @@ impl From<proto::Prefilled> for Prefilled {
                 logprobs: all(prefilled.prompt_logprobs),
                 hidden_states: prefilled.hidden_states.into_iter().map(|state| state.values).collect(),
                 embedding: prefilled.embedding.map(|embedding| embedding.values),
+                routed_experts: from_bytes(&prefilled.routed_experts),
             },
             queue: Duration::from_micros(prefilled.queue_us),
             prefill: Duration::from_micros(prefilled.prefill_us),
@@ -114,6 +116,7 @@ impl From<Token> for proto::Token {
             logprobs: token.logprobs.map(|logprobs| Box::new((*logprobs).into())),
             entropy: token.entropy,
             hidden_state: token.hidden_state.map(|values| proto::Vector { values }),
+            routed_experts: to_bytes(&token.routed_experts),
         }
     }
 }
@@ -131,8 +134,17 @@ impl From<proto::Token> for Token {
             logprobs: token.logprobs.map(|logprobs| Box::new((*logprobs).into())),
             entropy: token.entropy,
             hidden_state: token.hidden_state.map(|state| state.values),
+            routed_experts: from_bytes(&token.routed_experts),
         }
     }
+}
+
+fn to_bytes(experts: &[u16]) -> Vec<u8> {
+    experts.iter().flat_map(|expert| expert.to_le_bytes()).collect()
+}
+
+fn from_bytes(bytes: &[u8]) -> Vec<u16> {
+    bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)).collect()
 }
 
 impl From<Logprobs> for proto::Logprobs {

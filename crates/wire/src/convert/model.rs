@@ -1,6 +1,6 @@
 //! A model's description, from a worker to a router.
 
-use baton_protocol::{Classifier, LabelActivation, ModelInfo, ModelTask, SamplingDefaults};
+use baton_protocol::{Classifier, ExpertShape, LabelActivation, ModelInfo, ModelTask, SamplingDefaults};
 
 use crate::internal as proto;
 use crate::internal::classifier::Activation;
@@ -42,6 +42,12 @@ impl From<proto::Classifier> for Classifier {
     }
 }
 
+impl From<ExpertShape> for proto::ExpertShape {
+    fn from(ExpertShape { layers, top_k, count }: ExpertShape) -> Self {
+        Self { layers, top_k, count }
+    }
+}
+
 impl From<proto::Model> for ModelInfo {
     fn from(model: proto::Model) -> Self {
         let defaults = model.defaults.unwrap_or_default();
@@ -74,6 +80,11 @@ impl From<proto::Model> for ModelInfo {
             },
             is_encoder: model.is_encoder,
             unnormalized: model.unnormalized,
+            experts: model.experts.map(|proto::ExpertShape { layers, top_k, count }| ExpertShape {
+                layers,
+                top_k,
+                count,
+            }),
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::{
-    Adapter, Assignment, Image, Job, JobChoice, LogprobsWanted, Order, Peer, PrefixSource, Room, RoomId, Route,
-    SamplingParams, Tenant, ThinkingAutomaton, ThinkingBudget, ThinkingState,
+    Adapter, Assignment, Image, Job, JobChoice, LogprobsMode, LogprobsWanted, Order, Peer, PrefixSource, Room, RoomId,
+    Route, SamplingParams, Tenant, ThinkingAutomaton, ThinkingBudget, ThinkingState,
 };
 
 use crate::internal::{self as proto, order, start, thinking_budget};
@@ -101,7 +101,9 @@ impl From<Job> for proto::Job {
             output_logprobs: job.output_logprobs.map(wanted),
             prompt_logprobs: job.prompt_logprobs.map(wanted),
             prompt_logprobs_from: job.prompt_logprobs_from,
+            scales_prompt_logprobs: job.scales_prompt_logprobs,
             entropy: job.entropy,
+            routed_experts_from: job.routed_experts_from,
             hidden_states: job.hidden_states,
             embedding: job.embedding,
             unnormalized: job.unnormalized,
@@ -139,7 +141,9 @@ impl From<proto::Job> for Job {
             output_logprobs: job.output_logprobs.map(wanted),
             prompt_logprobs: job.prompt_logprobs.map(wanted),
             prompt_logprobs_from: job.prompt_logprobs_from,
+            scales_prompt_logprobs: job.scales_prompt_logprobs,
             entropy: job.entropy,
+            routed_experts_from: job.routed_experts_from,
             hidden_states: job.hidden_states,
             embedding: job.embedding,
             unnormalized: job.unnormalized,
@@ -154,6 +158,11 @@ impl From<proto::Job> for Job {
 
 impl From<&SamplingParams> for proto::Sampling {
     fn from(params: &SamplingParams) -> Self {
+        let logprobs_mode = match params.logprobs_mode {
+            LogprobsMode::Raw => proto::LogprobsMode::Raw,
+            LogprobsMode::Scaled => proto::LogprobsMode::Scaled,
+            LogprobsMode::Processed => proto::LogprobsMode::Processed,
+        };
         Self {
             temperature: params.temperature,
             top_k: params.top_k,
@@ -164,6 +173,7 @@ impl From<&SamplingParams> for proto::Sampling {
             repetition_penalty: params.repetition_penalty,
             seed: params.seed,
             logit_bias: params.logit_bias.iter().map(|&(id, bias)| proto::LogitBias { id, bias }).collect(),
+            logprobs_mode: logprobs_mode.into(),
         }
     }
 }
@@ -180,6 +190,11 @@ impl From<proto::Sampling> for SamplingParams {
             repetition_penalty: sampling.repetition_penalty,
             seed: sampling.seed,
             logit_bias: sampling.logit_bias.iter().map(|entry| (entry.id, entry.bias)).collect(),
+            logprobs_mode: match sampling.logprobs_mode() {
+                proto::LogprobsMode::Raw => LogprobsMode::Raw,
+                proto::LogprobsMode::Scaled => LogprobsMode::Scaled,
+                proto::LogprobsMode::Processed => LogprobsMode::Processed,
+            },
         }
     }
 }

@@ -17,6 +17,7 @@ impl From<proto::WorkerInfo> for WorkerInfo {
             capabilities: Capabilities {
                 token_rules: info.token_rules,
                 training: info.training,
+                training_outputs: info.training_outputs,
                 ..Capabilities::default()
             },
             arithmetic: info.arithmetic,

@@ -1,5 +1,5 @@
-//! Runs MoE layers. The host never learns which experts were chosen, so it launches for as many tiles as there could
-//! be.
+//! Runs MoE layers. The host does not wait to learn which experts were chosen, so it launches for as many tiles as
+//! there could be.
 
 use baton_kernels::{Error, ExpertScoring, Result, Routing, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
@@ -96,6 +96,12 @@ impl ExpertState {
         let parameters = parameters![device.buffers.rows(logits)?.float32()?, settings, chosen, weights];
         self.choice = Some(ExpertChoice { rows, top_k, experts, tile_rows: 0, chosen, weights, sorted, tiles });
         device.queue.launch(&device.kernels.route, LaunchShape::looping([rows, 1], experts), parameters)
+    }
+
+    pub fn list(&self, device: &CudaDevice, output: View) -> Result<()> {
+        let ExpertChoice { rows, top_k, chosen, .. } = self.choice()?;
+        let parameters = parameters![chosen, device.buffers.shaped(output, rows, top_k)?.float32()?];
+        device.queue.launch(&device.kernels.list_experts, LaunchShape::looping([rows, 1], top_k), parameters)
     }
 
     /// Sorts the slots into tiles of this size, unless the product before had the same.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use baton_kernels::{Error, KEPT_SAMPLES, Result, View, require};
-use baton_protocol::{Logprobs, OutputSpec, Pick, RowOutput};
+use baton_protocol::{Logprobs, LogprobsMode, OutputSpec, Pick, RowOutput, Sample};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use crate::buffers::{FLOAT, GpuRows};
@@ -17,7 +17,7 @@ const THREADS: usize = 256;
 const PART_TOKENS: usize = 4096;
 const MAX_VOCABULARY: usize = 1 << 24;
 const RESULT_WORDS: usize = 4;
-const PART_BYTES: usize = 32;
+const PART_BYTES: usize = 48;
 const HISTOGRAM_BYTES: usize = 15 * 256 * size_of::<u64>();
 /// These ranges are each search's histograms, one for each digit of its key.
 const TOP_K: Range<u32> = 0..4;
@@ -57,6 +57,8 @@ struct GpuOutputSpec {
     id_count: u32,
     result: u32,
     number: u32,
+    mode: u32,
+    padding: u32,
 }
 
 /// The specs that one series of launches serves together.
@@ -77,6 +79,24 @@ impl SamplingLaunch {
         (start as u32, (self.words.len() - start) as u32)
     }
 
+    /// Gives a spec the sample's masks, adjustments and temperature, and perhaps its filters.
+    fn add_distribution(&mut self, spec: &mut GpuOutputSpec, sample: &Sample, is_filtered: bool, vocabulary: usize) {
+        let params = &*sample.params;
+        spec.temperature = params.temperature;
+        if is_filtered {
+            spec.top_k = if params.top_k as usize >= vocabulary { 0 } else { params.top_k };
+            (spec.top_p, spec.min_p) = (params.top_p, params.min_p);
+        }
+        if let Some(mask) = &sample.allowed {
+            (spec.mask, spec.mask_words) = self.append(mask.iter().copied());
+        }
+        let changes = sample.adjustments(vocabulary);
+        let words = changes.iter().flat_map(|change| {
+            [change.id, change.bias.to_bits(), change.repetition.to_bits(), change.penalty.to_bits()]
+        });
+        (spec.adjustments, spec.adjustment_count) = (self.append(words).0, changes.len() as u32);
+    }
+
     /// Adds a spec, and returns where its result will lie, in words.
     fn add(&mut self, row: usize, spec: &OutputSpec, vocabulary: usize) -> Result<Range<usize>> {
         let known = |id: &u32| (*id as usize) < vocabulary;
@@ -85,38 +105,27 @@ impl SamplingLaunch {
             row: row as u32,
             mask: NONE,
             number: NONE,
+            top_p: 1.0,
             scored,
+            mode: spec.scaled_by().map_or(LogprobsMode::Raw, |sample| sample.params.logprobs_mode) as u32,
             result: self.result_words as u32,
             ..GpuOutputSpec::default()
         };
         match &spec.pick {
             Pick::None => {}
-            Pick::Given(id) => {
+            Pick::Given(id) | Pick::GivenUnder(id, _) => {
                 require!(known(id), "token {id} is outside the vocabulary of {vocabulary}");
                 gpu_spec.token = *id;
+                if let Some(sample) = spec.scaled_by() {
+                    let is_filtered = sample.params.logprobs_mode == LogprobsMode::Processed;
+                    self.add_distribution(&mut gpu_spec, sample, is_filtered, vocabulary);
+                }
             }
             Pick::Sample(sample) => {
-                let baton_protocol::SamplingParams { temperature, top_k, top_p, min_p, .. } = *sample.params;
-                let top_k = if top_k as usize >= vocabulary { 0 } else { top_k };
-                gpu_spec = GpuOutputSpec {
-                    token: NONE,
-                    number: if self.samples < KEPT_SAMPLES { self.samples as u32 } else { NONE },
-                    uniform: sample.uniform(),
-                    temperature,
-                    top_k,
-                    top_p,
-                    min_p,
-                    ..gpu_spec
-                };
+                (gpu_spec.token, gpu_spec.uniform) = (NONE, sample.uniform());
+                gpu_spec.number = if self.samples < KEPT_SAMPLES { self.samples as u32 } else { NONE };
                 self.samples += 1;
-                if let Some(mask) = &sample.allowed {
-                    (gpu_spec.mask, gpu_spec.mask_words) = self.append(mask.iter().copied());
-                }
-                let changes = sample.adjustments(vocabulary);
-                let words = changes.iter().flat_map(|change| {
-                    [change.id, change.bias.to_bits(), change.repetition.to_bits(), change.penalty.to_bits()]
-                });
-                (gpu_spec.adjustments, gpu_spec.adjustment_count) = (self.append(words).0, changes.len() as u32);
+                self.add_distribution(&mut gpu_spec, sample, true, vocabulary);
             }
         }
         if let Some(wanted) = &spec.logprobs {
@@ -133,10 +142,10 @@ impl SamplingLaunch {
     fn run(&self, device: &CudaDevice, sampling: GpuSampling) -> Result<()> {
         let (queue, kernels, specs) = (&device.queue, &device.kernels, self.specs.len());
         let by_part = LaunchShape::fixed([specs, sampling.logits.columns().div_ceil(PART_TOKENS)], THREADS);
-        let sampled = || self.specs.iter().filter(|spec| spec.token == NONE && spec.temperature > 0.0);
+        let tempered = || self.specs.iter().filter(|spec| spec.temperature > 0.0);
         let searches = [
-            (TOP_K, sampled().any(|spec| spec.top_k > 0)),
-            (TOP_P, sampled().any(|spec| spec.top_p < 1.0)),
+            (TOP_K, tempered().any(|spec| spec.top_k > 0)),
+            (TOP_P, tempered().any(|spec| spec.top_p < 1.0)),
             (TOP_LOGPROBS, self.specs.iter().any(|spec| spec.top > 0)),
         ];
         if searches.iter().any(|&(_, is_needed)| is_needed) {
@@ -148,8 +157,11 @@ impl SamplingLaunch {
                 queue.launch(&kernels.count_digit, by_part, parameters![sampling, search.start, digit])?;
             }
         }
-        if sampled().next().is_some() {
+        if tempered().any(|spec| spec.token == NONE) {
             queue.launch(&kernels.weigh_logits, by_part, parameters![sampling])?;
+        }
+        if self.specs.iter().any(|spec| spec.mode != LogprobsMode::Raw as u32) {
+            queue.launch(&kernels.scale_logits, by_part, parameters![sampling])?;
         }
         queue.launch(&kernels.pick_token, LaunchShape::fixed([specs, 1], THREADS), parameters![sampling])?;
         if self.specs.iter().any(|spec| spec.scored != 0) {
@@ -216,7 +228,7 @@ impl OutputBuffer {
                 Logprobs { logprob: f32::from_bits(logprob), rank, top, ids: cast_slice(ids).to_vec() }
             });
             let entropy = pending.entropy.then(|| f32::from_bits(entropy));
-            RowOutput { token, logprobs, entropy, hidden, draft: Vec::new() }
+            RowOutput { token, logprobs, entropy, hidden, ..RowOutput::default() }
         }));
     }
 }

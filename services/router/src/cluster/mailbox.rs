@@ -165,6 +165,7 @@ fn token_bytes(token: &Token) -> usize {
     size_of::<JobEvent>()
         + token.logprobs.as_deref().map_or(0, scores)
         + token.hidden_state.as_ref().map_or(0, |state| 4 * state.len())
+        + size_of_val(&token.routed_experts[..])
 }
 
 #[cfg(test)]

@@ -44,7 +44,13 @@ impl WorkerLink for InProcessWorker {
     async fn describe(&self) -> anyhow::Result<WorkerDescription> {
         let info = WorkerInfo {
             id: self.id.clone(),
-            capabilities: Capabilities { transfers: false, admin: false, training: false, token_rules: false },
+            capabilities: Capabilities {
+                transfers: false,
+                admin: false,
+                training: false,
+                token_rules: false,
+                training_outputs: false,
+            },
             pairing: Pairing { page_tokens: 16, ..Pairing::default() },
             model: ModelInfo { served_name: "m".into(), max_length: 1024, ..ModelInfo::default() },
             kv_tokens: 1024,
