@@ -1,11 +1,10 @@
 //! Registers workers in etcd, and lists those that are alive. The list is only a hint: nothing here is on the path of a
 //! request.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
 
-use etcd_client::{Client, Error, EventType, GetOptions, GetResponse, KeyValue, PutOptions, WatchOptions};
+use etcd_client::{Client, Error, KeyValue, PutOptions};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
@@ -13,19 +12,14 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tonic::Code;
 
 use crate::etcd::{EtcdClient, EtcdError, in_time};
+use crate::folder::{FolderEvent, RETRY_INTERVAL, follow_folder, list_folder};
 use crate::internal::WorkerInfo;
 use crate::known_models::{keep_model_known, known_models};
 use crate::{EtcdArgs, SetupError};
 
 const RECORD_VERSION: u32 = 1;
 const LEASE_SECONDS: i64 = 6;
-/// This counts from the start of one try to the next, so that a connection that had been working is replaced at once.
-const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-/// The list is fetched anew this often, since a watch can stay silent for ever, as after a wipe that moved the revision
-/// backwards.
-const RELIST_INTERVAL: Duration = Duration::from_secs(15);
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_LISTING_BYTES: usize = 64 << 20;
 
 /// A worker's record, stored as JSON under `PREFIX/workers/ID`. Routers ask the worker itself for the rest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,18 +107,19 @@ impl Etcd {
         let (view, receiver) = watch::channel(Listing::default());
         let etcd = self.clone();
         tokio::spawn(async move {
-            let mut outage = Outage::default();
-            let follow = async {
-                loop {
-                    let began = Instant::now();
-                    let Err(error) = etcd.follow(&view, &mut outage).await;
+            let (mut outage, folder) = (Outage::default(), etcd.folder());
+            let show = |event: FolderEvent<WorkerRecord>| match event {
+                FolderEvent::Entries(members) => {
+                    view.send_replace(Listing { members: members.values().cloned().collect(), outage: None });
+                }
+                FolderEvent::Watching => outage.end(),
+                FolderEvent::Broken(error) => {
                     outage.note(&error);
                     view.send_modify(|listing| listing.outage = Some(error.0));
-                    sleep_until(began + RETRY_INTERVAL).await;
                 }
             };
             tokio::select! {
-                () = follow => {}
+                _ = follow_folder(&etcd.client, &folder, parse, show) => {}
                 () = view.closed() => {}
             }
         });
@@ -133,9 +128,14 @@ impl Etcd {
 
     /// The registered workers right now.
     pub async fn members(&self) -> Result<Vec<WorkerRecord>, SetupError> {
-        let listing = self.client.first_answer(|client| self.list(client)).await;
+        let folder = self.folder();
+        let listing = self.client.first_answer(|client| list_folder(client, &folder)).await;
         let (_, listing) = listing.map_err(|error| SetupError(format!("etcd: {error}")))?;
-        Ok(listing.kvs().iter().filter_map(parse).map(|(_, member)| member).collect())
+        Ok(listing.kvs().iter().filter_map(parse).collect())
+    }
+
+    pub(crate) fn client(&self) -> &EtcdClient {
+        &self.client
     }
 
     fn folder(&self) -> String {
@@ -180,43 +180,6 @@ impl Etcd {
             }
         }
     }
-
-    async fn list(&self, client: Client) -> Result<GetResponse, Error> {
-        let mut store = client.kv_client().max_decoding_message_size(MAX_LISTING_BYTES);
-        store.get(self.folder(), Some(GetOptions::new().with_prefix())).await
-    }
-
-    async fn follow(&self, view: &watch::Sender<Listing>, outage: &mut Outage) -> Result<Infallible, EtcdError> {
-        let show = |members: &BTreeMap<Vec<u8>, WorkerRecord>| {
-            view.send_replace(Listing { members: members.values().cloned().collect(), outage: None });
-        };
-        let (mut client, mut listing) = self.client.first_answer(|client| self.list(client)).await?;
-        loop {
-            let mut members = listing.kvs().iter().filter_map(parse).collect();
-            show(&members);
-            let revision = listing.header().map_or(0, |header| header.revision());
-            let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-            let mut changes = in_time(client.watch(self.folder(), Some(options))).await?;
-            outage.end();
-            let apply = async {
-                // Compaction arrives as a cancelled watch. Like any other break, it leads to a fresh listing.
-                while let Some(response) = changes.message().await?.filter(|response| !response.canceled()) {
-                    for (kind, entry) in response.events().iter().filter_map(|e| Some((e.event_type(), e.kv()?))) {
-                        members.remove(entry.key());
-                        if kind == EventType::Put {
-                            members.extend(parse(entry));
-                        }
-                    }
-                    show(&members);
-                }
-                Err(EtcdError("the watch ended".into()))
-            };
-            if let Ok(broken) = timeout(RELIST_INTERVAL, apply).await {
-                return broken;
-            }
-            listing = in_time(self.list(client.clone())).await?;
-        }
-    }
 }
 
 impl Registration {
@@ -237,9 +200,9 @@ impl Drop for Registration {
     }
 }
 
-fn parse(entry: &KeyValue) -> Option<(Vec<u8>, WorkerRecord)> {
+fn parse(entry: &KeyValue) -> Option<WorkerRecord> {
     match serde_json::from_slice::<WorkerRecord>(entry.value()) {
-        Ok(member) if member.version == RECORD_VERSION => Some((entry.key().to_vec(), member)),
+        Ok(member) if member.version == RECORD_VERSION => Some(member),
         _ => {
             tracing::warn!(key = ?String::from_utf8_lossy(entry.key()), "ignoring an unreadable record in etcd");
             None

@@ -21,7 +21,7 @@ const MAX_MODELS: i64 = 4096;
 
 /// A model's record, stored as JSON under `PREFIX/models/NAME` with no lease.
 #[derive(Serialize, Deserialize)]
-struct ModelRecord {
+struct KnownModel {
     version: u32,
     name: String,
     /// When a worker last wrote it, in seconds since 1970.
@@ -33,7 +33,7 @@ pub(crate) async fn known_models(etcd: &EtcdClient) -> Result<Vec<(String, Syste
     let list = |mut client: Client| async move { client.get(model_key(etcd, ""), options()).await };
     let (_, listing) = etcd.first_answer(list).await.map_err(|error| SetupError(format!("etcd: {error}")))?;
     let parse = |entry: &KeyValue| {
-        let record = serde_json::from_slice::<ModelRecord>(entry.value()).ok()?;
+        let record = serde_json::from_slice::<KnownModel>(entry.value()).ok()?;
         let seen = SystemTime::UNIX_EPOCH + Duration::from_secs(record.seen.into());
         (record.version == RECORD_VERSION && SystemTime::now() < seen + MODEL_MEMORY).then_some((record.name, seen))
     };
@@ -45,7 +45,7 @@ pub(crate) async fn keep_model_known(etcd: &EtcdClient, name: &str, registered: 
     registered.notified().await;
     loop {
         let seen = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
-        let record = &serde_json::json!(ModelRecord { version: RECORD_VERSION, name: name.into(), seen }).to_string();
+        let record = &serde_json::json!(KnownModel { version: RECORD_VERSION, name: name.into(), seen }).to_string();
         let put = |mut client: Client| async move { client.put(model_key(etcd, name), &**record, None).await };
         // An outage is not logged here, since the task that keeps the worker's own record logs it.
         let pause = if etcd.first_answer(put).await.is_ok() { RENEWAL_INTERVAL } else { RETRY_INTERVAL };
