@@ -13,7 +13,9 @@ mod page_names;
 pub mod placement;
 pub mod planted;
 mod record;
+mod release;
 mod settings;
+mod shares;
 #[cfg(test)]
 mod tests;
 
@@ -26,4 +28,6 @@ pub use job::{JobTerms, RoutedJob};
 pub use page_names::PageNamer;
 pub use placement::{Fleet, Presence, WorkerState};
 pub use record::{Ending, Failover, FailoverCause, JobRecord};
+pub use release::{LiveVersion, Release, RolloutStep, Standing, find_version};
 pub use settings::{Disaggregate, Policy, RoutingSettings};
+pub use shares::{choose_version, version_shares};
