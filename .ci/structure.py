@@ -15,7 +15,7 @@ LEVELS = [
     ["crates/media", "crates/protocol", "crates/text"],
     ["crates/routing", "crates/sched", "crates/store", "crates/transport", "kernels/api"],
     ["crates/model", "crates/sim", "kernels/cpu", "kernels/cuda"],
-    ["crates/engine", "crates/wire"],
+    ["crates/engine", "crates/kv-events", "crates/wire"],
     ["crates/batch", "crates/bench", "crates/request"],
     ["crates/dialects"],
     ["services/router", "services/worker"],

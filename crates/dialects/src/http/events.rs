@@ -27,13 +27,13 @@ pub struct EventStream<D> {
 }
 
 enum StreamState<D> {
-    Open(Box<EventSource<D>>),
+    Open(Box<OpenStream<D>>),
     /// A thread has the source, and gives it back when it has written one large event.
-    Writing(mpsc::Receiver<WriterOutput<Box<EventSource<D>>>>),
+    Writing(mpsc::Receiver<WriterOutput<Box<OpenStream<D>>>>),
     Ended,
 }
 
-struct EventSource<D> {
+struct OpenStream<D> {
     dialect: D,
     answer: Answer,
     /// The last call to the dialect that succeeded.
@@ -57,7 +57,7 @@ enum WritePause {
     Ended(Option<ApiError>),
 }
 
-impl<D: Dialect> EventSource<D> {
+impl<D: Dialect> OpenStream<D> {
     fn write_ready(&mut self, context: &mut Context, events: &mut ReplyWriter) -> WritePause {
         loop {
             let call = match self.last_call {
@@ -103,7 +103,7 @@ impl<D: Dialect> EventStream<D> {
             api,
             memory,
             silence,
-            state: StreamState::Open(Box::new(EventSource { dialect, answer, last_call: None })),
+            state: StreamState::Open(Box::new(OpenStream { dialect, answer, last_call: None })),
         }
     }
 
