@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use baton_request::{Alternatives, Answer, ApiError, ChoiceUpdate, Request, TextWanted};
+use baton_request::{Alternatives, Answer, ApiError, ChoiceUpdate, Lenient, Request, TextWanted};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
 use super::choices::{ChoiceDialect, ChoiceEnding, ReplyTotals};
 use super::logprobs::{CompletionLogprobs, PromptLogprobs};
@@ -17,7 +18,8 @@ pub struct CompletionFields {
     prompt: Prompts,
     /// Put the prompt before the text, and with `logprobs` score it too.
     echo: Option<bool>,
-    /// Score each token, with this many alternatives.
+    /// Score each token, with this many alternatives. `true` counts as 1.
+    #[serde(default, deserialize_with = "count_or_flag")]
     logprobs: Option<Alternatives>,
     /// Null is all that the context has room for.
     #[serde(default = "default_max_tokens")]
@@ -27,6 +29,15 @@ pub struct CompletionFields {
     #[serde(default, rename = "suffix")]
     #[schemars(skip)]
     _suffix: Unsupported,
+}
+
+/// vLLM reads `true` as the number 1, and some trainers rely on that.
+fn count_or_flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Alternatives>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Null | Value::Bool(false) => Ok(None),
+        Value::Bool(true) => Ok(Some(Alternatives(1))),
+        count => Alternatives::deserialize(Lenient(count)).map(Some).map_err(serde::de::Error::custom),
+    }
 }
 
 fn default_max_tokens() -> Option<u32> {
