@@ -11,6 +11,9 @@ use crate::job::Adapter;
 /// This many unloaded names are remembered, so that a copy which missed the call cannot bring the adapter back.
 const MAX_UNLOADED: usize = 1024;
 
+/// A worker holds at most this many adapters.
+pub const MAX_ADAPTERS: usize = 256;
+
 /// What the last admin call said of one adapter's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AdapterRecord {
@@ -21,6 +24,8 @@ pub struct AdapterRecord {
     pub path: Option<String>,
     /// A worker refuses other contents. The first worker is sent an empty digest, and finds it out.
     pub digest: Vec<u8>,
+    /// A request loaded the adapter, and no admin call, so it may be evicted.
+    pub on_demand: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -89,7 +94,7 @@ mod tests {
     use super::*;
 
     fn unloaded(name: &str, version: u64) -> AdapterRecord {
-        AdapterRecord { name: name.into(), version, path: None, digest: Vec::new() }
+        AdapterRecord { name: name.into(), version, ..AdapterRecord::default() }
     }
 
     fn loaded(name: &str, version: u64, path: &str) -> AdapterRecord {

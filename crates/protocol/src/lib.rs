@@ -23,7 +23,7 @@ mod training;
 mod weights;
 mod worker;
 
-pub use adapters::{AdapterRecord, AdapterRegistry};
+pub use adapters::{AdapterRecord, AdapterRegistry, MAX_ADAPTERS};
 pub use admin::{AbortScope, AdminCall, AdminReply};
 pub use baton_kv::PageCounts;
 pub use classifier::{Classifier, LabelActivation};

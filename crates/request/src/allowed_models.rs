@@ -16,16 +16,17 @@ impl AllowedModels {
     }
 
     fn allows(&self, model: &ResolvedModel) -> bool {
-        let is_allowed_under = |base: &String| {
-            if model.is_adapter {
-                self.lists(&format!("{base}:{}", model.name)) || self.lists(&format!("{base}:*"))
-            } else {
-                self.lists(base)
-            }
-        };
-        self.lists(&model.name)
-            || is_allowed_under(&model.info.served_name)
-            || model.base_aliases.iter().any(is_allowed_under)
+        let mut base_names = [&model.info.served_name].into_iter().chain(&model.base_aliases);
+        if model.is_adapter {
+            return self.allows_adapter(&model.name, base_names);
+        }
+        base_names.any(|base| self.lists(base))
+    }
+
+    /// `base_names` are the served name and the aliases of the model that the adapter is for.
+    pub fn allows_adapter<'a>(&self, name: &str, mut base_names: impl Iterator<Item = &'a String>) -> bool {
+        self.lists(name)
+            || base_names.any(|base| self.lists(&format!("{base}:{name}")) || self.lists(&format!("{base}:*")))
     }
 
     /// Lists the allowed models that have a worker.

@@ -10,6 +10,8 @@ use crate::model::ResolvedModel;
 use crate::request::Request;
 use crate::submit_options::SubmitOptions;
 
+pub type AdapterFilter<'a> = dyn Fn(&str, &[String]) -> bool + Send + Sync + 'a;
+
 pub trait ClusterApi: Send + Sync {
     /// Lists each model that has a worker, followed by its adapters.
     fn models(&self) -> Vec<ResolvedModel>;
@@ -22,6 +24,17 @@ pub trait ClusterApi: Send + Sync {
 
     /// Names the base model that `name` needs workers of, if that is known, even while it has none.
     fn base_of(&self, name: Option<&str>) -> Option<String>;
+
+    /// Loads the adapter that `name` means, if the cluster loads adapters on demand and lacks this one. A name that
+    /// means none is no error here. `is_allowed` gets an adapter's name and the names of its base model.
+    fn provide_adapter<'a>(
+        &'a self,
+        _name: &'a str,
+        _is_allowed: &'a AdapterFilter<'a>,
+        _options: &'a mut SubmitOptions,
+    ) -> BoxFuture<'a, Result<(), Refusal>> {
+        Box::pin(async { Ok(()) })
+    }
 
     /// Resolves the model of a request of `bytes` bytes. It waits for a worker if `options` allow that, and records in
     /// them how long it waited.

@@ -63,6 +63,10 @@ impl RequestService {
             // Refuse what can be refused cheaply, before the request waits or anything is tokenized.
             check_pins(&options.pin)?;
             charge_for_preparing(&request.items, &options.memory)?;
+            if let Some(name) = &request.model {
+                let is_allowed = |name: &str, bases: &[String]| identity.models.allows_adapter(name, bases.iter());
+                cluster.provide_adapter(name, &is_allowed, &mut options).await.map_err(ApiError::of_model)?;
+            }
             restrict_to_key(&mut request, identity, &options.pin, cluster)?;
             let reservation = Arc::new(reserve_requests(&request, identity)?);
             options.reservation = Some(reservation.clone());

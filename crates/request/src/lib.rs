@@ -36,7 +36,7 @@ pub use answer::{
     Answer, AnswerChoice, ChoiceOutput, ChoiceUpdate, FinishCause, PromptAnswer, label_scores, pair_scores,
 };
 pub use args::RequestArgs;
-pub use cluster::{AbortTarget, ClusterApi, JobStream, Rejection};
+pub use cluster::{AbortTarget, AdapterFilter, ClusterApi, JobStream, Rejection};
 pub use conversation::{Conversation, ReasoningText, ToolChoice};
 pub use conversion::{Conversion, Detokenizer};
 pub use dispatch::RequestService;

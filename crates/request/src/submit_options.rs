@@ -36,6 +36,8 @@ pub struct SubmitOptions {
     pub gathered: bool,
     /// The cluster sets this when it admits the request.
     pub unsubmitted: Option<Arc<UnsubmittedPrompts>>,
+    /// While a clone of this lives, the router does not evict the request's adapter.
+    pub adapter_use: Option<Arc<()>>,
 }
 
 impl SubmitOptions {

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use baton_protocol::MAX_ADAPTERS;
 use baton_routing::{Disaggregate, Policy};
 use clap::Args;
+use clap::builder::RangedU64ValueParser;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Routing")]
@@ -32,6 +34,10 @@ pub struct RoutingArgs {
     /// Served names that exist even while they have no worker, so that they can be scaled from zero
     #[arg(long, env = "BATON_KNOWN_MODELS", value_delimiter = ',', value_name = "LIST", value_parser = served_name)]
     pub known_models: Vec<String>,
+    /// Let a request load the adapter that it names from the workers' --adapter-dir, and keep this many for each model
+    #[arg(long, env = "BATON_ON_DEMAND_ADAPTERS", default_value_t = 0, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=MAX_ADAPTERS as u64))]
+    pub on_demand_adapters: usize,
     /// Resume a worker's streams elsewhere once it has been silent this long
     #[arg(long, env = "BATON_WORKER_TIMEOUT_MS", default_value = "3000", value_name = "MS", value_parser = worker_timeout)]
     pub worker_timeout_ms: Duration,

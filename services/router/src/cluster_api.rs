@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use baton_protocol::Job;
 use baton_request::{
-    AbortTarget, ApiError, ClusterApi, ErrorKind, JobStream, Rejection, Request, ResolvedModel, SubmitOptions,
+    AbortTarget, AdapterFilter, ApiError, ClusterApi, ErrorKind, JobStream, Rejection, Request, ResolvedModel,
+    SubmitOptions,
 };
 use baton_routing::Refusal;
 use futures::FutureExt;
@@ -84,6 +85,15 @@ impl ClusterApi for ClusterAdapter {
 
     fn base_of(&self, name: Option<&str>) -> Option<String> {
         self.cluster.base_of(name)
+    }
+
+    fn provide_adapter<'a>(
+        &'a self,
+        name: &'a str,
+        is_allowed: &'a AdapterFilter<'a>,
+        options: &'a mut SubmitOptions,
+    ) -> BoxFuture<'a, Result<(), Refusal>> {
+        self.cluster.on_demand().provide(name, is_allowed, options).boxed()
     }
 
     fn admit<'a>(

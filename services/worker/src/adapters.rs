@@ -4,13 +4,11 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use baton_engine::Engine;
-use baton_protocol::{AdapterInfo, AdapterRecord, AdapterRegistry};
+use baton_protocol::{AdapterInfo, AdapterRecord, AdapterRegistry, MAX_ADAPTERS};
 use baton_sched::LoadedAdapters;
 use tonic::Status;
 
 use crate::args::EngineArgs;
-
-const MAX_ADAPTERS: usize = 256;
 
 pub struct AdapterLoader {
     folder: Option<PathBuf>,

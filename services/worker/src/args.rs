@@ -120,7 +120,7 @@ pub struct EngineArgs {
     /// LoRA adapters to load at the start, separated by commas
     #[arg(long, value_name = "NAME=FOLDER", value_delimiter = ',', value_parser = adapter, help_heading = "Model")]
     pub adapters: Vec<(String, PathBuf)>,
-    /// The folder from which admin calls may load adapters
+    /// The folder from which admin calls, and requests under --on-demand-adapters, may load adapters
     #[arg(long, value_name = "DIR", help_heading = "Model")]
     pub adapter_dir: Option<PathBuf>,
 

@@ -4,6 +4,7 @@
 //! in `service.rs`, sends that thread an `EngineMessage`.
 
 mod abort_relay;
+mod adapter_folder;
 mod adapters;
 mod admin;
 mod args;
@@ -93,6 +94,7 @@ pub async fn run(
         tracing::warn!(%address, "other machines cannot reach this worker at a loopback address; set --advertise");
     }
 
+    let adapter_folder = adapter_folder::service(args.engine.adapter_dir.clone());
     let (started, start) = oneshot::channel();
     let (ended, mut end) = oneshot::channel();
     let context =
@@ -110,7 +112,7 @@ pub async fn run(
 
     let (inbox, worker) = (service.inbox(), service.worker());
     let closing = CancellationToken::new();
-    let server = security.serve(listener, service.into_routes(), closing.cancelled());
+    let server = security.serve(listener, service.into_routes().add_service(adapter_folder), closing.cancelled());
     let registration = etcd.map(|etcd| {
         let status = status.clone();
         etcd.register(&worker, move || status.mark_discoverable())

@@ -27,6 +27,7 @@ mod host_tier;
 mod identity;
 mod images;
 mod libraries;
+mod on_demand;
 mod overload;
 mod pairing;
 mod phases;

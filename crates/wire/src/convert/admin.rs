@@ -44,13 +44,13 @@ impl From<proto::AdminReply> for AdminReply {
 }
 
 impl From<AdapterRecord> for proto::AdapterRecord {
-    fn from(AdapterRecord { name, version, path, digest }: AdapterRecord) -> Self {
-        Self { name, version, path, digest }
+    fn from(AdapterRecord { name, version, path, digest, on_demand }: AdapterRecord) -> Self {
+        Self { name, version, path, digest, on_demand }
     }
 }
 
 impl From<proto::AdapterRecord> for AdapterRecord {
-    fn from(proto::AdapterRecord { name, version, path, digest }: proto::AdapterRecord) -> Self {
-        Self { name, version, path, digest }
+    fn from(proto::AdapterRecord { name, version, path, digest, on_demand }: proto::AdapterRecord) -> Self {
+        Self { name, version, path, digest, on_demand }
     }
 }

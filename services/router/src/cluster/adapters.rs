@@ -15,16 +15,18 @@ use super::worker::RemoteWorker;
 use super::worker_set::{SetMember, WorkerSet};
 use super::worker_sets::WorkerSets;
 
-const MAX_NAME_BYTES: usize = 256;
+pub const MAX_NAME_BYTES: usize = 256;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// Retries become this rare, because each one holds up the worker's steps while it reads the files.
 const SLOWEST_RETRY: Duration = Duration::from_secs(60);
 
-/// What a load does if the model already has an adapter of that name.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum IfLoaded {
-    Refuse,
+pub enum LoadKind {
+    /// It is refused if the model already has an adapter of that name.
+    Add,
     Replace,
+    /// A request has named the adapter, which may be evicted later.
+    OnDemand,
 }
 
 pub async fn load(
@@ -32,14 +34,14 @@ pub async fn load(
     set: &Arc<WorkerSet>,
     name: &str,
     path: &str,
-    if_loaded: IfLoaded,
+    kind: LoadKind,
 ) -> Result<(), Refusal> {
     let invalid = |message| Refusal::Invalid { field: Some("lora_name"), message };
     if name.is_empty() || name.len() > MAX_NAME_BYTES {
         return Err(invalid(format!("an adapter's name has 1 to {MAX_NAME_BYTES} bytes")));
     }
     let is_loaded = set.info().adapter(name).is_some();
-    if is_loaded && if_loaded == IfLoaded::Refuse {
+    if is_loaded && kind == LoadKind::Add {
         return Err(invalid(format!(
             "a model named `{name}` is already served; `load_inplace`, or gRPC's `replace`, replaces it"
         )));
@@ -51,7 +53,7 @@ pub async fn load(
     let (first, others) = members.split_first().ok_or_else(Refusal::no_worker)?;
 
     // One worker goes first, so that the others, and all later ones, are held to the contents that it found.
-    let record = new_record(set, name, Some(path));
+    let record = AdapterRecord { on_demand: kind == LoadKind::OnDemand, ..new_record(set, name, Some(path)) };
     let loaded = match administer(first, AdminCall::SetAdapter(record.clone())).await {
         Ok(load) => {
             let adapter = load.adapters.into_iter().find(|adapter| adapter.name == name);
@@ -79,8 +81,11 @@ pub async fn unload(sets: &WorkerSets, name: &str) -> Result<(), Refusal> {
     join_all(sets.iter().map(|set| unload_from(set, name))).await.into_iter().collect()
 }
 
-async fn unload_from(set: &Arc<WorkerSet>, name: &str) -> Result<(), Refusal> {
-    publish(set, &accepting(set), new_record(set, name, None)).await
+/// Requests lose the name at once. The future waits until the workers have let go of it too.
+pub fn unload_from(set: &Arc<WorkerSet>, name: &str) -> impl Future<Output = Result<(), Refusal>> + use<> {
+    let (members, record) = (accepting(set), new_record(set, name, None));
+    set.record_adapters([&record]);
+    async move { administer_all(&members, AdminCall::SetAdapter(record)).await }
 }
 
 /// Enters the record in the registry, and waits until these workers have taken it.
@@ -89,13 +94,17 @@ async fn publish(set: &WorkerSet, members: &[SetMember], record: AdapterRecord) 
     administer_all(members, AdminCall::SetAdapter(record)).await
 }
 
-fn new_record(set: &WorkerSet, name: &str, path: Option<&str>) -> AdapterRecord {
-    let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-    let version = set.registry.borrow().next_version(clock);
-    AdapterRecord { name: name.into(), version, path: path.map(String::from), digest: Vec::new() }
+/// The time as records' versions count it.
+pub fn clock() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
-fn accepting(set: &Arc<WorkerSet>) -> Vec<SetMember> {
+fn new_record(set: &WorkerSet, name: &str, path: Option<&str>) -> AdapterRecord {
+    let version = set.registry.borrow().next_version(clock());
+    AdapterRecord { name: name.into(), version, path: path.map(String::from), ..AdapterRecord::default() }
+}
+
+pub fn accepting(set: &Arc<WorkerSet>) -> Vec<SetMember> {
     set.members().into_iter().filter(|member| !member.load.draining).collect()
 }
 

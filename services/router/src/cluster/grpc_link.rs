@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use baton_protocol::{AbortScope, AdminCall, AdminReply, AssignmentId, Load, Order, Report};
 use baton_text::TextFiles;
 use baton_wire::internal::abort_relay_client::AbortRelayClient;
+use baton_wire::internal::adapter_folder_client::AdapterFolderClient;
 use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::{Link, MAX_MESSAGE_BYTES, Security, check_protocol, internal as proto, root_cause};
 use bytes::Bytes;
@@ -102,6 +103,14 @@ impl WorkerLink for GrpcLink {
                 Code::Internal => AdminCallError::Failed(root_cause(&status)),
                 _ => AdminCallError::Unreachable(root_cause(&status)),
             }),
+        }
+    }
+
+    async fn find_adapter(&self, name: &str) -> anyhow::Result<Option<String>> {
+        match AdapterFolderClient::new(self.0.clone()).find(proto::FindAdapterRequest { name: name.into() }).await {
+            Ok(reply) => Ok(reply.into_inner().base_model),
+            Err(status) if status.code() == Code::Unimplemented => Ok(None),
+            Err(status) => Err(cause(status)),
         }
     }
 

@@ -40,6 +40,11 @@ pub trait WorkerLink: Send + Sync {
 
     async fn administer(&self, call: AdminCall) -> Result<AdminReply, AdminCallError>;
 
+    /// Looks for `name` in the worker's adapter folder. If it is there, gives the base model that it names, if any.
+    async fn find_adapter(&self, _name: &str) -> anyhow::Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Has the worker pass an abort to every router that listens, and gives what their handlers gave.
     async fn relay_abort(&self, _id: u64, _scope: AbortScope) -> anyhow::Result<Vec<String>> {
         anyhow::bail!("it relays no aborts")

@@ -20,6 +20,7 @@ mod membership;
 mod metrics;
 mod model;
 mod model_settings;
+mod on_demand;
 mod reachability;
 mod recent;
 mod set_info;
@@ -35,7 +36,7 @@ use std::sync::Arc;
 
 pub use abort::Aborted;
 use abort::Aborter;
-use adapters::IfLoaded;
+use adapters::LoadKind;
 use baton_protocol::{AbortScope, AdminCall, Job, Role};
 use baton_request::SubmitOptions;
 use baton_routing::Refusal;
@@ -54,6 +55,7 @@ pub use membership::{Discovery, StaticWorkers};
 use metrics::RouterMetrics;
 pub use model::ServedModel;
 use model_settings::SettingsLoader;
+use on_demand::OnDemandAdapters;
 use prometheus_client::registry::Registry;
 use reachability::Reachability;
 use recent::RequestLog;
@@ -73,6 +75,7 @@ pub struct Cluster {
     sets: Arc<WorkerSets>,
     catalog: Arc<Catalog>,
     admission: Arc<RouterAdmission>,
+    on_demand: Arc<OnDemandAdapters>,
     aborter: Arc<Aborter>,
     submitter: Arc<Submitter>,
     reachability: Arc<Reachability>,
@@ -116,6 +119,7 @@ impl Cluster {
             Submitter { args: args.clone(), sets: sets.clone(), log: log.clone(), _running: stop.drop_guard() };
         Self {
             admission,
+            on_demand: Arc::new(OnDemandAdapters::new(args, sets.clone(), catalog.clone())),
             aborter,
             submitter: Arc::new(submitter),
             // A router that holds requests must get them even with no worker, or nothing would show the demand.
@@ -219,12 +223,16 @@ impl Cluster {
 
     /// Loads the adapter on every worker of the base `model`, or on none. `path` is relative to their adapter folder.
     pub async fn load_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
-        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, IfLoaded::Refuse).await
+        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, LoadKind::Add).await
     }
 
     /// Loads the adapter in place of any other of that name, with no gap between the two.
     pub async fn replace_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
-        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, IfLoaded::Replace).await
+        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, LoadKind::Replace).await
+    }
+
+    pub(crate) fn on_demand(&self) -> &Arc<OnDemandAdapters> {
+        &self.on_demand
     }
 
     pub async fn unload_adapter(&self, name: &str) -> Result<(), Refusal> {

@@ -43,7 +43,7 @@ pub struct LoadAdapter {
     lora_path: String,
     /// The model to adapt. Optional when one is served.
     model: Option<String>,
-    /// Replace the adapter of this name, if there is one.
+    /// Replace the adapter of this name, if there is one. On the path without `/v1`, this is the default.
     load_inplace: Option<bool>,
 }
 
@@ -94,12 +94,14 @@ pub async fn set_cordon<const CORDONED: bool>(
     Ok(Json(Cordon { cordoned: CORDONED }))
 }
 
-pub async fn load_adapter(State(state): SharedState, body: RequestBody) -> HttpResult<Json<Success>> {
+pub async fn load_adapter(State(state): SharedState, uri: Uri, body: RequestBody) -> HttpResult<Json<Success>> {
     let adapter: LoadAdapter = read_fields(&state.api, body).await?;
     let (model, name, path) = (adapter.model.as_deref(), &adapter.lora_name, &adapter.lora_path);
-    match adapter.load_inplace {
-        Some(true) => state.cluster.replace_adapter(model, name, path).await?,
-        _ => state.cluster.load_adapter(model, name, path).await?,
+    // prime-rl loads each step's adapter under one name, and expects this path to replace it unasked.
+    if adapter.load_inplace.unwrap_or(uri.path() == "/load_lora_adapter") {
+        state.cluster.replace_adapter(model, name, path).await?;
+    } else {
+        state.cluster.load_adapter(model, name, path).await?;
     }
     Ok(Json(Success { success: true }))
 }
