@@ -19,6 +19,7 @@ use super::catalog::Catalog;
 use super::link::{AbortHandler, Heartbeat, OpenLink, ReportStream, promptly};
 use super::model_settings::SettingsLoader;
 use super::reachability::Reachability;
+use super::training::{TrainingRecords, keep_record_in_sync, sync_before_joining};
 use super::worker::RemoteWorker;
 use super::worker_set::WorkerSet;
 use super::worker_sets::WorkerSets;
@@ -39,6 +40,7 @@ pub struct Connector {
     pub catalog: Arc<Catalog>,
     pub aborter: Arc<Aborter>,
     pub reachability: Arc<Reachability>,
+    pub training: Arc<TrainingRecords>,
     pub settings: SettingsLoader,
     pub worker_timeout: Duration,
     /// `became_ready` is cancelled once this many workers are usable.
@@ -85,6 +87,7 @@ impl Connector {
         let worker = Arc::new(RemoteWorker { info: description.info, settings, link });
         self.catalog.remember(&worker.info.model.served_name, SystemTime::now());
         let set = self.sets.set_for(&worker);
+        sync_before_joining(&self.training, &worker).await?;
         let _ = timeout(ADAPTER_WAIT, adapters::sync_once(&set, &worker)).await;
 
         // This comes before the worker joins, which ends the wait of held requests. An older worker refuses it.
@@ -104,9 +107,18 @@ impl Connector {
         let role = load.role.name();
         let id = set.join(worker.clone(), load, orders)?;
         tracing::info!(worker = worker.info.id, address, role, model = set.name, "worker joined");
-        let adapter_epoch = watch::Sender::default();
-        let mut connection =
-            WorkerConnection { set, id, worker, reports, heartbeat, cache_sequence: None, adapter_epoch, _aborts };
+        let (adapter_epoch, training_revision) = Default::default();
+        let mut connection = WorkerConnection {
+            set,
+            id,
+            worker,
+            reports,
+            heartbeat,
+            cache_sequence: None,
+            adapter_epoch,
+            training_revision,
+            _aborts,
+        };
         connection.take_report(first)?;
         Ok(connection)
     }
@@ -121,6 +133,7 @@ struct WorkerConnection {
     heartbeat: Heartbeat,
     cache_sequence: Option<u64>,
     adapter_epoch: watch::Sender<u64>,
+    training_revision: watch::Sender<u64>,
     /// The task that takes the aborts which this worker relays.
     _aborts: Option<AbortOnDropHandle<()>>,
 }
@@ -130,6 +143,7 @@ impl WorkerConnection {
         let (set, worker) = (self.set.clone(), self.worker.clone());
         let Err(error) = tokio::select! {
             never = adapters::keep_in_sync(&set, &worker, self.adapter_epoch.subscribe()) => Ok(never),
+            ended = keep_record_in_sync(&connector.training, &worker, self.training_revision.subscribe()) => ended,
             ended = self.listen(connector, listed) => ended,
         };
         let (worker, address) = (&worker.info.id, &worker.info.address);
@@ -185,6 +199,7 @@ impl WorkerConnection {
         }
         if let Some(load) = &report.load {
             self.adapter_epoch.send_if_modified(|epoch| std::mem::replace(epoch, load.adapter_epoch) != *epoch);
+            self.training_revision.send_if_modified(|seen| std::mem::replace(seen, load.training.revision) != *seen);
         }
         self.set.report(self.id, report);
         Ok(())

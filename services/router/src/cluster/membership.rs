@@ -26,6 +26,13 @@ pub enum Discovery {
 }
 
 impl Discovery {
+    pub(super) fn etcd(&self) -> Option<&Etcd> {
+        match self {
+            Self::Etcd(etcd) => Some(etcd),
+            Self::Static(_) => None,
+        }
+    }
+
     /// Gives how many workers make the cluster ready, and the token to cancel once they do.
     pub(super) fn readiness(&self) -> (usize, CancellationToken) {
         match self {

@@ -26,6 +26,7 @@ mod recent;
 mod set_info;
 mod submitted_job;
 mod ticks;
+mod training;
 mod usage;
 mod view;
 mod worker;
@@ -63,6 +64,8 @@ pub use recent::{FailoverView, RecentRequest, Refused};
 pub use submitted_job::SubmittedJob;
 use submitted_job::Submitter;
 use tokio_util::sync::CancellationToken;
+pub use training::{TrainedModel, UpdateOutcome, UpdateRequest};
+use training::{TrainingDesk, TrainingRecords};
 pub use usage::{KeyUsage, UsageByKey};
 pub use view::{AbsentModel, ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
 use worker_sets::WorkerSets;
@@ -78,6 +81,7 @@ pub struct Cluster {
     on_demand: Arc<OnDemandAdapters>,
     aborter: Arc<Aborter>,
     submitter: Arc<Submitter>,
+    training: Arc<TrainingDesk>,
     reachability: Arc<Reachability>,
     metrics: Arc<RouterMetrics>,
     log: Arc<RequestLog>,
@@ -101,12 +105,15 @@ impl Cluster {
         let admission = Arc::new(RouterAdmission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone()));
         let aborter = Arc::new(Aborter::new(sets.clone(), admission.clone()));
         let (expected_workers, became_ready) = discovery.readiness();
+        let records = Arc::new(TrainingRecords::new(discovery.etcd()));
+        let training = TrainingDesk::new(sets.clone(), catalog.clone(), records.clone(), &metrics);
         let connector = Connector {
             open_link,
             sets: sets.clone(),
             catalog: catalog.clone(),
             aborter: aborter.clone(),
             reachability: reachability.clone(),
+            training: records.clone(),
             settings: SettingsLoader::default(),
             worker_timeout: args.worker_timeout_ms,
             expected_workers,
@@ -115,6 +122,7 @@ impl Cluster {
         let stop = CancellationToken::new();
         tokio::spawn(stop.clone().run_until_cancelled_owned(membership::follow(Arc::new(connector), discovery)));
         tokio::spawn(stop.clone().run_until_cancelled_owned(ticks::run(sets.clone(), catalog.clone())));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(async move { records.keep_stored().await }));
         let submitter =
             Submitter { args: args.clone(), sets: sets.clone(), log: log.clone(), _running: stop.drop_guard() };
         Self {
@@ -122,6 +130,7 @@ impl Cluster {
             on_demand: Arc::new(OnDemandAdapters::new(args, sets.clone(), catalog.clone())),
             aborter,
             submitter: Arc::new(submitter),
+            training,
             // A router that holds requests must get them even with no worker, or nothing would show the demand.
             needed_workers: if args.wait_for_workers { 0 } else { expected_workers },
             sets,
@@ -237,6 +246,11 @@ impl Cluster {
 
     pub async fn unload_adapter(&self, name: &str) -> Result<(), Refusal> {
         adapters::unload(&self.sets, name).await
+    }
+
+    /// Gives the base model that a trainer's call names.
+    pub fn training(&self, model: Option<&str>) -> Result<TrainedModel, Refusal> {
+        self.training.model(model)
     }
 
     /// Asks every worker for its load, and waits a second at most.

@@ -49,6 +49,7 @@ struct WorkerSetState {
 }
 
 /// One worker of a set, as it was at some moment.
+#[derive(Clone)]
 pub struct SetMember {
     pub set: Arc<WorkerSet>,
     pub id: WorkerId,

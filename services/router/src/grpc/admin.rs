@@ -13,7 +13,8 @@ use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
 use super::kv_events::KvEventStream;
-use crate::cluster::{ServedModel, WorkerView};
+use super::training::{memory_parts, pause_mode, training_state, training_status};
+use crate::cluster::{ServedModel, TrainedModel, UpdateRequest, WorkerView};
 use crate::state::RouterState;
 
 const SUBSCRIPTIONS: usize = 16;
@@ -30,6 +31,10 @@ impl AdminService {
 
     fn resolve(&self, name: &str) -> Result<ServedModel, Status> {
         self.state.cluster.resolve(Some(name)).map_err(|refusal| grpc_status(ApiError::of_model(refusal)))
+    }
+
+    fn trained(&self, name: &str) -> Result<TrainedModel, Status> {
+        self.state.cluster.training(Some(name)).map_err(|refusal| grpc_status(ApiError::of_model(refusal)))
     }
 }
 
@@ -129,5 +134,58 @@ impl Admin for AdminService {
     async fn unload_adapter(&self, call: Request<v1::UnloadAdapterRequest>) -> GrpcResult<v1::UnloadAdapterResponse> {
         self.state.cluster.unload_adapter(&call.into_inner().name).await.map_err(adapter_status)?;
         Ok(Response::new(v1::UnloadAdapterResponse {}))
+    }
+
+    async fn pause(&self, call: Request<v1::PauseRequest>) -> GrpcResult<v1::TrainingState> {
+        let (model, mode) = (self.trained(&call.get_ref().model)?, pause_mode(call.get_ref().mode)?);
+        training_state(&model, model.pause(mode).await).await
+    }
+
+    async fn resume(&self, call: Request<v1::TrainingTarget>) -> GrpcResult<v1::TrainingState> {
+        let model = self.trained(&call.get_ref().model)?;
+        training_state(&model, model.resume().await).await
+    }
+
+    async fn update_weights(&self, call: Request<v1::UpdateWeightsRequest>) -> GrpcResult<v1::UpdateWeightsResponse> {
+        let (model, message) = (self.trained(&call.get_ref().model)?, call.into_inner());
+        let request = UpdateRequest {
+            path: Some(message.path),
+            label: Some(message.weight_version).filter(|label| !label.is_empty()),
+            aborts_requests: message.abort_all_requests,
+            keeps_pause: message.keep_pause,
+        };
+        let outcome = model.update(request).await.map_err(training_status)?;
+        Ok(Response::new(v1::UpdateWeightsResponse {
+            weight_version: model.version().unwrap_or_default(),
+            workers: outcome.workers as u32,
+            paused_requests: outcome.paused_requests,
+            warnings: outcome.warnings,
+        }))
+    }
+
+    async fn set_weight_version(&self, call: Request<v1::SetWeightVersionRequest>) -> GrpcResult<v1::TrainingState> {
+        let (model, message) = (self.trained(&call.get_ref().model)?, call.into_inner());
+        let (label, aborts_requests) = (Some(message.weight_version), message.abort_all_requests);
+        let outcome = model.update(UpdateRequest { path: None, label, aborts_requests, keeps_pause: false }).await;
+        training_state(&model, outcome.map(drop)).await
+    }
+
+    async fn forget_update(&self, call: Request<v1::TrainingTarget>) -> GrpcResult<v1::TrainingState> {
+        let model = self.trained(&call.get_ref().model)?;
+        training_state(&model, model.forget_update().await).await
+    }
+
+    async fn release_memory(&self, call: Request<v1::MemoryRequest>) -> GrpcResult<v1::TrainingState> {
+        let (model, parts) = (self.trained(&call.get_ref().model)?, memory_parts(call.get_ref()));
+        training_state(&model, model.release_memory(parts, None).await).await
+    }
+
+    async fn resume_memory(&self, call: Request<v1::MemoryRequest>) -> GrpcResult<v1::TrainingState> {
+        let (model, parts) = (self.trained(&call.get_ref().model)?, memory_parts(call.get_ref()));
+        training_state(&model, model.resume_memory(parts).await).await
+    }
+
+    async fn get_training_state(&self, call: Request<v1::TrainingTarget>) -> GrpcResult<v1::TrainingState> {
+        training_state(&self.trained(&call.get_ref().model)?, Ok(())).await
     }
 }

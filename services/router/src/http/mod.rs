@@ -7,6 +7,7 @@ mod health;
 mod origins;
 mod status;
 mod table;
+mod training;
 
 use std::collections::HashSet;
 use std::sync::Arc;

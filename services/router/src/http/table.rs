@@ -9,7 +9,7 @@ use axum::response::IntoResponse;
 use baton_dialects::{HttpRoute, RouteSpec, openapi_document};
 use baton_request::Access::{Admin, Open};
 
-use super::{admin, health, status};
+use super::{admin, health, status, training};
 use crate::cluster::ClusterView;
 use crate::state::RouterState;
 
@@ -55,6 +55,7 @@ pub fn all_routes(state: &Arc<RouterState>) -> Vec<HttpRoute> {
             .replies::<admin::Success>()
             .to(admin::unload_adapter, state),
     ]);
+    routes.extend(training::routes(state));
     routes
 }
 
