@@ -12,6 +12,7 @@ mod grpc;
 mod http;
 mod json;
 mod openai;
+mod routed_experts;
 mod sglang;
 mod shared_path;
 mod table;

@@ -11,6 +11,7 @@ use crate::http::{HttpRoute, RouteSpec};
 use crate::openai::{
     chat, completions, constraints, conversation, embeddings, models, options, pooled, responses, variables,
 };
+use crate::routed_experts::ExpertFields;
 use crate::shared_path::SharedPath;
 use crate::{anthropic, sglang, vllm};
 
@@ -24,7 +25,7 @@ pub fn routes(api: &Arc<Api>) -> Vec<HttpRoute> {
 fn openai_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
     let sampled = |route: RouteSpec| {
         let route = route.reads::<SamplingOptions>().reads::<options::ScoringFields>();
-        route.reads::<constraints::Constraints>().reads::<options::Envelope>()
+        route.reads::<constraints::Constraints>().reads::<ExpertFields>().reads::<options::Envelope>()
     };
     vec![
         sampled(RouteSpec::post(Client, &["/v1/chat/completions"], "Answer a conversation"))
@@ -131,6 +132,7 @@ fn sglang_routes(api: &Arc<Api>) -> Vec<HttpRoute> {
             .methods(&[Method::POST, Method::PUT])
             .reads::<inputs::InputFields>()
             .reads::<generate::GenerateFields>()
+            .reads::<ExpertFields>()
             .streams::<OneOrMany<generate::GenerateReply>>()
             .to_dialect::<generate::Generate>(api),
         RouteSpec::post(Client, &["/encode"], "Embed prompts")

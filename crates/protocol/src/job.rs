@@ -34,7 +34,8 @@ pub struct Job {
     pub prompt_logprobs: Option<LogprobsWanted>,
     /// The first prompt position to score. Position 0 has no score, so 0 and 1 are alike.
     pub prompt_logprobs_from: u32,
-    /// The prompt's logprobs follow the mode of `sampling`, with its temperature, filters and bias. Otherwise they are raw.
+    /// The scored part of the prompt counts as an answer, and gets the logprobs that `sampling` would have given it.
+    /// Otherwise they are raw. Such a job has no choices.
     pub scales_prompt_logprobs: bool,
     pub entropy: bool,
     /// Asks for the routed experts of each position from this one on. Those of the prompt's last position come with each

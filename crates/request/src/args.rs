@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use baton_protocol::LogprobsMode;
 use baton_text::{Formats, ReasoningFormat, ToolFormat};
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::json::Alternatives;
 
@@ -41,6 +42,12 @@ pub struct RequestArgs {
     /// Most alternatives that a request may have listed for each token; -1 allows the whole vocabulary
     #[arg(long, env = "BATON_MAX_LOGPROBS", default_value = "128", value_name = "N", allow_negative_numbers = true)]
     pub max_logprobs: Alternatives,
+    /// Take logprobs from the raw logits, after penalties and temperature, or after top-k, top-p and min-p too [default: scaled on /generate, raw elsewhere]
+    #[arg(long, env = "BATON_LOGPROBS_MODE", value_name = "MODE", value_parser = logprobs_mode())]
+    pub logprobs_mode: Option<LogprobsMode>,
+    /// Add routed experts to each choice of chat, completions and /inference/v1/generate, if the model has experts
+    #[arg(long, env = "BATON_ENABLE_RETURN_ROUTED_EXPERTS")]
+    pub enable_return_routed_experts: bool,
     /// Largest request body or gRPC message
     #[arg(long, env = "BATON_MAX_BODY_BYTES", default_value_t = 32 << 20, value_name = "N",
           value_parser = RangedU64ValueParser::<usize>::new().range(1024..=1 << 30))]
@@ -49,6 +56,15 @@ pub struct RequestArgs {
     #[arg(long, env = "BATON_REQUEST_MEMORY_BYTES", value_name = "N",
           value_parser = RangedU64ValueParser::<usize>::new().range(16 << 20..=1 << 44))]
     request_memory_bytes: Option<usize>,
+}
+
+/// The first and the last name are vLLM's.
+fn logprobs_mode() -> impl TypedValueParser<Value = LogprobsMode> {
+    PossibleValuesParser::new(["raw_logprobs", "scaled_logprobs", "processed_logprobs"]).map(|name| match &*name {
+        "scaled_logprobs" => LogprobsMode::Scaled,
+        "processed_logprobs" => LogprobsMode::Processed,
+        _ => LogprobsMode::Raw,
+    })
 }
 
 impl RequestArgs {

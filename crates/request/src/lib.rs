@@ -48,8 +48,8 @@ pub use memory::{Charge, MemoryBudget, Shortage, SpentBytes, paid_bytes};
 pub use model::{ModelText, ResolvedModel};
 pub use quota::{Quota, QuotaLimits, QuotaReservation, whole_seconds};
 pub use request::{
-    Delivery, GenerationSettings, ImageSource, OutputsWanted, PooledOutput, Prompt, Request, RequestItem,
-    RequestedGrammar, TextWanted, check_batch, check_images, join_salts,
+    Delivery, ExpertsWanted, GenerationSettings, ImageSource, OutputsWanted, PooledOutput, Prompt, Request,
+    RequestItem, RequestedGrammar, TextWanted, check_batch, check_images, join_salts,
 };
 pub use sampling::SamplingOptions;
 pub use sandbox::{CHILD_COMMAND, SandboxArgs, run_child};

@@ -27,6 +27,10 @@ pub const SCORED_IDS: usize = 1024;
 pub const BIASED_IDS: usize = 4096;
 /// The most logprobs and hidden-state values in one reply.
 pub const REPORTED_NUMBERS: usize = 1 << 24;
+/// The most prompt tokens that are scored under penalties. Each carries a list of those before it through its step.
+pub const PENALIZED_SCORES: usize = 8192;
+/// The most numbers of routed experts in one reply.
+pub const ROUTED_EXPERTS: usize = 1 << 28;
 pub const REQUEST_ID_BYTES: usize = 256;
 pub const SALT_BYTES: usize = 1024;
 pub const PINNED_WORKERS: usize = 2;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_protocol::{LogprobsWanted, ModelInfo};
+use baton_protocol::{ExpertShape, LogprobsMode, LogprobsWanted, ModelInfo};
 use baton_text::{GrammarSpec, Truncation};
 use bytes::Bytes;
 
@@ -95,6 +95,11 @@ pub struct OutputsWanted {
     pub logprobs: Option<LogprobsWanted>,
     pub prompt_logprobs: Option<LogprobsWanted>,
     pub prompt_logprobs_from: u32,
+    /// The request's own mode comes first, then that of `--logprobs-mode`, and then the usual one of its route.
+    pub logprobs_mode: Option<LogprobsMode>,
+    pub usual_logprobs_mode: LogprobsMode,
+    pub routed_experts: ExpertsWanted,
+    pub routed_experts_from: u32,
     pub entropy: bool,
     pub hidden_states: bool,
     /// Reduces the prompt to one vector instead of continuing it.
@@ -129,7 +134,35 @@ pub enum TextWanted {
     Required(&'static str),
 }
 
+/// Whether a reply has routed experts, and why.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExpertsWanted {
+    #[default]
+    Unwanted,
+    /// Validation turns this into `Enabled` under `--enable-return-routed-experts`, if the model has experts.
+    IfEnabled,
+    Enabled,
+    /// The request itself asks, and is refused if the model has none.
+    Requested,
+}
+
+impl ExpertsWanted {
+    pub fn are_given(self) -> bool {
+        matches!(self, Self::Enabled | Self::Requested)
+    }
+}
+
 impl OutputsWanted {
+    /// Counts the routed experts that the reply has for each position.
+    pub(crate) fn expert_width(&self, model: &ModelInfo) -> usize {
+        model.experts.filter(|_| self.routed_experts.are_given()).map_or(0, ExpertShape::width)
+    }
+
+    /// Counts the routed experts that the reply has for a sequence of this length.
+    pub(crate) fn experts(&self, tokens: usize, model: &ModelInfo) -> usize {
+        tokens.saturating_sub(1 + self.routed_experts_from as usize) * self.expert_width(model)
+    }
+
     /// Counts the logprobs and hidden-state values of one choice. Most replies repeat the prompt's for each choice.
     pub(crate) fn numbers(&self, prompt_tokens: u32, generated: u32, model: &ModelInfo) -> usize {
         let width = |wanted: &LogprobsWanted| 1 + wanted.top.min(model.vocab_size) as usize + wanted.ids.len();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use baton_protocol::{ModelInfo, SamplingParams};
+use baton_protocol::{LogprobsMode, ModelInfo, SamplingParams};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -121,7 +121,8 @@ impl SamplingOptions {
             repetition_penalty: within("repetition_penalty", repetition_penalty, 0.01..=100.0)?,
             seed: self.fixed_seed()?,
             logit_bias: self.biases(model)?.into_iter().chain(self.suppressions(model)).collect(),
-            ..SamplingParams::default()
+            // The mode is decided once the rest of the job is known.
+            logprobs_mode: LogprobsMode::Raw,
         })
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_protocol::{OutputSpec, Pick, Pooler, PromptOutputs, RowOutput, Sample};
 
-use crate::spec::JobSpec;
+use crate::spec::{JobSpec, answer_start};
 
 pub struct PromptReader {
     /// The wanted positions that no step has taken yet.
@@ -38,7 +38,7 @@ impl PromptReader {
             {
                 output.logprobs = job.prompt_logprobs.clone();
                 output.pick = if job.scales_prompt_logprobs {
-                    Pick::GivenUnder(next, Sample { params: job.sampling.clone(), ..Sample::default() })
+                    Pick::GivenUnder(next, sample_after(position, spec))
                 } else {
                     Pick::Given(next)
                 };
@@ -73,6 +73,18 @@ impl PromptReader {
 
     pub fn take_rest(&mut self) -> PromptOutputs {
         std::mem::take(&mut self.outputs)
+    }
+}
+
+/// The sample that could have given the token after `position`, in a job that scores an answer.
+fn sample_after(position: usize, spec: &JobSpec) -> Sample {
+    let job = spec.job();
+    let answer = job.prompt.get(answer_start(job)..=position).filter(|_| job.sampling.needs_generated_tokens());
+    Sample {
+        params: job.sampling.clone(),
+        prompt: spec.penalized_prompt.clone(),
+        generated: answer.unwrap_or_default().to_vec(),
+        ..Sample::default()
     }
 }
 

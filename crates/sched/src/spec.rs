@@ -79,8 +79,9 @@ impl JobSpec {
         job.stop_ids.sort_unstable();
         job.stop_ids.dedup();
 
+        let before_answer = &job.prompt[..answer_start(job)];
         let mut penalized_prompt =
-            if job.sampling.repetition_penalty == 1.0 { Vec::new() } else { job.prompt.to_vec() };
+            if job.sampling.repetition_penalty == 1.0 { Vec::new() } else { before_answer.to_vec() };
         penalized_prompt.sort_unstable();
         penalized_prompt.dedup();
         let namespace = Namespace {
@@ -150,6 +151,11 @@ impl JobSpec {
 
 fn require(holds: bool, otherwise: &str) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise.into()) }
+}
+
+/// Where the tokens begin that penalties count as generated.
+pub(crate) fn answer_start(job: &Job) -> usize {
+    if job.scales_prompt_logprobs { job.prompt.len().min(job.prompt_logprobs_from as usize) } else { job.prompt.len() }
 }
 
 /// The longest that one of the job's sequences can become.

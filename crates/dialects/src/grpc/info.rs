@@ -1,5 +1,6 @@
 //! The messages that describe the server, a model and its tokenizer.
 
+use baton_protocol::ExpertShape;
 use baton_request::{Access, Identity, ResolvedModel, limits};
 use baton_text::TextFiles;
 use baton_wire::v1;
@@ -45,6 +46,7 @@ pub fn model_info(model: &ResolvedModel) -> v1::ModelInfo {
         base_model: if model.is_adapter { info.served_name.clone() } else { String::new() },
         weights_version: model.weights_version.clone(),
         image_token_id: model.image_token(),
+        experts: info.experts.map(|ExpertShape { layers, top_k, count }| v1::ExpertShape { layers, top_k, count }),
     }
 }
 

@@ -56,28 +56,33 @@ pub fn choice_message(prompt: &mut PromptAnswer, index: usize) -> v1::GenerateRe
         logprobs,
         entropy: take(&mut produced.entropy),
         hidden_states: vectors(take(&mut produced.hidden_states)),
+        routed_experts: take(&mut choice.routed_experts).into_iter().map(u32::from).collect(),
         text,
         ..Default::default()
     }
 }
 
-/// Gives nothing unless scores or hidden states of the prompt were asked for.
-pub fn prompt_results(prompt: &mut PromptAnswer, limit: PieceLimit) -> VecDeque<v1::PromptResult> {
-    let mut pieces = VecDeque::new();
-    if prompt.outputs.prompt_logprobs.is_none() && !prompt.outputs.hidden_states {
+/// Gives nothing unless scores, hidden states or routed experts of the prompt were asked for.
+pub fn prompt_results(answer: &mut Answer, limit: PieceLimit) -> VecDeque<v1::PromptResult> {
+    let (prompt, mut pieces) = (&mut answer.prompts[0], VecDeque::new());
+    let shape = answer.model.info.experts.filter(|_| prompt.outputs.routed_experts.are_given());
+    if prompt.outputs.prompt_logprobs.is_none() && !prompt.outputs.hidden_states && shape.is_none() {
         return pieces;
     }
+    let width = shape.map_or(0, |shape| shape.width());
+    let mut experts = take(&mut prompt.result.routed_experts).into_iter().map(u32::from);
     let (mut start, scored) = prompt.scored_tokens();
     let mut logprobs = token_logprobs(scored, &prompt.outputs.prompt_logprobs).into_iter();
     prompt.result.logprobs = Vec::new();
     let mut states = vectors(take(&mut prompt.result.hidden_states)).into_iter();
-    let position_bytes = first_bytes(logprobs.as_slice()) + first_bytes(states.as_slice());
+    let position_bytes = first_bytes(logprobs.as_slice()) + first_bytes(states.as_slice()) + size_of::<u16>() * width;
     let positions = limit.positions.min(limit.bytes / position_bytes.max(1)).max(1);
-    while pieces.is_empty() || logprobs.len() + states.len() > 0 {
+    while pieces.is_empty() || logprobs.len() + states.len() + experts.len() > 0 {
         let result = v1::PromptResult {
             logprobs_start: start as u32,
             logprobs: logprobs.by_ref().take(positions).collect(),
             hidden_states: states.by_ref().take(positions).collect(),
+            routed_experts: experts.by_ref().take(positions.saturating_mul(width).max(1)).collect(),
         };
         start += result.logprobs.len();
         pieces.push_back(result);
@@ -93,10 +98,11 @@ fn first_bytes(entries: &[impl Message]) -> usize {
 /// The answer must be complete.
 pub fn whole_generation(mut answer: Answer) -> v1::GenerateUnaryResponse {
     let (usage, timings) = (Some(usage(&answer)), Some(timings(&answer)));
+    let result = prompt_results(&mut answer, PieceLimit::NONE).pop_front();
     let prompt = &mut answer.prompts[0];
     v1::GenerateUnaryResponse {
         choices: (0..prompt.choices.len()).map(|index| choice_message(prompt, index)).collect(),
-        prompt: prompt_results(prompt, PieceLimit::NONE).pop_front(),
+        prompt: result,
         usage,
         timings,
         request_id: take(&mut prompt.id),

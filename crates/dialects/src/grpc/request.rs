@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_protocol::LogprobsWanted;
+use baton_protocol::{LogprobsMode, LogprobsWanted};
 use baton_request::{
-    ApiError, Charge, Delivery, ErrorKind, GenerationSettings, Identity, ImageSource, OneOrMany, OutputsWanted,
-    PooledOutput, Prompt, Request, RequestItem, RequestedGrammar, SamplingOptions, TextWanted, check_batch,
-    check_images, join_salts, json_text, require,
+    ApiError, Charge, Delivery, ErrorKind, ExpertsWanted, GenerationSettings, Identity, ImageSource, OneOrMany,
+    OutputsWanted, PooledOutput, Prompt, Request, RequestItem, RequestedGrammar, SamplingOptions, TextWanted,
+    check_batch, check_images, join_salts, json_text, require,
 };
 use baton_text::{Constraint, GrammarSpec};
 use baton_wire::v1::{self, constraint};
@@ -67,6 +67,9 @@ pub fn generation(message: v1::GenerateRequest, delivery: Delivery, caller: &mut
         logprobs: output.logprobs.map(wanted),
         prompt_logprobs: output.prompt_logprobs.map(wanted),
         prompt_logprobs_from: output.prompt_logprobs_start,
+        logprobs_mode: logprobs_mode(output.logprobs_mode)?,
+        routed_experts: if output.routed_experts { ExpertsWanted::Requested } else { ExpertsWanted::Unwanted },
+        routed_experts_from: output.routed_experts_start,
         entropy: output.entropy,
         hidden_states: output.hidden_states,
         ..OutputsWanted::default()
@@ -79,6 +82,16 @@ pub fn generation(message: v1::GenerateRequest, delivery: Delivery, caller: &mut
         ..scheduled(message.request_id, message.scheduling, caller)?
     };
     Ok(Request { model: Some(message.model), items: vec![item], delivery })
+}
+
+fn logprobs_mode(number: i32) -> Result<Option<LogprobsMode>, ApiError> {
+    match v1::LogprobsMode::try_from(number) {
+        Ok(v1::LogprobsMode::Unspecified) => Ok(None),
+        Ok(v1::LogprobsMode::Raw) => Ok(Some(LogprobsMode::Raw)),
+        Ok(v1::LogprobsMode::Scaled) => Ok(Some(LogprobsMode::Scaled)),
+        Ok(v1::LogprobsMode::Processed) => Ok(Some(LogprobsMode::Processed)),
+        Err(_) => Err(ApiError::invalid("output.logprobs_mode", "is not a mode that this release knows")),
+    }
 }
 
 pub fn embedding(message: v1::EmbedRequest, caller: &mut Caller) -> Result<Request, ApiError> {
@@ -189,6 +202,8 @@ pub fn spell(field: &str) -> String {
         "prompt" => "token_ids".to_owned(),
         "logprob_token_ids" => "output.logprobs.token_ids".to_owned(),
         "logprobs" | "prompt_logprobs" | "prompt_logprobs_start" | "hidden_states" => format!("output.{field}"),
+        "return_routed_experts" => "output.routed_experts".to_owned(),
+        "routed_experts_start_len" => "output.routed_experts_start".to_owned(),
         "worker" => "scheduling.workers".to_owned(),
         "constraint" | "images" | "model" | "request_id" => field.to_owned(),
         path if path.contains('.') => path.to_owned(),

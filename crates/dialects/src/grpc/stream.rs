@@ -29,16 +29,16 @@ impl GenerateResponses {
     }
 
     fn message(&mut self, update: ChoiceUpdate) -> v1::GenerateResponse {
-        let (prompt, mut request_id) = (&mut self.answer.prompts[0], String::new());
+        let mut request_id = String::new();
         if take(&mut self.is_first) {
-            request_id.clone_from(&prompt.id);
-            self.pieces = reply::prompt_results(prompt, self.limit);
+            request_id.clone_from(&self.answer.prompts[0].id);
+            self.pieces = reply::prompt_results(&mut self.answer, self.limit);
         }
         let message = if let Some(piece) = self.pieces.pop_front() {
             self.held = Some(update);
             v1::GenerateResponse { prompt: Some(piece), ..Default::default() }
         } else {
-            let message = reply::choice_message(prompt, update.choice);
+            let message = reply::choice_message(&mut self.answer.prompts[0], update.choice);
             self.answer.mark_sent(update);
             message
         };

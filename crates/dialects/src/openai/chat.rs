@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use baton_request::{Alternatives, Answer, AnswerChoice, ApiError, ChoiceUpdate, Prompt, Request, TextWanted, require};
+use baton_request::{
+    Alternatives, Answer, AnswerChoice, ApiError, ChoiceUpdate, ExpertsWanted, Prompt, Request, TextWanted, require,
+};
 use baton_text::Delta;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,7 @@ use super::logprobs::{PromptLogprobs, TokenLogprobs};
 use super::options::{Envelope, ReplyOptions, read_settings};
 use crate::caller::Caller;
 use crate::json::{JsonDocument, LazyList};
+use crate::routed_experts::{EncodedExperts, ExpertFields, SglangExtension};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ChatFields {
@@ -41,6 +44,8 @@ pub struct ChatReply<'a> {
     prompt_text: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sglext: Option<SglangExtension<'a>>,
     #[serde(flatten)]
     totals: ReplyTotals,
 }
@@ -57,6 +62,9 @@ pub struct ChatChoice<'a> {
     logprobs: Option<TokenLogprobs<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [u32]>,
+    /// Once the choice has ended: base64 of a `.npy` file, of positions by layers by top-k.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<EncodedExperts<'a>>,
     #[serde(flatten)]
     ending: ChoiceEnding<'a>,
 }
@@ -159,6 +167,7 @@ impl ChoiceDialect for ChatCompletions {
         let top = fields.top_logprobs.unwrap_or(Alternatives(0));
         require!(top.0 == 0 || fields.logprobs == Some(true), "top_logprobs", "needs `logprobs` to be true");
         let (mut settings, mut outputs) = read_settings(document, (fields.logprobs == Some(true)).then_some(top))?;
+        document.read::<ExpertFields>()?.apply(&mut outputs, ExpertsWanted::IfEnabled)?;
         outputs.text = TextWanted::Required("messages");
         let prompt_text = fields.return_prompt_text == Some(true);
         outputs.prompt = prompt_text;
@@ -187,7 +196,11 @@ impl ChoiceDialect for ChatCompletions {
         &self.options
     }
 
-    fn choice<'a>(&self, answer: &'a Answer, ChoiceUpdate { choice: index, .. }: ChoiceUpdate) -> ChatChoice<'a> {
+    fn choice<'a>(
+        &self,
+        answer: &'a Answer,
+        update @ ChoiceUpdate { choice: index, .. }: ChoiceUpdate,
+    ) -> ChatChoice<'a> {
         let (prompt, stream) = (&answer.prompts[0], self.options.stream);
         let choice = &prompt.choices[index];
         let names = self.options.token_names(answer);
@@ -197,6 +210,7 @@ impl ChoiceDialect for ChatCompletions {
             delta: stream.then(|| ChatMessage::of(choice, choice.is_parsed())),
             logprobs: TokenLogprobs::of(prompt, &choice.produced, names),
             token_ids: self.options.token_ids.then_some(&choice.produced.ids),
+            routed_experts: EncodedExperts::for_vllm(answer, update),
             ending: ChoiceEnding::of(choice),
         }
     }
@@ -218,6 +232,7 @@ impl ChoiceDialect for ChatCompletions {
             prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&prompt.token_ids),
             prompt_text: if is_first && self.prompt_text { prompt.text.as_deref() } else { None },
             prompt_logprobs: if is_first { PromptLogprobs::of(prompt, answer.model.tokenizer.as_ref()) } else { None },
+            sglext: SglangExtension::of(answer),
             totals,
         }
     }

@@ -12,6 +12,7 @@ use super::logprobs::{CompletionLogprobs, PromptLogprobs};
 use super::options::{Envelope, ReplyOptions, read_settings};
 use crate::caller::Caller;
 use crate::json::{JsonDocument, LazyList, Prompts, Unsupported};
+use crate::routed_experts::{EncodedExperts, ExpertFields, SglangExtension};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct CompletionFields {
@@ -52,6 +53,8 @@ pub struct CompletionReply<'a> {
     created: u64,
     model: &'a str,
     choices: LazyList<'a, TextChoice<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sglext: Option<SglangExtension<'a>>,
     #[serde(flatten)]
     totals: ReplyTotals,
 }
@@ -69,6 +72,9 @@ pub struct TextChoice<'a> {
     prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs<'a>>,
+    /// Once the choice has ended: base64 of a `.npy` file, of positions by layers by top-k.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<EncodedExperts<'a>>,
     #[serde(flatten)]
     ending: ChoiceEnding<'a>,
 }
@@ -133,6 +139,7 @@ impl ChoiceDialect for Completions {
         settings.sampling.default_max_tokens = fields.max_tokens;
 
         let (echo, prompt_logprobs) = (fields.echo == Some(true), outputs.prompt_logprobs.is_some());
+        document.read::<ExpertFields>()?.apply(&mut outputs, ExpertsWanted::IfEnabled)?;
         outputs.text = TextWanted::IfPossible;
         outputs.prompt = echo;
         if echo && !prompt_logprobs {
@@ -171,6 +178,7 @@ impl ChoiceDialect for Completions {
             } else {
                 None
             },
+            routed_experts: EncodedExperts::for_vllm(answer, update),
             ending: ChoiceEnding::of(choice),
         }
     }
@@ -197,6 +205,7 @@ impl ChoiceDialect for Completions {
             created: self.options.created,
             model: &answer.model.name,
             choices,
+            sglext: SglangExtension::of(answer),
             totals,
         }
     }

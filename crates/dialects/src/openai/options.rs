@@ -143,7 +143,7 @@ refuse_fields! {
     logits_processors, mm_processor_kwargs, prompt_embeds, prompt_logprob_start, prompt_logprob_token_ids,
     repetition_detection, return_cached_tokens_details, return_flat_raw_output_top_logprobs,
     return_flat_raw_sampling_mask, return_hidden_states, return_input_ids_in_sglext, return_meta_info,
-    return_output_ids_in_sglext, return_routed_experts, return_sampling_mask, return_spec_tokens_details,
+    return_output_ids_in_sglext, return_sampling_mask, return_spec_tokens_details,
     return_weight_versions, session_params, trace_decode_token_ids,
     truncate_prompt_tokens, use_beam_search, watermark, watermarking,
 }

@@ -5,9 +5,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_protocol::LogprobsWanted;
+use baton_protocol::{LogprobsMode, LogprobsWanted};
 use baton_request::{
-    Answer, ApiError, ChoiceUpdate, Delivery, OneOrMany, OutputsWanted, Prompt, Request, TextWanted, limits, require,
+    Answer, ApiError, ChoiceUpdate, Delivery, ExpertsWanted, OneOrMany, OutputsWanted, Prompt, Request, TextWanted,
+    limits, require,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,7 @@ use super::sampling::SglangSampling;
 use crate::caller::Caller;
 use crate::http::Dialect;
 use crate::json::{JsonDocument, LazyList, Prompts, refuse_fields};
+use crate::routed_experts::{EncodedExperts, ExpertFields};
 use crate::writer::ReplyWriter;
 
 #[derive(Deserialize, JsonSchema)]
@@ -44,7 +46,7 @@ pub struct GenerateFields {
 
 refuse_fields! {
     UnsupportedOutputs: return_flat_raw_output_top_logprobs, return_flat_raw_sampling_mask,
-    return_flat_raw_top_logprobs, return_indexer_topk, return_routed_experts, return_sampling_mask,
+    return_flat_raw_top_logprobs, return_indexer_topk, return_sampling_mask,
     token_ids_logprob_rows, watermark,
 }
 
@@ -79,11 +81,12 @@ impl Generate {
         let choice = &prompt.choices[update.choice];
         let names = if self.text_in_logprobs { answer.model.tokenizer.as_ref() } else { None };
         let elapsed = self.arrived.elapsed().as_secs_f64();
+        let experts = EncodedExperts::for_sglang(answer, update);
         GenerateReply {
             text: answer.model.tokenizer.is_some().then(|| choice.produced.text()),
             output_ids: &choice.produced.ids,
             prompt_token_ids: prompt.outputs.prompt.then_some(&prompt.token_ids),
-            meta_info: MetaInfo::of(&self.inputs.ids[update.prompt], prompt, choice, names, elapsed),
+            meta_info: MetaInfo::of(&self.inputs.ids[update.prompt], prompt, choice, experts, names, elapsed),
             index: self.is_list(answer).then_some(prompt.first_index + update.choice),
         }
     }
@@ -94,6 +97,7 @@ impl Dialect for Generate {
         let (mut request, inputs) = Inputs::read(document, caller)?;
         let fields: GenerateFields = document.read()?;
         document.read::<UnsupportedOutputs>()?;
+        let experts: ExpertFields = document.read()?;
         let count = request.items.len();
         let params = fields.sampling_params.unwrap_or(OneOrMany::One(SglangSampling::default()));
         let params = PerPrompt::new("sampling_params", Some(params), count)?;
@@ -118,7 +122,7 @@ impl Dialect for Generate {
             item.settings = settings.get(index).cloned().unwrap_or_default();
             let waits = fields.require_reasoning == Some(true) && item.settings.grammar.is_some();
             require!(!waits, "require_reasoning", "a constraint can follow reasoning only in a chat");
-            item.outputs = Arc::new(OutputsWanted {
+            let mut outputs = OutputsWanted {
                 text: if text_in_logprobs {
                     TextWanted::Required("return_text_in_logprobs")
                 } else {
@@ -131,8 +135,11 @@ impl Dialect for Generate {
                 logprobs,
                 entropy: fields.return_entropy == Some(true),
                 hidden_states: hidden_states.get(index) == Some(&true),
+                usual_logprobs_mode: LogprobsMode::Scaled,
                 ..OutputsWanted::default()
-            });
+            };
+            experts.apply(&mut outputs, ExpertsWanted::Unwanted)?;
+            item.outputs = Arc::new(outputs);
         }
         if fields.stream == Some(true) {
             request.delivery = Delivery::Cumulative;

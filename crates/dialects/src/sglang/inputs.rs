@@ -123,6 +123,7 @@ impl Inputs {
             "min_tokens" => "sampling_params.min_new_tokens",
             "thinking_token_budget" => "max_thinking_tokens",
             "seed" => "sampling_params.sampling_seed",
+            "return_routed_experts" | "routed_experts_start_len" => field,
             "dimensions" | "model" | "return_text_in_logprobs" | "worker" => field,
             field => return format!("sampling_params.{field}"),
         }

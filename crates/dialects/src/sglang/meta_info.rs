@@ -11,6 +11,7 @@ use serde::Serialize;
 use crate::json::LazyList;
 use crate::openai::choices::Stop;
 use crate::openai::logprobs::floored;
+use crate::routed_experts::EncodedExperts;
 use crate::usage::TimingsMs;
 
 #[derive(Serialize, JsonSchema)]
@@ -28,6 +29,9 @@ pub struct MetaInfo<'a> {
     /// Once the choice has ended: first the states of all prompt tokens, then one for each generated token that was run.
     #[serde(skip_serializing_if = "Option::is_none")]
     hidden_states: Option<LazyList<'a, HiddenStates<'a>>>,
+    /// Once the choice has ended: base64 of int32 values, of positions by layers by top-k.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<EncodedExperts<'a>>,
     /// In seconds, once the choice has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     e2e_latency: Option<f64>,
@@ -86,6 +90,7 @@ impl<'a> MetaInfo<'a> {
         id: &'a str,
         prompt: &'a PromptAnswer,
         choice: &'a AnswerChoice,
+        routed_experts: Option<EncodedExperts<'a>>,
         names: Option<&'a Tokenizer>,
         elapsed: f64,
     ) -> Self {
@@ -102,6 +107,7 @@ impl<'a> MetaInfo<'a> {
             // Repeating the states in every event of a cumulative stream would take megabytes for each token.
             hidden_states: (prompt.outputs.hidden_states && choice.finish.is_some())
                 .then(|| hidden_states(prompt, choice)),
+            routed_experts,
             e2e_latency: choice.finish.as_ref().map(|_| elapsed),
             spec_verify_ct: speculated.map(|summary| summary.verify_steps),
             spec_accept_token_num: speculated.map(|summary| summary.accepted_tokens),

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use baton_request::{
-    Alternatives, Answer, ApiError, ChoiceUpdate, GenerationSettings, OutputsWanted, Prompt, Request, SamplingOptions,
-    TextWanted, require,
+    Alternatives, Answer, ApiError, ChoiceUpdate, ExpertsWanted, GenerationSettings, OutputsWanted, Prompt, Request,
+    SamplingOptions, TextWanted, require,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,7 @@ use crate::openai::choices::{ChoiceDialect, ChoiceEnding, ReplyTotals};
 use crate::openai::constraints::Constraints;
 use crate::openai::logprobs::{PromptLogprobs, TokenLogprobs, TokenNames};
 use crate::openai::options::{Envelope, ReplyOptions, ScoringFields, read_settings};
+use crate::routed_experts::{EncodedExperts, ExpertFields};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct TokensFields {
@@ -41,6 +42,8 @@ struct VllmSampling {
     scoring: ScoringFields,
     #[schemars(flatten)]
     constraints: Constraints,
+    #[schemars(flatten)]
+    experts: ExpertFields,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -81,6 +84,9 @@ pub struct TokensChoice<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<Cow<'a, str>>,
     logprobs: Option<TokenLogprobs<'a>>,
+    /// Once the choice has ended: base64 of a `.npy` file, of positions by layers by top-k.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<EncodedExperts<'a>>,
     #[serde(flatten)]
     ending: ChoiceEnding<'a>,
 }
@@ -92,13 +98,18 @@ pub struct VllmGenerate {
 
 fn read_sampling_params(body: JsonDocument, value: &RawValue) -> Result<(GenerationSettings, OutputsWanted), ApiError> {
     let document = body.nested("sampling_params", value)?;
-    let read = || read_settings(document, document.read::<LogprobsField>()?.logprobs);
+    let read = || -> Result<_, ApiError> {
+        let (settings, mut outputs) = read_settings(document, document.read::<LogprobsField>()?.logprobs)?;
+        document.read::<ExpertFields>()?.apply(&mut outputs, ExpertsWanted::IfEnabled)?;
+        Ok((settings, outputs))
+    };
     read().map_err(|error| error.respell(spell))
 }
 
 fn spell(field: &str) -> String {
     match field {
         "prompt" | "images" => "token_ids".to_owned(),
+        "routed_experts_start_len" => "sampling_params.routed_experts_prompt_start".to_owned(),
         "model" | "output_mode" | "worker" => field.to_owned(),
         field => format!("sampling_params.{field}"),
     }
@@ -111,8 +122,13 @@ impl ChoiceDialect for VllmGenerate {
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: TokensFields = document.read()?;
         document.read::<UnsupportedParts>()?;
-        let (settings, mut outputs) =
-            fields.sampling_params.map(|value| read_sampling_params(document, &value)).transpose()?.unwrap_or_default();
+        let (settings, mut outputs) = match fields.sampling_params {
+            Some(value) => read_sampling_params(document, &value)?,
+            None => (
+                GenerationSettings::default(),
+                OutputsWanted { routed_experts: ExpertsWanted::IfEnabled, ..OutputsWanted::default() },
+            ),
+        };
         let waits = fields.reasoning_ended == Some(false) && settings.grammar.is_some();
         require!(!waits, "reasoning_ended", "a constraint can follow reasoning only in a chat");
         let mode = fields.output_mode.unwrap_or_default();
@@ -132,7 +148,11 @@ impl ChoiceDialect for VllmGenerate {
         &self.options
     }
 
-    fn choice<'a>(&self, answer: &'a Answer, ChoiceUpdate { choice: index, .. }: ChoiceUpdate) -> TokensChoice<'a> {
+    fn choice<'a>(
+        &self,
+        answer: &'a Answer,
+        update @ ChoiceUpdate { choice: index, .. }: ChoiceUpdate,
+    ) -> TokensChoice<'a> {
         let prompt = &answer.prompts[0];
         let choice = &prompt.choices[index];
         let with_text = self.mode == OutputMode::Text;
@@ -142,6 +162,7 @@ impl ChoiceDialect for VllmGenerate {
             token_ids: &choice.produced.ids,
             text: with_text.then(|| choice.produced.text()),
             logprobs: TokenLogprobs::of(prompt, &choice.produced, names),
+            routed_experts: EncodedExperts::for_vllm(answer, update),
             ending: ChoiceEnding::of(choice),
         }
     }

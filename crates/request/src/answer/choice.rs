@@ -93,6 +93,8 @@ pub struct AnswerChoice {
     /// Counts all its tokens so far, including those that were cleared from `produced`.
     pub generated: u32,
     pub finish: Option<FinishCause>,
+    /// Those of each position that a token was sampled from. A stream keeps them for the event that ends the choice.
+    pub routed_experts: Vec<u16>,
     /// Whether a stream has sent an event of this choice.
     pub announced: bool,
     /// The id of each tool call so far, by the `index` of its deltas.
@@ -123,12 +125,13 @@ impl AnswerChoice {
     }
 
     pub(super) fn accept(&mut self, token: Token, rules: &ChoiceRules, tokenizer: Option<&Tokenizer>) {
-        let Token { id, finish, logprobs, entropy, hidden_state, .. } = token;
+        let Token { id, finish, logprobs, entropy, hidden_state, routed_experts, .. } = token;
         self.generated += 1;
         self.produced.ids.push(id);
         self.produced.logprobs.extend(logprobs.map(|logprobs| *logprobs));
         self.produced.entropy.extend(entropy);
         self.produced.hidden_states.extend(hidden_state);
+        self.routed_experts.extend(routed_experts);
 
         let mut stop_text = None;
         if let (Some(options), Some(tokenizer)) = (&rules.text, tokenizer)

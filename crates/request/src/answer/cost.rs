@@ -22,6 +22,8 @@ const TOKENS_PAID_AHEAD: u32 = 2048;
 const USUAL_TOKEN_TEXT: usize = 4;
 /// One alternative takes this much while the position that lists it is being written.
 const WRITTEN_SCORE_BYTES: usize = 128;
+/// One routed expert takes this much in gRPC's message and its encoding, which is more than in its growing list.
+const EXPERT_BYTES: usize = 8;
 
 /// The memory that each generated token takes until the request ends.
 #[derive(Clone, Copy)]
@@ -41,7 +43,8 @@ impl TokenCost {
                 0
             };
         // Every id is kept for failover.
-        let mut cost = Self { fixed: id, text_copies: parser_copies };
+        let mut cost =
+            Self { fixed: id + EXPERT_BYTES * format.outputs.expert_width(model), text_copies: parser_copies };
         if delivery != Delivery::Incremental {
             let outputs = &format.outputs;
             let entropy = if outputs.entropy { size_of::<f32>() } else { 0 };
@@ -89,7 +92,8 @@ fn jobs_bytes(jobs: &[(Job, AnswerFormat)]) -> usize {
 
 /// A request that states how many tokens it wants scored, or that rules out an early end, pays for all of them.
 fn tokens_paid_ahead(job: &Job, AnswerFormat { outputs, settings, .. }: &AnswerFormat) -> u32 {
-    let is_costly = (outputs.logprobs.is_some() || outputs.hidden_states) && settings.sampling.max_tokens.is_some();
+    let is_costly = (outputs.logprobs.is_some() || outputs.hidden_states || outputs.routed_experts.are_given())
+        && settings.sampling.max_tokens.is_some();
     if is_costly || settings.sampling.ignore_eos == Some(true) {
         return job.max_tokens;
     }
@@ -112,11 +116,12 @@ fn stop_tables(jobs: &[(Job, AnswerFormat)]) -> usize {
     tables.iter().map(|table| table.bytes()).sum()
 }
 
-/// Estimates the bytes of a prompt's scores, hidden states, and embedding or labels.
+/// Estimates the bytes of a prompt's scores, hidden states, routed experts, and embedding or labels.
 pub(super) fn prompt_results(outputs: &OutputsWanted, prompt_tokens: usize, model: &ModelInfo) -> usize {
     let scored = prompt_tokens.saturating_sub(outputs.prompt_logprobs_from as usize);
     scored * scores(&outputs.prompt_logprobs, model)
         + prompt_tokens * state(outputs.hidden_states, model)
+        + size_of::<u16>() * outputs.experts(prompt_tokens, model)
         + state(outputs.pooled.is_some(), model)
         + model.task.classifier().map_or(0, |classifier| size_of_val(&classifier.labels[..]))
 }

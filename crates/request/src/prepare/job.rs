@@ -5,6 +5,7 @@ use baton_text::{Constraint, NoCall, OutputOptions, StopTable};
 
 use super::grammar::require_copies_fit;
 use super::images::expand_images;
+use super::outputs::{OutputFlags, routed_experts_from, set_logprobs_mode};
 use super::pooled::is_unnormalized;
 use super::tokenized::{CheckedGrammar, TokenizedPrompt};
 use crate::answer::{AnswerFormat, Parsing};
@@ -21,13 +22,13 @@ use crate::{limits, require};
 pub fn validate_all(
     prompts: Vec<TokenizedPrompt>,
     model: &ResolvedModel,
-    max_logprobs: u32,
+    flags: OutputFlags,
 ) -> Result<Vec<(Job, AnswerFormat)>, ApiError> {
-    let (mut sequences, mut copied_bytes, mut reported_numbers) = (0, 0, 0);
+    let (mut sequences, mut copied_bytes, mut reported_numbers, mut experts) = (0, 0, 0, 0);
     let mut jobs: Vec<(Job, AnswerFormat)> = Vec::with_capacity(prompts.len());
     for prompt in prompts {
         let previous_text = jobs.last().and_then(|(_, format)| format.text.as_ref());
-        let (job, format) = validate(prompt, model, max_logprobs, previous_text)?;
+        let (job, format) = validate(prompt, model, flags, previous_text)?;
         let sampling = &format.settings.sampling;
 
         sequences += sampling.choices();
@@ -42,6 +43,13 @@ pub fn validate_all(
             "the reply could hold more than {} numbers; ask for fewer, or for fewer tokens",
             limits::REPORTED_NUMBERS
         );
+        experts += sampling.choices() * format.outputs.experts(job.prompt.len() + job.max_tokens as usize, &model.info);
+        require!(
+            experts <= limits::ROUTED_EXPERTS,
+            "return_routed_experts",
+            "the reply could hold more than {} experts; ask for fewer tokens or choices",
+            limits::ROUTED_EXPERTS
+        );
         jobs.push((job, format));
     }
     Ok(jobs)
@@ -50,14 +58,14 @@ pub fn validate_all(
 fn validate(
     mut prompt: TokenizedPrompt,
     model: &ResolvedModel,
-    max_logprobs: u32,
+    flags: OutputFlags,
     previous_text: Option<&OutputOptions>,
 ) -> Result<(Job, AnswerFormat), ApiError> {
-    let (settings, outputs, info) = (prompt.item.settings.clone(), prompt.item.outputs.clone(), &model.info);
+    let (settings, mut outputs, info) = (prompt.item.settings.clone(), prompt.item.outputs.clone(), &model.info);
     let sampling = &settings.sampling;
     sampling.check_counts()?;
     let params = sampling.params(info)?;
-    check_logprobs(&outputs, info, max_logprobs)?;
+    check_logprobs(&outputs, info, flags.max_logprobs)?;
     let width = info.hidden_size;
     require!(outputs.dimensions.is_none_or(|wanted| wanted == width), "dimensions", "can only be the model's {width}");
 
@@ -85,7 +93,8 @@ fn validate(
     }
 
     let choices = if max_tokens == 0 { 0 } else { sampling.choices() as u32 };
-    let job = Job {
+    let routed_experts_from = routed_experts_from(&mut outputs, prompt_tokens, info, flags)?;
+    let mut job = Job {
         request_id: prompt.item.id,
         prompt: prompt.ids.into(),
         choices: (0..choices).map(|index| JobChoice { index, generated: Vec::new() }).collect(),
@@ -103,7 +112,7 @@ fn validate(
         prompt_logprobs_from: outputs.prompt_logprobs_from.min(prompt_tokens),
         scales_prompt_logprobs: false,
         entropy: outputs.entropy,
-        routed_experts_from: None,
+        routed_experts_from,
         hidden_states: outputs.hidden_states,
         embedding: outputs.pooled.is_some(),
         unnormalized: is_unnormalized(&outputs, info),
@@ -114,6 +123,7 @@ fn validate(
         // The cluster fills this in, since failover may move the job to a newer version of its adapter.
         adapter: None,
     };
+    set_logprobs_mode(&mut job, sampling, &outputs, flags)?;
     let mut text = None;
     if makes_text(outputs.text, sampling, model)? {
         let stops = stop_table(sampling.stops(), previous_text).with_regexes(prompt.stop_regexes);

@@ -10,6 +10,7 @@ mod fetch;
 mod grammar;
 mod images;
 mod job;
+mod outputs;
 mod pooled;
 mod templates;
 mod thinking;
@@ -56,6 +57,10 @@ pub async fn prepare_jobs(
         bytes = bytes.max(BRIEF_BYTES);
     }
 
-    let max_logprobs = preparer.args.max_logprobs.0;
-    preparation.run(bytes, move |model| job::validate_all(prompts, model, max_logprobs)).await
+    let flags = outputs::OutputFlags {
+        max_logprobs: preparer.args.max_logprobs.0,
+        logprobs_mode: preparer.args.logprobs_mode,
+        routed_experts: preparer.args.enable_return_routed_experts,
+    };
+    preparation.run(bytes, move |model| job::validate_all(prompts, model, flags)).await
 }
