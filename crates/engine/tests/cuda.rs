@@ -31,6 +31,17 @@ fn every_fixture_matches_transformers_and_has_the_same_bits_on_two_ranks() {
 }
 
 #[test]
+fn routed_experts_are_the_routers_choice_on_the_gpu() {
+    let altered = crate::experts::dictated();
+    let mut driver = Driver::load(altered.path(), &options()).unwrap();
+    let mut fixture = Fixture::at(altered.path());
+    fixture.cases.truncate(1);
+    let mut experts = crate::experts::routed_experts(&fixture, &mut driver, 150);
+    experts.dedup();
+    assert_eq!(experts, [[0, 0, 0, 6, 2, 7]]);
+}
+
+#[test]
 fn a_chunk_that_follows_takes_its_token_on_the_gpu() {
     crate::following::assert_following_changes_nothing(&options());
 }

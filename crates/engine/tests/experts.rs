@@ -1,4 +1,4 @@
-//! Shows that experts give the same bits however a checkpoint stacks them.
+//! Shows that experts give the same bits however a checkpoint stacks them, and are reported as they were chosen.
 
 use baton_fixtures::{Driver, Fixture};
 use safetensors::Dtype;
@@ -95,4 +95,45 @@ fn a_stack_of_another_shape_is_named() {
     assert_refused(stacked(|all| all.get_mut(DOWN).unwrap().1 = vec![2, 128, 32]), "does not stack 4 experts");
     assert_refused(stacked(|all| all.get_mut(DOWN).unwrap().1 = vec![4, 128, 16]), "down_proj has shape");
     assert_refused(stacked(|all| drop(all.remove(DOWN))), "down_proj.weight is missing");
+}
+
+/// Returns the routed experts of every position of every case. Asking for them must change no other output.
+pub fn routed_experts(fixture: &Fixture, driver: &mut Driver, chunk_tokens: usize) -> Vec<Vec<u16>> {
+    let mut sequences = fixture.sequences(driver).unwrap();
+    let plain = driver.score(&sequences, chunk_tokens).unwrap().concat();
+    sequences.iter_mut().for_each(|sequence| sequence.routed_experts = true);
+    let mut found = driver.score(&sequences, chunk_tokens).unwrap().concat();
+    let experts = found.iter_mut().map(|output| output.routed_experts.take().unwrap()).collect();
+    assert!(found == plain, "{}", fixture.name);
+    experts
+}
+
+/// Its router's bias outweighs every score, and so dictates the experts 6, 2 and 7 in the layer after the dense one.
+pub fn dictated() -> Altered {
+    Altered::fixture("deepseek_v3").tensors(WEIGHTS, |tensors| {
+        let bias = [0.0f32, 0.0, 20.0, 0.0, 0.0, 0.0, 30.0, 10.0].map(|bias| (bias.to_bits() >> 16) as u16);
+        tensors.get_mut("model.layers.1.mlp.gate.e_score_correction_bias").unwrap().2 =
+            bias.iter().flat_map(|bias| bias.to_le_bytes()).collect();
+    })
+}
+
+#[test]
+fn routed_experts_are_the_routers_choice_with_the_best_first() {
+    let altered = dictated();
+    let mut experts = routed_experts(&Fixture::at(altered.path()), &mut altered.load().unwrap(), 40);
+    experts.dedup();
+    assert_eq!(experts, [[0, 0, 0, 6, 2, 7]]);
+}
+
+#[test]
+fn chunks_ranks_and_stages_change_no_routed_expert_in_any_family() {
+    for fixture in Fixture::all() {
+        let mut driver = Driver::load(&fixture.folder, &options()).unwrap();
+        let Some(shape) = driver.info().experts.filter(|_| fixture.cases[0].image.is_none()) else { continue };
+        let expected = routed_experts(&fixture, &mut driver, 512);
+        assert!(expected.iter().all(|row| row.len() == shape.width()), "{}", fixture.name);
+        assert!(expected.iter().any(|row| *row != expected[0]), "{}", fixture.name);
+        let mut group = Driver::group(&fixture.folder, &options(), 2, 2).unwrap();
+        assert!(routed_experts(&fixture, &mut group, 23) == expected, "{}", fixture.name);
+    }
 }

@@ -97,6 +97,7 @@ impl Ask {
 pub struct Choice {
     pub ids: Vec<u32>,
     pub logprobs: Vec<TokenLogprobs>,
+    pub routed_experts: Vec<u32>,
     pub text: String,
     pub finish: FinishReason,
 }
@@ -126,7 +127,11 @@ impl Answer {
             }
         }
         let rest = |answer: &Self| {
-            let ends: Vec<_> = answer.choices.iter().map(|choice| (choice.text.clone(), choice.finish)).collect();
+            let ends: Vec<_> = answer
+                .choices
+                .iter()
+                .map(|choice| (choice.text.clone(), choice.finish, choice.routed_experts.clone()))
+                .collect();
             (ends, answer.usage.prompt_tokens, answer.usage.completion_tokens, answer.prompt.clone())
         };
         (rest(self) != rest(expected)).then(|| format!("{:?}, expected {:?}", rest(self), rest(expected)))
@@ -159,6 +164,7 @@ impl Answer {
         }
         choice.ids.extend(message.token_ids);
         choice.logprobs.extend(message.logprobs);
+        choice.routed_experts.extend(message.routed_experts);
         choice.text.push_str(&message.text);
         self.prompt = message.prompt.or(self.prompt.take());
         self.usage = message.usage.unwrap_or(self.usage);

@@ -50,4 +50,5 @@ mod teams;
 mod telemetry;
 mod tiers;
 mod token_rules;
+mod training_outputs;
 mod workload;

@@ -4,6 +4,7 @@ mod fuzz;
 mod keep_alive;
 mod memory;
 mod overload;
+mod training_outputs;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -14,7 +15,7 @@ use baton_mock_worker::{self as mock, Controls, Mock};
 use baton_router::{Discovery, RouterArgs, StaticWorkers};
 use baton_text::TextFiles;
 use baton_wire::Security;
-use baton_wire::internal::Role;
+use baton_wire::internal::{Role, WorkerInfo};
 use baton_wire::v1::inference_client::InferenceClient;
 use clap::Parser;
 use parking_lot::Mutex;
@@ -55,10 +56,15 @@ impl Served {
     }
 
     async fn with_context(flags: &str, context: u32) -> Self {
+        Self::with_worker(flags, |info| info.model.as_mut().unwrap().max_length = context).await
+    }
+
+    async fn with_worker(flags: &str, change: impl FnOnce(&mut WorkerInfo)) -> Self {
         let mut info = mock::worker_info("m", Role::Both);
         let model = info.model.as_mut().unwrap();
-        (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, context, vec![2]);
+        (model.vocab_size, model.max_length, model.eos_ids) = (VOCABULARY, CONTEXT, vec![2]);
         model.hidden_size = 64;
+        change(&mut info);
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures/llava");
         let files = TextFiles::read(&folder).unwrap();
         info.pairing.as_mut().unwrap().tokenizer = files.fingerprint();
