@@ -13,8 +13,8 @@ mod sizing;
 pub use baton_cpu::{Isa, SharedFile};
 pub use baton_cuda::SelfTest;
 pub use baton_model::{
-    Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, ModelConfig, ModelNeeds, Result,
-    ServingPlan, Shard, TileEmbeddings,
+    Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, ModelConfig, ModelNeeds, ModelOutline,
+    Result, ServingPlan, Shard, TileEmbeddings,
 };
 pub use device::{run_gpu_self_test, usable_gpus};
 pub use engine::{Engine, EngineInfo};

@@ -57,6 +57,9 @@ pub struct StoredBlocks {
     pub kv_cache_spec_kind: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kv_cache_spec_sliding_window: Option<u32>,
+    /// SGLang gives a salt here, and not among the extra keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_salt: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -21,7 +21,7 @@ mod tensors;
 mod tile_embeddings;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Generation, ModelConfig};
+pub use config::{Generation, ModelConfig, ModelOutline};
 pub use drafter_files::{DrafterInfo, DrafterSource};
 pub use error::{Error, Result};
 pub use forward::{BatchLimits, LoadedModel};

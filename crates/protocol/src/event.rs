@@ -10,6 +10,7 @@ use crate::output::Logprobs;
 pub enum Event {
     /// The next part of the prompt's outputs. In one message they would hold up the tokens of other jobs.
     PromptOutputs(Box<PromptOutputs>),
+    /// vLLM counts cached tokens only at an answer's end, so there a second one corrects the estimate in the first.
     Prefilled(Box<Prefilled>),
     Token(Token),
     /// Another router was asked to abort this request. The assignment runs on until its own router cancels it.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use baton_kv::MediaSpan;
 use bytes::Bytes;
 
+use crate::foreign::ForeignTerms;
 use crate::output::LogprobsWanted;
 use crate::sampling::{LogprobsMode, SamplingParams};
 use crate::thinking::ThinkingBudget;
@@ -54,6 +55,8 @@ pub struct Job {
     pub cache_salt: String,
     pub adapter: Option<Adapter>,
     pub images: Vec<Image>,
+    /// This is present if foreign engines serve the model.
+    pub foreign: Option<Arc<ForeignTerms>>,
 }
 
 impl Job {

@@ -27,6 +27,8 @@ pub struct ModelInfo {
     pub is_encoder: bool,
     /// Its embeddings are not scaled to unit length, unless a request asks for that.
     pub unnormalized: bool,
+    /// Foreign engines serve it.
+    pub is_foreign: bool,
     /// This is `None` for a dense model. Workers of earlier releases never give it.
     pub experts: Option<ExpertShape>,
 }

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use baton_kv::CacheGroups;
 
+use crate::foreign::WorkerKind;
 use crate::model::ModelInfo;
 use crate::report::Role;
 
@@ -41,10 +42,13 @@ impl WorkerInfo {
     }
 }
 
-/// What a worker can do beyond running whole jobs. The default is everything, as Baton's own workers can.
+/// What a worker can do. The default is everything, as Baton's own workers can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
-    /// It exchanges pages with its peers, so it can export, import, fetch a prefix and be a prefix source.
+    pub kind: WorkerKind,
+    /// It runs jobs without a handoff. SGLang's prefill and decode servers do not.
+    pub whole_jobs: bool,
+    /// It can export to and import from workers of its kind.
     pub transfers: bool,
     /// It takes [`AdminCall`](crate::AdminCall)s.
     pub admin: bool,
@@ -56,9 +60,24 @@ pub struct Capabilities {
     pub training_outputs: bool,
 }
 
+impl Capabilities {
+    /// Whether it can fetch a prefix, and be a prefix source.
+    pub fn fetches(&self) -> bool {
+        self.transfers && self.kind == WorkerKind::Baton
+    }
+}
+
 impl Default for Capabilities {
     fn default() -> Self {
-        Self { transfers: true, admin: true, training: true, token_rules: true, training_outputs: true }
+        Self {
+            kind: WorkerKind::Baton,
+            whole_jobs: true,
+            transfers: true,
+            admin: true,
+            training: true,
+            token_rules: true,
+            training_outputs: true,
+        }
     }
 }
 

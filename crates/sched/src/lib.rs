@@ -49,6 +49,7 @@ pub use ids::{Address, ConnectionId, TransferId, WorkerJobId};
 pub use input::{Transferred, WorkerInput};
 pub use limits::{MAX_DRAFT_TOKENS, WorkerLimits, WritePolicy};
 pub use scheduler::WorkerCounters;
+pub use shares::FairShares;
 pub use spec::{JobSpec, WorkerModel};
 pub use whole_images::WholeImages;
 pub use worker::{Decoding, WorkerCore};

@@ -7,7 +7,7 @@ use std::path::Path;
 use baton_protocol::SamplingDefaults;
 use serde_json::{Map, Value};
 
-use super::{ConfigFields, ModelConfig};
+use super::{ConfigFields, ModelConfig, ModelOutline};
 use crate::{Error, Result};
 
 const FLAG: &str = "--override-generation-config";
@@ -87,7 +87,20 @@ impl Generation {
         tokenizer_eos: Option<u32>,
         special_id: impl Fn(&str) -> Option<u32>,
     ) -> Result<Self> {
-        let config = ModelConfig::read(folder)?;
+        let ModelConfig { model_type, architectures, decoder, eos_ids, .. } = ModelConfig::read(folder)?;
+        let outline = ModelOutline { model_type, architectures, vocab: decoder.vocab, hidden: decoder.hidden, eos_ids };
+        Self::read_outlined(folder, &outline, decoder.max_length, overrides, tokenizer_eos, special_id)
+    }
+
+    /// Like [`read`](Self::read), for a model of any family. `context` is the length of its longest sequence.
+    pub fn read_outlined(
+        folder: &Path,
+        outline: &ModelOutline,
+        context: usize,
+        overrides: &Map<String, Value>,
+        tokenizer_eos: Option<u32>,
+        special_id: impl Fn(&str) -> Option<u32>,
+    ) -> Result<Self> {
         let given = ConfigFields::new(FLAG, overrides.clone());
         given.unset_except(is_known)?;
         // Older checkpoints keep these settings in `config.json`, where transformers then looks for them.
@@ -95,12 +108,12 @@ impl Generation {
         let saved = saved.map_or_else(|| ConfigFields::read(folder, "config.json"), Ok)?;
         let settings = GenerationSources { given, saved };
         settings.refuse_unimplemented().map_err(with_remedy)?;
-        settings.warn_of_max_length(config.decoder.max_length)?;
+        settings.warn_of_max_length(context)?;
 
         let mut eos_ids = settings.of("eos_token_id").token_ids("eos_token_id")?;
         let string_ids = settings.stop_string_ids(special_id).map_err(with_remedy)?;
-        eos_ids.extend(config.eos_ids.into_iter().chain(tokenizer_eos).chain(string_ids));
-        let eos_ids = distinct_below(config.decoder.vocab, eos_ids);
+        eos_ids.extend(outline.eos_ids.iter().copied().chain(tokenizer_eos).chain(string_ids));
+        let eos_ids = distinct_below(outline.vocab, eos_ids);
 
         let mut suppressed_ids = settings.of("suppress_tokens").token_ids("suppress_tokens")?;
         // transformers does not let a bad word keep an answer from ending.
@@ -108,7 +121,7 @@ impl Generation {
         suppressed_ids.extend(bad_ids.into_iter().filter(|id| !eos_ids.contains(id)));
         Ok(Self {
             eos_ids,
-            suppressed_ids: distinct_below(config.decoder.vocab, suppressed_ids),
+            suppressed_ids: distinct_below(outline.vocab, suppressed_ids),
             defaults: settings.defaults().map_err(with_remedy)?,
             most_tokens: token_count(&settings.given)?,
         })

@@ -3,6 +3,7 @@
 use baton_protocol::{Job, JobChoice, LogprobsWanted, ModelInfo};
 use baton_text::{Constraint, NoCall, OutputOptions, StopTable};
 
+use super::foreign;
 use super::grammar::require_copies_fit;
 use super::images::expand_images;
 use super::outputs::{OutputFlags, routed_experts_from, set_logprobs_mode};
@@ -120,10 +121,15 @@ fn validate(
         priority: prompt.item.priority,
         cache_salt: prompt.item.cache_salt,
         images,
+        foreign: None,
         // The cluster fills this in, since failover may move the job to a newer version of its adapter.
         adapter: None,
     };
     set_logprobs_mode(&mut job, sampling, &outputs, flags)?;
+    if info.is_foreign {
+        let requested = prompt.grammar.as_ref().and_then(|grammar| grammar.origin.grammar());
+        job.foreign = Some(foreign::terms(&job, sampling, requested)?.into());
+    }
     let mut text = None;
     if makes_text(outputs.text, sampling, model)? {
         let stops = stop_table(sampling.stops(), previous_text).with_regexes(prompt.stop_regexes);

@@ -7,6 +7,7 @@ mod chat;
 mod context;
 mod cost;
 mod fetch;
+mod foreign;
 mod grammar;
 mod images;
 mod job;
@@ -40,6 +41,9 @@ pub async fn prepare_jobs(
     let mut prompts = tokenize_all(preparation, items, model.max_length as usize, usize::MAX).await?;
     if let Some(empty) = prompts.iter().find(|prompt| prompt.ids.is_empty()) {
         return Err(empty.place.blame(ApiError::invalid("prompt", "must have at least one token")));
+    }
+    if model.info.is_foreign {
+        prompts.iter().try_for_each(foreign::check_prompt)?;
     }
     let image_count = prompts.iter().map(|prompt| prompt.item.images.len()).sum();
     if image_count > 0 {

@@ -80,6 +80,7 @@ impl From<proto::Model> for ModelInfo {
             },
             is_encoder: model.is_encoder,
             unnormalized: model.unnormalized,
+            is_foreign: false,
             experts: model.experts.map(|proto::ExpertShape { layers, top_k, count }| ExpertShape {
                 layers,
                 top_k,

@@ -62,6 +62,7 @@ impl TryFrom<proto::Start> for Assignment {
         let tenant = |proto::Tenant { name, weight }| Tenant { name: name.into(), weight };
         Ok(Self {
             job: start.job.ok_or("the order has no job")?.into(),
+            expected_cached: 0,
             route: match start.route {
                 None => Route::Local,
                 Some(start::Route::Export(room)) => route(Route::Export, room)?,
@@ -152,6 +153,7 @@ impl From<proto::Job> for Job {
             cache_salt: job.cache_salt,
             adapter: job.adapter.map(Into::into),
             images: job.images.into_iter().map(image).collect(),
+            foreign: None,
         }
     }
 }

@@ -50,6 +50,7 @@ impl WorkerLink for InProcessWorker {
                 training: false,
                 token_rules: false,
                 training_outputs: false,
+                ..Capabilities::default()
             },
             pairing: Pairing { page_tokens: 16, ..Pairing::default() },
             model: ModelInfo { served_name: "m".into(), max_length: 1024, ..ModelInfo::default() },
