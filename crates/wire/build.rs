@@ -18,6 +18,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(".baton.internal.Token.logprobs")
         .boxed(".baton.internal.Event.kind.prefilled")
         .boxed(".baton.internal.Event.kind.prompt_outputs")
+        .boxed(".baton.internal.Event.kind.weights")
         .boxed(".baton.internal.Order.kind.start")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

@@ -1,9 +1,11 @@
 //! What a worker tells a router about an assignment.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::output::Logprobs;
+use crate::weights::Weights;
 
 /// An assignment gives any `PromptOutputs`, one `Prefilled`, its tokens, and `Ended`, which may also come early.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,7 +15,9 @@ pub enum Event {
     /// vLLM counts cached tokens only at an answer's end, so there a second one corrects the estimate in the first.
     Prefilled(Box<Prefilled>),
     Token(Token),
-    /// Another router was asked to abort this request. The assignment runs on until its own router cancels it.
+    /// Its later tokens come from these weights, which have another digest or label than its router knows of.
+    Weights(Arc<Weights>),
+    /// Another router or a pause was asked to abort this request, so its own router must end it.
     Aborted,
     Ended(Outcome, DraftStats),
 }
@@ -86,6 +90,8 @@ pub enum Outcome {
     Displaced,
     /// The worker is stopping. The job resumes elsewhere, and its pages can be fetched for a little longer.
     Draining,
+    /// The worker gave the job back, because it is paused or has other weights. The router sends it again later.
+    Retracted,
     /// The handoff failed, or was refused because it could deadlock. The router retries in a new room.
     RoomFailed(String),
     Failed(String),
@@ -97,6 +103,7 @@ impl fmt::Display for Outcome {
             Self::Done => "done",
             Self::Cancelled => "cancelled",
             Self::Displaced => "another tenant needed its pages",
+            Self::Retracted => "the worker is paused, or has other weights",
             Self::Draining => "the worker is stopping",
             Self::Invalid(reason) | Self::Overloaded(reason) | Self::RoomFailed(reason) | Self::Failed(reason) => {
                 reason

@@ -1,9 +1,11 @@
 //! What a router asks of a worker.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::job::Job;
 use crate::tenant::Tenant;
+use crate::weights::Weights;
 
 /// The router chooses it, and never reuses it on one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -36,6 +38,10 @@ pub struct Assignment {
     pub request_key: u64,
     /// The router understands [`Event::PromptOutputs`](crate::Event::PromptOutputs), which older releases do not.
     pub takes_prompt_outputs: bool,
+    /// A worker with another digest gives the job back. Routers of earlier releases name no weights.
+    pub weights: Option<Arc<Weights>>,
+    /// The client has part of the answer, which perhaps no other worker could go on with.
+    pub is_resumed: bool,
     /// The W3C trace context.
     pub traceparent: String,
 }

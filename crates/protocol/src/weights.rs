@@ -13,6 +13,13 @@ pub struct Weights {
     pub continues: Vec<String>,
 }
 
+impl Weights {
+    /// Whether replies would name the two alike.
+    pub fn is_named_like(&self, other: &Self) -> bool {
+        self.digest == other.digest && self.label == other.label
+    }
+}
+
 /// What a pause does with the jobs that have begun. New jobs wait, whatever the mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PauseMode {
@@ -29,6 +36,6 @@ pub enum PauseMode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pause {
     pub mode: PauseMode,
-    /// No step or transfer is in flight and none will start, so the weights may change.
+    /// No step is in flight and none will start, so the weights may change.
     pub is_quiet: bool,
 }

@@ -81,6 +81,8 @@ pub struct JobState {
     pub preemptions: u32,
     /// The first choice was cancelled while the others still needed it to compute the prompt.
     pub first_is_cancelled: bool,
+    /// The parent of the first page's name.
+    root: PageName,
     groups: CacheGroups,
 }
 
@@ -104,6 +106,7 @@ impl JobState {
             has_generated: false,
             preemptions: 0,
             first_is_cancelled: false,
+            root: spec.root,
             groups,
             spec,
         }
@@ -134,7 +137,12 @@ impl JobState {
         self.prefill.is_some()
     }
 
-    /// A job that lacks masks is paused: it keeps its pages, but is left out of steps.
+    /// Whether work would be lost with it: it has had pages, its importer holds some for it, or its client has tokens.
+    pub fn has_begun(&self) -> bool {
+        self.stage != JobStage::Waiting || self.export.is_some() || self.spec.assignment.is_resumed
+    }
+
+    /// A job that lacks masks waits: it keeps its pages, but is left out of steps.
     pub fn can_run(&self) -> bool {
         let has_masks = self.grammar.is_none() || self.sequences.iter().all(|sequence| sequence.masks.is_some());
         self.stage == JobStage::Running && (has_masks || WorkerBug::MasksNotAwaited.is_planted())
@@ -217,6 +225,19 @@ impl JobState {
         first.tokens.len().saturating_sub(computed.max(imported))
     }
 
+    /// From now on it runs under the weights with this digest. Any pages that it has are of other weights, so neither they
+    /// nor the pages after them get names. A sequence that is preempted and computed again is like any other.
+    pub fn run_under(&mut self, weights: &str) {
+        if !WorkerBug::NamesIgnoreUpdates.is_planted() {
+            self.root = self.spec.root_under(weights);
+        }
+        self.sequences.iter_mut().for_each(|sequence| sequence.names.clear());
+        for kv in self.sequences.iter_mut().filter_map(|sequence| sequence.kv.as_mut()).chain(&mut self.shared_prompt) {
+            kv.is_foreign |= !WorkerBug::MixedPagesCached.is_planted();
+            kv.published = 0;
+        }
+    }
+
     /// Names every full page of sequence `index`. This comes before it is given any.
     pub fn name_pages(&mut self, index: usize) {
         if self.sequences[index].lacks_prompt() {
@@ -226,7 +247,7 @@ impl JobState {
         let ChoiceSequence { tokens, names, .. } = &mut self.sequences[index];
         for page in names.len()..kv_tokens / page_tokens {
             let start = page * page_tokens;
-            let parent = names.last().unwrap_or(&self.spec.root);
+            let parent = names.last().unwrap_or(&self.root);
             names.push(parent.child(start, &tokens[start..start + page_tokens], &self.spec.media));
         }
     }

@@ -21,6 +21,7 @@ mod input;
 mod job;
 mod limits;
 mod pacing;
+mod pause;
 mod plan;
 pub mod planted;
 mod preempt;

@@ -22,6 +22,12 @@ pub enum WorkerBug {
     RejectedDraftKept,
     /// The pages that a sequence lets go are reused while a step in flight still uses them.
     StepHoldsNothing,
+    /// Pages keep the names that they had under the weights that the worker started with.
+    NamesIgnoreUpdates,
+    /// A stream that was kept through an update enters its later pages in the prefix cache.
+    MixedPagesCached,
+    /// A job runs although its router meant it for other weights.
+    TakesJobsForOtherWeights,
 }
 
 #[cfg(feature = "planted-bugs")]

@@ -123,6 +123,11 @@ impl Saves {
         }
     }
 
+    /// The cache has been emptied, so the writes that have yet to start are no loss.
+    pub fn forget(&mut self) {
+        self.queue.clear();
+    }
+
     pub fn stopping(&mut self, pool: &PagePool) {
         self.resume();
         if self.policy == Some(WritePolicy::Eviction) {

@@ -579,6 +579,20 @@ impl Scheduler {
         self.host.flush(&self.pool);
     }
 
+    /// Empties the cache, of which nothing is of any more use.
+    pub fn forget_pages(&mut self) {
+        self.flush_cache();
+        self.saves.forget();
+    }
+
+    /// Also cancels the writes to storage, and returns whether every page is free.
+    pub fn free_pages(&mut self) -> bool {
+        self.forget_pages();
+        self.saves.give_way(0, &mut self.outbox);
+        let counts = self.page_counts();
+        counts.free == counts.total
+    }
+
     pub fn oldest_step(&self) -> Option<&InflightStep> {
         self.steps_in_flight.front()
     }

@@ -61,7 +61,7 @@ pub struct SequenceKv {
     pub scheduled: usize,
     /// Leading pages that have been offered to the prefix cache.
     pub published: usize,
-    /// It has pages from another arithmetic, so neither they nor the pages after them may get names.
+    /// It has pages from another arithmetic or other weights, so neither they nor the pages after them may get names.
     pub is_foreign: bool,
     /// The shared prompt's partial page in each group, which the sequence's first step copies into its own.
     copy_from: Vec<Lease>,

@@ -30,7 +30,8 @@ pub struct WorkerModel {
     pub whole_images: Option<WholeImages>,
     pub pooling: Pooling,
     pub eos_ids: Vec<u32>,
-    /// With `kv_type` and `arithmetic`, this decides the bytes of a page, and so its name.
+    /// With `kv_type` and `arithmetic`, this decides the bytes of a page, and so its name. The weights that a core is
+    /// given later take its place.
     pub weights: String,
     pub kv_type: String,
     pub arithmetic: String,
@@ -41,8 +42,10 @@ pub struct WorkerModel {
 pub struct JobSpec {
     pub assignment: Assignment,
     pub tenant: TenantWeight,
-    /// The parent of the first page's name.
+    /// The parent of the first page's name, under the model's weights.
     pub root: PageName,
+    kv_type: String,
+    arithmetic: String,
     /// One span for each of the job's images.
     pub media: Vec<MediaSpan>,
     pub(crate) grids: Vec<ImageGrid>,
@@ -84,18 +87,13 @@ impl JobSpec {
             if job.sampling.repetition_penalty == 1.0 { Vec::new() } else { before_answer.to_vec() };
         penalized_prompt.sort_unstable();
         penalized_prompt.dedup();
-        let namespace = Namespace {
-            weights: &model.weights,
-            kv_type: &model.kv_type,
-            arithmetic: &model.arithmetic,
-            adapter: job.adapter.as_ref().map_or(&[], |adapter| &adapter.digest),
-            salt: &job.cache_salt,
-        };
         let progress = |choice: &JobChoice| Some(job.thinking_budget.as_ref()?.progress_after(&choice.generated));
         let grid = |image: &Image| image.grid.map(|(columns, rows)| ImageGrid { start: image.start, columns, rows });
         Ok(Self {
             tenant: assignment.tenant.weighted(),
-            root: namespace.root(),
+            root: root(job, &model.weights, &model.kv_type, &model.arithmetic),
+            kv_type: model.kv_type.clone(),
+            arithmetic: model.arithmetic.clone(),
             media: job.images.iter().map(Image::span).collect(),
             grids: job.images.iter().filter_map(grid).collect(),
             whole_images: whole_images.unwrap_or_default(),
@@ -113,6 +111,11 @@ impl JobSpec {
 
     pub fn route(&self) -> &Route {
         &self.assignment.route
+    }
+
+    /// The parent of the first page's name, under the weights with this digest.
+    pub(crate) fn root_under(&self, weights: &str) -> PageName {
+        root(self.job(), weights, &self.kv_type, &self.arithmetic)
     }
 
     pub(crate) fn queue_timeout(&self) -> Duration {
@@ -147,6 +150,11 @@ impl JobSpec {
             Route::Import(room, _) => rows.start.max(room.tokens)..rows.end,
         }
     }
+}
+
+fn root(job: &Job, weights: &str, kv_type: &str, arithmetic: &str) -> PageName {
+    let adapter = job.adapter.as_ref().map_or(&[][..], |adapter| &adapter.digest);
+    Namespace { weights, kv_type, arithmetic, adapter, salt: &job.cache_salt }.root()
 }
 
 fn require(holds: bool, otherwise: &str) -> Result<(), String> {

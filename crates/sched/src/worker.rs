@@ -6,9 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::PagePool;
-use baton_protocol::{DraftStats, Event, Load, Outcome, Report, Role, RowOutput, SamplingParams, Step, StepCost};
+use baton_protocol::{
+    DraftStats, Event, Load, Outcome, Pause, PauseMode, Report, Role, RowOutput, SamplingParams, Step, StepCost,
+    Weights,
+};
 
-use crate::action::{Offer, WorkerAction};
+use crate::action::{Offer, Wanted, WorkerAction};
 use crate::adapters::LoadedAdapters;
 use crate::connections::RouterConnections;
 use crate::drain::Lifecycle;
@@ -18,6 +21,7 @@ use crate::input::WorkerInput;
 use crate::job::{JobStage, JobState};
 use crate::limits::WorkerLimits;
 use crate::pacing::StepBudget;
+use crate::pause::{Dismissal, PauseState};
 use crate::plan::prompt_budget;
 use crate::scheduler::{Scheduler, WorkerCounters};
 use crate::spec::JobSpec;
@@ -54,6 +58,7 @@ pub struct WorkerCore {
     connections: RouterConnections,
     adapters: LoadedAdapters,
     lifecycle: Lifecycle,
+    pause: PauseState,
     cost: StepCost,
     last_step_end: Duration,
     chain_tokens: usize,
@@ -75,6 +80,7 @@ impl WorkerCore {
             connections: RouterConnections::default(),
             adapters: LoadedAdapters::default(),
             lifecycle: Lifecycle::Serving,
+            pause: PauseState::default(),
             cost,
             last_step_end: Duration::ZERO,
             chain_tokens: 0,
@@ -126,11 +132,21 @@ impl WorkerCore {
         if !self.connections.bind(address, id) {
             return Ok(());
         }
-        if self.lifecycle != Lifecycle::Serving {
+        if !self.lifecycle.takes_job(spec.as_ref().is_ok_and(|spec| spec.assignment.is_resumed)) {
             return Err(Outcome::Draining);
         }
         let spec = spec.map_err(Outcome::Invalid)?;
+        if let Some(dismissal) = self.pause.for_order(&spec.assignment) {
+            return Err(self.announce(address, dismissal));
+        }
         let mut job = JobState::new(id, address, spec.clone(), self.limits.groups, received);
+        let weights = self.pause.weights();
+        if !weights.digest.is_empty() {
+            job.run_under(&weights.digest);
+            if spec.assignment.weights.as_ref().is_some_and(|named| named.label != weights.label) {
+                self.scheduler.outbox().tell(address, Event::Weights(weights.clone()));
+            }
+        }
         if let Some(wanted) = &spec.job().adapter {
             let lacking =
                 || Outcome::Failed(format!("this worker lacks that version of the adapter {:?}", wanted.name));
@@ -166,6 +182,9 @@ impl WorkerCore {
 
     /// Takes a peer's offer of pages. The shell must open the returned transfer to that peer before the next action.
     pub fn take_offer(&mut self, offer: Offer, now: Duration) -> Result<TransferId, &'static str> {
+        if self.pause.is_paused() && matches!(offer.wanted, Wanted::Prefix(_)) {
+            return Err("the worker is paused");
+        }
         self.scheduler.take_offer(offer, now)
     }
 
@@ -174,6 +193,12 @@ impl WorkerCore {
         match self.compiling.remove(&id) {
             Some(job) => job.finish(outcome, self.scheduler.outbox()),
             None => self.scheduler.end(id, outcome),
+        }
+    }
+
+    fn end_all(&mut self, is_chosen: impl Fn(&JobState) -> bool, outcome: &Outcome) {
+        for id in Vec::from_iter(self.jobs().filter(|job| is_chosen(job)).map(|job| job.id)) {
+            self.end(id, outcome.clone());
         }
     }
 
@@ -192,11 +217,7 @@ impl WorkerCore {
         if self.lifecycle != Lifecycle::Serving {
             return;
         }
-        for job in std::mem::take(&mut self.compiling).into_values() {
-            job.finish(Outcome::Draining, self.scheduler.outbox());
-        }
-        // An export whose importer already holds pages for it goes on like a running job.
-        self.scheduler.end_all(|job| job.stage == JobStage::Waiting && job.export.is_none(), || Outcome::Draining);
+        self.end_all(|job| !job.has_begun(), &Outcome::Draining);
         // With no job left, no stream can move and no peer will come for its pages, so the drain is over at once.
         self.lifecycle = Lifecycle::Draining(if self.job_count() == 0 { now } else { now + self.limits.drain });
     }
@@ -206,6 +227,7 @@ impl WorkerCore {
         self.scheduler.expire(now);
         let next = self.next_lifecycle(now);
         if next != self.lifecycle && matches!(next, Lifecycle::Stopping(_)) {
+            self.end_all(|_| true, &Outcome::Draining);
             self.scheduler.stop();
         }
         self.lifecycle = next;
@@ -230,7 +252,7 @@ impl WorkerCore {
 /// Steps.
 impl WorkerCore {
     pub fn can_start_step(&self) -> bool {
-        self.scheduler.can_start_step()
+        self.pause.allows_steps() && self.scheduler.can_start_step()
     }
 
     /// The sequences that will decode, for a speculator to [`propose`](Self::propose) drafts.
@@ -303,6 +325,10 @@ impl WorkerCore {
     /// Admits what fits, and returns the next step if there is work and the engine can take it. Steps must be answered in
     /// order, by [`record`](Self::record) or [`fail_step`](Self::fail_step).
     pub fn plan(&mut self, now: Duration) -> Option<Step> {
+        // Planning also starts copies and writes, which a quiet worker must not do.
+        if !self.pause.allows_steps() || self.is_quiet() {
+            return None;
+        }
         self.scheduler.plan(self.budget(), now)
     }
 
@@ -362,6 +388,75 @@ impl WorkerCore {
     }
 }
 
+/// Pauses and weights.
+impl WorkerCore {
+    /// Begins a pause, changes its mode, or ends it.
+    pub fn set_pause(&mut self, mode: Option<PauseMode>) {
+        self.pause.set_mode(mode);
+        let leaving = self.jobs().filter_map(|job| Some((job.id, job.address, self.pause.for_job(job)?)));
+        for (id, address, dismissal) in Vec::from_iter(leaving) {
+            let outcome = self.announce(address, dismissal);
+            self.end(id, outcome);
+        }
+    }
+
+    /// Gives the outcome with which a dismissed job ends, after telling its router of an abort.
+    fn announce(&mut self, address: Address, dismissal: Dismissal) -> Outcome {
+        match dismissal {
+            Dismissal::Retract => Outcome::Retracted,
+            Dismissal::Abort => {
+                self.scheduler.outbox().tell(address, Event::Aborted);
+                Outcome::Cancelled
+            }
+        }
+    }
+
+    pub fn pause(&self) -> Option<Pause> {
+        self.pause.status(self.job_count() > 0, self.scheduler.oldest_step().is_some())
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.pause().is_some_and(|pause| pause.is_quiet)
+    }
+
+    pub fn weights(&self) -> &Weights {
+        self.pause.weights()
+    }
+
+    /// The engine runs these weights from the next step on. Their digest may change only before the first job, or while
+    /// the worker is quiet.
+    pub fn set_weights(&mut self, weights: Weights) {
+        let earlier = self.pause.replace_weights(weights);
+        let weights = self.pause.weights().clone();
+        if weights.digest != earlier.digest {
+            assert!(self.scheduler.oldest_step().is_none(), "the weights changed under a step");
+            let is_kept = |job| self.pause.carries_over(job, &earlier.digest);
+            for (id, is_kept) in Vec::from_iter(self.jobs().map(|job| (job.id, is_kept(job)))) {
+                match self.job_mut(id) {
+                    Some(job) if is_kept => job.run_under(&weights.digest),
+                    _ => self.end(id, Outcome::Retracted),
+                }
+            }
+            self.scheduler.forget_pages();
+        }
+        if !weights.is_named_like(&earlier) {
+            for address in Vec::from_iter(self.jobs().map(|job| job.address)) {
+                self.scheduler.outbox().tell(address, Event::Weights(weights.clone()));
+            }
+        }
+    }
+
+    /// Lets go of every page, so that their memory can be released. A shell calls it after each input until it returns
+    /// true, which it does only while the worker is quiet. No page is then read or written until the pause ends.
+    pub fn drop_pages(&mut self) -> bool {
+        if !self.is_quiet() {
+            return false;
+        }
+        self.end_all(|_| true, &Outcome::Retracted);
+        self.scheduler.free_pages()
+    }
+}
+
 /// Outputs.
 impl WorkerCore {
     pub fn next_action(&mut self) -> Option<WorkerAction> {
@@ -396,6 +491,8 @@ impl WorkerCore {
             adapters: self.adapters.list(),
             adapter_epoch: self.adapters.epoch(),
             tenants: jobs.tenant_loads(),
+            weights: self.weights().clone(),
+            pause: self.pause(),
             ..Load::default()
         }
     }

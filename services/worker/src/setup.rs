@@ -81,6 +81,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
     let pool = PagePool::new(info.pages);
     let mut core = WorkerCore::new(limits, pool, args.role, measure(engine.as_mut())?);
+    core.set_weights(baton_protocol::Weights { digest: info.weights.clone(), ..Default::default() });
     if let Some(memory) = engine.memory() {
         memory.require_leases(core.pool());
     }

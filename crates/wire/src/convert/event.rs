@@ -1,5 +1,6 @@
 //! Events, from a worker to a router.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::{DraftStats, Event, Finish, Logprobs, Outcome, Prefilled, PromptOutputs, Token};
@@ -15,13 +16,15 @@ impl From<Event> for event::Kind {
             }
             Event::Prefilled(prefilled) => Self::Prefilled(Box::new((*prefilled).into())),
             Event::Token(token) => Self::Token(token.into()),
+            Event::Weights(weights) => Self::Weights(Box::new(Arc::unwrap_or_clone(weights).into())),
             Event::Aborted => Self::Aborted(proto::Aborted {}),
             Event::Ended(outcome, drafts) => Self::Ended(proto::Ended {
                 outcome: outcome_code(&outcome).into(),
                 message: outcome.to_string(),
                 verify_steps: drafts.verify_steps,
                 accepted_tokens: drafts.accepted_tokens,
-                displaced: outcome == Outcome::Displaced,
+                displaced: matches!(outcome, Outcome::Displaced | Outcome::Retracted),
+                retracted: outcome == Outcome::Retracted,
             }),
         }
     }
@@ -33,6 +36,7 @@ impl From<event::Kind> for Event {
             event::Kind::PromptOutputs(part) => Self::PromptOutputs(Box::new(Prefilled::from(*part).outputs)),
             event::Kind::Prefilled(prefilled) => Self::Prefilled(Box::new((*prefilled).into())),
             event::Kind::Token(token) => Self::Token(token.into()),
+            event::Kind::Weights(weights) => Self::Weights(Arc::new((*weights).into())),
             event::Kind::Aborted(_) => Self::Aborted,
             event::Kind::Ended(ended) => {
                 let drafts = DraftStats { verify_steps: ended.verify_steps, accepted_tokens: ended.accepted_tokens };
@@ -47,7 +51,7 @@ fn outcome_code(outcome: &Outcome) -> proto::Outcome {
         Outcome::Done => proto::Outcome::Done,
         Outcome::Cancelled => proto::Outcome::Cancelled,
         Outcome::Invalid(_) => proto::Outcome::Invalid,
-        Outcome::Overloaded(_) | Outcome::Displaced => proto::Outcome::Overloaded,
+        Outcome::Overloaded(_) | Outcome::Displaced | Outcome::Retracted => proto::Outcome::Overloaded,
         Outcome::Draining => proto::Outcome::Draining,
         Outcome::RoomFailed(_) => proto::Outcome::RoomFailed,
         Outcome::Failed(_) => proto::Outcome::Failed,
@@ -59,6 +63,7 @@ fn outcome(ended: proto::Ended) -> Outcome {
         proto::Outcome::Done => Outcome::Done,
         proto::Outcome::Cancelled => Outcome::Cancelled,
         proto::Outcome::Invalid => Outcome::Invalid(ended.message),
+        proto::Outcome::Overloaded if ended.retracted => Outcome::Retracted,
         proto::Outcome::Overloaded if ended.displaced => Outcome::Displaced,
         proto::Outcome::Overloaded => Outcome::Overloaded(ended.message),
         proto::Outcome::Draining => Outcome::Draining,

@@ -42,6 +42,13 @@ impl From<Assignment> for proto::Start {
             takes_prompt_outputs: assignment.takes_prompt_outputs,
             tenant: Some(proto::Tenant { name: assignment.tenant.name.to_string(), weight: assignment.tenant.weight }),
             decoded_tokens: assignment.decoded_tokens,
+            weights: assignment.weights.map(|weights| proto::Weights {
+                digest: weights.digest.clone(),
+                label: weights.label.clone(),
+                epoch: weights.epoch,
+                continues: Vec::new(),
+            }),
+            is_resumed: assignment.is_resumed,
         }
     }
 }
@@ -72,6 +79,8 @@ impl TryFrom<proto::Start> for Assignment {
             queue_timeout: Duration::from_millis(start.queue_ms.into()),
             tenant: start.tenant.map(tenant).unwrap_or_default(),
             decoded_tokens: start.decoded_tokens,
+            weights: start.weights.map(|weights| Arc::new(weights.into())),
+            is_resumed: start.is_resumed,
             request_key: start.request_key,
             takes_prompt_outputs: start.takes_prompt_outputs,
             traceparent: start.traceparent,
