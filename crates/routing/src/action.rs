@@ -1,8 +1,9 @@
 //! What the core asks of its shell, which is the code around it that does the I/O.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{AssignmentId, Order, Token};
+use baton_protocol::{AssignmentId, Order, Token, Weights};
 
 use crate::balance::RoleChange;
 use crate::client::PromptResult;
@@ -25,6 +26,8 @@ pub enum RouterAction {
         /// The ITL, which is measured on the first choice only, and not on tokens that were held back.
         gap: Option<Duration>,
     },
+    /// The job's next tokens come from other weights, or from the same under another label.
+    Weights(JobId, Arc<Weights>),
     /// An attempt was given up for another. The client sees only a pause, so this is for logs and metrics.
     Failover {
         job: JobId,

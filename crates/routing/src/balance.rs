@@ -9,7 +9,7 @@ use baton_protocol::Role;
 
 use crate::ids::WorkerId;
 use crate::limits::{DEMAND_SMOOTHING, ROLE_CHANGE_DELAY, ROLE_CHANGE_PAUSE, ROLE_REVERSAL_PAUSE};
-use crate::placement::{Fleet, WorkerState};
+use crate::placement::{Fleet, WorkerState, commonest_weights};
 use crate::settings::Disaggregate;
 
 /// A role gets more workers only when its own are this busy.
@@ -25,7 +25,8 @@ pub struct RoleChange {
     pub if_epoch: u64,
 }
 
-/// Workers of role `Both` are left alone, and each of the other roles keeps at least one.
+/// Workers of role `Both` are left alone, and each of the other roles keeps at least one. Only workers with the same
+/// weights can relieve each other, so it looks at those with the commonest.
 #[derive(Debug, Default)]
 pub struct Balancer {
     /// How many workers' worth of prefill and of decode there is to do.
@@ -45,9 +46,11 @@ impl Balancer {
     /// Gives the changes to make now. It should be called several times a second.
     pub fn observe(&mut self, fleet: &Fleet, now: Duration) -> Vec<RoleChange> {
         self.note_changes(fleet, now);
+        let active = fleet.workers().iter().filter(|worker| worker.takes_jobs());
+        let digest = commonest_weights(active.clone()).map(|weights| &weights.digest);
         let members = |role| {
-            let active = |worker: &&WorkerState| worker.role() == role && !worker.is_draining();
-            fleet.workers().iter().filter(active).collect::<Vec<_>>()
+            let is_member = |worker: &&WorkerState| worker.role() == role && Some(&worker.weights().digest) == digest;
+            active.clone().filter(is_member).collect::<Vec<_>>()
         };
         let (prefill, decode) = (members(Role::Prefill), members(Role::Decode));
         let elapsed = self.observed.replace(now).map_or(Duration::ZERO, |then| now.saturating_sub(then));

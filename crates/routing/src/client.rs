@@ -1,14 +1,17 @@
 //! What the client of a job receives.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{Logprobs, Token};
+use baton_protocol::{Logprobs, Token, Weights};
 
 /// A job gives one `Prompt`, then tokens, then `Done`. `Failed`, or `Done` after an abort, may come at any point.
 #[derive(Debug)]
 pub enum JobEvent {
     Prompt(Box<PromptResult>),
     Token(Token),
+    /// The next tokens come from other weights, or from the same under another label.
+    Weights(Arc<Weights>),
     Done(Box<JobSummary>),
     Failed(Refusal),
 }
@@ -16,6 +19,8 @@ pub enum JobEvent {
 /// What computing the prompt gave. In a disaggregated attempt it is joined from both workers.
 #[derive(Debug, Default, PartialEq)]
 pub struct PromptResult {
+    /// These computed the prompt, and give the tokens up to the first [`JobEvent::Weights`].
+    pub weights: Arc<Weights>,
     /// Prompt tokens that no worker computed for this job.
     pub cached_tokens: u32,
     /// The scores run from position `max(1, prompt_logprobs_from)` to the end of the prompt.
@@ -84,6 +89,11 @@ pub enum Refusal {
 impl Refusal {
     pub fn no_worker() -> Self {
         Self::Unavailable("no worker is available".into())
+    }
+
+    pub(crate) fn weights_gone(weights: &Weights) -> Self {
+        let name = if weights.label.is_empty() { format!("{:.12}", weights.digest) } else { weights.label.clone() };
+        Self::Unavailable(format!("the weights that began this answer ({name}) are no longer served"))
     }
 
     pub fn overloaded(reason: &str, retry_after: Duration) -> Self {

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use baton_protocol::{Event, Load, Report, WorkerInfo};
+use baton_protocol::{Event, Load, PauseMode, Report, WorkerInfo};
 use rand::rngs::StdRng;
 use rustc_hash::FxHashMap;
 
 use crate::action::RouterAction;
 use crate::balance::Balancer;
+use crate::client::Refusal;
 use crate::ids::{JobId, WorkerId};
 use crate::job::{JobEnvironment, JobStatus, RoutedJob};
+use crate::limits::{MIN_RETRY_AFTER, PAUSE_SPREAD};
 use crate::page_names::PageNamer;
 use crate::placement::{Fleet, Presence, WorkerProfile, WorkerState};
 use crate::record::Ending;
@@ -58,13 +60,23 @@ impl Dispatcher {
         self.jobs.len()
     }
 
-    /// Counts the jobs that are on no worker, and have given their clients nothing yet.
+    /// Counts the jobs that lack a worker, and have given their clients nothing yet.
     pub fn unplaced_jobs(&self) -> usize {
-        self.parked.iter().filter(|(_, id)| self.jobs.get(id).is_some_and(|job| !job.is_open())).count()
+        self.parked_jobs().filter(|job| !job.is_open() && !job.is_paused()).count()
     }
 
-    pub fn add_worker(&mut self, info: &WorkerInfo, load: Load) -> WorkerId {
-        let profile = WorkerProfile::new(info, self.namer.add(info));
+    /// Counts the jobs that wait here for a pause to end.
+    pub fn paused_jobs(&self) -> usize {
+        self.parked_jobs().filter(|job| job.is_paused()).count()
+    }
+
+    fn parked_jobs(&self) -> impl Iterator<Item = &RoutedJob> {
+        self.parked.iter().filter_map(|(_, id)| self.jobs.get(id).map(|job| &**job))
+    }
+
+    /// `settings` is the key of the worker's template and generation settings.
+    pub fn add_worker(&mut self, info: &WorkerInfo, load: Load, settings: [u8; 32]) -> WorkerId {
+        let profile = WorkerProfile::new(info, settings, self.namer.add(info));
         self.env.fleet.add(profile, load)
     }
 
@@ -100,9 +112,30 @@ impl Dispatcher {
         }
         // The load is from after the events, so it must be compared with the reservations that they leave.
         if let Some(load) = report.load {
-            self.env.fleet.update_load(worker, load);
+            self.update_load(worker, load, now);
         }
         tokens
+    }
+
+    fn update_load(&mut self, worker: WorkerId, load: Load, now: Duration) {
+        let mode = |load: &Load| load.pause.map(|pause| pause.mode);
+        let (Some(state), new_mode) = (self.fleet().get(worker), mode(&load)) else { return };
+        let weights_at_change = (mode(state.load()) != new_mode).then(|| state.weights().clone());
+        self.env.fleet.update_load(worker, load);
+        let Some(weights) = weights_at_change else { return };
+        if new_mode == Some(PauseMode::Abort) {
+            // The streams that an earlier pause sent back here are as much meant as those on the workers.
+            self.abort(|job| job.is_open() && job.is_paused() && *job.version().weights == weights.digest, now);
+        }
+        let is_over = !self.fleet().workers().iter().any(WorkerState::is_paused);
+        for (time, id) in &mut self.parked {
+            if self.jobs.get(id).is_some_and(|job| job.is_paused()) {
+                *time = if is_over { now } else { now + PAUSE_SPREAD };
+            }
+        }
+        if is_over {
+            self.start_parked(now);
+        }
     }
 
     /// A job that is refused at once ends like any other, with a [`RouterAction::End`].
@@ -111,6 +144,11 @@ impl Dispatcher {
         self.next_job += 1;
         self.jobs.insert(id, job);
         self.update(id, now, |job, env| job.enter(id, env, now));
+        if self.jobs.get(&id).is_some_and(|job| job.is_paused()) && self.parked.len() > self.fleet().places() {
+            let refusal = Refusal::overloaded("the model is paused, and the queue is full", MIN_RETRY_AFTER);
+            self.end(id, Ending::Failed(refusal), now);
+            self.parked.pop();
+        }
         id
     }
 
@@ -151,10 +189,7 @@ impl Dispatcher {
     /// Tries parked jobs again, moves streams off draining workers, and lets the balancer look at the load.
     pub fn tick(&mut self, now: Duration) {
         self.env.fleet.unreachable_pairs.expire(now);
-        let due: Vec<_> = self.parked.extract_if(.., |(time, _)| *time <= now).collect();
-        for (_, id) in due {
-            self.update(id, now, |job, env| job.start(id, env, now));
-        }
+        self.start_parked(now);
         if self.fleet().workers().iter().any(|worker| worker.is_draining() && worker.has_reservations()) {
             self.evacuate();
         }
@@ -164,17 +199,33 @@ impl Dispatcher {
         }
     }
 
-    /// Moves the oldest streams off draining workers, but no more of them than the other workers have free slots.
+    /// The oldest jobs go first.
+    fn start_parked(&mut self, now: Duration) {
+        let mut due: Vec<_> = self.parked.extract_if(.., |(time, _)| *time <= now).map(|(_, id)| id).collect();
+        due.sort_unstable();
+        for id in due {
+            self.update(id, now, |job, env| job.start(id, env, now));
+        }
+    }
+
+    /// Moves the oldest streams off draining workers, but no more of them than the other workers with their weights have
+    /// free slots. So the last holder of some weights keeps its streams.
     fn evacuate(&mut self) {
         let fleet = &self.env.fleet;
-        let takers = fleet.workers().iter().filter(|worker| worker.is_ready());
-        let free_slots: usize = takers.map(|worker| worker.free_slots() as usize).sum();
+        let mut free_slots = FxHashMap::<String, u32>::default();
+        for worker in fleet.workers().iter().filter(|worker| worker.is_ready()) {
+            let free = free_slots.entry(worker.weights().digest.clone()).or_default();
+            *free = free.saturating_add(worker.free_slots());
+        }
         let is_draining = |worker| fleet.get(worker).is_some_and(WorkerState::is_draining);
         let mut streams: Vec<_> =
             self.jobs.iter_mut().filter(|(_, job)| job.streaming_worker().is_some_and(is_draining)).collect();
         streams.sort_unstable_by_key(|(id, _)| **id);
-        for (_, job) in streams.into_iter().take(free_slots) {
-            job.try_to_move(&mut self.env);
+        for (_, job) in streams {
+            if let Some(free @ 1..) = free_slots.get_mut(&*job.version().weights) {
+                *free -= 1;
+                job.try_to_move(&mut self.env);
+            }
         }
     }
 

@@ -26,7 +26,7 @@ pub use dispatcher::Dispatcher;
 pub use ids::{JobId, WorkerId};
 pub use job::{JobTerms, RoutedJob};
 pub use page_names::PageNamer;
-pub use placement::{Fleet, Presence, WorkerState};
+pub use placement::{Fleet, Presence, VersionKey, WorkerState};
 pub use record::{Ending, Failover, FailoverCause, JobRecord};
 pub use release::{LiveVersion, Release, RolloutStep, Standing, find_version};
 pub use settings::{Disaggregate, Policy, RoutingSettings};

@@ -20,6 +20,14 @@ pub const MIN_QUEUE_TIMEOUT: Duration = Duration::from_millis(1);
 pub const MIN_RETRY_AFTER: Duration = Duration::from_secs(1);
 pub const MAX_RETRY_AFTER: Duration = Duration::from_secs(30);
 
+// Pauses.
+
+/// A job waits this long for a pause to end. Its other timeouts start again afterwards.
+pub const PAUSE_WAIT: Duration = Duration::from_secs(600);
+/// Workers pause and resume at slightly different moments. While some are paused, a job that waits for them is tried
+/// only this long after the last change, so that the first worker to resume is not given all the jobs.
+pub const PAUSE_SPREAD: Duration = Duration::from_millis(250);
+
 // Retrying.
 
 /// The pause before a repeated retry is long enough to notice the other workers of a host that went down.

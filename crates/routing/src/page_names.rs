@@ -28,8 +28,9 @@ impl PageNamer {
         })
     }
 
-    /// Gives, for each arithmetic, the short names of the prompt's pages that a cache may supply.
-    pub fn names(&self, job: &Job) -> Vec<Arc<[u64]>> {
+    /// Gives, for each arithmetic, the short names of the prompt's pages that a cache may supply under the weights with
+    /// this digest. An empty one stands for the weights of the arithmetic's first worker.
+    pub fn names(&self, job: &Job, weights: &str) -> Vec<Arc<[u64]>> {
         // The last token is always run, and so is each one whose successor is scored or whose outputs are wanted.
         let mut reusable = if job.hidden_states { 0 } else { job.routed_prompt().start };
         if job.prompt_logprobs.is_some() {
@@ -41,7 +42,7 @@ impl PageNamer {
                 return Arc::default();
             }
             let namespace = Namespace {
-                weights: &worker.pairing.weights,
+                weights: if weights.is_empty() { &worker.pairing.weights } else { weights },
                 kv_type: &worker.pairing.kv_type,
                 arithmetic: &worker.arithmetic,
                 adapter: job.adapter.as_ref().map_or(&[], |adapter| &adapter.digest),

@@ -10,6 +10,10 @@ pub enum RouterBug {
     BelievesOldAttempt,
     /// A retry continues after the tokens that the failed attempt held back, which the client never gets.
     KeepsHeldTokens,
+    /// A stream whose weights are gone goes on under any others.
+    ResumesOnAnyWeights,
+    /// The client is not told when a stream that a pause kept goes on under new weights.
+    HidesNewWeights,
 }
 
 #[cfg(feature = "planted-bugs")]

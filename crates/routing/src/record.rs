@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_protocol::Weights;
+
 use crate::client::{JobSummary, Refusal};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +67,8 @@ pub struct JobRecord {
     /// The ids of the last attempt's workers. They are equal unless it was disaggregated, and empty if there was none.
     pub prefill_worker: String,
     pub decode_worker: String,
+    /// The weights of its last token, or without one those of its last attempt.
+    pub weights: Option<Arc<Weights>>,
     /// Only the first few are listed. The summary counts them all.
     pub failovers: Vec<Failover>,
     pub total: Duration,

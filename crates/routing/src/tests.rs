@@ -25,6 +25,8 @@ enum Seen {
     CancelChoice(u32),
     Prompt,
     Token(u32),
+    /// This has the digest.
+    Weights(String),
     Failover(FailoverCause, WorkerId),
     End(Ending),
 }
@@ -103,7 +105,7 @@ impl Story {
             max_waiting: 16,
             ..WorkerInfo::default()
         };
-        self.router.add_worker(&info, Load { role, cost: COST, ..Load::default() })
+        self.router.add_worker(&info, Load { role, cost: COST, ..Load::default() }, [0; 32])
     }
 
     fn submit(&mut self, job: Job, terms: JobTerms) -> Vec<Seen> {
@@ -132,6 +134,7 @@ impl Story {
                     seen.push(Seen::Prompt);
                 }
                 RouterAction::Token { token, .. } => seen.push(Seen::Token(token.id)),
+                RouterAction::Weights(_, weights) => seen.push(Seen::Weights(weights.digest.clone())),
                 RouterAction::Failover { failover, .. } => {
                     seen.push(Seen::Failover(failover.cause, WorkerId(failover.worker.parse().unwrap())));
                 }
@@ -482,7 +485,7 @@ fn a_withdrawn_job_keeps_its_record_in_another_dispatcher() {
     assert_eq!((old.tick(5000), old.router.job_count()), (vec![], 0));
 
     let mut new = Story::with_workers(&[Role::Both]);
-    job.redirect(None, new.router.page_namer());
+    job.redirect(None, VersionKey::default(), new.router.page_namer());
     let id = new.router.submit(job, old.now);
     new.router.cancel(id, old.now);
     new.actions();

@@ -72,7 +72,8 @@ impl SimRouter {
     /// A worker joins with its first report, for which `describe` is called.
     pub fn take_report(&mut self, link: usize, report: Report, describe: impl FnOnce() -> WorkerInfo, now: Duration) {
         let worker = self.worker_at(link).unwrap_or_else(|| {
-            let worker = self.core.add_worker(&describe(), report.load.clone().expect("a first report has the load"));
+            let load = report.load.clone().expect("a first report has the load");
+            let worker = self.core.add_worker(&describe(), load, [0; 32]);
             self.links.insert(worker, link);
             worker
         });
@@ -111,6 +112,7 @@ impl SimRouter {
                     assert!(record.prompt.is_some(), "a client got a token before its prompt's results");
                     record.tokens[token.choice as usize].push((token.id, network.now()));
                 }
+                RouterAction::Weights(..) => {}
                 RouterAction::Failover { job, failover, detail, .. } => {
                     records[self.requests[&job]].failovers.push((failover.cause, detail))
                 }

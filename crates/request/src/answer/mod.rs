@@ -139,6 +139,7 @@ impl Answer {
                     self.ready.push_back(update(index as usize));
                 }
             }
+            JobEvent::Weights(_) => {}
             JobEvent::Done(summary) => {
                 if summary.aborted && prompt.outputs.pooled.is_some() && prompt.embedding().is_empty() {
                     return Err(ApiError::new(ErrorKind::Unavailable, "the request was aborted"));

@@ -1,12 +1,13 @@
 //! One placement of a job: its one or two assignments, and what they have reported so far.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{AssignmentId, Order, Prefilled, PromptOutputs, Token};
+use baton_protocol::{AssignmentId, Order, Prefilled, PromptOutputs, Token, Weights};
 
 use super::environment::JobEnvironment;
 use crate::ids::WorkerId;
-use crate::placement::{Fleet, LoadReservation, WorkerPair};
+use crate::placement::{Fleet, LoadReservation, WorkerPair, WorkerState};
 use crate::record::FailoverCause;
 
 /// The router's side of one assignment.
@@ -90,6 +91,8 @@ pub struct Attempt {
     pub began: Duration,
     /// The arithmetic of the main assignment's worker.
     pub arithmetic: usize,
+    /// The weights of the main assignment's next token.
+    pub weights: Arc<Weights>,
     /// The tokens that overtook the prompt's result. They are lost with the attempt if it fails first.
     pub held_tokens: Vec<Token>,
     /// The router has cancelled the main assignment in order to resume it elsewhere.
@@ -115,6 +118,10 @@ impl Attempt {
     pub fn running(&mut self, id: AssignmentId) -> Option<&mut SentAssignment> {
         let mut assignments = [&mut self.main].into_iter().chain(&mut self.export);
         assignments.find(|assignment| assignment.id == id && assignment.is_running())
+    }
+
+    pub fn has_paused_worker(&self, fleet: &Fleet) -> bool {
+        self.assignments().filter_map(|assignment| fleet.get(assignment.worker)).any(WorkerState::is_paused)
     }
 
     pub fn blame(&self, ended: AssignmentId, cause: FailoverCause) -> Blame {

@@ -2,7 +2,7 @@
 //!
 //! A job goes through one attempt after another. It *opens* once every assignment of an attempt has reported on the
 //! prompt. Until then its client has been sent nothing, tokens are held back, and a retry starts from scratch. From
-//! then on tokens are passed on as they come, and a retry resumes after them.
+//! then on tokens are passed on as they come, a retry resumes after them, and the job is tied to its weights.
 
 mod attempt;
 mod choices;
@@ -10,11 +10,12 @@ mod environment;
 mod recorder;
 mod recovery;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use attempt::{Attempt, SentAssignment};
 use baton_protocol::{
-    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, PrefixSource, Room, Route, Tenant, Token,
+    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, PrefixSource, Room, Route, Tenant, Token, Weights,
 };
 use choices::Choices;
 pub(crate) use environment::JobEnvironment;
@@ -24,9 +25,11 @@ use recovery::{AttemptFailure, Recovery, RetryDecision};
 use crate::action::RouterAction;
 use crate::client::Refusal;
 use crate::ids::{JobId, WorkerId};
-use crate::limits::{MAX_FAILOVERS_TO_MOVE, WORKER_GRACE};
+use crate::limits::{MAX_ATTEMPTS, MAX_FAILOVERS_TO_MOVE, PAUSE_SPREAD, PAUSE_WAIT, RESUME_TIMEOUT, WORKER_GRACE};
 use crate::page_names::PageNamer;
-use crate::placement::{AttemptHistory, Demand, PinnedWorkers, Placement, Unplaced, place};
+use crate::placement::{
+    AttemptHistory, Demand, Fleet, PinnedWorkers, Placement, Unplaced, VersionKey, Whereabouts, locate_weights, place,
+};
 use crate::planted::RouterBug;
 use crate::record::{Ending, Failover, FailoverCause, JobRecord};
 
@@ -34,7 +37,8 @@ use crate::record::{Ending, Failover, FailoverCause, JobRecord};
 #[derive(Clone, Debug, Default)]
 pub struct JobTerms {
     pub tenant: Tenant,
-    /// The ids of at most two workers to use. A failover may leave them.
+    pub version: VersionKey,
+    /// The ids of at most two workers to use, whatever their version. A failover may leave them.
     pub pins: Vec<String>,
     /// The job's timeouts and timings count from here.
     pub arrived: Duration,
@@ -62,12 +66,14 @@ pub(crate) enum JobStatus {
 pub struct RoutedJob {
     /// Its choices have been moved to `choices`.
     job: Job,
+    /// Once the job is open, their version is that of its weights.
     terms: JobTerms,
     demand: Demand,
     choices: Choices,
     /// This is `None` between attempts.
     attempt: Option<Attempt>,
     is_open: bool,
+    is_stranded: bool,
     recovery: Recovery,
     recorder: Recorder,
 }
@@ -79,7 +85,7 @@ impl RoutedJob {
             prompt_tokens: job.prompt.len() as u32,
             max_tokens: job.max_tokens,
             open_ended: job.open_ended,
-            names: namer.names(&job),
+            names: namer.names(&job, &terms.version.weights),
             adapter: job.adapter.clone(),
             has_token_rules: job.has_token_rules(),
             training_output: job.training_output(),
@@ -90,15 +96,26 @@ impl RoutedJob {
         let recorder = Recorder::new(&job, &terms.tenant, terms.arrived);
         let choices = Choices::new(std::mem::take(&mut job.choices));
         let recovery = Recovery::default();
-        Box::new(Self { job, terms, demand, choices, attempt: None, is_open: false, recovery, recorder })
+        Box::new(Self {
+            job,
+            terms,
+            demand,
+            choices,
+            attempt: None,
+            is_open: false,
+            is_stranded: false,
+            recovery,
+            recorder,
+        })
     }
 
-    /// Readies a withdrawn job for other workers, or for another version of its adapter. This hashes the prompt again.
-    pub fn redirect(&mut self, adapter: Option<Adapter>, namer: &PageNamer) {
+    /// Readies a withdrawn job for other workers, or for another version of the model or its adapter. This hashes the prompt again.
+    pub fn redirect(&mut self, adapter: Option<Adapter>, version: VersionKey, namer: &PageNamer) {
         self.terms.pins.clear();
         self.demand.adapter.clone_from(&adapter);
         self.job.adapter = adapter;
-        self.demand.names = namer.names(&self.job);
+        self.demand.names = namer.names(&self.job, &version.weights);
+        self.terms.version = version;
     }
 
     /// Gives the record of a job that is in no dispatcher.
@@ -108,6 +125,20 @@ impl RoutedJob {
 
     pub fn adapter(&self) -> Option<&Adapter> {
         self.job.adapter.as_ref()
+    }
+
+    pub fn version(&self) -> &VersionKey {
+        &self.terms.version
+    }
+
+    /// Whether its last try found no worker of its version that could take it, not even a paused one.
+    pub fn is_stranded(&self) -> bool {
+        self.is_stranded
+    }
+
+    /// Whether it is on no worker because of a pause.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.recovery.is_paused()
     }
 
     pub fn tenant(&self) -> &Tenant {
@@ -123,7 +154,7 @@ impl RoutedJob {
     }
 
     pub(crate) fn may_be_withdrawn(&self) -> bool {
-        !self.is_open && self.recorder.failovers() <= MAX_FAILOVERS_TO_MOVE
+        !self.is_open && !self.is_paused() && self.recorder.failovers() <= MAX_FAILOVERS_TO_MOVE
     }
 
     pub(crate) fn assignment_on(&self, worker: WorkerId) -> Option<AssignmentId> {
@@ -158,12 +189,16 @@ impl RoutedJob {
 
     /// Places the next attempt and sends its orders.
     pub(crate) fn start(&mut self, id: JobId, env: &mut JobEnvironment, now: Duration) -> JobStatus {
-        self.count_remaining_work();
-        let placement = match place(&env.fleet, &self.demand, self.recovery.history()) {
+        let placement = match self.find_workers(&env.fleet, now) {
             Ok(placement) => placement,
-            Err(Unplaced::NoWorker) if self.recovery.may_wait_for_worker(now) => return JobStatus::Parked(now),
-            Err(unplaced) => return failed(unplaced.into()),
+            Err(status) => return status,
         };
+        let weights = env.fleet.member(placement.main).weights().clone();
+        if self.is_open {
+            self.terms.version = VersionKey::of(&weights);
+        } else {
+            self.recorder.note_weights(&weights);
+        }
         let (main_reservation, export_reservation) = env.fleet.reserve(&placement, &self.demand);
         let peer = |worker| env.fleet.profile(worker).peer.clone();
         let (decoder, prefiller) = (peer(placement.main), peer(placement.exporter.unwrap_or(placement.main)));
@@ -175,7 +210,7 @@ impl RoutedJob {
         let main = SentAssignment::new(id.main_assignment(number), decoder.id.clone(), main_reservation);
         let export = export_reservation
             .map(|reservation| SentAssignment::new(id.export_assignment(number), prefiller.id.clone(), reservation));
-        let mut assignment = self.assignment(&placement, now);
+        let mut assignment = self.assignment(&placement, weights.clone(), now);
         if export.is_some() {
             // The importer runs the last token itself, to sample the next one.
             let room = Room { id: env.new_room_id(), tokens: self.demand.context_tokens() as usize - 1 };
@@ -190,8 +225,41 @@ impl RoutedJob {
 
         let arithmetic = env.fleet.profile(placement.main).arithmetic;
         self.attempt =
-            Some(Attempt { main, export, began: now, arithmetic, held_tokens: Vec::new(), is_moving: false });
+            Some(Attempt { main, export, began: now, arithmetic, weights, held_tokens: Vec::new(), is_moving: false });
         JobStatus::Running
+    }
+
+    /// Chooses the next attempt's weights, and then its workers. Without any, it says what becomes of the job.
+    fn find_workers(&mut self, fleet: &Fleet, now: Duration) -> Result<Placement, JobStatus> {
+        self.count_remaining_work();
+        let wanted = &self.terms.version;
+        let whereabouts = locate_weights(fleet, wanted, self.is_open, &self.demand, self.recovery.history());
+        self.is_stranded = matches!(whereabouts, Whereabouts::Nowhere);
+        (self.demand.version, self.demand.last_resort) = match whereabouts {
+            Whereabouts::Serving(version) => (Some(version), None),
+            Whereabouts::Draining(version, worker) => (Some(version), Some(worker)),
+            Whereabouts::Paused if self.recovery.wait_for_pause(now) => {
+                return Err(JobStatus::Parked(now + PAUSE_SPREAD));
+            }
+            Whereabouts::Paused => {
+                let message = format!("the model has been paused for more than {} s", PAUSE_WAIT.as_secs());
+                return Err(failed(Refusal::Unavailable(message)));
+            }
+            // Placement finds no worker either, and says why.
+            Whereabouts::Nowhere => (Some(wanted.clone()).filter(|it| self.is_open || !it.weights.is_empty()), None),
+        };
+        self.recovery.end_pause(if self.is_open { RESUME_TIMEOUT } else { self.demand.queue_timeout }, now);
+        place(fleet, &self.demand, self.recovery.history()).map_err(|unplaced| {
+            match (unplaced, self.recorder.weights()) {
+                (Unplaced::NoWorker, _) if self.recovery.may_wait_for_worker(now) => JobStatus::Parked(now),
+                (Unplaced::NoWorker, Some(weights))
+                    if self.is_open && fleet.serves_only_other_than(&wanted.weights) =>
+                {
+                    failed(Refusal::weights_gone(weights))
+                }
+                _ => failed(unplaced.into()),
+            }
+        })
     }
 
     /// Takes a token from a worker, and says whether it is part of the answer.
@@ -209,6 +277,9 @@ impl RoutedJob {
         }
         if self.is_open {
             self.recovery.advanced();
+            if self.recorder.note_weights(&attempt.weights) {
+                env.actions.push_back(RouterAction::Weights(JobId::of(from), attempt.weights.clone()));
+            }
             let gap = self.recorder.token(token.choice, now);
             env.actions.push_back(RouterAction::Token { job: JobId::of(from), token, gap });
         } else {
@@ -228,6 +299,7 @@ impl RoutedJob {
         match (event, self.attempt.as_mut().and_then(|attempt| attempt.running(from))) {
             (Event::Aborted, _) => JobStatus::Ended(Ending::Aborted),
             (Event::Token(_), _) | (_, None) => JobStatus::Running,
+            (Event::Weights(weights), Some(_)) => self.weights_changed(from, weights, env, now),
             (Event::PromptOutputs(outputs), Some(assignment)) => {
                 // A resumed job's worker repeats the hidden states, which the client already has.
                 if !self.is_open {
@@ -250,6 +322,26 @@ impl RoutedJob {
                 self.assignment_ended(from, Some(outcome), env, now)
             }
         }
+    }
+
+    fn weights_changed(
+        &mut self,
+        from: AssignmentId,
+        weights: Arc<Weights>,
+        env: &mut JobEnvironment,
+        now: Duration,
+    ) -> JobStatus {
+        let Some(attempt) = self.attempt.as_mut().filter(|it| it.main.id == from) else { return JobStatus::Running };
+        if self.is_open {
+            self.terms.version = VersionKey::of(&weights);
+        } else if weights.digest != attempt.weights.digest {
+            // The client has nothing yet, so its whole answer can come from the new weights.
+            return self.retract(env, now);
+        }
+        if !RouterBug::HidesNewWeights.is_planted() {
+            attempt.weights = weights;
+        }
+        JobStatus::Running
     }
 
     /// Decides what follows the end of an assignment. Without an outcome, its worker was lost.
@@ -283,6 +375,9 @@ impl RoutedJob {
             Some(Outcome::Invalid(reason)) if !self.is_open || main_has_prefilled => {
                 return failed(Refusal::Invalid { field: None, message: reason.clone() });
             }
+            Some(Outcome::Retracted) => return self.retract(env, now),
+            // A worker that gives back its half of a handoff breaks the other half.
+            Some(Outcome::RoomFailed(_)) if attempt.has_paused_worker(&env.fleet) => return self.retract(env, now),
             None => FailoverCause::WorkerLost,
             Some(Outcome::Draining) => FailoverCause::Draining,
             Some(Outcome::Cancelled) if attempt.is_moving => FailoverCause::Draining,
@@ -314,6 +409,7 @@ impl RoutedJob {
         self.count_remaining_work();
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| !attempt.is_moving) else { return };
         self.demand.pins = PinnedWorkers::default();
+        (self.demand.version, self.demand.last_resort) = (Some(self.terms.version.clone()), None);
         let history = AttemptHistory {
             prefix_source: Some(attempt.main.worker),
             admitted: true,
@@ -345,6 +441,9 @@ impl RoutedJob {
             let export = attempt.export.as_mut().and_then(SentAssignment::take_prefilled);
             if !self.is_open {
                 self.is_open = true;
+                self.terms.version = VersionKey::of(&attempt.weights);
+                self.demand.pins = PinnedWorkers::default();
+                self.recorder.note_weights(&attempt.weights);
                 env.actions.push_back(RouterAction::Prompt(id, Box::new(self.recorder.open(export, main, now))));
                 for token in std::mem::take(&mut attempt.held_tokens) {
                     self.recorder.token(token.choice, now);
@@ -372,6 +471,7 @@ impl RoutedJob {
             prefix_source: blame.prefix_source,
             sent_arithmetic: self.is_open.then_some(attempt.arithmetic),
             was_displaced: outcome == Some(Outcome::Displaced),
+            was_stopped: outcome == Some(Outcome::Draining),
         };
         let detail = match outcome {
             None | Some(Outcome::Done) => String::new(),
@@ -394,17 +494,34 @@ impl RoutedJob {
             env.fleet.unreachable_pairs.failed(pair, attempt.began, now);
         }
         let failover = Failover { worker: blame.culprit, cause };
-        self.recorder.failover(failover.clone(), attempt.export.as_ref().and_then(SentAssignment::cached_tokens), now);
-        self.abandon_attempt(env);
+        self.recorder.failover(failover.clone());
+        self.interrupt(env, now);
         let request_id = self.job.request_id.clone();
         env.actions.push_back(RouterAction::Failover { job: id, request_id, failover, detail });
+        self.demand.pins = PinnedWorkers::default();
+        if pause.is_zero() { self.start(id, env, now) } else { JobStatus::Parked(now + pause) }
+    }
+
+    /// Gives up the current attempt because of a pause or an update. The next waits until the workers' loads show which.
+    fn retract(&mut self, env: &mut JobEnvironment, now: Duration) -> JobStatus {
+        let sent_arithmetic = self.attempt.as_ref().filter(|_| self.is_open).map(|attempt| attempt.arithmetic);
+        if !self.recovery.retracted(sent_arithmetic, now) {
+            return failed(Refusal::Failed(format!("the request was interrupted in {MAX_ATTEMPTS} attempts")));
+        }
+        self.interrupt(env, now);
+        JobStatus::Parked(now + PAUSE_SPREAD)
+    }
+
+    /// Leaves the current attempt, and keeps only the tokens that the client has.
+    fn interrupt(&mut self, env: &mut JobEnvironment, now: Duration) {
+        let export = self.attempt.as_ref().and_then(|attempt| attempt.export.as_ref());
+        self.recorder.interrupted(export.and_then(SentAssignment::cached_tokens), now);
+        self.abandon_attempt(env);
         if !self.is_open && !RouterBug::KeepsHeldTokens.is_planted() {
             self.choices.restart();
         } else if RouterBug::ForgetsLastToken.is_planted() {
             self.choices.forget_one_token();
         }
-        self.demand.pins = PinnedWorkers::default();
-        if pause.is_zero() { self.start(id, env, now) } else { JobStatus::Parked(now + pause) }
     }
 
     fn count_remaining_work(&mut self) {
@@ -413,7 +530,7 @@ impl RoutedJob {
     }
 
     /// What every worker of an attempt is told, whatever its route.
-    fn assignment(&self, placement: &Placement, now: Duration) -> Assignment {
+    fn assignment(&self, placement: &Placement, weights: Arc<Weights>, now: Duration) -> Assignment {
         let choices = self.choices.unfinished().cloned().collect();
         let mut job = Job { choices, max_tokens: placement.max_tokens, ..self.job.clone() };
         if self.is_open {
@@ -430,6 +547,8 @@ impl RoutedJob {
             tenant: self.terms.tenant.clone(),
             request_key: self.terms.request_key,
             takes_prompt_outputs: true,
+            weights: Some(weights),
+            is_resumed: self.is_open,
             traceparent: self.terms.traceparent.clone(),
             ..Assignment::default()
         }

@@ -1,8 +1,9 @@
 //! Keeps a job's counts and times while it runs, and makes its record at the end.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{DraftStats, Job, Prefilled, Tenant};
+use baton_protocol::{DraftStats, Job, Prefilled, Tenant, Weights};
 
 use crate::client::{PromptResult, Refusal};
 use crate::record::{Ending, Failover, JobRecord};
@@ -17,6 +18,8 @@ pub struct Recorder {
     asked_tokens: u64,
     /// What the first attempt found, or was expected to find, cached. It is `None` until there has been an attempt.
     first_cached: Option<u32>,
+    /// An attempt has been given up before the client had anything.
+    has_restarted: bool,
     /// This is set while the job is on no worker and its client has nothing yet.
     unplaced_since: Option<Duration>,
     opened: Option<Duration>,
@@ -39,6 +42,7 @@ impl Recorder {
             arrived,
             asked_tokens: job.prompt.len() as u64 + answer_tokens,
             first_cached: None,
+            has_restarted: false,
             unplaced_since: Some(arrived),
             opened: None,
             first_token: None,
@@ -56,6 +60,18 @@ impl Recorder {
         self.first_cached.get_or_insert(cached_tokens);
         prefill_worker.clone_into(&mut self.record.prefill_worker);
         decode_worker.clone_into(&mut self.record.decode_worker);
+    }
+
+    pub fn weights(&self) -> Option<&Arc<Weights>> {
+        self.record.weights.as_ref()
+    }
+
+    /// Notes the weights of the next token, and says whether the client would know them by another name than the last.
+    pub fn note_weights(&mut self, weights: &Arc<Weights>) -> bool {
+        if self.weights().is_some_and(|last| Arc::ptr_eq(last, weights)) {
+            return false;
+        }
+        self.record.weights.replace(weights.clone()).is_some_and(|last| !last.is_named_like(weights))
     }
 
     /// Takes the times from both assignments' reports, and joins their outputs into the prompt's result.
@@ -79,11 +95,12 @@ impl Recorder {
         summary.timings.transfer = whole.transfer;
         summary.transfer_bytes = whole.transfer_bytes;
         summary.cached_tokens = whole.cached_tokens;
-        if summary.failovers > 0 {
+        if self.has_restarted {
             // A retry also finds cached what the first attempt computed for this very job.
             summary.cached_tokens = summary.cached_tokens.min(self.first_cached.unwrap_or(0));
         }
         PromptResult {
+            weights: self.record.weights.clone().unwrap_or_default(),
             cached_tokens: summary.cached_tokens,
             logprobs: whole.outputs.logprobs,
             hidden_states: whole.outputs.hidden_states,
@@ -109,14 +126,17 @@ impl Recorder {
         summary.accepted_tokens = summary.accepted_tokens.saturating_add(drafts.accepted_tokens);
     }
 
-    /// `exporter_cached` is what the failed attempt's exporter found cached, if it got that far.
-    pub fn failover(&mut self, failover: Failover, exporter_cached: Option<u32>, now: Duration) {
+    /// An attempt is given up. `exporter_cached` is what its exporter found cached, if it got that far.
+    pub fn interrupted(&mut self, exporter_cached: Option<u32>, now: Duration) {
         if self.opened.is_none() {
             self.unplaced_since = Some(now);
-            if self.failovers() == 0 {
+            if !std::mem::replace(&mut self.has_restarted, true) {
                 self.first_cached = exporter_cached.or(self.first_cached);
             }
         }
+    }
+
+    pub fn failover(&mut self, failover: Failover) {
         self.record.summary.failovers += 1;
         if self.record.failovers.len() < FAILOVERS_KEPT {
             self.record.failovers.push(failover);

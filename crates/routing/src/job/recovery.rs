@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::ids::WorkerId;
 use crate::limits::{
-    MAX_ATTEMPTS, MAX_FAILURES, MAX_FAILURES_IN_A_ROW, MAX_ROOM_FAILURES, MIN_QUEUE_TIMEOUT, RESUME_TIMEOUT,
-    RETRY_PAUSE, START_ALLOWANCE, WORKER_GRACE,
+    MAX_ATTEMPTS, MAX_FAILURES, MAX_FAILURES_IN_A_ROW, MAX_ROOM_FAILURES, MIN_QUEUE_TIMEOUT, PAUSE_WAIT,
+    RESUME_TIMEOUT, RETRY_PAUSE, START_ALLOWANCE, WORKER_GRACE,
 };
 use crate::placement::{AttemptHistory, Demand, Placement};
 use crate::record::FailoverCause;
@@ -21,6 +21,8 @@ pub struct AttemptFailure {
     pub sent_arithmetic: Option<usize>,
     /// The job had been admitted, and gave its pages to another tenant.
     pub was_displaced: bool,
+    /// The suspect ended or refused it because it is stopping.
+    pub was_stopped: bool,
 }
 
 pub enum RetryDecision {
@@ -42,6 +44,8 @@ pub struct Recovery {
     room_failures: u32,
     /// A worker has turned the job away for load.
     was_refused: bool,
+    /// Since when the job has waited for a pause to end.
+    paused_since: Option<Duration>,
 }
 
 impl Recovery {
@@ -59,6 +63,32 @@ impl Recovery {
 
     pub fn may_wait_for_worker(&self, now: Duration) -> bool {
         now < self.worker_deadline
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused_since.is_some()
+    }
+
+    /// The job waits for a pause to end. Returns false once it has waited too long.
+    pub fn wait_for_pause(&mut self, now: Duration) -> bool {
+        now < *self.paused_since.get_or_insert(now) + PAUSE_WAIT
+    }
+
+    /// If the job has waited for a pause, that time does not count against it.
+    pub fn end_pause(&mut self, queue_timeout: Duration, now: Duration) {
+        if self.paused_since.take().is_some() {
+            self.queue_deadline = now.saturating_add(queue_timeout);
+            self.worker_deadline = self.worker_deadline.max(now + WORKER_GRACE);
+        }
+    }
+
+    /// A worker gave the job back, which is nobody's failure. Returns whether the job may have another attempt.
+    pub fn retracted(&mut self, sent_arithmetic: Option<usize>, now: Duration) -> bool {
+        self.history.admitted = true;
+        self.history.prefix_source = None;
+        self.history.arithmetic = self.history.arithmetic.or(sent_arithmetic);
+        self.paused_since = Some(now);
+        self.attempts < MAX_ATTEMPTS
     }
 
     /// Counts an attempt, and gives its number.
@@ -85,6 +115,10 @@ impl Recovery {
         history.arithmetic = history.arithmetic.or(failure.sent_arithmetic);
         if !history.avoid.contains(&failure.suspect) {
             history.avoid.push(failure.suspect);
+        }
+
+        if failure.was_stopped && failure.sent_arithmetic.is_some() {
+            history.stopped.push(failure.suspect);
         }
 
         let mut pause = Duration::ZERO;

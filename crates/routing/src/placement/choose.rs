@@ -14,7 +14,8 @@ use crate::settings::{Disaggregate, Policy};
 /// Chooses workers for one attempt at a job. It reserves nothing.
 pub fn place(fleet: &Fleet, demand: &Demand, history: &AttemptHistory) -> Result<Placement, Unplaced> {
     // `None` is the least, so this is `Some` only if every worker would ignore something.
-    let ignored = fleet.workers().iter().map(|worker| worker.would_ignore(demand)).min().flatten();
+    let of_version = fleet.workers().iter().filter(|worker| worker.is_of_version(demand));
+    let ignored = of_version.map(|worker| worker.would_ignore(demand)).min().flatten();
     if let Some(parts) = ignored.filter(|_| !history.admitted) {
         return Err(Unplaced::Outdated(parts));
     }
@@ -24,11 +25,11 @@ pub fn place(fleet: &Fleet, demand: &Demand, history: &AttemptHistory) -> Result
         return Err(Unplaced::TooLong { longest });
     }
     let estimates = estimate_all(fleet, demand, history);
-    let chooser = Chooser { fleet, demand, history, estimates, export_arithmetics: export_arithmetics(fleet) };
+    let chooser = Chooser { fleet, demand, history, estimates, export_arithmetics: export_arithmetics(fleet, demand) };
     let (main, exporter) = chooser.choose().ok_or(Unplaced::NoWorker)?;
     let (prefiller, max_length) = (exporter.unwrap_or(main), main.worker.profile().max_length);
     if !history.admitted {
-        if [demand.pins.prefill, demand.pins.decode].into_iter().flatten().any(|id| chooser.find(id).is_none()) {
+        if demand.pins.workers().any(|id| chooser.find(id).is_none()) {
             return Err(Unplaced::NoWorker);
         }
         if !demand.open_ended && max_length < demand.longest_sequence() {
@@ -50,11 +51,12 @@ pub fn place(fleet: &Fleet, demand: &Demand, history: &AttemptHistory) -> Result
 }
 
 /// Lists the arithmetics of the workers that may export, but none while all workers have the same.
-fn export_arithmetics(fleet: &Fleet) -> Vec<usize> {
+fn export_arithmetics(fleet: &Fleet, demand: &Demand) -> Vec<usize> {
     if fleet.workers().windows(2).all(|pair| pair[0].profile().arithmetic == pair[1].profile().arithmetic) {
         return Vec::new();
     }
-    let exporters = fleet.workers().iter().filter(|worker| worker.role() != Role::Decode && worker.is_ready());
+    let of_version = fleet.workers().iter().filter(|worker| worker.is_of_version(demand));
+    let exporters = of_version.filter(|worker| worker.role() != Role::Decode && worker.is_ready());
     let mut arithmetics: Vec<_> = exporters.map(|worker| worker.profile().arithmetic).collect();
     arithmetics.sort_unstable();
     arithmetics.dedup();

@@ -3,11 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{Adapter, TenantWeight};
+use baton_protocol::{Adapter, TenantWeight, Weights};
 
 use crate::client::Refusal;
 use crate::ids::WorkerId;
 use crate::limits::{MAX_RETRY_AFTER, MIN_RETRY_AFTER};
+
+/// Picks out the workers of one version. In a job's terms, the default stands for the weights that most workers have.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct VersionKey {
+    /// The digest of the weights.
+    pub weights: Arc<str>,
+    /// The key of the template and the generation settings. Without one, any will do.
+    pub settings: Option<[u8; 32]>,
+}
+
+impl VersionKey {
+    /// Picks out every worker that has these weights.
+    pub fn of(weights: &Weights) -> Self {
+        Self { weights: weights.digest.as_str().into(), settings: None }
+    }
+}
 
 /// What is left to do of a job, as far as placing it goes.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +45,10 @@ pub struct Demand {
     /// This names an output of the job that not every worker gives.
     pub training_output: Option<&'static str>,
     pub pins: PinnedWorkers,
+    /// Only workers of this version are considered.
+    pub version: Option<VersionKey>,
+    /// This worker is considered although it drains.
+    pub last_resort: Option<WorkerId>,
     pub tenant: TenantWeight,
     /// Below 0, the job goes even to a full worker, whose queue then decides.
     pub priority: i32,
@@ -68,6 +88,10 @@ impl PinnedWorkers {
     pub(crate) fn any(&self) -> bool {
         self.prefill.is_some() || self.decode.is_some()
     }
+
+    pub(super) fn workers(self) -> impl Iterator<Item = WorkerId> + Clone {
+        self.prefill.into_iter().chain(self.decode)
+    }
 }
 
 /// What earlier attempts mean for the next one. The default is for a first attempt.
@@ -79,6 +103,8 @@ pub struct AttemptHistory {
     pub arithmetic: Option<usize>,
     /// This draining worker holds the sequence's pages.
     pub prefix_source: Option<WorkerId>,
+    /// These draining workers have ended or refused the stream, so they are no last resort for it.
+    pub stopped: Vec<WorkerId>,
     pub never_split: bool,
     /// The job was accepted once, so load is no reason to refuse it now.
     pub admitted: bool,

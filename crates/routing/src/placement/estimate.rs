@@ -82,10 +82,11 @@ fn overlaps(fleet: &Fleet, demand: &Demand) -> (Vec<usize>, Vec<Option<PrefixHol
     for position in (0..workers.len()).map(|visit| visit * SCATTER % workers.len()) {
         let worker = &workers[position];
         let arithmetic = worker.profile().arithmetic;
-        let Some(chain) = demand.names.get(arithmetic) else { continue };
+        let Some(chain) = demand.names.get(arithmetic).filter(|_| worker.has_weights_of(demand)) else { continue };
         let pages = searches[arithmetic][usize::from(worker.role() == Role::Decode)].overlap(worker.cache(), chain);
         let tokens = pages as u32 * fleet.settings().page_tokens();
-        let can_send = worker.presence() != Presence::Quiet && worker.profile().capabilities.transfers;
+        let can_send =
+            worker.presence() != Presence::Quiet && worker.profile().capabilities.transfers && !worker.is_paused();
         if can_send && tokens > holders[arithmetic].map_or(0, |holder| holder.tokens) {
             holders[arithmetic] = Some(PrefixHolder { worker: worker.id(), tokens });
         }
@@ -127,7 +128,8 @@ fn estimate<'a>(
         _ => 0.0,
     };
 
-    let prefix_source = match history.prefix_source.filter(|&draining| fleet.get(draining).is_some()) {
+    let can_send = |source: &WorkerState| source.id() != worker.id() && source.has_weights_of(demand);
+    let prefix_source = match history.prefix_source.filter(|&draining| fleet.get(draining).is_some_and(can_send)) {
         Some(draining) => {
             let whole_pages = context.saturating_sub(1) / settings.page_tokens();
             Some(PrefixHolder { worker: draining, tokens: whole_pages * settings.page_tokens() })

@@ -42,6 +42,11 @@ impl Fleet {
         self.workers.iter().find(|worker| worker.profile().peer.id == name)
     }
 
+    /// How many jobs the workers could together run or queue.
+    pub(crate) fn places(&self) -> usize {
+        self.workers.iter().map(|worker| worker.profile().places() as usize).sum()
+    }
+
     pub fn add(&mut self, profile: WorkerProfile, load: Load) -> WorkerId {
         let id = WorkerId(self.next_id);
         self.next_id += 1;
@@ -97,9 +102,19 @@ impl Fleet {
         self.change(reservation.worker(), |worker| worker.release(reservation));
     }
 
-    /// The profile of a worker that a fresh placement names.
+    /// A worker that a fresh placement names.
+    pub(crate) fn member(&self, id: WorkerId) -> &WorkerState {
+        self.get(id).expect("a placement names live workers")
+    }
+
     pub(crate) fn profile(&self, id: WorkerId) -> &WorkerProfile {
-        self.get(id).expect("a placement names live workers").profile()
+        self.member(id).profile()
+    }
+
+    /// Whether there are workers that do not drain, and all of them have other weights.
+    pub(crate) fn serves_only_other_than(&self, digest: &str) -> bool {
+        let mut staying = self.workers.iter().filter(|worker| !worker.is_draining()).peekable();
+        staying.peek().is_some() && staying.all(|worker| worker.weights().digest != digest)
     }
 
     /// Each named worker is pinned in its own role. Of two in the same role, the first computes the prompt.
@@ -117,6 +132,14 @@ impl Fleet {
             [(prefill, _), (decode, _)] => (Some(prefill), Some(decode)),
             _ => return Err("a request can pin two workers at most".into()),
         };
+        // Paused workers may be in the middle of one update.
+        let running = |id: Option<WorkerId>| self.get(id?).filter(|worker| !worker.is_paused());
+        if running(prefill)
+            .zip(running(decode))
+            .is_some_and(|(one, other)| one.weights().digest != other.weights().digest)
+        {
+            return Err("the two workers have different weights".into());
+        }
         Ok(PinnedWorkers { prefill, decode })
     }
 

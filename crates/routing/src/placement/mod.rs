@@ -9,10 +9,12 @@ mod load;
 #[cfg(test)]
 pub(crate) mod tests;
 mod unreachable_pairs;
+mod weights;
 mod worker;
 
 pub use choose::place;
-pub use demand::{AttemptHistory, Demand, PinnedWorkers, Placement, PrefixHolder, Unplaced};
+pub use demand::{AttemptHistory, Demand, PinnedWorkers, Placement, PrefixHolder, Unplaced, VersionKey};
 pub use fleet::Fleet;
 pub(crate) use unreachable_pairs::WorkerPair;
+pub(crate) use weights::{Whereabouts, commonest_weights, locate_weights};
 pub use worker::{LoadReservation, Presence, WorkerProfile, WorkerState};

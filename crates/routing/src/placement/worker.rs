@@ -1,25 +1,34 @@
 //! What the router knows of one worker: what it reported, and the load that this router has reserved on it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use baton_kv::CacheGroups;
-use baton_protocol::{Adapter, CacheChanges, Capabilities, Load, Peer, Role, TenantId, TenantWeight, WorkerInfo};
+use baton_protocol::{
+    Adapter, CacheChanges, Capabilities, Load, Peer, Role, TenantId, TenantWeight, Weights, WorkerInfo,
+};
 use rustc_hash::FxHashSet;
 
-use super::demand::Demand;
+use super::demand::{Demand, VersionKey};
 use super::index::CacheIndex;
 use super::load::{WorkAmount, WorkByTenant};
 use crate::ids::WorkerId;
 
 /// This many prompts on their way to a worker are remembered, so that a burst with one prefix stays together.
 const MAX_ARRIVING: usize = 8;
+/// A job that has not begun follows a worker through this many updates in place.
+const MAX_FORMER_WEIGHTS: usize = 16;
 
 /// The part of a [`WorkerInfo`] that placement needs.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerProfile {
     pub peer: Peer,
     pub capabilities: Capabilities,
-    /// Workers with equal numbers share page names, and give bit-identical answers.
+    /// The digest in its pairing, which counts unless its load has one.
+    pub weights: String,
+    /// As in [`VersionKey`].
+    pub settings: [u8; 32],
+    /// Under the same weights, workers with equal numbers share page names, and give bit-identical answers.
     pub arithmetic: usize,
     /// The longest sequence that both its context and its page pool hold.
     pub max_length: u32,
@@ -29,10 +38,12 @@ pub struct WorkerProfile {
 }
 
 impl WorkerProfile {
-    pub(crate) fn new(info: &WorkerInfo, arithmetic: usize) -> Self {
+    pub(crate) fn new(info: &WorkerInfo, settings: [u8; 32], arithmetic: usize) -> Self {
         Self {
             peer: Peer { id: info.id.clone(), address: info.address.clone() },
             capabilities: info.capabilities,
+            weights: info.pairing.weights.clone(),
+            settings,
             arithmetic,
             max_length: info.max_length(),
             // Placement divides by these two.
@@ -40,6 +51,10 @@ impl WorkerProfile {
             max_running: info.max_running.max(1),
             max_waiting: info.max_waiting,
         }
+    }
+
+    pub(super) fn places(&self) -> u64 {
+        u64::from(self.max_running) + u64::from(self.max_waiting)
     }
 }
 
@@ -77,6 +92,10 @@ pub struct WorkerState {
     presence: Presence,
     cache: CacheIndex,
     load: Load,
+    /// Those of `load`, always with a digest.
+    weights: Arc<Weights>,
+    /// The digests that updates in place have replaced, oldest first.
+    former_weights: VecDeque<String>,
     /// The adapters of `load`, for quick lookups.
     adapters: FxHashSet<Adapter>,
     /// It refused a job because it is stopping, which unlike a cordon is never taken back.
@@ -94,6 +113,8 @@ impl WorkerState {
     pub(super) fn new(id: WorkerId, profile: WorkerProfile, groups: CacheGroups, pages: usize) -> Self {
         Self {
             id,
+            weights: Arc::new(Weights { digest: profile.weights.clone(), ..Weights::default() }),
+            former_weights: VecDeque::new(),
             profile,
             presence: Presence::Present,
             cache: CacheIndex::new(groups, pages),
@@ -136,13 +157,30 @@ impl WorkerState {
         self.load.draining || self.is_stopping
     }
 
+    pub fn weights(&self) -> &Arc<Weights> {
+        &self.weights
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.load.pause.is_some()
+    }
+
+    /// Whether a new job would have to wait for a slot or for pages.
+    pub fn is_full(&self) -> bool {
+        self.load.queued > 0 || !self.has_space(1)
+    }
+
     /// Whether this router has anything open on it.
     pub fn has_reservations(&self) -> bool {
         self.work.has_reservations()
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        !self.is_draining() && self.presence == Presence::Present
+        self.takes_jobs() && self.presence == Presence::Present
+    }
+
+    pub(crate) fn takes_jobs(&self) -> bool {
+        !self.is_draining() && !self.is_paused()
     }
 
     pub(crate) fn free_slots(&self) -> u32 {
@@ -150,9 +188,30 @@ impl WorkerState {
     }
 
     pub(super) fn can_run(&self, demand: &Demand) -> bool {
-        !self.is_draining()
-            && self.would_ignore(demand).is_none()
+        (self.takes_jobs() || demand.last_resort == Some(self.id))
+            && self.is_of_version(demand)
+            && self.is_equipped_for(demand)
+    }
+
+    pub(super) fn is_equipped_for(&self, demand: &Demand) -> bool {
+        self.would_ignore(demand).is_none()
             && demand.adapter.as_ref().is_none_or(|adapter| self.adapters.contains(adapter))
+    }
+
+    pub(super) fn is_of_version(&self, demand: &Demand) -> bool {
+        self.has_weights_of(demand) && demand.version.as_ref().is_none_or(|version| self.has_settings(version))
+    }
+
+    pub(super) fn has_weights_of(&self, demand: &Demand) -> bool {
+        demand.version.as_ref().is_none_or(|version| self.weights.digest == *version.weights)
+    }
+
+    pub(super) fn has_settings(&self, version: &VersionKey) -> bool {
+        version.settings.is_none_or(|settings| settings == self.profile.settings)
+    }
+
+    pub(super) fn once_ran(&self, digest: &str) -> bool {
+        self.former_weights.iter().any(|former| former == digest)
     }
 
     /// Names the parts of a job that are newer than this worker's release.
@@ -200,8 +259,7 @@ impl WorkerState {
 
     /// A full queue still takes a job if it can drop one of a tenant that has more.
     pub(super) fn is_full_for(&self, tenant: TenantWeight) -> bool {
-        let places = u64::from(self.profile.max_running) + u64::from(self.profile.max_waiting);
-        self.work.total(|work| work.assignments.into()) >= places && self.work.would_have_most(tenant.id)
+        self.work.total(|work| work.assignments.into()) >= self.profile.places() && self.work.would_have_most(tenant.id)
     }
 
     /// How much of its pool a sequence of this many tokens takes. Windows make that less than its length.
@@ -247,7 +305,23 @@ impl WorkerState {
         if load.adapters != self.load.adapters {
             self.adapters = load.adapters.iter().cloned().collect();
         }
+        if load.weights != self.load.weights {
+            self.update_weights(load.weights.clone());
+        }
         self.load = load;
+    }
+
+    fn update_weights(&mut self, mut weights: Weights) {
+        if weights.digest.is_empty() {
+            weights.digest.clone_from(&self.profile.weights);
+        }
+        if weights.digest != self.weights.digest {
+            if self.former_weights.len() == MAX_FORMER_WEIGHTS {
+                self.former_weights.pop_front();
+            }
+            self.former_weights.push_back(self.weights.digest.clone());
+        }
+        self.weights = Arc::new(weights);
     }
 
     /// Reserves `sequences` slots, the pages of the job's context, and the time to compute it from `cached_tokens` on.

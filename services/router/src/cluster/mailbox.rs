@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use baton_protocol::{Logprobs, Token};
+use baton_protocol::{Logprobs, Token, Weights};
 use baton_request::{Charge, QuotaReservation, SubmitOptions};
 use baton_routing::{Ending, JobEvent, JobRecord, PromptResult, Refusal, RoutedJob};
 use parking_lot::{Mutex, MutexGuard};
@@ -65,6 +65,11 @@ impl Mailbox {
         state.spend_quota(self.prompt_tokens, now);
         state.events.push_back(JobEvent::Prompt(prompt));
         wake_reader(state);
+    }
+
+    /// A token follows at once, which wakes the reader.
+    pub fn post_weights(&self, weights: Arc<Weights>) {
+        self.state.lock().events.push_back(JobEvent::Weights(weights));
     }
 
     /// Says whether the token was queued. If not, the job must be cancelled, and the client will be told why.

@@ -62,7 +62,7 @@ impl ServedModel {
     /// Gives, for each arithmetic, the short names of the pages that a cache could supply to this prompt.
     pub fn page_names(&self, prompt: Vec<u32>, cache_salt: String) -> Vec<Arc<[u64]>> {
         let job = Job { prompt: prompt.into(), cache_salt, adapter: self.adapter.clone(), ..Job::default() };
-        self.set_info.page_namer.names(&job)
+        self.set_info.page_namer.names(&job, &self.set.pairing.weights)
     }
 
     /// The longest prompt plus answer that both the context and a decode worker's page pool can hold.

@@ -57,6 +57,7 @@ impl SubmittedJob {
         let (args, set) = (&submitter.args, &model.set);
         let terms = JobTerms {
             tenant: options.tenant.clone(),
+            version: Default::default(),
             pins: std::mem::take(&mut options.pin),
             arrived: set.time(Instant::now()).saturating_sub(options.held),
             queue_timeout: options.queue_timeout_within(args.queue_timeout_ms),
@@ -97,7 +98,7 @@ impl SubmittedJob {
         let serving = self.submitter.sets.serving().into_iter().find(|set| set.name == old.name);
         let successor = serving.and_then(|serving| ServedModel::successor(old, job.adapter(), &serving));
         let model = successor.unwrap_or_else(|| self.model.clone());
-        job.redirect(model.adapter.clone(), &model.set.info().page_namer);
+        job.redirect(model.adapter.clone(), Default::default(), &model.set.info().page_namer);
         // A refusal comes as an event.
         if let Some(id) = model.set.submit(job, self.mailbox.clone()) {
             self.model = model;

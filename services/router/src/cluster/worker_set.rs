@@ -120,7 +120,7 @@ impl WorkerSet {
         let mut state = self.state.lock();
         let is_new = state.dispatcher.fleet().find(&worker.info.id).is_none();
         ensure!(is_new, "it is already connected under another address");
-        let id = state.dispatcher.add_worker(&worker.info, load);
+        let id = state.dispatcher.add_worker(&worker.info, load, worker.settings.key);
         state.workers.insert(id, (worker, orders));
         self.publish_info(&state);
         Ok(id)
@@ -239,6 +239,7 @@ impl WorkerSet {
                 }
                 RouterAction::SetRole(change) => state.role_changes.push(change),
                 RouterAction::Prompt(job, prompt) => state.mailboxes[&job].post_prompt(prompt, now),
+                RouterAction::Weights(job, weights) => state.mailboxes[&job].post_weights(weights),
                 RouterAction::Token { job, token, gap } => {
                     if let Some(gap) = gap {
                         self.metrics.token_gap.observe(gap.as_secs_f64());

@@ -154,6 +154,7 @@ impl Reader {
                 assert!(self.prompt.is_some(), "a token before the prompt");
                 self.tokens[token.choice as usize].push(token.id);
             }
+            JobEvent::Weights(_) => {}
             JobEvent::Done(summary) => return Some(Ok(*summary)),
             JobEvent::Failed(refusal) => return Some(Err(refusal)),
         }
