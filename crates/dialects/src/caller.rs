@@ -4,9 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-use baton_request::{ApiError, Charge, Identity, SubmitOptions, limits, require};
+use baton_request::{ApiError, Charge, Identity, SubmitOptions, limits, require, session_affinity};
 
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
+/// A request names the only version that may answer it with this, and a reply the version that did.
+pub const VERSION_HEADER: &str = "x-baton-version";
+const SESSION_HEADER: &str = "x-baton-session";
 const WORKER_HEADER: &str = "x-baton-worker";
 const QUEUE_TIMEOUT_HEADER: &str = "x-baton-queue-timeout-ms";
 const PRIORITY_HEADER: &str = "x-vllm-priority";
@@ -33,6 +36,9 @@ impl Caller {
         let priority = text(PRIORITY_HEADER)?.map(str::parse).transpose().map_err(not_priority)?;
         identity.priority(PRIORITY_HEADER, priority)?;
         let workers = text(WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
+        let version = text(VERSION_HEADER)?.filter(|name| !name.is_empty());
+        let limit = limits::REQUEST_ID_BYTES;
+        require!(version.is_none_or(|name| name.len() <= limit), VERSION_HEADER, "is longer than {limit} bytes");
         // The W3C standard says to ignore a malformed trace context.
         let traceparent = text("traceparent").ok().flatten().filter(|value| value.len() <= MAX_TRACEPARENT_BYTES);
         Ok(Self {
@@ -41,6 +47,8 @@ impl Caller {
             options: SubmitOptions {
                 tenant: identity.tenant.clone(),
                 pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
+                version: version.map(String::from),
+                affinity: text(SESSION_HEADER)?.filter(|name| !name.is_empty()).map(session_affinity),
                 queue_timeout: millis.map(|millis| Duration::from_millis(millis.into())),
                 traceparent: traceparent.unwrap_or_default().to_owned(),
                 memory,

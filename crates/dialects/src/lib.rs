@@ -21,7 +21,7 @@ mod vllm;
 mod writer;
 
 pub use api::Api;
-pub use caller::{Caller, REQUEST_ID_HEADER};
+pub use caller::{Caller, REQUEST_ID_HEADER, VERSION_HEADER};
 pub use grpc::{
     GrpcResult, InferenceService, LargeReply, call_identity, call_memory, decoded_message_bytes, grpc_status,
 };

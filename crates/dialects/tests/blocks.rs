@@ -159,6 +159,7 @@ impl ClusterApi for ScriptedCluster {
             is_adapter: false,
             info: ModelInfo { vocab_size: 2048, eos_ids: vec![2], ..ModelInfo::default() },
             weights_version: String::new(),
+            version: "v1".into(),
             base_aliases: Vec::new(),
             max_length: 256,
             text: self.text.clone(),

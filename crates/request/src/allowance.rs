@@ -24,6 +24,14 @@ pub fn check_pins(pins: &[String]) -> Result<(), ApiError> {
     Ok(())
 }
 
+/// A version may be held back from clients, so naming one takes the same right as naming a worker.
+pub fn check_version(version: Option<&str>, identity: &Identity) -> Result<(), ApiError> {
+    if version.is_some() && !identity.may_pin {
+        return Err(ApiError::new(ErrorKind::Forbidden, "only an admin key may choose a version"));
+    }
+    Ok(())
+}
+
 /// Restricts the request to its key's models and cache, and checks that the key may pin workers.
 pub fn restrict_to_key(
     request: &mut Request,

@@ -1,7 +1,7 @@
 //! The jobs of one request in the cluster: it submits them a window at a time, and merges their events.
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use baton_protocol::Job;
 use baton_routing::{JobEvent, JobSummary};
@@ -17,6 +17,14 @@ use crate::submit_options::SubmitOptions;
 pub const JOBS_AT_ONCE: usize = 128;
 /// Submitting a job hashes its prompt. After this many bytes, the thread's other tasks get a turn.
 const BYTES_SUBMITTED_AT_ONCE: usize = 128 << 10;
+
+/// An event of the job with this number.
+pub struct BatchEvent {
+    pub job: usize,
+    /// The version that gives this event and the job's later ones, if it has changed.
+    pub new_version: Option<Arc<str>>,
+    pub event: JobEvent,
+}
 
 /// Jobs are numbered by their place in the request. Dropping the batch cancels them.
 pub struct JobBatch {
@@ -74,13 +82,14 @@ impl JobBatch {
         self.running.is_empty() && self.waiting.len() == 0
     }
 
-    /// Gives the next event of any job, with the job's number.
-    pub fn poll_event(&mut self, context: &mut Context) -> Poll<Option<Result<(usize, JobEvent), ApiError>>> {
+    /// Gives the next event of any job.
+    pub fn poll_event(&mut self, context: &mut Context) -> Poll<Option<Result<BatchEvent, ApiError>>> {
         if self.is_aborted {
             self.options.reservation = None;
             if let Some((number, _)) = self.waiting.next() {
                 let summary = JobSummary { aborted: true, ..JobSummary::default() };
-                return Poll::Ready(Some(Ok((number, JobEvent::Done(Box::new(summary))))));
+                let event = JobEvent::Done(Box::new(summary));
+                return Poll::Ready(Some(Ok(BatchEvent { job: number, new_version: None, event })));
             }
         } else if self.fill_window()?.is_pending() {
             context.waker().wake_by_ref();
@@ -96,22 +105,21 @@ impl JobBatch {
     }
 
     /// Gives the next event of the oldest running job. There must be one.
-    pub fn poll_oldest(&mut self, context: &mut Context) -> Poll<Result<(usize, JobEvent), ApiError>> {
+    pub fn poll_oldest(&mut self, context: &mut Context) -> Poll<Result<BatchEvent, ApiError>> {
         self.poll_running(0, context)
     }
 
-    fn poll_running(&mut self, place: usize, context: &mut Context) -> Poll<Result<(usize, JobEvent), ApiError>> {
+    fn poll_running(&mut self, place: usize, context: &mut Context) -> Poll<Result<BatchEvent, ApiError>> {
         let (number, events) = &mut self.running[place];
-        let number = *number;
-        events.poll_next_unpin(context).map(|event| match event {
-            None => Err(ApiError::new(ErrorKind::Internal, "the answer ended early")),
-            Some(JobEvent::Done(summary)) => {
-                self.running.remove(place);
-                self.is_aborted |= summary.aborted;
-                Ok((number, JobEvent::Done(summary)))
-            }
-            Some(event) => Ok((number, event)),
-        })
+        let Some(event) = ready!(events.poll_next_unpin(context)) else {
+            return Poll::Ready(Err(ApiError::new(ErrorKind::Internal, "the answer ended early")));
+        };
+        let (job, new_version) = (*number, events.take_new_version());
+        if let JobEvent::Done(summary) = &event {
+            self.running.remove(place);
+            self.is_aborted |= summary.aborted;
+        }
+        Poll::Ready(Ok(BatchEvent { job, new_version, event }))
     }
 
     pub fn cancel_choice(&self, job: usize, choice: u32) {

@@ -1,5 +1,7 @@
 //! What requests need of the cluster. The router implements it over its workers, and tests over a script.
 
+use std::sync::Arc;
+
 use baton_protocol::{Job, Tenant};
 use baton_routing::{JobEvent, Refusal};
 use futures::Stream;
@@ -45,6 +47,16 @@ pub trait ClusterApi: Send + Sync {
         options: &'a mut SubmitOptions,
     ) -> BoxFuture<'a, Result<ResolvedModel, Refusal>>;
 
+    /// Whether some model has versions that would prepare a request differently.
+    fn has_unlike_versions(&self) -> bool {
+        false
+    }
+
+    /// Whether the version that `model` describes has stopped taking requests.
+    fn has_left(&self, _model: &ResolvedModel) -> bool {
+        false
+    }
+
     /// Places the job and sends it to workers, or refuses it at once.
     fn submit(&self, model: &ResolvedModel, job: Job, options: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal>;
 
@@ -59,6 +71,11 @@ pub trait ClusterApi: Send + Sync {
 pub trait JobStream: Stream<Item = JobEvent> + Send + Unpin {
     /// Stops one choice. Its tokens that are already on their way still arrive.
     fn cancel_choice(&self, choice: u32);
+
+    /// Names the version that the event just given comes from, if that is not the version of the event before.
+    fn take_new_version(&mut self) -> Option<Arc<str>> {
+        None
+    }
 }
 
 pub struct AbortTarget<'a> {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use baton_text::Formats;
 use prometheus_client::registry::Registry;
 
-use crate::allowance::{check_pins, reserve_requests, reserve_tokens, restrict_to_key};
+use crate::allowance::{check_pins, check_version, reserve_requests, reserve_tokens, restrict_to_key};
 use crate::answer::{Answer, PromptAnswer, charge_for_answer};
 use crate::args::RequestArgs;
 use crate::batch::JobBatch;
@@ -52,6 +52,32 @@ impl RequestService {
     /// Validates a request that came as `bytes` bytes, reserves what it needs, and submits its jobs.
     pub async fn dispatch(
         &self,
+        request: Request,
+        identity: &Identity,
+        mut options: SubmitOptions,
+        bytes: usize,
+    ) -> Result<Answer, ApiError> {
+        // A prompt is prepared with one version's template and tokenizer. While others serve beside it, a copy is kept
+        // until a worker has taken the job, in case that version's last worker leaves first.
+        let may_need_spare =
+            request.items.len() == 1 && options.version.is_none() && self.cluster.has_unlike_versions();
+        let spare = may_need_spare.then(|| Box::new((request.clone(), options.clone())));
+        options.has_spare = spare.is_some();
+        let mut answer = self.dispatch_once(request, identity, options, bytes).await?;
+        let Some(spare) = spare else { return Ok(answer) };
+        let payment = answer.memory.spend_until_dropped(bytes)?;
+        match answer.admitted().await {
+            Err(error) if error.kind == ErrorKind::Unavailable && self.cluster.has_left(&answer.model) => {
+                drop((answer, payment));
+                let (request, options) = *spare;
+                Box::pin(self.dispatch_once(request, identity, options, bytes)).await
+            }
+            admitted => admitted.map(|()| answer),
+        }
+    }
+
+    async fn dispatch_once(
+        &self,
         mut request: Request,
         identity: &Identity,
         mut options: SubmitOptions,
@@ -62,6 +88,7 @@ impl RequestService {
         let accepted = async {
             // Refuse what can be refused cheaply, before the request waits or anything is tokenized.
             check_pins(&options.pin)?;
+            check_version(options.version.as_deref(), identity)?;
             charge_for_preparing(&request.items, &options.memory)?;
             if let Some(name) = &request.model {
                 let is_allowed = |name: &str, bases: &[String]| identity.models.allows_adapter(name, bases.iter());

@@ -6,6 +6,7 @@
 //!
 //! Errors from this crate name fields as OpenAI's completions do. A dialect respells those that it calls otherwise.
 
+mod affinity;
 mod allowance;
 mod allowed_models;
 mod answer;
@@ -31,9 +32,10 @@ mod sandbox;
 mod submit_options;
 mod unsubmitted;
 
+pub use affinity::{request_affinity, session_affinity};
 pub use allowed_models::AllowedModels;
 pub use answer::{
-    Answer, AnswerChoice, ChoiceOutput, ChoiceUpdate, FinishCause, PromptAnswer, label_scores, pair_scores,
+    Answer, AnswerChoice, ChoiceOutput, ChoiceUpdate, FinishCause, PromptAnswer, VersionSpan, label_scores, pair_scores,
 };
 pub use args::RequestArgs;
 pub use cluster::{AbortTarget, AdapterFilter, ClusterApi, JobStream, Rejection};

@@ -21,6 +21,8 @@ pub struct ResolvedModel {
     pub info: ModelInfo,
     /// Identifies the weights, an adapter's included.
     pub weights_version: String,
+    /// The name of the version that was chosen for the request. All the other fields describe that version.
+    pub version: Arc<str>,
     /// The base model's other names.
     pub base_aliases: Vec<String>,
     /// The longest prompt plus answer that both the context and a decode worker's pages can hold.

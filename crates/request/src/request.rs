@@ -11,7 +11,7 @@ use crate::error::ApiError;
 use crate::sampling::SamplingOptions;
 use crate::{limits, require};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub model: Option<String>,
     pub items: Vec<RequestItem>,

@@ -20,6 +20,12 @@ pub struct SubmitOptions {
     pub reservation: Option<Arc<QuotaReservation>>,
     /// The ids of workers to use: at most one for prefill and one for decode. Failover may move the job off them.
     pub pin: Vec<String>,
+    /// The name or id of the only version that may answer.
+    pub version: Option<String>,
+    /// Requests that share this number get the same version. The caller may set it, and otherwise admission does.
+    pub affinity: Option<u64>,
+    /// The request can be prepared again, so its job ends early instead of moving to a version with other settings.
+    pub has_spare: bool,
     /// How long the job may wait before it first runs, including any wait for a worker to start.
     pub queue_timeout: Option<Duration>,
     /// The time from a gRPC call's arrival to its deadline, if it has one.

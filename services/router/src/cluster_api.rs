@@ -41,6 +41,7 @@ impl ClusterAdapter {
             is_adapter: model.adapter().is_some(),
             info: model.info().clone(),
             weights_version: model.weights_version(),
+            version: model.weights_version().into(),
             base_aliases: model.base_names().skip(1).cloned().collect(),
             max_length: model.max_length(),
             text: model.text().clone(),

@@ -90,6 +90,7 @@ impl Messages {
             r#type: "message",
             role: "assistant",
             model: &answer.model.name,
+            system_fingerprint: &answer.version,
             content: LazyList::new([]),
             ending: MessageEnding::default(),
             usage: MessagesUsage::of(answer),

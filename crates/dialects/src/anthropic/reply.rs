@@ -16,6 +16,8 @@ pub struct MessagesReply<'a> {
     pub r#type: &'static str,
     pub role: &'static str,
     pub model: &'a str,
+    /// The name of the model's version, as on OpenAI's routes.
+    pub system_fingerprint: &'a str,
     pub content: LazyList<'a, OutputBlock<'a>>,
     #[serde(flatten)]
     pub ending: MessageEnding<'a>,

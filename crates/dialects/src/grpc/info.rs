@@ -45,6 +45,7 @@ pub fn model_info(model: &ResolvedModel) -> v1::ModelInfo {
         has_tokenizer: model.tokenizer.is_some(),
         base_model: if model.is_adapter { info.served_name.clone() } else { String::new() },
         weights_version: model.weights_version.clone(),
+        weight_version: model.version.to_string(),
         image_token_id: model.image_token(),
         experts: info.experts.map(|ExpertShape { layers, top_k, count }| v1::ExpertShape { layers, top_k, count }),
     }

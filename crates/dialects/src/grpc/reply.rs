@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem::take;
 
 use baton_protocol::{Logprobs, LogprobsWanted};
-use baton_request::{Answer, FinishCause, PromptAnswer, TextWanted};
+use baton_request::{Answer, FinishCause, PromptAnswer, TextWanted, VersionSpan};
 use baton_wire::v1::{self, generate_response::MatchedStop};
 use prost::Message;
 
@@ -48,8 +48,15 @@ pub fn choice_message(prompt: &mut PromptAnswer, index: usize) -> v1::GenerateRe
     let scores = take(&mut produced.logprobs);
     let logprobs = token_logprobs(produced.ids.iter().copied().zip(&scores), &prompt.outputs.logprobs);
     let text = if prompt.outputs.text == TextWanted::Unwanted { String::new() } else { produced.text().into_owned() };
+    let span = |VersionSpan { version, start, end }: &VersionSpan| v1::VersionSpan {
+        version: version.to_string(),
+        start: *start,
+        end: *end,
+    };
     v1::GenerateResponse {
         index: index as u32,
+        weight_version: choice.spans.last().map_or(&prompt.version, |span| &span.version).to_string(),
+        weight_versions: if choice.finish.is_some() { choice.spans.iter().map(span).collect() } else { Vec::new() },
         token_ids: take(&mut produced.ids),
         finish_reason: finish_reason.into(),
         matched_stop,
@@ -111,7 +118,8 @@ pub fn whole_generation(mut answer: Answer) -> v1::GenerateUnaryResponse {
 
 pub fn embeddings(mut answer: Answer) -> v1::EmbedResponse {
     let states = answer.prompts.iter_mut().map(|prompt| prompt.result.embedding.take().unwrap_or_default()).collect();
-    v1::EmbedResponse { embeddings: vectors(states), usage: Some(usage(&answer)) }
+    let weight_version = answer.version.to_string();
+    v1::EmbedResponse { embeddings: vectors(states), usage: Some(usage(&answer)), weight_version }
 }
 
 pub fn embedding_pieces(whole: v1::EmbedResponse) -> Vec<v1::EmbedResponse> {
@@ -119,7 +127,8 @@ pub fn embedding_pieces(whole: v1::EmbedResponse) -> Vec<v1::EmbedResponse> {
     let (mut left, mut pieces) = (whole.embeddings.into_iter(), Vec::new());
     while pieces.is_empty() || left.len() > 0 {
         let embeddings = left.by_ref().take(count).collect();
-        pieces.push(v1::EmbedResponse { embeddings, usage: whole.usage.filter(|_| left.len() == 0) });
+        let (usage, weight_version) = (whole.usage.filter(|_| left.len() == 0), whole.weight_version.clone());
+        pieces.push(v1::EmbedResponse { embeddings, usage, weight_version });
     }
     pieces
 }

@@ -17,7 +17,7 @@ use super::error::error_response;
 use super::events::{EventStream, failure_events};
 use super::keep_alive::{COMMENT, WHITESPACE, broken_off, fill_until};
 use crate::api::Api;
-use crate::caller::{Caller, REQUEST_ID_HEADER};
+use crate::caller::{Caller, REQUEST_ID_HEADER, VERSION_HEADER};
 
 /// Tells nginx to pass each write on at once.
 const UNBUFFERED: [(&str, &str); 1] = [("x-accel-buffering", "no")];
@@ -102,11 +102,16 @@ fn reply<D: Dialect>(
     memory: Charge,
 ) -> Response {
     let refuse = |error: ApiError| error_response(&error, D::error_body(&error));
-    match outcome.map_err(|error| respell(&dialect, error)) {
+    let version = outcome.as_ref().ok().and_then(|answer| HeaderValue::from_str(&answer.version).ok());
+    let mut response = match outcome.map_err(|error| respell(&dialect, error)) {
         outcome if !is_stream => whole(api, dialect, outcome).unwrap_or_else(refuse),
         Err(error) if !dialect.refuses_in_stream(&error) => refuse(error),
         outcome => stream_response(events(api, dialect, outcome, memory)),
+    };
+    if let Some(version) = version {
+        response.headers_mut().insert(HeaderName::from_static(VERSION_HEADER), version);
     }
+    response
 }
 
 fn respell(dialect: &impl Dialect, error: ApiError) -> ApiError {

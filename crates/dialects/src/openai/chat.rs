@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use baton_request::{
-    Alternatives, Answer, AnswerChoice, ApiError, ChoiceUpdate, ExpertsWanted, Prompt, Request, TextWanted, require,
+    Alternatives, Answer, AnswerChoice, ApiError, ChoiceUpdate, ExpertsWanted, Prompt, Request, TextWanted,
+    VersionSpan, require,
 };
 use baton_text::Delta;
 use schemars::JsonSchema;
@@ -37,6 +38,8 @@ pub struct ChatReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
+    /// The name of the model's version.
+    system_fingerprint: &'a str,
     choices: LazyList<'a, ChatChoice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
@@ -65,6 +68,9 @@ pub struct ChatChoice<'a> {
     /// Once the choice has ended: base64 of a `.npy` file, of positions by layers by top-k.
     #[serde(skip_serializing_if = "Option::is_none")]
     routed_experts: Option<EncodedExperts<'a>>,
+    /// Once the choice has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<&'a [VersionSpan]>,
     #[serde(flatten)]
     ending: ChoiceEnding<'a>,
 }
@@ -211,6 +217,7 @@ impl ChoiceDialect for ChatCompletions {
             logprobs: TokenLogprobs::of(prompt, &choice.produced, names),
             token_ids: self.options.token_ids.then_some(&choice.produced.ids),
             routed_experts: EncodedExperts::for_vllm(answer, update),
+            weight_versions: self.options.spans(choice),
             ending: ChoiceEnding::of(choice),
         }
     }
@@ -228,6 +235,7 @@ impl ChoiceDialect for ChatCompletions {
             object: if self.options.stream { "chat.completion.chunk" } else { "chat.completion" },
             created: self.options.created,
             model: &answer.model.name,
+            system_fingerprint: &answer.version,
             choices,
             prompt_token_ids: (is_first && self.options.prompt_token_ids).then_some(&prompt.token_ids),
             prompt_text: if is_first && self.prompt_text { prompt.text.as_deref() } else { None },

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use baton_request::{Alternatives, Answer, ApiError, ChoiceUpdate, Lenient, Request, TextWanted};
+use baton_request::{Alternatives, Answer, ApiError, ChoiceUpdate, Lenient, Request, TextWanted, VersionSpan};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -52,6 +52,8 @@ pub struct CompletionReply<'a> {
     object: &'static str,
     created: u64,
     model: &'a str,
+    /// The name of the model's version.
+    system_fingerprint: &'a str,
     choices: LazyList<'a, TextChoice<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sglext: Option<SglangExtension<'a>>,
@@ -75,6 +77,9 @@ pub struct TextChoice<'a> {
     /// Once the choice has ended: base64 of a `.npy` file, of positions by layers by top-k.
     #[serde(skip_serializing_if = "Option::is_none")]
     routed_experts: Option<EncodedExperts<'a>>,
+    /// Once the choice has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<&'a [VersionSpan]>,
     #[serde(flatten)]
     ending: ChoiceEnding<'a>,
 }
@@ -179,6 +184,7 @@ impl ChoiceDialect for Completions {
                 None
             },
             routed_experts: EncodedExperts::for_vllm(answer, update),
+            weight_versions: self.options.spans(choice),
             ending: ChoiceEnding::of(choice),
         }
     }
@@ -204,6 +210,7 @@ impl ChoiceDialect for Completions {
             object: "text_completion",
             created: self.options.created,
             model: &answer.model.name,
+            system_fingerprint: &answer.version,
             choices,
             sglext: SglangExtension::of(answer),
             totals,

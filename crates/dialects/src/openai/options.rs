@@ -5,8 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use baton_protocol::LogprobsWanted;
 use baton_request::{
-    Alternatives, Answer, ApiError, Delivery, GenerationSettings, OutputsWanted, Prompt, Request, RequestItem,
-    check_batch, join_salts, require,
+    Alternatives, Answer, AnswerChoice, ApiError, Delivery, GenerationSettings, OutputsWanted, Prompt, Request,
+    RequestItem, VersionSpan, check_batch, join_salts, require,
 };
 use baton_text::Truncation;
 use schemars::JsonSchema;
@@ -42,6 +42,8 @@ pub struct Envelope {
     return_prompt_token_ids: Option<bool>,
     /// Name tokens in logprobs as `token_id:N`.
     return_tokens_as_token_ids: Option<bool>,
+    /// Say which version of the model gave each span of a choice's tokens.
+    return_weight_versions: Option<bool>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -63,9 +65,15 @@ pub struct ReplyOptions {
     pub token_ids: bool,
     pub prompt_token_ids: bool,
     pub tokens_as_ids: bool,
+    pub version_spans: bool,
 }
 
 impl ReplyOptions {
+    /// Gives them once the choice has ended, if they were asked for.
+    pub fn spans<'a>(&self, choice: &'a AnswerChoice) -> Option<&'a [VersionSpan]> {
+        (self.version_spans && choice.finish.is_some()).then_some(&choice.spans)
+    }
+
     pub fn token_names<'a>(&self, answer: &'a Answer) -> TokenNames<'a> {
         TokenNames(if self.tokens_as_ids { None } else { answer.model.tokenizer.as_ref() })
     }
@@ -93,6 +101,7 @@ impl Envelope {
             token_ids,
             prompt_token_ids: token_ids || self.return_prompt_token_ids == Some(true),
             tokens_as_ids: self.return_tokens_as_token_ids == Some(true),
+            version_spans: self.return_weight_versions == Some(true),
         };
         outputs.prompt |= reply.prompt_token_ids;
         let (settings, outputs) = (Arc::new(settings), Arc::new(outputs));
@@ -144,7 +153,7 @@ refuse_fields! {
     repetition_detection, return_cached_tokens_details, return_flat_raw_output_top_logprobs,
     return_flat_raw_sampling_mask, return_hidden_states, return_input_ids_in_sglext, return_meta_info,
     return_output_ids_in_sglext, return_sampling_mask, return_spec_tokens_details,
-    return_weight_versions, session_params, trace_decode_token_ids,
+    session_params, trace_decode_token_ids,
     truncate_prompt_tokens, use_beam_search, watermark, watermarking,
 }
 

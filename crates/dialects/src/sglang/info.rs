@@ -22,7 +22,8 @@ pub struct SglangModelInfo {
     is_generation: bool,
     /// Always null: the model's own generation config applies.
     preferred_sampling_params: (),
-    weight_version: &'static str,
+    /// The name of the version that gets most requests.
+    weight_version: String,
     model_type: String,
     architectures: Vec<String>,
     reasoning_parser: Option<String>,
@@ -63,7 +64,7 @@ pub async fn model_info(
         served_model_name: model.name.clone(),
         is_generation: info.task == ModelTask::Generate,
         preferred_sampling_params: (),
-        weight_version: "default",
+        weight_version: model.version.to_string(),
         model_type: info.model_type.clone(),
         architectures: info.architectures.clone(),
         reasoning_parser: reasoning.map(|format| format.to_string()),

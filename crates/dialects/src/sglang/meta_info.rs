@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use baton_protocol::{Logprobs, LogprobsWanted};
-use baton_request::{AnswerChoice, FinishCause, PromptAnswer};
+use baton_request::{AnswerChoice, FinishCause, PromptAnswer, VersionSpan};
 use baton_text::Tokenizer;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -22,6 +22,13 @@ pub struct MetaInfo<'a> {
     prompt_tokens: u32,
     completion_tokens: u32,
     cached_tokens: u32,
+    /// The name of the version that gave the latest token.
+    weight_version: &'a str,
+    /// Once the choice has ended: the versions that gave its tokens, and the one that first computed the prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<&'a [VersionSpan]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prefill_weight_versions: Option<&'a [VersionSpan]>,
     #[serde(flatten)]
     logprobs: Option<SglangScores<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,6 +109,9 @@ impl<'a> MetaInfo<'a> {
             prompt_tokens: prompt.token_count,
             completion_tokens: choice.generated,
             cached_tokens: prompt.result.cached_tokens,
+            weight_version: choice.spans.last().map_or(&*prompt.version, |span| &*span.version),
+            weight_versions: choice.finish.is_some().then_some(&choice.spans),
+            prefill_weight_versions: choice.finish.is_some().then_some(prompt.span.as_slice()),
             logprobs: prompt.outputs.logprobs.as_ref().map(|wanted| SglangScores::of(prompt, choice, wanted, names)),
             output_token_entropy: prompt.outputs.entropy.then_some(&choice.produced.entropy),
             // Repeating the states in every event of a cumulative stream would take megabytes for each token.

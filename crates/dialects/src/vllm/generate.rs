@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use baton_request::{
     Alternatives, Answer, ApiError, ChoiceUpdate, ExpertsWanted, GenerationSettings, OutputsWanted, Prompt, Request,
-    SamplingOptions, TextWanted, require,
+    SamplingOptions, TextWanted, VersionSpan, require,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -67,6 +67,8 @@ refuse_fields!(UnsupportedParts: content_parts, features);
 pub struct TokensReply<'a> {
     request_id: &'a str,
     model: &'a str,
+    /// The name of the model's version.
+    system_fingerprint: &'a str,
     created: u64,
     output_mode: OutputMode,
     choices: LazyList<'a, TokensChoice<'a>>,
@@ -87,6 +89,9 @@ pub struct TokensChoice<'a> {
     /// Once the choice has ended: base64 of a `.npy` file, of positions by layers by top-k.
     #[serde(skip_serializing_if = "Option::is_none")]
     routed_experts: Option<EncodedExperts<'a>>,
+    /// Once the choice has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<&'a [VersionSpan]>,
     #[serde(flatten)]
     ending: ChoiceEnding<'a>,
 }
@@ -163,6 +168,7 @@ impl ChoiceDialect for VllmGenerate {
             text: with_text.then(|| choice.produced.text()),
             logprobs: TokenLogprobs::of(prompt, &choice.produced, names),
             routed_experts: EncodedExperts::for_vllm(answer, update),
+            weight_versions: choice.finish.is_some().then_some(&choice.spans),
             ending: ChoiceEnding::of(choice),
         }
     }
@@ -178,6 +184,7 @@ impl ChoiceDialect for VllmGenerate {
         TokensReply {
             request_id: &self.options.id,
             model: &answer.model.name,
+            system_fingerprint: &answer.version,
             created: self.options.created,
             output_mode: self.mode,
             choices,

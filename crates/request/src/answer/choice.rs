@@ -1,10 +1,13 @@
 //! One choice of an answer: its tokens, and the text, reasoning and tool calls that they become, in order.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use baton_protocol::{Finish, Logprobs, Token};
 use baton_text::{Delta, Output, OutputOptions, Tokenizer, ToolFormat};
 use rand::distr::{Alphanumeric, SampleString};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use super::format::Parsing;
 use crate::conversation::ReasoningText;
@@ -33,6 +36,14 @@ pub enum FinishCause {
     StopText(String),
     Length,
     Abort,
+}
+
+/// The tokens from `start` up to but not including `end` come from this version of the model.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+pub struct VersionSpan {
+    pub version: Arc<str>,
+    pub start: u32,
+    pub end: u32,
 }
 
 /// What a choice has produced. An incremental stream clears it after each event and a whole reply never does, so the
@@ -92,6 +103,8 @@ pub struct AnswerChoice {
     pub produced: ChoiceOutput,
     /// Counts all its tokens so far, including those that were cleared from `produced`.
     pub generated: u32,
+    /// These cover all of its `generated` tokens. Only a trainer's update gives a choice more than one.
+    pub spans: Vec<VersionSpan>,
     pub finish: Option<FinishCause>,
     /// Those of each position that a token was sampled from. A stream keeps them for the event that ends the choice.
     pub routed_experts: Vec<u16>,
@@ -122,6 +135,15 @@ impl AnswerChoice {
     /// Tells whether its text is taken apart into content, reasoning and calls.
     pub fn is_parsed(&self) -> bool {
         self.parsing.tools.is_some() || self.parsing.reasoning.is_some() || self.parsing.has_response_template
+    }
+
+    /// Counts the next token under `version`.
+    pub(super) fn extend_spans(&mut self, version: &Arc<str>) {
+        let (start, end) = (self.generated, self.generated + 1);
+        match self.spans.last_mut() {
+            Some(last) if last.version == *version => last.end = end,
+            _ => self.spans.push(VersionSpan { version: version.clone(), start, end }),
+        }
     }
 
     pub(super) fn accept(&mut self, token: Token, rules: &ChoiceRules, tokenizer: Option<&Tokenizer>) {

@@ -15,14 +15,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use baton_routing::JobEvent;
-pub use choice::{AnswerChoice, ChoiceOutput, FinishCause};
+pub use choice::{AnswerChoice, ChoiceOutput, FinishCause, VersionSpan};
 pub use cost::{charge_for_answer, decoded_bytes};
 pub use format::{AnswerFormat, Parsing};
 pub use prompt::PromptAnswer;
 pub use scores::{label_scores, pair_scores};
 use tokio::task::coop;
 
-use crate::batch::JobBatch;
+use crate::batch::{BatchEvent, JobBatch};
 use crate::error::{ApiError, ErrorKind};
 use crate::memory::Charge;
 use crate::model::ResolvedModel;
@@ -38,12 +38,15 @@ pub struct ChoiceUpdate {
 /// Dropping it cancels the request's jobs.
 pub struct Answer {
     pub model: Arc<ResolvedModel>,
+    /// The name of the version that answered last.
+    pub version: Arc<str>,
     pub prompts: Vec<PromptAnswer>,
     pub memory: Charge,
     batch: JobBatch,
     delivery: Delivery,
     /// Updates that are ready to be given. Only the end of a job makes more than one at a time.
     ready: VecDeque<ChoiceUpdate>,
+    is_admitted: bool,
 }
 
 impl Answer {
@@ -54,7 +57,8 @@ impl Answer {
         delivery: Delivery,
         memory: Charge,
     ) -> Self {
-        Self { model, prompts, memory, batch, delivery, ready: VecDeque::new() }
+        let version = model.version.clone();
+        Self { model, version, prompts, memory, batch, delivery, ready: VecDeque::new(), is_admitted: false }
     }
 
     pub fn choice(&self, update: ChoiceUpdate) -> &AnswerChoice {
@@ -89,10 +93,14 @@ impl Answer {
     }
 
     /// Waits until a worker has taken the first job, so that a refusal can still be the reply's HTTP status. Call it
-    /// once at most, before asking for any update.
+    /// before asking for any update.
     pub async fn admitted(&mut self) -> Result<(), ApiError> {
-        let (prompt, event) = poll_fn(|context| self.batch.poll_oldest(context)).await?;
-        self.apply(prompt, event)
+        if self.is_admitted {
+            return Ok(());
+        }
+        let event = poll_fn(|context| self.batch.poll_oldest(context)).await?;
+        self.is_admitted = true;
+        self.apply(event)
     }
 
     /// Waits until every choice has ended.
@@ -117,17 +125,20 @@ impl Answer {
 
     fn poll_batch(&mut self, context: &mut Context) -> Poll<Option<Result<ChoiceUpdate, ApiError>>> {
         while self.ready.is_empty() {
-            let Some((prompt, event)) = ready!(self.batch.poll_event(context)?) else { break };
-            self.apply(prompt, event)?;
+            let Some(event) = ready!(self.batch.poll_event(context)?) else { break };
+            self.apply(event)?;
         }
         Poll::Ready(self.ready.pop_front().map(Ok))
     }
 
-    fn apply(&mut self, number: usize, event: JobEvent) -> Result<(), ApiError> {
+    fn apply(&mut self, BatchEvent { job: number, new_version, event }: BatchEvent) -> Result<(), ApiError> {
         let prompt = &mut self.prompts[number];
+        if let Some(version) = new_version {
+            (self.version, prompt.version) = (version.clone(), version);
+        }
         let update = |choice| ChoiceUpdate { prompt: number, choice };
         match event {
-            JobEvent::Prompt(result) => prompt.result = *result,
+            JobEvent::Prompt(result) => prompt.open(*result),
             JobEvent::Token(token) => {
                 let (index, tokenizer) = (token.choice, self.model.tokenizer.as_ref());
                 self.memory.spend(prompt.token_cost.of(tokenizer.map_or(0, |it| it.token_bytes(token.id).len())))?;

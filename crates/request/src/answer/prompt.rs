@@ -6,7 +6,7 @@ use baton_protocol::{Job, Logprobs, Token};
 use baton_routing::{JobSummary, PromptResult};
 use baton_text::Tokenizer;
 
-use super::choice::{AnswerChoice, ChoiceRules, FinishCause};
+use super::choice::{AnswerChoice, ChoiceRules, FinishCause, VersionSpan};
 use super::cost::TokenCost;
 use super::format::{AnswerFormat, Parsing};
 use crate::model::ResolvedModel;
@@ -21,6 +21,10 @@ pub struct PromptAnswer {
     /// The prompt as it was sent or rendered, if it was not ids and the reply repeats it.
     pub text: Option<String>,
     pub result: PromptResult,
+    /// The name of the version that gave the job's latest event.
+    pub version: Arc<str>,
+    /// Says which version gave `result`, once there is one.
+    pub span: Option<VersionSpan>,
     pub choices: Vec<AnswerChoice>,
     /// The number of its first choice among the choices of all prompts.
     pub first_index: usize,
@@ -54,6 +58,8 @@ impl PromptAnswer {
                 token_ids: if keeps_ids { job.prompt.clone() } else { Arc::default() },
                 text: prompt_text,
                 result: PromptResult::default(),
+                version: model.version.clone(),
+                span: None,
                 choices: (0..sampling.choices()).map(|_| AnswerChoice::new(parsing.unwrap_or_default())).collect(),
                 first_index,
                 summary: None,
@@ -84,11 +90,17 @@ impl PromptAnswer {
         self.result.embedding.as_deref().unwrap_or_default()
     }
 
+    pub(super) fn open(&mut self, result: PromptResult) {
+        self.result = result;
+        self.span = Some(VersionSpan { version: self.version.clone(), start: 0, end: self.token_count });
+    }
+
     /// Adds a token to its choice, and returns that choice. Returns `None` for a token that was already on its way when
     /// a stop string ended the choice.
     pub(super) fn accept(&mut self, token: Token, tokenizer: Option<&Tokenizer>) -> Option<&AnswerChoice> {
         let index = token.choice as usize;
         let choice = self.choices.get_mut(index).filter(|choice| choice.finish.is_none())?;
+        choice.extend_spans(&self.version);
         choice.accept(token, &self.rules, tokenizer);
         if choice.finish.is_some() && self.choices.iter().all(|choice| choice.finish.is_some()) {
             self.last_to_end = Some(index);

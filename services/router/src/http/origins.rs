@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::header::{AUTHORIZATION, ORIGIN, RETRY_AFTER};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
-use baton_dialects::REQUEST_ID_HEADER;
+use baton_dialects::{REQUEST_ID_HEADER, VERSION_HEADER};
 use baton_request::{ApiError, ErrorKind};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
@@ -23,7 +23,9 @@ pub fn with_cors(routes: Router, allowed: &[String]) -> Router {
         return routes;
     }
     let allowed = allowed.to_vec();
-    let ours = [REQUEST_ID_HEADER, "x-should-retry"].into_iter().chain(RATE_LIMIT_HEADERS.into_iter().flatten());
+    let ours = [REQUEST_ID_HEADER, VERSION_HEADER, "x-should-retry"]
+        .into_iter()
+        .chain(RATE_LIMIT_HEADERS.into_iter().flatten());
     let readable: Vec<_> = [RETRY_AFTER].into_iter().chain(ours.map(HeaderName::from_static)).collect();
     routes.layer(
         CorsLayer::new()

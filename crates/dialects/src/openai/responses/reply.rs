@@ -19,6 +19,9 @@ pub struct ResponseObject<'a> {
     created_at: u64,
     completed_at: Option<u64>,
     model: &'a str,
+    /// The name of the model's version, once the response has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    system_fingerprint: Option<&'a str>,
     /// `completed`, `incomplete` or after an abort `cancelled`, and in a stream also `in_progress` or `failed`.
     pub status: &'static str,
     error: Option<ResponseFailure>,
@@ -98,6 +101,7 @@ impl ResponseHead {
             created_at: self.created,
             completed_at: None,
             model,
+            system_fingerprint: None,
             status: "in_progress",
             error: None,
             incomplete_details: None,
@@ -117,6 +121,7 @@ impl ResponseHead {
             _ => ("completed", None),
         };
         ResponseObject {
+            system_fingerprint: Some(&answer.version),
             completed_at: (!is_cut_short(choice)).then(unix_time),
             status,
             incomplete_details: reason.map(|reason| IncompleteDetails { reason }),
