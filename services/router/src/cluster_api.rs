@@ -1,11 +1,12 @@
 //! The router's [`Cluster`], as requests see it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::Job;
 use baton_request::{
     AbortTarget, AdapterFilter, ApiError, ClusterApi, ErrorKind, JobStream, Rejection, Request, ResolvedModel,
-    SubmitOptions,
+    SubmitOptions, request_affinity,
 };
 use baton_routing::Refusal;
 use futures::FutureExt;
@@ -41,7 +42,7 @@ impl ClusterAdapter {
             is_adapter: model.adapter().is_some(),
             info: model.info().clone(),
             weights_version: model.weights_version(),
-            version: model.weights_version().into(),
+            version: model.version_name().clone(),
             base_aliases: model.base_names().skip(1).cloned().collect(),
             max_length: model.max_length(),
             text: model.text().clone(),
@@ -69,6 +70,10 @@ impl ClusterAdapter {
         };
         Ok(here.prompts + elsewhere)
     }
+}
+
+fn served(model: &ResolvedModel) -> &ServedModel {
+    model.handle.downcast_ref().expect("every resolved model comes from `describe`")
 }
 
 impl ClusterApi for ClusterAdapter {
@@ -104,6 +109,7 @@ impl ClusterApi for ClusterAdapter {
         options: &'a mut SubmitOptions,
     ) -> BoxFuture<'a, Result<ResolvedModel, Refusal>> {
         Box::pin(async move {
+            options.affinity = Some(request_affinity(request, options.affinity));
             let request_ids = &Vec::from_iter(request.items.iter().map(|item| item.id.as_str()));
             let arrival = Arrival { model: request.model.as_deref(), request_ids, bytes };
             Ok(self.describe(self.cluster.admit(arrival, options).await?))
@@ -111,8 +117,15 @@ impl ClusterApi for ClusterAdapter {
     }
 
     fn submit(&self, model: &ResolvedModel, job: Job, options: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal> {
-        let model: &ServedModel = model.handle.downcast_ref().expect("every resolved model comes from `describe`");
-        Ok(Box::new(self.cluster.submit(model, job, options)?))
+        Ok(Box::new(self.cluster.submit(served(model), job, options)?))
+    }
+
+    fn has_unlike_versions(&self) -> bool {
+        self.cluster.has_unlike_versions()
+    }
+
+    fn has_left(&self, model: &ResolvedModel) -> bool {
+        self.cluster.has_left(served(model))
     }
 
     fn abort<'a>(&'a self, target: AbortTarget<'a>) -> BoxFuture<'a, Result<usize, ApiError>> {
@@ -134,5 +147,9 @@ impl ClusterApi for ClusterAdapter {
 impl JobStream for SubmittedJob {
     fn cancel_choice(&self, choice: u32) {
         SubmittedJob::cancel_choice(self, choice);
+    }
+
+    fn take_new_version(&mut self) -> Option<Arc<str>> {
+        SubmittedJob::take_new_version(self)
     }
 }

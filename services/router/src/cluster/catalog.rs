@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use baton_request::SubmitOptions;
 use baton_routing::Refusal;
 use baton_wire::MODEL_MEMORY;
 use parking_lot::Mutex;
@@ -96,6 +97,42 @@ impl Catalog {
             model.base_names().any(|other| base == Some(other))
         };
         self.sets.models().into_iter().find(is_named).ok_or(refusal)
+    }
+
+    /// Resolves the name, in the version that this request gets. It is `None` while no version could take it.
+    pub fn choose(&self, name: Option<&str>, options: &SubmitOptions) -> Option<Result<ServedModel, Refusal>> {
+        let leading = match self.resolve(name) {
+            Ok(model) => model,
+            Err(Refusal::Unavailable(_)) => return None,
+            Err(refusal) => return Some(Err(refusal)),
+        };
+        let (lineup, adapter) = (self.sets.lineup(&leading.set.name), leading.adapter().map(|it| it.name.as_str()));
+        let pinned = options.pin.first().and_then(|id| {
+            let member = self.sets.members().into_iter().find(|member| member.worker.info.id == *id)?;
+            lineup.of_member(&member)?.with_adapter(adapter)
+        });
+        match (options.version.as_deref().map(|version| lineup.named(version, adapter)), pinned) {
+            (Some(Ok(named)), Some(pinned)) if named.version.id != pinned.version.id => {
+                let message = format!("it serves the version `{}`, and not the one asked for", pinned.version.name);
+                Some(Err(Refusal::Invalid { field: Some("worker"), message }))
+            }
+            (Some(named), _) => Some(named),
+            (None, pinned) => pinned.or_else(|| lineup.choose(adapter, options.affinity.unwrap_or_default())).map(Ok),
+        }
+    }
+
+    /// Gives the served name of the model that an admin call is about, which need not have a worker.
+    pub fn base_model(&self, name: Option<&str>) -> Result<String, Refusal> {
+        let name = name.filter(|name| !name.is_empty());
+        match self.resolve(name) {
+            Ok(model) if model.adapter().is_some() => {
+                let message = format!("`{}` is an adapter; name its base model", model.name());
+                Err(Refusal::Invalid { field: Some("model"), message })
+            }
+            Ok(model) => Ok(model.set.name.clone()),
+            Err(refusal @ Refusal::Unavailable(_)) => self.base_of(name).ok_or(refusal),
+            Err(refusal) => Err(refusal),
+        }
     }
 
     /// Gives the base model that a request for `name` needs workers of, if that is known.

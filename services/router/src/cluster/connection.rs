@@ -17,7 +17,7 @@ use super::abort::Aborter;
 use super::adapters;
 use super::catalog::Catalog;
 use super::link::{AbortHandler, Heartbeat, OpenLink, ReportStream, promptly};
-use super::model_settings::SettingsLoader;
+use super::model_settings::{SettingsLoader, version_id};
 use super::reachability::Reachability;
 use super::training::{TrainingRecords, keep_record_in_sync, sync_before_joining};
 use super::worker::RemoteWorker;
@@ -86,6 +86,10 @@ impl Connector {
         let settings = self.settings.load(&description, &*link).await?;
         let worker = Arc::new(RemoteWorker { info: description.info, settings, link });
         self.catalog.remember(&worker.info.model.served_name, SystemTime::now());
+        let has_releases = async { self.sets.releases.subscribe().wait_for(|view| view.is_loaded).await.is_ok() };
+        ensure!(promptly(has_releases).await.is_ok(), "etcd has not yet said which versions may serve");
+        let version = version_id(&worker.info.pairing.weights, &worker.settings.key);
+        self.sets.let_main_version_join_first(&worker.info.model.served_name, &version).await;
         let set = self.sets.set_for(&worker);
         sync_before_joining(&self.training, &worker).await?;
         let _ = timeout(ADAPTER_WAIT, adapters::sync_once(&set, &worker)).await;
@@ -104,9 +108,10 @@ impl Connector {
         let load = first.load.take().context("its first report has no load")?;
         ensure!(promptly(worker.link.describe()).await??.info.id == worker.info.id, "it restarted");
 
-        let role = load.role.name();
+        let (role, version_id) = (load.role.name(), worker.version_id(&load));
+        let label = load.weights.label.clone();
         let id = set.join(worker.clone(), load, orders)?;
-        tracing::info!(worker = worker.info.id, address, role, model = set.name, "worker joined");
+        tracing::info!(worker = worker.info.id, address, role, model = set.name, version_id, label, "worker joined");
         let (adapter_epoch, training_revision) = Default::default();
         let mut connection = WorkerConnection {
             set,

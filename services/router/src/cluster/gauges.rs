@@ -1,6 +1,5 @@
 //! The router's gauges, read afresh at each scrape so that a worker that left leaves no series behind.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::SystemTime;
 
@@ -12,6 +11,7 @@ use prometheus_client::registry::Registry;
 
 use super::catalog::Catalog;
 use super::hold::HeldRequests;
+use super::lineup::{Exclusion, Lineup};
 use super::metrics::Labels;
 use super::reachability::Reachability;
 use super::worker_set::WorkerSet;
@@ -21,30 +21,34 @@ type GaugeFamily = Family<Labels, Gauge<f64, AtomicU64>>;
 
 pub fn read(sets: &WorkerSets, catalog: &Catalog, held: &HeldRequests, reachability: &Reachability) -> Registry {
     let mut scrape = Scrape::default();
-    let (all, serving) = (sets.all(), sets.serving());
+    let all = sets.all();
     // A model that has no workers shows zeros.
     for name in catalog.names() {
-        let serving = serving.iter().find(|set| set.name == name);
-        let (mut open, mut waiting, mut refused) = (held.count(&name), held.count(&name), 0);
+        let (lineup, mut loads) = (sets.lineup(&name), Vec::new());
+        let (mut open, mut waiting, mut indexed, mut refused) = (held.count(&name), held.count(&name), 0, 0);
         for set in all.iter().filter(|set| set.name == name) {
             open += set.read(Dispatcher::job_count);
             waiting += set.read(Dispatcher::unplaced_jobs);
-            if serving.is_some_and(|serving| !Arc::ptr_eq(set, serving)) {
-                refused += set.info().accepting;
+            indexed += set.read(indexed_pages);
+            for member in set.members() {
+                match lineup.exclusion(&member) {
+                    Some(Exclusion::Refused(_)) => refused += 1,
+                    _ => loads.push(member.load),
+                }
             }
         }
-        let indexed = serving.map_or(0, |set| set.read(indexed_pages));
         for (series, help, value) in [
             ("baton_requests_open", "Prompts that this router has under way", open),
             ("baton_requests_held", "Prompts that wait on this router for a worker", waiting),
             ("baton_cache_index_pages", "Cached pages that this router knows of", indexed),
-            ("baton_workers_refused", "Workers that cannot pair with those that serve their model", refused),
+            ("baton_workers_refused", "Workers that cannot pair with those that serve their version", refused),
         ] {
             scrape.set(series, help, &vec![("model", name.clone())], value as f64);
         }
-        let loads: Vec<Load> = serving.into_iter().flat_map(WorkerSet::members).map(|member| member.load).collect();
+        scrape.add_versions(&name, &lineup);
         scrape.add_roles(&name, &loads);
-        scrape.add_for_gateways(&name, serving.map(Arc::as_ref), &loads, waiting);
+        let leading = lineup.leading(None);
+        scrape.add_for_gateways(&name, leading.as_ref().map(|model| &*model.set), &loads, waiting);
     }
     let unreachable = reachability.errors().len() as f64;
     scrape.set("baton_workers_unreachable", "Listed workers that this router cannot use", &Labels::new(), unreachable);
@@ -71,6 +75,20 @@ impl Scrape {
             self.families.len() - 1
         });
         self.families[position].1.get_or_create(labels).set(value);
+    }
+
+    fn add_versions(&mut self, name: &str, lineup: &Lineup) {
+        for (model, share) in lineup.versions.iter().zip(lineup.shares()) {
+            let version = &model.version;
+            let labels = vec![
+                ("model", name.to_owned()),
+                ("version", version.name.to_string()),
+                ("id", version.id.clone()),
+                ("standing", lineup.release.standing(&version.id).label().to_owned()),
+            ];
+            self.set("baton_version_share", "A version's share of the requests, from 0 to 1", &labels, share);
+            self.set("baton_version_workers", "Its workers that take requests", &labels, version.accepting as f64);
+        }
     }
 
     fn add_roles(&mut self, name: &str, loads: &[Load]) {

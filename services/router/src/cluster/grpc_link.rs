@@ -26,6 +26,7 @@ use tower::ServiceExt;
 use super::link::{
     AbortHandler, AdminCallError, Heartbeat, OrderQueue, ReportStream, WorkerDescription, WorkerLink, promptly,
 };
+use super::model_settings::{settings_key, version_id};
 use crate::blocking::poll_aside;
 
 const ORDERS_PER_MESSAGE: usize = 64;
@@ -54,10 +55,8 @@ impl WorkerLink for GrpcLink {
     async fn describe(&self) -> anyhow::Result<WorkerDescription> {
         let info = self.client().describe(proto::DescribeRequest {}).await.map_err(cause)?.into_inner();
         check_protocol(info.protocol)?;
-        let model = info.model.clone().context("it does not describe its model")?;
-        // Workers may differ in where they keep the model, what else they call it and how much context they allow.
-        let settings = proto::Model { source: String::new(), aliases: Vec::new(), max_length: 0, ..model };
-        Ok(WorkerDescription { info: info.into(), generation_settings: settings.encode_to_vec() })
+        let generation_settings = generation_settings(&info).context("it does not describe its model")?;
+        Ok(WorkerDescription { info: info.into(), generation_settings })
     }
 
     async fn text_files(&self) -> anyhow::Result<TextFiles> {
@@ -132,6 +131,19 @@ impl WorkerLink for GrpcLink {
             }
         }))
     }
+}
+
+/// Workers may differ in where they keep the model, what else they call it and how much context they allow. Its
+/// experts follow from its weights, and workers of earlier releases do not list them.
+fn generation_settings(info: &proto::WorkerInfo) -> Option<Vec<u8>> {
+    let model = proto::Model { source: String::new(), aliases: Vec::new(), max_length: 0, ..info.model.clone()? };
+    Some(proto::Model { experts: None, ..model }.encode_to_vec())
+}
+
+/// Gives the id that routers give this worker's version, unless they would have to fetch its files for that.
+pub fn version_id_of(info: &proto::WorkerInfo) -> Option<String> {
+    let key = settings_key(&info.text_digest, &generation_settings(info)?);
+    (!info.text_digest.is_empty()).then_some(version_id(&info.pairing.as_ref()?.weights, &key))
 }
 
 fn encode_orders(orders: Vec<(AssignmentId, Order)>) -> proto::Orders {

@@ -106,7 +106,7 @@ impl RouterAdmission {
 
     pub async fn admit(&self, arrival: Arrival<'_>, options: &mut SubmitOptions) -> Result<ServedModel, Refusal> {
         let arrival = Arrival { model: arrival.model.filter(|name| !name.is_empty()), ..arrival };
-        if let Some(verdict) = self.verdict(arrival.model) {
+        if let Some(verdict) = self.catalog.choose(arrival.model, options) {
             return verdict;
         }
         let (base, began) = (self.catalog.base_of(arrival.model), Instant::now());
@@ -115,15 +115,6 @@ impl RouterAdmission {
         drop(wait);
         options.held = began.elapsed();
         verdict
-    }
-
-    /// Gives `None` while the model lacks a worker.
-    fn verdict(&self, name: Option<&str>) -> Option<Result<ServedModel, Refusal>> {
-        match self.catalog.resolve(name) {
-            Ok(model) if model.set.info().accepting == 0 => None,
-            Err(Refusal::Unavailable(_)) => None,
-            verdict => Some(verdict),
-        }
     }
 }
 
@@ -170,7 +161,7 @@ impl WorkerWait<'_> {
                 self.end = Some(WaitEnd::Refused("aborted"));
                 return Err(Refusal::Unavailable("the request was aborted while it waited for a worker".into()));
             }
-            if let Some(verdict) = self.admission.verdict(self.arrival.model) {
+            if let Some(verdict) = catalog.choose(self.arrival.model, self.options) {
                 self.end = Some(WaitEnd::Admitted);
                 return verdict;
             }
@@ -206,7 +197,7 @@ impl Drop for WorkerWait<'_> {
             metrics.for_model(base).count_request(outcome, &record);
         }
         let model = self.arrival.model.or(self.base.as_deref()).unwrap_or_default();
-        log.account(model, self.base.as_deref(), outcome, record, &Span::none());
+        log.account(model, self.base.as_deref(), "", outcome, record, &Span::none());
     }
 }
 

@@ -9,6 +9,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use super::version_metrics::VersionMetrics;
+
 const OUTCOMES: [&str; 8] =
     ["done", "cancelled", "timed_out", "aborted", "invalid", "overloaded", "unavailable", "failed"];
 const PHASES: [&str; 7] = ["queue", "prefill", "transfer", "other", "first_token", "decode", "total"];
@@ -18,6 +20,7 @@ type CounterFamily = Family<Labels, Counter>;
 type HistogramFamily = Family<Labels, Histogram, fn() -> Histogram>;
 
 pub struct RouterMetrics {
+    pub versions: VersionMetrics,
     registry: Mutex<Registry>,
     requests: CounterFamily,
     attempts: CounterFamily,
@@ -49,12 +52,14 @@ pub struct ModelMetrics {
 impl RouterMetrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("baton");
+        let versions = VersionMetrics::new(&mut registry, &OUTCOMES);
         let mut counters = |name, help| {
             let family = CounterFamily::default();
             registry.register(name, help, family.clone());
             family
         };
         let metrics = Self {
+            versions,
             requests: counters("requests", "Prompts that have ended, by outcome"),
             attempts: counters("attempts", "Attempts sent to one worker, or split over two"),
             peer_fetches: counters("peer_fetches", "Attempts told to fetch their prefix from a peer"),

@@ -14,6 +14,7 @@ mod connection;
 mod gauges;
 mod grpc_link;
 mod hold;
+mod lineup;
 mod link;
 mod mailbox;
 mod membership;
@@ -23,11 +24,15 @@ mod model_settings;
 mod on_demand;
 mod reachability;
 mod recent;
+mod releases;
+mod rollout;
 mod set_info;
 mod submitted_job;
 mod ticks;
 mod training;
 mod usage;
+mod version;
+mod version_metrics;
 mod view;
 mod worker;
 mod worker_set;
@@ -41,12 +46,13 @@ use adapters::LoadKind;
 use baton_protocol::{AbortScope, AdminCall, Job, Role};
 use baton_request::SubmitOptions;
 use baton_routing::Refusal;
-use baton_wire::Security;
+use baton_wire::{RecordError, Security};
 pub use cache_feed::PageChanges;
 pub use cache_subscription::{CacheEvent, CacheSubscription};
 use catalog::Catalog;
 use connection::Connector;
 use grpc_link::GrpcLink;
+pub use grpc_link::version_id_of;
 pub use hold::Arrival;
 use hold::RouterAdmission;
 pub use link::{
@@ -61,6 +67,8 @@ use prometheus_client::registry::Registry;
 use reachability::Reachability;
 use recent::RequestLog;
 pub use recent::{FailoverView, RecentRequest, Refused};
+pub use releases::{Releases, StoredRelease};
+pub use rollout::{RolloutAction, RolloutChange, RolloutView, Rollouts, VersionView};
 pub use submitted_job::SubmittedJob;
 use submitted_job::Submitter;
 use tokio_util::sync::CancellationToken;
@@ -100,7 +108,7 @@ impl Cluster {
         let metrics = Arc::new(RouterMetrics::new());
         let log = Arc::<RequestLog>::default();
         let reachability = Arc::<Reachability>::default();
-        let sets = Arc::new(WorkerSets::new(args.clone(), metrics.clone()));
+        let sets = Arc::new(WorkerSets::new(args.clone(), metrics.clone(), Releases::new(discovery.etcd())));
         let catalog = Arc::new(Catalog::new(sets.clone(), metrics.clone(), args.known_models.clone()));
         let admission = Arc::new(RouterAdmission::new(args.clone(), catalog.clone(), metrics.clone(), log.clone()));
         let aborter = Arc::new(Aborter::new(sets.clone(), admission.clone()));
@@ -180,6 +188,31 @@ impl Cluster {
         self.admission.admit(arrival, options).await
     }
 
+    /// Whether some model has versions that would prepare a request differently.
+    pub fn has_unlike_versions(&self) -> bool {
+        let differ = |pair: &[ServedModel]| pair[0].version.settings.key != pair[1].version.settings.key;
+        self.sets.lineups().iter().any(|lineup| lineup.versions.windows(2).any(differ))
+    }
+
+    /// Whether this version of the model has stopped taking requests.
+    pub fn has_left(&self, model: &ServedModel) -> bool {
+        !self.sets.lineup(&model.set.name).takes(&model.set, &model.version.key(), model.adapter())
+    }
+
+    /// Lists the rollout of `model`, or without one of every known model.
+    pub fn rollouts(&self, model: Option<&str>) -> Result<Vec<RolloutView>, Refusal> {
+        let models = match model.filter(|name| !name.is_empty()) {
+            None => self.catalog.names(),
+            name => vec![self.catalog.base_model(name)?],
+        };
+        Ok(rollout::list(&self.sets, models))
+    }
+
+    /// Takes the step for every router, or without etcd for this one.
+    pub async fn change_rollout(&self, change: &RolloutChange) -> Result<RolloutView, Refusal> {
+        rollout::change(&self.sets, self.catalog.base_model(change.model.as_deref())?, change).await
+    }
+
     /// Places the job and sends it, or refuses it at once. The job gets the model's adapter.
     pub fn submit(&self, model: &ServedModel, job: Job, options: SubmitOptions) -> Result<SubmittedJob, Refusal> {
         SubmittedJob::begin(self.submitter.clone(), model.clone(), job, options)
@@ -255,11 +288,15 @@ impl Cluster {
 
     /// Asks every worker for its load, and waits a second at most.
     pub async fn view(&self) -> ClusterView {
+        // An outage shows as `discovery_error`.
+        let denial = self.sets.releases.view().error.clone().filter(|error| matches!(error, RecordError::Denied(_)));
         ClusterView {
             workers: view::workers(&self.sets).await,
             unreachable: view::unreachable(&self.reachability),
             absent_models: view::absent_models(&self.catalog, self.admission.held()),
             discovery_error: self.reachability.discovery_error(),
+            rollouts: rollout::list(&self.sets, self.catalog.names()),
+            rollout_error: denial.map(|error| error.to_string()),
             usage: self.usage().rows(),
             keys_error: None,
         }

@@ -1,6 +1,6 @@
 //! What shapes a model's prompts and defaults, but not its pages: the text files and the generation settings.
 //!
-//! Workers that differ in these still pair, so they can be changed one worker at a time.
+//! With the weights, they make a version of the model.
 
 use std::sync::{Arc, Weak};
 
@@ -14,6 +14,17 @@ use super::link::{WorkerDescription, WorkerLink};
 
 /// On every router, this is equal for workers whose requests are prepared alike.
 pub type SettingsKey = [u8; 32];
+
+const ID_DIGITS: usize = 12;
+
+pub fn settings_key(text_digest: &str, generation_settings: &[u8]) -> SettingsKey {
+    blake3::hash(&[text_digest.as_bytes(), generation_settings].concat()).into()
+}
+
+/// Records in etcd hold these ids, so how they are made must not change.
+pub fn version_id(weights_digest: &str, settings: &SettingsKey) -> String {
+    blake3::hash(&[&settings[..], weights_digest.as_bytes()].concat()).to_hex()[..ID_DIGITS].to_owned()
+}
 
 pub struct ModelSettings {
     pub key: SettingsKey,
@@ -34,7 +45,7 @@ impl SettingsLoader {
         let WorkerDescription { info, generation_settings } = worker;
         let fetched = if info.text_digest.is_empty() { Some(fetch(link).await?) } else { None };
         let digest = fetched.as_ref().map_or_else(|| info.text_digest.clone(), |files| files.digest());
-        let key = blake3::hash(&[digest.as_bytes(), generation_settings].concat()).into();
+        let key = settings_key(&digest, generation_settings);
         let text = match self.find(key) {
             Some(text) => text,
             None => self.parse(key, fetched, link).await?,

@@ -23,6 +23,9 @@ pub struct RecentRequest {
     /// The name of the caller's key.
     pub key: String,
     pub model: String,
+    /// The version of the model that gave its last token, or that it was meant for. Empty if it never got one.
+    #[serde(default)]
+    pub weight_version: String,
     /// `done`, `cancelled`, `timed_out`, `aborted`, `invalid`, `rate_limited`, `overloaded`, `unavailable` or `failed`.
     pub outcome: String,
     /// When it arrived, in milliseconds since 1970.
@@ -80,7 +83,7 @@ pub struct RequestLog {
 }
 
 impl RecentRequest {
-    fn new(model: &str, outcome: &str, record: JobRecord) -> Self {
+    fn new(model: &str, version: &str, outcome: &str, record: JobRecord) -> Self {
         let (summary, timings) = (&record.summary, &record.summary.timings);
         let millis = |time: Duration| time.as_micros() as f64 / 1e3;
         let view = |Failover { worker, cause }| FailoverView { worker, cause: cause.label().to_owned() };
@@ -89,6 +92,7 @@ impl RecentRequest {
             request_id: record.request_id.chars().take(MAX_NAME_CHARS).collect(),
             key: record.tenant.to_string(),
             model: model.chars().take(MAX_NAME_CHARS).collect(),
+            weight_version: version.to_owned(),
             outcome: outcome.to_owned(),
             started_at_ms: since_1970.saturating_sub(record.total).as_millis() as u64,
             prefill_worker: record.prefill_worker,
@@ -114,9 +118,17 @@ impl RecentRequest {
 
 impl RequestLog {
     /// `base` is the served model that `model` means, if any.
-    pub fn account(&self, model: &str, base: Option<&str>, outcome: &str, record: JobRecord, span: &Span) {
+    pub fn account(
+        &self,
+        model: &str,
+        base: Option<&str>,
+        version: &str,
+        outcome: &str,
+        record: JobRecord,
+        span: &Span,
+    ) {
         self.usage.count(base, outcome, &record);
-        let request = RecentRequest::new(model, outcome, record);
+        let request = RecentRequest::new(model, version, outcome, record);
         if matches!(outcome, "failed" | "unavailable") {
             span.record("otel.status_code", "error");
         }
@@ -125,6 +137,7 @@ impl RequestLog {
             request_id = request.request_id,
             key = request.key,
             model = request.model,
+            weight_version = request.weight_version,
             outcome,
             prompt_tokens = request.prompt_tokens,
             cached_tokens = request.cached_tokens,
@@ -152,10 +165,10 @@ impl RequestLog {
         if outcome == "invalid" {
             // What an invalid request gives as its model may be any text, which must stay out of the log.
             self.usage.count(base, outcome, &record);
-            self.push(RecentRequest::new(model.unwrap_or_default(), outcome, record));
+            self.push(RecentRequest::new(model.unwrap_or_default(), "", outcome, record));
         } else {
             let model = model.filter(|name| !name.is_empty()).or(base).unwrap_or_default();
-            self.account(model, base, outcome, record, &Span::none());
+            self.account(model, base, "", outcome, record, &Span::none());
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use baton_protocol::Job;
+use baton_protocol::{Job, Weights};
 use baton_request::SubmitOptions;
 use baton_routing::{Ending, JobEvent, JobId, JobTerms, Refusal, RoutedJob};
 use baton_wire::{continue_trace, traceparent, tracing_enabled};
@@ -38,6 +38,10 @@ pub struct SubmittedJob {
     job: Option<JobId>,
     /// A job can be withdrawn only until it has given its first event.
     has_begun: bool,
+    /// The name of the version that gives its events now.
+    version: Arc<str>,
+    /// [`take_new_version`](Self::take_new_version) has yet to give that name.
+    is_version_new: bool,
 }
 
 impl SubmittedJob {
@@ -57,7 +61,7 @@ impl SubmittedJob {
         let (args, set) = (&submitter.args, &model.set);
         let terms = JobTerms {
             tenant: options.tenant.clone(),
-            version: Default::default(),
+            version: model.version.key(),
             pins: std::mem::take(&mut options.pin),
             arrived: set.time(Instant::now()).saturating_sub(options.held),
             queue_timeout: options.queue_timeout_within(args.queue_timeout_ms),
@@ -76,7 +80,9 @@ impl SubmittedJob {
             set.abort_one(job);
         }
 
-        let submitted = Self { submitter, model, options, mailbox, job, has_begun: false };
+        let version = model.version.name.clone();
+        let submitted =
+            Self { submitter, model, options, mailbox, job, has_begun: false, version, is_version_new: false };
         if job.is_none()
             && let Some(JobEvent::Failed(refusal)) = submitted.mailbox.take_event(Waker::noop())
         {
@@ -92,18 +98,54 @@ impl SubmittedJob {
         }
     }
 
-    /// Submits a withdrawn job to the model that has replaced its own. If that is gone again, the job goes back.
+    /// Names the version that the event just given comes from, if that is not the version of the event before.
+    pub fn take_new_version(&mut self) -> Option<Arc<str>> {
+        std::mem::take(&mut self.is_version_new).then(|| self.version.clone())
+    }
+
+    fn note_weights(&mut self, weights: &Weights) {
+        let name = self.model.version.name_on(weights);
+        self.is_version_new |= name != self.version;
+        self.version = name;
+    }
+
+    /// Submits a withdrawn job to the version that has replaced its own. If that is gone again, the job goes back.
     fn resubmit(&mut self, mut job: Box<RoutedJob>) {
-        let old = &self.model.set;
-        let serving = self.submitter.sets.serving().into_iter().find(|set| set.name == old.name);
-        let successor = serving.and_then(|serving| ServedModel::successor(old, job.adapter(), &serving));
-        let model = successor.unwrap_or_else(|| self.model.clone());
-        job.redirect(model.adapter.clone(), Default::default(), &model.set.info().page_namer);
+        let (old, lineup) = (&self.model, self.submitter.sets.lineup(&self.model.set.name));
+        let adapter = old.adapter().map(|adapter| adapter.name.as_str());
+        let successor = match &self.options.version {
+            Some(version) => lineup.named(version, adapter),
+            None => {
+                Ok(lineup.choose(adapter, self.options.affinity.unwrap_or_default()).unwrap_or_else(|| old.clone()))
+            }
+        };
+        let is_alike = |model: &ServedModel| model.version.settings.key == old.version.settings.key;
+        let model = match successor {
+            Ok(model) if model.takes_tokens_of(old) && (is_alike(&model) || !self.options.has_spare) => model,
+            // The request is prepared again, and counted when that ends.
+            Ok(_) if self.options.has_spare => {
+                self.end_withdrawn(job, Ending::Failed(Refusal::no_worker()));
+                return drop(self.mailbox.take_end());
+            }
+            Ok(model) => {
+                let (old, new) = (&old.version.name, &model.version.name);
+                let message = format!("the version `{old}` is no longer served, and `{new}` has another tokenizer");
+                return self.end_withdrawn(job, Ending::Failed(Refusal::Unavailable(message)));
+            }
+            Err(refusal) => return self.end_withdrawn(job, Ending::Failed(refusal)),
+        };
+        job.redirect(model.adapter.clone(), model.version.key(), &model.set.info().page_namer);
         // A refusal comes as an event.
         if let Some(id) = model.set.submit(job, self.mailbox.clone()) {
             self.model = model;
             self.job = Some(id);
         }
+    }
+
+    fn end_withdrawn(&self, job: Box<RoutedJob>, ending: Ending) {
+        let now = Instant::now();
+        let record = job.into_record(&ending, self.model.set.time(now));
+        self.mailbox.post_end(ending, record, now);
     }
 
     /// This runs on the client's task, so that a slow log never holds the worker set's lock.
@@ -115,9 +157,12 @@ impl SubmittedJob {
             Ending::Aborted => "aborted",
             Ending::Failed(refusal) => refusal.label(),
         };
-        let set = &self.model.set;
+        let ServedModel { set, version, .. } = &self.model;
+        let weights = record.weights.as_deref().unwrap_or(&version.weights);
+        let (name, is_updated) = (version.name_on(weights), weights.epoch > 0);
         set.metrics.count_request(outcome, &record);
-        self.submitter.log.account(self.model.name(), Some(&set.name), outcome, *record, &self.mailbox.span);
+        self.submitter.sets.metrics.versions.count(&set.name, &name, is_updated, outcome, &record);
+        self.submitter.log.account(self.model.name(), Some(&set.name), &name, outcome, *record, &self.mailbox.span);
     }
 }
 
@@ -137,6 +182,11 @@ impl Stream for SubmittedJob {
             return Poll::Pending;
         };
         self.has_begun = true;
+        match &event {
+            JobEvent::Prompt(prompt) => self.note_weights(&prompt.weights),
+            JobEvent::Weights(weights) => self.note_weights(weights),
+            _ => {}
+        }
         if matches!(event, JobEvent::Done(_) | JobEvent::Failed(_)) {
             self.job = None;
             self.account();
@@ -151,12 +201,7 @@ impl Drop for SubmittedJob {
             self.model.set.cancel(job);
         }
         if let Some(job) = self.mailbox.take_withdrawn() {
-            let now = Instant::now();
-            self.mailbox.post_end(
-                Ending::Cancelled,
-                job.into_record(&Ending::Cancelled, self.model.set.time(now)),
-                now,
-            );
+            self.end_withdrawn(job, Ending::Cancelled);
         }
         self.account();
     }

@@ -8,7 +8,6 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::admin::change_role;
 use super::catalog::Catalog;
-use super::model::ServedModel;
 use super::worker_sets::WorkerSets;
 
 pub async fn run(sets: Arc<WorkerSets>, catalog: Arc<Catalog>) {
@@ -19,12 +18,13 @@ pub async fn run(sets: Arc<WorkerSets>, catalog: Arc<Catalog>) {
         ticks.tick().await;
         while role_changes.try_join_next().is_some() {}
         catalog.update();
-        let serving = sets.serving();
         for set in sets.all() {
-            // A job that found no worker may run on new weights, or on a new version of its adapter.
-            if let Some(serving) = serving.iter().find(|other| other.name == set.name) {
-                set.withdraw(|job| ServedModel::successor(&set, job.adapter(), serving).is_some());
-            }
+            // A job whose version or adapter has lost its workers goes to the one that has taken its place.
+            let lineup = sets.lineup(&set.name);
+            set.withdraw(|job| {
+                let has_successor = lineup.serves(job.adapter().map(|adapter| adapter.name.as_str()));
+                has_successor && !lineup.takes(&set, job.version(), job.adapter())
+            });
             for change in set.tick() {
                 let Some(member) = set.members().into_iter().find(|member| member.id == change.worker) else {
                     continue;

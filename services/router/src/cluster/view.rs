@@ -1,10 +1,9 @@
 //! The cluster as `/v1/cluster` and the status page show it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::{PageCounts, TransferTotals};
-use baton_routing::Presence;
+use baton_routing::{Presence, Standing};
 use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,13 +11,14 @@ use tokio::time::timeout;
 
 use super::catalog::Catalog;
 use super::hold::HeldRequests;
+use super::lineup::{Exclusion, Lineup};
 use super::reachability::Reachability;
+use super::rollout::RolloutView;
 use super::usage::KeyUsage;
-use super::worker_set::{SetMember, WorkerSet};
+use super::worker_set::SetMember;
 use super::worker_sets::WorkerSets;
 
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(1);
-const OUTVOTED: &str = "its chat template or generation settings are not used, because other workers' differ";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterView {
@@ -31,6 +31,12 @@ pub struct ClusterView {
     /// Why the router cannot reach etcd, while that is so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub discovery_error: Option<String>,
+    /// Each model's versions and their shares.
+    #[serde(default)]
+    pub rollouts: Vec<RolloutView>,
+    /// Why the router cannot read the rollouts, although etcd answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout_error: Option<String>,
     /// What each key has used on this router.
     #[serde(default)]
     pub usage: Vec<KeyUsage>,
@@ -51,14 +57,17 @@ pub struct WorkerView {
     pub id: String,
     pub role: String,
     /// `ready`, `cordoned`, `draining`, `unlisted` (gone from discovery), `unresponsive` (its figures are the last
-    /// known) or `refused` (it cannot pair with the workers that serve its model).
+    /// known), `standby` (its version has no share) or `refused` (it cannot pair with the workers of its version).
     pub state: String,
-    /// Why it is refused.
+    /// Why it is refused or on standby.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     pub address: String,
     pub pid: u32,
     pub model: String,
+    /// The name of the model's version that it runs.
+    #[serde(default)]
+    pub weight_version: String,
     pub device: String,
     /// Its KV type, such as `bf16` or `fp8`, as pairing compares it.
     #[serde(default)]
@@ -119,45 +128,51 @@ pub(super) fn absent_models(catalog: &Catalog, held: &HeldRequests) -> Vec<Absen
 }
 
 pub(super) async fn workers(sets: &WorkerSets) -> Vec<WorkerView> {
-    let serving = sets.serving();
-    join_all(sets.members().into_iter().map(|member| inspect(member, &serving))).await
+    join_all(sets.members().into_iter().map(|member| inspect(sets.lineup(&member.set.name), member))).await
 }
 
-async fn inspect(member: SetMember, serving: &[Arc<WorkerSet>]) -> WorkerView {
+fn reason(exclusion: &Exclusion) -> String {
+    match exclusion {
+        Exclusion::Refused(mismatch) => mismatch.to_string(),
+        Exclusion::Standby(Standing::RolledBack) => "its version was rolled back".into(),
+        Exclusion::Standby(Standing::Retired) => "its version is retired, and gets only what others cannot take".into(),
+        Exclusion::Standby(Standing::Held) => "its version is held; `baton rollout` can give it a share".into(),
+        Exclusion::Standby(_) => "its version has a share of 0".into(),
+    }
+}
+
+async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
+    let exclusion = lineup.exclusion(&member);
+    let version = lineup.versions.iter().find(|model| model.version.is_run_by(&member.worker, &member.load));
+    let weight_version = version.map(|model| model.version.name.to_string()).unwrap_or_default();
     let SetMember { set, worker, presence, load: last_load, .. } = member;
     let (load, answered) = match timeout(INSPECT_TIMEOUT, worker.link.inspect()).await {
         Ok(Ok(load)) => (load, true),
         _ => (last_load, false),
     };
     let info = &worker.info;
-    let rival = serving.iter().find(|other| other.name == set.name && !Arc::ptr_eq(other, &set));
-    let reason = rival.and_then(|rival| rival.pairing.check(&info.pairing).err()).map(|mismatch| mismatch.to_string());
     let state = match presence {
         _ if !answered => "unresponsive",
         _ if load.cordoned => "cordoned",
         _ if load.draining => "draining",
-        _ if reason.is_some() => "refused",
+        _ if matches!(exclusion, Some(Exclusion::Refused(_))) => "refused",
         Presence::Quiet => "unresponsive",
         Presence::Unlisted => "unlisted",
+        Presence::Present if exclusion.is_some() => "standby",
         Presence::Present => "ready",
     };
-    let is_outvoted = !load.draining && worker.settings.key != set.info().settings.key;
-    let warning = match (info.warning.as_str(), is_outvoted) {
-        ("", false) => None,
-        ("", true) => Some(OUTVOTED.to_owned()),
-        (own, false) => Some(own.to_owned()),
-        (own, true) => Some(format!("{own}; {OUTVOTED}")),
-    };
+    let warning = Some(info.warning.clone()).filter(|warning| !warning.is_empty());
     let PageCounts { total, free, cached, in_use, quarantined } = load.pages;
     let TransferTotals { transport, bytes_sent, bytes_received } = load.transfer;
     WorkerView {
         id: info.id.clone(),
         role: load.role.name().into(),
         state: state.into(),
-        reason,
+        reason: exclusion.as_ref().map(reason),
         address: info.address.clone(),
         pid: info.pid,
         model: set.name.clone(),
+        weight_version,
         device: info.device.clone(),
         kv_type: info.pairing.kv_type.clone(),
         warning,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{AdminCall, AdminReply, WorkerInfo};
+use baton_protocol::{AdminCall, AdminReply, Load, WorkerInfo};
 use baton_routing::Refusal;
 use tokio::time::timeout;
 
 use super::link::{AdminCallError, WorkerLink};
-use super::model_settings::ModelSettings;
+use super::model_settings::{ModelSettings, version_id};
 
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(10);
 const ADAPTER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -22,6 +22,15 @@ pub struct RemoteWorker {
 }
 
 impl RemoteWorker {
+    /// Gives the digest of the weights that it runs. A worker that cannot change them names them only in its pairing.
+    pub fn digest<'a>(&'a self, load: &'a Load) -> &'a str {
+        if load.weights.digest.is_empty() { &self.info.pairing.weights } else { &load.weights.digest }
+    }
+
+    pub fn version_id(&self, load: &Load) -> String {
+        version_id(self.digest(load), &self.settings.key)
+    }
+
     pub async fn call(&self, call: AdminCall) -> Result<AdminReply, Refusal> {
         let id = &self.info.id;
         let invalid = |reason: &str| Refusal::Invalid { field: None, message: format!("worker {id}: {reason}") };

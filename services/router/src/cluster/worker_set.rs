@@ -1,4 +1,4 @@
-//! The workers of one model that can pair with each other: a [`Dispatcher`], and the I/O that it asks for.
+//! The workers of one model that could pair if their weights were equal: a [`Dispatcher`], and the I/O that it asks for.
 //!
 //! One lock guards it all. It is taken once for each report, which holds a whole step's tokens. Nothing waits under it,
 //! and prompts are hashed before it is taken and encoded after it is released.
@@ -19,6 +19,7 @@ use super::cache_feed::{CacheFeed, FeedMessage, PageChanges};
 use super::mailbox::Mailbox;
 use super::metrics::ModelMetrics;
 use super::set_info::WorkerSetInfo;
+use super::version::ModelVersion;
 use super::worker::RemoteWorker;
 use crate::args::RoutingArgs;
 
@@ -29,7 +30,7 @@ pub type OrderSender = mpsc::UnboundedSender<(AssignmentId, Order)>;
 pub struct WorkerSet {
     /// The model's served name.
     pub name: String,
-    /// The first worker's pairing, which the others must match.
+    /// The first worker's pairing without its weights, which the others must match.
     pub pairing: Pairing,
     pub metrics: ModelMetrics,
     pub registry: SharedRegistry,
@@ -67,7 +68,7 @@ impl WorkerSet {
         registry: SharedRegistry,
         epoch: Instant,
     ) -> Self {
-        let pairing = first.info.pairing.clone();
+        let pairing = Self::pairing_of(first);
         let settings = RoutingSettings {
             policy: args.policy,
             disaggregate: args.disaggregate,
@@ -77,7 +78,7 @@ impl WorkerSet {
             page_bytes: pairing.page_bytes,
         };
         let dispatcher = Dispatcher::new(settings, args.balance.then(Balancer::default), rand::make_rng());
-        let info = WorkerSetInfo::new(&[], &AdapterRegistry::default(), dispatcher.page_namer(), &first.settings);
+        let info = WorkerSetInfo::new(&[], &AdapterRegistry::default(), dispatcher.page_namer());
         let state = WorkerSetState {
             dispatcher,
             workers: FxHashMap::default(),
@@ -87,6 +88,11 @@ impl WorkerSet {
         };
         let name = first.info.model.served_name.clone();
         Self { name, pairing, metrics, registry, epoch, info: RwLock::new(Arc::new(info)), state: Mutex::new(state) }
+    }
+
+    /// A worker's weights can change while it lives, so they do not decide its set.
+    pub fn pairing_of(worker: &RemoteWorker) -> Pairing {
+        Pairing { weights: String::new(), ..worker.info.pairing.clone() }
     }
 
     pub fn info(&self) -> Arc<WorkerSetInfo> {
@@ -101,6 +107,13 @@ impl WorkerSet {
     /// Looks at the dispatcher, under the lock.
     pub fn read<T>(&self, read: impl FnOnce(&Dispatcher) -> T) -> T {
         read(&self.state.lock().dispatcher)
+    }
+
+    /// Whether a new job of this version would have to wait for pages or a slot.
+    pub fn is_full(&self, version: &ModelVersion) -> bool {
+        let state = self.state.lock();
+        let mut accepting = state.dispatcher.fleet().workers().iter().filter(|worker| !worker.is_draining());
+        accepting.all(|worker| worker.is_full() || !version.is_run_by(&state.workers[&worker.id()].0, worker.load()))
     }
 
     /// Lists the workers in the order in which they joined.
@@ -263,18 +276,10 @@ impl WorkerSet {
     }
 
     fn publish_info(&self, state: &WorkerSetState) {
-        let (dispatcher, last) = (&state.dispatcher, self.info());
+        let dispatcher = &state.dispatcher;
         let workers =
             dispatcher.fleet().workers().iter().map(|worker| (&*state.workers[&worker.id()].0, worker.load()));
-        let info = WorkerSetInfo::new(
-            &Vec::from_iter(workers),
-            &self.registry.borrow(),
-            dispatcher.page_namer(),
-            &last.settings,
-        );
-        if info.settings.key != last.settings.key {
-            tracing::info!(model = self.name, "now using another chat template or other generation settings");
-        }
+        let info = WorkerSetInfo::new(&Vec::from_iter(workers), &self.registry.borrow(), dispatcher.page_namer());
         *self.info.write() = Arc::new(info);
     }
 }

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
 use super::kv_events::KvEventStream;
+use super::rollout::{read_change, rollout_message};
 use super::training::{memory_parts, pause_mode, training_state, training_status};
 use crate::cluster::{ServedModel, TrainedModel, UpdateRequest, WorkerView};
 use crate::state::RouterState;
@@ -43,7 +44,7 @@ fn adapter_status(refusal: Refusal) -> Status {
 }
 
 fn worker_load(worker: WorkerView) -> v1::WorkerLoad {
-    let WorkerView { id, model, role, state, running, waiting, pages, adapters, .. } = worker;
+    let WorkerView { id, model, role, state, running, waiting, pages, adapters, weight_version, .. } = worker;
     v1::WorkerLoad {
         id,
         model,
@@ -57,6 +58,7 @@ fn worker_load(worker: WorkerView) -> v1::WorkerLoad {
         used_pages: pages.in_use as u64,
         quarantined_pages: pages.quarantined as u64,
         adapters,
+        weight_version,
     }
 }
 
@@ -111,6 +113,19 @@ impl Admin for AdminService {
         let chain = |names: Arc<[u64]>| v1::name_pages_response::Chain { names: names.to_vec() };
         let chains = chains.map_err(grpc_status)?.into_iter().map(chain).collect();
         Ok(Response::new(v1::NamePagesResponse { chains, page_tokens }))
+    }
+
+    async fn get_rollouts(&self, call: Request<v1::GetRolloutsRequest>) -> GrpcResult<v1::GetRolloutsResponse> {
+        let rollouts = self.state.cluster.rollouts(Some(&call.get_ref().model));
+        let rollouts = rollouts.map_err(|refusal| grpc_status(ApiError::of_model(refusal)))?;
+        Ok(Response::new(v1::GetRolloutsResponse { rollouts: rollouts.into_iter().map(rollout_message).collect() }))
+    }
+
+    async fn change_rollout(&self, call: Request<v1::ChangeRolloutRequest>) -> GrpcResult<v1::Rollout> {
+        let change = read_change(call.into_inner()).map_err(grpc_status)?;
+        let rollout =
+            self.state.cluster.change_rollout(&change).await.map_err(|refusal| grpc_status(refusal.into()))?;
+        Ok(Response::new(rollout_message(rollout)))
     }
 
     async fn flush_cache(&self, call: Request<v1::FlushCacheRequest>) -> GrpcResult<v1::FlushCacheResponse> {

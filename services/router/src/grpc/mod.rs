@@ -4,6 +4,7 @@ mod admin;
 mod health;
 mod kv_events;
 mod paid_body;
+mod rollout;
 mod training;
 
 use std::sync::Arc;

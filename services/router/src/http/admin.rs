@@ -11,7 +11,7 @@ use baton_request::ApiError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{ClusterView, RecentRequest};
+use crate::cluster::{ClusterView, RecentRequest, RolloutChange, RolloutView, Rollouts};
 use crate::state::RouterState;
 
 type SharedState = State<Arc<RouterState>>;
@@ -63,6 +63,16 @@ pub async fn cluster(State(state): SharedState) -> Json<ClusterView> {
 
 pub async fn recent_requests(State(state): SharedState) -> Json<RecentRequests> {
     Json(RecentRequests { requests: state.cluster.recent_requests() })
+}
+
+pub async fn rollouts(State(state): SharedState, uri: Uri) -> HttpResult<Json<Rollouts>> {
+    let rollouts = state.cluster.rollouts(named_model(&uri)?.as_deref()).map_err(ApiError::of_model)?;
+    Ok(Json(Rollouts { rollouts }))
+}
+
+pub async fn change_rollout(State(state): SharedState, body: RequestBody) -> HttpResult<Json<RolloutView>> {
+    let change: RolloutChange = read_fields(&state.api, body).await?;
+    Ok(Json(state.cluster.change_rollout(&change).await?))
 }
 
 /// Flushes every model's cache, or with `?model=` only that model's.

@@ -10,7 +10,7 @@ use baton_dialects::{HttpRoute, RouteSpec, openapi_document};
 use baton_request::Access::{Admin, Open};
 
 use super::{admin, health, status, training};
-use crate::cluster::ClusterView;
+use crate::cluster::{ClusterView, RolloutChange, RolloutView, Rollouts};
 use crate::state::RouterState;
 
 pub fn all_routes(state: &Arc<RouterState>) -> Vec<HttpRoute> {
@@ -35,6 +35,13 @@ pub fn all_routes(state: &Arc<RouterState>) -> Vec<HttpRoute> {
         RouteSpec::get(Admin, &["/v1/cluster/requests"], "The phases of recent requests")
             .replies::<admin::RecentRequests>()
             .to(admin::recent_requests, state),
+        RouteSpec::get(Admin, &["/v1/cluster/rollout"], "Each model's versions and their shares")
+            .replies::<Rollouts>()
+            .to(admin::rollouts, state),
+        RouteSpec::post(Admin, &["/v1/cluster/rollout"], "Hold, try, promote or roll back a version")
+            .reads::<RolloutChange>()
+            .replies::<RolloutView>()
+            .to(admin::change_rollout, state),
         RouteSpec::post(Admin, &["/v1/cluster/workers/{id}/role"], "Change a worker's role")
             .methods(&[Method::POST, Method::PUT])
             .reads::<admin::RoleFields>()

@@ -44,17 +44,7 @@ impl TrainingDesk {
 
     /// A model needs no worker for this, so that its pause can be ended and its update forgotten while it has none.
     pub fn model(self: &Arc<Self>, name: Option<&str>) -> Result<TrainedModel, Refusal> {
-        let name = name.filter(|name| !name.is_empty());
-        let model = match self.catalog.resolve(name) {
-            Ok(model) if model.adapter().is_some() => {
-                let message = format!("`{}` is an adapter; name its base model", model.name());
-                return Err(Refusal::Invalid { field: Some("model"), message });
-            }
-            Ok(model) => model.info().served_name.clone(),
-            Err(refusal @ Refusal::Unavailable(_)) => self.catalog.base_of(name).ok_or(refusal)?,
-            Err(refusal) => return Err(refusal),
-        };
-        Ok(TrainedModel { desk: self.clone(), name: model })
+        Ok(TrainedModel { desk: self.clone(), name: self.catalog.base_model(name)? })
     }
 }
 
@@ -80,7 +70,7 @@ impl TrainedModel {
 
     /// Gives the version that a new request gets, as this router last saw it.
     pub fn version(&self) -> Result<String, Refusal> {
-        Ok(self.desk.catalog.resolve(Some(&self.name))?.weights_version())
+        Ok(self.desk.catalog.resolve(Some(&self.name))?.version_name().to_string())
     }
 
     pub async fn pause(&self, mode: PauseMode) -> Result<(), Refusal> {

@@ -10,13 +10,14 @@ let rows = new Map();
 const cell = (...children) => element("td", "", ...children);
 const number = (text) => element("td", "number", text);
 
-function workerCells({ id, address, role, state, device, kv_type, running, waiting, pages, transfer }) {
+function workerCells({ id, address, role, state, weight_version, device, kv_type, running, waiting, pages, transfer }) {
   const counts = PAGE_STATES.filter((name) => pages[name] || name !== "quarantined")
     .map((name) => `${figure(pages[name])} ${name.replace("_", " ")}`);
   return [
     cell(element("code", "", id), element("small", "", address)),
     cell(pill(role)),
     element("td", "state", pill(state)),
+    cell(element("code", "", weight_version)),
     cell(device, element("small", "", `${kv_type} KV`)),
     number(running),
     number(waiting),
@@ -27,20 +28,31 @@ function workerCells({ id, address, role, state, device, kv_type, running, waiti
   ];
 }
 
-export function showWorkers({ workers, unreachable, absent_models, discovery_error }) {
+export function showWorkers({ workers, unreachable, absent_models, discovery_error, rollouts, rollout_error }) {
   const sorted = workers.toSorted((a, b) => b.role.localeCompare(a.role) || a.id.localeCompare(b.id));
   rows = new Map(sorted.map(({ id }) => [id, rows.get(id) ?? element("tr")]));
   sorted.forEach((worker) => update(rows.get(worker.id), workerCells(worker)));
   arrange(byId("workers"), [...rows.values()]);
   const troubles = [
     ...(discovery_error ? [`The router cannot reach etcd: ${discovery_error}`] : []),
+    ...(rollout_error ? [`The router cannot follow rollouts: ${rollout_error}`] : []),
     ...absent_models.map(({ name, held }) => `${name} has no worker; requests held: ${figure(held)}`),
     ...(workers.length ? [] : ["No worker has joined."]),
-    ...workers.filter((worker) => worker.reason).map((worker) => `${worker.id} is refused: ${worker.reason}`),
+    ...workers.filter((worker) => worker.reason).map((worker) => `${worker.id} gets no requests: ${worker.reason}`),
     ...workers.filter((worker) => worker.warning).map((worker) => `${worker.id} warns: ${worker.warning}`),
     ...unreachable.map((worker) => `${worker.address} is unreachable: ${worker.error}`),
   ];
   update(byId("troubles"), troubles.map((text) => element("p", "error", text)));
+  showVersions(rollouts);
+}
+
+/** A lone version that no step has named is in the workers' table already. */
+function showVersions(rollouts) {
+  const shown = rollouts.filter(({ versions }) => versions.some(({ standing, percent }) => standing !== "open" || percent < 100));
+  byId("rollouts").hidden = !shown.length;
+  update(byId("versions"), shown.flatMap(({ model, versions }) => versions.map(({ name, id, standing, percent, workers, source }) =>
+    element("tr", "", cell(model), cell(element("code", "", name), element("small", "", name === id ? "" : id)),
+      cell(pill(standing)), number(`${Math.round(100 * percent) / 100}%`), number(workers), cell(source)))));
 }
 
 /** Marks every worker's state as unknown, because the router's last report may no longer hold. */

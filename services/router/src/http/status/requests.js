@@ -17,6 +17,7 @@ function row(request) {
     Request: request.request_id,
     Key: request.key,
     Model: request.model || "not known",
+    Version: request.weight_version || "none",
     Phases: phases(request).map(([name, ms]) => `${name} ${duration(ms)}`).join(" · "),
     ...(request.decode_queue_ms >= 1 && { Queue: `${duration(request.decode_queue_ms)} of it for room on the decode worker` }),
     "First token": request.first_token_ms === null ? "none" : duration(request.first_token_ms),
@@ -42,8 +43,8 @@ export function showRequests(requests) {
   latest = requests;
   rows = new Map(requests.map((request) => [keyOf(request), rows.get(keyOf(request)) ?? row(request)]));
   const [wanted, order] = [byId("filter").value.trim().toLowerCase(), byId("order").value];
-  const matches = ({ request_id, key, model, prefill_worker, decode_worker, outcome, failed_over_from }) =>
-    [request_id, key, model, prefill_worker, decode_worker, outcome, ...failed_over_from.flatMap(({ worker, cause }) => ["failover", worker, cause])]
+  const matches = ({ request_id, key, model, weight_version, prefill_worker, decode_worker, outcome, failed_over_from }) =>
+    [request_id, key, model, weight_version, prefill_worker, decode_worker, outcome, ...failed_over_from.flatMap(({ worker, cause }) => ["failover", worker, cause])]
       .some((text) => text.toLowerCase().includes(wanted));
   const shown = requests.filter(matches).sort((a, b) => b[order] - a[order]);
   const longest = Math.max(1, ...shown.map((request) => request.total_ms));
