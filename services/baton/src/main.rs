@@ -37,6 +37,8 @@ enum Cli {
     Batch(Box<client::batch::BatchArgs>),
     /// Show a router's workers
     Status(client::status::StatusArgs),
+    /// Show a model's versions, give a canary its share, promote it or roll it back
+    Rollout(client::rollout::RolloutArgs),
     /// Check this machine, etcd, the transfer path from each worker, and whether a model loads
     Doctor(Box<doctor::DoctorArgs>),
     /// Measure any OpenAI-compatible server under load
@@ -121,6 +123,7 @@ async fn run(cli: Cli, name: &str, given: &ArgMatches, harmless: &[String]) -> R
         Cli::Chat(args) => client::chat::run(args).await,
         Cli::Batch(args) => client::batch::run(*args, &command(), given, process::stop_on_signal()?).await,
         Cli::Status(args) => client::status::run(args).await,
+        Cli::Rollout(args) => client::rollout::run(args).await,
         Cli::Doctor(args) => doctor::run(*args).await,
         Cli::Bench(args) => baton_bench::run(*args).await,
         Cli::Plan(args) => baton_bench::plan::plan(*args).await,

@@ -1,7 +1,9 @@
 //! The commands that talk to a running router.
 
+mod admin;
 pub mod batch;
 pub mod chat;
+pub mod rollout;
 pub mod status;
 
 use std::time::Duration;

@@ -1,22 +1,15 @@
-//! `baton status`: the router's view of its workers and of each key's usage, as tables.
+//! `baton status`: the router's view of its workers, of versions and of each key's usage, as tables.
 
-use std::io::{Write, stdout};
-use std::time::Duration;
-
-use anyhow::{Context, Result};
-use baton_router::cluster::{AbsentModel, ClusterView, KeyUsage, WorkerView};
+use anyhow::Result;
+use baton_router::cluster::{AbsentModel, ClusterView, KeyUsage, RolloutView, VersionView, WorkerView};
 use clap::Args;
 use indicatif::HumanBytes;
-use reqwest::Method;
-use serde_json::Value;
 
-use super::{RouterClient, printable};
-
-const TIMEOUT: Duration = Duration::from_secs(15);
+use super::admin::AdminClient;
 
 type Column<T> = (&'static str, fn(&T) -> String);
 
-const WORKER_COLUMNS: [Column<WorkerView>; 17] = [
+const WORKER_COLUMNS: [Column<WorkerView>; 18] = [
     ("ID", |worker| worker.id.clone()),
     ("ROLE", |worker| worker.role.clone()),
     ("STATE", |worker| worker.state.clone()),
@@ -33,7 +26,19 @@ const WORKER_COLUMNS: [Column<WorkerView>; 17] = [
     ("TRANSPORT", |worker| worker.transfer.transport.clone()),
     ("SENT", |worker| HumanBytes(worker.transfer.bytes_sent).to_string()),
     ("RECEIVED", |worker| HumanBytes(worker.transfer.bytes_received).to_string()),
+    ("VERSION", |worker| worker.weight_version.clone()),
     ("MODEL", |worker| worker.model.clone()),
+];
+
+/// A row is a model's name and one of its versions.
+const VERSION_COLUMNS: [Column<(String, VersionView)>; 7] = [
+    ("MODEL", |(model, _)| model.clone()),
+    ("VERSION", |(_, version)| version.name.clone()),
+    ("ID", |(_, version)| version.id.clone()),
+    ("STANDING", |(_, version)| version.standing.clone()),
+    ("SHARE", |(_, version)| format!("{}%", (version.percent * 100.0).round() / 100.0)),
+    ("WORKERS", |(_, version)| version.workers.to_string()),
+    ("SOURCE", |(_, version)| version.source.clone()),
 ];
 
 const USAGE_COLUMNS: [Column<KeyUsage>; 8] = [
@@ -50,29 +55,22 @@ const USAGE_COLUMNS: [Column<KeyUsage>; 8] = [
 #[derive(Args)]
 pub struct StatusArgs {
     #[command(flatten)]
-    router: RouterClient,
-    /// The router's --admin-key, or an admin key of its --keys [default: the API key]
-    #[arg(long, value_name = "KEY")]
-    admin_key: Option<String>,
-    /// Print the router's answer as it is
-    #[arg(long)]
-    json: bool,
+    admin: AdminClient,
 }
 
-pub async fn run(StatusArgs { mut router, admin_key, json }: StatusArgs) -> Result<()> {
-    router.api_key = admin_key.or(router.api_key);
-    let response = router.send(router.request(Method::GET, "/v1/cluster")?.timeout(TIMEOUT)).await?;
-    let not_a_router = || format!("{} is not a Baton router", router.url);
-    let view: Value = response.json().await.with_context(not_a_router)?;
-    let text =
-        if json { format!("{view:#}") } else { describe(&serde_json::from_value(view).with_context(not_a_router)?) };
-    Ok(writeln!(stdout(), "{}", printable(&text))?)
+pub async fn run(StatusArgs { admin }: StatusArgs) -> Result<()> {
+    admin.print(admin.get("/v1/cluster", None).await?, |view| describe(&view))
+}
+
+pub(super) fn describe_rollouts(rollouts: &[RolloutView]) -> Vec<String> {
+    let rows = rollouts.iter().flat_map(|it| it.versions.iter().map(|version| (it.model.clone(), version.clone())));
+    table(&VERSION_COLUMNS, &Vec::from_iter(rows))
 }
 
 fn describe(view: &ClusterView) -> String {
     let mut lines =
         if view.workers.is_empty() { vec!["No workers.".to_owned()] } else { table(&WORKER_COLUMNS, &view.workers) };
-    let refusal = |worker: &WorkerView| Some(format!("{} is refused: {}", worker.id, worker.reason.as_ref()?));
+    let refusal = |worker: &WorkerView| Some(format!("{} gets no requests: {}", worker.id, worker.reason.as_ref()?));
     lines.extend(view.workers.iter().filter_map(refusal));
     let warning = |worker: &WorkerView| Some(format!("{} warns: {}", worker.id, worker.warning.as_ref()?));
     lines.extend(view.workers.iter().filter_map(warning));
@@ -80,9 +78,17 @@ fn describe(view: &ClusterView) -> String {
     let absence = |model: &AbsentModel| format!("{} has no worker; requests held: {}", model.name, model.held);
     lines.extend(view.absent_models.iter().map(absence));
     lines.extend(view.discovery_error.iter().map(|error| format!("The router cannot reach etcd: {error}")));
+    lines.extend(view.rollout_error.iter().map(|error| format!("The router cannot follow rollouts: {error}")));
     lines.extend(
         view.keys_error.iter().map(|error| format!("The key file was refused, and the older keys stay: {error}")),
     );
+    // A lone version that no step has named is in the workers' table already.
+    let is_plain =
+        |rollout: &RolloutView| rollout.versions.iter().all(|it| it.standing == "open" && it.percent == 100.0);
+    if !view.rollouts.iter().all(is_plain) {
+        lines.push(String::new());
+        lines.extend(describe_rollouts(&view.rollouts));
+    }
     // Without named keys the table would only repeat the totals.
     if view.usage.iter().any(KeyUsage::is_of_named_key) {
         lines.push(String::new());
@@ -111,13 +117,13 @@ mod tests {
     fn columns_line_up_and_a_refusal_gives_its_reason() {
         let mut decode = WorkerView { id: "a".into(), role: "decode".into(), ..Default::default() };
         decode.transfer.bytes_received = 2048;
-        let reason = Some("weights differ".into());
+        let reason = Some("its version is held".into());
         let prefill = WorkerView { id: "a-longer-id".into(), role: "prefill".into(), reason, ..Default::default() };
         let text = describe(&ClusterView { workers: vec![decode, prefill], ..Default::default() });
         let lines: Vec<&str> = text.lines().collect();
         assert_eq!(lines[0].find("ROLE"), lines[1].find("decode"));
         assert_eq!(lines[0].find("ROLE"), lines[2].find("prefill"));
         assert_eq!(lines[0].find("RECEIVED"), lines[1].find("2.00 KiB"));
-        assert_eq!(lines[3], "a-longer-id is refused: weights differ");
+        assert_eq!(lines[3], "a-longer-id gets no requests: its version is held");
     }
 }

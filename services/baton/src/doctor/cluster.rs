@@ -6,13 +6,14 @@ use std::time::Duration;
 use anyhow::Result;
 use baton_transport::{TransferProbe, TransportConfig, TransportKind};
 use baton_wire::internal::{DescribeRequest, ProbeReply, ProbeRequest, WorkerInfo};
-use baton_wire::{Etcd, Security, WorkerRecord, check_pairing, check_protocol, root_cause};
+use baton_wire::{Etcd, Security, WorkerRecord, check_protocol, root_cause};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::args::TransferArgs;
 use super::report::Severity::{Note, Problem};
 use super::report::{CheckResult, DoctorReport};
+use super::versions;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -49,20 +50,8 @@ pub async fn examine(
         finding.seen = format!("{} ({}) at {}: {}", member.id, member.role, member.address, finding.seen);
         report.add("worker", finding)?;
     }
-    infos.iter().filter_map(|info| pairing_problem(info, &infos)).try_for_each(|finding| report.add("pairing", finding))
-}
-
-/// Reports a worker that routers may leave out. They use only the largest group of a model's workers that can pair, and
-/// in a tie that may be either.
-fn pairing_problem(info: &WorkerInfo, infos: &[WorkerInfo]) -> Option<CheckResult> {
-    let name = |info: &WorkerInfo| info.model.as_ref().map(|model| model.served_name.clone());
-    let same_model = || infos.iter().filter(|other| name(other) == name(info));
-    let group = |info: &WorkerInfo| same_model().filter(|other| check_pairing(info, other).is_ok()).count();
-    let mut rivals = same_model().filter_map(|rival| Some((rival, check_pairing(rival, info).err()?)));
-    let (rival, mismatch) = rivals.find(|(rival, _)| group(rival) >= group(info))?;
-    let advice = "Routers give work only to the largest group of a model's workers that agree. Finish or undo the \
-                  rollout, or give this worker another --served-model-name.";
-    Some(CheckResult::new(Problem, format!("{} cannot pair with {}: {mismatch}", info.id, rival.id), advice))
+    let findings = versions::findings(&etcd, &infos).await;
+    findings.into_iter().try_for_each(|(subject, finding)| report.add(subject, finding))
 }
 
 /// Has a worker send pages to this machine. Adds its info to `infos` if it gives any.

@@ -7,6 +7,7 @@ mod machine;
 mod model;
 mod report;
 mod storage;
+mod versions;
 
 use anyhow::{Result, ensure};
 use baton_store::RedisUrl;
