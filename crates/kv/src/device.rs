@@ -11,7 +11,8 @@ use std::ops::Range;
 /// steps: a page is read only after the step that wrote it has completed, and written only while no step uses it.
 ///
 /// # Safety
-/// `base` and `bytes` must describe device memory that stays allocated while this lives, since NICs are given it.
+/// `base` and `bytes` must describe device memory that stays allocated while this lives, or until it is
+/// [released](Self::release), since NICs are given it.
 pub unsafe trait DeviceMemory: Send + Sync {
     /// The device address of page 0. Pages lie end to end.
     fn base(&self) -> u64;
@@ -44,4 +45,15 @@ pub unsafe trait DeviceMemory: Send + Sync {
 
     /// Orders what NICs have written so far before every later kernel.
     fn flush_remote_writes(&self) -> io::Result<()>;
+
+    /// Frees the pages, if the device can.
+    ///
+    /// # Safety
+    /// Nothing may use or have registered them until [`resume`](Self::resume) has succeeded.
+    unsafe fn release(&self) {}
+
+    /// Allocates released pages again. They may then have another [`base`](Self::base).
+    fn resume(&self) -> io::Result<()> {
+        Ok(())
+    }
 }

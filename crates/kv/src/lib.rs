@@ -18,7 +18,7 @@ pub use device::DeviceMemory;
 pub use groups::{CacheGroups, CacheKind, PagePlace};
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
-pub use memory::{KvMemory, PageAccessError, PageReadGuard, PageWriteGuard, WholePages};
+pub use memory::{KvMemory, PageAccessError, PagePinner, PageReadGuard, PageWriteGuard, WholePages};
 pub use name::{MediaSpan, Namespace, PageName};
 pub use part::{PartReader, PartWriter};
 pub use plan::{PagePart, PageSlice, PlannedCopy, copy_plan};

@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::{io, slice};
 
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{MmapMut, MmapRaw, UncheckedAdvice};
 
 use crate::checksum::checksum;
 use crate::{DeviceMemory, PageId, PageLayout, PagePool};
@@ -32,6 +32,21 @@ enum MemoryPlace {
     Device(Arc<dyn DeviceMemory>),
 }
 
+/// Something that may register a memory's pages with a NIC, which then holds on to their bytes whatever becomes of their
+/// addresses.
+pub trait PagePinner: Send + Sync {
+    /// Returns once no registration is left. None is made until [`pin`](Self::pin).
+    fn unpin(&self);
+
+    fn pin(&self) -> io::Result<()>;
+}
+
+#[derive(Default)]
+struct Residence {
+    is_released: bool,
+    pinners: Vec<Weak<dyn PagePinner>>,
+}
+
 /// Equal pages that lie end to end, in host memory or on a GPU.
 pub struct KvMemory {
     place: MemoryPlace,
@@ -40,6 +55,7 @@ pub struct KvMemory {
     states: Box<[AtomicU32]>,
     /// Whether each page of the pool has a lease. A rank's memory has no pool, and takes its leader's word.
     leased: OnceLock<Arc<[AtomicBool]>>,
+    residence: Mutex<Residence>,
 }
 
 impl KvMemory {
@@ -60,7 +76,61 @@ impl KvMemory {
     }
 
     fn new(place: MemoryPlace, layout: PageLayout, pages: usize) -> Self {
-        Self { place, layout, states: (0..pages).map(|_| AtomicU32::new(0)).collect(), leased: OnceLock::new() }
+        let states = (0..pages).map(|_| AtomicU32::new(0)).collect();
+        Self { place, layout, states, leased: OnceLock::new(), residence: Mutex::default() }
+    }
+
+    /// Has `pinner` let go of the pages whenever they are released.
+    pub fn add_pinner(&self, pinner: Weak<dyn PagePinner>) {
+        self.residence.lock().unwrap_or_else(PoisonError::into_inner).pinners.push(pinner);
+    }
+
+    /// Gives the pages' memory back, and loses their contents. It fails if a page has a guard, and no page can get one
+    /// until [`resume`](Self::resume).
+    ///
+    /// A GPU's steps take no guards, so the caller must also run none in that time.
+    pub fn release(&self) -> io::Result<()> {
+        let mut residence = self.residence.lock().unwrap_or_else(PoisonError::into_inner);
+        if residence.is_released {
+            return Ok(());
+        }
+        self.device().map_or(Ok(()), |device| device.select())?;
+        let is_busy =
+            |state: &AtomicU32| state.compare_exchange(0, WRITER, Ordering::Acquire, Ordering::Relaxed).is_err();
+        if let Some(busy) = self.states.iter().position(is_busy) {
+            self.states[..busy].iter().for_each(|state| state.store(0, Ordering::Release));
+            return Err(io::Error::other(PageAccessError::Busy(PageId(busy as u32))));
+        }
+        residence.is_released = true;
+        self.free(&residence);
+        Ok(())
+    }
+
+    /// Takes memory for released pages again. After an error they are still released.
+    pub fn resume(&self) -> io::Result<()> {
+        let mut residence = self.residence.lock().unwrap_or_else(PoisonError::into_inner);
+        if !residence.is_released {
+            return Ok(());
+        }
+        self.device().map_or(Ok(()), |device| device.resume())?;
+        let pinned = residence.pinners.iter().filter_map(Weak::upgrade).try_for_each(|pinner| pinner.pin());
+        pinned.inspect_err(|_| self.free(&residence))?;
+        residence.is_released = false;
+        self.states.iter().for_each(|state| state.store(0, Ordering::Release));
+        Ok(())
+    }
+
+    /// Only a memory that counts as released is freed.
+    fn free(&self, residence: &Residence) {
+        residence.pinners.iter().filter_map(Weak::upgrade).for_each(|pinner| pinner.unpin());
+        // SAFETY: every page's state shuts out guards, and no NIC has the pages any more.
+        unsafe {
+            match &self.place {
+                // This fails only for locked memory, which then stays as it is.
+                MemoryPlace::Host(memory) => _ = memory.unchecked_advise(UncheckedAdvice::DontNeed),
+                MemoryPlace::Device(device) => device.release(),
+            }
+        }
     }
 
     /// From now on, refuses a guard for any page of `pool` that has no lease.

@@ -101,9 +101,11 @@ impl CopyLane {
 
 pub(crate) struct PoolMemory {
     context: Arc<CudaContext>,
-    memory: DeviceAllocation,
+    /// This is `None` while the pages are released.
+    memory: Mutex<Option<DeviceAllocation>>,
     /// The pages take this much of `memory`. The null page follows them.
     bytes: usize,
+    page_bytes: usize,
     pci_address: [usize; 3],
     needs_rdma_flush: bool,
     checksum: CudaFunction,
@@ -118,8 +120,9 @@ impl PoolMemory {
         let (context, tables) = (device.queue.context.clone(), checksum_tables());
         let lane = |_| CopyLane::new(&context, staging_bytes / LANES).map(Mutex::new);
         let pool = Self {
-            memory: DeviceAllocation::new(&context, (pages + 1).saturating_mul(page_bytes), "the KV pool")?,
+            memory: Mutex::new(Some(allocate_pages(&context, pages.saturating_mul(page_bytes), page_bytes)?)),
             bytes: pages * page_bytes,
+            page_bytes,
             pci_address: device.hardware.pci_address,
             needs_rdma_flush: device.hardware.needs_rdma_flush,
             checksum: device.kernels.checksum.clone(),
@@ -134,7 +137,7 @@ impl PoolMemory {
     }
 
     pub fn address(&self) -> DeviceAddress {
-        self.memory.address()
+        self.memory.lock().as_ref().map(DeviceAllocation::address).unwrap_or_default()
     }
 
     fn with_lane<T>(&self, work: impl FnOnce(&mut CopyLane) -> Result<T>) -> io::Result<T> {
@@ -177,8 +180,12 @@ impl PoolMemory {
     }
 }
 
+fn allocate_pages(context: &Arc<CudaContext>, bytes: usize, page_bytes: usize) -> Result<DeviceAllocation> {
+    DeviceAllocation::new(context, bytes.saturating_add(page_bytes), "the KV pool")
+}
+
 #[allow(unsafe_code)]
-// SAFETY: `base` and `bytes` lie within `memory`, which lives as long as the pool.
+// SAFETY: `base` and `bytes` lie within `memory`, which lives as long as the pool unless it is released.
 unsafe impl DeviceMemory for PoolMemory {
     fn base(&self) -> u64 {
         self.address().0
@@ -214,5 +221,17 @@ unsafe impl DeviceMemory for PoolMemory {
 
     fn flush_remote_writes(&self) -> io::Result<()> {
         if self.needs_rdma_flush { self.context.flush_rdma_writes().map_err(io::Error::other) } else { Ok(()) }
+    }
+
+    unsafe fn release(&self) {
+        *self.memory.lock() = None;
+    }
+
+    fn resume(&self) -> io::Result<()> {
+        let mut memory = self.memory.lock();
+        if memory.is_none() {
+            *memory = Some(allocate_pages(&self.context, self.bytes, self.page_bytes).map_err(io::Error::other)?);
+        }
+        Ok(())
     }
 }
