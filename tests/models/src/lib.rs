@@ -11,6 +11,7 @@
 mod driver;
 mod fixture;
 pub mod generated;
+mod retrained;
 mod threads;
 
 use std::env;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 
 pub use driver::{Driver, Sequence};
 pub use fixture::{Case, CaseImage, Errors, Fixture, Outcome};
+pub use retrained::retrained;
 
 /// Returns a file or folder beside the fixtures.
 pub fn path(name: &str) -> PathBuf {
