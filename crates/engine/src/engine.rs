@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kv::{CacheGroups, KvMemory, PageLayout, WholePages};
-use baton_model::{DrafterInfo, Result};
-use baton_protocol::{AdapterId, AdapterInfo, ExpertShape, ModelTask, Pooling, RowOutput, Step, TileRows, TileSlice};
+use baton_model::{DrafterInfo, Result, ensure};
+use baton_protocol::{
+    AdapterId, AdapterInfo, ExpertShape, MemoryParts, ModelTask, Pooling, RowOutput, Step, TileRows, TileSlice,
+};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -74,6 +76,16 @@ impl EngineInfo {
     }
 }
 
+/// Gets an engine's next weights ready beside its steps. Calls block and take turns, so they need a thread of their own.
+pub trait WeightUpdater: Send + Sync {
+    /// Reads and checks a checkpoint, in place of any that was prepared, and returns its fingerprint. Nothing reads the
+    /// folder afterwards. An error leaves nothing prepared, and the engine as it was.
+    fn prepare(&self, folder: &Path) -> Result<String>;
+
+    /// Frees what was prepared.
+    fn discard(&self);
+}
+
 pub trait Engine: Send {
     fn info(&self) -> &EngineInfo;
 
@@ -110,4 +122,31 @@ pub trait Engine: Send {
 
     /// No step in flight may use the adapter.
     fn unload_adapter(&mut self, id: AdapterId);
+
+    fn weight_updater(&self) -> Arc<dyn WeightUpdater>;
+
+    /// Changes to the prepared weights, which have this fingerprint. Adapters and pages stay as they are, and released
+    /// weights stay released. An error that is not [fatal](baton_model::Error::is_fatal) changes nothing.
+    fn commit_weights(&mut self, fingerprint: &str) -> Result<()>;
+
+    /// Gives the memory of these parts back, and refuses steps until all are resumed. The pages lose their contents. No
+    /// step or transfer may be in flight.
+    ///
+    /// After an error of this or the next, [`released`](Self::released) tells what is left, and the call may be repeated.
+    fn release_memory(&mut self, parts: MemoryParts) -> Result<()>;
+
+    fn resume_memory(&mut self, parts: MemoryParts) -> Result<()>;
+
+    fn released(&self) -> MemoryParts;
+}
+
+pub fn check_idle(steps_in_flight: usize) -> Result<()> {
+    ensure!(steps_in_flight == 0, BadStep, "a step is in flight");
+    Ok(())
+}
+
+pub fn check_resident(released: MemoryParts) -> Result<()> {
+    ensure!(!released.weights, BadStep, "the weights are released");
+    ensure!(!released.kv, BadStep, "the KV memory is released");
+    Ok(())
 }

@@ -9,6 +9,7 @@ mod padding;
 mod sharing;
 mod single;
 mod sizing;
+mod updater;
 
 pub use baton_cpu::{Isa, SharedFile};
 pub use baton_cuda::SelfTest;
@@ -16,8 +17,9 @@ pub use baton_model::{
     Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, ModelConfig, ModelNeeds, ModelOutline,
     Result, ServingPlan, Shard, TileEmbeddings,
 };
+pub use baton_protocol::MemoryParts;
 pub use device::{run_gpu_self_test, usable_gpus};
-pub use engine::{Engine, EngineInfo};
+pub use engine::{Engine, EngineInfo, WeightUpdater};
 pub use group::{Group, GroupShape, JoinToken, LocalRanks, RankConfig, StepMeter, run_rank};
 pub use options::{Device, EngineOptions, KvCapacity, Quantize};
 pub use sharing::hold_weights;

@@ -47,7 +47,7 @@ pub fn hold_weights(
 
 /// Hashes all that the packed bytes depend on, without reading a tensor. That includes the program's own file, so the
 /// layout may change freely from one build to the next.
-fn weights_key(
+pub fn weights_key(
     checkpoint: &Checkpoint,
     shard: Shard,
     quantize: Option<Quantize>,

@@ -7,16 +7,19 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{Backend, Storage};
 use baton_kv::{KvMemory, WholePages};
-use baton_model::{BatchLimits, Checkpoint, Collective, Error, LoadedModel, OutputOrder, Result, Shard, ensure};
-use baton_protocol::{AdapterId, AdapterInfo, Chunk, Pick, RowOutput, Step, TileRows, TileSlice};
+use baton_model::{
+    BatchLimits, Checkpoint, Collective, Error, LoadPlan, LoadedModel, ModelRecipe, OutputOrder, Result, Shard, ensure,
+};
+use baton_protocol::{AdapterId, AdapterInfo, Chunk, MemoryParts, Pick, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 use crate::checked_tables::CheckedTables;
 use crate::device;
-use crate::engine::{Engine, EngineInfo};
+use crate::engine::{Engine, EngineInfo, WeightUpdater, check_idle, check_resident};
 use crate::options::{EngineOptions, Quantize};
 use crate::padding::Padding;
 use crate::sizing::{batch_limits, pool_size};
+use crate::updater::DeviceUpdater;
 
 /// Loads the whole model on one device.
 pub fn load(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Box<dyn Engine>> {
@@ -43,6 +46,8 @@ struct DeviceEngine {
     /// Each step in flight is kept without its padding.
     in_flight: VecDeque<(OutputOrder, Step)>,
     is_pipelined: bool,
+    updater: Arc<DeviceUpdater>,
+    released: MemoryParts,
 }
 
 impl DeviceEngine {
@@ -66,7 +71,8 @@ impl DeviceEngine {
         // An encoder's prompt cannot be cut, so the last one of a step may run past the budget.
         let is_encoder = config.text_encoder.is_some();
         let step = BatchLimits { prefill_tokens: batch.prefill_tokens + usize::from(is_encoder) * max_length, ..batch };
-        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), shard, storage, options.kv_type, step)?;
+        let plan = LoadPlan { shard, storage, kv_type: options.kv_type, batch: step };
+        let mut model = LoadedModel::load(checkpoint, backend.as_mut(), plan)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
         // The link takes device memory, so it is made before the page pool is sized.
@@ -115,7 +121,10 @@ impl DeviceEngine {
             stages: 1,
             drafter,
         };
+        let recipe = ModelRecipe::new(checkpoint, &model, plan);
         Ok(Self {
+            updater: Arc::new(DeviceUpdater::new(recipe, backend.stage_opener(), shard, options.clone())),
+            released: MemoryParts::NONE,
             info,
             backend,
             memory,
@@ -130,6 +139,7 @@ impl DeviceEngine {
     /// The result depends only on the step, so that the members of a group all take it or all refuse it.
     fn check(&mut self, step: &Step) -> Result<()> {
         let EngineInfo { pages, max_step_tokens, depth, .. } = self.info;
+        check_resident(self.released)?;
         ensure!(self.in_flight.len() < depth, BadStep, "{depth} steps are already in flight");
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         ensure!(tokens <= max_step_tokens, BadStep, "a step of {tokens} tokens is over the limit of {max_step_tokens}");
@@ -247,6 +257,7 @@ impl Engine for DeviceEngine {
 
     fn encode(&mut self, slice: TileSlice) -> Result<Option<TileRows>> {
         ensure!(self.info.takes_images, BadStep, "this model takes no images");
+        check_resident(self.released)?;
         self.model.encode(self.backend.as_mut(), &slice)
     }
 
@@ -256,5 +267,49 @@ impl Engine for DeviceEngine {
 
     fn unload_adapter(&mut self, id: AdapterId) {
         self.model.unload_adapter(self.backend.as_mut(), id);
+    }
+
+    fn weight_updater(&self) -> Arc<dyn WeightUpdater> {
+        self.updater.clone()
+    }
+
+    fn commit_weights(&mut self, fingerprint: &str) -> Result<()> {
+        check_idle(self.in_flight.len())?;
+        self.updater.take(fingerprint)?.replace(&mut self.model, self.backend.as_mut())?;
+        self.info.weights = fingerprint.into();
+        Ok(())
+    }
+
+    fn release_memory(&mut self, parts: MemoryParts) -> Result<()> {
+        if parts == MemoryParts::NONE {
+            return Ok(());
+        }
+        check_idle(self.in_flight.len())?;
+        self.backend.forget_addresses()?;
+        if parts.kv {
+            self.memory.release().map_err(|error| Error::BadStep(format!("cannot release the KV memory: {error}")))?;
+            self.released.kv = true;
+        }
+        if parts.weights {
+            self.backend.release_matrices(&self.model.progress())?;
+            self.released.weights = true;
+        }
+        Ok(())
+    }
+
+    fn resume_memory(&mut self, parts: MemoryParts) -> Result<()> {
+        if parts.weights {
+            self.backend.resume_matrices(&self.model.progress())?;
+            self.released.weights = false;
+        }
+        if parts.kv {
+            self.memory.resume().map_err(|error| Error::BadStep(format!("cannot resume the KV memory: {error}")))?;
+            self.released.kv = false;
+        }
+        Ok(())
+    }
+
+    fn released(&self) -> MemoryParts {
+        self.released
     }
 }

@@ -20,6 +20,9 @@ pub struct Checkpoint {
     tensors: Tensors,
     fingerprint: OnceLock<String>,
     drafter: Option<DrafterFiles>,
+    /// These two are what it was opened with.
+    pub(crate) context: Option<usize>,
+    pub(crate) drafter_source: Option<DrafterSource>,
 }
 
 impl Checkpoint {
@@ -38,19 +41,37 @@ impl Checkpoint {
             tracing::warn!("the adapter in the model's folder is not applied to the model; {advice}");
         }
         let config = ModelConfig::read(folder)?;
-        Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint: OnceLock::new(), drafter: None })
+        let (fingerprint, drafter, context, drafter_source) = Default::default();
+        Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint, drafter, context, drafter_source })
+    }
+
+    /// Has [`check_read`](Self::check_read) refuse floats that are not finite.
+    pub(crate) fn watching_values(mut self) -> Self {
+        self.tensors.watch_values();
+        self
+    }
+
+    /// Ends a load, and refuses it if the files changed under it. A load that `has_packed` the matrices hashes the rest
+    /// of the tensors first, so that its fingerprint is covered too.
+    pub(crate) fn check_read(&self, has_packed: bool) -> Result<()> {
+        if has_packed {
+            self.fingerprint();
+        }
+        let of_drafter = self.drafter.as_ref().and_then(|drafter| drafter.tensors.as_ref());
+        [&self.tensors].into_iter().chain(of_drafter).try_for_each(Tensors::check_read)
     }
 
     /// Says how long sequences may be, for a model whose rotary encoding depends on that.
     pub fn with_context(mut self, max_length: Option<usize>) -> Self {
         self.config.serve_context(max_length);
+        self.context = max_length;
         self
     }
 
     /// Adds a drafter, which gives pages one more slot. It refuses one that does not fit the model.
     pub fn with_drafter(self, source: Option<&DrafterSource>) -> Result<Self> {
         let drafter = source.map(|source| DrafterFiles::open(source, &self.config, &self.tensors)).transpose()?;
-        Ok(Self { drafter, ..self })
+        Ok(Self { drafter, drafter_source: source.cloned(), ..self })
     }
 
     /// Does the part of [`open`](Self::open) that needs only the JSON files, so that a model can be refused before its

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use baton_kernels::{Backend, Norm, PageWork, RowToken, SequenceRows, Storage, View};
+use baton_kernels::{Backend, ModelShapes, Norm, PageWork, RowToken, SequenceRows, Storage, View};
 use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, TileSlice};
 
@@ -15,7 +15,8 @@ use crate::blocks::{
 };
 use crate::config::{DecoderConfig, LayerConfig};
 use crate::drafter::{Drafter, ModelParts, Taps};
-use crate::loader::WeightLoader;
+use crate::load_target::{LoadRecord, LoadTarget};
+use crate::loader::{LoadSummary, WeightLoader};
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
 use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
 use crate::scratch::{ModelScratch, ScratchBuffer, ScratchSlot};
@@ -52,6 +53,24 @@ pub struct LoadedModel {
     progress: Arc<AtomicU64>,
     /// The sample number of each chunk of the last step, if a chunk of the next may follow it.
     followable: Vec<Option<u32>>,
+    record: LoadRecord,
+}
+
+/// Decides which part of a checkpoint is loaded, and how.
+#[derive(Clone, Copy)]
+pub struct LoadPlan {
+    pub shard: Shard,
+    pub storage: Storage,
+    pub kv_type: KvType,
+    pub batch: BatchLimits,
+}
+
+/// All of a shard that comes from its checkpoint.
+pub struct ModelBlocks {
+    stack: LayerStack,
+    encoder: Option<VisionEncoder>,
+    drafter: Option<Drafter>,
+    low_rank: ScratchBuffer,
 }
 
 enum LayerStack {
@@ -81,17 +100,12 @@ struct DecoderStack {
     narrowed: ScratchBuffer,
 }
 
-impl LoadedModel {
-    pub fn load(
-        checkpoint: &Checkpoint,
-        backend: &mut dyn Backend,
-        shard: Shard,
-        storage: Storage,
-        kv_type: KvType,
-        batch: BatchLimits,
-    ) -> Result<Self> {
+impl ModelBlocks {
+    pub fn load<'a>(checkpoint: &'a Checkpoint, target: LoadTarget<'a>, plan: LoadPlan) -> Result<(Self, LoadSummary)> {
+        let LoadPlan { shard, storage, kv_type, batch } = plan;
         let (config, slice) = (checkpoint.config(), checkpoint.slice(shard, kv_type)?);
-        let mut loader = WeightLoader::new(checkpoint, backend, shard, storage)?;
+        let has_packed = target.reads_matrices();
+        let mut loader = WeightLoader::new(checkpoint, target, shard, storage)?;
         loader.rows = batch.tokens();
         let taps = checkpoint.drafter().map_or_else(Vec::new, |drafter| drafter.config.taps.clone());
         let (stack, drafter) = if let Some(encoder) = config.text_encoder {
@@ -121,22 +135,47 @@ impl LoadedModel {
             }
             _ => None,
         };
-        loader.prepare(batch.tokens())?;
-        let scratch = loader.scratch()?;
-        let targets = loader.finish(&config.decoder, &slice)?;
-        let adapters = LoraSet::new(targets, slice.layers, config.decoder.layers.len());
+        let summary = loader.finish(&config.decoder, &slice)?;
+        checkpoint.check_read(has_packed)?;
+        Ok((Self { stack, encoder, drafter, low_rank }, summary))
+    }
+}
+
+impl LoadedModel {
+    pub fn load(checkpoint: &Checkpoint, backend: &mut dyn Backend, plan: LoadPlan) -> Result<Self> {
+        let mut record = LoadRecord { is_gpu: backend.free_memory()?.is_some(), ..LoadRecord::default() };
+        let target = LoadTarget::First { backend: &mut *backend, record: &mut record };
+        let (ModelBlocks { stack, encoder, drafter, low_rank }, summary) = ModelBlocks::load(checkpoint, target, plan)?;
+        backend.prepare(&ModelShapes { step_rows: plan.batch.tokens(), attention: summary.attention })?;
+        let own_layers = checkpoint.slice(plan.shard, plan.kv_type)?.layers;
         Ok(Self {
-            links: ShardLinks::new(shard),
-            adapters,
+            links: ShardLinks::new(plan.shard),
+            adapters: LoraSet::new(summary.targets, own_layers, checkpoint.config().decoder.layers.len()),
             stack,
             encoder,
             sees_images_whole: checkpoint.sees_images_whole(),
             drafter,
-            scratch,
+            scratch: summary.scratch.allocate(backend)?,
             low_rank,
             progress: backend.progress(),
             followable: Vec::new(),
+            record: LoadRecord { scratch: summary.scratch, ..record },
         })
+    }
+
+    pub(crate) fn record(&self) -> &LoadRecord {
+        &self.record
+    }
+
+    /// Some weights are numbers in the blocks themselves, so the blocks change with the back end's matrices.
+    pub(crate) fn take_weights(&mut self, next: ModelBlocks) {
+        self.stack = next.stack;
+        if let Some((encoder, next)) = self.encoder.as_mut().zip(next.encoder) {
+            encoder.take_weights(next);
+        }
+        if let Some((drafter, next)) = self.drafter.as_mut().zip(next.drafter) {
+            drafter.take_weights(next);
+        }
     }
 
     /// Connects this shard to the rest of its group. It blocks until every rank of the stage has called it.
@@ -255,7 +294,7 @@ impl DecoderStack {
         images: ImageInputs,
     ) -> Result<Self> {
         // On a GPU, reading the head's weights costs more than 64 rows' products, so a decode step does it once.
-        let is_gpu = loader.backend.free_memory()?.is_some();
+        let is_gpu = loader.backend.is_gpu();
         let logit_rows = LOGIT_ROWS.max(if is_gpu { batch.running } else { 0 }).min(batch.tokens());
         // The largest tensors go first, while little else is in memory.
         let (mut embedding, mut head, mut final_norm) = (None, None, None);

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use baton_kernels::{Backend, Floats, HeadShape, MatrixId, MatrixPart, ModelShapes, Norm, Storage, View, Weights};
+use baton_kernels::{Floats, HeadShape, MatrixId, MatrixPart, Norm, Storage, View, Weights};
 
 use crate::config::{DecoderConfig, NormStyle, Quantization};
 use crate::ensure;
 use crate::formats::{self, StoredProjection};
-use crate::scratch::{ModelScratch, ScratchBuffer, ScratchPlan, ScratchSlot};
+use crate::load_target::LoadTarget;
+use crate::scratch::{ScratchBuffer, ScratchPlan, ScratchSlot};
 use crate::stacked::StackedProjection;
 use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Result, Shard, Slice};
@@ -60,8 +61,15 @@ pub struct AdapterTarget {
     pub first_column: usize,
 }
 
+/// What a load found out besides its blocks.
+pub struct LoadSummary {
+    pub targets: Vec<AdapterTarget>,
+    pub scratch: ScratchPlan,
+    pub attention: Vec<HeadShape>,
+}
+
 pub struct WeightLoader<'a> {
-    pub backend: &'a mut dyn Backend,
+    pub backend: LoadTarget<'a>,
     pub shard: Shard,
     /// The projections that `--quantize` applies to are stored this way.
     pub storage: Storage,
@@ -80,12 +88,7 @@ pub struct WeightLoader<'a> {
 }
 
 impl<'a> WeightLoader<'a> {
-    pub fn new(
-        checkpoint: &'a Checkpoint,
-        backend: &'a mut dyn Backend,
-        shard: Shard,
-        storage: Storage,
-    ) -> Result<Self> {
+    pub fn new(checkpoint: &'a Checkpoint, backend: LoadTarget<'a>, shard: Shard, storage: Storage) -> Result<Self> {
         let quantization = checkpoint.config().quantization;
         checkpoint.config().check_quantize(storage != Storage::Native)?;
         let mut loader = Self {
@@ -132,7 +135,7 @@ impl<'a> WeightLoader<'a> {
     }
 
     pub fn constant(&mut self, values: &[f32]) -> Result<View> {
-        Ok(self.backend.constant(values)?)
+        self.backend.constant(values)
     }
 
     pub fn norm(&mut self, name: &str, width: usize, style: NormStyle) -> Result<Norm> {
@@ -216,7 +219,7 @@ impl<'a> WeightLoader<'a> {
                     takes.iter().for_each(|take| biases.extend_from_slice(&bias[take.clone()]));
                 }
                 let parts = takes.iter().map(|take| expert.part(self.quantization, take.clone()));
-                Ok(self.backend.load_matrix(&parts.collect::<Result<Vec<_>>>()?, self.storage)?)
+                self.backend.load_matrix(&parts.collect::<Result<Vec<_>>>()?, self.storage)
             })?);
         }
         stack.all.tensors_read().for_each(|tensor| self.note_read(tensor));
@@ -244,7 +247,7 @@ impl<'a> WeightLoader<'a> {
             }
         }
         let part = MatrixPart::whole(Weights::Dense(Floats { bytes: &bytes, ..all }), rows.len(), shape[1]);
-        Ok(self.backend.load_matrix(&[part], Storage::Native)?)
+        self.backend.load_matrix(&[part], Storage::Native)
     }
 
     /// Loads a [`matrix`](Self::matrix) with its bias, and lets adapters target it.
@@ -322,25 +325,15 @@ impl<'a> WeightLoader<'a> {
         }
     }
 
-    /// Has the back end check and choose its kernels for all that has been loaded.
-    pub fn prepare(&mut self, step_rows: usize) -> Result<()> {
-        Ok(self.backend.prepare(&ModelShapes { step_rows, attention: self.attention.clone() })?)
-    }
-
-    /// Allocates what has been reserved.
-    pub fn scratch(&mut self) -> Result<ModelScratch> {
-        self.scratch.allocate(self.backend)
-    }
-
-    /// Returns the targets for adapters. It refuses a layer with a tensor that nothing read.
-    pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<Vec<AdapterTarget>> {
+    /// Refuses a layer with a tensor that nothing read.
+    pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<LoadSummary> {
         let stored_layers = model.layers.len().saturating_add(model.draft_layers);
         self.refuse_unused(|name| {
             let layer = name.strip_prefix(self.prefix).and_then(layer_of);
             layer.is_some_and(|layer| slice.layers.contains(&layer) || layer >= stored_layers)
         })?;
         self.tensors.release();
-        Ok(self.targets)
+        Ok(LoadSummary { targets: self.targets, scratch: self.scratch, attention: self.attention })
     }
 }
 

@@ -118,13 +118,14 @@ impl LoraSet {
 
         let mut adapter = LoraWeights::default();
         let added = tensors.iter().try_for_each(|tensor| self.add(backend, &mut adapter, &tensors, tensor, scale));
-        if let Err(error) = added {
+        // PEFT writes its list of modules in an order that changes from run to run, so only what is used is hashed.
+        let digest = tensors.digest(&format!("alpha {alpha} rslora {stabilized}")).into();
+        if let Err(error) = tensors.check_read().and(added) {
             adapter.free(backend);
             return Err(error);
         }
         self.loaded.insert(id, adapter);
-        // PEFT writes its list of modules in an order that changes from run to run, so only what is used is hashed.
-        Ok(AdapterInfo { id, digest: tensors.digest(&format!("alpha {alpha} rslora {stabilized}")).into() })
+        Ok(AdapterInfo { id, digest })
     }
 
     /// Adds the update whose first factor is `tensor`.

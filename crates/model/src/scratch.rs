@@ -61,7 +61,7 @@ impl ScratchBuffer {
 }
 
 /// The floats that each slot needs.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct ScratchPlan([usize; SLOTS]);
 
 impl ScratchPlan {

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use baton_kernels::{FileVersion, FloatType, Floats, MappedFile};
@@ -22,6 +23,7 @@ const PIECES_WORTH_A_THREAD: usize = 2;
 #[derive(Debug, Default)]
 pub struct Tensors {
     files: Vec<MappedFile>,
+    paths: Vec<PathBuf>,
     entries: BTreeMap<String, TensorEntry>,
 }
 
@@ -33,6 +35,9 @@ struct TensorEntry {
     shape: Vec<usize>,
     /// Each piece of the contents has a hash.
     hashes: OnceLock<Vec<u128>>,
+    /// If this is set, hashing also looks for floats that are not finite, while they are in the cache.
+    checked_as: Option<FloatType>,
+    is_damaged: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -87,9 +92,32 @@ impl Tensors {
             }
             let range = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
             let (file, shape) = (self.files.len(), info.shape.clone());
-            self.entries.insert(name, TensorEntry { file, range, dtype: info.dtype, shape, hashes: OnceLock::new() });
+            let (hashes, checked_as, is_damaged) = Default::default();
+            self.entries
+                .insert(name, TensorEntry { file, range, dtype: info.dtype, shape, hashes, checked_as, is_damaged });
         }
         self.files.push(file);
+        self.paths.push(path.to_owned());
+        Ok(())
+    }
+
+    /// Has [`check_read`](Self::check_read) refuse floats that are not finite. Call it before anything is hashed.
+    pub fn watch_values(&mut self) {
+        // Gemma 4's bounds for clipping are infinite where nothing is clipped.
+        let is_bound = |name: &str| name.ends_with("_min") || name.ends_with("_max");
+        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| !is_bound(name)) {
+            entry.checked_as = float_type(entry.dtype);
+        }
+    }
+
+    /// Refuses what has been read and hashed so far, if a file changed meanwhile or a watched tensor is damaged.
+    pub fn check_read(&self) -> Result<()> {
+        for (file, path) in self.files.iter().zip(&self.paths) {
+            ensure!(file.is_intact(), Malformed, "{} changed or became unreadable while it was read", path.display());
+        }
+        for (name, entry) in &self.entries {
+            ensure!(!entry.is_damaged.load(Ordering::Relaxed), Malformed, "tensor {name} has a NaN or an infinity");
+        }
         Ok(())
     }
 
@@ -140,6 +168,17 @@ impl Tensors {
     }
 }
 
+fn float_type(dtype: Dtype) -> Option<FloatType> {
+    match dtype {
+        Dtype::BF16 => Some(FloatType::Bf16),
+        Dtype::F16 => Some(FloatType::F16),
+        Dtype::F32 => Some(FloatType::F32),
+        Dtype::F8_E4M3 => Some(FloatType::E4m3),
+        Dtype::F8_E8M0 => Some(FloatType::E8m0),
+        _ => None,
+    }
+}
+
 impl<'a> Tensor<'a> {
     pub fn dtype(&self) -> Dtype {
         self.entry.dtype
@@ -171,23 +210,14 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn floats(&self) -> Result<Floats<'a>> {
-        let kind = match self.dtype() {
-            Dtype::BF16 => FloatType::Bf16,
-            Dtype::F16 => FloatType::F16,
-            Dtype::F32 => FloatType::F32,
-            _ => return Err(self.wrong_type()),
-        };
+        let kind = float_type(self.dtype()).filter(|kind| kind.bytes() > 1).ok_or_else(|| self.wrong_type())?;
         Ok(Floats { kind, bytes: self.bytes() })
     }
 
     /// Reads the floats that scales may be. Files older than the E8M0 type keep it as plain bytes.
     pub fn scales(&self) -> Result<Floats<'a>> {
-        let kind = match self.dtype() {
-            Dtype::F8_E4M3 => FloatType::E4m3,
-            Dtype::F8_E8M0 | Dtype::U8 => FloatType::E8m0,
-            _ => return self.floats(),
-        };
-        Ok(Floats { kind, bytes: self.bytes() })
+        let kind = if self.dtype() == Dtype::U8 { Some(FloatType::E8m0) } else { float_type(self.dtype()) };
+        Ok(Floats { kind: kind.ok_or_else(|| self.wrong_type())?, bytes: self.bytes() })
     }
 
     pub fn typed(self, dtype: Dtype) -> Result<Self> {
@@ -215,7 +245,11 @@ impl<'a> Tensor<'a> {
         let hash_from = |first: usize, hashes: &mut [u128]| {
             for (hash, start) in hashes.iter_mut().zip(range.clone().step_by(HASHED_PIECE).skip(first)) {
                 let piece = start..range.end.min(start + HASHED_PIECE);
-                *hash = xxh3_128(&self.file[piece.clone()]);
+                let bytes = &self.file[piece.clone()];
+                *hash = xxh3_128(bytes);
+                if self.entry.checked_as.is_some_and(|kind| !Floats { kind, bytes }.are_finite()) {
+                    self.entry.is_damaged.store(true, Ordering::Relaxed);
+                }
                 self.file.release(piece);
             }
         };

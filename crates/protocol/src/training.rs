@@ -95,7 +95,7 @@ pub struct Sleep {
     pub released: MemoryParts,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct MemoryParts {
     pub weights: bool,
     pub kv: bool,

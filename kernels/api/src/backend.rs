@@ -11,7 +11,7 @@ use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
     Activation, Attention, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KvPlace, MatrixPart, MatrixRecurrence,
-    ModelShapes, Norm, Result, Rotary, Routing, Storage, View, require,
+    ModelShapes, Norm, Result, Rotary, Routing, StageOpener, StagedMatrices, Storage, View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,8 +160,27 @@ pub trait Backend: Send {
 
     /// Ends the loading of the model's own matrices, and returns their fingerprint. An engine that shares another's
     /// matrices takes the fingerprint from it, and so need not read the checkpoint.
-    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
-        Ok(fingerprint())
+    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String>;
+
+    /// Returns the way to pack successors of the model's own matrices. Call it once those are finished.
+    fn stage_opener(&self) -> StageOpener;
+
+    /// Gives the ids of the model's own matrices to their successors. It needs no further memory on the device.
+    ///
+    /// This and the next two are called with no step in flight, and raise `progress` as they go.
+    fn replace_matrices(&mut self, staged: StagedMatrices, progress: &AtomicU64) -> Result<()>;
+
+    /// Moves the model's own matrices out of the device's memory, unless they are out already. After an error they are
+    /// still there.
+    fn release_matrices(&mut self, progress: &AtomicU64) -> Result<()>;
+
+    /// Brings released matrices back. After an error they are still released.
+    fn resume_matrices(&mut self, progress: &AtomicU64) -> Result<()>;
+
+    /// Waits for queued work, and forgets whatever depends on where matrices and pages lie. Call it before either is
+    /// released, on every rank of a group.
+    fn forget_addresses(&mut self) -> Result<()> {
+        Ok(())
     }
 
     fn free_matrix(&mut self, matrix: MatrixId);

@@ -10,6 +10,7 @@ mod kv_place;
 mod mapped;
 mod ops;
 mod recurrence;
+mod stage;
 mod state;
 pub mod tile;
 mod view;
@@ -27,6 +28,7 @@ pub use ops::{
     Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary, Routing,
 };
 pub use recurrence::{Convolution, ConvolutionInputs, MatrixRecurrence, RecurrentHeads, UpdateRule};
+pub use stage::{StageOpener, StagedMatrices, WeightStage};
 pub use state::StatePlace;
 pub use view::{BufferId, View};
 pub use weights::{

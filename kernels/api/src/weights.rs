@@ -72,6 +72,25 @@ impl<'a> Floats<'a> {
     pub fn to_vec(&self) -> Vec<f32> {
         (0..self.len()).map(|index| self.get(index)).collect()
     }
+
+    /// Tells whether no value is NaN or infinite, or would become so in bfloat16. It runs at memory speed.
+    pub fn are_finite(&self) -> bool {
+        // Adding the distance from the least bad magnitude to the sign bit carries into that bit for bad values alone.
+        let halves = |least_bad: u16| {
+            let raised = |bytes: &[u8; 2]| (u16::from_le_bytes(*bytes) & 0x7fff).wrapping_add(0x8000 - least_bad);
+            self.bytes.as_chunks().0.iter().fold(0, |all, bytes| all | raised(bytes)) < 0x8000
+        };
+        match self.kind {
+            FloatType::Bf16 => halves(bf16::INFINITY.to_bits()),
+            FloatType::F16 => halves(f16::INFINITY.to_bits()),
+            FloatType::F32 => {
+                let raised = |bytes: &[u8; 4]| (u32::from_le_bytes(*bytes) & 0x7fff_ffff).wrapping_add(0x0080_8000);
+                self.bytes.as_chunks().0.iter().fold(0, |all, bytes| all | raised(bytes)) < 0x8000_0000
+            }
+            FloatType::E4m3 => self.bytes.iter().fold(0, |most, byte| most.max(byte & 0x7f)) < 0x7f,
+            FloatType::E8m0 => !self.bytes.contains(&0xff),
+        }
+    }
 }
 
 #[inline]

@@ -7,7 +7,7 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
     Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvHeads, KvPlace,
     Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken, SequenceRows,
-    Storage, View, gate_halves, gate_in_two_steps, require,
+    StageOpener, StagedMatrices, Storage, View, gate_halves, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
@@ -21,8 +21,10 @@ use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul, matmul_each};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::moe::ExpertRoutes;
 use crate::pages::StepPages;
+use crate::parked::ParkedModel;
 use crate::recurrence::CpuRecurrence;
 use crate::simd::{LANES, Simd, vectorized};
+use crate::stage::{self, PackedModel};
 use crate::thread_pool::ThreadPool;
 use crate::weight_memory::WeightMemory;
 use crate::{SharedFile, pointwise, sampler};
@@ -39,6 +41,10 @@ pub struct CpuBackend {
     buffers: CpuBuffers,
     weights: WeightMemory,
     matrices: Vec<Option<PackedMatrix>>,
+    /// This many leading matrices are the model's own, and adapters' follow. They are `None` while they are parked.
+    model_matrices: usize,
+    fingerprint: String,
+    parked: Option<ParkedModel>,
     pages: Option<StepPages>,
     routes: ExpertRoutes,
     scratch: CpuScratch,
@@ -59,6 +65,9 @@ impl CpuBackend {
             buffers: CpuBuffers::default(),
             weights: WeightMemory::default(),
             matrices: Vec::new(),
+            model_matrices: 0,
+            fingerprint: String::new(),
+            parked: None,
             pages: None,
             routes: ExpertRoutes::default(),
             scratch: CpuScratch::default(),
@@ -79,6 +88,12 @@ impl CpuBackend {
     /// engine may have packed them already. All who open it must load the same ones, in the same order.
     pub fn share_weights(&mut self, file: SharedFile) {
         self.weights = WeightMemory::shared(file);
+    }
+
+    fn install(&mut self, model: PackedModel) {
+        self.matrices.iter_mut().zip(model.matrices).for_each(|(slot, matrix)| *slot = Some(matrix));
+        (self.weights, self.fingerprint, self.parked) = (model.memory, model.fingerprint, None);
+        self.pool.end_step();
     }
 
     /// Multiplies each slot by its expert's matrix, which has this many `outputs`. `finish` is given an expert's number.
@@ -174,7 +189,8 @@ impl Backend for CpuBackend {
 
     fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId> {
         let matrix = PackedMatrix::pack(parts, storage, self.isa, &self.pool, &mut self.weights)?;
-        let index = self.matrices.iter().position(Option::is_none).unwrap_or_else(|| {
+        let free = (self.model_matrices..self.matrices.len()).find(|&index| self.matrices[index].is_none());
+        let index = free.unwrap_or_else(|| {
             self.matrices.push(None);
             self.matrices.len() - 1
         });
@@ -188,7 +204,36 @@ impl Backend for CpuBackend {
 
     fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
         self.pool.end_step();
-        self.weights.finish(fingerprint)
+        (self.model_matrices, self.fingerprint) = (self.matrices.len(), self.weights.finish(fingerprint)?);
+        Ok(self.fingerprint.clone())
+    }
+
+    fn stage_opener(&self) -> StageOpener {
+        stage::opener(self.isa, self.pool.most_threads())
+    }
+
+    /// Successors of parked matrices stay in memory: writing them out could fail, and a trainer resumes next.
+    fn replace_matrices(&mut self, staged: StagedMatrices, _progress: &AtomicU64) -> Result<()> {
+        let model = staged.downcast::<PackedModel>().ok().filter(|model| model.matrices.len() == self.model_matrices);
+        self.install(*model.ok_or_else(|| Error::Invalid("the matrices were staged for another model".into()))?);
+        Ok(())
+    }
+
+    fn release_matrices(&mut self, progress: &AtomicU64) -> Result<()> {
+        if self.parked.is_none() {
+            let own = &mut self.matrices[..self.model_matrices];
+            self.parked = Some(ParkedModel::write(own.iter().flatten(), &self.weights, &self.fingerprint, progress)?);
+            own.fill_with(|| None);
+            self.weights = WeightMemory::default();
+        }
+        Ok(())
+    }
+
+    fn resume_matrices(&mut self, progress: &AtomicU64) -> Result<()> {
+        let Some(parked) = &self.parked else { return Ok(()) };
+        let model = parked.read(&self.pool, progress).inspect_err(|_| self.pool.end_step())?;
+        self.install(model);
+        Ok(())
     }
 
     fn free_matrix(&mut self, matrix: MatrixId) {

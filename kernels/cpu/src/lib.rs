@@ -13,12 +13,14 @@ mod matmul;
 mod memory;
 mod moe;
 mod pages;
+mod parked;
 mod pointwise;
 mod recurrence;
 pub mod roofline;
 mod sampler;
 mod shared_file;
 mod simd;
+mod stage;
 mod thread_pool;
 mod weight_memory;
 

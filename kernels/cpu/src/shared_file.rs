@@ -26,6 +26,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(5);
 
 pub struct SharedFile {
+    name: String,
     held: Arc<HeldFile>,
     /// Closing the stream ends the thread.
     server: Option<(UnixStream, JoinHandle<()>)>,
@@ -68,7 +69,7 @@ impl SharedFile {
             match UnixListener::bind_addr(&SocketAddr::from_abstract_name(&address)?) {
                 Ok(listener) => {
                     let file = memfd_create(&address, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into();
-                    return Self::hold(HeldFile { file, listener });
+                    return Self::hold(name, HeldFile { file, listener });
                 }
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) => return Err(error),
@@ -76,7 +77,7 @@ impl SharedFile {
             match ask(&address)? {
                 HolderReply::Nobody => {}
                 HolderReply::NotYet => answered = Instant::now(),
-                HolderReply::Here(held) => return Self::hold(held),
+                HolderReply::Here(held) => return Self::hold(name, held),
             }
             thread::sleep(PAUSE);
         }
@@ -86,9 +87,13 @@ impl SharedFile {
     /// Joins the file of that name if there is a finished one.
     fn join(name: &str) -> io::Result<Option<Self>> {
         match ask(&address(name))? {
-            HolderReply::Here(held) => Self::hold(held).map(Some),
+            HolderReply::Here(held) => Self::hold(name, held).map(Some),
             HolderReply::Nobody | HolderReply::NotYet => Ok(None),
         }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     pub(crate) fn file(&self) -> &File {
@@ -104,7 +109,7 @@ impl SharedFile {
         Ok(fcntl_add_seals(self.file(), SealFlags::GROW | SealFlags::SHRINK)?)
     }
 
-    fn hold(held: HeldFile) -> io::Result<Self> {
+    fn hold(name: &str, held: HeldFile) -> io::Result<Self> {
         // Every holder wakes for a connection, and only one gets it.
         held.listener.set_nonblocking(true)?;
         let (held, (open, closed)) = (Arc::new(held), UnixStream::pair()?);
@@ -112,7 +117,7 @@ impl SharedFile {
             let held = held.clone();
             move || held.serve_until(&closed)
         })?;
-        Ok(Self { held, server: Some((open, thread)) })
+        Ok(Self { name: name.into(), held, server: Some((open, thread)) })
     }
 }
 
@@ -157,7 +162,7 @@ impl HeldFile {
     }
 }
 
-fn weights_name(key: u128) -> String {
+pub(crate) fn weights_name(key: u128) -> String {
     format!("weights-{key:032x}")
 }
 

@@ -139,6 +139,11 @@ impl ThreadPool {
         self.shared.allowed.load(SeqCst)
     }
 
+    /// Returns how many threads it has, counting the caller.
+    pub fn most_threads(&self) -> usize {
+        self.helpers.len() + 1
+    }
+
     pub fn begin_step(&self, work: CoreUse) {
         self.work.set(work);
         self.claim_cores();

@@ -18,7 +18,7 @@ pub struct WeightMemory {
     /// This is set from the start of a shared load to its end.
     loading: Option<SharedLoad>,
     /// The file is held open for the engines that start later.
-    _loaded: Option<SharedFile>,
+    loaded: Option<SharedFile>,
 }
 
 /// Every engine that has the file's name asks for the same blocks in the same order, so the file needs no index. It
@@ -37,6 +37,18 @@ impl WeightMemory {
     pub fn shared(file: SharedFile) -> Self {
         let (is_packed, slabs) = (file.is_finished(), Slabs::default());
         Self { loading: Some(SharedLoad { file, is_packed, slabs, mapped: Vec::new(), length: 0 }), ..Self::default() }
+    }
+
+    /// Shares the file of that name, if there is a name. An engine that cannot reach its neighbours works alone.
+    pub fn named(name: Option<&str>) -> Self {
+        let warn =
+            |error: &io::Error| tracing::warn!("this worker cannot share the weights, and packs its own: {error}");
+        name.and_then(|name| SharedFile::open(name).inspect_err(warn).ok()).map_or_else(Self::default, Self::shared)
+    }
+
+    /// Returns the name of the file that has the finished weights, if they are shared.
+    pub fn name(&self) -> Option<&str> {
+        self.loaded.as_ref().map(SharedFile::name)
     }
 
     /// Tells whether new blocks hold their weights already. They are then read-only.
@@ -60,8 +72,10 @@ impl WeightMemory {
 
     /// Ends a shared load. The engine that packed the weights gives them `label`, and the others get it back.
     pub fn finish(&mut self, label: impl FnOnce() -> String) -> Result<String> {
+        // Adapters start a slab of their own, so that they keep none of the model's alive.
+        self.own = Slabs::default();
         let Some(SharedLoad { file, is_packed, mapped, length, .. }) = self.loading.take() else { return Ok(label()) };
-        let shared = self._loaded.insert(file);
+        let shared = self.loaded.insert(file);
         if is_packed {
             let rest = shared.file().metadata().map_err(failure)?.len().saturating_sub(length);
             require!(rest < HUGE_PAGE as u64, "the shared weights are larger than this model's");

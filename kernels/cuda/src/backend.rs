@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{
     Activation, Attention, Backend, Broadcast, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvPlace,
     Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken,
-    Storage, View, require,
+    StageOpener, StagedMatrices, Storage, View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -22,7 +23,7 @@ use crate::driver::{
     Communicator, CublasLt, CudaContext, CudaEvent, CudaModule, DeviceAllocation, Gpu, Hardware, probe,
 };
 use crate::kernels::Kernels;
-use crate::matrices::Matrices;
+use crate::matrices::{HostBands, Matrices};
 use crate::ops::attention_plan::AttentionPlan;
 use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
@@ -31,6 +32,7 @@ use crate::ops::recurrence::recur;
 use crate::ops::{all_gather, attention, dense, index, matmul, rows, store};
 use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
+use crate::stage;
 use crate::variants::Variants;
 
 /// Raise this when a change to the host code, such as to packing, changes results. Changes to the kernels need nothing,
@@ -230,6 +232,35 @@ impl Backend for CudaBackend {
         self.matrices.load(&mut self.device.queue, parts, storage)
     }
 
+    fn finish_weights(&mut self, fingerprint: &dyn Fn() -> String) -> Result<String> {
+        self.matrices.finish_model();
+        Ok(fingerprint())
+    }
+
+    fn stage_opener(&self) -> StageOpener {
+        stage::opener(&self.matrices)
+    }
+
+    fn replace_matrices(&mut self, staged: StagedMatrices, progress: &AtomicU64) -> Result<()> {
+        let bands = staged.downcast::<HostBands>().map_err(|_| Error::Invalid("no GPU staged the matrices".into()))?;
+        self.matrices.replace(&mut self.device.queue, *bands, progress)
+    }
+
+    fn release_matrices(&mut self, progress: &AtomicU64) -> Result<()> {
+        self.matrices.release(&mut self.device.queue, progress)
+    }
+
+    fn resume_matrices(&mut self, progress: &AtomicU64) -> Result<()> {
+        self.matrices.resume(&mut self.device.queue, progress)
+    }
+
+    /// One rank might get its old addresses back and replay a graph, while another could not. NCCL forbids that.
+    fn forget_addresses(&mut self) -> Result<()> {
+        self.settle()?;
+        self.device.queue.forget_graphs();
+        Ok(())
+    }
+
     fn free_matrix(&mut self, matrix: MatrixId) {
         self.matrices.free(&mut self.device.queue, matrix);
     }
@@ -239,8 +270,7 @@ impl Backend for CudaBackend {
     }
 
     fn prepare(&mut self, shapes: &ModelShapes) -> Result<()> {
-        self.settle()?;
-        self.device.queue.forget_graphs();
+        self.forget_addresses()?;
         self.on_prepare.clone().map_or(Ok(()), |self_test| self_test(self, shapes))
     }
 

@@ -19,6 +19,7 @@ mod pool;
 mod queue;
 mod recording;
 mod self_test;
+mod stage;
 mod states;
 mod step_lists;
 mod tables;

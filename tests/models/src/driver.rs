@@ -72,6 +72,11 @@ impl Driver {
         self.engines.iter_mut().for_each(|engine| engine.unload_adapter(id));
     }
 
+    /// Does the same on every engine, each on a thread of its own.
+    pub fn on_each<R: Send>(&mut self, work: impl Fn(&mut dyn Engine) -> Result<R> + Sync) -> Result<Vec<R>> {
+        on_threads(&mut self.engines, |engine| work(engine.as_mut()))
+    }
+
     /// Gives a sequence the image that stands at `span`. A step runs after each slice of the encoder, as on a busy
     /// worker, and overwrites the first page.
     pub fn add_image(&mut self, sequence: &mut Sequence, file: &[u8], span: Range<usize>) -> Result<()> {

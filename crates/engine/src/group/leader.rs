@@ -10,15 +10,16 @@ use std::time::Instant;
 
 use baton_kv::{KvMemory, KvType, PageSlice, WholePages};
 use baton_model::{Checkpoint, Error, Result, Shard, ensure};
-use baton_protocol::{AdapterId, AdapterInfo, RowOutput, Step, TileRows, TileSlice};
+use baton_protocol::{AdapterId, AdapterInfo, MemoryParts, RowOutput, Step, TileRows, TileSlice};
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
 use super::delta::Packer;
 use super::links::LeaderLinks;
 use super::protocol::{self, JOIN_TIMEOUT, LeaderCommand, RankReply, SILENCE_TIMEOUT};
 use super::storage::RankPages;
+use super::weights::GroupUpdater;
 use super::{GroupShape, JoinToken, LocalRanks, lost};
-use crate::{Engine, EngineInfo};
+use crate::engine::{Engine, EngineInfo, WeightUpdater, check_idle, check_resident};
 
 type StepOutcome = std::result::Result<Vec<Vec<RowOutput>>, String>;
 
@@ -39,7 +40,11 @@ pub struct Group {
     /// Whether a rank keeps a step on its device until it is told to complete it.
     ranks_queue_steps: bool,
     steps_completed: u64,
+    in_flight: usize,
     adapters_loaded: u32,
+    updater: Arc<GroupUpdater>,
+    /// A part counts as released while any rank has released it.
+    released: MemoryParts,
     _local: LocalRanks,
 }
 
@@ -64,10 +69,12 @@ impl Group {
         let shared = Arc::new(LeaderLinks::new(streams, Box::new(on_failure)));
         let listen = |member| {
             let (shared, (sender, replies)) = (shared.clone(), mpsc::channel());
-            std::thread::spawn(move || shared.fail(shared.listen(member, &sender)));
-            MemberReplies { replies, early: VecDeque::new() }
+            let (prepared, answers) = mpsc::channel();
+            std::thread::spawn(move || shared.fail(shared.listen(member, &sender, &prepared)));
+            (MemberReplies { replies, early: VecDeque::new() }, answers)
         };
-        let members: Vec<MemberReplies> = (0..shape.members()).map(listen).collect();
+        let (members, answers): (Vec<MemberReplies>, _) = (0..shape.members()).map(listen).unzip();
+        let updater = Arc::new(GroupUpdater::new(shared.clone(), answers));
         let storage = admit_storage(shape, listener, token, &shared)
             .map_err(|error| shared.fail(format!("a rank did not connect for storage: {error}")))?;
         let pages = Arc::new(RankPages::new(shared.clone(), &whole, &slices, storage));
@@ -90,7 +97,10 @@ impl Group {
             packer,
             ranks_queue_steps,
             steps_completed: 0,
+            in_flight: 0,
             adapters_loaded: 0,
+            updater,
+            released: MemoryParts::NONE,
             _local: local,
         })
     }
@@ -107,6 +117,21 @@ impl Group {
                 reply => return Ok(reply),
             }
         }
+    }
+
+    /// Has every rank release or resume memory, and gives the first rank's error.
+    fn change_memory(&mut self, command: &LeaderCommand) -> Result<()> {
+        self.shared.broadcast(command)?;
+        let (mut released, mut first_failure) = (MemoryParts::NONE, None);
+        for member in 0..self.members.len() {
+            let RankReply::Memory(parts, failure) = self.reply_past_steps(member)? else {
+                return Err(self.out_of_turn());
+            };
+            released = released.with(parts);
+            first_failure = first_failure.or(failure.map(|reason| Error::BadStep(format!("rank {member}: {reason}"))));
+        }
+        self.released = released;
+        first_failure.map_or(Ok(()), Err)
     }
 
     /// Fails the group for an unexpected reply. If it has failed already, the error gives that earlier reason.
@@ -230,11 +255,15 @@ impl Engine for Group {
     fn submit(&mut self, step: Step) -> Result<()> {
         let follows = step.chunks.iter().any(|chunk| chunk.follows.is_some());
         ensure!(!follows || self.info.stages == 1, BadStep, "a pipeline's first stage does not know the last token");
+        // A rank that could run the step would wait for ever for one that cannot.
+        check_resident(self.released)?;
+        self.in_flight += 1;
         self.shared.broadcast(&LeaderCommand::Step(self.packer.pack(step)))
     }
 
     fn complete(&mut self) -> Result<Vec<Vec<RowOutput>>> {
         self.steps_completed += 1;
+        self.in_flight = self.in_flight.saturating_sub(1);
         if self.ranks_queue_steps {
             self.shared.broadcast(&LeaderCommand::Complete(self.steps_completed))?;
         }
@@ -254,6 +283,7 @@ impl Engine for Group {
     }
 
     fn encode(&mut self, slice: TileSlice) -> Result<Option<TileRows>> {
+        check_resident(self.released)?;
         let first_stage = 0..self.members.len() / self.info.stages;
         self.shared.send(first_stage.clone(), &LeaderCommand::Encode(slice))?;
         let mut embeddings = None;
@@ -286,6 +316,39 @@ impl Engine for Group {
     fn unload_adapter(&mut self, id: AdapterId) {
         // A failure has been reported through `on_failure`.
         let _ = self.shared.broadcast(&LeaderCommand::UnloadAdapter(id));
+    }
+
+    fn weight_updater(&self) -> Arc<dyn WeightUpdater> {
+        self.updater.clone()
+    }
+
+    fn commit_weights(&mut self, fingerprint: &str) -> Result<()> {
+        check_idle(self.in_flight)?;
+        self.updater.commit_with(fingerprint, || {
+            self.shared.broadcast(&LeaderCommand::Commit(fingerprint.into()))?;
+            (0..self.members.len()).try_for_each(|member| match self.next_reply(member)? {
+                RankReply::Committed => Ok(()),
+                _ => Err(self.out_of_turn()),
+            })
+        })?;
+        self.info.weights = fingerprint.into();
+        Ok(())
+    }
+
+    fn release_memory(&mut self, parts: MemoryParts) -> Result<()> {
+        if parts == MemoryParts::NONE {
+            return Ok(());
+        }
+        check_idle(self.in_flight)?;
+        self.change_memory(&LeaderCommand::Release(parts))
+    }
+
+    fn resume_memory(&mut self, parts: MemoryParts) -> Result<()> {
+        self.change_memory(&LeaderCommand::Resume(parts))
+    }
+
+    fn released(&self) -> MemoryParts {
+        self.released
     }
 }
 

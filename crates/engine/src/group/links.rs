@@ -80,7 +80,12 @@ impl LeaderLinks {
 
     /// Reads one rank's replies until it fails, and returns the reason. It waits for nothing else, so ranks can always
     /// write.
-    pub fn listen(&self, member: usize, replies: &mpsc::Sender<RankReply>) -> String {
+    pub fn listen(
+        &self,
+        member: usize,
+        replies: &mpsc::Sender<RankReply>,
+        prepared: &mpsc::Sender<Result<String, String>>,
+    ) -> String {
         let mut progress = 0;
         loop {
             match protocol::receive(&self.streams[member]).map(|(reply, _)| reply) {
@@ -93,6 +98,7 @@ impl LeaderLinks {
                     None => return format!("rank {member} spoke out of turn"),
                 },
                 Ok(RankReply::Failed(reason)) => return format!("rank {member}: {reason}"),
+                Ok(RankReply::Prepared(answer)) => _ = prepared.send(answer),
                 Ok(reply) => _ = replies.send(reply),
                 Err(error) => return loss_of(member, &error),
             }

@@ -13,6 +13,7 @@ mod protocol;
 mod rank;
 mod runner;
 mod storage;
+mod weights;
 
 use std::fmt::Display;
 

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use baton_protocol::{AdapterId, RowOutput, TileRows, TileSlice};
+use baton_protocol::{AdapterId, MemoryParts, RowOutput, TileRows, TileSlice};
 use baton_transport::{TransferCommand, TransferReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -52,6 +52,12 @@ pub enum LeaderCommand {
     Complete(u64),
     /// This is obeyed at once, even during a step.
     Transfer(TransferCommand),
+    /// Prepares the weights in a folder, beside the steps. `None` discards them, and gets no reply.
+    Prepare(Option<PathBuf>),
+    /// Changes to the prepared weights, which have this fingerprint.
+    Commit(String),
+    Release(MemoryParts),
+    Resume(MemoryParts),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +72,11 @@ pub enum RankReply {
     Failed(String),
     /// Only the first rank gives embeddings.
     Encoded(Option<TileRows>),
+    /// The fingerprint of the prepared weights, or why they were refused.
+    Prepared(Result<String, String>),
+    Committed,
+    /// What is released now, and why that is not what was asked for.
+    Memory(MemoryParts, Option<String>),
 }
 
 pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {

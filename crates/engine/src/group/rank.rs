@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
@@ -16,6 +17,7 @@ use super::collective::RankLinks;
 use super::protocol::{self, Greeting, HEARTBEAT_INTERVAL, JOIN_TIMEOUT, LeaderCommand, RankReply, SILENCE_TIMEOUT};
 use super::runner::RankRunner;
 use super::storage::serve_slices;
+use super::weights::serve_weights;
 use super::{JoinToken, RankConfig, lost};
 
 /// How many commands are read ahead of the one being run. Beyond that, the leader's writes wait.
@@ -45,11 +47,13 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
     let writer = Mutex::new(leader.try_clone().map_err(leader_lost)?);
     let shared = Arc::new(RankShared { leader: writer, progress: OnceLock::new(), agent: OnceLock::new() });
     let (commands, queue) = mpsc::sync_channel(READ_AHEAD);
+    // The leader waits for the answer to each folder.
+    let (to_prepare, folders) = mpsc::channel();
     let (finish, finished) = mpsc::channel();
 
     let theirs = shared.clone();
     std::thread::spawn(move || {
-        let work = std::panic::AssertUnwindSafe(|| load_and_serve(&config, group, &theirs, &queue));
+        let work = std::panic::AssertUnwindSafe(|| load_and_serve(&config, group, &theirs, &queue, folders));
         let outcome = std::panic::catch_unwind(work).unwrap_or_else(|_| Err(Error::Peer("it panicked".into())));
         if let Err(error) = outcome {
             // The leader says why, once, and then stops every rank.
@@ -63,6 +67,7 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
                 Ok((LeaderCommand::Stop, _)) => break Ok(()),
                 Ok((LeaderCommand::Failed(reason), _)) => break Err(lost("the group has failed", reason)),
                 Ok((LeaderCommand::Transfer(command), Some(agent))) => agent.carry_out(command),
+                Ok((LeaderCommand::Prepare(folder), _)) => _ = to_prepare.send(folder),
                 Ok((command, _)) => _ = commands.send(command),
                 Err(error) => break Err(leader_lost(error)),
             }
@@ -86,6 +91,7 @@ fn load_and_serve(
     JoinedGroup { greeting, listener, roster, token }: JoinedGroup,
     shared: &Arc<RankShared>,
     queue: &mpsc::Receiver<LeaderCommand>,
+    folders: mpsc::Receiver<Option<PathBuf>>,
 ) -> Result<()> {
     let greeting = Greeting { token, ..greeting };
     let leader = shared.leader.lock().peer_addr().map_err(leader_lost)?;
@@ -125,6 +131,8 @@ fn load_and_serve(
     let theirs = shared.clone();
     std::thread::spawn(move || reports.iter().try_for_each(|report| theirs.reply(&report)));
     std::thread::spawn(move || serve_slices(&storage, &memory));
+    let (updater, theirs) = (engine.weight_updater(), shared.clone());
+    std::thread::spawn(move || serve_weights(updater.as_ref(), &folders, |reply| theirs.reply(reply)));
 
     shared.reply(&RankReply::Loaded(Box::new(engine.info().clone())))?;
     let reply = |reply: &RankReply| shared.reply(reply);

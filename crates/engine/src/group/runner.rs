@@ -57,12 +57,25 @@ impl<'a> RankRunner<'a> {
                 }
                 Ok(())
             }
+            LeaderCommand::Commit(fingerprint) => {
+                // The other ranks change too, so even a refusal must end the group.
+                self.engine.commit_weights(&fingerprint)?;
+                (self.reply)(&RankReply::Committed)
+            }
+            LeaderCommand::Release(parts) => self.change_memory(|engine| engine.release_memory(parts)),
+            LeaderCommand::Resume(parts) => self.change_memory(|engine| engine.resume_memory(parts)),
             LeaderCommand::Roster(..)
+            | LeaderCommand::Prepare(_)
             | LeaderCommand::Refused(_)
             | LeaderCommand::Transfer(_)
             | LeaderCommand::Stop
             | LeaderCommand::Failed(_) => Err(lost("the leader", "it spoke out of turn")),
         }
+    }
+
+    fn change_memory(&mut self, change: impl FnOnce(&mut dyn Engine) -> Result<()>) -> Result<()> {
+        let failure = change(self.engine.as_mut()).err().map(|error| error.to_string());
+        (self.reply)(&RankReply::Memory(self.engine.released(), failure))
     }
 
     fn submit(&mut self, mut step: Step) -> Result<()> {

@@ -106,10 +106,12 @@ fn load_numbered(
     config: &MoeConfig,
 ) -> Result<[LoadedProjection; 2]> {
     let (expert, mut loaded) = (&config.expert, <[LoadedProjection; 2]>::default());
-    for number in 0..config.count {
-        let (first, last) = projections(loader, &format!("{name}.{number}"), expert)?;
-        let both = [(first, width), (vec![loader.share(last, width)?], expert.intermediate)];
-        for ((matrices, biases), (parts, inputs)) in loaded.iter_mut().zip(both) {
+    // The matrices come in the order of stacked ones, so that either kind of checkpoint can replace the other.
+    for (is_last, (matrices, biases)) in [false, true].into_iter().zip(&mut loaded) {
+        for number in 0..config.count {
+            let (first, last) = projections(loader, &format!("{name}.{number}"), expert)?;
+            let (parts, inputs) =
+                if is_last { (vec![loader.share(last, width)?], expert.intermediate) } else { (first, width) };
             matrices.push(loader.matrix(&parts, inputs, loader.storage)?);
             if expert.bias {
                 biases.extend(loader.biases(&parts)?);

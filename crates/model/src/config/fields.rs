@@ -185,6 +185,37 @@ impl ConfigFields {
         object.sort_all_objects();
         object.to_string()
     }
+
+    /// Says how these settings differ from `others`, for a message. Settings that both have come first, since the rest
+    /// are mostly other spellings.
+    pub fn differences(&self, others: &Self) -> Vec<String> {
+        let mut found = Vec::new();
+        list_differences("", &self.values, &others.values, &mut found);
+        found.sort_by_key(|&(is_in_both, _)| !is_in_both);
+        found.into_iter().map(|(_, text)| text).collect()
+    }
+}
+
+fn list_differences(
+    place: &str,
+    ours: &Map<String, Value>,
+    theirs: &Map<String, Value>,
+    found: &mut Vec<(bool, String)>,
+) {
+    const UNREAD: [&str; 5] = ["_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"];
+    let keys = ours.keys().chain(theirs.keys().filter(|key| !ours.contains_key(*key)));
+    for key in keys.filter(|key| !UNREAD.contains(&key.as_str())) {
+        match (ours.get(key), theirs.get(key)) {
+            (Some(Value::Object(ours)), Some(Value::Object(theirs))) => {
+                list_differences(&format!("{place}{key}."), ours, theirs, found);
+            }
+            (Some(ours), Some(theirs)) if with_integers(ours) == with_integers(theirs) => {}
+            (Some(Value::Array(_)), Some(_)) => found.push((true, format!("{place}{key} differs"))),
+            (Some(ours), Some(theirs)) => found.push((true, format!("{place}{key} is {ours} and not {theirs}"))),
+            (Some(_), None) => found.push((false, format!("{place}{key} is new"))),
+            (None, _) => found.push((false, format!("{place}{key} is missing"))),
+        }
+    }
 }
 
 /// `shape` says in words what the file should hold.

@@ -27,6 +27,8 @@ pub struct ModelConfig {
     pub eos_ids: Vec<u32>,
     /// This text has every setting that shapes the model's outputs, for the fingerprint.
     pub canonical: String,
+    /// This is `config.json` as it was read.
+    pub(crate) settings: ConfigFields,
 }
 
 impl ModelConfig {
@@ -66,7 +68,15 @@ impl ModelConfig {
             embedding,
             eos_ids: [top.token_ids("eos_token_id")?, text.token_ids("eos_token_id")?].concat(),
             canonical,
+            settings: top,
         })
+    }
+
+    /// Returns a text that is equal for models that compute alike from their tensors. Unlike `canonical`, it stays the
+    /// same when transformers saves a model again, in its own spelling and with its own defaults.
+    pub(crate) fn computation(&self) -> String {
+        let Self { decoder, text_encoder, classifier, vision, quantization, embedding, .. } = self;
+        format!("{:?}", (decoder, text_encoder, classifier, vision, quantization, embedding))
     }
 
     pub fn task(&self) -> ModelTask {

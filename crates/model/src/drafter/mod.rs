@@ -56,6 +56,11 @@ impl Drafter {
         })
     }
 
+    /// Goes on with the weights of `next`, and keeps the sequences' states.
+    pub fn take_weights(&mut self, next: Self) {
+        self.network = next.network;
+    }
+
     /// Stores the drafter's KV for a step's rows, as if it were one more layer. No row needs more than that.
     pub fn store(&self, pass: &mut ForwardPass, step: &Step, tokens: &[RowToken], taps: View) -> Result<()> {
         let (states, residual) = (self.states.of_step(pass, taps.rows), pass.view(self.residual, taps.rows));

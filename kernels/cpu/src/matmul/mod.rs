@@ -15,10 +15,11 @@ use std::cell::RefCell;
 use std::cmp::Reverse;
 
 use format::PanelKind;
-pub use matrix::PackedMatrix;
+pub use matrix::{PackedMatrix, PanelSegment};
 use product::ProductThreads;
 pub use product::{CpuProduct, ProductEnd};
 use segment::SegmentProduct;
+pub use shape::PanelShape;
 
 use crate::isa::DetectedIsa;
 use crate::memory::CpuScratch;

@@ -41,7 +41,7 @@ fn transposed(loader: &mut WeightLoader, name: &str, inputs: usize, outputs: usi
     let (stored, own) = (loader.values(name, &[inputs, outputs])?, loader.shard.share(outputs));
     let values: Vec<f32> = own.clone().flat_map(|output| stored[output..].iter().step_by(outputs).copied()).collect();
     let weights = Weights::Dense(Floats::from_f32(&values));
-    Ok(loader.backend.load_matrix(&[MatrixPart::whole(weights, own.len(), inputs)], Storage::Native)?)
+    loader.backend.load_matrix(&[MatrixPart::whole(weights, own.len(), inputs)], Storage::Native)
 }
 
 impl EncoderEnds for Gemma3Ends {

@@ -92,6 +92,11 @@ impl VisionEncoder {
         })
     }
 
+    /// Goes on with the weights of `next`. Tiles that are under way stay so.
+    pub fn take_weights(&mut self, next: Self) {
+        self.parts = next.parts;
+    }
+
     /// Runs one slice, which overwrites the decoder's buffers.
     pub fn encode(&mut self, pass: &mut ForwardPass, slice: &TileSlice) -> Result<Option<TileRows>> {
         pass.note_progress();
