@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_protocol::{Event, Load, PauseMode, Report, WorkerInfo};
+use baton_protocol::{Event, Load, PauseMode, Peer, Report, WorkerInfo};
 use rand::rngs::StdRng;
 use rustc_hash::FxHashMap;
 
@@ -54,6 +54,11 @@ impl Dispatcher {
     /// It changes only when a worker is added.
     pub fn page_namer(&self) -> &PageNamer {
         &self.namer
+    }
+
+    /// Gives the worker of the job's main assignment, unless the job is between attempts or has ended.
+    pub fn worker_of(&self, id: JobId) -> Option<Peer> {
+        Some(self.fleet().get(self.jobs.get(&id)?.main_worker()?)?.profile().peer.clone())
     }
 
     pub fn job_count(&self) -> usize {

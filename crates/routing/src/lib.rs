@@ -24,7 +24,7 @@ pub use balance::{Balancer, RoleChange};
 pub use client::{JobEvent, JobSummary, JobTimings, PromptResult, Refusal};
 pub use dispatcher::Dispatcher;
 pub use ids::{JobId, WorkerId};
-pub use job::{JobTerms, RoutedJob};
+pub use job::{HandoffHalf, JobTerms, RoutedJob};
 pub use page_names::PageNamer;
 pub use placement::{Fleet, Presence, VersionKey, WorkerState};
 pub use record::{Ending, Failover, FailoverCause, JobRecord};

@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use attempt::{Attempt, SentAssignment};
 use baton_protocol::{
-    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, PrefixSource, Room, Route, Tenant, Token, Weights,
+    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, Peer, PrefixSource, Room, RoomId, Route, Tenant,
+    Token, Weights,
 };
 use choices::Choices;
 pub(crate) use environment::JobEnvironment;
@@ -51,6 +52,15 @@ pub struct JobTerms {
     /// These two are passed on in each [`Assignment`].
     pub traceparent: String,
     pub request_key: u64,
+    pub half: Option<HandoffHalf>,
+}
+
+/// Makes a job's first attempt one half of a handoff whose other half another router runs. Later attempts are ordinary.
+#[derive(Clone, Debug)]
+pub enum HandoffHalf {
+    /// The job must have no choices.
+    Export(RoomId),
+    Import(RoomId, Peer),
 }
 
 /// What the dispatcher must do with a job after it has taken an input.
@@ -112,6 +122,7 @@ impl RoutedJob {
     /// Readies a withdrawn job for other workers, or for another version of the model or its adapter. This hashes the prompt again.
     pub fn redirect(&mut self, adapter: Option<Adapter>, version: VersionKey, namer: &PageNamer) {
         self.terms.pins.clear();
+        self.terms.half = None;
         self.demand.adapter.clone_from(&adapter);
         self.job.adapter = adapter;
         self.demand.names = namer.names(&self.job, &version.weights);
@@ -162,6 +173,10 @@ impl RoutedJob {
         Some(assignments.find(|assignment| assignment.worker == worker && assignment.is_running())?.id)
     }
 
+    pub(crate) fn main_worker(&self) -> Option<WorkerId> {
+        Some(self.attempt.as_ref()?.main.worker)
+    }
+
     /// The worker that is generating tokens for the client, if any is.
     pub(crate) fn streaming_worker(&self) -> Option<WorkerId> {
         let main = &self.attempt.as_ref()?.main;
@@ -189,11 +204,15 @@ impl RoutedJob {
 
     /// Places the next attempt and sends its orders.
     pub(crate) fn start(&mut self, id: JobId, env: &mut JobEnvironment, now: Duration) -> JobStatus {
-        let placement = match self.find_workers(&env.fleet, now) {
+        let half = self.terms.half.take();
+        let placement = match self.find_workers(&env.fleet, half.is_some(), now) {
             Ok(placement) => placement,
             Err(status) => return status,
         };
         let weights = env.fleet.member(placement.main).weights().clone();
+        // The two routers have agreed on the weights that the job came with.
+        let half =
+            half.filter(|_| self.terms.version.weights.is_empty() || *self.terms.version.weights == *weights.digest);
         if self.is_open {
             self.terms.version = VersionKey::of(&weights);
         } else {
@@ -211,9 +230,15 @@ impl RoutedJob {
         let export = export_reservation
             .map(|reservation| SentAssignment::new(id.export_assignment(number), prefiller.id.clone(), reservation));
         let mut assignment = self.assignment(&placement, weights.clone(), now);
+        // The importer runs the last token itself, to sample the next one.
+        let tokens = (self.demand.context_tokens() as usize).saturating_sub(1);
+        match half {
+            Some(HandoffHalf::Export(id)) => assignment.route = Route::Export(Room { id, tokens }, Peer::default()),
+            Some(HandoffHalf::Import(id, peer)) => assignment.route = Route::Import(Room { id, tokens }, peer),
+            None => {}
+        }
         if export.is_some() {
-            // The importer runs the last token itself, to sample the next one.
-            let room = Room { id: env.new_room_id(), tokens: self.demand.context_tokens() as usize - 1 };
+            let room = Room { id: env.new_room_id(), tokens };
             let import = Assignment { route: Route::Import(room, prefiller), ..assignment.clone() };
             env.order(main.worker, main.id, Order::Start(Box::new(import)));
             assignment.route = Route::Export(room, decoder);
@@ -230,7 +255,7 @@ impl RoutedJob {
     }
 
     /// Chooses the next attempt's weights, and then its workers. Without any, it says what becomes of the job.
-    fn find_workers(&mut self, fleet: &Fleet, now: Duration) -> Result<Placement, JobStatus> {
+    fn find_workers(&mut self, fleet: &Fleet, is_half: bool, now: Duration) -> Result<Placement, JobStatus> {
         self.count_remaining_work();
         let wanted = &self.terms.version;
         let whereabouts = locate_weights(fleet, wanted, self.is_open, &self.demand, self.recovery.history());
@@ -249,7 +274,8 @@ impl RoutedJob {
             Whereabouts::Nowhere => (Some(wanted.clone()).filter(|it| self.is_open || !it.weights.is_empty()), None),
         };
         self.recovery.end_pause(if self.is_open { RESUME_TIMEOUT } else { self.demand.queue_timeout }, now);
-        place(fleet, &self.demand, self.recovery.history()).map_err(|unplaced| {
+        let unsplit = is_half.then(|| AttemptHistory { never_split: true, ..self.recovery.history().clone() });
+        place(fleet, &self.demand, unsplit.as_ref().unwrap_or(self.recovery.history())).map_err(|unplaced| {
             match (unplaced, self.recorder.weights()) {
                 (Unplaced::NoWorker, _) if self.recovery.may_wait_for_worker(now) => JobStatus::Parked(now),
                 (Unplaced::NoWorker, Some(weights))
@@ -382,7 +408,8 @@ impl RoutedJob {
             Some(Outcome::Draining) => FailoverCause::Draining,
             Some(Outcome::Cancelled) if attempt.is_moving => FailoverCause::Draining,
             Some(Outcome::Overloaded(_) | Outcome::Displaced) => FailoverCause::Overloaded,
-            Some(Outcome::RoomFailed(_) | Outcome::Cancelled) if attempt.export.is_some() => FailoverCause::RoomFailed,
+            Some(Outcome::RoomFailed(_)) => FailoverCause::RoomFailed,
+            Some(Outcome::Cancelled) if attempt.export.is_some() => FailoverCause::RoomFailed,
             Some(_) => FailoverCause::WorkerFailed,
         };
         self.fail_over(ended, cause, outcome, env, now)

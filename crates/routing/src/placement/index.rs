@@ -44,6 +44,10 @@ impl CacheIndex {
         self.names.len()
     }
 
+    pub fn contains(&self, name: u64) -> bool {
+        self.names.contains(&name)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = u64> {
         self.names.iter().copied()
     }
