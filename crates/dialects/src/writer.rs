@@ -35,6 +35,16 @@ impl ReplyWriter {
         Ok(serde_json::to_writer(self, value)?)
     }
 
+    /// Adds a field to the JSON object that has just been written. After a list, it does nothing.
+    pub(crate) fn add_field(&mut self, name: &str, value: &impl Serialize) -> io::Result<()> {
+        if self.piece.pop_if(|byte| *byte == b'}').is_none() {
+            return Ok(());
+        }
+        write!(self, ",\"{name}\":")?;
+        self.json(value)?;
+        self.write_all(b"}")
+    }
+
     /// Writes a server-sent event that has only data.
     pub fn event(&mut self, data: &impl Serialize) -> io::Result<()> {
         self.piece.reserve(512);

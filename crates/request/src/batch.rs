@@ -10,6 +10,7 @@ use tokio::task::yield_now;
 
 use crate::cluster::{ClusterApi, JobStream};
 use crate::error::{ApiError, ErrorKind};
+use crate::handoff::PromptImport;
 use crate::model::ResolvedModel;
 use crate::submit_options::SubmitOptions;
 
@@ -33,6 +34,7 @@ pub struct JobBatch {
     options: SubmitOptions,
     waiting: std::iter::Enumerate<std::vec::IntoIter<Job>>,
     running: Vec<(usize, Box<dyn JobStream>)>,
+    pub imports: Vec<PromptImport>,
     /// The place in `running` that was polled last. Jobs take turns, so that a fast one cannot starve the others.
     turn: usize,
     /// The jobs that the cluster has not seen yet end when any other is aborted.
@@ -47,7 +49,7 @@ impl JobBatch {
         options: SubmitOptions,
     ) -> Self {
         let waiting = jobs.into_iter().enumerate();
-        Self { cluster, model, options, waiting, running: Vec::new(), turn: 0, is_aborted: false }
+        Self { cluster, model, options, waiting, running: Vec::new(), imports: Vec::new(), turn: 0, is_aborted: false }
     }
 
     /// Submits the first [`JOBS_AT_ONCE`] jobs. Each later one follows when an earlier one has ended.
@@ -65,7 +67,9 @@ impl JobBatch {
             && let Some((number, job)) = self.waiting.next()
         {
             bytes += job_bytes(&job);
-            self.running.push((number, self.cluster.submit(&self.model, job, self.options.clone())?));
+            let half = self.imports.iter().find(|import| import.prompt == number).map(|import| import.half.clone());
+            let options = SubmitOptions { half, ..self.options.clone() };
+            self.running.push((number, self.cluster.submit(&self.model, job, options)?));
             if self.waiting.len() == 0 {
                 // Now only the jobs hold the quota, so it is settled when they end and not when the reply has been
                 // read.

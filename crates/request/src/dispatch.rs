@@ -3,16 +3,19 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use baton_protocol::Job;
 use baton_text::Formats;
 use prometheus_client::registry::Registry;
 
 use crate::allowance::{check_pins, check_version, reserve_requests, reserve_tokens, restrict_to_key};
-use crate::answer::{Answer, PromptAnswer, charge_for_answer};
+use crate::answer::{Answer, AnswerFormat, PromptAnswer, charge_for_answer};
 use crate::args::RequestArgs;
 use crate::batch::JobBatch;
 use crate::cluster::{AbortTarget, ClusterApi, Rejection};
 use crate::conversion::Conversion;
 use crate::error::{ApiError, ErrorKind};
+use crate::handoff::{HandoffApi, HandoffLeg};
+use crate::handoff_asked::HandoffAsked;
 use crate::heavy_work::HeavyWork;
 use crate::identity::{Access, Identity};
 use crate::memory::{Charge, MemoryBudget};
@@ -27,13 +30,15 @@ pub struct RequestService {
     pub cluster: Arc<dyn ClusterApi>,
     /// The budget that every request opens its [`Charge`] with.
     pub memory: Arc<MemoryBudget>,
+    /// `None` without `--accept-handoffs`.
+    pub handoffs: Option<Arc<dyn HandoffApi>>,
     preparer: Preparer,
 }
 
 impl RequestService {
     pub fn new(cluster: Arc<dyn ClusterApi>, args: &RequestArgs, sandbox: &SandboxArgs) -> anyhow::Result<Self> {
         let memory = MemoryBudget::new(args.request_memory_bytes());
-        Ok(Self { cluster, preparer: Preparer::new(args, sandbox, &memory)?, memory })
+        Ok(Self { cluster, handoffs: None, preparer: Preparer::new(args, sandbox, &memory)?, memory })
     }
 
     pub fn register_metrics(&self, registry: &mut Registry) {
@@ -59,8 +64,10 @@ impl RequestService {
     ) -> Result<Answer, ApiError> {
         // A prompt is prepared with one version's template and tokenizer. While others serve beside it, a copy is kept
         // until a worker has taken the job, in case that version's last worker leaves first.
-        let may_need_spare =
-            request.items.len() == 1 && options.version.is_none() && self.cluster.has_unlike_versions();
+        let may_need_spare = request.items.len() == 1
+            && options.version.is_none()
+            && options.handoff.is_none()
+            && self.cluster.has_unlike_versions();
         let spare = may_need_spare.then(|| Box::new((request.clone(), options.clone())));
         options.has_spare = spare.is_some();
         let mut answer = self.dispatch_once(request, identity, options, bytes).await?;
@@ -113,15 +120,29 @@ impl RequestService {
         let count =
             |error: &ApiError| self.count_rejection(identity, error, first_id.as_deref(), given_name.as_deref());
         let (model, jobs) = accepted.await.inspect_err(count)?;
+        let (mut jobs, mut formats): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
+
+        // A gateway may have split the request between this router and another.
+        let mut handoff = None;
+        if let (Some(asked), Some(handoffs)) = (options.handoff.take(), &self.handoffs) {
+            let leg =
+                handoffs.begin_leg(&asked, &model, &jobs, &options, self.heavy_work()).await.inspect_err(count)?;
+            if let (HandoffAsked::Room(_), HandoffLeg::Prefill(_)) = (&*asked, &leg) {
+                jobs.iter_mut().zip(&mut formats).for_each(|(job, format)| cut_to_prefill(job, format));
+            }
+            handoff = Some(leg);
+        }
 
         // Submit the first jobs. The cluster counts their refusals itself.
         options.gathered = delivery == Delivery::Whole;
-        let (jobs, formats): (Vec<_>, Vec<_>) = jobs.into_iter().unzip();
         let prompts = PromptAnswer::for_jobs(&jobs, formats, &model, delivery);
         let memory = options.memory.clone();
         let mut batch = JobBatch::new(self.cluster.clone(), model.clone(), jobs, options);
+        batch.imports.extend(handoff.iter().flat_map(HandoffLeg::imports).cloned());
         batch.submit_first().await?;
-        Ok(Answer::new(model, prompts, batch, delivery, memory))
+        let mut answer = Answer::new(model, prompts, batch, delivery, memory);
+        answer.handoff = handoff;
+        Ok(answer)
     }
 
     /// Finds a model among those that the caller may use.
@@ -167,5 +188,14 @@ impl RequestService {
         let base = identity.models.base_of(&*self.cluster, model);
         let rejection = Rejection { error, tenant: &identity.tenant, request_id: id, model, base: base.as_deref() };
         self.cluster.count_rejection(rejection);
+    }
+}
+
+/// SGLang's gateways send the prefill leg the whole budget of tokens, and put its prompt logprobs before the decode
+/// leg's. Here the decode leg gives them all.
+fn cut_to_prefill(job: &mut Job, format: &mut AnswerFormat) {
+    (job.max_tokens, job.min_tokens, job.open_ended) = (job.max_tokens.min(1), job.min_tokens.min(1), false);
+    if job.prompt_logprobs.take().is_some() {
+        Arc::make_mut(&mut format.outputs).prompt_logprobs = None;
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_protocol::Tenant;
+use baton_routing::HandoffHalf;
 
+use crate::handoff_asked::HandoffAsked;
 use crate::memory::Charge;
 use crate::quota::QuotaReservation;
 use crate::unsubmitted::UnsubmittedPrompts;
@@ -40,6 +42,9 @@ pub struct SubmitOptions {
     pub request_key: u64,
     /// Set if the router gathers the tokens for a whole reply, so that a backlog of them is not the client's fault.
     pub gathered: bool,
+    pub handoff: Option<Box<HandoffAsked>>,
+    /// The job is half of a handoff between two routers.
+    pub half: Option<HandoffHalf>,
     /// The cluster sets this when it admits the request.
     pub unsubmitted: Option<Arc<UnsubmittedPrompts>>,
     /// While a clone of this lives, the router does not evict the request's adapter.

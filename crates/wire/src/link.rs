@@ -103,6 +103,15 @@ impl Security {
         Ok(Self { secret, tls: Some(MutualTls::load(ca, cert, key, name)?) })
     }
 
+    pub fn secret(&self) -> Option<Vec<u8>> {
+        Some(self.secret.as_ref()?.to_bytes().ok()?.into())
+    }
+
+    /// Credentials for calling an address that is not known to be the cluster's.
+    pub fn without_secret(&self) -> Self {
+        Self { secret: None, tls: self.tls.clone() }
+    }
+
     /// A connection to `address` (`host:port`, IPv6 in brackets). It connects on first use, and again after a break.
     pub fn connect(&self, address: &str) -> Result<Link, SetupError> {
         let endpoint = endpoint(address)?;
@@ -137,6 +146,14 @@ impl Security {
         routes: Routes,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), SetupError> {
+        let (reporter, health) = tonic_health::server::health_reporter();
+        reporter.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
+        let routes = add_reflection(self.guard(routes).add_service(health), &[SERVICE_NAME])?;
+        self.listen(listener, routes, shutdown).await
+    }
+
+    /// Puts `routes` behind the secret. Services that are added to the result are open.
+    pub fn guard(&self, routes: Routes) -> Routes {
         let secret = self.secret.clone();
         let check = move |request: Request<()>| match (&secret, request.metadata().get_bin(SECRET_HEADER)) {
             (None, _) => Ok(request),
@@ -145,10 +162,16 @@ impl Security {
             }
             _ => Err(Status::unauthenticated("the cluster secret is missing or wrong")),
         };
-        let guarded = Routes::from(routes.into_axum_router().layer(InterceptorLayer::new(check)));
-        let (reporter, health) = tonic_health::server::health_reporter();
-        reporter.set_service_status(SERVICE_NAME, tonic_health::ServingStatus::Serving).await;
-        let routes = add_reflection(guarded.add_service(health), &[SERVICE_NAME])?;
+        Routes::from(routes.into_axum_router().layer(InterceptorLayer::new(check)))
+    }
+
+    /// Serves `routes` as they are, over mutual TLS if that is on.
+    pub async fn listen(
+        &self,
+        listener: TcpListener,
+        routes: Routes,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), SetupError> {
         let router = server().add_routes(routes);
         let sockets = stream::unfold(listener, async |listener| Some((next_connection(&listener).await, listener)));
         let served = match self.tls.clone() {

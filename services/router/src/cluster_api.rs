@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 use crate::cluster::{Arrival, Cluster, Refused, ServedModel, SubmittedJob};
 use crate::front_args::FrontArgs;
+use crate::published::CachePublisher;
 
 /// How long an abort that has found all its ids here waits for other routers' requests with the same ids.
 const OTHER_ROUTERS_WAIT: Duration = Duration::from_secs(1);
@@ -28,12 +29,13 @@ pub struct ClusterAdapter {
     /// Without a key file all callers are one tenant, so nobody's aborts are confined.
     has_key_file: bool,
     aborts: Semaphore,
+    pub publisher: Option<Arc<CachePublisher>>,
 }
 
 impl ClusterAdapter {
     pub fn new(cluster: Cluster, args: &FrontArgs) -> Self {
         let aborts = Semaphore::new(ABORTS_AT_ONCE);
-        Self { cluster, tokens_only: args.tokens_only, has_key_file: args.keys.is_some(), aborts }
+        Self { cluster, tokens_only: args.tokens_only, has_key_file: args.keys.is_some(), publisher: None, aborts }
     }
 
     fn describe(&self, model: ServedModel) -> ResolvedModel {
@@ -72,7 +74,7 @@ impl ClusterAdapter {
     }
 }
 
-fn served(model: &ResolvedModel) -> &ServedModel {
+pub fn served(model: &ResolvedModel) -> &ServedModel {
     model.handle.downcast_ref().expect("every resolved model comes from `describe`")
 }
 
@@ -117,7 +119,10 @@ impl ClusterApi for ClusterAdapter {
     }
 
     fn submit(&self, model: &ResolvedModel, job: Job, options: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal> {
-        Ok(Box::new(self.cluster.submit(served(model), job, options)?))
+        match &self.publisher {
+            Some(publisher) => publisher.submit(&self.cluster, served(model), job, options),
+            None => Ok(Box::new(self.cluster.submit(served(model), job, options)?)),
+        }
     }
 
     fn has_unlike_versions(&self) -> bool {

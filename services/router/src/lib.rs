@@ -9,9 +9,11 @@ pub mod cluster;
 mod cluster_api;
 mod front_args;
 mod grpc;
+mod handoffs;
 mod http;
 mod keys;
 mod listen;
+mod published;
 mod refusal_log;
 mod state;
 
@@ -24,8 +26,10 @@ pub use baton_routing::Disaggregate;
 use baton_wire::Security;
 pub use cluster::{Cluster, Discovery, StaticWorkers};
 pub use front_args::FrontArgs;
+use handoffs::{HandoffArgs, Handoffs};
 use listen::{Listeners, PortRoutes};
-use state::RouterState;
+use published::{CachePublisher, KvEventsConfig};
+use state::{GatewayParts, RouterState};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -38,6 +42,11 @@ pub struct RouterArgs {
     pub front: FrontArgs,
     #[command(flatten)]
     pub routing: RoutingArgs,
+    #[command(flatten)]
+    pub handoffs: HandoffArgs,
+    /// Publish KV events over ZeroMQ, with vLLM's settings, such as {"endpoint": "tcp://*:5557", "topic": "kv"}
+    #[arg(long, value_name = "JSON", help_heading = "Behind a gateway")]
+    pub kv_events_config: Option<KvEventsConfig>,
 }
 
 /// Serves until `stop`, then lets open requests finish. `on_listening` gets the HTTP and the gRPC address.
@@ -49,8 +58,13 @@ pub async fn run(
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
     let listeners = Listeners::bind(&args.front)?;
-    let cluster = Cluster::start(&args.routing, security, discovery);
-    let state = RouterState::new(cluster, args.front, stop)?;
+    let cluster = Cluster::start(&args.routing, security.clone(), discovery);
+    let handoffs = Handoffs::start(&args.handoffs, args.front.host, security, cluster.clone()).await?;
+    let publisher = match args.kv_events_config.and_then(|config| config.settings(args.front.host)) {
+        Some(settings) => Some(CachePublisher::start(settings, &cluster).await?),
+        None => None,
+    };
+    let state = RouterState::new(cluster, args.front, GatewayParts { handoffs, publisher }, stop)?;
 
     let full = listeners.refusal();
     let http = PortRoutes { usual: http::routes(&state), overflow: http::overflow_routes(&state.args, full.clone()) };

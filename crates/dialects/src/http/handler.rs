@@ -8,16 +8,18 @@ use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::http::{HeaderName, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use baton_request::{Answer, ApiError, Charge, Delivery, Identity, Request, paid_bytes};
+use baton_request::{Answer, ApiError, Charge, Delivery, HandoffLeg, Identity, Request, paid_bytes};
 use tokio::time::timeout;
 
 use super::body::RequestBody;
 use super::dialect::Dialect;
 use super::error::error_response;
 use super::events::{EventStream, failure_events};
+use super::handoff::{TICKET_FIELD, TransferParams, read_handoff};
 use super::keep_alive::{COMMENT, WHITESPACE, broken_off, fill_until};
 use crate::api::Api;
 use crate::caller::{Caller, REQUEST_ID_HEADER, VERSION_HEADER};
+use crate::json::JsonDocument;
 
 /// Tells nginx to pass each write on at once.
 const UNBUFFERED: [(&str, &str); 1] = [("x-accel-buffering", "no")];
@@ -34,10 +36,15 @@ pub async fn handle<D: Dialect>(
     let (head, body) = http.into_parts();
     let stated_id = head.headers.get(REQUEST_ID_HEADER).cloned();
     let parsed = async {
-        let caller = Caller::from_headers(identity.clone(), &head.headers, memory.clone())?;
+        let mut caller = Caller::from_headers(identity.clone(), &head.headers, memory.clone())?;
         let body = RequestBody::read_decoded(&api, &head.headers, body, memory).await?;
-        let bytes = body.size();
-        body.parse(&api, move |document| Ok((D::parse(document, &caller)?, caller, bytes))).await
+        let (bytes, accepts_handoffs) = (body.size(), api.requests.handoffs.is_some());
+        let parse = move |document: JsonDocument| {
+            let (request, dialect) = D::parse(document, &caller)?;
+            caller.options.handoff = read_handoff(document, request.delivery, accepts_handoffs)?.map(Box::new);
+            Ok(((request, dialect), caller, bytes))
+        };
+        body.parse(&api, parse).await
     };
     let parsed = parsed.await;
     // The headers keep the connection's read buffer alive, so they must not stay for as long as the answer takes.
@@ -121,7 +128,11 @@ fn respell(dialect: &impl Dialect, error: ApiError) -> ApiError {
 fn whole(api: &Api, dialect: impl Dialect, outcome: Result<Answer, ApiError>) -> Result<Response, ApiError> {
     let answer = outcome?;
     let memory = answer.memory.clone();
-    api.writers.reply(&memory, move |out| dialect.write_whole(&answer, out))
+    api.writers.reply(&memory, move |out| {
+        dialect.write_whole(&answer, out)?;
+        let ticket = answer.handoff.as_ref().and_then(HandoffLeg::ticket);
+        ticket.map_or(Ok(()), |ticket| out.add_field(TICKET_FIELD, &TransferParams::from(ticket)))
+    })
 }
 
 fn events(api: &Arc<Api>, dialect: impl Dialect, outcome: Result<Answer, ApiError>, memory: Charge) -> Body {

@@ -5,6 +5,7 @@ mod dialect;
 mod error;
 mod events;
 mod handler;
+mod handoff;
 mod keep_alive;
 mod openapi;
 mod query;

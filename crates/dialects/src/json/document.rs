@@ -43,6 +43,11 @@ impl<'a> JsonDocument<'a> {
         Ok(Self { text, memory })
     }
 
+    /// Tells whether the word occurs anywhere in the text, as it does if a field has it for a name.
+    pub fn mentions(self, word: &str) -> bool {
+        self.text.contains(word)
+    }
+
     /// Treats an object inside this document as a document of its own.
     pub fn nested(self, field: &str, value: &'a RawValue) -> Result<Self, ApiError> {
         require!(value.get().starts_with('{'), field, "must be an object");

@@ -24,6 +24,7 @@ use tokio::task::coop;
 
 use crate::batch::{BatchEvent, JobBatch};
 use crate::error::{ApiError, ErrorKind};
+use crate::handoff::HandoffLeg;
 use crate::memory::Charge;
 use crate::model::ResolvedModel;
 use crate::request::Delivery;
@@ -42,6 +43,8 @@ pub struct Answer {
     pub version: Arc<str>,
     pub prompts: Vec<PromptAnswer>,
     pub memory: Charge,
+    /// Set if a gateway has split the request.
+    pub handoff: Option<HandoffLeg>,
     batch: JobBatch,
     delivery: Delivery,
     /// Updates that are ready to be given. Only the end of a job makes more than one at a time.
@@ -58,7 +61,17 @@ impl Answer {
         memory: Charge,
     ) -> Self {
         let version = model.version.clone();
-        Self { model, version, prompts, memory, batch, delivery, ready: VecDeque::new(), is_admitted: false }
+        Self {
+            model,
+            version,
+            prompts,
+            memory,
+            handoff: None,
+            batch,
+            delivery,
+            ready: VecDeque::new(),
+            is_admitted: false,
+        }
     }
 
     pub fn choice(&self, update: ChoiceUpdate) -> &AnswerChoice {
@@ -131,7 +144,10 @@ impl Answer {
         Poll::Ready(self.ready.pop_front().map(Ok))
     }
 
-    fn apply(&mut self, BatchEvent { job: number, new_version, event }: BatchEvent) -> Result<(), ApiError> {
+    fn apply(&mut self, BatchEvent { job: number, new_version, mut event }: BatchEvent) -> Result<(), ApiError> {
+        if let Some(leg) = &mut self.handoff {
+            leg.observe(number, &mut event);
+        }
         let prompt = &mut self.prompts[number];
         if let Some(version) = new_version {
             (self.version, prompt.version) = (version.clone(), version);

@@ -22,6 +22,7 @@ const COUNTERPARTS: &[(&[&str], &str)] = &[
     (&["allowed-media-domains"], "allow-image-hosts"),
     (&["speculative-config", "speculative-algorithm", "speculative-draft-model-path"], "speculate"),
     (&["disaggregation-mode"], "role"),
+    (&["disaggregation-bootstrap-port"], "bootstrap-port"),
     (&["disaggregation-transfer-backend", "kv-transfer-config"], "transport"),
     (&["disaggregation-ib-device"], "rdma-devices"),
     (&["skip-tokenizer-init"], "tokens-only"),

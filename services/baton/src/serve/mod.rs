@@ -33,7 +33,7 @@ pub struct ServeArgs {
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     decode: u16,
     /// Workers that do both. For one worker alone, pass `--prefill 0 --decode 0 --both 1`, which is also the default
-    /// where a pair would share a GPU
+    /// where a pair would share a GPU, and with --accept-handoffs
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     both: u16,
     #[command(flatten)]
@@ -71,6 +71,8 @@ pub async fn run(
     let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
     let has_workers = [prefill, decode, both].iter().any(|&count| count > 0);
     ensure!(has_workers, "--prefill, --decode and --both are all 0, so there would be no worker");
+    let accepts_handoffs = router.handoffs.accept_handoffs;
+    router.handoffs.check(router.front.host, security.cluster_secret.is_some())?;
     // The model is downloaded once here, and the children then find it in the cache.
     let Some(folders) = stop.run_until_cancelled(hub::folders(&model, &engine)).await else { return Ok(()) };
     let folders = folders?;
@@ -80,7 +82,7 @@ pub async fn run(
     let mut counts = vec![("prefill", prefill), ("decode", decode), ("both", both)];
     let is_chosen = router.routing.disaggregate == Disaggregate::Always
         || counts.iter().any(|(flag, _)| given.value_source(flag) != Some(ValueSource::DefaultValue));
-    if !is_chosen && !generates {
+    if !is_chosen && (!generates || accepts_handoffs) {
         counts = vec![("both", 1)];
     } else if !is_chosen && pair_would_share_a_gpu(&engine) {
         tracing::info!(
@@ -100,6 +102,12 @@ pub async fn run(
 
     // There is always a secret, since loopback ports are open to every user of the machine.
     let secret = security.cluster_secret.get_or_insert_with(|| format!("{:032x}", rand::random::<u128>()));
+    // In a handoff, the other server's workers and these call each other.
+    let mut reachable = Vec::new();
+    if accepts_handoffs {
+        reachable.push(("BATON_HOST", router.front.host.to_string()));
+        reachable.extend(router.handoffs.advertise.clone().map(|host| ("BATON_ADVERTISE", host)));
+    }
     let launch_for = |index: usize| {
         let ours = [
             ("BATON_MODEL", model.clone()),
@@ -107,7 +115,7 @@ pub async fn run(
             ("BATON_COLOCATED", (engine.colocated * roles.len()).to_string()),
             ("BATON_COLOCATED_INDEX", (engine.colocated_index * roles.len() + index).to_string()),
         ];
-        launch(baton, given, ours.map(|(name, value)| (name.into(), value.into())))
+        launch(baton, given, ours.iter().chain(&reachable).map(|(name, value)| (name.into(), value.into())))
     };
     let launches = (0..roles.len()).map(launch_for).collect::<Result<Vec<_>>>()?;
 

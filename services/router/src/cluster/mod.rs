@@ -7,6 +7,7 @@
 mod abort;
 mod adapters;
 mod admin;
+mod announced_pages;
 mod cache_feed;
 mod cache_subscription;
 mod catalog;
@@ -43,6 +44,7 @@ use std::sync::Arc;
 pub use abort::Aborted;
 use abort::Aborter;
 use adapters::LoadKind;
+pub use announced_pages::AnnouncedPages;
 use baton_protocol::{AbortScope, AdminCall, Job, Role};
 use baton_request::SubmitOptions;
 use baton_routing::Refusal;

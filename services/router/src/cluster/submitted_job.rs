@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use baton_protocol::{Job, Weights};
+use baton_protocol::{Job, Peer, Weights};
 use baton_request::SubmitOptions;
-use baton_routing::{Ending, JobEvent, JobId, JobTerms, Refusal, RoutedJob};
+use baton_routing::{Ending, HandoffHalf, JobEvent, JobId, JobTerms, Refusal, RoutedJob};
 use baton_wire::{continue_trace, traceparent, tracing_enabled};
 use futures::Stream;
 use tokio_util::sync::DropGuard;
@@ -69,6 +69,7 @@ impl SubmittedJob {
             deadline: options.call.as_ref().map(|call| set.time(call.end)),
             traceparent: std::mem::take(&mut options.traceparent),
             request_key: options.request_key,
+            half: options.half.clone(),
         };
         let mailbox = Arc::new(Mailbox::new(job.prompt.len(), &mut options, span));
         job.adapter = model.adapter.clone();
@@ -89,6 +90,11 @@ impl SubmittedJob {
             return Err(refusal);
         }
         Ok(submitted)
+    }
+
+    /// The worker that runs the job now, if one does.
+    pub fn worker(&self) -> Option<Peer> {
+        self.model.set.read(|dispatcher| dispatcher.worker_of(self.job?))
     }
 
     /// Stops one choice. Tokens of it that are already queued still come. `Done` follows the last choice.
@@ -151,6 +157,10 @@ impl SubmittedJob {
     /// This runs on the client's task, so that a slow log never holds the worker set's lock.
     fn account(&self) {
         let Some((ending, record)) = self.mailbox.take_end() else { return };
+        // Its prompt was counted with the prefill leg.
+        if matches!(self.options.half, Some(HandoffHalf::Export(_))) {
+            return;
+        }
         let outcome = match ending {
             Ending::Done => "done",
             Ending::Cancelled => self.options.cancellation(Instant::now()),

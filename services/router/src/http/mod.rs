@@ -2,6 +2,7 @@
 
 mod address;
 mod admin;
+mod event_sources;
 mod guard;
 mod health;
 mod origins;

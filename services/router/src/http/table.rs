@@ -7,9 +7,9 @@ use axum::http::Method;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use baton_dialects::{HttpRoute, RouteSpec, openapi_document};
-use baton_request::Access::{Admin, Open};
+use baton_request::Access::{Admin, Client, Open};
 
-use super::{admin, health, status, training};
+use super::{admin, event_sources, health, status, training};
 use crate::cluster::{ClusterView, RolloutChange, RolloutView, Rollouts};
 use crate::state::RouterState;
 
@@ -28,6 +28,8 @@ pub fn all_routes(state: &Arc<RouterState>) -> Vec<HttpRoute> {
         RouteSpec::get(Open, &["/ready"], "Whether the router can serve now").to(health::ready, state),
         RouteSpec::get(Open, &["/metrics"], "Prometheus metrics").to(health::metrics, state),
         RouteSpec::get(Open, &["/version"], "Baton's version").replies::<health::Version>().to(health::version, state),
+        RouteSpec::get(Client, &["/kv_event_sources"], "Where KV events are published")
+            .to(event_sources::kv_event_sources, state),
         RouteSpec::get(Open, &["/openapi.json"], "This document").to(openapi, state),
         RouteSpec::get(Admin, &["/v1/cluster"], "Every worker's state")
             .replies::<ClusterView>()
