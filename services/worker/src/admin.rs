@@ -38,6 +38,7 @@ pub fn carry_out(
         Kind::SetAdapter(record) => adapters.apply(record.into(), core.adapters(), engine)?,
         Kind::ListAdapterRecords(_) => reply.adapter_records = adapters.records().cloned().map(Into::into).collect(),
         Kind::Abort(scope) => reply.aborted = abort(&scope, core),
+        // The service passes on the training calls that it knows in another message.
         Kind::Training(_) => return Err(Status::unimplemented("this worker does not know that call")),
     }
     Ok(reply)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use baton_engine::{Checkpoint, Device, DrafterSource, Isa, Quantize, SelfTest};
 use baton_kv::KvType;
-use baton_protocol::Role;
+use baton_protocol::{Role, check_weights_label};
 use baton_sched::WritePolicy;
 use baton_store::RedisUrl;
 use baton_transport::{PortRange, TransportConfig, TransportKind};
@@ -123,6 +123,12 @@ pub struct EngineArgs {
     /// The folder from which admin calls, and requests under --on-demand-adapters, may load adapters
     #[arg(long, value_name = "DIR", help_heading = "Model")]
     pub adapter_dir: Option<PathBuf>,
+    /// The folder from which admin calls may load new weights
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    pub weights_dir: Option<PathBuf>,
+    /// The name of these weights in replies, logs and metrics [default: a digest]
+    #[arg(long, value_name = "NAME", value_parser = weights_label, help_heading = "Model")]
+    pub weight_version: Option<String>,
 
     /// auto, cpu or cuda
     #[arg(long, default_value = "auto", help_heading = "Device")]
@@ -260,6 +266,10 @@ fn size(text: &str) -> Result<usize, String> {
 
 fn json_object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
+}
+
+fn weights_label(text: &str) -> Result<String, String> {
+    check_weights_label(text).map(|()| text.into())
 }
 
 fn adapter(text: &str) -> Result<(String, PathBuf), String> {

@@ -21,6 +21,7 @@ use crate::metrics::LoopSnapshot;
 use crate::speculate::{ChainLength, Speculator};
 use crate::status::WorkerStatus;
 use crate::traces::JobTraces;
+use crate::training::{FollowedParts, RecordFollower};
 use crate::transfers::Transfers;
 
 /// An idle loop turns this often, which is how it shows that it is not stuck.
@@ -40,6 +41,7 @@ pub struct EngineLoop {
     /// `None` for an engine without a drafter.
     pub chains: Option<ChainLength>,
     pub traces: JobTraces,
+    pub training: RecordFollower,
     pub inbox: EngineInbox,
     pub messages: mpsc::Receiver<EngineMessage>,
     pub routers: FxHashMap<ConnectionId, tokio::sync::mpsc::Sender<Report>>,
@@ -55,6 +57,7 @@ impl EngineLoop {
             self.take_waiting_messages()?;
             self.grammars.end_overdue(&mut self.core);
             self.core.expire(self.inbox.now());
+            self.follow_record()?;
             while self.start_step()? {}
             let step_time = self.complete_step()?;
             self.report();
@@ -67,6 +70,23 @@ impl EngineLoop {
             }
         }
         self.transfers.close();
+        Ok(())
+    }
+
+    /// Pauses, changes the weights and gives memory back, as a trainer has asked.
+    fn follow_record(&mut self) -> Result<()> {
+        let (revision, draft) = (self.training.revision(), self.speculator.as_mut().and_then(Speculator::draft_engine));
+        let parts = FollowedParts { core: &mut self.core, engine: self.engine.as_mut(), draft };
+        if self.training.follow(parts, self.inbox.now())? {
+            self.transfers.set_weights(&self.core.weights().digest);
+            self.images.iter_mut().for_each(ImageEncoder::forget);
+        }
+        self.act();
+        if self.training.revision() != revision || self.training.has_open_calls() {
+            self.report();
+            let load = self.load();
+            self.training.answer_calls(&load);
+        }
         Ok(())
     }
 
@@ -121,7 +141,8 @@ impl EngineLoop {
 
     /// Gives the vision encoder its turn, and returns whether anything moved.
     fn encode_images(&mut self, step_time: Option<Duration>) -> Result<bool> {
-        let Some(images) = &mut self.images else { return Ok(false) };
+        let is_quiet = self.core.pause().is_some_and(|pause| pause.is_quiet);
+        let Some(images) = self.images.as_mut().filter(|_| !is_quiet) else { return Ok(false) };
         let has_moved = images.take_turn(step_time, self.engine.as_mut(), &mut self.core)?;
         self.act();
         Ok(has_moved)
@@ -190,6 +211,8 @@ impl EngineLoop {
                 self.report();
                 _ = reply.send(answer.map(|answer| AdminReply { load: Some(self.load().into()), ..answer }));
             }
+            EngineMessage::Training(call, reply) => self.training.take_call(call, reply, self.inbox.now()),
+            EngineMessage::Prepared(order, outcome) => self.training.preparer.finish(order, outcome, self.inbox.now()),
             EngineMessage::EngineFailed(reason) => bail!(reason),
         }
         self.act();
@@ -259,7 +282,8 @@ impl EngineLoop {
     }
 
     fn load(&self) -> Load {
-        self.transfers.complete_load(self.core.load(), self.core.counters().dropped_pages)
+        let load = Load { training: self.training.load(), ..self.core.load() };
+        self.transfers.complete_load(load, self.core.counters().dropped_pages)
     }
 
     /// Shows the turn's outcome to probes and then to routers, so that no client hears of it before a probe could.

@@ -8,7 +8,8 @@ use crate::args::{EngineArgs, ModelFolders};
 
 pub struct HeldWeights {
     folders: ModelFolders,
-    /// These are the parts of the model that engines load. There are none if each has weights of its own.
+    /// These are the parts of the model that engines load. There are none if each has weights of its own, or if the
+    /// weights may be replaced, since the first ones would then never be given back.
     shards: Vec<Shard>,
     quantize: Option<Quantize>,
     isa: Option<Isa>,
@@ -18,8 +19,8 @@ pub struct HeldWeights {
 impl HeldWeights {
     pub fn new(flags: &EngineArgs, folders: &ModelFolders) -> Self {
         let shape = GroupShape { ranks: flags.tp, stages: flags.pp };
-        let shards =
-            (0..shape.members()).map(|member| shape.shard(member)).filter(|_| !flags.private_weights).collect();
+        let is_held = !flags.private_weights && flags.weights_dir.is_none();
+        let shards = (0..shape.members()).map(|member| shape.shard(member)).filter(|_| is_held).collect();
         Self { folders: folders.clone(), shards, quantize: flags.quantize, isa: flags.isa, files: Mutex::default() }
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use baton_media::Tile;
-use baton_protocol::Report;
+use baton_protocol::{Report, TrainingCall};
 use baton_sched::{ConnectionId, Offer, WorkerInput};
 use baton_transport::{OfferedPart, TransferEvent};
 use baton_wire::internal::{AdminReply, admin_request};
@@ -17,6 +17,13 @@ use crate::images::ImageKey;
 pub struct OfferCall {
     pub id: u64,
     pub reply: oneshot::Sender<Result<(), String>>,
+}
+
+/// A checkpoint that the engine has read, and can change to.
+#[derive(Clone, Default)]
+pub struct PreparedWeights {
+    pub digest: String,
+    pub warnings: Vec<String>,
 }
 
 pub enum EngineMessage {
@@ -33,6 +40,9 @@ pub enum EngineMessage {
     /// An error says what is wrong with the image's file.
     Decoded(ImageKey, Result<Arc<[Tile]>, String>),
     Admin(admin_request::Kind, oneshot::Sender<Result<AdminReply, Status>>),
+    Training(TrainingCall, oneshot::Sender<Result<AdminReply, Status>>),
+    /// The outcome of the preparer's order with this number.
+    Prepared(u64, Result<PreparedWeights, String>),
     /// A rank of the group is gone.
     EngineFailed(String),
 }

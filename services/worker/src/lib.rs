@@ -28,6 +28,7 @@ mod slicing;
 mod speculate;
 mod status;
 mod traces;
+mod training;
 mod transfers;
 
 use std::net::SocketAddr;

@@ -97,6 +97,9 @@ impl WorkerMetrics {
             ),
             ("prefill_backlog_tokens", "Prompt tokens that wait for this worker", load.prefill_backlog as f64),
             ("kv_usage_ratio", "The share of pages that cannot be evicted", usage),
+            ("paused", "1 while it starts no job", f64::from(load.pause.is_some())),
+            ("asleep", "1 while it has given memory back", f64::from(load.training.is_asleep)),
+            ("behind", "1 while it lacks its model's weights or memory", f64::from(load.training.behind.is_some())),
         ] {
             registry.register(name, help, ConstGauge::new(value));
         }

@@ -61,6 +61,11 @@ impl PeerClients {
         Self { worker, security, inbox, connections: Arc::default() }
     }
 
+    /// Later offers are for pages of these weights.
+    pub fn set_weights(&mut self, digest: &str) {
+        self.worker = Arc::new(with_weights(&self.worker, digest));
+    }
+
     pub fn page_bytes(&self) -> u64 {
         self.worker.page_bytes
     }
@@ -109,6 +114,13 @@ impl PeerClients {
         check_pairing(&self.worker, &worker).map_err(|mismatch| mismatch.to_string())?;
         Ok(PeerClient { client, worker })
     }
+}
+
+/// Describes the worker as it is once its weights have changed.
+pub fn with_weights(worker: &WorkerInfo, digest: &str) -> WorkerInfo {
+    let mut worker = worker.clone();
+    digest.clone_into(&mut worker.pairing.get_or_insert_default().weights);
+    worker
 }
 
 #[cfg(test)]

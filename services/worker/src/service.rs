@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use baton_kv::PageName;
-use baton_protocol::{Assignment, AssignmentId, Room};
+use baton_protocol::{Assignment, AssignmentId, Room, TrainingCall};
 use baton_sched::{Address, ConnectionId, JobSpec, Offer, Wanted, WorkerInput, WorkerModel};
 use baton_text::TextFiles;
 use baton_transport::OfferedPart;
@@ -13,7 +13,7 @@ use baton_wire::internal::abort_relay_server::AbortRelayServer;
 use baton_wire::internal::worker_server::{Worker, WorkerServer};
 use baton_wire::internal::{
     AdminReply, AdminRequest, DescribeRequest, FilePiece, InspectRequest, Load, OfferReply, Order, Orders, PageOffer,
-    ProbeReply, ProbeRequest, Report, Role, TextFilesRequest, WorkerInfo, order,
+    ProbeReply, ProbeRequest, Report, Role, TextFilesRequest, WorkerInfo, admin_request, order,
 };
 use baton_wire::{MAX_MESSAGE_BYTES, check_pairing, room_id};
 use futures::StreamExt;
@@ -24,6 +24,7 @@ use tonic::{Response, Status, Streaming};
 
 use crate::abort_relay::AbortRelayService;
 use crate::inbox::{EngineInbox, EngineMessage, OfferCall};
+use crate::peers::with_weights;
 use crate::probe::Prober;
 use crate::slicing;
 use crate::status::WorkerStatus;
@@ -78,6 +79,12 @@ impl WorkerService {
         Routes::new(WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES)).add_service(relay)
     }
 
+    /// The worker's role and weights may have changed since it started.
+    fn description(&self) -> WorkerInfo {
+        let load = self.status.load();
+        WorkerInfo { role: Role::from(load.role).into(), ..with_weights(&self.worker, &load.weights.digest) }
+    }
+
     fn new_id(&self) -> u64 {
         self.last_id.fetch_add(1, Ordering::Relaxed)
     }
@@ -87,7 +94,7 @@ impl WorkerService {
             return Err("another worker now has this address".into());
         }
         let receiver = offer.receiver.as_ref().ok_or("the offer does not describe its worker")?;
-        check_pairing(&self.worker, receiver).map_err(|mismatch| mismatch.to_string())?;
+        check_pairing(&self.description(), receiver).map_err(|mismatch| mismatch.to_string())?;
         let wanted = if offer.room.is_empty() {
             Wanted::Prefix(offer.names.as_chunks().0.iter().copied().map(PageName).collect())
         } else {
@@ -134,10 +141,7 @@ impl Worker for WorkerService {
     type SessionStream = BoxStream<'static, Result<Report, Status>>;
 
     async fn describe(&self, _: tonic::Request<DescribeRequest>) -> GrpcReply<WorkerInfo> {
-        Ok(Response::new(WorkerInfo {
-            role: Role::from(self.status.load().role).into(),
-            ..WorkerInfo::clone(&self.worker)
-        }))
+        Ok(Response::new(self.description()))
     }
 
     async fn text_files(&self, _: tonic::Request<TextFilesRequest>) -> GrpcReply<Self::TextFilesStream> {
@@ -188,10 +192,14 @@ impl Worker for WorkerService {
 
     async fn administer(&self, request: tonic::Request<AdminRequest>) -> GrpcReply<AdminReply> {
         let _open = self.calls.try_acquire().map_err(|_| too_many_calls())?;
-        let kind =
-            request.into_inner().kind.ok_or_else(|| Status::unimplemented("this worker does not know that call"))?;
+        let unknown = || Status::unimplemented("this worker does not know that call");
         let (reply, answer) = oneshot::channel();
-        self.inbox.send(EngineMessage::Admin(kind, reply));
+        self.inbox.send(match request.into_inner().kind.ok_or_else(unknown)? {
+            admin_request::Kind::Training(call) => {
+                EngineMessage::Training(Option::<TrainingCall>::from(call).ok_or_else(unknown)?, reply)
+            }
+            kind => EngineMessage::Admin(kind, reply),
+        });
         Ok(Response::new(answer.await.map_err(|_| stopping())??))
     }
 

@@ -30,6 +30,7 @@ use crate::probe::Prober;
 use crate::service::WorkerService;
 use crate::speculate::{ChainLength, DraftModel, Speculator};
 use crate::status::WorkerStatus;
+use crate::training::{CheckpointReader, Preparer, RecordFollower, WeightsFolder};
 use crate::transfers::{Transfers, storage_input};
 use crate::{group, host_tier, machine, slicing};
 
@@ -54,6 +55,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let flags = &args.engine;
     let (inbox, messages) = EngineInbox::new();
     let options = engine_options(&args, &folders)?;
+    let weights_folder = WeightsFolder::new(flags.weights_dir.clone())?;
     let checkpoint = folders.checkpoint()?;
     let files = TextFiles::read(&folders.model)?;
     let generation = read_generation(&folders.model, &files, flags.override_generation_config.as_ref())?;
@@ -100,7 +102,9 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     );
     let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
     status.watch(worker.clone(), engine.progress());
+    let reader = CheckpointReader { folder: weights_folder, files: files.clone(), updater: engine.weight_updater() };
     let mut engine_loop = EngineLoop {
+        training: RecordFollower::new(Preparer::start(reader, inbox.clone()), info.weights.clone()),
         grammars: GrammarThreads::new(grammars, inbox.clone(), status.metrics().clone())?,
         images: images.transpose()?,
         speculator: (flags.speculate.is_some() && info.drafter.is_none())
@@ -351,7 +355,7 @@ fn describe(
         version: env!("CARGO_PKG_VERSION").into(),
         protocol: Some(PROTOCOL),
         token_rules: true,
-        training: false,
+        training: true,
         training_outputs: true,
         pairing: Some(Pairing {
             weights: info.weights.clone(),

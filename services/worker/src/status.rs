@@ -80,7 +80,8 @@ impl Probes for WorkerStatus {
     }
 
     fn ready(&self) -> bool {
-        self.discoverable.load(Ordering::Relaxed) && !self.snapshot.lock().load.draining && self.is_advancing()
+        let takes_jobs = |load: &Load| !load.draining && load.training.behind.is_none();
+        self.discoverable.load(Ordering::Relaxed) && takes_jobs(&self.snapshot.lock().load) && self.is_advancing()
     }
 
     fn metrics(&self) -> String {

@@ -71,6 +71,10 @@ impl Transfers {
         }
     }
 
+    pub fn set_weights(&mut self, digest: &str) {
+        self.peers.set_weights(digest);
+    }
+
     /// Offers `pages` to the peer that is to fill them.
     pub fn receive(&mut self, transfer: TransferId, pages: Vec<PageId>, peer: Peer, offer: Offer) {
         let pending = self.transport.receive(transfer.0, pages);

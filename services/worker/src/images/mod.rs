@@ -104,6 +104,7 @@ impl ImageEncoder {
     pub fn forget(&mut self) {
         self.pixels.clear();
         self.embeddings.clear();
+        self.lanes.iter_mut().for_each(|lane| lane.encoding = None);
     }
 
     /// Gives each chunk the embeddings that take the place of its image tokens.

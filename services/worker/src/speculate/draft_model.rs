@@ -63,6 +63,10 @@ impl DraftModel {
         Self { engine, pool, cost, target_vocabulary, chance: 0.7, allowance: 0.0 }
     }
 
+    pub(super) fn engine(&mut self) -> &mut dyn Engine {
+        self.engine.as_mut()
+    }
+
     /// Fills in the drafts that are empty, where that pays.
     pub(super) fn fill_drafts(&mut self, candidates: &mut [DraftCandidate]) {
         let sharing = candidates.iter().filter(|candidate| candidate.draft.is_empty()).count();

@@ -10,6 +10,7 @@ mod prices;
 
 use std::collections::BTreeMap;
 
+use baton_engine::Engine;
 use baton_protocol::StepCost;
 use baton_sched::{Decoding, WorkerCore, WorkerJobId};
 
@@ -45,6 +46,10 @@ impl Speculator {
         for ((job, choice), draft) in self.draft(core.decoding().collect(), core.cost()) {
             core.propose(job, choice, draft);
         }
+    }
+
+    pub fn draft_engine(&mut self) -> Option<&mut dyn Engine> {
+        Some(self.draft_model.as_mut()?.engine())
     }
 
     pub fn remove(&mut self, job: WorkerJobId) {
