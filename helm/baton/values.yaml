@@ -39,6 +39,8 @@ hub:
 modelVolume:
   hostPath: ""
   claim: ""
+# The folder from which a trainer's calls may load new weights, such as /models/checkpoints. Empty to allow none.
+weightsDir: ""
 
 auth:
   # A Secret with `api-key` and `admin-key`. Empty to generate one, which upgrades keep.

@@ -11,6 +11,7 @@
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
 {{- if include "baton.requestsGpus" $values }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
 {{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-dir-size" $cache.folder.size) }}{{ end }}
+{{- with $.Values.weightsDir }}{{ $_ := set $flags "weights-dir" . }}{{ end }}
 {{- if $group }}
   {{- $leader := printf "%s-0.%s-workers.%s.svc:%d" $group (include "baton.name" $) $.Release.Namespace (add $port 2) }}
   {{- $_ := merge $flags (dict "group-hosts" $values.hosts "group-leader" $leader) }}

@@ -19,6 +19,9 @@
 {{- if and (hasPrefix "/models" $model.model) (not (or $.Values.modelVolume.hostPath $.Values.modelVolume.claim $values.volumeMounts)) }}
   {{- fail (printf "%s: a model under /models needs modelVolume, or volumeMounts of your own" $component) }}
 {{- end }}
+{{- if and $.Values.weightsDir (not (or $.Values.modelVolume.hostPath $.Values.modelVolume.claim $values.volumeMounts)) }}
+  {{- fail (printf "%s: weightsDir needs modelVolume, or volumeMounts of your own" $component) }}
+{{- end }}
 {{- if mod (mul $values.tp $values.pp) $values.hosts }}{{ fail (printf "%s: hosts must divide tp times pp" $component) }}{{ end }}
 {{- if and $values.gpus (ne (mul $values.gpus $values.hosts) (mul $values.tp $values.pp)) }}
   {{- fail (printf "%s: gpus times hosts must equal tp times pp" $component) }}
