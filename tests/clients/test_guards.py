@@ -17,6 +17,12 @@ API_KEY, ADMIN_KEY = "api-7f3a91", "admin-c05e22"
 ONE_WORKER = "--prefill 0 --decode 0 --both 1 --kv-tokens 4096"
 MAX_BODY = 100_000
 ASK = {"prompt": [5, 6], "max_tokens": 1}
+UNDONE_BY = {
+    "/pause": "/resume",
+    "/pause_generation": "/continue_generation",
+    "/sleep": "/wake_up",
+    "/release_memory_occupation": "/resume_memory_occupation",
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +60,12 @@ def test_each_route_asks_for_the_key_that_its_document_names(guarded: Server) ->
                     assert status not in (401, 403), (path, key)
                 else:
                     assert status == (403 if opens else 401), (path, key)
+            if path in UNDONE_BY:
+                guarded.post(UNDONE_BY[path])
     page = {"/", "/status/{file}"}
     assert open_paths == page | {"/health", "/health_generate", "/ready", "/metrics", "/version", "/openapi.json"}
     assert admin_paths >= {"/flush_cache", "/v1/cluster", "/v1/cluster/workers/{id}/role", "/v1/load_lora_adapter"}
+    assert admin_paths >= {*UNDONE_BY, *UNDONE_BY.values(), "/update_weights_from_disk", "/collective_rpc"}
     assert guarded.client(API_KEY).post("/abort_request", json={"abort_all": True}).status_code == 403
     with pytest.raises(openai.AuthenticationError):
         guarded.openai.with_options(api_key="wrong").models.list()

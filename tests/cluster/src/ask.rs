@@ -2,7 +2,7 @@
 
 use baton_wire::v1::{
     Constraint, FinishReason, GenerateRequest, GenerateResponse, LogprobsOptions, Output, PromptResult, Sampling,
-    Timings, TokenLogprobs, Usage, constraint,
+    Timings, TokenLogprobs, Usage, VersionSpan, constraint,
 };
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -99,6 +99,7 @@ pub struct Choice {
     pub logprobs: Vec<TokenLogprobs>,
     pub routed_experts: Vec<u32>,
     pub text: String,
+    pub spans: Vec<VersionSpan>,
     pub finish: FinishReason,
 }
 
@@ -165,6 +166,7 @@ impl Answer {
         choice.ids.extend(message.token_ids);
         choice.logprobs.extend(message.logprobs);
         choice.routed_experts.extend(message.routed_experts);
+        choice.spans.extend(message.weight_versions);
         choice.text.push_str(&message.text);
         self.prompt = message.prompt.or(self.prompt.take());
         self.usage = message.usage.unwrap_or(self.usage);

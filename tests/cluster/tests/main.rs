@@ -50,5 +50,6 @@ mod teams;
 mod telemetry;
 mod tiers;
 mod token_rules;
+mod training;
 mod training_outputs;
 mod workload;

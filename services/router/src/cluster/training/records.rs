@@ -121,3 +121,18 @@ impl TrainingRecords {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_update_as_version_1_stores_it_is_read() {
+        let text = r#"{"version": 1, "epoch": 3, "digest": "c", "label": "100", "path": "step-100", "origins": ["a"],
+                       "continues": ["b"]}"#;
+        let (digest, label, path) = ("c".into(), "100".into(), "step-100".into());
+        let (origins, continues) = (vec!["a".into()], vec!["b".into()]);
+        let expected = WeightsUpdate { epoch: 3, digest, label, path, origins, continues };
+        assert_eq!(serde_json::from_str::<StoredUpdate>(text).unwrap().0, expected);
+    }
+}
