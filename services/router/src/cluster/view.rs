@@ -57,9 +57,10 @@ pub struct WorkerView {
     pub id: String,
     pub role: String,
     /// `ready`, `cordoned`, `draining`, `unlisted` (gone from discovery), `unresponsive` (its figures are the last
-    /// known), `standby` (its version has no share) or `refused` (it cannot pair with the workers of its version).
+    /// known), `paused`, `standby` (its version has no share) or `refused` (it cannot pair with the workers of its
+    /// version).
     pub state: String,
-    /// Why it is refused or on standby.
+    /// Why it is refused or on standby, or is paused though no trainer has asked for that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     pub address: String,
@@ -158,6 +159,7 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         _ if matches!(exclusion, Some(Exclusion::Refused(_))) => "refused",
         Presence::Quiet => "unresponsive",
         Presence::Unlisted => "unlisted",
+        Presence::Present if load.pause.is_some() => "paused",
         Presence::Present if exclusion.is_some() => "standby",
         Presence::Present => "ready",
     };
@@ -168,7 +170,7 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         id: info.id.clone(),
         role: load.role.name().into(),
         state: state.into(),
-        reason: exclusion.as_ref().map(reason),
+        reason: load.training.behind.or(exclusion.as_ref().map(reason)),
         address: info.address.clone(),
         pid: info.pid,
         model: set.name.clone(),

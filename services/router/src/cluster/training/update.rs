@@ -3,6 +3,7 @@
 //! Entering the record is the point of no return. Before it a failure changes nothing, and after it the workers reach
 //! the new weights with or without this router.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_protocol::{AdminReply, AwaitedPart, PauseMode, TrainingCall, WeightsUpdate};
@@ -30,7 +31,7 @@ pub struct UpdateRequest {
 pub struct UpdateOutcome {
     /// How many workers run the new weights.
     pub workers: usize,
-    /// How many requests the workers held when they were quiet.
+    /// How many requests the workers and this router held during the pause.
     pub paused_requests: u32,
     pub warnings: Vec<String>,
     /// How long it took to prepare, to become quiet, and to commit.
@@ -63,7 +64,8 @@ pub async fn update(
     if request.path.is_some() || request.aborts_requests {
         let mode = if request.aborts_requests { PauseMode::Abort } else { PauseMode::Wait };
         let quiet = ask_all(&members, TrainingCall::Quiet { holder, mode }).await?;
-        outcome.paused_requests = quiet.iter().map(|(_, reply)| held_requests(reply)).sum();
+        outcome.paused_requests =
+            quiet.iter().map(|(_, reply)| held_requests(reply)).sum::<u32>() + waiting_here(&members);
         if update.digest != earlier && quiet.iter().any(|(_, reply)| carries_streams_over(reply)) {
             remember(&mut update.continues, &earlier);
         } else if update.digest != earlier {
@@ -143,6 +145,13 @@ fn remember(digests: &mut Vec<String>, digest: &str) {
 
 fn carries_streams_over(reply: &AdminReply) -> bool {
     reply.load.pause.is_some_and(|pause| matches!(pause.mode, PauseMode::Retract | PauseMode::Keep))
+}
+
+fn waiting_here(members: &[SetMember]) -> u32 {
+    let mut sets: Vec<_> = members.iter().map(|member| &member.set).collect();
+    sets.sort_by_key(|set| Arc::as_ptr(set));
+    sets.dedup_by_key(|set| Arc::as_ptr(set));
+    sets.iter().map(|set| set.read(|dispatcher| dispatcher.paused_jobs()) as u32).sum()
 }
 
 fn held_requests(AdminReply { load, .. }: &AdminReply) -> u32 {
