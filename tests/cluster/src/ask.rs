@@ -109,6 +109,8 @@ pub struct Answer {
     pub prompt: Option<PromptResult>,
     pub usage: Usage,
     pub timings: Timings,
+    /// The model's version, as the latest message named it.
+    pub version: String,
 }
 
 impl Answer {
@@ -168,6 +170,7 @@ impl Answer {
         choice.routed_experts.extend(message.routed_experts);
         choice.spans.extend(message.weight_versions);
         choice.text.push_str(&message.text);
+        self.version = message.weight_version;
         self.prompt = message.prompt.or(self.prompt.take());
         self.usage = message.usage.unwrap_or(self.usage);
         self.timings = message.timings.unwrap_or(self.timings);

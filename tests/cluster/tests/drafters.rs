@@ -142,7 +142,7 @@ async fn a_stream_that_fails_over_keeps_its_answer() {
 async fn a_worker_without_the_drafter_is_refused_by_name() {
     let (model, asks) = (Drafting::mtp().model, [letters(1, 50).tokens(40)]);
     let cluster = Cluster::split(&model).await;
-    let (router, _decode) = (&cluster.router, cluster.worker("decode", &["--speculate", "mtp"]).await);
+    let (router, _pair) = (&cluster.router, cluster.pair(&["--speculate", "mtp"]).await);
     let stranger = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &model, "prefill", &[]);
     stranger.until("to be refused", async || router.view(&stranger).await["state"] == "refused").await;
     let view = router.view(&stranger).await;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use baton_tests::{Answer, Ask, Cluster, Host, Model, Router, Worker, prompt};
+use baton_tests::{Answer, Ask, Cluster, Host, Model, Program, Router, Worker, prompt};
 use tempfile::TempDir;
 
 use crate::{cuda, tiers};
@@ -80,5 +80,8 @@ async fn a_worker_of_the_other_type_is_refused_by_name() {
     let view = router.view(&stranger).await;
     assert_eq!([&view["kv_type"], &view["reason"]], ["bf16", "kv_type differs: bf16 instead of fp8"]);
     assert_eq!(router.view(&decode).await["kv_type"], "fp8");
+    let (status, output) = Program::baton("doctor").flag("--etcd", &cluster.etcd.url).output().await;
+    let finding = format!("{} cannot pair with ", router.id_of(&stranger).await);
+    assert!(status.code() == Some(1) && output.contains(&finding), "{output}");
     cluster.finish().await;
 }

@@ -36,6 +36,7 @@ mod prompt_outputs;
 mod rank_transfers;
 mod recovery;
 mod reference;
+mod releases;
 mod retrieval;
 mod roles;
 mod routing;

@@ -1,36 +1,31 @@
 //! Workers that must not exchange pages never do.
 
-use baton_tests::{Ask, Cluster, Host, Model, Program, Worker, prompt, until};
+use baton_tests::{Ask, Cluster, Host, Model, Worker, prompt, until};
 use serde_json::json;
 
 #[tokio::test]
-async fn a_mismatched_worker_is_refused_by_the_field_that_differs() {
+async fn a_worker_of_another_version_gets_no_part_of_a_request() {
     let cluster = Cluster::split(&Model::tiny()).await;
     let (router, decode) = (&cluster.router, cluster.worker("decode", &[]).await);
     let ask = Ask::new(prompt(1, 200));
     let expected = router.generate(&ask).await;
+    router.post("/v1/cluster/rollout", &json!({"step": "hold"})).await.ok();
 
     let swap_two_tokens = |tokenizer: &mut serde_json::Value| {
         let vocabulary = &mut tokenizer["model"]["vocab"];
         (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
     };
     let variants = [
-        ("weights", Model::tiny_sibling()),
-        ("weights", Model::tiny().in_f16()),
-        ("weights", Model::tiny().edited("config.json", |config| config["rope_theta"] = json!(500_000.0))),
-        ("tokenizer", Model::tiny().edited("tokenizer.json", swap_two_tokens)),
+        Model::tiny_sibling(),
+        Model::tiny().in_f16(),
+        Model::tiny().edited("config.json", |config| config["rope_theta"] = json!(500_000.0)),
+        Model::tiny().edited("tokenizer.json", swap_two_tokens),
     ];
-    for (index, (field, model)) in variants.iter().enumerate() {
+    for (index, model) in variants.iter().enumerate() {
         let stranger = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, model, "prefill", &[]);
-        stranger.until("to be refused", async || router.view(&stranger).await["state"] == "refused").await;
-        let view = router.view(&stranger).await;
-        assert!(view["reason"].as_str().unwrap().contains(field), "{view}");
+        stranger.until("to be held", async || router.view(&stranger).await["state"] == "standby").await;
+        assert_ne!(router.view(&stranger).await["weight_version"], expected.version);
         router.generate(&ask.clone().salted(&index.to_string())).await.assert_same(&expected);
-        if index == 0 {
-            let (status, output) = Program::baton("doctor").flag("--etcd", &cluster.etcd.url).output().await;
-            let finding = format!("{} cannot pair with ", router.id_of(&stranger).await);
-            assert!(status.code() == Some(1) && output.contains(&finding), "{output}");
-        }
         assert_eq!(stranger.probes.status("/health").await, Some(200));
     }
     assert_eq!(router.figure(&decode, "/transfer/bytes_received").await, 0);
