@@ -140,6 +140,13 @@ async fn a_canary_is_tried_promoted_and_rolled_back_on_every_router() {
     assert!(baton(rollout(&["rollback"]), true).await.contains("rolled_back 0% 1"));
     assert!(on_v2(routers).await.is_empty());
 
+    // Routers give etcd back what it has lost.
+    let revision = async || router.get(ROLLOUT).await.ok()["rollouts"][0]["revision"].clone();
+    let before = revision().await;
+    cluster.etcd.restart_empty().await;
+    until("the record to be restored", async || revision().await != before).await;
+    assert_eq!(version_of(&other.post(CHAT, &chat(quarter[0])).await), "v1");
+
     old.stop().await;
     assert_eq!(router.post(CHAT, &chat(0)).await.status, 503);
     baton(rollout(&["reset"]), true).await;

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use baton_router::cluster::{Releases, version_id_of};
+use baton_router::cluster::{StoredRelease, version_id_of};
 use baton_routing::{Release, Standing};
 use baton_wire::internal::WorkerInfo;
-use baton_wire::{Etcd, check_pairing};
+use baton_wire::{Etcd, ModelRecords, check_pairing};
 
 use super::report::CheckResult;
 use super::report::Severity::{Note, Problem};
@@ -17,7 +17,7 @@ pub async fn findings(etcd: &Etcd, infos: &[WorkerInfo]) -> Vec<(&'static str, C
         let (Some(model), Some(id)) = (&info.model, version_id_of(info)) else { continue };
         models.entry(&model.served_name).or_default().entry(id).or_default().push(info);
     }
-    let (releases, mut findings) = (Releases::new(Some(etcd)), Vec::new());
+    let (releases, mut findings) = (ModelRecords::<StoredRelease>::new(Some(etcd)), Vec::new());
     for (model, versions) in models {
         let finding = match releases.read(model).await {
             Ok(stored) => judge(model, &versions, &stored.map(|stored| stored.record.0).unwrap_or_default()),

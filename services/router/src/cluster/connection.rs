@@ -86,8 +86,7 @@ impl Connector {
         let settings = self.settings.load(&description, &*link).await?;
         let worker = Arc::new(RemoteWorker { info: description.info, settings, link });
         self.catalog.remember(&worker.info.model.served_name, SystemTime::now());
-        let has_releases = async { self.sets.releases.subscribe().wait_for(|view| view.is_loaded).await.is_ok() };
-        ensure!(promptly(has_releases).await.is_ok(), "etcd has not yet said which versions may serve");
+        ensure!(promptly(self.sets.releases.loaded()).await.is_ok(), "etcd has not yet said which versions may serve");
         let version = version_id(&worker.info.pairing.weights, &worker.settings.key);
         self.sets.let_main_version_join_first(&worker.info.model.served_name, &version).await;
         let set = self.sets.set_for(&worker);

@@ -69,7 +69,8 @@ use prometheus_client::registry::Registry;
 use reachability::Reachability;
 use recent::RequestLog;
 pub use recent::{FailoverView, RecentRequest, Refused};
-pub use releases::{Releases, StoredRelease};
+use releases::Releases;
+pub use releases::StoredRelease;
 pub use rollout::{RolloutAction, RolloutChange, RolloutView, Rollouts, VersionView};
 pub use submitted_job::SubmittedJob;
 use submitted_job::Submitter;
@@ -131,6 +132,8 @@ impl Cluster {
         };
         let stop = CancellationToken::new();
         tokio::spawn(stop.clone().run_until_cancelled_owned(membership::follow(Arc::new(connector), discovery)));
+        let kept = sets.clone();
+        tokio::spawn(stop.clone().run_until_cancelled_owned(async move { kept.releases.keep_stored().await }));
         tokio::spawn(stop.clone().run_until_cancelled_owned(ticks::run(sets.clone(), catalog.clone())));
         tokio::spawn(stop.clone().run_until_cancelled_owned(async move { records.keep_stored().await }));
         let submitter =
@@ -291,7 +294,8 @@ impl Cluster {
     /// Asks every worker for its load, and waits a second at most.
     pub async fn view(&self) -> ClusterView {
         // An outage shows as `discovery_error`.
-        let denial = self.sets.releases.view().error.clone().filter(|error| matches!(error, RecordError::Denied(_)));
+        let denial =
+            self.sets.releases.records.view().error.clone().filter(|error| matches!(error, RecordError::Denied(_)));
         ClusterView {
             workers: view::workers(&self.sets).await,
             unreachable: view::unreachable(&self.reachability),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_routing::{Refusal, Release, RolloutStep};
+use baton_routing::{Refusal, RolloutStep};
 use baton_wire::RecordError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ pub struct Rollouts {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutView {
     pub model: String,
-    /// This changes with every step, and is 0 while no step is in force.
+    /// This changes with every step, and is 0 before the first.
     pub revision: i64,
     /// Those that have a worker, and then any other that is stable, a canary or rolled back.
     pub versions: Vec<VersionView>,
@@ -117,20 +117,18 @@ pub(super) async fn change(sets: &WorkerSets, model: String, change: &RolloutCha
     let (step, version) = (change.step()?, change.version.as_deref().filter(|name| !name.is_empty()));
     let unavailable = |error: RecordError| Refusal::Unavailable(error.to_string());
     for _ in 0..ATTEMPTS {
-        let stored = sets.releases.read(&model).await.map_err(unavailable)?;
-        let revision = stored.as_ref().map(|stored| stored.revision);
-        if change.if_revision.is_some_and(|expected| expected != revision.unwrap_or(0)) {
-            return Err(invalid("if_revision", format!("the rollout is at revision {}", revision.unwrap_or(0))));
+        let stored = sets.releases.records.read(&model).await.map_err(unavailable)?;
+        let expected = stored.as_ref().map(|stored| stored.revision);
+        let (before, revision) = stored.map_or_else(|| sets.releases.get(&model), |it| (it.record.0, it.revision));
+        if change.if_revision.is_some_and(|wanted| wanted != revision) {
+            return Err(invalid("if_revision", format!("the rollout is at revision {revision}")));
         }
-        let before = stored.map(|stored| Arc::unwrap_or_clone(stored.record.0)).unwrap_or_default();
-        let release = Arc::new(before.after(step, version, &sets.lineup(&model).live())?);
-        let record = (*release != Release::default()).then(|| StoredRelease(release.clone()));
-        let revision = match sets.releases.swap(&model, revision, record.as_ref()).await {
+        let release = Arc::new(Arc::unwrap_or_clone(before).after(step, version, &sets.lineup(&model).live())?);
+        let revision = match sets.releases.records.swap(&model, expected, Some(&StoredRelease(release.clone()))).await {
             Err(RecordError::Conflict) => continue,
             written => written.map_err(unavailable)?,
         };
         tracing::info!(model, ?step, version, revision, "the rollout has changed");
-        let revision = if record.is_some() { revision } else { 0 };
         let lineup = Lineup { release, revision, ..sets.lineup(&model) };
         return Ok(RolloutView::of(model, &lineup));
     }

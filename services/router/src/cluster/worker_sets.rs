@@ -53,8 +53,7 @@ impl WorkerSets {
     }
 
     pub fn lineup(&self, base: &str) -> Lineup {
-        let stored = self.releases.view().records.get(base).map(|it| (it.record.0.clone(), it.revision));
-        let (release, revision) = stored.unwrap_or_default();
+        let (release, revision) = self.releases.get(base);
         Lineup::new(self.sets.read().iter().filter(|set| set.name == base), release, revision)
     }
 
