@@ -21,7 +21,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_RETRY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LoadKind {
+pub enum AdapterLoad {
     /// It is refused if the model already has an adapter of that name.
     Add,
     Replace,
@@ -34,14 +34,14 @@ pub async fn load(
     set: &Arc<WorkerSet>,
     name: &str,
     path: &str,
-    kind: LoadKind,
+    kind: AdapterLoad,
 ) -> Result<(), Refusal> {
     let invalid = |message| Refusal::Invalid { field: Some("lora_name"), message };
     if name.is_empty() || name.len() > MAX_NAME_BYTES {
         return Err(invalid(format!("an adapter's name has 1 to {MAX_NAME_BYTES} bytes")));
     }
     let is_loaded = set.info().adapter(name).is_some();
-    if is_loaded && kind == LoadKind::Add {
+    if is_loaded && kind == AdapterLoad::Add {
         return Err(invalid(format!(
             "a model named `{name}` is already served; `load_inplace`, or gRPC's `replace`, replaces it"
         )));
@@ -53,7 +53,7 @@ pub async fn load(
     let (first, others) = members.split_first().ok_or_else(Refusal::no_worker)?;
 
     // One worker goes first, so that the others, and all later ones, are held to the contents that it found.
-    let record = AdapterRecord { on_demand: kind == LoadKind::OnDemand, ..new_record(set, name, Some(path)) };
+    let record = AdapterRecord { on_demand: kind == AdapterLoad::OnDemand, ..new_record(set, name, Some(path)) };
     let loaded = match administer(first, AdminCall::SetAdapter(record.clone())).await {
         Ok(load) => {
             let adapter = load.adapters.into_iter().find(|adapter| adapter.name == name);

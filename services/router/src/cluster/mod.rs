@@ -43,7 +43,7 @@ use std::sync::Arc;
 
 pub use abort::Aborted;
 use abort::Aborter;
-use adapters::LoadKind;
+use adapters::AdapterLoad;
 pub use announced_pages::AnnouncedPages;
 use baton_protocol::{AbortScope, AdminCall, Job, Role};
 use baton_request::SubmitOptions;
@@ -270,12 +270,12 @@ impl Cluster {
 
     /// Loads the adapter on every worker of the base `model`, or on none. `path` is relative to their adapter folder.
     pub async fn load_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
-        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, LoadKind::Add).await
+        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, AdapterLoad::Add).await
     }
 
     /// Loads the adapter in place of any other of that name, with no gap between the two.
     pub async fn replace_adapter(&self, model: Option<&str>, name: &str, path: &str) -> Result<(), Refusal> {
-        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, LoadKind::Replace).await
+        adapters::load(&self.sets, &self.resolve(model)?.set, name, path, AdapterLoad::Replace).await
     }
 
     pub(crate) fn on_demand(&self) -> &Arc<OnDemandAdapters> {

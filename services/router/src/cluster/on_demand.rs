@@ -15,7 +15,7 @@ use futures::future::{BoxFuture, Shared, join_all, try_join_all};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::adapters::{self, LoadKind, MAX_NAME_BYTES};
+use super::adapters::{self, AdapterLoad, MAX_NAME_BYTES};
 use super::catalog::Catalog;
 use super::link::promptly;
 use super::model::ServedModel;
@@ -172,7 +172,7 @@ impl OnDemandAdapters {
         let began = Instant::now();
         // A worker that misses an eviction is told again later.
         join_all(self.evict(&base.set)).await;
-        let loaded = adapters::load(&self.sets, &base.set, name, name, LoadKind::OnDemand).await;
+        let loaded = adapters::load(&self.sets, &base.set, name, name, AdapterLoad::OnDemand).await;
         *turn = Instant::now() + began.elapsed().min(LONGEST_REST);
         loaded
     }
