@@ -1,5 +1,7 @@
 //! Requests and answers in tokens, over `baton.v1`, where logprobs keep every bit.
 
+use std::time::{Duration, Instant};
+
 use baton_wire::v1::{
     Constraint, FinishReason, GenerateRequest, GenerateResponse, LogprobsOptions, Output, PromptResult, Sampling,
     Timings, TokenLogprobs, Usage, VersionSpan, constraint,
@@ -199,6 +201,15 @@ impl Stream {
         while self.so_far.token_count() < count {
             assert!(self.advance().await.unwrap(), "the answer ended after {} tokens", self.so_far.token_count());
         }
+    }
+
+    /// Reads to the end, and gives the longest wait for a message.
+    pub async fn longest_gap(&mut self, since: Instant) -> Duration {
+        let (mut last, mut longest) = (since, Duration::ZERO);
+        while self.advance().await.unwrap() {
+            (last, longest) = (Instant::now(), longest.max(last.elapsed()));
+        }
+        longest
     }
 
     pub async fn try_finish(mut self) -> Result<Answer, Status> {

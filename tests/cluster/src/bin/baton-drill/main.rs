@@ -5,18 +5,21 @@ mod costly;
 mod network;
 mod overload;
 mod pause;
+mod update;
 
 use clap::Parser;
 
 /// Breaks and overloads a cluster of the `baton` beside this program, or of BATON_TEST_BINARY
 #[derive(Parser)]
 enum Drill {
-    /// Inject faults under load, in network namespaces, and compare every answer with a single worker's
+    /// Inject faults and change weights under load, in network namespaces, and compare every answer with a single worker's
     Chaos(chaos::ChaosArgs),
     /// Send costly legal requests, and check that they hurt neither a process nor another client
     Costly(costly::CostlyArgs),
     /// Measure how long a stream pauses when its decode worker is killed or frozen
     Pause(pause::PauseArgs),
+    /// Measure how long a stream pauses for an update of the weights, beside the time to load them
+    Update(update::UpdateArgs),
     /// Measure goodput and memory at up to ten times the cluster's capacity
     Overload(overload::OverloadArgs),
 }
@@ -27,6 +30,7 @@ async fn main() {
         Drill::Chaos(args) => chaos::run(args).await,
         Drill::Costly(args) => costly::run(args).await,
         Drill::Pause(args) => pause::run(args).await,
+        Drill::Update(args) => update::run(args).await,
         Drill::Overload(args) => overload::run(args).await,
     }
 }

@@ -50,11 +50,9 @@ async fn longest_gap(cluster: &Cluster, decoders: &[Worker; 2], ask: Ask, fault:
     stream.read(TOKENS_BEFORE).await;
 
     let failovers = router.failovers().await;
-    let (mut last, mut longest) = (Instant::now(), Duration::ZERO);
+    let since = Instant::now();
     fault(victim);
-    while stream.advance().await.unwrap() {
-        (last, longest) = (Instant::now(), longest.max(last.elapsed()));
-    }
+    let longest = stream.longest_gap(since).await;
     assert!(router.failovers().await > failovers, "the fault missed the stream");
     cluster.restart(victim).await;
     longest
