@@ -126,6 +126,9 @@ pub struct EngineArgs {
     /// The folder from which admin calls may load new weights
     #[arg(long, value_name = "DIR", help_heading = "Model")]
     pub weights_dir: Option<PathBuf>,
+    /// A local folder for copies of new weights, which workers then take from each other instead of from storage
+    #[arg(long, value_name = "DIR", help_heading = "Model")]
+    pub weights_spool: Option<PathBuf>,
     /// The name of these weights in replies, logs and metrics [default: a digest]
     #[arg(long, value_name = "NAME", value_parser = weights_label, help_heading = "Model")]
     pub weight_version: Option<String>,

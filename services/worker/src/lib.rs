@@ -74,6 +74,11 @@ pub async fn run(
 ) -> Result<()> {
     let open_group = args.group_hosts > 1 && secret.is_empty() && !args.host.is_loopback();
     anyhow::ensure!(!open_group, "--group-hosts needs --cluster-secret, which is what admits a host to the group");
+    if args.engine.weights_spool.is_some() {
+        let is_open = secret.is_empty() && !args.host.is_loopback();
+        anyhow::ensure!(!is_open, "--weights-spool needs --cluster-secret, or anyone could fetch the weights");
+        anyhow::ensure!(args.group_hosts == 1, "--weights-spool cannot be used with --group-hosts");
+    }
     let status = Arc::new(WorkerStatus::default());
     let _probes = match args.metrics_port {
         Some(port) => {

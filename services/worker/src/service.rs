@@ -28,6 +28,7 @@ use crate::peers::with_weights;
 use crate::probe::Prober;
 use crate::slicing;
 use crate::status::WorkerStatus;
+use crate::training::{WeightsSpool, spool_service};
 
 /// A router hears from a healthy worker at least this often.
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -48,6 +49,7 @@ pub struct WorkerService {
     inbox: EngineInbox,
     status: Arc<WorkerStatus>,
     prober: Prober,
+    spool: Option<Arc<WeightsSpool>>,
     orders: Arc<Semaphore>,
     calls: Semaphore,
     last_id: AtomicU64,
@@ -61,9 +63,21 @@ impl WorkerService {
         inbox: EngineInbox,
         status: Arc<WorkerStatus>,
         prober: Prober,
+        spool: Option<Arc<WeightsSpool>>,
     ) -> Self {
         let (orders, calls) = (Arc::new(Semaphore::new(WAITING_ORDERS)), Semaphore::new(OPEN_CALLS));
-        Self { worker, model: Arc::new(model), files, inbox, status, prober, orders, calls, last_id: AtomicU64::new(0) }
+        Self {
+            worker,
+            model: Arc::new(model),
+            files,
+            inbox,
+            status,
+            prober,
+            spool,
+            orders,
+            calls,
+            last_id: AtomicU64::new(0),
+        }
     }
 
     pub fn worker(&self) -> Arc<WorkerInfo> {
@@ -76,7 +90,10 @@ impl WorkerService {
 
     pub fn into_routes(self) -> Routes {
         let relay = AbortRelayServer::new(AbortRelayService::default()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Routes::new(WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES)).add_service(relay)
+        let spool = self.spool.clone();
+        let routes =
+            Routes::new(WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES)).add_service(relay);
+        spool.into_iter().fold(routes, |routes, spool| routes.add_service(spool_service(spool)))
     }
 
     /// The worker's role and weights may have changed since it started.

@@ -30,7 +30,7 @@ use crate::probe::Prober;
 use crate::service::WorkerService;
 use crate::speculate::{ChainLength, DraftModel, Speculator};
 use crate::status::WorkerStatus;
-use crate::training::{CheckpointReader, Preparer, RecordFollower, WeightsFolder};
+use crate::training::{CheckpointReader, Preparer, RecordFollower, WeightsFolder, WeightsSpool};
 use crate::transfers::{Transfers, storage_input};
 use crate::{group, host_tier, machine, slicing};
 
@@ -92,6 +92,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
     let transport = open_transport(args.transport_config(address.ip()), engine.as_ref(), inbox.clone())?;
+    let spool = WeightsSpool::start(&args, address.ip(), &weights_folder, &folders, &security, &status)?;
     let worker = Arc::new(describe(&args, address, &info, transport.slices(), &generation, &files));
     let transfers = Transfers::new(
         transport,
@@ -103,7 +104,12 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     );
     let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
     status.watch(worker.clone(), engine.progress());
-    let reader = CheckpointReader { folder: weights_folder, files: files.clone(), updater: engine.weight_updater() };
+    let reader = CheckpointReader {
+        folder: weights_folder,
+        spool: spool.clone(),
+        files: files.clone(),
+        updater: engine.weight_updater(),
+    };
     let mut engine_loop = EngineLoop {
         training: RecordFollower::new(Preparer::start(reader, inbox.clone()), info.weights.clone()),
         grammars: GrammarThreads::new(grammars, inbox.clone(), status.metrics().clone())?,
@@ -126,7 +132,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let prober = Prober::new(args.transport_config(address.ip()));
     Ok((
         engine_loop,
-        WorkerService::new(worker, worker_model(info, generation, whole_images), files, inbox, status, prober),
+        WorkerService::new(worker, worker_model(info, generation, whole_images), files, inbox, status, prober, spool),
     ))
 }
 

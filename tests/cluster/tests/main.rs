@@ -47,6 +47,7 @@ mod serve;
 mod several;
 mod sharing;
 mod speculation;
+mod spool;
 mod teams;
 mod telemetry;
 mod tiers;

@@ -19,7 +19,9 @@ use super::catalog::Catalog;
 use super::link::{AbortHandler, Heartbeat, OpenLink, ReportStream, promptly};
 use super::model_settings::{SettingsLoader, version_id};
 use super::reachability::Reachability;
-use super::training::{TrainingRecords, keep_record_in_sync, sync_before_joining};
+use super::training::{
+    TrainingRecords, introduce_peers, keep_introducing_peers, keep_record_in_sync, sync_before_joining,
+};
 use super::worker::RemoteWorker;
 use super::worker_set::WorkerSet;
 use super::worker_sets::WorkerSets;
@@ -90,6 +92,7 @@ impl Connector {
         let version = version_id(&worker.info.pairing.weights, &worker.settings.key);
         self.sets.let_main_version_join_first(&worker.info.model.served_name, &version).await;
         let set = self.sets.set_for(&worker);
+        introduce_peers(&set, &worker).await;
         sync_before_joining(&self.training, &worker).await?;
         let _ = timeout(ADAPTER_WAIT, adapters::sync_once(&set, &worker)).await;
 
@@ -147,6 +150,7 @@ impl WorkerConnection {
         let (set, worker) = (self.set.clone(), self.worker.clone());
         let Err(error) = tokio::select! {
             never = adapters::keep_in_sync(&set, &worker, self.adapter_epoch.subscribe()) => Ok(never),
+            never = keep_introducing_peers(&set, self.id, &worker) => Ok(never),
             ended = keep_record_in_sync(&connector.training, &worker, self.training_revision.subscribe()) => ended,
             ended = self.listen(connector, listed) => ended,
         };

@@ -11,6 +11,7 @@ use baton_protocol::{AbortScope, AdminCall, AdminReply, AssignmentId, Load, Orde
 use baton_text::TextFiles;
 use baton_wire::internal::abort_relay_client::AbortRelayClient;
 use baton_wire::internal::adapter_folder_client::AdapterFolderClient;
+use baton_wire::internal::weights_spool_client::WeightsSpoolClient;
 use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::{Link, MAX_MESSAGE_BYTES, Security, check_protocol, internal as proto, root_cause};
 use bytes::Bytes;
@@ -24,7 +25,8 @@ use tonic::{Code, Status};
 use tower::ServiceExt;
 
 use super::link::{
-    AbortHandler, AdminCallError, Heartbeat, OrderQueue, ReportStream, WorkerDescription, WorkerLink, promptly,
+    AbortHandler, AdminCallError, Heartbeat, OrderQueue, ReportStream, SpoolFill, WorkerDescription, WorkerLink,
+    promptly,
 };
 use super::model_settings::{settings_key, version_id};
 use crate::blocking::poll_aside;
@@ -97,12 +99,20 @@ impl WorkerLink for GrpcLink {
     async fn administer(&self, call: AdminCall) -> Result<AdminReply, AdminCallError> {
         match self.client().administer(proto::AdminRequest::from(call)).await {
             Ok(reply) => Ok(reply.into_inner().into()),
-            Err(status) => Err(match status.code() {
-                Code::InvalidArgument | Code::FailedPrecondition => AdminCallError::Rejected(root_cause(&status)),
-                Code::Internal => AdminCallError::Failed(root_cause(&status)),
-                _ => AdminCallError::Unreachable(root_cause(&status)),
-            }),
+            Err(status) => Err(admin_error(status)),
         }
+    }
+
+    async fn introduce_peers(&self, peers: Vec<String>) -> Result<bool, AdminCallError> {
+        match WeightsSpoolClient::new(self.0.clone()).introduce(proto::IntroduceRequest { peers }).await {
+            Err(status) if status.code() == Code::Unimplemented => Ok(false),
+            reply => reply.map(|_| true).map_err(admin_error),
+        }
+    }
+
+    async fn fill_spool(&self, fill: SpoolFill) -> Result<Option<String>, AdminCallError> {
+        let request = proto::FillSpoolRequest { path: fill.path, digest: fill.digest, peers: fill.peers };
+        Ok(WeightsSpoolClient::new(self.0.clone()).fill(request).await.map_err(admin_error)?.into_inner().digest)
     }
 
     async fn find_adapter(&self, name: &str) -> anyhow::Result<Option<String>> {
@@ -149,6 +159,14 @@ pub fn version_id_of(info: &proto::WorkerInfo) -> Option<String> {
 fn encode_orders(orders: Vec<(AssignmentId, Order)>) -> proto::Orders {
     let encode = |(id, order): (AssignmentId, Order)| proto::Order { assignment: id.0, kind: Some(order.into()) };
     proto::Orders { orders: orders.into_iter().map(encode).collect() }
+}
+
+fn admin_error(status: Status) -> AdminCallError {
+    match status.code() {
+        Code::InvalidArgument | Code::FailedPrecondition => AdminCallError::Rejected(root_cause(&status)),
+        Code::Internal => AdminCallError::Failed(root_cause(&status)),
+        _ => AdminCallError::Unreachable(root_cause(&status)),
+    }
 }
 
 fn cause(status: Status) -> anyhow::Error {

@@ -45,6 +45,16 @@ pub trait WorkerLink: Send + Sync {
         Ok(None)
     }
 
+    /// Names workers that it may take weights from, and says whether it has a spool to take them into.
+    async fn introduce_peers(&self, _peers: Vec<String>) -> Result<bool, AdminCallError> {
+        Ok(false)
+    }
+
+    /// Has the worker copy a checkpoint into its spool. Gives the digest, unless it cannot see the folder.
+    async fn fill_spool(&self, _fill: SpoolFill) -> Result<Option<String>, AdminCallError> {
+        Err(AdminCallError::Rejected("it has no spool".into()))
+    }
+
     /// Has the worker pass an abort to every router that listens, and gives what their handlers gave.
     async fn relay_abort(&self, _id: u64, _scope: AbortScope) -> anyhow::Result<Vec<String>> {
         anyhow::bail!("it relays no aborts")
@@ -54,6 +64,14 @@ pub trait WorkerLink: Send + Sync {
     async fn listen_for_aborts(&self, _handler: AbortHandler) -> anyhow::Result<BoxFuture<'static, ()>> {
         anyhow::bail!("it relays no aborts")
     }
+}
+
+pub struct SpoolFill {
+    /// The checkpoint's folder in storage, which is read only if no peer gives a copy.
+    pub path: String,
+    /// The first worker finds this out.
+    pub digest: Option<String>,
+    pub peers: Vec<String>,
 }
 
 pub struct WorkerDescription {

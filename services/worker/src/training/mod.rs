@@ -4,8 +4,10 @@ mod folder;
 mod follower;
 mod memory;
 mod preparer;
+mod spool;
 mod tokenizer;
 
 pub use folder::WeightsFolder;
 pub use follower::{FollowedParts, RecordFollower};
 pub use preparer::{CheckpointReader, Preparer};
+pub use spool::{WeightsSpool, spool_service};

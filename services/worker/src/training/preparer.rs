@@ -1,6 +1,6 @@
 //! Has the engine read a checkpoint beside its steps, so that only the exchange of the weights needs a pause.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::folder::WeightsFolder;
+use super::spool::WeightsSpool;
 use super::tokenizer::check_tokenizer;
 use crate::inbox::{EngineInbox, EngineMessage, PreparedWeights};
 
@@ -89,17 +90,25 @@ impl Preparer {
 /// The work itself, which may take minutes.
 pub struct CheckpointReader {
     pub folder: WeightsFolder,
+    pub spool: Option<Arc<WeightsSpool>>,
     pub files: TextFiles,
     pub updater: Arc<dyn WeightUpdater>,
 }
 
 impl CheckpointReader {
     async fn read(&self, wanted: WantedCheckpoint) -> Result<PreparedWeights, String> {
-        let folder = self.find(&wanted).await?;
         let (files, updater) = (self.files.clone(), self.updater.clone());
+        let prepare = move |folder: &Path| -> Result<PreparedWeights, String> {
+            let warnings = check_tokenizer(&files, folder)?;
+            Ok(PreparedWeights { digest: updater.prepare(folder).map_err(|error| error.to_string())?, warnings })
+        };
+        let (folder, spool, WantedCheckpoint { path, digest }) =
+            (self.folder.clone(), self.spool.clone(), wanted.clone());
         let prepared = blocking(move || {
-            let warnings = check_tokenizer(&files, &folder)?;
-            Ok(PreparedWeights { digest: updater.prepare(&folder).map_err(|error| error.to_string())?, warnings })
+            let Some(spool) = spool else { return prepare(&folder.locate(&path)?) };
+            let copy = spool.provide(&path, Some(&*digest).filter(|digest| !digest.is_empty()));
+            let copy = copy.map_err(|error| format!("{error:#}"))?;
+            prepare(&copy.folder)
         });
         let prepared = prepared.await?;
         if !wanted.digest.is_empty() && prepared.digest != wanted.digest {
@@ -107,11 +116,6 @@ impl CheckpointReader {
             return Err(format!("the files in {:?} have changed since the update", wanted.path));
         }
         Ok(prepared)
-    }
-
-    async fn find(&self, wanted: &WantedCheckpoint) -> Result<PathBuf, String> {
-        let (folder, path) = (self.folder.clone(), wanted.path.clone());
-        blocking(move || folder.locate(&path)).await
     }
 
     async fn discard(&self) {

@@ -42,13 +42,20 @@ pub fn is_leaving(member: &SetMember) -> bool {
 
 /// Gives `None` if the worker has gone. Should it come back, the record brings it up to date.
 pub async fn ask(member: &SetMember, call: TrainingCall) -> Result<Option<AdminReply>, Refusal> {
+    unless_gone(member, member.worker.call(AdminCall::Training(call))).await
+}
+
+pub async fn unless_gone<T>(
+    member: &SetMember,
+    call: impl Future<Output = Result<T, Refusal>>,
+) -> Result<Option<T>, Refusal> {
     let departure = async || {
         while member.set.read(|dispatcher| dispatcher.fleet().get(member.id).is_some()) {
             sleep(DEPARTURE_POLL).await;
         }
     };
     let reply = tokio::select! {
-        reply = member.worker.call(AdminCall::Training(call)) => reply,
+        reply = call => reply,
         () = departure() => return Ok(None),
     };
     match reply {

@@ -8,10 +8,12 @@ mod desk;
 mod lock;
 mod metrics;
 mod records;
+mod spread;
 mod sync;
 mod update;
 
 pub use desk::{TrainedModel, TrainingDesk};
 pub use records::TrainingRecords;
+pub use spread::{introduce_peers, keep_introducing_peers};
 pub use sync::{keep_record_in_sync, sync_before_joining};
 pub use update::{UpdateOutcome, UpdateRequest};

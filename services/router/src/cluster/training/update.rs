@@ -13,6 +13,7 @@ use futures::future::join_all;
 use super::calls::{WorkerReply, ask, ask_all, sync_all};
 use super::lock::UpdateLock;
 use super::records::TrainingRecords;
+use super::spread::spread;
 use crate::cluster::worker_set::SetMember;
 
 /// The most digests in each list of a record. The latest are kept.
@@ -106,6 +107,7 @@ async fn prepare(
     path: &str,
     warnings: &mut Vec<String>,
 ) -> Result<String, Refusal> {
+    spread(members, path).await?;
     let replies = ask_all(members, TrainingCall::Prepare { holder, path: path.into() }).await?;
     let (first, AdminReply { training: prepared, .. }) = replies.first().ok_or_else(Refusal::no_worker)?;
     if let Some((other, _)) = replies.iter().find(|(_, reply)| reply.training.prepared != prepared.prepared) {
