@@ -18,6 +18,7 @@ mod etcd;
 mod fairness;
 mod families;
 mod fp8;
+mod gateways;
 mod gpudirect;
 mod grammar;
 mod groups;
