@@ -122,6 +122,8 @@ impl PromptAnswer {
                 due.push(index);
             }
         }
+        // vLLM counts them only at the end.
+        self.result.cached_tokens = summary.cached_tokens;
         self.summary = Some(summary);
         due
     }

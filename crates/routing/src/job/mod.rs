@@ -333,6 +333,10 @@ impl RoutedJob {
                 }
                 JobStatus::Running
             }
+            (Event::Prefilled(prefilled), Some(assignment)) if self.is_open && assignment.has_prefilled() => {
+                self.recorder.correct_cached(prefilled.cached_tokens);
+                JobStatus::Running
+            }
             (Event::Prefilled(prefilled), Some(assignment)) => {
                 assignment.set_prefilled(prefilled, &mut env.fleet);
                 if let Some(pair) = self.attempt.as_ref().and_then(Attempt::pair) {
@@ -573,6 +577,7 @@ impl RoutedJob {
             queue_timeout: self.recovery.queue_timeout(placement, now),
             tenant: self.terms.tenant.clone(),
             request_key: self.terms.request_key,
+            expected_cached: placement.cached_tokens,
             takes_prompt_outputs: true,
             weights: Some(weights),
             is_resumed: self.is_open,

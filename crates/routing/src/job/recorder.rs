@@ -109,6 +109,13 @@ impl Recorder {
         }
     }
 
+    /// Replaces an estimate with the worker's own count. That of a retry would include what the job itself computed.
+    pub fn correct_cached(&mut self, cached_tokens: u32) {
+        if self.failovers() == 0 {
+            self.record.summary.cached_tokens = cached_tokens.min(self.record.prompt_tokens);
+        }
+    }
+
     /// Counts a token for the client. For the first choice, it gives the time since that choice's previous token.
     pub fn token(&mut self, choice: u32, now: Duration) -> Option<Duration> {
         self.record.generated_tokens += 1;

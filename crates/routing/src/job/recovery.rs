@@ -122,7 +122,9 @@ impl Recovery {
         }
 
         let mut pause = Duration::ZERO;
-        match failure.cause {
+        // Workers that run nothing without a handoff get one even after `never_split`, so their failures must count.
+        let is_forced = history.never_split && failure.cause == FailoverCause::RoomFailed;
+        match if is_forced { FailoverCause::WorkerFailed } else { failure.cause } {
             FailoverCause::WorkerLost | FailoverCause::WorkerFailed => {
                 pause = RETRY_PAUSE * self.failures_in_a_row;
                 self.failures_in_a_row += 1;

@@ -63,6 +63,10 @@ fn export_arithmetics(fleet: &Fleet, demand: &Demand) -> Vec<usize> {
     arithmetics
 }
 
+fn runs_whole_jobs(estimate: &Estimate) -> bool {
+    estimate.worker.profile().capabilities.whole_jobs
+}
+
 /// The part of an attempt for which a worker is considered.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Duty {
@@ -98,10 +102,24 @@ struct Chooser<'a> {
 impl<'a> Chooser<'a> {
     /// Gives the worker that generates the tokens, and the one that computes the prompt if that is another.
     fn choose(&self) -> Option<(&Estimate<'a>, Option<&Estimate<'a>>)> {
+        let chosen = self.choose_freely().filter(|(main, exporter)| exporter.is_some() || runs_whole_jobs(main));
+        chosen.or_else(|| self.forced_pair())
+    }
+
+    /// Gives two workers that run nothing without a handoff, for a job that would not be split otherwise.
+    fn forced_pair(&self) -> Option<(&Estimate<'a>, Option<&Estimate<'a>>)> {
+        let is_only = |role| move |estimate: &Estimate| !runs_whole_jobs(estimate) && estimate.worker.role() == role;
+        let drawbacks = |estimate: &Estimate| self.drawbacks(estimate, Duty::Decode);
+        let importer = self.best(drawbacks, is_only(Role::Decode), |estimate| estimate.import + estimate.decode)?;
+        Some((importer, Some(self.best_exporter(Some(importer), is_only(Role::Prefill))?)))
+    }
+
+    fn choose_freely(&self) -> Option<(&Estimate<'a>, Option<&Estimate<'a>>)> {
         let (pins, disaggregate) = (self.demand.pins, self.fleet.settings().disaggregate);
         if !self.demand.decodes() {
             let pinned = pins.prefill.or(pins.decode).and_then(|id| self.find(id));
-            let prefiller = pinned.or_else(|| self.best_exporter(None, |estimate| !self.is_too_small(estimate)));
+            let is_able = |estimate: &Estimate| runs_whole_jobs(estimate) && !self.is_too_small(estimate);
+            let prefiller = pinned.or_else(|| self.best_exporter(None, is_able));
             return Some((prefiller.or_else(|| self.best_local(|_| true))?, None));
         }
         let may_split = disaggregate != Disaggregate::Never
@@ -171,6 +189,7 @@ impl<'a> Chooser<'a> {
             || importer.worker.role() == Role::Decode;
         self.best_exporter(Some(importer), |estimate| {
             estimate.worker.id() != importer.worker.id()
+                && estimate.worker.profile().capabilities.kind == importer.worker.profile().capabilities.kind
                 && (any_role_will_do || estimate.worker.role() == Role::Prefill)
                 && self.suits_handoff(estimate, Duty::Prefill)
                 && !self.fleet.unreachable_pairs.contains(estimate.worker.id(), importer.worker.id())
@@ -192,6 +211,7 @@ impl<'a> Chooser<'a> {
 
     fn best_local(&self, allowed: impl Fn(&Estimate) -> bool) -> Option<&Estimate<'a>> {
         let time = |estimate: &Estimate| estimate.backlog + estimate.burden + estimate.decode;
+        let allowed = |estimate: &Estimate| runs_whole_jobs(estimate) && allowed(estimate);
         self.best(|estimate| self.drawbacks(estimate, Duty::Local), allowed, time)
     }
 

@@ -86,7 +86,7 @@ fn overlaps(fleet: &Fleet, demand: &Demand) -> (Vec<usize>, Vec<Option<PrefixHol
         let pages = searches[arithmetic][usize::from(worker.role() == Role::Decode)].overlap(worker.cache(), chain);
         let tokens = pages as u32 * fleet.settings().page_tokens();
         let can_send =
-            worker.presence() != Presence::Quiet && worker.profile().capabilities.transfers && !worker.is_paused();
+            worker.presence() != Presence::Quiet && worker.profile().capabilities.fetches() && !worker.is_paused();
         if can_send && tokens > holders[arithmetic].map_or(0, |holder| holder.tokens) {
             holders[arithmetic] = Some(PrefixHolder { worker: worker.id(), tokens });
         }
@@ -140,7 +140,7 @@ fn estimate<'a>(
                 && !fleet.unreachable_pairs.contains(holder.worker, worker.id())
         }),
     };
-    let prefix_source = prefix_source.filter(|source| source.tokens > held && profile.capabilities.transfers);
+    let prefix_source = prefix_source.filter(|source| source.tokens > held && profile.capabilities.fetches());
     let cached_tokens = prefix_source.map_or(held, |source| source.tokens);
     let (fetch, compute) = (prefix_source.map_or(0.0, fetch), cost.prefill(cached_tokens, context));
     // New pages should go where the fewest went lately, so that all caches age alike and act as one.
