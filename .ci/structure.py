@@ -16,7 +16,7 @@ LEVELS = [
     ["crates/routing", "crates/sched", "crates/store", "crates/transport", "kernels/api"],
     ["crates/model", "crates/sim", "kernels/cpu", "kernels/cuda"],
     ["crates/engine", "crates/kv-events", "crates/wire"],
-    ["crates/batch", "crates/bench", "crates/request"],
+    ["crates/batch", "crates/bench", "crates/foreign", "crates/request"],
     ["crates/dialects"],
     ["services/router", "services/worker"],
     ["services/baton"],

@@ -27,7 +27,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Cli {
     /// Run a router and its workers on this machine, with no etcd
     Serve(Box<serve::ServeArgs>),
-    /// Run a router, which takes requests and finds its workers in etcd
+    /// Run a router, which takes requests and finds its workers in etcd, or drives vLLM and SGLang
     Router(Box<router::RouterCommand>),
     /// Run a worker, which holds a model and registers in etcd
     Worker(Box<worker::WorkerCommand>),

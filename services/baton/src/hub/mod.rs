@@ -93,7 +93,23 @@ pub async fn small_files(model: &str, revision: Option<&str>) -> Result<PathBuf>
         return resolve(model, revision).await;
     }
     let _lock = cache.lock().await?;
-    let (commit, _) = fetch_small_files(&cache, &Remote::new(model, RetryPolicy::Retry)?, on_hub).await?;
+    let (commit, _) = fetch_and_check(&cache, &Remote::new(model, RetryPolicy::Retry)?, on_hub).await?;
+    Ok(cache.snapshot(&commit))
+}
+
+/// Like [`small_files`], but the model need not be one that Baton can run.
+pub async fn text_folder(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+    let Some(revision) = hub_revision(model, revision)? else { return Ok(model.into()) };
+    let cache = HubCache::of(model)?;
+    let mut commit = cache.commit(revision);
+    if is_set("HF_HUB_OFFLINE") {
+        let is_cached = cache.snapshot(&commit).join(CONFIG).exists();
+        ensure!(is_cached, "model {model} is not in the cache, and HF_HUB_OFFLINE is set");
+    } else if !cache.is_complete(&commit, &SMALL_FILES) {
+        let _lock = cache.lock().await?;
+        (commit, _) = fetch_small_files(&cache, &Remote::new(model, RetryPolicy::Retry)?, &commit).await?;
+        cache.complete(revision, &commit, &SMALL_FILES)?;
+    }
     Ok(cache.snapshot(&commit))
 }
 
@@ -147,6 +163,12 @@ async fn fetch_small_files(cache: &HubCache, remote: &Remote, revision: &str) ->
     let listing = remote.list(&commit).await?;
     listed(remote, &listing, CONFIG)?;
     fetch_files(cache, remote, &commit, listing.iter().filter(|file| is_small_file(&file.path)).collect()).await?;
+    Ok((commit, listing))
+}
+
+/// Like [`fetch_small_files`], but refuses a model that Baton cannot run.
+async fn fetch_and_check(cache: &HubCache, remote: &Remote, revision: &str) -> Result<(String, Vec<ListedFile>)> {
+    let (commit, listing) = fetch_small_files(cache, remote, revision).await?;
     // This is checked first, so that gigabytes are not fetched for a model that we cannot run.
     Checkpoint::check_config(cache.snapshot(&commit)).with_context(|| format!("cannot serve {}", remote.name))?;
     listed(remote, &listing, WEIGHTS).or_else(|error| listed(remote, &listing, SHARD_INDEX).map_err(|_| error))?;
@@ -160,7 +182,7 @@ fn listed<'a>(remote: &Remote, listing: &'a [ListedFile], path: &str) -> Result<
 
 async fn fetch(cache: &HubCache, remote: &Remote, revision: &str) -> Result<PathBuf> {
     let _lock = cache.lock().await?;
-    let (commit, listing) = fetch_small_files(cache, remote, revision).await?;
+    let (commit, listing) = fetch_and_check(cache, remote, revision).await?;
     let (snapshot, find) = (cache.snapshot(&commit), |path: &str| listed(remote, &listing, path));
     // Like transformers, and like the loader, this prefers the single file to an index that was left beside it.
     let weights: Result<_> = match find(WEIGHTS) {

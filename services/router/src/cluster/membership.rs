@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_foreign::{EngineListing, ForeignEngines};
 use baton_wire::Etcd;
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::catalog::Catalog;
 use super::connection::Connector;
+use super::reachability::Reachability;
 
 /// A running router also learns of models from their workers, so this need not be short.
 const MODELS_INTERVAL: Duration = Duration::from_secs(60);
@@ -23,6 +25,8 @@ const MODELS_RETRY: Duration = Duration::from_secs(1);
 pub enum Discovery {
     Etcd(Box<Etcd>),
     Static(StaticWorkers),
+    /// Foreign engines, beside the workers of an etcd if there is one.
+    Engines(Box<ForeignEngines>, Option<Box<Etcd>>),
 }
 
 impl Discovery {
@@ -30,13 +34,18 @@ impl Discovery {
         match self {
             Self::Etcd(etcd) => Some(etcd),
             Self::Static(_) => None,
+            Self::Engines(_, etcd) => etcd.as_deref(),
         }
+    }
+
+    pub(super) fn engines(&self) -> Option<&ForeignEngines> {
+        if let Self::Engines(engines, _) = self { Some(engines) } else { None }
     }
 
     /// Gives how many workers make the cluster ready, and the token to cancel once they do.
     pub(super) fn readiness(&self) -> (usize, CancellationToken) {
         match self {
-            Self::Etcd(_) => (1, CancellationToken::new()),
+            Self::Etcd(_) | Self::Engines(..) => (1, CancellationToken::new()),
             Self::Static(workers) => (workers.expected.max(1), workers.became_ready.clone()),
         }
     }
@@ -80,12 +89,20 @@ async fn learn_models(catalog: Arc<Catalog>, etcd: Etcd) {
     }
 }
 
+/// A source of engines that cannot be read is shown among the unreachable workers.
+fn note_troubles(reachability: &Reachability, before: &EngineListing, now: &EngineListing) {
+    let mended = before.troubles.iter().filter(|(source, _)| now.troubles.iter().all(|(other, _)| other != source));
+    mended.for_each(|(source, _)| reachability.clear_error(source));
+    now.troubles.iter().for_each(|(source, reason)| reachability.set_error(source, reason.clone()));
+}
+
 pub(super) async fn follow(connector: Arc<Connector>, discovery: Discovery) {
     let mut tasks = JoinSet::new();
-    let mut listings = match &discovery {
-        Discovery::Static(workers) => WatchStream::new(workers.addresses.subscribe()).boxed(),
-        Discovery::Etcd(etcd) => {
-            tasks.spawn(learn_models(connector.catalog.clone(), (**etcd).clone()));
+    let mut listings = match (&discovery, discovery.etcd()) {
+        (Discovery::Static(workers), _) => WatchStream::new(workers.addresses.subscribe()).boxed(),
+        (_, None) => stream::empty().boxed(),
+        (_, Some(etcd)) => {
+            tasks.spawn(learn_models(connector.catalog.clone(), etcd.clone()));
             let listings = WatchStream::new(etcd.watch()).map(|listing| {
                 let ids = listing.members.iter().map(|member| member.id.clone()).collect();
                 connector.reachability.set_listing(ids, listing.outage);
@@ -94,16 +111,25 @@ pub(super) async fn follow(connector: Arc<Connector>, discovery: Discovery) {
             listings.boxed()
         }
     };
+    let mut engine_listings = discovery
+        .engines()
+        .map_or_else(|| stream::empty().boxed(), |engines| engines.listings(discovery.etcd()))
+        .fuse();
     // Each connection's task watches whether its address is listed, and ends some time after it no longer is.
     let mut flags = HashMap::<String, watch::Sender<bool>>::new();
-    let mut listed = BTreeSet::new();
+    let (mut workers, mut engines) = (BTreeSet::<String>::new(), EngineListing::default());
     loop {
         tokio::select! {
-            Some(listing) = listings.next() => listed = listing,
+            Some(listing) = listings.next() => workers = listing,
+            Some(listing) = engine_listings.next() => {
+                note_troubles(&connector.reachability, &engines, &listing);
+                engines = listing;
+            }
             // A task's address may have come back just as the task ended.
             Some(_) = tasks.join_next() => {}
             else => return,
         }
+        let listed = &workers | &engines.addresses;
         flags.retain(|address, flag| flag.send(listed.contains(address)).is_ok());
         for address in &listed {
             flags.entry(address.clone()).or_insert_with(|| {

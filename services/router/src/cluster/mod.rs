@@ -12,6 +12,7 @@ mod cache_feed;
 mod cache_subscription;
 mod catalog;
 mod connection;
+mod foreign_link;
 mod gauges;
 mod grpc_link;
 mod hold;
@@ -53,6 +54,7 @@ pub use cache_feed::PageChanges;
 pub use cache_subscription::{CacheEvent, CacheSubscription};
 use catalog::Catalog;
 use connection::Connector;
+use foreign_link::ForeignLink;
 use grpc_link::GrpcLink;
 pub use grpc_link::version_id_of;
 pub use hold::Arrival;
@@ -103,7 +105,12 @@ pub struct Cluster {
 impl Cluster {
     /// Starts following `discovery`, until the last clone and the last [`SubmittedJob`] are dropped.
     pub fn start(args: &RoutingArgs, security: Security, discovery: Discovery) -> Self {
-        Self::with_links(args, Box::new(move |address| GrpcLink::open(&security, address)), discovery)
+        let engines = discovery.engines().cloned();
+        let open_link = move |address: &str| {
+            let foreign = engines.as_ref().and_then(|engines| ForeignLink::open(engines, address));
+            foreign.map_or_else(|| GrpcLink::open(&security, address), Ok)
+        };
+        Self::with_links(args, Box::new(open_link), discovery)
     }
 
     /// Starts like [`start`](Self::start), but reaches workers through the links that `open_link` makes.
