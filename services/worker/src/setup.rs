@@ -30,7 +30,7 @@ use crate::probe::Prober;
 use crate::service::WorkerService;
 use crate::speculate::{ChainLength, DraftModel, Speculator};
 use crate::status::WorkerStatus;
-use crate::training::{CheckpointReader, Preparer, RecordFollower, WeightsFolder, WeightsSpool};
+use crate::training::{CheckpointReader, RecordFollower, WeightsFolder, WeightsPreparer, WeightsSpool};
 use crate::transfers::{Transfers, storage_input};
 use crate::{group, host_tier, machine, slicing};
 
@@ -111,7 +111,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         updater: engine.weight_updater(),
     };
     let mut engine_loop = EngineLoop {
-        training: RecordFollower::new(Preparer::start(reader, inbox.clone()), info.weights.clone()),
+        training: RecordFollower::new(WeightsPreparer::start(reader, inbox.clone()), info.weights.clone()),
         grammars: GrammarThreads::new(grammars, inbox.clone(), status.metrics().clone())?,
         images: images.transpose()?,
         speculator: (flags.speculate.is_some() && info.drafter.is_none())

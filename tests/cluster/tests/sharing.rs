@@ -64,7 +64,7 @@ async fn separate_workers_share_only_equal_weights_and_do_without_a_frozen_holde
     let file = |model: &Model| format!("{}/model.safetensors", model.path());
     fs::copy(file(&Model::tiny_sibling()), file(&model)).unwrap();
     let rewritten = Router::serve(&model, &[]).await;
-    assert_ne!(rewritten.generate(&ask).await.choices, expected.choices);
+    assert!(rewritten.generate(&ask).await.difference(&expected).is_some());
     cluster.finish().await;
 }
 

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::memory::MemoryKeeper;
-use super::preparer::{Preparation, Preparer, WantedCheckpoint};
+use super::preparer::{CheckpointState, WantedCheckpoint, WeightsPreparer};
 
 /// A worker that cannot read the current weights tries again after the first time, which doubles up to the second.
 const CATCH_UP_RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
@@ -46,7 +46,7 @@ enum CallGoal {
 }
 
 pub struct RecordFollower {
-    pub preparer: Preparer,
+    pub preparer: WeightsPreparer,
     record: TrainingRecord,
     /// The digest of the weights that the worker started from.
     origin: String,
@@ -62,7 +62,7 @@ pub struct RecordFollower {
 }
 
 impl RecordFollower {
-    pub fn new(preparer: Preparer, origin: String) -> Self {
+    pub fn new(preparer: WeightsPreparer, origin: String) -> Self {
         Self {
             preparer,
             origin,
@@ -169,7 +169,7 @@ impl RecordFollower {
             self.catch_up_failure = None;
             return self.preparer.prepare(wanted);
         }
-        let Preparation::Failed { reason, at } = self.preparer.state() else { return };
+        let CheckpointState::Failed { reason, at } = self.preparer.state() else { return };
         let (known, wait) = self.catch_up_failure.get_or_insert((String::new(), CATCH_UP_RETRY[0]));
         if known != reason {
             tracing::warn!(cause = ?reason, "cannot read the model's current weights, and takes no request without them");
@@ -299,10 +299,10 @@ impl RecordFollower {
             }
             CallGoal::Locked(_) => Ok(true),
             CallGoal::Prepared(_) => match self.preparer.state() {
-                Preparation::Reading => Ok(false),
-                Preparation::Ready(_) => Ok(true),
-                Preparation::Failed { reason, .. } => Err(Status::invalid_argument(reason)),
-                Preparation::Idle => Err(Status::internal("another update came in between")),
+                CheckpointState::Reading => Ok(false),
+                CheckpointState::Ready(_) => Ok(true),
+                CheckpointState::Failed { reason, .. } => Err(Status::invalid_argument(reason)),
+                CheckpointState::Idle => Err(Status::internal("another update came in between")),
             },
             CallGoal::Quiet(_) => Ok(is_quiet),
         }

@@ -9,5 +9,5 @@ mod tokenizer;
 
 pub use folder::WeightsFolder;
 pub use follower::{FollowedParts, RecordFollower};
-pub use preparer::{CheckpointReader, Preparer};
+pub use preparer::{CheckpointReader, WeightsPreparer};
 pub use spool::{WeightsSpool, spool_service};

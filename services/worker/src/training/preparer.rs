@@ -21,7 +21,7 @@ pub struct WantedCheckpoint {
     pub digest: String,
 }
 
-pub enum Preparation {
+pub enum CheckpointState {
     Idle,
     Reading,
     Ready(PreparedWeights),
@@ -29,14 +29,14 @@ pub enum Preparation {
 }
 
 /// The engine thread's handle. Each order takes the place of the one before.
-pub struct Preparer {
+pub struct WeightsPreparer {
     /// The latest order and its number. Without a checkpoint, it is to drop what has been prepared.
     orders: watch::Sender<(u64, Option<WantedCheckpoint>)>,
-    state: Preparation,
+    state: CheckpointState,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Preparer {
+impl WeightsPreparer {
     pub fn start(reader: CheckpointReader, inbox: EngineInbox) -> Self {
         let (orders, mut latest) = watch::channel((0, None::<WantedCheckpoint>));
         let task = tokio::spawn(async move {
@@ -48,15 +48,15 @@ impl Preparer {
                 }
             }
         });
-        Self { orders, state: Preparation::Idle, _task: AbortOnDropHandle::new(task) }
+        Self { orders, state: CheckpointState::Idle, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn state(&self) -> &Preparation {
+    pub fn state(&self) -> &CheckpointState {
         &self.state
     }
 
     pub fn ready(&self) -> Option<&PreparedWeights> {
-        if let Preparation::Ready(prepared) = &self.state { Some(prepared) } else { None }
+        if let CheckpointState::Ready(prepared) = &self.state { Some(prepared) } else { None }
     }
 
     pub fn was_asked_for(&self, wanted: &WantedCheckpoint) -> bool {
@@ -65,25 +65,26 @@ impl Preparer {
 
     pub fn prepare(&mut self, wanted: WantedCheckpoint) {
         self.orders.send_modify(|order| *order = (order.0 + 1, Some(wanted)));
-        self.state = Preparation::Reading;
+        self.state = CheckpointState::Reading;
     }
 
     pub fn discard(&mut self) {
-        if !matches!(self.state, Preparation::Idle) {
+        if !matches!(self.state, CheckpointState::Idle) {
             self.orders.send_modify(|order| *order = (order.0 + 1, None));
-            self.state = Preparation::Idle;
+            self.state = CheckpointState::Idle;
         }
     }
 
     /// Takes the outcome of an order, unless a later one has been given.
     pub fn finish(&mut self, order: u64, outcome: Result<PreparedWeights, String>, now: Duration) {
         if order == self.orders.borrow().0 {
-            self.state = outcome.map_or_else(|reason| Preparation::Failed { reason, at: now }, Preparation::Ready);
+            self.state =
+                outcome.map_or_else(|reason| CheckpointState::Failed { reason, at: now }, CheckpointState::Ready);
         }
     }
 
     pub fn fail(&mut self, reason: String, now: Duration) {
-        self.state = Preparation::Failed { reason, at: now };
+        self.state = CheckpointState::Failed { reason, at: now };
     }
 }
 
