@@ -7,6 +7,7 @@ mod overload;
 mod pause;
 mod update;
 
+use baton_engine_stand_in::{StandIn, StandInArgs};
 use clap::Parser;
 
 /// Breaks and overloads a cluster of the `baton` beside this program, or of BATON_TEST_BINARY
@@ -22,6 +23,8 @@ enum Drill {
     Update(update::UpdateArgs),
     /// Measure goodput and memory at up to ten times the cluster's capacity
     Overload(overload::OverloadArgs),
+    /// Run a stand-in for a server of vLLM or SGLang, until it is killed
+    Engine(StandInArgs),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -32,5 +35,10 @@ async fn main() {
         Drill::Pause(args) => pause::run(args).await,
         Drill::Update(args) => update::run(args).await,
         Drill::Overload(args) => overload::run(args).await,
+        Drill::Engine(args) => {
+            let engine = StandIn::start(args).await.expect("the stand-in cannot start");
+            println!("{}", engine.url);
+            std::future::pending().await
+        }
     }
 }
