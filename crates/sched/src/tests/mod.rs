@@ -4,6 +4,7 @@ mod encoders;
 mod fairness;
 mod host_tier;
 mod orders;
+mod pauses;
 mod rig;
 mod scheduling;
 mod storage;

@@ -3,38 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_kv::PagePool;
-use baton_protocol::{Adapter, AdapterId, AdapterInfo, Assignment, Event, Job, Outcome, Role, StepCost};
+use baton_protocol::{Adapter, AdapterId, AdapterInfo, Assignment, Job, Outcome};
 
 use super::rig::*;
 use crate::*;
 
 const SECOND: Duration = Duration::from_secs(1);
-
-fn core() -> WorkerCore {
-    let mut core = WorkerCore::new(LIMITS, PagePool::new(64), Role::Both, StepCost::default());
-    core.handle(WorkerInput::Connected(ConnectionId(0)), NOW);
-    core
-}
-
-fn start(core: &mut WorkerCore, id: u64, assignment: Assignment) {
-    let spec = JobSpec::check(assignment, &model()).map(Arc::new);
-    core.handle(WorkerInput::Start { address: address(id), spec, received: NOW }, NOW);
-}
-
-fn run_step(core: &mut WorkerCore, now: Duration) -> Vec<(u64, usize, usize)> {
-    core.order_masks(now);
-    let Some(step) = core.plan(now) else { return Vec::new() };
-    core.record(outputs(&step), NOW, now);
-    chunks(&step)
-}
-
-fn ended(core: &mut WorkerCore) -> Vec<(u64, Outcome)> {
-    let events = core.reports(core.load()).into_iter().flat_map(|(_, report)| report.events);
-    events
-        .filter_map(|(id, event)| if let Event::Ended(outcome, _) = event { Some((id.0, outcome)) } else { None })
-        .collect()
-}
 
 fn give_masks(core: &mut WorkerCore, job: u64, processor_time: Duration) {
     let masks = Arc::new(StepMasks { draft: Vec::new(), masks: vec![vec![u32::MAX]] });

@@ -3,7 +3,8 @@ use std::time::Duration;
 
 use baton_kv::{CacheGroups, PagePool};
 use baton_protocol::{
-    Assignment, AssignmentId, Event, Job, JobChoice, Outcome, Peer, Pick, Room, RoomId, Route, RowOutput, Step,
+    Assignment, AssignmentId, Event, Job, JobChoice, Outcome, Peer, Pick, Role, Room, RoomId, Route, RowOutput, Step,
+    StepCost,
 };
 
 use crate::job::JobState;
@@ -122,4 +123,29 @@ pub fn endings(scheduler: &mut Scheduler) -> Vec<(u64, Outcome)> {
         _ => None,
     };
     events.filter_map(ending).collect()
+}
+
+pub fn core() -> WorkerCore {
+    let mut core = WorkerCore::new(LIMITS, PagePool::new(64), Role::Both, StepCost::default());
+    core.handle(WorkerInput::Connected(ConnectionId(0)), NOW);
+    core
+}
+
+pub fn start(core: &mut WorkerCore, id: u64, assignment: Assignment) {
+    let spec = JobSpec::check(assignment, &model()).map(Arc::new);
+    core.handle(WorkerInput::Start { address: address(id), spec, received: NOW }, NOW);
+}
+
+pub fn run_step(core: &mut WorkerCore, now: Duration) -> Vec<(u64, usize, usize)> {
+    core.order_masks(now);
+    let Some(step) = core.plan(now) else { return Vec::new() };
+    core.record(outputs(&step), NOW, now);
+    chunks(&step)
+}
+
+pub fn ended(core: &mut WorkerCore) -> Vec<(u64, Outcome)> {
+    let events = core.reports(core.load()).into_iter().flat_map(|(_, report)| report.events);
+    events
+        .filter_map(|(id, event)| if let Event::Ended(outcome, _) = event { Some((id.0, outcome)) } else { None })
+        .collect()
 }

@@ -1,5 +1,7 @@
 //! Short stories about one job, told through the dispatcher's inputs and actions.
 
+mod weights;
+
 use std::time::Duration;
 
 use baton_protocol::{
