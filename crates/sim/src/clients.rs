@@ -14,6 +14,10 @@ pub struct ClientRecord {
     pub prompt: Option<Box<PromptResult>>,
     /// For each choice, its tokens and when each came.
     pub tokens: Vec<Vec<(u32, Duration)>>,
+    /// For each choice, the number of the weights that the client was told each token came from.
+    pub token_weights: Vec<Vec<u8>>,
+    /// The last such number that it was told.
+    pub weights: Option<u8>,
     /// The choices that the client ended itself.
     pub stopped: Vec<u32>,
     /// Why each attempt but the last was given up, and what its worker said.
@@ -23,7 +27,18 @@ pub struct ClientRecord {
 
 impl ClientRecord {
     pub(crate) fn new(job: Job, tenant: Tenant, sent: Duration) -> Self {
-        let tokens = vec![Vec::new(); job.choices.len()];
-        Self { job, tenant, sent, prompt: None, tokens, stopped: Vec::new(), failovers: Vec::new(), ending: None }
+        let (tokens, token_weights) = (vec![Vec::new(); job.choices.len()], vec![Vec::new(); job.choices.len()]);
+        Self {
+            job,
+            tenant,
+            sent,
+            prompt: None,
+            tokens,
+            token_weights,
+            weights: None,
+            stopped: Vec::new(),
+            failovers: Vec::new(),
+            ending: None,
+        }
     }
 }

@@ -9,11 +9,13 @@ use baton_sched::{WorkerCounters, WorkerInput};
 use rand::RngExt;
 
 use crate::clients::ClientRecord;
-use crate::config::{Fault, SimConfig};
+use crate::config::{Fault, SimConfig, TrainerRound};
 use crate::host::SimHost;
 use crate::links::SimLinks;
+use crate::model;
 use crate::network::{NodeMessage, SimEvent, SimNetwork};
 use crate::router::SimRouter;
+use crate::trainer::{SimTrainer, TRAINER_POLL};
 use crate::transport::SimTransport;
 use crate::worker::{ShellCounters, SimWorker, Surroundings};
 
@@ -31,6 +33,8 @@ pub struct SimCluster {
     nodes: Vec<SimWorker>,
     /// For each worker of the configuration, its latest node.
     current: Vec<usize>,
+    /// For each worker of the configuration, the weights that it has been replaced with.
+    releases: Vec<Option<u8>>,
     records: Vec<ClientRecord>,
     /// The requests that have ended and have not been taken yet.
     ended: Vec<usize>,
@@ -49,9 +53,11 @@ impl SimCluster {
                 transport: SimTransport::new(config.routing.page_bytes),
                 hosts: Vec::new(),
                 storage: BTreeMap::new(),
+                trainer: SimTrainer::new(),
             },
             nodes: Vec::new(),
             current: vec![0; config.workers.len()],
+            releases: vec![None; config.workers.len()],
             records: Vec::new(),
             ended: Vec::new(),
             open_requests: 0,
@@ -84,6 +90,21 @@ impl SimCluster {
         self.world.network.timeline.at(time, SimEvent::Fault { worker, fault });
     }
 
+    /// The trainer begins this round at `time`, or once it has finished the earlier ones.
+    pub fn train(&mut self, time: Duration, round: TrainerRound) {
+        self.world.network.timeline.at(time, SimEvent::Train(round));
+    }
+
+    /// Whether the trainer has asked for the streams of the weights numbered `from` to go on, update by update, to `to`.
+    pub fn continues(&self, from: u8, to: u8) -> bool {
+        from <= to && (from..to).all(|old| self.world.trainer.continued().contains(&(old, old + 1)))
+    }
+
+    /// The number of the trainer's latest weights.
+    pub fn trained_weights(&self) -> u8 {
+        model::weights_number(&self.world.trainer.wish().weights)
+    }
+
     pub fn records(&self) -> &[ClientRecord] {
         &self.records
     }
@@ -110,6 +131,9 @@ impl SimCluster {
 
     /// What is still held, if anything: a job, a page, a transfer, an adapter or a reservation.
     pub fn leftovers(&self) -> Option<String> {
+        if self.world.trainer.is_busy() {
+            return Some("the trainer still waits for a worker".into());
+        }
         if self.routers.iter().any(SimRouter::has_leftovers) {
             return Some("a router has a job or a reservation".into());
         }
@@ -159,10 +183,29 @@ impl SimCluster {
             SimEvent::Message { node, message } => self.deliver(node, message),
             SimEvent::Turn { node } => self.turn(node),
             SimEvent::Pipe { pipe, event } => transport.handle(pipe, event, hosts, network),
-            SimEvent::Fault { worker, fault } => self.suffer(self.current[worker], fault),
+            SimEvent::Fault { worker, fault } => self.suffer(worker, fault),
             SimEvent::Restart { worker } => self.start_node(worker),
+            SimEvent::Train(round) => {
+                if !self.world.trainer.is_busy() {
+                    self.world.network.timeline.at(now, SimEvent::PollWorkers);
+                }
+                self.world.trainer.add(round);
+            }
+            SimEvent::PollWorkers => self.poll_workers(),
         }
         true
+    }
+
+    fn poll_workers(&mut self) {
+        let alive = Vec::from_iter(self.current.iter().copied().filter(|&node| self.world.hosts[node].is_alive));
+        let now = self.now();
+        if alive.iter().all(|&node| self.nodes[node].has_obeyed(&self.world)) && self.world.trainer.advance(now) {
+            self.world.network.note_progress();
+            alive.into_iter().for_each(|node| self.world.network.post(node, NodeMessage::Trainer));
+        }
+        if self.world.trainer.is_busy() {
+            self.world.network.timeline.after(TRAINER_POLL, SimEvent::PollWorkers);
+        }
     }
 
     /// Gives a router an input, and carries out what follows from it.
@@ -191,8 +234,8 @@ impl SimCluster {
         }
     }
 
-    fn suffer(&mut self, node: usize, fault: Fault) {
-        let delay = self.world.network.delay();
+    fn suffer(&mut self, worker: usize, fault: Fault) {
+        let (node, delay) = (self.current[worker], self.world.network.delay());
         match fault {
             Fault::Kill => self.stop_node(node, delay),
             Fault::Freeze(time) => {
@@ -204,6 +247,10 @@ impl SimCluster {
             }
             Fault::Cut => self.isolate(node, delay),
             Fault::Drain => self.deliver(node, NodeMessage::Input(WorkerInput::Drain)),
+            Fault::Replace(weights) => {
+                self.releases[worker] = Some(weights);
+                self.deliver(node, NodeMessage::Input(WorkerInput::Drain));
+            }
             Fault::SetRole(role) => self.deliver(node, NodeMessage::SetRole { role, if_epoch: None }),
             Fault::FlushCache => self.deliver(node, NodeMessage::FlushCache),
             Fault::LoadAdapter(number) => self.deliver(node, NodeMessage::SetAdapter { number, is_loaded: true }),
@@ -215,7 +262,13 @@ impl SimCluster {
         let (node, spec) = (self.nodes.len(), &self.config.workers[worker]);
         let pages = if self.config.check { spec.pages + spec.limits.host_pages } else { 0 };
         self.world.hosts.push(SimHost::new(pages, spec.limits.page_tokens(), spec.arithmetic));
-        self.nodes.push(SimWorker::new(node, spec, self.config.check));
+        self.nodes.push(SimWorker::new(
+            node,
+            spec,
+            self.config.check,
+            self.releases[worker],
+            self.world.trainer.wish(),
+        ));
         self.current[worker] = node;
         for router in 0..self.routers.len() {
             self.world.links.connect(router, node, &mut self.world.network);

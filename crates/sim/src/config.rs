@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_protocol::{Role, StepCost};
+use baton_protocol::{PauseMode, Role, StepCost};
 use baton_routing::RoutingSettings;
 use baton_sched::WorkerLimits;
 
@@ -88,9 +88,29 @@ pub enum Fault {
     /// Its connections break, and are made again.
     Cut,
     Drain,
+    /// It drains, and comes back with the weights of this number, as in a rolling update. The trainer leaves those alone.
+    Replace(u8),
     SetRole(Role),
     FlushCache,
     /// The adapter with this number is loaded anew.
     LoadAdapter(u8),
     UnloadAdapter(u8),
+}
+
+/// One pause of every worker. The trainer's updates number their weights from 1 up.
+#[derive(Clone, Copy, Debug)]
+pub struct TrainerRound {
+    pub mode: PauseMode,
+    pub purpose: PausePurpose,
+    /// How long the pause goes on once its purpose is served.
+    pub rest: Duration,
+}
+
+/// What the trainer does once every worker is quiet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PausePurpose {
+    Nothing,
+    Update,
+    ReleasePages,
+    SwitchTo(PauseMode),
 }

@@ -12,6 +12,8 @@ pub struct ToyKv {
     pub before: u64,
     /// One bit for each arithmetic that had a part in it.
     pub arithmetics: u8,
+    /// One bit for each number of weights that had a part in it.
+    pub weights: u32,
 }
 
 pub struct SimHost {
@@ -20,24 +22,39 @@ pub struct SimHost {
     pub arithmetic: u8,
     /// This is empty when answers are not checked.
     memory: Vec<ToyKv>,
+    is_released: bool,
     page_tokens: usize,
 }
 
 impl SimHost {
     pub fn new(pages: usize, page_tokens: usize, arithmetic: u8) -> Self {
         let memory = vec![ToyKv::default(); pages * page_tokens];
-        Self { is_alive: true, frozen_until: Duration::ZERO, arithmetic, memory, page_tokens }
+        Self { is_alive: true, frozen_until: Duration::ZERO, arithmetic, memory, is_released: false, page_tokens }
     }
 
     pub fn has_memory(&self) -> bool {
         !self.memory.is_empty()
     }
 
+    pub fn is_released(&self) -> bool {
+        self.is_released
+    }
+
+    /// Memory that is released loses its contents.
+    pub fn set_released(&mut self, is_released: bool) {
+        if is_released {
+            self.memory.fill(ToyKv::default());
+        }
+        self.is_released = is_released;
+    }
+
     pub fn read(&self, page: PageId) -> Vec<ToyKv> {
+        assert!(!self.is_released, "a page was read while its memory was released");
         self.memory.chunks(self.page_tokens).nth(page.index()).unwrap_or_default().to_vec()
     }
 
     pub fn write(&mut self, page: PageId, contents: &[ToyKv]) {
+        assert!(!self.is_released, "a page was written while its memory was released");
         if let Some(slot) = self.memory.chunks_mut(self.page_tokens).nth(page.index()) {
             slot.copy_from_slice(contents);
         }

@@ -15,10 +15,11 @@ mod network;
 mod page_users;
 mod router;
 mod timeline;
+mod trainer;
 mod transport;
 mod worker;
 
 pub use clients::ClientRecord;
 pub use cluster::SimCluster;
-pub use config::{Fault, Hazards, SimConfig, SimWorkerSpec};
+pub use config::{Fault, Hazards, PausePurpose, SimConfig, SimWorkerSpec, TrainerRound};
 pub use worker::ShellCounters;

@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 
-use baton_protocol::{Adapter, Job, Logprobs, OutputSpec, Pick, RowOutput, Sample};
+use baton_protocol::{Adapter, Job, Logprobs, OutputSpec, Pick, RowOutput, Sample, Weights};
 use rustc_hash::FxBuildHasher;
 
 /// One `u64` is a mask over all tokens.
@@ -21,6 +21,15 @@ fn hash_of(seed: u64, tokens: &[u32]) -> u64 {
 
 pub fn adapter(number: u8) -> Adapter {
     Adapter { name: number.to_string(), digest: vec![number; 32] }
+}
+
+/// The number must be below 32.
+pub(crate) fn weights(number: u8) -> Weights {
+    Weights { digest: number.to_string(), ..Weights::default() }
+}
+
+pub fn weights_number(weights: &Weights) -> u8 {
+    weights.digest.parse().expect("the digest of toy weights is their number")
 }
 
 /// The tokens that a grammar allows after `generated`. A quarter of the time it forces one.
@@ -53,6 +62,12 @@ impl ToyState {
 
     pub fn attend(&mut self, kv: u64) {
         self.0 = mix(self.0.rotate_left(7), kv);
+    }
+
+    /// What the weights with this number make of the state. They leave the KV as it is, so that an answer which goes on
+    /// from kept pages can still be predicted. The engine checks which weights a page is of.
+    pub fn under(self, weights: u8) -> Self {
+        Self(mix(self.0, weights.into()))
     }
 
     pub fn output(self, spec: &OutputSpec) -> RowOutput {
@@ -102,21 +117,21 @@ fn prompt_states(job: &Job) -> impl Iterator<Item = ToyState> {
 }
 
 /// The right logprobs of the prompt's tokens, from position 1 on.
-pub fn prompt_logprobs(job: &Job) -> Vec<Logprobs> {
-    prompt_states(job).zip(&job.prompt[1..]).map(|(state, &next)| state.logprobs(next)).collect()
+pub fn prompt_logprobs(job: &Job, weights: u8) -> Vec<Logprobs> {
+    prompt_states(job).zip(&job.prompt[1..]).map(|(state, &next)| state.under(weights).logprobs(next)).collect()
 }
 
 /// The right hidden state at each position of the prompt.
-pub fn hidden_states(job: &Job) -> Vec<Vec<f32>> {
-    prompt_states(job).map(ToyState::hidden).collect()
+pub fn hidden_states(job: &Job, weights: u8) -> Vec<Vec<f32>> {
+    prompt_states(job).map(|state| state.under(weights).hidden()).collect()
 }
 
 fn mask_of<'a>(ids: impl IntoIterator<Item = &'a u32>) -> u64 {
     ids.into_iter().fold(0, |mask, id| mask | 1 << id)
 }
 
-/// The right tokens of a choice.
-pub fn answer(job: &Job, choice: u32) -> Vec<u32> {
+/// The right tokens of a choice. `weights` gives the number of the weights that make each one.
+pub fn answer(job: &Job, choice: u32, weights: impl Fn(usize) -> u8) -> Vec<u32> {
     let (Some(mut state), mut tokens) = (prompt_states(job).last(), Vec::new()) else { return Vec::new() };
     while tokens.len() < job.max_tokens as usize && tokens.last().is_none_or(|last| !job.stop_ids.contains(last)) {
         let mut mask = job.grammar.as_ref().map_or(u64::MAX, |grammar| grammar_mask(grammar, &tokens));
@@ -133,7 +148,7 @@ pub fn answer(job: &Job, choice: u32) -> Vec<u32> {
                 mask &= wish;
             }
         }
-        let token = state.sample(&Sample {
+        let token = state.under(weights(tokens.len())).sample(&Sample {
             params: job.sampling.clone(),
             choice,
             position: job.prompt.len() + tokens.len(),

@@ -8,7 +8,7 @@ use baton_sched::{TransferId, WorkerInput};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::config::{Fault, Hazards};
+use crate::config::{Fault, Hazards, TrainerRound};
 use crate::host::ToyKv;
 use crate::timeline::Timeline;
 
@@ -55,6 +55,9 @@ pub enum SimEvent {
     Restart {
         worker: usize,
     },
+    Train(TrainerRound),
+    /// The trainer looks whether the workers have obeyed.
+    PollWorkers,
 }
 
 /// What waits in a node's inbox until it is between two steps.
@@ -84,6 +87,8 @@ pub enum NodeMessage {
         if_epoch: Option<u64>,
     },
     FlushCache,
+    /// The trainer has a new wish.
+    Trainer,
     SetAdapter {
         number: u8,
         is_loaded: bool,

@@ -3,14 +3,18 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use baton_protocol::{Report, WorkerInfo};
-use baton_routing::{Balancer, Dispatcher, JobId, JobTerms, RoleChange, RoutedJob, RouterAction, WorkerId};
+use baton_protocol::{Job, Report, WorkerInfo};
+use baton_routing::{
+    Balancer, Dispatcher, JobId, JobTerms, LiveVersion, Release, RoleChange, RoutedJob, RouterAction, VersionKey,
+    WorkerId, WorkerState, choose_version,
+};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use crate::clients::ClientRecord;
 use crate::config::SimConfig;
 use crate::links::SimLinks;
+use crate::model::weights_number;
 use crate::network::{NodeMessage, SimNetwork};
 
 pub struct SimRouter {
@@ -39,12 +43,28 @@ impl SimRouter {
     pub fn submit(&mut self, request: usize, record: &ClientRecord, now: Duration) {
         let terms = JobTerms {
             tenant: record.tenant.clone(),
+            version: self.version_for(request, &record.job),
             arrived: now,
             queue_timeout: self.queue_timeout,
             ..JobTerms::default()
         };
         let job = RoutedJob::new(record.job.clone(), terms, self.core.page_namer());
         self.requests.insert(self.core.submit(job, now), request);
+    }
+
+    /// Chooses among the weights that could serve the job, as a router does when no admin has set their shares.
+    fn version_for(&self, request: usize, job: &Job) -> VersionKey {
+        let has_adapter = |worker: &WorkerState| job.adapter.iter().all(|it| worker.load().adapters.contains(it));
+        let mut versions = BTreeMap::new();
+        for worker in self.core.fleet().workers().iter().filter(|it| !it.is_draining() && has_adapter(it)) {
+            let id = worker.weights().digest.as_str();
+            let version = versions.entry(id).or_insert(LiveVersion { id, is_paused: true, ..LiveVersion::default() });
+            version.accepting += 1;
+            version.is_paused &= worker.is_paused();
+        }
+        let live = Vec::from_iter(versions.into_values());
+        let chosen = choose_version(&Release::default(), &live, request as u64);
+        chosen.map_or_else(VersionKey::default, |index| VersionKey { weights: live[index].id.into(), settings: None })
     }
 
     /// The client hangs up, or a stop string ends one of its choices.
@@ -61,7 +81,13 @@ impl SimRouter {
         }
     }
 
+    /// A job whose version has lost its workers before the job began may have any other.
     pub fn tick(&mut self, now: Duration) {
+        for (id, mut job) in self.core.withdraw(|job| job.is_stranded() && *job.version() != VersionKey::default()) {
+            let (request, adapter) = (self.requests.remove(&id).expect("it is open"), job.adapter().cloned());
+            job.redirect(adapter, VersionKey::default(), self.core.page_namer());
+            self.requests.insert(self.core.submit(job, now), request);
+        }
         self.core.tick(now);
     }
 
@@ -104,15 +130,20 @@ impl SimRouter {
                         .post(links[self.links[&worker]].node, NodeMessage::SetRole { role, if_epoch: Some(if_epoch) });
                 }
                 RouterAction::Prompt(job, prompt) => {
-                    let earlier = records[self.requests[&job]].prompt.replace(prompt);
+                    let record = &mut records[self.requests[&job]];
+                    record.weights = Some(weights_number(&prompt.weights));
+                    let earlier = record.prompt.replace(prompt);
                     assert!(earlier.is_none(), "a client got its prompt's results twice");
                 }
                 RouterAction::Token { job, token, .. } => {
                     let record = &mut records[self.requests[&job]];
                     assert!(record.prompt.is_some(), "a client got a token before its prompt's results");
                     record.tokens[token.choice as usize].push((token.id, network.now()));
+                    record.token_weights[token.choice as usize].extend(record.weights);
                 }
-                RouterAction::Weights(..) => {}
+                RouterAction::Weights(job, weights) => {
+                    records[self.requests[&job]].weights = Some(weights_number(&weights));
+                }
                 RouterAction::Failover { job, failover, detail, .. } => {
                     records[self.requests[&job]].failovers.push((failover.cause, detail))
                 }

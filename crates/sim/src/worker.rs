@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{PageName, PagePool};
-use baton_protocol::{Chunk, Load, ModelInfo, Order, Outcome, Pairing, Step, WorkerInfo};
+use baton_protocol::{Chunk, Load, ModelInfo, Order, Outcome, Pairing, PauseMode, Route, Step, Weights, WorkerInfo};
 use baton_sched::{
     Address, ConnectionId, JobSpec, MaskBatch, MaskRequest, Transferred, Wanted, WorkerAction, WorkerCore, WorkerInput,
     WorkerJobId, WorkerModel,
@@ -13,12 +13,13 @@ use baton_sched::{
 use rand::RngExt;
 
 use crate::config::SimWorkerSpec;
-use crate::engine::{ToyEngine, ToyMatcher};
+use crate::engine::{ChunkOwner, ToyEngine, ToyMatcher};
 use crate::host::{SimHost, ToyKv};
 use crate::links::SimLinks;
 use crate::model::{self, BROKEN_GRAMMAR, VOCABULARY};
 use crate::network::{NodeMessage, SimEvent, SimNetwork};
 use crate::page_users::PageUsers;
+use crate::trainer::{SimTrainer, TrainerWish};
 use crate::transport::{PipeEnd, SECONDS_PER_BYTE, SimTransport};
 
 /// All that a node can reach.
@@ -29,6 +30,7 @@ pub struct Surroundings {
     /// One for each node.
     pub hosts: Vec<SimHost>,
     pub storage: BTreeMap<PageName, Vec<ToyKv>>,
+    pub trainer: SimTrainer,
 }
 
 /// How often things happened that the core does not count.
@@ -44,8 +46,8 @@ pub struct ShellCounters {
     pub adapter_unloads: u64,
     /// Jobs that ended while their grammars were being compiled.
     pub ended_compiling: u64,
-    /// Steps that started while a job was paused for its masks.
-    pub steps_past_paused: u64,
+    /// Steps that started while a job waited for its masks.
+    pub steps_past_maskless: u64,
     /// Pages that came back from the host tier.
     pub restored_pages: u64,
     /// Chunks that took their token from the step before.
@@ -54,6 +56,14 @@ pub struct ShellCounters {
     pub chunks_past_window: u64,
     /// States saved for snapshots and for drafts.
     pub extra_state_saves: u64,
+    /// Jobs that a pause sent back to their routers, and those of them that had a part in a handoff.
+    pub retracted: u64,
+    pub retracted_handoffs: u64,
+    /// Jobs that kept their pages through an update.
+    pub kept: u64,
+    pub page_releases: u64,
+    /// Resumed streams that came while the worker was draining.
+    pub taken_while_draining: u64,
 }
 
 /// What the shell keeps for a job.
@@ -62,6 +72,7 @@ struct ShellJob {
     matchers: BTreeMap<u32, ToyMatcher>,
     masks_ordered: usize,
     masks_made: usize,
+    was_kept: bool,
 }
 
 struct RunningStep {
@@ -76,6 +87,10 @@ pub struct SimWorker {
     model: WorkerModel,
     core: WorkerCore,
     engine: ToyEngine,
+    /// What it last heard from the trainer.
+    wish: TrainerWish,
+    /// It was started with weights of another release.
+    has_own_weights: bool,
     inbox: VecDeque<NodeMessage>,
     jobs: BTreeMap<WorkerJobId, ShellJob>,
     steps: VecDeque<RunningStep>,
@@ -86,12 +101,15 @@ pub struct SimWorker {
 }
 
 impl SimWorker {
-    pub fn new(node: usize, spec: &SimWorkerSpec, check: bool) -> Self {
+    /// It starts with the weights numbered `release`, or else with the trainer's.
+    pub fn new(node: usize, spec: &SimWorkerSpec, check: bool, release: Option<u8>, wish: &TrainerWish) -> Self {
+        let weights = release.map_or_else(|| wish.weights.clone(), model::weights);
         let model = WorkerModel {
             vocab_size: usize::MAX,
             max_length: usize::MAX,
             kv_tokens: spec.limits.groups.longest(spec.pages),
             has_head: true,
+            weights: weights.digest.clone(),
             arithmetic: spec.arithmetic.to_string(),
             ..WorkerModel::default()
         };
@@ -101,6 +119,8 @@ impl SimWorker {
             model,
             core: WorkerCore::new(spec.limits, PagePool::new(spec.pages), spec.role, spec.cost),
             engine: ToyEngine::new(spec.limits.groups),
+            wish: wish.clone(),
+            has_own_weights: release.is_some(),
             inbox: VecDeque::new(),
             jobs: BTreeMap::new(),
             steps: VecDeque::new(),
@@ -108,6 +128,8 @@ impl SimWorker {
             next_turn: None,
             counters: ShellCounters::default(),
         };
+        worker.set_weights(weights);
+        worker.core.set_pause(wish.pause);
         spec.adapters.iter().for_each(|&number| worker.set_adapter(number, true));
         worker
     }
@@ -117,7 +139,11 @@ impl SimWorker {
             id: format!("{:08}", self.node),
             arithmetic: self.model.arithmetic.clone(),
             model: ModelInfo { max_length: u32::MAX, ..ModelInfo::default() },
-            pairing: Pairing { groups: self.spec.limits.groups, ..Pairing::default() },
+            pairing: Pairing {
+                weights: self.model.weights.clone(),
+                groups: self.spec.limits.groups,
+                ..Pairing::default()
+            },
             kv_tokens: self.spec.kv_tokens() as u64,
             max_running: self.spec.limits.max_running as u32,
             max_waiting: self.spec.limits.max_waiting as u32,
@@ -144,6 +170,40 @@ impl SimWorker {
         })
     }
 
+    /// Whether it is as the trainer wants it now.
+    pub fn has_obeyed(&self, world: &Surroundings) -> bool {
+        self.wish == *world.trainer.wish()
+            && self.core.pause().is_none_or(|pause| pause.is_quiet)
+            && !self.lacks_update()
+            && world.hosts[self.node].is_released() == self.wish.releases_pages
+    }
+
+    fn lacks_update(&self) -> bool {
+        !self.has_own_weights && *self.core.weights() != self.wish.weights
+    }
+
+    /// Does as much of the trainer's wish as has to wait until the worker is quiet.
+    fn obey(&mut self, world: &mut Surroundings) {
+        if self.lacks_update() && self.core.pause().is_some_and(|pause| pause.is_quiet) {
+            self.set_weights(self.wish.weights.clone());
+            self.act(world);
+            for job in self.jobs.values_mut() {
+                job.was_kept = self.wish.pause == Some(PauseMode::Keep);
+                self.counters.kept += 1;
+            }
+        }
+        let host = &mut world.hosts[self.node];
+        if self.wish.releases_pages && !host.is_released() && self.core.drop_pages() {
+            host.set_released(true);
+            self.counters.page_releases += 1;
+        }
+    }
+
+    fn set_weights(&mut self, weights: Weights) {
+        self.engine.weights = model::weights_number(&weights);
+        self.core.set_weights(weights);
+    }
+
     pub fn deliver(&mut self, message: NodeMessage) {
         self.inbox.push_back(message);
     }
@@ -163,6 +223,7 @@ impl SimWorker {
             self.act(world);
         }
         self.core.expire(now);
+        self.obey(world);
         while self.start_step(world) {}
         self.act(world);
         let load = Load { transfer_byte: Some(SECONDS_PER_BYTE), ..self.core.load() };
@@ -212,7 +273,7 @@ impl SimWorker {
             self.counters.chunks_past_window += u64::from(chunk.tables.iter().any(|table| table.first > 0));
             self.counters.extra_state_saves += chunk.state.saves.len().saturating_sub(1) as u64;
         }
-        self.counters.steps_past_paused +=
+        self.counters.steps_past_maskless +=
             u64::from(self.jobs.values().any(|job| (1..job.masks_ordered).contains(&job.masks_made)));
 
         let seconds = |chunk: &Chunk| {
@@ -231,7 +292,10 @@ impl SimWorker {
             Vec::from_iter(takers.map(|sequence| (sequence.job, sequence.choice, sequence.tokens.len())))
         {
             let job = self.jobs[&id].spec.job();
-            let right = model::answer(job, choice).into_iter().skip(length - job.prompt.len()).chain([0, 0]);
+            let right = model::answer(job, choice, |_| self.engine.weights)
+                .into_iter()
+                .skip(length - job.prompt.len())
+                .chain([0, 0]);
             let count = network.rng.random_range(0..8);
             let draft = right.take(count).map(|token| (token + u32::from(network.happens(0.2))) % VOCABULARY);
             self.core.propose(id, choice, draft.collect());
@@ -249,9 +313,12 @@ impl SimWorker {
             self.counters.failed_steps += 1;
             self.core.fail_step("the engine failed");
         } else {
-            let spec = |chunk: &Chunk| Some(&*self.jobs.get(&WorkerJobId(chunk.sequence.0))?.spec);
+            let owner = |chunk: &Chunk| {
+                let job = self.jobs.get(&WorkerJobId(chunk.sequence.0))?;
+                Some(ChunkOwner { spec: &job.spec, was_kept: job.was_kept })
+            };
             let outputs =
-                self.engine.run(&step, &Vec::from_iter(step.chunks.iter().map(spec)), &mut world.hosts[self.node]);
+                self.engine.run(&step, &Vec::from_iter(step.chunks.iter().map(owner)), &mut world.hosts[self.node]);
             self.core.record(outputs, submitted, world.network.now());
         }
         self.act(world);
@@ -311,6 +378,13 @@ impl SimWorker {
                 return;
             }
             NodeMessage::FlushCache => return self.core.flush_cache(),
+            NodeMessage::Trainer => {
+                self.wish = world.trainer.wish().clone();
+                if !self.wish.releases_pages {
+                    host.set_released(false);
+                }
+                return self.core.set_pause(self.wish.pause);
+            }
             NodeMessage::SetAdapter { number, is_loaded } => return self.set_adapter(number, is_loaded),
         };
         if let WorkerInput::Masks(job, _) = &input
@@ -353,13 +427,20 @@ impl SimWorker {
             }
             match action {
                 WorkerAction::Started { job, spec, .. } => {
+                    self.counters.taken_while_draining +=
+                        u64::from(spec.assignment.is_resumed && self.core.load().draining);
+                    let matchers = BTreeMap::new();
                     self.jobs
-                        .insert(job, ShellJob { spec, matchers: BTreeMap::new(), masks_ordered: 0, masks_made: 0 });
+                        .insert(job, ShellJob { spec, matchers, masks_ordered: 0, masks_made: 0, was_kept: false });
                 }
                 WorkerAction::Prefilled { .. } => {}
                 WorkerAction::Ended { job, outcome, .. } => {
                     self.counters.displaced += u64::from(outcome == Outcome::Displaced);
                     let job = self.jobs.remove(&job).expect("a job ended twice");
+                    if outcome == Outcome::Retracted {
+                        self.counters.retracted += 1;
+                        self.counters.retracted_handoffs += u64::from(*job.spec.route() != Route::Local);
+                    }
                     self.counters.ended_compiling += u64::from(job.masks_ordered > 0 && job.masks_made == 0);
                 }
                 WorkerAction::MakeMasks(job, requests) => self.make_masks(job, &requests, network),

@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use baton_kv::{CacheGroups, CacheKind};
 use baton_protocol::{
-    Job, JobChoice, LogprobsWanted, Role, SamplingParams, StepCost, Tenant, ThinkingAutomaton, ThinkingBudget,
-    ThinkingState,
+    Job, JobChoice, LogprobsWanted, PauseMode, Role, SamplingParams, StepCost, Tenant, ThinkingAutomaton,
+    ThinkingBudget, ThinkingState,
 };
 use baton_routing::{Disaggregate, Policy, RoutingSettings};
 use baton_sched::{WorkerLimits, WritePolicy};
 use baton_sim::model::{self, BROKEN_GRAMMAR, VOCABULARY};
-use baton_sim::{ClientRecord, Fault, Hazards, SimCluster, SimConfig, SimWorkerSpec};
+use baton_sim::{ClientRecord, Fault, Hazards, PausePurpose, SimCluster, SimConfig, SimWorkerSpec, TrainerRound};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 const ADAPTERS: [u8; 2] = [1, 2];
+/// The weights of releases have this number and the next, which the trainer's updates do not reach.
+pub const FIRST_RELEASE: u8 = 16;
 const TENANT_WEIGHTS: [f32; 4] = [1.0, 1.0, 4.0, 0.1];
 
 pub struct Scenario {
@@ -33,6 +35,10 @@ pub struct Excuses {
     pub has_tight_queues: bool,
     /// Otherwise the first worker is never harmed, so a capable one always remains.
     pub may_lose_every_worker: bool,
+    /// A pause aborts the requests that have begun.
+    pub aborts: bool,
+    /// A pause takes streams off their workers.
+    pub retracts: bool,
 }
 
 impl Scenario {
@@ -43,7 +49,7 @@ impl Scenario {
         let first_victim = usize::from(!may_lose_every_worker);
         let workers = rng.random_range(first_victim + 1..=5);
         let config = random_config(rng, workers, longest);
-        let excuses = Excuses { has_tight_queues: config.workers[0].limits.max_waiting < 100, may_lose_every_worker };
+        let has_tight_queues = config.workers[0].limits.max_waiting < 100;
         let mut cluster = SimCluster::new(config, seed);
         let (start, span) = (cluster.now(), Duration::from_millis(*pick(rng, &[5, 200, 2000])));
 
@@ -64,6 +70,18 @@ impl Scenario {
             let (worker, fault) = random_fault(rng, first_victim, workers);
             cluster.inject(start + span.mul_f64(1.5 * rng.random::<f64>()), worker, fault);
         }
+        let moment = |rng: &mut SmallRng| start + span.mul_f64(1.5 * rng.random::<f64>());
+        for release in 0..*pick(rng, &[0, 0, 0, 0, 1, 2]) {
+            for worker in first_victim..workers {
+                cluster.inject(moment(rng), worker, Fault::Replace(FIRST_RELEASE + release));
+            }
+        }
+        let rounds = Vec::from_iter((0..*pick(rng, &[0, 0, 0, 1, 2, 5])).map(|_| random_round(rng)));
+        rounds.iter().for_each(|&round| cluster.train(moment(rng), round));
+        let uses =
+            |mode| rounds.iter().any(|round| round.mode == mode || round.purpose == PausePurpose::SwitchTo(mode));
+        let (aborts, retracts) = (uses(PauseMode::Abort), uses(PauseMode::Retract) || uses(PauseMode::Keep));
+        let excuses = Excuses { has_tight_queues, may_lose_every_worker, aborts, retracts };
         Self { cluster, quiet_at: start + span * 2, excuses }
     }
 }
@@ -170,7 +188,7 @@ fn random_job(rng: &mut SmallRng, longest: usize, extras: f64, earlier: &[Client
     if let Some(ClientRecord { job, .. }) = earlier.choose(rng)
         && rng.random_bool(0.7)
     {
-        prompt = [&job.prompt[..], &model::answer(job, 0)].concat();
+        prompt = [&job.prompt[..], &model::answer(job, 0, |_| 0)].concat();
     }
     prompt.resize_with(length, || rng.random_range(0..2));
     let (choices, max_tokens) =
@@ -238,4 +256,13 @@ fn random_fault(rng: &mut SmallRng, first_victim: usize, workers: usize) -> (usi
         7 => (anyone, Fault::SetRole(*pick(rng, &[Role::Prefill, Role::Decode, Role::Both]))),
         _ => (anyone, Fault::FlushCache),
     }
+}
+
+fn random_round(rng: &mut SmallRng) -> TrainerRound {
+    use PausePurpose::{Nothing, ReleasePages, SwitchTo, Update};
+    let modes = [PauseMode::Abort, PauseMode::Wait, PauseMode::Retract, PauseMode::Keep, PauseMode::Keep];
+    let (mode, other) = (*pick(rng, &modes), *pick(rng, &modes));
+    let purpose = *pick(rng, &[Update, Update, Update, Update, Nothing, ReleasePages, SwitchTo(other)]);
+    // The longest rest outlasts a job's wait for a worker.
+    TrainerRound { mode, purpose, rest: Duration::from_millis(*pick(rng, &[0, 0, 0, 30, 3000])) }
 }

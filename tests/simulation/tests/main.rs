@@ -16,7 +16,9 @@ fn two_thousand_seeds_keep_every_promise() {
     let given_up = seen.remove("given up").unwrap_or(0) + seen.remove("outranked twice").unwrap_or(0);
     assert!(given_up * 500 < seen["answered"], "{given_up} requests were given up: {seen:?}");
     assert!(
-        ["cancelled", "invalid", "refused", "unavailable"].iter().all(|ending| seen.contains_key(ending)),
+        ["cancelled", "invalid", "refused", "unavailable", "aborted", "weights gone"]
+            .iter()
+            .all(|ending| seen.contains_key(ending)),
         "{seen:?}"
     );
     assert!(seen.values().all(|&count| count >= 100), "the sweep hardly reached something: {seen:?}");
@@ -46,6 +48,9 @@ fn each_bug_planted_in_the_workers_core_is_caught() {
         (WorkerBug::HitOnAttentionAlone, "got wrong"),
         (WorkerBug::RejectedDraftKept, "got wrong tokens"),
         (WorkerBug::StepHoldsNothing, "a step could still use"),
+        (WorkerBug::NamesIgnoreUpdates, "other weights"),
+        (WorkerBug::MixedPagesCached, "other weights"),
+        (WorkerBug::TakesJobsForOtherWeights, "got wrong"),
     ] {
         baton_sched::planted::plant(Some(bug));
         assert_caught(bug, symptom);
@@ -55,9 +60,15 @@ fn each_bug_planted_in_the_workers_core_is_caught() {
 
 #[test]
 fn each_bug_planted_in_the_routers_core_is_caught() {
-    for bug in [RouterBug::ForgetsLastToken, RouterBug::BelievesOldAttempt, RouterBug::KeepsHeldTokens] {
+    for (bug, symptom) in [
+        (RouterBug::ForgetsLastToken, " tokens: "),
+        (RouterBug::BelievesOldAttempt, " tokens: "),
+        (RouterBug::KeepsHeldTokens, " tokens: "),
+        (RouterBug::ResumesOnAnyWeights, "mixed weights unasked"),
+        (RouterBug::HidesNewWeights, "got wrong tokens"),
+    ] {
         baton_routing::planted::plant(Some(bug));
-        assert_caught(bug, " tokens: ");
+        assert_caught(bug, symptom);
     }
     baton_routing::planted::plant(None);
 }
