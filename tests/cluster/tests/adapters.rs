@@ -176,7 +176,7 @@ async fn a_worker_that_cannot_follow_a_replacement_does_not_serve_its_flags_adap
 }
 
 #[tokio::test]
-async fn a_stream_moves_to_a_later_worker_and_ends_as_it_began_though_its_adapter_is_unloaded() {
+async fn a_stream_moves_to_a_later_worker_and_ends_as_it_began_though_its_adapter_is_replaced_and_unloaded() {
     let ask = ask().tokens(200).seeded(1).choices(32);
     let expected = expected("everything", &ask).await;
     let cluster = Cluster::start(&model(), &["--worker-timeout-ms", "600000"]).await;
@@ -192,6 +192,8 @@ async fn a_stream_moves_to_a_later_worker_and_ends_as_it_began_though_its_adapte
     until("the stream to move", async || router.failovers().await == 1).await;
     let received = router.metric("baton_generated_tokens_total").await as usize;
     heir.crawl(stream.read(received + 1)).await;
+    let replacement = json!({"lora_name": NAME, "lora_path": "attention"});
+    heir.crawl(router.post("/load_lora_adapter", &replacement)).await.ok();
     heir.crawl(unload(router)).await.ok();
     assert_eq!(router.metric("baton_requests_open").await, 1.0);
     heir.thaw();
