@@ -3,13 +3,25 @@
 model: ""
 # The name that requests use. Empty for `model`.
 servedModelName: ""
+# What replies and `baton rollout` call these weights. Empty for a digest.
+weightVersion: ""
 # A Jinja template in place of the model's, best given with --set-file.
 chatTemplate: ""
 # How the model writes tool calls and reasoning. Empty to tell from its template.
 toolCallParser: ""
 reasoningParser: ""
 
-# More models behind the same endpoint, each with workers of its own; `model` may then be empty. Each takes the five
+# Workers of another version under the same served name, as in docs/operate/releases.md. Run `baton rollout hold` first,
+# or they take requests as soon as they are ready. Each role has one replica, and otherwise the values of the model's own
+# workers; `workers`, `prefill` and `decode` here win over those.
+canary:
+  enabled: false
+  # Empty for the model's own.
+  model: ""
+  revision: ""
+  weightVersion: ""
+
+# More models behind the same endpoint, each with workers of its own; `model` may then be empty. Each takes the seven
 # values above, `revision`, and `workers`, `prefill` and `decode`, which win over those below. For example:
 #   coder: {model: Qwen/Qwen2.5-Coder-7B-Instruct, servedModelName: coder, decode: {replicas: 4}}
 models: {}

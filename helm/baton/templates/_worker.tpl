@@ -9,6 +9,7 @@
   "revision" ($model.revision | default "") "role" $role "port" $port "metrics-port" (add $port 1)
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
+{{- if hasKey $model "weightVersion" }}{{ $_ := set $flags "weight-version" $model.weightVersion }}{{ end }}
 {{- if include "baton.requestsGpus" $values }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
 {{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-dir-size" $cache.folder.size) }}{{ end }}
 {{- with $.Values.weightsDir }}{{ $_ := set $flags "weights-dir" . }}{{ end }}
