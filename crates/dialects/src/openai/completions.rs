@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use baton_request::{Alternatives, Answer, ApiError, ChoiceUpdate, Lenient, Request, TextWanted, VersionSpan};
+use baton_request::{
+    Alternatives, Answer, ApiError, ChoiceUpdate, ExpertsWanted, Lenient, Request, TextWanted, VersionSpan,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;

@@ -48,7 +48,7 @@ pub struct Encode {
 
 impl Encode {
     fn reply<'a>(&self, id: &'a str, prompt: &'a PromptAnswer) -> EncodeReply<'a> {
-        let meta_info = MetaInfo::of(id, prompt, &prompt.choices[0], None, self.arrived.elapsed().as_secs_f64());
+        let meta_info = MetaInfo::of(id, prompt, &prompt.choices[0], None, None, self.arrived.elapsed().as_secs_f64());
         let prompt_token_ids = prompt.outputs.prompt.then_some(&*prompt.token_ids);
         EncodeReply { embedding: prompt.embedding(), prompt_token_ids, meta_info }
     }
