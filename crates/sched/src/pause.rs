@@ -55,13 +55,15 @@ impl PauseState {
     }
 
     /// Says what becomes of a new assignment, unless the worker takes it.
-    pub fn for_order(&self, assignment: &Assignment) -> Option<Dismissal> {
+    pub fn for_order(&self, assignment: &Assignment, is_quiet: bool) -> Option<Dismissal> {
         let ours = &self.weights.digest;
         let is_for_others = assignment.weights.as_ref().is_some_and(|named| !ours.is_empty() && named.digest != *ours);
         match self.mode {
             Some(PauseMode::Abort) if assignment.is_resumed => Some(Dismissal::Abort),
-            Some(_) => Some(Dismissal::Retract),
-            None => (is_for_others && !WorkerBug::TakesJobsForOtherWeights.is_planted()).then_some(Dismissal::Retract),
+            _ if is_for_others && !WorkerBug::TakesJobsForOtherWeights.is_planted() => Some(Dismissal::Retract),
+            // A stream that has lost its worker may finish beside those that are waited for. A quiet worker stays quiet.
+            Some(PauseMode::Wait) if assignment.is_resumed && !is_quiet => None,
+            mode => mode.map(|_| Dismissal::Retract),
         }
     }
 

@@ -136,7 +136,7 @@ impl WorkerCore {
             return Err(Outcome::Draining);
         }
         let spec = spec.map_err(Outcome::Invalid)?;
-        if let Some(dismissal) = self.pause.for_order(&spec.assignment) {
+        if let Some(dismissal) = self.pause.for_order(&spec.assignment, self.is_quiet()) {
             return Err(self.announce(address, dismissal));
         }
         let mut job = JobState::new(id, address, spec.clone(), self.limits.groups, received);

@@ -9,19 +9,21 @@ mod choices;
 mod environment;
 mod recorder;
 mod recovery;
+mod terms;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use attempt::{Attempt, SentAssignment};
 use baton_protocol::{
-    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, Peer, PrefixSource, Room, RoomId, Route, Tenant,
-    Token, Weights,
+    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, Peer, PrefixSource, Room, Route, Tenant, Token,
+    Weights,
 };
 use choices::Choices;
 pub(crate) use environment::JobEnvironment;
 use recorder::Recorder;
 use recovery::{AttemptFailure, Recovery, RetryDecision};
+pub use terms::{HandoffHalf, JobTerms};
 
 use crate::action::RouterAction;
 use crate::client::Refusal;
@@ -33,35 +35,6 @@ use crate::placement::{
 };
 use crate::planted::RouterBug;
 use crate::record::{Ending, Failover, FailoverCause, JobRecord};
-
-/// Whose a job is, and how long it may wait. All times are on the dispatcher's clock.
-#[derive(Clone, Debug, Default)]
-pub struct JobTerms {
-    pub tenant: Tenant,
-    pub version: VersionKey,
-    /// The ids of at most two workers to use, whatever their version. A failover may leave them.
-    pub pins: Vec<String>,
-    /// The job's timeouts and timings count from here.
-    pub arrived: Duration,
-    /// How long the job may wait before it first runs.
-    pub queue_timeout: Duration,
-    /// How long it may wait while no worker can take it.
-    pub worker_wait: Duration,
-    /// When its caller will hang up, if that is known.
-    pub deadline: Option<Duration>,
-    /// These two are passed on in each [`Assignment`].
-    pub traceparent: String,
-    pub request_key: u64,
-    pub half: Option<HandoffHalf>,
-}
-
-/// Makes a job's first attempt one half of a handoff whose other half another router runs. Later attempts are ordinary.
-#[derive(Clone, Debug)]
-pub enum HandoffHalf {
-    /// The job must have no choices.
-    Export(RoomId),
-    Import(RoomId, Peer),
-}
 
 /// What the dispatcher must do with a job after it has taken an input.
 #[must_use]
@@ -262,7 +235,7 @@ impl RoutedJob {
         self.is_stranded = matches!(whereabouts, Whereabouts::Nowhere);
         (self.demand.version, self.demand.last_resort) = match whereabouts {
             Whereabouts::Serving(version) => (Some(version), None),
-            Whereabouts::Draining(version, worker) => (Some(version), Some(worker)),
+            Whereabouts::LastResort(version, worker) => (Some(version), Some(worker)),
             Whereabouts::Paused if self.recovery.wait_for_pause(now) => {
                 return Err(JobStatus::Parked(now + PAUSE_SPREAD));
             }

@@ -47,7 +47,7 @@ pub struct Demand {
     pub pins: PinnedWorkers,
     /// Only workers of this version are considered.
     pub version: Option<VersionKey>,
-    /// This worker is considered although it drains.
+    /// This worker is considered although it takes no new jobs.
     pub last_resort: Option<WorkerId>,
     pub tenant: TenantWeight,
     /// Below 0, the job goes even to a full worker, whose queue then decides.

@@ -14,8 +14,8 @@ use crate::planted::RouterBug;
 pub enum Whereabouts {
     /// Workers that take jobs have this version.
     Serving(VersionKey),
-    /// Only draining workers have them, of which this one has the most room.
-    Draining(VersionKey, WorkerId),
+    /// Only workers that are finishing their streams have them, of which this one has the most room.
+    LastResort(VersionKey, WorkerId),
     /// Only paused workers have them.
     Paused,
     Nowhere,
@@ -56,8 +56,8 @@ pub fn locate_weights(
         return Whereabouts::Serving(version(weights));
     }
     let mut others = fit.filter(|worker| !worker.is_draining() || has_begun && !history.stopped.contains(&worker.id()));
-    match others.clone().filter(|worker| !worker.is_paused()).max_by_key(|worker| worker.free_slots()) {
-        Some(worker) => Whereabouts::Draining(version(worker.weights()), worker.id()),
+    match others.clone().filter(|worker| has_begun && worker.runs_streams()).max_by_key(|worker| worker.free_slots()) {
+        Some(worker) => Whereabouts::LastResort(version(worker.weights()), worker.id()),
         None if others.next().is_some() => Whereabouts::Paused,
         None => Whereabouts::Nowhere,
     }

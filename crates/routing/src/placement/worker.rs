@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_kv::CacheGroups;
 use baton_protocol::{
-    Adapter, CacheChanges, Capabilities, Load, Peer, Role, TenantId, TenantWeight, Weights, WorkerInfo,
+    Adapter, CacheChanges, Capabilities, Load, PauseMode, Peer, Role, TenantId, TenantWeight, Weights, WorkerInfo,
 };
 use rustc_hash::FxHashSet;
 
@@ -177,6 +177,11 @@ impl WorkerState {
 
     pub(crate) fn is_ready(&self) -> bool {
         self.takes_jobs() && self.presence == Presence::Present
+    }
+
+    /// Unlike new jobs, streams go on through a drain, and through a pause that is still waiting for some.
+    pub(super) fn runs_streams(&self) -> bool {
+        self.load.pause.is_none_or(|pause| pause.mode == PauseMode::Wait && !pause.is_quiet)
     }
 
     pub(crate) fn takes_jobs(&self) -> bool {

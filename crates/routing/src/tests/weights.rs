@@ -105,6 +105,17 @@ fn the_last_holder_keeps_its_stream_while_it_drains_and_hands_it_to_one_that_app
 }
 
 #[test]
+fn a_stream_that_loses_its_worker_finishes_on_one_that_the_pause_still_waits_for() {
+    let mut story = Story::streaming(&[Role::Decode; 3], &["a"; 3]);
+    story.pause(Some(PauseMode::Wait));
+    story.change_load(WorkerId(1), |load| load.pause = Some(Pause { mode: PauseMode::Wait, is_quiet: false }));
+    story.lose(WorkerId(0));
+    assert_eq!(story.workers(), (1, None));
+    story.submit(job(100, 1), on("a"));
+    assert_eq!(story.router.paused_jobs(), 1);
+}
+
+#[test]
 fn a_new_job_outwaits_a_pause_and_follows_the_update() {
     let mut story = Story::with_weights(&PAIR, &["a", "a"]);
     story.pause(Some(PauseMode::Wait));

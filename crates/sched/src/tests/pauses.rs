@@ -60,6 +60,17 @@ fn each_mode_sends_back_its_own_choice_of_jobs_and_every_new_one() {
 }
 
 #[test]
+fn a_worker_that_waits_for_its_jobs_takes_a_resumed_stream_until_it_is_quiet() {
+    let (mut core, resumed) = (busy_core(), Assignment { is_resumed: true, ..local(job(150)) });
+    core.set_pause(Some(PauseMode::Wait));
+    start(&mut core, 4, resumed.clone());
+    finish(&mut core);
+    start(&mut core, 5, resumed);
+    let endings = ended(&mut core);
+    assert!(endings.contains(&(4, Outcome::Done)) && endings.contains(&(5, Outcome::Retracted)), "{endings:?}");
+}
+
+#[test]
 fn an_abort_tells_the_routers_and_is_quiet_only_after_the_step_in_flight() {
     let mut core = busy_core();
     let step = core.plan(NOW).unwrap();
