@@ -10,6 +10,7 @@ use baton_protocol::{Chunk, DraftWanted, LogprobsWanted, OutputSpec, Pick, RowOu
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::updates::{successor, update};
 use crate::{Altered, assert_refused, options};
 
 const DRAFTERS: [&str; 3] = ["deepseek_v3", "specforge", "speculators"];
@@ -356,4 +357,26 @@ fn a_drafter_that_cannot_be_run_is_refused_by_name() {
     assert_refused(Checkpoint::open(folder("specforge")), "--speculate");
     // A head is still downloaded.
     Checkpoint::check_config(folder("specforge")).unwrap();
+}
+
+#[test]
+fn drafts_after_an_update_are_those_of_a_fresh_engine() {
+    for (name, model) in [("deepseek_v3", "deepseek_v3"), ("specforge", "llama")] {
+        let drafted = |driver: &mut Driver| generate(driver, prompts(name, 0.0), 23, 2);
+        let (mut driver, next) = (drafting(name, &options(), 1, 1), successor(&folder(model)));
+        let before = drafted(&mut driver);
+        update(&mut driver, next.path()).unwrap();
+        let source = DrafterSource::in_folder(&folder(name)).unwrap_or(DrafterSource::Mtp);
+        let fresh = Checkpoint::open(next.path()).unwrap().with_drafter(Some(&source)).unwrap();
+        let after = drafted(&mut driver);
+        assert!(after != before && after == drafted(&mut Driver::of(&fresh, &options(), 1, 1).unwrap()), "{name}");
+    }
+}
+
+#[test]
+fn an_update_is_refused_once_the_drafters_own_files_have_changed() {
+    let head = Altered::of(&folder("specforge"));
+    let mut driver = Driver::of(&with_head(head.path()).unwrap(), &options(), 1, 1).unwrap();
+    let _changed = head.zeroed("fc.weight");
+    assert_refused(update(&mut driver, &folder("llama")), "the drafter has changed");
 }

@@ -12,7 +12,7 @@ use crate::cuda::options;
 use crate::following::{chunk, generate};
 
 /// Returns what `work` adds to one of the stand-in's counters. On a GPU it only does the work.
-fn count<const N: usize>(of: impl Fn(Counters) -> [u64; N], work: impl FnOnce()) -> Option<[u64; N]> {
+pub fn count<const N: usize>(of: impl Fn(Counters) -> [u64; N], work: impl FnOnce()) -> Option<[u64; N]> {
     let read = || baton_cuda_stand_in::load().map(|stand_in| of(stand_in.counters()));
     let before = read();
     work();

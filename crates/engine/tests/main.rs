@@ -24,9 +24,11 @@ mod needs;
 mod quantized;
 mod qwen_vision;
 mod reference;
+mod released;
 mod sparse;
 mod states;
 mod steps;
+mod updates;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -46,11 +46,10 @@ impl Driver {
     }
 
     pub fn of(checkpoint: &Checkpoint, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
-        let (processor, sees_images_whole) = (checkpoint.image_processor(), checkpoint.sees_images_whole());
         if ranks * stages == 1 {
-            let engines = vec![baton_engine::load(checkpoint, options)?];
-            return Ok(Self { engines, processor, sees_images_whole });
+            return Ok(Self::over(baton_engine::load(checkpoint, options)?, checkpoint));
         }
+        let (processor, sees_images_whole) = (checkpoint.image_processor(), checkpoint.sees_images_whole());
         let members = crate::threads::connect(ranks, stages);
         let load = |links: crate::threads::Channels| {
             let colocated_index = links.shard.stage * ranks + links.shard.rank;
@@ -58,6 +57,12 @@ impl Driver {
             baton_engine::load_shard(checkpoint, &options, links.shard, Box::new(links))
         };
         Ok(Self { engines: on_threads(members, load)?, processor, sees_images_whole })
+    }
+
+    /// Drives an engine that has loaded the checkpoint, such as the leader of a group.
+    pub fn over(engine: Box<dyn Engine>, checkpoint: &Checkpoint) -> Self {
+        let (processor, sees_images_whole) = (checkpoint.image_processor(), checkpoint.sees_images_whole());
+        Self { engines: vec![engine], processor, sees_images_whole }
     }
 
     pub fn info(&self) -> &EngineInfo {

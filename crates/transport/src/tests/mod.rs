@@ -11,6 +11,7 @@ mod node;
 mod parts;
 mod process;
 mod ranks;
+mod released;
 mod rogue;
 mod slow;
 mod startup;
@@ -65,4 +66,5 @@ on_every_path! {
     process::a_killed_receiver_fails_its_transfer,
     process::a_frozen_receiver_holds_no_page_for_long,
     process::an_idle_link_sleeps_and_listens_only_where_told,
+    released::pages_move_again_after_their_memory_was_released,
 }
