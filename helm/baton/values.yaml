@@ -97,6 +97,27 @@ router:
   topologySpreadConstraints: []
   schedulerName: ""
 
+# With vllm or sglang, the prefill and decode pods run that engine in place of Baton's workers, as in
+# docs/operate/engines.md. Their `settings` are then the engine's flags, and with prefill.replicas 0 it makes no handoffs.
+engine:
+  kind: baton
+  image: ""
+  # Empty for `vllm serve` or `python3 -m sglang.launch_server`.
+  command: []
+
+# For a gateway that chooses between this release's routers and others, as in docs/operate/gateways.md.
+behindGateway:
+  # Hand KV to and from another release, whose auth.internalSecret has the same cluster secret and authority.
+  handoffs: false
+  # NetworkPolicy peers that match that release's routers and workers.
+  handoffPeers: []
+  # Publish KV events on port 5557, with replay on 5558. They show prompts to whoever reads them.
+  kvEvents: false
+  # A subscriber's own address, such as tcp://picker:5557, to connect to instead of listening.
+  kvEventsEndpoint: ""
+  # NetworkPolicy peers that may read them.
+  subscribers: []
+
 # For both roles. `prefill` and `decode` take the same keys, and theirs win.
 workers:
   settings: {}

@@ -57,7 +57,7 @@ labels:
   {{- $values = set (deepCopy $values) "affinity" (set $affinity "podAffinity" ($affinity.podAffinity | default $together)) }}
   {{- $topologies = initial $topologies }}
 {{- end -}}
-automountServiceAccountToken: false
+automountServiceAccountToken: {{ $values.listsPods | default false }}
 # A Service called baton would otherwise set BATON_PORT.
 enableServiceLinks: false
 {{- with $.Values.podSecurityContext }}
@@ -130,7 +130,9 @@ securityContext:
 {{- $flags := dict "log-format" $.Values.logFormat "otlp-endpoint" $.Values.otlpEndpoint
   "etcd-prefix" (printf "/baton/%s/%s" $.Release.Namespace $.Release.Name)
   "cluster-ca" "/secrets/cluster-ca.crt" "cluster-cert" "/secrets/cluster.crt" "cluster-key" "/secrets/cluster.key" }}
-{{- if $external.urls }}
+{{- if include "baton.engineKind" $ }}
+  {{- $_ := unset $flags "etcd-prefix" }}
+{{- else if $external.urls }}
   {{- $_ := set $flags "etcd" (join "," $external.urls) }}
   {{- if $external.tlsSecret }}{{ $_ := set $flags "etcd-ca" "/etcd/ca.crt" }}{{ end }}
   {{- if $external.clientCertificate }}{{ $_ := merge $flags (dict "etcd-cert" "/etcd/tls.crt" "etcd-key" "/etcd/tls.key") }}{{ end }}
@@ -207,4 +209,39 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "baton.selector" . | nindent 6 }}
+{{- end }}
+
+{{/* vllm or sglang, or empty for Baton's own workers. */}}
+{{- define "baton.engineKind" -}}
+{{ with (.Values.engine).kind }}{{ if ne . "baton" }}{{ . }}{{ end }}{{ end }}
+{{- end }}
+
+{{- define "baton.routerAccount" -}}
+{{ .Values.router.serviceAccountName | default (printf "%s-router" (include "baton.name" .)) }}
+{{- end }}
+
+{{/* These three are for a pod that reads the model's files. */}}
+{{- define "baton.hubEnv" -}}
+- {name: HF_HOME, value: /downloads}
+{{- with .Values.hub.tokenSecret }}
+{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") }}
+{{- end }}
+{{- end }}
+
+{{- define "baton.modelMounts" -}}
+- {name: downloads, mountPath: /downloads}
+{{- if or .Values.modelVolume.hostPath .Values.modelVolume.claim }}
+- {name: models, mountPath: /models, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ CLAIM), where CLAIM keeps the downloads. */}}
+{{- define "baton.modelVolumes" -}}
+{{- $models := (first .).Values.modelVolume -}}
+- {name: downloads, {{ include "baton.claimOrScratch" (last .) }}}
+{{- if $models.hostPath }}
+- {name: models, hostPath: {path: {{ quote $models.hostPath }}, type: Directory}}
+{{- else if $models.claim }}
+- {name: models, persistentVolumeClaim: {claimName: {{ quote $models.claim }}, readOnly: true}}
+{{- end }}
 {{- end }}

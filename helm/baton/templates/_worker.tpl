@@ -2,7 +2,7 @@
 {{- define "baton.workerPod" -}}
 {{- $ := first . }}{{ $model := index . 1 }}{{ $role := index . 2 }}{{ $component := index . 3 }}{{ $group := last . }}
 {{- $values := get $model.roles $role }}
-{{- $hub := $.Values.hub }}{{ $models := $.Values.modelVolume }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
+{{- $hub := $.Values.hub }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
 {{- /* On the node's network, the two roles must be able to share a node. */}}
 {{- $port := and $values.hostNetwork (eq $role "decode") | not | ternary 8002 8012 }}
 {{- $flags := dict "model" $model.model "served-model-name" ($model.servedModelName | default "")
@@ -56,8 +56,7 @@ spec:
         - name: BATON_GROUP_REVISION
           valueFrom: {fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}}
         {{- end }}
-        - {name: HF_HOME, value: /downloads}
-        {{- with $hub.tokenSecret }}{{ include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 8 }}{{ end }}
+        {{- include "baton.hubEnv" $ | nindent 8 }}
         {{- with $cache.redisSecret }}{{ include "baton.fromSecret" (list "BATON_CACHE_REDIS" . "url") | nindent 8 }}{{ end }}
         {{- include "baton.env" (list $ $flags) | nindent 8 }}
         {{- with $values.env }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -67,10 +66,7 @@ spec:
         {{- include "baton.secretMounts" $ | nindent 8 }}
         - {name: scratch, mountPath: /tmp}
         - {name: shared-memory, mountPath: /dev/shm}
-        - {name: downloads, mountPath: /downloads}
-        {{- if or $models.hostPath $models.claim }}
-        - {name: models, mountPath: /models, readOnly: true}
-        {{- end }}
+        {{- include "baton.modelMounts" $ | nindent 8 }}
         {{- if $cache.folder.enabled }}
         - {name: pages, mountPath: /pages}
         {{- end }}
@@ -79,12 +75,7 @@ spec:
     {{- include "baton.secretVolumes" $ | nindent 4 }}
     - {name: scratch, emptyDir: {}}
     - {name: shared-memory, emptyDir: {medium: Memory}}
-    - {name: downloads, {{ include "baton.claimOrScratch" $hub.cacheClaim }}}
-    {{- if $models.hostPath }}
-    - {name: models, hostPath: {path: {{ quote $models.hostPath }}, type: Directory}}
-    {{- else if $models.claim }}
-    - {name: models, persistentVolumeClaim: {claimName: {{ quote $models.claim }}, readOnly: true}}
-    {{- end }}
+    {{- include "baton.modelVolumes" (list $ $hub.cacheClaim) | nindent 4 }}
     {{- if $cache.folder.enabled }}
     - {name: pages, {{ include "baton.claimOrScratch" $cache.folder.claim }}}
     {{- end }}

@@ -1,4 +1,4 @@
-{{- if not .Values.etcd.external.urls }}
+{{- if not (or .Values.etcd.external.urls (include "baton.engineKind" .)) }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "baton.metadata" (list . "etcd") | nindent 2 }}

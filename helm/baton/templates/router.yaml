@@ -4,9 +4,18 @@
 {{- if $values.tlsSecret }}{{ $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") }}{{ end }}
 {{- $namedKeys := include "baton.namedKeysSecret" . }}
 {{- if $namedKeys }}{{ $_ := set $flags "keys" "/keys/keys.yaml" }}{{ end }}
+{{- $hasEngines := include "baton.engineKind" . }}
+{{- if $hasEngines }}
+  {{- $selector := printf "app.kubernetes.io/instance=%s,app.kubernetes.io/part-of=baton-engines" .Release.Name }}
+  {{- $_ := merge $flags (dict "engine-selector" $selector "tokenizer" .Values.model "tokenizer-revision" .Values.hub.revision) }}
+  {{- $values = mergeOverwrite (deepCopy $values) (dict "listsPods" true "serviceAccountName" (include "baton.routerAccount" .)) }}
+{{- end }}
+{{- $behind := .Values.behindGateway | default dict }}
+{{- if $behind.handoffs }}{{ $_ := merge $flags (dict "accept-handoffs" true "bootstrap-port" 8998) }}{{ end }}
 {{- range $flag, $value := $values.settings }}{{ $_ := set $flags $flag $value }}{{ end }}
 {{- include "baton.addModelFlags" (list . $flags) }}
 {{- $templates := include "baton.chatTemplates" . | fromJson }}{{ $annotations := deepCopy ($values.podAnnotations | default dict) }}
+{{- if $behind.handoffs }}{{ $_ := merge $annotations (dict "sglang.ai/bootstrap-port" "8998" "vllm.ai/bootstrap-port" "8998") }}{{ end }}
 {{- /* A router reads templates only at start, so a change must replace it. */}}
 {{- if $templates }}{{ $_ := set $annotations "baton/chat-templates" (toJson $templates | sha256sum) }}{{ end -}}
 apiVersion: apps/v1
@@ -39,7 +48,24 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
+            {{- if $behind.handoffs }}
+            - {name: bootstrap, containerPort: 8998}
+            {{- end }}
+            {{- if $behind.kvEvents }}
+            - {name: kv-events, containerPort: 5557}
+            - {name: kv-replay, containerPort: 5558}
+            {{- end }}
           env:
+            {{- if or $behind.handoffs $behind.kvEvents }}
+            - name: BATON_ADVERTISE
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- end }}
+            {{- if $behind.kvEvents }}
+            {{- $topic := printf "kv@%s:8000@%s" (.Values.ipv6 | ternary "[$(BATON_ADVERTISE)]" "$(BATON_ADVERTISE)") (include "baton.modelNames" . | fromJsonArray | first) }}
+            - name: BATON_KV_EVENTS_CONFIG
+              value: {{ dict "endpoint" ($behind.kvEventsEndpoint | default "tcp://*:5557") "replay_endpoint" "tcp://*:5558" "topic" $topic | toJson | quote }}
+            {{- end }}
+            {{- if $hasEngines }}{{ include "baton.hubEnv" . | nindent 12 }}{{ end }}
             {{- include "baton.fromSecret" (list "BATON_API_KEY" (include "baton.keysSecret" .) "api-key") | nindent 12 }}
             {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" (include "baton.keysSecret" .) "admin-key") | nindent 12 }}
             {{- include "baton.env" (list . $flags) | nindent 12 }}
@@ -51,6 +77,7 @@ spec:
             preStop: {exec: {command: [sleep, "5"]}}
           volumeMounts:
             {{- include "baton.secretMounts" . | nindent 12 }}
+            {{- if $hasEngines }}{{ include "baton.modelMounts" . | nindent 12 }}{{ end }}
             {{- if $values.tlsSecret }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
@@ -63,6 +90,7 @@ spec:
             {{- with $values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- include "baton.secretVolumes" . | nindent 8 }}
+        {{- if $hasEngines }}{{ include "baton.modelVolumes" (list . "") | nindent 8 }}{{ end }}
         {{- with $values.tlsSecret }}
         - name: tls
           secret: {secretName: {{ quote . }}, defaultMode: 0440}

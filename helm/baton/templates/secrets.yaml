@@ -13,6 +13,7 @@ data:
 {{- end }}
 {{- end }}
 {{- if not .Values.auth.internalSecret }}
+{{- if (.Values.behindGateway).handoffs }}{{ fail "behindGateway.handoffs needs an auth.internalSecret with the same cluster secret and authority as the other release's" }}{{ end }}
 ---
 apiVersion: v1
 kind: Secret

@@ -1,5 +1,6 @@
 {{- if and .Values.modelVolume.hostPath .Values.modelVolume.claim }}{{ fail "set modelVolume.hostPath or modelVolume.claim, not both" }}{{ end }}
 {{- if and .Values.cache.folder.enabled .Values.cache.redisSecret }}{{ fail "set cache.folder or cache.redisSecret, not both" }}{{ end }}
+{{- if not (include "baton.engineKind" .) }}
 {{- $models := dict }}{{ include "baton.models" (list . $models) }}
 {{- range $prefix, $model := $models }}
 {{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_waiting_for_capacity" }}
@@ -97,3 +98,4 @@ spec:
     app.kubernetes.io/part-of: baton-workers
   ports:
     - {name: metrics, port: 8003, targetPort: metrics}
+{{- end }}
