@@ -13,6 +13,7 @@ mod updater;
 
 pub use baton_cpu::{Isa, SharedFile};
 pub use baton_cuda::SelfTest;
+pub use baton_kernels::host_memory_bytes;
 pub use baton_model::{
     Checkpoint, Collective, DrafterInfo, DrafterSource, Error, Generation, ModelConfig, ModelNeeds, ModelOutline,
     Result, ServingPlan, Shard, TileEmbeddings,

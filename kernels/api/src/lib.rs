@@ -5,6 +5,7 @@
 
 mod backend;
 mod error;
+mod host_memory;
 mod index;
 mod kv_place;
 mod mapped;
@@ -21,6 +22,7 @@ pub use backend::{
     gate_in_two_steps,
 };
 pub use error::{Error, Result};
+pub use host_memory::{HostRoom, host_memory_bytes};
 pub use index::{ChosenKeys, KeyIndex, Sparsity};
 pub use kv_place::{CellHeads, KvHeads, KvPlace};
 pub use mapped::{FileVersion, MappedFile};

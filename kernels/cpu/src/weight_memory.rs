@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use baton_kernels::{Error, Result, require};
+use baton_kernels::{Error, HostRoom, Result, require};
 use memmap2::MmapRaw;
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
 
@@ -19,6 +19,8 @@ pub struct WeightMemory {
     loading: Option<SharedLoad>,
     /// The file is held open for the engines that start later.
     loaded: Option<SharedFile>,
+    /// This is set in a worker that is up already, which must outlive a lack of memory.
+    room: Option<HostRoom>,
 }
 
 /// Every engine that has the file's name asks for the same blocks in the same order, so the file needs no index. It
@@ -39,11 +41,14 @@ impl WeightMemory {
         Self { loading: Some(SharedLoad { file, is_packed, slabs, mapped: Vec::new(), length: 0 }), ..Self::default() }
     }
 
-    /// Shares the file of that name, if there is a name. An engine that cannot reach its neighbours works alone.
+    /// Makes the memory for a running engine's next weights, in the file of that name if there is a name. An engine that
+    /// cannot reach its neighbours works alone.
     pub fn named(name: Option<&str>) -> Self {
         let warn =
             |error: &io::Error| tracing::warn!("this worker cannot share the weights, and packs its own: {error}");
-        name.and_then(|name| SharedFile::open(name).inspect_err(warn).ok()).map_or_else(Self::default, Self::shared)
+        let file = name.and_then(|name| SharedFile::open(name).inspect_err(warn).ok());
+        let memory = file.map_or_else(Self::default, Self::shared);
+        Self { room: (!memory.is_packed()).then(HostRoom::default), ..memory }
     }
 
     /// Returns the name of the file that has the finished weights, if they are shared.
@@ -57,6 +62,7 @@ impl WeightMemory {
     }
 
     pub fn allocate(&mut self, bytes: usize, pool: &ThreadPool) -> Result<SlabBlock> {
+        self.room.as_mut().map_or(Ok(()), |room| room.take(bytes))?;
         let Some(load) = &mut self.loading else { return self.own.allocate(bytes) };
         let block = load.slabs.allocate(bytes)?;
         if load.mapped.last().is_none_or(|(slab, _)| !Arc::ptr_eq(slab, block.slab())) {
@@ -73,7 +79,7 @@ impl WeightMemory {
     /// Ends a shared load. The engine that packed the weights gives them `label`, and the others get it back.
     pub fn finish(&mut self, label: impl FnOnce() -> String) -> Result<String> {
         // Adapters start a slab of their own, so that they keep none of the model's alive.
-        self.own = Slabs::default();
+        (self.own, self.room) = (Slabs::default(), None);
         let Some(SharedLoad { file, is_packed, mapped, length, .. }) = self.loading.take() else { return Ok(label()) };
         let shared = self.loaded.insert(file);
         if is_packed {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use baton_kernels::{Error, MatrixId, MatrixPart, Result, Storage, require};
+use baton_kernels::{Error, HostRoom, MatrixId, MatrixPart, Result, Storage, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 use serde::{Deserialize, Serialize};
 
@@ -274,7 +274,9 @@ impl Matrices {
         if self.released.is_some() {
             return Ok(());
         }
+        let mut room = HostRoom::default();
         let download = |band: &mut MatrixBand| {
+            room.take(band.bytes())?;
             let mut bytes = vec![0; band.bytes()];
             progress.fetch_add(1, Ordering::Relaxed);
             queue.download(band.matrix.codes, &mut bytes).map(|()| bytes)

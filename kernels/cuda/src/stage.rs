@@ -1,6 +1,6 @@
 //! Packs a model's next matrices into host memory. It makes no call to the driver, so steps go on undisturbed.
 
-use baton_kernels::{MatrixPart, Result, StageOpener, StagedMatrices, Storage, WeightStage, require};
+use baton_kernels::{HostRoom, MatrixPart, Result, StageOpener, StagedMatrices, Storage, WeightStage, require};
 
 use crate::matrices::{BandSource, HostBands, Matrices, MatrixForm};
 
@@ -8,11 +8,18 @@ struct CudaStage {
     /// The matrices to come must have these bands, since they take the memory and the chosen kernels of the present ones.
     expected: std::vec::IntoIter<Vec<(MatrixForm, usize)>>,
     bands: HostBands,
+    room: HostRoom,
 }
 
 pub(crate) fn opener(matrices: &Matrices) -> StageOpener {
     let forms = matrices.model_forms();
-    Box::new(move |_key| Ok(Box::new(CudaStage { expected: forms.clone().into_iter(), bands: HostBands(Vec::new()) })))
+    Box::new(move |_key| {
+        Ok(Box::new(CudaStage {
+            expected: forms.clone().into_iter(),
+            bands: HostBands(Vec::new()),
+            room: HostRoom::default(),
+        }))
+    })
 }
 
 impl WeightStage for CudaStage {
@@ -22,6 +29,7 @@ impl WeightStage for CudaStage {
         let is_alike = self.expected.next().is_some_and(|expected| forms.eq(expected));
         require!(is_alike, "a projection is quantized in another way than the one that it would replace");
         for source in sources {
+            self.room.take(source.bytes())?;
             let mut band = vec![0; source.bytes()];
             source.pack(|offset, bytes| {
                 band[offset..][..bytes.len()].copy_from_slice(bytes);

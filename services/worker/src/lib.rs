@@ -44,9 +44,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use args::{EngineArgs, ModelFolders, WorkerArgs};
+pub use baton_engine::host_memory_bytes;
 pub use group::run_rank;
 pub use held_weights::HeldWeights;
-pub use machine::{advertised, cores, memory_bytes};
+pub use machine::{advertised, cores};
 pub use setup::{chat_warnings, read_generation};
 
 use status::WorkerStatus;

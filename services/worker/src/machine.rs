@@ -1,6 +1,5 @@
-//! What the machine or container offers: an address, memory, cores.
+//! What the machine or container offers: an address and cores.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use anyhow::{Context, Result};
@@ -46,30 +45,6 @@ fn most_reachable(addresses: impl Iterator<Item = IpAddr>) -> Option<IpAddr> {
     addresses.min_by_key(IpAddr::is_loopback)
 }
 
-/// The machine's memory, or the container's limit if that is lower.
-pub fn memory_bytes() -> Option<usize> {
-    let read = |path: &str| fs::read_to_string(path).ok();
-    let physical = read("/proc/meminfo").and_then(|text| text.split_whitespace().nth(1)?.parse::<usize>().ok());
-    let groups = read("/proc/self/cgroup").unwrap_or_default();
-    let limits = limit_files(&groups).into_iter().filter_map(|path| read(&path)?.trim().parse().ok());
-    physical.map(|kib| kib * 1024).into_iter().chain(limits).min()
-}
-
-/// Every file that could hold a memory limit on this process, in both versions of cgroups.
-fn limit_files(groups: &str) -> Vec<String> {
-    let mut files = Vec::new();
-    for line in groups.lines() {
-        let (root, group, file) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", group, "memory.max"),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"),
-            _ => continue,
-        };
-        let ancestors = std::path::Path::new(group).ancestors();
-        files.extend(ancestors.map(|group| format!("{root}{}/{file}", group.display())));
-    }
-    files
-}
-
 /// The cores that this process may use, which a container's CPU quota lowers.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
@@ -102,12 +77,5 @@ mod tests {
         assert_eq!(found.unwrap().to_string(), "127.0.0.1:7");
         let routes = ["127.0.0.1", "192.0.2.1", "192.0.2.2"].map(|ip| ip.parse().unwrap());
         assert_eq!(most_reachable(routes.into_iter()), Some(routes[1]));
-    }
-
-    #[test]
-    fn a_limit_on_any_enclosing_group_counts() {
-        let files = limit_files("4:memory:/pods\n3:cpu:/pods\n0::/");
-        let v1 = ["/sys/fs/cgroup/memory/pods/memory.limit_in_bytes", "/sys/fs/cgroup/memory//memory.limit_in_bytes"];
-        assert_eq!(files, [v1[0], v1[1], "/sys/fs/cgroup//memory.max"]);
     }
 }

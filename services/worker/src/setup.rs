@@ -207,7 +207,7 @@ pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<Engin
     let (flags, ranks) = (&args.engine, group::local_ranks(args)?);
     let head = if let Some(DrafterSource::Eagle3(folder)) = &folders.drafter { Some(folder) } else { None };
     let weights: u64 = [&folders.model].into_iter().chain(&folders.draft).chain(head).map(|it| weight_bytes(it)).sum();
-    let memory = machine::memory_bytes().unwrap_or(8 << 30) / flags.colocated;
+    let memory = baton_engine::host_memory_bytes().unwrap_or(8 << 30) / flags.colocated;
     let weights = weights as usize / args.group_hosts;
     // Weights that do not fit in host memory are about to be quantized.
     let beside_weights = memory.checked_sub(weights).unwrap_or(memory);

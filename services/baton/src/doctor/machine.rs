@@ -15,7 +15,7 @@ const SCANT_MEMORY: u64 = 2 << 30;
 
 /// Returns whether this machine has an RDMA device.
 pub fn examine(args: &TransferArgs, report: &mut DoctorReport) -> Result<bool> {
-    let memory = baton_worker::memory_bytes().map(|bytes| bytes as u64);
+    let memory = baton_worker::host_memory_bytes().map(|bytes| bytes as u64);
     report.add("cpu", cpu(Isa::best(), baton_worker::cores()))?;
     report.add("memory", host_memory(memory))?;
     let inventory = Inventory::take();

@@ -56,7 +56,7 @@ fn fit(rank_bytes: u64, about: &str, plan: ServingPlan) -> CheckResult {
         None => (
             rank_bytes.saturating_mul((plan.ranks * plan.stages) as u64),
             "of host memory",
-            baton_worker::memory_bytes(),
+            baton_worker::host_memory_bytes(),
         ),
     };
     let seen = format!("a worker needs {about} {} {place}, for its weights and that sequence", HumanBytes(needed));
