@@ -19,6 +19,8 @@ use rand::{RngExt, SeedableRng};
 const ADAPTERS: [u8; 2] = [1, 2];
 /// The weights of releases have this number and the next, which the trainer's updates do not reach.
 pub const FIRST_RELEASE: u8 = 16;
+/// The workers of one rolling update are all replaced within this time.
+const ROLLOUT_SPREAD: Duration = Duration::from_millis(200);
 const TENANT_WEIGHTS: [f32; 4] = [1.0, 1.0, 4.0, 0.1];
 
 pub struct Scenario {
@@ -70,19 +72,27 @@ impl Scenario {
             let (worker, fault) = random_fault(rng, first_victim, workers);
             cluster.inject(start + span.mul_f64(1.5 * rng.random::<f64>()), worker, fault);
         }
-        let moment = |rng: &mut SmallRng| start + span.mul_f64(1.5 * rng.random::<f64>());
-        for release in 0..*pick(rng, &[0, 0, 0, 0, 1, 2]) {
+        let quiet_at = start + span * 2 + ROLLOUT_SPREAD * 2;
+        for release in 0..*pick(rng, &[0, 0, 0, 1, 1, 2]) {
+            let (begin, spread) = (busy_moment(rng, &cluster), ROLLOUT_SPREAD / *pick(rng, &[1, 10, 10]));
             for worker in first_victim..workers {
-                cluster.inject(moment(rng), worker, Fault::Replace(FIRST_RELEASE + release));
+                let time = begin + spread.mul_f64(rng.random());
+                cluster.inject(time, worker, Fault::Replace(FIRST_RELEASE + release));
+                // A grace period may be cut short.
+                if rng.random_bool(0.3) {
+                    cluster.inject(time + spread.mul_f64(rng.random()) / 2, worker, Fault::Kill);
+                }
             }
         }
         let rounds = Vec::from_iter((0..*pick(rng, &[0, 0, 0, 1, 2, 5])).map(|_| random_round(rng)));
-        rounds.iter().for_each(|&round| cluster.train(moment(rng), round));
+        for &round in &rounds {
+            cluster.train(busy_moment(rng, &cluster), round);
+        }
         let uses =
             |mode| rounds.iter().any(|round| round.mode == mode || round.purpose == PausePurpose::SwitchTo(mode));
         let (aborts, retracts) = (uses(PauseMode::Abort), uses(PauseMode::Retract) || uses(PauseMode::Keep));
         let excuses = Excuses { has_tight_queues, may_lose_every_worker, aborts, retracts };
-        Self { cluster, quiet_at: start + span * 2, excuses }
+        Self { cluster, quiet_at, excuses }
     }
 }
 
@@ -256,6 +266,11 @@ fn random_fault(rng: &mut SmallRng, first_victim: usize, workers: usize) -> (usi
         7 => (anyone, Fault::SetRole(*pick(rng, &[Role::Prefill, Role::Decode, Role::Both]))),
         _ => (anyone, Fault::FlushCache),
     }
+}
+
+/// A moment at which some request is likely to be under way.
+fn busy_moment(rng: &mut SmallRng, cluster: &SimCluster) -> Duration {
+    pick(rng, cluster.records()).sent + ROLLOUT_SPREAD.mul_f64(rng.random::<f64>() / 2.0)
 }
 
 fn random_round(rng: &mut SmallRng) -> TrainerRound {
