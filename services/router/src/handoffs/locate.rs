@@ -11,6 +11,7 @@ use baton_wire::internal::handoff_locator_server::HandoffLocator;
 use baton_wire::internal::{LocateRequest, Location};
 use baton_wire::{Link, Security, root_cause};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
@@ -20,6 +21,8 @@ const LOCATE_TIMEOUT: Duration = Duration::from_secs(5);
 /// An address may pass to another owner, so it has to prove itself again after this time.
 const TRUST: Duration = Duration::from_secs(30);
 const MOST_KNOWN: usize = 1024;
+/// Each call takes a file. Addresses that have proved themselves before are not counted, so strangers cannot delay them.
+const STRANGERS_AT_ONCE: usize = 64;
 
 type Nonce = [u8; 16];
 
@@ -50,20 +53,27 @@ pub struct Locator {
     /// Where other routers reach this one.
     address: String,
     known: Mutex<HashMap<String, (Instant, Located)>>,
+    strangers: Semaphore,
 }
 
 impl Locator {
     pub fn new(security: Security, address: String) -> Self {
-        Self { security, address, known: Mutex::default() }
+        Self { security, address, known: Mutex::default(), strangers: Semaphore::new(STRANGERS_AT_ONCE) }
     }
 
     pub async fn find(&self, named: &str) -> Result<Located, Unlocated> {
         let known = self.known.lock().get(named).cloned();
+        let is_stranger = known.is_none();
         if let Some((_, located)) = known.filter(|(since, _)| since.elapsed() < TRUST) {
             return Ok(located);
         }
         let nonce: Nonce = rand::random();
-        let location = self.ask(named, nonce).await.map_err(|error| Unlocated::Unreachable(root_cause(&*error)))?;
+        let ask = async {
+            let _turn = if is_stranger { Some(self.strangers.acquire().await?) } else { None };
+            self.ask(named, nonce).await
+        };
+        let location = timeout(LOCATE_TIMEOUT, ask).await.unwrap_or_else(|late| Err(late.into()));
+        let location = location.map_err(|error| Unlocated::Unreachable(root_cause(&*error)))?;
         if proof(&self.security, &nonce, &location.address).is_none_or(|proof| proof != location.proof[..]) {
             return Err(Unlocated::OtherSecret);
         }
@@ -71,7 +81,9 @@ impl Locator {
             self.security.connect(&location.address).map_err(|error| Unlocated::Unreachable(error.to_string()))?;
         let located = Located { link, is_here: location.address == self.address };
         let mut known = self.known.lock();
-        known.retain(|_, (since, _)| since.elapsed() < TRUST);
+        if known.len() == MOST_KNOWN {
+            known.retain(|_, (since, _)| since.elapsed() < TRUST);
+        }
         if known.len() < MOST_KNOWN {
             known.insert(named.to_owned(), (Instant::now(), located.clone()));
         }
@@ -85,7 +97,7 @@ impl Locator {
     async fn ask(&self, named: &str, nonce: Nonce) -> anyhow::Result<Location> {
         let link = self.security.without_secret().connect(named)?;
         let mut client = HandoffLocatorClient::new(link).max_decoding_message_size(LOCATE_BYTES);
-        Ok(timeout(LOCATE_TIMEOUT, client.locate(LocateRequest { nonce: nonce.into() })).await??.into_inner())
+        Ok(client.locate(LocateRequest { nonce: nonce.into() }).await?.into_inner())
     }
 }
 
