@@ -32,6 +32,7 @@ def version(server: Server) -> str:
 
 def test_sglangs_routes(trained: Server) -> None:
     assert trained.post("/pause_generation", mode="in_place")["status"] == "ok"
+    assert [trained.http.get(path).status_code for path in ("/ready", "/health_generate")] == [200, 200]
     reply = trained.post("/update_weights_from_disk", model_path="step-100", weight_version="a", flush_cache=True)
     assert (reply["success"], reply["num_paused_requests"]) == (True, 0)
     assert trained.post("/continue_generation")["status"] == "ok"

@@ -6,11 +6,11 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use baton_dialects::{Api, HttpError, HttpResult, Identified};
+use baton_dialects::{HttpError, HttpResult, Identified};
 use baton_protocol::ModelTask;
 use baton_request::{
     Access, ApiError, Delivery, ErrorKind, GenerationSettings, Identity, OutputsWanted, PooledOutput, Prompt, Request,
-    RequestItem, RequestService, SamplingOptions, SubmitOptions,
+    RequestItem, SamplingOptions, SubmitOptions,
 };
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -24,14 +24,14 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct GenerationProbe {
-    api: Arc<Api>,
+    state: Arc<RouterState>,
     /// When the last probe ended, and how.
     last: Mutex<Option<(Instant, HttpResult<()>)>>,
 }
 
 impl GenerationProbe {
-    pub fn new(api: Arc<Api>) -> Self {
-        Self { api, last: Mutex::default() }
+    pub fn new(state: Arc<RouterState>) -> Self {
+        Self { state, last: Mutex::default() }
     }
 }
 
@@ -56,7 +56,7 @@ pub async fn health_generate(State(probe): State<Arc<GenerationProbe>>) -> HttpR
     if let Some((_, outcome)) = last.as_ref().filter(|(ended, _)| ended.elapsed() < PROBE_INTERVAL) {
         return outcome.clone();
     }
-    let outcome = match timeout(PROBE_TIMEOUT, generate_one_token(&probe.api.requests)).await {
+    let outcome = match timeout(PROBE_TIMEOUT, generate_one_token(&probe.state)).await {
         // Workers that refuse for load are alive.
         Ok(Err(error)) if error.kind != ErrorKind::Overloaded => Err(HttpError::new(ErrorKind::Unavailable, error)),
         Ok(_) => Ok(()),
@@ -65,12 +65,17 @@ pub async fn health_generate(State(probe): State<Arc<GenerationProbe>>) -> HttpR
     last.insert((Instant::now(), outcome)).1.clone()
 }
 
-async fn generate_one_token(requests: &RequestService) -> Result<(), ApiError> {
+async fn generate_one_token(state: &RouterState) -> Result<(), ApiError> {
+    let requests = &state.api.requests;
     let sampling = SamplingOptions { max_tokens: Some(1), ..SamplingOptions::default() };
     // A probe must not count as demand for a model that is scaled to zero.
     let Some(model) = requests.cluster.models().into_iter().next() else {
         return Err(ApiError::new(ErrorKind::Unavailable, "no worker is available"));
     };
+    // A probe that failed here would have the server restarted in the middle of a trainer's step.
+    if state.cluster.training(Some(&model.name)).is_ok_and(|model| model.is_suspended()) {
+        return Ok(());
+    }
     let pooled = (model.info.task != ModelTask::Generate).then_some(PooledOutput::Either);
     let item = RequestItem {
         id: "health_generate".to_owned(),

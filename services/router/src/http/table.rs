@@ -14,7 +14,7 @@ use crate::cluster::{ClusterView, RolloutChange, RolloutView, Rollouts};
 use crate::state::RouterState;
 
 pub fn all_routes(state: &Arc<RouterState>) -> Vec<HttpRoute> {
-    let probe = Arc::new(health::GenerationProbe::new(state.api.clone()));
+    let probe = Arc::new(health::GenerationProbe::new(state.clone()));
     let mut routes = baton_dialects::routes(&state.api);
     routes.extend([
         RouteSpec::get(Admin, &["/flush_cache"], "Drop the workers' cached pages")

@@ -68,6 +68,11 @@ impl TrainedModel {
         Ok(self.desk.records.get(&self.name).suspension)
     }
 
+    /// Whether it is paused or asleep, as this router last heard.
+    pub fn is_suspended(&self) -> bool {
+        self.desk.records.get(&self.name).suspension.mode().is_some()
+    }
+
     /// Gives the version that a new request gets, as this router last saw it.
     pub fn version(&self) -> Result<String, Refusal> {
         Ok(self.desk.catalog.resolve(Some(&self.name))?.version_name().to_string())
