@@ -94,8 +94,11 @@ impl EngineQueue {
 
     fn next(&self, exports: bool) -> Option<(AssignmentId, QueuedWork)> {
         let waiting = self.entries.iter().filter(|(_, it)| it.stage == QueueStage::Waiting && it.is_export == exports);
+        // A tenant that has waited alone has no lead, so between equals the one with fewer jobs goes first.
+        let jobs = BTreeMap::from_iter(self.shares.tenants().map(|(tenant, jobs)| (tenant.id, jobs)));
         // A lead is never negative, so its bits sort as it does.
-        let next = waiting.min_by_key(|(id, work)| (self.shares.lead(work.tenant.id).to_bits(), work.priority, **id));
+        let turn = |tenant: TenantId| (self.shares.lead(tenant).to_bits(), jobs[&tenant]);
+        let next = waiting.min_by_key(|(id, work)| (turn(work.tenant.id), work.priority, **id));
         next.map(|(&id, &work)| (id, work))
     }
 

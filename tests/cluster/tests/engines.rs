@@ -55,8 +55,7 @@ async fn handoffs_move_kv_and_a_failed_leg_ends_the_other(kind: &str) {
 
     // Each choice has a handoff of its own, and the prompt's scores come from the prefill server.
     let tokens = prompt(1, 100);
-    let ask = Ask::new(tokens.clone()).sampling(|sampling| sampling.min_tokens = 3);
-    let got = router.generate(&ask.choices(3).scoring_prompt()).await;
+    let got = router.generate(&Ask::new(tokens.clone()).choices(3).scoring_prompt()).await;
     assert_eq!((got.choices.len(), got.usage.completion_tokens, got.usage.cached_tokens), (3, 48, 0));
     for choice in &got.choices {
         assert_eq!(choice.ids, answer(&tokens, 16));
@@ -68,7 +67,9 @@ async fn handoffs_move_kv_and_a_failed_leg_ends_the_other(kind: &str) {
     let scores = Vec::from_iter(got.prompt.unwrap().logprobs.iter().map(|scores| scores.logprob));
     assert_eq!(scores, Vec::from_iter(tokens[1..].iter().map(|&id| id as f32 / -128.0)));
     assert_eq!((decode.totals().computed_tokens, decode.totals().imported_tokens), (0, 300));
-    assert_eq!(router.generate(&Ask::new(tokens.clone())).await.usage.cached_tokens, 96);
+    // vLLM refuses a prefill leg that keeps `min_tokens`.
+    let least = Ask::new(tokens.clone()).sampling(|sampling| sampling.min_tokens = 3);
+    assert_eq!(router.generate(&least.output(|output| output.logprobs = None)).await.usage.cached_tokens, 96);
 
     // These are never split for Baton's own workers, and SGLang's servers take them only as a pair.
     assert_eq!(router.generate(&Ask::new(vec![50]).tokens(1)).await.choices[0].ids, answer(&[50], 1));
