@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use baton_tests::{Ask, Cluster, Host, Model, Reply, Router, prompt, until};
+use baton_engine_stand_in::StandIn;
+use baton_tests::{Ask, Cluster, Host, Model, Program, Reply, Router, prompt, until};
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
 use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
 use opentelemetry_proto::tonic::common::v1::any_value;
@@ -88,6 +89,19 @@ async fn one_trace_continues_the_callers_across_router_and_workers_and_logs_name
     assert_eq!((&ended["request_id"], &ended["generated_tokens"]), (&json!("say \"hi\""), &json!(8)));
     assert!(!log.contains("private-salt"));
     cluster.finish().await;
+}
+
+#[tokio::test]
+async fn a_foreign_engine_gets_the_spans_that_a_worker_would_make() {
+    let ((receiver, url), model, engine) = (Receiver::start(), Model::tiny(), StandIn::with("--kind sglang").await);
+    let program = Program::baton("router").args(&["--engines", &engine.url, "--tokenizer", model.path()]);
+    let router = Router::spawn(Host::LOOPBACK, program.flag("--otlp-endpoint", url));
+    router.answers("/ready").await;
+    let request = router.request(Method::POST, "/v1/completions").json(&json!({"prompt": "a", "max_tokens": 2}));
+    Reply::read(request.header("traceparent", TRACEPARENT).send().await.unwrap()).await.ok();
+    router.process.stop().await;
+    let expected = ["caller > request", "request > worker", "worker > queue", "worker > prefill", "worker > decode"];
+    assert!(expected.iter().all(|edge| receiver.edges().contains(*edge)), "{:?}", receiver.edges());
 }
 
 /// Serves one request under these variables and stops, which sends every span. Gives the services heard from, and the log.
