@@ -30,7 +30,7 @@ pub fn png(side: u32, pattern: u8) -> Vec<u8> {
 }
 
 /// Prompts with different seeds share no page.
-fn about(seed: u64, files: &[Vec<u8>]) -> Ask {
+pub fn about(seed: u64, files: &[Vec<u8>]) -> Ask {
     let mut ask = Ask::new([prompt(seed, 3), vec![PLACEHOLDER; files.len()]].concat()).tokens(4);
     ask.0.images = files.iter().map(|file| Image { data: file.clone() }).collect();
     ask

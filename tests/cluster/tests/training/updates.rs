@@ -4,12 +4,13 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use baton_fixtures::generated::GeneratedLlama;
-use baton_tests::{Cluster, Host, Model, Router, Worker, until};
+use baton_tests::{Cluster, Host, Model, Router, Worker, single_worker_answers, until};
 use reqwest::Method;
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::{STEPS, TrainingRun, UPDATE, ask, assert_refused, assert_serves, call, fresh, spans, update};
+use crate::images;
 
 const WEIGHTS: &str = "model.safetensors";
 const FIRST_NAME: &str = "--weight-version=step-0";
@@ -148,4 +149,20 @@ async fn every_rank_of_a_group_is_updated_and_sleeps() {
     call(&router, "/wake_up").await.ok();
     assert_serves(&router, 2).await;
     router.settle().await;
+}
+
+#[tokio::test]
+async fn a_pair_on_gpus_encodes_its_images_again_after_an_update_and_sleeps() {
+    let (run, model) = (TrainingRun::new(), images::model().on_gpu());
+    baton_fixtures::retrained(&model.folder, &run.folder("next"), 1).unwrap();
+    let (next, asks) = (Model::at(run.folder("next")).on_gpu(), [images::about(1, &[images::png(50, 4)])]);
+    let flags = ["--prefill=1", "--decode=1", "--disaggregate=always", "--kv-tokens=1024", &run.flag()];
+    let (router, expected) = tokio::join!(Router::serve(&model, &flags), single_worker_answers(&next, &asks));
+    assert!(router.generate(&asks[0]).await.difference(&expected[0]).is_some());
+    router.post(UPDATE, &json!({"model_path": "next"})).await.ok();
+    router.generate(&asks[0]).await.assert_same(&expected[0]);
+    call(&router, "/sleep").await.ok();
+    call(&router, "/wake_up").await.ok();
+    router.generate(&asks[0]).await.assert_same(&expected[0]);
+    assert_eq!(router.failovers().await, 0);
 }
