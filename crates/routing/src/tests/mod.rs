@@ -1,5 +1,6 @@
 //! Short stories about one job, told through the dispatcher's inputs and actions.
 
+mod halves;
 mod weights;
 
 use std::time::Duration;
