@@ -33,8 +33,6 @@ pub struct SimCluster {
     nodes: Vec<SimWorker>,
     /// For each worker of the configuration, its latest node.
     current: Vec<usize>,
-    /// For each worker of the configuration, the weights that it has been replaced with.
-    releases: Vec<Option<u8>>,
     records: Vec<ClientRecord>,
     /// The requests that have ended and have not been taken yet.
     ended: Vec<usize>,
@@ -57,7 +55,6 @@ impl SimCluster {
             },
             nodes: Vec::new(),
             current: vec![0; config.workers.len()],
-            releases: vec![None; config.workers.len()],
             records: Vec::new(),
             ended: Vec::new(),
             open_requests: 0,
@@ -248,7 +245,7 @@ impl SimCluster {
             Fault::Cut => self.isolate(node, delay),
             Fault::Drain => self.deliver(node, NodeMessage::Input(WorkerInput::Drain)),
             Fault::Replace(weights) => {
-                self.releases[worker] = Some(weights);
+                self.config.workers[worker].release = Some(weights);
                 self.deliver(node, NodeMessage::Input(WorkerInput::Drain));
             }
             Fault::SetRole(role) => self.deliver(node, NodeMessage::SetRole { role, if_epoch: None }),
@@ -262,13 +259,7 @@ impl SimCluster {
         let (node, spec) = (self.nodes.len(), &self.config.workers[worker]);
         let pages = if self.config.check { spec.pages + spec.limits.host_pages } else { 0 };
         self.world.hosts.push(SimHost::new(pages, spec.limits.page_tokens(), spec.arithmetic));
-        self.nodes.push(SimWorker::new(
-            node,
-            spec,
-            self.config.check,
-            self.releases[worker],
-            self.world.trainer.wish(),
-        ));
+        self.nodes.push(SimWorker::new(node, spec, self.config.check, self.world.trainer.wish()));
         self.current[worker] = node;
         for router in 0..self.routers.len() {
             self.world.links.connect(router, node, &mut self.world.network);

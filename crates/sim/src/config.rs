@@ -40,6 +40,8 @@ pub struct SimWorkerSpec {
     pub arithmetic: u8,
     /// The numbers of the adapters that it starts with.
     pub adapters: Vec<u8>,
+    /// The number of the weights that it starts with, if it is not of the release that the trainer updates.
+    pub release: Option<u8>,
 }
 
 impl SimWorkerSpec {
@@ -55,6 +57,7 @@ impl SimWorkerSpec {
             has_drafter: false,
             arithmetic: 0,
             adapters: Vec::new(),
+            release: None,
         }
     }
 

@@ -89,8 +89,6 @@ pub struct SimWorker {
     engine: ToyEngine,
     /// What it last heard from the trainer.
     wish: TrainerWish,
-    /// It was started with weights of another release.
-    has_own_weights: bool,
     inbox: VecDeque<NodeMessage>,
     jobs: BTreeMap<WorkerJobId, ShellJob>,
     steps: VecDeque<RunningStep>,
@@ -101,9 +99,8 @@ pub struct SimWorker {
 }
 
 impl SimWorker {
-    /// It starts with the weights numbered `release`, or else with the trainer's.
-    pub fn new(node: usize, spec: &SimWorkerSpec, check: bool, release: Option<u8>, wish: &TrainerWish) -> Self {
-        let weights = release.map_or_else(|| wish.weights.clone(), model::weights);
+    pub fn new(node: usize, spec: &SimWorkerSpec, check: bool, wish: &TrainerWish) -> Self {
+        let weights = spec.release.map_or_else(|| wish.weights.clone(), model::weights);
         let model = WorkerModel {
             vocab_size: usize::MAX,
             max_length: usize::MAX,
@@ -120,7 +117,6 @@ impl SimWorker {
             core: WorkerCore::new(spec.limits, PagePool::new(spec.pages), spec.role, spec.cost),
             engine: ToyEngine::new(spec.limits.groups),
             wish: wish.clone(),
-            has_own_weights: release.is_some(),
             inbox: VecDeque::new(),
             jobs: BTreeMap::new(),
             steps: VecDeque::new(),
@@ -179,7 +175,7 @@ impl SimWorker {
     }
 
     fn lacks_update(&self) -> bool {
-        !self.has_own_weights && *self.core.weights() != self.wish.weights
+        self.spec.release.is_none() && *self.core.weights() != self.wish.weights
     }
 
     /// Does as much of the trainer's wish as has to wait until the worker is quiet.

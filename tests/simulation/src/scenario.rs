@@ -17,7 +17,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 const ADAPTERS: [u8; 2] = [1, 2];
-/// The weights of releases have this number and the next, which the trainer's updates do not reach.
+/// The weights of releases have numbers from this one up, which the trainer's updates do not reach.
 pub const FIRST_RELEASE: u8 = 16;
 /// The workers of one rolling update are all replaced within this time.
 const ROLLOUT_SPREAD: Duration = Duration::from_millis(200);
@@ -50,7 +50,12 @@ impl Scenario {
         let may_lose_every_worker = rng.random_bool(0.35);
         let first_victim = usize::from(!may_lose_every_worker);
         let workers = rng.random_range(first_victim + 1..=5);
-        let config = random_config(rng, workers, longest);
+        let mut config = random_config(rng, workers, longest);
+        let rollouts = *pick(rng, &[0, 0, 0, 1, 1, 2]);
+        if rollouts > 0 && rng.random_bool(0.7) {
+            // The workers that are replaced are then the last with their weights.
+            config.workers[1..].iter_mut().for_each(|worker| worker.release = Some(FIRST_RELEASE));
+        }
         let has_tight_queues = config.workers[0].limits.max_waiting < 100;
         let mut cluster = SimCluster::new(config, seed);
         let (start, span) = (cluster.now(), Duration::from_millis(*pick(rng, &[5, 200, 2000])));
@@ -73,8 +78,8 @@ impl Scenario {
             cluster.inject(start + span.mul_f64(1.5 * rng.random::<f64>()), worker, fault);
         }
         let quiet_at = start + span * 2 + ROLLOUT_SPREAD * 2;
-        for release in 0..*pick(rng, &[0, 0, 0, 1, 1, 2]) {
-            let (begin, spread) = (busy_moment(rng, &cluster), ROLLOUT_SPREAD / *pick(rng, &[1, 10, 10]));
+        for release in 1..=rollouts {
+            let (begin, spread) = (busy_moment(rng, &cluster), ROLLOUT_SPREAD / *pick(rng, &[1, 10, 50]));
             for worker in first_victim..workers {
                 let time = begin + spread.mul_f64(rng.random());
                 cluster.inject(time, worker, Fault::Replace(FIRST_RELEASE + release));
@@ -140,6 +145,7 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
             has_drafter: rng.random_bool(0.5),
             arithmetic: rng.random_range(0..arithmetics),
             adapters: ADAPTERS.into_iter().filter(|_| index == 0 || rng.random_bool(0.7)).collect(),
+            release: None,
         }
     };
     SimConfig {
