@@ -16,6 +16,9 @@ const HANDSHAKE: f64 = 1e-3;
 const UNTIMED_BYTE: f64 = 1e-9;
 /// Computing also delays the jobs that come later, so it weighs more than waiting does.
 const WORK_WEIGHT: f64 = 4.0;
+/// A worker that cannot fetch computes again what another holds, and the copy then crowds its cache. That work gets
+/// this weight on top.
+const MISS_WEIGHT: f64 = 12.0;
 /// A fetched copy evicts other pages, for which this share of its computing time is charged.
 const COPY_WEIGHT: f64 = 0.25;
 /// A turn may wait this share of the TTFT target longer, so that its last answer is fetched and not computed again.
@@ -60,12 +63,22 @@ pub fn estimate_all<'a>(fleet: &'a Fleet, demand: &Demand, history: &AttemptHist
     let decode_intake = mean_intake(fleet, |role| role == Role::Decode);
     let prefill_intake = mean_intake(fleet, |role| role != Role::Decode);
     let shortest = demand.context_tokens() + u32::from(demand.choices > 0);
+    let mut longest = [0; 2];
+    for (worker, &pages) in fleet.workers().iter().zip(&overlaps) {
+        let longest = &mut longest[usize::from(worker.role() == Role::Decode)];
+        *longest = pages.max(*longest);
+    }
     let mut estimates = Vec::with_capacity(overlaps.len());
     for (worker, pages) in fleet.workers().iter().zip(overlaps) {
         if worker.can_run(demand) && worker.profile().max_length >= shortest {
             let holder = holders.get(worker.profile().arithmetic).copied().flatten();
             let mean_intake = if worker.role() == Role::Decode { decode_intake } else { prefill_intake };
-            estimates.push(estimate(fleet, demand, history, worker, pages, holder, mean_intake));
+            let mut estimate = estimate(fleet, demand, history, worker, pages, holder, mean_intake);
+            if !worker.profile().capabilities.fetches() {
+                let best = longest[usize::from(worker.role() == Role::Decode)] as u32 * fleet.settings().page_tokens();
+                estimate.burden += MISS_WEIGHT * worker.load().cost.prefill(estimate.cached_tokens, best);
+            }
+            estimates.push(estimate);
         }
     }
     estimates

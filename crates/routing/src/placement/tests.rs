@@ -88,6 +88,20 @@ fn always_and_never_decide_the_route() {
 }
 
 #[test]
+fn a_prompt_waits_longer_for_its_holder_where_no_worker_can_fetch() {
+    let mut fleet = Fleet::new(settings());
+    for _ in 0..2 {
+        join(&mut fleet, Role::Both, |profile| profile.capabilities.transfers = false);
+    }
+    cache(&mut fleet, 0, &demand(1, 1000));
+    // Computing the prefix again would take a second.
+    for (backlog, worker) in [(10_000, 0), (25_000, 1)] {
+        report(&mut fleet, 0, |load| (load.waiting, load.prefill_backlog) = (1, backlog));
+        assert_eq!(route(&fleet, &demand(1, 1100)), (worker, None));
+    }
+}
+
+#[test]
 fn work_with_nothing_to_hand_over_is_not_split() {
     let fleet = with_mode(Disaggregate::Always, &SPLIT);
     assert_eq!(route(&fleet, &demand(1, 1)), (1, None));
