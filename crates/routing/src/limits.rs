@@ -40,8 +40,8 @@ pub const MAX_FAILURES: u32 = 8;
 pub const MAX_ROOM_FAILURES: u32 = 2;
 /// This bounds the attempts that end for any reason, such as draining workers and full queues.
 pub const MAX_ATTEMPTS: u16 = 1000;
-/// Another dispatcher counts a job's failures afresh, so a job with more failovers than this may not move to one.
-pub const MAX_FAILOVERS_TO_MOVE: u32 = 3;
+/// A withdrawn job's failures are counted afresh, so it stays once more workers than this have died or failed under it.
+pub const MAX_FAILURES_TO_MOVE: u32 = 3;
 
 // Pairs of workers that cannot reach each other.
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use baton_routing::limits::MAX_FAILURES_TO_MOVE;
 use baton_routing::{Ending, FailoverCause, Refusal};
 use baton_sim::model::{self, BROKEN_GRAMMAR};
 use baton_sim::{ClientRecord, SimCluster};
@@ -104,6 +105,7 @@ fn allowed_ending(record: &ClientRecord, excuses: Excuses, cluster: &SimCluster)
     let is_harm = |(cause, _): &&(FailoverCause, String)| {
         matches!(cause, FailoverCause::WorkerLost | FailoverCause::WorkerFailed)
     };
+    let harms = record.failovers.iter().filter(is_harm).count() as u32;
     let was_outranked = record.failovers.iter().any(|(_, reason)| reason.contains("more urgent"));
     let has_no_tokens = record.tokens.iter().all(Vec::is_empty);
     let is_broken = record.job.grammar.as_deref() == Some(BROKEN_GRAMMAR) && !record.job.choices.is_empty();
@@ -123,7 +125,11 @@ fn allowed_ending(record: &ClientRecord, excuses: Excuses, cluster: &SimCluster)
         // An import that loses its pages to a more urgent request gets only one more try.
         Ending::Failed(Refusal::Overloaded { .. }) if was_outranked && has_no_tokens => Some("outranked twice"),
         // A request that is lost with its worker three times is taken for the cause.
-        Ending::Failed(Refusal::Failed(_)) if record.failovers.iter().filter(is_harm).count() >= 2 => Some("given up"),
+        Ending::Failed(Refusal::Failed(_)) if harms >= 2 => Some("given up"),
+        // Nor is such a request passed on to the workers of another version for ever.
+        Ending::Failed(Refusal::Unavailable(_)) if record.prompt.is_none() && harms > MAX_FAILURES_TO_MOVE => {
+            Some("given up")
+        }
         _ => None,
     }
 }

@@ -28,7 +28,7 @@ pub use terms::{HandoffHalf, JobTerms};
 use crate::action::RouterAction;
 use crate::client::Refusal;
 use crate::ids::{JobId, WorkerId};
-use crate::limits::{MAX_ATTEMPTS, MAX_FAILOVERS_TO_MOVE, PAUSE_SPREAD, PAUSE_WAIT, RESUME_TIMEOUT, WORKER_GRACE};
+use crate::limits::{MAX_ATTEMPTS, MAX_FAILURES_TO_MOVE, PAUSE_SPREAD, PAUSE_WAIT, RESUME_TIMEOUT, WORKER_GRACE};
 use crate::page_names::PageNamer;
 use crate::placement::{
     AttemptHistory, Demand, Fleet, PinnedWorkers, Placement, Unplaced, VersionKey, Whereabouts, locate_weights, place,
@@ -138,7 +138,7 @@ impl RoutedJob {
     }
 
     pub(crate) fn may_be_withdrawn(&self) -> bool {
-        !self.is_open && !self.is_paused() && self.recorder.failovers() <= MAX_FAILOVERS_TO_MOVE
+        !self.is_open && !self.is_paused() && self.recorder.failures() <= MAX_FAILURES_TO_MOVE
     }
 
     pub(crate) fn assignment_on(&self, worker: WorkerId) -> Option<AssignmentId> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use baton_protocol::{DraftStats, Job, Prefilled, Tenant, Weights};
 
 use crate::client::{PromptResult, Refusal};
-use crate::record::{Ending, Failover, JobRecord};
+use crate::record::{Ending, Failover, FailoverCause, JobRecord};
 
 const FAILOVERS_KEPT: usize = 8;
 
@@ -20,6 +20,7 @@ pub struct Recorder {
     first_cached: Option<u32>,
     /// An attempt has been given up before the client had anything.
     has_restarted: bool,
+    failures: u32,
     /// This is set while the job is on no worker and its client has nothing yet.
     unplaced_since: Option<Duration>,
     opened: Option<Duration>,
@@ -43,6 +44,7 @@ impl Recorder {
             asked_tokens: job.prompt.len() as u64 + answer_tokens,
             first_cached: None,
             has_restarted: false,
+            failures: 0,
             unplaced_since: Some(arrived),
             opened: None,
             first_token: None,
@@ -53,6 +55,11 @@ impl Recorder {
 
     pub fn failovers(&self) -> u32 {
         self.record.summary.failovers
+    }
+
+    /// How many workers have died or failed under the job, in any dispatcher.
+    pub fn failures(&self) -> u32 {
+        self.failures
     }
 
     pub fn placed(&mut self, prefill_worker: &str, decode_worker: &str, cached_tokens: u32, now: Duration) {
@@ -144,6 +151,7 @@ impl Recorder {
     }
 
     pub fn failover(&mut self, failover: Failover) {
+        self.failures += u32::from(matches!(failover.cause, FailoverCause::WorkerLost | FailoverCause::WorkerFailed));
         self.record.summary.failovers += 1;
         if self.record.failovers.len() < FAILOVERS_KEPT {
             self.record.failovers.push(failover);

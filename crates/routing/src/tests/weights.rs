@@ -76,6 +76,14 @@ fn both_workers_of_an_attempt_are_of_the_jobs_version() {
 }
 
 #[test]
+fn a_job_that_every_worker_of_its_version_turns_away_while_stopping_may_have_another_version() {
+    let mut story = Story::with_weights(&[Role::Decode; 6], &["a"; 6]);
+    story.submit(job(100, 1), on("a"));
+    (0..6).for_each(|_| _ = story.end_main(Outcome::Draining));
+    assert_eq!(story.router.withdraw(RoutedJob::is_stranded).len(), 1);
+}
+
+#[test]
 fn a_stream_resumes_only_on_its_weights_and_ends_when_they_are_gone() {
     let mut story = Story::streaming(&[Role::Decode; 3], &["a", "b", "a"]);
     story.lose(WorkerId(0));
