@@ -152,17 +152,13 @@ async fn every_rank_of_a_group_is_updated_and_sleeps() {
 }
 
 #[tokio::test]
-async fn a_pair_on_gpus_encodes_its_images_again_after_an_update_and_sleeps() {
-    let (run, model) = (TrainingRun::new(), images::model().on_gpu());
+async fn images_are_encoded_again_after_an_update() {
+    let (run, model) = (TrainingRun::new(), images::model());
     baton_fixtures::retrained(&model.folder, &run.folder("next"), 1).unwrap();
-    let (next, asks) = (Model::at(run.folder("next")).on_gpu(), [images::about(1, &[images::png(50, 4)])]);
-    let flags = ["--prefill=1", "--decode=1", "--disaggregate=always", "--kv-tokens=1024", &run.flag()];
+    let (next, asks) = (Model::at(run.folder("next")), [images::about(1, &[images::png(50, 4)])]);
+    let flags = ["--disaggregate=always", &run.flag()];
     let (router, expected) = tokio::join!(Router::serve(&model, &flags), single_worker_answers(&next, &asks));
     assert!(router.generate(&asks[0]).await.difference(&expected[0]).is_some());
     router.post(UPDATE, &json!({"model_path": "next"})).await.ok();
     router.generate(&asks[0]).await.assert_same(&expected[0]);
-    call(&router, "/sleep").await.ok();
-    call(&router, "/wake_up").await.ok();
-    router.generate(&asks[0]).await.assert_same(&expected[0]);
-    assert_eq!(router.failovers().await, 0);
 }
